@@ -1,0 +1,35 @@
+//! Writes the engine's events to standard error.
+
+use tidegate_engine::Event;
+use tracing::{info, warn};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+/// Lines are dropped beyond this many, so that a stuck reader neither blocks calls nor fills memory.
+const BUFFERED_LINES: usize = 4096;
+
+/// Dropping the guard flushes the log.
+pub fn start() -> WorkerGuard {
+    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(std::io::stderr());
+    tracing_subscriber::fmt().with_writer(writer).with_target(false).init();
+    guard
+}
+
+/// A call that simply succeeds is not logged.
+pub fn write(event: &Event) {
+    match *event {
+        Event::AttemptFailed { target, attempt, class, status, cause } => {
+            let (class, status) = (class.name(), status.map(|status| status.as_u16()));
+            warn!(model = %target, attempt, %class, status, cause = Some(cause).filter(|cause| !cause.is_empty()), "attempt failed");
+        }
+        Event::Refused { target, class, message } => {
+            warn!(model = Some(target).filter(|target| !target.is_empty()), class = %class.name(), cause = message, "refused");
+        }
+        Event::LimitLearned { target, limit } => info!(model = %target, "learned a limit of {limit}"),
+        Event::StoreFailed { cause } => warn!(cause, "counters are not being saved; retrying"),
+        Event::Queued { .. }
+        | Event::Sent { .. }
+        | Event::Retrying { .. }
+        | Event::Finished { .. }
+        | Event::Abandoned { .. } => {}
+    }
+}

@@ -1,0 +1,62 @@
+//! A line that says why the command has gone quiet.
+
+use std::convert::Infallible;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use tidegate_engine::{Activity, Engine};
+
+const TICK: Duration = Duration::from_millis(250);
+/// A short wait needs no explaining.
+const TICKS_BEFORE_SHOWING: u32 = 4;
+/// Off a terminal, the line is printed this many ticks apart.
+const TICKS_BETWEEN_LINES: u32 = 60;
+
+/// Clears the line when dropped.
+struct Line {
+    shown: bool,
+}
+
+impl Line {
+    /// The cursor goes back to the start, so that the command's own output writes over the line.
+    fn show(&mut self, text: &str) {
+        let columns = rustix::termios::tcgetwinsize(std::io::stderr()).map_or(0, |size| usize::from(size.ws_col));
+        let width = if columns == 0 { 79 } else { columns - 1 };
+        let _ = write!(std::io::stderr(), "\r\x1b[2m{text:.width$}\x1b[0m\x1b[K\r");
+        self.shown = true;
+    }
+
+    fn clear(&mut self) {
+        if std::mem::take(&mut self.shown) {
+            let _ = write!(std::io::stderr(), "\x1b[K");
+        }
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+fn describe(activity: &Activity) -> String {
+    let reason = activity.blocker.map_or(String::new(), |blocker| format!(" for {blocker}"));
+    format!("tidegate: {} running, {} waiting{reason}", activity.in_flight, activity.waiting)
+}
+
+pub async fn show(engine: &Engine) -> Infallible {
+    let (mut line, mut ticks, on_terminal) = (Line { shown: false }, 0_u32, std::io::stderr().is_terminal());
+    loop {
+        tokio::time::sleep(TICK).await;
+        let activity = engine.activity();
+        ticks = if activity.waiting == 0 { 0 } else { ticks + 1 };
+        match ticks.checked_sub(TICKS_BEFORE_SHOWING) {
+            None => line.clear(),
+            Some(_) if on_terminal => line.show(&describe(&activity)),
+            Some(ticks) if ticks % TICKS_BETWEEN_LINES == 0 => {
+                drop(writeln!(std::io::stderr(), "{}", describe(&activity)))
+            }
+            Some(_) => {}
+        }
+    }
+}

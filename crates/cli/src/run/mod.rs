@@ -1,0 +1,64 @@
+//! `tidegate run`: a gateway for the life of one command.
+
+mod child;
+mod environment;
+mod live;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+use std::net::Ipv4Addr;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use child::Signals;
+use clap::Args;
+use parking_lot::Mutex;
+use tidegate_engine::Event;
+use tidegate_gateway::Gateway;
+use tokio::process::Command;
+
+use crate::options::Options;
+use crate::serve;
+use crate::tally::Tally;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    options: Options,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub async fn run(Arguments { options, command }: &Arguments) -> anyhow::Result<ExitCode> {
+    let mut settings = options.settings()?;
+    // The file's address belongs to `serve`, and several commands may run at once.
+    settings.listen = options.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+    environment::adopt_upstreams(&mut settings)?;
+    let tally = Arc::new(Mutex::new(Tally::default()));
+    let counted = tally.clone();
+    let (engine, listener) = serve::open(settings, Arc::new(move |event: &Event| counted.lock().add(event)))?;
+
+    let signals = Signals::catch()?;
+    let variables = environment::for_child(listener.local_addr()?);
+    let mut child = match Command::new(&command[0]).args(&command[1..]).envs(variables).spawn() {
+        Ok(child) => child,
+        Err(error) => {
+            eprintln!("tidegate: cannot run {}: {error}", command[0].display());
+            return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
+        }
+    };
+    // Only now, so that the command keeps the limits that it would have had.
+    serve::allow_many_connections();
+    let gateway = Gateway::new(engine.clone());
+    let status = tokio::select! {
+        status = signals.wait_for(&mut child) => status?,
+        never = gateway.serve(listener) => match never {},
+        never = live::show(&engine) => match never {},
+    };
+    // The command's connections are closed, and their calls need a moment to be counted.
+    let _ = tokio::time::timeout(std::time::Duration::from_millis(200), gateway.drain()).await;
+    engine.close();
+    let _ = write!(std::io::stderr(), "{}", tally.lock());
+    Ok(child::exit_code(status))
+}

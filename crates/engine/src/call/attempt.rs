@@ -1,0 +1,120 @@
+//! Sends a call once, and finds out what came of it.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::response::Parts;
+use http_body_util::{BodyExt, Limited};
+use tidegate_policy::{Answer, Reading, Time, Usage, Verdict};
+use tidegate_wire::{Outcome, read_limits, read_reply};
+use tokio::time::timeout_at;
+
+use super::Call;
+use super::setback::Setback;
+use super::stream::{End, Stream, StreamSetup};
+use crate::Payload;
+use crate::pools::Lease;
+use crate::route::strip_hop_headers;
+use crate::upstream::{Download, describe};
+
+/// Seconds after the provider's headers at which a stream is passed on even without content.
+const COMMIT_AFTER: f64 = 10.0;
+const LARGEST_REPLY: usize = 256 << 20;
+
+pub(super) enum Success {
+    Whole { body: Bytes, usage: Option<Usage>, blocked: bool, readings: Vec<Reading> },
+    Streaming(Box<Stream>),
+}
+
+pub(super) async fn read_all(download: Download) -> Result<Bytes, Setback> {
+    match Limited::new(download, LARGEST_REPLY).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) => Err(Setback::broken(format!("the provider's reply could not be read: {}", describe(&*error)))),
+    }
+}
+
+fn is_stream(head: &Parts) -> bool {
+    let kind = head.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..17));
+    head.status.is_success() && kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+}
+
+impl Call<'_> {
+    /// Seconds that the provider has to start a stream, or to finish any other reply.
+    pub(super) fn patience(&self) -> f64 {
+        let timeouts = &self.engine.settings.timeouts;
+        if self.scan.demand.streamed {
+            timeouts.first_content.as_secs_f64()
+        } else {
+            timeouts.reply_seconds(self.timeout)
+        }
+    }
+
+    pub(super) async fn attempt(&self, lease: &mut Lease) -> Result<(Parts, Success), Setback> {
+        let (clock, patience) = (self.engine.clock, self.patience());
+        let sent = clock.now();
+        let exchange = async {
+            let request = self.target.request(Payload::Whole(self.outgoing.clone()));
+            let (head, download) = self.target.origin.send(request, || lease.mark_sent()).await?.into_parts();
+            let now = clock.now();
+            let readings = read_limits(&head.headers, now - sent, now);
+            let body = if is_stream(&head) { Err(download) } else { Ok(read_all(download).await?) };
+            Ok::<_, Setback>((head, readings, body))
+        };
+        let exchanged = timeout_at(clock.instant(sent + patience), exchange).await;
+        let (mut head, readings, body) = exchanged.map_err(|_| Setback::timed_out("no reply within", patience))??;
+        strip_hop_headers(&mut head.headers);
+        let body = match body {
+            Ok(body) => body,
+            Err(download) => return self.open_stream(head, download, readings, sent, lease).await,
+        };
+        let setback = match read_reply(self.api, head.status, &head.headers, &body, clock.now()) {
+            Outcome::Answer { usage, blocked } => return Ok((head, Success::Whole { body, usage, blocked, readings })),
+            Outcome::Fault(fault) => Setback::refused(fault, head, body, &self.target.secrets),
+            Outcome::Empty => {
+                Setback::broken(format!("the provider replied {} with no answer and no error", head.status))
+            }
+        };
+        Err(setback.with_readings(readings))
+    }
+
+    /// Holds a stream back until it has content. Until then a failure can be retried unseen.
+    async fn open_stream(
+        &self,
+        mut head: Parts,
+        download: Download,
+        readings: Vec<Reading>,
+        sent: Time,
+        lease: &Lease,
+    ) -> Result<(Parts, Success), Setback> {
+        let clock = self.engine.clock;
+        let mut answer = Answer { readings, verdict: Verdict::Pending };
+        lease.answer(&answer);
+        let setup = StreamSetup {
+            api: self.api,
+            hide_usage: self.asks_for_usage,
+            secrets: self.target.secrets.clone(),
+            timeouts: self.engine.settings.timeouts,
+            clock,
+            sent,
+        };
+        let (mut stream, commit_at) = (Stream::new(download, setup), clock.now() + COMMIT_AFTER);
+        poll_fn(|cx| {
+            stream.pump(cx);
+            if stream.has_content || stream.end.is_some() || stream.is_full() || clock.now() >= commit_at {
+                return Poll::Ready(());
+            }
+            stream.wake_by(commit_at, cx);
+            Poll::Pending
+        })
+        .await;
+        head.headers.remove(CONTENT_LENGTH);
+        if let Some(End::Failed { setback, .. }) = stream.end.take_if(|_| !stream.has_content) {
+            return Err(setback.with_headers(head.headers, &self.target.secrets).with_readings(answer.readings));
+        }
+        answer.verdict = Verdict::Accepted;
+        lease.answer(&answer);
+        Ok((head, Success::Streaming(stream)))
+    }
+}

@@ -1,0 +1,49 @@
+//! Words for a call that got no turn.
+
+use tidegate_policy::{Blocker, Class, Denial, LONGEST_THROTTLE};
+
+use crate::Refusal;
+use crate::config::size_text;
+use crate::pools::Turned;
+
+/// SDKs ignore a longer `Retry-After`, or give up at it. A call that comes back early just waits here again.
+const LONGEST_OBEYED: f64 = 60.0;
+const QUEUE_FULL_WAIT: f64 = 5.0;
+
+pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64) -> Refusal {
+    match *turned {
+        Turned::QueueFull { cap } => {
+            let message =
+                format!("the queue is full: waiting calls already hold the {} of `max_queue`", size_text(cap));
+            Refusal::new(Class::Throttled, message).retry_after(QUEUE_FULL_WAIT)
+        }
+        Turned::Denied(Denial::NeverFits { limit, need }) => {
+            let what = limit.resource.name();
+            let message = format!(
+                "this call counts as about {need:.0} {what}, so it can never fit {target}'s limit of {limit}; \
+                 shorten the prompt or lower the output cap"
+            );
+            Refusal::new(Class::TooLarge, message)
+        }
+        Turned::Denied(Denial::Parked { wait }) => {
+            let until = wait.map_or(String::new(), |wait| format!(", and it comes back in {wait:.0} s"));
+            let message = format!("the provider has said that the quota or credit for {target} is used up{until}");
+            Refusal { retry_after: wait, ..Refusal::new(Class::QuotaExhausted, message) }
+        }
+        Turned::Denied(Denial::TooLong { wait, blocker: Blocker::Limit(limit) })
+            if wait > LONGEST_THROTTLE && limit.period.seconds() > LONGEST_THROTTLE =>
+        {
+            let message = format!("{target}'s limit of {limit} is used up; there is room again in {wait:.0} s");
+            Refusal::new(Class::QuotaExhausted, message).retry_after(wait)
+        }
+        Turned::Denied(Denial::TooLong { wait, blocker }) => {
+            let come_back = if blocker == Blocker::Pause { wait } else { wait.min(LONGEST_OBEYED) };
+            let message = format!(
+                "{target} is held by {blocker} for longer than the {max_wait} s that this call may wait; \
+                 try again in {:.0}s",
+                come_back.ceil().max(1.0)
+            );
+            Refusal::new(Class::Deadline, message).retry_after(come_back)
+        }
+    }
+}

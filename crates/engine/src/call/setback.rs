@@ -1,0 +1,144 @@
+//! An attempt that failed: what it cost, whether to try again, and what the caller is told.
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::response::Parts;
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use tidegate_policy::{Class, Ending, Failure, Reading};
+use tidegate_wire::{Dialect, Fault};
+
+use crate::reply::{SHOULD_RETRY, mark_error, set_retry_after};
+use crate::route::{Secrets, strip_hop_headers};
+use crate::upstream::SendError;
+use crate::{Payload, Refusal, Reply};
+
+pub(super) struct Setback {
+    pub failure: Failure,
+    pub ending: Ending,
+    pub readings: Vec<Reading>,
+    /// The provider's message, or our own account if it sent none.
+    pub cause: String,
+    /// The provider's error, if it sent one.
+    reply: Option<Box<Response<Bytes>>>,
+    status: StatusCode,
+    /// The provider may have acted on the request.
+    ambiguous: bool,
+    permanent: bool,
+}
+
+impl Setback {
+    /// The request went out, and no verdict came back.
+    pub fn broken(cause: String) -> Setback {
+        Setback {
+            failure: Class::ServerError.into(),
+            ending: Ending::Unknown,
+            readings: Vec::new(),
+            cause,
+            reply: None,
+            status: StatusCode::BAD_GATEWAY,
+            ambiguous: true,
+            permanent: false,
+        }
+    }
+
+    pub fn timed_out(what: &str, seconds: f64) -> Setback {
+        Setback {
+            status: StatusCode::GATEWAY_TIMEOUT,
+            ..Setback::broken(format!("the provider sent {what} {seconds} s"))
+        }
+    }
+
+    /// The provider's error, in `body`.
+    pub fn refused(fault: Fault, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> Setback {
+        let hidden = head.status.is_success();
+        // Only these say for certain that the request was turned away at the door.
+        let ambiguous =
+            !matches!(head.status.as_u16(), 429 | 498 | 529) && (hidden || fault.failure.class != Class::Throttled);
+        let permanent = head.headers.get(SHOULD_RETRY).is_some_and(|value| value == "false");
+        head.status = fault.status;
+        head.headers.remove(CONTENT_LENGTH);
+        if hidden {
+            head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        strip_hop_headers(&mut head.headers);
+        secrets.redact_reply(&mut head.headers, &mut body);
+        Setback {
+            failure: fault.failure,
+            ending: Ending::Rejected,
+            readings: Vec::new(),
+            cause: secrets.redact_text(&fault.message).chars().take(1000).collect(),
+            reply: Some(Box::new(Response::from_parts(head, body))),
+            status: fault.status,
+            ambiguous,
+            permanent,
+        }
+    }
+
+    pub fn with_readings(self, readings: Vec<Reading>) -> Setback {
+        Setback { readings, ..self }
+    }
+
+    /// Gives an error from inside a stream the stream's own headers, such as the provider's request id.
+    pub fn with_headers(mut self, mut headers: HeaderMap, secrets: &Secrets) -> Setback {
+        if let Some(reply) = &mut self.reply {
+            secrets.redact_reply(&mut headers, &mut Bytes::new());
+            headers.extend(std::mem::take(reply.headers_mut()));
+            *reply.headers_mut() = headers;
+        }
+        self
+    }
+
+    pub fn provider_message(&self) -> Option<&str> {
+        self.reply.as_ref().map(|_| self.cause.as_str())
+    }
+
+    pub fn provider_reply(&self) -> Option<&Response<Bytes>> {
+        self.reply.as_deref()
+    }
+
+    pub fn can_succeed(&self, replayable: bool) -> bool {
+        self.failure.class.is_retryable() && !self.permanent && (replayable || !self.ambiguous)
+    }
+
+    /// Whether the provider found fault with the request, and names `field`.
+    pub fn is_about(&self, field: &[u8]) -> bool {
+        let names_it = |reply: &Response<Bytes>| memchr::memmem::find(reply.body(), field).is_some();
+        self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(names_it)
+    }
+
+    /// The error with no advice of ours on trying again, unless that cannot succeed.
+    pub fn into_unjudged_reply(self, dialect: Dialect) -> Reply {
+        let can_succeed = self.can_succeed(true);
+        let mut reply = self.into_reply(dialect, None);
+        if can_succeed {
+            reply.headers_mut().remove(SHOULD_RETRY);
+        }
+        reply
+    }
+
+    /// `come_back` is set where the caller's SDK may try again, after that many seconds.
+    pub fn into_reply(self, dialect: Dialect, come_back: Option<f64>) -> Reply {
+        let class = self.failure.class;
+        let Some(reply) = self.reply else {
+            return Refusal::new(class, self.cause).with_status(self.status).reply(dialect);
+        };
+        let mut reply = reply.map(Payload::Whole);
+        mark_error(reply.headers_mut(), class, come_back.is_none());
+        // A wait that is only in the body is lost on the SDKs.
+        if let Some(wait) = come_back.or(self.failure.wait).filter(|_| !reply.headers().contains_key(RETRY_AFTER)) {
+            set_retry_after(reply.headers_mut(), wait);
+        }
+        reply
+    }
+}
+
+impl From<SendError> for Setback {
+    fn from(error: SendError) -> Setback {
+        match error {
+            SendError::Broken { cause } => Setback::broken(format!("the connection to the provider broke: {cause}")),
+            SendError::NotSent { cause, permanent } => {
+                Setback { ending: Ending::NotSent, ambiguous: false, permanent, ..Setback::broken(cause) }
+            }
+        }
+    }
+}

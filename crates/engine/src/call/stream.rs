@@ -1,0 +1,196 @@
+//! Reads a provider's stream, event by event, within its deadlines.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Bytes, BytesMut};
+use http::response::Parts;
+use http::{HeaderMap, Response};
+use http_body::Body;
+use tidegate_policy::{Ending, Time};
+use tidegate_wire::{Api, Event, Framer, Signal, StreamWatch, classify};
+use tokio::time::{Sleep, sleep_until};
+
+use super::setback::Setback;
+use crate::Clock;
+use crate::config::Timeouts;
+use crate::route::Secrets;
+use crate::upstream::{Download, describe};
+
+/// Generated images arrive as single events.
+const LARGEST_EVENT: usize = 64 << 20;
+/// Reading stops while this much is waiting for the caller.
+const BATCH: usize = 64 << 10;
+/// Seconds to wait for a finished stream to close, which lets its connection be used again.
+const CLOSING: f64 = 1.0;
+
+pub(super) enum End {
+    Complete,
+    /// `event` is the provider's own error event, and whether the caller's SDK raises on it.
+    Failed {
+        setback: Setback,
+        event: Option<(Bytes, bool)>,
+    },
+}
+
+pub(super) struct Stream {
+    download: Download,
+    framer: Framer,
+    pub watch: StreamWatch,
+    /// Whole events that have not been handed on.
+    pub ready: BytesMut,
+    pub end: Option<End>,
+    pub has_content: bool,
+    /// The last event has been seen.
+    closing: bool,
+    /// The usage chunk was asked for by us, not by the caller.
+    hide_usage: bool,
+    secrets: Secrets,
+    timeouts: Timeouts,
+    clock: Clock,
+    timer: Pin<Box<Sleep>>,
+    sent: Time,
+    last_byte: Time,
+    last_progress: Time,
+}
+
+pub(super) struct StreamSetup {
+    pub api: Api,
+    pub hide_usage: bool,
+    pub secrets: Secrets,
+    pub timeouts: Timeouts,
+    pub clock: Clock,
+    pub sent: Time,
+}
+
+impl Stream {
+    pub fn new(download: Download, setup: StreamSetup) -> Box<Stream> {
+        let StreamSetup { api, hide_usage, secrets, timeouts, clock, sent } = setup;
+        Box::new(Stream {
+            download,
+            framer: Framer::default(),
+            watch: StreamWatch::new(api),
+            ready: BytesMut::new(),
+            end: None,
+            has_content: false,
+            closing: false,
+            hide_usage,
+            secrets,
+            timeouts,
+            clock,
+            timer: Box::pin(sleep_until(clock.instant(sent + timeouts.first_content.as_secs_f64()))),
+            sent,
+            last_byte: sent,
+            last_progress: sent,
+        })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.ready.len() >= BATCH
+    }
+
+    /// Takes in all that has arrived. It will wake the task for more, unless it has ended or is full.
+    pub fn pump(&mut self, cx: &mut Context) {
+        let now = self.clock.now();
+        while self.end.is_none() && !self.is_full() {
+            match Pin::new(&mut self.download).poll_frame(cx) {
+                Poll::Ready(Some(Ok(frame))) => self.take_in(frame.data_ref().map_or(&[], |data| data), now),
+                Poll::Ready(Some(Err(error))) => {
+                    self.stop(Setback::broken(format!("the provider's stream broke: {}", describe(&error))));
+                }
+                Poll::Ready(None) => {
+                    let mut rest = self.framer.finish();
+                    if !rest.is_empty() {
+                        // Clients drop an event that no blank line ends.
+                        rest.extend_from_slice(if rest.ends_with(b"\r\n\r") || rest.ends_with(b"\r\r") {
+                            b""
+                        } else {
+                            b"\n\n"
+                        });
+                        self.see(rest, now);
+                    }
+                    self.stop(Setback::broken("the provider's stream ended before its answer did".into()));
+                }
+                Poll::Pending => {
+                    let (deadline, what, seconds) = self.deadline();
+                    if now >= deadline {
+                        self.stop(Setback::timed_out(what, seconds));
+                    }
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Has the task woken at `latest`, or at the stream's deadline if that is sooner.
+    pub fn wake_by(&mut self, latest: Time, cx: &mut Context) {
+        let due = self.clock.instant(self.deadline().0.min(latest));
+        // Deadlines move on with every event. A timer that fires early costs less than resetting it each time.
+        if due < self.timer.deadline() || self.timer.is_elapsed() {
+            self.timer.as_mut().reset(due);
+        }
+        if self.timer.as_mut().poll(cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    /// When the stream is given up, and for what.
+    pub fn deadline(&self) -> (Time, &'static str, f64) {
+        let after = |since: Time, what, seconds: f64| (since + seconds, what, seconds);
+        if self.closing {
+            after(self.last_progress, "", CLOSING)
+        } else if self.has_content {
+            let silence = after(self.last_byte, "nothing for", self.timeouts.silence.as_secs_f64());
+            let stall = after(self.last_progress, "only pings for", self.timeouts.no_progress.as_secs_f64());
+            if silence.0 <= stall.0 { silence } else { stall }
+        } else {
+            after(self.sent, "no content within", self.timeouts.first_content.as_secs_f64())
+        }
+    }
+
+    /// Ends the stream: with `setback`, unless the answer is whole.
+    fn stop(&mut self, setback: Setback) {
+        let end = if self.watch.is_complete() { End::Complete } else { End::Failed { setback, event: None } };
+        self.end.get_or_insert(end);
+    }
+
+    fn take_in(&mut self, bytes: &[u8], now: Time) {
+        self.last_byte = now;
+        self.framer.push(bytes);
+        while let Some(event) = self.framer.next_event().filter(|_| self.end.is_none()) {
+            self.see(event, now);
+        }
+        if self.framer.pending() > LARGEST_EVENT {
+            self.stop(Setback::broken(format!("the provider sent an event of over {} MB", LARGEST_EVENT >> 20)));
+        }
+    }
+
+    fn see(&mut self, bytes: BytesMut, now: Time) {
+        let event = Event::parse(&bytes);
+        match if self.closing { Signal::Idle } else { self.watch.see(&event) } {
+            Signal::Idle => {}
+            Signal::UsageOnly if self.hide_usage => return,
+            Signal::Opening | Signal::UsageOnly => self.last_progress = now,
+            Signal::Content => (self.has_content, self.last_progress) = (true, now),
+            Signal::End => (self.has_content, self.closing, self.last_progress) = (true, true, now),
+            Signal::Garbled => {
+                return self
+                    .stop(Setback::broken("the provider's stream holds an event that is cut or not JSON".into()));
+            }
+            Signal::Error { raised } => {
+                let (head, ()): (Parts, ()) = Response::new(()).into_parts();
+                let fault = classify(head.status, &HeaderMap::new(), &event.data, now);
+                let as_sent = raised.then(|| Bytes::copy_from_slice(&event.data));
+                let body = as_sent.or(fault.unwrapped.clone()).unwrap_or_default();
+                let mut setback = Setback::refused(fault, head, body, &self.secrets);
+                if self.has_content {
+                    setback.ending = Ending::Unknown;
+                }
+                let event = Some((Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
+                self.end = Some(End::Failed { setback, event });
+                return;
+            }
+        }
+        self.ready.unsplit(bytes);
+    }
+}

@@ -1,0 +1,37 @@
+//! A call's attempts so far, and what its retry policy makes of the next failure.
+
+use tidegate_policy::{Allowance, Class, Failure, RetryPolicy, Throttle, Time, Verdict};
+
+#[derive(Clone, Copy)]
+pub(super) struct Tries {
+    pub allowance: Allowance,
+    policy: RetryPolicy,
+    throttles: u32,
+    last_throttled: Option<Time>,
+}
+
+impl Tries {
+    pub fn new(allowance: Allowance, policy: RetryPolicy) -> Tries {
+        Tries { allowance, policy, throttles: 0, last_throttled: None }
+    }
+
+    /// Seconds to wait after the latest attempt has failed.
+    pub fn delay(&self, failure: &Failure, random: f64) -> f64 {
+        self.policy.delay(self.allowance.attempts, failure.wait, random)
+    }
+
+    /// The failure as the pool has to hear of it.
+    pub fn verdict(&mut self, failure: &Failure, random: f64, now: Time) -> Verdict {
+        if failure.class != Class::Throttled {
+            return Verdict::Failed(*failure);
+        }
+        self.throttles += 1;
+        let throttle = Throttle {
+            delay: self.delay(failure, random),
+            stated: self.policy.usable(failure.wait).is_some(),
+            count: self.throttles,
+            previous: self.last_throttled.replace(now),
+        };
+        Verdict::Throttled { named: failure.named, throttle }
+    }
+}

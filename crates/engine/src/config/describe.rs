@@ -1,0 +1,99 @@
+//! The effective settings in words, for `tidegate check`.
+
+use std::fmt::{self, Display, Formatter};
+
+use tidegate_policy::{InputBasis, Midnight, Refill, TokenRule};
+
+use super::{LimitGroup, Provider, Settings, Timeouts, size_text};
+
+impl Display for Settings {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "server")?;
+        writeln!(f, "  listen         {}", self.listen)?;
+        if let Some(data_dir) = &self.data_dir {
+            writeln!(f, "  data_dir       {}", data_dir.display())?;
+        }
+        writeln!(f, "  max_body       {}", size_text(self.max_body_bytes))?;
+        writeln!(f, "  max_queue      {}", size_text(self.max_queue_bytes))?;
+        write!(f, "{}", self.timeouts)?;
+        for provider in &self.providers {
+            write!(f, "{provider}")?;
+        }
+        for (name, profile) in &self.profiles {
+            let retry = profile.retry;
+            writeln!(f, "profile {name}")?;
+            writeln!(f, "  queue          {}, for at most {:?}", profile.priority.name(), profile.max_wait)?;
+            writeln!(
+                f,
+                "  retries        {}, after {:?} growing {}-fold to {:?}, plus up to {:?}; Retry-After is {}",
+                retry.max_retries,
+                retry.backoff,
+                retry.factor,
+                retry.max_backoff,
+                retry.jitter,
+                if retry.respect_retry_after { "respected" } else { "ignored" },
+            )?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for Timeouts {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "timeouts")?;
+        writeln!(f, "  connect        {:?}", self.connect)?;
+        match self.reply {
+            Some(reply) => writeln!(f, "  reply          {reply:?}")?,
+            None => writeln!(f, "  reply          {:?}, or the client's timeout if longer", Timeouts::DEFAULT_REPLY)?,
+        }
+        writeln!(f, "  first_content  {:?}", self.first_content)?;
+        writeln!(f, "  silence        {:?}", self.silence)?;
+        writeln!(f, "  no_progress    {:?}", self.no_progress)
+    }
+}
+
+impl Display for Provider {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "provider {}", self.name)?;
+        writeln!(f, "  kind           {}", self.kind.name())?;
+        writeln!(f, "  base_url       {}", self.base)?;
+        match &self.key {
+            Some(key) => writeln!(f, "  key            from ${}", key.variable)?,
+            None => writeln!(f, "  key            the caller's own")?,
+        }
+        let input = match self.metering.input {
+            InputBasis::Tokens => "input",
+            InputBasis::Uncached => "uncached input",
+            InputBasis::Characters => "input at four characters a token",
+        };
+        let charge = match self.metering.rule {
+            TokenRule::Larger => format!("the larger of {input} and the output cap"),
+            TokenRule::Sum => format!("{input} plus the output cap"),
+            TokenRule::Used => format!("{input} plus the output produced"),
+            TokenRule::Input => format!("{input} only"),
+        };
+        writeln!(f, "  charges        {charge}, until its headers show otherwise")?;
+        writeln!(f, "  token counts   {}", if self.exact_tokens { "exact" } else { "estimated" })?;
+        if self.limits.is_empty() {
+            writeln!(f, "  limits         learned from the provider")?;
+        }
+        self.limits.iter().try_for_each(|group| write!(f, "{group}"))
+    }
+}
+
+impl Display for LimitGroup {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        writeln!(f, "  limits shared by {}", self.name())?;
+        for (limit, refill) in &self.ceiling.rates {
+            match refill {
+                Refill::Continuous { burst } => {
+                    writeln!(f, "    {limit}, refilled continuously, {burst}s' worth at once")
+                }
+                Refill::Window => writeln!(f, "    {limit}, in any 60s"),
+                Refill::AtMidnight(Midnight::Utc) => writeln!(f, "    {limit}, from midnight UTC"),
+                Refill::AtMidnight(Midnight::Pacific) => writeln!(f, "    {limit}, from midnight Pacific time"),
+            }?;
+        }
+        self.ceiling.concurrency.map_or(Ok(()), |most| writeln!(f, "    {most} calls at once"))
+    }
+}

@@ -1,0 +1,91 @@
+//! The shape of the TOML file.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use tidegate_policy::{InputBasis, Midnight, Priority, TokenRule};
+use toml::Spanned;
+
+use super::Kind;
+use super::units::{ByteSize, Count, Seconds};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct File {
+    pub server: Server,
+    pub timeouts: Timeouts,
+    pub providers: BTreeMap<Spanned<String>, Provider>,
+    pub profiles: BTreeMap<Spanned<String>, Profile>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Server {
+    pub listen: Option<Spanned<SocketAddr>>,
+    pub data_dir: Option<PathBuf>,
+    pub max_body: Option<ByteSize>,
+    pub max_queue: Option<ByteSize>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Timeouts {
+    pub connect: Option<Spanned<Seconds>>,
+    pub reply: Option<Spanned<Seconds>>,
+    pub first_content: Option<Spanned<Seconds>>,
+    pub silence: Option<Spanned<Seconds>>,
+    pub no_progress: Option<Spanned<Seconds>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Provider {
+    pub kind: Kind,
+    pub base_url: Option<Spanned<String>>,
+    pub api_key_env: Option<Spanned<String>>,
+    pub charges: Option<TokenRule>,
+    pub counts_input_as: Option<InputBasis>,
+    pub exact_tokens: Option<Spanned<bool>>,
+    #[serde(default)]
+    pub limits: Vec<Spanned<Limits>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Refill {
+    Continuous,
+    Window,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Limits {
+    pub models: Option<Spanned<Vec<String>>>,
+    pub rpm: Option<Count>,
+    pub tpm: Option<Count>,
+    pub input_tpm: Option<Count>,
+    pub output_tpm: Option<Count>,
+    pub rpd: Option<Count>,
+    pub tpd: Option<Count>,
+    pub input_tpd: Option<Count>,
+    pub output_tpd: Option<Count>,
+    pub concurrency: Option<Count>,
+    pub refill: Option<Refill>,
+    pub burst: Option<Spanned<Seconds>>,
+    pub midnight: Option<Midnight>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Profile {
+    pub queue: Option<Priority>,
+    pub max_wait: Option<Seconds>,
+    pub max_retries: Option<u32>,
+    pub backoff: Option<Seconds>,
+    pub factor: Option<Spanned<f64>>,
+    pub max_backoff: Option<Seconds>,
+    pub jitter: Option<Seconds>,
+    pub respect_retry_after: Option<bool>,
+}

@@ -1,0 +1,178 @@
+//! Settings: what a TOML file and the command line come to.
+
+mod base_url;
+mod describe;
+mod file;
+mod kind;
+mod resolve;
+mod units;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use base_url::{BaseUrl, BaseUrlError};
+use http::{HeaderName, HeaderValue};
+pub use kind::Kind;
+pub use resolve::ConfigError;
+use tidegate_policy::{Ceiling, Metering, Priority, Profile};
+pub use units::size_text;
+use wildmatch::WildMatch;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub data_dir: Option<PathBuf>,
+    pub max_body_bytes: usize,
+    pub max_queue_bytes: usize,
+    pub timeouts: Timeouts,
+    /// In the order of the file. The first of a dialect takes the calls that name no provider.
+    pub providers: Vec<Provider>,
+    pub profiles: BTreeMap<String, Profile>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Timeouts {
+    pub connect: Duration,
+    /// For the whole of a reply that is not streamed. Unset, it is `DEFAULT_REPLY` or the client's longer timeout.
+    pub reply: Option<Duration>,
+    pub first_content: Duration,
+    /// Without a byte, once a stream has content.
+    pub silence: Duration,
+    /// With nothing but pings, once a stream has content.
+    pub no_progress: Duration,
+}
+
+impl Timeouts {
+    const DEFAULT_REPLY: Duration = Duration::from_secs(600);
+
+    pub(crate) fn reply_seconds(&self, client_timeout: Option<f64>) -> f64 {
+        let default = Timeouts::DEFAULT_REPLY.as_secs_f64().max(client_timeout.unwrap_or(0.0));
+        self.reply.map_or(default, |reply| reply.as_secs_f64())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Provider {
+    pub name: String,
+    /// Only a provider from the file can be named in a model, as `provider/model`.
+    pub configured: bool,
+    pub kind: Kind,
+    pub base: BaseUrl,
+    /// Left out, the caller's own key passes through.
+    pub key: Option<Key>,
+    pub metering: Metering,
+    pub exact_tokens: bool,
+    pub limits: Vec<LimitGroup>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Key {
+    pub variable: String,
+    pub(crate) header: HeaderName,
+    /// Marked sensitive, so that `Debug` hides it.
+    pub(crate) value: HeaderValue,
+}
+
+/// Models that share one configured limit.
+#[derive(Clone, Debug)]
+pub struct LimitGroup {
+    pub models: Vec<WildMatch>,
+    pub ceiling: Ceiling,
+}
+
+impl LimitGroup {
+    pub fn covers(&self, model: &str) -> bool {
+        self.models.iter().any(|pattern| pattern.matches(model))
+    }
+
+    pub fn name(&self) -> String {
+        self.models.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Provider {
+    fn implied(name: &str, kind: Kind, base: BaseUrl) -> Provider {
+        let (name, metering) = (name.to_owned(), kind.metering());
+        Provider { name, configured: false, kind, base, key: None, metering, exact_tokens: false, limits: Vec::new() }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        let secs = Duration::from_secs;
+        Settings {
+            listen: (Ipv4Addr::LOCALHOST, 8787).into(),
+            data_dir: None,
+            max_body_bytes: 64 << 20,
+            max_queue_bytes: 512 << 20,
+            timeouts: Timeouts {
+                connect: secs(10),
+                reply: None,
+                first_content: secs(600),
+                silence: secs(300),
+                no_progress: secs(600),
+            },
+            providers: Vec::new(),
+            profiles: Priority::ALL.map(|priority| (priority.name().to_owned(), Profile::of(priority))).into(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn listen_on(&mut self, address: SocketAddr) -> Result<(), NotLoopback> {
+        if !address.ip().is_loopback() {
+            return Err(NotLoopback(address));
+        }
+        self.listen = address;
+        Ok(())
+    }
+
+    /// Sends every dialect, and every configured provider, to one server.
+    pub fn send_all_to(&mut self, upstream: &BaseUrl) {
+        for provider in &mut self.providers {
+            provider.base = upstream.clone();
+        }
+        for kind in [Kind::OpenaiCompatible, Kind::Azure, Kind::Anthropic, Kind::Gemini] {
+            if !self.serves(kind) {
+                self.providers.push(Provider::implied("upstream", kind, upstream.clone()));
+            }
+        }
+    }
+
+    /// Sends the dialect of `vendor` to `base`, unless the file has given it an address.
+    pub fn send_dialect_to(&mut self, vendor: Kind, base: BaseUrl) {
+        let unaddressed = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
+        if let Some(provider) = self.providers.iter_mut().find(unaddressed) {
+            provider.base = base;
+        } else if !self.serves(vendor) {
+            let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
+            self.providers.push(Provider::implied(vendor.name(), kind, base));
+        }
+    }
+
+    /// Sends each dialect that has no provider to its own vendor.
+    pub fn add_vendors(&mut self) {
+        for vendor in [Kind::Openai, Kind::Anthropic, Kind::Gemini] {
+            if let Some(base) = vendor.default_url().filter(|_| !self.serves(vendor)) {
+                self.providers.push(Provider::implied(vendor.name(), vendor, base));
+            }
+        }
+    }
+
+    /// Whether callers of the sort that `kind` serves have somewhere to go.
+    fn serves(&self, kind: Kind) -> bool {
+        // Azure also takes plain OpenAI calls, but only where the file says so: they carry another vendor's key.
+        let takes = |provider: &Provider| match (kind, provider.kind) {
+            (Kind::Azure, other) => other == Kind::Azure,
+            (_, Kind::Azure) if !provider.configured => false,
+            (_, other) => other.dialect() == kind.dialect(),
+        };
+        self.providers.iter().any(takes)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} is not a loopback address, and anyone who could reach it could spend your keys; use 127.0.0.1 or [::1]")]
+pub struct NotLoopback(SocketAddr);

@@ -1,0 +1,67 @@
+//! Durations, sizes and counts as people write them.
+
+use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+use tidegate_wire::seconds_in;
+use toml::Value;
+
+/// `30`, `0.5`, `"30s"` or `"1m30s"`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Seconds(pub Duration);
+
+/// `1048576` or `"1MB"`. A kilobyte is 1,024 bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ByteSize(pub usize);
+
+/// A limit. Zero is refused, since it could mean either nothing or no limit.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Count(pub u64);
+
+fn parse<'de, D: Deserializer<'de>, T>(
+    deserializer: D,
+    expected: &str,
+    read: impl FnOnce(&str) -> Option<T>,
+) -> Result<T, D::Error> {
+    let text = match Value::deserialize(deserializer)? {
+        Value::String(text) => text,
+        Value::Integer(number) => number.to_string(),
+        Value::Float(number) => number.to_string(),
+        _ => String::new(),
+    };
+    read(text.trim()).ok_or_else(|| D::Error::custom(format!("expected {expected}")))
+}
+
+impl<'de> Deserialize<'de> for Seconds {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Seconds, D::Error> {
+        let read = |text: &str| seconds_in(text).map(|seconds| Seconds(Duration::from_secs_f64(seconds)));
+        parse(deserializer, "a duration, such as 30, \"30s\", \"500ms\" or \"2m\"", read)
+    }
+}
+
+const UNITS: [(&str, usize); 3] = [("GB", 1 << 30), ("MB", 1 << 20), ("KB", 1 << 10)];
+
+impl<'de> Deserialize<'de> for ByteSize {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {
+        parse(deserializer, "a size above zero, such as 1048576 or \"64MB\"", |text| {
+            let text = text.to_uppercase().replace("IB", "B");
+            let with_unit = UNITS.iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, *scale)));
+            let (number, scale) = with_unit.unwrap_or((text.trim_end_matches('B'), 1));
+            let bytes = number.trim().parse::<f64>().ok()? * scale as f64;
+            (1.0..1e15).contains(&bytes).then_some(ByteSize(bytes as usize))
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Count, D::Error> {
+        let read = |text: &str| text.parse().ok().filter(|count| *count > 0).map(Count);
+        parse(deserializer, "a whole number above zero, such as 200_000; leave the line out for no limit", read)
+    }
+}
+
+pub fn size_text(bytes: usize) -> String {
+    let exact = UNITS.iter().find(|(_, scale)| bytes.is_multiple_of(*scale));
+    exact.map_or_else(|| format!("{bytes} bytes"), |(unit, scale)| format!("{} {unit}", bytes / scale))
+}

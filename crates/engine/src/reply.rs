@@ -1,0 +1,70 @@
+//! What goes back to a caller.
+
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use tidegate_policy::Class;
+use tidegate_wire::{Dialect, error_body, status_of};
+
+use crate::Payload;
+
+pub type Reply = Response<Payload>;
+
+pub(crate) const ATTEMPTS: HeaderName = HeaderName::from_static("x-tidegate-attempts");
+pub(crate) const QUEUED_MS: HeaderName = HeaderName::from_static("x-tidegate-queued-ms");
+pub(crate) const SERVED_BY: HeaderName = HeaderName::from_static("x-tidegate-served-by");
+pub(crate) const ERROR: HeaderName = HeaderName::from_static("x-tidegate-error");
+pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+
+/// Labels an error, and tells the caller's SDK whether to try again. Its retries would multiply ours.
+pub(crate) fn mark_error(headers: &mut HeaderMap, class: Class, is_final: bool) {
+    headers.insert(ERROR, HeaderValue::from_static(class.name()));
+    if is_final {
+        headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+    }
+}
+
+pub(crate) fn set_retry_after(headers: &mut HeaderMap, seconds: f64) {
+    headers.insert(RETRY_AFTER, (seconds.ceil().max(1.0) as u64).into());
+    headers.insert(RETRY_AFTER_MS, ((seconds * 1000.0).ceil().max(1.0) as u64).into());
+}
+
+/// An error of Tidegate's own.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub class: Class,
+    pub status: StatusCode,
+    pub message: String,
+    /// Seconds until asking again makes sense.
+    pub retry_after: Option<f64>,
+}
+
+impl Refusal {
+    pub fn new(class: Class, message: impl Into<String>) -> Refusal {
+        Refusal { class, status: status_of(class), message: message.into(), retry_after: None }
+    }
+
+    pub fn with_status(self, status: StatusCode) -> Refusal {
+        Refusal { status, ..self }
+    }
+
+    pub fn retry_after(self, seconds: f64) -> Refusal {
+        Refusal { retry_after: Some(seconds), ..self }
+    }
+
+    pub fn reply(&self, dialect: Dialect) -> Reply {
+        let message = format!("Tidegate: {}", self.message);
+        let mut reply = Response::new(Payload::Whole(error_body(dialect, self.status, self.class, &message)));
+        *reply.status_mut() = self.status;
+        let headers = reply.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(ATTEMPTS, 0.into());
+        headers.insert(QUEUED_MS, 0.into());
+        mark_error(headers, self.class, self.retry_after.is_none() || self.class == Class::QuotaExhausted);
+        if let Some(seconds) = self.retry_after {
+            set_retry_after(headers, seconds);
+        }
+        reply
+    }
+}

@@ -1,0 +1,244 @@
+//! Decides where a request goes, with which key, and against whose quota.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{self, HeaderName};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, Request, Uri};
+use tidegate_policy::{Account, Class};
+use tidegate_wire::{Dialect, Endpoint};
+
+use crate::config::{Kind, Provider};
+use crate::upstream::Origin;
+use crate::{Engine, Payload, Refusal};
+
+const LONGEST_MODEL: usize = 512;
+/// Anything shorter is a placeholder, such as `none`, and blanking it out would mangle ordinary words.
+const SHORTEST_SECRET: usize = 8;
+static CREDENTIALS: [HeaderName; 4] = [
+    header::AUTHORIZATION,
+    HeaderName::from_static("x-api-key"),
+    HeaderName::from_static("api-key"),
+    HeaderName::from_static("x-goog-api-key"),
+];
+/// One key can draw on several quotas, chosen by these.
+static QUOTA_SELECTORS: [HeaderName; 2] =
+    [HeaderName::from_static("openai-organization"), HeaderName::from_static("openai-project")];
+
+/// A request as it will go to one provider, less its body.
+pub(crate) struct Target<'a> {
+    pub provider_index: usize,
+    pub provider: &'a Provider,
+    pub origin: &'a Arc<Origin>,
+    /// The model as the provider knows it, or the Azure deployment.
+    pub model: String,
+    /// The body's model named the provider too, and has to be replaced.
+    pub renamed: bool,
+    /// `provider/model`, safe to put in a header or a log.
+    pub label: Arc<str>,
+    pub account: Account,
+    pub secrets: Secrets,
+    method: Method,
+    uri: Uri,
+    pub headers: HeaderMap,
+}
+
+/// The keys that went out with a request. Some providers echo a rejected one.
+#[derive(Clone, Default)]
+pub(crate) struct Secrets(Vec<Bytes>);
+
+impl Secrets {
+    fn of(headers: &HeaderMap, uri: &Uri) -> Secrets {
+        let in_headers = CREDENTIALS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
+        let in_query =
+            uri.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.strip_prefix("key="));
+        let without_scheme = |value: &[u8]| value.rsplit(|byte| *byte == b' ').next().map(Bytes::copy_from_slice);
+        Secrets(in_headers.chain(in_query.map(str::as_bytes)).filter_map(without_scheme).collect())
+    }
+
+    pub fn redact<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
+        let mut text = Cow::Borrowed(text);
+        for secret in self.0.iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
+            let (mut clean, mut copied) = (Vec::new(), 0);
+            for at in memchr::memmem::find_iter(&text, secret) {
+                clean.extend_from_slice(&text[copied..at]);
+                clean.extend_from_slice(b"[redacted]");
+                copied = at + secret.len();
+            }
+            if copied > 0 {
+                clean.extend_from_slice(&text[copied..]);
+                text = Cow::Owned(clean);
+            }
+        }
+        text
+    }
+
+    pub fn redact_text(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.redact(text.as_bytes())).into_owned()
+    }
+
+    pub fn redact_reply(&self, headers: &mut HeaderMap, body: &mut Bytes) {
+        for value in headers.values_mut() {
+            if let Cow::Owned(clean) = self.redact(value.as_bytes()) {
+                *value = HeaderValue::try_from(clean).unwrap_or(HeaderValue::from_static(""));
+            }
+        }
+        if let Cow::Owned(clean) = self.redact(body) {
+            *body = clean.into();
+            headers.remove(header::CONTENT_LENGTH);
+        }
+    }
+}
+
+pub(crate) fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
+    let mut hasher = blake3::Hasher::new();
+    for part in parts {
+        hasher.update(part).update(b"\0");
+    }
+    hasher.finalize().as_bytes().first_chunk().map_or(0, |first| u64::from_le_bytes(*first))
+}
+
+/// Removes the headers that are about one connection, and Tidegate's own.
+pub(crate) fn strip_hop_headers(headers: &mut HeaderMap) {
+    let is_hop = |name: &&HeaderName| {
+        let standard = [header::CONNECTION, header::TRANSFER_ENCODING, header::TE, header::TRAILER, header::UPGRADE];
+        let name_text = name.as_str();
+        standard.contains(name)
+            || matches!(name_text, "keep-alive" | "expect" | "alt-svc")
+            || name_text.starts_with("proxy-")
+            || name_text.starts_with("x-tidegate-")
+    };
+    for name in headers.keys().filter(is_hop).cloned().collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+fn label(provider: &str, model: &str) -> Arc<str> {
+    let mut label = String::with_capacity(provider.len() + 1 + model.len());
+    label.extend([provider, "/"]);
+    for byte in model.bytes() {
+        if byte.is_ascii_graphic() {
+            label.push(char::from(byte));
+        } else {
+            let _ = write!(label, "%{byte:02X}");
+        }
+    }
+    label.into()
+}
+
+impl Engine {
+    /// The provider for `model`, and the model's name there.
+    fn choose<'m>(&self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
+        let providers = &self.settings.providers;
+        let dialect = endpoint.dialect;
+        if let Some((name, rest)) = model.split_once('/')
+            && let Some(index) = providers.iter().position(|provider| provider.configured && provider.name == name)
+        {
+            let speaks = providers[index].kind.dialect();
+            if speaks != dialect {
+                let (speaks, asked) = (speaks.name(), dialect.name());
+                let message = format!("provider `{name}` speaks the {speaks} dialect, and this is a call in {asked}'s");
+                return Err(Refusal::new(Class::InvalidRequest, message));
+            }
+            return Ok((index, rest));
+        }
+        let first = |fits: &dyn Fn(&Provider) -> bool| providers.iter().position(fits);
+        let found = if endpoint.azure {
+            first(&|provider| provider.kind == Kind::Azure)
+                .or_else(|| first(&|provider| provider.configured && provider.kind == Kind::OpenaiCompatible))
+        } else {
+            first(&|provider| {
+                provider.kind.dialect() == dialect && (provider.configured || provider.kind != Kind::Azure)
+            })
+        };
+        found.map(|index| (index, model)).ok_or_else(|| {
+            let what = if endpoint.azure { "Azure OpenAI" } else { dialect.name() };
+            let message =
+                format!("no provider is set up for {what} calls; add one to the configuration, or pass --upstream");
+            Refusal::new(Class::NotFound, message)
+        })
+    }
+
+    pub(crate) fn target(
+        &self,
+        endpoint: &Endpoint,
+        head: Parts,
+        body_model: Option<&str>,
+    ) -> Result<Target<'_>, Refusal> {
+        let Parts { method, uri, mut headers, .. } = head;
+        let mut path = Cow::Borrowed(uri.path());
+        let asked = endpoint.model.clone().map_or(body_model.unwrap_or_default(), |span| &uri.path()[span]);
+        if asked.len() > LONGEST_MODEL {
+            return Err(Refusal::new(Class::InvalidRequest, format!("the model's name is over {LONGEST_MODEL} bytes")));
+        }
+        let (provider_index, model) = self.choose(endpoint, asked)?;
+        let provider = &self.settings.providers[provider_index];
+        if let Some(span) = endpoint.model.clone().filter(|_| model != asked) {
+            path.to_mut().replace_range(span, model);
+        }
+        // Azure's own paths start with `/openai`. A lone `--upstream` gets paths as they came.
+        if let Some(rest) =
+            uri.path().strip_prefix("/v1/").filter(|_| provider.kind == Kind::Azure && provider.name != "upstream")
+        {
+            let dated =
+                rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));
+            path = [if dated { "/openai/" } else { "/openai/v1/" }, rest].concat().into();
+        }
+        let mut path_and_query = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
+        let pairs = uri.query().into_iter().flat_map(|query| query.split('&'));
+        for (index, pair) in pairs.filter(|pair| provider.key.is_none() || !pair.starts_with("key=")).enumerate() {
+            path_and_query.extend([if index == 0 { "?" } else { "&" }, pair]);
+        }
+        let invalid = |what: &str| Refusal::new(Class::InvalidRequest, format!("the {what} is not valid in a request"));
+        let upstream_uri = Uri::try_from(path_and_query).map_err(|_| invalid("path"))?;
+
+        strip_hop_headers(&mut headers);
+        headers.insert(header::HOST, HeaderValue::from_str(provider.base.authority()).map_err(|_| invalid("host"))?);
+        // Usage and errors have to be readable.
+        headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        if let Some(key) = &provider.key {
+            for name in &CREDENTIALS {
+                headers.remove(name);
+            }
+            headers.insert(&key.header, key.value.clone());
+        }
+        let secrets = Secrets::of(&headers, &upstream_uri);
+        let foreign =
+            secrets.0.iter().filter_map(|secret| Kind::issuer_of(secret)).find(|issuer| *issuer != provider.kind);
+        if let Some(issuer) = foreign.filter(|_| provider.base.is_default() && provider.kind != Kind::Ollama) {
+            let (issuer, base) = (issuer.name(), &provider.base);
+            let message = format!("this key looks like one from `{issuer}`, so it was not sent to {base}");
+            return Err(Refusal::new(Class::Auth, message));
+        }
+        // On Azure the quota belongs to the deployment, and Entra tokens change by the hour.
+        let selectors = QUOTA_SELECTORS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
+        let credential =
+            secrets.0.iter().map(|secret| &secret[..]).chain(selectors).filter(|_| provider.kind != Kind::Azure);
+        Ok(Target {
+            provider_index,
+            provider,
+            origin: &self.origins[provider_index],
+            renamed: endpoint.model.is_none() && model != asked,
+            label: label(&provider.name, model),
+            account: Account { credential: short_hash(credential), model: short_hash([model.as_bytes()]) },
+            model: model.to_owned(),
+            secrets,
+            method,
+            uri: upstream_uri,
+            headers,
+        })
+    }
+}
+
+impl Target<'_> {
+    pub fn request(&self, body: Payload) -> Request<Payload> {
+        let mut request = Request::new(body);
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        request
+    }
+}

@@ -1,0 +1,7 @@
+//! HTTP to providers. It follows no redirect and retries nothing that was sent.
+
+mod dial;
+mod origin;
+
+pub use dial::{BoxError, Dial, Dialing, Io, Network};
+pub(crate) use origin::{Download, Origin, SendError, describe};

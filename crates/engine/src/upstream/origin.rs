@@ -1,0 +1,167 @@
+//! Keeps connections to one origin.
+//!
+//! A connection is driven by the task that uses it, not by one of its own. That spares a task switch for every chunk,
+//! and dropping a call closes its connection, which is how a provider learns that it may stop.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response, Uri};
+use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::dial::{Dial, is_untrusted};
+use crate::config::BaseUrl;
+use crate::{BoxError, Payload};
+
+/// Under the minute after which load balancers commonly close an idle connection.
+const IDLE: Duration = Duration::from_secs(50);
+const MOST_IDLE: usize = 1024;
+
+#[derive(Debug)]
+pub(crate) enum SendError {
+    /// The provider never saw the request.
+    NotSent { cause: String, permanent: bool },
+    /// It may have.
+    Broken { cause: String },
+}
+
+/// An error with its causes.
+pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+struct Link {
+    sender: SendRequest<Payload>,
+    /// `None` once the connection has closed.
+    driver: Option<Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>>,
+}
+
+impl Link {
+    fn drive(&mut self, cx: &mut Context) {
+        self.driver.take_if(|driver| driver.as_mut().poll(cx).is_ready());
+    }
+
+    fn is_reusable(&mut self) -> bool {
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.driver.is_some() && self.sender.is_ready()
+    }
+}
+
+pub(crate) struct Origin {
+    uri: Uri,
+    dial: Arc<dyn Dial>,
+    connect_timeout: Duration,
+    idle: Mutex<VecDeque<(Link, Instant)>>,
+}
+
+impl Origin {
+    pub fn new(base: &BaseUrl, dial: Arc<dyn Dial>, connect_timeout: Duration) -> Arc<Origin> {
+        Arc::new(Origin { uri: base.origin().clone(), dial, connect_timeout, idle: Mutex::default() })
+    }
+
+    fn reuse(&self) -> Option<Link> {
+        loop {
+            let (mut link, since) = self.idle.lock().pop_back()?;
+            if since.elapsed() < IDLE && link.is_reusable() {
+                return Some(link);
+            }
+        }
+    }
+
+    fn keep(&self, link: Link) {
+        let (mut idle, now) = (self.idle.lock(), Instant::now());
+        while idle.len() >= MOST_IDLE || idle.front().is_some_and(|(_, since)| now - *since >= IDLE) {
+            idle.pop_front();
+        }
+        idle.push_back((link, now));
+    }
+
+    async fn connect(&self) -> Result<Link, SendError> {
+        let open = async {
+            let (sender, connection) = handshake(TokioIo::new(self.dial.dial(&self.uri).await?)).await?;
+            Ok::<_, BoxError>(Link { sender, driver: Some(Box::pin(connection.with_upgrades())) })
+        };
+        let late = || Err(format!("no connection within {:?}", self.connect_timeout).into());
+        timeout(self.connect_timeout, open).await.unwrap_or_else(|_| late()).map_err(|error| SendError::NotSent {
+            cause: format!("could not connect to {}: {}", self.uri, describe(&*error)),
+            permanent: is_untrusted(&error),
+        })
+    }
+
+    /// Sends a request. `on_connected` is called just before the provider can first see it.
+    pub async fn send(
+        self: &Arc<Self>,
+        mut request: Request<Payload>,
+        mut on_connected: impl FnMut(),
+    ) -> Result<Response<Download>, SendError> {
+        loop {
+            let (mut link, reused) = match self.reuse() {
+                Some(link) => (link, true),
+                None => (Box::pin(self.connect()).await?, false),
+            };
+            on_connected();
+            let mut sending = pin!(link.sender.try_send_request(request));
+            let sent = poll_fn(|cx| {
+                link.drive(cx);
+                // Only the driver can finish this, and it has the waker.
+                sending.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            });
+            match sent.await {
+                Ok(reply) => return Ok(reply.map(|body| Download { body, link: Some(link), origin: self.clone() })),
+                Err(mut error) => match error.take_message() {
+                    // The provider had closed an idle connection, and nothing was written to it.
+                    Some(unsent) if reused => request = unsent,
+                    _ => return Err(SendError::Broken { cause: describe(&error.into_error()) }),
+                },
+            }
+        }
+    }
+}
+
+/// A reply's body. Its connection is used again if it is read to the end, and closed otherwise.
+pub(crate) struct Download {
+    body: Incoming,
+    link: Option<Link>,
+    origin: Arc<Origin>,
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let this = &mut *self;
+        let mut quiet = Context::from_waker(Waker::noop());
+        let mut polled = Pin::new(&mut this.body).poll_frame(&mut quiet);
+        if let (Poll::Pending, Some(link)) = (&polled, &mut this.link) {
+            link.drive(cx);
+            polled = Pin::new(&mut this.body).poll_frame(&mut quiet);
+        }
+        if (matches!(polled, Poll::Ready(None)) || this.body.is_end_stream())
+            && let Some(mut link) = this.link.take()
+            && link.is_reusable()
+        {
+            this.origin.keep(link);
+        }
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

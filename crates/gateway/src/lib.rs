@@ -1,0 +1,8 @@
+//! Tidegate's HTTP door. It reads requests and hands them to the engine; it holds no policy.
+
+mod access;
+mod body;
+mod routes;
+mod server;
+
+pub use server::{Gateway, bind};

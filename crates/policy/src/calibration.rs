@@ -1,0 +1,174 @@
+//! Corrects token estimates by the usage that a provider reports.
+
+use std::array;
+
+use serde::{Deserialize, Serialize};
+
+use crate::demand::Size;
+use crate::{Demand, InputMix, Usage};
+
+const KINDS: usize = InputMix::KINDS;
+/// Output expected of a call before any reply has been seen.
+const FIRST_OUTPUT: f64 = 512.0;
+/// How far an estimate may be too high. A call is called too large only if it still is at this share.
+const SURELY_AT_LEAST: f64 = 0.8;
+/// Variance of one call's real-to-estimated ratio around the fitted one.
+const RATIO_NOISE: f64 = 0.002;
+/// Variance that each weight gains per call, so that the fit follows a changing workload.
+const DRIFT: f64 = 0.000_02;
+
+/// A running mean, and the mean distance from it.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Average {
+    samples: u32,
+    pub mean: f64,
+    deviation: f64,
+}
+
+impl Average {
+    pub fn add(&mut self, sample: f64) {
+        self.samples = (self.samples + 1).min(16);
+        let weight = 1.0 / f64::from(self.samples);
+        if self.samples > 1 {
+            self.deviation += ((sample - self.mean).abs() - self.deviation) * weight;
+        }
+        self.mean += (sample - self.mean) * weight;
+    }
+
+    fn above_mean(&self, deviations: f64) -> Option<f64> {
+        (self.samples > 0).then_some(self.mean + deviations * self.deviation)
+    }
+}
+
+/// A weight for each kind of input, fitted by a Kalman filter, beside averages for what a body cannot show.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Calibration {
+    weights: [f64; KINDS],
+    covariance: [[f64; KINDS]; KINDS],
+    miss: Average,
+    hidden: Average,
+    uncached_share: Average,
+    output: Average,
+}
+
+impl Default for Calibration {
+    fn default() -> Calibration {
+        // The three kinds of text tend to be off together. Framing and media can be off by far more, on their own.
+        let own = [0.05, 0.3, 0.3, 9.0, 25.0];
+        let covariance = array::from_fn(|row| {
+            array::from_fn(|col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { own[row] } else { 0.0 })
+        });
+        let none = Average::default();
+        Calibration { weights: [1.0; KINDS], covariance, miss: none, hidden: none, uncached_share: none, output: none }
+    }
+}
+
+fn dot(a: &[f64; KINDS], b: &[f64; KINDS]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+impl Calibration {
+    fn visible_input(&self, demand: &Demand) -> f64 {
+        dot(&self.weights, &demand.input.parts()).max(demand.input.total() * 0.05)
+    }
+
+    fn size(&self, demand: &Demand, caution: f64) -> Size {
+        let hidden = if demand.hidden_input { self.hidden.above_mean(caution).unwrap_or(0.0) } else { 0.0 };
+        let input = self.visible_input(demand) * (1.0 + caution * self.miss.mean) + hidden;
+        let uncached_share = self.uncached_share.above_mean(caution).filter(|_| demand.cacheable).unwrap_or(1.0);
+        let output = self.output.above_mean(caution).unwrap_or(FIRST_OUTPUT).min(demand.output_cap.unwrap_or(f64::MAX));
+        Size::new(demand, input, input * uncached_share.min(1.0), output)
+    }
+
+    /// The best guess.
+    pub fn likely(&self, demand: &Demand) -> Size {
+        self.size(demand, 0.0)
+    }
+
+    /// What to reserve: the best guess plus its usual error.
+    pub fn cautious(&self, demand: &Demand) -> Size {
+        self.size(demand, 1.0)
+    }
+
+    /// The least that the call could turn out to be. Media is too roughly priced to refuse a call for.
+    pub fn least(&self, demand: &Demand) -> Size {
+        let text = Demand { input: InputMix { media: 0.0, ..demand.input }, ..*demand };
+        let input = self.visible_input(&text) * SURELY_AT_LEAST;
+        Size::new(&text, input, if demand.cacheable { 0.0 } else { input }, 0.0)
+    }
+
+    pub fn learn(&mut self, demand: &Demand, usage: &Usage) {
+        let (real, estimate) = (usage.input as f64, demand.input.total());
+        if demand.output_cap != Some(0.0) {
+            self.output.add(usage.output as f64);
+        }
+        if real == 0.0 || estimate <= 0.0 {
+            return;
+        }
+        if demand.cacheable {
+            self.uncached_share.add(Size::used(demand, usage).uncached / real);
+        }
+        if demand.hidden_input {
+            self.hidden.add((real - self.visible_input(demand)).max(0.0));
+        } else {
+            // A short call says little: a few tokens of fixed overhead swing its ratio.
+            let noise = RATIO_NOISE + (10.0 / estimate).powi(2);
+            self.fit(demand.input.parts().map(|part| part / estimate), (real / estimate).min(100.0), noise);
+        }
+    }
+
+    fn fit(&mut self, shares: [f64; KINDS], ratio: f64, noise: f64) {
+        let spread = self.covariance.map(|row| dot(&row, &shares));
+        let variance = dot(&shares, &spread) + noise;
+        let error = ratio - dot(&self.weights, &shares);
+        for (kind, row) in self.covariance.iter_mut().enumerate() {
+            let gain = spread[kind] / variance;
+            self.weights[kind] = (self.weights[kind] + gain * error).clamp(0.0, 100.0);
+            for (cell, spread) in row.iter_mut().zip(spread) {
+                *cell -= gain * spread;
+            }
+            row[kind] += DRIFT;
+        }
+        // Only the part of the error that the fit could not have removed will recur.
+        self.miss.add((error.abs() / ratio * noise / variance).min(0.5));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn demand(words: f64, non_ascii: f64) -> Demand {
+        Demand { input: InputMix { words, non_ascii, framing: 4.0, ..InputMix::default() }, ..Demand::default() }
+    }
+
+    fn usage(input: u64) -> Usage {
+        Usage { input, output: 50, ..Usage::default() }
+    }
+
+    #[test]
+    fn one_reply_corrects_a_dense_tokenizer() {
+        let mut calibration = Calibration::default();
+        calibration.learn(&demand(1000.0, 0.0), &usage(2000));
+        assert!((calibration.likely(&demand(3000.0, 0.0)).input - 6000.0).abs() < 100.0);
+    }
+
+    #[test]
+    fn scripts_sharing_a_pool_are_corrected_apart() {
+        let mut calibration = Calibration::default();
+        for _ in 0..3 {
+            calibration.learn(&demand(1000.0, 0.0), &usage(1000));
+            calibration.learn(&demand(0.0, 1000.0), &usage(1800));
+        }
+        assert!((calibration.likely(&demand(500.0, 500.0)).input - 1400.0).abs() < 30.0);
+    }
+
+    #[test]
+    fn input_held_by_the_provider_does_not_distort_other_calls() {
+        let mut calibration = Calibration::default();
+        let chained = Demand { hidden_input: true, ..demand(100.0, 0.0) };
+        calibration.learn(&chained, &usage(50_000));
+        assert_eq!(calibration.likely(&chained).input, 50_000.0);
+        assert_eq!(calibration.likely(&demand(100.0, 0.0)).input, 104.0);
+    }
+}

@@ -1,0 +1,74 @@
+//! What a call asks for, and what it turned out to use.
+
+use serde::{Deserialize, Serialize};
+
+/// Estimated input tokens by kind of content. Tokenizers differ by kind, so each is corrected on its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct InputMix {
+    pub words: f64,
+    /// Digits and punctuation: what makes code and data dense.
+    pub symbols: f64,
+    pub non_ascii: f64,
+    /// Tokens that the provider adds around each message.
+    pub framing: f64,
+    pub media: f64,
+}
+
+impl InputMix {
+    pub(crate) const KINDS: usize = 5;
+
+    pub(crate) fn parts(&self) -> [f64; Self::KINDS] {
+        [self.words, self.symbols, self.non_ascii, self.framing, self.media]
+    }
+
+    pub fn total(&self) -> f64 {
+        self.parts().iter().sum()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Demand {
+    pub input: InputMix,
+    /// Characters of text, which some providers meter by instead of tokens.
+    pub characters: f64,
+    /// The most output that the call allows, over all its choices. Zero for embeddings.
+    pub output_cap: Option<f64>,
+    /// The call marks a prefix for the provider's prompt cache.
+    pub cacheable: bool,
+    /// The call refers to input that the provider holds or will fetch.
+    pub hidden_input: bool,
+    pub streamed: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// All input, cached or not.
+    pub input: u64,
+    pub cache_read: u64,
+    pub cache_write: u64,
+    /// All output, hidden reasoning included.
+    pub output: u64,
+}
+
+/// A call's size in every term that a provider might meter it by: predicted at first, exact once usage is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Size {
+    pub input: f64,
+    pub uncached: f64,
+    /// Input at four characters a token.
+    pub by_characters: f64,
+    pub output: f64,
+    /// The output cap, or `output` if the call has none.
+    pub cap: f64,
+}
+
+impl Size {
+    pub fn new(demand: &Demand, input: f64, uncached: f64, output: f64) -> Size {
+        let by_characters = demand.characters / 4.0 + demand.input.framing + demand.input.media;
+        Size { input, uncached, by_characters, output, cap: demand.output_cap.unwrap_or(output) }
+    }
+
+    pub fn used(demand: &Demand, usage: &Usage) -> Size {
+        Size::new(demand, usage.input as f64, usage.input.saturating_sub(usage.cache_read) as f64, usage.output as f64)
+    }
+}

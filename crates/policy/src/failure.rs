@@ -1,0 +1,75 @@
+//! What went wrong, in the terms that decide what to do about it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Period, Resource};
+
+/// A stated wait longer than this many seconds means that a quota is used up, not that calls come too fast.
+pub const LONGEST_THROTTLE: f64 = 300.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Class {
+    Throttled,
+    Overloaded,
+    ServerError,
+    QuotaExhausted,
+    TooLarge,
+    ContextLength,
+    Auth,
+    NotFound,
+    InvalidRequest,
+    ContentFilter,
+    /// The call would have waited longer than it may.
+    Deadline,
+}
+
+impl Class {
+    /// Whether the same request is worth sending to the same target soon.
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Class::Throttled | Class::Overloaded | Class::ServerError)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Class::Throttled => "throttled",
+            Class::Overloaded => "overloaded",
+            Class::ServerError => "server_error",
+            Class::QuotaExhausted => "quota_exhausted",
+            Class::TooLarge => "too_large",
+            Class::ContextLength => "context_length",
+            Class::Auth => "auth",
+            Class::NotFound => "not_found",
+            Class::InvalidRequest => "invalid_request",
+            Class::ContentFilter => "content_filter",
+            Class::Deadline => "deadline",
+        }
+    }
+}
+
+/// The limit that a refusal says was hit.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum NamedLimit {
+    Rate {
+        resource: Resource,
+        period: Period,
+        limit: f64,
+    },
+    Concurrency,
+    /// A daily quota that comes back at midnight Pacific time.
+    PacificDay,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub class: Class,
+    /// The wait that the provider stated, in seconds.
+    pub wait: Option<f64>,
+    pub named: Option<NamedLimit>,
+}
+
+impl From<Class> for Failure {
+    fn from(class: Class) -> Failure {
+        Failure { class, wait: None, named: None }
+    }
+}

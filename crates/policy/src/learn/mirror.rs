@@ -1,0 +1,232 @@
+//! A local copy of one of the provider's counters, kept in step by its headers.
+//!
+//! A header is true as of when its call arrived, and stale by every call sent since. So the mirror keeps the counter
+//! as of the newest call that has been answered (the anchor) and replays the later calls on top of it. Comparing each
+//! reading with what the last one predicted shows how the provider meters tokens, and whether someone else is drawing
+//! on the same quota.
+
+use serde::{Deserialize, Serialize};
+
+use super::shape::Shape;
+use super::{Ledger, Reading, Sent};
+use crate::calibration::{Average, Calibration};
+use crate::demand::Size;
+use crate::meter::{Meter, TRANSIT_JITTER};
+use crate::{Limit, Metering, Period, Resource, Source, Time};
+
+/// Seconds over which use by others is averaged.
+const FOREIGN_MEMORY: f64 = 10.0;
+/// Others are never assumed to take more than this share: only sending brings news that they have stopped.
+const MOST_FOREIGN: f64 = 0.85;
+const MARGIN_HALF_LIFE: f64 = 30.0;
+/// Seconds for which a reading is trusted to refuse a call as too large. Limits get raised.
+const FRESH: f64 = 60.0;
+/// Replies in a row without this counter after which the provider has stopped keeping it.
+const ABSENCES: u32 = 100;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Anchor {
+    meter: Meter,
+    number: u64,
+    at: Time,
+    crowd: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Mirror {
+    pub resource: Resource,
+    named_period: Option<Period>,
+    project: bool,
+    shape: Shape,
+    anchor: Anchor,
+    live: Meter,
+    /// Each way that the provider might meter, with how badly it has predicted the readings.
+    candidates: Vec<(Metering, f64)>,
+    pub metering: Metering,
+    usual_charge: Average,
+    /// Use that our own calls do not explain, and the seconds over which it was seen. Both fade.
+    foreign: (f64, f64),
+    /// Allowance kept unspent since a refusal that the mirror did not foresee, and when it was set.
+    margin: (f64, Time),
+    absences: u32,
+}
+
+impl Mirror {
+    /// A counter seen for the first time, assumed full before the calls in the ledger.
+    pub fn new(reading: &Reading, preset: Metering, at: Time) -> Mirror {
+        let mut shape = Shape::new();
+        let capacity = shape.meter(reading, 0.0, at).capacity();
+        let meter = shape.meter(reading, capacity, Time::default());
+        Mirror {
+            resource: reading.resource,
+            named_period: reading.period,
+            project: reading.project,
+            shape: Shape::new(),
+            live: meter.clone(),
+            anchor: Anchor { meter, number: 0, at: Time::default(), crowd: 0.0 },
+            candidates: preset.candidates(reading.resource).into_iter().map(|metering| (metering, 0.0)).collect(),
+            metering: preset,
+            usual_charge: Average::default(),
+            foreign: (0.0, 0.0),
+            margin: (0.0, at),
+            absences: 0,
+        }
+    }
+
+    pub fn shows(&self, reading: &Reading) -> bool {
+        (self.resource, self.named_period, self.project) == (reading.resource, reading.period, reading.project)
+    }
+
+    pub fn limit(&self) -> Limit {
+        Limit { resource: self.resource, period: self.shape.period, amount: self.shape.limit, source: Source::Headers }
+    }
+
+    /// The limit, if the provider gives it. Otherwise it is only the most that has been seen.
+    pub fn declared_limit(&self) -> Option<Limit> {
+        self.shape.declared.then(|| self.limit())
+    }
+
+    pub fn anchor_number(&self) -> u64 {
+        self.anchor.number
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.live
+    }
+
+    pub fn charge(&self, size: &Size) -> f64 {
+        self.metering.charge(self.resource, size)
+    }
+
+    pub fn is_fresh(&self, now: Time) -> bool {
+        now - self.anchor.at < FRESH
+    }
+
+    /// Notes a successful reply, and says whether the provider still keeps this counter.
+    pub fn survives(&mut self, readings: &[Reading]) -> bool {
+        self.absences = if readings.iter().any(|reading| self.shows(reading)) { 0 } else { self.absences + 1 };
+        self.absences < ABSENCES
+    }
+
+    /// The ledger does not outlive the process, so the calls in it are folded into the anchor.
+    pub fn restart(&mut self) {
+        (self.anchor.meter, self.anchor.number) = (self.live.clone(), 0);
+    }
+
+    fn foreign_rate(&self) -> f64 {
+        // The extra seconds keep one early surprise from looking like a torrent.
+        self.foreign.0.max(0.0) / (self.foreign.1 + 2.0)
+    }
+
+    fn margin(&self, now: Time) -> f64 {
+        let (amount, since) = self.margin;
+        if amount == 0.0 { 0.0 } else { amount * (-now.since(since) / MARGIN_HALF_LIFE).exp2() }
+    }
+
+    /// Seconds until a call of `size` fits, with `streaming` output tokens of open streams still to be counted.
+    pub fn wait(&self, size: &Size, streaming: f64, now: Time) -> f64 {
+        let unbilled = self.charge(&Size { output: streaming, ..Size::default() }) - self.charge(&Size::default());
+        let margin = match self.live {
+            Meter::Bucket { capacity, .. } => (self.margin(now) + self.foreign_rate()).min(capacity / 4.0),
+            // What a window has left at its end is lost, so holding some back would cost throughput.
+            _ => 0.0,
+        };
+        self.live.wait(self.charge(size) + unbilled + margin, now)
+    }
+
+    pub fn take(&mut self, size: &Size, now: Time) {
+        self.live.take(self.charge(size), now);
+    }
+
+    /// Replaces a reservation with the real size, unless a reading has already shown it.
+    pub fn settle(&mut self, sent: &Sent, reserved: &Size, real: &Size, now: Time) {
+        let shown = if sent.number > self.anchor.number {
+            *reserved
+        } else if sent.demand.streamed {
+            // Readings taken while it streamed have shown about half of its output.
+            Size { output: real.output / 2.0, ..*real }
+        } else {
+            return;
+        };
+        self.live.correct(self.charge(real) - self.charge(&shown), sent.at, now);
+    }
+
+    /// Widens the margin after a refusal by this counter.
+    pub fn back_off(&mut self, size: &Size, now: Time) {
+        self.margin = ((2.0 * self.margin(now)).max(self.charge(size)).min(self.live.capacity()), now);
+        self.shape.doubt();
+    }
+
+    /// Takes in the reading that came with the reply to `sent`.
+    pub fn observe(&mut self, reading: &Reading, sent: &Sent, refused: bool, ledger: &Ledger, sizes: &Calibration) {
+        if sent.number <= self.anchor.number && !refused {
+            return;
+        }
+        // A refusal is the provider's last word, even if a later call overtook it.
+        let (number, at) = (sent.number.max(self.anchor.number), sent.at.max(self.anchor.at));
+        let calls: Vec<(Time, Size)> =
+            ledger.between(self.anchor.number, number).map(|call| (call.at, call.likely(sizes))).collect();
+        let rate = self.shape.limit / self.shape.period.seconds();
+        if !refused {
+            self.usual_charge.add(self.charge(&sent.likely(sizes)));
+        }
+        let doubt = |crowd: f64| crowd * self.usual_charge.mean + rate * TRANSIT_JITTER;
+        let (own_doubt, both_doubts) = (doubt(sent.crowd), doubt(sent.crowd + self.anchor.crowd));
+        let comparable = reading.limit.is_none_or(|limit| limit == self.shape.limit || self.shape.limit == 0.0);
+        if comparable && self.candidates.len() > 1 {
+            self.choose_metering(&calls, reading, both_doubts, at);
+        }
+
+        // Our own count is finer than the reading, so it stands wherever the reading allows.
+        let predicted = self.predict(self.metering, &calls, at);
+        let lowest = reading.remaining.low - if refused { 0.0 } else { own_doubt };
+        let level = predicted.clamp(lowest, reading.remaining.high);
+        let elapsed = at.since(self.anchor.at);
+        if comparable && elapsed < 6.0 * FOREIGN_MEMORY {
+            let fade = (-elapsed / FOREIGN_MEMORY).exp();
+            self.foreign = (self.foreign.0 * fade + predicted - level, self.foreign.1 * fade + elapsed);
+        } else {
+            self.foreign = (0.0, 0.0);
+        }
+        self.anchor = Anchor { meter: self.shape.meter(reading, level, at), number, at, crowd: sent.crowd };
+        self.replay(ledger, sizes);
+    }
+
+    /// Rebuilds the live meter from the anchor and the calls sent since.
+    fn replay(&mut self, ledger: &Ledger, sizes: &Calibration) {
+        let foreign = self.foreign_rate();
+        self.live = self.anchor.meter.clone();
+        if let Meter::Bucket { rate, .. } = &mut self.live {
+            *rate -= foreign.min(*rate * MOST_FOREIGN);
+        }
+        for call in ledger.between(self.anchor.number, u64::MAX) {
+            self.take(&call.cautious(sizes), call.at);
+        }
+    }
+
+    fn predict(&self, metering: Metering, calls: &[(Time, Size)], at: Time) -> f64 {
+        let mut meter = self.anchor.meter.clone();
+        for (sent, size) in calls {
+            meter.take(metering.charge(self.resource, size), *sent);
+        }
+        meter.level(at)
+    }
+
+    fn choose_metering(&mut self, calls: &[(Time, Size)], reading: &Reading, doubt: f64, at: Time) {
+        let noise = 1.0 + doubt + 0.03 * calls.iter().map(|(_, size)| size.input).sum::<f64>();
+        let mut best = (self.metering, f64::INFINITY);
+        for rank in 0..self.candidates.len() {
+            let (metering, misfit) = self.candidates[rank];
+            let predicted = self.predict(metering, calls, at);
+            let error = predicted - predicted.clamp(reading.remaining.low, reading.remaining.high);
+            // The logarithm keeps one wild reading from outvoting many good ones.
+            let misfit = misfit * 0.97 + (error / noise).powi(2).ln_1p();
+            self.candidates[rank].1 = misfit;
+            let handicap = if rank == 0 { 0.0 } else { 1.0 + 0.02 * rank as f64 };
+            if misfit + handicap < best.1 {
+                best = (metering, misfit + handicap);
+            }
+        }
+        self.metering = best.0;
+    }
+}

@@ -1,0 +1,89 @@
+//! The vocabulary of limits.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Midnight;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Resource {
+    Requests,
+    Tokens,
+    InputTokens,
+    OutputTokens,
+}
+
+impl Resource {
+    pub const ALL: [Resource; 4] =
+        [Resource::Requests, Resource::Tokens, Resource::InputTokens, Resource::OutputTokens];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Resource::Requests => "requests",
+            Resource::Tokens => "tokens",
+            Resource::InputTokens => "input tokens",
+            Resource::OutputTokens => "output tokens",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Period {
+    Minute,
+    Hour,
+    Day,
+}
+
+impl Period {
+    pub fn seconds(self) -> f64 {
+        match self {
+            Period::Minute => 60.0,
+            Period::Hour => 3600.0,
+            Period::Day => 86_400.0,
+        }
+    }
+}
+
+/// How a configured allowance comes back.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Refill {
+    /// All the time, and at most `burst` seconds' worth can be saved up.
+    Continuous {
+        burst: f64,
+    },
+    /// One period after it was spent, which is safe wherever the provider's own window starts.
+    Window,
+    AtMidnight(Midnight),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    Configuration,
+    Headers,
+    Refusals,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limit {
+    pub resource: Resource,
+    pub period: Period,
+    pub amount: f64,
+    pub source: Source,
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let period = match self.period {
+            Period::Minute => "a minute",
+            Period::Hour => "an hour",
+            Period::Day => "a day",
+        };
+        let source = match self.source {
+            Source::Configuration => "configured",
+            Source::Headers => "from the provider's headers",
+            Source::Refusals => "from the provider's refusals",
+        };
+        write!(f, "{:.0} {} {period} ({source})", self.amount, self.resource.name())
+    }
+}

@@ -1,0 +1,217 @@
+//! The arithmetic of one allowance: how much is left, and when there will be enough.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Limit, Midnight, Refill, Time};
+
+/// Seconds by which calls can bunch up on their way to the provider. Every meter keeps that much in hand.
+pub(crate) const TRANSIT_JITTER: f64 = 0.05;
+/// A window opens when the provider sees its first call, which is later than when it was sent.
+const WINDOW_LAG: f64 = 0.25;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Meter {
+    /// Refills at `rate` a second. `level` is as of `at`, and is negative after an overdraft.
+    Bucket { capacity: f64, rate: f64, level: f64, at: Time },
+    /// Comes back all at once at `ends`. The next window opens with its first call.
+    Window { capacity: f64, period: f64, level: f64, opened: Time, ends: Time, midnight: Option<Midnight> },
+    /// Each spending comes back one period later. Entries are `(when it comes back, amount)`.
+    Sliding { capacity: f64, period: f64, spent: VecDeque<(Time, f64)> },
+}
+
+impl Meter {
+    pub fn window(capacity: f64, period: f64, level: f64, opened: Time, ends: Time) -> Meter {
+        Meter::Window { capacity, period, level, opened, ends, midnight: None }
+    }
+
+    pub fn full(limit: &Limit, refill: Refill, now: Time) -> Meter {
+        let (capacity, period) = (limit.amount, limit.period.seconds());
+        match refill {
+            Refill::Continuous { burst } => {
+                let capacity = (capacity * burst / period).clamp(1.0, capacity.max(1.0));
+                Meter::Bucket { capacity, rate: limit.amount / period, level: capacity, at: now }
+            }
+            Refill::Window => Meter::Sliding { capacity, period, spent: VecDeque::new() },
+            Refill::AtMidnight(midnight) => {
+                Meter::Window { capacity, period, level: capacity, opened: now, ends: now, midnight: Some(midnight) }
+            }
+        }
+    }
+
+    pub fn capacity(&self) -> f64 {
+        let (Meter::Bucket { capacity, .. } | Meter::Window { capacity, .. } | Meter::Sliding { capacity, .. }) = self;
+        *capacity
+    }
+
+    pub fn level(&self, now: Time) -> f64 {
+        match self {
+            Meter::Bucket { capacity, rate, level, at } => (level + rate * now.since(*at)).min(*capacity),
+            Meter::Window { level, ends, .. } if now < *ends => *level,
+            Meter::Window { capacity, .. } => *capacity,
+            Meter::Sliding { capacity, spent, .. } => {
+                capacity - spent.iter().filter(|(back, _)| now < *back).map(|(_, amount)| amount).sum::<f64>()
+            }
+        }
+    }
+
+    /// Seconds until one call of `amount` may go. One larger than the capacity goes when the meter is full.
+    pub fn wait(&self, amount: f64, now: Time) -> f64 {
+        let amount = amount.min(self.capacity());
+        match self {
+            // The level is left uncapped here so that the jitter margin also delays a call that needs it all.
+            Meter::Bucket { rate, level, at, .. } => ((amount - level) / rate + TRANSIT_JITTER - (now - *at)).max(0.0),
+            _ => self.wait_for_total(amount, now),
+        }
+    }
+
+    /// Seconds until calls adding up to `total` can all have gone.
+    pub fn wait_for_total(&self, total: f64, now: Time) -> f64 {
+        let mut short = total - self.level(now);
+        // Sums of fractions leave dust.
+        if short <= 1e-6 {
+            return 0.0;
+        }
+        match self {
+            Meter::Bucket { rate, .. } => short / rate,
+            Meter::Window { capacity, period, ends, .. } => {
+                let first = if now < *ends { *ends - now } else { *period };
+                let overdraft = (-self.level(now)).max(0.0);
+                first + (((short - overdraft) / capacity).ceil() - 1.0).max(0.0) * period
+            }
+            Meter::Sliding { capacity, period, spent } => {
+                let later_periods = ((total / capacity).ceil() - 1.0).max(0.0);
+                short -= later_periods * capacity;
+                let mut live = spent.iter().filter(|(back, _)| now < *back);
+                let enough = live.find(|(_, amount)| {
+                    short -= amount;
+                    short <= 1e-6
+                });
+                enough.map_or(0.0, |(back, _)| *back - now) + later_periods * period
+            }
+        }
+    }
+
+    pub fn take(&mut self, amount: f64, now: Time) {
+        let left = self.level(now) - amount;
+        match self {
+            Meter::Bucket { level, at, .. } => (*level, *at) = (left, now.max(*at)),
+            Meter::Window { period, level, opened, ends, midnight, .. } => {
+                if now >= *ends {
+                    *opened = now;
+                    *ends = midnight.map_or(now + *period + WINDOW_LAG, |midnight| midnight.after(now));
+                }
+                *level = left;
+            }
+            Meter::Sliding { period, spent, .. } => {
+                while spent.pop_front_if(|(back, _)| *back <= now).is_some() {}
+                // Spendings close in time share an entry, which bounds the log at any rate.
+                let back = now + *period + WINDOW_LAG;
+                match spent.back_mut() {
+                    Some((last, sum)) if *last >= back => *sum += amount,
+                    _ => spent.push_back((back + *period / 240.0, amount)),
+                }
+            }
+        }
+    }
+
+    /// Corrects what was taken at `taken` by `extra`, which is negative for a refund.
+    pub fn correct(&mut self, extra: f64, taken: Time, now: Time) {
+        match self {
+            _ if extra == 0.0 => {}
+            Meter::Bucket { capacity, rate, level, at } => {
+                *level = ((*level + *rate * now.since(*at)).min(*capacity) - extra).min(*capacity);
+                *at = now.max(*at);
+            }
+            Meter::Window { capacity, level, opened, .. } if taken >= *opened => {
+                *level = (*level - extra).min(*capacity);
+            }
+            Meter::Window { .. } => {}
+            Meter::Sliding { period, spent, .. } => {
+                let back = taken + *period + WINDOW_LAG;
+                let index = spent.partition_point(|(entry, _)| *entry < back);
+                if let Some((_, sum)) = spent.get_mut(index).filter(|_| now < back) {
+                    *sum = (*sum + extra).max(0.0);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::{Period, Resource, Source};
+
+    const START: Time = Time(1_800_000_000.0);
+
+    fn meter(period: Period, refill: Refill) -> Meter {
+        let limit = Limit { resource: Resource::Tokens, period, amount: 600.0, source: Source::Configuration };
+        Meter::full(&limit, refill, START)
+    }
+
+    /// Sends every call as soon as the meter allows, and returns when each went.
+    fn drain(mut meter: Meter, calls: &[(f64, f64)]) -> Vec<(Time, f64)> {
+        let mut now = START;
+        let send = |&(gap, amount): &(f64, f64)| {
+            now = now + gap;
+            now = now + meter.wait(amount, now) + 0.001;
+            assert_eq!(meter.wait(amount, now), 0.0, "the stated wait was not enough");
+            meter.take(amount, now);
+            (now, amount)
+        };
+        calls.iter().map(send).collect()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_minute_holds_more_than_a_window_allows(calls in prop::collection::vec((0.0..9.0, 1.0..600.0), 1..80)) {
+            let sent = drain(meter(Period::Minute, Refill::Window), &calls);
+            for (first, (from, _)) in sent.iter().enumerate() {
+                let total: f64 = sent[first..].iter().filter(|(at, _)| *at - *from < 60.0).map(|call| call.1).sum();
+                prop_assert!(total <= 600.001);
+            }
+        }
+
+        #[test]
+        fn no_span_holds_more_than_burst_plus_refill(calls in prop::collection::vec((0.0..2.0, 1.0..100.0), 1..80)) {
+            let sent = drain(meter(Period::Minute, Refill::Continuous { burst: 10.0 }), &calls);
+            for (first, (from, _)) in sent.iter().enumerate() {
+                let mut total = 0.0;
+                for (at, amount) in &sent[first..] {
+                    total += amount;
+                    prop_assert!(total <= 100.001 + 10.0 * (*at - *from));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_day_comes_back_at_midnight_and_yesterdays_refund_adds_nothing() {
+        let mut day = meter(Period::Day, Refill::AtMidnight(Midnight::Utc));
+        let midnight = Midnight::Utc.after(START);
+        day.take(600.0, START);
+        assert_eq!(day.wait(1.0, START), midnight - START);
+        day.take(500.0, midnight);
+        day.correct(-400.0, START, midnight + 1.0);
+        assert_eq!(day.level(midnight + 1.0), 100.0);
+    }
+
+    #[test]
+    fn a_refund_frees_room_but_never_overfills() {
+        for refill in [Refill::Window, Refill::Continuous { burst: 60.0 }] {
+            let mut minute = meter(Period::Minute, refill);
+            minute.take(500.0, START);
+            minute.correct(-450.0, START, START);
+            assert_eq!(minute.level(START), 550.0);
+            minute.correct(-450.0, START, START + 30.0);
+            assert_eq!(minute.level(START + 30.0), 600.0);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! How a provider turns a call into a charge against a limit.
+
+use std::ops::{Index, IndexMut};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Resource;
+use crate::demand::Size;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenRule {
+    /// The larger of the input and the output cap, with no refund.
+    Larger,
+    /// The input plus the output cap, with no refund.
+    Sum,
+    /// The input plus the output really produced.
+    Used,
+    /// The input alone.
+    Input,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum InputBasis {
+    Tokens,
+    /// Reads from the prompt cache are free.
+    Uncached,
+    /// Four characters count as a token, whatever the tokenizer says.
+    Characters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Metering {
+    pub rule: TokenRule,
+    pub input: InputBasis,
+}
+
+impl Metering {
+    pub(crate) fn charge(self, resource: Resource, size: &Size) -> f64 {
+        let input = match self.input {
+            InputBasis::Tokens => size.input,
+            InputBasis::Uncached => size.uncached,
+            InputBasis::Characters => size.by_characters,
+        };
+        match (resource, self.rule) {
+            (Resource::Requests, _) => 1.0,
+            (Resource::InputTokens, _) | (Resource::Tokens, TokenRule::Input) => input,
+            (Resource::Tokens, TokenRule::Larger) => input.max(size.cap),
+            (Resource::Tokens, TokenRule::Sum) => input + size.cap,
+            (Resource::Tokens, TokenRule::Used) => input + size.output,
+            (Resource::OutputTokens, TokenRule::Larger | TokenRule::Sum) => size.cap,
+            (Resource::OutputTokens, TokenRule::Used | TokenRule::Input) => size.output,
+        }
+    }
+
+    /// Every metering that would charge `resource` differently, `self` first and then the more common ones.
+    pub(crate) fn candidates(self, resource: Resource) -> Vec<Metering> {
+        let all_bases = [InputBasis::Tokens, InputBasis::Characters, InputBasis::Uncached];
+        let (rules, bases): (&[TokenRule], &[InputBasis]) = match resource {
+            Resource::Requests => (&[], &[]),
+            Resource::Tokens => (&[TokenRule::Larger, TokenRule::Sum, TokenRule::Used, TokenRule::Input], &all_bases),
+            Resource::InputTokens => (&[self.rule], &all_bases),
+            Resource::OutputTokens => (&[TokenRule::Used, TokenRule::Sum], &[self.input]),
+        };
+        let others = rules.iter().flat_map(|&rule| bases.iter().map(move |&input| Metering { rule, input }));
+        [self].into_iter().chain(others.filter(|other| *other != self)).collect()
+    }
+}
+
+/// An amount of each resource.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Charges([f64; 4]);
+
+impl Charges {
+    pub fn by(amount: impl FnMut(Resource) -> f64) -> Charges {
+        Charges(Resource::ALL.map(amount))
+    }
+
+    pub fn plus(&self, other: &Charges) -> Charges {
+        Charges::by(|resource| self[resource] + other[resource])
+    }
+
+    pub fn minus(&self, other: &Charges) -> Charges {
+        Charges::by(|resource| self[resource] - other[resource])
+    }
+}
+
+impl Index<Resource> for Charges {
+    type Output = f64;
+    fn index(&self, resource: Resource) -> &f64 {
+        &self.0[resource as usize]
+    }
+}
+
+impl IndexMut<Resource> for Charges {
+    fn index_mut(&mut self, resource: Resource) -> &mut f64 {
+        &mut self.0[resource as usize]
+    }
+}

@@ -1,0 +1,142 @@
+//! What goes into a pool and what comes out.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Demand, Failure, Limit, NamedLimit, Priority, Reading, Source, Time, Usage};
+
+/// Names a call across all its attempts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct CallId(pub u64);
+
+/// Hashes of the credential and the model that a call goes out with. The provider keeps its counters by these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Account {
+    pub credential: u64,
+    pub model: u64,
+}
+
+/// A place in the queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    pub priority: Priority,
+    /// When the call first asked. A retry keeps this, and so its place.
+    pub since: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub call: CallId,
+    pub account: Account,
+    pub demand: Demand,
+    pub order: Order,
+    /// When it stops waiting.
+    pub deadline: Time,
+    /// Seconds for which its lease holds, unless renewed.
+    pub lease: f64,
+}
+
+/// What a call waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Blocker {
+    Pause,
+    Ramp,
+    Limit(Limit),
+    Concurrency { limit: u32, source: Source },
+}
+
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Blocker::Pause => f.write_str("a pause that the provider asked for"),
+            Blocker::Ramp => f.write_str("a gradual start"),
+            Blocker::Limit(limit) => write!(f, "the limit of {limit}"),
+            Blocker::Concurrency { limit, .. } => write!(f, "the limit of {limit} calls at once"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Denial {
+    /// No wait would help.
+    NeverFits { limit: Limit, need: f64 },
+    /// The provider has said that the quota is used up. `wait` is until it comes back, if that is known.
+    Parked { wait: Option<f64> },
+    /// The call's turn is `wait` seconds away, which is past its deadline.
+    TooLong { wait: f64, blocker: Blocker },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decision {
+    Go,
+    Deny(Denial),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Dispatch {
+    pub decided: Vec<(CallId, Decision)>,
+    /// When to dispatch again if nothing else happens, and the waiter that this is for.
+    pub next: Option<(Time, CallId, Blocker)>,
+}
+
+/// A throttle, as the refused call sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Throttle {
+    /// Seconds that the call's retry policy says to wait.
+    pub delay: f64,
+    /// Whether `delay` is the provider's own figure.
+    pub stated: bool,
+    /// How often this call has been throttled, this time included.
+    pub count: u32,
+    pub previous: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Verdict {
+    /// A stream has opened, and may yet turn out to hold an error.
+    Pending,
+    Accepted,
+    Throttled {
+        named: Option<NamedLimit>,
+        throttle: Throttle,
+    },
+    Failed(Failure),
+}
+
+/// What the provider made of a call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub readings: Vec<Reading>,
+    pub verdict: Verdict,
+}
+
+/// What a call cost.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Used(Usage),
+    /// It may have run in full, so its estimate stands.
+    Unknown,
+    /// The provider turned it down: it counts as a request, with no tokens.
+    Rejected,
+    NotSent,
+}
+
+/// How a throttled call should come back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Comeback {
+    /// The pool has no say: the call was not throttled.
+    Unchanged,
+    /// At its old place, after `after` seconds, and `step_aside` more if others wait.
+    InPlace {
+        after: f64,
+        step_aside: f64,
+    },
+    AtTheBack {
+        after: f64,
+    },
+    NeverFits {
+        limit: Limit,
+        need: f64,
+    },
+}

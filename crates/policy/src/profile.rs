@@ -1,0 +1,98 @@
+//! How patient a call is.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::RetryPolicy;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Interactive,
+    Standard,
+    Batch,
+}
+
+impl Priority {
+    pub const ALL: [Priority; 3] = [Priority::Interactive, Priority::Standard, Priority::Batch];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Priority::Interactive => "interactive",
+            Priority::Standard => "standard",
+            Priority::Batch => "batch",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Profile {
+    pub priority: Priority,
+    pub retry: RetryPolicy,
+    pub max_wait: Duration,
+}
+
+impl Profile {
+    /// The built-in profile of a queue class.
+    pub fn of(priority: Priority) -> Profile {
+        let (base, secs) = (RetryPolicy::default(), Duration::from_secs);
+        let (retry, max_wait) = match priority {
+            Priority::Interactive => (base, secs(20)),
+            Priority::Standard => (RetryPolicy { max_retries: 4, backoff: secs(1), ..base }, secs(240)),
+            Priority::Batch => {
+                (RetryPolicy { max_retries: 7, backoff: secs(2), max_backoff: secs(120), ..base }, secs(240))
+            }
+        };
+        Profile { priority, retry, max_wait }
+    }
+}
+
+/// What one call has left: waiting spends its seconds, and sending spends its attempts.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    max_attempts: u32,
+    max_wait: f64,
+    pub attempts: u32,
+    pub waited: f64,
+}
+
+impl Allowance {
+    /// `asked` can only lower the profile's wait. Half of a client's own timeout is kept for the provider.
+    pub fn new(profile: &Profile, asked: Option<f64>, client_timeout: Option<f64>) -> Allowance {
+        let bounds = [asked, client_timeout.map(|timeout| timeout / 2.0)];
+        let max_wait = bounds.into_iter().flatten().fold(profile.max_wait.as_secs_f64(), f64::min);
+        Allowance { max_attempts: profile.retry.max_retries.saturating_add(1), max_wait, attempts: 0, waited: 0.0 }
+    }
+
+    pub fn max_wait(&self) -> f64 {
+        self.max_wait
+    }
+
+    pub fn wait_left(&self) -> f64 {
+        (self.max_wait - self.waited).max(0.0)
+    }
+
+    pub fn grant_attempt(&mut self) {
+        self.max_attempts = self.max_attempts.saturating_add(1);
+    }
+
+    pub fn has_attempt_left(&self) -> bool {
+        self.attempts < self.max_attempts
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tightest_bound_sets_the_wait() {
+        let standard = Profile::of(Priority::Standard);
+        let wait = |asked, timeout| Allowance::new(&standard, asked, timeout).wait_left();
+        assert_eq!(wait(None, None), 240.0);
+        assert_eq!(wait(Some(900.0), Some(600.0)), 240.0);
+        assert_eq!(wait(Some(5.0), Some(600.0)), 5.0);
+        assert_eq!(wait(None, Some(60.0)), 30.0);
+    }
+}

@@ -1,0 +1,91 @@
+//! Points in time as plain values.
+
+use std::cmp::Ordering;
+use std::ops::{Add, Sub};
+
+use jiff::{Timestamp, tz::TimeZone};
+use serde::{Deserialize, Serialize};
+
+/// Seconds since the Unix epoch. Adding takes seconds, and the difference of two times is seconds.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Time(pub f64);
+
+impl Time {
+    /// Seconds from `earlier` to `self`; zero if a clock has gone backwards.
+    pub fn since(self, earlier: Time) -> f64 {
+        (self - earlier).max(0.0)
+    }
+}
+
+impl Add<f64> for Time {
+    type Output = Time;
+    fn add(self, seconds: f64) -> Time {
+        Time(self.0 + seconds)
+    }
+}
+
+impl Sub for Time {
+    type Output = f64;
+    fn sub(self, earlier: Time) -> f64 {
+        self.0 - earlier.0
+    }
+}
+
+impl Ord for Time {
+    fn cmp(&self, other: &Time) -> Ordering {
+        self.0.total_cmp(&other.0)
+    }
+}
+
+impl PartialOrd for Time {
+    fn partial_cmp(&self, other: &Time) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Time {
+    fn eq(&self, other: &Time) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Time {}
+
+/// Where a provider's day ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Midnight {
+    Utc,
+    Pacific,
+}
+
+impl Midnight {
+    pub fn after(self, now: Time) -> Time {
+        // A POSIX rule follows daylight saving without a time zone database on the machine.
+        let rule = match self {
+            Midnight::Utc => "UTC0",
+            Midnight::Pacific => "PST8PDT,M3.2.0,M11.1.0",
+        };
+        let next = || -> Result<Timestamp, jiff::Error> {
+            let local = Timestamp::from_second(now.0 as i64)?.to_zoned_datetime(TimeZone::posix(rule)?);
+            Ok(local.tomorrow()?.start_of_day()?.timestamp())
+        };
+        next().map_or(now + 86_400.0, |midnight| Time(midnight.as_second() as f64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(text: &str) -> Time {
+        Time(text.parse::<Timestamp>().unwrap().as_second() as f64)
+    }
+
+    #[test]
+    fn pacific_midnight_follows_daylight_saving() {
+        assert_eq!(Midnight::Pacific.after(at("2027-01-02T12:00:00Z")), at("2027-01-03T08:00:00Z"));
+        assert_eq!(Midnight::Pacific.after(at("2027-07-02T06:59:59Z")), at("2027-07-02T07:00:00Z"));
+        assert_eq!(Midnight::Utc.after(at("2027-01-02T00:00:00Z")), at("2027-01-03T00:00:00Z"));
+    }
+}

@@ -1,0 +1,86 @@
+//! What the simulated provider reads from a request.
+
+use serde_json::Value;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Api {
+    Chat,
+    Responses,
+    Embeddings,
+    Messages,
+    Gemini,
+}
+
+impl Api {
+    pub(crate) fn of(path: &str) -> Option<Api> {
+        let endings = [
+            ("/chat/completions", Api::Chat),
+            ("/responses", Api::Responses),
+            ("/embeddings", Api::Embeddings),
+            ("/messages", Api::Messages),
+            ("enerateContent", Api::Gemini),
+        ];
+        endings.into_iter().find(|(ending, _)| path.ends_with(ending)).map(|(_, api)| api)
+    }
+}
+
+pub(crate) struct Ask {
+    pub api: Api,
+    pub model: String,
+    pub input: u64,
+    pub cap: Option<u64>,
+    pub streamed: bool,
+    pub wants_usage: bool,
+    /// The tool to call: the first on offer, unless the conversation ends with a tool's result.
+    pub tool: Option<String>,
+    /// How many texts are to be embedded.
+    pub inputs: usize,
+}
+
+fn characters(value: &Value) -> usize {
+    match value {
+        Value::String(text) => text.chars().count(),
+        Value::Array(items) => items.iter().map(characters).sum(),
+        Value::Object(fields) => fields
+            .iter()
+            .filter(|(key, _)| !matches!(key.as_str(), "role" | "type"))
+            .map(|(_, value)| characters(value))
+            .sum(),
+        _ => 0,
+    }
+}
+
+impl Ask {
+    pub fn read(api: Api, path: &str, body: &Value, chars_per_token: f64) -> Ask {
+        let first =
+            |pointers: &[&str]| pointers.iter().find_map(|pointer| body.pointer(pointer)).unwrap_or(&Value::Null);
+        let conversation = first(&["/messages", "/input", "/contents"]);
+        let messages = conversation.as_array().map_or(std::slice::from_ref(conversation), Vec::as_slice);
+        let others =
+            ["system", "instructions", "systemInstruction", "tools"].into_iter().filter_map(|key| body.get(key));
+        let tokens = |part: &Value| 4 + (characters(part) as f64 / chars_per_token).ceil() as u64;
+        let tool = first(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"]).as_str();
+        let has_result = |last: &Value| {
+            last["role"] == "tool"
+                || last["type"] == "function_call_output"
+                || last["content"][0]["type"] == "tool_result"
+                || last["parts"][0].get("functionResponse").is_some()
+        };
+        let cap = first(&[
+            "/max_tokens",
+            "/max_completion_tokens",
+            "/max_output_tokens",
+            "/generationConfig/maxOutputTokens",
+        ]);
+        Ask {
+            api,
+            model: body["model"].as_str().unwrap_or("sim").to_owned(),
+            input: messages.iter().chain(others).map(tokens).sum(),
+            cap: if api == Api::Embeddings { Some(0) } else { cap.as_u64() },
+            streamed: body["stream"] == true || path.ends_with(":streamGenerateContent"),
+            wants_usage: body["stream_options"]["include_usage"] == true,
+            tool: tool.filter(|_| !messages.last().is_some_and(has_result)).map(str::to_owned),
+            inputs: messages.len(),
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Agents that each work through one task, retrying as the official SDKs do by default.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+
+use crate::{Api, Io};
+
+const SDK_RETRIES: u32 = 2;
+const SDK_LONGEST_WAIT: f64 = 60.0;
+const WORDS: [&str; 12] =
+    ["harbour", "ship", "the", "cargo", "of", "manifest", "berth", "and", "pilot", "checks", "a", "weight"];
+
+#[derive(Clone, Debug)]
+pub struct Fleet {
+    pub api: Api,
+    pub agents: u64,
+    /// Calls in a task. Each carries the conversation so far.
+    pub calls: u64,
+    /// Tasks that each agent does, one after another.
+    pub tasks: u64,
+    /// Mean characters that each call adds.
+    pub step_chars: usize,
+    pub max_tokens: u64,
+    pub streamed: bool,
+    /// Mean seconds that an agent spends between calls.
+    pub thinking: f64,
+    pub seed: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub calls_done: AtomicU64,
+    pub tasks_done: AtomicU64,
+    pub tasks_failed: AtomicU64,
+    /// Calls that were answered, and paid for, in tasks that went on to fail.
+    pub calls_wasted: AtomicU64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FleetReport {
+    pub tasks_done: u64,
+    pub tasks_failed: u64,
+    pub calls_wasted: u64,
+    pub seconds: f64,
+}
+
+struct Agent<C> {
+    fleet: Fleet,
+    connect: C,
+    sender: Option<SendRequest<Full<Bytes>>>,
+    random: fastrand::Rng,
+}
+
+impl Fleet {
+    pub const DEFAULT: Fleet = Fleet {
+        api: Api::Chat,
+        agents: 50,
+        calls: 5,
+        tasks: 1,
+        step_chars: 1600,
+        max_tokens: 200,
+        streamed: false,
+        thinking: 0.0,
+        seed: 1,
+    };
+
+    /// Runs every agent, each on a connection from `connect`. A task ends at its first failed call.
+    pub async fn run<C, F, I>(&self, connect: C, progress: Arc<Progress>) -> FleetReport
+    where
+        C: Fn() -> F + Clone + Send + Sync + 'static,
+        F: Future<Output = std::io::Result<I>> + Send,
+        I: Io,
+    {
+        let (started, mut seeds) = (Instant::now(), fastrand::Rng::with_seed(self.seed));
+        let mut agents = JoinSet::new();
+        for _ in 0..self.agents {
+            let mut agent = Agent { fleet: self.clone(), connect: connect.clone(), sender: None, random: seeds.fork() };
+            let progress = progress.clone();
+            agents.spawn(async move {
+                for _ in 0..agent.fleet.tasks {
+                    agent.work(&progress).await;
+                }
+            });
+        }
+        agents.join_all().await;
+        FleetReport {
+            tasks_done: progress.tasks_done.load(Relaxed),
+            tasks_failed: progress.tasks_failed.load(Relaxed),
+            calls_wasted: progress.calls_wasted.load(Relaxed),
+            seconds: started.elapsed().as_secs_f64(),
+        }
+    }
+
+    fn request(&self, conversation: &[String]) -> (&'static str, Bytes) {
+        let role = |index: usize| if index.is_multiple_of(2) { "user" } else { "assistant" };
+        let turns = conversation.iter().enumerate();
+        let (path, body) = if self.api == Api::Gemini {
+            let contents: Value =
+                turns.map(|(index, text)| json!({"role": role(index), "parts": [{"text": text}]})).collect();
+            let path = if self.streamed {
+                "/v1beta/models/sim:streamGenerateContent?alt=sse"
+            } else {
+                "/v1beta/models/sim:generateContent"
+            };
+            (path, json!({"contents": contents, "generationConfig": {"maxOutputTokens": self.max_tokens}}))
+        } else {
+            let (path, list, cap) = match self.api {
+                Api::Messages => ("/v1/messages", "messages", "max_tokens"),
+                Api::Responses => ("/v1/responses", "input", "max_output_tokens"),
+                Api::Embeddings => ("/v1/embeddings", "input", "dimensions"),
+                _ => ("/v1/chat/completions", "messages", "max_tokens"),
+            };
+            let messages: Value = turns.map(|(index, text)| json!({"role": role(index), "content": text})).collect();
+            (path, json!({"model": "sim", list: messages, cap: self.max_tokens, "stream": self.streamed}))
+        };
+        (path, body.to_string().into())
+    }
+}
+
+fn seconds_in(headers: &HeaderMap, name: &str) -> Option<f64> {
+    headers.get(name)?.to_str().ok()?.parse().ok()
+}
+
+impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
+    async fn work(&mut self, progress: &Progress) {
+        // The task's text must not depend on how many retries drew on the generator.
+        let mut writer = self.random.fork();
+        let mut conversation = Vec::new();
+        for done in 0..self.fleet.calls {
+            let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * writer.f64())) as usize;
+            let mut text = String::new();
+            while text.len() < length {
+                text.extend([WORDS[writer.usize(..WORDS.len())], " "]);
+            }
+            conversation.push(text);
+            let (path, body) = self.fleet.request(&conversation);
+            if !self.call(path, body).await {
+                progress.tasks_failed.fetch_add(1, Relaxed);
+                progress.calls_wasted.fetch_add(done, Relaxed);
+                return;
+            }
+            progress.calls_done.fetch_add(1, Relaxed);
+            conversation.push("Noted; the figures agree so far. ".repeat(7));
+            if self.fleet.thinking > 0.0 {
+                sleep(Duration::from_secs_f64(2.0 * self.fleet.thinking * writer.f64())).await;
+            }
+        }
+        progress.tasks_done.fetch_add(1, Relaxed);
+    }
+
+    async fn call(&mut self, path: &str, body: Bytes) -> bool {
+        for retry in 0..=SDK_RETRIES {
+            let mut stated = None;
+            if let Some(reply) = self.send(path, body.clone()).await {
+                let (status, headers) = (reply.status().as_u16(), reply.headers());
+                if status == 200 {
+                    return !reply.body().windows(8).any(|window| window == b"\"error\":");
+                }
+                if headers.get("x-should-retry").is_some_and(|value| value == "false")
+                    || !matches!(status, 408 | 409 | 429 | 500..)
+                {
+                    return false;
+                }
+                stated =
+                    seconds_in(headers, "retry-after-ms").map(|ms| ms / 1000.0).or(seconds_in(headers, "retry-after"));
+            }
+            if retry < SDK_RETRIES {
+                let backoff = 0.5 * f64::from(1 << retry) * (1.0 - 0.25 * self.random.f64());
+                sleep(Duration::from_secs_f64(
+                    stated.filter(|wait| (0.0..=SDK_LONGEST_WAIT).contains(wait)).unwrap_or(backoff),
+                ))
+                .await;
+            }
+        }
+        false
+    }
+
+    async fn send(&mut self, path: &str, body: Bytes) -> Option<Response<Bytes>> {
+        let mut sender = match self.sender.take().filter(|sender| !sender.is_closed()) {
+            Some(sender) => sender,
+            None => {
+                let (sender, connection) = handshake(TokioIo::new((self.connect)().await.ok()?)).await.ok()?;
+                tokio::spawn(connection);
+                sender
+            }
+        };
+        let request = Request::post(path).header("host", "localhost").header("authorization", "Bearer simulated");
+        sender.ready().await.ok()?;
+        let (head, body) = sender.send_request(request.body(Full::new(body)).ok()?).await.ok()?.into_parts();
+        let body = body.collect().await.ok()?.to_bytes();
+        self.sender = Some(sender);
+        Some(Response::from_parts(head, body))
+    }
+}

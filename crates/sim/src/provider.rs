@@ -1,0 +1,218 @@
+//! The simulated provider's books: its limits, and what it has seen.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::allowance::{Allowance, Rules};
+use crate::api::Ask;
+use crate::spec::NAMES;
+use crate::{Api, Charge, Fault, Spec, Voice, errors};
+
+const MOST_FAULT_COUNTERS: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Stats {
+    pub requests: u64,
+    pub served: u64,
+    pub throttled: u64,
+    pub faults: u64,
+    pub in_flight: u64,
+    pub most_in_flight: u64,
+}
+
+struct Books {
+    spec: Spec,
+    allowances: [Allowance; 4],
+    /// Everything that has been admitted, by limit.
+    admitted: [f64; 4],
+    stats: Stats,
+    random: fastrand::Rng,
+    /// How often each request that asks for a fault has been seen.
+    asked_faults: HashMap<u64, u64>,
+}
+
+#[derive(Clone)]
+pub struct Provider {
+    books: Arc<Mutex<Books>>,
+    started: (Instant, SystemTime),
+}
+
+pub(crate) type Headers = Vec<(String, String)>;
+
+pub(crate) enum Admission {
+    Refused { status: u16, body: Value },
+    Admitted { output: u64, latency: f64, fault: Option<Fault>, slot: Slot },
+}
+
+/// A call in flight.
+pub(crate) struct Slot(Provider);
+
+impl Slot {
+    pub fn served(self) {
+        self.0.books.lock().stats.served += 1;
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.books.lock().stats.in_flight -= 1;
+    }
+}
+
+fn rules(spec: &Spec) -> impl Iterator<Item = (usize, Rules)> + use<> {
+    let Spec { refill, burst, others, .. } = *spec;
+    let rules = move |(index, limit): (usize, Option<u64>)| {
+        Some((index, Rules { limit: limit? as f64, refill, burst: if index == 0 { burst } else { 60.0 }, others }))
+    };
+    spec.limits().into_iter().enumerate().filter_map(rules)
+}
+
+impl Provider {
+    pub fn new(spec: Spec) -> Provider {
+        let books = Books {
+            random: fastrand::Rng::with_seed(spec.seed),
+            spec,
+            allowances: Default::default(),
+            admitted: [0.0; 4],
+            stats: Stats::default(),
+            asked_faults: HashMap::new(),
+        };
+        Provider { books: Arc::new(Mutex::new(books)), started: (Instant::now(), SystemTime::now()) }
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.books.lock().stats
+    }
+
+    /// Changes the limits or the faults while it runs.
+    pub fn change(&self, change: impl FnOnce(&mut Spec)) {
+        change(&mut self.books.lock().spec);
+    }
+
+    /// The least time in which the present limits could have admitted and answered all that was admitted.
+    pub fn floor(&self) -> f64 {
+        let books = self.books.lock();
+        rules(&books.spec).map(|(index, rules)| rules.floor(books.admitted[index])).fold(0.0, f64::max)
+            + books.spec.latency
+    }
+
+    pub(crate) fn chars_per_token(&self) -> f64 {
+        self.books.lock().spec.chars_per_token
+    }
+
+    /// Whether the request with this hash has been seen fewer than `times` times before.
+    pub(crate) fn is_among_first(&self, request: u64, times: u64) -> bool {
+        let counters = &mut self.books.lock().asked_faults;
+        if counters.len() >= MOST_FAULT_COUNTERS {
+            counters.clear();
+        }
+        let seen = counters.entry(request).or_default();
+        *seen += 1;
+        *seen <= times
+    }
+
+    pub(crate) fn admit(&self, ask: &Ask, asked_fault: Option<Fault>) -> (Admission, Headers) {
+        let elapsed = self.started.0.elapsed();
+        let books = &mut *self.books.lock();
+        for (index, rules) in rules(&books.spec) {
+            books.allowances[index].advance(&rules, elapsed.as_secs_f64());
+        }
+        books.stats.requests += 1;
+        let mut headers = vec![("date".to_owned(), httpdate::fmt_http_date(self.started.1 + elapsed))];
+        let fault = asked_fault.or_else(|| books.draw_fault());
+        books.stats.faults += u64::from(fault.is_some());
+        let error = fault.filter(|fault| !(ask.streamed && *fault == Fault::StreamError));
+        if let Some((status, body)) = error.and_then(|fault| errors::of_fault(ask.api, fault)) {
+            return (Admission::Refused { status, body }, headers);
+        }
+        let output = books.random.u64(books.spec.reply_tokens.div_ceil(2)..=books.spec.reply_tokens * 3 / 2);
+        let output = output.min(ask.cap.unwrap_or(u64::MAX));
+        let admission = match books.charge(ask, output, &mut headers) {
+            Err(body) => {
+                books.stats.throttled += 1;
+                Admission::Refused { status: 429, body }
+            }
+            Ok(()) => {
+                books.stats.in_flight += 1;
+                books.stats.most_in_flight = books.stats.most_in_flight.max(books.stats.in_flight);
+                let latency = books.spec.latency * (0.5 + books.random.f64());
+                Admission::Admitted { output, latency, fault, slot: Slot(self.clone()) }
+            }
+        };
+        if books.spec.says == Voice::Headers {
+            books.describe_limits(ask.api, self.started.1 + elapsed, &mut headers);
+        }
+        (admission, headers)
+    }
+}
+
+impl Books {
+    fn draw_fault(&mut self) -> Option<Fault> {
+        let drawn = self.random.f64() < self.spec.fault_rate;
+        drawn.then(|| self.random.choice(&self.spec.faults).copied().unwrap_or(Fault::Error))
+    }
+
+    /// Charges the call to every limit, or to none and gives the body of the refusal.
+    fn charge(&mut self, ask: &Ask, output: u64, headers: &mut Headers) -> Result<(), Value> {
+        let cap = ask.cap.unwrap_or(output);
+        let tokens = match self.spec.charge {
+            Charge::Larger => ask.input.max(cap),
+            Charge::Sum => ask.input + cap,
+            Charge::Used => ask.input + output,
+        };
+        let costs = [1, tokens, ask.input, output].map(|cost| cost as f64);
+        if let Some((index, rules)) = rules(&self.spec).find(|(index, rules)| costs[*index] > rules.limit) {
+            return Err(errors::too_large(ask.api, NAMES[index], rules.limit as u64, costs[index]));
+        }
+        if self.spec.concurrency.is_some_and(|most| self.stats.in_flight >= most) {
+            return Err(errors::error(ask.api, 429, "rate_limit_exceeded", "Too many concurrent requests."));
+        }
+        let waits =
+            rules(&self.spec).map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
+        let Some((wait, index, rules)) = waits.filter(|(wait, ..)| *wait > 0.0).max_by(|a, b| a.0.total_cmp(&b.0))
+        else {
+            for (index, rules) in rules(&self.spec) {
+                self.allowances[index].take(&rules, costs[index]);
+                self.admitted[index] += costs[index];
+            }
+            return Ok(());
+        };
+        if self.spec.says != Voice::Nothing && !(ask.api == Api::Gemini && self.spec.says == Voice::Refusals) {
+            headers.push(("retry-after".into(), wait.ceil().to_string()));
+        }
+        Err(match self.spec.says {
+            Voice::Headers | Voice::Refusals => {
+                errors::over_limit(ask.api, NAMES[index], rules.limit as u64, wait + 0.001)
+            }
+            Voice::Wait | Voice::Nothing => errors::error(ask.api, 429, "rate_limit_exceeded", "Too many requests."),
+        })
+    }
+
+    fn describe_limits(&self, api: Api, now: SystemTime, headers: &mut Headers) {
+        for (index, rules) in rules(&self.spec) {
+            let (allowance, name) = (&self.allowances[index], NAMES[index]);
+            let (left, full_in) = (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
+            let (left, reset) = if api == Api::Messages {
+                let full = jiff::Timestamp::try_from(now + Duration::from_secs_f64(full_in.ceil())).unwrap_or_default();
+                (if index == 0 { left } else { (left / 1000.0).round() * 1000.0 }, format!("{full:.0}"))
+            } else {
+                (left, format!("{}ms", (full_in * 1000.0).ceil()))
+            };
+            for (field, value) in
+                [("limit", rules.limit.to_string()), ("remaining", left.to_string()), ("reset", reset)]
+            {
+                let header = match api {
+                    Api::Messages => format!("anthropic-ratelimit-{name}-{field}"),
+                    _ => format!("x-ratelimit-{field}-{name}"),
+                };
+                headers.push((header, value));
+            }
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The simulated provider's answers, whole and streamed.
+
+use serde_json::{Value, json};
+
+use crate::Api;
+use crate::api::Ask;
+
+const WORD: &str = "ok. ";
+const ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
+const PIECES: u64 = 4;
+
+pub(crate) struct Answer<'a> {
+    pub ask: &'a Ask,
+    pub output: u64,
+}
+
+/// One server-sent event. Anthropic and the Responses API name theirs by their type.
+pub(crate) fn event(data: &Value) -> String {
+    data["type"].as_str().map_or(String::new(), |name| format!("event: {name}\n")) + &format!("data: {data}\n\n")
+}
+
+impl Answer<'_> {
+    fn text(&self) -> String {
+        WORD.repeat(self.output as usize)
+    }
+
+    fn pieces(&self) -> Vec<String> {
+        if self.ask.tool.is_some() {
+            return ARGUMENTS.map(str::to_owned).into();
+        }
+        let words = |piece| self.output * (piece + 1) / PIECES - self.output * piece / PIECES;
+        (0..PIECES).map(|piece| WORD.repeat(words(piece) as usize)).filter(|piece| !piece.is_empty()).collect()
+    }
+
+    fn usage(&self) -> Value {
+        let (input, output, total) = (self.ask.input, self.output, self.ask.input + self.output);
+        match self.ask.api {
+            Api::Chat | Api::Embeddings => {
+                json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": total})
+            }
+            Api::Responses => json!({
+                "input_tokens": input, "output_tokens": output, "total_tokens": total,
+                "input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0},
+            }),
+            Api::Messages => json!({"input_tokens": input, "output_tokens": output}),
+            Api::Gemini => json!({"promptTokenCount": input, "candidatesTokenCount": output, "totalTokenCount": total}),
+        }
+    }
+
+    pub fn whole(&self) -> Value {
+        let (model, tool, usage) = (&self.ask.model, self.ask.tool.as_deref(), self.usage());
+        let (text, arguments, input) = (self.text(), ARGUMENTS.concat(), json!({"query": "tide"}));
+        match self.ask.api {
+            Api::Chat => {
+                let call = |name| json!({"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}});
+                let (message, reason) = match tool {
+                    Some(name) => {
+                        (json!({"role": "assistant", "content": null, "tool_calls": [call(name)]}), "tool_calls")
+                    }
+                    None => (json!({"role": "assistant", "content": text}), "stop"),
+                };
+                let choice = json!({"index": 0, "message": message, "finish_reason": reason});
+                json!({"id": "chatcmpl-sim", "object": "chat.completion", "created": 1, "model": model, "choices": [choice], "usage": usage})
+            }
+            Api::Responses => {
+                let item = match tool {
+                    Some(name) => {
+                        json!({"type": "function_call", "id": "item_1", "call_id": "call_1", "name": name, "arguments": arguments})
+                    }
+                    None => json!({
+                        "type": "message", "id": "item_1", "role": "assistant", "status": "completed",
+                        "content": [{"type": "output_text", "text": text, "annotations": []}],
+                    }),
+                };
+                json!({"id": "resp_sim", "object": "response", "created_at": 1, "model": model, "status": "completed", "output": [item], "usage": usage})
+            }
+            Api::Embeddings => {
+                let vector = |index| json!({"object": "embedding", "index": index, "embedding": [0.6, 0.8]});
+                json!({"object": "list", "model": model, "data": (0..self.ask.inputs).map(vector).collect::<Value>(), "usage": usage})
+            }
+            Api::Messages => {
+                let (block, reason) = match tool {
+                    Some(name) => {
+                        (json!({"type": "tool_use", "id": "toolu_1", "name": name, "input": input}), "tool_use")
+                    }
+                    None => (json!({"type": "text", "text": text}), "end_turn"),
+                };
+                json!({
+                    "id": "msg_sim", "type": "message", "role": "assistant", "model": model, "content": [block],
+                    "stop_reason": reason, "stop_sequence": null, "usage": usage,
+                })
+            }
+            Api::Gemini => {
+                let part =
+                    tool.map_or(json!({"text": text}), |name| json!({"functionCall": {"name": name, "args": input}}));
+                let candidate =
+                    json!({"index": 0, "content": {"role": "model", "parts": [part]}, "finishReason": "STOP"});
+                json!({"candidates": [candidate], "usageMetadata": usage})
+            }
+        }
+    }
+
+    /// The stream in parts: what comes before any content, each piece of content, and the end.
+    pub fn stream(&self) -> Vec<String> {
+        let (opening, content, closing) = match self.ask.api {
+            Api::Chat | Api::Embeddings => self.chat_events(),
+            Api::Responses => self.response_events(),
+            Api::Messages => self.message_events(),
+            Api::Gemini => self.gemini_events(),
+        };
+        let join = |events: Vec<Value>| events.iter().map(event).collect::<String>();
+        let done = if self.ask.api == Api::Chat { "data: [DONE]\n\n" } else { "" };
+        [join(opening)].into_iter().chain(content.iter().map(event)).chain([join(closing) + done]).collect()
+    }
+
+    fn chat_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
+        let chunk = |choices: Value| json!({"id": "chatcmpl-sim", "object": "chat.completion.chunk", "created": 1, "model": self.ask.model, "choices": choices});
+        let delta =
+            |delta: Value, reason: &Value| chunk(json!([{"index": 0, "delta": delta, "finish_reason": reason}]));
+        let piece = |(index, text): (usize, String)| {
+            let content = match &self.ask.tool {
+                Some(name) if index == 0 => {
+                    json!({"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": {"name": name, "arguments": text}}]})
+                }
+                Some(_) => json!({"tool_calls": [{"index": 0, "function": {"arguments": text}}]}),
+                None => json!({"content": text}),
+            };
+            delta(content, &Value::Null)
+        };
+        let mut closing = vec![delta(json!({}), &self.whole()["choices"][0]["finish_reason"])];
+        if self.ask.wants_usage {
+            closing.push(chunk(json!([])));
+            closing[1]["usage"] = self.usage();
+        }
+        let opening = delta(json!({"role": "assistant", "content": ""}), &Value::Null);
+        (vec![opening], self.pieces().into_iter().enumerate().map(piece).collect(), closing)
+    }
+
+    fn response_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
+        let whole = self.whole();
+        let (mut started, mut item) = (whole.clone(), whole["output"][0].clone());
+        (started["status"], started["output"], started["usage"]) = (json!("in_progress"), json!([]), Value::Null);
+        let about_item = |kind: &str, field: &str, value: Value| json!({"type": format!("response.{kind}"), "item_id": "item_1", "output_index": 0, "content_index": 0, field: value});
+        let (emptied, empty, delta) = match self.ask.tool {
+            Some(_) => ("arguments", json!(""), "function_call_arguments.delta"),
+            None => ("content", json!([]), "output_text.delta"),
+        };
+        item[emptied] = empty;
+        let mut opening = vec![
+            json!({"type": "response.created", "response": started}),
+            about_item("output_item.added", "item", item),
+        ];
+        if self.ask.tool.is_none() {
+            opening.push(about_item(
+                "content_part.added",
+                "part",
+                json!({"type": "output_text", "text": "", "annotations": []}),
+            ));
+        }
+        let content = self.pieces().into_iter().map(|text| about_item(delta, "delta", json!(text))).collect();
+        let done = about_item("output_item.done", "item", whole["output"][0].clone());
+        (opening, content, vec![done, json!({"type": "response.completed", "response": whole})])
+    }
+
+    fn message_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
+        let mut message = self.whole();
+        let (mut block, reason) = (message["content"][0].take(), message["stop_reason"].take());
+        (message["content"], message["usage"]["output_tokens"]) = (json!([]), json!(1));
+        let (emptied, empty, delta, field) = match self.ask.tool {
+            Some(_) => ("input", json!({}), "input_json_delta", "partial_json"),
+            None => ("text", json!(""), "text_delta", "text"),
+        };
+        block[emptied] = empty;
+        let piece = |text| json!({"type": "content_block_delta", "index": 0, "delta": {"type": delta, field: text}});
+        let opening = vec![
+            json!({"type": "message_start", "message": message}),
+            json!({"type": "content_block_start", "index": 0, "content_block": block}),
+            json!({"type": "ping"}),
+        ];
+        let closing = vec![
+            json!({"type": "content_block_stop", "index": 0}),
+            json!({"type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": null}, "usage": {"output_tokens": self.output}}),
+            json!({"type": "message_stop"}),
+        ];
+        (opening, self.pieces().into_iter().map(piece).collect(), closing)
+    }
+
+    fn gemini_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
+        let chunk = |part: Value| json!({"candidates": [{"index": 0, "content": {"role": "model", "parts": [part]}}]});
+        let mut last = self.whole();
+        let part = std::mem::replace(&mut last["candidates"][0]["content"]["parts"][0], json!({"text": ""}));
+        let content = match self.ask.tool {
+            Some(_) => vec![chunk(part)],
+            None => self.pieces().into_iter().map(|text| chunk(json!({"text": text}))).collect(),
+        };
+        (Vec::new(), content, vec![last])
+    }
+}

@@ -1,0 +1,154 @@
+//! The simulated provider over HTTP.
+
+use std::convert::Infallible;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use bytes::Bytes;
+use clap::ValueEnum;
+use http::request::Parts;
+use http::{Request, Response};
+use http_body_util::channel::{Channel, Sender};
+use http_body_util::{BodyExt, Either, Full, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::time::sleep;
+
+use crate::api::Ask;
+use crate::provider::{Admission, Headers, Slot};
+use crate::replies::{Answer, event};
+use crate::{Api, Fault, Io, Provider, errors};
+
+type Reply = Response<Either<Full<Bytes>, Channel<Bytes>>>;
+
+const LARGEST_BODY: usize = 64 << 20;
+/// How long a stalled reply hangs if its caller never leaves.
+const STALL: Duration = Duration::from_secs(3600);
+
+fn reply(status: u16, headers: Headers, kind: &str, body: Either<Full<Bytes>, Channel<Bytes>>) -> Reply {
+    let builder = Response::builder().status(status).header("content-type", kind);
+    let builder = headers.into_iter().fold(builder, |builder, (name, value)| builder.header(name, value));
+    builder.body(body).expect("the simulator's own headers are valid")
+}
+
+fn json_reply(status: u16, headers: Headers, body: impl ToString) -> Reply {
+    reply(status, headers, "application/json", Either::Left(Full::from(body.to_string())))
+}
+
+impl Provider {
+    /// Accepts connections until the future is dropped.
+    pub async fn serve(self, listener: TcpListener) -> std::io::Result<Infallible> {
+        loop {
+            let (stream, _) = listener.accept().await?;
+            let _ = stream.set_nodelay(true);
+            self.accept(stream);
+        }
+    }
+
+    /// Serves one connection on a task of its own.
+    pub fn accept(&self, io: impl Io) {
+        let provider = self.clone();
+        let service = service_fn(move |request| {
+            let provider = provider.clone();
+            async move { Ok::<_, Infallible>(provider.handle(request).await) }
+        });
+        tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(io), service));
+    }
+
+    async fn handle(&self, request: Request<Incoming>) -> Reply {
+        let (head, body) = request.into_parts();
+        let path = head.uri.path();
+        let Some(api) = Api::of(path) else {
+            return match path {
+                "/sim/stats" => json_reply(200, Vec::new(), json!(self.stats())),
+                "/v1/models" => {
+                    json_reply(200, Vec::new(), json!({"object": "list", "data": [{"id": "sim", "object": "model"}]}))
+                }
+                _ => json_reply(
+                    404,
+                    Vec::new(),
+                    errors::error(Api::Chat, 404, "not_found", "The simulator has no such path."),
+                ),
+            };
+        };
+        let invalid = |message| json_reply(400, Vec::new(), errors::error(api, 400, "invalid_request_error", message));
+        let bytes = Limited::new(body, LARGEST_BODY).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let Ok(json) = serde_json::from_slice::<Value>(&bytes) else {
+            return invalid("The body is not JSON of at most 64 MB.");
+        };
+        let Ok(asked_fault) = self.asked_fault(&head, &bytes) else {
+            return invalid("x-sim-fault takes a fault from `tidegate sim --help`, then optionally `*` and a count.");
+        };
+        let ask = Ask::read(api, path, &json, self.chars_per_token());
+        let (output, latency, fault, slot, headers) = match self.admit(&ask, asked_fault) {
+            (Admission::Refused { status, body }, headers) => return json_reply(status, headers, body),
+            (Admission::Admitted { output, latency, fault, slot }, headers) => (output, latency, fault, slot, headers),
+        };
+        let (answer, latency) = (Answer { ask: &ask, output }, Duration::from_secs_f64(latency));
+        if ask.streamed {
+            let (sender, body) = Channel::new(1);
+            tokio::spawn(stream(sender, api, answer.stream(), latency, fault, slot));
+            return reply(200, headers, "text/event-stream", Either::Right(body));
+        }
+        sleep(if fault == Some(Fault::Stall) { STALL } else { latency }).await;
+        let mut text = answer.whole().to_string();
+        match fault {
+            Some(_) => text.truncate(text.floor_char_boundary(text.len() / 2)),
+            None => slot.served(),
+        }
+        json_reply(200, headers, text)
+    }
+
+    /// `x-sim-fault: cut` fails every time, and `x-sim-fault: cut*2` the first two times that a body is sent.
+    fn asked_fault(&self, head: &Parts, body: &Bytes) -> Result<Option<Fault>, ()> {
+        let Some(asked) = head.headers.get("x-sim-fault") else { return Ok(None) };
+        let asked = asked.to_str().map_err(drop)?;
+        let (name, times) =
+            asked.split_once('*').map_or((asked, Ok(u64::MAX)), |(name, times)| (name, times.trim().parse()));
+        let (fault, times) = (Fault::from_str(name.trim(), true).map_err(drop)?, times.map_err(drop)?);
+        let mut hasher = DefaultHasher::new();
+        (head.uri.path(), asked, body).hash(&mut hasher);
+        Ok(self.is_among_first(hasher.finish(), times).then_some(fault))
+    }
+}
+
+async fn stream(
+    mut sender: Sender<Bytes>,
+    api: Api,
+    mut parts: Vec<String>,
+    latency: Duration,
+    fault: Option<Fault>,
+    slot: Slot,
+) {
+    let gap = latency / (parts.len() as u32 - 1);
+    match fault.map(|fault| errors::of_fault(api, fault)) {
+        Some(Some((_, error))) => parts = vec![parts.swap_remove(0), event(&error)],
+        Some(None) => parts.truncate(2),
+        None => {}
+    }
+    for (index, part) in parts.into_iter().enumerate() {
+        if index > 0 {
+            sleep(gap).await;
+        }
+        if sender.send_data(part.into()).await.is_err() {
+            return;
+        }
+    }
+    match fault {
+        // An empty write sends nothing, and fails once the caller has left.
+        Some(Fault::Stall) => {
+            for _ in 0..STALL.as_secs() {
+                sleep(Duration::from_secs(1)).await;
+                if sender.send_data(Bytes::new()).await.is_err() {
+                    return;
+                }
+            }
+        }
+        Some(_) => {}
+        None => slot.served(),
+    }
+}

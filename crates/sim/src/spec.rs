@@ -1,0 +1,144 @@
+//! How the simulated provider behaves.
+
+use clap::{Args, ValueEnum};
+
+/// What counts against `tpm`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Charge {
+    /// The larger of the input and the output cap
+    Larger,
+    /// The input plus the output cap
+    Sum,
+    /// The input plus the output produced
+    Used,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Refill {
+    /// All the time
+    Continuous,
+    /// All at once, a minute after the first call
+    Window,
+    /// A minute after each call
+    Sliding,
+}
+
+/// How much the provider says about its limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Voice {
+    /// Limit headers on every reply
+    Headers,
+    /// No headers; a refusal names the limit and the wait
+    Refusals,
+    /// No headers; a refusal has only Retry-After
+    Wait,
+    /// A bare 429
+    Nothing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Fault {
+    /// A 500
+    Error,
+    /// A 503, or Anthropic's 529
+    Overloaded,
+    /// A 429 that asks for a one-second wait
+    Throttle,
+    /// Exhausted credit
+    NoCredit,
+    /// A rejected key
+    BadKey,
+    /// A prompt too long for the model
+    Context,
+    /// A stream that opens and then reports overload
+    StreamError,
+    /// A reply that ends early
+    Cut,
+    /// A reply that never ends
+    Stall,
+}
+
+fn number_in(text: &str, range: std::ops::RangeInclusive<f64>) -> Result<f64, String> {
+    let wanted = || format!("expected a number from {} to {}", range.start(), range.end());
+    text.parse().ok().filter(|number| range.contains(number)).ok_or_else(wanted)
+}
+
+#[derive(Clone, Debug, Args)]
+pub struct Spec {
+    /// Requests a minute
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub rpm: Option<u64>,
+    /// Tokens a minute
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub tpm: Option<u64>,
+    /// Input tokens a minute
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub input_tpm: Option<u64>,
+    /// Output tokens a minute
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub output_tpm: Option<u64>,
+    /// Calls at once
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub concurrency: Option<u64>,
+    /// What counts against --tpm
+    #[arg(long, value_enum, default_value_t = Spec::DEFAULT.charge)]
+    pub charge: Charge,
+    /// How an allowance comes back
+    #[arg(long, value_enum, default_value_t = Spec::DEFAULT.refill)]
+    pub refill: Refill,
+    /// Seconds' worth of --rpm that can be spent at once, with continuous refill
+    #[arg(long, default_value_t = Spec::DEFAULT.burst, value_parser = |text: &str| number_in(text, 0.1..=60.0))]
+    pub burst: f64,
+    /// How much the provider says about its limits
+    #[arg(long, value_enum, default_value_t = Spec::DEFAULT.says)]
+    pub says: Voice,
+    /// Share of each limit that someone else uses, with continuous refill
+    #[arg(long, default_value_t = Spec::DEFAULT.others, value_parser = |text: &str| number_in(text, 0.0..=0.95))]
+    pub others: f64,
+    /// Characters to a token
+    #[arg(long, default_value_t = Spec::DEFAULT.chars_per_token, value_parser = |text: &str| number_in(text, 0.1..=100.0))]
+    pub chars_per_token: f64,
+    /// Mean tokens in a reply
+    #[arg(long, default_value_t = Spec::DEFAULT.reply_tokens, value_parser = clap::value_parser!(u64).range(1..=100_000))]
+    pub reply_tokens: u64,
+    /// Mean seconds that a reply takes
+    #[arg(long, default_value_t = Spec::DEFAULT.latency, value_parser = |text: &str| number_in(text, 0.0..=3600.0))]
+    pub latency: f64,
+    /// Share of calls that meet one of --faults
+    #[arg(long, default_value_t = Spec::DEFAULT.fault_rate, value_parser = |text: &str| number_in(text, 0.0..=1.0))]
+    pub fault_rate: f64,
+    /// The faults to draw from [default: error]. A request can also ask for one: `x-sim-fault: cut`
+    #[arg(long, value_enum, value_delimiter = ',')]
+    pub faults: Vec<Fault>,
+    /// Seeds latencies and faults
+    #[arg(long, default_value_t = Spec::DEFAULT.seed)]
+    pub seed: u64,
+}
+
+impl Spec {
+    pub const DEFAULT: Spec = Spec {
+        rpm: None,
+        tpm: None,
+        input_tpm: None,
+        output_tpm: None,
+        concurrency: None,
+        charge: Charge::Larger,
+        refill: Refill::Continuous,
+        burst: 60.0,
+        says: Voice::Headers,
+        others: 0.0,
+        chars_per_token: 4.0,
+        reply_tokens: 60,
+        latency: 0.4,
+        fault_rate: 0.0,
+        faults: Vec::new(),
+        seed: 1,
+    };
+
+    /// The minute limits, in the order of [`NAMES`].
+    pub(crate) fn limits(&self) -> [Option<u64>; 4] {
+        [self.rpm, self.tpm, self.input_tpm, self.output_tpm]
+    }
+}
+
+pub(crate) const NAMES: [&str; 4] = ["requests", "tokens", "input-tokens", "output-tokens"];

@@ -1,0 +1,13 @@
+//! Reads and writes the OpenAI, Anthropic and Gemini dialects. Nothing here does I/O.
+//!
+//! Bodies are inspected and never rebuilt, so fields, key order and events that this crate does not know survive.
+
+mod endpoint;
+mod error;
+mod reply;
+mod request;
+
+pub use endpoint::{Api, Dialect, Endpoint, Operation};
+pub use error::{error_body, error_event, status_of};
+pub use reply::{Event, Fault, Framer, Outcome, Signal, StreamWatch, classify, read_limits, read_reply, seconds_in};
+pub use request::{Edits, ExactCounter, Scan, ScanError, scan};

@@ -1,0 +1,92 @@
+//! Reads rate-limit headers.
+
+use http::HeaderMap;
+use tidegate_policy::{Period, Range, Reading, Resource, Time};
+
+use super::{provider_time, seconds_in};
+
+/// The headers of one counter, as they were sent.
+#[derive(Default)]
+struct Counter<'a> {
+    name: &'a str,
+    anthropic: bool,
+    limit: Option<&'a str>,
+    remaining: Option<&'a str>,
+    reset: Option<&'a str>,
+}
+
+/// The counters in a reply that took `latency` seconds.
+pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<Reading> {
+    let mut counters: Vec<Counter> = Vec::new();
+    for (header, value) in headers {
+        let openai_style = header.as_str().strip_prefix("x-ratelimit-").and_then(|rest| rest.split_once('-'));
+        let anthropic_style = || header.as_str().strip_prefix("anthropic-ratelimit-")?.rsplit_once('-');
+        let Some((field, name)) = openai_style.or_else(|| anthropic_style().map(|(name, field)| (field, name))) else {
+            continue;
+        };
+        let anthropic = openai_style.is_none();
+        let known = counters.iter().position(|counter| (counter.name, counter.anthropic) == (name, anthropic));
+        let index = known.unwrap_or_else(|| {
+            counters.push(Counter { name, anthropic, ..Counter::default() });
+            counters.len() - 1
+        });
+        let (counter, value) = (&mut counters[index], value.to_str().ok().map(str::trim));
+        match field {
+            "limit" => counter.limit = value,
+            "remaining" => counter.remaining = value,
+            "reset" => counter.reset = value,
+            _ => {}
+        }
+    }
+    counters.iter().filter_map(|counter| counter.reading(headers, latency, now)).collect()
+}
+
+/// A negative count means that the provider does not know.
+fn count(text: Option<&str>) -> Option<f64> {
+    text?.parse().ok().filter(|count| (0.0..1e15).contains(count))
+}
+
+impl Counter<'_> {
+    fn reading(&self, headers: &HeaderMap, latency: f64, now: Time) -> Option<Reading> {
+        let (name, period) = match self.name.rsplit_once('-') {
+            Some((name, "minute")) => (name, Some(Period::Minute)),
+            Some((name, "hour")) => (name, Some(Period::Hour)),
+            Some((name, "day")) => (name, Some(Period::Day)),
+            _ => (self.name, None),
+        };
+        let resource = match name {
+            "requests" | "req" => Resource::Requests,
+            "tokens" | "project-tokens" => Resource::Tokens,
+            "input-tokens" => Resource::InputTokens,
+            "output-tokens" => Resource::OutputTokens,
+            _ => return None,
+        };
+        let (limit, left) = (count(self.limit), count(self.remaining)?);
+        if limit.is_some_and(|limit| limit < 1.0) {
+            return None;
+        }
+        let remaining = if self.anthropic && resource != Resource::Requests && left % 1000.0 == 0.0 {
+            Range { low: left - 500.0, high: left + 500.0 }
+        } else {
+            Range { low: left, high: left + 1.0 }
+        };
+        let reset = self.reset.and_then(|text| match seconds_in(text) {
+            Some(seconds @ 1e9..) => Some(absolute(Time(seconds), headers, latency, now)),
+            Some(seconds) => {
+                let rounding = if seconds.fract() == 0.0 && !text.ends_with("ms") { 1.0 } else { 0.001 };
+                Some(Range { low: (seconds - rounding).max(0.0), high: seconds + rounding })
+            }
+            None => {
+                let full = Time(text.parse::<jiff::Timestamp>().ok()?.as_millisecond() as f64 / 1000.0);
+                Some(absolute(full, headers, latency, now))
+            }
+        });
+        Some(Reading { resource, period, project: name == "project-tokens", limit, remaining, reset })
+    }
+}
+
+/// Both times are rounded to the second, and the counter may have been read at any point during the call.
+fn absolute(full: Time, headers: &HeaderMap, latency: f64, now: Time) -> Range {
+    let seconds = full - provider_time(headers, now);
+    Range { low: (seconds - 2.0).max(0.0), high: (seconds + 1.0 + latency).max(0.0) }
+}

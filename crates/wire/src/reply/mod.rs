@@ -1,0 +1,43 @@
+//! Reading what a provider sends back.
+
+mod classify;
+mod envelope;
+mod limits;
+mod sse;
+mod stream;
+mod usage;
+mod wait;
+mod whole;
+
+pub use classify::{Fault, classify};
+pub use limits::read_limits;
+pub use sse::{Event, Framer};
+pub use stream::{Signal, StreamWatch};
+pub use wait::seconds_in;
+pub use whole::{Outcome, read_reply};
+
+use http::HeaderMap;
+use serde_json::value::RawValue;
+use tidegate_policy::Time;
+
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    Some(headers.get(name)?.to_str().ok()?.trim())
+}
+
+fn http_date(text: &str) -> Option<Time> {
+    Some(Time(httpdate::parse_http_date(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64()))
+}
+
+/// The time by the provider's clock, which its absolute times are measured against.
+fn provider_time(headers: &HeaderMap, now: Time) -> Time {
+    header(headers, "date").and_then(http_date).unwrap_or(now)
+}
+
+/// Whether a value holds anything.
+fn is_filled(value: &RawValue) -> bool {
+    match value.get().as_bytes() {
+        b"null" | b"false" | b"\"\"" => false,
+        [b'[' | b'{', inside @ .., _] => !inside.trim_ascii().is_empty(),
+        _ => true,
+    }
+}

@@ -1,0 +1,81 @@
+//! Cuts a byte stream into server-sent events, keeping every byte.
+
+use std::borrow::Cow;
+
+use bytes::BytesMut;
+
+#[derive(Default)]
+pub struct Framer {
+    buffer: BytesMut,
+    /// Where the line being read starts, and how far it has been searched.
+    line: usize,
+    searched: usize,
+}
+
+impl Framer {
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    /// Bytes held that are not yet a whole event.
+    pub fn pending(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// The next whole event, with the blank line that ends it.
+    pub fn next_event(&mut self) -> Option<BytesMut> {
+        loop {
+            let Some(offset) = memchr::memchr2(b'\n', b'\r', &self.buffer[self.searched..]) else {
+                self.searched = self.buffer.len();
+                return None;
+            };
+            let end = self.searched + offset;
+            self.searched = end;
+            // A carriage return may be half of a pair, so the next byte has to be seen first.
+            let pair = self.buffer[end] == b'\r' && *self.buffer.get(end + 1)? == b'\n';
+            let (blank, next) = (end == self.line, end + 1 + usize::from(pair));
+            if blank {
+                (self.line, self.searched) = (0, 0);
+                return Some(self.buffer.split_to(next));
+            }
+            (self.line, self.searched) = (next, next);
+        }
+    }
+
+    /// What is left when the stream ends.
+    pub fn finish(&mut self) -> BytesMut {
+        std::mem::take(self).buffer
+    }
+}
+
+/// The fields of one event.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Event<'a> {
+    pub name: &'a [u8],
+    pub data: Cow<'a, [u8]>,
+}
+
+impl<'a> Event<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Event<'a> {
+        let bytes = bytes.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(bytes);
+        // Gemini sends an error in the middle of a stream as bare JSON.
+        if bytes.starts_with(b"{") {
+            return Event { name: b"", data: Cow::Borrowed(bytes) };
+        }
+        let (mut event, mut start) = (Event::default(), 0);
+        for end in memchr::memchr2_iter(b'\n', b'\r', bytes).chain([bytes.len()]) {
+            let line = &bytes[std::mem::replace(&mut start, end + 1)..end];
+            if let Some(name) = line.strip_prefix(b"event:") {
+                event.name = name.trim_ascii();
+            } else if let Some(data) = line.strip_prefix(b"data:") {
+                let data = data.strip_prefix(b" ").unwrap_or(data);
+                if event.data.is_empty() {
+                    event.data = Cow::Borrowed(data);
+                } else {
+                    event.data.to_mut().extend([b"\n", data].into_iter().flatten());
+                }
+            }
+        }
+        event
+    }
+}

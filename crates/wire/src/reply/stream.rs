@@ -1,0 +1,190 @@
+//! Follows a stream event by event: whether it has said anything, whether it has ended, and what it used.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{MapAccess, Visitor};
+use serde_json::value::RawValue;
+use tidegate_policy::Usage;
+
+use super::usage::read_usage;
+use super::whole::PromptFeedback;
+use super::{Event, is_filled};
+use crate::{Api, Dialect};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signal {
+    /// A comment or a ping.
+    Idle,
+    /// Carries no output yet, so holding it back keeps a retry possible.
+    Opening,
+    Content,
+    /// The chunk that `include_usage` adds.
+    UsageOnly,
+    /// Nothing follows.
+    End,
+    /// `raised` says that the caller's SDK will raise on this event as it stands.
+    Error {
+        raised: bool,
+    },
+    Garbled,
+}
+
+/// Whether a chat delta holds anything besides its role.
+struct Delta(bool);
+
+impl<'de> Deserialize<'de> for Delta {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Delta, D::Error> {
+        struct Fields;
+        impl<'de> Visitor<'de> for Fields {
+            type Value = Delta;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Delta, A::Error> {
+                let mut filled = false;
+                while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
+                    filled |= key.get() != "\"role\"" && is_filled(value);
+                }
+                Ok(Delta(filled))
+            }
+        }
+        deserializer.deserialize_map(Fields)
+    }
+}
+
+#[derive(Deserialize)]
+struct Choice<'a> {
+    index: Option<u32>,
+    delta: Option<Delta>,
+    #[serde(borrow)]
+    text: Option<&'a RawValue>,
+    content: Option<&'a RawValue>,
+    #[serde(alias = "finishReason")]
+    finish_reason: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
+}
+
+/// An object that a chunk wraps its usage or its error in.
+#[derive(Deserialize)]
+struct Wrapper<'a> {
+    #[serde(borrow)]
+    usage: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Chunk<'a> {
+    #[serde(borrow, default, rename = "type")]
+    kind: Cow<'a, str>,
+    error: Option<&'a RawValue>,
+    #[serde(alias = "usageMetadata")]
+    usage: Option<&'a RawValue>,
+    #[serde(alias = "candidates")]
+    choices: Option<Vec<Choice<'a>>>,
+    // `message` is an object when Anthropic opens a stream, and a string in a flat error.
+    #[serde(alias = "response", alias = "x_groq")]
+    message: Option<&'a RawValue>,
+    #[serde(rename = "promptFeedback")]
+    feedback: Option<PromptFeedback<'a>>,
+}
+
+pub struct StreamWatch {
+    api: Api,
+    usage: Option<Usage>,
+    /// Bit sets of the choices that have begun, and of those that have finished.
+    begun: u128,
+    finished: u128,
+    has_content: bool,
+    ended: bool,
+}
+
+impl StreamWatch {
+    pub fn new(api: Api) -> StreamWatch {
+        StreamWatch { api, usage: None, begun: 0, finished: 0, has_content: false, ended: false }
+    }
+
+    /// The usage of a complete stream. Counts from before its end would be too low.
+    pub fn usage(&self) -> Option<Usage> {
+        self.usage.filter(|_| self.is_complete())
+    }
+
+    /// Whether the answer is whole, should the stream end here.
+    pub fn is_complete(&self) -> bool {
+        self.ended || (self.begun != 0 && self.finished == self.begun)
+    }
+
+    pub fn see(&mut self, event: &Event) -> Signal {
+        let signal = match event.data.trim_ascii() {
+            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.has_content => Signal::End,
+            b"" | b"[DONE]" if event.name != b"error" => Signal::Idle,
+            _ if matches!(event.name, b"ping" | b"keepalive") => Signal::Idle,
+            data => match serde_json::from_slice::<Chunk>(data) {
+                Ok(chunk) => self.see_chunk(event.name, &chunk),
+                Err(_) if event.name == b"error" => Signal::Error { raised: false },
+                // Valid JSON of a shape that we do not know is the caller's business, and so is a named event.
+                Err(error) if error.is_data() || !event.name.is_empty() => Signal::Content,
+                Err(_) => Signal::Garbled,
+            },
+        };
+        self.has_content |= signal == Signal::Content;
+        self.ended |= signal == Signal::End;
+        signal
+    }
+
+    fn see_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
+        let wrapper = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok());
+        let (inner_usage, inner_error) = wrapper.map_or((None, None), |wrapper| (wrapper.usage, wrapper.error));
+        if let Some(json) = chunk.usage.or(inner_usage) {
+            self.usage = read_usage(json, self.usage);
+        }
+        let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
+        let choices = chunk.choices.as_deref().unwrap_or_default();
+        let failed_choice = |choice: &Choice| {
+            choice.error.is_some_and(is_filled)
+                || choice.finish_reason.is_some_and(|reason| reason.get() == "\"error\"")
+        };
+        let nested = chunk.error.is_some_and(is_filled);
+        if nested
+            || name == b"error"
+            || matches!(kind, b"error" | b"response.failed")
+            || inner_error.is_some_and(is_filled)
+            || choices.iter().any(failed_choice)
+        {
+            let raised = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { nested };
+            return Signal::Error { raised };
+        }
+        match (self.api, kind) {
+            (_, b"ping" | b"keepalive") => Signal::Idle,
+            (Api::Messages, b"message_stop") | (Api::Responses, b"response.completed" | b"response.incomplete") => {
+                Signal::End
+            }
+            (Api::Messages, b"message_start" | b"content_block_start") => Signal::Opening,
+            (Api::Responses, b"response.created" | b"response.queued" | b"response.in_progress") => Signal::Opening,
+            (Api::Responses, _) if kind.ends_with(b".added") => Signal::Opening,
+            (Api::Messages | Api::Responses, _) => Signal::Content,
+            _ if chunk.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some()) => Signal::End,
+            (Api::Chat | Api::Completions, _) if choices.is_empty() && chunk.usage.is_some() => Signal::UsageOnly,
+            _ => self.see_choices(choices),
+        }
+    }
+
+    fn see_choices(&mut self, choices: &[Choice]) -> Signal {
+        let mut signal = Signal::Opening;
+        for choice in choices {
+            let bit = 1 << (choice.index.unwrap_or(0) % 128);
+            self.begun |= bit;
+            if choice.finish_reason.is_some_and(is_filled) {
+                self.finished |= bit;
+            }
+            let fields = [choice.text, choice.content, choice.finish_reason];
+            if matches!(choice.delta, Some(Delta(true))) || fields.into_iter().flatten().any(is_filled) {
+                signal = Signal::Content;
+            }
+        }
+        signal
+    }
+}

@@ -1,0 +1,174 @@
+//! Tallies what a model will read: text, schemas and media, wherever a dialect nests them.
+
+use std::ops::Range;
+
+use super::ScanError;
+use super::media::{Media, is_encoded};
+use super::text::TextCounts;
+use super::tokens::{Token, Tokens};
+use crate::Dialect;
+
+pub(super) const DEEPEST: usize = 256;
+/// What media given by URL or file id is taken to cost until usage shows otherwise.
+const REFERENCED_MEDIA: f64 = 1000.0;
+
+/// The part of a body that a value belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Section {
+    Conversation,
+    Tools,
+    Schema,
+    /// Not read by the model.
+    Settings,
+}
+
+/// An object or array that is open.
+#[derive(Default)]
+struct Frame<'a> {
+    key: &'a [u8],
+    start: usize,
+    media: Option<Media>,
+    encoded: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Content<'a> {
+    pub text: TextCounts,
+    /// Tokens known without counting text: JSON's own punctuation, and token ids.
+    pub symbols: f64,
+    pub media: f64,
+    pub messages: Vec<Range<usize>>,
+    /// Where the counted strings stand, if they are to be counted exactly.
+    pub strings: Option<Vec<Range<usize>>>,
+    pub cacheable: bool,
+    pub hidden_input: bool,
+    pub has_effects: bool,
+    frames: Vec<Frame<'a>>,
+}
+
+/// Keys that give a conversation its shape. The model does not read them.
+fn is_structure(key: &[u8]) -> bool {
+    matches!(
+        key,
+        b"content" | b"text" | b"parts" | b"source" | b"data" | b"url" | b"image_url" | b"inlineData" | b"inline_data"
+    ) || is_label(key)
+}
+
+/// Keys whose values the model does not read either.
+fn is_label(key: &[u8]) -> bool {
+    matches!(
+        key,
+        b"role" | b"type" | b"id" | b"status" | b"detail" | b"call_id" | b"tool_call_id" | b"tool_use_id" | b"model"
+    )
+}
+
+impl<'a> Content<'a> {
+    /// Reads the next value, and returns where it stands.
+    pub fn read(
+        &mut self,
+        tokens: &mut Tokens<'a>,
+        section: Section,
+        dialect: Dialect,
+    ) -> Result<Range<usize>, ScanError> {
+        let mut key: &[u8] = b"";
+        let mut start = None;
+        while let Some(token) = tokens.next() {
+            let span = tokens.span();
+            let start = *start.get_or_insert(span.start);
+            match token {
+                Token::Open if self.frames.len() == DEEPEST => return Err(ScanError::TooDeep),
+                Token::Open => self.frames.push(Frame { key, start: span.start, ..Frame::default() }),
+                Token::Close => self.close(section, dialect, span.end),
+                _ if section == Section::Settings => {}
+                Token::Key(name) => self.key(name, section, span.clone()),
+                Token::String(text) if section == Section::Conversation => {
+                    self.string(key, text, dialect, span.clone())
+                }
+                Token::String(text) => {
+                    if section == Section::Tools && key == b"type" && self.frames.len() == 2 {
+                        self.tool(text);
+                    }
+                    self.count(text, span.clone());
+                }
+                Token::Literal(b"null") => {}
+                Token::Literal(_) => self.symbols += 1.0,
+            }
+            key = if let Token::Key(name) = token { name } else { b"" };
+            if self.frames.is_empty() {
+                return Ok(start..span.end);
+            }
+        }
+        Ok(0..0)
+    }
+
+    fn count(&mut self, text: &[u8], span: Range<usize>) {
+        self.text.add(text);
+        if let Some(strings) = &mut self.strings {
+            strings.push(span);
+        }
+    }
+
+    fn close(&mut self, section: Section, dialect: Dialect, end: usize) {
+        let Some(frame) = self.frames.pop() else { return };
+        if frame.encoded > 0 {
+            let by_place = if matches!(frame.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
+            self.media += frame.media.unwrap_or(by_place).tokens(frame.encoded, dialect);
+        }
+        if section == Section::Conversation && self.frames.len() == 1 {
+            self.messages.push(frame.start..end);
+        }
+    }
+
+    fn key(&mut self, name: &[u8], section: Section, span: Range<usize>) {
+        if name == b"cache_control" {
+            self.cacheable = true;
+        } else if section != Section::Conversation || !is_structure(name) {
+            if section == Section::Tools && self.frames.len() == 2 {
+                self.tool(name);
+            }
+            self.symbols += 1.5;
+            self.count(name, span);
+        }
+    }
+
+    /// Notes a tool that the provider runs itself, given its type or, for Gemini, its key.
+    fn tool(&mut self, kind: &[u8]) {
+        let is_any = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix.as_bytes()));
+        let acts = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
+        let reads = is_any(&["web_", "file_search", "fileSearch", "google", "url_context", "urlContext"]);
+        self.has_effects |= acts;
+        self.hidden_input |= acts || reads;
+    }
+
+    fn string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, span: Range<usize>) {
+        let Some(frame) = self.frames.last_mut() else { return self.count(text, span) };
+        match (key, text) {
+            (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,
+            (b"type", b"item_reference") => self.hidden_input = true,
+            // A cache marker's own fields.
+            _ if frame.key == b"cache_control" || is_label(key) => {}
+            (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::of_mime(text),
+            (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
+                self.media += Media::of_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
+            }
+            (b"data" | b"file_data", _) if is_encoded(text) && !frame.key.is_empty() => frame.encoded += text.len(),
+            (b"result", _) if is_encoded(text) && text.len() > 10_000 => {
+                self.media += Media::Image.tokens(text.len(), dialect);
+            }
+            // Sealed reasoning: the provider knows what it stands for, and we do not.
+            (b"signature" | b"data" | b"encrypted_content" | b"thoughtSignature" | b"thought_signature", _)
+                if is_encoded(text) =>
+            {
+                self.hidden_input = true;
+            }
+            (b"image_url" | b"file_id" | b"file_url" | b"fileUri" | b"file_uri", _) => self.refer(),
+            (b"url", _) if matches!(frame.key, b"image_url" | b"source") => self.refer(),
+            _ => self.count(text, span),
+        }
+    }
+
+    fn refer(&mut self) {
+        self.media += REFERENCED_MEDIA;
+        self.hidden_input = true;
+    }
+}

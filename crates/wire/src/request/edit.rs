@@ -1,0 +1,59 @@
+//! Splices a model name or a request for usage into a body, leaving every other byte as it was.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::Scan;
+use super::tokens::{Token, Tokens};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Edits<'a> {
+    pub model: Option<&'a str>,
+    /// Ask for the usage chunk at the end of an OpenAI chat stream.
+    pub include_usage: bool,
+}
+
+impl Edits<'_> {
+    /// `scan` must be the scan of `body`.
+    pub fn apply(&self, body: &Bytes, scan: &Scan) -> Bytes {
+        let mut splices: Vec<(Range<usize>, String)> = Vec::new();
+        if let (Some(model), Some(span)) = (self.model, &scan.model_span) {
+            splices.push((span.clone(), serde_json::Value::from(model).to_string()));
+        }
+        if self.include_usage {
+            splices.push(ask_for_usage(body, scan));
+        }
+        if splices.is_empty() {
+            return body.clone();
+        }
+        splices.sort_by_key(|(span, _)| span.start);
+        let (mut edited, mut copied) = (Vec::with_capacity(body.len() + 128), 0);
+        for (span, text) in splices {
+            edited.extend_from_slice(&body[copied..span.start]);
+            edited.extend_from_slice(text.as_bytes());
+            copied = span.end;
+        }
+        edited.extend_from_slice(&body[copied..]);
+        edited.into()
+    }
+}
+
+fn ask_for_usage(body: &[u8], scan: &Scan) -> (Range<usize>, String) {
+    let Some(options) = scan.stream_options.clone() else {
+        return (scan.first_field..scan.first_field, r#""stream_options":{"include_usage":true},"#.into());
+    };
+    let mut tokens = Tokens::new(&body[options.clone()]);
+    let mut has_fields = false;
+    while let Some(token) = tokens.next() {
+        has_fields |= matches!(token, Token::Key(_));
+        if token == Token::Key(b"include_usage") && tokens.next() != Some(Token::Open) {
+            return (options.start + tokens.span().start..options.start + tokens.span().end, "true".into());
+        }
+    }
+    if has_fields {
+        (options.start + 1..options.start + 1, r#""include_usage":true,"#.into())
+    } else {
+        (options, r#"{"include_usage":true}"#.into())
+    }
+}

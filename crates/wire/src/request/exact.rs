@@ -1,0 +1,53 @@
+//! Exact token counts for OpenAI's models. About a hundred times the cost of an estimate.
+
+use tidegate_policy::InputMix;
+use tiktoken_rs::CoreBPE;
+use tiktoken_rs::tokenizer::{Tokenizer, get_tokenizer};
+
+use super::content::Content;
+use super::scan::{ScanError, walk};
+use crate::Api;
+
+/// The tokenizer's time grows faster than its input on long runs of one kind, so text is counted in pieces.
+const PIECE: usize = 8192;
+
+#[derive(Clone, Copy)]
+pub struct ExactCounter(fn() -> &'static CoreBPE);
+
+impl ExactCounter {
+    /// Models that the tokenizer's table does not list, and Azure's deployment names, get the current encoding.
+    pub fn for_model(model: &str) -> ExactCounter {
+        match get_tokenizer(model) {
+            Some(Tokenizer::Cl100kBase) => ExactCounter(tiktoken_rs::cl100k_base_singleton),
+            _ => ExactCounter(tiktoken_rs::o200k_base_singleton),
+        }
+    }
+
+    /// The input of a body that has been scanned. Framing and media stay estimates.
+    pub fn count(self, api: Api, body: &[u8]) -> Result<InputMix, ScanError> {
+        let mut content = Content::default();
+        content.strings = Some(Vec::new());
+        let estimate = walk(api, body, &mut content)?.demand.input;
+        let count_string = |json: &[u8]| match serde_json::from_slice::<String>(json) {
+            Ok(text) => self.count_text(&text),
+            // Half a surrogate pair is no Rust string.
+            Err(_) => json.len() / 3,
+        };
+        let words: usize = content.strings.iter().flatten().map(|span| count_string(&body[span.clone()])).sum();
+        Ok(InputMix { words: words as f64, symbols: content.symbols, non_ascii: 0.0, ..estimate })
+    }
+
+    fn count_text(self, mut text: &str) -> usize {
+        let mut tokens = 0;
+        while !text.is_empty() {
+            let most = text.floor_char_boundary(PIECE);
+            // A token never spans the end of a word and the space after it, so cutting there changes no count.
+            let word_end = |pair: &[u8]| pair[0].is_ascii_alphabetic() && pair[1] == b' ';
+            let cut = text.as_bytes()[..most].windows(2).rposition(word_end).filter(|_| most < text.len());
+            let (piece, rest) = text.split_at(cut.map_or(most, |at| at + 1));
+            tokens += self.0().encode_ordinary(piece).len();
+            text = rest;
+        }
+        tokens
+    }
+}

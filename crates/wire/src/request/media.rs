@@ -1,0 +1,49 @@
+//! Rough prices for inline media. Real usage corrects them.
+
+use crate::Dialect;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Media {
+    Image,
+    Audio,
+    Video,
+    Pdf,
+    Text,
+}
+
+impl Media {
+    pub fn of_mime(mime: &[u8]) -> Option<Media> {
+        let kinds: [(&[u8], Media); 5] = [
+            (b"image", Media::Image),
+            (b"audio", Media::Audio),
+            (b"video", Media::Video),
+            (b"application", Media::Pdf),
+            (b"text", Media::Text),
+        ];
+        kinds.into_iter().find(|(prefix, _)| mime.starts_with(prefix)).map(|(_, media)| media)
+    }
+
+    /// Tokens for `encoded` bytes of base64.
+    pub fn tokens(self, encoded: usize, dialect: Dialect) -> f64 {
+        let bytes = encoded as f64 * 0.75;
+        match (self, dialect) {
+            // Providers scale images down, so a larger file costs no more.
+            (Media::Image, Dialect::Anthropic) => (bytes / 60.0).clamp(100.0, 1600.0),
+            (Media::Image, _) => (bytes / 60.0).clamp(250.0, 1100.0),
+            // About 24 KB a second, at 32 tokens a second.
+            (Media::Audio, _) => (bytes / 750.0).max(32.0),
+            // About 300 KB a second, at 300 tokens a second.
+            (Media::Video, _) => (bytes / 1000.0).max(300.0),
+            // About 100 KB a page. Gemini takes each page as a picture; the others add its text.
+            (Media::Pdf, Dialect::Gemini) => (bytes / 100_000.0).ceil() * 560.0,
+            (Media::Pdf, _) => (bytes / 100_000.0).ceil() * 1500.0,
+            (Media::Text, _) => bytes / 4.0,
+        }
+    }
+}
+
+/// Whether a string looks like base64 rather than text.
+pub(super) fn is_encoded(text: &[u8]) -> bool {
+    let encoding = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_=\\".contains(byte);
+    text.len() >= 64 && text.iter().take(256).all(encoding)
+}

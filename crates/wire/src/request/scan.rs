@@ -1,0 +1,142 @@
+//! One pass over a request's body: its size in tokens, whether it can be replayed, and where its parts stand.
+
+use std::ops::Range;
+
+use serde::de::IgnoredAny;
+use tidegate_policy::{Demand, InputMix};
+
+use super::content::{Content, DEEPEST, Section};
+use super::tokens::{Token, Tokens};
+use crate::{Api, Dialect};
+
+/// Tokens that providers add around each message.
+const FRAMING: f64 = 4.0;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ScanError {
+    #[error("the request body is not valid JSON: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("the request body must be a JSON object")]
+    NotAnObject,
+    #[error("the request body is nested more than {DEEPEST} levels deep")]
+    TooDeep,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Scan {
+    pub model: Option<String>,
+    pub demand: Demand,
+    /// Sending it twice does no more than cost twice.
+    pub replayable: bool,
+    /// Where each message stands in the body.
+    pub messages: Vec<Range<usize>>,
+    /// The caller has asked for usage at the end of its stream.
+    pub wants_usage: bool,
+    pub(super) model_span: Option<Range<usize>>,
+    pub(super) stream_options: Option<Range<usize>>,
+    /// Just inside the opening brace.
+    pub(super) first_field: usize,
+}
+
+/// The value of the first of `names` that is a key of the object `json`.
+fn field<'a>(json: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
+    let (mut tokens, mut depth) = (Tokens::new(json), 0);
+    loop {
+        match tokens.next()? {
+            Token::Open => depth += 1,
+            Token::Close => depth -= 1,
+            Token::Key(key) if depth == 1 && names.iter().any(|name| name.as_bytes() == key) => {
+                tokens.next();
+                return Some(&json[tokens.span()]);
+            }
+            _ => {}
+        }
+    }
+}
+
+fn positive(json: &[u8]) -> Option<f64> {
+    serde_json::from_slice::<f64>(json).ok().filter(|number| *number >= 1.0).map(|number| number.min(1e9))
+}
+
+fn section_of(key: &[u8], api: Api) -> Section {
+    match key {
+        b"messages"
+        | b"input"
+        | b"contents"
+        | b"content"
+        | b"requests"
+        | b"instructions"
+        | b"system"
+        | b"suffix"
+        | b"systemInstruction"
+        | b"system_instruction" => Section::Conversation,
+        b"prompt" if api == Api::Completions => Section::Conversation,
+        b"tools" => Section::Tools,
+        b"functions" | b"response_format" | b"text" | b"output_config" | b"output_format" | b"generationConfig"
+        | b"generation_config" => Section::Schema,
+        _ => Section::Settings,
+    }
+}
+
+pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
+    serde_json::from_slice::<IgnoredAny>(body)?;
+    if !body.trim_ascii_start().starts_with(b"{") {
+        return Err(ScanError::NotAnObject);
+    }
+    walk(api, body, &mut Content::default())
+}
+
+/// Scans a body that is known to be a JSON object.
+pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> Result<Scan, ScanError> {
+    let mut tokens = Tokens::new(body);
+    tokens.next();
+    let mut scan = Scan { first_field: tokens.span().end, ..Scan::default() };
+    let (mut cap, mut choices, mut framed) = (None, 1.0_f64, 0);
+    while let Some(Token::Key(key)) = tokens.next() {
+        let section = section_of(key, api);
+        let span = content.read(&mut tokens, section, api.dialect())?;
+        let value = &body[span.clone()];
+        let parts = std::mem::take(&mut content.messages);
+        match key {
+            b"stream_options" => {
+                scan.wants_usage = field(value, &["include_usage"]) == Some(b"true");
+                scan.stream_options = Some(span);
+            }
+            _ if value == b"null" => {}
+            b"model" => (scan.model, scan.model_span) = (serde_json::from_slice(value).ok(), Some(span)),
+            b"stream" => scan.demand.streamed = value == b"true",
+            b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => cap = positive(value),
+            b"n" | b"best_of" => choices = choices.max(positive(value).unwrap_or(1.0)),
+            b"generationConfig" | b"generation_config" => {
+                cap = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive);
+                choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive).unwrap_or(1.0);
+            }
+            b"messages" | b"input" | b"contents" => {
+                framed += parts.len().max(1);
+                scan.messages = parts;
+            }
+            _ if section == Section::Conversation => framed += 1,
+            b"cache_control" => content.cacheable = true,
+            b"background" => content.has_effects |= value == b"true",
+            b"mcp_servers" if value == b"[]" => {}
+            b"conversation" | b"thread" | b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
+                (content.has_effects, content.hidden_input) = (true, true);
+            }
+            b"previous_response_id" | b"prompt" | b"cachedContent" | b"cached_content" => content.hidden_input = true,
+            _ => {}
+        }
+    }
+    let text = content.text.estimate();
+    let framing = if api.embeds() { 0.0 } else { FRAMING * framed as f64 };
+    scan.replayable = !content.has_effects;
+    scan.demand = Demand {
+        input: InputMix { symbols: text.symbols + content.symbols, framing, media: content.media, ..text },
+        characters: content.text.characters() + 4.0 * content.symbols,
+        output_cap: if api.embeds() { Some(0.0) } else { cap.map(|cap| cap * choices) },
+        // The other providers cache prompts without being asked.
+        cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
+        hidden_input: content.hidden_input,
+        streamed: scan.demand.streamed,
+    };
+    Ok(scan)
+}
