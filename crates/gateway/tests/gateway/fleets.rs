@@ -166,7 +166,7 @@ async fn refusals_teach_the_limit_when_there_are_no_headers() {
         ("named window of tokens", silent_tokens(Refill::Window), Fleet { api: Api::Gemini, ..FLEET }, 0.02, 1.04),
         ("named bucket", requests(100, Refill::Continuous, Voice::Refusals), gemini.clone(), 0.02, 1.04),
         ("named bucket of tokens", silent_tokens(Refill::Continuous), FLEET, 0.04, 1.05),
-        ("named sliding window", requests(100, Refill::Sliding, Voice::Refusals), gemini, 0.04, 1.3),
+        ("named sliding window", requests(100, Refill::Sliding, Voice::Refusals), gemini, 0.02, 1.04),
         ("named slices", Spec { burst: 1.0, ..requests(300, Refill::Continuous, Voice::Refusals) }, SHORT, 0.05, 1.15),
         ("unnamed window", requests(100, Refill::Window, Voice::Wait), SHORT, 0.04, 1.05),
         ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), SHORT, 0.08, 1.06),

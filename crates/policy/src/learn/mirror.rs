@@ -180,7 +180,13 @@ impl Mirror {
         // Our own count is finer than the reading, so it stands wherever the reading allows.
         let predicted = self.predict(self.metering, &calls, at);
         let lowest = reading.remaining.low - if refused { 0.0 } else { own_doubt };
-        let level = predicted.clamp(lowest, reading.remaining.high);
+        // The further it was too high, the less reason to think that the truth is at the top of the rounding.
+        let excess = (predicted - reading.remaining.high).max(0.0);
+        let level = if excess > 0.0 {
+            (reading.remaining.high - excess).max(reading.remaining.low)
+        } else {
+            predicted.max(lowest)
+        };
         let elapsed = at.since(self.anchor.at);
         if comparable && elapsed < 6.0 * FOREIGN_MEMORY {
             let fade = (-elapsed / FOREIGN_MEMORY).exp();

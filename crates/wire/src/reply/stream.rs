@@ -81,10 +81,11 @@ struct Chunk<'a> {
     #[serde(borrow, default, rename = "type")]
     kind: Cow<'a, str>,
     error: Option<&'a RawValue>,
-    #[serde(alias = "usageMetadata")]
     usage: Option<&'a RawValue>,
-    #[serde(alias = "candidates")]
+    #[serde(rename = "usageMetadata")]
+    usage_metadata: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
+    candidates: Option<Vec<Choice<'a>>>,
     // `message` is an object when Anthropic opens a stream, and a string in a flat error.
     #[serde(alias = "response", alias = "x_groq")]
     message: Option<&'a RawValue>,
@@ -138,11 +139,12 @@ impl StreamWatch {
     fn see_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
         let wrapper = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok());
         let (inner_usage, inner_error) = wrapper.map_or((None, None), |wrapper| (wrapper.usage, wrapper.error));
-        if let Some(json) = chunk.usage.or(inner_usage) {
+        if let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner_usage) {
             self.usage = read_usage(json, self.usage);
         }
         let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
-        let choices = chunk.choices.as_deref().unwrap_or_default();
+        let choices = if self.api == Api::Generate { &chunk.candidates } else { &chunk.choices };
+        let choices = choices.as_deref().unwrap_or_default();
         let failed_choice = |choice: &Choice| {
             choice.error.is_some_and(is_filled)
                 || choice.finish_reason.is_some_and(|reason| reason.get() == "\"error\"")

@@ -37,10 +37,11 @@ struct Choice<'a> {
 struct Reply<'a> {
     #[serde(borrow)]
     error: Option<&'a RawValue>,
-    #[serde(alias = "usageMetadata")]
     usage: Option<&'a RawValue>,
-    #[serde(alias = "candidates")]
+    #[serde(rename = "usageMetadata")]
+    usage_metadata: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
+    candidates: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
     content: Option<&'a RawValue>,
     output: Option<&'a RawValue>,
@@ -63,7 +64,8 @@ impl Reply<'_> {
 
     fn answers(&self, api: Api) -> bool {
         match api {
-            Api::Chat | Api::Completions | Api::Generate => self.choices.as_ref().is_some_and(|all| !all.is_empty()),
+            Api::Generate => self.candidates.is_some_and(is_filled),
+            Api::Chat | Api::Completions => self.choices.as_ref().is_some_and(|all| !all.is_empty()),
             Api::Responses => self.output.or(self.status).is_some(),
             Api::Messages => self.content.is_some(),
             Api::Embeddings | Api::GeminiEmbeddings => {
@@ -91,7 +93,10 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
     if replies.iter().any(Reply::failed) {
         fault()
     } else if blocked || replies.iter().any(|reply| reply.answers(api)) {
-        let usage = replies.iter().filter_map(|reply| reply.usage).fold(None, |before, json| read_usage(json, before));
+        let usage = replies
+            .iter()
+            .filter_map(|reply| reply.usage.or(reply.usage_metadata))
+            .fold(None, |before, json| read_usage(json, before));
         Outcome::Answer { usage, blocked }
     } else {
         Outcome::Empty

@@ -17,7 +17,8 @@ pub(super) struct TextCounts {
     digits: u64,
     numbers: u64,
     punctuation: u64,
-    backslashes: u64,
+    /// Runs of punctuation, which mostly merge into one token.
+    marks: u64,
     /// Characters of two bytes (accented Latin, Cyrillic, Arabic), of three (Indic, Thai), CJK, and emoji.
     wide: [u64; 4],
 }
@@ -28,6 +29,10 @@ fn is_letter(byte: u8) -> bool {
 
 fn is_digit(byte: u8) -> bool {
     byte.wrapping_sub(b'0') < 10
+}
+
+fn is_punctuation(byte: u8) -> bool {
+    (byte.wrapping_sub(b'!') < 94) & !is_letter(byte) & !is_digit(byte)
 }
 
 /// Counts the bytes that pass `test`, given the byte before. Byte-wide sums let the compiler use vector instructions.
@@ -51,22 +56,23 @@ fn count<const N: usize>(text: &[u8], test: impl Fn(u8, u8) -> [bool; N]) -> [u6
 
 impl TextCounts {
     pub fn add(&mut self, text: &[u8]) {
-        let [letters, words, humps, digits, numbers, spaces, backslashes, escapes] = count(text, |before, byte| {
-            [
-                is_letter(byte),
-                is_letter(byte) & !is_letter(before),
-                (byte.wrapping_sub(b'A') < 26) & (before.wrapping_sub(b'a') < 26),
-                is_digit(byte),
-                is_digit(byte) & !is_digit(before),
-                byte == b' ',
-                byte == b'\\',
-                (byte == b'u') & (before == b'\\'),
-            ]
-        });
+        let [letters, words, humps, digits, numbers, punctuation, marks, backslashes, escapes] =
+            count(text, |before, byte| {
+                [
+                    is_letter(byte),
+                    is_letter(byte) & !is_letter(before),
+                    (byte.wrapping_sub(b'A') < 26) & (before.wrapping_sub(b'a') < 26),
+                    is_digit(byte),
+                    is_digit(byte) & !is_digit(before),
+                    is_punctuation(byte),
+                    is_punctuation(byte) & !is_punctuation(before),
+                    byte == b'\\',
+                    (byte == b'u') & (before == b'\\'),
+                ]
+            });
         if escapes > 0 {
             return self.add_escaped(text);
         }
-        let mut non_ascii = 0;
         if !text.is_ascii() {
             let [high, two, three, cjk, four] =
                 count(text, |_, byte| [0x80, 0xC0, 0xE0, 0xE3, 0xF0].map(|low| byte >= low));
@@ -74,7 +80,6 @@ impl TextCounts {
                 *total += found;
             }
             self.trailing += high - two;
-            non_ascii = high;
         }
         self.bytes += text.len() as u64;
         self.trailing += backslashes;
@@ -83,8 +88,8 @@ impl TextCounts {
         self.humps += humps;
         self.digits += digits;
         self.numbers += numbers;
-        self.backslashes += backslashes;
-        self.punctuation += text.len() as u64 - letters - digits - spaces - backslashes - non_ascii;
+        self.punctuation += punctuation;
+        self.marks += marks;
     }
 
     /// Text with `\uXXXX` escapes counts as the same text without them.
@@ -123,14 +128,9 @@ impl TextCounts {
     pub fn estimate(&self) -> InputMix {
         let weigh = |terms: &[(u64, f64)]| terms.iter().map(|(count, weight)| *count as f64 * weight).sum();
         InputMix {
-            words: weigh(&[(self.letters, 0.125), (self.words, 0.52), (self.humps, 1.0)]),
-            symbols: weigh(&[
-                (self.digits, 0.3),
-                (self.numbers, 1.4),
-                (self.punctuation, 0.5),
-                (self.backslashes, 0.11),
-            ]),
-            non_ascii: weigh(&[(self.wide[0], 0.37), (self.wide[1], 0.42), (self.wide[2], 0.82), (self.wide[3], 2.2)]),
+            words: weigh(&[(self.letters, 0.125), (self.words, 0.47), (self.humps, 1.0)]),
+            symbols: weigh(&[(self.digits, 0.3), (self.numbers, 1.4), (self.punctuation, 0.1), (self.marks, 0.63)]),
+            non_ascii: weigh(&[(self.wide[0], 0.35), (self.wide[1], 0.42), (self.wide[2], 0.86), (self.wide[3], 2.3)]),
             ..InputMix::default()
         }
     }

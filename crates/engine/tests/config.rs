@@ -1,0 +1,71 @@
+//! The configuration file, clean and otherwise.
+
+use tidegate_engine::config::{ConfigError, Settings};
+
+const PROVIDER: &str = "[providers.main]\nkind = \"openai\"\n";
+const LIMITS: &str = "[providers.main]\nkind = \"openai\"\n[[providers.main.limits]]\n";
+
+fn read(text: &str) -> Result<Settings, ConfigError> {
+    Settings::from_toml(text, |name| (name == "KEY").then(|| "sk-the-secret\n".to_owned()))
+}
+
+#[test]
+fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
+    let clean = format!(
+        "[timeouts]\nsilence = 90\n[server]\nmax_body = 1048576\n{PROVIDER}base_url = \"http://h/v1\"\napi_key_env = \"KEY\"\n"
+    );
+    let expected = read(&clean).unwrap().to_string();
+    assert!(expected.contains("from $KEY") && !expected.contains("secret"));
+    for variant in [
+        format!("\u{feff}{clean}"),
+        clean.replace('\n', "\r\n"),
+        clean.replace("90", "\"1m30s\""),
+        clean.replace("90", "\"90\""),
+        clean.replace("90", "90.0"),
+        clean.replace("1048576", "\"1 MiB\""),
+        clean.replace("/v1", "/v1/ "),
+    ] {
+        assert_eq!(read(&variant).unwrap().to_string(), expected, "{variant}");
+    }
+}
+
+#[test]
+fn a_fault_is_pointed_at_and_no_key_is_repeated() {
+    for (text, line, cause) in [
+        (format!("{LIMITS}rmp = 5"), 4, "unknown field `rmp`"),
+        (format!("{LIMITS}rpm = 0"), 4, "above zero"),
+        (format!("{LIMITS}tpm = \"200,000\""), 4, "whole number"),
+        (format!("{LIMITS}models = []"), 4, "names no model"),
+        (format!("{LIMITS}burst = \"2m\""), 4, "at most 60"),
+        (format!("{LIMITS}rpm = 1\n[[providers.main.limits]]\nmodels = [\"a\"]"), 5, "already covers `a`"),
+        (format!("{PROVIDER}api_key_env = \"MISSING_KEY\""), 3, "MISSING_KEY is not set"),
+        (format!("{PROVIDER}api_key_env = \"sk-secret\""), 3, "not a key"),
+        (format!("{PROVIDER}api_key = \"sk-secret\""), 3, "api_key_env"),
+        (format!("{PROVIDER}base_url = \"https://me:secret@h\""), 3, "password"),
+        (format!("{PROVIDER}base_url = \"localhost:8000\""), 3, "http://"),
+        (format!("{PROVIDER}{PROVIDER}"), 3, "duplicate"),
+        ("\n[providers.az]\nkind = \"azure\"".into(), 2, "needs a `base_url`"),
+        ("[providers.x]\nkind = \"OpenAl\"".into(), 2, "expected one of"),
+        ("[providers.\"a/b\"]\nkind = \"openai\"".into(), 1, "a name may hold"),
+        ("[providers.a]\nkind = \"anthropic\"\nexact_tokens = true".into(), 3, "estimates"),
+        ("[server]\nlisten = \"0.0.0.0:8787\"".into(), 2, "not a loopback address"),
+        ("[timeouts]\nconnect = 0".into(), 2, "above zero"),
+        ("[profiles.x]\nbackoff = -1".into(), 2, "a duration"),
+        ("[profiles.x]\nfactor = nan".into(), 2, "`factor` must be"),
+    ] {
+        let error = read(&text).unwrap_err();
+        assert!(
+            error.line == line && error.message.contains(cause) && !error.message.contains("secret"),
+            "{text}: {error}"
+        );
+    }
+}
+
+#[test]
+fn a_profile_starts_from_that_of_its_queue() {
+    let settings =
+        read("[profiles.nightly]\nqueue = \"batch\"\nmax_wait = \"1h\"\n[profiles.interactive]\njitter = 0").unwrap();
+    let (nightly, interactive) = (settings.profiles["nightly"], settings.profiles["interactive"]);
+    assert_eq!((nightly.retry, nightly.max_wait.as_secs()), (settings.profiles["batch"].retry, 3600));
+    assert_eq!((interactive.retry.max_retries, interactive.retry.jitter.as_millis()), (2, 0));
+}

@@ -1,0 +1,116 @@
+//! A caller.
+
+use bytes::Bytes;
+use http::{HeaderMap, Method, Request};
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use crate::harness::Rig;
+
+pub const CHAT: &str = "/v1/chat/completions";
+
+#[derive(Clone)]
+pub struct Ask(Request<Bytes>);
+
+#[derive(Debug)]
+pub struct Got {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: String,
+    /// Seconds until the headers, and until the end.
+    pub began: f64,
+    pub took: f64,
+}
+
+pub fn post(path: &str, body: impl Into<Bytes>) -> Ask {
+    Ask(Request::post(path).header("host", "localhost:8787").body(body.into()).unwrap())
+        .header("authorization", "Bearer sk-callers-own")
+}
+
+pub fn get(path: &str) -> Ask {
+    let mut ask = post(path, "");
+    *ask.0.method_mut() = Method::GET;
+    ask
+}
+
+/// A chat call whose body has `fields` too.
+pub fn chat_with(text: &str, fields: Value) -> Ask {
+    let mut body = json!({"model": "m", "messages": [{"role": "user", "content": text}]});
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    post(CHAT, body.to_string())
+}
+
+pub fn chat(text: &str) -> Ask {
+    chat_with(text, json!({}))
+}
+
+impl Ask {
+    pub fn header(mut self, name: &'static str, value: &str) -> Ask {
+        self.0.headers_mut().insert(name, value.parse().unwrap());
+        self
+    }
+
+    pub fn profile(self, name: &str) -> Ask {
+        self.header("x-tidegate-profile", name)
+    }
+
+    pub fn max_wait(self, seconds: &str) -> Ask {
+        self.header("x-tidegate-max-wait", seconds)
+    }
+
+    /// Dropping the future hangs up.
+    pub async fn to(self, rig: &Rig) -> Got {
+        let started = Instant::now();
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(rig.connect())).await.unwrap();
+        let exchange = async {
+            let (head, body) = sender.send_request(self.0.map(Full::new)).await.unwrap().into_parts();
+            let began = started.elapsed().as_secs_f64();
+            let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
+            Got {
+                status: head.status.as_u16(),
+                headers: head.headers,
+                body,
+                began,
+                took: started.elapsed().as_secs_f64(),
+            }
+        };
+        let drive = async {
+            let _ = connection.await;
+            std::future::pending().await
+        };
+        tokio::select! { got = exchange => got, never = drive => never }
+    }
+
+    pub fn spawn(self, rig: &Rig) -> JoinHandle<Got> {
+        let rig = rig.clone();
+        tokio::spawn(async move { self.to(&rig).await })
+    }
+}
+
+pub async fn all(rig: &Rig, asks: impl IntoIterator<Item = Ask>) -> Vec<Got> {
+    let mut replies = Vec::new();
+    for call in asks.into_iter().map(|ask| ask.spawn(rig)).collect::<Vec<_>>() {
+        replies.push(call.await.unwrap());
+    }
+    replies
+}
+
+impl Got {
+    /// Empty if it is missing.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap()
+    }
+
+    /// The status, the class, and what the SDK is told about retrying.
+    pub fn verdict(&self) -> (u16, &str, &str) {
+        (self.status, self.header("x-tidegate-error"), self.header("x-should-retry"))
+    }
+}

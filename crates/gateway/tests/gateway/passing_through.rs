@@ -1,0 +1,153 @@
+//! Where a request goes, with which key, and what survives the trip.
+
+use serde_json::json;
+
+use crate::client::{CHAT, chat, chat_with, get, post};
+use crate::harness::{KEY, Rig, settings};
+use crate::mock::{Mock, Script};
+
+fn with_vendors(mock: &Mock) -> Rig {
+    let mut settings = tidegate_engine::config::Settings::default();
+    settings.add_vendors();
+    Rig::new(settings, mock.dial())
+}
+
+#[tokio::test(start_paused = true)]
+async fn bytes_and_unknown_headers_survive_both_ways_and_ours_do_not_leak() {
+    let body = "{ \"z\":1.0e0, \"model\" : \"m\",\n\"new_field\":{\"b\":1,\"a\":2},\"messages\":[{\"content\":\"half \\ud83d pair\"}]}";
+    let answer = " {\"z\":1,\"choices\":[{\"message\":{\"content\":\"\\udc00\"}}]}";
+    let mock = Mock::playing([Script::status(200, answer).header("x-request-id", "r1")]);
+    let ask = post(CHAT, body).header("openai-beta", "b=1").header("x-tidegate-agent", "a").profile("batch");
+    let got = ask.to(&mock.behind("")).await;
+    let seen = &mock.seen()[0];
+    assert_eq!((seen.body.as_str(), got.body.as_str()), (body, answer));
+    assert_eq!(
+        (&seen.headers["openai-beta"], &seen.headers["host"]),
+        (&"b=1".parse().unwrap(), &"provider.test".parse().unwrap())
+    );
+    assert!(!seen.headers.keys().any(|name| name.as_str().starts_with("x-tidegate")));
+    let stamps = ["x-request-id", "x-tidegate-attempts", "x-tidegate-queued-ms", "x-tidegate-served-by"]
+        .map(|name| got.header(name));
+    assert_eq!(stamps, ["r1", "1", "0", "upstream/m"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_dialect_goes_to_its_own_vendor_and_no_key_to_another() {
+    let mock = Mock::playing([Script::ok()]);
+    let rig = with_vendors(&mock);
+    for (ask, host) in [
+        (chat("hi"), "api.openai.com"),
+        (post("/v1/messages?beta=true", "{}"), "api.anthropic.com"),
+        (post("/v1beta/models/m:generateContent", "{}"), "generativelanguage.googleapis.com"),
+        (get("/v1/models"), "api.openai.com"),
+        (get("/v1/models").header("anthropic-version", "2023-06-01"), "api.anthropic.com"),
+        (get("/v1/files").header("x-goog-api-key", "k"), "generativelanguage.googleapis.com"),
+    ] {
+        assert_eq!(ask.to(&rig).await.status, 200);
+        assert_eq!(mock.seen().last().unwrap().host, host);
+    }
+    let sent = mock.seen().len();
+    assert_eq!(chat("hi").header("api-key", "azure-key").to(&rig).await.status, 404);
+    assert_eq!(chat("hi").header("authorization", "Bearer sk-ant-api03-abc").to(&rig).await.status, 401);
+    assert_eq!(mock.seen().len(), sent);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_can_name_its_provider_and_gets_that_providers_key() {
+    let toml = "
+        [providers.zeta]\nkind = 'openrouter'
+        [providers.alpha]\nkind = 'groq'\napi_key_env = 'KEY'
+        [providers.google]\nkind = 'gemini'\napi_key_env = 'KEY'";
+    let mock = Mock::playing([Script::ok()]);
+    let rig = mock.behind(toml);
+    let named = post(CHAT, r#"{"a":1,"model":"alpha/meta/llama","b":2}"#).header("x-api-key", "callers").to(&rig).await;
+    chat_with("hi", json!({"model": "openai/gpt-4o"})).to(&rig).await;
+    post("/v1beta/models/google/flash:generateContent?key=callers&alt=json", "{}").to(&rig).await;
+    let [groq, first, gemini] = &mock.seen()[..] else { panic!() };
+    assert_eq!(
+        (groq.uri.as_str(), groq.body.as_str()),
+        ("/openai/v1/chat/completions", r#"{"a":1,"model":"meta/llama","b":2}"#)
+    );
+    assert!(groq.headers["authorization"] == format!("Bearer {KEY}") && !groq.headers.contains_key("x-api-key"));
+    assert_eq!(named.header("x-tidegate-served-by"), "alpha/meta/llama");
+    assert!(
+        first.host == "openrouter.ai"
+            && first.body.contains("openai/gpt-4o")
+            && first.headers["authorization"] == "Bearer sk-callers-own"
+    );
+    assert!(gemini.uri == "/v1beta/models/flash:generateContent?alt=json" && gemini.headers["x-goog-api-key"] == KEY);
+    assert_eq!(chat_with("hi", json!({"model": "google/flash"})).to(&rig).await.status, 400);
+    assert_eq!(post("/v1/messages", "{}").to(&rig).await.status, 404, "with providers in the file, no other is called");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_azure_deployment_is_one_pool_whichever_token_calls_it() {
+    let mock = Mock::playing([Script::throttle("9"), Script::ok()]);
+    let rig = mock.behind("[providers.az]\nkind = 'azure'\nbase_url = 'https://team.azure.test/openai/v1/'");
+    let path = |deployment| format!("/openai/deployments/{deployment}/chat/completions?api-version=2024-10-21");
+    post(&path("prod"), "{}").header("authorization", "Bearer eyJ-first").max_wait("0").to(&rig).await;
+    post(&path("other"), "{}").header("api-key", "azure-key").to(&rig).await;
+    post(&path("prod"), "{}").header("authorization", "Bearer eyJ-second").to(&rig).await;
+    chat("hi").to(&rig).await;
+    assert_eq!(mock.times(), [0.0, 0.0, 9.0, 9.0]);
+    let seen = mock.seen();
+    assert_eq!((&seen[1].uri, seen[3].uri.as_str()), (&path("other"), "/openai/v1/chat/completions"));
+    assert!(seen[1].headers["api-key"] == "azure-key" && seen[2].headers["authorization"] == "Bearer eyJ-second");
+}
+
+#[tokio::test(start_paused = true)]
+async fn other_paths_are_replayed_only_if_they_change_nothing() {
+    let cases =
+        [(get("/v1/models"), 2), (post("/v1/messages/count_tokens", "{}"), 2), (post("/v1/batches", "not JSON"), 1)];
+    for (ask, sends) in cases {
+        let mock = Mock::playing([Script::error(500, ""), Script::status(201, "made")]);
+        let got = ask.to(&mock.behind("")).await;
+        assert_eq!((mock.seen().len(), got.status), (sends, if sends == 2 { 201 } else { 500 }));
+        assert_eq!(got.header("x-should-retry"), "", "where we have not retried, the SDK decides as it always did");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn twenty_megabytes_go_through_with_retries_and_uploads_have_no_cap() {
+    let image =
+        json!([{"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{}", "A".repeat(20 << 20))}}]);
+    let body = json!({"model": "m", "messages": [{"role": "user", "content": image}]}).to_string();
+    let answer = json!({"choices": [{"text": "x".repeat(20 << 20)}]}).to_string();
+    let mock = Mock::playing([Script::error(500, ""), Script::status(200, &answer)]);
+    let rig = mock.behind(&crate::queueing::limited("tpm = 10_000"));
+    assert!(post(CHAT, body.clone()).to(&rig).await.body == answer && mock.seen()[1].body == body);
+
+    let rig = Rig::new(settings("[server]\nmax_body = '1KB'"), mock.dial());
+    assert!(post("/v1/files", body.clone()).to(&rig).await.status == 200 && mock.seen()[2].body == body);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_the_provider_echoes_reaches_no_caller_and_no_event() {
+    let echo = json!({"error": {"code": "insufficient_quota", "message": format!("No credit on {KEY}.")}}).to_string();
+    let content = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
+    for (ask, script) in [
+        (chat("hi"), Script::status(429, &echo).header("x-debug", KEY)),
+        (chat("hi"), Script::stream().send(format!("data: {echo}\n\n"))),
+        (chat("hi"), Script::stream().send(content).send(format!("data: {echo}\n\n"))),
+        (get("/v1/models"), Script::status(401, &echo)),
+    ] {
+        let rig = Mock::playing([script]).behind("[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'");
+        let got = ask.to(&rig).await;
+        assert!(got.body.contains("No credit on [redacted]."), "{got:?}");
+        assert!(!format!("{got:?} {:?} {:?}", rig.events, rig.engine.settings()).contains(KEY));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redirect_is_handed_back_and_never_followed() {
+    let mock = Mock::playing([Script::status(307, "").header("location", "http://elsewhere.test/")]);
+    assert_eq!((chat("hi").to(&mock.behind("")).await.status, mock.seen().len()), (307, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_that_gemini_blocks_is_relayed_as_it_is() {
+    let blocked = r#"{"promptFeedback":{"blockReason":"SAFETY"}}"#;
+    let mock = Mock::playing([Script::status(200, blocked)]);
+    let got = post("/v1beta/models/m:generateContent", "{}").to(&mock.behind("")).await;
+    assert_eq!((got.verdict(), got.body.as_str(), mock.seen().len()), ((200, "content_filter", ""), blocked, 1));
+}

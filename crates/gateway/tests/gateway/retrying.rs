@@ -1,0 +1,215 @@
+//! What is tried again, when, and who else has to wait.
+
+use std::sync::Arc;
+
+use http::Uri;
+use serde_json::json;
+
+use crate::client::{all, chat, chat_with, post};
+use crate::harness::{Pipes, Rig, settings};
+use crate::mock::{Mock, Script, pause};
+
+const NO_JITTER: &str =
+    "[profiles.standard]\njitter = 0\n[profiles.interactive]\njitter = 0\n[profiles.batch]\njitter = 0\n";
+
+#[tokio::test(start_paused = true)]
+async fn each_profile_backs_off_by_its_policy_and_then_tells_the_sdk_to_stop() {
+    for (profile, times) in [
+        ("interactive", vec![0.0, 0.5, 1.5]),
+        ("standard", vec![0.0, 1.0, 3.0, 7.0, 15.0]),
+        // The eighth attempt would come 6 s past `max_wait`.
+        ("batch", vec![0.0, 2.0, 6.0, 14.0, 30.0, 62.0, 126.0]),
+    ] {
+        let mock = Mock::playing([Script::status(500, "<html>down</html>")]);
+        let got = chat("hi").profile(profile).to(&mock.behind(NO_JITTER)).await;
+        assert_eq!(mock.times(), times, "{profile}");
+        assert_eq!((got.verdict(), got.body.as_str()), ((500, "server_error", "false"), "<html>down</html>"));
+        assert_eq!(got.header("x-tidegate-attempts"), times.len().to_string());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_cannot_succeed_is_sent_once_and_returned_unchanged() {
+    for (status, code, class) in [
+        (429, "insufficient_quota", "quota_exhausted"),
+        (401, "invalid_api_key", "auth"),
+        (400, "bad", "invalid_request"),
+        (400, "context_length_exceeded", "context_length"),
+        (400, "content_filter", "content_filter"),
+        (404, "model_not_found", "not_found"),
+        (413, "", "too_large"),
+    ] {
+        let mock = Mock::playing([Script::error(status, code), Script::ok()]);
+        let got = chat("hi").to(&mock.behind("")).await;
+        assert_eq!((got.verdict(), mock.seen().len()), ((status, class, "false"), 1));
+        assert_eq!(got.json(), json!({"error": {"code": code, "message": "As scripted."}}));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_that_look_like_answers_are_retried() {
+    let hidden = r#" {"error":{"code":502,"message":"upstream failed"}}"#;
+    for script in [
+        Script::status(200, ""),
+        Script::status(200, r#"{"choices":[]}"#),
+        Script::status(200, "<html>log in to the hotel wifi</html>"),
+        Script::status(200, hidden),
+        Script::status(200, r#"{"choices":"#).then_break(),
+        Script::hang_up(),
+    ] {
+        let mock = Mock::playing([script.clone(), Script::ok()]);
+        let got = chat("hi").to(&mock.behind("")).await;
+        assert_eq!((got.status, got.header("x-tidegate-attempts")), (200, "2"));
+        let got = chat("hi").to(&Mock::playing([script]).behind("")).await;
+        assert_eq!(got.verdict(), (502, "server_error", "false"));
+        assert!(got.json()["error"]["message"].is_string());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_with_effects_is_replayed_only_if_it_was_surely_turned_away() {
+    for fields in [
+        json!({"conversation": "conv_1"}),
+        json!({"background": true}),
+        json!({"tools": [{"type": "mcp", "server_url": "https://tools.test"}]}),
+    ] {
+        for (first, sends) in [
+            (Script::hang_up(), 1),
+            (Script::error(500, ""), 1),
+            (Script::throttle("1"), 2),
+            (Script::error(529, ""), 2),
+        ] {
+            let mock = Mock::playing([first, Script::ok()]);
+            let got = post("/v1/responses", fields.to_string()).to(&mock.behind("")).await;
+            assert_eq!(mock.seen().len(), sends, "{fields}");
+            assert_eq!(got.header("x-should-retry"), if sends == 1 { "false" } else { "" });
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unreachable_provider_is_retried_even_for_a_call_with_effects() {
+    let rig = Rig::new(settings(""), Arc::new(Pipes(|_: &Uri, _| Err("connection refused"))));
+    let got = chat_with("hi", json!({"background": true})).to(&rig).await;
+    assert_eq!((got.verdict(), got.header("x-tidegate-attempts")), ((502, "server_error", "false"), "5"));
+    assert!(got.body.contains("provider.test") && got.body.contains("connection refused"), "{}", got.body);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_never_comes_is_given_up_and_max_wait_never_cuts_one_that_does() {
+    let mock = Mock::playing([Script::ok().after(1000.0), Script::ok().after(25.0)]);
+    let rig = mock.behind(&format!("{NO_JITTER}[timeouts]\nreply = '30s'"));
+    let got = chat("hi").profile("interactive").to(&rig).await;
+    assert_eq!((got.status, mock.times()), (200, vec![0.0, 30.5]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_throttle_pauses_everyone_and_the_restart_is_gradual() {
+    let mock = Mock::new(|index, _| match index {
+        0 => Script::throttle("3").after(0.05),
+        1 => Script::throttle("7").after(0.06),
+        _ => Script::ok().after(5.0),
+    });
+    let replies = all(&mock.behind(""), (0..40).map(|call| chat(&call.to_string()))).await;
+    assert!(replies.iter().all(|got| got.status == 200));
+    let times = mock.times();
+    let by = |seconds: f64| times.iter().filter(|at| **at <= seconds).count();
+    assert_eq!((by(7.0), by(8.1)), (3, 42), "the longest stated wait wins: {times:?}");
+    assert!(by(7.3) < 10, "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttle_leaves_other_models_and_other_keys_alone() {
+    let mock = Mock::playing([Script::throttle("30"), Script::ok()]);
+    let rig = mock.behind("");
+    let throttled = chat("first").spawn(&rig);
+    pause(1.0).await;
+    let others =
+        [chat_with("hi", json!({"model": "other"})), chat("hi").header("authorization", "Bearer sk-another-key")];
+    assert!(all(&rig, others).await.iter().all(|got| got.status == 200 && got.took < 0.1));
+    assert!(throttled.await.unwrap().took >= 30.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttle_that_keeps_hitting_one_request_holds_back_only_it() {
+    let mock =
+        Mock::new(|_, seen| if seen.body.contains("cursed") { Script::throttle("5") } else { Script::ok().after(0.2) });
+    let rig = mock.behind("");
+    let cursed = chat("cursed").spawn(&rig);
+    pause(0.1).await;
+    let mut waits = Vec::new();
+    while !cursed.is_finished() {
+        waits.push(chat("fine").to(&rig).await.took);
+    }
+    assert_eq!(
+        waits.iter().filter(|took| **took > 1.0).count(),
+        1,
+        "only the first refusal pauses the pool: {waits:?}"
+    );
+    assert_eq!(cursed.await.unwrap().verdict(), (429, "throttled", "false"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stated_wait_past_the_deadline_is_refused_at_once_with_that_wait() {
+    let mock = Mock::playing([Script::throttle("45"), Script::ok()]);
+    let rig = mock.behind("");
+    let first = chat("hi").profile("interactive").to(&rig).await;
+    assert_eq!((first.verdict(), first.header("retry-after")), ((429, "throttled", ""), "45"));
+    pause(5.0).await;
+    let second = chat("again").header("x-stainless-timeout", "60").to(&rig).await;
+    assert_eq!((second.verdict(), second.header("retry-after")), ((429, "deadline", ""), "40"));
+    assert!(first.took + second.took < 0.1 && mock.seen().len() == 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_of_days_is_neither_slept_through_nor_cut_short() {
+    let mock = Mock::playing([Script::throttle("259200"), Script::ok()]);
+    let rig = mock.behind("");
+    assert_eq!(chat("hi").to(&rig).await.verdict(), (429, "quota_exhausted", "false"));
+    pause(259_000.0).await;
+    let parked = chat("hi").to(&rig).await;
+    assert_eq!((parked.verdict(), parked.header("retry-after")), ((429, "quota_exhausted", "false"), "200"));
+    pause(201.0).await;
+    assert_eq!((chat("hi").to(&rig).await.status, mock.seen().len()), (200, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn exhausted_credit_is_not_hammered_and_a_top_up_needs_no_restart() {
+    let mock =
+        Mock::new(|_, seen| if seen.at < 100.0 { Script::error(429, "insufficient_quota") } else { Script::ok() });
+    let rig = mock.behind("");
+    let mut failures = 0;
+    while let got = chat("hi").to(&rig).await
+        && got.status != 200
+    {
+        assert_eq!(got.json()["error"]["code"], "insufficient_quota");
+        failures += 1;
+        pause(1.0).await;
+    }
+    assert!((100..=160).contains(&failures) && mock.seen().len() <= 6, "{:?}", mock.times());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_oversized_request_worded_as_a_throttle_fails_at_once_and_pauses_nobody() {
+    let limited = Script::throttle("20")
+        .header("x-ratelimit-limit-tokens", "1000")
+        .header("x-ratelimit-remaining-tokens", "1000");
+    let mock = Mock::playing([limited, Script::ok()]);
+    let rig = mock.behind("");
+    let huge = chat(&"word ".repeat(3000));
+    assert_eq!(huge.clone().to(&rig).await.verdict(), (429, "too_large", "false"));
+    assert!(chat("small").to(&rig).await.took < 0.1);
+    assert_eq!((huge.to(&rig).await.verdict(), mock.seen().len()), ((413, "too_large", "false"), 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn stray_throttles_do_not_slow_a_provider_for_long() {
+    let mock =
+        Mock::new(|index, _| if [3, 6].contains(&index) { Script::throttle("1") } else { Script::ok().after(0.05) });
+    let rig = mock.behind("");
+    for _ in 0..8 {
+        chat("early").to(&rig).await;
+    }
+    let replies = all(&rig, (0..200).map(|_| chat("later"))).await;
+    assert!(replies.iter().all(|got| got.status == 200 && got.took < 6.0), "{:?}", mock.times());
+}

@@ -1,0 +1,142 @@
+//! Limit headers, usage and stream framing.
+
+use http::{HeaderMap, HeaderName, StatusCode};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+use tidegate_policy::{Period, Range, Reading, Resource, Time, Usage};
+use tidegate_wire::{Api, Event, Framer, Outcome, Signal, StreamWatch, read_limits, read_reply};
+
+const NOW: Time = Time(1_800_000_000.0);
+
+fn limits(headers: &[(&'static str, &str)]) -> Vec<Reading> {
+    let headers: HeaderMap =
+        headers.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect();
+    read_limits(&headers, 0.0, NOW)
+}
+
+#[test]
+fn each_vendors_limit_headers_are_read() {
+    let [openai] = limits(&[
+        ("x-ratelimit-limit-tokens", "30000"),
+        ("x-ratelimit-remaining-tokens", "1200"),
+        ("x-ratelimit-reset-tokens", "1m26.5s"),
+    ])[..] else {
+        panic!()
+    };
+    assert_eq!((openai.resource, openai.limit, openai.remaining.low), (Resource::Tokens, Some(30_000.0), 1200.0));
+    assert!((openai.reset.unwrap().low - 86.5).abs() < 0.01);
+
+    let [anthropic] = limits(&[
+        ("date", "Fri, 15 Jan 2027 01:00:00 GMT"),
+        ("anthropic-ratelimit-output-tokens-remaining", "7000"),
+        ("anthropic-ratelimit-output-tokens-reset", "2027-01-15T01:00:10Z"),
+        ("anthropic-ratelimit-unified-status", "allowed"),
+    ])[..] else {
+        panic!()
+    };
+    assert_eq!(
+        (anthropic.resource, anthropic.remaining),
+        (Resource::OutputTokens, Range { low: 6500.0, high: 7500.0 })
+    );
+    assert_eq!(anthropic.reset, Some(Range { low: 8.0, high: 11.0 }));
+
+    let named = limits(&[
+        ("x-ratelimit-remaining-req-minute", "5"),
+        ("x-ratelimit-remaining-requests-day", "9"),
+        ("x-ratelimit-tokens-query-cost", "3"),
+    ]);
+    assert_eq!(
+        named.iter().map(|reading| reading.period).collect::<Vec<_>>(),
+        [Some(Period::Minute), Some(Period::Day)]
+    );
+}
+
+#[test]
+fn unknown_and_absurd_counts_are_no_reading() {
+    for left in ["-1", "NaN", "inf", "1e300", "many", ""] {
+        assert_eq!(limits(&[("x-ratelimit-limit-tokens", "100"), ("x-ratelimit-remaining-tokens", left)]), []);
+    }
+    assert_eq!(limits(&[("x-ratelimit-limit-tokens", "0"), ("x-ratelimit-remaining-tokens", "0")]), []);
+}
+
+#[test]
+fn usage_is_whole_in_every_dialect() {
+    let all = Usage { input: 100, cache_read: 60, cache_write: 0, output: 30 };
+    for (api, body) in [
+        (
+            Api::Chat,
+            json!({"choices": [{}], "usage": {"prompt_tokens": 100, "completion_tokens": 30, "prompt_tokens_details": {"cached_tokens": 60}}}),
+        ),
+        (
+            Api::Chat,
+            json!({"choices": [{}], "usage": {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 130, "prompt_tokens_details": {"cached_tokens": 60}}}),
+        ),
+        (
+            Api::Responses,
+            json!({"output": [], "error": null, "usage": {"input_tokens": 100, "output_tokens": 30, "input_tokens_details": {"cached_tokens": 60}}}),
+        ),
+        (
+            Api::Messages,
+            json!({"content": [], "usage": {"input_tokens": 40, "cache_read_input_tokens": 60, "output_tokens": 30}}),
+        ),
+        (
+            Api::Generate,
+            json!([{"candidates": [{}]}, {"usageMetadata": {"promptTokenCount": 100, "cachedContentTokenCount": 60, "candidatesTokenCount": 10, "thoughtsTokenCount": 20}}]),
+        ),
+    ] {
+        let outcome = read_reply(api, StatusCode::OK, &HeaderMap::new(), body.to_string().as_bytes(), NOW);
+        assert_eq!(outcome, Outcome::Answer { usage: Some(all), blocked: false }, "{body}");
+    }
+}
+
+fn see(watch: &mut StreamWatch, data: serde_json::Value) -> Signal {
+    watch.see(&Event::parse(format!("data: {data}\n\n").as_bytes()))
+}
+
+#[test]
+fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
+    let mut watch = StreamWatch::new(Api::Messages);
+    see(
+        &mut watch,
+        json!({"type": "message_start", "message": {"usage": {"input_tokens": 9, "cache_read_input_tokens": 90, "output_tokens": 1}}}),
+    );
+    see(&mut watch, json!({"type": "message_delta", "usage": {"output_tokens": 5}}));
+    see(&mut watch, json!({"type": "message_delta", "usage": {"input_tokens": 10, "output_tokens": 8}}));
+    assert_eq!(watch.usage(), None);
+    see(&mut watch, json!({"type": "message_stop"}));
+    assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 90, cache_write: 0, output: 8 }));
+}
+
+#[test]
+fn a_stream_is_whole_only_when_every_choice_has_finished() {
+    let mut watch = StreamWatch::new(Api::Chat);
+    let text = "{\"error\": \"only quoted\"}";
+    assert_eq!(
+        see(&mut watch, json!({"choices": [{"index": 1, "delta": {"content": text}}], "error": null})),
+        Signal::Content
+    );
+    see(&mut watch, json!({"choices": [{"index": 0, "finish_reason": "content_filter"}]}));
+    assert!(!watch.is_complete());
+    see(&mut watch, json!({"choices": [{"index": 1, "finish_reason": "a_new_reason"}]}));
+    assert!(watch.is_complete());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn framing_keeps_every_byte_and_ignores_how_they_arrive(text in "(data: é|\r|\n|\r\n|:|x){0,40}", size in 1..9_usize) {
+        let frame = |size: usize| {
+            let (mut framer, mut events) = (Framer::default(), Vec::new());
+            for chunk in text.as_bytes().chunks(size) {
+                framer.push(chunk);
+                events.extend(std::iter::from_fn(|| framer.next_event()));
+            }
+            events.push(framer.finish());
+            events
+        };
+        prop_assert_eq!(frame(size), frame(usize::MAX));
+        prop_assert_eq!(frame(size).concat(), text.as_bytes());
+    }
+}

@@ -1,0 +1,92 @@
+import os
+import re
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BINARY = str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "tidegate")
+QUICK_RETRIES = "[profiles.standard]\nbackoff = '20ms'\njitter = 0\n"
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test inherits a key, a base URL or a proxy, or writes to the user's data directory."""
+    for name in list(os.environ):
+        if re.match(r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI)_|\w+_PROXY$", name.upper()):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
+
+
+class Server:
+    """A `tidegate` process on a free port."""
+
+    def __init__(self, arguments, log, env):
+        self.log = log
+        with log.open("w") as output:
+            command = [BINARY, *arguments, "--listen", "127.0.0.1:0"]
+            self.process = subprocess.Popen(command, stderr=output, env=os.environ | env)
+        self.url = self.wait_for(r"listening on (http://\S+)")[1]
+
+    def wait_for(self, pattern):
+        deadline = time.monotonic() + 20
+        while not (found := re.search(pattern, self.log.read_text())):
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.01)
+        return found
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def start(tmp_path):
+    servers = []
+
+    def start(*arguments, config=None, env=None):
+        if config is not None:
+            path = tmp_path / f"{len(servers)}.toml"
+            path.write_text(config)
+            arguments = (*arguments, "--config", str(path))
+        servers.append(Server(arguments, tmp_path / f"{len(servers)}.log", env or {}))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def sim(start):
+    return start("sim", "--latency", "0.02", "--reply-tokens", "8")
+
+
+@pytest.fixture
+def gateway(start, sim):
+    return start("serve", "--upstream", sim.url, config=QUICK_RETRIES)
+
+
+@pytest.fixture
+def serve_http():
+    """Serves `handle(request)` on loopback, and returns the port."""
+    servers = []
+
+    def serve_http(handle, tls=None):
+        methods = {f"do_{method}": handle for method in ("GET", "POST", "CONNECT")}
+        handler = type("Handler", (BaseHTTPRequestHandler,), methods | {"log_message": lambda *_: None})
+        server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        servers.append(server)
+        return server.server_port
+
+    yield serve_http
+    for server in servers:
+        server.shutdown()
+        server.server_close()

@@ -1,0 +1,38 @@
+import http.client
+import json
+import urllib.request
+from urllib.parse import urlsplit
+
+MESSAGES = [{"role": "user", "content": "When is high water?"}]
+
+
+def stats(sim):
+    with urllib.request.urlopen(f"{sim.url}/sim/stats", timeout=5) as reply:
+        return json.load(reply)
+
+
+def fault(name):
+    return {"x-sim-fault": name}
+
+
+def chat(server, headers=None, **fields):
+    """A plain HTTP call with no retries: its status, headers and body."""
+    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=30)
+    try:
+        body = json.dumps({"model": "sim", "messages": MESSAGES} | fields)
+        connection.request("POST", "/v1/chat/completions", body, headers or {})
+        reply = connection.getresponse()
+        return reply.status, reply.headers, reply.read().decode()
+    finally:
+        connection.close()
+
+
+def respond(request, body, status=200):
+    """Answers a request to `serve_http`."""
+    request.rfile.read(int(request.headers.get("content-length", 0)))
+    data = json.dumps(body).encode()
+    request.send_response(status)
+    request.send_header("content-type", "application/json")
+    request.send_header("content-length", str(len(data)))
+    request.end_headers()
+    request.wfile.write(data)

@@ -1,0 +1,124 @@
+"""`tidegate run`."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from conftest import BINARY
+from helpers import respond
+
+ANSWER = {"choices": [{"message": {"content": "hi"}}], "content": [], "candidates": [{}]}
+CALL_OPENAI = (
+    "import openai; c = openai.OpenAI(api_key='k'); ask = lambda: c.chat.completions.create(model='m', messages=[])\n"
+)
+
+
+def command(program, *flags):
+    return [BINARY, "run", *flags, "--", sys.executable, "-u", "-c", program]
+
+
+def run(program, *flags, env=None):
+    return subprocess.run(
+        command(program, *flags), env=os.environ | (env or {}), capture_output=True, text=True, timeout=60
+    )
+
+
+def test_the_commands_output_and_exit_code_are_its_own_and_a_summary_follows(sim):
+    done = run(CALL_OPENAI + "ask(); ask(); print('mine'); raise SystemExit(7)", "--upstream", sim.url)
+    assert (done.returncode, done.stdout) == (7, "mine\n")
+    assert "2 calls: 2 answered, 0 failed" in done.stderr
+
+
+def test_a_missing_command_is_127():
+    done = subprocess.run([BINARY, "run", "--", "no-such-command"], capture_output=True, text=True)
+    assert done.returncode == 127 and "no-such-command" in done.stderr
+
+
+def test_each_base_url_already_set_is_the_upstream_of_its_own_dialect(serve_http):
+    seen = []
+
+    def handle(request):
+        keys = [request.headers[name] for name in ("authorization", "x-api-key", "x-goog-api-key", "api-key")]
+        seen.append((request.path.split("?")[0], next(filter(None, keys)).removeprefix("Bearer ")))
+        respond(request, ANSWER)
+
+    url = f"http://127.0.0.1:{serve_http(handle)}"
+    names = {
+        "OPENAI_BASE_URL": "o",
+        "ANTHROPIC_BASE_URL": "a",
+        "GOOGLE_GEMINI_BASE_URL": "g",
+        "AZURE_OPENAI_ENDPOINT": "z",
+    }
+    program = """
+import anthropic, openai
+from google import genai
+openai.OpenAI(api_key="key-o").chat.completions.create(model="m", messages=[])
+anthropic.Anthropic(api_key="key-a").messages.create(model="m", max_tokens=1, messages=[])
+with genai.Client(api_key="key-g") as google:
+    google.models.generate_content(model="m", contents="hi")
+openai.AzureOpenAI(api_key="key-z", api_version="2024-10-21").chat.completions.create(model="d", messages=[])
+"""
+    done = run(program, env={name: f"{url}/{prefix}" for name, prefix in names.items()})
+    assert "4 answered" in done.stderr, done.stderr
+    assert seen == [
+        ("/o/chat/completions", "key-o"),
+        ("/a/v1/messages", "key-a"),
+        ("/g/v1beta/models/m:generateContent", "key-g"),
+        ("/z/openai/deployments/d/chat/completions", "key-z"),
+    ]
+
+
+def test_the_gateway_is_exempt_from_the_commands_proxy():
+    done = run(
+        "import os, json; print(json.dumps(dict(os.environ)))",
+        env={"http_proxy": "http://127.0.0.1:9", "NO_PROXY": "a.test"},
+    )
+    env = json.loads(done.stdout)
+    assert env["no_proxy"] == env["NO_PROXY"] == "a.test,127.0.0.1"
+    assert "AZURE_OPENAI_ENDPOINT" not in env and "no model calls" in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_is_passed_on_and_the_gateway_outlives_the_clean_up(sim, number):
+    program = (
+        f"import signal, sys, time\nsignal.signal({number}, lambda *_: (ask(), sys.exit(5)))\nprint(); time.sleep(30)"
+    )
+    arguments = command(CALL_OPENAI + program, "--upstream", sim.url)
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait(20) == 5 and b"1 answered" in process.stderr.read()
+
+
+def test_a_command_killed_by_a_signal_gives_the_shells_code():
+    assert run("import os; os.kill(os.getpid(), 15)").returncode == 143
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_on_a_terminal_waiting_is_shown_and_ctrl_c_arrives_once(start):
+    sim = start("sim", "--rpm", "1", "--latency", "0")
+    program = """
+import signal, sys, threading, time
+presses = []
+signal.signal(signal.SIGINT, lambda *_: presses.append(1))
+ask(); threading.Thread(target=ask, daemon=True).start()
+for _ in range(400):
+    time.sleep(0.05)
+    if presses:
+        time.sleep(0.5); sys.exit(40 + len(presses))
+"""
+    pid, terminal = pty.fork()
+    if pid == 0:
+        os.execv(BINARY, command(CALL_OPENAI + program, "--upstream", sim.url))
+    screen, deadline = b"", time.monotonic() + 20
+    while b"1 waiting for the limit of 1 requests a minute" not in screen:
+        assert time.monotonic() < deadline, screen
+        screen += os.read(terminal, 4096)
+    os.write(terminal, b"\x03")
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 41
+    os.close(terminal)

@@ -1,0 +1,105 @@
+"""`tidegate serve`, `check` and `demo` as processes."""
+
+import re
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import BINARY, ROOT
+from helpers import chat, respond, stats
+
+KEY = "sk-a-configured-secret"
+
+
+def tidegate(*arguments):
+    return subprocess.run([BINARY, *arguments], capture_output=True, text=True, timeout=60)
+
+
+def provider(url, more=""):
+    return f"[providers.main]\nkind = 'openai'\nbase_url = '{url}'\n{more}\n"
+
+
+def test_check_prints_the_settings_or_points_at_the_line(tmp_path):
+    config = tmp_path / "tidegate.toml"
+    config.write_text(provider("http://127.0.0.1:9", "[[providers.main.limits]]\ntpm = 200_000"))
+    assert "200000 tokens a minute" in tidegate("check", "--config", config).stdout
+    config.write_text(config.read_text().replace("tpm", "tmp"))
+    for command in ("check", "serve"):
+        done = tidegate(command, "--config", config)
+        assert done.returncode == 1 and f"{config}:5:1: unknown field `tmp`" in done.stderr
+
+
+def test_every_configuration_in_the_docs_is_valid(tmp_path, monkeypatch):
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    examples = [text for page in pages for text in re.findall(r"```toml\n(.*?)```", page.read_text(), re.S)]
+    assert examples
+    for text in examples:
+        for variable in re.findall(r'_env = "(\w+)"', text):
+            monkeypatch.setenv(variable, KEY)
+        (tmp_path / "example.toml").write_text(text)
+        done = tidegate("check", "--config", tmp_path / "example.toml")
+        assert done.returncode == 0, done.stderr + text
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:0", "[::]:0"])
+def test_listening_beyond_loopback_is_refused(address):
+    done = tidegate("serve", "--listen", address)
+    assert done.returncode == 1 and "not a loopback address" in done.stderr
+
+
+def test_a_day_counter_survives_being_killed(start, sim):
+    config = provider(sim.url, "[[providers.main.limits]]\nrpd = 3")
+    first = start("serve", config=config)
+    assert [chat(first)[0] for _ in range(2)] == [200, 200]
+    time.sleep(0.5)
+    first.kill()
+    second = start("serve", config=config)
+    assert [chat(second)[0] for _ in range(2)] == [200, 429]
+
+
+def test_a_key_is_in_no_log_reply_or_file(start, serve_http, tmp_path):
+    def echo(request):
+        respond(request, {"error": {"code": "insufficient_quota", "message": request.headers["authorization"]}}, 429)
+
+    config = provider(f"http://127.0.0.1:{serve_http(echo)}", "api_key_env = 'SECRET'")
+    gateway = start("serve", config=config, env={"SECRET": KEY})
+    assert "Bearer [redacted]" in chat(gateway)[2]
+    gateway.wait_for("quota_exhausted")
+    gateway.process.terminate()
+    gateway.process.wait()
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert any(path.suffix == ".db" for path in files)
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]
+
+
+def test_sigterm_lets_an_open_stream_finish(start):
+    sim = start("sim", "--latency", "1")
+    gateway = start("serve", "--upstream", sim.url)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(chat, gateway, stream=True)
+        while not stats(sim)["requests"] and not call.done():
+            time.sleep(0.01)
+        gateway.process.send_signal(signal.SIGTERM)
+        assert call.result()[2].endswith("data: [DONE]\n\n")
+    assert gateway.process.wait(10) == 0
+
+
+def test_a_client_that_is_still_sending_too_much_hears_why(start, sim):
+    gateway = start("serve", "--upstream", sim.url)
+    status, _, body = chat(gateway, padding="x" * (65 << 20))
+    assert status == 413 and "64 MB" in body
+
+
+def test_exact_counts_decide_what_can_never_fit(start, sim):
+    rare_characters = [{"role": "user", "content": "龘靐齉" * 200}]
+    for exact, status in (("false", 200), ("true", 413)):
+        config = provider(sim.url, f"exact_tokens = {exact}\n[[providers.main.limits]]\ntpm = 600")
+        assert chat(start("serve", config=config), messages=rare_characters)[0] == status
+
+
+def test_the_demo_finishes_every_task_only_with_the_gateway():
+    done = tidegate("demo")
+    plain, governed = map(int, re.search(r"Tasks finished +(\d+) of 50 +(\d+) of 50", done.stdout).groups())
+    assert done.returncode == 0 and plain < governed == 50
