@@ -17,7 +17,7 @@ use crate::serve;
 const TPM: u64 = 200_000;
 const RPM: u64 = 500;
 /// Needs about a third more than a minute's tokens, so that it is over in about 20 s.
-const FLEET: Fleet = Fleet { step_chars: 1230, ..Fleet::DEFAULT };
+const FLEET: Fleet = Fleet { step_chars: 1180, ..Fleet::DEFAULT };
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
 fn start_provider() -> anyhow::Result<(Provider, SocketAddr)> {

@@ -18,6 +18,8 @@ use crate::{Limit, Metering, Period, Resource, Source, Time};
 const FOREIGN_MEMORY: f64 = 10.0;
 /// Others are never assumed to take more than this share: only sending brings news that they have stopped.
 const MOST_FOREIGN: f64 = 0.85;
+/// A call waits for this many times its estimate. Only the estimate is taken, so it costs no throughput.
+const ESTIMATE_MARGIN: f64 = 1.1;
 const MARGIN_HALF_LIFE: f64 = 30.0;
 /// Seconds for which a reading is trusted to refuse a call as too large. Limits get raised.
 const FRESH: f64 = 60.0;
@@ -131,7 +133,8 @@ impl Mirror {
             // What a window has left at its end is lost, so holding some back would cost throughput.
             _ => 0.0,
         };
-        self.live.wait(self.charge(size) + unbilled + margin, now)
+        let charge = self.charge(size) * if self.resource == Resource::Requests { 1.0 } else { ESTIMATE_MARGIN };
+        self.live.wait(charge + unbilled + margin, now)
     }
 
     pub fn take(&mut self, size: &Size, now: Time) {
