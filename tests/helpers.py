@@ -1,14 +1,26 @@
 import http.client
 import json
+import time
 import urllib.request
 from urllib.parse import urlsplit
 
 MESSAGES = [{"role": "user", "content": "When is high water?"}]
 
 
-def stats(sim):
-    with urllib.request.urlopen(f"{sim.url}/sim/stats", timeout=5) as reply:
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def get(server, path):
+    with urllib.request.urlopen(server.url + path, timeout=5) as reply:
         return json.load(reply)
+
+
+def stats(sim):
+    return get(sim, "/sim/stats")
 
 
 def fault(name):

@@ -10,7 +10,7 @@ import time
 
 import pytest
 from conftest import BINARY
-from helpers import respond
+from helpers import respond, stats
 
 ANSWER = {"choices": [{"message": {"content": "hi"}}], "content": [], "candidates": [{}]}
 CALL_OPENAI = (
@@ -68,7 +68,7 @@ openai.AzureOpenAI(api_key="key-z", api_version="2024-10-21").chat.completions.c
     assert seen == [
         ("/o/chat/completions", "key-o"),
         ("/a/v1/messages", "key-a"),
-        ("/g/v1beta/models/m:generateContent", "key-g"),
+        ("/g/v1/models/m:generateContent", "key-g"),
         ("/z/openai/deployments/d/chat/completions", "key-z"),
     ]
 
@@ -99,8 +99,40 @@ def test_a_command_killed_by_a_signal_gives_the_shells_code():
     assert run("import os; os.kill(os.getpid(), 15)").returncode == 143
 
 
+def test_under_nohup_the_command_survives_a_hangup():
+    arguments = ["nohup", *command("import time; print(); time.sleep(1)")]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGHUP)
+        assert process.wait(20) == 0
+
+
+def test_flags_name_a_program_that_sets_no_headers(sim, tmp_path):
+    config = tmp_path / "tidegate.toml"
+    config.write_text(
+        "[[budgets]]\nscope = 'agent'\nnames = ['scout']\nperiod = 'day'\ntokens = 3\n[profiles.once]\nmax_retries = 0"
+    )
+    flags = ["--config", str(config), "--upstream", sim.url]
+    assert 'for agent "scout"' in run(CALL_OPENAI + "ask(); ask()", *flags, "--agent", "scout").stderr
+    failing = CALL_OPENAI + "c = c.with_options(default_headers={'x-sim-fault': 'error'}); ask()"
+    assert "retries 0" in run(failing, *flags, "--profile", "once").stderr
+    assert "there are: batch" in run("", "--profile", "urgent").stderr
+
+
+def test_several_runs_share_a_limit_through_their_data_directory(sim, tmp_path):
+    config = tmp_path / "tidegate.toml"
+    config.write_text("[providers.main]\nkind = 'openai'\n[[providers.main.limits]]\nrpd = 20\nconcurrency = 1")
+    arguments = command(CALL_OPENAI + "for _ in range(15): ask()", "--config", str(config), "--upstream", sim.url)
+    for process in [subprocess.Popen(arguments, stderr=subprocess.DEVNULL) for _ in range(3)]:
+        process.wait(60)
+    assert (stats(sim)["served"], stats(sim)["most_in_flight"]) == (20, 1)
+
+
+@pytest.mark.parametrize("from_keyboard", [True, False])
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_on_a_terminal_waiting_is_shown_and_ctrl_c_arrives_once(start):
+def test_on_a_terminal_waiting_is_shown_and_ctrl_c_arrives_once(start, from_keyboard):
     sim = start("sim", "--rpm", "1", "--latency", "0")
     program = """
 import signal, sys, threading, time
@@ -119,6 +151,9 @@ for _ in range(400):
     while b"1 waiting for the limit of 1 requests a minute" not in screen:
         assert time.monotonic() < deadline, screen
         screen += os.read(terminal, 4096)
-    os.write(terminal, b"\x03")
+    if from_keyboard:
+        os.write(terminal, b"\x03")
+    else:
+        os.kill(pid, signal.SIGINT)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 41
     os.close(terminal)

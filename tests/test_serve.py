@@ -92,11 +92,14 @@ def test_a_client_that_is_still_sending_too_much_hears_why(start, sim):
     assert status == 413 and "64 MB" in body
 
 
-def test_exact_counts_decide_what_can_never_fit(start, sim):
+def test_exact_counts_decide_what_can_never_fit(start, sim, tmp_path):
     rare_characters = [{"role": "user", "content": "龘靐齉" * 200}]
     for exact, status in (("false", 200), ("true", 413)):
         config = provider(sim.url, f"exact_tokens = {exact}\n[[providers.main.limits]]\ntpm = 600")
-        assert chat(start("serve", config=config), messages=rare_characters)[0] == status
+        assert (
+            chat(start("serve", "--data-dir", str(tmp_path / exact), config=config), messages=rare_characters)[0]
+            == status
+        )
 
 
 def test_the_demo_finishes_every_task_only_with_the_gateway():

@@ -28,10 +28,10 @@ fn start_provider() -> anyhow::Result<(Provider, SocketAddr)> {
     Ok((provider, address))
 }
 
-fn start_gateway(upstream: SocketAddr) -> anyhow::Result<SocketAddr> {
+async fn start_gateway(upstream: SocketAddr) -> anyhow::Result<SocketAddr> {
     let mut settings = Settings { listen: ANY_PORT.into(), ..Settings::default() };
     settings.send_all_to(&format!("http://{upstream}").parse()?);
-    let (engine, listener) = serve::open(settings, Arc::new(|_: &Event| ()))?;
+    let (engine, listener) = serve::open(settings, Arc::new(|_: &Event| ())).await?;
     let address = listener.local_addr()?;
     tokio::spawn(async move { Gateway::new(engine).serve(listener).await });
     Ok(address)
@@ -62,7 +62,7 @@ pub async fn run() -> anyhow::Result<()> {
     println!("told nothing about the limits. This takes about 20 seconds.\n");
     let (alone, alone_address) = start_provider()?;
     let (behind, behind_address) = start_provider()?;
-    let gateway = start_gateway(behind_address)?;
+    let gateway = start_gateway(behind_address).await?;
 
     let bars = MultiProgress::new();
     let bar = |name: &'static str, colour: &str| -> anyhow::Result<ProgressBar> {

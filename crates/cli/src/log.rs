@@ -25,11 +25,9 @@ pub fn write(event: &Event) {
             warn!(model = Some(target).filter(|target| !target.is_empty()), class = %class.name(), cause = message, "refused");
         }
         Event::LimitLearned { target, limit } => info!(model = %target, "learned a limit of {limit}"),
-        Event::StoreFailed { cause } => warn!(cause, "counters are not being saved; retrying"),
-        Event::Queued { .. }
-        | Event::Sent { .. }
-        | Event::Retrying { .. }
-        | Event::Finished { .. }
-        | Event::Abandoned { .. } => {}
+        Event::Alert { kind, text } => warn!(%kind, text, "alert"),
+        Event::StoreBack => info!("the store is back"),
+        Event::WebhookFailed { cause, given_up } => warn!(cause, given_up, "the webhook did not take an alert"),
+        _ => {}
     }
 }

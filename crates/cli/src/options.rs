@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use tidegate_engine::config::{BaseUrl, Settings};
 
@@ -18,9 +18,12 @@ pub struct Options {
     /// Send every dialect to this one server
     #[arg(long, value_name = "URL")]
     upstream: Option<String>,
-    /// Where day counters and learned limits are kept [default: `tidegate` in the user's data directory]
+    /// Where this machine's gateways keep and share their state [default: `tidegate` in the user's data directory]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
+    /// Share limits, budgets and idempotency records with other machines through Redis or Valkey
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, String> {
@@ -50,9 +53,13 @@ impl Options {
         if let Some(upstream) = &self.upstream {
             settings.send_all_to(&upstream.parse::<BaseUrl>().context("--upstream")?);
         }
+        if let Some(url) = &self.redis {
+            settings.redis = Some(url.parse().map_err(|error| anyhow!("--redis: {error}"))?);
+        }
         let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
         let data_dir = self.data_dir.clone().or(settings.data_dir.take()).or_else(default_dir);
-        settings.data_dir = Some(data_dir.context("this user has no home directory; pass --data-dir")?);
+        ensure!(data_dir.is_some() || settings.redis.is_some(), "this user has no home directory; pass --data-dir");
+        settings.data_dir = data_dir;
         Ok(settings)
     }
 

@@ -17,11 +17,16 @@ use crate::options::Options;
 /// How long calls get to finish after a signal. Orchestrators commonly kill at 30 s.
 const DRAIN: Duration = Duration::from_secs(25);
 
-pub fn open(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
+pub async fn open(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
     let address = settings.listen;
-    let engine = Engine::new(settings, Surroundings::real(observer))
-        .context("cannot use the data directory (see --data-dir)")?;
-    Ok((Arc::new(engine), bind(address).with_context(|| format!("cannot listen on {address}"))?))
+    let engine = Engine::start(settings, Surroundings::real(observer)).await.context("cannot use the store")?;
+    match bind(address) {
+        Ok(listener) => Ok((engine, listener)),
+        Err(error) => {
+            engine.close().await;
+            Err(error).with_context(|| format!("cannot listen on {address}"))
+        }
+    }
 }
 
 /// Each call holds two sockets, and the usual default of 1,024 is one modest fleet.
@@ -37,7 +42,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
     let mut stop = async || tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () };
     let _log = log::start();
     allow_many_connections();
-    let (engine, listener) = open(settings, Arc::new(log::write))?;
+    let (engine, listener) = open(settings, Arc::new(log::write)).await?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     let gateway = Gateway::new(engine.clone());
     tokio::select! {
@@ -48,6 +53,6 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
         _ = tokio::time::timeout(DRAIN, gateway.drain()) => {}
         () = stop() => {}
     }
-    engine.close();
+    engine.close().await;
     Ok(())
 }

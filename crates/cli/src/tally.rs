@@ -7,7 +7,7 @@ use indicatif::HumanCount;
 use tidegate_engine::Event;
 use tidegate_policy::{Class, Limit, Period, Resource};
 
-const MOST_LIMITS: usize = 20;
+const MOST_LINES: usize = 20;
 
 #[derive(Default)]
 pub struct Tally {
@@ -23,7 +23,14 @@ pub struct Tally {
     without_usage: u64,
     longest_wait: f64,
     limits: BTreeMap<(String, Resource, Period), Limit>,
-    store_failure: Option<String>,
+    cost: f64,
+    unpriced: u64,
+    replayed: u64,
+    alerts: Vec<String>,
+}
+
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 impl Tally {
@@ -41,9 +48,11 @@ impl Tally {
                     *self.failed.entry(class).or_default() += 1;
                 }
             }
-            Event::Finished { failure, usage, waited, .. } => {
+            Event::Finished { failure, usage, cost, waited, .. } => {
                 *failure.map_or(&mut self.answered, |class| self.failed.entry(class).or_default()) += 1;
                 self.without_usage += u64::from(failure.is_none() && usage.is_none());
+                self.unpriced += u64::from(usage.is_some() && cost.is_none());
+                self.cost += cost.unwrap_or(0.0);
                 let usage = usage.unwrap_or_default();
                 (self.input, self.output) =
                     (self.input.saturating_add(usage.input), self.output.saturating_add(usage.output));
@@ -52,12 +61,13 @@ impl Tally {
             Event::Abandoned { .. } => self.abandoned += 1,
             Event::LimitLearned { target, limit } => {
                 let key = (target.to_owned(), limit.resource, limit.period);
-                if self.limits.len() < MOST_LIMITS || self.limits.contains_key(&key) {
+                if self.limits.len() < MOST_LINES || self.limits.contains_key(&key) {
                     self.limits.insert(key, limit);
                 }
             }
-            Event::StoreFailed { cause } => self.store_failure = Some(cause.to_owned()),
-            Event::Queued { .. } | Event::Retrying { .. } => {}
+            Event::Replayed => self.replayed += 1,
+            Event::Alert { text, .. } if self.alerts.len() < MOST_LINES => self.alerts.push(printable(text)),
+            _ => {}
         }
     }
 }
@@ -65,7 +75,7 @@ impl Tally {
 impl Display for Tally {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         let failed: u64 = self.failed.values().sum();
-        let calls = self.answered + failed + self.abandoned;
+        let calls = self.answered + failed + self.abandoned + self.replayed;
         if calls == 0 {
             return writeln!(
                 f,
@@ -74,8 +84,10 @@ impl Display for Tally {
         }
         let plural = if calls == 1 { "" } else { "s" };
         write!(f, "tidegate: {calls} call{plural}: {} answered, {failed} failed", self.answered)?;
-        if self.abandoned > 0 {
-            write!(f, ", {} abandoned", self.abandoned)?;
+        for (count, how) in
+            [(self.replayed, "replayed"), (self.abandoned, "abandoned")].into_iter().filter(|(count, _)| *count > 0)
+        {
+            write!(f, ", {count} {how}")?;
         }
         writeln!(
             f,
@@ -86,15 +98,24 @@ impl Display for Tally {
         if self.without_usage > 0 {
             write!(f, " (not counting {} that reported no usage)", self.without_usage)?;
         }
-        writeln!(f)?;
+        match (self.cost > 0.0, self.unpriced) {
+            (false, 0) => writeln!(f),
+            (false, _) => writeln!(f, "; price unknown"),
+            (true, 0) => writeln!(f, "; ${:.4}", self.cost),
+            (true, unpriced) => writeln!(f, "; ${:.4}, and {unpriced} calls at an unknown price", self.cost),
+        }?;
         for ((target, ..), limit) in &self.limits {
             writeln!(f, "  {target}: {limit}")?;
         }
         for (class, count) in &self.failed {
             let cause = self.causes.get(class).filter(|cause| !cause.is_empty());
-            let printable = |cause: &String| format!(": {}", cause.replace(char::is_control, " "));
-            writeln!(f, "  {count} {}{}", class.name(), cause.map(printable).unwrap_or_default())?;
+            writeln!(
+                f,
+                "  {count} {}{}",
+                class.name(),
+                cause.map(|cause| format!(": {}", printable(cause))).unwrap_or_default()
+            )?;
         }
-        self.store_failure.iter().try_for_each(|cause| writeln!(f, "  counters could not be saved: {cause}"))
+        self.alerts.iter().try_for_each(|text| writeln!(f, "  alert: {text}"))
     }
 }

@@ -1,9 +1,13 @@
-//! The time that decisions are made by.
+//! This process's own time, which its timeouts go by.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tidegate_policy::Time;
 use tokio::time::Instant;
+
+pub(crate) fn wall_time() -> Time {
+    Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64())
+}
 
 /// Wall time at the start, advanced by the runtime's monotonic clock. It never jumps, and tests can pause it.
 #[derive(Clone, Copy, Debug)]
@@ -15,10 +19,6 @@ pub struct Clock {
 impl Clock {
     pub fn starting_at(start: Time) -> Clock {
         Clock { start, started: Instant::now() }
-    }
-
-    pub fn system() -> Clock {
-        Clock::starting_at(Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()))
     }
 
     pub fn now(&self) -> Time {

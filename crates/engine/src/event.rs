@@ -1,7 +1,7 @@
-//! One typed event for each decision. Logs and summaries only listen.
+//! One typed event for each decision. Logs, summaries and alerts only listen.
 
 use http::StatusCode;
-use tidegate_policy::{Class, Limit, Usage};
+use tidegate_policy::{Amount, Budget, Class, Limit, Usage};
 
 /// `target` is `provider/model`. No event holds a key or a prompt.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,23 +31,60 @@ pub enum Event<'a> {
         class: Class,
         message: &'a str,
     },
-    /// The caller has its answer or its error. `failure` is missing for an answer.
+    /// The caller has its answer or its error. `failure` is missing for an answer. `cost` is in US dollars.
     Finished {
         target: &'a str,
         failure: Option<Class>,
         usage: Option<Usage>,
+        cost: Option<f64>,
         waited: f64,
     },
     /// The caller left first.
     Abandoned {
         target: &'a str,
     },
+    /// A repeat under an idempotency key got the first result.
+    Replayed,
     LimitLearned {
         target: &'a str,
         limit: Limit,
     },
-    StoreFailed {
+    /// This and the next two are told at every settlement for as long as they hold.
+    QuotaLow {
+        target: &'a str,
+        limit: Limit,
+        left: f64,
+    },
+    BudgetLow {
+        budget: &'a Budget,
+        spent: Amount,
+    },
+    /// Calls have been waiting for a minute limit for `seconds` on end.
+    Saturated {
+        target: &'a str,
+        seconds: f64,
+    },
+    BudgetSpent {
+        budget: &'a Budget,
+    },
+    StoreDown {
         cause: &'a str,
+    },
+    StoreBack,
+    /// The store has come back without its data.
+    StoreEmptied {
+        epoch: u64,
+    },
+    /// Part of another replica's journal never arrived.
+    EntriesMissed,
+    /// Something that a person should know. It is told once in the whole fleet.
+    Alert {
+        kind: &'a str,
+        text: &'a str,
+    },
+    WebhookFailed {
+        cause: &'a str,
+        given_up: bool,
     },
 }
 

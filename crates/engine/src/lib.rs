@@ -3,44 +3,78 @@
 //! The engine knows no server and no global runtime. A door hands it a request, and gets back a reply that is
 //! fit to pass on. Everything that it decides is told to an [`Observer`].
 
+mod alerts;
 mod call;
 mod clock;
 pub mod config;
 mod event;
+mod fleet;
 mod payload;
-mod pools;
+mod records;
 mod reply;
 mod route;
+mod spending;
 mod upstream;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use tidegate_store::{Store, StoreError};
-
+use alerts::{Alerts, Courier, Herald};
+pub use call::{Forecast, Question};
+use call::{Quirks, Underway};
 pub use clock::Clock;
 use config::Settings;
 pub use event::{Event, Observer};
+pub use fleet::{Activity, Health};
+use fleet::{Fleet, Link};
+use parking_lot::Mutex;
 pub use payload::Payload;
-pub use pools::Activity;
-use pools::Pools;
+use records::Records;
 pub use reply::{Refusal, Reply};
+pub use spending::Standing;
+use tidegate_policy::Replica;
+use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 use upstream::Origin;
 pub use upstream::{BoxError, Dial, Dialing, Io, Network};
+
+/// How long closing waits for the store and the webhook.
+const CLOSING: Duration = Duration::from_secs(3);
 
 /// What an engine takes from the world outside it.
 pub struct Surroundings {
     pub dial: Arc<dyn Dial>,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
-    /// Seeds the jitter.
+    /// The machine's time of day.
+    pub wall: WallClock,
+    /// Takes the place of the store that the settings name.
+    pub store: Option<Arc<dyn Store>>,
+    /// Seeds the jitter and the replica's id, so no two replicas may have the same.
     pub seed: u64,
 }
 
 impl Surroundings {
     /// The real network, time and randomness.
     pub fn real(observer: Arc<dyn Observer>) -> Surroundings {
-        Surroundings { dial: Arc::new(Network::from_env()), observer, clock: Clock::system(), seed: fastrand::u64(..) }
+        let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(clock::wall_time));
+        Surroundings { dial, observer, clock: Clock::starting_at(wall()), wall, store: None, seed: fastrand::u64(..) }
+    }
+}
+
+/// The engine's own tasks, and what tells each to finish. Dropping them stops them where they are.
+#[derive(Default)]
+struct Tasks {
+    running: JoinSet<()>,
+    closers: Vec<oneshot::Sender<()>>,
+}
+
+impl Tasks {
+    fn spawn<F: Future<Output = ()> + Send + 'static>(&mut self, task: impl FnOnce(oneshot::Receiver<()>) -> F) {
+        let (closer, closing) = oneshot::channel();
+        self.closers.push(closer);
+        self.running.spawn(task(closing));
     }
 }
 
@@ -48,39 +82,77 @@ pub struct Engine {
     settings: Settings,
     /// Where each of the settings' providers is reached, in their order.
     origins: Vec<Arc<Origin>>,
-    pools: Pools,
+    fleet: Arc<Fleet>,
+    records: Arc<Records>,
+    underway: Underway,
+    quirks: Quirks,
     observer: Arc<dyn Observer>,
     clock: Clock,
     random: Mutex<fastrand::Rng>,
+    tasks: Mutex<Tasks>,
 }
 
 impl Engine {
-    /// Without a data directory in `settings`, nothing outlives the engine.
-    pub fn new(settings: Settings, surroundings: Surroundings) -> Result<Engine, StoreError> {
-        let Surroundings { dial, observer, clock, seed } = surroundings;
-        let store = settings.data_dir.as_deref().map(Store::open).transpose()?;
+    /// Joins the fleet whose store the settings name. With neither Redis nor a data directory, the engine is on its
+    /// own, and nothing outlives it. Its tasks run on the current runtime.
+    pub async fn start(settings: Settings, surroundings: Surroundings) -> Result<Arc<Engine>, StoreError> {
+        let Surroundings { dial, observer: listener, clock, wall, store, seed } = surroundings;
+        let store = match (store, &settings.redis, &settings.data_dir) {
+            (Some(store), ..) => Some(store),
+            (None, Some(address), _) => Some(Arc::new(Redis::new(address.clone())) as Arc<dyn Store>),
+            (None, None, Some(dir)) => Some(Arc::new(Sqlite::open(Some(dir), wall.clone())?) as Arc<dyn Store>),
+            (None, None, None) => None,
+        };
+        let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), Tasks::default());
+        let (observer, raised) = Alerts::new(listener.clone(), settings.saturated_after, clock);
+        let fleet = Fleet::new(Replica(random.u32(..)), settings.max_queue_bytes, clock, observer.clone());
+        if let Some(store) = &store {
+            let link = Link::join(fleet.clone(), store.clone()).await?;
+            tasks.spawn(|closing| link.run(closing));
+        }
+        let records = Records::new(store, wall, fleet.clone());
+        let courier = settings.webhook.clone().map(|webhook| Courier::new(webhook, dial.clone()));
+        let herald = Herald { records: records.clone(), fleet: fleet.clone(), observer: listener, courier };
+        tasks.spawn(|closing| herald.run(raised, closing));
         let origin = |provider: &config::Provider| Origin::new(&provider.base, dial.clone(), settings.timeouts.connect);
-        Ok(Engine {
+        Ok(Arc::new(Engine {
             origins: settings.providers.iter().map(origin).collect(),
-            pools: Pools::new(store, settings.max_queue_bytes, clock, observer.clone())?,
-            random: Mutex::new(fastrand::Rng::with_seed(seed)),
             settings,
+            fleet,
+            records,
+            underway: Underway::default(),
+            quirks: Quirks::default(),
             observer,
             clock,
-        })
+            random: Mutex::new(random),
+            tasks: Mutex::new(tasks),
+        }))
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// What is waiting and running right now.
+    /// What is waiting and running here right now.
     pub fn activity(&self) -> Activity {
-        self.pools.activity()
+        self.fleet.activity()
     }
 
-    /// Writes out what has not been saved yet, and stops saving. Blocks.
-    pub fn close(&self) {
-        self.pools.close();
+    pub fn health(&self) -> Health {
+        self.fleet.health()
+    }
+
+    /// Ends when no call is running on behalf of a caller that has left.
+    pub async fn keyed_calls_done(&self) {
+        while !self.underway.is_empty() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Leaves the fleet, after writing out what the store and the webhook have not had yet.
+    pub async fn close(&self) {
+        let Tasks { running, closers } = std::mem::take(&mut *self.tasks.lock());
+        drop(closers);
+        let _ = tokio::time::timeout(CLOSING, running.join_all()).await;
     }
 }

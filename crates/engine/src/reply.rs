@@ -12,6 +12,8 @@ pub type Reply = Response<Payload>;
 pub(crate) const ATTEMPTS: HeaderName = HeaderName::from_static("x-tidegate-attempts");
 pub(crate) const QUEUED_MS: HeaderName = HeaderName::from_static("x-tidegate-queued-ms");
 pub(crate) const SERVED_BY: HeaderName = HeaderName::from_static("x-tidegate-served-by");
+pub(crate) const COST: HeaderName = HeaderName::from_static("x-tidegate-cost-usd");
+pub(crate) const REPLAYED: HeaderName = HeaderName::from_static("x-tidegate-replayed");
 pub(crate) const ERROR: HeaderName = HeaderName::from_static("x-tidegate-error");
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
@@ -61,7 +63,11 @@ impl Refusal {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(ATTEMPTS, 0.into());
         headers.insert(QUEUED_MS, 0.into());
-        mark_error(headers, self.class, self.retry_after.is_none() || self.class == Class::QuotaExhausted);
+        mark_error(
+            headers,
+            self.class,
+            self.retry_after.is_none() || matches!(self.class, Class::QuotaExhausted | Class::Budget),
+        );
         if let Some(seconds) = self.retry_after {
             set_retry_after(headers, seconds);
         }

@@ -8,10 +8,10 @@ use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
-use tidegate_policy::{Account, Class};
+use tidegate_policy::{Account, Class, PoolId, PoolSpec};
 use tidegate_wire::{Dialect, Endpoint};
 
-use crate::config::{Kind, Provider};
+use crate::config::{Kind, LimitGroup, Provider};
 use crate::upstream::Origin;
 use crate::{Engine, Payload, Refusal};
 
@@ -40,6 +40,8 @@ pub(crate) struct Target<'a> {
     /// `provider/model`, safe to put in a header or a log.
     pub label: Arc<str>,
     pub account: Account,
+    pub pool: PoolId,
+    group: Option<&'a LimitGroup>,
     pub secrets: Secrets,
     method: Method,
     uri: Uri,
@@ -51,12 +53,18 @@ pub(crate) struct Target<'a> {
 pub(crate) struct Secrets(Vec<Bytes>);
 
 impl Secrets {
-    fn of(headers: &HeaderMap, uri: &Uri) -> Secrets {
+    pub fn of(headers: &HeaderMap, uri: &Uri) -> Secrets {
         let in_headers = CREDENTIALS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
         let in_query =
             uri.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.strip_prefix("key="));
         let without_scheme = |value: &[u8]| value.rsplit(|byte| *byte == b' ').next().map(Bytes::copy_from_slice);
         Secrets(in_headers.chain(in_query.map(str::as_bytes)).filter_map(without_scheme).collect())
+    }
+
+    /// Stands for whoever holds these keys. A client may send one key in two headers.
+    pub fn hash(&self) -> u64 {
+        let distinct = self.0.iter().enumerate().filter(|(index, secret)| !self.0[..*index].contains(secret));
+        short_hash(distinct.map(|(_, secret)| &secret[..]))
     }
 
     pub fn redact<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
@@ -130,12 +138,16 @@ fn label(provider: &str, model: &str) -> Arc<str> {
 }
 
 impl Engine {
+    pub(crate) fn named_provider(&self, name: &str) -> Option<(usize, &Provider)> {
+        self.settings.providers.iter().enumerate().find(|(_, provider)| provider.configured && provider.name == name)
+    }
+
     /// The provider for `model`, and the model's name there.
     fn choose<'m>(&self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
         let dialect = endpoint.dialect;
         if let Some((name, rest)) = model.split_once('/')
-            && let Some(index) = providers.iter().position(|provider| provider.configured && provider.name == name)
+            && let Some((index, _)) = self.named_provider(name)
         {
             let speaks = providers[index].kind.dialect();
             if speaks != dialect {
@@ -167,6 +179,7 @@ impl Engine {
         endpoint: &Endpoint,
         head: Parts,
         body_model: Option<&str>,
+        tenant: u64,
     ) -> Result<Target<'_>, Refusal> {
         let Parts { method, uri, mut headers, .. } = head;
         let mut path = Cow::Borrowed(uri.path());
@@ -208,22 +221,40 @@ impl Engine {
         let secrets = Secrets::of(&headers, &upstream_uri);
         let foreign =
             secrets.0.iter().filter_map(|secret| Kind::issuer_of(secret)).find(|issuer| *issuer != provider.kind);
-        if let Some(issuer) = foreign.filter(|_| provider.base.is_default() && provider.kind != Kind::Ollama) {
+        if let Some(issuer) = foreign.filter(|_| {
+            (provider.base.is_default() && provider.kind != Kind::Ollama)
+                || (provider.configured && provider.kind == Kind::Azure)
+        }) {
             let (issuer, base) = (issuer.name(), &provider.base);
             let message = format!("this key looks like one from `{issuer}`, so it was not sent to {base}");
             return Err(Refusal::new(Class::Auth, message));
         }
-        // On Azure the quota belongs to the deployment, and Entra tokens change by the hour.
+        let key = if provider.key.is_some() { secrets.hash() } else { tenant };
         let selectors = QUOTA_SELECTORS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
-        let credential =
-            secrets.0.iter().map(|secret| &secret[..]).chain(selectors).filter(|_| provider.kind != Kind::Azure);
+        let credential = match provider.kind {
+            // The quota belongs to the deployment, and Entra tokens change by the hour.
+            Kind::Azure => 0,
+            _ => selectors.fold(key, |hash, selector| short_hash([&hash.to_le_bytes()[..], selector])),
+        };
+        let account = Account { credential, model: short_hash([model.as_bytes()]) };
+        let group = provider.limits.iter().find(|group| group.covers(model));
+        let place = [provider.base.authority().as_bytes(), provider.base.path().as_bytes()];
+        // Unrelated configurations can share a data directory, and may well both call their provider `main`.
+        let whose = match group {
+            Some(group) => {
+                [group.name_hash, if provider.key.is_some() && provider.kind != Kind::Azure { key } else { 0 }]
+            }
+            None => [account.credential, account.model],
+        };
         Ok(Target {
+            pool: PoolId(short_hash(place.into_iter().chain([whose.map(u64::to_le_bytes).as_flattened()]))),
+            group,
             provider_index,
             provider,
             origin: &self.origins[provider_index],
             renamed: endpoint.model.is_none() && model != asked,
             label: label(&provider.name, model),
-            account: Account { credential: short_hash(credential), model: short_hash([model.as_bytes()]) },
+            account,
             model: model.to_owned(),
             secrets,
             method,
@@ -234,6 +265,13 @@ impl Engine {
 }
 
 impl Target<'_> {
+    pub fn pool_spec(&self) -> PoolSpec {
+        PoolSpec {
+            ceiling: self.group.map(|group| group.ceiling.clone()).unwrap_or_default(),
+            preset: self.provider.metering,
+        }
+    }
+
     pub fn request(&self, body: Payload) -> Request<Payload> {
         let mut request = Request::new(body);
         *request.method_mut() = self.method.clone();

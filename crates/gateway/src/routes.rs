@@ -1,7 +1,8 @@
 //! Which request goes to which part of the engine.
 
-use bytes::Bytes;
-use http::{Request, Response, StatusCode};
+use std::sync::Arc;
+
+use http::{Request, StatusCode};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -9,9 +10,9 @@ use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
 use tidegate_wire::{Dialect, Endpoint, Operation};
 
-use crate::{access, body};
+use crate::{access, admin, body};
 
-pub(crate) async fn handle(engine: &Engine, request: Request<Incoming>) -> Reply {
+pub(crate) async fn handle(engine: &Arc<Engine>, request: Request<Incoming>) -> Reply {
     let endpoint = Endpoint::of(request.method(), request.uri(), request.headers());
     let dialect =
         endpoint.as_ref().map_or_else(|| Dialect::of_caller(request.uri(), request.headers()), |found| found.dialect);
@@ -19,10 +20,15 @@ pub(crate) async fn handle(engine: &Engine, request: Request<Incoming>) -> Reply
         (Ok(()), Some(endpoint)) => {
             return proxy(engine, &endpoint, request).await.unwrap_or_else(|refusal| engine.refuse(&refusal, dialect));
         }
-        (Ok(()), None) if matches!(request.uri().path(), "/healthz" | "/readyz") => {
-            return Response::new(Payload::Whole(Bytes::from_static(b"ok\n")));
-        }
-        (Ok(()), None) => unknown_route(&request),
+        (Ok(()), None) => match admin::Route::of(request.method(), request.uri().path()) {
+            Some(route) => {
+                let request = Box::pin(body::read(request, admin::LARGEST_BODY)).await;
+                return request
+                    .and_then(|request| admin::handle(engine, route, request))
+                    .unwrap_or_else(|refusal| refusal.reply(dialect));
+            }
+            None => unknown_route(&request),
+        },
         (Err(refusal), _) => refusal,
     };
     body::discard(request.into_body());
@@ -35,7 +41,7 @@ fn unknown_route(request: &Request<Incoming>) -> Refusal {
     Refusal::new(Class::NotFound, format!("unknown route {} {path}; {hint}", request.method()))
 }
 
-async fn proxy(engine: &Engine, endpoint: &Endpoint, request: Request<Incoming>) -> Result<Reply, Refusal> {
+async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incoming>) -> Result<Reply, Refusal> {
     let cap = engine.settings().max_body_bytes;
     Ok(match endpoint.operation {
         Operation::Governed(api) => engine.call(endpoint, api, body::read(request, cap).await?).await,

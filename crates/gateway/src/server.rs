@@ -81,5 +81,6 @@ impl Gateway {
     pub async fn drain(&self) {
         self.draining.send_replace(true);
         self.draining.closed().await;
+        self.engine.keyed_calls_done().await;
     }
 }

@@ -5,9 +5,10 @@ use std::array;
 use serde::{Deserialize, Serialize};
 
 use crate::demand::Size;
-use crate::{Demand, InputMix, Usage};
+use crate::{Demand, Estimate, InputMix, Usage};
 
-const KINDS: usize = InputMix::KINDS;
+/// The kinds of input, and two preambles that providers add: to every call, and to one that offers tools.
+const KINDS: usize = InputMix::KINDS + 2;
 /// Output expected of a call before any reply has been seen.
 const FIRST_OUTPUT: f64 = 512.0;
 /// How far an estimate may be too high. A call is called too large only if it still is at this share.
@@ -54,7 +55,8 @@ pub(crate) struct Calibration {
 impl Default for Calibration {
     fn default() -> Calibration {
         // The three kinds of text tend to be off together. Framing and media can be off by far more, on their own.
-        let own = [0.05, 0.3, 0.3, 9.0, 25.0];
+        // A preamble is counted as one token, and can be hundreds.
+        let own = [0.05, 0.3, 0.3, 9.0, 25.0, 60.0 * 60.0, 600.0 * 600.0];
         let covariance = array::from_fn(|row| {
             array::from_fn(|col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { own[row] } else { 0.0 })
         });
@@ -63,13 +65,18 @@ impl Default for Calibration {
     }
 }
 
+fn parts(demand: &Demand) -> [f64; KINDS] {
+    let [words, symbols, non_ascii, framing, media] = demand.input.parts();
+    [words, symbols, non_ascii, framing, media, 1.0, f64::from(demand.offers_tools)]
+}
+
 fn dot(a: &[f64; KINDS], b: &[f64; KINDS]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
 impl Calibration {
     fn visible_input(&self, demand: &Demand) -> f64 {
-        dot(&self.weights, &demand.input.parts()).max(demand.input.total() * 0.05)
+        dot(&self.weights, &parts(demand)).max(demand.input.total() * 0.05)
     }
 
     fn size(&self, demand: &Demand, caution: f64) -> Size {
@@ -90,11 +97,21 @@ impl Calibration {
         self.size(demand, 1.0)
     }
 
-    /// The least that the call could turn out to be. Media is too roughly priced to refuse a call for.
+    /// The least that the call could turn out to be. A refused call teaches nothing, so a fit that is too
+    /// high must not refuse it, and neither must media, which is only roughly priced.
     pub fn least(&self, demand: &Demand) -> Size {
         let text = Demand { input: InputMix { media: 0.0, ..demand.input }, ..*demand };
-        let input = self.visible_input(&text) * SURELY_AT_LEAST;
+        let input = dot(&self.weights.map(|weight| weight.min(1.0)), &parts(&text)) * SURELY_AT_LEAST;
         Size::new(&text, input, if demand.cacheable { 0.0 } else { input }, 0.0)
+    }
+
+    pub fn estimate(&self, demand: &Demand) -> Estimate {
+        let Size { input, output, .. } = self.cautious(demand);
+        // Until usage has been seen, the tokenizer could be any.
+        let room = if self.miss.samples == 0 { 3.0 } else { 1.25 };
+        let most = self.size(demand, 3.0).input * room;
+        let likely = Usage { input: input.ceil() as u64, output: output.ceil() as u64, ..Usage::default() };
+        Estimate { likely, most_input: most.ceil() as u64 }
     }
 
     pub fn learn(&mut self, demand: &Demand, usage: &Usage) {
@@ -111,9 +128,9 @@ impl Calibration {
         if demand.hidden_input {
             self.hidden.add((real - self.visible_input(demand)).max(0.0));
         } else {
-            // A short call says little: a few tokens of fixed overhead swing its ratio.
+            // A short call says little: a few tokens swing its ratio.
             let noise = RATIO_NOISE + (10.0 / estimate).powi(2);
-            self.fit(demand.input.parts().map(|part| part / estimate), (real / estimate).min(100.0), noise);
+            self.fit(parts(demand).map(|part| part / estimate), real / estimate, noise);
         }
     }
 
@@ -123,7 +140,8 @@ impl Calibration {
         let error = ratio - dot(&self.weights, &shares);
         for (kind, row) in self.covariance.iter_mut().enumerate() {
             let gain = spread[kind] / variance;
-            self.weights[kind] = (self.weights[kind] + gain * error).clamp(0.0, 100.0);
+            self.weights[kind] =
+                (self.weights[kind] + gain * error).clamp(0.0, if kind < InputMix::KINDS { 100.0 } else { 1e5 });
             for (cell, spread) in row.iter_mut().zip(spread) {
                 *cell -= gain * spread;
             }
@@ -150,7 +168,7 @@ mod tests {
     fn one_reply_corrects_a_dense_tokenizer() {
         let mut calibration = Calibration::default();
         calibration.learn(&demand(1000.0, 0.0), &usage(2000));
-        assert!((calibration.likely(&demand(3000.0, 0.0)).input - 6000.0).abs() < 100.0);
+        assert!((calibration.likely(&demand(3000.0, 0.0)).input - 6000.0).abs() < 150.0);
     }
 
     #[test]
@@ -169,6 +187,15 @@ mod tests {
         let chained = Demand { hidden_input: true, ..demand(100.0, 0.0) };
         calibration.learn(&chained, &usage(50_000));
         assert_eq!(calibration.likely(&chained).input, 50_000.0);
-        assert_eq!(calibration.likely(&demand(100.0, 0.0)).input, 104.0);
+        assert_eq!(calibration.likely(&demand(100.0, 0.0)).input, 105.0);
+    }
+
+    #[test]
+    fn a_preamble_for_tools_is_not_taken_for_dense_text() {
+        let mut calibration = Calibration::default();
+        calibration.learn(&Demand { offers_tools: true, ..demand(30.0, 0.0) }, &usage(1330));
+        assert!(calibration.likely(&demand(12_000.0, 0.0)).input < 13_000.0);
+        calibration.learn(&demand(100.0, 0.0), &usage(9000));
+        assert!(calibration.least(&demand(12_000.0, 0.0)).input < 12_000.0);
     }
 }

@@ -37,6 +37,7 @@ pub struct Demand {
     pub cacheable: bool,
     /// The call refers to input that the provider holds or will fetch.
     pub hidden_input: bool,
+    pub offers_tools: bool,
     pub streamed: bool,
 }
 
@@ -50,9 +51,18 @@ pub struct Usage {
     pub output: u64,
 }
 
+/// A call's usage as far as it can be foreseen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Estimate {
+    pub likely: Usage,
+    pub most_input: u64,
+}
+
 /// A call's size in every term that a provider might meter it by: predicted at first, exact once usage is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Size {
+    /// One, unless the call was never sent.
+    pub requests: f64,
     pub input: f64,
     pub uncached: f64,
     /// Input at four characters a token.
@@ -65,7 +75,7 @@ pub(crate) struct Size {
 impl Size {
     pub fn new(demand: &Demand, input: f64, uncached: f64, output: f64) -> Size {
         let by_characters = demand.characters / 4.0 + demand.input.framing + demand.input.media;
-        Size { input, uncached, by_characters, output, cap: demand.output_cap.unwrap_or(output) }
+        Size { requests: 1.0, input, uncached, by_characters, output, cap: demand.output_cap.unwrap_or(output) }
     }
 
     pub fn used(demand: &Demand, usage: &Usage) -> Size {

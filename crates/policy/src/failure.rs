@@ -22,6 +22,7 @@ pub enum Class {
     ContentFilter,
     /// The call would have waited longer than it may.
     Deadline,
+    Budget,
 }
 
 impl Class {
@@ -43,6 +44,7 @@ impl Class {
             Class::InvalidRequest => "invalid_request",
             Class::ContentFilter => "content_filter",
             Class::Deadline => "deadline",
+            Class::Budget => "budget",
         }
     }
 }

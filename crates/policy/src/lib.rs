@@ -3,6 +3,7 @@
 //! Nothing here does I/O, reads a clock or draws a random number. Time and randomness are arguments, so every
 //! door shares one behaviour and tests run on a virtual clock.
 
+mod books;
 mod calibration;
 mod demand;
 mod failure;
@@ -10,20 +11,28 @@ mod learn;
 mod limit;
 mod meter;
 mod metering;
+mod peers;
+mod places;
 mod pool;
+mod price;
 mod profile;
 mod retry;
+mod spend;
 mod time;
 
-pub use demand::{Demand, InputMix, Usage};
+pub use books::{Books, Entry, News, PoolId, Snapshot};
+pub use demand::{Demand, Estimate, InputMix, Usage};
 pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
 pub use learn::{Range, Reading};
 pub use limit::{Limit, Period, Refill, Resource, Source};
 pub use metering::{InputBasis, Metering, TokenRule};
+pub use peers::{Heard, Peers};
 pub use pool::{
-    Account, Answer, Blocker, CallId, Ceiling, Comeback, Decision, Denial, Dispatch, Ending, Memory, Order, Pool,
-    Request, Throttle, Verdict,
+    Account, Answer, Blocker, CallId, Ceiling, Change, Comeback, Decision, Denial, Dispatch, Ending, Memory, Need,
+    Order, Pool, PoolSpec, Replica, Request, Throttle, Verdict,
 };
+pub use price::{Amount, LongContext, Price};
 pub use profile::{Allowance, Priority, Profile};
 pub use retry::{InvalidSetting, RetryPolicy};
+pub use spend::{Budget, BudgetPeriod, Claim, Promise, Scope, Shortfall, Spend, Spender, Tally};
 pub use time::{Midnight, Time};

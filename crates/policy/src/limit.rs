@@ -72,6 +72,12 @@ pub struct Limit {
     pub source: Source,
 }
 
+impl Limit {
+    pub fn is_configured(&self) -> bool {
+        self.source == Source::Configuration
+    }
+}
+
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let period = match self.period {

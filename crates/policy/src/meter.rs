@@ -40,6 +40,22 @@ impl Meter {
         }
     }
 
+    /// One of `ways` equal parts of this meter.
+    pub fn part(&self, ways: f64, now: Time) -> Meter {
+        let mut part = self.clone();
+        match &mut part {
+            Meter::Bucket { capacity, rate, level, at } => {
+                (*capacity, *rate, *level, *at) = (*capacity / ways, *rate / ways, self.level(now) / ways, now);
+            }
+            Meter::Window { capacity, level, .. } => (*capacity, *level) = (*capacity / ways, *level / ways),
+            Meter::Sliding { capacity, spent, .. } => {
+                *capacity /= ways;
+                spent.iter_mut().for_each(|(_, amount)| *amount /= ways);
+            }
+        }
+        part
+    }
+
     pub fn capacity(&self) -> f64 {
         let (Meter::Bucket { capacity, .. } | Meter::Window { capacity, .. } | Meter::Sliding { capacity, .. }) = self;
         *capacity

@@ -44,7 +44,7 @@ impl Metering {
             InputBasis::Characters => size.by_characters,
         };
         match (resource, self.rule) {
-            (Resource::Requests, _) => 1.0,
+            (Resource::Requests, _) => size.requests,
             (Resource::InputTokens, _) | (Resource::Tokens, TokenRule::Input) => input,
             (Resource::Tokens, TokenRule::Larger) => input.max(size.cap),
             (Resource::Tokens, TokenRule::Sum) => input + size.cap,

@@ -51,6 +51,17 @@ impl PartialEq for Time {
 
 impl Eq for Time {}
 
+impl Time {
+    /// The start of the next month, in UTC.
+    pub fn next_month(self) -> Time {
+        let next = || -> Result<Timestamp, jiff::Error> {
+            let today = Timestamp::from_second(self.0 as i64)?.to_zoned_datetime(TimeZone::UTC);
+            Ok(today.last_of_month()?.tomorrow()?.start_of_day()?.timestamp())
+        };
+        next().map_or(self + 31.0 * 86_400.0, |start| Time(start.as_second() as f64))
+    }
+}
+
 /// Where a provider's day ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,7 +74,7 @@ impl Midnight {
     pub fn after(self, now: Time) -> Time {
         // A POSIX rule follows daylight saving without a time zone database on the machine.
         let rule = match self {
-            Midnight::Utc => "UTC0",
+            Midnight::Utc => return Time(((now.0 / 86_400.0).floor() + 1.0) * 86_400.0),
             Midnight::Pacific => "PST8PDT,M3.2.0,M11.1.0",
         };
         let next = || -> Result<Timestamp, jiff::Error> {
@@ -87,5 +98,6 @@ mod tests {
         assert_eq!(Midnight::Pacific.after(at("2027-01-02T12:00:00Z")), at("2027-01-03T08:00:00Z"));
         assert_eq!(Midnight::Pacific.after(at("2027-07-02T06:59:59Z")), at("2027-07-02T07:00:00Z"));
         assert_eq!(Midnight::Utc.after(at("2027-01-02T00:00:00Z")), at("2027-01-03T00:00:00Z"));
+        assert_eq!(at("2027-12-31T23:59:59Z").next_month(), at("2028-01-01T00:00:00Z"));
     }
 }

@@ -10,7 +10,7 @@ use crate::Dialect;
 /// The status that stands for a class of failure.
 pub fn status_of(class: Class) -> StatusCode {
     match class {
-        Class::Throttled | Class::QuotaExhausted | Class::Deadline => StatusCode::TOO_MANY_REQUESTS,
+        Class::Throttled | Class::QuotaExhausted | Class::Deadline | Class::Budget => StatusCode::TOO_MANY_REQUESTS,
         Class::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
         Class::ServerError => StatusCode::BAD_GATEWAY,
         Class::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,

@@ -3,49 +3,49 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
-use std::task::Poll;
 
-use rustix::process::{Pid, Signal, getpgrp, kill_process};
-use rustix::termios::tcgetpgrp;
+use rustix::process::{Pid, Signal, kill_process};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
 use tokio::process::Child;
-use tokio::signal::unix::{self, SignalKind};
+use tokio::sync::mpsc;
 
 const PASSED_ON: [Signal; 6] = [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
 /// To be made before the command starts, so that no signal ends the gateway under it.
-pub struct Signals(Vec<(Signal, unix::Signal)>);
+pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
-/// Whether Ctrl-C reaches the command straight from the terminal. A second one would cut its clean-up short.
-fn shares_the_terminal() -> bool {
-    std::fs::File::open("/dev/tty").is_ok_and(|terminal| tcgetpgrp(&terminal).is_ok_and(|group| group == getpgrp()))
+/// The signals that are ignored, as under `nohup`, one bit each. Catching one would end that for the command too.
+fn ignored() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?.trim(), 16).ok()
 }
 
 impl Signals {
     pub fn catch() -> io::Result<Signals> {
-        let catch = |signal: Signal| Ok((signal, unix::signal(SignalKind::from_raw(signal.as_raw()))?));
-        PASSED_ON.into_iter().map(catch).collect::<io::Result<_>>().map(Signals)
-    }
-
-    async fn next(&mut self) -> Signal {
-        std::future::poll_fn(|cx| {
-            let arrived =
-                self.0.iter_mut().find_map(|(signal, stream)| stream.poll_recv(cx).is_ready().then_some(*signal));
-            arrived.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await
+        let ignored = ignored().unwrap_or(0);
+        let wanted = PASSED_ON.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
+        let (mut caught, (sender, receiver)) = (SignalsInfo::<WithOrigin>::new(wanted)?, mpsc::unbounded_channel());
+        std::thread::spawn(move || {
+            for origin in caught.forever() {
+                // The terminal sends Ctrl-C to the command as well, and a second one would cut its clean-up short.
+                let from_keyboard =
+                    |signal: &Signal| matches!(*signal, Signal::INT | Signal::QUIT) && origin.process.is_none();
+                if let Some(signal) = Signal::from_named_raw(origin.signal).filter(|signal| !from_keyboard(signal)) {
+                    let _ = sender.send(signal);
+                }
+            }
+        });
+        Ok(Signals(receiver))
     }
 
     pub async fn wait_for(mut self, child: &mut Child) -> io::Result<ExitStatus> {
         let pid = child.id().and_then(|id| Pid::from_raw(id as i32));
         loop {
-            let signal = tokio::select! {
+            tokio::select! {
                 status = child.wait() => return status,
-                signal = self.next() => signal,
-            };
-            let from_keyboard = matches!(signal, Signal::INT | Signal::QUIT) && shares_the_terminal();
-            if let Some(pid) = pid.filter(|_| !from_keyboard) {
                 // It may have just exited.
-                let _ = kill_process(pid, signal);
+                Some(signal) = self.0.recv() => drop(pid.map(|pid| kill_process(pid, signal))),
             }
         }
     }

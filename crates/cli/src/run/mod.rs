@@ -10,6 +10,7 @@ use std::net::Ipv4Addr;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::ensure;
 use child::Signals;
 use clap::Args;
 use parking_lot::Mutex;
@@ -25,19 +26,34 @@ use crate::tally::Tally;
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
+    /// The agent's name, for calls whose headers give none
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// The profile of calls whose headers name none [default: standard]
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
-pub async fn run(Arguments { options, command }: &Arguments) -> anyhow::Result<ExitCode> {
+pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> anyhow::Result<ExitCode> {
     let mut settings = options.settings()?;
     // The file's address belongs to `serve`, and several commands may run at once.
     settings.listen = options.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
+    settings.default_agent = agent.clone();
+    if let Some(name) = profile {
+        ensure!(
+            settings.profiles.contains_key(name),
+            "--profile names no profile; there are: {}",
+            settings.profile_names()
+        );
+        settings.default_profile = name.clone();
+    }
     environment::adopt_upstreams(&mut settings)?;
     let tally = Arc::new(Mutex::new(Tally::default()));
     let counted = tally.clone();
-    let (engine, listener) = serve::open(settings, Arc::new(move |event: &Event| counted.lock().add(event)))?;
+    let (engine, listener) = serve::open(settings, Arc::new(move |event: &Event| counted.lock().add(event))).await?;
 
     let signals = Signals::catch()?;
     let variables = environment::for_child(listener.local_addr()?);
@@ -45,6 +61,7 @@ pub async fn run(Arguments { options, command }: &Arguments) -> anyhow::Result<E
         Ok(child) => child,
         Err(error) => {
             eprintln!("tidegate: cannot run {}: {error}", command[0].display());
+            engine.close().await;
             return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
         }
     };
@@ -58,7 +75,7 @@ pub async fn run(Arguments { options, command }: &Arguments) -> anyhow::Result<E
     };
     // The command's connections are closed, and their calls need a moment to be counted.
     let _ = tokio::time::timeout(std::time::Duration::from_millis(200), gateway.drain()).await;
-    engine.close();
+    engine.close().await;
     let _ = write!(std::io::stderr(), "{}", tally.lock());
     Ok(child::exit_code(status))
 }

@@ -4,18 +4,18 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 use http_body_util::{BodyExt, Limited};
 use tidegate_policy::{Answer, Reading, Time, Usage, Verdict};
-use tidegate_wire::{Outcome, read_limits, read_reply};
+use tidegate_wire::{Edits, Outcome, read_limits, read_reply};
 use tokio::time::timeout_at;
 
-use super::Call;
 use super::setback::Setback;
 use super::stream::{End, Stream, StreamSetup};
+use super::{AskUsage, Call};
 use crate::Payload;
-use crate::pools::Lease;
+use crate::fleet::Lease;
 use crate::route::strip_hop_headers;
 use crate::upstream::{Download, describe};
 
@@ -35,9 +35,16 @@ pub(super) async fn read_all(download: Download) -> Result<Bytes, Setback> {
     }
 }
 
+/// Compressed, although that was not asked for.
+fn is_encoded(head: &Parts) -> bool {
+    head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
+}
+
 fn is_stream(head: &Parts) -> bool {
     let kind = head.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..17));
-    head.status.is_success() && kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+    head.status.is_success()
+        && !is_encoded(head)
+        && kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
 }
 
 impl Call<'_> {
@@ -47,7 +54,7 @@ impl Call<'_> {
         if self.scan.demand.streamed {
             timeouts.first_content.as_secs_f64()
         } else {
-            timeouts.reply_seconds(self.timeout)
+            timeouts.reply_seconds(self.caller.timeout)
         }
     }
 
@@ -55,7 +62,9 @@ impl Call<'_> {
         let (clock, patience) = (self.engine.clock, self.patience());
         let sent = clock.now();
         let exchange = async {
-            let request = self.target.request(Payload::Whole(self.outgoing.clone()));
+            let model = self.target.renamed.then_some(self.target.model.as_str());
+            let body = Edits { model, include_usage: self.ask_usage == AskUsage::Yes }.apply(&self.body, &self.scan);
+            let request = self.target.request(Payload::Whole(body));
             let (head, download) = self.target.origin.send(request, || lease.mark_sent()).await?.into_parts();
             let now = clock.now();
             let readings = read_limits(&head.headers, now - sent, now);
@@ -72,6 +81,10 @@ impl Call<'_> {
         let setback = match read_reply(self.api, head.status, &head.headers, &body, clock.now()) {
             Outcome::Answer { usage, blocked } => return Ok((head, Success::Whole { body, usage, blocked, readings })),
             Outcome::Fault(fault) => Setback::refused(fault, head, body, &self.target.secrets),
+            // It has been paid for, and the caller can read it even if we cannot.
+            Outcome::Empty if is_encoded(&head) => {
+                return Ok((head, Success::Whole { body, usage: None, blocked: false, readings }));
+            }
             Outcome::Empty => {
                 Setback::broken(format!("the provider replied {} with no answer and no error", head.status))
             }
@@ -89,11 +102,10 @@ impl Call<'_> {
         lease: &Lease,
     ) -> Result<(Parts, Success), Setback> {
         let clock = self.engine.clock;
-        let mut answer = Answer { readings, verdict: Verdict::Pending };
-        lease.answer(&answer);
+        lease.answer(Answer { readings: readings.clone(), verdict: Verdict::Pending });
         let setup = StreamSetup {
             api: self.api,
-            hide_usage: self.asks_for_usage,
+            hide_usage: self.ask_usage == AskUsage::Yes,
             secrets: self.target.secrets.clone(),
             timeouts: self.engine.settings.timeouts,
             clock,
@@ -111,10 +123,9 @@ impl Call<'_> {
         .await;
         head.headers.remove(CONTENT_LENGTH);
         if let Some(End::Failed { setback, .. }) = stream.end.take_if(|_| !stream.has_content) {
-            return Err(setback.with_headers(head.headers, &self.target.secrets).with_readings(answer.readings));
+            return Err(setback.with_headers(head.headers, &self.target.secrets).with_readings(readings));
         }
-        answer.verdict = Verdict::Accepted;
-        lease.answer(&answer);
+        lease.answer(Answer { readings, verdict: Verdict::Accepted });
         Ok((head, Success::Streaming(stream)))
     }
 }

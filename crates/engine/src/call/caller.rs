@@ -1,34 +1,99 @@
-//! What a caller's headers ask for.
+//! Who is calling, and what their headers ask for.
 
 use http::HeaderMap;
-use tidegate_policy::{Allowance, Class, Priority, Profile};
+use http::request::Parts;
+use tidegate_policy::{Allowance, Need, Profile};
 use tidegate_wire::seconds_in;
 
+use super::invalid;
 use crate::Refusal;
 use crate::config::Settings;
+use crate::route::{Secrets, short_hash};
 
 /// Where the official SDKs declare how long they will wait, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
+const LONGEST_NAME: usize = 256;
 
-#[derive(Clone, Copy)]
-pub(super) struct Caller {
+pub(crate) struct Caller {
     pub profile: Profile,
     pub allowance: Allowance,
     pub timeout: Option<f64>,
+    /// A hash of the credential that the caller presented.
+    pub tenant: u64,
+    pub agent: Option<String>,
+    pub task: Option<String>,
+    /// Who shares fairly with whom: the agent, or else the task, or else the tenant.
+    pub agent_hash: u64,
+    /// Zero for a caller with no name.
+    pub task_hash: u64,
+    pub need: Option<Need>,
+}
+
+fn name_in(headers: &HeaderMap, header: &str) -> Result<Option<String>, Refusal> {
+    match headers.get(header).map(|value| value.as_bytes().trim_ascii()) {
+        None | Some(b"") => Ok(None),
+        Some(name) if name.len() > LONGEST_NAME => Err(invalid(format!("{header} is over {LONGEST_NAME} bytes"))),
+        Some(name) => Ok(Some(String::from_utf8_lossy(name).into_owned())),
+    }
+}
+
+/// `calls=6, tokens=20000`, or either alone.
+fn need_in(text: &str, idle: f64) -> Option<Need> {
+    let mut need = Need { calls: None, tokens: None, idle };
+    for part in text.split([',', ';']).filter(|part| !part.trim().is_empty()) {
+        let (name, count) = part.split_once('=')?;
+        let slot = match name.trim() {
+            "calls" => &mut need.calls,
+            "tokens" => &mut need.tokens,
+            _ => return None,
+        };
+        let count = count.trim().replace('_', "").parse::<u64>().ok().filter(|count| *count > 0)?;
+        slot.replace(count as f64).is_none().then_some(())?;
+    }
+    need.calls.or(need.tokens).map(|_| need)
+}
+
+pub(crate) fn task_hash(tenant: u64, task: &str) -> u64 {
+    short_hash([&tenant.to_le_bytes()[..], task.as_bytes()])
 }
 
 impl Caller {
-    pub fn identify(settings: &Settings, headers: &HeaderMap) -> Result<Caller, Refusal> {
+    pub fn identify(settings: &Settings, head: &Parts) -> Result<Caller, Refusal> {
+        let headers = &head.headers;
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
-        let profile = settings.profiles.get(text("x-tidegate-profile").unwrap_or(Priority::Standard.name()));
+        let profile = settings.profiles.get(text("x-tidegate-profile").unwrap_or(&settings.default_profile));
         let profile = *profile.ok_or_else(|| {
-            let known = settings.profiles.keys().cloned().collect::<Vec<_>>().join(", ");
-            Refusal::new(Class::InvalidRequest, format!("x-tidegate-profile names no profile; there are: {known}"))
+            invalid(format!("x-tidegate-profile names no profile; there are: {}", settings.profile_names()))
         })?;
-        let not_seconds = || Refusal::new(Class::InvalidRequest, "x-tidegate-max-wait must be a number of seconds");
+        let not_seconds = || invalid("x-tidegate-max-wait must be a number of seconds");
         let asked = text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(not_seconds)).transpose()?;
         let declared = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
         let timeout = declared.filter(|seconds| *seconds > 0.0).reduce(f64::min);
-        Ok(Caller { profile, allowance: Allowance::new(&profile, asked, timeout), timeout })
+
+        let session = name_in(headers, "x-claude-code-session-id")?;
+        let named = name_in(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
+        let agent = named.or(name_in(headers, "x-claude-code-agent-id")?).or_else(|| session.clone());
+        let task = name_in(headers, "x-tidegate-task")?.or(session);
+        let tenant = Secrets::of(headers, &head.uri).hash();
+        let task_hash = task.as_ref().or(agent.as_ref()).map_or(0, |name| task_hash(tenant, name));
+
+        let malformed =
+            || invalid("x-tidegate-reserve must look like `calls=6, tokens=20000`, with whole numbers above zero");
+        let idle = settings.reservation_idle.as_secs_f64();
+        let need = text("x-tidegate-reserve").map(|text| need_in(text, idle).ok_or_else(malformed)).transpose()?;
+        if need.is_some() && task_hash == 0 {
+            return Err(invalid("x-tidegate-reserve needs x-tidegate-task, by which the task's later calls are known"));
+        }
+        Ok(Caller {
+            profile,
+            allowance: Allowance::new(&profile, asked, timeout),
+            timeout,
+            tenant,
+            agent_hash: agent.as_ref().or(task.as_ref()).map_or(tenant, |name| short_hash([name.as_bytes()])),
+            agent,
+            task,
+            task_hash,
+            need,
+        })
     }
 }

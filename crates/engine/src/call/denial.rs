@@ -1,21 +1,43 @@
 //! Words for a call that got no turn.
 
-use tidegate_policy::{Blocker, Class, Denial, LONGEST_THROTTLE};
+use tidegate_policy::{Blocker, Class, Denial, LONGEST_THROTTLE, Time};
 
 use crate::Refusal;
 use crate::config::size_text;
-use crate::pools::Turned;
+use crate::fleet::Turned;
+use crate::spending::{amount_text, budget_text, spender_text};
 
 /// SDKs ignore a longer `Retry-After`, or give up at it. A call that comes back early just waits here again.
 const LONGEST_OBEYED: f64 = 60.0;
+/// Long enough for every replica to hear that the call's place is kept.
+const SHORTEST: f64 = 0.25;
 const QUEUE_FULL_WAIT: f64 = 5.0;
 
-pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64) -> Refusal {
+pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -> Refusal {
     match *turned {
         Turned::QueueFull { cap } => {
             let message =
                 format!("the queue is full: waiting calls already hold the {} of `max_queue`", size_text(cap));
             Refusal::new(Class::Throttled, message).retry_after(QUEUE_FULL_WAIT)
+        }
+        Turned::OverBudget { ref budget, left, need } => {
+            let (left, needed) = (amount_text(left, budget), amount_text(need, budget));
+            let message = format!("{} has {left} left, and this needs {needed}", budget_text(budget));
+            let resets = Time(budget.spender.ends as f64).since(now);
+            Refusal {
+                retry_after: (!need.exceeds(budget.limit)).then_some(resets),
+                ..Refusal::new(Class::Budget, message)
+            }
+        }
+        Turned::BudgetHeld(ref spender) => {
+            let message = format!("calls in flight hold what is left of the budget for {}", spender_text(spender));
+            Refusal::new(Class::Deadline, message).retry_after(1.0)
+        }
+        Turned::Denied(Denial::BeyondTheDay { limit, need, left, wait }) => {
+            let what = limit.resource.name();
+            let message =
+                format!("this task needs {need:.0} {what}, and {left:.0} are left of {target}'s limit of {limit}");
+            Refusal { retry_after: wait, ..Refusal::new(Class::QuotaExhausted, message) }
         }
         Turned::Denied(Denial::NeverFits { limit, need }) => {
             let what = limit.resource.name();
@@ -37,7 +59,7 @@ pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64) -> Refusal {
             Refusal::new(Class::QuotaExhausted, message).retry_after(wait)
         }
         Turned::Denied(Denial::TooLong { wait, blocker }) => {
-            let come_back = if blocker == Blocker::Pause { wait } else { wait.min(LONGEST_OBEYED) };
+            let come_back = if blocker == Blocker::Pause { wait } else { wait.clamp(SHORTEST, LONGEST_OBEYED) };
             let message = format!(
                 "{target} is held by {blocker} for longer than the {max_wait} s that this call may wait; \
                  try again in {:.0}s",

@@ -29,11 +29,11 @@ impl Engine {
     pub async fn forward(&self, endpoint: &Endpoint, request: Request<Payload>) -> Reply {
         let forwarded = async {
             let (head, body) = request.into_parts();
-            let caller = Caller::identify(&self.settings, &head.headers)?;
+            let caller = Caller::identify(&self.settings, &head)?;
             let repeatable = head.method.is_safe() && body.is_end_stream();
             let upgrade =
                 head.headers.get(UPGRADE).filter(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")).cloned();
-            let mut target = self.target(endpoint, head, None)?;
+            let mut target = self.target(endpoint, head, None, caller.tenant)?;
             target.headers.extend(upgrade.into_iter().flat_map(upgrade_headers));
             let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
             Ok(self.pass(endpoint, caller, &target, upload).await)
@@ -45,9 +45,9 @@ impl Engine {
     pub async fn count(&self, endpoint: &Endpoint, api: Api, request: Request<Bytes>) -> Reply {
         let counted = async {
             let (head, body) = request.into_parts();
-            let caller = Caller::identify(&self.settings, &head.headers)?;
+            let caller = Caller::identify(&self.settings, &head)?;
             let scan = scan_body(api, &body).await?;
-            let mut target = self.target(endpoint, head, scan.model.as_deref())?;
+            let mut target = self.target(endpoint, head, scan.model.as_deref(), caller.tenant)?;
             target.headers.remove(CONTENT_LENGTH);
             let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
             Ok(self.pass(endpoint, caller, &target, Upload::Repeatable(edits.apply(&body, &scan))).await)
@@ -78,7 +78,7 @@ impl Engine {
             }
             let delay = tries.delay(&setback.failure, self.random());
             let worth_it = setback.can_succeed(true) && tries.allowance.has_attempt_left();
-            if !worth_it || !self.back_off(&mut tries, delay, &target.label).await {
+            if !worth_it || !self.back_off(&mut tries, delay, 0, &target.label).await {
                 break setback.into_reply(endpoint.dialect, None);
             }
         };

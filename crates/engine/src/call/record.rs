@@ -28,9 +28,9 @@ impl Record {
         self.observer.observe(&Event::AttemptFailed { target, attempt, class, status, cause });
     }
 
-    pub fn finish(mut self, failure: Option<Class>, usage: Option<Usage>, waited: f64) {
+    pub fn finish(mut self, failure: Option<Class>, usage: Option<Usage>, cost: Option<f64>, waited: f64) {
         self.open = false;
-        self.observer.observe(&Event::Finished { target: &self.target, failure, usage, waited });
+        self.observer.observe(&Event::Finished { target: &self.target, failure, usage, cost, waited });
     }
 }
 

@@ -8,12 +8,13 @@ use http_body::{Body, Frame};
 use tidegate_policy::{Answer, Class, Ending, Time};
 use tidegate_wire::{Dialect, error_event};
 
+use super::idempotency::Lasting;
 use super::record::Record;
 use super::setback::Setback;
 use super::stream::{End, Stream};
 use super::tries::Tries;
 use crate::Clock;
-use crate::pools::Lease;
+use crate::fleet::Lease;
 
 /// Seconds of quiet after which the caller gets a comment. Common clients hang up after 300 s without a byte.
 const KEEP_ALIVE: f64 = 15.0;
@@ -24,6 +25,7 @@ pub(super) struct Relay {
     stream: Box<Stream>,
     /// Taken when the call is settled.
     open: Option<(Lease, Record)>,
+    pub lasting: Lasting,
     tries: Tries,
     dialect: Dialect,
     clock: Clock,
@@ -41,24 +43,35 @@ impl Relay {
         clock: Clock,
     ) -> Relay {
         let now = clock.now();
-        Relay { stream, open: Some((lease, record)), tries, dialect, clock, last_write: now, last_renewal: now }
+        Relay {
+            stream,
+            open: Some((lease, record)),
+            lasting: Lasting::default(),
+            tries,
+            dialect,
+            clock,
+            last_write: now,
+            last_renewal: now,
+        }
     }
 
     fn complete(&mut self) {
         if let Some((lease, record)) = self.open.take() {
             let usage = self.stream.watch.usage();
+            let cost = lease.cost(usage);
+            self.lasting.confirm();
             lease.finish(None, usage.map_or(Ending::Unknown, Ending::Used));
-            record.finish(None, usage, self.tries.allowance.waited);
+            record.finish(None, usage, cost, self.tries.allowance.waited);
         }
     }
 
-    fn fail(&mut self, setback: &Setback, event: Option<(Bytes, bool)>, now: Time) {
+    fn fail(&mut self, setback: &Setback, event: Option<(Bytes, bool)>) {
         let class = setback.failure.class;
         if let Some((lease, record)) = self.open.take() {
-            let verdict = self.tries.verdict(&setback.failure, 0.0, now);
-            lease.finish(Some(&Answer { readings: Vec::new(), verdict }), setback.ending);
+            let verdict = self.tries.verdict(&setback.failure, 0.0, lease.now());
+            lease.finish(Some(Answer { readings: Vec::new(), verdict }), setback.ending);
             record.attempt_failed(self.tries.allowance.attempts, setback);
-            record.finish(Some(class), None, self.tries.allowance.waited);
+            record.finish(Some(class), None, None, self.tries.allowance.waited);
         }
         let (bytes, raised) = event.unwrap_or_default();
         self.stream.ready.extend_from_slice(&bytes);
@@ -86,13 +99,13 @@ impl Body for Relay {
         let now = this.clock.now();
         match this.stream.end.take() {
             Some(End::Complete) => this.complete(),
-            Some(End::Failed { setback, event }) => this.fail(&setback, event, now),
+            Some(End::Failed { setback, event }) => this.fail(&setback, event),
             None => {}
         }
         if let Some((lease, _)) = &this.open {
             if now - this.last_renewal >= KEEP_ALIVE {
                 this.last_renewal = now;
-                lease.renew(this.stream.deadline().0 + LEASE_SLACK);
+                lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK);
             }
             if this.stream.ready.is_empty() && now - this.last_write >= KEEP_ALIVE {
                 // Gemini's Python SDK would take a comment for JSON.

@@ -174,8 +174,7 @@ impl Stream {
             Signal::Content => (self.has_content, self.last_progress) = (true, now),
             Signal::End => (self.has_content, self.closing, self.last_progress) = (true, true, now),
             Signal::Garbled => {
-                return self
-                    .stop(Setback::broken("the provider's stream holds an event that is cut or not JSON".into()));
+                return self.stop(Setback::broken("the provider's stream was cut short or garbled".into()));
             }
             Signal::Error { raised } => {
                 let (head, ()): (Parts, ()) = Response::new(()).into_parts();

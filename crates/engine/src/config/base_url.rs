@@ -81,14 +81,18 @@ impl BaseUrl {
         &self.origin
     }
 
+    /// The path without a version at its end, which may be left out.
+    pub(crate) fn path(&self) -> &str {
+        self.path.rsplit_once('/').filter(|(_, last)| is_version(last)).map_or(&self.path, |(root, _)| root)
+    }
+
     pub(crate) fn authority(&self) -> &str {
         self.origin.authority().map_or("", |authority| authority.as_str())
     }
 
     /// The provider's path for a caller's `path`. `openai` says that the call is in that dialect.
     pub(crate) fn join(&self, path: &str, openai: bool) -> String {
-        let (unversioned, last) = self.path.rsplit_once('/').unwrap_or_default();
-        let root = if is_version(last) { unversioned } else { &self.path };
+        let root = self.path();
         match path.strip_prefix("/v1/") {
             Some(rest) if openai && self.versioned => [&self.path, "/", rest].concat(),
             _ if path.starts_with("/openai/") => [root.strip_suffix("/openai").unwrap_or(root), path].concat(),

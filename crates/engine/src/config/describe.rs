@@ -2,23 +2,47 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use tidegate_policy::{InputBasis, Midnight, Refill, TokenRule};
+use tidegate_policy::{Budget, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
 
-use super::{LimitGroup, Provider, Settings, Timeouts, size_text};
+use super::{BudgetRule, LimitGroup, Provider, Settings, Timeouts, size_text};
+use crate::spending::budget_text;
 
 impl Display for Settings {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "server")?;
         writeln!(f, "  listen         {}", self.listen)?;
-        if let Some(data_dir) = &self.data_dir {
+        if let Some(redis) = &self.redis {
+            writeln!(f, "  store          {redis}")?;
+        } else if let Some(data_dir) = &self.data_dir {
             writeln!(f, "  data_dir       {}", data_dir.display())?;
         }
         writeln!(f, "  max_body       {}", size_text(self.max_body_bytes))?;
         writeln!(f, "  max_queue      {}", size_text(self.max_queue_bytes))?;
         write!(f, "{}", self.timeouts)?;
+        writeln!(f, "  reservation    {:?}", self.reservation_idle)?;
         for provider in &self.providers {
             write!(f, "{provider}")?;
         }
+        for BudgetRule { scope, names, period, limit } in &self.budgets {
+            let name = names.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let spender = Spender { scope: *scope, name, period: *period, ends: 0 };
+            writeln!(f, "budget\n  {}", budget_text(&Budget { spender, limit: *limit }))?;
+        }
+        for rule in &self.prices {
+            let Price { input, cache_read, cache_write, output, .. } = rule.price.price;
+            writeln!(f, "price of {}", rule.models)?;
+            writeln!(
+                f,
+                "  a million tokens: ${input} in, ${cache_read} read from cache, ${cache_write} cached, ${output} out"
+            )?;
+        }
+        writeln!(f, "alerts")?;
+        writeln!(
+            f,
+            "  webhook        {}",
+            self.webhook.as_ref().map_or("none".into(), |webhook| format!("{webhook:?}"))
+        )?;
+        writeln!(f, "  saturated      after {:?}", self.saturated_after)?;
         for (name, profile) in &self.profiles {
             let retry = profile.retry;
             writeln!(f, "profile {name}")?;
@@ -74,6 +98,9 @@ impl Display for Provider {
         };
         writeln!(f, "  charges        {charge}, until its headers show otherwise")?;
         writeln!(f, "  token counts   {}", if self.exact_tokens { "exact" } else { "estimated" })?;
+        for (deployment, model) in &self.deployments {
+            writeln!(f, "  deployment     {deployment} is {model}")?;
+        }
         if self.limits.is_empty() {
             writeln!(f, "  limits         learned from the provider")?;
         }

@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::Deserialize;
-use tidegate_policy::{InputBasis, Midnight, Priority, TokenRule};
+use tidegate_policy::{BudgetPeriod, InputBasis, Midnight, Priority, Scope, TokenRule};
 use toml::Spanned;
 
 use super::Kind;
-use super::units::{ByteSize, Count, Seconds};
+use super::units::{ByteSize, Count, Dollars, Seconds};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,6 +18,9 @@ pub(super) struct File {
     pub timeouts: Timeouts,
     pub providers: BTreeMap<Spanned<String>, Provider>,
     pub profiles: BTreeMap<Spanned<String>, Profile>,
+    pub budgets: Vec<Spanned<Budget>>,
+    pub prices: BTreeMap<Spanned<String>, Price>,
+    pub alerts: Alerts,
 }
 
 #[derive(Default, Deserialize)]
@@ -25,6 +28,8 @@ pub(super) struct File {
 pub(super) struct Server {
     pub listen: Option<Spanned<SocketAddr>>,
     pub data_dir: Option<PathBuf>,
+    pub redis: Option<Spanned<String>>,
+    pub redis_env: Option<Spanned<String>>,
     pub max_body: Option<ByteSize>,
     pub max_queue: Option<ByteSize>,
 }
@@ -37,6 +42,7 @@ pub(super) struct Timeouts {
     pub first_content: Option<Spanned<Seconds>>,
     pub silence: Option<Spanned<Seconds>>,
     pub no_progress: Option<Spanned<Seconds>>,
+    pub reservation: Option<Spanned<Seconds>>,
 }
 
 #[derive(Deserialize)]
@@ -50,6 +56,8 @@ pub(super) struct Provider {
     pub exact_tokens: Option<Spanned<bool>>,
     #[serde(default)]
     pub limits: Vec<Spanned<Limits>>,
+    #[serde(default)]
+    pub deployments: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -88,4 +96,34 @@ pub(super) struct Profile {
     pub max_backoff: Option<Seconds>,
     pub jitter: Option<Seconds>,
     pub respect_retry_after: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Budget {
+    pub scope: Scope,
+    pub names: Option<Vec<String>>,
+    pub key_env: Option<Spanned<String>>,
+    pub period: BudgetPeriod,
+    pub usd: Option<Spanned<Dollars>>,
+    pub tokens: Option<Count>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Price {
+    pub input: Dollars,
+    pub output: Dollars,
+    pub cache_read: Option<Dollars>,
+    pub cache_write: Option<Dollars>,
+    pub max_output: Option<Count>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Alerts {
+    pub webhook: Option<Spanned<String>>,
+    pub webhook_env: Option<Spanned<String>>,
+    pub secret_env: Option<Spanned<String>>,
+    pub saturated_after: Option<Spanned<Seconds>>,
 }

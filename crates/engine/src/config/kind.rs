@@ -60,6 +60,11 @@ impl Kind {
         }
     }
 
+    /// Whether both take the same paths and the same sort of key.
+    pub(super) fn serves_like(self, other: Kind) -> bool {
+        self.dialect() == other.dialect() && (self == Kind::Azure) == (other == Kind::Azure)
+    }
+
     pub(super) fn metering(self) -> Metering {
         let (rule, input) = match self {
             Kind::Openai => (TokenRule::Larger, InputBasis::Tokens),

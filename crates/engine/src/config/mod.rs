@@ -4,8 +4,11 @@ mod base_url;
 mod describe;
 mod file;
 mod kind;
+mod prices;
 mod resolve;
+mod spend;
 mod units;
+mod webhook;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -15,21 +18,39 @@ use std::time::Duration;
 pub use base_url::{BaseUrl, BaseUrlError};
 use http::{HeaderName, HeaderValue};
 pub use kind::Kind;
+pub use prices::{ModelPrice, PriceRule};
 pub use resolve::ConfigError;
 use tidegate_policy::{Ceiling, Metering, Priority, Profile};
+pub use tidegate_store::RedisAddress;
 pub use units::size_text;
+pub use webhook::Webhook;
 use wildmatch::WildMatch;
+
+pub use crate::spending::BudgetRule;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub listen: SocketAddr,
     pub data_dir: Option<PathBuf>,
+    /// Takes the place of the data directory.
+    pub redis: Option<RedisAddress>,
     pub max_body_bytes: usize,
     pub max_queue_bytes: usize,
     pub timeouts: Timeouts,
     /// In the order of the file. The first of a dialect takes the calls that name no provider.
     pub providers: Vec<Provider>,
     pub profiles: BTreeMap<String, Profile>,
+    /// For calls whose headers name none.
+    pub default_profile: String,
+    pub default_agent: Option<String>,
+    /// How long a task may make no call before its reservation is given back.
+    pub reservation_idle: Duration,
+    pub budgets: Vec<BudgetRule>,
+    /// In the order of the file. The first that matches holds.
+    pub prices: Vec<PriceRule>,
+    pub webhook: Option<Webhook>,
+    /// How long calls queue at a minute limit before that is an alert.
+    pub saturated_after: Duration,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -65,6 +86,8 @@ pub struct Provider {
     pub metering: Metering,
     pub exact_tokens: bool,
     pub limits: Vec<LimitGroup>,
+    /// The model behind each Azure deployment.
+    pub deployments: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug)]
@@ -80,6 +103,8 @@ pub struct Key {
 pub struct LimitGroup {
     pub models: Vec<WildMatch>,
     pub ceiling: Ceiling,
+    /// Of the provider's name and the models.
+    pub(crate) name_hash: u64,
 }
 
 impl LimitGroup {
@@ -95,7 +120,17 @@ impl LimitGroup {
 impl Provider {
     fn implied(name: &str, kind: Kind, base: BaseUrl) -> Provider {
         let (name, metering) = (name.to_owned(), kind.metering());
-        Provider { name, configured: false, kind, base, key: None, metering, exact_tokens: false, limits: Vec::new() }
+        Provider {
+            name,
+            configured: false,
+            kind,
+            base,
+            key: None,
+            metering,
+            exact_tokens: false,
+            limits: Vec::new(),
+            deployments: BTreeMap::new(),
+        }
     }
 }
 
@@ -105,6 +140,7 @@ impl Default for Settings {
         Settings {
             listen: (Ipv4Addr::LOCALHOST, 8787).into(),
             data_dir: None,
+            redis: None,
             max_body_bytes: 64 << 20,
             max_queue_bytes: 512 << 20,
             timeouts: Timeouts {
@@ -115,12 +151,23 @@ impl Default for Settings {
                 no_progress: secs(600),
             },
             providers: Vec::new(),
+            default_profile: Priority::Standard.name().into(),
+            default_agent: None,
+            reservation_idle: secs(120),
+            budgets: Vec::new(),
+            prices: Vec::new(),
+            webhook: None,
+            saturated_after: secs(60),
             profiles: Priority::ALL.map(|priority| (priority.name().to_owned(), Profile::of(priority))).into(),
         }
     }
 }
 
 impl Settings {
+    pub fn profile_names(&self) -> String {
+        self.profiles.keys().cloned().collect::<Vec<_>>().join(", ")
+    }
+
     pub fn listen_on(&mut self, address: SocketAddr) -> Result<(), NotLoopback> {
         if !address.ip().is_loopback() {
             return Err(NotLoopback(address));
@@ -146,9 +193,10 @@ impl Settings {
         let unaddressed = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
         if let Some(provider) = self.providers.iter_mut().find(unaddressed) {
             provider.base = base;
-        } else if !self.serves(vendor) {
+        } else if !self.providers.iter().any(|provider| provider.kind.serves_like(vendor)) {
             let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
-            self.providers.push(Provider::implied(vendor.name(), kind, base));
+            // First, or an Azure entry would take these calls and their keys.
+            self.providers.insert(0, Provider::implied(vendor.name(), kind, base));
         }
     }
 
@@ -164,10 +212,9 @@ impl Settings {
     /// Whether callers of the sort that `kind` serves have somewhere to go.
     fn serves(&self, kind: Kind) -> bool {
         // Azure also takes plain OpenAI calls, but only where the file says so: they carry another vendor's key.
-        let takes = |provider: &Provider| match (kind, provider.kind) {
-            (Kind::Azure, other) => other == Kind::Azure,
-            (_, Kind::Azure) if !provider.configured => false,
-            (_, other) => other.dialect() == kind.dialect(),
+        let takes = |provider: &Provider| {
+            provider.kind.serves_like(kind)
+                || (provider.configured && provider.kind == Kind::Azure && kind.dialect() == provider.kind.dialect())
         };
         self.providers.iter().any(takes)
     }

@@ -1,5 +1,6 @@
 //! Checks a file, and fills in its defaults.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::units::Seconds;
-use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file};
+use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, spend};
+use crate::route::short_hash;
 
 /// Says where the fault is and never quotes the line, where someone may have pasted a key.
 #[derive(Debug, thiserror::Error)]
@@ -21,9 +23,11 @@ pub struct ConfigError {
     pub message: String,
 }
 
-struct Fault(Range<usize>, String);
+pub(super) struct Fault(Range<usize>, String);
 
-fn fault<T>(at: &Spanned<T>, message: impl ToString) -> Fault {
+pub(super) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+pub(super) fn fault<T>(at: &Spanned<T>, message: impl ToString) -> Fault {
     Fault(at.span(), message.to_string())
 }
 
@@ -43,18 +47,23 @@ impl Settings {
 fn explain(message: &str) -> String {
     if message.starts_with("unknown field `api_key`") {
         "keys do not belong in this file; name the variable that holds the key in `api_key_env`".into()
+    } else if let Some((before, quoted)) = message.split_once(" string \"") {
+        // The value may be a key in the wrong place.
+        format!("{before} string{}", quoted.rsplit_once('"').map_or("", |(_, after)| after))
     } else {
         message.trim().into()
     }
 }
 
-fn resolve(file: file::File, variable: &dyn Fn(&str) -> Option<String>) -> Result<Settings, Fault> {
+fn resolve(file: file::File, variable: Variables) -> Result<Settings, Fault> {
     let mut settings = Settings::default();
-    let file::Server { listen, data_dir, max_body, max_queue } = file.server;
+    let file::Server { listen, data_dir, redis, redis_env, max_body, max_queue } = file.server;
     if let Some(listen) = listen {
         settings.listen_on(*listen.get_ref()).map_err(|error| fault(&listen, error))?;
     }
     settings.data_dir = data_dir;
+    let redis = spend::text_or_variable(&redis, &redis_env, variable)?;
+    settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| fault(&url, error))).transpose()?;
     settings.max_body_bytes = max_body.map_or(settings.max_body_bytes, |size| size.0);
     settings.max_queue_bytes = max_queue.map_or(settings.max_queue_bytes, |size| size.0);
     let (given, default) = (file.timeouts, settings.timeouts);
@@ -65,9 +74,13 @@ fn resolve(file: file::File, variable: &dyn Fn(&str) -> Option<String>) -> Resul
         silence: above_zero(&given.silence)?.unwrap_or(default.silence),
         no_progress: above_zero(&given.no_progress)?.unwrap_or(default.no_progress),
     };
-    let mut providers: Vec<_> = file.providers.into_iter().collect();
-    providers.sort_by_key(|(name, _)| name.span().start);
-    for (name, given) in providers {
+    settings.reservation_idle = above_zero(&given.reservation)?.unwrap_or(settings.reservation_idle);
+    settings.saturated_after = above_zero(&file.alerts.saturated_after)?.unwrap_or(settings.saturated_after);
+    settings.webhook = spend::webhook(&file.alerts, variable)?;
+    settings.budgets = file.budgets.iter().map(|entry| spend::budget(entry, variable)).collect::<Result<_, _>>()?;
+    settings.prices =
+        in_order(file.prices).iter().map(|(models, given)| spend::price(models.get_ref(), given)).collect();
+    for (name, given) in in_order(file.providers) {
         settings.providers.push(provider(&name, given, variable)?);
     }
     for (name, given) in file.profiles {
@@ -76,6 +89,12 @@ fn resolve(file: file::File, variable: &dyn Fn(&str) -> Option<String>) -> Resul
         settings.profiles.insert(name, profile(built_in, &given)?);
     }
     Ok(settings)
+}
+
+fn in_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)> {
+    let mut entries: Vec<_> = table.into_iter().collect();
+    entries.sort_by_key(|(name, _)| name.span().start);
+    entries
 }
 
 fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, Fault> {
@@ -111,11 +130,7 @@ fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile,
     Ok(Profile { priority: given.queue.unwrap_or(base.priority), retry, max_wait: or(given.max_wait, base.max_wait) })
 }
 
-fn provider(
-    name: &Spanned<String>,
-    given: file::Provider,
-    variable: &dyn Fn(&str) -> Option<String>,
-) -> Result<Provider, Fault> {
+fn provider(name: &Spanned<String>, given: file::Provider, variable: Variables) -> Result<Provider, Fault> {
     let kind = given.kind;
     let base = match &given.base_url {
         Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| fault(url, error))?,
@@ -127,7 +142,7 @@ fn provider(
     }
     let mut limits: Vec<LimitGroup> = Vec::new();
     for entry in &given.limits {
-        let group = limit_group(entry, kind)?;
+        let group = limit_group(entry, name.get_ref(), kind)?;
         let covered = |pattern: &&WildMatch| limits.iter().any(|earlier| earlier.covers(&pattern.to_string()));
         if let Some(pattern) = group.models.iter().find(covered) {
             let advice = "a model goes by the first entry that matches, so put the narrower entry first or merge them";
@@ -148,20 +163,24 @@ fn provider(
         },
         exact_tokens: exact_tokens.is_some(),
         limits,
+        deployments: given.deployments,
     })
 }
 
-fn key(name: &Spanned<String>, kind: Kind, variable: &dyn Fn(&str) -> Option<String>) -> Result<Key, Fault> {
-    let Some(secret) = variable(name.get_ref()).filter(|secret| !secret.trim().is_empty()) else {
+pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<String, Fault> {
+    let secret = variable(name.get_ref()).map(|secret| secret.trim().to_owned()).filter(|secret| !secret.is_empty());
+    secret.ok_or_else(|| {
         // What does not look like a variable's name may be the key itself.
-        let looks_like_name = name.get_ref().chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_');
-        return Err(if looks_like_name {
+        if name.get_ref().chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') {
             fault(name, format!("the environment variable {} is not set", name.get_ref()))
         } else {
-            fault(name, "no environment variable has this name; `api_key_env` takes a variable's name, not a key")
-        });
-    };
-    let secret = secret.trim();
+            fault(name, "no environment variable has this name; this takes a variable's name, not a key")
+        }
+    })
+}
+
+fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, Fault> {
+    let secret = secret_in(name, variable)?;
     let is_entra_token = secret.starts_with("eyJ");
     let (header, scheme) = match kind {
         Kind::Anthropic => ("x-api-key", ""),
@@ -175,7 +194,7 @@ fn key(name: &Spanned<String>, kind: Kind, variable: &dyn Fn(&str) -> Option<Str
     Ok(Key { variable: name.get_ref().clone(), header: HeaderName::from_static(header), value })
 }
 
-fn limit_group(entry: &Spanned<file::Limits>, kind: Kind) -> Result<LimitGroup, Fault> {
+fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, Fault> {
     let given = entry.get_ref();
     let models = match &given.models {
         Some(models) if models.get_ref().is_empty() => {
@@ -209,5 +228,7 @@ fn limit_group(entry: &Spanned<file::Limits>, kind: Kind) -> Result<LimitGroup, 
         }
     }
     ceiling.concurrency = given.concurrency.map(|count| u32::try_from(count.0).unwrap_or(u32::MAX));
-    Ok(LimitGroup { models, ceiling })
+    let mut group = LimitGroup { models, ceiling, name_hash: 0 };
+    group.name_hash = short_hash([provider.as_bytes(), group.name().as_bytes()]);
+    Ok(group)
 }

@@ -19,6 +19,10 @@ pub(super) struct ByteSize(pub usize);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Count(pub u64);
 
+/// `2.5` or `"$2.50"`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Dollars(pub f64);
+
 fn parse<'de, D: Deserializer<'de>, T>(
     deserializer: D,
     expected: &str,
@@ -58,6 +62,14 @@ impl<'de> Deserialize<'de> for Count {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Count, D::Error> {
         let read = |text: &str| text.parse().ok().filter(|count| *count > 0).map(Count);
         parse(deserializer, "a whole number above zero, such as 200_000; leave the line out for no limit", read)
+    }
+}
+
+impl<'de> Deserialize<'de> for Dollars {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Dollars, D::Error> {
+        let read =
+            |text: &str| text.trim_start_matches('$').parse().ok().filter(|usd| (0.0..1e12).contains(usd)).map(Dollars);
+        parse(deserializer, "US dollars, such as 2.5", read)
     }
 }
 

@@ -114,8 +114,7 @@ impl Origin {
             let mut sending = pin!(link.sender.try_send_request(request));
             let sent = poll_fn(|cx| {
                 link.drive(cx);
-                // Only the driver can finish this, and it has the waker.
-                sending.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+                sending.as_mut().poll(cx)
             });
             match sent.await {
                 Ok(reply) => return Ok(reply.map(|body| Download { body, link: Some(link), origin: self.clone() })),
@@ -142,11 +141,11 @@ impl Body for Download {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let this = &mut *self;
-        let mut quiet = Context::from_waker(Waker::noop());
-        let mut polled = Pin::new(&mut this.body).poll_frame(&mut quiet);
+        // The driver is about to fill the body, which would wake this very task for nothing.
+        let mut polled = Pin::new(&mut this.body).poll_frame(&mut Context::from_waker(Waker::noop()));
         if let (Poll::Pending, Some(link)) = (&polled, &mut this.link) {
             link.drive(cx);
-            polled = Pin::new(&mut this.body).poll_frame(&mut quiet);
+            polled = Pin::new(&mut this.body).poll_frame(cx);
         }
         if (matches!(polled, Poll::Ready(None)) || this.body.is_end_stream())
             && let Some(mut link) = this.link.take()

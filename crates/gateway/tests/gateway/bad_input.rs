@@ -19,7 +19,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 #[tokio::test(start_paused = true)]
 async fn each_fault_is_named() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(&format!("[server]\nmax_body = '1MB'\n{}", limited("tpm = 5000")));
+    let rig = mock.behind(&format!("[server]\nmax_body = '1MB'\n{}", limited("tpm = 5000"))).await;
     let big = format!("{{\"pad\":\"{}\"}}", " ".repeat(2 << 20));
     for (ask, status, cause) in [
         (post(CHAT, "{\"model\":"), 400, "not valid JSON"),
@@ -52,7 +52,7 @@ async fn each_fault_is_named() {
 
 #[tokio::test(start_paused = true)]
 async fn errors_come_in_the_callers_dialect() {
-    let rig = Mock::playing([Script::ok()]).behind("");
+    let rig = Mock::playing([Script::ok()]).behind("").await;
     let anthropic = post("/v1/messages", "{").to(&rig).await.json();
     assert_eq!((&anthropic["type"], &anthropic["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
     let gemini = post("/v1beta/models/m:generateContent", "{").to(&rig).await.json();
@@ -64,7 +64,7 @@ async fn errors_come_in_the_callers_dialect() {
 #[tokio::test(start_paused = true)]
 async fn a_compressed_body_goes_on_decompressed() {
     let mock = Mock::playing([Script::ok()]);
-    let (rig, body) = (mock.behind(""), r#"{"model":"m"}"#);
+    let (rig, body) = (mock.behind("").await, r#"{"model":"m"}"#);
     post(CHAT, gzip(body.as_bytes())).header("content-encoding", "GZIP").to(&rig).await;
     post(CHAT, zstd::encode_all(body.as_bytes(), 1).unwrap()).header("content-encoding", "zstd").to(&rig).await;
     assert_eq!(
@@ -76,7 +76,8 @@ async fn a_compressed_body_goes_on_decompressed() {
 #[tokio::test(start_paused = true)]
 async fn a_full_queue_refuses_at_once_and_says_when_to_return() {
     let rig = Mock::playing([Script::ok()])
-        .behind(&format!("[server]\nmax_queue = '1MB'\n{}", limited("rpm = 60\nburst = 1")));
+        .behind(&format!("[server]\nmax_queue = '1MB'\n{}", limited("rpm = 60\nburst = 1")))
+        .await;
     let replies = all(&rig, vec![chat(&" ".repeat(300_000)); 10]).await;
     let refused: Vec<_> = replies.iter().filter(|got| got.status != 200).collect();
     assert!((6..=7).contains(&refused.len()));
@@ -90,7 +91,7 @@ async fn a_full_queue_refuses_at_once_and_says_when_to_return() {
 
 #[tokio::test(start_paused = true)]
 async fn a_models_name_stays_text_in_headers_and_events() {
-    let rig = Mock::playing([Script::ok()]).behind("");
+    let rig = Mock::playing([Script::ok()]).behind("").await;
     let got = chat_with("hi", json!({"model": "m\r\nx-evil: 1"})).to(&rig).await;
     assert_eq!((got.header("x-tidegate-served-by"), got.header("x-evil")), ("upstream/m%0D%0Ax-evil:%201", ""));
 }

@@ -31,9 +31,7 @@ pub fn post(path: &str, body: impl Into<Bytes>) -> Ask {
 }
 
 pub fn get(path: &str) -> Ask {
-    let mut ask = post(path, "");
-    *ask.0.method_mut() = Method::GET;
-    ask
+    post(path, "").method(Method::GET)
 }
 
 /// A chat call whose body has `fields` too.
@@ -55,6 +53,19 @@ impl Ask {
 
     pub fn profile(self, name: &str) -> Ask {
         self.header("x-tidegate-profile", name)
+    }
+
+    pub fn agent(self, name: &str) -> Ask {
+        self.header("x-tidegate-agent", name)
+    }
+
+    pub fn task(self, name: &str) -> Ask {
+        self.header("x-tidegate-task", name)
+    }
+
+    pub fn method(mut self, method: Method) -> Ask {
+        *self.0.method_mut() = method;
+        self
     }
 
     pub fn max_wait(self, seconds: &str) -> Ask {
@@ -92,8 +103,17 @@ impl Ask {
 }
 
 pub async fn all(rig: &Rig, asks: impl IntoIterator<Item = Ask>) -> Vec<Got> {
+    spread(std::slice::from_ref(rig), asks).await
+}
+
+pub fn answered(replies: &[Got]) -> usize {
+    replies.iter().filter(|got| got.status == 200).count()
+}
+
+/// Sends them all at once, to each replica in turn.
+pub async fn spread(rigs: &[Rig], asks: impl IntoIterator<Item = Ask>) -> Vec<Got> {
     let mut replies = Vec::new();
-    for call in asks.into_iter().map(|ask| ask.spawn(rig)).collect::<Vec<_>>() {
+    for call in asks.into_iter().zip(rigs.iter().cycle()).map(|(ask, rig)| ask.spawn(rig)).collect::<Vec<_>>() {
         replies.push(call.await.unwrap());
     }
     replies

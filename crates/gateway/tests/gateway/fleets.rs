@@ -20,7 +20,7 @@ struct Outcome {
 }
 
 async fn run(provider: &Provider, fleet: &Fleet, toml: &str) -> Outcome {
-    let rig = Rig::new(settings(toml), to_sim(provider));
+    let rig = Rig::new(settings(toml), to_sim(provider)).await;
     let door = rig.clone();
     let report = fleet.run(move || ready(Ok(door.connect())), Arc::default()).await;
     assert_eq!(report.tasks_done + report.tasks_failed, fleet.agents * fleet.tasks);

@@ -8,6 +8,7 @@ use tidegate_engine::{Clock, Dial, Dialing, Engine, Event, Io, Surroundings};
 use tidegate_gateway::Gateway;
 use tidegate_policy::Time;
 use tidegate_sim::Provider;
+use tidegate_store::Store;
 use tokio::io::{DuplexStream, duplex};
 
 /// 2027-01-15T08:00:00Z.
@@ -51,16 +52,25 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(settings: Settings, dial: Arc<dyn Dial>) -> Rig {
-        Rig::on(Clock::starting_at(START), settings, dial)
+    pub async fn new(settings: Settings, dial: Arc<dyn Dial>) -> Rig {
+        Rig::on(Clock::starting_at(START), settings, dial, None).await
     }
 
-    pub fn on(clock: Clock, settings: Settings, dial: Arc<dyn Dial>) -> Rig {
+    /// `wall` is the true time. The replica's own clock starts hours off, since none may be trusted.
+    pub async fn on(wall: Clock, settings: Settings, dial: Arc<dyn Dial>, store: Option<(Arc<dyn Store>, u64)>) -> Rig {
         let events = Arc::new(Mutex::new(Vec::new()));
         let seen = events.clone();
         let observer = Arc::new(move |event: &Event| seen.lock().unwrap().push(format!("{event:?}")));
-        let engine = Arc::new(Engine::new(settings, Surroundings { dial, observer, clock, seed: 1 }).unwrap());
+        let (store, seed) = store.map_or((None, 0), |(store, number)| (Some(store), number));
+        let clock = Clock::starting_at(wall.now() + 20_000.0 * [0.0, 1.0, -1.0][seed as usize % 3]);
+        let surroundings = Surroundings { dial, observer, clock, wall: Arc::new(move || wall.now()), store, seed };
+        let engine = Engine::start(settings, surroundings).await.unwrap();
         Rig { gateway: Gateway::new(engine.clone()), engine, events }
+    }
+
+    /// The events so far that start with `prefix`.
+    pub fn told(&self, prefix: &str) -> Vec<String> {
+        self.events.lock().unwrap().iter().filter(|event| event.starts_with(prefix)).cloned().collect()
     }
 
     pub fn connect(&self) -> DuplexStream {

@@ -1,12 +1,19 @@
 //! The real gateway, engine and HTTP stack, on in-memory connections and a virtual clock.
 
+mod alerts;
 mod bad_input;
+mod budgets;
 mod client;
+mod fairness;
 mod fleets;
 mod harness;
+mod idempotency;
 mod mock;
 mod passing_through;
 mod queueing;
+mod replicas;
+mod reservations;
 mod restart;
 mod retrying;
+mod site;
 mod streams;

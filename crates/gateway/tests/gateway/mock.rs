@@ -205,7 +205,7 @@ impl Mock {
         }))
     }
 
-    pub fn behind(&self, toml: &str) -> Rig {
-        Rig::new(settings(toml), self.dial())
+    pub async fn behind(&self, toml: &str) -> Rig {
+        Rig::new(settings(toml), self.dial()).await
     }
 }

@@ -6,10 +6,10 @@ use crate::client::{CHAT, chat, chat_with, get, post};
 use crate::harness::{KEY, Rig, settings};
 use crate::mock::{Mock, Script};
 
-fn with_vendors(mock: &Mock) -> Rig {
+async fn with_vendors(mock: &Mock) -> Rig {
     let mut settings = tidegate_engine::config::Settings::default();
     settings.add_vendors();
-    Rig::new(settings, mock.dial())
+    Rig::new(settings, mock.dial()).await
 }
 
 #[tokio::test(start_paused = true)]
@@ -18,7 +18,7 @@ async fn bytes_and_unknown_headers_survive_both_ways_and_ours_do_not_leak() {
     let answer = " {\"z\":1,\"choices\":[{\"message\":{\"content\":\"\\udc00\"}}]}";
     let mock = Mock::playing([Script::status(200, answer).header("x-request-id", "r1")]);
     let ask = post(CHAT, body).header("openai-beta", "b=1").header("x-tidegate-agent", "a").profile("batch");
-    let got = ask.to(&mock.behind("")).await;
+    let got = ask.to(&mock.behind("").await).await;
     let seen = &mock.seen()[0];
     assert_eq!((seen.body.as_str(), got.body.as_str()), (body, answer));
     assert_eq!(
@@ -34,7 +34,7 @@ async fn bytes_and_unknown_headers_survive_both_ways_and_ours_do_not_leak() {
 #[tokio::test(start_paused = true)]
 async fn each_dialect_goes_to_its_own_vendor_and_no_key_to_another() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = with_vendors(&mock);
+    let rig = with_vendors(&mock).await;
     for (ask, host) in [
         (chat("hi"), "api.openai.com"),
         (post("/v1/messages?beta=true", "{}"), "api.anthropic.com"),
@@ -59,7 +59,7 @@ async fn a_model_can_name_its_provider_and_gets_that_providers_key() {
         [providers.alpha]\nkind = 'groq'\napi_key_env = 'KEY'
         [providers.google]\nkind = 'gemini'\napi_key_env = 'KEY'";
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(toml);
+    let rig = mock.behind(toml).await;
     let named = post(CHAT, r#"{"a":1,"model":"alpha/meta/llama","b":2}"#).header("x-api-key", "callers").to(&rig).await;
     chat_with("hi", json!({"model": "openai/gpt-4o"})).to(&rig).await;
     post("/v1beta/models/google/flash:generateContent?key=callers&alt=json", "{}").to(&rig).await;
@@ -83,7 +83,7 @@ async fn a_model_can_name_its_provider_and_gets_that_providers_key() {
 #[tokio::test(start_paused = true)]
 async fn an_azure_deployment_is_one_pool_whichever_token_calls_it() {
     let mock = Mock::playing([Script::throttle("9"), Script::ok()]);
-    let rig = mock.behind("[providers.az]\nkind = 'azure'\nbase_url = 'https://team.azure.test/openai/v1/'");
+    let rig = mock.behind("[providers.az]\nkind = 'azure'\nbase_url = 'https://team.azure.test/openai/v1/'").await;
     let path = |deployment| format!("/openai/deployments/{deployment}/chat/completions?api-version=2024-10-21");
     post(&path("prod"), "{}").header("authorization", "Bearer eyJ-first").max_wait("0").to(&rig).await;
     post(&path("other"), "{}").header("api-key", "azure-key").to(&rig).await;
@@ -101,7 +101,7 @@ async fn other_paths_are_replayed_only_if_they_change_nothing() {
         [(get("/v1/models"), 2), (post("/v1/messages/count_tokens", "{}"), 2), (post("/v1/batches", "not JSON"), 1)];
     for (ask, sends) in cases {
         let mock = Mock::playing([Script::error(500, ""), Script::status(201, "made")]);
-        let got = ask.to(&mock.behind("")).await;
+        let got = ask.to(&mock.behind("").await).await;
         assert_eq!((mock.seen().len(), got.status), (sends, if sends == 2 { 201 } else { 500 }));
         assert_eq!(got.header("x-should-retry"), "", "where we have not retried, the SDK decides as it always did");
     }
@@ -114,10 +114,10 @@ async fn twenty_megabytes_go_through_with_retries_and_uploads_have_no_cap() {
     let body = json!({"model": "m", "messages": [{"role": "user", "content": image}]}).to_string();
     let answer = json!({"choices": [{"text": "x".repeat(20 << 20)}]}).to_string();
     let mock = Mock::playing([Script::error(500, ""), Script::status(200, &answer)]);
-    let rig = mock.behind(&crate::queueing::limited("tpm = 10_000"));
+    let rig = mock.behind(&crate::queueing::limited("tpm = 10_000")).await;
     assert!(post(CHAT, body.clone()).to(&rig).await.body == answer && mock.seen()[1].body == body);
 
-    let rig = Rig::new(settings("[server]\nmax_body = '1KB'"), mock.dial());
+    let rig = Rig::new(settings("[server]\nmax_body = '1KB'"), mock.dial()).await;
     assert!(post("/v1/files", body.clone()).to(&rig).await.status == 200 && mock.seen()[2].body == body);
 }
 
@@ -131,7 +131,7 @@ async fn a_key_that_the_provider_echoes_reaches_no_caller_and_no_event() {
         (chat("hi"), Script::stream().send(content).send(format!("data: {echo}\n\n"))),
         (get("/v1/models"), Script::status(401, &echo)),
     ] {
-        let rig = Mock::playing([script]).behind("[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'");
+        let rig = Mock::playing([script]).behind("[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'").await;
         let got = ask.to(&rig).await;
         assert!(got.body.contains("No credit on [redacted]."), "{got:?}");
         assert!(!format!("{got:?} {:?} {:?}", rig.events, rig.engine.settings()).contains(KEY));
@@ -141,13 +141,13 @@ async fn a_key_that_the_provider_echoes_reaches_no_caller_and_no_event() {
 #[tokio::test(start_paused = true)]
 async fn a_redirect_is_handed_back_and_never_followed() {
     let mock = Mock::playing([Script::status(307, "").header("location", "http://elsewhere.test/")]);
-    assert_eq!((chat("hi").to(&mock.behind("")).await.status, mock.seen().len()), (307, 1));
+    assert_eq!((chat("hi").to(&mock.behind("").await).await.status, mock.seen().len()), (307, 1));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_prompt_that_gemini_blocks_is_relayed_as_it_is() {
     let blocked = r#"{"promptFeedback":{"blockReason":"SAFETY"}}"#;
     let mock = Mock::playing([Script::status(200, blocked)]);
-    let got = post("/v1beta/models/m:generateContent", "{}").to(&mock.behind("")).await;
+    let got = post("/v1beta/models/m:generateContent", "{}").to(&mock.behind("").await).await;
     assert_eq!((got.verdict(), got.body.as_str(), mock.seen().len()), ((200, "content_filter", ""), blocked, 1));
 }

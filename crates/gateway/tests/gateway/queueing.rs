@@ -13,13 +13,13 @@ pub fn limited(limits: &str) -> String {
 }
 
 /// One call a second, with no burst.
-fn one_a_second() -> String {
+pub fn one_a_second() -> String {
     limited("rpm = 60\nburst = 1")
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_provider_with_no_limit_never_holds_a_call_for_a_second() {
-    let rig = Mock::playing([Script::ok().after(30.0)]).behind("");
+    let rig = Mock::playing([Script::ok().after(30.0)]).behind("").await;
     let queued = |got: &crate::client::Got| got.header("x-tidegate-queued-ms").parse::<u64>().unwrap();
     assert!(all(&rig, vec![chat("cold"); 400]).await.iter().all(|got| got.status == 200 && queued(got) < 700));
     assert!(all(&rig, vec![chat("warm"); 2000]).await.iter().all(|got| queued(got) == 0));
@@ -27,14 +27,14 @@ async fn a_provider_with_no_limit_never_holds_a_call_for_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn a_gradual_start_is_no_reason_to_refuse() {
-    let rig = Mock::playing([Script::ok().after(5.0)]).behind("");
+    let rig = Mock::playing([Script::ok().after(5.0)]).behind("").await;
     assert!(all(&rig, vec![chat("hi").max_wait("0"); 100]).await.iter().all(|got| got.status == 200));
 }
 
 #[tokio::test(start_paused = true)]
 async fn estimates_are_reserved_before_sending_and_settled_after() {
     let mock = Mock::playing([Script::using(10, 10).after(2.0)]);
-    let rig = mock.behind(&limited("tpm = 2700"));
+    let rig = mock.behind(&limited("tpm = 2700")).await;
     let replies = all(&rig, vec![chat_with("hi", json!({"max_tokens": 500})); 50]).await;
     assert_eq!(mock.times().iter().filter(|at| **at < 2.0).count(), 5, "there is room for five reservations");
     assert!(replies.iter().all(|got| got.status == 200 && got.took < 5.0), "their refunds make room for the rest");
@@ -43,7 +43,7 @@ async fn estimates_are_reserved_before_sending_and_settled_after() {
 #[tokio::test(start_paused = true)]
 async fn a_configured_limit_spans_keys_and_the_models_listed_together() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(&limited("models = ['a', 'b*']\nrpm = 60\nburst = 1"));
+    let rig = mock.behind(&limited("models = ['a', 'b*']\nrpm = 60\nburst = 1")).await;
     let ask = |model: &str, key: &str| chat_with("hi", json!({"model": model})).header("authorization", key);
     all(&rig, [ask("a", "one"), ask("b-mini", "one"), ask("main/a", "two"), ask("unlisted", "one")]).await;
     let times = mock.times();
@@ -54,7 +54,7 @@ async fn a_configured_limit_spans_keys_and_the_models_listed_together() {
 async fn one_keys_trouble_does_not_block_others_under_a_shared_limit() {
     let broke = |seen: &crate::mock::Seen| seen.headers["authorization"] == "paused";
     let mock = Mock::new(move |_, seen| if broke(seen) { Script::throttle("100") } else { Script::ok() });
-    let rig = mock.behind(&limited("rpm = 600"));
+    let rig = mock.behind(&limited("rpm = 600")).await;
     let _stuck = chat("hi").header("authorization", "paused").spawn(&rig);
     pause(1.0).await;
     assert!(chat("hi").to(&rig).await.took < 0.1);
@@ -63,7 +63,7 @@ async fn one_keys_trouble_does_not_block_others_under_a_shared_limit() {
 #[tokio::test(start_paused = true)]
 async fn interactive_goes_first_and_batch_is_not_starved() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(&one_a_second());
+    let rig = mock.behind(&one_a_second()).await;
     let backlog = (0..30).map(|_| chat("standard")).chain((0..3).map(|_| chat("batch").profile("batch")));
     let late = async {
         pause(3.5).await;
@@ -79,7 +79,7 @@ async fn interactive_goes_first_and_batch_is_not_starved() {
 #[tokio::test(start_paused = true)]
 async fn a_large_call_is_not_starved_by_small_ones() {
     let mock = Mock::playing([Script::status(200, r#"{"choices":[{}]}"#)]);
-    let rig = mock.behind(&limited("tpm = 6000"));
+    let rig = mock.behind(&limited("tpm = 6000")).await;
     let sized = |tokens: u64| chat_with("hi", json!({"max_tokens": tokens}));
     let _before = (0..14).map(|_| sized(490).spawn(&rig)).collect::<Vec<_>>();
     pause(1.0).await;
@@ -93,7 +93,7 @@ async fn a_large_call_is_not_starved_by_small_ones() {
 #[tokio::test(start_paused = true)]
 async fn a_deep_queue_refuses_interactive_at_once_and_keeps_the_place_of_others() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(&one_a_second());
+    let rig = mock.behind(&one_a_second()).await;
     let replies = all(&rig, vec![chat("hi").profile("interactive"); 40]).await;
     let refused: Vec<_> = replies.iter().filter(|got| got.status != 200).collect();
     assert!((18..=21).contains(&refused.len()));
@@ -116,7 +116,7 @@ async fn a_deep_queue_refuses_interactive_at_once_and_keeps_the_place_of_others(
 #[tokio::test(start_paused = true)]
 async fn a_caller_that_leaves_the_queue_is_never_sent_and_blocks_nobody() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(&one_a_second());
+    let rig = mock.behind(&one_a_second()).await;
     chat("first").to(&rig).await;
     let leavers: Vec<_> = (0..20).map(|_| chat("leaver").spawn(&rig)).collect();
     pause(0.1).await;
@@ -131,7 +131,7 @@ async fn a_caller_that_leaves_the_queue_is_never_sent_and_blocks_nobody() {
 async fn a_caller_that_leaves_cancels_its_call_and_its_retries_and_frees_its_slot() {
     for script in [Script::ok().after(500.0), Script::stream().wait(500.0), Script::error(500, "")] {
         let mock = Mock::playing([script]);
-        let rig = mock.behind(&limited("concurrency = 1"));
+        let rig = mock.behind(&limited("concurrency = 1")).await;
         let call = chat("hi").spawn(&rig);
         pause(0.5).await;
         call.abort();
@@ -141,7 +141,7 @@ async fn a_caller_that_leaves_cancels_its_call_and_its_retries_and_frees_its_slo
         assert_eq!(mock.seen().len(), 1);
     }
     let mock = Mock::playing([Script::ok().after(500.0)]);
-    let call = chat("hi").spawn(&mock.behind(""));
+    let call = chat("hi").spawn(&mock.behind("").await);
     pause(2.0).await;
     call.abort();
     pause(0.1).await;
@@ -151,7 +151,7 @@ async fn a_caller_that_leaves_cancels_its_call_and_its_retries_and_frees_its_slo
 #[tokio::test(start_paused = true)]
 async fn a_spent_day_is_refused_until_midnight() {
     let mock = Mock::playing([Script::ok()]);
-    let rig = mock.behind(&limited("rpd = 3"));
+    let rig = mock.behind(&limited("rpd = 3")).await;
     let replies = all(&rig, vec![chat("hi"); 5]).await;
     let refused: Vec<_> = replies.iter().filter(|got| got.status != 200).collect();
     assert_eq!((refused.len(), refused[0].verdict()), (2, (429, "quota_exhausted", "false")));
@@ -162,7 +162,7 @@ async fn a_spent_day_is_refused_until_midnight() {
 
 #[tokio::test(start_paused = true)]
 async fn with_no_output_cap_a_small_limit_still_admits_an_ordinary_call() {
-    let rig = Mock::playing([Script::ok()]).behind(&limited("tpm = 100\noutput_tpm = 50"));
+    let rig = Mock::playing([Script::ok()]).behind(&limited("tpm = 100\noutput_tpm = 50")).await;
     assert!(all(&rig, vec![chat("hi"); 3]).await.iter().all(|got| got.status == 200 && got.took < 1.0));
 }
 
@@ -170,8 +170,20 @@ async fn with_no_output_cap_a_small_limit_still_admits_an_ordinary_call() {
 async fn cache_reads_do_not_count_against_anthropics_input_limit() {
     let usage = json!({"input_tokens": 50, "cache_read_input_tokens": 20_000, "output_tokens": 5});
     let mock = Mock::playing([Script::status(200, &json!({"content": [], "usage": usage}).to_string())]);
-    let rig = mock.behind("[providers.a]\nkind = 'anthropic'\n[[providers.a.limits]]\ninput_tpm = 10_000");
+    let rig = mock.behind("[providers.a]\nkind = 'anthropic'\n[[providers.a.limits]]\ninput_tpm = 10_000").await;
     let system = json!([{"type": "text", "text": "word ".repeat(20_000), "cache_control": {"type": "ephemeral"}}]);
     let ask = crate::client::post("/v1/messages", json!({"model": "m", "system": system, "messages": []}).to_string());
     assert!(all(&rig, vec![ask; 20]).await.iter().all(|got| got.status == 200 && got.took < 1.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_too_large_for_the_rest_of_the_day_blocks_nobody() {
+    let mock = Mock::playing([Script::using(12_000, 1), Script::ok().after(15.0)]);
+    let rig = mock.behind(&limited("tpd = 20_000")).await;
+    let large = chat(&"word ".repeat(11_000));
+    large.clone().to(&rig).await;
+    let _running = chat("slow").spawn(&rig);
+    pause(1.0).await;
+    let refused = large.to(&rig).await;
+    assert!(refused.verdict() == (429, "quota_exhausted", "false") && refused.took < 0.1, "{refused:?}");
 }

@@ -1,32 +1,24 @@
 //! What outlives the process.
 
-use std::path::Path;
-
-use tidegate_engine::Clock;
-use tidegate_engine::config::Settings;
-
 use crate::client::{all, chat};
-use crate::harness::{KEY, Rig, START, settings};
+use crate::harness::KEY;
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
-
-fn start(dir: &Path, toml: &str, clock: Clock, mock: &Mock) -> Rig {
-    Rig::on(clock, Settings { data_dir: Some(dir.into()), ..settings(toml) }, mock.dial())
-}
+use crate::site::Site;
 
 #[tokio::test(start_paused = true)]
 async fn a_day_counter_survives_a_restart_and_a_changed_limit() {
-    let (dir, clock, mock) = (tempfile::tempdir().unwrap(), Clock::starting_at(START), Mock::playing([Script::ok()]));
+    let mock = Mock::playing([Script::ok()]);
+    let site = Site::new(mock.dial());
     for (rpd, answered) in [(5, 4), (5, 1), (5, 0), (7, 2)] {
-        let rig = start(dir.path(), &limited(&format!("rpd = {rpd}")), clock, &mock);
+        let rig = site.replica(&limited(&format!("rpd = {rpd}"))).await;
         assert_eq!(all(&rig, vec![chat("hi"); 4]).await.iter().filter(|got| got.status == 200).count(), answered);
-        rig.engine.close();
+        rig.engine.close().await;
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn learned_limits_and_pauses_survive_a_restart_and_no_key_is_stored() {
-    let (dir, clock) = (tempfile::tempdir().unwrap(), Clock::starting_at(START));
     let toml = "[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'";
     let spent = [
         ("x-ratelimit-limit-requests", "6"),
@@ -35,19 +27,31 @@ async fn learned_limits_and_pauses_survive_a_restart_and_no_key_is_stored() {
     ];
     let spent = spent.into_iter().fold(Script::ok(), |script, (name, value)| script.header(name, value));
     let mock = Mock::playing([spent, Script::throttle("90"), Script::ok()]);
+    let site = Site::new(mock.dial());
     for _ in 0..3 {
-        let rig = start(dir.path(), toml, clock, &mock);
+        let rig = site.replica(toml).await;
         let call = chat("hi").spawn(&rig);
         let before = mock.seen().len();
         while mock.seen().len() == before {
             pause(0.1).await;
         }
         call.abort();
-        rig.engine.close();
+        rig.engine.close().await;
     }
     let times = mock.times();
     assert!((9.0..10.5).contains(&times[1]) && (90.0..90.5).contains(&(times[2] - times[1])), "{times:?}");
-    for file in std::fs::read_dir(dir.path()).unwrap() {
+    for file in std::fs::read_dir(site.dir.path()).unwrap() {
         assert!(!String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).contains(KEY));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn unrelated_configurations_in_one_data_directory_neither_share_nor_wipe_a_counter() {
+    let site = Site::new(Mock::playing([Script::ok()]).dial());
+    let (ours, theirs) = (limited("rpd = 1"), limited("rpd = 1").replace("provider.test", "other.test"));
+    for (toml, status) in [(&ours, 200), (&theirs, 200), (&ours, 429)] {
+        let rig = site.replica(toml).await;
+        assert_eq!(chat("hi").to(&rig).await.status, status);
+        rig.engine.close().await;
     }
 }

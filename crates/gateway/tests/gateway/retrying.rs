@@ -21,7 +21,7 @@ async fn each_profile_backs_off_by_its_policy_and_then_tells_the_sdk_to_stop() {
         ("batch", vec![0.0, 2.0, 6.0, 14.0, 30.0, 62.0, 126.0]),
     ] {
         let mock = Mock::playing([Script::status(500, "<html>down</html>")]);
-        let got = chat("hi").profile(profile).to(&mock.behind(NO_JITTER)).await;
+        let got = chat("hi").profile(profile).to(&mock.behind(NO_JITTER).await).await;
         assert_eq!(mock.times(), times, "{profile}");
         assert_eq!((got.verdict(), got.body.as_str()), ((500, "server_error", "false"), "<html>down</html>"));
         assert_eq!(got.header("x-tidegate-attempts"), times.len().to_string());
@@ -40,7 +40,7 @@ async fn what_cannot_succeed_is_sent_once_and_returned_unchanged() {
         (413, "", "too_large"),
     ] {
         let mock = Mock::playing([Script::error(status, code), Script::ok()]);
-        let got = chat("hi").to(&mock.behind("")).await;
+        let got = chat("hi").to(&mock.behind("").await).await;
         assert_eq!((got.verdict(), mock.seen().len()), ((status, class, "false"), 1));
         assert_eq!(got.json(), json!({"error": {"code": code, "message": "As scripted."}}));
     }
@@ -58,9 +58,9 @@ async fn failures_that_look_like_answers_are_retried() {
         Script::hang_up(),
     ] {
         let mock = Mock::playing([script.clone(), Script::ok()]);
-        let got = chat("hi").to(&mock.behind("")).await;
+        let got = chat("hi").to(&mock.behind("").await).await;
         assert_eq!((got.status, got.header("x-tidegate-attempts")), (200, "2"));
-        let got = chat("hi").to(&Mock::playing([script]).behind("")).await;
+        let got = chat("hi").to(&Mock::playing([script]).behind("").await).await;
         assert_eq!(got.verdict(), (502, "server_error", "false"));
         assert!(got.json()["error"]["message"].is_string());
     }
@@ -80,7 +80,7 @@ async fn a_call_with_effects_is_replayed_only_if_it_was_surely_turned_away() {
             (Script::error(529, ""), 2),
         ] {
             let mock = Mock::playing([first, Script::ok()]);
-            let got = post("/v1/responses", fields.to_string()).to(&mock.behind("")).await;
+            let got = post("/v1/responses", fields.to_string()).to(&mock.behind("").await).await;
             assert_eq!(mock.seen().len(), sends, "{fields}");
             assert_eq!(got.header("x-should-retry"), if sends == 1 { "false" } else { "" });
         }
@@ -89,7 +89,7 @@ async fn a_call_with_effects_is_replayed_only_if_it_was_surely_turned_away() {
 
 #[tokio::test(start_paused = true)]
 async fn an_unreachable_provider_is_retried_even_for_a_call_with_effects() {
-    let rig = Rig::new(settings(""), Arc::new(Pipes(|_: &Uri, _| Err("connection refused"))));
+    let rig = Rig::new(settings(""), Arc::new(Pipes(|_: &Uri, _| Err("connection refused")))).await;
     let got = chat_with("hi", json!({"background": true})).to(&rig).await;
     assert_eq!((got.verdict(), got.header("x-tidegate-attempts")), ((502, "server_error", "false"), "5"));
     assert!(got.body.contains("provider.test") && got.body.contains("connection refused"), "{}", got.body);
@@ -98,7 +98,7 @@ async fn an_unreachable_provider_is_retried_even_for_a_call_with_effects() {
 #[tokio::test(start_paused = true)]
 async fn a_reply_that_never_comes_is_given_up_and_max_wait_never_cuts_one_that_does() {
     let mock = Mock::playing([Script::ok().after(1000.0), Script::ok().after(25.0)]);
-    let rig = mock.behind(&format!("{NO_JITTER}[timeouts]\nreply = '30s'"));
+    let rig = mock.behind(&format!("{NO_JITTER}[timeouts]\nreply = '30s'")).await;
     let got = chat("hi").profile("interactive").to(&rig).await;
     assert_eq!((got.status, mock.times()), (200, vec![0.0, 30.5]));
 }
@@ -110,7 +110,7 @@ async fn one_throttle_pauses_everyone_and_the_restart_is_gradual() {
         1 => Script::throttle("7").after(0.06),
         _ => Script::ok().after(5.0),
     });
-    let replies = all(&mock.behind(""), (0..40).map(|call| chat(&call.to_string()))).await;
+    let replies = all(&mock.behind("").await, (0..40).map(|call| chat(&call.to_string()))).await;
     assert!(replies.iter().all(|got| got.status == 200));
     let times = mock.times();
     let by = |seconds: f64| times.iter().filter(|at| **at <= seconds).count();
@@ -121,7 +121,7 @@ async fn one_throttle_pauses_everyone_and_the_restart_is_gradual() {
 #[tokio::test(start_paused = true)]
 async fn a_throttle_leaves_other_models_and_other_keys_alone() {
     let mock = Mock::playing([Script::throttle("30"), Script::ok()]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     let throttled = chat("first").spawn(&rig);
     pause(1.0).await;
     let others =
@@ -134,7 +134,7 @@ async fn a_throttle_leaves_other_models_and_other_keys_alone() {
 async fn a_throttle_that_keeps_hitting_one_request_holds_back_only_it() {
     let mock =
         Mock::new(|_, seen| if seen.body.contains("cursed") { Script::throttle("5") } else { Script::ok().after(0.2) });
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     let cursed = chat("cursed").spawn(&rig);
     pause(0.1).await;
     let mut waits = Vec::new();
@@ -152,7 +152,7 @@ async fn a_throttle_that_keeps_hitting_one_request_holds_back_only_it() {
 #[tokio::test(start_paused = true)]
 async fn a_stated_wait_past_the_deadline_is_refused_at_once_with_that_wait() {
     let mock = Mock::playing([Script::throttle("45"), Script::ok()]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     let first = chat("hi").profile("interactive").to(&rig).await;
     assert_eq!((first.verdict(), first.header("retry-after")), ((429, "throttled", ""), "45"));
     pause(5.0).await;
@@ -164,7 +164,7 @@ async fn a_stated_wait_past_the_deadline_is_refused_at_once_with_that_wait() {
 #[tokio::test(start_paused = true)]
 async fn a_wait_of_days_is_neither_slept_through_nor_cut_short() {
     let mock = Mock::playing([Script::throttle("259200"), Script::ok()]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     assert_eq!(chat("hi").to(&rig).await.verdict(), (429, "quota_exhausted", "false"));
     pause(259_000.0).await;
     let parked = chat("hi").to(&rig).await;
@@ -177,7 +177,7 @@ async fn a_wait_of_days_is_neither_slept_through_nor_cut_short() {
 async fn exhausted_credit_is_not_hammered_and_a_top_up_needs_no_restart() {
     let mock =
         Mock::new(|_, seen| if seen.at < 100.0 { Script::error(429, "insufficient_quota") } else { Script::ok() });
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     let mut failures = 0;
     while let got = chat("hi").to(&rig).await
         && got.status != 200
@@ -195,7 +195,7 @@ async fn an_oversized_request_worded_as_a_throttle_fails_at_once_and_pauses_nobo
         .header("x-ratelimit-limit-tokens", "1000")
         .header("x-ratelimit-remaining-tokens", "1000");
     let mock = Mock::playing([limited, Script::ok()]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     let huge = chat(&"word ".repeat(3000));
     assert_eq!(huge.clone().to(&rig).await.verdict(), (429, "too_large", "false"));
     assert!(chat("small").to(&rig).await.took < 0.1);
@@ -206,10 +206,35 @@ async fn an_oversized_request_worded_as_a_throttle_fails_at_once_and_pauses_nobo
 async fn stray_throttles_do_not_slow_a_provider_for_long() {
     let mock =
         Mock::new(|index, _| if [3, 6].contains(&index) { Script::throttle("1") } else { Script::ok().after(0.05) });
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     for _ in 0..8 {
         chat("early").to(&rig).await;
     }
     let replies = all(&rig, (0..200).map(|_| chat("later"))).await;
     assert!(replies.iter().all(|got| got.status == 200 && got.took < 6.0), "{:?}", mock.times());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stated_wait_that_is_always_too_short_costs_no_call_its_attempts() {
+    let mock =
+        Mock::new(|index, seen| if index >= 20 && seen.at < 50.0 { Script::throttle("1") } else { Script::ok() });
+    assert!(all(&mock.behind("").await, vec![chat("hi"); 40]).await.iter().all(|got| got.status == 200));
+    assert!(mock.times().iter().filter(|at| (0.5..50.0).contains(*at)).count() <= 12, "{:?}", mock.times());
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_call_between_two_throttles_is_not_taken_for_a_rate() {
+    let mock = Mock::new(|index, _| if [0, 2].contains(&index) { Script::throttle("10") } else { Script::ok() });
+    let rig = mock.behind("").await;
+    for _ in 0..2 {
+        chat("early").to(&rig).await;
+    }
+    assert!(all(&rig, vec![chat("later"); 50]).await.iter().all(|got| got.took < 2.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_compressed_against_our_wishes_is_passed_on_and_not_bought_again() {
+    let mock = Mock::playing([Script::status(200, "opaque").header("content-encoding", "br")]);
+    let got = chat("hi").to(&mock.behind("").await).await;
+    assert_eq!((got.status, got.header("content-encoding"), mock.seen().len()), (200, "br", 1));
 }

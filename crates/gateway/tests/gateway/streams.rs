@@ -68,10 +68,14 @@ fn final_error(body: &str) -> Value {
 async fn a_failure_before_content_is_retried_and_the_caller_sees_one_opening() {
     for dialect in dialects() {
         let opened = || Script::stream().send(dialect.opening);
-        let failures =
-            [opened().send(dialect.error), opened(), opened().then_break(), opened().send("data: {\"cut\n\n")];
+        let failures = [
+            opened().send(dialect.error),
+            opened(),
+            opened().then_break(),
+            opened().send("event: named\ndata: {\"cut"),
+        ];
         let mock = Mock::playing([&failures[..], &[Script::stream().send(dialect.whole())]].concat());
-        let got = dialect.ask.clone().to(&mock.behind("")).await;
+        let got = dialect.ask.clone().to(&mock.behind("").await).await;
         assert_eq!((got.status, got.header("x-tidegate-attempts"), &got.body), (200, "5", &dialect.whole()));
     }
 }
@@ -81,7 +85,7 @@ async fn an_error_inside_a_stream_that_never_began_gets_its_own_status() {
     for dialect in dialects() {
         let mock =
             Mock::playing([Script::stream().header("x-request-id", "r1").send(dialect.opening).send(dialect.error)]);
-        let got = dialect.ask.to(&mock.behind("")).await;
+        let got = dialect.ask.to(&mock.behind("").await).await;
         assert_eq!((got.verdict(), got.header("content-type")), ((503, "overloaded", "false"), "application/json"));
         assert_eq!((&got.json()["error"]["message"], got.header("x-request-id")), (&json!("Busy"), "r1"));
     }
@@ -94,10 +98,11 @@ async fn a_break_after_content_is_never_replayed_and_ends_in_an_error_event() {
             (dialect.begun(), "ended before"),
             (dialect.begun().then_break(), "broke"),
             (dialect.begun().send("data: {\"half an ev"), "cut"),
+            (dialect.begun().send("data: [DONE]\n\n"), "Tidegate"),
             (dialect.begun().send(dialect.error), "Busy"),
         ] {
             let mock = Mock::playing([script]);
-            let rig = mock.behind("");
+            let rig = mock.behind("").await;
             let got = dialect.ask.clone().to(&rig).await;
             assert!(
                 got.body.starts_with(&[dialect.opening, dialect.content].concat()) && !got.body.contains("half an")
@@ -115,7 +120,7 @@ async fn the_output_is_the_same_wherever_the_network_splits_it() {
         let whole = dialect.whole();
         let bytes = whole.clone().into_bytes();
         let mock = Mock::new(move |split, _| Script::stream().send(&bytes[..split]).wait(0.01).send(&bytes[split..]));
-        let rig = mock.behind("");
+        let rig = mock.behind("").await;
         for _ in 0..whole.len() {
             assert_eq!(dialect.ask.clone().to(&rig).await.body, whole);
         }
@@ -128,7 +133,7 @@ async fn a_long_think_commits_after_ten_seconds_and_is_kept_alive() {
     for dialect in dialects() {
         let script =
             Script::stream().send(dialect.opening).wait(400.0).send(dialect.content).wait(200.0).send(dialect.ending);
-        let got = dialect.ask.clone().to(&Mock::playing([script]).behind("")).await;
+        let got = dialect.ask.clone().to(&Mock::playing([script]).behind("").await).await;
         assert!((10.0..10.1).contains(&got.began) && got.took >= 600.0);
         assert!(
             got.body.len() >= dialect.whole().len() + 38
@@ -149,7 +154,7 @@ async fn first_content_silence_and_no_progress_each_have_a_deadline() {
             dialect.begun().wait(99.0),
             pinging(dialect.begun()),
         ]);
-        let rig = mock.behind(toml);
+        let rig = mock.behind(toml).await;
         let silent = dialect.ask.clone().to(&rig).await;
         assert_eq!(mock.times(), [0.0, 5.0, 11.0]);
         assert!(silent.body.contains("nothing for 20 s") && (31.0..31.1).contains(&silent.took), "{silent:?}");
@@ -164,7 +169,7 @@ async fn usage_is_asked_for_and_kept_from_a_caller_that_did_not_ask() {
     let usage = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":77,\"completion_tokens\":3}}\n\n";
     let with_usage = dialect.whole().replace("data: [DONE]", &format!("{usage}data: [DONE]"));
     let mock = Mock::playing([Script::stream().send(&with_usage)]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     assert_eq!(chat_with("hi", json!({"stream": true})).to(&rig).await.body, dialect.whole());
     assert!(mock.seen()[0].body.contains(r#""stream_options":{"include_usage":true}"#));
     assert!(rig.events.lock().unwrap().last().unwrap().contains("input: 77"));
@@ -180,7 +185,7 @@ async fn a_provider_that_rejects_the_request_for_usage_gets_the_callers_own_body
         }
         false => Script::stream().send(&whole),
     });
-    let rig = mock.behind("[profiles.standard]\nmax_retries = 0");
+    let rig = mock.behind("[profiles.standard]\nmax_retries = 0").await;
     for sends in [2, 3] {
         assert_eq!((chat_with("hi", json!({"stream": true})).to(&rig).await.status, mock.seen().len()), (200, sends));
     }
@@ -191,7 +196,7 @@ async fn a_throttle_in_the_middle_of_a_stream_pauses_the_pool() {
     let [dialect, ..] = dialects();
     let error = "data: {\"error\":{\"code\":\"rate_limit_exceeded\",\"message\":\"Please try again in 11s.\"}}\n\n";
     let mock = Mock::playing([dialect.begun().send(error), Script::ok()]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     dialect.ask.to(&rig).await;
     chat("next").to(&rig).await;
     assert_eq!(mock.times(), [0.0, 11.0]);
@@ -201,7 +206,7 @@ async fn a_throttle_in_the_middle_of_a_stream_pauses_the_pool() {
 async fn a_caller_that_leaves_a_stream_closes_the_providers() {
     let [dialect, ..] = dialects();
     let mock = Mock::playing([dialect.begun().wait(100.0)]);
-    let rig = mock.behind("");
+    let rig = mock.behind("").await;
     let call = dialect.ask.spawn(&rig);
     pause(3.0).await;
     call.abort();

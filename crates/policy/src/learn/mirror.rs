@@ -115,6 +115,11 @@ impl Mirror {
         (self.anchor.meter, self.anchor.number) = (self.live.clone(), 0);
     }
 
+    /// What looked like a stranger's use was that of replicas that can be heard again.
+    pub fn forget_others(&mut self) {
+        (self.foreign, self.margin.0) = ((0.0, 0.0), 0.0);
+    }
+
     fn foreign_rate(&self) -> f64 {
         // The extra seconds keep one early surprise from looking like a torrent.
         self.foreign.0.max(0.0) / (self.foreign.1 + 2.0)

@@ -13,6 +13,8 @@ use crate::{Limit, Period, Resource, Source, Time};
 const RELATED: f64 = 180.0;
 /// A lull says nothing about the provider, so it counts for no more than this many seconds.
 const LULL: f64 = 0.5;
+/// Calls that must have been taken between refusals before they are believed to show a rate.
+const LEAST_EVIDENCE: f64 = 1.9;
 const OUTGROWN: f64 = 16.0;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,13 +41,16 @@ impl Pace {
 
     /// Notes a call that goes out after `waited` seconds in the queue.
     pub fn take(&mut self, waited: f64, now: Time) {
+        if now - self.last_sent > RELATED + waited.max(self.paused) {
+            *self = Pace::default();
+        }
         let busy = now.since(self.last_sent).min(waited.max(self.paused) + LULL);
         self.span = (self.span.0 + 1.0, self.span.1 + busy);
         (self.last_sent, self.paused) = (now, 0.0);
         let measured = self.measured_rate();
         let Some(meter) = &mut self.meter else { return };
         meter.take(1.0, now);
-        let patience = self.evidence.0.clamp(4.0, (20.0 * measured).max(60.0));
+        let patience = self.evidence.0.clamp(2.0, (20.0 * measured).max(60.0));
         let growth = 0.95 + 0.25 * (self.span.0 / patience).powi(2);
         match meter {
             Meter::Bucket { rate, .. } if growth < OUTGROWN => *rate = measured * growth,
@@ -68,7 +73,8 @@ impl Pace {
                 }
                 self.evidence = (self.evidence.0 * 0.6 + taken, self.evidence.1 * 0.6 + self.span.1);
                 let rate = self.measured_rate() * 0.95;
-                self.meter = Some(Meter::Bucket { capacity: 1.0 + rate * wait.max(1.0), rate, level: 0.0, at: now });
+                let meter = Meter::Bucket { capacity: 1.0 + rate * wait.max(1.0), rate, level: 0.0, at: now };
+                self.meter = (self.evidence.0 >= LEAST_EVIDENCE).then_some(meter);
             }
             _ => self.evidence = if self.meter.is_some() { self.evidence } else { (0.0, 0.0) },
         }

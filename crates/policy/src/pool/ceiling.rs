@@ -2,10 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Blocker;
 use crate::meter::Meter;
 use crate::metering::Charges;
-use crate::{Limit, Refill, Source, Time};
+use crate::{Limit, Refill, Time};
 
 /// Configured limits. They hold on top of whatever is learned, across all credentials.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,7 +16,6 @@ pub struct Ceiling {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct CeilingMeters {
     rates: Vec<(Limit, Refill, Meter)>,
-    concurrency: Option<u32>,
 }
 
 impl CeilingMeters {
@@ -34,7 +32,7 @@ impl CeilingMeters {
             }
             (limit, refill, meter)
         };
-        CeilingMeters { rates: ceiling.rates.iter().map(carry_over).collect(), concurrency: ceiling.concurrency }
+        CeilingMeters { rates: ceiling.rates.iter().map(carry_over).collect() }
     }
 
     pub fn meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
@@ -45,19 +43,26 @@ impl CeilingMeters {
         self.meters().map(|(limit, _)| limit).find(|limit| least[limit.resource] > limit.amount)
     }
 
-    /// Seconds until `charges` fit, and what they wait for. Infinite while they need a running call to end.
-    pub fn wait(&self, charges: &Charges, in_flight: usize, now: Time) -> Option<(f64, Blocker)> {
-        let waits = self.meters().map(|(limit, meter)| (meter.wait(charges[limit.resource], now), limit));
-        let longest = waits.filter(|(wait, _)| *wait > 0.0).max_by(|a, b| a.0.total_cmp(&b.0));
-        longest.map(|(wait, limit)| (wait, Blocker::Limit(limit))).or_else(|| {
-            let limit = self.concurrency.filter(|limit| in_flight >= *limit as usize)?;
-            Some((f64::INFINITY, Blocker::Concurrency { limit, source: Source::Configuration }))
-        })
+    /// Takes over spending from another copy, where it shows more.
+    pub fn absorb(&mut self, other: &CeilingMeters, now: Time) {
+        for (limit, _, meter) in &mut self.rates {
+            if let Some((_, theirs)) = other.meters().find(|(same, _)| same == limit) {
+                meter.take((meter.level(now) - theirs.level(now)).max(0.0), now);
+            }
+        }
     }
 
     pub fn take(&mut self, charges: &Charges, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             meter.take(charges[limit.resource], now);
+        }
+    }
+
+    /// Charges a call that went a while ago. What a bucket has lost to overflow since would have covered it.
+    pub fn take_late(&mut self, charges: &Charges, now: Time) {
+        for (limit, _, meter) in &mut self.rates {
+            let most = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };
+            meter.take(charges[limit.resource].min(most), now);
         }
     }
 

@@ -114,7 +114,8 @@ impl Hold {
 
     /// Whether a call sent at `sent` knew of the latest refusal.
     pub fn is_news(&self, sent: Time) -> bool {
-        sent > self.bout_began
+        // Another replica can send during a pause that it has not heard of yet.
+        sent > self.bout_began && self.paused_until - sent < 0.001
     }
 
     /// When this call was last refused, if it alone is being refused.
@@ -133,18 +134,20 @@ impl Hold {
         let fresh_bout = self.is_news(sent);
         self.fruitless += u32::from(fresh_bout);
         let mut pause = throttle.delay;
-        if !throttle.stated {
-            let doublings = self.fruitless.saturating_sub(throttle.count).min(16);
+        // A stated wait that has run out twice with nothing getting through is no better than a guess.
+        let guessing = !throttle.stated || (self.fruitless > 2 && !explained);
+        if guessing {
+            let doublings = self.fruitless.saturating_sub(if throttle.stated { 2 } else { throttle.count }).min(16);
             pause = pause.max((pause * f64::from(1 << doublings)).min(LONGEST_GUESSED_PAUSE));
         }
         self.pause(now + pause, now);
         self.last_refused = Some(call);
         self.lifted_by_success_after = suspect_since.filter(|_| fresh_bout);
-        match (suspect_since, throttle.stated) {
-            // Probing a provider that states no wait costs attempts, so callers take turns at it.
-            (_, false) => Comeback::AtTheBack { after: throttle.delay },
-            (Some(_), true) => Comeback::InPlace { after: throttle.delay, step_aside: STEP_ASIDE },
-            (None, true) => Comeback::InPlace { after: 0.0, step_aside: 0.0 },
+        match (suspect_since, guessing) {
+            // Probing a provider that gives no true wait costs attempts, so callers take turns at it.
+            (_, true) => Comeback::AtTheBack { after: throttle.delay },
+            (Some(_), false) => Comeback::InPlace { after: throttle.delay, step_aside: STEP_ASIDE },
+            (None, false) => Comeback::InPlace { after: 0.0, step_aside: 0.0 },
         }
     }
 

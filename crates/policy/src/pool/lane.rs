@@ -17,7 +17,7 @@ const COLD_AFTER: f64 = 60.0;
 /// The part of a lane that outlives a restart.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Learned {
-    sizes: Calibration,
+    pub sizes: Calibration,
     mirrors: Vec<Mirror>,
     stated: Vec<Stated>,
     pace: Pace,
@@ -40,7 +40,7 @@ pub(super) struct Flight {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Lane {
-    preset: Metering,
+    pub preset: Metering,
     pub learned: Learned,
     ledger: Ledger,
     pub in_flight: u32,
@@ -48,8 +48,15 @@ pub(super) struct Lane {
 }
 
 impl Learned {
-    /// Whether there is anything here that a restart would be sorry to lose.
-    pub fn knows_limits(&self) -> bool {
+    pub fn forget_others(&mut self) {
+        self.mirrors.iter_mut().for_each(Mirror::forget_others);
+    }
+
+    pub fn concurrency(&self) -> Option<u32> {
+        self.slots.map(|slots| slots.limit)
+    }
+
+    fn knows_limits(&self) -> bool {
         !self.mirrors.is_empty() || !self.stated.is_empty() || self.pace.meter.is_some() || self.slots.is_some()
     }
 
@@ -112,7 +119,7 @@ impl Lane {
             }
         }
         match learned.slots {
-            Some(Slots { limit, .. }) if self.in_flight >= limit && longest.0 == 0.0 => {
+            Some(Slots { limit, .. }) if self.in_flight >= limit && longest.1 != Blocker::Pause => {
                 (f64::INFINITY, Blocker::Concurrency { limit, source: Source::Refusals })
             }
             _ => longest,
@@ -139,6 +146,14 @@ impl Lane {
         Flight { sent, size, charges, streaming: 0.0, answered: false }
     }
 
+    /// Counts a call that the provider's headers have shown already, and so teaches nothing about them.
+    pub fn adopt(&mut self, demand: Demand, at: Time) -> Flight {
+        let size = self.learned.sizes.cautious(&demand);
+        let sent = Sent { number: 0, at, demand, settled: None, crowd: 0.0 };
+        self.in_flight += 1;
+        Flight { sent, size, charges: self.charges_for(&size), streaming: 0.0, answered: true }
+    }
+
     /// Replaces the call's reservation with what it cost.
     pub fn settle(&mut self, flight: &mut Flight, ending: &Ending, now: Time) {
         let demand = flight.sent.demand;
@@ -148,12 +163,10 @@ impl Lane {
                 Size::used(&demand, usage)
             }
             Ending::Unknown => flight.size,
-            Ending::Rejected | Ending::NotSent => Size::default(),
+            Ending::Rejected => Size { requests: 1.0, ..Size::default() },
+            Ending::NotSent => Size::default(),
         };
-        let mut charges = self.charges_for(&real);
-        if matches!(ending, Ending::NotSent) {
-            charges[Resource::Requests] = 0.0;
-        }
+        let charges = self.charges_for(&real);
         let extra = charges.minus(&flight.charges);
         for stated in &mut self.learned.stated {
             stated.meter.correct(extra[stated.limit.resource], flight.sent.at, now);
@@ -267,7 +280,7 @@ impl Lane {
             let others = self.in_flight - 1;
             learned.slots = Some(Slots::after_refusal(learned.slots.map_or(others, |slots| slots.limit.min(others))));
         } else if fresh_bout && !explained {
-            learned.pace.refused(self.ledger.latest() + 1 - sent.number, throttle.delay, now);
+            learned.pace.refused((self.ledger.latest() + 1).saturating_sub(sent.number), throttle.delay, now);
             if let Some(limit) = named_rate {
                 let same = |old: &Stated| (old.limit.resource, old.limit.period) == (limit.resource, limit.period);
                 let before = learned.stated.iter().position(same).map(|index| learned.stated.swap_remove(index));

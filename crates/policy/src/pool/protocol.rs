@@ -1,14 +1,44 @@
 //! What goes into a pool and what comes out.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Demand, Failure, Limit, NamedLimit, Priority, Reading, Source, Time, Usage};
 
+/// One run of one process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Replica(pub u32);
+
+impl Replica {
+    pub fn call(self, number: u32) -> CallId {
+        CallId(u64::from(self.0) << 32 | u64::from(number))
+    }
+
+    pub(crate) fn calls(self) -> RangeInclusive<CallId> {
+        self.call(0)..=self.call(u32::MAX)
+    }
+}
+
+impl CallId {
+    pub fn replica(self) -> Replica {
+        Replica((self.0 >> 32) as u32)
+    }
+}
+
+/// A task's whole need, as it declares it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Need {
+    pub calls: Option<f64>,
+    pub tokens: Option<f64>,
+    /// Seconds without a call after which the task counts as abandoned.
+    pub idle: f64,
+}
+
 /// Names a call across all its attempts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct CallId(pub u64);
+pub struct CallId(u64);
 
 /// Hashes of the credential and the model that a call goes out with. The provider keeps its counters by these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -23,6 +53,22 @@ pub struct Order {
     pub priority: Priority,
     /// When the call first asked. A retry keeps this, and so its place.
     pub since: Time,
+    /// A hash of who shares fairly with whom.
+    pub agent: u64,
+    /// When its task began. Between agents with equal claims, the oldest task goes first.
+    pub started: Time,
+    /// It waited before, and was sent away.
+    pub returning: bool,
+    /// Its turn has come already: the provider throttled it, or its task has prepaid it.
+    pub ahead: bool,
+    /// Its task holds a reservation. The pool sets this.
+    pub continuing: bool,
+}
+
+impl Order {
+    pub fn new(priority: Priority, agent: u64, since: Time) -> Order {
+        Order { priority, since, agent, started: since, returning: false, ahead: false, continuing: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -31,6 +77,9 @@ pub struct Request {
     pub account: Account,
     pub demand: Demand,
     pub order: Order,
+    /// A hash of its task's name, or zero.
+    pub task: u64,
+    pub need: Option<Need>,
     /// When it stops waiting.
     pub deadline: Time,
     /// Seconds for which its lease holds, unless renewed.
@@ -61,6 +110,8 @@ impl fmt::Display for Blocker {
 pub enum Denial {
     /// No wait would help.
     NeverFits { limit: Limit, need: f64 },
+    /// The day's quota cannot cover the whole task. `wait` is until it can, if it ever can.
+    BeyondTheDay { limit: Limit, need: f64, left: f64, wait: Option<f64> },
     /// The provider has said that the quota is used up. `wait` is until it comes back, if that is known.
     Parked { wait: Option<f64> },
     /// The call's turn is `wait` seconds away, which is past its deadline.
@@ -76,7 +127,7 @@ pub enum Decision {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dispatch {
     pub decided: Vec<(CallId, Decision)>,
-    /// When to dispatch again if nothing else happens, and the waiter that this is for.
+    /// When to dispatch again if nothing else happens, a waiter of this replica to see to it, and what for.
     pub next: Option<(Time, CallId, Blocker)>,
 }
 

@@ -1,15 +1,58 @@
 //! Who waits, and whose turn it is.
+//!
+//! Classes go in order, but each is owed a turn now and then. Within a class, every agent carries a tag that grows by
+//! the share of the pool that it has been served, and the lowest tag goes next (start-time fair queueing). Tags only
+//! ever rise, so replicas that hear of the same turns in any order come to agree.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Account, CallId, Order, Request};
+use super::{Account, CallId, Request};
+use crate::Time;
 use crate::metering::Charges;
-use crate::{Priority, Time};
 
 /// How many calls in a row may go ahead of each class before it is owed a turn.
 const PATIENCE: [u32; 3] = [u32::MAX, 4, 9];
+
+/// A share of the pool, in billionths of a period's limit.
+pub(super) type Tag = u64;
+
+/// Calls that wait behind each other, whatever their agent: none passes another within its line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct LineId {
+    account: Account,
+    class: usize,
+    /// Later calls of tasks that hold a reservation.
+    continuing: bool,
+}
+
+/// One agent's calls in a line.
+type FlowId = (LineId, u64);
+
+/// Lower goes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+struct Rank {
+    in_turn: bool,
+    tag: Tag,
+    started: Time,
+    call: CallId,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Flow {
+    tag: Tag,
+    calls: BTreeSet<(bool, Time, CallId)>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Line {
+    /// The first call of each agent.
+    heads: BTreeSet<Rank>,
+    waiting: usize,
+    total: Charges,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Waiter {
@@ -18,19 +61,33 @@ pub(super) struct Waiter {
     charges: Charges,
 }
 
-/// The waiters of one account, by class.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Line {
-    classes: [BTreeSet<(Time, CallId)>; 3],
-    totals: [Charges; 3],
+/// What serving a call did to the order, for other replicas to take over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Turn {
+    tag: Tag,
+    round: Tag,
+    passed_over: [u32; 3],
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Queue {
     waiters: BTreeMap<CallId, Waiter>,
-    lines: BTreeMap<Account, Line>,
-    waiting: [usize; 3],
+    lines: BTreeMap<LineId, Line>,
+    flows: BTreeMap<FlowId, Flow>,
+    /// By class: the tag at which an agent joins, and what has been served to each agent since it last moved.
+    round: [Tag; 3],
+    progress: [Tag; 3],
     passed_over: [u32; 3],
+    flows_after_pruning: usize,
+}
+
+fn flow_of(request: &Request) -> FlowId {
+    let Request { account, order, .. } = *request;
+    (LineId { account, class: order.priority as usize, continuing: order.continuing }, order.agent)
+}
+
+fn place_of(request: &Request) -> (bool, Time, CallId) {
+    (!request.order.ahead, request.order.since, request.call)
 }
 
 impl Queue {
@@ -42,64 +99,141 @@ impl Queue {
         self.waiters.get(&call)
     }
 
-    pub fn push(&mut self, request: Request, charges: Charges, now: Time) {
-        let (line, class) = (self.lines.entry(request.account).or_default(), request.order.priority as usize);
-        line.classes[class].insert((request.order.since, request.call));
-        line.totals[class] = line.totals[class].plus(&charges);
-        self.waiting[class] += 1;
+    pub fn among(&self, calls: RangeInclusive<CallId>) -> impl Iterator<Item = &Waiter> {
+        self.waiters.range(calls).map(|(_, waiter)| waiter)
+    }
+
+    pub fn has(&self, account: Account) -> bool {
+        self.lines.keys().any(|line| line.account == account)
+    }
+
+    fn head(&self, id: FlowId) -> Option<Rank> {
+        let flow = self.flows.get(&id)?;
+        let &(in_turn, _, call) = flow.calls.first()?;
+        Some(Rank { in_turn, tag: flow.tag, started: self.waiters[&call].request.order.started, call })
+    }
+
+    /// Changes a flow, and keeps its line's heads in step.
+    fn edit(&mut self, id: FlowId, change: impl FnOnce(&mut Flow)) {
+        let before = self.head(id);
+        change(self.flows.entry(id).or_default());
+        let after = self.head(id);
+        if let Some(line) = self.lines.get_mut(&id.0).filter(|_| before != after) {
+            before.map(|rank| line.heads.remove(&rank));
+            line.heads.extend(after);
+        }
+    }
+
+    /// The tag that the agent of `request` waits with.
+    pub fn tag_for(&self, request: &Request) -> Tag {
+        let id = flow_of(request);
+        let (flow, round) = (self.flows.get(&id), self.round[id.0.class]);
+        let own = flow.map_or(0, |flow| flow.tag);
+        if flow.is_some_and(|flow| !flow.calls.is_empty()) {
+            return own;
+        }
+        // An idle agent saves up no credit. One that was sent away rejoins those it stood among.
+        let front = self.lines.get(&id.0).and_then(|line| line.heads.first()).map_or(round, |rank| rank.tag.min(round));
+        own.max(if request.order.returning { front } else { round })
+    }
+
+    pub fn push(&mut self, request: Request, tag: Tag, charges: Charges, now: Time) {
+        self.remove(request.call);
+        let id = flow_of(&request);
+        let line = self.lines.entry(id.0).or_default();
+        (line.waiting, line.total) = (line.waiting + 1, line.total.plus(&charges));
         self.waiters.insert(request.call, Waiter { request, joined: now, charges });
+        self.edit(id, |flow| {
+            flow.tag = flow.tag.max(tag);
+            flow.calls.insert(place_of(&request));
+        });
     }
 
     pub fn remove(&mut self, call: CallId) -> Option<Waiter> {
-        let waiter = self.waiters.remove(&call)?;
-        let Request { account, order, .. } = waiter.request;
-        let (line, class) = (self.lines.get_mut(&account)?, order.priority as usize);
-        line.classes[class].remove(&(order.since, call));
-        line.totals[class] = line.totals[class].minus(&waiter.charges);
-        self.waiting[class] -= 1;
-        if line.classes.iter().all(BTreeSet::is_empty) {
-            self.lines.remove(&account);
+        let request = self.waiters.get(&call)?.request;
+        let id = flow_of(&request);
+        self.edit(id, |flow| {
+            flow.calls.remove(&place_of(&request));
+        });
+        let (waiter, line) = (self.waiters.remove(&call)?, self.lines.get_mut(&id.0)?);
+        (line.waiting, line.total) = (line.waiting - 1, line.total.minus(&waiter.charges));
+        if line.waiting == 0 {
+            self.lines.remove(&id.0);
         }
+        self.prune();
         Some(waiter)
     }
 
-    /// Notes that a call of class `served` has gone ahead of those who still wait.
-    pub fn note_turn(&mut self, served: Priority) {
-        for (class, passed_over) in self.passed_over.iter_mut().enumerate() {
-            let waits_on = class != served as usize && self.waiting[class] > 0;
-            *passed_over = if waits_on { passed_over.saturating_add(1) } else { 0 };
+    /// Forgets idle agents whose use the round has caught up with.
+    fn prune(&mut self) {
+        if self.flows.len() > 2 * self.flows_after_pruning + 64 {
+            let (round, empty) = (self.round, self.waiters.is_empty());
+            self.flows.retain(|(line, _), flow| !flow.calls.is_empty() || (!empty && flow.tag > round[line.class]));
+            self.flows_after_pruning = self.flows.len();
         }
     }
 
-    /// Lower goes first.
-    fn rank(&self, order: Order) -> (bool, Priority, Time) {
-        let class = order.priority as usize;
-        (self.passed_over[class] < PATIENCE[class], order.priority, order.since)
+    /// The turn that serves `request` a `share` of the pool. It is still in the queue, if it had to wait.
+    pub fn turn(&mut self, request: &Request, share: Tag) -> Turn {
+        let served = request.order.priority as usize;
+        let (start, mut agents, mut waiting) = (self.tag_for(request), 0, [0; 3]);
+        for (id, line) in &self.lines {
+            waiting[id.class] += line.waiting;
+            agents += if id.class == served { line.heads.len() as Tag } else { 0 };
+        }
+        // The round also moves on by itself, or a stream of new agents would keep the others waiting for ever.
+        self.progress[served] += share.div_ceil(agents.max(1));
+        let mut round = self.round[served];
+        if start > round || self.progress[served] >= share {
+            round = start.max(round.saturating_add(std::mem::take(&mut self.progress[served])));
+        }
+        let passed_over = std::array::from_fn(|class| {
+            if class != served && waiting[class] > 0 { self.passed_over[class].saturating_add(1) } else { 0 }
+        });
+        Turn { tag: start.saturating_add(share), round, passed_over }
     }
 
-    /// The next call of each account, in the order in which they should go.
+    pub fn take_turn(&mut self, request: &Request, turn: Turn) {
+        let id = flow_of(request);
+        self.remove(request.call);
+        self.round[id.0.class] = self.round[id.0.class].max(turn.round);
+        self.passed_over = turn.passed_over;
+        if !self.waiters.is_empty() {
+            self.edit(id, |flow| flow.tag = flow.tag.max(turn.tag));
+        }
+    }
+
+    /// The next call of each line, in the order in which they should go.
     pub fn heads(&self) -> Vec<Request> {
-        let head = |line: &Line| {
-            let firsts = line.classes.iter().filter_map(|class| Some(self.waiters[&class.first()?.1].request));
-            firsts.min_by_key(|request| self.rank(request.order))
+        let key = |(id, line): (&LineId, &Line)| {
+            let rank = *line.heads.first()?;
+            Some((rank.in_turn, self.passed_over[id.class] < PATIENCE[id.class], id.class, rank))
         };
-        let mut heads: Vec<Request> = self.lines.values().filter_map(head).collect();
-        heads.sort_by_key(|request| (self.rank(request.order), request.call));
-        heads
+        let mut heads: Vec<_> = self.lines.iter().filter_map(key).collect();
+        heads.sort_unstable();
+        heads.into_iter().map(|(.., rank)| self.waiters[&rank.call].request).collect()
     }
 
-    pub fn of(&self, account: Account) -> impl Iterator<Item = &Waiter> {
-        let classes = self.lines.get(&account).into_iter().flat_map(|line| &line.classes);
-        classes.flatten().map(|(_, call)| &self.waiters[call])
+    /// Everything that waits.
+    pub fn total(&self) -> Charges {
+        self.lines.values().fold(Charges::default(), |sum, line| sum.plus(&line.total))
     }
 
-    /// What waits in the class of `request` or a better one: for its own account, and for all accounts.
+    /// About what would go before `request`: from its own account, and from all accounts.
     pub fn ahead_of(&self, request: &Request) -> (Charges, Charges) {
-        let total = |line: &Line| {
-            let better = &line.totals[..=request.order.priority as usize];
-            better.iter().fold(Charges::default(), |sum, class| sum.plus(class))
-        };
-        let own = self.lines.get(&request.account).map(total).unwrap_or_default();
-        (own, self.lines.values().fold(Charges::default(), |sum, line| sum.plus(&total(line))))
+        let own_flow = flow_of(request);
+        let rounds = self.flows.get(&own_flow).map_or(0, |flow| flow.calls.len()) + 1;
+        let (mut own, mut all) = (Charges::default(), Charges::default());
+        for (id, line) in self.lines.iter().filter(|(id, _)| id.class <= own_flow.0.class) {
+            // Within its class, it waits one round of the agents for each of its own agent's calls.
+            let calls =
+                if id.class == own_flow.0.class { line.waiting.min(rounds * line.heads.len()) } else { line.waiting };
+            let part = Charges::by(|resource| line.total[resource] * calls as f64 / line.waiting as f64);
+            all = all.plus(&part);
+            if id.account == request.account {
+                own = own.plus(&part);
+            }
+        }
+        (own, all)
     }
 }

@@ -70,15 +70,17 @@ impl Counter<'_> {
         } else {
             Range { low: left, high: left + 1.0 }
         };
-        let reset = self.reset.and_then(|text| match seconds_in(text) {
-            Some(seconds @ 1e9..) => Some(absolute(Time(seconds), headers, latency, now)),
-            Some(seconds) => {
-                let rounding = if seconds.fract() == 0.0 && !text.ends_with("ms") { 1.0 } else { 0.001 };
-                Some(Range { low: (seconds - rounding).max(0.0), high: seconds + rounding })
-            }
-            None => {
-                let full = Time(text.parse::<jiff::Timestamp>().ok()?.as_millisecond() as f64 / 1000.0);
-                Some(absolute(full, headers, latency, now))
+        let reset = self.reset.and_then(|text| {
+            match text.parse().ok().filter(|epoch| (1e9..1e10).contains(epoch)).or(seconds_in(text)) {
+                Some(seconds @ 1e9..) => Some(absolute(Time(seconds), headers, latency, now)),
+                Some(seconds) => {
+                    let rounding = if seconds.fract() == 0.0 && !text.ends_with("ms") { 1.0 } else { 0.001 };
+                    Some(Range { low: (seconds - rounding).max(0.0), high: seconds + rounding })
+                }
+                None => {
+                    let full = Time(text.parse::<jiff::Timestamp>().ok()?.as_millisecond() as f64 / 1000.0);
+                    Some(absolute(full, headers, latency, now))
+                }
             }
         });
         Some(Reading { resource, period, project: name == "project-tokens", limit, remaining, reset })

@@ -28,6 +28,7 @@ pub enum Signal {
     Error {
         raised: bool,
     },
+    /// Cut, not JSON, or an end that comes too soon.
     Garbled,
 }
 
@@ -118,16 +119,22 @@ impl StreamWatch {
         self.ended || (self.begun != 0 && self.finished == self.begun)
     }
 
+    /// A proxy can add `[DONE]` to a stream that broke. Only the model gives a finish reason, or usage at the end.
+    fn has_answered(&self) -> bool {
+        self.is_complete() || (self.has_content && self.usage.is_some())
+    }
+
     pub fn see(&mut self, event: &Event) -> Signal {
         let signal = match event.data.trim_ascii() {
-            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.has_content => Signal::End,
+            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.has_answered() => Signal::End,
+            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) => Signal::Garbled,
             b"" | b"[DONE]" if event.name != b"error" => Signal::Idle,
             _ if matches!(event.name, b"ping" | b"keepalive") => Signal::Idle,
             data => match serde_json::from_slice::<Chunk>(data) {
                 Ok(chunk) => self.see_chunk(event.name, &chunk),
                 Err(_) if event.name == b"error" => Signal::Error { raised: false },
-                // Valid JSON of a shape that we do not know is the caller's business, and so is a named event.
-                Err(error) if error.is_data() || !event.name.is_empty() => Signal::Content,
+                // Valid JSON of a shape that we do not know is the caller's business, and so is a named event's text.
+                Err(error) if error.is_data() || !(event.name.is_empty() || error.is_eof()) => Signal::Content,
                 Err(_) => Signal::Garbled,
             },
         };

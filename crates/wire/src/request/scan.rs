@@ -115,6 +115,7 @@ pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> R
                 framed += parts.len().max(1);
                 scan.messages = parts;
             }
+            b"tools" | b"functions" => scan.demand.offers_tools = value != b"[]",
             _ if section == Section::Conversation => framed += 1,
             b"cache_control" => content.cacheable = true,
             b"background" => content.has_effects |= value == b"true",
@@ -136,7 +137,7 @@ pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> R
         // The other providers cache prompts without being asked.
         cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
         hidden_input: content.hidden_input,
-        streamed: scan.demand.streamed,
+        ..scan.demand
     };
     Ok(scan)
 }

@@ -1,0 +1,113 @@
+//! Tells people what they need to know, once: in the log, and through a webhook.
+
+mod rules;
+mod webhook;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rules::Alert;
+use tidegate_policy::Time;
+use tidegate_store::Swap;
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::timeout;
+pub(crate) use webhook::Courier;
+
+use crate::fleet::Fleet;
+use crate::records::Records;
+use crate::{Clock, Event, Observer};
+
+/// Alerts beyond this many that are not yet dealt with are dropped, and raised again by the next event.
+const BACKLOG: usize = 256;
+const MOST_REMEMBERED: usize = 10_000;
+
+/// Listens to the engine's events, and passes them on.
+pub(crate) struct Alerts {
+    next: Arc<dyn Observer>,
+    saturated_after: f64,
+    clock: Clock,
+    /// Until when each alert is not raised again from here.
+    quiet: Mutex<HashMap<String, Time>>,
+    raised: mpsc::Sender<Alert>,
+}
+
+impl Alerts {
+    pub fn new(
+        next: Arc<dyn Observer>,
+        saturated_after: Duration,
+        clock: Clock,
+    ) -> (Arc<Alerts>, mpsc::Receiver<Alert>) {
+        let (raised, inbox) = mpsc::channel(BACKLOG);
+        let saturated_after = saturated_after.as_secs_f64();
+        (Arc::new(Alerts { next, saturated_after, clock, quiet: Mutex::default(), raised }), inbox)
+    }
+}
+
+impl Observer for Alerts {
+    fn observe(&self, event: &Event) {
+        self.next.observe(event);
+        let Some(alert) = Alert::of(event, self.saturated_after) else { return };
+        let (mut quiet, now) = (self.quiet.lock(), self.clock.now());
+        if quiet.get(&alert.key).is_some_and(|until| now < *until) {
+            return;
+        }
+        if quiet.len() >= MOST_REMEMBERED {
+            quiet.clear();
+        }
+        let (key, until) = (alert.key.clone(), now + alert.quiet.as_secs_f64());
+        if self.raised.try_send(alert).is_ok() {
+            quiet.insert(key, until);
+        }
+    }
+}
+
+pub(crate) struct Herald {
+    pub records: Arc<Records>,
+    pub fleet: Arc<Fleet>,
+    pub observer: Arc<dyn Observer>,
+    pub courier: Option<Courier>,
+}
+
+impl Herald {
+    pub async fn run(self, mut inbox: mpsc::Receiver<Alert>, mut closing: oneshot::Receiver<()>) {
+        let posted = Notify::new();
+        let announce = async {
+            // What was raised before closing is still announced.
+            while let Some(alert) = tokio::select! { biased; alert = inbox.recv() => alert, _ = &mut closing => None } {
+                self.announce(alert).await;
+                posted.notify_one();
+            }
+        };
+        let deliver = async {
+            let Some(courier) = &self.courier else { return std::future::pending().await };
+            loop {
+                let again = courier.deliver_due(&self).await;
+                let _ = timeout(again, posted.notified()).await;
+            }
+        };
+        let mut deliver = std::pin::pin!(deliver);
+        tokio::select! { () = announce => {}, () = &mut deliver => {} }
+        if let Some(courier) = &self.courier {
+            // A delivery that is under way goes on. What is left stays in the store for the next start.
+            tokio::select! { () = courier.until_delivered(&self) => {}, () = deliver => {} }
+        }
+    }
+
+    async fn announce(&self, alert: Alert) {
+        let audience = self.courier.as_ref().map_or("log", Courier::audience);
+        let key = format!("alert:{audience}:{}", blake3::hash(alert.key.as_bytes()));
+        for store in self.records.in_order() {
+            match store.swap(&key, None, Some(b"told"), alert.quiet).await {
+                Ok(Swap::Found(_)) => return,
+                Ok(Swap::Done) => break,
+                Err(_) => {}
+            }
+        }
+        self.observer.observe(&Event::Alert { kind: alert.kind, text: &alert.text });
+        if let Some(courier) = &self.courier {
+            courier.post(&alert, self).await;
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Which events are worth a person's attention, and how often.
+
+use std::time::Duration;
+
+use tidegate_policy::{Budget, BudgetPeriod, Class};
+
+use crate::Event;
+use crate::spending::{amount_text, budget_text};
+
+const MINUTES_10: Duration = Duration::from_secs(600);
+const HOUR: Duration = Duration::from_secs(3600);
+const HALF_DAY: Duration = Duration::from_secs(12 * 3600);
+
+pub(crate) struct Alert {
+    pub kind: &'static str,
+    /// The same alert has the same key on every replica.
+    pub key: String,
+    /// How long it is not repeated.
+    pub quiet: Duration,
+    pub text: String,
+}
+
+fn provider(target: &str) -> &str {
+    target.split('/').next().unwrap_or(target)
+}
+
+fn period(budget: &Budget) -> Duration {
+    Duration::from_secs(86_400 * if budget.spender.period == BudgetPeriod::Day { 1 } else { 31 })
+}
+
+impl Alert {
+    pub fn of(event: &Event, saturated_after: f64) -> Option<Alert> {
+        let (kind, subject, quiet, text) = match *event {
+            Event::QuotaLow { target, limit, left } => {
+                // A configured limit can span models, and it is the limit that is low.
+                let whose = if limit.is_configured() { provider(target) } else { target };
+                (
+                    "quota_low",
+                    format!("{whose} {limit}"),
+                    HALF_DAY,
+                    format!("{target} has {left:.0} left of its {limit}."),
+                )
+            }
+            Event::BudgetLow { budget, spent } => {
+                let text =
+                    format!("Under 10% is left of {}: {} is spent.", budget_text(budget), amount_text(spent, budget));
+                ("budget_low", format!("{budget:?}"), period(budget), text)
+            }
+            Event::BudgetSpent { budget } => (
+                "budget_spent",
+                format!("{budget:?}"),
+                period(budget),
+                format!("Calls are being refused by {}.", budget_text(budget)),
+            ),
+            Event::Saturated { target, seconds } if seconds >= saturated_after => (
+                "saturated",
+                target.into(),
+                HOUR,
+                format!("Calls to {target} have been queueing at its minute limit for {seconds:.0} s."),
+            ),
+            Event::AttemptFailed { target, class: Class::QuotaExhausted, cause, .. } => (
+                "quota_exhausted",
+                provider(target).into(),
+                HOUR,
+                format!("The credit or quota for {target} is used up: {cause}"),
+            ),
+            Event::AttemptFailed { target, class: Class::Auth, .. } => {
+                ("key_rejected", provider(target).into(), HOUR, format!("The provider rejected a key for {target}."))
+            }
+            Event::StoreDown { cause } => (
+                "store_down",
+                String::new(),
+                MINUTES_10,
+                format!("The store is out of reach, so this replica keeps to its share of each limit. {cause}"),
+            ),
+            Event::StoreEmptied { epoch } => {
+                let text = "The store came back empty. Counters and spend records are restored as far as the running replicas \
+                            knew them; idempotency records are lost.";
+                ("records_lost", epoch.to_string(), HOUR, text.into())
+            }
+            Event::EntriesMissed => (
+                "records_lost",
+                String::new(),
+                MINUTES_10,
+                "Spend records of another replica were lost, so budgets and day counters may be low.".into(),
+            ),
+            _ => return None,
+        };
+        Some(Alert { kind, key: format!("{kind} {subject}"), quiet, text })
+    }
+}

@@ -1,0 +1,169 @@
+//! Delivers alerts, signed as Standard Webhooks specifies. They wait in the store until the receiver has taken them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::hmac;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Request;
+use http::header::{CONTENT_TYPE, HOST};
+use serde::{Deserialize, Serialize};
+use tidegate_policy::Time;
+use tidegate_store::{Store, StoreError, Swap};
+use tokio::time::{sleep, timeout};
+
+use super::Herald;
+use super::rules::Alert;
+use crate::config::Webhook;
+use crate::fleet::{decode, encode};
+use crate::upstream::{Origin, SendError};
+use crate::{Dial, Event, Payload};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Seconds for which a delivery is left to the replica that has begun it.
+const CLAIM: f64 = 15.0;
+/// Retries start after a second and double up to this many seconds, for `KEPT`.
+const LONGEST_BACKOFF: f64 = 300.0;
+const KEPT: Duration = Duration::from_secs(86_400);
+const MOST_WAITING: usize = 500;
+/// How often to look for alerts that another replica has left behind.
+const IDLE: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Parcel {
+    id: String,
+    body: String,
+    raised: Time,
+    attempts: i32,
+    due: Time,
+}
+
+pub(crate) struct Courier {
+    webhook: Webhook,
+    origin: Arc<Origin>,
+    /// A hash of the URL. Configurations that share a store each have their own alerts.
+    audience: String,
+}
+
+/// Slack reads these three as markup, with which an agent's name could ping a whole channel.
+fn as_plain_text(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+impl Courier {
+    pub fn new(webhook: Webhook, dial: Arc<dyn Dial>) -> Courier {
+        let audience = blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
+        Courier { origin: Origin::new(&webhook.base, dial, PATIENCE), webhook, audience }
+    }
+
+    pub(super) fn audience(&self) -> &str {
+        &self.audience
+    }
+
+    /// Changes the list of waiting alerts, whatever other replicas do meanwhile.
+    async fn edit<T>(&self, store: &dyn Store, change: impl Fn(&mut Vec<Parcel>) -> T) -> Result<T, StoreError> {
+        let key = format!("outbox:{}", self.audience);
+        let mut old = store.get(&key).await?;
+        loop {
+            let mut parcels: Vec<Parcel> = old.as_deref().map(decode).transpose()?.unwrap_or_default();
+            let result = change(&mut parcels);
+            let new = (!parcels.is_empty()).then(|| encode(&parcels));
+            if new == old {
+                return Ok(result);
+            }
+            match store.swap(&key, old.as_deref(), new.as_deref(), KEPT).await? {
+                Swap::Done => return Ok(result),
+                Swap::Found(found) => old = found,
+            }
+        }
+    }
+
+    pub(super) async fn post(&self, alert: &Alert, herald: &Herald) {
+        let (now, id) = (herald.fleet.now(), format!("msg_{:032x}", fastrand::u128(..)));
+        let time = jiff::Timestamp::from_second(now.0 as i64).unwrap_or_default().to_string();
+        let text = format!("Tidegate: {}", as_plain_text(&alert.text));
+        let body = serde_json::json!({"text": text, "type": alert.kind, "timestamp": time, "id": id}).to_string();
+        let parcel = Parcel { id, body, raised: now, attempts: 0, due: now };
+        let add = |parcels: &mut Vec<Parcel>| {
+            parcels.drain(..parcels.len().saturating_sub(MOST_WAITING - 1));
+            parcels.push(parcel.clone());
+        };
+        for store in herald.records.in_order() {
+            if self.edit(store, add).await.is_ok() {
+                return;
+            }
+        }
+    }
+
+    fn stores<'a>(&self, herald: &'a Herald) -> impl Iterator<Item = &'a dyn Store> + use<'a> {
+        herald.records.spare_if_used().into_iter().chain(herald.records.shared())
+    }
+
+    /// Says how long until there may be more to do.
+    pub(super) async fn deliver_due(&self, herald: &Herald) -> Duration {
+        let mut again = IDLE;
+        for store in self.stores(herald) {
+            again = again.min(self.deliver_from(store, herald).await.unwrap_or(IDLE));
+        }
+        again
+    }
+
+    /// Ends when no alert is waiting.
+    pub(super) async fn until_delivered(&self, herald: &Herald) {
+        for store in self.stores(herald) {
+            while self.edit(store, |parcels| parcels.is_empty()).await.is_ok_and(|empty| !empty) {
+                sleep(Duration::from_millis(20)).await;
+            }
+        }
+    }
+
+    async fn deliver_from(&self, store: &dyn Store, herald: &Herald) -> Result<Duration, StoreError> {
+        loop {
+            let now = herald.fleet.now();
+            let claim = |parcels: &mut Vec<Parcel>| match parcels.iter_mut().min_by_key(|parcel| parcel.due) {
+                Some(parcel) if parcel.due <= now => {
+                    (parcel.due, parcel.attempts) = (now + CLAIM, parcel.attempts + 1);
+                    Ok(parcel.clone())
+                }
+                next => {
+                    Err(next.map_or(IDLE, |parcel| Duration::from_secs_f64((parcel.due - now).min(LONGEST_BACKOFF))))
+                }
+            };
+            let parcel = match self.edit(store, claim).await? {
+                Ok(parcel) => parcel,
+                Err(again) => return Ok(again),
+            };
+            let sent = timeout(PATIENCE, self.send(&parcel, now)).await.unwrap_or(Err("no answer in time".into()));
+            let given_up = now - parcel.raised > KEPT.as_secs_f64();
+            if let Err(cause) = &sent {
+                herald.observer.observe(&Event::WebhookFailed { cause, given_up });
+            }
+            let due = herald.fleet.now() + 2_f64.powi(parcel.attempts - 1).min(LONGEST_BACKOFF);
+            let settle = |parcels: &mut Vec<Parcel>| {
+                parcels.retain(|other| other.id != parcel.id || !(sent.is_ok() || given_up));
+                parcels.iter_mut().filter(|other| other.id == parcel.id).for_each(|other| other.due = due);
+            };
+            self.edit(store, settle).await?;
+        }
+    }
+
+    async fn send(&self, parcel: &Parcel, now: Time) -> Result<(), String> {
+        let timestamp = now.0 as u64;
+        let mut request = Request::post(self.webhook.path())
+            .header(HOST, self.webhook.base.authority())
+            .header(CONTENT_TYPE, "application/json")
+            .header("webhook-id", &parcel.id)
+            .header("webhook-timestamp", timestamp);
+        if let Some(secret) = self.webhook.secret() {
+            let signed = format!("{}.{timestamp}.{}", parcel.id, parcel.body);
+            let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), signed.as_bytes());
+            request = request.header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)));
+        }
+        let request = request.body(Payload::Whole(parcel.body.clone().into())).map_err(|error| error.to_string())?;
+        match self.origin.send(request, || ()).await {
+            Ok(reply) if reply.status().is_success() => Ok(()),
+            Ok(reply) => Err(format!("{} answered {}", self.webhook.base, reply.status())),
+            Err(SendError::NotSent { cause, .. } | SendError::Broken { cause }) => Err(cause),
+        }
+    }
+}

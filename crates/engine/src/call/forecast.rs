@@ -1,0 +1,93 @@
+//! Answers "does this task fit, and when?", and ends reservations early.
+
+use http::request::Parts;
+use tidegate_policy::{Demand, InputMix, Need, Order, Request, Shortfall};
+use tidegate_wire::{Dialect, Endpoint, Operation};
+
+use super::caller::task_hash;
+use super::{Caller, denial};
+use crate::fleet::Turned;
+use crate::{Engine, Refusal};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Forecast {
+    /// Whether its first call would be admitted within the caller's `max_wait`.
+    pub fits: bool,
+    /// Seconds until it could start. Missing if no wait would help.
+    pub wait: Option<f64>,
+    /// What it would wait for, or be refused for.
+    pub reason: Option<String>,
+}
+
+/// What a task asks about.
+pub struct Question<'a> {
+    /// Left out, it is that of the model's provider, or else the one that the caller's headers give away.
+    pub dialect: Option<Dialect>,
+    pub model: &'a str,
+    pub calls: Option<u64>,
+    pub tokens: Option<u64>,
+}
+
+impl Engine {
+    /// Reserves nothing. `head` has the headers that the task's calls would have.
+    pub fn forecast(&self, head: Parts, question: &Question) -> Result<Forecast, Refusal> {
+        let mut caller = Caller::identify(&self.settings, &head)?;
+        let (calls, tokens) = (question.calls.map(|calls| calls as f64), question.tokens.map(|tokens| tokens as f64));
+        // No task has this hash, so the answer is about a new one.
+        (caller.need, caller.task_hash) = (Some(Need { calls, tokens, idle: 0.0 }), u64::MAX);
+        let named = question.model.split_once('/').and_then(|(name, _)| self.named_provider(name));
+        let dialect = question.dialect.or(named.map(|(_, provider)| provider.kind.dialect()));
+        let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
+        let azure = head.headers.contains_key("api-key");
+        let endpoint = Endpoint { dialect, azure, operation: Operation::Other, model: None, streamed: false };
+        let target = self.target(&endpoint, head, Some(question.model), caller.tenant)?;
+        // A token call, of which a fifth is output. It sets how the task's tokens are split and priced.
+        let demand = Demand {
+            input: InputMix { words: 3.0, ..InputMix::default() },
+            output_cap: Some(1.0),
+            ..Demand::default()
+        };
+        let price = self.settings.price_of(target.provider, &target.model);
+        let refused =
+            |refusal: Refusal| Forecast { fits: false, wait: refusal.retry_after, reason: Some(refusal.message) };
+        let claim = match self.claim(&caller, &target.label, price, &demand, || self.estimate(&target, &demand)) {
+            Ok(claim) => claim,
+            Err(refusal) => return Ok(refused(refusal)),
+        };
+        let max_wait = caller.allowance.max_wait();
+        let foreseen = self.fleet.with_books(|books, now| {
+            if let Some(Err(Shortfall::Spent { budget, left, need })) = claim.map(|claim| books.check(&claim, now)) {
+                return Err(Turned::OverBudget { budget, left, need });
+            }
+            let request = Request {
+                call: self.fleet.new_call(),
+                account: target.account,
+                demand,
+                order: Order::new(caller.profile.priority, caller.agent_hash, now),
+                task: caller.task_hash,
+                need: caller.need,
+                deadline: now + max_wait,
+                lease: 0.0,
+            };
+            books.open(target.pool, || target.pool_spec(), now);
+            books
+                .with_pool(target.pool, now, |pool| pool.forecast(&request, now))
+                .unwrap_or(Ok(None))
+                .map_err(Turned::Denied)
+        });
+        Ok(match foreseen {
+            Ok(None) => Forecast { fits: true, wait: Some(0.0), reason: None },
+            Ok(Some((wait, blocker))) => Forecast {
+                fits: wait <= max_wait,
+                wait: Some(wait),
+                reason: Some(format!("{} is held by {blocker}", target.label)),
+            },
+            Err(turned) => refused(denial::refusal(&turned, &target.label, max_wait, self.fleet.now())),
+        })
+    }
+
+    /// Gives back what a task has reserved and not used. Says whether there was anything.
+    pub fn release(&self, head: &Parts, task: &str) -> Result<bool, Refusal> {
+        Ok(self.fleet.release(task_hash(Caller::identify(&self.settings, head)?.tenant, task)))
+    }
+}

@@ -1,0 +1,68 @@
+//! Checks the file's budgets, prices and alerts.
+
+use tidegate_policy::{Amount, Price, Scope};
+use toml::Spanned;
+use wildmatch::WildMatch;
+
+use super::resolve::{Fault, Variables, fault, secret_in};
+use super::{ModelPrice, PriceRule, Webhook, file};
+use crate::route::short_hash;
+use crate::spending::{BudgetRule, tenant_name};
+
+pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, Fault> {
+    let given = entry.get_ref();
+    if given.usd.is_none() && given.tokens.is_none() {
+        return Err(fault(entry, "a budget needs `usd` or `tokens`"));
+    }
+    let names = match (given.scope, &given.names, &given.key_env) {
+        (_, None, None) => vec![WildMatch::new("*")],
+        (Scope::Key, None, Some(name)) => {
+            vec![WildMatch::new(&tenant_name(short_hash([secret_in(name, variable)?.as_bytes()])))]
+        }
+        (Scope::Agent | Scope::Task, Some(names), None) if !names.is_empty() => {
+            names.iter().map(|name| WildMatch::new(name.trim())).collect()
+        }
+        _ => {
+            return Err(fault(
+                entry,
+                "`names` lists agents or tasks, and `key_env` singles out a key; each needs that `scope`",
+            ));
+        }
+    };
+    if let Some(usd) = given.usd.as_ref().filter(|usd| usd.get_ref().0 == 0.0) {
+        return Err(fault(usd, "a budget must be above zero"));
+    }
+    let tokens = given.tokens.map_or(f64::INFINITY, |count| count.0 as f64);
+    let limit = Amount { tokens, usd: given.usd.as_ref().map_or(f64::INFINITY, |usd| usd.get_ref().0) };
+    Ok(BudgetRule { scope: given.scope, names, period: given.period, limit })
+}
+
+pub(super) fn price(models: &str, given: &file::Price) -> PriceRule {
+    let (input, output) = (given.input.0, given.output.0);
+    let (cache_read, cache_write) =
+        (given.cache_read.map_or(input, |usd| usd.0), given.cache_write.map_or(input, |usd| usd.0));
+    let price = Price { input, cache_read, cache_write, output, long_context: None };
+    PriceRule {
+        models: WildMatch::new(models.trim()),
+        price: ModelPrice { price, max_output: given.max_output.map(|count| count.0) },
+    }
+}
+
+/// A setting that can be written out, or read from a variable because it holds a password.
+pub(super) fn text_or_variable(
+    text: &Option<Spanned<String>>,
+    name: &Option<Spanned<String>>,
+    variable: Variables,
+) -> Result<Option<Spanned<String>>, Fault> {
+    match (text, name) {
+        (Some(_), Some(name)) => Err(fault(name, "this is given both as text and as a variable")),
+        (None, Some(name)) => Ok(Some(Spanned::new(name.span(), secret_in(name, variable)?))),
+        (text, None) => Ok(text.clone()),
+    }
+}
+
+pub(super) fn webhook(given: &file::Alerts, variable: Variables) -> Result<Option<Webhook>, Fault> {
+    let secret = given.secret_env.as_ref().map(|name| secret_in(name, variable)).transpose()?;
+    let url = text_or_variable(&given.webhook, &given.webhook_env, variable)?;
+    url.map(|url| Webhook::new(url.get_ref(), secret.as_deref()).map_err(|error| fault(&url, error))).transpose()
+}

@@ -1,0 +1,231 @@
+//! Waiting for a turn in a pool, and for room in the budgets.
+//!
+//! No task runs on a pool's behalf. Whoever changes it dispatches it, and one of its waiters holds the timer.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+
+use tidegate_policy::{
+    Amount, Budget, CallId, Claim, Decision, Denial, Ending, PoolId, Request, Shortfall, Spender, Time,
+};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{sleep_until, timeout_at};
+
+use super::{Doubt, Fleet, Lease, Seat, State};
+use crate::Event;
+use crate::config::ModelPrice;
+use crate::route::Target;
+
+/// Seconds after which a call that waits for a budget looks again by itself.
+const BUDGET_RECHECK: f64 = 1.0;
+
+/// A limit is near when it has room for fewer calls than this, however quiet the fleet is.
+const LEAST_MARGIN: usize = 32;
+
+/// Why a call got no lease.
+#[derive(Debug)]
+pub(crate) enum Turned {
+    Denied(Denial),
+    QueueFull {
+        cap: usize,
+    },
+    OverBudget {
+        budget: Budget,
+        left: Amount,
+        need: Amount,
+    },
+    /// Calls in flight held all that is left of a budget for as long as this one could wait.
+    BudgetHeld(Spender),
+}
+
+pub(crate) struct Ticket<'a> {
+    pub target: &'a Target<'a>,
+    pub request: Request,
+    pub claim: Option<Claim>,
+    pub price: Option<ModelPrice>,
+    pub body_bytes: usize,
+}
+
+impl State {
+    /// The decision on a queued call, or else when it has to look again.
+    fn check(&mut self, pool: PoolId, call: CallId, waker: &Waker, now: Time) -> Result<Decision, Time> {
+        let deadline = |state: &State| state.books.pool(pool).and_then(|pool| pool.deadline(call));
+        let due = |state: &State| {
+            let own_turn = state.due.get(&pool).filter(|due| due.keeper == call).map(|due| due.at);
+            own_turn.into_iter().chain(deadline(state)).min()
+        };
+        if due(self).is_some_and(|at| at <= now) {
+            self.dispatch(pool, now);
+        }
+        if deadline(self).is_some_and(|deadline| deadline <= now)
+            && let Some(Some(decision)) = self.books.with_pool(pool, now, |pool| pool.give_up(call, now))
+        {
+            self.seats.insert(call, Seat::Decided(decision));
+            self.dispatch(pool, now);
+        }
+        if let Some(Seat::Decided(decision)) = self.seats.remove(&call) {
+            return Ok(decision);
+        }
+        self.seats.insert(call, Seat::Waiting(Some(waker.clone())));
+        Err(due(self).unwrap_or(now + BUDGET_RECHECK))
+    }
+
+    /// Holds the call's cost, and asks the log to confirm it if other replicas could be taking the same room.
+    fn secure(&mut self, ticket: &Ticket, now: Time) -> Result<Option<oneshot::Receiver<bool>>, Shortfall> {
+        let (pool, call, claim) = (ticket.target.pool, ticket.request.call, ticket.claim.as_ref());
+        claim.map(|claim| self.books.hold(call, claim, now)).transpose()?;
+        if self.health.replicas == 1 || !self.health.store_reachable {
+            return Ok(None);
+        }
+        // Each of the others may have admitted as many as this replica has without being heard. Twice that is safe.
+        let unheard = 2 * (self.health.replicas - 1) * (self.unechoed + self.books.admitted_since_journal()).max(1);
+        let unheard = unheard.max(LEAST_MARGIN);
+        let near = self.books.pool(pool).is_some_and(|pool| pool.is_near_limit(call, unheard, now))
+            || claim.is_some_and(|claim| self.books.spend().is_near_limit(claim, unheard));
+        Ok(near.then(|| {
+            let (stands, verdict) = oneshot::channel();
+            self.doubts.push(Doubt { pool, call, claim: claim.cloned(), stands });
+            verdict
+        }))
+    }
+}
+
+impl Fleet {
+    /// Waits until the call may be sent. Dropping the future takes it out of the queue.
+    pub async fn admit(self: &Arc<Self>, mut ticket: Ticket<'_>) -> Result<Lease, Turned> {
+        loop {
+            if let Some(claim) = &ticket.claim {
+                Box::pin(self.wait_for_budgets(claim, &ticket)).await?;
+            }
+            if let Decision::Deny(denial) = self.take_turn(&ticket).await? {
+                return Err(Turned::Denied(denial));
+            }
+            let mut lease = Lease::new(self, &ticket);
+            match self.change(|state, now| state.secure(&ticket, now)) {
+                Ok(None) => return Ok(lease),
+                Ok(Some(verdict)) => {
+                    lease.near_limit = true;
+                    self.written.notify_one();
+                    // The link drops the question if it loses the store, and the call asks again within this replica's share.
+                    if verdict.await.unwrap_or(false) {
+                        return Ok(lease);
+                    }
+                }
+                // The next round says what is short.
+                Err(_) => {}
+            }
+            ticket.request.order.ahead = true;
+        }
+    }
+
+    async fn take_turn(&self, ticket: &Ticket<'_>) -> Result<Decision, Turned> {
+        let (pool, request) = (ticket.target.pool, ticket.request);
+        let at_once = self.change(|state, now| {
+            state.books.open(pool, || ticket.target.pool_spec(), now);
+            let decision = state.books.with_pool(pool, now, |pool| pool.request(request, now)).flatten();
+            if decision.is_none() {
+                state.seats.insert(request.call, Seat::Waiting(None));
+                state.dispatch(pool, now);
+            }
+            decision
+        });
+        match at_once {
+            Some(decision) => Ok(decision),
+            None => Box::pin(self.wait_in_queue(ticket)).await,
+        }
+    }
+
+    async fn wait_in_queue(&self, ticket: &Ticket<'_>) -> Result<Decision, Turned> {
+        let (pool, call) = (ticket.target.pool, ticket.request.call);
+        let (queued, _waiting) = (self.count_queued(ticket.body_bytes), Waiting { fleet: self, pool, call });
+        let mut timer = pin!(sleep_until(self.instant(self.now())));
+        let mut announced = false;
+        poll_fn(|cx| {
+            loop {
+                let again = match self.change(|state, now| state.check(pool, call, cx.waker(), now)) {
+                    Ok(decision) => return Poll::Ready(Ok(decision)),
+                    Err(_) if queued.over_cap => {
+                        return Poll::Ready(Err(Turned::QueueFull { cap: self.max_queue_bytes }));
+                    }
+                    Err(again) => again,
+                };
+                if !std::mem::replace(&mut announced, true) {
+                    self.observer.observe(&Event::Queued { target: &ticket.target.label });
+                }
+                timer.as_mut().reset(self.instant(again));
+                ready!(timer.as_mut().poll(cx));
+            }
+        })
+        .await
+    }
+
+    async fn wait_for_budgets(&self, claim: &Claim, ticket: &Ticket<'_>) -> Result<(), Turned> {
+        let mut waiting: Option<BudgetWait> = None;
+        loop {
+            let spender = match self.with_books(|books, now| books.check(claim, now)) {
+                Ok(()) => return Ok(()),
+                Err(Shortfall::Spent { budget, left, need }) => return Err(Turned::OverBudget { budget, left, need }),
+                Err(Shortfall::Held { spender }) if self.now() >= ticket.request.deadline => {
+                    return Err(Turned::BudgetHeld(spender));
+                }
+                Err(Shortfall::Held { spender }) => spender,
+            };
+            let queued = self.count_queued(ticket.body_bytes);
+            if queued.over_cap {
+                return Err(Turned::QueueFull { cap: self.max_queue_bytes });
+            }
+            match waiting.as_ref().filter(|wait| wait.spender == spender) {
+                Some(wait) => {
+                    let again = ticket.request.deadline.min(self.now() + BUDGET_RECHECK);
+                    let _ = timeout_at(self.instant(again), wait.waiters.notified()).await;
+                }
+                // It looks once more before sleeping, in case a hold was settled just before it joined.
+                None => {
+                    let waiters = self.lock().budget_waits.entry(spender.clone()).or_default().clone();
+                    waiting = Some(BudgetWait { fleet: self, spender, waiters });
+                }
+            }
+        }
+    }
+}
+
+/// Passes the word on to the next waiter, however this one's wait ends.
+struct BudgetWait<'a> {
+    fleet: &'a Fleet,
+    spender: Spender,
+    waiters: Arc<Notify>,
+}
+
+impl Drop for BudgetWait<'_> {
+    fn drop(&mut self) {
+        let mut state = self.fleet.lock();
+        let waiters = std::mem::take(&mut self.waiters);
+        waiters.notify_one();
+        if Arc::strong_count(&waiters) <= 2 {
+            state.budget_waits.remove(&self.spender);
+        }
+    }
+}
+
+/// Clears up after a waiter, however its wait ends.
+struct Waiting<'a> {
+    fleet: &'a Fleet,
+    pool: PoolId,
+    call: CallId,
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.fleet.change(|state, now| {
+            let Some(seat) = state.seats.remove(&self.call) else { return };
+            state.books.with_pool(self.pool, now, |pool| match seat {
+                // It left between being admitted and hearing of it.
+                Seat::Decided(Decision::Go) => drop(pool.finish(self.call, None, Ending::NotSent, now)),
+                _ => pool.cancel(self.call),
+            });
+            state.dispatch(self.pool, now);
+        });
+    }
+}

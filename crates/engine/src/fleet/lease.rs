@@ -1,0 +1,155 @@
+//! A call's right to be in flight, and its settlement.
+
+use std::sync::Arc;
+
+use tidegate_policy::{
+    Account, Amount, Answer, Budget, CallId, Comeback, Ending, Limit, Period, Pool, PoolId, Price, Time, Usage,
+};
+
+use super::{Fleet, State, Ticket};
+use crate::Event;
+
+/// Less than this share of a daily quota or a budget is low.
+const LOW: f64 = 0.1;
+
+/// Dropping it settles the call at its estimate.
+pub(crate) struct Lease {
+    fleet: Arc<Fleet>,
+    pool: PoolId,
+    call: CallId,
+    account: Account,
+    target: Arc<str>,
+    budgets: Vec<Budget>,
+    price: Option<Price>,
+    /// Other replicas may be waiting for what it gives back.
+    pub(super) near_limit: bool,
+    /// How the call ends if it is dropped now.
+    unsettled: Option<Ending>,
+}
+
+/// What a settlement has brought to light.
+enum Finding {
+    Learned(Limit),
+    QuotaLow(Limit, f64),
+    BudgetLow(usize, Amount),
+    Saturated(f64),
+}
+
+impl Lease {
+    pub(super) fn new(fleet: &Arc<Fleet>, ticket: &Ticket) -> Lease {
+        fleet.lock().in_flight += 1;
+        Lease {
+            fleet: fleet.clone(),
+            pool: ticket.target.pool,
+            call: ticket.request.call,
+            account: ticket.request.account,
+            target: ticket.target.label.clone(),
+            budgets: ticket.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
+            price: ticket.price.map(|known| known.price),
+            near_limit: false,
+            unsettled: Some(Ending::NotSent),
+        }
+    }
+
+    pub fn mark_sent(&mut self) {
+        self.unsettled = Some(Ending::Unknown);
+    }
+
+    pub fn now(&self) -> Time {
+        self.fleet.now()
+    }
+
+    /// In US dollars, if the model's price is known.
+    pub fn cost(&self, usage: Option<Usage>) -> Option<f64> {
+        Some(self.price?.of(&usage?))
+    }
+
+    pub fn renew(&self, seconds: f64) {
+        self.fleet
+            .with_books(|books, now| books.with_pool(self.pool, now, |pool| pool.renew(self.call, now + seconds)));
+    }
+
+    pub fn answer(&self, answer: Answer) {
+        self.act(|pool, now| pool.answer(self.call, answer, now), |_, _, _| ());
+    }
+
+    pub fn finish(mut self, answer: Option<Answer>, ending: Ending) -> Comeback {
+        self.unsettled = None;
+        self.settle(answer, ending).unwrap_or(Comeback::Unchanged)
+    }
+
+    fn settle(&self, answer: Option<Answer>, ending: Ending) -> Option<Comeback> {
+        self.act(
+            |pool, now| pool.finish(self.call, answer, ending, now),
+            |state, findings, now| {
+                state.in_flight -= 1;
+                self.settle_budgets(state, ending, findings, now);
+                let levels = state.books.pool(self.pool).into_iter().flat_map(|pool| pool.levels(self.account, now));
+                let low = levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW * limit.amount);
+                findings.extend(low.map(|(limit, left)| Finding::QuotaLow(limit, left.max(0.0))));
+                let held = state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
+                findings.extend(held.filter(|_| state.due.contains_key(&self.pool)).map(Finding::Saturated));
+            },
+        )
+    }
+
+    fn settle_budgets(&self, state: &mut State, ending: Ending, findings: &mut Vec<Finding>, now: Time) {
+        if self.budgets.is_empty() {
+            return;
+        }
+        let cost = |likely| match ending {
+            Ending::Used(usage) => Some(Amount::of(&usage, self.price.as_ref())),
+            Ending::Unknown => Some(likely),
+            Ending::Rejected | Ending::NotSent => None,
+        };
+        state.books.settle(self.call, cost, self.near_limit, now);
+        for (index, budget) in self.budgets.iter().enumerate() {
+            state.wake_budget_waiter(&budget.spender);
+            let spent = state.books.spend().tally(&budget.spender).spent;
+            findings.extend(spent.exceeds(budget.limit.times(1.0 - LOW)).then_some(Finding::BudgetLow(index, spent)));
+        }
+    }
+
+    /// Acts on the pool, lets through whoever that makes room for, and tells what it has brought to light.
+    fn act<T>(
+        &self,
+        act: impl FnOnce(&mut Pool, Time) -> T,
+        then: impl FnOnce(&mut State, &mut Vec<Finding>, Time),
+    ) -> Option<T> {
+        let mut findings = Vec::new();
+        let result = self.fleet.change(|state, now| {
+            let result = state.books.with_pool(self.pool, now, |pool| {
+                let before: Vec<_> = pool.learned_limits(self.account).collect();
+                let result = act(pool, now);
+                findings.extend(
+                    pool.learned_limits(self.account).filter(|limit| !before.contains(limit)).map(Finding::Learned),
+                );
+                result
+            });
+            state.dispatch(self.pool, now);
+            then(state, &mut findings, now);
+            result
+        });
+        if self.near_limit {
+            self.fleet.hurry();
+        }
+        for finding in findings {
+            let target = &*self.target;
+            self.fleet.observer.observe(&match finding {
+                Finding::Learned(limit) => Event::LimitLearned { target, limit },
+                Finding::QuotaLow(limit, left) => Event::QuotaLow { target, limit, left },
+                Finding::BudgetLow(index, spent) => Event::BudgetLow { budget: &self.budgets[index], spent },
+                Finding::Saturated(seconds) => Event::Saturated { target, seconds },
+            });
+        }
+        result
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(ending) = self.unsettled {
+            self.settle(None, ending);
+        }
+    }
+}

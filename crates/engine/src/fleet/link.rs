@@ -1,0 +1,311 @@
+//! Writes this replica's journal to the shared log, and takes in the others'.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_policy::{Heard, News, Peers, Time};
+use tidegate_store::{Batch, PAGE, Position, Store, StoreError, Tail};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::log::{Letter, Note, decode};
+use super::upkeep::Upkeep;
+use super::{Doubt, Fleet};
+use crate::Event;
+
+/// Between looks at the log while calls wait on other replicas' turns, while the fleet is busy, and otherwise.
+const PACE_WAITING: Duration = Duration::from_millis(4);
+const PACE_BUSY: Duration = Duration::from_millis(25);
+const PACE_IDLE: Duration = Duration::from_millis(200);
+/// Seconds for which the fleet counts as busy after an entry.
+const BUSY_FOR: f64 = 10.0;
+const HEARTBEAT: f64 = 1.0;
+const RETRY: Duration = Duration::from_millis(250);
+/// What is kept for the store while it is out of reach, and the most that is sent at once.
+const MOST_UNSENT_BYTES: usize = 64 << 20;
+const MOST_BYTES_AT_ONCE: usize = 2 << 20;
+/// Seconds for which a replica that is back keeps to its share, unless it has heard from all the others.
+const REJOINING: f64 = 3.0;
+/// A clock that is behind the store's by more than this many seconds jumps. Any other gap closes at `SLEW`.
+const CLOCK_STEP: f64 = 2.0;
+const SLEW: f64 = 0.01;
+
+/// One of our batches that has not come back through the log yet.
+struct Unechoed {
+    number: u64,
+    admitted: usize,
+    doubts: Vec<Doubt>,
+}
+
+pub(crate) struct Link {
+    pub(super) fleet: Arc<Fleet>,
+    pub(super) store: Arc<dyn Store>,
+    pub(super) peers: Peers,
+    pub(super) position: Position,
+    pub(super) upkeep: Upkeep,
+    /// The number of our latest batch.
+    pub(super) written: u64,
+    /// What the next batch has to say about itself.
+    pub(super) note: Note,
+    /// Since when the store has been answering. Missing while it does not.
+    pub(super) listening: Option<Time>,
+    epoch: Option<u64>,
+    unsent: VecDeque<Batch>,
+    unechoed: VecDeque<Unechoed>,
+    last_write: Time,
+    last_entry: Time,
+    last_exchange: Time,
+}
+
+impl Fleet {
+    /// Has the journal written at once.
+    pub(super) fn hurry(&self) {
+        self.with_books(|books, _| books.hurry());
+    }
+}
+
+impl Link {
+    pub(super) fn new(fleet: Arc<Fleet>, store: Arc<dyn Store>, peers: Peers, position: Position) -> Link {
+        let long_ago = Time::default();
+        Link {
+            upkeep: Upkeep::new(fleet.now()),
+            fleet,
+            store,
+            peers,
+            position,
+            written: 0,
+            note: Note::Plain,
+            listening: Some(long_ago),
+            epoch: None,
+            unsent: VecDeque::new(),
+            unechoed: VecDeque::new(),
+            last_write: long_ago,
+            last_entry: long_ago,
+            last_exchange: long_ago,
+        }
+    }
+
+    pub async fn run(mut self, mut closing: oneshot::Receiver<()>) {
+        loop {
+            let more = match self.exchange().await {
+                Ok(more) => more,
+                Err(error) => {
+                    self.go_alone(&error);
+                    false
+                }
+            };
+            if self.listening.is_some() {
+                self.keep_up().await;
+            }
+            tokio::select! {
+                biased;
+                _ = &mut closing => return self.leave().await,
+                () = self.rest(), if !more => {}
+                () = std::future::ready(()), if more => {}
+            }
+        }
+    }
+
+    /// Waits until there is something to write, or it is time to look for news.
+    async fn rest(&self) {
+        if self.listening.is_none() {
+            return sleep(RETRY).await;
+        }
+        let since = Instant::now();
+        loop {
+            let pace = {
+                let state = self.fleet.lock();
+                let ((any, urgent), others) = (state.books.unwritten(), state.health.replicas > 1);
+                if self.note != Note::Plain || !state.doubts.is_empty() || (urgent && others) {
+                    return;
+                } else if others && !(state.seats.is_empty() && state.budget_waits.is_empty()) {
+                    PACE_WAITING
+                } else if any || (others && self.fleet.now() - self.last_entry < BUSY_FOR) {
+                    PACE_BUSY
+                } else {
+                    PACE_IDLE
+                }
+            };
+            tokio::select! {
+                () = sleep_until(since + pace) => return,
+                () = self.fleet.written.notified() => {}
+            }
+        }
+    }
+
+    /// Turns the journal into a batch, and calls `also` on the books that it leaves.
+    pub(super) fn seal<T>(&mut self, also: impl FnOnce(&tidegate_policy::Books, Time) -> T) -> T {
+        let note = std::mem::replace(&mut self.note, Note::Plain);
+        let mut state = self.fleet.lock();
+        let now = self.fleet.now();
+        if matches!(note, Note::Announcing | Note::Hello) {
+            state.books.announce(now);
+        }
+        let (admitted, doubts) = (state.books.admitted_since_journal(), std::mem::take(&mut state.doubts));
+        let (entries, result) = (state.books.take_journal(), also(&state.books, now));
+        let has_company = state.health.replicas > 1 || state.in_flight + state.seats.len() > 0;
+        let beat = has_company && self.listening.is_some() && now - self.last_write >= HEARTBEAT;
+        if entries.is_empty() && doubts.is_empty() && note == Note::Plain && !beat {
+            return result;
+        }
+        state.unechoed += admitted;
+        drop(state);
+        (self.written, self.last_write) = (self.written + 1, now);
+        self.last_entry = if entries.is_empty() { self.last_entry } else { now };
+        let body = Letter { at: now, note, entries }.encode();
+        self.upkeep.logged += body.len();
+        self.unsent.push_back(Batch { author: self.fleet.me, number: self.written, body });
+        self.unechoed.push_back(Unechoed { number: self.written, admitted, doubts });
+        result
+    }
+
+    /// One round trip. Says whether there is more to send or to read.
+    pub(super) async fn exchange(&mut self) -> Result<bool, StoreError> {
+        self.seal(|_, _| ());
+        let sizes =
+            self.unsent.iter().scan(0, |before, batch| Some(std::mem::replace(before, *before + batch.body.len())));
+        let count = sizes.take_while(|before| *before < MOST_BYTES_AT_ONCE).take(PAGE).count();
+        let asked = self.fleet.now();
+        let tail = self.store.exchange(self.fleet.me, &self.unsent.make_contiguous()[..count], self.position).await?;
+        self.unsent.drain(..count);
+        self.follow_clock(asked, tail.now);
+        if self.listening.is_none() {
+            (self.listening, self.note) = (Some(self.fleet.now()), Note::Hello);
+            self.upkeep.save_soon();
+            self.fleet.lock().health.store_reachable = true;
+            self.fleet.observer.observe(&Event::StoreBack);
+        }
+        let emptied = self.epoch.replace(tail.epoch).is_some_and(|epoch| epoch != tail.epoch);
+        if emptied {
+            self.fleet.observer.observe(&Event::StoreEmptied { epoch: tail.epoch });
+        }
+        if emptied || tail.rewound {
+            // What is read twice is known by its number.
+            (self.position, self.note) = (Position::default(), Note::Hello);
+            self.upkeep.save_soon();
+            return Ok(true);
+        }
+        let more = tail.batches.len() == PAGE || !self.unsent.is_empty();
+        self.take_in(tail);
+        if !more {
+            self.review_peers();
+        }
+        Ok(more)
+    }
+
+    fn follow_clock(&mut self, asked: Time, store_time: Time) {
+        let now = self.fleet.now();
+        let (behind, elapsed) = (store_time - (asked + (now - asked) / 2.0), now.since(self.last_exchange).min(10.0));
+        self.last_exchange = now;
+        // Time never jumps back: meters would stand still until it had caught up.
+        if store_time - now > CLOCK_STEP {
+            self.fleet.shift_clock(store_time - now);
+        } else if now - asked < 0.25 {
+            self.fleet.shift_clock(behind.clamp(-SLEW * elapsed, SLEW * elapsed));
+        }
+    }
+
+    fn take_in(&mut self, tail: Tail) {
+        let mut news = News::default();
+        for (position, batch) in tail.batches {
+            self.position = position;
+            if batch.author == self.fleet.me {
+                self.echo(batch.number);
+            } else {
+                self.upkeep.logged += batch.body.len();
+                self.read(&batch, &mut news);
+            }
+        }
+        news.pools.sort_unstable();
+        news.pools.dedup();
+        self.fleet.change(|state, now| {
+            news.pools.into_iter().for_each(|pool| state.dispatch(pool, now));
+            news.spenders.iter().for_each(|spender| state.wake_budget_waiter(spender));
+        });
+    }
+
+    /// Everything that others did before our batch `number` is now known, so its doubts can be settled.
+    fn echo(&mut self, number: u64) {
+        let (mut state, now) = (self.fleet.lock(), self.fleet.now());
+        while let Some(batch) = self.unechoed.pop_front_if(|batch| batch.number <= number) {
+            state.unechoed -= batch.admitted;
+            for Doubt { pool, call, claim, stands } in batch.doubts {
+                let fits = state.books.pool(pool).is_none_or(|pool| pool.stands(call, now));
+                let _ = stands.send(fits && claim.is_none_or(|claim| state.books.spend().stands(call, &claim)));
+            }
+        }
+    }
+
+    fn read(&mut self, batch: &Batch, news: &mut News) {
+        let letter = decode::<Letter>(&batch.body);
+        if let Some(ahead) =
+            letter.as_ref().ok().map(|letter| letter.at - self.fleet.now()).filter(|ahead| *ahead > CLOCK_STEP)
+        {
+            self.fleet.shift_clock(ahead);
+        }
+        let now = self.fleet.now();
+        let written = letter.as_ref().map_or(now, |letter| letter.at.min(now));
+        let Heard::New { stranger, gap } = self.peers.hear(batch.author, batch.number, written) else { return };
+        self.upkeep.missed_entries |= gap || letter.is_err();
+        let Ok(Letter { note, entries, .. }) = letter else { return };
+        let reply = match note {
+            Note::Goodbye => Note::Plain,
+            _ if stranger || gap => Note::Hello,
+            Note::Hello => Note::Announcing,
+            Note::Plain | Note::Announcing => Note::Plain,
+        };
+        self.note = self.note.max(reply);
+        self.last_entry = if entries.is_empty() && note == Note::Plain { self.last_entry } else { now };
+        let mut state = self.fleet.lock();
+        if matches!(note, Note::Announcing | Note::Hello) {
+            state.books.forget_waiters_of(batch.author);
+        }
+        entries.iter().for_each(|entry| state.books.apply(entry, news, now));
+        if note == Note::Goodbye {
+            self.peers.said_goodbye(batch.author);
+            state.books.forget(batch.author, now);
+        }
+        if note != Note::Plain {
+            news.pools.extend(state.due.keys());
+        }
+    }
+
+    /// Buries the silent, and takes up the whole of each limit again once the others have been heard.
+    fn review_peers(&mut self) {
+        let Some(listening) = self.listening else { return };
+        self.fleet.change(|state, now| {
+            let dead = self.peers.take_dead(listening, now);
+            dead.iter().for_each(|replica| state.books.forget(*replica, now));
+            state.health.replicas = 1 + self.peers.alive().count();
+            let rejoins =
+                state.books.is_alone() && (self.peers.all_heard_since(listening) || now - listening > REJOINING);
+            if rejoins {
+                state.books.rejoin();
+            }
+            if rejoins || !dead.is_empty() {
+                state.dispatch_all(now);
+            }
+            state.saturated.retain(|_, (_, until)| now - *until < super::LET_UP);
+        });
+    }
+
+    fn go_alone(&mut self, error: &StoreError) {
+        if self.listening.take().is_some() {
+            self.fleet.observer.observe(&Event::StoreDown { cause: &error.message });
+        }
+        let others: Vec<_> = self.peers.alive().collect();
+        self.fleet.change(|state, now| {
+            (state.health.store_reachable, state.unechoed) = (false, 0);
+            state.books.go_alone(&others);
+            state.doubts.clear();
+            state.dispatch_all(now);
+        });
+        self.unechoed.clear();
+        // The others will see the gap in the numbers, and make up for it from our next snapshot.
+        let mut kept: usize = self.unsent.iter().map(|batch| batch.body.len()).sum();
+        while let Some(dropped) = self.unsent.pop_front_if(|_| kept > MOST_UNSENT_BYTES) {
+            kept -= dropped.body.len();
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! This replica's part in the fleet: its copy of the books, the calls that wait on them, and its link to the others.
+
+mod admission;
+mod lease;
+mod link;
+mod log;
+mod upkeep;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::task::Waker;
+
+pub(crate) use admission::{Ticket, Turned};
+pub(crate) use lease::Lease;
+pub(crate) use link::Link;
+pub(crate) use log::{decode, encode};
+use parking_lot::{Mutex, MutexGuard};
+use tidegate_policy::{
+    Blocker, Books, CallId, Claim, Decision, Period, Pool, PoolId, Replica, Snapshot, Spender, Time,
+};
+use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
+
+use crate::{Clock, Observer};
+
+/// What a waiting call holds besides its body: its connection's buffers and its task.
+const WAITER_BYTES: usize = 16 << 10;
+/// A queue that is empty for fewer seconds than this has not let up.
+const LET_UP: f64 = 10.0;
+
+/// This replica's own calls.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Activity {
+    pub waiting: usize,
+    pub in_flight: usize,
+    pub queued_bytes: usize,
+    /// What the longest queue waits for.
+    pub blocker: Option<Blocker>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Health {
+    /// How many replicas are known to be alive, this one included.
+    pub replicas: usize,
+    /// While the store is out of reach, this replica keeps to its share of every limit.
+    pub store_reachable: bool,
+}
+
+enum Seat {
+    Waiting(Option<Waker>),
+    Decided(Decision),
+}
+
+/// When a pool with waiters has to be looked at again, by which of them, and what for.
+#[derive(Clone, Copy)]
+struct Due {
+    at: Time,
+    keeper: CallId,
+    blocker: Blocker,
+}
+
+/// An admission near a limit, which waits to hear that no other replica got there first.
+struct Doubt {
+    pool: PoolId,
+    call: CallId,
+    claim: Option<Claim>,
+    stands: oneshot::Sender<bool>,
+}
+
+struct State {
+    books: Books,
+    seats: HashMap<CallId, Seat>,
+    due: HashMap<PoolId, Due>,
+    /// For pools held by a minute limit: since when, and until when at least.
+    saturated: HashMap<PoolId, (Time, Time)>,
+    budget_waits: HashMap<Spender, Arc<Notify>>,
+    doubts: Vec<Doubt>,
+    in_flight: usize,
+    /// Admissions that have gone to the log and not come back yet.
+    unechoed: usize,
+    health: Health,
+}
+
+impl State {
+    /// Lets through whoever a pool has room for.
+    fn dispatch(&mut self, pool: PoolId, now: Time) {
+        let Some(dispatch) = self.books.with_pool(pool, now, |pool| pool.dispatch(now)) else { return };
+        for (call, decision) in dispatch.decided {
+            if let Some(Seat::Waiting(Some(waker))) = self.seats.insert(call, Seat::Decided(decision)) {
+                waker.wake();
+            }
+        }
+        let Some((at, keeper, blocker)) = dispatch.next else {
+            self.due.remove(&pool);
+            return;
+        };
+        let before = self.due.insert(pool, Due { at, keeper, blocker });
+        if before.is_none_or(|before| before.keeper != keeper || at < before.at)
+            && let Some(Seat::Waiting(Some(waker))) = self.seats.get(&keeper)
+        {
+            waker.wake_by_ref();
+        }
+        if matches!(blocker, Blocker::Limit(limit) if limit.period == Period::Minute) || blocker == Blocker::Pause {
+            let (since, until) = self.saturated.entry(pool).or_insert((now, now));
+            (*since, *until) = (if now - *until > LET_UP { now } else { *since }, at);
+        }
+    }
+
+    fn dispatch_all(&mut self, now: Time) {
+        let queued = self.books.pools().filter(|(_, pool)| pool.waiting() > 0).map(|(id, _)| id);
+        for pool in queued.collect::<Vec<_>>() {
+            self.dispatch(pool, now);
+        }
+        self.budget_waits.values().for_each(|waiters| waiters.notify_one());
+    }
+
+    fn wake_budget_waiter(&self, spender: &Spender) {
+        if let Some(waiters) = self.budget_waits.get(spender) {
+            waiters.notify_one();
+        }
+    }
+}
+
+/// One lock covers all pools and budgets, so that a call is reserved in all of them at once and a snapshot is whole.
+pub(crate) struct Fleet {
+    me: Replica,
+    state: Mutex<State>,
+    clock: Clock,
+    /// Seconds by which the store's clock is ahead of ours, as the bits of an `f64`.
+    offset: AtomicU64,
+    observer: Arc<dyn Observer>,
+    /// Wakes the link.
+    written: Notify,
+    next_call: AtomicU32,
+    queued_bytes: AtomicUsize,
+    max_queue_bytes: usize,
+}
+
+/// Counts a call's bytes against the queue's cap while it lives.
+pub(crate) struct Queued<'a> {
+    fleet: &'a Fleet,
+    bytes: usize,
+    pub over_cap: bool,
+}
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        self.fleet.queued_bytes.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
+impl Fleet {
+    pub fn new(me: Replica, max_queue_bytes: usize, clock: Clock, observer: Arc<dyn Observer>) -> Arc<Fleet> {
+        let state = State {
+            books: Books::new(me, Snapshot::default(), false),
+            seats: HashMap::new(),
+            due: HashMap::new(),
+            saturated: HashMap::new(),
+            budget_waits: HashMap::new(),
+            doubts: Vec::new(),
+            in_flight: 0,
+            unechoed: 0,
+            health: Health { replicas: 1, store_reachable: true },
+        };
+        Arc::new(Fleet {
+            me,
+            state: Mutex::new(state),
+            clock,
+            offset: AtomicU64::new(0),
+            observer,
+            written: Notify::new(),
+            next_call: AtomicU32::new(0),
+            queued_bytes: AtomicUsize::new(0),
+            max_queue_bytes,
+        })
+    }
+
+    fn offset(&self) -> f64 {
+        f64::from_bits(self.offset.load(Relaxed))
+    }
+
+    /// The time that all replicas agree on.
+    pub fn now(&self) -> Time {
+        self.clock.now() + self.offset()
+    }
+
+    fn shift_clock(&self, seconds: f64) {
+        self.offset.store((self.offset() + seconds).to_bits(), Relaxed);
+    }
+
+    fn instant(&self, time: Time) -> Instant {
+        self.clock.instant(time + -self.offset())
+    }
+
+    pub fn new_call(&self) -> CallId {
+        self.me.call(self.next_call.fetch_add(1, Relaxed))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Changes the state, and wakes the link if the others should hear of it.
+    fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
+        let mut state = self.lock();
+        let before = state.books.unwritten();
+        let result = change(&mut state, self.now());
+        let (any, urgent) = state.books.unwritten();
+        if (any && !before.0) || (urgent && !before.1 && state.health.replicas > 1) {
+            self.written.notify_one();
+        }
+        result
+    }
+
+    pub fn with_books<T>(&self, act: impl FnOnce(&mut Books, Time) -> T) -> T {
+        self.change(|state, now| act(&mut state.books, now))
+    }
+
+    pub fn count_queued(&self, body_bytes: usize) -> Queued<'_> {
+        let bytes = body_bytes + WAITER_BYTES;
+        let over_cap = self.queued_bytes.fetch_add(bytes, Relaxed) + bytes > self.max_queue_bytes;
+        Queued { fleet: self, bytes, over_cap }
+    }
+
+    /// Ends a task's reservations, and says whether it had any.
+    pub fn release(&self, task: u64) -> bool {
+        self.change(|state, now| {
+            let any = state.books.release(task, now);
+            state.dispatch_all(now);
+            any
+        })
+    }
+
+    pub fn health(&self) -> Health {
+        self.lock().health
+    }
+
+    pub fn activity(&self) -> Activity {
+        let state = self.lock();
+        let longest = state.due.iter().max_by_key(|(pool, _)| state.books.pool(**pool).map(Pool::waiting));
+        let for_budgets: usize = state.budget_waits.values().map(|waiters| Arc::strong_count(waiters) - 1).sum();
+        Activity {
+            waiting: state.seats.len() + for_budgets,
+            in_flight: state.in_flight,
+            queued_bytes: self.queued_bytes.load(Relaxed),
+            blocker: longest.map(|(_, due)| due.blocker),
+        }
+    }
+}

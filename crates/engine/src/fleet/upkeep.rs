@@ -1,0 +1,130 @@
+//! Joining the fleet, leaving it, and the snapshots that keep its log short.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_policy::{Books, Time};
+use tidegate_store::{Position, Store, StoreError};
+use tokio::time::{Instant, sleep};
+
+use super::Fleet;
+use super::link::Link;
+use super::log::{Note, Saved, decode, encode};
+use crate::Event;
+
+/// A snapshot is due after this many seconds or bytes of log. The log is kept back to the snapshot before it.
+const SNAPSHOT_AFTER: (f64, usize) = (30.0, 32 << 20);
+/// How long a store gets to come up when a replica starts, and how long the others get to greet it.
+const STARTING: Duration = Duration::from_secs(10);
+const GREETING: Duration = Duration::from_millis(400);
+
+pub(super) struct Upkeep {
+    /// Bytes of log since the last snapshot.
+    pub logged: usize,
+    pub missed_entries: bool,
+    saved: (Time, Position),
+    forced: bool,
+    /// Until when to look for what missed entries held in the snapshots of others, and when next.
+    absorbing: Option<(Time, Time)>,
+}
+
+impl Upkeep {
+    pub fn new(now: Time) -> Upkeep {
+        Upkeep { logged: 0, missed_entries: false, saved: (now, Position::default()), forced: false, absorbing: None }
+    }
+
+    /// The store may have lost something that this replica knows.
+    pub fn save_soon(&mut self) {
+        self.forced = true;
+    }
+}
+
+impl Link {
+    /// Reads the fleet's books from the store, and introduces this replica to the others.
+    pub async fn join(fleet: Arc<Fleet>, store: Arc<dyn Store>) -> Result<Link, StoreError> {
+        let give_up = Instant::now() + STARTING;
+        let mut link = loop {
+            match Link::load(&fleet, &store).await {
+                Ok(Some(link)) => break link,
+                Err(error) if error.permanent || Instant::now() > give_up => return Err(error),
+                Ok(None) | Err(_) => sleep(Duration::from_millis(200)).await,
+            }
+        };
+        let (greeted, give_up) = (fleet.now(), Instant::now() + GREETING);
+        link.note = Note::Hello;
+        while link.exchange().await? || (!link.peers.all_heard_since(greeted) && Instant::now() < give_up) {
+            sleep(Duration::from_millis(10)).await;
+        }
+        Ok(link)
+    }
+
+    /// `None` if the log was cut while it was being read.
+    async fn load(fleet: &Arc<Fleet>, store: &Arc<dyn Store>) -> Result<Option<Link>, StoreError> {
+        let (position, saved) = match store.snapshot().await? {
+            Some((position, bytes)) => (position, decode(&bytes)?),
+            None => (Position::default(), Saved::default()),
+        };
+        let store_time = store.exchange(fleet.me, &[], Position(u64::MAX >> 1, 0)).await?.now;
+        fleet.shift_clock(store_time.max(saved.at) - fleet.now());
+        fleet.lock().books = Books::new(fleet.me, saved.books, true);
+        let mut link = Link::new(fleet.clone(), store.clone(), saved.peers, position);
+        while link.read_history().await? {}
+        let unchanged = store.snapshot().await?.map_or(Position::default(), |(position, _)| position) == position;
+        Ok(unchanged.then_some(link))
+    }
+
+    async fn read_history(&mut self) -> Result<bool, StoreError> {
+        // Those who wrote it may be long gone, and get no reply.
+        self.note = Note::Plain;
+        self.exchange().await
+    }
+
+    pub(super) async fn keep_up(&mut self) {
+        let now = self.fleet.now();
+        if std::mem::take(&mut self.upkeep.missed_entries) {
+            self.fleet.observer.observe(&Event::EntriesMissed);
+            self.upkeep.absorbing = Some((now + 5.0, now));
+        }
+        if let Some((until, _)) = self.upkeep.absorbing.filter(|(_, next)| now >= *next) {
+            self.upkeep.absorbing = (now < until).then_some((until, now + 1.0));
+            if let Ok(Some(Ok(saved))) =
+                self.store.snapshot().await.map(|found| found.map(|(_, bytes)| decode::<Saved>(&bytes)))
+            {
+                self.fleet.with_books(|books, now| books.absorb(saved.books, now));
+            }
+        }
+        let Upkeep { logged, saved: (at, position), forced, absorbing, .. } = self.upkeep;
+        let due = logged > SNAPSHOT_AFTER.1 || (logged > 0 && now - at > SNAPSHOT_AFTER.0);
+        let my_job = self.peers.alive().all(|other| other > self.fleet.me);
+        let settled = absorbing.is_none() && !self.fleet.lock().books.is_alone();
+        if settled && (forced || (due && my_job)) {
+            // A failure shows in the next exchange, or is made good by the next snapshot.
+            let _ = self.save(if forced { Position::default() } else { position }, false).await;
+        }
+    }
+
+    async fn save(&mut self, keep_from: Position, leaving: bool) -> Result<(), StoreError> {
+        let (books, at) = self.seal(|books, now| (books.snapshot(now), now));
+        let mut peers = self.peers.clone();
+        peers.hear(self.fleet.me, self.written, at);
+        if leaving {
+            peers.said_goodbye(self.fleet.me);
+        }
+        (self.upkeep.logged, self.upkeep.saved, self.upkeep.forced) = (0, (at, self.position), false);
+        self.store.save_snapshot(self.position, encode(&Saved { at, books, peers }), keep_from).await
+    }
+
+    pub(super) async fn leave(mut self) {
+        let farewell = async {
+            while self.exchange().await? {}
+            self.note = Note::Goodbye;
+            self.exchange().await?;
+            self.fleet.with_books(|books, now| books.forget(self.fleet.me, now));
+            // The last one out leaves a snapshot and no log.
+            if self.peers.alive().next().is_none() { self.save(self.position, true).await } else { Ok(()) }
+        };
+        if let Err(error) = farewell.await {
+            self.fleet.observer.observe(&Event::StoreDown { cause: &error.message });
+        }
+    }
+}

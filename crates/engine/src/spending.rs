@@ -1,0 +1,146 @@
+//! Which budgets a call draws on, what it asks of them, and how they are spoken of.
+
+use tidegate_policy::{
+    Amount, Budget, BudgetPeriod, Claim, Class, Demand, Estimate, Midnight, Need, Promise, Scope, Spender, Time, Usage,
+};
+use wildmatch::WildMatch;
+
+use crate::call::Caller;
+use crate::config::ModelPrice;
+use crate::{Engine, Refusal};
+
+/// What a call with no output cap is taken to produce at most, if its model's limit is not known.
+const UNKNOWN_MAX_OUTPUT: u64 = 16_384;
+
+#[derive(Clone, Debug)]
+pub struct BudgetRule {
+    pub scope: Scope,
+    /// Each name that matches has a budget of its own. A key goes by its hash.
+    pub names: Vec<WildMatch>,
+    pub period: BudgetPeriod,
+    pub limit: Amount,
+}
+
+impl BudgetRule {
+    fn covers(&self, scope: Scope, name: &str) -> bool {
+        self.scope == scope && self.names.iter().any(|pattern| pattern.matches(name))
+    }
+}
+
+/// A budget that has been drawn on in the current period.
+#[derive(Clone, Debug)]
+pub struct Standing {
+    pub budget: Budget,
+    pub spent: Amount,
+    /// For calls in flight, and for tasks that have reserved it.
+    pub set_aside: Amount,
+}
+
+pub(crate) fn tenant_name(tenant: u64) -> String {
+    format!("{tenant:016x}")
+}
+
+/// `amount`, in the units that `budget` limits.
+pub(crate) fn amount_text(amount: Amount, budget: &Budget) -> String {
+    let cents = (amount.usd * 100.0).fract() == 0.0 || amount.usd >= 1.0;
+    let usd = budget.limit.usd.is_finite().then(|| format!("${:.*}", if cents { 2 } else { 6 }, amount.usd));
+    let tokens = budget.limit.tokens.is_finite().then(|| format!("{:.0} tokens", amount.tokens));
+    usd.into_iter().chain(tokens).collect::<Vec<_>>().join(" and ")
+}
+
+pub(crate) fn spender_text(Spender { scope, name, .. }: &Spender) -> String {
+    match scope {
+        Scope::Fleet => "the fleet".into(),
+        Scope::Key => format!("key {name}"),
+        Scope::Agent => format!("agent {name:?}"),
+        Scope::Task => format!("task {name:?}"),
+    }
+}
+
+pub(crate) fn budget_text(budget: &Budget) -> String {
+    let period = if budget.spender.period == BudgetPeriod::Day { "day" } else { "month" };
+    format!("the budget of {} a {period} for {}", amount_text(budget.limit, budget), spender_text(&budget.spender))
+}
+
+impl Engine {
+    /// The tightest of the rules that cover a spender.
+    fn limit_for(&self, scope: Scope, name: &str, period: BudgetPeriod) -> Option<Amount> {
+        let rules = self.settings.budgets.iter().filter(|rule| rule.period == period && rule.covers(scope, name));
+        rules.map(|rule| rule.limit).reduce(|a, b| Amount { tokens: a.tokens.min(b.tokens), usd: a.usd.min(b.usd) })
+    }
+
+    fn budgets_of(&self, caller: &Caller, now: Time) -> Vec<Budget> {
+        let key = tenant_name(caller.tenant);
+        let names = [
+            (Scope::Fleet, Some("")),
+            (Scope::Key, Some(&*key)),
+            (Scope::Agent, caller.agent.as_deref()),
+            (Scope::Task, caller.task.as_deref()),
+        ];
+        let mut budgets = Vec::new();
+        for (scope, name) in names.into_iter().filter_map(|(scope, name)| Some((scope, name?))) {
+            for period in [BudgetPeriod::Day, BudgetPeriod::Month] {
+                budgets.extend(self.limit_for(scope, name, period).map(|limit| {
+                    let ends = if period == BudgetPeriod::Day { Midnight::Utc.after(now) } else { now.next_month() };
+                    Budget { spender: Spender { scope, name: name.to_owned(), period, ends: ends.0 as u64 }, limit }
+                }));
+            }
+        }
+        budgets
+    }
+
+    /// What a call asks of its budgets, if it has any.
+    pub(crate) fn claim(
+        &self,
+        caller: &Caller,
+        target: &str,
+        price: Option<ModelPrice>,
+        demand: &Demand,
+        estimate: impl FnOnce() -> Estimate,
+    ) -> Result<Option<Claim>, Refusal> {
+        let budgets =
+            if self.settings.budgets.is_empty() { Vec::new() } else { self.budgets_of(caller, self.fleet.now()) };
+        if budgets.is_empty() {
+            return Ok(None);
+        }
+        if let Some(budget) = budgets.iter().find(|budget| price.is_none() && budget.limit.usd.is_finite()) {
+            let message = format!(
+                "{target} has no known price, so {} cannot count it; add it under [prices]",
+                budget_text(budget)
+            );
+            return Err(Refusal::new(Class::Budget, message));
+        }
+        let Estimate { likely, most_input } = estimate();
+        let max_output = price.and_then(|known| known.max_output).unwrap_or(UNKNOWN_MAX_OUTPUT);
+        let most =
+            Usage { input: most_input, output: demand.output_cap.map_or(max_output, |cap| cap as u64), ..likely };
+        let cost = |usage: Usage| Amount::of(&usage, price.as_ref().map(|known| &known.price));
+        let promise = |need: Need| {
+            let calls_like_this =
+                need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
+            Promise { amount: cost(likely).times(calls_like_this), calls: need.calls, idle: need.idle }
+        };
+        Ok(Some(Claim {
+            budgets,
+            task: caller.task_hash,
+            least: cost(Usage { output: 0, ..likely }),
+            likely: cost(likely),
+            most: cost(most),
+            promise: caller.need.map(promise),
+        }))
+    }
+
+    pub fn standings(&self) -> Vec<Standing> {
+        let tallies = self.fleet.with_books(|books, now| {
+            let current = books.spend().tallies().filter(|(spender, _)| now.0 < spender.ends as f64);
+            current
+                .map(|(spender, tally)| (spender.clone(), tally.spent, tally.held.plus(tally.promised)))
+                .collect::<Vec<_>>()
+        });
+        let standing = |(spender, spent, set_aside): (Spender, Amount, Amount)| {
+            let limit = self.limit_for(spender.scope, &spender.name, spender.period)?;
+            Some(Standing { budget: Budget { spender, limit }, spent, set_aside })
+        };
+        tallies.into_iter().filter_map(standing).collect()
+    }
+}

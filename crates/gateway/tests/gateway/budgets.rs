@@ -1,0 +1,139 @@
+//! What calls cost, and budgets that hold.
+
+use serde_json::json;
+
+use crate::client::{all, answered, chat, chat_with, get, post, spread};
+use crate::harness::{KEY, Rig};
+use crate::mock::{Mock, Script, pause};
+use crate::site::Site;
+
+/// Each call of `Script::using(1000, 1000)` costs a cent.
+pub const PRICES: &str = "[prices.m]\ninput = 2\noutput = 8\n";
+
+pub fn budget(fields: &str) -> String {
+    format!("{PRICES}[[budgets]]\n{fields}\n")
+}
+
+pub async fn spent(rig: &Rig) -> f64 {
+    let usd = get("/tidegate/v1/budgets").to(rig).await.json()["budgets"][0]["spent"]["usd"].as_f64().unwrap();
+    (usd * 1e6).round() / 1e6
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_is_priced_by_its_model_with_cached_tokens_as_such() {
+    let usage = json!({"prompt_tokens": 1_000_000, "completion_tokens": 100_000, "prompt_tokens_details": {"cached_tokens": 400_000}});
+    let mock = Mock::playing([Script::status(200, &json!({"choices": [{}], "usage": usage}).to_string())]);
+    let toml = "
+        [providers.main]\nkind = 'openai'
+        [providers.az]\nkind = 'azure'\nbase_url = 'https://az.test'\ndeployments = { prod = 'gpt-4o-mini' }
+        [prices.'main/gpt-4o']\ninput = 1\ncache_read = 0.5\noutput = '$3'";
+    let rig = mock.behind(toml).await;
+    for (ask, cost) in [
+        (chat_with("hi", json!({"model": "gpt-4o-mini"})), "0.18000000"),
+        (post("/openai/deployments/prod/chat/completions", "{}"), "0.18000000"),
+        (chat_with("hi", json!({"model": "gpt-4o"})), "1.10000000"),
+        (chat_with("hi", json!({"model": "unheard-of"})), ""),
+    ] {
+        assert_eq!(ask.to(&rig).await.header("x-tidegate-cost-usd"), cost);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_with_no_price_cannot_spend_a_dollar_budget() {
+    let mock = Mock::playing([Script::ok()]);
+    let got = chat_with("hi", json!({"model": "new"}))
+        .to(&mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 5")).await)
+        .await;
+    assert!(got.verdict() == (429, "budget", "false") && got.body.contains("no known price") && mock.seen().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_hundred_parallel_calls_use_up_a_budget_and_overshoot_it_by_at_most_one() {
+    // With and without an output cap, and with text three times as dense as estimated.
+    for (text, fields) in [
+        ("word ".repeat(900), json!({"max_tokens": 1000})),
+        ("word ".repeat(900), json!({})),
+        ("word ".repeat(310), json!({"max_tokens": 1000})),
+    ] {
+        let mock = Mock::playing([Script::using(1000, 1000).after(1.0)]);
+        let rigs = Site::new(mock.dial()).three(&budget("scope = 'fleet'\nperiod = 'month'\nusd = 0.105")).await;
+        let replies = spread(&rigs, vec![chat_with(&text, fields.clone()); 200]).await;
+        assert_eq!((mock.seen().len(), answered(&replies)), (11, 11), "{fields}");
+        assert!(replies.iter().all(|got| got.status == 200 || got.verdict() == (429, "budget", "false")));
+        pause(1.0).await;
+        for rig in &rigs {
+            assert_eq!((spent(rig).await, rig.engine.activity()), (0.11, Default::default()));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_key_agent_and_task_has_its_own_budget() {
+    let own_key = format!("Bearer {KEY}");
+    for (fields, header, limited, other, others_too) in [
+        ("scope = 'agent'", "x-tidegate-agent", "a", "b", true),
+        ("scope = 'agent'\nnames = ['intern-*']", "x-claude-code-agent-id", "intern-1", "chief", false),
+        ("scope = 'task'", "x-tidegate-task", "a", "b", true),
+        ("scope = 'key'", "authorization", "Bearer one", "Bearer two", true),
+        ("scope = 'key'\nkey_env = 'KEY'", "authorization", &own_key, "Bearer two", false),
+    ] {
+        let rig = Mock::playing([Script::using(1000, 1000)])
+            .behind(&budget(&format!("{fields}\nperiod = 'day'\ntokens = 4000")))
+            .await;
+        for (name, expected) in [(limited, 2), (other, if others_too { 2 } else { 5 })] {
+            assert_eq!(
+                answered(&all(&rig, vec![chat("hi").header(header, name); 5]).await),
+                expected,
+                "{fields}: {name}"
+            );
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_budget_comes_back_with_its_period() {
+    for (period, seconds) in [("day", 57_600), ("month", 57_600 + 16 * 86_400)] {
+        let rig = Mock::playing([Script::using(1000, 1000)])
+            .behind(&budget(&format!("scope = 'fleet'\nperiod = '{period}'\nusd = 0.01")))
+            .await;
+        chat("hi").to(&rig).await;
+        let refused = chat("hi").to(&rig).await;
+        assert_eq!(refused.header("retry-after"), seconds.to_string());
+        assert!(refused.body.contains(&format!("the budget of $0.01 a {period} for the fleet")), "{}", refused.body);
+        pause(f64::from(seconds)).await;
+        assert_eq!(chat("hi").to(&rig).await.status, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_call_costs_nothing_and_one_of_unknown_usage_costs_its_estimate() {
+    let content = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
+    let mock = Mock::playing([Script::error(400, "bad"), Script::stream().send(content).wait(100.0)]);
+    let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 1")).await;
+    chat("hi").to(&rig).await;
+    assert_eq!(spent(&rig).await, 0.0);
+    let abandoned = chat_with("hi", json!({"max_tokens": 500})).spawn(&rig);
+    pause(1.0).await;
+    abandoned.abort();
+    pause(0.1).await;
+    assert!((0.004..0.0041).contains(&spent(&rig).await));
+}
+
+#[tokio::test(start_paused = true)]
+async fn spending_survives_restarts_and_a_kill() {
+    let (site, toml) = (
+        Site::new(Mock::playing([Script::using(1000, 1000)]).dial()),
+        budget("scope = 'fleet'\nperiod = 'day'\nusd = 1"),
+    );
+    for run in 0..4 {
+        let rig = site.replica(&toml).await;
+        chat("hi").to(&rig).await;
+        assert_eq!(spent(&rig).await, f64::from(run + 1) / 100.0);
+        if run % 2 == 0 {
+            pause([0.1, 0.0, 45.0][run as usize]).await;
+            site.kill(run as usize);
+        } else {
+            rig.engine.close().await;
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! One upstream call for each key.
+
+use serde_json::json;
+
+use crate::client::{Ask, chat, chat_with, post, spread};
+use crate::mock::{Mock, Script, pause};
+use crate::site::Site;
+
+const CONTENT: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
+const END: &str = "data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
+
+fn keyed(ask: Ask) -> Ask {
+    ask.header("idempotency-key", "order-17")
+}
+
+#[tokio::test(start_paused = true)]
+async fn repeats_during_and_after_a_call_get_its_result_on_any_replica_and_after_a_restart() {
+    // Longer than a claim lasts unless it is renewed.
+    for script in [
+        Script::ok().header("x-request-id", "r1").after(30.0),
+        Script::stream().header("x-request-id", "r1").send(CONTENT).wait(30.0).send(END),
+    ] {
+        let mock = Mock::playing([script]);
+        let site = Site::new(mock.dial());
+        let rigs = site.three("").await;
+        let mut replies = spread(&rigs, vec![keyed(chat("hi")); 12]).await;
+        replies.extend(spread(&rigs, vec![keyed(chat("hi")); 3]).await);
+        for rig in rigs {
+            rig.engine.close().await;
+        }
+        pause(23.0 * 3600.0).await;
+        let restarted = site.replica("").await;
+        replies.push(keyed(chat("hi")).to(&restarted).await);
+        assert!(
+            replies
+                .iter()
+                .all(|got| got.status == 200 && got.body == replies[0].body && got.header("x-request-id") == "r1")
+        );
+        assert_eq!(
+            (mock.seen().len(), replies.iter().filter(|got| got.header("x-tidegate-replayed").is_empty()).count()),
+            (1, 1)
+        );
+        assert!(!mock.seen()[0].headers.contains_key("idempotency-key"));
+        restarted.engine.close().await;
+        pause(3600.0).await;
+        keyed(chat("hi")).to(&site.replica("").await).await;
+        assert_eq!(mock.seen().len(), 2, "a key is kept for a day");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_call_outlives_its_caller_and_a_stream_can_be_joined_as_it_runs() {
+    let mock = Mock::playing([Script::stream().send(CONTENT).wait(10.0).send(END)]);
+    let rig = mock.behind("").await;
+    let first = keyed(chat("hi")).spawn(&rig);
+    pause(2.0).await;
+    first.abort();
+    pause(2.0).await;
+    let again = keyed(chat("hi")).to(&rig).await;
+    assert_eq!((again.body.as_str(), mock.seen().len()), ([CONTENT, END].concat().as_str(), 1));
+    assert!(again.began < 0.1 && again.took < 6.1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_belongs_to_one_tenant_and_one_request() {
+    let mock = Mock::playing([Script::ok().after(1.0)]);
+    let rig = mock.behind("[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'").await;
+    let first = keyed(chat("hi")).spawn(&rig);
+    for _ in 0..2 {
+        pause(0.7).await;
+        let other = keyed(chat_with("hi", json!({"seed": 1}))).to(&rig).await;
+        assert!(other.verdict() == (422, "invalid_request", "false") && other.body.contains("another request"));
+    }
+    assert_eq!(first.await.unwrap().status, 200);
+    let stranger = keyed(chat("hi")).header("authorization", "Bearer sk-a-stranger").to(&rig).await;
+    assert_eq!((stranger.header("x-tidegate-replayed"), mock.seen().len()), ("", 2));
+    assert_eq!(chat("hi").header("idempotency-key", &"k".repeat(256)).to(&rig).await.status, 400);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_failure_that_would_recur_or_must_not_be_repeated_is_replayed() {
+    let with_effects = post("/v1/responses", r#"{"conversation":"c"}"#);
+    for (ask, failure, sends) in [
+        (chat("hi"), Script::error(500, ""), 2),
+        (chat("hi"), Script::error(401, ""), 2),
+        (chat("hi"), Script::stream().send(CONTENT), 2),
+        (chat("hi"), Script::error(400, "bad"), 1),
+        (with_effects, Script::hang_up(), 1),
+    ] {
+        let mock = Mock::playing([failure, Script::ok()]);
+        let rig = mock.behind("[profiles.standard]\nmax_retries = 0").await;
+        let (first, second) = (keyed(ask.clone()).to(&rig).await, keyed(ask).to(&rig).await);
+        assert_eq!((mock.seen().len(), first.body == second.body), (sends, sends == 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_key_of_a_dead_replica_is_taken_over_and_a_lost_store_still_keeps_one_call_per_replica() {
+    let mock = Mock::playing([Script::ok().after(1000.0), Script::ok()]);
+    let site = Site::new(mock.dial());
+    let [dying, living, _third] = site.three("").await;
+    let _stuck = keyed(chat("hi")).spawn(&dying);
+    pause(1.0).await;
+    site.kill(0);
+    let got = keyed(chat("hi")).to(&living).await;
+    assert!(got.status == 200 && got.took < 10.0);
+
+    let ask = chat("hi").header("idempotency-key", "during the outage");
+    for frozen in [true, true, false] {
+        site.freeze(frozen);
+        pause(2.0).await;
+        assert_eq!((ask.clone().to(&living).await.status, mock.seen().len()), (200, 3));
+    }
+}

@@ -1,0 +1,161 @@
+//! Several gateways, each with a wrong clock, on one quota.
+
+use std::future::ready;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use tidegate_sim::{Charge, Fleet, Provider, Spec, Voice};
+
+use crate::budgets::{budget, spent};
+use crate::client::{all, answered, chat, get, spread};
+use crate::harness::{Rig, to_sim};
+use crate::mock::{Mock, Script, pause};
+use crate::queueing::limited;
+use crate::site::Site;
+
+/// Runs the default fleet over `rigs`, and returns its share of 429s and its time over the floor.
+async fn run_fleet(rigs: &[Rig; 3], provider: &Provider) -> (f64, f64) {
+    let (rigs, next) = (rigs.clone(), Arc::new(AtomicUsize::new(0)));
+    let report =
+        Fleet::DEFAULT.run(move || ready(Ok(rigs[next.fetch_add(1, Relaxed) % 3].connect())), Arc::default()).await;
+    assert_eq!(report.tasks_done, 50);
+    (provider.stats().throttled as f64 / 250.0, report.seconds / provider.floor())
+}
+
+fn most_in_any(seconds: f64, times: &[f64]) -> usize {
+    times.iter().map(|from| times.iter().filter(|at| (*from..from + seconds).contains(at)).count()).max().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_one_replica_learns_paces_them_all() {
+    let tokens = Spec { rpm: Some(500), tpm: Some(200_000), ..Spec::DEFAULT };
+    for spec in [
+        tokens.clone(),
+        Spec { latency: 4.0, ..tokens.clone() },
+        Spec { says: Voice::Refusals, charge: Charge::Used, ..tokens },
+    ] {
+        let provider = Provider::new(spec);
+        let (refused, over_floor) = run_fleet(&Site::new(to_sim(&provider)).three("").await, &provider).await;
+        println!("three replicas: {refused:.3} refused, {over_floor:.3} of the floor");
+        assert!(refused <= 0.02 && over_floor <= 1.05);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fleet_finishes_through_ten_seconds_without_the_store() {
+    let provider = Provider::new(Spec { rpm: Some(500), tpm: Some(200_000), ..Spec::DEFAULT });
+    let site = Site::new(to_sim(&provider));
+    let rigs = site.three("").await;
+    let outage = async {
+        for (seconds, frozen) in [(15.0, true), (10.0, false)] {
+            pause(seconds).await;
+            site.freeze(frozen);
+        }
+    };
+    let ((refused, over_floor), ()) = tokio::join!(run_fleet(&rigs, &provider), outage);
+    println!("through an outage: {refused:.3} refused, {over_floor:.3} of the floor");
+    assert!(refused <= 0.02 && over_floor <= 1.1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn simultaneous_calls_never_overdraw_a_configured_limit() {
+    let mock = Mock::playing([Script::ok().after(1.0)]);
+    let rigs = Site::new(mock.dial()).three(&limited("rpd = 50\nconcurrency = 4")).await;
+    assert_eq!(answered(&spread(&rigs, vec![chat("hi"); 90]).await), 50);
+    let times: Vec<f64> = mock.seen().iter().map(|seen| seen.at).collect();
+    assert!(most_in_any(1.0, &times) == 4 && times[49] - times[0] < 13.5, "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_throttle_on_one_replica_pauses_the_others() {
+    let mock = Mock::playing([Script::throttle("8"), Script::ok()]);
+    let rigs = Site::new(mock.dial()).three("").await;
+    chat("hi").max_wait("0").to(&rigs[0]).await;
+    pause(0.05).await;
+    assert!(spread(&rigs, vec![chat("hi"); 3]).await.iter().all(|got| got.status == 200 && got.took > 7.8));
+}
+
+#[tokio::test(start_paused = true)]
+async fn far_from_a_limit_no_call_waits_for_the_store() {
+    let site = Site::new(Mock::playing([Script::ok()]).dial());
+    let rigs = site
+        .three(&format!("{}{}", limited("rpm = 100_000"), budget("scope = 'fleet'\nperiod = 'day'\nusd = 1000")))
+        .await;
+    let cold = spread(&rigs, vec![chat("hi"); 400]).await;
+    assert!(cold.iter().all(|got| got.took < 1.0));
+    pause(1.0).await;
+    let before = site.exchanges();
+    for call in 0..300 {
+        assert_eq!(chat("hi").to(&rigs[call % 3]).await.took, 0.0);
+    }
+    assert!(site.exchanges() - before < 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_killed_replicas_slots_and_places_come_back() {
+    let mock = Mock::new(|_, seen| Script::ok().after(if seen.body.contains("doomed") { 500.0 } else { 0.1 }));
+    let site = Site::new(mock.dial());
+    let [dying, living, _third] = site.three(&limited("concurrency = 2")).await;
+    let _doomed: Vec<_> = (0..20).map(|_| chat("doomed").spawn(&dying)).collect();
+    pause(8.0).await;
+    let newcomer = site.replica(&limited("concurrency = 2")).await;
+    assert_eq!(
+        chat("hi").max_wait("1").to(&newcomer).await.status,
+        429,
+        "a replica that joins hears of calls in flight"
+    );
+    site.kill(0);
+    let replies = spread(&[living.clone(), newcomer], vec![chat("hi"); 6]).await;
+    assert!(replies.iter().all(|got| got.status == 200 && (4.0..7.0).contains(&got.took)), "{replies:?}");
+    assert_eq!(living.engine.health().replicas, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_store_each_replica_keeps_to_its_share_stays_ready_and_rejoins_without_a_burst() {
+    let mock = Mock::playing([Script::ok()]);
+    let site = Site::new(mock.dial());
+    let rigs = site.three(&limited("rpm = 180\nburst = 2")).await;
+    let watch = async {
+        pause(10.0).await;
+        site.freeze(true);
+        pause(5.0).await;
+        let (health, before) = (get("/readyz").to(&rigs[0]).await, mock.seen().len());
+        assert_eq!((health.status, &health.json()["status"]), (200, &"degraded".into()));
+        pause(20.0).await;
+        assert!((55..=63).contains(&(mock.seen().len() - before)), "{:?}", mock.times());
+        site.freeze(false);
+    };
+    let (replies, ()) = tokio::join!(spread(&rigs, vec![chat("hi"); 180]), watch);
+    assert!(answered(&replies) == 180 && most_in_any(10.0, &mock.times()) <= 37, "{:?}", mock.times());
+    assert!(*mock.times().last().unwrap() < 64.0, "{:?}", mock.times());
+    for rig in &rigs {
+        assert_eq!(get("/healthz").to(rig).await.json()["status"], "ok");
+        assert!(rig.told("Alert")[0].contains("store_down"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_store_a_budget_is_split_and_all_spending_is_counted_afterwards() {
+    let site = Site::new(Mock::playing([Script::using(1000, 1000)]).dial());
+    let rigs = site.three(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 0.3")).await;
+    site.freeze(true);
+    pause(2.0).await;
+    assert_eq!(answered(&spread(&rigs, vec![chat("hi"); 90]).await), 30);
+    site.freeze(false);
+    pause(4.0).await;
+    assert_eq!(spent(&rigs[1]).await, 0.3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_comes_back_empty_is_refilled_and_reported() {
+    let site = Site::new(Mock::playing([Script::using(1000, 1000)]).dial());
+    let toml = format!("{}{}", limited("rpd = 10"), budget("scope = 'fleet'\nperiod = 'day'\nusd = 1"));
+    let rigs = site.three(&toml).await;
+    spread(&rigs, vec![chat("hi"); 6]).await;
+    pause(1.0).await;
+    site.empty();
+    pause(1.0).await;
+    assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).filter(|alert| alert.contains("records_lost")).count(), 1);
+    let newcomer = site.replica(&toml).await;
+    assert_eq!((spent(&newcomer).await, answered(&all(&newcomer, vec![chat("hi"); 9]).await)), (0.06, 4));
+}

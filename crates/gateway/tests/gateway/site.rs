@@ -1,0 +1,121 @@
+//! Replicas that share one store, which can be made to misbehave.
+
+use std::future::pending;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tidegate_engine::{Clock, Dial};
+use tidegate_policy::Replica;
+use tidegate_store::{Batch, Position, Sqlite, Store, StoreError, Swap, Tail};
+
+use crate::harness::{Rig, START, settings};
+use crate::mock::pause;
+
+struct Shared {
+    store: Mutex<(Arc<Sqlite>, u64)>,
+    frozen: AtomicBool,
+    exchanges: AtomicU64,
+}
+
+/// One replica's way to the store.
+struct Wire {
+    shared: Arc<Shared>,
+    cut: Arc<AtomicBool>,
+}
+
+impl Wire {
+    async fn reach(&self) -> Result<(Arc<Sqlite>, u64), StoreError> {
+        pause(0.001).await;
+        if self.cut.load(Relaxed) {
+            pending::<()>().await;
+        }
+        if self.shared.frozen.load(Relaxed) {
+            pause(1.0).await;
+            return Err(StoreError { message: "frozen".into(), permanent: false });
+        }
+        Ok(self.shared.store.lock().unwrap().clone())
+    }
+}
+
+#[async_trait]
+impl Store for Wire {
+    async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
+        let (store, epoch) = self.reach().await?;
+        self.shared.exchanges.fetch_add(1, Relaxed);
+        Ok(Tail { epoch, ..store.exchange(me, batches, after).await? })
+    }
+
+    async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
+        self.reach().await?.0.snapshot().await
+    }
+
+    async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
+        self.reach().await?.0.save_snapshot(at, body, keep_from).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.reach().await?.0.get(key).await
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+        keep: Duration,
+    ) -> Result<Swap, StoreError> {
+        self.reach().await?.0.swap(key, old, new, keep).await
+    }
+}
+
+pub struct Site {
+    pub dir: tempfile::TempDir,
+    wall: Clock,
+    dial: Arc<dyn Dial>,
+    shared: Arc<Shared>,
+    cuts: Mutex<Vec<Arc<AtomicBool>>>,
+}
+
+impl Site {
+    pub fn new(dial: Arc<dyn Dial>) -> Site {
+        let (dir, wall) = (tempfile::tempdir().unwrap(), Clock::starting_at(START));
+        let store = Arc::new(Sqlite::open(Some(dir.path()), Arc::new(move || wall.now())).unwrap());
+        let shared =
+            Shared { store: Mutex::new((store, 0)), frozen: AtomicBool::new(false), exchanges: AtomicU64::new(0) };
+        Site { dir, wall, dial, shared: Arc::new(shared), cuts: Mutex::default() }
+    }
+
+    pub async fn replica(&self, toml: &str) -> Rig {
+        let cut = Arc::new(AtomicBool::new(false));
+        self.cuts.lock().unwrap().push(cut.clone());
+        let (wire, number) = (Wire { shared: self.shared.clone(), cut }, self.cuts.lock().unwrap().len() as u64);
+        Rig::on(self.wall, settings(toml), self.dial.clone(), Some((Arc::new(wire), number))).await
+    }
+
+    pub async fn three(&self, toml: &str) -> [Rig; 3] {
+        let rigs = [self.replica(toml).await, self.replica(toml).await, self.replica(toml).await];
+        pause(0.5).await;
+        assert!(rigs.iter().all(|rig| rig.engine.health().replicas == 3));
+        rigs
+    }
+
+    /// To the others, the replica that was started as number `index` dies without a word.
+    pub fn kill(&self, index: usize) {
+        self.cuts.lock().unwrap()[index].store(true, Relaxed);
+    }
+
+    pub fn freeze(&self, frozen: bool) {
+        self.shared.frozen.store(frozen, Relaxed);
+    }
+
+    pub fn empty(&self) {
+        let (mut store, wall) = (self.shared.store.lock().unwrap(), self.wall);
+        *store = (Arc::new(Sqlite::open(None, Arc::new(move || wall.now())).unwrap()), store.1 + 1);
+    }
+
+    pub fn exchanges(&self) -> u64 {
+        self.shared.exchanges.load(Relaxed)
+    }
+}

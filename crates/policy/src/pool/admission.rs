@@ -1,0 +1,183 @@
+//! Deciding who goes.
+
+use super::room::Wait;
+use super::{Account, Blocker, CallId, Change, Decision, Denial, Dispatch, Pool, Request};
+use crate::{Priority, Time};
+
+/// Margins against jitter are our own caution and never a reason to refuse, so every call may wait this long.
+const GRACE: f64 = 0.1;
+/// Seconds that another replica may leave its turn unused before this one's calls pass it. It may be dead.
+const OTHERS_DELAY: f64 = 0.5;
+
+/// What the front of the queue comes to.
+enum Front {
+    Decided(CallId, Decision),
+    /// Another replica's call could go.
+    Theirs,
+    Waits(Option<(Time, Blocker)>),
+}
+
+impl Pool {
+    /// Decides a call at once, or queues it and returns `None`.
+    pub fn request(&mut self, mut request: Request, now: Time) -> Option<Decision> {
+        request.deadline = request.deadline.max(now + GRACE);
+        self.open_lane(request.account);
+        self.reservations.lapse(now);
+        self.follow_limits(&request, now);
+        if let Some(prepaid) = self.reservations.is_prepaid(request.task, request.account) {
+            request.order.continuing = true;
+            request.order.ahead |= prepaid;
+        }
+        if let Some(denial) = self.rules_out(&request, now) {
+            return Some(Decision::Deny(denial));
+        }
+        if self.queue.len() == 0 && self.wait(&request, now).is_none() {
+            self.admit(&request, now);
+            return Some(Decision::Go);
+        }
+        if request.order.priority == Priority::Interactive && !request.order.ahead {
+            // Someone is watching, and would rather hear now. Calls in flight may yet hand tokens back, though.
+            let (wait, blocker) = self.backlog(&request, now);
+            if now + wait > request.deadline
+                && (self.is_firm(&request, blocker, now) || self.queue.len() > self.in_flight())
+            {
+                return Some(Decision::Deny(Denial::TooLong { wait, blocker }));
+            }
+        }
+        let tag = self.queue.tag_for(&request);
+        self.queue.push(request, tag, self.charges(&request), now);
+        self.changes.push(Change::Queued { request, tag });
+        None
+    }
+
+    /// Decides every queued call of this replica that can be decided.
+    pub fn dispatch(&mut self, now: Time) -> Dispatch {
+        let mut dispatch = Dispatch::default();
+        self.expire_leases(now);
+        self.reservations.lapse(now);
+        if std::mem::take(&mut self.newly_held) {
+            let own = self.queue.among(self.me.calls());
+            let ruled_out = own.filter_map(|waiter| Some((waiter.request, self.rules_out(&waiter.request, now)?)));
+            for (request, denial) in ruled_out.collect::<Vec<_>>() {
+                self.decide(request.call, Decision::Deny(denial), &mut dispatch, now);
+            }
+        }
+        while let Some(oldest) = self.oldest_own_waiter() {
+            let front = match self.front(now) {
+                Front::Theirs => self.pass_theirs(&oldest, now),
+                front => {
+                    self.their_turn = None;
+                    front
+                }
+            };
+            match front {
+                Front::Decided(call, decision) => self.decide(call, decision, &mut dispatch, now),
+                Front::Waits(next) => {
+                    dispatch.next = next.map(|(at, blocker)| (at, oldest.call, blocker));
+                    break;
+                }
+                Front::Theirs => break,
+            }
+        }
+        dispatch
+    }
+
+    /// Takes a call out of the queue.
+    pub fn cancel(&mut self, call: CallId) {
+        if self.queue.remove(call).is_some() {
+            self.changes.push(Change::Left { call });
+        }
+    }
+
+    /// When a queued call stops waiting.
+    pub fn deadline(&self, call: CallId) -> Option<Time> {
+        self.queue.get(call).map(|waiter| waiter.request.deadline)
+    }
+
+    /// Takes a call whose deadline has come out of the queue, and says what it was waiting for.
+    pub fn give_up(&mut self, call: CallId, now: Time) -> Option<Decision> {
+        let request = self.queue.get(call)?.request;
+        self.cancel(call);
+        let (backlog, blocker) = self.backlog(&request, now);
+        let (wait, blocker) = match self.wait(&request, now) {
+            // A gradual start is our own caution, not the provider's limit.
+            None | Some((_, Blocker::Ramp)) if backlog == 0.0 => {
+                self.admit(&request, now);
+                return Some(Decision::Go);
+            }
+            // It will keep its place, so only its own need stands between it and its turn.
+            Some((wait, own)) if own != Blocker::Ramp => (if wait.is_finite() { wait } else { 1.0 }, own),
+            _ => (backlog.min(1.0), blocker),
+        };
+        Some(Decision::Deny(Denial::TooLong { wait, blocker }))
+    }
+
+    fn oldest_own_waiter(&self) -> Option<Request> {
+        self.queue.among(self.me.calls()).next().map(|waiter| waiter.request)
+    }
+
+    fn decide(&mut self, call: CallId, decision: Decision, dispatch: &mut Dispatch, now: Time) {
+        match self.queue.get(call).map(|waiter| waiter.request) {
+            Some(request) if decision == Decision::Go => self.admit(&request, now),
+            _ => self.cancel(call),
+        }
+        dispatch.decided.push((call, decision));
+    }
+
+    /// When to look again at a call that has to `wait`.
+    fn due(&self, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
+        let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + GRACE) };
+        (self.reservations.first_lapse().map_or(at, |lapse| at.min(lapse)), blocker)
+    }
+
+    fn front(&mut self, now: Time) -> Front {
+        let mut next: Option<(Time, Blocker)> = None;
+        let mut blocked: Vec<Account> = Vec::new();
+        let mut new_work_waits = false;
+        for request in self.queue.heads() {
+            let own = request.call.replica() == self.me;
+            // A call that waits for room beside reservations does not hold up the tasks that have them.
+            if blocked.contains(&request.account) || (new_work_waits && !request.order.continuing) {
+                continue;
+            }
+            self.follow_limits(&request, now);
+            if let Some(denial) = self.rules_out(&request, now) {
+                return if own { Front::Decided(request.call, Decision::Deny(denial)) } else { Front::Theirs };
+            }
+            // An account that must wait for itself holds up no other. One that waits for the ceiling is next at it.
+            let (wait, holds_all) = if let Some(wait) = self.reserved_wait(&request, now) {
+                new_work_waits = true;
+                (wait, false)
+            } else if let Some(wait) = self.lane_wait(&request, now) {
+                blocked.push(request.account);
+                (wait, false)
+            } else if let Some(wait) = self.ceiling_wait(&request, now) {
+                (wait, true)
+            } else {
+                return if own { Front::Decided(request.call, Decision::Go) } else { Front::Theirs };
+            };
+            if own && now + wait.0 > request.deadline && self.is_firm(&request, wait.1, now) {
+                return Front::Decided(request.call, Decision::Deny(Denial::TooLong { wait: wait.0, blocker: wait.1 }));
+            }
+            next = next.into_iter().chain([self.due(wait, now)]).min_by_key(|(at, _)| *at);
+            if holds_all {
+                break;
+            }
+        }
+        Front::Waits(next)
+    }
+
+    /// Lets a call go out of turn if that costs nobody anything, or if the other replica does not take its turn.
+    fn pass_theirs(&mut self, request: &Request, now: Time) -> Front {
+        let overdue = *self.their_turn.get_or_insert(now) + OTHERS_DELAY;
+        if now < overdue && !self.has_room(request, &self.queue.total(), self.queue.len(), now) {
+            return Front::Waits(Some((overdue, self.backlog(request, now).1)));
+        }
+        self.follow_limits(request, now);
+        match (self.rules_out(request, now), self.wait(request, now)) {
+            (Some(denial), _) => Front::Decided(request.call, Decision::Deny(denial)),
+            (None, Some(wait)) => Front::Waits(Some(self.due(wait, now))),
+            (None, None) => Front::Decided(request.call, Decision::Go),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Calls in flight, from their lease to their settlement.
+
+use serde::{Deserialize, Serialize};
+
+use super::lane::Flight;
+use super::{Account, Answer, CallId, Change, Comeback, Ending, Pool, Request};
+use crate::Time;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Lease {
+    pub request: Request,
+    pub flight: Flight,
+    pub expires: Time,
+    /// It drew on its task's reservation.
+    pub reserved: bool,
+    /// How many calls of other replicas had been heard of when it was granted.
+    pub others_before: u64,
+}
+
+impl Pool {
+    pub(super) fn admit(&mut self, request: &Request, now: Time) {
+        let waited = self.queue.get(request.call).map_or(0.0, |waiter| now.since(waiter.joined));
+        let turn = self.queue.turn(request, self.share_of(request, &self.charges(request)));
+        self.queue.take_turn(request, turn);
+        self.launch(request, Some(waited), now);
+        if let (Some((_, share)), Some(lease)) = (&mut self.alone, self.leases.get(&request.call)) {
+            share.take(request.account, |limit, _| lease.flight.charges[limit.resource], now);
+        }
+        self.changes.push(Change::Admitted { request: *request, waited, turn });
+    }
+
+    /// Charges a call and gives it a lease. `waited` is missing for news so old that headers have shown the call.
+    pub(super) fn launch(&mut self, request: &Request, waited: Option<f64>, now: Time) {
+        let Request { account, task, demand, .. } = *request;
+        self.open_lane(account);
+        self.follow_limits(request, now);
+        let lane = self.open_lane(account);
+        let flight = match waited {
+            Some(waited) => lane.send(demand, waited, now),
+            None => lane.adopt(demand, now),
+        };
+        match waited {
+            Some(_) => self.ceiling.take(&flight.charges, now),
+            None => self.ceiling.take_late(&flight.charges, now),
+        }
+        if let Some(need) = request.need.filter(|_| self.reservations.is_prepaid(task, account).is_none()) {
+            self.reservations.open(task, account, &need, &flight.charges, now);
+        }
+        let reserved = self.reservations.take(task, account, &flight.charges, now);
+        self.latest = self.latest.max(now);
+        self.lease(request, flight, reserved, now);
+    }
+
+    pub(super) fn lease(&mut self, request: &Request, flight: Flight, reserved: bool, now: Time) {
+        let expires = now + request.lease;
+        self.first_expiry = if self.leases.is_empty() { expires } else { self.first_expiry.min(expires) };
+        let lease = Lease { request: *request, flight, expires, reserved, others_before: self.admissions_by_others };
+        self.leases.insert(request.call, lease);
+    }
+
+    /// Takes in the provider's verdict on a call that goes on, such as a stream that has begun.
+    pub fn answer(&mut self, call: CallId, answer: Answer, now: Time) {
+        self.hear(call, &answer, now);
+        self.changes.push(Change::Answered { call, answer });
+    }
+
+    /// Ends a lease. `answer` is the provider's verdict, unless there was none or it has been given.
+    pub fn finish(&mut self, call: CallId, answer: Option<Answer>, ending: Ending, now: Time) -> Comeback {
+        let comeback = self.land(call, answer.as_ref(), &ending, now);
+        self.changes.push(Change::Finished { call, answer, ending });
+        comeback
+    }
+
+    pub fn renew(&mut self, call: CallId, expires: Time) {
+        self.extend(call, expires);
+        self.changes.push(Change::Renewed { call, expires });
+    }
+
+    pub(super) fn extend(&mut self, call: CallId, expires: Time) {
+        if let Some(lease) = self.leases.get_mut(&call) {
+            lease.expires = lease.expires.max(expires);
+        }
+    }
+
+    pub(super) fn hear(&mut self, call: CallId, answer: &Answer, now: Time) -> Comeback {
+        let Some(Lease { request, flight, .. }) = self.leases.get_mut(&call) else { return Comeback::Unchanged };
+        let account = request.account;
+        let Some(lane) = self.lanes.get_mut(&account) else { return Comeback::Unchanged };
+        let paused_before = lane.learned.hold.paused_until();
+        let comeback = lane.answer(call, flight, answer, now);
+        let until = lane.learned.hold.paused_until();
+        if until > paused_before {
+            // Models that share a pool share its pause. Another credential's quota is its own.
+            let same_credential = Account { model: 0, ..account }..=Account { model: u64::MAX, ..account };
+            self.lanes.range_mut(same_credential).for_each(|(_, lane)| lane.learned.hold.pause(until, now));
+            self.newly_held = true;
+        }
+        match comeback {
+            Comeback::InPlace { after, .. } if self.queue.len() == 0 => Comeback::InPlace { after, step_aside: 0.0 },
+            other => other,
+        }
+    }
+
+    pub(super) fn land(&mut self, call: CallId, answer: Option<&Answer>, ending: &Ending, now: Time) -> Comeback {
+        // Settling comes first: a reading says more once the call's real size is known.
+        if let Some(Lease { request, flight, reserved, .. }) = self.leases.get_mut(&call)
+            && let Some(lane) = self.lanes.get_mut(&request.account)
+        {
+            let (account, before, sent) = (request.account, flight.charges, flight.sent.at);
+            lane.settle(flight, ending, now);
+            let extra = flight.charges.minus(&before);
+            self.ceiling.correct(&extra, sent, now);
+            let failed = matches!(ending, Ending::Rejected | Ending::NotSent);
+            self.reservations.settle(reserved.then_some(request.task), account, &extra, failed, sent, now);
+            if let Some((_, share)) = self.alone.as_mut().filter(|_| call.replica() == self.me) {
+                share.correct(account, |limit, _| extra[limit.resource], sent, now);
+            }
+        }
+        let comeback = answer.map_or(Comeback::Unchanged, |answer| self.hear(call, answer, now));
+        if let Some(lease) = self.leases.remove(&call)
+            && let Some(lane) = self.lanes.get_mut(&lease.request.account)
+        {
+            lane.land(&lease.flight);
+        }
+        comeback
+    }
+
+    pub(super) fn expire_leases(&mut self, now: Time) {
+        if now < self.first_expiry || self.leases.is_empty() {
+            return;
+        }
+        let expired = self.leases.iter().filter(|(_, lease)| lease.expires <= now).map(|(call, _)| *call);
+        for call in expired.collect::<Vec<_>>() {
+            self.land(call, None, &Ending::Unknown, now);
+        }
+        self.first_expiry = self.leases.values().map(|lease| lease.expires).min().unwrap_or(now);
+    }
+}

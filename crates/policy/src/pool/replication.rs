@@ -1,0 +1,152 @@
+//! Keeping the copies of a pool in step.
+
+use serde::{Deserialize, Serialize};
+
+use super::queue::{Tag, Turn};
+use super::shadow::Shadow;
+use super::{Answer, CallId, Ending, Memory, Pool, Replica, Request, Verdict};
+use crate::Time;
+use crate::metering::Charges;
+
+/// News of a call that is older than this many seconds has been overtaken by the provider's headers.
+const LATE: f64 = 1.0;
+
+/// Something that a replica has done to a pool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Queued {
+        request: Request,
+        tag: Tag,
+    },
+    Left {
+        call: CallId,
+    },
+    Admitted {
+        request: Request,
+        waited: f64,
+        turn: Turn,
+    },
+    /// A call that has been charged already, for those who have not heard of it.
+    Running {
+        request: Request,
+        expires: Time,
+    },
+    Answered {
+        call: CallId,
+        answer: Answer,
+    },
+    Finished {
+        call: CallId,
+        answer: Option<Answer>,
+        ending: Ending,
+    },
+    Renewed {
+        call: CallId,
+        expires: Time,
+    },
+    Released {
+        task: u64,
+    },
+}
+
+impl Change {
+    /// Whether the others should hear of it at once, even if nobody waits.
+    pub(crate) fn is_urgent(&self) -> bool {
+        let refused = |answer: &Answer| !matches!(answer.verdict, Verdict::Accepted | Verdict::Pending);
+        match self {
+            Change::Finished { answer, .. } => answer.as_ref().is_some_and(refused),
+            Change::Admitted { request, .. } => request.need.is_some(),
+            Change::Queued { .. } | Change::Left { .. } | Change::Released { .. } => true,
+            Change::Running { .. } | Change::Answered { .. } | Change::Renewed { .. } => false,
+        }
+    }
+}
+
+impl Pool {
+    pub fn take_changes(&mut self) -> impl Iterator<Item = Change> {
+        self.changes.drain(..)
+    }
+
+    /// Takes in what another replica did at `at`.
+    pub fn apply(&mut self, change: &Change, at: Time) {
+        let in_order = at.max(self.latest);
+        match change {
+            Change::Queued { request, tag } => {
+                let charges = self.open_lane(request.account).charges(&request.demand);
+                self.queue.push(*request, *tag, charges, at);
+            }
+            Change::Left { call } => drop(self.queue.remove(*call)),
+            Change::Admitted { request, waited, turn } => {
+                self.land(request.call, None, &Ending::Unknown, in_order);
+                self.queue.take_turn(request, *turn);
+                self.launch(request, (in_order - at < LATE).then_some(*waited), in_order);
+                (self.admissions_by_others, self.their_turn) = (self.admissions_by_others + 1, None);
+            }
+            Change::Running { request, expires } => {
+                if !self.leases.contains_key(&request.call) {
+                    self.queue.remove(request.call);
+                    let flight = self.open_lane(request.account).adopt(request.demand, at);
+                    self.lease(request, flight, false, at);
+                }
+                self.extend(request.call, *expires);
+            }
+            Change::Answered { call, answer } => drop(self.hear(*call, answer, at)),
+            Change::Finished { call, answer, ending } => drop(self.land(*call, answer.as_ref(), ending, at)),
+            Change::Renewed { call, expires } => self.extend(*call, *expires),
+            Change::Released { task } => drop(self.reservations.release(*task, in_order)),
+        }
+    }
+
+    /// Tells again of every call of this replica that waits or runs.
+    pub fn announce(&mut self) {
+        for waiter in self.queue.among(self.me.calls()) {
+            self.changes.push(Change::Queued { request: waiter.request, tag: self.queue.tag_for(&waiter.request) });
+        }
+        let running = self.leases.range(self.me.calls()).map(|(_, lease)| lease);
+        self.changes.extend(running.map(|lease| Change::Running { request: lease.request, expires: lease.expires }));
+    }
+
+    /// Makes up for changes that were missed, as far as the memory of another copy can.
+    pub fn absorb(&mut self, memory: &Memory, now: Time) {
+        self.ceiling.absorb(&memory.ceiling, now);
+    }
+
+    pub fn forget_waiters_of(&mut self, replica: Replica) {
+        for call in self.queue.among(replica.calls()).map(|waiter| waiter.request.call).collect::<Vec<_>>() {
+            self.queue.remove(call);
+        }
+    }
+
+    /// Frees all that a dead replica held. Its calls in flight stay charged.
+    pub fn forget(&mut self, replica: Replica, now: Time) {
+        self.forget_waiters_of(replica);
+        for call in self.leases.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
+            self.land(call, None, &Ending::Unknown, now);
+        }
+    }
+
+    /// Keeps to one of `ways` equal parts of every limit, or with `None`, stops doing so.
+    pub fn set_share(&mut self, ways: Option<u32>) {
+        if self.alone.is_some() {
+            self.lanes.values_mut().for_each(|lane| lane.learned.forget_others());
+        }
+        self.alone = ways.filter(|ways| *ways > 1).map(|ways| (ways, Shadow::default()));
+    }
+
+    /// Whether a call just admitted could overdraw a limit, should others have admitted `unheard` calls like it.
+    pub fn is_near_limit(&self, call: CallId, unheard: usize, now: Time) -> bool {
+        self.leases.get(&call).is_some_and(|lease| {
+            let amount = Charges::by(|resource| lease.flight.charges[resource] * unheard as f64);
+            let starts_task = lease.request.need.is_some() && !lease.request.order.continuing;
+            starts_task || !self.has_room(&lease.request, &amount, unheard, now)
+        })
+    }
+
+    /// Whether an admission still holds, now that all that others did before it is known.
+    pub fn stands(&self, call: CallId, now: Time) -> bool {
+        self.leases.get(&call).is_none_or(|lease| {
+            lease.others_before == self.admissions_by_others
+                || self.has_room(&lease.request, &Charges::default(), 0, now)
+        })
+    }
+}

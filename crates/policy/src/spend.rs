@@ -1,0 +1,326 @@
+//! Budgets. A call holds the most that it could cost before it is sent, and is settled to what it did cost.
+//!
+//! A call that fits only if others cost less than their worst waits for them. One that is alone goes as long as its
+//! input fits. So a budget is used to the end, and is overshot by at most that last call.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Amount, CallId, Replica, Time};
+
+/// Beyond this many tallies, the longest unused half of the tasks' and agents' are forgotten.
+const MOST_TALLIES: usize = 200_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    Fleet,
+    Key,
+    Agent,
+    Task,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BudgetPeriod {
+    Day,
+    Month,
+}
+
+/// Whose spending, in which period.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Spender {
+    pub scope: Scope,
+    pub name: String,
+    pub period: BudgetPeriod,
+    /// When the period ends, in seconds since the epoch.
+    pub ends: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Budget {
+    pub spender: Spender,
+    /// Infinite in a unit that is not limited.
+    pub limit: Amount,
+}
+
+/// What a whole task has been promised.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Promise {
+    pub amount: Amount,
+    pub calls: Option<f64>,
+    /// Seconds without a call after which it lapses.
+    pub idle: f64,
+}
+
+/// What a call asks of its budgets.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Claim {
+    pub budgets: Vec<Budget>,
+    pub task: u64,
+    pub least: Amount,
+    /// What it is charged if its usage is never known.
+    pub likely: Amount,
+    pub most: Amount,
+    pub promise: Option<Promise>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Shortfall {
+    /// `left` does not count what is promised to other tasks.
+    Spent { budget: Budget, left: Amount, need: Amount },
+    /// It may fit once calls in flight are settled.
+    Held { spender: Spender },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    spenders: Vec<Spender>,
+    task: u64,
+    likely: Amount,
+    most: Amount,
+}
+
+/// Something that a replica has done to the budgets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SpendChange {
+    Held {
+        call: CallId,
+        hold: Hold,
+        promise: Option<Promise>,
+    },
+    /// `cost` is missing if the provider turned the call down.
+    Settled {
+        call: CallId,
+        hold: Hold,
+        cost: Option<Amount>,
+    },
+    Released {
+        task: u64,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub spent: Amount,
+    pub held: Amount,
+    pub promised: Amount,
+    holds: u32,
+    /// What this replica has spent since it was cut off from the others.
+    alone: Amount,
+    used: Time,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Promised {
+    spenders: Vec<Spender>,
+    left: Promise,
+    lapses: Time,
+    begun: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spend {
+    tallies: BTreeMap<Spender, Tally>,
+    /// With how many holds of other replicas had been heard of before each.
+    holds: BTreeMap<CallId, (Hold, u64)>,
+    promises: BTreeMap<u64, Promised>,
+    holds_by_others: u64,
+    /// While cut off from the other replicas: how many others there are.
+    others_unseen: u32,
+    next_sweep: Time,
+}
+
+impl Spend {
+    pub fn tallies(&self) -> impl Iterator<Item = (&Spender, &Tally)> {
+        self.tallies.iter()
+    }
+
+    pub fn tally(&self, spender: &Spender) -> Tally {
+        self.tallies.get(spender).cloned().unwrap_or_default()
+    }
+
+    /// The first reason why the call cannot be sent now, final reasons first.
+    pub fn check(&mut self, claim: &Claim, now: Time) -> Result<(), Shortfall> {
+        self.sweep(now);
+        let own = self.promises.get(&claim.task);
+        let need = claim
+            .promise
+            .filter(|_| own.is_none())
+            .map_or(claim.least, |promise| promise.amount.with(claim.least, f64::max));
+        let (others, mut held) = (f64::from(self.others_unseen), None);
+        for budget in &claim.budgets {
+            let tally = self.tally(&budget.spender);
+            let own = own.filter(|own| own.spenders.contains(&budget.spender)).map(|own| own.left.amount);
+            // While alone, each of the others is taken to be spending as much as this replica.
+            let gone = tally.spent.plus(tally.promised.minus(own.unwrap_or_default())).plus(tally.alone.times(others));
+            if gone.plus(need).exceeds(budget.limit) {
+                return Err(Shortfall::Spent { budget: budget.clone(), left: budget.limit.minus(gone), need });
+            }
+            let at_stake = tally.held.plus(claim.most.with(need, f64::max)).times(others + 1.0);
+            if tally.holds > 0 && gone.plus(at_stake).exceeds(budget.limit) {
+                held = Some(Shortfall::Held { spender: budget.spender.clone() });
+            }
+        }
+        held.map_or(Ok(()), Err)
+    }
+
+    pub fn hold(&mut self, call: CallId, claim: &Claim, now: Time) -> Result<SpendChange, Shortfall> {
+        self.check(claim, now)?;
+        let spenders = claim.budgets.iter().map(|budget| budget.spender.clone()).collect();
+        let hold = Hold { spenders, task: claim.task, likely: claim.likely, most: claim.most };
+        let change = SpendChange::Held { call, hold, promise: claim.promise };
+        self.apply(&change, false, now);
+        Ok(change)
+    }
+
+    /// The spenders whose hold `change` gives up.
+    pub fn freed_by(change: &SpendChange) -> &[Spender] {
+        if let SpendChange::Settled { hold, .. } = change { &hold.spenders } else { &[] }
+    }
+
+    /// `cost` is given what the call was thought likely to cost.
+    pub fn settle(
+        &mut self,
+        call: CallId,
+        cost: impl FnOnce(Amount) -> Option<Amount>,
+        now: Time,
+    ) -> Option<SpendChange> {
+        let hold = self.holds.get(&call)?.0.clone();
+        let change = SpendChange::Settled { call, cost: cost(hold.likely), hold };
+        self.apply(&change, false, now);
+        Some(change)
+    }
+
+    pub fn release(&mut self, task: u64) -> Option<SpendChange> {
+        let promised = self.promises.remove(&task)?;
+        self.update(&promised.spenders, |tally| tally.promised = tally.promised.minus(promised.left.amount));
+        Some(SpendChange::Released { task })
+    }
+
+    fn update(&mut self, spenders: &[Spender], change: impl Fn(&mut Tally)) {
+        for spender in spenders {
+            match self.tallies.get_mut(spender) {
+                Some(tally) => change(tally),
+                None => change(self.tallies.entry(spender.clone()).or_default()),
+            }
+        }
+    }
+
+    fn drop_hold(&mut self, call: CallId) {
+        if let Some((hold, _)) = self.holds.remove(&call) {
+            self.update(&hold.spenders, |tally| {
+                tally.holds = tally.holds.saturating_sub(1);
+                tally.held = if tally.holds == 0 { Amount::default() } else { tally.held.minus(hold.most) };
+            });
+        }
+    }
+
+    pub fn apply(&mut self, change: &SpendChange, by_other: bool, at: Time) {
+        match change {
+            SpendChange::Held { call, hold, promise } => {
+                self.drop_hold(*call);
+                self.holds_by_others += u64::from(by_other);
+                self.update(&hold.spenders, |tally| {
+                    (tally.holds, tally.held, tally.used) = (tally.holds + 1, tally.held.plus(hold.most), at);
+                });
+                self.holds.insert(*call, (hold.clone(), self.holds_by_others));
+                if let Some(left) = promise.filter(|_| !self.promises.contains_key(&hold.task)) {
+                    self.update(&hold.spenders, |tally| tally.promised = tally.promised.plus(left.amount));
+                    let promised =
+                        Promised { spenders: hold.spenders.clone(), left, lapses: at + left.idle, begun: false };
+                    self.promises.insert(hold.task, promised);
+                }
+            }
+            SpendChange::Settled { call, hold, cost } => {
+                // Nobody holds it if its replica was taken for dead, and then its estimate has been charged already.
+                let charged = if self.holds.contains_key(call) { Amount::default() } else { hold.likely };
+                self.drop_hold(*call);
+                let extra = cost.unwrap_or_default().minus(charged);
+                let alone = if self.others_unseen > 0 && !by_other { extra } else { Amount::default() };
+                self.update(&hold.spenders, |tally| {
+                    (tally.spent, tally.alone) = (tally.spent.plus(extra), tally.alone.plus(alone))
+                });
+                self.draw(hold.task, *cost, at);
+            }
+            SpendChange::Released { task } => drop(self.release(*task)),
+        }
+    }
+
+    /// Takes a call's cost out of what its task was promised.
+    fn draw(&mut self, task: u64, cost: Option<Amount>, at: Time) {
+        let Some(promised) = self.promises.get_mut(&task) else { return };
+        let drawn = cost.unwrap_or_default().with(promised.left.amount, f64::min);
+        promised.left.amount = promised.left.amount.minus(drawn);
+        promised.left.calls = promised.left.calls.map(|calls| calls - f64::from(cost.is_some()));
+        (promised.lapses, promised.begun) = (at + promised.left.idle, promised.begun || cost.is_some());
+        let over =
+            !promised.begun || promised.left.calls.map_or(promised.left.amount.tokens <= 0.0, |calls| calls < 0.5);
+        let spenders = promised.spenders.clone();
+        self.update(&spenders, |tally| tally.promised = tally.promised.minus(drawn));
+        if over {
+            self.release(task);
+        }
+    }
+
+    /// Lets idle promises lapse, and forgets periods that are over.
+    fn sweep(&mut self, now: Time) {
+        if now < self.next_sweep {
+            return;
+        }
+        self.next_sweep = now + 1.0 + self.tallies.len() as f64 / 20_000.0;
+        let running: std::collections::BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
+        let idle = self.promises.iter().filter(|(task, promised)| promised.lapses <= now && !running.contains(task));
+        for task in idle.map(|(task, _)| *task).collect::<Vec<_>>() {
+            self.release(task);
+        }
+        let mut unused_since = Time(f64::MIN);
+        if self.tallies.len() > MOST_TALLIES {
+            let mut uses: Vec<Time> = self.tallies.values().map(|tally| tally.used).collect();
+            unused_since = *uses.select_nth_unstable(self.tallies.len() / 2).1;
+        }
+        self.tallies.retain(|spender, tally| {
+            let wanted = spender.scope == Scope::Fleet || tally.used >= unused_since;
+            tally.holds > 0 || (wanted && now.0 < spender.ends as f64)
+        });
+    }
+
+    /// Charges a dead replica's calls in flight at their estimates.
+    pub fn forget(&mut self, replica: Replica, now: Time) {
+        for call in self.holds.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
+            self.settle(call, Some, now);
+        }
+    }
+
+    /// Keeps to one of `ways` equal parts of what is left, or with `None`, stops doing so.
+    pub fn set_share(&mut self, ways: Option<u32>) {
+        self.others_unseen = ways.map_or(0, |ways| ways.saturating_sub(1));
+        self.tallies.values_mut().for_each(|tally| tally.alone = Amount::default());
+    }
+
+    /// Takes over spending from another replica's books, where they show more.
+    pub fn absorb(&mut self, other: Spend) {
+        for (spender, theirs) in other.tallies {
+            self.update(&[spender], |tally| tally.spent = tally.spent.with(theirs.spent, f64::max));
+        }
+    }
+
+    fn would_exceed(&self, claim: &Claim, more: Amount) -> bool {
+        claim.budgets.iter().any(|budget| {
+            let tally = self.tally(&budget.spender);
+            tally.spent.plus(tally.held).plus(tally.promised).plus(more).exceeds(budget.limit)
+        })
+    }
+
+    /// Whether a hold just made could overshoot a budget, should others have made `unheard` holds like it.
+    pub fn is_near_limit(&self, claim: &Claim, unheard: usize) -> bool {
+        self.would_exceed(claim, claim.most.times(unheard as f64))
+    }
+
+    /// Whether a hold still stands, now that all that others did before it is known.
+    pub fn stands(&self, call: CallId, claim: &Claim) -> bool {
+        let contested = self.holds.get(&call).is_some_and(|(_, others_before)| *others_before != self.holds_by_others);
+        !contested || !self.would_exceed(claim, Amount::default())
+    }
+}

@@ -1,0 +1,121 @@
+//! The store of many machines: Redis 6.2 or later, or Valkey. The scripts only move bytes.
+
+mod address;
+mod connection;
+
+use std::time::Duration;
+
+pub use address::RedisAddress;
+use async_trait::async_trait;
+use connection::Connection;
+use redis::{Cmd, cmd};
+use tidegate_policy::{Replica, Time};
+
+use crate::{Batch, PAGE, Position, Store, StoreError, Swap, Tail};
+
+// The braces keep these in one slot of a cluster.
+const LOG: &str = "{tidegate}:log";
+const EPOCH: &str = "{tidegate}:epoch";
+const SNAPSHOT: &str = "{tidegate}:snapshot";
+const PATIENCE: Duration = Duration::from_secs(1);
+/// For snapshots and stored answers, which can be megabytes.
+const PATIENCE_FOR_BULK: Duration = Duration::from_secs(3);
+
+const EXCHANGE: &str = "
+    local epoch = redis.call('GET', KEYS[2])
+    if not epoch then epoch = ARGV[1]; redis.call('SET', KEYS[2], epoch) end
+    for i = 5, #ARGV, 2 do redis.call('XADD', KEYS[1], '*', 'a', ARGV[2], 'n', ARGV[i], 'b', ARGV[i + 1]) end
+    local batches = {}
+    for i, entry in ipairs(redis.call('XRANGE', KEYS[1], ARGV[3], '+', 'COUNT', ARGV[4])) do
+        local fields = entry[2]
+        batches[i] = {entry[1], fields[2], fields[4], (fields[2] == ARGV[2] or entry[1] == ARGV[3]) and '' or fields[6]}
+    end
+    return {epoch, redis.call('TIME'), batches}";
+const SAVE_SNAPSHOT: &str = "
+    if (redis.call('HGET', KEYS[2], 'position') or '') <= ARGV[1] then
+        redis.call('HSET', KEYS[2], 'position', ARGV[1], 'body', ARGV[2])
+    end
+    redis.call('XTRIM', KEYS[1], 'MINID', ARGV[3])";
+const SWAP: &str = "
+    local found = redis.call('GET', KEYS[1]) or ''
+    if found ~= ARGV[1] then return found end
+    if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end";
+
+pub struct Redis(Connection);
+
+impl Redis {
+    /// Connects at the first call.
+    pub fn new(address: RedisAddress) -> Redis {
+        Redis(Connection::new(address))
+    }
+}
+
+fn script(text: &str, keys: &[&str]) -> Cmd {
+    let mut command = cmd("EVAL");
+    command.arg(text).arg(keys.len()).arg(keys);
+    command
+}
+
+fn id_of(position: Position) -> String {
+    format!("{}-{}", position.0, position.1)
+}
+
+fn position_of(id: &str) -> Position {
+    let (time, count) = id.split_once('-').unwrap_or_default();
+    Position(time.parse().unwrap_or(0), count.parse().unwrap_or(0))
+}
+
+fn record(key: &str) -> String {
+    format!("tidegate:{key}")
+}
+
+#[async_trait]
+impl Store for Redis {
+    async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
+        let mut command = script(EXCHANGE, &[LOG, EPOCH]);
+        // The range starts at the entry already read, which shows that the log still reaches that far.
+        command.arg(fastrand::u64(1..)).arg(me.0).arg(id_of(after)).arg(PAGE + 1);
+        for batch in batches {
+            command.arg(batch.number).arg(&batch.body);
+        }
+        type Entry = (String, u32, u64, Vec<u8>);
+        let (epoch, (seconds, micros), entries): (u64, (f64, f64), Vec<Entry>) =
+            self.0.query(&command, PATIENCE).await?;
+        let rewound = entries.is_empty() && after != Position::default();
+        let read =
+            |(id, author, number, body): Entry| (position_of(&id), Batch { author: Replica(author), number, body });
+        let batches = entries.into_iter().map(read).filter(|(position, _)| *position > after).take(PAGE).collect();
+        Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound })
+    }
+
+    async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
+        let mut command = cmd("HMGET");
+        command.arg(SNAPSHOT).arg("position").arg("body");
+        let (position, body): (Option<String>, Option<Vec<u8>>) = self.0.query(&command, PATIENCE_FOR_BULK).await?;
+        Ok(position.as_deref().map(position_of).zip(body))
+    }
+
+    async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
+        let mut command = script(SAVE_SNAPSHOT, &[LOG, SNAPSHOT]);
+        // Padded, so that positions compare as text.
+        command.arg(format!("{:020}-{:020}", at.0, at.1)).arg(body).arg(id_of(keep_from));
+        self.0.query(&command, PATIENCE_FOR_BULK).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.0.query(cmd("GET").arg(record(key)), PATIENCE_FOR_BULK).await
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+        keep: Duration,
+    ) -> Result<Swap, StoreError> {
+        let mut command = script(SWAP, &[&record(key)]);
+        command.arg(old.unwrap_or_default()).arg(new.unwrap_or_default()).arg((keep.as_millis() as u64).max(1));
+        let found: Option<Vec<u8>> = self.0.query(&command, PATIENCE_FOR_BULK).await?;
+        Ok(found.map_or(Swap::Done, |found| Swap::Found(Some(found).filter(|found| !found.is_empty()))))
+    }
+}

@@ -1,0 +1,185 @@
+//! The store of one machine: a file in the data directory.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
+use tidegate_policy::{Replica, Time};
+
+use crate::{Batch, PAGE, Position, Store, StoreError, Swap, Tail};
+
+const FILE_NAME: &str = "tidegate.db";
+const FORMAT: u32 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, author INTEGER, number INTEGER, body BLOB);
+    CREATE TABLE snapshot (id INTEGER PRIMARY KEY CHECK (id = 0), position INTEGER, body BLOB);
+    CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL, body BLOB);
+    CREATE INDEX records_by_expiry ON records (expires);
+";
+/// How long to wait for another process's write.
+const BUSY: Duration = Duration::from_secs(2);
+
+pub type WallClock = Arc<dyn Fn() -> Time + Send + Sync>;
+
+pub struct Sqlite {
+    name: String,
+    connection: Arc<Mutex<Connection>>,
+    wall: WallClock,
+}
+
+fn prepare(connection: &mut Connection) -> Result<(), Box<dyn std::error::Error>> {
+    connection.busy_timeout(BUSY)?;
+    // SQLite does not apply its busy timeout to this switch, and processes that start together race for it.
+    let mut tries = 0..100;
+    while let Err(error) = connection.pragma_update(None, "journal_mode", "WAL") {
+        if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || tries.next().is_none() {
+            return Err(error.into());
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    // Survives a killed process. A power cut may lose the last moments.
+    connection.pragma_update(None, "synchronous", "NORMAL")?;
+    let setup = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    match setup.pragma_query_value(None, "user_version", |row| row.get(0))? {
+        0 => {
+            setup.execute_batch(SCHEMA)?;
+            setup.pragma_update(None, "user_version", FORMAT)?;
+        }
+        FORMAT => {}
+        newer => {
+            return Err(format!("written by a newer Tidegate (format {newer}; this one reads up to {FORMAT})").into());
+        }
+    }
+    Ok(setup.commit()?)
+}
+
+impl Sqlite {
+    /// Without a directory, the store is this process's own and goes with it. Blocks.
+    pub fn open(data_dir: Option<&Path>, wall: WallClock) -> Result<Sqlite, StoreError> {
+        let path = data_dir.map(|dir| dir.join(FILE_NAME)).unwrap_or_default();
+        let name = data_dir.map_or("the temporary store".into(), |_| path.display().to_string());
+        let open = || -> Result<Connection, Box<dyn std::error::Error>> {
+            // Answers to idempotent calls are kept here.
+            data_dir.map(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir)).transpose()?;
+            let mut connection = Connection::open(&path)?;
+            prepare(&mut connection)?;
+            Ok(connection)
+        };
+        let connection = open().map_err(|cause| StoreError { message: format!("{name}: {cause}"), permanent: true })?;
+        Ok(Sqlite { name, connection: Arc::new(Mutex::new(connection)), wall })
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection, Time) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let (connection, wall) = (self.connection.clone(), self.wall.clone());
+        let run = move || {
+            let mut connection = connection.try_lock_for(2 * BUSY).ok_or("the store is busy")?;
+            work(&mut connection, wall()).map_err(|error| error.to_string())
+        };
+        let done = tokio::task::spawn_blocking(run).await.unwrap_or_else(|error| Err(error.to_string()));
+        done.map_err(|cause| StoreError { message: format!("{}: {cause}", self.name), permanent: false })
+    }
+}
+
+fn read_record(connection: &Connection, key: &str, now: Time) -> rusqlite::Result<Option<Vec<u8>>> {
+    let mut select = connection.prepare_cached("SELECT body FROM records WHERE key = ?1 AND expires > ?2")?;
+    select.query_row(params![key, now.0], |row| row.get(0)).optional()
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
+        let outgoing = batches.to_vec();
+        self.run(move |connection, now| {
+            for Batch { author, number, body } in outgoing {
+                let mut insert = connection.prepare_cached("INSERT INTO log (author, number, body) VALUES (?1, ?2, ?3)")?;
+                insert.execute(params![author.0, number as i64, body])?;
+            }
+            let mut select = connection.prepare_cached(
+                "SELECT position, author, number, iif(author = ?1, x'', body) FROM log WHERE position > ?2 ORDER BY position LIMIT ?3",
+            )?;
+            let rows = select.query_map(params![me.0, after.0 as i64, PAGE as i64], |row| {
+                let batch = Batch { author: Replica(row.get(1)?), number: row.get::<_, i64>(2)? as u64, body: row.get(3)? };
+                Ok((Position(row.get::<_, i64>(0)? as u64, 0), batch))
+            })?;
+            Ok(Tail { epoch: 0, now, batches: rows.collect::<Result<_, _>>()?, rewound: false })
+        })
+        .await
+    }
+
+    async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
+        let read = |row: &rusqlite::Row| Ok((Position(row.get::<_, i64>(0)? as u64, 0), row.get(1)?));
+        self.run(move |connection, _| connection.query_row("SELECT position, body FROM snapshot", [], read).optional())
+            .await
+    }
+
+    async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
+        self.run(move |connection, now| {
+            let writing = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            writing.execute(
+                "INSERT INTO snapshot VALUES (0, ?1, ?2) ON CONFLICT DO UPDATE SET position = ?1, body = ?2 WHERE position <= ?1",
+                params![at.0 as i64, body],
+            )?;
+            writing.execute("DELETE FROM log WHERE position < ?1", [keep_from.0 as i64])?;
+            writing.execute("DELETE FROM records WHERE expires <= ?1", [now.0])?;
+            writing.commit()
+        })
+        .await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let key = key.to_owned();
+        self.run(move |connection, now| read_record(connection, &key, now)).await
+    }
+
+    async fn swap(
+        &self,
+        key: &str,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+        keep: Duration,
+    ) -> Result<Swap, StoreError> {
+        let (key, old, new) = (key.to_owned(), old.map(<[u8]>::to_vec), new.map(<[u8]>::to_vec));
+        self.run(move |connection, now| {
+            let writing = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let found = read_record(&writing, &key, now)?;
+            if found != old {
+                return Ok(Swap::Found(found));
+            }
+            writing
+                .prepare_cached("DELETE FROM records WHERE key = ?1 OR expires <= ?2")?
+                .execute(params![key, now.0])?;
+            if let Some(body) = new {
+                let mut insert = writing.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3)")?;
+                insert.execute(params![key, now.0 + keep.as_secs_f64(), body])?;
+            }
+            writing.commit().map(|()| Swap::Done)
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_newer_or_corrupt_file_is_refused_by_name_and_left_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let open = || Sqlite::open(Some(dir.path()), Arc::new(Time::default));
+        open().unwrap().connection.lock().pragma_update(None, "user_version", FORMAT + 1).unwrap();
+        assert!(open().err().unwrap().message.contains("newer Tidegate"));
+
+        let file = dir.path().join(FILE_NAME);
+        std::fs::write(&file, "not a database, but precious to someone").unwrap();
+        assert!(open().err().unwrap().message.contains(FILE_NAME));
+        assert_eq!(std::fs::read_to_string(&file).unwrap(), "not a database, but precious to someone");
+    }
+}

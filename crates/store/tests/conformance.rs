@@ -1,0 +1,87 @@
+//! What both stores must do alike. Redis is a real `redis-server`.
+
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tidegate_policy::{Replica, Time};
+use tidegate_store::{Batch, PAGE, Position, Redis, Sqlite, Store, Swap};
+
+const LONG: Duration = Duration::from_secs(60);
+
+fn wall() -> Time {
+    Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64())
+}
+
+fn batches(author: u32, count: u64) -> Vec<Batch> {
+    (1..=count).map(|number| Batch { author: Replica(author), number, body: vec![0, 255, number as u8] }).collect()
+}
+
+/// `one` and `other` are two connections to the same store.
+async fn conforms(one: &dyn Store, other: &dyn Store) {
+    let (a, b, start) = (Replica(u32::MAX), Replica(2), Position::default());
+    let own = one.exchange(a, &batches(a.0, 2), start).await.unwrap();
+    assert!((own.now - wall()).abs() < 5.0 && !own.rewound);
+    assert!(own.batches.len() == 2 && own.batches.iter().all(|(_, batch)| batch.author == a && batch.body.is_empty()));
+    let (first, second) = (own.batches[0].0, own.batches[1].0);
+
+    let page = other.exchange(b, &batches(b.0, PAGE as u64), start).await.unwrap();
+    assert_eq!((page.batches.len(), page.epoch), (PAGE, own.epoch));
+    assert_eq!(page.batches[..2], [first, second].into_iter().zip(batches(a.0, 2)).collect::<Vec<_>>());
+    let rest = one.exchange(a, &[], page.batches[PAGE - 1].0).await.unwrap();
+    assert_eq!(
+        rest.batches.iter().map(|(_, batch)| batch.clone()).collect::<Vec<_>>(),
+        batches(b.0, PAGE as u64)[PAGE - 2..]
+    );
+    let end = one.exchange(a, &[], rest.batches[1].0).await.unwrap();
+    assert!(end.batches.is_empty() && !end.rewound);
+
+    assert_eq!(one.snapshot().await.unwrap(), None);
+    one.save_snapshot(second, b"newer".into(), second).await.unwrap();
+    other.save_snapshot(first, b"older".into(), start).await.unwrap();
+    assert_eq!(other.snapshot().await.unwrap(), Some((second, b"newer".into())));
+    assert_eq!(other.exchange(b, &[], start).await.unwrap().batches[0].0, second);
+
+    assert_eq!(one.swap("k", None, Some(b"\0one"), LONG).await.unwrap(), Swap::Done);
+    assert_eq!(other.swap("k", None, Some(b"two"), LONG).await.unwrap(), Swap::Found(Some(b"\0one".into())));
+    assert_eq!(other.swap("k", Some(b"\0one"), None, LONG).await.unwrap(), Swap::Done);
+    assert_eq!(one.swap("k", Some(b"\0one"), Some(b"three"), LONG).await.unwrap(), Swap::Found(None));
+    one.swap("kept", None, Some(b"x"), LONG).await.unwrap();
+    one.swap("brief", None, Some(b"x"), Duration::from_millis(20)).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(50)).await;
+    assert_eq!((other.get("kept").await.unwrap(), other.get("brief").await.unwrap()), (Some(b"x".into()), None));
+}
+
+#[tokio::test]
+async fn sqlite_conforms() {
+    let dir = tempfile::tempdir().unwrap();
+    let open = || Sqlite::open(Some(dir.path()), Arc::new(wall)).unwrap();
+    conforms(&open(), &open()).await;
+}
+
+struct Server(Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[tokio::test]
+async fn redis_conforms() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let arguments = ["--bind", "127.0.0.1", "--port", &port, "--save", ""];
+    let _server = Server(
+        Command::new("redis-server").args(arguments).stdout(Stdio::null()).spawn().expect("scripts/setup installs it"),
+    );
+    let open = || Redis::new(format!("redis://127.0.0.1:{port}/3").parse().unwrap());
+    let one = open();
+    for _ in 0..200 {
+        if one.get("ready").await.is_ok() {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+    conforms(&one, &open()).await;
+    assert!(one.exchange(Replica(1), &[], Position(u64::MAX >> 1, 0)).await.unwrap().rewound);
+}
