@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from conftest import BINARY, ROOT
@@ -37,7 +38,7 @@ def test_every_configuration_in_the_docs_is_valid(tmp_path, monkeypatch):
     assert examples
     for text in examples:
         for variable in re.findall(r'_env = "(\w+)"', text):
-            monkeypatch.setenv(variable, KEY)
+            monkeypatch.setenv(variable, "http://127.0.0.1:9" if "WEBHOOK_URL" in variable else KEY)
         (tmp_path / "example.toml").write_text(text)
         done = tidegate("check", "--config", tmp_path / "example.toml")
         assert done.returncode == 0, done.stderr + text
@@ -72,6 +73,19 @@ def test_a_key_is_in_no_log_reply_or_file(start, serve_http, tmp_path):
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert any(path.suffix == ".db" for path in files)
     assert not [path for path in files if KEY.encode() in path.read_bytes()]
+
+
+def test_a_stuck_log_sink_stops_no_call(sim):
+    with subprocess.Popen(
+        [BINARY, "serve", "--listen", "0", "--upstream", sim.url], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            gateway = SimpleNamespace(url=re.search(r"http://\S+", process.stderr.readline())[0])
+            # Far more log than the pipe, which nobody reads any more, can hold.
+            assert all(chat(gateway, {"x-tidegate-profile": "none"})[0] == 400 for _ in range(1500))
+            assert chat(gateway)[0] == 200
+        finally:
+            process.kill()
 
 
 def test_sigterm_lets_an_open_stream_finish(start):

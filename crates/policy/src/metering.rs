@@ -34,6 +34,8 @@ pub enum InputBasis {
 pub struct Metering {
     pub rule: TokenRule,
     pub input: InputBasis,
+    /// How many tokens one of output counts as, where the output produced is charged.
+    pub output_weight: u8,
 }
 
 impl Metering {
@@ -48,7 +50,7 @@ impl Metering {
             (Resource::InputTokens, _) | (Resource::Tokens, TokenRule::Input) => input,
             (Resource::Tokens, TokenRule::Larger) => input.max(size.cap),
             (Resource::Tokens, TokenRule::Sum) => input + size.cap,
-            (Resource::Tokens, TokenRule::Used) => input + size.output,
+            (Resource::Tokens, TokenRule::Used) => input + size.output * f64::from(self.output_weight),
             (Resource::OutputTokens, TokenRule::Larger | TokenRule::Sum) => size.cap,
             (Resource::OutputTokens, TokenRule::Used | TokenRule::Input) => size.output,
         }
@@ -63,7 +65,7 @@ impl Metering {
             Resource::InputTokens => (&[self.rule], &all_bases),
             Resource::OutputTokens => (&[TokenRule::Used, TokenRule::Sum], &[self.input]),
         };
-        let others = rules.iter().flat_map(|&rule| bases.iter().map(move |&input| Metering { rule, input }));
+        let others = rules.iter().flat_map(|&rule| bases.iter().map(move |&input| Metering { rule, input, ..self }));
         [self].into_iter().chain(others.filter(|other| *other != self)).collect()
     }
 }

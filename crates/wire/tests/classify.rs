@@ -112,7 +112,7 @@ fn every_rule_sorts_its_own_signals() {
 fn the_wait_is_read_in_every_spelling_and_in_order() {
     let (plain, date) = (worded("Slow down."), ("date", "Fri, 15 Jan 2027 07:00:00 GMT"));
     let echoed = json!({"error": {"metadata": {"headers": {"X-RateLimit-Reset": "1800000042000"}}}});
-    let cases: Vec<(Vec<(&str, &str)>, Value, Option<f64>)> = vec![
+    let cases = [
         (vec![("retry-after-ms", "250"), ("retry-after", "1")], worded("Try again in 9s"), Some(0.25)),
         (vec![("retry-after-ms", "soon"), ("retry-after", " 2.5 ")], worded("Try again in 9s"), Some(2.5)),
         (vec![("retry-after", "Fri, 15 Jan 2027 08:00:30 GMT")], plain.clone(), Some(30.0)),
@@ -132,7 +132,7 @@ fn the_wait_is_read_in_every_spelling_and_in_order() {
         let found = sort(429, &headers, &body).wait;
         assert_eq!(
             found.map(|wait| (wait * 1000.0).round()),
-            wait.map(|wait| (wait * 1000.0).round()),
+            wait.map(|wait: f64| (wait * 1000.0).round()),
             "{headers:?} {body}"
         );
     }

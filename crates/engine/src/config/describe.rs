@@ -93,6 +93,9 @@ impl Display for Provider {
         let charge = match self.metering.rule {
             TokenRule::Larger => format!("the larger of {input} and the output cap"),
             TokenRule::Sum => format!("{input} plus the output cap"),
+            TokenRule::Used if self.metering.output_weight > 1 => {
+                format!("{input} plus {} times the output produced", self.metering.output_weight)
+            }
             TokenRule::Used => format!("{input} plus the output produced"),
             TokenRule::Input => format!("{input} only"),
         };

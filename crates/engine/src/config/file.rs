@@ -53,6 +53,7 @@ pub(super) struct Provider {
     pub api_key_env: Option<Spanned<String>>,
     pub charges: Option<TokenRule>,
     pub counts_input_as: Option<InputBasis>,
+    pub output_weight: Option<std::num::NonZeroU8>,
     pub exact_tokens: Option<Spanned<bool>>,
     #[serde(default)]
     pub limits: Vec<Spanned<Limits>>,

@@ -74,7 +74,7 @@ impl Kind {
             Kind::Gemini => (TokenRule::Input, InputBasis::Tokens),
             _ => (TokenRule::Used, InputBasis::Tokens),
         };
-        Metering { rule, input }
+        Metering { rule, input, output_weight: 1 }
     }
 
     pub(super) fn refill(self, resource: Resource, period: Period) -> Refill {

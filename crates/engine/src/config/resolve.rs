@@ -160,6 +160,7 @@ fn provider(name: &Spanned<String>, given: file::Provider, variable: Variables) 
         metering: Metering {
             rule: given.charges.unwrap_or(preset.rule),
             input: given.counts_input_as.unwrap_or(preset.input),
+            output_weight: given.output_weight.map_or(preset.output_weight, Into::into),
         },
         exact_tokens: exact_tokens.is_some(),
         limits,

@@ -21,6 +21,7 @@ const PACE_IDLE: Duration = Duration::from_millis(200);
 /// Seconds for which the fleet counts as busy after an entry.
 const BUSY_FOR: f64 = 10.0;
 const HEARTBEAT: f64 = 1.0;
+const RECENT: f64 = 2.0;
 const RETRY: Duration = Duration::from_millis(250);
 /// What is kept for the store while it is out of reach, and the most that is sent at once.
 const MOST_UNSENT_BYTES: usize = 64 << 20;
@@ -52,6 +53,8 @@ pub(crate) struct Link {
     pub(super) listening: Option<Time>,
     epoch: Option<u64>,
     unsent: VecDeque<Batch>,
+    /// Batches that the store has had but the others may not have read. They are sent again after a failure.
+    recent: VecDeque<(Time, Batch)>,
     unechoed: VecDeque<Unechoed>,
     last_write: Time,
     last_entry: Time,
@@ -79,6 +82,7 @@ impl Link {
             listening: Some(long_ago),
             epoch: None,
             unsent: VecDeque::new(),
+            recent: VecDeque::new(),
             unechoed: VecDeque::new(),
             last_write: long_ago,
             last_entry: long_ago,
@@ -168,7 +172,9 @@ impl Link {
         let count = sizes.take_while(|before| *before < MOST_BYTES_AT_ONCE).take(PAGE).count();
         let asked = self.fleet.now();
         let tail = self.store.exchange(self.fleet.me, &self.unsent.make_contiguous()[..count], self.position).await?;
-        self.unsent.drain(..count);
+        self.recent.extend(self.unsent.drain(..count).map(|batch| (asked, batch)));
+        let kept_for = if self.peers.alive().next().is_some() { RECENT } else { -1.0 };
+        while self.recent.pop_front_if(|(sent, _)| asked - *sent > kept_for).is_some() {}
         self.follow_clock(asked, tail.now);
         if self.listening.is_none() {
             (self.listening, self.note) = (Some(self.fleet.now()), Note::Hello);
@@ -302,6 +308,7 @@ impl Link {
             state.dispatch_all(now);
         });
         self.unechoed.clear();
+        self.recent.drain(..).rev().for_each(|(_, batch)| self.unsent.push_front(batch));
         // The others will see the gap in the numbers, and make up for it from our next snapshot.
         let mut kept: usize = self.unsent.iter().map(|batch| batch.body.len()).sum();
         while let Some(dropped) = self.unsent.pop_front_if(|_| kept > MOST_UNSENT_BYTES) {

@@ -137,6 +137,8 @@ impl Script {
     }
 }
 
+/// When a connection was opened, and when it closed.
+type Lifetime = (f64, Option<f64>);
 type Playbook = dyn Fn(usize, &Seen) -> Script + Send + Sync;
 
 #[derive(Clone)]
@@ -144,8 +146,7 @@ pub struct Mock {
     playbook: Arc<Playbook>,
     started: Instant,
     seen: Arc<Mutex<Vec<Seen>>>,
-    /// When each connection was opened, and when it closed.
-    pub connections: Arc<Mutex<Vec<(f64, Option<f64>)>>>,
+    pub connections: Arc<Mutex<Vec<Lifetime>>>,
 }
 
 impl Mock {

@@ -187,3 +187,11 @@ async fn a_call_too_large_for_the_rest_of_the_day_blocks_nobody() {
     let refused = large.to(&rig).await;
     assert!(refused.verdict() == (429, "quota_exhausted", "false") && refused.took < 0.1, "{refused:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn output_can_weigh_more_than_input() {
+    let mock = Mock::playing([Script::using(100, 100)]);
+    let rig = mock.behind(&limited("tpd = 3100").replace("base_url", "output_weight = 5\nbase_url")).await;
+    while chat_with("hi", json!({"max_tokens": 100})).to(&rig).await.status == 200 {}
+    assert_eq!(mock.seen().len(), 5);
+}

@@ -77,7 +77,8 @@ async fn a_throttle_on_one_replica_pauses_the_others() {
 
 #[tokio::test(start_paused = true)]
 async fn far_from_a_limit_no_call_waits_for_the_store() {
-    let site = Site::new(Mock::playing([Script::ok()]).dial());
+    let mock = Mock::playing([Script::ok()]);
+    let site = Site::new(mock.dial());
     let rigs = site
         .three(&format!("{}{}", limited("rpm = 100_000"), budget("scope = 'fleet'\nperiod = 'day'\nusd = 1000")))
         .await;
@@ -89,6 +90,8 @@ async fn far_from_a_limit_no_call_waits_for_the_store() {
         assert_eq!(chat("hi").to(&rigs[call % 3]).await.took, 0.0);
     }
     assert!(site.exchanges() - before < 10);
+    spread(&rigs, vec![get("/readyz"); 9]).await;
+    assert_eq!(mock.seen().len(), 700, "health checks spend no quota");
 }
 
 #[tokio::test(start_paused = true)]

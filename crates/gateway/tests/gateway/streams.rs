@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use tidegate_engine::Activity;
+use tokio::io::AsyncWriteExt;
 
 use crate::client::{Ask, CHAT, chat, chat_with, post};
 use crate::mock::{Mock, Script, pause};
@@ -212,4 +213,21 @@ async fn a_caller_that_leaves_a_stream_closes_the_providers() {
     call.abort();
     pause(0.1).await;
     assert_eq!((mock.connections.lock().unwrap()[0].1, rig.engine.activity()), (Some(3.0), Activity::default()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_reader_holds_back_the_provider_instead_of_filling_memory() {
+    let event = format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"{}\"}}}}]}}\n\n", "a".repeat(50_000));
+    let mock = Mock::playing([(0..400).fold(Script::stream(), |script, _| script.send(&event))]);
+    let rig = mock.behind("").await;
+    let mut reader = rig.connect();
+    reader
+        .write_all(b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\n\r\n{}")
+        .await
+        .unwrap();
+    pause(60.0).await;
+    assert_eq!(rig.engine.activity().in_flight, 1, "the provider has not been read to its end");
+    drop(reader);
+    pause(1.0).await;
+    assert_eq!(rig.engine.activity(), Activity::default());
 }
