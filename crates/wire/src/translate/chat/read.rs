@@ -1,0 +1,189 @@
+//! Reads a chat request. Responses shares its shapes for roles, images, tools and formats.
+
+use crate::translate::emit::Json;
+use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::translate::node::{Fields, Node};
+use crate::translate::{Losses, Result, refuse, unsupported};
+
+pub const HINTS: &[&str] = &[
+    "frequency_penalty",
+    "metadata",
+    "prediction",
+    "presence_penalty",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "reasoning",
+    "reasoning_effort",
+    "safety_identifier",
+    "seed",
+    "service_tier",
+    "store",
+    "thinking",
+    "top_k",
+    "user",
+    "verbosity",
+];
+pub const PART_HINTS: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
+
+pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation> {
+    request.skip(&["model", "stream", "stream_options"]);
+    request.only("n", "1")?;
+    request.only("modalities", r#"["text"]"#)?;
+    request.only("logit_bias", "{}")?;
+    let older_cap = request.scalar("max_tokens")?;
+    let mut format = request.object("response_format")?;
+    let schema = format.object("json_schema")?;
+    format.0.extend(schema.0);
+    let mut conversation = Conversation {
+        max_output: request.scalar("max_completion_tokens")?.or(older_cap),
+        stop_sequences: request.texts("stop")?,
+        format: self::format(format, losses)?,
+        ..settings(&mut request, losses)?
+    };
+    for node in request.list("messages")? {
+        let (role, parts) = message(node.fields()?, losses)?;
+        conversation.push(role, parts);
+    }
+    request.close(HINTS, losses)?;
+    Ok(conversation)
+}
+
+/// Tools and sampling.
+pub fn settings(request: &mut Fields, losses: &mut Losses) -> Result<Conversation> {
+    request.only("top_logprobs", "0")?;
+    let tool_choice = match request.take("tool_choice") {
+        None => ToolChoice::Auto,
+        Some(node) if node.is_text() => match node.text()?.as_str() {
+            "auto" => ToolChoice::Auto,
+            "none" => ToolChoice::None,
+            "required" => ToolChoice::Required,
+            other => return unsupported("tool choice", other),
+        },
+        Some(node) => ToolChoice::Named(function(node, "tool choice")?.required("name")?),
+    };
+    Ok(Conversation {
+        tools: request.list("tools")?.into_iter().map(|node| tool(node, losses)).collect::<Result<_>>()?,
+        tool_choice,
+        forbids_parallel_calls: request.scalar("parallel_tool_calls")? == Some(false),
+        temperature: request.scalar("temperature")?,
+        top_p: request.scalar("top_p")?,
+        ..Conversation::default()
+    })
+}
+
+/// A function's fields, which chat nests and Responses does not.
+fn function<'a>(node: Node<'a>, what: &str) -> Result<Fields<'a>> {
+    let mut fields = node.fields()?;
+    if let Some(kind) = fields.text("type")?.filter(|kind| kind != "function") {
+        return unsupported(what, &kind);
+    }
+    let nested = fields.object("function")?;
+    fields.0.extend(nested.0);
+    Ok(fields)
+}
+
+fn tool(node: Node, losses: &mut Losses) -> Result<Tool> {
+    let mut fields = function(node, "tool")?;
+    fields.only("allowed_callers", r#"["direct"]"#)?;
+    let tool = Tool {
+        name: fields.required("name")?,
+        description: fields.text("description")?,
+        parameters: fields.take("parameters").map(Json::of),
+        strict: fields.scalar("strict")? == Some(true),
+    };
+    fields.close(&["cache_control", "output_schema"], losses)?;
+    Ok(tool)
+}
+
+pub fn format(mut fields: Fields, losses: &mut Losses) -> Result<Format> {
+    fields.skip(&["name"]);
+    let format = match (fields.text("type")?.as_deref(), fields.take("schema")) {
+        (None | Some("text"), None) => Format::Text,
+        (Some("json_object" | "json_schema"), None) => Format::AnyJson,
+        (Some("json_schema"), Some(node)) => {
+            // The other dialects have a place for a description only inside the schema.
+            let is_described = node.fields()?.get("description").is_some();
+            let description = if is_described { None } else { fields.text("description")? };
+            let schema = Json::of(node).with("description", description);
+            Format::Schema { schema, strict: fields.scalar("strict")? == Some(true) }
+        }
+        (other, _) => return unsupported("output format", other.unwrap_or_default()),
+    };
+    fields.close(&["description", "strict"], losses)?;
+    Ok(format)
+}
+
+pub fn role(name: &str) -> Result<Role> {
+    match name {
+        "system" | "developer" => Ok(Role::System),
+        "user" => Ok(Role::User),
+        "assistant" => Ok(Role::Assistant),
+        other => unsupported("role", other),
+    }
+}
+
+fn message(mut message: Fields, losses: &mut Losses) -> Result<(Role, Vec<Part>)> {
+    let speaker = message.required("role")?;
+    let mut parts = content(message.take("content"), losses)?;
+    if speaker == "tool" {
+        let result = ToolResult { call_id: message.required("tool_call_id")?, content: parts, ..Default::default() };
+        message.skip(&["name"]);
+        message.close(PART_HINTS, losses)?;
+        return Ok((Role::User, vec![Part::Result(result)]));
+    }
+    parts.extend(message.text("refusal")?.map(Part::Text));
+    for node in message.list("tool_calls")? {
+        let mut call = function(node, "tool call")?;
+        let arguments = call.text("arguments")?.unwrap_or_default();
+        parts.push(Part::Call(ToolCall { id: call.required("id")?, name: call.required("name")?, arguments }));
+        call.skip(&["index", "parsed_arguments"]);
+        take_signatures(&mut call, losses)?;
+        call.close(PART_HINTS, losses)?;
+    }
+    message.skip(&["parsed"]);
+    take_signatures(&mut message, losses)?;
+    message.close(&["annotations", "cache_control", "name", "reasoning", "reasoning_content"], losses)?;
+    Ok((role(&speaker)?, parts))
+}
+
+fn take_signatures(fields: &mut Fields, losses: &mut Losses) -> Result<()> {
+    for name in super::super::tie::CHAT_SIGNATURES {
+        if fields.take(name).is_some_and(|node| !node.is_blank()) {
+            losses.signed_reasoning(name)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn content(node: Option<Node>, losses: &mut Losses) -> Result<Vec<Part>> {
+    match node {
+        None => Ok(Vec::new()),
+        Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
+        Some(node) => node.list()?.into_iter().map(|node| part(node.fields()?, losses)).collect(),
+    }
+}
+
+fn part(mut fields: Fields, losses: &mut Losses) -> Result<Part> {
+    let part = match fields.required("type")?.as_str() {
+        "text" | "input_text" | "output_text" => Part::Text(fields.required("text")?),
+        "refusal" => Part::Text(fields.required("refusal")?),
+        "input_image" => image(fields.required("image_url")?)?,
+        "image_url" => {
+            let nested = fields.object("image_url")?;
+            fields.0.extend(nested.0);
+            image(fields.required("url")?)?
+        }
+        other => return unsupported("content", other),
+    };
+    fields.skip(&["parsed"]);
+    fields.close(PART_HINTS, losses)?;
+    Ok(part)
+}
+
+fn image(url: String) -> Result<Part> {
+    let Some(inline) = url.strip_prefix("data:") else { return Ok(Part::Image(Image::Url { url, media_type: None })) };
+    let Some((head, base64)) = inline.split_once(";base64,") else { return refuse("an inline image is not base64") };
+    let media_type = head.split(';').next().unwrap_or_default().to_ascii_lowercase().replace("/jpg", "/jpeg");
+    Ok(Part::Image(Image::Inline { media_type, base64: base64.to_owned() }))
+}

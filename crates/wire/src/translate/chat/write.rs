@@ -1,0 +1,125 @@
+//! Writes a chat request.
+
+use super::tool_call;
+use crate::translate::emit::{Json, filled};
+use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice, ToolResult, Turn};
+use crate::translate::target::{COMMON_IMAGES, check_image, choice, openai_model_reasons, sampling};
+use crate::translate::{Losses, Move, Result, refuse, schema};
+
+const MOST_STOP_SEQUENCES: usize = 4;
+const MOST_OFFICIAL_TOOLS: usize = 128;
+
+pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) -> Result<Json> {
+    let reasons = plan.official_openai && openai_model_reasons(plan.model);
+    if conversation.stop_sequences.len() > if reasons { 0 } else { MOST_STOP_SEQUENCES } {
+        return refuse("the target cannot take these stop sequences");
+    }
+    if plan.official_openai && conversation.tools.len() > MOST_OFFICIAL_TOOLS {
+        return refuse("the target cannot take so many tools");
+    }
+    let mut messages = Vec::new();
+    let mentions_json = |text: &str| text.as_bytes().windows(4).any(|word| word.eq_ignore_ascii_case(b"json"));
+    // OpenAI rejects JSON mode unless a message asks for JSON.
+    if conversation.format == Format::AnyJson && !conversation.parts().filter_map(Part::text).any(mentions_json) {
+        messages.push(object! {"role": "system", "content": "Reply in JSON."});
+    }
+    for turn in &conversation.turns {
+        add_turn(turn, &mut messages)?;
+    }
+    let tools = conversation.tools.iter().map(|tool| self::tool(tool, losses)).collect::<Result<Vec<_>>>()?;
+    let tool_choice = choice(conversation)?.and_then(|choice| match choice {
+        ToolChoice::Auto => None,
+        ToolChoice::None => Some(Json::of("none")),
+        ToolChoice::Required => Some(Json::of("required")),
+        ToolChoice::Named(name) => Some(object! {"type": "function", "function": object! {"name": name}}),
+    });
+    let (temperature, top_p) = sampling(conversation, !reasons, losses);
+    let body = object! {
+        "model": plan.model,
+        "messages": messages,
+        "tools": filled(&tools),
+        "tool_choice": tool_choice,
+        "parallel_tool_calls": (conversation.forbids_parallel_calls && !tools.is_empty()).then_some(false),
+        "response_format": format(&conversation.format, losses)?,
+        "stop": filled(&conversation.stop_sequences),
+        "temperature": temperature,
+        "top_p": top_p,
+        "stream": plan.streamed.then_some(true),
+        "stream_options": plan.streamed.then(|| object! {"include_usage": true}),
+    };
+    Ok(body.with(if plan.official_openai { "max_completion_tokens" } else { "max_tokens" }, conversation.max_output))
+}
+
+fn add_turn(turn: &Turn, messages: &mut Vec<Json>) -> Result<()> {
+    let (mut parts, mut calls, mut has_image) = (Vec::new(), Vec::new(), false);
+    for part in &turn.parts {
+        match part {
+            Part::Text(text) => parts.push(object! {"type": "text", "text": text}),
+            Part::Image(image) => {
+                check_image(image, COMMON_IMAGES)?;
+                let url = match image {
+                    Image::Inline { media_type, base64 } => &format!("data:{media_type};base64,{base64}"),
+                    Image::Url { url, .. } => url,
+                };
+                parts.push(object! {"type": "image_url", "image_url": object! {"url": url}});
+                has_image = true;
+            }
+            Part::Call(call) => calls.push(tool_call(call, &call.arguments)),
+            Part::Result(result) => messages.push(tool_message(result)?),
+        }
+    }
+    let content = match parts.len() {
+        0 if calls.is_empty() => return Ok(()),
+        0 => Json::null(),
+        _ if has_image => Json::of(parts),
+        // Many compatible servers take only a string here.
+        _ => Json::of(turn.parts.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n\n")),
+    };
+    let role = match turn.role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+    };
+    messages.push(object! {"role": role, "content": content, "tool_calls": filled(&calls)});
+    Ok(())
+}
+
+fn tool_message(result: &ToolResult) -> Result<Json> {
+    if result.content.iter().any(|part| part.text().is_none()) {
+        return refuse("the target takes only text in a tool result");
+    }
+    let content = if result.is_error { format!("Error: {}", result.text()) } else { result.text() };
+    Ok(object! {"role": "tool", "tool_call_id": result.call_id, "content": content})
+}
+
+/// The schema to send, with the `strict` flag if OpenAI can enforce it.
+fn enforced(schema: Json, strict: bool, losses: &mut Losses) -> (Json, Option<bool>) {
+    match strict.then(|| schema::strict_for_openai(&schema)) {
+        Some(Some(closed)) => return (closed, Some(true)),
+        Some(None) => losses.note("strict"),
+        None => {}
+    }
+    (schema, None)
+}
+
+fn tool(tool: &Tool, losses: &mut Losses) -> Result<Json> {
+    let (parameters, strict) = enforced(schema::parameters(tool)?, tool.strict, losses);
+    let function =
+        object! {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": strict};
+    Ok(object! {"type": "function", "function": function})
+}
+
+fn format(format: &Format, losses: &mut Losses) -> Result<Option<Json>> {
+    Ok(match format {
+        Format::Text => None,
+        Format::AnyJson => Some(object! {"type": "json_object"}),
+        Format::Schema { schema, .. } if !schema::is_for_object(schema)? => {
+            return refuse("the target's structured output must be an object");
+        }
+        Format::Schema { schema, strict } => {
+            let (schema, strict) = enforced(schema.clone(), *strict, losses);
+            let named = object! {"name": "response", "schema": schema, "strict": strict};
+            Some(object! {"type": "json_schema", "json_schema": named})
+        }
+    })
+}

@@ -1,0 +1,176 @@
+//! Writes JSON in the order given, with room for values that are kept as they came.
+
+use bytes::{Bytes, BytesMut};
+
+use super::node::Node;
+
+/// Valid JSON on one line. It is kept as text, so key order, numbers and escapes survive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Json(String);
+
+/// An object. A field whose value is `None` is left out.
+macro_rules! object {
+    ($($key:literal: $value:expr),* $(,)?) => {
+        $crate::translate::emit::Json::empty_object()$(.with($key, &$value))*
+    };
+}
+
+impl Json {
+    /// `None` unless `text` is one JSON object.
+    pub fn parse_object(text: &str) -> Option<Json> {
+        Node::parse(text.as_bytes()).ok().filter(|node| node.is_object()).map(Json::of)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub(super) fn empty_object() -> Json {
+        Json("{}".into())
+    }
+
+    pub(super) fn null() -> Json {
+        Json("null".into())
+    }
+
+    pub(super) fn empty_list() -> Json {
+        Json("[]".into())
+    }
+
+    pub(super) fn of(value: impl Emit) -> Json {
+        let mut text = String::new();
+        value.emit(&mut text);
+        Json(text)
+    }
+
+    /// Adds a field to an object.
+    pub(super) fn with(mut self, key: &str, value: impl Emit) -> Json {
+        if !value.is_absent() {
+            self.0.pop();
+            if self.0.len() > 1 {
+                self.0.push(',');
+            }
+            key.emit(&mut self.0);
+            self.0.push(':');
+            value.emit(&mut self.0);
+            self.0.push('}');
+        }
+        self
+    }
+
+    /// Adds the fields of another object.
+    pub(super) fn and(mut self, other: &Json) -> Json {
+        if other.0.len() > 2 {
+            self.0.pop();
+            if self.0.len() > 1 {
+                self.0.push(',');
+            }
+            self.0.push_str(&other.0[1..]);
+        }
+        self
+    }
+
+    /// Writes this as a server-sent event.
+    pub(super) fn send(&self, name: Option<&str>, out: &mut BytesMut) {
+        let name = name.map(|name| ["event: ", name, "\n"]);
+        for piece in name.into_iter().flatten().chain(["data: ", &self.0, "\n\n"]) {
+            out.extend_from_slice(piece.as_bytes());
+        }
+    }
+}
+
+impl From<Json> for Bytes {
+    fn from(json: Json) -> Bytes {
+        json.0.into()
+    }
+}
+
+/// `None` for an empty list, which providers often reject.
+pub(super) fn filled<T>(items: &[T]) -> Option<&[T]> {
+    Some(items).filter(|items| !items.is_empty())
+}
+
+pub(super) trait Emit {
+    fn emit(&self, out: &mut String);
+
+    fn is_absent(&self) -> bool {
+        false
+    }
+}
+
+macro_rules! emit_by_serde {
+    ($($kind:ty),*) => {$(
+        impl Emit for $kind {
+            fn emit(&self, out: &mut String) {
+                out.push_str(&serde_json::to_string(self).expect("scalars always serialize"));
+            }
+        }
+    )*};
+}
+emit_by_serde!(str, String, bool, i32, u64, usize, f64);
+
+impl Emit for Json {
+    fn emit(&self, out: &mut String) {
+        out.push_str(&self.0);
+    }
+}
+
+impl Emit for Node<'_> {
+    /// Leaves out the space between tokens, since a line break would cut an event short.
+    fn emit(&self, out: &mut String) {
+        let (mut quoted, mut escaped) = (false, false);
+        out.extend(self.raw().chars().filter(|&c| {
+            quoted ^= c == '"' && !escaped;
+            escaped = c == '\\' && !escaped;
+            quoted || !c.is_ascii_whitespace()
+        }));
+    }
+}
+
+impl<T: Emit + ?Sized> Emit for &T {
+    fn emit(&self, out: &mut String) {
+        (**self).emit(out);
+    }
+
+    fn is_absent(&self) -> bool {
+        (**self).is_absent()
+    }
+}
+
+impl<T: Emit> Emit for Option<T> {
+    fn emit(&self, out: &mut String) {
+        match self {
+            Some(value) => value.emit(out),
+            None => out.push_str("null"),
+        }
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_none()
+    }
+}
+
+impl<T: Emit> Emit for [T] {
+    fn emit(&self, out: &mut String) {
+        out.push('[');
+        for (index, item) in self.iter().enumerate() {
+            if index > 0 {
+                out.push(',');
+            }
+            item.emit(out);
+        }
+        out.push(']');
+    }
+}
+
+impl<T: Emit, const N: usize> Emit for [T; N] {
+    fn emit(&self, out: &mut String) {
+        self.as_slice().emit(out);
+    }
+}
+
+impl<T: Emit> Emit for Vec<T> {
+    fn emit(&self, out: &mut String) {
+        self.as_slice().emit(out);
+    }
+}

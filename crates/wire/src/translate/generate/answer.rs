@@ -1,0 +1,76 @@
+//! Reads a `generateContent` reply.
+
+use super::read::{call, repeated};
+use crate::translate::back::ReplyReader;
+use crate::translate::neutral::{Stop, StreamEvent, Tokens};
+use crate::translate::node::Fields;
+use crate::translate::{Result, refuse, unsupported};
+
+pub struct Reader;
+
+fn stop(reason: &str) -> Result<Stop> {
+    Ok(match reason {
+        "STOP" => Stop::Natural,
+        "MAX_TOKENS" | "CONTINUATION" => Stop::Length,
+        "SAFETY" | "RECITATION" | "LANGUAGE" | "BLOCKLIST" | "PROHIBITED_CONTENT" | "SPII" | "MODEL_ARMOR" => {
+            Stop::Refused
+        }
+        "IMAGE_SAFETY" | "IMAGE_PROHIBITED_CONTENT" | "ESCALATION" | "PUP_LIMITED_DISABLED" => Stop::Refused,
+        "MALFORMED_FUNCTION_CALL"
+        | "MALFORMED_RESPONSE"
+        | "MISSING_THOUGHT_SIGNATURE"
+        | "UNEXPECTED_TOOL_CALL"
+        | "TOO_MANY_TOOL_CALLS" => return unsupported("finish reason", reason),
+        _ => Stop::Unknown,
+    })
+}
+
+fn tokens(usage: &Fields) -> Tokens {
+    let reasoning = usage.tally(&["thoughtsTokenCount"]);
+    Tokens {
+        input: usage.tally(&["promptTokenCount"]).saturating_add(usage.tally(&["toolUsePromptTokenCount"])),
+        cache_read: usage.tally(&["cachedContentTokenCount"]),
+        cache_write: 0,
+        output: usage.tally(&["candidatesTokenCount"]).saturating_add(reasoning),
+        reasoning,
+    }
+}
+
+impl ReplyReader for Reader {
+    fn whole(&mut self, reply: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        if !reply.has("candidates") && !reply.has("promptFeedback") {
+            return refuse("the reply has no candidates");
+        }
+        self.chunk(reply, events)
+    }
+
+    fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        events.push(StreamEvent::Identity { id: chunk.label("responseId"), model: chunk.label("modelVersion") });
+        if chunk.at(&["promptFeedback", "blockReason"]).is_some() {
+            events.push(StreamEvent::Stop(Stop::Refused));
+        }
+        for mut candidate in repeated(&mut chunk, "candidates")? {
+            if candidate.tally(&["index"]) > 0 {
+                return refuse("the reply has several candidates");
+            }
+            for mut part in repeated(&mut candidate.object("content")?, "parts")? {
+                let foreign = ["inlineData", "fileData", "executableCode", "codeExecutionResult", "toolCall"];
+                if part.has("thought") {
+                    continue;
+                } else if let Some(name) = foreign.into_iter().find(|name| part.has(name)) {
+                    return unsupported("output", name);
+                }
+                events.push(StreamEvent::Text(part.label("text")));
+                if part.has("functionCall") {
+                    events.push(StreamEvent::Call(call(&mut part.object("functionCall")?)?));
+                }
+            }
+            if candidate.has("finishReason") {
+                events.push(StreamEvent::Stop(stop(&candidate.label("finishReason"))?));
+            }
+        }
+        let tokens = tokens(&chunk.object("usageMetadata")?);
+        events.extend((tokens.total() > 0).then_some(StreamEvent::Tokens(tokens)));
+        Ok(())
+    }
+}

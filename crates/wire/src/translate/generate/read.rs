@@ -1,0 +1,166 @@
+//! Reads a `generateContent` request.
+
+use crate::translate::emit::Json;
+use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::translate::node::{Fields, Node};
+use crate::translate::schema::from_openapi;
+use crate::translate::{Losses, Result, refuse, unsupported};
+
+const CONFIG_HINTS: &[&str] =
+    &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "thinkingConfig", "topK"];
+
+pub fn request(request: Fields, losses: &mut Losses) -> Result<Conversation> {
+    let mut request = request.camel();
+    request.skip(&["model"]);
+    let mut config = request.object("generationConfig")?.camel();
+    config.only("candidateCount", "1")?;
+    config.only("responseModalities", r#"["text"]"#)?;
+    let mut conversation = Conversation {
+        format: format(&mut config)?,
+        stop_sequences: config.texts("stopSequences")?,
+        temperature: config.scalar("temperature")?,
+        top_p: config.scalar("topP")?,
+        max_output: config.scalar("maxOutputTokens")?,
+        ..Conversation::default()
+    };
+    config.close(CONFIG_HINTS, losses)?;
+    for mut group in repeated(&mut request, "tools")? {
+        for declaration in repeated(&mut group, "functionDeclarations")? {
+            conversation.tools.push(tool(declaration, losses)?);
+        }
+        group.close(&[], losses)?;
+    }
+    choose_tools(request.object("toolConfig")?.camel(), &mut conversation, losses)?;
+    conversation.push(Role::System, parts(&mut request.object("systemInstruction")?, losses)?);
+    for mut content in repeated(&mut request, "contents")? {
+        let role = match content.text("role")?.as_deref() {
+            None | Some("" | "user" | "function" | "tool") => Role::User,
+            Some("model") => Role::Assistant,
+            Some(other) => return unsupported("role", other),
+        };
+        conversation.push(role, parts(&mut content, losses)?);
+        content.close(&[], losses)?;
+    }
+    request.close(&["labels", "safetySettings", "serviceTier", "store"], losses)?;
+    Ok(conversation)
+}
+
+/// Gemini takes one object in place of a list of them.
+pub fn repeated<'a>(holder: &mut Fields<'a>, name: &str) -> Result<Vec<Fields<'a>>> {
+    let nodes = match holder.take(name) {
+        None => Vec::new(),
+        Some(one) if one.is_object() => vec![one],
+        Some(many) => many.list()?,
+    };
+    nodes.into_iter().map(|node| node.fields().map(Fields::camel)).collect()
+}
+
+fn schema(holder: &mut Fields, openapi: &str, json_schema: &str) -> Result<Option<Json>> {
+    let converted = holder.take(openapi).map(|node| from_openapi(node, 0)).transpose()?;
+    Ok(holder.take(json_schema).map(Json::of).or(converted))
+}
+
+fn format(config: &mut Fields) -> Result<Format> {
+    match (config.text("responseMimeType")?.as_deref(), schema(config, "responseSchema", "responseJsonSchema")?) {
+        (None | Some("text/plain"), None) => Ok(Format::Text),
+        (Some("application/json"), None) => Ok(Format::AnyJson),
+        (None | Some("application/json"), Some(schema)) => Ok(Format::Schema { schema, strict: true }),
+        _ => unsupported("field", "responseMimeType"),
+    }
+}
+
+fn tool(mut fields: Fields, losses: &mut Losses) -> Result<Tool> {
+    let tool = Tool {
+        name: fields.required("name")?,
+        description: fields.text("description")?,
+        parameters: schema(&mut fields, "parameters", "parametersJsonSchema")?,
+        strict: false,
+    };
+    fields.close(&["response", "responseJsonSchema"], losses)?;
+    Ok(tool)
+}
+
+fn choose_tools(mut config: Fields, conversation: &mut Conversation, losses: &mut Losses) -> Result<()> {
+    let mut calling = config.object("functionCallingConfig")?.camel();
+    let allowed = calling.texts("allowedFunctionNames")?;
+    let mode = calling.text("mode")?.unwrap_or_default().to_ascii_uppercase();
+    conversation.tool_choice = match (mode.as_str(), allowed.as_slice()) {
+        ("" | "MODE_UNSPECIFIED" | "AUTO" | "VALIDATED", _) => ToolChoice::Auto,
+        ("NONE", _) => ToolChoice::None,
+        ("ANY", [name]) => ToolChoice::Named(name.clone()),
+        ("ANY", _) => ToolChoice::Required,
+        (other, _) => return unsupported("tool choice", other),
+    };
+    if !allowed.is_empty() && !matches!(conversation.tool_choice, ToolChoice::Named(_)) {
+        conversation.tools.retain(|tool| allowed.contains(&tool.name));
+    }
+    for tool in &mut conversation.tools {
+        tool.strict = mode == "VALIDATED";
+    }
+    calling.close(&["streamFunctionCallArguments"], losses)?;
+    config.close(&[], losses)
+}
+
+fn parts(content: &mut Fields, losses: &mut Losses) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for mut part in repeated(content, "parts")? {
+        if part.take("thoughtSignature").is_some_and(|signature| !signature.is_blank()) {
+            losses.signed_reasoning("thoughtSignature")?;
+        }
+        if part.take("thought").is_some_and(Node::is_true) {
+            losses.note("thought");
+            continue;
+        }
+        parts.extend(part.text("text")?.map(Part::Text));
+        parts.extend(image(&mut part)?);
+        if let Some(node) = part.take("functionCall") {
+            let mut fields = node.fields()?;
+            parts.push(Part::Call(call(&mut fields)?));
+            fields.close(&[], losses)?;
+        }
+        if let Some(node) = part.take("functionResponse") {
+            parts.push(Part::Result(result(node.fields()?, losses)?));
+        }
+        part.close(&["mediaResolution", "partMetadata"], losses)?;
+    }
+    Ok(parts)
+}
+
+pub fn call(fields: &mut Fields) -> Result<ToolCall> {
+    let arguments = fields.take("args").map_or(object! {}, Json::of).as_str().to_owned();
+    Ok(ToolCall { id: fields.text("id")?.unwrap_or_default(), name: fields.required("name")?, arguments })
+}
+
+fn image(part: &mut Fields) -> Result<Option<Part>> {
+    let image = if let Some(node) = part.take("inlineData") {
+        let mut blob = node.fields()?.camel();
+        // Google's SDK writes the URL-safe alphabet, which the other vendors reject.
+        let mut base64 = blob.required("data")?.replace('-', "+").replace('_', "/");
+        base64.push_str(&"=".repeat(base64.len().next_multiple_of(4) - base64.len()));
+        Image::Inline { media_type: blob.required("mimeType")?, base64 }
+    } else if let Some(node) = part.take("fileData") {
+        let mut file = node.fields()?.camel();
+        Image::Url { url: file.required("fileUri")?, media_type: Some(file.required("mimeType")?) }
+    } else {
+        return Ok(None);
+    };
+    Ok(Some(Part::Image(image)))
+}
+
+fn result(mut fields: Fields, losses: &mut Losses) -> Result<ToolResult> {
+    let Some(response) = fields.take("response") else { return refuse("a function response is empty") };
+    // By convention a lone key wraps the output or the error.
+    let (value, is_error) = match response.fields()?.0.as_slice() {
+        [(key, value)] if key == "output" || key == "result" => (*value, false),
+        [(key, value)] if key == "error" && !value.is_blank() => (*value, true),
+        _ => (response, false),
+    };
+    let mut content = vec![Part::Text(if value.is_text() { value.text()? } else { Json::of(value).as_str().into() })];
+    for mut part in repeated(&mut fields, "parts")? {
+        content.extend(image(&mut part)?);
+        part.close(&[], losses)?;
+    }
+    let (call_id, name) = (fields.text("id")?.unwrap_or_default(), fields.required("name")?);
+    fields.close(&[], losses)?;
+    Ok(ToolResult { call_id, name, content, is_error })
+}

@@ -1,0 +1,110 @@
+//! Reads a messages reply.
+
+use crate::translate::back::ReplyReader;
+use crate::translate::emit::Json;
+use crate::translate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
+use crate::translate::node::Fields;
+use crate::translate::{Result, refuse, unsupported};
+
+#[derive(Default)]
+pub struct Reader {
+    calls: Vec<CallBlock>,
+    uncached: u64,
+    tokens: Tokens,
+}
+
+struct CallBlock {
+    index: u64,
+    /// The input that the block opened with, which stands unless deltas replace it.
+    opening_input: Option<String>,
+}
+
+fn block(mut block: Fields) -> Result<Option<StreamEvent>> {
+    Ok(Some(match block.label("type").as_str() {
+        "text" => StreamEvent::Text(block.label("text")),
+        "tool_use" => {
+            let arguments = block.get("input").map_or(object! {}, Json::of).as_str().to_owned();
+            StreamEvent::Call(ToolCall { id: block.label("id"), name: block.required("name")?, arguments })
+        }
+        "thinking" | "redacted_thinking" => return Ok(None),
+        other => return unsupported("output", other),
+    }))
+}
+
+fn stop(holder: &Fields) -> Result<Option<StreamEvent>> {
+    Ok(Some(StreamEvent::Stop(match holder.label("stop_reason").as_str() {
+        "" => return Ok(None),
+        "end_turn" | "stop_sequence" => Stop::Natural,
+        "tool_use" => Stop::ToolCalls,
+        "max_tokens" | "model_context_window_exceeded" => Stop::Length,
+        "refusal" => Stop::Refused,
+        reason @ ("pause_turn" | "schema_enforcement_failed") => return unsupported("stop reason", reason),
+        _ => Stop::Unknown,
+    })))
+}
+
+impl Reader {
+    /// Counts are cumulative, and a later event may leave some out.
+    fn count(&mut self, usage: &Fields) -> StreamEvent {
+        let tokens = &mut self.tokens;
+        for (known, path) in [
+            (&mut self.uncached, &["input_tokens"][..]),
+            (&mut tokens.cache_read, &["cache_read_input_tokens"]),
+            (&mut tokens.cache_write, &["cache_creation_input_tokens"]),
+            (&mut tokens.output, &["output_tokens"]),
+            (&mut tokens.reasoning, &["output_tokens_details", "thinking_tokens"]),
+        ] {
+            *known = Some(usage.tally(path)).filter(|&stated| stated > 0).unwrap_or(*known);
+        }
+        tokens.input = self.uncached.saturating_add(tokens.cache_read).saturating_add(tokens.cache_write);
+        StreamEvent::Tokens(*tokens)
+    }
+
+    fn message(&mut self, mut message: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        events.push(StreamEvent::Identity { id: message.label("id"), model: message.label("model") });
+        for node in message.list("content")? {
+            events.extend(block(node.fields()?)?);
+        }
+        events.extend(stop(&message)?);
+        events.push(self.count(&message.object("usage")?));
+        Ok(())
+    }
+}
+
+impl ReplyReader for Reader {
+    fn whole(&mut self, reply: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        if reply.get("content").is_none() {
+            return refuse("the reply has no content");
+        }
+        self.message(reply, events)
+    }
+
+    fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        let (index, delta) = (chunk.tally(&["index"]), chunk.object("delta")?);
+        let call = self.calls.iter().rposition(|call| call.index == index);
+        match (chunk.label("type").as_str(), call) {
+            ("message_start", _) => self.message(chunk.object("message")?, events)?,
+            ("content_block_start", _) => {
+                let mut event = block(chunk.object("content_block")?)?;
+                if let Some(StreamEvent::Call(call)) = &mut event {
+                    self.calls.push(CallBlock { index, opening_input: Some(std::mem::take(&mut call.arguments)) });
+                }
+                events.extend(event);
+            }
+            ("content_block_delta", Some(call)) if delta.has("partial_json") => {
+                self.calls[call].opening_input = None;
+                events.push(StreamEvent::Arguments { call, text: delta.label("partial_json") });
+            }
+            ("content_block_delta", _) => events.push(StreamEvent::Text(delta.label("text"))),
+            ("content_block_stop", Some(call)) => {
+                events.extend(self.calls[call].opening_input.take().map(|text| StreamEvent::Arguments { call, text }));
+            }
+            ("message_delta", _) => {
+                events.extend(stop(&delta)?);
+                events.push(self.count(&chunk.object("usage")?));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! Reads a messages request.
+
+use crate::translate::emit::Json;
+use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
+use crate::translate::node::{Fields, Node};
+use crate::translate::{Losses, Result, refuse, unsupported};
+
+const HINTS: &[&str] = &[
+    "cache_control",
+    "context_management",
+    "diagnostics",
+    "metadata",
+    "service_tier",
+    "speed",
+    "thinking",
+    "top_k",
+    "user_profile_id",
+    "workspace_id",
+];
+
+pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation> {
+    request.skip(&["model", "stream"]);
+    request.only("inference_geo", r#""global""#)?;
+    let mut output = request.object("output_config")?;
+    let mut choice = request.object("tool_choice")?;
+    let mut conversation = Conversation {
+        turns: Vec::new(),
+        tools: request.list("tools")?.into_iter().map(|node| tool(node.fields()?, losses)).collect::<Result<_>>()?,
+        tool_choice: match choice.text("type")?.as_deref() {
+            None | Some("auto") => ToolChoice::Auto,
+            Some("none") => ToolChoice::None,
+            Some("any") => ToolChoice::Required,
+            Some("tool") => ToolChoice::Named(choice.required("name")?),
+            Some(other) => return unsupported("tool choice", other),
+        },
+        forbids_parallel_calls: choice.scalar("disable_parallel_tool_use")? == Some(true),
+        format: format(output.take("format").or(request.take("output_format")), losses)?,
+        stop_sequences: request.texts("stop_sequences")?,
+        temperature: request.scalar("temperature")?,
+        top_p: request.scalar("top_p")?,
+        max_output: request.scalar("max_tokens")?,
+    };
+    choice.close(&[], losses)?;
+    output.close(&["effort"], losses)?;
+    conversation.push(Role::System, content(request.take("system"), false, losses)?);
+    for message in request.list("messages")? {
+        let mut message = message.fields()?;
+        let role = match message.required("role")?.as_str() {
+            "system" => Role::System,
+            "user" => Role::User,
+            "assistant" => Role::Assistant,
+            other => return unsupported("role", other),
+        };
+        conversation.push(role, content(message.take("content"), false, losses)?);
+        message.close(&["cache_control"], losses)?;
+    }
+    request.close(HINTS, losses)?;
+    Ok(conversation)
+}
+
+fn format(node: Option<Node>, losses: &mut Losses) -> Result<Format> {
+    let Some(mut fields) = node.map(Node::fields).transpose()? else { return Ok(Format::Text) };
+    fields.only("type", r#""json_schema""#)?;
+    let Some(schema) = fields.take("schema") else { return refuse("the output format has no schema") };
+    fields.close(&[], losses)?;
+    Ok(Format::Schema { schema: Json::of(schema), strict: true })
+}
+
+fn tool(mut fields: Fields, losses: &mut Losses) -> Result<Tool> {
+    if let Some(kind) = fields.text("type")?.filter(|kind| kind != "custom") {
+        return unsupported("tool", &kind);
+    }
+    fields.only("allowed_callers", r#"["direct"]"#)?;
+    let tool = Tool {
+        name: fields.required("name")?,
+        description: fields.text("description")?,
+        parameters: fields.take("input_schema").map(Json::of),
+        strict: fields.scalar("strict")? == Some(true),
+    };
+    fields.close(&["cache_control", "eager_input_streaming", "input_examples"], losses)?;
+    Ok(tool)
+}
+
+fn content(node: Option<Node>, in_result: bool, losses: &mut Losses) -> Result<Vec<Part>> {
+    match node {
+        None => Ok(Vec::new()),
+        Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
+        Some(node) => node.list()?.into_iter().filter_map(|node| block(node, in_result, losses).transpose()).collect(),
+    }
+}
+
+fn block(node: Node, in_result: bool, losses: &mut Losses) -> Result<Option<Part>> {
+    let mut block = node.fields()?;
+    let part = match block.required("type")?.as_str() {
+        "text" => Part::Text(block.required("text")?),
+        "image" => Part::Image(image(block.object("source")?)?),
+        "tool_use" if !in_result => {
+            block.only("caller", r#"{"type":"direct"}"#)?;
+            let arguments = block.take("input").map_or(object! {}, Json::of).as_str().to_owned();
+            Part::Call(ToolCall { id: block.required("id")?, name: block.required("name")?, arguments })
+        }
+        "tool_result" if !in_result => {
+            let failed = match block.text("status")?.as_deref() {
+                None | Some("completed") => false,
+                Some("failed") => true,
+                Some(other) => return unsupported("tool status", other),
+            };
+            Part::Result(ToolResult {
+                call_id: block.required("tool_use_id")?,
+                name: String::new(),
+                content: content(block.take("content"), true, losses)?,
+                is_error: block.scalar("is_error")? == Some(true) || failed,
+            })
+        }
+        "thinking" if !block.has("signature") => {
+            losses.note("thinking");
+            return Ok(None);
+        }
+        kind @ ("thinking" | "redacted_thinking") => return losses.signed_reasoning(kind).map(|()| None),
+        other => return unsupported("content", other),
+    };
+    block.skip(&["parsed_output"]);
+    block.close(&["cache_control", "citations"], losses)?;
+    Ok(Some(part))
+}
+
+fn image(mut source: Fields) -> Result<Image> {
+    match source.required("type")?.as_str() {
+        "base64" => Ok(Image::Inline { media_type: source.required("media_type")?, base64: source.required("data")? }),
+        "url" => Ok(Image::Url { url: source.required("url")?, media_type: None }),
+        other => unsupported("image source", other),
+    }
+}

@@ -1,0 +1,107 @@
+//! Writes a messages request.
+
+use crate::translate::emit::{Json, filled};
+use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice};
+use crate::translate::target::{self, COMMON_IMAGES, anthropic_model_samples, check_image};
+use crate::translate::{Losses, Move, Result, refuse, schema};
+
+pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) -> Result<Json> {
+    if conversation.stop_sequences.iter().any(|sequence| sequence.trim().is_empty()) {
+        return refuse("the target cannot stop at white space");
+    }
+    let system = target::system_texts(conversation, losses).join("\n\n");
+    let mut messages = Vec::new();
+    for turn in conversation.turns.iter().filter(|turn| turn.role != Role::System) {
+        let content = blocks(&turn.parts)?;
+        if !content.is_empty() {
+            messages
+                .push(object! {"role": if turn.role == Role::User { "user" } else { "assistant" }, "content": content});
+        } else if turn.role == Role::User {
+            return refuse("the target does not take a blank message");
+        }
+    }
+    let tools = conversation.tools.iter().map(|tool| self::tool(tool, losses)).collect::<Result<Vec<_>>>()?;
+    let ban = object! {"disable_parallel_tool_use": conversation.forbids_parallel_calls.then_some(true)};
+    let tool_choice = target::choice(conversation)?.and_then(|choice| match choice {
+        ToolChoice::Auto => conversation.forbids_parallel_calls.then(|| object! {"type": "auto"}.and(&ban)),
+        ToolChoice::None => Some(object! {"type": "none"}),
+        ToolChoice::Required => Some(object! {"type": "any"}.and(&ban)),
+        ToolChoice::Named(name) => Some(object! {"type": "tool", "name": name}.and(&ban)),
+    });
+    let format = match &conversation.format {
+        Format::Text => None,
+        Format::AnyJson => return refuse("the target has no JSON mode without a schema"),
+        Format::Schema { schema, .. } => {
+            Some(object! {"type": "json_schema", "schema": schema::strict_for_anthropic(schema)?})
+        }
+    };
+    let (temperature, top_p) = target::sampling(conversation, anthropic_model_samples(plan.model), losses);
+    // Anthropic's scale ends at 1, and it takes only one of the two settings.
+    if temperature.is_some_and(|temperature| temperature > 1.0) {
+        losses.note("temperature");
+    }
+    if temperature.and(top_p).is_some() {
+        losses.note("top_p");
+    }
+    let default_cap = plan.default_max_tokens.min(plan.max_output.unwrap_or(u64::MAX));
+    Ok(object! {
+        "model": plan.model,
+        "max_tokens": conversation.max_output.unwrap_or(default_cap),
+        "system": Some(&system).filter(|system| !system.is_empty()),
+        "messages": messages,
+        "tools": filled(&tools),
+        "tool_choice": tool_choice,
+        "output_config": format.map(|format| object! {"format": format}),
+        "stop_sequences": filled(&conversation.stop_sequences),
+        "temperature": temperature.map(|temperature| temperature.min(1.0)),
+        "top_p": top_p.filter(|_| temperature.is_none()),
+        "stream": plan.streamed.then_some(true),
+    })
+}
+
+/// Blank text is left out, because Anthropic rejects it.
+fn blocks(parts: &[Part]) -> Result<Vec<Json>> {
+    parts.iter().filter(|part| part.text().is_none_or(|text| !text.trim().is_empty())).map(block).collect()
+}
+
+fn block(part: &Part) -> Result<Json> {
+    Ok(match part {
+        Part::Text(text) => object! {"type": "text", "text": text},
+        Part::Image(image) => {
+            check_image(image, COMMON_IMAGES)?;
+            let source = match image {
+                Image::Inline { media_type, base64 } => {
+                    object! {"type": "base64", "media_type": media_type, "data": base64}
+                }
+                Image::Url { url, .. } => object! {"type": "url", "url": url},
+            };
+            object! {"type": "image", "source": source}
+        }
+        Part::Call(call) => {
+            object! {"type": "tool_use", "id": call.id, "name": call.name, "input": target::input(call)?}
+        }
+        Part::Result(result) => {
+            let content = blocks(&result.content)?;
+            object! {
+                "type": "tool_result",
+                "tool_use_id": result.call_id,
+                "content": filled(&content),
+                "is_error": result.is_error.then_some(true),
+            }
+        }
+    })
+}
+
+fn tool(tool: &Tool, losses: &mut Losses) -> Result<Json> {
+    let parameters = schema::parameters(tool)?;
+    let enforced = tool.strict.then(|| schema::strict_for_anthropic(&parameters).ok()).flatten();
+    if tool.strict && enforced.is_none() {
+        losses.note("strict");
+    }
+    Ok(object! {
+        "name": tool.name,
+        "description": tool.description,
+        "input_schema": enforced.as_ref().unwrap_or(&parameters),
+        "strict": enforced.is_some().then_some(true),
+    })
+}

@@ -1,0 +1,136 @@
+//! Moves a call to another dialect and its reply back, through one neutral form.
+
+#[macro_use]
+mod emit;
+
+mod back;
+mod cacheable;
+mod chat;
+mod generate;
+mod messages;
+mod names;
+pub mod neutral;
+mod node;
+mod responses;
+mod schema;
+mod strip;
+mod target;
+mod tie;
+
+use bytes::Bytes;
+
+pub use back::{Back, Restream};
+pub use cacheable::{LastText, is_plain_answer, last_user_text};
+pub use strip::without_reasoning;
+pub use tie::{Tie, tie_of};
+
+use crate::Api;
+use neutral::Role;
+use node::Node;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Move<'a> {
+    pub from: Api,
+    pub to: Api,
+    /// The target's model.
+    pub model: &'a str,
+    pub streamed: bool,
+    pub drop_reasoning: bool,
+    /// For Anthropic, which needs a cap, when the request has none.
+    pub default_max_tokens: u64,
+    /// The highest cap that the target takes.
+    pub max_output: Option<u64>,
+    /// Write `max_completion_tokens` rather than `max_tokens`.
+    pub official_openai: bool,
+}
+
+/// Why a request or a reply cannot be translated. It never quotes prompt text.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unmovable(pub String);
+
+type Result<T> = std::result::Result<T, Unmovable>;
+
+fn refuse<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Unmovable(reason.into()))
+}
+
+/// Refuses something by a name that came off the wire, which is repeated only if it is an identifier.
+fn unsupported<T>(what: &str, name: &str) -> Result<T> {
+    let is_identifier = (1..=48).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
+    refuse(if is_identifier { format!("{what} `{name}` has no equivalent") } else { format!("unknown {what}") })
+}
+
+#[derive(Debug)]
+pub struct Translated {
+    pub body: Bytes,
+    /// The fields that were left out or changed.
+    pub dropped: Vec<String>,
+    pub back: Back,
+}
+
+/// What a translation may lose, and what it has lost.
+struct Losses {
+    may_drop_reasoning: bool,
+    dropped: Vec<String>,
+}
+
+impl Losses {
+    fn note(&mut self, field: &str) {
+        if !self.dropped.iter().any(|known| known == field) {
+            self.dropped.push(field.to_owned());
+        }
+    }
+
+    fn signed_reasoning(&mut self, field: &str) -> Result<()> {
+        if !self.may_drop_reasoning {
+            return refuse("the history holds signed reasoning");
+        }
+        self.note(field);
+        Ok(())
+    }
+}
+
+pub fn translate(plan: &Move, body: &[u8]) -> Result<Translated> {
+    if let Tie::Account(what) = tie_of(plan.from, body) {
+        return refuse(format!("only the original provider can serve {what}"));
+    }
+    let losses = &mut Losses { may_drop_reasoning: plan.drop_reasoning, dropped: Vec::new() };
+    let request = Node::parse(body)?.fields()?;
+    let wants_usage = request.at(&["stream_options", "include_usage"]).is_some_and(Node::is_true);
+    let echo = if plan.from == Api::Responses {
+        responses::reply::echo(&request)
+    } else {
+        object! {}
+    };
+    let mut conversation = match plan.from {
+        Api::Chat => chat::read::request(request, losses)?,
+        Api::Responses => responses::read::request(request, losses)?,
+        Api::Messages => messages::read::request(request, losses)?,
+        Api::Generate => generate::read::request(request, losses)?,
+        _ => return refuse("only conversations can be translated"),
+    };
+    match conversation.turns.iter().rfind(|turn| turn.role != Role::System) {
+        None => return refuse("the conversation is empty"),
+        Some(turn) if turn.role == Role::Assistant => return refuse("the target cannot continue a prefilled answer"),
+        Some(_) => {}
+    }
+    if plan.max_output.is_some_and(|most| conversation.max_output.is_some_and(|cap| cap > most)) {
+        conversation.max_output = plan.max_output;
+        losses.note(match plan.from {
+            Api::Responses => "max_output_tokens",
+            Api::Generate => "maxOutputTokens",
+            _ => "max_tokens",
+        });
+    }
+    names::pair_calls(&mut conversation)?;
+    let names = names::fit_names(&mut conversation, plan.to)?;
+    let body = match plan.to {
+        Api::Chat => chat::write::request(&conversation, plan, losses)?,
+        Api::Messages => messages::write::request(&conversation, plan, losses)?,
+        Api::Generate => generate::write::request(&conversation, losses)?,
+        _ => return refuse("the target's API cannot be translated into"),
+    };
+    let back = Back { caller: plan.from, target: plan.to, model: plan.model.to_owned(), names, wants_usage, echo };
+    Ok(Translated { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+}

@@ -1,0 +1,114 @@
+//! Pairs tool calls with their results, and gives them ids and names that the target takes.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use super::neutral::{Conversation, Part, Role, ToolChoice};
+use super::{Result, refuse};
+use crate::Api;
+
+/// OpenAI's limit, the tightest. One rule for ids lets a conversation move on again.
+const LONGEST_ID: usize = 40;
+const LONGEST_NAME: usize = 64;
+
+fn is_safe(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
+/// FNV-1a, which unlike the standard hasher is the same in every build and replica.
+pub(super) fn digest(text: &str) -> String {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+}
+
+fn substitute(readable: &str, unique: &str, longest: usize) -> String {
+    let suffix = digest(unique);
+    let safe = readable.chars().map(|c| if is_safe(c) { c } else { '_' });
+    format!("{}_{suffix}", safe.take(longest - suffix.len() - 1).collect::<String>())
+}
+
+/// `seen` counts earlier uses, because some servers give every call the same id and Gemini may give none.
+pub(super) fn fit_id(id: &str, seen: usize) -> String {
+    if seen == 0 && (1..=LONGEST_ID).contains(&id.len()) && id.chars().all(is_safe) {
+        return id.to_owned();
+    }
+    substitute(if id.is_empty() { "call" } else { id }, &format!("{seen}:{id}"), LONGEST_ID)
+}
+
+struct OpenCall {
+    id: String,
+    fitted: String,
+    name: String,
+}
+
+/// Leaves each user turn starting with one result for each call before it, in the order of the calls.
+pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
+    let (mut uses, mut taken) = (HashMap::<String, usize>::new(), HashSet::new());
+    let mut open = Vec::<OpenCall>::new();
+    for turn in &mut conversation.turns {
+        let mut unplaced = VecDeque::from(std::mem::take(&mut turn.parts));
+        for call in open.drain(..) {
+            let answers = |part: &Part| match part {
+                Part::Result(result) if result.call_id.is_empty() || call.id.is_empty() => result.name == call.name,
+                Part::Result(result) => result.call_id == call.id,
+                _ => false,
+            };
+            let found = unplaced.iter().position(answers).filter(|_| turn.role == Role::User);
+            let Some(Part::Result(mut result)) = found.and_then(|index| unplaced.remove(index)) else {
+                return refuse("a tool call is not followed by its result");
+            };
+            (result.call_id, result.name) = (call.fitted, call.name);
+            turn.parts.push(Part::Result(result));
+        }
+        for mut part in unplaced {
+            match (&mut part, turn.role) {
+                (Part::Text(_), _) | (Part::Image(_), Role::User) => {}
+                (Part::Call(call), Role::Assistant) => {
+                    let seen = uses.entry(call.id.clone()).or_default();
+                    let mut fitted = fit_id(&call.id, *seen);
+                    *seen += 1;
+                    while !taken.insert(fitted.clone()) {
+                        fitted = fit_id(&fitted, 1);
+                    }
+                    let id = std::mem::replace(&mut call.id, fitted.clone());
+                    open.push(OpenCall { id, fitted, name: call.name.clone() });
+                }
+                (Part::Result(_), _) => return refuse("a tool result has no call"),
+                _ => return refuse("an image or a tool call is in a role that cannot hold it"),
+            }
+            turn.parts.push(part);
+        }
+    }
+    Ok(())
+}
+
+fn fit_name(name: &str, target: Api) -> String {
+    let gemini = target == Api::Generate;
+    let starts_well = !gemini || name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+    let allowed = |c| is_safe(c) || (gemini && matches!(c, '.' | ':'));
+    if !starts_well {
+        substitute(&format!("_{name}"), name, LONGEST_NAME)
+    } else if (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(allowed) {
+        name.to_owned()
+    } else {
+        substitute(name, name, LONGEST_NAME)
+    }
+}
+
+/// Returns the caller's name for each of the target's.
+pub(super) fn fit_names(conversation: &mut Conversation, target: Api) -> Result<HashMap<String, String>> {
+    let used = conversation.turns.iter_mut().flat_map(|turn| &mut turn.parts).filter_map(|part| match part {
+        Part::Call(call) => Some(&mut call.name),
+        Part::Result(result) => Some(&mut result.name),
+        _ => None,
+    });
+    let chosen = if let ToolChoice::Named(name) = &mut conversation.tool_choice { Some(name) } else { None };
+    let mut originals = HashMap::new();
+    for name in conversation.tools.iter_mut().map(|tool| &mut tool.name).chain(used).chain(chosen) {
+        let fitted = fit_name(name, target);
+        if originals.entry(fitted.clone()).or_insert_with(|| name.clone()) != name {
+            return refuse("two tools would have the same name");
+        }
+        *name = fitted;
+    }
+    Ok(originals)
+}

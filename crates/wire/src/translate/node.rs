@@ -1,0 +1,222 @@
+//! Reads JSON one level at a time, and keeps track of the fields that nobody has taken.
+
+use std::fmt;
+
+use serde::de::{Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::{Losses, Result, Unmovable, refuse, unsupported};
+
+/// A value that is known to be valid JSON and has not been looked into.
+#[derive(Clone, Copy)]
+pub(super) struct Node<'a>(&'a RawValue);
+
+// Serde's own messages quote the value, which may be prompt text.
+fn expected<E>(what: &'static str) -> impl Fn(E) -> Unmovable {
+    move |_| Unmovable(format!("malformed body: expected {what}"))
+}
+
+impl<'a> Node<'a> {
+    pub fn parse(body: &'a [u8]) -> Result<Node<'a>> {
+        serde_json::from_slice(body).map(Node).map_err(expected("JSON"))
+    }
+
+    pub fn raw(self) -> &'a str {
+        self.0.get()
+    }
+
+    pub fn is_text(self) -> bool {
+        self.raw().starts_with('"')
+    }
+
+    pub fn is_object(self) -> bool {
+        self.raw().starts_with('{')
+    }
+
+    pub fn is_list(self) -> bool {
+        self.raw().starts_with('[')
+    }
+
+    pub fn is_true(self) -> bool {
+        self.raw() == "true"
+    }
+
+    /// Whether this asks for nothing. An empty object does ask: it turns a feature on with its defaults.
+    pub fn is_blank(self) -> bool {
+        match self.raw().as_bytes() {
+            b"null" | b"false" | b"\"\"" => true,
+            [b'[', inside @ .., _] => inside.trim_ascii().is_empty(),
+            _ => false,
+        }
+    }
+
+    /// Half a surrogate pair becomes U+FFFD.
+    pub fn text(self) -> Result<String> {
+        serde_json::Deserializer::from_str(self.raw()).deserialize_bytes(LossyText).map_err(expected("a string"))
+    }
+
+    pub fn list(self) -> Result<Vec<Node<'a>>> {
+        let items: Vec<&RawValue> = serde_json::from_str(self.raw()).map_err(expected("a list"))?;
+        Ok(items.into_iter().map(Node).collect())
+    }
+
+    pub fn fields(self) -> Result<Fields<'a>> {
+        serde_json::Deserializer::from_str(self.raw()).deserialize_map(Entries).map_err(expected("an object"))
+    }
+}
+
+struct LossyText;
+
+impl Visitor<'_> for LossyText {
+    type Value = String;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a string")
+    }
+
+    fn visit_bytes<E>(self, bytes: &[u8]) -> std::result::Result<String, E> {
+        let mut text = String::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            text.push_str(chunk.valid());
+            // A surrogate arrives as three invalid bytes, of which this is the first.
+            if chunk.invalid().starts_with(&[0xED]) {
+                text.push(char::REPLACEMENT_CHARACTER);
+            }
+        }
+        Ok(text)
+    }
+}
+
+struct Entries;
+
+impl<'a> Visitor<'a> for Entries {
+    type Value = Fields<'a>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> std::result::Result<Fields<'a>, A::Error> {
+        let mut entries = Vec::new();
+        while let Some((key, value)) = map.next_entry()? {
+            entries.push((Node(key).text().map_err(serde::de::Error::custom)?, Node(value)));
+        }
+        Ok(Fields(entries))
+    }
+}
+
+/// An object's fields, in order. A null field counts as absent.
+#[derive(Clone, Default)]
+pub(super) struct Fields<'a>(pub Vec<(String, Node<'a>)>);
+
+pub(super) fn camel_case(key: &str) -> String {
+    let mut words = key.split('_');
+    let mut camel = words.next().unwrap_or_default().to_owned();
+    for mut letters in words.map(str::chars) {
+        camel.extend(letters.next().map(|first| first.to_ascii_uppercase()));
+        camel.extend(letters);
+    }
+    camel
+}
+
+impl<'a> Fields<'a> {
+    /// Gemini takes every field name in two spellings.
+    pub fn camel(mut self) -> Fields<'a> {
+        for (key, _) in self.0.iter_mut().filter(|(key, _)| key.contains('_')) {
+            *key = camel_case(key);
+        }
+        self
+    }
+
+    pub fn get(&self, name: &str) -> Option<Node<'a>> {
+        self.0.iter().rfind(|(key, _)| key == name).map(|(_, node)| *node).filter(|node| node.raw() != "null")
+    }
+
+    pub fn at(&self, path: &[&str]) -> Option<Node<'a>> {
+        path[1..].iter().try_fold(self.get(path[0])?, |node, name| node.fields().ok()?.get(name))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|node| !node.is_blank())
+    }
+
+    /// A string field, or nothing if it is anything else.
+    pub fn label(&self, name: &str) -> String {
+        self.get(name).and_then(|node| node.text().ok()).unwrap_or_default()
+    }
+
+    /// The objects in a list field, for inspection that must not fail.
+    pub fn objects(&self, name: &str) -> Vec<Fields<'a>> {
+        let items = self.get(name).filter(|node| node.is_list()).and_then(|node| node.list().ok());
+        items.into_iter().flatten().filter_map(|item| item.fields().ok()).collect()
+    }
+
+    /// A token count, or zero.
+    pub fn tally(&self, path: &[&str]) -> u64 {
+        self.at(path).and_then(|node| node.raw().parse().ok()).unwrap_or(0)
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<Node<'a>> {
+        let node = self.get(name);
+        self.0.retain(|(key, _)| key != name);
+        node
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<Option<String>> {
+        self.take(name).map(Node::text).transpose()
+    }
+
+    pub fn required(&mut self, name: &str) -> Result<String> {
+        self.text(name)?.ok_or_else(|| Unmovable(format!("malformed body: `{name}` is missing")))
+    }
+
+    pub fn list(&mut self, name: &str) -> Result<Vec<Node<'a>>> {
+        self.take(name).map_or(Ok(Vec::new()), Node::list)
+    }
+
+    /// A string, or a list of them.
+    pub fn texts(&mut self, name: &str) -> Result<Vec<String>> {
+        match self.take(name) {
+            None => Ok(Vec::new()),
+            Some(one) if one.is_text() => Ok(vec![one.text()?]),
+            Some(many) => many.list()?.into_iter().map(Node::text).collect(),
+        }
+    }
+
+    pub fn object(&mut self, name: &str) -> Result<Fields<'a>> {
+        self.take(name).map_or(Ok(Fields::default()), Node::fields)
+    }
+
+    /// A number or a boolean.
+    pub fn scalar<T: std::str::FromStr>(&mut self, name: &str) -> Result<Option<T>> {
+        let parsed = self.take(name).map(|node| node.raw().parse()).transpose();
+        parsed.or_else(|_| refuse(format!("malformed body: `{name}` has the wrong type")))
+    }
+
+    /// Takes a field that can move only while it has its default value.
+    pub fn only(&mut self, name: &str, default: &str) -> Result<()> {
+        match self.take(name) {
+            Some(node) if !node.raw().split_ascii_whitespace().collect::<String>().eq_ignore_ascii_case(default) => {
+                unsupported("field", name)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes fields that mean nothing to a model.
+    pub fn skip(&mut self, names: &[&str]) {
+        self.0.retain(|(key, _)| !names.contains(&key.as_str()));
+    }
+
+    /// Of the fields left, reports the `hints` as dropped and refuses any other that asks for something.
+    pub fn close(self, hints: &[&str], losses: &mut Losses) -> Result<()> {
+        for (key, node) in self.0.iter().filter(|(_, node)| !node.is_blank() || node.raw() == "false") {
+            if hints.contains(&key.as_str()) {
+                losses.note(key);
+            } else if !node.is_blank() {
+                return unsupported("field", key);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! Reads what a Responses reply said and why it stopped. No call moves to this API, so nothing more is needed.
+
+use crate::translate::back::ReplyReader;
+use crate::translate::neutral::{Stop, StreamEvent};
+use crate::translate::node::Fields;
+use crate::translate::{Result, unsupported};
+
+pub struct Reader;
+
+fn read_item(item: &Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+    match item.label("type").as_str() {
+        "reasoning" => {}
+        "message" => events.extend(item.objects("content").iter().map(|part| match part.label("type").as_str() {
+            "refusal" => StreamEvent::Stop(Stop::Refused),
+            _ => StreamEvent::Text(part.label("text")),
+        })),
+        other => return unsupported("output", other),
+    }
+    Ok(())
+}
+
+impl ReplyReader for Reader {
+    fn whole(&mut self, reply: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        reply.objects("output").iter().try_for_each(|item| read_item(item, events))?;
+        events.push(StreamEvent::Stop(if reply.label("status") == "completed" {
+            Stop::Natural
+        } else {
+            Stop::Unknown
+        }));
+        Ok(())
+    }
+
+    /// The last event repeats the whole reply, but some servers leave its output empty.
+    fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
+        match chunk.label("type").as_str() {
+            "response.output_item.done" => read_item(&chunk.object("item")?, events),
+            "response.completed" => self.whole(chunk.object("response")?, events),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Reads a Responses request.
+
+use crate::translate::chat::read::{HINTS, content, format, role, settings};
+use crate::translate::neutral::{Conversation, Part, Role, ToolCall, ToolResult};
+use crate::translate::node::Fields;
+use crate::translate::{Losses, Result, unsupported};
+
+pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation> {
+    request.skip(&["model", "stream", "stream_options"]);
+    if request.get("include").is_some_and(|wanted| wanted.raw().contains("logprobs")) {
+        return unsupported("field", "logprobs");
+    }
+    let mut text = request.object("text")?;
+    let mut conversation = Conversation {
+        max_output: request.scalar("max_output_tokens")?,
+        format: format(text.object("format")?, losses)?,
+        ..settings(&mut request, losses)?
+    };
+    text.close(&["verbosity"], losses)?;
+    conversation.push(Role::System, content(request.take("instructions"), losses)?);
+    match request.take("input") {
+        Some(items) if items.is_list() => {
+            for item in items.list()? {
+                add_item(item.fields()?, &mut conversation, losses)?;
+            }
+        }
+        text => conversation.push(Role::User, content(text, losses)?),
+    }
+    request.close(&[HINTS, &["client_metadata", "include", "max_tool_calls", "truncation"]].concat(), losses)?;
+    Ok(conversation)
+}
+
+fn add_item(mut item: Fields, conversation: &mut Conversation, losses: &mut Losses) -> Result<()> {
+    item.skip(&["id", "status", "parsed_arguments"]);
+    item.only("caller", r#"{"type":"direct"}"#)?;
+    match item.text("type")?.as_deref().unwrap_or("message") {
+        "message" => conversation.push(role(&item.required("role")?)?, content(item.take("content"), losses)?),
+        "function_call" => {
+            let (id, name) = (item.required("call_id")?, item.required("name")?);
+            let call = ToolCall { id, name, arguments: item.required("arguments")? };
+            conversation.push(Role::Assistant, vec![Part::Call(call)]);
+        }
+        "function_call_output" => {
+            item.skip(&["name"]);
+            let (call_id, content) = (item.required("call_id")?, content(item.take("output"), losses)?);
+            conversation.push(Role::User, vec![Part::Result(ToolResult { call_id, content, ..Default::default() })]);
+        }
+        "reasoning" => return losses.signed_reasoning("reasoning"),
+        other => return unsupported("input item", other),
+    }
+    item.close(&["phase"], losses)
+}

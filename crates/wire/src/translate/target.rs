@@ -1,0 +1,66 @@
+//! Rules that the writers of requests share.
+
+use super::emit::Json;
+use super::neutral::{Conversation, Image, Part, Role, ToolCall, ToolChoice};
+use super::{Losses, Result, Unmovable, refuse};
+
+/// What OpenAI and Anthropic take.
+pub(super) const COMMON_IMAGES: &[&str] = &["image/jpeg", "image/png", "image/gif", "image/webp"];
+
+pub(super) fn check_image(image: &Image, media_types: &[&str]) -> Result<()> {
+    match image {
+        Image::Url { url, .. } if !url.starts_with("https://") && !url.starts_with("http://") => {
+            refuse("the target cannot fetch an image's address")
+        }
+        Image::Inline { media_type, .. } | Image::Url { media_type: Some(media_type), .. }
+            if !media_types.contains(&media_type.as_str()) =>
+        {
+            refuse("the target does not take this media type")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// `None` if there are no tools, when providers reject any choice.
+pub(super) fn choice(conversation: &Conversation) -> Result<Option<&ToolChoice>> {
+    match &conversation.tool_choice {
+        choice if !conversation.tools.is_empty() => Ok(Some(choice)),
+        ToolChoice::Auto | ToolChoice::None => Ok(None),
+        _ => refuse("a tool call is required, but there are no tools"),
+    }
+}
+
+pub(super) fn input(call: &ToolCall) -> Result<Json> {
+    call.input().ok_or_else(|| Unmovable("a tool call's arguments are not a JSON object".into()))
+}
+
+/// For targets that have one system prompt, ahead of the conversation.
+pub(super) fn system_texts<'a>(conversation: &'a Conversation, losses: &mut Losses) -> Vec<&'a str> {
+    if conversation.turns.iter().skip(1).any(|turn| turn.role == Role::System) {
+        losses.note("system_position");
+    }
+    let turns = conversation.turns.iter().filter(|turn| turn.role == Role::System);
+    turns.flat_map(|turn| &turn.parts).filter_map(Part::text).filter(|text| !text.trim().is_empty()).collect()
+}
+
+/// The temperature and `top_p`, or neither if the model would reject them.
+pub(super) fn sampling(conversation: &Conversation, taken: bool, losses: &mut Losses) -> (Option<f64>, Option<f64>) {
+    let mut keep = |name, value: Option<f64>| {
+        if value.is_some() && !taken {
+            losses.note(name);
+        }
+        value.filter(|_| taken)
+    };
+    (keep("temperature", conversation.temperature), keep("top_p", conversation.top_p))
+}
+
+/// The o-series and GPT-5 onwards, which reject sampling settings and stop sequences.
+pub(super) fn openai_model_reasons(model: &str) -> bool {
+    matches!(model.as_bytes(), [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..])
+}
+
+/// Anthropic removed sampling settings after Claude 4.6. Other vendors' models behind its API still take them.
+pub(super) fn anthropic_model_samples(model: &str) -> bool {
+    let older = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5", "-4-6"];
+    !model.contains("claude") || older.iter().any(|version| model.contains(version))
+}
