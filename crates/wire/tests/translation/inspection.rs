@@ -1,0 +1,67 @@
+use tidegate_wire::{Tie, last_user_text, tie_of, without_reasoning};
+
+use super::*;
+
+#[test]
+fn state_files_and_hosted_tools_tie_a_call_to_its_account() {
+    let file = json!([{"role": "user", "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}]}]);
+    let lookalike = json!([{"name": "f", "input_schema": {"properties": {"file_id": {}, "container": {}}}}]);
+    for (api, fields, tie) in [
+        (Api::Chat, json!({}), Tie::Free),
+        (Api::Responses, json!({"previous_response_id": null, "background": false}), Tie::Free),
+        (Api::Responses, json!({"conversation": "c"}), Tie::Account("conversation")),
+        (Api::Responses, json!({"input": [{"type": "reasoning", "id": "rs"}]}), Tie::Account("a stored item")),
+        (Api::Responses, json!({"tools": [{"type": "mcp"}]}), Tie::Account("a provider-run tool")),
+        (Api::Messages, json!({"messages": file}), Tie::Account("an uploaded file")),
+        (Api::Messages, json!({"tools": lookalike}), Tie::Free),
+        (Api::Generate, json!({"cached_content": "c"}), Tie::Account("cachedContent")),
+    ] {
+        assert_eq!(tie_of(api, &bytes(&asking(api, fields.clone()))), tie, "{fields}");
+    }
+}
+
+#[test]
+fn signed_reasoning_is_found_and_removed() {
+    let text = json!({"type": "text", "text": "Hi"});
+    for (api, signed, bare) in [
+        (
+            Api::Chat,
+            json!({"messages": [{"tool_calls": [{"id": "a", "extra_content": {"google": {"thought_signature": "s"}}}]}]}),
+            json!({"messages": [{"tool_calls": [{"id": "a"}]}]}),
+        ),
+        (
+            Api::Responses,
+            json!({"input": [{"type": "reasoning", "encrypted_content": "s"}, {"type": "function_call", "id": "fc"}]}),
+            json!({"input": [{"type": "function_call"}]}),
+        ),
+        (
+            Api::Messages,
+            json!({"novel": 1, "messages": [{"content": [{"type": "thinking", "signature": "s"}, text]}]}),
+            json!({"novel": 1, "messages": [{"content": [text]}]}),
+        ),
+        (
+            Api::Generate,
+            json!({"contents": [{"role": "model", "parts": [{"text": "Hi", "thoughtSignature": "s"}]}]}),
+            json!({"contents": [{"role": "model", "parts": [{"text": "Hi"}]}]}),
+        ),
+    ] {
+        assert_eq!(tie_of(api, &bytes(&signed)), Tie::Reasoning);
+        assert_eq!(parse(&without_reasoning(api, &bytes(&signed)).unwrap()), bare);
+    }
+}
+
+#[test]
+fn the_last_user_text_is_never_a_tool_result() {
+    for api in CALLERS {
+        let body = bytes(&asking(api, json!({})));
+        let last = last_user_text(api, &body).unwrap();
+        assert_eq!((last.text.as_str(), &body[last.span]), ("Hi", &b"\"Hi\""[..]));
+    }
+    let mixed = json!([{"type": "tool_result", "content": "1"}, {"type": "text", "text": "Hi"}]);
+    for (api, message) in [
+        (Api::Chat, json!({"role": "tool", "content": "1"})),
+        (Api::Messages, json!({"role": "user", "content": mixed})),
+    ] {
+        assert_eq!(last_user_text(api, &bytes(&json!({"messages": [message]}))), None);
+    }
+}

@@ -1,0 +1,51 @@
+//! Translation between dialects, through the crate's public interface.
+
+mod inspection;
+mod replies;
+mod requests;
+
+use serde_json::{Value, json};
+use tidegate_wire::{Api, Move, Translated, translate};
+
+const CALLERS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
+const TARGETS: [Api; 3] = [Api::Chat, Api::Messages, Api::Generate];
+
+fn directions() -> impl Iterator<Item = (Api, Api)> {
+    CALLERS.into_iter().flat_map(|from| TARGETS.map(|to| (from, to))).filter(|(from, to)| from != to)
+}
+
+fn plan(from: Api, to: Api) -> Move<'static> {
+    Move {
+        from,
+        to,
+        model: "target",
+        streamed: false,
+        drop_reasoning: false,
+        default_max_tokens: 4096,
+        max_output: None,
+        official_openai: false,
+    }
+}
+
+fn bytes(value: &Value) -> Vec<u8> {
+    value.to_string().into_bytes()
+}
+
+fn parse(body: &[u8]) -> Value {
+    serde_json::from_slice(body).unwrap()
+}
+
+fn moved(from: Api, to: Api, body: &Value) -> Translated {
+    translate(&plan(from, to), &bytes(body)).unwrap_or_else(|error| panic!("{from:?} to {to:?}: {error}"))
+}
+
+/// The smallest request, with `fields` added or replaced.
+fn asking(api: Api, fields: Value) -> Value {
+    let mut request = match api {
+        Api::Responses => json!({"input": "Hi"}),
+        Api::Generate => json!({"contents": [{"parts": [{"text": "Hi"}]}]}),
+        _ => json!({"messages": [{"role": "user", "content": "Hi"}]}),
+    };
+    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    request
+}

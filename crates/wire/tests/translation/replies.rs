@@ -1,0 +1,187 @@
+use bytes::BytesMut;
+use tidegate_policy::{Time, Usage};
+use tidegate_wire::{Back, Event, Framer, Signal, StreamWatch, is_plain_answer};
+
+use super::*;
+
+const NOW: Time = Time(1_800_000_000.0);
+
+fn back(caller: Api, target: Api) -> Back {
+    let options = if caller == Api::Chat { json!({"stream_options": {"include_usage": true}}) } else { json!({}) };
+    moved(caller, target, &asking(caller, options)).back
+}
+
+/// 100 tokens in, 60 of them cached, and 30 out, 10 of them reasoning.
+fn usage(api: Api) -> Value {
+    match api {
+        Api::Chat => json!({"prompt_tokens": 100, "completion_tokens": 30, "total_tokens": 130,
+            "prompt_tokens_details": {"cached_tokens": 60, "cache_write_tokens": 0},
+            "completion_tokens_details": {"reasoning_tokens": 10}}),
+        Api::Responses => json!({"input_tokens": 100, "output_tokens": 30, "total_tokens": 130,
+            "input_tokens_details": {"cached_tokens": 60, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 10}}),
+        Api::Messages => json!({"input_tokens": 40, "cache_read_input_tokens": 60, "cache_creation_input_tokens": 0,
+            "output_tokens": 30, "output_tokens_details": {"thinking_tokens": 10}}),
+        _ => json!({"promptTokenCount": 100, "cachedContentTokenCount": 60, "candidatesTokenCount": 20,
+            "thoughtsTokenCount": 10, "totalTokenCount": 130}),
+    }
+}
+
+/// A text and two calls.
+fn whole(api: Api) -> Value {
+    match api {
+        Api::Chat => json!({"id": "r", "object": "chat.completion", "created": 1_800_000_000, "model": "real",
+            "usage": usage(api),
+            "choices": [{"index": 0, "logprobs": null, "finish_reason": "tool_calls", "message": {
+                "role": "assistant", "content": "Hi", "refusal": null, "tool_calls": [
+                    {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{\"n\":1}"}},
+                    {"id": "b", "type": "function", "function": {"name": "g", "arguments": "{}"}}]}}]}),
+        Api::Messages => {
+            json!({"id": "r", "type": "message", "role": "assistant", "model": "real", "usage": usage(api),
+            "stop_reason": "tool_use", "stop_sequence": null, "content": [
+                {"type": "text", "text": "Hi"},
+                {"type": "tool_use", "id": "a", "name": "f", "input": {"n": 1}},
+                {"type": "tool_use", "id": "b", "name": "g", "input": {}}]})
+        }
+        _ => json!({"responseId": "r", "modelVersion": "real", "usageMetadata": usage(api),
+            "candidates": [{"index": 0, "finishReason": "STOP", "content": {"role": "model", "parts": [
+                {"text": "Hi"},
+                {"functionCall": {"id": "a", "name": "f", "args": {"n": 1}}},
+                {"functionCall": {"id": "b", "name": "g", "args": {}}}]}}]}),
+    }
+}
+
+/// The same answer as a stream. The chat calls interleave.
+fn chunks(api: Api) -> Vec<Value> {
+    let delta = |delta| json!({"id": "r", "model": "real", "choices": [{"index": 0, "delta": delta}]});
+    let call = |call| delta(json!({"tool_calls": [call]}));
+    let open = |index, block| json!({"type": "content_block_start", "index": index, "content_block": block});
+    let extend = |index, delta| json!({"type": "content_block_delta", "index": index, "delta": delta});
+    let close = |index| json!({"type": "content_block_stop", "index": index});
+    match api {
+        Api::Chat => vec![
+            delta(json!({"content": "Hi"})),
+            call(json!({"index": 0, "id": "a", "function": {"name": "f", "arguments": "{\"n\""}})),
+            call(json!({"index": 1, "id": "b", "function": {"name": "g", "arguments": "{"}})),
+            call(json!({"index": 0, "function": {"arguments": ":1}"}})),
+            call(json!({"index": 1, "function": {"arguments": "}"}})),
+            json!({"choices": [{"delta": {}, "finish_reason": "tool_calls"}]}),
+            json!({"choices": [], "usage": usage(api)}),
+        ],
+        Api::Messages => vec![
+            json!({"type": "message_start", "message": {"id": "r", "model": "real", "usage": usage(api)}}),
+            open(0, json!({"type": "text", "text": ""})),
+            extend(0, json!({"type": "text_delta", "text": "Hi"})),
+            close(0),
+            open(1, json!({"type": "tool_use", "id": "a", "name": "f", "input": {}})),
+            extend(1, json!({"type": "input_json_delta", "partial_json": "{\"n\":1}"})),
+            close(1),
+            open(2, json!({"type": "tool_use", "id": "b", "name": "g", "input": {}})),
+            close(2),
+            json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": {"output_tokens": 30}}),
+            json!({"type": "message_stop"}),
+        ],
+        _ => vec![whole(api)],
+    }
+}
+
+fn restream(back: &Back, caller: Api, chunks: &[Value]) -> BytesMut {
+    let (mut stream, mut out) = (back.stream(NOW), BytesMut::new());
+    for chunk in chunks {
+        stream.event(&Event { name: b"", data: bytes(chunk).into() }, &mut out).unwrap();
+    }
+    assert!(!watch(caller, &out).0.is_complete());
+    stream.finish(&mut out).unwrap();
+    out
+}
+
+fn watch(api: Api, stream: &[u8]) -> (StreamWatch, Vec<Value>) {
+    let (mut framer, mut watch, mut events) = (Framer::default(), StreamWatch::new(api), Vec::new());
+    framer.push(stream);
+    while let Some(frame) = framer.next_event() {
+        let event = Event::parse(&frame);
+        assert!(!matches!(watch.see(&event), Signal::Garbled | Signal::Error { .. }));
+        events.extend(serde_json::from_slice::<Value>(&event.data));
+    }
+    (watch, events)
+}
+
+#[test]
+fn whole_replies_come_back_in_every_direction() {
+    for (caller, target) in directions() {
+        let reply = parse(&back(caller, target).reply(&bytes(&whole(target)), NOW).unwrap());
+        if caller == Api::Responses {
+            assert_eq!([&reply["usage"], &reply["model"]], [&usage(caller), &json!("real")]);
+            let output = &reply["output"];
+            let said = [&output[0]["content"][0]["text"], &output[1]["arguments"], &output[2]["call_id"]];
+            assert_eq!(said, ["Hi", "{\"n\":1}", "b"]);
+        } else {
+            assert_eq!(reply, whole(caller), "{caller:?} from {target:?}");
+        }
+    }
+}
+
+#[test]
+fn streams_come_back_in_every_direction_with_each_call_whole() {
+    for (caller, target) in directions() {
+        let (watch, events) = watch(caller, &restream(&back(caller, target), caller, &chunks(target)));
+        assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 60, cache_write: 0, output: 30 }));
+        let (index, arguments, first) = match caller {
+            Api::Chat => ("/choices/0/delta/tool_calls/0/index", "/choices/0/delta/tool_calls/0/function/arguments", 0),
+            Api::Responses => ("/output_index", "/delta", 1),
+            Api::Messages => ("/index", "/delta/partial_json", 1),
+            _ => {
+                let parts: Vec<_> = events.iter().map(|event| &event["candidates"][0]["content"]["parts"][0]).collect();
+                assert_eq!(json!(parts[..3]), whole(caller)["candidates"][0]["content"]["parts"]);
+                continue;
+            }
+        };
+        let index_of = |event: &Value| event.pointer(index).and_then(Value::as_u64);
+        assert!(events.iter().filter_map(index_of).is_sorted());
+        let joined = |wanted| -> String {
+            let of_call = events.iter().filter(|event| index_of(event) == Some(wanted));
+            of_call.filter_map(|event| event.pointer(arguments)?.as_str()).collect()
+        };
+        assert_eq!([joined(first), joined(first + 1)], ["{\"n\":1}", "{}"], "{caller:?} from {target:?}");
+    }
+}
+
+#[test]
+fn a_chat_caller_gets_usage_only_if_it_asked() {
+    let back = moved(Api::Chat, Api::Generate, &asking(Api::Chat, json!({}))).back;
+    let (watch, _) = watch(Api::Chat, &restream(&back, Api::Chat, &chunks(Api::Generate)));
+    assert_eq!((watch.is_complete(), watch.usage()), (true, None));
+}
+
+#[test]
+fn only_text_that_stopped_naturally_is_plain() {
+    for caller in [Api::Chat, Api::Responses, Api::Messages, Api::Generate] {
+        let target = if caller == Api::Chat { Api::Messages } else { Api::Chat };
+        let back = back(caller, target);
+        assert!(!is_plain_answer(caller, &restream(&back, caller, &chunks(target)), true));
+        assert!(!is_plain_answer(caller, br#"{"error":{"message":"No"}}"#, false));
+        for (chat, anthropic) in [("stop", "end_turn"), ("length", "max_tokens"), ("content_filter", "refusal")] {
+            let text = json!({"content": "Hi"});
+            let reply = if target == Api::Chat {
+                json!({"choices": [{"message": text, "delta": text, "finish_reason": chat}]})
+            } else {
+                json!({"content": [{"type": "text", "text": "Hi"}], "stop_reason": anthropic})
+            };
+            assert_eq!(is_plain_answer(caller, &back.reply(&bytes(&reply), NOW).unwrap(), false), chat == "stop");
+            let chunk = if target == Api::Chat { reply } else { json!({"type": "message_start", "message": reply}) };
+            let stream = restream(&back, caller, &[chunk]);
+            assert_eq!(is_plain_answer(caller, &stream, true), chat == "stop");
+            assert!(!is_plain_answer(caller, &stream[..stream.len() / 2], true));
+        }
+    }
+}
+
+#[test]
+fn broken_arguments_fail_unless_the_answer_was_cut() {
+    let (back, mut reply) = (back(Api::Messages, Api::Chat), whole(Api::Chat));
+    reply["choices"][0]["message"]["tool_calls"][1]["function"]["arguments"] = json!("{\"n");
+    assert!(back.reply(&bytes(&reply), NOW).is_err());
+    reply["choices"][0]["finish_reason"] = json!("length");
+    let cut = parse(&back.reply(&bytes(&reply), NOW).unwrap());
+    assert_eq!((cut["stop_reason"].as_str(), cut["content"].as_array().unwrap().len()), (Some("max_tokens"), 2));
+}

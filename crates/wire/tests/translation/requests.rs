@@ -1,0 +1,192 @@
+use super::*;
+
+/// One conversation, as each dialect writes it.
+fn conversation(api: Api) -> Value {
+    let schema = json!({"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"], "additionalProperties": false});
+    let image = "data:image/png;base64,AA+/";
+    match api {
+        Api::Chat => json!({
+            "model": "target", "max_tokens": 50, "temperature": 0.5, "tool_choice": "required",
+            "tools": [{"type": "function", "function": {"name": "sky", "description": "Looks up", "parameters": schema}}],
+            "messages": [
+                {"role": "system", "content": "Be brief"},
+                {"role": "user", "content": [
+                    {"type": "text", "text": "Where?"}, {"type": "image_url", "image_url": {"url": image}}]},
+                {"role": "assistant", "content": null, "tool_calls": [
+                    {"id": "a", "type": "function", "function": {"name": "sky", "arguments": "{\"city\":\"Oslo\"}"}}]},
+                {"role": "tool", "tool_call_id": "a", "content": "Rain"},
+                {"role": "user", "content": "More"}]
+        }),
+        Api::Responses => json!({
+            "max_output_tokens": 50, "temperature": 0.5, "tool_choice": "required", "instructions": "Be brief",
+            "tools": [{"type": "function", "name": "sky", "description": "Looks up", "parameters": schema}],
+            "input": [
+                {"role": "user", "content": [
+                    {"type": "input_text", "text": "Where?"}, {"type": "input_image", "image_url": image}]},
+                {"type": "function_call", "id": "fc", "call_id": "a", "name": "sky", "arguments": "{\"city\":\"Oslo\"}"},
+                {"type": "function_call_output", "call_id": "a", "output": "Rain"},
+                {"role": "user", "content": "More"}]
+        }),
+        Api::Messages => json!({
+            "model": "target", "max_tokens": 50, "temperature": 0.5, "tool_choice": {"type": "any"}, "system": "Be brief",
+            "tools": [{"name": "sky", "description": "Looks up", "input_schema": schema}],
+            "messages": [
+                {"role": "user", "content": [
+                    {"type": "text", "text": "Where?"},
+                    {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA+/"}}]},
+                {"role": "assistant", "content": [
+                    {"type": "tool_use", "id": "a", "name": "sky", "input": {"city": "Oslo"}}]},
+                {"role": "user", "content": [
+                    {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Rain"}]},
+                    {"type": "text", "text": "More"}]}]
+        }),
+        _ => json!({
+            "generationConfig": {"maxOutputTokens": 50, "temperature": 0.5},
+            "toolConfig": {"functionCallingConfig": {"mode": "ANY"}},
+            "systemInstruction": {"parts": [{"text": "Be brief"}]},
+            "tools": [{"functionDeclarations": [
+                {"name": "sky", "description": "Looks up", "parametersJsonSchema": schema}]}],
+            "contents": [
+                {"role": "user", "parts": [{"text": "Where?"}, {"inlineData": {"mimeType": "image/png", "data": "AA+/"}}]},
+                {"role": "model", "parts": [{"functionCall": {"id": "a", "name": "sky", "args": {"city": "Oslo"}}}]},
+                {"role": "user", "parts": [
+                    {"functionResponse": {"id": "a", "name": "sky", "response": {"output": "Rain"}}}]},
+                {"role": "user", "parts": [{"text": "More"}]}]
+        }),
+    }
+}
+
+fn refusal(from: Api, to: Api, body: &Value) -> String {
+    translate(&plan(from, to), &bytes(body)).unwrap_err().to_string()
+}
+
+#[test]
+fn a_conversation_moves_in_every_direction() {
+    for (from, to) in directions() {
+        let translated = moved(from, to, &conversation(from));
+        assert_eq!(parse(&translated.body), conversation(to), "{from:?} to {to:?}");
+        assert_eq!(translated.dropped, [""; 0]);
+    }
+}
+
+#[test]
+fn what_cannot_move_is_refused_with_its_reason() {
+    let (chat, messages, gemini) = (Api::Chat, Api::Messages, Api::Generate);
+    let prefill = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]);
+    let audio = json!([{"role": "user", "content": [{"type": "input_audio"}]}]);
+    for (from, to, fields, reason) in [
+        (chat, messages, json!({"n": 2}), "`n`"),
+        (chat, messages, json!({"logprobs": true}), "`logprobs`"),
+        (chat, messages, json!({"novel": {}}), "`novel`"),
+        (chat, messages, json!({"a private thought": 1}), "unknown field"),
+        (chat, messages, json!({"messages": audio}), "`input_audio`"),
+        (chat, messages, json!({"response_format": {"type": "json_object"}}), "JSON mode"),
+        (chat, gemini, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}), "parallel"),
+        (messages, chat, json!({"messages": prefill}), "prefilled"),
+        (messages, chat, json!({"stop_sequences": ["a", "b", "c", "d", "e"]}), "stop sequences"),
+        (Api::Responses, chat, json!({"previous_response_id": "resp_1"}), "previous_response_id"),
+        (gemini, chat, json!({"tools": [{"google_search": {}}]}), "provider-run"),
+    ] {
+        let given = refusal(from, to, &asking(from, fields));
+        assert!(given.contains(reason), "{given}");
+    }
+    let mut mid_turn = conversation(chat);
+    mid_turn["messages"].as_array_mut().unwrap().pop();
+    assert!(refusal(chat, gemini, &mid_turn).contains("signatures"));
+}
+
+#[test]
+fn hints_and_clamps_are_reported() {
+    let body = asking(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
+    let plan = Move {
+        max_output: Some(100),
+        streamed: true,
+        official_openai: true,
+        model: "o3",
+        ..plan(Api::Messages, Api::Chat)
+    };
+    let translated = translate(&plan, &bytes(&body)).unwrap();
+    assert_eq!(translated.dropped, ["metadata", "max_tokens", "temperature"]);
+    let added =
+        json!({"model": "o3", "max_completion_tokens": 100, "stream": true, "stream_options": {"include_usage": true}});
+    assert_eq!(parse(&translated.body), asking(Api::Chat, added));
+}
+
+#[test]
+fn signed_reasoning_moves_only_if_it_may_be_dropped() {
+    let mut body = conversation(Api::Messages);
+    let thinking = json!({"type": "thinking", "thinking": "Hm", "signature": "s"});
+    body["messages"][1]["content"].as_array_mut().unwrap().insert(0, thinking);
+    assert_eq!(refusal(Api::Messages, Api::Chat, &body), "the history holds signed reasoning");
+    let translated =
+        translate(&Move { drop_reasoning: true, ..plan(Api::Messages, Api::Chat) }, &bytes(&body)).unwrap();
+    assert_eq!((parse(&translated.body), translated.dropped), (conversation(Api::Chat), vec!["thinking".into()]));
+}
+
+#[test]
+fn a_ban_on_parallel_calls_survives() {
+    let body = asking(Api::Chat, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}));
+    let there = parse(&moved(Api::Chat, Api::Messages, &body).body);
+    assert_eq!(there["tool_choice"], json!({"type": "auto", "disable_parallel_tool_use": true}));
+    assert_eq!(parse(&moved(Api::Messages, Api::Chat, &there).body)["parallel_tool_calls"], false);
+}
+
+#[test]
+fn key_order_and_half_surrogates_survive() {
+    let schema = r#"{"type":"object","properties":{"z":{"const":"\ud83d \" \\"},"a":{"default":1.50}}}"#;
+    let tools = format!(r#"[{{"function":{{"name":"f","parameters":{schema}}}}}]"#);
+    let body = format!(r#"{{"messages":[{{"role":"user","content":"a\ud83db"}}],"tools":{tools}}}"#);
+    for to in [Api::Messages, Api::Generate] {
+        let sent = String::from_utf8(translate(&plan(Api::Chat, to), body.as_bytes()).unwrap().body.into()).unwrap();
+        assert!(sent.contains(schema) && sent.contains("a\u{FFFD}b"), "{sent}");
+    }
+}
+
+#[test]
+fn names_and_ids_are_mapped_alike_every_turn_and_back() {
+    let call = |name| json!({"functionCall": {"name": name, "args": {}}});
+    let result = |name, response| json!({"functionResponse": {"name": name, "response": response}});
+    let mut contents = vec![json!({"parts": [{"text": "Hi"}]})];
+    let round = [
+        json!({"role": "model", "parts": [call("a.b"), call("a:b")]}),
+        json!({"parts": [result("a:b", json!({"error": "No"})), result("a.b", json!({"n": 1}))]}),
+    ];
+    contents.extend(round.clone());
+    let first = moved(Api::Generate, Api::Chat, &json!({"contents": contents}));
+    contents.extend(round);
+    let later = parse(&moved(Api::Generate, Api::Chat, &json!({"contents": contents})).body)["messages"].take();
+    assert_eq!(parse(&first.body)["messages"].as_array().unwrap(), &later.as_array().unwrap()[..4]);
+    let calls = &later[1]["tool_calls"];
+    assert_ne!(calls[0]["function"]["name"], calls[1]["function"]["name"]);
+    assert_ne!(calls[0]["id"], later[4]["tool_calls"][0]["id"]);
+    assert_eq!(later[2], json!({"role": "tool", "tool_call_id": calls[0]["id"], "content": "{\"n\":1}"}));
+    assert_eq!(later[3], json!({"role": "tool", "tool_call_id": calls[1]["id"], "content": "Error: No"}));
+    let reply = json!({"choices": [{"message": later[1], "finish_reason": "tool_calls"}]});
+    let back = parse(&first.back.reply(&bytes(&reply), Default::default()).unwrap());
+    assert_eq!(back["candidates"][0]["content"]["parts"][1]["functionCall"]["name"], "a:b");
+}
+
+#[test]
+fn gemini_schemas_become_enforced_json_schemas() {
+    let schema = json!({"type": "OBJECT", "required": ["a", "z"], "property_ordering": ["z", "a"],
+        "properties": {"a": {"type": "STRING", "nullable": true}, "z": {"type": "INTEGER"}}});
+    let config = json!({"responseMimeType": "application/json", "responseSchema": schema});
+    let body = asking(Api::Generate, json!({"generationConfig": config}));
+    let expected = concat!(
+        r#""schema":{"properties":{"z":{"type":"integer"},"a":{"anyOf":[{"type":"string"},{"type":"null"}]}},"#,
+        r#""required":["a","z"],"type":"object","additionalProperties":false}"#
+    );
+    for to in [Api::Chat, Api::Messages] {
+        let sent = String::from_utf8(moved(Api::Generate, to, &body).body.into()).unwrap();
+        assert!(sent.contains(expected), "{sent}");
+    }
+}
+
+#[test]
+fn an_image_in_a_tool_result_moves_where_it_can() {
+    let mut body = conversation(Api::Messages);
+    body["messages"][2]["content"][0]["content"] = body["messages"][0]["content"].clone();
+    let sent = parse(&moved(Api::Messages, Api::Generate, &body).body);
+    assert_eq!(sent["contents"][2]["parts"][0]["functionResponse"]["parts"][0]["inlineData"]["data"], "AA+/");
+    assert_eq!(refusal(Api::Messages, Api::Chat, &body), "the target takes only text in a tool result");
+}
