@@ -1,0 +1,36 @@
+//! Whether the answer to one text may be served for another.
+//!
+//! Embeddings barely see a negation, an opposite, a number, a name or who does what to whom. So both texts are also
+//! reduced to a plain form, by rewrites that keep the meaning, and any difference that is left makes a miss.
+
+mod english;
+mod plain;
+#[cfg(test)]
+mod tests;
+mod words;
+
+/// The least [`similarity`] at which an answer is served, provided that [`may_mean_the_same`] agrees.
+pub const DEFAULT_SIMILARITY: f32 = 0.85;
+
+/// The cosine of two vectors; 0 if their lengths differ or one has no direction.
+pub fn similarity(a: &[f32], b: &[f32]) -> f32 {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(x, y)| x * y).sum::<f32>();
+    let cosine = dot(a, b) / (dot(a, a).sqrt() * dot(b, b).sqrt());
+    if a.len() == b.len() && cosine.is_finite() { cosine.clamp(-1.0, 1.0) } else { 0.0 }
+}
+
+/// Whether every difference between two texts is known to be one of phrasing. Takes linear time.
+///
+/// Only English prose is rephrased. Other languages may differ in spacing, the first capital and the closing
+/// punctuation; quotations, code and pasted material may not differ at all.
+pub fn may_mean_the_same(a: &str, b: &str) -> bool {
+    let (a, a_material) = words::split_off_material(a.trim());
+    let (b, b_material) = words::split_off_material(b.trim());
+    if a_material != b_material {
+        return false;
+    }
+    // Capitals tell "Turkey" from "turkey" only between writers who use them.
+    let keep_names = [a, b].iter().all(|text| text.contains(char::is_uppercase));
+    let (a, b) = (words::clauses(a, keep_names), words::clauses(b, keep_names));
+    a == b || (plain::can_rephrase(&a) && plain::can_rephrase(&b) && plain::agree(&a, &b))
+}
