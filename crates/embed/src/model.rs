@@ -1,0 +1,63 @@
+//! Turns a text into a vector.
+
+use std::fs;
+use std::path::Path;
+
+use candle_core::{Device, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::bert::{BertModel, Config, DTYPE};
+use tokenizers::Tokenizer;
+
+use crate::error::{Cause, EmbedError};
+use crate::files::ModelFiles;
+
+/// Far above any real text's average, and spares tokenizing megabytes only to refuse them.
+const MOST_BYTES_PER_TOKEN: usize = 64;
+
+pub struct LocalModel {
+    bert: BertModel,
+    tokenizer: Tokenizer,
+    most_tokens: usize,
+}
+
+impl LocalModel {
+    /// Loads a folder with `config.json`, `tokenizer.json` and `model.safetensors`, or a Hugging Face model, which is
+    /// downloaded unless it is cached. Blocks.
+    pub fn load(name_or_folder: &str) -> Result<LocalModel, EmbedError> {
+        let files = ModelFiles::find(name_or_folder)?;
+        let config: Config = parse_file(&files.config, |bytes| Ok(serde_json::from_slice(&bytes)?))?;
+        let tokenizer = parse_file(&files.tokenizer, |bytes| {
+            let mut tokenizer = Tokenizer::from_bytes(bytes)?;
+            // The file's own settings would cut a long text silently, and pad a short one.
+            tokenizer.with_padding(None).with_truncation(None)?;
+            Ok(tokenizer)
+        })?;
+        let bert = parse_file(&files.weights, |bytes| {
+            Ok(BertModel::load(VarBuilder::from_buffered_safetensors(bytes, DTYPE, &Device::Cpu)?, &config)?)
+        })?;
+        Ok(LocalModel { bert, tokenizer, most_tokens: config.max_position_embeddings })
+    }
+
+    /// A vector of unit length, or `None` if the text is longer than the model reads: a cut text must never match.
+    /// Blocks.
+    pub fn embed(&self, text: &str) -> Result<Option<Vec<f32>>, EmbedError> {
+        if text.len() > self.most_tokens.saturating_mul(MOST_BYTES_PER_TOKEN) {
+            return Ok(None);
+        }
+        let tokens = self.tokenizer.encode_fast(text, true).map_err(EmbedError::Inference)?;
+        if tokens.len() > self.most_tokens {
+            return Ok(None);
+        }
+        self.unit_mean(tokens.get_ids()).map(Some).map_err(|cause| EmbedError::Inference(cause.into()))
+    }
+
+    fn unit_mean(&self, token_ids: &[u32]) -> candle_core::Result<Vec<f32>> {
+        let batch = Tensor::new(token_ids, &Device::Cpu)?.unsqueeze(0)?;
+        let mean = self.bert.forward(&batch, &batch.zeros_like()?, None)?.squeeze(0)?.mean(0)?;
+        mean.broadcast_div(&mean.sqr()?.sum_all()?.sqrt()?)?.to_vec1()
+    }
+}
+
+fn parse_file<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T, Cause>) -> Result<T, EmbedError> {
+    fs::read(path).map_err(Cause::from).and_then(parse).map_err(|cause| EmbedError::File { path: path.into(), cause })
+}
