@@ -2,6 +2,7 @@
 
 mod error;
 mod files;
+mod hub;
 mod model;
 
 pub use error::EmbedError;

@@ -4,7 +4,6 @@ use std::fs;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use hf_hub::{HFClientSync, split_id};
 use tidegate_embed::{DEFAULT_MODEL, EmbedError, LocalModel};
 use tidegate_policy::similarity;
 
@@ -27,12 +26,11 @@ fn vectors_have_unit_length_and_follow_meaning() {
 #[test]
 fn a_folder_and_the_short_name_give_the_same_model() {
     let expected = vector("low tide");
-    let (owner, name) = split_id(DEFAULT_MODEL);
-    let cached = HFClientSync::new().unwrap().model(owner, name);
+    let (owner, name) = DEFAULT_MODEL.split_once('/').unwrap();
+    let cached = dirs::cache_dir().unwrap().join(format!("tidegate/models/{owner}--{name}"));
     let folder = tempfile::tempdir().unwrap();
     for file in ["config.json", "tokenizer.json", "model.safetensors"] {
-        let source = cached.download_file().filename(file).local_files_only(true).send().unwrap();
-        fs::copy(source, folder.path().join(file)).unwrap();
+        fs::copy(cached.join(file), folder.path().join(file)).unwrap();
     }
     for source in [folder.path().to_str().unwrap(), name] {
         let started = Instant::now();

@@ -1,0 +1,121 @@
+//! Downloads a model's files from Hugging Face or a mirror of it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, fs, io};
+
+use tempfile::NamedTempFile;
+use ureq::tls::{Certificate, TlsConfig};
+use ureq::{Agent, Proxy};
+
+use crate::error::Cause;
+
+const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// For each read, not the whole file, so that a slow link still finishes.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(crate) struct Hub {
+    agent: Agent,
+    endpoint: String,
+}
+
+impl Hub {
+    pub fn from_env() -> Self {
+        let endpoint = env::var("HF_ENDPOINT").ok().filter(|endpoint| !endpoint.is_empty());
+        Self::new(endpoint.as_deref().unwrap_or(DEFAULT_ENDPOINT), Proxy::try_from_env(), READ_TIMEOUT)
+    }
+
+    fn new(endpoint: &str, proxy: Option<Proxy>, read_timeout: Duration) -> Self {
+        let roots = rustls_native_certs::load_native_certs().certs;
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+            .root_certs(roots.iter().map(|root| Certificate::from_der(root).to_owned()).into())
+            .build();
+        let config = Agent::config_builder()
+            .tls_config(tls)
+            .proxy(proxy)
+            .timeout_resolve(Some(CONNECT_TIMEOUT))
+            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_per_read(Some(read_timeout))
+            .build();
+        Self { agent: config.into(), endpoint: endpoint.trim_end_matches('/').into() }
+    }
+
+    pub fn download(&self, owner: &str, model: &str, file: &str, folder: &Path) -> Result<(), Cause> {
+        let url = format!("{}/{owner}/{model}/resolve/main/{file}", self.endpoint);
+        let response = self.agent.get(url).call()?;
+        // Other successes, such as 204 and 206, do not carry the whole file.
+        if response.status() != 200 {
+            return Err(ureq::Error::StatusCode(response.status().as_u16()).into());
+        }
+        fs::create_dir_all(folder)?;
+        // A file under its real name is never fetched again, so it gets that name only when whole.
+        let mut partial = NamedTempFile::new_in(folder)?;
+        io::copy(&mut response.into_body().into_reader(), &mut partial)?;
+        partial.as_file().sync_all()?;
+        partial.persist(folder.join(file)).map_err(|failure| failure.error)?;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+    use std::thread;
+
+    use super::*;
+
+    /// A hub on loopback that gives every request line its `answer`, then hangs up unless it `stalls`.
+    fn mock(stalls: bool, answer: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}/", listener.local_addr().unwrap());
+        thread::spawn(move || {
+            for mut stream in listener.incoming().map(Result::unwrap) {
+                let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+                let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+                stream.write_all(answer(&head[0]).as_bytes()).unwrap();
+                if stalls {
+                    let _ = io::copy(&mut stream, &mut io::sink());
+                }
+            }
+        });
+        Hub::new(&endpoint, None, if stalls { Duration::from_millis(100) } else { READ_TIMEOUT })
+    }
+
+    #[test]
+    fn a_download_follows_redirects() {
+        let hub = mock(false, |request| match request {
+            "GET /owner/model/resolve/main/config.json HTTP/1.1" => {
+                "HTTP/1.1 307 Moved\r\nconnection: close\r\nlocation: /blob\r\ncontent-length: 0\r\n\r\n"
+            }
+            "GET /blob HTTP/1.1" => "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}",
+            other => panic!("unexpected request: {other}"),
+        });
+        let cache = tempfile::tempdir().unwrap();
+        let folder = cache.path().join("new");
+        hub.download("owner", "model", "config.json", &folder).unwrap();
+        assert_eq!(fs::read_to_string(folder.join("config.json")).unwrap(), "{}");
+        assert_eq!(fs::read_dir(folder).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_failed_download_leaves_no_file() {
+        let cut_short = "HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{}";
+        for (stalls, answer, complaint) in [
+            (false, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n", "404"),
+            (false, "HTTP/1.1 204 No Content\r\n\r\n", "204"),
+            (false, cut_short, "disconnected"),
+            (true, cut_short, "timeout"),
+            (true, "", "timeout"),
+        ] {
+            let folder = tempfile::tempdir().unwrap();
+            let hub = mock(stalls, move |_| answer);
+            let error = hub.download("owner", "model", "config.json", folder.path()).unwrap_err();
+            assert!(error.to_string().contains(complaint), "{error}");
+            assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+        }
+    }
+}
