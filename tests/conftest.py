@@ -33,7 +33,7 @@ class Server:
         self.url = self.wait_for(r"listening on (http://\S+)")[1]
 
     def wait_for(self, pattern):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 60
         while not (found := re.search(pattern, self.log.read_text())):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.01)

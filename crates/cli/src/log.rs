@@ -26,6 +26,10 @@ pub fn write(event: &Event) {
         }
         Event::LimitLearned { target, limit } => info!(model = %target, "learned a limit of {limit}"),
         Event::Alert { kind, text } => warn!(%kind, text, "alert"),
+        Event::PassedOver { route, target, class, why } => {
+            info!(%route, model = target, class = %class.name(), why, "passed over")
+        }
+        Event::CircuitClosed { target } => info!(model = %target, "recovered"),
         Event::StoreBack => info!("the store is back"),
         Event::WebhookFailed { cause, given_up } => warn!(cause, given_up, "the webhook did not take an alert"),
         _ => {}

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
-use tidegate_engine::config::{BaseUrl, Settings};
+use tidegate_engine::config::{BaseUrl, Embedding, Settings};
 
 #[derive(Args)]
 pub struct Options {
@@ -41,6 +41,12 @@ fn read(path: &Path) -> anyhow::Result<Settings> {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path.with_file_name("").join(dir),
     });
+    if let Embedding::Local(name) = &mut settings.cache.embedding
+        && let folder = path.with_file_name("").join(&*name)
+        && folder.is_dir()
+    {
+        *name = folder.to_string_lossy().into();
+    }
     Ok(settings)
 }
 

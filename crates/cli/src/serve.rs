@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tidegate_embed::LocalModel;
 use tidegate_engine::config::Settings;
-use tidegate_engine::{Engine, Observer, Surroundings};
+use tidegate_engine::{Embed, Engine, Observer, Surroundings};
 use tidegate_gateway::{Gateway, bind};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -17,9 +18,16 @@ use crate::options::Options;
 /// How long calls get to finish after a signal. Orchestrators commonly kill at 30 s.
 const DRAIN: Duration = Duration::from_secs(25);
 
+fn load_embedder(name: &str) -> Result<Embed, String> {
+    let model = LocalModel::load(name).map_err(|error| error.to_string())?;
+    Ok(Arc::new(move |text| model.embed(text).ok().flatten()))
+}
+
 pub async fn open(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
     let address = settings.listen;
-    let engine = Engine::start(settings, Surroundings::real(observer)).await.context("cannot use the store")?;
+    let engine =
+        Engine::start(settings, Surroundings { load_embedder: Some(load_embedder), ..Surroundings::real(observer) })
+            .await?;
     match bind(address) {
         Ok(listener) => Ok((engine, listener)),
         Err(error) => {

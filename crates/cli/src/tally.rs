@@ -41,13 +41,7 @@ impl Tally {
                 self.throttles += u64::from(class == Class::Throttled);
                 self.causes.insert(class, cause.to_owned());
             }
-            Event::Refused { target, class, message } => {
-                self.causes.insert(class, message.to_owned());
-                // A request that never got a target has no `Finished` to follow.
-                if target.is_empty() {
-                    *self.failed.entry(class).or_default() += 1;
-                }
-            }
+            Event::Refused { class, message, .. } => drop(self.causes.insert(class, message.to_owned())),
             Event::Finished { failure, usage, cost, waited, .. } => {
                 *failure.map_or(&mut self.answered, |class| self.failed.entry(class).or_default()) += 1;
                 self.without_usage += u64::from(failure.is_none() && usage.is_none());

@@ -1,7 +1,7 @@
 //! One typed event for each decision. Logs, summaries and alerts only listen.
 
 use http::StatusCode;
-use tidegate_policy::{Amount, Budget, Class, Limit, Usage};
+use tidegate_policy::{Amount, Budget, Class, Limit, Stop, Usage};
 
 /// `target` is `provider/model`. No event holds a key or a prompt.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,6 +24,26 @@ pub enum Event<'a> {
     Retrying {
         target: &'a str,
         delay: f64,
+    },
+    /// A route went on from a target, or skipped it.
+    PassedOver {
+        route: &'a str,
+        target: &'a str,
+        class: Class,
+        why: &'a str,
+    },
+    ChainExhausted {
+        route: &'a str,
+        account: &'a str,
+    },
+    CircuitOpened {
+        target: &'a str,
+    },
+    CircuitClosed {
+        target: &'a str,
+    },
+    GuardTripped {
+        stop: &'a Stop,
     },
     /// Tidegate answered the call itself, with `message`.
     Refused {

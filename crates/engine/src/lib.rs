@@ -4,11 +4,13 @@
 //! fit to pass on. Everything that it decides is told to an [`Observer`].
 
 mod alerts;
+mod cache;
 mod call;
 mod clock;
 pub mod config;
 mod event;
 mod fleet;
+mod guarding;
 mod payload;
 mod records;
 mod reply;
@@ -20,6 +22,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use alerts::{Alerts, Courier, Herald};
+use cache::Cache;
+pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, Question};
 use call::{Quirks, Underway};
 pub use clock::Clock;
@@ -42,6 +46,14 @@ pub use upstream::{BoxError, Dial, Dialing, Io, Network};
 /// How long closing waits for the store and the webhook.
 const CLOSING: Duration = Duration::from_secs(3);
 
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot use the store")]
+    Store(#[from] StoreError),
+    #[error("cannot load the embedding model: {0}")]
+    Model(String),
+}
+
 /// What an engine takes from the world outside it.
 pub struct Surroundings {
     pub dial: Arc<dyn Dial>,
@@ -51,6 +63,7 @@ pub struct Surroundings {
     pub wall: WallClock,
     /// Takes the place of the store that the settings name.
     pub store: Option<Arc<dyn Store>>,
+    pub load_embedder: Option<EmbedderLoader>,
     /// Seeds the jitter and the replica's id, so no two replicas may have the same.
     pub seed: u64,
 }
@@ -59,7 +72,15 @@ impl Surroundings {
     /// The real network, time and randomness.
     pub fn real(observer: Arc<dyn Observer>) -> Surroundings {
         let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(clock::wall_time));
-        Surroundings { dial, observer, clock: Clock::starting_at(wall()), wall, store: None, seed: fastrand::u64(..) }
+        Surroundings {
+            dial,
+            observer,
+            clock: Clock::starting_at(wall()),
+            wall,
+            store: None,
+            load_embedder: None,
+            seed: fastrand::u64(..),
+        }
     }
 }
 
@@ -84,6 +105,8 @@ pub struct Engine {
     origins: Vec<Arc<Origin>>,
     fleet: Arc<Fleet>,
     records: Arc<Records>,
+    cache: Arc<Cache>,
+    local_model: Option<Embed>,
     underway: Underway,
     quirks: Quirks,
     observer: Arc<dyn Observer>,
@@ -95,8 +118,16 @@ pub struct Engine {
 impl Engine {
     /// Joins the fleet whose store the settings name. With neither Redis nor a data directory, the engine is on its
     /// own, and nothing outlives it. Its tasks run on the current runtime.
-    pub async fn start(settings: Settings, surroundings: Surroundings) -> Result<Arc<Engine>, StoreError> {
-        let Surroundings { dial, observer: listener, clock, wall, store, seed } = surroundings;
+    pub async fn start(settings: Settings, surroundings: Surroundings) -> Result<Arc<Engine>, StartError> {
+        let Surroundings { dial, observer: listener, clock, wall, store, load_embedder, seed } = surroundings;
+        let local_model = match (settings.local_model().map(str::to_owned), load_embedder) {
+            (None, _) => None,
+            (Some(_), None) => return Err(StartError::Model("this program was built without one".into())),
+            (Some(name), Some(load)) => {
+                let loaded = tokio::task::spawn_blocking(move || load(&name)).await;
+                Some(loaded.unwrap_or_else(|error| Err(error.to_string())).map_err(StartError::Model)?)
+            }
+        };
         let store = match (store, &settings.redis, &settings.data_dir) {
             (Some(store), ..) => Some(store),
             (None, Some(address), _) => Some(Arc::new(Redis::new(address.clone())) as Arc<dyn Store>),
@@ -105,12 +136,14 @@ impl Engine {
         };
         let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), Tasks::default());
         let (observer, raised) = Alerts::new(listener.clone(), settings.saturated_after, clock);
-        let fleet = Fleet::new(Replica(random.u32(..)), settings.max_queue_bytes, clock, observer.clone());
+        let fleet = Fleet::new(Replica(random.u32(..)), &settings, clock, observer.clone());
         if let Some(store) = &store {
             let link = Link::join(fleet.clone(), store.clone()).await?;
             tasks.spawn(|closing| link.run(closing));
         }
         let records = Records::new(store, wall, fleet.clone());
+        let (cache, answers) = Cache::new(&settings.cache, records.clone(), fleet.clone());
+        tasks.spawn(|closing| cache.clone().run(answers, closing));
         let courier = settings.webhook.clone().map(|webhook| Courier::new(webhook, dial.clone()));
         let herald = Herald { records: records.clone(), fleet: fleet.clone(), observer: listener, courier };
         tasks.spawn(|closing| herald.run(raised, closing));
@@ -120,6 +153,8 @@ impl Engine {
             settings,
             fleet,
             records,
+            cache,
+            local_model,
             underway: Underway::default(),
             quirks: Quirks::default(),
             observer,

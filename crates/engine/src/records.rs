@@ -1,8 +1,9 @@
 //! Records that expire, with somewhere to keep them while the shared store is out of reach.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
-use tidegate_store::{Sqlite, Store, WallClock};
+use tidegate_store::{Sqlite, Store, Swap, WallClock};
 
 use crate::fleet::Fleet;
 
@@ -30,6 +31,35 @@ impl Records {
 
     pub fn spare_if_used(&self) -> Option<&dyn Store> {
         self.spare.get()?.as_deref()
+    }
+
+    pub fn is_shared(&self, store: &dyn Store) -> bool {
+        self.shared.as_deref().is_some_and(|shared| std::ptr::addr_eq(shared, store))
+    }
+
+    /// Keeps a record here too, against an outage. If the shared store has not `had` it, it gets it when it is back.
+    pub async fn keep_copy(self: &Arc<Self>, key: String, record: Vec<u8>, keep: Duration, had: bool) {
+        let Some(spare) = self.shared.as_ref().and_then(|_| self.spare()) else { return };
+        let _ = spare.swap(&key, None, Some(&record), keep).await;
+        if !had {
+            tokio::spawn(Records::hand_over(Arc::downgrade(self), key, keep));
+        }
+    }
+
+    async fn hand_over(records: Weak<Records>, key: String, keep: Duration) -> Option<()> {
+        let mut tries = 0..15;
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let records = records.upgrade()?;
+            let Some(shared) = records.shared() else { continue };
+            let record = records.spare()?.get(&key).await.ok()??;
+            match shared.swap(&key, None, Some(&record), keep).await {
+                Ok(Swap::Done) => return Some(()),
+                // It may be our own claim, about to lapse. If it outlasts that, it is another replica's result.
+                Ok(Swap::Found(_)) => tries.next().map(drop)?,
+                Err(_) => {}
+            }
+        }
     }
 
     /// The stores to write to, in the order in which to try them.

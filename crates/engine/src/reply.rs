@@ -14,6 +14,10 @@ pub(crate) const QUEUED_MS: HeaderName = HeaderName::from_static("x-tidegate-que
 pub(crate) const SERVED_BY: HeaderName = HeaderName::from_static("x-tidegate-served-by");
 pub(crate) const COST: HeaderName = HeaderName::from_static("x-tidegate-cost-usd");
 pub(crate) const REPLAYED: HeaderName = HeaderName::from_static("x-tidegate-replayed");
+pub(crate) const TRIED: HeaderName = HeaderName::from_static("x-tidegate-tried");
+pub(crate) const DROPPED: HeaderName = HeaderName::from_static("x-tidegate-dropped");
+pub(crate) const CACHE: HeaderName = HeaderName::from_static("x-tidegate-cache");
+pub(crate) const WARNING: HeaderName = HeaderName::from_static("x-tidegate-warning");
 pub(crate) const ERROR: HeaderName = HeaderName::from_static("x-tidegate-error");
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
@@ -40,11 +44,13 @@ pub struct Refusal {
     pub message: String,
     /// Seconds until asking again makes sense.
     pub retry_after: Option<f64>,
+    /// The caller's SDK is told not to try again by itself.
+    pub is_final: bool,
 }
 
 impl Refusal {
     pub fn new(class: Class, message: impl Into<String>) -> Refusal {
-        Refusal { class, status: status_of(class), message: message.into(), retry_after: None }
+        Refusal { class, status: status_of(class), message: message.into(), retry_after: None, is_final: true }
     }
 
     pub fn with_status(self, status: StatusCode) -> Refusal {
@@ -52,6 +58,11 @@ impl Refusal {
     }
 
     pub fn retry_after(self, seconds: f64) -> Refusal {
+        Refusal { retry_after: Some(seconds), is_final: false, ..self }
+    }
+
+    /// Says when to come back, to a program rather than to its SDK.
+    pub fn not_before(self, seconds: f64) -> Refusal {
         Refusal { retry_after: Some(seconds), ..self }
     }
 
@@ -63,14 +74,11 @@ impl Refusal {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         headers.insert(ATTEMPTS, 0.into());
         headers.insert(QUEUED_MS, 0.into());
-        mark_error(
-            headers,
-            self.class,
-            self.retry_after.is_none() || matches!(self.class, Class::QuotaExhausted | Class::Budget),
-        );
+        mark_error(headers, self.class, self.is_final);
         if let Some(seconds) = self.retry_after {
             set_retry_after(headers, seconds);
         }
+        reply.extensions_mut().insert(self.clone());
         reply
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
-use tidegate_policy::{Account, Class, PoolId, PoolSpec};
+use tidegate_policy::{Account, CircuitId, Class, PoolId, PoolSpec};
 use tidegate_wire::{Dialect, Endpoint};
 
 use crate::config::{Kind, LimitGroup, Provider};
@@ -41,6 +41,7 @@ pub(crate) struct Target<'a> {
     pub label: Arc<str>,
     pub account: Account,
     pub pool: PoolId,
+    pub circuit: CircuitId,
     group: Option<&'a LimitGroup>,
     pub secrets: Secrets,
     method: Method,
@@ -65,6 +66,10 @@ impl Secrets {
     pub fn hash(&self) -> u64 {
         let distinct = self.0.iter().enumerate().filter(|(index, secret)| !self.0[..*index].contains(secret));
         short_hash(distinct.map(|(_, secret)| &secret[..]))
+    }
+
+    pub fn any(&self) -> bool {
+        !self.0.is_empty()
     }
 
     pub fn redact<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
@@ -124,6 +129,23 @@ pub(crate) fn strip_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
+/// Removes all that belongs to the caller's account at its own vendor.
+pub(crate) fn strip_credentials(head: &mut Parts) {
+    for name in CREDENTIALS.iter().chain(&QUOTA_SELECTORS).chain([&header::COOKIE]) {
+        head.headers.remove(name);
+    }
+    head.uri = with_query(head.uri.path().to_owned(), &head.uri, false).unwrap_or_default();
+}
+
+/// `path` with the query of `original`.
+fn with_query(mut path: String, original: &Uri, keep_key: bool) -> Option<Uri> {
+    let pairs = original.query().into_iter().flat_map(|query| query.split('&'));
+    for (index, pair) in pairs.filter(|pair| keep_key || !pair.starts_with("key=")).enumerate() {
+        path.extend([if index == 0 { "?" } else { "&" }, pair]);
+    }
+    path.try_into().ok()
+}
+
 fn label(provider: &str, model: &str) -> Arc<str> {
     let mut label = String::with_capacity(provider.len() + 1 + model.len());
     label.extend([provider, "/"]);
@@ -143,9 +165,14 @@ impl Engine {
     }
 
     /// The provider for `model`, and the model's name there.
-    fn choose<'m>(&self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
+    fn choose<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
         let dialect = endpoint.dialect;
+        // What does not follow a route, such as a token count, goes to its first target that speaks the dialect.
+        let mut steps = self.settings.routes.get(model).into_iter().flat_map(|route| &route.steps);
+        if let Some(step) = steps.find(|step| providers[step.provider].kind.dialect() == dialect) {
+            return Ok((step.provider, &step.model));
+        }
         if let Some((name, rest)) = model.split_once('/')
             && let Some((index, _)) = self.named_provider(name)
         {
@@ -181,15 +208,30 @@ impl Engine {
         body_model: Option<&str>,
         tenant: u64,
     ) -> Result<Target<'_>, Refusal> {
-        let Parts { method, uri, mut headers, .. } = head;
-        let mut path = Cow::Borrowed(uri.path());
+        let uri = head.uri.clone();
         let asked = endpoint.model.clone().map_or(body_model.unwrap_or_default(), |span| &uri.path()[span]);
         if asked.len() > LONGEST_MODEL {
             return Err(Refusal::new(Class::InvalidRequest, format!("the model's name is over {LONGEST_MODEL} bytes")));
         }
         let (provider_index, model) = self.choose(endpoint, asked)?;
-        let provider = &self.settings.providers[provider_index];
-        if let Some(span) = endpoint.model.clone().filter(|_| model != asked) {
+        Ok(Target {
+            renamed: endpoint.model.is_none() && model != asked,
+            ..self.target_at(provider_index, model, endpoint, head, tenant)?
+        })
+    }
+
+    /// `tenant` is a hash of the credentials in `head`.
+    pub(crate) fn target_at(
+        &self,
+        provider_index: usize,
+        model: &str,
+        endpoint: &Endpoint,
+        head: Parts,
+        tenant: u64,
+    ) -> Result<Target<'_>, Refusal> {
+        let Parts { method, uri, mut headers, .. } = head;
+        let (provider, mut path) = (&self.settings.providers[provider_index], Cow::Borrowed(uri.path()));
+        if let Some(span) = endpoint.model.clone().filter(|span| model != &uri.path()[span.clone()]) {
             path.to_mut().replace_range(span, model);
         }
         // Azure's own paths start with `/openai`. A lone `--upstream` gets paths as they came.
@@ -200,13 +242,9 @@ impl Engine {
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));
             path = [if dated { "/openai/" } else { "/openai/v1/" }, rest].concat().into();
         }
-        let mut path_and_query = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
-        let pairs = uri.query().into_iter().flat_map(|query| query.split('&'));
-        for (index, pair) in pairs.filter(|pair| provider.key.is_none() || !pair.starts_with("key=")).enumerate() {
-            path_and_query.extend([if index == 0 { "?" } else { "&" }, pair]);
-        }
+        let path = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
         let invalid = |what: &str| Refusal::new(Class::InvalidRequest, format!("the {what} is not valid in a request"));
-        let upstream_uri = Uri::try_from(path_and_query).map_err(|_| invalid("path"))?;
+        let upstream_uri = with_query(path, &uri, provider.key.is_none()).ok_or_else(|| invalid("path"))?;
 
         strip_hop_headers(&mut headers);
         headers.insert(header::HOST, HeaderValue::from_str(provider.base.authority()).map_err(|_| invalid("host"))?);
@@ -222,7 +260,7 @@ impl Engine {
         let foreign =
             secrets.0.iter().filter_map(|secret| Kind::issuer_of(secret)).find(|issuer| *issuer != provider.kind);
         if let Some(issuer) = foreign.filter(|_| {
-            (provider.base.is_default() && provider.kind != Kind::Ollama)
+            (provider.kind != Kind::Azure && provider.needs_key())
                 || (provider.configured && provider.kind == Kind::Azure)
         }) {
             let (issuer, base) = (issuer.name(), &provider.base);
@@ -248,11 +286,12 @@ impl Engine {
         };
         Ok(Target {
             pool: PoolId(short_hash(place.into_iter().chain([whose.map(u64::to_le_bytes).as_flattened()]))),
+            circuit: CircuitId(short_hash(place.into_iter().chain([provider.name.as_bytes(), model.as_bytes()]))),
             group,
             provider_index,
             provider,
             origin: &self.origins[provider_index],
-            renamed: endpoint.model.is_none() && model != asked,
+            renamed: false,
             label: label(&provider.name, model),
             account,
             model: model.to_owned(),

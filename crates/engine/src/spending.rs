@@ -1,7 +1,7 @@
 //! Which budgets a call draws on, what it asks of them, and how they are spoken of.
 
 use tidegate_policy::{
-    Amount, Budget, BudgetPeriod, Claim, Class, Demand, Estimate, Midnight, Need, Promise, Scope, Spender, Time, Usage,
+    Amount, Budget, BudgetPeriod, Claim, Class, Demand, Estimate, Need, Promise, Scope, Spender, Time, Usage,
 };
 use wildmatch::WildMatch;
 
@@ -58,8 +58,12 @@ pub(crate) fn spender_text(Spender { scope, name, .. }: &Spender) -> String {
 }
 
 pub(crate) fn budget_text(budget: &Budget) -> String {
-    let period = if budget.spender.period == BudgetPeriod::Day { "day" } else { "month" };
-    format!("the budget of {} a {period} for {}", amount_text(budget.limit, budget), spender_text(&budget.spender))
+    let period = match budget.spender.period {
+        BudgetPeriod::Hour => "an hour",
+        BudgetPeriod::Day => "a day",
+        BudgetPeriod::Month => "a month",
+    };
+    format!("the budget of {} {period} for {}", amount_text(budget.limit, budget), spender_text(&budget.spender))
 }
 
 impl Engine {
@@ -79,9 +83,9 @@ impl Engine {
         ];
         let mut budgets = Vec::new();
         for (scope, name) in names.into_iter().filter_map(|(scope, name)| Some((scope, name?))) {
-            for period in [BudgetPeriod::Day, BudgetPeriod::Month] {
+            for period in BudgetPeriod::ALL {
                 budgets.extend(self.limit_for(scope, name, period).map(|limit| {
-                    let ends = if period == BudgetPeriod::Day { Midnight::Utc.after(now) } else { now.next_month() };
+                    let ends = period.end(now);
                     Budget { spender: Spender { scope, name: name.to_owned(), period, ends: ends.0 as u64 }, limit }
                 }));
             }
@@ -111,7 +115,10 @@ impl Engine {
             return Err(Refusal::new(Class::Budget, message));
         }
         let Estimate { likely, most_input } = estimate();
-        let max_output = price.and_then(|known| known.max_output).unwrap_or(UNKNOWN_MAX_OUTPUT);
+        let max_output = price
+            .and_then(|known| known.max_output)
+            .unwrap_or(UNKNOWN_MAX_OUTPUT)
+            .saturating_mul(1 + demand.more_choices as u64);
         let most =
             Usage { input: most_input, output: demand.output_cap.map_or(max_output, |cap| cap as u64), ..likely };
         let cost = |usage: Usage| Amount::of(&usage, price.as_ref().map(|known| &known.price));

@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tidegate_engine::{Engine, Payload, Question, Refusal, Reply, Standing};
-use tidegate_policy::{Amount, Class};
+use tidegate_policy::{Amount, Class, Stop};
 use tidegate_wire::Dialect;
 
 /// No request here needs a larger body.
@@ -18,6 +18,8 @@ pub(crate) enum Route {
     Fit,
     Budgets,
     Release(String),
+    Guards,
+    ResetGuards(String),
 }
 
 impl Route {
@@ -28,8 +30,15 @@ impl Route {
         match (method, path.strip_prefix("/tidegate/v1/")?) {
             (&Method::POST, "fit") => Some(Route::Fit),
             (&Method::GET, "budgets") => Some(Route::Budgets),
+            (&Method::GET, "guards") => Some(Route::Guards),
             (&Method::DELETE, rest) => {
-                Some(Route::Release(percent_decode_str(rest.strip_prefix("reservations/")?).decode_utf8_lossy().into()))
+                let (list, name) = rest.split_once('/')?;
+                let name = percent_decode_str(name).decode_utf8_lossy().into();
+                match list {
+                    "reservations" => Some(Route::Release(name)),
+                    "guards" => Some(Route::ResetGuards(name)),
+                    _ => None,
+                }
             }
             _ => None,
         }
@@ -66,6 +75,13 @@ fn standing(Standing { budget, spent, set_aside }: Standing) -> Value {
     })
 }
 
+fn stopped((stop, seconds): (Stop, f64)) -> Option<Value> {
+    let (kind, name) = stop.subject.name?;
+    Some(
+        json!({"kind": kind, "name": name, "guard": stop.reason.guard(), "why": stop.reason.to_string(), "seconds_left": seconds}),
+    )
+}
+
 pub(crate) fn handle(engine: &Engine, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let (head, body) = request.into_parts();
     let answer = match route {
@@ -76,6 +92,8 @@ pub(crate) fn handle(engine: &Engine, route: Route, request: Request<Bytes>) -> 
         }
         Route::Budgets => json!({"budgets": engine.standings().into_iter().map(standing).collect::<Value>()}),
         Route::Release(task) => json!({"released": engine.release(&head, &task)?}),
+        Route::Guards => json!({"stopped": engine.stops().into_iter().filter_map(stopped).collect::<Value>()}),
+        Route::ResetGuards(name) => json!({"reset": engine.reset_guards(&name)}),
         Route::Fit => {
             let fit: Fit = serde_json::from_slice(&body)
                 .map_err(|error| Refusal::new(Class::InvalidRequest, error.to_string()))?;

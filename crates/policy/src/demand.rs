@@ -33,6 +33,8 @@ pub struct Demand {
     pub characters: f64,
     /// The most output that the call allows, over all its choices. Zero for embeddings.
     pub output_cap: Option<f64>,
+    /// How many answers it asks for beyond the first.
+    pub more_choices: f64,
     /// The call marks a prefix for the provider's prompt cache.
     pub cacheable: bool,
     /// The call refers to input that the provider holds or will fetch.

@@ -23,6 +23,8 @@ pub enum Class {
     /// The call would have waited longer than it may.
     Deadline,
     Budget,
+    CircuitOpen,
+    Guard,
 }
 
 impl Class {
@@ -45,6 +47,8 @@ impl Class {
             Class::ContentFilter => "content_filter",
             Class::Deadline => "deadline",
             Class::Budget => "budget",
+            Class::CircuitOpen => "circuit_open",
+            Class::Guard => "guard",
         }
     }
 }

@@ -4,9 +4,12 @@
 //! door shares one behaviour and tests run on a virtual clock.
 
 mod books;
+mod breaker;
 mod calibration;
+mod circuits;
 mod demand;
 mod failure;
+mod guards;
 mod learn;
 mod likeness;
 mod limit;
@@ -17,13 +20,17 @@ mod places;
 mod pool;
 mod price;
 mod profile;
+mod recent;
 mod retry;
 mod spend;
 mod time;
 
-pub use books::{Books, Entry, News, PoolId, Snapshot};
+pub use books::{Books, Entry, Home, News, PoolId, Snapshot};
+pub use breaker::{Barred, BreakerRules};
+pub use circuits::CircuitId;
 pub use demand::{Demand, Estimate, InputMix, Usage};
 pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
+pub use guards::{Advice, Conduct, GuardRules, Guards, Reason, Stop, Subject};
 pub use learn::{Range, Reading};
 pub use likeness::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 pub use limit::{Limit, Period, Refill, Resource, Source};

@@ -23,7 +23,8 @@ pub enum Heard {
     /// This batch has been taken in before.
     Again,
     /// `stranger`: it was not known to be alive. `gap`: batches before this one were lost.
-    New { stranger: bool, gap: bool },
+    /// `unknown_past`: it has written before, and nothing is known of that.
+    New { stranger: bool, gap: bool, unknown_past: bool },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -40,6 +41,15 @@ impl Peers {
         Heard::New {
             stranger: known.is_none_or(|peer| !peer.alive),
             gap: known.is_some_and(|peer| batch > peer.batch + 1),
+            unknown_past: known.is_none() && batch > 1,
+        }
+    }
+
+    /// Notes the batches that a snapshot, just taken in, includes.
+    pub fn absorb(&mut self, other: &Peers, me: Replica) {
+        for (replica, theirs) in other.0.iter().filter(|(replica, _)| **replica != me) {
+            let own = self.0.entry(*replica).or_insert(*theirs);
+            *own = if theirs.batch > own.batch { *theirs } else { *own };
         }
     }
 

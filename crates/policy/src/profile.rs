@@ -73,12 +73,12 @@ impl Allowance {
         (self.max_wait - self.waited).max(0.0)
     }
 
-    pub fn grant_attempt(&mut self) {
-        self.max_attempts = self.max_attempts.saturating_add(1);
+    pub fn grant_attempts(&mut self, more: u32) {
+        self.max_attempts = self.max_attempts.saturating_add(more);
     }
 
-    pub fn has_attempt_left(&self) -> bool {
-        self.attempts < self.max_attempts
+    pub fn attempts_left(&self) -> u32 {
+        self.max_attempts.saturating_sub(self.attempts)
     }
 }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Amount, CallId, Replica, Time};
+use crate::{Amount, CallId, Midnight, Replica, Time};
 
 /// Beyond this many tallies, the longest unused half of the tasks' and agents' are forgotten.
 const MOST_TALLIES: usize = 200_000;
@@ -24,8 +24,22 @@ pub enum Scope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BudgetPeriod {
+    Hour,
     Day,
     Month,
+}
+
+impl BudgetPeriod {
+    pub const ALL: [BudgetPeriod; 3] = [BudgetPeriod::Hour, BudgetPeriod::Day, BudgetPeriod::Month];
+
+    /// When the period that `now` is in ends, in UTC.
+    pub fn end(self, now: Time) -> Time {
+        match self {
+            BudgetPeriod::Hour => Time(((now.0 / 3600.0).floor() + 1.0) * 3600.0),
+            BudgetPeriod::Day => Midnight::Utc.after(now),
+            BudgetPeriod::Month => now.next_month(),
+        }
+    }
 }
 
 /// Whose spending, in which period.
@@ -68,10 +82,15 @@ pub struct Claim {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Shortfall {
-    /// `left` does not count what is promised to other tasks.
-    Spent { budget: Budget, left: Amount, need: Amount },
-    /// It may fit once calls in flight are settled.
-    Held { spender: Spender },
+    Spent {
+        budget: Budget,
+        left: Amount,
+        need: Amount,
+    },
+    /// It may fit once calls in flight are settled, or what other tasks were promised comes back.
+    Held {
+        spender: Spender,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,19 +109,22 @@ pub enum SpendChange {
         hold: Hold,
         promise: Option<Promise>,
     },
-    /// `cost` is missing if the provider turned the call down.
+    /// `cost` is missing if the provider turned the call down. `totals` is all that this replica has now spent for each
+    /// spender, so that hearing of it twice does no harm and the next one makes up for one that was lost.
     Settled {
         call: CallId,
         hold: Hold,
         cost: Option<Amount>,
+        totals: Vec<Amount>,
     },
     Released {
         task: u64,
     },
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
+    /// With the estimates of calls that were in flight when their replica died.
     pub spent: Amount,
     pub held: Amount,
     pub promised: Amount,
@@ -123,6 +145,9 @@ struct Promised {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Spend {
     tallies: BTreeMap<Spender, Tally>,
+    totals: BTreeMap<Spender, BTreeMap<Replica, Amount>>,
+    /// Calls of dead replicas that are charged at their estimates, until they turn out to have ended.
+    presumed: BTreeMap<CallId, Hold>,
     /// With how many holds of other replicas had been heard of before each.
     holds: BTreeMap<CallId, (Hold, u64)>,
     promises: BTreeMap<u64, Promised>,
@@ -137,8 +162,12 @@ impl Spend {
         self.tallies.iter()
     }
 
+    pub fn has_promised(&self, task: u64) -> bool {
+        self.promises.contains_key(&task)
+    }
+
     pub fn tally(&self, spender: &Spender) -> Tally {
-        self.tallies.get(spender).cloned().unwrap_or_default()
+        self.tallies.get(spender).copied().unwrap_or_default()
     }
 
     /// The first reason why the call cannot be sent now, final reasons first.
@@ -154,12 +183,15 @@ impl Spend {
             let tally = self.tally(&budget.spender);
             let own = own.filter(|own| own.spenders.contains(&budget.spender)).map(|own| own.left.amount);
             // While alone, each of the others is taken to be spending as much as this replica.
-            let gone = tally.spent.plus(tally.promised.minus(own.unwrap_or_default())).plus(tally.alone.times(others));
-            if gone.plus(need).exceeds(budget.limit) {
+            let (spent, promised) =
+                (tally.spent.plus(tally.alone.times(others)), tally.promised.minus(own.unwrap_or_default()));
+            let (gone, starts_task) = (spent.plus(promised), claim.promise.is_some() && own.is_none());
+            if (if starts_task { gone } else { spent }).plus(need).exceeds(budget.limit) {
                 return Err(Shortfall::Spent { budget: budget.clone(), left: budget.limit.minus(gone), need });
             }
             let at_stake = tally.held.plus(claim.most.with(need, f64::max)).times(others + 1.0);
-            if tally.holds > 0 && gone.plus(at_stake).exceeds(budget.limit) {
+            let others_at_risk = tally.holds > 0 || (own.is_none() && promised.exceeds(Amount::default()));
+            if others_at_risk && gone.plus(at_stake).exceeds(budget.limit) {
                 held = Some(Shortfall::Held { spender: budget.spender.clone() });
             }
         }
@@ -188,7 +220,12 @@ impl Spend {
         now: Time,
     ) -> Option<SpendChange> {
         let hold = self.holds.get(&call)?.0.clone();
-        let change = SpendChange::Settled { call, cost: cost(hold.likely), hold };
+        let cost = cost(hold.likely);
+        let before = |spender| {
+            self.totals.get(spender).and_then(|totals| totals.get(&call.replica())).copied().unwrap_or_default()
+        };
+        let totals = hold.spenders.iter().map(|spender| before(spender).plus(cost.unwrap_or_default())).collect();
+        let change = SpendChange::Settled { call, hold, cost, totals };
         self.apply(&change, false, now);
         Some(change)
     }
@@ -206,6 +243,18 @@ impl Spend {
                 None => change(self.tallies.entry(spender.clone()).or_default()),
             }
         }
+    }
+
+    fn raise_total(&mut self, spender: &Spender, replica: Replica, total: Amount) {
+        let known = self.totals.entry(spender.clone()).or_default().entry(replica).or_default();
+        let more = total.minus(*known);
+        *known = known.plus(more);
+        self.update(std::slice::from_ref(spender), |tally| tally.spent = tally.spent.plus(more));
+    }
+
+    fn presume(&mut self, call: CallId, hold: Hold) {
+        self.update(&hold.spenders, |tally| tally.spent = tally.spent.plus(hold.likely));
+        self.presumed.insert(call, hold);
     }
 
     fn drop_hold(&mut self, call: CallId) {
@@ -233,15 +282,17 @@ impl Spend {
                     self.promises.insert(hold.task, promised);
                 }
             }
-            SpendChange::Settled { call, hold, cost } => {
-                // Nobody holds it if its replica was taken for dead, and then its estimate has been charged already.
-                let charged = if self.holds.contains_key(call) { Amount::default() } else { hold.likely };
+            SpendChange::Settled { call, hold, cost, totals } => {
                 self.drop_hold(*call);
-                let extra = cost.unwrap_or_default().minus(charged);
-                let alone = if self.others_unseen > 0 && !by_other { extra } else { Amount::default() };
+                let presumed = self.presumed.remove(call).map(|hold| hold.likely).unwrap_or_default();
+                let alone = cost.filter(|_| self.others_unseen > 0 && !by_other).unwrap_or_default();
                 self.update(&hold.spenders, |tally| {
-                    (tally.spent, tally.alone) = (tally.spent.plus(extra), tally.alone.plus(alone))
+                    (tally.spent, tally.alone) = (tally.spent.minus(presumed), tally.alone.plus(alone))
                 });
+                hold.spenders
+                    .iter()
+                    .zip(totals)
+                    .for_each(|(spender, total)| self.raise_total(spender, call.replica(), *total));
                 self.draw(hold.task, *cost, at);
             }
             SpendChange::Released { task } => drop(self.release(*task)),
@@ -284,12 +335,17 @@ impl Spend {
             let wanted = spender.scope == Scope::Fleet || tally.used >= unused_since;
             tally.holds > 0 || (wanted && now.0 < spender.ends as f64)
         });
+        self.totals.retain(|spender, _| self.tallies.contains_key(spender));
+        self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.tallies.contains_key(spender)));
     }
 
     /// Charges a dead replica's calls in flight at their estimates.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         for call in self.holds.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
-            self.settle(call, Some, now);
+            let hold = self.holds[&call].0.clone();
+            self.drop_hold(call);
+            self.draw(hold.task, Some(hold.likely), now);
+            self.presume(call, hold);
         }
     }
 
@@ -299,10 +355,15 @@ impl Spend {
         self.tallies.values_mut().for_each(|tally| tally.alone = Amount::default());
     }
 
-    /// Takes over spending from another replica's books, where they show more.
+    /// Takes in the spending that another replica's books show.
     pub fn absorb(&mut self, other: Spend) {
-        for (spender, theirs) in other.tallies {
-            self.update(&[spender], |tally| tally.spent = tally.spent.with(theirs.spent, f64::max));
+        for (spender, totals) in other.totals {
+            totals.into_iter().for_each(|(replica, total)| self.raise_total(&spender, replica, total));
+        }
+        for (call, hold) in other.presumed {
+            if !self.presumed.contains_key(&call) && !self.holds.contains_key(&call) {
+                self.presume(call, hold);
+            }
         }
     }
 

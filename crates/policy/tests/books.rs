@@ -21,6 +21,9 @@ fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Ti
         order,
         task: name,
         need: None,
+        circuit: CircuitId(name),
+        retry: false,
+        has_fallback: false,
         deadline: now + 1e6,
         lease: 1e6,
     }

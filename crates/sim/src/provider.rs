@@ -125,7 +125,7 @@ impl Provider {
         }
         books.stats.requests += 1;
         let mut headers = vec![("date".to_owned(), httpdate::fmt_http_date(self.started.1 + elapsed))];
-        let fault = asked_fault.or_else(|| books.draw_fault());
+        let fault = asked_fault.or_else(|| books.draw_fault(elapsed.as_secs_f64()));
         books.stats.faults += u64::from(fault.is_some());
         let error = fault.filter(|fault| !(ask.streamed && *fault == Fault::StreamError));
         if let Some((status, body)) = error.and_then(|fault| errors::of_fault(ask.api, fault)) {
@@ -153,7 +153,11 @@ impl Provider {
 }
 
 impl Books {
-    fn draw_fault(&mut self) -> Option<Fault> {
+    fn draw_fault(&mut self, elapsed: f64) -> Option<Fault> {
+        let outage = self.spec.outage_after.unwrap_or(0.0);
+        if (outage..outage + self.spec.outage_for.unwrap_or(0.0)).contains(&elapsed) {
+            return Some(Fault::Overloaded);
+        }
         let drawn = self.random.f64() < self.spec.fault_rate;
         drawn.then(|| self.random.choice(&self.spec.faults).copied().unwrap_or(Fault::Error))
     }

@@ -110,6 +110,12 @@ pub struct Spec {
     /// The faults to draw from [default: error]. A request can also ask for one: `x-sim-fault: cut`
     #[arg(long, value_enum, value_delimiter = ',')]
     pub faults: Vec<Fault>,
+    /// Seconds after the start at which every call begins to fail
+    #[arg(long, requires = "outage_for", value_parser = |text: &str| number_in(text, 0.0..=86_400.0))]
+    pub outage_after: Option<f64>,
+    /// Seconds for which the outage lasts
+    #[arg(long, value_parser = |text: &str| number_in(text, 0.0..=86_400.0))]
+    pub outage_for: Option<f64>,
     /// Seeds latencies and faults
     #[arg(long, default_value_t = Spec::DEFAULT.seed)]
     pub seed: u64,
@@ -132,6 +138,8 @@ impl Spec {
         latency: 0.4,
         fault_rate: 0.0,
         faults: Vec::new(),
+        outage_after: None,
+        outage_for: None,
         seed: 1,
     };
 

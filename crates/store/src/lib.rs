@@ -45,6 +45,8 @@ pub struct Tail {
     pub batches: Vec<(Position, Batch)>,
     /// The log ends before the position that was asked for, as it can after a failover.
     pub rewound: bool,
+    /// The log no longer reaches back to it. What is missing is in the snapshot.
+    pub cut: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]

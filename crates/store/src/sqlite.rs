@@ -109,7 +109,9 @@ impl Store for Sqlite {
                 let batch = Batch { author: Replica(row.get(1)?), number: row.get::<_, i64>(2)? as u64, body: row.get(3)? };
                 Ok((Position(row.get::<_, i64>(0)? as u64, 0), batch))
             })?;
-            Ok(Tail { epoch: 0, now, batches: rows.collect::<Result<_, _>>()?, rewound: false })
+            let batches: Vec<_> = rows.collect::<Result<_, _>>()?;
+            let cut = batches.first().is_some_and(|(first, _)| first.0 > after.0 + 1);
+            Ok(Tail { epoch: 0, now, batches, rewound: false, cut })
         })
         .await
     }

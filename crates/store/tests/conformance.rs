@@ -34,13 +34,16 @@ async fn conforms(one: &dyn Store, other: &dyn Store) {
         batches(b.0, PAGE as u64)[PAGE - 2..]
     );
     let end = one.exchange(a, &[], rest.batches[1].0).await.unwrap();
-    assert!(end.batches.is_empty() && !end.rewound);
+    assert!(end.batches.is_empty() && !end.rewound && !end.cut && !rest.cut);
 
     assert_eq!(one.snapshot().await.unwrap(), None);
     one.save_snapshot(second, b"newer".into(), second).await.unwrap();
     other.save_snapshot(first, b"older".into(), start).await.unwrap();
     assert_eq!(other.snapshot().await.unwrap(), Some((second, b"newer".into())));
     assert_eq!(other.exchange(b, &[], start).await.unwrap().batches[0].0, second);
+
+    one.save_snapshot(rest.batches[1].0, b"last".into(), rest.batches[1].0).await.unwrap();
+    assert!(other.exchange(b, &[], second).await.unwrap().cut);
 
     assert_eq!(one.swap("k", None, Some(b"\0one"), LONG).await.unwrap(), Swap::Done);
     assert_eq!(other.swap("k", None, Some(b"two"), LONG).await.unwrap(), Swap::Found(Some(b"\0one".into())));

@@ -10,8 +10,10 @@ use crate::Dialect;
 /// The status that stands for a class of failure.
 pub fn status_of(class: Class) -> StatusCode {
     match class {
-        Class::Throttled | Class::QuotaExhausted | Class::Deadline | Class::Budget => StatusCode::TOO_MANY_REQUESTS,
-        Class::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+        Class::Throttled | Class::QuotaExhausted | Class::Deadline | Class::Budget | Class::Guard => {
+            StatusCode::TOO_MANY_REQUESTS
+        }
+        Class::Overloaded | Class::CircuitOpen => StatusCode::SERVICE_UNAVAILABLE,
         Class::ServerError => StatusCode::BAD_GATEWAY,
         Class::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         Class::Auth => StatusCode::UNAUTHORIZED,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tidegate_policy::{Budget, BudgetPeriod, Class};
 
 use crate::Event;
+use crate::guarding::subject_text;
 use crate::spending::{amount_text, budget_text};
 
 const MINUTES_10: Duration = Duration::from_secs(600);
@@ -25,7 +26,7 @@ fn provider(target: &str) -> &str {
 }
 
 fn period(budget: &Budget) -> Duration {
-    Duration::from_secs(86_400 * if budget.spender.period == BudgetPeriod::Day { 1 } else { 31 })
+    Duration::from_secs(86_400 * if budget.spender.period == BudgetPeriod::Month { 31 } else { 1 })
 }
 
 impl Alert {
@@ -66,6 +67,31 @@ impl Alert {
             ),
             Event::AttemptFailed { target, class: Class::Auth, .. } => {
                 ("key_rejected", provider(target).into(), HOUR, format!("The provider rejected a key for {target}."))
+            }
+            Event::CircuitOpened { target } => (
+                "circuit_open",
+                target.into(),
+                MINUTES_10,
+                format!("{target} keeps failing, so it gets only probes until it recovers."),
+            ),
+            Event::ChainExhausted { route, account } => (
+                "chain_exhausted",
+                route.into(),
+                MINUTES_10,
+                format!("No target of route {route} could answer. {account}"),
+            ),
+            Event::GuardTripped { stop } => {
+                let (who, done) = (
+                    subject_text(&stop.subject),
+                    if stop.subject.name.is_some() { "was stopped" } else { "would have been stopped" },
+                );
+                let key = format!("{} {}", stop.subject.id, stop.reason.guard());
+                (
+                    "guard",
+                    key,
+                    Duration::from_secs(if stop.subject.name.is_some() { 60 } else { 3600 }),
+                    format!("Guard: {who} {done} for {}.", stop.reason),
+                )
             }
             Event::StoreDown { cause } => (
                 "store_down",

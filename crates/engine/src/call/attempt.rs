@@ -11,13 +11,13 @@ use tidegate_policy::{Answer, Reading, Time, Usage, Verdict};
 use tidegate_wire::{Edits, Outcome, read_limits, read_reply};
 use tokio::time::timeout_at;
 
+use super::leg::{AskUsage, Leg};
 use super::setback::Setback;
 use super::stream::{End, Stream, StreamSetup};
-use super::{AskUsage, Call};
-use crate::Payload;
 use crate::fleet::Lease;
 use crate::route::strip_hop_headers;
 use crate::upstream::{Download, describe};
+use crate::{Engine, Payload};
 
 /// Seconds after the provider's headers at which a stream is passed on even without content.
 const COMMIT_AFTER: f64 = 10.0;
@@ -47,19 +47,33 @@ fn is_stream(head: &Parts) -> bool {
         && kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
 }
 
-impl Call<'_> {
+impl Success {
+    pub fn opening_bytes(&self) -> &[u8] {
+        match self {
+            Success::Whole { body, .. } => body,
+            Success::Streaming(stream) => &stream.ready,
+        }
+    }
+}
+
+impl Leg<'_> {
     /// Seconds that the provider has to start a stream, or to finish any other reply.
-    pub(super) fn patience(&self) -> f64 {
-        let timeouts = &self.engine.settings.timeouts;
+    pub(super) fn patience(&self, engine: &Engine, client_timeout: Option<f64>) -> f64 {
+        let timeouts = &engine.settings.timeouts;
         if self.scan.demand.streamed {
             timeouts.first_content.as_secs_f64()
         } else {
-            timeouts.reply_seconds(self.caller.timeout)
+            timeouts.reply_seconds(client_timeout)
         }
     }
 
-    pub(super) async fn attempt(&self, lease: &mut Lease) -> Result<(Parts, Success), Setback> {
-        let (clock, patience) = (self.engine.clock, self.patience());
+    pub(super) async fn attempt(
+        &self,
+        engine: &Engine,
+        client_timeout: Option<f64>,
+        lease: &mut Lease,
+    ) -> Result<(Parts, Success), Setback> {
+        let (clock, patience) = (engine.clock, self.patience(engine, client_timeout));
         let sent = clock.now();
         let exchange = async {
             let model = self.target.renamed.then_some(self.target.model.as_str());
@@ -76,13 +90,25 @@ impl Call<'_> {
         strip_hop_headers(&mut head.headers);
         let body = match body {
             Ok(body) => body,
-            Err(download) => return self.open_stream(head, download, readings, sent, lease).await,
+            Err(download) => return self.open_stream(engine, head, download, readings, sent, lease).await,
         };
         let setback = match read_reply(self.api, head.status, &head.headers, &body, clock.now()) {
-            Outcome::Answer { usage, blocked } => return Ok((head, Success::Whole { body, usage, blocked, readings })),
+            Outcome::Answer { usage, blocked } => {
+                match self.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
+                    None => return Ok((head, Success::Whole { body, usage, blocked, readings })),
+                    Some(Ok(_)) if self.scan.demand.streamed => {
+                        Setback::broken("the provider did not stream its answer".into())
+                    }
+                    Some(Ok(body)) => {
+                        head.headers.remove(CONTENT_LENGTH);
+                        return Ok((head, Success::Whole { body, usage, blocked, readings }));
+                    }
+                    Some(Err(why)) => Setback::untranslatable(why),
+                }
+            }
             Outcome::Fault(fault) => Setback::refused(fault, head, body, &self.target.secrets),
             // It has been paid for, and the caller can read it even if we cannot.
-            Outcome::Empty if is_encoded(&head) => {
+            Outcome::Empty if is_encoded(&head) && self.back.is_none() => {
                 return Ok((head, Success::Whole { body, usage: None, blocked: false, readings }));
             }
             Outcome::Empty => {
@@ -95,19 +121,21 @@ impl Call<'_> {
     /// Holds a stream back until it has content. Until then a failure can be retried unseen.
     async fn open_stream(
         &self,
+        engine: &Engine,
         mut head: Parts,
         download: Download,
         readings: Vec<Reading>,
         sent: Time,
         lease: &Lease,
     ) -> Result<(Parts, Success), Setback> {
-        let clock = self.engine.clock;
+        let clock = engine.clock;
         lease.answer(Answer { readings: readings.clone(), verdict: Verdict::Pending });
         let setup = StreamSetup {
             api: self.api,
+            restream: self.back.as_ref().map(|back| back.stream(engine.fleet.now())),
             hide_usage: self.ask_usage == AskUsage::Yes,
             secrets: self.target.secrets.clone(),
-            timeouts: self.engine.settings.timeouts,
+            timeouts: engine.settings.timeouts,
             clock,
             sent,
         };

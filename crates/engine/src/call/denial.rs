@@ -1,6 +1,6 @@
 //! Words for a call that got no turn.
 
-use tidegate_policy::{Blocker, Class, Denial, LONGEST_THROTTLE, Time};
+use tidegate_policy::{Barred, Blocker, Class, Denial, LONGEST_THROTTLE, Time};
 
 use crate::Refusal;
 use crate::config::size_text;
@@ -15,6 +15,14 @@ const QUEUE_FULL_WAIT: f64 = 5.0;
 
 pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -> Refusal {
     match *turned {
+        Turned::Refused(ref refusal) => refusal.clone(),
+        Turned::Barred(Barred::Open { wait, age }) => {
+            let message = format!("{target} has been failing for {age:.0} s, and its breaker is open");
+            Refusal::new(Class::CircuitOpen, message).retry_after(wait.max(1.0))
+        }
+        Turned::Barred(Barred::NoRetryLeft { .. }) => {
+            Refusal::new(Class::Overloaded, format!("{target} has had all the retries that it can take"))
+        }
         Turned::QueueFull { cap } => {
             let message =
                 format!("the queue is full: waiting calls already hold the {} of `max_queue`", size_text(cap));
@@ -56,7 +64,7 @@ pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -
             if wait > LONGEST_THROTTLE && limit.period.seconds() > LONGEST_THROTTLE =>
         {
             let message = format!("{target}'s limit of {limit} is used up; there is room again in {wait:.0} s");
-            Refusal::new(Class::QuotaExhausted, message).retry_after(wait)
+            Refusal::new(Class::QuotaExhausted, message).not_before(wait)
         }
         Turned::Denied(Denial::TooLong { wait, blocker }) => {
             let come_back = if blocker == Blocker::Pause { wait } else { wait.clamp(SHORTEST, LONGEST_OBEYED) };

@@ -62,7 +62,10 @@ impl Engine {
             let request = Request {
                 call: self.fleet.new_call(),
                 account: target.account,
+                circuit: target.circuit,
                 demand,
+                retry: false,
+                has_fallback: false,
                 order: Order::new(caller.profile.priority, caller.agent_hash, now),
                 task: caller.task_hash,
                 need: caller.need,

@@ -76,13 +76,13 @@ impl Engine {
                 // We have not retried, so the caller's SDK is left to do as it would without us.
                 break setback.into_unjudged_reply(endpoint.dialect);
             }
-            let delay = tries.delay(&setback.failure, self.random());
-            let worth_it = setback.can_succeed(true) && tries.allowance.has_attempt_left();
-            if !worth_it || !self.back_off(&mut tries, delay, 0, &target.label).await {
+            let delay = tries.delay(&setback.failure, tries.allowance.attempts, self.random());
+            let worth_it = setback.can_succeed(true) && tries.allowance.attempts_left() > 0;
+            if !worth_it || !self.wait(&mut tries, delay, 0).await {
                 break setback.into_reply(endpoint.dialect, None);
             }
         };
-        stamp(&mut reply, &tries, target);
+        stamp(&mut reply, &tries, &target.label);
         reply
     }
 

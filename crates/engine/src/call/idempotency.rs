@@ -186,10 +186,9 @@ impl Engine {
                 ..=LARGEST_KEPT => record(Stage::Done { status: head.status.as_u16(), headers, body: body.into() }),
                 _ => record(Stage::TooLargeToKeep),
             });
-            if !put(store, &key, &claim, done.as_deref(), KEPT).await
-                && let Some(spare) = self.records.spare()
-            {
-                put(spare, &key, &claim, done.as_deref(), KEPT).await;
+            let shared = put(store, &key, &claim, done.as_deref(), KEPT).await && self.records.is_shared(store);
+            if let Some(done) = done {
+                self.records.keep_copy(key, done, KEPT, shared).await;
             }
         }
         self.underway.0.lock().remove(&id);

@@ -56,7 +56,8 @@ impl Relay {
     }
 
     fn complete(&mut self) {
-        if let Some((lease, record)) = self.open.take() {
+        if let Some((lease, mut record)) = self.open.take() {
+            record.saw(&self.stream.ready);
             let usage = self.stream.watch.usage();
             let cost = lease.cost(usage);
             self.lasting.confirm();
@@ -68,7 +69,7 @@ impl Relay {
     fn fail(&mut self, setback: &Setback, event: Option<(Bytes, bool)>) {
         let class = setback.failure.class;
         if let Some((lease, record)) = self.open.take() {
-            let verdict = self.tries.verdict(&setback.failure, 0.0, lease.now());
+            let verdict = self.tries.verdict(&setback.failure, self.tries.delay(&setback.failure, 1, 0.0), lease.now());
             lease.finish(Some(Answer { readings: Vec::new(), verdict }), setback.ending);
             record.attempt_failed(self.tries.allowance.attempts, setback);
             record.finish(Some(class), None, None, self.tries.allowance.waited);
@@ -102,7 +103,8 @@ impl Body for Relay {
             Some(End::Failed { setback, event }) => this.fail(&setback, event),
             None => {}
         }
-        if let Some((lease, _)) = &this.open {
+        if let Some((lease, record)) = &mut this.open {
+            record.saw(&this.stream.ready);
             if now - this.last_renewal >= KEEP_ALIVE {
                 this.last_renewal = now;
                 lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK);

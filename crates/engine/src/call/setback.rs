@@ -5,7 +5,7 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tidegate_policy::{Class, Ending, Failure, Reading};
-use tidegate_wire::{Dialect, Fault};
+use tidegate_wire::{Dialect, Fault, Unmovable, error_body};
 
 use crate::reply::{SHOULD_RETRY, mark_error, set_retry_after};
 use crate::route::{Secrets, strip_hop_headers};
@@ -86,6 +86,38 @@ impl Setback {
             *reply.headers_mut() = headers;
         }
         self
+    }
+
+    /// The cause, unless it is a message of the provider's that could quote the prompt.
+    pub fn cause_for_log(&self) -> &str {
+        let about_account = matches!(self.failure.class, Class::QuotaExhausted | Class::Throttled | Class::Overloaded);
+        if self.reply.is_none() || about_account { &self.cause } else { "" }
+    }
+
+    pub fn summary(&self) -> String {
+        let status =
+            self.reply.as_ref().map(|reply| format!("{} ({})", self.failure.class.name(), reply.status().as_u16()));
+        status
+            .as_deref()
+            .into_iter()
+            .chain([self.cause_for_log()])
+            .filter(|part| !part.is_empty())
+            .collect::<Vec<_>>()
+            .join(": ")
+    }
+
+    /// Puts the provider's message in another dialect's envelope.
+    pub fn reworded(mut self, dialect: Dialect) -> Setback {
+        if let Some(reply) = &mut self.reply {
+            *reply.body_mut() = error_body(dialect, self.status, self.failure.class, &self.cause);
+            reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        self
+    }
+
+    /// The provider answered, but its answer cannot be put in the caller's dialect.
+    pub fn untranslatable(why: Unmovable) -> Setback {
+        Setback { permanent: true, ..Setback::broken(format!("the answer cannot be translated: {why}")) }
     }
 
     pub fn provider_message(&self) -> Option<&str> {

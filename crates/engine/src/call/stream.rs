@@ -8,7 +8,7 @@ use http::response::Parts;
 use http::{HeaderMap, Response};
 use http_body::Body;
 use tidegate_policy::{Ending, Time};
-use tidegate_wire::{Api, Event, Framer, Signal, StreamWatch, classify};
+use tidegate_wire::{Api, Event, Framer, Restream, Signal, StreamWatch, Unmovable, classify};
 use tokio::time::{Sleep, sleep_until};
 
 use super::setback::Setback;
@@ -45,6 +45,10 @@ pub(super) struct Stream {
     closing: bool,
     /// The usage chunk was asked for by us, not by the caller.
     hide_usage: bool,
+    /// Set if the caller speaks another dialect.
+    restream: Option<Restream>,
+    /// The translation has written its ending, and nothing of the provider's may follow it.
+    translated: bool,
     secrets: Secrets,
     timeouts: Timeouts,
     clock: Clock,
@@ -57,6 +61,7 @@ pub(super) struct Stream {
 pub(super) struct StreamSetup {
     pub api: Api,
     pub hide_usage: bool,
+    pub restream: Option<Restream>,
     pub secrets: Secrets,
     pub timeouts: Timeouts,
     pub clock: Clock,
@@ -65,7 +70,7 @@ pub(super) struct StreamSetup {
 
 impl Stream {
     pub fn new(download: Download, setup: StreamSetup) -> Box<Stream> {
-        let StreamSetup { api, hide_usage, secrets, timeouts, clock, sent } = setup;
+        let StreamSetup { api, hide_usage, restream, secrets, timeouts, clock, sent } = setup;
         Box::new(Stream {
             download,
             framer: Framer::default(),
@@ -75,6 +80,8 @@ impl Stream {
             has_content: false,
             closing: false,
             hide_usage,
+            restream,
+            translated: false,
             secrets,
             timeouts,
             clock,
@@ -150,8 +157,14 @@ impl Stream {
 
     /// Ends the stream: with `setback`, unless the answer is whole.
     fn stop(&mut self, setback: Setback) {
-        let end = if self.watch.is_complete() { End::Complete } else { End::Failed { setback, event: None } };
-        self.end.get_or_insert(end);
+        if self.end.is_none() {
+            let ending = if self.watch.is_complete() {
+                self.finish_translation().err().map(Setback::untranslatable)
+            } else {
+                Some(setback)
+            };
+            self.end = Some(ending.map_or(End::Complete, |setback| End::Failed { setback, event: None }));
+        }
     }
 
     fn take_in(&mut self, bytes: &[u8], now: Time) {
@@ -168,6 +181,7 @@ impl Stream {
     fn see(&mut self, bytes: BytesMut, now: Time) {
         let event = Event::parse(&bytes);
         match if self.closing { Signal::Idle } else { self.watch.see(&event) } {
+            Signal::Idle if self.translated => return,
             Signal::Idle => {}
             Signal::UsageOnly if self.hide_usage => return,
             Signal::Opening | Signal::UsageOnly => self.last_progress = now,
@@ -185,11 +199,22 @@ impl Stream {
                 if self.has_content {
                     setback.ending = Ending::Unknown;
                 }
-                let event = Some((Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
+                let event =
+                    self.restream.is_none().then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
                 self.end = Some(End::Failed { setback, event });
                 return;
             }
         }
-        self.ready.unsplit(bytes);
+        let Some(restream) = &mut self.restream else { return self.ready.unsplit(bytes) };
+        let translated = restream.event(&event, &mut self.ready);
+        // The caller need not wait for the provider to hang up.
+        if let Err(why) = translated.and_then(|()| if self.closing { self.finish_translation() } else { Ok(()) }) {
+            self.end = Some(End::Failed { setback: Setback::untranslatable(why), event: None });
+        }
+    }
+
+    fn finish_translation(&mut self) -> Result<(), Unmovable> {
+        self.translated = self.restream.is_some() || self.translated;
+        self.restream.take().map_or(Ok(()), |mut restream| restream.finish(&mut self.ready))
     }
 }

@@ -3,7 +3,7 @@
 use tidegate_policy::{Allowance, Class, Failure, RetryPolicy, Throttle, Time, Verdict};
 
 #[derive(Clone, Copy)]
-pub(super) struct Tries {
+pub(crate) struct Tries {
     pub allowance: Allowance,
     policy: RetryPolicy,
     throttles: u32,
@@ -15,19 +15,19 @@ impl Tries {
         Tries { allowance, policy, throttles: 0, last_throttled: None }
     }
 
-    /// Seconds to wait after the latest attempt has failed.
-    pub fn delay(&self, failure: &Failure, random: f64) -> f64 {
-        self.policy.delay(self.allowance.attempts, failure.wait, random)
+    /// Seconds to wait after `attempts` at one target, the last of which has failed.
+    pub fn delay(&self, failure: &Failure, attempts: u32, random: f64) -> f64 {
+        self.policy.delay(attempts, failure.wait, random)
     }
 
     /// The failure as the pool has to hear of it.
-    pub fn verdict(&mut self, failure: &Failure, random: f64, now: Time) -> Verdict {
+    pub fn verdict(&mut self, failure: &Failure, delay: f64, now: Time) -> Verdict {
         if failure.class != Class::Throttled {
             return Verdict::Failed(*failure);
         }
         self.throttles += 1;
         let throttle = Throttle {
-            delay: self.delay(failure, random),
+            delay,
             stated: self.policy.usable(failure.wait).is_some(),
             count: self.throttles,
             previous: self.last_throttled.replace(now),

@@ -2,9 +2,9 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use tidegate_policy::{Budget, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
+use tidegate_policy::{BreakerRules, Budget, GuardRules, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
 
-use super::{BudgetRule, LimitGroup, Provider, Settings, Timeouts, size_text};
+use super::{BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, Timeouts, size_text};
 use crate::spending::budget_text;
 
 impl Display for Settings {
@@ -36,6 +36,7 @@ impl Display for Settings {
                 "  a million tokens: ${input} in, ${cache_read} read from cache, ${cache_write} cached, ${output} out"
             )?;
         }
+        self.describe_protection(f)?;
         writeln!(f, "alerts")?;
         writeln!(
             f,
@@ -59,6 +60,61 @@ impl Display for Settings {
             )?;
         }
         Ok(())
+    }
+}
+
+impl Settings {
+    fn describe_protection(&self, f: &mut Formatter) -> fmt::Result {
+        for (name, route) in &self.routes {
+            writeln!(f, "route {name}")?;
+            for step in &route.steps {
+                writeln!(f, "  target {:<8}{}/{}", step.tier + 1, self.providers[step.provider].name, step.model)?;
+            }
+            writeln!(f, "  fallback_after {:?}", route.fallback_after)?;
+            writeln!(
+                f,
+                "  reasoning      {}",
+                if route.drop_reasoning { "is dropped so that a call can move" } else { "ties a call to its target" }
+            )?;
+            let CacheSettings {
+                max_entries,
+                ttl,
+                similarity,
+                embedding: Embedding::Local(model) | Embedding::Provider(model),
+            } = &self.cache;
+            match route.cache {
+                None => writeln!(f, "  cache          none"),
+                Some(CacheMode::Exact) => writeln!(f, "  cache          exact; {max_entries} answers for {ttl:?}"),
+                Some(CacheMode::Semantic) => writeln!(
+                    f,
+                    "  cache          semantic by {model}, from {similarity}; {max_entries} answers for {ttl:?}"
+                ),
+            }?;
+        }
+        let BreakerRules { enabled, failures, failure_rate, min_calls, window, cooldown } = self.breaker;
+        let opens = format!(
+            "for {cooldown}s, after {failures} failures in a row or {failure_rate} of {min_calls} or more calls in {window}s"
+        );
+        writeln!(f, "breaker\n  opens          {}", if enabled { &opens } else { "never" })?;
+        let GuardRules { cooldown, window, spaced, min_calls, warm_up, min_usd, .. } = self.guards;
+        writeln!(f, "guards\n  cooldown       {cooldown}s")?;
+        let guards = [
+            (
+                "loop",
+                self.guards.loop_calls.map(|calls| format!("{calls} calls without progress, under {spaced}s apart")),
+            ),
+            (
+                "error_rate",
+                self.guards.error_rate.map(|rate| format!("{rate} of {min_calls} or more calls in {window}s")),
+            ),
+            (
+                "cost_velocity",
+                self.guards.velocity.map(|factor| {
+                    format!("{factor} times the usual and over ${min_usd} in {window}s, after {warm_up}s")
+                }),
+            ),
+        ];
+        guards.iter().try_for_each(|(name, rule)| writeln!(f, "  {name:<15}{}", rule.as_deref().unwrap_or("off")))
     }
 }
 

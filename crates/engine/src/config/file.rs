@@ -21,6 +21,10 @@ pub(super) struct File {
     pub budgets: Vec<Spanned<Budget>>,
     pub prices: BTreeMap<Spanned<String>, Price>,
     pub alerts: Alerts,
+    pub routes: BTreeMap<Spanned<String>, Route>,
+    pub cache: Cache,
+    pub breaker: Breaker,
+    pub guards: Guards,
 }
 
 #[derive(Default, Deserialize)]
@@ -118,6 +122,7 @@ pub(super) struct Price {
     pub cache_read: Option<Dollars>,
     pub cache_write: Option<Dollars>,
     pub max_output: Option<Count>,
+    pub max_input: Option<Count>,
 }
 
 #[derive(Default, Deserialize)]
@@ -127,4 +132,59 @@ pub(super) struct Alerts {
     pub webhook_env: Option<Spanned<String>>,
     pub secret_env: Option<Spanned<String>>,
     pub saturated_after: Option<Spanned<Seconds>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Route {
+    /// Each is a target, or a list of equal ones.
+    pub targets: Spanned<Vec<Spanned<toml::Value>>>,
+    pub fallback_after: Option<Seconds>,
+    #[serde(default)]
+    pub drop_reasoning: bool,
+    pub cache: Option<super::CacheMode>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Cache {
+    pub max_entries: Option<Count>,
+    pub ttl: Option<Spanned<Seconds>>,
+    pub similarity: Option<Spanned<f64>>,
+    pub embedding_model: Option<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Breaker {
+    pub enabled: Option<bool>,
+    pub failures: Option<Count>,
+    pub failure_rate: Option<Spanned<f64>>,
+    pub min_calls: Option<Count>,
+    pub window: Option<Spanned<Seconds>>,
+    pub cooldown: Option<Spanned<Seconds>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Guard {
+    Loop,
+    ErrorRate,
+    CostVelocity,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Guards {
+    #[serde(default)]
+    pub off: Vec<Guard>,
+    pub cooldown: Option<Spanned<Seconds>>,
+    pub window: Option<Spanned<Seconds>>,
+    pub loop_calls: Option<Count>,
+    pub polling_gap: Option<Spanned<Seconds>>,
+    pub error_rate: Option<Spanned<f64>>,
+    pub min_calls: Option<Count>,
+    pub cost_factor: Option<Spanned<f64>>,
+    pub warm_up: Option<Spanned<Seconds>>,
+    pub min_usd: Option<Dollars>,
 }

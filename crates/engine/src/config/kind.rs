@@ -87,6 +87,10 @@ impl Kind {
         }
     }
 
+    pub(crate) fn has_responses(self) -> bool {
+        !matches!(self, Kind::Mistral | Kind::Cerebras | Kind::Deepseek | Kind::Together)
+    }
+
     /// Whether a chat stream reports usage only when asked.
     pub(crate) fn needs_asking_for_usage(self) -> bool {
         !matches!(self, Kind::Groq | Kind::Openrouter | Kind::Mistral | Kind::Cerebras)

@@ -5,7 +5,9 @@ mod describe;
 mod file;
 mod kind;
 mod prices;
+mod protection;
 mod resolve;
+mod routes;
 mod spend;
 mod units;
 mod webhook;
@@ -20,7 +22,8 @@ use http::{HeaderName, HeaderValue};
 pub use kind::Kind;
 pub use prices::{ModelPrice, PriceRule};
 pub use resolve::ConfigError;
-use tidegate_policy::{Ceiling, Metering, Priority, Profile};
+pub use routes::{CacheMode, CacheSettings, Embedding, Route, Step};
+use tidegate_policy::{BreakerRules, Ceiling, GuardRules, Metering, Priority, Profile};
 pub use tidegate_store::RedisAddress;
 pub use units::size_text;
 pub use webhook::Webhook;
@@ -48,6 +51,10 @@ pub struct Settings {
     pub budgets: Vec<BudgetRule>,
     /// In the order of the file. The first that matches holds.
     pub prices: Vec<PriceRule>,
+    pub routes: BTreeMap<String, Route>,
+    pub cache: CacheSettings,
+    pub breaker: BreakerRules,
+    pub guards: GuardRules,
     pub webhook: Option<Webhook>,
     /// How long calls queue at a minute limit before that is an alert.
     pub saturated_after: Duration,
@@ -118,6 +125,11 @@ impl LimitGroup {
 }
 
 impl Provider {
+    /// Whether it is a vendor's own service, which takes no call without a key.
+    pub(crate) fn needs_key(&self) -> bool {
+        self.kind == Kind::Azure || (self.base.is_default() && self.kind != Kind::Ollama)
+    }
+
     fn implied(name: &str, kind: Kind, base: BaseUrl) -> Provider {
         let (name, metering) = (name.to_owned(), kind.metering());
         Provider {
@@ -156,6 +168,10 @@ impl Default for Settings {
             reservation_idle: secs(120),
             budgets: Vec::new(),
             prices: Vec::new(),
+            routes: BTreeMap::new(),
+            cache: CacheSettings::default(),
+            breaker: BreakerRules::default(),
+            guards: GuardRules::default(),
             webhook: None,
             saturated_after: secs(60),
             profiles: Priority::ALL.map(|priority| (priority.name().to_owned(), Profile::of(priority))).into(),
@@ -164,6 +180,12 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The embedding model to load, if any route needs one.
+    pub fn local_model(&self) -> Option<&str> {
+        let needed = self.routes.values().any(|route| route.cache == Some(CacheMode::Semantic));
+        if let (Embedding::Local(name), true) = (&self.cache.embedding, needed) { Some(name) } else { None }
+    }
+
     pub fn profile_names(&self) -> String {
         self.profiles.keys().cloned().collect::<Vec<_>>().join(", ")
     }

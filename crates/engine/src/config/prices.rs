@@ -13,6 +13,8 @@ pub struct ModelPrice {
     pub price: Price,
     /// The most that a call with no output cap can produce.
     pub max_output: Option<u64>,
+    /// Its context window.
+    pub max_input: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,11 +28,12 @@ fn read_row(line: &'static str) -> Option<((&'static str, &'static str), ModelPr
     let mut fields = line.split(' ');
     let key = (fields.next()?, fields.next()?);
     let numbers: Vec<f64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
-    let (&[input, cache_read, cache_write, output, max_output], long) = numbers.split_first_chunk()?;
+    let (&[input, cache_read, cache_write, output, max_output, max_input], long) = numbers.split_first_chunk()?;
     let long_context =
         long.first_chunk().map(|&[tokens, input, output]| LongContext { tokens: tokens as u64, input, output });
+    let known = |tokens: f64| (tokens > 0.0).then_some(tokens as u64);
     let price = Price { input, cache_read, cache_write, output, long_context };
-    Some((key, ModelPrice { price, max_output: (max_output > 0.0).then_some(max_output as u64) }))
+    Some((key, ModelPrice { price, max_output: known(max_output), max_input: known(max_input) }))
 }
 
 fn rows() -> impl Iterator<Item = &'static str> {
@@ -75,8 +78,9 @@ impl Settings {
         };
         let listed = listed(provider.kind, model);
         let own = self.prices.iter().find(covers).map(|rule| rule.price);
-        own.map(|own| ModelPrice { max_output: own.max_output.or(listed.and_then(|listed| listed.max_output)), ..own })
-            .or(listed)
+        let Some(own) = own else { return listed };
+        let (max_output, max_input) = listed.map_or((None, None), |listed| (listed.max_output, listed.max_input));
+        Some(ModelPrice { max_output: own.max_output.or(max_output), max_input: own.max_input.or(max_input), ..own })
     }
 }
 

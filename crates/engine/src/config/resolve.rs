@@ -11,7 +11,7 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::units::Seconds;
-use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, spend};
+use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, protection, routes, spend};
 use crate::route::short_hash;
 
 /// Says where the fault is and never quotes the line, where someone may have pasted a key.
@@ -83,6 +83,11 @@ fn resolve(file: file::File, variable: Variables) -> Result<Settings, Fault> {
     for (name, given) in in_order(file.providers) {
         settings.providers.push(provider(&name, given, variable)?);
     }
+    for (name, given) in &file.routes {
+        settings.routes.insert(plain_name(name)?, routes::route(given, &settings.providers)?);
+    }
+    settings.cache = routes::cache(&file.cache, &settings.providers)?;
+    (settings.breaker, settings.guards) = (protection::breaker(&file.breaker)?, protection::guards(&file.guards)?);
     for (name, given) in file.profiles {
         let name = plain_name(&name)?;
         let built_in = settings.profiles.get(&name).map(|profile| profile.priority);
@@ -97,7 +102,7 @@ fn in_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)>
     entries
 }
 
-fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, Fault> {
+pub(super) fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, Fault> {
     match given {
         Some(seconds) if seconds.get_ref().0.is_zero() => Err(fault(seconds, "this duration must be above zero")),
         _ => Ok(given.as_ref().map(|seconds| seconds.get_ref().0)),

@@ -44,7 +44,11 @@ pub(super) fn price(models: &str, given: &file::Price) -> PriceRule {
     let price = Price { input, cache_read, cache_write, output, long_context: None };
     PriceRule {
         models: WildMatch::new(models.trim()),
-        price: ModelPrice { price, max_output: given.max_output.map(|count| count.0) },
+        price: ModelPrice {
+            price,
+            max_output: given.max_output.map(|count| count.0),
+            max_input: given.max_input.map(|count| count.0),
+        },
     }
 }
 

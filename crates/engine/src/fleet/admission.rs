@@ -1,4 +1,4 @@
-//! Waiting for a turn in a pool, and for room in the budgets.
+//! Waiting for a turn in a pool.
 //!
 //! No task runs on a pool's behalf. Whoever changes it dispatches it, and one of its waiters holds the timer.
 
@@ -8,18 +8,15 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use tidegate_policy::{
-    Amount, Budget, CallId, Claim, Decision, Denial, Ending, PoolId, Request, Shortfall, Spender, Time,
+    Amount, Barred, Budget, CallId, Claim, Decision, Denial, Ending, PoolId, Request, Spender, Time,
 };
-use tokio::sync::{Notify, oneshot};
-use tokio::time::{sleep_until, timeout_at};
+use tokio::sync::oneshot;
+use tokio::time::sleep_until;
 
 use super::{Doubt, Fleet, Lease, Seat, State};
-use crate::Event;
 use crate::config::ModelPrice;
 use crate::route::Target;
-
-/// Seconds after which a call that waits for a budget looks again by itself.
-const BUDGET_RECHECK: f64 = 1.0;
+use crate::{Event, Refusal};
 
 /// A limit is near when it has room for fewer calls than this, however quiet the fleet is.
 const LEAST_MARGIN: usize = 32;
@@ -28,6 +25,8 @@ const LEAST_MARGIN: usize = 32;
 #[derive(Debug)]
 pub(crate) enum Turned {
     Denied(Denial),
+    Barred(Barred),
+    Refused(Refusal),
     QueueFull {
         cap: usize,
     },
@@ -69,24 +68,27 @@ impl State {
             return Ok(decision);
         }
         self.seats.insert(call, Seat::Waiting(Some(waker.clone())));
-        Err(due(self).unwrap_or(now + BUDGET_RECHECK))
+        Err(due(self).unwrap_or(now + 1.0))
     }
 
-    /// Holds the call's cost, and asks the log to confirm it if other replicas could be taking the same room.
-    fn secure(&mut self, ticket: &Ticket, now: Time) -> Result<Option<oneshot::Receiver<bool>>, Shortfall> {
+    /// Holds the call's cost and passes its breaker. Asks the log to confirm that, if others could take the same room.
+    fn secure(&mut self, ticket: &Ticket, now: Time) -> Result<Option<oneshot::Receiver<bool>>, ()> {
         let (pool, call, claim) = (ticket.target.pool, ticket.request.call, ticket.claim.as_ref());
-        claim.map(|claim| self.books.hold(call, claim, now)).transpose()?;
-        if self.health.replicas == 1 || !self.health.store_reachable {
+        claim.map(|claim| self.books.hold(call, claim, now)).transpose().map_err(drop)?;
+        let contested = self.health.replicas > 1 && self.health.store_reachable;
+        let probes = self.books.pass_circuit(&ticket.request, contested, now).map_err(drop)?;
+        if !contested {
             return Ok(None);
         }
         // Each of the others may have admitted as many as this replica has without being heard. Twice that is safe.
         let unheard = 2 * (self.health.replicas - 1) * (self.unechoed + self.books.admitted_since_journal()).max(1);
         let unheard = unheard.max(LEAST_MARGIN);
-        let near = self.books.pool(pool).is_some_and(|pool| pool.is_near_limit(call, unheard, now))
+        let near = probes
+            || self.books.pool(pool).is_some_and(|pool| pool.is_near_limit(call, unheard, now))
             || claim.is_some_and(|claim| self.books.spend().is_near_limit(claim, unheard));
         Ok(near.then(|| {
             let (stands, verdict) = oneshot::channel();
-            self.doubts.push(Doubt { pool, call, claim: claim.cloned(), stands });
+            self.doubts.push(Doubt { pool, circuit: ticket.request.circuit, call, claim: claim.cloned(), stands });
             verdict
         }))
     }
@@ -96,6 +98,7 @@ impl Fleet {
     /// Waits until the call may be sent. Dropping the future takes it out of the queue.
     pub async fn admit(self: &Arc<Self>, mut ticket: Ticket<'_>) -> Result<Lease, Turned> {
         loop {
+            self.with_books(|books, now| books.check_circuit(&ticket.request, now)).map_err(Turned::Barred)?;
             if let Some(claim) = &ticket.claim {
                 Box::pin(self.wait_for_budgets(claim, &ticket)).await?;
             }
@@ -114,7 +117,7 @@ impl Fleet {
                     }
                 }
                 // The next round says what is short.
-                Err(_) => {}
+                Err(()) => {}
             }
             ticket.request.order.ahead = true;
         }
@@ -159,53 +162,6 @@ impl Fleet {
             }
         })
         .await
-    }
-
-    async fn wait_for_budgets(&self, claim: &Claim, ticket: &Ticket<'_>) -> Result<(), Turned> {
-        let mut waiting: Option<BudgetWait> = None;
-        loop {
-            let spender = match self.with_books(|books, now| books.check(claim, now)) {
-                Ok(()) => return Ok(()),
-                Err(Shortfall::Spent { budget, left, need }) => return Err(Turned::OverBudget { budget, left, need }),
-                Err(Shortfall::Held { spender }) if self.now() >= ticket.request.deadline => {
-                    return Err(Turned::BudgetHeld(spender));
-                }
-                Err(Shortfall::Held { spender }) => spender,
-            };
-            let queued = self.count_queued(ticket.body_bytes);
-            if queued.over_cap {
-                return Err(Turned::QueueFull { cap: self.max_queue_bytes });
-            }
-            match waiting.as_ref().filter(|wait| wait.spender == spender) {
-                Some(wait) => {
-                    let again = ticket.request.deadline.min(self.now() + BUDGET_RECHECK);
-                    let _ = timeout_at(self.instant(again), wait.waiters.notified()).await;
-                }
-                // It looks once more before sleeping, in case a hold was settled just before it joined.
-                None => {
-                    let waiters = self.lock().budget_waits.entry(spender.clone()).or_default().clone();
-                    waiting = Some(BudgetWait { fleet: self, spender, waiters });
-                }
-            }
-        }
-    }
-}
-
-/// Passes the word on to the next waiter, however this one's wait ends.
-struct BudgetWait<'a> {
-    fleet: &'a Fleet,
-    spender: Spender,
-    waiters: Arc<Notify>,
-}
-
-impl Drop for BudgetWait<'_> {
-    fn drop(&mut self) {
-        let mut state = self.fleet.lock();
-        let waiters = std::mem::take(&mut self.waiters);
-        waiters.notify_one();
-        if Arc::strong_count(&waiters) <= 2 {
-            state.budget_waits.remove(&self.spender);
-        }
     }
 }
 

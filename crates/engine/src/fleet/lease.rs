@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use tidegate_policy::{
-    Account, Amount, Answer, Budget, CallId, Comeback, Ending, Limit, Period, Pool, PoolId, Price, Time, Usage,
+    Account, Amount, Answer, Budget, CallId, CircuitId, Comeback, Ending, Limit, Period, Pool, PoolId, Price, Time,
+    Usage,
 };
 
 use super::{Fleet, State, Ticket};
@@ -18,6 +19,9 @@ pub(crate) struct Lease {
     pool: PoolId,
     call: CallId,
     account: Account,
+    circuit: CircuitId,
+    /// What the call's conversation is known by, and the target that serves it.
+    home: (Vec<u64>, u64),
     target: Arc<str>,
     budgets: Vec<Budget>,
     price: Option<Price>,
@@ -33,6 +37,7 @@ enum Finding {
     QuotaLow(Limit, f64),
     BudgetLow(usize, Amount),
     Saturated(f64),
+    Swung { open: bool },
 }
 
 impl Lease {
@@ -43,6 +48,8 @@ impl Lease {
             pool: ticket.target.pool,
             call: ticket.request.call,
             account: ticket.request.account,
+            circuit: ticket.request.circuit,
+            home: (Vec::new(), 0),
             target: ticket.target.label.clone(),
             budgets: ticket.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
             price: ticket.price.map(|known| known.price),
@@ -64,6 +71,12 @@ impl Lease {
         Some(self.price?.of(&usage?))
     }
 
+    /// Notes that the conversation known by `keys` is at home at `target` now.
+    pub fn settle_in(&mut self, keys: Vec<u64>, target: u64) {
+        self.fleet.with_books(|books, now| keys.iter().for_each(|key| books.settle_in(*key, target, false, now)));
+        self.home = (keys, target);
+    }
+
     pub fn renew(&self, seconds: f64) {
         self.fleet
             .with_books(|books, now| books.with_pool(self.pool, now, |pool| pool.renew(self.call, now + seconds)));
@@ -83,6 +96,9 @@ impl Lease {
             |pool, now| pool.finish(self.call, answer, ending, now),
             |state, findings, now| {
                 state.in_flight -= 1;
+                if matches!(ending, Ending::Used(usage) if usage.cache_read > 0 || usage.cache_write > 0) {
+                    self.home.0.iter().for_each(|key| state.books.settle_in(*key, self.home.1, true, now));
+                }
                 self.settle_budgets(state, ending, findings, now);
                 let levels = state.books.pool(self.pool).into_iter().flat_map(|pool| pool.levels(self.account, now));
                 let low = levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW * limit.amount);
@@ -118,6 +134,7 @@ impl Lease {
     ) -> Option<T> {
         let mut findings = Vec::new();
         let result = self.fleet.change(|state, now| {
+            let was_open = state.books.is_open(self.circuit);
             let result = state.books.with_pool(self.pool, now, |pool| {
                 let before: Vec<_> = pool.learned_limits(self.account).collect();
                 let result = act(pool, now);
@@ -126,6 +143,8 @@ impl Lease {
                 );
                 result
             });
+            findings
+                .extend((state.books.is_open(self.circuit) != was_open).then_some(Finding::Swung { open: !was_open }));
             state.dispatch(self.pool, now);
             then(state, &mut findings, now);
             result
@@ -139,6 +158,8 @@ impl Lease {
                 Finding::Learned(limit) => Event::LimitLearned { target, limit },
                 Finding::QuotaLow(limit, left) => Event::QuotaLow { target, limit, left },
                 Finding::BudgetLow(index, spent) => Event::BudgetLow { budget: &self.budgets[index], spent },
+                Finding::Swung { open: true } => Event::CircuitOpened { target },
+                Finding::Swung { open: false } => Event::CircuitClosed { target },
                 Finding::Saturated(seconds) => Event::Saturated { target, seconds },
             });
         }

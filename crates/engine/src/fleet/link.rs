@@ -192,6 +192,12 @@ impl Link {
             self.upkeep.save_soon();
             return Ok(true);
         }
+        if tail.cut {
+            // Others came and went while this replica was idle or suspended.
+            let peers = self.absorb_snapshot().await?;
+            self.peers.absorb(&peers, self.fleet.me);
+            self.note = Note::Hello;
+        }
         let more = tail.batches.len() == PAGE || !self.unsent.is_empty();
         self.take_in(tail);
         if !more {
@@ -236,8 +242,9 @@ impl Link {
         let (mut state, now) = (self.fleet.lock(), self.fleet.now());
         while let Some(batch) = self.unechoed.pop_front_if(|batch| batch.number <= number) {
             state.unechoed -= batch.admitted;
-            for Doubt { pool, call, claim, stands } in batch.doubts {
-                let fits = state.books.pool(pool).is_none_or(|pool| pool.stands(call, now));
+            for Doubt { pool, circuit, call, claim, stands } in batch.doubts {
+                let fits = state.books.pool(pool).is_none_or(|pool| pool.stands(call, now))
+                    && state.books.confirm_circuit(circuit, call);
                 let _ = stands.send(fits && claim.is_none_or(|claim| state.books.spend().stands(call, &claim)));
             }
         }
@@ -252,8 +259,13 @@ impl Link {
         }
         let now = self.fleet.now();
         let written = letter.as_ref().map_or(now, |letter| letter.at.min(now));
-        let Heard::New { stranger, gap } = self.peers.hear(batch.author, batch.number, written) else { return };
+        let Heard::New { stranger, gap, unknown_past } = self.peers.hear(batch.author, batch.number, written) else {
+            return;
+        };
         self.upkeep.missed_entries |= gap || letter.is_err();
+        if gap || unknown_past {
+            self.upkeep.absorb_soon(now);
+        }
         let Ok(Letter { note, entries, .. }) = letter else { return };
         let reply = match note {
             Note::Goodbye => Note::Plain,

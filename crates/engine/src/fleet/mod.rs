@@ -1,6 +1,7 @@
 //! This replica's part in the fleet: its copy of the books, the calls that wait on them, and its link to the others.
 
 mod admission;
+mod budget_line;
 mod lease;
 mod link;
 mod log;
@@ -12,16 +13,19 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
 
 pub(crate) use admission::{Ticket, Turned};
+use budget_line::BudgetLine;
 pub(crate) use lease::Lease;
 pub(crate) use link::Link;
 pub(crate) use log::{decode, encode};
 use parking_lot::{Mutex, MutexGuard};
 use tidegate_policy::{
-    Blocker, Books, CallId, Claim, Decision, Period, Pool, PoolId, Replica, Snapshot, Spender, Time,
+    Blocker, Books, BreakerRules, CallId, CircuitId, Claim, Decision, GuardRules, Period, Pool, PoolId, Replica,
+    Snapshot, Spender, Time,
 };
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
+use crate::config::Settings;
 use crate::{Clock, Observer};
 
 /// What a waiting call holds besides its body: its connection's buffers and its task.
@@ -63,6 +67,7 @@ struct Due {
 /// An admission near a limit, which waits to hear that no other replica got there first.
 struct Doubt {
     pool: PoolId,
+    circuit: CircuitId,
     call: CallId,
     claim: Option<Claim>,
     stands: oneshot::Sender<bool>,
@@ -74,7 +79,7 @@ struct State {
     due: HashMap<PoolId, Due>,
     /// For pools held by a minute limit: since when, and until when at least.
     saturated: HashMap<PoolId, (Time, Time)>,
-    budget_waits: HashMap<Spender, Arc<Notify>>,
+    budget_waits: HashMap<Spender, BudgetLine>,
     doubts: Vec<Doubt>,
     in_flight: usize,
     /// Admissions that have gone to the log and not come back yet.
@@ -112,12 +117,12 @@ impl State {
         for pool in queued.collect::<Vec<_>>() {
             self.dispatch(pool, now);
         }
-        self.budget_waits.values().for_each(|waiters| waiters.notify_one());
+        self.budget_waits.values().for_each(BudgetLine::wake_first);
     }
 
     fn wake_budget_waiter(&self, spender: &Spender) {
-        if let Some(waiters) = self.budget_waits.get(spender) {
-            waiters.notify_one();
+        if let Some(line) = self.budget_waits.get(spender) {
+            line.wake_first();
         }
     }
 }
@@ -129,7 +134,8 @@ pub(crate) struct Fleet {
     clock: Clock,
     /// Seconds by which the store's clock is ahead of ours, as the bits of an `f64`.
     offset: AtomicU64,
-    observer: Arc<dyn Observer>,
+    pub observer: Arc<dyn Observer>,
+    rules: (BreakerRules, GuardRules),
     /// Wakes the link.
     written: Notify,
     next_call: AtomicU32,
@@ -151,7 +157,7 @@ impl Drop for Queued<'_> {
 }
 
 impl Fleet {
-    pub fn new(me: Replica, max_queue_bytes: usize, clock: Clock, observer: Arc<dyn Observer>) -> Arc<Fleet> {
+    pub fn new(me: Replica, settings: &Settings, clock: Clock, observer: Arc<dyn Observer>) -> Arc<Fleet> {
         let state = State {
             books: Books::new(me, Snapshot::default(), false),
             seats: HashMap::new(),
@@ -163,7 +169,7 @@ impl Fleet {
             unechoed: 0,
             health: Health { replicas: 1, store_reachable: true },
         };
-        Arc::new(Fleet {
+        let fleet = Arc::new(Fleet {
             me,
             state: Mutex::new(state),
             clock,
@@ -172,8 +178,17 @@ impl Fleet {
             written: Notify::new(),
             next_call: AtomicU32::new(0),
             queued_bytes: AtomicUsize::new(0),
-            max_queue_bytes,
-        })
+            max_queue_bytes: settings.max_queue_bytes,
+            rules: (settings.breaker, settings.guards),
+        });
+        fleet.open_books(Snapshot::default(), false);
+        fleet
+    }
+
+    fn open_books(&self, snapshot: Snapshot, shared: bool) {
+        let books = &mut self.lock().books;
+        *books = Books::new(self.me, snapshot, shared);
+        books.set_rules(self.rules.0, self.rules.1);
     }
 
     fn offset(&self) -> f64 {
@@ -239,7 +254,7 @@ impl Fleet {
     pub fn activity(&self) -> Activity {
         let state = self.lock();
         let longest = state.due.iter().max_by_key(|(pool, _)| state.books.pool(**pool).map(Pool::waiting));
-        let for_budgets: usize = state.budget_waits.values().map(|waiters| Arc::strong_count(waiters) - 1).sum();
+        let for_budgets: usize = state.budget_waits.values().map(BudgetLine::len).sum();
         Activity {
             waiting: state.seats.len() + for_budgets,
             in_flight: state.in_flight,

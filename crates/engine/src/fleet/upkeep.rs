@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_policy::{Books, Time};
+use tidegate_policy::{Peers, Time};
 use tidegate_store::{Position, Store, StoreError};
 use tokio::time::{Instant, sleep};
 
@@ -31,6 +31,10 @@ pub(super) struct Upkeep {
 impl Upkeep {
     pub fn new(now: Time) -> Upkeep {
         Upkeep { logged: 0, missed_entries: false, saved: (now, Position::default()), forced: false, absorbing: None }
+    }
+
+    pub fn absorb_soon(&mut self, now: Time) {
+        self.absorbing = Some((now + 5.0, now));
     }
 
     /// The store may have lost something that this replica knows.
@@ -66,7 +70,7 @@ impl Link {
         };
         let store_time = store.exchange(fleet.me, &[], Position(u64::MAX >> 1, 0)).await?.now;
         fleet.shift_clock(store_time.max(saved.at) - fleet.now());
-        fleet.lock().books = Books::new(fleet.me, saved.books, true);
+        fleet.open_books(saved.books, true);
         let mut link = Link::new(fleet.clone(), store.clone(), saved.peers, position);
         while link.read_history().await? {}
         let unchanged = store.snapshot().await?.map_or(Position::default(), |(position, _)| position) == position;
@@ -83,27 +87,34 @@ impl Link {
         let now = self.fleet.now();
         if std::mem::take(&mut self.upkeep.missed_entries) {
             self.fleet.observer.observe(&Event::EntriesMissed);
-            self.upkeep.absorbing = Some((now + 5.0, now));
         }
         if let Some((until, _)) = self.upkeep.absorbing.filter(|(_, next)| now >= *next) {
-            self.upkeep.absorbing = (now < until).then_some((until, now + 1.0));
-            if let Ok(Some(Ok(saved))) =
-                self.store.snapshot().await.map(|found| found.map(|(_, bytes)| decode::<Saved>(&bytes)))
-            {
-                self.fleet.with_books(|books, now| books.absorb(saved.books, now));
-            }
+            self.upkeep.absorbing = (now < until).then_some((until, now + 0.25));
+            let _ = self.absorb_snapshot().await;
         }
-        let Upkeep { logged, saved: (at, position), forced, absorbing, .. } = self.upkeep;
+        let Upkeep { logged, saved: (at, position), forced, .. } = self.upkeep;
         let due = logged > SNAPSHOT_AFTER.1 || (logged > 0 && now - at > SNAPSHOT_AFTER.0);
         let my_job = self.peers.alive().all(|other| other > self.fleet.me);
-        let settled = absorbing.is_none() && !self.fleet.lock().books.is_alone();
+        let settled = !self.fleet.lock().books.is_alone();
         if settled && (forced || (due && my_job)) {
             // A failure shows in the next exchange, or is made good by the next snapshot.
             let _ = self.save(if forced { Position::default() } else { position }, false).await;
         }
     }
 
+    /// Takes in what the stored snapshot shows, and returns whose batches it includes.
+    pub(super) async fn absorb_snapshot(&self) -> Result<Peers, StoreError> {
+        let Some((_, bytes)) = self.store.snapshot().await? else { return Ok(Peers::default()) };
+        let Saved { books: theirs, peers, .. } = decode(&bytes)?;
+        self.fleet.with_books(|books, now| books.absorb(theirs, now));
+        Ok(peers)
+    }
+
     async fn save(&mut self, keep_from: Position, leaving: bool) -> Result<(), StoreError> {
+        if self.upkeep.forced || self.upkeep.absorbing.is_some() {
+            // It may know what this replica does not, and is about to be replaced.
+            self.absorb_snapshot().await?;
+        }
         let (books, at) = self.seal(|books, now| (books.snapshot(now), now));
         let mut peers = self.peers.clone();
         peers.hear(self.fleet.me, self.written, at);

@@ -137,3 +137,63 @@ async fn spending_survives_restarts_and_a_kill() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn spending_is_not_lost_on_a_replica_that_slept_through_it_or_joined_an_emptied_store() {
+    let site = Site::new(Mock::playing([Script::using(1000, 1000)]).dial());
+    let toml =
+        format!("{}{}", budget("scope = 'fleet'\nperiod = 'day'\nusd = 1"), crate::queueing::limited("rpd = 12"));
+    let sleeper = site.replica(&toml).await;
+    chat("hi").to(&sleeper).await;
+    pause(0.5).await;
+    site.suspend(0, true);
+    pause(7.0).await;
+    let passer = site.replica(&toml).await;
+    all(&passer, vec![chat("hi"); 8]).await;
+    passer.engine.close().await;
+    site.suspend(0, false);
+    pause(4.0).await;
+    assert_eq!(spent(&sleeper).await, 0.09);
+
+    site.suspend(0, true);
+    site.empty();
+    let newcomer = site.replica(&toml).await;
+    chat("hi").to(&newcomer).await;
+    site.suspend(0, false);
+    pause(2.0).await;
+    assert_eq!((spent(&sleeper).await, spent(&newcomer).await), (0.1, 0.1));
+    assert!(answered(&all(&newcomer, vec![chat("hi"); 9]).await) <= 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_wrongly_taken_for_dead_is_charged_what_its_calls_really_cost() {
+    let site = Site::new(Mock::playing([Script::using(1000, 1000).after(3.0)]).dial());
+    let rigs = site.three(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 100")).await;
+    let call = chat_with(&"word ".repeat(50_000), json!({})).spawn(&rigs[0]);
+    pause(1.0).await;
+    site.suspend(0, true);
+    pause(8.0).await;
+    assert!(call.is_finished() && spent(&rigs[1]).await > 0.1);
+    site.suspend(0, false);
+    pause(1.0).await;
+    assert_eq!(spent(&rigs[1]).await, 0.01);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_a_budget_go_by_class_and_agent() {
+    let mock = Mock::playing([Script::ok().after(1.0)]);
+    let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\ntokens = 30_000")).await;
+    let _flood: Vec<_> = (0..100).map(|_| chat("flood").agent("greedy").spawn(&rig)).collect();
+    pause(1.5).await;
+    for ask in [chat("hi").agent("greedy").profile("interactive"), chat("hi").agent("modest")] {
+        let before = mock.seen().len();
+        assert!(ask.to(&rig).await.status == 200 && mock.seen().len() - before <= 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_choice_of_a_call_with_no_cap_is_held() {
+    let mock = Mock::playing([Script::using(10, 4 * 16_384).after(1.0)]);
+    let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\ntokens = 100_000")).await;
+    assert_eq!(answered(&all(&rig, vec![chat_with("hi", json!({"n": 4})); 10]).await), 2);
+}

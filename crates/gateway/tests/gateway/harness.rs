@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use http::Uri;
 use tidegate_engine::config::Settings;
-use tidegate_engine::{Clock, Dial, Dialing, Engine, Event, Io, Surroundings};
+use tidegate_engine::{Clock, Dial, Dialing, Embed, Engine, Event, Io, Surroundings};
 use tidegate_gateway::Gateway;
 use tidegate_policy::Time;
 use tidegate_sim::Provider;
@@ -44,6 +44,11 @@ pub fn settings(toml: &str) -> Settings {
     settings
 }
 
+/// Stands in for an embedding model. The real one is tested in its own crate and through the command.
+fn letter_counts(_: &str) -> Result<Embed, String> {
+    Ok(Arc::new(|text| Some(('a'..='z').map(|letter| text.to_lowercase().matches(letter).count() as f32).collect())))
+}
+
 #[derive(Clone)]
 pub struct Rig {
     pub engine: Arc<Engine>,
@@ -63,7 +68,15 @@ impl Rig {
         let observer = Arc::new(move |event: &Event| seen.lock().unwrap().push(format!("{event:?}")));
         let (store, seed) = store.map_or((None, 0), |(store, number)| (Some(store), number));
         let clock = Clock::starting_at(wall.now() + 20_000.0 * [0.0, 1.0, -1.0][seed as usize % 3]);
-        let surroundings = Surroundings { dial, observer, clock, wall: Arc::new(move || wall.now()), store, seed };
+        let surroundings = Surroundings {
+            dial,
+            observer,
+            clock,
+            wall: Arc::new(move || wall.now()),
+            store,
+            load_embedder: Some(letter_counts),
+            seed,
+        };
         let engine = Engine::start(settings, surroundings).await.unwrap();
         Rig { gateway: Gateway::new(engine.clone()), engine, events }
     }

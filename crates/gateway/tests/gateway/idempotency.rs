@@ -98,7 +98,7 @@ async fn only_a_failure_that_would_recur_or_must_not_be_repeated_is_replayed() {
 async fn the_key_of_a_dead_replica_is_taken_over_and_a_lost_store_still_keeps_one_call_per_replica() {
     let mock = Mock::playing([Script::ok().after(1000.0), Script::ok()]);
     let site = Site::new(mock.dial());
-    let [dying, living, _third] = site.three("").await;
+    let [dying, living, third] = site.three("").await;
     let _stuck = keyed(chat("hi")).spawn(&dying);
     pause(1.0).await;
     site.kill(0);
@@ -110,5 +110,7 @@ async fn the_key_of_a_dead_replica_is_taken_over_and_a_lost_store_still_keeps_on
         site.freeze(frozen);
         pause(2.0).await;
         assert_eq!((ask.clone().to(&living).await.status, mock.seen().len()), (200, 3));
+        assert_eq!(keyed(chat("hi")).to(&living).await.header("x-tidegate-replayed"), "true");
     }
+    assert_eq!((ask.to(&third).await.status, mock.seen().len()), (200, 3));
 }

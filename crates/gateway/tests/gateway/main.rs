@@ -2,10 +2,13 @@
 
 mod alerts;
 mod bad_input;
+mod breakers;
 mod budgets;
+mod cache;
 mod client;
 mod fairness;
 mod fleets;
+mod guards;
 mod harness;
 mod idempotency;
 mod mock;
@@ -15,5 +18,6 @@ mod replicas;
 mod reservations;
 mod restart;
 mod retrying;
+mod routes;
 mod site;
 mod streams;

@@ -54,7 +54,7 @@ async fn a_task_that_has_started_never_waits_again_on_any_replica() {
 #[tokio::test(start_paused = true)]
 async fn a_need_larger_than_a_window_is_served_at_the_pools_rate() {
     let mock = Mock::playing([Script::ok().after(0.1)]);
-    let rig = mock.behind(&limited("rpm = 10")).await;
+    let rig = mock.behind(&limited("rpm = 10\n[guards]\noff = ['loop']")).await;
     let huge = tokio::spawn(run_task(vec![rig.clone()], reserving("huge", "calls=30"), 30));
     pause(20.0).await;
     assert!(chat("watching").profile("interactive").to(&rig).await.took < 13.0);
@@ -65,8 +65,8 @@ async fn a_need_larger_than_a_window_is_served_at_the_pools_rate() {
 
 #[tokio::test(start_paused = true)]
 async fn what_the_day_or_the_budget_cannot_cover_is_refused_before_the_first_call() {
-    let budget = "[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 10_100";
-    for (toml, class) in [(limited("tpd = 10_100"), "quota_exhausted"), (budget.into(), "budget")] {
+    let budget = "[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 10_400";
+    for (toml, class) in [(limited("tpd = 10_400"), "quota_exhausted"), (budget.into(), "budget")] {
         let mock = Mock::playing([Script::using(900, 100)]);
         let rig = mock.behind(&toml).await;
         let never = reserving("vast", "tokens=11000").to(&rig).await;
@@ -76,7 +76,7 @@ async fn what_the_day_or_the_budget_cannot_cover_is_refused_before_the_first_cal
         assert_eq!(first.clone().to(&rig).await.status, 200);
         let second = reserving("second", "calls=4, tokens=4000").to(&rig).await;
         assert!(
-            second.verdict() == (429, class, "false") && second.took < 0.1 && second.body.contains("3100"),
+            second.verdict() == (429, class, "false") && second.took < 0.1 && second.body.contains("3400"),
             "{second:?}"
         );
         assert_eq!(mock.seen().len(), 1);

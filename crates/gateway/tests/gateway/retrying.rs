@@ -21,7 +21,8 @@ async fn each_profile_backs_off_by_its_policy_and_then_tells_the_sdk_to_stop() {
         ("batch", vec![0.0, 2.0, 6.0, 14.0, 30.0, 62.0, 126.0]),
     ] {
         let mock = Mock::playing([Script::status(500, "<html>down</html>")]);
-        let got = chat("hi").profile(profile).to(&mock.behind(NO_JITTER).await).await;
+        let got =
+            chat("hi").profile(profile).to(&mock.behind(&format!("{NO_JITTER}[breaker]\nenabled = false")).await).await;
         assert_eq!(mock.times(), times, "{profile}");
         assert_eq!((got.verdict(), got.body.as_str()), ((500, "server_error", "false"), "<html>down</html>"));
         assert_eq!(got.header("x-tidegate-attempts"), times.len().to_string());

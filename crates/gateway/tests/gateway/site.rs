@@ -1,6 +1,5 @@
 //! Replicas that share one store, which can be made to misbehave.
 
-use std::future::pending;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -28,8 +27,8 @@ struct Wire {
 impl Wire {
     async fn reach(&self) -> Result<(Arc<Sqlite>, u64), StoreError> {
         pause(0.001).await;
-        if self.cut.load(Relaxed) {
-            pending::<()>().await;
+        while self.cut.load(Relaxed) {
+            pause(0.05).await;
         }
         if self.shared.frozen.load(Relaxed) {
             pause(1.0).await;
@@ -103,7 +102,11 @@ impl Site {
 
     /// To the others, the replica that was started as number `index` dies without a word.
     pub fn kill(&self, index: usize) {
-        self.cuts.lock().unwrap()[index].store(true, Relaxed);
+        self.suspend(index, true);
+    }
+
+    pub fn suspend(&self, index: usize, suspended: bool) {
+        self.cuts.lock().unwrap()[index].store(suspended, Relaxed);
     }
 
     pub fn freeze(&self, frozen: bool) {

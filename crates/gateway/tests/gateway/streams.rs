@@ -146,7 +146,7 @@ async fn a_long_think_commits_after_ten_seconds_and_is_kept_alive() {
 
 #[tokio::test(start_paused = true)]
 async fn first_content_silence_and_no_progress_each_have_a_deadline() {
-    let toml = "[timeouts]\nfirst_content = 4\nsilence = 20\nno_progress = 50\n[profiles.standard]\njitter = 0";
+    let toml = "[timeouts]\nfirst_content = 4\nsilence = 20\nno_progress = 50\n[breaker]\nenabled = false\n[profiles.standard]\njitter = 0";
     for dialect in dialects() {
         let pinging = |script: Script| (0..100).fold(script, |script, _| script.wait(1.0).send(": ping\n\n"));
         let mock = Mock::playing([

@@ -35,7 +35,7 @@ impl Pool {
             self.admit(&request, now);
             return Some(Decision::Go);
         }
-        if request.order.priority == Priority::Interactive && !request.order.ahead {
+        if (request.order.priority == Priority::Interactive || request.has_fallback) && !request.order.ahead {
             // Someone is watching, and would rather hear now. Calls in flight may yet hand tokens back, though.
             let (wait, blocker) = self.backlog(&request, now);
             if now + wait > request.deadline

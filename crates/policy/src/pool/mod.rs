@@ -145,6 +145,22 @@ impl Pool {
         Some(self.lanes.get(&account)?.learned.sizes.estimate(demand))
     }
 
+    /// The share of the tightest limit that is left once the queue has gone. It is below zero if calls have to wait.
+    pub(crate) fn headroom(&self, account: Account, now: Time) -> f64 {
+        let (queued, busy) = (self.queue.total(), (self.waiting() + self.in_flight()) as f64);
+        let shares = meters(&self.ceiling, &self.lanes, account)
+            .map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
+        let slots = self.spec.ceiling.concurrency.map(|limit| 1.0 - busy / f64::from(limit));
+        let paused = self.lanes.get(&account).map_or(0.0, |lane| lane.learned.hold.paused_until().since(now));
+        // With no limit known, or equal shares, the less busy has more.
+        shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
+    }
+
+    /// Lets the calls that have waited out an outage start gradually.
+    pub(crate) fn start_cold(&mut self) {
+        self.lanes.values_mut().for_each(|lane| lane.learned.hold.start_cold());
+    }
+
     /// Counts the calls of all replicas, as does [`in_flight`](Pool::in_flight).
     pub fn waiting(&self) -> usize {
         self.queue.len()

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Demand, Failure, Limit, NamedLimit, Priority, Reading, Source, Time, Usage};
+use crate::{CircuitId, Demand, Failure, Limit, NamedLimit, Priority, Reading, Source, Time, Usage};
 
 /// One run of one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -75,11 +75,16 @@ impl Order {
 pub struct Request {
     pub call: CallId,
     pub account: Account,
+    pub circuit: CircuitId,
     pub demand: Demand,
     pub order: Order,
     /// A hash of its task's name, or zero.
     pub task: u64,
     pub need: Option<Need>,
+    /// It follows a failure of the provider's.
+    pub retry: bool,
+    /// It would rather go elsewhere now than at its deadline.
+    pub has_fallback: bool,
     /// When it stops waiting.
     pub deadline: Time,
     /// Seconds for which its lease holds, unless renewed.

@@ -82,10 +82,11 @@ impl Store for Redis {
         let (epoch, (seconds, micros), entries): (u64, (f64, f64), Vec<Entry>) =
             self.0.query(&command, PATIENCE).await?;
         let rewound = entries.is_empty() && after != Position::default();
+        let cut = after != Position::default() && entries.first().is_some_and(|(id, ..)| position_of(id) > after);
         let read =
             |(id, author, number, body): Entry| (position_of(&id), Batch { author: Replica(author), number, body });
         let batches = entries.into_iter().map(read).filter(|(position, _)| *position > after).take(PAGE).collect();
-        Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound })
+        Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound, cut })
     }
 
     async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {

@@ -14,7 +14,7 @@ pub use limits::read_limits;
 pub use sse::{Event, Framer};
 pub use stream::{Signal, StreamWatch};
 pub use wait::seconds_in;
-pub use whole::{Outcome, read_reply};
+pub use whole::{Outcome, read_reply, response_id};
 
 use http::HeaderMap;
 use serde_json::value::RawValue;

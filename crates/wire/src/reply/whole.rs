@@ -102,3 +102,9 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         Outcome::Empty
     }
 }
+
+/// The id under which the Responses API has stored a reply, given the reply or the start of its stream.
+pub fn response_id(bytes: &[u8]) -> Option<&[u8]> {
+    let id = &bytes[memchr::memmem::find(bytes, b"\"resp_")? + 1..];
+    Some(&id[..memchr::memchr(b'"', id)?])
+}

@@ -18,8 +18,14 @@ impl Edits<'_> {
     /// `scan` must be the scan of `body`.
     pub fn apply(&self, body: &Bytes, scan: &Scan) -> Bytes {
         let mut splices: Vec<(Range<usize>, String)> = Vec::new();
-        if let (Some(model), Some(span)) = (self.model, &scan.model_span) {
-            splices.push((span.clone(), serde_json::Value::from(model).to_string()));
+        match (self.model.map(serde_json::Value::from), &scan.model_span) {
+            (Some(model), Some(span)) => splices.push((span.clone(), model.to_string())),
+            // A call to an Azure deployment need not name a model.
+            (Some(model), None) => {
+                let comma = if body[scan.first_field..].trim_ascii_start().starts_with(b"}") { "" } else { "," };
+                splices.push((scan.first_field..scan.first_field, format!("\"model\":{model}{comma}")));
+            }
+            (None, _) => {}
         }
         if self.include_usage {
             splices.push(ask_for_usage(body, scan));

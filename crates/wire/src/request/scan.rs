@@ -25,6 +25,7 @@ pub enum ScanError {
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
     pub model: Option<String>,
+    pub previous_response: Option<String>,
     pub demand: Demand,
     /// Sending it twice does no more than cost twice.
     pub replayable: bool,
@@ -123,7 +124,10 @@ pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> R
             b"conversation" | b"thread" | b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
                 (content.has_effects, content.hidden_input) = (true, true);
             }
-            b"previous_response_id" | b"prompt" | b"cachedContent" | b"cached_content" => content.hidden_input = true,
+            b"previous_response_id" => {
+                (scan.previous_response, content.hidden_input) = (serde_json::from_slice(value).ok(), true)
+            }
+            b"prompt" | b"cachedContent" | b"cached_content" => content.hidden_input = true,
             _ => {}
         }
     }
@@ -136,6 +140,7 @@ pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> R
         output_cap: if api.embeds() { Some(0.0) } else { cap.map(|cap| cap * choices) },
         // The other providers cache prompts without being asked.
         cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
+        more_choices: choices - 1.0,
         hidden_input: content.hidden_input,
         ..scan.demand
     };

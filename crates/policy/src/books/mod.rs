@@ -4,24 +4,30 @@
 //! from which every replica takes in what the others did. Far from a limit that is all. Near one, a call goes only
 //! once its own entry has come back through the log, and only if no earlier entry has taken its room.
 
-use std::collections::{BTreeMap, HashMap};
+mod protection;
+
+use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::calibration::Calibration;
+pub use protection::Home;
+
+use crate::breaker::Breaker;
+use crate::circuits::{Circuits, Swing};
 use crate::places::Places;
+use crate::recent::Recent;
 use crate::spend::SpendChange;
 use crate::{
     Account, Amount, CallId, Change, Claim, Demand, Estimate, Memory, Pool, PoolSpec, Replica, Shortfall, Spend,
     Spender, Time,
 };
+use crate::{CircuitId, Conduct, Guards, Stop};
 
 /// Beyond this many pools, the idler half of those with no configured limit is dropped. They are learned again.
 const MOST_POOLS: usize = 10_000;
 /// Seconds after which an unused pool is not worth keeping.
 const RETENTION: f64 = 30.0 * 86_400.0;
-/// Tasks whose start is remembered, in each of two generations.
-const MOST_TASKS: usize = 50_000;
 
 /// A hash of what makes a quota its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,6 +40,13 @@ enum Deed {
     Spend(SpendChange),
     PlaceKept { fingerprint: u64, since: Time },
     PlaceClaimed { fingerprint: u64, since: Time },
+    Tripped(CircuitId),
+    Probing(CircuitId, CallId),
+    Settled { conversation: u64, target: u64, cached: bool },
+    Behaved(Conduct),
+    InRut { conversation: u64, forgiven: Option<u32> },
+    Stopped(Stop),
+    Reset(u64),
 }
 
 /// One line of a journal.
@@ -52,6 +65,8 @@ pub struct News {
 pub struct Snapshot {
     pools: Vec<(PoolId, Memory)>,
     spend: Spend,
+    open_circuits: Vec<(CircuitId, Breaker)>,
+    stops: Vec<Stop>,
 }
 
 pub struct Books {
@@ -60,7 +75,10 @@ pub struct Books {
     pools: HashMap<PoolId, (Pool, bool)>,
     spend: Spend,
     places: Places,
-    tasks: [BTreeMap<u64, Time>; 2],
+    tasks: Recent<Time, 50_000>,
+    homes: Recent<Home, 50_000>,
+    circuits: Circuits,
+    guards: Guards,
     /// Missing if nobody would read it.
     journal: Option<Vec<Entry>>,
     urgent: bool,
@@ -73,12 +91,17 @@ impl Books {
     pub fn new(me: Replica, snapshot: Snapshot, shared: bool) -> Books {
         let mut spend = snapshot.spend;
         spend.set_share(None);
+        let mut guards = Guards::default();
+        snapshot.stops.into_iter().for_each(|stop| guards.stop(stop, Time::default()));
         Books {
             me,
             pools: snapshot.pools.into_iter().map(|(id, memory)| (id, (Pool::restore(me, memory), false))).collect(),
             spend,
             places: Places::default(),
-            tasks: Default::default(),
+            tasks: Recent::default(),
+            homes: Recent::default(),
+            circuits: Circuits::restore(snapshot.open_circuits),
+            guards,
             journal: shared.then(Vec::new),
             urgent: false,
             admitted: 0,
@@ -88,7 +111,12 @@ impl Books {
 
     pub fn snapshot(&self, now: Time) -> Snapshot {
         let recent = self.pools.iter().filter(|(_, (pool, _))| now - pool.last_used() < RETENTION);
-        Snapshot { pools: recent.map(|(id, (pool, _))| (*id, pool.memory())).collect(), spend: self.spend.clone() }
+        Snapshot {
+            pools: recent.map(|(id, (pool, _))| (*id, pool.memory())).collect(),
+            spend: self.spend.clone(),
+            open_circuits: self.circuits.open_ones(),
+            stops: self.guards.stops(now).cloned().collect(),
+        }
     }
 
     /// Makes up for entries that were missed, as far as a newer snapshot can.
@@ -175,12 +203,22 @@ impl Books {
     pub fn with_pool<T>(&mut self, id: PoolId, now: Time, act: impl FnOnce(&mut Pool) -> T) -> Option<T> {
         let (pool, _) = self.pools.get_mut(&id)?;
         let (contended, result) = (pool.waiting() > 0, act(pool));
+        let mut swing = None;
         for change in pool.take_changes() {
+            swing = self.circuits.hear(&change, now).or(swing);
             self.admitted += usize::from(matches!(change, Change::Admitted { .. }));
             if let Some(journal) = &mut self.journal {
                 self.urgent |= contended || change.is_urgent();
                 journal.push(Entry(now, Deed::Pool(id, change)));
             }
+        }
+        match swing {
+            Some(Swing::Opened(circuit)) => self.write(Deed::Tripped(circuit), true, now),
+            Some(Swing::Closed) => {
+                pool.start_cold();
+                self.urgent = true;
+            }
+            None => {}
         }
         Some(result)
     }
@@ -223,11 +261,7 @@ impl Books {
 
     /// When a task was first seen.
     pub fn task_started(&mut self, task: u64, seen: Time) -> Time {
-        if self.tasks[0].len() >= MOST_TASKS {
-            self.tasks = [BTreeMap::new(), std::mem::take(&mut self.tasks[0])];
-        }
-        let [recent, older] = &mut self.tasks;
-        let started = recent.entry(task).or_insert_with(|| older.remove(&task).unwrap_or(seen));
+        let started = self.tasks.entry(task, || seen);
         *started = seen.min(*started);
         *started
     }
@@ -263,8 +297,12 @@ impl Books {
                 {
                     self.task_started(request.task, request.order.started);
                 }
+                let swing = self.circuits.hear(change, at);
                 if let Some((pool, _)) = self.pools.get_mut(id) {
                     pool.apply(change, at);
+                    if swing == Some(Swing::Closed) {
+                        pool.start_cold();
+                    }
                     news.pools.extend((news.pools.last() != Some(id)).then_some(*id));
                 }
             }
@@ -274,6 +312,16 @@ impl Books {
             }
             Deed::PlaceKept { fingerprint, since } => self.places.keep(*fingerprint, *since, at),
             Deed::PlaceClaimed { fingerprint, since } => self.places.remove(*fingerprint, *since),
+            Deed::Tripped(circuit) => self.circuits.trip(*circuit, at),
+            Deed::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
+            Deed::Settled { conversation, target, cached } => {
+                self.set_home(*conversation, Home { target: *target, cached: *cached, at })
+            }
+            // The replica that saw the call does the stopping.
+            Deed::Behaved(conduct) => drop(self.guards.observe(conduct, 1, at)),
+            Deed::InRut { conversation, forgiven } => self.guards.note_rut(*conversation, *forgiven, at),
+            Deed::Stopped(stop) => self.guards.stop(stop.clone(), at),
+            Deed::Reset(subject) => self.guards.reset(*subject),
         }
     }
 
@@ -290,6 +338,7 @@ impl Books {
     pub fn forget(&mut self, replica: Replica, now: Time) {
         self.pools.values_mut().for_each(|(pool, _)| pool.forget(replica, now));
         self.spend.forget(replica, now);
+        self.circuits.forget(replica, now);
     }
 
     pub fn forget_waiters_of(&mut self, replica: Replica) {

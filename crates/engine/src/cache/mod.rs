@@ -1,0 +1,167 @@
+//! Answers kept for when no target can give one.
+//!
+//! Only texts are stored, never vectors. A look-up first keeps the few that pass the word-by-word check, and embeds
+//! just those, so a healthy provider's calls cost no embedding at all.
+
+mod embedding;
+mod shelf;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+pub use embedding::{Embed, EmbedderLoader};
+use http::header::{AGE, CONTENT_TYPE};
+use http::{HeaderValue, Response};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use shelf::Shelf;
+use tidegate_policy::{may_mean_the_same, similarity};
+use tidegate_store::{Store, StoreError};
+use tidegate_wire::{Api, is_plain_answer, last_user_text};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::config::{CacheMode, CacheSettings};
+use crate::fleet::Fleet;
+use crate::records::Records;
+use crate::reply::{CACHE, SERVED_BY};
+use crate::{Engine, Payload, Reply};
+
+/// Answers that wait to be stored. Beyond this many they are not.
+const BACKLOG: usize = 64;
+/// The longest text that is matched by meaning, and how much of such text is kept for one context.
+const LONGEST_TEXT: usize = 2000;
+const TEXT_PER_CONTEXT: usize = 64 << 10;
+const MOST_CANDIDATES: usize = 8;
+
+/// A request, as the cache knows it.
+#[derive(Clone)]
+pub(crate) struct Asked {
+    pub mode: CacheMode,
+    pub api: Api,
+    pub streamed: bool,
+    /// A hash of the tenant, the route and the path.
+    pub scope: u64,
+    pub body: Bytes,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    streamed: bool,
+    body: ByteBuf,
+}
+
+impl Asked {
+    /// A hash of all that has to match exactly, and the last user text.
+    fn split(&self) -> (blake3::Hash, String) {
+        let (text, span) =
+            last_user_text(self.api, &self.body).map_or((String::new(), 0..0), |last| (last.text, last.span));
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.scope.to_le_bytes()).update(&span.start.to_le_bytes());
+        (hasher.update(&self.body[..span.start]).update(&self.body[span.end..]).finalize(), text)
+    }
+}
+
+fn answer_key(context: &blake3::Hash, text: &str) -> blake3::Hash {
+    blake3::keyed_hash(context.as_bytes(), text.as_bytes())
+}
+
+/// Takes answers to be stored, off the path of the request.
+pub(crate) type Keeper = mpsc::Sender<(Asked, Vec<u8>)>;
+
+pub(crate) struct Cache {
+    pub keeper: Keeper,
+    answers: Shelf,
+    /// For each context, the texts that have an answer, newest first.
+    texts: Shelf,
+    keep: Duration,
+    records: Arc<Records>,
+    fleet: Arc<Fleet>,
+}
+
+impl Cache {
+    pub fn new(
+        settings: &CacheSettings,
+        records: Arc<Records>,
+        fleet: Arc<Fleet>,
+    ) -> (Arc<Cache>, mpsc::Receiver<(Asked, Vec<u8>)>) {
+        let (keeper, inbox) = mpsc::channel(BACKLOG);
+        let [answers, texts] = ["cache", "cache-texts"].map(|name| Shelf { name, slots: settings.max_entries });
+        (Arc::new(Cache { keeper, answers, texts, keep: settings.ttl, records, fleet }), inbox)
+    }
+
+    pub async fn run(self: Arc<Self>, mut inbox: mpsc::Receiver<(Asked, Vec<u8>)>, mut closing: oneshot::Receiver<()>) {
+        while let Some((asked, body)) = tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
+        {
+            if let Some(store) =
+                self.records.in_order().next().filter(|_| is_plain_answer(asked.api, &body, asked.streamed))
+            {
+                // An answer that is not stored is a later miss, and no more.
+                let _ = self.store(store, &asked, body).await;
+            }
+        }
+    }
+
+    async fn store(&self, store: &dyn Store, asked: &Asked, body: Vec<u8>) -> Result<(), StoreError> {
+        let ((context, text), now) = (asked.split(), self.fleet.now());
+        let answer = Answer { streamed: asked.streamed, body: body.into() };
+        self.answers.put(store, &answer_key(&context, &text), |_| answer, self.keep, now).await?;
+        if asked.mode == CacheMode::Exact || !(1..=LONGEST_TEXT).contains(&text.len()) {
+            return Ok(());
+        }
+        let add = |texts: Option<Vec<String>>| {
+            let (others, mut room) = (texts.into_iter().flatten().filter(|other| *other != text), TEXT_PER_CONTEXT);
+            let fits = |text: &String| room.checked_sub(text.len()).map(|left| room = left).is_some();
+            [text.clone()].into_iter().chain(others).take_while(fits).collect()
+        };
+        self.texts.put(store, &context, add, self.keep, now).await
+    }
+
+    async fn reply(&self, store: &dyn Store, context: &blake3::Hash, text: &str, how: &'static str) -> Option<Reply> {
+        let found = self.answers.get::<Answer>(store, &answer_key(context, text)).await?;
+        let mut reply = Response::new(Payload::Whole(found.value.body.into_vec().into()));
+        let kind = if found.value.streamed { "text/event-stream" } else { "application/json" };
+        reply.headers_mut().extend(
+            [(CONTENT_TYPE, kind), (SERVED_BY, "cache"), (CACHE, how)]
+                .map(|(name, value)| (name, HeaderValue::from_static(value))),
+        );
+        reply.headers_mut().insert(AGE, (self.fleet.now().since(found.at) as u64).into());
+        Some(reply)
+    }
+}
+
+impl Engine {
+    pub(crate) async fn look_up(&self, asked: &Asked) -> Option<Reply> {
+        let (cache, (context, text)) = (&self.cache, asked.split());
+        for store in self.records.shared().into_iter().chain(self.records.spare_if_used()) {
+            if let Some(reply) = cache.reply(store, &context, &text, "exact").await {
+                return Some(reply);
+            }
+            if asked.mode == CacheMode::Semantic && (1..=LONGEST_TEXT).contains(&text.len()) {
+                let known =
+                    cache.texts.get::<Vec<String>>(store, &context).await.map(|found| found.value).unwrap_or_default();
+                for like in self.most_alike(&text, known).await.unwrap_or_default() {
+                    if let Some(reply) = cache.reply(store, &context, &like, "semantic").await {
+                        return Some(reply);
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    /// Those of `known` that mean the same as `text`, closest first.
+    async fn most_alike(&self, text: &str, known: Vec<String>) -> Option<Vec<String>> {
+        let mut texts: Vec<String> =
+            known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MOST_CANDIDATES).collect();
+        texts.first()?;
+        texts.push(text.to_owned());
+        let mut vectors = self.embed(texts.clone()).await?;
+        let own = vectors.pop()??;
+        let scored =
+            texts.into_iter().zip(vectors).filter_map(|(text, vector)| Some((similarity(&own, &vector?), text)));
+        let mut close: Vec<_> = scored.filter(|(score, _)| *score >= self.settings.cache.similarity).collect();
+        close.sort_by(|a, b| b.0.total_cmp(&a.0));
+        Some(close.into_iter().map(|(_, text)| text).collect())
+    }
+}

@@ -1,0 +1,254 @@
+//! A call's way along a route: each target in turn, then the cache, then a failure that says what was tried.
+//!
+//! On the first round no target may keep the call for long. If none has answered, the call goes back to whichever is
+//! due soonest, since a busy primary is better than no answer.
+
+use std::cmp::Ordering;
+
+use http::HeaderValue;
+use http::request::Parts;
+use tidegate_policy::{Class, Home};
+use tidegate_wire::{Api, History, Tie, response_id, tie_of};
+
+use super::leg::Leg;
+use super::pursuit::{Answered, Miss, Share};
+use super::record::Record;
+use super::{Call, Ended, invalid};
+use crate::cache::Asked;
+use crate::config::{Route, Step};
+use crate::reply::{SHOULD_RETRY, TRIED};
+use crate::route::short_hash;
+use crate::{Event, Refusal, Reply};
+
+/// Seconds for which providers keep a prompt cache that is not used.
+const WARM_FOR: f64 = 300.0;
+
+struct Stop<'a> {
+    step: &'a Step,
+    label: String,
+    /// Missing if the call cannot go there.
+    leg: Option<Leg<'a>>,
+    miss: Box<Miss>,
+}
+
+impl Stop<'_> {
+    /// Seconds until it is worth waiting for, if it is.
+    fn due(&self) -> Option<f64> {
+        let passing = self.miss.class.is_retryable() || matches!(self.miss.class, Class::Deadline | Class::CircuitOpen);
+        (passing && self.leg.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
+    }
+
+    fn is_busy(&self) -> bool {
+        matches!(self.miss.class, Class::Deadline | Class::Throttled)
+    }
+}
+
+fn step_id(label: &str) -> u64 {
+    short_hash([label.as_bytes()])
+}
+
+impl<'a> Call<'a> {
+    fn label(&self, step: &Step) -> String {
+        format!("{}/{}", self.engine.settings.providers[step.provider].name, step.model)
+    }
+
+    fn home_key(&self, digest: &[u8]) -> u64 {
+        short_hash([[self.caller.tenant, self.caller.task_hash].map(u64::to_le_bytes).as_flattened(), digest])
+    }
+
+    /// What later turns of this conversation are known by, and where the last one was served.
+    fn conversation(&self) -> (Option<u64>, Option<Home>) {
+        let opening = History::of(self.api, &self.body, &self.scan).opening();
+        let key = opening.map(|(digest, _)| self.home_key(&digest.to_le_bytes()));
+        let previous = self.scan.previous_response.as_ref().map(|id| self.home_key(id.as_bytes()));
+        let known_by = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
+        (key, known_by.and_then(|key| self.engine.fleet.with_books(|books, _| books.home(key))))
+    }
+
+    /// The steps in the order in which to try them.
+    fn plan(&self, head: &Parts, route: &'a Route, home: Option<Home>, tied: bool) -> Vec<&'a Step> {
+        let now = self.engine.fleet.now();
+        let rank = |step: &'a Step| {
+            let home = home.filter(|home| home.target == step_id(&self.label(step)));
+            let recent = home.filter(|home| now - home.at < WARM_FOR);
+            // Among equals it always stays. It stays on a lesser target only for a cache that it has been seen to use.
+            let tier =
+                if (tied && home.is_some()) || recent.is_some_and(|home| home.cached) { None } else { Some(step.tier) };
+            let has_equals = route.steps.iter().any(|other| other.tier == step.tier && other != step);
+            let target = has_equals.then(|| self.route_target(head, route, step).ok()).flatten();
+            let room = target.map_or(0.0, |(target, _)| {
+                self.engine.fleet.with_books(|books, now| books.headroom(target.pool, target.account, now))
+            });
+            // With nothing to say which equal holds a tied call's state, it is the first.
+            ((tier, recent.is_none(), if tied { 0.0 } else { -room - 1e-9 * self.engine.random() }), step)
+        };
+        let mut ranked: Vec<_> = route.steps.iter().map(rank).collect();
+        ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
+        ranked.into_iter().map(|(_, step)| step).collect()
+    }
+
+    /// Why `step` cannot do better than those before it.
+    fn unfit(&self, step: &Step, earlier: &[Stop]) -> Option<Refusal> {
+        let settings = &self.engine.settings;
+        let model = |step: &'_ Step| {
+            settings.providers[step.provider].model_of(&step.model).rsplit('/').next().map(str::to_owned)
+        };
+        let window = |step: &Step| settings.price_of(&settings.providers[step.provider], &step.model)?.max_input;
+        if self.api.embeds() && earlier.first().is_some_and(|first| model(first.step) != model(step)) {
+            return Some(invalid("another model's embeddings would not match"));
+        }
+        let no_larger = |other: &Stop| {
+            model(other.step) == model(step)
+                || window(step).zip(window(other.step)).is_some_and(|(own, its)| own <= its)
+        };
+        let overflowed = earlier.iter().any(|other| other.miss.class == Class::ContextLength && no_larger(other));
+        let too_long = !earlier.is_empty()
+            && window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
+        (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
+    }
+
+    pub(super) async fn follow(
+        &mut self,
+        name: &str,
+        route: &'a Route,
+        head: &Parts,
+        record: &mut Record,
+    ) -> Ended<'a> {
+        let several = route.steps.len() > 1;
+        let (key, home) = if several { self.conversation() } else { (None, None) };
+        let tie = if several { tie_of(self.api, &self.body) } else { Tie::Free };
+        let steps = self.plan(head, route, home, !matches!(tie, Tie::Free));
+        let asked = route.cache.filter(|_| self.scan.replayable).map(|mode| {
+            let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
+            Asked { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
+        });
+        record.cache = asked.clone().map(|asked| (self.engine.cache.keeper.clone(), asked));
+        let allowance = &mut self.tries.allowance;
+        allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
+
+        let brief = Some(route.fallback_after.as_secs_f64());
+        let mut stops: Vec<Stop<'a>> = Vec::new();
+        for (index, &step) in steps.iter().enumerate() {
+            let built = match self.unfit(step, &stops) {
+                Some(refusal) => Err(refusal),
+                None => self.route_leg(head, route, step, if index == 0 { &Tie::Free } else { &tie }).await,
+            };
+            let share = Share {
+                wait: brief.filter(|_| several || asked.is_some()),
+                kept_attempts: (steps.len() - index - 1) as u32,
+            };
+            let (leg, miss) = match built {
+                Err(refusal) => (None, self.refused(&refusal)),
+                Ok(mut leg) => match self.pursue(&mut leg, share, record).await {
+                    Ok(answered) => return self.arrive(leg, step, answered, key, &stops),
+                    Err(miss) if !miss.movable => return Ended::Missed(miss),
+                    Err(miss) => (Some(leg), miss),
+                },
+            };
+            let label = self.label(step);
+            self.engine.observer.observe(&Event::PassedOver {
+                route: name,
+                target: &label,
+                class: miss.class,
+                why: &miss.why,
+            });
+            self.order.ahead = false;
+            stops.push(Stop { step, label, leg, miss });
+        }
+
+        let mut looked = false;
+        loop {
+            let may_go_on = self.tries.allowance.attempts_left() > 0
+                && self.tries.allowance.wait_left() > 0.0
+                && (several || asked.is_some());
+            let due =
+                stops.iter().enumerate().filter_map(|(index, stop)| Some((index, stop.due()?))).filter(|_| may_go_on);
+            let next = due.min_by(|a, b| a.1.total_cmp(&b.1));
+            // A target that is only busy will give a fresh answer, so it is waited for first.
+            let worth_waiting = next.is_some_and(|(index, _)| stops[index].is_busy());
+            let outage = stops.iter().any(|stop| {
+                stop.due().is_some()
+                    || stop.miss.class == Class::QuotaExhausted
+                    || stop.miss.class.is_retryable()
+                    || stop.is_busy()
+                    || stop.miss.class == Class::CircuitOpen
+            });
+            if let Some(asked) =
+                asked.as_ref().filter(|_| !worth_waiting && outage && !std::mem::replace(&mut looked, true))
+                && let Some(mut reply) = self.engine.look_up(asked).await
+            {
+                note_tried(&mut reply, &stops);
+                return Ended::Cached(reply);
+            }
+            let Some((index, due)) = next else { break };
+            let Some(mut leg) = stops[index].leg.take() else { break };
+            let backs_off = matches!(stops[index].miss.class, Class::Overloaded | Class::ServerError);
+            if backs_off && !self.engine.wait(&mut self.tries, due, self.body.len()).await {
+                continue;
+            }
+            self.order.returning = true;
+            match self.pursue(&mut leg, Share::ALL, record).await {
+                Ok(answered) => return self.arrive(leg, stops.remove(index).step, answered, key, &stops),
+                Err(miss) if !miss.movable => return Ended::Missed(miss),
+                Err(miss) => stops[index].miss = miss,
+            }
+        }
+        Ended::Missed(self.exhausted(name, stops))
+    }
+
+    fn arrive(
+        &self,
+        leg: Leg<'a>,
+        step: &Step,
+        mut answered: Answered,
+        key: Option<u64>,
+        passed: &[Stop],
+    ) -> Ended<'a> {
+        let stored = (self.api == Api::Responses).then(|| response_id(answered.success.opening_bytes())).flatten();
+        let keys = key.into_iter().chain(stored.map(|id| self.home_key(id)));
+        answered.lease.settle_in(keys.collect(), step_id(&self.label(step)));
+        answered.head.headers.extend(tried(passed).map(|value| (TRIED, value)));
+        Ended::Answered(Box::new((leg, answered)))
+    }
+
+    fn exhausted(&self, name: &str, mut stops: Vec<Stop>) -> Box<Miss> {
+        let account =
+            stops.iter().map(|stop| format!("{}: {}", stop.label, stop.miss.why)).collect::<Vec<_>>().join("; ");
+        let (come_back, header) = (stops.iter().filter_map(|stop| stop.miss.come_back).reduce(f64::min), tried(&stops));
+        // What may pass says more about when to return than what never will.
+        let passes =
+            |stop: &Stop| stop.is_busy() || stop.miss.class.is_retryable() || stop.miss.class == Class::CircuitOpen;
+        let (count, main) = (stops.len(), stops.iter().position(passes).unwrap_or(0));
+        let mut miss = stops.swap_remove(main).miss;
+        let about_request =
+            matches!(miss.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
+        if !about_request && !matches!(miss.class, Class::Deadline | Class::Throttled) {
+            self.engine.observer.observe(&Event::ChainExhausted { route: name, account: &account });
+        }
+        // An error about the request itself stays in the provider's words, which clients go by.
+        if count > 1 && !about_request {
+            let refusal = Refusal::new(miss.class, format!("no target of route `{name}` could answer. {account}"))
+                .with_status(miss.reply.status());
+            let is_final = miss.reply.headers().contains_key(SHOULD_RETRY);
+            let refusal = match come_back.or(miss.class.is_retryable().then_some(self.engine.settings.breaker.cooldown))
+            {
+                Some(wait) if is_final => refusal.not_before(wait),
+                Some(wait) => refusal.retry_after(wait),
+                None => refusal,
+            };
+            miss = self.refused(&refusal);
+        }
+        miss.reply.headers_mut().extend(header.map(|value| (TRIED, value)));
+        miss
+    }
+}
+
+/// Each target that was passed over, with the class of the reason.
+fn tried(stops: &[Stop]) -> Option<HeaderValue> {
+    let one = |stop: &Stop| format!("{}={}", stop.label, stop.miss.class.name());
+    stops.first().and_then(|_| stops.iter().map(one).collect::<Vec<_>>().join(", ").try_into().ok())
+}
+
+fn note_tried(reply: &mut Reply, stops: &[Stop]) {
+    reply.headers_mut().extend(tried(stops).map(|value| (TRIED, value)));
+}

@@ -1,0 +1,192 @@
+//! A call as it would go to one target.
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::request::Parts;
+use http::{HeaderValue, Request};
+use tidegate_policy::Class;
+use tidegate_wire::{Api, Back, Dialect, Endpoint, ExactCounter, Move, Scan, Tie, translate, without_reasoning};
+
+use super::{Call, invalid, scan_body};
+use crate::Refusal;
+use crate::config::{Kind, ModelPrice, Route, Step};
+use crate::route::{Target, strip_credentials};
+
+/// The output cap of a call that has none and goes to Anthropic, which wants one.
+const DEFAULT_MAX_TOKENS: u64 = 8192;
+/// The version whose shapes the translation writes.
+const ANTHROPIC_VERSION: &str = "2023-06-01";
+
+/// Whether a chat stream is asked for its usage on the caller's behalf.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum AskUsage {
+    No,
+    Yes,
+    /// The provider seemed to object. If the call succeeds without asking, it did.
+    Withdrawn,
+}
+
+pub(super) struct Leg<'a> {
+    pub target: Target<'a>,
+    /// The API that the target is called in, with the body for it.
+    pub api: Api,
+    pub body: Bytes,
+    pub scan: Scan,
+    /// Turns a reply into the caller's dialect, if that is another.
+    pub back: Option<Back>,
+    /// What was left out on the way.
+    pub dropped: Vec<String>,
+    pub price: Option<ModelPrice>,
+    pub ask_usage: AskUsage,
+    pub attempts: u32,
+}
+
+/// The API in which a provider of `kind` is asked what `api` asks.
+fn api_at(kind: Kind, api: Api) -> Option<Api> {
+    match (api, kind.dialect()) {
+        (Api::Responses, Dialect::OpenAi) if !kind.has_responses() => Some(Api::Chat),
+        _ if api.dialect() == kind.dialect() => Some(api),
+        (Api::Completions | Api::Embeddings | Api::GeminiEmbeddings, _) => None,
+        (_, Dialect::OpenAi) => Some(Api::Chat),
+        (_, Dialect::Anthropic) => Some(Api::Messages),
+        (_, Dialect::Gemini) => Some(Api::Generate),
+    }
+}
+
+fn path_of(api: Api, streamed: bool) -> &'static str {
+    match api {
+        Api::Chat => "/v1/chat/completions",
+        Api::Completions => "/v1/completions",
+        Api::Responses => "/v1/responses",
+        Api::Embeddings => "/v1/embeddings",
+        Api::Messages => "/v1/messages",
+        Api::Generate if streamed => "/v1beta/models/_:streamGenerateContent?alt=sse",
+        Api::Generate | Api::GeminiEmbeddings => "/v1beta/models/_:generateContent",
+    }
+}
+
+impl<'a> Call<'a> {
+    /// The one leg of a call that names no route.
+    pub(super) async fn direct_leg(&self, head: Parts) -> Result<Leg<'a>, Refusal> {
+        let target = self.engine.target(self.endpoint, head, self.scan.model.as_deref(), self.caller.tenant)?;
+        self.leg(target, self.api, self.body.clone(), self.scan.clone()).await
+    }
+
+    async fn leg(&self, mut target: Target<'a>, api: Api, body: Bytes, mut scan: Scan) -> Result<Leg<'a>, Refusal> {
+        target.headers.remove(CONTENT_LENGTH);
+        target.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        scan.demand.streamed = self.scan.demand.streamed;
+        if target.provider.exact_tokens {
+            let (counter, body) = (ExactCounter::for_model(target.provider.model_of(&target.model)), body.clone());
+            let counted = tokio::task::spawn_blocking(move || counter.count(api, &body)).await;
+            scan.demand.input = counted.map_err(invalid)?.map_err(invalid)?;
+        }
+        let asks = api == Api::Chat
+            && scan.demand.streamed
+            && !scan.wants_usage
+            && target.provider.kind.needs_asking_for_usage()
+            && !self.engine.quirks.refuses_usage(&target);
+        let (price, ask_usage) = (
+            self.engine.settings.price_of(target.provider, &target.model),
+            if asks { AskUsage::Yes } else { AskUsage::No },
+        );
+        Ok(Leg { target, api, body, scan, back: None, dropped: Vec::new(), price, ask_usage, attempts: 0 })
+    }
+
+    /// Whether the caller's key was meant for `step`: the route's first target of the caller's dialect, or the same place.
+    fn key_is_for(&self, route: &Route, step: &Step) -> bool {
+        let providers = &self.engine.settings.providers;
+        let first = route
+            .steps
+            .iter()
+            .map(|step| &providers[step.provider])
+            .find(|provider| provider.kind.dialect() == self.api.dialect());
+        let provider = &providers[step.provider];
+        first.is_some_and(|first| {
+            let same_place = first.base.origin() == provider.base.origin()
+                || (first.kind, provider.kind) == (Kind::Azure, Kind::Azure);
+            first.key.is_none() && same_place && first.kind.dialect() == provider.kind.dialect()
+        })
+    }
+
+    /// Where a step would send the call, and in which API. `Err` is why it cannot.
+    pub(super) fn route_target(&self, head: &Parts, route: &Route, step: &Step) -> Result<(Target<'a>, Api), Refusal> {
+        let provider = &self.engine.settings.providers[step.provider];
+        let own_path = head.uri.path().ends_with("/compact")
+            || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
+        let api = api_at(provider.kind, self.api).filter(|api| *api == self.api || !own_path);
+        let api = api.ok_or_else(|| {
+            invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))
+        })?;
+        let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
+        if api != self.api || (endpoint.azure && provider.kind != Kind::Azure) {
+            // Nothing of the caller's path fits, and of its headers only the key may.
+            let mut fresh =
+                Request::post(path_of(api, self.scan.demand.streamed)).body(()).map_err(invalid)?.into_parts().0;
+            let kept = head
+                .headers
+                .iter()
+                .filter(|(name, _)| matches!(name.as_str(), "authorization" | "user-agent" | "traceparent"));
+            fresh.headers.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
+            if api == Api::Messages {
+                fresh.headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
+            }
+            endpoint =
+                Endpoint::of(&fresh.method, &fresh.uri, &fresh.headers).ok_or_else(|| invalid("no such operation"))?;
+            head = fresh;
+        }
+        let mut tenant = self.caller.tenant;
+        if !self.key_is_for(route, step) {
+            if provider.key.is_none() && provider.needs_key() {
+                return Err(Refusal::new(
+                    Class::Auth,
+                    "it has no key of its own, and the caller's is for another vendor",
+                ));
+            }
+            strip_credentials(&mut head);
+            tenant = 0;
+        }
+        let mut target = self.engine.target_at(step.provider, &step.model, &endpoint, head, tenant)?;
+        target.renamed = endpoint.model.is_none()
+            || self.scan.model.is_some() && api == self.api && api.dialect() == Dialect::OpenAi;
+        Ok((target, api))
+    }
+
+    /// `tie` is what binds the call to a target other than this one.
+    pub(super) async fn route_leg(
+        &self,
+        head: &Parts,
+        route: &Route,
+        step: &Step,
+        tie: &Tie,
+    ) -> Result<Leg<'a>, Refusal> {
+        let (target, api) = self.route_target(head, route, step)?;
+        let known = self.engine.settings.price_of(target.provider, &target.model);
+        let (body, back, dropped) = match tie {
+            Tie::Account(what) => {
+                return Err(invalid(format!("the call depends on what another target holds ({what})")));
+            }
+            Tie::Reasoning if !route.drop_reasoning => {
+                return Err(invalid("the call holds signed reasoning from another target"));
+            }
+            _ if api != self.api => {
+                let plan = Move {
+                    from: self.api,
+                    to: api,
+                    model: &target.model,
+                    streamed: self.scan.demand.streamed,
+                    drop_reasoning: route.drop_reasoning,
+                    default_max_tokens: DEFAULT_MAX_TOKENS,
+                    max_output: known.and_then(|known| known.max_output),
+                    official_openai: matches!(target.provider.kind, Kind::Openai | Kind::Azure),
+                };
+                let moved = translate(&plan, &self.body).map_err(invalid)?;
+                (moved.body, Some(moved.back), moved.dropped)
+            }
+            Tie::Reasoning => (without_reasoning(api, &self.body).map_err(invalid)?, None, vec!["reasoning".into()]),
+            Tie::Free => return self.leg(target, api, self.body.clone(), self.scan.clone()).await,
+        };
+        let scan = scan_body(api, &body).await?;
+        Ok(Leg { back, dropped, ..self.leg(target, api, body, scan).await? })
+    }
+}

@@ -1,0 +1,124 @@
+//! Routes, and the cache that can end them.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use tidegate_policy::DEFAULT_SIMILARITY;
+use tidegate_wire::Dialect;
+use toml::Spanned;
+
+use super::resolve::{Fault, above_zero, fault};
+use super::{Provider, file};
+
+const FALLBACK_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// An index into the providers.
+    pub provider: usize,
+    pub model: String,
+    /// Steps of one tier are equals. Lower tiers go first.
+    pub tier: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CacheMode {
+    Exact,
+    Semantic,
+}
+
+#[derive(Clone, Debug)]
+pub struct Route {
+    pub steps: Vec<Step>,
+    /// How long a call waits for one target while there is another to try.
+    pub fallback_after: Duration,
+    pub drop_reasoning: bool,
+    pub cache: Option<CacheMode>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Embedding {
+    /// A model's name, or a folder.
+    Local(String),
+    /// `provider/model`.
+    Provider(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct CacheSettings {
+    pub max_entries: u64,
+    pub ttl: Duration,
+    pub similarity: f32,
+    pub embedding: Embedding,
+}
+
+impl Default for CacheSettings {
+    fn default() -> CacheSettings {
+        let embedding = Embedding::Local("all-MiniLM-L6-v2".into());
+        CacheSettings {
+            max_entries: 10_000,
+            ttl: Duration::from_secs(86_400),
+            similarity: DEFAULT_SIMILARITY,
+            embedding,
+        }
+    }
+}
+
+fn provider_of<'a>(target: &'a str, providers: &[Provider]) -> Option<(usize, &'a str)> {
+    let (name, model) = target.trim().split_once('/').filter(|(_, model)| !model.is_empty())?;
+    Some((providers.iter().position(|provider| provider.name == name)?, model))
+}
+
+pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route, Fault> {
+    let mut steps: Vec<Step> = Vec::new();
+    for (tier, entry) in given.targets.get_ref().iter().enumerate() {
+        for target in entry.get_ref().as_array().map_or(std::slice::from_ref(entry.get_ref()), Vec::as_slice) {
+            let Some((provider, model)) = target.as_str().and_then(|target| provider_of(target, providers)) else {
+                let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
+                return Err(fault(
+                    entry,
+                    format!(
+                        "a target is `provider/model` or a list of such, and never a route; the providers are: {known}"
+                    ),
+                ));
+            };
+            if steps.iter().any(|step| (step.provider, &*step.model) == (provider, model)) {
+                return Err(fault(entry, "this target is in the route twice"));
+            }
+            steps.push(Step { provider, model: model.to_owned(), tier });
+        }
+    }
+    if steps.is_empty() {
+        return Err(fault(&given.targets, "a route needs a target"));
+    }
+    let fallback_after = given.fallback_after.map_or(FALLBACK_AFTER, |seconds| seconds.0);
+    Ok(Route { steps, fallback_after, drop_reasoning: given.drop_reasoning, cache: given.cache })
+}
+
+pub(super) fn share(given: &Option<Spanned<f64>>) -> Result<Option<f64>, Fault> {
+    match given {
+        Some(share) if !(*share.get_ref() > 0.0 && *share.get_ref() <= 1.0) => {
+            Err(fault(share, "expected a share above 0 and up to 1, such as 0.2"))
+        }
+        _ => Ok(given.as_ref().map(|share| *share.get_ref())),
+    }
+}
+
+pub(super) fn cache(given: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, Fault> {
+    let default = CacheSettings::default();
+    let embedding = match given.embedding_model.as_ref().map(|name| (name, provider_of(name.get_ref(), providers))) {
+        None => default.embedding,
+        Some((name, None)) => Embedding::Local(name.get_ref().trim().into()),
+        Some((name, Some((provider, _)))) if providers[provider].kind.dialect() == Dialect::OpenAi => {
+            Embedding::Provider(name.get_ref().trim().into())
+        }
+        Some((name, _)) => return Err(fault(name, "embeddings come from a provider of the OpenAI dialect")),
+    };
+    Ok(CacheSettings {
+        max_entries: given.max_entries.map_or(default.max_entries, |count| count.0),
+        ttl: above_zero(&given.ttl)?.unwrap_or(default.ttl),
+        similarity: share(&given.similarity)?.map_or(default.similarity, |share| share as f32),
+        embedding,
+    })
+}

@@ -1,0 +1,200 @@
+//! Puts each call before the guards, and tells them how it ended.
+
+use std::sync::Arc;
+
+use tidegate_policy::{Advice, Class, Conduct, Priority, Reason, Stop, Subject, Time, Usage};
+use tidegate_wire::{History, answer_digest, prompt_digest};
+use tokio::time::sleep_until;
+
+use crate::call::{Caller, Tries};
+use crate::fleet::Fleet;
+use crate::route::short_hash;
+use crate::{Engine, Event, Refusal};
+
+/// Dollars that a token of a model with no known price weighs in cost velocity.
+const UNPRICED_TOKEN: f64 = 5e-6;
+/// Seconds between a stopped `batch` call's looks at whether it may go on.
+const RECHECK: f64 = 0.5;
+/// Turns that a conversation may repeat before it is watched.
+const HARMLESS_TURNS: u32 = 2;
+
+/// One call, as the guards follow it.
+pub(crate) struct Watched {
+    fleet: Arc<Fleet>,
+    agent: Subject,
+    task: Subject,
+    /// Set if its history repeats itself.
+    conversation: Option<u64>,
+    arrived: Time,
+    length: u64,
+    prompt: Option<u64>,
+    pub warning: Option<Reason>,
+}
+
+pub(crate) fn subject_text(subject: &Subject) -> String {
+    subject.name.as_ref().map_or("a caller with no name".into(), |(kind, name)| format!("{kind} {name:?}"))
+}
+
+impl Watched {
+    pub fn begin(fleet: &Arc<Fleet>, caller: &Caller) -> Watched {
+        let subject = |kind: &str, name: &Option<String>| {
+            let name = name.as_ref()?;
+            let id = short_hash([&caller.tenant.to_le_bytes(), kind.as_bytes(), name.as_bytes()]);
+            Some(Subject { id, name: Some((kind.to_owned(), name.clone())) })
+        };
+        let (agent, task) = (subject("agent", &caller.agent), subject("task", &caller.task));
+        let agent = agent.or_else(|| task.clone()).unwrap_or(Subject { id: caller.tenant, name: None });
+        let arrived = fleet.with_books(|books, now| {
+            books.guards().count_running(agent.id, true);
+            now
+        });
+        let task = task.unwrap_or_else(|| agent.clone());
+        Watched {
+            fleet: fleet.clone(),
+            agent,
+            task,
+            conversation: None,
+            arrived,
+            length: 0,
+            prompt: None,
+            warning: None,
+        }
+    }
+
+    /// Whether the answer has to be kept until the call ends.
+    pub fn wants_answer(&self) -> bool {
+        self.prompt.is_some()
+    }
+
+    fn advice(&self) -> Advice {
+        self.fleet.with_books(|books, now| {
+            books.guards().advise(self.agent.id, self.task.id, self.conversation, self.length, now)
+        })
+    }
+
+    /// Stops the task, or the conversation if it has no name, for repeating a tool call too often.
+    fn judge_history(&mut self, history: &History) {
+        let Some((turns, repeated)) = history.repeated_turns().filter(|(turns, _)| *turns > HARMLESS_TURNS) else {
+            return;
+        };
+        let parts = [self.task.id, history.opening().map_or(0, |(digest, _)| digest), repeated];
+        let id = short_hash([parts.map(u64::to_le_bytes).as_flattened()]);
+        self.conversation = Some(id);
+        let stopped = self.fleet.with_books(|books, now| {
+            let reason = books.guards().judge_rut(id, turns, now).map(|warning| self.warning = warning).err()?;
+            let own = Subject { id, name: Some(("conversation".into(), format!("{id:016x}"))) };
+            books.note_rut(id, Some(turns), now);
+            Some(books.stop(if self.task.name.is_some() { self.task.clone() } else { own }, reason, now))
+        });
+        self.fleet.tell_of(stopped);
+    }
+
+    pub fn end(&self, failure: Option<Class>, usage: Option<Usage>, cost: Option<f64>, answer: Option<&[u8]>) {
+        // Our own refusals are no conduct of the caller's.
+        if matches!(failure, Some(Class::Guard | Class::Budget | Class::Deadline | Class::CircuitOpen)) {
+            return;
+        }
+        let unpriced = || {
+            usage.map_or(0.0, |usage| {
+                (usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64) * UNPRICED_TOKEN
+            })
+        };
+        let conduct = Conduct {
+            agent: self.agent.id,
+            task: self.task.id,
+            arrived: self.arrived,
+            cost: cost.unwrap_or_else(unpriced),
+            mistake: matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge)),
+            prompt: failure.is_none().then(|| (self.length, self.prompt.zip(answer.map(answer_digest)))),
+        };
+        let replicas = self.fleet.health().replicas;
+        let stopped = self.fleet.with_books(|books, now| {
+            self.conversation.inspect(|id| books.note_rut(*id, None, now));
+            books.guards().count_running(self.agent.id, false);
+            let reason = books.observe(conduct, replicas, now);
+            books.guards().count_running(self.agent.id, true);
+            let subject = if matches!(reason?, Reason::SamePrompt { .. }) { &self.task } else { &self.agent };
+            Some(books.stop(subject.clone(), reason?, now))
+        });
+        self.fleet.tell_of(stopped);
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.fleet.with_books(|books, _| books.guards().count_running(self.agent.id, false));
+    }
+}
+
+impl Fleet {
+    fn tell_of(&self, stop: Option<Stop>) {
+        if let Some(stop) = &stop {
+            self.observer.observe(&Event::GuardTripped { stop });
+        }
+    }
+}
+
+impl Engine {
+    /// Refuses a call whose agent, task or conversation is stopped. A `batch` call waits instead.
+    pub(crate) async fn guard(
+        &self,
+        watched: &mut Watched,
+        history: &History<'_>,
+        body: &[u8],
+        priority: Priority,
+        tries: &mut Tries,
+    ) -> Result<(), Refusal> {
+        watched.length = body.len() as u64;
+        watched.judge_history(history);
+        loop {
+            let advice = watched.advice();
+            let Some(stop) = advice.stop else {
+                watched.prompt = advice.compare.then(|| prompt_digest(body));
+                watched.warning = watched.warning.or(advice.warning);
+                return Ok(());
+            };
+            let left = stop.until.since(self.fleet.now());
+            let waits = priority == Priority::Batch;
+            if !waits
+                || tries.allowance.wait_left() == 0.0
+                || !self.wait(tries, RECHECK.min(left).min(tries.allowance.wait_left()), body.len()).await
+            {
+                let message =
+                    format!("{} is stopped for {left:.0} s more, for {}", subject_text(&stop.subject), stop.reason);
+                // A `batch` caller is to go on waiting, which its SDK's retry does.
+                let refusal = Refusal::new(Class::Guard, message);
+                return Err(if waits { refusal.retry_after(left.min(1.0)) } else { refusal.not_before(left) });
+            }
+        }
+    }
+
+    /// Sleeps at the call's expense, unless that is longer than it may still wait or the queue is full.
+    pub(crate) async fn wait(&self, tries: &mut Tries, seconds: f64, body_bytes: usize) -> bool {
+        let queued = self.fleet.count_queued(body_bytes);
+        if seconds > tries.allowance.wait_left() || queued.over_cap {
+            return false;
+        }
+        if seconds > 0.0 {
+            sleep_until(self.clock.instant(self.clock.now() + seconds)).await;
+        }
+        tries.allowance.waited += seconds;
+        true
+    }
+
+    /// Who is stopped now, and for how many more seconds.
+    pub fn stops(&self) -> Vec<(Stop, f64)> {
+        self.fleet
+            .with_books(|books, now| books.guards().stops(now).map(|stop| (stop.clone(), stop.until - now)).collect())
+    }
+
+    /// Lets every agent, task or conversation of this name go on. Says whether any was stopped.
+    pub fn reset_guards(&self, name: &str) -> bool {
+        self.fleet.with_books(|books, now| {
+            let named =
+                books.guards().stops(now).filter(|stop| stop.subject.name.as_ref().is_some_and(|(_, own)| own == name));
+            let ids: Vec<u64> = named.map(|stop| stop.subject.id).collect();
+            ids.iter().for_each(|id| books.reset(*id, now));
+            !ids.is_empty()
+        })
+    }
+}

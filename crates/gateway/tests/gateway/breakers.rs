@@ -1,0 +1,162 @@
+//! A provider that is down gets only probes, and one that is merely unwell is left alone.
+
+use std::future::ready;
+use std::sync::Arc;
+
+use serde_json::json;
+use tidegate_sim::{Fleet, Provider, Spec};
+
+use crate::client::{all, answered, chat, chat_with, spread};
+use crate::harness::{Rig, settings, to_sim};
+use crate::mock::{Mock, Script, pause};
+use crate::site::Site;
+
+const ONCE: &str = "[profiles.once]\nqueue = 'interactive'\nmax_retries = 0\n";
+
+fn down() -> Script {
+    Script::error(503, "")
+}
+
+async fn trip(rig: &Rig) {
+    all(rig, vec![chat("hi").profile("once"); 5]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_across_the_fleet_open_it_everywhere_and_one_probe_at_a_time_closes_it() {
+    let mock = Mock::new(|_, seen| {
+        if seen.at < 25.0 && !seen.body.contains("other") { down().after(0.5) } else { Script::ok().after(0.5) }
+    });
+    let rigs = Site::new(mock.dial()).three(ONCE).await;
+    for call in 0..5 {
+        assert_eq!(chat("hi").profile("once").to(&rigs[call % 3]).await.verdict().1, "overloaded");
+        pause(0.05).await;
+    }
+    for got in spread(&rigs, vec![chat("hi").profile("interactive"); 3]).await {
+        assert!(
+            got.verdict() == (503, "circuit_open", "") && got.header("retry-after") == "10" && got.took < 0.1,
+            "{got:?}"
+        );
+    }
+    assert_eq!(
+        chat_with("hi", json!({"model": "other"})).to(&rigs[0]).await.status,
+        200,
+        "one model's trouble is its own"
+    );
+    assert_eq!(answered(&spread(&rigs, vec![chat("hi"); 60]).await), 60);
+    let gaps: Vec<f64> = mock.times()[6..10].windows(2).map(|pair| pair[1] - pair[0]).collect();
+    assert!(gaps[..2].iter().all(|gap| (10.5..11.0).contains(gap)) && gaps[2] >= 0.5, "{:?}", mock.times());
+    assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).filter(|alert| alert.contains("circuit_open")).count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_rate_opens_it_without_a_run() {
+    let mock = Mock::new(|index, _| if index % 4 == 0 { Script::ok() } else { down() });
+    let rig = mock.behind(ONCE).await;
+    while chat("hi").profile("once").to(&rig).await.verdict().1 != "circuit_open" {}
+    assert_eq!(mock.seen().len(), 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn throttles_mistakes_impatience_and_background_failures_never_open_it() {
+    for script in
+        [Script::throttle("0.1"), Script::error(400, "bad"), Script::error(401, ""), Script::ok().after(100.0)]
+    {
+        let rig = Mock::playing([script]).behind(ONCE).await;
+        for _ in 0..40 {
+            let call = chat("hi").profile("once").spawn(&rig);
+            pause(0.5).await;
+            call.abort();
+        }
+        assert_eq!(rig.told("CircuitOpened"), [""; 0]);
+    }
+    // The failures of a burst all come back before its first answer.
+    let provider = Provider::new(Spec { fault_rate: 0.05, latency: 5.0, ..Spec::DEFAULT });
+    let rig = Rig::new(settings(""), to_sim(&provider)).await;
+    let (door, fleet) = (rig.clone(), Fleet { agents: 400, tasks: 4, step_chars: 50, ..Fleet::DEFAULT });
+    assert_eq!(fleet.run(move || ready(Ok(door.connect())), Arc::default()).await.tasks_failed, 0);
+    assert_eq!(rig.told("CircuitOpened"), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_outcome_of_a_probe_leaves_it_stuck() {
+    for (probe, leaves, recovered_by) in [
+        (Script::error(400, "bad"), false, 10.5),
+        (Script::throttle("1"), false, 11.5),
+        (Script::ok().after(1000.0), true, 11.5),
+        (Script::ok().after(1000.0), false, 30.5),
+        (Script::stream().wait(0.1), false, 20.5),
+        // It is taken for lost, and its late failure changes nothing.
+        (down().after(25.0), false, 30.5),
+    ] {
+        let mock = Mock::playing([&vec![down(); 5][..], &[probe, Script::ok()]].concat());
+        let rig = mock.behind(ONCE).await;
+        trip(&rig).await;
+        pause(10.1).await;
+        let prober = chat("probe").profile("once").spawn(&rig);
+        pause(0.05).await;
+        let waiter = chat("hi").spawn(&rig);
+        pause(1.0).await;
+        if leaves {
+            prober.abort();
+        }
+        assert!(waiter.await.unwrap().status == 200 && mock.times()[6] <= recovered_by, "{:?}", mock.times());
+        pause(10.0).await;
+        assert_eq!(chat("hi").profile("once").to(&rig).await.status, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_model_slower_than_a_probes_patience_still_recovers() {
+    let mock = Mock::playing([&vec![down(); 5][..], &[Script::ok().after(50.0)]].concat());
+    let rig = mock.behind(ONCE).await;
+    trip(&rig).await;
+    assert_eq!(answered(&all(&rig, vec![chat("hi").profile("batch"); 20]).await), 20);
+    assert_eq!(rig.told("CircuitClosed").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn standard_waits_out_the_first_minute_and_batch_waits_on() {
+    let mock = Mock::new(|_, seen| if seen.at < 100.0 { down() } else { Script::ok() });
+    let rig = mock.behind(ONCE).await;
+    trip(&rig).await;
+    let batch: Vec<_> = (0..10).map(|_| chat("hi").profile("batch").spawn(&rig)).collect();
+    let standard = all(&rig, vec![chat("hi"); 10]).await;
+    assert!(
+        standard.iter().all(|got| got.verdict().1 == "circuit_open" && (59.0..63.0).contains(&got.took)),
+        "{standard:?}"
+    );
+    assert!(chat("hi").to(&rig).await.took < 0.1);
+    for call in batch {
+        assert_eq!(call.await.unwrap().status, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_fallback_a_twenty_second_outage_loses_no_task() {
+    for (seed, tpm) in [(1, None), (2, None), (1, Some(200_000)), (2, Some(200_000))] {
+        let provider = Provider::new(Spec { seed, tpm, latency: 2.0, ..Spec::DEFAULT });
+        let rig = Rig::new(settings(""), to_sim(&provider)).await;
+        let outage = async {
+            for (seconds, rate) in [(5.0, 1.0), (20.0, 0.0)] {
+                pause(seconds).await;
+                provider.change(|spec| spec.fault_rate = rate);
+            }
+        };
+        let fleet = Fleet { seed, ..Fleet::DEFAULT };
+        let (report, ()) = tokio::join!(fleet.run(move || ready(Ok(rig.connect())), Arc::default()), outage);
+        assert!(report.tasks_done == 50 && provider.stats().faults <= 8, "{report:?} {:?}", provider.stats());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_provider_sees_little_more_than_normal_traffic() {
+    let mock = Mock::playing([down()]);
+    all(&mock.behind("[breaker]\nenabled = false").await, vec![chat("hi"); 500]).await;
+    assert!(mock.seen().len() <= 600, "{}", mock.seen().len());
+
+    // One that still answers most calls is retried more slowly, and no call is lost.
+    let provider = Provider::new(Spec { fault_rate: 0.3, ..Spec::DEFAULT });
+    let rig =
+        Rig::new(settings("[profiles.standard]\nmax_retries = 9\n[breaker]\nenabled = false"), to_sim(&provider)).await;
+    assert_eq!(answered(&all(&rig, vec![chat("hi"); 500]).await), 500);
+}

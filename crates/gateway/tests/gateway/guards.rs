@@ -1,0 +1,251 @@
+//! Runaways are stopped, and honest work never is.
+
+use http::Method;
+use serde_json::{Value, json};
+
+use crate::budgets::PRICES;
+use crate::client::{Ask, all, answered, chat, get, post};
+use crate::harness::Rig;
+use crate::mock::{Mock, Script, pause};
+use crate::site::Site;
+
+fn saying(text: &str, id: usize) -> Script {
+    Script::status(
+        200,
+        &json!({"id": format!("chatcmpl-{id}"), "created": id, "choices": [{"message": {"content": text}}]})
+            .to_string(),
+    )
+    .after(0.2)
+}
+
+fn stubborn() -> Mock {
+    Mock::new(|index, _| saying("Let me try again.", index))
+}
+
+/// Makes up to 200 calls in turn, `gap` seconds apart, and says at which one it was stopped.
+async fn stopped_at(rigs: &[Rig], gap: f64, ask: impl Fn(usize) -> Ask) -> Option<usize> {
+    for call in 0..200 {
+        let got = ask(call).to(&rigs[call % rigs.len()]).await;
+        if got.header("x-tidegate-error") == "guard" {
+            assert_eq!(got.verdict(), (429, "guard", "false"));
+            return Some(call);
+        }
+        pause(gap).await;
+    }
+    None
+}
+
+fn clock(call: usize) -> String {
+    format!("2027-01-15T08:{:02}:{:02}.{call}Z", call / 60, call % 60)
+}
+
+/// A conversation after `turns` tool calls, in each dialect. Ids and the model's prose always vary.
+fn conversations(turns: usize, step: &dyn Fn(usize) -> (Value, String)) -> [Ask; 4] {
+    let build = |path: &str, list: &str, first: Value, pair: &dyn Fn(String, Value, String) -> Vec<Value>| {
+        let pairs = (0..turns).flat_map(|turn| pair(format!("call_{turn}"), step(turn).0, step(turn).1));
+        post(path, json!({"model": "m", list: std::iter::once(first).chain(pairs).collect::<Value>()}).to_string())
+    };
+    let first = json!({"role": "user", "content": "Fix the build."});
+    [
+        build("/v1/chat/completions", "messages", first.clone(), &|id, input, result| {
+            let call =
+                json!({"id": id, "type": "function", "function": {"name": "run", "arguments": input.to_string()}});
+            vec![
+                json!({"role": "assistant", "content": id, "tool_calls": [call]}),
+                json!({"role": "tool", "tool_call_id": id, "content": result}),
+            ]
+        }),
+        build("/v1/responses", "input", first.clone(), &|id, input, result| {
+            let call = json!({"type": "function_call", "call_id": id, "name": "run", "arguments": input.to_string()});
+            vec![
+                json!({"role": "assistant", "content": id}),
+                call,
+                json!({"type": "function_call_output", "call_id": id, "output": result}),
+            ]
+        }),
+        build("/v1/messages", "messages", first, &|id, input, result| {
+            let call =
+                json!([{"type": "text", "text": id}, {"type": "tool_use", "id": id, "name": "run", "input": input}]);
+            vec![
+                json!({"role": "assistant", "content": call}),
+                json!({"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": result}]}),
+            ]
+        }),
+        build(
+            "/v1beta/models/m:generateContent",
+            "contents",
+            json!({"role": "user", "parts": [{"text": "Fix the build."}]}),
+            &|id, input, result| {
+                let answer = json!({"functionResponse": {"id": id, "name": "run", "response": {"output": result}}});
+                vec![
+                    json!({"role": "model", "parts": [{"functionCall": {"id": id, "name": "run", "args": input}}]}),
+                    json!({"role": "user", "parts": [answer]}),
+                ]
+            },
+        ),
+    ]
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
+    let prompts: [fn(usize) -> String; 4] = [
+        |_| "Fix the build.".into(),
+        |call| format!("It is {}. Fix the build.", clock(call)),
+        |call| format!("Fix the build. (Attempt {call})"),
+        |call| ["Open the door.", "Close the door."][call % 2].into(),
+    ];
+    for prompt in prompts {
+        let rigs = Site::new(stubborn().dial()).three("").await;
+        let at = stopped_at(&rigs, 0.05, |call| chat(&prompt(call)).agent("worker").task("stuck")).await;
+        assert!(at.is_some_and(|at| (20..30).contains(&at)), "{}: {at:?}", prompt(1));
+        for rig in &rigs {
+            assert!(chat("Something new.").task("stuck").to(rig).await.body.contains("repeated a prompt"));
+            assert_eq!(chat(&prompt(0)).agent("worker").task("another").to(rig).await.status, 200);
+        }
+        assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).count(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_conversation_that_repeats_a_tool_call_is_stopped_even_with_no_name() {
+    let steps: [fn(usize) -> (Value, String); 3] = [
+        |_| (json!({"command": "make"}), "error 2".into()),
+        |turn| (json!({"command": "make"}), format!("{} error 2", clock(turn))),
+        |turn| (json!({"command": (["make", "make clean"][turn % 2])}), ["error 2", "done"][turn % 2].into()),
+    ];
+    for (step, dialect) in steps.iter().flat_map(|step| (0..4).map(move |dialect| (step, dialect))) {
+        let rig = [Mock::playing([Script::ok()]).behind("").await];
+        let at = stopped_at(&rig, 1.0, |turns| conversations(turns, step)[dialect].clone()).await;
+        assert!(at.is_some_and(|at| (20..30).contains(&at)), "dialect {dialect}, {:?}: {at:?}", step(1));
+        assert_eq!(conversations(at.unwrap(), step)[dialect].clone().to(&rig[0]).await.status, 429);
+        assert_eq!(
+            conversations(1, step)[dialect].clone().to(&rig[0]).await.status,
+            200,
+            "another with the same opening goes on"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_conversation_that_gets_somewhere_or_polls_patiently_is_never_stopped() {
+    type Step = fn(usize) -> (Value, String);
+    let cases: [(Step, f64); 5] = [
+        (|turn| (json!({"command": format!("step {turn}")}), format!("output {turn}")), 0.1),
+        (|turn| (json!({"job": 7}), format!("{turn}% done")), 0.1),
+        (|turn| (json!({"id": turn}), "ok".into()), 0.1),
+        (|turn| (json!({"content": format!("line {turn}"), "text": "x"}), "ok".into()), 0.1),
+        (|_| (json!({"job": 7}), "pending".into()), 30.0),
+    ];
+    for ((step, gap), dialect) in cases.iter().flat_map(|case| (0..4).map(move |dialect| (case, dialect))) {
+        let rig = [Mock::playing([Script::ok()]).behind("").await];
+        let at = stopped_at(&rig, *gap, |turns| conversations(turns, step)[dialect].clone().agent("a")).await;
+        assert_eq!(at, None, "dialect {dialect}, {:?}", step(1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn samples_batches_and_polls_are_never_stopped() {
+    let named = |text: String| chat(&text).agent("a");
+    let rig = [stubborn().behind(PRICES).await];
+    for _ in 0..3 {
+        assert_eq!(answered(&all(&rig[0], vec![named("Sample.".into()); 64]).await), 64);
+    }
+    assert_eq!(
+        stopped_at(&rig, 0.0, |item| named(format!("Classify invoice {} of 2027-01-{:02}.", 1000 + item, item % 28)))
+            .await,
+        None
+    );
+    assert_eq!(
+        stopped_at(&rig, 0.0, |call| named(if call % 2 == 0 {
+            "What next?".into()
+        } else {
+            format!("Do item {call}.")
+        }))
+        .await,
+        None
+    );
+    assert_eq!(stopped_at(&rig, 25.0, |_| named("Any news?".into())).await, None);
+    let creative = [Mock::new(|index, _| saying(&format!("Poem {index}"), index)).behind("").await];
+    assert_eq!(stopped_at(&creative, 0.0, |_| named("Write a poem.".into())).await, None);
+    let costly = [Mock::playing([Script::using(100_000, 10_000).after(5.0)]).behind(PRICES).await];
+    assert_eq!(stopped_at(&costly, 0.0, |item| named(format!("Item {item}")).profile("batch")).await, None);
+    let refused = [stubborn().behind(&crate::queueing::limited("rpd = 1")).await];
+    assert_eq!(stopped_at(&refused, 0.0, |_| named("Again.".into())).await, None);
+    assert!([&rig, &creative, &costly, &refused].iter().all(|[rig]| rig.told("GuardTripped").is_empty()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_is_warned_of_lapses_can_be_reset_and_makes_batch_wait() {
+    let rig = [stubborn().behind("").await];
+    let stuck = || chat("Again.").agent("looper");
+    let mut warned = 0;
+    while let got = stuck().to(&rig[0]).await
+        && got.status == 200
+    {
+        warned += usize::from(got.header("x-tidegate-warning").contains("a loop"));
+    }
+    let listed = get("/tidegate/v1/guards").to(&rig[0]).await.json()["stopped"][0].take();
+    assert_eq!((warned, &listed["name"], &listed["guard"]), (10, &json!("looper"), &json!("loop")));
+    pause(200.0).await;
+    assert_eq!(stuck().to(&rig[0]).await.header("retry-after"), "100");
+    let batch = stuck().profile("batch").to(&rig[0]).await;
+    assert!(batch.status == 200 && (100.0..101.0).contains(&batch.took), "{batch:?}");
+
+    assert!(stopped_at(&rig, 0.0, |_| stuck()).await.is_some());
+    assert_eq!(get("/tidegate/v1/guards/looper").method(Method::DELETE).to(&rig[0]).await.json()["reset"], true);
+    assert_eq!(stuck().to(&rig[0]).await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_with_no_name_raises_the_alert_and_goes_on() {
+    let rig = [stubborn().behind("").await];
+    assert_eq!(stopped_at(&rig, 0.0, |_| chat("Again.")).await, None);
+    assert!(matches!(&rig[0].told("Alert")[..], [alert] if alert.contains("would have been stopped")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fifth_of_calls_rejected_stops_an_agent_but_only_for_its_own_mistakes() {
+    for (every, error, stopped) in [
+        (4, Script::error(400, "bad"), true),
+        (4, Script::error(404, ""), true),
+        (8, Script::error(400, "bad"), false),
+        (2, Script::error(400, "content_filter"), false),
+        (2, Script::error(400, "context_length_exceeded"), false),
+        (2, Script::throttle("0.01"), false),
+    ] {
+        let mock = Mock::new(move |index, _| if index % every == every - 1 { error.clone() } else { Script::ok() });
+        let rig = [mock.behind("[profiles.standard]\nmax_retries = 0").await];
+        assert_eq!(stopped_at(&rig, 0.1, |call| chat(&call.to_string()).agent("a")).await, stopped.then_some(20));
+    }
+    // The rejections of a burst come back before its answers.
+    let rig = Mock::new(|index, _| if index % 10 == 0 { Script::error(400, "bad") } else { Script::ok().after(9.0) })
+        .behind("")
+        .await;
+    all(&rig, (0..400).map(|call| chat(&call.to_string()).agent("a"))).await;
+    assert_eq!(rig.told("GuardTripped"), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_agent_burning_far_above_its_usual_is_stopped_once_it_has_a_usual() {
+    for (minutes, stopped) in [(11, true), (2, false)] {
+        let rig = [Mock::playing([Script::using(1000, 1000)]).behind(PRICES).await];
+        for call in 0..minutes * 6 {
+            chat(&format!("Calm {call}")).agent("a").to(&rig[0]).await;
+            pause(10.0).await;
+        }
+        let at = stopped_at(&rig, 0.1, |call| chat(&format!("Wild {call}")).agent("a")).await;
+        assert_eq!(at.is_some_and(|at| (50..65).contains(&at)), stopped, "{at:?}");
+        assert_eq!(chat("hi").agent("b").to(&rig[0]).await.status, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_fleets_spending_can_be_capped_by_the_hour() {
+    let rig = Mock::playing([Script::using(1000, 1000)])
+        .behind(&crate::budgets::budget("scope = 'fleet'\nperiod = 'hour'\nusd = 0.05"))
+        .await;
+    for _ in 0..2 {
+        assert_eq!(answered(&all(&rig, vec![chat("hi"); 9]).await), 5);
+        pause(3600.0).await;
+    }
+}

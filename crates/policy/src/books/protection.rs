@@ -1,0 +1,92 @@
+//! The books' breakers and guards, and where conversations are at home.
+
+use super::{Books, Deed};
+use crate::{
+    Account, Barred, BreakerRules, CallId, CircuitId, Conduct, GuardRules, Guards, PoolId, Reason, Request, Stop,
+    Subject, Time,
+};
+
+/// Where a conversation was last served.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Home {
+    pub target: u64,
+    /// The provider read or wrote its prompt cache for it.
+    pub cached: bool,
+    pub at: Time,
+}
+
+impl Books {
+    pub fn set_rules(&mut self, breaker: BreakerRules, guards: GuardRules) {
+        (self.circuits.rules, self.guards.rules) = (breaker, guards);
+    }
+
+    pub fn is_open(&self, circuit: CircuitId) -> bool {
+        self.circuits.is_open(circuit)
+    }
+
+    /// Whether a call is worth queueing.
+    pub fn check_circuit(&mut self, request: &Request, now: Time) -> Result<(), Barred> {
+        self.circuits.check(request.circuit, request.retry.then_some(1.0), now).map(drop)
+    }
+
+    /// Lets a call that has been admitted through its breaker, and says whether it is the probe.
+    pub fn pass_circuit(&mut self, request: &Request, contested: bool, now: Time) -> Result<bool, Barred> {
+        // Its admission has drawn on the retry budget already.
+        let probes = self.circuits.check(request.circuit, request.retry.then_some(0.0), now)?;
+        if probes {
+            self.circuits.claim(request.circuit, request.call, contested, now);
+            self.write(Deed::Probing(request.circuit, request.call), true, now);
+        }
+        Ok(probes)
+    }
+
+    /// Whether a call may still go, now that all that others did before it is known.
+    pub fn confirm_circuit(&mut self, circuit: CircuitId, call: CallId) -> bool {
+        self.circuits.breaker(circuit).confirm(call)
+    }
+
+    pub fn headroom(&self, id: PoolId, account: Account, now: Time) -> f64 {
+        self.pool(id).map_or(1.0, |pool| pool.headroom(account, now))
+    }
+
+    pub fn home(&self, conversation: u64) -> Option<Home> {
+        self.homes.get(conversation).copied()
+    }
+
+    pub(super) fn set_home(&mut self, conversation: u64, home: Home) {
+        *self.homes.entry(conversation, || home) = home;
+    }
+
+    pub fn settle_in(&mut self, conversation: u64, target: u64, cached: bool, now: Time) {
+        self.set_home(conversation, Home { target, cached, at: now });
+        self.write(Deed::Settled { conversation, target, cached }, true, now);
+    }
+
+    pub fn guards(&mut self) -> &mut Guards {
+        &mut self.guards
+    }
+
+    /// Takes in a call that has ended, and says what it shows about its agent or its task.
+    pub fn observe(&mut self, conduct: Conduct, replicas: usize, now: Time) -> Option<Reason> {
+        // A loop can move from replica to replica faster than the journal does.
+        self.write(Deed::Behaved(conduct), conduct.prompt.is_some_and(|(_, digests)| digests.is_some()), now);
+        self.guards.observe(&conduct, replicas, now)
+    }
+
+    pub fn note_rut(&mut self, conversation: u64, forgiven: Option<u32>, now: Time) {
+        self.guards.note_rut(conversation, forgiven, now);
+        self.write(Deed::InRut { conversation, forgiven }, false, now);
+    }
+
+    pub fn stop(&mut self, subject: Subject, reason: Reason, now: Time) -> Stop {
+        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown };
+        self.guards.stop(stop.clone(), now);
+        self.write(Deed::Stopped(stop.clone()), true, now);
+        stop
+    }
+
+    pub fn reset(&mut self, subject: u64, now: Time) {
+        self.guards.reset(subject);
+        self.write(Deed::Reset(subject), true, now);
+    }
+}

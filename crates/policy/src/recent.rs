@@ -1,0 +1,30 @@
+//! A map that forgets what has not been used lately.
+
+use std::collections::HashMap;
+
+/// Holds at most twice `GENERATION` entries.
+pub(crate) struct Recent<V, const GENERATION: usize> {
+    newer: HashMap<u64, V>,
+    older: HashMap<u64, V>,
+}
+
+impl<V, const GENERATION: usize> Default for Recent<V, GENERATION> {
+    fn default() -> Self {
+        Recent { newer: HashMap::new(), older: HashMap::new() }
+    }
+}
+
+impl<V, const GENERATION: usize> Recent<V, GENERATION> {
+    pub fn get(&self, key: u64) -> Option<&V> {
+        self.newer.get(&key).or_else(|| self.older.get(&key))
+    }
+
+    pub fn entry(&mut self, key: u64, new: impl FnOnce() -> V) -> &mut V {
+        if self.newer.len() >= GENERATION && !self.newer.contains_key(&key) {
+            let kept = self.older.remove(&key);
+            self.older = std::mem::take(&mut self.newer);
+            self.older.extend(kept.map(|value| (key, value)));
+        }
+        self.newer.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or_else(new))
+    }
+}

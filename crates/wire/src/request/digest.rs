@@ -1,0 +1,200 @@
+//! Digests that are equal for texts that differ only in ways that are no progress: case, spacing, the time of day,
+//! and the number of the attempt. Any other difference, down to one digit, may be a new item of work.
+
+use std::ops::Range;
+
+use super::Scan;
+use super::tokens::{Token, Tokens};
+use crate::Api;
+
+/// How many earlier messages one is compared with, and how many are looked at in all.
+const LOOK_BACK: usize = 24;
+const MOST_MESSAGES: usize = 2000;
+const COUNTERS: [&[u8]; 6] = [b"attempt", b"attempts", b"retry", b"retries", b"try", b"iteration"];
+
+struct Digest {
+    hash: u64,
+    after_counter: bool,
+}
+
+fn is_time(number: &[u8]) -> bool {
+    let whole = number.split(|byte| *byte == b'.').next().unwrap_or_default();
+    let since_epoch = matches!(whole, [b'1', b'7'..=b'9', ..])
+        && matches!(whole.len(), 10 | 13)
+        && whole.iter().all(u8::is_ascii_digit);
+    since_epoch || number.windows(7).any(|part| part[1] == b':' && part[4] == b':')
+}
+
+impl Digest {
+    fn new() -> Digest {
+        Digest { hash: 0xCBF2_9CE4_8422_2325, after_counter: false }
+    }
+
+    fn mix(&mut self, bytes: &[u8]) {
+        self.hash = bytes
+            .iter()
+            .fold(self.hash, |hash, byte| (hash ^ u64::from(byte.to_ascii_lowercase())).wrapping_mul(0x0100_0000_01B3));
+    }
+
+    fn add(&mut self, mut text: &[u8]) {
+        while let Some(&first) = text.first() {
+            let run = |belongs: fn(&u8) -> bool| text.iter().position(|byte| !belongs(byte)).unwrap_or(text.len());
+            let length = match first {
+                b'0'..=b'9' => run(|byte| byte.is_ascii_digit() || b":.-/+TZ".contains(byte)),
+                b'a'..=b'z' | b'A'..=b'Z' => run(u8::is_ascii_alphabetic),
+                b'\\' => text.len().min(2),
+                _ => 1,
+            };
+            let (piece, rest) = text.split_at(length);
+            match piece {
+                b" " | br"\n" | br"\r" | br"\t" => {}
+                [b'0'..=b'9', ..] if std::mem::take(&mut self.after_counter) || is_time(piece) => {}
+                _ => self.mix(piece),
+            }
+            if first.is_ascii_alphabetic() {
+                self.after_counter = COUNTERS.iter().any(|counter| counter.eq_ignore_ascii_case(piece));
+            }
+            text = rest;
+        }
+    }
+}
+
+pub fn prompt_digest(body: &[u8]) -> u64 {
+    let mut digest = Digest::new();
+    digest.add(body);
+    digest.hash
+}
+
+/// A digest of what the model said in a reply or in all the events of a stream, without its ids and counts.
+pub fn answer_digest(reply: &[u8]) -> u64 {
+    let (mut digest, mut said) = (Digest::new(), false);
+    for token in Tokens::new(reply) {
+        match token {
+            Token::Key(key) => {
+                let is_frame = matches!(
+                    key,
+                    b"id" | b"call_id" | b"item_id" | b"responseId" | b"obfuscation" | b"system_fingerprint"
+                );
+                said = !is_frame && !key.ends_with(b"ignature") && key != b"encrypted_content";
+            }
+            Token::String(text) if said => digest.add(text),
+            _ => {}
+        }
+    }
+    digest.hash
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    /// The model's prose or reasoning, which varies even when it is stuck.
+    Musing,
+    ToolCall,
+    ToolResult,
+    User,
+    System,
+}
+
+fn read_message(api: Api, json: &[u8]) -> (Part, u64) {
+    // Arguments and results have keys of their own, further down, that must not be taken for the message's.
+    let own_depth = if api == Api::Generate { 4 } else { 3 };
+    let (mut whole, mut acts, mut part) = (Digest::new(), Digest::new(), Part::System);
+    let (mut depth, mut key, mut marker): (usize, &[u8], _) = (0, b"", None);
+    for token in Tokens::new(json) {
+        let own = depth <= own_depth;
+        match token {
+            Token::Open => depth += 1,
+            Token::Close => {
+                depth -= 1;
+                marker.take_if(|at| *at == depth);
+            }
+            _ if marker.is_some() => {}
+            Token::Key(b"cache_control") => marker = Some(depth),
+            Token::Key(name) => {
+                key = name;
+                match name {
+                    b"functionCall" | b"function" if own => part = Part::ToolCall,
+                    b"functionResponse" if own => part = Part::ToolResult,
+                    _ if !own => [&mut whole, &mut acts].into_iter().for_each(|digest| digest.add(name)),
+                    _ => {}
+                }
+            }
+            Token::String(value) | Token::Literal(value) => match (key, value) {
+                (b"role", b"user") if depth == 1 && part == Part::System => part = Part::User,
+                (b"role", b"assistant" | b"model") | (b"type", b"reasoning") if depth == 1 && part == Part::System => {
+                    part = Part::Musing
+                }
+                (b"type", b"tool_use" | b"function_call" | b"custom_tool_call") if own => part = Part::ToolCall,
+                (b"role", b"tool")
+                | (b"type", b"tool_result" | b"function_call_output" | b"custom_tool_call_output")
+                    if own =>
+                {
+                    part = Part::ToolResult;
+                }
+                (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if own => {}
+                (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
+                    if depth <= 3 =>
+                {
+                    whole.add(value)
+                }
+                _ => [&mut whole, &mut acts].into_iter().for_each(|digest| digest.add(value)),
+            },
+        }
+    }
+    (part, if part == Part::ToolCall { acts.hash } else { whole.hash })
+}
+
+/// The messages of a request that has been scanned.
+pub struct History<'a> {
+    api: Api,
+    body: &'a [u8],
+    messages: &'a [Range<usize>],
+}
+
+impl<'a> History<'a> {
+    pub fn of(api: Api, body: &'a [u8], scan: &'a Scan) -> History<'a> {
+        History { api, body, messages: &scan.messages }
+    }
+
+    fn read(&self, span: &Range<usize>) -> (Part, u64) {
+        read_message(self.api, &self.body[span.clone()])
+    }
+
+    /// A digest of the first user message, which every turn of a conversation shares, and whether any follows it.
+    pub fn opening(&self) -> Option<(u64, bool)> {
+        let mut messages = self.messages.iter().map(|span| self.read(span)).enumerate().take(LOOK_BACK);
+        messages
+            .find(|(_, (part, _))| *part == Part::User)
+            .map(|(index, (_, digest))| (digest, index + 1 < self.messages.len()))
+    }
+
+    /// How many turns at the end repeat an earlier tool call and its result, and a digest of what is repeated.
+    pub fn repeated_turns(&self) -> Option<(u32, u64)> {
+        let (last, earlier) = self.messages.split_last()?;
+        // Most conversations are cleared by this, with no digest at all.
+        earlier.iter().rev().take(LOOK_BACK).any(|span| span.len().abs_diff(last.len()) <= 64).then_some(())?;
+        let newest = Some(self.read(last)).filter(|(part, _)| matches!(part, Part::ToolResult | Part::User))?;
+        let before = earlier.iter().rev().take(MOST_MESSAGES).map(|span| self.read(span));
+        let mut before = before.filter(|(part, _)| *part != Part::Musing);
+        let (mut seen, mut turns, mut least) = (vec![newest], 0, u64::MAX);
+        for index in 0.. {
+            let Some(&message) = seen.get(index) else { break };
+            let mut found = seen[index + 1..].contains(&message);
+            while !found
+                && seen.len() <= index + LOOK_BACK
+                && let Some(older) = before.next()
+            {
+                found = older == message;
+                seen.push(older);
+            }
+            if !found {
+                break;
+            }
+            if message.0 == Part::ToolCall {
+                // Parallel calls can be messages of their own, and make one turn.
+                turns += u32::from(seen[index - 1].0 != Part::ToolCall);
+                least = least.min(message.1);
+            }
+        }
+        (turns > 0).then_some((turns, least))
+    }
+}
