@@ -117,7 +117,7 @@ def test_a_translated_stream_that_is_cut_raises(start, serve_http):
 
 
 def test_the_semantic_cache_with_the_real_model(start, sim):
-    config = f"[providers.main]\nkind = 'openai'\nbase_url = '{sim.url}'\n[routes.smart]\ntargets = ['main/m']\ncache = 'semantic'"
+    config = routed("openai", sim.url, "openai", sim.url, "cache = 'semantic'")
     gateway = start("serve", config=config)
 
     def ask(text, headers=None):

@@ -105,16 +105,16 @@ impl Watched {
             arrived: self.arrived,
             cost: cost.unwrap_or_else(unpriced),
             mistake: matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge)),
-            prompt: failure.is_none().then(|| (self.length, self.prompt.zip(answer.map(answer_digest)))),
+            prompt: failure
+                .is_none()
+                .then(|| (self.length, self.prompt.zip(answer.map(|answer| answer_digest(answer, self.arrived))))),
         };
         let replicas = self.fleet.health().replicas;
         let stopped = self.fleet.with_books(|books, now| {
             self.conversation.inspect(|id| books.note_rut(*id, None, now));
-            books.guards().count_running(self.agent.id, false);
-            let reason = books.observe(conduct, replicas, now);
-            books.guards().count_running(self.agent.id, true);
-            let subject = if matches!(reason?, Reason::SamePrompt { .. }) { &self.task } else { &self.agent };
-            Some(books.stop(subject.clone(), reason?, now))
+            let reason = books.observe(conduct, replicas, now)?;
+            let subject = if matches!(reason, Reason::SamePrompt { .. }) { &self.task } else { &self.agent };
+            Some(books.stop(subject.clone(), reason, now))
         });
         self.fleet.tell_of(stopped);
     }
@@ -149,7 +149,7 @@ impl Engine {
         loop {
             let advice = watched.advice();
             let Some(stop) = advice.stop else {
-                watched.prompt = advice.compare.then(|| prompt_digest(body));
+                watched.prompt = advice.compare.then(|| prompt_digest(body, watched.arrived));
                 watched.warning = watched.warning.or(advice.warning);
                 return Ok(());
             };

@@ -8,6 +8,7 @@ mod cache;
 mod call;
 mod clock;
 pub mod config;
+mod credentials;
 mod event;
 mod fleet;
 mod guarding;

@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
@@ -12,21 +11,11 @@ use tidegate_policy::{Account, CircuitId, Class, PoolId, PoolSpec};
 use tidegate_wire::{Dialect, Endpoint};
 
 use crate::config::{Kind, LimitGroup, Provider};
+use crate::credentials::{CREDENTIALS, QUOTA_SELECTORS, Secrets, with_query};
 use crate::upstream::Origin;
 use crate::{Engine, Payload, Refusal};
 
 const LONGEST_MODEL: usize = 512;
-/// Anything shorter is a placeholder, such as `none`, and blanking it out would mangle ordinary words.
-const SHORTEST_SECRET: usize = 8;
-static CREDENTIALS: [HeaderName; 4] = [
-    header::AUTHORIZATION,
-    HeaderName::from_static("x-api-key"),
-    HeaderName::from_static("api-key"),
-    HeaderName::from_static("x-goog-api-key"),
-];
-/// One key can draw on several quotas, chosen by these.
-static QUOTA_SELECTORS: [HeaderName; 2] =
-    [HeaderName::from_static("openai-organization"), HeaderName::from_static("openai-project")];
 
 /// A request as it will go to one provider, less its body.
 pub(crate) struct Target<'a> {
@@ -47,63 +36,6 @@ pub(crate) struct Target<'a> {
     method: Method,
     uri: Uri,
     pub headers: HeaderMap,
-}
-
-/// The keys that went out with a request. Some providers echo a rejected one.
-#[derive(Clone, Default)]
-pub(crate) struct Secrets(Vec<Bytes>);
-
-impl Secrets {
-    pub fn of(headers: &HeaderMap, uri: &Uri) -> Secrets {
-        let in_headers = CREDENTIALS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
-        let in_query =
-            uri.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.strip_prefix("key="));
-        let without_scheme = |value: &[u8]| value.rsplit(|byte| *byte == b' ').next().map(Bytes::copy_from_slice);
-        Secrets(in_headers.chain(in_query.map(str::as_bytes)).filter_map(without_scheme).collect())
-    }
-
-    /// Stands for whoever holds these keys. A client may send one key in two headers.
-    pub fn hash(&self) -> u64 {
-        let distinct = self.0.iter().enumerate().filter(|(index, secret)| !self.0[..*index].contains(secret));
-        short_hash(distinct.map(|(_, secret)| &secret[..]))
-    }
-
-    pub fn any(&self) -> bool {
-        !self.0.is_empty()
-    }
-
-    pub fn redact<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
-        let mut text = Cow::Borrowed(text);
-        for secret in self.0.iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
-            let (mut clean, mut copied) = (Vec::new(), 0);
-            for at in memchr::memmem::find_iter(&text, secret) {
-                clean.extend_from_slice(&text[copied..at]);
-                clean.extend_from_slice(b"[redacted]");
-                copied = at + secret.len();
-            }
-            if copied > 0 {
-                clean.extend_from_slice(&text[copied..]);
-                text = Cow::Owned(clean);
-            }
-        }
-        text
-    }
-
-    pub fn redact_text(&self, text: &str) -> String {
-        String::from_utf8_lossy(&self.redact(text.as_bytes())).into_owned()
-    }
-
-    pub fn redact_reply(&self, headers: &mut HeaderMap, body: &mut Bytes) {
-        for value in headers.values_mut() {
-            if let Cow::Owned(clean) = self.redact(value.as_bytes()) {
-                *value = HeaderValue::try_from(clean).unwrap_or(HeaderValue::from_static(""));
-            }
-        }
-        if let Cow::Owned(clean) = self.redact(body) {
-            *body = clean.into();
-            headers.remove(header::CONTENT_LENGTH);
-        }
-    }
 }
 
 pub(crate) fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
@@ -127,23 +59,6 @@ pub(crate) fn strip_hop_headers(headers: &mut HeaderMap) {
     for name in headers.keys().filter(is_hop).cloned().collect::<Vec<_>>() {
         headers.remove(name);
     }
-}
-
-/// Removes all that belongs to the caller's account at its own vendor.
-pub(crate) fn strip_credentials(head: &mut Parts) {
-    for name in CREDENTIALS.iter().chain(&QUOTA_SELECTORS).chain([&header::COOKIE]) {
-        head.headers.remove(name);
-    }
-    head.uri = with_query(head.uri.path().to_owned(), &head.uri, false).unwrap_or_default();
-}
-
-/// `path` with the query of `original`.
-fn with_query(mut path: String, original: &Uri, keep_key: bool) -> Option<Uri> {
-    let pairs = original.query().into_iter().flat_map(|query| query.split('&'));
-    for (index, pair) in pairs.filter(|pair| keep_key || !pair.starts_with("key=")).enumerate() {
-        path.extend([if index == 0 { "?" } else { "&" }, pair]);
-    }
-    path.try_into().ok()
 }
 
 fn label(provider: &str, model: &str) -> Arc<str> {
@@ -234,9 +149,11 @@ impl Engine {
         if let Some(span) = endpoint.model.clone().filter(|span| model != &uri.path()[span.clone()]) {
             path.to_mut().replace_range(span, model);
         }
-        // Azure's own paths start with `/openai`. A lone `--upstream` gets paths as they came.
-        if let Some(rest) =
-            uri.path().strip_prefix("/v1/").filter(|_| provider.kind == Kind::Azure && provider.name != "upstream")
+        // Azure's own paths start with `/openai`.
+        if let Some(rest) = uri
+            .path()
+            .strip_prefix("/v1/")
+            .filter(|_| provider.kind == Kind::Azure && !provider.takes_paths_as_they_come)
         {
             let dated =
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));
@@ -244,7 +161,8 @@ impl Engine {
         }
         let path = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
         let invalid = |what: &str| Refusal::new(Class::InvalidRequest, format!("the {what} is not valid in a request"));
-        let upstream_uri = with_query(path, &uri, provider.key.is_none()).ok_or_else(|| invalid("path"))?;
+        let upstream_uri =
+            with_query(path, &uri, |name| provider.key.is_none() || name != "key").ok_or_else(|| invalid("path"))?;
 
         strip_hop_headers(&mut headers);
         headers.insert(header::HOST, HeaderValue::from_str(provider.base.authority()).map_err(|_| invalid("host"))?);
@@ -257,8 +175,7 @@ impl Engine {
             headers.insert(&key.header, key.value.clone());
         }
         let secrets = Secrets::of(&headers, &upstream_uri);
-        let foreign =
-            secrets.0.iter().filter_map(|secret| Kind::issuer_of(secret)).find(|issuer| *issuer != provider.kind);
+        let foreign = secrets.issuers().find(|issuer| *issuer != provider.kind);
         if let Some(issuer) = foreign.filter(|_| {
             (provider.kind != Kind::Azure && provider.needs_key())
                 || (provider.configured && provider.kind == Kind::Azure)

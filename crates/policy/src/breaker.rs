@@ -13,6 +13,8 @@ use crate::{CallId, Time};
 const MOST_CALLS: usize = 2048;
 /// Among many calls, runs come by chance. From this many in the window, each fourfold rise needs one more failure.
 const BUSY: usize = 128;
+/// A caller that leaves within this many seconds has not waited for the provider.
+const FAIR_CHANCE: f64 = 1.0;
 const LONGEST_PROBE: f64 = 600.0;
 /// An open breaker with no news for this many seconds, or three cooldowns, knows nothing any more.
 const STALE: f64 = 60.0;
@@ -44,8 +46,10 @@ pub(crate) enum Fate {
     Pending,
     Answered,
     Failed,
-    /// Throttled, mistaken or abandoned, which says nothing of the provider's health.
+    /// Throttled or mistaken, which says nothing of the provider's health.
     Moot,
+    /// The caller left first, which may be its impatience.
+    Abandoned,
     NotSent,
 }
 
@@ -85,11 +89,19 @@ pub(crate) struct Breaker {
     retries_spent: f64,
     pub last_used: Time,
     last_answer: Time,
+    /// Calls given up by their callers since the last answer, and when the latest was.
+    given_up: (u32, Time),
 }
 
 impl Breaker {
     pub fn is_open(&self) -> bool {
         self.outage.is_some()
+    }
+
+    /// Whether callers keep giving up on it. That opens no breaker, but a route tries its other targets first.
+    pub fn is_unresponsive(&self, rules: &BreakerRules, now: Time) -> bool {
+        let (count, latest) = self.given_up;
+        count >= 2 && latest > self.last_answer && now - latest < 3.0 * rules.cooldown
     }
 
     fn refill(&mut self, now: Time) {
@@ -174,6 +186,10 @@ impl Breaker {
         }
         let Some(index) = self.calls.len().checked_sub((self.sent - number) as usize + 1) else { return };
         self.calls[index].1 = fate;
+        let sent = self.calls[index].0;
+        if fate == Fate::Abandoned && now - sent >= FAIR_CHANCE && sent > self.last_answer {
+            self.given_up = (if self.given_up.1 > self.last_answer { self.given_up.0 + 1 } else { 1 }, now);
+        }
         if fate == Fate::Failed && rules.enabled && (self.is_in_run(rules, index, now) || self.fails_often(rules, now))
         {
             self.open(rules, now);
@@ -195,7 +211,7 @@ impl Breaker {
 
     fn fails_often(&self, rules: &BreakerRules, now: Time) -> bool {
         let recent = self.calls.iter().rev().take_while(|(sent, _)| now - *sent <= rules.window).map(|(_, fate)| *fate);
-        let judged = recent.filter(|fate| !matches!(fate, Fate::Moot | Fate::NotSent));
+        let judged = recent.filter(|fate| !matches!(fate, Fate::Moot | Fate::Abandoned | Fate::NotSent));
         let (calls, failed) =
             judged.fold((0, 0), |(calls, failed), fate| (calls + 1, failed + u32::from(fate == Fate::Failed)));
         calls >= rules.min_calls && f64::from(failed) >= rules.failure_rate * f64::from(calls)

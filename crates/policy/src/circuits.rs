@@ -61,6 +61,10 @@ impl Circuits {
         self.breakers.get(&id).is_some_and(Breaker::is_open)
     }
 
+    pub fn is_unresponsive(&self, id: CircuitId, now: Time) -> bool {
+        self.breakers.get(&id).is_some_and(|breaker| breaker.is_unresponsive(&self.rules, now))
+    }
+
     pub fn breaker(&mut self, id: CircuitId) -> &mut Breaker {
         if self.breakers.len() >= MOST_CIRCUITS && !self.breakers.contains_key(&id) {
             let mut uses: Vec<Time> = self.breakers.values().map(|breaker| breaker.last_used).collect();
@@ -102,7 +106,7 @@ impl Circuits {
                 let flight = self.flying.remove(call)?;
                 let fate = answer
                     .as_ref()
-                    .map_or(if *ending == Ending::NotSent { Fate::NotSent } else { Fate::Moot }, fate_of);
+                    .map_or(if *ending == Ending::NotSent { Fate::NotSent } else { Fate::Abandoned }, fate_of);
                 (!flight.judged || fate == Fate::Failed).then_some((*call, flight, fate))?
             }
             _ => return None,

@@ -8,7 +8,8 @@ use tidegate_wire::seconds_in;
 use super::invalid;
 use crate::Refusal;
 use crate::config::Settings;
-use crate::route::{Secrets, short_hash};
+use crate::credentials::Secrets;
+use crate::route::short_hash;
 
 /// Where the official SDKs declare how long they will wait, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];

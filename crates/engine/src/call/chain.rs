@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 
 use http::HeaderValue;
 use http::request::Parts;
-use tidegate_policy::{Class, Home};
+use tidegate_policy::{Books, Class, Home};
 use tidegate_wire::{Api, History, Tie, response_id, tie_of};
 
 use super::leg::Leg;
@@ -18,7 +18,7 @@ use crate::cache::Asked;
 use crate::config::{Route, Step};
 use crate::reply::{SHOULD_RETRY, TRIED};
 use crate::route::short_hash;
-use crate::{Event, Refusal, Reply};
+use crate::{Event, Refusal};
 
 /// Seconds for which providers keep a prompt cache that is not used.
 const WARM_FOR: f64 = 300.0;
@@ -34,8 +34,11 @@ struct Stop<'a> {
 impl Stop<'_> {
     /// Seconds until it is worth waiting for, if it is.
     fn due(&self) -> Option<f64> {
-        let passing = self.miss.class.is_retryable() || matches!(self.miss.class, Class::Deadline | Class::CircuitOpen);
-        (passing && self.leg.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
+        (self.may_pass() && self.leg.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
+    }
+
+    fn may_pass(&self) -> bool {
+        self.miss.class.is_retryable() || matches!(self.miss.class, Class::Deadline | Class::CircuitOpen)
     }
 
     fn is_busy(&self) -> bool {
@@ -58,7 +61,7 @@ impl<'a> Call<'a> {
 
     /// What later turns of this conversation are known by, and where the last one was served.
     fn conversation(&self) -> (Option<u64>, Option<Home>) {
-        let opening = History::of(self.api, &self.body, &self.scan).opening();
+        let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
         let key = opening.map(|(digest, _)| self.home_key(&digest.to_le_bytes()));
         let previous = self.scan.previous_response.as_ref().map(|id| self.home_key(id.as_bytes()));
         let known_by = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
@@ -74,13 +77,17 @@ impl<'a> Call<'a> {
             // Among equals it always stays. It stays on a lesser target only for a cache that it has been seen to use.
             let tier =
                 if (tied && home.is_some()) || recent.is_some_and(|home| home.cached) { None } else { Some(step.tier) };
-            let has_equals = route.steps.iter().any(|other| other.tier == step.tier && other != step);
-            let target = has_equals.then(|| self.route_target(head, route, step).ok()).flatten();
-            let room = target.map_or(0.0, |(target, _)| {
-                self.engine.fleet.with_books(|books, now| books.headroom(target.pool, target.account, now))
-            });
+            let target =
+                (route.steps.len() > 1).then(|| self.route_target(head, route, step).ok()).flatten().filter(|_| !tied);
             // With nothing to say which equal holds a tied call's state, it is the first.
-            ((tier, recent.is_none(), if tied { 0.0 } else { -room - 1e-9 * self.engine.random() }), step)
+            let (unresponsive, room) = target.map_or((false, 0.0), |(target, _)| {
+                let room = |books: &mut Books, now| {
+                    (books.is_unresponsive(target.circuit, now), books.headroom(target.pool, target.account, now))
+                };
+                let (unresponsive, room) = self.engine.fleet.with_books(room);
+                (unresponsive, room + 1e-9 * self.engine.random())
+            });
+            ((unresponsive, tier, recent.is_none(), -room), step)
         };
         let mut ranked: Vec<_> = route.steps.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
@@ -117,7 +124,9 @@ impl<'a> Call<'a> {
         let several = route.steps.len() > 1;
         let (key, home) = if several { self.conversation() } else { (None, None) };
         let tie = if several { tie_of(self.api, &self.body) } else { Tie::Free };
-        let steps = self.plan(head, route, home, !matches!(tie, Tie::Free));
+        // Once reasoning has been dropped, no target can read all of the history's, and none has a claim on it.
+        let stripped = home.is_some_and(|home| home.stripped) && matches!(tie, Tie::Reasoning);
+        let steps = self.plan(head, route, home, !matches!(tie, Tie::Free) && !stripped);
         let asked = route.cache.filter(|_| self.scan.replayable).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             Asked { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
@@ -126,74 +135,77 @@ impl<'a> Call<'a> {
         let allowance = &mut self.tries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
 
-        let brief = Some(route.fallback_after.as_secs_f64());
+        let brief = (several || asked.is_some()).then_some(route.fallback_after.as_secs_f64());
         let mut stops: Vec<Stop<'a>> = Vec::new();
         for (index, &step) in steps.iter().enumerate() {
             let built = match self.unfit(step, &stops) {
                 Some(refusal) => Err(refusal),
-                None => self.route_leg(head, route, step, if index == 0 { &Tie::Free } else { &tie }).await,
+                None => {
+                    self.route_leg(head, route, step, if index == 0 && !stripped { &Tie::Free } else { &tie }).await
+                }
             };
-            let share = Share {
-                wait: brief.filter(|_| several || asked.is_some()),
-                kept_attempts: (steps.len() - index - 1) as u32,
-            };
+            let share = Share { wait: brief, kept_attempts: (steps.len() - index - 1) as u32, ..Share::ALL };
             let (leg, miss) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
                 Ok(mut leg) => match self.pursue(&mut leg, share, record).await {
                     Ok(answered) => return self.arrive(leg, step, answered, key, &stops),
                     Err(miss) if !miss.movable => return Ended::Missed(miss),
-                    Err(miss) => (Some(leg), miss),
+                    Err(miss) => (Some(leg).filter(|_| brief.is_some()), miss),
                 },
             };
-            let label = self.label(step);
-            self.engine.observer.observe(&Event::PassedOver {
-                route: name,
-                target: &label,
-                class: miss.class,
-                why: &miss.why,
-            });
+            let (label, class) = (self.label(step), miss.class);
+            self.engine.observer.observe(&Event::PassedOver { route: name, target: &label, class, why: &miss.why });
             self.order.ahead = false;
             stops.push(Stop { step, label, leg, miss });
         }
+        match self.go_back(&mut stops, asked.as_ref(), key, record).await {
+            Some(ended) => ended,
+            None => Ended::Missed(self.exhausted(name, stops)),
+        }
+    }
 
-        let mut looked = false;
+    /// Waits for the targets that may yet answer, and turns to the cache once none of them is merely busy.
+    async fn go_back(
+        &mut self,
+        stops: &mut Vec<Stop<'a>>,
+        mut asked: Option<&Asked>,
+        key: Option<u64>,
+        record: &mut Record,
+    ) -> Option<Ended<'a>> {
+        self.order.returning = true;
         loop {
-            let may_go_on = self.tries.allowance.attempts_left() > 0
-                && self.tries.allowance.wait_left() > 0.0
-                && (several || asked.is_some());
-            let due =
-                stops.iter().enumerate().filter_map(|(index, stop)| Some((index, stop.due()?))).filter(|_| may_go_on);
-            let next = due.min_by(|a, b| a.1.total_cmp(&b.1));
-            // A target that is only busy will give a fresh answer, so it is waited for first.
-            let worth_waiting = next.is_some_and(|(index, _)| stops[index].is_busy());
-            let outage = stops.iter().any(|stop| {
-                stop.due().is_some()
-                    || stop.miss.class == Class::QuotaExhausted
-                    || stop.miss.class.is_retryable()
-                    || stop.is_busy()
-                    || stop.miss.class == Class::CircuitOpen
-            });
+            let allowance = self.tries.allowance;
+            let due = stops.iter().enumerate().filter_map(|(index, stop)| Some((index, stop.due()?)));
+            let next = due
+                .min_by(|a, b| a.1.total_cmp(&b.1))
+                .filter(|_| allowance.attempts_left() > 0 && allowance.wait_left() > 0.0);
+            let unavailable = stops.iter().any(|stop| stop.may_pass() || stop.miss.class == Class::QuotaExhausted);
             if let Some(asked) =
-                asked.as_ref().filter(|_| !worth_waiting && outage && !std::mem::replace(&mut looked, true))
+                asked.take_if(|_| unavailable && !next.is_some_and(|(index, _)| stops[index].is_busy()))
                 && let Some(mut reply) = self.engine.look_up(asked).await
             {
-                note_tried(&mut reply, &stops);
-                return Ended::Cached(reply);
+                reply.headers_mut().extend(tried(stops).map(|value| (TRIED, value)));
+                return Some(Ended::Cached(reply));
             }
-            let Some((index, due)) = next else { break };
-            let Some(mut leg) = stops[index].leg.take() else { break };
+            let (index, due) = next?;
+            let mut leg = stops[index].leg.take()?;
             let backs_off = matches!(stops[index].miss.class, Class::Overloaded | Class::ServerError);
             if backs_off && !self.engine.wait(&mut self.tries, due, self.body.len()).await {
                 continue;
             }
-            self.order.returning = true;
-            match self.pursue(&mut leg, Share::ALL, record).await {
-                Ok(answered) => return self.arrive(leg, stops.remove(index).step, answered, key, &stops),
-                Err(miss) if !miss.movable => return Ended::Missed(miss),
-                Err(miss) => stops[index].miss = miss,
+            let miss = match self.pursue(&mut leg, Share { glance: true, ..Share::ALL }, record).await {
+                Ok(answered) => return Some(self.arrive(leg, stops.remove(index).step, answered, key, stops)),
+                Err(miss) if !miss.movable => return Some(Ended::Missed(miss)),
+                Err(miss) => miss,
+            };
+            let waited = self.tries.allowance.waited - allowance.waited;
+            for stop in stops.iter_mut() {
+                stop.miss.come_back = stop.miss.come_back.map(|wait| (wait - waited).max(0.0));
             }
+            // A breaker that the call has been willing to wait for is looked at again.
+            (stops[index].leg, stops[index].miss) =
+                ((miss.class == Class::CircuitOpen && waited > 0.0).then_some(leg), miss);
         }
-        Ended::Missed(self.exhausted(name, stops))
     }
 
     fn arrive(
@@ -206,7 +218,8 @@ impl<'a> Call<'a> {
     ) -> Ended<'a> {
         let stored = (self.api == Api::Responses).then(|| response_id(answered.success.opening_bytes())).flatten();
         let keys = key.into_iter().chain(stored.map(|id| self.home_key(id)));
-        answered.lease.settle_in(keys.collect(), step_id(&self.label(step)));
+        let home = Home { target: step_id(&self.label(step)), stripped: leg.stripped, ..Home::default() };
+        answered.lease.settle_in(keys.collect(), home);
         answered.head.headers.extend(tried(passed).map(|value| (TRIED, value)));
         Ended::Answered(Box::new((leg, answered)))
     }
@@ -216,9 +229,7 @@ impl<'a> Call<'a> {
             stops.iter().map(|stop| format!("{}: {}", stop.label, stop.miss.why)).collect::<Vec<_>>().join("; ");
         let (come_back, header) = (stops.iter().filter_map(|stop| stop.miss.come_back).reduce(f64::min), tried(&stops));
         // What may pass says more about when to return than what never will.
-        let passes =
-            |stop: &Stop| stop.is_busy() || stop.miss.class.is_retryable() || stop.miss.class == Class::CircuitOpen;
-        let (count, main) = (stops.len(), stops.iter().position(passes).unwrap_or(0));
+        let (count, main) = (stops.len(), stops.iter().position(Stop::may_pass).unwrap_or(0));
         let mut miss = stops.swap_remove(main).miss;
         let about_request =
             matches!(miss.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
@@ -247,8 +258,4 @@ impl<'a> Call<'a> {
 fn tried(stops: &[Stop]) -> Option<HeaderValue> {
     let one = |stop: &Stop| format!("{}={}", stop.label, stop.miss.class.name());
     stops.first().and_then(|_| stops.iter().map(one).collect::<Vec<_>>().join(", ").try_into().ok())
-}
-
-fn note_tried(reply: &mut Reply, stops: &[Stop]) {
-    reply.headers_mut().extend(tried(stops).map(|value| (TRIED, value)));
 }

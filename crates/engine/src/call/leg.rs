@@ -9,8 +9,9 @@ use tidegate_wire::{Api, Back, Dialect, Endpoint, ExactCounter, Move, Scan, Tie,
 
 use super::{Call, invalid, scan_body};
 use crate::Refusal;
-use crate::config::{Kind, ModelPrice, Route, Step};
-use crate::route::{Target, strip_credentials};
+use crate::config::{Kind, ModelPrice, Provider, Route, Step};
+use crate::credentials::{keep_only_protocol, strip_credentials};
+use crate::route::Target;
 
 /// The output cap of a call that has none and goes to Anthropic, which wants one.
 const DEFAULT_MAX_TOKENS: u64 = 8192;
@@ -36,6 +37,8 @@ pub(super) struct Leg<'a> {
     pub back: Option<Back>,
     /// What was left out on the way.
     pub dropped: Vec<String>,
+    /// Signed reasoning was among it.
+    pub stripped: bool,
     pub price: Option<ModelPrice>,
     pub ask_usage: AskUsage,
     pub attempts: u32,
@@ -51,6 +54,11 @@ fn api_at(kind: Kind, api: Api) -> Option<Api> {
         (_, Dialect::Anthropic) => Some(Api::Messages),
         (_, Dialect::Gemini) => Some(Api::Generate),
     }
+}
+
+fn is_same_place(one: &Provider, other: &Provider) -> bool {
+    let same_origin = one.base.origin() == other.base.origin() && one.kind.dialect() == other.kind.dialect();
+    same_origin || (one.kind, other.kind) == (Kind::Azure, Kind::Azure)
 }
 
 fn path_of(api: Api, streamed: bool) -> &'static str {
@@ -90,23 +98,24 @@ impl<'a> Call<'a> {
             self.engine.settings.price_of(target.provider, &target.model),
             if asks { AskUsage::Yes } else { AskUsage::No },
         );
-        Ok(Leg { target, api, body, scan, back: None, dropped: Vec::new(), price, ask_usage, attempts: 0 })
+        Ok(Leg {
+            target,
+            api,
+            body,
+            scan,
+            back: None,
+            dropped: Vec::new(),
+            stripped: false,
+            price,
+            ask_usage,
+            attempts: 0,
+        })
     }
 
-    /// Whether the caller's key was meant for `step`: the route's first target of the caller's dialect, or the same place.
-    fn key_is_for(&self, route: &Route, step: &Step) -> bool {
-        let providers = &self.engine.settings.providers;
-        let first = route
-            .steps
-            .iter()
-            .map(|step| &providers[step.provider])
-            .find(|provider| provider.kind.dialect() == self.api.dialect());
-        let provider = &providers[step.provider];
-        first.is_some_and(|first| {
-            let same_place = first.base.origin() == provider.base.origin()
-                || (first.kind, provider.kind) == (Kind::Azure, Kind::Azure);
-            first.key.is_none() && same_place && first.kind.dialect() == provider.kind.dialect()
-        })
+    /// Whom the caller's key and headers were meant for: the route's first provider of the caller's dialect.
+    fn meant_for(&self, route: &Route) -> Option<&'a Provider> {
+        let mut providers = route.steps.iter().map(|step| &self.engine.settings.providers[step.provider]);
+        providers.find(|provider| provider.kind.dialect() == self.api.dialect())
     }
 
     /// Where a step would send the call, and in which API. `Err` is why it cannot.
@@ -136,7 +145,11 @@ impl<'a> Call<'a> {
             head = fresh;
         }
         let mut tenant = self.caller.tenant;
-        if !self.key_is_for(route, step) {
+        let meant_for = self.meant_for(route).filter(|first| is_same_place(first, provider));
+        if meant_for.is_none() {
+            keep_only_protocol(&mut head);
+        }
+        if meant_for.is_none_or(|first| first.key.is_some()) {
             if provider.key.is_none() && provider.needs_key() {
                 return Err(Refusal::new(
                     Class::Auth,
@@ -187,6 +200,6 @@ impl<'a> Call<'a> {
             Tie::Free => return self.leg(target, api, self.body.clone(), self.scan.clone()).await,
         };
         let scan = scan_body(api, &body).await?;
-        Ok(Leg { back, dropped, ..self.leg(target, api, body, scan).await? })
+        Ok(Leg { back, dropped, stripped: matches!(tie, Tie::Reasoning), ..self.leg(target, api, body, scan).await? })
     }
 }

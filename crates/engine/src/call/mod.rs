@@ -147,7 +147,7 @@ impl<'a> Call<'a> {
         let engine = self.engine;
         self.scan = scan_body(self.api, &self.body).await?;
         self.scan.demand.streamed |= self.endpoint.streamed;
-        let history = History::of(self.api, &self.body, &self.scan);
+        let history = History::of(self.api, &self.body, &self.scan, self.order.since);
         engine.guard(&mut record.watched, &history, &self.body, self.caller.profile.priority, &mut self.tries).await?;
         self.find_place();
         let model = self.endpoint.model.clone().map(|span| &head.uri.path()[span]).or(self.scan.model.as_deref());

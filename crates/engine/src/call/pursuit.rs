@@ -44,10 +44,12 @@ pub(super) struct Share {
     pub wait: Option<f64>,
     /// Attempts that are kept for the targets after it.
     pub kept_attempts: u32,
+    /// It waits only a moment at an open breaker, so that the others' can be looked at too.
+    pub glance: bool,
 }
 
 impl Share {
-    pub const ALL: Share = Share { wait: None, kept_attempts: 0 };
+    pub const ALL: Share = Share { wait: None, kept_attempts: 0, glance: false };
 }
 
 impl Call<'_> {
@@ -63,7 +65,7 @@ impl Call<'_> {
         loop {
             let retry =
                 last.as_ref().is_some_and(|last| matches!(last.failure.class, Class::Overloaded | Class::ServerError));
-            let mut lease = match self.admit(leg, retry, stop_waiting_at).await {
+            let mut lease = match self.admit(leg, retry, stop_waiting_at, share.glance).await {
                 Ok(lease) => lease,
                 Err(turned) => return Err(self.turned_away(leg, &turned, last)),
             };
@@ -84,7 +86,14 @@ impl Call<'_> {
         stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
     }
 
-    async fn admit(&mut self, leg: &Leg<'_>, mut retry: bool, stop_waiting_at: Option<f64>) -> Result<Lease, Turned> {
+    async fn admit(
+        &mut self,
+        leg: &Leg<'_>,
+        mut retry: bool,
+        stop_waiting_at: Option<f64>,
+        glance: bool,
+    ) -> Result<Lease, Turned> {
+        let mut waited_at_breaker = false;
         let (engine, target, demand) = (self.engine, &leg.target, leg.scan.demand);
         loop {
             let claim =
@@ -115,8 +124,19 @@ impl Call<'_> {
             let Err(Turned::Barred(barred)) = admitted else { return admitted };
             let wait = match (barred, self.caller.profile.priority) {
                 (_, Priority::Interactive) | (Barred::NoRetryLeft { hopeful: false }, _) => None,
-                (Barred::Open { age: OUTAGE_PATIENCE.., .. }, Priority::Standard) => None,
-                (Barred::Open { wait, .. }, _) => Some(wait.clamp(RECHECK, 1.0)),
+                (Barred::Open { .. }, _) if glance && waited_at_breaker => None,
+                // One that has waited this long sees the probe that is out to its end.
+                (Barred::Open { age: OUTAGE_PATIENCE.., wait }, Priority::Standard)
+                    if wait > 0.0 || !waited_at_breaker =>
+                {
+                    None
+                }
+                // Calls with more attempts left wake first, and so do the probing.
+                (Barred::Open { wait, .. }, _) => Some(match wait {
+                    0.0 => RECHECK,
+                    2.0.. => 1.0,
+                    _ => wait + RECHECK * f64::from(self.tries.allowance.attempts.min(5)),
+                }),
                 (Barred::NoRetryLeft { .. }, _) => Some(RECHECK * (1.0 + engine.random())),
             };
             let next_chance = if let Barred::Open { wait, .. } = barred { wait } else { 0.0 };
@@ -125,7 +145,8 @@ impl Call<'_> {
                 return admitted;
             }
             // A call that has waited out an outage adds nothing to the provider's usual traffic.
-            retry &= matches!(barred, Barred::NoRetryLeft { .. });
+            waited_at_breaker |= matches!(barred, Barred::Open { .. });
+            retry &= !waited_at_breaker;
         }
     }
 
@@ -156,7 +177,7 @@ impl Call<'_> {
                 self.order.since = engine.fleet.now() + after;
                 after
             }
-            Comeback::NeverFits { .. } => {
+            Comeback::NeverFits => {
                 setback.failure = Class::TooLarge.into();
                 return Err(self.failed_at(leg, setback, None));
             }

@@ -7,8 +7,9 @@ use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tidegate_policy::{Class, Ending, Failure, Reading};
 use tidegate_wire::{Dialect, Fault, Unmovable, error_body};
 
+use crate::credentials::Secrets;
 use crate::reply::{SHOULD_RETRY, mark_error, set_retry_after};
-use crate::route::{Secrets, strip_hop_headers};
+use crate::route::strip_hop_headers;
 use crate::upstream::SendError;
 use crate::{Payload, Refusal, Reply};
 

@@ -14,7 +14,7 @@ use tokio::time::{Sleep, sleep_until};
 use super::setback::Setback;
 use crate::Clock;
 use crate::config::Timeouts;
-use crate::route::Secrets;
+use crate::credentials::Secrets;
 use crate::upstream::{Download, describe};
 
 /// Generated images arrive as single events.

@@ -86,6 +86,8 @@ pub struct Provider {
     pub name: String,
     /// Only a provider from the file can be named in a model, as `provider/model`.
     pub configured: bool,
+    /// It stands for one server that takes every dialect, so no path is made Azure's.
+    pub(crate) takes_paths_as_they_come: bool,
     pub kind: Kind,
     pub base: BaseUrl,
     /// Left out, the caller's own key passes through.
@@ -135,6 +137,7 @@ impl Provider {
         Provider {
             name,
             configured: false,
+            takes_paths_as_they_come: false,
             kind,
             base,
             key: None,
@@ -205,7 +208,10 @@ impl Settings {
         }
         for kind in [Kind::OpenaiCompatible, Kind::Azure, Kind::Anthropic, Kind::Gemini] {
             if !self.serves(kind) {
-                self.providers.push(Provider::implied("upstream", kind, upstream.clone()));
+                self.providers.push(Provider {
+                    takes_paths_as_they_come: true,
+                    ..Provider::implied("upstream", kind, upstream.clone())
+                });
             }
         }
     }

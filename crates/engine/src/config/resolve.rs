@@ -159,6 +159,7 @@ fn provider(name: &Spanned<String>, given: file::Provider, variable: Variables) 
     Ok(Provider {
         name: plain_name(name)?,
         configured: true,
+        takes_paths_as_they_come: false,
         kind,
         base,
         key: given.api_key_env.map(|name| key(&name, kind, variable)).transpose()?,

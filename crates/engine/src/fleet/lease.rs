@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use tidegate_policy::{
-    Account, Amount, Answer, Budget, CallId, CircuitId, Comeback, Ending, Limit, Period, Pool, PoolId, Price, Time,
-    Usage,
+    Account, Amount, Answer, Budget, CallId, CircuitId, Comeback, Ending, Home, Limit, Period, Pool, PoolId, Price,
+    Time, Usage,
 };
 
 use super::{Fleet, State, Ticket};
@@ -21,7 +21,7 @@ pub(crate) struct Lease {
     account: Account,
     circuit: CircuitId,
     /// What the call's conversation is known by, and the target that serves it.
-    home: (Vec<u64>, u64),
+    home: (Vec<u64>, Home),
     target: Arc<str>,
     budgets: Vec<Budget>,
     price: Option<Price>,
@@ -49,7 +49,7 @@ impl Lease {
             call: ticket.request.call,
             account: ticket.request.account,
             circuit: ticket.request.circuit,
-            home: (Vec::new(), 0),
+            home: (Vec::new(), Home::default()),
             target: ticket.target.label.clone(),
             budgets: ticket.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
             price: ticket.price.map(|known| known.price),
@@ -71,10 +71,10 @@ impl Lease {
         Some(self.price?.of(&usage?))
     }
 
-    /// Notes that the conversation known by `keys` is at home at `target` now.
-    pub fn settle_in(&mut self, keys: Vec<u64>, target: u64) {
-        self.fleet.with_books(|books, now| keys.iter().for_each(|key| books.settle_in(*key, target, false, now)));
-        self.home = (keys, target);
+    /// Notes that the conversation known by `keys` has a new `home`.
+    pub fn settle_in(&mut self, keys: Vec<u64>, home: Home) {
+        self.fleet.with_books(|books, now| keys.iter().for_each(|key| books.settle_in(*key, home, now)));
+        self.home = (keys, home);
     }
 
     pub fn renew(&self, seconds: f64) {
@@ -97,7 +97,10 @@ impl Lease {
             |state, findings, now| {
                 state.in_flight -= 1;
                 if matches!(ending, Ending::Used(usage) if usage.cache_read > 0 || usage.cache_write > 0) {
-                    self.home.0.iter().for_each(|key| state.books.settle_in(*key, self.home.1, true, now));
+                    self.home
+                        .0
+                        .iter()
+                        .for_each(|key| state.books.settle_in(*key, Home { cached: true, ..self.home.1 }, now));
                 }
                 self.settle_budgets(state, ending, findings, now);
                 let levels = state.books.pool(self.pool).into_iter().flat_map(|pool| pool.levels(self.account, now));

@@ -107,10 +107,10 @@ async fn no_outcome_of_a_probe_leaves_it_stuck() {
 
 #[tokio::test(start_paused = true)]
 async fn a_model_slower_than_a_probes_patience_still_recovers() {
-    let mock = Mock::playing([&vec![down(); 5][..], &[Script::ok().after(50.0)]].concat());
+    let mock = Mock::playing([&vec![down(); 5][..], &[Script::ok().after(35.0)]].concat());
     let rig = mock.behind(ONCE).await;
     trip(&rig).await;
-    assert_eq!(answered(&all(&rig, vec![chat("hi").profile("batch"); 20]).await), 20);
+    assert_eq!(answered(&all(&rig, vec![chat("hi"); 20]).await), 20);
     assert_eq!(rig.told("CircuitClosed").len(), 1);
 }
 

@@ -129,7 +129,9 @@ async fn a_conversation_that_repeats_a_tool_call_is_stopped_even_with_no_name() 
 #[tokio::test(start_paused = true)]
 async fn a_conversation_that_gets_somewhere_or_polls_patiently_is_never_stopped() {
     type Step = fn(usize) -> (Value, String);
-    let cases: [(Step, f64); 5] = [
+    let cases: [(Step, f64); 7] = [
+        (|turn| (json!({"job": 7}), json!({"iteration": turn}).to_string()), 0.1),
+        (|turn| (json!({"job": 7}), format!("{} bytes from 00:11:22:33:44:55", 1_700_000_000 + turn)), 0.1),
         (|turn| (json!({"command": format!("step {turn}")}), format!("output {turn}")), 0.1),
         (|turn| (json!({"job": 7}), format!("{turn}% done")), 0.1),
         (|turn| (json!({"id": turn}), "ok".into()), 0.1),
@@ -165,6 +167,13 @@ async fn samples_batches_and_polls_are_never_stopped() {
         None
     );
     assert_eq!(stopped_at(&rig, 25.0, |_| named("Any news?".into())).await, None);
+    assert_eq!(
+        stopped_at(&rig, 0.0, |host| named(format!("Who has 00:11:22:33:{:02}:{:02}?", host / 60, host % 60))).await,
+        None
+    );
+    for _ in 0..32 {
+        assert_eq!(answered(&all(&rig[0], vec![named("Two at a time.".into()); 2]).await), 2);
+    }
     let creative = [Mock::new(|index, _| saying(&format!("Poem {index}"), index)).behind("").await];
     assert_eq!(stopped_at(&creative, 0.0, |_| named("Write a poem.".into())).await, None);
     let costly = [Mock::playing([Script::using(100_000, 10_000).after(5.0)]).behind(PRICES).await];
@@ -248,4 +257,21 @@ async fn the_fleets_spending_can_be_capped_by_the_hour() {
         assert_eq!(answered(&all(&rig, vec![chat("hi"); 9]).await), 5);
         pause(3600.0).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_is_seen_through_new_ids_and_however_its_answer_is_chunked() {
+    let chunk = |text: &str| {
+        format!("data: {}\n\n", json!({"type": "response.output_text.delta", "item_id": text, "delta": text}))
+    };
+    let mock = Mock::new(move |index, _| {
+        let (first, second) = "Trying again.".split_at(index % 12);
+        Script::stream().send(chunk(first)).send(chunk(second)).send("data: {\"type\":\"response.completed\"}\n\n")
+    });
+    let turn = |turn: usize| {
+        let output = json!({"type": "function_call_output", "call_id": format!("call_{turn}"), "output": "error 2"});
+        post("/v1/responses", json!({"previous_response_id": format!("resp_{turn}"), "input": [output]}).to_string())
+            .task("t")
+    };
+    assert!(stopped_at(&[mock.behind("").await], 0.1, turn).await.is_some_and(|at| at < 30));
 }

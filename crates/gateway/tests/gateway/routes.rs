@@ -107,11 +107,11 @@ async fn one_budget_of_attempts_covers_the_chain_and_the_failure_says_what_was_t
 #[tokio::test(start_paused = true)]
 async fn the_callers_key_goes_only_where_it_was_meant_to() {
     let mock = Mock::playing([Script::error(404, "")]);
-    let ask = smart("hi").header("openai-organization", "org-mine").header("cookie", "c");
+    let ask = smart("hi").header("openai-organization", "org-mine").header("helicone-auth", "for-my-proxy");
     ask.to(&mock.behind(&route("['a/1', 'a/2', 'b/3', 'local/4', 'claude/5']")).await).await;
     let sent: Vec<String> = mock.seen().iter().map(|seen| format!("{:?}", seen.headers)).collect();
     let has = |text: &str| sent.iter().map(|headers| headers.contains(text)).collect::<Vec<_>>();
-    assert_eq!([has("sk-callers-own"), has("org-mine")], [[true, true, false, false, false]; 2]);
+    assert_eq!([has("sk-callers-own"), has("org-mine"), has("for-my-proxy")], [[true, true, false, false, false]; 3]);
     assert_eq!(has(KEY), [false, false, true, false, true]);
 }
 
@@ -197,9 +197,13 @@ async fn signed_reasoning_moves_only_if_the_route_says_that_it_may_be_dropped() 
     for fallback in ["b/m", "claude/haiku"] {
         let (mock, toml) = (with_primary(Script::error(404, "")), route(&format!("['a/m', '{fallback}']")));
         assert!(ask.clone().to(&mock.behind(&toml).await).await.body.contains("signed reasoning"));
-        let moved = ask.clone().to(&mock.behind(&format!("{toml}drop_reasoning = true")).await).await;
+        let dropping = mock.behind(&format!("{toml}drop_reasoning = true")).await;
+        let moved = ask.clone().to(&dropping).await;
         assert!(moved.status == 200 && moved.header("x-tidegate-dropped").contains("reasoning"), "{moved:?}");
         assert!(!mock.seen()[2].body.contains("c2VhbGVk"));
+        // The next turn still holds it. It is neither sent to the fallback, nor a reason to stay there.
+        ask.clone().to(&dropping).await;
+        assert!(mock.seen()[3].host == "a" && !mock.seen()[4].body.contains("c2VhbGVk"));
     }
 }
 
@@ -243,4 +247,31 @@ async fn another_vendor_answers_in_the_callers_dialect_and_under_its_own_name() 
         );
     }
     assert!(mock.seen()[2].uri == "/v1/chat/completions" && mock.seen()[2].body.starts_with(r#"{"model":"m","#));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_primary_that_callers_keep_giving_up_on_is_tried_last_for_a_while() {
+    let mock = Mock::new(|_, seen| Script::ok().after(if seen.host == "a" && seen.at < 60.0 { 1000.0 } else { 0.1 }));
+    let rig = mock.behind(&route("['a/big', 'b/small']")).await;
+    for _ in 0..2 {
+        let call = smart("hi").spawn(&rig);
+        pause(20.0).await;
+        call.abort();
+        pause(0.1).await;
+    }
+    assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), "b/small");
+    pause(31.0).await;
+    assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), "a/big");
+    assert_eq!(rig.told("CircuitOpened"), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_every_target_down_the_first_to_recover_takes_all_who_wait() {
+    for back in ["a", "b"] {
+        let mock = Mock::new(
+            move |_, seen| if seen.host == back && seen.at > 15.0 { Script::ok() } else { Script::error(503, "") },
+        );
+        let replies = all(&mock.behind(&route("['a/big', 'b/small']")).await, vec![smart("hi"); 20]).await;
+        assert!(replies.iter().all(|got| got.status == 200 && got.took < 26.0), "{replies:?}");
+    }
 }

@@ -42,7 +42,7 @@ enum Deed {
     PlaceClaimed { fingerprint: u64, since: Time },
     Tripped(CircuitId),
     Probing(CircuitId, CallId),
-    Settled { conversation: u64, target: u64, cached: bool },
+    Settled { conversation: u64, home: Home },
     Behaved(Conduct),
     InRut { conversation: u64, forgiven: Option<u32> },
     Stopped(Stop),
@@ -314,9 +314,7 @@ impl Books {
             Deed::PlaceClaimed { fingerprint, since } => self.places.remove(*fingerprint, *since),
             Deed::Tripped(circuit) => self.circuits.trip(*circuit, at),
             Deed::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
-            Deed::Settled { conversation, target, cached } => {
-                self.set_home(*conversation, Home { target: *target, cached: *cached, at })
-            }
+            Deed::Settled { conversation, home } => self.set_home(*conversation, *home),
             // The replica that saw the call does the stopping.
             Deed::Behaved(conduct) => drop(self.guards.observe(conduct, 1, at)),
             Deed::InRut { conversation, forgiven } => self.guards.note_rut(*conversation, *forgiven, at),

@@ -1,5 +1,7 @@
 //! The books' breakers and guards, and where conversations are at home.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Books, Deed};
 use crate::{
     Account, Barred, BreakerRules, CallId, CircuitId, Conduct, GuardRules, Guards, PoolId, Reason, Request, Stop,
@@ -7,11 +9,13 @@ use crate::{
 };
 
 /// Where a conversation was last served.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Home {
     pub target: u64,
     /// The provider read or wrote its prompt cache for it.
     pub cached: bool,
+    /// It has moved without its signed reasoning, so its history may hold that of several targets.
+    pub stripped: bool,
     pub at: Time,
 }
 
@@ -22,6 +26,10 @@ impl Books {
 
     pub fn is_open(&self, circuit: CircuitId) -> bool {
         self.circuits.is_open(circuit)
+    }
+
+    pub fn is_unresponsive(&self, circuit: CircuitId, now: Time) -> bool {
+        self.circuits.is_unresponsive(circuit, now)
     }
 
     /// Whether a call is worth queueing.
@@ -57,9 +65,10 @@ impl Books {
         *self.homes.entry(conversation, || home) = home;
     }
 
-    pub fn settle_in(&mut self, conversation: u64, target: u64, cached: bool, now: Time) {
-        self.set_home(conversation, Home { target, cached, at: now });
-        self.write(Deed::Settled { conversation, target, cached }, true, now);
+    pub fn settle_in(&mut self, conversation: u64, home: Home, now: Time) {
+        let home = Home { at: now, ..home };
+        self.set_home(conversation, home);
+        self.write(Deed::Settled { conversation, home }, true, now);
     }
 
     pub fn guards(&mut self) -> &mut Guards {

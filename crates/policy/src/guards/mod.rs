@@ -193,7 +193,7 @@ impl Guards {
         *running = if begun { *running + 1 } else { running.saturating_sub(1) };
     }
 
-    /// Takes in a call, and says what it shows about its agent or its task.
+    /// Takes in a call that still counts as running, and says what it shows about its agent or its task.
     pub(crate) fn observe(&mut self, conduct: &Conduct, replicas: usize, now: Time) -> Option<Reason> {
         let rules = self.rules;
         let mut looping = None;
@@ -206,7 +206,12 @@ impl Guards {
                 .map(|_| Reason::SamePrompt { calls: repeats.stale });
         }
         let watch = self.watches.entry(conduct.agent, Watch::default);
-        let errors = watch.errors.add(conduct.mistake, f64::from(watch.running) * replicas as f64, &rules, now);
+        let errors = watch.errors.add(
+            conduct.mistake,
+            f64::from(watch.running.saturating_sub(1)) * replicas as f64,
+            &rules,
+            now,
+        );
         let spending = watch.spending.add(conduct.cost, &rules, now);
         let errors = errors.map(|(mistakes, calls)| Reason::Errors { mistakes, calls });
         let misbehaving =

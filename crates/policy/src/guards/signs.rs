@@ -9,6 +9,8 @@ use crate::Time;
 const PROMPTS: usize = 8;
 /// Prompts whose lengths differ by more bytes than this are not nearly identical.
 const LIKE_IN_LENGTH: u64 = 64;
+/// Seconds by which replicas may disagree about the time.
+const CLOCK_SKEW: f64 = 0.005;
 /// Windows over which an agent's usual spending is averaged.
 const USUAL_OVER: f64 = 60.0;
 
@@ -96,10 +98,10 @@ impl Repeats {
 
     pub fn add(&mut self, length: u64, digests: Option<(u64, u64)>, arrived: Time, rules: &GuardRules, now: Time) {
         let seen = digests.and_then(|_| self.recent.iter().position(|(_, other)| *other == digests));
-        if seen.is_none() || arrived - self.last_end > rules.spaced {
+        // A call made before the last one ended is a parallel sample, not a reaction to it.
+        if seen.is_none() || !(0.0..=rules.spaced).contains(&(arrived - self.last_end + CLOCK_SKEW)) {
             (self.stale, self.last_end) = (0, now);
-        } else if arrived >= self.last_end {
-            // A call made before the last one ended is a parallel sample, not a reaction to it.
+        } else {
             (self.stale, self.last_end) = (self.stale + 1, now);
         }
         self.recent.remove(seen.unwrap_or(if self.recent.len() == PROMPTS { 0 } else { PROMPTS }));

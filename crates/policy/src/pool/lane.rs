@@ -259,8 +259,8 @@ impl Lane {
             let full = reading.remaining.high >= limit.amount;
             (full && limit.resource != Resource::Requests && charges[limit.resource] > limit.amount).then_some(limit)
         });
-        if let Some(limit) = self.too_small(&least, now).or(named_rate.filter(outsized)).or(refused_when_full) {
-            return Comeback::NeverFits { limit, need: charges[limit.resource] };
+        if self.too_small(&least, now).or(named_rate.filter(outsized)).or(refused_when_full).is_some() {
+            return Comeback::NeverFits;
         }
 
         let learned = &mut self.learned;

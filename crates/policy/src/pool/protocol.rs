@@ -191,8 +191,6 @@ pub enum Comeback {
     AtTheBack {
         after: f64,
     },
-    NeverFits {
-        limit: Limit,
-        need: f64,
-    },
+    /// It is larger than a whole limit.
+    NeverFits,
 }

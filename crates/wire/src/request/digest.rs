@@ -3,31 +3,38 @@
 
 use std::ops::Range;
 
+use tidegate_policy::Time;
+
 use super::Scan;
 use super::tokens::{Token, Tokens};
 use crate::Api;
 
 /// How many earlier messages one is compared with, and how many are looked at in all.
-const LOOK_BACK: usize = 24;
+const LOOK_BACK: usize = 64;
 const MOST_MESSAGES: usize = 2000;
-const COUNTERS: [&[u8]; 6] = [b"attempt", b"attempts", b"retry", b"retries", b"try", b"iteration"];
+const COUNTERS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
 
 struct Digest {
     hash: u64,
     after_counter: bool,
+    now: Time,
 }
 
-fn is_time(number: &[u8]) -> bool {
+/// Whether a run of digits and separators has a time of day, or is the present as a count since the epoch.
+fn is_time(number: &[u8], now: Time) -> bool {
     let whole = number.split(|byte| *byte == b'.').next().unwrap_or_default();
-    let since_epoch = matches!(whole, [b'1', b'7'..=b'9', ..])
-        && matches!(whole.len(), 10 | 13)
-        && whole.iter().all(u8::is_ascii_digit);
-    since_epoch || number.windows(7).any(|part| part[1] == b':' && part[4] == b':')
+    let seconds = whole.get(..10).filter(|_| matches!(whole.len(), 10 | 13 | 16 | 19));
+    let seconds = seconds.and_then(|digits| str::from_utf8(digits).ok()?.parse::<f64>().ok());
+    let is_clock = |part: &[u8]| {
+        matches!(part, [_, b':', _, _, b':', _, _] | [b'0'..=b'2', _, b':', b'0'..=b'5', _, b':', b'0'..=b'5', _])
+    };
+    let mut parts = number.split(|byte| b"TZ.+-/".contains(byte)).map(|part| part.strip_suffix(b":").unwrap_or(part));
+    seconds.is_some_and(|seconds| (Time(seconds) - now).abs() < 86_400.0) || parts.any(is_clock)
 }
 
 impl Digest {
-    fn new() -> Digest {
-        Digest { hash: 0xCBF2_9CE4_8422_2325, after_counter: false }
+    fn new(now: Time) -> Digest {
+        Digest { hash: 0xCBF2_9CE4_8422_2325, after_counter: false, now }
     }
 
     fn mix(&mut self, bytes: &[u8]) {
@@ -48,7 +55,7 @@ impl Digest {
             let (piece, rest) = text.split_at(length);
             match piece {
                 b" " | br"\n" | br"\r" | br"\t" => {}
-                [b'0'..=b'9', ..] if std::mem::take(&mut self.after_counter) || is_time(piece) => {}
+                [b'0'..=b'9', ..] if std::mem::take(&mut self.after_counter) || is_time(piece, self.now) => {}
                 _ => self.mix(piece),
             }
             if first.is_ascii_alphabetic() {
@@ -59,27 +66,52 @@ impl Digest {
     }
 }
 
-pub fn prompt_digest(body: &[u8]) -> u64 {
-    let mut digest = Digest::new();
-    digest.add(body);
+/// Whether a string is an id that the provider made up, and so is new every time.
+fn is_given_id(key: &[u8], value: &[u8]) -> bool {
+    let prefixes: [&[u8]; 6] = [b"call_", b"toolu_", b"fc_", b"msg_", b"rs_", b"resp_"];
+    matches!(key, b"call_id" | b"tool_call_id" | b"tool_use_id" | b"previous_response_id")
+        || (key == b"id" && prefixes.iter().any(|prefix| value.starts_with(prefix)))
+}
+
+pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
+    let (mut digest, mut key) = (Digest::new(now), &b""[..]);
+    for token in Tokens::new(body) {
+        match token {
+            Token::Key(name) => {
+                key = name;
+                digest.add(name);
+            }
+            Token::String(value) | Token::Literal(value) if !is_given_id(key, value) => {
+                digest.add(value);
+                digest.mix(b",");
+            }
+            _ => {}
+        }
+    }
     digest.hash
 }
 
-/// A digest of what the model said in a reply or in all the events of a stream, without its ids and counts.
-pub fn answer_digest(reply: &[u8]) -> u64 {
-    let (mut digest, mut said) = (Digest::new(), false);
+/// A digest of what the model said, in a reply or in all the events of a stream, however that is cut into chunks.
+pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
+    let (mut digest, mut key, mut depth, mut arguments_at) = (Digest::new(now), &b""[..], 0_usize, None);
     for token in Tokens::new(reply) {
+        let is_said =
+            matches!(key, b"content" | b"text" | b"delta" | b"name" | b"arguments" | b"partial_json" | b"input");
         match token {
-            Token::Key(key) => {
-                let is_frame = matches!(
-                    key,
-                    b"id" | b"call_id" | b"item_id" | b"responseId" | b"obfuscation" | b"system_fingerprint"
-                );
-                said = !is_frame && !key.ends_with(b"ignature") && key != b"encrypted_content";
+            Token::Open => {
+                arguments_at =
+                    arguments_at.or(matches!(key, b"input" | b"args" | b"action" | b"operation").then_some(depth));
+                depth += 1;
             }
-            Token::String(text) if said => digest.add(text),
+            Token::Close => {
+                depth = depth.saturating_sub(1);
+                arguments_at.take_if(|at| *at == depth);
+            }
+            Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_at.is_some() => digest.add(text),
+            Token::String(text) if is_said => digest.add(text),
             _ => {}
         }
+        key = if let Token::Key(name) = token { name } else { b"" };
     }
     digest.hash
 }
@@ -94,10 +126,10 @@ enum Part {
     System,
 }
 
-fn read_message(api: Api, json: &[u8]) -> (Part, u64) {
+fn read_message(api: Api, json: &[u8], now: Time) -> (Part, u64) {
     // Arguments and results have keys of their own, further down, that must not be taken for the message's.
     let own_depth = if api == Api::Generate { 4 } else { 3 };
-    let (mut whole, mut acts, mut part) = (Digest::new(), Digest::new(), Part::System);
+    let (mut whole, mut acts, mut part) = (Digest::new(now), Digest::new(now), Part::System);
     let (mut depth, mut key, mut marker): (usize, &[u8], _) = (0, b"", None);
     for token in Tokens::new(json) {
         let own = depth <= own_depth;
@@ -112,7 +144,7 @@ fn read_message(api: Api, json: &[u8]) -> (Part, u64) {
             Token::Key(name) => {
                 key = name;
                 match name {
-                    b"functionCall" | b"function" if own => part = Part::ToolCall,
+                    b"functionCall" | b"function" | b"custom" if own => part = Part::ToolCall,
                     b"functionResponse" if own => part = Part::ToolResult,
                     _ if !own => [&mut whole, &mut acts].into_iter().for_each(|digest| digest.add(name)),
                     _ => {}
@@ -123,12 +155,10 @@ fn read_message(api: Api, json: &[u8]) -> (Part, u64) {
                 (b"role", b"assistant" | b"model") | (b"type", b"reasoning") if depth == 1 && part == Part::System => {
                     part = Part::Musing
                 }
-                (b"type", b"tool_use" | b"function_call" | b"custom_tool_call") if own => part = Part::ToolCall,
-                (b"role", b"tool")
-                | (b"type", b"tool_result" | b"function_call_output" | b"custom_tool_call_output")
-                    if own =>
-                {
-                    part = Part::ToolResult;
+                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => part = Part::ToolCall,
+                (b"role", b"tool") if own => part = Part::ToolResult,
+                (b"type", kind) if own && (kind == b"tool_result" || kind.ends_with(b"_call_output")) => {
+                    part = Part::ToolResult
                 }
                 (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if own => {}
                 (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
@@ -148,15 +178,16 @@ pub struct History<'a> {
     api: Api,
     body: &'a [u8],
     messages: &'a [Range<usize>],
+    now: Time,
 }
 
 impl<'a> History<'a> {
-    pub fn of(api: Api, body: &'a [u8], scan: &'a Scan) -> History<'a> {
-        History { api, body, messages: &scan.messages }
+    pub fn of(api: Api, body: &'a [u8], scan: &'a Scan, now: Time) -> History<'a> {
+        History { api, body, messages: &scan.messages, now }
     }
 
     fn read(&self, span: &Range<usize>) -> (Part, u64) {
-        read_message(self.api, &self.body[span.clone()])
+        read_message(self.api, &self.body[span.clone()], self.now)
     }
 
     /// A digest of the first user message, which every turn of a conversation shares, and whether any follows it.
@@ -170,9 +201,12 @@ impl<'a> History<'a> {
     /// How many turns at the end repeat an earlier tool call and its result, and a digest of what is repeated.
     pub fn repeated_turns(&self) -> Option<(u32, u64)> {
         let (last, earlier) = self.messages.split_last()?;
-        // Most conversations are cleared by this, with no digest at all.
-        earlier.iter().rev().take(LOOK_BACK).any(|span| span.len().abs_diff(last.len()) <= 64).then_some(())?;
+        // Most conversations are cleared by this, with few digests or none.
+        let mut alike =
+            earlier.iter().rev().take(LOOK_BACK).filter(|span| span.len().abs_diff(last.len()) <= 64).peekable();
+        alike.peek()?;
         let newest = Some(self.read(last)).filter(|(part, _)| matches!(part, Part::ToolResult | Part::User))?;
+        alike.find(|span| self.read(span) == newest)?;
         let before = earlier.iter().rev().take(MOST_MESSAGES).map(|span| self.read(span));
         let mut before = before.filter(|(part, _)| *part != Part::Musing);
         let (mut seen, mut turns, mut least) = (vec![newest], 0, u64::MAX);
