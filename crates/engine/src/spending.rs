@@ -121,6 +121,7 @@ impl Engine {
             .saturating_mul(1 + demand.more_choices as u64);
         let most =
             Usage { input: most_input, output: demand.output_cap.map_or(max_output, |cap| cap as u64), ..likely };
+        let most = price.map_or(most, |known| known.price.dearest(most, demand.cacheable));
         let cost = |usage: Usage| Amount::of(&usage, price.as_ref().map(|known| &known.price));
         let promise = |need: Need| {
             let calls_like_this =

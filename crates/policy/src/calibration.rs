@@ -110,7 +110,8 @@ impl Calibration {
         // Until usage has been seen, the tokenizer could be any.
         let room = if self.miss.samples == 0 { 3.0 } else { 1.25 };
         let most = self.size(demand, 3.0).input * room;
-        let likely = Usage { input: input.ceil() as u64, output: output.ceil() as u64, ..Usage::default() };
+        let likely =
+            Usage { input: input.ceil() as u64, output: output.ceil() as u64, tier: demand.tier, ..Usage::default() };
         Estimate { likely, most_input: most.ceil() as u64 }
     }
 

@@ -41,6 +41,16 @@ pub struct Demand {
     pub hidden_input: bool,
     pub offers_tools: bool,
     pub streamed: bool,
+    pub tier: Tier,
+}
+
+/// A provider's service tier, cheapest first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Tier {
+    Flex,
+    #[default]
+    Standard,
+    Priority,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,8 +59,11 @@ pub struct Usage {
     pub input: u64,
     pub cache_read: u64,
     pub cache_write: u64,
+    /// The part of `cache_write` that is kept for an hour.
+    pub hour_cache_write: u64,
     /// All output, hidden reasoning included.
     pub output: u64,
+    pub tier: Tier,
 }
 
 /// A call's usage as far as it can be foreseen.

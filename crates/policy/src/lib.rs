@@ -28,7 +28,7 @@ mod time;
 pub use books::{Books, Entry, Home, News, PoolId, Snapshot};
 pub use breaker::{Barred, BreakerRules};
 pub use circuits::CircuitId;
-pub use demand::{Demand, Estimate, InputMix, Usage};
+pub use demand::{Demand, Estimate, InputMix, Tier, Usage};
 pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
 pub use guards::{Advice, Conduct, GuardRules, Guards, Reason, Stop, Subject};
 pub use learn::{Range, Reading};
@@ -40,7 +40,7 @@ pub use pool::{
     Account, Answer, Blocker, CallId, Ceiling, Change, Comeback, Decision, Denial, Dispatch, Ending, Memory, Need,
     Order, Pool, PoolSpec, Replica, Request, Throttle, Verdict,
 };
-pub use price::{Amount, LongContext, Price};
+pub use price::{Amount, LongContext, Price, TierFactors};
 pub use profile::{Allowance, Priority, Profile};
 pub use retry::{InvalidSetting, RetryPolicy};
 pub use spend::{Budget, BudgetPeriod, Claim, Promise, Scope, Shortfall, Spend, Spender, Tally};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Usage;
+use crate::{Tier, Usage};
 
 /// US dollars for a million tokens.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,6 +12,19 @@ pub struct Price {
     pub cache_write: f64,
     pub output: f64,
     pub long_context: Option<LongContext>,
+    pub tiers: TierFactors,
+}
+
+/// What a whole call costs in another service tier, as a multiple of the standard price.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TierFactors {
+    pub flex: f64,
+    pub priority: f64,
+}
+
+impl TierFactors {
+    /// For a model that is not listed: no discount is assumed, and the usual surcharge is.
+    pub const UNKNOWN: TierFactors = TierFactors { flex: 1.0, priority: 2.0 };
 }
 
 /// Above `tokens` of input, the whole call costs more, by these factors.
@@ -29,8 +42,26 @@ impl Price {
         let fresh = usage.input.saturating_sub(usage.cache_read).saturating_sub(usage.cache_write);
         let input = fresh as f64 * self.input
             + usage.cache_read as f64 * self.cache_read
-            + usage.cache_write as f64 * self.cache_write;
-        (input * input_factor + usage.output as f64 * self.output * output_factor) / 1e6
+            + usage.cache_write as f64 * self.cache_write
+            + usage.hour_cache_write as f64 * self.hour_surcharge();
+        let tier_factor = match usage.tier {
+            Tier::Flex => self.tiers.flex,
+            Tier::Standard => 1.0,
+            Tier::Priority => self.tiers.priority,
+        };
+        (input * input_factor + usage.output as f64 * self.output * output_factor) * tier_factor / 1e6
+    }
+
+    /// Where writing to the cache costs extra, keeping it for an hour costs twice the input price.
+    fn hour_surcharge(&self) -> f64 {
+        if self.cache_write > self.input { (2.0 * self.input - self.cache_write).max(0.0) } else { 0.0 }
+    }
+
+    /// The dearest way that the provider could bill a call of this size.
+    pub fn dearest(&self, usage: Usage, cacheable: bool) -> Usage {
+        let written = if cacheable && self.cache_write > self.input { usage.input } else { 0 };
+        let tier = usage.tier.max(Tier::Standard);
+        Usage { cache_read: 0, cache_write: written, hour_cache_write: written, tier, ..usage }
     }
 }
 
@@ -76,8 +107,16 @@ mod tests {
     #[test]
     fn cached_tokens_and_long_contexts_have_their_own_prices() {
         let long_context = Some(LongContext { tokens: 1_000_000, input: 2.0, output: 1.5 });
-        let price = Price { input: 4.0, cache_read: 0.5, cache_write: 5.0, output: 20.0, long_context };
-        let usage = Usage { input: 1_000_000, cache_read: 500_000, cache_write: 250_000, output: 100_000 };
+        let price = Price {
+            input: 4.0,
+            cache_read: 0.5,
+            cache_write: 5.0,
+            output: 20.0,
+            long_context,
+            tiers: TierFactors::UNKNOWN,
+        };
+        let usage =
+            Usage { input: 1_000_000, cache_read: 500_000, cache_write: 250_000, output: 100_000, ..Usage::default() };
         assert_eq!(price.of(&usage), 1.0 + 0.25 + 1.25 + 2.0);
         assert_eq!(price.of(&Usage { input: 1_250_000, ..usage }), 2.0 * 3.5 + 1.5 * 2.0);
     }

@@ -6,6 +6,7 @@ mod endpoint;
 mod error;
 mod reply;
 mod request;
+mod tier;
 mod translate;
 
 pub use endpoint::{Api, Dialect, Endpoint, Operation};

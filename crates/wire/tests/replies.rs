@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
-use tidegate_policy::{Period, Range, Reading, Resource, Time, Usage};
+use tidegate_policy::{Period, Range, Reading, Resource, Tier, Time, Usage};
 use tidegate_wire::{Api, Event, Framer, Outcome, Signal, StreamWatch, read_limits, read_reply};
 
 const NOW: Time = Time(1_800_000_000.0);
@@ -62,7 +62,7 @@ fn unknown_and_absurd_counts_are_no_reading() {
 
 #[test]
 fn usage_is_whole_in_every_dialect() {
-    let all = Usage { input: 100, cache_read: 60, cache_write: 0, output: 30 };
+    let all = Usage { input: 100, cache_read: 60, output: 30, ..Usage::default() };
     for (api, body) in [
         (
             Api::Chat,
@@ -105,7 +105,37 @@ fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
     see(&mut watch, json!({"type": "message_delta", "usage": {"input_tokens": 10, "output_tokens": 8}}));
     assert_eq!(watch.usage(), None);
     see(&mut watch, json!({"type": "message_stop"}));
-    assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 90, cache_write: 0, output: 8 }));
+    assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 90, output: 8, ..Usage::default() }));
+}
+
+#[test]
+fn a_stream_says_how_it_is_billed() {
+    let billed = |api, chunks: &[serde_json::Value]| {
+        let mut watch = StreamWatch::new(api);
+        for chunk in chunks {
+            see(&mut watch, chunk.clone());
+        }
+        watch.usage().map(|usage| (usage.tier, usage.hour_cache_write))
+    };
+    let chat = json!({"choices": [{"finish_reason": "stop"}], "service_tier": "flex", "usage": {"prompt_tokens": 9}});
+    assert_eq!(billed(Api::Chat, &[chat]), Some((Tier::Flex, 0)));
+    let response = json!({"service_tier": "priority", "usage": {"input_tokens": 9}});
+    assert_eq!(
+        billed(Api::Responses, &[json!({"type": "response.completed", "response": response})]),
+        Some((Tier::Priority, 0))
+    );
+    let usage = json!({"promptTokenCount": 9, "serviceTier": "priority"});
+    assert_eq!(
+        billed(Api::Generate, &[json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": usage})]),
+        Some((Tier::Priority, 0))
+    );
+    let usage = json!({"input_tokens": 9, "cache_creation_input_tokens": 90, "cache_creation": {"ephemeral_1h_input_tokens": 70}});
+    let messages = [
+        json!({"type": "message_start", "message": {"usage": usage}}),
+        json!({"type": "message_delta", "usage": {"input_tokens": 9, "cache_creation_input_tokens": 90, "output_tokens": 5}}),
+        json!({"type": "message_stop"}),
+    ];
+    assert_eq!(billed(Api::Messages, &messages), Some((Tier::Standard, 70)));
 }
 
 #[test]

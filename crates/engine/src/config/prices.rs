@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use tidegate_policy::{LongContext, Price};
+use tidegate_policy::{LongContext, Price, TierFactors};
 use wildmatch::WildMatch;
 
 use super::{Kind, Provider, Settings};
@@ -28,11 +28,12 @@ fn read_row(line: &'static str) -> Option<((&'static str, &'static str), ModelPr
     let mut fields = line.split(' ');
     let key = (fields.next()?, fields.next()?);
     let numbers: Vec<f64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
-    let (&[input, cache_read, cache_write, output, max_output, max_input], long) = numbers.split_first_chunk()?;
+    let (&[input, cache_read, cache_write, output, max_output, max_input, flex, priority], long) =
+        numbers.split_first_chunk()?;
     let long_context =
         long.first_chunk().map(|&[tokens, input, output]| LongContext { tokens: tokens as u64, input, output });
     let known = |tokens: f64| (tokens > 0.0).then_some(tokens as u64);
-    let price = Price { input, cache_read, cache_write, output, long_context };
+    let price = Price { input, cache_read, cache_write, output, long_context, tiers: TierFactors { flex, priority } };
     Some((key, ModelPrice { price, max_output: known(max_output), max_input: known(max_input) }))
 }
 
@@ -78,7 +79,8 @@ impl Settings {
         };
         let listed = listed(provider.kind, model);
         let own = self.prices.iter().find(covers).map(|rule| rule.price);
-        let Some(own) = own else { return listed };
+        let Some(mut own) = own else { return listed };
+        own.price.tiers = listed.map_or(own.price.tiers, |listed| listed.price.tiers);
         let (max_output, max_input) = listed.map_or((None, None), |listed| (listed.max_output, listed.max_input));
         Some(ModelPrice { max_output: own.max_output.or(max_output), max_input: own.max_input.or(max_input), ..own })
     }

@@ -1,6 +1,6 @@
 //! Checks the file's budgets, prices and alerts.
 
-use tidegate_policy::{Amount, Price, Scope};
+use tidegate_policy::{Amount, Price, Scope, TierFactors};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
@@ -41,7 +41,7 @@ pub(super) fn price(models: &str, given: &file::Price) -> PriceRule {
     let (input, output) = (given.input.0, given.output.0);
     let (cache_read, cache_write) =
         (given.cache_read.map_or(input, |usd| usd.0), given.cache_write.map_or(input, |usd| usd.0));
-    let price = Price { input, cache_read, cache_write, output, long_context: None };
+    let price = Price { input, cache_read, cache_write, output, long_context: None, tiers: TierFactors::UNKNOWN };
     PriceRule {
         models: WildMatch::new(models.trim()),
         price: ModelPrice {

@@ -39,6 +39,39 @@ async fn a_call_is_priced_by_its_model_with_cached_tokens_as_such() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_call_is_priced_by_the_tier_that_served_it() {
+    for (served, cost) in [("priority", "2.50000000"), ("default", "1.25000000"), ("flex", "0.62500000")] {
+        let reply = json!({"choices": [{}], "service_tier": served, "usage": {"prompt_tokens": 1_000_000}});
+        let mock = Mock::playing([Script::status(200, &reply.to_string())]);
+        let ask = chat_with("hi", json!({"model": "gpt-5", "service_tier": "priority"}));
+        assert_eq!(ask.to(&mock.behind("").await).await.header("x-tidegate-cost-usd"), cost);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_budget_holds_against_calls_that_cost_more_than_the_base_price() {
+    let text = "word ".repeat(900);
+    let priority = json!({"choices": [{}], "service_tier": "priority", "usage": {"prompt_tokens": 1000}});
+    let split = json!({"ephemeral_1h_input_tokens": 1000});
+    let cached = json!({"content": [], "usage": {"input_tokens": 0, "cache_creation_input_tokens": 1000, "cache_creation": split}});
+    let mark = json!({"type": "ephemeral", "ttl": "1h"});
+    let message =
+        json!({"model": "m", "max_tokens": 1, "cache_control": mark, "messages": [{"role": "user", "content": text}]});
+    // Either call costs a cent, twice the base price.
+    let toml = "[prices.m]\ninput = 5\ncache_write = 6.25\noutput = 0\n[[budgets]]\nscope = 'fleet'\nperiod = 'day'\nusd = 0.2";
+    for (ask, reply, toml) in [
+        (chat_with(&text, json!({"service_tier": "fast"})), priority, toml.replace("6.25", "5")),
+        (post("/v1/messages", message.to_string()), cached, toml.to_owned()),
+    ] {
+        let mock = Mock::playing([Script::status(200, &reply.to_string()).after(1.0)]);
+        let rigs = Site::new(mock.dial()).three(&toml).await;
+        spread(&rigs, vec![ask; 200]).await;
+        pause(1.0).await;
+        assert_eq!((mock.seen().len(), spent(&rigs[0]).await), (20, 0.2), "{reply}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_model_with_no_price_cannot_spend_a_dollar_budget() {
     let mock = Mock::playing([Script::ok()]);
     let got = chat_with("hi", json!({"model": "new"}))

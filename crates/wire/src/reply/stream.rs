@@ -70,10 +70,11 @@ struct Choice<'a> {
 }
 
 /// An object that a chunk wraps its usage or its error in.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Wrapper<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
+    service_tier: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
 }
 
@@ -85,6 +86,7 @@ struct Chunk<'a> {
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
     usage_metadata: Option<&'a RawValue>,
+    service_tier: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
     candidates: Option<Vec<Choice<'a>>>,
     // `message` is an object when Anthropic opens a stream, and a string in a flat error.
@@ -144,10 +146,9 @@ impl StreamWatch {
     }
 
     fn see_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
-        let wrapper = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok());
-        let (inner_usage, inner_error) = wrapper.map_or((None, None), |wrapper| (wrapper.usage, wrapper.error));
-        if let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner_usage) {
-            self.usage = read_usage(json, self.usage);
+        let inner = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok()).unwrap_or_default();
+        if let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) {
+            self.usage = read_usage(json, chunk.service_tier.or(inner.service_tier), self.usage);
         }
         let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
         let choices = if self.api == Api::Generate { &chunk.candidates } else { &chunk.choices };
@@ -160,7 +161,7 @@ impl StreamWatch {
         if nested
             || name == b"error"
             || matches!(kind, b"error" | b"response.failed")
-            || inner_error.is_some_and(is_filled)
+            || inner.error.is_some_and(is_filled)
             || choices.iter().any(failed_choice)
         {
             let raised = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { nested };

@@ -40,6 +40,7 @@ struct Reply<'a> {
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
     usage_metadata: Option<&'a RawValue>,
+    service_tier: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
     candidates: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
@@ -95,8 +96,8 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
     } else if blocked || replies.iter().any(|reply| reply.answers(api)) {
         let usage = replies
             .iter()
-            .filter_map(|reply| reply.usage.or(reply.usage_metadata))
-            .fold(None, |before, json| read_usage(json, before));
+            .filter_map(|reply| Some((reply.usage.or(reply.usage_metadata)?, reply.service_tier)))
+            .fold(None, |before, (json, tier)| read_usage(json, tier, before));
         Outcome::Answer { usage, blocked }
     } else {
         Outcome::Empty

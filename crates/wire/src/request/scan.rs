@@ -7,6 +7,7 @@ use tidegate_policy::{Demand, InputMix};
 
 use super::content::{Content, DEEPEST, Section};
 use super::tokens::{Token, Tokens};
+use crate::tier::read_tier;
 use crate::{Api, Dialect};
 
 /// Tokens that providers add around each message.
@@ -106,6 +107,7 @@ pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> R
             _ if value == b"null" => {}
             b"model" => (scan.model, scan.model_span) = (serde_json::from_slice(value).ok(), Some(span)),
             b"stream" => scan.demand.streamed = value == b"true",
+            b"service_tier" | b"serviceTier" => scan.demand.tier = read_tier(value),
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => cap = positive(value),
             b"n" | b"best_of" => choices = choices.max(positive(value).unwrap_or(1.0)),
             b"generationConfig" | b"generation_config" => {

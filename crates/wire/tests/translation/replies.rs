@@ -125,7 +125,7 @@ fn whole_replies_come_back_in_every_direction() {
 fn streams_come_back_in_every_direction_with_each_call_whole() {
     for (caller, target) in directions() {
         let (watch, events) = watch(caller, &restream(&back(caller, target), caller, &chunks(target)));
-        assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 60, cache_write: 0, output: 30 }));
+        assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 60, output: 30, ..Usage::default() }));
         let (index, arguments, first) = match caller {
             Api::Chat => ("/choices/0/delta/tool_calls/0/index", "/choices/0/delta/tool_calls/0/function/arguments", 0),
             Api::Responses => ("/output_index", "/delta", 1),
