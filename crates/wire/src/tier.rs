@@ -2,7 +2,7 @@
 
 use tidegate_policy::Tier;
 
-/// Reads the JSON value of a `service_tier` field.
+/// Reads the JSON value of a `service_tier` field, or of Anthropic's `speed`, which is billed in the same way.
 pub(crate) fn read_tier(json: &[u8]) -> Tier {
     let is = |name: &[u8]| json.eq_ignore_ascii_case(name);
     if is(b"\"flex\"") {

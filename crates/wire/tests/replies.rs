@@ -129,13 +129,13 @@ fn a_stream_says_how_it_is_billed() {
         billed(Api::Generate, &[json!({"candidates": [{"finishReason": "STOP"}], "usageMetadata": usage})]),
         Some((Tier::Priority, 0))
     );
-    let usage = json!({"input_tokens": 9, "cache_creation_input_tokens": 90, "cache_creation": {"ephemeral_1h_input_tokens": 70}});
+    let usage = json!({"input_tokens": 9, "speed": "fast", "cache_creation_input_tokens": 90, "cache_creation": {"ephemeral_1h_input_tokens": 70}});
     let messages = [
         json!({"type": "message_start", "message": {"usage": usage}}),
         json!({"type": "message_delta", "usage": {"input_tokens": 9, "cache_creation_input_tokens": 90, "output_tokens": 5}}),
         json!({"type": "message_stop"}),
     ];
-    assert_eq!(billed(Api::Messages, &messages), Some((Tier::Standard, 70)));
+    assert_eq!(billed(Api::Messages, &messages), Some((Tier::Priority, 70)));
 }
 
 #[test]

@@ -32,7 +32,7 @@ struct Fields<'a> {
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
     cache_creation: Option<CacheCreation>,
-    #[serde(borrow, rename = "serviceTier")]
+    #[serde(borrow, rename = "serviceTier", alias = "speed")]
     tier: Option<&'a RawValue>,
     #[serde(rename = "cachedContentTokenCount")]
     cached_content: Option<u64>,
@@ -47,7 +47,7 @@ fn sum(parts: [Option<u64>; 3]) -> u64 {
 }
 
 /// Reads a usage object. Streams restate usage cumulatively, so what it leaves out is kept from `before`.
-/// OpenAI names the `tier` beside that object, and Gemini in it.
+/// OpenAI names the `tier` beside that object, and the others in it.
 pub(super) fn read_usage(json: &RawValue, tier: Option<&RawValue>, before: Option<Usage>) -> Option<Usage> {
     let Ok(fields) = serde_json::from_str::<Fields>(json.get()) else { return before };
     let details = fields.prompt_tokens_details.or(fields.input_tokens_details);

@@ -107,7 +107,8 @@ pub(super) fn walk<'a>(api: Api, body: &'a [u8], content: &mut Content<'a>) -> R
             _ if value == b"null" => {}
             b"model" => (scan.model, scan.model_span) = (serde_json::from_slice(value).ok(), Some(span)),
             b"stream" => scan.demand.streamed = value == b"true",
-            b"service_tier" | b"serviceTier" => scan.demand.tier = read_tier(value),
+            b"speed" if api == Api::Messages => scan.demand.tier = read_tier(value),
+            b"service_tier" | b"serviceTier" if api != Api::Messages => scan.demand.tier = read_tier(value),
             b"max_tokens" | b"max_completion_tokens" | b"max_output_tokens" => cap = positive(value),
             b"n" | b"best_of" => choices = choices.max(positive(value).unwrap_or(1.0)),
             b"generationConfig" | b"generation_config" => {
