@@ -77,8 +77,7 @@ impl<'a> Call<'a> {
             // Among equals it always stays. It stays on a lesser target only for a cache that it has been seen to use.
             let tier =
                 if (tied && home.is_some()) || recent.is_some_and(|home| home.cached) { None } else { Some(step.tier) };
-            let target =
-                (route.steps.len() > 1).then(|| self.route_target(head, route, step).ok()).flatten().filter(|_| !tied);
+            let target = (route.steps.len() > 1 && !tied).then(|| self.route_target(head, route, step).ok()).flatten();
             // With nothing to say which equal holds a tied call's state, it is the first.
             let (unresponsive, room) = target.map_or((false, 0.0), |(target, _)| {
                 let room = |books: &mut Books, now| {
@@ -230,10 +229,11 @@ impl<'a> Call<'a> {
         let (come_back, header) = (stops.iter().filter_map(|stop| stop.miss.come_back).reduce(f64::min), tried(&stops));
         // What may pass says more about when to return than what never will.
         let (count, main) = (stops.len(), stops.iter().position(Stop::may_pass).unwrap_or(0));
+        let busy = stops[main].is_busy();
         let mut miss = stops.swap_remove(main).miss;
         let about_request =
             matches!(miss.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
-        if !about_request && !matches!(miss.class, Class::Deadline | Class::Throttled) {
+        if !about_request && !busy {
             self.engine.observer.observe(&Event::ChainExhausted { route: name, account: &account });
         }
         // An error about the request itself stays in the provider's words, which clients go by.

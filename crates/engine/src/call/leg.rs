@@ -174,7 +174,6 @@ impl<'a> Call<'a> {
         tie: &Tie,
     ) -> Result<Leg<'a>, Refusal> {
         let (target, api) = self.route_target(head, route, step)?;
-        let known = self.engine.settings.price_of(target.provider, &target.model);
         let (body, back, dropped) = match tie {
             Tie::Account(what) => {
                 return Err(invalid(format!("the call depends on what another target holds ({what})")));
@@ -183,6 +182,7 @@ impl<'a> Call<'a> {
                 return Err(invalid("the call holds signed reasoning from another target"));
             }
             _ if api != self.api => {
+                let known = self.engine.settings.price_of(target.provider, &target.model);
                 let plan = Move {
                     from: self.api,
                     to: api,
