@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from helpers import free_port, until
 
 ROOT = Path(__file__).parent.parent
 BINARY = str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "tidegate")
@@ -17,7 +18,7 @@ QUICK_RETRIES = "[profiles.standard]\nbackoff = '20ms'\njitter = 0\n"
 def isolated(monkeypatch, tmp_path):
     """No test inherits a key, a base URL or a proxy, or writes to the user's data directory."""
     for name in list(os.environ):
-        if re.match(r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI)_|\w+_PROXY$", name.upper()):
+        if re.match(r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE)_|\w+_PROXY$", name.upper()):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
 
@@ -90,3 +91,43 @@ def serve_http():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+class Redis:
+    def __init__(self, folder, lines, sentinel=False):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        config = folder / f"{self.port}.conf"
+        config.write_text("\n".join(["bind 127.0.0.1", f"port {self.port}", f"dir {folder}", *lines]))
+        self.command = [
+            "redis-server",
+            config,
+            *(["--sentinel"] if sentinel else ["--save", "", "--dbfilename", f"{self.port}.rdb"]),
+        ]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
+        until(lambda: self.ask("ping"))
+
+    def ask(self, *words):
+        return subprocess.run(
+            ["redis-cli", "-p", str(self.port), *map(str, words)], capture_output=True, text=True, timeout=30
+        ).stdout
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def redis(tmp_path):
+    servers = []
+
+    def redis(*lines, sentinel=False):
+        servers.append(Redis(tmp_path, lines, sentinel))
+        return servers[-1]
+
+    yield redis
+    for server in servers:
+        server.kill()

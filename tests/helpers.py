@@ -1,10 +1,17 @@
 import http.client
 import json
+import socket
 import time
 import urllib.request
 from urllib.parse import urlsplit
 
 MESSAGES = [{"role": "user", "content": "When is high water?"}]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def until(condition):
@@ -39,12 +46,13 @@ def chat(server, headers=None, **fields):
         connection.close()
 
 
-def respond(request, body, status=200):
+def respond(request, body, status=200, headers=None):
     """Answers a request to `serve_http`."""
     request.rfile.read(int(request.headers.get("content-length", 0)))
     data = json.dumps(body).encode()
     request.send_response(status)
-    request.send_header("content-type", "application/json")
+    for name, value in {"content-type": "application/json", **(headers or {})}.items():
+        request.send_header(name, value)
     request.send_header("content-length", str(len(data)))
     request.end_headers()
     request.wfile.write(data)

@@ -1,7 +1,6 @@
 """Replicas on real Redis servers: alone, behind TLS, under sentinels and in a cluster."""
 
 import signal
-import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,58 +9,12 @@ from itertools import cycle, islice
 import pytest
 import trustme
 from conftest import BINARY
-from helpers import chat, get, respond, stats, until
+from helpers import chat, free_port, get, respond, stats, until
 from standardwebhooks import Webhook
 
 PASSWORD = "pass/word@1"
 SECRET = "whsec_c2lnbmluZyBzZWNyZXQgZm9yIHRlc3Rz"
 DAY_OF_12 = "[providers.main]\nkind = 'openai'\n[[providers.main.limits]]\nrpd = 12\n"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-class Redis:
-    def __init__(self, folder, lines, sentinel=False):
-        self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}"
-        config = folder / f"{self.port}.conf"
-        config.write_text("\n".join(["bind 127.0.0.1", f"port {self.port}", f"dir {folder}", *lines]))
-        self.command = [
-            "redis-server",
-            config,
-            *(["--sentinel"] if sentinel else ["--save", "", "--dbfilename", f"{self.port}.rdb"]),
-        ]
-        self.start()
-
-    def start(self):
-        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
-        until(lambda: self.ask("ping"))
-
-    def ask(self, *words):
-        return subprocess.run(
-            ["redis-cli", "-p", str(self.port), *map(str, words)], capture_output=True, text=True, timeout=30
-        ).stdout
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-
-@pytest.fixture
-def redis(tmp_path):
-    servers = []
-
-    def redis(*lines, sentinel=False):
-        servers.append(Redis(tmp_path, lines, sentinel))
-        return servers[-1]
-
-    yield redis
-    for server in servers:
-        server.kill()
 
 
 @pytest.fixture

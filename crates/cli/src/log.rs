@@ -1,7 +1,5 @@
-//! Writes the engine's events to standard error.
+//! Writes the log to standard error.
 
-use tidegate_engine::Event;
-use tracing::{info, warn};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 /// Lines are dropped beyond this many, so that a stuck reader neither blocks calls nor fills memory.
@@ -12,26 +10,4 @@ pub fn start() -> WorkerGuard {
     let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(std::io::stderr());
     tracing_subscriber::fmt().with_writer(writer).with_target(false).init();
     guard
-}
-
-/// A call that simply succeeds is not logged.
-pub fn write(event: &Event) {
-    match *event {
-        Event::AttemptFailed { target, attempt, class, status, cause } => {
-            let (class, status) = (class.name(), status.map(|status| status.as_u16()));
-            warn!(model = %target, attempt, %class, status, cause = Some(cause).filter(|cause| !cause.is_empty()), "attempt failed");
-        }
-        Event::Refused { target, class, message } => {
-            warn!(model = Some(target).filter(|target| !target.is_empty()), class = %class.name(), cause = message, "refused");
-        }
-        Event::LimitLearned { target, limit } => info!(model = %target, "learned a limit of {limit}"),
-        Event::Alert { kind, text } => warn!(%kind, text, "alert"),
-        Event::PassedOver { route, target, class, why } => {
-            info!(%route, model = target, class = %class.name(), why, "passed over")
-        }
-        Event::CircuitClosed { target } => info!(model = %target, "recovered"),
-        Event::StoreBack => info!("the store is back"),
-        Event::WebhookFailed { cause, given_up } => warn!(cause, given_up, "the webhook did not take an alert"),
-        _ => {}
-    }
 }

@@ -1,65 +1,8 @@
-//! The `tidegate` command.
-
-mod demo;
-mod log;
-mod options;
-mod run;
-mod serve;
-mod sim;
-mod tally;
-
-use std::io::Write;
 use std::process::ExitCode;
-
-use clap::{Parser, Subcommand};
-use options::Options;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Keeps a fleet of LLM agents working under provider rate limits and outages.
-#[derive(Parser)]
-#[command(name = "tidegate", version)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run a simulated fleet with and without Tidegate, side by side. Needs no key
-    Demo,
-    /// Run the gateway
-    Serve(Options),
-    /// Run a command with its SDKs pointed at a gateway of its own
-    Run(run::Arguments),
-    /// Print the effective settings, or point at the faulty line
-    Check(Options),
-    /// Run a simulated provider with limits and faults, to rehearse against
-    Sim(sim::Arguments),
-}
-
-async fn execute(command: Command) -> anyhow::Result<ExitCode> {
-    match command {
-        Command::Demo => demo::run().await?,
-        Command::Serve(options) => serve::run(&options).await?,
-        Command::Run(arguments) => return run::run(&arguments).await,
-        Command::Check(options) => write!(std::io::stdout(), "{}", options.for_serving()?)?,
-        Command::Sim(arguments) => sim::run(arguments).await?,
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
 fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    // On one core, a scheduler built for many only adds cost.
-    let mut builder = match std::thread::available_parallelism().map_or(1, usize::from) {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
-    };
-    let runtime = builder.enable_all().build().map_err(anyhow::Error::from);
-    runtime.and_then(|runtime| runtime.block_on(execute(command))).unwrap_or_else(|error| {
-        eprintln!("tidegate: {error:#}");
-        ExitCode::FAILURE
-    })
+    tidegate_cli::main(std::env::args_os()).into()
 }

@@ -1,11 +1,11 @@
 //! The flags that `serve`, `run` and `check` share, and the settings that they come to.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::Context;
 use clap::Args;
-use tidegate_engine::config::{BaseUrl, Embedding, Settings};
+use tidegate_engine::config::{BaseUrl, Settings, Sources};
 
 #[derive(Args)]
 pub struct Options {
@@ -32,40 +32,16 @@ pub fn address(text: &str) -> Result<SocketAddr, String> {
     local.or_else(|_| text.parse()).map_err(|_| "expected an address and port, such as 127.0.0.1:8787".into())
 }
 
-fn read(path: &Path) -> anyhow::Result<Settings> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let mut settings = Settings::from_toml(&text, |name| std::env::var(name).ok())
-        .map_err(|error| anyhow!("{}:{}:{}: {}", path.display(), error.line, error.column, error.message))?;
-    // A path in the file means the same wherever the command is run from.
-    settings.data_dir = settings.data_dir.map(|dir| match (dir.strip_prefix("~"), dirs::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.with_file_name("").join(dir),
-    });
-    if let Embedding::Local(name) = &mut settings.cache.embedding
-        && let folder = path.with_file_name("").join(&*name)
-        && folder.is_dir()
-    {
-        *name = folder.to_string_lossy().into();
-    }
-    Ok(settings)
-}
-
 impl Options {
     pub fn settings(&self) -> anyhow::Result<Settings> {
-        let mut settings = self.config.as_deref().map(read).transpose()?.unwrap_or_default();
+        let sources = Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: self.redis.clone() };
+        let mut settings = sources.read()?;
         if let Some(address) = self.listen {
             settings.listen_on(address).context("--listen")?;
         }
         if let Some(upstream) = &self.upstream {
             settings.send_all_to(&upstream.parse::<BaseUrl>().context("--upstream")?);
         }
-        if let Some(url) = &self.redis {
-            settings.redis = Some(url.parse().map_err(|error| anyhow!("--redis: {error}"))?);
-        }
-        let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
-        let data_dir = self.data_dir.clone().or(settings.data_dir.take()).or_else(default_dir);
-        ensure!(data_dir.is_some() || settings.redis.is_some(), "this user has no home directory; pass --data-dir");
-        settings.data_dir = data_dir;
         Ok(settings)
     }
 

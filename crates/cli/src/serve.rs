@@ -18,7 +18,7 @@ use crate::options::Options;
 /// How long calls get to finish after a signal. Orchestrators commonly kill at 30 s.
 const DRAIN: Duration = Duration::from_secs(25);
 
-fn load_embedder(name: &str) -> Result<Embed, String> {
+pub fn load_embedder(name: &str) -> Result<Embed, String> {
     let model = LocalModel::load(name).map_err(|error| error.to_string())?;
     Ok(Arc::new(move |text| model.embed(text).ok().flatten()))
 }
@@ -50,7 +50,7 @@ pub async fn run(options: &Options) -> anyhow::Result<()> {
     let mut stop = async || tokio::select! { _ = interrupt.recv() => (), _ = terminate.recv() => () };
     let _log = log::start();
     allow_many_connections();
-    let (engine, listener) = open(settings, Arc::new(log::write)).await?;
+    let (engine, listener) = open(settings, Arc::new(tidegate_engine::log::write)).await?;
     tracing::info!("listening on http://{}", listener.local_addr()?);
     let gateway = Gateway::new(engine.clone());
     tokio::select! {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use tidegate_policy::Time;
 use tokio::time::Instant;
 
-pub(crate) fn wall_time() -> Time {
+pub fn wall_time() -> Time {
     Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64())
 }
 

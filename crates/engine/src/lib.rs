@@ -12,6 +12,7 @@ mod credentials;
 mod event;
 mod fleet;
 mod guarding;
+pub mod log;
 mod payload;
 mod records;
 mod reply;
@@ -19,15 +20,16 @@ mod route;
 mod spending;
 mod upstream;
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
 use alerts::{Alerts, Courier, Herald};
 use cache::Cache;
 pub use cache::{Embed, EmbedderLoader};
-pub use call::{Forecast, Question};
+pub use call::{Forecast, LONGEST_NAME, Question, ServiceRules, ToolCall, ToolEnding, Tracker};
 use call::{Quirks, Underway};
-pub use clock::Clock;
+pub use clock::{Clock, wall_time};
 use config::Settings;
 pub use event::{Event, Observer};
 pub use fleet::{Activity, Health};
@@ -35,14 +37,15 @@ use fleet::{Fleet, Link};
 use parking_lot::Mutex;
 pub use payload::Payload;
 use records::Records;
-pub use reply::{Refusal, Reply};
+pub use reply::{Receipt, Refusal, Reply};
 pub use spending::Standing;
 use tidegate_policy::Replica;
+pub use tidegate_store::{Closed, close_for_fork};
 use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use upstream::Origin;
 pub use upstream::{BoxError, Dial, Dialing, Io, Network};
+use upstream::{Origin, Origins};
 
 /// How long closing waits for the store and the webhook.
 const CLOSING: Duration = Duration::from_secs(3);
@@ -72,7 +75,7 @@ pub struct Surroundings {
 impl Surroundings {
     /// The real network, time and randomness.
     pub fn real(observer: Arc<dyn Observer>) -> Surroundings {
-        let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(clock::wall_time));
+        let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(wall_time));
         Surroundings {
             dial,
             observer,
@@ -80,7 +83,8 @@ impl Surroundings {
             wall,
             store: None,
             load_embedder: None,
-            seed: fastrand::u64(..),
+            // Forked processes inherit every generator, but not their id.
+            seed: RandomState::new().hash_one(std::process::id()),
         }
     }
 }
@@ -104,6 +108,7 @@ pub struct Engine {
     settings: Settings,
     /// Where each of the settings' providers is reached, in their order.
     origins: Vec<Arc<Origin>>,
+    connections: Arc<Origins>,
     fleet: Arc<Fleet>,
     records: Arc<Records>,
     cache: Arc<Cache>,
@@ -148,9 +153,10 @@ impl Engine {
         let courier = settings.webhook.clone().map(|webhook| Courier::new(webhook, dial.clone()));
         let herald = Herald { records: records.clone(), fleet: fleet.clone(), observer: listener, courier };
         tasks.spawn(|closing| herald.run(raised, closing));
-        let origin = |provider: &config::Provider| Origin::new(&provider.base, dial.clone(), settings.timeouts.connect);
+        let connections = Arc::new(Origins::new(dial, settings.timeouts.connect));
         Ok(Arc::new(Engine {
-            origins: settings.providers.iter().map(origin).collect(),
+            origins: connections.of(&settings),
+            connections,
             settings,
             fleet,
             records,
@@ -163,6 +169,26 @@ impl Engine {
             random: Mutex::new(random),
             tasks: Mutex::new(tasks),
         }))
+    }
+
+    /// Another face of this engine, with other providers, routes and profiles. Pools, breakers, budgets, records and
+    /// connections are shared. It is of use for as long as this one is open.
+    pub fn with_settings(&self, settings: Settings) -> Arc<Engine> {
+        Arc::new(Engine {
+            origins: self.connections.of(&settings),
+            connections: self.connections.clone(),
+            settings,
+            fleet: self.fleet.clone(),
+            records: self.records.clone(),
+            cache: self.cache.clone(),
+            local_model: self.local_model.clone(),
+            underway: Underway::default(),
+            quirks: Quirks::default(),
+            observer: self.observer.clone(),
+            clock: self.clock,
+            random: Mutex::new(self.random.lock().fork()),
+            tasks: Mutex::default(),
+        })
     }
 
     pub fn settings(&self) -> &Settings {

@@ -35,6 +35,29 @@ pub(crate) fn set_retry_after(headers: &mut HeaderMap, seconds: f64) {
     headers.insert(RETRY_AFTER_MS, ((seconds * 1000.0).ceil().max(1.0) as u64).into());
 }
 
+/// What Tidegate's own headers say of a reply.
+pub struct Receipt<'a> {
+    pub attempts: u32,
+    /// In seconds.
+    pub queued: f64,
+    pub served_by: &'a str,
+    pub dropped: Vec<&'a str>,
+    pub error: Option<Class>,
+}
+
+impl Receipt<'_> {
+    pub fn of(headers: &HeaderMap) -> Receipt<'_> {
+        let text = |name: &HeaderName| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        Receipt {
+            attempts: text(&ATTEMPTS).parse().unwrap_or(0),
+            queued: text(&QUEUED_MS).parse().unwrap_or(0.0) / 1000.0,
+            served_by: text(&SERVED_BY),
+            dropped: text(&DROPPED).split(", ").filter(|field| !field.is_empty()).collect(),
+            error: Class::named(text(&ERROR)),
+        }
+    }
+}
+
 /// An error of Tidegate's own.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]

@@ -83,6 +83,9 @@ impl Engine {
     fn choose<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
         let dialect = endpoint.dialect;
+        if self.settings.sole_provider {
+            return Ok((0, model));
+        }
         // What does not follow a route, such as a token count, goes to its first target that speaks the dialect.
         let mut steps = self.settings.routes.get(model).into_iter().flat_map(|route| &route.steps);
         if let Some(step) = steps.find(|step| providers[step.provider].kind.dialect() == dialect) {
@@ -201,9 +204,11 @@ impl Engine {
             }
             None => [account.credential, account.model],
         };
+        // An implied name depends on the door, and all doors share a breaker.
+        let given_name = if provider.configured { &*provider.name } else { "" };
         Ok(Target {
             pool: PoolId(short_hash(place.into_iter().chain([whose.map(u64::to_le_bytes).as_flattened()]))),
-            circuit: CircuitId(short_hash(place.into_iter().chain([provider.name.as_bytes(), model.as_bytes()]))),
+            circuit: CircuitId(short_hash(place.into_iter().chain([given_name.as_bytes(), model.as_bytes()]))),
             group,
             provider_index,
             provider,

@@ -104,7 +104,7 @@ pub(crate) fn handle(engine: &Engine, route: Route, request: Request<Bytes>) -> 
             });
             let forecast = engine
                 .forecast(head, &Question { dialect, model: &fit.model, calls: fit.calls, tokens: fit.tokens })?;
-            json!({"fits": forecast.fits, "wait_seconds": forecast.wait, "reason": forecast.reason})
+            json!({"fits": forecast.refusal.is_none(), "wait_seconds": forecast.wait, "reason": forecast.reason})
         }
     };
     let mut reply = Response::new(Payload::Whole(answer.to_string().into()));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::breaker::{Breaker, Fate};
-use crate::{Answer, Barred, BreakerRules, CallId, Change, Class, Ending, Replica, Time, Verdict};
+use crate::{Answer, Barred, BreakerRules, CallId, Change, Ending, Replica, Time, Verdict};
 
 const MOST_CIRCUITS: usize = 10_000;
 
@@ -31,6 +31,8 @@ struct Flight {
 #[derive(Default)]
 pub(crate) struct Circuits {
     pub rules: BreakerRules,
+    /// For breakers that do not go by `rules`.
+    pub own_rules: HashMap<CircuitId, BreakerRules>,
     breakers: HashMap<CircuitId, Breaker>,
     flying: HashMap<CallId, Flight>,
 }
@@ -39,7 +41,7 @@ fn fate_of(answer: &Answer) -> Fate {
     match answer.verdict {
         Verdict::Pending => Fate::Pending,
         Verdict::Accepted => Fate::Answered,
-        Verdict::Failed(failure) if matches!(failure.class, Class::Overloaded | Class::ServerError) => Fate::Failed,
+        Verdict::Failed(failure) if failure.class.is_outage() => Fate::Failed,
         Verdict::Failed(_) | Verdict::Throttled { .. } => Fate::Moot,
     }
 }
@@ -47,6 +49,10 @@ fn fate_of(answer: &Answer) -> Fate {
 impl Circuits {
     pub fn restore(open: Vec<(CircuitId, Breaker)>) -> Circuits {
         Circuits { breakers: open.into_iter().collect(), ..Circuits::default() }
+    }
+
+    fn rules_of(&self, id: CircuitId) -> BreakerRules {
+        *self.own_rules.get(&id).unwrap_or(&self.rules)
     }
 
     pub fn open_ones(&self) -> Vec<(CircuitId, Breaker)> {
@@ -62,7 +68,7 @@ impl Circuits {
     }
 
     pub fn is_unresponsive(&self, id: CircuitId, now: Time) -> bool {
-        self.breakers.get(&id).is_some_and(|breaker| breaker.is_unresponsive(&self.rules, now))
+        self.breakers.get(&id).is_some_and(|breaker| breaker.is_unresponsive(&self.rules_of(id), now))
     }
 
     pub fn breaker(&mut self, id: CircuitId) -> &mut Breaker {
@@ -71,21 +77,23 @@ impl Circuits {
             let median = *uses.select_nth_unstable(MOST_CIRCUITS / 2).1;
             self.breakers.retain(|_, breaker| breaker.last_used > median);
             self.flying.retain(|_, flight| self.breakers.contains_key(&flight.id));
+            self.own_rules.retain(|own, _| *own == id || self.breakers.contains_key(own));
         }
         self.breakers.entry(id).or_default()
     }
 
     pub fn check(&mut self, id: CircuitId, retries: Option<f64>, now: Time) -> Result<bool, Barred> {
-        self.breakers.get_mut(&id).map_or(Ok(false), |breaker| breaker.check(&self.rules, retries, now))
+        let rules = self.rules_of(id);
+        self.breakers.get_mut(&id).map_or(Ok(false), |breaker| breaker.check(&rules, retries, now))
     }
 
     pub fn trip(&mut self, id: CircuitId, now: Time) {
-        let rules = self.rules;
+        let rules = self.rules_of(id);
         self.breaker(id).open(&rules, now);
     }
 
     pub fn claim(&mut self, id: CircuitId, call: CallId, tentative: bool, now: Time) {
-        let rules = self.rules;
+        let rules = self.rules_of(id);
         self.breaker(id).claim(&rules, call, tentative, now);
     }
 
@@ -111,9 +119,10 @@ impl Circuits {
             }
             _ => return None,
         };
+        let rules = self.rules_of(id);
         let breaker = self.breakers.get_mut(&id)?;
         let was_open = breaker.is_open();
-        breaker.heard(&self.rules, call, number, retry, fate, now);
+        breaker.heard(&rules, call, number, retry, fate, now);
         (breaker.is_open() != was_open).then_some(if was_open { Swing::Closed } else { Swing::Opened(id) })
     }
 

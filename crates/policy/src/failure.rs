@@ -1,5 +1,6 @@
 //! What went wrong, in the terms that decide what to do about it.
 
+use serde::de::value::{self, StrDeserializer};
 use serde::{Deserialize, Serialize};
 
 use crate::{Period, Resource};
@@ -31,6 +32,15 @@ impl Class {
     /// Whether the same request is worth sending to the same target soon.
     pub fn is_retryable(self) -> bool {
         matches!(self, Class::Throttled | Class::Overloaded | Class::ServerError)
+    }
+
+    /// Whether it says that the provider itself is unwell.
+    pub fn is_outage(self) -> bool {
+        matches!(self, Class::Overloaded | Class::ServerError)
+    }
+
+    pub fn named(name: &str) -> Option<Class> {
+        Class::deserialize(StrDeserializer::<value::Error>::new(name)).ok()
     }
 
     pub fn name(self) -> &'static str {

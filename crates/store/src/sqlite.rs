@@ -2,15 +2,15 @@
 
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
+use crate::fork::{self, Slot};
 use crate::{Batch, PAGE, Position, Store, StoreError, Swap, Tail};
 
 const FILE_NAME: &str = "tidegate.db";
@@ -28,11 +28,13 @@ pub type WallClock = Arc<dyn Fn() -> Time + Send + Sync>;
 
 pub struct Sqlite {
     name: String,
-    connection: Arc<Mutex<Connection>>,
+    path: PathBuf,
+    connection: Slot,
     wall: WallClock,
 }
 
-fn prepare(connection: &mut Connection) -> Result<(), Box<dyn std::error::Error>> {
+fn connect(path: &Path) -> Result<Connection, Box<dyn std::error::Error>> {
+    let mut connection = Connection::open(path)?;
     connection.busy_timeout(BUSY)?;
     // SQLite does not apply its busy timeout to this switch, and processes that start together race for it.
     let mut tries = 0..100;
@@ -55,7 +57,8 @@ fn prepare(connection: &mut Connection) -> Result<(), Box<dyn std::error::Error>
             return Err(format!("written by a newer Tidegate (format {newer}; this one reads up to {FORMAT})").into());
         }
     }
-    Ok(setup.commit()?)
+    setup.commit()?;
+    Ok(connection)
 }
 
 impl Sqlite {
@@ -66,22 +69,23 @@ impl Sqlite {
         let open = || -> Result<Connection, Box<dyn std::error::Error>> {
             // Answers to idempotent calls are kept here.
             data_dir.map(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir)).transpose()?;
-            let mut connection = Connection::open(&path)?;
-            prepare(&mut connection)?;
-            Ok(connection)
+            connect(&path)
         };
+        let _working = fork::hold_off();
         let connection = open().map_err(|cause| StoreError { message: format!("{name}: {cause}"), permanent: true })?;
-        Ok(Sqlite { name, connection: Arc::new(Mutex::new(connection)), wall })
+        Ok(Sqlite { name, path, connection: fork::slot(connection, data_dir.is_some()), wall })
     }
 
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection, Time) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (connection, wall) = (self.connection.clone(), self.wall.clone());
+        let (slot, path, wall) = (self.connection.clone(), self.path.clone(), self.wall.clone());
         let run = move || {
-            let mut connection = connection.try_lock_for(2 * BUSY).ok_or("the store is busy")?;
-            work(&mut connection, wall()).map_err(|error| error.to_string())
+            let _working = fork::hold_off();
+            let mut slot = slot.try_lock_for(2 * BUSY).ok_or("the store is busy")?;
+            let connection = slot.take().map_or_else(|| connect(&path), Ok).map_err(|error| error.to_string())?;
+            work(slot.insert(connection), wall()).map_err(|error| error.to_string())
         };
         let done = tokio::task::spawn_blocking(run).await.unwrap_or_else(|error| Err(error.to_string()));
         done.map_err(|cause| StoreError { message: format!("{}: {cause}", self.name), permanent: false })
@@ -176,7 +180,7 @@ mod tests {
     fn a_newer_or_corrupt_file_is_refused_by_name_and_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         let open = || Sqlite::open(Some(dir.path()), Arc::new(Time::default));
-        open().unwrap().connection.lock().pragma_update(None, "user_version", FORMAT + 1).unwrap();
+        open().unwrap().connection.lock().as_ref().unwrap().pragma_update(None, "user_version", FORMAT + 1).unwrap();
         assert!(open().err().unwrap().message.contains("newer Tidegate"));
 
         let file = dir.path().join(FILE_NAME);

@@ -12,8 +12,9 @@ mod translate;
 pub use endpoint::{Api, Dialect, Endpoint, Operation};
 pub use error::{error_body, error_event, status_of};
 pub use reply::{
-    Event, Fault, Framer, Outcome, Signal, StreamWatch, classify, read_limits, read_reply, response_id, seconds_in,
+    Event, Fault, Framer, Outcome, Signal, StreamWatch, classify, is_event_stream, read_limits, read_reply,
+    response_id, seconds_in, wait_in,
 };
 pub use request::{Edits, ExactCounter, History, Scan, ScanError, answer_digest, prompt_digest, scan};
-pub use translate::{Back, LastText, Move, Restream, Tie, Translated, Unmovable, neutral};
+pub use translate::{ANTHROPIC_VERSION, Back, LastText, Move, Restream, Tie, Translated, Unmovable, direct, neutral};
 pub use translate::{is_plain_answer, last_user_text, tie_of, translate, without_reasoning};

@@ -1,13 +1,11 @@
 //! `tidegate run`: a gateway for the life of one command.
 
 mod child;
-mod environment;
 mod live;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::net::Ipv4Addr;
-use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::ensure;
@@ -15,6 +13,7 @@ use child::Signals;
 use clap::Args;
 use parking_lot::Mutex;
 use tidegate_engine::Event;
+use tidegate_engine::config::environment::{self, variable};
 use tidegate_gateway::Gateway;
 use tokio::process::Command;
 
@@ -37,7 +36,7 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> anyhow::Result<ExitCode> {
+pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> anyhow::Result<u8> {
     let mut settings = options.settings()?;
     // The file's address belongs to `serve`, and several commands may run at once.
     settings.listen = options.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
@@ -50,19 +49,19 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
         );
         settings.default_profile = name.clone();
     }
-    environment::adopt_upstreams(&mut settings)?;
+    environment::adopt_upstreams(&mut settings, &variable)?;
     let tally = Arc::new(Mutex::new(Tally::default()));
     let counted = tally.clone();
     let (engine, listener) = serve::open(settings, Arc::new(move |event: &Event| counted.lock().add(event))).await?;
 
     let signals = Signals::catch()?;
-    let variables = environment::for_child(listener.local_addr()?);
+    let variables = environment::pointing_at(listener.local_addr()?, &variable);
     let mut child = match Command::new(&command[0]).args(&command[1..]).envs(variables).spawn() {
         Ok(child) => child,
         Err(error) => {
             eprintln!("tidegate: cannot run {}: {error}", command[0].display());
             engine.close().await;
-            return Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }));
+            return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
         }
     };
     // Only now, so that the command keeps the limits that it would have had.

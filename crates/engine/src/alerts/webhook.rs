@@ -53,7 +53,7 @@ fn as_plain_text(text: &str) -> String {
 impl Courier {
     pub fn new(webhook: Webhook, dial: Arc<dyn Dial>) -> Courier {
         let audience = blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
-        Courier { origin: Origin::new(&webhook.base, dial, PATIENCE), webhook, audience }
+        Courier { origin: Origin::new(webhook.base.origin(), dial, PATIENCE), webhook, audience }
     }
 
     pub(super) fn audience(&self) -> &str {

@@ -4,11 +4,11 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use bytes::Bytes;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::response::Parts;
 use http_body_util::{BodyExt, Limited};
 use tidegate_policy::{Answer, Reading, Time, Usage, Verdict};
-use tidegate_wire::{Edits, Outcome, read_limits, read_reply};
+use tidegate_wire::{Edits, Outcome, is_event_stream, read_limits, read_reply};
 use tokio::time::timeout_at;
 
 use super::leg::{AskUsage, Leg};
@@ -41,10 +41,7 @@ fn is_encoded(head: &Parts) -> bool {
 }
 
 fn is_stream(head: &Parts) -> bool {
-    let kind = head.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..17));
-    head.status.is_success()
-        && !is_encoded(head)
-        && kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+    head.status.is_success() && !is_encoded(head) && is_event_stream(&head.headers)
 }
 
 impl Success {

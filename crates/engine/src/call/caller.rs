@@ -13,7 +13,8 @@ use crate::route::short_hash;
 
 /// Where the official SDKs declare how long they will wait, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
-const LONGEST_NAME: usize = 256;
+/// Of an agent or a task, in bytes.
+pub const LONGEST_NAME: usize = 256;
 
 pub(crate) struct Caller {
     pub profile: Profile,

@@ -188,7 +188,7 @@ impl<'a> Call<'a> {
             }
             let (index, due) = next?;
             let mut leg = stops[index].leg.take()?;
-            let backs_off = matches!(stops[index].miss.class, Class::Overloaded | Class::ServerError);
+            let backs_off = stops[index].miss.class.is_outage();
             if backs_off && !self.engine.wait(&mut self.tries, due, self.body.len()).await {
                 continue;
             }

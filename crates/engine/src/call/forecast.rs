@@ -1,7 +1,7 @@
 //! Answers "does this task fit, and when?", and ends reservations early.
 
 use http::request::Parts;
-use tidegate_policy::{Demand, InputMix, Need, Order, Request, Shortfall};
+use tidegate_policy::{Demand, Denial, InputMix, Need, Order, Request, Shortfall};
 use tidegate_wire::{Dialect, Endpoint, Operation};
 
 use super::caller::task_hash;
@@ -9,14 +9,14 @@ use super::{Caller, denial};
 use crate::fleet::Turned;
 use crate::{Engine, Refusal};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Forecast {
-    /// Whether its first call would be admitted within the caller's `max_wait`.
-    pub fits: bool,
     /// Seconds until it could start. Missing if no wait would help.
     pub wait: Option<f64>,
     /// What it would wait for, or be refused for.
     pub reason: Option<String>,
+    /// What its first call would get, unless that would be admitted within the caller's `max_wait`.
+    pub refusal: Option<Refusal>,
 }
 
 /// What a task asks about.
@@ -48,8 +48,11 @@ impl Engine {
             ..Demand::default()
         };
         let price = self.settings.price_of(target.provider, &target.model);
-        let refused =
-            |refusal: Refusal| Forecast { fits: false, wait: refusal.retry_after, reason: Some(refusal.message) };
+        let refused = |refusal: Refusal| Forecast {
+            wait: refusal.retry_after,
+            reason: Some(refusal.message.clone()),
+            refusal: Some(refusal),
+        };
         let claim = match self.claim(&caller, &target.label, price, &demand, || self.estimate(&target, &demand)) {
             Ok(claim) => claim,
             Err(refusal) => return Ok(refused(refusal)),
@@ -78,14 +81,15 @@ impl Engine {
                 .unwrap_or(Ok(None))
                 .map_err(Turned::Denied)
         });
+        let refusal = |turned: &Turned| denial::refusal(turned, &target.label, max_wait, self.fleet.now());
         Ok(match foreseen {
-            Ok(None) => Forecast { fits: true, wait: Some(0.0), reason: None },
+            Ok(None) => Forecast { wait: Some(0.0), reason: None, refusal: None },
             Ok(Some((wait, blocker))) => Forecast {
-                fits: wait <= max_wait,
                 wait: Some(wait),
                 reason: Some(format!("{} is held by {blocker}", target.label)),
+                refusal: (wait > max_wait).then(|| refusal(&Turned::Denied(Denial::TooLong { wait, blocker }))),
             },
-            Err(turned) => refused(denial::refusal(&turned, &target.label, max_wait, self.fleet.now())),
+            Err(turned) => refused(refusal(&turned)),
         })
     }
 

@@ -5,18 +5,15 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Request};
 use tidegate_policy::Class;
-use tidegate_wire::{Api, Back, Dialect, Endpoint, ExactCounter, Move, Scan, Tie, translate, without_reasoning};
+use tidegate_wire::{
+    ANTHROPIC_VERSION, Api, Back, Dialect, Endpoint, ExactCounter, Move, Scan, Tie, translate, without_reasoning,
+};
 
 use super::{Call, invalid, scan_body};
 use crate::Refusal;
 use crate::config::{Kind, ModelPrice, Provider, Route, Step};
 use crate::credentials::{keep_only_protocol, strip_credentials};
 use crate::route::Target;
-
-/// The output cap of a call that has none and goes to Anthropic, which wants one.
-const DEFAULT_MAX_TOKENS: u64 = 8192;
-/// The version whose shapes the translation writes.
-const ANTHROPIC_VERSION: &str = "2023-06-01";
 
 /// Whether a chat stream is asked for its usage on the caller's behalf.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -182,16 +179,12 @@ impl<'a> Call<'a> {
                 return Err(invalid("the call holds signed reasoning from another target"));
             }
             _ if api != self.api => {
-                let known = self.engine.settings.price_of(target.provider, &target.model);
                 let plan = Move {
-                    from: self.api,
                     to: api,
                     model: &target.model,
                     streamed: self.scan.demand.streamed,
                     drop_reasoning: route.drop_reasoning,
-                    default_max_tokens: DEFAULT_MAX_TOKENS,
-                    max_output: known.and_then(|known| known.max_output),
-                    official_openai: matches!(target.provider.kind, Kind::Openai | Kind::Azure),
+                    ..self.engine.settings.plan_for(target.provider, &target.model, self.api)
                 };
                 let moved = translate(&plan, &self.body).map_err(invalid)?;
                 (moved.body, Some(moved.back), moved.dropped)

@@ -14,13 +14,16 @@ mod record;
 mod relay;
 mod setback;
 mod stream;
+mod tool;
 mod tries;
+mod vigil;
 
 use std::sync::Arc;
 
 use attempt::Success;
 use bytes::Bytes;
 pub(crate) use caller::Caller;
+pub use caller::LONGEST_NAME;
 pub use forecast::{Forecast, Question};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response};
@@ -30,9 +33,11 @@ use leg::{AskUsage, Leg};
 use pursuit::{Answered, Miss, Share};
 pub(crate) use quirks::Quirks;
 use record::Record;
+pub use record::Tracker;
 use relay::Relay;
 use tidegate_policy::{Answer, CallId, Class, Demand, Ending, Estimate, Order, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, History, Scan, scan};
+pub use tool::{ServiceRules, ToolCall, ToolEnding};
 pub(crate) use tries::Tries;
 
 use crate::guarding::Watched;
@@ -94,8 +99,8 @@ impl Engine {
         caller: Caller,
         request: Request<Bytes>,
     ) -> Reply {
-        let (head, body) = request.into_parts();
-        let mut record = Record::new(&self.observer, Watched::begin(&self.fleet, &caller));
+        let (mut head, body) = request.into_parts();
+        let mut record = Record::new(&self.observer, Watched::begin(&self.fleet, &caller), head.extensions.remove());
         let mut call = Call {
             engine: self,
             id: self.fleet.new_call(),
@@ -147,6 +152,7 @@ impl<'a> Call<'a> {
         let engine = self.engine;
         self.scan = scan_body(self.api, &self.body).await?;
         self.scan.demand.streamed |= self.endpoint.streamed;
+        record.track(|progress| progress.once_only = !self.scan.replayable);
         let history = History::of(self.api, &self.body, &self.scan, self.order.since);
         engine.guard(&mut record.watched, &history, &self.body, self.caller.profile.priority, &mut self.tries).await?;
         self.find_place();

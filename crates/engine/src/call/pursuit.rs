@@ -1,7 +1,7 @@
 //! A call's tries at one target: breaker, admit, send, classify, back off.
 
 use http::response::Parts;
-use tidegate_policy::{self as policy, Answer, Barred, Class, Comeback, Denial, Priority};
+use tidegate_policy::{self as policy, Barred, Class, Denial};
 
 use super::attempt::Success;
 use super::idempotency::Lasting;
@@ -9,14 +9,10 @@ use super::leg::{AskUsage, Leg};
 use super::record::Record;
 use super::relay::LEASE_SLACK;
 use super::setback::Setback;
+use super::vigil::Vigil;
 use super::{Call, denial};
 use crate::fleet::{Lease, Ticket, Turned};
 use crate::{Event, Payload, Refusal, Reply};
-
-/// Seconds of an outage that a `standard` call waits out.
-const OUTAGE_PATIENCE: f64 = 60.0;
-/// Seconds between looks at a breaker whose probe is out, or at a retry budget that is spent.
-const RECHECK: f64 = 0.1;
 
 pub(super) struct Answered {
     pub head: Parts,
@@ -63,8 +59,7 @@ impl Call<'_> {
         let stop_waiting_at = share.wait.map(|wait| self.tries.allowance.waited + wait);
         let mut last: Option<Setback> = None;
         loop {
-            let retry =
-                last.as_ref().is_some_and(|last| matches!(last.failure.class, Class::Overloaded | Class::ServerError));
+            let retry = last.as_ref().is_some_and(|last| last.failure.class.is_outage());
             let mut lease = match self.admit(leg, retry, stop_waiting_at, share.glance).await {
                 Ok(lease) => lease,
                 Err(turned) => return Err(self.turned_away(leg, &turned, last)),
@@ -89,11 +84,12 @@ impl Call<'_> {
     async fn admit(
         &mut self,
         leg: &Leg<'_>,
-        mut retry: bool,
+        retry: bool,
         stop_waiting_at: Option<f64>,
         glance: bool,
     ) -> Result<Lease, Turned> {
-        let mut waited_at_breaker = false;
+        let has_fallback = stop_waiting_at.is_some();
+        let mut vigil = Vigil { glance, has_fallback, ..Vigil::new(self.caller.profile.priority, retry) };
         let (engine, target, demand) = (self.engine, &leg.target, leg.scan.demand);
         loop {
             let claim =
@@ -107,13 +103,15 @@ impl Call<'_> {
                 order: self.order,
                 task: self.caller.task_hash,
                 need: self.caller.need,
-                retry,
-                has_fallback: stop_waiting_at.is_some(),
+                retry: vigil.retry,
+                has_fallback,
                 deadline: engine.fleet.now() + self.wait_left(stop_waiting_at),
                 lease: leg.patience(engine, self.caller.timeout) + LEASE_SLACK,
             };
             let ticket = Ticket {
-                target,
+                label: &target.label,
+                pool: target.pool,
+                spec: &|| target.pool_spec(),
                 request,
                 claim: claim.map_err(Turned::Refused)?,
                 price: leg.price,
@@ -122,31 +120,9 @@ impl Call<'_> {
             let admitted = engine.fleet.admit(ticket).await;
             self.tries.allowance.waited += engine.clock.now() - asked;
             let Err(Turned::Barred(barred)) = admitted else { return admitted };
-            let wait = match (barred, self.caller.profile.priority) {
-                (_, Priority::Interactive) | (Barred::NoRetryLeft { hopeful: false }, _) => None,
-                (Barred::Open { .. }, _) if glance && waited_at_breaker => None,
-                // One that has waited this long sees the probe that is out to its end.
-                (Barred::Open { age: OUTAGE_PATIENCE.., wait }, Priority::Standard)
-                    if wait > 0.0 || !waited_at_breaker =>
-                {
-                    None
-                }
-                // Calls with more attempts left wake first, and so do the probing.
-                (Barred::Open { wait, .. }, _) => Some(match wait {
-                    0.0 => RECHECK,
-                    2.0.. => 1.0,
-                    _ => wait + RECHECK * f64::from(self.tries.allowance.attempts.min(5)),
-                }),
-                (Barred::NoRetryLeft { .. }, _) => Some(RECHECK * (1.0 + engine.random())),
-            };
-            let next_chance = if let Barred::Open { wait, .. } = barred { wait } else { 0.0 };
-            let wait = wait.filter(|_| stop_waiting_at.is_none() && next_chance <= self.tries.allowance.wait_left());
-            if !matches!(wait, Some(wait) if Box::pin(engine.wait(&mut self.tries, wait, leg.body.len())).await) {
+            if !Box::pin(vigil.outwait(barred, engine, &mut self.tries, leg.body.len())).await {
                 return admitted;
             }
-            // A call that has waited out an outage adds nothing to the provider's usual traffic.
-            waited_at_breaker |= matches!(barred, Barred::Open { .. });
-            retry &= !waited_at_breaker;
         }
     }
 
@@ -166,21 +142,10 @@ impl Call<'_> {
             engine.quirks.note_exhaustion(&leg.target, reply);
         }
         let backoff = self.tries.delay(&failure, leg.attempts, engine.random());
-        let verdict = self.tries.verdict(&failure, backoff, engine.fleet.now());
-        let comeback =
-            lease.finish(Some(Answer { readings: std::mem::take(&mut setback.readings), verdict }), setback.ending);
-        self.order.ahead = matches!(comeback, Comeback::InPlace { .. });
-        let delay = match comeback {
-            Comeback::Unchanged => backoff,
-            Comeback::InPlace { after, step_aside } => after + step_aside,
-            Comeback::AtTheBack { after } => {
-                self.order.since = engine.fleet.now() + after;
-                after
-            }
-            Comeback::NeverFits => {
-                setback.failure = Class::TooLarge.into();
-                return Err(self.failed_at(leg, setback, None));
-            }
+        let readings = std::mem::take(&mut setback.readings);
+        let Some(delay) = self.tries.settle(lease, &failure, readings, setback.ending, backoff, &mut self.order) else {
+            setback.failure = Class::TooLarge.into();
+            return Err(self.failed_at(leg, setback, None));
         };
         if leg.ask_usage == AskUsage::Yes && setback.is_about(b"stream_options") {
             // Our own edit was refused, which costs the caller no attempt.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use http::StatusCode;
+use parking_lot::Mutex;
 use tidegate_policy::{Class, Usage};
 
 use super::setback::Setback;
@@ -13,7 +14,27 @@ use crate::{Event, Observer};
 /// A longer answer is neither cached nor compared.
 const LARGEST_KEPT: usize = 512 << 10;
 
+/// Put among a request's extensions, it shows what the reply cannot, or cannot yet.
+#[derive(Clone, Default)]
+pub struct Tracker(Arc<Mutex<Progress>>);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    pub failed_attempts: u32,
+    /// Sending it again could do more than cost money.
+    pub once_only: bool,
+    /// In US dollars, once it has ended.
+    pub cost: Option<f64>,
+}
+
+impl Tracker {
+    pub fn progress(&self) -> Progress {
+        *self.0.lock()
+    }
+}
+
 pub(super) struct Record {
+    tracker: Option<Tracker>,
     observer: Arc<dyn Observer>,
     /// The latest target. Empty until there is one.
     pub target: Arc<str>,
@@ -25,8 +46,9 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub fn new(observer: &Arc<dyn Observer>, watched: Watched) -> Record {
+    pub fn new(observer: &Arc<dyn Observer>, watched: Watched, tracker: Option<Tracker>) -> Record {
         Record {
+            tracker,
             observer: observer.clone(),
             target: Arc::default(),
             watched,
@@ -36,7 +58,14 @@ impl Record {
         }
     }
 
+    pub fn track(&self, change: impl FnOnce(&mut Progress)) {
+        if let Some(tracker) = &self.tracker {
+            change(&mut tracker.0.lock());
+        }
+    }
+
     pub fn attempt_failed(&self, attempt: u32, setback: &Setback) {
+        self.track(|progress| progress.failed_attempts += 1);
         let status: Option<StatusCode> = setback.provider_reply().map(|reply| reply.status());
         let (target, class) = (&*self.target, setback.failure.class);
         self.observer.observe(&Event::AttemptFailed { target, attempt, class, status, cause: setback.cause_for_log() });
@@ -51,6 +80,7 @@ impl Record {
 
     pub fn finish(mut self, failure: Option<Class>, usage: Option<Usage>, cost: Option<f64>, waited: f64) {
         self.open = false;
+        self.track(|progress| progress.cost = cost);
         let answer = self.answer.take().filter(|answer| failure.is_none() && !answer.is_empty());
         self.watched.end(failure, usage, cost, answer.as_deref());
         if let Some(((keeper, asked), answer)) = self.cache.take().zip(answer) {

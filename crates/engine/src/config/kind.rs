@@ -65,7 +65,7 @@ impl Kind {
         self.dialect() == other.dialect() && (self == Kind::Azure) == (other == Kind::Azure)
     }
 
-    pub(super) fn metering(self) -> Metering {
+    pub(crate) fn metering(self) -> Metering {
         let (rule, input) = match self {
             Kind::Openai => (TokenRule::Larger, InputBasis::Tokens),
             Kind::Azure | Kind::Cerebras => (TokenRule::Sum, InputBasis::Tokens),

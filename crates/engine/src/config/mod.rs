@@ -1,13 +1,16 @@
 //! Settings: what a TOML file and the command line come to.
 
+mod backend;
 mod base_url;
 mod describe;
+pub mod environment;
 mod file;
 mod kind;
 mod prices;
 mod protection;
 mod resolve;
 mod routes;
+mod sources;
 mod spend;
 mod units;
 mod webhook;
@@ -17,12 +20,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use backend::Aim;
 pub use base_url::{BaseUrl, BaseUrlError};
 use http::{HeaderName, HeaderValue};
 pub use kind::Kind;
 pub use prices::{ModelPrice, PriceRule};
 pub use resolve::ConfigError;
 pub use routes::{CacheMode, CacheSettings, Embedding, Route, Step};
+pub use sources::{SourceError, Sources};
 use tidegate_policy::{BreakerRules, Ceiling, GuardRules, Metering, Priority, Profile};
 pub use tidegate_store::RedisAddress;
 pub use units::size_text;
@@ -42,6 +47,8 @@ pub struct Settings {
     pub timeouts: Timeouts,
     /// In the order of the file. The first of a dialect takes the calls that name no provider.
     pub providers: Vec<Provider>,
+    /// Every call goes to the first provider, and no model names another.
+    pub sole_provider: bool,
     pub profiles: BTreeMap<String, Profile>,
     /// For calls whose headers name none.
     pub default_profile: String,
@@ -107,6 +114,22 @@ pub struct Key {
     pub(crate) value: HeaderValue,
 }
 
+impl Key {
+    /// In the header that a provider of `kind` takes it in. `None` if it holds a line break or control character.
+    pub fn new(kind: Kind, variable: &str, secret: &str) -> Option<Key> {
+        let is_entra_token = secret.starts_with("eyJ");
+        let (header, scheme) = match kind {
+            Kind::Anthropic => ("x-api-key", ""),
+            Kind::Gemini => ("x-goog-api-key", ""),
+            Kind::Azure if !is_entra_token => ("api-key", ""),
+            _ => ("authorization", "Bearer "),
+        };
+        let mut value = HeaderValue::try_from(format!("{scheme}{secret}")).ok()?;
+        value.set_sensitive(true);
+        Some(Key { variable: variable.to_owned(), header: HeaderName::from_static(header), value })
+    }
+}
+
 /// Models that share one configured limit.
 #[derive(Clone, Debug)]
 pub struct LimitGroup {
@@ -166,6 +189,7 @@ impl Default for Settings {
                 no_progress: secs(600),
             },
             providers: Vec::new(),
+            sole_provider: false,
             default_profile: Priority::Standard.name().into(),
             default_agent: None,
             reservation_idle: secs(120),

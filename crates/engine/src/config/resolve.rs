@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue};
 use tidegate_policy::{Ceiling, Limit, Metering, Period, Priority, Profile, Refill, Resource, RetryPolicy, Source};
 use tidegate_wire::Dialect;
 use toml::Spanned;
 use wildmatch::WildMatch;
 
+use super::environment::Variables;
 use super::units::Seconds;
 use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, protection, routes, spend};
 use crate::route::short_hash;
@@ -24,8 +24,6 @@ pub struct ConfigError {
 }
 
 pub(super) struct Fault(Range<usize>, String);
-
-pub(super) type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 pub(super) fn fault<T>(at: &Spanned<T>, message: impl ToString) -> Fault {
     Fault(at.span(), message.to_string())
@@ -187,18 +185,8 @@ pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<S
 }
 
 fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, Fault> {
-    let secret = secret_in(name, variable)?;
-    let is_entra_token = secret.starts_with("eyJ");
-    let (header, scheme) = match kind {
-        Kind::Anthropic => ("x-api-key", ""),
-        Kind::Gemini => ("x-goog-api-key", ""),
-        Kind::Azure if !is_entra_token => ("api-key", ""),
-        _ => ("authorization", "Bearer "),
-    };
-    let mut value = HeaderValue::try_from(format!("{scheme}{secret}"))
-        .map_err(|_| fault(name, format!("the key in {} holds a line break or control character", name.get_ref())))?;
-    value.set_sensitive(true);
-    Ok(Key { variable: name.get_ref().clone(), header: HeaderName::from_static(header), value })
+    Key::new(kind, name.get_ref(), &secret_in(name, variable)?)
+        .ok_or_else(|| fault(name, format!("the key in {} holds a line break or control character", name.get_ref())))
 }
 
 fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, Fault> {

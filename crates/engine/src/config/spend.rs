@@ -4,7 +4,8 @@ use tidegate_policy::{Amount, Price, Scope, TierFactors};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
-use super::resolve::{Fault, Variables, fault, secret_in};
+use super::environment::Variables;
+use super::resolve::{Fault, fault, secret_in};
 use super::{ModelPrice, PriceRule, Webhook, file};
 use crate::route::short_hash;
 use crate::spending::{BudgetRule, tenant_name};

@@ -8,14 +8,13 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use tidegate_policy::{
-    Amount, Barred, Budget, CallId, Claim, Decision, Denial, Ending, PoolId, Request, Spender, Time,
+    Amount, Barred, Budget, CallId, Claim, Decision, Denial, Ending, PoolId, PoolSpec, Request, Spender, Time,
 };
 use tokio::sync::oneshot;
 use tokio::time::sleep_until;
 
 use super::{Doubt, Fleet, Lease, Seat, State};
 use crate::config::ModelPrice;
-use crate::route::Target;
 use crate::{Event, Refusal};
 
 /// A limit is near when it has room for fewer calls than this, however quiet the fleet is.
@@ -40,7 +39,10 @@ pub(crate) enum Turned {
 }
 
 pub(crate) struct Ticket<'a> {
-    pub target: &'a Target<'a>,
+    pub label: &'a Arc<str>,
+    pub pool: PoolId,
+    /// Asked for only if the pool is new.
+    pub spec: &'a (dyn Fn() -> PoolSpec + Sync),
     pub request: Request,
     pub claim: Option<Claim>,
     pub price: Option<ModelPrice>,
@@ -73,7 +75,7 @@ impl State {
 
     /// Holds the call's cost and passes its breaker. Asks the log to confirm that, if others could take the same room.
     fn secure(&mut self, ticket: &Ticket, now: Time) -> Result<Option<oneshot::Receiver<bool>>, ()> {
-        let (pool, call, claim) = (ticket.target.pool, ticket.request.call, ticket.claim.as_ref());
+        let (pool, call, claim) = (ticket.pool, ticket.request.call, ticket.claim.as_ref());
         claim.map(|claim| self.books.hold(call, claim, now)).transpose().map_err(drop)?;
         let contested = self.health.replicas > 1 && self.health.store_reachable;
         let probes = self.books.pass_circuit(&ticket.request, contested, now).map_err(drop)?;
@@ -124,9 +126,9 @@ impl Fleet {
     }
 
     async fn take_turn(&self, ticket: &Ticket<'_>) -> Result<Decision, Turned> {
-        let (pool, request) = (ticket.target.pool, ticket.request);
+        let (pool, request) = (ticket.pool, ticket.request);
         let at_once = self.change(|state, now| {
-            state.books.open(pool, || ticket.target.pool_spec(), now);
+            state.books.open(pool, ticket.spec, now);
             let decision = state.books.with_pool(pool, now, |pool| pool.request(request, now)).flatten();
             if decision.is_none() {
                 state.seats.insert(request.call, Seat::Waiting(None));
@@ -141,7 +143,7 @@ impl Fleet {
     }
 
     async fn wait_in_queue(&self, ticket: &Ticket<'_>) -> Result<Decision, Turned> {
-        let (pool, call) = (ticket.target.pool, ticket.request.call);
+        let (pool, call) = (ticket.pool, ticket.request.call);
         let (queued, _waiting) = (self.count_queued(ticket.body_bytes), Waiting { fleet: self, pool, call });
         let mut timer = pin!(sleep_until(self.instant(self.now())));
         let mut announced = false;
@@ -155,7 +157,7 @@ impl Fleet {
                     Err(again) => again,
                 };
                 if !std::mem::replace(&mut announced, true) {
-                    self.observer.observe(&Event::Queued { target: &ticket.target.label });
+                    self.observer.observe(&Event::Queued { target: ticket.label });
                 }
                 timer.as_mut().reset(self.instant(again));
                 ready!(timer.as_mut().poll(cx));

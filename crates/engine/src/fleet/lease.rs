@@ -45,12 +45,12 @@ impl Lease {
         fleet.lock().in_flight += 1;
         Lease {
             fleet: fleet.clone(),
-            pool: ticket.target.pool,
+            pool: ticket.pool,
             call: ticket.request.call,
             account: ticket.request.account,
             circuit: ticket.request.circuit,
             home: (Vec::new(), Home::default()),
-            target: ticket.target.label.clone(),
+            target: ticket.label.clone(),
             budgets: ticket.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
             price: ticket.price.map(|known| known.price),
             near_limit: false,

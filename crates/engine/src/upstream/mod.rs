@@ -4,4 +4,4 @@ mod dial;
 mod origin;
 
 pub use dial::{BoxError, Dial, Dialing, Io, Network};
-pub(crate) use origin::{Download, Origin, SendError, describe};
+pub(crate) use origin::{Download, Origin, Origins, SendError, describe};

@@ -3,7 +3,7 @@
 //! A connection is driven by the task that uses it, not by one of its own. That spares a task switch for every chunk,
 //! and dropping a call closes its connection, which is how a provider learns that it may stop.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -20,12 +20,14 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::dial::{Dial, is_untrusted};
-use crate::config::BaseUrl;
+use crate::config::{Provider, Settings};
 use crate::{BoxError, Payload};
 
 /// Under the minute after which load balancers commonly close an idle connection.
 const IDLE: Duration = Duration::from_secs(50);
 const MOST_IDLE: usize = 1024;
+/// From this many on, origins that no provider has any more are closed.
+const MANY_ORIGINS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) enum SendError {
@@ -65,9 +67,33 @@ pub(crate) struct Origin {
     idle: Mutex<VecDeque<(Link, Instant)>>,
 }
 
+/// Every origin in use, so that providers at one address share their connections.
+pub(crate) struct Origins {
+    dial: Arc<dyn Dial>,
+    connect_timeout: Duration,
+    known: Mutex<HashMap<Uri, Arc<Origin>>>,
+}
+
+impl Origins {
+    pub fn new(dial: Arc<dyn Dial>, connect_timeout: Duration) -> Origins {
+        Origins { dial, connect_timeout, known: Mutex::default() }
+    }
+
+    /// The origin of each provider, in their order.
+    pub fn of(&self, settings: &Settings) -> Vec<Arc<Origin>> {
+        let mut known = self.known.lock();
+        if known.len() >= MANY_ORIGINS {
+            known.retain(|_, origin| Arc::strong_count(origin) > 1);
+        }
+        let new = |uri: &Uri| Origin::new(uri, self.dial.clone(), self.connect_timeout);
+        let origin = |provider: &Provider| known.entry(provider.base.origin().clone()).or_insert_with_key(new).clone();
+        settings.providers.iter().map(origin).collect()
+    }
+}
+
 impl Origin {
-    pub fn new(base: &BaseUrl, dial: Arc<dyn Dial>, connect_timeout: Duration) -> Arc<Origin> {
-        Arc::new(Origin { uri: base.origin().clone(), dial, connect_timeout, idle: Mutex::default() })
+    pub fn new(uri: &Uri, dial: Arc<dyn Dial>, connect_timeout: Duration) -> Arc<Origin> {
+        Arc::new(Origin { uri: uri.clone(), dial, connect_timeout, idle: Mutex::default() })
     }
 
     fn reuse(&self) -> Option<Link> {

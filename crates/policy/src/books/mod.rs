@@ -191,6 +191,14 @@ impl Books {
         self.write(Deed::Opened(id, spec), false, now);
     }
 
+    /// Gives a pool other limits, if `spec` has any. What has been spent stays spent.
+    pub fn configure(&mut self, id: PoolId, spec: &PoolSpec, now: Time) {
+        if let Some((pool, mine)) = self.pools.get_mut(&id) {
+            *mine &= pool.spec() == spec;
+        }
+        self.open(id, || spec.clone(), now);
+    }
+
     pub fn pool(&self, id: PoolId) -> Option<&Pool> {
         self.pools.get(&id).map(|(pool, _)| pool)
     }

@@ -24,6 +24,10 @@ impl Books {
         (self.circuits.rules, self.guards.rules) = (breaker, guards);
     }
 
+    pub fn set_breaker_rules(&mut self, circuit: CircuitId, rules: BreakerRules) {
+        self.circuits.own_rules.insert(circuit, rules);
+    }
+
     pub fn is_open(&self, circuit: CircuitId) -> bool {
         self.circuits.is_open(circuit)
     }

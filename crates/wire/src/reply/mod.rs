@@ -11,9 +11,9 @@ mod whole;
 
 pub use classify::{Fault, classify};
 pub use limits::read_limits;
-pub use sse::{Event, Framer};
+pub use sse::{Event, Framer, is_event_stream};
 pub use stream::{Signal, StreamWatch};
-pub use wait::seconds_in;
+pub use wait::{seconds_in, wait_in};
 pub use whole::{Outcome, read_reply, response_id};
 
 use http::HeaderMap;

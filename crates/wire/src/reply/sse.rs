@@ -3,6 +3,13 @@
 use std::borrow::Cow;
 
 use bytes::BytesMut;
+use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    let kind = headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..17));
+    kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+}
 
 #[derive(Default)]
 pub struct Framer {

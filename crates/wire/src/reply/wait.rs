@@ -61,6 +61,11 @@ fn until_reset(text: &str, now: Time) -> Option<f64> {
     }
 }
 
+/// The wait that a reply's headers state, whatever its status.
+pub fn wait_in(headers: &HeaderMap, now: Time) -> Option<f64> {
+    stated_wait(headers, &Envelope::default(), now)
+}
+
 pub(super) fn stated_wait(headers: &HeaderMap, error: &Envelope, now: Time) -> Option<f64> {
     let now = provider_time(headers, now);
     let milliseconds = |name| usable(header(headers, name)?.parse::<f64>().ok()? / 1000.0);

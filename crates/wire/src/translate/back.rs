@@ -77,11 +77,11 @@ pub struct Back {
 impl Back {
     pub fn reply(&self, body: &[u8], now: Time) -> Result<Bytes> {
         let mut stream = self.stream(now);
-        for event in stream.reading.whole(body)? {
-            stream.apply(event);
+        for event in stream.assembly.reading.whole(body)? {
+            stream.assembly.apply(event);
         }
-        stream.settle()?;
-        Ok(stream.writer.whole(&stream.answer).into())
+        stream.assembly.settle()?;
+        Ok(stream.writer.whole(&stream.assembly.answer).into())
     }
 
     pub fn stream(&self, now: Time) -> Restream {
@@ -92,43 +92,24 @@ impl Back {
             Api::Responses => Box::new(responses::reply::Writer { created, echo: self.echo.clone(), sequence: 0 }),
             _ => Box::new(chat::reply::Writer { created, wants_usage: self.wants_usage, calls_closed: 0 }),
         };
-        let reading = Reading::of(self.target);
-        Restream { back: self.clone(), now, reading, writer, answer: Answer::default(), current: 0, sent: None }
+        Restream { assembly: Assembly::new(self.clone(), now), writer, current: 0, sent: None }
     }
 }
 
-pub struct Restream {
+/// Puts a target's events together into an answer in the caller's terms.
+pub(super) struct Assembly {
     back: Back,
     now: Time,
-    reading: Reading,
-    writer: Box<dyn ReplyWriter>,
-    answer: Answer,
-    /// The output being written, and how much of it has gone out if it is open.
-    current: usize,
-    sent: Option<usize>,
+    pub reading: Reading,
+    pub answer: Answer,
 }
 
-impl Restream {
-    pub fn event(&mut self, event: &Event, out: &mut BytesMut) -> Result<()> {
-        for event in self.reading.event(event)? {
-            self.apply(event);
-        }
-        self.advance(false, out);
-        Ok(())
+impl Assembly {
+    pub fn new(back: Back, now: Time) -> Assembly {
+        Assembly { reading: Reading::of(back.target), back, now, answer: Answer::default() }
     }
 
-    /// Writes the closing events, once the upstream stream is complete.
-    pub fn finish(&mut self, out: &mut BytesMut) -> Result<()> {
-        self.settle()?;
-        if self.answer.outputs.is_empty() {
-            self.writer.step(Step::Begin, &self.answer, out);
-        }
-        self.advance(true, out);
-        self.writer.step(Step::End, &self.answer, out);
-        Ok(())
-    }
-
-    fn apply(&mut self, mut event: StreamEvent) {
+    pub fn apply(&mut self, mut event: StreamEvent) {
         if let StreamEvent::Call(call) = &mut event {
             if let Some(original) = self.back.names.get(&call.name) {
                 call.name.clone_from(original);
@@ -137,7 +118,9 @@ impl Restream {
                 let unique = format!("{}:{}:{}", self.answer.id, self.now.0, self.answer.outputs.len());
                 call.id = format!("call_{}", digest(&unique));
             }
-            call.id = fit_id(&call.id, 0);
+            if self.back.caller != self.back.target {
+                call.id = fit_id(&call.id, 0);
+            }
         }
         self.answer.apply(event);
     }
@@ -147,7 +130,7 @@ impl Restream {
         self.answer.apply(StreamEvent::Identity { id, model: self.back.model.clone() });
     }
 
-    fn settle(&mut self) -> Result<()> {
+    pub fn settle(&mut self) -> Result<()> {
         self.identify();
         let answer = &mut self.answer;
         if matches!(answer.stop, Stop::Length | Stop::Refused) {
@@ -164,32 +147,61 @@ impl Restream {
         }
         Ok(())
     }
+}
+
+pub struct Restream {
+    assembly: Assembly,
+    writer: Box<dyn ReplyWriter>,
+    /// The output being written, and how much of it has gone out if it is open.
+    current: usize,
+    sent: Option<usize>,
+}
+
+impl Restream {
+    pub fn event(&mut self, event: &Event, out: &mut BytesMut) -> Result<()> {
+        for event in self.assembly.reading.event(event)? {
+            self.assembly.apply(event);
+        }
+        self.advance(false, out);
+        Ok(())
+    }
+
+    /// Writes the closing events, once the upstream stream is complete.
+    pub fn finish(&mut self, out: &mut BytesMut) -> Result<()> {
+        self.assembly.settle()?;
+        if self.assembly.answer.outputs.is_empty() {
+            self.writer.step(Step::Begin, &self.assembly.answer, out);
+        }
+        self.advance(true, out);
+        self.writer.step(Step::End, &self.assembly.answer, out);
+        Ok(())
+    }
 
     /// Writes what it can. A call holds later outputs back until its arguments are whole, since calls may interleave.
     fn advance(&mut self, ended: bool, out: &mut BytesMut) {
-        while self.current < self.answer.outputs.len() {
+        while self.current < self.assembly.answer.outputs.len() {
             let index = self.current;
             if self.sent.is_none() {
                 if index == 0 {
-                    self.identify();
-                    self.writer.step(Step::Begin, &self.answer, out);
+                    self.assembly.identify();
+                    self.writer.step(Step::Begin, &self.assembly.answer, out);
                 }
-                self.writer.step(Step::Open(index), &self.answer, out);
+                self.writer.step(Step::Open(index), &self.assembly.answer, out);
             }
-            let output = &self.answer.outputs[index];
+            let output = &self.assembly.answer.outputs[index];
             let text = output.streamed();
             let fresh = &text[self.sent.replace(text.len()).unwrap_or(0)..];
             if !fresh.is_empty() {
-                self.writer.step(Step::Extend(index, fresh), &self.answer, out);
+                self.writer.step(Step::Extend(index, fresh), &self.assembly.answer, out);
             }
             let is_whole = || match output {
                 Output::Text(_) => true,
                 Output::Call(call) => text.trim_end().ends_with('}') && call.input().is_some(),
             };
-            if !(ended || (index + 1 < self.answer.outputs.len() && is_whole())) {
+            if !(ended || (index + 1 < self.assembly.answer.outputs.len() && is_whole())) {
                 return;
             }
-            self.writer.step(Step::Close(index), &self.answer, out);
+            self.writer.step(Step::Close(index), &self.assembly.answer, out);
             (self.current, self.sent) = (index + 1, None);
         }
     }

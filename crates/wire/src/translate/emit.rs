@@ -43,6 +43,11 @@ impl Json {
         Json(text)
     }
 
+    /// Keeps any line breaks between tokens, so it is for a request and never for an event.
+    pub(super) fn verbatim(node: Node) -> Json {
+        Json(node.raw().to_owned())
+    }
+
     /// Adds a field to an object.
     pub(super) fn with(mut self, key: &str, value: impl Emit) -> Json {
         if !value.is_absent() {

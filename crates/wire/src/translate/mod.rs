@@ -6,6 +6,7 @@ mod emit;
 mod back;
 mod cacheable;
 mod chat;
+pub mod direct;
 mod generate;
 mod messages;
 mod names;
@@ -17,6 +18,8 @@ mod strip;
 mod target;
 mod tie;
 
+use std::collections::HashMap;
+
 use bytes::Bytes;
 
 pub use back::{Back, Restream};
@@ -25,8 +28,11 @@ pub use strip::without_reasoning;
 pub use tie::{Tie, tie_of};
 
 use crate::Api;
-use neutral::Role;
+use neutral::{Conversation, Json, Role};
 use node::Node;
+
+/// The version whose shapes are written.
+pub const ANTHROPIC_VERSION: &str = "2023-06-01";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Move<'a> {
@@ -72,6 +78,8 @@ pub struct Translated {
 /// What a translation may lose, and what it has lost.
 struct Losses {
     may_drop_reasoning: bool,
+    /// The API that the request was meant for from the start, if any. What is its own is kept, and it is its own judge.
+    meant_for: Option<Api>,
     dropped: Vec<String>,
 }
 
@@ -95,7 +103,7 @@ pub fn translate(plan: &Move, body: &[u8]) -> Result<Translated> {
     if let Tie::Account(what) = tie_of(plan.from, body) {
         return refuse(format!("only the original provider can serve {what}"));
     }
-    let losses = &mut Losses { may_drop_reasoning: plan.drop_reasoning, dropped: Vec::new() };
+    let losses = &mut Losses { may_drop_reasoning: plan.drop_reasoning, meant_for: None, dropped: Vec::new() };
     let request = Node::parse(body)?.fields()?;
     let wants_usage = request.at(&["stream_options", "include_usage"]).is_some_and(Node::is_true);
     let echo = if plan.from == Api::Responses {
@@ -123,6 +131,13 @@ pub fn translate(plan: &Move, body: &[u8]) -> Result<Translated> {
             _ => "max_tokens",
         });
     }
+    let (body, names) = write(conversation, plan, losses)?;
+    let back = Back { caller: plan.from, target: plan.to, model: plan.model.to_owned(), names, wants_usage, echo };
+    Ok(Translated { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+}
+
+/// The target's request, and the caller's name for each of the target's tools.
+fn write(mut conversation: Conversation, plan: &Move, losses: &mut Losses) -> Result<(Json, HashMap<String, String>)> {
     names::pair_calls(&mut conversation)?;
     let names = names::fit_names(&mut conversation, plan.to)?;
     let body = match plan.to {
@@ -131,6 +146,5 @@ pub fn translate(plan: &Move, body: &[u8]) -> Result<Translated> {
         Api::Generate => generate::write::request(&conversation, losses)?,
         _ => return refuse("the target's API cannot be translated into"),
     };
-    let back = Back { caller: plan.from, target: plan.to, model: plan.model.to_owned(), names, wants_usage, echo };
-    Ok(Translated { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+    Ok((body, names))
 }

@@ -61,7 +61,7 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
         }
         for mut part in unplaced {
             match (&mut part, turn.role) {
-                (Part::Text(_), _) | (Part::Image(_), Role::User) => {}
+                (Part::Text(_) | Part::Native(_), _) | (Part::Image(_), Role::User) => {}
                 (Part::Call(call), Role::Assistant) => {
                     let seen = uses.entry(call.id.clone()).or_default();
                     let mut fitted = fit_id(&call.id, *seen);

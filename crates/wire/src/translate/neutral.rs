@@ -50,9 +50,15 @@ pub enum Part {
     Image(Image),
     Call(ToolCall),
     Result(ToolResult),
+    /// Already in the shape of the API that it is going to.
+    Native(Json),
 }
 
 impl Part {
+    pub fn is_blank(&self) -> bool {
+        self.text().is_some_and(|text| text.trim().is_empty())
+    }
+
     pub fn text(&self) -> Option<&str> {
         if let Part::Text(text) = self { Some(text) } else { None }
     }
@@ -64,12 +70,14 @@ pub enum Image {
     Url { url: String, media_type: Option<String> },
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ToolCall {
     pub id: String,
     pub name: String,
     /// JSON text as the model wrote it, which may be cut or invalid.
     pub arguments: String,
+    /// Gemini's signature of the reasoning behind the call, which it wants back.
+    pub signature: Option<String>,
 }
 
 impl ToolCall {

@@ -35,12 +35,12 @@ pub(super) fn input(call: &ToolCall) -> Result<Json> {
 }
 
 /// For targets that have one system prompt, ahead of the conversation.
-pub(super) fn system_texts<'a>(conversation: &'a Conversation, losses: &mut Losses) -> Vec<&'a str> {
+pub(super) fn system_parts<'a>(conversation: &'a Conversation, losses: &mut Losses) -> Vec<&'a Part> {
     if conversation.turns.iter().skip(1).any(|turn| turn.role == Role::System) {
         losses.note("system_position");
     }
     let turns = conversation.turns.iter().filter(|turn| turn.role == Role::System);
-    turns.flat_map(|turn| &turn.parts).filter_map(Part::text).filter(|text| !text.trim().is_empty()).collect()
+    turns.flat_map(|turn| &turn.parts).filter(|part| !part.is_blank()).collect()
 }
 
 /// The temperature and `top_p`, or neither if the model would reject them.

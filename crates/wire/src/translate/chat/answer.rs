@@ -1,5 +1,6 @@
 //! Reads a chat reply.
 
+use super::signature_in;
 use crate::translate::back::ReplyReader;
 use crate::translate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 use crate::translate::node::Fields;
@@ -77,7 +78,7 @@ impl Reader {
                 None if name.is_empty() => return refuse("a tool call in the reply has no name"),
                 None => {
                     self.calls.push((index, id.clone()));
-                    events.push(StreamEvent::Call(ToolCall { id, name, arguments }));
+                    events.push(StreamEvent::Call(ToolCall { id, name, arguments, signature: signature_in(&call) }));
                 }
             }
         }

@@ -1,5 +1,7 @@
 //! Reads a chat request. Responses shares its shapes for roles, images, tools and formats.
 
+use super::signature_in;
+use crate::Api;
 use crate::translate::emit::Json;
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 use crate::translate::node::{Fields, Node};
@@ -136,10 +138,20 @@ fn message(mut message: Fields, losses: &mut Losses) -> Result<(Role, Vec<Part>)
     for node in message.list("tool_calls")? {
         let mut call = function(node, "tool call")?;
         let arguments = call.text("arguments")?.unwrap_or_default();
-        parts.push(Part::Call(ToolCall { id: call.required("id")?, name: call.required("name")?, arguments }));
+        let signature = signature_in(&call).filter(|_| losses.meant_for == Some(Api::Generate));
+        signature.as_ref().and_then(|_| call.take("extra_content"));
+        parts.push(Part::Call(ToolCall {
+            id: call.required("id")?,
+            name: call.required("name")?,
+            arguments,
+            signature,
+        }));
         call.skip(&["index", "parsed_arguments"]);
         take_signatures(&mut call, losses)?;
         call.close(PART_HINTS, losses)?;
+    }
+    if losses.meant_for == Some(Api::Messages) {
+        parts.splice(..0, message.list("thinking_blocks")?.into_iter().map(|block| Part::Native(Json::of(block))));
     }
     message.skip(&["parsed"]);
     take_signatures(&mut message, losses)?;
@@ -160,11 +172,19 @@ pub fn content(node: Option<Node>, losses: &mut Losses) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
-        Some(node) => node.list()?.into_iter().map(|node| part(node.fields()?, losses)).collect(),
+        Some(node) => node.list()?.into_iter().map(|node| part(node, losses)).collect(),
     }
 }
 
-fn part(mut fields: Fields, losses: &mut Losses) -> Result<Part> {
+fn part(node: Node, losses: &mut Losses) -> Result<Part> {
+    let mut fields = node.fields()?;
+    let is_native = |api| match fields.label("type").as_str() {
+        "text" => api == Api::Messages && fields.has("cache_control"),
+        kind => !matches!(kind, "image_url" | "refusal"),
+    };
+    if losses.meant_for.is_some_and(is_native) {
+        return Ok(Part::Native(Json::of(node)));
+    }
     let part = match fields.required("type")?.as_str() {
         "text" | "input_text" | "output_text" => Part::Text(fields.required("text")?),
         "refusal" => Part::Text(fields.required("refusal")?),

@@ -64,6 +64,7 @@ fn add_turn(turn: &Turn, messages: &mut Vec<Json>) -> Result<()> {
                 parts.push(object! {"type": "image_url", "image_url": object! {"url": url}});
                 has_image = true;
             }
+            Part::Native(part) => parts.push(part.clone()),
             Part::Call(call) => calls.push(tool_call(call, &call.arguments)),
             Part::Result(result) => messages.push(tool_message(result)?),
         }

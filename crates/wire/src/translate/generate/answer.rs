@@ -2,7 +2,7 @@
 
 use super::read::{call, repeated};
 use crate::translate::back::ReplyReader;
-use crate::translate::neutral::{Stop, StreamEvent, Tokens};
+use crate::translate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 use crate::translate::node::Fields;
 use crate::translate::{Result, refuse, unsupported};
 
@@ -62,7 +62,8 @@ impl ReplyReader for Reader {
                 }
                 events.push(StreamEvent::Text(part.label("text")));
                 if part.has("functionCall") {
-                    events.push(StreamEvent::Call(call(&mut part.object("functionCall")?)?));
+                    let signature = part.text("thoughtSignature")?;
+                    events.push(StreamEvent::Call(ToolCall { signature, ..call(&mut part.object("functionCall")?)? }));
                 }
             }
             if candidate.has("finishReason") {

@@ -128,7 +128,12 @@ fn parts(content: &mut Fields, losses: &mut Losses) -> Result<Vec<Part>> {
 
 pub fn call(fields: &mut Fields) -> Result<ToolCall> {
     let arguments = fields.take("args").map_or(object! {}, Json::of).as_str().to_owned();
-    Ok(ToolCall { id: fields.text("id")?.unwrap_or_default(), name: fields.required("name")?, arguments })
+    Ok(ToolCall {
+        id: fields.text("id")?.unwrap_or_default(),
+        name: fields.required("name")?,
+        arguments,
+        signature: None,
+    })
 }
 
 fn image(part: &mut Fields) -> Result<Option<Part>> {

@@ -18,7 +18,9 @@ pub fn request(conversation: &Conversation, losses: &mut Losses) -> Result<Json>
     }
     let turns = || conversation.turns.iter().filter(|turn| turn.role != Role::System);
     // A turn lasts until the user says something other than a tool result.
-    if let Some(Part::Result(_)) = turns().next_back().and_then(|turn| turn.parts.last()) {
+    if let Some(Part::Result(_)) = turns().next_back().and_then(|turn| turn.parts.last())
+        && losses.meant_for.is_none()
+    {
         return refuse("Gemini needs its own signatures on the tool calls of the current turn");
     }
     let mut contents = Vec::new();
@@ -29,8 +31,7 @@ pub fn request(conversation: &Conversation, losses: &mut Losses) -> Result<Json>
             contents.push(object! {"role": role, "parts": run.iter().map(part).collect::<Result<Vec<_>>>()?});
         }
     }
-    let system: Vec<_> =
-        target::system_texts(conversation, losses).into_iter().map(|text| object! {"text": text}).collect();
+    let system = target::system_parts(conversation, losses).into_iter().map(part).collect::<Result<Vec<_>>>()?;
     let tools = conversation.tools.iter().map(|tool| declaration(tool, losses)).collect::<Result<Vec<_>>>()?;
     let calling = choice.and_then(|choice| match choice {
         ToolChoice::Auto => None,
@@ -67,7 +68,8 @@ fn part(part: &Part) -> Result<Json> {
     match part {
         Part::Text(text) => Ok(object! {"text": text}),
         Part::Image(picture) => image(picture),
-        Part::Call(call) => Ok(function_call(call, target::input(call)?)),
+        Part::Call(call) => Ok(function_call(call, target::input(call)?).with("thoughtSignature", &call.signature)),
+        Part::Native(part) => Ok(part.clone()),
         Part::Result(result) => function_response(result),
     }
 }
@@ -96,6 +98,7 @@ fn function_response(result: &ToolResult) -> Result<Json> {
         match part {
             Part::Image(Image::Url { .. }) => return refuse("the target takes only inline images in a tool result"),
             Part::Image(inline) => images.push(image(inline)?),
+            Part::Native(part) => images.push(part.clone()),
             _ => {}
         }
     }

@@ -24,7 +24,12 @@ fn block(mut block: Fields) -> Result<Option<StreamEvent>> {
         "text" => StreamEvent::Text(block.label("text")),
         "tool_use" => {
             let arguments = block.get("input").map_or(object! {}, Json::of).as_str().to_owned();
-            StreamEvent::Call(ToolCall { id: block.label("id"), name: block.required("name")?, arguments })
+            StreamEvent::Call(ToolCall {
+                id: block.label("id"),
+                name: block.required("name")?,
+                arguments,
+                signature: None,
+            })
         }
         "thinking" | "redacted_thinking" => return Ok(None),
         other => return unsupported("output", other),

@@ -97,7 +97,12 @@ fn block(node: Node, in_result: bool, losses: &mut Losses) -> Result<Option<Part
         "tool_use" if !in_result => {
             block.only("caller", r#"{"type":"direct"}"#)?;
             let arguments = block.take("input").map_or(object! {}, Json::of).as_str().to_owned();
-            Part::Call(ToolCall { id: block.required("id")?, name: block.required("name")?, arguments })
+            Part::Call(ToolCall {
+                id: block.required("id")?,
+                name: block.required("name")?,
+                arguments,
+                signature: None,
+            })
         }
         "tool_result" if !in_result => {
             let failed = match block.text("status")?.as_deref() {

@@ -9,7 +9,11 @@ pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) ->
     if conversation.stop_sequences.iter().any(|sequence| sequence.trim().is_empty()) {
         return refuse("the target cannot stop at white space");
     }
-    let system = target::system_texts(conversation, losses).join("\n\n");
+    let system = target::system_parts(conversation, losses);
+    let system = match system.iter().map(|part| part.text()).collect::<Option<Vec<_>>>() {
+        Some(texts) => filled(&texts).map(|texts| Json::of(texts.join("\n\n"))),
+        None => Some(Json::of(system.into_iter().map(block).collect::<Result<Vec<_>>>()?)),
+    };
     let mut messages = Vec::new();
     for turn in conversation.turns.iter().filter(|turn| turn.role != Role::System) {
         let content = blocks(&turn.parts)?;
@@ -47,7 +51,7 @@ pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) ->
     Ok(object! {
         "model": plan.model,
         "max_tokens": conversation.max_output.unwrap_or(default_cap),
-        "system": Some(&system).filter(|system| !system.is_empty()),
+        "system": system,
         "messages": messages,
         "tools": filled(&tools),
         "tool_choice": tool_choice,
@@ -61,7 +65,7 @@ pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) ->
 
 /// Blank text is left out, because Anthropic rejects it.
 fn blocks(parts: &[Part]) -> Result<Vec<Json>> {
-    parts.iter().filter(|part| part.text().is_none_or(|text| !text.trim().is_empty())).map(block).collect()
+    parts.iter().filter(|part| !part.is_blank()).map(block).collect()
 }
 
 fn block(part: &Part) -> Result<Json> {
@@ -77,6 +81,7 @@ fn block(part: &Part) -> Result<Json> {
             };
             object! {"type": "image", "source": source}
         }
+        Part::Native(block) => block.clone(),
         Part::Call(call) => {
             object! {"type": "tool_use", "id": call.id, "name": call.name, "input": target::input(call)?}
         }

@@ -37,7 +37,7 @@ fn add_item(mut item: Fields, conversation: &mut Conversation, losses: &mut Loss
         "message" => conversation.push(role(&item.required("role")?)?, content(item.take("content"), losses)?),
         "function_call" => {
             let (id, name) = (item.required("call_id")?, item.required("name")?);
-            let call = ToolCall { id, name, arguments: item.required("arguments")? };
+            let call = ToolCall { id, name, arguments: item.required("arguments")?, signature: None };
             conversation.push(Role::Assistant, vec![Part::Call(call)]);
         }
         "function_call_output" => {

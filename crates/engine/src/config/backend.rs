@@ -1,0 +1,141 @@
+//! The settings of a library's backend: which provider it calls, and with which key.
+
+use http::HeaderMap;
+use tidegate_wire::{Api, Dialect, Move};
+
+use super::environment::{self, Variables};
+use super::{BaseUrl, Key, Kind, Provider, Settings};
+
+/// The output cap of a call that has none and goes to Anthropic, which wants one.
+const DEFAULT_MAX_TOKENS: u64 = 8192;
+
+/// What a backend has been told to call.
+#[derive(Clone)]
+pub struct Aim {
+    /// Missing for a route.
+    vendor: Option<Kind>,
+    pub model: String,
+    base: Option<BaseUrl>,
+    /// The address is the SDK's own, from its variable, so the SDK's key was meant for it.
+    base_from_environment: bool,
+    key: Option<String>,
+    /// Each vendor's key from the environment.
+    ambient_keys: Vec<(Kind, String)>,
+}
+
+/// The field at fault, and what is wrong with it.
+type Fault = (&'static str, String);
+
+impl Aim {
+    /// `vendor` is `Openai`, `Anthropic` or `Gemini`, or missing if `model` names a route.
+    pub fn new(
+        vendor: Option<Kind>,
+        model: &str,
+        base_url: Option<&str>,
+        key: Option<&str>,
+        variables: Variables,
+    ) -> Result<Aim, Fault> {
+        let given = base_url.map(str::parse::<BaseUrl>).transpose().map_err(|error| ("base_url", error.to_string()))?;
+        let base = match (vendor, given) {
+            (None, Some(_)) => return Err(("base_url", "a route's addresses are in the configuration".into())),
+            (Some(vendor), None) => {
+                environment::base_url(vendor, variables).map_err(|bad| (bad.0, bad.1.to_string()))?
+            }
+            (Some(Kind::Openai), Some(base)) if !base.path().is_empty() => Some(base.as_openai_base()),
+            (_, base) => base,
+        };
+        let vendors = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter();
+        let wanted = vendors.filter(|kind| vendor.is_none_or(|vendor| vendor == *kind));
+        Ok(Aim {
+            vendor,
+            model: model.to_owned(),
+            base,
+            base_from_environment: base_url.is_none(),
+            key: key.map(str::to_owned).filter(|key| !key.trim().is_empty()),
+            ambient_keys: wanted.filter_map(|kind| Some((kind, environment::key(kind, variables)?))).collect(),
+        })
+    }
+
+    /// The configured provider at the backend's address, whose limits then hold for it, or else one that is implied.
+    fn provider(&self, vendor: Kind, settings: &Settings) -> Result<Provider, Fault> {
+        let base = self.base.clone().or_else(|| vendor.default_url()).ok_or(("base_url", "it is missing".into()))?;
+        let is_there = |provider: &&Provider| {
+            provider.kind.dialect() == vendor.dialect()
+                && (provider.base.origin(), provider.base.path()) == (base.origin(), base.path())
+        };
+        let has_other_key = |provider: &&Provider| {
+            let own = self.key.as_deref().and_then(|key| Key::new(provider.kind, "", key.trim()));
+            provider.key.as_ref().zip(own).is_some_and(|(configured, own)| configured.value != own.value)
+        };
+        let configured = settings.providers.iter().filter(is_there).min_by_key(has_other_key);
+        let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
+        Ok(configured.cloned().unwrap_or_else(|| Provider::implied(kind.name(), kind, base)))
+    }
+
+    /// Narrows `settings` to what the backend calls. Returns the headers that present its key, and how its requests
+    /// are written.
+    pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Move<'static>), Fault> {
+        let (index, model) = match (self.vendor, settings.routes.get(&self.model)) {
+            (Some(vendor), _) => {
+                (settings.providers, settings.sole_provider) = (vec![self.provider(vendor, settings)?], true);
+                settings.routes.clear();
+                (0, self.model.clone())
+            }
+            (None, Some(route)) => (route.steps[0].provider, route.steps[0].model.clone()),
+            (None, None) if settings.routes.is_empty() => {
+                return Err(("route", "there are no routes; configure a file that has them first".into()));
+            }
+            (None, None) => {
+                let known = settings.routes.keys().cloned().collect::<Vec<_>>().join(", ");
+                return Err(("route", format!("no route has this name; there are: {known}")));
+            }
+        };
+        let plan = settings.plan_for(&settings.providers[index], &model, Api::Chat);
+        let key = self.key_for(&settings.providers[index])?;
+        // The key that the program gave is the one that pays.
+        if let Some((configured, own)) = settings.providers[index].key.as_mut().zip(key.clone()) {
+            *configured = own;
+        }
+        let presented = key.or_else(|| settings.providers[index].key.clone());
+        Ok((presented.map(|key| (key.header, key.value)).into_iter().collect(), plan))
+    }
+
+    /// `None` if the provider has a key of its own, or needs none.
+    fn key_for(&self, provider: &Provider) -> Result<Option<Key>, Fault> {
+        let vendor = self.vendor.unwrap_or(provider.kind);
+        let at_vendor = vendor.default_url().is_some_and(|url| url.origin() == provider.base.origin());
+        let meant_for_it = at_vendor || (self.base_from_environment && self.vendor.is_some());
+        let ambient = self.ambient_keys.iter().find(|(kind, _)| *kind == vendor).map(|(_, key)| key);
+        let secret = self.key.as_ref().or(ambient.filter(|_| meant_for_it && provider.key.is_none()));
+        match (secret, environment::key_names(vendor)) {
+            (Some(secret), _) => match Key::new(provider.kind, "", secret.trim()) {
+                None => Err(("api_key", "it holds a line break or control character".into())),
+                key => Ok(key),
+            },
+            (None, [.., name]) if at_vendor && provider.key.is_none() => {
+                Err(("api_key", format!("it is missing, and {name} is not set")))
+            }
+            (None, _) => Ok(None),
+        }
+    }
+}
+
+impl Settings {
+    /// How a conversation in the API `from` is written for `model` at `provider`.
+    pub(crate) fn plan_for(&self, provider: &Provider, model: &str, from: Api) -> Move<'static> {
+        Move {
+            from,
+            to: match provider.kind.dialect() {
+                Dialect::OpenAi => Api::Chat,
+                Dialect::Anthropic => Api::Messages,
+                Dialect::Gemini => Api::Generate,
+            },
+            model: "",
+            streamed: false,
+            drop_reasoning: false,
+            default_max_tokens: DEFAULT_MAX_TOKENS,
+            max_output: self.price_of(provider, model).and_then(|known| known.max_output),
+            official_openai: matches!(provider.kind, Kind::Openai | Kind::Azure),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The variables that the official SDKs take their addresses and keys from.
+
+use std::net::SocketAddr;
+
+use super::{BaseUrl, BaseUrlError, Kind, Settings};
+
+/// Looks a variable up.
+pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+/// This process's own.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}: {1}")]
+pub struct BadVariable(pub &'static str, pub BaseUrlError);
+
+/// The first of `names` that is set and not blank, with its value.
+fn first_set(names: &[&'static str], variables: Variables) -> Option<(&'static str, String)> {
+    names.iter().find_map(|name| Some((*name, variables(name).filter(|value| !value.trim().is_empty())?)))
+}
+
+/// For each vendor: the SDK's own variable, then the one that LangChain and LiteLLM read, and the gateway's path.
+const BASE_URLS: [(Kind, &[&str], &str); 4] = [
+    (Kind::Openai, &["OPENAI_BASE_URL", "OPENAI_API_BASE"], "/v1"),
+    (Kind::Azure, &["AZURE_OPENAI_ENDPOINT"], ""),
+    (Kind::Anthropic, &["ANTHROPIC_BASE_URL"], ""),
+    (Kind::Gemini, &["GOOGLE_GEMINI_BASE_URL"], ""),
+];
+
+/// Where the SDK of `vendor` has been told to go.
+pub(super) fn base_url(vendor: Kind, variables: Variables) -> Result<Option<BaseUrl>, BadVariable> {
+    let names = BASE_URLS.iter().find(|(kind, ..)| *kind == vendor).map_or(&[][..], |(_, names, _)| names);
+    let Some((name, url)) = first_set(names, variables) else { return Ok(None) };
+    let base: BaseUrl = url.parse().map_err(|error| BadVariable(name, error))?;
+    Ok(Some(if vendor == Kind::Openai { base.as_openai_base() } else { base }))
+}
+
+/// Where the SDK of `vendor` looks for its key, in its own order.
+pub(super) fn key_names(vendor: Kind) -> &'static [&'static str] {
+    match vendor {
+        Kind::Openai => &["OPENAI_API_KEY"],
+        Kind::Anthropic => &["ANTHROPIC_API_KEY"],
+        Kind::Gemini => &["GOOGLE_API_KEY", "GEMINI_API_KEY"],
+        _ => &[],
+    }
+}
+
+pub(super) fn key(vendor: Kind, variables: Variables) -> Option<String> {
+    first_set(key_names(vendor), variables).map(|(_, key)| key)
+}
+
+/// Makes each base URL that is already set the upstream of its own dialect. The rest go to their vendors.
+pub fn adopt_upstreams(settings: &mut Settings, variables: Variables) -> Result<(), BadVariable> {
+    for (vendor, ..) in BASE_URLS {
+        if let Some(base) = base_url(vendor, variables)? {
+            settings.send_dialect_to(vendor, base);
+        }
+    }
+    settings.add_vendors();
+    Ok(())
+}
+
+/// The variables that point the SDKs, and the Python package's `scope`, at a gateway.
+pub fn pointing_at(gateway: SocketAddr, variables: Variables) -> Vec<(&'static str, String)> {
+    let variable = |name| first_set(&[name], variables).map(|(_, value)| value);
+    let uses_azure = variable("AZURE_OPENAI_ENDPOINT").is_some();
+    let mut pointed = vec![("TIDEGATE_URL", format!("http://{gateway}"))];
+    for (vendor, names, path) in BASE_URLS {
+        let set_anyway = match vendor {
+            Kind::Azure => false,
+            // The Node SDK's Azure client refuses to start with both an endpoint and this base URL.
+            Kind::Openai => !uses_azure || variable("OPENAI_API_KEY").is_some(),
+            _ => true,
+        };
+        let wanted =
+            names.iter().enumerate().filter(|(index, name)| (*index == 0 && set_anyway) || variable(**name).is_some());
+        pointed.extend(wanted.map(|(_, name)| (*name, format!("http://{gateway}{path}"))));
+    }
+    // A proxy elsewhere cannot reach this machine's loopback.
+    if ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"].into_iter().any(|name| variable(name).is_some()) {
+        let exempt = variable("no_proxy").or(variable("NO_PROXY"));
+        if exempt.as_deref() != Some("*") {
+            let list = exempt.into_iter().chain([gateway.ip().to_string()]).collect::<Vec<_>>().join(",");
+            pointed.extend([("NO_PROXY", list.clone()), ("no_proxy", list)]);
+        }
+    }
+    pointed
+}

@@ -1,0 +1,61 @@
+//! Reads the settings from where a command or a program says that they are.
+
+use std::path::{Path, PathBuf};
+
+use super::{Embedding, Settings, environment};
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Sources {
+    pub file: Option<PathBuf>,
+    /// This and `redis` overrule the file. With neither, state is kept in the user's data directory.
+    pub data_dir: Option<PathBuf>,
+    pub redis: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct SourceError {
+    /// `config`, `data_dir` or `redis`.
+    pub field: &'static str,
+    pub message: String,
+}
+
+fn read_file(path: &Path) -> Result<Settings, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+    let mut settings = Settings::from_toml(&text, environment::variable)
+        .map_err(|error| format!("{}:{}:{}: {}", path.display(), error.line, error.column, error.message))?;
+    // A path in the file means the same wherever the program is run from.
+    let beside = std::path::absolute(path).map_err(|error| error.to_string())?.with_file_name("");
+    settings.data_dir = settings.data_dir.map(|dir| match (dir.strip_prefix("~"), dirs::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => beside.join(dir),
+    });
+    if let Embedding::Local(name) = &mut settings.cache.embedding
+        && let folder = beside.join(&*name)
+        && folder.is_dir()
+    {
+        *name = folder.to_string_lossy().into();
+    }
+    Ok(settings)
+}
+
+impl Sources {
+    pub fn read(&self) -> Result<Settings, SourceError> {
+        let fault = |field| move |message| SourceError { field, message };
+        let mut settings =
+            self.file.as_deref().map(read_file).transpose().map_err(fault("config"))?.unwrap_or_default();
+        if let Some(url) = &self.redis {
+            settings.redis = Some(url.parse().map_err(|error| fault("redis")(format!("the Redis URL: {error}")))?);
+        }
+        let given = self.data_dir.as_ref().map(std::path::absolute).transpose();
+        let given = given.map_err(|error| fault("data_dir")(format!("the data directory: {error}")))?;
+        let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
+        settings.data_dir = given.or(settings.data_dir.take()).or_else(default_dir);
+        if settings.data_dir.is_none() && settings.redis.is_none() {
+            return Err(fault("data_dir")(
+                "this user has no home directory, so a data directory has to be named".into(),
+            ));
+        }
+        Ok(settings)
+    }
+}

@@ -1,0 +1,234 @@
+//! A model to call, and how patiently.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use http::header::USER_AGENT;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Method, Uri};
+use parking_lot::Mutex;
+use tidegate_engine::Engine;
+use tidegate_engine::config::environment::{self, Variables};
+use tidegate_engine::config::{Aim, Kind, Settings};
+use tidegate_policy::RetryPolicy;
+use tidegate_wire::{ANTHROPIC_VERSION, Api, Move};
+
+use crate::chat::Call;
+use crate::hub::{FOREVER, Site};
+use crate::scope::checked_name;
+use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
+
+/// What all kinds of backend can do. Cloning it is cheap.
+#[derive(Clone)]
+pub struct Backend(Arc<Shared>);
+
+struct Shared {
+    aim: Aim,
+    options: Options,
+    /// As of the latest call.
+    bound: Mutex<Option<Arc<Bound>>>,
+}
+
+#[derive(Default)]
+struct Options {
+    retry: Option<RetryPolicy>,
+    max_wait: Option<Duration>,
+    timeout: Option<Duration>,
+    headers: HeaderMap,
+    hub: Option<Hub>,
+}
+
+/// A backend as one hub's settings have it.
+pub(crate) struct Bound {
+    site: Weak<Site>,
+    settings: Settings,
+    engine: OnceLock<Arc<Engine>>,
+    headers: HeaderMap,
+    /// For an answer in one piece, and for a stream.
+    paths: [Uri; 2],
+    pub plan: Move<'static>,
+    pub model: String,
+}
+
+/// The settings of a backend.
+pub struct BackendBuilder<B> {
+    vendor: Option<Kind>,
+    model: String,
+    base_url: Option<String>,
+    api_key: Option<String>,
+    headers: Vec<(String, String)>,
+    options: Options,
+    wrap: fn(Backend) -> B,
+}
+
+impl<B> BackendBuilder<B> {
+    #[doc(hidden)]
+    pub fn new(vendor: Option<Kind>, model: &str, wrap: fn(Backend) -> B) -> BackendBuilder<B> {
+        let (model, options) = (model.to_owned(), Options::default());
+        BackendBuilder { vendor, model, base_url: None, api_key: None, headers: Vec::new(), options, wrap }
+    }
+
+    /// Left out, it is the configured provider's or the one in the vendor's usual variable.
+    pub fn api_key(self, key: impl Into<String>) -> Self {
+        BackendBuilder { api_key: Some(key.into()), ..self }
+    }
+
+    /// Another server. The key in the vendor's variable is not sent to it.
+    pub fn base_url(self, url: impl Into<String>) -> Self {
+        BackendBuilder { base_url: Some(url.into()), ..self }
+    }
+
+    /// Takes the place of the profile's.
+    pub fn retry(mut self, policy: RetryPolicy) -> Self {
+        self.options.retry = Some(policy);
+        self
+    }
+
+    /// The longest that a call waits for limits and between attempts. It takes the place of the profile's.
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.options.max_wait = Some(wait);
+        self
+    }
+
+    /// How long the provider may keep one attempt waiting for its answer, or for the next piece of it.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.options.timeout = Some(timeout.min(FOREVER));
+        self
+    }
+
+    /// Adds a header to every call.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Takes the place of the program's own.
+    pub fn hub(mut self, hub: &Hub) -> Self {
+        self.options.hub = Some(hub.clone());
+        self
+    }
+
+    /// Checks the settings. Nothing is started or sent.
+    pub fn build(self) -> Result<B, Error> {
+        self.build_in(&environment::variable)
+    }
+
+    #[doc(hidden)]
+    pub fn build_in(mut self, variables: Variables) -> Result<B, Error> {
+        let model = checked_name(if self.vendor.is_some() { "model" } else { "route" }, &self.model)?;
+        let model = model.strip_prefix("models/").filter(|_| self.vendor == Some(Kind::Gemini)).unwrap_or(&model);
+        self.options.retry.as_ref().map(RetryPolicy::validate).transpose()?;
+        if self.options.timeout.is_some_and(|timeout| timeout.is_zero()) {
+            return Err(Error::invalid("timeout", "must be above zero"));
+        }
+        let headers = self.headers.iter().map(|(name, value)| request::header(name, value));
+        self.options.headers = headers.collect::<Result<_, _>>().map_err(Error::InvalidInput)?;
+        let aim = Aim::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
+        let aim = aim.map_err(|(field, problem)| Error::invalid(field, problem))?;
+        let backend = Backend(Arc::new(Shared { aim, options: self.options, bound: Mutex::default() }));
+        backend.bind()?;
+        Ok((self.wrap)(backend))
+    }
+}
+
+impl Backend {
+    /// The model or the route.
+    pub fn model(&self) -> &str {
+        &self.0.aim.model
+    }
+
+    /// The answer as a stream of events. The call starts when the stream is first polled, in the scope that is
+    /// current now. Dropping the stream cancels it.
+    pub fn chat(&self, request: impl Into<Request>) -> Chat {
+        Chat::new(self.prepare(request.into()))
+    }
+
+    /// The whole answer. Dropping the future cancels the call.
+    pub fn complete<R: Into<Request>>(&self, request: R) -> impl Future<Output = Result<Reply, Error>> + Send + use<R> {
+        let request = request.into();
+        let backend = self.clone();
+        async move { backend.prepare(request)?.complete().await }
+    }
+
+    #[doc(hidden)]
+    pub fn prepare(&self, request: Request) -> Result<Call, Error> {
+        let (site, bound) = self.bind()?;
+        Call::new(site, bound, Scope::current(), request)
+    }
+
+    pub(crate) fn bind(&self) -> Result<(Arc<Site>, Arc<Bound>), Error> {
+        let site = self.0.options.hub.as_ref().map_or_else(|| Hub::global().site(), Hub::site);
+        let mut latest = self.0.bound.lock();
+        let bound = match &*latest {
+            Some(bound) if bound.site.as_ptr() == Arc::as_ptr(&site) => bound,
+            _ => latest.insert(Arc::new(Bound::new(&site, &self.0.aim, &self.0.options)?)),
+        };
+        Ok((site, bound.clone()))
+    }
+}
+
+impl fmt::Debug for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Backend").field(&self.model()).finish()
+    }
+}
+
+fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let gemini = |action: &str| {
+        let path = model.bytes().all(is_plain).then(|| format!("/v1beta/models/{model}:{action}").parse().ok());
+        path.flatten().ok_or_else(|| Error::invalid("model", "may hold only ASCII letters, digits, `-`, `_` and `.`"))
+    };
+    Ok(match api {
+        Api::Generate => [gemini("generateContent")?, gemini("streamGenerateContent?alt=sse")?],
+        Api::Messages => ["/v1/messages"; 2].map(Uri::from_static),
+        _ => ["/v1/chat/completions"; 2].map(Uri::from_static),
+    })
+}
+
+impl Bound {
+    fn new(site: &Arc<Site>, aim: &Aim, options: &Options) -> Result<Bound, Error> {
+        let mut settings = site.settings().clone();
+        let (mut headers, plan) =
+            aim.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
+        for (name, profile) in &mut settings.profiles {
+            *profile = site.profile(name, options.retry, options.max_wait)?;
+        }
+        if let Some(timeout) = options.timeout {
+            let timeouts = &mut settings.timeouts;
+            (timeouts.reply, timeouts.first_content, timeouts.silence) = (Some(timeout), timeout, timeout);
+        }
+        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("tidegate/", env!("CARGO_PKG_VERSION"))));
+        if plan.to == Api::Messages {
+            headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
+        }
+        headers.extend(options.headers.clone());
+        let (paths, model) = (paths(plan.to, &aim.model)?, aim.model.clone());
+        Ok(Bound { site: Arc::downgrade(site), settings, engine: OnceLock::new(), headers, paths, plan, model })
+    }
+
+    /// The hub's engine, with this backend's settings.
+    pub fn engine(&self, shared: &Engine) -> &Arc<Engine> {
+        self.engine.get_or_init(|| shared.with_settings(self.settings.clone()))
+    }
+
+    pub fn max_body_bytes(&self) -> usize {
+        self.settings.max_body_bytes
+    }
+
+    /// The request that a gateway would get, less its body.
+    pub fn head(&self, scope: &Scope, streamed: bool) -> Parts {
+        let mut head = http::Request::new(()).into_parts().0;
+        (head.method, head.uri, head.headers) =
+            (Method::POST, self.paths[usize::from(streamed)].clone(), self.headers.clone());
+        head.headers.extend(scope.headers());
+        head
+    }
+
+    /// Whether both draw on one quota.
+    pub fn is_like(&self, other: &Bound) -> bool {
+        let address = |bound: &Bound| bound.settings.providers.first().map(|provider| provider.base.to_string());
+        std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))
+    }
+}

@@ -1,0 +1,226 @@
+//! One call to a model, from its request to its last event.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_core::Stream;
+use http::HeaderMap;
+use http::request::Parts;
+use http_body_util::BodyExt;
+use tidegate_engine::{Engine, Payload, Tracker, wall_time};
+use tidegate_policy::Class;
+use tidegate_wire::direct::{self, Heard, Listener, Written};
+use tidegate_wire::{Endpoint, Move, is_event_stream, status_of};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::backend::Bound;
+use crate::hub::Site;
+use crate::reservation::Reserved;
+use crate::runtime::Task;
+use crate::trouble::Trouble;
+use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
+
+/// The answer is kept whole, so a stream that never ends has to be stopped.
+const LARGEST_STREAM: usize = 256 << 20;
+
+/// A call that has been checked and not started.
+pub struct Call {
+    site: Arc<Site>,
+    bound: Arc<Bound>,
+    scope: Scope,
+    head: Parts,
+    written: Written,
+}
+
+/// Stays with the caller, and tells the retries around it what became of a call that it drops.
+struct Witness {
+    scope: Scope,
+    tracker: Tracker,
+    ended: bool,
+}
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        let progress = self.tracker.progress();
+        if progress.once_only {
+            self.scope.note_effect();
+        }
+        if progress.failed_attempts > 0 && !self.ended {
+            self.scope.note_cut_retries();
+        }
+    }
+}
+
+impl Call {
+    pub(crate) fn new(site: Arc<Site>, bound: Arc<Bound>, scope: Scope, mut request: Request) -> Result<Call, Error> {
+        request.check()?;
+        site.profile(scope.profile_name(), None, None)?;
+        let cap = bound.max_body_bytes();
+        if request.options.iter().map(|(_, json)| json.len()).sum::<usize>() + request.messages.len() > cap {
+            return Err(Error::invalid("messages", format!("the request is over the {cap} bytes of `max_body`")));
+        }
+        let plan = Move { model: &bound.model, streamed: request.streamed, ..bound.plan };
+        let written = direct::request(&plan, &request.messages, &request.options)?;
+        let mut head = bound.head(&scope, request.streamed);
+        head.headers.extend(request.headers);
+        Ok(Call { site, bound, scope, head, written })
+    }
+
+    fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, Witness), Error> {
+        let witness = Witness { scope: self.scope.clone(), tracker: Tracker::default(), ended: false };
+        let tracker = witness.tracker.clone();
+        Ok((self.site.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, witness))
+    }
+
+    /// The whole answer, with no wake-up for each piece.
+    pub async fn complete(self) -> Result<Reply, Error> {
+        let (task, mut witness) = self.start(drop)?;
+        let reply = task.await;
+        witness.ended = true;
+        reply
+    }
+
+    /// The answer as events.
+    pub fn chat(self) -> Chat {
+        Chat::new(Ok(self))
+    }
+
+    async fn run(
+        self,
+        shared: Arc<Engine>,
+        tracker: Tracker,
+        on_texts: impl FnMut(Vec<String>),
+    ) -> Result<Reply, Error> {
+        let Call { bound, scope, mut head, written: Written { body, dropped, back }, .. } = self;
+        let reserved = Reserved::unopened(&scope, Some(&bound));
+        head.headers.extend(reserved.map(Reserved::header));
+        head.extensions.insert(tracker.clone());
+        let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);
+        let endpoint = endpoint.ok_or_else(|| Error::invalid("model", "is not valid in a path"))?;
+        let reply = bound.engine(&shared).call(&endpoint, bound.plan.to, http::Request::from_parts(head, body)).await;
+        if tracker.progress().once_only {
+            scope.note_effect();
+        }
+        let (head, body) = reply.into_parts();
+        if !head.status.is_success() {
+            return Err(Error::of_reply(head, whole(body).await));
+        }
+        reserved.inspect(|reserved| reserved.open());
+        let mut listener = Listener::new(back, wall_time());
+        let heard = listen(&mut listener, &head.headers, body, on_texts).await;
+        let reply = Reply::new(listener.reply(), head.headers, dropped, tracker.progress().cost);
+        match heard {
+            Ok(()) => Ok(reply),
+            Err((class, message)) => Err(broken(class, message, reply)),
+        }
+    }
+}
+
+async fn whole(body: Payload) -> Bytes {
+    body.collect().await.map(|body| body.to_bytes()).unwrap_or_default()
+}
+
+async fn listen(
+    listener: &mut Listener,
+    headers: &HeaderMap,
+    mut body: Payload,
+    mut on_texts: impl FnMut(Vec<String>),
+) -> Heard {
+    let mut hear = |step: &mut dyn FnMut(&mut Vec<String>) -> Heard| {
+        let mut texts = Vec::new();
+        let heard = step(&mut texts);
+        if !texts.is_empty() {
+            on_texts(texts);
+        }
+        heard
+    };
+    if is_event_stream(headers) {
+        let mut size = 0;
+        while let Some(Ok(frame)) = body.frame().await {
+            let bytes = frame.into_data().unwrap_or_default();
+            size += bytes.len();
+            if size > LARGEST_STREAM {
+                return Err((Class::TooLarge, format!("the answer is over {} MB", LARGEST_STREAM >> 20)));
+            }
+            hear(&mut |texts| listener.more(&bytes, texts))?;
+        }
+    } else {
+        let body = whole(body).await;
+        hear(&mut |texts| listener.whole(&body, texts))?;
+    }
+    hear(&mut |texts| listener.end(texts))
+}
+
+fn broken(class: Class, message: String, partial: Reply) -> Error {
+    let message =
+        format!("the answer from {} broke off: {}", partial.served_by, message.trim_start_matches("Tidegate: "));
+    let (status, headers, attempts) = (status_of(class), partial.headers.clone(), partial.attempts);
+    let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
+    // A throttle has paused the pool already, so the rerun waits there.
+    let trouble = if class.is_retryable() { Trouble::UNKNOWN } else { Trouble::Final };
+    Error::StreamBroken(Box::new(StreamBrokenError { partial, transport, trouble }))
+}
+
+enum Stage {
+    Unstarted(Box<Result<Call, Error>>),
+    Running { texts: UnboundedReceiver<Vec<String>>, task: Task<Reply>, witness: Witness },
+    Over,
+}
+
+/// The events of one answer. It ends with [`Event::End`] or with an error, never with neither.
+#[must_use = "a call starts when its stream is first polled"]
+pub struct Chat {
+    stage: Stage,
+    ready: VecDeque<Event>,
+}
+
+impl Chat {
+    pub(crate) fn new(call: Result<Call, Error>) -> Chat {
+        Chat { stage: Stage::Unstarted(Box::new(call)), ready: VecDeque::new() }
+    }
+
+    /// The next event.
+    pub async fn next(&mut self) -> Option<Result<Event, Error>> {
+        poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
+    }
+
+    /// Adds to what is ready, unless the answer is over.
+    fn poll_more(&mut self, cx: &mut Context) -> Poll<Result<(), Error>> {
+        if let Stage::Unstarted(_) = self.stage
+            && let Stage::Unstarted(call) = std::mem::replace(&mut self.stage, Stage::Over)
+        {
+            let (sender, texts) = unbounded_channel();
+            let (task, witness) = (*call)?.start(move |texts| drop(sender.send(texts)))?;
+            self.stage = Stage::Running { texts, task, witness };
+        }
+        let Stage::Running { texts, task, witness } = &mut self.stage else { return Poll::Ready(Ok(())) };
+        if !task.is_inherited()
+            && let Some(texts) = ready!(texts.poll_recv(cx))
+        {
+            self.ready.extend(texts.into_iter().map(Event::Text));
+            return Poll::Ready(Ok(()));
+        }
+        let reply = ready!(Pin::new(task).poll(cx));
+        witness.ended = true;
+        self.stage = Stage::Over;
+        let reply = reply?;
+        self.ready.extend(reply.tool_calls.iter().cloned().map(Event::ToolCall));
+        self.ready.push_back(Event::End(Box::new(reply)));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Stream for Chat {
+    type Item = Result<Event, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Event, Error>>> {
+        if self.ready.is_empty() {
+            ready!(self.poll_more(cx))?;
+        }
+        Poll::Ready(self.ready.pop_front().map(Ok))
+    }
+}

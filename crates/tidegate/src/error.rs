@@ -1,0 +1,270 @@
+//! What can go wrong, as types.
+
+use std::fmt;
+use std::ops::Deref;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use tidegate_engine::{Receipt, Refusal, wall_time};
+use tidegate_policy::Class;
+use tidegate_wire::direct::Flaw;
+use tidegate_wire::{Dialect, classify, wait_in};
+
+use crate::Reply;
+use crate::trouble::{Settled, Trouble};
+
+/// Every failure of this crate.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Error {
+    /// The provider refused the call or could not be reached, and the retry policy is done with it.
+    Transport(Box<BackendTransportError>),
+    /// A rate limit outlived the retry policy, or the call's wait.
+    RateLimit(Box<BackendRateLimitError>),
+    /// The credit or the day's quota is used up.
+    QuotaExhausted(Box<QuotaExhaustedError>),
+    /// The provider has been failing, and was not called.
+    CircuitOpen(Box<CircuitOpenError>),
+    /// A guard has stopped the agent or the task.
+    Guard(Box<GuardError>),
+    /// A budget cannot cover the call or its task.
+    Budget(Box<BudgetError>),
+    /// The answer began and did not end well.
+    StreamBroken(Box<StreamBrokenError>),
+    /// The time given to [`with_timeout`](crate::with_timeout) ran out.
+    Timeout(TimeoutError),
+    /// The program has paused for a person.
+    Interrupt(Interrupt),
+    /// A setting or a message is malformed. Nothing was sent.
+    InvalidInput(InvalidInput),
+    /// The engine could not start, or has stopped.
+    Engine(String),
+    /// The error of a node or a tool.
+    Other(OtherError),
+}
+
+/// A failed call, as the gateway would have answered it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BackendTransportError {
+    /// What kind of failure it is, whichever provider sent it.
+    pub class: Class,
+    /// The provider's message, or Tidegate's own.
+    pub message: String,
+    /// The provider's status. It is 502 or 504 if the provider gave none.
+    pub status: StatusCode,
+    /// The provider's headers, and Tidegate's `x-tidegate-` ones.
+    pub headers: HeaderMap,
+    /// The provider's error as it sent it, with any key blanked out.
+    pub body: Bytes,
+    /// How often the call was sent.
+    pub attempts: u32,
+}
+
+macro_rules! with_retry_after {
+    ($($(#[$doc:meta])* $name:ident)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug)]
+        #[non_exhaustive]
+        pub struct $name {
+            /// When trying again makes sense, if that is known.
+            pub retry_after: Option<Duration>,
+            transport: BackendTransportError,
+        }
+
+        impl Deref for $name {
+            type Target = BackendTransportError;
+
+            fn deref(&self) -> &BackendTransportError {
+                &self.transport
+            }
+        }
+    )*};
+}
+
+with_retry_after! {
+    /// See [`Error::RateLimit`].
+    BackendRateLimitError
+    /// See [`Error::QuotaExhausted`].
+    QuotaExhaustedError
+    /// See [`Error::CircuitOpen`].
+    CircuitOpenError
+    /// See [`Error::Guard`].
+    GuardError
+    /// See [`Error::Budget`].
+    BudgetError
+}
+
+/// See [`Error::StreamBroken`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StreamBrokenError {
+    /// What had arrived.
+    pub partial: Reply,
+    pub(crate) transport: BackendTransportError,
+    pub(crate) trouble: Trouble,
+}
+
+impl Deref for StreamBrokenError {
+    type Target = BackendTransportError;
+
+    fn deref(&self) -> &BackendTransportError {
+        &self.transport
+    }
+}
+
+/// See [`Error::Timeout`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TimeoutError {
+    /// The time that was given.
+    pub limit: Duration,
+    pub(crate) trouble: Trouble,
+}
+
+/// Returned by a node that needs a person. Nothing retries it or counts it as a failure.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interrupt(
+    /// What the person is asked.
+    pub serde_json::Value,
+);
+
+/// See [`Error::InvalidInput`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct InvalidInput {
+    /// Such as `messages[2].role`.
+    pub field: String,
+    /// What is wrong with it.
+    pub problem: String,
+}
+
+/// See [`Error::Other`].
+#[derive(Debug)]
+pub struct OtherError {
+    /// The error as it was returned.
+    pub error: anyhow::Error,
+    pub(crate) trouble: Trouble,
+}
+
+impl Error {
+    /// The status and headers of any failed call.
+    pub fn transport(&self) -> Option<&BackendTransportError> {
+        match self {
+            Error::Transport(error) => Some(error),
+            Error::RateLimit(error) => Some(error),
+            Error::QuotaExhausted(error) => Some(error),
+            Error::CircuitOpen(error) => Some(error),
+            Error::Guard(error) => Some(error),
+            Error::Budget(error) => Some(error),
+            Error::StreamBroken(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// When trying again makes sense, if that is known.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Error::RateLimit(error) => error.retry_after,
+            Error::QuotaExhausted(error) => error.retry_after,
+            Error::CircuitOpen(error) => error.retry_after,
+            Error::Guard(error) => error.retry_after,
+            Error::Budget(error) => error.retry_after,
+            _ => None,
+        }
+    }
+
+    pub(crate) fn invalid(field: impl Into<String>, problem: impl ToString) -> Error {
+        Error::InvalidInput(InvalidInput { field: field.into(), problem: problem.to_string() })
+    }
+
+    pub(crate) fn of_transport(transport: BackendTransportError, wait: Option<f64>) -> Error {
+        let retry_after = wait.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        match transport.class {
+            Class::Throttled | Class::Deadline => {
+                Error::RateLimit(BackendRateLimitError { retry_after, transport }.into())
+            }
+            Class::QuotaExhausted => Error::QuotaExhausted(QuotaExhaustedError { retry_after, transport }.into()),
+            Class::CircuitOpen => Error::CircuitOpen(CircuitOpenError { retry_after, transport }.into()),
+            Class::Guard => Error::Guard(GuardError { retry_after, transport }.into()),
+            Class::Budget => Error::Budget(BudgetError { retry_after, transport }.into()),
+            _ => Error::Transport(transport.into()),
+        }
+    }
+
+    /// The engine's reply to a call that failed.
+    pub(crate) fn of_reply(head: http::response::Parts, body: Bytes) -> Error {
+        let (now, receipt) = (wall_time(), Receipt::of(&head.headers));
+        let fault = classify(head.status, &head.headers, &body, now);
+        let (class, attempts) = (receipt.error.unwrap_or(fault.failure.class), receipt.attempts);
+        let (message, wait) = match head.extensions.get::<Refusal>() {
+            Some(refusal) => (refusal.message.clone(), refusal.retry_after),
+            None => {
+                let said = [&format!("{} answered {}", receipt.served_by, head.status.as_u16()), &fault.message];
+                let said: Vec<_> = said.into_iter().map(|part| part.trim()).filter(|part| !part.is_empty()).collect();
+                (said.join(": "), wait_in(&head.headers, now).or(fault.failure.wait))
+            }
+        };
+        let transport =
+            BackendTransportError { class, message, status: head.status, headers: head.headers, body, attempts };
+        Error::of_transport(transport, wait)
+    }
+
+    pub(crate) fn of_refusal(refusal: Refusal, attempts: u32) -> Error {
+        let headers = refusal.reply(Dialect::OpenAi).into_parts().0.headers;
+        let Refusal { class, status, message, retry_after, .. } = refusal;
+        let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
+        Error::of_transport(transport, retry_after)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Error::Timeout(error) => write!(f, "timed out after {:?}", error.limit),
+            Error::Interrupt(interrupt) => interrupt.fmt(f),
+            Error::InvalidInput(InvalidInput { field, problem }) => write!(f, "`{field}`: {problem}"),
+            Error::Engine(message) => f.write_str(message),
+            Error::Other(other) => other.error.fmt(f),
+            call => call.transport().map_or(Ok(()), |error| write!(f, "{} ({})", error.message, error.class.name())),
+        }
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Error::Other(other) => other.error.source(),
+            Error::Interrupt(interrupt) => Some(interrupt),
+            // A transparent wrapper hides this error from the chain, but not its source.
+            _ => self.is_final().then_some(&Settled),
+        }
+    }
+}
+
+impl fmt::Display for Interrupt {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("paused for a person")
+    }
+}
+
+impl std::error::Error for Interrupt {}
+
+impl From<Interrupt> for Error {
+    fn from(interrupt: Interrupt) -> Error {
+        Error::Interrupt(interrupt)
+    }
+}
+
+impl From<Flaw> for Error {
+    fn from(flaw: Flaw) -> Error {
+        Error::invalid(flaw.field, flaw.problem)
+    }
+}
+
+impl From<tidegate_policy::InvalidSetting> for Error {
+    fn from(setting: tidegate_policy::InvalidSetting) -> Error {
+        Error::invalid(setting.field, format!("must be {}", setting.must_be))
+    }
+}

@@ -1,0 +1,204 @@
+//! The engine that backends and tools share, and where its settings come from.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tidegate_engine::config::{Settings, Sources};
+use tidegate_engine::{EmbedderLoader, Engine, Surroundings, log};
+use tidegate_policy::{Priority, Profile, RetryPolicy};
+use tokio::runtime::Handle;
+use tokio::sync::OnceCell;
+
+use crate::Error;
+use crate::runtime::{self, Task};
+
+/// Stands for a wait with no end.
+pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+static GLOBAL: Mutex<Option<Hub>> = Mutex::new(None);
+
+/// Where settings come from, and where state is kept. With nothing set, state stays in memory.
+#[derive(Clone, Default)]
+pub struct Config {
+    /// The gateway's TOML file. With it, state is kept where the gateway would keep it.
+    pub file: Option<PathBuf>,
+    /// Shares state with the processes and gateways of this machine that use the same directory.
+    pub data_dir: Option<PathBuf>,
+    /// Shares state with those on other machines too.
+    pub redis: Option<String>,
+    /// Loads the local model, if a route has a semantic cache that needs one.
+    pub embedder: Option<EmbedderLoader>,
+}
+
+/// Pools, breakers, budgets and guards. A program has one unless it makes more.
+#[derive(Clone)]
+pub struct Hub(Arc<Mutex<Arc<Site>>>);
+
+/// A hub as it runs in one process.
+pub struct Site {
+    settings: Settings,
+    embedder: Option<EmbedderLoader>,
+    /// Set if the engine was started elsewhere.
+    runtime: Option<Handle>,
+    engine: OnceCell<Arc<Engine>>,
+    generation: u64,
+}
+
+/// Replaces the program's hub. Backends and tools use the new one from their next call.
+pub async fn configure(config: Config) -> Result<(), Error> {
+    let hub = Hub::start(config).await?;
+    *GLOBAL.lock() = Some(hub);
+    Ok(())
+}
+
+/// Writes out what the store and the webhook have not had yet. A program that has either calls this before it exits.
+pub async fn close() {
+    Hub::global().close().await;
+}
+
+impl Hub {
+    /// The program's own.
+    pub fn global() -> Hub {
+        GLOBAL.lock().get_or_insert_with(|| Hub::of(Site::new(Settings::default(), None))).clone()
+    }
+
+    /// A hub that shares nothing with the program's own, unless through a store.
+    pub async fn start(config: Config) -> Result<Hub, Error> {
+        let sources = Sources { file: config.file, data_dir: config.data_dir, redis: config.redis };
+        let settings = match sources == Sources::default() {
+            true => Settings::default(),
+            false => sources.read().map_err(|error| Error::invalid(error.field, error.message))?,
+        };
+        let hub = Hub::of(Site::new(settings, config.embedder));
+        hub.site().spawn(async |_| Ok(()))?.await?;
+        Ok(hub)
+    }
+
+    /// A hub around an engine that runs on the current runtime, such as a gateway's.
+    pub fn around(engine: Arc<Engine>) -> Hub {
+        let mut site = Site::new(engine.settings().clone(), None);
+        (site.runtime, site.engine) = (Some(Handle::current()), engine.into());
+        Hub::of(site)
+    }
+
+    fn of(site: Site) -> Hub {
+        Hub(Arc::new(Mutex::new(Arc::new(site))))
+    }
+
+    #[doc(hidden)]
+    pub fn site(&self) -> Arc<Site> {
+        let mut site = self.0.lock();
+        if site.generation != runtime::generation() {
+            *site = site.successor();
+        }
+        site.clone()
+    }
+
+    /// Leaves the fleet. A later call joins it again.
+    pub async fn close(&self) {
+        let site = self.site();
+        if site.engine.initialized() {
+            *self.0.lock() = site.successor();
+            let closing = site.spawn(async |engine| {
+                engine.close().await;
+                Ok(())
+            });
+            if let Ok(closing) = closing {
+                let _ = closing.await;
+            }
+        }
+    }
+}
+
+impl Site {
+    fn new(settings: Settings, embedder: Option<EmbedderLoader>) -> Site {
+        Site { settings, embedder, runtime: None, engine: OnceCell::new(), generation: runtime::generation() }
+    }
+
+    fn successor(&self) -> Arc<Site> {
+        Arc::new(Site::new(self.settings.clone(), self.embedder))
+    }
+
+    /// The settings as a gateway would go by them.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The profile of this name, with the libraries' defaults where the file is silent and the caller's own on top.
+    pub(crate) fn profile(
+        &self,
+        name: &str,
+        retry: Option<RetryPolicy>,
+        max_wait: Option<Duration>,
+    ) -> Result<Profile, Error> {
+        let unknown = || {
+            Error::invalid("profile", format!("no profile has this name; there are: {}", self.settings.profile_names()))
+        };
+        let mut profile = *self.settings.profiles.get(name).ok_or_else(unknown)?;
+        let built_in = Profile::of(profile.priority);
+        match profile.priority {
+            Priority::Standard if name == "standard" && profile.retry == built_in.retry => {
+                profile.retry = RetryPolicy::default()
+            }
+            // No client's timeout is in the way.
+            Priority::Batch if name == "batch" && profile.max_wait == built_in.max_wait => profile.max_wait = FOREVER,
+            _ => {}
+        }
+        let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
+        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, ..profile })
+    }
+
+    fn runtime(&self) -> Result<Handle, Error> {
+        self.runtime.clone().map_or_else(runtime::handle, Ok)
+    }
+
+    async fn engine(&self) -> Result<Arc<Engine>, Error> {
+        let start = || {
+            let surroundings =
+                Surroundings { load_embedder: self.embedder, ..Surroundings::real(Arc::new(log::write)) };
+            Box::pin(Engine::start(self.settings.clone(), surroundings))
+        };
+        let started = self.engine.get_or_try_init(start).await;
+        started.cloned().map_err(|error| Error::Engine(format!("{:#}", anyhow::Error::new(error))))
+    }
+
+    /// Runs `work` on the engine's thread, starting the engine if this is its first.
+    pub fn spawn<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Engine>) -> F + Send + 'static,
+    ) -> Result<Task<T>, Error> {
+        let site = self.clone();
+        Ok(Task::spawn(&self.runtime()?, async move { work(site.engine().await?).await }))
+    }
+
+    /// Like `spawn`, for work that is usually done at once and then needs no other thread.
+    pub(crate) async fn run<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Engine>) -> F + Send + 'static,
+    ) -> Result<T, Error> {
+        let Some(engine) = self.engine.get() else { return self.spawn(work)?.await };
+        let (runtime, mut work) = (self.runtime()?, Box::pin(work(engine.clone())));
+        let polled = {
+            let _timers = runtime.enter();
+            work.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        };
+        match polled {
+            Poll::Ready(result) => result,
+            Poll::Pending => Task::spawn(&runtime, work).await,
+        }
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        let Some(engine) = self.engine.take() else { return };
+        if self.generation != runtime::generation() {
+            std::mem::forget(engine);
+        } else if let (None, Ok(runtime)) = (&self.runtime, runtime::handle()) {
+            runtime.spawn(async move { engine.close().await });
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! LLM calls and tools that queue for their quota, retry only what can succeed, and fall back.
+//!
+//! This is the engine behind the Tidegate gateway, with no server. All backends in a process share its pools.
+//!
+//! ```no_run
+//! use tidegate::{Error, Event, Message, OpenAIBackend};
+//!
+//! # async fn example() -> Result<(), Error> {
+//! let llm = OpenAIBackend::new("gpt-4o-mini")?;
+//! let mut chat = llm.chat([Message::user("Hello")]);
+//! while let Some(event) = chat.next().await {
+//!     match event? {
+//!         Event::Text(text) => print!("{text}"),
+//!         Event::ToolCall(call) => println!("{}({})", call.name, call.arguments),
+//!         Event::End(reply) => println!("\n{:?}", reply.usage),
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod backend;
+mod chat;
+mod error;
+mod hub;
+mod reply;
+mod request;
+mod reservation;
+mod retry;
+mod runtime;
+mod scope;
+mod service;
+mod trouble;
+mod vendors;
+
+pub use backend::{Backend, BackendBuilder};
+pub use chat::Chat;
+pub use error::{
+    BackendRateLimitError, BackendTransportError, BudgetError, CircuitOpenError, Error, GuardError, Interrupt,
+    InvalidInput, OtherError, QuotaExhaustedError, StreamBrokenError, TimeoutError,
+};
+pub use hub::{Config, Hub, close, configure};
+pub use reply::{Event, Reply, Stop, ToolCall, Usage};
+pub use request::{Message, Request};
+pub use reservation::{Need, Reservation};
+pub use retry::{with_retry, with_timeout};
+pub use scope::Scope;
+pub use service::{Attempt, Effect, Service, ServiceBuilder};
+pub use tidegate_engine::{Embed, EmbedderLoader};
+pub use tidegate_policy::{Class, RetryPolicy};
+pub use vendors::{AnthropicBackend, GeminiBackend, OpenAIBackend, RouteBackend};
+
+/// What a binding for another language needs, since it runs the user's functions itself. It may change at any time.
+#[doc(hidden)]
+pub mod binding {
+    pub use crate::chat::Call;
+    pub use crate::hub::Site;
+    pub use crate::retry::Reruns;
+    pub use crate::runtime::{ForkGuard, Task, before_fork};
+    pub use crate::service::ToolRun;
+    pub use crate::trouble::Trouble;
+}

@@ -1,0 +1,166 @@
+//! Messages and options, in the shapes of OpenAI's chat API whichever provider they go to.
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::{Error, InvalidInput, ToolCall};
+
+/// One turn of a conversation. It is kept as JSON, so it can be stored and can hold a provider's own fields.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Message(pub(crate) Box<RawValue>);
+
+impl Message {
+    /// Instructions for the model.
+    pub fn system(text: impl AsRef<str>) -> Message {
+        json!({"role": "system", "content": text.as_ref()}).into()
+    }
+
+    /// What the user says.
+    pub fn user(text: impl AsRef<str>) -> Message {
+        json!({"role": "user", "content": text.as_ref()}).into()
+    }
+
+    /// What the model has said. For a turn that it has just taken, use [`Reply::message`](crate::Reply::message).
+    pub fn assistant(text: impl AsRef<str>) -> Message {
+        json!({"role": "assistant", "content": text.as_ref()}).into()
+    }
+
+    /// What a tool has returned.
+    pub fn tool_result(call: &ToolCall, text: impl AsRef<str>) -> Message {
+        json!({"role": "tool", "tool_call_id": call.id, "content": text.as_ref()}).into()
+    }
+
+    /// The message as JSON.
+    pub fn as_json(&self) -> &str {
+        self.0.get()
+    }
+}
+
+impl From<serde_json::Value> for Message {
+    fn from(message: serde_json::Value) -> Message {
+        Message(to_raw_value(&message).expect("a JSON value always serialises"))
+    }
+}
+
+/// Messages with options. Anything malformed in it is an [`Error::InvalidInput`] before the call is queued.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub(crate) messages: String,
+    pub(crate) options: Vec<(String, String)>,
+    pub(crate) headers: HeaderMap,
+    pub(crate) streamed: bool,
+    pub(crate) flaw: Option<InvalidInput>,
+}
+
+/// No error repeats the value, which may be a key.
+pub(crate) fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), InvalidInput> {
+    let invalid = |problem: String| InvalidInput { field: "headers".into(), problem };
+    let name = HeaderName::try_from(name).map_err(|_| invalid("a name is not valid in a header".into()))?;
+    let mut value = HeaderValue::from_bytes(value.as_bytes())
+        .map_err(|_| invalid(format!("the value of {name} holds a line break or control character")))?;
+    value.set_sensitive(true);
+    Ok((name, value))
+}
+
+impl Request {
+    /// A request with no options.
+    pub fn new(messages: &[Message]) -> Request {
+        Request::from_json(serde_json::to_string(messages).expect("JSON always serialises"))
+    }
+
+    /// `messages` is a JSON list of them.
+    pub fn from_json(messages: String) -> Request {
+        Request { messages, options: Vec::new(), headers: HeaderMap::new(), streamed: true, flaw: None }
+    }
+
+    /// Sets any field. The portable ones are translated for the provider: `tools`, `tool_choice`,
+    /// `parallel_tool_calls`, `response_format`, `max_tokens`, `temperature`, `top_p` and `stop`. Any other goes as it is.
+    pub fn set(self, name: &str, value: impl Serialize) -> Request {
+        match serde_json::to_string(&value) {
+            Ok(json) => self.set_json(name, json),
+            Err(error) => self.flawed(InvalidInput { field: name.into(), problem: error.to_string() }),
+        }
+    }
+
+    /// Like [`set`](Request::set), for a value that is JSON already.
+    pub fn set_json(mut self, name: &str, json: String) -> Request {
+        self.options.retain(|(earlier, _)| earlier != name);
+        self.options.push((name.to_owned(), json));
+        self
+    }
+
+    /// The most tokens that the answer may have.
+    pub fn max_tokens(self, count: u64) -> Request {
+        self.set("max_tokens", count)
+    }
+
+    /// How freely the model samples.
+    pub fn temperature(self, temperature: f64) -> Request {
+        self.set_number("temperature", temperature)
+    }
+
+    /// The share of probability that the model samples from.
+    pub fn top_p(self, share: f64) -> Request {
+        self.set_number("top_p", share)
+    }
+
+    /// JSON has no NaN, and `null` would pass for a value that was left out.
+    fn set_number(self, name: &str, number: f64) -> Request {
+        match number.is_finite() {
+            true => self.set(name, number),
+            false => self.flawed(InvalidInput { field: name.into(), problem: "must be a number".into() }),
+        }
+    }
+
+    /// Offers the model a function. `parameters` is a JSON Schema.
+    pub fn tool(self, name: &str, description: &str, parameters: impl Serialize) -> Request {
+        // Written as text, because the order of a schema's keys is the order in which a model fills them in.
+        let parameters = match serde_json::to_string(&parameters) {
+            Ok(json) => json,
+            Err(error) => return self.flawed(InvalidInput { field: "tools".into(), problem: error.to_string() }),
+        };
+        let (name, description) = (json!(name), json!(description));
+        let tool = format!(
+            r#"{{"type":"function","function":{{"name":{name},"description":{description},"parameters":{parameters}}}}}"#
+        );
+        let earlier = self.options.iter().find(|(name, _)| name == "tools");
+        let mut tools: Vec<&RawValue> =
+            earlier.and_then(|(_, json)| serde_json::from_str(json).ok()).unwrap_or_default();
+        tools.extend(serde_json::from_str::<&RawValue>(&tool));
+        let tools = serde_json::to_string(&tools).expect("JSON always serialises");
+        self.set_json("tools", tools)
+    }
+
+    /// Adds a header, such as `Idempotency-Key`.
+    pub fn header(mut self, name: &str, value: &str) -> Request {
+        match header(name, value) {
+            Ok((name, value)) => {
+                self.headers.insert(name, value);
+                self
+            }
+            Err(flaw) => self.flawed(flaw),
+        }
+    }
+
+    /// Asks the provider for the answer in one piece. One that breaks on the way is then retried unseen.
+    pub fn unstreamed(self) -> Request {
+        Request { streamed: false, ..self }
+    }
+
+    fn flawed(self, flaw: InvalidInput) -> Request {
+        Request { flaw: self.flaw.or(Some(flaw)), ..self }
+    }
+
+    pub(crate) fn check(&mut self) -> Result<(), Error> {
+        self.flaw.take().map_or(Ok(()), |flaw| Err(Error::InvalidInput(flaw)))
+    }
+}
+
+impl<M: AsRef<[Message]>> From<M> for Request {
+    fn from(messages: M) -> Request {
+        Request::new(messages.as_ref())
+    }
+}

@@ -1,0 +1,141 @@
+//! A task's whole need, checked up front and then set aside for it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use http::{HeaderName, HeaderValue};
+use parking_lot::Mutex;
+use tidegate_engine::{Engine, Question};
+
+use crate::backend::Bound;
+use crate::hub::Site;
+use crate::{Backend, Error, Scope, runtime};
+
+/// What a task will ask of one backend. What is left out is taken to be like its first call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Need {
+    /// How many calls it makes.
+    pub calls: Option<u64>,
+    /// How many tokens they take, input and output together.
+    pub tokens: Option<u64>,
+}
+
+/// Room for a task. Dropping it gives back what is unused.
+#[must_use = "calls draw on a reservation only inside its scope"]
+pub struct Reservation {
+    scope: Scope,
+    reserved: Arc<Reserved>,
+}
+
+pub(crate) struct Reserved {
+    need: HeaderValue,
+    bound: Arc<Bound>,
+    engine: Arc<Engine>,
+    _site: Arc<Site>,
+    generation: u64,
+    /// A call has been admitted with the need. Declaring it again after its last call would reserve it anew.
+    opened: AtomicBool,
+    outer: Option<Arc<Reserved>>,
+    /// Inner reservations that have ended. A task's are given back all together, so they wait for this one.
+    ended_inside: Mutex<Vec<(Arc<Bound>, Arc<Engine>)>>,
+}
+
+impl Backend {
+    /// The pre-flight check. It fails at once if a budget or the day's quota cannot cover `need`, or if the task could
+    /// not start within its wait. Otherwise the task's first call waits until all of it fits, and its later calls go
+    /// ahead of other work.
+    pub async fn reserve(&self, need: Need) -> Result<Reservation, Error> {
+        let parts = [("calls", need.calls), ("tokens", need.tokens)].into_iter();
+        let parts: Vec<_> = parts.filter_map(|(name, count)| Some((name, count?))).collect();
+        if let Some((name, _)) = parts.iter().find(|(_, count)| *count == 0) {
+            return Err(Error::invalid(*name, "must be above zero"));
+        }
+        let text = parts.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(", ");
+        let header = HeaderValue::try_from(text).ok().filter(|header| !header.is_empty());
+        let header = header.ok_or_else(|| Error::invalid("calls", "give `calls`, `tokens` or both"))?;
+        let mut scope = Scope::current();
+        scope.task.get_or_insert_with(|| format!("task-{:016x}", fastrand::u64(..)).into());
+        let (site, bound) = self.bind()?;
+        site.profile(scope.profile_name(), None, None)?;
+        let engine = site.run(async |engine| Ok(engine)).await?;
+        let engine = bound.engine(&engine).clone();
+        let model = &bound.model;
+        let question =
+            Question { dialect: Some(bound.plan.to.dialect()), model, calls: need.calls, tokens: need.tokens };
+        let forecast = engine.forecast(bound.head(&scope, false), &question);
+        if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
+            return Err(Error::of_refusal(refusal, 0));
+        }
+        let reserved = Arc::new(Reserved {
+            need: header,
+            bound,
+            engine,
+            _site: site,
+            generation: runtime::generation(),
+            opened: AtomicBool::new(false),
+            outer: scope.reserved.take(),
+            ended_inside: Mutex::default(),
+        });
+        Ok(Reservation { scope: Scope { reserved: Some(reserved.clone()), ..scope }, reserved })
+    }
+}
+
+impl Reservation {
+    /// Runs the task, and then gives back what it has not used.
+    pub async fn run<F: Future>(self, task: F) -> F::Output {
+        self.scope().run(task).await
+    }
+
+    /// The scope in which calls draw on it.
+    pub fn scope(&self) -> Scope {
+        self.scope.clone()
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let reserved = &self.reserved;
+        reserved.open();
+        let mut ended = std::mem::take(&mut *reserved.ended_inside.lock());
+        ended.push((reserved.bound.clone(), reserved.engine.clone()));
+        match (&reserved.outer, &self.scope.task) {
+            (Some(outer), _) => outer.ended_inside.lock().append(&mut ended),
+            (None, Some(task)) if reserved.generation == runtime::generation() => {
+                ended.iter().for_each(|(bound, engine)| drop(engine.release(&bound.head(&self.scope, false), task)));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Reserved {
+    /// The innermost reservation whose need still has to be declared, for `backend` if that is known.
+    pub(crate) fn unopened<'a>(scope: &'a Scope, backend: Option<&Bound>) -> Option<&'a Reserved> {
+        let mut all = std::iter::successors(scope.reserved.as_deref(), |reserved| reserved.outer.as_deref());
+        all.find(|reserved| {
+            !reserved.opened.load(Relaxed) && backend.is_none_or(|bound| bound.is_like(&reserved.bound))
+        })
+    }
+
+    pub(crate) fn header(&self) -> (HeaderName, HeaderValue) {
+        (HeaderName::from_static("x-tidegate-reserve"), self.need.clone())
+    }
+
+    pub(crate) fn open(&self) {
+        self.opened.store(true, Relaxed);
+    }
+}
+
+impl Scope {
+    /// The header that declares a reservation, for a call that goes to a gateway through another client.
+    #[doc(hidden)]
+    pub fn need(&self) -> Option<(HeaderName, HeaderValue)> {
+        Reserved::unopened(self, None).map(Reserved::header)
+    }
+
+    /// Says that a call with that header was answered.
+    #[doc(hidden)]
+    pub fn note_reserved(&self) {
+        Reserved::unopened(self, None).inspect(|reserved| reserved.open());
+    }
+}

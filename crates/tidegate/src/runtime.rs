@@ -1,0 +1,113 @@
+//! The thread that calls run on.
+//!
+//! A queued call holds its pool's timer, and a stream its concurrency slot. On a thread of their own they go on
+//! whatever their caller does, and outlive any one runtime of the program's.
+
+use std::future::pending;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{MutexGuard, PoisonError, mpsc};
+use std::task::{Context, Poll, ready};
+
+use parking_lot::Mutex;
+use tidegate_engine::{Closed, close_for_fork};
+use tokio::runtime::{Builder, Handle};
+use tokio::task::JoinHandle;
+
+use crate::Error;
+
+static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
+static FORKS: AtomicU64 = AtomicU64::new(0);
+static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
+/// Tells a forked child from its parent. What belongs to an earlier generation must be neither used nor dropped,
+/// since its sockets are still the parent's.
+pub(crate) fn generation() -> u64 {
+    FORKS.load(Relaxed)
+}
+
+pub(crate) fn handle() -> Result<Handle, Error> {
+    let mut slot = RUNTIME.lock();
+    if let Some(handle) = &*slot {
+        return Ok(handle.clone());
+    }
+    let start = || -> std::io::Result<Handle> {
+        let runtime = Builder::new_current_thread().enable_all().thread_name("tidegate").build()?;
+        let handle = runtime.handle().clone();
+        std::thread::Builder::new().name("tidegate".into()).spawn(move || runtime.block_on(pending::<()>()))?;
+        Ok(handle)
+    };
+    Ok(slot.insert(start().map_err(|error| Error::Engine(format!("cannot start Tidegate's thread: {error}")))?).clone())
+}
+
+/// Work on the engine's thread. Dropping it cancels the work.
+pub struct Task<T> {
+    work: JoinHandle<Result<T, Error>>,
+    generation: u64,
+}
+
+impl<T: Send + 'static> Task<T> {
+    pub(crate) fn spawn(runtime: &Handle, work: impl Future<Output = Result<T, Error>> + Send + 'static) -> Task<T> {
+        Task { work: runtime.spawn(work), generation: generation() }
+    }
+}
+
+impl<T> Task<T> {
+    /// Whether it was started in the process that this one was forked from.
+    pub fn is_inherited(&self) -> bool {
+        self.generation != generation()
+    }
+}
+
+impl<T> Future for Task<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T, Error>> {
+        if self.is_inherited() {
+            return Poll::Ready(Err(Error::Engine(
+                "this call belongs to the process that this one was forked from".into(),
+            )));
+        }
+        let ended = ready!(Pin::new(&mut self.work).poll(cx));
+        Poll::Ready(ended.unwrap_or_else(|error| Err(Error::Engine(format!("the engine stopped: {error}")))))
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            self.work.abort();
+        }
+    }
+}
+
+/// Holds the engine's thread still, with no lock taken. The parent drops it after the fork.
+pub struct ForkGuard {
+    _closed: Closed,
+    _resume: mpsc::Sender<()>,
+    _one_at_a_time: MutexGuard<'static, ()>,
+}
+
+/// To be called just before a `fork`. It blocks until the engine's thread is between two pieces of work.
+pub fn before_fork() -> ForkGuard {
+    let one_at_a_time = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let ((resume, resumed), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
+    let runtime = RUNTIME.lock().clone();
+    if let Some(runtime) = runtime {
+        runtime.spawn(async move {
+            drop(stop);
+            resumed.recv()
+        });
+        let _ = stopped.recv();
+    }
+    ForkGuard { _closed: close_for_fork(), _resume: resume, _one_at_a_time: one_at_a_time }
+}
+
+impl ForkGuard {
+    /// Leaves the parent's engine behind. The child's next call starts its own.
+    pub fn in_child(self) {
+        FORKS.fetch_add(1, Relaxed);
+        std::mem::forget((RUNTIME.lock().take(), self._resume));
+        fastrand::seed(fastrand::u64(..) ^ u64::from(std::process::id()));
+    }
+}

@@ -1,0 +1,110 @@
+//! What is known of a call from where it is made: its names, its reservations, and the retries around it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use http::{HeaderName, HeaderValue};
+use tidegate_engine::LONGEST_NAME;
+
+use crate::Error;
+use crate::reservation::Reserved;
+
+tokio::task_local! {
+    static CURRENT: Scope;
+}
+
+/// Names the calls that are made inside [`run`](Scope::run).
+///
+/// A spawned task does not inherit it. Pass it on with `tokio::spawn(Scope::current().run(work))`.
+#[derive(Clone, Default)]
+pub struct Scope {
+    pub(crate) agent: Option<Arc<str>>,
+    pub(crate) task: Option<Arc<str>>,
+    pub(crate) profile: Option<Arc<str>>,
+    /// The innermost of the task's reservations.
+    pub(crate) reserved: Option<Arc<Reserved>>,
+    pub(crate) run: Option<Arc<Run>>,
+}
+
+/// One run of a node under `with_retry`, and what has happened in it that forbids another.
+#[derive(Default)]
+pub(crate) struct Run {
+    outer: Option<Arc<Run>>,
+    /// A side effect with no lasting key has begun.
+    pub acted: AtomicBool,
+    /// Something was cut off in the middle of its own retries.
+    pub cut_retries: AtomicBool,
+}
+
+pub(crate) fn checked_name(field: &str, name: &str) -> Result<Arc<str>, Error> {
+    match name.trim() {
+        "" => Err(Error::invalid(field, "must not be empty")),
+        name if name.len() > LONGEST_NAME => {
+            Err(Error::invalid(field, format!("must have at most {LONGEST_NAME} bytes")))
+        }
+        name if name.contains(char::is_control) => Err(Error::invalid(field, "must not hold a control character")),
+        name => Ok(name.into()),
+    }
+}
+
+impl Scope {
+    /// The scope that the caller is in, or an empty one.
+    pub fn current() -> Scope {
+        CURRENT.try_with(Scope::clone).unwrap_or_default()
+    }
+
+    /// Who is calling. Agents share a limit fairly, and each has its own budgets and guards.
+    pub fn agent(self, name: &str) -> Result<Scope, Error> {
+        Ok(Scope { agent: Some(checked_name("agent", name)?), ..self })
+    }
+
+    /// The piece of work that the calls are for.
+    pub fn task(self, name: &str) -> Result<Scope, Error> {
+        let task = Some(checked_name("task", name)?);
+        Ok(Scope { reserved: self.reserved.filter(|_| task == self.task), task, ..self })
+    }
+
+    /// `interactive`, `standard`, `batch` or a configured one.
+    pub fn profile(self, name: &str) -> Result<Scope, Error> {
+        Ok(Scope { profile: Some(checked_name("profile", name)?), ..self })
+    }
+
+    /// Runs `work` in this scope.
+    pub fn run<F: Future>(self, work: F) -> impl Future<Output = F::Output> {
+        CURRENT.scope(self, work)
+    }
+
+    /// Calls `work` in this scope.
+    pub fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        CURRENT.sync_scope(self, work)
+    }
+
+    /// The names as headers, for a call that goes to a gateway through another client.
+    pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
+        let names =
+            [("x-tidegate-agent", &self.agent), ("x-tidegate-task", &self.task), ("x-tidegate-profile", &self.profile)];
+        names.into_iter().filter_map(|(header, name)| {
+            Some((HeaderName::from_static(header), HeaderValue::from_bytes(name.as_ref()?.as_bytes()).ok()?))
+        })
+    }
+
+    pub(crate) fn profile_name(&self) -> &str {
+        self.profile.as_deref().unwrap_or("standard")
+    }
+
+    pub(crate) fn with_new_run(&self) -> Scope {
+        Scope { run: Some(Arc::new(Run { outer: self.run.clone(), ..Run::default() })), ..self.clone() }
+    }
+
+    fn runs(&self) -> impl Iterator<Item = &Run> {
+        std::iter::successors(self.run.as_deref(), |run| run.outer.as_deref())
+    }
+
+    pub(crate) fn note_effect(&self) {
+        self.runs().for_each(|run| run.acted.store(true, SeqCst));
+    }
+
+    pub(crate) fn note_cut_retries(&self) {
+        self.runs().for_each(|run| run.cut_retries.store(true, SeqCst));
+    }
+}

@@ -1,0 +1,116 @@
+//! Finds what is malformed in a library's request before anything is sent, and names the field.
+
+use crate::Api;
+use crate::translate::node::{Fields, Node};
+
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
+/// It never quotes a value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Flaw {
+    pub field: String,
+    pub problem: String,
+}
+
+impl Flaw {
+    pub fn new(field: impl Into<String>, problem: impl Into<String>) -> Flaw {
+        Flaw { field: field.into(), problem: problem.into() }
+    }
+}
+
+type Checked<T = ()> = Result<T, Flaw>;
+
+fn require(holds: bool, field: &str, problem: &str) -> Checked {
+    if holds { Ok(()) } else { Err(Flaw::new(field, problem)) }
+}
+
+fn text(fields: &Fields, name: &str) -> Checked {
+    require(fields.get(name).is_some_and(Node::is_text), name, "must be a string")
+}
+
+fn name(fields: &Fields, name: &str) -> Checked {
+    require(
+        fields.get(name).is_some_and(|node| node.is_text() && !node.is_blank()),
+        name,
+        "must be a string that is not empty",
+    )
+}
+
+/// Checks the object `node`, and puts `path` before the field of any flaw.
+fn object(node: Option<Node>, path: impl Fn() -> String, check: impl Fn(&Fields) -> Checked) -> Checked {
+    let fields = node.and_then(|node| node.fields().ok()).ok_or_else(|| Flaw::new(path(), "must be an object"))?;
+    check(&fields).map_err(|flaw| Flaw { field: format!("{}.{}", path(), flaw.field), ..flaw })
+}
+
+/// Checks a list of objects, and returns its length.
+fn each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> Checked<usize> {
+    let items = list.map(Node::list).transpose().map_err(|_| Flaw::new(field, "must be a list"))?.unwrap_or_default();
+    for (index, item) in items.iter().enumerate() {
+        object(Some(*item), || format!("{field}[{index}]"), &check)?;
+    }
+    Ok(items.len())
+}
+
+pub(super) fn messages(list: Node, api: Api) -> Checked {
+    require(each(Some(list), "messages", |fields| message(fields, api))? > 0, "messages", "must not be empty")
+}
+
+fn message(message: &Fields, api: Api) -> Checked {
+    let role = message.label("role");
+    require(ROLES.contains(&role.as_str()), "role", "must be system, developer, user, assistant or tool")?;
+    if role == "tool" {
+        name(message, "tool_call_id")?;
+    }
+    each(message.get("tool_calls"), "tool_calls", |call| {
+        name(call, "id")?;
+        function(call, |function| text(function, "arguments"))
+    })?;
+    match message.get("content") {
+        Some(content) if content.is_text() => Ok(()),
+        Some(content) if content.is_list() => each(Some(content), "content", |fields| part(fields, api)).map(drop),
+        None if role == "assistant" && (message.has("tool_calls") || message.has("refusal")) => Ok(()),
+        _ => Err(Flaw::new("content", "must be a string or a list of parts")),
+    }
+}
+
+fn part(part: &Fields, api: Api) -> Checked {
+    match part.label("type").as_str() {
+        "text" => text(part, "text"),
+        "image_url" => object(part.get("image_url"), || "image_url".into(), |image| name(image, "url")),
+        // Gemini's own parts have no type.
+        _ if api == Api::Generate => Ok(()),
+        _ => name(part, "type"),
+    }
+}
+
+/// Checks a tool or a call of one, if it is a function. Other kinds are the provider's business.
+fn function(holder: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
+    if holder.has("type") && holder.label("type") != "function" {
+        return Ok(());
+    }
+    object(
+        holder.get("function"),
+        || "function".into(),
+        |function| name(function, "name").and_then(|()| check(function)),
+    )
+}
+
+pub(super) fn options(options: &Fields) -> Checked {
+    for (name, value) in &options.0 {
+        let number = value.raw().parse::<f64>().unwrap_or(f64::NAN);
+        let (holds, problem) = match name.as_str() {
+            "model" | "messages" | "stream" => (false, "is set by the backend"),
+            "n" => (number == 1.0, "must be 1; make one call for each answer"),
+            "temperature" => (number >= 0.0, "must be a number, and not negative"),
+            "top_p" => ((0.0..=1.0).contains(&number), "must be a number from 0 to 1"),
+            "max_tokens" | "max_completion_tokens" => {
+                (value.raw().parse::<u64>().is_ok_and(|count| count > 0), "must be a whole number above zero")
+            }
+            "response_format" => (value.is_object(), "must be an object"),
+            "stop" => (value.is_text() || value.is_list(), "must be a string or a list of them"),
+            _ => continue,
+        };
+        require(holds, name, problem)?;
+    }
+    each(options.get("tools"), "tools", |tool| function(tool, |_| Ok(()))).map(drop)
+}

@@ -1,0 +1,95 @@
+//! Conversations for the libraries: written in chat's shapes, and meant for one provider from the start.
+//!
+//! Unlike a call that falls back, such a call may hold the provider's own fields, blocks and signatures. They go
+//! through as they are, and the provider judges them.
+
+mod check;
+mod listen;
+mod thoughts;
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+pub use check::Flaw;
+pub use listen::{Heard, Listener, Reply};
+
+use super::emit::Json;
+use super::node::{Fields, Node};
+use super::{Back, Losses, Move, Unmovable, chat, write};
+use crate::Api;
+
+/// The options that mean the same to every provider.
+const PORTABLE: [&str; 9] = [
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "max_tokens",
+    "max_completion_tokens",
+    "temperature",
+    "top_p",
+    "stop",
+];
+
+#[derive(Debug)]
+pub struct Written {
+    pub body: Bytes,
+    /// The fields that the provider has no place for.
+    pub dropped: Vec<String>,
+    pub back: Back,
+}
+
+/// Writes the request for `plan.to`. `messages` is a JSON list, and each option is a name and its JSON value.
+pub fn request(plan: &Move, messages: &str, options: &[(String, String)]) -> Result<Written, Flaw> {
+    fn parse<'a>(name: &str, json: &'a str) -> Result<(String, Node<'a>), Flaw> {
+        Ok((name.to_owned(), Node::parse(json.as_bytes()).map_err(|_| Flaw::new(name, "must be JSON"))?))
+    }
+    let messages = parse("messages", messages)?;
+    let mut options = Fields(options.iter().map(|(name, json)| parse(name, json)).collect::<Result<_, _>>()?);
+    options.0.retain(|(_, value)| value.raw() != "null");
+    check::messages(messages.1, plan.to)?;
+    check::options(&options)?;
+    let losses = &mut Losses { may_drop_reasoning: true, meant_for: Some(plan.to), dropped: Vec::new() };
+    let (body, names) = match plan.to {
+        Api::Chat => (as_it_is(plan, messages.1, options), HashMap::new()),
+        _ => {
+            let (mut portable, native): (Vec<_>, _) =
+                options.0.into_iter().partition(|(name, _)| PORTABLE.contains(&name.as_str()));
+            portable.push(messages);
+            let written = chat::read::request(Fields(portable), losses)
+                .and_then(|conversation| write(conversation, plan, losses));
+            let (body, names) = written.map_err(|Unmovable(why)| Flaw::new("request", why))?;
+            (merged(body, native), names)
+        }
+    };
+    let (caller, model, echo) = (Api::Chat, plan.model.to_owned(), object! {});
+    let back = Back { caller, target: plan.to, model, names, wants_usage: true, echo };
+    Ok(Written { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+}
+
+fn as_it_is(plan: &Move, messages: Node, options: Fields) -> Json {
+    let body =
+        object! {"model": plan.model, "messages": Json::verbatim(messages), "stream": plan.streamed.then_some(true)};
+    options.0.iter().fold(body, |body, (name, value)| {
+        // OpenAI's reasoning models refuse the older name.
+        let renamed = plan.official_openai && name == "max_tokens" && !options.has("max_completion_tokens");
+        body.with(if renamed { "max_completion_tokens" } else { name }, Json::verbatim(*value))
+    })
+}
+
+/// `object` with `extra` on top. An object that both have, such as `generationConfig`, gets the fields of both.
+fn merged(object: Json, extra: Vec<(String, Node)>) -> Json {
+    if extra.is_empty() {
+        return object;
+    }
+    let mut own = Node::parse(object.as_str().as_bytes()).and_then(Node::fields).unwrap_or_default();
+    let mut added = object! {};
+    for (name, value) in extra {
+        let value = match (own.take(&name).filter(|own| own.is_object()), value.fields()) {
+            (Some(own), Ok(fields)) => merged(Json::verbatim(own), fields.0),
+            _ => Json::verbatim(value),
+        };
+        added = added.with(&name, value);
+    }
+    own.0.iter().fold(object! {}, |object, (name, value)| object.with(name, Json::verbatim(*value))).and(&added)
+}

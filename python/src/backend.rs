@@ -1,0 +1,153 @@
+//! Calls to models.
+
+use std::convert::identity;
+use std::pin::Pin;
+use std::task::Poll;
+
+use futures_core::Stream;
+use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList};
+use tidegate::{BackendBuilder, Event, Need, Reply, Request, Stop, binding};
+use tidegate_engine::config::Kind;
+
+use crate::errors::{exception, header_dict};
+use crate::pending::Pending;
+use crate::scope::Scope;
+use crate::settings::{Fields, variables};
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Backend(tidegate::Backend);
+
+#[pymethods]
+impl Backend {
+    #[new]
+    fn new(vendor: &str, fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<Backend> {
+        let fields = Fields(fields);
+        let vendor = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter().find(|kind| kind.name() == vendor);
+        let mut builder = BackendBuilder::new(vendor, &fields.text("model")?.unwrap_or_default(), identity);
+        builder = fields.text("api_key")?.into_iter().fold(builder, BackendBuilder::api_key);
+        builder = fields.text("base_url")?.into_iter().fold(builder, BackendBuilder::base_url);
+        builder = fields.retry()?.into_iter().fold(builder, BackendBuilder::retry);
+        builder = fields.duration("max_wait")?.into_iter().fold(builder, BackendBuilder::max_wait);
+        builder = fields.duration("timeout")?.into_iter().fold(builder, BackendBuilder::timeout);
+        builder = fields.headers()?.into_iter().fold(builder, |builder, (name, value)| builder.header(name, value));
+        builder.build_in(&variables(look_up)).map(Backend).map_err(exception)
+    }
+
+    fn prepare(
+        &self,
+        scope: &Scope,
+        messages: String,
+        options: Vec<(String, String)>,
+        fields: &Bound<PyDict>,
+    ) -> PyResult<Call> {
+        let fields = Fields(fields);
+        let mut request = options
+            .into_iter()
+            .fold(Request::from_json(messages), |request, (name, json)| request.set_json(&name, json));
+        request = fields.headers()?.iter().fold(request, |request, (name, value)| request.header(name, value));
+        if fields.get("stream", "True or False")? == Some(false) {
+            request = request.unstreamed();
+        }
+        Ok(Call(Mutex::new(Some(scope.0.clone().enter(|| self.0.prepare(request)).map_err(exception)?))))
+    }
+
+    fn reserve(&self, scope: &Scope, need: &Bound<PyDict>) -> PyResult<Pending> {
+        let need = Need { calls: Fields(need).count("calls")?, tokens: Fields(need).count("tokens")? };
+        let backend = self.0.clone();
+        Ok(Pending::one(scope.0.clone().run(async move { Ok(Reservation(Some(backend.reserve(need).await?))) })))
+    }
+}
+
+#[pyclass(module = "tidegate._native")]
+pub struct Reservation(Option<tidegate::Reservation>);
+
+#[pymethods]
+impl Reservation {
+    fn scope(&self) -> Scope {
+        Scope(self.0.as_ref().map(tidegate::Reservation::scope).unwrap_or_default())
+    }
+
+    fn release(&mut self) {
+        self.0 = None;
+    }
+}
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Call(Mutex<Option<binding::Call>>);
+
+impl Call {
+    fn take(&self) -> PyResult<binding::Call> {
+        self.0.lock().take().ok_or_else(|| PyRuntimeError::new_err("this call has been started already"))
+    }
+}
+
+#[pymethods]
+impl Call {
+    fn complete(&self) -> PyResult<Pending> {
+        let call = self.take()?;
+        Ok(Pending::one(async { call.complete().await.map(Answer) }))
+    }
+
+    /// Each value is a list of all the pieces of text that have arrived, or at last the reply.
+    fn chat(&self) -> PyResult<Pending> {
+        let (mut chat, mut ending) = (self.take()?.chat(), None);
+        Ok(Pending::many(move |py, cx| {
+            let texts = PyList::empty(py);
+            while ending.is_none() {
+                match Pin::new(&mut chat).poll_next(cx) {
+                    Poll::Ready(Some(Ok(Event::Text(text)))) => texts.append(text)?,
+                    Poll::Ready(Some(Ok(Event::ToolCall(_)))) => {}
+                    Poll::Ready(Some(Ok(Event::End(reply)))) => ending = Some(Ok(Answer(*reply))),
+                    Poll::Ready(Some(Err(error))) => ending = Some(Err(error)),
+                    Poll::Ready(None) | Poll::Pending => break,
+                }
+            }
+            match ending.take_if(|_| texts.is_empty()) {
+                Some(ending) => Poll::Ready(ending.map_err(exception)?.into_py_any(py)),
+                None if texts.is_empty() => Poll::Pending,
+                None => Poll::Ready(texts.into_py_any(py)),
+            }
+        }))
+    }
+}
+
+/// Becomes a `tidegate.Reply`.
+pub struct Answer(pub Reply);
+
+impl<'py> IntoPyObject<'py> for Answer {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        static MAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let reply = self.0;
+        let stop = match reply.stop {
+            Stop::Natural => "natural",
+            Stop::ToolCalls => "tool_calls",
+            Stop::Length => "length",
+            Stop::Refused => "refused",
+            Stop::Unknown => "unknown",
+        };
+        let usage =
+            reply.usage.map(|used| (used.input, used.output, used.cache_read, used.cache_write, used.reasoning));
+        MAKE.import(py, "tidegate._replies", "make_reply")?.call1((
+            reply.text,
+            reply.message.as_json(),
+            stop,
+            usage,
+            reply.cost,
+            reply.model,
+            reply.served_by,
+            reply.attempts,
+            reply.queued.as_secs_f64(),
+            reply.dropped,
+            header_dict(py, &reply.headers)?,
+        ))
+    }
+}

@@ -1,0 +1,59 @@
+//! The library's errors as the package's exceptions.
+
+use http::HeaderMap;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+use tidegate::Error;
+
+use crate::backend::Answer;
+
+pub fn invalid(field: &str, problem: &str) -> PyErr {
+    raised("InvalidInputError", format!("`{field}`: {problem}"), |fields| fields.set_item("field", field))
+}
+
+fn raised(class: &str, message: String, fill: impl FnOnce(&Bound<PyDict>) -> PyResult<()>) -> PyErr {
+    Python::attach(|py| {
+        let fields = PyDict::new(py);
+        fill(&fields)?;
+        Ok(PyErr::from_value(py.import("tidegate._errors")?.getattr(class)?.call((message,), Some(&fields))?))
+    })
+    .unwrap_or_else(|error| error)
+}
+
+pub fn header_dict<'py>(py: Python<'py>, headers: &HeaderMap) -> PyResult<Bound<'py, PyDict>> {
+    let dict = PyDict::new(py);
+    for (name, value) in headers {
+        dict.set_item(name.as_str(), String::from_utf8_lossy(value.as_bytes()))?;
+    }
+    Ok(dict)
+}
+
+pub fn exception(error: Error) -> PyErr {
+    let class = match &error {
+        Error::InvalidInput(input) => return invalid(&input.field, &input.problem),
+        Error::Transport(_) => "BackendTransportError",
+        Error::RateLimit(_) => "BackendRateLimitError",
+        Error::QuotaExhausted(_) => "QuotaExhaustedError",
+        Error::CircuitOpen(_) => "CircuitOpenError",
+        Error::Guard(_) => "GuardError",
+        Error::Budget(_) => "BudgetError",
+        Error::StreamBroken(_) => "StreamBrokenError",
+        _ => "TidegateError",
+    };
+    raised(class, error.to_string(), |fields| {
+        let (py, Some(transport)) = (fields.py(), error.transport()) else { return Ok(()) };
+        fields.set_item("kind", transport.class.name())?;
+        fields.set_item("status", transport.status.as_u16())?;
+        fields.set_item("headers", header_dict(py, &transport.headers)?)?;
+        fields.set_item("body", PyBytes::new(py, &transport.body))?;
+        fields.set_item("attempts", transport.attempts)?;
+        if let Some(wait) = error.retry_after() {
+            fields.set_item("retry_after", wait.as_secs_f64())?;
+        }
+        if let Error::StreamBroken(broken) = &error {
+            fields.set_item("partial", Answer(broken.partial.clone()))?;
+            fields.set_item("final", error.is_final())?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,69 @@
+//! A gateway on the engine's own thread, sharing its pools with the backends.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tidegate::binding::Task;
+use tidegate::{Error, Hub};
+use tidegate_engine::config::{BaseUrl, environment};
+use tokio::sync::oneshot;
+
+use crate::errors::{exception, invalid};
+use crate::pending::Pending;
+use crate::settings::{Fields, variables};
+
+#[pyclass(module = "tidegate._native")]
+pub struct Gateway {
+    address: SocketAddr,
+    serving: Option<(oneshot::Sender<()>, Task<()>)>,
+}
+
+#[pyfunction]
+pub fn open_gateway(fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<Pending> {
+    let (fields, site) = (Fields(fields), Hub::global().site());
+    let mut settings = site.settings().clone();
+    if let Some(upstream) = fields.text("upstream")? {
+        settings.send_all_to(&upstream.parse::<BaseUrl>().map_err(|error| invalid("upstream", &error.to_string()))?);
+    }
+    environment::adopt_upstreams(&mut settings, &variables(look_up))
+        .map_err(|bad| invalid(bad.0, &bad.1.to_string()))?;
+    let wanted = SocketAddr::from((Ipv4Addr::LOCALHOST, fields.count("port")?.unwrap_or(0)));
+    tidegate_cli::allow_many_connections();
+    let opening = site.clone().spawn(async move |engine| {
+        let bound = tidegate_gateway::bind(wanted).and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let (address, listener) =
+            bound.map_err(|error| Error::Engine(format!("cannot listen on {wanted}: {error}")))?;
+        let (gateway, (stop, stopped)) =
+            (tidegate_gateway::Gateway::new(engine.with_settings(settings)), oneshot::channel());
+        let serving = site.clone().spawn(async move |_| {
+            tokio::select! {
+                never = gateway.serve(listener) => match never {},
+                _ = stopped => {}
+            }
+            // Other threads may still be waiting for their answers.
+            tokio::spawn(async move { (gateway.drain().await, site) });
+            Ok(())
+        });
+        Ok(Gateway { address, serving: Some((stop, serving?)) })
+    });
+    opening.map(Pending::one).map_err(exception)
+}
+
+#[pymethods]
+impl Gateway {
+    fn variables(&self, look_up: &Bound<PyAny>) -> Vec<(&'static str, String)> {
+        environment::pointing_at(self.address, &variables(look_up))
+    }
+
+    /// Ends when the port is free.
+    fn close(&mut self) -> Pending {
+        let serving = self.serving.take().map(|(_stop, serving)| serving);
+        Pending::one(async {
+            match serving.filter(|serving| !serving.is_inherited()) {
+                Some(serving) => serving.await,
+                None => Ok(()),
+            }
+        })
+    }
+}

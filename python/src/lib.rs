@@ -1,0 +1,45 @@
+//! The native part of the Python package. `python/tidegate/_native.pyi` describes it.
+//!
+//! No thread of Tidegate's ever calls Python, so none can be caught by the interpreter's exit or hold its lock.
+
+mod backend;
+mod errors;
+mod gateway;
+mod log;
+mod pending;
+mod process;
+mod retry;
+mod scope;
+mod service;
+mod settings;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::backend::{Backend, Call, Reservation};
+    #[pymodule_export]
+    use crate::gateway::{Gateway, open_gateway};
+    #[pymodule_export]
+    use crate::log::log_lines;
+    #[pymodule_export]
+    use crate::pending::{Bell, Pending};
+    #[pymodule_export]
+    use crate::process::{after_fork, before_fork, close, configure, main};
+    #[pymodule_export]
+    use crate::retry::{Policy, Reruns, Trouble};
+    #[pymodule_export]
+    use crate::scope::Scope;
+    #[pymodule_export]
+    use crate::service::{Service, ToolRun};
+    #[pymodule_export]
+    use crate::settings::seconds;
+
+    #[pymodule_init]
+    fn init(module: &Bound<PyModule>) -> PyResult<()> {
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))
+    }
+}

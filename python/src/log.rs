@@ -1,0 +1,67 @@
+//! Keeps the engine's log until a Python thread fetches it.
+
+use std::io::{self, Write};
+use std::task::{Poll, Waker};
+
+use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use tracing::{Level, Metadata};
+use tracing_subscriber::fmt::MakeWriter;
+
+use crate::pending::Pending;
+
+/// Lines are dropped beyond this many, so that a stuck handler neither blocks calls nor fills memory.
+const MOST_LINES: usize = 4096;
+
+/// Whether it is a warning, and its text.
+type Entry = (bool, String);
+
+static LINES: Mutex<(Vec<Entry>, Option<Waker>)> = Mutex::new((Vec::new(), None));
+
+#[derive(Default)]
+struct Line {
+    warning: bool,
+}
+
+impl MakeWriter<'_> for Line {
+    type Writer = Line;
+
+    fn make_writer(&self) -> Line {
+        Line::default()
+    }
+
+    fn make_writer_for(&self, event: &Metadata) -> Line {
+        Line { warning: *event.level() <= Level::WARN }
+    }
+}
+
+impl Write for Line {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let (lines, reader) = &mut *LINES.lock();
+        if lines.len() < MOST_LINES {
+            lines.push((self.warning, String::from_utf8_lossy(line.trim_ascii()).into()));
+        }
+        reader.take().into_iter().for_each(Waker::wake);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn forget_lines() {
+    *LINES.lock() = (Vec::new(), None);
+}
+
+#[pyfunction]
+pub fn log_lines() -> Pending {
+    let log = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    // After a fork it is set up already.
+    let _ = log.with_writer(Line::default()).try_init();
+    Pending::many(|py, cx| {
+        let (lines, _) = std::mem::replace(&mut *LINES.lock(), (Vec::new(), Some(cx.waker().clone())));
+        if lines.is_empty() { Poll::Pending } else { Poll::Ready(lines.into_py_any(py)) }
+    })
+}

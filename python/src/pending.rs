@@ -1,0 +1,124 @@
+//! Waiting for the engine from Python: on an event loop by a socket that it watches, and otherwise by parking.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::errors::exception;
+
+struct Ringing {
+    socket: UnixStream,
+    tokens: Mutex<Vec<u64>>,
+}
+
+/// Tells one event loop which of its waits are worth polling again.
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Bell {
+    listener: UnixStream,
+    ringing: Arc<Ringing>,
+}
+
+#[pymethods]
+impl Bell {
+    #[new]
+    fn new() -> PyResult<Bell> {
+        let (listener, socket) = UnixStream::pair()?;
+        listener.set_nonblocking(true)?;
+        socket.set_nonblocking(true)?;
+        Ok(Bell { listener, ringing: Arc::new(Ringing { socket, tokens: Mutex::default() }) })
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.listener.as_raw_fd()
+    }
+
+    fn rung(&self) -> Vec<u64> {
+        let _ = (&self.listener).read(&mut [0; 64]);
+        std::mem::take(&mut self.ringing.tokens.lock())
+    }
+}
+
+struct Ring(Arc<Ringing>, u64);
+
+impl Wake for Ring {
+    fn wake(self: Arc<Ring>) {
+        let mut tokens = self.0.tokens.lock();
+        tokens.push(self.1);
+        let first = tokens.len() == 1;
+        drop(tokens);
+        if first {
+            let _ = (&self.0.socket).write(&[0]);
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Unpark>) {
+        self.0.unpark();
+    }
+}
+
+type Source = Box<dyn FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> + Send>;
+
+/// Values that are still to come. Dropping or closing it cancels the work behind them.
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Pending(Mutex<Option<Source>>);
+
+impl Pending {
+    pub fn many(source: impl FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> + Send + 'static) -> Pending {
+        Pending(Mutex::new(Some(Box::new(source))))
+    }
+
+    pub fn one<T: for<'py> IntoPyObject<'py>>(
+        work: impl Future<Output = Result<T, tidegate::Error>> + Send + 'static,
+    ) -> Pending {
+        let mut work = Box::pin(work);
+        Pending::many(move |py, cx| {
+            Poll::Ready(ready!(work.as_mut().poll(cx)).map_err(exception).and_then(|value| value.into_py_any(py)))
+        })
+    }
+
+    /// The next value, or `...` for none yet.
+    fn step(&self, py: Python, waker: Waker) -> PyResult<Py<PyAny>> {
+        // Making the value runs Python code, which may let another thread in.
+        let taken = self.0.lock().take();
+        let mut source =
+            taken.ok_or_else(|| PyRuntimeError::new_err("this call is closed, or is being read elsewhere"))?;
+        let polled = source(py, &mut Context::from_waker(&waker));
+        let value = if let Poll::Ready(value) = polled { value? } else { py.Ellipsis() };
+        *self.0.lock() = Some(source);
+        Ok(value)
+    }
+}
+
+#[pymethods]
+impl Pending {
+    fn poll(&self, py: Python, bell: &Bell, token: u64) -> PyResult<Py<PyAny>> {
+        self.step(py, Arc::new(Ring(bell.ringing.clone(), token)).into())
+    }
+
+    /// Polls, and if there is nothing yet, waits for news or for `seconds` without the interpreter's lock.
+    fn wait(&self, py: Python, seconds: f64) -> PyResult<Py<PyAny>> {
+        let value = self.step(py, Arc::new(Unpark(thread::current())).into())?;
+        if value.is(py.Ellipsis()) {
+            py.detach(|| thread::park_timeout(Duration::try_from_secs_f64(seconds).unwrap_or_default()));
+        }
+        Ok(value)
+    }
+
+    fn close(&self) {
+        let source = self.0.lock().take();
+        drop(source);
+    }
+}

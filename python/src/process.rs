@@ -1,0 +1,55 @@
+//! What concerns the whole process: its hub, forks, its exit, and the command.
+
+use std::cell::RefCell;
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tidegate::Config;
+use tidegate::binding::{self, ForkGuard};
+
+use crate::log;
+use crate::pending::Pending;
+use crate::settings::Fields;
+
+thread_local! {
+    static FORKING: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
+}
+
+#[pyfunction]
+pub fn configure(fields: &Bound<PyDict>) -> PyResult<Pending> {
+    let fields = Fields(fields);
+    Ok(Pending::one(tidegate::configure(Config {
+        file: fields.get("config", "a path")?,
+        data_dir: fields.get("data_dir", "a path")?,
+        redis: fields.text("redis")?,
+        embedder: Some(tidegate_cli::load_embedder),
+    })))
+}
+
+#[pyfunction]
+pub fn close() -> Pending {
+    Pending::one(async {
+        tidegate::close().await;
+        Ok(())
+    })
+}
+
+#[pyfunction]
+pub fn before_fork(py: Python) {
+    // Another thread that is forking needs the interpreter to finish.
+    py.detach(|| FORKING.set(Some(binding::before_fork())));
+}
+
+#[pyfunction]
+pub fn after_fork(in_child: bool) {
+    if let Some(guard) = FORKING.take().filter(|_| in_child) {
+        guard.in_child();
+        log::forget_lines();
+    }
+}
+
+#[pyfunction]
+pub fn main(py: Python, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| tidegate_cli::main(arguments))
+}

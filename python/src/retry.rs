@@ -1,0 +1,90 @@
+//! The decisions behind `with_retry`.
+
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tidegate::{RetryPolicy, binding};
+
+use crate::errors::exception;
+use crate::scope::Scope;
+use crate::settings::Fields;
+
+#[pyclass(frozen, from_py_object, module = "tidegate._native")]
+#[derive(Clone, Copy)]
+pub struct Policy(pub RetryPolicy);
+
+#[pymethods]
+impl Policy {
+    #[new]
+    fn new(fields: &Bound<PyDict>) -> PyResult<Policy> {
+        let (fields, usual) = (Fields(fields), RetryPolicy::default());
+        let policy = RetryPolicy {
+            max_retries: fields.count("max_retries")?.unwrap_or(usual.max_retries),
+            backoff: fields.duration("backoff")?.unwrap_or(usual.backoff),
+            factor: fields.get("factor", "a number")?.unwrap_or(usual.factor),
+            max_backoff: fields.duration("max_backoff")?.unwrap_or(usual.max_backoff),
+            jitter: fields.duration("jitter")?.unwrap_or(usual.jitter),
+            respect_retry_after: fields
+                .get("respect_retry_after", "True or False")?
+                .unwrap_or(usual.respect_retry_after),
+        };
+        policy.validate().map_err(|error| exception(error.into()))?;
+        Ok(Policy(policy))
+    }
+
+    fn begin(&self, scope: &Scope) -> PyResult<Reruns> {
+        Ok(Reruns(Some(binding::Reruns::new(self.0, scope.0.clone()).map_err(exception)?)))
+    }
+}
+
+#[pyclass(module = "tidegate._native")]
+pub struct Reruns(Option<binding::Reruns>);
+
+#[pymethods]
+impl Reruns {
+    fn scope(&self) -> Scope {
+        Scope(self.0.as_ref().map(binding::Reruns::scope).unwrap_or_default())
+    }
+
+    fn after(&mut self, trouble: &Trouble) -> Option<f64> {
+        Some(self.0.as_mut()?.after(trouble.0)?.as_secs_f64())
+    }
+
+    fn finish(&mut self) {
+        self.0.take().iter_mut().for_each(binding::Reruns::finish);
+    }
+
+    fn cut_off(&mut self) {
+        self.0 = None;
+    }
+}
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Trouble(pub binding::Trouble);
+
+#[pymethods]
+impl Trouble {
+    #[classattr]
+    const FINAL: Trouble = Trouble(binding::Trouble::Final);
+    #[classattr]
+    const TIMED_OUT: Trouble = Trouble(binding::Trouble::TimedOut);
+    #[classattr]
+    const UNKNOWN: Trouble = Trouble(binding::Trouble::UNKNOWN);
+
+    #[staticmethod]
+    fn throttled(seconds: Option<f64>) -> Trouble {
+        Trouble(binding::Trouble::throttled(seconds))
+    }
+
+    #[staticmethod]
+    fn of_reply(status: u16, headers: Vec<(String, String)>, body: &[u8]) -> Trouble {
+        let header =
+            |(name, value): (String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+        let headers: HeaderMap = headers.into_iter().filter_map(header).collect();
+        Trouble(binding::Trouble::of_reply(
+            StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
+            &headers,
+            body,
+        ))
+    }
+}

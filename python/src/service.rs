@@ -1,0 +1,74 @@
+//! Turns for tools. Python runs the tool itself.
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tidegate::{Effect, binding};
+
+use crate::errors::exception;
+use crate::pending::Pending;
+use crate::retry::Trouble;
+use crate::scope::Scope;
+use crate::settings::Fields;
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Service(tidegate::Service);
+
+#[pymethods]
+impl Service {
+    #[new]
+    fn new(fields: &Bound<PyDict>) -> PyResult<Service> {
+        let fields = Fields(fields);
+        let builder = tidegate::Service::builder(&fields.text("name")?.unwrap_or_default())
+            .rpm(fields.count::<u32>("rpm")?)
+            .rpd(fields.count::<u32>("rpd")?)
+            .burst(fields.duration("burst")?)
+            .concurrency(fields.count::<u32>("concurrency")?)
+            .failures(fields.count::<u32>("failures")?)
+            .cooldown(fields.duration("cooldown")?)
+            .retry(fields.retry()?)
+            .max_wait(fields.duration("max_wait")?);
+        builder.build().map(Service).map_err(exception)
+    }
+
+    fn begin(&self, effect: &str, key: Option<String>, scope: &Scope) -> Pending {
+        let effect = match effect {
+            "none" => Effect::None,
+            "idempotent" => key.map_or(Effect::Idempotent, Effect::Keyed),
+            _ => Effect::AtMostOnce,
+        };
+        let turn = self.0.clone().begin(effect, scope.0.clone());
+        Pending::one(async { Ok(ToolRun::of(turn.await?)) })
+    }
+}
+
+#[pyclass(module = "tidegate._native")]
+pub struct ToolRun {
+    run: Option<binding::ToolRun>,
+    #[pyo3(get)]
+    idempotency_key: String,
+}
+
+impl ToolRun {
+    fn of(run: binding::ToolRun) -> ToolRun {
+        ToolRun { idempotency_key: run.attempt().idempotency_key, run: Some(run) }
+    }
+}
+
+#[pymethods]
+impl ToolRun {
+    fn succeeded(&mut self) {
+        if let Some(run) = self.run.take() {
+            run.succeeded();
+        }
+    }
+
+    fn failed(&mut self, trouble: &Trouble) -> PyResult<Pending> {
+        let next = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?.failed(trouble.0);
+        Ok(Pending::one(async { Ok(next.await?.map(ToolRun::of)) }))
+    }
+
+    fn close(&mut self) {
+        self.run = None;
+    }
+}

@@ -1,0 +1,80 @@
+"""The events of one answer."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from . import _native
+from ._errors import TidegateError
+from ._replies import End, Event, Reply, Text
+from ._waiting import block, wait
+
+
+class Chat:
+    """A stream of events, for `async for` or for `for`. It ends with `End` or with an error, never with neither.
+
+    The call starts with the first step. Dropping or closing the stream cancels it.
+    """
+
+    def __init__(self, pending: _native.Pending[list[str] | Reply]) -> None:
+        self._pending = pending
+        self._ready: deque[Event] = deque()
+        self._ended = False
+        # Why no more can be fetched now.
+        self._obstacle: str | None = None
+
+    def _may_fetch(self) -> bool:
+        if self._ended:
+            return False
+        if self._obstacle:
+            raise TidegateError(self._obstacle)
+        self._obstacle = "this stream is being read elsewhere, or has failed or been cancelled"
+        return True
+
+    def _take_in(self, arrived: list[str] | Reply) -> None:
+        self._obstacle = None
+        if isinstance(arrived, list):
+            self._ready.extend(map(Text, arrived))
+        else:
+            self._ready.extend([*arrived.tool_calls, End(arrived.usage, arrived)])
+            self._ended = True
+
+    def __aiter__(self) -> Chat:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._ready:
+            if not self._may_fetch():
+                raise StopAsyncIteration
+            self._take_in(await wait(self._pending))
+        return self._ready.popleft()
+
+    def __iter__(self) -> Chat:
+        return self
+
+    def __next__(self) -> Event:
+        if not self._ready:
+            if not self._may_fetch():
+                raise StopIteration
+            self._take_in(block(self._pending))
+        return self._ready.popleft()
+
+    def close(self) -> None:
+        """Cancels the call, unless it has ended."""
+        self._obstacle = "this stream was closed before its end"
+        self._pending.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Chat:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Chat:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,86 @@
+"""Puts the current scope on the requests that HTTP clients send to a gateway.
+
+SDKs and frameworks share one client between runs, and copy their default headers when they are made. The one place
+that all their calls pass, still in the caller's context, is the HTTP client's `send`. Requests to any other address
+are left as they are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ._scope import SCOPE
+
+# The module, its class, and whether that class is the request itself.
+_SENDERS = [
+    ("httpx", "Client", False),
+    ("httpx", "AsyncClient", False),
+    ("httpx2", "Client", False),
+    ("httpx2", "AsyncClient", False),
+    ("requests", "Session", False),
+    ("aiohttp", "ClientRequest", True),
+]
+
+_gateways: tuple[str, ...] = ()
+_installing = threading.Lock()
+
+
+def _name(request: Any, takes_bytes: bool) -> bool:
+    """Says whether the request now declares a reservation."""
+    headers = SCOPE.get().headers()
+    if not headers or not str(request.url).startswith(_gateways):
+        return False
+    for name, value in headers:
+        if name not in request.headers:
+            request.headers.update({name: value.encode() if takes_bytes else value})
+    return "x-tidegate-reserve" in request.headers
+
+
+def _note(response: Any) -> None:
+    if getattr(response, "status_code", 200) < 400:
+        SCOPE.get().note_reserved()
+
+
+def _wrap(send: Callable[..., Any], is_request: bool) -> Callable[..., Any]:
+    def name(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        request = arguments[0] if is_request else arguments[1] if len(arguments) > 1 else keywords["request"]
+        return _name(request, takes_bytes=not is_request)
+
+    def blocking(*arguments: Any, **keywords: Any) -> Any:
+        reserves = name(arguments, keywords)
+        response = send(*arguments, **keywords)
+        if reserves:
+            _note(response)
+        return response
+
+    async def awaiting(*arguments: Any, **keywords: Any) -> Any:
+        reserves = name(arguments, keywords)
+        response = await send(*arguments, **keywords)
+        if reserves:
+            _note(response)
+        return response
+
+    return functools.wraps(send)(awaiting if inspect.iscoroutinefunction(send) else blocking)
+
+
+def name_calls_to(url: str) -> None:
+    global _gateways
+    prefix = url.strip().rstrip("/").removesuffix("/v1") + "/"
+    if prefix in _gateways:
+        return
+    with _installing:
+        if not _gateways:
+            wrapped = set()
+            for module, class_name, is_request in _SENDERS:
+                with contextlib.suppress(ImportError, AttributeError):
+                    sender = getattr(importlib.import_module(module), class_name)
+                    if sender not in wrapped:
+                        sender.send = _wrap(sender.send, is_request)
+                        wrapped.add(sender)
+        _gateways = (*_gateways, prefix)

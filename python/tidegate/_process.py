@@ -1,0 +1,82 @@
+"""The engine's life in a process: its settings, its log, forks and the exit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import threading
+from functools import partial
+
+from . import _native
+from ._waiting import block
+
+_starting = threading.Lock()
+_logging = False
+
+
+def configure(
+    config: str | os.PathLike[str] | None = None,
+    *,
+    data_dir: str | os.PathLike[str] | None = None,
+    redis: str | None = None,
+) -> None:
+    """Sets the process's limits, routes and budgets from the gateway's TOML file, and where it keeps its state.
+
+    With none of the three, state stays in memory. Otherwise it is shared through `redis`, or else `data_dir`, or else
+    where the gateway would keep it. Backends and tools go by the new settings from their next call.
+    """
+    start_log()
+    block(_native.configure({"config": config, "data_dir": data_dir, "redis": redis}))
+
+
+def close() -> None:
+    """Writes out what the store and the webhook have not had yet. It is called when the interpreter exits."""
+    block(_native.close())
+
+
+def _relay(lines: _native.Pending[list[tuple[bool, str]]]) -> None:
+    while True:
+        if (batch := lines.wait(3600)) is not ...:
+            _write(batch)
+
+
+def _write(lines: list[tuple[bool, str]]) -> None:
+    import logging
+
+    logger = logging.getLogger("tidegate")
+    # With no handler anywhere, Python would print each retry to standard error.
+    if logger.hasHandlers():
+        for is_warning, text in lines:
+            logger.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
+
+
+def start_log() -> None:
+    """Has the engine's log passed on to the `tidegate` logger."""
+    global _logging
+    if not _logging and _starting.acquire(blocking=False):
+        _logging = True
+        # No thread can start once the interpreter is exiting.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=_relay, args=(_native.log_lines(),), name="tidegate-log", daemon=True).start()
+
+
+def _after_fork_in_child() -> None:
+    global _logging, _starting
+    _native.after_fork(True)
+    _logging, _starting = False, threading.Lock()
+
+
+@atexit.register
+def _at_exit() -> None:
+    if _logging:
+        close()
+        if (batch := _native.log_lines().wait(0)) is not ...:
+            _write(batch)
+
+
+os.register_at_fork(
+    before=_native.before_fork,
+    after_in_parent=partial(_native.after_fork, False),
+    after_in_child=_after_fork_in_child,
+)

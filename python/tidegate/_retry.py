@@ -1,0 +1,94 @@
+"""Retries around any function, which do not multiply each other or a backend's own."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from inspect import isawaitable
+from time import monotonic_ns
+from typing import Any, overload
+
+from . import _native
+from ._functions import F, wrap
+from ._policy import RetryPolicy, native_policy
+from ._scope import SCOPE, restore
+from ._trouble import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
+from ._waiting import pause
+
+
+@overload
+def with_retry(policy: RetryPolicy | None = None, *, retry_on: RetryOn | None = None) -> Callable[[F], F]: ...
+@overload
+def with_retry(node: F, /, policy: RetryPolicy | None = None, *, retry_on: RetryOn | None = None) -> F: ...
+def with_retry(  # type: ignore[misc]
+    node: Any = None, /, policy: RetryPolicy | None = None, *, retry_on: RetryOn | None = None
+) -> Any:
+    """Runs a function, async or blocking, until it succeeds or `policy` is spent. Then its last error is raised.
+
+    What is final is not retried: whatever a backend, a gateway, a tool or an inner `with_retry` has given up on, and an
+    HTTP error that cannot succeed. A node whose stream broke is run again as a whole, unless it has begun a side effect
+    that has no key of the caller's. `Interrupt`, LangGraph's interrupt and cancellation pass through untouched.
+    `retry_on` narrows what is retried.
+    """
+    if node is None or isinstance(node, RetryPolicy):
+        as_filter(retry_on)
+        return lambda function: with_retry(function, node or policy, retry_on=retry_on)
+    begin = native_policy(RetryPolicy() if policy is None else policy, "policy").begin
+    wanted = as_filter(retry_on)
+
+    def delay_after(error: Exception, reruns: _native.Reruns, since: int) -> float | None:
+        if is_control_flow(error):
+            return None
+        trouble = trouble_of(error, since, wanted, BUGS)
+        delay = reruns.after(trouble)
+        # An error that is not this layer's to retry may be the next one's.
+        if delay is None and trouble is not _native.Trouble.FINAL:
+            settle(error)
+        return delay
+
+    async def run(reruns: _native.Reruns, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
+        try:
+            while True:
+                since, token = monotonic_ns(), SCOPE.set(reruns.scope())
+                try:
+                    result = await (node(*arguments, **keywords) if first is None else first)
+                    reruns.finish()
+                    return result
+                except Exception as error:
+                    if (delay := delay_after(error, reruns, since)) is None:
+                        raise
+                finally:
+                    restore(SCOPE, token)
+                import asyncio
+
+                first = None
+                await asyncio.sleep(delay)
+        except BaseException:
+            reruns.cut_off()
+            raise
+
+    async def awaiting(*arguments: Any, **keywords: Any) -> Any:
+        return await run(begin(SCOPE.get()), None, arguments, keywords)
+
+    def blocking(*arguments: Any, **keywords: Any) -> Any:
+        reruns = begin(SCOPE.get())
+        try:
+            while True:
+                since, token = monotonic_ns(), SCOPE.set(reruns.scope())
+                try:
+                    result = node(*arguments, **keywords)
+                    # Such as a lambda around an async function.
+                    if isawaitable(result):
+                        return run(reruns, result, arguments, keywords)
+                    reruns.finish()
+                    return result
+                except Exception as error:
+                    if (delay := delay_after(error, reruns, since)) is None:
+                        raise
+                finally:
+                    restore(SCOPE, token)
+                pause(delay)
+        except BaseException:
+            reruns.cut_off()
+            raise
+
+    return wrap(node, "node", awaiting, blocking)

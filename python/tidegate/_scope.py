@@ -1,0 +1,74 @@
+"""Names for the calls that are made inside a block."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from contextvars import ContextVar, Token
+from typing import Generic, TypeVar
+
+from . import _native
+
+T = TypeVar("T")
+
+SCOPE: ContextVar[_native.Scope] = ContextVar("tidegate.scope", default=_native.Scope())  # noqa: B039
+
+
+def restore(variable: ContextVar[T], token: Token[T]) -> None:
+    try:  # noqa: SIM105
+        variable.reset(token)
+    except ValueError:
+        # A generator or a coroutine that was left unfinished is closed in whichever context collects it.
+        pass
+
+
+class Block(ABC, Generic[T]):
+    """A context manager that does not wait for long, and so works with both `with` and `async with`."""
+
+    @abstractmethod
+    def __enter__(self) -> T: ...
+
+    @abstractmethod
+    def __exit__(self, *error: object) -> None: ...
+
+    async def __aenter__(self) -> T:
+        return self.__enter__()
+
+    async def __aexit__(self, *error: object) -> None:
+        self.__exit__()
+
+
+def enter(inner: _native.Scope) -> Token[_native.Scope]:
+    if url := os.environ.get("TIDEGATE_URL"):
+        from ._clients import name_calls_to
+
+        name_calls_to(url)
+    return SCOPE.set(inner)
+
+
+class scope(Block[None]):
+    """Names the calls made inside the block, by backends, tools, and SDKs that go through a gateway.
+
+    It follows the context: asyncio tasks inherit it, and threads only if they are given a copy of the context. A name
+    that is left out stays as it was.
+    """
+
+    def __init__(self, *, agent: str | None = None, task: str | None = None, profile: str | None = None) -> None:
+        self._names = {"agent": agent, "task": task, "profile": profile}
+        self._token: Token[_native.Scope] | None = None
+        _native.Scope().named(self._names)
+
+    def __enter__(self) -> None:
+        if self._token is not None:
+            raise RuntimeError("this scope is in use; call tidegate.scope() for each block")
+        self._token = enter(SCOPE.get().named(self._names))
+
+    def __exit__(self, *error: object) -> None:
+        if self._token is not None:
+            restore(SCOPE, self._token)
+        self._token = None
+
+
+def headers() -> dict[str, str]:
+    """The current scope as request headers, for a client that Tidegate does not know."""
+    return dict(SCOPE.get().headers())

@@ -1,0 +1,116 @@
+"""Waiting for the engine, on an event loop or by blocking a thread."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import time
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakKeyDictionary, ref
+
+from . import _native
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+# Seconds between chances for signal handlers to run.
+_SLICE = 0.05
+
+
+class Abandoned(BaseException):
+    """Unwinds a blocking function whose caller has stopped waiting for it."""
+
+
+class Deadline:
+    """When the caller of a blocking function stops waiting for it."""
+
+    def __init__(self, at: float, outer: Deadline | None) -> None:
+        self.at = at
+        self.outer = outer
+        self.in_tidegate = False
+
+    def left(self) -> float:
+        return min(self.at - time.monotonic(), self.outer.left() if self.outer else math.inf)
+
+
+DEADLINE: ContextVar[Deadline | None] = ContextVar("tidegate.deadline", default=None)
+
+
+def _next_slice(deadline: Deadline | None) -> float:
+    if deadline is None:
+        return _SLICE
+    deadline.in_tidegate = True
+    left = deadline.left()
+    if left <= 0:
+        raise Abandoned
+    return min(left, _SLICE)
+
+
+def block(pending: _native.Pending[T]) -> T:
+    deadline = DEADLINE.get()
+    try:
+        while (value := pending.wait(_next_slice(deadline))) is ...:
+            pass
+    except BaseException:
+        pending.close()
+        raise
+    if deadline:
+        deadline.in_tidegate = False
+    return value
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, unless the caller stops waiting first."""
+    deadline, end = DEADLINE.get(), time.monotonic() + seconds
+    while (wait := min(_next_slice(deadline), end - time.monotonic())) > 0:
+        time.sleep(wait)
+    if deadline:
+        deadline.in_tidegate = False
+
+
+class _Switchboard:
+    """Wakes the waits of one event loop."""
+
+    def __init__(self) -> None:
+        self.bell = _native.Bell()
+        self.waits: dict[int, asyncio.Future[None]] = {}
+
+    def answer(self) -> None:
+        for token in self.bell.rung():
+            future = self.waits.get(token)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+_switchboards: WeakKeyDictionary[asyncio.AbstractEventLoop, ref[_Switchboard]] = WeakKeyDictionary()
+_tokens = itertools.count()
+os.register_at_fork(after_in_child=_switchboards.clear)
+
+
+async def wait(pending: _native.Pending[T]) -> T:
+    # Importing asyncio takes longer than all the rest of the package.
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    known = _switchboards.get(loop)
+    switchboard = known() if known else None
+    if switchboard is None:
+        switchboard = _Switchboard()
+        # Only the loop holds it, so both go together even if a wait is left over.
+        loop.add_reader(switchboard.bell.fileno(), switchboard.answer)
+        _switchboards[loop] = ref(switchboard)
+    token = next(_tokens)
+    try:
+        while (value := pending.poll(switchboard.bell, token)) is ...:
+            future = switchboard.waits[token] = loop.create_future()
+            await future
+    except BaseException:
+        pending.close()
+        raise
+    finally:
+        switchboard.waits.pop(token, None)
+    return value
