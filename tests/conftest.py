@@ -18,7 +18,9 @@ QUICK_RETRIES = "[profiles.standard]\nbackoff = '20ms'\njitter = 0\n"
 def isolated(monkeypatch, tmp_path):
     """No test inherits a key, a base URL or a proxy, or writes to the user's data directory."""
     for name in list(os.environ):
-        if re.match(r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE)_|\w+_PROXY$", name.upper()):
+        if re.match(
+            r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE)_|\w+_PROXY$", name.upper()
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
 

@@ -58,7 +58,9 @@ class Service:
         self.name = name
         limits = {"rpm": rpm, "rpd": rpd, "burst": burst, "concurrency": concurrency, "max_wait": max_wait}
         policy = None if retry is None else native_policy(retry)
-        self._native = _native.Service(limits | {"name": name, "failures": failures, "cooldown": cooldown, "retry": policy})
+        self._native = _native.Service(
+            limits | {"name": name, "failures": failures, "cooldown": cooldown, "retry": policy}
+        )
 
     def __repr__(self) -> str:
         return f"Service({self.name!r})"

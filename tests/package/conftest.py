@@ -36,7 +36,9 @@ class Provider:
         self.times.append(time.monotonic())
         self.headers.append(request.headers)
         if isinstance(script, tuple):
-            return respond(request, {"error": {"message": "As scripted.", "code": script[2:] and script[2]}}, *script[:2])
+            return respond(
+                request, {"error": {"message": "As scripted.", "code": script[2:] and script[2]}}, *script[:2]
+            )
         request.rfile.read(int(request.headers["content-length"]))
         request.send_response(200)
         request.send_header("content-type", "text/event-stream")
@@ -71,7 +73,15 @@ def python(sim, monkeypatch):
     started = []
 
     def python(code):
-        command = [sys.executable, "-W", "error", "-W", "ignore::DeprecationWarning", "-c", prelude + textwrap.dedent(code)]
+        command = [
+            sys.executable,
+            "-W",
+            "error",
+            "-W",
+            "ignore::DeprecationWarning",
+            "-c",
+            prelude + textwrap.dedent(code),
+        ]
         started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
         return started[-1]
 

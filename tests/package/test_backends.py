@@ -109,7 +109,11 @@ NAN = float("nan")
 @pytest.mark.parametrize(
     ("field", "make"),
     [
-        *[(name, lambda name=name, bad=bad: RetryPolicy(**{name: bad})) for name in ("max_retries", "backoff", "factor", "max_backoff", "jitter") for bad in (-1, NAN, "1")],
+        *[
+            (name, lambda name=name, bad=bad: RetryPolicy(**{name: bad}))
+            for name in ("max_retries", "backoff", "factor", "max_backoff", "jitter")
+            for bad in (-1, NAN, "1")
+        ],
         ("max_retries", lambda: RetryPolicy(max_retries=1.5)),
         ("backoff", lambda: RetryPolicy(backoff=timedelta(seconds=-1))),
         ("max_wait", lambda: local(max_wait=NAN)),

@@ -20,7 +20,7 @@ FOUR_CALLS = r"plan: \w.*\ntool: tide: high water.*\nsummary: \w.*\nverdict: \w"
     ],
 )
 def test_an_example_finishes_although_its_provider_fails_at_first(start, monkeypatch, command, expected, calls):
-    sim = start("sim", "--latency", "0.02", "--reply-tokens", "8", "--fault-rate", "0.3", "--seed", "SEED")
+    sim = start("sim", "--latency", "0.02", "--reply-tokens", "8", "--fault-rate", "0.3", "--seed", "2")
     monkeypatch.setenv("OPENAI_BASE_URL", sim.url + "/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
     ran = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -109,5 +109,15 @@ def test_scope_names_calls_under_the_run_command(sim, tmp_path):
         "    openai.OpenAI(api_key='k').responses.create(model='sim', input='Hello')\n"
         "print(httpx.get(os.environ['TIDEGATE_URL'] + '/tidegate/v1/budgets').json()['budgets'][0]['name'])"
     )
-    command = [BINARY, "run", "--upstream", sim.url, "--config", tmp_path / "budgets.toml", sys.executable, "-c", program]
+    command = [
+        BINARY,
+        "run",
+        "--upstream",
+        sim.url,
+        "--config",
+        tmp_path / "budgets.toml",
+        sys.executable,
+        "-c",
+        program,
+    ]
     assert subprocess.run(command, capture_output=True, text=True, timeout=120).stdout == "ada\n"

@@ -98,7 +98,9 @@ def test_a_gateways_final_error_is_final_through_an_sdk(provider, configure):
     assert len(down.times) == 2
 
 
-@pytest.mark.parametrize("post", [lambda url: httpx.post(url).raise_for_status(), lambda url: urllib.request.urlopen(url, b"")])
+@pytest.mark.parametrize(
+    "post", [lambda url: httpx.post(url).raise_for_status(), lambda url: urllib.request.urlopen(url, b"")]
+)
 def test_http_errors_are_told_apart(provider, post):
     server = provider((429, {"retry-after": "0.3"}), (404, {}))
     with pytest.raises(Exception, match="404"):

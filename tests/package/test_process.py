@@ -174,7 +174,9 @@ def test_a_notebook_awaits_blocks_and_interrupts(sim):
         setup = f"import tidegate; llm = tidegate.OpenAIBackend('m', base_url={sim.url!r}); messages = {MESSAGES}"
         for code in (setup, "assert (await llm.complete(messages)).text", "assert llm.complete_sync(messages).text"):
             assert cell(code)["status"] == "ok"
-        interrupt = threading.Thread(target=lambda: (until(lambda: stats(sim)["requests"] == 3), kernel.parent.interrupt_kernel()))
+        interrupt = threading.Thread(
+            target=lambda: (until(lambda: stats(sim)["requests"] == 3), kernel.parent.interrupt_kernel())
+        )
         interrupt.start()
         stalled = cell(f"llm.complete_sync(messages, headers={fault('stall')})", stop_on_error=False)
         interrupt.join()
@@ -183,7 +185,9 @@ def test_a_notebook_awaits_blocks_and_interrupts(sim):
 
 
 def test_importing_starts_nothing_and_loads_nothing_heavy():
-    program = "import sys, threading, tidegate; print(threading.active_count(), {'asyncio', 'logging'} & {*sys.modules})"
+    program = (
+        "import sys, threading, tidegate; print(threading.active_count(), {'asyncio', 'logging'} & {*sys.modules})"
+    )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "1 set()\n"
 
 

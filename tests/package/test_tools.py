@@ -69,7 +69,11 @@ def test_a_throttled_tool_waits_or_raises_a_typed_error(tool, provider):
 
 @pytest.mark.parametrize(
     ("options", "runs"),
-    [({"effect": "at_most_once"}, 1), ({"effect": "idempotent"}, 3), ({"effect": "idempotent", "key": "order-{}".format}, 3)],
+    [
+        ({"effect": "at_most_once"}, 1),
+        ({"effect": "idempotent"}, 3),
+        ({"effect": "idempotent", "key": "order-{}".format}, 3),
+    ],
 )
 @pytest.mark.parametrize("error", [ConnectionError, tidegate.Throttled])
 def test_a_side_effect_is_retried_only_under_one_key(tool, options, runs, error):

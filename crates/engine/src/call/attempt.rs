@@ -130,7 +130,7 @@ impl Leg<'_> {
         let setup = StreamSetup {
             api: self.api,
             restream: self.back.as_ref().map(|back| back.stream(engine.fleet.now())),
-            hide_usage: self.ask_usage == AskUsage::Yes,
+            hide_usage: self.ask_usage == AskUsage::Yes && !self.shows_usage,
             secrets: self.target.secrets.clone(),
             timeouts: engine.settings.timeouts,
             clock,

@@ -38,6 +38,8 @@ pub(super) struct Leg<'a> {
     pub stripped: bool,
     pub price: Option<ModelPrice>,
     pub ask_usage: AskUsage,
+    /// The caller reads the usage even if it has not asked for it.
+    pub shows_usage: bool,
     pub attempts: u32,
 }
 
@@ -105,6 +107,7 @@ impl<'a> Call<'a> {
             stripped: false,
             price,
             ask_usage,
+            shows_usage: self.tracked,
             attempts: 0,
         })
     }

@@ -58,6 +58,8 @@ struct Call<'a> {
     scan: Scan,
     order: Order,
     tries: Tries,
+    /// It has a [`Tracker`].
+    tracked: bool,
 }
 
 enum Ended<'a> {
@@ -100,7 +102,9 @@ impl Engine {
         request: Request<Bytes>,
     ) -> Reply {
         let (mut head, body) = request.into_parts();
-        let mut record = Record::new(&self.observer, Watched::begin(&self.fleet, &caller), head.extensions.remove());
+        let tracker: Option<Tracker> = head.extensions.remove();
+        let tracked = tracker.is_some();
+        let mut record = Record::new(&self.observer, Watched::begin(&self.fleet, &caller), tracker);
         let mut call = Call {
             engine: self,
             id: self.fleet.new_call(),
@@ -111,6 +115,7 @@ impl Engine {
             order: Order::new(caller.profile.priority, caller.agent_hash, self.fleet.now()),
             tries: Tries::new(caller.allowance, caller.profile.retry),
             caller,
+            tracked,
         };
         let ended = call.run(head, &mut record).await.unwrap_or_else(|refusal| Ended::Missed(call.refused(&refusal)));
         call.settle(ended, record)

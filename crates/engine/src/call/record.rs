@@ -14,7 +14,8 @@ use crate::{Event, Observer};
 /// A longer answer is neither cached nor compared.
 const LARGEST_KEPT: usize = 512 << 10;
 
-/// Put among a request's extensions, it shows what the reply cannot, or cannot yet.
+/// Put among a request's extensions, it shows what the reply cannot, or cannot yet. A stream then keeps the usage
+/// that was asked for on its behalf.
 #[derive(Clone, Default)]
 pub struct Tracker(Arc<Mutex<Progress>>);
 
