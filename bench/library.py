@@ -1,4 +1,4 @@
-"""CPU per call from Python, beside the official OpenAI SDK and Tenacity: `bench/run library`. Needs Linux and two cores.
+"""CPU per call from Python, beside the official OpenAI SDK and Tenacity: `bench/run library`. Needs Linux, two cores.
 
 The client runs pinned to one core and the upstream to another. CPU is that of the whole process, all threads included.
 """

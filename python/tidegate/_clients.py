@@ -36,6 +36,9 @@ def _name(request: Any, takes_bytes: bool) -> bool:
     headers = SCOPE.get().headers()
     if not headers or not str(request.url).startswith(_gateways):
         return False
+    # httpx settles on an encoding from the headers that it has seen so far.
+    if getattr(request.headers, "encoding", None) == "ascii":
+        request.headers.encoding = "utf-8"
     for name, value in headers:
         if name not in request.headers:
             request.headers.update({name: value.encode() if takes_bytes else value})

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import iscoroutine
 from time import monotonic_ns
@@ -33,6 +34,14 @@ def idempotency_key() -> str:
         return _KEY.get()
     except LookupError:
         raise TidegateError("idempotency_key() is for use inside a tool") from None
+
+
+@contextmanager
+def _caused_by(error: Exception) -> Iterator[None]:
+    try:
+        yield
+    except TidegateError as refusal:
+        raise refusal from error
 
 
 class Service:
@@ -105,7 +114,9 @@ class Service:
                         try:
                             result = await function(*arguments, **keywords)
                         except Exception as error:
-                            if is_control_flow(error) or not (again := await wait(next_turn(run, error, since))):
+                            with _caused_by(error):
+                                again = None if is_control_flow(error) else await wait(next_turn(run, error, since))
+                            if not again:
                                 raise
                             run = again
                         else:
@@ -126,7 +137,9 @@ class Service:
                         try:
                             result = function(*arguments, **keywords)
                         except Exception as error:
-                            if is_control_flow(error) or not (again := block(next_turn(run, error, since))):
+                            with _caused_by(error):
+                                again = None if is_control_flow(error) else block(next_turn(run, error, since))
+                            if not again:
                                 raise
                             run = again
                         else:

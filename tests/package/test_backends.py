@@ -39,9 +39,9 @@ def test_a_tool_call_goes_round(sim, kind):
     assert llm.complete_sync([*MESSAGES, end.reply.message, call.result({"high": "06:12"})], tools=TOOLS).text
 
 
-def test_the_sdks_own_messages_and_any_text_can_be_sent(sim):
+def test_the_sdks_own_messages_and_any_text_can_be_sent(provider):
     said = openai.types.chat.ChatCompletionMessage(role="assistant", content="潮 \ud83d")
-    assert OpenAIBackend("sim", base_url=sim.url).complete_sync((*MESSAGES, said, *MESSAGES)).text
+    assert provider(["Yes", None]).backend().complete_sync((*MESSAGES, said, *MESSAGES)).text == "Yes"
 
 
 def test_the_readme_example_sees_a_rate_limit_and_other_failures(provider):

@@ -64,7 +64,7 @@ def test_a_throttled_tool_waits_or_raises_a_typed_error(tool, provider):
     with pytest.raises(tidegate.BackendRateLimitError) as caught:
         with_retry(protected, QUICK)()
     assert (caught.value.retry_after, len(server.times)) == (0.05, 5)
-    assert isinstance(caught.value.__context__, requests.HTTPError)
+    assert isinstance(caught.value.__cause__, requests.HTTPError)
 
 
 @pytest.mark.parametrize(
