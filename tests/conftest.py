@@ -14,6 +14,11 @@ BINARY = str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug"
 QUICK_RETRIES = "[profiles.standard]\nbackoff = '20ms'\njitter = 0\n"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=25, help="how often the crash test kills its worker")
+    parser.addoption("--items", type=int, default=2000, help="how many items the killed batch has")
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """No test inherits a key, a base URL or a proxy, or writes to the user's data directory."""

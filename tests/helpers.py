@@ -14,8 +14,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def until(condition):
-    deadline = time.monotonic() + 30
+def until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

@@ -4,6 +4,7 @@ use http::HeaderMap;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use tidegate::Error;
+use tidegate::tasks::TasksError;
 
 use crate::backend::Answer;
 
@@ -38,6 +39,15 @@ pub fn exception(error: Error) -> PyErr {
         Error::Guard(_) => "GuardError",
         Error::Budget(_) => "BudgetError",
         Error::StreamBroken(_) => "StreamBrokenError",
+        Error::RunFailed(failure) => {
+            return raised("RunFailed", error.to_string(), |fields| {
+                fields.set_item("id", &*failure.id)?;
+                fields.set_item("state", failure.state.to_string())
+            });
+        }
+        Error::Tasks(TasksError::NoSuchRun(_)) => "NoSuchRunError",
+        Error::Tasks(TasksError::Conflict(_)) => "ConflictError",
+        Error::Tasks(TasksError::Store(_) | TasksError::Damaged(_)) => "StoreError",
         _ => "TidegateError",
     };
     raised(class, error.to_string(), |fields| {

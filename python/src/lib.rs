@@ -5,6 +5,7 @@
 mod backend;
 mod errors;
 mod gateway;
+mod json;
 mod log;
 mod pending;
 mod process;
@@ -12,6 +13,7 @@ mod retry;
 mod scope;
 mod service;
 mod settings;
+mod tasks;
 
 use pyo3::prelude::*;
 
@@ -23,6 +25,8 @@ mod _native {
     use crate::backend::{Backend, Call, Reservation};
     #[pymodule_export]
     use crate::gateway::{Gateway, open_gateway};
+    #[pymodule_export]
+    use crate::json::plain_json;
     #[pymodule_export]
     use crate::log::log_lines;
     #[pymodule_export]
@@ -37,6 +41,8 @@ mod _native {
     use crate::service::{Service, ToolRun};
     #[pymodule_export]
     use crate::settings::seconds;
+    #[pymodule_export]
+    use crate::tasks::{Command, Ending, Job, Origin, Roll, Rules, Venue, Worker, new_run_id, open_tasks, result_of};
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tidegate::{RetryPolicy, binding};
+use tidegate::{Class, RetryPolicy, binding};
 
 use crate::errors::exception;
 use crate::scope::Scope;
@@ -70,6 +70,16 @@ impl Trouble {
     const TIMED_OUT: Trouble = Trouble(binding::Trouble::TimedOut);
     #[classattr]
     const UNKNOWN: Trouble = Trouble(binding::Trouble::UNKNOWN);
+
+    #[getter]
+    fn is_final(&self) -> bool {
+        matches!(self.0, binding::Trouble::Final | binding::Trouble::Later(_))
+    }
+
+    #[staticmethod]
+    fn spent(kind: &str, seconds: Option<f64>) -> Trouble {
+        Trouble(Class::named(kind).map_or(binding::Trouble::Final, |class| binding::Trouble::of_spent(class, seconds)))
+    }
 
     #[staticmethod]
     fn throttled(seconds: Option<f64>) -> Trouble {

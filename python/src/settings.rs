@@ -50,6 +50,10 @@ impl<'py> Fields<'_, 'py> {
         self.read(field, |value| duration(field, &value))
     }
 
+    pub fn seconds(&self, field: &str) -> PyResult<Option<f64>> {
+        self.read(field, |value| seconds(field, &value))
+    }
+
     pub fn headers(&self) -> PyResult<Vec<(String, String)>> {
         let pairs = |headers: Bound<PyAny>| -> PyResult<_> {
             headers.call_method0("items")?.try_iter()?.map(|pair| pair?.extract()).collect()

@@ -1,5 +1,8 @@
 """LLM calls and tools that queue for their quota, retry only what can succeed, and fall back."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ._backends import AnthropicBackend, Backend, GeminiBackend, Message, OpenAIBackend, RouteBackend
 from ._chat import Chat
 from ._errors import (
@@ -7,14 +10,20 @@ from ._errors import (
     BackendTransportError,
     BudgetError,
     CircuitOpenError,
+    ConflictError,
     GuardError,
     Interrupt,
     InvalidInputError,
     NodeTimeoutError,
+    NoSuchRunError,
     QuotaExhaustedError,
+    RunFailed,
+    StepFailed,
+    StoreError,
     StreamBrokenError,
     Throttled,
     TidegateError,
+    Unanswered,
 )
 from ._gateway import Gateway, gateway
 from ._native import VERSION as __version__
@@ -25,36 +34,72 @@ from ._reserve import reserve
 from ._retry import with_retry
 from ._scope import headers, scope
 from ._service import Service, idempotency_key
+from ._tasks.definitions import Happened, NotHappened, Step, StepInfo, Task, step, task
 from ._timeout import with_timeout
+
+if TYPE_CHECKING:
+    from ._tasks.batch import Batch, Finished, Summary
+    from ._tasks.client import Run, Tasks
+    from ._tasks.context import Context
+    from ._tasks.views import Item, RunInfo, Transition
+else:
+
+    def __getattr__(name: str) -> object:
+        # These need asyncio, which takes longer to import than all the rest of the package.
+        for module in ("views", "context", "batch", "client") if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"._tasks.{module}", __name__), name, None):
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AnthropicBackend",
     "Backend",
     "BackendRateLimitError",
     "BackendTransportError",
+    "Batch",
     "BudgetError",
     "Chat",
     "CircuitOpenError",
+    "ConflictError",
+    "Context",
     "End",
     "Event",
+    "Finished",
     "Gateway",
     "GeminiBackend",
     "GuardError",
+    "Happened",
     "Interrupt",
     "InvalidInputError",
+    "Item",
     "Message",
+    "NoSuchRunError",
     "NodeTimeoutError",
+    "NotHappened",
     "OpenAIBackend",
     "QuotaExhaustedError",
     "Reply",
     "RetryPolicy",
     "RouteBackend",
+    "Run",
+    "RunFailed",
+    "RunInfo",
     "Service",
+    "Step",
+    "StepFailed",
+    "StepInfo",
+    "StoreError",
     "StreamBrokenError",
+    "Summary",
+    "Task",
+    "Tasks",
     "Text",
     "Throttled",
     "TidegateError",
     "ToolCall",
+    "Transition",
+    "Unanswered",
     "Usage",
     "__version__",
     "close",
@@ -64,6 +109,8 @@ __all__ = [
     "idempotency_key",
     "reserve",
     "scope",
+    "step",
+    "task",
     "with_retry",
     "with_timeout",
 ]

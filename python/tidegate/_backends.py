@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 from . import _native
 from ._chat import Chat
-from ._errors import invalid
 from ._gateway import original_variable
+from ._json import encode
 from ._policy import RetryPolicy, native_policy
 from ._process import start_log
 from ._replies import Reply
 from ._scope import SCOPE
+from ._tasks.definitions import Step, StepInfo, step
 from ._waiting import block, wait
 
 if TYPE_CHECKING:
@@ -21,34 +22,6 @@ if TYPE_CHECKING:
 
 Message: TypeAlias = Mapping[str, Any]
 """One turn, in the shape of OpenAI's chat API whichever provider it goes to."""
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    # The SDKs' own message objects.
-    if dump := getattr(value, "model_dump", None):
-        return dump(mode="json", exclude_none=True)
-    raise TypeError
-
-
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_plain).encode
-_NOT_JSON = (TypeError, ValueError, RecursionError)
-
-
-def _json(field: str, value: object, depth: int = 0) -> str:
-    try:
-        return _encode(value)
-    except _NOT_JSON:
-        pass
-    # Finds the innermost part that is at fault. A cycle has none.
-    if depth < 8 and isinstance(value, Mapping):
-        for key, item in value.items():
-            _json(f"{field}.{key}", item, depth + 1)
-    elif depth < 8 and isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            _json(f"{field}[{index}]", item, depth + 1)
-    raise invalid(field, "must be a finite number" if isinstance(value, float) else "cannot be written as JSON")
 
 
 class Backend:
@@ -100,8 +73,8 @@ class Backend:
     def _prepare(self, messages: Sequence[Message], options: dict[str, Any]) -> _native.Call:
         start_log()
         own = {"stream": options.pop("stream", None), "headers": options.pop("headers", None)}
-        encoded = [(name, _json(name, value)) for name, value in options.items()]
-        return self._native.prepare(SCOPE.get(), _json("messages", messages), encoded, own)
+        encoded = [(name, encode(name, value)) for name, value in options.items()]
+        return self._native.prepare(SCOPE.get(), encode("messages", messages), encoded, own)
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Chat:
         """The answer as a stream of `Text`, `ToolCall` and `End` events, for `async for` or for `for`."""
@@ -114,6 +87,19 @@ class Backend:
     def complete_sync(self, messages: Sequence[Message], **options: Any) -> Reply:
         """The whole answer, blocking this thread until it is there."""
         return block(self._prepare(messages, options).complete())
+
+    def step(self, name: str) -> Step[Any, dict[str, Any]]:
+        """A durable task's step that makes one call, so that an answer that has been recorded is never paid for again.
+
+        Its input is the messages, or a dict of `messages` and options. Its result is the `Reply` as a dict.
+        """
+
+        async def call(_: StepInfo, request: Any) -> dict[str, Any]:
+            options = dict(request) if isinstance(request, Mapping) else {"messages": request}
+            reply = await self.complete(options.pop("messages", None), **options)
+            return {name: value for name, value in asdict(replace(reply, headers={})).items() if name != "headers"}
+
+        return step(effect="none", name=name)(call)
 
 
 class OpenAIBackend(Backend):

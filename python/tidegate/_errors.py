@@ -135,6 +135,42 @@ class StreamBrokenError(BackendTransportError):
         self.final = final
 
 
+class StepFailed(TidegateError):
+    """Raised by a step: it has definitely not taken effect, and trying again will not help.
+
+    A task's code gets it, with the name in `step`, for a step or a child that has failed for good.
+    """
+
+    def __init__(self, message: object = "", *, step: str | None = None) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+class Unanswered(TidegateError, TimeoutError):
+    """A question's deadline has passed."""
+
+
+class RunFailed(TidegateError):
+    """A run has failed or been cancelled, or in a batch, needs a person."""
+
+    def __init__(self, message: str = "", *, id: str = "", state: str = "failed") -> None:
+        super().__init__(message)
+        self.id = id
+        self.state = state
+
+
+class NoSuchRunError(TidegateError, LookupError):
+    """No run has this id."""
+
+
+class ConflictError(TidegateError):
+    """A run's id is taken by another input, or the run is not in a state to take a command."""
+
+
+class StoreError(TidegateError):
+    """The store of runs is out of reach, full or damaged. What it has taken is safe."""
+
+
 class Interrupt(Exception):
     """Raised by a node that needs a person. Nothing retries it or counts it as a failure."""
 

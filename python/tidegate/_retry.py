@@ -41,7 +41,7 @@ def with_retry(  # type: ignore[misc]
         trouble = trouble_of(error, since, wanted, BUGS)
         delay = reruns.after(trouble)
         # An error that is not this layer's to retry may be the next one's.
-        if delay is None and trouble is not _native.Trouble.FINAL:
+        if delay is None and not trouble.is_final:
             settle(error)
         return delay
 

@@ -100,7 +100,7 @@ class Service:
         def next_turn(run: _native.ToolRun, error: Exception, since: int) -> _native.Pending[_native.ToolRun | None]:
             trouble = trouble_of(error, since, wanted, _HOPELESS)
             # A node may yet succeed by giving the tool other arguments.
-            if trouble is not _native.Trouble.FINAL:
+            if not trouble.is_final:
                 settle(error)
             return run.failed(trouble)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ._errors import Interrupt, NodeTimeoutError, Throttled, TidegateError, invalid
+from ._errors import BackendTransportError, Interrupt, NodeTimeoutError, Throttled, TidegateError, invalid
 from ._native import Trouble
 
 RetryOn: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
@@ -75,6 +75,8 @@ def _known(error: BaseException, since: int) -> Trouble | None:
         return Trouble.FINAL
     if isinstance(error, NodeTimeoutError):
         return Trouble.TIMED_OUT
+    if isinstance(error, BackendTransportError) and error.final:
+        return Trouble.spent(error.kind, getattr(error, "retry_after", None))
     if isinstance(error, TidegateError):
         return Trouble.FINAL if error.final else Trouble.UNKNOWN
     if isinstance(error, Throttled):
@@ -85,7 +87,9 @@ def _known(error: BaseException, since: int) -> Trouble | None:
 def trouble_of(error: Exception, since: int, wanted: Filter | None, hopeless: tuple[type[Exception], ...]) -> Trouble:
     """`since` is when the run began. `wanted`, or else `hopeless`, decides about errors that are not final."""
     known = [trouble for cause in _with_causes(error) if (trouble := _known(cause, since))]
-    if Trouble.FINAL in known or (wanted and not wanted(error)):
+    if final := next((trouble for trouble in known if trouble.is_final), None):
+        return final
+    if wanted and not wanted(error):
         return Trouble.FINAL
     if known:
         return known[0]

@@ -1,5 +1,6 @@
 //! The `tidegate` command.
 
+mod batch;
 mod demo;
 mod log;
 mod options;
@@ -7,6 +8,7 @@ mod run;
 mod serve;
 mod sim;
 mod tally;
+mod tasks;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -35,6 +37,14 @@ enum Command {
     Check(Options),
     /// Run a simulated provider with limits and faults, to rehearse against
     Sim(sim::Arguments),
+    /// Send a file of requests at the provider's full rate. Run again, it does only what is left
+    Batch(batch::Arguments),
+    /// List, show, retry, cancel and prune the runs of durable tasks
+    Tasks(tasks::Runs),
+    /// List and decide what needs a person
+    Inbox(tasks::Inbox),
+    /// Check or export the audit trail of durable tasks
+    Audit(tasks::Audit),
 }
 
 async fn execute(command: Command) -> anyhow::Result<u8> {
@@ -44,6 +54,10 @@ async fn execute(command: Command) -> anyhow::Result<u8> {
         Command::Run(arguments) => return run::run(&arguments).await,
         Command::Check(options) => write!(std::io::stdout(), "{}", options.for_serving()?)?,
         Command::Sim(arguments) => sim::run(arguments).await?,
+        Command::Batch(arguments) => return batch::run(&arguments).await,
+        Command::Tasks(runs) => runs.run()?,
+        Command::Inbox(inbox) => inbox.run()?,
+        Command::Audit(audit) => return audit.run(),
     }
     Ok(0)
 }

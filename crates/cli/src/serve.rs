@@ -23,11 +23,14 @@ pub fn load_embedder(name: &str) -> Result<Embed, String> {
     Ok(Arc::new(move |text| model.embed(text).ok().flatten()))
 }
 
+pub async fn start_engine(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<Arc<Engine>> {
+    Ok(Engine::start(settings, Surroundings { load_embedder: Some(load_embedder), ..Surroundings::real(observer) })
+        .await?)
+}
+
 pub async fn open(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
     let address = settings.listen;
-    let engine =
-        Engine::start(settings, Surroundings { load_embedder: Some(load_embedder), ..Surroundings::real(observer) })
-            .await?;
+    let engine = start_engine(settings, observer).await?;
     match bind(address) {
         Ok(listener) => Ok((engine, listener)),
         Err(error) => {

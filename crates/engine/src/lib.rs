@@ -24,7 +24,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use alerts::{Alerts, Courier, Herald};
+pub use alerts::Courier;
+use alerts::{Alerts, Herald};
 use cache::Cache;
 pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, LONGEST_NAME, Question, ServiceRules, ToolCall, ToolEnding, Tracker};

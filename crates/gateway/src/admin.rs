@@ -10,6 +10,8 @@ use tidegate_engine::{Engine, Payload, Question, Refusal, Reply, Standing};
 use tidegate_policy::{Amount, Class, Stop};
 use tidegate_wire::Dialect;
 
+use crate::tasks;
+
 /// No request here needs a larger body.
 pub(crate) const LARGEST_BODY: usize = 64 << 10;
 
@@ -20,6 +22,7 @@ pub(crate) enum Route {
     Release(String),
     Guards,
     ResetGuards(String),
+    Tasks(tasks::Route),
 }
 
 impl Route {
@@ -40,7 +43,7 @@ impl Route {
                     _ => None,
                 }
             }
-            _ => None,
+            (_, rest) => tasks::Route::of(method, rest).map(Route::Tasks),
         }
     }
 }
@@ -82,9 +85,19 @@ fn stopped((stop, seconds): (Stop, f64)) -> Option<Value> {
     )
 }
 
-pub(crate) fn handle(engine: &Engine, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+fn json_reply(json: String) -> Reply {
+    let mut reply = Response::new(Payload::Whole(json.into()));
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    reply
+}
+
+pub(crate) async fn handle(engine: &Engine, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let (head, body) = request.into_parts();
     let answer = match route {
+        Route::Tasks(route) => {
+            let data_dir = engine.settings().data_dir.clone();
+            return tasks::handle(data_dir, route, Request::from_parts(head, body)).await.map(json_reply);
+        }
         // A replica that has lost the store still serves its share, so it stays ready.
         Route::Health => {
             let health = engine.health();
@@ -107,7 +120,5 @@ pub(crate) fn handle(engine: &Engine, route: Route, request: Request<Bytes>) -> 
             json!({"fits": forecast.refusal.is_none(), "wait_seconds": forecast.wait, "reason": forecast.reason})
         }
     };
-    let mut reply = Response::new(Payload::Whole(answer.to_string().into()));
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    Ok(reply)
+    Ok(json_reply(answer.to_string()))
 }

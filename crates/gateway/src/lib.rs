@@ -5,5 +5,6 @@ mod admin;
 mod body;
 mod routes;
 mod server;
+mod tasks;
 
 pub use server::{Gateway, bind};

@@ -22,10 +22,9 @@ pub(crate) async fn handle(engine: &Arc<Engine>, request: Request<Incoming>) -> 
         }
         (Ok(()), None) => match admin::Route::of(request.method(), request.uri().path()) {
             Some(route) => {
-                let request = Box::pin(body::read(request, admin::LARGEST_BODY)).await;
-                return request
-                    .and_then(|request| admin::handle(engine, route, request))
-                    .unwrap_or_else(|refusal| refusal.reply(dialect));
+                let answer =
+                    async { admin::handle(engine, route, body::read(request, admin::LARGEST_BODY).await?).await };
+                return Box::pin(answer).await.unwrap_or_else(|refusal| refusal.reply(dialect));
             }
             None => unknown_route(&request),
         },

@@ -1,6 +1,7 @@
 //! What replicas share, and what outlives them: a log, a snapshot that stands for its older part, and records that
 //! expire. SQLite serves the processes of one machine, and Redis those of many. Neither knows what the bytes mean.
 
+mod database;
 mod fork;
 mod redis;
 mod sqlite;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tidegate_policy::{Replica, Time};
 
+pub use crate::database::{Database, Schema};
 pub use crate::fork::{Closed, close_for_fork};
 pub use crate::redis::{Redis, RedisAddress};
 pub use crate::sqlite::{Sqlite, WallClock};

@@ -1,94 +1,44 @@
 //! The store of one machine: a file in the data directory.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, ErrorCode, OptionalExtension, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
-use crate::fork::{self, Slot};
-use crate::{Batch, PAGE, Position, Store, StoreError, Swap, Tail};
+use crate::{Batch, Database, PAGE, Position, Schema, Store, StoreError, Swap, Tail};
 
 const FILE_NAME: &str = "tidegate.db";
-const FORMAT: u32 = 1;
 const SCHEMA: &str = "
     CREATE TABLE log (position INTEGER PRIMARY KEY AUTOINCREMENT, author INTEGER, number INTEGER, body BLOB);
     CREATE TABLE snapshot (id INTEGER PRIMARY KEY CHECK (id = 0), position INTEGER, body BLOB);
     CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL, body BLOB);
     CREATE INDEX records_by_expiry ON records (expires);
 ";
-/// How long to wait for another process's write.
-const BUSY: Duration = Duration::from_secs(2);
 
 pub type WallClock = Arc<dyn Fn() -> Time + Send + Sync>;
 
 pub struct Sqlite {
-    name: String,
-    path: PathBuf,
-    connection: Slot,
+    database: Arc<Database>,
     wall: WallClock,
-}
-
-fn connect(path: &Path) -> Result<Connection, Box<dyn std::error::Error>> {
-    let mut connection = Connection::open(path)?;
-    connection.busy_timeout(BUSY)?;
-    // SQLite does not apply its busy timeout to this switch, and processes that start together race for it.
-    let mut tries = 0..100;
-    while let Err(error) = connection.pragma_update(None, "journal_mode", "WAL") {
-        if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || tries.next().is_none() {
-            return Err(error.into());
-        }
-        std::thread::sleep(Duration::from_millis(20));
-    }
-    // Survives a killed process. A power cut may lose the last moments.
-    connection.pragma_update(None, "synchronous", "NORMAL")?;
-    let setup = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    match setup.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        0 => {
-            setup.execute_batch(SCHEMA)?;
-            setup.pragma_update(None, "user_version", FORMAT)?;
-        }
-        FORMAT => {}
-        newer => {
-            return Err(format!("written by a newer Tidegate (format {newer}; this one reads up to {FORMAT})").into());
-        }
-    }
-    setup.commit()?;
-    Ok(connection)
 }
 
 impl Sqlite {
     /// Without a directory, the store is this process's own and goes with it. Blocks.
     pub fn open(data_dir: Option<&Path>, wall: WallClock) -> Result<Sqlite, StoreError> {
-        let path = data_dir.map(|dir| dir.join(FILE_NAME)).unwrap_or_default();
-        let name = data_dir.map_or("the temporary store".into(), |_| path.display().to_string());
-        let open = || -> Result<Connection, Box<dyn std::error::Error>> {
-            // Answers to idempotent calls are kept here.
-            data_dir.map(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir)).transpose()?;
-            connect(&path)
-        };
-        let _working = fork::hold_off();
-        let connection = open().map_err(|cause| StoreError { message: format!("{name}: {cause}"), permanent: true })?;
-        Ok(Sqlite { name, path, connection: fork::slot(connection, data_dir.is_some()), wall })
+        let database = Database::open(data_dir, FILE_NAME, Schema { migrations: &[SCHEMA], synced: false })?;
+        Ok(Sqlite { database: Arc::new(database), wall })
     }
 
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection, Time) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let (slot, path, wall) = (self.connection.clone(), self.path.clone(), self.wall.clone());
-        let run = move || {
-            let _working = fork::hold_off();
-            let mut slot = slot.try_lock_for(2 * BUSY).ok_or("the store is busy")?;
-            let connection = slot.take().map_or_else(|| connect(&path), Ok).map_err(|error| error.to_string())?;
-            work(slot.insert(connection), wall()).map_err(|error| error.to_string())
-        };
-        let done = tokio::task::spawn_blocking(run).await.unwrap_or_else(|error| Err(error.to_string()));
-        done.map_err(|cause| StoreError { message: format!("{}: {cause}", self.name), permanent: false })
+        let (database, wall) = (self.database.clone(), self.wall.clone());
+        let run = move || database.with(|connection| work(connection, wall()))?.map_err(|error| database.error(error));
+        tokio::task::spawn_blocking(run).await.unwrap_or_else(|error| Err(self.database.error(error)))
     }
 }
 
@@ -169,23 +119,5 @@ impl Store for Sqlite {
             writing.commit().map(|()| Swap::Done)
         })
         .await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_newer_or_corrupt_file_is_refused_by_name_and_left_alone() {
-        let dir = tempfile::tempdir().unwrap();
-        let open = || Sqlite::open(Some(dir.path()), Arc::new(Time::default));
-        open().unwrap().connection.lock().as_ref().unwrap().pragma_update(None, "user_version", FORMAT + 1).unwrap();
-        assert!(open().err().unwrap().message.contains("newer Tidegate"));
-
-        let file = dir.path().join(FILE_NAME);
-        std::fs::write(&file, "not a database, but precious to someone").unwrap();
-        assert!(open().err().unwrap().message.contains(FILE_NAME));
-        assert_eq!(std::fs::read_to_string(&file).unwrap(), "not a database, but precious to someone");
     }
 }

@@ -101,7 +101,8 @@ impl Call {
         head.extensions.insert(tracker.clone());
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);
         let endpoint = endpoint.ok_or_else(|| Error::invalid("model", "is not valid in a path"))?;
-        let reply = bound.engine(&shared).call(&endpoint, bound.plan.to, http::Request::from_parts(head, body)).await;
+        let engine = bound.engine(&shared);
+        let reply = engine.call(&endpoint, bound.plan.to, http::Request::from_parts(head, body)).await;
         if tracker.progress().once_only {
             scope.note_effect();
         }
@@ -109,10 +110,11 @@ impl Call {
         if !head.status.is_success() {
             return Err(Error::of_reply(head, whole(body).await));
         }
-        reserved.inspect(|reserved| reserved.open());
+        reserved.inspect(|reserved| reserved.open_at(&bound, engine));
         let mut listener = Listener::new(back, wall_time());
         let heard = listen(&mut listener, &head.headers, body, on_texts).await;
         let reply = Reply::new(listener.reply(), head.headers, dropped, tracker.progress().cost);
+        scope.note_answer(reply.cost);
         match heard {
             Ok(()) => Ok(reply),
             Err((class, message)) => Err(broken(class, message, reply)),

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -40,6 +41,14 @@ pub enum Error {
     InvalidInput(InvalidInput),
     /// The engine could not start, or has stopped.
     Engine(String),
+    /// A step or a child task has failed, and will not be tried again.
+    StepFailed(StepFailed),
+    /// The deadline of the question with this name has passed.
+    Unanswered(Arc<str>),
+    /// A run has failed or been cancelled, or in a batch, needs a person.
+    RunFailed(RunFailed),
+    /// A run does not exist or cannot take a command, or its store has failed.
+    Tasks(tidegate_tasks::Error),
     /// The error of a node or a tool.
     Other(OtherError),
 }
@@ -140,6 +149,28 @@ pub struct InvalidInput {
     pub problem: String,
 }
 
+/// See [`Error::StepFailed`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepFailed {
+    /// Its name in the run.
+    pub step: Option<Arc<str>>,
+    /// Why.
+    pub message: String,
+}
+
+/// See [`Error::RunFailed`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RunFailed {
+    /// The run's id.
+    pub id: Arc<str>,
+    /// Where it stands.
+    pub state: tidegate_tasks::State,
+    /// Why.
+    pub message: String,
+}
+
 /// See [`Error::Other`].
 #[derive(Debug)]
 pub struct OtherError {
@@ -175,6 +206,11 @@ impl Error {
         }
     }
 
+    /// For a step: it has definitely not taken effect, and trying again will not help. Its task gets this error.
+    pub fn step_failed(message: impl ToString) -> Error {
+        Error::StepFailed(StepFailed { step: None, message: message.to_string() })
+    }
+
     pub(crate) fn invalid(field: impl Into<String>, problem: impl ToString) -> Error {
         Error::InvalidInput(InvalidInput { field: field.into(), problem: problem.to_string() })
     }
@@ -194,7 +230,8 @@ impl Error {
     }
 
     /// The engine's reply to a call that failed.
-    pub(crate) fn of_reply(head: http::response::Parts, body: Bytes) -> Error {
+    #[doc(hidden)]
+    pub fn of_reply(head: http::response::Parts, body: Bytes) -> Error {
         let (now, receipt) = (wall_time(), Receipt::of(&head.headers));
         let fault = classify(head.status, &head.headers, &body, now);
         let (class, attempts) = (receipt.error.unwrap_or(fault.failure.class), receipt.attempts);
@@ -226,6 +263,16 @@ impl fmt::Display for Error {
             Error::Interrupt(interrupt) => interrupt.fmt(f),
             Error::InvalidInput(InvalidInput { field, problem }) => write!(f, "`{field}`: {problem}"),
             Error::Engine(message) => f.write_str(message),
+            Error::StepFailed(StepFailed { step: Some(step), message }) => {
+                write!(f, "the step {step:?} failed: {message}")
+            }
+            Error::StepFailed(failure) => f.write_str(&failure.message),
+            Error::Unanswered(step) => write!(f, "the question {step:?} was not answered in time"),
+            Error::RunFailed(RunFailed { id, state, message }) if message.is_empty() => {
+                write!(f, "the run {id:?} is `{state}`")
+            }
+            Error::RunFailed(RunFailed { id, message, .. }) => write!(f, "the run {id:?} did not complete: {message}"),
+            Error::Tasks(error) => error.fmt(f),
             Error::Other(other) => other.error.fmt(f),
             call => call.transport().map_or(Ok(()), |error| write!(f, "{} ({})", error.message, error.class.name())),
         }
@@ -254,6 +301,15 @@ impl std::error::Error for Interrupt {}
 impl From<Interrupt> for Error {
     fn from(interrupt: Interrupt) -> Error {
         Error::Interrupt(interrupt)
+    }
+}
+
+impl From<tidegate_tasks::Error> for Error {
+    fn from(error: tidegate_tasks::Error) -> Error {
+        match error {
+            tidegate_tasks::Error::Invalid { field, problem } => Error::invalid(field, problem),
+            error => Error::Tasks(error),
+        }
     }
 }
 

@@ -32,6 +32,7 @@ mod retry;
 mod runtime;
 mod scope;
 mod service;
+pub mod tasks;
 mod trouble;
 mod vendors;
 
@@ -39,7 +40,7 @@ pub use backend::{Backend, BackendBuilder};
 pub use chat::Chat;
 pub use error::{
     BackendRateLimitError, BackendTransportError, BudgetError, CircuitOpenError, Error, GuardError, Interrupt,
-    InvalidInput, OtherError, QuotaExhaustedError, StreamBrokenError, TimeoutError,
+    InvalidInput, OtherError, QuotaExhaustedError, RunFailed, StepFailed, StreamBrokenError, TimeoutError,
 };
 pub use hub::{Config, Hub, close, configure};
 pub use reply::{Event, Reply, Stop, ToolCall, Usage};

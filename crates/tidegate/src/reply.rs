@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidegate_engine::Receipt;
 use tidegate_wire::direct;
@@ -23,7 +24,7 @@ pub enum Event {
 }
 
 /// A model's request to run a tool.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ToolCall {
     /// What its result has to name.
@@ -41,8 +42,8 @@ impl ToolCall {
     }
 }
 
-/// A whole answer.
-#[derive(Clone, Debug)]
+/// A whole answer. It is stored without its headers.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reply {
     /// All its text.
@@ -68,6 +69,7 @@ pub struct Reply {
     /// The request's fields that the provider had no place for.
     pub dropped: Vec<String>,
     /// The provider's headers, and Tidegate's `x-tidegate-` ones.
+    #[serde(skip)]
     pub headers: HeaderMap,
 }
 

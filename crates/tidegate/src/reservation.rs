@@ -29,15 +29,27 @@ pub struct Reservation {
 
 pub(crate) struct Reserved {
     need: HeaderValue,
-    bound: Arc<Bound>,
-    engine: Arc<Engine>,
-    _site: Arc<Site>,
+    /// Missing if it is for whichever backend is called first.
+    bound: Option<(Arc<Bound>, Arc<Site>)>,
     generation: u64,
     /// A call has been admitted with the need. Declaring it again after its last call would reserve it anew.
     opened: AtomicBool,
     outer: Option<Arc<Reserved>>,
-    /// Inner reservations that have ended. A task's are given back all together, so they wait for this one.
-    ended_inside: Mutex<Vec<(Arc<Bound>, Arc<Engine>)>>,
+    /// Where it is held, and inner ones that have ended. A task's are given back all together, so they wait for this.
+    held_at: Mutex<Places>,
+}
+
+impl Need {
+    fn header(self) -> Result<HeaderValue, Error> {
+        let parts = [("calls", self.calls), ("tokens", self.tokens)].into_iter();
+        let parts: Vec<_> = parts.filter_map(|(name, count)| Some((name, count?))).collect();
+        if let Some((name, _)) = parts.iter().find(|(_, count)| *count == 0) {
+            return Err(Error::invalid(*name, "must be above zero"));
+        }
+        let text = parts.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(", ");
+        let header = HeaderValue::try_from(text).ok().filter(|header| !header.is_empty());
+        header.ok_or_else(|| Error::invalid("calls", "give `calls`, `tokens` or both"))
+    }
 }
 
 impl Backend {
@@ -45,14 +57,7 @@ impl Backend {
     /// not start within its wait. Otherwise the task's first call waits until all of it fits, and its later calls go
     /// ahead of other work.
     pub async fn reserve(&self, need: Need) -> Result<Reservation, Error> {
-        let parts = [("calls", need.calls), ("tokens", need.tokens)].into_iter();
-        let parts: Vec<_> = parts.filter_map(|(name, count)| Some((name, count?))).collect();
-        if let Some((name, _)) = parts.iter().find(|(_, count)| *count == 0) {
-            return Err(Error::invalid(*name, "must be above zero"));
-        }
-        let text = parts.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(", ");
-        let header = HeaderValue::try_from(text).ok().filter(|header| !header.is_empty());
-        let header = header.ok_or_else(|| Error::invalid("calls", "give `calls`, `tokens` or both"))?;
+        let header = need.header()?;
         let mut scope = Scope::current();
         scope.task.get_or_insert_with(|| format!("task-{:016x}", fastrand::u64(..)).into());
         let (site, bound) = self.bind()?;
@@ -66,21 +71,28 @@ impl Backend {
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::of_refusal(refusal, 0));
         }
-        let reserved = Arc::new(Reserved {
-            need: header,
-            bound,
-            engine,
-            _site: site,
-            generation: runtime::generation(),
-            opened: AtomicBool::new(false),
-            outer: scope.reserved.take(),
-            ended_inside: Mutex::default(),
-        });
-        Ok(Reservation { scope: Scope { reserved: Some(reserved.clone()), ..scope }, reserved })
+        Ok(Reservation::new(header, Some((bound.clone(), site)), vec![(bound, engine)], scope))
     }
 }
 
+type Places = Vec<(Arc<Bound>, Arc<Engine>)>;
+
 impl Reservation {
+    fn new(
+        need: HeaderValue,
+        bound: Option<(Arc<Bound>, Arc<Site>)>,
+        held_at: Places,
+        mut scope: Scope,
+    ) -> Reservation {
+        let (generation, opened, outer) = (runtime::generation(), AtomicBool::new(false), scope.reserved.take());
+        let reserved = Arc::new(Reserved { need, bound, generation, opened, outer, held_at: Mutex::new(held_at) });
+        Reservation { scope: Scope { reserved: Some(reserved.clone()), ..scope }, reserved }
+    }
+
+    pub(crate) fn with_first_model(need: Need, scope: Scope) -> Option<Reservation> {
+        Some(Reservation::new(need.header().ok()?, None, Vec::new(), scope))
+    }
+
     /// Runs the task, and then gives back what it has not used.
     pub async fn run<F: Future>(self, task: F) -> F::Output {
         self.scope().run(task).await
@@ -96,10 +108,9 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let reserved = &self.reserved;
         reserved.open();
-        let mut ended = std::mem::take(&mut *reserved.ended_inside.lock());
-        ended.push((reserved.bound.clone(), reserved.engine.clone()));
+        let mut ended = std::mem::take(&mut *reserved.held_at.lock());
         match (&reserved.outer, &self.scope.task) {
-            (Some(outer), _) => outer.ended_inside.lock().append(&mut ended),
+            (Some(outer), _) => outer.held_at.lock().append(&mut ended),
             (None, Some(task)) if reserved.generation == runtime::generation() => {
                 ended.iter().for_each(|(bound, engine)| drop(engine.release(&bound.head(&self.scope, false), task)));
             }
@@ -113,7 +124,8 @@ impl Reserved {
     pub(crate) fn unopened<'a>(scope: &'a Scope, backend: Option<&Bound>) -> Option<&'a Reserved> {
         let mut all = std::iter::successors(scope.reserved.as_deref(), |reserved| reserved.outer.as_deref());
         all.find(|reserved| {
-            !reserved.opened.load(Relaxed) && backend.is_none_or(|bound| bound.is_like(&reserved.bound))
+            !reserved.opened.load(Relaxed)
+                && backend.zip(reserved.bound.as_ref()).is_none_or(|(bound, own)| bound.is_like(&own.0))
         })
     }
 
@@ -121,7 +133,12 @@ impl Reserved {
         (HeaderName::from_static("x-tidegate-reserve"), self.need.clone())
     }
 
-    pub(crate) fn open(&self) {
+    pub(crate) fn open_at(&self, bound: &Arc<Bound>, engine: &Arc<Engine>) {
+        self.open();
+        self.held_at.lock().extend(self.bound.is_none().then(|| (bound.clone(), engine.clone())));
+    }
+
+    fn open(&self) {
         self.opened.store(true, Relaxed);
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use http::{HeaderName, HeaderValue};
+use parking_lot::Mutex;
 use tidegate_engine::LONGEST_NAME;
 
 use crate::Error;
@@ -34,6 +35,8 @@ pub(crate) struct Run {
     pub acted: AtomicBool,
     /// Something was cut off in the middle of its own retries.
     pub cut_retries: AtomicBool,
+    /// How many model calls were answered, and what those with a price cost.
+    pub spent: Mutex<(u32, Option<f64>)>,
 }
 
 pub(crate) fn checked_name(field: &str, name: &str) -> Result<Arc<str>, Error> {
@@ -102,6 +105,12 @@ impl Scope {
 
     pub(crate) fn note_effect(&self) {
         self.runs().for_each(|run| run.acted.store(true, SeqCst));
+    }
+
+    pub(crate) fn note_answer(&self, cost: Option<f64>) {
+        for mut spent in self.runs().map(|run| run.spent.lock()) {
+            *spent = (spent.0 + 1, spent.1.into_iter().chain(cost).reduce(|sum, cost| sum + cost));
+        }
     }
 
     pub(crate) fn note_cut_retries(&self) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderMap, StatusCode};
 use tidegate_engine::{Receipt, wall_time};
 use tidegate_policy::{Class, Failure, LONGEST_THROTTLE};
-use tidegate_wire::classify;
+use tidegate_wire::{classify, wait_in};
 
 use crate::{Error, Interrupt, OtherError};
 
@@ -15,6 +15,8 @@ use crate::{Error, Interrupt, OtherError};
 pub enum Trouble {
     /// It cannot succeed, or a layer below has had its retries.
     Final,
+    /// It is final for now, but a limit or an outage will be out of its way in about so many seconds.
+    Later(f64),
     /// Whatever was running was cut off.
     TimedOut,
     /// Its class decides.
@@ -43,11 +45,23 @@ impl Trouble {
         Trouble::Failed(Failure { class, wait, named: None })
     }
 
+    /// A failure that the engine has given up on.
+    pub fn of_spent(class: Class, wait: Option<f64>) -> Trouble {
+        match (class, wait) {
+            (Class::Throttled | Class::Deadline | Class::CircuitOpen, wait) => Trouble::Later(wait.unwrap_or_default()),
+            (Class::QuotaExhausted | Class::Budget, Some(wait)) => Trouble::Later(wait),
+            _ => Trouble::Final,
+        }
+    }
+
     /// Any API's error reply.
     pub fn of_reply(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Trouble {
         let says = |name: &str, value: &str| headers.get(name).is_some_and(|said| said == value);
         // A gateway has done the retrying.
-        if Receipt::of(headers).error.is_some() || says("x-should-retry", "false") {
+        if let Some(class) = Receipt::of(headers).error {
+            return Trouble::of_spent(class, wait_in(headers, wall_time()));
+        }
+        if says("x-should-retry", "false") {
             return Trouble::Final;
         }
         // GitHub throttles with a 403.
@@ -59,7 +73,7 @@ impl Trouble {
     /// The failure as a pool and a breaker hear of it. One that is final says nothing about their service.
     pub(crate) fn failure(self) -> Failure {
         match self {
-            Trouble::Final => Class::InvalidRequest.into(),
+            Trouble::Final | Trouble::Later(_) => Class::InvalidRequest.into(),
             Trouble::TimedOut => Class::ServerError.into(),
             Trouble::Failed(failure) => failure,
         }
@@ -104,7 +118,9 @@ impl Error {
             Error::StreamBroken(error) => error.trouble,
             Error::Timeout(error) => error.trouble,
             Error::Other(error) => error.trouble,
-            _ => Trouble::Final,
+            _ => self.transport().map_or(Trouble::Final, |error| {
+                Trouble::of_spent(error.class, self.retry_after().map(|wait| wait.as_secs_f64()))
+            }),
         }
     }
 
@@ -113,7 +129,7 @@ impl Error {
         match &mut self {
             Error::StreamBroken(error) => error.trouble = Trouble::Final,
             Error::Timeout(error) => error.trouble = Trouble::Final,
-            Error::Other(error) => error.trouble = Trouble::Final,
+            Error::Other(error) if !matches!(error.trouble, Trouble::Later(_)) => error.trouble = Trouble::Final,
             _ => {}
         }
         self

@@ -13,7 +13,7 @@ use tidegate_policy::Time;
 use tidegate_store::Swap;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;
-pub(crate) use webhook::Courier;
+pub use webhook::Courier;
 
 use crate::fleet::Fleet;
 use crate::records::Records;

@@ -38,7 +38,7 @@ struct Parcel {
     due: Time,
 }
 
-pub(crate) struct Courier {
+pub struct Courier {
     webhook: Webhook,
     origin: Arc<Origin>,
     /// A hash of the URL. Configurations that share a store each have their own alerts.
@@ -48,6 +48,21 @@ pub(crate) struct Courier {
 /// Slack reads these three as markup, with which an agent's name could ping a whole channel.
 fn as_plain_text(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+fn body<T: Serialize>(id: &str, kind: &str, text: &str, now: Time, data: Option<T>) -> String {
+    #[derive(Serialize)]
+    struct Body<'a, T> {
+        text: String,
+        r#type: &'a str,
+        timestamp: String,
+        id: &'a str,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        data: Option<T>,
+    }
+    let timestamp = jiff::Timestamp::from_second(now.0 as i64).unwrap_or_default().to_string();
+    let text = format!("Tidegate: {}", as_plain_text(text));
+    serde_json::to_string(&Body { text, r#type: kind, timestamp, id, data }).expect("a message always serialises")
 }
 
 impl Courier {
@@ -80,9 +95,7 @@ impl Courier {
 
     pub(super) async fn post(&self, alert: &Alert, herald: &Herald) {
         let (now, id) = (herald.fleet.now(), format!("msg_{:032x}", fastrand::u128(..)));
-        let time = jiff::Timestamp::from_second(now.0 as i64).unwrap_or_default().to_string();
-        let text = format!("Tidegate: {}", as_plain_text(&alert.text));
-        let body = serde_json::json!({"text": text, "type": alert.kind, "timestamp": time, "id": id}).to_string();
+        let body = body(&id, alert.kind, &alert.text, now, None::<()>);
         let parcel = Parcel { id, body, raised: now, attempts: 0, due: now };
         let add = |parcels: &mut Vec<Parcel>| {
             parcels.drain(..parcels.len().saturating_sub(MOST_WAITING - 1));
@@ -133,7 +146,7 @@ impl Courier {
                 Ok(parcel) => parcel,
                 Err(again) => return Ok(again),
             };
-            let sent = timeout(PATIENCE, self.send(&parcel, now)).await.unwrap_or(Err("no answer in time".into()));
+            let sent = self.send(&parcel.id, parcel.body.clone(), now).await;
             let given_up = now - parcel.raised > KEPT.as_secs_f64();
             if let Err(cause) = &sent {
                 herald.observer.observe(&Event::WebhookFailed { cause, given_up });
@@ -147,20 +160,26 @@ impl Courier {
         }
     }
 
-    async fn send(&self, parcel: &Parcel, now: Time) -> Result<(), String> {
+    /// Makes one attempt, for a caller that keeps the message itself until it has been taken.
+    pub async fn tell(&self, id: &str, kind: &str, text: &str, data: impl Serialize) -> Result<(), String> {
+        let now = crate::wall_time();
+        self.send(id, body(id, kind, text, now, Some(data)), now).await
+    }
+
+    async fn send(&self, id: &str, body: String, now: Time) -> Result<(), String> {
         let timestamp = now.0 as u64;
         let mut request = Request::post(self.webhook.path())
             .header(HOST, self.webhook.base.authority())
             .header(CONTENT_TYPE, "application/json")
-            .header("webhook-id", &parcel.id)
+            .header("webhook-id", id)
             .header("webhook-timestamp", timestamp);
         if let Some(secret) = self.webhook.secret() {
-            let signed = format!("{}.{timestamp}.{}", parcel.id, parcel.body);
+            let signed = format!("{id}.{timestamp}.{body}");
             let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), signed.as_bytes());
             request = request.header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)));
         }
-        let request = request.body(Payload::Whole(parcel.body.clone().into())).map_err(|error| error.to_string())?;
-        match self.origin.send(request, || ()).await {
+        let request = request.body(Payload::Whole(body.into())).map_err(|error| error.to_string())?;
+        match timeout(PATIENCE, self.origin.send(request, || ())).await.map_err(|_| "no answer in time")? {
             Ok(reply) if reply.status().is_success() => Ok(()),
             Ok(reply) => Err(format!("{} answered {}", self.webhook.base, reply.status())),
             Err(SendError::NotSent { cause, .. } | SendError::Broken { cause }) => Err(cause),

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
-use super::{BaseUrl, BaseUrlError, Kind, Settings};
+use tidegate_wire::{Dialect, Endpoint};
+
+use super::{BaseUrl, BaseUrlError, Key, Kind, Settings};
 
 /// Looks a variable up.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -41,6 +43,7 @@ pub(super) fn base_url(vendor: Kind, variables: Variables) -> Result<Option<Base
 pub(super) fn key_names(vendor: Kind) -> &'static [&'static str] {
     match vendor {
         Kind::Openai => &["OPENAI_API_KEY"],
+        Kind::Azure => &["AZURE_OPENAI_API_KEY"],
         Kind::Anthropic => &["ANTHROPIC_API_KEY"],
         Kind::Gemini => &["GOOGLE_API_KEY", "GEMINI_API_KEY"],
         _ => &[],
@@ -49,6 +52,17 @@ pub(super) fn key_names(vendor: Kind) -> &'static [&'static str] {
 
 pub(super) fn key(vendor: Kind, variables: Variables) -> Option<String> {
     first_set(key_names(vendor), variables).map(|(_, key)| key)
+}
+
+/// The header with the key that an SDK would present at `endpoint`.
+pub fn key_for(endpoint: &Endpoint, variables: Variables) -> Option<(http::HeaderName, http::HeaderValue)> {
+    let vendor = match endpoint.dialect {
+        Dialect::OpenAi if endpoint.azure => Kind::Azure,
+        Dialect::OpenAi => Kind::Openai,
+        Dialect::Anthropic => Kind::Anthropic,
+        Dialect::Gemini => Kind::Gemini,
+    };
+    Key::new(vendor, "", key(vendor, variables)?.trim()).map(|key| (key.header, key.value))
 }
 
 /// Makes each base URL that is already set the upstream of its own dialect. The rest go to their vendors.

@@ -16,7 +16,7 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    pub(super) fn new(url: &str, secret: Option<&str>) -> Result<Webhook, &'static str> {
+    pub fn new(url: &str, secret: Option<&str>) -> Result<Webhook, &'static str> {
         const EXPECTED: &str = "a webhook's URL starts with http:// or https://, and holds no user name or password";
         let uri: Uri = url.trim().parse().map_err(|_| EXPECTED)?;
         let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or(EXPECTED)?;

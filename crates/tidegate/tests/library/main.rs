@@ -14,5 +14,6 @@ mod nodes;
 mod providers;
 mod sharing;
 mod support;
+mod tasks;
 mod threads;
 mod tools;

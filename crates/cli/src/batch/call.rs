@@ -1,0 +1,65 @@
+//! The task that sends one request of a batch.
+
+use std::sync::Arc;
+
+use http_body_util::BodyExt;
+use tidegate::tasks::{Effect, Json, Step, Task, TasksBuilder};
+use tidegate::{Error, Scope};
+use tidegate_engine::Engine;
+use tidegate_engine::config::environment;
+use tidegate_wire::{ANTHROPIC_VERSION, Dialect};
+
+use super::input::Request;
+use super::output::Response;
+
+async fn send(engine: Arc<Engine>, request: Request) -> Result<Response, Error> {
+    let (uri, endpoint, api) = request.endpoint().map_err(Error::permanent)?;
+    let mut call = http::Request::new(request.body.as_str().to_owned().into());
+    (*call.method_mut(), *call.uri_mut()) = (http::Method::POST, uri);
+    let headers = call.headers_mut();
+    headers.extend(Scope::current().headers());
+    headers.extend(environment::key_for(&endpoint, &environment::variable));
+    if endpoint.dialect == Dialect::Anthropic {
+        headers.insert("anthropic-version", http::HeaderValue::from_static(ANTHROPIC_VERSION));
+    }
+    let (head, body) = engine.call(&endpoint, api, call).await.into_parts();
+    let body = body.collect().await.map_err(|error| Error::permanent(anyhow::anyhow!("{error}")))?.to_bytes();
+    if !head.status.is_success() {
+        return Err(Error::of_reply(head, body));
+    }
+    let body = Json::parse(String::from_utf8_lossy(&body).into());
+    let request_id = ["x-request-id", "request-id"].into_iter().find_map(|name| head.headers.get(name)?.to_str().ok());
+    Ok(Response {
+        status_code: head.status.as_u16(),
+        request_id: request_id.map(Into::into),
+        body: body.map_err(|problem| Error::permanent(anyhow::anyhow!("the answer {problem}")))?,
+    })
+}
+
+/// A refusal shows that the provider has not acted.
+fn unless_refused(error: Error) -> Error {
+    match error.transport() {
+        Some(failure) if failure.attempts == 0 || failure.status.is_client_error() && !failure.class.is_outage() => {
+            Error::step_failed(error)
+        }
+        _ => error,
+    }
+}
+
+pub fn define(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, Task<Request, Response>) {
+    let (first, second) = (engine.clone(), engine.clone());
+    let call = Step::new("call", Effect::None, move |_, request| send(first.clone(), request)).fail_without_asking();
+    let call_once = Step::new("call_once", Effect::AtMostOnce, move |_, request| {
+        let sending = send(second.clone(), request);
+        async { sending.await.map_err(unless_refused) }
+    });
+    let builder = builder.step(&call).step(&call_once);
+    let task = Task::new("batch", async move |ctx, request: Request| {
+        let step = if request.is_replayable()? { &call } else { &call_once };
+        match ctx.step("call", step, &request).await {
+            Err(Error::StepFailed(failure)) => Err(anyhow::anyhow!(failure.message)),
+            answer => Ok(answer?),
+        }
+    });
+    (builder.task(&task), task)
+}

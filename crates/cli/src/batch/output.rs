@@ -1,0 +1,130 @@
+//! The file of answers, which is also the record of what is done, and the file of failures beside it.
+
+use std::fs::{File, OpenOptions};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail};
+use serde::{Deserialize, Serialize};
+use tidegate_tasks::{Json, Repeats};
+
+use super::input::Request;
+
+/// Every line starts so.
+const OPENING: &[u8] = br#"{"id":"batch_req_"#;
+
+#[derive(Serialize, Deserialize)]
+pub struct Response {
+    pub status_code: u16,
+    pub request_id: Option<String>,
+    pub body: Json,
+}
+
+#[derive(Serialize)]
+struct Failure<'a> {
+    code: &'a str,
+    message: &'a str,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    id: String,
+    custom_id: &'a str,
+    response: Option<Response>,
+    error: Option<Failure<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Written {
+    id: String,
+    custom_id: String,
+}
+
+pub struct Output {
+    path: PathBuf,
+    answers: File,
+    pub errors_path: PathBuf,
+    errors: Option<File>,
+}
+
+fn append(file: &mut File, path: &Path, line: &Line) -> anyhow::Result<()> {
+    let text = serde_json::to_string(line)? + "\n";
+    file.write_all(text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
+}
+
+impl Output {
+    /// With the ids of the answers that it has already, and their custom ids after a space.
+    pub fn open(path: &Path) -> anyhow::Result<(Output, Repeats)> {
+        let (name, done) = (path.display(), Repeats::new()?);
+        let file = OpenOptions::new().read(true).append(true).create(true).open(path);
+        let mut answers = file.with_context(|| format!("cannot write {name}"))?;
+        anyhow::ensure!(
+            answers.metadata()?.is_file(),
+            "{name} has to be a file, since it is the record of what is done"
+        );
+        answers.try_lock().map_err(|_| anyhow!("another batch is writing {name}"))?;
+        let (mut reader, mut length) = (BufReader::new(answers.try_clone()?), 0);
+        for number in 1.. {
+            let mut line = Vec::new();
+            if reader.read_until(b'\n', &mut line)? == 0 {
+                break;
+            }
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            match serde_json::from_slice::<Written>(text) {
+                Ok(written) => {
+                    done.add(&written.id)?;
+                    done.add(&format!(" {}", written.custom_id))?;
+                }
+                Err(_) if text.is_empty() => {}
+                // A kill has cut it short. Its answer is still in the store.
+                Err(_) if !line.ends_with(b"\n") && (text.starts_with(OPENING) || OPENING.starts_with(text)) => {
+                    answers.set_len(length)?;
+                    break;
+                }
+                Err(_) => bail!("{name}:{number} is not a line of a batch's output; name another file"),
+            }
+            length += line.len() as u64;
+            if !line.ends_with(b"\n") {
+                answers.write_all(b"\n")?;
+                break;
+            }
+        }
+        let errors_path = path.with_extension("errors.jsonl");
+        Ok((Output { path: path.into(), answers, errors_path, errors: None }, done))
+    }
+
+    /// What failed the last time is about to be tried again.
+    pub fn forget_failures(&self) -> anyhow::Result<()> {
+        let first = File::open(&self.errors_path).map(|file| BufReader::new(file).fill_buf().map(<[u8]>::to_vec));
+        let Ok(first) = first else { return Ok(()) };
+        let first = first?;
+        anyhow::ensure!(first.is_empty() || first.starts_with(OPENING), "{} is in the way", self.errors_path.display());
+        Ok(std::fs::remove_file(&self.errors_path)?)
+    }
+
+    pub fn answered(&mut self, request: &Request, response: Response) -> anyhow::Result<()> {
+        let line = Line { id: request.id(), custom_id: &request.custom_id, response: Some(response), error: None };
+        append(&mut self.answers, &self.path, &line)
+    }
+
+    pub fn failed(&mut self, request: &Request, code: &str, message: &str) -> anyhow::Result<()> {
+        let line = Line {
+            id: request.id(),
+            custom_id: &request.custom_id,
+            response: None,
+            error: Some(Failure { code, message }),
+        };
+        let errors = match &mut self.errors {
+            Some(errors) => errors,
+            none => none.insert(
+                File::create(&self.errors_path)
+                    .with_context(|| format!("cannot write {}", self.errors_path.display()))?,
+            ),
+        };
+        append(errors, &self.errors_path, &line)
+    }
+
+    pub fn sync(&self) -> anyhow::Result<()> {
+        self.answers.sync_all().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}

@@ -1,0 +1,80 @@
+//! `tidegate tasks`, `inbox` and `audit`.
+
+mod audit;
+mod inbox;
+mod runs;
+mod text;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Context;
+pub use audit::Audit;
+use clap::Args;
+pub use inbox::Inbox;
+pub use runs::Runs;
+use serde::Serialize;
+pub use text::plain;
+use tidegate_engine::config::Sources;
+use tidegate_engine::wall_time;
+use tidegate_tasks::embedded::Desk;
+use tidegate_tasks::{Command, Receipt, Signature};
+
+#[derive(Args)]
+struct Place {
+    /// Where the runs are kept [default: the configured one, or `tidegate` in the user's data directory]
+    #[arg(long, value_name = "DIR", global = true)]
+    data_dir: Option<PathBuf>,
+    /// A TOML file that names the data directory
+    #[arg(long, value_name = "FILE", global = true)]
+    config: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Place {
+    fn desk(&self) -> anyhow::Result<Desk> {
+        let settings = Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None }.read()?;
+        let folder = settings.data_dir.unwrap_or_default();
+        let desk = Desk::open(&folder, wall_time)?;
+        desk.with_context(|| {
+            format!("no task has been run with {}; name the program's directory with --data-dir", folder.display())
+        })
+    }
+
+    fn print<T: Serialize>(&self, value: &T, for_people: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+        let text = if self.json { serde_json::to_string(value)? } else { for_people(value) };
+        unless_closed(writeln!(std::io::stdout(), "{}", text.trim_end()))
+    }
+
+    fn command(&self, run: &str, command: Command) -> anyhow::Result<()> {
+        self.print(&self.desk()?.command(run, command)?, |Receipt { run, state, early }| match early {
+            true => format!("{run} has not asked that yet. The answer is kept until it does."),
+            false => format!("Recorded. {run} is now `{state}`."),
+        })
+    }
+}
+
+/// A reader such as `head` may leave early.
+fn unless_closed(written: std::io::Result<()>) -> anyhow::Result<()> {
+    Ok(written.or_else(|error| if error.kind() == std::io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
+}
+
+#[derive(Args)]
+struct Signed {
+    /// Who decides, for the audit trail [default: this system's user]
+    #[arg(long, value_name = "NAME")]
+    by: Option<String>,
+    /// Why, for the audit trail
+    #[arg(long, value_name = "TEXT")]
+    why: Option<String>,
+}
+
+impl Signed {
+    fn signature(self) -> anyhow::Result<Signature> {
+        let user = || std::env::var("USER").ok().filter(|user| !user.is_empty());
+        let by = self.by.or_else(user).unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw()));
+        Ok(Signature::new(&by, self.why)?)
+    }
+}

@@ -1,0 +1,44 @@
+//! Tables and times for a terminal.
+
+use tidegate_engine::wall_time;
+use tidegate_policy::Time;
+use tidegate_tasks::Item;
+
+/// A caller's text cannot move the cursor, start a line or reorder one.
+pub fn plain(text: &str) -> String {
+    let is_active = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+pub fn clipped(text: &str, most: usize) -> String {
+    text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// Such as `5 min ago` or `in 2 h`.
+pub fn relative(time: Time) -> String {
+    let seconds = time - wall_time();
+    let units = [(86_400.0, "days"), (3600.0, "h"), (60.0, "min")];
+    let (size, unit) = units.into_iter().find(|(size, _)| seconds.abs() >= 2.0 * size).unwrap_or((1.0, "s"));
+    let amount = (seconds.abs() / size).round();
+    if seconds > 0.0 { format!("in {amount} {unit}") } else { format!("{amount} {unit} ago") }
+}
+
+pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> =
+        [heads.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| plain(&cell))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
+}
+
+pub fn item(item: &Item) -> String {
+    let deadline = item.deadline.map_or(String::new(), |deadline| format!(", deadline {}", relative(deadline)));
+    let head =
+        [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative(item.opened_at))].map(plain);
+    let value =
+        item.value.iter().map(|value| format!("  {}\n", plain(&clipped(value.as_str(), 2000)))).collect::<String>();
+    let choices = item.choices.iter().map(ToString::to_string).collect::<Vec<_>>().join(" | ");
+    format!("{}\n  {}\n{value}  {choices}\n", head.join("  "), plain(&item.message))
+}

@@ -1,0 +1,101 @@
+//! What a batch needs besides runs: an id for each item that is the same every time, and a progress bar.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
+use rusqlite::Connection;
+
+use crate::{Error, Json, Name, checked_name, checked_run_id};
+
+/// How often progress is written where there is no terminal.
+const BETWEEN_LINES: Duration = Duration::from_secs(15);
+/// The time left goes by about this many of the latest seconds. A limit lets a minute's worth through at first.
+const RATE_WINDOW: f64 = 30.0;
+
+/// Counts how often each key has come, in a temporary file so that memory stays bounded.
+pub struct Repeats(Connection);
+
+impl Repeats {
+    pub fn new() -> Result<Repeats, Error> {
+        let connection = Connection::open("")?;
+        connection.execute_batch(
+            "PRAGMA journal_mode = OFF; CREATE TABLE seen (key TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID; BEGIN",
+        )?;
+        Ok(Repeats(connection))
+    }
+
+    /// How often `key` has come, this time included.
+    pub fn add(&self, key: &str) -> Result<u32, Error> {
+        let add = "INSERT INTO seen VALUES (?1, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count";
+        Ok(self.0.prepare_cached(add)?.query_row([key], |row| row.get(0))?)
+    }
+
+    pub fn contains(&self, key: &str) -> Result<bool, Error> {
+        Ok(self.0.prepare_cached("SELECT 1 FROM seen WHERE key = ?1")?.exists([key])?)
+    }
+}
+
+/// An item goes by its content, not its place, so that adding or removing others repeats nothing.
+pub fn batch_run_id(batch: &str, item: &Json, repeats: &Repeats) -> Result<Name, Error> {
+    let (batch, digest) = (checked_name("id", batch)?, item.digest());
+    match repeats.add(&digest)? {
+        1 => checked_run_id(&format!("{batch}/{digest}")),
+        count => checked_run_id(&format!("{batch}/{digest}-{count}")),
+    }
+}
+
+/// Shows on standard error how far a batch has got.
+pub struct Progress {
+    bar: ProgressBar,
+    total: Option<u64>,
+    done: u64,
+    failed: u64,
+    started: Instant,
+    /// Items that were worked for, fading with age.
+    recent: f64,
+    last_item: Instant,
+    /// Missing on a terminal.
+    last_line: Option<Instant>,
+}
+
+impl Progress {
+    pub fn new(total: Option<u64>) -> Progress {
+        let template = if total.is_some() { "{wide_bar} {msg}" } else { "{spinner} {msg}" };
+        let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+        bar.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+        let now = Instant::now();
+        let last_line = (!std::io::stderr().is_terminal()).then_some(now);
+        Progress { bar, total, done: 0, failed: 0, started: now, recent: 0.0, last_item: now, last_line }
+    }
+
+    /// An item that was done `earlier` says nothing about the time left.
+    pub fn advance(&mut self, failed: bool, earlier: bool) {
+        let now = Instant::now();
+        self.recent = self.recent * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW).exp() + f64::from(!earlier);
+        (self.done, self.failed, self.last_item) = (self.done + 1, self.failed + u64::from(failed), now);
+        if self.last_line.is_none() {
+            self.bar.set_message(self.describe());
+            self.bar.set_position(self.done);
+        } else if self.last_line.is_some_and(|last| now - last >= BETWEEN_LINES) {
+            self.last_line = Some(now);
+            let _ = writeln!(std::io::stderr(), "tidegate: {}", self.describe());
+        }
+    }
+
+    fn describe(&self) -> String {
+        let span = RATE_WINDOW * (1.0 - (-self.started.elapsed().as_secs_f64() / RATE_WINDOW).exp());
+        let left = self.total.and_then(|total| {
+            Duration::try_from_secs_f64(total.saturating_sub(self.done) as f64 * span / self.recent).ok()
+        });
+        let total = self.total.map_or(String::new(), |total| format!(" of {total}"));
+        let left = left.map_or(String::new(), |left| format!(", {} left", FormattedDuration(left)));
+        format!("{}{total} done, {} failed{left}", self.done, self.failed)
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

@@ -1,0 +1,152 @@
+//! What a run asks of people, and what it is told from outside.
+
+use serde::{Deserialize, Serialize};
+use tidegate_policy::Time;
+
+use crate::json::present;
+use crate::{Error, Json, Name, Outcome, checked_name};
+
+const LONGEST_WHY: usize = 4000;
+
+/// Why a run needs a person.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    /// Its code has asked.
+    Question,
+    /// A step's retries are spent.
+    Failed,
+    /// It is not known whether a step took effect.
+    InDoubt,
+    /// An undo needs approval.
+    UndoApproval,
+    /// An undo's retries are spent.
+    UndoFailed,
+    /// Its code cannot go on from the journal.
+    Parked,
+}
+
+/// What a person decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Choice {
+    /// A question's answer, or a step's result. For a step in doubt, it took effect.
+    Answer,
+    /// `true` for a question. An undo runs.
+    Approve,
+    /// `false` for a question. An undo does not run.
+    Reject,
+    /// For a step in doubt, it did not take effect.
+    Retry,
+    /// Gives up an undo, or lets a parked run go on with its new code.
+    Skip,
+    /// The run is compensated, and fails.
+    Abort,
+}
+
+impl Reason {
+    pub(crate) fn choices(self, is_undo: bool) -> &'static [Choice] {
+        use Choice::*;
+        match self {
+            Reason::Question => &[Answer, Approve, Reject, Abort],
+            Reason::UndoApproval => &[Approve, Reject],
+            Reason::Parked => &[Retry, Skip, Abort],
+            _ if is_undo => &[Retry, Answer, Skip],
+            _ => &[Retry, Answer, Abort],
+        }
+    }
+}
+
+/// An open matter in the inbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Item {
+    /// The run's id.
+    pub run: Name,
+    /// The run's task.
+    pub task: Name,
+    /// Empty if it is about the whole run.
+    pub step: Name,
+    /// The entry of the audit trail that opened it.
+    pub entry: u64,
+    /// Why it is there.
+    pub reason: Reason,
+    /// What happened, in words.
+    pub message: String,
+    /// The question, or the step's input. Missing if it has over 64 KB.
+    pub value: Option<Json>,
+    /// What can be decided.
+    pub choices: Vec<Choice>,
+    /// When it was opened.
+    pub opened_at: Time,
+    /// When it will be decided without a person.
+    pub deadline: Option<Time>,
+}
+
+/// Who decided, and why.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Signature {
+    pub by: Name,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub why: Option<String>,
+}
+
+impl Signature {
+    pub fn new(by: &str, why: Option<String>) -> Result<Signature, Error> {
+        if why.as_ref().is_some_and(|why| why.len() > LONGEST_WHY) {
+            return Err(Error::invalid("why", format!("must have at most {LONGEST_WHY} bytes")));
+        }
+        Ok(Signature { by: checked_name("by", by)?, why })
+    }
+
+    /// For what no person decided.
+    pub(crate) fn of(by: &str) -> Signature {
+        Signature { by: by.into(), why: None }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    /// It can be left out if the run has one item.
+    pub step: Option<Name>,
+    /// If given, the answer is for that item alone, not for a later one of the same step.
+    pub entry: Option<u64>,
+    pub choice: Choice,
+    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+    pub value: Option<Json>,
+    pub signature: Signature,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    Answer(Answer),
+    Cancel(Signature),
+    /// Retries what has failed, but nothing that is in doubt.
+    Retry(Signature),
+    ChildEnded {
+        step: Name,
+        outcome: Outcome,
+    },
+}
+
+/// The name that a unit variant has in JSON.
+macro_rules! display_as_json {
+    ($($kind:ty),*) => {$(
+        impl std::fmt::Display for $kind {
+            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+                self.serialize(f)
+            }
+        }
+
+        impl std::str::FromStr for $kind {
+            type Err = serde::de::value::Error;
+
+            fn from_str(name: &str) -> Result<$kind, Self::Err> {
+                <$kind>::deserialize(serde::de::value::StrDeserializer::new(name))
+            }
+        }
+    )*};
+}
+
+display_as_json!(Reason, Choice, crate::State, crate::Effect);

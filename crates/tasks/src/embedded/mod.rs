@@ -1,0 +1,23 @@
+//! Runs in SQLite, shared among the processes of one machine.
+//!
+//! A [`Worker`] holds the runs that its process is at work on, and a thread that commits for all of them at once. A
+//! [`Desk`] reads runs and takes commands for them, from any process and whether or not a worker is running.
+
+mod audit;
+mod desk;
+mod floor;
+mod journal;
+mod keeper;
+mod outbox;
+mod presence;
+mod schema;
+mod watchers;
+mod worker;
+
+pub use audit::Verdict;
+pub use desk::Desk;
+pub use floor::{Order, Slot};
+pub use journal::{Ended, Start};
+pub use outbox::Announcement;
+pub use schema::remove_store;
+pub use worker::{Settings, Worker};

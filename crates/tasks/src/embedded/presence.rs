@@ -1,0 +1,99 @@
+//! Which workers are alive.
+//!
+//! Each holds a lock on a file of its own, which the system lets go of when its process dies. That shows a crash at
+//! once. One that is frozen keeps its lock, and loses its runs when its beat has stood still for a whole lease.
+
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rusqlite::{Connection, TransactionBehavior, params};
+
+use crate::{Error, Loss};
+
+const BEATS_IN_A_LEASE: u32 = 6;
+
+pub(super) struct Presence {
+    pub id: i64,
+    folder: PathBuf,
+    _lock: File,
+    lease: Duration,
+    last_beat: Instant,
+    /// Each other worker's beat, and since when it has been that. No wall clock comes into it.
+    others: HashMap<i64, (i64, Instant)>,
+}
+
+impl Loss {
+    pub(super) fn of_code(code: u8) -> Loss {
+        [Loss::None, Loss::Died, Loss::Froze][usize::from(code.min(2))]
+    }
+}
+
+impl Presence {
+    pub fn join(store: &mut Connection, data_dir: &Path, lease: Duration) -> Result<Presence, Error> {
+        let folder = data_dir.join("workers");
+        // Others see the row only once the lock is held.
+        let joining = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let id = joining.prepare("INSERT INTO workers DEFAULT VALUES")?.insert([])?;
+        let lock = || -> std::io::Result<File> {
+            std::fs::create_dir_all(&folder)?;
+            let file = File::create(folder.join(id.to_string()))?;
+            file.try_lock()?;
+            Ok(file)
+        };
+        let _lock =
+            lock().map_err(|error| Error::Store(format!("cannot lock a file in {}: {error}", folder.display())))?;
+        joining.commit()?;
+        Ok(Presence { id, folder, _lock, lease, last_beat: Instant::now(), others: HashMap::new() })
+    }
+
+    pub fn is_member(&self, store: &Connection) -> Result<bool, Error> {
+        Ok(store.prepare_cached("SELECT 1 FROM workers WHERE id = ?1")?.exists([self.id])?)
+    }
+
+    pub fn is_due_to_beat(&self) -> bool {
+        self.last_beat.elapsed() >= self.lease / BEATS_IN_A_LEASE
+    }
+
+    pub fn beat(&mut self, store: &Connection) -> Result<(), Error> {
+        store.prepare_cached("UPDATE workers SET beat = beat + 1 WHERE id = ?1")?.execute([self.id])?;
+        self.last_beat = Instant::now();
+        Ok(())
+    }
+
+    /// The workers that are gone, each with the beat at which it was found so.
+    pub fn look_around(&mut self, store: &Connection) -> Result<Vec<(i64, i64, Loss)>, Error> {
+        let (mut before, mut lost, now) = (std::mem::take(&mut self.others), Vec::new(), Instant::now());
+        let mut select = store.prepare_cached("SELECT id, beat FROM workers WHERE id != ?1")?;
+        for worker in select.query_map([self.id], |row| Ok((row.get(0)?, row.get(1)?)))? {
+            let (id, beat): (i64, i64) = worker?;
+            let since = before.remove(&id).filter(|seen| seen.0 == beat).map_or(now, |seen| seen.1);
+            self.others.insert(id, (beat, since));
+            // A file that is missing proves nothing, since someone may have tidied the folder.
+            let unlocked = File::open(self.folder.join(id.to_string()))
+                .map_err(TryLockError::Error)
+                .and_then(|file| file.try_lock_shared());
+            if unlocked.is_ok() {
+                lost.push((id, beat, Loss::Died));
+            } else if now - since >= self.lease {
+                lost.push((id, beat, Loss::Froze));
+            }
+        }
+        Ok(lost)
+    }
+
+    /// Frees a worker's runs, unless it has beaten since. From then on it cannot commit.
+    pub fn dismiss(&self, store: &Connection, id: i64, beat: Option<i64>, loss: Loss) -> Result<(), Error> {
+        if store.execute("DELETE FROM workers WHERE id = ?1 AND beat = coalesce(?2, beat)", params![id, beat])? > 0 {
+            let free = "UPDATE runs SET owner = NULL, wake = 0, loss = max(loss, ?2) WHERE owner = ?1";
+            store.execute(free, params![id, loss as u8])?;
+        }
+        Ok(())
+    }
+
+    /// Called once the dismissal is committed.
+    pub fn remove_file(&self, id: i64) {
+        let _ = std::fs::remove_file(self.folder.join(id.to_string()));
+    }
+}

@@ -1,0 +1,188 @@
+//! A run's journal, which is also its audit trail.
+
+use serde::{Deserialize, Serialize};
+use tidegate_policy::Time;
+
+use crate::call::is_default;
+use crate::{Choice, Json, Kind, Name, Origin, Reason, Signature, Undo};
+
+/// Where a run stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// It is at work, or waits for a worker.
+    Running,
+    /// It waits for a time, or for a child.
+    Sleeping,
+    /// It has an item in the inbox.
+    NeedsPerson,
+    /// It has failed or been cancelled, and its steps are being undone.
+    Compensating,
+    /// It has its result.
+    Completed,
+    /// Its code raised an error, or it was aborted.
+    Failed,
+    /// A person or its parent stopped it.
+    Cancelled,
+}
+
+impl State {
+    /// Whether the run is over.
+    pub fn is_final(self) -> bool {
+        matches!(self, State::Completed | State::Failed | State::Cancelled)
+    }
+}
+
+/// How an attempt came to have no result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Setback {
+    Error,
+    /// It says that it has not taken effect.
+    Refused,
+    Limit,
+    Timeout,
+    Crash,
+    /// Its worker was closing, or the run had no more use for it.
+    Stopped,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Event {
+    /// Its value is the input.
+    Created(Origin),
+    /// Its value is the input, unless this is a step with no effect.
+    Called {
+        step: Name,
+        kind: Kind,
+        digest: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        undo: Option<Undo>,
+    },
+    /// A step with no effect and no result yet now has another function or input.
+    Amended {
+        step: Name,
+        kind: Kind,
+        digest: String,
+    },
+    /// `step` is going to take back `undoes`.
+    Undoing {
+        step: Name,
+        undoes: Name,
+    },
+    /// The intent, which is stored before the attempt starts.
+    Attempting {
+        step: Name,
+        attempt: u32,
+    },
+    AttemptFailed {
+        step: Name,
+        how: Setback,
+        error: String,
+        #[serde(default, skip_serializing_if = "is_default")]
+        lingering: bool,
+    },
+    /// The model calls of the attempt that ends next. `cost` is in US dollars.
+    Spent {
+        step: Name,
+        calls: u32,
+        cost: Option<f64>,
+    },
+    Scheduled {
+        step: Name,
+        due: Time,
+    },
+    /// Its `reconcile` function is to find out whether it took effect.
+    Doubted {
+        step: Name,
+        due: Time,
+    },
+    Reconciling {
+        step: Name,
+    },
+    /// `took_effect` is missing if that could not be found out.
+    Reconciled {
+        step: Name,
+        took_effect: Option<bool>,
+        #[serde(default, skip_serializing_if = "is_default")]
+        error: Option<String>,
+    },
+    /// Its value is the result.
+    Completed {
+        step: Name,
+    },
+    Failed {
+        step: Name,
+        error: String,
+    },
+    Unanswered {
+        step: Name,
+    },
+    /// Nothing waits for it any more.
+    Withdrawn {
+        step: Name,
+    },
+    /// A child is told to stop.
+    Recalled {
+        step: Name,
+    },
+    /// The code waits again for what was withdrawn.
+    Revived {
+        step: Name,
+    },
+    Asked {
+        step: Name,
+        reason: Reason,
+        message: String,
+        deadline: Option<Time>,
+    },
+    /// `steps` are those that the code contradicts or passes over.
+    Parked {
+        message: String,
+        steps: Vec<Name>,
+        deadline: Option<Time>,
+    },
+    /// The code agrees with the journal again.
+    Unparked,
+    /// `step` is empty for a parked run. With no item open, its value is an early answer.
+    Answered {
+        step: Name,
+        choice: Choice,
+        #[serde(flatten)]
+        signature: Signature,
+    },
+    /// A command came too late to apply.
+    Ignored {
+        why: String,
+    },
+    /// The run is to end as `verdict`. Its value is the result.
+    Closing {
+        verdict: State,
+        #[serde(default, skip_serializing_if = "is_default")]
+        error: Option<String>,
+        #[serde(flatten)]
+        signature: Option<Signature>,
+    },
+    Entered {
+        state: State,
+    },
+    /// Its worker was lost.
+    Recovered,
+    Reopened(Signature),
+    /// All earlier entries were deleted. `after` is the hash of the last.
+    Pruned {
+        after: String,
+        #[serde(flatten)]
+        signature: Signature,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Counted from 1 in each run.
+    pub number: u64,
+    pub at: Time,
+    pub event: Event,
+    pub value: Option<Json>,
+}

@@ -1,0 +1,31 @@
+//! Durable tasks.
+//!
+//! [`Run`] decides everything about one run, with no I/O: it is told what the task's code asks for and what became of
+//! each attempt, and gives out [`Commit`]s to store and [`Action`]s to take. [`embedded`] stores those in SQLite and
+//! schedules runs among the processes of one machine. The code itself is run by a host, in Rust or in Python.
+
+mod batch;
+mod call;
+pub mod chain;
+mod command;
+pub mod embedded;
+mod error;
+mod event;
+mod json;
+mod run;
+mod view;
+
+pub use batch::{Progress, Repeats, batch_run_id};
+pub use call::{
+    Effect, Ending, Job, Kind, Need, Origin, Outcome, Parent, Report, Request, Rules, Undo, Undone, checked_name,
+    checked_run_id,
+};
+pub use command::{Answer, Choice, Command, Item, Reason, Signature};
+pub use error::Error;
+pub use event::{Entry, Event, Setback, State};
+pub use json::{Json, LARGEST_VALUE, present};
+pub use run::{Action, Commit, Letter, Loss, Run, StepView};
+pub use view::{Filter, Receipt, RunDetail, RunView, Transition, Until};
+
+/// The name of a task, a step or a function, or the id of a run.
+pub type Name = std::sync::Arc<str>;

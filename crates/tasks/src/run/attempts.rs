@@ -1,0 +1,221 @@
+//! When a step is attempted, retried, put to sleep or doubted.
+
+use tidegate_policy::Time;
+
+use super::{Action, Run, Shift, Stage, shortened};
+use crate::chain::sha256;
+use crate::{Effect, Ending, Event, Job, Outcome, Reason, Report, Setback, Undone};
+
+/// A crash spends an attempt, but says little about the step, so only this many give it up.
+const MOST_CRASHES: u32 = 5;
+/// Waits for a limit start at a second and double up to this many, unless a longer one is stated.
+const LONGEST_OWN_WAIT: f64 = 300.0;
+/// A step that limits have held back for this many seconds, and more than twice, goes to a person.
+const LONGEST_POSTPONEMENT: f64 = 7.0 * 86_400.0;
+/// Seconds that an attempt with an effect gets to end in, once its run is being compensated.
+const GRACE: f64 = 30.0;
+
+impl Run {
+    fn key(&self, index: usize) -> String {
+        format!("tidegate-{:.32}", sha256(&[&self.id, "\n", &self.calls[index].name]))
+    }
+
+    pub(super) fn attempt(&mut self, index: usize) {
+        let call = &self.calls[index];
+        let repeats_safely = call.rules().zip(call.unsure_since).is_none_or(|(rules, since)| match rules.effect {
+            Effect::None => true,
+            Effect::Idempotent => self.now - since <= rules.key_lasts(),
+            Effect::AtMostOnce => false,
+        });
+        match repeats_safely {
+            true => self.execute(index, Event::Attempting { step: call.name.clone(), attempt: call.attempts + 1 }),
+            false => self.doubt(index),
+        }
+    }
+
+    pub(super) fn execute(&mut self, index: usize, intent: Event) {
+        let reconcile = matches!(intent, Event::Reconciling { .. });
+        self.record(intent);
+        self.calls[index].interrupted = None;
+        let call = &self.calls[index];
+        let Some(rules) = call.rules() else { return };
+        let undone = call.undoes.map(|undone| Undone {
+            idempotency_key: self.key(undone),
+            result: if let Stage::Over(Outcome::Done(result)) = &self.calls[undone].stage {
+                Some(result.clone())
+            } else {
+                None
+            },
+        });
+        self.actions.push(Action::Execute(Box::new(Job {
+            run: self.id.clone(),
+            origin: self.origin.clone(),
+            step: call.name.clone(),
+            entry: self.entries,
+            function: rules.function.clone(),
+            effect: rules.effect,
+            reconcile,
+            attempt: call.attempts,
+            idempotency_key: self.key(index),
+            input: call.input.clone().unwrap_or_default(),
+            need: self.origin.need.filter(|_| !self.has_called_a_model && undone.is_none()),
+            undone,
+        })));
+    }
+
+    /// Interrupts an attempt whose time is up, or says when it will be.
+    pub(super) fn supervise(&mut self, index: usize, entry: u64, since: Time) -> Option<Time> {
+        let call = &self.calls[index];
+        let rules = call.rules().filter(|_| call.interrupted.is_none())?;
+        // Cutting off an effect would leave it unknown, where a little patience makes it known.
+        let stop = match rules.effect {
+            _ if !self.is_unwanted(index) => None,
+            Effect::None => Some(self.now),
+            _ => self.closing.as_ref().and_then(|closing| closing.compensating_since()).map(|at| at.max(since) + GRACE),
+        };
+        let limits =
+            [rules.timeout.map(|timeout| (since + timeout, Setback::Timeout)), stop.map(|at| (at, Setback::Stopped))];
+        let (due, why) = limits.into_iter().flatten().min_by_key(|(due, _)| *due)?;
+        if due > self.now {
+            return Some(due);
+        }
+        self.calls[index].interrupted = Some(why);
+        self.actions.push(Action::Interrupt(entry));
+        None
+    }
+
+    /// Takes in the end of the job that `entry` began. A second report of it does nothing.
+    pub fn ended(&mut self, entry: u64, report: Report, now: Time) {
+        let Some(&index) = self.working.get(&entry) else { return };
+        self.now = now;
+        if report.calls > 0 {
+            self.record(Event::Spent { step: self.calls[index].name.clone(), calls: report.calls, cost: report.cost });
+        }
+        match self.calls[index].stage {
+            Stage::Working { reconciling: true, .. } => self.reconciled(index, report.ending),
+            _ => self.attempted(index, report),
+        }
+        self.review(index);
+        self.proceed();
+    }
+
+    fn why_cut(&self, index: usize) -> (Setback, String) {
+        let call = &self.calls[index];
+        let timeout = call.rules().and_then(|rules| rules.timeout).unwrap_or_default();
+        match call.interrupted {
+            Some(Setback::Timeout) => (Setback::Timeout, format!("it timed out after {timeout} s")),
+            Some(_) => (Setback::Stopped, "it was stopped".into()),
+            None if self.shift == Shift::Ending => (Setback::Stopped, "its worker was closed".into()),
+            None => (Setback::Crash, "its worker was lost".into()),
+        }
+    }
+
+    fn attempted(&mut self, index: usize, report: Report) {
+        let step = self.calls[index].name.clone();
+        let lingering = matches!(report.ending, Ending::Cut { lingering: true });
+        let ((how, error), retryable, wait) = match report.ending {
+            Ending::Done(result) => return self.record_with(Event::Completed { step }, Some(result)),
+            Ending::Refused(error) => ((Setback::Refused, error), false, None),
+            Ending::Failed { error, retryable, wait } => ((Setback::Error, error), retryable, wait),
+            Ending::Postponed { error, wait } => ((Setback::Limit, error), true, Some(wait)),
+            Ending::Cut { .. } => (self.why_cut(index), true, None),
+        };
+        let once_only =
+            report.acted || self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
+        let how = if once_only && how == Setback::Limit { Setback::Error } else { how };
+        self.record(Event::AttemptFailed { step, how, error: shortened(error), lingering });
+        match how {
+            Setback::Refused => self.give_up(index, true),
+            _ if once_only => self.doubt(index),
+            _ => self.retry(index, retryable, wait),
+        }
+    }
+
+    fn retry(&mut self, index: usize, retryable: bool, wait: Option<f64>) {
+        let (call, random) = (&self.calls[index], self.random.f64());
+        let (Some(rules), Some((how, _)), tally) = (call.rules(), &call.last_setback, call.tally) else { return };
+        let held_back_for = tally.first_postponed.map_or(0.0, |first| self.now - first);
+        let delay = match how {
+            _ if self.is_unwanted(index) => return,
+            Setback::Stopped => Some(0.0),
+            Setback::Crash => (tally.crashes < MOST_CRASHES).then_some(0.0),
+            Setback::Limit if tally.postponements > 2 && held_back_for > LONGEST_POSTPONEMENT => None,
+            Setback::Limit => {
+                let own = 2_f64.powf(f64::from(tally.postponements) - 1.0).min(LONGEST_OWN_WAIT);
+                Some(own.max(wait.filter(|wait| wait.is_finite()).unwrap_or_default()))
+            }
+            _ if retryable && tally.failures <= rules.retry.max_retries => {
+                Some(rules.retry.delay(tally.failures, wait, random))
+            }
+            _ => None,
+        };
+        match delay {
+            Some(delay) => self.record(Event::Scheduled { step: call.name.clone(), due: self.now + delay }),
+            None => self.give_up(index, rules.raises),
+        }
+    }
+
+    fn last_error(&self, index: usize) -> &str {
+        self.calls[index].last_setback.as_ref().map_or("", |(_, error)| error)
+    }
+
+    fn give_up(&mut self, index: usize, in_code: bool) {
+        let (call, error) = (&self.calls[index], self.last_error(index).to_owned());
+        match call.undoes {
+            Some(_) => self.ask(index, Reason::UndoFailed, format!("the undo failed: {error}"), None),
+            None if in_code => self.record(Event::Failed { step: call.name.clone(), error }),
+            None => self.ask(index, Reason::Failed, format!("attempt {} failed: {error}", call.attempts.max(1)), None),
+        }
+    }
+
+    fn doubt(&mut self, index: usize) {
+        let call = &self.calls[index];
+        match call.rules().is_some_and(|rules| rules.reconciles) {
+            true => self.record(Event::Doubted { step: call.name.clone(), due: self.now }),
+            false => self.ask_about_doubt(index, ""),
+        }
+    }
+
+    fn ask_about_doubt(&mut self, index: usize, more: &str) {
+        let call = &self.calls[index];
+        let is_stale = |(rules, since): (&std::sync::Arc<crate::Rules>, Time)| {
+            rules.effect == Effect::Idempotent && self.now - since > rules.key_lasts()
+        };
+        let stale =
+            if call.rules().zip(call.unsure_since).is_some_and(is_stale) { ", and its key has expired" } else { "" };
+        let lingering = if call.lingering { "; it may still be running" } else { "" };
+        let message =
+            format!("it may or may not have taken effect: {}{stale}{lingering}{more}", self.last_error(index));
+        self.ask(index, Reason::InDoubt, message, None);
+    }
+
+    fn reconciled(&mut self, index: usize, ending: Ending) {
+        let step = self.calls[index].name.clone();
+        let finding = |took_effect, error: Option<String>| Event::Reconciled {
+            step: step.clone(),
+            took_effect,
+            error: error.map(shortened),
+        };
+        let (error, retryable, wait) = match ending {
+            Ending::Done(result) => {
+                self.record(finding(Some(true), None));
+                return self.record_with(Event::Completed { step }, Some(result));
+            }
+            Ending::Refused(_) if self.calls[index].lingering => ("it has not taken effect so far".into(), false, None),
+            Ending::Refused(_) => {
+                self.record(finding(Some(false), None));
+                return self.retry(index, true, None);
+            }
+            Ending::Failed { error, retryable, wait } => (error, retryable, wait),
+            Ending::Postponed { error, wait } => (error, true, Some(wait)),
+            Ending::Cut { .. } => (self.why_cut(index).1, true, None),
+        };
+        self.record(finding(None, Some(error.clone())));
+        let (call, random) = (&self.calls[index], self.random.f64());
+        let checks = call.tally.checks;
+        match call.rules().map(|rules| rules.retry).filter(|retry| retryable && checks <= retry.max_retries) {
+            Some(retry) => self.record(Event::Doubted { step, due: self.now + retry.delay(checks, wait, random) }),
+            None => self.ask_about_doubt(index, &format!("; reconcile: {}", shortened(error))),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! How a run ends: what is under way is seen out, and unless it has completed, its steps are undone in reverse order.
+
+use tidegate_policy::Time;
+
+use super::replay::UNDO;
+use super::{Call, Letter, Run, Stage};
+use crate::{Command, Effect, Entry, Event, Json, Name, Outcome, Reason, Signature, State};
+
+pub(super) struct Closing {
+    pub verdict: State,
+    error: Option<String>,
+    result: Option<Json>,
+    since: Time,
+    /// No call from this one on is left to undo.
+    undone_from: usize,
+}
+
+impl Closing {
+    pub fn new(verdict: State, error: Option<String>, entry: &Entry) -> Closing {
+        Closing { verdict, error, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
+    }
+
+    pub fn compensating_since(&self) -> Option<Time> {
+        (self.verdict != State::Completed).then_some(self.since)
+    }
+}
+
+impl Call {
+    fn may_have_taken_effect(&self) -> bool {
+        self.kind.has_effect() && (self.unsure_since.is_some() || matches!(self.stage, Stage::Over(Outcome::Done(_))))
+    }
+
+    fn needs_approval_to_undo(&self) -> bool {
+        self.rules().is_some_and(|rules| {
+            let once_only = rules.effect == Effect::AtMostOnce;
+            rules.approve_undo.unwrap_or(once_only) || (once_only && self.unsure_since.is_some())
+        })
+    }
+}
+
+impl Run {
+    /// A run that is being compensated keeps its first verdict.
+    pub(super) fn begin_closing(
+        &mut self,
+        verdict: State,
+        error: Option<String>,
+        signature: Option<Signature>,
+        result: Option<Json>,
+    ) {
+        if self.closing.as_ref().is_none_or(|closing| closing.verdict == State::Completed) {
+            self.drop_code();
+            self.record_with(Event::Closing { verdict, error, signature }, result);
+            if self.census.open > 0 {
+                self.review_all();
+            }
+        }
+    }
+
+    pub(super) fn recall(&mut self, index: usize) {
+        let step = self.calls[index].name.clone();
+        let command = Command::Cancel(Signature::of_parent());
+        self.commit.letters.push(Letter::Tell { id: self.child_id(&step), command });
+        self.record(Event::Recalled { step });
+    }
+
+    fn undo_name(&self, index: usize) -> Name {
+        format!("{}{UNDO}", self.calls[index].name).into()
+    }
+
+    pub(super) fn close(&mut self) {
+        let Some(closing) = self.closing.as_ref().filter(|_| self.census.open == 0 && !self.state.is_final()) else {
+            return;
+        };
+        let (verdict, before) = (closing.verdict, closing.undone_from.min(self.calls.len()));
+        let is_left = |index: &usize| {
+            let call = &self.calls[*index];
+            call.undo.is_some() && call.may_have_taken_effect() && !self.by_name.contains_key(&self.undo_name(*index))
+        };
+        match (0..before).rev().take_while(|_| verdict != State::Completed).find(is_left) {
+            Some(index) => self.undo(index),
+            None => {
+                self.record(Event::Entered { state: verdict });
+                if let Some((parent, outcome)) = self.origin.parent.clone().zip(self.outcome()) {
+                    let command = Command::ChildEnded { step: parent.step, outcome };
+                    self.commit.letters.push(Letter::Tell { id: parent.run, command });
+                }
+            }
+        }
+    }
+
+    fn undo(&mut self, undone: usize) {
+        self.closing.iter_mut().for_each(|closing| closing.undone_from = undone);
+        let (index, undoes) = (self.calls.len(), self.calls[undone].name.clone());
+        self.record(Event::Undoing { step: self.undo_name(undone), undoes: undoes.clone() });
+        let call = &self.calls[undone];
+        if call.needs_approval_to_undo() {
+            let unknown = if call.unsure_since.is_some() { ", which may or may not have taken effect" } else { "" };
+            let cause = self.closing.as_ref().and_then(|closing| closing.error.as_deref()).unwrap_or_default();
+            self.ask(
+                index,
+                Reason::UndoApproval,
+                format!("undo {undoes:?}{unknown}? The run ends with: {cause}"),
+                None,
+            );
+        }
+        self.review(index);
+    }
+
+    /// Its result or its error, once it has ended. An error names the effects that may still stand.
+    pub fn outcome(&self) -> Option<Outcome> {
+        let closing = self.closing.as_ref().filter(|_| self.state.is_final())?;
+        let Some(error) = &closing.error else {
+            return Some(Outcome::Done(closing.result.clone().unwrap_or_default()));
+        };
+        let is_undone = |index: usize| {
+            self.by_name
+                .get(&self.undo_name(index))
+                .is_some_and(|undo| matches!(self.calls[*undo].stage, Stage::Over(_)))
+        };
+        let stands = |(index, call): &(usize, &Call)| {
+            let is_of_note = call.undo.is_some() || call.unsure_since.is_some();
+            call.undoes.is_none() && is_of_note && call.may_have_taken_effect() && !is_undone(*index)
+        };
+        let standing: Vec<&str> = self.calls.iter().enumerate().filter(stands).map(|(_, call)| &*call.name).collect();
+        Some(Outcome::Failed(match standing.is_empty() {
+            true => error.clone(),
+            false => format!("{error}; not undone: {}", super::shortened(standing.join(", "))),
+        }))
+    }
+}

@@ -1,0 +1,263 @@
+//! What each event does to a run.
+
+use std::sync::Arc;
+
+use tidegate_policy::Time;
+
+use super::{Call, Closing, Parking, Run, Stage, Tally};
+use crate::{Choice, Entry, Event, Json, Kind, Name, Outcome, Reason, Setback};
+
+impl Event {
+    /// The call that it is about.
+    pub fn step(&self) -> Option<&Name> {
+        match self {
+            Event::Called { step, .. }
+            | Event::Amended { step, .. }
+            | Event::Undoing { step, .. }
+            | Event::Attempting { step, .. }
+            | Event::AttemptFailed { step, .. }
+            | Event::Spent { step, .. }
+            | Event::Scheduled { step, .. }
+            | Event::Doubted { step, .. }
+            | Event::Reconciling { step }
+            | Event::Reconciled { step, .. }
+            | Event::Completed { step }
+            | Event::Failed { step, .. }
+            | Event::Unanswered { step }
+            | Event::Withdrawn { step }
+            | Event::Recalled { step }
+            | Event::Revived { step }
+            | Event::Asked { step, .. }
+            | Event::Answered { step, .. } => Some(step).filter(|step| !step.is_empty()),
+            _ => None,
+        }
+    }
+}
+
+impl Call {
+    fn new(name: &Name, kind: Kind, entry: &Entry) -> Call {
+        Call {
+            name: name.clone(),
+            digest: String::new(),
+            input: entry.value.clone(),
+            undo: None,
+            undoes: None,
+            called_at: entry.at,
+            began: entry.number,
+            ended: 0,
+            stage: Stage::Withdrawn,
+            attempts: 0,
+            tally: Tally::default(),
+            unsure_since: None,
+            last_setback: None,
+            lingering: false,
+            answered_for: matches!(kind, Kind::Question { .. }).then_some(Reason::Question),
+            kind,
+            cost: None,
+            forgiven: false,
+            visited: false,
+            abandoned: false,
+            interrupted: None,
+            timer: None,
+        }
+    }
+
+    fn first_stage(&self) -> Stage {
+        match self.kind {
+            Kind::Sleep { seconds } => Stage::Due(self.called_at + seconds),
+            Kind::Child(_) => Stage::Awaiting { recalled: false },
+            Kind::Step(_) | Kind::Question { .. } => Stage::Due(Time::default()),
+        }
+    }
+
+    fn note_setback(&mut self, how: Setback, at: Time) {
+        let tally = &mut self.tally;
+        match how {
+            Setback::Limit => {
+                // It spends no attempt, so the next one has the same number.
+                self.attempts -= 1;
+                tally.postponements += 1;
+                tally.first_postponed.get_or_insert(at);
+            }
+            Setback::Refused => self.unsure_since = None,
+            Setback::Error | Setback::Timeout => tally.failures += 1,
+            Setback::Crash => (tally.failures, tally.crashes) = (tally.failures + 1, tally.crashes + 1),
+            Setback::Stopped => {}
+        }
+    }
+
+    /// Its next stage, if the event changes that.
+    fn fold(&mut self, entry: &Entry) -> Option<Stage> {
+        let (working, due) = (
+            |reconciling| Stage::Working { entry: entry.number, since: entry.at, reconciling },
+            Stage::Due(Time::default()),
+        );
+        Some(match &entry.event {
+            Event::Attempting { attempt, .. } => {
+                (self.attempts, self.tally.checks) = (*attempt, 0);
+                self.unsure_since.get_or_insert(entry.at);
+                working(false)
+            }
+            Event::AttemptFailed { how, error, lingering, .. } => {
+                self.note_setback(*how, entry.at);
+                (self.last_setback, self.lingering) = (Some((*how, error.clone())), *lingering);
+                due
+            }
+            Event::Amended { kind, digest, .. } => {
+                (self.kind, self.digest) = (kind.clone(), digest.clone());
+                return None;
+            }
+            Event::Spent { cost, .. } => {
+                self.cost = cost.iter().chain(&self.cost).copied().reduce(|sum, cost| sum + cost);
+                return None;
+            }
+            Event::Scheduled { due, .. } => Stage::Due(*due),
+            Event::Doubted { due, .. } => Stage::Doubted(*due),
+            Event::Reconciling { .. } => {
+                self.tally.checks += 1;
+                working(true)
+            }
+            Event::Reconciled { took_effect, .. } => {
+                self.unsure_since.take_if(|_| *took_effect == Some(false));
+                due
+            }
+            Event::Completed { .. } => {
+                self.unsure_since = None;
+                self.input.take_if(|_| self.undo.is_none() && self.answered_for.is_none());
+                Stage::Over(Outcome::Done(entry.value.clone().unwrap_or_default()))
+            }
+            Event::Failed { error, .. } => Stage::Over(Outcome::Failed(error.clone())),
+            Event::Unanswered { .. } => Stage::Over(Outcome::Unanswered),
+            Event::Withdrawn { .. } => Stage::Withdrawn,
+            Event::Recalled { .. } => Stage::Awaiting { recalled: true },
+            Event::Revived { .. } => {
+                self.tally = Tally::default();
+                self.first_stage()
+            }
+            Event::Asked { reason, deadline, .. } => {
+                if *reason == Reason::InDoubt {
+                    self.unsure_since.get_or_insert(entry.at);
+                }
+                Stage::Asking { entry: entry.number, reason: *reason, deadline: *deadline }
+            }
+            Event::Answered { choice, .. } => {
+                let Stage::Asking { reason, .. } = self.stage else { return None };
+                self.unsure_since.take_if(|_| (reason, *choice) == (Reason::InDoubt, Choice::Retry));
+                self.answered_for = (*choice != Choice::Retry).then_some(reason);
+                self.tally = Tally::default();
+                due
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Run {
+    pub(super) fn fold(&mut self, entry: &Entry) {
+        self.entries = entry.number;
+        let index = entry.event.step().and_then(|step| self.by_name.get(step).copied());
+        let has_item = index.is_some_and(|index| matches!(self.calls[index].stage, Stage::Asking { .. }));
+        if !matches!(entry.event, Event::Recovered | Event::Entered { .. } | Event::Parked { .. }) {
+            self.recoveries = 0;
+        }
+        match &entry.event {
+            Event::Created(origin) => {
+                (self.origin, self.input) = (Arc::new(origin.clone()), entry.value.clone().unwrap_or_default())
+            }
+            Event::Called { step, kind, digest, undo } => {
+                self.add(Call { digest: digest.clone(), undo: undo.clone(), ..Call::new(step, kind.clone(), entry) });
+            }
+            Event::Undoing { step, undoes } => {
+                let undoes = self.by_name.get(undoes).copied();
+                if let Some(Call { undo: Some(undo), input, .. }) = undoes.map(|index| &self.calls[index]) {
+                    let call = Call::new(step, Kind::Step(undo.0.clone()), entry);
+                    self.add(Call { undoes, input: input.clone(), visited: true, ..call });
+                }
+            }
+            Event::Parked { steps, deadline, .. } => {
+                self.parking = Some(Parking { entry: entry.number, steps: steps.clone(), deadline: *deadline });
+            }
+            Event::Completed { step } if !self.early_answers.is_empty() => drop(self.early_answers.remove(step)),
+            Event::Unparked => self.parking = None,
+            Event::Answered { step, choice, .. } if step.is_empty() => {
+                let parking = self.parking.take().filter(|_| *choice == Choice::Skip);
+                for step in parking.iter().flat_map(|parking| &parking.steps) {
+                    self.by_name.get(step).into_iter().for_each(|index| self.calls[*index].forgiven = true);
+                }
+            }
+            Event::Answered { step, .. } if !has_item => {
+                self.early_answers.insert(step.clone(), entry.value.clone().unwrap_or_default());
+            }
+            Event::Closing { verdict, error, .. } => {
+                self.closing = Some(Closing::new(*verdict, error.clone(), entry));
+                self.parking = None;
+            }
+            Event::Entered { state } => self.state = *state,
+            Event::Recovered => self.recoveries += 1,
+            Event::Reopened(_) => self.reopen(),
+            Event::Spent { .. } => self.has_called_a_model = true,
+            _ => {}
+        }
+        if let Some(index) = index
+            && let Some(stage) = self.calls[index].fold(entry)
+        {
+            self.calls[index].ended = entry.number;
+            self.set_stage(index, stage);
+        }
+    }
+
+    fn add(&mut self, call: Call) {
+        let (index, stage) = (self.calls.len(), call.first_stage());
+        self.by_name.insert(call.name.clone(), index);
+        self.calls.push(call);
+        self.set_stage(index, stage);
+    }
+
+    fn set_stage(&mut self, index: usize, stage: Stage) {
+        let old = std::mem::replace(&mut self.calls[index].stage, stage);
+        let (call, census) = (&self.calls[index], &mut self.census);
+        for (stage, change) in [(&call.stage, 1), (&old, -1)] {
+            let count = |count: &mut usize| *count = count.wrapping_add_signed(change);
+            match stage {
+                Stage::Asking { .. } => count(&mut census.asking),
+                Stage::Awaiting { .. } => count(&mut census.awaiting),
+                _ => {}
+            }
+            if stage.is_open() {
+                count(&mut census.open);
+            }
+        }
+        if let Stage::Working { entry, .. } = old {
+            self.working.remove(&entry);
+        }
+        match (&call.stage, &mut self.code) {
+            (Stage::Working { entry, .. }, _) => drop(self.working.insert(*entry, index)),
+            (Stage::Over(_), Some(code)) => code.note_outcome(index, call),
+            _ => {}
+        }
+    }
+
+    /// Forgets the failures that nothing followed from. One that the code went on after has been dealt with.
+    fn reopen(&mut self) {
+        self.closing = None;
+        self.by_name.retain(|_, index| self.calls[*index].undoes.is_none());
+        let last_began = self.calls.iter().rfind(|call| call.undoes.is_none()).map_or(0, |call| call.began);
+        for call in self.calls.iter_mut().filter(|call| call.ended > last_began) {
+            if matches!(call.stage, Stage::Over(Outcome::Failed(_) | Outcome::Unanswered)) {
+                call.stage = Stage::Withdrawn;
+            }
+        }
+    }
+
+    /// The result is needed no more, unless by an undo.
+    pub(super) fn take_outcome(&mut self, index: usize) -> Option<Outcome> {
+        let call = &mut self.calls[index];
+        match &mut call.stage {
+            Stage::Over(Outcome::Done(result)) if call.undo.is_none() => {
+                Some(Outcome::Done(std::mem::take::<Json>(result)))
+            }
+            Stage::Over(outcome) => Some(outcome.clone()),
+            _ => None,
+        }
+    }
+}

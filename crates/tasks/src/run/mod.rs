@@ -1,0 +1,445 @@
+//! One run, as a state machine.
+//!
+//! Every decision is an [`Event`], and only `fold` changes what is durable, so a run that is loaded from its journal is
+//! the run that wrote it. Inputs come through [`request`](Run::request), [`abandon`](Run::abandon),
+//! [`finish`](Run::finish) and [`settle`](Run::settle) from the code, [`ended`](Run::ended) from an attempt,
+//! [`command`](Run::command) from outside and [`tick`](Run::tick) from the clock. After each,
+//! [`actions`](Run::actions) has what to do, and [`commit`](Run::commit) what to store.
+
+mod attempts;
+mod closing;
+mod fold;
+mod people;
+mod replay;
+mod view;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use closing::Closing;
+use replay::Code;
+use serde::{Deserialize, Serialize};
+use tidegate_policy::Time;
+pub use view::StepView;
+
+use crate::{
+    Command, Ending, Entry, Error, Event, Item, Job, Json, Kind, Name, Origin, Outcome, Reason, Rules, Setback, State,
+    Undo,
+};
+
+/// A run that was lost with its worker this often, with nothing done in between, may be what kills them.
+const MOST_RECOVERIES: u32 = 20;
+const LONGEST_ERROR: usize = 2000;
+
+#[derive(Debug)]
+pub enum Action {
+    /// Runs the task's code from its beginning.
+    Start(Json),
+    Resolve(Name, Outcome),
+    /// Stops the code. Nothing that it does afterwards counts.
+    Drop,
+    /// To be taken only once the next commit is stored.
+    Execute(Box<Job>),
+    /// Stops the job of this entry, which still has to be reported as ended.
+    Interrupt(u64),
+}
+
+/// For another run. It is sent in the same transaction as the commit, or else at least once.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Letter {
+    /// Starts a child. One that has failed is retried.
+    Start {
+        id: Name,
+        origin: Origin,
+        input: Json,
+    },
+    Tell {
+        id: Name,
+        command: Command,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Commit {
+    pub entries: Vec<Entry>,
+    /// By step, in order. `None` closes the step's item.
+    pub items: Vec<(Name, Option<Item>)>,
+    pub letters: Vec<Letter>,
+}
+
+/// What became of the worker that last had a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// It let go of the run, or its attempts are reported one by one.
+    None,
+    Died,
+    /// It has stopped answering, and may yet go on.
+    Froze,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Stage {
+    /// Its attempt, its question or the end of its sleep is due.
+    Due(Time),
+    Working {
+        entry: u64,
+        since: Time,
+        reconciling: bool,
+    },
+    Doubted(Time),
+    Asking {
+        entry: u64,
+        reason: Reason,
+        deadline: Option<Time>,
+    },
+    Awaiting {
+        recalled: bool,
+    },
+    Withdrawn,
+    Over(Outcome),
+}
+
+impl Stage {
+    fn is_open(&self) -> bool {
+        !matches!(self, Stage::Withdrawn | Stage::Over(_))
+    }
+}
+
+/// Counted since a person last said to retry.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    failures: u32,
+    crashes: u32,
+    checks: u32,
+    postponements: u32,
+    first_postponed: Option<Time>,
+}
+
+/// A step, a sleep, a question or a child.
+struct Call {
+    name: Name,
+    kind: Kind,
+    digest: String,
+    input: Option<Json>,
+    undo: Option<Undo>,
+    undoes: Option<usize>,
+    called_at: Time,
+    /// The entries that began and ended it.
+    began: u64,
+    ended: u64,
+    stage: Stage,
+    attempts: u32,
+    tally: Tally,
+    /// The start of the first attempt that may have taken effect.
+    unsure_since: Option<Time>,
+    last_setback: Option<(Setback, String)>,
+    lingering: bool,
+    /// Set if its result is a person's, with why they were asked.
+    answered_for: Option<Reason>,
+    cost: Option<f64>,
+    /// A person has let the code contradict it or pass over it.
+    forgiven: bool,
+    // The rest is about this turn in memory, and is not in the journal.
+    visited: bool,
+    abandoned: bool,
+    interrupted: Option<Setback>,
+    timer: Option<Time>,
+}
+
+impl Call {
+    fn rules(&self) -> Option<&Arc<Rules>> {
+        if let Kind::Step(rules) = &self.kind { Some(rules) } else { None }
+    }
+}
+
+struct Parking {
+    entry: u64,
+    steps: Vec<Name>,
+    deadline: Option<Time>,
+}
+
+/// How many calls are at which stage.
+#[derive(Default)]
+struct Census {
+    open: usize,
+    asking: usize,
+    awaiting: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shift {
+    /// No worker has it, so nothing can be started.
+    Off,
+    On,
+    /// The worker lets its attempts end, and starts no more.
+    Ending,
+}
+
+pub struct Run {
+    id: Name,
+    origin: Arc<Origin>,
+    input: Json,
+    state: State,
+    entries: u64,
+    calls: Vec<Call>,
+    by_name: HashMap<Name, usize>,
+    census: Census,
+    /// The calls that are being attempted, by the entry of their intent.
+    working: BTreeMap<u64, usize>,
+    early_answers: HashMap<Name, Json>,
+    parking: Option<Parking>,
+    closing: Option<Closing>,
+    recoveries: u32,
+    has_called_a_model: bool,
+    shift: Shift,
+    code: Option<Code>,
+    timers: BTreeSet<(Time, usize)>,
+    random: fastrand::Rng,
+    now: Time,
+    commit: Commit,
+    actions: Vec<Action>,
+}
+
+fn shortened(mut text: String) -> String {
+    if text.len() > LONGEST_ERROR {
+        text.truncate(text.floor_char_boundary(LONGEST_ERROR));
+        text.push_str("...");
+    }
+    text
+}
+
+impl Run {
+    fn blank(id: Name, seed: u64, now: Time) -> Run {
+        Run {
+            id,
+            origin: Arc::default(),
+            input: Json::default(),
+            state: State::Running,
+            entries: 0,
+            calls: Vec::new(),
+            by_name: HashMap::new(),
+            census: Census::default(),
+            working: BTreeMap::new(),
+            early_answers: HashMap::new(),
+            parking: None,
+            closing: None,
+            recoveries: 0,
+            has_called_a_model: false,
+            shift: Shift::Off,
+            code: None,
+            timers: BTreeSet::new(),
+            random: fastrand::Rng::with_seed(seed),
+            now,
+            commit: Commit::default(),
+            actions: Vec::new(),
+        }
+    }
+
+    /// `seed` is for the jitter of its retries.
+    pub fn create(id: Name, origin: Origin, input: Json, seed: u64, now: Time) -> Run {
+        let mut run = Run::blank(id, seed, now);
+        run.record_with(Event::Created(origin), Some(input));
+        run.record(Event::Entered { state: State::Running });
+        run
+    }
+
+    pub fn load(id: Name, journal: impl IntoIterator<Item = Result<Entry, Error>>, seed: u64) -> Result<Run, Error> {
+        let mut run = Run::blank(id, seed, Time::default());
+        for entry in journal {
+            run.fold(&entry?);
+        }
+        Ok(run)
+    }
+
+    /// Puts it to work, once after it was created or loaded.
+    pub fn resume(&mut self, loss: Loss, now: Time) {
+        (self.now, self.shift) = (now, Shift::On);
+        if self.state.is_final() {
+            return;
+        }
+        if loss != Loss::None {
+            self.record(Event::Recovered);
+            for entry in self.jobs() {
+                self.ended(entry, Ending::Cut { lingering: loss == Loss::Froze }.into(), now);
+            }
+        }
+        if self.recoveries >= MOST_RECOVERIES && self.closing.is_none() {
+            self.park(format!("its worker was lost {} times while its code was running", self.recoveries), Vec::new());
+        } else if self.closing.is_none() {
+            self.start_code();
+        }
+        self.review_all();
+        self.proceed();
+    }
+
+    /// Stops the code and starts no more attempts, because the worker is about to let go.
+    pub fn wind_down(&mut self) {
+        self.shift = Shift::Ending;
+        self.drop_code();
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        self.now = now;
+        while let Some(&(_, index)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.review(index);
+        }
+        self.expire_parking();
+        self.proceed();
+    }
+
+    pub fn actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// What has been decided since the last one. A state that came and went in between is not recorded.
+    pub fn commit(&mut self) -> Commit {
+        let state = self.present_state();
+        if state != self.state && !self.commit.entries.is_empty() {
+            self.record(Event::Entered { state });
+        }
+        std::mem::take(&mut self.commit)
+    }
+
+    fn present_state(&self) -> State {
+        let Census { open, asking, awaiting } = self.census;
+        match &self.closing {
+            _ if self.state.is_final() => self.state,
+            _ if asking > 0 || self.parking.is_some() => State::NeedsPerson,
+            Some(closing) if closing.verdict != State::Completed => State::Compensating,
+            _ if open > 0 && !self.is_working() && open == self.timers.len() + awaiting => State::Sleeping,
+            _ => State::Running,
+        }
+    }
+
+    pub fn id(&self) -> &Name {
+        &self.id
+    }
+
+    pub fn origin(&self) -> &Arc<Origin> {
+        &self.origin
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn length(&self) -> u64 {
+        self.entries
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.commit.entries.is_empty()
+    }
+
+    pub fn has_code(&self) -> bool {
+        self.code.is_some()
+    }
+
+    pub fn is_working(&self) -> bool {
+        !self.working.is_empty()
+    }
+
+    /// When [`tick`](Run::tick) is next needed.
+    pub fn next_timer(&self) -> Option<Time> {
+        let parking = self.parking.as_ref().and_then(|parking| parking.deadline);
+        self.timers.first().map(|(due, _)| *due).into_iter().chain(parking).min()
+    }
+
+    /// Nothing in memory is needed to go on: it waits for a time, a person or a child, or for its code to be started.
+    pub fn is_idle(&self) -> bool {
+        !self.is_working() && self.code.as_ref().is_none_or(Code::is_waiting)
+    }
+
+    /// When a worker has to take it up again, if it is let go now. With no such time, a command wakes it.
+    pub fn wake_at(&self) -> Option<Time> {
+        let waits = match &self.code {
+            Some(code) => code.is_waiting(),
+            None => self.parking.is_some() || self.closing.is_some(),
+        };
+        match self.state.is_final() {
+            true => None,
+            false if waits && self.shift == Shift::On && !self.is_working() => self.next_timer(),
+            false => Some(self.now),
+        }
+    }
+
+    /// The entries of the attempts that have not been reported as ended.
+    pub fn jobs(&self) -> Vec<u64> {
+        self.working.keys().copied().collect()
+    }
+
+    fn record(&mut self, event: Event) {
+        self.record_with(event, None);
+    }
+
+    fn record_with(&mut self, event: Event, value: Option<Json>) {
+        let at = Time((self.now.0 * 1e6).floor() / 1e6);
+        let entry = Entry { number: self.entries + 1, at, event, value };
+        let index = entry.event.step().and_then(|step| self.by_name.get(step).copied());
+        let is_asking = |run: &Run| index.is_some_and(|index| matches!(run.calls[index].stage, Stage::Asking { .. }));
+        let (was_asking, was_parked) = (is_asking(self), self.parking.is_some());
+        self.fold(&entry);
+        if let Some(index) = index.filter(|_| was_asking && !is_asking(self)) {
+            self.commit.items.push((self.calls[index].name.clone(), None));
+        }
+        if was_parked && self.parking.is_none() {
+            self.commit.items.push((Name::default(), None));
+        }
+        self.commit.entries.push(entry);
+    }
+
+    fn review_all(&mut self) {
+        (0..self.calls.len()).for_each(|index| self.review(index));
+    }
+
+    /// Whether nothing waits for the call any more.
+    fn is_unwanted(&self, index: usize) -> bool {
+        let call = &self.calls[index];
+        call.undoes.is_none() && (call.abandoned || self.closing.is_some())
+    }
+
+    /// Does whatever is due for one call, and sets its timer.
+    fn review(&mut self, index: usize) {
+        let timer = loop {
+            let before = self.entries;
+            let timer = self.advance(index);
+            if self.entries == before {
+                break timer;
+            }
+        };
+        if let Some(old) = std::mem::replace(&mut self.calls[index].timer, timer) {
+            self.timers.remove(&(old, index));
+        }
+        self.timers.extend(timer.map(|timer| (timer, index)));
+    }
+
+    /// Takes one call a stage further, or says when it can be.
+    fn advance(&mut self, index: usize) -> Option<Time> {
+        let (call, unwanted) = (&self.calls[index], self.is_unwanted(index));
+        let (step, on_shift) = (call.name.clone(), self.shift == Shift::On);
+        let may_go = call.undoes.is_some() || (call.visited && self.code.is_some() && self.parking.is_none());
+        match (&call.stage, &call.kind) {
+            (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire(index, *deadline),
+            (Stage::Due(_) | Stage::Asking { .. }, _) if unwanted => self.record(Event::Withdrawn { step }),
+            (Stage::Asking { deadline, .. }, _) => return self.expire(index, *deadline),
+            (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
+            (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),
+            (Stage::Due(_), Kind::Question { within }) if may_go => self.put_question(index, *within),
+            (Stage::Due(_), Kind::Step(_)) if may_go && on_shift => self.attempt(index),
+            (Stage::Doubted(_), _) if on_shift => self.execute(index, Event::Reconciling { step }),
+            (Stage::Working { entry, since, .. }, _) if self.shift != Shift::Off => {
+                return self.supervise(index, *entry, *since);
+            }
+            (Stage::Awaiting { recalled: false }, _) if unwanted => self.recall(index),
+            _ => {}
+        }
+        None
+    }
+
+    /// Follows every input.
+    fn proceed(&mut self) {
+        self.feed_code();
+        self.close();
+    }
+}

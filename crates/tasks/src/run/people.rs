@@ -1,0 +1,313 @@
+//! Items for people, their answers, and the other commands that come from outside.
+
+use tidegate_policy::Time;
+
+use super::{Run, Stage, shortened};
+use crate::{Answer, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, Signature, State};
+
+/// An item holds no larger value.
+const LARGEST_SHOWN: usize = 64 << 10;
+const MOST_EARLY_ANSWERS: usize = 1000;
+
+fn conflict<T>(message: String) -> Result<T, Error> {
+    Err(Error::Conflict(message))
+}
+
+impl Run {
+    fn open_item(&mut self, index: Option<usize>, reason: Reason, message: String, deadline: Option<Time>) {
+        let call = index.map(|index| &self.calls[index]);
+        let item = Item {
+            run: self.id.clone(),
+            task: self.origin.task.clone(),
+            step: call.map(|call| call.name.clone()).unwrap_or_default(),
+            entry: self.entries,
+            reason,
+            message,
+            value: call.and_then(|call| call.input.clone()).filter(|input| input.as_str().len() <= LARGEST_SHOWN),
+            choices: reason.choices(call.is_some_and(|call| call.undoes.is_some())).to_vec(),
+            opened_at: self.now,
+            deadline,
+        };
+        self.commit.items.push((item.step.clone(), Some(item)));
+    }
+
+    pub(super) fn ask(&mut self, index: usize, reason: Reason, message: String, within: Option<f64>) {
+        let deadline = within.or(self.origin.answer_within).map(|seconds| self.now + seconds);
+        self.record(Event::Asked { step: self.calls[index].name.clone(), reason, message: message.clone(), deadline });
+        self.open_item(Some(index), reason, message, deadline);
+    }
+
+    pub(super) fn put_question(&mut self, index: usize, within: Option<f64>) {
+        let step = self.calls[index].name.clone();
+        match self.early_answers.get(&step).cloned() {
+            Some(answer) => self.record_with(Event::Completed { step }, Some(answer)),
+            None => self.ask(index, Reason::Question, "it waits for an answer".into(), within),
+        }
+    }
+
+    /// The code cannot read the result that it has just been given. If that came from a person and nothing has followed
+    /// from it, the person is asked again and the request is still open. Otherwise the run is parked.
+    pub fn misfit(&mut self, step: &str, error: &str, now: Time) {
+        self.now = now;
+        let is_fresh = |index: &usize| {
+            self.calls[*index].answered_for.is_some()
+                && self.calls.last().is_some_and(|last| last.began < self.calls[*index].ended)
+        };
+        match self.by_name.get(step).copied().filter(is_fresh).zip(self.code.as_mut()) {
+            Some((index, code)) => {
+                code.expect_again();
+                let within = if let Kind::Question { within } = self.calls[index].kind { within } else { None };
+                let reason = self.calls[index].answered_for.unwrap_or(Reason::Question);
+                self.ask(index, reason, shortened(format!("the last answer could not be used: {error}")), within);
+                self.review(index);
+            }
+            None => self.stall(
+                format!("the recorded result of {step:?} does not have the type that its code expects: {error}"),
+                now,
+            ),
+        }
+    }
+
+    /// No new attempt starts until the code agrees with the journal, or a person has decided.
+    pub(super) fn park(&mut self, message: String, steps: Vec<Name>) {
+        if self.parking.as_ref().is_none_or(|parking| parking.steps != steps) {
+            let deadline = self.origin.answer_within.map(|seconds| self.now + seconds);
+            self.record(Event::Parked { message: message.clone(), steps, deadline });
+            self.open_item(None, Reason::Parked, message, deadline);
+        }
+    }
+
+    /// Decides an item whose deadline has passed, or says when it will have.
+    pub(super) fn expire(&mut self, index: usize, deadline: Option<Time>) -> Option<Time> {
+        if deadline? > self.now {
+            return deadline;
+        }
+        let call = &self.calls[index];
+        match call.kind {
+            Kind::Question { .. } => self.record(Event::Unanswered { step: call.name.clone() }),
+            _ if call.undoes.is_some() => self.decide(index, Choice::Skip, None, Signature::of("deadline")),
+            _ => self.decide(index, Choice::Abort, None, Signature::of("deadline")),
+        }
+        None
+    }
+
+    pub(super) fn expire_parking(&mut self) {
+        if self.parking.as_ref().and_then(|parking| parking.deadline).is_some_and(|deadline| deadline <= self.now) {
+            self.decide_parking(Choice::Abort, Signature::of("deadline"));
+        }
+    }
+
+    /// `Err` changes nothing that the passing of time would not have.
+    pub fn command(&mut self, command: Command, now: Time) -> Result<(), Error> {
+        self.now = now;
+        if self.shift == super::Shift::Off {
+            self.review_all();
+        }
+        self.tick(now);
+        match command {
+            Command::Retry(signature) if self.state.is_final() => self.retry_ended(signature),
+            Command::ChildEnded { step, outcome } => {
+                self.child_ended(step, outcome);
+                Ok(())
+            }
+            _ if self.state.is_final() => conflict(format!("the run {:?} has ended as {}", self.id, self.state)),
+            Command::Answer(answer) => self.answer(answer),
+            Command::Retry(signature) => self.retry_items(signature),
+            Command::Cancel(signature) => {
+                let error = format!("cancelled by {}", signature.describe());
+                self.begin_closing(State::Cancelled, Some(error), Some(signature), None);
+                Ok(())
+            }
+        }?;
+        self.proceed();
+        Ok(())
+    }
+
+    /// Like [`command`](Run::command), for one whose sender is gone. A refusal goes into the audit trail.
+    pub fn deliver(&mut self, command: Command, now: Time) {
+        if let Err(refusal) = self.command(command, now) {
+            self.record(Event::Ignored { why: refusal.to_string() });
+        }
+    }
+
+    fn child_ended(&mut self, step: Name, outcome: Outcome) {
+        let awaited = |index: &usize| matches!(self.calls[*index].stage, Stage::Awaiting { .. });
+        let Some(index) = self.by_name.get(&step).copied().filter(awaited) else { return };
+        match outcome {
+            Outcome::Done(result) => self.record_with(Event::Completed { step }, Some(result)),
+            Outcome::Failed(error) => self.record(Event::Failed { step, error }),
+            Outcome::Unanswered => self.record(Event::Unanswered { step }),
+        }
+        self.review(index);
+    }
+
+    /// Each open item: its call, its entry and its reason.
+    fn items(&self) -> impl Iterator<Item = (Option<usize>, u64, Reason)> {
+        let calls = (0..self.calls.len()).filter_map(|index| self.item_of(index));
+        self.parking.iter().map(|parking| (None, parking.entry, Reason::Parked)).chain(calls)
+    }
+
+    fn item_of(&self, index: usize) -> Option<(Option<usize>, u64, Reason)> {
+        let Stage::Asking { entry, reason, .. } = self.calls[index].stage else { return None };
+        Some((Some(index), entry, reason))
+    }
+
+    fn answer(&mut self, Answer { step, entry, choice, value, signature }: Answer) -> Result<(), Error> {
+        if value.is_some() != (choice == Choice::Answer) {
+            return Err(Error::invalid("value", "goes with `answer`, and with nothing else"));
+        }
+        let found = match &step {
+            Some(step) if !step.is_empty() => self.by_name.get(step).and_then(|index| self.item_of(*index)),
+            Some(_) => self.items().find(|(index, ..)| index.is_none()),
+            None if entry.is_none() && self.items().nth(1).is_some() => {
+                return conflict(format!("the run {:?} has several items, so the step has to be named", self.id));
+            }
+            None => self.items().find(|item| entry.is_none_or(|entry| entry == item.1)),
+        };
+        let Some((index, _, reason)) = found.filter(|item| entry.is_none_or(|entry| entry == item.1)) else {
+            return self.answer_early(step.filter(|_| entry.is_none()), choice, value, signature);
+        };
+        let choice = match (reason, value.as_ref().map(Json::as_str)) {
+            (Reason::UndoApproval, Some("true")) => Choice::Approve,
+            (Reason::UndoApproval, Some("false")) => Choice::Reject,
+            _ => choice,
+        };
+        let choices = reason.choices(index.is_some_and(|index| self.calls[index].undoes.is_some()));
+        if !choices.contains(&choice) {
+            let choices = choices.iter().map(Choice::to_string).collect::<Vec<_>>().join(", ");
+            return conflict(format!("this item is `{reason}`, and takes one of: {choices}"));
+        }
+        match index {
+            Some(index) => {
+                self.decide(index, choice, value, signature);
+                self.review(index);
+            }
+            None => self.decide_parking(choice, signature),
+        }
+        Ok(())
+    }
+
+    fn answer_early(
+        &mut self,
+        step: Option<Name>,
+        choice: Choice,
+        value: Option<Json>,
+        signature: Signature,
+    ) -> Result<(), Error> {
+        let may_be_asked = |step: &Name| {
+            let call = self.by_name.get(step).map(|index| &self.calls[*index]);
+            !step.is_empty()
+                && !step.ends_with(super::replay::UNDO)
+                && call.is_none_or(|call| {
+                    matches!(call.kind, Kind::Question { .. }) && !matches!(call.stage, Stage::Over(_))
+                })
+        };
+        match step.clone().filter(may_be_asked).zip(as_answer(choice, value)).filter(|_| self.closing.is_none()) {
+            Some((step, _)) if self.early_answers.contains_key(&step) => {
+                conflict(format!("{step:?} has been answered already"))
+            }
+            Some(_) if self.early_answers.len() >= MOST_EARLY_ANSWERS => {
+                conflict(format!("a run keeps at most {MOST_EARLY_ANSWERS} early answers"))
+            }
+            Some((step, answer)) => {
+                self.record_with(Event::Answered { step, choice, signature }, Some(answer));
+                Ok(())
+            }
+            None => {
+                let which = step.map_or(String::new(), |step| format!(" for the step {step:?}"));
+                conflict(format!(
+                    "the run {:?} has no such item open{which}; it may have been answered already",
+                    self.id
+                ))
+            }
+        }
+    }
+
+    fn decide(&mut self, index: usize, choice: Choice, value: Option<Json>, signature: Signature) {
+        let Some((_, _, reason)) = self.item_of(index) else { return };
+        let step = self.calls[index].name.clone();
+        self.record(Event::Answered { step: step.clone(), choice, signature: signature.clone() });
+        match (reason, choice) {
+            (_, Choice::Retry) | (Reason::UndoApproval, Choice::Approve) => {}
+            (Reason::UndoApproval, _) | (_, Choice::Skip) => self.record(Event::Withdrawn { step }),
+            (_, Choice::Abort) => {
+                let cause =
+                    self.calls[index].last_setback.as_ref().map_or(String::new(), |(_, error)| format!(": {error}"));
+                let error = format!("aborted at {step:?} by {}{cause}", signature.describe());
+                self.record(Event::Withdrawn { step });
+                self.begin_closing(State::Failed, Some(error), Some(signature), None);
+            }
+            _ => self.record_with(Event::Completed { step }, as_answer(choice, value)),
+        }
+    }
+
+    fn decide_parking(&mut self, choice: Choice, signature: Signature) {
+        self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
+        // Without code, the run is let go and taken up again from its journal.
+        self.drop_code();
+        if choice == Choice::Abort {
+            let error = format!("aborted by {} while it was parked", signature.describe());
+            self.begin_closing(State::Failed, Some(error), Some(signature), None);
+        }
+    }
+
+    fn retry_items(&mut self, signature: Signature) -> Result<(), Error> {
+        let has_failed =
+            |(.., reason): &(_, _, Reason)| matches!(reason, Reason::Failed | Reason::UndoFailed | Reason::Parked);
+        let failed: Vec<_> = self.items().filter(has_failed).collect();
+        if failed.is_empty() {
+            let hint = if self.census.asking > 0 { "; its items have to be answered one by one" } else { "" };
+            return conflict(format!("nothing in the run {:?} has failed{hint}", self.id));
+        }
+        for (index, ..) in failed {
+            match index {
+                Some(index) => {
+                    self.decide(index, Choice::Retry, None, signature.clone());
+                    self.review(index);
+                }
+                None => self.decide_parking(Choice::Retry, signature.clone()),
+            }
+        }
+        Ok(())
+    }
+
+    fn retry_ended(&mut self, signature: Signature) -> Result<(), Error> {
+        let has_run = |call: &&super::Call| call.attempts > 0 || call.unsure_since.is_some();
+        let undone = self.calls.iter().filter(has_run).find_map(|call| call.undoes);
+        if self.state == State::Completed {
+            return conflict(format!("the run {:?} has completed", self.id));
+        }
+        if let Some(undone) = undone {
+            let step = &self.calls[undone].name;
+            return conflict(format!(
+                "the step {step:?} of the run {:?} has been undone; start a run with a new id",
+                self.id
+            ));
+        }
+        if let Some(parent) = self.origin.parent.as_ref().filter(|_| &*signature.by != Signature::PARENT) {
+            return conflict(format!("the run {:?} is a child; retry {:?}", self.id, parent.run));
+        }
+        self.record(Event::Reopened(signature));
+        self.record(Event::Entered { state: State::Running });
+        Ok(())
+    }
+}
+
+fn as_answer(choice: Choice, value: Option<Json>) -> Option<Json> {
+    match choice {
+        Choice::Approve | Choice::Reject => Some((choice == Choice::Approve).into()),
+        _ => value,
+    }
+}
+
+impl Signature {
+    const PARENT: &str = "its parent";
+
+    pub fn of_parent() -> Signature {
+        Signature::of(Signature::PARENT)
+    }
+
+    fn describe(&self) -> String {
+        self.why.as_ref().map_or(self.by.to_string(), |why| format!("{} ({why})", self.by))
+    }
+}

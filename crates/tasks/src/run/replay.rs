@@ -1,0 +1,322 @@
+//! Matches what the task's code asks for against the journal, by name.
+
+use std::collections::{BTreeMap, HashSet};
+
+use tidegate_policy::Time;
+
+use super::{Action, Call, Letter, Run, Stage, shortened};
+use crate::call::LONGEST_RUN_ID;
+use crate::{Error, Event, Json, Kind, Name, Origin, Parent, Request, State};
+
+/// What the name of an undo ends in.
+pub(super) const UNDO: &str = ":undo";
+const MOST_CALLS: usize = 100_000;
+/// How many steps a message names.
+const MOST_NAMED: usize = 5;
+
+/// The task's code, while it is in memory.
+#[derive(Default)]
+pub(super) struct Code {
+    /// Outcomes that it has asked for and not had, by the entry that recorded them.
+    owed: BTreeMap<u64, usize>,
+    /// No call before this one is unvisited.
+    frontier: usize,
+    /// It has been edited, so the journal's order says nothing about its own.
+    unordered: bool,
+    unvisited_effects: usize,
+    /// New effects and its end, which wait until it has been through all recorded effects.
+    held: Vec<Request>,
+    held_names: HashSet<Name>,
+    ending: Option<Result<Json, String>>,
+    /// Withdrawn calls that it has asked for. It may drop them again at once, as it did the first time.
+    revivals: Vec<usize>,
+    /// How many requests it waits for.
+    outstanding: usize,
+    /// It has nothing more to do with what it has been given.
+    settled: bool,
+    swept: bool,
+    /// Counts what it has been given.
+    given: u64,
+}
+
+impl Code {
+    pub fn is_waiting(&self) -> bool {
+        self.settled && (self.outstanding > 0 || self.ending.is_some())
+    }
+
+    pub fn expect_again(&mut self) {
+        (self.outstanding, self.settled) = (self.outstanding + 1, false);
+    }
+
+    pub fn note_outcome(&mut self, index: usize, call: &Call) {
+        if call.visited && !call.abandoned && call.undoes.is_none() {
+            self.owed.insert(call.ended, index);
+        }
+    }
+}
+
+impl Call {
+    fn must_be_visited(&self) -> bool {
+        let has_begun = self.attempts > 0 || self.unsure_since.is_some() || self.rules().is_none();
+        self.kind.has_effect() && has_begun && !self.visited && !self.forgiven
+    }
+
+    fn difference_from(&self, request: &Request) -> Option<String> {
+        let (recorded, wanted) = (self.kind.describe(), request.kind.describe());
+        match recorded == wanted {
+            true => (self.digest != request.input.digest()).then(|| "now has another input".into()),
+            false => Some(format!("was {recorded}, and is now {wanted}")),
+        }
+    }
+
+    /// Nothing rests on such a step yet, so its code can be mended.
+    fn can_become(&self, kind: &Kind) -> bool {
+        let is_read = |kind: &Kind| matches!(kind, Kind::Step(_)) && !kind.has_effect();
+        is_read(&self.kind) && is_read(kind) && !matches!(self.stage, Stage::Over(_) | Stage::Working { .. })
+    }
+}
+
+impl Run {
+    pub(super) fn start_code(&mut self) {
+        let unvisited_effects = self.calls.iter().filter(|call| call.must_be_visited()).count();
+        self.code = Some(Code { unvisited_effects, ..Code::default() });
+        self.actions.push(Action::Start(self.input.clone()));
+    }
+
+    pub(super) fn drop_code(&mut self) {
+        if self.code.take().is_some() {
+            self.actions.push(Action::Drop);
+        }
+    }
+
+    pub(super) fn child_id(&self, step: &str) -> Name {
+        format!("{}/{step}", self.id).into()
+    }
+
+    fn check(&self, request: &Request, code: &Code) -> Result<(), Error> {
+        let (step, known) = (&request.step, self.by_name.get(&request.step));
+        if step.ends_with(UNDO) {
+            Err(Error::invalid("name", format!("must not end in {UNDO:?}")))
+        } else if known.is_some_and(|index| self.calls[*index].visited) || code.held_names.contains(step) {
+            Err(Error::invalid("name", format!("this run has a step {step:?} already; each needs a name of its own")))
+        } else if known.is_none() && self.calls.len() + code.held.len() >= MOST_CALLS {
+            Err(Error::invalid("name", format!("a run has at most {MOST_CALLS} steps; use child tasks or a batch")))
+        } else if request.undo.is_some() && !request.kind.has_effect() {
+            Err(Error::invalid("undo", "is for a step that has an effect"))
+        } else if matches!(request.kind, Kind::Child(_)) && self.child_id(step).len() > LONGEST_RUN_ID {
+            Err(Error::invalid("name", format!("would make the child's id longer than {LONGEST_RUN_ID} bytes")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Its outcome comes as an [`Action::Resolve`], unless the code is dropped first.
+    pub fn request(&mut self, request: Request, now: Time) -> Result<(), Error> {
+        self.now = now;
+        self.code.as_ref().map_or(Ok(()), |code| self.check(&request, code))?;
+        let Some(code) = &mut self.code else { return Ok(()) };
+        code.expect_again();
+        match self.by_name.get(&request.step) {
+            Some(&index) => self.revisit(index, request),
+            None if self.parking.is_some() || (request.kind.has_effect() && code.unvisited_effects > 0) => {
+                code.held_names.insert(request.step.clone());
+                code.held.push(request);
+            }
+            None => self.admit(request),
+        }
+        self.proceed();
+        Ok(())
+    }
+
+    fn revisit(&mut self, index: usize, request: Request) {
+        let (call, step) = (&self.calls[index], request.step.clone());
+        match call.difference_from(&request) {
+            Some(_) if call.can_become(&request.kind) => {
+                self.record(Event::Amended { step, kind: request.kind.clone(), digest: request.input.digest() });
+            }
+            Some(difference) if !call.forgiven => {
+                self.drop_code();
+                return self
+                    .park(format!("its code contradicts its journal: the step {step:?} {difference}"), vec![step]);
+            }
+            _ => {}
+        }
+        let (call, Some(code)) = (&mut self.calls[index], &mut self.code) else { return };
+        code.unvisited_effects -= usize::from(call.must_be_visited());
+        call.visited = true;
+        if let (Kind::Step(recorded), Kind::Step(rules)) = (&mut call.kind, request.kind)
+            && !matches!(call.stage, Stage::Over(_))
+        {
+            // Retries and timeouts follow the new code. What may have been done stays as dangerous as it was.
+            if recorded.effect == rules.effect && recorded.function == rules.function {
+                *recorded = rules;
+            }
+            call.input.get_or_insert(request.input);
+        }
+        match call.stage {
+            Stage::Over(_) => code.note_outcome(index, call),
+            Stage::Withdrawn => code.revivals.push(index),
+            _ => self.review(index),
+        }
+    }
+
+    fn admit(&mut self, Request { step, kind, input, undo }: Request) {
+        // A conversation is passed to each of its steps, so to store every one would take quadratic room.
+        let stored = (kind.has_effect() || matches!(kind, Kind::Question { .. })).then(|| input.clone());
+        let index = self.calls.len();
+        self.record_with(Event::Called { step, kind, digest: input.digest(), undo }, stored);
+        (self.calls[index].input, self.calls[index].visited) = (Some(input), true);
+        self.send_child(index);
+        self.review(index);
+    }
+
+    fn send_child(&mut self, index: usize) {
+        let Call { kind: Kind::Child(origin), name, input, .. } = &self.calls[index] else { return };
+        let origin = Origin {
+            parent: Some(Parent { run: self.id.clone(), step: name.clone() }),
+            agent: self.origin.agent.clone(),
+            profile: self.origin.profile.clone(),
+            ..(**origin).clone()
+        };
+        self.commit.letters.push(Letter::Start {
+            id: self.child_id(name),
+            origin,
+            input: input.clone().unwrap_or_default(),
+        });
+    }
+
+    /// The code has stopped waiting for a request that it has had no outcome of.
+    pub fn abandon(&mut self, step: &str, now: Time) {
+        self.now = now;
+        let Some(code) = &mut self.code else { return };
+        if code.held_names.remove(step) {
+            code.held.retain(|request| &*request.step != step);
+        } else if let Some(&index) = self.by_name.get(step) {
+            let call = &mut self.calls[index];
+            let is_owed = !matches!(call.stage, Stage::Over(_)) || code.owed.remove(&call.ended).is_some();
+            if !is_owed || !call.visited || std::mem::replace(&mut call.abandoned, true) {
+                return;
+            }
+            self.review(index);
+        } else {
+            return;
+        }
+        self.code.iter_mut().for_each(|code| (code.outstanding, code.settled) = (code.outstanding - 1, false));
+        self.proceed();
+    }
+
+    /// The code has returned or raised.
+    pub fn finish(&mut self, result: Result<Json, String>, now: Time) {
+        self.now = now;
+        self.code.iter_mut().for_each(|code| (code.ending, code.settled) = (Some(result.clone()), false));
+        self.proceed();
+    }
+
+    /// The code cannot go on, through no fault of the work that it has done.
+    pub fn stall(&mut self, why: String, now: Time) {
+        self.now = now;
+        if self.code.is_some() {
+            self.drop_code();
+            self.park(shortened(why), Vec::new());
+        }
+    }
+
+    /// Whether it matters now if the code has more to do. The host then lets it run as far as it can, and passes this
+    /// value to [`settle`](Run::settle).
+    pub fn probe(&self) -> Option<u64> {
+        let code = self.code.as_ref().filter(|code| !code.settled)?;
+        let is_stuck = !code.owed.is_empty() || (!code.revivals.is_empty() && self.parking.is_none());
+        (is_stuck || (!self.is_working() && (code.outstanding > 0 || code.ending.is_some()))).then_some(code.given)
+    }
+
+    pub fn settle(&mut self, probe: u64, now: Time) {
+        self.now = now;
+        let Some(code) = self.code.as_mut().filter(|code| code.given == probe) else { return };
+        if !code.owed.is_empty() {
+            code.unordered = true;
+        } else if self.parking.is_none() && !code.revivals.is_empty() {
+            code.given += 1;
+            std::mem::take(&mut code.revivals).into_iter().for_each(|index| self.revive(index));
+        } else if self.working.is_empty() {
+            code.settled = true;
+            self.take_stock();
+        }
+        self.proceed();
+    }
+
+    fn revive(&mut self, index: usize) {
+        if !self.calls[index].abandoned {
+            self.record(Event::Revived { step: self.calls[index].name.clone() });
+            self.send_child(index);
+            self.review(index);
+        }
+    }
+
+    /// The code has gone as far as it can. What it has not come by is no longer in it.
+    fn take_stock(&mut self) {
+        let Some(code) = &mut self.code else { return };
+        if code.unvisited_effects > 0 && (code.held.iter().any(|held| held.kind.has_effect()) || code.ending.is_some())
+        {
+            let next = match (&code.ending, code.held.iter().find(|held| held.kind.has_effect())) {
+                (Some(Err(error)), _) => format!("fails with {}", shortened(error.clone())),
+                (_, Some(held)) => format!("goes on to {:?}", held.step),
+                _ => "ends".into(),
+            };
+            let passed: Vec<Name> =
+                self.calls.iter().filter(|call| call.must_be_visited()).map(|call| call.name.clone()).collect();
+            let named = &passed[..passed.len().min(MOST_NAMED)];
+            self.park(format!("its code passes over the recorded steps {named:?} and {next}"), passed);
+        } else if self.parking.is_none() && !std::mem::replace(&mut code.swept, true) {
+            for index in code.frontier..self.calls.len() {
+                let call = &self.calls[index];
+                let is_pending = matches!(call.stage, Stage::Due(_) | Stage::Asking { .. });
+                if is_pending && !call.visited && !call.kind.has_effect() {
+                    self.record(Event::Withdrawn { step: call.name.clone() });
+                    self.review(index);
+                }
+            }
+        }
+    }
+
+    pub(super) fn feed_code(&mut self) {
+        let Some(code) = &mut self.code else { return };
+        while self.calls.get(code.frontier).is_some_and(|call| call.visited || call.forgiven) {
+            code.frontier += 1;
+        }
+        // An outcome waits until the code is where it was when that came, so every race has the same winner again.
+        let unvisited_from =
+            self.calls.get(code.frontier).filter(|_| !code.unordered).map_or(u64::MAX, |call| call.began);
+        let later = code.owed.split_off(&unvisited_from);
+        let ready = std::mem::replace(&mut code.owed, later);
+        if !ready.is_empty() {
+            (code.outstanding, code.given, code.settled) = (code.outstanding - ready.len(), code.given + 1, false);
+        }
+        let has_caught_up = code.unvisited_effects == 0;
+        for index in ready.into_values() {
+            let outcome = self.take_outcome(index);
+            self.actions.extend(outcome.map(|outcome| Action::Resolve(self.calls[index].name.clone(), outcome)));
+        }
+        if has_caught_up {
+            self.go_beyond_journal();
+        }
+    }
+
+    fn go_beyond_journal(&mut self) {
+        if let Some(parking) = &self.parking {
+            let is_visited = |step: &Name| self.by_name.get(step).is_some_and(|index| self.calls[*index].visited);
+            let has_ended = self.code.as_ref().is_some_and(|code| matches!(code.ending, Some(Ok(_))));
+            if !parking.steps.iter().all(is_visited) || (parking.steps.is_empty() && !has_ended) {
+                return;
+            }
+            self.record(Event::Unparked);
+            self.review_all();
+        }
+        let Some(code) = &mut self.code else { return };
+        code.held_names.clear();
+        match (code.ending.take(), std::mem::take(&mut code.held)) {
+            (Some(Ok(result)), _) => self.begin_closing(State::Completed, None, None, Some(result)),
+            (Some(Err(error)), _) => self.begin_closing(State::Failed, Some(shortened(error)), None, None),
+            (None, held) => held.into_iter().for_each(|request| self.admit(request)),
+        }
+    }
+}

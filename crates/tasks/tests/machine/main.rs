@@ -1,0 +1,6 @@
+//! The state machine on a virtual clock, with a journal that loses whatever was not committed.
+
+mod properties;
+mod replay;
+mod rig;
+mod steps;

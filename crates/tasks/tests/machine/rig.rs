@@ -1,0 +1,156 @@
+use std::collections::BTreeMap;
+
+use tidegate_policy::{RetryPolicy, Time};
+use tidegate_tasks::chain::Head;
+use tidegate_tasks::*;
+
+pub const HOUR: f64 = 3600.0;
+
+pub fn json(text: &str) -> Json {
+    Json::parse(text.into()).unwrap()
+}
+
+pub fn rules(effect: Effect) -> Rules {
+    Rules { retry: RetryPolicy { jitter: Default::default(), ..Default::default() }, ..Rules::new("f".into(), effect) }
+}
+
+pub fn call(name: &str, kind: Kind) -> Request {
+    Request { step: name.into(), kind, input: json("1"), undo: None }
+}
+
+pub fn step(name: &str, rules: Rules) -> Request {
+    call(name, Kind::Step(rules.into()))
+}
+
+pub fn failure() -> Ending {
+    Ending::Failed { error: "no luck".into(), retryable: true, wait: None }
+}
+
+pub fn answer(step: &str, choice: Choice) -> Command {
+    let value = (choice == Choice::Answer).then(|| json("7"));
+    Command::Answer(Answer {
+        step: Some(step.into()),
+        entry: None,
+        choice,
+        value,
+        signature: Signature::new("test", None).unwrap(),
+    })
+}
+
+/// A run with a store and a host, and no code but the test.
+pub struct Rig {
+    pub run: Run,
+    pub now: Time,
+    pub lines: Vec<(String, String)>,
+    head: Head,
+    pub inbox: BTreeMap<String, Item>,
+    /// Jobs whose intent is not committed yet, and those that have started.
+    gated: Vec<Job>,
+    pub jobs: Vec<Job>,
+    pub interrupted: Vec<u64>,
+    pub resolved: Vec<(String, Outcome)>,
+}
+
+impl Rig {
+    pub fn new(origin: Origin) -> Rig {
+        let now = Time(1e9);
+        let run = Run::create("run".into(), origin, json("0"), 1, now);
+        let (lines, head, inbox, gated, jobs, interrupted, resolved) = Default::default();
+        let mut rig = Rig { run, now, lines, head, inbox, gated, jobs, interrupted, resolved };
+        rig.apply(|run, now| run.resume(Loss::None, now));
+        rig
+    }
+
+    /// Leaves what the run decides uncommitted.
+    pub fn tell<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
+        let value = input(&mut self.run, self.now);
+        for action in self.run.actions() {
+            match action {
+                Action::Resolve(step, outcome) => self.resolved.push((step.to_string(), outcome)),
+                Action::Execute(job) => self.gated.push(*job),
+                Action::Interrupt(entry) => self.interrupted.push(entry),
+                Action::Start(_) | Action::Drop => self.resolved.clear(),
+            }
+        }
+        value
+    }
+
+    pub fn commit(&mut self) {
+        let commit = self.run.commit();
+        for entry in &commit.entries {
+            let (line, _) = self.head.append(self.run.id(), entry);
+            self.lines.push((line, self.head.hash.clone()));
+        }
+        for (step, item) in commit.items {
+            self.inbox.remove(&*step);
+            self.inbox.extend(item.map(|item| (step.to_string(), item)));
+        }
+        self.jobs.append(&mut self.gated);
+    }
+
+    pub fn apply<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
+        let value = self.tell(input);
+        self.commit();
+        value
+    }
+
+    pub fn loaded(&self) -> Run {
+        let mut head = Head::default();
+        let entries = self.lines.iter().map(|(line, hash)| head.follow("run", line, hash)?.into_entry(|_| Ok(None)));
+        Run::load("run".into(), entries, 1).unwrap()
+    }
+
+    pub fn restart(&mut self, loss: Loss) {
+        self.run = self.loaded();
+        (self.gated, self.jobs, self.interrupted, self.resolved) = Default::default();
+        self.apply(|run, now| run.resume(loss, now));
+    }
+
+    pub fn request(&mut self, request: Request) {
+        self.apply(|run, now| run.request(request, now)).unwrap();
+    }
+
+    pub fn settle(&mut self) {
+        while let Some(probe) = self.run.probe() {
+            self.apply(|run, now| run.settle(probe, now));
+        }
+    }
+
+    /// Ends the oldest job.
+    pub fn end(&mut self, ending: Ending) -> Job {
+        let job = self.jobs.remove(0);
+        self.apply(|run, now| run.ended(job.entry, ending.into(), now));
+        job
+    }
+
+    pub fn complete(&mut self, request: Request) {
+        self.request(request);
+        self.end(Ending::Done(json("2")));
+    }
+
+    pub fn command(&mut self, command: Command) -> Result<(), Error> {
+        self.apply(|run, now| run.command(command, now))
+    }
+
+    /// Goes to the next timer, and says how far off it was.
+    pub fn wait(&mut self) -> f64 {
+        let (before, due) = (self.now, self.run.next_timer().unwrap());
+        self.now = due.max(before);
+        self.apply(Run::tick);
+        self.now - before
+    }
+
+    pub fn reasons(&self) -> Vec<Reason> {
+        self.inbox.values().map(|item| item.reason).collect()
+    }
+
+    pub fn names_resolved(&self) -> Vec<&str> {
+        self.resolved.iter().map(|(step, _)| step.as_str()).collect()
+    }
+}
+
+impl Default for Rig {
+    fn default() -> Rig {
+        Rig::new(Origin { task: "task".into(), ..Origin::default() })
+    }
+}

@@ -1,0 +1,141 @@
+//! Retries, limits, doubt, deadlines and undo, over hours and days.
+
+use tidegate_tasks::*;
+
+use crate::rig::*;
+
+fn postponed(wait: f64) -> Ending {
+    Ending::Postponed { error: "the day's quota".into(), wait }
+}
+
+#[test]
+fn retries_follow_the_policy_across_a_restart_and_then_ask() {
+    let mut rig = Rig::default();
+    rig.request(step("a", rules(Effect::Idempotent)));
+    let first = rig.end(failure());
+    assert_eq!(rig.wait(), 0.5);
+    rig.end(failure());
+    rig.restart(Loss::Died);
+    rig.request(step("a", rules(Effect::Idempotent)));
+    assert_eq!(rig.wait(), 1.0);
+    let third = rig.end(failure());
+    assert_eq!((third.attempt, third.idempotency_key), (3, first.idempotency_key));
+    assert_eq!((rig.reasons(), rig.run.state()), (vec![Reason::Failed], State::NeedsPerson));
+}
+
+#[test]
+fn a_long_limit_is_slept_through_and_spends_no_attempt_but_not_for_ever() {
+    let mut rig = Rig::default();
+    rig.request(step("a", rules(Effect::None)));
+    for _ in 0..8 {
+        assert_eq!(rig.end(postponed(24.0 * HOUR)).attempt, 1);
+        rig.settle();
+        assert_eq!((rig.run.state(), rig.run.is_idle()), (State::Sleeping, true));
+        assert_eq!(rig.wait(), 24.0 * HOUR);
+    }
+    rig.end(postponed(24.0 * HOUR));
+    assert_eq!(rig.reasons(), [Reason::Failed]);
+}
+
+#[test]
+fn an_idempotent_step_is_in_doubt_once_its_key_has_expired() {
+    for (hours, doubted) in [(23.0, false), (25.0, true)] {
+        let mut rig = Rig::default();
+        rig.request(step("a", rules(Effect::Idempotent)));
+        rig.now = rig.now + hours * HOUR;
+        rig.restart(Loss::Died);
+        rig.request(step("a", rules(Effect::Idempotent)));
+        assert_eq!((rig.reasons() == [Reason::InDoubt], rig.jobs.is_empty()), (doubted, doubted));
+    }
+}
+
+#[test]
+fn nothing_but_its_own_word_clears_a_step_that_must_not_run_twice() {
+    for ending in [failure(), postponed(1.0), Ending::Cut { lingering: false }] {
+        let mut rig = Rig::default();
+        rig.request(step("a", Rules { raises: true, ..rules(Effect::AtMostOnce) }));
+        rig.end(ending);
+        assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::InDoubt], None));
+        assert!(rig.command(Command::Retry(Signature::new("test", None).unwrap())).is_err());
+    }
+}
+
+#[test]
+fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
+    let mut rig = Rig::default();
+    rig.request(step("a", rules(Effect::None)));
+    let entry = rig.jobs[0].entry;
+    rig.apply(|run, now| run.ended(entry, Report { acted: true, ..failure().into() }, now));
+    assert_eq!(rig.reasons(), [Reason::InDoubt]);
+}
+
+#[test]
+fn reconcile_is_not_believed_while_a_frozen_worker_may_still_act() {
+    for (loss, reruns) in [(Loss::Died, true), (Loss::Froze, false)] {
+        let (mut rig, pay) = (Rig::default(), step("a", Rules { reconciles: true, ..rules(Effect::AtMostOnce) }));
+        rig.request(pay.clone());
+        rig.restart(loss);
+        rig.request(pay);
+        assert!(rig.end(Ending::Refused(String::new())).reconcile);
+        assert_eq!((rig.jobs.len(), rig.inbox.len()), (usize::from(reruns), usize::from(!reruns)));
+    }
+}
+
+#[test]
+fn a_step_or_code_that_kills_its_worker_ends_up_with_a_person() {
+    let mut rig = Rig::default();
+    for _ in 0..5 {
+        rig.request(step("a", rules(Effect::None)));
+        assert_eq!(rig.jobs.len(), 1);
+        rig.restart(Loss::Died);
+    }
+    assert_eq!(rig.reasons(), [Reason::Failed]);
+
+    let mut rig = Rig::default();
+    (0..20).for_each(|_| rig.restart(Loss::Died));
+    assert_eq!((rig.reasons(), rig.run.has_code()), (vec![Reason::Parked], false));
+}
+
+#[test]
+fn deadlines_never_undo_without_approval_and_the_error_says_what_stands() {
+    let mut rig = Rig::new(Origin { answer_within: Some(HOUR), ..Origin::default() });
+    rig.complete(Request {
+        undo: Some(Undo(rules(Effect::Idempotent).into())),
+        ..step("pay", rules(Effect::AtMostOnce))
+    });
+    rig.request(step("ship", rules(Effect::AtMostOnce)));
+    rig.end(failure());
+    assert_eq!(rig.wait(), HOUR);
+    assert_eq!(rig.reasons(), [Reason::UndoApproval]);
+    rig.wait();
+    let Some(Outcome::Failed(error)) = rig.run.outcome() else { panic!() };
+    assert_eq!(error, r#"aborted at "ship" by deadline: no luck; not undone: pay, ship"#);
+    assert!(rig.jobs.is_empty() && rig.inbox.is_empty());
+}
+
+#[test]
+fn cancelling_interrupts_a_read_at_once_and_an_effect_only_after_a_grace() {
+    let mut rig = Rig::default();
+    rig.request(step("read", rules(Effect::None)));
+    rig.request(step("pay", rules(Effect::AtMostOnce)));
+    rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
+    let read = rig.end(Ending::Cut { lingering: false });
+    assert_eq!(rig.interrupted, [read.entry]);
+    assert_eq!((rig.run.state(), rig.wait(), rig.interrupted.len()), (State::Compensating, 30.0, 2));
+    rig.end(Ending::Cut { lingering: false });
+    assert_eq!(rig.reasons(), [Reason::InDoubt]);
+    rig.command(answer("pay", Choice::Retry)).unwrap();
+    assert_eq!((rig.run.state(), rig.jobs.len()), (State::Cancelled, 0));
+}
+
+#[test]
+fn an_answer_is_for_one_item_even_if_its_step_gets_another() {
+    let mut rig = Rig::default();
+    rig.request(step("pay", rules(Effect::AtMostOnce)));
+    rig.end(failure());
+    let Command::Answer(retry) = answer("pay", Choice::Retry) else { panic!() };
+    let retry = Command::Answer(Answer { entry: Some(rig.inbox["pay"].entry), ..retry });
+    rig.command(retry.clone()).unwrap();
+    rig.end(failure());
+    assert!(rig.command(retry).is_err() && rig.jobs.is_empty());
+}

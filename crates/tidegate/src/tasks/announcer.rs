@@ -1,0 +1,58 @@
+//! Tells the webhook of each item that opens in the inbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_engine::config::Webhook;
+use tidegate_engine::{Courier, Network};
+use tidegate_tasks::embedded::{Desk, Worker};
+use tidegate_tasks::{Error, Item, Name};
+use tokio::time::{sleep, timeout};
+
+use super::embedded::blocking;
+
+const POLL: Duration = Duration::from_millis(250);
+/// How long closing waits for the webhook.
+const CLOSING: Duration = Duration::from_secs(3);
+
+pub(super) async fn announce(courier: &Courier, item: &Item) -> Result<(), String> {
+    let step = if item.step.is_empty() { String::new() } else { format!(" at {:?}", item.step) };
+    let text = format!("the run {:?} of {} needs a person{step}: {}", item.run, item.task, item.message);
+    let id = format!(
+        "msg_{:.32}",
+        tidegate_tasks::chain::sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)])
+    );
+    courier.tell(&id, "needs_person", &text, item).await
+}
+
+async fn announce_next(courier: &Courier, desk: &Arc<Desk>, tasks: &[Name]) -> Result<bool, Error> {
+    let (reader, writer, tasks) = (desk.clone(), desk.clone(), tasks.to_vec());
+    let Some(next) = blocking(move || reader.next_announcement(&tasks)).await? else { return Ok(false) };
+    let sent = announce(courier, &next.item).await.inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
+    blocking(move || writer.announced(&next, sent.is_ok())).await.map(|()| true)
+}
+
+/// Ends with the worker. What has not been delivered by then waits in the store.
+pub(super) async fn run(
+    webhook: Webhook,
+    desk: Arc<Desk>,
+    worker: Worker,
+    tasks: Vec<Name>,
+    _done: tokio::sync::watch::Sender<()>,
+) {
+    let courier = Courier::new(webhook, Arc::new(Network::from_env()));
+    let announce_all = async || while announce_next(&courier, &desk, &tasks).await == Ok(true) {};
+    let watch = async {
+        loop {
+            announce_all().await;
+            if timeout(POLL, worker.closed()).await.is_ok() {
+                return announce_all().await;
+            }
+        }
+    };
+    let too_late = async {
+        let _ = worker.closed().await;
+        sleep(CLOSING).await;
+    };
+    tokio::select! { () = watch => {}, () = too_late => {} }
+}

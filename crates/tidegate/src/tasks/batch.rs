@@ -1,0 +1,187 @@
+//! One task over any number of items, in bounded memory.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tidegate_tasks::embedded::{Ended, Start};
+use tidegate_tasks::{Command, Json, Name, Origin, Progress, Repeats, Signature, State, Until, batch_run_id};
+use tokio::task::JoinSet;
+
+use super::client::result_of;
+use super::venue::Venue;
+use super::{Task, Tasks, TasksError};
+use crate::{Error, Scope};
+
+/// An item whose run has ended or needs a person.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Finished<I, O> {
+    /// Its place among the items.
+    pub index: u64,
+    /// The item.
+    pub item: I,
+    /// Its run. Missing if none could be started for it.
+    pub id: Option<Name>,
+    /// `Completed`, `Failed`, `Cancelled` or `NeedsPerson`.
+    pub state: State,
+    /// Its result, or why it has none.
+    pub result: Result<O, Error>,
+}
+
+/// What a whole batch has come to.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Summary<I, O> {
+    /// How many items have completed.
+    pub completed: u64,
+    /// The others.
+    pub failed: Vec<Finished<I, O>>,
+}
+
+/// See [`Tasks::map`].
+#[must_use = "it does nothing until `next` or `run` is called"]
+pub struct Batch<Items: Iterator, O> {
+    venue: Arc<dyn Venue>,
+    origin: Origin,
+    items: std::iter::Fuse<Items>,
+    name: String,
+    window: usize,
+    retries: bool,
+    total: Option<u64>,
+    shows_progress: bool,
+    progress: Option<Progress>,
+    repeats: Option<Repeats>,
+    taken: u64,
+    underway: std::collections::HashMap<u64, (Items::Item, Option<Name>)>,
+    running: JoinSet<(u64, Seen)>,
+    result: std::marker::PhantomData<fn() -> O>,
+}
+
+impl Tasks {
+    /// Runs `task` for each item, which it takes only as there is room. An item's run goes by its content, so doing
+    /// this again does only what is left. Its model calls have the `batch` profile, unless the scope has another.
+    pub fn map<Items: IntoIterator, O>(&self, task: &Task<Items::Item, O>, items: Items) -> Batch<Items::IntoIter, O> {
+        let (items, mut origin) = (items.into_iter(), Scope::current().stamp(task.origin.clone()));
+        origin.profile.get_or_insert("batch".into());
+        let (least, most) = items.size_hint();
+        Batch {
+            venue: self.venue.clone(),
+            name: origin.task.to_string(),
+            origin,
+            items: items.fuse(),
+            window: 500,
+            retries: false,
+            total: (most == Some(least)).then_some(least as u64),
+            shows_progress: true,
+            progress: None,
+            repeats: None,
+            taken: 0,
+            underway: Default::default(),
+            running: JoinSet::new(),
+            result: Default::default(),
+        }
+    }
+}
+
+/// A run, and whether it had ended before.
+type Seen = Result<(bool, Ended), TasksError>;
+
+async fn see_through(venue: Arc<dyn Venue>, start: Start, retries: bool) -> Seen {
+    let id = start.id.clone();
+    if !venue.start(start).await? {
+        let found = venue.watch(id.clone(), Until::Now).await?;
+        let has_failed = matches!(found.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
+        let retried = retries
+            && has_failed
+            && venue.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await.is_ok();
+        if !retried && Until::Halted.is_met_by(found.0.state) {
+            return Ok((true, found));
+        }
+    }
+    Ok((false, venue.watch(id, Until::Halted).await?))
+}
+
+impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
+    /// Batches with the same id share their runs. Left out, it is the task's name.
+    pub fn id(self, id: &str) -> Self {
+        Batch { name: id.into(), ..self }
+    }
+
+    /// The most items that are under way at one time: 500 unless set.
+    pub fn concurrency(self, items: std::num::NonZeroUsize) -> Self {
+        Batch { window: items.get(), ..self }
+    }
+
+    /// Items that failed or were cancelled in an earlier batch are tried again, unless they are in doubt or have been undone.
+    pub fn retry_failed(self) -> Self {
+        Batch { retries: true, ..self }
+    }
+
+    /// How many items there are, if their iterator does not say. It gives the progress bar its time left.
+    pub fn total(self, items: u64) -> Self {
+        Batch { total: Some(items), ..self }
+    }
+
+    /// Shows no progress.
+    pub fn quiet(self) -> Self {
+        Batch { shows_progress: false, ..self }
+    }
+
+    fn fill(&mut self) -> Result<(), Error> {
+        self.origin.check()?;
+        let repeats = match &mut self.repeats {
+            Some(repeats) => repeats,
+            none => none.insert(Repeats::new()?),
+        };
+        while self.running.len() < self.window
+            && let Some(item) = self.items.next()
+        {
+            let start = match Json::of(&item) {
+                Ok(input) => {
+                    Ok(Start { id: batch_run_id(&self.name, &input, repeats)?, origin: self.origin.clone(), input })
+                }
+                Err(problem) => Err(TasksError::invalid("item", problem)),
+            };
+            let (index, venue, retries) = (self.taken, self.venue.clone(), self.retries);
+            self.underway.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
+            self.running.spawn(async move { (index, async { see_through(venue, start?, retries).await }.await) });
+            self.taken += 1;
+        }
+        Ok(())
+    }
+
+    /// The next item to finish. An error is the store's, not an item's.
+    pub async fn next(&mut self) -> Result<Option<Finished<Items::Item, O>>, Error> {
+        if self.shows_progress && self.taken == 0 {
+            self.progress = Some(Progress::new(self.total));
+        }
+        self.fill()?;
+        let Some(joined) = self.running.join_next().await else {
+            self.progress = None;
+            return Ok(None);
+        };
+        let (index, ended) = joined.map_err(|error| Error::Engine(error.to_string()))?;
+        let (earlier, state, result) = match ended {
+            Ok((earlier, ended)) => (earlier, ended.0.state, result_of(ended)),
+            Err(error @ (TasksError::Invalid { .. } | TasksError::Conflict(_))) => {
+                (true, State::Failed, Err(error.into()))
+            }
+            Err(error) => return Err(error.into()),
+        };
+        self.progress.iter_mut().for_each(|progress| progress.advance(state != State::Completed, earlier));
+        Ok(self.underway.remove(&index).map(|(item, id)| Finished { index, item, id, state, result }))
+    }
+
+    /// Works through all items, and keeps only those that did not complete.
+    pub async fn run(mut self) -> Result<Summary<Items::Item, O>, Error> {
+        let mut summary = Summary { completed: 0, failed: Vec::new() };
+        while let Some(finished) = self.next().await? {
+            match finished.state {
+                State::Completed => summary.completed += 1,
+                _ => summary.failed.push(finished),
+            }
+        }
+        Ok(summary)
+    }
+}

@@ -1,0 +1,323 @@
+//! Starting runs, waiting for them, and answering them.
+
+use std::collections::VecDeque;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tidegate_engine::config::Webhook;
+use tidegate_tasks::embedded::{Ended, Start};
+use tidegate_tasks::{
+    Answer, Choice, Command, Filter, Item, Json, Name, Receipt, RunDetail, RunView, Signature, State, Transition,
+    Until, checked_run_id,
+};
+
+use super::definitions::Program;
+use super::embedded::Embedded;
+use super::host::host;
+use super::venue::Venue;
+use super::{Step, Task, TasksError};
+use crate::{Error, Hub, RunFailed, Scope};
+
+/// A worker's settings. What is left out has its default.
+#[derive(Clone, Default)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub data_dir: Option<PathBuf>,
+    pub webhook: Option<String>,
+    pub webhook_secret: Option<String>,
+    pub concurrency: Option<usize>,
+    pub grace: Option<Duration>,
+    pub lease: Option<Duration>,
+}
+
+#[allow(missing_docs)]
+impl Options {
+    pub fn webhook(&self) -> Result<Option<Webhook>, TasksError> {
+        let own = self.webhook.as_ref().map(|url| Webhook::new(url, self.webhook_secret.as_deref()));
+        match own.transpose().map_err(|problem| TasksError::invalid("webhook", problem))? {
+            None if self.webhook_secret.is_some() => Err(TasksError::invalid("webhook_secret", "needs `webhook`")),
+            own => Ok(own.or_else(|| Hub::global().site().settings().webhook.clone())),
+        }
+    }
+
+    pub fn concurrency(&self) -> Result<usize, TasksError> {
+        Some(self.concurrency.unwrap_or(500))
+            .filter(|count| *count > 0)
+            .ok_or(TasksError::invalid("concurrency", "must be above zero"))
+    }
+
+    pub fn grace(&self) -> Duration {
+        self.grace.unwrap_or(Duration::from_secs(10)).min(crate::hub::FOREVER)
+    }
+
+    pub fn lease(&self) -> Result<Duration, TasksError> {
+        let lease = self.lease.unwrap_or(Duration::from_secs(30));
+        Some(lease)
+            .filter(|lease| lease.as_secs() >= 1)
+            .ok_or(TasksError::invalid("lease", "must be at least a second"))
+    }
+}
+
+/// For a run that nothing will start again.
+pub fn new_run_id(task: &str) -> String {
+    format!("{task}-{:032x}", fastrand::u128(..))
+}
+
+/// The settings of [`Tasks`].
+#[derive(Default)]
+pub struct TasksBuilder {
+    options: Options,
+    program: Program,
+    fault: Option<TasksError>,
+}
+
+impl TasksBuilder {
+    /// Runs of this task are taken up by this process, whoever started them.
+    pub fn task<I, O>(mut self, task: &Task<I, O>) -> Self {
+        self.fault = self.fault.or(self.program.add_task(task).err());
+        self
+    }
+
+    /// Every step and every undo has to be given, because an undo may be due when its task's code is not running.
+    pub fn step<I, O>(mut self, step: &Step<I, O>) -> Self {
+        self.fault = self.fault.or(self.program.add_step(step).err());
+        self
+    }
+
+    /// Where runs are kept. Left out, it is the configured directory, or else the gateway's default.
+    pub fn data_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.options.data_dir = Some(folder.into());
+        self
+    }
+
+    /// Is told of each item that opens in the inbox. Left out, it is the configured one.
+    pub fn webhook(mut self, url: &str, secret: Option<&str>) -> Self {
+        (self.options.webhook, self.options.webhook_secret) = (Some(url.into()), secret.map(Into::into));
+        self
+    }
+
+    /// The most runs that this process works on at one time: 500 unless set.
+    pub fn concurrency(mut self, runs: usize) -> Self {
+        self.options.concurrency = Some(runs);
+        self
+    }
+
+    /// How long steps get to end in when this process closes: 10 s unless set.
+    pub fn grace(mut self, time: Duration) -> Self {
+        self.options.grace = Some(time);
+        self
+    }
+
+    /// How long another process may be frozen before this one takes its runs: 30 s unless set.
+    pub fn lease(mut self, time: Duration) -> Self {
+        self.options.lease = Some(time);
+        self
+    }
+
+    /// Opens the store, and goes on with the runs that are unfinished. Steps run on the current Tokio runtime.
+    pub async fn open(self) -> Result<Tasks, Error> {
+        let (options, program) = self.into_parts()?;
+        let runtime = tokio::runtime::Handle::try_current().map_err(|error| Error::Engine(error.to_string()))?;
+        let venue = Embedded::open(&options, program.tasks()).await?;
+        host(venue.worker.clone(), program, runtime)?;
+        Ok(Tasks::at(Arc::new(venue), options.grace()))
+    }
+
+    #[doc(hidden)]
+    pub fn into_parts(self) -> Result<(Options, Arc<Program>), Error> {
+        self.fault.map_or(Ok((self.options, Arc::new(self.program))), |fault| Err(fault.into()))
+    }
+}
+
+/// What a person has decided about an item, or about a run.
+#[derive(Clone, Debug)]
+pub struct Decision {
+    by: String,
+    why: Option<String>,
+}
+
+impl Decision {
+    /// Who decided. It goes into the audit trail.
+    pub fn by(name: &str) -> Decision {
+        Decision { by: name.into(), why: None }
+    }
+
+    /// So does this.
+    pub fn why(self, why: &str) -> Decision {
+        Decision { why: Some(why.into()), ..self }
+    }
+
+    fn signature(self) -> Result<Signature, TasksError> {
+        Signature::new(&self.by, self.why)
+    }
+}
+
+/// A store of runs, and this process's worker on it. Cloning it is cheap.
+#[derive(Clone)]
+pub struct Tasks {
+    pub(super) venue: Arc<dyn Venue>,
+    grace: Duration,
+}
+
+impl Tasks {
+    /// For its settings.
+    pub fn builder() -> TasksBuilder {
+        TasksBuilder::default()
+    }
+
+    #[doc(hidden)]
+    pub fn at(venue: Arc<dyn Venue>, grace: Duration) -> Tasks {
+        Tasks { venue, grace }
+    }
+
+    /// Ends once the run is stored. The same `id` again attaches to that run, and with another input is an error.
+    /// Its model calls have the agent and the profile of the current [`Scope`].
+    pub async fn start<I: Serialize, O>(&self, task: &Task<I, O>, input: &I, id: &str) -> Result<Run<O>, Error> {
+        task.origin.check()?;
+        let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
+        let id = checked_run_id(id)?;
+        self.venue.start(Start { id: id.clone(), origin: Scope::current().stamp(task.origin.clone()), input }).await?;
+        Ok(self.run(&id))
+    }
+
+    /// The run with this id, if there turns out to be one.
+    pub fn run<O>(&self, id: &str) -> Run<O> {
+        Run { tasks: self.clone(), id: id.into(), result: PhantomData }
+    }
+
+    /// The newest runs first.
+    pub async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
+        Ok(self.venue.list(filter).await?)
+    }
+
+    /// The open items, oldest first.
+    pub async fn inbox(&self, limit: u32) -> Result<Vec<Item>, Error> {
+        Ok(self.venue.inbox(Some(limit), 0).await?)
+    }
+
+    /// Decides an item with anything but [`Choice::Answer`], unless it has been decided already.
+    pub async fn decide(&self, item: &Item, choice: Choice, decision: Decision) -> Result<Receipt, Error> {
+        let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
+        Ok(self
+            .venue
+            .command(item.run.clone(), Command::Answer(Answer { step, entry, choice, value: None, signature }))
+            .await?)
+    }
+
+    /// Every state that a run enters from now on.
+    pub fn transitions(&self) -> Transitions {
+        Transitions { venue: self.venue.clone(), position: self.venue.position(), ready: VecDeque::new() }
+    }
+
+    /// Works until it is closed, or its store fails for good.
+    pub async fn serve(&self) -> Result<(), Error> {
+        Ok(self.venue.closed().await?)
+    }
+
+    /// Gives running steps their grace, and leaves unfinished runs to the next worker.
+    pub async fn close(&self) -> Result<(), Error> {
+        self.venue.close(self.grace);
+        self.serve().await
+    }
+}
+
+/// See [`Tasks::transitions`].
+pub struct Transitions {
+    venue: Arc<dyn Venue>,
+    position: i64,
+    ready: VecDeque<Transition>,
+}
+
+impl Transitions {
+    /// Waits for one.
+    pub async fn next(&mut self) -> Result<Transition, Error> {
+        loop {
+            if let Some(transition) = self.ready.pop_front() {
+                return Ok(transition);
+            }
+            let (page, position) = self.venue.transitions(self.position).await?;
+            (self.ready, self.position) = (page.into(), position);
+        }
+    }
+}
+
+/// A run. Dropping this leaves it running.
+pub struct Run<O> {
+    tasks: Tasks,
+    id: Name,
+    result: PhantomData<fn() -> O>,
+}
+
+impl Error {
+    /// A run's result, or why it has none.
+    #[doc(hidden)]
+    pub fn unless_completed((view, result): Ended) -> Result<Json, Error> {
+        let RunView { id, state, error, .. } = view;
+        match result {
+            Some(result) => Ok(result),
+            None if state == State::Completed => {
+                Err(TasksError::Conflict(format!("the run {id:?} completed, and has been pruned")).into())
+            }
+            None => Err(Error::RunFailed(RunFailed { id, state, message: error.unwrap_or_default() })),
+        }
+    }
+}
+
+pub(super) fn result_of<O: DeserializeOwned>(ended: Ended) -> Result<O, Error> {
+    Error::unless_completed(ended)?.read().map_err(|error| Error::invalid("result", error))
+}
+
+impl<O> Run<O> {
+    /// Its id.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Waits for its end, also while it needs a person. It fails with [`Error::RunFailed`].
+    pub async fn result(&self) -> Result<O, Error>
+    where
+        O: DeserializeOwned,
+    {
+        result_of(self.tasks.venue.watch(self.id.clone(), Until::Ended).await?)
+    }
+
+    /// Waits until it has ended or needs a person.
+    pub async fn wait(&self) -> Result<State, Error> {
+        Ok(self.tasks.venue.watch(self.id.clone(), Until::Halted).await?.0.state)
+    }
+
+    /// Where it stands now.
+    pub async fn state(&self) -> Result<State, Error> {
+        Ok(self.tasks.venue.watch(self.id.clone(), Until::Now).await?.0.state)
+    }
+
+    /// Its steps and its items.
+    pub async fn show(&self) -> Result<RunDetail, Error> {
+        Ok(self.tasks.venue.show(self.id.clone()).await?)
+    }
+
+    async fn command(&self, command: Command) -> Result<Receipt, Error> {
+        Ok(self.tasks.venue.command(self.id.clone(), command).await?)
+    }
+
+    /// Answers a question, even before it is asked, or supplies the result of a step that has failed or is in doubt.
+    pub async fn answer(&self, step: &str, value: &impl Serialize, decision: Decision) -> Result<Receipt, Error> {
+        let value = Some(Json::of(value).map_err(|problem| Error::invalid("value", problem))?);
+        let (step, signature) = (Some(step.into()), decision.signature()?);
+        self.command(Command::Answer(Answer { step, entry: None, choice: Choice::Answer, value, signature })).await
+    }
+
+    /// Stops its code, and undoes its steps.
+    pub async fn cancel(&self, decision: Decision) -> Result<Receipt, Error> {
+        self.command(Command::Cancel(decision.signature()?)).await
+    }
+
+    /// Retries its failed steps, or the run itself if it has failed and nothing was undone.
+    pub async fn retry(&self, decision: Decision) -> Result<Receipt, Error> {
+        self.command(Command::Retry(decision.signature()?)).await
+    }
+}

@@ -1,0 +1,284 @@
+//! Steps and tasks: named functions with JSON input and output.
+
+use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tidegate_tasks::{Effect, Ending, Job, Json, Name, Origin, Rules};
+
+use super::Ctx;
+use crate::hub::FOREVER;
+use crate::trouble::Settled;
+use crate::{Error, Need, RetryPolicy};
+
+type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = Ending> + Send>> + Send + Sync>;
+type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = CodeEnd>>> + Send + Sync>;
+
+pub(super) enum CodeEnd {
+    Finished(Result<Json, String>),
+    /// A fault of the code's, for which the run's work should not be undone.
+    Stalled(String),
+}
+
+pub(super) fn seconds(duration: Duration) -> f64 {
+    duration.min(FOREVER).as_secs_f64()
+}
+
+/// What a step is told of the attempt that it is in.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StepInfo {
+    /// The same for every attempt, in any process. It comes from the run's id and the step's name.
+    pub idempotency_key: String,
+    /// Counted from 1, across restarts.
+    pub attempt: u32,
+    /// The run's id.
+    pub run: Name,
+    /// The step's name in the run.
+    pub name: Name,
+    /// In an undo: the key of the step that it takes back.
+    pub undone_key: Option<String>,
+    /// In an undo: that step's result, unless it is not known whether it took effect.
+    pub undone_result: Option<Json>,
+}
+
+/// What `reconcile` has found out about a step in doubt. If it cannot tell, it returns an error.
+#[derive(Clone, Debug)]
+pub enum Finding<O> {
+    /// It took effect, with this result.
+    Happened(O),
+    /// It did not, and can be run again.
+    NotHappened,
+}
+
+/// A function that a task runs through [`Ctx::step`]. Cloning it is cheap.
+pub struct Step<I, O> {
+    pub(super) rules: Arc<Rules>,
+    functions: (StepFn, Option<StepFn>),
+    types: PhantomData<fn(I) -> O>,
+}
+
+impl<I, O> Clone for Step<I, O> {
+    fn clone(&self) -> Self {
+        Step { rules: self.rules.clone(), functions: self.functions.clone(), types: PhantomData }
+    }
+}
+
+fn hopeless(error: String) -> Ending {
+    Ending::Failed { error, retryable: false, wait: None }
+}
+
+/// JSON has no NaN, and a result that cannot be read back would fail every replay.
+fn result_json<O: Serialize + DeserializeOwned>(result: &O) -> Result<Json, String> {
+    let json = Json::of(result).map_err(|problem| format!("its result {problem}"))?;
+    json.read::<O>().map(|_| json.clone()).map_err(|error| format!("its result cannot be read back from JSON: {error}"))
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    error.chain().filter(|cause| !cause.is::<Settled>()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
+fn ending_of(error: anyhow::Error) -> Ending {
+    let text = describe(&error);
+    match error.chain().find_map(|cause| cause.downcast_ref()) {
+        Some(Error::StepFailed(failure)) => Ending::Refused(failure.message.clone()),
+        _ => Error::from(error).trouble().ending(text),
+    }
+}
+
+fn erased<
+    I: DeserializeOwned,
+    T: 'static,
+    E: Into<anyhow::Error>,
+    F: Future<Output = Result<T, E>> + Send + 'static,
+>(
+    function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
+    ending: fn(T) -> Ending,
+) -> StepFn {
+    Arc::new(move |job| {
+        let info = StepInfo {
+            idempotency_key: job.idempotency_key.clone(),
+            attempt: job.attempt,
+            run: job.run.clone(),
+            name: job.step.clone(),
+            undone_key: job.undone.as_ref().map(|undone| undone.idempotency_key.clone()),
+            undone_result: job.undone.as_ref().and_then(|undone| undone.result.clone()),
+        };
+        let started = job.input.read().map(|input| function(info, input));
+        Box::pin(async move {
+            match started {
+                Ok(work) => work.await.map_or_else(|error| ending_of(error.into()), ending),
+                Err(error) => hopeless(format!("its input does not have the function's type: {error}")),
+            }
+        })
+    })
+}
+
+impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> {
+    /// `name` is the function's, and has to stay the same for as long as runs use it.
+    ///
+    /// To say that it has definitely not taken effect, a step returns [`Error::step_failed`]. Any other error leaves
+    /// an `AtMostOnce` step in doubt.
+    pub fn new<E: Into<anyhow::Error>, F: Future<Output = Result<O, E>> + Send + 'static>(
+        name: &str,
+        effect: Effect,
+        function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
+    ) -> Step<I, O> {
+        let function = erased(function, |result| result_json(&result).map_or_else(hopeless, Ending::Done));
+        Step { rules: Arc::new(Rules::new(name.into(), effect)), functions: (function, None), types: PhantomData }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Rules)) -> Self {
+        change(Arc::make_mut(&mut self.rules));
+        self
+    }
+
+    /// Finds out whether the step took effect, when it is in doubt.
+    pub fn reconcile<E: Into<anyhow::Error>, F: Future<Output = Result<Finding<O>, E>> + Send + 'static>(
+        mut self,
+        function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
+    ) -> Self {
+        // Only its finding may say that nothing happened, never an error of its own.
+        let function = move |info, input| {
+            let work = function(info, input);
+            async { work.await.map_err(|error| anyhow::anyhow!(describe(&error.into()))) }
+        };
+        self.functions.1 = Some(erased(function, |finding| match finding {
+            Finding::Happened(result) => result_json(&result).map_or_else(hopeless, Ending::Done),
+            Finding::NotHappened => Ending::Refused(String::new()),
+        }));
+        self.with(|rules| rules.reconciles = true)
+    }
+
+    /// Takes the place of the default one.
+    pub fn retry(self, policy: RetryPolicy) -> Self {
+        self.with(|rules| rules.retry = policy)
+    }
+
+    /// For each attempt. There is none unless it is set.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        self.with(|rules| rules.timeout = Some(seconds(timeout)))
+    }
+
+    /// How long the other side remembers an idempotency key: 24 hours unless set.
+    pub fn key_ttl(self, ttl: Duration) -> Self {
+        self.with(|rules| rules.key_ttl = Some(seconds(ttl)))
+    }
+
+    /// When its retries are spent it fails in the task's code, and no person is asked.
+    pub fn fail_without_asking(self) -> Self {
+        self.with(|rules| rules.raises = true)
+    }
+
+    /// Whether undoing it needs a person's approval. Unless set, it does if the step is `AtMostOnce`.
+    pub fn approve_undo(self, needed: bool) -> Self {
+        self.with(|rules| rules.approve_undo = Some(needed))
+    }
+}
+
+/// Async code whose steps are recorded. Its future need not be `Send`. Cloning it is cheap.
+///
+/// It is run again from its beginning after a restart or a long wait, and gets the recorded results. So it awaits
+/// nothing but its [`Ctx`], and leaves clocks, randomness and all I/O to steps.
+pub struct Task<I, O> {
+    pub(super) origin: Origin,
+    code: TaskFn,
+    types: PhantomData<fn(I) -> O>,
+}
+
+impl<I, O> Clone for Task<I, O> {
+    fn clone(&self) -> Self {
+        Task { origin: self.origin.clone(), code: self.code.clone(), types: PhantomData }
+    }
+}
+
+impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> {
+    /// An error from `code` fails the run, after its steps have been undone.
+    pub fn new<E: Into<anyhow::Error>>(
+        name: &str,
+        code: impl AsyncFn(Ctx, I) -> Result<O, E> + Send + Sync + 'static,
+    ) -> Self {
+        let code = Arc::new(code);
+        let code: TaskFn = Arc::new(move |ctx, input| {
+            let code = code.clone();
+            Box::pin(async move {
+                let input = match input.read() {
+                    Ok(input) => input,
+                    Err(error) => return CodeEnd::Stalled(format!("its input does not have the task's type: {error}")),
+                };
+                match code(ctx, input).await {
+                    Ok(result) => {
+                        result_json(&result).map_or_else(CodeEnd::Stalled, |json| CodeEnd::Finished(Ok(json)))
+                    }
+                    Err(error) => CodeEnd::Finished(Err(describe(&error.into()))),
+                }
+            })
+        });
+        Task { origin: Origin { task: name.into(), ..Origin::default() }, code, types: PhantomData }
+    }
+
+    /// Its first model call waits until all of `need` fits, and its later calls to that model go ahead of other work.
+    pub fn reserve(mut self, need: Need) -> Self {
+        self.origin.need = Some(tidegate_tasks::Need { calls: need.calls, tokens: need.tokens });
+        self
+    }
+
+    /// The deadline of each of its items in the inbox. There is none unless it is set.
+    pub fn answer_within(mut self, time: Duration) -> Self {
+        self.origin.answer_within = Some(seconds(time));
+        self
+    }
+}
+
+/// The tasks and steps that a worker can run.
+#[derive(Default)]
+pub struct Program {
+    pub(super) tasks: HashMap<Name, TaskFn>,
+    steps: HashMap<Name, (StepFn, Option<StepFn>)>,
+}
+
+fn taken(name: &str) -> tidegate_tasks::Error {
+    tidegate_tasks::Error::invalid("name", format!("two functions are named {name:?}"))
+}
+
+impl Program {
+    pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), tidegate_tasks::Error> {
+        task.origin.check()?;
+        let other = self.tasks.insert(task.origin.task.clone(), task.code.clone());
+        other.filter(|other| !Arc::ptr_eq(other, &task.code)).map_or(Ok(()), |_| Err(taken(&task.origin.task)))
+    }
+
+    pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), tidegate_tasks::Error> {
+        step.rules.check()?;
+        let other = self.steps.insert(step.rules.function.clone(), step.functions.clone());
+        other
+            .filter(|other| !Arc::ptr_eq(&other.0, &step.functions.0))
+            .map_or(Ok(()), |_| Err(taken(&step.rules.function)))
+    }
+
+    pub(super) fn knows<I, O>(&self, step: &Step<I, O>) -> Result<(), Error> {
+        let name = &step.rules.function;
+        match self.steps.get(name) {
+            Some((function, _)) if Arc::ptr_eq(function, &step.functions.0) => Ok(step.rules.check()?),
+            _ => Err(Error::invalid("step", format!("{name:?} has not been given to `TasksBuilder::step`"))),
+        }
+    }
+
+    /// The names of its tasks.
+    pub fn tasks(&self) -> Vec<Name> {
+        self.tasks.keys().cloned().collect()
+    }
+
+    /// Runs one attempt.
+    pub async fn execute(&self, job: &Job) -> Ending {
+        let functions = self.steps.get(&job.function);
+        match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {
+            Some(function) => function(job).await,
+            None => hopeless(format!("this worker has no such function for {:?}", job.function)),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Durable tasks: ordinary async code that goes on after a crash, a long limit or a wait for a person, and never
+//! repeats a side effect silently.
+//!
+//! ```no_run
+//! use tidegate::tasks::{Effect, Step, Task, Tasks};
+//!
+//! # async fn example() -> Result<(), tidegate::Error> {
+//! let charge = Step::new("charge", Effect::AtMostOnce, async |step, cents: u64| {
+//!     anyhow::Ok(format!("{cents} cents under {}", step.idempotency_key))
+//! });
+//! let tasks = Tasks::builder().data_dir("state").step(&charge);
+//! let invoice = Task::new("invoice", async move |ctx, cents: u64| ctx.step("pay", &charge, &cents).await);
+//! let tasks = tasks.task(&invoice).open().await?;
+//! println!("{}", tasks.start(&invoice, &1200, "order-17").await?.result().await?);
+//! tasks.close().await
+//! # }
+//! ```
+
+mod announcer;
+mod attempt;
+mod batch;
+mod client;
+mod ctx;
+mod definitions;
+mod embedded;
+mod host;
+mod model;
+mod venue;
+
+pub use batch::{Batch, Finished, Summary};
+pub use client::{Decision, Run, Tasks, TasksBuilder, Transitions};
+pub use ctx::{Ctx, Pending};
+pub use definitions::{Finding, Step, StepInfo, Task};
+pub use tidegate_tasks::{
+    Choice, Effect, Error as TasksError, Filter, Item, Json, Reason, Receipt, RunDetail, RunView, State, StepView,
+    Transition,
+};
+
+/// What a binding, or another place to keep runs, needs. It may change at any time.
+#[doc(hidden)]
+pub mod binding {
+    pub use super::attempt::{Attempt, Reservations};
+    pub use super::client::{Options, new_run_id};
+    pub use super::definitions::Program;
+    pub use super::embedded::Embedded;
+    pub use super::host::host;
+    pub use super::venue::Venue;
+}

@@ -1,0 +1,35 @@
+//! The ids and the progress of a batch.
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use tidegate_tasks::{Name, Progress, Repeats, batch_run_id, checked_name};
+
+use super::{json, raised};
+
+#[pyclass(module = "tidegate._native")]
+pub struct Roll {
+    name: Name,
+    repeats: Mutex<Repeats>,
+    progress: Option<Progress>,
+}
+
+#[pymethods]
+impl Roll {
+    #[new]
+    fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<Roll> {
+        let (name, repeats) = (checked_name("id", name).map_err(raised)?, Repeats::new().map_err(raised)?);
+        Ok(Roll { name, repeats: Mutex::new(repeats), progress: shows_progress.then(|| Progress::new(total)) })
+    }
+
+    fn run_id(&self, item: String) -> PyResult<String> {
+        Ok(batch_run_id(&self.name, &json("item", item)?, &self.repeats.lock()).map_err(raised)?.to_string())
+    }
+
+    fn advance(&mut self, failed: bool, earlier: bool) {
+        self.progress.iter_mut().for_each(|progress| progress.advance(failed, earlier));
+    }
+
+    fn close(&mut self) {
+        self.progress = None;
+    }
+}

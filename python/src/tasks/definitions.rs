@@ -1,0 +1,66 @@
+//! The settings of steps and tasks.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use tidegate_tasks::Need;
+
+use super::raised;
+use crate::errors::invalid;
+use crate::settings::Fields;
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Rules(pub Arc<tidegate_tasks::Rules>);
+
+#[pymethods]
+impl Rules {
+    #[new]
+    fn new(fields: &Bound<PyDict>) -> PyResult<Rules> {
+        let fields = Fields(fields);
+        let effect = fields.text("effect")?.and_then(|effect| effect.parse().ok());
+        let rules = tidegate_tasks::Rules {
+            function: fields.text("name")?.unwrap_or_default().into(),
+            effect: effect.ok_or_else(|| invalid("effect", r#"must be "none", "idempotent" or "at_most_once""#))?,
+            retry: fields.retry()?.unwrap_or_default(),
+            timeout: fields.seconds("timeout")?,
+            key_ttl: fields.seconds("key_ttl")?,
+            reconciles: fields.get("reconcile", "a function")?.unwrap_or_default(),
+            raises: match fields.text("on_failure")?.as_deref() {
+                Some("ask") => false,
+                Some("raise") => true,
+                _ => return Err(invalid("on_failure", r#"must be "ask" or "raise""#)),
+            },
+            approve_undo: fields.get("approve_undo", "True or False")?,
+        };
+        rules.check().map_err(raised)?;
+        Ok(Rules(rules.into()))
+    }
+}
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Origin(pub tidegate_tasks::Origin);
+
+#[pymethods]
+impl Origin {
+    #[new]
+    fn new(fields: &Bound<PyDict>) -> PyResult<Origin> {
+        let fields = Fields(fields);
+        let need = Need { calls: fields.count("calls")?, tokens: fields.count("tokens")? };
+        let origin = tidegate_tasks::Origin {
+            task: fields.text("name")?.unwrap_or_default().into(),
+            need: (need != Need::default()).then_some(need),
+            answer_within: fields.seconds("answer_within")?,
+            ..Default::default()
+        };
+        origin.check().map_err(raised)?;
+        Ok(Origin(origin))
+    }
+
+    /// With the scope's agent, and with its profile or else `profile`.
+    fn within(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> Origin {
+        let mut origin = scope.0.stamp(self.0.clone());
+        origin.profile = origin.profile.or(profile.map(Into::into));
+        Origin(origin)
+    }
+}

@@ -1,0 +1,255 @@
+//! A worker's orders, and what the package tells it in return.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
+
+use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use tidegate::tasks::binding::{Attempt, Reservations};
+use tidegate_tasks::embedded::{self, Order, Slot};
+use tidegate_tasks::{Json, Kind, Outcome, Request, Run, Undo, checked_name};
+
+use super::{Origin, Rules, json, raised};
+use crate::retry::Trouble;
+use crate::scope::Scope;
+
+struct Alarm {
+    socket: UnixStream,
+    /// The event loop is about to take the orders anyway.
+    muted: AtomicBool,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Alarm>) {
+        if !self.muted.load(SeqCst) {
+            let _ = (&self.socket).write(&[0]);
+        }
+    }
+}
+
+/// Every method that tells it something returns the orders that are ready, each as a tuple that starts with its name.
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Worker {
+    worker: embedded::Worker,
+    listener: UnixStream,
+    alarm: Arc<Alarm>,
+    reservations: Mutex<Reservations>,
+}
+
+type Orders = PyResult<Vec<Py<PyAny>>>;
+
+impl Worker {
+    pub fn new(worker: embedded::Worker) -> std::io::Result<Worker> {
+        let (listener, socket) = UnixStream::pair()?;
+        listener.set_nonblocking(true)?;
+        socket.set_nonblocking(true)?;
+        let alarm = Arc::new(Alarm { socket, muted: AtomicBool::new(false) });
+        Ok(Worker { worker, listener, alarm, reservations: Mutex::default() })
+    }
+
+    fn order(&self, py: Python, order: Order) -> PyResult<Py<PyAny>> {
+        match order {
+            Order::Start { slot, run, task, input } => ("start", slot, &*run, &*task, input.as_str()).into_py_any(py),
+            Order::Resolve { slot, step, outcome } => {
+                let (how, text) = match &outcome {
+                    Outcome::Done(result) => ("done", result.as_str()),
+                    Outcome::Failed(error) => ("failed", error.as_str()),
+                    Outcome::Unanswered => ("unanswered", ""),
+                };
+                ("resolve", slot, &*step, how, text).into_py_any(py)
+            }
+            Order::Probe { slot, probe } => ("probe", slot, probe).into_py_any(py),
+            Order::Drop { slot } => {
+                self.reservations.lock().remove(&slot);
+                ("drop", slot).into_py_any(py)
+            }
+            Order::Execute { slot, job } => {
+                let attempt = Attempt::begin(&job, slot, &mut self.reservations.lock());
+                ("execute", slot, Job { job, attempt }).into_py_any(py)
+            }
+            Order::Interrupt { slot, entry } => ("interrupt", slot, entry).into_py_any(py),
+            Order::Warn(text) => ("warn", text).into_py_any(py),
+        }
+    }
+
+    fn after(&self, py: Python, change: impl FnOnce(&embedded::Worker) -> Result<(), tidegate_tasks::Error>) -> Orders {
+        if self.worker.is_inherited() {
+            return Ok(Vec::new());
+        }
+        self.alarm.muted.store(true, SeqCst);
+        let changed = change(&self.worker);
+        self.alarm.muted.store(false, SeqCst);
+        let waker = Waker::from(self.alarm.clone());
+        changed.inspect_err(|_| waker.wake_by_ref()).map_err(raised)?;
+        let mut orders = Vec::new();
+        while let Poll::Ready(Some(more)) = self.worker.poll_orders(&mut Context::from_waker(&waker)) {
+            orders.extend(more);
+        }
+        orders.into_iter().map(|order| self.order(py, order)).collect()
+    }
+
+    fn tell(&self, py: Python, slot: Slot, tell: impl FnOnce(&mut Run, tidegate_policy::Time)) -> Orders {
+        self.after(py, |worker| {
+            worker.tell(slot, tell);
+            Ok(())
+        })
+    }
+
+    fn request(&self, py: Python, slot: Slot, name: &str, kind: Kind, input: Json, undo: Option<&Rules>) -> Orders {
+        let (step, undo) = (checked_name("name", name).map_err(raised)?, undo.map(|undo| Undo(undo.0.clone())));
+        self.after(py, |worker| {
+            worker.tell(slot, |run, now| run.request(Request { step, kind, input, undo }, now)).unwrap_or(Ok(()))
+        })
+    }
+}
+
+#[pymethods]
+impl Worker {
+    /// It is readable when there are orders.
+    fn fileno(&self) -> RawFd {
+        self.listener.as_raw_fd()
+    }
+
+    fn orders(&self, py: Python) -> Orders {
+        self.after(py, |_| {
+            let _ = (&self.listener).read(&mut [0; 64]);
+            Ok(())
+        })
+    }
+
+    fn step(&self, py: Python, slot: Slot, name: &str, rules: &Rules, input: String, undo: Option<&Rules>) -> Orders {
+        self.request(py, slot, name, Kind::Step(rules.0.clone()), json("input", input)?, undo)
+    }
+
+    fn child(
+        &self,
+        py: Python,
+        slot: Slot,
+        name: &str,
+        origin: &Origin,
+        input: String,
+        undo: Option<&Rules>,
+    ) -> Orders {
+        self.request(py, slot, name, Kind::Child(origin.0.clone().into()), json("input", input)?, undo)
+    }
+
+    fn sleep(&self, py: Python, slot: Slot, name: &str, seconds: f64) -> Orders {
+        self.request(py, slot, name, Kind::Sleep { seconds }, Json::default(), None)
+    }
+
+    fn ask(&self, py: Python, slot: Slot, name: &str, question: String, within: Option<f64>) -> Orders {
+        self.request(py, slot, name, Kind::Question { within }, json("question", question)?, None)
+    }
+
+    fn abandon(&self, py: Python, slot: Slot, name: &str) -> Orders {
+        self.tell(py, slot, |run, now| run.abandon(name, now))
+    }
+
+    fn finish(&self, py: Python, slot: Slot, result: String) -> Orders {
+        match Json::parse(result) {
+            Ok(result) => self.tell(py, slot, |run, now| run.finish(Ok(result), now)),
+            Err(problem) => self.stall(py, slot, format!("its result {problem}")),
+        }
+    }
+
+    fn fail(&self, py: Python, slot: Slot, error: String) -> Orders {
+        self.tell(py, slot, |run, now| run.finish(Err(error), now))
+    }
+
+    fn stall(&self, py: Python, slot: Slot, why: String) -> Orders {
+        self.tell(py, slot, |run, now| run.stall(why, now))
+    }
+
+    fn settle(&self, py: Python, slot: Slot, probe: u64) -> Orders {
+        self.after(py, |worker| {
+            worker.settle(slot, probe);
+            Ok(())
+        })
+    }
+
+    fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &Ending) -> Orders {
+        self.tell(py, slot, |run, now| run.ended(job.job.entry, job.attempt.report(ending.0.clone()), now))
+    }
+
+    /// Starts nothing more, and interrupts what is running.
+    fn stop(&self) {
+        self.worker.close(std::time::Duration::ZERO);
+    }
+}
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Job {
+    job: Box<tidegate_tasks::Job>,
+    attempt: Attempt,
+}
+
+#[pymethods]
+impl Job {
+    #[getter]
+    fn entry(&self) -> u64 {
+        self.job.entry
+    }
+
+    #[getter]
+    fn task(&self) -> &str {
+        &self.job.origin.task
+    }
+
+    #[getter]
+    fn function(&self) -> &str {
+        &self.job.function
+    }
+
+    #[getter]
+    fn reconcile(&self) -> bool {
+        self.job.reconcile
+    }
+
+    #[getter]
+    fn input(&self) -> &str {
+        self.job.input.as_str()
+    }
+
+    /// The fields of `StepInfo`, with the last still as JSON.
+    fn info(&self) -> (&str, u32, &str, &str, Option<&str>, Option<&str>) {
+        let (job, undone) = (&self.job, self.job.undone.as_ref());
+        let result = undone.and_then(|undone| undone.result.as_ref()).map(Json::as_str);
+        (&job.idempotency_key, job.attempt, &job.run, &job.step, undone.map(|undone| &*undone.idempotency_key), result)
+    }
+
+    fn scope(&self) -> Scope {
+        Scope(self.attempt.scope())
+    }
+}
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Ending(tidegate_tasks::Ending);
+
+#[pymethods]
+impl Ending {
+    #[staticmethod]
+    fn done(result: String) -> Ending {
+        let too_large = |problem| tidegate::binding::Trouble::Final.ending(format!("its result {problem}"));
+        Ending(Json::parse(result).map_or_else(too_large, tidegate_tasks::Ending::Done))
+    }
+
+    #[staticmethod]
+    fn refused(error: String) -> Ending {
+        Ending(tidegate_tasks::Ending::Refused(error))
+    }
+
+    #[staticmethod]
+    fn failed(error: String, trouble: &Trouble) -> Ending {
+        Ending(trouble.0.ending(error))
+    }
+
+    #[staticmethod]
+    fn cut(lingering: bool) -> Ending {
+        Ending(tidegate_tasks::Ending::Cut { lingering })
+    }
+}

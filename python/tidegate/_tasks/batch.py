@@ -1,0 +1,140 @@
+"""One task over any number of items, in bounded memory."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sized
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from .. import _native
+from .._errors import ConflictError, InvalidInputError, RunFailed, TidegateError, invalid
+from .._json import encode
+from .._waiting import wait
+from .definitions import In, Out
+from .views import State
+
+
+@dataclass(slots=True)
+class Finished(Generic[In, Out]):
+    """An item whose run has ended or needs a person. It has an `error` unless it has a `result`."""
+
+    index: int
+    item: In
+    id: str | None = None
+    state: State = "failed"
+    result: Out | None = None
+    error: TidegateError | None = None
+
+
+@dataclass(slots=True)
+class Summary(Generic[In, Out]):
+    """What a whole batch has come to."""
+
+    completed: int
+    failed: list[Finished[In, Out]]
+
+
+class Batch(Generic[In, Out]):
+    """Iterating it gives each item as it finishes. Awaiting it gives a `Summary`."""
+
+    def __init__(
+        self,
+        venue: _native.Venue,
+        origin: _native.Origin,
+        items: Iterable[In] | AsyncIterable[In],
+        id: str,
+        window: int,
+        retries: bool,
+        total: int | None,
+        progress: bool,
+    ) -> None:
+        if not isinstance(items, Iterable | AsyncIterable) or isinstance(items, str | bytes):
+            raise invalid("items", "must be an iterable of inputs")
+        if not isinstance(window, int) or window < 1:
+            raise invalid("concurrency", "must be a whole number above zero")
+        self._venue, self._origin, self._items, self._id = venue, origin, items, id
+        self._window, self._retries, self._progress = window, retries, progress
+        self._total = len(items) if total is None and isinstance(items, Sized) else total
+
+    def __await__(self) -> Generator[Any, None, Summary[In, Out]]:
+        return self._summarise().__await__()
+
+    async def _summarise(self) -> Summary[In, Out]:
+        summary: Summary[In, Out] = Summary(0, [])
+        async with contextlib.aclosing(self.__aiter__()) as all_finished:
+            async for finished in all_finished:
+                if finished.state == "completed":
+                    summary.completed += 1
+                else:
+                    summary.failed.append(finished)
+        return summary
+
+    async def _each_item(self) -> AsyncGenerator[In, None]:
+        if isinstance(self._items, AsyncIterable):
+            async for item in self._items:
+                yield item
+        else:
+            for item in self._items:
+                yield item
+
+    async def _halted(self, id: str, input: str) -> tuple[bool, tuple[str, str | None]]:
+        """Says too whether the run had ended before."""
+        venue = self._venue
+        if not await wait(venue.start(id, self._origin, input)):
+            found = await wait(venue.watch(id, "now"))
+            state = json.loads(found[0])["state"]
+            if self._retries and state in ("failed", "cancelled", "needs_person"):
+                with contextlib.suppress(ConflictError):
+                    await wait(venue.command(id, _native.Command("retry", {"by": "batch"})))
+                    state = "running"
+            if state not in ("running", "sleeping", "compensating"):
+                return True, found
+        return False, await wait(venue.watch(id, "halted"))
+
+    async def _see_through(
+        self, finished: Finished[In, Out], roll: _native.Roll, input: str | None
+    ) -> Finished[In, Out]:
+        earlier = True
+        try:
+            if finished.id and input:
+                earlier, (view, result) = await self._halted(finished.id, input)
+                finished.state = json.loads(view)["state"]
+                finished.result = json.loads(_native.result_of(view, result))
+        except (RunFailed, ConflictError) as error:
+            finished.error = error.with_traceback(None)
+        roll.advance(finished.state != "completed", earlier)
+        return finished
+
+    async def __aiter__(self) -> AsyncGenerator[Finished[In, Out], None]:
+        roll = _native.Roll(self._id, self._total, self._progress)
+        running: set[asyncio.Task[Finished[In, Out]]] = set()
+        ended: asyncio.Queue[asyncio.Task[Finished[In, Out]]] = asyncio.Queue()
+
+        async def next_finished() -> Finished[In, Out]:
+            running.remove(task := await ended.get())
+            return task.result()
+
+        try:
+            index = 0
+            async for item in self._each_item():
+                finished: Finished[In, Out] = Finished(index, item)
+                index, input = index + 1, None
+                try:
+                    # Now, since the program may reuse the object for its next item.
+                    finished.id = roll.run_id(input := encode("item", item))
+                except InvalidInputError as error:
+                    finished.error = error.with_traceback(None)
+                running.add(task := asyncio.create_task(self._see_through(finished, roll, input)))
+                task.add_done_callback(ended.put_nowait)
+                while len(running) >= self._window or not ended.empty():
+                    yield await next_finished()
+            while running:
+                yield await next_finished()
+        finally:
+            roll.close()
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)

@@ -1,0 +1,134 @@
+import json
+import select
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import BINARY
+from helpers import until
+
+
+def op(do, name=None, *ops, **more):
+    return {"do": do, "name": name, **({"ops": list(ops)} if ops else {}), **more}
+
+
+class Worker:
+    def __init__(self, command, log):
+        self.log = log
+        with log.open("w") as errors:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True
+            )
+
+    def reply(self):
+        assert select.select([self.process.stdout], [], [], 120)[0], self.log.read_text()
+        line = self.process.stdout.readline()
+        assert line, self.log.read_text()
+        return json.loads(line)
+
+    def ask(self, do, id, **more):
+        print(json.dumps({"do": do, "id": id} | more), file=self.process.stdin, flush=True)
+        return self.reply()
+
+    def start(self, *ops, id="run", task="script", file=None):
+        return self.ask("start", id, task=task, input={"file": str(file)} if file else {"ops": ops})
+
+    def wait(self, id="run"):
+        return self.ask("wait", id)
+
+    def result(self, id="run"):
+        return self.ask("result", id)
+
+    def close(self):
+        self.process.communicate(timeout=60)
+        assert self.process.returncode == 0, self.log.read_text()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+class Site:
+    """One store, its workers, the ledger that their steps write to, and the command."""
+
+    def __init__(self, folder, command, place):
+        self.folder, self.command, self.place, self.workers = folder, command, place, []
+        self.ledger_path = folder / "ledger.jsonl"
+        self.ledger_path.touch()
+
+    def worker(self, **settings):
+        settings = {"ledger": str(self.ledger_path), "provider": "http://127.0.0.1:9/v1"} | self.place | settings
+        self.workers.append(
+            Worker([*self.command, json.dumps(settings)], self.folder / f"worker-{len(self.workers)}.log")
+        )
+        assert self.workers[-1].reply() == "ready"
+        return self.workers[-1]
+
+    def restart(self, **settings):
+        self.workers[-1].kill()
+        return self.worker(**settings)
+
+    def ledger(self, what=None):
+        lines = [json.loads(line) for line in self.ledger_path.read_text().split("\n")[:-1]]
+        return [line for line in lines if what in (None, line["what"])]
+
+    def steps(self, what):
+        return [line["step"] for line in self.ledger(what)]
+
+    def until_ledger(self, what, step, times=1):
+        until(lambda: self.steps(what).count(step) >= times)
+
+    def run(self, *words):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.place.items()]
+        return subprocess.run([BINARY, *map(str, words), *flags], capture_output=True, text=True, timeout=120)
+
+    def cli(self, *words):
+        done = self.run(*words, "--json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def refused(self, *words):
+        done = self.run(*words)
+        assert done.returncode != 0, done.stdout
+        return done.stderr
+
+    def show(self, id="run"):
+        return self.cli("tasks", "show", id)
+
+    def until_state(self, state, id="run"):
+        until(lambda: self.show(id)["state"] == state)
+
+    def item(self, reason):
+        until(lambda: reason in [item["reason"] for item in self.cli("inbox")])
+        return next(item for item in self.cli("inbox") if item["reason"] == reason)
+
+    def trail(self, id="run"):
+        lines = map(json.loads, self.run("audit", "export", id).stdout.splitlines())
+        return [line["entry"] for line in lines if "entry" in line]
+
+
+COMMANDS = {
+    "python": [sys.executable, str(Path(__file__).parent / "worker.py")],
+    "rust": [str(Path(BINARY).parent / "examples" / "embedded_worker")],
+}
+
+
+def open_site(folder, command, place):
+    site = Site(folder, command, place)
+    yield site
+    for worker in site.workers:
+        worker.kill()
+
+
+@pytest.fixture(params=COMMANDS)
+def site(request, tmp_path):
+    yield from open_site(tmp_path, COMMANDS[request.param], {"data_dir": str(tmp_path / "state")})
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    """For what does not depend on the worker's language."""
+    yield from open_site(tmp_path, COMMANDS["python"], {"data_dir": str(tmp_path / "state")})
