@@ -163,7 +163,8 @@ def restate() -> float:
     ) as server:
         try:
             numbers = map(str, (service, admin, ingress, AT_ONCE, SECONDS))
-            return float(subprocess.check_output(["node", ROOT / "bench/node/restate.js", *numbers]).splitlines()[-1])
+            command = ["node", str(ROOT / "bench/node/restate.js"), *numbers]
+            return float(subprocess.check_output(command, timeout=SECONDS + 45).splitlines()[-1])
         finally:
             server.kill()
 

@@ -51,18 +51,14 @@ def main() -> None:
         notes = [f" ({ratio:.1f} times the best peer)" if name in OURS else "" for ratio in ratios]
         print(f"| {name} | {rates[name, 1]:,.0f}{notes[0]} | {rates[name, 100]:,.0f}{notes[1]} |", flush=True)
 
-    print(
-        "\n| | First 500 of 5,000 steps | Last 500 | 100,000 sleeping runs: peak memory | New threads | Time to start them |"
-    )
+    print("\n| | First 500 of 5,000 steps | Last 500 | 100,000 asleep: peak memory | New threads | Started in |")
     print("|---|---|---|---|---|---|")
     for name, in_rust in OURS.items():
         first, last = map(
             statistics.median, zip(*(measure("long", 1, 0, in_rust) for _ in range(arguments.rounds)), strict=True)
         )
         megabytes, threads, seconds = measure("sleeping", 100, 0, in_rust)
-        print(
-            f"| {name} | {first:.0f} µs each | {last:.0f} µs each | {megabytes:.0f} MB | {threads:.0f} | {seconds:.0f} s |"
-        )
+        print(f"| {name} | {first:.0f} µs | {last:.0f} µs | {megabytes:.0f} MB | {threads:.0f} | {seconds:.0f} s |")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,11 @@ def isolated(monkeypatch, tmp_path):
     """No test inherits a key, a base URL or a proxy, or writes to the user's data directory."""
     for name in list(os.environ):
         if re.match(
-            r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE)_|\w+_PROXY$", name.upper()
+            r"(OPENAI|AZURE_OPENAI|ANTHROPIC|GOOGLE|GEMINI|LANG(SMITH|CHAIN)|TIDEGATE|TEMPORAL)_|\w+_PROXY$",
+            name.upper(),
         ):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-temporal.toml"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "home"))
 
 

@@ -42,7 +42,10 @@ mod _native {
     #[pymodule_export]
     use crate::settings::seconds;
     #[pymodule_export]
-    use crate::tasks::{Command, Ending, Job, Origin, Roll, Rules, Venue, Worker, new_run_id, open_tasks, result_of};
+    use crate::tasks::{
+        Command, Conductor, Crew, Ending, Job, Origin, Port, Roll, Rules, Venue, Worker, new_run_id, open_remote,
+        open_tasks, result_of,
+    };
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {

@@ -89,6 +89,13 @@ impl Pending {
         })
     }
 
+    /// For work that needs timers. It starts when it is first polled.
+    pub fn on_tokio<T: for<'py> IntoPyObject<'py> + Send + 'static>(
+        work: impl Future<Output = Result<T, tidegate::Error>> + Send + 'static,
+    ) -> Pending {
+        Pending::one(async { tidegate::binding::spawn(work)?.await })
+    }
+
     /// The next value, or `...` for none yet.
     fn step(&self, py: Python, waker: Waker) -> PyResult<Py<PyAny>> {
         // Making the value runs Python code, which may let another thread in.

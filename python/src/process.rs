@@ -11,6 +11,7 @@ use tidegate::binding::{self, ForkGuard};
 use crate::log;
 use crate::pending::Pending;
 use crate::settings::Fields;
+use crate::tasks::Port;
 
 thread_local! {
     static FORKING: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
@@ -49,7 +50,16 @@ pub fn after_fork(in_child: bool) {
     }
 }
 
+/// `connect` makes a `Port` of an address and a namespace. It is called on this thread.
 #[pyfunction]
-pub fn main(py: Python, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| tidegate_cli::main(arguments))
+pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
+    let connect = |address, namespace| -> tidegate_cli::Connecting {
+        let port = Python::attach(|py| {
+            let port =
+                || PyResult::Ok(connect.call1(py, (address, namespace))?.cast_bound::<Port>(py)?.get().bridge.clone());
+            port().map_err(|error| tidegate_tasks::Error::Store(error.value(py).to_string()))
+        });
+        Box::pin(async { Ok(port? as _) })
+    };
+    py.detach(|| tidegate_cli::main(arguments, &connect))
 }

@@ -76,6 +76,10 @@ impl Trouble {
         matches!(self.0, binding::Trouble::Final | binding::Trouble::Later(_))
     }
 
+    fn outlook(&self) -> (bool, Option<std::time::Duration>) {
+        self.0.outlook()
+    }
+
     #[staticmethod]
     fn spent(kind: &str, seconds: Option<f64>) -> Trouble {
         Trouble(Class::named(kind).map_or(binding::Trouble::Final, |class| binding::Trouble::of_spent(class, seconds)))

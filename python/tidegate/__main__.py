@@ -6,12 +6,18 @@ import sys
 from . import _native
 
 
+def _connect(address: str, namespace: str | None) -> _native.Port:
+    from .temporal._client import port_for_command
+
+    return port_for_command(address, namespace)
+
+
 def main() -> None:
     # The command and its children get these as they would from a shell.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_native.main(["tidegate", *sys.argv[1:]]))
+    sys.exit(_native.main(["tidegate", *sys.argv[1:]], _connect))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import pytest
 from conftest import BINARY
 from helpers import until
 
+from .temporal_server import Temporal, TlsFront
+
 
 def op(do, name=None, *ops, **more):
     return {"do": do, "name": name, **({"ops": list(ops)} if ops else {}), **more}
@@ -54,13 +56,18 @@ class Worker:
 class Site:
     """One store, its workers, the ledger that their steps write to, and the command."""
 
-    def __init__(self, folder, command, place):
-        self.folder, self.command, self.place, self.workers = folder, command, place, []
+    def __init__(self, folder, command, server):
+        self.folder, self.command, self.server, self.workers = folder, command, server, []
+        self.place = {"data_dir": str(folder / "state")}
+        if server:
+            self.place = {"temporal": server.address, "namespace": server.new_namespace()}
         self.ledger_path = folder / "ledger.jsonl"
         self.ledger_path.touch()
 
     def worker(self, **settings):
         settings = {"ledger": str(self.ledger_path), "provider": "http://127.0.0.1:9/v1"} | self.place | settings
+        if self.server:
+            settings.setdefault("lease", 3)
         self.workers.append(
             Worker([*self.command, json.dumps(settings)], self.folder / f"worker-{len(self.workers)}.log")
         )
@@ -102,33 +109,75 @@ class Site:
         until(lambda: self.show(id)["state"] == state)
 
     def item(self, reason):
-        until(lambda: reason in [item["reason"] for item in self.cli("inbox")])
-        return next(item for item in self.cli("inbox") if item["reason"] == reason)
+        found = []
+        until(lambda: found.extend(item for item in self.cli("inbox") if item["reason"] == reason) or found)
+        return found[0]
 
     def trail(self, id="run"):
         lines = map(json.loads, self.run("audit", "export", id).stdout.splitlines())
         return [line["entry"] for line in lines if "entry" in line]
 
 
-COMMANDS = {
-    "python": [sys.executable, str(Path(__file__).parent / "worker.py")],
-    "rust": [str(Path(BINARY).parent / "examples" / "embedded_worker")],
-}
-
-
-def open_site(folder, command, place):
-    site = Site(folder, command, place)
+def open_site(folder, language, server=None):
+    example = Path(BINARY).parent / "examples" / ("temporal_worker" if server else "embedded_worker")
+    command = [sys.executable, str(Path(__file__).parent / "worker.py")] if language == "python" else [str(example)]
+    site = Site(folder, command, server)
     yield site
     for worker in site.workers:
         worker.kill()
 
 
-@pytest.fixture(params=COMMANDS)
-def site(request, tmp_path):
-    yield from open_site(tmp_path, COMMANDS[request.param], {"data_dir": str(tmp_path / "state")})
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory):
+    server = Temporal(tmp_path_factory.mktemp("temporal"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["python", "rust"])
+def language(request):
+    return request.param
+
+
+@pytest.fixture(params=["sqlite", "temporal"])
+def site(request, language, tmp_path):
+    yield from open_site(
+        tmp_path, language, request.getfixturevalue("temporal") if request.param == "temporal" else None
+    )
+
+
+@pytest.fixture
+def local(language, tmp_path):
+    yield from open_site(tmp_path, language)
 
 
 @pytest.fixture
 def embedded(tmp_path):
     """For what does not depend on the worker's language."""
-    yield from open_site(tmp_path, COMMANDS["python"], {"data_dir": str(tmp_path / "state")})
+    yield from open_site(tmp_path, "python")
+
+
+@pytest.fixture
+def remote(language, tmp_path, temporal):
+    yield from open_site(tmp_path, language, temporal)
+
+
+@pytest.fixture
+def remote_alone(language, tmp_path):
+    """With a server that can be killed."""
+    server = Temporal(tmp_path)
+    yield from open_site(tmp_path, language, server)
+    server.stop()
+
+
+@pytest.fixture
+def tls_front(tmp_path):
+    fronts = []
+
+    def tls_front(port):
+        fronts.append(front := TlsFront(port, tmp_path))
+        return front.address, lambda: front.heard
+
+    yield tls_front
+    for front in fronts:
+        front.close()

@@ -1,4 +1,7 @@
-"""How tasks behave, whichever language they are written in. The command does what a person would."""
+"""How tasks behave, whichever language they are written in and wherever they are kept.
+
+The command does what a person would.
+"""
 
 import base64
 import json
@@ -55,7 +58,12 @@ def test_a_cut_step_that_must_not_run_twice_waits_for_a_person(site, choice, res
 def test_reconcile_settles_doubt(site, cut, seen, result):
     site.worker().start(op("reconciled", "pay", plan=[cut, "ok"]))
     site.until_ledger(seen, "pay")
-    assert site.restart().result() == [result]
+    worker = site.restart()
+    if site.server and cut == "stall":
+        # There, a lost worker may only be cut off, and still at work.
+        assert "not taken effect so far" in site.item("in_doubt")["message"]
+        site.cli("inbox", "retry", "run")
+    assert worker.result() == [result]
     assert site.steps("effect") == site.steps("reconcile") == ["pay"]
 
 
@@ -108,6 +116,15 @@ def test_an_answer_applies_once_and_may_come_early_or_with_no_worker(site):
     assert {"type": "answered", "step": "first", "choice": "approve", "by": "finance", "why": "within budget"} in [
         entry["event"] for entry in site.trail()
     ]
+
+
+def test_an_answer_in_time_counts_however_late_a_worker_reads_it(site):
+    site.worker().start(op("ask", "go", timeout=4))
+    deadline = site.item("question")["deadline"]
+    site.workers[0].kill()
+    site.cli("inbox", "approve", "run")
+    until(lambda: time.time() > deadline)
+    assert site.worker().result() == [True]
 
 
 def test_a_question_that_loses_a_race_leaves_the_inbox_for_good(site):

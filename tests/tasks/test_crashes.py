@@ -13,7 +13,8 @@ FUNCTIONS = ["none", "idempotent", "at_most_once", "reconciled", "idempotent"]
 AT_ONCE = 8
 
 
-def test_no_effect_is_repeated_and_no_run_is_lost(site, request):
+def test_no_effect_is_repeated_and_no_run_is_lost(local, request):
+    site = local
     kills, rng, ids, recoveries = request.config.getoption("--kills"), random.Random(6), [], []
     for _ in range(kills):
         restarted = time.time()

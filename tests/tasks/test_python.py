@@ -126,6 +126,33 @@ def test_a_step_has_its_runs_names_and_transitions_can_be_followed(within):
     within([job], work)
 
 
+def test_a_race_has_one_winner_in_replay_although_both_have_ended(within):
+    winners = []
+
+    @tidegate.task
+    async def job(ctx, _):
+        question = asyncio.create_task(ctx.ask("go"))
+        racers = [
+            asyncio.create_task(ctx.sleep(name, seconds), name=name) for name, seconds in (("slow", 0.2), ("quick", 0))
+        ]
+        done, _ = await asyncio.wait(racers, return_when="FIRST_COMPLETED")
+        winners.append([task.get_name() for task in done])
+        await asyncio.gather(question, *racers)
+
+    async def start(tasks):
+        run = await tasks.start(job, id="run")
+        while [step["status"] for step in (await run.show())["steps"]].count("completed") < 2:
+            await asyncio.sleep(0.05)
+
+    async def finish(tasks):
+        await tasks.run("run").answer("go", 1)
+        await tasks.run("run").result()
+
+    within([job], start)
+    within([job], finish)
+    assert winners == [["quick"], ["quick"]]
+
+
 def test_waiting_parents_make_room_for_their_children(within):
     @tidegate.task
     async def tree(ctx, depth):

@@ -129,7 +129,9 @@ async def main():
     if "config" in SETTINGS or "redis" in SETTINGS:
         tidegate.configure(SETTINGS.get("config"), redis=SETTINGS.get("redis"))
     settings = {
-        name: SETTINGS[name] for name in ("data_dir", "temporal", "namespace", "webhook", "lease") if name in SETTINGS
+        name: SETTINGS[name]
+        for name in ("data_dir", "temporal", "namespace", "api_key", "webhook", "lease")
+        if name in SETTINGS
     }
     async with tidegate.Tasks(TASKS.values(), webhook_secret=SETTINGS.get("secret"), grace=2, **settings) as tasks:
         print('"ready"', flush=True)

@@ -16,6 +16,7 @@ use std::io::Write;
 use clap::{Parser, Subcommand};
 use options::Options;
 pub use serve::{allow_many_connections, load_embedder};
+pub use tasks::{Connect, Connecting, connect};
 
 /// Keeps a fleet of LLM agents working under provider rate limits and outages.
 #[derive(Parser)]
@@ -47,7 +48,7 @@ enum Command {
     Audit(tasks::Audit),
 }
 
-async fn execute(command: Command) -> anyhow::Result<u8> {
+async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
     match command {
         Command::Demo => demo::run().await?,
         Command::Serve(options) => serve::run(&options).await?,
@@ -55,15 +56,15 @@ async fn execute(command: Command) -> anyhow::Result<u8> {
         Command::Check(options) => write!(std::io::stdout(), "{}", options.for_serving()?)?,
         Command::Sim(arguments) => sim::run(arguments).await?,
         Command::Batch(arguments) => return batch::run(&arguments).await,
-        Command::Tasks(runs) => runs.run()?,
-        Command::Inbox(inbox) => inbox.run()?,
-        Command::Audit(audit) => return audit.run(),
+        Command::Tasks(runs) => runs.run(connect).await?,
+        Command::Inbox(inbox) => inbox.run(connect).await?,
+        Command::Audit(audit) => return audit.run(connect).await,
     }
     Ok(0)
 }
 
 /// Runs the command, whose own name is the first of `arguments`, and returns its exit code.
-pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> u8 {
     let command = Cli::parse_from(arguments).command;
     // On one core, a scheduler built for many only adds cost.
     let mut builder = match std::thread::available_parallelism().map_or(1, usize::from) {
@@ -71,7 +72,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
     let runtime = builder.enable_all().build().map_err(anyhow::Error::from);
-    runtime.and_then(|runtime| runtime.block_on(execute(command))).unwrap_or_else(|error| {
+    runtime.and_then(|runtime| runtime.block_on(execute(command, connect))).unwrap_or_else(|error| {
         eprintln!("tidegate: {error:#}");
         1
     })

@@ -4,5 +4,5 @@ use std::process::ExitCode;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    tidegate_cli::main(std::env::args_os()).into()
+    tidegate_cli::main(std::env::args_os(), &tidegate_cli::connect).into()
 }

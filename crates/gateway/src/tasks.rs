@@ -100,7 +100,17 @@ fn answer(desk: Option<Desk>, route: Route, request: &Request<Bytes>) -> Result<
         Route::Retry(run) => (run, Command::Retry(body::<Signed>(request)?.signature()?)),
         Route::Answer => {
             let Decision { run, step, entry, choice, value, by, why } = body(request)?;
-            (run, Command::Answer(Answer { step, entry, choice, value, signature: Signed { by, why }.signature()? }))
+            (
+                run,
+                Command::Answer(Answer {
+                    in_time: false,
+                    step,
+                    entry,
+                    choice,
+                    value,
+                    signature: Signed { by, why }.signature()?,
+                }),
+            )
         }
     };
     Ok(serde_json::to_string(&desk.ok_or(Error::NoSuchRun(run.clone()))?.command(&run, command)?)?)

@@ -30,7 +30,7 @@ pub fn checked_run_id(id: &str) -> Result<Name, Error> {
 }
 
 /// What running a step twice would do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
     /// Nothing but cost time or money.
@@ -231,6 +231,10 @@ pub struct Job {
     pub undone: Option<Undone>,
     /// The task's need, until a model call has declared it.
     pub need: Option<Need>,
+    pub timeout: Option<f64>,
+    /// The run's next step may be on another machine, so its reservation is left to run out.
+    #[serde(skip)]
+    pub roams: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -256,10 +260,12 @@ pub struct Report {
     pub cost: Option<f64>,
     /// A tool in it began a side effect that has no lasting key.
     pub acted: bool,
+    /// The worker that made it is closing.
+    pub closing: bool,
 }
 
 impl From<Ending> for Report {
     fn from(ending: Ending) -> Report {
-        Report { ending, calls: 0, cost: None, acted: false }
+        Report { ending, calls: 0, cost: None, acted: false, closing: false }
     }
 }

@@ -83,6 +83,14 @@ pub struct Item {
     pub deadline: Option<Time>,
 }
 
+impl Item {
+    /// In one sentence.
+    pub fn headline(&self) -> String {
+        let step = if self.step.is_empty() { String::new() } else { format!(" at {:?}", self.step) };
+        format!("the run {:?} of {} needs a person{step}: {}", self.run, self.task, self.message)
+    }
+}
+
 /// Who decided, and why.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
@@ -115,6 +123,16 @@ pub struct Answer {
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub value: Option<Json>,
     pub signature: Signature,
+    /// It has been found to be in time, so no deadline that passes before it is read counts.
+    #[serde(default)]
+    pub in_time: bool,
+}
+
+impl Command {
+    /// For a command that its run has been found to take, and that is now left for a worker.
+    pub(crate) fn accepted(self) -> Command {
+        if let Command::Answer(answer) = self { Command::Answer(Answer { in_time: true, ..answer }) } else { self }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

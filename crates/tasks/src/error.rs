@@ -17,6 +17,8 @@ pub enum Error {
     Damaged(String),
     #[error("{0}")]
     Closed(&'static str),
+    #[error("cannot write the export: {0}")]
+    Output(std::io::ErrorKind),
 }
 
 impl Error {

@@ -60,7 +60,7 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         undo: Option<Undo>,
     },
-    /// A step with no effect and no result yet now has another function or input.
+    /// A step with no result yet has taken on new code. Its value is as that of `Called`.
     Amended {
         step: Name,
         kind: Kind,
@@ -82,6 +82,9 @@ pub enum Event {
         error: String,
         #[serde(default, skip_serializing_if = "is_default")]
         lingering: bool,
+        /// A tool in it began a side effect that has no lasting key.
+        #[serde(default, skip_serializing_if = "is_default")]
+        acted: bool,
     },
     /// The model calls of the attempt that ends next. `cost` is in US dollars.
     Spent {

@@ -3,7 +3,34 @@
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
-use crate::{Item, Json, Name, State, StepView};
+use crate::{Error, Item, Json, Name, Origin, Outcome, Run, State, StepView};
+
+/// How many runs or items a listing has, unless it is told.
+pub(crate) const PAGE_OF_RUNS: u32 = 100;
+
+/// A run to create, unless one has its id.
+pub struct Start {
+    pub id: Name,
+    pub origin: Origin,
+    pub input: Json,
+}
+
+impl Start {
+    /// Whether this is the run `view` again, whose input has `digest`.
+    pub(crate) fn check_is(&self, view: &RunView, digest: &str) -> Result<(), Error> {
+        let parent = self.origin.parent.as_ref().map(|parent| &parent.run);
+        let difference = match view {
+            view if view.task != self.origin.task => format!("is of the task {}", view.task),
+            view if parent.is_some() && view.parent.as_ref() != parent => "is not this run's child".into(),
+            _ if digest != self.input.digest() => "has another input".into(),
+            _ => return Ok(()),
+        };
+        Err(Error::Conflict(format!("there is a run {:?} already, which {difference}", self.id)))
+    }
+}
+
+/// A run, with its result if it has completed.
+pub type Ended = (RunView, Option<Json>);
 
 /// A run in a listing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,6 +53,38 @@ pub struct RunView {
     pub pruned: bool,
 }
 
+impl RunView {
+    pub(crate) fn new(id: &Name, origin: &Origin, created_at: Time) -> RunView {
+        let (id, task, parent) =
+            (id.clone(), origin.task.clone(), origin.parent.as_ref().map(|parent| parent.run.clone()));
+        RunView {
+            id,
+            task,
+            state: State::Running,
+            parent,
+            created_at,
+            updated_at: created_at,
+            error: None,
+            pruned: false,
+        }
+    }
+}
+
+impl Run {
+    pub(crate) fn view(&self, created_at: Time, updated_at: Time) -> RunView {
+        RunView {
+            state: self.state(),
+            updated_at,
+            error: self.error(),
+            ..RunView::new(self.id(), self.origin(), created_at)
+        }
+    }
+
+    pub(crate) fn error(&self) -> Option<String> {
+        if let Some(Outcome::Failed(error)) = self.outcome() { Some(error) } else { None }
+    }
+}
+
 /// All that is known of a run.
 #[derive(Clone, Debug, Serialize)]
 pub struct RunDetail {
@@ -40,6 +99,15 @@ pub struct RunDetail {
     pub steps: Vec<StepView>,
     /// What it needs a person for.
     pub items: Vec<Item>,
+}
+
+impl RunDetail {
+    /// `run` is missing if it has been pruned.
+    pub(crate) fn new(view: RunView, run: Option<&Run>, items: Vec<Item>) -> RunDetail {
+        let result = if let Some(Outcome::Done(result)) = run.and_then(Run::outcome) { Some(result) } else { None };
+        let (input, steps) = run.map(|run| (run.input().clone(), run.steps())).unwrap_or_default();
+        RunDetail { run: view, input, result, steps, items }
+    }
 }
 
 /// Which runs to list. The newest come first.

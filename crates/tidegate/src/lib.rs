@@ -59,7 +59,7 @@ pub mod binding {
     pub use crate::chat::Call;
     pub use crate::hub::Site;
     pub use crate::retry::Reruns;
-    pub use crate::runtime::{ForkGuard, Task, before_fork};
+    pub use crate::runtime::{ForkGuard, Task, before_fork, spawn};
     pub use crate::service::ToolRun;
     pub use crate::trouble::Trouble;
 }

@@ -24,7 +24,6 @@ pub struct Need {
 #[must_use = "calls draw on a reservation only inside its scope"]
 pub struct Reservation {
     scope: Scope,
-    reserved: Arc<Reserved>,
 }
 
 pub(crate) struct Reserved {
@@ -71,26 +70,31 @@ impl Backend {
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::of_refusal(refusal, 0));
         }
-        Ok(Reservation::new(header, Some((bound.clone(), site)), vec![(bound, engine)], scope))
+        Ok(Reservation::of(scope.reserving(header, Some((bound.clone(), site)), vec![(bound, engine)])))
     }
 }
 
 type Places = Vec<(Arc<Bound>, Arc<Engine>)>;
 
-impl Reservation {
-    fn new(
-        need: HeaderValue,
-        bound: Option<(Arc<Bound>, Arc<Site>)>,
-        held_at: Places,
-        mut scope: Scope,
-    ) -> Reservation {
-        let (generation, opened, outer) = (runtime::generation(), AtomicBool::new(false), scope.reserved.take());
-        let reserved = Arc::new(Reserved { need, bound, generation, opened, outer, held_at: Mutex::new(held_at) });
-        Reservation { scope: Scope { reserved: Some(reserved.clone()), ..scope }, reserved }
+impl Scope {
+    fn reserving(mut self, need: HeaderValue, bound: Option<(Arc<Bound>, Arc<Site>)>, held_at: Places) -> Scope {
+        let (generation, opened, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
+        Scope {
+            reserved: Some(Arc::new(Reserved { need, bound, generation, opened, outer, held_at: Mutex::new(held_at) })),
+            ..self
+        }
     }
 
-    pub(crate) fn with_first_model(need: Need, scope: Scope) -> Option<Reservation> {
-        Some(Reservation::new(need.header().ok()?, None, Vec::new(), scope))
+    /// Its first call declares `need`, to whichever model that goes.
+    pub(crate) fn needing(self, need: Need) -> Scope {
+        need.header().into_iter().fold(self, |scope, header| scope.reserving(header, None, Vec::new()))
+    }
+}
+
+impl Reservation {
+    /// Gives back the innermost reservation of `scope` when it is dropped.
+    pub(crate) fn of(scope: Scope) -> Reservation {
+        Reservation { scope }
     }
 
     /// Runs the task, and then gives back what it has not used.
@@ -106,7 +110,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let reserved = &self.reserved;
+        let Some(reserved) = &self.scope.reserved else { return };
         reserved.open();
         let mut ended = std::mem::take(&mut *reserved.held_at.lock());
         match (&reserved.outer, &self.scope.task) {

@@ -40,6 +40,13 @@ pub(crate) fn handle() -> Result<Handle, Error> {
     Ok(slot.insert(start().map_err(|error| Error::Engine(format!("cannot start Tidegate's thread: {error}")))?).clone())
 }
 
+/// Runs `work` on the engine's thread, where there are timers, without starting an engine.
+pub fn spawn<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<Task<T>, Error> {
+    Ok(Task::spawn(&handle()?, work))
+}
+
 /// Work on the engine's thread. Dropping it cancels the work.
 pub struct Task<T> {
     work: JoinHandle<Result<T, Error>>,

@@ -2,12 +2,16 @@
 
 mod batch;
 mod definitions;
+mod port;
+mod remote;
 mod venue;
 mod worker;
 
 pub use batch::Roll;
 pub use definitions::{Origin, Rules};
+pub use port::Port;
 use pyo3::PyErr;
+pub use remote::{Conductor, Crew, open_remote};
 use tidegate_tasks::Json;
 pub use venue::{Command, Venue, new_run_id, open_tasks, result_of};
 pub use worker::{Ending, Job, Worker};

@@ -6,9 +6,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde::Serialize;
-use tidegate::tasks::binding::{self, Embedded, Options, Venue as _};
-use tidegate_tasks::embedded::Start;
-use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Until, checked_run_id};
+use tidegate::tasks::binding::{self, Embedded, Options};
+use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Start, Until, checked_run_id};
 
 use super::{Origin, Worker, json, raised};
 use crate::errors::{exception, invalid};
@@ -17,11 +16,12 @@ use crate::settings::Fields;
 
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Venue {
-    venue: Arc<Embedded>,
+    venue: Arc<dyn binding::Venue>,
     grace: Duration,
+    needs_timers: bool,
 }
 
-fn options(fields: &Fields) -> PyResult<Options> {
+pub(super) fn options(fields: &Fields) -> PyResult<Options> {
     Ok(Options {
         data_dir: fields.get("data_dir", "a path")?,
         webhook: fields.text("webhook")?,
@@ -37,8 +37,9 @@ pub fn open_tasks(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pendin
     let options = options(&Fields(fields))?;
     Ok(Pending::one(async move {
         let venue = Arc::new(Embedded::open(&options, tasks.into_iter().map(Name::from).collect()).await?);
-        let worker = Worker::new(venue.worker.clone()).map_err(|error| tidegate::Error::Engine(error.to_string()))?;
-        Ok((Venue { venue, grace: options.grace() }, worker))
+        let worker =
+            Worker::new(Arc::new(venue.worker.clone())).map_err(|error| tidegate::Error::Engine(error.to_string()))?;
+        Ok((Venue::new(venue, options.grace(), false), worker))
     }))
 }
 
@@ -69,6 +70,7 @@ impl Command {
             "cancel" => tidegate_tasks::Command::Cancel(signature),
             "retry" => tidegate_tasks::Command::Retry(signature),
             _ => tidegate_tasks::Command::Answer(Answer {
+                in_time: false,
                 step: fields.text("step")?.map(Into::into),
                 entry: fields.count("entry")?,
                 choice: fields
@@ -84,12 +86,23 @@ impl Command {
 }
 
 impl Venue {
+    pub(super) fn new(venue: Arc<dyn binding::Venue>, grace: Duration, needs_timers: bool) -> Venue {
+        Venue { venue, grace, needs_timers }
+    }
+
+    fn pending<T: for<'py> IntoPyObject<'py> + Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, tidegate::Error>> + Send + 'static,
+    ) -> Pending {
+        if self.needs_timers { Pending::on_tokio(work) } else { Pending::one(work) }
+    }
+
     fn as_json<T: Serialize, F: Future<Output = Result<T, Error>> + Send + 'static>(
         &self,
-        work: impl FnOnce(Arc<Embedded>) -> F,
+        work: impl FnOnce(Arc<dyn binding::Venue>) -> F,
     ) -> Pending {
         let work = work(self.venue.clone());
-        Pending::one(async { Ok(serde_json::to_string(&work.await?).map_err(Error::from)?) })
+        self.pending(async { Ok(serde_json::to_string(&work.await?).map_err(Error::from)?) })
     }
 }
 
@@ -99,7 +112,7 @@ impl Venue {
         let start =
             Start { id: checked_run_id(id).map_err(raised)?, origin: origin.0.clone(), input: json("input", input)? };
         let venue = self.venue.clone();
-        Ok(Pending::one(async move { Ok(venue.start(start).await?) }))
+        Ok(self.pending(async move { Ok(venue.start(start).await?) }))
     }
 
     /// `until` is `now`, `halted` or `ended`.
@@ -110,7 +123,7 @@ impl Venue {
             _ => Until::Ended,
         };
         let (venue, id) = (self.venue.clone(), id.into());
-        Pending::one(async move {
+        self.pending(async move {
             let (view, result) = venue.watch(id, until).await?;
             Ok((serde_json::to_string(&view).map_err(Error::from)?, result.map(|result| result.as_str().to_owned())))
         })

@@ -11,8 +11,7 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tidegate::tasks::binding::{Attempt, Reservations};
-use tidegate_tasks::embedded::{self, Order, Slot};
-use tidegate_tasks::{Json, Kind, Outcome, Request, Run, Undo, checked_name};
+use tidegate_tasks::{Foreman, Json, Kind, Order, Outcome, Request, Run, Slot, Undo, checked_name};
 
 use super::{Origin, Rules, json, raised};
 use crate::retry::Trouble;
@@ -35,7 +34,7 @@ impl Wake for Alarm {
 /// Every method that tells it something returns the orders that are ready, each as a tuple that starts with its name.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Worker {
-    worker: embedded::Worker,
+    worker: Arc<dyn Foreman>,
     listener: UnixStream,
     alarm: Arc<Alarm>,
     reservations: Mutex<Reservations>,
@@ -44,7 +43,7 @@ pub struct Worker {
 type Orders = PyResult<Vec<Py<PyAny>>>;
 
 impl Worker {
-    pub fn new(worker: embedded::Worker) -> std::io::Result<Worker> {
+    pub fn new(worker: Arc<dyn Foreman>) -> std::io::Result<Worker> {
         let (listener, socket) = UnixStream::pair()?;
         listener.set_nonblocking(true)?;
         socket.set_nonblocking(true)?;
@@ -77,7 +76,7 @@ impl Worker {
         }
     }
 
-    fn after(&self, py: Python, change: impl FnOnce(&embedded::Worker) -> Result<(), tidegate_tasks::Error>) -> Orders {
+    fn after(&self, py: Python, change: impl FnOnce(&Arc<dyn Foreman>) -> Result<(), tidegate_tasks::Error>) -> Orders {
         if self.worker.is_inherited() {
             return Ok(Vec::new());
         }
@@ -173,7 +172,10 @@ impl Worker {
     }
 
     fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &Ending) -> Orders {
-        self.tell(py, slot, |run, now| run.ended(job.job.entry, job.attempt.report(ending.0.clone()), now))
+        self.after(py, |worker| {
+            worker.ended(slot, job.job.entry, job.attempt.report(ending.0.clone()));
+            Ok(())
+        })
     }
 
     /// Starts nothing more, and interrupts what is running.

@@ -22,6 +22,8 @@ from .views import Choice, Item, RunInfo, State, Transition
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from temporalio.service import TLSConfig
+
 
 def _origin(task: Task[Any, Any], profile: str | None) -> _native.Origin:
     if not isinstance(task, Task):
@@ -42,6 +44,8 @@ class Tasks:
     It takes up the unfinished runs of `tasks`, whoever started them, at most `concurrency` (500) at a time. Leaving the
     block gives running steps `grace` (10 s) to end in, and leaves unfinished runs to the next worker. `webhook` is told
     of each item that opens in the inbox. Another process that is frozen for `lease` (30 s) loses its runs.
+
+    With `temporal="host:7233"` in place of `data_dir`, runs are kept there, in `namespace`, with `api_key` and `tls`.
     """
 
     def __init__(
@@ -49,6 +53,10 @@ class Tasks:
         tasks: Iterable[Task[Any, Any] | Step[Any, Any]] = (),
         *,
         data_dir: str | os.PathLike[str] | None = None,
+        temporal: str | None = None,
+        namespace: str | None = None,
+        api_key: str | None = None,
+        tls: bool | TLSConfig | None = None,
         webhook: str | None = None,
         webhook_secret: str | None = None,
         concurrency: int | None = None,
@@ -58,13 +66,22 @@ class Tasks:
         self._program = Program(tasks)
         self._fields = {"data_dir": data_dir, "webhook": webhook, "webhook_secret": webhook_secret}
         self._limits = {"concurrency": concurrency, "grace": grace, "lease": lease}
+        self._temporal, self._connection = temporal, {"namespace": namespace, "api_key": api_key, "tls": tls}
+        if temporal is None and (given := [name for name, value in self._connection.items() if value is not None]):
+            raise invalid(given[0], "needs `temporal`")
         self._open: tuple[_native.Venue, Host] | None = None
 
     async def __aenter__(self) -> Tasks:
         if self._open:
             raise RuntimeError("these tasks are open already")
         start_log()
-        venue, worker = await wait(_native.open_tasks({**self._fields, **self._limits}, list(self._program.tasks)))
+        fields, tasks = {**self._fields, **self._limits}, list(self._program.tasks)
+        if self._temporal is None:
+            venue, worker = await wait(_native.open_tasks(fields, tasks))
+        else:
+            from ..temporal._worker import open_tasks
+
+            venue, worker, self._workers = await open_tasks(fields, tasks, self._temporal, self._connection)
         self._open = venue, Host(worker, self._program)
         return self
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
     from .host import Host
 
+_TURNS_BETWEEN_OUTCOMES = 8
+
 
 class Context:
     """A run, as its code sees it. Each call needs a name that no other in the run has.
@@ -27,7 +30,8 @@ class Context:
         self.id = id
         self._host, self._slot = host, slot
         self._waits: dict[str, asyncio.Future[tuple[str, str]]] = {}
-        self._dropped = False
+        self._outcomes: deque[tuple[str, str, str]] = deque()
+        self._pausing = self._dropped = False
 
     async def step(
         self, name: str, step: Step[In, Out], input: Any = None, *, undo: Step[Any, Any] | None = None
@@ -89,9 +93,21 @@ class Context:
         raise Unanswered(f"the question {name!r} was not answered in time")
 
     def _resolve(self, name: str, how: str, text: str) -> None:
-        outcome = self._waits.pop(name, None)
-        if outcome is not None and not outcome.done():
-            outcome.set_result((how, text))
+        self._outcomes.append((name, how, text))
+        if not self._pausing:
+            self._hand_over(0)
+
+    def _hand_over(self, turns: int) -> None:
+        """The code gets to act on each outcome before the next, so that a race always has one winner."""
+        if not turns and self._outcomes:
+            name, how, text = self._outcomes.popleft()
+            outcome = self._waits.pop(name, None)
+            if outcome is not None and not outcome.done():
+                outcome.set_result((how, text))
+            turns = _TURNS_BETWEEN_OUTCOMES if self._waits or self._outcomes else 0
+        self._pausing = turns > 0
+        if turns:
+            self._host.loop.call_soon(self._hand_over, turns - 1)
 
     def _drop(self) -> None:
         self._dropped = True

@@ -122,7 +122,10 @@ class Host:
             self.loop.call_soon(self._settle, probes, turns - 1)
         elif not self.is_dying():
             for slot, probe in probes:
-                self.carry_out(self.worker.settle(slot, probe))
+                if (code := self._codes.get(slot)) and code[0]._pausing:
+                    self._probe(slot, probe)
+                else:
+                    self.carry_out(self.worker.settle(slot, probe))
 
     def _execute(self, slot: int, job: _native.Job) -> None:
         self._jobs[slot, job.entry] = self._spawn(self._run_job(slot, job))

@@ -1,14 +1,14 @@
 //! `tidegate audit`.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::io::{BufReader, BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use tidegate_tasks::embedded::Verdict;
+use tidegate_tasks::{Error, Verdict};
 
-use super::{Place, plain, unless_closed};
+use super::{Connect, Place, plain, unless_closed};
 
 #[derive(Args)]
 pub struct Audit {
@@ -40,18 +40,23 @@ fn describe(Verdict { runs, entries, fault_count, faults }: &Verdict) -> String 
 
 impl Audit {
     /// Returns the exit code.
-    pub fn run(self) -> anyhow::Result<u8> {
-        let desk = self.place.desk()?;
+    pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<u8> {
+        let store = self.place.open(connect).await?;
         match self.action {
             Action::Verify { against } => {
                 let open = |path: PathBuf| File::open(&path).with_context(|| format!("cannot read {}", path.display()));
-                let mut export = against.map(open).transpose()?.map(BufReader::new);
-                let verdict = desk.verify(export.as_mut().map(|export| export as &mut dyn BufRead))?;
+                let (export, mut verdict) = (against.map(open).transpose()?, Verdict::default());
+                let exported = export.map(|export| verdict.read_export(&mut BufReader::new(export))).transpose()?;
+                store.verify(&exported.unwrap_or_default(), &mut verdict).await?;
                 self.place.print(&verdict, describe).map(|()| u8::from(verdict.fault_count > 0))
             }
             Action::Export { run } => {
                 let mut output = BufWriter::new(std::io::stdout());
-                unless_closed(desk.export(run.as_deref(), &mut output)?.and_then(|()| output.flush())).map(|()| 0)
+                let written = match store.export(run.as_deref(), &mut output).await {
+                    Err(Error::Output(kind)) => Err(kind.into()),
+                    exported => exported.map(|()| output.flush())?,
+                };
+                unless_closed(written).map(|()| 0)
             }
         }
     }

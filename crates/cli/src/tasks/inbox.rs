@@ -3,7 +3,7 @@
 use clap::{Args, Subcommand};
 use tidegate_tasks::{Answer, Choice, Command, Item, Json};
 
-use super::{Place, Signed, text};
+use super::{Connect, Place, Signed, text};
 
 #[derive(Args)]
 pub struct Inbox {
@@ -76,11 +76,12 @@ fn listing(items: &[Item], limit: u32) -> String {
 }
 
 impl Inbox {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
         let Inbox { action, place, limit, offset } = self;
+        let store = place.open(connect).await?;
         let (choice, Which { run, step, entry, signed }, value) = match action.unwrap_or(Action::List) {
             Action::List => {
-                return place.print(&place.desk()?.inbox(Some(limit), offset)?, |items| listing(items, limit));
+                return place.print(&store.inbox(limit, offset).await?, |items| listing(items, limit));
             }
             Action::Answer { run, step, value, entry, signed } => {
                 (Choice::Answer, Which { run, step: Some(step), entry, signed }, Some(value))
@@ -91,7 +92,8 @@ impl Inbox {
             Action::Skip(which) => (Choice::Skip, which, None),
             Action::Abort(which) => (Choice::Abort, which, None),
         };
-        let answer = Answer { step: step.map(Into::into), entry, choice, value, signature: signed.signature()? };
-        place.command(&run, Command::Answer(answer))
+        let answer =
+            Answer { in_time: false, step: step.map(Into::into), entry, choice, value, signature: signed.signature()? };
+        place.command(&store, &run, Command::Answer(answer)).await
     }
 }

@@ -3,6 +3,7 @@
 mod audit;
 mod inbox;
 mod runs;
+mod store;
 mod text;
 
 use std::io::Write;
@@ -14,10 +15,13 @@ use clap::Args;
 pub use inbox::Inbox;
 pub use runs::Runs;
 use serde::Serialize;
+use store::Store;
+pub use store::{Connect, Connecting, connect};
 pub use text::plain;
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
 use tidegate_tasks::embedded::Desk;
+use tidegate_tasks::remote::Office;
 use tidegate_tasks::{Command, Receipt, Signature};
 
 #[derive(Args)]
@@ -28,12 +32,30 @@ struct Place {
     /// A TOML file that names the data directory
     #[arg(long, value_name = "FILE", global = true)]
     config: Option<PathBuf>,
+    /// The runs are on Temporal at this address. Its own TEMPORAL_ variables give the key and the certificates
+    #[arg(long, value_name = "HOST:PORT", global = true, conflicts_with_all = ["data_dir", "config"])]
+    temporal: Option<String>,
+    /// Temporal's namespace
+    #[arg(long, value_name = "NAME", global = true)]
+    namespace: Option<String>,
     /// Print JSON
     #[arg(long, global = true)]
     json: bool,
 }
 
 impl Place {
+    async fn open(&self, connect: Connect<'_>) -> anyhow::Result<Store> {
+        anyhow::ensure!(self.temporal.is_some() || self.namespace.is_none(), "--namespace needs --temporal");
+        Ok(match &self.temporal {
+            Some(address) => Store::Temporal(Office::new(
+                connect(address.clone(), self.namespace.clone()).await?,
+                address,
+                wall_time,
+            )),
+            None => Store::Here(self.desk()?),
+        })
+    }
+
     fn desk(&self) -> anyhow::Result<Desk> {
         let settings = Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None }.read()?;
         let folder = settings.data_dir.unwrap_or_default();
@@ -48,8 +70,8 @@ impl Place {
         unless_closed(writeln!(std::io::stdout(), "{}", text.trim_end()))
     }
 
-    fn command(&self, run: &str, command: Command) -> anyhow::Result<()> {
-        self.print(&self.desk()?.command(run, command)?, |Receipt { run, state, early }| match early {
+    async fn command(&self, store: &Store, run: &str, command: Command) -> anyhow::Result<()> {
+        self.print(&store.command(run, command).await?, |Receipt { run, state, early }| match early {
             true => format!("{run} has not asked that yet. The answer is kept until it does."),
             false => format!("Recorded. {run} is now `{state}`."),
         })

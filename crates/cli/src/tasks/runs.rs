@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 use tidegate_tasks::{Command, Filter, RunDetail, RunView, State, StepView};
 
 use super::text::{clipped, item, plain, relative, table};
-use super::{Place, Signed};
+use super::{Connect, Place, Signed, Store};
 
 #[derive(Args)]
 pub struct Runs {
@@ -100,19 +100,22 @@ fn detail(RunDetail { run, input, result, steps, items }: &RunDetail) -> String 
 }
 
 impl Runs {
-    pub fn run(self) -> anyhow::Result<()> {
-        let place = self.place;
+    pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
+        let (store, place) = (self.place.open(connect).await?, self.place);
         match self.action {
             Action::List { state, task, limit, after } => {
                 let filter =
                     Filter { state, task: task.map(Into::into), after: after.map(Into::into), limit: Some(limit) };
-                place.print(&place.desk()?.list(&filter)?, |runs| listing(runs, limit))
+                place.print(&store.list(filter).await?, |runs| listing(runs, limit))
             }
-            Action::Show { run } => place.print(&place.desk()?.show(&run)?, detail),
-            Action::Retry { run, signed } => place.command(&run, Command::Retry(signed.signature()?)),
-            Action::Cancel { run, signed } => place.command(&run, Command::Cancel(signed.signature()?)),
+            Action::Show { run } => place.print(&store.show(&run).await?, detail),
+            Action::Retry { run, signed } => place.command(&store, &run, Command::Retry(signed.signature()?)).await,
+            Action::Cancel { run, signed } => place.command(&store, &run, Command::Cancel(signed.signature()?)).await,
             Action::Prune { older_than, signed } => {
-                let count = place.desk()?.prune(older_than, &signed.signature()?)?;
+                let Store::Here(desk) = store else {
+                    anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")
+                };
+                let count = desk.prune(older_than, &signed.signature()?)?;
                 place.print(&serde_json::json!({"pruned": count}), |_| format!("Pruned {count} of the runs."))
             }
         }

@@ -8,9 +8,9 @@ use tidegate_policy::Time;
 
 use super::journal::{self, COLUMNS, Change, Row};
 use super::schema::{FILE_NAME, Store};
-use crate::{Command, Entry, Error, Event, Filter, Item, Outcome, Receipt, Run, RunDetail, RunView, Signature, State};
+use crate::view::PAGE_OF_RUNS;
+use crate::{Command, Entry, Error, Event, Filter, Item, Receipt, Run, RunDetail, RunView, Signature, State};
 
-const PAGE: u32 = 100;
 /// How long a command's sender waits to see it applied. It is stored either way.
 const DELIVERY: Duration = Duration::from_secs(2);
 /// Workers get their turn to write after so many runs.
@@ -52,7 +52,7 @@ impl Desk {
             let mut select = store.prepare_cached(&format!(
                 "SELECT {COLUMNS} FROM runs WHERE number < :before AND {state} AND {task} ORDER BY number DESC LIMIT :limit"
             ))?;
-            let limit = filter.limit.unwrap_or(PAGE);
+            let limit = filter.limit.unwrap_or(PAGE_OF_RUNS);
             let values = named_params! {":before": before, ":state": filter.state, ":task": filter.task, ":limit": limit};
             select.query_and_then(values, |row| Ok(Row::read(row)?.view))?.collect()
         })
@@ -63,23 +63,18 @@ impl Desk {
             let reading = store.transaction()?;
             let row = journal::get(&reading, id)?;
             let run = (!row.view.pruned).then(|| load(&reading, &row)).transpose()?;
-            Ok(RunDetail {
-                input: run.as_ref().map(Run::input).cloned().unwrap_or_default(),
-                result: if let Some(Outcome::Done(result)) = run.as_ref().and_then(Run::outcome) {
-                    Some(result)
-                } else {
-                    None
-                },
-                steps: run.as_ref().map(Run::steps).unwrap_or_default(),
-                items: items(&reading, "WHERE run = ?1 ORDER BY position", [row.number])?,
-                run: row.view,
-            })
+            Ok(RunDetail::new(
+                row.view,
+                run.as_ref(),
+                items(&reading, "WHERE run = ?1 ORDER BY position", [row.number])?,
+            ))
         })
     }
 
     /// The oldest items come first.
     pub fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error> {
-        self.store.with(|store| items(store, "ORDER BY position LIMIT ?1 OFFSET ?2", [limit.unwrap_or(PAGE), offset]))
+        self.store
+            .with(|store| items(store, "ORDER BY position LIMIT ?1 OFFSET ?2", [limit.unwrap_or(PAGE_OF_RUNS), offset]))
     }
 
     /// Refuses a command that the run cannot take. Otherwise it applies once, now or when the run's worker reads it.
@@ -94,7 +89,7 @@ impl Desk {
             }
             let early_before = run.early_answers();
             run.command(command.clone(), now)?;
-            let posted = row.owner.map(|_| journal::post(&writing, row.number, &command)).transpose()?;
+            let posted = row.owner.map(|_| journal::post(&writing, row.number, &command.accepted())).transpose()?;
             if posted.is_none() {
                 // What became of its last worker still has to be told to its next.
                 let loss: u8 =

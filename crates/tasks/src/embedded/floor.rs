@@ -5,50 +5,15 @@ use std::collections::{BTreeSet, HashMap};
 use tidegate_policy::Time;
 
 use super::journal::Change;
-use crate::{Action, Command, Ending, Job, Json, Loss, Name, Outcome, Run};
+use crate::{Command, Ending, Loss, Order, Run, Slot};
 
 /// Seconds that an idle run stays in memory. A long one stays longer, so that replay is a small part of its time.
 const LINGER: f64 = 5.0;
 const LINGER_PER_ENTRY: f64 = 0.01;
 /// A run that goes on within this many seconds does not make room for others.
 const SOON: f64 = 0.25;
-
-/// One stay of a run in memory. Its code is started at most once in that.
-pub type Slot = u64;
-
-/// For the host, which takes them in order.
-#[derive(Debug)]
-pub enum Order {
-    Start {
-        slot: Slot,
-        run: Name,
-        task: Name,
-        input: Json,
-    },
-    Resolve {
-        slot: Slot,
-        step: Name,
-        outcome: Outcome,
-    },
-    /// Let the code go as far as it can, and then settle.
-    Probe {
-        slot: Slot,
-        probe: u64,
-    },
-    Drop {
-        slot: Slot,
-    },
-    Execute {
-        slot: Slot,
-        job: Box<Job>,
-    },
-    Interrupt {
-        slot: Slot,
-        entry: u64,
-    },
-    /// For the program's log.
-    Warn(String),
-}
+/// Nor does one with more entries, or a parent would be replayed for each of its children.
+const LONG: u64 = 300;
 
 struct Resident {
     number: i64,
@@ -140,15 +105,7 @@ impl Floor {
         let Some(resident) = self.residents.get_mut(&slot) else { return };
         let run = &mut resident.run;
         for action in run.actions() {
-            let order = match action {
-                Action::Start(input) => {
-                    Order::Start { slot, run: run.id().clone(), task: run.origin().task.clone(), input }
-                }
-                Action::Resolve(step, outcome) => Order::Resolve { slot, step, outcome },
-                Action::Drop => Order::Drop { slot },
-                Action::Execute(job) => Order::Execute { slot, job },
-                Action::Interrupt(entry) => Order::Interrupt { slot, entry },
-            };
+            let order = Order::of(action, slot, run);
             match order {
                 Order::Execute { .. } | Order::Interrupt { .. } => self.gated.push(order),
                 Order::Start { .. } if gate_all => self.gated.push(order),
@@ -189,7 +146,9 @@ impl Floor {
 
     /// Lets go of the runs that only wait.
     pub fn make_room(&mut self, now: Time) {
-        let idle = self.slots_where(|run| run.is_idle() && run.next_timer().is_none_or(|due| due > now + SOON));
+        let idle = self.slots_where(|run| {
+            run.is_idle() && run.length() <= LONG && run.next_timer().is_none_or(|due| due > now + SOON)
+        });
         idle.into_iter().for_each(|slot| self.send_away(slot, now));
     }
 
@@ -197,7 +156,7 @@ impl Floor {
         self.slots_where(|_| true).into_iter().for_each(|slot| self.send_away(slot, now));
     }
 
-    fn jobs(&self) -> Vec<(Slot, u64)> {
+    pub fn jobs(&self) -> Vec<(Slot, u64)> {
         self.residents
             .iter()
             .flat_map(|(slot, resident)| resident.run.jobs().into_iter().map(|entry| (*slot, entry)))

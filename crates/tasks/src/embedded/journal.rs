@@ -5,7 +5,7 @@ use tidegate_policy::Time;
 
 use crate::chain::{Head, Line, damaged};
 use crate::{
-    Command, Commit, Entry, Error, Event, Item, Json, Letter, Name, Origin, Outcome, Run, RunView, Signature, State,
+    Command, Commit, Ended, Entry, Error, Event, Item, Letter, Name, Outcome, Run, RunView, Signature, Start, State,
 };
 
 pub(super) const COLUMNS: &str = "number, id, task, state, parent, created, updated, error, pruned, digest, owner";
@@ -16,16 +16,6 @@ pub(super) struct Row {
     digest: String,
     pub owner: Option<i64>,
 }
-
-/// A run to create, unless one has its id.
-pub struct Start {
-    pub id: Name,
-    pub origin: Origin,
-    pub input: Json,
-}
-
-/// A run, with its result if it has completed.
-pub type Ended = (RunView, Option<Json>);
 
 /// What a run has decided since it was last stored.
 pub(super) struct Change {
@@ -42,7 +32,7 @@ pub(super) struct Change {
 impl Change {
     pub fn take(number: i64, run: &mut Run) -> Change {
         let commit = run.commit();
-        let error = if let Some(Outcome::Failed(error)) = run.outcome() { Some(error) } else { None };
+        let error = run.error();
         Change { number, id: run.id().clone(), commit, error, release: None, mail_read: 0 }
     }
 
@@ -75,16 +65,8 @@ impl Row {
         Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)? })
     }
 
-    /// Whether `start` is this run again.
     pub fn check_is(&self, start: &Start) -> Result<(), Error> {
-        let parent = start.origin.parent.as_ref().map(|parent| &parent.run);
-        let difference = match &self.view {
-            view if view.task != start.origin.task => format!("is of the task {}", view.task),
-            view if parent.is_some() && view.parent.as_ref() != parent => "is not this run's child".into(),
-            _ if self.digest != start.input.digest() => "has another input".into(),
-            _ => return Ok(()),
-        };
-        Err(Error::Conflict(format!("there is a run {:?} already, which {difference}", start.id)))
+        start.check_is(&self.view, &self.digest)
     }
 }
 
@@ -231,7 +213,7 @@ fn tell(store: &Connection, id: &str, command: &Command) -> Result<(), Error> {
 fn send(store: &Connection, letter: &Letter, now: Time) -> Result<(), Error> {
     let start = match letter.clone() {
         Letter::Tell { id, command } => return tell(store, &id, &command),
-        Letter::Start { id, origin, input } => Start { id, origin, input },
+        Letter::Start { id, origin, input, .. } => Start { id, origin, input },
     };
     let Some(row) = find(store, &start.id)? else { return create(store, &start, None, now).map(drop) };
     let outcome = match row.check_is(&start).and_then(|()| start_again(store, row, now)) {

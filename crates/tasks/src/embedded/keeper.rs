@@ -7,13 +7,12 @@ use std::time::{Duration, Instant};
 use rusqlite::{Connection, TransactionBehavior, params};
 use tidegate_policy::Time;
 
-use super::floor::Order;
-use super::journal::{self, Change, Start};
+use super::journal::{self, Change};
 use super::presence::Presence;
 use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
 use super::worker::{CLOSED, Link, Settings, Shared};
-use crate::{Error, Loss, Name, Reason, State};
+use crate::{Error, Loss, Name, Order, Start, State};
 
 /// How often the store is looked at for what other processes have done.
 const POLL: Duration = Duration::from_millis(50);
@@ -97,7 +96,12 @@ impl Keeper {
         let link = self.round.link.clone();
         link.shared.lock().stopped = Some(ending.clone().err().unwrap_or(CLOSED));
         self.round.report(ending.as_ref().err().unwrap_or(&CLOSED), ending.is_err());
-        drop(self);
+        // While an attempt may still be running, this worker must not look dead.
+        if link.shared.lock().floor.jobs().is_empty() {
+            drop(self)
+        } else {
+            std::mem::forget(self.round.presence)
+        }
         let mut shared = link.shared.lock();
         shared.floor.clear();
         link.ended.send_replace(Some(ending));
@@ -271,17 +275,10 @@ impl Round {
         Ok(())
     }
 
-    /// A program that waits for a run would otherwise just go quiet.
     fn warn_of_items(&mut self) {
-        let items = self.changes.iter().flat_map(Change::opened_items).filter(|item| item.reason != Reason::Question);
-        let folder = self.settings.data_dir.display();
-        self.gated.extend(items.map(|item| {
-            let step = if item.step.is_empty() { String::new() } else { format!(" at {:?}", item.step) };
-            Order::Warn(format!(
-                "the run {:?} needs a person{step}: {}; see `tidegate inbox --data-dir {folder}`",
-                item.run, item.message
-            ))
-        }));
+        let flag = || format!("--data-dir {}", self.settings.data_dir.display());
+        self.gated
+            .extend(self.changes.iter().flat_map(Change::opened_items).filter_map(|item| Order::about(item, &flag())));
     }
 
     /// This worker was taken for lost, so whatever it has not stored is void.

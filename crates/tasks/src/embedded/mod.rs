@@ -14,10 +14,7 @@ mod schema;
 mod watchers;
 mod worker;
 
-pub use audit::Verdict;
 pub use desk::Desk;
-pub use floor::{Order, Slot};
-pub use journal::{Ended, Start};
 pub use outbox::Announcement;
 pub use schema::remove_store;
 pub use worker::{Settings, Worker};

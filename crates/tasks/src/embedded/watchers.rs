@@ -6,9 +6,9 @@ use rusqlite::Connection;
 use tidegate_policy::Time;
 use tokio::sync::oneshot;
 
-use super::journal::{self, Ended};
+use super::journal;
 use crate::chain::Line;
-use crate::{Error, Name, Transition, Until};
+use crate::{Ended, Error, Name, Transition, Until};
 
 const PAGE: usize = 1000;
 

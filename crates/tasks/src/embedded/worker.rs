@@ -1,4 +1,4 @@
-//! A worker, as its host sees it.
+//! A worker, as its host and its program see it.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,11 +9,10 @@ use parking_lot::{Condvar, Mutex};
 use tidegate_policy::Time;
 use tokio::sync::{oneshot, watch};
 
-use super::floor::{Floor, Order, Slot};
-use super::journal::{Ended, Start};
+use super::floor::Floor;
 use super::keeper::Keeper;
 use super::watchers::{Page, Reply, Wish};
-use crate::{Error, Name, Run, Until};
+use crate::{Ended, Error, Foreman, Name, Order, Report, Run, Slot, Start, Until};
 
 pub(super) const CLOSED: Error = Error::Closed("these tasks have been closed");
 
@@ -71,24 +70,6 @@ impl Worker {
         Ok(Worker { link, clock, process: std::process::id() })
     }
 
-    /// A forked child has none of its threads, and must leave it alone.
-    pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
-    }
-
-    /// All orders so far. `None` says that there will be no more.
-    pub fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<Order>>> {
-        let mut shared = self.link.shared.lock();
-        if !shared.floor.ready.is_empty() {
-            return Poll::Ready(Some(std::mem::take(&mut shared.floor.ready)));
-        }
-        if self.link.ended.borrow().is_some() {
-            return Poll::Ready(None);
-        }
-        shared.host = Some(cx.waker().clone());
-        Poll::Pending
-    }
-
     fn change<T>(&self, change: impl FnOnce(&mut Floor, Time) -> T) -> T {
         let mut shared = self.link.shared.lock();
         let floor = &mut shared.floor;
@@ -103,15 +84,6 @@ impl Worker {
         }
         host.into_iter().for_each(Waker::wake);
         value
-    }
-
-    /// Tells a run what its code or one of its attempts has done. `None` says that the run has left.
-    pub fn tell<T>(&self, slot: Slot, tell: impl FnOnce(&mut Run, Time) -> T) -> Option<T> {
-        self.change(|floor, now| floor.with_run(slot, now, |run| tell(run, now)))
-    }
-
-    pub fn settle(&self, slot: Slot, probe: u64) {
-        self.change(|floor, now| floor.settle(slot, probe, now));
     }
 
     fn ask<T: Send + 'static>(&self, put: impl FnOnce(&mut Shared, Reply<T>)) -> oneshot::Receiver<Result<T, Error>> {
@@ -148,8 +120,38 @@ impl Worker {
         self.ask(|shared, reply| shared.wishes.push(Wish::Transitions(after, reply))).await.unwrap_or(Err(CLOSED))
     }
 
-    /// Lets attempts go on for `grace`, interrupts the rest, and frees all runs for other workers.
-    pub fn close(&self, grace: Duration) {
+    /// Ends when the worker has closed, or has given up on its store.
+    pub async fn closed(&self) -> Result<(), Error> {
+        if self.is_inherited() {
+            return Ok(());
+        }
+        let mut ended = self.link.ended.subscribe();
+        ended.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone()).unwrap_or(Ok(()))
+    }
+}
+
+impl Foreman for Worker {
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
+    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<Order>>> {
+        let mut shared = self.link.shared.lock();
+        if !shared.floor.ready.is_empty() {
+            return Poll::Ready(Some(std::mem::take(&mut shared.floor.ready)));
+        }
+        if self.link.ended.borrow().is_some() {
+            return Poll::Ready(None);
+        }
+        shared.host = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    fn settle(&self, slot: Slot, probe: u64) {
+        self.change(|floor, now| floor.settle(slot, probe, now));
+    }
+
+    fn close(&self, grace: Duration) {
         if !self.is_inherited() {
             let (mut shared, deadline) = (self.link.shared.lock(), Instant::now() + grace);
             (shared.closing, shared.nudged) = (shared.closing.into_iter().chain([deadline]).min(), true);
@@ -159,12 +161,11 @@ impl Worker {
         }
     }
 
-    /// Ends when the worker has closed, or has given up on its store.
-    pub async fn closed(&self) -> Result<(), Error> {
-        if self.is_inherited() {
-            return Ok(());
-        }
-        let mut ended = self.link.ended.subscribe();
-        ended.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone()).unwrap_or(Ok(()))
+    fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time)) {
+        self.change(|floor, now| floor.with_run(slot, now, |run| change(run, now)));
+    }
+
+    fn ended(&self, slot: Slot, entry: u64, report: Report) {
+        self.change(|floor, now| floor.with_run(slot, now, |run| run.ended(entry, report, now)));
     }
 }

@@ -12,7 +12,7 @@ const MOST_CRASHES: u32 = 5;
 const LONGEST_OWN_WAIT: f64 = 300.0;
 /// A step that limits have held back for this many seconds, and more than twice, goes to a person.
 const LONGEST_POSTPONEMENT: f64 = 7.0 * 86_400.0;
-/// Seconds that an attempt with an effect gets to end in, once its run is being compensated.
+/// Seconds that an attempt with an effect gets to end in, once its run is closing.
 const GRACE: f64 = 30.0;
 
 impl Run {
@@ -23,6 +23,7 @@ impl Run {
     pub(super) fn attempt(&mut self, index: usize) {
         let call = &self.calls[index];
         let repeats_safely = call.rules().zip(call.unsure_since).is_none_or(|(rules, since)| match rules.effect {
+            _ if call.acted => false,
             Effect::None => true,
             Effect::Idempotent => self.now - since <= rules.key_lasts(),
             Effect::AtMostOnce => false,
@@ -60,6 +61,8 @@ impl Run {
             input: call.input.clone().unwrap_or_default(),
             need: self.origin.need.filter(|_| !self.has_called_a_model && undone.is_none()),
             undone,
+            timeout: rules.timeout,
+            roams: false,
         })));
     }
 
@@ -71,7 +74,7 @@ impl Run {
         let stop = match rules.effect {
             _ if !self.is_unwanted(index) => None,
             Effect::None => Some(self.now),
-            _ => self.closing.as_ref().and_then(|closing| closing.compensating_since()).map(|at| at.max(since) + GRACE),
+            _ => self.closing.as_ref().map(|closing| closing.since.max(since) + GRACE),
         };
         let limits =
             [rules.timeout.map(|timeout| (since + timeout, Setback::Timeout)), stop.map(|at| (at, Setback::Stopped))];
@@ -99,13 +102,13 @@ impl Run {
         self.proceed();
     }
 
-    fn why_cut(&self, index: usize) -> (Setback, String) {
+    fn why_cut(&self, index: usize, closing: bool) -> (Setback, String) {
         let call = &self.calls[index];
         let timeout = call.rules().and_then(|rules| rules.timeout).unwrap_or_default();
         match call.interrupted {
             Some(Setback::Timeout) => (Setback::Timeout, format!("it timed out after {timeout} s")),
             Some(_) => (Setback::Stopped, "it was stopped".into()),
-            None if self.shift == Shift::Ending => (Setback::Stopped, "its worker was closed".into()),
+            None if closing || self.shift == Shift::Ending => (Setback::Stopped, "its worker was closed".into()),
             None => (Setback::Crash, "its worker was lost".into()),
         }
     }
@@ -118,12 +121,12 @@ impl Run {
             Ending::Refused(error) => ((Setback::Refused, error), false, None),
             Ending::Failed { error, retryable, wait } => ((Setback::Error, error), retryable, wait),
             Ending::Postponed { error, wait } => ((Setback::Limit, error), true, Some(wait)),
-            Ending::Cut { .. } => (self.why_cut(index), true, None),
+            Ending::Cut { .. } => (self.why_cut(index, report.closing), true, None),
         };
         let once_only =
             report.acted || self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
         let how = if once_only && how == Setback::Limit { Setback::Error } else { how };
-        self.record(Event::AttemptFailed { step, how, error: shortened(error), lingering });
+        self.record(Event::AttemptFailed { step, how, error: shortened(error), lingering, acted: report.acted });
         match how {
             Setback::Refused => self.give_up(index, true),
             _ if once_only => self.doubt(index),
@@ -208,7 +211,7 @@ impl Run {
             }
             Ending::Failed { error, retryable, wait } => (error, retryable, wait),
             Ending::Postponed { error, wait } => (error, true, Some(wait)),
-            Ending::Cut { .. } => (self.why_cut(index).1, true, None),
+            Ending::Cut { .. } => (self.why_cut(index, false).1, true, None),
         };
         self.record(finding(None, Some(error.clone())));
         let (call, random) = (&self.calls[index], self.random.f64());

@@ -10,7 +10,7 @@ pub(super) struct Closing {
     pub verdict: State,
     error: Option<String>,
     result: Option<Json>,
-    since: Time,
+    pub since: Time,
     /// No call from this one on is left to undo.
     undone_from: usize,
 }
@@ -18,10 +18,6 @@ pub(super) struct Closing {
 impl Closing {
     pub fn new(verdict: State, error: Option<String>, entry: &Entry) -> Closing {
         Closing { verdict, error, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
-    }
-
-    pub fn compensating_since(&self) -> Option<Time> {
-        (self.verdict != State::Completed).then_some(self.since)
     }
 }
 
@@ -33,7 +29,7 @@ impl Call {
     fn needs_approval_to_undo(&self) -> bool {
         self.rules().is_some_and(|rules| {
             let once_only = rules.effect == Effect::AtMostOnce;
-            rules.approve_undo.unwrap_or(once_only) || (once_only && self.unsure_since.is_some())
+            rules.approve_undo.unwrap_or(once_only) || ((once_only || self.lingering) && self.unsure_since.is_some())
         })
     }
 }

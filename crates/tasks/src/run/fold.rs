@@ -51,6 +51,7 @@ impl Call {
             unsure_since: None,
             last_setback: None,
             lingering: false,
+            acted: false,
             answered_for: matches!(kind, Kind::Question { .. }).then_some(Reason::Question),
             kind,
             cost: None,
@@ -79,7 +80,11 @@ impl Call {
                 tally.postponements += 1;
                 tally.first_postponed.get_or_insert(at);
             }
-            Setback::Refused => self.unsure_since = None,
+            // It cannot speak for an earlier attempt.
+            Setback::Refused => {
+                self.unsure_since
+                    .take_if(|first| matches!(self.stage, Stage::Working { since, .. } if since == *first));
+            }
             Setback::Error | Setback::Timeout => tally.failures += 1,
             Setback::Crash => (tally.failures, tally.crashes) = (tally.failures + 1, tally.crashes + 1),
             Setback::Stopped => {}
@@ -98,13 +103,13 @@ impl Call {
                 self.unsure_since.get_or_insert(entry.at);
                 working(false)
             }
-            Event::AttemptFailed { how, error, lingering, .. } => {
+            Event::AttemptFailed { how, error, lingering, acted, .. } => {
                 self.note_setback(*how, entry.at);
-                (self.last_setback, self.lingering) = (Some((*how, error.clone())), *lingering);
+                (self.last_setback, self.lingering, self.acted) = (Some((*how, error.clone())), *lingering, *acted);
                 due
             }
             Event::Amended { kind, digest, .. } => {
-                (self.kind, self.digest) = (kind.clone(), digest.clone());
+                (self.kind, self.digest, self.input) = (kind.clone(), digest.clone(), entry.value.clone());
                 return None;
             }
             Event::Spent { cost, .. } => {

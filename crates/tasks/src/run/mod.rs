@@ -48,11 +48,12 @@ pub enum Action {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Letter {
-    /// Starts a child. One that has failed is retried.
+    /// Starts a child. `again`, one that has failed is retried.
     Start {
         id: Name,
         origin: Origin,
         input: Json,
+        again: bool,
     },
     Tell {
         id: Name,
@@ -135,6 +136,7 @@ struct Call {
     unsure_since: Option<Time>,
     last_setback: Option<(Setback, String)>,
     lingering: bool,
+    acted: bool,
     /// Set if its result is a person's, with why they were asked.
     answered_for: Option<Reason>,
     cost: Option<f64>,
@@ -193,6 +195,9 @@ pub struct Run {
     recoveries: u32,
     has_called_a_model: bool,
     shift: Shift,
+    /// The most attempts at one time, and the calls that wait for one to end.
+    capacity: usize,
+    held_back: BTreeSet<usize>,
     code: Option<Code>,
     timers: BTreeSet<(Time, usize)>,
     random: fastrand::Rng,
@@ -201,7 +206,7 @@ pub struct Run {
     actions: Vec<Action>,
 }
 
-fn shortened(mut text: String) -> String {
+pub(crate) fn shortened(mut text: String) -> String {
     if text.len() > LONGEST_ERROR {
         text.truncate(text.floor_char_boundary(LONGEST_ERROR));
         text.push_str("...");
@@ -227,6 +232,8 @@ impl Run {
             recoveries: 0,
             has_called_a_model: false,
             shift: Shift::Off,
+            capacity: usize::MAX,
+            held_back: BTreeSet::new(),
             code: None,
             timers: BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
@@ -277,6 +284,11 @@ impl Run {
     pub fn wind_down(&mut self) {
         self.shift = Shift::Ending;
         self.drop_code();
+    }
+
+    /// Takes effect with the next input.
+    pub fn limit_attempts(&mut self, most: usize) {
+        self.capacity = most;
     }
 
     pub fn tick(&mut self, now: Time) {
@@ -330,6 +342,18 @@ impl Run {
 
     pub fn has_news(&self) -> bool {
         !self.commit.entries.is_empty()
+    }
+
+    pub fn is_resumed(&self) -> bool {
+        self.shift != Shift::Off
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.parking.is_some()
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_some()
     }
 
     pub fn has_code(&self) -> bool {
@@ -426,6 +450,9 @@ impl Run {
             (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
             (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),
             (Stage::Due(_), Kind::Question { within }) if may_go => self.put_question(index, *within),
+            (Stage::Due(_) | Stage::Doubted(_), Kind::Step(_)) if self.working.len() >= self.capacity => {
+                self.held_back.insert(index);
+            }
             (Stage::Due(_), Kind::Step(_)) if may_go && on_shift => self.attempt(index),
             (Stage::Doubted(_), _) if on_shift => self.execute(index, Event::Reconciling { step }),
             (Stage::Working { entry, since, .. }, _) if self.shift != Shift::Off => {
@@ -439,6 +466,11 @@ impl Run {
 
     /// Follows every input.
     fn proceed(&mut self) {
+        while self.working.len() < self.capacity
+            && let Some(index) = self.held_back.pop_first()
+        {
+            self.review(index);
+        }
         self.feed_code();
         self.close();
     }

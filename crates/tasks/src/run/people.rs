@@ -100,10 +100,10 @@ impl Run {
     /// `Err` changes nothing that the passing of time would not have.
     pub fn command(&mut self, command: Command, now: Time) -> Result<(), Error> {
         self.now = now;
-        if self.shift == super::Shift::Off {
-            self.review_all();
+        let is_in_time = matches!(command, Command::Answer(Answer { in_time: true, .. }));
+        if !is_in_time {
+            self.catch_up();
         }
-        self.tick(now);
         match command {
             Command::Retry(signature) if self.state.is_final() => self.retry_ended(signature),
             Command::ChildEnded { step, outcome } => {
@@ -123,11 +123,18 @@ impl Run {
         Ok(())
     }
 
-    /// Like [`command`](Run::command), for one whose sender is gone. A refusal goes into the audit trail.
-    pub fn deliver(&mut self, command: Command, now: Time) {
-        if let Err(refusal) = self.command(command, now) {
-            self.record(Event::Ignored { why: refusal.to_string() });
+    fn catch_up(&mut self) {
+        if !self.is_resumed() {
+            self.review_all();
         }
+        self.tick(self.now);
+    }
+
+    /// Like [`command`](Run::command), for one whose sender is gone. A refusal goes into the audit trail.
+    pub fn deliver(&mut self, command: Command, now: Time) -> Option<String> {
+        let why = self.command(command, now).err()?.to_string();
+        self.record(Event::Ignored { why: why.clone() });
+        Some(why)
     }
 
     fn child_ended(&mut self, step: Name, outcome: Outcome) {
@@ -152,7 +159,7 @@ impl Run {
         Some((Some(index), entry, reason))
     }
 
-    fn answer(&mut self, Answer { step, entry, choice, value, signature }: Answer) -> Result<(), Error> {
+    fn answer(&mut self, Answer { step, entry, choice, value, signature, .. }: Answer) -> Result<(), Error> {
         if value.is_some() != (choice == Choice::Answer) {
             return Err(Error::invalid("value", "goes with `answer`, and with nothing else"));
         }

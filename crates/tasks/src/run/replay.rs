@@ -6,7 +6,7 @@ use tidegate_policy::Time;
 
 use super::{Action, Call, Letter, Run, Stage, shortened};
 use crate::call::LONGEST_RUN_ID;
-use crate::{Error, Event, Json, Kind, Name, Origin, Parent, Request, State};
+use crate::{Effect, Error, Event, Json, Kind, Name, Origin, Parent, Request, State};
 
 /// What the name of an undo ends in.
 pub(super) const UNDO: &str = ":undo";
@@ -41,7 +41,11 @@ pub(super) struct Code {
 
 impl Code {
     pub fn is_waiting(&self) -> bool {
-        self.settled && (self.outstanding > 0 || self.ending.is_some())
+        self.settled && self.awaits_calls()
+    }
+
+    fn awaits_calls(&self) -> bool {
+        self.outstanding > 0 || self.ending.is_some()
     }
 
     pub fn expect_again(&mut self) {
@@ -69,10 +73,17 @@ impl Call {
         }
     }
 
-    /// Nothing rests on such a step yet, so its code can be mended.
+    /// Whether the step can take on new code, because nothing rests on the old. For an effect, a person has to agree.
     fn can_become(&self, kind: &Kind) -> bool {
-        let is_read = |kind: &Kind| matches!(kind, Kind::Step(_)) && !kind.has_effect();
-        is_read(&self.kind) && is_read(kind) && !matches!(self.stage, Stage::Over(_) | Stage::Working { .. })
+        let (Kind::Step(old), Kind::Step(new)) = (&self.kind, kind) else { return false };
+        let is_harmless = old.effect.max(new.effect) == Effect::None || (self.forgiven && self.unsure_since.is_none());
+        is_harmless && !matches!(self.stage, Stage::Over(_) | Stage::Working { .. })
+    }
+
+    /// The code now says that repeating the step is less safe than it said before.
+    fn is_riskier_as(&self, kind: &Kind) -> bool {
+        matches!((&self.kind, kind), (Kind::Step(old), Kind::Step(new)) if new.effect > old.effect)
+            && !matches!(self.stage, Stage::Over(_))
     }
 }
 
@@ -130,19 +141,25 @@ impl Run {
 
     fn revisit(&mut self, index: usize, request: Request) {
         let (call, step) = (&self.calls[index], request.step.clone());
-        match call.difference_from(&request) {
-            Some(_) if call.can_become(&request.kind) => {
-                self.record(Event::Amended { step, kind: request.kind.clone(), digest: request.input.digest() });
-            }
-            Some(difference) if !call.forgiven => {
+        let was_awaited = call.must_be_visited();
+        let amends = match call.difference_from(&request) {
+            Some(difference) if !call.forgiven && !call.can_become(&request.kind) => {
                 self.drop_code();
                 return self
                     .park(format!("its code contradicts its journal: the step {step:?} {difference}"), vec![step]);
             }
-            _ => {}
+            Some(_) => call.can_become(&request.kind),
+            None => call.is_riskier_as(&request.kind),
+        };
+        if amends {
+            let stored = request.kind.has_effect().then(|| request.input.clone());
+            self.record_with(
+                Event::Amended { step, kind: request.kind.clone(), digest: request.input.digest() },
+                stored,
+            );
         }
         let (call, Some(code)) = (&mut self.calls[index], &mut self.code) else { return };
-        code.unvisited_effects -= usize::from(call.must_be_visited());
+        code.unvisited_effects -= usize::from(was_awaited);
         call.visited = true;
         if let (Kind::Step(recorded), Kind::Step(rules)) = (&mut call.kind, request.kind)
             && !matches!(call.stage, Stage::Over(_))
@@ -166,11 +183,11 @@ impl Run {
         let index = self.calls.len();
         self.record_with(Event::Called { step, kind, digest: input.digest(), undo }, stored);
         (self.calls[index].input, self.calls[index].visited) = (Some(input), true);
-        self.send_child(index);
+        self.send_child(index, false);
         self.review(index);
     }
 
-    fn send_child(&mut self, index: usize) {
+    fn send_child(&mut self, index: usize, again: bool) {
         let Call { kind: Kind::Child(origin), name, input, .. } = &self.calls[index] else { return };
         let origin = Origin {
             parent: Some(Parent { run: self.id.clone(), step: name.clone() }),
@@ -181,6 +198,7 @@ impl Run {
         self.commit.letters.push(Letter::Start {
             id: self.child_id(name),
             origin,
+            again,
             input: input.clone().unwrap_or_default(),
         });
     }
@@ -226,7 +244,16 @@ impl Run {
     pub fn probe(&self) -> Option<u64> {
         let code = self.code.as_ref().filter(|code| !code.settled)?;
         let is_stuck = !code.owed.is_empty() || (!code.revivals.is_empty() && self.parking.is_none());
-        (is_stuck || (!self.is_working() && (code.outstanding > 0 || code.ending.is_some()))).then_some(code.given)
+        (is_stuck || (!self.is_working() && code.awaits_calls())).then_some(code.given)
+    }
+
+    /// The value to [`settle`](Run::settle) with, whether or not that matters now.
+    pub fn given(&self) -> Option<u64> {
+        self.code.as_ref().map(|code| code.given)
+    }
+
+    pub fn code_awaits_calls(&self) -> bool {
+        self.code.as_ref().is_some_and(Code::awaits_calls)
     }
 
     pub fn settle(&mut self, probe: u64, now: Time) {
@@ -247,7 +274,7 @@ impl Run {
     fn revive(&mut self, index: usize) {
         if !self.calls[index].abandoned {
             self.record(Event::Revived { step: self.calls[index].name.clone() });
-            self.send_child(index);
+            self.send_child(index, true);
             self.review(index);
         }
     }
@@ -304,11 +331,18 @@ impl Run {
     fn go_beyond_journal(&mut self) {
         if let Some(parking) = &self.parking {
             let is_visited = |step: &Name| self.by_name.get(step).is_some_and(|index| self.calls[*index].visited);
-            let has_ended = self.code.as_ref().is_some_and(|code| matches!(code.ending, Some(Ok(_))));
-            if !parking.steps.iter().all(is_visited) || (parking.steps.is_empty() && !has_ended) {
+            let has_gone_on = |code: &Code| {
+                matches!(code.ending, Some(Ok(_)))
+                    || !code.held.is_empty()
+                    || (code.is_waiting() && code.ending.is_none())
+            };
+            if !parking.steps.iter().all(is_visited)
+                || (parking.steps.is_empty() && !self.code.as_ref().is_some_and(has_gone_on))
+            {
                 return;
             }
             self.record(Event::Unparked);
+            self.code.iter_mut().for_each(|code| code.settled = false);
             self.review_all();
         }
         let Some(code) = &mut self.code else { return };

@@ -108,3 +108,23 @@ fn a_question_that_lost_a_race_is_not_asked_again_unless_the_code_now_waits_for_
     rig.settle();
     assert_eq!(rig.reasons(), [Reason::Question]);
 }
+
+#[test]
+fn a_step_that_is_edited_to_at_most_once_is_not_repeated() {
+    for effect in [Effect::None, Effect::Idempotent] {
+        let mut rig = Rig::default();
+        rig.request(step("pay", rules(effect)));
+        rig.restart(Loss::Died);
+        rig.request(step("pay", rules(Effect::AtMostOnce)));
+        assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
+    }
+}
+
+#[test]
+fn code_that_has_stalled_goes_on_once_it_is_mended() {
+    let mut rig = Rig::default();
+    rig.apply(|run, now| run.stall("it panicked".into(), now));
+    rig.restart(Loss::None);
+    rig.request(write("a"));
+    assert_eq!((rig.inbox.len(), rig.jobs.len()), (0, 1));
+}

@@ -29,6 +29,7 @@ pub fn failure() -> Ending {
 pub fn answer(step: &str, choice: Choice) -> Command {
     let value = (choice == Choice::Answer).then(|| json("7"));
     Command::Answer(Answer {
+        in_time: false,
         step: Some(step.into()),
         entry: None,
         choice,

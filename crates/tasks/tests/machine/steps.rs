@@ -67,6 +67,29 @@ fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
     let entry = rig.jobs[0].entry;
     rig.apply(|run, now| run.ended(entry, Report { acted: true, ..failure().into() }, now));
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
+    rig.command(answer("a", Choice::Abort)).unwrap();
+    rig.command(Command::Retry(Signature::new("test", None).unwrap())).unwrap();
+    rig.restart(Loss::None);
+    rig.jobs.clear();
+    rig.request(step("a", rules(Effect::None)));
+    rig.settle();
+    assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
+}
+
+#[test]
+fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
+    for (lingering, approvals) in [(false, 0), (true, 1)] {
+        let mut rig = Rig::default();
+        rig.request(Request {
+            undo: Some(Undo(rules(Effect::Idempotent).into())),
+            ..step("a", rules(Effect::Idempotent))
+        });
+        rig.end(failure());
+        rig.wait();
+        rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
+        rig.end(if lingering { Ending::Cut { lingering } } else { Ending::Refused("a bad key".into()) });
+        assert_eq!((rig.inbox.len(), rig.jobs.len()), (approvals, 1 - approvals));
+    }
 }
 
 #[test]

@@ -16,13 +16,11 @@ const POLL: Duration = Duration::from_millis(250);
 const CLOSING: Duration = Duration::from_secs(3);
 
 pub(super) async fn announce(courier: &Courier, item: &Item) -> Result<(), String> {
-    let step = if item.step.is_empty() { String::new() } else { format!(" at {:?}", item.step) };
-    let text = format!("the run {:?} of {} needs a person{step}: {}", item.run, item.task, item.message);
     let id = format!(
         "msg_{:.32}",
         tidegate_tasks::chain::sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)])
     );
-    courier.tell(&id, "needs_person", &text, item).await
+    courier.tell(&id, "needs_person", &item.headline(), item).await
 }
 
 async fn announce_next(courier: &Courier, desk: &Arc<Desk>, tasks: &[Name]) -> Result<bool, Error> {

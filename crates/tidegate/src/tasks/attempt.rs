@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use tidegate_engine::LONGEST_NAME;
 use tidegate_policy::Class;
 use tidegate_tasks::chain::sha256;
-use tidegate_tasks::embedded::Slot;
-use tidegate_tasks::{Ending, Job, Report};
+use tidegate_tasks::{Ending, Job, Report, Slot};
 
 use crate::trouble::Trouble;
 use crate::{Need, Reservation, Scope};
@@ -30,10 +30,10 @@ impl Attempt {
         };
         let (agent, profile) = (job.origin.agent.clone(), job.origin.profile.clone());
         let scope = Scope { agent, profile, task: Some(task), ..Scope::default() };
-        if let Some(need) = job.need.filter(|_| !reservations.contains_key(&slot)) {
-            let reservation =
-                Reservation::with_first_model(Need { calls: need.calls, tokens: need.tokens }, scope.clone());
-            reservations.extend(reservation.map(|reservation| (slot, reservation)));
+        let need = job.need.map(|need| Need { calls: need.calls, tokens: need.tokens });
+        let scope = need.into_iter().fold(scope, Scope::needing);
+        if need.is_some() && !job.roams {
+            reservations.entry(slot).or_insert_with(|| Reservation::of(scope.clone()));
         }
         Attempt(reservations.get(&slot).map_or(scope, Reservation::scope).with_new_run())
     }
@@ -47,11 +47,21 @@ impl Attempt {
     pub fn report(&self, ending: Ending) -> Report {
         let Some(run) = &self.0.run else { return ending.into() };
         let (calls, cost) = *run.spent.lock();
-        Report { ending, calls, cost, acted: run.acted.load(SeqCst) }
+        Report { ending, calls, cost, acted: run.acted.load(SeqCst), closing: false }
     }
 }
 
 impl Trouble {
+    /// For another system's retries: whether they can succeed, and after what wait.
+    pub fn outlook(self) -> (bool, Option<Duration>) {
+        let (may_succeed, wait) = match self.ending(String::new()) {
+            Ending::Postponed { wait, .. } => (true, Some(wait)),
+            Ending::Failed { retryable: true, wait, .. } => (true, wait),
+            _ => (false, None),
+        };
+        (may_succeed, wait.and_then(|wait| Duration::try_from_secs_f64(wait).ok()).filter(|wait| !wait.is_zero()))
+    }
+
     /// For a step that failed with `error`.
     pub fn ending(self, error: String) -> Ending {
         let failure = self.failure();

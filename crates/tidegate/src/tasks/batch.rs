@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::embedded::{Ended, Start};
-use tidegate_tasks::{Command, Json, Name, Origin, Progress, Repeats, Signature, State, Until, batch_run_id};
+use tidegate_tasks::{
+    Command, Ended, Json, Name, Origin, Progress, Repeats, Signature, Start, State, Until, batch_run_id,
+};
 use tokio::task::JoinSet;
 
 use super::client::result_of;

@@ -9,10 +9,9 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_engine::config::Webhook;
-use tidegate_tasks::embedded::{Ended, Start};
 use tidegate_tasks::{
-    Answer, Choice, Command, Filter, Item, Json, Name, Receipt, RunDetail, RunView, Signature, State, Transition,
-    Until, checked_run_id,
+    Answer, Choice, Command, Ended, Filter, Item, Json, Name, Receipt, RunDetail, RunView, Signature, Start, State,
+    Transition, Until, checked_run_id,
 };
 
 use super::definitions::Program;
@@ -123,7 +122,7 @@ impl TasksBuilder {
         let (options, program) = self.into_parts()?;
         let runtime = tokio::runtime::Handle::try_current().map_err(|error| Error::Engine(error.to_string()))?;
         let venue = Embedded::open(&options, program.tasks()).await?;
-        host(venue.worker.clone(), program, runtime)?;
+        host(Arc::new(venue.worker.clone()), program, runtime)?;
         Ok(Tasks::at(Arc::new(venue), options.grace()))
     }
 
@@ -204,7 +203,10 @@ impl Tasks {
         let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
         Ok(self
             .venue
-            .command(item.run.clone(), Command::Answer(Answer { step, entry, choice, value: None, signature }))
+            .command(
+                item.run.clone(),
+                Command::Answer(Answer { in_time: false, step, entry, choice, value: None, signature }),
+            )
             .await?)
     }
 
@@ -308,7 +310,15 @@ impl<O> Run<O> {
     pub async fn answer(&self, step: &str, value: &impl Serialize, decision: Decision) -> Result<Receipt, Error> {
         let value = Some(Json::of(value).map_err(|problem| Error::invalid("value", problem))?);
         let (step, signature) = (Some(step.into()), decision.signature()?);
-        self.command(Command::Answer(Answer { step, entry: None, choice: Choice::Answer, value, signature })).await
+        self.command(Command::Answer(Answer {
+            in_time: false,
+            step,
+            entry: None,
+            choice: Choice::Answer,
+            value,
+            signature,
+        }))
+        .await
     }
 
     /// Stops its code, and undoes its steps.

@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::embedded::{Slot, Worker};
-use tidegate_tasks::{Json, Kind, Name, Outcome, Request, Undo, checked_name};
+use tidegate_tasks::{Foreman, Json, Kind, Name, Outcome, Request, Slot, Undo, checked_name};
 use tokio::sync::oneshot;
 
 use super::definitions::{Program, seconds};
@@ -20,7 +19,7 @@ use super::{Step, Task};
 use crate::{Error, StepFailed};
 
 pub(super) struct Stay {
-    pub worker: Worker,
+    pub worker: Arc<dyn Foreman>,
     pub slot: Slot,
     pub run: Name,
     pub program: Arc<Program>,

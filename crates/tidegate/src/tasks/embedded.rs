@@ -6,8 +6,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
-use tidegate_tasks::embedded::{Desk, Ended, Settings, Start, Worker};
-use tidegate_tasks::{Command, Error, Filter, Item, Name, Receipt, RunDetail, RunView, Transition, Until};
+use tidegate_tasks::embedded::{Desk, Settings, Worker};
+use tidegate_tasks::{
+    Command, Ended, Error, Filter, Foreman, Item, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+};
 use tokio::sync::watch;
 
 use super::announcer;

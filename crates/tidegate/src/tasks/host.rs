@@ -11,8 +11,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tidegate_tasks::embedded::{Order, Slot, Worker};
-use tidegate_tasks::{Ending, Job, Json, Name, Outcome};
+use tidegate_tasks::{Ending, Foreman, Job, Json, Name, Order, Outcome, Slot};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local, unconstrained, yield_now};
@@ -34,7 +33,7 @@ enum Message {
 type Interrupts = Arc<Mutex<HashMap<(Slot, u64), oneshot::Sender<()>>>>;
 
 struct Host {
-    worker: Worker,
+    worker: Arc<dyn Foreman>,
     program: Arc<Program>,
     runtime: Handle,
     codes: HashMap<Slot, mpsc::UnboundedSender<Message>>,
@@ -43,7 +42,7 @@ struct Host {
 }
 
 /// Runs until the worker has closed. Steps are spawned on `runtime`.
-pub fn host(worker: Worker, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
+pub fn host(worker: Arc<dyn Foreman>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
     let thread = std::thread::Builder::new().name("tidegate-tasks".into()).spawn(move || {
         let (codes, interrupts, reservations) = Default::default();
         let mut host = Host { worker, program, runtime: runtime.clone(), codes, interrupts, reservations };
@@ -101,7 +100,7 @@ impl Host {
 
 /// Reports its attempt however that ends.
 struct Running {
-    worker: Worker,
+    worker: Arc<dyn Foreman>,
     interrupts: Interrupts,
     slot: Slot,
     entry: u64,
@@ -120,7 +119,7 @@ impl Drop for Running {
             self.worker.close(Duration::ZERO);
             Ending::Cut { lingering: false }
         });
-        self.worker.tell(self.slot, |run, now| run.ended(self.entry, self.attempt.report(ending), now));
+        self.worker.ended(self.slot, self.entry, self.attempt.report(ending));
     }
 }
 

@@ -25,6 +25,7 @@ mod definitions;
 mod embedded;
 mod host;
 mod model;
+mod remote;
 mod venue;
 
 pub use batch::{Batch, Finished, Summary};
@@ -44,5 +45,6 @@ pub mod binding {
     pub use super::definitions::Program;
     pub use super::embedded::Embedded;
     pub use super::host::host;
+    pub use super::remote::Remote;
     pub use super::venue::Venue;
 }

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tidegate_tasks::embedded::{Ended, Start};
-use tidegate_tasks::{Command, Error, Filter, Item, Name, Receipt, RunDetail, RunView, Transition, Until};
+use tidegate_tasks::{
+    Command, Ended, Error, Filter, Item, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+};
 
 /// A store of runs, with this process's worker on it.
 #[async_trait]

@@ -48,6 +48,11 @@ impl Json {
         Json(node.raw().to_owned())
     }
 
+    /// `text` is known to be valid.
+    pub(super) fn checked(text: &str) -> Json {
+        Json(text.to_owned())
+    }
+
     /// Adds a field to an object.
     pub(super) fn with(mut self, key: &str, value: impl Emit) -> Json {
         if !value.is_absent() {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::de::{Deserializer, MapAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use super::{Losses, Result, Unmovable, refuse, unsupported};
@@ -88,6 +88,12 @@ impl Visitor<'_> for LossyText {
 }
 
 struct Entries;
+
+impl<'a> Deserialize<'a> for Fields<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> std::result::Result<Fields<'a>, D::Error> {
+        deserializer.deserialize_map(Entries)
+    }
+}
 
 impl<'a> Visitor<'a> for Entries {
     type Value = Fields<'a>;

@@ -51,7 +51,13 @@ fn each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> 
     Ok(items.len())
 }
 
-pub(super) fn messages(list: Node, api: Api) -> Checked {
+pub(super) fn messages(json: &str, api: Api) -> Checked {
+    // A conversation can be long, so it is read more than once only to say what is wrong with it.
+    let is_sound = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| message(fields, api).is_ok());
+    if serde_json::from_str(json).is_ok_and(is_sound) {
+        return Ok(());
+    }
+    let list = Node::parse(json.as_bytes()).map_err(|_| Flaw::new("messages", "must be JSON"))?;
     require(each(Some(list), "messages", |fields| message(fields, api))? > 0, "messages", "must not be empty")
 }
 

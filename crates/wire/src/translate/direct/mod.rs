@@ -44,18 +44,17 @@ pub fn request(plan: &Move, messages: &str, options: &[(String, String)]) -> Res
     fn parse<'a>(name: &str, json: &'a str) -> Result<(String, Node<'a>), Flaw> {
         Ok((name.to_owned(), Node::parse(json.as_bytes()).map_err(|_| Flaw::new(name, "must be JSON"))?))
     }
-    let messages = parse("messages", messages)?;
     let mut options = Fields(options.iter().map(|(name, json)| parse(name, json)).collect::<Result<_, _>>()?);
     options.0.retain(|(_, value)| value.raw() != "null");
-    check::messages(messages.1, plan.to)?;
+    check::messages(messages, plan.to)?;
     check::options(&options)?;
     let losses = &mut Losses { may_drop_reasoning: true, meant_for: Some(plan.to), dropped: Vec::new() };
     let (body, names) = match plan.to {
-        Api::Chat => (as_it_is(plan, messages.1, options), HashMap::new()),
+        Api::Chat => (as_it_is(plan, messages, options), HashMap::new()),
         _ => {
             let (mut portable, native): (Vec<_>, _) =
                 options.0.into_iter().partition(|(name, _)| PORTABLE.contains(&name.as_str()));
-            portable.push(messages);
+            portable.push(parse("messages", messages)?);
             let written = chat::read::request(Fields(portable), losses)
                 .and_then(|conversation| write(conversation, plan, losses));
             let (body, names) = written.map_err(|Unmovable(why)| Flaw::new("request", why))?;
@@ -67,9 +66,9 @@ pub fn request(plan: &Move, messages: &str, options: &[(String, String)]) -> Res
     Ok(Written { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
 }
 
-fn as_it_is(plan: &Move, messages: Node, options: Fields) -> Json {
+fn as_it_is(plan: &Move, messages: &str, options: Fields) -> Json {
     let body =
-        object! {"model": plan.model, "messages": Json::verbatim(messages), "stream": plan.streamed.then_some(true)};
+        object! {"model": plan.model, "messages": Json::checked(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {
         // OpenAI's reasoning models refuse the older name.
         let renamed = plan.official_openai && name == "max_tokens" && !options.has("max_completion_tokens");

@@ -1,0 +1,103 @@
+//! Exports of the audit trail, and what a check has found.
+
+use std::io::{BufRead, Write};
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::chain::{Head, Line, damaged, sha256};
+use crate::{Error, Event, Name};
+
+/// Further faults are only counted.
+const MOST_LISTED: usize = 100;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Verdict {
+    pub runs: u64,
+    pub entries: u64,
+    pub fault_count: u64,
+    pub faults: Vec<String>,
+}
+
+/// A line of an export: an entry, or else a value that the next entry refers to.
+#[derive(Deserialize)]
+struct Exported<'a> {
+    hash: String,
+    #[serde(borrow)]
+    entry: Option<&'a RawValue>,
+    #[serde(borrow)]
+    value: Option<&'a RawValue>,
+}
+
+/// Writes an entry, after the value that it refers to. A failure to write is [`Error::Output`].
+pub(crate) fn export(
+    output: &mut dyn Write,
+    hash: &str,
+    line: &str,
+    fetch: impl FnOnce(&str) -> Result<Option<String>, Error>,
+) -> Result<(), Error> {
+    let mut write = |hash: &str, field: &str, json: &str| {
+        writeln!(output, r#"{{"hash":"{hash}","{field}":{json}}}"#).map_err(|error| Error::Output(error.kind()))
+    };
+    if let Ok(Line::<Event> { stored: Some(stored), .. }) = serde_json::from_str(line)
+        && let Some(value) = fetch(&stored.sha256)?
+    {
+        write(&stored.sha256, "value", &value)?;
+    }
+    write(hash, "entry", line)
+}
+
+impl Verdict {
+    /// Keeps a finding, and passes on an error that says nothing about the trail.
+    pub(crate) fn note(&mut self, checked: Result<(), Error>) -> Result<(), Error> {
+        match checked {
+            Err(Error::Damaged(fault)) => self.require(false, || fault),
+            other => return other,
+        }
+        Ok(())
+    }
+
+    pub(crate) fn require(&mut self, holds: bool, fault: impl FnOnce() -> String) {
+        self.fault_count += u64::from(!holds);
+        self.faults.extend((!holds && self.faults.len() < MOST_LISTED).then(fault));
+    }
+
+    /// `holds` is missing if the store does not have the run.
+    pub(crate) fn compare(&mut self, run: &str, exported: &Head, holds: Option<bool>) {
+        self.require(holds.is_some(), || format!("the exported run {run:?} is missing"));
+        self.require(holds != Some(false), || damaged(run, exported.entries, "is not as it was exported").to_string());
+    }
+
+    /// Checks an export's own chains, and says how far each had got.
+    pub fn read_export(&mut self, export: &mut dyn BufRead) -> Result<Vec<(Name, Head)>, Error> {
+        let (mut heads, mut is_broken) = (Vec::<(Name, Head)>::new(), false);
+        for (number, text) in (1..).zip(export.lines()) {
+            let unreadable =
+                |error: &dyn ToString| Error::invalid("against", format!("line {number}: {}", error.to_string()));
+            let text = text.map_err(|error| unreadable(&error))?;
+            let text = text.trim_start_matches('\u{feff}');
+            if text.trim().is_empty() {
+                continue;
+            }
+            let Exported { hash, entry, value } = serde_json::from_str(text).map_err(|error| unreadable(&error))?;
+            let Some(entry) = entry.map(RawValue::get) else {
+                let is_whole = value.is_some_and(|value| sha256(&[value.get()]) == hash);
+                self.require(is_whole, || format!("line {number} of the export is altered"));
+                continue;
+            };
+            let line: Line = serde_json::from_str(entry).map_err(|error| unreadable(&error))?;
+            if heads.last().is_none_or(|(run, _)| *run != line.run) {
+                heads.push((line.run, Head::default()));
+                is_broken = false;
+            }
+            if let Some((run, head)) = heads.last_mut().filter(|_| !is_broken)
+                && let Err(fault) = head.follow(run, entry, &hash)
+            {
+                is_broken = true;
+                self.require(false, || format!("in the export, {fault}"));
+            }
+        }
+        heads.retain(|(_, head)| head.entries > 0);
+        Ok(heads)
+    }
+}

@@ -1,0 +1,93 @@
+//! What a host, which runs the code and the steps, has to do with the worker that it serves.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tidegate_policy::Time;
+
+use crate::{Action, Job, Json, Name, Outcome, Report, Run};
+
+/// One stay of a run in memory. Its code is started at most once in that.
+pub type Slot = u64;
+
+/// The host takes them in order.
+#[derive(Debug)]
+pub enum Order {
+    Start {
+        slot: Slot,
+        run: Name,
+        task: Name,
+        input: Json,
+    },
+    Resolve {
+        slot: Slot,
+        step: Name,
+        outcome: Outcome,
+    },
+    /// Let the code go as far as it can, and then settle.
+    Probe {
+        slot: Slot,
+        probe: u64,
+    },
+    Drop {
+        slot: Slot,
+    },
+    Execute {
+        slot: Slot,
+        job: Box<Job>,
+    },
+    Interrupt {
+        slot: Slot,
+        entry: u64,
+    },
+    /// For the program's log.
+    Warn(String),
+}
+
+impl Order {
+    pub(crate) fn of(action: Action, slot: Slot, run: &Run) -> Order {
+        match action {
+            Action::Start(input) => {
+                Order::Start { slot, run: run.id().clone(), task: run.origin().task.clone(), input }
+            }
+            Action::Resolve(step, outcome) => Order::Resolve { slot, step, outcome },
+            Action::Drop => Order::Drop { slot },
+            Action::Execute(job) => Order::Execute { slot, job },
+            Action::Interrupt(entry) => Order::Interrupt { slot, entry },
+        }
+    }
+
+    /// A program that waits for a run would otherwise just go quiet. `flag` tells the command where the run is.
+    pub(crate) fn about(item: &crate::Item, flag: &str) -> Option<Order> {
+        (item.reason != crate::Reason::Question)
+            .then(|| Order::Warn(format!("{}; see `tidegate inbox {flag}`", item.headline())))
+    }
+}
+
+/// A worker, as its host sees it.
+pub trait Foreman: Send + Sync {
+    /// All orders so far. `None` says that there will be no more.
+    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<Order>>>;
+
+    /// Does nothing if the run has left.
+    fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time));
+
+    fn settle(&self, slot: Slot, probe: u64);
+
+    fn ended(&self, slot: Slot, entry: u64, report: Report);
+
+    /// Lets attempts go on for `grace`, interrupts the rest, and leaves all runs to other workers.
+    fn close(&self, grace: Duration);
+
+    /// A forked child has none of its threads, and must leave it alone.
+    fn is_inherited(&self) -> bool;
+}
+
+impl dyn Foreman {
+    /// Tells a run what its code has done. `None` says that the run has left.
+    pub fn tell<T>(&self, slot: Slot, tell: impl FnOnce(&mut Run, Time) -> T) -> Option<T> {
+        let (mut tell, mut value) = (Some(tell), None);
+        self.with_run(slot, &mut |run, now| value = tell.take().map(|tell| tell(run, now)));
+        value
+    }
+}

@@ -1,0 +1,186 @@
+//! What is in a run's history.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tidegate_policy::Time;
+
+use crate::{Error, Item, Json, Name, Origin, RunView};
+
+/// Of everything here. A history in a later one is refused.
+pub(super) const FORMAT: u32 = 1;
+
+pub(super) fn text(message: &impl Serialize) -> String {
+    serde_json::to_string(message).expect("a message always serialises")
+}
+
+/// JSON of any size. See [`Shelf`](super::shelf::Shelf).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Packed {
+    Value(Box<RawValue>),
+    Paged { pages: Vec<String>, tail: String },
+}
+
+/// A workflow's input.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Opening {
+    pub format: u32,
+    pub origin: Origin,
+    pub digest: String,
+    pub created_at: Time,
+    /// The run's input, or the [`Leaf`] that earlier executions came to.
+    pub past: Past,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mail: Vec<Mail>,
+    /// Errands that the previous execution had not finished.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errands: Vec<Activity>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<u64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Past {
+    Input(Packed),
+    Journal(Packed),
+}
+
+impl Opening {
+    pub fn read(text: &str) -> Result<Opening, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        match serde_json::from_str(text).map(|Versioned { format }| format) {
+            Ok(..=FORMAT) => Ok(serde_json::from_str(text)?),
+            Ok(newer) => Err(Error::Store(format!(
+                "a run was written by a newer Tidegate (format {newer}; this one reads up to {FORMAT})"
+            ))),
+            Err(_) => Err(Error::Conflict("that id belongs to a workflow that is not Tidegate's".into())),
+        }
+    }
+}
+
+/// A signal. One with no command only has the run looked at again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Mail {
+    pub id: u64,
+    pub command: Option<Packed>,
+}
+
+/// A part of the journal.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Leaf {
+    /// The part before it, if that is from an earlier execution.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<Packed>,
+    /// Each entry's hash and line.
+    pub lines: Vec<(String, Box<RawValue>)>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, Json>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub items: Vec<(Name, Option<Item>)>,
+    /// The mail that it has had, each with why it was refused.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub read: Vec<(u64, Option<String>)>,
+    /// Pages that the run has come to use.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pages: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Memo {
+    pub run: RunView,
+    pub parked: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ActivityKind {
+    /// It gets one attempt, since the state machine decides about any other.
+    Step,
+    /// It is retried until it succeeds.
+    Errand,
+    /// The same, but its run does not wait for it to end.
+    Notice,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Activity {
+    /// A step's is the number of its intent's entry.
+    pub id: String,
+    pub kind: ActivityKind,
+    pub summary: String,
+    pub payload: String,
+    /// Seconds without a heartbeat after which its worker is lost.
+    pub lease: f64,
+}
+
+/// An activity's payload.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Assignment {
+    pub run: Name,
+    pub work: Work,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Work {
+    Step { job: Packed, input: Packed },
+    Letters(Packed),
+    Announce(Packed),
+    Release(Vec<String>),
+}
+
+/// A turn's input. It is not recorded.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct News {
+    pub run: Name,
+    /// From the previous turn. A worker that has the run under it needs no history.
+    pub token: Option<u64>,
+    /// The workflow's input, and the results of its turns.
+    pub history: Option<(String, Vec<String>)>,
+    pub mail: Vec<String>,
+    /// By activity. The report is missing if its worker was lost.
+    pub ended: Vec<(String, Option<String>)>,
+    pub cancelled: bool,
+    /// The history is getting long, so no step may start.
+    pub draining: bool,
+    /// Set once it has drained, with the errands that are under way.
+    pub handover: Option<Vec<Activity>>,
+}
+
+/// A turn's result.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Directions {
+    /// Missing if the worker needs the history first.
+    pub leaf: Option<Packed>,
+    pub token: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub start: Vec<Activity>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cancel: Vec<String>,
+    /// When the next turn is due, and in how many seconds that is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wake: Option<(Time, f64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memo: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end: Option<End>,
+    /// The last errand before the end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub release: Option<Activity>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum End {
+    Continue(String),
+    Complete(String),
+    Fail { kind: String, message: String },
+}

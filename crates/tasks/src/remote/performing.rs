@@ -1,0 +1,152 @@
+//! The one activity: an attempt at a step, or an errand that a commit has left to do.
+
+use std::future::pending;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, sleep_until, timeout};
+
+use super::Crew;
+use super::messages::{Assignment, Packed, Work, text};
+use super::shelf::{AT_ONCE, PAGE, Shelf};
+use crate::{Ending, Error, Item, Job, Letter, Order, Report};
+
+/// How long an interrupted attempt gets to end in.
+const UNWINDING: Duration = Duration::from_secs(2);
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+
+/// How the activity fails.
+#[derive(Debug, Serialize)]
+pub struct Failure {
+    pub kind: &'static str,
+    pub message: String,
+    /// Trying again cannot cure it.
+    pub is_final: bool,
+    /// For the workflow.
+    pub details: Option<String>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        Failure { kind: "Errand", message: error.to_string(), is_final: false, details: None }
+    }
+}
+
+impl Crew {
+    /// The adapter sends heartbeats meanwhile, and has `cancelled` end if Temporal cancels the activity.
+    pub async fn perform(&self, payload: &str, cancelled: impl Future<Output = ()> + Send) -> Result<String, Failure> {
+        let Assignment { run, work } = serde_json::from_str(payload).map_err(Error::from)?;
+        let mut shelf = self.office.server.shelf(&run);
+        let mut stop = pin!(async {
+            let mut closing = self.closing.subscribe();
+            let grace_over = async {
+                let deadline = closing.wait_for(Option::is_some).await.ok().and_then(|deadline| *deadline);
+                sleep_until(deadline?).await;
+                Some(())
+            };
+            tokio::select! { () = cancelled => {}, _ = grace_over => {} }
+        });
+        let Work::Step { job, input } = work else {
+            let done = tokio::select! { done = self.run_errand(work, &mut shelf) => done, () = stop => Err(Error::Closed("it was stopped")) };
+            return Ok(done.map(|()| "null".into())?);
+        };
+        let fetched =
+            tokio::select! { biased; job = fetch(&job, &input, &mut shelf) => Some(job?), () = &mut stop => None };
+        let mut report = match fetched {
+            Some(job) => self.attempt(job, stop).await,
+            None => Ending::Cut { lingering: false }.into(),
+        };
+        report.closing = self.closing.borrow().is_some();
+        let packed = text(&loop {
+            // The result of a step is not given up while the activity is alive.
+            match shelf.pack(&report, PAGE).await {
+                Err(Error::Store(_)) if self.closing.borrow().is_none() => sleep(BETWEEN_TRIES).await,
+                packed => break packed?,
+            }
+        });
+        let (kind, message, is_final) = match report.ending {
+            Ending::Done(_) => return Ok(packed),
+            Ending::Refused(error) => ("StepFailed", error, true),
+            Ending::Failed { error, retryable, .. } => ("Error", error, !retryable),
+            Ending::Postponed { error, .. } => ("Postponed", error, false),
+            Ending::Cut { .. } => ("Interrupted", "it was interrupted".into(), false),
+        };
+        Err(Failure { kind, message: crate::run::shortened(message), is_final, details: Some(packed) })
+    }
+
+    async fn attempt(&self, job: Job, stop: impl Future<Output = ()>) -> Report {
+        let ((sender, mut report), entry, limit) = (oneshot::channel(), job.entry, job.timeout);
+        let slot = self.on_deck(|deck| {
+            let slot = deck.new_slot();
+            deck.attempts.insert(slot, sender);
+            deck.orders.push(Order::Execute { slot, job: Box::new(Job { roams: true, ..job }) });
+            slot
+        });
+        // The run's own timer would reach it only with a heartbeat's answer.
+        let time_up = async {
+            if let Some(limit) = limit { sleep(Duration::from_secs_f64(limit)).await } else { pending().await }
+        };
+        let interrupt = Interrupt { crew: self, slot, entry };
+        tokio::select! {
+            Ok(report) = &mut report => return report,
+            () = stop => {}
+            () = time_up => {}
+        }
+        drop(interrupt);
+        timeout(UNWINDING, report).await.ok().and_then(Result::ok).unwrap_or(Ending::Cut { lingering: true }.into())
+    }
+
+    async fn run_errand(&self, work: Work, shelf: &mut Shelf) -> Result<(), Error> {
+        match (work, &self.settings.announce) {
+            (Work::Letters(letters), _) => {
+                let (starts, rest): (Vec<_>, Vec<_>) = shelf
+                    .unpack::<Vec<Letter>>(&letters)
+                    .await?
+                    .into_iter()
+                    .partition(|letter| matches!(letter, Letter::Start { .. }));
+                for letters in [starts, rest] {
+                    let sendings: Vec<_> = letters.into_iter().map(|letter| self.office.send(letter)).collect();
+                    stream::iter(sendings).buffered(AT_ONCE).try_collect::<()>().await?;
+                }
+            }
+            (Work::Announce(items), Some(announce)) => {
+                for item in shelf.unpack::<Vec<Item>>(&items).await? {
+                    announce(item).await.map_err(|cause| Error::Store(format!("the webhook failed: {cause}")))?;
+                }
+            }
+            (Work::Announce(_), None) => return Err(Error::Closed("this worker has no webhook")),
+            (Work::Release(pages), _) => shelf.release(&pages).await?,
+            (Work::Step { .. }, _) => {}
+        }
+        Ok(())
+    }
+}
+
+/// Stops an attempt that is still going on, however its activity has ended.
+struct Interrupt<'a> {
+    crew: &'a Crew,
+    slot: crate::Slot,
+    entry: u64,
+}
+
+impl Drop for Interrupt<'_> {
+    fn drop(&mut self) {
+        let (slot, entry) = (self.slot, self.entry);
+        self.crew.on_deck(|deck| {
+            deck.orders.extend(deck.attempts.contains_key(&slot).then_some(Order::Interrupt { slot, entry }))
+        });
+    }
+}
+
+/// To fail here would put a step in doubt that has not begun.
+async fn fetch(job: &Packed, input: &Packed, shelf: &mut Shelf) -> Result<Job, Error> {
+    loop {
+        match async { Ok(Job { input: shelf.unpack(input).await?, ..shelf.unpack(job).await? }) }.await {
+            Err(Error::Store(_)) => sleep(BETWEEN_TRIES).await,
+            fetched => return fetched,
+        }
+    }
+}

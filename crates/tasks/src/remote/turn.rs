@@ -1,0 +1,298 @@
+//! One turn of a run: its state machine takes in what has happened, its code goes as far as it can, and the result is
+//! all that the workflow has to record and to do. A turn has no effect of its own, so it can be lost or repeated.
+
+use std::time::Duration;
+
+use serde_json::value::RawValue;
+use tidegate_policy::Time;
+use tokio::time::{Instant, timeout_at};
+
+use super::crew::{BetweenTurns, Crew};
+use super::messages::{
+    Activity, ActivityKind, Assignment, Directions, End, Leaf, Mail, Memo, News, Opening, Past, Work, text,
+};
+use super::shelf::{PAGE, Shelf};
+use crate::{
+    Command, Commit, Ending, Error, Event, Job, Loss, Order, Outcome, Report, Run, RunView, Signature, Slot, State,
+    Transition,
+};
+
+/// Temporal allows a workflow 2,000 activities at one time.
+const MOST_ATTEMPTS: usize = 200;
+/// Bytes of a turn's leaf, and of all its steps' inputs, that stay in the history.
+const INLINE_LEAF: usize = 32 << 10;
+const INLINE_INPUTS: usize = 256 << 10;
+const INLINE_ERRAND: usize = 8 << 10;
+/// How long code may wait for something that is not a call of its own.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Timers are set no further off than this many seconds, and set again.
+const LONGEST_TIMER: f64 = 365.0 * 86_400.0;
+
+const REPLACED: Error = Error::Closed("a later turn has taken this one's place");
+
+/// What a turn has decided, before it is packed.
+struct Decided {
+    commit: Commit,
+    jobs: Vec<Job>,
+    interrupts: Vec<u64>,
+    view: RunView,
+    outcome: Option<Outcome>,
+    parked: bool,
+    wake: Option<Time>,
+    /// It cannot go on from what is in memory.
+    leaves: bool,
+}
+
+impl Decided {
+    fn take(run: &mut Run, jobs: Vec<Job>, interrupts: Vec<u64>, created_at: Time, now: Time) -> Decided {
+        let (commit, view) = (run.commit(), run.view(created_at, now));
+        let leaves = view.state.is_final() || !(run.has_code() || run.is_closing());
+        let restarts = leaves && !view.state.is_final() && !run.is_parked();
+        let wake = if restarts { Some(now) } else { run.next_timer() };
+        Decided { commit, jobs, interrupts, view, outcome: run.outcome(), parked: run.is_parked(), wake, leaves }
+    }
+}
+
+impl Crew {
+    /// The local activity. An error has it tried again.
+    pub async fn turn(&self, input: &str) -> Result<String, Error> {
+        let mut news: News = serde_json::from_str(input)?;
+        let opening = news.history.as_ref().map(|(opening, _)| Opening::read(opening)).transpose()?;
+        let first = opening.as_ref().filter(|_| news.history.as_ref().is_some_and(|(_, turns)| turns.is_empty()));
+        news.token = news.token.or(first.and_then(|opening| opening.token));
+        let Some((slot, mut between)) = self.take_up(&news, opening.as_ref()).await? else {
+            return Ok(text(&Directions::default()));
+        };
+
+        let carried = first.map(|opening| opening.mail.clone()).unwrap_or_default();
+        let read = self.take_in(slot, &news, carried, &mut between.shelf).await?;
+        self.let_code_run(slot).await?;
+        let now = (self.office.clock)();
+        let decided = self.on_deck(|deck| {
+            deck.with_resident(slot, |resident| {
+                let (jobs, interrupts) = (std::mem::take(&mut resident.jobs), std::mem::take(&mut resident.interrupts));
+                Decided::take(&mut resident.run, jobs, interrupts, between.created_at, now)
+            })
+        });
+        let decided = decided.ok_or(REPLACED)?;
+        let leaves = decided.leaves;
+        self.tell_program(&decided);
+
+        // Two turns may have the same input, but only the one whose result was recorded counts.
+        between.token = fastrand::u64(..);
+        let errands = first.map(|opening| opening.errands.clone()).unwrap_or_default();
+        let directions =
+            Directions { token: (!leaves).then_some(between.token), start: errands, ..Directions::default() };
+        let directions = self.direct(directions, decided, read, &news, opening, &mut between).await?;
+        between.since = Instant::now();
+        self.on_deck(|deck| match leaves {
+            true => deck.evict(slot),
+            false => deck.with_resident(slot, |resident| resident.between_turns = Some(between)).unwrap_or_default(),
+        });
+        Ok(text(&directions))
+    }
+
+    /// `None` if it takes the history, which is not there.
+    async fn take_up(&self, news: &News, opening: Option<&Opening>) -> Result<Option<(Slot, BetweenTurns)>, Error> {
+        let kept = self.on_deck(|deck| {
+            let slot = *deck.slots.get(&news.run)?;
+            Some((
+                slot,
+                deck.residents.get_mut(&slot)?.between_turns.take_if(|between| Some(between.token) == news.token)?,
+            ))
+        });
+        let (None, Some((opening, (_, turns)))) = (&kept, opening.zip(news.history.as_ref())) else { return Ok(kept) };
+        let mut shelf = self.office.server.shelf(&news.run);
+        let (run, head) =
+            Leaf::of_history(opening, turns, &mut shelf).await?.run(&news.run, opening, &mut shelf).await?;
+        let slot = self.on_deck(|deck| deck.admit(run, self.settings.concurrency));
+        Ok(Some((slot, BetweenTurns { token: 0, since: Instant::now(), head, shelf, created_at: opening.created_at })))
+    }
+
+    /// Returns the mail that it has read.
+    async fn take_in(
+        &self,
+        slot: Slot,
+        news: &News,
+        mut mail: Vec<Mail>,
+        shelf: &mut Shelf,
+    ) -> Result<Vec<(u64, Option<String>)>, Error> {
+        // Anyone can send a signal, and one that is not ours must not stop the run.
+        mail.extend(news.mail.iter().filter_map(|signal| serde_json::from_str(signal).ok()));
+        let (mut reports, mut commands) = (Vec::<(u64, Report)>::new(), Vec::new());
+        for (id, report) in &news.ended {
+            let report = match report.as_deref().map(serde_json::from_str) {
+                Some(Ok(report)) => shelf.unpack(&report).await?,
+                // Nothing tells a dead worker from one that is cut off and still at work.
+                _ => Ending::Cut { lingering: true }.into(),
+            };
+            reports.extend(id.parse().ok().map(|entry| (entry, report)));
+        }
+        for Mail { id, command } in mail {
+            if let Some(command) = command {
+                commands.push((id, shelf.unpack::<Command>(&command).await?));
+            }
+        }
+        commands.extend(news.cancelled.then(|| (0, Command::Cancel(Signature::of("a request to Temporal")))));
+        let now = (self.office.clock)();
+        let read = self.on_deck(|deck| {
+            deck.with_resident(slot, |resident| {
+                let run = &mut resident.run;
+                run.limit_attempts(if news.draining { 0 } else { MOST_ATTEMPTS });
+                // Answers come first, since a deadline may have passed while they waited for a worker.
+                let answers = commands.extract_if(.., |(_, command)| matches!(command, Command::Answer(_)));
+                let mut read: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
+                if !run.is_resumed() {
+                    run.resume(Loss::None, now);
+                }
+                run.tick(now);
+                reports.into_iter().for_each(|(entry, report)| run.ended(entry, report, now));
+                resident.quiet = false;
+                read.extend(commands.into_iter().map(|(id, command)| (id, run.deliver(command, now))));
+                read
+            })
+        });
+        read.ok_or(REPLACED)
+    }
+
+    async fn let_code_run(&self, slot: Slot) -> Result<(), Error> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let stirred = self.on_deck(|deck| {
+                let resident = deck.residents.get_mut(&slot).ok_or(REPLACED)?;
+                let Some(probe) =
+                    resident.run.given().filter(|_| !(resident.quiet && resident.run.code_awaits_calls()))
+                else {
+                    return Ok(None);
+                };
+                if !resident.quiet && !std::mem::replace(&mut resident.probing, true) {
+                    deck.orders.push(Order::Probe { slot, probe });
+                }
+                Ok::<_, Error>(Some(resident.stirred.clone()))
+            })?;
+            let Some(stirred) = stirred else { return Ok(()) };
+            if timeout_at(deadline, stirred.notified()).await.is_err() {
+                let why = format!("its code has waited for {} s for something that is not a step", PATIENCE.as_secs());
+                self.on_deck(|deck| {
+                    deck.with_resident(slot, |resident| resident.run.stall(why, (self.office.clock)()))
+                });
+            }
+        }
+    }
+
+    fn tell_program(&self, Decided { commit, view, .. }: &Decided) {
+        let flag = format!("--temporal {}", self.office.server.address);
+        self.on_deck(|deck| {
+            deck.orders.extend(commit.items.iter().filter_map(|(_, item)| Order::about(item.as_ref()?, &flag)));
+            for entry in &commit.entries {
+                if let Event::Entered { state } = entry.event {
+                    self.publish(
+                        deck,
+                        Transition { run: view.id.clone(), task: view.task.clone(), state, at: entry.at },
+                    );
+                }
+            }
+        });
+    }
+
+    fn activity(&self, id: String, kind: ActivityKind, summary: String, run: &crate::Name, work: Work) -> Activity {
+        let payload = text(&Assignment { run: run.clone(), work });
+        Activity { id, kind, summary, payload, lease: self.settings.lease.as_secs_f64() }
+    }
+
+    async fn activities(&self, decided: &mut Decided, shelf: &mut Shelf, number: u64) -> Result<Vec<Activity>, Error> {
+        let (run, mut activities, mut room) = (&decided.view.id, Vec::new(), INLINE_INPUTS);
+        for mut job in std::mem::take(&mut decided.jobs) {
+            let input = shelf.pack(&std::mem::take(&mut job.input), room.min(PAGE)).await?;
+            let summary = format!("{}{}", job.step, if job.reconcile { " (reconcile)" } else { "" });
+            let work = Work::Step { job: shelf.pack(&job, INLINE_ERRAND).await?, input };
+            let activity = self.activity(job.entry.to_string(), ActivityKind::Step, summary, run, work);
+            room = room.saturating_sub(activity.payload.len()).max(1024);
+            activities.push(activity);
+        }
+        let Commit { letters, items, .. } = &decided.commit;
+        if !letters.is_empty() {
+            let work = Work::Letters(shelf.pack(letters, INLINE_ERRAND).await?);
+            activities.push(self.activity(
+                format!("letters-{number}"),
+                ActivityKind::Errand,
+                "Tell children or parent".into(),
+                run,
+                work,
+            ));
+        }
+        let opened: Vec<_> = items.iter().filter_map(|(_, item)| item.as_ref()).collect();
+        if !opened.is_empty() && self.settings.announce.is_some() {
+            let work = Work::Announce(shelf.pack(&opened, INLINE_ERRAND).await?);
+            activities.push(self.activity(
+                format!("webhook-{number}"),
+                ActivityKind::Notice,
+                "Call the webhook".into(),
+                run,
+                work,
+            ));
+        }
+        Ok(activities)
+    }
+
+    async fn direct(
+        &self,
+        mut directions: Directions,
+        mut decided: Decided,
+        read: Vec<(u64, Option<String>)>,
+        news: &News,
+        opening: Option<Opening>,
+        BetweenTurns { head, shelf, .. }: &mut BetweenTurns,
+    ) -> Result<Directions, Error> {
+        let mut leaf = Leaf { read, ..Leaf::default() };
+        for entry in &decided.commit.entries {
+            let (line, stored) = head.append(&news.run, entry);
+            leaf.lines.push((head.hash.clone(), RawValue::from_string(line)?));
+            leaf.values.extend(stored.zip(entry.value.clone()));
+        }
+        directions.start.extend(self.activities(&mut decided, shelf, head.entries).await?);
+        let Decided { commit, interrupts, view, outcome, parked, wake, .. } = decided;
+        directions.cancel = interrupts.iter().map(u64::to_string).collect();
+        directions.wake = wake.map(|due| (due, (due - (self.office.clock)()).min(LONGEST_TIMER)));
+        directions.end = match outcome {
+            Some(Outcome::Done(result)) => Some(End::Complete(text(&shelf.pack(&result, PAGE).await?))),
+            _ if view.state.is_final() => {
+                let kind = if view.state == State::Cancelled { "Cancelled" } else { "Failed" };
+                Some(End::Fail { kind: kind.into(), message: view.error.clone().unwrap_or_default() })
+            }
+            _ => None,
+        };
+        let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked { .. });
+        directions.memo =
+            commit.entries.iter().any(|entry| is_news(&entry.event)).then(|| text(&Memo { run: view, parked }));
+        (leaf.items, leaf.pages) = (commit.items, std::mem::take(&mut shelf.fresh));
+        directions.leaf = Some(shelf.pack(&leaf, INLINE_LEAF).await?);
+
+        let handover = news.handover.as_ref().zip(opening).zip(news.history.as_ref());
+        if let Some(((errands, opening), (_, turns))) = handover.filter(|_| directions.end.is_none()) {
+            let mut journal = Leaf { earlier: opening.journal(), ..Leaf::of_turns(turns, shelf).await? };
+            journal.extend(leaf);
+            (journal.read, journal.pages) = (Vec::new(), shelf.known.iter().cloned().collect());
+            let errands = errands.iter().chain(&directions.start).cloned().collect();
+            let past = Past::Journal(shelf.pack(&journal, 0).await?);
+            directions.end = Some(End::Continue(text(&Opening {
+                past,
+                mail: Vec::new(),
+                errands,
+                token: directions.token,
+                ..opening
+            })));
+            directions.wake = None;
+        } else if directions.end.is_some() && !shelf.known.is_empty() {
+            let work = Work::Release(shelf.known.iter().cloned().collect());
+            directions.release = Some(self.activity(
+                "release".into(),
+                ActivityKind::Errand,
+                "Release large values".into(),
+                &news.run,
+                work,
+            ));
+        }
+        Ok(directions)
+    }
+}

@@ -1,0 +1,87 @@
+//! Where Temporal is, and opening tasks there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use temporalio_client::{Client, ClientOptions, Connection, ConnectionOptions};
+use temporalio_common::envconfig::{ClientConfigTLS, load_client_config_profile};
+use tidegate::Error;
+use tidegate::tasks::binding::{Remote, host};
+use tidegate::tasks::{Tasks, TasksBuilder, TasksError};
+use tidegate_tasks::remote::Port;
+
+use crate::port::ClientPort;
+use crate::worker;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A cluster. What is not set comes from Temporal's own `TEMPORAL_` variables and `temporal.toml`, such as the
+/// certificates for mutual TLS.
+#[derive(Clone)]
+pub struct Temporal {
+    address: String,
+    namespace: Option<String>,
+    api_key: Option<String>,
+    tls: Option<bool>,
+}
+
+impl Temporal {
+    /// `address` is `host:port`.
+    pub fn at(address: &str) -> Temporal {
+        Temporal { address: address.trim().into(), namespace: None, api_key: None, tls: None }
+    }
+
+    /// It is `default` unless set.
+    pub fn namespace(self, name: &str) -> Temporal {
+        Temporal { namespace: Some(name.into()), ..self }
+    }
+
+    /// It turns TLS on.
+    pub fn api_key(self, key: &str) -> Temporal {
+        Temporal { api_key: Some(key.trim().into()), ..self }
+    }
+
+    /// The system's roots are trusted, unless Temporal's settings name others.
+    pub fn tls(self, on: bool) -> Temporal {
+        Temporal { tls: Some(on), ..self }
+    }
+
+    async fn try_connect(&self) -> Result<ClientPort, Box<dyn std::error::Error + Send + Sync>> {
+        let mut profile = load_client_config_profile(Default::default(), None).map_err(|error| error.to_string())?;
+        let namespace = self.namespace.clone().or(profile.namespace.take()).unwrap_or("default".into());
+        (profile.address, profile.api_key) =
+            (Some(self.address.clone()), self.api_key.clone().or(profile.api_key.take()));
+        if let Some(on) = self.tls {
+            profile.tls.get_or_insert_with(ClientConfigTLS::default).disabled = Some(!on);
+        }
+        let options = ConnectionOptions::try_from(profile).map_err(|error| error.to_string())?;
+        let connection = Connection::connect(options).await?;
+        let port = ClientPort { client: Client::new(connection, ClientOptions::new(&namespace).build())?, namespace };
+        port.check_namespace().await?;
+        Ok(port)
+    }
+
+    async fn client(&self) -> Result<ClientPort, TasksError> {
+        let connected =
+            tokio::time::timeout(PATIENCE, self.try_connect()).await.unwrap_or(Err("no answer in time".into()));
+        connected.map_err(|error| {
+            let cause = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| error.source()).last();
+            TasksError::Store(format!("cannot use Temporal at {}: {}", self.address, cause.unwrap_or(&*error)))
+        })
+    }
+
+    #[doc(hidden)]
+    pub async fn port(&self) -> Result<Arc<dyn Port>, TasksError> {
+        Ok(Arc::new(self.client().await?))
+    }
+
+    /// Takes the place of [`TasksBuilder::open`]. It fails if the cluster is out of reach or lacks the namespace.
+    pub async fn open(&self, builder: TasksBuilder) -> Result<Tasks, Error> {
+        let ((options, program), port) = (builder.into_parts()?, self.client().await?);
+        let (client, runtime) = (port.client.clone(), tokio::runtime::Handle::current());
+        let venue = Remote::new(&options, program.tasks(), Arc::new(port), &self.address)?;
+        worker::spawn(client, venue.0.clone(), runtime.clone())?;
+        host(venue.0.clone(), program, runtime)?;
+        Ok(Tasks::at(Arc::new(venue), options.grace()))
+    }
+}

@@ -1,0 +1,33 @@
+//! Tidegate's errors in activities of the program's own.
+
+use temporalio_sdk::ApplicationFailure;
+use temporalio_sdk::activities::ActivityError;
+use tidegate::Error;
+
+/// For `map_err` in an activity. What cannot succeed, or has had its retries, is not retried by Temporal. A limit or
+/// an outage is, once its stated wait is over. The failure's type is the error's class, such as `throttled`.
+pub fn activity_error(error: Error) -> ActivityError {
+    let (may_succeed, wait) = error.trouble().outlook();
+    let kind = error.transport().map_or("tidegate", |failure| failure.class.name()).to_owned();
+    let failure = ApplicationFailure::builder(error.to_string()).type_name(kind).non_retryable(!may_succeed);
+    ActivityError::Application(failure.maybe_next_retry_delay(wait).build().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_final_error_is_not_retried_and_a_stated_wait_is_kept() {
+        let outlook = |error| match activity_error(error) {
+            ActivityError::Application(failure) => (failure.is_non_retryable(), failure.next_retry_delay()),
+            other => panic!("{other:?}"),
+        };
+        let hour = Some(Duration::from_secs(3600));
+        assert_eq!(outlook(Error::throttled(hour)), (false, hour));
+        assert_eq!(outlook(Error::permanent(anyhow::anyhow!("no"))), (true, None));
+        assert_eq!(outlook(anyhow::anyhow!("perhaps").into()), (false, None));
+    }
+}

@@ -1,0 +1,20 @@
+//! Tidegate's durable tasks on Temporal, with the same definitions and any number of workers.
+//!
+//! ```no_run
+//! # async fn example(builder: tidegate::tasks::TasksBuilder) -> Result<(), tidegate::Error> {
+//! let tasks = tidegate_temporal::Temporal::at("temporal.internal:7233").namespace("agents").open(builder).await?;
+//! tasks.serve().await
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod connect;
+mod failure;
+mod payload;
+mod port;
+mod worker;
+mod workflow;
+
+pub use connect::Temporal;
+pub use failure::activity_error;

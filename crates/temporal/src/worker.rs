@@ -1,0 +1,86 @@
+//! The SDK's workers, one for each task, and the two activities that they run.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use temporalio_client::Client;
+use temporalio_common::data_converters::RawValue;
+use temporalio_macros::activities;
+use temporalio_sdk::activities::{ActivityContext, ActivityError};
+use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
+use temporalio_sdk::{ApplicationFailure, Runtime, Worker, WorkerOptions};
+use tidegate_tasks::remote::{Crew, Failure, task_queue};
+use tokio::runtime::Handle;
+
+use crate::payload::{raw, text};
+use crate::workflow::TaskRun;
+
+pub struct Activities(Arc<Crew>);
+
+#[activities]
+impl Activities {
+    #[activity(name = "tidegate.turn")]
+    pub async fn turn(self: Arc<Self>, _: ActivityContext, news: RawValue) -> Result<RawValue, ActivityError> {
+        let directions = self.0.turn(&text(&news.payloads).unwrap_or_default()).await;
+        directions.map(raw).map_err(|error| ActivityError::Application(ApplicationFailure::new(error).into()))
+    }
+
+    #[activity(name = "tidegate.perform")]
+    pub async fn perform(
+        self: Arc<Self>,
+        context: ActivityContext,
+        assignment: RawValue,
+    ) -> Result<RawValue, ActivityError> {
+        let beat_until_cancelled = async {
+            while tokio::time::timeout(self.0.settings.beat(), context.cancelled()).await.is_err() {
+                let _ = context.record_heartbeat(()).await;
+            }
+        };
+        let performed = self.0.perform(&text(&assignment.payloads).unwrap_or_default(), beat_until_cancelled).await;
+        performed.map(raw).map_err(|Failure { kind, message, is_final, details }| {
+            let failure = ApplicationFailure::builder(message).type_name(kind.to_owned()).non_retryable(is_final);
+            ActivityError::Application(failure.maybe_details(details.map(raw)).build().into())
+        })
+    }
+}
+
+type Cause = Box<dyn std::error::Error>;
+
+fn worker(runtime: &Runtime, client: &Client, crew: &Arc<Crew>, task: &str) -> Result<Worker, Cause> {
+    let (settings, slots) = (&crew.settings, FixedSizeSlotSupplier::new);
+    let tuner = TunerHolder::builder()
+        .workflow_task_slot_supplier(slots(100))
+        .activity_task_slot_supplier(slots(settings.concurrency))
+        .local_activity_task_slot_supplier(slots(100))
+        .nexus_task_slot_supplier(slots(1));
+    let options = WorkerOptions::new(task_queue(task))
+        .register_activities(Activities(crew.clone()))
+        .register_workflow::<TaskRun>()?
+        .tuner(tuner.build())
+        .max_cached_workflows(settings.concurrency.max(100))
+        .max_heartbeat_throttle_interval(settings.beat())
+        .sticky_queue_schedule_to_start_timeout(settings.beat().max(Duration::from_secs(1)));
+    Ok(Worker::new(runtime, client.clone(), options.build())?)
+}
+
+async fn run(client: Client, crew: &Arc<Crew>) -> Result<(), Cause> {
+    let runtime = Runtime::from_current_tokio(Default::default())?;
+    let workers = crew.settings.tasks.iter().map(|task| worker(&runtime, &client, crew, task));
+    let mut workers: Vec<Worker> = workers.collect::<Result<_, _>>()?;
+    let shutdowns: Vec<_> = workers.iter().map(Worker::shutdown_handle).collect();
+    let shut_down = async {
+        crew.until_closing().await;
+        shutdowns.iter().for_each(|shutdown| shutdown());
+        Ok(())
+    };
+    tokio::try_join!(try_join_all(workers.iter_mut().map(Worker::run)), shut_down)?;
+    Ok(())
+}
+
+/// On a thread of their own, since workflows are not `Send`.
+pub fn spawn(client: Client, crew: Arc<Crew>, runtime: Handle) -> Result<(), tidegate::Error> {
+    let work = move || crew.end(runtime.block_on(run(client, &crew)).err().map(|error| error.to_string()));
+    let thread = std::thread::Builder::new().name("tidegate-temporal".into()).spawn(work);
+    thread.map(drop).map_err(|error| tidegate::Error::Engine(format!("cannot start Temporal's thread: {error}")))
+}

@@ -1,0 +1,140 @@
+//! The one workflow, which does what its [`Conductor`] says.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use temporalio_common::RetryPolicy;
+use temporalio_common::data_converters::RawValue;
+use temporalio_common::error::IncomingError;
+use temporalio_macros::{workflow, workflow_methods};
+use temporalio_sdk::{
+    ActivityCancellationType, ActivityExecutionError, ActivityOptions, ApplicationFailure, CancellableFuture,
+    LocalActivityOptions, MemoValue, SyncWorkflowContext, TimerOptions, TimerResult, WaitConditionOptions,
+    WorkflowCancellationToken, WorkflowContext, WorkflowResult,
+};
+use tidegate_tasks::remote::{
+    Activity, ActivityKind, Conductor, Instruction, LONGEST_ACTIVITY, LONGEST_BACKOFF, LONGEST_TURN, MEMO,
+};
+
+use crate::payload::{raw, text};
+use crate::worker::Activities;
+
+type Performed = Result<RawValue, ActivityExecutionError>;
+type Pending<'a, T> = Pin<Box<dyn CancellableFuture<Output = T> + 'a>>;
+
+#[workflow]
+#[derive(Default)]
+pub struct TaskRun {
+    mail: Vec<String>,
+}
+
+/// Cancelling the workflow cancels its run, which then has work to do.
+fn detached() -> WorkflowCancellationToken {
+    WorkflowCancellationToken::new()
+}
+
+fn retries(attempts: u32) -> RetryPolicy {
+    RetryPolicy::builder().maximum_attempts(attempts).maximum_interval(LONGEST_BACKOFF).build()
+}
+
+fn perform(context: &WorkflowContext<TaskRun>, activity: Activity) -> Pending<'_, Performed> {
+    let options = ActivityOptions::with_start_to_close_timeout(LONGEST_ACTIVITY)
+        .activity_id(activity.id)
+        .summary(activity.summary)
+        .heartbeat_timeout(Duration::from_secs_f64(activity.lease))
+        .retry_policy(retries(u32::from(activity.kind == ActivityKind::Step)))
+        .cancellation_type(ActivityCancellationType::WaitCancellationCompleted)
+        .cancellation_token(detached());
+    Box::pin(context.execute_activity(Activities::perform, raw(activity.payload), options.build()))
+}
+
+fn report(performed: Performed) -> Option<String> {
+    match performed.as_ref().map_err(ActivityExecutionError::cause) {
+        Ok(result) => text(&result.payloads),
+        Err(Some(IncomingError::Application(failure))) => text(failure.raw_details()?),
+        Err(_) => None,
+    }
+}
+
+#[workflow_methods]
+impl TaskRun {
+    #[signal(name = "tidegate.mail")]
+    pub fn mail(&mut self, _: &mut SyncWorkflowContext<Self>, mail: RawValue) {
+        self.mail.extend(text(&mail.payloads));
+    }
+
+    #[run(name = "tidegate.run")]
+    pub async fn run(context: &mut WorkflowContext<Self>, opening: RawValue) -> WorkflowResult<RawValue> {
+        let context = &*context;
+        let mut conductor = Conductor::new(context.workflow_id(), text(&opening.payloads).unwrap_or_default());
+        let (mut activities, mut timer) = (BTreeMap::<String, Pending<Performed>>::new(), None::<Pending<TimerResult>>);
+        let mut cancellation = pin!(context.cancelled().fuse());
+        loop {
+            if context.state(|run| !run.mail.is_empty()) {
+                context
+                    .state_mut(|run| std::mem::take(&mut run.mail))
+                    .into_iter()
+                    .for_each(|mail| conductor.signalled(mail));
+            }
+            match conductor.next(context.continue_as_new_suggested()) {
+                Some(Instruction::Turn(news)) => {
+                    let options =
+                        LocalActivityOptions::builder().start_to_close_timeout(LONGEST_TURN).retry_policy(retries(0));
+                    let turn = context.execute_local_activity(
+                        Activities::turn,
+                        raw(news),
+                        options.cancellation_token(detached()).build(),
+                    );
+                    if let Err(error) = conductor.turned(text(&turn.await?.payloads).unwrap_or_default()) {
+                        context.force_task_fail(error);
+                        std::future::pending::<()>().await;
+                    }
+                }
+                Some(Instruction::Start(activity)) => {
+                    drop(activities.insert(activity.id.clone(), perform(context, activity)))
+                }
+                Some(Instruction::Cancel(id)) => activities.get(&id).into_iter().for_each(|activity| activity.cancel()),
+                Some(Instruction::Timer(seconds)) => {
+                    timer.take().into_iter().for_each(|timer| timer.cancel());
+                    if let Some(seconds) = seconds {
+                        let options =
+                            TimerOptions::builder(Duration::from_secs_f64(seconds)).cancellation_token(detached());
+                        timer = Some(Box::pin(context.timer(options.build())));
+                    }
+                }
+                Some(Instruction::Memo(memo)) => context.upsert_memo([(MEMO, Some(MemoValue::new(raw(memo))))])?,
+                Some(Instruction::ContinueAsNew(opening)) => {
+                    match context.continue_as_new(raw(opening), Default::default())? {}
+                }
+                Some(Instruction::Complete(result)) => return Ok(raw(result)),
+                Some(Instruction::Fail { kind, message }) => {
+                    return Err(ApplicationFailure::builder(message)
+                        .type_name(kind)
+                        .non_retryable(true)
+                        .build()
+                        .into());
+                }
+                None => {
+                    let options = WaitConditionOptions::builder().cancellation_token(detached()).build();
+                    let mut mail = pin!(context.wait_condition_with_options(|run| !run.mail.is_empty(), options));
+                    poll_fn(|cx| {
+                        let before = activities.len();
+                        activities.retain(|id, activity| {
+                            activity.poll_unpin(cx).map(|done| conductor.ended(id, report(done))).is_pending()
+                        });
+                        let fired =
+                            timer.take_if(|timer| timer.poll_unpin(cx).is_ready()).map(|_| conductor.timer_fired());
+                        let cancelled = cancellation.poll_unpin(cx).map(|_| conductor.cancelled());
+                        let has_news = activities.len() < before || fired.is_some() || cancelled.is_ready();
+                        if has_news { Poll::Ready(()) } else { mail.poll_unpin(cx).map(drop) }
+                    })
+                    .await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+"""The connection, and the calls that are made on it for the engine."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import threading
+from collections.abc import Awaitable
+from datetime import timedelta
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from temporalio.api.common.v1 import Memo, Payload, Payloads, WorkflowExecution, WorkflowType
+from temporalio.api.enums.v1 import HistoryEventFilterType, WorkflowExecutionStatus, WorkflowIdReusePolicy
+from temporalio.api.sdk.v1 import UserMetadata
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflow.v1 import WorkflowExecutionInfo
+from temporalio.api.workflowservice import v1 as api
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from .. import _native
+from .._errors import StoreError, invalid
+from .._native import Conductor
+from .._waiting import wait
+
+T = TypeVar("T")
+
+_PATIENCE = 10
+_STATUSES = {
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING: "running",
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW: "running",
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_COMPLETED: "completed",
+    WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_FAILED: "failed",
+}
+
+
+def payload(text: str) -> Payload:
+    """JSON byte for byte, since entries are hashed as they were written."""
+    return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
+
+
+def text_of(payload: Payload) -> str:
+    return payload.data.decode(errors="replace")
+
+
+def _first(payloads: Payloads) -> str:
+    return text_of(payloads.payloads[0]) if payloads.payloads else ""
+
+
+async def _unless(expected: RPCStatusCode, call: Awaitable[T]) -> T | None:
+    try:
+        return await call
+    except RPCError as error:
+        if error.status != expected:
+            raise
+        return None
+
+
+async def connect(address: str, namespace: str | None = None, api_key: str | None = None, tls: Any = None) -> Client:
+    """What is not given comes from Temporal's own variables and file."""
+    for field, value in {"temporal": address, "namespace": namespace, "api_key": api_key}.items():
+        if value is not None and not (isinstance(value, str) and value.strip()):
+            raise invalid(field, "must be a string that is not empty")
+    settings: dict[str, Any] = {**ClientConfig.load_client_connect_config(), "target_host": address.strip()}
+    if tls is True and settings.get("tls"):
+        tls = None
+    given = {"namespace": namespace, "api_key": api_key and api_key.strip(), "tls": tls}
+    settings |= {name: value for name, value in given.items() if value is not None}
+
+    async def check() -> Client:
+        client = await Client.connect(**settings)
+        request = api.DescribeNamespaceRequest(namespace=client.namespace)
+        if await _unless(RPCStatusCode.NOT_FOUND, client.workflow_service.describe_namespace(request)) is None:
+            raise RuntimeError(f"it has no namespace {client.namespace!r}")
+        return client
+
+    try:
+        return await asyncio.wait_for(check(), _PATIENCE)
+    except (RuntimeError, ValueError, RPCError, asyncio.TimeoutError) as error:
+        raise StoreError(f"cannot use Temporal at {address}: {str(error) or 'no answer in time'}") from None
+
+
+def _execution(info: WorkflowExecutionInfo) -> dict[str, Any]:
+    memo = info.memo.fields.get(Conductor.MEMO)
+    return {
+        "id": info.execution.workflow_id,
+        "status": _STATUSES.get(info.status, "other"),
+        "memo": text_of(memo) if memo else None,
+    }
+
+
+class Calls:
+    """The methods of `tidegate_tasks::remote::Port`."""
+
+    def __init__(self, client: Client) -> None:
+        self._service, self._namespace = client.workflow_service, client.namespace
+
+    async def launch(self, launch: dict[str, Any]) -> bool:
+        reuse = "ALLOW_DUPLICATE_FAILED_ONLY" if launch["replaces"] else "REJECT_DUPLICATE"
+        request = api.StartWorkflowExecutionRequest(
+            namespace=self._namespace,
+            workflow_id=launch["id"],
+            workflow_type=WorkflowType(name=launch["workflow"]),
+            task_queue=TaskQueue(name=launch["task_queue"]),
+            input=Payloads(payloads=[payload(launch["input"])]),
+            request_id=str(uuid4()),
+            workflow_id_reuse_policy=WorkflowIdReusePolicy.Value(f"WORKFLOW_ID_REUSE_POLICY_{reuse}"),
+            memo=Memo(fields={Conductor.MEMO: payload(launch["memo"])} if launch["memo"] else {}),
+            user_metadata=UserMetadata(summary=payload(json.dumps(launch["summary"]))),
+        )
+        if launch["delay"]:
+            request.workflow_start_delay.FromTimedelta(timedelta(seconds=launch["delay"]))
+        return (
+            await _unless(RPCStatusCode.ALREADY_EXISTS, self._service.start_workflow_execution(request, retry=True))
+            is not None
+        )
+
+    async def signal(self, id: str, text: str) -> bool:
+        request = api.SignalWorkflowExecutionRequest(
+            namespace=self._namespace,
+            workflow_execution=WorkflowExecution(workflow_id=id),
+            signal_name=Conductor.SIGNAL,
+            input=Payloads(payloads=[payload(text)]),
+            request_id=str(uuid4()),
+        )
+        return (
+            await _unless(RPCStatusCode.NOT_FOUND, self._service.signal_workflow_execution(request, retry=True))
+            is not None
+        )
+
+    async def terminate(self, id: str) -> bool:
+        request = api.TerminateWorkflowExecutionRequest(
+            namespace=self._namespace, workflow_execution=WorkflowExecution(workflow_id=id), reason="its run has ended"
+        )
+        return (
+            await _unless(RPCStatusCode.NOT_FOUND, self._service.terminate_workflow_execution(request, retry=True))
+            is not None
+        )
+
+    async def describe(self, id: str) -> dict[str, Any] | None:
+        request = api.DescribeWorkflowExecutionRequest(
+            namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
+        )
+        found = await _unless(RPCStatusCode.NOT_FOUND, self._service.describe_workflow_execution(request, retry=True))
+        return None if found is None else _execution(found.workflow_execution_info)
+
+    async def _events(self, id: str, **more: Any) -> api.GetWorkflowExecutionHistoryResponse | None:
+        request = api.GetWorkflowExecutionHistoryRequest(
+            namespace=self._namespace, execution=WorkflowExecution(workflow_id=id), **more
+        )
+        return await _unless(RPCStatusCode.NOT_FOUND, self._service.get_workflow_execution_history(request, retry=True))
+
+    async def history(self, id: str, whole: bool) -> list[dict[str, str]] | None:
+        records, token = [], b""
+        while (page := await self._events(id, next_page_token=token, maximum_page_size=0 if whole else 1)) is not None:
+            for event in page.history.events:
+                if event.HasField("workflow_execution_started_event_attributes"):
+                    records.append({"input": _first(event.workflow_execution_started_event_attributes.input)})
+                elif (signal := event.workflow_execution_signaled_event_attributes).signal_name == Conductor.SIGNAL:
+                    records.append({"signal": _first(signal.input)})
+                elif "result" in (details := event.marker_recorded_event_attributes.details):
+                    records.append({"marker": _first(details["result"])})
+            if not (whole and (token := page.next_page_token)):
+                return records
+        return None
+
+    async def result(self, id: str, seconds: float) -> str | None:
+        closing = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
+        try:
+            page = await asyncio.wait_for(
+                self._events(id, wait_new_event=True, history_event_filter_type=closing), seconds
+            )
+        except asyncio.TimeoutError:
+            return None
+        events = [] if page is None else page.history.events
+        return (
+            next((_first(event.workflow_execution_completed_event_attributes.result) for event in events), "") or None
+        )
+
+    async def page(self, query: str, token: list[int]) -> tuple[list[dict[str, Any]], list[int]]:
+        request = api.ListWorkflowExecutionsRequest(
+            namespace=self._namespace, page_size=1000, next_page_token=bytes(token), query=query
+        )
+        page = await self._service.list_workflow_executions(request, retry=True)
+        return [_execution(info) for info in page.executions], list(page.next_page_token)
+
+
+async def serve(port: _native.Port, client: Client) -> None:
+    """Answers the port's calls until it is cancelled."""
+    calls, pending = Calls(client), port.calls()
+    running: set[asyncio.Task[None]] = set()
+
+    async def answer(call: _native.PortCall) -> None:
+        try:
+            call.answer(json.dumps(await getattr(calls, call.method)(*json.loads(call.arguments))))
+        except Exception as error:
+            call.fail(str(error))
+
+    try:
+        while call := await wait(pending):
+            running.add(task := asyncio.create_task(answer(call)))
+            task.add_done_callback(running.discard)
+    finally:
+        for task in running:
+            task.cancel()
+
+
+def port_for_command(address: str, namespace: str | None) -> _native.Port:
+    """The command is about to block this thread, so another serves the port."""
+    loop, port = asyncio.new_event_loop(), _native.Port()
+    client = loop.run_until_complete(connect(address, namespace))
+    threading.Thread(target=loop.run_until_complete, args=(serve(port, client),), daemon=True).start()
+    return port

@@ -1,0 +1,119 @@
+"""The one workflow, which does what its conductor says."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ApplicationError
+
+from .._native import Conductor
+from ._client import payload, text_of
+
+T = TypeVar("T")
+
+
+def raw(text: str) -> RawValue:
+    return RawValue(payload(text))
+
+
+def _retries(attempts: int) -> RetryPolicy:
+    return RetryPolicy(maximum_attempts=attempts, maximum_interval=Conductor.LONGEST_BACKOFF)
+
+
+def _report(activity: asyncio.Future[RawValue]) -> str | None:
+    if activity.cancelled():
+        return None
+    if (error := activity.exception()) is None:
+        return text_of(activity.result().payload)
+    failure = error.__cause__.failure if isinstance(error.__cause__, ApplicationError) else None
+    return next(map(text_of, failure.application_failure_info.details.payloads), None) if failure else None
+
+
+@workflow.defn(name=Conductor.WORKFLOW, sandboxed=False)
+class TaskRun:
+    @workflow.init
+    def __init__(self, opening: RawValue) -> None:
+        self._conductor = Conductor(workflow.info().workflow_id, text_of(opening.payload))
+        self._news = asyncio.Event()
+        self._activities: dict[str, workflow.ActivityHandle[RawValue]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @workflow.signal(name=Conductor.SIGNAL)
+    def mail(self, mail: RawValue) -> None:
+        self._conductor.signalled(text_of(mail.payload))
+        self._news.set()
+
+    @workflow.run
+    async def run(self, opening: RawValue) -> RawValue:
+        while True:
+            self._news.clear()
+            match json.loads(self._conductor.next(workflow.info().is_continue_as_new_suggested())):
+                case None:
+                    await self._outlast(asyncio.create_task(self._news.wait()))
+                case {"turn": news}:
+                    turn = workflow.start_local_activity(
+                        Conductor.TURN,
+                        raw(news),
+                        result_type=RawValue,
+                        start_to_close_timeout=Conductor.LONGEST_TURN,
+                        retry_policy=_retries(0),
+                    )
+                    self._conductor.turned(text_of((await self._outlast(turn)).payload))
+                case {"start": activity}:
+                    self._start(activity)
+                case {"cancel": id}:
+                    self._activities[id].cancel()
+                case {"timer": seconds}:
+                    self._set_timer(seconds)
+                case {"memo": memo}:
+                    workflow.upsert_memo({Conductor.MEMO: raw(memo)})
+                case {"continue_as_new": opening}:
+                    workflow.continue_as_new(raw(opening))
+                case {"complete": result}:
+                    return raw(result)
+                case {"fail": failure}:
+                    raise ApplicationError(failure["message"], type=failure["kind"], non_retryable=True)
+
+    async def _outlast(self, work: asyncio.Task[T]) -> T:
+        """Cancelling the workflow cancels its run, which then has work to do. An eviction cancels `work` too."""
+        while not work.done():
+            try:
+                await asyncio.shield(work)
+            except asyncio.CancelledError:
+                self._conductor.cancelled()
+                self._news.set()
+        return work.result()
+
+    def _start(self, activity: dict[str, Any]) -> None:
+        def ended(handle: asyncio.Future[RawValue]) -> None:
+            del self._activities[activity["id"]]
+            self._conductor.ended(activity["id"], _report(handle))
+            self._news.set()
+
+        handle = self._activities[activity["id"]] = workflow.start_activity(
+            Conductor.PERFORM,
+            raw(activity["payload"]),
+            result_type=RawValue,
+            activity_id=activity["id"],
+            summary=activity["summary"],
+            start_to_close_timeout=Conductor.LONGEST_ACTIVITY,
+            heartbeat_timeout=timedelta(seconds=activity["lease"]),
+            retry_policy=_retries(1 if activity["kind"] == "step" else 0),
+            cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+        )
+        handle.add_done_callback(ended)
+
+    def _set_timer(self, seconds: float | None) -> None:
+        def fired() -> None:
+            self._timer = None
+            self._conductor.timer_fired()
+            self._news.set()
+
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, fired)
