@@ -24,7 +24,7 @@ class Worker:
             )
 
     def reply(self):
-        assert select.select([self.process.stdout], [], [], 120)[0], self.log.read_text()
+        assert select.select([self.process.stdout], [], [], 60)[0], self.log.read_text()
         line = self.process.stdout.readline()
         assert line, self.log.read_text()
         return json.loads(line)

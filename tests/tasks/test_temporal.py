@@ -31,7 +31,7 @@ def attributes(events, kind):
 
 
 def test_three_workers_share_a_limit_through_redis_while_one_is_killed(remote, redis, start):
-    sim = start("sim", "--rpm", "1200", "--burst", "1", "--latency", "0.3", "--reply-tokens", "8")
+    sim = start("sim", "--rpm", "360", "--burst", "1", "--latency", "0.3", "--reply-tokens", "8")
     url = redis().url
     workers = [remote.worker(provider=sim.url, redis=url, lease=6) for _ in range(3)]
     ids, began = [f"agent-{number}" for number in range(50)], time.monotonic()
@@ -72,17 +72,27 @@ def test_steps_are_activities_with_one_attempt_and_a_wait_is_a_timer(remote):
 
 def test_a_long_conversation_stays_within_the_payload_and_history_limits(remote, sim):
     remote.worker(provider=sim.url).start(
-        op("model", "chat", turns=30, words=16_000), op("ask", "go"), op("model", "more")
+        op("model", "chat", turns=44, words=11_000), op("ask", "go"), op("model", "more")
     )
     until(lambda: remote.cli("inbox"), seconds=120)
     remote.workers[0].close()
     remote.cli("inbox", "approve", "run")
-    assert remote.worker(provider=sim.url).result() == [60, True, 2]
-    assert stats(sim)["served"] == 31 and len(remote.show()["steps"]) == 32
+    assert remote.worker(provider=sim.url).result() == [88, True, 2]
+    assert stats(sim)["served"] == 45 and len(remote.show()["steps"]) == 46
     assert attributes(history(remote), "workflowExecutionStarted")[0]["continuedExecutionRunId"]
     assert remote.cli("audit", "verify")["fault_count"] == 0
     running = ["workflow", "count", "-n", remote.place["namespace"], "-q", "ExecutionStatus = 'Running'"]
     until(lambda: remote.server.ask(*running).strip() == "Total: 0")
+
+
+def test_a_wide_run_is_drained_and_continued_with_each_step_run_once(remote):
+    worker, names = remote.worker(lease=30), [str(number) for number in range(1500)]
+    worker.start(op("all", None, op("ask", "go"), *(op("at_most_once", name) for name in names)))
+    until(lambda: len(remote.ledger("effect")) == len(names), seconds=240)
+    remote.cli("inbox", "approve", "run", "go")
+    assert worker.result() == [[True, *names]]
+    assert sorted(remote.steps("begin")) == sorted(names)
+    assert attributes(history(remote), "workflowExecutionStarted")[0]["continuedExecutionRunId"]
 
 
 def test_temporals_own_cancel_undoes_the_run_and_its_terminate_shows(remote):

@@ -14,8 +14,8 @@ use input::{Request, requests};
 use output::{Output, Response};
 use tidegate::Error;
 use tidegate::tasks::{Decision, Filter, State, Task, Tasks};
-use tidegate_engine::Engine;
 use tidegate_engine::config::environment;
+use tidegate_engine::{Engine, Event};
 use tidegate_tasks::Repeats;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -155,6 +155,15 @@ impl Work<'_> {
     }
 }
 
+/// It says why a batch has gone quiet, such as for a quota that is used up. Running at a limit is the point here.
+fn show_alert(event: &Event) {
+    if let Event::Alert { kind, text } = event
+        && *kind != "saturated"
+    {
+        eprintln!("tidegate: {}", plain(text));
+    }
+}
+
 /// Returns the exit code.
 pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let mut settings = arguments.options.settings()?;
@@ -166,7 +175,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let (count, left) = check(&arguments.input, &done)?;
     output.forget_failures()?;
     allow_many_connections();
-    let engine = start_engine(settings, Arc::new(|_: &tidegate_engine::Event| ())).await?;
+    let engine = start_engine(settings, Arc::new(show_alert)).await?;
     let mut work = Work { arguments, output, left, count, state: arguments.output.with_added_extension("state") };
     let ran = work.run(&engine).await;
     engine.close().await;

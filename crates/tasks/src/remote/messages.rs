@@ -15,6 +15,11 @@ pub(super) fn text(message: &impl Serialize) -> String {
     serde_json::to_string(message).expect("a message always serialises")
 }
 
+/// Temporal refuses a summary of over 400 bytes, and escapes can triple a name's.
+pub(super) fn summary(name: &str) -> &str {
+    &name[..name.floor_char_boundary(120)]
+}
+
 /// JSON of any size. See [`Shelf`](super::shelf::Shelf).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

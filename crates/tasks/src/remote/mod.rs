@@ -5,9 +5,12 @@
 //! they can, and the turn's result is the commit. Each attempt at a step is an activity. An [`Office`] starts, reads
 //! and answers runs from their histories, with or without a worker.
 
+mod commands;
 mod conductor;
 mod crew;
+mod directions;
 mod history;
+mod listing;
 mod messages;
 mod office;
 mod performing;

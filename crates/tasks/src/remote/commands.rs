@@ -1,0 +1,117 @@
+//! Sends runs their mail: people's commands, and what parents and children tell each other.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::messages::{Leaf, Mail, Opening, Past, text};
+use super::office::Read;
+use super::shelf::PAGE;
+use super::{Office, Status};
+use crate::{Command, Error, Letter, Name, Outcome, Receipt, RunView, Signature, Start, Until};
+
+/// How long a command's sender waits to see it applied. It is stored either way.
+const DELIVERY: Duration = Duration::from_secs(2);
+
+impl Office {
+    pub(super) async fn mail(&self, id: &Name, command: Option<&Command>) -> Result<Mail, Error> {
+        let command = match command {
+            Some(command) => Some(self.server.shelf(id).pack(command, PAGE).await?),
+            None => None,
+        };
+        Ok(Mail { id: fastrand::u64(1..), command })
+    }
+
+    pub(super) async fn signal(&self, id: &Name, mail: &Mail) -> Result<bool, Error> {
+        self.server.ask(self.port().signal(id, text(mail))).await
+    }
+
+    /// Refuses a command that the run cannot take. Otherwise it applies once, when a worker reads it.
+    pub async fn command(&self, id: &Name, mut command: Command) -> Result<Receipt, Error> {
+        if let (Status::Other, view) = self.describe(id).await? {
+            return Err(Error::Conflict(format!("the run {id:?} has ended: {}", view.error.unwrap_or_default())));
+        }
+        let read = self.read(id).await?;
+        let (mut run, items) = self.foresee(id, &read).await?;
+        let (had_ended, early_before) = (run.state().is_final(), run.early_answers());
+        run.command(command.clone(), (self.clock)())?;
+        let early = run.early_answers() > early_before;
+        // Another answer may get there first, and this one must not then hit the step's next item.
+        if let (Command::Answer(answer), false) = (&mut command, early) {
+            let item = items.iter().find(|item| answer.step.as_ref().is_none_or(|step| *step == item.step));
+            answer.entry = answer.entry.or(item.map(|item| item.entry));
+        }
+        let mail = self.mail(id, Some(&command.accepted())).await?;
+        let is_stored = self.signal(id, &mail).await? || (had_ended && self.reopen(id, read, mail.clone()).await?);
+        if !is_stored {
+            return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
+        }
+        let (deadline, mut pause) = (Instant::now() + DELIVERY, Duration::from_millis(25));
+        while Instant::now() < deadline {
+            sleep(pause).await;
+            // It is stored, so an error now must not look like a refusal.
+            let Ok(read) = self.read(id).await else { break };
+            if let Some((_, Some(refusal))) = read.journal.read.iter().find(|(read, _)| *read == mail.id) {
+                return Err(Error::Conflict(refusal.clone()));
+            }
+            if read.unread.iter().all(|unread| unread.id != mail.id) {
+                run = self.foresee(id, &read).await.map_or(run, |(run, _)| run);
+                break;
+            }
+            pause = (pause * 2).min(DELIVERY / 4);
+        }
+        run.commit();
+        Ok(Receipt { run: id.clone(), state: run.state(), early })
+    }
+
+    /// Its pages have been released, so the whole journal is stored anew.
+    async fn reopen(&self, id: &Name, Read { opening, journal, .. }: Read, mail: Mail) -> Result<bool, Error> {
+        let past =
+            Past::Journal(self.server.shelf(id).pack(&Leaf { read: vec![], pages: vec![], ..journal }, 0).await?);
+        self.launch(id, &Opening { past, mail: vec![mail], errands: vec![], token: None, ..opening }, true).await
+    }
+
+    async fn tell(&self, id: &Name, command: &Command) -> Result<bool, Error> {
+        self.signal(id, &self.mail(id, Some(command)).await?).await
+    }
+
+    /// A child that has been terminated never reports its own end. One that has not arrived yet is an error, which has
+    /// this tried again.
+    async fn recall(&self, id: &Name, command: &Command) -> Result<(), Error> {
+        if !self.tell(id, command).await?
+            && let (Status::Other, RunView { parent: Some(parent), error, .. }) = self.describe(id).await?
+        {
+            let (step, outcome) =
+                (id.get(parent.len() + 1..).unwrap_or_default().into(), Outcome::Failed(error.unwrap_or_default()));
+            self.tell(&parent, &Command::ChildEnded { step, outcome }).await?;
+        }
+        Ok(())
+    }
+
+    /// It may be sent more than once.
+    pub(super) async fn send(&self, letter: Letter) -> Result<(), Error> {
+        let (start, again) = match letter {
+            Letter::Tell { id, command: command @ Command::Cancel(_) } => return self.recall(&id, &command).await,
+            Letter::Tell { id, command } => return self.tell(&id, &command).await.map(drop),
+            Letter::Start { id, origin, input, again } => (Start { id, origin, input }, again),
+        };
+        let (id, parent) = (start.id.clone(), start.origin.parent.clone());
+        let started = async {
+            if self.start(start).await? {
+                return Ok(None);
+            }
+            match self.watch(&id, Until::Now).await? {
+                (_, Some(result)) => Ok(Some(Outcome::Done(result))),
+                (view, _) if !view.state.is_final() => Ok(None),
+                _ if again => self.command(&id, Command::Retry(Signature::of_parent())).await.map(|_| None),
+                (view, _) => Ok(Some(Outcome::Failed(view.error.unwrap_or_default()))),
+            }
+        };
+        let outcome = match started.await {
+            Err(Error::Conflict(refusal)) => Some(Outcome::Failed(refusal)),
+            started => started?,
+        };
+        let Some((parent, outcome)) = parent.zip(outcome) else { return Ok(()) };
+        self.tell(&parent.run, &Command::ChildEnded { step: parent.step, outcome }).await.map(drop)
+    }
+}

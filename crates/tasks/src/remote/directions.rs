@@ -1,0 +1,144 @@
+//! Packs what a turn has decided into what its workflow records and does.
+
+use serde_json::value::RawValue;
+use tidegate_policy::Time;
+
+use super::crew::{BetweenTurns, Crew};
+use super::messages::{
+    Activity, ActivityKind, Assignment, Directions, End, Leaf, Memo, News, Opening, Past, Work, summary, text,
+};
+use super::shelf::{PAGE, Shelf};
+use crate::{Commit, Error, Event, Job, Outcome, Run, RunView, State};
+
+/// Bytes of a turn's leaf, and of all its steps' inputs, that stay in the history.
+const INLINE_LEAF: usize = 32 << 10;
+const INLINE_INPUTS: usize = 256 << 10;
+const INLINE_ERRAND: usize = 8 << 10;
+/// Timers are set no further off than this many seconds, and set again.
+const LONGEST_TIMER: f64 = 365.0 * 86_400.0;
+
+/// What a turn has decided, before it is packed.
+pub(super) struct Decided {
+    pub commit: Commit,
+    jobs: Vec<Job>,
+    interrupts: Vec<u64>,
+    pub view: RunView,
+    outcome: Option<Outcome>,
+    parked: bool,
+    wake: Option<Time>,
+    /// It cannot go on from what is in memory.
+    pub leaves: bool,
+}
+
+impl Decided {
+    pub fn take(run: &mut Run, jobs: Vec<Job>, interrupts: Vec<u64>, created_at: Time, now: Time) -> Decided {
+        let (commit, view) = (run.commit(), run.view(created_at, now));
+        let leaves = view.state.is_final() || !(run.has_code() || run.is_closing());
+        let restarts = leaves && !view.state.is_final() && !run.is_parked();
+        let wake = if restarts { Some(now) } else { run.next_timer() };
+        Decided { commit, jobs, interrupts, view, outcome: run.outcome(), parked: run.is_parked(), wake, leaves }
+    }
+}
+
+impl Crew {
+    fn activity(&self, id: String, kind: ActivityKind, summary: String, run: &crate::Name, work: Work) -> Activity {
+        let payload = text(&Assignment { run: run.clone(), work });
+        Activity { id, kind, summary, payload, lease: self.settings.lease.as_secs_f64() }
+    }
+
+    async fn activities(&self, decided: &mut Decided, shelf: &mut Shelf, number: u64) -> Result<Vec<Activity>, Error> {
+        let (run, mut activities, mut room) = (&decided.view.id, Vec::new(), INLINE_INPUTS);
+        for mut job in std::mem::take(&mut decided.jobs) {
+            let input = shelf.pack(&std::mem::take(&mut job.input), room.min(PAGE)).await?;
+            let summary = format!("{}{}", summary(&job.step), if job.reconcile { " (reconcile)" } else { "" });
+            let work = Work::Step { job: shelf.pack(&job, INLINE_ERRAND).await?, input };
+            let activity = self.activity(job.entry.to_string(), ActivityKind::Step, summary, run, work);
+            room = room.saturating_sub(activity.payload.len()).max(1024);
+            activities.push(activity);
+        }
+        let Commit { letters, items, .. } = &decided.commit;
+        if !letters.is_empty() {
+            let work = Work::Letters(shelf.pack(letters, INLINE_ERRAND).await?);
+            activities.push(self.activity(
+                format!("letters-{number}"),
+                ActivityKind::Errand,
+                "Tell children or parent".into(),
+                run,
+                work,
+            ));
+        }
+        let opened: Vec<_> = items.iter().filter_map(|(_, item)| item.as_ref()).collect();
+        if !opened.is_empty() && self.settings.announce.is_some() {
+            let work = Work::Announce(shelf.pack(&opened, INLINE_ERRAND).await?);
+            activities.push(self.activity(
+                format!("webhook-{number}"),
+                ActivityKind::Notice,
+                "Call the webhook".into(),
+                run,
+                work,
+            ));
+        }
+        Ok(activities)
+    }
+
+    pub(super) async fn direct(
+        &self,
+        mut directions: Directions,
+        mut decided: Decided,
+        read: Vec<(u64, Option<String>)>,
+        news: &News,
+        opening: Option<Opening>,
+        BetweenTurns { head, shelf, .. }: &mut BetweenTurns,
+    ) -> Result<Directions, Error> {
+        let mut leaf = Leaf { read, ..Leaf::default() };
+        for entry in &decided.commit.entries {
+            let (line, stored) = head.append(&news.run, entry);
+            leaf.lines.push((head.hash.clone(), RawValue::from_string(line)?));
+            leaf.values.extend(stored.zip(entry.value.clone()));
+        }
+        directions.start.extend(self.activities(&mut decided, shelf, head.entries).await?);
+        let Decided { commit, interrupts, view, outcome, parked, wake, .. } = decided;
+        directions.cancel = interrupts.iter().map(u64::to_string).collect();
+        directions.wake = wake.map(|due| (due, (due - (self.office.clock)()).min(LONGEST_TIMER)));
+        directions.end = match outcome {
+            Some(Outcome::Done(result)) => Some(End::Complete(text(&shelf.pack(&result, PAGE).await?))),
+            _ if view.state.is_final() => {
+                let kind = if view.state == State::Cancelled { "Cancelled" } else { "Failed" };
+                Some(End::Fail { kind: kind.into(), message: view.error.clone().unwrap_or_default() })
+            }
+            _ => None,
+        };
+        let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked { .. });
+        directions.memo =
+            commit.entries.iter().any(|entry| is_news(&entry.event)).then(|| text(&Memo { run: view, parked }));
+        (leaf.items, leaf.pages) = (commit.items, std::mem::take(&mut shelf.fresh));
+        directions.leaf = Some(shelf.pack(&leaf, INLINE_LEAF).await?);
+
+        let handover = news.handover.as_ref().zip(opening).zip(news.history.as_ref());
+        if let Some(((errands, opening), (_, turns))) = handover.filter(|_| directions.end.is_none()) {
+            let mut journal = Leaf { earlier: opening.journal(), ..Leaf::of_turns(turns, shelf).await? };
+            journal.extend(leaf);
+            (journal.read, journal.pages) = (Vec::new(), shelf.known.iter().cloned().collect());
+            let errands = errands.iter().chain(&directions.start).cloned().collect();
+            let past = Past::Journal(shelf.pack(&journal, 0).await?);
+            directions.end = Some(End::Continue(text(&Opening {
+                past,
+                mail: Vec::new(),
+                errands,
+                token: directions.token,
+                ..opening
+            })));
+            directions.wake = None;
+        } else if directions.end.is_some() && !shelf.known.is_empty() {
+            let work = Work::Release(shelf.known.iter().cloned().collect());
+            directions.release = Some(self.activity(
+                "release".into(),
+                ActivityKind::Errand,
+                "Release large values".into(),
+                &news.run,
+                work,
+            ));
+        }
+        Ok(directions)
+    }
+}
