@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
@@ -73,11 +72,15 @@ type Source = Box<dyn FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> +
 
 /// Values that are still to come. Dropping or closing it cancels the work behind them.
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Pending(Mutex<Option<Source>>);
+pub struct Pending {
+    source: Mutex<Option<Source>>,
+    /// Whoever polled last has to hear of its closing.
+    reader: Mutex<Option<Waker>>,
+}
 
 impl Pending {
     pub fn many(source: impl FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> + Send + 'static) -> Pending {
-        Pending(Mutex::new(Some(Box::new(source))))
+        Pending { source: Mutex::new(Some(Box::new(source))), reader: Mutex::default() }
     }
 
     pub fn one<T: for<'py> IntoPyObject<'py>>(
@@ -99,12 +102,13 @@ impl Pending {
     /// The next value, or `...` for none yet.
     fn step(&self, py: Python, waker: Waker) -> PyResult<Py<PyAny>> {
         // Making the value runs Python code, which may let another thread in.
-        let taken = self.0.lock().take();
-        let mut source =
-            taken.ok_or_else(|| PyRuntimeError::new_err("this call is closed, or is being read elsewhere"))?;
+        let taken = self.source.lock().take();
+        let mut source = taken.ok_or_else(|| {
+            exception(tidegate::Error::Engine("this call was closed before its end, or is being read elsewhere".into()))
+        })?;
         let polled = source(py, &mut Context::from_waker(&waker));
         let value = if let Poll::Ready(value) = polled { value? } else { py.Ellipsis() };
-        *self.0.lock() = Some(source);
+        (*self.source.lock(), *self.reader.lock()) = (Some(source), Some(waker));
         Ok(value)
     }
 }
@@ -125,7 +129,8 @@ impl Pending {
     }
 
     fn close(&self) {
-        let source = self.0.lock().take();
+        let (source, reader) = (self.source.lock().take(), self.reader.lock().take());
         drop(source);
+        reader.into_iter().for_each(Waker::wake);
     }
 }

@@ -33,29 +33,25 @@ impl Policy {
     }
 
     fn begin(&self, scope: &Scope) -> PyResult<Reruns> {
-        Ok(Reruns(Some(binding::Reruns::new(self.0, scope.0.clone()).map_err(exception)?)))
+        Ok(Reruns(binding::Reruns::new(self.0, scope.0.clone()).map_err(exception)?))
     }
 }
 
 #[pyclass(module = "tidegate._native")]
-pub struct Reruns(Option<binding::Reruns>);
+pub struct Reruns(binding::Reruns);
 
 #[pymethods]
 impl Reruns {
     fn scope(&self) -> Scope {
-        Scope(self.0.as_ref().map(binding::Reruns::scope).unwrap_or_default())
+        Scope(self.0.scope())
     }
 
     fn after(&mut self, trouble: &Trouble) -> Option<f64> {
-        Some(self.0.as_mut()?.after(trouble.0)?.as_secs_f64())
+        Some(self.0.after(trouble.0)?.as_secs_f64())
     }
 
     fn finish(&mut self) {
-        self.0.take().iter_mut().for_each(binding::Reruns::finish);
-    }
-
-    fn cut_off(&mut self) {
-        self.0 = None;
+        self.0.finish();
     }
 }
 

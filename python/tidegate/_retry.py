@@ -46,49 +46,41 @@ def with_retry(  # type: ignore[misc]
         return delay
 
     async def run(reruns: _native.Reruns, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
-        try:
-            while True:
-                since, token = monotonic_ns(), SCOPE.set(reruns.scope())
-                try:
-                    result = await (node(*arguments, **keywords) if first is None else first)
-                    reruns.finish()
-                    return result
-                except Exception as error:
-                    if (delay := delay_after(error, reruns, since)) is None:
-                        raise
-                finally:
-                    restore(SCOPE, token)
-                import asyncio
+        while True:
+            since, token = monotonic_ns(), SCOPE.set(reruns.scope())
+            try:
+                result = await (node(*arguments, **keywords) if first is None else first)
+                reruns.finish()
+                return result
+            except Exception as error:
+                if (delay := delay_after(error, reruns, since)) is None:
+                    raise
+            finally:
+                restore(SCOPE, token)
+            import asyncio
 
-                first = None
-                await asyncio.sleep(delay)
-        except BaseException:
-            reruns.cut_off()
-            raise
+            first = None
+            await asyncio.sleep(delay)
 
     async def awaiting(*arguments: Any, **keywords: Any) -> Any:
         return await run(begin(SCOPE.get()), None, arguments, keywords)
 
     def blocking(*arguments: Any, **keywords: Any) -> Any:
         reruns = begin(SCOPE.get())
-        try:
-            while True:
-                since, token = monotonic_ns(), SCOPE.set(reruns.scope())
-                try:
-                    result = node(*arguments, **keywords)
-                    # Such as a lambda around an async function.
-                    if isawaitable(result):
-                        return run(reruns, result, arguments, keywords)
-                    reruns.finish()
-                    return result
-                except Exception as error:
-                    if (delay := delay_after(error, reruns, since)) is None:
-                        raise
-                finally:
-                    restore(SCOPE, token)
-                pause(delay)
-        except BaseException:
-            reruns.cut_off()
-            raise
+        while True:
+            since, token = monotonic_ns(), SCOPE.set(reruns.scope())
+            try:
+                result = node(*arguments, **keywords)
+                # Such as a lambda around an async function.
+                if isawaitable(result):
+                    return run(reruns, result, arguments, keywords)
+                reruns.finish()
+                return result
+            except Exception as error:
+                if (delay := delay_after(error, reruns, since)) is None:
+                    raise
+            finally:
+                restore(SCOPE, token)
+            pause(delay)
 
     return wrap(node, "node", awaiting, blocking)

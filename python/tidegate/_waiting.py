@@ -91,6 +91,12 @@ _tokens = itertools.count()
 os.register_at_fork(after_in_child=_switchboards.clear)
 
 
+def _unless_abandoned(deadline: Deadline | None) -> None:
+    """A blocking function may run an event loop of its own."""
+    if deadline and deadline.left() <= 0:
+        raise Abandoned
+
+
 async def wait(pending: _native.Pending[T]) -> T:
     # Importing asyncio takes longer than all the rest of the package.
     import asyncio
@@ -103,11 +109,13 @@ async def wait(pending: _native.Pending[T]) -> T:
         # Only the loop holds it, so both go together even if a wait is left over.
         loop.add_reader(switchboard.bell.fileno(), switchboard.answer)
         _switchboards[loop] = ref(switchboard)
-    token = next(_tokens)
+    token, deadline = next(_tokens), DEADLINE.get()
     try:
+        _unless_abandoned(deadline)
         while (value := pending.poll(switchboard.bell, token)) is ...:
             future = switchboard.waits[token] = loop.create_future()
             await future
+            _unless_abandoned(deadline)
     except BaseException:
         pending.close()
         raise

@@ -89,6 +89,7 @@ def test_a_wide_run_is_drained_and_continued_with_each_step_run_once(remote):
     worker, names = remote.worker(lease=30), [str(number) for number in range(1500)]
     worker.start(op("all", None, op("ask", "go"), *(op("at_most_once", name) for name in names)))
     until(lambda: len(remote.ledger("effect")) == len(names), seconds=240)
+    assert (worker.wait(), remote.item("question")["step"]) == ("needs_person", "go")
     remote.cli("inbox", "approve", "run", "go")
     assert worker.result() == [[True, *names]]
     assert sorted(remote.steps("begin")) == sorted(names)
@@ -100,6 +101,10 @@ def test_temporals_own_cancel_undoes_the_run_and_its_terminate_shows(remote):
     for id, command in (("run", "cancel"), ("other", "terminate")):
         worker.start(op("idempotent", "book", undo="idempotent"), op("ask", "go"), id=id)
         worker.wait(id)
+        for stray in ([], ["--input", '{"id": 1, "command": {"value": {}}}']):
+            remote.server.ask(
+                "workflow", "signal", "-w", id, "-n", remote.place["namespace"], "--name", "tidegate.mail", *stray
+            )
         remote.server.ask("workflow", command, "-w", id, "-n", remote.place["namespace"])
     assert "cancelled by a request to Temporal" in worker.result()["error"]
     assert "terminated in Temporal" in worker.result("other")["error"]

@@ -15,6 +15,7 @@ mod error;
 mod event;
 mod json;
 mod order;
+mod pace;
 pub mod remote;
 mod run;
 mod view;
@@ -30,6 +31,7 @@ pub use error::Error;
 pub use event::{Entry, Event, Setback, State};
 pub use json::{Json, LARGEST_VALUE, present};
 pub use order::{Foreman, Order, Slot};
+pub use pace::Pace;
 pub use run::{Action, Commit, Letter, Loss, Run, StepView};
 pub use view::{Ended, Filter, Receipt, RunDetail, RunView, Start, Transition, Until};
 

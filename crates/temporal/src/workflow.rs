@@ -16,9 +16,7 @@ use temporalio_sdk::{
     LocalActivityOptions, MemoValue, SyncWorkflowContext, TimerOptions, TimerResult, WaitConditionOptions,
     WorkflowCancellationToken, WorkflowContext, WorkflowResult,
 };
-use tidegate_tasks::remote::{
-    Activity, ActivityKind, Conductor, Instruction, LONGEST_ACTIVITY, LONGEST_BACKOFF, LONGEST_TURN, MEMO,
-};
+use tidegate_tasks::remote::{Activity, Conductor, Instruction, LONGEST_ACTIVITY, LONGEST_BACKOFF, LONGEST_TURN, MEMO};
 
 use crate::payload::{raw, text};
 use crate::worker::Activities;
@@ -46,7 +44,7 @@ fn perform(context: &WorkflowContext<TaskRun>, activity: Activity) -> Pending<'_
         .activity_id(activity.id)
         .summary(activity.summary)
         .heartbeat_timeout(Duration::from_secs_f64(activity.lease))
-        .retry_policy(retries(u32::from(activity.kind == ActivityKind::Step)))
+        .retry_policy(retries(activity.attempts))
         .cancellation_type(ActivityCancellationType::WaitCancellationCompleted)
         .cancellation_token(detached());
     Box::pin(context.execute_activity(Activities::perform, raw(activity.payload), options.build()))

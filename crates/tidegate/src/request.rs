@@ -80,6 +80,10 @@ impl Request {
     /// `parallel_tool_calls`, `response_format`, `max_tokens`, `temperature`, `top_p` and `stop`. Any other goes as it is.
     pub fn set(self, name: &str, value: impl Serialize) -> Request {
         match serde_json::to_string(&value) {
+            // That is how NaN is written, and it would pass for a value that was left out.
+            Ok(json) if json == "null" => {
+                self.flawed(InvalidInput { field: name.into(), problem: "must not be null or NaN".into() })
+            }
             Ok(json) => self.set_json(name, json),
             Err(error) => self.flawed(InvalidInput { field: name.into(), problem: error.to_string() }),
         }
@@ -99,20 +103,12 @@ impl Request {
 
     /// How freely the model samples.
     pub fn temperature(self, temperature: f64) -> Request {
-        self.set_number("temperature", temperature)
+        self.set("temperature", temperature)
     }
 
     /// The share of probability that the model samples from.
     pub fn top_p(self, share: f64) -> Request {
-        self.set_number("top_p", share)
-    }
-
-    /// JSON has no NaN, and `null` would pass for a value that was left out.
-    fn set_number(self, name: &str, number: f64) -> Request {
-        match number.is_finite() {
-            true => self.set(name, number),
-            false => self.flawed(InvalidInput { field: name.into(), problem: "must be a number".into() }),
-        }
+        self.set("top_p", share)
     }
 
     /// Offers the model a function. `parameters` is a JSON Schema.

@@ -45,20 +45,20 @@ pub async fn with_timeout<T, E: Into<anyhow::Error>>(
     }
 }
 
-/// The runs of one node. Dropped unfinished after a failure, it tells the nodes around it that it had its retries.
+/// The runs of one node. From its first failure until it has finished, the nodes around it know that it is retrying.
 pub struct Reruns {
     policy: RetryPolicy,
     outer: Scope,
     inner: Scope,
     failures: u32,
-    finished: bool,
+    is_retrying: bool,
 }
 
 impl Reruns {
     /// `outer` is the scope that the node is called in.
     pub fn new(policy: RetryPolicy, outer: Scope) -> Result<Reruns, Error> {
         policy.validate()?;
-        Ok(Reruns { policy, inner: outer.with_new_run(), outer, failures: 0, finished: false })
+        Ok(Reruns { policy, inner: outer.with_new_run(), outer, failures: 0, is_retrying: false })
     }
 
     /// The scope to run the node in.
@@ -69,24 +69,20 @@ impl Reruns {
     /// How long to wait before the next run, unless there is to be none.
     pub fn after(&mut self, trouble: Trouble) -> Option<Duration> {
         let ended = std::mem::replace(&mut self.inner, self.outer.with_new_run()).run?;
-        let forbidden = ended.acted.load(SeqCst) || (trouble == Trouble::TimedOut && ended.cut_retries.load(SeqCst));
-        let failure = trouble.failure();
-        self.finished = forbidden || !failure.class.is_retryable() || self.failures >= self.policy.max_retries;
+        let (failure, cuts_retries) =
+            (trouble.failure(), trouble == Trouble::TimedOut && ended.retrying.load(SeqCst) > 0);
+        let may_rerun = !cuts_retries && failure.class.is_retryable() && self.failures < self.policy.max_retries;
+        // A tool sets `acted` before it reads this, so at most one of the two goes ahead.
+        ended.superseded.store(may_rerun, SeqCst);
+        let reruns = may_rerun && !ended.acted.load(SeqCst);
+        self.outer.note_retrying(&mut self.is_retrying, reruns);
         self.failures = self.failures.saturating_add(1);
         let delay = self.policy.delay(self.failures, failure.wait, fastrand::f64());
-        (!self.finished).then(|| Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX))
+        reruns.then(|| Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX))
     }
 
     /// Says that the node has come to its own end.
     pub fn finish(&mut self) {
-        self.finished = true;
-    }
-}
-
-impl Drop for Reruns {
-    fn drop(&mut self) {
-        if self.failures > 0 && !self.finished {
-            self.outer.note_cut_retries();
-        }
+        self.outer.note_retrying(&mut self.is_retrying, false);
     }
 }

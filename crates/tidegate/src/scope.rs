@@ -1,7 +1,7 @@
 //! What is known of a call from where it is made: its names, its reservations, and the retries around it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 
 use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
@@ -33,8 +33,10 @@ pub(crate) struct Run {
     outer: Option<Arc<Run>>,
     /// A side effect with no lasting key has begun.
     pub acted: AtomicBool,
-    /// Something was cut off in the middle of its own retries.
-    pub cut_retries: AtomicBool,
+    /// The node is being run again, so what is left over of this run may begin no side effect.
+    pub superseded: AtomicBool,
+    /// How many things inside it have begun their own retries and not come to their end.
+    pub retrying: AtomicI32,
     /// How many model calls were answered, and what those with a price cost.
     pub spent: Mutex<(u32, Option<f64>)>,
 }
@@ -113,7 +115,13 @@ impl Scope {
         }
     }
 
-    pub(crate) fn note_cut_retries(&self) {
-        self.runs().for_each(|run| run.cut_retries.store(true, SeqCst));
+    pub(crate) fn is_superseded(&self) -> bool {
+        self.runs().any(|run| run.superseded.load(SeqCst))
+    }
+
+    /// Sets `is_retrying` to `now`, and tells the runs around it if that is a change.
+    pub(crate) fn note_retrying(&self, is_retrying: &mut bool, now: bool) {
+        let change = i32::from(now) - i32::from(std::mem::replace(is_retrying, now));
+        self.runs().take_while(|_| change != 0).for_each(|run| _ = run.retrying.fetch_add(change, SeqCst));
     }
 }

@@ -182,6 +182,11 @@ impl Service {
         let call = admission.await?;
         if matches!(effect, Effect::Idempotent | Effect::AtMostOnce) {
             scope.note_effect();
+            if scope.is_superseded() {
+                return Err(Error::Engine(
+                    "the tool was not run, because the node that called it is being run again".into(),
+                ));
+            }
         }
         Ok(ToolRun {
             call,
@@ -189,18 +194,9 @@ impl Service {
             site,
             may_repeat: effect != Effect::AtMostOnce,
             key,
-            retrying: Retrying(None),
+            is_retrying: false,
             scope,
         })
-    }
-}
-
-/// Dropped with a scope in it, it tells the retries there that the tool was cut off in its own.
-struct Retrying(Option<Scope>);
-
-impl Drop for Retrying {
-    fn drop(&mut self) {
-        self.0.iter().for_each(Scope::note_cut_retries);
     }
 }
 
@@ -212,7 +208,7 @@ pub struct ToolRun {
     scope: Scope,
     may_repeat: bool,
     key: String,
-    retrying: Retrying,
+    is_retrying: bool,
 }
 
 impl ToolRun {
@@ -223,20 +219,20 @@ impl ToolRun {
 
     /// Ends the call.
     pub fn succeeded(mut self) {
-        self.retrying.0 = None;
+        self.scope.note_retrying(&mut self.is_retrying, false);
         self.call.succeeded();
     }
 
     /// Waits for the next turn. `None` says that the tool's own error stands.
     pub async fn failed(mut self, trouble: Trouble) -> Result<Option<ToolRun>, Error> {
         let (mut call, failure, may_repeat) = (self.call, trouble.failure(), self.may_repeat);
-        self.retrying.0 = Some(self.scope.clone());
+        self.scope.note_retrying(&mut self.is_retrying, true);
         let waited = self.site.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
         let (ending, call) = match waited? {
             (Ok(()), call) => return Ok(Some(ToolRun { call, ..self })),
             (Err(ending), call) => (ending, call),
         };
-        self.retrying.0 = None;
+        self.scope.note_retrying(&mut self.is_retrying, false);
         let refusal = match (ending, failure.class) {
             (ToolEnding::Refused(refusal), _) => refusal,
             (ToolEnding::Failed, class @ (Class::Throttled | Class::QuotaExhausted)) => {

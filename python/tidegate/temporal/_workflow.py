@@ -21,6 +21,9 @@ def raw(text: str) -> RawValue:
     return RawValue(payload(text))
 
 
+_NO_MAIL = raw("null")
+
+
 def _retries(attempts: int) -> RetryPolicy:
     return RetryPolicy(maximum_attempts=attempts, maximum_interval=Conductor.LONGEST_BACKOFF)
 
@@ -44,7 +47,8 @@ class TaskRun:
         self._timer: asyncio.TimerHandle | None = None
 
     @workflow.signal(name=Conductor.SIGNAL)
-    def mail(self, mail: RawValue) -> None:
+    def mail(self, mail: RawValue = _NO_MAIL) -> None:
+        # Anyone can send a signal, and one that is not ours must not stop the run.
         self._conductor.signalled(text_of(mail.payload))
         self._news.set()
 
@@ -103,7 +107,7 @@ class TaskRun:
             summary=activity["summary"],
             start_to_close_timeout=Conductor.LONGEST_ACTIVITY,
             heartbeat_timeout=timedelta(seconds=activity["lease"]),
-            retry_policy=_retries(1 if activity["kind"] == "step" else 0),
+            retry_policy=_retries(activity["attempts"]),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
         handle.add_done_callback(ended)

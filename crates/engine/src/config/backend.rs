@@ -35,6 +35,10 @@ impl Aim {
         key: Option<&str>,
         variables: Variables,
     ) -> Result<Aim, Fault> {
+        // Falling back would bill another account.
+        if key.is_some_and(|key| key.trim().is_empty()) {
+            return Err(("api_key", "must not be empty; leave it out for a server that needs none".into()));
+        }
         let given = base_url.map(str::parse::<BaseUrl>).transpose().map_err(|error| ("base_url", error.to_string()))?;
         let base = match (vendor, given) {
             (None, Some(_)) => return Err(("base_url", "a route's addresses are in the configuration".into())),
@@ -51,7 +55,7 @@ impl Aim {
             model: model.to_owned(),
             base,
             base_from_environment: base_url.is_none(),
-            key: key.map(str::to_owned).filter(|key| !key.trim().is_empty()),
+            key: key.map(str::to_owned),
             ambient_keys: wanted.filter_map(|kind| Some((kind, environment::key(kind, variables)?))).collect(),
         })
     }

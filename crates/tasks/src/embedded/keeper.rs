@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
 use rusqlite::{Connection, TransactionBehavior, params};
 use tidegate_policy::Time;
 
@@ -12,7 +13,7 @@ use super::presence::Presence;
 use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
 use super::worker::{CLOSED, Link, Settings, Shared};
-use crate::{Error, Loss, Name, Order, Start, State};
+use crate::{Error, Loss, Name, Order, Pace, Start, State};
 
 /// How often the store is looked at for what other processes have done.
 const POLL: Duration = Duration::from_millis(50);
@@ -44,6 +45,7 @@ struct Round {
     /// Runs were due that there was no room for.
     crowded: bool,
     interrupted: bool,
+    pace: Pace,
 }
 
 impl Keeper {
@@ -71,6 +73,7 @@ impl Keeper {
             next_poll,
             crowded: false,
             interrupted: false,
+            pace: Pace::default(),
         };
         Ok(Keeper { store, round })
     }
@@ -134,6 +137,7 @@ impl Round {
     /// Waits until there is something to do, and takes it. Says whether the worker has nothing left but to leave.
     fn gather(&mut self, at_once: bool) -> bool {
         let link = self.link.clone();
+        self.pace.begin_wait();
         let (mut shared, mut dirty_since) = (link.shared.lock(), None);
         while !(at_once || shared.floor.urgent || std::mem::take(&mut shared.nudged))
             && shared.starts.is_empty()
@@ -146,8 +150,12 @@ impl Round {
             if due <= now {
                 break;
             }
-            link.work.wait_until(&mut shared, due);
+            match self.pace.stays_awake() {
+                true => MutexGuard::unlocked(&mut shared, std::thread::yield_now),
+                false => _ = link.work.wait_until(&mut shared, due),
+            }
         }
+        self.pace.end_wait();
         let now = self.now();
         shared.floor.tick(now);
         if let Some(late) = shared.closing.and_then(|deadline| Instant::now().checked_duration_since(deadline)) {

@@ -6,17 +6,18 @@ use tokio::time::{Instant, sleep};
 
 use super::messages::{Leaf, Mail, Opening, Past, text};
 use super::office::Read;
-use super::shelf::PAGE;
 use super::{Office, Status};
 use crate::{Command, Error, Letter, Name, Outcome, Receipt, RunView, Signature, Start, Until};
 
 /// How long a command's sender waits to see it applied. It is stored either way.
 const DELIVERY: Duration = Duration::from_secs(2);
+/// Thousands of children may report into one history.
+const INLINE_MAIL: usize = 2 << 10;
 
 impl Office {
     pub(super) async fn mail(&self, id: &Name, command: Option<&Command>) -> Result<Mail, Error> {
         let command = match command {
-            Some(command) => Some(self.server.shelf(id).pack(command, PAGE).await?),
+            Some(command) => Some(self.server.shelf(id).pack(command, INLINE_MAIL).await?),
             None => None,
         };
         Ok(Mail { id: fastrand::u64(1..), command })
@@ -42,7 +43,8 @@ impl Office {
             answer.entry = answer.entry.or(item.map(|item| item.entry));
         }
         let mail = self.mail(id, Some(&command.accepted())).await?;
-        let is_stored = self.signal(id, &mail).await? || (had_ended && self.reopen(id, read, mail.clone()).await?);
+        let is_stored =
+            if had_ended { self.reopen(id, read, mail.clone()).await? } else { self.signal(id, &mail).await? };
         if !is_stored {
             return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
         }
@@ -66,8 +68,22 @@ impl Office {
 
     /// Its pages have been released, so the whole journal is stored anew.
     async fn reopen(&self, id: &Name, Read { opening, journal, .. }: Read, mail: Mail) -> Result<bool, Error> {
+        let deadline = Instant::now() + 5 * DELIVERY;
+        while self.describe(id).await?.0 == Status::Running
+            && self.read(id).await?.journal.lines.len() == journal.lines.len()
+        {
+            if Instant::now() > deadline {
+                return Err(Error::Store(format!("the run {id:?} is still ending, for which it needs a worker")));
+            }
+            self.server.within(1.0, self.port().result(id, 1.0)).await?;
+        }
+        let length = journal.lines.len();
         let past =
             Past::Journal(self.server.shelf(id).pack(&Leaf { read: vec![], pages: vec![], ..journal }, 0).await?);
+        // Another retry may have come and gone meanwhile, and its entries must not be lost.
+        if self.read(id).await?.journal.lines.len() != length {
+            return Ok(false);
+        }
         self.launch(id, &Opening { past, mail: vec![mail], errands: vec![], token: None, ..opening }, true).await
     }
 
@@ -103,7 +119,10 @@ impl Office {
             match self.watch(&id, Until::Now).await? {
                 (_, Some(result)) => Ok(Some(Outcome::Done(result))),
                 (view, _) if !view.state.is_final() => Ok(None),
-                _ if again => self.command(&id, Command::Retry(Signature::of_parent())).await.map(|_| None),
+                _ if let Some(entry) = again => {
+                    let signature = Signature { why: Some(format!("its entry {entry}")), ..Signature::of_parent() };
+                    self.command(&id, Command::Retry(signature)).await.map(|_| None)
+                }
                 (view, _) => Ok(Some(Outcome::Failed(view.error.unwrap_or_default()))),
             }
         };

@@ -14,6 +14,8 @@ use crate::{Commit, Error, Event, Job, Outcome, Run, RunView, State};
 const INLINE_LEAF: usize = 32 << 10;
 const INLINE_INPUTS: usize = 256 << 10;
 const INLINE_ERRAND: usize = 8 << 10;
+/// A webhook that is down must not fill a workflow's input.
+const MOST_NOTICES_CARRIED: usize = 50;
 /// Timers are set no further off than this many seconds, and set again.
 const LONGEST_TIMER: f64 = 365.0 * 86_400.0;
 
@@ -43,7 +45,7 @@ impl Decided {
 impl Crew {
     fn activity(&self, id: String, kind: ActivityKind, summary: String, run: &crate::Name, work: Work) -> Activity {
         let payload = text(&Assignment { run: run.clone(), work });
-        Activity { id, kind, summary, payload, lease: self.settings.lease.as_secs_f64() }
+        Activity { id, kind, summary, payload, attempts: kind.attempts(), lease: self.settings.lease.as_secs_f64() }
     }
 
     async fn activities(&self, decided: &mut Decided, shelf: &mut Shelf, number: u64) -> Result<Vec<Activity>, Error> {
@@ -109,8 +111,10 @@ impl Crew {
             _ => None,
         };
         let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked { .. });
-        directions.memo =
-            commit.entries.iter().any(|entry| is_news(&entry.event)).then(|| text(&Memo { run: view, parked }));
+        // Continuing as new brings back the memo that the run was started with.
+        let is_first = news.history.as_ref().is_some_and(|(_, turns)| turns.is_empty());
+        directions.memo = (is_first || commit.entries.iter().any(|entry| is_news(&entry.event)))
+            .then(|| text(&Memo { run: view, parked }));
         (leaf.items, leaf.pages) = (commit.items, std::mem::take(&mut shelf.fresh));
         directions.leaf = Some(shelf.pack(&leaf, INLINE_LEAF).await?);
 
@@ -119,7 +123,15 @@ impl Crew {
             let mut journal = Leaf { earlier: opening.journal(), ..Leaf::of_turns(turns, shelf).await? };
             journal.extend(leaf);
             (journal.read, journal.pages) = (Vec::new(), shelf.known.iter().cloned().collect());
-            let errands = errands.iter().chain(&directions.start).cloned().collect();
+            let (mut notices, errands): (Vec<_>, Vec<_>) = errands
+                .iter()
+                .chain(&directions.start)
+                .cloned()
+                .partition(|errand| errand.kind == ActivityKind::Notice);
+            let errands = errands
+                .into_iter()
+                .chain(notices.drain(notices.len().saturating_sub(MOST_NOTICES_CARRIED)..))
+                .collect();
             let past = Past::Journal(shelf.pack(&journal, 0).await?);
             directions.end = Some(End::Continue(text(&Opening {
                 past,
@@ -130,7 +142,7 @@ impl Crew {
             })));
             directions.wake = None;
         } else if directions.end.is_some() && !shelf.known.is_empty() {
-            let work = Work::Release(shelf.known.iter().cloned().collect());
+            let work = Work::Release(shelf.pack(&shelf.known.clone(), INLINE_ERRAND).await?);
             directions.release = Some(self.activity(
                 "release".into(),
                 ActivityKind::Errand,

@@ -110,8 +110,18 @@ pub enum ActivityKind {
     Step,
     /// It is retried until it succeeds.
     Errand,
-    /// The same, but its run does not wait for it to end.
+    /// It is retried for about a day, and its run does not wait for it.
     Notice,
+}
+
+impl ActivityKind {
+    pub(super) fn attempts(self) -> u32 {
+        match self {
+            ActivityKind::Step => 1,
+            ActivityKind::Errand => 0,
+            ActivityKind::Notice => 1440,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -121,6 +131,8 @@ pub struct Activity {
     pub kind: ActivityKind,
     pub summary: String,
     pub payload: String,
+    /// Zero for no limit.
+    pub attempts: u32,
     /// Seconds without a heartbeat after which its worker is lost.
     pub lease: f64,
 }
@@ -138,7 +150,7 @@ pub(super) enum Work {
     Step { job: Packed, input: Packed },
     Letters(Packed),
     Announce(Packed),
-    Release(Vec<String>),
+    Release(Packed),
 }
 
 /// A turn's input. It is not recorded.

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 pub use conductor::{Conductor, Instruction};
 pub use crew::{Announce, Crew, Settings};
-pub use messages::{Activity, ActivityKind};
+pub use messages::Activity;
 pub use office::Office;
 pub use performing::Failure;
 pub use port::{Execution, Launch, Port, Record, Status};

@@ -136,8 +136,8 @@ impl Office {
     pub(super) async fn foresee(&self, id: &Name, read: &Read) -> Result<(Run, Vec<Item>), Error> {
         let mut shelf = self.server.shelf(id);
         let (mut run, _) = read.journal.run(id, &read.opening, &mut shelf).await?;
-        for command in read.unread.iter().filter_map(|mail| mail.command.as_ref()) {
-            run.deliver(shelf.unpack(command).await?, (self.clock)());
+        for mail in &read.unread {
+            shelf.command(mail).await?.and_then(|command| run.deliver(command, (self.clock)()));
         }
         let items: BTreeMap<_, _> = read.journal.items.iter().cloned().chain(run.commit().items).collect();
         let mut items: Vec<Item> = items.into_values().flatten().collect();

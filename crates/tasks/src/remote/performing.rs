@@ -118,7 +118,11 @@ impl Crew {
                 }
             }
             (Work::Announce(_), None) => return Err(Error::Closed("this worker has no webhook")),
-            (Work::Release(pages), _) => shelf.release(&pages).await?,
+            (Work::Release(pages), _) => {
+                let pages: Vec<String> = shelf.unpack(&pages).await?;
+                shelf.release(&pages).await?;
+                shelf.release(&shelf.fresh).await?;
+            }
             (Work::Step { .. }, _) => {}
         }
         Ok(())

@@ -12,10 +12,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::messages::{Packed, text};
+use super::messages::{Mail, Packed, text};
 use super::{Launch, Port, Record};
 use crate::chain::sha256;
-use crate::{Error, Name};
+use crate::{Command, Error, Name};
 
 pub(super) const PAGE: usize = 128 << 10;
 pub(super) const AT_ONCE: usize = 8;
@@ -114,6 +114,15 @@ impl Shelf {
         let json: String = stream::iter(reads).buffered(AT_ONCE).try_collect().await?;
         self.learn(pages);
         Ok(serde_json::from_str(&(json + tail))?)
+    }
+
+    /// Anyone can send a signal, and one that holds no command must not stop the run.
+    pub async fn command(&mut self, mail: &Mail) -> Result<Option<Command>, Error> {
+        let Some(packed) = &mail.command else { return Ok(None) };
+        match self.unpack(packed).await {
+            Err(error @ Error::Store(_)) => Err(error),
+            command => Ok(command.ok()),
+        }
     }
 
     /// From then on they are kept for as long as their run's history is.

@@ -82,7 +82,7 @@ impl Crew {
         mut mail: Vec<Mail>,
         shelf: &mut Shelf,
     ) -> Result<Vec<(u64, Option<String>)>, Error> {
-        // Anyone can send a signal, and one that is not ours must not stop the run.
+        let is_reopened = !mail.is_empty();
         mail.extend(news.mail.iter().filter_map(|signal| serde_json::from_str(signal).ok()));
         let (mut reports, mut commands) = (Vec::<(u64, Report)>::new(), Vec::new());
         for (id, report) in &news.ended {
@@ -93,10 +93,8 @@ impl Crew {
             };
             reports.extend(id.parse().ok().map(|entry| (entry, report)));
         }
-        for Mail { id, command } in mail {
-            if let Some(command) = command {
-                commands.push((id, shelf.unpack::<Command>(&command).await?));
-            }
+        for mail in mail {
+            commands.extend(shelf.command(&mail).await?.map(|command| (mail.id, command)));
         }
         commands.extend(news.cancelled.then(|| (0, Command::Cancel(Signature::of("a request to Temporal")))));
         let now = (self.office.clock)();
@@ -113,7 +111,13 @@ impl Crew {
                 run.tick(now);
                 reports.into_iter().for_each(|(entry, report)| run.ended(entry, report, now));
                 resident.quiet = false;
-                read.extend(commands.into_iter().map(|(id, command)| (id, run.deliver(command, now))));
+                read.extend(commands.into_iter().map(|(id, command)| match command {
+                    // Its pages are being released, so it can go on only in a new execution.
+                    Command::Retry(_) if run.state().is_final() && !is_reopened => {
+                        (id, Some("the run has just ended; try again".into()))
+                    }
+                    command => (id, run.deliver(command, now)),
+                }));
                 read
             })
         });

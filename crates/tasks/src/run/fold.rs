@@ -199,7 +199,10 @@ impl Run {
             }
             Event::Entered { state } => self.state = *state,
             Event::Recovered => self.recoveries += 1,
-            Event::Reopened(_) => self.reopen(),
+            Event::Reopened(signature) => {
+                self.reopened_by = Some(signature.clone());
+                self.reopen();
+            }
             Event::Spent { .. } => self.has_called_a_model = true,
             _ => {}
         }

@@ -23,8 +23,8 @@ use tidegate_policy::Time;
 pub use view::StepView;
 
 use crate::{
-    Command, Ending, Entry, Error, Event, Item, Job, Json, Kind, Name, Origin, Outcome, Reason, Rules, Setback, State,
-    Undo,
+    Command, Ending, Entry, Error, Event, Item, Job, Json, Kind, Name, Origin, Outcome, Reason, Rules, Setback,
+    Signature, State, Undo,
 };
 
 /// A run that was lost with its worker this often, with nothing done in between, may be what kills them.
@@ -48,12 +48,12 @@ pub enum Action {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Letter {
-    /// Starts a child. `again`, one that has failed is retried.
+    /// Starts a child. With `again`, the entry that asks for it, one that has failed is retried.
     Start {
         id: Name,
         origin: Origin,
         input: Json,
-        again: bool,
+        again: Option<u64>,
     },
     Tell {
         id: Name,
@@ -193,6 +193,7 @@ pub struct Run {
     parking: Option<Parking>,
     closing: Option<Closing>,
     recoveries: u32,
+    reopened_by: Option<Signature>,
     has_called_a_model: bool,
     shift: Shift,
     /// The most attempts at one time, and the calls that wait for one to end.
@@ -230,6 +231,7 @@ impl Run {
             parking: None,
             closing: None,
             recoveries: 0,
+            reopened_by: None,
             has_called_a_model: false,
             shift: Shift::Off,
             capacity: usize::MAX,

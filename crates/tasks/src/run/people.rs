@@ -294,6 +294,10 @@ impl Run {
         if let Some(parent) = self.origin.parent.as_ref().filter(|_| &*signature.by != Signature::PARENT) {
             return conflict(format!("the run {:?} is a child; retry {:?}", self.id, parent.run));
         }
+        // A letter may come twice.
+        if self.origin.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature) {
+            return conflict(self.error().unwrap_or_default());
+        }
         self.record(Event::Reopened(signature));
         self.record(Event::Entered { state: State::Running });
         Ok(())

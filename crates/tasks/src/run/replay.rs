@@ -183,11 +183,11 @@ impl Run {
         let index = self.calls.len();
         self.record_with(Event::Called { step, kind, digest: input.digest(), undo }, stored);
         (self.calls[index].input, self.calls[index].visited) = (Some(input), true);
-        self.send_child(index, false);
+        self.send_child(index, None);
         self.review(index);
     }
 
-    fn send_child(&mut self, index: usize, again: bool) {
+    fn send_child(&mut self, index: usize, again: Option<u64>) {
         let Call { kind: Kind::Child(origin), name, input, .. } = &self.calls[index] else { return };
         let origin = Origin {
             parent: Some(Parent { run: self.id.clone(), step: name.clone() }),
@@ -274,7 +274,7 @@ impl Run {
     fn revive(&mut self, index: usize) {
         if !self.calls[index].abandoned {
             self.record(Event::Revived { step: self.calls[index].name.clone() });
-            self.send_child(index, true);
+            self.send_child(index, Some(self.entries));
             self.review(index);
         }
     }

@@ -11,7 +11,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tidegate_tasks::{Ending, Foreman, Job, Json, Name, Order, Outcome, Slot};
+use tidegate_tasks::{Ending, Foreman, Job, Json, Name, Order, Outcome, Pace, Slot};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local, unconstrained, yield_now};
@@ -39,15 +39,18 @@ struct Host {
     codes: HashMap<Slot, mpsc::UnboundedSender<Message>>,
     interrupts: Interrupts,
     reservations: Reservations,
+    /// Of its waits for steps.
+    pace: Pace,
 }
 
 /// Runs until the worker has closed. Steps are spawned on `runtime`.
 pub fn host(worker: Arc<dyn Foreman>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
     let thread = std::thread::Builder::new().name("tidegate-tasks".into()).spawn(move || {
-        let (codes, interrupts, reservations) = Default::default();
-        let mut host = Host { worker, program, runtime: runtime.clone(), codes, interrupts, reservations };
+        let (codes, interrupts, reservations, pace) = Default::default();
+        let mut host = Host { worker, program, runtime: runtime.clone(), codes, interrupts, reservations, pace };
         runtime.block_on(LocalSet::new().run_until(async {
-            while let Some(orders) = poll_fn(|cx| host.worker.poll_orders(cx)).await {
+            while let Some(orders) = poll_fn(|cx| host.poll_orders(cx)).await {
+                host.pace.end_wait();
                 orders.into_iter().for_each(|order| host.carry_out(order));
             }
         }));
@@ -56,6 +59,15 @@ pub fn host(worker: Arc<dyn Foreman>, program: Arc<Program>, runtime: Handle) ->
 }
 
 impl Host {
+    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<Order>>> {
+        loop {
+            match self.worker.poll_orders(cx) {
+                Poll::Pending if self.pace.stays_awake() => std::thread::yield_now(),
+                orders => return orders,
+            }
+        }
+    }
+
     fn carry_out(&mut self, order: Order) {
         let send = |slot, message| self.codes.get(&slot).map(|code| code.send(message));
         match order {
@@ -88,6 +100,9 @@ impl Host {
         }
         let (worker, interrupts) = (self.worker.clone(), self.interrupts.clone());
         let running = Running { worker, interrupts, slot, entry: job.entry, attempt, ending: None };
+        if self.codes.len() == 1 {
+            self.pace.begin_wait();
+        }
         self.runtime.spawn(async move {
             let mut running = running;
             let work = running.attempt.scope().run(program.execute(&job));
