@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
-import itertools
 import multiprocessing
 import re
 import shutil
@@ -32,13 +30,10 @@ async def call_steadily(llm: tidegate.Backend, rate: float) -> None:
     await asyncio.sleep(began + SECONDS - time.monotonic())
 
 
-def replica(redis: int, upstream: int, mode: str, rate: float) -> float:
+def replica(redis: int, upstream: int, rate: float) -> float:
     """The CPU seconds that it used."""
     tidegate.configure(redis=f"redis://127.0.0.1:{redis}")
-    llm, before = (
-        tidegate.OpenAIBackend(mode, base_url=f"http://127.0.0.1:{upstream}/v1", headers={"x-bench": mode}),
-        time.process_time(),
-    )
+    llm, before = tidegate.OpenAIBackend("bench", base_url=f"http://127.0.0.1:{upstream}/v1"), time.process_time()
     asyncio.run(call_steadily(llm, rate))
     used = time.process_time() - before
     tidegate.close()
@@ -54,23 +49,21 @@ def redis_counts(port: int) -> list[float]:
 def measure_redis() -> None:
     redis, upstream = free_port(), free_port()
     server = ["redis-server", "--bind", "127.0.0.1", "--port", str(redis), "--save", "", "--logfile", "/dev/null"]
-    print(
-        "| Provider | Calls a second | Scripts a second | per call | Bytes per call | Redis CPU | Idle replica's CPU |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    print("| Calls a second | Scripts a second | per call | Bytes per call | Redis CPU | Idle replica's CPU |")
+    print("|---|---|---|---|---|---|")
     with (
         running(1, redis, server),
         running(1, upstream, [sys.executable, str(ROOT / "bench/upstream.py"), str(upstream)]),
         ProcessPoolExecutor(CALLERS + 1, multiprocessing.get_context("spawn")) as processes,
     ):
-        for mode, rate in itertools.product(("silent", "limited"), (300, 1500)):
+        for rate in (30, 300, 1500):
             before, rates = redis_counts(redis), [0, *[rate / CALLERS] * CALLERS]
-            listener, *_ = processes.map(functools.partial(replica, redis, upstream, mode), rates)
+            listener, *_ = processes.map(replica, [redis] * len(rates), [upstream] * len(rates), rates)
             scripts, sent, cpu = (
                 (after - earlier) / SECONDS for earlier, after in zip(before, redis_counts(redis), strict=True)
             )
             print(
-                f"| {mode} | {rate:,} | {scripts:.0f} | {scripts / rate:.2f} | {sent / rate:,.0f} |",
+                f"| {rate:,} | {scripts:.0f} | {scripts / rate:.2f} | {sent / rate:,.0f} |",
                 f"{cpu:.1%} | {listener / SECONDS:.1%} |",
                 flush=True,
             )

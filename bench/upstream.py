@@ -35,7 +35,6 @@ ANSWER = completion(
     [{"index": 0, "message": {"role": "assistant", "content": "word " * 200}, "finish_reason": "stop"}], usage=USAGE
 )
 WHOLE = head("application/json", f"content-length: {len(ANSWER)}") + ANSWER.encode()
-SILENT = WHOLE.replace(LIMITS.encode(), b"")
 STREAM = [
     head("text/event-stream", "transfer-encoding: chunked"),
     *[event(completion([{"index": 0, "delta": {"content": "word "}, "finish_reason": None}]))] * CHUNKS,
@@ -56,8 +55,6 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
                     writer.write(part)
                     await writer.drain()
                     await asyncio.sleep(CHUNK_GAP)
-            elif b"x-bench: silent" in headers:
-                writer.write(SILENT)
             else:
                 writer.write(b"".join(STREAM) if b"x-bench: burst" in headers else WHOLE)
     except (asyncio.IncompleteReadError, ConnectionError):
