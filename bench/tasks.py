@@ -22,7 +22,7 @@ WIDTHS = (1, 100)
 
 def measure(case: str, at_once: int, seconds: float, in_rust: bool = False) -> Any:
     program = (
-        [str(ROOT / "target/release/tidegate-bench")]
+        [str(ROOT / "target/release/examples/tidegate-bench")]
         if in_rust
         else [sys.executable, str(ROOT / "bench/task_runners.py")]
     )
@@ -36,7 +36,11 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=4, help="length of each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each case; the median is reported")
     arguments = parser.parse_args()
-    subprocess.run(["cargo", "build", "--quiet", "--release", "--locked", "-p", "tidegate-bench"], cwd=ROOT, check=True)
+    subprocess.run(
+        ["cargo", "build", "--quiet", "--release", "--locked", "-p", "tidegate-bench", "--examples"],
+        cwd=ROOT,
+        check=True,
+    )
     subprocess.run(["npm", "ci", "--silent", "--ignore-scripts"], cwd=ROOT / "bench/node", check=True)
 
     cases = [(name, width) for name in [*PEERS, *OURS, "SQLite"] for width in WIDTHS]
