@@ -2,13 +2,6 @@
 import http2 from "node:http2";
 import { createEndpointHandler, service } from "@restatedev/restate-sdk";
 
-// The SDK uses this, which Node 20 lacks.
-Promise.withResolvers ??= () => {
-  const parts = {};
-  parts.promise = new Promise((resolve, reject) => Object.assign(parts, { resolve, reject }));
-  return parts;
-};
-
 const [port, admin, ingress, atOnce, seconds] = process.argv.slice(2).map(Number);
 
 async function count(ctx, number) {

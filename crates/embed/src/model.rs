@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::bert::{BertModel, Config, DTYPE};
-use tokenizers::Tokenizer;
+use tokenizers::{EncodeOptions, Override, Tokenizer};
 
 use crate::error::{Cause, EmbedError};
 use crate::files::ModelFiles;
@@ -26,12 +26,7 @@ impl LocalModel {
     pub fn load(name_or_folder: &str) -> Result<LocalModel, EmbedError> {
         let files = ModelFiles::find(name_or_folder)?;
         let config: Config = parse_file(&files.config, |bytes| Ok(serde_json::from_slice(&bytes)?))?;
-        let tokenizer = parse_file(&files.tokenizer, |bytes| {
-            let mut tokenizer = Tokenizer::from_bytes(bytes)?;
-            // The file's own settings would cut a long text silently, and pad a short one.
-            tokenizer.with_padding(None).with_truncation(None)?;
-            Ok(tokenizer)
-        })?;
+        let tokenizer = parse_file(&files.tokenizer, tokenizers::from_bytes)?;
         let bert = parse_file(&files.weights, |bytes| {
             Ok(BertModel::load(VarBuilder::from_buffered_safetensors(bytes, DTYPE, &Device::Cpu)?, &config)?)
         })?;
@@ -44,11 +39,14 @@ impl LocalModel {
         if text.len() > self.most_tokens.saturating_mul(MOST_BYTES_PER_TOKEN) {
             return Ok(None);
         }
-        let tokens = self.tokenizer.encode_fast(text, true).map_err(EmbedError::Inference)?;
+        // The file's own settings would cut a long text silently, and pad a short one.
+        let whole = EncodeOptions { padding: Override::Off, truncation: Override::Off, ..EncodeOptions::default() };
+        let encodings = self.tokenizer.encode(text, &whole).wait().map_err(EmbedError::Inference)?;
+        let tokens = encodings[0].ids();
         if tokens.len() > self.most_tokens {
             return Ok(None);
         }
-        self.unit_mean(tokens.get_ids()).map(Some).map_err(|cause| EmbedError::Inference(cause.into()))
+        self.unit_mean(tokens).map(Some).map_err(|cause| EmbedError::Inference(cause.into()))
     }
 
     fn unit_mean(&self, token_ids: &[u32]) -> candle_core::Result<Vec<f32>> {
