@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tidegate_policy::{Advice, Class, Conduct, Priority, Reason, Stop, Subject, Time, Usage};
-use tidegate_wire::{History, answer_digest, prompt_digest};
-use tokio::time::sleep_until;
+use tidegate_wire::{Api, History, Scan, answer_digest, prompt_digest};
 
 use crate::call::{Caller, Record, Tries};
 use crate::fleet::Fleet;
@@ -31,6 +30,8 @@ pub(crate) struct Watched {
     /// Kept if it may have to be compared with earlier ones.
     prompt: Option<Bytes>,
     pub warning: Option<Reason>,
+    /// Its failure is the gateway's fault, or the provider's, whatever its class.
+    pub blameless: bool,
 }
 
 pub(crate) fn subject_text(subject: &Subject) -> String {
@@ -61,6 +62,7 @@ impl Watched {
             length: 0,
             prompt: None,
             warning: None,
+            blameless: false,
         }
     }
 
@@ -100,7 +102,9 @@ impl Watched {
 
     pub fn end(&self, failure: Option<Class>, (usage, cost): (Option<Usage>, Option<f64>), answer: Option<&[u8]>) {
         // Our own refusals are no conduct of the caller's.
-        if matches!(failure, Some(Class::Guard | Class::Budget | Class::Deadline | Class::CircuitOpen)) {
+        if self.blameless
+            || matches!(failure, Some(Class::Guard | Class::Budget | Class::Deadline | Class::CircuitOpen))
+        {
             return;
         }
         let unpriced = || {
@@ -146,13 +150,14 @@ impl Engine {
     pub(crate) async fn guard(
         &self,
         Record { watched, audience, .. }: &mut Record,
-        history: &History<'_>,
+        caller: &Caller,
+        api: Api,
         body: &Bytes,
-        priority: Priority,
+        scan: &Scan,
         tries: &mut Tries,
     ) -> Result<(), Refusal> {
         watched.length = body.len() as u64;
-        watched.judge_history(history);
+        watched.judge_history(&History::of(api, body, scan, watched.arrived));
         loop {
             let advice = watched.advice();
             let Some(stop) = advice.stop else {
@@ -161,7 +166,7 @@ impl Engine {
                 return Ok(());
             };
             let left = stop.until.since(self.fleet.now());
-            let waits = priority == Priority::Batch;
+            let waits = caller.profile.priority == Priority::Batch;
             if waits {
                 audience.observe(&Event::Held { why: "a guard has stopped its caller" });
             }
@@ -176,19 +181,6 @@ impl Engine {
                 return Err(if waits { refusal.retry_after(left.min(1.0)) } else { refusal.not_before(left) });
             }
         }
-    }
-
-    /// Sleeps at the call's expense, unless that is longer than it may still wait or the queue is full.
-    pub(crate) async fn wait(&self, tries: &mut Tries, seconds: f64, body_bytes: usize) -> bool {
-        let queued = self.fleet.count_queued(body_bytes);
-        if seconds > tries.allowance.wait_left() || queued.over_cap {
-            return false;
-        }
-        if seconds > 0.0 {
-            sleep_until(self.clock.instant(self.clock.now() + seconds)).await;
-        }
-        tries.allowance.waited += seconds;
-        true
     }
 
     /// Who is stopped now, and for how many more seconds.

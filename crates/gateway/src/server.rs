@@ -114,7 +114,7 @@ impl Gateway {
 
     /// Serves one connection on a task of its own. A caller that hangs up cancels its call.
     pub fn accept(&self, io: impl Io + 'static) {
-        let io = Patient::new(io, self.site().engine.settings().timeouts.unread);
+        let io = Patient::new(io, self.site().engine.settings().unread_timeout);
         // One that comes during the drain is only told of it, and does not prolong it.
         let (site, draining) = (self.site.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
         tokio::spawn(async move {

@@ -31,6 +31,8 @@ pub struct Profile {
     pub priority: Priority,
     pub retry: RetryPolicy,
     pub max_wait: Duration,
+    /// While a target fails for everyone, only `max_wait` bounds the retries.
+    pub outlasts_outages: bool,
 }
 
 impl Profile {
@@ -44,7 +46,7 @@ impl Profile {
                 (RetryPolicy { max_retries: 7, backoff: secs(2), max_backoff: secs(120), ..base }, secs(240))
             }
         };
-        Profile { priority, retry, max_wait }
+        Profile { priority, retry, max_wait, outlasts_outages: priority != Priority::Interactive }
     }
 }
 

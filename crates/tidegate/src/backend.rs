@@ -195,9 +195,9 @@ impl Bound {
         for (name, profile) in &mut settings.profiles {
             *profile = site.profile(name, options.retry, options.max_wait)?;
         }
-        if let Some(timeout) = options.timeout {
-            let timeouts = &mut settings.timeouts;
-            (timeouts.reply, timeouts.first_content, timeouts.silence) = (Some(timeout), timeout, timeout);
+        for name in settings.profiles.keys().filter(|_| options.timeout.is_some()) {
+            let timeouts = settings.profile_timeouts.entry(name.clone()).or_default();
+            [timeouts.reply, timeouts.first_content, timeouts.silence] = [options.timeout; 3];
         }
         headers.insert(USER_AGENT, HeaderValue::from_static(concat!("tidegate/", env!("CARGO_PKG_VERSION"))));
         if plan.to == Api::Messages {

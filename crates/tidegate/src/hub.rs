@@ -148,7 +148,8 @@ impl Site {
             _ => {}
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
-        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, ..profile })
+        // A library's retry policy is exact.
+        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, outlasts_outages: false, ..profile })
     }
 
     fn runtime(&self) -> Result<Handle, Error> {

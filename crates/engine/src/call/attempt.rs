@@ -55,22 +55,12 @@ impl Success {
 
 impl Leg<'_> {
     /// Seconds that the provider has to start a stream, or to finish any other reply.
-    pub(super) fn patience(&self, engine: &Engine, client_timeout: Option<f64>) -> f64 {
-        let timeouts = &engine.settings.timeouts;
-        if self.scan.demand.streamed {
-            timeouts.first_content.as_secs_f64()
-        } else {
-            timeouts.reply_seconds(client_timeout)
-        }
+    pub(super) fn patience(&self) -> f64 {
+        if self.scan.demand.streamed { self.deadlines.first_content } else { self.deadlines.reply }
     }
 
-    pub(super) async fn attempt(
-        &self,
-        engine: &Engine,
-        client_timeout: Option<f64>,
-        lease: &mut Lease,
-    ) -> Result<(Parts, Success), Setback> {
-        let (clock, patience) = (engine.clock, self.patience(engine, client_timeout));
+    pub(super) async fn attempt(&self, engine: &Engine, lease: &mut Lease) -> Result<(Parts, Success), Setback> {
+        let (clock, patience) = (engine.clock, self.patience());
         let sent = clock.now();
         let exchange = async {
             let model = self.target.renamed.then_some(self.target.model.as_str());
@@ -133,7 +123,7 @@ impl Leg<'_> {
             restream: self.back.as_ref().map(|back| back.stream(engine.fleet.now())),
             hide_usage: self.ask_usage == AskUsage::Yes && !self.shows_usage,
             secrets: self.target.secrets.clone(),
-            timeouts: engine.settings.timeouts,
+            timeouts: self.deadlines,
             clock,
             sent,
         };

@@ -8,7 +8,7 @@ use tidegate_policy::{Allowance, Need, Priority, Profile};
 use tidegate_wire::seconds_in;
 
 use super::invalid;
-use crate::config::Settings;
+use crate::config::{Deadlines, Provider, Settings};
 use crate::credentials::Secrets;
 use crate::keys::Grant;
 use crate::route::short_hash;
@@ -110,6 +110,10 @@ impl Caller {
     /// Whether its key is all that it is known by.
     pub fn is_pinned(&self) -> bool {
         self.grant.as_ref().is_some_and(|grant| !grant.shared)
+    }
+
+    pub fn deadlines(&self, settings: &Settings, provider: &Provider) -> Deadlines {
+        settings.timeouts_for(provider, &self.profile_name).deadlines(self.timeout)
     }
 
     pub fn check(&self, rule: impl FnOnce(&Grant) -> Result<(), Refusal>) -> Result<(), Refusal> {

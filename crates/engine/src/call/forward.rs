@@ -67,7 +67,7 @@ impl Engine {
 
     async fn pass(&self, endpoint: &Endpoint, caller: Caller, target: &Target<'_>, mut upload: Upload) -> Reply {
         let mut tries = Tries::new(caller.allowance, caller.profile.retry);
-        let patience = self.settings.timeouts.reply_seconds(caller.timeout);
+        let patience = caller.deadlines(&self.settings, target.provider).reply;
         let mut reply = loop {
             tries.allowance.attempts += 1;
             let (body, patience) = match &mut upload {

@@ -11,7 +11,7 @@ use tidegate_wire::{
 
 use super::{Call, invalid, scan_body, work_on};
 use crate::Refusal;
-use crate::config::{Kind, ModelPrice, Provider, Route, Step};
+use crate::config::{Deadlines, Kind, ModelPrice, Provider, Route, Step};
 use crate::credentials::{keep_only_protocol, strip_credentials};
 use crate::route::Target;
 
@@ -40,6 +40,7 @@ pub(super) struct Leg<'a> {
     pub ask_usage: AskUsage,
     /// The caller reads the usage even if it has not asked for it.
     pub shows_usage: bool,
+    pub deadlines: Deadlines,
     pub attempts: u32,
 }
 
@@ -99,6 +100,7 @@ impl<'a> Call<'a> {
             if asks { AskUsage::Yes } else { AskUsage::No },
         );
         Ok(Leg {
+            deadlines: self.caller.deadlines(&self.engine.settings, target.provider),
             target,
             api,
             body,

@@ -40,7 +40,7 @@ pub(crate) use record::Record;
 pub use record::Tracker;
 use relay::Relay;
 use tidegate_policy::{Answer, CallId, Class, Demand, Ending, Estimate, Order, Verdict};
-use tidegate_wire::{Api, Dialect, Endpoint, History, Scan, scan};
+use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
 pub use tool::{ServiceRules, ToolCall, ToolEnding};
 pub(crate) use tries::Tries;
 
@@ -192,8 +192,7 @@ impl<'a> Call<'a> {
         self.caller.check(|grant| grant.check_route(self.model(&head)))?;
         self.scan.demand.streamed |= self.endpoint.streamed;
         record.track(|progress| progress.once_only = !self.scan.replayable);
-        let history = History::of(self.api, &self.body, &self.scan, self.order.since);
-        engine.guard(record, &history, &self.body, self.caller.profile.priority, &mut self.tries).await?;
+        engine.guard(record, &self.caller, self.api, &self.body, &self.scan, &mut self.tries).await?;
         self.find_place();
         if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
             return Ok(Box::pin(self.follow(name, route, &head, record)).await);

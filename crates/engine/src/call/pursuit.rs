@@ -76,7 +76,7 @@ impl Call<'_> {
             leg.target.refresh_key();
             record.guess = Some(lease.guess());
             self.in_flight.store(true, Relaxed);
-            let attempted = leg.attempt(self.engine, self.caller.timeout, &mut lease).await;
+            let attempted = leg.attempt(self.engine, &mut lease).await;
             self.in_flight.store(false, Relaxed);
             let setback = match attempted {
                 Ok((head, success)) => return Ok(Answered { head, success, lease }),
@@ -119,7 +119,7 @@ impl Call<'_> {
                 retry: vigil.retry,
                 has_fallback,
                 deadline: engine.fleet.now() + self.wait_left(stop_waiting_at),
-                lease: leg.patience(engine, self.caller.timeout) + LEASE_SLACK,
+                lease: leg.patience() + LEASE_SLACK,
             };
             let ticket = Ticket {
                 label: &target.label,

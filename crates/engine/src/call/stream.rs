@@ -14,7 +14,7 @@ use tokio::time::{Sleep, sleep_until};
 
 use super::setback::Setback;
 use crate::Clock;
-use crate::config::Timeouts;
+use crate::config::Deadlines;
 use crate::credentials::Secrets;
 use crate::upstream::{Download, describe};
 
@@ -51,7 +51,7 @@ pub(super) struct Stream {
     /// The translation has written its ending, and nothing of the provider's may follow it.
     translated: bool,
     secrets: Secrets,
-    timeouts: Timeouts,
+    timeouts: Deadlines,
     clock: Clock,
     timer: Pin<Box<Sleep>>,
     /// When the timer goes off, and whom it wakes.
@@ -66,7 +66,7 @@ pub(super) struct StreamSetup {
     pub hide_usage: bool,
     pub restream: Option<Restream>,
     pub secrets: Secrets,
-    pub timeouts: Timeouts,
+    pub timeouts: Deadlines,
     pub clock: Clock,
     pub sent: Time,
 }
@@ -88,7 +88,7 @@ impl Stream {
             secrets,
             timeouts,
             clock,
-            timer: Box::pin(sleep_until(clock.instant(sent + timeouts.first_content.as_secs_f64()))),
+            timer: Box::pin(sleep_until(clock.instant(sent + timeouts.first_content))),
             armed: (sent, Waker::noop().clone()),
             sent,
             last_byte: sent,
@@ -153,11 +153,11 @@ impl Stream {
         if self.closing {
             after(self.last_progress, "", CLOSING)
         } else if self.has_content {
-            let silence = after(self.last_byte, "nothing for", self.timeouts.silence.as_secs_f64());
-            let stall = after(self.last_progress, "only pings for", self.timeouts.no_progress.as_secs_f64());
+            let silence = after(self.last_byte, "nothing for", self.timeouts.silence);
+            let stall = after(self.last_progress, "only pings for", self.timeouts.no_progress);
             if silence.0 <= stall.0 { silence } else { stall }
         } else {
-            after(self.sent, "no content within", self.timeouts.first_content.as_secs_f64())
+            after(self.sent, "no content within", self.timeouts.first_content)
         }
     }
 

@@ -4,6 +4,9 @@ use tidegate_policy::{
     Allowance, Answer, Class, Comeback, Ending, Failure, Order, Reading, RetryPolicy, Throttle, Time, Verdict,
 };
 
+use tokio::time::sleep_until;
+
+use crate::Engine;
 use crate::fleet::Lease;
 
 #[derive(Clone, Copy)]
@@ -62,5 +65,20 @@ impl Tries {
             previous: self.last_throttled.replace(now),
         };
         Verdict::Throttled { named: failure.named, throttle }
+    }
+}
+
+impl Engine {
+    /// Sleeps at the call's expense, unless that is longer than it may still wait or the queue is full.
+    pub(crate) async fn wait(&self, tries: &mut Tries, seconds: f64, body_bytes: usize) -> bool {
+        let queued = self.fleet.count_queued(body_bytes);
+        if seconds > tries.allowance.wait_left() || queued.over_cap {
+            return false;
+        }
+        if seconds > 0.0 {
+            sleep_until(self.clock.instant(self.clock.now() + seconds)).await;
+        }
+        tries.allowance.waited += seconds;
+        true
     }
 }

@@ -2,9 +2,9 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use tidegate_policy::{BreakerRules, Budget, GuardRules, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
+use tidegate_policy::{BreakerRules, Budget, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
 
-use super::{BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, Timeouts, size_text};
+use super::{BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, size_text};
 use crate::spending::budget_text;
 
 impl Display for Settings {
@@ -25,6 +25,7 @@ impl Display for Settings {
         writeln!(f, "  max_body       {}", size_text(self.max_body_bytes))?;
         writeln!(f, "  max_queue      {}", size_text(self.max_queue_bytes))?;
         write!(f, "{}", self.timeouts)?;
+        writeln!(f, "  unread         {:?}", self.unread_timeout)?;
         writeln!(f, "  reservation    {:?}", self.reservation_idle)?;
         for provider in &self.providers {
             write!(f, "{provider}")?;
@@ -64,6 +65,10 @@ impl Display for Settings {
                 retry.jitter,
                 if retry.respect_retry_after { "respected" } else { "ignored" },
             )?;
+            if profile.outlasts_outages {
+                writeln!(f, "  outages        are waited out")?;
+            }
+            self.profile_timeouts.get(name).map_or(Ok(()), |timeouts| timeouts.describe_overrides(f))?;
         }
         Ok(())
     }
@@ -102,40 +107,7 @@ impl Settings {
             "for {cooldown}s, after {failures} failures in a row or {failure_rate} of {min_calls} or more calls in {window}s"
         );
         writeln!(f, "breaker\n  opens          {}", if enabled { &opens } else { "never" })?;
-        let GuardRules { cooldown, window, spaced, min_calls, warm_up, min_usd, .. } = self.guards;
-        writeln!(f, "guards\n  cooldown       {cooldown}s")?;
-        let guards = [
-            (
-                "loop",
-                self.guards.loop_calls.map(|calls| format!("{calls} calls without progress, under {spaced}s apart")),
-            ),
-            (
-                "error_rate",
-                self.guards.error_rate.map(|rate| format!("{rate} of {min_calls} or more calls in {window}s")),
-            ),
-            (
-                "cost_velocity",
-                self.guards.velocity.map(|factor| {
-                    format!("{factor} times the usual and over ${min_usd} in {window}s, after {warm_up}s")
-                }),
-            ),
-        ];
-        guards.iter().try_for_each(|(name, rule)| writeln!(f, "  {name:<15}{}", rule.as_deref().unwrap_or("off")))
-    }
-}
-
-impl Display for Timeouts {
-    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        writeln!(f, "timeouts")?;
-        writeln!(f, "  connect        {:?}", self.connect)?;
-        match self.reply {
-            Some(reply) => writeln!(f, "  reply          {reply:?}")?,
-            None => writeln!(f, "  reply          {:?}, or the client's timeout if longer", Timeouts::DEFAULT_REPLY)?,
-        }
-        writeln!(f, "  first_content  {:?}", self.first_content)?;
-        writeln!(f, "  silence        {:?}", self.silence)?;
-        writeln!(f, "  no_progress    {:?}", self.no_progress)?;
-        writeln!(f, "  unread         {:?}", self.unread)
+        super::guards::describe(&self.guards, f)
     }
 }
 
@@ -167,6 +139,7 @@ impl Display for Provider {
         for (deployment, model) in &self.deployments {
             writeln!(f, "  deployment     {deployment} is {model}")?;
         }
+        self.timeouts.describe_overrides(f)?;
         if self.limits.is_empty() {
             writeln!(f, "  limits         learned from the provider")?;
         }

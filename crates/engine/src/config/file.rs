@@ -24,7 +24,7 @@ pub(super) struct File {
     pub routes: BTreeMap<Spanned<String>, Route>,
     pub cache: Cache,
     pub breaker: Breaker,
-    pub guards: Guards,
+    pub guards: super::guards::Guards,
 }
 
 #[derive(Default, Deserialize)]
@@ -67,6 +67,8 @@ pub(super) struct Provider {
     #[serde(default)]
     pub limits: Vec<Spanned<Limits>>,
     #[serde(default)]
+    pub timeouts: Timeouts,
+    #[serde(default)]
     pub deployments: BTreeMap<String, String>,
 }
 
@@ -106,6 +108,8 @@ pub(super) struct Profile {
     pub max_backoff: Option<Seconds>,
     pub jitter: Option<Seconds>,
     pub respect_retry_after: Option<bool>,
+    #[serde(default)]
+    pub timeouts: Timeouts,
 }
 
 #[derive(Deserialize)]
@@ -168,28 +172,4 @@ pub(super) struct Breaker {
     pub min_calls: Option<Count>,
     pub window: Option<Spanned<Seconds>>,
     pub cooldown: Option<Spanned<Seconds>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Guard {
-    Loop,
-    ErrorRate,
-    CostVelocity,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Guards {
-    #[serde(default)]
-    pub off: Vec<Guard>,
-    pub cooldown: Option<Spanned<Seconds>>,
-    pub window: Option<Spanned<Seconds>>,
-    pub loop_calls: Option<Count>,
-    pub polling_gap: Option<Spanned<Seconds>>,
-    pub error_rate: Option<Spanned<f64>>,
-    pub min_calls: Option<Count>,
-    pub cost_factor: Option<Spanned<f64>>,
-    pub warm_up: Option<Spanned<Seconds>>,
-    pub min_usd: Option<Dollars>,
 }

@@ -5,6 +5,7 @@ mod base_url;
 mod describe;
 pub mod environment;
 mod file;
+mod guards;
 mod key;
 mod kind;
 mod pools;
@@ -16,6 +17,7 @@ mod routes;
 mod sources;
 mod spend;
 mod text;
+mod timeouts;
 mod units;
 mod webhook;
 
@@ -37,6 +39,8 @@ pub use text::ConfigError;
 pub(crate) use text::{parse_toml, read_text};
 use tidegate_policy::{BreakerRules, Ceiling, GuardRules, Metering, Priority, Profile};
 pub use tidegate_store::RedisAddress;
+pub(crate) use timeouts::Deadlines;
+pub use timeouts::Timeouts;
 pub use units::size_text;
 pub use webhook::Webhook;
 use wildmatch::WildMatch;
@@ -56,6 +60,10 @@ pub struct Settings {
     pub max_body_bytes: usize,
     pub max_queue_bytes: usize,
     pub timeouts: Timeouts,
+    /// By profile. They take the place of a provider's, as those do of `timeouts`.
+    pub profile_timeouts: BTreeMap<Arc<str>, Timeouts>,
+    /// How long a caller's connection may be too full to take more of its reply.
+    pub unread_timeout: Duration,
     /// In the order of the file. The first of a dialect takes the calls that name no provider.
     pub providers: Vec<Provider>,
     /// Every call goes to the first provider, and no model names another.
@@ -78,29 +86,6 @@ pub struct Settings {
     pub saturated_after: Duration,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Timeouts {
-    pub connect: Duration,
-    /// For the whole of a reply that is not streamed. Unset, it is `DEFAULT_REPLY` or the client's longer timeout.
-    pub reply: Option<Duration>,
-    pub first_content: Duration,
-    /// Without a byte, once a stream has content.
-    pub silence: Duration,
-    /// With nothing but pings, once a stream has content.
-    pub no_progress: Duration,
-    /// With a caller's connection too full to take more of its reply.
-    pub unread: Duration,
-}
-
-impl Timeouts {
-    const DEFAULT_REPLY: Duration = Duration::from_secs(600);
-
-    pub(crate) fn reply_seconds(&self, client_timeout: Option<f64>) -> f64 {
-        let default = Timeouts::DEFAULT_REPLY.as_secs_f64().max(client_timeout.unwrap_or(0.0));
-        self.reply.map_or(default, |reply| reply.as_secs_f64())
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct Provider {
     pub name: String,
@@ -115,6 +100,7 @@ pub struct Provider {
     pub metering: Metering,
     pub exact_tokens: bool,
     pub limits: Vec<LimitGroup>,
+    pub timeouts: Timeouts,
     /// The model behind each Azure deployment.
     pub deployments: BTreeMap<String, String>,
 }
@@ -156,6 +142,7 @@ impl Provider {
             metering,
             exact_tokens: false,
             limits: Vec::new(),
+            timeouts: Timeouts::default(),
             deployments: BTreeMap::new(),
         }
     }
@@ -172,14 +159,9 @@ impl Default for Settings {
             redis: None,
             max_body_bytes: 64 << 20,
             max_queue_bytes: 512 << 20,
-            timeouts: Timeouts {
-                connect: secs(10),
-                reply: None,
-                first_content: secs(600),
-                silence: secs(300),
-                no_progress: secs(600),
-                unread: secs(300),
-            },
+            timeouts: Timeouts::default(),
+            profile_timeouts: BTreeMap::new(),
+            unread_timeout: secs(300),
             providers: Vec::new(),
             sole_provider: false,
             default_profile: Priority::Standard.name().into(),
@@ -212,6 +194,10 @@ impl Settings {
 
     pub(crate) fn named_provider(&self, name: &str) -> Option<(usize, &Provider)> {
         self.providers.iter().enumerate().find(|(_, provider)| provider.configured && provider.name == name)
+    }
+
+    pub(crate) fn timeouts_for(&self, provider: &Provider, profile: &str) -> Timeouts {
+        self.profile_timeouts.get(profile).copied().unwrap_or_default().or(provider.timeouts).or(self.timeouts)
     }
 
     pub fn profile_names(&self) -> String {

@@ -1,19 +1,19 @@
-//! Checks the file's breaker and guards.
+//! Checks the file's breaker.
 
-use tidegate_policy::{BreakerRules, GuardRules};
+use tidegate_policy::BreakerRules;
 use toml::Spanned;
 
 use super::file;
 use super::resolve::above_zero;
 use super::routes::share;
-use super::text::{Fault, fault};
+use super::text::Fault;
 use super::units::{Count, Seconds};
 
-fn seconds(given: &Option<Spanned<Seconds>>, default: f64) -> Result<f64, Fault> {
+pub(super) fn seconds(given: &Option<Spanned<Seconds>>, default: f64) -> Result<f64, Fault> {
     Ok(above_zero(given)?.map_or(default, |duration| duration.as_secs_f64()))
 }
 
-fn count(given: Option<Count>) -> Option<u32> {
+pub(super) fn count(given: Option<Count>) -> Option<u32> {
     given.map(|count| u32::try_from(count.0).unwrap_or(u32::MAX))
 }
 
@@ -26,29 +26,5 @@ pub(super) fn breaker(given: &file::Breaker) -> Result<BreakerRules, Fault> {
         min_calls: count(given.min_calls).unwrap_or(default.min_calls),
         window: seconds(&given.window, default.window)?,
         cooldown: seconds(&given.cooldown, default.cooldown)?,
-    })
-}
-
-pub(super) fn guards(given: &file::Guards) -> Result<GuardRules, Fault> {
-    let default = GuardRules::default();
-    if let Some(factor) = given.cost_factor.as_ref().filter(|factor| !(1.5..1e6).contains(factor.get_ref())) {
-        return Err(fault(factor, "`cost_factor` must be at least 1.5"));
-    }
-    let on = |guard| !given.off.contains(&guard);
-    Ok(GuardRules {
-        cooldown: seconds(&given.cooldown, default.cooldown)?,
-        window: seconds(&given.window, default.window)?,
-        loop_calls: count(given.loop_calls).or(default.loop_calls).filter(|_| on(file::Guard::Loop)),
-        spaced: seconds(&given.polling_gap, default.spaced)?,
-        error_rate: share(&given.error_rate)?.or(default.error_rate).filter(|_| on(file::Guard::ErrorRate)),
-        min_calls: count(given.min_calls).unwrap_or(default.min_calls),
-        velocity: given
-            .cost_factor
-            .as_ref()
-            .map(|factor| *factor.get_ref())
-            .or(default.velocity)
-            .filter(|_| on(file::Guard::CostVelocity)),
-        warm_up: seconds(&given.warm_up, default.warm_up)?,
-        min_usd: given.min_usd.map_or(default.min_usd, |usd| usd.0),
     })
 }

@@ -12,7 +12,7 @@ use wildmatch::WildMatch;
 use super::environment::Variables;
 use super::text::{ConfigError, Fault, fault, parse_toml};
 use super::units::Seconds;
-use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, protection, routes, spend};
+use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, guards, protection, routes, spend};
 use crate::route::short_hash;
 
 impl Settings {
@@ -56,15 +56,9 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| fault(&url, error))).transpose()?;
     settings.max_body_bytes = max_body.map_or(settings.max_body_bytes, |size| size.0);
     settings.max_queue_bytes = max_queue.map_or(settings.max_queue_bytes, |size| size.0);
-    let (given, default) = (file.timeouts, settings.timeouts);
-    settings.timeouts = Timeouts {
-        connect: above_zero(&given.connect)?.unwrap_or(default.connect),
-        reply: above_zero(&given.reply)?,
-        first_content: above_zero(&given.first_content)?.unwrap_or(default.first_content),
-        silence: above_zero(&given.silence)?.unwrap_or(default.silence),
-        no_progress: above_zero(&given.no_progress)?.unwrap_or(default.no_progress),
-        unread: above_zero(&given.unread)?.unwrap_or(default.unread),
-    };
+    let given = file.timeouts;
+    settings.timeouts = Timeouts::read(&given)?;
+    settings.unread_timeout = above_zero(&given.unread)?.unwrap_or(settings.unread_timeout);
     settings.reservation_idle = above_zero(&given.reservation)?.unwrap_or(settings.reservation_idle);
     settings.saturated_after = above_zero(&file.alerts.saturated_after)?.unwrap_or(settings.saturated_after);
     settings.webhook = spend::webhook(&file.alerts, variable)?;
@@ -78,13 +72,25 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
         settings.routes.insert(plain_name(name)?, routes::route(given, &settings.providers)?);
     }
     settings.cache = routes::cache(&file.cache, &settings.providers)?;
-    (settings.breaker, settings.guards) = (protection::breaker(&file.breaker)?, protection::guards(&file.guards)?);
+    (settings.breaker, settings.guards) = (protection::breaker(&file.breaker)?, guards::rules(&file.guards)?);
     for (name, given) in file.profiles {
         let name = plain_name(&name)?;
         let built_in = settings.profiles.get(&*name).map(|profile| profile.priority);
+        if let Some(connect) = &given.timeouts.connect {
+            return Err(fault(connect, "profiles share their connections, so set `connect` for the provider"));
+        }
+        settings.profile_timeouts.insert(name.as_str().into(), own_timeouts(&given.timeouts)?);
         settings.profiles.insert(name.into(), profile(built_in, &given)?);
     }
     Ok(settings)
+}
+
+/// The timeouts of one provider or profile.
+fn own_timeouts(given: &file::Timeouts) -> Result<Timeouts, Fault> {
+    match given.unread.as_ref().or(given.reservation.as_ref()) {
+        Some(misplaced) => Err(fault(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]")),
+        None => Timeouts::read(given),
+    }
 }
 
 fn in_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)> {
@@ -123,7 +129,9 @@ fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile,
     if let (Err(error), Some(factor)) = (retry.validate(), &given.factor) {
         return Err(fault(factor, error));
     }
-    Ok(Profile { priority: given.queue.unwrap_or(base.priority), retry, max_wait: or(given.max_wait, base.max_wait) })
+    let priority = given.queue.unwrap_or(base.priority);
+    let outlasts_outages = Profile::of(priority).outlasts_outages && given.max_retries.is_none();
+    Ok(Profile { priority, retry, max_wait: or(given.max_wait, base.max_wait), outlasts_outages })
 }
 
 fn provider(
@@ -172,6 +180,7 @@ fn provider(
         },
         exact_tokens: exact_tokens.is_some(),
         limits,
+        timeouts: own_timeouts(&given.timeouts)?,
         deployments: given.deployments,
     })
 }

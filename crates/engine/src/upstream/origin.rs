@@ -72,7 +72,8 @@ impl Origins {
         }
         let new = |(uri, timeout): &(Uri, Duration)| Origin::new(uri, self.dial.clone(), *timeout);
         let origin = |provider: &Provider| {
-            known.entry((provider.base.origin().clone(), settings.timeouts.connect)).or_insert_with_key(new).clone()
+            let connect_timeout = provider.timeouts.or(settings.timeouts).connect();
+            known.entry((provider.base.origin().clone(), connect_timeout)).or_insert_with_key(new).clone()
         };
         settings.providers.iter().map(origin).collect()
     }

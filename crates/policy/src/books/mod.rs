@@ -4,6 +4,7 @@
 //! from which every replica takes in what the others did. Far from a limit that is all. Near one, a call goes only
 //! once its own entry has come back through the log, and only if no earlier entry has taken its room.
 
+mod guards;
 mod protection;
 
 use serde::{Deserialize, Serialize};

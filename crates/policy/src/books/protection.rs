@@ -1,12 +1,9 @@
-//! The books' breakers and guards, and where conversations are at home.
+//! The books' breakers, and where conversations are at home.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Books, Deed};
-use crate::{
-    Account, Barred, BreakerRules, BreakerState, CallId, CircuitId, Conduct, GuardRules, Guards, Pool, PoolId, Reason,
-    Request, Stop, Subject, Time,
-};
+use crate::{Account, Barred, BreakerRules, BreakerState, CallId, CircuitId, GuardRules, Pool, PoolId, Request, Time};
 
 /// Where a conversation was last served.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,33 +75,5 @@ impl Books {
         let home = Home { at: now, ..home };
         self.set_home(conversation, home);
         self.write(Deed::Settled { conversation, home }, true, now);
-    }
-
-    pub fn guards(&mut self) -> &mut Guards {
-        &mut self.guards
-    }
-
-    /// Takes in a call that has ended, and says what it shows about its agent or its task.
-    pub fn observe(&mut self, conduct: Conduct, replicas: usize, now: Time) -> Option<Reason> {
-        // A loop can move from replica to replica faster than the journal does.
-        self.write(Deed::Behaved(conduct), conduct.prompt.is_some_and(|(_, digests)| digests.is_some()), now);
-        self.guards.observe(&conduct, replicas, now)
-    }
-
-    pub fn note_rut(&mut self, conversation: u64, forgiven: Option<u32>, now: Time) {
-        self.guards.note_rut(conversation, forgiven, now);
-        self.write(Deed::InRut { conversation, forgiven }, false, now);
-    }
-
-    pub fn stop(&mut self, subject: Subject, reason: Reason, now: Time) -> Stop {
-        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown };
-        self.guards.stop(stop.clone(), now);
-        self.write(Deed::Stopped(stop.clone()), true, now);
-        stop
-    }
-
-    pub fn reset(&mut self, subject: u64, now: Time) {
-        self.guards.reset(subject);
-        self.write(Deed::Reset(subject), true, now);
     }
 }

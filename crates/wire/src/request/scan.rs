@@ -38,6 +38,8 @@ pub struct Scan {
     pub messages: Vec<Range<usize>>,
     /// The caller has asked for usage at the end of its stream.
     pub wants_usage: bool,
+    /// It asks the model to reason at length before it answers.
+    pub reasons_long: bool,
     pub(super) model_span: Option<Range<usize>>,
     pub(super) stream_options: Option<Range<usize>>,
     /// Just inside the opening brace.
@@ -50,6 +52,10 @@ fn field<'a>(json: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
 
 fn positive(json: &[u8]) -> Option<f64> {
     serde_json::from_slice::<f64>(json).ok().filter(|number| *number >= 1.0).map(|number| number.min(1e9))
+}
+
+fn is_high_effort(json: &[u8]) -> bool {
+    matches!(json, b"\"high\"" | b"\"xhigh\"" | b"\"max\"")
 }
 
 fn section_of(key: &[u8], api: Api) -> Section {
@@ -117,6 +123,10 @@ pub(super) fn walk<'a>(
             _ if value == b"null" => {}
             b"speed" if api == Api::Messages => scan.demand.tier = read_tier(value),
             b"service_tier" | b"serviceTier" if api != Api::Messages => scan.demand.tier = read_tier(value),
+            b"reasoning_effort" => scan.reasons_long |= is_high_effort(value),
+            b"reasoning" | b"output_config" => {
+                scan.reasons_long |= field(value, &["effort"]).is_some_and(is_high_effort)
+            }
             b"n" | b"best_of" => choices = choices.max(positive(value).unwrap_or(1.0)),
             b"generationConfig" | b"generation_config" if api.dialect() == Dialect::Gemini => {
                 caps[3] = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive);
