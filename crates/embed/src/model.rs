@@ -40,7 +40,7 @@ impl LocalModel {
             return Ok(None);
         }
         // The file's own settings would cut a long text silently, and pad a short one.
-        let whole = EncodeOptions { padding: Override::Off, truncation: Override::Off, ..EncodeOptions::default() };
+        let whole = EncodeOptions::default().with_padding(Override::Off).with_truncation(Override::Off);
         let encodings = self.tokenizer.encode(text, &whole).wait().map_err(EmbedError::Inference)?;
         let tokens = encodings[0].ids();
         if tokens.len() > self.most_tokens {
