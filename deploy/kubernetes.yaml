@@ -81,7 +81,7 @@ spec:
                 command: [sleep, "10"]
           resources:
             requests: { cpu: 250m, memory: 256Mi }
-            # Queued bodies alone may take 512 MB.
+            # Twice `max_body_memory`, for the copies that translation makes, and some to spare.
             limits: { memory: 1536Mi }
           securityContext:
             readOnlyRootFilesystem: true

@@ -185,6 +185,8 @@ def use_calls(api):
     assert api("fit", {"model": "gpt-4o-mini", "calls": 2, "tokens": 100, "dialect": "openai"})["fits"]
     assert not api("fit", {"model": "gpt-4o-mini", "tokens": 10**9})["fits"]
     api("fit", {"modle": "gpt-4o-mini"}, status=400)
+    assert api("resetPools", {"pool": pool["name"]}) == {"pools": [pool["name"]]}
+    api("resetPools", {"pool": "none"}, status=404)
 
 
 def use_tasks(api):

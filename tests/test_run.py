@@ -157,3 +157,21 @@ for _ in range(400):
         os.kill(pid, signal.SIGINT)
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 41
     os.close(terminal)
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_tight_loop_is_stopped_though_it_sends_no_name(serve_http, threads):
+    seen = []
+
+    def handle(request):
+        seen.append(request.path)
+        time.sleep(0.02)
+        respond(request, ANSWER)
+
+    program = f"""{CALL_OPENAI}
+from concurrent.futures import ThreadPoolExecutor
+list(ThreadPoolExecutor({threads}).map(lambda _: ask(), range(150)))
+"""
+    done = run(program, "--upstream", f"http://127.0.0.1:{serve_http(handle)}")
+    assert done.returncode == 1 and "repeated a prompt" in done.stderr, done.stderr
+    assert 20 <= len(seen) <= 30

@@ -86,10 +86,7 @@ def full_disk(process, room=0):
 
 @linux_only
 def test_the_gateways_disk_fills(provider, serve):
-    # A disk that is really full sends no signal. The gateway inherits the mask.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGXFSZ])
     gateway = serve("--log-calls")
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     with Load(provider, [gateway]) as load:
         load.go_on()
         with full_disk(gateway.process):

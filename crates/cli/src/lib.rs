@@ -1,11 +1,13 @@
 //! The `tidegate` command.
 
+mod admin;
 mod batch;
 mod demo;
 mod engine;
 mod keys;
 mod log;
 mod options;
+mod reset;
 mod run;
 mod serve;
 mod signals;
@@ -43,6 +45,8 @@ enum Command {
     Check(Serving),
     /// Show which limits bind at a running gateway, who uses them, and what needs a person
     Status(status::Arguments),
+    /// Forget what was learned about limits, and lift pauses and breakers. Spending stays
+    Reset(reset::Arguments),
     /// Create, list and revoke Tidegate's own keys
     Keys(keys::Keys),
     /// Run a simulated provider with limits and faults, to rehearse against
@@ -66,6 +70,7 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
         Command::Run(arguments) => return run::run(&arguments).await,
         Command::Check(options) => write!(std::io::stdout(), "{}", options.check()?)?,
         Command::Status(arguments) => status::run(arguments).await?,
+        Command::Reset(arguments) => reset::run(arguments).await?,
         Command::Keys(keys) => keys.run()?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -89,9 +94,11 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> 
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
-    let runtime = builder.enable_all().build().map_err(anyhow::Error::from);
+    let runtime =
+        signals::survive_file_size_limit().and_then(|()| builder.enable_all().build()).map_err(anyhow::Error::from);
     runtime.and_then(|runtime| runtime.block_on(execute(command, connect))).unwrap_or_else(|error| {
-        eprintln!("tidegate: {error:#}");
+        // Standard error may be a file on a full disk.
+        let _ = writeln!(std::io::stderr(), "tidegate: {error:#}");
         1
     })
 }

@@ -41,13 +41,13 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
     let Arguments { serving, log_format, log_calls, record_prompts, temporal, namespace } = arguments;
     let settings = serving.settings()?;
     let door = Door::of(&settings).map_err(anyhow::Error::msg)?;
-    let traces = Traces::from_env().map_err(anyhow::Error::msg)?;
     let temporal = match temporal {
         Some(address) => Some(Office::new(connect(address.clone(), namespace).await?, &address, wall_time)),
         None => None,
     };
     let (mut stop, mut hangup) = (Stop::catch()?, signal(SignalKind::hangup())?);
     let _log = log::start(log_format);
+    let traces = Traces::from_env();
     engine::allow_many_connections();
     let (engine, listener) = engine::open(settings, Arc::new(tidegate_engine::log::write)).await?;
     let address = listener.local_addr()?;
@@ -75,9 +75,10 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
         tokio::select! { _ = tokio::time::timeout(DRAIN, gateway.drain()) => {}, () = stop.asked() => {} }
     };
     tokio::select! { never = gateway.serve(listener) => match never {}, () = reloading => {}, () = stopping => {} }
-    engine.close().await;
+    let is_saved = engine.close().await;
     if let Some(traces) = traces {
         traces.close().await;
     }
+    anyhow::ensure!(is_saved, "the latest spending could not be written to the store, and is lost");
     Ok(())
 }

@@ -1,32 +1,24 @@
 //! `tidegate status`: what a running gateway is doing.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use anyhow::{Context, anyhow, bail};
+use anyhow::Context;
 use clap::Args;
-use http::Request;
 use indicatif::HumanCount;
 use serde::Deserialize;
 use serde_json::Value;
-use tidegate_engine::config::BaseUrl;
-use tidegate_engine::config::environment::variable;
-use tidegate_engine::{Network, fetch};
 use tidegate_gateway::Status;
 use tidegate_monitor::{Agent, PoolView};
 use tidegate_policy::BreakerState;
 
+use crate::admin::{AdminApi, GatewayUrl};
 use crate::text::{plain, print, relative, table, word};
 
-const PATIENCE: Duration = Duration::from_secs(15);
 const BAR: f64 = 20.0;
 
 #[derive(Args)]
 #[command(after_help = "A gateway with keys wants a viewer's or an admin's in TIDEGATE_KEY.")]
 pub struct Arguments {
-    /// The gateway [default: TIDEGATE_URL, or http://127.0.0.1:8787]
-    #[arg(long)]
-    url: Option<String>,
+    #[command(flatten)]
+    url: GatewayUrl,
     /// How many of each kind of thing to show
     #[arg(long, default_value_t = 10)]
     limit: usize,
@@ -45,25 +37,6 @@ struct Overview {
     inbox: Vec<Value>,
 }
 
-async fn get(base: &BaseUrl, path: &str, limit: usize) -> anyhow::Result<Value> {
-    let mut request =
-        Request::get(format!("{}/tidegate/v1/{path}?limit={limit}", base.to_string().trim_end_matches("/v1")));
-    if let Some(key) = variable("TIDEGATE_KEY") {
-        request = request.header("authorization", format!("Bearer {}", key.trim()));
-    }
-    let request = request.body(Default::default()).context("TIDEGATE_KEY")?;
-    let reply = fetch(Arc::new(Network::from_env()), request, PATIENCE).await;
-    let reply = reply.map_err(|error| anyhow!("{error}; is `tidegate serve` running? --url names another"))?;
-    let body: Value =
-        serde_json::from_slice(reply.body()).with_context(|| format!("{base} is not a Tidegate gateway"))?;
-    let message = plain(body["error"]["message"].as_str().unwrap_or_default().trim_start_matches("Tidegate: "));
-    match reply.status().as_u16() {
-        200 => Ok(body),
-        401 | 403 => bail!("{message}; the key goes in TIDEGATE_KEY"),
-        status => bail!("{base} answered {status}: {message}"),
-    }
-}
-
 fn pool(pool: &PoolView) -> String {
     let waited = (pool.wait_seconds >= 1.0).then(|| format!("the longest for {:.0} s", pool.wait_seconds));
     let facts = [
@@ -72,6 +45,8 @@ fn pool(pool: &PoolView) -> String {
         pool.binding.as_ref().filter(|binding| binding.holding).map(|binding| format!("held by {}", binding.text)),
         (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", word(pool.breaker))),
         pool.exhausted.then(|| "quota or credit used up".into()),
+        pool.key_rejected.then(|| "the provider rejects the gateway's key".into()),
+        pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
     ];
     let mut text = format!("{}: {}\n", plain(&pool.name), facts.into_iter().flatten().collect::<Vec<_>>().join(", "));
     for (index, limit) in pool.limits.iter().enumerate() {
@@ -151,10 +126,8 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
 }
 
 pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()> {
-    let url = url.or_else(|| variable("TIDEGATE_URL")).unwrap_or("http://127.0.0.1:8787".into());
-    let base = url.parse().context("the gateway's address")?;
-    let mut all = get(&base, "status", limit).await?;
-    anyhow::ensure!(all.is_object(), "{base} is not a Tidegate gateway");
+    let api = AdminApi::at(url)?;
+    let mut all = api.get(&format!("status?limit={limit}")).await?;
     let lists = [
         ("agents", "agents", "agents"),
         ("budgets", "budgets", "budgets"),
@@ -162,8 +135,9 @@ pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()
         ("inbox", "items", "inbox"),
     ];
     for (path, field, name) in lists {
-        all[name] = get(&base, path, limit).await?[field].take();
+        all[name] = api.get(&format!("{path}?limit={limit}")).await?[field].take();
     }
-    let overview = Overview::deserialize(&all).with_context(|| format!("{base} is another version of Tidegate"))?;
+    let overview =
+        Overview::deserialize(&all).with_context(|| format!("{} is another version of Tidegate", api.base))?;
     print(json, &all, |_| describe(&overview))
 }

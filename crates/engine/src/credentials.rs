@@ -20,8 +20,11 @@ pub(crate) static CREDENTIALS: [HeaderName; 4] = [
     HeaderName::from_static("x-goog-api-key"),
 ];
 /// One key can draw on several quotas, chosen by these.
-pub(crate) static QUOTA_SELECTORS: [HeaderName; 2] =
-    [HeaderName::from_static("openai-organization"), HeaderName::from_static("openai-project")];
+pub(crate) static QUOTA_SELECTORS: [HeaderName; 3] = [
+    HeaderName::from_static("openai-organization"),
+    HeaderName::from_static("openai-project"),
+    HeaderName::from_static("anthropic-workspace-id"),
+];
 
 /// The keys that went out with a request. Some providers echo a rejected one.
 #[derive(Clone, Default)]

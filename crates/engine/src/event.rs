@@ -54,6 +54,13 @@ pub enum Event<'a> {
     CircuitClosed {
         target: &'a str,
     },
+    /// The target takes calls and answers none.
+    Stalled {
+        target: &'a str,
+    },
+    StallEnded {
+        target: &'a str,
+    },
     GuardTripped {
         stop: &'a Stop,
     },

@@ -4,6 +4,7 @@
 //! fit to pass on. Everything that it decides is told to an [`Observer`].
 
 mod alerts;
+mod background;
 mod cache;
 mod call;
 mod clock;
@@ -14,7 +15,9 @@ mod fleet;
 mod guarding;
 pub mod keys;
 pub mod log;
+mod memory;
 mod payload;
+mod problems;
 mod records;
 mod reply;
 mod route;
@@ -28,6 +31,7 @@ use std::time::Duration;
 
 pub use alerts::Courier;
 use alerts::{Alerts, Herald};
+use background::Tasks;
 use cache::Cache;
 pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, LONGEST_NAME, Question, ServiceRules, ToolCall, ToolEnding, Tracker};
@@ -37,16 +41,17 @@ use config::Settings;
 pub use event::{Event, Observer, Opening, Witness};
 pub use fleet::{Activity, Health, PoolSurvey, Survey};
 use fleet::{Fleet, Link};
+pub use memory::{BodyMemory, BodyReservation};
 use parking_lot::Mutex;
 pub use payload::Payload;
+pub use problems::Problem;
 use records::Records;
 pub use reply::{Receipt, Refusal, Reply};
 pub use spending::Standing;
 use tidegate_policy::{Replica, Time};
 pub use tidegate_store::{Closed, close_for_fork};
 use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
-use tokio::sync::{Notify, oneshot};
-use tokio::task::JoinSet;
+use tokio::sync::Notify;
 pub use upstream::{BoxError, Dial, Dialing, Io, Network, fetch};
 use upstream::{Origin, Origins};
 
@@ -92,24 +97,10 @@ impl Surroundings {
     }
 }
 
-/// The engine's own tasks, and what tells each to finish. Dropping them stops them where they are.
-#[derive(Default)]
-struct Tasks {
-    running: JoinSet<()>,
-    closers: Vec<oneshot::Sender<()>>,
-}
-
-impl Tasks {
-    fn spawn<F: Future<Output = ()> + Send + 'static>(&mut self, task: impl FnOnce(oneshot::Receiver<()>) -> F) {
-        let (closer, closing) = oneshot::channel();
-        self.closers.push(closer);
-        self.running.spawn(task(closing));
-    }
-}
-
 /// What all faces of an engine have in common, besides its books and records.
 struct Shared {
-    connections: Origins,
+    connections: Arc<Origins>,
+    memory: Arc<BodyMemory>,
     herald: Arc<Herald>,
     underway: Underway,
     is_leaving: AtomicBool,
@@ -156,11 +147,11 @@ impl Engine {
         let fleet = Fleet::new(Replica(random.u32(..)), &settings, clock, observer.clone());
         if let Some(store) = &store {
             let link = Link::join(fleet.clone(), store.clone()).await?;
-            tasks.spawn(|closing| link.run(closing));
+            tasks.spawn(Link::TASK, &fleet.problems, |closing| link.run(closing));
         }
-        let records = Records::new(store, wall, fleet.clone());
+        let records = Records::new(store, wall, fleet.clone(), settings.max_stored_answers_bytes);
         let (cache, answers) = Cache::new(&settings.cache, records.clone(), fleet.clone());
-        tasks.spawn(|closing| cache.clone().run(answers, closing));
+        tasks.spawn("stores cached answers", &fleet.problems, |closing| cache.clone().run(answers, closing));
         let herald = Arc::new(Herald {
             records: records.clone(),
             fleet: fleet.clone(),
@@ -169,9 +160,12 @@ impl Engine {
             alerts: observer.clone(),
         });
         herald.configure(&settings, &dial);
-        tasks.spawn(|closing| herald.clone().run(raised, closing));
+        tasks.spawn("sends alerts", &fleet.problems, |closing| herald.clone().run(raised, closing));
+        let connections = Arc::new(Origins::new(dial));
+        tasks.spawn("closes idle connections", &fleet.problems, |closing| connections.clone().reap(closing));
         let shared = Arc::new(Shared {
-            connections: Origins::new(dial),
+            connections,
+            memory: BodyMemory::new(settings.max_body_memory_bytes),
             herald,
             underway: Underway::default(),
             is_leaving: AtomicBool::new(false),
@@ -221,6 +215,8 @@ impl Engine {
             return Err("changing [cache], or adding the first semantic cache, needs a restart");
         }
         self.fleet.reconfigure(&settings);
+        self.shared.memory.set_cap(settings.max_body_memory_bytes);
+        self.records.set_max_answer_bytes(settings.max_stored_answers_bytes);
         self.shared.herald.configure(&settings, &self.shared.connections.dial);
         Ok(self.with_settings(settings))
     }
@@ -258,6 +254,10 @@ impl Engine {
         self.fleet.health()
     }
 
+    pub fn problems(&self) -> Vec<Problem> {
+        self.fleet.problems.list()
+    }
+
     /// Ends when no call is running on behalf of a caller that has left.
     pub async fn keyed_calls_done(&self) {
         while !self.shared.underway.is_empty() {
@@ -265,10 +265,17 @@ impl Engine {
         }
     }
 
-    /// Leaves the fleet, after writing out what the store and the webhook have not had yet.
-    pub async fn close(&self) {
-        let Tasks { running, closers } = std::mem::take(&mut *self.shared.tasks.lock());
-        drop(closers);
-        let _ = tokio::time::timeout(CLOSING, running.join_all()).await;
+    /// Fails the calls that wait, and leaves the fleet after writing out what the store and the webhook have not had
+    /// yet. Says whether the store has all that was spent.
+    pub async fn close(&self) -> bool {
+        self.begin_leaving();
+        self.fleet.close();
+        let tasks = std::mem::take(&mut *self.shared.tasks.lock());
+        tasks.finish(CLOSING).await;
+        let is_saved = self.fleet.is_saved();
+        if !is_saved {
+            tracing::error!("the store did not take the latest spending, so budgets and day counters will be low");
+        }
+        is_saved
     }
 }

@@ -19,7 +19,7 @@ pub fn write(event: &Event) {
         Event::PassedOver { route, target, class, why } => {
             info!(%route, model = target, class = %class.name(), why, "passed over")
         }
-        Event::CircuitClosed { target } => info!(model = %target, "recovered"),
+        Event::CircuitClosed { target } | Event::StallEnded { target } => info!(model = %target, "recovered"),
         Event::StoreBack => info!("the store is back"),
         Event::WebhookFailed { cause, given_up } => warn!(cause, given_up, "the webhook did not take an alert"),
         _ => {}

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
-use tidegate_policy::{Account, Ceiling, CircuitId, Class, PoolId, PoolSpec};
+use tidegate_policy::{Account, Ceiling, CircuitId, Class, PoolId, PoolSpec, Tier};
 use tidegate_wire::{Dialect, Endpoint};
 
 use crate::config::{Key, Kind, LimitGroup, Provider};
@@ -33,6 +33,7 @@ pub(crate) struct Target<'a> {
     pub pool: PoolId,
     pub circuit: CircuitId,
     group: Option<&'a LimitGroup>,
+    tier: Tier,
     pub secrets: Secrets,
     method: Method,
     uri: Uri,
@@ -196,11 +197,11 @@ impl Engine {
             return Err(Refusal::new(Class::Auth, message));
         }
         let key = provider.key.as_ref().map_or(credential, |key| key.identity);
-        let selectors = QUOTA_SELECTORS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
+        let selectors = || QUOTA_SELECTORS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
         let credential = match provider.kind {
             // The quota belongs to the deployment, and Entra tokens change by the hour.
             Kind::Azure => 0,
-            _ => selectors.fold(key, |hash, selector| short_hash([&hash.to_le_bytes()[..], selector])),
+            _ => selectors().fold(key, |hash, selector| short_hash([&hash.to_le_bytes()[..], selector])),
         };
         let account = Account { credential, model: short_hash([model.as_bytes()]) };
         let group = provider.limits.iter().find(|group| group.covers(model));
@@ -213,9 +214,10 @@ impl Engine {
         Ok(Target {
             pool,
             circuit: CircuitId(short_hash(
-                provider.place().into_iter().chain([given_name.as_bytes(), model.as_bytes()]),
+                provider.place().into_iter().chain([given_name.as_bytes(), model.as_bytes()]).chain(selectors()),
             )),
             group,
+            tier: Tier::Standard,
             provider_index,
             provider,
             origin: &self.origins[provider_index],
@@ -232,9 +234,25 @@ impl Engine {
 }
 
 impl Target<'_> {
+    /// Gives a service tier its own counters, pauses and breaker. A configured limit still spans all tiers.
+    pub fn narrow_to(&mut self, tier: Tier) {
+        if tier == Tier::Standard {
+            return;
+        }
+        let with_tier = |hash: u64| short_hash([&hash.to_le_bytes()[..], tier.name().as_bytes()]);
+        (self.tier, self.circuit) = (tier, CircuitId(with_tier(self.circuit.0)));
+        self.account.credential = with_tier(self.account.credential);
+        if self.group.is_none() {
+            self.pool = self.provider.pool([self.account.credential, self.account.model]);
+        }
+    }
+
     pub fn pool_spec(&self) -> PoolSpec {
-        let own =
-            || PoolSpec { name: self.label.to_string(), ceiling: Ceiling::default(), preset: self.provider.metering };
+        let name = match self.tier {
+            Tier::Standard => self.label.to_string(),
+            tier => format!("{} ({})", self.label, tier.name()),
+        };
+        let own = || PoolSpec { name, ceiling: Ceiling::default(), preset: self.provider.metering };
         self.group.map_or_else(own, |group| self.provider.spec_of(group))
     }
 

@@ -22,6 +22,8 @@ import { key } from "./session.js";
  * @property {"closed" | "open" | "probing"} breaker
  * @property {number} paused_seconds
  * @property {boolean} exhausted
+ * @property {boolean} key_rejected
+ * @property {boolean} stalled
  * @property {Limit[]} limits
  * @property {{waiting: number[], wait_seconds: number[]}} history
  * @property {{name: string | null, tokens: number, waiting: number}[]} users

@@ -51,7 +51,7 @@ export function guardsPanel(page) {
           ? table([...columns, ...action], stops.rows, keyOf, "guards")
           : empty(
               "Nobody is stopped",
-              "An agent that loops, keeps failing or suddenly overspends is stopped, and listed here.",
+              "A caller that loops, keeps failing or suddenly overspends is slowed first. What is then stopped is listed here.",
             ),
       );
     },

@@ -96,7 +96,9 @@ function attention(status, { inbox, guards, budgets }) {
     h("li", { key, class: tone }, h("a", { href: link }, title), " ", h("span.muted", null, detail));
   const items = inbox.items ?? [];
   const spent = budgets.budgets.filter(isSpent);
-  const down = status.pools.filter((pool) => pool.exhausted || pool.breaker !== "closed");
+  const down = status.pools.filter(
+    (pool) => pool.exhausted || pool.key_rejected || pool.stalled || pool.breaker !== "closed",
+  );
   const inboxTitle = items.length > ITEMS ? `Over ${ITEMS} inbox items` : counted(items.length, "inbox item");
   const names = (list, name) => list.slice(0, 3).map(name).join(", ") + (list.length > 3 ? ", …" : "");
   const matters = [

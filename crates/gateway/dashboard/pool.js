@@ -109,6 +109,8 @@ export function poolCard(pool) {
         "div.badges",
         null,
         pool.exhausted && badge("Quota exhausted", "bad"),
+        pool.key_rejected && badge("Gateway's key rejected", "bad"),
+        pool.stalled && badge("Stalled", "bad"),
         pool.paused_seconds > 0 && badge(`Paused for ${duration(pool.paused_seconds)}`, "warn"),
         badge(`${whole(pool.in_flight)} in flight`),
         badge(...(BREAKERS[pool.breaker] ?? [capital(pool.breaker)])),

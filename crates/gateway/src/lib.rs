@@ -5,9 +5,9 @@ mod admin;
 mod body;
 mod door;
 mod pages;
-mod patience;
 mod routes;
 mod server;
+mod socket;
 mod tls;
 
 pub use admin::Status;

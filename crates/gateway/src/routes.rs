@@ -67,7 +67,10 @@ async fn own(site: Arc<Site>, mut head: Parts, body: Incoming) -> Reply {
         return turn_away(&site, &refusal, dialect, body);
     }
     let request = Request::from_parts(head, body);
-    let answer = async { admin::handle(site, route, body::read(request, admin::LARGEST_BODY).await?).await };
+    let answer = async {
+        let request = body::read(&site.engine, request, admin::LARGEST_BODY).await?;
+        admin::handle(site, route, request).await
+    };
     answer.await.unwrap_or_else(|refusal| refusal.reply(dialect))
 }
 
@@ -82,7 +85,7 @@ async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incom
     let (Operation::Governed(api) | Operation::Count(api)) = endpoint.operation else {
         return Ok(Box::pin(forward(engine, endpoint, request)).await);
     };
-    let request = body::read(request, engine.settings().max_body_bytes).await?;
+    let request = body::read(engine, request, engine.settings().max_body_bytes).await?;
     Ok(match endpoint.operation {
         Operation::Count(_) => Box::pin(engine.count(endpoint, api, request)).await,
         _ => engine.call(endpoint, api, request).await,

@@ -1,6 +1,7 @@
 //! Accepts connections, and drains them at the end.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -20,12 +21,14 @@ use tokio::sync::watch;
 
 use tokio_rustls::TlsAcceptor;
 
-use crate::patience::Patient;
+use crate::socket::{Phase, Socket};
 use crate::{Door, routes};
 
 /// Also how long a connection may sit idle. It outlasts the SDKs' own idle times, so they close first.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a drain waits for the rest of a request's head.
+const DRAIN_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
 /// A whole fleet connects in the same instant.
 const BACKLOG: u32 = 4096;
 
@@ -114,24 +117,39 @@ impl Gateway {
 
     /// Serves one connection on a task of its own. A caller that hangs up cancels its call.
     pub fn accept(&self, io: impl Io + 'static) {
-        let io = Patient::new(io, self.site().engine.settings().unread_timeout);
+        let socket = Socket::new(io, self.site().engine.settings().unread_timeout);
         // One that comes during the drain is only told of it, and does not prolong it.
-        let (site, draining) = (self.site.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
+        let (site, mut draining) = (self.site.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
         tokio::spawn(async move {
+            let served = socket.clone();
             let service = service_fn(move |request| {
-                let site = site.read().clone();
-                async move { Ok::<_, Infallible>(routes::handle(site, request).await) }
+                let (site, socket) = (site.read().clone(), served.clone());
+                socket.enter(Phase::Handling);
+                async move {
+                    let reply = routes::handle(site, request).await;
+                    socket.enter(Phase::Replied);
+                    Ok::<_, Infallible>(reply)
+                }
             });
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).keep_alive(draining.is_some());
-            let mut connection = pin!(builder.serve_connection(TokioIo::new(io), service).with_upgrades());
-            let Some(mut draining) = draining else { return drop(connection.await) };
-            tokio::select! {
-                biased;
-                _ = connection.as_mut() => return,
-                Ok(()) = draining.changed() => connection.as_mut().graceful_shutdown(),
+            // The socket tells a half-close from a hang-up, which hyper cannot.
+            builder.half_close(true);
+            let mut connection = pin!(builder.serve_connection(TokioIo::new(socket.clone()), service).with_upgrades());
+            let mut hang_up = poll_fn(|cx| socket.poll_hang_up(cx));
+            if let Some(draining) = &mut draining {
+                tokio::select! {
+                    biased;
+                    _ = connection.as_mut() => return,
+                    () = &mut hang_up => return,
+                    Ok(()) = draining.changed() => connection.as_mut().graceful_shutdown(),
+                }
             }
-            let _ = connection.await;
+            let has_no_request = async {
+                tokio::time::sleep(DRAIN_HEADER_TIMEOUT).await;
+                socket.phase() == Phase::New
+            };
+            tokio::select! { biased; _ = connection => {}, () = hang_up => {}, true = has_no_request => {} }
         });
     }
 

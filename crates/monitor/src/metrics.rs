@@ -178,6 +178,7 @@ impl Metrics {
         let waiting = gauges("pool_waiting", "The fleet's calls that queue for a pool");
         let in_flight = gauges("pool_in_flight", "The fleet's calls that a pool has let through");
         let open = gauges("breaker_open", "Whether a breaker of the pool is open");
+        let stalled = gauges("pool_stalled", "Whether a model of the pool takes calls and answers none");
         let (amounts, shares) =
             (gauges("limit", "A limit's size"), gauges("limit_used_ratio", "The share of a limit in use"));
         for pool in engine.survey(MOST_POOLS).pools {
@@ -193,6 +194,7 @@ impl Metrics {
             waiting(&alone, pool.waiting as f64);
             in_flight(&alone, pool.in_flight as f64);
             open(&alone, f64::from(pool.breaker != BreakerState::Closed));
+            stalled(&alone, f64::from(pool.stalled));
             for gauge in &pool.outlook.gauges {
                 let Some((resource, period, amount, source)) = limit_parts(gauge.limit) else { continue };
                 let period = period.unwrap_or_default();

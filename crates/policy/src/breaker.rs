@@ -2,26 +2,35 @@
 //!
 //! Failures come back in an instant and answers take seconds, so in order of arrival even a 5% failure rate looks
 //! like a run. Calls are therefore judged in the order in which they were sent, and one still in flight breaks a run.
+//! Only a request's first failure is evidence, and requests that have not failed get to test an open breaker at once.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CallId, Time};
+use crate::{CallId, TargetHealth, Time};
 
 /// The most recent calls that are judged.
-const MOST_CALLS: usize = 2048;
+const MAX_CALLS: usize = 2048;
 /// Among many calls, runs come by chance. From this many in the window, each fourfold rise needs one more failure.
 const BUSY: usize = 128;
-/// A caller that leaves within this many seconds has not waited for the provider.
-const FAIR_CHANCE: f64 = 1.0;
-const LONGEST_PROBE: f64 = 600.0;
+/// Where calls fail often anyway, a run must be this unlikely, or else this long.
+const UNLIKELY_RUN: (f64, f64) = (1e-4, 20.0);
+/// A target's share of failures is taken over this many calls.
+const SAMPLE: usize = 64;
+const MAX_PROBE_SECONDS: f64 = 600.0;
 /// An open breaker with no news for this many seconds, or three cooldowns, knows nothing any more.
 const STALE: f64 = 60.0;
 /// Retries that are always to be had, and how many of them come back a second.
 const RETRY_RESERVE: (f64, f64) = (20.0, 1.0);
 /// Retries earned by a first attempt and by an answer, and the seconds over which a surplus fades.
-const RETRY_EARNINGS: (f64, f64, f64) = (0.1, 0.2, 10.0);
+const RETRY_EARNINGS: (f64, f64, f64) = (0.1, 4.0, 10.0);
+/// Requests that have not failed may test an open breaker: so many at once, and so many more a second.
+const TRIALS: (f64, f64) = (3.0, 1.0);
+/// Further trials that only a request which has just come may take, since those that came together may fail together.
+const TRIALS_FOR_NEWCOMERS: f64 = 2.0;
+/// A trial that has not failed within this many seconds is taken to be under way.
+const TRIAL_SECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BreakerRules {
@@ -41,15 +50,13 @@ impl Default for BreakerRules {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
     Pending,
     Answered,
     Failed,
-    /// Throttled or mistaken, which says nothing of the provider's health.
+    /// Throttled, mistaken or abandoned, which says nothing of the provider's health.
     Moot,
-    /// The caller left first, which may be its impatience.
-    Abandoned,
     NotSent,
 }
 
@@ -67,10 +74,33 @@ pub enum BreakerState {
 /// Why a call may not be sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Barred {
-    /// `wait` is until the next probe, and zero while one is out. The outage is `age` seconds old.
-    Open { wait: f64, age: f64 },
+    /// `wait` is until the next probe, and zero while one is out. The outage is `age` seconds old. `in_doubt` says
+    /// that other requests are about to show whether it is one.
+    Open { wait: f64, age: f64, in_doubt: bool },
     /// `hopeful` says that the provider still answers some calls.
     NoRetryLeft { hopeful: bool },
+}
+
+/// A call, as a breaker sees it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Applicant {
+    /// How many retries it still has to take from the budget.
+    pub retries: Option<f64>,
+    /// It has not failed at this target.
+    pub is_fresh: bool,
+    /// Holding it back loses nothing, or is what the user has asked for.
+    pub can_be_spared: bool,
+    /// It would wait for the next probe.
+    pub waits: bool,
+    pub has_just_come: bool,
+}
+
+/// How a call gets past a breaker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pass {
+    Free,
+    Trial,
+    Probe,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -81,32 +111,112 @@ struct Probe {
     tentative: bool,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 struct Outage {
     since: Time,
     until: Time,
     probe: Option<Probe>,
     /// Probes in a row that never answered. Each gets twice as long, so that a slow model can still recover.
     expired: i32,
+    /// Some calls are still answered, so one with nowhere else to go is not held back.
+    partial: bool,
+    /// The number of the call that opened it. An answer to a later one ends it.
+    opened_by: u64,
+    /// Trials in all, and those that have not been earned back as of a time.
+    trials: u32,
+    trials_spent: (f64, Time),
+    /// When the oldest trial went that no failure has followed.
+    trial_out: Option<Time>,
+}
+
+/// A request that has failed to the end with no other beside it. It was at fault if the next one is answered.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Suspect {
+    pub status: u16,
+    pub gave_up: Time,
+    /// The next request has to be sent by then, or an outage may have ended in between.
+    pub expires: Time,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Sent {
+    at: Time,
+    call: CallId,
+    fate: Fate,
+    is_fresh: bool,
+}
+
+impl Sent {
+    fn is_evidence(&self) -> bool {
+        self.is_fresh && !matches!(self.fate, Fate::Moot | Fate::NotSent)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Breaker {
     outage: Option<Outage>,
     #[serde(skip)]
-    calls: VecDeque<(Time, Fate)>,
+    calls: VecDeque<Sent>,
     /// How many calls have been sent, which numbers them.
     sent: u64,
     retries_spent: f64,
     pub last_used: Time,
     last_answer: Time,
-    /// Calls given up by their callers since the last answer, and when the latest was.
-    given_up: (u32, Time),
+    /// When the newest answered call was sent.
+    #[serde(skip)]
+    newest_answered: Time,
+    /// When a request last failed for good by its own fault, and with which status.
+    #[serde(skip)]
+    pub last_bad_request: (Time, u16),
+    #[serde(skip)]
+    pub suspect: Option<Suspect>,
+    /// This replica's claim to be the probe, which an earlier one has beaten.
+    #[serde(skip)]
+    beaten: Option<CallId>,
+}
+
+/// How many of `calls` have failed, and how many count.
+fn tally<'a>(calls: impl Iterator<Item = &'a Sent>) -> (f64, f64) {
+    let judged = calls.filter(|sent| sent.is_evidence());
+    judged.fold((0.0, 0.0), |(failed, all), sent| (failed + f64::from(sent.fate == Fate::Failed), all + 1.0))
 }
 
 impl Outage {
     fn is_stale(&self, rules: &BreakerRules, now: Time) -> bool {
         now - self.probe.map_or(self.until, |probe| probe.expires) > STALE.max(3.0 * rules.cooldown)
+    }
+
+    fn trials_spent(&self, now: Time) -> f64 {
+        (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIALS.1).max(0.0)
+    }
+
+    fn admits(&self, rules: &BreakerRules, call: &Applicant, now: Time) -> Result<Pass, Barred> {
+        let age = now.since(self.since);
+        let last_failure = self.until + -rules.cooldown;
+        // Most outages are short, so calls that wait for one probe it sooner while it is young.
+        let due = match call.waits && !call.can_be_spared {
+            true => self.until.min(last_failure + (last_failure.since(self.since) / 2.0).max(1.0)),
+            false => self.until,
+        };
+        if now >= due && self.probe.is_none_or(|probe| now >= probe.expires) {
+            return Ok(Pass::Probe);
+        }
+        let is_under_way = self.trial_out.is_some_and(|since| now - since > TRIAL_SECONDS);
+        let has_trial = match call.can_be_spared {
+            true => f64::from(self.trials) + 1.0 < TRIALS.0,
+            false if call.has_just_come || !call.waits => {
+                is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0 + TRIALS_FOR_NEWCOMERS
+            }
+            false => is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0,
+        };
+        match call.is_fresh {
+            true if has_trial => Ok(Pass::Trial),
+            true if !call.can_be_spared => {
+                Err(Barred::Open { wait: 0.0, age, in_doubt: self.trial_out.is_some() || age < rules.cooldown / 2.0 })
+            }
+            _ => Err(Barred::Open { wait: due.since(now), age, in_doubt: false }),
+        }
     }
 }
 
@@ -123,10 +233,20 @@ impl Breaker {
         self.outage.is_some()
     }
 
-    /// Whether callers keep giving up on it. That opens no breaker, but a route tries its other targets first.
-    pub fn is_unresponsive(&self, rules: &BreakerRules, now: Time) -> bool {
-        let (count, latest) = self.given_up;
-        count >= 2 && latest > self.last_answer && now - latest < 3.0 * rules.cooldown
+    /// What calls other than `call` show of the target.
+    pub fn health(&self, call: CallId) -> TargetHealth {
+        let others = || self.calls.iter().rev().take(4 * SAMPLE).filter(|sent| sent.call != call && sent.is_evidence());
+        let (failed, all) = tally(others().take(SAMPLE));
+        TargetHealth {
+            is_down: self.outage.is_some_and(|outage| !outage.partial),
+            others_fail: others()
+                .next()
+                .is_some_and(|last| last.fate == Fate::Failed && last.at >= self.newest_answered),
+            newest_answered: self.newest_answered,
+            last_answer: self.last_answer,
+            failure_share: failed / (all + 2.0),
+            last_bad_request: self.last_bad_request,
+        }
     }
 
     fn refill(&mut self, now: Time) {
@@ -138,20 +258,24 @@ impl Breaker {
         self.last_used = self.last_used.max(now);
     }
 
-    /// `retries` is how many the call still has to take from the budget. `Ok(true)` means that it would be the probe.
-    pub fn check(&mut self, rules: &BreakerRules, retries: Option<f64>, now: Time) -> Result<bool, Barred> {
+    pub fn check(&mut self, rules: &BreakerRules, call: &Applicant, now: Time) -> Result<Pass, Barred> {
         self.outage.take_if(|outage| outage.is_stale(rules, now));
-        if let Some(outage) = self.outage.filter(|_| rules.enabled) {
-            let free = now >= outage.until && outage.probe.is_none_or(|probe| now >= probe.expires);
-            return free
-                .then_some(true)
-                .ok_or(Barred::Open { wait: outage.until.since(now), age: now.since(outage.since) });
+        if let Some(outage) = self.outage.filter(|outage| rules.enabled && (call.can_be_spared || !outage.partial)) {
+            return outage.admits(rules, call, now);
         }
         self.refill(now);
-        if retries.is_some_and(|retries| self.retries_spent + retries > RETRY_RESERVE.0) {
+        if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_RESERVE.0) {
             return Err(Barred::NoRetryLeft { hopeful: now - self.last_answer < rules.window });
         }
-        Ok(false)
+        Ok(Pass::Free)
+    }
+
+    pub fn begin_trial(&mut self, now: Time) {
+        if let Some(outage) = &mut self.outage {
+            outage.trials = outage.trials.saturating_add(1);
+            outage.trials_spent = ((outage.trials_spent(now) + 1.0).min(TRIALS.0 + TRIALS_FOR_NEWCOMERS), now);
+            outage.trial_out.get_or_insert(now);
+        }
     }
 
     /// Makes `call` the probe, unless an earlier claim stands.
@@ -160,34 +284,46 @@ impl Breaker {
         match outage.probe {
             Some(probe) if now >= probe.expires => outage.expired += 1,
             Some(Probe { tentative: false, .. }) => return,
-            _ => {}
+            Some(Probe { call, .. }) => self.beaten = Some(call),
+            None => {}
         }
-        let patience = (2.0 * rules.cooldown * 2_f64.powi(outage.expired)).min(LONGEST_PROBE.max(rules.cooldown));
+        let patience = (2.0 * rules.cooldown * 2_f64.powi(outage.expired)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
         outage.probe = Some(Probe { call, expires: now + patience, tentative });
     }
 
     /// Whether `call` may go, now that every earlier claim is known.
     pub fn confirm(&mut self, call: CallId) -> bool {
-        self.outage.as_mut().is_none_or(|outage| {
-            outage.probe.as_mut().filter(|probe| probe.call == call).map(|probe| probe.tentative = false).is_some()
-        })
+        let probe = self.outage.as_mut().and_then(|outage| outage.probe.as_mut());
+        probe.into_iter().filter(|probe| probe.call == call).for_each(|probe| probe.tentative = false);
+        self.beaten.take_if(|beaten| *beaten == call).is_none()
     }
 
     /// Notes a call that is about to be sent, and returns its number.
-    pub fn sent(&mut self, retry: bool, now: Time) -> u64 {
+    pub fn sent(&mut self, call: CallId, retry: bool, is_fresh: bool, now: Time) -> u64 {
         self.refill(now);
         self.retries_spent += if retry { 1.0 } else { -RETRY_EARNINGS.0 };
-        if self.calls.len() == MOST_CALLS {
+        if self.calls.len() == MAX_CALLS {
             self.calls.pop_front();
         }
-        self.calls.push_back((now, Fate::Pending));
+        self.calls.push_back(Sent { at: now, call, fate: Fate::Pending, is_fresh });
         self.sent += 1;
         self.sent
     }
 
-    pub fn open(&mut self, rules: &BreakerRules, now: Time) {
-        self.outage.get_or_insert(Outage { since: now, until: now + rules.cooldown, probe: None, expired: 0 });
-        self.calls.clear();
+    /// Opens it on another replica's word.
+    pub fn trip(&mut self, rules: &BreakerRules, now: Time) {
+        if self.outage.is_none() {
+            self.open(rules, self.fails_often(rules, now), self.sent, now);
+        }
+    }
+
+    fn open(&mut self, rules: &BreakerRules, partial: bool, opened_by: u64, now: Time) {
+        self.outage = Some(Outage { since: now, until: now + rules.cooldown, partial, opened_by, ..Outage::default() });
+    }
+
+    pub fn close(&mut self) {
+        self.outage = None;
+        self.calls.iter_mut().filter(|sent| sent.fate == Fate::Failed).for_each(|sent| sent.fate = Fate::Moot);
     }
 
     /// Takes in what came of a call.
@@ -197,47 +333,64 @@ impl Breaker {
             Fate::NotSent => self.retries_spent -= if retry { 1.0 } else { -RETRY_EARNINGS.0 },
             _ => {}
         }
-        if let Some(outage) = &mut self.outage {
-            // Only the current probe counts. A late word from an earlier call changes nothing.
-            if outage.probe.take_if(|probe| probe.call == call).is_some() {
-                match fate {
-                    Fate::Answered => (self.outage, self.calls) = (None, VecDeque::new()),
-                    Fate::Failed => (outage.until, outage.expired) = (now + rules.cooldown, 0),
-                    _ => {}
-                }
+        let index = self.calls.len().checked_sub((self.sent - number) as usize + 1);
+        if let Some(sent) = index.map(|index| &mut self.calls[index]) {
+            sent.fate = fate;
+            if fate == Fate::Answered {
+                self.newest_answered = self.newest_answered.max(sent.at);
             }
+            if let Some(suspect) = self.suspect.take_if(|suspect| sent.is_fresh && sent.at >= suspect.gave_up)
+                && fate == Fate::Answered
+                && sent.at <= suspect.expires
+            {
+                self.last_bad_request = (now, suspect.status);
+            }
+        }
+        if let Some(outage) = &mut self.outage {
+            let is_probe = outage.probe.take_if(|probe| probe.call == call).is_some();
+            outage.trial_out.take_if(|_| fate != Fate::Pending);
+            if is_probe && fate == Fate::Failed {
+                (outage.until, outage.expired) = (now + rules.cooldown, 0);
+            }
+            let Outage { partial, opened_by, .. } = *outage;
+            if fate == Fate::Answered
+                && (is_probe || (number > opened_by && !(partial && self.fails_often(rules, now))))
+            {
+                return self.close();
+            }
+            if !partial {
+                return;
+            }
+        }
+        let Some(index) = index.filter(|index| rules.enabled && fate == Fate::Failed && self.calls[*index].is_fresh)
+        else {
             return;
-        }
-        let Some(index) = self.calls.len().checked_sub((self.sent - number) as usize + 1) else { return };
-        self.calls[index].1 = fate;
-        let sent = self.calls[index].0;
-        if fate == Fate::Abandoned && now - sent >= FAIR_CHANCE && sent > self.last_answer {
-            self.given_up = (if self.given_up.1 > self.last_answer { self.given_up.0 + 1 } else { 1 }, now);
-        }
-        if fate == Fate::Failed && rules.enabled && (self.is_in_run(rules, index, now) || self.fails_often(rules, now))
-        {
-            self.open(rules, now);
+        };
+        if self.is_in_run(rules, index, now) {
+            self.open(rules, false, number, now);
+        } else if self.outage.is_none() && self.fails_often(rules, now) {
+            self.open(rules, true, number, now);
         }
     }
 
     fn is_in_run(&self, rules: &BreakerRules, index: usize, now: Time) -> bool {
-        let (before, after) = (self.calls.range(..index).rev(), self.calls.range(index..));
-        let failures = |calls: &mut dyn Iterator<Item = &(Time, Fate)>| {
-            let unbroken = calls.take_while(|(_, fate)| !matches!(fate, Fate::Pending | Fate::Answered));
-            unbroken.filter(|(_, fate)| *fate == Fate::Failed).count()
-        };
-        let recovered = after.clone().any(|(_, fate)| *fate == Fate::Answered);
-        let lately = self.calls.len() - self.calls.partition_point(|(sent, _)| now - *sent > rules.window);
-        let by_chance = (lately / BUSY).checked_ilog2().map_or(0, |doublings| doublings / 2 + 1);
-        !recovered
-            && failures(&mut { before }) + failures(&mut { after }) >= rules.failures.saturating_add(by_chance) as usize
+        let is_in_run = |sent: &&Sent| sent.fate != Fate::Answered && !(sent.fate == Fate::Pending && sent.is_fresh);
+        if self.calls.range(index..).any(|sent| sent.fate == Fate::Answered) {
+            return false;
+        }
+        let start = index - self.calls.range(..index).rev().take_while(is_in_run).count();
+        let (failures, _) = tally(self.calls.range(start..).take_while(is_in_run));
+        let first_in_window = self.calls.partition_point(|sent| now - sent.at > rules.window);
+        let for_traffic =
+            ((self.calls.len() - first_in_window) / BUSY).checked_ilog2().map_or(0, |doublings| doublings / 2 + 1);
+        let (failed, all) = tally(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE));
+        let for_share =
+            if all < 10.0 { 0.0 } else { (UNLIKELY_RUN.0.ln() / (failed / (all + 1.0)).ln()).min(UNLIKELY_RUN.1) };
+        failures >= f64::from(rules.failures.saturating_add(for_traffic)).max(for_share)
     }
 
     fn fails_often(&self, rules: &BreakerRules, now: Time) -> bool {
-        let recent = self.calls.iter().rev().take_while(|(sent, _)| now - *sent <= rules.window).map(|(_, fate)| *fate);
-        let judged = recent.filter(|fate| !matches!(fate, Fate::Moot | Fate::Abandoned | Fate::NotSent));
-        let (calls, failed) =
-            judged.fold((0, 0), |(calls, failed), fate| (calls + 1, failed + u32::from(fate == Fate::Failed)));
-        calls >= rules.min_calls && f64::from(failed) >= rules.failure_rate * f64::from(calls)
+        let (failed, all) = tally(self.calls.iter().rev().take_while(|sent| now - sent.at <= rules.window));
+        all >= f64::from(rules.min_calls) && failed >= rules.failure_rate * all
     }
 }

@@ -18,6 +18,9 @@ const RATIO_NOISE: f64 = 0.002;
 /// Variance that each weight gains per call, so that the fit follows a changing workload.
 const DRIFT: f64 = 0.000_02;
 
+/// A figure that is this many times the expected one, or less than that part of it, is an outlier.
+const OUTLIER: f64 = 4.0;
+
 /// A running mean, and the mean distance from it.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Average {
@@ -36,6 +39,16 @@ impl Average {
         self.mean += (sample - self.mean) * weight;
     }
 
+    /// Adds a sample of tokens. A huge one counts for less, and a mean that later samples all belie is dropped.
+    fn add_tokens(&mut self, tokens: f64) {
+        let is_far_below = OUTLIER * OUTLIER * (tokens + FIRST_OUTPUT) < self.mean;
+        if is_far_below && self.samples < 3 {
+            *self = Average::default();
+        }
+        let most = self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER * OUTLIER * (usual + FIRST_OUTPUT));
+        self.add(tokens.min(most));
+    }
+
     fn above_mean(&self, deviations: f64) -> Option<f64> {
         (self.samples > 0).then_some(self.mean + deviations * self.deviation)
     }
@@ -50,6 +63,9 @@ pub(crate) struct Calibration {
     hidden: Average,
     uncached_share: Average,
     output: Average,
+    /// The latest call's input was an outlier, and was left out of the fit.
+    #[serde(default)]
+    after_outlier: bool,
 }
 
 impl Default for Calibration {
@@ -61,7 +77,15 @@ impl Default for Calibration {
             array::from_fn(|col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { own[row] } else { 0.0 })
         });
         let none = Average::default();
-        Calibration { weights: [1.0; KINDS], covariance, miss: none, hidden: none, uncached_share: none, output: none }
+        Calibration {
+            weights: [1.0; KINDS],
+            covariance,
+            miss: none,
+            hidden: none,
+            uncached_share: none,
+            output: none,
+            after_outlier: false,
+        }
     }
 }
 
@@ -118,7 +142,7 @@ impl Calibration {
     pub fn learn(&mut self, demand: &Demand, usage: &Usage) {
         let (real, estimate) = (usage.input as f64, demand.input.total());
         if demand.output_cap != Some(0.0) {
-            self.output.add(usage.output as f64);
+            self.output.add_tokens(usage.output as f64);
         }
         if real == 0.0 || estimate <= 0.0 {
             return;
@@ -127,12 +151,25 @@ impl Calibration {
             self.uncached_share.add(Size::used(demand, usage).uncached / real);
         }
         if demand.hidden_input {
-            self.hidden.add((real - self.visible_input(demand)).max(0.0));
-        } else {
+            self.hidden.add_tokens((real - self.visible_input(demand)).max(0.0));
+        } else if self.believes(demand, real) {
             // A short call says little: a few tokens swing its ratio.
             let noise = RATIO_NOISE + (10.0 / estimate).powi(2);
             self.fit(parts(demand).map(|part| part / estimate), real / estimate, noise);
         }
+    }
+
+    /// Whether to learn from a call that had `real` tokens of input. One outlier is left out. After two in a row it is
+    /// the fit that is wrong, and it starts again.
+    fn believes(&mut self, demand: &Demand, real: f64) -> bool {
+        let expected = self.visible_input(demand);
+        let is_outlier = self.miss.samples > 0 && real.max(expected) > OUTLIER * real.min(expected) + 100.0;
+        let is_second = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
+        if is_second {
+            let Calibration { hidden, uncached_share, output, .. } = *self;
+            *self = Calibration { hidden, uncached_share, output, ..Calibration::default() };
+        }
+        !is_outlier || is_second
     }
 
     fn fit(&mut self, shares: [f64; KINDS], ratio: f64, noise: f64) {
@@ -170,6 +207,18 @@ mod tests {
         let mut calibration = Calibration::default();
         calibration.learn(&demand(1000.0, 0.0), &usage(2000));
         assert!((calibration.likely(&demand(3000.0, 0.0)).input - 6000.0).abs() < 150.0);
+    }
+
+    #[test]
+    fn one_wild_usage_is_forgotten_within_two_calls() {
+        for calls_before in [0, 1, 50] {
+            let (mut calibration, call) = (Calibration::default(), demand(1000.0, 0.0));
+            (0..calls_before).for_each(|_| calibration.learn(&call, &usage(1000)));
+            calibration.learn(&call, &Usage { output: 100_000, ..usage(28_000) });
+            (0..2).for_each(|_| calibration.learn(&call, &usage(1000)));
+            let size = calibration.likely(&call);
+            assert!((size.input - 1000.0).abs() < 50.0 && size.output < 2500.0, "{calls_before}: {size:?}");
+        }
     }
 
     #[test]

@@ -1,9 +1,13 @@
-//! The breakers of all providers and models. They learn from the changes that pools journal anyway.
+//! The breakers and stall detectors of all providers and models. They learn from the changes that pools journal anyway.
 
 use serde::{Deserialize, Serialize};
 
-use crate::breaker::{Breaker, Fate};
-use crate::{Answer, Barred, BreakerRules, BreakerState, CallId, Change, Ending, QuickMap, Replica, Time, Verdict};
+use crate::breaker::{Applicant, Breaker, Fate, Pass};
+use crate::stall::{End, StallDetector};
+use crate::{
+    Answer, Barred, BreakerRules, BreakerState, CallId, Change, Ending, Priority, QuickMap, Replica, Request, Time,
+    Verdict,
+};
 
 const MOST_CIRCUITS: usize = 10_000;
 
@@ -32,6 +36,7 @@ pub(crate) struct Circuits {
     /// For breakers that do not go by `rules`.
     pub own_rules: QuickMap<CircuitId, BreakerRules>,
     breakers: QuickMap<CircuitId, Breaker>,
+    stalls: QuickMap<CircuitId, StallDetector>,
     flying: QuickMap<CallId, Flight>,
 }
 
@@ -40,7 +45,7 @@ fn fate_of(answer: &Answer) -> Fate {
         Verdict::Pending => Fate::Pending,
         Verdict::Accepted => Fate::Answered,
         Verdict::Failed(failure) if failure.class.is_outage() => Fate::Failed,
-        Verdict::Failed(_) | Verdict::Throttled { .. } => Fate::Moot,
+        Verdict::Failed(_) | Verdict::Throttled { .. } | Verdict::KeyRejected => Fate::Moot,
     }
 }
 
@@ -69,8 +74,23 @@ impl Circuits {
         self.breakers.get(&id).map(|breaker| breaker.state(&self.rules_of(id), now)).unwrap_or_default()
     }
 
-    pub fn is_unresponsive(&self, id: CircuitId, now: Time) -> bool {
-        self.breakers.get(&id).is_some_and(|breaker| breaker.is_unresponsive(&self.rules_of(id), now))
+    pub fn stalls(&self, id: CircuitId) -> Option<&StallDetector> {
+        self.stalls.get(&id)
+    }
+
+    pub fn stalls_mut(&mut self, id: CircuitId) -> Option<&mut StallDetector> {
+        self.stalls.get_mut(&id)
+    }
+
+    /// The detector that watches a call, and the call's number there.
+    pub fn watching(&mut self, call: CallId) -> Option<(&mut StallDetector, u64)> {
+        let flight = self.flying.get(&call)?;
+        Some((self.stalls.get_mut(&flight.id)?, flight.number))
+    }
+
+    fn reset(&mut self, id: CircuitId) {
+        self.breakers.get_mut(&id).map(Breaker::close);
+        self.stalls.get_mut(&id).map(StallDetector::reset);
     }
 
     pub fn breaker(&mut self, id: CircuitId) -> &mut Breaker {
@@ -79,19 +99,29 @@ impl Circuits {
             let median = *uses.select_nth_unstable(MOST_CIRCUITS / 2).1;
             self.breakers.retain(|_, breaker| breaker.last_used > median);
             self.flying.retain(|_, flight| self.breakers.contains_key(&flight.id));
+            self.stalls.retain(|id, _| self.breakers.contains_key(id));
             self.own_rules.retain(|own, _| *own == id || self.breakers.contains_key(own));
         }
         self.breakers.entry(id).or_default()
     }
 
-    pub fn check(&mut self, id: CircuitId, retries: Option<f64>, now: Time) -> Result<bool, Barred> {
-        let rules = self.rules_of(id);
-        self.breakers.get_mut(&id).map_or(Ok(false), |breaker| breaker.check(&rules, retries, now))
+    /// `retries` is how many a retry still has to take from the budget.
+    pub fn check(&mut self, request: &Request, retries: f64, now: Time) -> Result<Pass, Barred> {
+        // A breaker with rules of its own is one that the user has put around a tool, and holds as it is written.
+        let (rules, is_strict) = (self.rules_of(request.circuit), self.own_rules.contains_key(&request.circuit));
+        let call = Applicant {
+            retries: request.retry.then_some(retries),
+            is_fresh: !request.has_failed && !is_strict,
+            can_be_spared: request.has_fallback || is_strict,
+            waits: request.order.priority != Priority::Interactive,
+            has_just_come: now - request.order.since < 0.5,
+        };
+        self.breakers.get_mut(&request.circuit).map_or(Ok(Pass::Free), |breaker| breaker.check(&rules, &call, now))
     }
 
     pub fn trip(&mut self, id: CircuitId, now: Time) {
         let rules = self.rules_of(id);
-        self.breaker(id).open(&rules, now);
+        self.breaker(id).trip(&rules, now);
     }
 
     pub fn claim(&mut self, id: CircuitId, call: CallId, tentative: bool, now: Time) {
@@ -99,11 +129,41 @@ impl Circuits {
         self.breaker(id).claim(&rules, call, tentative, now);
     }
 
+    fn watch_for_stalls(&mut self, change: &Change, now: Time) -> Option<()> {
+        let (Change::Answered { call, .. } | Change::Finished { call, .. } | Change::Renewed { call, .. }) = change
+        else {
+            return None;
+        };
+        let (detector, number) = self.watching(*call)?;
+        let is_content = |answer: &Answer| answer.verdict == Verdict::Accepted;
+        match change {
+            Change::Answered { answer, .. } if is_content(answer) => detector.content(number, now),
+            Change::Finished { answer, ending, .. } => {
+                let end = match ending {
+                    _ if answer.as_ref().is_some_and(is_content) => {
+                        detector.content(number, now);
+                        End::Answered
+                    }
+                    Ending::Used(_) => End::Answered,
+                    Ending::Unknown => End::Unheard,
+                    Ending::Rejected | Ending::NotSent => End::Refused,
+                };
+                detector.ended(number, end, now);
+            }
+            _ => detector.alive(number, matches!(change, Change::Renewed { .. }), now),
+        }
+        Some(())
+    }
+
     pub fn hear(&mut self, change: &Change, now: Time) -> Option<Swing> {
+        self.watch_for_stalls(change, now);
         let (call, Flight { id, number, retry, .. }, fate) = match change {
             Change::Admitted { request, .. } => {
                 let (id, retry) = (request.circuit, request.retry);
-                let number = self.breaker(id).sent(retry, now);
+                let number = self.breaker(id).sent(request.call, retry, !request.has_failed, now);
+                if !self.own_rules.contains_key(&id) {
+                    self.stalls.entry(id).or_default().sent(number, request, now);
+                }
                 self.flying.insert(request.call, Flight { id, number, retry, judged: false });
                 return None;
             }
@@ -116,8 +176,12 @@ impl Circuits {
                 let flight = self.flying.remove(call)?;
                 let fate = answer
                     .as_ref()
-                    .map_or(if *ending == Ending::NotSent { Fate::NotSent } else { Fate::Abandoned }, fate_of);
+                    .map_or(if *ending == Ending::NotSent { Fate::NotSent } else { Fate::Moot }, fate_of);
                 (!flight.judged || fate == Fate::Failed).then_some((*call, flight, fate))?
+            }
+            Change::Reset { circuits } => {
+                circuits.iter().for_each(|id| self.reset(*id));
+                return None;
             }
             _ => return None,
         };
@@ -128,10 +192,10 @@ impl Circuits {
         (breaker.is_open() != was_open).then_some(if was_open { Swing::Closed } else { Swing::Opened(id) })
     }
 
-    /// A dead replica's calls will never be heard of again.
+    /// A dead replica's calls will never be heard of again, which is no fault of their targets'.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         for call in self.flying.keys().filter(|call| call.replica() == replica).copied().collect::<Vec<_>>() {
-            self.hear(&Change::Finished { call, answer: None, ending: Ending::Unknown }, now);
+            self.hear(&Change::Finished { call, answer: None, ending: Ending::Rejected }, now);
         }
     }
 }

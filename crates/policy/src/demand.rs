@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Tokens of output that a call with no cap is taken to allow.
+const UNCAPPED_OUTPUT: f64 = 32_768.0;
+
 /// Estimated input tokens by kind of content. Tokenizers differ by kind, so each is corrected on its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct InputMix {
@@ -44,6 +47,24 @@ pub struct Demand {
     pub tier: Tier,
 }
 
+impl Demand {
+    /// About the most that a provider would set aside for it.
+    pub(crate) fn most_tokens(&self) -> f64 {
+        self.input.total() + self.output_cap.unwrap_or(UNCAPPED_OUTPUT)
+    }
+
+    /// `usage`, cut down to what this call can have used. One wild figure must not empty a limit for hours.
+    pub(crate) fn plausible(&self, usage: &Usage) -> Usage {
+        // Hosted tools and media add input that the body does not show.
+        let is_open_ended = self.hidden_input || self.offers_tools || self.input.media > 0.0;
+        let most_input = 8.0 * self.input.total() + if is_open_ended { 1_000_000.0 } else { 20_000.0 };
+        // Some providers leave reasoning out of the cap.
+        let most_output = self.output_cap.unwrap_or(0.0) + 4.0 * UNCAPPED_OUTPUT;
+        let [input, cache_read] = [usage.input, usage.cache_read].map(|tokens| tokens.min(most_input as u64));
+        Usage { input, cache_read, output: usage.output.min(most_output as u64), ..*usage }
+    }
+}
+
 /// A provider's service tier, cheapest first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Tier {
@@ -51,6 +72,16 @@ pub enum Tier {
     #[default]
     Standard,
     Priority,
+}
+
+impl Tier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Tier::Flex => "flex",
+            Tier::Standard => "standard",
+            Tier::Priority => "priority",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ mod limit;
 mod meter;
 mod metering;
 mod peers;
+mod persistence;
 mod places;
 mod pool;
 mod price;
@@ -24,6 +25,7 @@ mod recent;
 mod retry;
 mod rolling;
 mod spend;
+mod stall;
 mod time;
 
 pub use books::{Books, Entry, Home, News, PoolId, Snapshot};
@@ -31,12 +33,13 @@ pub use breaker::{Barred, BreakerRules, BreakerState};
 pub use circuits::CircuitId;
 pub use demand::{Demand, Estimate, InputMix, Tier, Usage};
 pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
-pub use guards::{Advice, Conduct, GuardRules, Guards, Reason, Stop, Subject};
+pub use guards::{Advice, Arrival, Conduct, Culprit, GuardRules, Guards, Reason, Stop, Subject, Turn, TurnKind};
 pub use learn::{Range, Reading};
 pub use likeness::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 pub use limit::{Limit, Period, Refill, Resource, Source};
 pub use metering::{InputBasis, Metering, TokenRule};
 pub use peers::{Heard, Peers};
+pub use persistence::{FailedAttempt, FailureHistory, RetryDecision, TargetHealth};
 pub use pool::{
     Account, Answer, Blocker, CallId, Ceiling, Change, Comeback, Decision, Denial, Dispatch, Ending, Gauge, Memory,
     Need, Order, Outlook, Pool, PoolSpec, Replica, Request, Throttle, Verdict,
@@ -46,6 +49,7 @@ pub use profile::{Allowance, Priority, Profile};
 pub use retry::{InvalidSetting, RetryPolicy};
 pub use rolling::Rolling;
 pub use spend::{Budget, BudgetPeriod, Claim, Promise, Scope, Shortfall, Spend, Spender, Tally};
+pub use stall::MIN_OVERDUE;
 pub use time::{Midnight, Time};
 
 /// For maps that every call looks into.

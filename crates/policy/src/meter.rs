@@ -137,7 +137,9 @@ impl Meter {
         match self {
             _ if extra == 0.0 => {}
             Meter::Bucket { capacity, rate, level, at } => {
-                *level = ((*level + *rate * now.since(*at)).min(*capacity) - extra).min(*capacity);
+                let before = (*level + *rate * now.since(*at)).min(*capacity);
+                // No one call's usage holds a bucket back for longer than it takes to fill twice.
+                *level = (before - extra.min(2.0 * capacity.max(60.0 * *rate))).min(*capacity);
                 *at = now.max(*at);
             }
             Meter::Window { capacity, level, opened, .. } if taken >= *opened => {

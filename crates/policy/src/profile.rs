@@ -31,11 +31,18 @@ pub struct Profile {
     pub priority: Priority,
     pub retry: RetryPolicy,
     pub max_wait: Duration,
-    /// While a target fails for everyone, only `max_wait` bounds the retries.
-    pub outlasts_outages: bool,
+    /// The user has set the number of retries. Otherwise a call outlasts an outage, unless it is interactive.
+    pub fixed_attempts: bool,
+    /// The user has set the delays. Otherwise they are shorter while the target answers other calls.
+    pub fixed_backoff: bool,
 }
 
 impl Profile {
+    /// Whether only `max_wait` bounds the retries while a target fails for everyone.
+    pub fn outlasts_outages(&self) -> bool {
+        !self.fixed_attempts && self.priority != Priority::Interactive
+    }
+
     /// The built-in profile of a queue class.
     pub fn of(priority: Priority) -> Profile {
         let (base, secs) = (RetryPolicy::default(), Duration::from_secs);
@@ -46,7 +53,7 @@ impl Profile {
                 (RetryPolicy { max_retries: 7, backoff: secs(2), max_backoff: secs(120), ..base }, secs(240))
             }
         };
-        Profile { priority, retry, max_wait, outlasts_outages: priority != Priority::Interactive }
+        Profile { priority, retry, max_wait, fixed_attempts: false, fixed_backoff: false }
     }
 }
 
@@ -77,6 +84,22 @@ impl Allowance {
 
     pub fn grant_attempts(&mut self, more: u32) {
         self.max_attempts = self.max_attempts.saturating_add(more);
+    }
+
+    /// Leaves the call no more than `attempts`.
+    pub fn limit_attempts(&mut self, attempts: u32) {
+        self.max_attempts = self.max_attempts.min(attempts);
+    }
+
+    /// Keeps enough of a client's timeout for a reply that takes `seconds`, or the answer would be paid for and lost.
+    pub fn keep_time_for_reply(&mut self, seconds: f64, client_timeout: f64) {
+        self.max_wait = self.max_wait.min((client_timeout - 1.1 * seconds).max(0.1 * client_timeout));
+    }
+
+    /// For a client that does not come back when it is told to: the wait that its two retries would have added.
+    pub fn wait_in_place_of_retries(&mut self, client_timeout: Option<f64>) {
+        let rounds = 3.0 * self.max_wait + 2.0 * 60.0;
+        self.max_wait = client_timeout.map_or(rounds, |timeout| rounds.min(0.75 * timeout));
     }
 
     pub fn attempts_left(&self) -> u32 {

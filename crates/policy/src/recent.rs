@@ -19,6 +19,10 @@ impl<V, const GENERATION: usize> Recent<V, GENERATION> {
         self.newer.get(&key).or_else(|| self.older.get(&key))
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &V)> {
+        self.newer.iter().chain(&self.older).map(|(key, value)| (*key, value))
+    }
+
     pub fn entry(&mut self, key: u64, new: impl FnOnce() -> V) -> &mut V {
         if self.newer.len() >= GENERATION && !self.newer.contains_key(&key) {
             let kept = self.older.remove(&key);

@@ -1,5 +1,6 @@
 //! What replicas share, and what outlives them: a log, a snapshot that stands for its older part, and records that
-//! expire. SQLite serves the processes of one machine, and Redis those of many. Neither knows what the bytes mean.
+//! expire, some in tables of a capped size. SQLite serves the processes of one machine, and Redis those of many. Neither
+//! knows what the bytes mean.
 
 mod database;
 mod fork;
@@ -18,6 +19,9 @@ pub use crate::sqlite::{Sqlite, WallClock};
 
 /// The most batches that one exchange returns.
 pub const PAGE: usize = 256;
+
+/// What an entry of a capped table counts for besides its body: its key and its indexes.
+const ENTRY_OVERHEAD: usize = 256;
 
 /// Never holds a password.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -60,6 +64,19 @@ pub enum Swap {
     Found(Option<Vec<u8>>),
 }
 
+/// A table whose entries take at most `max_bytes` together. Those that expire first make room for a new one.
+#[derive(Clone, Copy, Debug)]
+pub struct CappedTable {
+    pub name: &'static str,
+    pub max_bytes: usize,
+}
+
+impl CappedTable {
+    pub fn can_hold(&self, body_bytes: usize) -> bool {
+        body_bytes + ENTRY_OVERHEAD <= self.max_bytes
+    }
+}
+
 /// Every call ends within a few seconds, whatever the store does.
 #[async_trait]
 pub trait Store: Send + Sync {
@@ -81,4 +98,9 @@ pub trait Store: Send + Sync {
     /// Replaces a record if it is `old`. `None` stands for no record; a record is never empty.
     async fn swap(&self, key: &str, old: Option<&[u8]>, new: Option<&[u8]>, keep: Duration)
     -> Result<Swap, StoreError>;
+
+    async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
+
+    /// Adds or replaces an entry, unless the table cannot hold it.
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError>;
 }

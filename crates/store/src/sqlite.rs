@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
-use crate::{Batch, Database, PAGE, Position, Schema, Store, StoreError, Swap, Tail};
+use crate::{Batch, CappedTable, Database, ENTRY_OVERHEAD, PAGE, Position, Schema, Store, StoreError, Swap, Tail};
 
 const FILE_NAME: &str = "tidegate.db";
 const SCHEMA: &str = "
@@ -16,6 +16,18 @@ const SCHEMA: &str = "
     CREATE TABLE snapshot (id INTEGER PRIMARY KEY CHECK (id = 0), position INTEGER, body BLOB);
     CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL, body BLOB);
     CREATE INDEX records_by_expiry ON records (expires);
+";
+/// No new format, so that a process that does not know these tables can go on sharing the file.
+const CAPPED_TABLES: &str = "
+    CREATE TABLE IF NOT EXISTS capped (name TEXT, key TEXT, expires REAL, size INTEGER, body BLOB, PRIMARY KEY (name, key));
+    CREATE INDEX IF NOT EXISTS capped_by_expiry ON capped (name, expires);
+    CREATE TABLE IF NOT EXISTS capped_sizes (name TEXT PRIMARY KEY, size INTEGER);
+    CREATE TRIGGER IF NOT EXISTS capped_insert AFTER INSERT ON capped BEGIN
+        INSERT INTO capped_sizes VALUES (new.name, new.size) ON CONFLICT DO UPDATE SET size = size + new.size;
+    END;
+    CREATE TRIGGER IF NOT EXISTS capped_delete AFTER DELETE ON capped BEGIN
+        UPDATE capped_sizes SET size = size - old.size WHERE name = old.name;
+    END;
 ";
 
 pub type WallClock = Arc<dyn Fn() -> Time + Send + Sync>;
@@ -29,6 +41,7 @@ impl Sqlite {
     /// Without a directory, the store is this process's own and goes with it. Blocks.
     pub fn open(data_dir: Option<&Path>, wall: WallClock) -> Result<Sqlite, StoreError> {
         let database = Database::open(data_dir, FILE_NAME, Schema { migrations: &[SCHEMA], synced: false })?;
+        database.with(|connection| connection.execute_batch(CAPPED_TABLES))?.map_err(|error| database.error(error))?;
         Ok(Sqlite { database: Arc::new(database), wall })
     }
 
@@ -90,6 +103,7 @@ impl Store for Sqlite {
             )?;
             writing.execute("DELETE FROM log WHERE position < ?1", [keep_from.0 as i64])?;
             writing.execute("DELETE FROM records WHERE expires <= ?1", [now.0])?;
+            writing.execute("DELETE FROM capped WHERE name IN (SELECT name FROM capped_sizes) AND expires <= ?1", [now.0])?;
             writing.commit()
         })
         .await
@@ -122,6 +136,44 @@ impl Store for Sqlite {
                 insert.execute(params![key, now.0 + keep.as_secs_f64(), body])?;
             }
             writing.commit().map(|()| Swap::Done)
+        })
+        .await
+    }
+
+    async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        let key = key.to_owned();
+        self.run(move |connection, now| {
+            let mut select =
+                connection.prepare_cached("SELECT body FROM capped WHERE name = ?1 AND key = ?2 AND expires > ?3")?;
+            select.query_row(params![table.name, key, now.0], |row| row.get(0)).optional()
+        })
+        .await
+    }
+
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
+        if !table.can_hold(body.len()) {
+            return Ok(());
+        }
+        let (key, size, body) = (key.to_owned(), (body.len() + ENTRY_OVERHEAD) as i64, body.to_vec());
+        self.run(move |connection, now| {
+            let writing = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            writing
+                .prepare_cached("DELETE FROM capped WHERE name = ?1 AND key = ?2")?
+                .execute(params![table.name, key])?;
+            let evict = "
+                DELETE FROM capped WHERE rowid = (SELECT rowid FROM capped WHERE name = ?1 ORDER BY expires LIMIT 1)
+                AND (expires <= ?2 OR (SELECT size FROM capped_sizes WHERE name = ?1) > ?3)";
+            while writing.prepare_cached(evict)?.execute(params![table.name, now.0, table.max_bytes as i64 - size])? > 0
+            {
+            }
+            writing.prepare_cached("INSERT INTO capped VALUES (?1, ?2, ?3, ?4, ?5)")?.execute(params![
+                table.name,
+                key,
+                now.0 + keep.as_secs_f64(),
+                size,
+                body
+            ])?;
+            writing.commit()
         })
         .await
     }

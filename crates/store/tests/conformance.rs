@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tidegate_policy::{Replica, Time};
-use tidegate_store::{Batch, PAGE, Position, Redis, Sqlite, Store, Swap};
+use tidegate_store::{Batch, CappedTable, PAGE, Position, Redis, Sqlite, Store, Swap};
 
 const LONG: Duration = Duration::from_secs(60);
 
@@ -53,6 +53,37 @@ async fn conforms(one: &dyn Store, other: &dyn Store) {
     one.swap("brief", None, Some(b"x"), Duration::from_millis(20)).await.unwrap();
     tokio::time::sleep(Duration::from_millis(50)).await;
     assert_eq!((other.get("kept").await.unwrap(), other.get("brief").await.unwrap()), (Some(b"x".into()), None));
+    capped_tables_conform(one, other).await;
+}
+
+async fn capped_tables_conform(one: &dyn Store, other: &dyn Store) {
+    let [table, neighbour] = ["table", "neighbour"].map(|name| CappedTable { name, max_bytes: 35_000 });
+    let kept = async || {
+        let mut keys = String::new();
+        for key in ["a", "b", "c", "d", "e", "f"] {
+            if let Some(body) = other.get_capped(table, key).await.unwrap() {
+                assert!(body.iter().all(|byte| *byte == key.as_bytes()[0]));
+                keys += key;
+            }
+        }
+        keys
+    };
+    one.put_capped(neighbour, "a", &[0; 30_000], LONG).await.unwrap();
+    for (store, key, size, expected) in [
+        (one, "a", 10_000, "a"),
+        (other, "b", 10_000, "ab"),
+        (one, "c", 10_000, "abc"),
+        (other, "b", 10_000, "abc"),
+        (one, "d", 10_000, "bcd"),
+        (other, "e", 35_000, "bcd"),
+        (other, "e", 20_000, "de"),
+    ] {
+        store.put_capped(table, key, key.repeat(size).as_bytes(), LONG).await.unwrap();
+        assert_eq!(kept().await, expected);
+    }
+    one.put_capped(table, "f", b"f", Duration::from_millis(20)).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(50)).await;
+    assert_eq!((kept().await, one.get_capped(neighbour, "a").await.unwrap()), ("de".into(), Some(vec![0; 30_000])));
 }
 
 #[tokio::test]

@@ -54,7 +54,8 @@ pub async fn configure(config: Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// Writes out what the store and the webhook have not had yet. A program that has either calls this before it exits.
+/// Writes out what the store and the webhook have not had yet, and fails the calls that are waiting. A program that has
+/// either calls this before it exits.
 pub async fn close() {
     Hub::global().close().await;
 }
@@ -97,7 +98,7 @@ impl Hub {
         site.clone()
     }
 
-    /// Leaves the fleet. A later call joins it again.
+    /// Leaves the fleet, and fails the calls that are waiting. A later call joins it again.
     pub async fn close(&self) {
         let site = self.site();
         if site.engine.initialized() {
@@ -149,7 +150,7 @@ impl Site {
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
         // A library's retry policy is exact.
-        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, outlasts_outages: false, ..profile })
+        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, fixed_attempts: true, ..profile })
     }
 
     fn runtime(&self) -> Result<Handle, Error> {

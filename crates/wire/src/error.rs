@@ -47,8 +47,14 @@ pub fn error_event(dialect: Dialect, class: Class, message: &str) -> Bytes {
     let body = error_body(dialect, status_of(class), class, message);
     let parts: &[&[u8]] = match dialect {
         Dialect::OpenAi | Dialect::Anthropic => &[b"event: error\ndata: ", &body, b"\n\n"],
-        // Gemini's clients know no event names.
-        Dialect::Gemini => &[b"data: ", &body, b"\n\n"],
+        // Gemini's clients know no event names. Some take any event for an answer, and raise only on bare JSON.
+        Dialect::Gemini => &[b"data: ", &body, b"\n\n", &body, b"\n"],
     };
     parts.concat().into()
+}
+
+/// Bytes that a stream's client passes over.
+pub fn keep_alive(dialect: Dialect) -> Bytes {
+    // Gemini's Python SDK would take a comment for JSON.
+    Bytes::from_static(if dialect == Dialect::Gemini { b"\n" } else { b": keep-alive\n\n" })
 }

@@ -10,7 +10,7 @@ mod tier;
 mod translate;
 
 pub use endpoint::{Api, Dialect, Endpoint, Operation};
-pub use error::{error_body, error_event, status_of};
+pub use error::{error_body, error_event, keep_alive, status_of};
 pub use reply::{
     Event, Fault, Framer, Outcome, Signal, StreamWatch, classify, is_event_stream, read_limits, read_reply,
     response_id, seconds_in, wait_in,

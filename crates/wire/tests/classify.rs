@@ -108,6 +108,231 @@ fn every_rule_sorts_its_own_signals() {
     }
 }
 
+fn assert_worded(class: Class, cases: &[(u16, &str)]) {
+    let wrong = cases.iter().map(|(status, message)| (sort(*status, &[], &worded(message)).class, status, message));
+    let wrong: Vec<_> = wrong.filter(|(found, ..)| *found != class).collect();
+    assert!(wrong.is_empty(), "not {class:?}: {wrong:#?}");
+}
+
+#[test]
+fn a_failed_response_goes_by_its_code() {
+    let callers = "invalid_prompt data_residency_mismatch invalid_image invalid_image_format invalid_base64_image \
+        invalid_image_url image_too_large image_too_small image_parse_error invalid_image_mode image_file_too_large \
+        unsupported_image_media_type empty_image_file failed_to_download_image image_file_not_found invalid_request";
+    for (codes, class) in [
+        (callers, InvalidRequest),
+        ("bio_policy misalignment_policy_violation image_content_policy_violation", ContentFilter),
+        ("server_error vector_store_timeout request_timeout a_code_from_next_year", ServerError),
+        ("server_overloaded flex_unavailable UNAVAILABLE", Overloaded),
+        ("rate_limit_exceeded ThrottlingException Throttling.RateQuota", Throttled),
+        ("usage_limit_exceeded Arrearage", QuotaExhausted),
+        ("invalid_api_key InvalidApiKey UNAUTHENTICATED", Auth),
+        ("resource_not_found DeploymentNotFound", NotFound),
+    ] {
+        for code in codes.split(' ') {
+            let response = json!({"status": "failed", "error": {"code": code, "message": "It failed."}});
+            let event = json!({"type": "response.failed", "response": response});
+            assert_eq!([sort(200, &[], &response).class, sort(200, &[], &event).class], [class; 2], "{code}");
+        }
+    }
+}
+
+#[test]
+fn a_code_can_say_more_than_its_status() {
+    let detailed = |kind, code| json!({"error": {"type": kind, "details": {"error_code": code}}});
+    let both = json!({"error": {"type": "internal_error", "code": "invalid_request_error"}});
+    let relayed = |raw: Value| json!({"error": {"code": 400, "message": "Provider returned error", "metadata": {"raw": raw.to_string()}}});
+    for (status, body, class) in [
+        (403, detailed("permission_error", "organization_media_urls_disabled"), InvalidRequest),
+        (400, detailed("invalid_request_error", "claude_code_key_creator_not_member"), Auth),
+        (429, typed("exceeded_current_quota_error"), QuotaExhausted),
+        (429, typed("engine_overloaded_error"), Overloaded),
+        (403, coded("rateLimitExceeded"), Throttled),
+        (400, coded("data_inspection_failed"), ContentFilter),
+        (500, coded("invalid_image"), InvalidRequest),
+        (502, coded("invalid_image"), ServerError),
+        (500, both.clone(), ServerError),
+        (200, both, ServerError),
+        (200, json!({"error": "`top_p` must be below 1", "error_type": "validation"}), InvalidRequest),
+        (500, json!({"detail": {"message": "Insufficient balance"}}), QuotaExhausted),
+        (400, relayed(worded("prompt is too long: 9 tokens > 8 maximum")), ContextLength),
+        (400, relayed(worded("Your credit balance is too low.")), InvalidRequest),
+    ] {
+        assert_eq!(sort(status, &[], &body).class, class, "{status} {body}");
+    }
+}
+
+#[test]
+fn an_empty_balance_is_known_by_its_words() {
+    assert_worded(
+        QuotaExhausted,
+        &[
+            (429, "Your account org-1 <ak-2> is suspended due to insufficient balance, please recharge your account"),
+            (429, "余额不足或无可用资源包,请充值。"),
+            (412, "Account acme is suspended, possibly due to reaching the monthly spending limit."),
+            (403, "Sorry, your account balance is insufficient"),
+            (401, "Insufficient credits. Top up to go on."),
+            (400, "You have run out of credits."),
+            (400, "You do not have enough credits for this call."),
+            (500, "insufficient balance (1008)"),
+            (200, "Your wallet has no credit left."),
+            (400, "Error code: 400 - {'error': {'message': 'Your credit balance is too low.'}}"),
+            (
+                429,
+                "You are using a Trial key, which is limited to 1000 API calls / month. Upgrade for higher rate limits.",
+            ),
+            (429, "Your request reached organization TPD rate limit, current: 1500246, limit: 1500000"),
+        ],
+    );
+}
+
+#[test]
+fn a_throttle_that_mentions_money_or_size_is_a_throttle() {
+    assert_worded(
+        Throttled,
+        &[
+            (429, "You exceeded your current quota. Check your plan and billing details."),
+            (429, "Rate limit reached. Accounts with insufficient credits have lower limits."),
+            (429, "With no credit, you may make 6 calls a minute: 6 RPM."),
+            (429, "You may make 20 requests per minute and 1000 per day."),
+            (429, "You are using a Trial key, which is limited to 40 API calls / minute."),
+            (429, "Slow down, or move to a monthly plan."),
+            (429, "Input tokens exceed what is left of this minute."),
+            (429, "On tokens per min: Limit 7000, Used 6000, Requested ~1895."),
+            (429, "On tokens per min: Limit 7,000, Used 1, Requested 7,000."),
+            (429, "Over the limit of 60 requests per minute. Requested 500 tokens."),
+            (429, "Over the limit of 30k tokens per minute. Requested 500."),
+            (200, "Too many requests, and too many input tokens."),
+        ],
+    );
+    let message = "You exceeded your current quota. See https://vendor.test/model-studio/error-code#token-limit";
+    assert_eq!(sort(429, &[], &json!({"error": {"code": "insufficient_quota", "message": message}})).class, Throttled);
+}
+
+#[test]
+fn a_request_above_the_whole_limit_is_too_large() {
+    assert_worded(
+        TooLarge,
+        &[
+            (429, "Limit 7000, Used 0, Requested ~7895"),
+            (
+                429,
+                "Rate limit reached on tokens per minute (TPM): Limit 7000, Used 310, Requested 7895. Try again in 9s.",
+            ),
+            (429, "You requested 12,500 tokens, and your limit is 10,000 per minute."),
+            (200, "Rate limit reached on tokens per day: Limit 100000, Used 0, Requested 100001."),
+        ],
+    );
+}
+
+#[test]
+fn an_overlong_prompt_is_known_by_its_words() {
+    assert_worded(
+        ContextLength,
+        &[
+            (400, "Invalid request: Your request exceeded model token limit: 262144 (requested: 291351)"),
+            (400, "<400> InternalError.Algo.InvalidParameter: Range of input length should be [1, 98304]"),
+            (400, "This model's maximum prompt length is 131072 but the request contains 537812 tokens."),
+            (400, "The input (9000 tokens) is longer than the model's context length (8192 tokens)."),
+            (400, "The decoder prompt (length 9000) is longer than the maximum model length of 8192."),
+            (400, "The number of tokens to keep from the initial prompt is greater than the context length"),
+            (400, "too many tokens: total number of tokens in the prompt cannot exceed 4081"),
+            (400, "prompt token count of 9000 exceeds the limit of 8192"),
+            (400, "invalid params, context window exceeds limit"),
+            (400, "Input is too long for requested model."),
+            (400, "Prompt exceeds max length"),
+            (400, "Prompt 超长"),
+            (400, "Context size has been exceeded."),
+            (400, r#"Upstream said {"error": {"message": "This model's maximum context length is 8192 tokens."}}"#),
+            (422, "Input validation error: `inputs` tokens + `max_new_tokens` must be <= 4096. Given: 6100"),
+            (500, "input is too large to process. increase the physical batch size"),
+            (500, "the request exceeds the available context size, try increasing it"),
+            (200, "prompt too long; exceeded max context length by 12 tokens"),
+        ],
+    );
+}
+
+#[test]
+fn a_bad_key_an_unknown_model_and_a_filter_are_known_by_their_words() {
+    assert_worded(
+        Auth,
+        &[(400, "Incorrect API key provided: xa***12."), (400, "API key expired."), (200, "invalid api key")],
+    );
+    assert_worded(
+        NotFound,
+        &[
+            (400, "Model Not Exist"),
+            (400, "The model `llama-9` does not exist."),
+            (400, "Invalid model name passed in model=llama-9."),
+            (400, "vendor/llama-9 is not a valid model ID"),
+            (400, "模型不存在，请检查模型代码。"),
+            (500, "model 'llama-9' not found"),
+        ],
+    );
+    assert_worded(
+        ContentFilter,
+        &[(400, "Content Exists Risk"), (400, "Input data may contain inappropriate content.")],
+    );
+}
+
+#[test]
+fn a_500_is_the_callers_fault_only_if_it_says_so() {
+    assert_worded(
+        InvalidRequest,
+        &[
+            (
+                500,
+                "While executing CallExpression:\n{{- raise_exception('After the sys...\nError: Jinja Exception: No.",
+            ),
+            (500, "Conversation roles must alternate user/assistant/user/assistant/..."),
+            (500, "image input is not supported - hint: you may need to provide the mmproj"),
+            (500, "tools param requires --jinja flag"),
+        ],
+    );
+    assert_worded(
+        ServerError,
+        &[
+            (500, "context deadline exceeded"),
+            (500, "Context size has been exceeded."),
+            (500, "Failed to parse tool call arguments as JSON"),
+            (500, "Invalid model output."),
+            (500, "Insufficient memory on the load balancer."),
+            (502, "The upstream has an invalid API key, or an insufficient balance."),
+        ],
+    );
+}
+
+#[test]
+fn a_prompt_that_an_error_quotes_decides_nothing() {
+    let prompts = [
+        "my credit balance is too low",
+        "I'm told: \"insufficient funds\"",
+        "余额不足",
+        "why is this an invalid API key?",
+        "it says model not found",
+        "Rate limit reached, the server is overloaded",
+        r#"{"message": "Insufficient balance"}"#,
+    ];
+    for prompt in prompts {
+        let messages = [
+            format!("Cannot use {}", json!(prompt)),
+            format!("1 validation error: Input should be a list [input_value='{prompt}', input_type=str]"),
+            format!("messages.0.content: expected a list, got {prompt}"),
+        ];
+        for message in &messages {
+            assert_worded(InvalidRequest, &[(400, message), (422, message)]);
+            assert_worded(ServerError, &[(500, message)]);
+        }
+        let named = json!({"error": {"message": format!("Bad: {prompt}"), "param": "messages[0].content"}});
+        assert_eq!(sort(400, &[], &named).class, InvalidRequest, "{prompt}");
+    }
+    assert_worded(
+        InvalidRequest,
+        &[(400, "Invalid role: 'my prompt is too long'"), (400, "MCP server: invalid API key")],
+    );
+    assert_worded(Throttled, &[(429, "Slow down. You sent 'I am out of credits, Limit 5, Requested 9'")]);
+}
+
 #[test]
 fn the_wait_is_read_in_every_spelling_and_in_order() {
     let (plain, date) = (worded("Slow down."), ("date", "Fri, 15 Jan 2027 07:00:00 GMT"));
@@ -122,6 +347,8 @@ fn the_wait_is_read_in_every_spelling_and_in_order() {
         (vec![], worded("Retry in 450ms"), Some(0.45)),
         (vec![], worded("Please RETRY AFTER 12 seconds."), Some(12.0)),
         (vec![], json!("try again in 2 minutes"), Some(120.0)),
+        (vec![], worded("Please wait 59 seconds before retrying."), Some(59.0)),
+        (vec![], worded("Retry after 3 different keys have failed."), None),
         (vec![], google("Please retry in 7.8s.", &["RequestsPerMinute"]), Some(7.8)),
         (vec![], google("", &["RequestsPerMinute"]), Some(7.0)),
         (vec![("x-ratelimit-reset", "3")], plain.clone(), Some(3.0)),

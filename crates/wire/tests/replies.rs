@@ -1,10 +1,10 @@
-//! Limit headers, usage and stream framing.
+//! Limit headers, whole replies, usage and stream framing.
 
 use http::{HeaderMap, HeaderName, StatusCode};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
-use tidegate_policy::{Period, Range, Reading, Resource, Tier, Time, Usage};
+use tidegate_policy::{Class, Period, Range, Reading, Resource, Tier, Time, Usage};
 use tidegate_wire::{Api, Event, Framer, Outcome, Signal, StreamWatch, read_limits, read_reply};
 
 const NOW: Time = Time(1_800_000_000.0);
@@ -88,6 +88,81 @@ fn usage_is_whole_in_every_dialect() {
         let outcome = read_reply(api, StatusCode::OK, &HeaderMap::new(), body.to_string().as_bytes(), NOW);
         assert_eq!(outcome, Outcome::Answer { usage: Some(all), blocked: false }, "{body}");
     }
+}
+
+fn outcome(api: Api, body: &serde_json::Value) -> Outcome {
+    read_reply(api, StatusCode::OK, &HeaderMap::new(), body.to_string().as_bytes(), NOW)
+}
+
+fn finished(reason: &str, content: Option<&str>) -> serde_json::Value {
+    json!({"message": {"role": "assistant", "content": content}, "finish_reason": reason})
+}
+
+#[test]
+fn a_200_in_which_the_model_failed_is_no_answer() {
+    let thought = json!({"parts": [{"text": "Hm.", "thought": true}, {"text": ""}]});
+    for (api, body) in [
+        (Api::Chat, json!({"choices": [finished("error", None)], "usage": {"prompt_tokens": 9}})),
+        (Api::Chat, json!({"choices": [finished("error", Some("The first"))]})),
+        (Api::Chat, json!({"choices": [finished("insufficient_system_resource", Some(""))]})),
+        (Api::Chat, json!({"choices": [finished("abort", None)], "citations": ["a"]})),
+        (Api::Completions, json!({"choices": [{"text": "", "finish_reason": "ERROR"}]})),
+        (Api::Messages, json!({"content": [], "stop_reason": "error"})),
+        (Api::Responses, json!({"output": [], "status": "error"})),
+        (Api::Generate, json!({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]})),
+        (Api::Generate, json!({"candidates": [{"finishReason": "OTHER", "content": thought}]})),
+        (Api::Generate, json!({"usageMetadata": {"promptTokenCount": 9}, "modelVersion": "m", "responseId": "r"})),
+        (Api::Chat, json!({"id": "c", "object": "chat.completion", "created": 1, "choices": null})),
+        (Api::Chat, json!({"choices": [], "prompt_annotations": [{}]})),
+        (Api::Chat, json!({})),
+    ] {
+        assert_eq!(outcome(api, &body), Outcome::Empty, "{body}");
+    }
+}
+
+#[test]
+fn an_error_in_a_200_is_found_in_any_envelope() {
+    for (body, class) in [
+        (
+            json!({"choices": null, "base_resp": {"status_code": 1008, "status_msg": "insufficient balance"}}),
+            Class::QuotaExhausted,
+        ),
+        (json!({"code": 1113, "msg": "余额不足", "success": false, "trace": "a1"}), Class::QuotaExhausted),
+        (json!({"code": 401, "message": "No.", "data": {"hint": "sign in"}}), Class::Auth),
+        (json!({"object": "error", "message": "The prompt is too long."}), Class::ContextLength),
+        (json!({"choices": "none", "error": {"code": 503}}), Class::Overloaded),
+    ] {
+        let Outcome::Fault(fault) = outcome(Api::Chat, &body) else { panic!("{body}") };
+        assert_eq!(fault.failure.class, class, "{body}");
+    }
+}
+
+#[test]
+fn a_filtered_refused_or_unfamiliar_answer_is_an_answer() {
+    for (api, body) in [
+        (Api::Chat, json!({"choices": [finished("content_filter", None)]})),
+        (Api::Chat, json!({"choices": [finished("length", None)]})),
+        (Api::Chat, json!({"choices": [finished("a_new_reason", None)]})),
+        (Api::Chat, json!({"choices": [finished("error", None), finished("stop", Some("Yes"))]})),
+        (Api::Chat, json!({"choices": [finished("stop", Some("Yes"))], "error": {"code": 0, "message": ""}})),
+        (Api::Chat, json!({"choices": ["Yes"]})),
+        (Api::Chat, json!({"message": {"role": "assistant", "content": "Insufficient balance"}, "done": true})),
+        (Api::Chat, json!({"code": 0, "msg": "ok", "result": "Yes"})),
+        (Api::Completions, json!([{"generated_text": "Yes"}])),
+        (Api::Messages, json!({"content": [], "stop_reason": "refusal"})),
+        (Api::Messages, json!({"content": null, "stop_reason": "refusal"})),
+        (Api::Messages, json!({"content": [], "stop_reason": "server_timeout"})),
+        (Api::Responses, json!({"output": [], "status": "incomplete"})),
+        (Api::Responses, json!({"status": "queued"})),
+        (Api::Generate, json!({"candidates": [{"finishReason": "SAFETY"}]})),
+        (Api::Generate, json!({"candidates": [{"finishReason": "OTHER", "content": {"parts": [{"text": "Yes"}]}}]})),
+        (Api::Embeddings, json!({"vectors": [[0.5]]})),
+    ] {
+        assert!(matches!(outcome(api, &body), Outcome::Answer { .. }), "{body}");
+    }
+    let unfamiliar = json!({"result": "Yes", "usage": {"prompt_tokens": 9, "completion_tokens": 1}});
+    let usage = Some(Usage { input: 9, output: 1, ..Usage::default() });
+    assert_eq!(outcome(Api::Chat, &unfamiliar), Outcome::Answer { usage, blocked: false });
 }
 
 fn see(watch: &mut StreamWatch, data: serde_json::Value) -> Signal {

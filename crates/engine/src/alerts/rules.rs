@@ -74,6 +74,12 @@ impl Alert {
                 MINUTES_10,
                 format!("{target} keeps failing, so it gets only probes until it recovers."),
             ),
+            Event::Stalled { target } => (
+                "stalled",
+                target.into(),
+                MINUTES_10,
+                format!("{target} takes calls and does not answer them. Routes try their other targets first."),
+            ),
             Event::ChainExhausted { route, account } => (
                 "chain_exhausted",
                 route.into(),

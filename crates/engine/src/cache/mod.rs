@@ -86,7 +86,8 @@ impl Cache {
         fleet: Arc<Fleet>,
     ) -> (Arc<Cache>, mpsc::Receiver<(Asked, Vec<u8>)>) {
         let (keeper, inbox) = mpsc::channel(BACKLOG);
-        let [answers, texts] = ["cache", "cache-texts"].map(|name| Shelf { name, slots: settings.max_entries });
+        let [answers, texts] =
+            ["cache", "cache-texts"].map(|name| Shelf { name, slots: settings.max_entries, records: records.clone() });
         (Arc::new(Cache { keeper, answers, texts, keep: settings.ttl, records, fleet }), inbox)
     }
 

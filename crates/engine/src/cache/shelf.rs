@@ -1,5 +1,6 @@
 //! A bounded table in the store. Each key may take one of two slots, and replaces the older of what it finds there.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -8,6 +9,7 @@ use tidegate_policy::Time;
 use tidegate_store::{Store, StoreError};
 
 use crate::fleet::{decode, encode};
+use crate::records::Records;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Shelved<T> {
@@ -19,6 +21,7 @@ pub(super) struct Shelved<T> {
 pub(super) struct Shelf {
     pub name: &'static str,
     pub slots: u64,
+    pub records: Arc<Records>,
 }
 
 impl Shelf {
@@ -31,9 +34,18 @@ impl Shelf {
             .map(|part| format!("{}:{}", self.name, u64::from_le_bytes(*part) % self.slots))
     }
 
+    async fn read<T: DeserializeOwned>(&self, store: &dyn Store, slot: &str) -> Result<Option<Shelved<T>>, StoreError> {
+        let bytes = match store.get_capped(self.records.cache(), slot).await? {
+            // Version 0.1 keeps its slots as plain records.
+            None => store.get(slot).await?,
+            found => found,
+        };
+        Ok(bytes.and_then(|bytes| decode(&bytes).ok()))
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, store: &dyn Store, key: &blake3::Hash) -> Option<Shelved<T>> {
         for slot in self.slots_of(key) {
-            let found = store.get(&slot).await.ok()?.and_then(|bytes| decode::<Shelved<T>>(&bytes).ok());
+            let found = self.read::<T>(store, &slot).await.ok()?;
             if let Some(found) = found.filter(|found| found.key == *key.as_bytes()) {
                 return Some(found);
             }
@@ -52,17 +64,16 @@ impl Shelf {
     ) -> Result<(), StoreError> {
         let mut slots = Vec::new();
         for slot in self.slots_of(key) {
-            let bytes = store.get(&slot).await?;
-            let found = bytes.as_deref().and_then(|bytes| decode::<Shelved<T>>(bytes).ok());
-            slots.push((slot, bytes, found));
+            let found = self.read::<T>(store, &slot).await?;
+            slots.push((slot, found));
         }
         let is_own = |found: &Shelved<T>| found.key == *key.as_bytes();
         let choice = slots
             .into_iter()
             .min_by_key(|(.., found)| (!found.as_ref().is_some_and(is_own), found.as_ref().map(|found| found.at)));
-        let Some((slot, old, found)) = choice else { return Ok(()) };
+        let Some((slot, found)) = choice else { return Ok(()) };
         let new =
             Shelved { key: *key.as_bytes(), at: now, value: value(found.filter(is_own).map(|found| found.value)) };
-        store.swap(&slot, old.as_deref(), Some(&encode(&new)), keep).await.map(drop)
+        store.put_capped(self.records.cache(), &slot, &encode(&new), keep).await
     }
 }

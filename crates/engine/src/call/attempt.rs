@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use bytes::Bytes;
+use http::Response;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::response::Parts;
 use http_body_util::{BodyExt, Limited};
@@ -11,16 +12,25 @@ use tidegate_policy::{Answer, Reading, Time, Usage, Verdict};
 use tidegate_wire::{Edits, Outcome, is_event_stream, read_limits, read_reply};
 use tokio::time::timeout_at;
 
+use super::Call;
 use super::leg::{AskUsage, Leg};
+use super::relay::LEASE_SLACK;
 use super::setback::Setback;
 use super::stream::{End, Stream, StreamSetup};
+use crate::Payload;
 use crate::fleet::Lease;
 use crate::route::strip_hop_headers;
 use crate::upstream::{Download, describe};
-use crate::{Engine, Payload};
 
-/// Seconds after the provider's headers at which a stream is passed on even without content.
-const COMMIT_AFTER: f64 = 10.0;
+/// Seconds for which a stream's headers are held back, so that a quick failure still gets its own status.
+const HOLD_STREAM_HEADERS: f64 = 2.0;
+/// The same for a reply in one piece whose provider sends its headers first, if the client declares no timeout.
+const HOLD_REPLY_HEADERS: f64 = 60.0;
+/// Seconds for which a stream's opening events wait for its first content, without and with a fallback. Once they
+/// have gone out the call cannot be sent again, and clients that count events give up after 300 s without one.
+const HOLD_OPENING: (f64, f64) = (10.0, 240.0);
+/// Pings less than this many seconds apart are reported to the other replicas as one.
+const PING_RESOLUTION: f64 = 0.25;
 pub(super) const LARGEST_REPLY: usize = 256 << 20;
 
 pub(super) enum Success {
@@ -28,20 +38,18 @@ pub(super) enum Success {
     Streaming(Box<Stream>),
 }
 
+fn unreadable(error: &(dyn std::error::Error + 'static)) -> Setback {
+    Setback::broken(format!("the provider's reply could not be read: {}", describe(error)))
+}
+
 pub(super) async fn read_all(download: Download) -> Result<Bytes, Setback> {
-    match Limited::new(download, LARGEST_REPLY).collect().await {
-        Ok(body) => Ok(body.to_bytes()),
-        Err(error) => Err(Setback::broken(format!("the provider's reply could not be read: {}", describe(&*error)))),
-    }
+    let body = Limited::new(download, LARGEST_REPLY).collect().await;
+    body.map(|body| body.to_bytes()).map_err(|error| unreadable(&*error))
 }
 
 /// Compressed, although that was not asked for.
 fn is_encoded(head: &Parts) -> bool {
     head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
-}
-
-fn is_stream(head: &Parts) -> bool {
-    head.status.is_success() && !is_encoded(head) && is_event_stream(&head.headers)
 }
 
 impl Success {
@@ -58,33 +66,53 @@ impl Leg<'_> {
     pub(super) fn patience(&self) -> f64 {
         if self.scan.demand.streamed { self.deadlines.first_content } else { self.deadlines.reply }
     }
+}
 
-    pub(super) async fn attempt(&self, engine: &Engine, lease: &mut Lease) -> Result<(Parts, Success), Setback> {
-        let (clock, patience) = (engine.clock, self.patience());
-        let sent = clock.now();
+/// One sending of a call to one target.
+pub(super) struct Attempt<'s, 'a> {
+    pub call: &'s Call<'a>,
+    pub leg: &'s Leg<'s>,
+    pub lease: &'s Lease,
+    pub has_fallback: bool,
+    pub sent: Time,
+}
+
+impl Attempt<'_, '_> {
+    pub async fn run(&self) -> Result<(Parts, Success), Setback> {
+        let (leg, clock, patience) = (self.leg, self.call.engine.clock, self.leg.patience());
         let exchange = async {
-            let model = self.target.renamed.then_some(self.target.model.as_str());
-            let body = Edits { model, include_usage: self.ask_usage == AskUsage::Yes }.apply(&self.body, &self.scan);
-            let request = self.target.request(Payload::Whole(body));
-            let (head, download) = self.target.origin.send(request, || lease.mark_sent()).await?.into_parts();
+            let model = leg.target.renamed.then_some(leg.target.model.as_str());
+            let body = Edits { model, include_usage: leg.ask_usage == AskUsage::Yes }.apply(&leg.body, &leg.scan);
+            let request = leg.target.request(Payload::Whole(body));
+            let (mut head, download) = leg.target.origin.send(request, || self.lease.mark_sent()).await?.into_parts();
             let now = clock.now();
-            let readings = read_limits(&head.headers, now - sent, now);
-            let body = if is_stream(&head) { Err(download) } else { Ok(read_all(download).await?) };
+            let readings = read_limits(&head.headers, now - self.sent, now);
+            strip_hop_headers(&mut head.headers);
+            leg.target.secrets.redact_headers(&mut head.headers);
+            let is_readable = head.status.is_success() && !is_encoded(&head);
+            let body = match is_readable {
+                true if is_event_stream(&head.headers) => Err(download),
+                true if !head.headers.contains_key(CONTENT_LENGTH) => {
+                    Ok(Box::pin(self.read_slowly(&head, download)).await?)
+                }
+                _ => Ok(read_all(download).await?),
+            };
             Ok::<_, Setback>((head, readings, body))
         };
-        let exchanged = timeout_at(clock.instant(sent + patience), exchange).await;
-        let (mut head, readings, body) = exchanged.map_err(|_| Setback::timed_out("no reply within", patience))??;
-        strip_hop_headers(&mut head.headers);
-        self.target.secrets.redact_headers(&mut head.headers);
-        let body = match body {
-            Ok(body) => body,
-            Err(download) => return self.open_stream(engine, head, download, readings, sent, lease).await,
-        };
-        let setback = match read_reply(self.api, head.status, &head.headers, &body, clock.now()) {
+        let exchanged = timeout_at(clock.instant(self.sent + patience), exchange).await;
+        match exchanged.map_err(|_| Setback::timed_out("no reply within", patience))?? {
+            (head, readings, Ok(body)) => self.judge(head, body, readings),
+            (head, readings, Err(download)) => self.open_stream(head, download, readings).await,
+        }
+    }
+
+    fn judge(&self, mut head: Parts, body: Bytes, readings: Vec<Reading>) -> Result<(Parts, Success), Setback> {
+        let (leg, engine) = (self.leg, self.call.engine);
+        let setback = match read_reply(leg.api, head.status, &head.headers, &body, engine.clock.now()) {
             Outcome::Answer { usage, blocked } => {
-                match self.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
+                match leg.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
                     None => return Ok((head, Success::Whole { body, usage, blocked, readings })),
-                    Some(Ok(_)) if self.scan.demand.streamed => {
+                    Some(Ok(_)) if leg.scan.demand.streamed => {
                         Setback::broken("the provider did not stream its answer".into())
                     }
                     Some(Ok(body)) => {
@@ -94,9 +122,9 @@ impl Leg<'_> {
                     Some(Err(why)) => Setback::untranslatable(why),
                 }
             }
-            Outcome::Fault(fault) => Setback::refused(fault, head, body, &self.target.secrets),
+            Outcome::Fault(fault) => Setback::refused(fault, head, body, &leg.target.secrets),
             // It has been paid for, and the caller can read it even if we cannot.
-            Outcome::Empty if is_encoded(&head) && self.back.is_none() => {
+            Outcome::Empty if is_encoded(&head) && leg.back.is_none() => {
                 return Ok((head, Success::Whole { body, usage: None, blocked: false, readings }));
             }
             Outcome::Empty => {
@@ -106,43 +134,106 @@ impl Leg<'_> {
         Err(setback.with_readings(readings))
     }
 
+    /// When the caller has to be given headers, unless it has them or needs none.
+    fn headers_due(&self, hold: f64) -> Option<Time> {
+        let status = self.call.status;
+        (status.may_reply_early && !status.has_replied()).then_some(self.sent + hold)
+    }
+
+    fn reply_early(&self, head: &Parts) {
+        let mut early = Response::new(()).into_parts().0;
+        early.headers = head.headers.clone();
+        early.headers.remove(CONTENT_LENGTH);
+        self.call.add_headers(&mut early.headers, Some(self.leg), &self.leg.target.label);
+        self.call.status.reply_early(early);
+    }
+
+    /// Passes on that the provider has sent something. `reported` is when the other replicas were last told.
+    fn note_alive(&self, reported: &mut Time, lease_seconds: f64, now: Time) {
+        self.call.status.note_alive();
+        if now - *reported >= PING_RESOLUTION {
+            *reported = now;
+            self.lease.renew(lease_seconds + LEASE_SLACK);
+        }
+    }
+
+    /// Reads a reply in one piece from a provider that may send blank lines while it works on it.
+    async fn read_slowly(&self, head: &Parts, download: Download) -> Result<Bytes, Setback> {
+        let (call, clock) = (self.call, self.call.engine.clock);
+        let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS, |timeout| timeout / 2.0);
+        let (mut download, mut body, mut reported) = (Limited::new(download, LARGEST_REPLY), Vec::new(), clock.now());
+        loop {
+            // Headers restart the caller's timer, so they go only if the provider has said something since its start.
+            let is_alive = reported - self.sent >= hold / 5.0;
+            let due = self.headers_due(hold).filter(|_| is_alive && call.scan.replayable && !call.scan.demand.streamed);
+            let frame = match due {
+                Some(due) => timeout_at(clock.instant(due), download.frame()).await,
+                None => Ok(download.frame().await),
+            };
+            match frame {
+                Err(_) => self.reply_early(head),
+                Ok(None) => return Ok(body.into()),
+                Ok(Some(frame)) => {
+                    body.extend_from_slice(
+                        &frame.map_err(|error| unreadable(&*error))?.into_data().unwrap_or_default(),
+                    );
+                    self.note_alive(&mut reported, self.leg.patience(), clock.now());
+                }
+            }
+        }
+    }
+
     /// Holds a stream back until it has content. Until then a failure can be retried unseen.
     async fn open_stream(
         &self,
-        engine: &Engine,
         mut head: Parts,
         download: Download,
         readings: Vec<Reading>,
-        sent: Time,
-        lease: &Lease,
     ) -> Result<(Parts, Success), Setback> {
-        let clock = engine.clock;
-        lease.answer(Answer { readings: readings.clone(), verdict: Verdict::Pending });
+        let (call, leg, clock) = (self.call, self.leg, self.call.engine.clock);
+        self.lease.answer(Answer { readings: readings.clone(), verdict: Verdict::Pending });
         let setup = StreamSetup {
-            api: self.api,
-            restream: self.back.as_ref().map(|back| back.stream(engine.fleet.now())),
-            hide_usage: self.ask_usage == AskUsage::Yes && !self.shows_usage,
-            secrets: self.target.secrets.clone(),
-            timeouts: self.deadlines,
+            api: leg.api,
+            restream: leg.back.as_ref().map(|back| back.stream(call.engine.fleet.now())),
+            hide_usage: leg.ask_usage == AskUsage::Yes && !leg.shows_usage,
+            secrets: leg.target.secrets.clone(),
+            deadlines: leg.deadlines,
             clock,
-            sent,
+            sent: self.sent,
         };
-        let (mut stream, commit_at) = (Stream::new(download, setup), clock.now() + COMMIT_AFTER);
+        let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS, |timeout| HOLD_STREAM_HEADERS.min(timeout / 4.0));
+        let (mut stream, mut reported) = (Stream::new(download, setup), clock.now());
+        let release_at = match (call.scan.replayable, self.has_fallback) {
+            (false, _) => self.sent,
+            (true, false) => reported + HOLD_OPENING.0,
+            (true, true) => reported + HOLD_OPENING.1,
+        };
+        call.status.note_alive();
         poll_fn(|cx| {
-            let now = clock.now();
+            let (now, heard) = (clock.now(), stream.last_byte);
             stream.pump(cx, now);
-            if stream.has_content || stream.end.is_some() || stream.is_full() || now >= commit_at {
+            // What has been held goes out with the provider's next bytes, or it would restart the caller's timer.
+            let is_due = stream.last_byte >= release_at && now >= self.sent + hold;
+            if stream.has_content || stream.end.is_some() || stream.is_full() || is_due {
                 return Poll::Ready(());
             }
-            stream.wake_by(commit_at, cx, now);
+            if stream.last_byte > heard {
+                self.note_alive(&mut reported, stream.deadline().0.since(now), now);
+            }
+            if self.headers_due(hold).is_some_and(|due| now >= due) {
+                self.reply_early(&head);
+            }
+            let due = Some(self.sent + hold).filter(|due| now < *due);
+            stream.wake_by(due.unwrap_or(stream.deadline().0), cx, now);
             Poll::Pending
         })
         .await;
         head.headers.remove(CONTENT_LENGTH);
-        if let Some(End::Failed { setback, .. }) = stream.end.take_if(|_| !stream.has_content) {
-            return Err(setback.with_headers(head.headers).with_readings(readings));
+        if let Some(End::Failed { setback, event }) = stream.end.take_if(|_| !stream.has_content) {
+            let event = event.map(|(event, raises)| ([&stream.ready[..], &event].concat().into(), raises));
+            return Err(setback.in_stream(head.headers, event).with_readings(readings));
         }
-        lease.answer(Answer { readings, verdict: Verdict::Accepted });
+        self.lease.answer(Answer { readings, verdict: Verdict::Accepted });
         Ok((head, Success::Streaming(stream)))
     }
 }

@@ -25,7 +25,13 @@ pub(crate) struct Caller {
     pub grant: Option<Arc<Grant>>,
     pub witness: Option<Arc<dyn Witness>>,
     pub allowance: Allowance,
+    /// Seconds for which it waits out an outage.
+    pub outage_wait: f64,
     pub timeout: Option<f64>,
+    /// Its SDK has sent this request before.
+    pub is_sdk_retry: bool,
+    /// Google's SDKs retry nothing by default, and otherwise go by the status alone.
+    pub ignores_retry_advice: bool,
     /// A hash of the provider's key that the caller presented, if any.
     pub credential: u64,
     /// The same, or else of its Tidegate key.
@@ -129,6 +135,17 @@ impl Caller {
         let asked = text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(not_seconds)).transpose()?;
         let declared = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
         let timeout = declared.filter(|seconds| *seconds > 0.0).reduce(f64::min);
+        let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0");
+        let ignores_retry_advice = text("x-goog-api-client").is_some_and(|client| client.contains("google-genai-sdk"));
+        let mut allowance = Allowance::new(&profile, asked, timeout);
+        let outage_wait = allowance.max_wait();
+        if ignores_retry_advice && asked.is_none() {
+            allowance.wait_in_place_of_retries(timeout);
+        }
+        // Its first sending has had the profile's attempts, and the SDK's retries must not multiply them.
+        if is_sdk_retry && profile.priority == Priority::Interactive && !profile.fixed_attempts {
+            allowance.limit_attempts(1);
+        }
 
         let session = name_in(headers, "x-claude-code-session-id")?;
         let named = name_in(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
@@ -160,7 +177,10 @@ impl Caller {
             witness: head.extensions.get().cloned(),
             credential,
             alias,
-            allowance: Allowance::new(&profile, asked, timeout),
+            allowance,
+            outage_wait,
+            is_sdk_retry,
+            ignores_retry_advice,
             timeout,
             tenant,
             agent_hash: agent.as_ref().or(task.as_ref()).map_or(tenant, |name| short_hash([name.as_bytes()])),

@@ -13,6 +13,7 @@ use tidegate_wire::{Api, History, Tie, response_id, tie_of};
 use super::leg::Leg;
 use super::pursuit::{Answered, Miss, Share};
 use super::record::Record;
+use super::stall::Fallbacks;
 use super::{Call, Ended, invalid};
 use crate::cache::Asked;
 use crate::config::{Route, Step};
@@ -23,7 +24,7 @@ use crate::{Event, Observer, Refusal};
 /// Seconds for which providers keep a prompt cache that is not used.
 const WARM_FOR: f64 = 300.0;
 
-struct Stop<'a> {
+pub(super) struct Stop<'a> {
     step: &'a Step,
     label: String,
     /// Missing if the call cannot go there.
@@ -34,7 +35,7 @@ struct Stop<'a> {
 impl Stop<'_> {
     /// Seconds until it is worth waiting for, if it is.
     fn due(&self) -> Option<f64> {
-        (self.may_pass() && self.leg.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
+        (self.miss.worth_waiting && self.leg.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
     }
 
     fn may_pass(&self) -> bool {
@@ -77,30 +78,32 @@ impl<'a> Call<'a> {
             // Among equals it always stays. It stays on a lesser target only for a cache that it has been seen to use.
             let tier =
                 if (tied && home.is_some()) || recent.is_some_and(|home| home.cached) { None } else { Some(step.tier) };
-            let target = (route.steps.len() > 1 && !tied).then(|| self.route_target(head, route, step).ok()).flatten();
+            let mut target =
+                (route.steps.len() > 1 && !tied).then(|| self.route_target(head, route, step).ok()).flatten();
+            target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
             // With nothing to say which equal holds a tied call's state, it is the first.
-            let (unresponsive, room) = target.map_or((false, 0.0), |(target, _)| {
+            let (demoted, room) = target.map_or((false, 0.0), |(target, _)| {
                 let room = |books: &mut Books, now| {
-                    (books.is_unresponsive(target.circuit, now), books.headroom(target.pool, target.account, now))
+                    (books.is_demoted(target.circuit, now), books.headroom(target.pool, target.account, now))
                 };
-                let (unresponsive, room) = self.engine.fleet.with_books(room);
-                (unresponsive, room + 1e-9 * self.engine.random())
+                let (demoted, room) = self.engine.fleet.with_books(room);
+                (demoted, room + 1e-9 * self.engine.random())
             });
-            ((unresponsive, tier, recent.is_none(), -room), step)
+            ((demoted, tier, recent.is_none(), -room), step)
         };
         let mut ranked: Vec<_> = route.steps.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
         ranked.into_iter().map(|(_, step)| step).collect()
     }
 
-    /// Why `step` cannot do better than those before it.
-    fn unfit(&self, step: &Step, earlier: &[Stop]) -> Option<Refusal> {
+    /// Why `step` cannot do better than those before it, of which `first` was the first.
+    pub(super) fn unfit(&self, step: &Step, first: Option<&Step>, earlier: &[Stop]) -> Option<Refusal> {
         let settings = &self.engine.settings;
         let model = |step: &'_ Step| {
             settings.providers[step.provider].model_of(&step.model).rsplit('/').next().map(str::to_owned)
         };
         let window = |step: &Step| settings.price_of(&settings.providers[step.provider], &step.model)?.max_input;
-        if self.api.embeds() && earlier.first().is_some_and(|first| model(first.step) != model(step)) {
+        if self.api.embeds() && first.is_some_and(|first| model(first) != model(step)) {
             return Some(invalid("another model's embeddings would not match"));
         }
         let no_larger = |other: &Stop| {
@@ -108,8 +111,8 @@ impl<'a> Call<'a> {
                 || window(step).zip(window(other.step)).is_some_and(|(own, its)| own <= its)
         };
         let overflowed = earlier.iter().any(|other| other.miss.class == Class::ContextLength && no_larger(other));
-        let too_long = !earlier.is_empty()
-            && window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
+        let too_long =
+            first.is_some() && window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
         (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
     }
 
@@ -137,17 +140,20 @@ impl<'a> Call<'a> {
         let brief = (several || asked.is_some()).then_some(route.fallback_after.as_secs_f64());
         let mut stops: Vec<Stop<'a>> = Vec::new();
         for (index, &step) in steps.iter().enumerate() {
-            let built = match self.unfit(step, &stops) {
+            let built = match self.unfit(step, stops.first().map(|stop| stop.step), &stops) {
                 Some(refusal) => Err(refusal),
                 None => {
                     self.route_leg(head, route, step, if index == 0 && !stripped { &Tie::Free } else { &tie }).await
                 }
             };
-            let share = Share { wait: brief, kept_attempts: (steps.len() - index - 1) as u32, ..Share::ALL };
+            let fallbacks = Fallbacks { head, route, tie: &tie, first: steps[0], rest: &steps[index + 1..] };
+            let stop_waiting_at = brief.map(|wait| self.tries.allowance.waited + wait);
+            let share = Share { stop_waiting_at, kept_attempts: fallbacks.rest.len() as u32, ..Share::ALL };
+            self.tried = tried(&stops);
             let (leg, miss) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
-                Ok(mut leg) => match self.pursue(&mut leg, share, record).await {
-                    Ok(answered) => return self.arrive(leg, step, answered, key, &stops),
+                Ok(mut leg) => match self.pursue(&mut leg, share, Some(&fallbacks), record).await {
+                    Ok(answered) => return self.arrive(leg, step, answered, key),
                     Err(miss) if !miss.movable => return Ended::Missed(miss),
                     Err(miss) => (Some(leg).filter(|_| brief.is_some()), miss),
                 },
@@ -175,25 +181,26 @@ impl<'a> Call<'a> {
         loop {
             let allowance = self.tries.allowance;
             let due = stops.iter().enumerate().filter_map(|(index, stop)| Some((index, stop.due()?)));
-            let next = due
-                .min_by(|a, b| a.1.total_cmp(&b.1))
-                .filter(|_| allowance.attempts_left() > 0 && allowance.wait_left() > 0.0);
+            let next = due.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
+                (allowance.attempts_left() > 0 || self.caller.profile.outlasts_outages()) && allowance.wait_left() > 0.0
+            });
             let unavailable = stops.iter().any(|stop| stop.may_pass() || stop.miss.class == Class::QuotaExhausted);
             if let Some(asked) =
                 asked.take_if(|_| unavailable && !next.is_some_and(|(index, _)| stops[index].is_busy()))
                 && let Some(mut reply) = self.engine.look_up(asked).await
             {
-                reply.headers_mut().extend(tried(stops).map(|value| (TRIED, value)));
+                reply.headers_mut().extend(tried(&*stops).map(|value| (TRIED, value)));
                 return Some(Ended::Cached(reply));
             }
             let (index, due) = next?;
             let mut leg = stops[index].leg.take()?;
-            let backs_off = stops[index].miss.class.is_outage();
+            let backs_off = stops[index].miss.class.is_retryable();
+            self.tried = tried(stops.iter().filter(|stop| stop.label != stops[index].label));
             if backs_off && !self.engine.wait(&mut self.tries, due, self.body.len()).await {
                 continue;
             }
-            let miss = match self.pursue(&mut leg, Share { glance: true, ..Share::ALL }, record).await {
-                Ok(answered) => return Some(self.arrive(leg, stops.remove(index).step, answered, key, stops)),
+            let miss = match self.pursue(&mut leg, Share { glance: true, ..Share::ALL }, None, record).await {
+                Ok(answered) => return Some(self.arrive(leg, stops[index].step, answered, key)),
                 Err(miss) if !miss.movable => return Some(Ended::Missed(miss)),
                 Err(miss) => miss,
             };
@@ -201,25 +208,17 @@ impl<'a> Call<'a> {
             for stop in stops.iter_mut() {
                 stop.miss.come_back = stop.miss.come_back.map(|wait| (wait - waited).max(0.0));
             }
-            // A breaker that the call has been willing to wait for is looked at again.
-            (stops[index].leg, stops[index].miss) =
-                ((miss.class == Class::CircuitOpen && waited > 0.0).then_some(leg), miss);
+            // A target that is down is looked at again, if the call has been willing to wait for it.
+            let is_down = miss.class.is_outage() || (miss.class == Class::CircuitOpen && waited > 0.0);
+            (stops[index].leg, stops[index].miss) = (is_down.then_some(leg), miss);
         }
     }
 
-    fn arrive(
-        &self,
-        leg: Leg<'a>,
-        step: &Step,
-        mut answered: Answered,
-        key: Option<u64>,
-        passed: &[Stop],
-    ) -> Ended<'a> {
+    fn arrive(&self, leg: Leg<'a>, step: &Step, mut answered: Answered, key: Option<u64>) -> Ended<'a> {
         let stored = (self.api == Api::Responses).then(|| response_id(answered.success.opening_bytes())).flatten();
         let keys = key.into_iter().chain(stored.map(|id| self.home_key(id)));
         let home = Home { target: step_id(&self.label(step)), stripped: leg.stripped, ..Home::default() };
         answered.lease.settle_in(keys.collect(), home);
-        answered.head.headers.extend(tried(passed).map(|value| (TRIED, value)));
         Ended::Answered(Box::new((leg, answered)))
     }
 
@@ -255,7 +254,7 @@ impl<'a> Call<'a> {
 }
 
 /// Each target that was passed over, with the class of the reason.
-fn tried(stops: &[Stop]) -> Option<HeaderValue> {
-    let one = |stop: &Stop| format!("{}={}", stop.label, stop.miss.class.name());
-    stops.first().and_then(|_| stops.iter().map(one).collect::<Vec<_>>().join(", ").try_into().ok())
+fn tried<'s, 'a: 's>(stops: impl IntoIterator<Item = &'s Stop<'a>>) -> Option<HeaderValue> {
+    let each: Vec<_> = stops.into_iter().map(|stop| format!("{}={}", stop.label, stop.miss.class.name())).collect();
+    each.first().and_then(|_| each.join(", ").try_into().ok())
 }

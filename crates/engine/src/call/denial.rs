@@ -2,6 +2,7 @@
 
 use tidegate_policy::{Barred, Blocker, Class, Denial, LONGEST_THROTTLE, Time};
 
+use super::recovery::key_rejected_text;
 use crate::Refusal;
 use crate::config::size_text;
 use crate::fleet::Turned;
@@ -16,7 +17,7 @@ const QUEUE_FULL_WAIT: f64 = 5.0;
 pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -> Refusal {
     match *turned {
         Turned::Refused(ref refusal) => refusal.clone(),
-        Turned::Barred(Barred::Open { wait, age }) => {
+        Turned::Barred(Barred::Open { wait, age, .. }) => {
             let message = format!("{target} has been failing for {age:.0} s, and its breaker is open");
             Refusal::new(Class::CircuitOpen, message).retry_after(wait.max(1.0))
         }
@@ -55,6 +56,7 @@ pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -
             );
             Refusal::new(Class::TooLarge, message)
         }
+        Turned::Denied(Denial::KeyRejected) => Refusal::new(Class::Auth, key_rejected_text(target)),
         Turned::Denied(Denial::Parked { wait }) => {
             let until = wait.map_or(String::new(), |wait| format!(", and it comes back in {wait:.0} s"));
             let message = format!("the provider has said that the quota or credit for {target} is used up{until}");

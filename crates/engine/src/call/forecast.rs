@@ -75,6 +75,8 @@ impl Engine {
                 need: caller.need,
                 deadline: now + max_wait,
                 lease: 0.0,
+                has_failed: false,
+                reasons_long: false,
             };
             books.open(target.pool, || target.pool_spec(), now);
             books

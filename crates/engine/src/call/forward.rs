@@ -9,7 +9,7 @@ use tokio::time::timeout_at;
 
 use super::attempt::read_all;
 use super::caller::Caller;
-use super::setback::Setback;
+use super::setback::{SdkAdvice, Setback};
 use super::tries::Tries;
 use super::{scan_body, stamp};
 use crate::route::{Target, strip_hop_headers};
@@ -84,15 +84,16 @@ impl Engine {
             };
             if matches!(upload, Upload::Once(_)) {
                 // We have not retried, so the caller's SDK is left to do as it would without us.
-                break setback.into_unjudged_reply(endpoint.dialect);
+                break setback.into_reply(endpoint.dialect, SdkAdvice::None);
             }
             let delay = tries.delay(&setback.failure, tries.allowance.attempts, self.random());
-            let worth_it = setback.can_succeed(true) && tries.allowance.attempts_left() > 0;
+            let worth_it = setback.can_succeed(true) && !caller.is_sdk_retry && tries.allowance.attempts_left() > 0;
             if !worth_it || !self.wait(&mut tries, delay, 0).await {
-                break setback.into_reply(endpoint.dialect, None);
+                let advice = if caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
+                break setback.into_reply(endpoint.dialect, advice);
             }
         };
-        stamp(&mut reply, &tries, &target.label);
+        stamp(reply.headers_mut(), &tries, &target.label);
         reply
     }
 

@@ -1,7 +1,8 @@
 //! One upstream call for each idempotency key, however many ask and wherever they do.
 //!
 //! The call runs on a task of its own, so that it outlives its caller. Callers on this replica follow it as it goes.
-//! Those on others wait for its record in the store.
+//! Those on others wait for its record in the store. The answer is stored apart from that record, under a cap, so a key
+//! stays used when its answer has been dropped.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +11,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
-use http_body::Frame;
 use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
 use parking_lot::Mutex;
@@ -26,7 +26,7 @@ use super::attempt::LARGEST_REPLY;
 use super::{Caller, invalid};
 use crate::fleet::{decode, encode};
 use crate::reply::{COST, REPLAYED};
-use crate::{Engine, Event, Payload, Refusal, Reply};
+use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 const LONGEST_KEY: usize = 255;
@@ -59,9 +59,21 @@ struct Record {
 
 #[derive(Serialize, Deserialize)]
 enum Stage {
-    Running { claim: u64 },
-    Done { status: u16, headers: Vec<(String, ByteBuf)>, body: ByteBuf },
-    TooLargeToKeep,
+    Running {
+        claim: u64,
+    },
+    /// Only version 0.1 writes this.
+    Done(Answer),
+    /// Under the name by which version 0.1 knows not to send the call again.
+    #[serde(rename = "TooLargeToKeep")]
+    Answered,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    status: u16,
+    headers: Vec<(String, ByteBuf)>,
+    body: ByteBuf,
 }
 
 /// A reply as far as it has come.
@@ -83,6 +95,15 @@ pub(crate) struct Underway(Mutex<HashMap<Id, watch::Sender<Progress>>>);
 impl Underway {
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
+    }
+}
+
+/// Takes a call off the list however its task ends, or its followers and a drain would wait for ever.
+struct Listed<'a>(&'a Underway, Id);
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
     }
 }
 
@@ -155,8 +176,9 @@ impl Engine {
         Some(reply)
     }
 
-    async fn see_to(&self, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
+    async fn see_to(self: &Arc<Self>, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
         let Some(progress) = self.shared.underway.0.lock().get(&id).cloned() else { return };
+        let listed = Listed(&self.shared.underway, id);
         let key = format!("idempotency:{}", id.0);
         let record = |state| encode(&Record { request: *id.1.as_bytes(), state });
         let claim = record(Stage::Running { claim: fastrand::u64(..) });
@@ -171,9 +193,9 @@ impl Engine {
         let work = async {
             let reply = match reply {
                 Some(reply) => reply,
-                None => self.call_as(endpoint, api, caller, request).await,
+                None => self.call_replying_early(endpoint, api, caller, request).await,
             };
-            relay(reply, &progress, endpoint.dialect).await
+            relay(reply, &progress, endpoint.dialect, self.memory()).await
         };
         let renew = async {
             loop {
@@ -183,29 +205,51 @@ impl Engine {
                 }
             }
         };
-        let (head, last) = tokio::select! { done = work => done, never = renew => never };
+        let Some((head, last)) = (tokio::select! { done = work => done, never = renew => never }) else {
+            if let Some(store) = store {
+                put(store, &key, &claim, None, KEPT).await;
+            }
+            return;
+        };
         if let Some(store) = store {
             // It is stored before the caller hears, so that a repeat straight after finds it on any replica.
-            let lasting = head.extensions.get::<Lasting>().is_some_and(|lasting| lasting.0.load(Relaxed));
-            let chunks = progress.borrow().chunks.iter().chain([&last]).cloned().collect::<Vec<_>>();
-            let headers =
-                head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();
-            let done = lasting.then(|| match chunks.iter().map(Bytes::len).sum() {
-                ..=LARGEST_KEPT => {
-                    record(Stage::Done { status: head.status.as_u16(), headers, body: chunks.concat().into() })
-                }
-                _ => record(Stage::TooLargeToKeep),
-            });
-            let shared = put(store, &key, &claim, done.as_deref(), KEPT).await && self.records.is_shared(store);
-            if let Some(done) = done {
-                self.records.keep_copy(key, done, KEPT, shared).await;
+            if head.extensions.get::<Lasting>().is_some_and(|lasting| lasting.0.load(Relaxed)) {
+                let answer = encode_answer(&head, progress.borrow().chunks.iter().chain([&last]).cloned().collect());
+                let answer = answer.map(|answer| self.memory().count(answer));
+                self.store_result(store, key, &claim, &record(Stage::Answered), answer.as_deref()).await;
+            } else {
+                put(store, &key, &claim, None, KEPT).await;
             }
         }
-        self.shared.underway.0.lock().remove(&id);
+        drop(listed);
         progress.send_modify(|seen| {
             seen.chunks.push(last);
             (seen.head, seen.whole) = (Some((head.status, head.headers)), true);
         });
+    }
+
+    /// The answer goes first, since a record without one says that it has been dropped.
+    async fn store_result(&self, store: &dyn Store, key: String, claim: &[u8], record: &[u8], answer: Option<&[u8]>) {
+        let mut had = self.records.is_shared(store);
+        if let Some(answer) = answer {
+            had &= store.put_capped(self.records.answers(), &key, answer, KEPT).await.is_ok();
+        }
+        had &= put(store, &key, claim, Some(record), KEPT).await;
+        self.records.keep_copy(key, record, answer, KEPT, had).await;
+    }
+
+    async fn stored_result(&self, key: &str) -> Claimed<'static> {
+        match self.records.find_answer(key).await.and_then(|found| found.as_deref().map(decode).transpose()) {
+            Ok(Some(answer)) => Claimed::Repeat(stored_reply(answer, self.memory())),
+            Ok(None) => unprocessable(
+                "the first call under this Idempotency-Key was answered, but its result was too large to keep, \
+                 or has made room for newer ones under `max_stored_answers`",
+            ),
+            Err(_) => {
+                let message = "the result under this Idempotency-Key cannot be read from the store";
+                Claimed::Refused(Refusal::new(Class::Overloaded, message).retry_after(1.0))
+            }
+        }
     }
 
     async fn claim_key(
@@ -243,10 +287,8 @@ impl Engine {
                 _ if record.request != *request.as_bytes() => {
                     return unprocessable("this Idempotency-Key has been used with another request");
                 }
-                Stage::Done { status, headers, body } => return Claimed::Repeat(stored_reply(status, headers, body)),
-                Stage::TooLargeToKeep => {
-                    return unprocessable("the first result under this Idempotency-Key was too large to keep");
-                }
+                Stage::Done(answer) => return Claimed::Repeat(stored_reply(answer, self.memory())),
+                Stage::Answered => return self.stored_result(key).await,
                 Stage::Running { .. } if Instant::now() >= give_up || progress.receiver_count() == 0 => {
                     let message = "the first call under this Idempotency-Key is still running";
                     return Claimed::Refused(Refusal::new(Class::Deadline, message).retry_after(1.0));
@@ -265,26 +307,33 @@ async fn put(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, kee
     }
 }
 
-/// Shows a stream to its followers as it arrives. Returns its head, and what they have not been shown.
-async fn relay(reply: Reply, progress: &watch::Sender<Progress>, dialect: Dialect) -> (http::response::Parts, Bytes) {
+/// Shows a stream to its followers as it arrives. Returns its head, and what they have not been shown,
+/// unless the reply broke off.
+async fn relay(
+    reply: Reply,
+    progress: &watch::Sender<Progress>,
+    dialect: Dialect,
+    memory: &Arc<BodyMemory>,
+) -> Option<(http::response::Parts, Bytes)> {
     let (head, mut body) = reply.into_parts();
     if let Payload::Whole(bytes) = body {
-        return (head, bytes);
+        return Some((head, bytes));
     }
     progress.send_modify(|seen| seen.head = Some((head.status, head.headers.clone())));
     let mut length = 0;
-    while let Some(Ok(Ok(chunk))) = body.frame().await.map(|frame| frame.map(Frame::into_data)) {
+    while let Some(frame) = body.frame().await {
+        let chunk = frame.ok()?.into_data().unwrap_or_default();
         length += chunk.len();
-        progress.send_modify(|seen| seen.chunks.push(chunk));
+        progress.send_modify(|seen| seen.chunks.push(memory.count(chunk)));
         if length > LARGEST_REPLY {
             let message = format!(
                 "Tidegate: a stream under an Idempotency-Key is held whole, and may have {} MB",
                 LARGEST_REPLY >> 20
             );
-            return (head, error_event(dialect, Class::ServerError, &message));
+            return Some((head, error_event(dialect, Class::ServerError, &message)));
         }
     }
-    (head, Bytes::new())
+    Some((head, Bytes::new()))
 }
 
 fn trail(mut progress: watch::Receiver<Progress>) -> Payload {
@@ -304,8 +353,16 @@ fn trail(mut progress: watch::Receiver<Progress>) -> Payload {
     Payload::Arriving(Box::pin(body))
 }
 
-fn stored_reply(status: u16, headers: Vec<(String, ByteBuf)>, body: ByteBuf) -> Reply {
-    let mut reply = Response::new(Payload::Whole(body.into_vec().into()));
+/// `None` if it is too large to keep.
+fn encode_answer(head: &http::response::Parts, chunks: Vec<Bytes>) -> Option<Bytes> {
+    let headers =
+        head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();
+    let fits = chunks.iter().map(Bytes::len).sum::<usize>() <= LARGEST_KEPT;
+    fits.then(|| encode(&Answer { status: head.status.as_u16(), headers, body: chunks.concat().into() }).into())
+}
+
+fn stored_reply(Answer { status, headers, body }: Answer, memory: &Arc<BodyMemory>) -> Reply {
+    let mut reply = Response::new(Payload::Whole(memory.count(body.into_vec().into())));
     *reply.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
     let header =
         |(name, value): (String, ByteBuf)| HeaderName::try_from(name).ok().zip(HeaderValue::from_bytes(&value).ok());

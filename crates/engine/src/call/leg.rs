@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
 use http::{HeaderValue, Request};
-use tidegate_policy::Class;
+use tidegate_policy::{Class, FailureHistory};
 use tidegate_wire::{
     ANTHROPIC_VERSION, Api, Back, Dialect, Endpoint, ExactCounter, Move, Scan, Tie, translate, without_reasoning,
 };
@@ -41,7 +41,11 @@ pub(super) struct Leg<'a> {
     /// The caller reads the usage even if it has not asked for it.
     pub shows_usage: bool,
     pub deadlines: Deadlines,
-    pub attempts: u32,
+    pub failures: FailureHistory,
+    /// The provider has failed on this call.
+    pub has_failed: bool,
+    /// Or lately on another with the same body.
+    pub was_known_to_fail: bool,
 }
 
 /// The API in which a provider of `kind` is asked what `api` asks.
@@ -81,6 +85,7 @@ impl<'a> Call<'a> {
     }
 
     async fn leg(&self, mut target: Target<'a>, api: Api, body: Bytes, mut scan: Scan) -> Result<Leg<'a>, Refusal> {
+        target.narrow_to(scan.demand.tier);
         self.caller.check(|grant| target.check_for(grant).and(grant.check_fallbacks(&scan)))?;
         target.headers.remove(CONTENT_LENGTH);
         target.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
@@ -111,7 +116,9 @@ impl<'a> Call<'a> {
             price,
             ask_usage,
             shows_usage: self.tracked,
-            attempts: 0,
+            failures: FailureHistory::default(),
+            has_failed: false,
+            was_known_to_fail: false,
         })
     }
 

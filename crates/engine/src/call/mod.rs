@@ -4,6 +4,7 @@ mod attempt;
 mod caller;
 mod chain;
 mod denial;
+mod early_reply;
 mod forecast;
 mod forward;
 mod idempotency;
@@ -11,8 +12,10 @@ mod leg;
 mod pursuit;
 mod quirks;
 mod record;
+mod recovery;
 mod relay;
 mod setback;
+mod stall;
 mod stream;
 mod tool;
 mod tries;
@@ -21,32 +24,35 @@ mod vigil;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use attempt::Success;
 use bytes::Bytes;
 pub(crate) use caller::Caller;
 pub use caller::LONGEST_NAME;
+use early_reply::CallStatus;
 pub use forecast::{Forecast, Question};
+use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{HeaderValue, Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+use idempotency::KEY_HEADER;
 pub(crate) use idempotency::Underway;
-use idempotency::{KEY_HEADER, Lasting};
 use leg::{AskUsage, Leg};
 use pursuit::{Answered, Miss, Share};
 pub(crate) use quirks::Quirks;
 pub(crate) use record::Record;
 pub use record::Tracker;
 use relay::Relay;
-use tidegate_policy::{Answer, CallId, Class, Demand, Ending, Estimate, Order, Verdict};
+use setback::StreamedError;
+use tidegate_policy::{Answer, CallId, CircuitId, Class, Demand, Ending, Estimate, Order, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
 pub use tool::{ServiceRules, ToolCall, ToolEnding};
 pub(crate) use tries::Tries;
 
 use crate::event::Audience;
 use crate::guarding::Watched;
-use crate::reply::{ATTEMPTS, COST, DROPPED, ERROR, QUEUED_MS, SERVED_BY, WARNING};
+use crate::reply::{ATTEMPTS, COST, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING};
 use crate::route::{Target, short_hash};
 use crate::{Engine, Event, Observer, Opening, Payload, Refusal, Reply};
 
@@ -65,8 +71,12 @@ struct Call<'a> {
     tries: Tries,
     /// It has a [`Tracker`].
     tracked: bool,
-    /// A provider has it now.
-    in_flight: &'a AtomicBool,
+    /// The target that it has left for being silent.
+    moved_from: Option<CircuitId>,
+    status: &'a CallStatus,
+    /// For its reply's headers: the targets that it has passed over, and what a guard warns of.
+    tried: Option<HeaderValue>,
+    warning: Option<HeaderValue>,
 }
 
 enum Ended<'a> {
@@ -105,7 +115,7 @@ impl Engine {
             Err(refusal) => return self.refuse(&refusal, endpoint.dialect),
         };
         match head.headers.remove(KEY_HEADER) {
-            None => self.call_as(endpoint, api, caller, Request::from_parts(head, body)).await,
+            None => self.call_replying_early(endpoint, api, caller, Request::from_parts(head, body)).await,
             Some(key) => Box::pin(self.call_once(endpoint, api, caller, key, Request::from_parts(head, body))).await,
         }
     }
@@ -121,7 +131,7 @@ impl Engine {
         let tracker: Option<Tracker> = head.extensions.remove();
         let tracked = tracker.is_some();
         let audience = Audience { observer: self.observer.clone(), witness: caller.witness.clone() };
-        let in_flight = AtomicBool::new(false);
+        let status: Arc<CallStatus> = head.extensions.remove().unwrap_or_default();
         let mut record = Record::new(audience, Watched::begin(&self.fleet, &caller), tracker);
         let mut call = Call {
             engine: self,
@@ -134,13 +144,17 @@ impl Engine {
             tries: Tries::new(caller.allowance, caller.profile.retry),
             caller,
             tracked,
-            in_flight: &in_flight,
+            moved_from: None,
+            status: &status,
+            tried: None,
+            warning: None,
         };
         let ended = {
             let (mut running, mut leaving) = (pin!(call.run(head, &mut record)), pin!(self.shared.leaving.notified()));
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
-                    if !in_flight.load(Relaxed) && (self.is_leaving() || leaving.as_mut().poll(cx).is_ready()) =>
+                    if !status.in_flight.load(Relaxed)
+                        && (self.is_leaving() || leaving.as_mut().poll(cx).is_ready()) =>
                 {
                     Poll::Ready(Err(Refusal::shutting_down()))
                 }
@@ -174,8 +188,7 @@ impl Engine {
     }
 }
 
-fn stamp(reply: &mut Reply, tries: &Tries, target: &str) {
-    let headers = reply.headers_mut();
+fn stamp(headers: &mut HeaderMap, tries: &Tries, target: &str) {
     headers.insert(ATTEMPTS, tries.allowance.attempts.into());
     headers.insert(QUEUED_MS, ((tries.allowance.waited * 1000.0) as u64).into());
     if let Some(label) = HeaderValue::from_str(target).ok().filter(|_| tries.allowance.attempts > 0) {
@@ -193,12 +206,13 @@ impl<'a> Call<'a> {
         self.scan.demand.streamed |= self.endpoint.streamed;
         record.track(|progress| progress.once_only = !self.scan.replayable);
         engine.guard(record, &self.caller, self.api, &self.body, &self.scan, &mut self.tries).await?;
+        self.warning = record.watched.warning.and_then(|reason| reason.to_string().try_into().ok());
         self.find_place();
         if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
             return Ok(Box::pin(self.follow(name, route, &head, record)).await);
         }
         let mut leg = self.direct_leg(head).await?;
-        Ok(match self.pursue(&mut leg, Share::ALL, record).await {
+        Ok(match self.pursue(&mut leg, Share::ALL, None, record).await {
             Ok(answered) => Ended::Answered(Box::new((leg, answered))),
             Err(miss) => Ended::Missed(miss),
         })
@@ -242,15 +256,25 @@ impl<'a> Call<'a> {
         short_hash([[self.caller.tenant, self.caller.agent_hash].map(u64::to_le_bytes).as_flattened(), &self.body])
     }
 
+    /// Adds Tidegate's own headers. `leg` is the one that answers.
+    fn add_headers(&self, headers: &mut HeaderMap, leg: Option<&Leg>, target: &str) {
+        if let Some(leg) = leg {
+            headers.extend(leg.dropped.first().and_then(|_| Some((DROPPED, leg.dropped.join(", ").try_into().ok()?))));
+            headers.extend(self.tried.clone().map(|tried| (TRIED, tried)));
+        }
+        headers.extend(self.warning.clone().map(|warning| (WARNING, warning)));
+        stamp(headers, &self.tries, target);
+    }
+
     fn settle(&self, ended: Ended, record: Record) -> Reply {
-        let (engine, waited) = (self.engine, self.tries.allowance.waited);
-        let (target, warning) = (record.target.clone(), record.watched.warning);
+        let (engine, waited, target) = (self.engine, self.tries.allowance.waited, record.target.clone());
         let mut reply = match ended {
-            Ended::Answered(answered) => self.deliver(answered.0, answered.1, record),
+            Ended::Answered(answered) => return self.deliver(answered.0, answered.1, record),
             Ended::Cached(mut reply) => {
                 record.audience.observe(&Event::Cached);
                 record.finish(None, None, None, waited);
-                Lasting::mark(&mut reply);
+                self.status.lasting.confirm();
+                reply.extensions_mut().insert(self.status.lasting.clone());
                 reply
             }
             Ended::Missed(miss) => {
@@ -262,11 +286,27 @@ impl<'a> Call<'a> {
                     engine.fleet.with_books(|books, now| books.keep_place(fingerprint, self.order.since, now));
                 }
                 record.finish(Some(miss.class), None, None, waited);
-                miss.reply
+                self.for_client(miss.class, miss.reply)
             }
         };
-        reply.headers_mut().extend(warning.and_then(|reason| Some((WARNING, reason.to_string().try_into().ok()?))));
-        stamp(&mut reply, &self.tries, &target);
+        self.add_headers(reply.headers_mut(), None, &target);
+        reply
+    }
+
+    /// Puts a failure in the form that the caller's client acts on rightly.
+    fn for_client(&self, class: Class, mut reply: Reply) -> Reply {
+        let is_final = |refusal: &&Refusal| refusal.is_final && refusal.status == StatusCode::TOO_MANY_REQUESTS;
+        if let Some(refusal) = reply.extensions().get().filter(is_final).filter(|_| self.caller.ignores_retry_advice) {
+            // It would send a 429 again, whatever the headers say. Google's own API sends a 402 for spent credit.
+            let status = if class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
+            return refusal.clone().with_status(status).reply(self.api.dialect());
+        }
+        // `response.failed` is an event like any other, and clients act on its code.
+        let as_sent = self.api == Api::Responses && !class.is_retryable() && !self.tracked;
+        if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| as_sent).cloned() {
+            (*reply.status_mut(), *reply.body_mut()) = (StatusCode::OK, Payload::Whole(events));
+            reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+        }
         reply
     }
 
@@ -274,7 +314,12 @@ impl<'a> Call<'a> {
         if leg.ask_usage == AskUsage::Withdrawn {
             self.engine.quirks.note_refuses_usage(&leg.target);
         }
-        head.headers.extend(leg.dropped.first().and_then(|_| Some((DROPPED, leg.dropped.join(", ").try_into().ok()?))));
+        self.add_headers(&mut head.headers, Some(&leg), &leg.target.label);
+        let lasting = self.status.lasting.clone();
+        head.extensions.insert(lasting.clone());
+        if !self.scan.replayable || matches!(success, Success::Whole { .. }) {
+            lasting.confirm();
+        }
         match success {
             Success::Whole { body, usage, blocked, readings } => {
                 let (failure, cost) = (blocked.then_some(Class::ContentFilter), lease.cost(usage));
@@ -289,16 +334,11 @@ impl<'a> Call<'a> {
                 record.finish(failure, usage, cost, self.tries.allowance.waited);
                 head.headers.extend(failure.map(|class| (ERROR, HeaderValue::from_static(class.name()))));
                 head.headers.extend(cost.and_then(|cost| Some((COST, format!("{cost:.8}").try_into().ok()?))));
-                let mut reply = Response::from_parts(head, Payload::Whole(body));
-                Lasting::mark(&mut reply);
-                reply
+                Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay = Relay::new(stream, lease, record, self.tries, self.api.dialect(), self.engine.clock);
-                if !self.scan.replayable {
-                    relay.lasting.confirm();
-                }
-                head.extensions.insert(relay.lasting.clone());
+                let relay =
+                    Relay::new(stream, lease, record, self.tries, self.api.dialect(), self.engine.clock, lasting);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay)))
             }
         }

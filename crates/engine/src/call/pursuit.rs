@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use http::response::Parts;
 use tidegate_policy::{self as policy, Barred, Class, Denial};
+use tidegate_wire::Api;
 
-use super::attempt::Success;
-use super::idempotency::Lasting;
-use super::leg::{AskUsage, Leg};
+use super::attempt::{Attempt, Success};
+use super::leg::Leg;
 use super::record::Record;
 use super::relay::LEASE_SLACK;
-use super::setback::Setback;
+use super::setback::{SdkAdvice, Setback};
+use super::stall::Fallbacks;
 use super::vigil::Vigil;
 use super::{Call, denial};
 use crate::event::Audience;
@@ -30,6 +31,8 @@ pub(super) struct Miss {
     pub why: String,
     /// Seconds until the target may do better.
     pub come_back: Option<f64>,
+    /// The call may yet get its answer here.
+    pub worth_waiting: bool,
     /// The call may go on to another target.
     pub movable: bool,
     /// What the caller gets if this is the end.
@@ -39,70 +42,91 @@ pub(super) struct Miss {
 /// How much of the call this target may have.
 #[derive(Clone, Copy)]
 pub(super) struct Share {
-    /// Seconds of waiting, if another target could be tried instead.
-    pub wait: Option<f64>,
+    /// How many seconds the call will have waited in all when it turns to another target or to the cache.
+    pub stop_waiting_at: Option<f64>,
     /// Attempts that are kept for the targets after it.
     pub kept_attempts: u32,
-    /// It waits only a moment at an open breaker, so that the others' can be looked at too.
+    /// It stays only a moment in an outage, so that the other targets can be looked at too.
     pub glance: bool,
 }
 
 impl Share {
-    pub const ALL: Share = Share { wait: None, kept_attempts: 0, glance: false };
+    pub const ALL: Share = Share { stop_waiting_at: None, kept_attempts: 0, glance: false };
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
     pub(super) async fn pursue(
         &mut self,
         leg: &mut Leg<'_>,
         share: Share,
+        fallbacks: Option<&Fallbacks<'_, 'a>>,
         record: &mut Record,
     ) -> Result<Answered, Box<Miss>> {
+        let engine = self.engine;
         record.target = leg.target.label.clone();
         if let Some(witness) = &record.audience.witness {
             witness.aim(&leg.target.label, leg.target.pool, leg.target.provider);
         }
-        let stop_waiting_at = share.wait.map(|wait| self.tries.allowance.waited + wait);
+        if !leg.has_failed {
+            leg.was_known_to_fail = engine.quirks.has_failed(&leg.target, || self.fingerprint(), engine.clock.now());
+        }
+        if leg.was_known_to_fail {
+            self.tries.note_repeat();
+        }
+        if let Some(timeout) = self.caller.timeout.filter(|_| !self.scan.demand.streamed) {
+            self.tries.allowance.keep_time_for_reply(engine.fleet.books().slowest_reply(leg.target.circuit), timeout);
+        }
+        let fallbacks = fallbacks.filter(|fallbacks| self.scan.replayable && !fallbacks.rest.is_empty());
         let mut last: Option<Setback> = None;
         loop {
             let retry = last.as_ref().is_some_and(|last| last.failure.class.is_outage());
-            let mut lease = match self.admit(leg, retry, stop_waiting_at, share.glance, &record.audience).await {
+            let lease = match self.admit(leg, retry, share, &record.audience).await {
                 Ok(lease) => lease,
-                Err(turned) => return Err(self.turned_away(leg, &turned, last)),
+                Err(turned) => return Err(self.turned_away(leg, &turned, last, record)),
             };
-            (self.tries.allowance.attempts, leg.attempts) = (self.tries.allowance.attempts + 1, leg.attempts + 1);
-            let attempt = self.tries.allowance.attempts;
-            record.audience.observe(&Event::Sent { target: &leg.target.label, attempt });
+            self.tries.allowance.attempts += 1;
+            let (number, sent) = (self.tries.allowance.attempts, engine.clock.now());
+            record.audience.observe(&Event::Sent { target: &leg.target.label, attempt: number });
             leg.target.refresh_key();
             record.guess = Some(lease.guess());
-            self.in_flight.store(true, Relaxed);
-            let attempted = leg.attempt(self.engine, &mut lease).await;
-            self.in_flight.store(false, Relaxed);
+            self.status.in_flight.store(true, Relaxed);
+            let attempt = Attempt { call: self, leg, lease: &lease, has_fallback: fallbacks.is_some(), sent };
+            let mut is_stuck = false;
+            let attempted = tokio::select! {
+                biased;
+                attempted = attempt.run() => attempted,
+                () = self.until_stuck(&lease, fallbacks) => {
+                    is_stuck = true;
+                    Err(Setback::timed_out("no answer within", (engine.clock.now() - sent).round()))
+                }
+            };
+            self.status.in_flight.store(false, Relaxed);
             let setback = match attempted {
-                Ok((head, success)) => return Ok(Answered { head, success, lease }),
+                Ok((head, success)) => {
+                    if let Some(circuit) = self.moved_from.take() {
+                        engine.fleet.books().note_answered_elsewhere(circuit, engine.clock.now() - sent);
+                    }
+                    return Ok(Answered { head, success, lease });
+                }
                 Err(setback) => setback,
             };
+            if is_stuck {
+                self.moved_from = Some(leg.target.circuit);
+            }
             record.guess = None;
-            record.attempt_failed(attempt, &setback);
-            last = Some(Box::pin(self.recover(leg, setback, lease, share, stop_waiting_at, &record.audience)).await?);
+            record.attempt_failed(number, &setback);
+            last = Some(Box::pin(self.recover(leg, setback, lease, share, record)).await?);
         }
     }
 
-    fn wait_left(&self, stop_waiting_at: Option<f64>) -> f64 {
+    pub(super) fn wait_left(&self, share: Share) -> f64 {
         let allowance = &self.tries.allowance;
-        stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
+        share.stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
     }
 
-    async fn admit(
-        &mut self,
-        leg: &Leg<'_>,
-        retry: bool,
-        stop_waiting_at: Option<f64>,
-        glance: bool,
-        audience: &Audience,
-    ) -> Result<Lease, Turned> {
-        let has_fallback = stop_waiting_at.is_some();
-        let mut vigil = Vigil { glance, has_fallback, ..Vigil::new(self.caller.profile.priority, retry) };
+    async fn admit(&mut self, leg: &Leg<'_>, retry: bool, share: Share, audience: &Audience) -> Result<Lease, Turned> {
+        let has_fallback = share.stop_waiting_at.is_some();
+        let mut vigil = Vigil { glance: share.glance, has_fallback, ..Vigil::new(&self.caller.profile, retry) };
         let (engine, target, demand) = (self.engine, &leg.target, leg.scan.demand);
         loop {
             let claim =
@@ -118,8 +142,11 @@ impl Call<'_> {
                 need: self.caller.need,
                 retry: vigil.retry,
                 has_fallback,
-                deadline: engine.fleet.now() + self.wait_left(stop_waiting_at),
+                deadline: engine.fleet.now() + self.wait_left(share),
                 lease: leg.patience() + LEASE_SLACK,
+                has_failed: leg.has_failed || leg.was_known_to_fail,
+                // Anthropic's streams ping while the model thinks.
+                reasons_long: leg.scan.reasons_long && !(demand.streamed && leg.api == Api::Messages),
             };
             let ticket = Ticket {
                 label: &target.label,
@@ -140,91 +167,37 @@ impl Call<'_> {
         }
     }
 
-    /// Settles a failed attempt and waits for the next, or gives up on the target.
-    async fn recover(
-        &mut self,
-        leg: &mut Leg<'_>,
-        mut setback: Setback,
-        lease: Lease,
-        share: Share,
-        stop_waiting_at: Option<f64>,
-        audience: &Audience,
-    ) -> Result<Setback, Box<Miss>> {
-        let (engine, failure) = (self.engine, setback.failure);
-        if let Some(reply) =
-            setback.provider_reply().filter(|_| failure.class == Class::QuotaExhausted && leg.back.is_none())
-        {
-            engine.quirks.note_exhaustion(&leg.target, reply);
-        }
-        let backoff = self.tries.delay(&failure, leg.attempts, engine.random());
-        let readings = std::mem::take(&mut setback.readings);
-        let Some(delay) = self.tries.settle(lease, &failure, readings, setback.ending, backoff, &mut self.order) else {
-            setback.failure = Class::TooLarge.into();
-            return Err(self.failed_at(leg, setback, None));
-        };
-        if leg.ask_usage == AskUsage::Yes && setback.is_about(b"stream_options") {
-            // Our own edit was refused, which costs the caller no attempt.
-            leg.ask_usage = AskUsage::Withdrawn;
-            self.tries.allowance.grant_attempts(1);
-            return Ok(setback);
-        }
-        if !setback.can_succeed(self.scan.replayable) || self.tries.allowance.attempts_left() <= share.kept_attempts {
-            return Err(self.failed_at(leg, setback, None));
-        }
-        let moves_now = share.wait.is_some() && engine.fleet.books().is_open(leg.target.circuit);
-        if !moves_now && delay <= self.wait_left(stop_waiting_at) {
-            audience.observe(&Event::Retrying { target: &leg.target.label, delay });
-            if engine.wait(&mut self.tries, delay, leg.body.len()).await {
-                return Ok(setback);
-            }
-        }
-        Err(self.failed_at(leg, setback, Some(backoff.max(delay))))
-    }
-
-    /// `come_back` is set if only waiting stood in the way of another try.
-    fn failed_at(&self, leg: &Leg, setback: Setback, come_back: Option<f64>) -> Box<Miss> {
-        let class = setback.failure.class;
-        let may_have_acted = setback.can_succeed(true) && !setback.can_succeed(self.scan.replayable);
-        let movable = match class {
-            _ if may_have_acted => false,
-            // After a translation, the fault may be ours.
-            Class::InvalidRequest => leg.back.is_some(),
-            Class::ContentFilter => false,
-            Class::Auth => leg.target.provider.key.is_some() || !leg.target.secrets.any(),
-            _ => true,
-        };
-        let why = setback.summary();
-        let sdk_may_retry = come_back.filter(|_| class == Class::Throttled);
-        let come_back = come_back.or(setback.failure.wait);
-        let setback = if leg.back.is_some() { setback.reworded(self.api.dialect()) } else { setback };
-        let mut reply = setback.into_reply(self.api.dialect(), sdk_may_retry);
-        // A repeat under the same key must not do it again, or would only get the same verdict.
-        if may_have_acted || matches!(class, Class::InvalidRequest | Class::ContextLength | Class::ContentFilter) {
-            Lasting::mark(&mut reply);
-        }
-        Box::new(Miss { class, why, come_back, movable, reply })
-    }
-
     pub(super) fn refused(&self, refusal: &Refusal) -> Box<Miss> {
         let Refusal { class, retry_after: come_back, .. } = *refusal;
         Box::new(Miss {
             class,
             why: refusal.message.clone(),
             come_back,
+            worth_waiting: matches!(class, Class::Deadline | Class::CircuitOpen | Class::Throttled),
             movable: true,
             reply: refusal.reply(self.api.dialect()),
         })
     }
 
-    fn turned_away(&self, leg: &Leg, turned: &Turned, last: Option<Setback>) -> Box<Miss> {
+    fn turned_away(&self, leg: &Leg, turned: &Turned, last: Option<Setback>, record: &mut Record) -> Box<Miss> {
         let engine = self.engine;
         let refusal = denial::refusal(turned, &leg.target.label, self.tries.allowance.max_wait(), engine.fleet.now());
         match (turned, last) {
             // The provider's own words say more than ours, and clients go by them.
             (_, Some(last)) if refusal.class == Class::Deadline && last.failure.class == Class::Throttled => {
-                return self.failed_at(leg, last, refusal.retry_after);
+                return self.failed_at(
+                    leg,
+                    last,
+                    refusal.retry_after,
+                    refusal.retry_after.map_or(SdkAdvice::Stop, SdkAdvice::RetryAfter),
+                );
             }
-            (Turned::Barred(Barred::NoRetryLeft { .. }), Some(last)) => return self.failed_at(leg, last, None),
+            (Turned::Barred(Barred::NoRetryLeft { .. }), Some(last)) => {
+                let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
+                return self.failed_at(leg, last, Some(1.0), advice);
+            }
+            (Turned::Denied(Denial::KeyRejected), _) => record.watched.blameless = true,
+            (Turned::Denied(Denial::NeverFits { limit, .. }), _) => record.watched.blameless |= !limit.is_configured(),
             // One call or task that is too large for it says nothing about the budget.
             (Turned::OverBudget { budget, left, .. }, _)
                 if budget.limit.minus(*left).exceeds(budget.limit.times(0.9)) =>

@@ -5,11 +5,14 @@ use std::collections::HashMap;
 use bytes::Bytes;
 use http::Response;
 use parking_lot::{Mutex, RwLock};
-use tidegate_policy::{Account, PoolId};
+use tidegate_policy::{Account, CircuitId, PoolId, Time};
 
 use crate::route::Target;
 
 const MOST_EXHAUSTED: usize = 1000;
+const MAX_FAILED_REQUESTS: usize = 10_000;
+/// Seconds for which a request is remembered to have failed.
+const FAILED_FOR: f64 = 60.0;
 
 #[derive(Default)]
 pub(crate) struct Quirks {
@@ -17,9 +20,29 @@ pub(crate) struct Quirks {
     refuse_usage: RwLock<Vec<usize>>,
     /// The provider's last word on a used-up quota, which calls get while it is parked.
     exhausted: Mutex<HashMap<(PoolId, Account), Response<Bytes>>>,
+    /// When a request was last given up at a provider, by the request's fingerprint.
+    failed: Mutex<HashMap<(CircuitId, u64), Time>>,
+    last_failure: Mutex<Option<Time>>,
 }
 
 impl Quirks {
+    /// The fingerprint is a hash of the whole body, so it is worked out only if it may match.
+    pub(super) fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
+        let is_recent = |at: Time| now - at < FAILED_FOR;
+        let last_failure = *self.last_failure.lock();
+        let key = last_failure.is_some_and(is_recent).then(|| (target.circuit, fingerprint()));
+        key.and_then(|key| self.failed.lock().get(&key).copied()).is_some_and(is_recent)
+    }
+
+    pub(super) fn note_failed_request(&self, target: &Target, request: u64, now: Time) {
+        let mut failed = self.failed.lock();
+        if failed.len() >= MAX_FAILED_REQUESTS {
+            failed.clear();
+        }
+        failed.insert((target.circuit, request), now);
+        *self.last_failure.lock() = Some(now);
+    }
+
     pub(super) fn refuses_usage(&self, target: &Target) -> bool {
         self.refuse_usage.read().contains(&target.provider_index)
     }

@@ -83,7 +83,7 @@ impl Record {
         self.answer.iter_mut().for_each(|answer| answer.extend_from_slice(bytes));
     }
 
-    /// What it has seen is only openings and pings, which are the same for any call.
+    /// What it has seen is no answer.
     pub fn forget_answer(&mut self) {
         self.answer = None;
     }
@@ -110,13 +110,9 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         if self.open {
-            // Hanging up is no way around the guards.
             if self.guess.is_some() {
-                self.watched.end(
-                    None,
-                    self.spent(None, None),
-                    self.answer.as_deref().filter(|answer| !answer.is_empty()),
-                );
+                self.watched
+                    .abandon(self.spent(None, None), self.answer.as_deref().filter(|answer| !answer.is_empty()));
             }
             self.audience.observe(&Event::Abandoned { target: &self.target });
         }

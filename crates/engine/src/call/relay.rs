@@ -5,8 +5,8 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame};
-use tidegate_policy::{Answer, Class, Ending, Time};
-use tidegate_wire::{Dialect, error_event};
+use tidegate_policy::{Answer, Class, Ending, MIN_OVERDUE, Time};
+use tidegate_wire::{Dialect, error_event, keep_alive};
 
 use super::idempotency::Lasting;
 use super::record::Record;
@@ -16,8 +16,12 @@ use super::tries::Tries;
 use crate::Clock;
 use crate::fleet::Lease;
 
-/// Seconds of quiet after which the caller gets a comment. Common clients hang up after 300 s without a byte.
-const KEEP_ALIVE: f64 = 15.0;
+/// Seconds between the times that a stream tells the other replicas that it is alive, or looks at its own silence.
+const REPORT_INTERVAL: f64 = 5.0;
+/// Bytes of the provider's that yield no event become a comment, at most once in this many seconds.
+const KEEP_ALIVE_INTERVAL: f64 = 0.5;
+/// A caller that hangs up after so many seconds of silence has given up on the answer, and is right to ask again.
+const GIVEN_UP_AFTER: f64 = 3.0;
 /// Seconds by which a lease outlasts the stream's own deadline.
 pub(super) const LEASE_SLACK: f64 = 60.0;
 
@@ -25,12 +29,13 @@ pub(super) struct Relay {
     stream: Box<Stream>,
     /// Taken when the call is settled.
     open: Option<(Lease, Record)>,
-    pub lasting: Lasting,
+    lasting: Lasting,
     tries: Tries,
     dialect: Dialect,
     clock: Clock,
     last_write: Time,
     last_renewal: Time,
+    next_stall_check: Time,
 }
 
 impl Relay {
@@ -41,17 +46,19 @@ impl Relay {
         tries: Tries,
         dialect: Dialect,
         clock: Clock,
+        lasting: Lasting,
     ) -> Relay {
         let now = clock.now();
         Relay {
             stream,
             open: Some((lease, record)),
-            lasting: Lasting::default(),
+            lasting,
             tries,
             dialect,
             clock,
             last_write: now,
             last_renewal: now,
+            next_stall_check: now,
         }
     }
 
@@ -89,7 +96,8 @@ impl Relay {
         }
         let (bytes, raised) = event.unwrap_or_default();
         self.stream.ready.extend_from_slice(&bytes);
-        if !raised {
+        // Only the ending that we write is sure to make all of Gemini's clients raise.
+        if !raised || self.dialect == Dialect::Gemini {
             self.stream.ready.extend_from_slice(&break_event(self.dialect, class, setback));
         }
     }
@@ -118,14 +126,20 @@ impl Body for Relay {
         }
         if let Some((lease, record)) = &mut this.open {
             record.saw(&this.stream.ready);
-            if now - this.last_renewal >= KEEP_ALIVE {
+            let last_byte = this.stream.last_byte;
+            if last_byte - this.last_renewal >= REPORT_INTERVAL {
                 this.last_renewal = now;
                 lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK);
             }
-            if this.stream.ready.is_empty() && now - this.last_write >= KEEP_ALIVE {
-                // Gemini's Python SDK would take a comment for JSON.
-                let comment: &[u8] = if this.dialect == Dialect::Gemini { b"\n" } else { b": keep-alive\n\n" };
-                this.stream.ready.extend_from_slice(comment);
+            this.next_stall_check = this.next_stall_check.max(last_byte + MIN_OVERDUE);
+            if now >= this.next_stall_check {
+                this.next_stall_check = now + REPORT_INTERVAL;
+                // It cannot move any more, but later calls can.
+                lease.is_stuck(None);
+            }
+            // The caller hears only as much as the provider says, so that its own timers still work.
+            if this.stream.ready.is_empty() && last_byte - this.last_write >= KEEP_ALIVE_INTERVAL {
+                this.stream.ready.extend_from_slice(&keep_alive(this.dialect));
             }
         }
         if !this.stream.ready.is_empty() {
@@ -134,7 +148,7 @@ impl Body for Relay {
         } else if this.open.is_none() {
             Poll::Ready(None)
         } else {
-            this.stream.wake_by(this.last_write + KEEP_ALIVE, cx, now);
+            this.stream.wake_by(this.next_stall_check, cx, now);
             Poll::Pending
         }
     }
@@ -150,6 +164,10 @@ impl Drop for Relay {
         if self.stream.watch.is_complete() {
             self.complete();
         }
-        self.close();
+        if let Some((_, mut record)) = self.close()
+            && self.clock.now() - self.stream.last_byte >= GIVEN_UP_AFTER
+        {
+            record.forget_answer();
+        }
     }
 }

@@ -13,6 +13,22 @@ use crate::route::strip_hop_headers;
 use crate::upstream::SendError;
 use crate::{Payload, Refusal, Reply};
 
+/// What an error tells the caller's SDK about trying again.
+#[derive(Clone, Copy)]
+pub(super) enum SdkAdvice {
+    Stop,
+    /// It does as it would without a gateway.
+    None,
+    RetryAfter(f64),
+}
+
+/// On an error that came inside a stream with no content: that stream, and whether the caller's SDK raises on it.
+#[derive(Clone)]
+pub(super) struct StreamedError {
+    pub events: Bytes,
+    pub raises: bool,
+}
+
 pub(super) struct Setback {
     pub failure: Failure,
     pub ending: Ending,
@@ -21,7 +37,9 @@ pub(super) struct Setback {
     pub cause: String,
     /// The provider's error, if it sent one.
     reply: Option<Box<Response<Bytes>>>,
-    status: StatusCode,
+    pub status: StatusCode,
+    /// The provider had begun on an answer.
+    pub may_be_billed: bool,
     /// The provider may have acted on the request.
     ambiguous: bool,
     permanent: bool,
@@ -37,6 +55,7 @@ impl Setback {
             cause,
             reply: None,
             status: StatusCode::BAD_GATEWAY,
+            may_be_billed: true,
             ambiguous: true,
             permanent: false,
         }
@@ -70,6 +89,7 @@ impl Setback {
             cause: secrets.redact_text(&fault.message).chars().take(1000).collect(),
             reply: Some(Box::new(Response::from_parts(head, body))),
             status: fault.status,
+            may_be_billed: hidden && fault.failure.class == Class::ServerError,
             ambiguous,
             permanent,
         }
@@ -80,12 +100,21 @@ impl Setback {
     }
 
     /// Gives an error from inside a stream the stream's own headers, such as the provider's request id.
-    pub fn with_headers(mut self, mut headers: HeaderMap) -> Setback {
+    pub fn in_stream(mut self, mut headers: HeaderMap, events: Option<(Bytes, bool)>) -> Setback {
         if let Some(reply) = &mut self.reply {
             headers.extend(std::mem::take(reply.headers_mut()));
             *reply.headers_mut() = headers;
+            events.map(|(events, raises)| reply.extensions_mut().insert(StreamedError { events, raises }));
         }
         self
+    }
+
+    pub fn is_timeout(&self) -> bool {
+        self.reply.is_none() && self.status == StatusCode::GATEWAY_TIMEOUT
+    }
+
+    pub fn prefixed(self, words: &str) -> Setback {
+        Setback { cause: [words, &self.cause].concat(), ..self }
     }
 
     /// The cause, unless it is a message of the provider's that could quote the prompt.
@@ -109,6 +138,7 @@ impl Setback {
     /// Puts the provider's message in another dialect's envelope.
     pub fn reworded(mut self, dialect: Dialect) -> Setback {
         if let Some(reply) = &mut self.reply {
+            reply.extensions_mut().remove::<StreamedError>();
             *reply.body_mut() = error_body(dialect, self.status, self.failure.class, &self.cause);
             reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
@@ -138,26 +168,17 @@ impl Setback {
         self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(names_it)
     }
 
-    /// The error with no advice of ours on trying again, unless that cannot succeed.
-    pub fn into_unjudged_reply(self, dialect: Dialect) -> Reply {
-        let can_succeed = self.can_succeed(true);
-        let mut reply = self.into_reply(dialect, None);
-        if can_succeed {
-            reply.headers_mut().remove(SHOULD_RETRY);
-        }
-        reply
-    }
-
-    /// `come_back` is set where the caller's SDK may try again, after that many seconds.
-    pub fn into_reply(self, dialect: Dialect, come_back: Option<f64>) -> Reply {
-        let class = self.failure.class;
+    /// What cannot succeed is never left to the SDK to try again.
+    pub fn into_reply(self, dialect: Dialect, advice: SdkAdvice) -> Reply {
+        let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.can_succeed(true));
         let Some(reply) = self.reply else {
-            return Refusal::new(class, self.cause).with_status(self.status).reply(dialect);
+            return Refusal { is_final, ..Refusal::new(class, self.cause).with_status(self.status) }.reply(dialect);
         };
         let mut reply = reply.map(Payload::Whole);
-        mark_error(reply.headers_mut(), class, come_back.is_none());
+        mark_error(reply.headers_mut(), class, is_final);
         // A wait that is only in the body is lost on the SDKs.
-        if let Some(wait) = come_back.or(self.failure.wait).filter(|_| !reply.headers().contains_key(RETRY_AFTER)) {
+        let wait = if let SdkAdvice::RetryAfter(wait) = advice { Some(wait) } else { self.failure.wait };
+        if let Some(wait) = wait.filter(|_| !reply.headers().contains_key(RETRY_AFTER)) {
             set_retry_after(reply.headers_mut(), wait);
         }
         reply
@@ -166,11 +187,12 @@ impl Setback {
 
 impl From<SendError> for Setback {
     fn from(error: SendError) -> Setback {
-        match error {
+        let setback = match error {
             SendError::Broken { cause } => Setback::broken(format!("the connection to the provider broke: {cause}")),
             SendError::NotSent { cause, permanent } => {
                 Setback { ending: Ending::NotSent, ambiguous: false, permanent, ..Setback::broken(cause) }
             }
-        }
+        };
+        Setback { may_be_billed: false, ..setback }
     }
 }

@@ -51,13 +51,12 @@ pub(super) struct Stream {
     /// The translation has written its ending, and nothing of the provider's may follow it.
     translated: bool,
     secrets: Secrets,
-    timeouts: Deadlines,
+    deadlines: Deadlines,
     clock: Clock,
     timer: Pin<Box<Sleep>>,
     /// When the timer goes off, and whom it wakes.
     armed: (Time, Waker),
-    sent: Time,
-    last_byte: Time,
+    pub last_byte: Time,
     last_progress: Time,
 }
 
@@ -66,14 +65,14 @@ pub(super) struct StreamSetup {
     pub hide_usage: bool,
     pub restream: Option<Restream>,
     pub secrets: Secrets,
-    pub timeouts: Deadlines,
+    pub deadlines: Deadlines,
     pub clock: Clock,
     pub sent: Time,
 }
 
 impl Stream {
     pub fn new(download: Download, setup: StreamSetup) -> Box<Stream> {
-        let StreamSetup { api, hide_usage, restream, secrets, timeouts, clock, sent } = setup;
+        let StreamSetup { api, hide_usage, restream, secrets, deadlines, clock, sent } = setup;
         Box::new(Stream {
             download,
             framer: Framer::default(),
@@ -86,11 +85,10 @@ impl Stream {
             restream,
             translated: false,
             secrets,
-            timeouts,
+            deadlines,
             clock,
-            timer: Box::pin(sleep_until(clock.instant(sent + timeouts.first_content))),
+            timer: Box::pin(sleep_until(clock.instant(sent + deadlines.first_content))),
             armed: (sent, Waker::noop().clone()),
-            sent,
             last_byte: sent,
             last_progress: sent,
         })
@@ -150,15 +148,16 @@ impl Stream {
     /// When the stream is given up, and for what.
     pub fn deadline(&self) -> (Time, &'static str, f64) {
         let after = |since: Time, what, seconds: f64| (since + seconds, what, seconds);
-        if self.closing {
-            after(self.last_progress, "", CLOSING)
-        } else if self.has_content {
-            let silence = after(self.last_byte, "nothing for", self.timeouts.silence);
-            let stall = after(self.last_progress, "only pings for", self.timeouts.no_progress);
-            if silence.0 <= stall.0 { silence } else { stall }
-        } else {
-            after(self.sent, "no content within", self.timeouts.first_content)
-        }
+        let Deadlines { first_content, silence, no_progress, .. } = self.deadlines;
+        // A model that is thinking says so with pings, and is cut no sooner than one that says nothing.
+        let (silence, no_progress) = match self.has_content {
+            _ if self.closing => return after(self.last_progress, "", CLOSING),
+            true => (silence, no_progress),
+            false => (first_content, no_progress.max(first_content)),
+        };
+        let silence = after(self.last_byte, "nothing for", silence);
+        let stall = after(self.last_progress, "only pings for", no_progress);
+        if silence.0 <= stall.0 { silence } else { stall }
     }
 
     /// Ends the stream: with `setback`, unless the answer is whole.

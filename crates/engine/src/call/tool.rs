@@ -51,6 +51,7 @@ pub struct ToolCall {
     engine: Arc<Engine>,
     service: Arc<ServiceRules>,
     id: CallId,
+    profile: Profile,
     order: Order,
     tries: Tries,
     lease: Option<Lease>,
@@ -67,7 +68,16 @@ impl ToolCall {
         });
         let (id, order) = (fleet.new_call(), Order::new(profile.priority, short_hash([agent.as_bytes()]), fleet.now()));
         let tries = Tries::new(Allowance::new(profile, None, None), profile.retry);
-        ToolCall { engine, service, id, order, tries, lease: None, last: None }
+        ToolCall {
+            engine,
+            service,
+            id,
+            profile: Profile { fixed_attempts: true, ..*profile },
+            order,
+            tries,
+            lease: None,
+            last: None,
+        }
     }
 
     pub fn attempts(&self) -> u32 {
@@ -77,7 +87,7 @@ impl ToolCall {
     /// Waits until the tool may run.
     pub async fn begin(&mut self) -> Result<(), ToolEnding> {
         let (engine, service) = (&*self.engine, &*self.service);
-        let mut vigil = Vigil::new(self.order.priority, self.last.is_some_and(Class::is_outage));
+        let mut vigil = Vigil::new(&self.profile, self.last.is_some_and(Class::is_outage));
         let turned = loop {
             let request = Request {
                 call: self.id,
@@ -91,6 +101,8 @@ impl ToolCall {
                 has_fallback: false,
                 deadline: engine.fleet.now() + self.tries.allowance.wait_left(),
                 lease: LEASE,
+                has_failed: false,
+                reasons_long: false,
             };
             let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
             let asked = engine.clock.now();
@@ -128,11 +140,12 @@ impl ToolCall {
         self.last = Some(class);
         // The tool's own words could hold anything.
         engine.observer.observe(&Event::AttemptFailed { target, attempt, class, status: None, cause: "" });
-        let backoff = self.tries.delay(&failure, attempt, engine.random());
-        let settle = |lease| self.tries.settle(lease, &failure, Vec::new(), Ending::Rejected, backoff, &mut self.order);
-        let delay = self.lease.take().and_then(settle);
+        let delay = self.tries.delay(&failure, attempt, engine.random());
+        let verdict = self.tries.verdict(&failure, delay, engine.fleet.now());
+        let settled =
+            self.lease.take().map(|lease| lease.fail(verdict, Vec::new(), Ending::Rejected, delay, &mut self.order));
         let worth_it = may_repeat && class.is_retryable() && self.tries.allowance.attempts_left() > 0;
-        if let Some(delay) = delay.filter(|delay| worth_it && *delay <= self.tries.allowance.wait_left()) {
+        if settled.is_some() && worth_it && delay <= self.tries.allowance.wait_left() {
             engine.observer.observe(&Event::Retrying { target, delay });
             if engine.wait(&mut self.tries, delay, 0).await {
                 return self.begin().await;

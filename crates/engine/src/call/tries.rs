@@ -1,13 +1,9 @@
 //! A call's attempts so far, and what its retry policy makes of the next failure.
 
-use tidegate_policy::{
-    Allowance, Answer, Class, Comeback, Ending, Failure, Order, Reading, RetryPolicy, Throttle, Time, Verdict,
-};
-
+use tidegate_policy::{Allowance, Class, Failure, RetryPolicy, Throttle, Time, Verdict};
 use tokio::time::sleep_until;
 
 use crate::Engine;
-use crate::fleet::Lease;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Tries {
@@ -27,29 +23,9 @@ impl Tries {
         self.policy.delay(attempts, failure.wait, random)
     }
 
-    /// Ends a failed attempt's lease, and moves `order` to where the call comes back. Returns the seconds until it
-    /// may, or `None` if it can never fit.
-    pub fn settle(
-        &mut self,
-        lease: Lease,
-        failure: &Failure,
-        readings: Vec<Reading>,
-        ending: Ending,
-        backoff: f64,
-        order: &mut Order,
-    ) -> Option<f64> {
-        let now = lease.now();
-        let comeback = lease.finish(Some(Answer { readings, verdict: self.verdict(failure, backoff, now) }), ending);
-        order.ahead = matches!(comeback, Comeback::InPlace { .. });
-        match comeback {
-            Comeback::Unchanged => Some(backoff),
-            Comeback::InPlace { after, step_aside } => Some(after + step_aside),
-            Comeback::AtTheBack { after } => {
-                order.since = now + after;
-                Some(after)
-            }
-            Comeback::NeverFits => None,
-        }
+    /// The same request was refused in an earlier call, so a refusal of this one is no new evidence.
+    pub fn note_repeat(&mut self) {
+        self.throttles = self.throttles.max(1);
     }
 
     /// The failure as the pool has to hear of it.

@@ -24,6 +24,8 @@ impl Display for Settings {
         }
         writeln!(f, "  max_body       {}", size_text(self.max_body_bytes))?;
         writeln!(f, "  max_queue      {}", size_text(self.max_queue_bytes))?;
+        writeln!(f, "  max_body_memory {}", size_text(self.max_body_memory_bytes))?;
+        writeln!(f, "  max_stored_answers {}", size_text(self.max_stored_answers_bytes))?;
         write!(f, "{}", self.timeouts)?;
         writeln!(f, "  unread         {:?}", self.unread_timeout)?;
         writeln!(f, "  reservation    {:?}", self.reservation_idle)?;
@@ -65,7 +67,7 @@ impl Display for Settings {
                 retry.jitter,
                 if retry.respect_retry_after { "respected" } else { "ignored" },
             )?;
-            if profile.outlasts_outages {
+            if profile.outlasts_outages() {
                 writeln!(f, "  outages        are waited out")?;
             }
             self.profile_timeouts.get(name).map_or(Ok(()), |timeouts| timeouts.describe_overrides(f))?;

@@ -39,6 +39,8 @@ pub(super) struct Server {
     pub redis_env: Option<Spanned<String>>,
     pub max_body: Option<ByteSize>,
     pub max_queue: Option<ByteSize>,
+    pub max_body_memory: Option<ByteSize>,
+    pub max_stored_answers: Option<ByteSize>,
 }
 
 #[derive(Default, Deserialize)]

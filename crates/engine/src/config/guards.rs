@@ -33,6 +33,7 @@ pub(super) struct Guards {
     pub cost_factor: Option<Spanned<f64>>,
     pub warm_up: Option<Spanned<Seconds>>,
     pub min_usd: Option<Dollars>,
+    pub waste_usd: Option<Dollars>,
 }
 
 pub(super) fn rules(given: &Guards) -> Result<GuardRules, Fault> {
@@ -45,7 +46,7 @@ pub(super) fn rules(given: &Guards) -> Result<GuardRules, Fault> {
         cooldown: seconds(&given.cooldown, default.cooldown)?,
         window: seconds(&given.window, default.window)?,
         loop_calls: count(given.loop_calls).or(default.loop_calls).filter(|_| on(Guard::Loop)),
-        spaced: seconds(&given.polling_gap, default.spaced)?,
+        polling_gap: seconds(&given.polling_gap, default.polling_gap)?,
         error_rate: share(&given.error_rate)?.or(default.error_rate).filter(|_| on(Guard::ErrorRate)),
         min_calls: count(given.min_calls).unwrap_or(default.min_calls),
         velocity: given
@@ -56,14 +57,15 @@ pub(super) fn rules(given: &Guards) -> Result<GuardRules, Fault> {
             .filter(|_| on(Guard::CostVelocity)),
         warm_up: seconds(&given.warm_up, default.warm_up)?,
         min_usd: given.min_usd.map_or(default.min_usd, |usd| usd.0),
+        waste_usd: given.waste_usd.map_or(default.waste_usd, |usd| usd.0),
     })
 }
 
 pub(super) fn describe(rules: &GuardRules, f: &mut Formatter) -> fmt::Result {
-    let GuardRules { cooldown, window, spaced, min_calls, warm_up, min_usd, .. } = *rules;
-    writeln!(f, "guards\n  cooldown       {cooldown}s")?;
+    let GuardRules { cooldown, window, polling_gap, min_calls, warm_up, min_usd, waste_usd, .. } = *rules;
+    writeln!(f, "guards\n  cooldown       {cooldown}s\n  waste          ${waste_usd}")?;
     let guards = [
-        ("loop", rules.loop_calls.map(|calls| format!("{calls} calls without progress, under {spaced}s apart"))),
+        ("loop", rules.loop_calls.map(|calls| format!("{calls} calls without progress, under {polling_gap}s apart"))),
         ("error_rate", rules.error_rate.map(|rate| format!("{rate} of {min_calls} or more calls in {window}s"))),
         (
             "cost_velocity",

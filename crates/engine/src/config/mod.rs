@@ -59,6 +59,10 @@ pub struct Settings {
     pub redis: Option<RedisAddress>,
     pub max_body_bytes: usize,
     pub max_queue_bytes: usize,
+    /// For all bodies in flight, those in the queue included.
+    pub max_body_memory_bytes: usize,
+    /// For the answers to idempotent calls, and again for the cache.
+    pub max_stored_answers_bytes: usize,
     pub timeouts: Timeouts,
     /// By profile. They take the place of a provider's, as those do of `timeouts`.
     pub profile_timeouts: BTreeMap<Arc<str>, Timeouts>,
@@ -159,6 +163,8 @@ impl Default for Settings {
             redis: None,
             max_body_bytes: 64 << 20,
             max_queue_bytes: 512 << 20,
+            max_body_memory_bytes: 640 << 20,
+            max_stored_answers_bytes: 128 << 20,
             timeouts: Timeouts::default(),
             profile_timeouts: BTreeMap::new(),
             unread_timeout: secs(300),

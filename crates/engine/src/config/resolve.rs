@@ -11,7 +11,7 @@ use wildmatch::WildMatch;
 
 use super::environment::Variables;
 use super::text::{ConfigError, Fault, fault, parse_toml};
-use super::units::Seconds;
+use super::units::{ByteSize, Seconds};
 use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, guards, protection, routes, spend};
 use crate::route::short_hash;
 
@@ -45,7 +45,8 @@ fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
 
 fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Settings, Fault> {
     let mut settings = places(&file.server, folder);
-    let file::Server { listen, tls_cert, tls_key, redis, redis_env, max_body, max_queue, .. } = file.server;
+    set_sizes(&mut settings, &file.server);
+    let file::Server { listen, tls_cert, tls_key, redis, redis_env, .. } = file.server;
     settings.listen = listen.unwrap_or(settings.listen);
     settings.tls = match (tls_cert, tls_key) {
         (Some(chain), Some(key)) => Some((locate(folder, chain.get_ref()), locate(folder, key.get_ref()))),
@@ -54,8 +55,6 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     };
     let redis = spend::text_or_variable(&redis, &redis_env, variable)?;
     settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| fault(&url, error))).transpose()?;
-    settings.max_body_bytes = max_body.map_or(settings.max_body_bytes, |size| size.0);
-    settings.max_queue_bytes = max_queue.map_or(settings.max_queue_bytes, |size| size.0);
     let given = file.timeouts;
     settings.timeouts = Timeouts::read(&given)?;
     settings.unread_timeout = above_zero(&given.unread)?.unwrap_or(settings.unread_timeout);
@@ -83,6 +82,17 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
         settings.profiles.insert(name.into(), profile(built_in, &given)?);
     }
     Ok(settings)
+}
+
+/// A full queue leaves a fifth of the bodies' memory to calls that need not wait. Where that is not set, it follows a
+/// raised `max_queue` or `max_body`.
+fn set_sizes(settings: &mut Settings, server: &file::Server) {
+    let or = |given: Option<ByteSize>, default| given.map_or(default, |size| size.0);
+    let (body, queue) = (or(server.max_body, settings.max_body_bytes), or(server.max_queue, settings.max_queue_bytes));
+    let memory = or(server.max_body_memory, settings.max_body_memory_bytes.max(queue + queue / 4).max(4 * body));
+    (settings.max_body_bytes, settings.max_body_memory_bytes) = (body, memory);
+    settings.max_queue_bytes = queue.min(memory - memory / 5);
+    settings.max_stored_answers_bytes = or(server.max_stored_answers, settings.max_stored_answers_bytes);
 }
 
 /// The timeouts of one provider or profile.
@@ -130,8 +140,14 @@ fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile,
         return Err(fault(factor, error));
     }
     let priority = given.queue.unwrap_or(base.priority);
-    let outlasts_outages = Profile::of(priority).outlasts_outages && given.max_retries.is_none();
-    Ok(Profile { priority, retry, max_wait: or(given.max_wait, base.max_wait), outlasts_outages })
+    let fixed_backoff = given.backoff.or(given.max_backoff).is_some() || given.factor.is_some();
+    Ok(Profile {
+        priority,
+        retry,
+        max_wait: or(given.max_wait, base.max_wait),
+        fixed_attempts: given.max_retries.is_some(),
+        fixed_backoff,
+    })
 }
 
 fn provider(

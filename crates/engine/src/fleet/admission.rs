@@ -7,12 +7,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker, ready};
+use std::time::Duration;
 
 use tidegate_policy::{
-    Amount, Barred, Budget, CallId, Claim, Decision, Denial, Ending, PoolId, PoolSpec, Request, Spender, Time,
+    Amount, Barred, Budget, CallId, Claim, Class, Decision, Denial, Ending, PoolId, PoolSpec, Request, Spender, Time,
 };
 use tokio::sync::oneshot;
-use tokio::time::sleep_until;
+use tokio::time::{sleep_until, timeout};
 
 use super::{Doubt, Fleet, Lease, Seat, State};
 use crate::config::ModelPrice;
@@ -20,6 +21,8 @@ use crate::{Event, Observer, Refusal};
 
 /// A limit is near when it has room for fewer calls than this, however quiet the fleet is.
 const LEAST_MARGIN: usize = 32;
+/// How long an admission waits for the store's confirmation. It is longer than the link waits for the store.
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a call got no lease.
 #[derive(Debug)]
@@ -52,6 +55,10 @@ pub(crate) struct Ticket<'a> {
 }
 
 impl State {
+    pub(super) fn check_open(&self) -> Result<(), Turned> {
+        if self.is_closed { Err(Turned::Refused(Refusal::shutting_down())) } else { Ok(()) }
+    }
+
     /// The decision on a queued call, or else when it has to look again.
     fn check(&mut self, pool: PoolId, call: CallId, waker: &Waker, now: Time) -> Result<Decision, Time> {
         let deadline = |state: &State| state.books.pool(pool).and_then(|pool| pool.deadline(call));
@@ -102,7 +109,10 @@ impl Fleet {
     /// Waits until the call may be sent. Dropping the future takes it out of the queue.
     pub async fn admit(self: &Arc<Self>, mut ticket: Ticket<'_>) -> Result<Lease, Turned> {
         loop {
-            self.with_books(|books, now| books.check_circuit(&ticket.request, now)).map_err(Turned::Barred)?;
+            self.change(|state, now| {
+                state.check_open()?;
+                state.books.check_circuit(&ticket.request, now).map_err(Turned::Barred)
+            })?;
             if let Some(claim) = &ticket.claim {
                 Box::pin(self.wait_for_budgets(claim, &ticket)).await?;
             }
@@ -116,8 +126,13 @@ impl Fleet {
                     lease.near_limit = true;
                     self.written.notify_one();
                     // The link drops the question if it loses the store, and the call asks again within this replica's share.
-                    if verdict.await.unwrap_or(false) {
-                        return Ok(lease);
+                    match Box::pin(timeout(CONFIRMATION_TIMEOUT, verdict)).await {
+                        Ok(Ok(true)) => return Ok(lease),
+                        Err(_) if self.now() >= ticket.request.deadline => {
+                            let message = "the store did not confirm in time that there is room for this call";
+                            return Err(Turned::Refused(Refusal::new(Class::Deadline, message).retry_after(1.0)));
+                        }
+                        _ => {}
                     }
                 }
                 // The next round says what is short.
@@ -151,7 +166,9 @@ impl Fleet {
         let mut announced = false;
         poll_fn(|cx| {
             loop {
-                let again = match self.change(|state, now| state.check(pool, call, cx.waker(), now)) {
+                let again = match self
+                    .change(|state, now| state.check_open().map(|()| state.check(pool, call, cx.waker(), now)))?
+                {
                     Ok(decision) => return Poll::Ready(Ok(decision)),
                     Err(_) if queued.over_cap => {
                         return Poll::Ready(Err(Turned::QueueFull { cap: self.max_queue_bytes.load(Relaxed) }));

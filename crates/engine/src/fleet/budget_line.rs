@@ -85,11 +85,12 @@ impl Fleet {
     pub(super) async fn wait_for_budgets(&self, claim: &Claim, ticket: &Ticket<'_>) -> Result<(), Turned> {
         let (request, mut place) = (&ticket.request, None::<Place>);
         loop {
-            let blocking = self.change(|state, now| match state.books.check(claim, now) {
-                Ok(()) => Ok(state.line_to_join(claim, request, place.as_ref())),
-                Err(Shortfall::Held { spender }) => Ok(Some(spender)),
-                Err(Shortfall::Spent { budget, left, need }) => Err(Turned::OverBudget { budget, left, need }),
-            });
+            let blocking =
+                self.change(|state, now| match state.check_open().map(|()| state.books.check(claim, now))? {
+                    Ok(()) => Ok(state.line_to_join(claim, request, place.as_ref())),
+                    Err(Shortfall::Held { spender }) => Ok(Some(spender)),
+                    Err(Shortfall::Spent { budget, left, need }) => Err(Turned::OverBudget { budget, left, need }),
+                });
             let Some(spender) = blocking? else { return Ok(()) };
             let queued = self.count_queued(ticket.body_bytes);
             if queued.over_cap {

@@ -1,10 +1,11 @@
 //! A call's right to be in flight, and its settlement.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tidegate_policy::{
-    Account, Amount, Answer, Books, Budget, CallId, CircuitId, Comeback, Demand, Ending, Home, Limit, Period, Pool,
-    PoolId, Price, Time, Usage,
+    Account, Amount, Answer, Books, Budget, CallId, CircuitId, Comeback, Demand, Ending, Home, Limit, Order, Period,
+    Pool, PoolId, Price, Reading, Time, Usage, Verdict,
 };
 
 use super::{Fleet, State, Ticket};
@@ -33,8 +34,8 @@ pub(crate) struct Lease {
     price: Option<Price>,
     /// Other replicas may be waiting for what it gives back.
     pub(super) near_limit: bool,
-    /// How the call ends if it is dropped now.
-    unsettled: Option<Ending>,
+    is_sent: AtomicBool,
+    is_settled: bool,
 }
 
 /// What a settlement has brought to light.
@@ -44,6 +45,7 @@ enum Finding {
     BudgetLow(usize, Amount),
     Saturated(f64),
     Swung { open: bool },
+    Stalled { still: bool },
 }
 
 impl Lease {
@@ -62,12 +64,13 @@ impl Lease {
             budgets: ticket.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
             price: ticket.price.map(|known| known.price),
             near_limit: false,
-            unsettled: Some(Ending::NotSent),
+            is_sent: AtomicBool::new(false),
+            is_settled: false,
         }
     }
 
-    pub fn mark_sent(&mut self) {
-        self.unsettled = Some(Ending::Unknown);
+    pub fn mark_sent(&self) {
+        self.is_sent.store(true, Relaxed);
     }
 
     pub fn now(&self) -> Time {
@@ -115,8 +118,45 @@ impl Lease {
     }
 
     pub fn finish(mut self, answer: Option<Answer>, ending: Ending) -> Comeback {
-        self.unsettled = None;
+        self.is_settled = true;
         self.settle(answer, ending).unwrap_or(Comeback::Unchanged)
+    }
+
+    /// Ends a failed attempt, and moves `order` to where the call comes back after `delay` seconds.
+    pub fn fail(
+        self,
+        verdict: Verdict,
+        readings: Vec<Reading>,
+        ending: Ending,
+        delay: f64,
+        order: &mut Order,
+    ) -> Comeback {
+        let (now, comeback) = (self.now(), self.finish(Some(Answer { readings, verdict }), ending));
+        order.ahead = matches!(comeback, Comeback::InPlace | Comeback::Alone { .. });
+        if comeback == Comeback::AtTheBack {
+            order.since = now + delay;
+        }
+        comeback
+    }
+
+    /// Whether the call, which has been silent for a while, would do better elsewhere.
+    pub fn is_stuck(&self, client_timeout: Option<f64>) -> bool {
+        self.watch_stall(|books, now| books.is_stuck(self.call, client_timeout, now))
+    }
+
+    pub fn note_moved(&self) {
+        self.watch_stall(|books, now| books.note_moved(self.call, now));
+    }
+
+    fn watch_stall<T>(&self, act: impl FnOnce(&mut Books, Time) -> T) -> T {
+        let (result, stalls) = self.fleet.with_books(|books, now| {
+            let (before, result) = (books.is_stalled(self.circuit, now), act(books, now));
+            (result, books.is_stalled(self.circuit, now) && !before)
+        });
+        if stalls {
+            self.fleet.observer.observe(&Event::Stalled { target: &self.target });
+        }
+        result
     }
 
     fn settle(&self, answer: Option<Answer>, ending: Ending) -> Option<Comeback> {
@@ -166,7 +206,8 @@ impl Lease {
     ) -> Option<T> {
         let mut findings = Vec::new();
         let result = self.fleet.change(|state, now| {
-            let was_open = state.books.is_open(self.circuit);
+            let (was_open, was_stalled) =
+                (state.books.is_open(self.circuit), state.books.is_stalled(self.circuit, now));
             let result = state.books.with_pool(self.pool, now, |pool| {
                 let before: Vec<_> = pool.learned_limits(self.account).collect();
                 let result = act(pool, now);
@@ -177,6 +218,8 @@ impl Lease {
             });
             findings
                 .extend((state.books.is_open(self.circuit) != was_open).then_some(Finding::Swung { open: !was_open }));
+            let still = state.books.is_stalled(self.circuit, now);
+            findings.extend((still != was_stalled).then_some(Finding::Stalled { still }));
             state.dispatch(self.pool, now);
             then(state, &mut findings, now);
             result
@@ -192,6 +235,8 @@ impl Lease {
                 Finding::BudgetLow(index, spent) => Event::BudgetLow { budget: &self.budgets[index], spent },
                 Finding::Swung { open: true } => Event::CircuitOpened { target },
                 Finding::Swung { open: false } => Event::CircuitClosed { target },
+                Finding::Stalled { still: true } => Event::Stalled { target },
+                Finding::Stalled { still: false } => Event::StallEnded { target },
                 Finding::Saturated(seconds) => Event::Saturated { target, seconds },
             });
         }
@@ -201,8 +246,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if let Some(ending) = self.unsettled {
-            self.settle(None, ending);
+        if !self.is_settled {
+            self.settle(None, if self.is_sent.load(Relaxed) { Ending::Unknown } else { Ending::NotSent });
         }
     }
 }

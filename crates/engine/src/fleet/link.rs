@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::log::{Letter, Note, decode};
 use super::upkeep::Upkeep;
 use super::{Doubt, Fleet};
-use crate::Event;
+use crate::background::catch_panic;
+use crate::{Event, Problem};
 
 /// Between looks at the log while calls wait on other replicas' turns, while the fleet is busy, and otherwise.
 const PACE_WAITING: Duration = Duration::from_millis(4);
@@ -72,6 +73,8 @@ impl Fleet {
 }
 
 impl Link {
+    pub const TASK: &str = "shares limits and spending";
+
     pub(super) fn new(fleet: Arc<Fleet>, store: Arc<dyn Store>, peers: Peers, position: Position) -> Link {
         let long_ago = Time::default();
         Link {
@@ -97,16 +100,12 @@ impl Link {
 
     pub async fn run(mut self, mut closing: oneshot::Receiver<()>) {
         loop {
-            let more = match self.exchange().await {
-                Ok(more) => more,
-                Err(error) => {
-                    self.go_alone(&error);
-                    false
-                }
-            };
-            if self.listening.is_some() {
-                self.keep_up().await;
-            }
+            // Calls wait on this task, so it treats a panic as an outage and goes on.
+            let round = catch_panic(self.exchange_and_keep_up()).await.unwrap_or_else(|message| {
+                self.fleet.problems.report(Problem::Panicked(Link::TASK), &message);
+                Err(StoreError { message, permanent: false })
+            });
+            let more = round.inspect_err(|error| self.go_alone(error)).unwrap_or(false);
             tokio::select! {
                 biased;
                 _ = &mut closing => return self.leave().await,
@@ -114,6 +113,12 @@ impl Link {
                 () = std::future::ready(()), if more => {}
             }
         }
+    }
+
+    async fn exchange_and_keep_up(&mut self) -> Result<bool, StoreError> {
+        let more = self.exchange().await?;
+        self.keep_up().await;
+        Ok(more)
     }
 
     /// Waits until there is something to write, or it is time to look for news.
@@ -160,6 +165,7 @@ impl Link {
             return result;
         }
         state.unechoed += admitted;
+        state.has_unsent |= !entries.is_empty();
         drop(state);
         (self.written, self.last_write) = (self.written + 1, now);
         self.last_entry = if entries.is_empty() { self.last_entry } else { now };
@@ -179,6 +185,9 @@ impl Link {
         let asked = self.fleet.now();
         let tail = self.store.exchange(self.fleet.me, &self.unsent.make_contiguous()[..count], self.position).await?;
         self.recent.extend(self.unsent.drain(..count).map(|batch| (asked, batch)));
+        if count > 0 && self.unsent.is_empty() {
+            self.fleet.lock().has_unsent = false;
+        }
         let kept_for = if self.peers.alive().next().is_some() { RECENT } else { -1.0 };
         while self.recent.pop_front_if(|(sent, _)| asked - *sent > kept_for).is_some() {}
         self.follow_clock(asked, tail.now);

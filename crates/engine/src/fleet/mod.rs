@@ -27,6 +27,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use crate::config::Settings;
+use crate::problems::Problems;
 use crate::{Clock, Observer};
 
 /// What a waiting call holds besides its body: its connection's buffers and its task.
@@ -86,6 +87,12 @@ struct State {
     /// Admissions that have gone to the log and not come back yet.
     unechoed: usize,
     health: Health,
+    /// Entries have left the journal and not reached the store.
+    has_unsent: bool,
+    /// No call is admitted any more.
+    is_closed: bool,
+    /// The store has had this replica's last word.
+    has_left: bool,
 }
 
 impl State {
@@ -136,6 +143,7 @@ pub(crate) struct Fleet {
     /// Seconds by which the store's clock is ahead of ours, as the bits of an `f64`.
     offset: AtomicU64,
     pub observer: Arc<dyn Observer>,
+    pub problems: Arc<Problems>,
     rules: Mutex<(BreakerRules, GuardRules)>,
     /// Wakes the link.
     written: Notify,
@@ -169,6 +177,9 @@ impl Fleet {
             in_flight: 0,
             unechoed: 0,
             health: Health { replicas: 1, store_reachable: true },
+            has_unsent: false,
+            is_closed: false,
+            has_left: false,
         };
         let fleet = Arc::new(Fleet {
             me,
@@ -176,6 +187,7 @@ impl Fleet {
             clock,
             offset: AtomicU64::new(0),
             observer,
+            problems: Arc::default(),
             written: Notify::new(),
             next_call: AtomicU32::new(0),
             queued_bytes: AtomicUsize::new(0),
@@ -265,6 +277,25 @@ impl Fleet {
             state.dispatch_all(now);
             any
         })
+    }
+
+    /// Fails every call that waits or comes later. With the link gone, nothing would tell them of room.
+    pub fn close(&self) {
+        let mut state = self.lock();
+        state.is_closed = true;
+        state.doubts.clear();
+        state.budget_waits.values().for_each(BudgetLine::wake_first);
+        for seat in state.seats.values() {
+            if let Seat::Waiting(Some(waker)) = seat {
+                waker.wake_by_ref();
+            }
+        }
+    }
+
+    /// Whether the store, if there is one, has all that this replica has journalled.
+    pub fn is_saved(&self) -> bool {
+        let state = self.lock();
+        state.has_left || !(state.has_unsent || state.books.unwritten().0)
     }
 
     pub fn health(&self) -> Health {

@@ -1,10 +1,11 @@
-//! The pools as they are now, for people.
+//! The pools as they are now, for people, and starting them afresh.
 
 use std::cmp::Reverse;
 
 use tidegate_policy::{Blocker, BreakerState, Outlook, PoolId};
 
 use super::Fleet;
+use crate::Engine;
 
 /// Its counts are of the whole fleet's calls.
 #[derive(Clone, Debug)]
@@ -16,6 +17,8 @@ pub struct PoolSurvey {
     /// What this replica's calls wait for.
     pub blocker: Option<Blocker>,
     pub breaker: BreakerState,
+    /// A model of its takes calls and answers none.
+    pub stalled: bool,
     pub outlook: Outlook,
 }
 
@@ -44,8 +47,30 @@ impl Fleet {
             in_flight: pool.in_flight(),
             blocker: state.due.get(&id).map(|due| due.blocker),
             breaker: state.books.breaker_state(pool, now),
+            stalled: state.books.has_stall(pool, now),
             outlook: pool.outlook(now),
         });
         Survey { pools: pools.collect(), count }
+    }
+}
+
+impl Engine {
+    /// Forgets what was learned, and lifts pauses, breakers and stalls, on every replica. Spending stays. `name` is a
+    /// pool's or a provider's, and left out means all. Returns the names of the pools.
+    pub fn reset_pools(&self, name: Option<&str>) -> Vec<String> {
+        let is_meant = |pool: &str, name: &str| {
+            pool.strip_prefix(name)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/') || rest.starts_with(" ("))
+        };
+        self.fleet.change(|state, now| {
+            let meant =
+                state.books.pools().filter(|(_, pool)| name.is_none_or(|name| is_meant(&pool.spec().name, name)));
+            let (ids, mut names): (Vec<_>, Vec<_>) = meant.map(|(id, pool)| (id, pool.spec().name.clone())).unzip();
+            ids.into_iter().for_each(|id| state.books.reset_pool(id, now));
+            state.dispatch_all(now);
+            names.sort_unstable();
+            names.dedup();
+            names
+        })
     }
 }

@@ -10,10 +10,12 @@ use tokio::time::{Instant, sleep};
 use super::Fleet;
 use super::link::Link;
 use super::log::{Note, Saved, decode, encode};
-use crate::Event;
+use crate::{Event, Problem};
 
 /// A snapshot is due after this many seconds or bytes of log. The log is kept back to the snapshot before it.
 const SNAPSHOT_AFTER: (f64, usize) = (30.0, 32 << 20);
+/// Seconds after which a snapshot that has failed is tried again.
+const SNAPSHOT_RETRY: f64 = 5.0;
 /// How long a store gets to come up when a replica starts, and how long the others get to greet it.
 const STARTING: Duration = Duration::from_secs(10);
 const GREETING: Duration = Duration::from_millis(400);
@@ -27,13 +29,21 @@ pub(super) struct Upkeep {
     pub missed_entries: bool,
     saved: (Time, Position),
     forced: bool,
+    retry_at: Option<Time>,
     /// Until when to look for what missed entries held in the snapshots of others, and when next.
     absorbing: Option<(Time, Time)>,
 }
 
 impl Upkeep {
     pub fn new(now: Time) -> Upkeep {
-        Upkeep { logged: 0, missed_entries: false, saved: (now, Position::default()), forced: false, absorbing: None }
+        Upkeep {
+            logged: 0,
+            missed_entries: false,
+            saved: (now, Position::default()),
+            forced: false,
+            retry_at: None,
+            absorbing: None,
+        }
     }
 
     pub fn absorb_soon(&mut self, now: Time) {
@@ -101,16 +111,27 @@ impl Link {
         }
         if let Some((until, _)) = self.upkeep.absorbing.filter(|(_, next)| now >= *next) {
             self.upkeep.absorbing = (now < until).then_some((until, now + 0.25));
-            let _ = self.absorb_snapshot().await;
+            if let Err(error) = self.absorb_snapshot().await {
+                self.note_failed_snapshot(&error);
+            }
         }
+        self.upkeep.forced |= self.upkeep.retry_at.take_if(|at| now >= *at).is_some();
         let Upkeep { logged, saved: (at, position), forced, .. } = self.upkeep;
         let due = logged > SNAPSHOT_AFTER.1 || (logged > 0 && now - at > SNAPSHOT_AFTER.0);
         let my_job = self.peers.alive().all(|other| other > self.fleet.me);
         let settled = !self.fleet.lock().books.is_alone();
         if settled && (forced || (due && my_job)) {
-            // A failure shows in the next exchange, or is made good by the next snapshot.
-            let _ = self.save(if forced { Position::default() } else { position }, false).await;
+            match self.save(if forced { Position::default() } else { position }, false).await {
+                Err(error) => self.note_failed_snapshot(&error),
+                Ok(()) if self.fleet.problems.clear(Problem::SnapshotFailed) => tracing::info!("snapshots work again"),
+                Ok(()) => {}
+            }
         }
+    }
+
+    fn note_failed_snapshot(&mut self, error: &StoreError) {
+        self.fleet.problems.report(Problem::SnapshotFailed, &error.message);
+        (self.upkeep.forced, self.upkeep.retry_at) = (false, Some(self.fleet.now() + SNAPSHOT_RETRY));
     }
 
     /// Takes in what the stored snapshot shows, and returns whose batches it includes.
@@ -143,9 +164,17 @@ impl Link {
             while self.exchange().await? {}
             self.note = Note::Goodbye;
             self.exchange().await?;
-            self.fleet.with_books(|books, now| books.forget(self.fleet.me, now));
+            self.fleet.change(|state, now| {
+                state.has_left = true;
+                state.books.forget(self.fleet.me, now);
+            });
             // The last one out leaves a snapshot and no log.
-            if self.peers.alive().next().is_none() { self.save(self.position, true).await } else { Ok(()) }
+            if self.peers.alive().next().is_none()
+                && let Err(error) = self.save(self.position, true).await
+            {
+                self.note_failed_snapshot(&error);
+            }
+            Ok::<_, StoreError>(())
         };
         if let Err(error) = farewell.await {
             self.fleet.observer.observe(&Event::StoreDown { cause: &error.message });

@@ -17,6 +17,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout};
 
@@ -27,6 +28,7 @@ use crate::{BoxError, Payload};
 
 /// Under the minute after which load balancers commonly close an idle connection.
 const IDLE: Duration = Duration::from_secs(50);
+const REAP_INTERVAL: Duration = Duration::from_secs(5);
 const LARGEST_FETCHED: usize = 64 << 20;
 const MOST_IDLE: usize = 1024;
 /// From this many on, origins that no provider has any more are closed.
@@ -62,6 +64,17 @@ pub(crate) struct Origins {
 impl Origins {
     pub fn new(dial: Arc<dyn Dial>) -> Origins {
         Origins { dial, known: Mutex::default() }
+    }
+
+    /// Closes the connections that have idled too long, and those that the provider has closed. At the end, closes all.
+    pub async fn reap(self: Arc<Self>, mut closing: oneshot::Receiver<()>) {
+        let mut is_open = true;
+        while is_open {
+            is_open = timeout(REAP_INTERVAL, &mut closing).await.is_err();
+            for origin in self.known.lock().values() {
+                origin.idle.lock().retain_mut(|(link, since)| is_open && since.elapsed() < IDLE && link.is_reusable());
+            }
+        }
     }
 
     /// The origin of each provider, in their order.

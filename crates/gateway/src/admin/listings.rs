@@ -31,6 +31,8 @@ impl Default for Wish {
 pub struct Health {
     pub status: String,
     pub replicas: usize,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,13 +58,17 @@ pub struct Status {
 
 impl Health {
     pub(crate) fn of(engine: &Engine) -> Health {
-        let health = engine.health();
-        let status = match (engine.is_leaving(), health.store_reachable) {
+        let (health, problems) = (engine.health(), engine.problems());
+        let status = match (engine.is_leaving(), health.store_reachable && problems.is_empty()) {
             (true, _) => "draining",
             (false, true) => "ok",
             (false, false) => "degraded",
         };
-        Health { status: status.into(), replicas: health.replicas }
+        Health {
+            status: status.into(),
+            replicas: health.replicas,
+            problems: problems.iter().map(ToString::to_string).collect(),
+        }
     }
 }
 

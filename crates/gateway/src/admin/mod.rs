@@ -10,8 +10,8 @@ use bytes::Bytes;
 use http::{Method, Request};
 pub use listings::{Health, Status};
 use percent_encoding::percent_decode_str;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tidegate_engine::keys::Grant;
 use tidegate_engine::{Refusal, Reply};
@@ -33,6 +33,7 @@ pub(crate) enum Route {
     Budgets,
     Guards,
     ResetGuards(String),
+    ResetPools,
     Fit,
     Release(String),
     Tasks(tasks::Route),
@@ -52,12 +53,19 @@ impl Route {
             (&Method::GET, ("budgets", "")) => Route::Budgets,
             (&Method::GET, ("guards", "")) => Route::Guards,
             (&Method::DELETE, ("guards", name)) => Route::ResetGuards(decoded(name)),
+            (&Method::POST, ("reset", "")) => Route::ResetPools,
             (&Method::POST, ("fit", "")) => return Some((Route::Fit, Need::Call)),
             (&Method::DELETE, ("reservations", task)) => return Some((Route::Release(decoded(task)), Need::Call)),
             _ => Route::Tasks(tasks::Route::of(method, rest)?),
         };
         Some((route, if method == Method::GET { Need::Read } else { Need::Change }))
     }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ResetRequest {
+    pool: Option<String>,
 }
 
 fn decoded(segment: &str) -> String {
@@ -104,6 +112,15 @@ fn answer(site: &Site, route: Route, request: Request<Bytes>) -> Result<Reply, R
                 tracing::info!(name, by = grant_of(&request).map(|grant| &*grant.name), "guards reset");
             }
             json_reply(&json!({"reset": reset}))
+        }
+        Route::ResetPools => {
+            let ResetRequest { pool } = body(&request)?;
+            let pools = engine.reset_pools(pool.as_deref());
+            if let Some(name) = pool.filter(|_| pools.is_empty()) {
+                return Err(Refusal::new(Class::NotFound, format!("no pool or provider is called `{name}`")));
+            }
+            tracing::info!(pools = pools.len(), by = grant_of(&request).map(|grant| &*grant.name), "pools reset");
+            json_reply(&json!({"pools": pools}))
         }
         Route::Fit => fit::answer(engine, request)?,
         Route::Release(task) => json_reply(&json!({"released": engine.release(&request.into_parts().0, &task)?})),

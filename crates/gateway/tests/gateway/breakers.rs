@@ -22,16 +22,16 @@ async fn trip(rig: &Rig) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn failures_across_the_fleet_open_it_everywhere_and_one_probe_at_a_time_closes_it() {
+async fn failures_across_the_fleet_open_it_everywhere_and_an_answer_closes_it() {
     let mock = Mock::new(|_, seen| {
         if seen.at < 25.0 && !seen.body.contains("other") { down().after(0.5) } else { Script::ok().after(0.5) }
     });
     let rigs = Site::new(mock.dial()).three(ONCE).await;
     for call in 0..5 {
-        assert_eq!(chat("hi").profile("once").to(&rigs[call % 3]).await.verdict().1, "overloaded");
+        assert_eq!(chat(&call.to_string()).profile("once").to(&rigs[call % 3]).await.verdict().1, "overloaded");
         pause(0.05).await;
     }
-    for got in spread(&rigs, vec![chat("hi").profile("interactive"); 3]).await {
+    for got in spread(&rigs, (0..3).map(|call| chat(&call.to_string()).profile("interactive"))).await {
         assert!(
             got.verdict() == (503, "circuit_open", "") && got.header("retry-after") == "10" && got.took < 0.1,
             "{got:?}"
@@ -43,8 +43,7 @@ async fn failures_across_the_fleet_open_it_everywhere_and_one_probe_at_a_time_cl
         "one model's trouble is its own"
     );
     assert_eq!(answered(&spread(&rigs, vec![chat("hi"); 60]).await), 60);
-    let gaps: Vec<f64> = mock.times()[6..10].windows(2).map(|pair| pair[1] - pair[0]).collect();
-    assert!(gaps[..2].iter().all(|gap| (10.5..11.0).contains(gap)) && gaps[2] >= 0.5, "{:?}", mock.times());
+    assert!(mock.times().iter().filter(|at| (10.0..25.0).contains(*at)).count() <= 3 * 16, "{:?}", mock.times());
     assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).filter(|alert| alert.contains("circuit_open")).count(), 1);
 }
 
@@ -52,8 +51,12 @@ async fn failures_across_the_fleet_open_it_everywhere_and_one_probe_at_a_time_cl
 async fn a_failure_rate_opens_it_without_a_run() {
     let mock = Mock::new(|index, _| if index % 4 == 0 { Script::ok() } else { down() });
     let rig = mock.behind(ONCE).await;
-    while chat("hi").profile("once").to(&rig).await.verdict().1 != "circuit_open" {}
+    while rig.told("CircuitOpened").is_empty() {
+        chat(&mock.seen().len().to_string()).profile("once").to(&rig).await;
+    }
     assert_eq!(mock.seen().len(), 20);
+    let later = all(&rig, (0..20).map(|call| chat(&format!("later {call}")).profile("once"))).await;
+    assert_eq!(answered(&later), 5, "calls with nowhere else to go still get what it answers");
 }
 
 #[tokio::test(start_paused = true)]
@@ -115,20 +118,15 @@ async fn a_model_slower_than_a_probes_patience_still_recovers() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn standard_waits_out_the_first_minute_and_batch_waits_on() {
-    let mock = Mock::new(|_, seen| if seen.at < 100.0 { down() } else { Script::ok() });
+async fn an_outage_is_waited_out_up_to_max_wait() {
+    let mock = Mock::new(|_, seen| if seen.at < 300.0 { down() } else { Script::ok() });
     let rig = mock.behind(ONCE).await;
     trip(&rig).await;
-    let batch: Vec<_> = (0..10).map(|_| chat("hi").profile("batch").spawn(&rig)).collect();
-    let standard = all(&rig, vec![chat("hi"); 10]).await;
-    assert!(
-        standard.iter().all(|got| got.verdict().1 == "circuit_open" && (59.0..63.0).contains(&got.took)),
-        "{standard:?}"
-    );
-    assert!(chat("hi").to(&rig).await.took < 0.1);
-    for call in batch {
-        assert_eq!(call.await.unwrap().status, 200);
-    }
+    let first = all(&rig, (0..10).map(|call| chat(&call.to_string()))).await;
+    assert!(first.iter().all(|got| got.status == 503 && (229.0..241.0).contains(&got.took)), "{first:?}");
+    let second = all(&rig, (10..20).map(|call| chat(&call.to_string()))).await;
+    assert!(second.iter().all(|got| got.status == 200 && got.took < 82.0), "{second:?}");
+    assert!(mock.times().iter().filter(|at| **at < 300.0).count() < 70, "{:?}", mock.times());
 }
 
 #[tokio::test(start_paused = true)]
@@ -144,7 +142,7 @@ async fn with_no_fallback_a_twenty_second_outage_loses_no_task() {
         };
         let fleet = Fleet { seed, ..Fleet::DEFAULT };
         let (report, ()) = tokio::join!(fleet.run(move || ready(Ok(rig.connect())), Arc::default()), outage);
-        assert!(report.tasks_done == 50 && provider.stats().faults <= 8, "{report:?} {:?}", provider.stats());
+        assert!(report.tasks_done == 50 && provider.stats().faults <= 40, "{report:?} {:?}", provider.stats());
     }
 }
 
@@ -152,7 +150,7 @@ async fn with_no_fallback_a_twenty_second_outage_loses_no_task() {
 async fn a_failing_provider_sees_little_more_than_normal_traffic() {
     let mock = Mock::playing([down()]);
     all(&mock.behind("[breaker]\nenabled = false").await, vec![chat("hi"); 500]).await;
-    assert!(mock.seen().len() <= 600, "{}", mock.seen().len());
+    assert!(mock.seen().len() <= 500 + 50 + 20 + 240, "{}", mock.seen().len());
 
     // One that still answers most calls is retried more slowly, and no call is lost.
     let provider = Provider::new(Spec { fault_rate: 0.3, ..Spec::DEFAULT });

@@ -80,7 +80,7 @@ async fn it_is_a_last_resort_that_says_so_outlives_a_restart_and_expires() {
 async fn an_outage_is_answered_from_it_without_waiting_the_outage_out() {
     let mock = Mock::playing([text(), Script::error(503, "")]);
     let rig = mock.behind(&cached("exact")).await;
-    for most_seconds in [0.1, 3.1, 1.1, 0.1] {
+    for most_seconds in [0.1, 4.0, 4.0, 4.0] {
         let got = smart(QUESTION).to(&rig).await;
         assert!(got.status == 200 && got.took < most_seconds, "{got:?}");
     }
@@ -175,5 +175,19 @@ async fn nothing_in_disguise_is_kept_no_caller_loosens_the_match_and_a_tool_resu
         down.store(true, Relaxed);
         pause(30.0).await;
         assert_eq!(again.to(&rig).await.verdict().1, "quota_exhausted");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_oldest_answers_make_room_under_the_cap() {
+    let (mock, down) = failing_later(whole(json!({"role": "assistant", "content": "a".repeat(100 << 10)}), "stop"));
+    let site = Site::new(mock.dial());
+    let rig = site.replica(&format!("{}[server]\nmax_stored_answers = '250KB'", cached("exact"))).await;
+    for statuses in [[200; 4], [429, 429, 200, 200]] {
+        for (number, status) in statuses.into_iter().enumerate() {
+            assert_eq!(smart(&format!("Question {number}")).to(&rig).await.status, status);
+            pause(1.0).await;
+        }
+        down.store(true, Relaxed);
     }
 }

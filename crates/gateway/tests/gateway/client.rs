@@ -23,6 +23,8 @@ pub struct Got {
     /// Seconds until the headers, and until the end.
     pub began: f64,
     pub took: f64,
+    /// The most seconds in which nothing came.
+    pub longest_silence: f64,
 }
 
 pub fn post(path: &str, body: impl Into<Bytes>) -> Ask {
@@ -87,16 +89,16 @@ impl Ask {
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(rig.connect())).await.unwrap();
         let exchange = async {
-            let (head, body) = sender.send_request(self.0.map(Full::new)).await.unwrap().into_parts();
+            let (head, mut body) = sender.send_request(self.0.map(Full::new)).await.unwrap().into_parts();
             let began = started.elapsed().as_secs_f64();
-            let body = String::from_utf8(body.collect().await.unwrap().to_bytes().into()).unwrap();
-            Got {
-                status: head.status.as_u16(),
-                headers: head.headers,
-                body,
-                began,
-                took: started.elapsed().as_secs_f64(),
+            let (mut bytes, mut took, mut longest_silence) = (Vec::new(), began, began);
+            while let Some(frame) = body.frame().await {
+                bytes.extend(frame.unwrap().into_data().unwrap_or_default());
+                let now = started.elapsed().as_secs_f64();
+                (longest_silence, took) = (longest_silence.max(now - took), now);
             }
+            let (body, took) = (String::from_utf8(bytes).unwrap(), started.elapsed().as_secs_f64());
+            Got { status: head.status.as_u16(), headers: head.headers, body, began, took, longest_silence }
         };
         let drive = async {
             let _ = connection.await;

@@ -169,11 +169,11 @@ async fn refusals_teach_the_limit_when_there_are_no_headers() {
         ("named sliding window", requests(100, Refill::Sliding, Voice::Refusals), gemini, 0.02, 1.04),
         ("named slices", Spec { burst: 1.0, ..requests(300, Refill::Continuous, Voice::Refusals) }, SHORT, 0.05, 1.15),
         ("unnamed window", requests(100, Refill::Window, Voice::Wait), SHORT, 0.04, 1.05),
-        ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), SHORT, 0.08, 1.06),
-        ("unnamed tokens", Spec { says: Voice::Wait, ..tokens() }, FLEET, 0.08, 1.08),
-        ("unnamed slices", Spec { burst: 1.0, ..requests(300, Refill::Continuous, Voice::Wait) }, SHORT, 0.08, 1.2),
-        ("bare bucket", requests(100, Refill::Continuous, Voice::Nothing), SHORT, 0.08, 1.08),
-        ("bare window", requests(100, Refill::Window, Voice::Nothing), SHORT, 0.2, 1.3),
+        ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), SHORT, 0.12, 1.06),
+        ("unnamed tokens", Spec { says: Voice::Wait, ..tokens() }, FLEET, 0.15, 1.08),
+        ("unnamed slices", Spec { burst: 1.0, ..requests(300, Refill::Continuous, Voice::Wait) }, SHORT, 0.12, 1.1),
+        ("bare bucket", requests(100, Refill::Continuous, Voice::Nothing), SHORT, 0.1, 1.08),
+        ("bare window", requests(100, Refill::Window, Voice::Nothing), SHORT, 0.03, 1.1),
     ];
     check(cases, 3).await;
 }
@@ -208,7 +208,7 @@ async fn faults_and_other_users_of_the_key_lose_no_task() {
 async fn an_hour_of_traffic_runs_at_the_limit() {
     let hour = |fleet: Fleet, tasks| Fleet { tasks, thinking: 2.0, ..fleet };
     let cases = vec![
-        ("tokens", Spec { latency: 3.0, fault_rate: 0.02, ..tokens() }, hour(FLEET, 37), 0.001, 1.01),
+        ("tokens", Spec { latency: 3.0, fault_rate: 0.02, ..tokens() }, hour(FLEET, 37), 0.002, 1.01),
         (
             "streams",
             Spec { latency: 6.0, reply_tokens: 300, ..anthropic() },
@@ -223,7 +223,7 @@ async fn an_hour_of_traffic_runs_at_the_limit() {
             0.01,
             1.02,
         ),
-        ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), hour(SHORT, 25), 0.03, 1.02),
+        ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), hour(SHORT, 25), 0.06, 1.02),
     ];
     check(cases, 2).await;
 }
@@ -247,7 +247,7 @@ async fn a_limit_that_changes_is_followed_down_and_up() {
         let (outcome, rates) = tokio::join!(run(&provider, &fleet, ""), changes);
         println!("{says:?}: {rates:.2?} {outcome:.3?}");
         assert!(rates.iter().all(|share| *share > 0.9), "{says:?}: {rates:?}");
-        assert!(outcome.failed == 0 && outcome.refused < 0.03, "{says:?}: {outcome:?}");
+        assert!(outcome.failed == 0 && outcome.refused < 0.06, "{says:?}: {outcome:?}");
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use http::Uri;
 use tidegate_engine::config::Settings;
-use tidegate_engine::{Clock, Dial, Dialing, Embed, Engine, Event, Io, Surroundings};
+use tidegate_engine::{Clock, Dial, Dialing, Embed, Engine, Event, Io, Observer, Surroundings};
 use tidegate_gateway::{Door, Gateway};
 use tidegate_policy::Time;
 use tidegate_sim::Provider;
@@ -14,6 +14,8 @@ use tokio::io::{DuplexStream, duplex};
 /// 2027-01-15T08:00:00Z.
 pub const START: Time = Time(1_800_000_000.0);
 pub const KEY: &str = "sk-configured-secret";
+/// For tests that send one prompt many times in a row.
+pub const NO_LOOP_GUARD: &str = "\n[guards]\noff = ['loop']\n";
 const PIPE: usize = 1 << 16;
 
 /// Hands the far end of each connection to a function, which may refuse it.
@@ -66,6 +68,21 @@ impl Rig {
         let events = Arc::new(Mutex::new(Vec::new()));
         let seen = events.clone();
         let observer = Arc::new(move |event: &Event| seen.lock().unwrap().push(format!("{event:?}")));
+        Rig { events, ..Rig::start(wall, settings, dial, store, observer).await }
+    }
+
+    /// It keeps no events.
+    pub async fn observed(settings: Settings, dial: Arc<dyn Dial>, observer: Arc<dyn Observer>) -> Rig {
+        Rig::start(Clock::starting_at(START), settings, dial, None, observer).await
+    }
+
+    async fn start(
+        wall: Clock,
+        settings: Settings,
+        dial: Arc<dyn Dial>,
+        store: Option<(Arc<dyn Store>, u64)>,
+        observer: Arc<dyn Observer>,
+    ) -> Rig {
         let (store, seed) = store.map_or((None, 0), |(store, number)| (Some(store), number));
         let clock = Clock::starting_at(wall.now() + 20_000.0 * [0.0, 1.0, -1.0][seed as usize % 3]);
         let surroundings = Surroundings {
@@ -79,7 +96,7 @@ impl Rig {
         };
         let door = Door::of(&settings).unwrap();
         let engine = Engine::start(settings, surroundings).await.unwrap();
-        Rig { gateway: Gateway::with(engine.clone(), door, Default::default(), None), engine, events }
+        Rig { gateway: Gateway::with(engine.clone(), door, Default::default(), None), engine, events: Arc::default() }
     }
 
     /// The events so far that start with `prefix`.

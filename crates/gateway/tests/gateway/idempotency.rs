@@ -112,5 +112,37 @@ async fn the_key_of_a_dead_replica_is_taken_over_and_a_lost_store_still_keeps_on
         assert_eq!((ask.clone().to(&living).await.status, mock.seen().len()), (200, 3));
         assert_eq!(keyed(chat("hi")).to(&living).await.header("x-tidegate-replayed"), "true");
     }
+    pause(10.0).await;
     assert_eq!((ask.to(&third).await.status, mock.seen().len()), (200, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn old_answers_make_room_across_replicas_restarts_and_outages_and_their_keys_stay_used() {
+    let toml = "[server]\nmax_stored_answers = '350KB'";
+    let answer = json!({"choices": [{}], "pad": " ".repeat(100 << 10)}).to_string();
+    let ask = |number: usize| chat(&format!("question {number}")).header("idempotency-key", &number.to_string());
+    for is_frozen in [false, true] {
+        let mock = Mock::playing([Script::status(200, &answer)]);
+        let site = Site::new(mock.dial());
+        let rigs = site.three(toml).await;
+        site.freeze(is_frozen);
+        pause(2.0).await;
+        for number in 0..9 {
+            assert_eq!(ask(number).to(&rigs[if is_frozen { 0 } else { number % 3 }]).await.status, 200);
+        }
+        site.freeze(false);
+        pause(5.0).await;
+        for rig in rigs {
+            rig.engine.close().await;
+        }
+        let restarted = site.replica(toml).await;
+        for number in 0..9 {
+            let got = ask(number).to(&restarted).await;
+            match number {
+                ..6 => assert!(got.status == 422 && got.body.contains("max_stored_answers"), "{number}"),
+                _ => assert!(got.status == 200 && got.body == answer, "{number}"),
+            }
+        }
+        assert_eq!(mock.seen().len(), 9);
+    }
 }

@@ -1,11 +1,15 @@
 //! The real gateway, engine and HTTP stack, on in-memory connections and a virtual clock.
 
 mod alerts;
+mod background;
 mod bad_input;
+mod blame;
 mod breakers;
 mod budgets;
 mod cache;
 mod client;
+mod connections;
+mod differential;
 mod every_api;
 mod fairness;
 mod fleets;
@@ -13,6 +17,8 @@ mod guards;
 mod harness;
 mod idempotency;
 mod keys;
+mod learning;
+mod memory;
 mod mock;
 mod monitoring;
 mod passing_through;
@@ -24,4 +30,5 @@ mod restart;
 mod retrying;
 mod routes;
 mod site;
+mod stalls;
 mod streams;

@@ -42,7 +42,7 @@ enum Step {
 pub struct Script {
     delay: f64,
     /// Zero drops the connection with no reply.
-    status: u16,
+    pub status: u16,
     headers: Vec<(&'static str, String)>,
     steps: Vec<Step>,
 }
@@ -75,6 +75,12 @@ impl Script {
         Script::error(429, "rate_limit_exceeded").header("retry-after", wait)
     }
 
+    /// An answer, and then a throttle that its headers explain.
+    pub fn up_to_a_limit(answer: Script, wait: f64) -> [Script; 2] {
+        let throttle = Script::throttle(&wait.to_string()).requests_left((1000.0, 0.0, 60.0));
+        [answer.requests_left((1000.0, 2.0, 59.9)), throttle]
+    }
+
     pub fn hang_up() -> Script {
         Script::status(0, "")
     }
@@ -91,6 +97,19 @@ impl Script {
     pub fn header(mut self, name: &'static str, value: &str) -> Script {
         self.headers.push((name, value.into()));
         self
+    }
+
+    /// Adds OpenAI's headers for a limit: its size, what is left, and the seconds until it is full again.
+    pub fn requests_left(self, (limit, left, reset): (f64, f64, f64)) -> Script {
+        self.header("x-ratelimit-limit-requests", &limit.to_string())
+            .header("x-ratelimit-remaining-requests", &left.to_string())
+            .header("x-ratelimit-reset-requests", &format!("{reset:.3}s"))
+    }
+
+    pub fn tokens_left(self, (limit, left, reset): (f64, f64, f64)) -> Script {
+        self.header("x-ratelimit-limit-tokens", &limit.to_string())
+            .header("x-ratelimit-remaining-tokens", &left.to_string())
+            .header("x-ratelimit-reset-tokens", &format!("{reset:.3}s"))
     }
 
     pub fn after(self, delay: f64) -> Script {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::client::{all, chat, chat_with, get, post};
-use crate::harness::Rig;
+use crate::harness::{NO_LOOP_GUARD, Rig};
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
 use crate::site::Site;
@@ -50,7 +50,7 @@ async fn the_limit_that_binds_is_named_with_who_uses_it_and_every_replica_sees_t
 
 #[tokio::test(start_paused = true)]
 async fn steady_use_of_a_bucket_that_stays_full_shows_as_use() {
-    let rig = Mock::playing([Script::ok()]).behind(&limited("rpm = 120")).await;
+    let rig = Mock::playing([Script::ok()]).behind(&(limited("rpm = 120") + NO_LOOP_GUARD)).await;
     for _ in 0..150 {
         chat("hi").to(&rig).await;
         pause(1.0).await;
@@ -65,8 +65,8 @@ async fn a_timeline_gives_each_decision_outlasts_quiet_calls_and_holds_no_prompt
     let mock =
         Mock::new(move |_, seen| if seen.host == "a.test" { Script::status(500, &quoting) } else { Script::ok() });
     let provider = |name| format!("[providers.{name}]\nkind = 'openai'\nbase_url = 'http://{name}.test'\n");
-    let route = "[routes.smart]\ntargets = ['a/m', 'b/m']\n[breaker]\nfailures = 2";
-    let rig = mock.behind(&format!("{}{}{route}", provider("a"), provider("b"))).await;
+    let route = "[routes.smart]\ntargets = ['a/m', 'b/m']\n[breaker]\nfailures = 1";
+    let rig = mock.behind(&format!("{}{}{route}{NO_LOOP_GUARD}", provider("a"), provider("b"))).await;
     chat_with("the secret prompt", json!({"model": "smart"})).to(&rig).await;
     assert!(column(&admin(&rig, "status").await["pools"], "breaker").contains(&&json!("open")));
     chat("hi").profile("none").to(&rig).await;
@@ -76,7 +76,7 @@ async fn a_timeline_gives_each_decision_outlasts_quiet_calls_and_holds_no_prompt
     let troubled = admin(&rig, "calls?troubled=true").await;
     assert_eq!(column(&troubled["calls"], "state"), ["failed", "answered"]);
     let call = admin(&rig, &format!("calls/{}", troubled["calls"][1]["id"])).await;
-    let kinds = ["sent", "failed", "backoff", "sent", "failed", "passed_over", "sent", "ended"];
+    let kinds = ["sent", "failed", "passed_over", "sent", "ended"];
     assert_eq!(column(&call["timeline"], "kind"), kinds);
     assert_eq!([&call["timeline"][1]["text"], &call["target"], &call["model"]], ["server_error (500)", "b/m", "smart"]);
     assert!(call["prompt"].is_null() && !call.to_string().contains("secret"));

@@ -82,15 +82,17 @@ async fn a_model_can_name_its_provider_and_gets_that_providers_key() {
 
 #[tokio::test(start_paused = true)]
 async fn an_azure_deployment_is_one_pool_whichever_token_calls_it() {
-    let mock = Mock::playing([Script::throttle("9"), Script::ok()]);
+    let mock = Mock::playing([&Script::up_to_a_limit(Script::ok(), 9.0)[..], &[Script::ok()]].concat());
     let rig = mock.behind("[providers.az]\nkind = 'azure'\nbase_url = 'https://team.azure.test/openai/v1/'").await;
     let path = |deployment| format!("/openai/deployments/{deployment}/chat/completions?api-version=2024-10-21");
-    post(&path("prod"), "{}").header("authorization", "Bearer eyJ-first").max_wait("0").to(&rig).await;
+    for _ in 0..2 {
+        post(&path("prod"), "{}").header("authorization", "Bearer eyJ-first").max_wait("0").to(&rig).await;
+    }
     post(&path("other"), "{}").header("api-key", "azure-key").to(&rig).await;
     post(&path("prod"), "{}").header("authorization", "Bearer eyJ-second").to(&rig).await;
     chat("hi").to(&rig).await;
-    assert_eq!(mock.times(), [0.0, 0.0, 9.0, 9.0]);
-    let seen = mock.seen();
+    assert_eq!(mock.times(), [0.0, 0.0, 0.0, 9.0, 9.0]);
+    let seen = mock.seen().split_off(1);
     assert_eq!((&seen[1].uri, seen[3].uri.as_str()), (&path("other"), "/openai/v1/chat/completions"));
     assert!(seen[1].headers["api-key"] == "azure-key" && seen[2].headers["authorization"] == "Bearer eyJ-second");
 }

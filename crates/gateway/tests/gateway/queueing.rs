@@ -208,5 +208,5 @@ async fn one_surprise_in_the_headers_does_not_hold_a_slow_pool_for_minutes() {
         chat("hi").to(&rig).await;
     }
     let got = chat_with("hi", json!({"max_tokens": 3000})).to(&rig).await;
-    assert!(got.status == 200 && (30.0..80.0).contains(&got.took), "{got:?}");
+    assert!(got.status == 200 && got.took < 60.0, "{got:?}");
 }

@@ -8,7 +8,7 @@ use tidegate_sim::{Charge, Fleet, Provider, Spec, Voice};
 
 use crate::budgets::{budget, spent};
 use crate::client::{all, answered, chat, get, spread};
-use crate::harness::{Rig, to_sim};
+use crate::harness::{NO_LOOP_GUARD, Rig, to_sim};
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
 use crate::site::Site;
@@ -84,8 +84,9 @@ async fn replicas_that_race_for_the_last_of_a_day_refuse_no_call_that_fits() {
 
 #[tokio::test(start_paused = true)]
 async fn a_throttle_on_one_replica_pauses_the_others() {
-    let mock = Mock::playing([Script::throttle("8"), Script::ok()]);
+    let mock = Mock::playing([&Script::up_to_a_limit(Script::ok(), 8.0)[..], &[Script::ok()]].concat());
     let rigs = Site::new(mock.dial()).three("").await;
+    chat("early").to(&rigs[0]).await;
     chat("hi").max_wait("0").to(&rigs[0]).await;
     pause(0.05).await;
     assert!(spread(&rigs, vec![chat("hi"); 3]).await.iter().all(|got| got.status == 200 && got.took > 7.8));
@@ -96,7 +97,11 @@ async fn far_from_a_limit_no_call_waits_for_the_store() {
     let mock = Mock::playing([Script::ok()]);
     let site = Site::new(mock.dial());
     let rigs = site
-        .three(&format!("{}{}", limited("rpm = 100_000"), budget("scope = 'fleet'\nperiod = 'day'\nusd = 1000")))
+        .three(&format!(
+            "{}{}{NO_LOOP_GUARD}",
+            limited("rpm = 100_000"),
+            budget("scope = 'fleet'\nperiod = 'day'\nusd = 1000")
+        ))
         .await;
     let cold = spread(&rigs, vec![chat("hi"); 400]).await;
     assert!(cold.iter().all(|got| got.took < 1.0));

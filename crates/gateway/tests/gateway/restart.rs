@@ -20,15 +20,12 @@ async fn a_day_counter_survives_a_restart_and_a_changed_limit() {
 #[tokio::test(start_paused = true)]
 async fn learned_limits_and_pauses_survive_a_restart_and_no_key_is_stored() {
     let toml = "[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'";
-    let spent = [
-        ("x-ratelimit-limit-requests", "6"),
-        ("x-ratelimit-remaining-requests", "0"),
-        ("x-ratelimit-reset-requests", "59.99s"),
-    ];
-    let spent = spent.into_iter().fold(Script::ok(), |script, (name, value)| script.header(name, value));
-    let mock = Mock::playing([spent, Script::throttle("90"), Script::ok()]);
+    let [nearly_spent, spent] =
+        [(6.0, 3.0, 30.0), (6.0, 0.0, 59.99)].map(|reading| Script::ok().requests_left(reading));
+    let throttle = Script::throttle("40").requests_left((6.0, 0.0, 59.99));
+    let mock = Mock::playing([nearly_spent, spent, throttle, Script::ok()]);
     let site = Site::new(mock.dial());
-    for _ in 0..3 {
+    for _ in 0..4 {
         let rig = site.replica(toml).await;
         let call = chat("hi").spawn(&rig);
         let before = mock.seen().len();
@@ -39,7 +36,7 @@ async fn learned_limits_and_pauses_survive_a_restart_and_no_key_is_stored() {
         rig.engine.close().await;
     }
     let times = mock.times();
-    assert!((9.0..10.5).contains(&times[1]) && (90.0..90.5).contains(&(times[2] - times[1])), "{times:?}");
+    assert!((9.0..61.0).contains(&times[2]) && (39.9..40.5).contains(&(times[3] - times[2])), "{times:?}");
     for file in std::fs::read_dir(site.dir.path()).unwrap() {
         assert!(!String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).contains(KEY));
     }

@@ -13,7 +13,7 @@ const NO_JITTER: &str =
     "[profiles.standard]\njitter = 0\n[profiles.interactive]\njitter = 0\n[profiles.batch]\njitter = 0\n";
 
 #[tokio::test(start_paused = true)]
-async fn each_profile_backs_off_by_its_policy_and_then_tells_the_sdk_to_stop() {
+async fn a_profile_with_max_retries_backs_off_by_its_policy_and_then_tells_the_sdk_to_stop() {
     for (profile, times) in [
         ("interactive", vec![0.0, 0.5, 1.5]),
         ("standard", vec![0.0, 1.0, 3.0, 7.0, 15.0]),
@@ -21,8 +21,9 @@ async fn each_profile_backs_off_by_its_policy_and_then_tells_the_sdk_to_stop() {
         ("batch", vec![0.0, 2.0, 6.0, 14.0, 30.0, 62.0, 126.0]),
     ] {
         let mock = Mock::playing([Script::status(500, "<html>down</html>")]);
-        let got =
-            chat("hi").profile(profile).to(&mock.behind(&format!("{NO_JITTER}[breaker]\nenabled = false")).await).await;
+        let retries = if profile == "batch" { 7 } else { times.len() - 1 };
+        let toml = format!("[profiles.{profile}]\njitter = 0\nmax_retries = {retries}");
+        let got = chat("hi").profile(profile).to(&mock.behind(&toml).await).await;
         assert_eq!(mock.times(), times, "{profile}");
         assert_eq!((got.verdict(), got.body.as_str()), ((500, "server_error", "false"), "<html>down</html>"));
         assert_eq!(got.header("x-tidegate-attempts"), times.len().to_string());
@@ -62,7 +63,7 @@ async fn failures_that_look_like_answers_are_retried() {
         let got = chat("hi").to(&mock.behind("").await).await;
         assert_eq!((got.status, got.header("x-tidegate-attempts")), (200, "2"));
         let got = chat("hi").to(&Mock::playing([script]).behind("").await).await;
-        assert_eq!(got.verdict(), (502, "server_error", "false"));
+        assert_eq!((got.status, got.verdict().1), (502, "server_error"));
         assert!(got.json()["error"]["message"].is_string());
     }
 }
@@ -92,7 +93,7 @@ async fn a_call_with_effects_is_replayed_only_if_it_was_surely_turned_away() {
 async fn an_unreachable_provider_is_retried_even_for_a_call_with_effects() {
     let rig = Rig::new(settings(""), Arc::new(Pipes(|_: &Uri, _| Err("connection refused")))).await;
     let got = chat_with("hi", json!({"background": true})).to(&rig).await;
-    assert_eq!((got.verdict(), got.header("x-tidegate-attempts")), ((502, "server_error", "false"), "5"));
+    assert_eq!((got.verdict(), got.header("x-tidegate-attempts")), ((502, "server_error", "false"), "28"));
     assert!(got.body.contains("provider.test") && got.body.contains("connection refused"), "{}", got.body);
 }
 
@@ -105,18 +106,17 @@ async fn a_reply_that_never_comes_is_given_up_and_max_wait_never_cuts_one_that_d
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_throttle_pauses_everyone_and_the_restart_is_gradual() {
-    let mock = Mock::new(|index, _| match index {
-        0 => Script::throttle("3").after(0.05),
-        1 => Script::throttle("7").after(0.06),
+async fn a_run_of_throttles_pauses_everyone_and_the_restart_is_gradual() {
+    let mock = Mock::new(|_, seen| match seen.at {
+        ..7.0 => Script::throttle(&format!("{:.0}", 7.5 - seen.at)).after(0.05),
         _ => Script::ok().after(5.0),
     });
     let replies = all(&mock.behind("").await, (0..40).map(|call| chat(&call.to_string()))).await;
     assert!(replies.iter().all(|got| got.status == 200));
     let times = mock.times();
-    let by = |seconds: f64| times.iter().filter(|at| **at <= seconds).count();
-    assert_eq!((by(7.0), by(8.1)), (3, 42), "the longest stated wait wins: {times:?}");
-    assert!(by(7.3) < 10, "{times:?}");
+    let refused = times.iter().filter(|at| **at < 7.0).count();
+    assert!(refused <= 8 && times[refused + 39] < 10.0, "{times:?}");
+    assert!(times[refused + 20] > times[refused] + 0.3, "{times:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -140,38 +140,36 @@ async fn a_throttle_that_keeps_hitting_one_request_holds_back_only_it() {
     pause(0.1).await;
     let mut waits = Vec::new();
     while !cursed.is_finished() {
-        waits.push(chat("fine").to(&rig).await.took);
+        waits.push(chat(&format!("fine {}", waits.len())).to(&rig).await.took);
     }
-    assert_eq!(
-        waits.iter().filter(|took| **took > 1.0).count(),
-        1,
-        "only the first refusal pauses the pool: {waits:?}"
-    );
-    assert_eq!(cursed.await.unwrap().verdict(), (429, "throttled", "false"));
+    assert!(waits.iter().all(|took| *took < 0.3), "{waits:?}");
+    let got = cursed.await.unwrap();
+    assert!(got.verdict() == (429, "throttled", "") && got.took < 21.0, "{got:?}");
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stated_wait_past_the_deadline_is_refused_at_once_with_that_wait() {
-    let mock = Mock::playing([Script::throttle("45"), Script::ok()]);
+    let mock = Mock::playing([&Script::up_to_a_limit(Script::ok(), 45.0)[..], &[Script::ok()]].concat());
     let rig = mock.behind("").await;
+    chat("early").to(&rig).await;
     let first = chat("hi").profile("interactive").to(&rig).await;
     assert_eq!((first.verdict(), first.header("retry-after")), ((429, "throttled", ""), "45"));
-    pause(5.0).await;
+    pause(5.1).await;
     let second = chat("again").header("x-stainless-timeout", "60").to(&rig).await;
     assert_eq!((second.verdict(), second.header("retry-after")), ((429, "deadline", ""), "40"));
-    assert!(first.took + second.took < 0.1 && mock.seen().len() == 1);
+    assert!(first.took + second.took < 0.1 && mock.seen().len() == 2);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wait_of_days_is_neither_slept_through_nor_cut_short() {
-    let mock = Mock::playing([Script::throttle("259200"), Script::ok()]);
+async fn a_wait_of_days_is_passed_on_and_parks_the_pool_only_until_the_next_probe() {
+    let mock = Mock::playing([Script::throttle("259200"), Script::throttle("259200"), Script::ok()]);
     let rig = mock.behind("").await;
-    assert_eq!(chat("hi").to(&rig).await.verdict(), (429, "quota_exhausted", "false"));
-    pause(259_000.0).await;
-    let parked = chat("hi").to(&rig).await;
-    assert_eq!((parked.verdict(), parked.header("retry-after")), ((429, "quota_exhausted", "false"), "200"));
-    pause(201.0).await;
-    assert_eq!((chat("hi").to(&rig).await.status, mock.seen().len()), (200, 2));
+    for call in 0..3 {
+        let got = chat(&call.to_string()).to(&rig).await;
+        assert_eq!((got.verdict(), got.header("retry-after")), ((429, "quota_exhausted", "false"), "259200"));
+    }
+    pause(60.0).await;
+    assert_eq!((chat("hi").to(&rig).await.status, mock.seen().len()), (200, 3));
 }
 
 #[tokio::test(start_paused = true)]
@@ -187,7 +185,7 @@ async fn exhausted_credit_is_not_hammered_and_a_top_up_needs_no_restart() {
         failures += 1;
         pause(1.0).await;
     }
-    assert!((100..=160).contains(&failures) && mock.seen().len() <= 6, "{:?}", mock.times());
+    assert!((100..=115).contains(&failures) && mock.seen().len() <= 30, "{:?}", mock.times());
 }
 
 #[tokio::test(start_paused = true)]
@@ -195,7 +193,7 @@ async fn an_oversized_request_worded_as_a_throttle_fails_at_once_and_pauses_nobo
     let limited = Script::throttle("20")
         .header("x-ratelimit-limit-tokens", "1000")
         .header("x-ratelimit-remaining-tokens", "1000");
-    let mock = Mock::playing([limited, Script::ok()]);
+    let mock = Mock::playing([limited, Script::ok().tokens_left((1000.0, 990.0, 0.6))]);
     let rig = mock.behind("").await;
     let huge = chat(&"word ".repeat(3000));
     assert_eq!(huge.clone().to(&rig).await.verdict(), (429, "too_large", "false"));

@@ -1,5 +1,7 @@
 //! A call moves on when it must, and only to where it can be served faithfully.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use crate::client::{Ask, all, answered, chat_with, post};
@@ -82,20 +84,24 @@ async fn a_primary_known_to_be_down_is_skipped_and_traffic_returns_by_itself() {
     let rig = mock.behind(&route("['a/big', 'b/small']")).await;
     all(&rig, vec![smart("first"); 5]).await;
     let mut served = Vec::new();
-    for _ in 0..40 {
-        let got = smart("hi").to(&rig).await;
-        assert!(got.status == 200 && got.took < 0.1);
+    for call in 0..40 {
+        let got = smart(&call.to_string()).to(&rig).await;
+        assert!(got.status == 200 && got.took < 0.1, "{got:?}");
         served.push(got.header("x-tidegate-served-by").to_owned());
         pause(1.0).await;
     }
     assert!(served[..28].iter().all(|by| by == "b/small") && served[32..].iter().all(|by| by == "a/big"), "{served:?}");
-    assert_eq!(mock.seen().iter().filter(|seen| seen.host == "a" && seen.at < 30.0).count(), 5 + 2);
+    assert_eq!(
+        mock.seen().iter().filter(|seen| seen.host == "a" && seen.at < 30.0).count(),
+        5 + 2 + 2,
+        "trials and probes"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn one_budget_of_attempts_covers_the_chain_and_the_failure_says_what_was_tried() {
     let mock = Mock::playing([Script::error(503, "")]);
-    let rig = mock.behind(&route("['a/1', 'b/2', 'groq/3', 'local/4']")).await;
+    let rig = mock.behind(&route("['a/1', 'b/2', 'groq/3', 'local/4']").replace("jitter = 0", "max_retries = 4")).await;
     let got = smart("hi").to(&rig).await;
     assert_eq!((got.verdict(), hosts(&mock).as_str()), ((503, "overloaded", "false"), "a a b local local"));
     assert_eq!(got.header("x-tidegate-tried"), "a/1=overloaded, b/2=overloaded, groq/3=auth, local/4=overloaded");
@@ -260,7 +266,7 @@ async fn a_primary_that_callers_keep_giving_up_on_is_tried_last_for_a_while() {
         pause(0.1).await;
     }
     assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), "b/small");
-    pause(31.0).await;
+    pause(51.0).await;
     assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), "a/big");
     assert_eq!(rig.told("CircuitOpened"), [""; 0]);
 }
@@ -279,17 +285,18 @@ async fn with_every_target_down_the_first_to_recover_takes_all_who_wait() {
 #[tokio::test(start_paused = true)]
 async fn a_failure_in_disguise_opens_the_breaker_and_falls_back_but_a_refusal_to_answer_does_not() {
     let refusal = json!({"choices": [{"message": {"content": null, "refusal": "No."}, "finish_reason": "stop"}]});
-    for (script, served_by, attempts) in [
-        (Script::status(502, "<html><h1>Bad Gateway</h1></html>"), "b/m", 2),
-        (Script::error(200, "server_error"), "b/m", 2),
-        (Script::status(200, ""), "b/m", 2),
-        (Script::status(200, &refusal.to_string()), "a/m", 3),
+    for (script, served_by, requests) in [
+        (Script::status(502, "<html><h1>Bad Gateway</h1></html>"), "b/m", 4),
+        (Script::error(200, "server_error"), "b/m", 4),
+        (Script::status(200, ""), "b/m", 4),
+        (Script::status(200, &refusal.to_string()), "a/m", 10),
     ] {
         let mock = Mock::new(move |_, seen| if seen.host == "a" { script.clone() } else { Script::ok() });
         let rig = mock.behind(&format!("{}[breaker]\nfailures = 2", route("['a/m', 'b/m']"))).await;
-        for _ in 0..3 {
-            assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), served_by);
+        for call in 0..10 {
+            assert_eq!(smart(&call.to_string()).to(&rig).await.header("x-tidegate-served-by"), served_by);
         }
-        assert_eq!(mock.seen().iter().filter(|seen| seen.host == "a").count(), attempts);
+        let asked: HashSet<_> = mock.seen().into_iter().filter(|seen| seen.host == "a").map(|seen| seen.body).collect();
+        assert_eq!(asked.len(), requests);
     }
 }

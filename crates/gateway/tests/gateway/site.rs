@@ -7,12 +7,20 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tidegate_engine::{Clock, Dial};
 use tidegate_policy::Replica;
-use tidegate_store::{Batch, Position, Sqlite, Store, StoreError, Swap, Tail};
+use tidegate_store::{Batch, CappedTable, Position, Sqlite, Store, StoreError, Swap, Tail};
 
 use crate::harness::{Rig, START, settings};
 use crate::mock::pause;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fault {
+    SnapshotsFail,
+    ExchangesPanic,
+    SwapsPanic,
+}
+
 struct Shared {
+    fault: Mutex<Option<Fault>>,
     store: Mutex<(Arc<Sqlite>, u64)>,
     frozen: AtomicBool,
     exchanges: AtomicU64,
@@ -25,6 +33,10 @@ struct Wire {
 }
 
 impl Wire {
+    fn has(&self, fault: Fault) -> bool {
+        *self.shared.fault.lock().unwrap() == Some(fault)
+    }
+
     async fn reach(&self) -> Result<(Arc<Sqlite>, u64), StoreError> {
         pause(0.001).await;
         while self.cut.load(Relaxed) {
@@ -47,6 +59,7 @@ fn in_step<T>(work: impl Future<Output = T>) -> T {
 impl Store for Wire {
     async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
         let (store, epoch) = self.reach().await?;
+        assert!(!self.has(Fault::ExchangesPanic), "as scripted");
         self.shared.exchanges.fetch_add(1, Relaxed);
         Ok(Tail { epoch, ..in_step(store.exchange(me, batches, after))? })
     }
@@ -56,6 +69,9 @@ impl Store for Wire {
     }
 
     async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
+        if self.has(Fault::SnapshotsFail) {
+            return Err(StoreError { message: "no room".into(), permanent: false });
+        }
         in_step(self.reach().await?.0.save_snapshot(at, body, keep_from))
     }
 
@@ -70,7 +86,16 @@ impl Store for Wire {
         new: Option<&[u8]>,
         keep: Duration,
     ) -> Result<Swap, StoreError> {
+        assert!(!self.has(Fault::SwapsPanic), "as scripted");
         in_step(self.reach().await?.0.swap(key, old, new, keep))
+    }
+
+    async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        in_step(self.reach().await?.0.get_capped(table, key))
+    }
+
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
+        in_step(self.reach().await?.0.put_capped(table, key, body, keep))
     }
 }
 
@@ -86,8 +111,12 @@ impl Site {
     pub fn new(dial: Arc<dyn Dial>) -> Site {
         let (dir, wall) = (tempfile::tempdir().unwrap(), Clock::starting_at(START));
         let store = Arc::new(Sqlite::open(Some(dir.path()), Arc::new(move || wall.now())).unwrap());
-        let shared =
-            Shared { store: Mutex::new((store, 0)), frozen: AtomicBool::new(false), exchanges: AtomicU64::new(0) };
+        let shared = Shared {
+            fault: Mutex::default(),
+            store: Mutex::new((store, 0)),
+            frozen: AtomicBool::new(false),
+            exchanges: AtomicU64::new(0),
+        };
         Site { dir, wall, dial, shared: Arc::new(shared), cuts: Mutex::default() }
     }
 
@@ -116,6 +145,10 @@ impl Site {
 
     pub fn freeze(&self, frozen: bool) {
         self.shared.frozen.store(frozen, Relaxed);
+    }
+
+    pub fn inject(&self, fault: Option<Fault>) {
+        *self.shared.fault.lock().unwrap() = fault;
     }
 
     pub fn empty(&self) {

@@ -5,6 +5,7 @@ use tidegate_engine::Activity;
 use tokio::io::AsyncWriteExt;
 
 use crate::client::{Ask, CHAT, chat, chat_with, post};
+use crate::harness::NO_LOOP_GUARD;
 use crate::mock::{Mock, Script, pause};
 
 struct Dialect {
@@ -121,7 +122,7 @@ async fn the_output_is_the_same_wherever_the_network_splits_it() {
         let whole = dialect.whole();
         let bytes = whole.clone().into_bytes();
         let mock = Mock::new(move |split, _| Script::stream().send(&bytes[..split]).wait(0.01).send(&bytes[split..]));
-        let rig = mock.behind("").await;
+        let rig = mock.behind(NO_LOOP_GUARD).await;
         for _ in 0..whole.len() {
             assert_eq!(dialect.ask.clone().to(&rig).await.body, whole);
         }
@@ -130,16 +131,14 @@ async fn the_output_is_the_same_wherever_the_network_splits_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_long_think_commits_after_ten_seconds_and_is_kept_alive() {
+async fn a_long_silent_think_gets_its_headers_early_and_finishes() {
     for dialect in dialects() {
         let script =
             Script::stream().send(dialect.opening).wait(400.0).send(dialect.content).wait(200.0).send(dialect.ending);
         let got = dialect.ask.clone().to(&Mock::playing([script]).behind("").await).await;
-        assert!((10.0..10.1).contains(&got.began) && got.took >= 600.0);
+        assert!((2.0..2.1).contains(&got.began) && got.took >= 600.0);
         assert!(
-            got.body.len() >= dialect.whole().len() + 38
-                && got.body.ends_with(dialect.ending)
-                && !got.body.contains("error")
+            got.body.contains(dialect.opening) && got.body.ends_with(dialect.ending) && !got.body.contains("error")
         );
     }
 }
@@ -150,7 +149,7 @@ async fn first_content_silence_and_no_progress_each_have_a_deadline() {
     for dialect in dialects() {
         let pinging = |script: Script| (0..100).fold(script, |script, _| script.wait(1.0).send(": ping\n\n"));
         let mock = Mock::playing([
-            pinging(Script::stream()),
+            Script::stream().wait(99.0),
             Script::stream().after(99.0),
             dialect.begun().wait(99.0),
             pinging(dialect.begun()),
@@ -193,14 +192,14 @@ async fn a_provider_that_rejects_the_request_for_usage_gets_the_callers_own_body
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_throttle_in_the_middle_of_a_stream_pauses_the_pool() {
+async fn throttles_in_the_middle_of_streams_pause_the_pool() {
     let [dialect, ..] = dialects();
     let error = "data: {\"error\":{\"code\":\"rate_limit_exceeded\",\"message\":\"Please try again in 11s.\"}}\n\n";
-    let mock = Mock::playing([dialect.begun().send(error), Script::ok()]);
+    let mock = Mock::playing([dialect.begun().send(error), dialect.begun().send(error), Script::ok()]);
     let rig = mock.behind("").await;
+    dialect.ask.clone().to(&rig).await;
     dialect.ask.to(&rig).await;
-    chat("next").to(&rig).await;
-    assert_eq!(mock.times(), [0.0, 11.0]);
+    assert!(chat("next").to(&rig).await.took > 0.3);
 }
 
 #[tokio::test(start_paused = true)]

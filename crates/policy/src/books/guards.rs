@@ -1,27 +1,29 @@
 //! The books' guards.
 
 use super::{Books, Deed};
-use crate::{Conduct, Guards, Reason, Stop, Subject, Time};
+use crate::{Conduct, Guards, Reason, Stop, Subject, Time, Turn};
 
 impl Books {
     pub fn guards(&mut self) -> &mut Guards {
         &mut self.guards
     }
 
-    /// Takes in a call that has ended, and says what it shows about its agent or its task.
-    pub fn observe(&mut self, conduct: Conduct, replicas: usize, now: Time) -> Option<Reason> {
+    /// Takes in a call that has ended.
+    pub fn observe(&mut self, conduct: Conduct, now: Time) {
         // A loop can move from replica to replica faster than the journal does.
-        self.write(Deed::Behaved(conduct), conduct.prompt.is_some_and(|(_, digests)| digests.is_some()), now);
-        self.guards.observe(&conduct, replicas, now)
+        let urgent = self.guards.observe(&conduct, now);
+        self.write(Deed::Behaved(conduct), urgent, now);
     }
 
-    pub fn note_rut(&mut self, conversation: u64, forgiven: Option<u32>, now: Time) {
-        self.guards.note_rut(conversation, forgiven, now);
-        self.write(Deed::InRut { conversation, forgiven }, false, now);
+    pub fn forgive_turns(&mut self, turn: Turn, now: Time) {
+        self.guards.forgive_turns(turn.id, turn.repeats, now);
+        self.write(Deed::InRut { conversation: turn.id, forgiven: Some(turn.repeats) }, false, now);
     }
 
-    pub fn stop(&mut self, subject: Subject, reason: Reason, now: Time) -> Stop {
-        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown };
+    /// `owner` is the caller or agent whose record holds the evidence.
+    pub fn stop(&mut self, subject: Subject, owner: u64, reason: Reason, now: Time) -> Stop {
+        let owner = Some(owner).filter(|owner| *owner != subject.id);
+        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown, owner };
         self.guards.stop(stop.clone(), now);
         self.write(Deed::Stopped(stop.clone()), true, now);
         stop

@@ -14,6 +14,7 @@ pub use protection::Home;
 
 use crate::breaker::Breaker;
 use crate::circuits::{Circuits, Swing};
+use crate::guards::Evidence;
 use crate::places::Places;
 use crate::recent::Recent;
 use crate::spend::SpendChange;
@@ -75,6 +76,8 @@ pub struct Snapshot {
     spend: Spend,
     open_circuits: Vec<(CircuitId, Breaker)>,
     stops: Vec<Stop>,
+    #[serde(default)]
+    evidence: Evidence,
 }
 
 pub struct Books {
@@ -99,8 +102,6 @@ impl Books {
     pub fn new(me: Replica, snapshot: Snapshot, shared: bool) -> Books {
         let mut spend = snapshot.spend;
         spend.set_share(None);
-        let mut guards = Guards::default();
-        snapshot.stops.into_iter().for_each(|stop| guards.stop(stop, Time::default()));
         Books {
             me,
             pools: snapshot.pools.into_iter().map(|(id, memory)| (id, (Pool::restore(me, memory), false))).collect(),
@@ -109,7 +110,7 @@ impl Books {
             tasks: Recent::default(),
             homes: Recent::default(),
             circuits: Circuits::restore(snapshot.open_circuits),
-            guards,
+            guards: Guards::restore(snapshot.stops, snapshot.evidence),
             journal: shared.then(Vec::new),
             urgent: false,
             admitted: 0,
@@ -124,6 +125,7 @@ impl Books {
             spend: self.spend.clone(),
             open_circuits: self.circuits.open_ones(),
             stops: self.guards.stops(now).cloned().collect(),
+            evidence: self.guards.evidence(now),
         }
     }
 
@@ -336,9 +338,9 @@ impl Books {
             Deed::Tripped(circuit) => self.circuits.trip(*circuit, at),
             Deed::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
             Deed::Settled { conversation, home } => self.set_home(*conversation, *home),
-            // The replica that saw the call does the stopping.
-            Deed::Behaved(conduct) => drop(self.guards.observe(conduct, 1, at)),
-            Deed::InRut { conversation, forgiven } => self.guards.note_rut(*conversation, *forgiven, at),
+            Deed::Behaved(conduct) => drop(self.guards.observe(conduct, at)),
+            Deed::InRut { conversation, forgiven: Some(turns) } => self.guards.forgive_turns(*conversation, *turns, at),
+            Deed::InRut { forgiven: None, .. } => {}
             Deed::Stopped(stop) => self.guards.stop(stop.clone(), at),
             Deed::Reset(subject) => self.guards.reset(*subject),
         }

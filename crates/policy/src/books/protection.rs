@@ -3,7 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Books, Deed};
-use crate::{Account, Barred, BreakerRules, BreakerState, CallId, CircuitId, GuardRules, Pool, PoolId, Request, Time};
+use crate::breaker::{Pass, Suspect};
+use crate::stall::StallDetector;
+use crate::{
+    Account, Barred, BreakerRules, BreakerState, CallId, CircuitId, GuardRules, Pool, PoolId, Request, TargetHealth,
+    Time,
+};
 
 /// Where a conversation was last served.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,24 +39,87 @@ impl Books {
         pool.circuits().map(|circuit| self.circuits.state(circuit, now)).max().unwrap_or_default()
     }
 
-    pub fn is_unresponsive(&self, circuit: CircuitId, now: Time) -> bool {
-        self.circuits.is_unresponsive(circuit, now)
+    /// Whether a route should try its other targets first, since this one has stalled.
+    pub fn is_demoted(&self, circuit: CircuitId, now: Time) -> bool {
+        self.circuits.stalls(circuit).is_some_and(|stalls| stalls.is_demoted(now))
+    }
+
+    /// Seconds that the target has lately taken, at most, over a reply that is not streamed.
+    pub fn slowest_reply(&self, circuit: CircuitId) -> f64 {
+        self.circuits.stalls(circuit).map_or(0.0, StallDetector::slowest_reply)
+    }
+
+    pub fn is_stalled(&self, circuit: CircuitId, now: Time) -> bool {
+        self.circuits.stalls(circuit).is_some_and(|stalls| stalls.is_stalled(now))
+    }
+
+    /// Whether a target is worth leaving another for.
+    pub fn is_available(&self, pool: PoolId, account: Account, circuit: CircuitId, now: Time) -> bool {
+        self.circuits.state(circuit, now) != BreakerState::Open
+            && !self.is_demoted(circuit, now)
+            && self.pool(pool).is_none_or(|pool| !pool.is_parked(account, now))
+    }
+
+    /// Whether any of the pool's models has stalled.
+    pub fn has_stall(&self, pool: &Pool, now: Time) -> bool {
+        pool.circuits().any(|circuit| self.is_stalled(circuit, now))
+    }
+
+    /// Looks at a silent call, and says whether it would do better elsewhere.
+    pub fn is_stuck(&mut self, call: CallId, client_timeout: Option<f64>, now: Time) -> bool {
+        self.circuits.watching(call).is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
+    }
+
+    pub fn note_moved(&mut self, call: CallId, now: Time) {
+        if let Some((stalls, number)) = self.circuits.watching(call) {
+            stalls.moved(number, now);
+        }
+    }
+
+    /// A call that was moved from `circuit` has taken so many `seconds` at the next target.
+    pub fn note_answered_elsewhere(&mut self, circuit: CircuitId, seconds: f64) {
+        if let Some(stalls) = self.circuits.stalls_mut(circuit) {
+            stalls.answered_elsewhere(seconds);
+        }
+    }
+
+    /// What calls other than `call` show of a target.
+    pub fn health(&mut self, circuit: CircuitId, call: CallId) -> TargetHealth {
+        self.circuits.breaker(circuit).health(call)
+    }
+
+    pub fn note_bad_request(&mut self, circuit: CircuitId, status: u16, now: Time) {
+        self.circuits.breaker(circuit).last_bad_request = (now, status);
+    }
+
+    /// Notes a request that has failed for `seconds` with no other beside it.
+    pub fn note_suspect_request(&mut self, circuit: CircuitId, status: u16, seconds: f64, now: Time) {
+        self.circuits.breaker(circuit).suspect = Some(Suspect { status, gave_up: now, expires: now + seconds });
+    }
+
+    /// Forgets what a pool has learned, and lifts its pauses and breakers. Spending stays.
+    pub fn reset_pool(&mut self, id: PoolId, now: Time) {
+        self.with_pool(id, now, Pool::reset);
     }
 
     /// Whether a call is worth queueing.
     pub fn check_circuit(&mut self, request: &Request, now: Time) -> Result<(), Barred> {
-        self.circuits.check(request.circuit, request.retry.then_some(1.0), now).map(drop)
+        self.circuits.check(request, 1.0, now).map(drop)
     }
 
     /// Lets a call that has been admitted through its breaker, and says whether it is the probe.
     pub fn pass_circuit(&mut self, request: &Request, contested: bool, now: Time) -> Result<bool, Barred> {
         // Its admission has drawn on the retry budget already.
-        let probes = self.circuits.check(request.circuit, request.retry.then_some(0.0), now)?;
-        if probes {
-            self.circuits.claim(request.circuit, request.call, contested, now);
-            self.write(Deed::Probing(request.circuit, request.call), true, now);
+        let pass = self.circuits.check(request, 0.0, now)?;
+        match pass {
+            Pass::Free => {}
+            Pass::Trial => self.circuits.breaker(request.circuit).begin_trial(now),
+            Pass::Probe => {
+                self.circuits.claim(request.circuit, request.call, contested, now);
+                self.write(Deed::Probing(request.circuit, request.call), true, now);
+            }
         }
-        Ok(probes)
+        Ok(pass == Pass::Probe)
     }
 
     /// Whether a call may still go, now that all that others did before it is known.

@@ -1,250 +1,294 @@
-//! Stops an agent or a task that has run away, and nobody else.
+//! Slows a caller that may have run away, and stops one that surely has or that has wasted real money.
+//!
+//! Calls that end are evidence, which every replica takes in. Each call is judged on that evidence when it arrives.
 
-mod signs;
+mod errors;
+mod repeats;
+mod rules;
+mod spending;
+mod stop;
+mod turns;
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use errors::{Errors, Overflows};
+use repeats::Repeats;
+pub use rules::GuardRules;
 use serde::{Deserialize, Serialize};
-use signs::{Errors, Repeats, Spending};
+use spending::{Share, Spending};
+pub use stop::{Reason, Stop, Subject};
+use turns::Turns;
+pub use turns::{Turn, TurnKind};
 
 use crate::Time;
 use crate::recent::Recent;
 
-const MOST_STOPS: usize = 10_000;
+/// Seconds by which replicas may disagree about the time.
+const CLOCK_SKEW: f64 = 0.005;
+const MAX_STOPS: usize = 10_000;
+/// Of callers, and of conversations. A snapshot keeps those seen last.
+const MAX_SAVED: usize = 2000;
 
-/// A guard whose threshold is missing is off. Times are in seconds.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct GuardRules {
-    pub cooldown: f64,
-    pub window: f64,
-    /// Calls in a row without progress.
-    pub loop_calls: Option<u32>,
-    /// Calls further apart than this are polling, not looping.
-    pub spaced: f64,
-    pub error_rate: Option<f64>,
-    pub min_calls: u32,
-    /// How many times its usual spending, once it has been active for `warm_up`, and above `min_usd` in a window.
-    pub velocity: Option<f64>,
-    pub warm_up: f64,
-    pub min_usd: f64,
-}
-
-impl Default for GuardRules {
-    fn default() -> GuardRules {
-        GuardRules {
-            cooldown: 300.0,
-            window: 60.0,
-            loop_calls: Some(20),
-            spaced: 20.0,
-            error_rate: Some(0.2),
-            min_calls: 20,
-            velocity: Some(10.0),
-            warm_up: 600.0,
-            min_usd: 0.5,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Reason {
-    SamePrompt { calls: u32 },
-    SameToolCall { turns: u32 },
-    Errors { mistakes: f64, calls: f64 },
-    Spending { spent: f64, usual: f64, window: f64 },
-}
-
-impl Reason {
-    pub fn guard(&self) -> &'static str {
-        match self {
-            Reason::SamePrompt { .. } | Reason::SameToolCall { .. } => "loop",
-            Reason::Errors { .. } => "error_rate",
-            Reason::Spending { .. } => "cost_velocity",
-        }
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Reason::SamePrompt { calls } => {
-                write!(f, "a loop: {calls} calls in a row repeated a prompt and got the same answer")
-            }
-            Reason::SameToolCall { turns } => {
-                write!(f, "a loop: {turns} turns in a row repeated a tool call and got the same result")
-            }
-            Reason::Errors { mistakes, calls } => {
-                write!(f, "its error rate: {mistakes:.0} of its last {calls:.0} calls were rejected")
-            }
-            Reason::Spending { spent, usual, window } => {
-                write!(f, "its cost velocity: ${spent:.2} in {window} s, against a usual ${usual:.2}")
-            }
-        }
-    }
-}
-
-/// Someone who is watched.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Subject {
-    pub id: u64,
-    /// `agent`, `task` or `conversation`, and its name. Callers with no name cannot be told apart, so none is stopped.
-    pub name: Option<(String, String)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Stop {
-    pub subject: Subject,
-    pub reason: Reason,
-    pub until: Time,
+/// A call that is about to be sent.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arrival {
+    pub agent: u64,
+    /// Its task, or else its user, or else its agent.
+    pub caller: u64,
+    /// The narrowest thing that its cost can be put down to.
+    pub spender: u64,
+    /// The agent is one program, and not a key or a service that many people use.
+    pub agent_is_one: bool,
+    pub length: u64,
+    /// These two are worked out only if [`Guards::needs`] asks for them.
+    pub prompt: Option<u64>,
+    pub conversation: Option<u64>,
+    pub turn: Option<Turn>,
 }
 
 /// A call that has ended.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Conduct {
-    /// Whose spending and errors it counts toward, and whose loops.
     pub agent: u64,
-    pub task: u64,
+    pub caller: u64,
     pub arrived: Time,
     pub cost: f64,
     pub mistake: bool,
-    /// For an answered call: its length, and digests of it and of its answer if one like it has been seen.
-    pub prompt: Option<(u64, Option<(u64, u64)>)>,
+    /// If it was answered or rejected: its length, and digests of it and of the reply if they were compared.
+    pub exchange: Option<(u64, Option<(u64, u64)>)>,
+    #[serde(default)]
+    pub prompt: Option<u64>,
+    #[serde(default)]
+    pub conversation: Option<u64>,
+    #[serde(default)]
+    pub spender: u64,
+    #[serde(default)]
+    pub turn: Option<Turn>,
+    /// It was rejected as too long.
+    #[serde(default)]
+    pub overflowed: bool,
+    /// Its key was rejected. A key can be mended at any moment, so that is never a reason to stop it.
+    #[serde(default)]
+    pub unauthorized: bool,
 }
 
-#[derive(Default)]
+impl Conduct {
+    /// Whether it could be a reaction to a call that ended at `end`, and did not run beside it.
+    fn follows(&self, end: Time) -> bool {
+        self.arrived + CLOCK_SKEW >= end
+    }
+}
+
+/// The narrowest thing that explains what a guard has seen.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Culprit {
+    Prompt(u64),
+    Conversation(u64),
+    Caller,
+    Spender,
+    Agent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Advice {
+    /// Warn, and hold the call for this many seconds.
+    Pace(Reason, f64),
+    Stop(Reason, Culprit),
+}
+
+impl Advice {
+    /// Seconds for which a call is held just before its caller would be stopped.
+    pub const MAX_DELAY: f64 = 2.0;
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 struct Watch {
     spending: Spending,
+    share: Share,
     errors: Errors,
+    overflows: Overflows,
     repeats: Repeats,
+    last_end: Time,
+    /// Until then, one of its prompts or conversations is stopped.
+    partly_stopped: Option<Time>,
+    #[serde(skip)]
     running: u32,
 }
 
-/// A conversation whose history has begun to repeat itself.
-#[derive(Clone, Copy, Default)]
-struct Rut {
-    /// Repeats that no longer count against it.
-    forgiven: u32,
-    last_end: Option<Time>,
-}
-
-/// What is to be done about a call.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Advice {
-    pub stop: Option<Stop>,
-    /// Its prompt and its answer are worth comparing with earlier ones.
-    pub compare: bool,
-    /// It is halfway to being stopped.
-    pub warning: Option<Reason>,
+/// The evidence that outlives a restart.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Evidence {
+    watches: Vec<(u64, Watch)>,
+    turns: Vec<(u64, Turns)>,
 }
 
 #[derive(Default)]
 pub struct Guards {
     pub rules: GuardRules,
     watches: Recent<Watch, 20_000>,
-    ruts: Recent<Rut, 5000>,
+    turns: Recent<Turns, 5000>,
     stops: BTreeMap<u64, Stop>,
 }
 
+fn latest<'a, V: Clone + 'a>(all: impl Iterator<Item = (u64, &'a V)>, seen: impl Fn(&V) -> Time) -> Vec<(u64, V)> {
+    let mut all: Vec<_> = all.collect();
+    if all.len() > MAX_SAVED {
+        all.select_nth_unstable_by_key(MAX_SAVED, |(_, value)| std::cmp::Reverse(seen(value)));
+    }
+    all.into_iter().take(MAX_SAVED).map(|(id, value)| (id, value.clone())).collect()
+}
+
 impl Guards {
+    pub(crate) fn restore(stops: Vec<Stop>, evidence: Evidence) -> Guards {
+        let stops = stops.into_iter().map(|stop| (stop.subject.id, stop)).collect();
+        let mut guards = Guards { stops, ..Guards::default() };
+        evidence.watches.into_iter().for_each(|(id, watch)| *guards.watch(id) = watch);
+        evidence.turns.into_iter().for_each(|(id, turns)| *guards.turns.entry(id, Turns::default) = turns);
+        guards
+    }
+
+    pub(crate) fn evidence(&self, now: Time) -> Evidence {
+        let matters = |(_, watch): &(u64, &Watch)| {
+            watch.spending.has_usual() || Some(now) < watch.partly_stopped || now - watch.last_end < self.rules.window
+        };
+        Evidence {
+            watches: latest(self.watches.iter().filter(matters), |watch| {
+                watch.partly_stopped.unwrap_or(watch.last_end)
+            }),
+            turns: latest(self.turns.iter(), Turns::last_end),
+        }
+    }
+
+    fn watch(&mut self, id: u64) -> &mut Watch {
+        self.watches.entry(id, Watch::default)
+    }
+
     pub fn stops(&self, now: Time) -> impl Iterator<Item = &Stop> {
         self.stops.values().filter(move |stop| now < stop.until)
     }
 
-    fn stop_of(&self, id: u64, now: Time) -> Option<&Stop> {
+    pub fn stop_of(&self, id: u64, now: Time) -> Option<&Stop> {
         self.stops.get(&id).filter(|stop| now < stop.until)
     }
 
-    /// What stands against a call of `length` bytes.
-    pub fn advise(&self, agent: u64, task: u64, conversation: Option<u64>, length: u64, now: Time) -> Advice {
-        let stops = [agent, task].into_iter().chain(conversation).filter_map(|id| self.stop_of(id, now));
-        let (repeats, limit) = (self.watches.get(task).map(|watch| &watch.repeats), self.rules.loop_calls);
-        // A stop with no name only marks that the alert has been raised.
-        let watched = repeats.filter(|_| limit.is_some() && self.stop_of(task, now).is_none());
-        Advice {
-            stop: stops.filter(|stop| stop.subject.name.is_some()).max_by_key(|stop| stop.until).cloned(),
-            compare: watched.is_some_and(|repeats| repeats.has_one_like(length)),
-            warning: watched
-                .filter(|repeats| Some(2 * repeats.stale) >= limit)
-                .map(|repeats| Reason::SamePrompt { calls: repeats.stale }),
-        }
+    /// The stop that holds a call longest, if any does.
+    pub fn stop_for(&self, call: &Arrival, now: Time) -> Option<&Stop> {
+        let narrow = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
+        let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow.into_iter().flatten());
+        ids.filter_map(|id| self.stop_of(id, now)).filter(|stop| stop.holds(call.length)).max_by_key(|stop| stop.until)
     }
 
-    /// Whether a call that ends now ran beside another of its task, and so is no part of a loop.
-    pub fn ran_in_parallel(&self, task: u64, arrived: Time) -> bool {
-        self.watches.get(task).is_some_and(|watch| watch.repeats.is_parallel(arrived))
+    /// Whether a call's prompt, and its conversation, have to be digested. Most calls need neither.
+    pub fn needs(&self, call: &Arrival, now: Time) -> (bool, bool) {
+        let (caller, agent) = (self.watches.get(call.caller), self.watches.get(call.agent));
+        let stopped = caller.into_iter().chain(agent).any(|watch| Some(now) < watch.partly_stopped);
+        let caller = caller.filter(|_| self.rules.loop_calls.is_some());
+        let alike = caller.is_some_and(|watch| watch.repeats.has_one_like(call.length));
+        let overflowing = caller.is_some_and(|watch| watch.overflows.is_recent(&self.rules, now));
+        let bursting = agent.is_some_and(|watch| watch.spending.in_burst());
+        (stopped || alike, stopped || overflowing || bursting)
     }
 
-    /// Judges a conversation whose last `turns` repeat a tool call. `Err` is the reason to stop it, `Ok` one to warn.
-    pub fn judge_rut(&mut self, conversation: u64, turns: u32, now: Time) -> Result<Option<Reason>, Reason> {
-        let Some(limit) = self.rules.loop_calls else { return Ok(None) };
-        let rut = self.ruts.entry(conversation, Rut::default);
-        if rut.last_end.is_some_and(|end| now - end > self.rules.spaced) {
-            rut.forgiven = turns;
-        } else if turns < rut.forgiven {
-            rut.forgiven = 0;
-        }
-        let (count, reason) = (turns - rut.forgiven, Reason::SameToolCall { turns });
-        if count >= limit { Err(reason) } else { Ok((2 * count >= limit).then_some(reason)) }
+    /// Notes that a call goes, and says whether its answer is worth comparing with earlier ones.
+    pub fn note_sent(&mut self, call: &Arrival) -> bool {
+        self.rules.loop_calls.is_some() && self.watch(call.caller).repeats.note_asked(call.length, call.prompt)
     }
 
-    pub(crate) fn note_rut(&mut self, conversation: u64, forgiven: Option<u32>, now: Time) {
-        let rut = self.ruts.entry(conversation, Rut::default);
-        *rut = Rut { forgiven: forgiven.unwrap_or(rut.forgiven), last_end: Some(now) };
+    /// The sternest advice of any guard. The call counts as running.
+    pub fn advise(&mut self, call: &Arrival, replicas: usize, now: Time) -> Option<Advice> {
+        self.watch(call.caller).end_lapsed_stop(now);
+        let (rules, caller, agent) = (&self.rules, self.watches.get(call.caller), self.watches.get(call.agent));
+        let running = agent.map_or(0.0, |watch| f64::from(watch.running.saturating_sub(1)) * replicas as f64);
+        let share = || self.watches.get(call.spender).map(|watch| watch.share).unwrap_or_default();
+        let whole_agent = agent.filter(|_| call.agent_is_one && call.agent != call.caller);
+        let advice = [
+            call.turn.and_then(|turn| Turns::advise(self.turns.get(turn.id), turn, rules, now)),
+            caller.and_then(|watch| watch.overflows.advise(call, rules, now)),
+            caller.and_then(|watch| watch.repeats.advise(call.prompt?, rules, now)),
+            caller.and_then(|watch| watch.errors.advise(Culprit::Caller, running, rules, now)),
+            whole_agent.and_then(|watch| watch.errors.advise(Culprit::Agent, running, rules, now)),
+            agent.and_then(|watch| watch.spending.advise(call, share, rules, now)),
+        ];
+        let sternness = |advice: &Advice| if let Advice::Pace(_, delay) = advice { *delay } else { f64::MAX };
+        advice.into_iter().flatten().rev().max_by(|a, b| sternness(a).total_cmp(&sternness(b)))
     }
 
     /// Counts a call of this replica as begun or, with `false`, as over.
     pub fn count_running(&mut self, agent: u64, begun: bool) {
-        let running = &mut self.watches.entry(agent, Watch::default).running;
+        let running = &mut self.watch(agent).running;
         *running = if begun { *running + 1 } else { running.saturating_sub(1) };
     }
 
-    /// Takes in a call that still counts as running, and says what it shows about its agent or its task.
-    pub(crate) fn observe(&mut self, conduct: &Conduct, replicas: usize, now: Time) -> Option<Reason> {
+    /// Takes in a call that has ended, and says whether it may be part of a loop that is not yet stopped.
+    pub(crate) fn observe(&mut self, conduct: &Conduct, now: Time) -> bool {
         let rules = self.rules;
-        let mut looping = None;
-        if let Some((length, digests)) = conduct.prompt {
-            let repeats = &mut self.watches.entry(conduct.task, Watch::default).repeats;
-            repeats.add(length, digests, conduct.arrived, &rules, now);
-            looping = rules
-                .loop_calls
-                .filter(|limit| repeats.stale >= *limit)
-                .map(|_| Reason::SamePrompt { calls: repeats.stale });
+        let agent = self.watch(conduct.agent);
+        agent.last_end = now;
+        agent.errors.add(conduct, &rules, now);
+        if let Some(burst) = agent.spending.add(conduct, &rules, now) {
+            let spender = self.watch(conduct.spender);
+            spender.last_end = now;
+            let usd = spender.share.add(burst, conduct.cost);
+            self.watch(conduct.agent).spending.note_share(conduct.spender, usd);
         }
-        let watch = self.watches.entry(conduct.agent, Watch::default);
-        let errors = watch.errors.add(
-            conduct.mistake,
-            f64::from(watch.running.saturating_sub(1)) * replicas as f64,
-            &rules,
-            now,
-        );
-        let spending = watch.spending.add(conduct.cost, &rules, now);
-        let errors = errors.map(|(mistakes, calls)| Reason::Errors { mistakes, calls });
-        let misbehaving =
-            errors.or(spending.map(|(spent, usual)| Reason::Spending { spent, usual, window: rules.window }));
-        looping
-            .filter(|_| self.stop_of(conduct.task, now).is_none())
-            .or(misbehaving.filter(|_| self.stop_of(conduct.agent, now).is_none()))
+        if let Some(turn) = conduct.turn {
+            let turns = Turns::after(self.turns.get(turn.id), turn, conduct, &rules, now);
+            *self.turns.entry(turn.id, Turns::default) = turns;
+        }
+        let caller = self.watch(conduct.caller);
+        caller.end_lapsed_stop(now);
+        if conduct.caller != conduct.agent {
+            caller.last_end = now;
+            caller.errors.add(conduct, &rules, now);
+        }
+        if rules.loop_calls.is_none() {
+            return false;
+        }
+        caller.overflows.add(conduct, &rules, now);
+        caller.repeats.add(conduct, &rules, now) || conduct.turn.is_some() || conduct.overflowed
+    }
+
+    /// The first `repeats` of a conversation no longer count against it.
+    pub(crate) fn forgive_turns(&mut self, id: u64, repeats: u32, now: Time) {
+        *self.turns.entry(id, Turns::default) = Turns::forgiven(repeats, now);
     }
 
     pub(crate) fn stop(&mut self, stop: Stop, now: Time) {
-        if self.stops.len() >= MOST_STOPS {
+        if self.stops.len() >= MAX_STOPS {
             self.stops.retain(|_, stop| now < stop.until);
         }
-        if self.stops.len() >= MOST_STOPS {
+        if self.stops.len() >= MAX_STOPS {
             self.stops.pop_first();
         }
-        self.wipe_slate(stop.subject.id);
+        let rules = self.rules;
+        let owner = self.watch(stop.owner.unwrap_or(stop.subject.id));
+        if matches!(stop.reason, Reason::Spending { .. }) {
+            owner.spending.accept_burst(&rules, now);
+        }
+        match stop.owner {
+            // The evidence stays, so that the rest of a cycle is stopped too.
+            Some(_) => owner.partly_stopped = owner.partly_stopped.max(Some(stop.until)),
+            None if stop.subject.name.is_some() => owner.forgive(),
+            None => {}
+        }
         self.stops.insert(stop.subject.id, stop);
     }
 
     pub(crate) fn reset(&mut self, id: u64) {
-        self.stops.remove(&id);
-        self.wipe_slate(id);
+        let owner = self.stops.remove(&id).and_then(|stop| stop.owner);
+        self.watch(owner.unwrap_or(id)).forgive();
+    }
+}
+
+impl Watch {
+    fn end_lapsed_stop(&mut self, now: Time) {
+        if self.partly_stopped.take_if(|until| now >= *until).is_some() {
+            self.forgive();
+        }
     }
 
-    fn wipe_slate(&mut self, id: u64) {
-        let watch = self.watches.entry(id, Watch::default);
-        (watch.errors, watch.repeats) = Default::default();
-        watch.spending.forgive();
+    fn forgive(&mut self) {
+        (self.errors, self.overflows, self.repeats) = Default::default();
     }
 }

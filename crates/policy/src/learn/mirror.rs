@@ -8,7 +8,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::shape::Shape;
-use super::{Ledger, Reading, Sent};
+use super::{Ledger, MAX_UNTESTED, Reading, Sent};
 use crate::calibration::{Average, Calibration};
 use crate::demand::Size;
 use crate::meter::{Meter, TRANSIT_JITTER};
@@ -23,9 +23,12 @@ const LONGEST_FOREIGN_WAIT: f64 = 20.0;
 /// A call waits for this many times its estimate. Only the estimate is taken, so it costs no throughput.
 const ESTIMATE_MARGIN: f64 = 1.1;
 const MARGIN_HALF_LIFE: f64 = 30.0;
-/// Seconds for which a reading is trusted to refuse a call as too large. Limits get raised.
-const FRESH: f64 = 60.0;
-/// Replies in a row without this counter after which the provider has stopped keeping it.
+/// Runs of refusals that it takes before a counter with an odd reading is taken at its word again.
+const PROOFS: u8 = 2;
+/// A counter is wrong, or not worth waiting for, if so many calls in a row are served while it stays empty.
+const SERVED_WHILE_EMPTY: u8 = 3;
+/// Replies in a row without this counter after which the provider has stopped keeping it. It takes fewer
+/// for one that has been seen less often.
 const ABSENCES: u32 = 100;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,6 +56,22 @@ pub(crate) struct Mirror {
     /// Allowance kept unspent since a refusal that the mirror did not foresee, and when it was set.
     margin: (f64, Time),
     absences: u32,
+    /// Readings in a row that have given this limit.
+    #[serde(default)]
+    agreeing: u32,
+    /// Since an odd reading, it holds no call back. This is when that last mattered.
+    #[serde(default)]
+    doubted: Option<Time>,
+    #[serde(default)]
+    proofs_owed: u8,
+    /// It has been seen on a refusal, and some providers show it nowhere else.
+    #[serde(default)]
+    was_on_refusal: bool,
+    /// When the provider last gave another limit than before.
+    #[serde(default)]
+    changed: Time,
+    #[serde(default)]
+    served_while_empty: u8,
 }
 
 impl Mirror {
@@ -74,6 +93,12 @@ impl Mirror {
             foreign: (0.0, 0.0),
             margin: (0.0, at),
             absences: 0,
+            agreeing: 0,
+            doubted: None,
+            proofs_owed: 0,
+            was_on_refusal: false,
+            changed: Time::default(),
+            served_while_empty: 0,
         }
     }
 
@@ -85,9 +110,56 @@ impl Mirror {
         Limit { resource: self.resource, period: self.shape.period, amount: self.shape.limit, source: Source::Headers }
     }
 
-    /// The limit, if the provider gives it. Otherwise it is only the most that has been seen.
-    pub fn declared_limit(&self) -> Option<Limit> {
-        self.shape.declared.then(|| self.limit())
+    /// The limit, if it is sure enough to refuse a larger call by. Limits get raised, so it has to be recent.
+    pub fn sure_limit(&self, now: Time) -> Option<Limit> {
+        let is_sure = self.shape.declared && self.agreeing > 1 && now - self.anchor.at < MAX_UNTESTED;
+        is_sure.then(|| self.limit())
+    }
+
+    /// Whether it gives another figure for what a refusal has named.
+    pub fn overrules(&self, named: &Limit) -> bool {
+        let own = self.limit();
+        self.shape.declared
+            && (own.resource, own.period) == (named.resource, named.period)
+            && own.amount != named.amount
+    }
+
+    /// Whether the provider has served more in a minute than this counter would let it.
+    pub fn is_exceeded_by(&self, used: f64, now: Time) -> bool {
+        let refill = if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.shape.limit };
+        // The count fades over two minutes, and what is left of it may have been served under an earlier limit.
+        now - self.changed > 120.0 && used > 1.1 * (self.shape.limit + refill)
+    }
+
+    /// Notes the reading of a call that was served, after we have `used` so much in a minute. Says whether the counter
+    /// keeps showing nothing left although we cannot have emptied it.
+    pub fn stays_empty(&mut self, reading: &Reading, used: f64) -> bool {
+        let missing = reading.reset.map_or(0.0, |reset| self.shape.limit * (reset.low / 60.0).min(1.0));
+        let is_odd = self.shape.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
+        self.served_while_empty = if is_odd { self.served_while_empty.saturating_add(1) } else { 0 };
+        self.served_while_empty >= SERVED_WHILE_EMPTY
+    }
+
+    pub fn doubt(&mut self, now: Time) {
+        (self.doubted, self.proofs_owed) = (Some(now), PROOFS);
+    }
+
+    pub fn is_doubted(&self) -> bool {
+        self.doubted.is_some()
+    }
+
+    /// Whether one refusal that it shows is enough to pause for.
+    pub fn is_proven(&self) -> bool {
+        self.proofs_owed == 0
+    }
+
+    /// Notes a call that is being sent. Doubt lasts for as long as calls have to be let past this counter.
+    pub fn review_doubt(&mut self, exceeded: bool, now: Time) {
+        if exceeded && !self.is_proven() {
+            self.doubted = Some(now);
+        } else if self.doubted.take_if(|since| now - *since > MAX_UNTESTED).is_some() {
+            self.proofs_owed = 0;
+        }
     }
 
     pub fn anchor_number(&self) -> u64 {
@@ -107,14 +179,10 @@ impl Mirror {
         self.metering.charge(self.resource, size)
     }
 
-    pub fn is_fresh(&self, now: Time) -> bool {
-        now - self.anchor.at < FRESH
-    }
-
     /// Notes a successful reply, and says whether the provider still keeps this counter.
     pub fn survives(&mut self, readings: &[Reading]) -> bool {
         self.absences = if readings.iter().any(|reading| self.shows(reading)) { 0 } else { self.absences + 1 };
-        self.absences < ABSENCES
+        self.absences < if self.was_on_refusal { ABSENCES } else { self.agreeing.clamp(1, ABSENCES) }
     }
 
     /// The ledger does not outlive the process, so the calls in it are folded into the anchor.
@@ -172,16 +240,25 @@ impl Mirror {
         self.live.correct(self.charge(real) - self.charge(&shown), sent.at, now);
     }
 
-    /// Widens the margin after a refusal by this counter.
-    pub fn back_off(&mut self, size: &Size, now: Time) {
+    /// Notes a refusal by this counter, and widens the margin.
+    pub fn confirm(&mut self, size: &Size, now: Time) {
+        (self.doubted, self.proofs_owed) = (None, self.proofs_owed.saturating_sub(1));
         self.margin = ((2.0 * self.margin(now)).max(self.charge(size)).min(self.live.capacity()), now);
         self.shape.doubt();
     }
 
-    /// Takes in the reading that came with the reply to `sent`.
-    pub fn observe(&mut self, reading: &Reading, sent: &Sent, refused: bool, ledger: &Ledger, sizes: &Calibration) {
+    /// Takes in the reading that came with the reply to `sent`. Says whether it is odd: far below what the last one
+    /// predicted, for another limit, or empty from the start.
+    pub fn observe(
+        &mut self,
+        reading: &Reading,
+        sent: &Sent,
+        refused: bool,
+        ledger: &Ledger,
+        sizes: &Calibration,
+    ) -> bool {
         if sent.number <= self.anchor.number && !refused {
-            return;
+            return false;
         }
         // A refusal is the provider's last word, even if a later call overtook it.
         let (number, at) = (sent.number.max(self.anchor.number), sent.at.max(self.anchor.at));
@@ -215,8 +292,20 @@ impl Mirror {
         } else {
             self.foreign = (0.0, 0.0);
         }
+        let before = self.limit();
         self.anchor = Anchor { meter: self.shape.meter(reading, level, at), number, at, crowd: sent.crowd };
         self.replay(ledger, sizes);
+        let is_first = before.amount == 0.0;
+        let is_same = comparable && before.period == self.shape.period;
+        self.was_on_refusal |= refused;
+        if !comparable {
+            self.changed = at;
+        }
+        self.agreeing = if is_same { self.agreeing.saturating_add(1) } else { 1 };
+        match is_first {
+            true => reading.remaining.high < 2.0 * self.charge(&sent.likely(sizes)),
+            false => !comparable || self.shape.period > before.period || excess > self.shape.limit / 2.0,
+        }
     }
 
     /// Rebuilds the live meter from the anchor and the calls sent since.

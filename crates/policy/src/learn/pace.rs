@@ -39,8 +39,8 @@ impl Pace {
         Limit { resource: Resource::Requests, period: Period::Minute, amount, source: Source::Refusals }
     }
 
-    /// Notes a call that goes out after `waited` seconds in the queue.
-    pub fn take(&mut self, waited: f64, now: Time) {
+    /// Notes a call that goes out after `waited` seconds in the queue. One that tests the pace has no `charge`.
+    pub fn take(&mut self, charge: f64, waited: f64, now: Time) {
         if now - self.last_sent > RELATED + waited.max(self.paused) {
             *self = Pace::default();
         }
@@ -49,13 +49,19 @@ impl Pace {
         (self.last_sent, self.paused) = (now, 0.0);
         let measured = self.measured_rate();
         let Some(meter) = &mut self.meter else { return };
-        meter.take(1.0, now);
+        meter.take(charge, now);
         let patience = self.evidence.0.clamp(2.0, (20.0 * measured).max(60.0));
         let growth = 0.95 + 0.25 * (self.span.0 / patience).powi(2);
         match meter {
             Meter::Bucket { rate, .. } if growth < OUTGROWN => *rate = measured * growth,
             _ => *self = Pace::default(),
         }
+    }
+
+    /// A stray refusal has used nothing of the limit.
+    pub fn give_back(&mut self, now: Time) {
+        self.span.0 = (self.span.0 - 1.0).max(0.0);
+        self.meter.iter_mut().for_each(|meter| meter.correct(-1.0, now, now));
     }
 
     /// Notes the first refusal of a bout. `too_late` calls were sent from the refused one on.

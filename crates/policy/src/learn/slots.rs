@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Calls that must succeed per slot before one more slot is tried.
 const PROOF: u32 = 30;
+const ENOUGH_EVIDENCE: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Slots {
@@ -11,6 +12,37 @@ pub(crate) struct Slots {
     successes: u32,
     /// Raises since the last refusal. Each needs less proof and goes further than the one before.
     raises: u32,
+}
+
+/// Finds a concurrency limit that no refusal names: a number of running calls at which the next one is refused.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Crowding {
+    running: u32,
+    evidence: u32,
+}
+
+impl Crowding {
+    pub fn refused(&mut self, running: u32) {
+        if self.evidence == 0 || running == 0 || (running < self.running && self.evidence <= 2) {
+            *self = Crowding { running, evidence: (running > 0).into() };
+        } else if running == self.running || (running == self.running + 1 && running > 2) {
+            self.evidence = (self.evidence + 1).min(2 * ENOUGH_EVIDENCE);
+        } else if running < self.running {
+            self.evidence -= 2;
+        }
+    }
+
+    /// One such call disproves nothing, since a call may have ended while its reply was on the way. A limit of one
+    /// is easily mistaken for a rate, so it is given up sooner.
+    pub fn accepted(&mut self, running: u32) {
+        if running >= self.running {
+            self.evidence = self.evidence.saturating_sub(if self.running > 1 { 1 } else { 3 });
+        }
+    }
+
+    pub fn limit(&self) -> Option<u32> {
+        (self.evidence >= ENOUGH_EVIDENCE).then_some(self.running)
+    }
 }
 
 impl Slots {

@@ -1,14 +1,9 @@
-//! A limit that a refusal named, with no header to follow it by.
+//! A limit that a refusal named or that a long pause showed, with no header to follow it by.
 
 use serde::{Deserialize, Serialize};
 
 use crate::meter::Meter;
-use crate::{Limit, Time};
-
-/// Periods' worth of allowance spent at the stated limit before testing whether it has been raised.
-const TRUSTED_PERIODS: f64 = 4.0;
-/// Once this many times the limit goes through unrefused, there is no such limit any more.
-const OUTGROWN: f64 = 8.0;
+use crate::{Limit, Period, Resource, Source, Time};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Stated {
@@ -16,9 +11,6 @@ pub(crate) struct Stated {
     pub meter: Meter,
     /// Seconds' worth that the provider lets us save up, if it refills continuously.
     burst: f64,
-    /// Periods spent up against the limit since the provider last confirmed it.
-    strain: f64,
-    last_strained: Time,
 }
 
 impl Stated {
@@ -31,6 +23,9 @@ impl Stated {
         let meter = if wait > 1.5 * charge / rate + 1.5 {
             // Whether the window is fixed or sliding cannot be told, and a sliding one is safe for both.
             Meter::Sliding { capacity: limit.amount, period, spent: [(now + wait, limit.amount)].into() }
+        } else if let Some(window) = before.filter(|before| before.is_window() && before.limit == limit) {
+            // A sliding window opens call by call, so a short wait does not make it a bucket.
+            window.meter.clone()
         } else {
             let thought_roomy = |before: &Stated| before.meter.level(now) > charge + before.meter.capacity() / 4.0;
             if before.is_some_and(thought_roomy) {
@@ -39,34 +34,18 @@ impl Stated {
             let level = (charge - wait * rate).max(0.0);
             Meter::Bucket { capacity: (rate * burst).max(1.0), rate, level, at: now }
         };
-        Stated { limit, meter, burst, strain: 0.0, last_strained: now }
+        Stated { limit, meter, burst }
     }
 
-    fn growth(&self) -> f64 {
-        1.0 + 0.05 * (self.strain - TRUSTED_PERIODS).max(0.0).powi(3)
+    /// A window of so many `requests` a minute, from when the provider takes calls again.
+    pub fn window(requests: f64) -> Stated {
+        let period = Period::Minute;
+        let limit = Limit { resource: Resource::Requests, period, amount: requests, source: Source::Refusals };
+        let meter = Meter::Sliding { capacity: requests, period: period.seconds(), spent: [].into() };
+        Stated { limit, meter, burst: period.seconds() }
     }
 
-    /// The most that one call may need.
-    pub fn amount(&self) -> f64 {
-        self.limit.amount * self.growth()
-    }
-
-    pub fn is_outgrown(&self) -> bool {
-        self.growth() > OUTGROWN
-    }
-
-    pub fn take(&mut self, charge: f64, now: Time) {
-        self.meter.take(charge, now);
-        if self.meter.level(now) >= charge {
-            return;
-        }
-        let period = self.limit.period.seconds();
-        self.strain += (now.since(self.last_strained) / period).min(1.0);
-        self.last_strained = now;
-        let amount = self.amount();
-        match &mut self.meter {
-            Meter::Bucket { rate, .. } => *rate = amount / period,
-            Meter::Window { capacity, .. } | Meter::Sliding { capacity, .. } => *capacity = amount,
-        }
+    pub fn is_window(&self) -> bool {
+        matches!(self.meter, Meter::Sliding { .. })
     }
 }

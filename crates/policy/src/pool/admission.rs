@@ -108,6 +108,7 @@ impl Pool {
                 return Some(Decision::Go);
             }
             // It will keep its place, so only its own need stands between it and its turn.
+            Some((_, own @ Blocker::Concurrency { .. })) => (1.0, own),
             Some((wait, own)) if own != Blocker::Ramp => (if wait.is_finite() { wait } else { 1.0 }, own),
             _ => (backlog.min(1.0), blocker),
         };
@@ -127,9 +128,10 @@ impl Pool {
     }
 
     /// When to look again at a call that has to `wait`.
-    fn due(&self, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
+    fn due(&self, request: &Request, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
         let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + GRACE) };
-        (self.reservations.first_lapse().map_or(at, |lapse| at.min(lapse)), blocker)
+        let test = self.lanes[&request.account].learned.trust.ends(now);
+        (self.reservations.first_lapse().into_iter().chain(test).fold(at, Time::min), blocker)
     }
 
     fn front(&mut self, now: Time) -> Front {
@@ -164,7 +166,7 @@ impl Pool {
                 return Front::Decided(request.call, Decision::Deny(Denial::TooLong { wait: wait.0, blocker: wait.1 }));
             }
             let may_be_firm = (is_late && now < self.contested_until).then_some((self.contested_until, wait.1));
-            next = next.into_iter().chain([self.due(wait, now)]).chain(may_be_firm).min_by_key(|(at, _)| *at);
+            next = next.into_iter().chain([self.due(&request, wait, now)]).chain(may_be_firm).min_by_key(|(at, _)| *at);
             if holds_all {
                 break;
             }
@@ -181,7 +183,7 @@ impl Pool {
         self.follow_limits(request, now);
         match (self.rules_out(request, now), self.wait(request, now)) {
             (Some(denial), _) => Front::Decided(request.call, Decision::Deny(denial)),
-            (None, Some(wait)) => Front::Waits(Some(self.due(wait, now))),
+            (None, Some(wait)) => Front::Waits(Some(self.due(request, wait, now))),
             (None, None) => Front::Decided(request.call, Decision::Go),
         }
     }

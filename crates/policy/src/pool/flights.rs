@@ -94,7 +94,7 @@ impl Pool {
         let account = request.account;
         let Some(lane) = self.lanes.get_mut(&account) else { return Comeback::Unchanged };
         let paused_before = lane.learned.hold.paused_until();
-        let comeback = lane.answer(call, flight, answer, now);
+        let comeback = lane.answer(flight, answer, now);
         let until = lane.learned.hold.paused_until();
         if until > paused_before {
             // Models that share a pool share its pause. Another credential's quota is its own.
@@ -102,10 +102,7 @@ impl Pool {
             self.lanes.range_mut(same_credential).for_each(|(_, lane)| lane.learned.hold.pause(until, now));
             self.newly_held = true;
         }
-        match comeback {
-            Comeback::InPlace { after, .. } if self.queue.len() == 0 => Comeback::InPlace { after, step_aside: 0.0 },
-            other => other,
-        }
+        comeback
     }
 
     pub(super) fn land(&mut self, call: CallId, answer: Option<&Answer>, ending: &Ending, now: Time) -> Comeback {

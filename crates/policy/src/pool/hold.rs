@@ -1,18 +1,27 @@
-//! Stopping after a refusal, and starting again gently.
+//! Stopping at a limit, probing until the provider takes calls again, and starting gently.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blocker, CallId, Comeback, Throttle};
+use super::{Blocker, Denial, Throttle};
+use crate::learn::MAX_UNTESTED;
 use crate::{Failure, Midnight, NamedLimit, Time};
 
-/// Without a stated wait, pauses double while nothing gets through, up to this many seconds.
-const LONGEST_GUESSED_PAUSE: f64 = 8.0;
-/// Seconds between probes of exhausted credit: doubling from the first to the second.
-const CREDIT_PROBES: (f64, f64) = (5.0, 60.0);
-/// Seconds between probes of a used-up daily quota, in case the account is upgraded.
-const DAILY_PROBE: f64 = 900.0;
-/// Seconds by which a call that is refused again lets others go first, to see whether they fare better.
-const STEP_ASIDE: f64 = 0.3;
+/// Seconds between probes of a pause: a third of its age, within these bounds.
+const PROBE_GAPS: (f64, f64) = (0.4, 5.0);
+/// Seconds between probes while a minute's window seems to be used up, so that they stay a small part of it.
+const WINDOW_PROBE_GAPS: [f64; 5] = [0.7, 3.5, 10.0, 20.0, 30.0];
+/// The requests that a window must have taken to be suspected, and beyond which it can afford more probes.
+const WINDOW_REQUESTS: (f64, f64) = (10.0, 150.0);
+/// A stated wait of up to this many seconds is not worth doubting.
+pub(super) const SHORT_WAIT: f64 = 2.0;
+/// A pause outlasts a stated wait by this many seconds, so that the refused call is back in its place.
+const REJOINING: f64 = 0.005;
+/// A parked account is probed after this share of the time that it has been parked.
+const PARKED_PROBE_SHARE: f64 = 1.0 / 8.0;
+/// A key can be replaced at any moment, so a rejected one is probed at least this often, in seconds.
+const KEY_PROBE: f64 = 5.0;
+/// A call below this share of the smallest that was refused may fit what is left of a quota.
+const SMALLER: f64 = 0.8;
 
 /// Lets calls out at a doubling rate, so that a refusal can arrive before the whole crowd has gone.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -27,7 +36,8 @@ struct Ramp {
 impl Ramp {
     /// A provider without limits must not be slowed, so a cold start is over in 0.64 s.
     const COLD: Ramp = Ramp { doubling: 0.08, start: None, unproven: 0.0 };
-    const AFTER_PAUSE: Ramp = Ramp { doubling: 0.2, start: None, unproven: 0.0 };
+    /// The first call goes alone, as the probe.
+    const AFTER_PAUSE: Ramp = Ramp { doubling: 0.2, start: None, unproven: 1.0 };
     const DOUBLINGS: f64 = 8.0;
 
     fn wait(&self, now: Time) -> f64 {
@@ -36,21 +46,69 @@ impl Ramp {
     }
 }
 
+/// A time in which the provider refuses every call.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Stoppage {
+    began: Time,
+    refused_probes: usize,
+    /// Requests that were taken in the minute before it.
+    taken: f64,
+    /// When a window that opened with the first of those would end.
+    window_ends: Option<Time>,
+    /// When the provider last said that it would end.
+    stated_end: Option<Time>,
+}
+
+impl Stoppage {
+    pub fn new(taken: f64, window_opened: Time, now: Time) -> Stoppage {
+        let window_ends = Some(window_opened + 60.0).filter(|ends| now < *ends && taken >= WINDOW_REQUESTS.0);
+        Stoppage { began: now, refused_probes: 0, taken, window_ends, stated_end: None }
+    }
+
+    /// Seconds until the next probe.
+    fn next_probe(&mut self, throttle: &Throttle, explained: bool, now: Time) -> f64 {
+        let stated = throttle.stated.then_some(throttle.delay);
+        let said_before = std::mem::replace(&mut self.stated_end, stated.map(|wait| now + wait));
+        // A wait that counts down is a real one. One that is the same every time is a guess.
+        let counts_down = now - self.began > SHORT_WAIT
+            && said_before.zip(self.stated_end).is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
+        let gap = match self.window_ends.filter(|ends| now < *ends) {
+            Some(ends) => {
+                let gap = WINDOW_PROBE_GAPS[self.refused_probes.min(WINDOW_PROBE_GAPS.len() - 1)];
+                (gap * (WINDOW_REQUESTS.1 / self.taken).min(1.0)).max(PROBE_GAPS.0).min(ends.since(now) + 0.25)
+            }
+            None => (now.since(self.began) / 3.0).clamp(PROBE_GAPS.0, PROBE_GAPS.1),
+        };
+        match stated {
+            Some(wait) if explained || counts_down => wait,
+            Some(wait) if self.refused_probes < 2 && wait <= SHORT_WAIT => wait,
+            Some(wait) if self.refused_probes < 2 => wait.min(gap),
+            _ => gap,
+        }
+    }
+
+    /// The requests a minute that the provider allows, if a bucket of that size would have had room by now.
+    pub fn window(&self, now: Time) -> Option<f64> {
+        let age = now.since(self.began);
+        (self.window_ends.is_some() && age > 3.0 && self.taken * age / 60.0 > 3.0).then_some(self.taken.round())
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct Hold {
     paused_until: Time,
     /// Calls sent up to here were on their way when the latest pause began. Their refusals are not news.
     bout_began: Time,
-    /// Pauses, or parkings, since a call last got through.
-    fruitless: u32,
+    pub(super) stoppage: Stoppage,
     /// When to probe a used-up quota, and when it is known to come back.
     parked: Option<(Time, Option<Time>)>,
+    parked_since: Time,
+    /// The tokens of the smallest call that was refused since then.
+    smallest_refused: f64,
+    /// It is parked for its key, and not for its quota.
+    key_rejected: bool,
     ramp: Option<Ramp>,
-    last_refused: Option<CallId>,
-    /// When the newest accepted call was sent.
-    last_accepted: Time,
-    /// The pause may be about one request. It is lifted if a call sent after this time is accepted.
-    lifted_by_success_after: Option<Time>,
 }
 
 impl Default for Hold {
@@ -58,12 +116,12 @@ impl Default for Hold {
         Hold {
             paused_until: Time::default(),
             bout_began: Time::default(),
-            fruitless: 0,
+            stoppage: Stoppage::default(),
             parked: None,
+            parked_since: Time::default(),
+            smallest_refused: 0.0,
+            key_rejected: false,
             ramp: Some(Ramp::COLD),
-            last_refused: None,
-            last_accepted: Time::default(),
-            lifted_by_success_after: None,
         }
     }
 }
@@ -74,17 +132,27 @@ impl Hold {
     }
 
     pub fn paused_until(&self) -> Time {
-        self.paused_until
+        self.paused_until.min(self.bout_began + MAX_UNTESTED)
     }
 
-    /// If a used-up quota is not to be tried yet: the seconds until it is known to come back, if that is known.
-    pub fn parked(&self, now: Time) -> Option<Option<f64>> {
-        self.parked.filter(|(probe, _)| now < *probe).map(|(_, back)| back.map(|back| back.since(now)))
+    /// Why a call of so many `tokens` is not to be tried yet.
+    pub fn parked(&self, tokens: f64, now: Time) -> Option<Denial> {
+        let (probe, back) = self.parked?;
+        let holds = now < probe.min(self.bout_began + MAX_UNTESTED) && tokens >= SMALLER * self.smallest_refused;
+        holds.then(|| match self.key_rejected {
+            true => Denial::KeyRejected,
+            false => Denial::Parked { wait: back.map(|back| back.since(now)) },
+        })
+    }
+
+    /// For people: whether the provider's last word is recent and parked it, and if so, whether for its key.
+    pub fn parked_for_key(&self, now: Time) -> Option<bool> {
+        self.parked.filter(|_| now - self.bout_began < 5.0 * MAX_UNTESTED).map(|_| self.key_rejected)
     }
 
     pub fn wait(&self, now: Time) -> (f64, Blocker) {
-        if now < self.paused_until {
-            return (self.paused_until - now, Blocker::Pause);
+        if now < self.paused_until() {
+            return (self.paused_until() - now, Blocker::Pause);
         }
         (self.ramp.map_or(0.0, |ramp| ramp.wait(now)), Blocker::Ramp)
     }
@@ -96,81 +164,61 @@ impl Hold {
         });
     }
 
-    /// Notes an accepted call, and says whether it shows that the current pause was about one request.
-    pub fn accepted(&mut self, sent: Time) -> bool {
-        self.last_accepted = self.last_accepted.max(sent);
+    pub fn accepted(&mut self, sent: Time) {
         if self.is_news(sent) {
-            (self.fruitless, self.parked) = (0, None);
+            self.parked = None;
             if let Some(ramp) = &mut self.ramp {
                 ramp.unproven -= 2.0;
             }
         }
-        let lifted = self.lifted_by_success_after.take_if(|after| sent > *after).is_some();
-        if lifted {
-            (self.paused_until, self.fruitless) = (self.bout_began, 0);
-        }
-        lifted
     }
 
     /// Whether a call sent at `sent` knew of the latest refusal.
     pub fn is_news(&self, sent: Time) -> bool {
         // Another replica can send during a pause that it has not heard of yet.
-        sent > self.bout_began && self.paused_until - sent < 0.001
+        sent > self.bout_began && self.paused_until() - sent < 0.001
     }
 
-    /// When this call was last refused, if it alone is being refused.
-    fn suspect_since(&self, call: CallId, throttle: &Throttle) -> Option<Time> {
-        throttle.previous.filter(|_| self.last_refused == Some(call) || throttle.count > 2)
-    }
-
-    /// Whether a throttle is about this one request: it keeps being refused while others get through.
-    pub fn is_personal(&self, call: CallId, throttle: &Throttle) -> bool {
-        self.suspect_since(call, throttle).is_some_and(|since| self.last_accepted > since)
-    }
-
-    /// Pauses everyone. `explained` says that the provider's headers show a counter at its end.
-    pub fn throttled(&mut self, call: CallId, sent: Time, throttle: &Throttle, explained: bool, now: Time) -> Comeback {
-        let suspect_since = self.suspect_since(call, throttle).filter(|_| !explained);
-        let fresh_bout = self.is_news(sent);
-        self.fruitless += u32::from(fresh_bout);
-        let mut pause = throttle.delay;
-        // A stated wait that has run out twice with nothing getting through is no better than a guess.
-        let guessing = !throttle.stated || (self.fruitless > 2 && !explained);
-        if guessing {
-            let doublings = self.fruitless.saturating_sub(if throttle.stated { 2 } else { throttle.count }).min(16);
-            pause = pause.max((pause * f64::from(1 << doublings)).min(LONGEST_GUESSED_PAUSE));
+    /// Pauses everyone until the next probe, and returns for how many seconds. `explained` says that a count shows
+    /// the limit to be reached.
+    pub fn throttled(&mut self, sent: Time, throttle: &Throttle, explained: bool, now: Time) -> f64 {
+        // The refusal of a call that was on its way is no probe's.
+        let mut stoppage = self.stoppage;
+        let pause = stoppage.next_probe(throttle, explained, now);
+        if self.is_news(sent) {
+            self.stoppage = Stoppage { refused_probes: stoppage.refused_probes + 1, ..stoppage };
+        } else if !explained {
+            return self.paused_until().since(now);
         }
-        self.pause(now + pause, now);
-        self.last_refused = Some(call);
-        self.lifted_by_success_after = suspect_since.filter(|_| fresh_bout);
-        match (suspect_since, guessing) {
-            // Probing a provider that gives no true wait costs attempts, so callers take turns at it.
-            (_, true) => Comeback::AtTheBack { after: throttle.delay },
-            (Some(_), false) => Comeback::InPlace { after: throttle.delay, step_aside: STEP_ASIDE },
-            (None, false) => Comeback::InPlace { after: 0.0, step_aside: 0.0 },
-        }
+        self.pause(now + pause + REJOINING, now);
+        pause
     }
 
-    /// The longest stated wait wins.
+    /// The longest pause wins.
     pub fn pause(&mut self, until: Time, now: Time) {
-        (self.paused_until, self.bout_began) = (self.paused_until.max(until), now);
-        // Two go first, so that one request that is always refused can be told from a full pool. After that, one will do.
-        self.ramp = Some(Ramp { unproven: if self.fruitless > 2 { 1.0 } else { 0.0 }, ..Ramp::AFTER_PAUSE });
+        (self.paused_until, self.bout_began) = (self.paused_until().max(until), now);
+        self.ramp = Some(Ramp::AFTER_PAUSE);
     }
 
-    pub fn park(&mut self, failure: &Failure, sent: Time, now: Time) {
-        self.fruitless += u32::from(self.is_news(sent));
-        self.parked = Some(match (failure.named, failure.wait) {
-            (Some(NamedLimit::PacificDay), _) => {
-                let midnight = Midnight::Pacific.after(now);
-                (midnight.min(now + DAILY_PROBE), Some(midnight))
-            }
-            (_, Some(wait)) => (now + wait, Some(now + wait)),
-            (_, None) => {
-                let doubled = CREDIT_PROBES.0 * f64::from(1 << self.fruitless.saturating_sub(1).min(16));
-                (now + doubled.min(CREDIT_PROBES.1), None)
-            }
+    pub fn is_parked(&self) -> bool {
+        self.parked.is_some()
+    }
+
+    /// Turns calls away until the next probe. `quota` is the refusal of a call of so many `tokens`, and is missing if
+    /// the key was rejected.
+    pub fn park(&mut self, quota: Option<&Failure>, tokens: f64, now: Time) {
+        if self.parked_for_key(now).is_none() {
+            (self.parked_since, self.smallest_refused) = (now, tokens);
+        }
+        self.key_rejected = quota.is_none();
+        self.smallest_refused = if self.key_rejected { 0.0 } else { self.smallest_refused.min(tokens) };
+        let longest = if self.key_rejected { KEY_PROBE } else { MAX_UNTESTED };
+        let probe = now + (now.since(self.parked_since) * PARKED_PROBE_SHARE).clamp(1.0, longest);
+        let back = quota.and_then(|failure| match failure.named {
+            Some(NamedLimit::PacificDay) => Some(Midnight::Pacific.after(now)),
+            _ => failure.wait.map(|wait| now + wait),
         });
+        self.parked = Some((back.map_or(probe, |back| probe.min(back)), back));
         self.pause(now, now);
     }
 }

@@ -3,26 +3,33 @@
 use serde::{Deserialize, Serialize};
 
 use super::hold::Hold;
-use super::{Answer, Blocker, CallId, Comeback, Ending, Throttle, Verdict};
+use super::room::NO_WAIT;
+use super::{Blocker, Ending};
 use crate::calibration::Calibration;
 use crate::demand::Size;
-use crate::learn::{Ledger, Mirror, Pace, Sent, Slots, Stated};
+use crate::learn::{Crowding, Ledger, Mirror, Pace, Refusals, Sent, Slots, Stated, Trust};
 use crate::meter::Meter;
 use crate::metering::Charges;
 use crate::rolling::Rolling;
-use crate::{CircuitId, Class, Demand, Failure, Limit, Metering, NamedLimit, Reading, Resource, Source, Time};
+use crate::{CircuitId, Demand, Limit, Metering, Resource, Source, Time};
 
 /// After this many idle seconds others may have drawn on the quota unseen, so the start is gradual again.
 const COLD_AFTER: f64 = 60.0;
+/// A call that has waited no more seconds than this has not been held by anything.
+const NOT_HELD: f64 = 0.05;
+/// Inferred limits are forgotten once so many calls, and this share of a minute's, have gone beyond them unrefused.
+const DISPROVED: (f64, f64) = (32.0, 0.25);
 
 /// The part of a lane that outlives a restart.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Learned {
     pub sizes: Calibration,
-    mirrors: Vec<Mirror>,
-    stated: Vec<Stated>,
-    pace: Pace,
-    slots: Option<Slots>,
+    pub mirrors: Vec<Mirror>,
+    pub stated: Vec<Stated>,
+    pub pace: Pace,
+    pub slots: Option<Slots>,
+    #[serde(default)]
+    pub trust: Trust,
     pub hold: Hold,
     pub last_sent: Time,
     pub circuit: Option<CircuitId>,
@@ -33,22 +40,34 @@ pub(super) struct Learned {
 pub(super) struct Flight {
     pub sent: Sent,
     /// What it is charged for at present: its reservation, and its real size once settled.
-    size: Size,
+    pub size: Size,
     pub charges: Charges,
     /// Output that its open stream is still expected to produce.
-    streaming: f64,
-    answered: bool,
+    pub streaming: f64,
+    pub answered: bool,
+    /// Calls that were in flight when it was sent.
+    #[serde(default)]
+    pub running_before: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Lane {
     pub preset: Metering,
     pub learned: Learned,
-    ledger: Ledger,
+    pub ledger: Ledger,
+    pub refusals: Refusals,
+    pub crowding: Crowding,
+    /// The provider has named a limit in a refusal, so one that names none is about something else.
+    pub names_limits: bool,
     pub in_flight: u32,
-    streaming: f64,
+    pub streaming: f64,
     /// What it was charged in the last minute, by resource.
     charged: [Rolling; 4],
+    /// The part of that which the provider has served, and the calls that it has refused.
+    served: [Rolling; 4],
+    pub refused: Rolling,
+    /// When a window of the provider's would have opened, if it has such.
+    pub window_opened: Time,
 }
 
 impl Learned {
@@ -60,8 +79,17 @@ impl Learned {
         self.slots.map(|slots| slots.limit)
     }
 
+    pub fn has_inferred(&self) -> bool {
+        !self.stated.is_empty() || self.pace.meter.is_some() || self.slots.is_some()
+    }
+
     fn knows_limits(&self) -> bool {
-        !self.mirrors.is_empty() || !self.stated.is_empty() || self.pace.meter.is_some() || self.slots.is_some()
+        !self.mirrors.is_empty() || self.has_inferred()
+    }
+
+    pub fn take_stated(&mut self, like: &Limit) -> Option<Stated> {
+        let is_like = |old: &Stated| (old.limit.resource, old.limit.period) == (like.resource, like.period);
+        self.stated.iter().position(is_like).map(|index| self.stated.swap_remove(index))
     }
 
     /// Every learned meter but the mirrors, which keep margins of their own.
@@ -73,26 +101,56 @@ impl Learned {
     pub fn meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         self.mirrors.iter().map(|mirror| (mirror.limit(), mirror.meter())).chain(self.inferred())
     }
+
+    /// The meters that are sure enough to plan by, and to turn a call away by.
+    pub fn firm_meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
+        let mirrors = self.mirrors.iter().filter(|mirror| !mirror.is_doubted());
+        mirrors.map(|mirror| (mirror.limit(), mirror.meter())).chain(self.inferred().filter(|_| self.trust.is_firm()))
+    }
+}
+
+fn count(sums: &mut [Rolling; 4], charges: &Charges, now: Time) {
+    for (sum, resource) in sums.iter_mut().zip(Resource::ALL) {
+        sum.add(charges[resource], 60.0, now);
+    }
 }
 
 impl Lane {
     pub fn new(preset: Metering, mut learned: Learned) -> Lane {
         learned.mirrors.iter_mut().for_each(Mirror::restart);
         learned.hold.start_cold();
-        Lane { preset, learned, ledger: Ledger::default(), in_flight: 0, streaming: 0.0, charged: Default::default() }
+        Lane {
+            preset,
+            window_opened: learned.last_sent,
+            learned,
+            ledger: Ledger::default(),
+            refusals: Refusals::default(),
+            crowding: Crowding::default(),
+            names_limits: false,
+            in_flight: 0,
+            streaming: 0.0,
+            charged: Default::default(),
+            served: Default::default(),
+            refused: Rolling::default(),
+        }
     }
 
-    fn count(&mut self, charges: &Charges, now: Time) {
-        for (sum, resource) in self.charged.iter_mut().zip(Resource::ALL) {
-            sum.add(charges[resource], 60.0, now);
-        }
+    /// Forgets what was learned. Calls in flight keep their slots.
+    pub fn reset(&mut self) {
+        self.learned =
+            Learned { circuit: self.learned.circuit, last_sent: self.learned.last_sent, ..Learned::default() };
+        (self.refusals, self.crowding, self.names_limits) = Default::default();
+    }
+
+    pub fn used_in_last_minute(&self, resource: Resource, now: Time) -> f64 {
+        self.served[resource as usize].sum(60.0, now)
     }
 
     pub fn last_minute(&self, resource: Resource, now: Time) -> f64 {
         self.charged[resource as usize].sum(60.0, now)
     }
 
-    fn charges_for(&self, size: &Size) -> Charges {
+    pub fn charges_for(&self, size: &Size) -> Charges {
         Charges::by(|resource| {
             let mirror = self.learned.mirrors.iter().find(|mirror| mirror.resource == resource);
             mirror.map_or(self.preset, |mirror| mirror.metering).charge(resource, size)
@@ -111,54 +169,99 @@ impl Lane {
 
     /// A limit that the provider has shown lately and that is smaller than `least`.
     pub fn too_small(&self, least: &Charges, now: Time) -> Option<Limit> {
-        let fresh = self.learned.mirrors.iter().filter(|mirror| mirror.is_fresh(now));
-        fresh.filter_map(Mirror::declared_limit).find(|limit| least[limit.resource] > limit.amount)
+        let mut limits = self.learned.mirrors.iter().filter_map(|mirror| mirror.sure_limit(now));
+        limits.find(|limit| least[limit.resource] > limit.amount)
+    }
+
+    /// The seconds that each learned limit would have a call wait, and the counter if it is a header's.
+    fn learned_waits(&self, demand: &Demand, now: Time) -> impl Iterator<Item = (f64, Blocker, Option<&Mirror>)> {
+        let learned = &self.learned;
+        let size = learned.sizes.cautious(demand);
+        let (charges, least) = (self.charges_for(&size), self.least_charges(demand));
+        let mirrored = learned
+            .mirrors
+            .iter()
+            .map(move |mirror| (mirror.wait(&size, self.streaming, now), mirror.limit(), Some(mirror)));
+        let inferred =
+            learned.inferred().map(move |(limit, meter)| (meter.wait(charges[limit.resource], now), limit, None));
+        // No wait makes room for a call larger than the limit. It goes at once, in case the limit has been raised.
+        let rates = mirrored.chain(inferred).filter(move |(_, limit, _)| least[limit.resource] <= limit.amount);
+        let full = learned.slots.filter(|slots| self.in_flight >= slots.limit);
+        let slots = full
+            .map(|Slots { limit, .. }| (f64::INFINITY, Blocker::Concurrency { limit, source: Source::Refusals }, None));
+        rates.map(|(wait, limit, mirror)| (wait, Blocker::Limit(limit), mirror)).chain(slots)
     }
 
     /// Seconds until a call may go, and what it waits for. Infinite while it needs a running call to end.
     pub fn wait(&self, demand: &Demand, now: Time) -> (f64, Blocker) {
-        let learned = &self.learned;
-        let mut longest = learned.hold.wait(now);
-        if !learned.knows_limits() {
+        let Learned { hold, trust, .. } = &self.learned;
+        let mut longest = hold.wait(now);
+        if !self.learned.knows_limits() {
             return longest;
         }
-        let size = learned.sizes.cautious(demand);
-        let (charges, least) = (self.charges_for(&size), self.least_charges(demand));
-        let mirrored = learned.mirrors.iter().map(|mirror| (mirror.limit(), mirror.wait(&size, self.streaming, now)));
-        let inferred = learned.inferred().map(|(limit, meter)| (limit, meter.wait(charges[limit.resource], now)));
-        // No wait makes room for a call larger than the limit. It goes at once, in case the limit has been raised.
-        for (limit, wait) in mirrored.chain(inferred).filter(|(limit, _)| least[limit.resource] <= limit.amount) {
-            if wait > longest.0 {
-                longest = (wait, Blocker::Limit(limit));
+        for (wait, blocker, mirror) in self.learned_waits(demand, now) {
+            let wait = match trust.ends(now).filter(|_| !mirror.is_some_and(Mirror::is_doubted)) {
+                Some(_) if mirror.map_or(trust.is_firm(), Mirror::is_proven) => wait,
+                Some(test) => wait.min(test - now),
+                None => wait.min(trust.test_wait(now)),
+            };
+            if wait > longest.0 && (wait.is_finite() || longest.1 != Blocker::Pause) {
+                longest = (wait, blocker);
             }
         }
-        match learned.slots {
-            Some(Slots { limit, .. }) if self.in_flight >= limit && longest.1 != Blocker::Pause => {
-                (f64::INFINITY, Blocker::Concurrency { limit, source: Source::Refusals })
-            }
-            _ => longest,
+        longest
+    }
+
+    /// Notes whether a call that is being sent goes beyond what was learned, and says so.
+    fn review_trust(&mut self, demand: &Demand, size: &Size, waited: f64, now: Time) -> bool {
+        if !self.learned.knows_limits() {
+            return false;
         }
+        let is_test = self.learned.trust.ends(now).is_none() || self.learned.mirrors.iter().any(Mirror::is_doubted);
+        let exceeds = is_test && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT);
+        let last_minute = self.last_minute(Resource::Requests, now);
+        let learned = &mut self.learned;
+        for mirror in learned.mirrors.iter_mut().filter(|mirror| !mirror.is_proven()) {
+            mirror.review_doubt(exceeds && mirror.wait(size, self.streaming, now) > NO_WAIT, now);
+        }
+        if exceeds {
+            let excess = f64::from(learned.trust.exceed(now));
+            if excess > DISPROVED.0.max(DISPROVED.1 * last_minute) && learned.trust.ends(now).is_none() {
+                (learned.stated, learned.pace, learned.slots) = Default::default();
+                learned.trust.forget();
+            }
+        } else if waited < NOT_HELD && !learned.has_inferred() && learned.mirrors.iter().all(Mirror::is_proven) {
+            learned.trust.renew(now);
+        }
+        exceeds
     }
 
     pub fn send(&mut self, demand: Demand, waited: f64, now: Time) -> Flight {
         let size = self.learned.sizes.cautious(&demand);
         let charges = self.charges_for(&size);
+        let exceeds = self.review_trust(&demand, &size, waited, now);
         let learned = &mut self.learned;
-        if now - learned.last_sent > COLD_AFTER + waited && learned.knows_limits() {
-            learned.hold.start_cold();
+        if now - learned.last_sent > COLD_AFTER + waited {
+            self.window_opened = now;
+            if learned.knows_limits() {
+                learned.hold.start_cold();
+            }
         }
         learned.last_sent = now;
         learned.hold.sent(now);
         learned.mirrors.iter_mut().for_each(|mirror| mirror.take(&size, now));
-        learned.stated.retain_mut(|stated| {
-            stated.take(charges[stated.limit.resource], now);
-            !stated.is_outgrown()
-        });
-        learned.pace.take(waited, now);
-        self.count(&charges, now);
+        // A test comes on top of the usual calls, and does not take their room.
+        let share =
+            |meter: &Meter, charge: f64| if exceeds && meter.wait(charge, now) > NO_WAIT { 0.0 } else { charge };
+        for Stated { limit, meter, .. } in &mut learned.stated {
+            meter.take(share(meter, charges[limit.resource]), now);
+        }
+        learned.pace.take(learned.pace.meter.as_ref().map_or(1.0, |meter| share(meter, 1.0)), waited, now);
+        count(&mut self.charged, &charges, now);
         let sent = self.ledger.record(demand, self.in_flight, now);
+        self.refusals.sent(sent.number, now);
         self.in_flight += 1;
-        Flight { sent, size, charges, streaming: 0.0, answered: false }
+        Flight { sent, size, charges, streaming: 0.0, answered: false, running_before: self.in_flight - 1 }
     }
 
     /// Counts a call that the provider's headers have shown already, and so teaches nothing about them.
@@ -166,7 +269,7 @@ impl Lane {
         let size = self.learned.sizes.cautious(&demand);
         let sent = Sent { number: 0, at, demand, settled: None, crowd: 0.0 };
         self.in_flight += 1;
-        Flight { sent, size, charges: self.charges_for(&size), streaming: 0.0, answered: true }
+        Flight { sent, size, charges: self.charges_for(&size), streaming: 0.0, answered: true, running_before: 0 }
     }
 
     /// Charges a call that was `sent` a while ago to the counters that have had no reading since.
@@ -181,8 +284,9 @@ impl Lane {
         let demand = flight.sent.demand;
         let real = match ending {
             Ending::Used(usage) => {
-                self.learned.sizes.learn(&demand, usage);
-                Size::used(&demand, usage)
+                let usage = demand.plausible(usage);
+                self.learned.sizes.learn(&demand, &usage);
+                Size::used(&demand, &usage)
             }
             Ending::Unknown => flight.size,
             Ending::Rejected => Size { requests: 1.0, ..Size::default() },
@@ -190,7 +294,11 @@ impl Lane {
         };
         let charges = self.charges_for(&real);
         let extra = charges.minus(&flight.charges);
-        self.count(&extra, now);
+        count(&mut self.charged, &extra, now);
+        if let Ending::Used(_) | Ending::Unknown = ending {
+            let known = if *ending == Ending::Unknown { self.least_charges(&demand) } else { charges };
+            count(&mut self.served, &known, now);
+        }
         for stated in &mut self.learned.stated {
             stated.meter.correct(extra[stated.limit.resource], flight.sent.at, now);
         }
@@ -209,108 +317,5 @@ impl Lane {
             Some(oldest_anchor) => self.ledger.forget_through(oldest_anchor),
             None => self.ledger.forget_settled(),
         }
-    }
-
-    /// Takes in the provider's verdict on a call.
-    pub fn answer(&mut self, call: CallId, flight: &mut Flight, answer: &Answer, now: Time) -> Comeback {
-        let throttled = matches!(answer.verdict, Verdict::Throttled { .. });
-        if !std::mem::replace(&mut flight.answered, true) {
-            self.observe(&answer.readings, &flight.sent, throttled);
-        }
-        match &answer.verdict {
-            Verdict::Accepted => self.accepted(flight, &answer.readings),
-            Verdict::Throttled { named, throttle } => {
-                return self.throttled(call, flight, &answer.readings, *named, throttle, now);
-            }
-            Verdict::Failed(failure @ Failure { class: Class::QuotaExhausted, .. }) => {
-                self.learned.hold.park(failure, flight.sent.at, now);
-            }
-            Verdict::Pending | Verdict::Failed(_) => {}
-        }
-        Comeback::Unchanged
-    }
-
-    fn observe(&mut self, readings: &[Reading], sent: &Sent, refused: bool) {
-        let Learned { mirrors, sizes, .. } = &mut self.learned;
-        for reading in readings {
-            let index = mirrors.iter().position(|mirror| mirror.shows(reading)).unwrap_or_else(|| {
-                mirrors.push(Mirror::new(reading, self.preset, sent.at));
-                mirrors.len() - 1
-            });
-            mirrors[index].observe(reading, sent, refused, &self.ledger, sizes);
-        }
-    }
-
-    fn accepted(&mut self, flight: &mut Flight, readings: &[Reading]) {
-        let learned = &mut self.learned;
-        learned.mirrors.retain_mut(|mirror| mirror.survives(readings));
-        if learned.hold.accepted(flight.sent.at) {
-            learned.pace = Pace::default();
-        }
-        if let Some(slots) = &mut learned.slots {
-            slots.succeeded(self.in_flight);
-        }
-        if flight.sent.settled.is_none() {
-            // On average an open stream has produced half of its output, and the readings show that half.
-            flight.streaming = flight.size.output / 2.0;
-            self.streaming += flight.streaming;
-        }
-    }
-
-    fn throttled(
-        &mut self,
-        call: CallId,
-        flight: &Flight,
-        readings: &[Reading],
-        named: Option<NamedLimit>,
-        throttle: &Throttle,
-        now: Time,
-    ) -> Comeback {
-        let sent = &flight.sent;
-        let size = self.learned.sizes.cautious(&sent.demand);
-        let (charges, least) = (self.charges_for(&size), self.least_charges(&sent.demand));
-        let named_rate = match named {
-            Some(NamedLimit::Rate { resource, period, limit }) => {
-                Some(Limit { resource, period, amount: limit, source: Source::Refusals })
-            }
-            _ => None,
-        };
-        // Some providers word one oversized request like any throttle.
-        let outsized = |limit: &Limit| least[limit.resource] > limit.amount;
-        let refused_when_full = readings.iter().find_map(|reading| {
-            let limit = self.learned.mirrors.iter().find(|mirror| mirror.shows(reading))?.declared_limit()?;
-            let full = reading.remaining.high >= limit.amount;
-            (full && limit.resource != Resource::Requests && charges[limit.resource] > limit.amount).then_some(limit)
-        });
-        if self.too_small(&least, now).or(named_rate.filter(outsized)).or(refused_when_full).is_some() {
-            return Comeback::NeverFits;
-        }
-
-        let learned = &mut self.learned;
-        let fresh_bout = learned.hold.is_news(sent.at);
-        let mut explained = false;
-        // The estimate may be low, so a counter that is merely close to it is taken for the cause.
-        for reading in readings.iter().filter(|reading| reading.remaining.low < 1.5 * charges[reading.resource]) {
-            explained = true;
-            for mirror in learned.mirrors.iter_mut().filter(|mirror| fresh_bout && mirror.shows(reading)) {
-                mirror.back_off(&size, now);
-            }
-        }
-        if !explained && learned.hold.is_personal(call, throttle) {
-            return Comeback::InPlace { after: throttle.delay, step_aside: 0.0 };
-        }
-        if named == Some(NamedLimit::Concurrency) {
-            let others = self.in_flight - 1;
-            learned.slots = Some(Slots::after_refusal(learned.slots.map_or(others, |slots| slots.limit.min(others))));
-        } else if fresh_bout && !explained {
-            learned.pace.refused((self.ledger.latest() + 1).saturating_sub(sent.number), throttle.delay, now);
-            if let Some(limit) = named_rate {
-                let same = |old: &Stated| (old.limit.resource, old.limit.period) == (limit.resource, limit.period);
-                let before = learned.stated.iter().position(same).map(|index| learned.stated.swap_remove(index));
-                let charge = charges[limit.resource];
-                learned.stated.push(Stated::after_refusal(before.as_ref(), limit, charge, throttle.delay, now));
-            }
-        }
-        learned.hold.throttled(call, sent.at, throttle, explained, now)
     }
 }

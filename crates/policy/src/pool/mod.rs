@@ -5,6 +5,7 @@ mod ceiling;
 mod flights;
 mod hold;
 mod lane;
+mod lessons;
 mod outlook;
 mod protocol;
 mod queue;
@@ -167,6 +168,10 @@ impl Pool {
         shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
     }
 
+    pub(crate) fn is_parked(&self, account: Account, now: Time) -> bool {
+        self.lanes.get(&account).is_some_and(|lane| lane.learned.hold.parked(f64::MAX, now).is_some())
+    }
+
     /// Lets the calls that have waited out an outage start gradually.
     pub(crate) fn start_cold(&mut self) {
         self.lanes.values_mut().for_each(|lane| lane.learned.hold.start_cold());
@@ -190,6 +195,13 @@ impl Pool {
         let had = self.reservations.release(task, now);
         self.changes.extend(had.then_some(Change::Released { task }));
         had
+    }
+
+    /// Forgets what was learned, and lifts pauses. What has been spent of configured limits stays spent.
+    pub fn reset(&mut self) {
+        let change = Change::Reset { circuits: self.circuits().collect() };
+        self.apply(&change, self.latest);
+        self.changes.push(change);
     }
 
     fn open_lane(&mut self, account: Account) -> &mut Lane {
@@ -221,5 +233,5 @@ fn meters<'a>(
     lanes: &'a BTreeMap<Account, Box<Lane>>,
     account: Account,
 ) -> impl Iterator<Item = (Limit, &'a Meter)> {
-    ceiling.meters().chain(lanes.get(&account).into_iter().flat_map(|lane| lane.learned.meters()))
+    ceiling.meters().chain(lanes.get(&account).into_iter().flat_map(|lane| lane.learned.firm_meters()))
 }

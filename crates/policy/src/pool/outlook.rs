@@ -21,6 +21,8 @@ pub struct Outlook {
     pub paused: f64,
     /// The provider has said that a quota or the credit is used up.
     pub exhausted: bool,
+    /// The provider rejects the key that the gateway has for it.
+    pub key_rejected: bool,
 }
 
 impl Blocker {
@@ -73,7 +75,9 @@ impl Pool {
                 add(Gauge::of_slots(limit, Source::Refusals, f64::from(lane.in_flight)));
             }
             outlook.paused = outlook.paused.max(lane.learned.hold.paused_until().since(now));
-            outlook.exhausted |= lane.learned.hold.parked(now).is_some();
+            let parked_for_key = lane.learned.hold.parked_for_key(now);
+            outlook.exhausted |= parked_for_key == Some(false);
+            outlook.key_rejected |= parked_for_key == Some(true);
         }
         outlook
     }

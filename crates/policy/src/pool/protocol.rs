@@ -89,6 +89,12 @@ pub struct Request {
     pub deadline: Time,
     /// Seconds for which its lease holds, unless renewed.
     pub lease: f64,
+    /// It has failed at this target lately, so another failure says nothing new about the target.
+    #[serde(default)]
+    pub has_failed: bool,
+    /// It asks the model to reason at length before it answers.
+    #[serde(default)]
+    pub reasons_long: bool,
 }
 
 /// What a call waits for.
@@ -119,6 +125,8 @@ pub enum Denial {
     BeyondTheDay { limit: Limit, need: f64, left: f64, wait: Option<f64> },
     /// The provider has said that the quota is used up. `wait` is until it comes back, if that is known.
     Parked { wait: Option<f64> },
+    /// The provider rejects the key that the gateway has for it.
+    KeyRejected,
     /// The call's turn is `wait` seconds away, which is past its deadline.
     TooLong { wait: f64, blocker: Blocker },
 }
@@ -158,6 +166,8 @@ pub enum Verdict {
         throttle: Throttle,
     },
     Failed(Failure),
+    /// The key is the gateway's own, and the provider does not take it.
+    KeyRejected,
 }
 
 /// What the provider made of a call.
@@ -178,18 +188,16 @@ pub enum Ending {
     NotSent,
 }
 
-/// How a throttled call should come back.
+/// Where a throttled call comes back in the queue, once it has waited as long as it was told to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Comeback {
     /// The pool has no say: the call was not throttled.
     Unchanged,
-    /// At its old place, after `after` seconds, and `step_aside` more if others wait.
-    InPlace {
-        after: f64,
-        step_aside: f64,
-    },
-    AtTheBack {
-        after: f64,
+    InPlace,
+    AtTheBack,
+    /// Nobody else is held back. So many of all calls are refused in this way.
+    Alone {
+        stray_share: f64,
     },
     /// It is larger than a whole limit.
     NeverFits,

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::queue::{Tag, Turn};
 use super::shadow::Shadow;
 use super::{Answer, CallId, Ending, Memory, Pool, Replica, Request, Verdict};
-use crate::Time;
 use crate::metering::Charges;
+use crate::{CircuitId, Time};
 
 /// News of a call that is older than this many seconds may have been overtaken by the provider's headers.
 const LATE: f64 = 1.0;
@@ -49,6 +49,9 @@ pub enum Change {
     Released {
         task: u64,
     },
+    Reset {
+        circuits: Vec<CircuitId>,
+    },
 }
 
 impl Change {
@@ -58,7 +61,7 @@ impl Change {
         match self {
             Change::Finished { answer, .. } => answer.as_ref().is_some_and(refused),
             Change::Admitted { request, .. } => request.need.is_some(),
-            Change::Queued { .. } | Change::Left { .. } | Change::Released { .. } => true,
+            Change::Queued { .. } | Change::Left { .. } | Change::Released { .. } | Change::Reset { .. } => true,
             Change::Running { .. } | Change::Answered { .. } | Change::Renewed { .. } => false,
         }
     }
@@ -101,6 +104,7 @@ impl Pool {
             Change::Finished { call, answer, ending } => drop(self.land(*call, answer.as_ref(), ending, at)),
             Change::Renewed { call, expires } => self.extend(*call, *expires),
             Change::Released { task } => drop(self.reservations.release(*task, in_order)),
+            Change::Reset { .. } => self.lanes.values_mut().for_each(|lane| lane.reset()),
         }
     }
 

@@ -7,7 +7,7 @@ use crate::metering::Charges;
 use crate::{Limit, Period, Resource, Source, Time};
 
 /// Timers are no finer than this many seconds, so a shorter wait is none.
-const NO_WAIT: f64 = 0.0005;
+pub(super) const NO_WAIT: f64 = 0.0005;
 
 pub(super) type Wait = (f64, Blocker);
 
@@ -37,8 +37,8 @@ impl Pool {
     /// A reason to refuse the call wherever it stands in the queue.
     pub(super) fn rules_out(&self, request: &Request, now: Time) -> Option<Denial> {
         let lane = &self.lanes[&request.account];
-        if let Some(wait) = lane.learned.hold.parked(now) {
-            return Some(Denial::Parked { wait });
+        if let Some(denial) = lane.learned.hold.parked(request.demand.most_tokens(), now) {
+            return Some(denial);
         }
         let least = lane.least_charges(&request.demand);
         if let Some(limit) = self.ceiling.too_small(&least).or_else(|| lane.too_small(&least, now)) {
@@ -137,7 +137,7 @@ impl Pool {
         let fits = |running: usize, limit: Option<u32>| limit.is_none_or(|limit| running + calls <= limit as usize);
         every.all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
             && fits(self.leases.len(), self.spec.ceiling.concurrency)
-            && fits(lane.in_flight as usize, lane.learned.concurrency())
+            && fits(lane.in_flight as usize, lane.learned.concurrency().filter(|_| lane.learned.trust.is_firm()))
     }
 
     /// What a call weighs in the queue: its share of the limit that it takes most of.

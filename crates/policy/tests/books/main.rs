@@ -28,6 +28,8 @@ fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Ti
         has_fallback: false,
         deadline: now + 1e6,
         lease: 1e6,
+        has_failed: false,
+        reasons_long: false,
     }
 }
 

@@ -11,7 +11,7 @@ use connection::Connection;
 use redis::{Cmd, cmd};
 use tidegate_policy::{Replica, Time};
 
-use crate::{Batch, PAGE, Position, Store, StoreError, Swap, Tail};
+use crate::{Batch, CappedTable, ENTRY_OVERHEAD, PAGE, Position, Store, StoreError, Swap, Tail};
 
 // The braces keep these in one slot of a cluster.
 const LOG: &str = "{tidegate}:log";
@@ -40,6 +40,36 @@ const SWAP: &str = "
     local found = redis.call('GET', KEYS[1]) or ''
     if found ~= ARGV[1] then return found end
     if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end";
+// A capped table is a hash of bodies, with their total size under the empty name, and a sorted set of their expiries.
+const GET_CAPPED: &str = "
+    local time = redis.call('TIME')
+    if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[1]) or 0) > time[1] * 1e6 + time[2] then
+        return redis.call('HGET', KEYS[1], ARGV[1])
+    end";
+const PUT_CAPPED: &str = "
+    local key, body, keep, cap, overhead = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4]), tonumber(ARGV[5])
+    local time = redis.call('TIME')
+    local now = time[1] * 1e6 + time[2]
+    if redis.call('EXISTS', KEYS[1], KEYS[2]) == 1 then redis.call('UNLINK', KEYS[1], KEYS[2]) end
+    local function drop(key)
+        local size = redis.call('HSTRLEN', KEYS[1], key) + overhead
+        if redis.call('HDEL', KEYS[1], key) == 1 then redis.call('HINCRBY', KEYS[1], '', -size) end
+        redis.call('ZREM', KEYS[2], key)
+    end
+    if redis.call('ZSCORE', KEYS[2], key) then drop(key) end
+    while true do
+        local first = redis.call('ZRANGE', KEYS[2], 0, 0, 'WITHSCORES')
+        local fits = tonumber(redis.call('HGET', KEYS[1], '') or 0) + #body + overhead <= cap
+        if not first[1] or (fits and tonumber(first[2]) > now) then break end
+        drop(first[1])
+    end
+    redis.call('HSET', KEYS[1], key, body)
+    redis.call('HINCRBY', KEYS[1], '', #body + overhead)
+    redis.call('ZADD', KEYS[2], string.format('%.0f', now + keep * 1000), key)
+    if redis.call('PTTL', KEYS[2]) < keep then
+        redis.call('PEXPIRE', KEYS[1], ARGV[3])
+        redis.call('PEXPIRE', KEYS[2], ARGV[3])
+    end";
 
 pub struct Redis(Connection);
 
@@ -54,6 +84,11 @@ fn script(text: &str, keys: &[&str]) -> Cmd {
     let mut command = cmd("EVAL");
     command.arg(text).arg(keys.len()).arg(keys);
     command
+}
+
+fn table_script(text: &str, table: CappedTable) -> Cmd {
+    let [bodies, expiries] = ["bodies", "expiries"].map(|part| format!("{{tidegate}}:{}:{part}", table.name));
+    script(text, &[&bodies, &expiries])
 }
 
 fn id_of(position: Position) -> String {
@@ -118,5 +153,18 @@ impl Store for Redis {
         command.arg(old.unwrap_or_default()).arg(new.unwrap_or_default()).arg((keep.as_millis() as u64).max(1));
         let found: Option<Vec<u8>> = self.0.query(&command, PATIENCE_FOR_BULK).await?;
         Ok(found.map_or(Swap::Done, |found| Swap::Found(Some(found).filter(|found| !found.is_empty()))))
+    }
+
+    async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.0.query(table_script(GET_CAPPED, table).arg(key), PATIENCE_FOR_BULK).await
+    }
+
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
+        if !table.can_hold(body.len()) {
+            return Ok(());
+        }
+        let mut command = table_script(PUT_CAPPED, table);
+        command.arg(key).arg(body).arg((keep.as_millis() as u64).max(1)).arg(table.max_bytes).arg(ENTRY_OVERHEAD);
+        self.0.query(&command, PATIENCE_FOR_BULK).await
     }
 }

@@ -9,6 +9,7 @@ mod mock;
 
 mod answers;
 mod bad_input;
+mod closing;
 mod errors;
 mod nodes;
 mod providers;

@@ -1,17 +1,18 @@
 //! Sorts a provider's error into a class. It needs no knowledge of which provider sent it.
 //!
 //! Neither status nor wording is enough alone: "quota" appears in throttles that clear in seconds, and a spent
-//! account can arrive as a 400, 402, 403 or 429. Structured codes come first, and the first matching rule wins.
-
-use std::sync::LazyLock;
+//! account can arrive as a 400, 402, 403 or 429. The first matching rule wins. Wording counts
+//! only under a status that leaves room for it, since a wrong final class loses an answer that a retry would get.
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use regex_lite::Regex;
-use tidegate_policy::{Class, Failure, LONGEST_THROTTLE, NamedLimit, Period, Resource, Time};
+use tidegate_policy::{Class, Failure, LONGEST_THROTTLE, NamedLimit, Time};
 
+use super::codes;
 use super::envelope::Envelope;
+use super::named_limit::named_limit;
 use super::wait::stated_wait;
+use super::wording::Wording;
 use crate::status_of;
 
 /// A provider's error.
@@ -24,40 +25,6 @@ pub struct Fault {
     pub message: String,
     /// The error alone, in a plain envelope, if it came inside a 200.
     pub unwrapped: Option<Bytes>,
-}
-
-const NO_MONEY: &[&str] = &[
-    "insufficient_quota",
-    "credit_balance_exhausted",
-    "billing_not_active",
-    "billing_hard_limit_reached",
-    "organization_usage_limit_exceeded",
-    "organization_spend_limit_exceeded",
-    "project_spend_limit_exceeded",
-    "api_key_spend_limit_exceeded",
-    "usage_limit_reached",
-    "enforced_spend_limit_reached",
-    "contract_spend_limit_reached",
-    "billing_error",
-];
-const NO_MONEY_PHRASES: &[&str] =
-    &["credit balance is too low", "spending cap", "credits are depleted", "used all available credits"];
-const CONTEXT_PHRASES: &[&str] = &[
-    "prompt is too long",
-    "exceeds the context window",
-    "maximum context length",
-    "reduce the length of the messages",
-];
-const FILTERED: &[&str] =
-    &["content_filter", "content_policy_violation", "cyber_policy", "bio_policy", "misalignment_policy_violation"];
-const BUSY: &[&str] = &["overloaded_error", "server_is_overloaded", "provider_overloaded"];
-const BUSY_AS_429: &[&str] = &["flex_unavailable", "no_capacity", "3505", "queue_exceeded", "model_capacity_exhausted"];
-const THROTTLES: &[&str] = &["rate_limit_exceeded", "rate_limit_error", "slow_down", "too_many_requests"];
-const LONG_WINDOWS: &[&str] = &["per hour", "per-hour", "per day", "per-day", "per month", "per-month"];
-const NO_ACCESS: &[&str] = &["api_key_invalid", "organization_on_hold", "authentication_error", "permission_error"];
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("a valid pattern")
 }
 
 /// Classifies an error reply, or with a status of 200, an error found inside a reply or a stream.
@@ -86,83 +53,66 @@ fn is_daily(error: &Envelope) -> bool {
 
 /// The class, and whether the stated wait holds although the class is not retried.
 fn class_of(status: Option<u16>, error: &Envelope, stated: Option<f64>) -> (Class, bool) {
-    static ZERO_LIMIT: LazyLock<Regex> = LazyLock::new(|| pattern(r"limit: 0(?:$|[^.\d]|\.(?:$|\D))"));
     let is = |wanted: u16| status == Some(wanted);
-    // An error inside a stream has no status, so its name or wording has to stand alone.
-    let may_be = |wanted: u16| status.is_none_or(|status| status == wanted);
-    let limited = is(429) || (status.is_none() && error.is(THROTTLES));
-    let own_cap = error.says(&["reached your specified"]) && error.says(&["usage limits"]);
-    let too_many_input_tokens = error.says(&["input token count"]) && error.says(&["exceeds the maximum"]);
-    let google_busy = error.says(&["resource exhausted", "resource has been exhausted"]);
+    // An error inside a stream has no status, and these statuses are used for faults of every kind.
+    let vague = matches!(status, None | Some(400 | 412 | 422 | 500));
+    let denied = matches!(status, Some(401 | 403));
+    let says = Wording::new(&error.message, vague);
+    let about_input = error.is_about_input();
+    let limited = is(429)
+        || (matches!(status, None | Some(400 | 403)) && error.is(codes::THROTTLED))
+        || (status.is_none() && !error.is(codes::INVALID_REQUEST) && says.throttled());
+    let no_credit = (error.is(codes::NO_CREDIT) && !(error.is(&["insufficient_quota"]) && says.short_period()))
+        || ((vague || denied || limited) && !about_input && says.no_credit());
+    // As a 500, llama.cpp says this to every call in flight when together they fill its cache.
+    let cache_full = !is(400) && error.message.starts_with("context size has been exceeded");
+    let too_long = error.is(codes::CONTEXT_LENGTH) || (vague && !limited && !cache_full && says.context_length());
 
     let class = if is(402) {
         if error.is(&["in_flight_budget_exhausted"]) { Class::Throttled } else { Class::QuotaExhausted }
-    } else if error.is(NO_MONEY) || ((may_be(400) || is(403) || is(429)) && (own_cap || error.says(NO_MONEY_PHRASES))) {
+    } else if no_credit {
         Class::QuotaExhausted
     } else if is(413)
-        || (error.says(&["request too large"]) && error.says(&["requested"]))
-        || (status.is_none() && error.is(&["request_too_large"]))
-        || (error.says(&["token rate limit"]) && stated == Some(86_400.0))
+        || (vague && error.is(codes::TOO_LARGE))
+        || ((limited || (vague && !too_long)) && says.above_whole_limit())
+        || (error.message.contains("token rate limit") && stated == Some(86_400.0))
     {
         Class::TooLarge
-    } else if is(429) && (is_daily(error) || ZERO_LIMIT.is_match(&error.message)) {
+    } else if is(429) && (is_daily(error) || says.zero_limit()) {
         Class::QuotaExhausted
     } else if is(429) && error.has_quota_failure() {
         Class::Throttled
-    } else if error.is(&["context_length_exceeded", "exceed_context_size_error"])
-        || (may_be(400) && (error.says(CONTEXT_PHRASES) || too_many_input_tokens))
-    {
+    } else if too_long {
         Class::ContextLength
-    } else if error.is(FILTERED) || (is(403) && (error.has_metadata("reasons") || error.has_metadata("flagged_input")))
+    } else if error.is(codes::FILTERED)
+        || (is(403) && (error.has_metadata("reasons") || error.has_metadata("flagged_input")))
+        || (vague && says.filtered())
     {
         Class::ContentFilter
     } else if matches!(status, Some(503 | 529 | 498))
-        || error.is(BUSY)
-        || (may_be(429) && error.is(BUSY_AS_429))
-        || (limited && (google_busy || error.says(&["high demand", "temporarily unable", "capacity exceeded"])))
+        || error.is(codes::OVERLOADED)
+        || ((limited || status.is_none()) && (error.is(codes::NO_CAPACITY) || says.overloaded()))
     {
         Class::Overloaded
     } else if limited {
-        if stated.map_or_else(|| error.says(LONG_WINDOWS), |wait| wait > LONGEST_THROTTLE) {
+        if stated.map_or_else(|| says.long_period(), |wait| wait > LONGEST_THROTTLE) {
             return (Class::QuotaExhausted, true);
         }
         Class::Throttled
-    } else if matches!(status, Some(401 | 403)) || error.is(NO_ACCESS) {
+    } else if (vague || is(403)) && error.is(codes::INVALID_INPUT) {
+        Class::InvalidRequest
+    } else if denied || error.is(codes::AUTH) || (vague && !about_input && says.bad_key()) {
         Class::Auth
-    } else if is(404) || error.is(&["model_not_found", "invalid_model", "not_found_error"]) {
+    } else if is(404) || error.is(codes::NOT_FOUND) || (vague && !about_input && says.unknown_model()) {
         Class::NotFound
-    } else if matches!(status, Some(408 | 409 | 424 | 500..))
-        || (status.is_none() && !error.is(&["invalid_request_error"]))
+    } else if (vague && says.unusable_input())
+        || (status.is_none() && error.is(codes::INVALID_REQUEST) && !error.is(codes::SERVER_ERROR))
     {
+        Class::InvalidRequest
+    } else if matches!(status, None | Some(408 | 409 | 424 | 500..)) {
         Class::ServerError
     } else {
         Class::InvalidRequest
     };
     (class, false)
-}
-
-fn named_limit(error: &Envelope) -> Option<NamedLimit> {
-    const WHAT: &str = r"((?:input |output )?tokens|requests) per (min|hour|day)";
-    static AFTER: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"{WHAT}[^:.]*: limit (\d[\d,]*)")));
-    static BEFORE: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {WHAT}")));
-    let rate = |what: &str, period: &str, limit: f64| {
-        let resource = match (what.contains("token"), what.contains("input"), what.contains("output")) {
-            (false, ..) => what.contains("request").then_some(Resource::Requests)?,
-            (true, true, _) => Resource::InputTokens,
-            (true, _, true) => Resource::OutputTokens,
-            _ => Resource::Tokens,
-        };
-        let periods = [("min", Period::Minute), ("hour", Period::Hour), ("day", Period::Day)];
-        let (_, period) = periods.into_iter().find(|(name, _)| period.contains(name))?;
-        (1.0..1e15).contains(&limit).then_some(NamedLimit::Rate { resource, period, limit })
-    };
-    let in_message = |pattern: &Regex, [what, period, limit]: [usize; 3]| {
-        let found = pattern.captures(&error.message)?;
-        rate(&found[what], &found[period], found[limit].replace(',', "").parse().ok()?)
-    };
-    let quota = error.quotas().find_map(|(id, value)| rate(&id, id.contains("perminute").then_some("min")?, value?));
-    quota
-        .or_else(|| in_message(&AFTER, [1, 2, 3]))
-        .or_else(|| in_message(&BEFORE, [2, 3, 1]))
-        .or_else(|| error.says(&["concurren"]).then_some(NamedLimit::Concurrency))
 }

@@ -9,7 +9,7 @@ pub(super) struct Envelope {
     pub wording: String,
     /// The message in lower case.
     pub message: String,
-    /// Every code, type, status and reason, in lower case.
+    /// Every code, type, status and reason, in lower case and without punctuation.
     names: Vec<String>,
 }
 
@@ -19,6 +19,30 @@ fn text_of(value: &Value) -> Option<String> {
         Value::Number(number) => Some(number.to_string()),
         _ => None,
     }
+}
+
+fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
+}
+
+fn wording_of(error: &Value) -> Option<&str> {
+    error.as_str().or_else(|| ["message", "detail", "msg", "status_msg"].iter().find_map(|field| error[field].as_str()))
+}
+
+fn names_of(error: &Value) -> Vec<String> {
+    let fields = [
+        "/code",
+        "/type",
+        "/status",
+        "/status_code",
+        "/error_type",
+        "/details/error_code",
+        "/metadata/error_type",
+        "/metadata/reason",
+    ];
+    let reasons = error["details"].as_array().into_iter().flatten().map(|detail| &detail["reason"]);
+    let names = fields.iter().filter_map(|field| error.pointer(field)).chain(reasons);
+    names.filter_map(text_of).map(|name| letters(&name).collect()).collect()
 }
 
 impl Envelope {
@@ -33,25 +57,39 @@ impl Envelope {
             Err(_) if body.len() <= 512 && !body.contains(&b'<') => Value::from(String::from_utf8_lossy(body)),
             Err(_) => Value::Null,
         };
-        let places = ["/error", "/response/error", "/choices/0/error", "/x_groq/error"];
+        let places = ["/error", "/response/error", "/choices/0/error", "/x_groq/error", "/base_resp"];
         let nested = places.iter().filter_map(|place| root.pointer(place)).find(|error| !error.is_null());
-        let error = nested.unwrap_or(&root).clone();
-        let wording = error.as_str().or(error["message"].as_str()).or(error["detail"].as_str());
-        let wording = wording.unwrap_or_default().to_owned();
-        let fields = ["/code", "/type", "/status", "/details/error_code", "/metadata/error_type", "/metadata/reason"];
-        let reasons = error["details"].as_array().into_iter().flatten().map(|detail| &detail["reason"]);
-        let beside = error.is_string().then(|| &root["code"]);
-        let names = fields.iter().filter_map(|field| error.pointer(field)).chain(reasons).chain(beside);
-        let names = names.filter_map(text_of).map(|name| name.to_lowercase()).collect();
-        Envelope { message: wording.to_lowercase(), wording, names, error }
+        let error = nested.or(root.get("detail").filter(|detail| detail.is_object())).unwrap_or(&root).clone();
+        let wording = wording_of(&error).or(wording_of(&root)).unwrap_or_default().to_owned();
+        let mut names = names_of(&error);
+        if error.is_string() && root.get("error").is_some() {
+            names.extend(names_of(&root));
+        }
+        let mut message = wording.to_lowercase();
+        // OpenRouter keeps its upstream's error here. It is put as a complaint about the input, so that what it
+        // says about OpenRouter's own account does not count.
+        if let Some(raw) = error["metadata"]["raw"].as_str().filter(|_| error["code"] == 400) {
+            let upstream = serde_json::from_str::<Value>(raw).unwrap_or_default();
+            let upstream = wording_of(&upstream["error"]).or(wording_of(&upstream)).unwrap_or(raw);
+            message = format!("{message}. invalid input: {}", upstream.to_lowercase());
+        }
+        Envelope { message, wording, names, error }
     }
 
     pub fn is(&self, names: &[&str]) -> bool {
-        self.names.iter().any(|name| names.contains(&name.as_str()))
+        self.names.iter().any(|own| names.iter().any(|name| letters(name).eq(own.chars())))
     }
 
-    pub fn says(&self, phrases: &[&str]) -> bool {
-        phrases.iter().any(|phrase| self.message.contains(phrase))
+    /// Whether it holds neither a message nor a code, as the `error` does that some servers put beside every answer.
+    pub fn is_blank(&self) -> bool {
+        let is_success = |text: &str| matches!(text, "" | "0" | "200" | "ok" | "success");
+        !self.names.is_empty() && is_success(&self.message) && self.names.iter().all(|name| is_success(name))
+    }
+
+    /// Whether it names a part of the prompt as the field at fault.
+    pub fn is_about_input(&self) -> bool {
+        let param = self.error["param"].as_str().unwrap_or_default();
+        ["messages", "input", "prompt", "contents", "tools"].iter().any(|field| param.starts_with(field))
     }
 
     /// The HTTP status that a numeric code stands for.

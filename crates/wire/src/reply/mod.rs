@@ -1,13 +1,16 @@
 //! Reading what a provider sends back.
 
 mod classify;
+mod codes;
 mod envelope;
 mod limits;
+mod named_limit;
 mod sse;
 mod stream;
 mod usage;
 mod wait;
 mod whole;
+mod wording;
 
 pub use classify::{Fault, classify};
 pub use limits::read_limits;

@@ -46,8 +46,10 @@ pub fn seconds_in(text: &str) -> Option<f64> {
 fn in_prose(message: &str) -> Option<f64> {
     static HINT: LazyLock<Regex> = LazyLock::new(|| {
         let unit = r"(?:milliseconds?|seconds?|secs?|minutes?|mins?|hours?|hrs?|days?|ms|us|µs|[smhd])";
-        Regex::new(&format!(r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?{unit} ?)+)"))
-            .expect("a valid pattern")
+        Regex::new(&format!(
+            r"(?:(?:try again|retry) (?:in|after)|please wait(?: for)?) ~?((?:\d+(?:\.\d+)? ?{unit} ?)+)\b"
+        ))
+        .expect("a valid pattern")
     });
     seconds_in(&HINT.captures(message)?[1])
 }

@@ -1,10 +1,14 @@
 //! Judges a reply that was not streamed.
 
+use std::collections::BTreeMap;
+
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
 use tidegate_policy::{Time, Usage};
 
+use super::envelope::Envelope;
 use super::usage::read_usage;
 use super::{Fault, classify, is_filled};
 use crate::Api;
@@ -17,7 +21,7 @@ pub enum Outcome {
         blocked: bool,
     },
     Fault(Fault),
-    /// A 200 with neither an answer nor an error.
+    /// A 200 with neither an answer nor an error, or one whose finish reason says that the model failed.
     Empty,
 }
 
@@ -31,6 +35,14 @@ pub(super) struct PromptFeedback<'a> {
 struct Choice<'a> {
     #[serde(borrow)]
     error: Option<&'a RawValue>,
+    finish_reason: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Candidate<'a> {
+    #[serde(borrow, rename = "finishReason")]
+    finish_reason: Option<&'a RawValue>,
+    content: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +54,8 @@ struct Reply<'a> {
     usage_metadata: Option<&'a RawValue>,
     service_tier: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
-    candidates: Option<&'a RawValue>,
+    candidates: Option<Vec<Candidate<'a>>>,
+    stop_reason: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
     content: Option<&'a RawValue>,
     output: Option<&'a RawValue>,
@@ -53,26 +66,86 @@ struct Reply<'a> {
     feedback: Option<PromptFeedback<'a>>,
 }
 
+/// Finish reasons which say that the server broke off. Whatever came before is no whole answer.
+const BROKEN_OFF: &[&str] = &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
+/// Gemini's reasons for giving up, which another try can get past. Its filters have reasons of their own.
+const GAVE_UP: &[&str] = &["malformed_function_call", "malformed_response", "other"];
+/// Fields that describe a reply or an error, and so are no answer in any shape.
+const METADATA: &[&str] = &[
+    "id",
+    "object",
+    "type",
+    "role",
+    "model",
+    "provider",
+    "status",
+    "code",
+    "usage",
+    "service_tier",
+    "system_fingerprint",
+    "prompt_filter_results",
+    "stop_reason",
+    "request_id",
+    "error",
+    "base_resp",
+    "detail",
+    "usageMetadata",
+    "promptFeedback",
+    "modelVersion",
+    "modelStatus",
+    "responseId",
+    "createTime",
+];
+
+fn is_among(reason: Option<&RawValue>, reasons: &[&str]) -> bool {
+    reason.is_some_and(|reason| reasons.iter().any(|known| reason.get().trim_matches('"').eq_ignore_ascii_case(known)))
+}
+
+fn is_error(error: &RawValue) -> bool {
+    is_filled(error) && !Envelope::of(error.get().as_bytes()).is_blank()
+}
+
+impl Candidate<'_> {
+    fn gave_up(&self) -> bool {
+        let has_output = |content: &RawValue| {
+            let content = serde_json::from_str::<Value>(content.get()).unwrap_or_default();
+            content["parts"].as_array().into_iter().flatten().any(|part| part["thought"] != true && part["text"] != "")
+        };
+        is_among(self.finish_reason, GAVE_UP) && !self.content.is_some_and(has_output)
+    }
+}
+
 impl Reply<'_> {
     fn failed(&self) -> bool {
         let choices = self.choices.iter().flatten().map(|choice| choice.error);
-        choices.chain([self.error]).flatten().any(is_filled) || self.status.is_some_and(|s| s.get() == "\"failed\"")
+        choices.chain([self.error]).flatten().any(is_error) || is_among(self.status, &["failed"])
     }
 
     fn blocked(&self) -> bool {
         self.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some())
     }
 
-    fn answers(&self, api: Api) -> bool {
+    /// Whether it holds an answer, if it has the field for one.
+    fn answers(&self, api: Api) -> Option<bool> {
         match api {
-            Api::Generate => self.candidates.is_some_and(is_filled),
-            Api::Chat | Api::Completions => self.choices.as_ref().is_some_and(|all| !all.is_empty()),
-            Api::Responses => self.output.or(self.status).is_some(),
-            Api::Messages => self.content.is_some(),
-            Api::Embeddings | Api::GeminiEmbeddings => {
-                self.data.or(self.embedding).or(self.embeddings).is_some_and(is_filled)
+            Api::Generate => Some(self.candidates.as_ref()?.iter().any(|candidate| !candidate.gave_up())),
+            Api::Chat | Api::Completions => {
+                Some(self.choices.as_ref()?.iter().any(|choice| !is_among(choice.finish_reason, BROKEN_OFF)))
             }
+            Api::Responses => self.output.or(self.status).map(|_| !is_among(self.status, BROKEN_OFF)),
+            Api::Messages if is_among(self.stop_reason, &["refusal"]) => Some(true),
+            Api::Messages => self.content.map(|_| !is_among(self.stop_reason, BROKEN_OFF)),
+            Api::Embeddings | Api::GeminiEmbeddings => self.data.or(self.embedding).or(self.embeddings).map(is_filled),
         }
+    }
+}
+
+/// Without `alt=sse`, Gemini streams an array of replies. Empty if the body has another shape.
+fn parse_all<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Vec<T> {
+    if body.trim_ascii_start().starts_with(b"[") {
+        serde_json::from_slice(body).unwrap_or_default()
+    } else {
+        serde_json::from_slice(body).into_iter().collect()
     }
 }
 
@@ -81,24 +154,38 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
     if !status.is_success() {
         return fault();
     }
-    // Without `alt=sse`, Gemini streams an array of replies.
-    let (one, many);
-    let replies: &[Reply] = if body.trim_ascii_start().starts_with(b"[") {
-        many = serde_json::from_slice::<Vec<Reply>>(body);
-        many.as_deref().unwrap_or_default()
-    } else {
-        one = serde_json::from_slice::<Reply>(body).ok();
-        one.as_slice()
-    };
-    let blocked = replies.iter().any(Reply::blocked);
+    let replies = parse_all::<Reply>(body);
     if replies.iter().any(Reply::failed) {
-        fault()
-    } else if blocked || replies.iter().any(|reply| reply.answers(api)) {
+        return fault();
+    }
+    let blocked = replies.iter().any(Reply::blocked);
+    let answers = replies.iter().filter_map(|reply| reply.answers(api)).max();
+    if blocked || answers == Some(true) {
         let usage = replies
             .iter()
             .filter_map(|reply| Some((reply.usage.or(reply.usage_metadata)?, reply.service_tier)))
             .fold(None, |before, (json, tier)| read_usage(json, tier, before));
-        Outcome::Answer { usage, blocked }
+        return Outcome::Answer { usage, blocked };
+    }
+
+    // Not the API's usual answer: an error in a vendor's own envelope, or an answer of a shape that we do not know.
+    let objects = parse_all::<BTreeMap<String, &RawValue>>(body);
+    let field = |name: &str| objects.iter().rev().find_map(|object| object.get(name).copied());
+    let error = Envelope::of(body);
+    let has_message = !error.wording.is_empty() && !error.is_blank();
+    // Text beside an error's message is a trace id or the like.
+    let is_output = |value: &RawValue| {
+        is_filled(value) && (value.get().starts_with(['{', '[']) || (!has_message && value.get().starts_with('"')))
+    };
+    let has_output =
+        objects.iter().flatten().any(|(name, value)| !METADATA.contains(&name.as_str()) && is_output(value));
+    if field("error").is_some_and(is_error) {
+        fault()
+    } else if answers.is_none() && has_output && error.status().is_none() {
+        let usage = field("usage").or(field("usageMetadata"));
+        Outcome::Answer { usage: usage.and_then(|json| read_usage(json, field("service_tier"), None)), blocked: false }
+    } else if has_message && !objects.is_empty() {
+        fault()
     } else {
         Outcome::Empty
     }

@@ -1,17 +1,13 @@
 //! Digests that are equal for texts that differ only in ways that are no progress: case, spacing, the time of day,
 //! and the number of the attempt. Any other difference, down to one digit, may be a new item of work.
 
-use std::ops::Range;
-
 use tidegate_policy::Time;
 
-use super::Scan;
 use super::tokens::{Token, Tokens};
-use crate::Api;
+use super::tool_result::without_noise;
 
-/// How many earlier messages one is compared with, and how many are looked at in all.
-const LOOK_BACK: usize = 64;
-const MOST_MESSAGES: usize = 2000;
+/// A longer result is compared as it is, which is several times faster.
+pub(super) const MAX_CLEANED_BYTES: usize = 16 << 10;
 const COUNTERS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
 
 /// Unrelated bits for each byte, and the same for a letter in either case.
@@ -84,6 +80,12 @@ impl Digest {
     }
 }
 
+pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
+    let mut digest = Digest::new(now);
+    pieces.iter().for_each(|piece| digest.add(piece));
+    digest.hash
+}
+
 fn before_number_or_escape(text: &[u8]) -> usize {
     let is_either = |byte: &u8| byte.is_ascii_digit() | (*byte == b'\\');
     // A fold does not stop early, and so is done with vector instructions.
@@ -107,6 +109,10 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
                 key = name;
                 digest.add(name);
             }
+            // With `previous_response_id`, a tool's result is all that a prompt holds.
+            Token::String(value) if key == b"output" && value.len() <= MAX_CLEANED_BYTES => {
+                digest.add(&without_noise(value))
+            }
             Token::String(value) | Token::Literal(value) if !is_given_id(key, value) => {
                 digest.add(value);
                 digest.mix(b",");
@@ -123,6 +129,7 @@ pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
     for token in Tokens::new(reply) {
         let is_said =
             matches!(key, b"content" | b"text" | b"delta" | b"name" | b"arguments" | b"partial_json" | b"input");
+        let is_media = matches!(key, b"data" | b"result" | b"url");
         match token {
             Token::Open => {
                 arguments_at =
@@ -134,127 +141,10 @@ pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
                 arguments_at.take_if(|at| *at == depth);
             }
             Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_at.is_some() => digest.add(text),
-            Token::String(text) if is_said => digest.add(text),
+            Token::String(text) if is_said || is_media => digest.add(text),
             _ => {}
         }
         key = if let Token::Key(name) = token { name } else { b"" };
     }
     digest.hash
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
-    /// The model's prose or reasoning, which varies even when it is stuck.
-    Musing,
-    ToolCall,
-    ToolResult,
-    User,
-    System,
-}
-
-fn read_message(api: Api, json: &[u8], now: Time) -> (Part, u64) {
-    // Arguments and results have keys of their own, further down, that must not be taken for the message's.
-    let own_depth = if api == Api::Generate { 4 } else { 3 };
-    let (mut whole, mut acts, mut part) = (Digest::new(now), Digest::new(now), Part::System);
-    let (mut depth, mut key, mut marker): (usize, &[u8], _) = (0, b"", None);
-    for token in Tokens::new(json) {
-        let own = depth <= own_depth;
-        match token {
-            Token::Open => depth += 1,
-            Token::Close => {
-                depth -= 1;
-                marker.take_if(|at| *at == depth);
-            }
-            _ if marker.is_some() => {}
-            Token::Key(b"cache_control") => marker = Some(depth),
-            Token::Key(name) => {
-                key = name;
-                match name {
-                    b"functionCall" | b"function" | b"custom" if own => part = Part::ToolCall,
-                    b"functionResponse" if own => part = Part::ToolResult,
-                    _ if !own => [&mut whole, &mut acts].into_iter().for_each(|digest| digest.add(name)),
-                    _ => {}
-                }
-            }
-            Token::String(value) | Token::Literal(value) => match (key, value) {
-                (b"role", b"user") if depth == 1 && part == Part::System => part = Part::User,
-                (b"role", b"assistant" | b"model") | (b"type", b"reasoning") if depth == 1 && part == Part::System => {
-                    part = Part::Musing
-                }
-                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => part = Part::ToolCall,
-                (b"role", b"tool") if own => part = Part::ToolResult,
-                (b"type", kind) if own && (kind == b"tool_result" || kind.ends_with(b"_call_output")) => {
-                    part = Part::ToolResult
-                }
-                (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if own => {}
-                (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
-                    if depth <= 3 =>
-                {
-                    whole.add(value)
-                }
-                _ => [&mut whole, &mut acts].into_iter().for_each(|digest| digest.add(value)),
-            },
-        }
-    }
-    (part, if part == Part::ToolCall { acts.hash } else { whole.hash })
-}
-
-/// The messages of a request that has been scanned.
-pub struct History<'a> {
-    api: Api,
-    body: &'a [u8],
-    messages: &'a [Range<usize>],
-    now: Time,
-}
-
-impl<'a> History<'a> {
-    pub fn of(api: Api, body: &'a [u8], scan: &'a Scan, now: Time) -> History<'a> {
-        History { api, body, messages: &scan.messages, now }
-    }
-
-    fn read(&self, span: &Range<usize>) -> (Part, u64) {
-        read_message(self.api, &self.body[span.clone()], self.now)
-    }
-
-    /// A digest of the first user message, which every turn of a conversation shares, and whether any follows it.
-    pub fn opening(&self) -> Option<(u64, bool)> {
-        let mut messages = self.messages.iter().map(|span| self.read(span)).enumerate().take(LOOK_BACK);
-        messages
-            .find(|(_, (part, _))| *part == Part::User)
-            .map(|(index, (_, digest))| (digest, index + 1 < self.messages.len()))
-    }
-
-    /// How many turns at the end repeat an earlier tool call and its result, and a digest of what is repeated.
-    pub fn repeated_turns(&self) -> Option<(u32, u64)> {
-        let (last, earlier) = self.messages.split_last()?;
-        // Most conversations are cleared by this, with few digests or none.
-        let mut alike =
-            earlier.iter().rev().take(LOOK_BACK).filter(|span| span.len().abs_diff(last.len()) <= 64).peekable();
-        alike.peek()?;
-        let newest = Some(self.read(last)).filter(|(part, _)| matches!(part, Part::ToolResult | Part::User))?;
-        alike.find(|span| self.read(span) == newest)?;
-        let before = earlier.iter().rev().take(MOST_MESSAGES).map(|span| self.read(span));
-        let mut before = before.filter(|(part, _)| *part != Part::Musing);
-        let (mut seen, mut turns, mut least) = (vec![newest], 0, u64::MAX);
-        for index in 0.. {
-            let Some(&message) = seen.get(index) else { break };
-            let mut found = seen[index + 1..].contains(&message);
-            while !found
-                && seen.len() <= index + LOOK_BACK
-                && let Some(older) = before.next()
-            {
-                found = older == message;
-                seen.push(older);
-            }
-            if !found {
-                break;
-            }
-            if message.0 == Part::ToolCall {
-                // Parallel calls can be messages of their own, and make one turn.
-                turns += u32::from(seen[index - 1].0 != Part::ToolCall);
-                least = least.min(message.1);
-            }
-        }
-        (turns > 0).then_some((turns, least))
-    }
 }

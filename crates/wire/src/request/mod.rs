@@ -4,13 +4,16 @@ mod content;
 mod digest;
 mod edit;
 mod exact;
+mod history;
 mod media;
 mod scan;
 mod string;
 mod text;
 mod tokens;
+mod tool_result;
 
-pub use digest::{History, answer_digest, prompt_digest};
+pub use digest::{answer_digest, prompt_digest};
 pub use edit::Edits;
 pub use exact::ExactCounter;
+pub use history::History;
 pub use scan::{Scan, ScanError, scan};

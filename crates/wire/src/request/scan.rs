@@ -29,6 +29,8 @@ pub enum ScanError {
 pub struct Scan {
     pub model: Option<String>,
     pub previous_response: Option<String>,
+    /// The person on whose behalf it is sent, by the id that the caller gives them.
+    pub user: Option<String>,
     pub demand: Demand,
     /// Sending it twice does no more than cost twice.
     pub replayable: bool,
@@ -48,6 +50,10 @@ pub struct Scan {
 
 fn field<'a>(json: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
     field_at(json, names).map(|span| &json[span])
+}
+
+fn name(json: &[u8]) -> Option<String> {
+    serde_json::from_slice::<String>(json).ok().filter(|name| !name.is_empty())
 }
 
 fn positive(json: &[u8]) -> Option<f64> {
@@ -121,6 +127,9 @@ pub(super) fn walk<'a>(
             b"max_completion_tokens" => caps[1] = positive(value),
             b"max_output_tokens" => caps[2] = positive(value),
             _ if value == b"null" => {}
+            b"safety_identifier" => scan.user = name(value).or(scan.user),
+            b"user" => scan.user = scan.user.or_else(|| name(value)),
+            b"metadata" => scan.user = scan.user.or_else(|| field(value, &["user_id"]).and_then(name)),
             b"speed" if api == Api::Messages => scan.demand.tier = read_tier(value),
             b"service_tier" | b"serviceTier" if api != Api::Messages => scan.demand.tier = read_tier(value),
             b"reasoning_effort" => scan.reasons_long |= is_high_effort(value),

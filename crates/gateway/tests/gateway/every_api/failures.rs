@@ -66,10 +66,13 @@ async fn a_primary_that_is_down_is_skipped_until_it_recovers() {
             false => way.answer(0.0),
         });
         let (first, second) = (way.provider(), format!("{}2", way.provider()));
-        let (rig, ask) = (mock.behind(&Way::route(&[first, &second])).await, way.ask_model("smart", "hi"));
+        let rig = mock.behind(&Way::route(&[first, &second])).await;
+        for call in 0..5 {
+            way.ask_model("smart", &format!("opener {call}")).to(&rig).await;
+        }
         let mut replies = Vec::new();
-        for rest in [0.0, 0.0, 20.0, 0.0] {
-            replies.push(ask.clone().to(&rig).await);
+        for (call, rest) in [0.0, 0.0, 20.0, 0.0].into_iter().enumerate() {
+            replies.push(way.ask_model("smart", &call.to_string()).to(&rig).await);
             pause(rest).await;
         }
         let served: Vec<_> =
@@ -111,7 +114,7 @@ async fn when_every_target_fails_the_error_has_the_cause_and_no_key() {
         let mock = Mock::new(move |_, seen| Script::status(503, if seen.host == "second" { &echo } else { "" }));
         let rig = mock.behind(&Way::route(&[way.provider(), &format!("{}2", way.provider())])).await;
         let got = way.ask_model("smart", "hi").to(&rig).await;
-        assert_eq!((got.verdict(), mock.seen().len()), ((503, "overloaded", "false"), 5));
+        assert_eq!((got.verdict(), got.took > 225.0), ((503, "overloaded", "false"), true));
         assert!(way.reads_error(&got) && !format!("{got:?}{:?}", rig.told("")).contains(KEY), "{got:?}");
     }
 }

@@ -75,15 +75,17 @@ async fn however_a_call_ends_its_slot_comes_back_and_one_that_left_the_queue_is_
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_throttle_pauses_everyone_for_as_long_as_it_says() {
+async fn a_throttle_at_a_counter_that_is_empty_pauses_everyone_for_as_long_as_it_says() {
     for way in ways() {
-        let mock = Mock::playing([Script::throttle("7"), way.answer(0.1).after(0.5)]);
+        let mock =
+            Mock::playing([&Script::up_to_a_limit(way.answer(0.0), 7.0)[..], &[way.answer(0.1).after(0.5)]].concat());
         let rig = mock.behind(PROVIDERS).await;
+        way.ask("early").to(&rig).await;
         let first = way.ask("hi").spawn(&rig);
         pause(1.0).await;
         assert_eq!((answered(&all(&rig, vec![way.ask("hi"); 20]).await), first.await.unwrap().status), (20, 200));
         let times = mock.times();
-        assert!(times[1] >= 7.0 && times[21] > times[1], "{times:?}");
+        assert!(times[2] >= 7.0 && times[22] > times[2], "{times:?}");
     }
 }
 

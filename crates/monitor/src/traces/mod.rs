@@ -1,29 +1,24 @@
 //! OpenTelemetry spans, by the conventions for generative AI clients.
 
-use std::sync::Arc;
+mod exporter;
+
 use std::time::{Duration, SystemTime};
 
-use async_trait::async_trait;
-use bytes::Bytes;
-use http::{HeaderMap, Request, Response, Uri};
+use http::{HeaderMap, Uri};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
 use opentelemetry::{Context, KeyValue};
-use opentelemetry_http::{HeaderExtractor, HeaderInjector, HttpClient, HttpError};
-use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
+use opentelemetry_http::{HeaderExtractor, HeaderInjector};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use parking_lot::Mutex;
-use tidegate_engine::config::environment::variable;
+use tidegate_engine::Opening;
 use tidegate_engine::config::{Kind, Provider};
-use tidegate_engine::{Network, Opening, fetch};
 use tidegate_wire::Api;
-use tokio::runtime::Handle;
 
 use crate::story::{LONGEST_MODEL, State, Story};
-
-const EXPORT_PATIENCE: Duration = Duration::from_secs(10);
+use exporter::{otlp_variable, set};
 
 #[derive(Clone)]
 pub struct Traces {
@@ -31,46 +26,15 @@ pub struct Traces {
     tracer: SdkTracer,
 }
 
-/// Lends the exporter's thread our own client, so that the program holds only one.
-struct Client {
-    runtime: Handle,
-    network: Arc<Network>,
-}
-
-impl std::fmt::Debug for Client {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("Client")
-    }
-}
-
-#[async_trait]
-impl HttpClient for Client {
-    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
-        let sent = self.runtime.spawn(fetch(self.network.clone(), request, EXPORT_PATIENCE)).await?;
-        match &sent {
-            Ok(reply) if reply.status().is_success() => {}
-            Ok(reply) => tracing::warn!(status = reply.status().as_u16(), "the collector did not take the traces"),
-            Err(error) => tracing::warn!(cause = error.to_string(), "the collector did not take the traces"),
-        }
-        sent
-    }
-}
-
 impl Traces {
-    /// Goes by the standard `OTEL_` variables. `None` unless they name an endpoint.
-    pub fn from_env() -> Result<Option<Traces>, String> {
-        let set = |name: &str| variable(name).filter(|value| !value.trim().is_empty());
-        let otlp =
-            |name| set(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or(set(&format!("OTEL_EXPORTER_OTLP_{name}")));
+    /// Goes by the standard `OTEL_` variables. `None` unless they name an endpoint. A faulty one is only logged, since
+    /// they are often set for a whole cluster.
+    pub fn from_env() -> Option<Traces> {
         let is = |name, word| set(name).is_some_and(|value| value.eq_ignore_ascii_case(word));
-        if otlp("ENDPOINT").is_none() || is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
-            return Ok(None);
+        if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
+            return None;
         }
-        if otlp("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
-            return Err("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, whose port is usually 4318".into());
-        }
-        let client = Client { runtime: Handle::current(), network: Arc::new(Network::from_env()) };
-        let exporter = SpanExporter::builder().with_http().with_http_client(client).build();
+        let processor = exporter::processor(otlp_variable("ENDPOINT")?)?;
         let mut resource = Resource::builder();
         if set("OTEL_SERVICE_NAME")
             .or(set("OTEL_RESOURCE_ATTRIBUTES").filter(|all| all.contains("service.name=")))
@@ -78,11 +42,9 @@ impl Traces {
         {
             resource = resource.with_service_name("tidegate");
         }
-        let provider = SdkTracerProvider::builder()
-            .with_resource(resource.build())
-            .with_batch_exporter(exporter.map_err(|error| format!("cannot export traces: {error}"))?)
-            .build();
-        Ok(Some(Traces { tracer: provider.tracer("tidegate"), provider }))
+        let provider =
+            SdkTracerProvider::builder().with_resource(resource.build()).with_span_processor(processor).build();
+        Some(Traces { tracer: provider.tracer("tidegate"), provider })
     }
 
     /// Sends what has not been sent yet.

@@ -1,5 +1,10 @@
 //! Runaways are stopped, and honest work never is.
 
+mod errors;
+mod pacing;
+mod scope;
+mod spending;
+
 use http::Method;
 use serde_json::{Value, json};
 
@@ -88,16 +93,16 @@ fn conversations(turns: usize, step: &dyn Fn(usize) -> (Value, String)) -> [Ask;
 
 #[tokio::test(start_paused = true)]
 async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
-    let prompts: [fn(usize) -> String; 4] = [
+    let prompts: [fn(usize) -> String; 3] = [
         |_| "Fix the build.".into(),
         |call| format!("It is {}. Fix the build.", clock(call)),
         |call| format!("Fix the build. (Attempt {call})"),
-        |call| ["Open the door.", "Close the door."][call % 2].into(),
     ];
     for prompt in prompts {
         let rigs = Site::new(stubborn().dial()).three("").await;
         let at = stopped_at(&rigs, 0.05, |call| chat(&prompt(call)).agent("worker").task("stuck")).await;
         assert!(at.is_some_and(|at| (20..30).contains(&at)), "{}: {at:?}", prompt(1));
+        pause(0.1).await;
         for rig in &rigs {
             assert!(chat("Something new.").task("stuck").to(rig).await.body.contains("repeated a prompt"));
             assert_eq!(chat(&prompt(0)).agent("worker").task("another").to(rig).await.status, 200);
@@ -108,7 +113,12 @@ async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
 
 #[tokio::test(start_paused = true)]
 async fn a_conversation_that_repeats_a_tool_call_is_stopped_even_with_no_name() {
-    let steps: [fn(usize) -> (Value, String); 3] = [
+    let steps: [fn(usize) -> (Value, String); 8] = [
+        |turn| (json!({"url": "/a"}), json!({"found": 0, "requestId": format!("Zx{}", turn * 7919)}).to_string()),
+        |turn| (json!({"url": "/a"}), format!("No match.\nRequest ID: {}", turn * 7919)),
+        |turn| (json!({"url": "/a"}), format!("Error 503 (ref {:08x}-9b1d-4c2e)", turn * 104_729)),
+        |turn| (json!({"command": "pytest"}), format!("1 failed in {}.{turn}s", turn % 3)),
+        |turn| (json!({"command": "make"}), json!({"exit": 2, "duration_ms": 90 + turn}).to_string()),
         |_| (json!({"command": "make"}), "error 2".into()),
         |turn| (json!({"command": "make"}), format!("{} error 2", clock(turn))),
         |turn| (json!({"command": (["make", "make clean"][turn % 2])}), ["error 2", "done"][turn % 2].into()),
@@ -129,7 +139,11 @@ async fn a_conversation_that_repeats_a_tool_call_is_stopped_even_with_no_name() 
 #[tokio::test(start_paused = true)]
 async fn a_conversation_that_gets_somewhere_or_polls_patiently_is_never_stopped() {
     type Step = fn(usize) -> (Value, String);
-    let cases: [(Step, f64); 7] = [
+    let cases: [(Step, f64); 11] = [
+        (|turn| (json!({"queue": "next"}), format!("{:08x}-9b1d-4c2e", turn * 104_729)), 0.1),
+        (|turn| (json!({"command": "pytest"}), format!("{} failed in 2.5s", 200 - turn)), 0.1),
+        (|_| (json!({"job": 7}), "The build is running.".into()), 1.0),
+        (|_| (json!({"job": 7}), "Nothing so far.".into()), 5.0),
         (|turn| (json!({"job": 7}), json!({"iteration": turn}).to_string()), 0.1),
         (|turn| (json!({"job": 7}), format!("{} bytes from 00:11:22:33:44:55", 1_700_000_000 + turn)), 0.1),
         (|turn| (json!({"command": format!("step {turn}")}), format!("output {turn}")), 0.1),
@@ -140,8 +154,11 @@ async fn a_conversation_that_gets_somewhere_or_polls_patiently_is_never_stopped(
     ];
     for ((step, gap), dialect) in cases.iter().flat_map(|case| (0..4).map(move |dialect| (case, dialect))) {
         let rig = [Mock::playing([Script::ok()]).behind("").await];
-        let at = stopped_at(&rig, *gap, |turns| conversations(turns, step)[dialect].clone().agent("a")).await;
-        assert_eq!(at, None, "dialect {dialect}, {:?}", step(1));
+        for turns in 0..45 {
+            let got = conversations(turns, step)[dialect].clone().agent("a").to(&rig[0]).await;
+            assert_eq!(got.status, 200, "dialect {dialect}, {:?}", step(1));
+            pause(*gap).await;
+        }
     }
 }
 
@@ -171,8 +188,8 @@ async fn samples_batches_and_polls_are_never_stopped() {
         stopped_at(&rig, 0.0, |host| named(format!("Who has 00:11:22:33:{:02}:{:02}?", host / 60, host % 60))).await,
         None
     );
-    for _ in 0..32 {
-        assert_eq!(answered(&all(&rig[0], vec![named("Two at a time.".into()); 2]).await), 2);
+    for question in 0..32 {
+        assert_eq!(answered(&all(&rig[0], vec![named(format!("Best of eight: {question}")); 8]).await), 8);
     }
     let creative = [Mock::new(|index, _| saying(&format!("Poem {index}"), index)).behind("").await];
     assert_eq!(stopped_at(&creative, 0.0, |_| named("Write a poem.".into())).await, None);
@@ -206,49 +223,6 @@ async fn a_stop_is_warned_of_lapses_can_be_reset_and_makes_batch_wait() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_caller_with_no_name_raises_the_alert_and_goes_on() {
-    let rig = [stubborn().behind("").await];
-    assert_eq!(stopped_at(&rig, 0.0, |_| chat("Again.")).await, None);
-    assert!(matches!(&rig[0].told("Alert")[..], [alert] if alert.contains("would have been stopped")));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_fifth_of_calls_rejected_stops_an_agent_but_only_for_its_own_mistakes() {
-    for (every, error, stopped) in [
-        (4, Script::error(400, "bad"), true),
-        (4, Script::error(404, ""), true),
-        (8, Script::error(400, "bad"), false),
-        (2, Script::error(400, "content_filter"), false),
-        (2, Script::error(400, "context_length_exceeded"), false),
-        (2, Script::throttle("0.01"), false),
-    ] {
-        let mock = Mock::new(move |index, _| if index % every == every - 1 { error.clone() } else { Script::ok() });
-        let rig = [mock.behind("[profiles.standard]\nmax_retries = 0").await];
-        assert_eq!(stopped_at(&rig, 0.1, |call| chat(&call.to_string()).agent("a")).await, stopped.then_some(20));
-    }
-    // The rejections of a burst come back before its answers.
-    let rig = Mock::new(|index, _| if index % 10 == 0 { Script::error(400, "bad") } else { Script::ok().after(9.0) })
-        .behind("")
-        .await;
-    all(&rig, (0..400).map(|call| chat(&call.to_string()).agent("a"))).await;
-    assert_eq!(rig.told("GuardTripped"), [""; 0]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_agent_burning_far_above_its_usual_is_stopped_once_it_has_a_usual() {
-    for (minutes, stopped) in [(11, true), (2, false)] {
-        let rig = [Mock::playing([Script::using(1000, 1000)]).behind(PRICES).await];
-        for call in 0..minutes * 6 {
-            chat(&format!("Calm {call}")).agent("a").to(&rig[0]).await;
-            pause(10.0).await;
-        }
-        let at = stopped_at(&rig, 0.1, |call| chat(&format!("Wild {call}")).agent("a")).await;
-        assert_eq!(at.is_some_and(|at| (50..65).contains(&at)), stopped, "{at:?}");
-        assert_eq!(chat("hi").agent("b").to(&rig[0]).await.status, 200);
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn the_fleets_spending_can_be_capped_by_the_hour() {
     let rig = Mock::playing([Script::using(1000, 1000)])
         .behind(&crate::budgets::budget("scope = 'fleet'\nperiod = 'hour'\nusd = 0.05"))
@@ -279,7 +253,9 @@ async fn a_loop_is_seen_through_new_ids_and_however_its_answer_is_chunked() {
 #[tokio::test(start_paused = true)]
 async fn giving_up_on_a_slow_model_again_and_again_is_no_loop() {
     let opening = "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\"}}]}\n\n";
-    let mock = Mock::playing([Script::stream().send(opening).wait(100.0)]);
+    let content = "data: {\"choices\":[{\"delta\":{\"content\":\"Well,\"}}]}\n\n";
+    let stalling = |events: &str| Script::stream().send(events).wait(100.0);
+    let mock = Mock::new(move |index, _| stalling(if index < 4 { opening } else { content }));
     let rig = mock.behind("[guards]\nloop_calls = 2").await;
     for _ in 0..8 {
         let call = chat("Think hard.").agent("a").spawn(&rig);

@@ -1,0 +1,107 @@
+//! Puts each call before the guards, which let it go, slow it or refuse it.
+
+mod subjects;
+mod watched;
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+
+use bytes::Bytes;
+pub(crate) use subjects::subject_text;
+use tidegate_policy::{Class, Priority, Reason, Stop};
+use tidegate_wire::{Api, Scan};
+pub(crate) use watched::Watched;
+
+use crate::call::{Caller, Record, Tries};
+use crate::{Engine, Event, Observer, Refusal};
+
+/// Seconds between a stopped `batch` call's looks at whether it may go on.
+const RECHECK: f64 = 0.5;
+/// The most that pacing takes of the time that a call may wait, which is at most half of its client's timeout.
+const MAX_PACED_SHARE: f64 = 0.1;
+
+/// What a caller is told in `x-tidegate-warning`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Warning {
+    reason: Reason,
+    delay: f64,
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.delay {
+            0.01.. => write!(f, "{}; this call was slowed by {:.2} s", self.reason, self.delay),
+            _ => self.reason.fmt(f),
+        }
+    }
+}
+
+impl Engine {
+    /// Slows a call that may be part of a runaway, and refuses one that is stopped. A `batch` call waits instead.
+    pub(crate) async fn guard(
+        &self,
+        Record { watched, audience, .. }: &mut Record,
+        caller: &Caller,
+        api: Api,
+        body: &Bytes,
+        scan: &Scan,
+        tries: &mut Tries,
+    ) -> Result<(), Refusal> {
+        watched.read(caller, api, body, scan);
+        while let Err(stop) = watched.judge(caller) {
+            let left = stop.until.since(self.fleet.now());
+            let waits = caller.profile.priority == Priority::Batch;
+            if waits {
+                audience.observe(&Event::Held { why: "a guard has stopped its caller" });
+            }
+            if !waits
+                || tries.allowance.wait_left() == 0.0
+                || !self.wait(tries, RECHECK.min(left).min(tries.allowance.wait_left()), body.len()).await
+            {
+                let message =
+                    format!("{} is stopped for {left:.0} s more, for {}", subject_text(&stop.subject), stop.reason);
+                // A `batch` caller is to go on waiting, which its SDK's retry does.
+                let refusal = Refusal::new(Class::Guard, message);
+                return Err(if waits { refusal.retry_after(left.min(1.0)) } else { refusal.not_before(left) });
+            }
+        }
+        if let Some(Warning { delay, .. }) = &mut watched.warning {
+            *delay = delay.min(MAX_PACED_SHARE * tries.allowance.wait_left());
+            if *delay > 0.0 {
+                audience.observe(&Event::Held { why: "a guard is slowing its caller" });
+                Box::pin(self.pace(*tries, *delay, body.len())).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Must not fail a call: it spends a copy of the call's allowance, and a full queue or a shutdown ends it.
+    async fn pace(&self, mut tries: Tries, seconds: f64, body_bytes: usize) {
+        let mut waiting = pin!(self.wait(&mut tries, seconds, body_bytes));
+        poll_fn(|cx| if self.is_leaving() { Poll::Ready(false) } else { waiting.as_mut().poll(cx) }).await;
+    }
+
+    /// Who is stopped now, and for how many more seconds.
+    pub fn stops(&self) -> Vec<(Stop, f64)> {
+        self.fleet.with_books(|books, now| {
+            let named = books.guards().stops(now).filter(|stop| stop.subject.name.is_some());
+            named.map(|stop| (stop.clone(), stop.until - now)).collect()
+        })
+    }
+
+    /// Lets everything of this name go on, and all that is stopped under an agent or key of this name. Says whether
+    /// anything was stopped.
+    pub fn reset_guards(&self, name: &str) -> bool {
+        self.fleet.with_books(|books, now| {
+            let subjects = books.guards().stops(now).map(|stop| &stop.subject);
+            let named = subjects.filter(|subject| {
+                subject.name.as_ref().is_some_and(|(_, own)| own == name || subject.under.as_deref() == Some(name))
+            });
+            let ids: Vec<u64> = named.map(|subject| subject.id).collect();
+            ids.iter().for_each(|id| books.reset(*id, now));
+            !ids.is_empty()
+        })
+    }
+}

@@ -1,0 +1,277 @@
+//! One cap on the memory that bodies hold, and the lines in which requests wait for room under it.
+//!
+//! Large bodies may take half of the cap, so that small ones always find some. Each kind has its own line.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderValue;
+use http::request::Parts;
+use parking_lot::Mutex;
+use tidegate_policy::Class;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use crate::call::Caller;
+use crate::config::size_text;
+use crate::{Engine, Refusal};
+
+const MAX_SMALL_BYTES: usize = 1 << 20;
+const RETRY_AFTER: f64 = 5.0;
+
+pub struct BodyMemory {
+    cap: AtomicUsize,
+    used: AtomicUsize,
+    /// The part of `used` that large bodies hold.
+    used_by_large: AtomicUsize,
+    /// How many wait in each line, small and large. It spares the lock while none does.
+    waiting: [AtomicUsize; 2],
+    lines: Mutex<Lines>,
+}
+
+/// When a request began, and a number that breaks ties.
+type Rank = (Instant, u64);
+
+#[derive(Default)]
+struct Lines {
+    waiters: [BTreeMap<Rank, Arc<Notify>>; 2],
+    joined: u64,
+    /// What half-read bodies hold while they wait for more. Waiting will not free it.
+    held: Size,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    all: usize,
+    large: usize,
+}
+
+/// Room for one body, given back when it is dropped.
+pub struct BodyReservation {
+    memory: Arc<BodyMemory>,
+    size: Size,
+    began: Instant,
+}
+
+struct CountedBody {
+    bytes: Bytes,
+    _reservation: BodyReservation,
+}
+
+impl AsRef<[u8]> for CountedBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl BodyMemory {
+    pub(crate) fn new(cap: usize) -> Arc<BodyMemory> {
+        let (used, used_by_large, waiting, lines) = Default::default();
+        Arc::new(BodyMemory { cap: cap.into(), used, used_by_large, waiting, lines })
+    }
+
+    pub(crate) fn set_cap(&self, cap: usize) {
+        self.cap.store(cap, SeqCst);
+        self.wake();
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(SeqCst)
+    }
+
+    /// The size above which a body is large.
+    pub fn max_small_bytes(&self) -> usize {
+        MAX_SMALL_BYTES.min(self.cap.load(SeqCst) / 16)
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.waiting.iter().any(|count| count.load(SeqCst) > 0)
+    }
+
+    /// It has no room yet.
+    pub fn reservation(self: &Arc<Self>) -> BodyReservation {
+        BodyReservation { memory: self.clone(), size: Size::default(), began: Instant::now() }
+    }
+
+    /// Counts a body that is in memory already, for as long as any clone of the result lives. It may pass the cap.
+    pub fn count(self: &Arc<Self>, bytes: Bytes) -> Bytes {
+        self.reservation().attach(bytes)
+    }
+
+    /// The refusal for a request that gets no room.
+    pub fn refusal(&self, why: &str) -> Refusal {
+        let cap = size_text(self.cap.load(SeqCst));
+        let message = format!("bodies in flight fill their share of the {cap} of `max_body_memory`, and {why}");
+        Refusal::new(Class::Throttled, message).retry_after(RETRY_AFTER)
+    }
+
+    fn size(&self, bytes: usize) -> Size {
+        Size { all: bytes, large: if bytes > self.max_small_bytes() { bytes } else { 0 } }
+    }
+
+    fn wake(&self) {
+        if self.has_waiters() {
+            let lines = self.lines.lock();
+            lines.waiters.iter().filter_map(BTreeMap::first_key_value).for_each(|(_, first)| first.notify_one());
+        }
+    }
+}
+
+impl BodyReservation {
+    pub fn bytes(&self) -> usize {
+        self.size.all
+    }
+
+    /// Takes this size at once, whether or not it fits.
+    pub fn resize(&mut self, bytes: usize) {
+        let (memory, new) = (&self.memory, self.memory.size(bytes));
+        let old = std::mem::replace(&mut self.size, new);
+        for (counter, old, new) in [(&memory.used, old.all, new.all), (&memory.used_by_large, old.large, new.large)] {
+            if old != new {
+                counter.fetch_add(new.wrapping_sub(old), SeqCst);
+            }
+        }
+        if new.all < old.all {
+            memory.wake();
+        }
+    }
+
+    /// Keeps `bytes` counted for as long as any clone of the result lives.
+    pub fn attach(mut self, bytes: Bytes) -> Bytes {
+        self.resize(bytes.len());
+        Bytes::from_owner(CountedBody { bytes, _reservation: self })
+    }
+
+    /// Grows if that fits, or if no more than `stuck` is in use, since nothing would then make room. A large body needs
+    /// the lock.
+    fn try_grow(&mut self, new: Size, stuck: Size) -> bool {
+        let (memory, old) = (&self.memory, self.size);
+        let (cap, more, more_large) = (memory.cap.load(SeqCst), new.all - old.all, new.large.wrapping_sub(old.large));
+        let large_fits = |used: usize| used.wrapping_add(more_large) <= cap / 2 || used <= stuck.large;
+        let take = |used: usize| (used + more <= cap || used <= stuck.all).then_some(used + more);
+        let fits = (new.large == 0 || large_fits(memory.used_by_large.load(SeqCst)))
+            && memory.used.try_update(SeqCst, SeqCst, take).is_ok();
+        if fits {
+            self.size = new;
+            if more_large != 0 {
+                memory.used_by_large.fetch_add(more_large, SeqCst);
+            }
+        }
+        fits
+    }
+
+    /// Says whether it has grown. It does not wait if half-read bodies hold so much that the lines would hardly move.
+    async fn grow_in_turn(&mut self, new: Size) -> bool {
+        let memory = self.memory.clone();
+        let place = Place::join(&memory, self, usize::from(new.large > 0));
+        let mut is_new = true;
+        loop {
+            {
+                let lines = memory.lines.lock();
+                let is_first = lines.waiters[place.line].keys().next() == Some(&place.rank);
+                if is_first && self.try_grow(new, lines.held) {
+                    return true;
+                }
+                let crowded = place.held.all > 0 && lines.held.all > place.held.all.max(memory.cap.load(SeqCst) / 4);
+                if std::mem::take(&mut is_new) && crowded {
+                    return false;
+                }
+            }
+            place.turn.notified().await;
+        }
+    }
+}
+
+impl Drop for BodyReservation {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+/// A place in a line. Taking it or giving it up has the first of each line look again.
+struct Place<'a> {
+    memory: &'a BodyMemory,
+    line: usize,
+    rank: Rank,
+    held: Size,
+    turn: Arc<Notify>,
+}
+
+impl<'a> Place<'a> {
+    fn join(memory: &'a BodyMemory, reservation: &BodyReservation, line: usize) -> Place<'a> {
+        let (mut lines, held) = (memory.lines.lock(), reservation.size);
+        lines.joined += 1;
+        lines.held = Size { all: lines.held.all + held.all, large: lines.held.large + held.large };
+        let rank = (reservation.began, lines.joined);
+        let turn = lines.waiters[line].entry(rank).or_default().clone();
+        memory.waiting[line].fetch_add(1, SeqCst);
+        drop(lines);
+        memory.wake();
+        Place { memory, line, rank, held, turn }
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut lines = self.memory.lines.lock();
+        lines.waiters[self.line].remove(&self.rank);
+        lines.held = Size { all: lines.held.all - self.held.all, large: lines.held.large - self.held.large };
+        self.memory.waiting[self.line].fetch_sub(1, SeqCst);
+        drop(lines);
+        self.memory.wake();
+    }
+}
+
+impl Engine {
+    pub fn memory(&self) -> &Arc<BodyMemory> {
+        &self.shared.memory
+    }
+
+    /// Grows `reservation` to `bytes`, for the request with this head. Returns how long that took, which is taken off
+    /// the request's `max_wait`.
+    pub async fn reserve_body(
+        &self,
+        reservation: &mut BodyReservation,
+        bytes: usize,
+        head: &mut Parts,
+    ) -> Result<Duration, Refusal> {
+        let memory = self.memory();
+        let new = memory.size(bytes);
+        let may_skip_the_line = new.large == 0 && memory.waiting[0].load(SeqCst) == 0;
+        if bytes <= reservation.bytes() || (may_skip_the_line && reservation.try_grow(new, Size::default())) {
+            return Ok(Duration::ZERO);
+        }
+        Box::pin(self.wait_for_memory(reservation, new, head)).await
+    }
+
+    async fn wait_for_memory(
+        &self,
+        reservation: &mut BodyReservation,
+        new: Size,
+        head: &mut Parts,
+    ) -> Result<Duration, Refusal> {
+        let max_wait = Duration::from_secs_f64(Caller::identify(&self.settings, head)?.allowance.max_wait());
+        let (began, leaving) = (Instant::now(), self.shared.leaving.notified());
+        if self.is_leaving() {
+            return Err(Refusal::shutting_down());
+        }
+        tokio::select! {
+            biased;
+            grown = timeout(max_wait, reservation.grow_in_turn(new)) => match grown {
+                Ok(true) => {}
+                Ok(false) => return Err(self.memory().refusal("too many others wait for room")),
+                Err(_) => return Err(self.memory().refusal("no room came for as long as this call may wait")),
+            },
+            () = leaving => return Err(Refusal::shutting_down()),
+        }
+        let waited = began.elapsed();
+        if waited.as_millis() > 0 {
+            let left = format!("{:.3}", max_wait.saturating_sub(waited).as_secs_f64());
+            head.headers.insert("x-tidegate-max-wait", HeaderValue::try_from(left).expect("a number is a valid value"));
+        }
+        Ok(waited)
+    }
+}

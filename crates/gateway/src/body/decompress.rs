@@ -1,0 +1,44 @@
+//! The content encodings that a request may have.
+
+use std::io::{self, Read};
+
+use flate2::read::{MultiGzDecoder, ZlibDecoder};
+use http::{HeaderValue, StatusCode};
+use tidegate_engine::Refusal;
+use tidegate_policy::Class;
+
+#[derive(Clone, Copy)]
+pub(super) enum Encoding {
+    Gzip,
+    Deflate,
+    Zstd,
+}
+
+impl Encoding {
+    pub fn of(header: Option<HeaderValue>) -> Result<Option<Encoding>, Refusal> {
+        match header.map(|name| name.as_bytes().to_ascii_lowercase()).as_deref() {
+            None | Some(b"identity") => Ok(None),
+            Some(b"gzip") => Ok(Some(Encoding::Gzip)),
+            Some(b"deflate") => Ok(Some(Encoding::Deflate)),
+            Some(b"zstd") => Ok(Some(Encoding::Zstd)),
+            Some(_) => Err(Refusal::new(Class::InvalidRequest, "Content-Encoding must be gzip, deflate or zstd")
+                .with_status(StatusCode::UNSUPPORTED_MEDIA_TYPE)),
+        }
+    }
+
+    /// `None` if the result is longer than `limit`. Blocks.
+    pub fn decode(self, bytes: &[u8], limit: usize) -> io::Result<Option<Vec<u8>>> {
+        let mut decoder: Box<dyn Read> = match self {
+            Encoding::Gzip => Box::new(MultiGzDecoder::new(bytes)),
+            Encoding::Deflate => Box::new(ZlibDecoder::new(bytes)),
+            Encoding::Zstd => Box::new(zstd::Decoder::new(bytes)?),
+        };
+        let mut plain = Vec::new();
+        decoder.by_ref().take(limit as u64).read_to_end(&mut plain)?;
+        if decoder.read(&mut [0])? > 0 {
+            return Ok(None);
+        }
+        plain.shrink_to_fit();
+        Ok(Some(plain))
+    }
+}

@@ -1,0 +1,151 @@
+//! Reads a request's body: within the size limit before and after decompression, and within the cap on all bodies.
+
+mod decompress;
+mod pace;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use decompress::Encoding;
+use http::Request;
+use http::header::{CONTENT_ENCODING, EXPECT};
+use http::request::Parts;
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use pace::{Pace, Verdict};
+use tidegate_engine::config::size_text;
+use tidegate_engine::{BodyReservation, Engine, Refusal};
+use tidegate_policy::Class;
+use tokio::time::{Instant, timeout, timeout_at};
+
+/// A declared length is believed only once so much has come. Until then a body holds no more than it has sent.
+const MIN_BYTES_TO_RESERVE: usize = 64 << 10;
+/// For how long the rest of a refused body is read and thrown away, and how long it may pause. A client that is still
+/// writing reads no reply.
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(20);
+const DISCARD_PAUSE: Duration = Duration::from_secs(2);
+
+fn too_large(cap: usize) -> Refusal {
+    let message = format!("the request body is over the limit of {}, which `max_body` sets", size_text(cap));
+    Refusal::new(Class::TooLarge, message)
+}
+
+fn unreadable(why: &str) -> Refusal {
+    Refusal::new(Class::InvalidRequest, format!("the request body {why}"))
+}
+
+pub(crate) fn discard(mut body: Incoming) {
+    if !body.is_end_stream() {
+        let drain = async move { while let Ok(Some(Ok(_))) = timeout(DISCARD_PAUSE, body.frame()).await {} };
+        tokio::spawn(timeout(DISCARD_TIMEOUT, drain));
+    }
+}
+
+struct Reader<'a> {
+    engine: &'a Engine,
+    head: &'a mut Parts,
+    reservation: BodyReservation,
+    cap: usize,
+}
+
+pub(crate) async fn read(engine: &Engine, request: Request<Incoming>, cap: usize) -> Result<Request<Bytes>, Refusal> {
+    let (mut head, mut body) = request.into_parts();
+    let encoding = match Encoding::of(head.headers.remove(CONTENT_ENCODING)) {
+        Ok(encoding) if body.size_hint().lower() <= cap as u64 => encoding,
+        refused => {
+            // One that has asked first has sent nothing, and reading would invite it to.
+            if !head.headers.contains_key(EXPECT) {
+                discard(body);
+            }
+            return Err(refused.err().unwrap_or_else(|| too_large(cap)));
+        }
+    };
+    let mut reader = Reader { engine, head: &mut head, reservation: engine.memory().reservation(), cap };
+    let collected = reader.collect(&mut body, encoding.is_some()).await;
+    discard(body);
+    let bytes = match encoding {
+        None => reader.reservation.attach(collected?),
+        Some(encoding) => Box::pin(reader.decompress(encoding, collected?)).await?,
+    };
+    Ok(Request::from_parts(head, bytes))
+}
+
+impl Reader<'_> {
+    async fn reserve(&mut self, bytes: usize) -> Result<Duration, Refusal> {
+        self.engine.reserve_body(&mut self.reservation, bytes, self.head).await
+    }
+
+    /// All the room that a body may come to need. Asking for it at once keeps bodies from each holding a part.
+    fn full_size(&self, declared: Option<usize>, arrived: usize, is_compressed: bool) -> usize {
+        let small = self.engine.memory().max_small_bytes();
+        match declared {
+            _ if arrived < MIN_BYTES_TO_RESERVE => arrived,
+            Some(length) if is_compressed && length > small => length + self.cap,
+            Some(length) => length,
+            None if arrived > small => self.cap,
+            None => arrived,
+        }
+    }
+
+    async fn collect(&mut self, body: &mut Incoming, is_compressed: bool) -> Result<Bytes, Refusal> {
+        let declared = body.size_hint().exact().map(|length| length as usize);
+        let (mut all, mut pace, mut is_slow) = (Vec::new(), Pace::new(Instant::now()), false);
+        loop {
+            match timeout_at(pace.next_check(), body.frame()).await {
+                Ok(None) => break,
+                Ok(Some(frame)) => {
+                    let Ok(data) = frame.map_err(|_| unreadable("was cut short"))?.into_data() else { continue };
+                    let arrived = all.len() + data.len();
+                    if arrived > self.cap {
+                        return Err(too_large(self.cap));
+                    }
+                    if arrived > self.reservation.bytes() {
+                        let full = self.full_size(declared, arrived, is_compressed);
+                        pace.excuse(self.reserve(if is_slow { full.min(arrived + arrived / 4) } else { full }).await?);
+                    }
+                    if all.is_empty() && body.is_end_stream() {
+                        return Ok(data);
+                    }
+                    all.reserve(declared.map_or(0, |length| length.min(self.reservation.bytes()) - all.len()));
+                    all.extend_from_slice(&data);
+                }
+                Err(_) if self.engine.is_leaving() => return Err(Refusal::shutting_down()),
+                Err(_) => {}
+            }
+            let memory = self.engine.memory();
+            match pace.check(Instant::now(), all.len(), self.reservation.bytes(), memory.has_waiters()) {
+                Verdict::Fine => {}
+                Verdict::GiveBackUnfilled => {
+                    all.shrink_to_fit();
+                    self.reservation.resize(all.len());
+                    is_slow = true;
+                }
+                Verdict::InTheWay => return Err(memory.refusal("this one came too slowly while others waited")),
+                Verdict::TooSlow => return Err(unreadable("stopped arriving, or came too slowly")),
+            }
+        }
+        all.shrink_to_fit();
+        Ok(all.into())
+    }
+
+    /// A body that may be small is first tried as one, so that it does not wait behind the large.
+    async fn decompress(mut self, encoding: Encoding, compressed: Bytes) -> Result<Bytes, Refusal> {
+        let (length, cap) = (compressed.len(), self.cap);
+        let as_small = self.engine.memory().max_small_bytes().checked_sub(length).filter(|limit| *limit < cap);
+        for limit in as_small.into_iter().chain([cap]) {
+            self.reserve(length + limit).await?;
+            // The thread goes on if the caller hangs up, so it takes the reservation along.
+            let (compressed, reservation) = (compressed.clone(), self.reservation);
+            let work = tokio::task::spawn_blocking(move || (encoding.decode(&compressed, limit), reservation));
+            let decoded;
+            (decoded, self.reservation) =
+                work.await.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?;
+            match decoded.map_err(|error| unreadable(&format!("does not decompress: {error}")))? {
+                Some(plain) => return Ok(self.reservation.attach(plain.into())),
+                None => self.reservation.resize(length),
+            }
+        }
+        Err(too_large(cap))
+    }
+}

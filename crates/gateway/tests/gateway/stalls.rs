@@ -1,0 +1,151 @@
+//! A target that has stopped answering is left, and one that is only slow is not.
+
+use serde_json::json;
+
+use crate::client::{Ask, Got, chat_with, get};
+use crate::harness::Rig;
+use crate::mock::{Mock, Script, pause};
+use crate::routes::route;
+
+const OPENING: &str = "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\"}}]}\n\n";
+const CONTENT: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"Ahoy\"}}]}\n\n";
+const END: &str = "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
+const PING: &str = ": ping\n\n";
+const FOR_EVER: f64 = 100_000.0;
+
+fn ask(call: usize, streamed: bool) -> Ask {
+    chat_with(&call.to_string(), json!({"model": "smart", "stream": streamed}))
+        .header("x-stainless-read-timeout", "600")
+}
+
+fn answer(streamed: bool, after: f64) -> Script {
+    if streamed {
+        Script::stream().send(OPENING).wait(after).send(CONTENT).send(END)
+    } else {
+        Script::ok().after(after)
+    }
+}
+
+fn thought(seconds: usize, ping_interval: usize) -> Script {
+    let pings = 0..seconds / ping_interval;
+    pings.fold(Script::stream(), |script, _| script.wait(ping_interval as f64).send(PING)).send(CONTENT).send(END)
+}
+
+/// The primary plays `primary`, which gets the number of its requests so far.
+async fn with_fallback(streamed: bool, primary: impl Fn(usize) -> Script + Send + Sync + 'static) -> (Mock, Rig) {
+    let mock = Mock::new(move |index, seen| if seen.host == "a" { primary(index) } else { answer(streamed, 1.0) });
+    let rig = mock.behind(&route("['a/big', 'b/small']")).await;
+    (mock, rig)
+}
+
+fn is_from_fallback(got: &Got, streamed: bool) -> bool {
+    got.status == 200
+        && if streamed { got.body.ends_with(END) } else { got.header("x-tidegate-served-by") == "b/small" }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_stream_moves_and_later_calls_go_straight_to_the_fallback() {
+    let stalls = [
+        Script::stream().after(FOR_EVER),
+        Script::stream().wait(FOR_EVER),
+        Script::stream().send(OPENING).wait(FOR_EVER),
+    ];
+    for stall in stalls {
+        for (known, within) in [(5, 30.0), (0, 62.0)] {
+            let stall = stall.clone();
+            let (mock, rig) =
+                with_fallback(true, move |index| if index < known { answer(true, 1.0) } else { stall.clone() }).await;
+            for call in 0..known {
+                ask(call, true).to(&rig).await;
+            }
+            let got = ask(known, true).to(&rig).await;
+            assert!(is_from_fallback(&got, true) && got.took < within, "{got:?}");
+            assert_eq!(got.body.matches("assistant").count(), 1, "the caller sees one opening");
+            assert!(ask(99, true).to(&rig).await.took < 1.5);
+            assert_eq!(mock.seen().iter().filter(|seen| seen.host == "a").count(), known + 1);
+            let status = get("/tidegate/v1/status").to(&rig).await.json();
+            let stalled: Vec<_> =
+                status["pools"].as_array().unwrap().iter().filter(|it| it["stalled"] == true).collect();
+            assert_eq!((stalled.len(), &stalled[0]["name"]), (1, &json!("a/big")));
+            assert_eq!(rig.told("Alert").iter().filter(|alert| alert.contains("stalled")).count(), 1);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn unstreamed_calls_move_once_several_are_overdue_and_return_when_the_target_does() {
+    for known in [0, 10] {
+        let is_hanging = move |index| (known..known + 30).contains(&index);
+        let (_, rig) =
+            with_fallback(false, move |index| answer(false, if is_hanging(index) { FOR_EVER } else { 2.0 })).await;
+        let mut calls = Vec::new();
+        for call in 0..60 {
+            calls.push(ask(call, false).spawn(&rig));
+            pause(10.0).await;
+        }
+        let mut replies = Vec::new();
+        for call in calls {
+            replies.push(call.await.unwrap());
+        }
+        let took: Vec<_> = replies.iter().map(|got| got.took.round()).collect();
+        assert!(replies.iter().all(|got| got.status == 200 && got.took <= 120.0), "{took:?}");
+        assert!(is_from_fallback(&replies[known], false), "{took:?}");
+        let probes = took[known + 13..].iter().filter(|took| **took > 2.0).count();
+        assert!(probes <= 4, "{took:?}");
+        assert_eq!(replies[59].header("x-tidegate-served-by"), "a/big");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_whose_replies_take_a_second_to_five_minutes_is_seldom_asked_twice() {
+    let spreads: [fn(f64) -> f64; 3] = [
+        |random| 300_f64.powf(random),
+        |random| 1.0 + 299.0 * random,
+        |random| if random < 0.9 { 1.0 + 5.0 * random } else { 300.0 * random },
+    ];
+    for (spread, seconds) in spreads.into_iter().enumerate() {
+        for (streamed, gap) in [(false, 1.0), (false, 10.0), (false, 100.0), (true, 1.0), (true, 10.0), (true, 100.0)] {
+            let reply = move |index| answer(streamed, seconds(fastrand::Rng::with_seed(index as u64).f64()));
+            let (mock, rig) = with_fallback(streamed, reply).await;
+            for call in 0..1000 {
+                ask(call, streamed).spawn(&rig);
+                pause(gap).await;
+            }
+            pause(400.0).await;
+            let twice = mock.seen().len() - 1000;
+            assert!(twice < 10, "spread {spread}, streamed {streamed}, every {gap} s: {twice} of 1000");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_thought_with_pings_finishes_and_its_caller_hears_the_pings() {
+    let (mock, rig) = with_fallback(true, |index| if index < 30 { answer(true, 1.0) } else { thought(900, 15) }).await;
+    for call in 0..30 {
+        ask(call, true).to(&rig).await;
+    }
+    let got = ask(30, true).to(&rig).await;
+    assert!(got.body.ends_with(END) && mock.seen().len() == 31, "{got:?}");
+    assert!(got.began <= 2.1 && got.longest_silence <= 15.5, "{got:?}");
+
+    let (mock, rig) = with_fallback(true, |_| thought(8, 1)).await;
+    let got = ask(0, true).header("x-stainless-read-timeout", "5").to(&rig).await;
+    assert!(got.body.ends_with(END) && got.longest_silence < 2.0 && mock.seen().len() == 1, "{got:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_stream_is_not_made_to_look_alive() {
+    for sent in [OPENING, CONTENT] {
+        let rig = Mock::playing([Script::stream().send(sent).wait(100.0).then_break()]).behind("").await;
+        let got = ask(0, true).header("x-stainless-read-timeout", "20").to(&rig).await;
+        assert!(got.longest_silence > 97.0, "{got:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_of_a_providers_own_moves_the_call_after_one_try() {
+    let mock = Mock::new(|_, seen| answer(false, if seen.host == "a" { FOR_EVER } else { 15.0 }));
+    let rig = mock.behind(&(route("['a/big', 'b/small']") + "[providers.a.timeouts]\nreply = '10s'")).await;
+    assert!(is_from_fallback(&ask(0, false).to(&rig).await, false));
+    assert_eq!(mock.times(), [0.0, 10.0]);
+}

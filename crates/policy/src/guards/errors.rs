@@ -1,0 +1,87 @@
+//! Calls that are rejected for a fault of the caller's.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Advice, Arrival, Conduct, Culprit, GuardRules, Reason};
+use crate::Time;
+use crate::rolling::Rolling;
+
+/// Rejections cost nothing, so a stop takes this many times `min_calls` of them with no answer in between.
+const STOP_FACTOR: u32 = 10;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Errors {
+    calls: Rolling,
+    mistakes: Rolling,
+    in_a_row: u32,
+}
+
+impl Errors {
+    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) {
+        let goes_on = conduct.mistake && self.mistakes.sum(rules.window, now) > 0.0;
+        let most = if conduct.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
+        self.in_a_row = if goes_on { self.in_a_row.saturating_add(1).min(most) } else { conduct.mistake.into() };
+        self.calls.add(1.0, rules.window, now);
+        self.mistakes.add(f64::from(conduct.mistake), rules.window, now);
+    }
+
+    /// Errors come back first, so `running` calls count too. Any answer ends the pacing.
+    pub fn advise(&self, culprit: Culprit, running: f64, rules: &GuardRules, now: Time) -> Option<Advice> {
+        let rate = rules.error_rate.filter(|_| self.in_a_row > 0)?;
+        let (mistakes, calls) = (self.mistakes.sum(rules.window, now), self.calls.sum(rules.window, now) + running);
+        let reason = Reason::Errors { mistakes, calls };
+        (calls >= f64::from(rules.min_calls) && mistakes >= rate * calls).then(|| {
+            if self.in_a_row >= rules.min_calls.saturating_mul(STOP_FACTOR) {
+                Advice::Stop(reason, culprit)
+            } else {
+                Advice::Pace(reason, rules.delay(self.in_a_row, 0.0, 0.0))
+            }
+        })
+    }
+}
+
+/// A conversation that is too long for its model, and is sent again no shorter.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Overflows {
+    conversation: Option<u64>,
+    bytes: u64,
+    calls: u32,
+    last_end: Time,
+}
+
+impl Overflows {
+    pub fn is_recent(&self, rules: &GuardRules, now: Time) -> bool {
+        self.calls > 0 && now - self.last_end <= rules.polling_gap
+    }
+
+    fn is_continued_by(&self, conversation: Option<u64>, length: u64, rules: &GuardRules, now: Time) -> bool {
+        conversation.is_some()
+            && conversation == self.conversation
+            && length >= self.bytes
+            && self.is_recent(rules, now)
+    }
+
+    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) {
+        let Some((length, _)) = conduct.exchange else { return };
+        if !conduct.overflowed {
+            if conduct.conversation.is_some() && conduct.conversation == self.conversation {
+                *self = Overflows::default();
+            }
+        } else if !self.is_continued_by(conduct.conversation, length, rules, conduct.arrived) {
+            *self = Overflows { conversation: conduct.conversation, bytes: length, calls: 1, last_end: now };
+        } else if conduct.follows(self.last_end) {
+            (self.calls, self.last_end) = (self.calls + 1, now);
+        }
+    }
+
+    pub fn advise(&self, call: &Arrival, rules: &GuardRules, now: Time) -> Option<Advice> {
+        let id = call.conversation.filter(|_| self.is_continued_by(call.conversation, call.length, rules, now))?;
+        let (paced, reason) =
+            (rules.paced_repeats(self.calls)?, Reason::Overflow { calls: self.calls, bytes: self.bytes });
+        Some(if self.calls >= rules.loop_calls? {
+            Advice::Stop(reason, Culprit::Conversation(id))
+        } else {
+            Advice::Pace(reason, rules.delay(paced, 0.0, now.since(self.last_end)))
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! The guards' thresholds, and how long they hold a call.
+
+use super::Advice;
+
+/// A caller that pauses this many seconds after an answer is waiting for something, so its loop is no sure runaway.
+const TIGHT_GAP: f64 = 3.0;
+/// Seconds that each further repeat or rejection adds to the delay, and the most that they come to.
+const DELAY_STEP: f64 = 0.02;
+const MAX_COUNT_DELAY: f64 = 1.0;
+
+/// A guard whose threshold is missing is off. Times are in seconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GuardRules {
+    pub cooldown: f64,
+    pub window: f64,
+    /// Calls in a row without progress that stop a tight loop. Any loop is paced from half as many.
+    pub loop_calls: Option<u32>,
+    /// Calls further apart than this are no loop at all.
+    pub polling_gap: f64,
+    pub error_rate: Option<f64>,
+    pub min_calls: u32,
+    /// How many times its usual spending, once it has been active for `warm_up`, and above `min_usd` in a window.
+    pub velocity: Option<f64>,
+    pub warm_up: f64,
+    pub min_usd: f64,
+    /// What a caller that is only paced may waste before it is stopped.
+    pub waste_usd: f64,
+}
+
+impl Default for GuardRules {
+    fn default() -> GuardRules {
+        GuardRules {
+            cooldown: 300.0,
+            window: 60.0,
+            loop_calls: Some(20),
+            polling_gap: 20.0,
+            error_rate: Some(0.2),
+            min_calls: 20,
+            velocity: Some(10.0),
+            warm_up: 600.0,
+            min_usd: 0.5,
+            waste_usd: 4.0,
+        }
+    }
+}
+
+impl GuardRules {
+    pub(super) fn is_tight(&self, gap: f64) -> bool {
+        gap < TIGHT_GAP.min(self.polling_gap)
+    }
+
+    /// How many of `repeats` are past the point at which pacing starts, if it has.
+    pub(super) fn paced_repeats(&self, repeats: u32) -> Option<u32> {
+        Some(repeats.checked_sub(self.loop_calls?.div_ceil(2))? + 1)
+    }
+
+    /// Seconds to hold a call after `count` suspect ones and `waste` dollars. A pause of the caller's own counts.
+    pub(super) fn delay(&self, count: u32, waste: f64, paused: f64) -> f64 {
+        let for_waste = if waste > 0.0 { Advice::MAX_DELAY * (waste / self.waste_usd).min(1.0) } else { 0.0 };
+        ((DELAY_STEP * f64::from(count)).min(MAX_COUNT_DELAY).max(for_waste) - paused).max(0.0)
+    }
+}

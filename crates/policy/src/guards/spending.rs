@@ -1,0 +1,108 @@
+//! Spending far above an agent's usual.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Advice, Arrival, Conduct, Culprit, GuardRules, Reason};
+use crate::Time;
+use crate::rolling::Rolling;
+
+/// Windows over which an agent's usual spending is averaged.
+const USUAL_OVER: f64 = 60.0;
+/// After a stop, an agent may spend this many times as fast as it did before it is paced again.
+const ACCEPTED_FACTOR: f64 = 2.0;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Burst {
+    began: Time,
+    /// Spent by calls that arrived after it began, and so were warned.
+    usd: f64,
+    /// Who has spent most of that, and how much.
+    top: (u64, f64),
+}
+
+/// One spender's part of the burst that began at this time.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Share(Time, f64);
+
+impl Share {
+    fn of(self, burst: Time) -> f64 {
+        // Replicas date a burst by the same call, but their clocks differ a little.
+        if (self.0 - burst).abs() < 1.0 { self.1 } else { 0.0 }
+    }
+
+    pub fn add(&mut self, burst: Time, cost: f64) -> f64 {
+        *self = Share(burst, self.of(burst) + cost);
+        self.1
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Spending {
+    recent: Rolling,
+    /// The mean of the windows in which it spent anything, and how many there have been.
+    usual: f64,
+    windows: f64,
+    burst: Option<Burst>,
+}
+
+impl Spending {
+    pub fn has_usual(&self) -> bool {
+        self.windows > 0.0
+    }
+
+    pub fn in_burst(&self) -> bool {
+        self.burst.is_some()
+    }
+
+    /// What it has spent in the last window, if that is far too much.
+    fn excessive(&self, rules: &GuardRules, now: Time) -> Option<f64> {
+        let spent = self.recent.sum(rules.window, now);
+        let warm = self.has_usual() && self.windows * rules.window >= rules.warm_up;
+        (warm && spent > rules.min_usd && spent > rules.velocity? * self.usual).then_some(spent)
+    }
+
+    /// Returns when the burst began, if the call counts toward one.
+    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) -> Option<Time> {
+        // A burst must not become the usual while it is being judged.
+        let closed = self.recent.add(conduct.cost, rules.window, now);
+        if let Some(closed) = closed.filter(|closed| *closed > 0.0 && !self.in_burst()) {
+            self.windows += 1.0;
+            self.usual += (closed - self.usual) / self.windows.min(USUAL_OVER);
+        }
+        let new = Burst { began: now, usd: 0.0, top: (0, 0.0) };
+        let earlier = self.burst;
+        self.burst = self.excessive(rules, now).map(|_| earlier.unwrap_or(new));
+        let burst = self.burst.as_mut().filter(|burst| earlier.is_some() && conduct.arrived >= burst.began)?;
+        burst.usd += conduct.cost;
+        Some(burst.began)
+    }
+
+    pub fn note_share(&mut self, spender: u64, usd: f64) {
+        if let Some(burst) = self.burst.as_mut().filter(|burst| usd > burst.top.1) {
+            burst.top = (spender, usd);
+        }
+    }
+
+    pub fn advise(&self, call: &Arrival, share: impl Fn() -> Share, rules: &GuardRules, now: Time) -> Option<Advice> {
+        let (burst, spent) = (self.burst?, self.excessive(rules, now)?);
+        let reason = Reason::Spending { spent, usual: self.usual, window: rules.window };
+        let main_spender = Some(burst.top.0).filter(|id| *id != call.agent && 2.0 * burst.top.1 > burst.usd);
+        let is_apart = call.caller != call.agent && (!call.agent_is_one || main_spender.is_some());
+        let own = if is_apart { share().of(burst.began) } else { burst.usd };
+        match main_spender {
+            Some(id) if burst.usd > rules.waste_usd && id == call.spender => {
+                Some(Advice::Stop(reason, Culprit::Spender))
+            }
+            None if burst.usd > rules.waste_usd => Some(Advice::Stop(reason, Culprit::Agent)),
+            _ => (own > 0.0 || !is_apart).then(|| Advice::Pace(reason, rules.delay(1, own, 0.0))),
+        }
+    }
+
+    /// A person has been told, so the same work is not stopped a second time.
+    pub fn accept_burst(&mut self, rules: &GuardRules, now: Time) {
+        if let Some(factor) = rules.velocity {
+            self.usual = self.usual.max(ACCEPTED_FACTOR * self.recent.sum(rules.window, now) / factor);
+        }
+        self.burst = None;
+    }
+}

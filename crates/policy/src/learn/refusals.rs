@@ -1,0 +1,172 @@
+//! Tells a limit that has been reached from refusals that come whatever the rate.
+//!
+//! A provider at its limit refuses every call until there is room, so its refusals come in a run. Stray ones are
+//! scattered among answers. Calls are judged in the order in which they were sent, and one that is still in flight
+//! counts as accepted, since refusals come back first.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Rolling, Time};
+
+/// The share of stray refusals is taken over about this many calls.
+const SAMPLE: f64 = 200.0;
+/// Stray refusals may add up to a run by chance about once in this many seconds.
+const FALSE_RUN_EVERY: f64 = 300.0;
+const RATE_WINDOW: f64 = 5.0;
+/// So many refusals in a row, at so many calls a second, are too many to be the retries of a few requests.
+const STORM: (u32, f64) = (20, 10.0);
+/// A request that is refused this often among answers shows that the provider refuses some requests for good. Those
+/// pile up, so for so many seconds a run takes as many different ones.
+const STUBBORN: (u32, f64) = (5, 1800.0);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Refusals {
+    /// The number of the latest call, which is bit zero of the masks.
+    latest: u64,
+    refused: u128,
+    /// Those whose request had not been refused before. One request's retries make no run.
+    first_time: u128,
+    /// Those that were put down to a limit.
+    at_limit: u128,
+    /// Both fade with each call.
+    sent: f64,
+    strays: f64,
+    rate: Rolling,
+    last_stubborn: Option<Time>,
+}
+
+/// The refusals next to one, in the order of sending.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Run {
+    calls: u128,
+    /// It is too long to be chance.
+    pub is_long: bool,
+    /// It has been put down to a limit already.
+    pub goes_on: bool,
+}
+
+impl Refusals {
+    pub fn sent(&mut self, number: u64, now: Time) {
+        self.latest = number;
+        for mask in [&mut self.refused, &mut self.first_time, &mut self.at_limit] {
+            *mask <<= 1;
+        }
+        let fade = 1.0 - 1.0 / SAMPLE;
+        (self.sent, self.strays) = (self.sent * fade + 1.0, self.strays * fade);
+        self.rate.add(1.0, RATE_WINDOW, now);
+    }
+
+    /// How many calls after `number` have been sent and not refused.
+    pub fn unrefused_since(&self, number: u64) -> u32 {
+        let later = self.latest.saturating_sub(number).min(u64::from(u128::BITS - 1)) as u32;
+        later - (self.refused & ((1 << later) - 1)).count_ones()
+    }
+
+    /// Whether the call before `number` was not refused.
+    pub fn follows_none(&self, number: u64) -> bool {
+        let place = u32::try_from(self.latest.saturating_sub(number) + 1).ok();
+        place.and_then(|place| self.refused.checked_shr(place)).is_none_or(|refused| refused & 1 == 0)
+    }
+
+    fn stray_share(&self) -> f64 {
+        self.share_without(0.0)
+    }
+
+    /// The share of recent calls that were refused, apart from `own` refusals of one request.
+    pub fn share_besides(&self, own: u32) -> f64 {
+        let others = (self.refused & !self.at_limit).count_ones().saturating_sub(own);
+        (f64::from(others) / self.latest.clamp(5, u128::BITS.into()) as f64).max(self.stray_share())
+    }
+
+    fn share_without(&self, strays: f64) -> f64 {
+        ((self.strays - strays).max(0.0) / (self.sent + 5.0)).min(0.7)
+    }
+
+    /// Whether one refusal at a moment that was predicted says more than chance would.
+    pub fn are_rare(&self) -> bool {
+        self.share_without(1.0) < 0.02
+    }
+
+    /// Notes that call `number` was refused, and takes that for a stray until [`blame_limit`](Self::blame_limit).
+    pub fn refused(&mut self, number: u64, first_time: bool, now: Time) -> Run {
+        let Some(place) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|place| *place < u128::BITS)
+        else {
+            // So many calls have gone since that they are the better witnesses.
+            self.strays += 1.0;
+            return Run { calls: 0, is_long: false, goes_on: false };
+        };
+        self.refused |= 1 << place;
+        self.first_time |= u128::from(first_time) << place;
+        self.strays += f64::from(first_time);
+        let oldest = place + (self.refused >> place).trailing_ones();
+        let length = (self.refused << (u128::BITS - oldest)).leading_ones();
+        let calls = (u128::MAX >> (u128::BITS - length)) << (oldest - length);
+        let requests = f64::from((calls & self.first_time).count_ones());
+        let calls_a_second = (self.rate.sum(RATE_WINDOW, now) / RATE_WINDOW).max(2.0);
+        let by_chance = self.share_without(requests).powf(requests) * calls_a_second * FALSE_RUN_EVERY;
+        let is_storm = length >= STORM.0 && calls_a_second >= STORM.1;
+        let least = if self.last_stubborn.is_some_and(|at| now - at < STUBBORN.1) { STUBBORN.0 } else { 2 };
+        Run {
+            calls,
+            is_long: (requests >= f64::from(least) && by_chance < 1.0) || is_storm,
+            goes_on: calls & self.at_limit != 0,
+        }
+    }
+
+    /// Notes the `count`th refusal of one request, which no limit explains.
+    pub fn note_stray(&mut self, count: u32, now: Time) {
+        if count >= STUBBORN.0 && self.stray_share() < 0.1 {
+            self.last_stubborn = Some(now);
+        }
+    }
+
+    pub fn blame_limit(&mut self, run: Run) {
+        let counted = (run.calls & self.first_time & !self.at_limit).count_ones();
+        self.strays = (self.strays - f64::from(counted)).max(0.0);
+        self.at_limit |= run.calls;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sends 20 calls a second, and returns the numbers of those whose refusal made a long run.
+    fn long_runs(calls: u64, mut is_refused: impl FnMut(u64) -> bool) -> Vec<u64> {
+        let mut refusals = Refusals::default();
+        let mut ends_run = |number: &u64| {
+            let now = Time(*number as f64 / 20.0);
+            refusals.sent(*number, now);
+            is_refused(*number) && refusals.refused(*number, true, now).is_long
+        };
+        (1..=calls).filter(&mut ends_run).collect()
+    }
+
+    #[test]
+    fn two_in_a_row_are_a_limit_where_there_were_none() {
+        assert_eq!(long_runs(101, |number| number >= 100), [101]);
+    }
+
+    #[test]
+    fn noise_seldom_makes_a_run_and_a_limit_shows_through_it() {
+        for percent in [1, 5, 20, 50] {
+            let mut state = 1_u64;
+            let runs = long_runs(6030, |number| {
+                state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+                (state >> 33) % 100 < percent || number > 6000
+            });
+            let by_chance = runs.iter().filter(|number| (100..=6000).contains(*number)).count();
+            assert!(by_chance <= 4 && runs.last() == Some(&6030), "{percent}%: {runs:?}");
+        }
+    }
+
+    #[test]
+    fn one_requests_retries_make_no_run() {
+        let mut refusals = Refusals::default();
+        for number in 1..=200 {
+            let now = Time(number as f64 / 4.0);
+            refusals.sent(number, now);
+            assert!(!refusals.refused(number, number == 1, now).is_long);
+        }
+    }
+}

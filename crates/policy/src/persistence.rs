@@ -1,0 +1,200 @@
+//! Whether a request that has failed is worth sending again, and how soon.
+//!
+//! That depends on whose fault it is. While a target fails for everyone, a call waits it out. One that keeps failing
+//! while others are answered is at fault itself, and is given up quickly.
+
+use std::time::Duration;
+
+use crate::{Class, Failure, Profile, RetryPolicy, Time};
+
+/// The first backoff at a target that is answering other calls. The official SDKs take about this long.
+const QUICK_BACKOFF: Duration = Duration::from_millis(250);
+/// A target counts as answering for this many seconds after an answer.
+const ANSWERING: f64 = 60.0;
+/// Seconds between the attempts of a call that waits out an outage alone.
+const MAX_OUTAGE_BACKOFF: f64 = 10.0;
+/// A request is blamed once its run of failures is this unlikely to be chance.
+const UNLIKELY: f64 = 0.005;
+/// The same, where another request has been at fault in that way.
+const UNLIKELY_AGAIN: f64 = 0.04;
+/// For so many seconds after one request was at fault, this many failures with its status are enough for another.
+const KNOWN_FAULT: (f64, u32) = (1800.0, 2);
+
+/// What other calls show of a target.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TargetHealth {
+    pub is_down: bool,
+    /// The latest other request has failed too.
+    pub others_fail: bool,
+    /// When the newest answered call was sent.
+    pub newest_answered: Time,
+    pub last_answer: Time,
+    pub failure_share: f64,
+    /// When a request last failed for good by its own fault, and with which status.
+    pub last_bad_request: (Time, u16),
+}
+
+/// One failed attempt that could succeed if it were sent again.
+#[derive(Clone, Copy, Debug)]
+pub struct FailedAttempt {
+    pub failure: Failure,
+    /// The provider had begun on it, and may charge for it.
+    pub may_be_billed: bool,
+    pub status: u16,
+    /// For a throttle that held back nobody else, the share of all calls that get one.
+    pub stray_share: Option<f64>,
+    /// What is left of the profile's attempts.
+    pub attempts_left: u32,
+    /// The same request has failed there before, in another call.
+    pub is_repeat: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryDecision {
+    Retry,
+    /// It is the request's own fault, so nobody should send it again.
+    Blame,
+    /// It is likely to be at fault. Its SDK may still try, in case this is an outage.
+    Suspect,
+    /// The call has had its attempts or its time.
+    GiveUp,
+}
+
+/// One call's failures at one target.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FailureHistory {
+    first: Option<Time>,
+    count: u32,
+    /// Those that others did not share.
+    own: u32,
+    /// It has failed again after a later call was answered.
+    was_passed_by: bool,
+}
+
+impl FailureHistory {
+    /// Seconds to wait after one more `failure`. `random` is in `0..1`.
+    pub fn delay(&self, profile: &Profile, failure: &Failure, health: &TargetHealth, random: f64, now: Time) -> f64 {
+        let (retry, mut policy) = (self.count + 1, profile.retry);
+        if !profile.fixed_backoff && !profile.fixed_attempts && !health.is_down && now - health.last_answer < ANSWERING
+        {
+            policy = RetryPolicy { backoff: QUICK_BACKOFF, ..policy };
+        }
+        if profile.fixed_attempts || profile.fixed_backoff {
+            return policy.delay(retry, failure.wait, random);
+        }
+        let own = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF);
+        match policy.usable(failure.wait) {
+            // A short wait that keeps running out is no reason to ask that often.
+            Some(stated) if retry > policy.max_retries && failure.class != Class::Throttled => stated.max(own),
+            stated => stated.unwrap_or(own),
+        }
+    }
+
+    /// Takes in a failure. `max_wait` is how long the call may wait out an outage.
+    pub fn judge(
+        &mut self,
+        profile: &Profile,
+        attempt: &FailedAttempt,
+        health: &TargetHealth,
+        max_wait: f64,
+        now: Time,
+    ) -> RetryDecision {
+        let first = *self.first.get_or_insert(now);
+        let is_throttle = attempt.failure.class == Class::Throttled;
+        let is_shared = if is_throttle { attempt.stray_share.is_none() } else { health.others_fail };
+        let is_general = health.is_down || (is_throttle && is_shared);
+        self.count += 1;
+        self.own = if is_general { 0 } else { self.own + u32::from(!is_shared) };
+
+        let is_known_fault =
+            attempt.status == health.last_bad_request.1 && now - health.last_bad_request.0 < KNOWN_FAULT.0;
+        let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
+        let may_be_own =
+            !profile.fixed_attempts && !is_general && (attempt.is_repeat || health.last_answer + ANSWERING > first);
+        let outlasts = profile.outlasts_outages() && !attempt.may_be_billed;
+        let has_others_answered = health.newest_answered >= first;
+        self.was_passed_by |= has_others_answered && !is_general && !is_throttle;
+        let is_like_known = (attempt.is_repeat && by_chance(1) < 0.5)
+            || by_chance(self.count) < UNLIKELY_AGAIN && self.count >= KNOWN_FAULT.1;
+        if may_be_own && has_others_answered && self.own > profile.retry.max_retries && by_chance(self.own) < UNLIKELY {
+            RetryDecision::Blame
+        } else if may_be_own && is_known_fault && is_like_known {
+            RetryDecision::Suspect
+        } else if !profile.fixed_attempts && health.is_down && self.was_passed_by && attempt.attempts_left == 0 {
+            // Bad requests outlast good ones, and so can come to be all that is left.
+            RetryDecision::Suspect
+        } else if attempt.attempts_left > 0 || (outlasts && now - first < max_wait) {
+            RetryDecision::Retry
+        } else {
+            RetryDecision::GiveUp
+        }
+    }
+
+    /// Whether no other request has failed beside it.
+    pub fn is_alone(&self) -> bool {
+        self.own == self.count
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Priority;
+
+    const START: Time = Time(1_800_000_000.0);
+
+    /// When each attempt of a request that always fails is made, and how it ends.
+    fn attempts(priority: Priority, health: impl Fn(Time) -> TargetHealth) -> (Vec<f64>, RetryDecision) {
+        let (profile, mut history, mut times) = (Profile::of(priority), FailureHistory::default(), vec![0.0]);
+        loop {
+            let now = START + times[times.len() - 1];
+            let attempts_left = (profile.retry.max_retries + 1).saturating_sub(times.len() as u32);
+            let failure = Class::ServerError.into();
+            let attempt = FailedAttempt {
+                failure,
+                may_be_billed: false,
+                status: 500,
+                stray_share: None,
+                attempts_left,
+                is_repeat: false,
+            };
+            let delay = history.delay(&profile, &failure, &health(now), 0.0, now);
+            match history.judge(&profile, &attempt, &health(now), 240.0, now) {
+                RetryDecision::Retry => times.push(now - START + delay),
+                end => return (times, end),
+            }
+        }
+    }
+
+    #[test]
+    fn a_lone_call_waits_out_an_outage_unless_someone_is_watching() {
+        let (times, end) = attempts(Priority::Standard, |_| TargetHealth::default());
+        assert_eq!(
+            (&times[..7], times.last(), end),
+            (&[0.0, 1.0, 3.0, 7.0, 15.0, 25.0, 35.0][..], Some(&245.0), RetryDecision::GiveUp)
+        );
+        assert_eq!(
+            attempts(Priority::Interactive, |_| TargetHealth::default()),
+            (vec![0.0, 0.5, 1.5], RetryDecision::GiveUp)
+        );
+    }
+
+    #[test]
+    fn a_request_that_fails_among_answers_is_blamed_and_the_next_one_sooner() {
+        let well = |now| TargetHealth { newest_answered: now, last_answer: now, ..TargetHealth::default() };
+        assert_eq!(attempts(Priority::Standard, well), (vec![0.0, 0.25, 0.75, 1.75, 3.75], RetryDecision::Blame));
+        let after_one = |now| TargetHealth { last_bad_request: (START, 500), ..well(now) };
+        assert_eq!(attempts(Priority::Standard, after_one), (vec![0.0, 0.25], RetryDecision::Suspect));
+    }
+
+    #[test]
+    fn bad_luck_at_a_flaky_target_is_not_blamed_on_the_request() {
+        let flaky = |now| TargetHealth {
+            newest_answered: now,
+            last_answer: now,
+            failure_share: 0.6,
+            ..TargetHealth::default()
+        };
+        assert_eq!(attempts(Priority::Standard, flaky).0.len(), 11);
+    }
+}

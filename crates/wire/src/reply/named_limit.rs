@@ -1,0 +1,38 @@
+//! The limit that a refusal says was hit.
+
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
+use tidegate_policy::{NamedLimit, Period, Resource};
+
+use super::envelope::Envelope;
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("a valid pattern")
+}
+
+pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
+    const WHAT: &str = r"((?:input |output )?tokens|requests) per (min|hour|day)";
+    static AFTER: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"{WHAT}[^:.]*: limit (\d[\d,]*)")));
+    static BEFORE: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {WHAT}")));
+    let rate = |what: &str, period: &str, limit: f64| {
+        let resource = match (what.contains("token"), what.contains("input"), what.contains("output")) {
+            (false, ..) => what.contains("request").then_some(Resource::Requests)?,
+            (true, true, _) => Resource::InputTokens,
+            (true, _, true) => Resource::OutputTokens,
+            _ => Resource::Tokens,
+        };
+        let periods = [("min", Period::Minute), ("hour", Period::Hour), ("day", Period::Day)];
+        let (_, period) = periods.into_iter().find(|(name, _)| period.contains(name))?;
+        (1.0..1e15).contains(&limit).then_some(NamedLimit::Rate { resource, period, limit })
+    };
+    let in_message = |pattern: &Regex, [what, period, limit]: [usize; 3]| {
+        let found = pattern.captures(&error.message)?;
+        rate(&found[what], &found[period], found[limit].replace(',', "").parse().ok()?)
+    };
+    let quota = error.quotas().find_map(|(id, value)| rate(&id, id.contains("perminute").then_some("min")?, value?));
+    quota
+        .or_else(|| in_message(&AFTER, [1, 2, 3]))
+        .or_else(|| in_message(&BEFORE, [2, 3, 1]))
+        .or_else(|| error.message.contains("concurren").then_some(NamedLimit::Concurrency))
+}
