@@ -12,7 +12,7 @@ from helpers import free_port, until
 
 ROOT = Path(__file__).parent.parent
 BINARY = str(Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug" / "tidegate")
-QUICK_RETRIES = "[profiles.standard]\nbackoff = '20ms'\njitter = 0\n"
+QUICK_RETRIES = "[profiles.standard]\nmax_retries = 4\nbackoff = '20ms'\njitter = 0\n"
 
 
 def pytest_addoption(parser):

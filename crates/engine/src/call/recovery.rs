@@ -42,7 +42,7 @@ impl Call<'_> {
         let backoff = leg.failures.delay(&profile, &failure, &health(), engine.random(), now);
         let verdict = match leg.has_lost_its_key(&setback) {
             true => Verdict::KeyRejected,
-            false => self.tries.verdict(&failure, backoff, now),
+            false => self.tries.verdict(&failure, backoff),
         };
         let readings = std::mem::take(&mut setback.readings);
         let comeback = lease.fail(verdict, readings, setback.ending, backoff, &mut self.order);

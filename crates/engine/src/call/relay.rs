@@ -89,7 +89,7 @@ impl Relay {
         let class = setback.failure.class;
         if let Some((lease, mut record)) = self.close() {
             record.guess.take_if(|_| setback.ending != Ending::Unknown);
-            let verdict = self.tries.verdict(&setback.failure, self.tries.delay(&setback.failure, 1, 0.0), lease.now());
+            let verdict = self.tries.verdict(&setback.failure, self.tries.delay(&setback.failure, 1, 0.0));
             lease.finish(Some(Answer { readings: Vec::new(), verdict }), setback.ending);
             record.attempt_failed(self.tries.allowance.attempts, setback);
             record.finish(Some(class), None, None, self.tries.allowance.waited);

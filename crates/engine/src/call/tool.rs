@@ -141,7 +141,10 @@ impl ToolCall {
         // The tool's own words could hold anything.
         engine.observer.observe(&Event::AttemptFailed { target, attempt, class, status: None, cause: "" });
         let delay = self.tries.delay(&failure, attempt, engine.random());
-        let verdict = self.tries.verdict(&failure, delay, engine.fleet.now());
+        let mut verdict = self.tries.verdict(&failure, delay);
+        if let Verdict::Throttled { throttle, .. } = &mut verdict {
+            throttle.is_certain = true;
+        }
         let settled =
             self.lease.take().map(|lease| lease.fail(verdict, Vec::new(), Ending::Rejected, delay, &mut self.order));
         let worth_it = may_repeat && class.is_retryable() && self.tries.allowance.attempts_left() > 0;

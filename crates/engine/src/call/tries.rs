@@ -1,6 +1,6 @@
 //! A call's attempts so far, and what its retry policy makes of the next failure.
 
-use tidegate_policy::{Allowance, Class, Failure, RetryPolicy, Throttle, Time, Verdict};
+use tidegate_policy::{Allowance, Class, Failure, RetryPolicy, Throttle, Verdict};
 use tokio::time::sleep_until;
 
 use crate::Engine;
@@ -10,12 +10,11 @@ pub(crate) struct Tries {
     pub allowance: Allowance,
     policy: RetryPolicy,
     throttles: u32,
-    last_throttled: Option<Time>,
 }
 
 impl Tries {
     pub fn new(allowance: Allowance, policy: RetryPolicy) -> Tries {
-        Tries { allowance, policy, throttles: 0, last_throttled: None }
+        Tries { allowance, policy, throttles: 0 }
     }
 
     /// Seconds to wait after `attempts` at one target, the last of which has failed.
@@ -29,7 +28,7 @@ impl Tries {
     }
 
     /// The failure as the pool has to hear of it.
-    pub fn verdict(&mut self, failure: &Failure, delay: f64, now: Time) -> Verdict {
+    pub fn verdict(&mut self, failure: &Failure, delay: f64) -> Verdict {
         if failure.class != Class::Throttled {
             return Verdict::Failed(*failure);
         }
@@ -38,7 +37,8 @@ impl Tries {
             delay,
             stated: self.policy.usable(failure.wait).is_some(),
             count: self.throttles,
-            previous: self.last_throttled.replace(now),
+            previous: None,
+            is_certain: false,
         };
         Verdict::Throttled { named: failure.named, throttle }
     }

@@ -73,7 +73,7 @@ impl Lease {
         self.is_sent.store(true, Relaxed);
     }
 
-    pub fn now(&self) -> Time {
+    fn now(&self) -> Time {
         self.fleet.now()
     }
 

@@ -140,7 +140,8 @@ impl Lane {
             readings.iter().any(|reading| mirror.shows(reading) && reading.remaining.low < 1.5 * mirror.charge(&size))
         };
         let in_headers = self.learned.mirrors.iter().any(|mirror| mirror.is_proven() && is_empty(mirror));
-        let explained = in_headers || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
+        let explained =
+            in_headers || throttle.is_certain || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
         self.names_limits |= named_rate.is_some();
         let predicted = self.learned.trust.predicts_refusal(now)
             && self.refusals.are_rare()

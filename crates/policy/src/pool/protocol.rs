@@ -153,7 +153,11 @@ pub struct Throttle {
     pub stated: bool,
     /// How often this call has been throttled, this time included.
     pub count: u32,
+    /// Nothing reads it, but stored entries have it in this position.
     pub previous: Option<Time>,
+    /// The program itself has reported it, so it needs no second refusal to pause the pool.
+    #[serde(default)]
+    pub is_certain: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

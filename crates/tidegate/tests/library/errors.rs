@@ -68,15 +68,18 @@ async fn what_cannot_succeed_is_sent_once_and_never_shows_the_key() {
         error.to_string().contains("Incorrect API key")
             && !format!("{error} {error:?} {llm:?}").contains("callers-own")
     );
-    for _ in 0..2 {
+    for _ in 0..4 {
         assert!(matches!(llm.complete(hello()).await, Err(Error::QuotaExhausted(_))));
     }
-    assert_eq!(mock.seen().len(), 2);
+    assert_eq!(mock.seen().len(), 3, "two in a row park the pool");
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_open_circuit_a_budget_and_a_guard_each_have_their_type() {
-    let (_, llm) = scripted([Script::error(500, "oops")], exactly(4)).await;
+    let (_, llm) = scripted([Script::error(500, "oops")], exactly(0)).await;
+    for cap in 1..5 {
+        llm.complete(tidegate::Request::new(&hello()).max_tokens(cap)).await.unwrap_err();
+    }
     llm.complete(hello()).await.unwrap_err();
     let hurried = Scope::default().profile("interactive").unwrap().run(llm.complete(hello())).await;
     assert!(matches!(&hurried, Err(Error::CircuitOpen(error)) if error.retry_after == Some(secs(10.0))), "{hurried:?}");

@@ -19,12 +19,13 @@ const fn calls(count: u64) -> Need {
 
 #[tokio::test(start_paused = true)]
 async fn backends_share_a_pause_and_a_connection() {
-    let mock = Mock::playing([Script::throttle("30"), answer("Hi")]);
+    let mock = Mock::playing([&Script::up_to_a_limit(answer("Hi"), 30.0)[..], &[answer("Hi")]].concat());
     let hub = hub(mock.dial(), "").await;
+    built(openai(&hub)).complete(hello()).await.unwrap();
     built(openai(&hub).retry(exactly(0))).complete(hello()).await.unwrap_err();
     built(openai(&hub).api_key("sk-another-account")).complete(hello()).await.unwrap();
     assert!(built(openai(&hub)).complete(hello()).await.unwrap().queued > secs(29.0));
-    assert_eq!((mock.times(), mock.connections.lock().unwrap().len()), (vec![0.0, 0.0, 30.0], 1));
+    assert_eq!((mock.times(), mock.connections.lock().unwrap().len()), (vec![0.0, 0.0, 0.0, 30.0], 1));
 }
 
 #[tokio::test(start_paused = true)]
