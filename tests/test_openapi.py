@@ -162,7 +162,7 @@ async def leave_runs(data_dir, provider):
 def use_calls(api):
     def call(agent, more=None):
         headers = {"authorization": f"Bearer {api.keys['agent']}", "x-tidegate-agent": agent} | (more or {})
-        return chat(api.gateway, headers, model="gpt-4o-mini", max_tokens=20)[0]
+        return chat(api.gateway, headers, model="gpt-4o-mini", max_tokens=3)[0]
 
     assert call("planner", {"x-tidegate-task": "a/b", "x-tidegate-reserve": "calls=3"}) == 200
     assert api("release", task="a/b") == {"released": True}

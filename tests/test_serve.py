@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 from conftest import BINARY
-from helpers import chat, respond
+from helpers import chat, get, respond
 
 KEY = "sk-a-configured-secret"
 
@@ -94,3 +94,20 @@ def test_the_demo_finishes_every_task_only_with_the_gateway():
     done = tidegate("demo")
     plain, governed = map(int, re.search(r"Tasks finished +(\d+) of 50 +(\d+) of 50", done.stdout).groups())
     assert done.returncode == 0 and plain < governed == 50
+
+
+def test_reset_works_on_a_data_directory_with_no_gateway(start, tmp_path):
+    sim, state = start("sim", "--rpm", "600", "--latency", "0"), tmp_path / "kept"
+
+    def limits_after(act):
+        gateway = start("serve", "--upstream", sim.url, "--data-dir", state)
+        act(gateway)
+        [pool] = get(gateway, "/tidegate/v1/status")["pools"]
+        gateway.process.terminate()
+        assert gateway.process.wait(30) == 0
+        return len(pool["limits"])
+
+    assert [limits_after(chat), limits_after(id)] == [1, 1]
+    assert "no pool or provider is called `other`" in tidegate("reset", "other", "--data-dir", state).stderr
+    assert tidegate("reset", "--data-dir", state).stdout.startswith("Reset upstream/")
+    assert limits_after(id) == 0

@@ -198,6 +198,13 @@ def test_status_shows_who_has_called(block, reader, gateway):
     assert "harbour" in for_people and "harbour" in json.dumps(json.loads(brace + rest))
 
 
+@runs("limits.md", "tidegate reset")
+def test_reset_names_the_pools(block, reader, gateway):
+    assert chat(gateway)[0] == 200
+    reader.env["TIDEGATE_URL"] = gateway.url
+    assert reader.sh(block.replace("openai", "upstream")).count("Reset upstream/") == 2
+
+
 @runs("operations.md", "tidegate completions")
 def test_bash_takes_the_completions(block, reader):
     assert "tidegate" in reader.sh(block + "source tidegate.bash; complete -p tidegate")

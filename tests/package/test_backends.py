@@ -70,7 +70,7 @@ def test_retries_keep_to_the_policy(provider):
 
 
 def test_each_failure_has_its_type_and_survives_pickling(provider, configure):
-    configure("[breaker]\nfailures = 2\n[[budgets]]\nscope = 'agent'\nnames = ['poor']\nperiod = 'day'\ntokens = 1")
+    configure("[breaker]\nfailures = 1\n[[budgets]]\nscope = 'agent'\nnames = ['poor']\nperiod = 'day'\ntokens = 1")
     down = provider((500, {})).backend(1)
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     rut = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "c", "content": "no"}] * 40

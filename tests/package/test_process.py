@@ -143,7 +143,7 @@ def test_a_child_leaves_its_parents_stream_and_gateway_alone(python):
 def test_the_interpreter_exits_cleanly_with_calls_in_flight(python):
     program = """
         def load(call):
-            while True: call(HELLO)
+            for number in range(10**9): call([{'role': 'user', 'content': f'{id(call)} {number}'}])
         for call in (llm.complete_sync, lambda messages: asyncio.run(llm.complete(messages))) * 2:
             threading.Thread(target=load, args=(call,), daemon=True).start()
         stream = llm.chat(HELLO, **STALL)

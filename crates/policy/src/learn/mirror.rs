@@ -303,7 +303,7 @@ impl Mirror {
         }
         self.agreeing = if is_same { self.agreeing.saturating_add(1) } else { 1 };
         match is_first {
-            true => reading.remaining.high < 2.0 * self.charge(&sent.likely(sizes)),
+            true => excess > 0.0 && reading.remaining.high < 2.0 * self.charge(&sent.likely(sizes)),
             false => !comparable || self.shape.period > before.period || excess > self.shape.limit / 2.0,
         }
     }

@@ -155,9 +155,14 @@ pub struct Throttle {
     pub count: u32,
     /// Nothing reads it, but stored entries have it in this position.
     pub previous: Option<Time>,
-    /// The program itself has reported it, so it needs no second refusal to pause the pool.
-    #[serde(default)]
+    /// The program itself has reported it, so it needs no second refusal to pause the pool. Stored entries
+    /// without this field were written when every throttle counted so.
+    #[serde(default = "yes")]
     pub is_certain: bool,
+}
+
+fn yes() -> bool {
+    true
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
