@@ -11,7 +11,7 @@ import json
 import re
 import sys
 
-MODEL = "gpt-4o-mini"
+MODEL = "gpt-5.4-mini"
 CHUNKS = 200
 CHUNK_GAP = 0.005
 USAGE = {"prompt_tokens": 250, "completion_tokens": 200, "total_tokens": 450}

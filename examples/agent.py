@@ -5,7 +5,7 @@ import asyncio
 import tidegate
 from tidegate import End, Message, OpenAIBackend, Text, with_retry, with_timeout
 
-llm = OpenAIBackend("gpt-4o-mini")
+llm = OpenAIBackend("gpt-5.4-mini")
 almanac = tidegate.Service("almanac", rpm=60)
 
 SCHEMA = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}

@@ -14,7 +14,7 @@ class Order(TypedDict):
     cents: int
 
 
-extract = tidegate.OpenAIBackend("gpt-4o-mini").step("extract")
+extract = tidegate.OpenAIBackend("gpt-5.4-mini").step("extract")
 
 
 # The person who refuses the invoice has thereby approved its refund.

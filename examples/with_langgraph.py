@@ -18,7 +18,7 @@ class Notice(TypedDict, total=False):
 
 
 async def main() -> None:
-    model = ChatOpenAI(model="gpt-4o-mini")
+    model = ChatOpenAI(model="gpt-5.4-mini")
 
     @tidegate.with_retry
     @tidegate.with_timeout(300)

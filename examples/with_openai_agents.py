@@ -15,7 +15,7 @@ async def tide_table(query: str) -> str:
     return f"{query}: high water at 06:12 and 18:40"
 
 
-agent = Agent(name="harbour", model="gpt-4o-mini", instructions="Answer from the tide table.", tools=[tide_table])
+agent = Agent(name="harbour", model="gpt-5.4-mini", instructions="Answer from the tide table.", tools=[tide_table])
 
 with tidegate.gateway(), tidegate.scope(agent="harbour", task="high-water"):
     result = Runner.run_sync(agent, "When is high water?", run_config=RunConfig(tracing_disabled=True))

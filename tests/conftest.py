@@ -94,7 +94,7 @@ def serve_http():
     servers = []
 
     def serve_http(handle, tls=None):
-        methods = {f"do_{method}": handle for method in ("GET", "POST", "CONNECT")}
+        methods = {f"do_{method}": handle for method in ("GET", "POST", "PUT", "PATCH", "DELETE", "CONNECT")}
         handler = type("Handler", (BaseHTTPRequestHandler,), methods | {"log_message": lambda *_: None})
         server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
         if tls:

@@ -45,21 +45,3 @@ def test_https_proxy_is_used_unless_no_proxy_says_otherwise(start, serve_http, s
     assert chat(start("serve", "--upstream", url, env=env))[0] == 200
     assert chat(start("serve", "--upstream", url, env=env | {"NO_PROXY": "localhost"}))[0] == 200
     assert tunnels == [(urlsplit(url).netloc, "Basic " + base64.b64encode(b"me:pass").decode())]
-
-
-def test_a_websocket_passes_through(start, serve_http):
-    def shout(request):
-        request.wfile.write(b"HTTP/1.1 101 Switching Protocols\r\nupgrade: websocket\r\nconnection: upgrade\r\n\r\n")
-        request.wfile.write(request.rfile.readline().upper())
-
-    gateway = start("serve", "--upstream", f"http://127.0.0.1:{serve_http(shout)}")
-    with (
-        socket.create_connection(("127.0.0.1", urlsplit(gateway.url).port), 5) as caller,
-        caller.makefile("rb") as lines,
-    ):
-        caller.sendall(
-            b"GET /v1/realtime HTTP/1.1\r\nhost: localhost\r\nupgrade: websocket\r\nconnection: Upgrade\r\n\r\n"
-        )
-        assert b"101" in b"".join(iter(lines.readline, b"\r\n"))
-        caller.sendall(b"ahoy\n")
-        assert lines.readline() == b"AHOY\n"

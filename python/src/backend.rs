@@ -148,6 +148,7 @@ impl<'py> IntoPyObject<'py> for Answer {
             reply.queued.as_secs_f64(),
             reply.dropped,
             header_dict(py, &reply.headers)?,
+            reply.cost_is_estimated,
         ))
     }
 }

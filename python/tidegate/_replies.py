@@ -53,7 +53,7 @@ class Reply:
     stop: Stop
     usage: Usage | None
     cost: float | None
-    """In US dollars, if the model's price is known."""
+    """In US dollars, with the attempts that failed. None for an answer that cost nothing, such as a cached one."""
     model: str
     served_by: str
     """`provider/model`, or `cache`."""
@@ -65,6 +65,8 @@ class Reply:
     message: dict[str, Any] = field(repr=False)
     """The turn to add to the conversation. It holds the signed reasoning that the provider wants back."""
     headers: Mapping[str, str] = field(repr=False)
+    cost_is_estimated: bool = False
+    """The usage or the price was not known, and a cautious figure stands in."""
 
 
 @dataclass(slots=True)
@@ -90,6 +92,7 @@ def make_reply(
     queued: float,
     dropped: list[str],
     headers: dict[str, str],
+    estimated: bool,
 ) -> Reply:
     message = json.loads(message_json)
     calls = [
@@ -97,4 +100,4 @@ def make_reply(
         for call in message.get("tool_calls", ())
     ]
     used = None if usage is None else Usage(*usage)
-    return Reply(text, calls, stop, used, cost, model, served_by, attempts, queued, dropped, message, Headers(headers))
+    return Reply(text, calls, stop, used, cost, model, served_by, attempts, queued, dropped, message, Headers(headers), estimated)

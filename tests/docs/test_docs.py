@@ -284,7 +284,7 @@ def test_a_reservation_is_granted_or_refused_whole(block, reader, start, sim):
 
 # The Python package
 
-LLM = f"llm, messages = tidegate.OpenAIBackend('gpt-4o-mini'), {MESSAGES}"
+LLM = f"llm, messages = tidegate.OpenAIBackend('gpt-5.4-mini'), {MESSAGES}"
 
 
 @runs("python.md", "except BackendRateLimitError")
@@ -412,7 +412,7 @@ def test_a_worker_serves_a_run_on_temporal(block, reader, redis, temporal):
     block = block.replace("redis://redis.internal", store.url).replace("temporal.internal:7233", temporal.address)
     before = """
         import os
-        ask = tidegate.OpenAIBackend("gpt-4o-mini").step("ask")
+        ask = tidegate.OpenAIBackend("gpt-5.4-mini").step("ask")
 
         @tidegate.task
         async def invoice(ctx, text):
@@ -438,7 +438,7 @@ def test_an_activity_answers_or_fails_for_good(block, reader):
         from temporalio.testing import ActivityEnvironment
 
         print(await ActivityEnvironment().run(summarise, "tides"))
-        llm = tidegate.OpenAIBackend("gpt-4o-mini", headers={"x-sim-fault": "bad-key"})
+        llm = tidegate.OpenAIBackend("gpt-5.4-mini", headers={"x-sim-fault": "bad-key"})
         try:
             await ActivityEnvironment().run(summarise, "tides")
         except ApplicationError as error:

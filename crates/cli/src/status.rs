@@ -44,6 +44,7 @@ fn pool(pool: &PoolView) -> String {
         waited,
         pool.binding.as_ref().filter(|binding| binding.holding).map(|binding| format!("held by {}", binding.text)),
         (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", word(pool.breaker))),
+        (pool.paused_seconds >= 1.0).then(|| format!("paused for {:.0} s more", pool.paused_seconds)),
         pool.exhausted.then(|| "quota or credit used up".into()),
         pool.key_rejected.then(|| "the provider rejects the gateway's key".into()),
         pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
@@ -98,11 +99,7 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
     let agent = |Agent { name: own, key, used, .. }: &Agent| {
         let [calls, failed, tokens] =
             [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
-        let usd = match (used.unpriced, used.usd) {
-            (0, usd) => format!("${usd:.4}"),
-            (_, 0.0) => "unknown".into(),
-            (_, usd) => format!("over ${usd:.4}"),
-        };
+        let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
         [name(own), calls, failed, tokens, usd, key.as_deref().map_or(String::new(), |key| format!("key {key}"))]
     };
     let budget = |budget: &Value| {
@@ -115,7 +112,7 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
     let sections = [
         (!inbox.is_empty()).then(|| table(["NEEDS A PERSON", "STEP", "REASON"], inbox.iter().map(item))),
         (!stopped.is_empty()).then(|| table(["STOPPED", "FOR"], stopped.iter().map(stop))),
-        Some(status.pools.iter().map(pool).collect()).filter(|_| !status.pools.is_empty()),
+        (!status.pools.is_empty()).then(|| status.pools.iter().map(pool).collect()),
         (status.pool_count == 0).then(|| "No call has come through yet.\n".into()),
         (more > 0).then(|| format!("There are {more} more pools; see --limit.\n")),
         (!agents.is_empty())

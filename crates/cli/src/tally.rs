@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use indicatif::HumanCount;
 use tidegate_engine::Event;
-use tidegate_policy::{Class, Limit, Period, Resource};
+use tidegate_policy::{Charge, Class, Limit, Period, Resource};
 
 use crate::text::plain;
 
@@ -20,13 +20,10 @@ pub struct Tally {
     causes: BTreeMap<Class, String>,
     retries: u64,
     throttles: u64,
-    input: u64,
-    output: u64,
-    without_usage: u64,
+    charged: Charge,
+    estimated_usd: f64,
     longest_wait: f64,
     limits: BTreeMap<(String, Resource, Period), Limit>,
-    cost: f64,
-    unpriced: u64,
     replayed: u64,
     alerts: Vec<String>,
 }
@@ -40,14 +37,12 @@ impl Tally {
                 self.causes.insert(class, cause.to_owned());
             }
             Event::Refused { class, message, .. } => drop(self.causes.insert(class, message.to_owned())),
-            Event::Finished { failure, usage, cost, waited, .. } => {
+            Event::Charged { charge, .. } => {
+                self.charged = self.charged.plus(charge);
+                self.estimated_usd += if charge.is_estimated() { charge.usd } else { 0.0 };
+            }
+            Event::Finished { failure, waited, .. } => {
                 *failure.map_or(&mut self.answered, |class| self.failed.entry(class).or_default()) += 1;
-                self.without_usage += u64::from(failure.is_none() && usage.is_none());
-                self.unpriced += u64::from(usage.is_some() && cost.is_none());
-                self.cost += cost.unwrap_or(0.0);
-                let usage = usage.unwrap_or_default();
-                (self.input, self.output) =
-                    (self.input.saturating_add(usage.input), self.output.saturating_add(usage.output));
                 self.longest_wait = self.longest_wait.max(waited);
             }
             Event::Abandoned { .. } => self.abandoned += 1,
@@ -86,15 +81,12 @@ impl Display for Tally {
             "\n  retries {}, provider throttles {}, longest wait {:.1} s",
             self.retries, self.throttles, self.longest_wait
         )?;
-        write!(f, "  tokens {} in, {} out", HumanCount(self.input), HumanCount(self.output))?;
-        if self.without_usage > 0 {
-            write!(f, " (not counting {} that reported no usage)", self.without_usage)?;
-        }
-        match (self.cost > 0.0, self.unpriced) {
-            (false, 0) => writeln!(f),
-            (false, _) => writeln!(f, "; price unknown"),
-            (true, 0) => writeln!(f, "; ${:.4}", self.cost),
-            (true, unpriced) => writeln!(f, "; ${:.4}, and {unpriced} calls at an unknown price", self.cost),
+        let Charge { usage, usd, lacks_usage, lacks_price } = self.charged;
+        write!(f, "  tokens {} in, {} out; ${usd:.4}", HumanCount(usage.input), HumanCount(usage.output))?;
+        let lacking = [(lacks_usage, "a call's usage"), (lacks_price, "a model's price")];
+        match lacking.into_iter().filter_map(|(lacks, what)| lacks.then_some(what)).collect::<Vec<_>>().join(" and ") {
+            nothing if nothing.is_empty() => writeln!(f),
+            what => writeln!(f, ", of which ${:.4} is estimated, for want of {what}", self.estimated_usd),
         }?;
         for ((target, ..), limit) in &self.limits {
             writeln!(f, "  {target}: {limit}")?;

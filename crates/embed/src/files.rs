@@ -4,9 +4,15 @@ use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Cause, EmbedError};
-use crate::hub::Hub;
+use crate::hub::{Hub, HubFile};
 
 pub const DEFAULT_MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
+const DEFAULT_REVISION: &str = "1110a243fdf4706b3f48f1d95db1a4f5529b4d41";
+const DEFAULT_SHA256: [(&str, &str); 3] = [
+    ("config.json", "953f9c0d463486b10a6871cc2fd59f223b2c70184f49815e7efbcab5d8908b41"),
+    ("tokenizer.json", "be50c3628f2bf5bb5e3a7f17b1f74611b2561a3a27eeab05e5aa30f411572037"),
+    ("model.safetensors", "53aa51172d142c89d9012cce15ae4d6cc0ca6895895114379cacb4fab128d9db"),
+];
 
 pub(crate) struct ModelFiles {
     pub config: PathBuf,
@@ -20,18 +26,26 @@ impl ModelFiles {
         if folder.is_dir() {
             return Self::locate_each(|file| Ok(folder.join(file)));
         }
-        let (owner, model) = hub_name(name_or_folder).ok_or_else(|| EmbedError::NoSuchModel(name_or_folder.into()))?;
-        Self::from_hub(owner, model).map_err(|cause| EmbedError::Download { name: name_or_folder.into(), cause })
+        let (name, revision) =
+            name_or_folder.split_once('@').map_or((name_or_folder, None), |(name, at)| (name, Some(at)));
+        let found = hub_name(name).filter(|_| revision.is_none_or(is_plain));
+        let (owner, model) = found.ok_or_else(|| EmbedError::NoSuchModel(name_or_folder.into()))?;
+        Self::from_hub(owner, model, revision)
+            .map_err(|cause| EmbedError::Download { name: name_or_folder.into(), cause })
     }
 
-    fn from_hub(owner: &str, model: &str) -> Result<Self, Cause> {
+    fn from_hub(owner: &str, model: &str, revision: Option<&str>) -> Result<Self, Cause> {
         let cache = dirs::cache_dir().ok_or("the user has no cache directory")?;
-        let folder = cache.join("tidegate").join("models").join(format!("{owner}--{model}"));
-        let hub = LazyCell::new(Hub::from_env);
-        Self::locate_each(|file| {
-            let path = folder.join(file);
-            if !path.is_file() {
-                hub.download(owner, model, file, &folder).map_err(|cause| format!("{}: {cause}", path.display()))?;
+        let parts: Vec<_> = [owner, model].into_iter().chain(revision).collect();
+        let folder = cache.join("tidegate").join("models").join(parts.join("--"));
+        let (hub, model) = (LazyCell::new(Hub::from_env), format!("{owner}/{model}"));
+        let is_default = model == DEFAULT_MODEL && revision.is_none();
+        let revision = revision.unwrap_or(if is_default { DEFAULT_REVISION } else { "main" });
+        Self::locate_each(|name| {
+            let sha256 = DEFAULT_SHA256.into_iter().find(|(file, _)| is_default && *file == name).map(|(_, sum)| sum);
+            let (path, wanted) = (folder.join(name), HubFile { name, revision, sha256 });
+            if !path.is_file() || !wanted.matches(&path)? {
+                hub.download(&model, &wanted, &folder).map_err(|cause| format!("{}: {cause}", path.display()))?;
             }
             Ok(path)
         })
@@ -46,14 +60,15 @@ impl ModelFiles {
     }
 }
 
+/// Such parts become a folder's name: a separator could leave the cache, and `--` could name another model.
+fn is_plain(part: &str) -> bool {
+    part.starts_with(char::is_alphanumeric)
+        && !part.contains("--")
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 /// The owner and the model, or `None` for what can only be a mistyped path.
 fn hub_name(name: &str) -> Option<(&str, &str)> {
-    // The parts become a folder's name: a separator could leave the cache, and `--` could name another model.
-    let is_plain = |part: &str| {
-        part.starts_with(char::is_alphanumeric)
-            && !part.contains("--")
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     name.split_once('/')
         .filter(|(owner, model)| is_plain(owner) && is_plain(model))
         .or_else(|| DEFAULT_MODEL.split_once('/').filter(|(_, model)| *model == name))

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs, io};
 
+use aws_lc_rs::digest::{SHA256, digest};
 use tempfile::NamedTempFile;
 use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, Proxy};
@@ -15,6 +16,18 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// For each read, not the whole file, so that a slow link still finishes.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(crate) struct HubFile<'a> {
+    pub name: &'a str,
+    pub revision: &'a str,
+    pub sha256: Option<&'a str>,
+}
+
+impl HubFile<'_> {
+    pub fn matches(&self, path: &Path) -> io::Result<bool> {
+        self.sha256.map_or(Ok(true), |wanted| Ok(hex::encode(digest(&SHA256, &fs::read(path)?)) == wanted))
+    }
+}
 
 pub(crate) struct Hub {
     agent: Agent,
@@ -43,8 +56,10 @@ impl Hub {
         Self { agent: config.into(), endpoint: endpoint.trim_end_matches('/').into() }
     }
 
-    pub fn download(&self, owner: &str, model: &str, file: &str, folder: &Path) -> Result<(), Cause> {
-        let url = format!("{}/{owner}/{model}/resolve/main/{file}", self.endpoint);
+    /// `model` is `owner/name`. A file that does not have the SHA-256 that `wanted` gives is not kept.
+    pub fn download(&self, model: &str, wanted: &HubFile, folder: &Path) -> Result<(), Cause> {
+        let HubFile { name: file, revision, sha256 } = wanted;
+        let url = format!("{}/{model}/resolve/{revision}/{file}", self.endpoint);
         let response = self.agent.get(url).call()?;
         // Other successes, such as 204 and 206, do not carry the whole file.
         if response.status() != 200 {
@@ -54,6 +69,9 @@ impl Hub {
         // A file under its real name is never fetched again, so it gets that name only when whole.
         let mut partial = NamedTempFile::new_in(folder)?;
         io::copy(&mut response.into_body().into_reader(), &mut partial)?;
+        if !wanted.matches(partial.path())? {
+            return Err(format!("what was downloaded does not have the SHA-256 {}", sha256.unwrap_or_default()).into());
+        }
         partial.as_file().sync_all()?;
         partial.persist(folder.join(file)).map_err(|failure| failure.error)?;
         Ok(())
@@ -67,6 +85,12 @@ mod tests {
     use std::thread;
 
     use super::*;
+
+    const CONFIG: HubFile = HubFile {
+        name: "config.json",
+        revision: "abc",
+        sha256: Some("44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"),
+    };
 
     /// A hub on loopback that gives every request line its `answer`, then hangs up unless it `stalls`.
     fn mock(stalls: bool, answer: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
@@ -88,7 +112,7 @@ mod tests {
     #[test]
     fn a_download_follows_redirects() {
         let hub = mock(false, |request| match request {
-            "GET /owner/model/resolve/main/config.json HTTP/1.1" => {
+            "GET /owner/model/resolve/abc/config.json HTTP/1.1" => {
                 "HTTP/1.1 307 Moved\r\nconnection: close\r\nlocation: /blob\r\ncontent-length: 0\r\n\r\n"
             }
             "GET /blob HTTP/1.1" => "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}",
@@ -96,7 +120,7 @@ mod tests {
         });
         let cache = tempfile::tempdir().unwrap();
         let folder = cache.path().join("new");
-        hub.download("owner", "model", "config.json", &folder).unwrap();
+        hub.download("owner/model", &CONFIG, &folder).unwrap();
         assert_eq!(fs::read_to_string(folder.join("config.json")).unwrap(), "{}");
         assert_eq!(fs::read_dir(folder).unwrap().count(), 1);
     }
@@ -107,13 +131,14 @@ mod tests {
         for (stalls, answer, complaint) in [
             (false, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n", "404"),
             (false, "HTTP/1.1 204 No Content\r\n\r\n", "204"),
+            (false, "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]", "SHA-256"),
             (false, cut_short, "disconnected"),
             (true, cut_short, "timeout"),
             (true, "", "timeout"),
         ] {
             let folder = tempfile::tempdir().unwrap();
             let hub = mock(stalls, move |_| answer);
-            let error = hub.download("owner", "model", "config.json", folder.path()).unwrap_err();
+            let error = hub.download("owner/model", &CONFIG, folder.path()).unwrap_err();
             assert!(error.to_string().contains(complaint), "{error}");
             assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
         }

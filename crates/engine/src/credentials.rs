@@ -2,10 +2,13 @@
 
 use std::borrow::Cow;
 
+use base64::Engine as _;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Uri};
+use serde_json::Value;
 
 use crate::config::Kind;
 use crate::keys::is_ours;
@@ -20,10 +23,11 @@ pub(crate) static CREDENTIALS: [HeaderName; 4] = [
     HeaderName::from_static("x-goog-api-key"),
 ];
 /// One key can draw on several quotas, chosen by these.
-pub(crate) static QUOTA_SELECTORS: [HeaderName; 3] = [
+pub(crate) static QUOTA_SELECTORS: [HeaderName; 4] = [
     HeaderName::from_static("openai-organization"),
     HeaderName::from_static("openai-project"),
     HeaderName::from_static("anthropic-workspace-id"),
+    HeaderName::from_static("x-goog-user-project"),
 ];
 
 /// The keys that went out with a request. Some providers echo a rejected one.
@@ -39,6 +43,26 @@ pub(crate) fn presented<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl Iterat
     in_headers.chain(in_query.map(str::as_bytes)).map(after_scheme)
 }
 
+/// Who a signed token that expires was issued to. Its signature is the provider's to check.
+fn subject_of(token: &[u8]) -> Option<Vec<u8>> {
+    let payload = token.strip_prefix(b"eyJ")?.split(|byte| *byte == b'.').nth(1)?;
+    let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
+    let has_subject = claims["sub"].is_string() || claims["oid"].is_string();
+    let subject = ["iss", "aud", "sub", "oid", "tid"].map(|claim| claims[claim].to_string());
+    (has_subject && claims["exp"].is_number()).then(|| subject.concat().into())
+}
+
+/// What stays the same when a short-lived token is refreshed. Any other secret stands for itself.
+fn holder_of(secret: &[u8]) -> Cow<'_, [u8]> {
+    // Anthropic's and Google's tokens do not say whose they are.
+    let opaque = [&b"sk-ant-oat"[..], b"ya29."].into_iter().find(|prefix| secret.starts_with(prefix));
+    opaque.map(Cow::Borrowed).or_else(|| subject_of(secret).map(Cow::Owned)).unwrap_or(Cow::Borrowed(secret))
+}
+
+pub(crate) fn identity_of(secret: &[u8]) -> u64 {
+    short_hash([&holder_of(secret)[..]])
+}
+
 impl Secrets {
     pub fn of(headers: &HeaderMap, uri: &Uri) -> Secrets {
         Secrets(presented(headers, uri).map(Bytes::copy_from_slice).collect())
@@ -47,7 +71,8 @@ impl Secrets {
     /// Stands for whoever holds these keys. A client may send one key in two headers.
     pub fn hash(&self) -> u64 {
         let distinct = self.0.iter().enumerate().filter(|(index, secret)| !self.0[..*index].contains(secret));
-        if self.any() { short_hash(distinct.map(|(_, secret)| &secret[..])) } else { 0 }
+        let holders: Vec<_> = distinct.map(|(_, secret)| holder_of(secret)).collect();
+        if self.any() { short_hash(holders.iter().map(|holder| &holder[..])) } else { 0 }
     }
 
     /// The vendors that their prefixes give away.
@@ -114,22 +139,27 @@ pub(crate) fn strip_credentials(head: &mut Parts) {
     }
 }
 
-/// Keeps only what the dialect itself needs. Any other header or parameter could be a credential for a proxy.
+/// What the dialects themselves need. Any other header or parameter could be a credential for a proxy.
+pub(crate) const PROTOCOL_HEADERS: [&str; 9] = [
+    "content-type",
+    "accept",
+    "user-agent",
+    "traceparent",
+    "tracestate",
+    "anthropic-version",
+    "anthropic-beta",
+    "openai-beta",
+    "api-revision",
+];
+
+pub(crate) fn is_protocol_parameter(name: &str) -> bool {
+    matches!(name, "alt" | "api-version" | "beta")
+}
+
 pub(crate) fn keep_only_protocol(head: &mut Parts) {
-    const HEADERS: [&str; 8] = [
-        "content-type",
-        "accept",
-        "user-agent",
-        "traceparent",
-        "tracestate",
-        "anthropic-version",
-        "anthropic-beta",
-        "openai-beta",
-    ];
-    let kept = head.headers.iter().filter(|(name, _)| HEADERS.contains(&name.as_str()));
+    let kept = head.headers.iter().filter(|(name, _)| PROTOCOL_HEADERS.contains(&name.as_str()));
     head.headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
-    let is_protocol = |name: &str| matches!(name, "alt" | "api-version" | "beta");
-    head.uri = with_query(head.uri.path().to_owned(), &head.uri, is_protocol).unwrap_or_default();
+    head.uri = with_query(head.uri.path().to_owned(), &head.uri, is_protocol_parameter).unwrap_or_default();
 }
 
 /// `path` with those parameters of `original` whose names pass `keep`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::StatusCode;
-use tidegate_policy::{Amount, Blocker, Budget, Class, Limit, PoolId, Stop, Usage};
+use tidegate_policy::{Amount, Blocker, Budget, Charge, Class, Limit, PoolId, Stop};
 use tidegate_wire::Api;
 
 use crate::config::Provider;
@@ -25,7 +25,7 @@ pub enum Event<'a> {
         target: &'a str,
         attempt: u32,
     },
-    /// `status` is missing if the provider never answered; `cause` then says why.
+    /// `status` is missing if the provider never answered. `cause` is never in the provider's words.
     AttemptFailed {
         target: &'a str,
         attempt: u32,
@@ -70,17 +70,21 @@ pub enum Event<'a> {
         class: Class,
         message: &'a str,
     },
-    /// The provider has worked on the call and not said how much. Its end is told next.
-    Estimated {
-        usage: Usage,
-        cost: Option<f64>,
+    /// An attempt has cost this, whatever came of it. A job or a WebSocket is charged after its call has finished.
+    Charged {
+        target: &'a str,
+        charge: Charge,
     },
-    /// The caller has its answer or its error. `failure` is missing for an answer. `cost` is in US dollars.
+    /// A dollar budget has been charged at these prices for a million tokens, for want of the model's own.
+    PriceUnknown {
+        target: &'a str,
+        input: f64,
+        output: f64,
+    },
+    /// The caller has its answer or its error. `failure` is missing for an answer.
     Finished {
         target: &'a str,
         failure: Option<Class>,
-        usage: Option<Usage>,
-        cost: Option<f64>,
         waited: f64,
     },
     /// The caller left first.
@@ -152,7 +156,8 @@ pub struct Opening<'a> {
     pub agent: Option<&'a str>,
     pub task: Option<&'a str>,
     pub profile: &'a str,
-    pub api: Api,
+    /// Missing for a request that is only passed through.
+    pub api: Option<Api>,
     /// As the caller wrote it.
     pub model: &'a str,
     pub output_cap: Option<f64>,
@@ -164,7 +169,7 @@ pub trait Witness: Observer {
     fn begin(&self, opening: &Opening);
 
     /// The events from here on are about this target.
-    fn aim(&self, target: &Arc<str>, pool: PoolId, provider: &Provider);
+    fn aim(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider);
 }
 
 /// Whoever hears of one call.

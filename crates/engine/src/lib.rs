@@ -5,6 +5,7 @@
 
 mod alerts;
 mod background;
+mod billing;
 mod cache;
 mod call;
 mod clock;
@@ -32,6 +33,8 @@ use std::time::Duration;
 pub use alerts::Courier;
 use alerts::{Alerts, Herald};
 use background::Tasks;
+use billing::FollowedJobs;
+pub use billing::{SocketMeter, WitnessFactory};
 use cache::Cache;
 pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, LONGEST_NAME, Question, ServiceRules, ToolCall, ToolEnding, Tracker};
@@ -103,6 +106,7 @@ struct Shared {
     memory: Arc<BodyMemory>,
     herald: Arc<Herald>,
     underway: Underway,
+    jobs: FollowedJobs,
     is_leaving: AtomicBool,
     leaving: Notify,
     tasks: Mutex<Tasks>,
@@ -168,11 +172,12 @@ impl Engine {
             memory: BodyMemory::new(settings.max_body_memory_bytes),
             herald,
             underway: Underway::default(),
+            jobs: FollowedJobs::default(),
             is_leaving: AtomicBool::new(false),
             leaving: Notify::new(),
             tasks: Mutex::new(tasks),
         });
-        Ok(Arc::new(Engine {
+        let engine = Arc::new(Engine {
             origins: shared.connections.of(&settings),
             shared,
             settings,
@@ -184,7 +189,9 @@ impl Engine {
             observer,
             clock,
             random: Mutex::new(random),
-        }))
+        });
+        engine.resume_jobs();
+        Ok(engine)
     }
 
     /// Another face of this engine, with other providers, routes and profiles. Pools, breakers, budgets, records and

@@ -2,7 +2,7 @@
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
-use tidegate_policy::Class;
+use tidegate_policy::{Charge, Class};
 use tidegate_wire::{Dialect, error_body, status_of};
 
 use crate::Payload;
@@ -13,6 +13,7 @@ pub(crate) const ATTEMPTS: HeaderName = HeaderName::from_static("x-tidegate-atte
 pub(crate) const QUEUED_MS: HeaderName = HeaderName::from_static("x-tidegate-queued-ms");
 pub(crate) const SERVED_BY: HeaderName = HeaderName::from_static("x-tidegate-served-by");
 pub(crate) const COST: HeaderName = HeaderName::from_static("x-tidegate-cost-usd");
+pub(crate) const COST_ESTIMATED: HeaderName = HeaderName::from_static("x-tidegate-cost-estimated");
 pub(crate) const REPLAYED: HeaderName = HeaderName::from_static("x-tidegate-replayed");
 pub(crate) const TRIED: HeaderName = HeaderName::from_static("x-tidegate-tried");
 pub(crate) const DROPPED: HeaderName = HeaderName::from_static("x-tidegate-dropped");
@@ -28,6 +29,12 @@ pub(crate) fn mark_error(headers: &mut HeaderMap, class: Class, is_final: bool) 
     if is_final {
         headers.insert(SHOULD_RETRY, HeaderValue::from_static("false"));
     }
+}
+
+pub(crate) fn set_cost(headers: &mut HeaderMap, charge: Option<Charge>) {
+    let Some(charge) = charge else { return };
+    headers.extend(format!("{:.8}", charge.usd).try_into().ok().map(|usd| (COST, usd)));
+    headers.extend(charge.is_estimated().then_some((COST_ESTIMATED, HeaderValue::from_static("true"))));
 }
 
 pub(crate) fn set_retry_after(headers: &mut HeaderMap, seconds: f64) {

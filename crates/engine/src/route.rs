@@ -36,7 +36,7 @@ pub(crate) struct Target<'a> {
     tier: Tier,
     pub secrets: Secrets,
     method: Method,
-    uri: Uri,
+    pub uri: Uri,
     pub headers: HeaderMap,
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn strip_hop_headers(headers: &mut HeaderMap) {
     }
 }
 
-fn label(provider: &str, model: &str) -> Arc<str> {
+pub(crate) fn label(provider: &str, model: &str) -> Arc<str> {
     let mut label = String::with_capacity(provider.len() + 1 + model.len());
     label.extend([provider, "/"]);
     for byte in model.bytes() {
@@ -76,21 +76,43 @@ fn label(provider: &str, model: &str) -> Arc<str> {
     label.into()
 }
 
-fn present(key: &Key, headers: &mut HeaderMap) {
+/// `uri` is the one at the provider.
+pub(crate) fn present(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
     for name in &CREDENTIALS {
         headers.remove(name);
     }
-    headers.extend([key.header()]);
+    let (name, value) = key.header();
+    // Gemini takes the same key as a bearer token on its paths in OpenAI's dialect.
+    if name == "x-goog-api-key"
+        && uri.path().contains("/openai/")
+        && let Ok(mut bearer) = HeaderValue::from_bytes(&[b"Bearer ", value.as_bytes()].concat())
+    {
+        bearer.set_sensitive(true);
+        headers.insert(header::AUTHORIZATION, bearer);
+    } else {
+        headers.insert(name, value);
+    }
 }
 
 impl Engine {
     /// The provider for `model`, and the model's name there.
     fn choose<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
-        let dialect = endpoint.dialect;
         if self.settings.sole_provider {
             return Ok((0, model));
         }
+        let is_like = |one: &Provider, other: &Provider| {
+            one.kind.dialect() == other.kind.dialect() || one.place() == other.place()
+        };
+        let only_one = || {
+            let first = providers.first().filter(|first| providers.iter().all(|other| is_like(first, other)));
+            first.map(|first| first.kind.dialect())
+        };
+        let dialect = endpoint.vendor.or_else(only_one).ok_or_else(|| {
+            let message = "neither this path nor the request's headers say which vendor it is for, so it was sent to \
+                           none; add the header `x-tidegate-vendor` with `openai`, `anthropic` or `gemini`";
+            Refusal::new(Class::NotFound, message)
+        })?;
         // What does not follow a route, such as a token count, goes to its first target that speaks the dialect.
         let mut steps = self.settings.routes.get(model).into_iter().flat_map(|route| &route.steps);
         if let Some(step) = steps.find(|step| providers[step.provider].kind.dialect() == dialect) {
@@ -177,7 +199,7 @@ impl Engine {
         // Usage and errors have to be readable.
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if let Some(key) = &provider.key {
-            present(key, &mut headers);
+            present(key, &upstream_uri, &mut headers);
             if extensions.get::<Arc<Grant>>().is_some() {
                 QUOTA_SELECTORS.iter().for_each(|name| drop(headers.remove(name)));
             }
@@ -259,7 +281,7 @@ impl Target<'_> {
     /// The key may have been replaced while the call waited.
     pub fn refresh_key(&mut self) {
         if let Some(key) = self.provider.key.as_ref().filter(|key| key.rotates()) {
-            present(key, &mut self.headers);
+            present(key, &self.uri, &mut self.headers);
             self.secrets = Secrets::of(&self.headers, &self.uri);
         }
     }

@@ -1,19 +1,13 @@
-//! Which budgets a call draws on, what it asks of them, and how they are spoken of.
+//! Which budgets a call draws on, and how they are spoken of.
 
 use std::collections::HashMap;
 
-use tidegate_policy::{
-    Amount, Budget, BudgetPeriod, Claim, Class, Demand, Estimate, Need, Promise, Scope, Spender, Time, Usage,
-};
+use tidegate_policy::{Amount, Budget, BudgetPeriod, Scope, Spender};
 use wildmatch::WildMatch;
 
+use crate::Engine;
 use crate::call::Caller;
-use crate::config::ModelPrice;
 use crate::keys::{Grant, Keyring};
-use crate::{Engine, Refusal};
-
-/// What a call with no output cap is taken to produce at most, if its model's limit is not known.
-const UNKNOWN_MAX_OUTPUT: u64 = 16_384;
 
 /// A listing reads this many at a time, since calls wait meanwhile.
 const TALLIES_AT_ONCE: usize = 1000;
@@ -90,8 +84,13 @@ impl Engine {
         limits.reduce(|a, b| Amount { tokens: a.tokens.min(b.tokens), usd: a.usd.min(b.usd) })
     }
 
-    fn budgets_of(&self, caller: &Caller, now: Time) -> Vec<Budget> {
+    pub(crate) fn budgets_of(&self, caller: &Caller) -> Vec<Budget> {
+        let caller = caller.payer.as_deref().unwrap_or(caller);
         let grant = caller.grant.as_deref();
+        if self.settings.budgets.is_empty() && grant.is_none_or(|grant| grant.budget.is_none()) {
+            return Vec::new();
+        }
+        let now = self.fleet.now();
         let key = grant.map_or_else(|| tenant_name(caller.tenant), |grant| grant.name.clone());
         let names = [
             (Scope::Fleet, Some("")),
@@ -113,55 +112,6 @@ impl Engine {
             }
         }
         budgets
-    }
-
-    /// What a call asks of its budgets, if it has any.
-    pub(crate) fn claim(
-        &self,
-        caller: &Caller,
-        target: &str,
-        price: Option<ModelPrice>,
-        demand: &Demand,
-        estimate: impl FnOnce() -> Estimate,
-    ) -> Result<Option<Claim>, Refusal> {
-        let has_own = caller.grant.as_ref().is_some_and(|grant| grant.budget.is_some());
-        let budgets = if self.settings.budgets.is_empty() && !has_own {
-            Vec::new()
-        } else {
-            self.budgets_of(caller, self.fleet.now())
-        };
-        if budgets.is_empty() {
-            return Ok(None);
-        }
-        if let Some(budget) = budgets.iter().find(|budget| price.is_none() && budget.limit.usd.is_finite()) {
-            let message = format!(
-                "{target} has no known price, so {} cannot count it; add it under [prices]",
-                budget_text(budget)
-            );
-            return Err(Refusal::new(Class::Budget, message));
-        }
-        let Estimate { likely, most_input } = estimate();
-        let max_output = price
-            .and_then(|known| known.max_output)
-            .unwrap_or(UNKNOWN_MAX_OUTPUT)
-            .saturating_mul(1 + demand.more_choices as u64);
-        let most =
-            Usage { input: most_input, output: demand.output_cap.map_or(max_output, |cap| cap as u64), ..likely };
-        let most = price.map_or(most, |known| known.price.dearest(most, demand.cacheable));
-        let cost = |usage: Usage| Amount::of(&usage, price.as_ref().map(|known| &known.price));
-        let promise = |need: Need| {
-            let calls_like_this =
-                need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
-            Promise { amount: cost(likely).times(calls_like_this), calls: need.calls, idle: need.idle }
-        };
-        Ok(Some(Claim {
-            budgets,
-            task: caller.task_hash,
-            least: cost(Usage { output: 0, ..likely }),
-            likely: cost(likely),
-            most: cost(most),
-            promise: caller.need.map(promise),
-        }))
     }
 
     /// Every budget that has been drawn on in its current period.

@@ -17,8 +17,8 @@ function agentsTable(agents, sort, now) {
   const weight = sort === "usd" ? (agent) => agent.usd : tokensOf;
   const most = Math.max(...agents.map(weight));
   const spend = (agent) => [
-    agent.unpriced > 0 && !agent.usd ? "Unknown" : usd(agent.usd),
-    agent.unpriced > 0 && h("small.muted.below", null, `${counted(agent.unpriced, "call")} unpriced`),
+    usd(agent.usd),
+    agent.estimated_usd > 0 && h("small.muted.below", null, `${usd(agent.estimated_usd)} estimated`),
   ];
   const columns = [
     {

@@ -9,7 +9,7 @@ use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
 use tidegate_engine::Refusal;
-use tidegate_engine::keys::{Grant, Keyring, Role};
+use tidegate_engine::keys::{Grant, Keyring, LocalCaller, Role};
 use tidegate_policy::Class;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,7 +54,9 @@ fn check_page(headers: &HeaderMap, need: Need) -> Result<(), Refusal> {
 /// A browser never adds a key by itself, so with keys another site's page gains nothing.
 pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, need: Need) -> Result<Option<Arc<Grant>>, Refusal> {
     let Some(keys) = keys else {
-        return check_page(&head.headers, need).map(|()| None);
+        check_page(&head.headers, need)?;
+        head.extensions.insert(LocalCaller);
+        return Ok(None);
     };
     let grant = keys.authenticate(head)?;
     match (need, grant.role) {

@@ -9,6 +9,7 @@ mod routes;
 mod server;
 mod socket;
 mod tls;
+mod websocket;
 
 pub use admin::Status;
 pub use door::Door;

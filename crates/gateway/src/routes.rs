@@ -4,17 +4,16 @@ use std::sync::Arc;
 
 use http::request::Parts;
 use http::{Method, Request, StatusCode};
+use http_body::Body;
 use hyper::body::Incoming;
-use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
-use tidegate_wire::{Dialect, Endpoint, Operation};
+use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
 use crate::access::{self, Need};
 use crate::admin::{self, Health, json_reply};
 use crate::server::Site;
-use crate::{body, pages};
+use crate::{body, pages, websocket};
 
 pub(crate) async fn handle(site: Arc<Site>, request: Request<Incoming>) -> Reply {
     let (mut head, body) = request.into_parts();
@@ -29,7 +28,8 @@ pub(crate) async fn handle(site: Arc<Site>, request: Request<Incoming>) -> Reply
             return turn_away(&site, &turned.err().unwrap_or_else(Refusal::shutting_down), endpoint.dialect, body);
         }
     };
-    let follower = matches!(endpoint.operation, Operation::Governed(_)).then(|| site.monitor.follow(&mut head));
+    let may_cost = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
+    let follower = may_cost.then(|| site.monitor.follow(&mut head));
     let proxied = proxy(engine, &endpoint, Request::from_parts(head, body)).await;
     let reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
     if let Some((follower, refusal)) = follower.zip(reply.extensions().get()) {
@@ -82,29 +82,32 @@ fn unknown_route(head: &Parts) -> Refusal {
 
 async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incoming>) -> Result<Reply, Refusal> {
     // The rare paths are boxed, so that they do not enlarge the future that every queued call holds.
-    let (Operation::Governed(api) | Operation::Count(api)) = endpoint.operation else {
-        return Ok(Box::pin(forward(engine, endpoint, request)).await);
+    let (Operation::Governed(api) | Operation::CountTokens(api)) = endpoint.operation else {
+        return Box::pin(forward(engine, endpoint, request)).await;
     };
     let request = body::read(engine, request, engine.settings().max_body_bytes).await?;
     Ok(match endpoint.operation {
-        Operation::Count(_) => Box::pin(engine.count(endpoint, api, request)).await,
+        Operation::CountTokens(_) => Box::pin(engine.count(endpoint, api, request)).await,
         _ => engine.call(endpoint, api, request).await,
     })
 }
 
-async fn forward(engine: &Engine, endpoint: &Endpoint, mut request: Request<Incoming>) -> Reply {
-    let caller_side = hyper::upgrade::on(&mut request);
-    let request = request.map(Payload::arriving);
+async fn forward(engine: &Arc<Engine>, endpoint: &Endpoint, mut request: Request<Incoming>) -> Result<Reply, Refusal> {
+    let (caller_side, cap) = (hyper::upgrade::on(&mut request), engine.settings().max_body_bytes);
+    // What can cost money is read for its model and its size, unless it may be an upload of any length.
+    let is_read = match (endpoint.operation, request.body().size_hint().exact()) {
+        (Operation::Counted(Product::WebSocket), _) | (Operation::Counted(Product::Other), None) => false,
+        (Operation::Counted(_), length) => length.is_none_or(|length| length <= cap as u64),
+        _ => false,
+    };
+    let request = if is_read {
+        body::read(engine, request, cap).await?.map(Payload::Whole)
+    } else {
+        request.map(Payload::arriving)
+    };
     let mut reply = engine.forward(endpoint, request).await;
-    if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
-        tokio::spawn(splice(caller_side, hyper::upgrade::on(&mut reply)));
+    if let Some(meter) = reply.extensions_mut().remove() {
+        tokio::spawn(websocket::relay(caller_side, hyper::upgrade::on(&mut reply), meter, cap));
     }
-    reply
-}
-
-async fn splice(caller: OnUpgrade, provider: OnUpgrade) {
-    if let Ok((caller, provider)) = tokio::try_join!(caller, provider) {
-        // Either side hanging up is how a WebSocket ends.
-        let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(provider)).await;
-    }
+    Ok(reply)
 }

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
-use tidegate_policy::{PoolId, QuickMap, Rolling, Time};
+use tidegate_policy::{Charge, PoolId, QuickMap, Rolling, Time};
 
 use crate::Monitor;
 use crate::story::Story;
@@ -22,7 +22,9 @@ pub struct Totals {
     pub input_tokens: u64,
     pub output_tokens: u64,
     pub usd: f64,
-    /// Calls whose tokens have no known price.
+    /// The part of `usd` for which the usage or the price was not known.
+    pub estimated_usd: f64,
+    /// Attempts that were counted at a cautious price, for want of their model's own.
     pub unpriced: u64,
 }
 
@@ -55,15 +57,18 @@ pub(crate) struct Agents {
 }
 
 impl Totals {
-    fn add(&mut self, story: &Story) {
-        let usage = story.usage.unwrap_or_default();
+    fn add_call(&mut self, story: &Story) {
         self.calls += 1;
         self.failed += u64::from(story.error.is_some());
         self.retries += u64::from(story.attempts.saturating_sub(1));
-        self.input_tokens = self.input_tokens.saturating_add(usage.input);
-        self.output_tokens = self.output_tokens.saturating_add(usage.output);
-        self.usd += story.cost.unwrap_or(0.0);
-        self.unpriced += u64::from(story.usage.is_some() && story.cost.is_none());
+    }
+
+    fn add_charge(&mut self, charge: &Charge) {
+        self.input_tokens = self.input_tokens.saturating_add(charge.usage.input);
+        self.output_tokens = self.output_tokens.saturating_add(charge.usage.output);
+        self.usd += charge.usd;
+        self.estimated_usd += if charge.is_estimated() { charge.usd } else { 0.0 };
+        self.unpriced += u64::from(charge.lacks_price);
     }
 
     pub fn tokens(&self) -> u64 {
@@ -72,7 +77,7 @@ impl Totals {
 }
 
 impl Agents {
-    pub fn add(&mut self, story: &Story, now: Time) {
+    fn of(&mut self, story: &Story, now: Time) -> &mut Agent {
         if self.each.len() >= MOST_AGENTS {
             let mut seen: Vec<Time> = self.each.values().map(|agent| agent.last_seen).collect();
             let median = *seen.select_nth_unstable(MOST_AGENTS / 2).1;
@@ -88,14 +93,24 @@ impl Agents {
         };
         let agent = self.each.entry(self.hasher.hash_one((key, name))).or_insert_with(new);
         agent.last_seen = now;
-        agent.used.add(story);
-        self.all.add(story);
-        if let Some((pool, usage)) = story.pool.zip(story.usage) {
+        agent
+    }
+
+    pub fn add_call(&mut self, story: &Story, now: Time) {
+        self.all.add_call(story);
+        self.of(story, now).used.add_call(story);
+    }
+
+    pub fn add_charge(&mut self, story: &Story, charge: &Charge, now: Time) {
+        self.all.add_charge(charge);
+        let agent = self.of(story, now);
+        agent.used.add_charge(charge);
+        if let Some(pool) = story.pool {
             let known = agent.lately.iter().position(|(own, _)| *own == pool);
             let oldest = (agent.lately.len() == POOLS_AN_AGENT).then_some(0);
             let removed = known.or(oldest).map(|index| agent.lately.remove(index).1);
             let mut tokens = removed.filter(|_| known.is_some()).unwrap_or_default();
-            tokens.add(usage.input as f64 + usage.output as f64, LATELY, now);
+            tokens.add(charge.amount().tokens, LATELY, now);
             agent.lately.push((pool, tokens));
         }
     }

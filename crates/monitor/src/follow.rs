@@ -22,9 +22,13 @@ pub struct Follower {
 impl Follower {
     pub(crate) fn attach(monitor: &Arc<Monitor>, head: &mut Parts) -> Arc<Follower> {
         let span = monitor.options.traces.as_ref().map(|traces| traces.start(&mut head.headers));
-        let follower = Arc::new(Follower { monitor: monitor.clone(), story: Shared::default(), span });
+        let follower = Follower::new(monitor.clone(), span);
         head.extensions.insert(follower.clone() as Arc<dyn Witness>);
         follower
+    }
+
+    pub(crate) fn new(monitor: Arc<Monitor>, span: Option<CallSpan>) -> Arc<Follower> {
+        Arc::new(Follower { monitor, story: Shared::default(), span })
     }
 
     fn open(&self, names: Names) {
@@ -38,7 +42,7 @@ impl Follower {
         if self.story.lock().id == 0 {
             self.open(Names { key: key.map(Into::into), agent: key.map(Into::into), ..Names::default() });
             self.observe(&Event::Refused { target: "", class: *class, message });
-            self.observe(&Event::Finished { target: "", failure: Some(*class), usage: None, cost: None, waited: 0.0 });
+            self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
         }
     }
 }
@@ -54,9 +58,9 @@ impl Witness for Follower {
         }
     }
 
-    fn aim(&self, target: &Arc<str>, pool: PoolId, provider: &Provider) {
+    fn aim(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider) {
         let mut story = self.story.lock();
-        (story.target, story.pool) = (Some(target.clone()), Some(pool));
+        (story.target, story.pool) = (Some(target.clone()), pool);
         if let Some(span) = &self.span {
             span.aim(provider);
         }
@@ -72,17 +76,19 @@ impl Observer for Follower {
         let now = monitor.engine.now();
         story.hear(event, now);
         monitor.metrics.hear(event);
-        if story.ended.is_none() {
+        if let Event::Charged { charge, .. } = event {
+            return monitor.agents.lock().add_charge(&story, charge, now);
+        } else if story.ended.is_none() {
             return;
         }
         monitor.calls.lock().close(story.id, story.is_troubled(now));
-        monitor.agents.lock().add(&story, now);
+        monitor.agents.lock().add_call(&story, now);
         monitor.metrics.add(&story, now);
         if let Some(span) = &self.span {
             span.end(&story);
         }
         if monitor.options.log_calls {
-            let (names, usage) = (&story.names, story.usage);
+            let (names, usage) = (&story.names, story.charge.map(|charge| charge.usage));
             tracing::info!(
                 key = names.key.as_deref(),
                 agent = names.agent.as_deref(),
@@ -94,8 +100,8 @@ impl Observer for Follower {
                 waited = story.waited(now),
                 input_tokens = usage.map(|usage| usage.input),
                 output_tokens = usage.map(|usage| usage.output),
-                usd = story.cost,
-                estimated = story.estimated.then_some(true),
+                usd = story.charge.map(|charge| charge.usd),
+                estimated = story.is_estimated().then_some(true),
                 "call"
             );
         }

@@ -51,7 +51,7 @@ pub struct Monitor {
 
 impl Monitor {
     pub fn new(engine: Arc<Engine>, options: Options) -> Arc<Monitor> {
-        Arc::new(Monitor {
+        let monitor = Arc::new(Monitor {
             started_at: engine.now(),
             engine,
             options,
@@ -59,7 +59,10 @@ impl Monitor {
             agents: Mutex::default(),
             history: Mutex::default(),
             metrics: Metrics::new(),
-        })
+        });
+        let weak = Arc::downgrade(&monitor);
+        monitor.engine.follow_jobs_with(Box::new(move || Some(Follower::new(weak.upgrade()?, None))));
+        monitor
     }
 
     /// Has the engine tell of the call that `head` is about to become.

@@ -76,7 +76,7 @@ impl Metrics {
             passed_over: add(to, "passed_over", "Times that a route went on from a target", Family::default()),
             tokens: add(to, "tokens", "Tokens that calls used", Family::default()),
             estimated: add(to, "estimated_calls", "Calls whose tokens and cost are estimates", Family::default()),
-            usd: add(to, "cost_usd", "What calls cost at the known prices", Family::default()),
+            usd: add(to, "cost_usd", "What calls cost, with estimates", Family::default()),
             duration: add(to, "call_seconds", "From a call's arrival to its end", histograms()),
             wait: add(to, "wait_seconds", "Time that a call spent waiting", histograms()),
             registry,
@@ -118,6 +118,13 @@ impl Metrics {
                 let series = self.series(target, class.is_retryable());
                 self.failed_attempts.get_or_create(&labels([("model", &series.label), ("class", class.name())])).inc();
             }
+            Event::Charged { target, charge } => {
+                let (series, usage) = (self.series(target, true), charge.usage);
+                for (counter, tokens) in series.tokens.iter().zip([usage.input, usage.cache_read, usage.output]) {
+                    counter.inc_by(tokens);
+                }
+                series.usd.inc_by(charge.usd);
+            }
             Event::PassedOver { route, target, class, .. } => {
                 let model = &self.series(target, true).label;
                 let labels = labels([("route", route), ("model", model), ("class", class.name())]);
@@ -135,14 +142,9 @@ impl Metrics {
         } else {
             self.count_call(&series.label, story.outcome());
         }
-        let usage = story.usage.unwrap_or_default();
-        for (counter, tokens) in series.tokens.iter().zip([usage.input, usage.cache_read, usage.output]) {
-            counter.inc_by(tokens);
-        }
-        if story.estimated {
+        if story.is_estimated() {
             self.estimated.get_or_create(&labels([("model", &series.label)])).inc();
         }
-        series.usd.inc_by(story.cost.unwrap_or(0.0));
         series.duration.observe(now.since(story.started));
         series.wait.observe(story.waited(now));
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use tidegate_engine::{Event, Opening};
-use tidegate_policy::{Blocker, Class, PoolId, Time, Usage};
+use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
 /// Beyond this many, the steps after the first half give way to newer ones.
 const MOST_STEPS: usize = 64;
@@ -69,10 +69,8 @@ pub(crate) struct Story {
     /// Seconds, before the wait that began at `waiting_since`.
     waited: f64,
     waiting_since: Option<Time>,
-    pub usage: Option<Usage>,
-    pub cost: Option<f64>,
-    /// The provider never said what it used.
-    pub estimated: bool,
+    /// Of all its attempts.
+    pub charge: Option<Charge>,
     pub prompt: Option<String>,
     steps: Vec<Step>,
 }
@@ -159,6 +157,10 @@ impl Story {
         self.waited + self.waiting_since.map_or(0.0, |since| now.since(since))
     }
 
+    pub fn is_estimated(&self) -> bool {
+        self.charge.is_some_and(|charge| charge.is_estimated())
+    }
+
     /// For a call that has ended.
     pub fn outcome(&self) -> &'static str {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
@@ -195,11 +197,12 @@ impl Story {
                 (What::Cached, State::Running)
             }
             Event::Refused { message, .. } => (What::Refused(message.into()), self.state),
-            Event::Estimated { usage, cost } => {
-                return (self.usage, self.cost, self.estimated) = (Some(usage), cost, true);
+            Event::Charged { target, charge } => {
+                self.target.get_or_insert_with(|| target.into());
+                return charge.add_to(&mut self.charge);
             }
-            Event::Finished { failure, usage, cost, .. } => {
-                (self.error, self.usage, self.cost) = (failure, usage.or(self.usage), cost.or(self.cost));
+            Event::Finished { failure, .. } => {
+                self.error = failure;
                 let state = if failure.is_some() { State::Failed } else { State::Answered };
                 (What::Ended(state, failure), state)
             }
@@ -236,10 +239,10 @@ impl Story {
             target: self.target.clone(),
             attempts: self.attempts,
             waited_seconds: self.waited(now),
-            input_tokens: self.usage.map(|usage| usage.input),
-            output_tokens: self.usage.map(|usage| usage.output),
-            usd: self.cost,
-            estimated: self.estimated,
+            input_tokens: self.charge.map(|charge| charge.usage.input),
+            output_tokens: self.charge.map(|charge| charge.usage.output),
+            usd: self.charge.map(|charge| charge.usd),
+            estimated: self.is_estimated(),
             timeline: self.timeline().collect(),
             prompt: None,
         }

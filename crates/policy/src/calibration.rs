@@ -18,6 +18,9 @@ const RATIO_NOISE: f64 = 0.002;
 /// Variance that each weight gains per call, so that the fit follows a changing workload.
 const DRIFT: f64 = 0.000_02;
 
+/// What each later answer leaves of the longest one.
+const PEAK_FADING: f64 = 0.98;
+
 /// A figure that is this many times the expected one, or less than that part of it, is an outlier.
 const OUTLIER: f64 = 4.0;
 
@@ -66,6 +69,9 @@ pub(crate) struct Calibration {
     /// The latest call's input was an outlier, and was left out of the fit.
     #[serde(default)]
     after_outlier: bool,
+    /// The longest answer, fading as shorter ones follow.
+    #[serde(default)]
+    peak_output: Option<f64>,
 }
 
 impl Default for Calibration {
@@ -85,6 +91,7 @@ impl Default for Calibration {
             uncached_share: none,
             output: none,
             after_outlier: false,
+            peak_output: None,
         }
     }
 }
@@ -136,13 +143,14 @@ impl Calibration {
         let most = self.size(demand, 3.0).input * room;
         let likely =
             Usage { input: input.ceil() as u64, output: output.ceil() as u64, tier: demand.tier, ..Usage::default() };
-        Estimate { likely, most_input: most.ceil() as u64 }
+        Estimate { likely, most_input: most.ceil() as u64, peak_output: self.peak_output.map(|peak| peak as u64) }
     }
 
     pub fn learn(&mut self, demand: &Demand, usage: &Usage) {
         let (real, estimate) = (usage.input as f64, demand.input.total());
         if demand.output_cap != Some(0.0) {
             self.output.add_tokens(usage.output as f64);
+            self.peak_output = Some((PEAK_FADING * self.peak_output.unwrap_or(0.0)).max(usage.output as f64));
         }
         if real == 0.0 || estimate <= 0.0 {
             return;
@@ -166,8 +174,8 @@ impl Calibration {
         let is_outlier = self.miss.samples > 0 && real.max(expected) > OUTLIER * real.min(expected) + 100.0;
         let is_second = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
         if is_second {
-            let Calibration { hidden, uncached_share, output, .. } = *self;
-            *self = Calibration { hidden, uncached_share, output, ..Calibration::default() };
+            let Calibration { hidden, uncached_share, output, peak_output, .. } = *self;
+            *self = Calibration { hidden, uncached_share, output, peak_output, ..Calibration::default() };
         }
         !is_outlier || is_second
     }

@@ -78,10 +78,6 @@ impl Circuits {
         self.stalls.get(&id)
     }
 
-    pub fn stalls_mut(&mut self, id: CircuitId) -> Option<&mut StallDetector> {
-        self.stalls.get_mut(&id)
-    }
-
     /// The detector that watches a call, and the call's number there.
     pub fn watching(&mut self, call: CallId) -> Option<(&mut StallDetector, u64)> {
         let flight = self.flying.get(&call)?;

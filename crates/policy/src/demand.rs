@@ -45,6 +45,9 @@ pub struct Demand {
     pub offers_tools: bool,
     pub streamed: bool,
     pub tier: Tier,
+    /// A hash of the person that it names to the provider, or zero.
+    #[serde(default)]
+    pub user: u64,
 }
 
 impl Demand {
@@ -68,18 +71,22 @@ impl Demand {
 /// A provider's service tier, cheapest first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Tier {
+    Batch,
     Flex,
     #[default]
     Standard,
     Priority,
+    Ultrafast,
 }
 
 impl Tier {
     pub fn name(self) -> &'static str {
         match self {
+            Tier::Batch => "batch",
             Tier::Flex => "flex",
             Tier::Standard => "standard",
             Tier::Priority => "priority",
+            Tier::Ultrafast => "ultrafast",
         }
     }
 }
@@ -90,11 +97,49 @@ pub struct Usage {
     pub input: u64,
     pub cache_read: u64,
     pub cache_write: u64,
-    /// The part of `cache_write` that is kept for an hour.
-    pub hour_cache_write: u64,
+    /// The part of `cache_write` that is kept for the provider's longer lifetime, such as an hour.
+    pub long_cache_write: u64,
     /// All output, hidden reasoning included.
     pub output: u64,
     pub tier: Tier,
+    /// No limit counts these, so other replicas are not told of them.
+    #[serde(skip)]
+    pub extras: Extras,
+}
+
+/// What bears on a call's price besides its totals of tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extras {
+    /// Parts of the input that were not read from the cache.
+    pub audio_input: u64,
+    pub image_input: u64,
+    /// Parts of the output.
+    pub audio_output: u64,
+    pub image_output: u64,
+    pub video_output: u64,
+    pub searches: u64,
+    /// For models that are priced by the image, the second or the character.
+    pub images: u64,
+    pub seconds: u64,
+    pub characters: u64,
+    /// It ran in one region, at the caller's wish.
+    pub is_regional: bool,
+    /// It adds up many calls, so its input is no sign of a long context.
+    pub is_total: bool,
+}
+
+impl Usage {
+    /// The sum of the tokens of both.
+    pub fn plus(self, other: Usage) -> Usage {
+        Usage {
+            input: self.input.saturating_add(other.input),
+            cache_read: self.cache_read.saturating_add(other.cache_read),
+            cache_write: self.cache_write.saturating_add(other.cache_write),
+            long_cache_write: self.long_cache_write.saturating_add(other.long_cache_write),
+            output: self.output.saturating_add(other.output),
+            ..self
+        }
+    }
 }
 
 /// A call's usage as far as it can be foreseen.
@@ -102,6 +147,8 @@ pub struct Usage {
 pub struct Estimate {
     pub likely: Usage,
     pub most_input: u64,
+    /// The longest of the recent answers, once there has been one.
+    pub peak_output: Option<u64>,
 }
 
 /// A call's size in every term that a provider might meter it by: predicted at first, exact once usage is known.

@@ -6,6 +6,7 @@
 mod books;
 mod breaker;
 mod calibration;
+mod charge;
 mod circuits;
 mod demand;
 mod failure;
@@ -30,8 +31,9 @@ mod time;
 
 pub use books::{Books, Entry, Home, News, PoolId, Snapshot};
 pub use breaker::{Barred, BreakerRules, BreakerState};
+pub use charge::{Charge, Unreported, UsageReport, output_of_cut_call, usual_output_hold};
 pub use circuits::CircuitId;
-pub use demand::{Demand, Estimate, InputMix, Tier, Usage};
+pub use demand::{Demand, Estimate, Extras, InputMix, Tier, Usage};
 pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
 pub use guards::{Advice, Arrival, Conduct, Culprit, GuardRules, Guards, Reason, Stop, Subject, Turn, TurnKind};
 pub use learn::{Range, Reading};
@@ -44,11 +46,11 @@ pub use pool::{
     Account, Answer, Blocker, CallId, Ceiling, Change, Comeback, Decision, Denial, Dispatch, Ending, Gauge, Memory,
     Need, Order, Outlook, Pool, PoolSpec, Replica, Request, Throttle, Verdict,
 };
-pub use price::{Amount, LongContext, Price, TierFactors};
+pub use price::{Amount, Factors, LongContext, Price};
 pub use profile::{Allowance, Priority, Profile};
 pub use retry::{InvalidSetting, RetryPolicy};
 pub use rolling::Rolling;
-pub use spend::{Budget, BudgetPeriod, Claim, Promise, Scope, Shortfall, Spend, Spender, Tally};
+pub use spend::{Budget, BudgetPeriod, Claim, Job, Promise, Scope, Shortfall, Spend, Spender, Tally};
 pub use stall::MIN_OVERDUE;
 pub use time::{Midnight, Time};
 

@@ -114,7 +114,7 @@ impl FailureHistory {
         let outlasts = profile.outlasts_outages() && !attempt.may_be_billed;
         let has_others_answered = health.newest_answered >= first;
         self.was_passed_by |= has_others_answered && !is_general && !is_throttle;
-        let is_like_known = (attempt.is_repeat && by_chance(1) < 0.5)
+        let is_like_known = (attempt.is_repeat && by_chance(1) < 0.6)
             || by_chance(self.count) < UNLIKELY_AGAIN && self.count >= KNOWN_FAULT.1;
         if may_be_own && has_others_answered && self.own > profile.retry.max_retries && by_chance(self.own) < UNLIKELY {
             RetryDecision::Blame

@@ -1,67 +1,125 @@
-//! What tokens cost.
+//! What usage costs.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Tier, Usage};
 
-/// US dollars for a million tokens.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// In US dollars. Those of tokens are for a million.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default)]
 pub struct Price {
     pub input: f64,
     pub cache_read: f64,
     pub cache_write: f64,
+    pub long_cache_write: f64,
     pub output: f64,
+    /// Missing where they cost the same as text.
+    pub audio_input: Option<f64>,
+    pub image_input: Option<f64>,
+    pub audio_output: Option<f64>,
+    pub image_output: Option<f64>,
+    pub video_output: Option<f64>,
+    pub per_call: f64,
+    pub per_search: f64,
+    /// It charges for one search, however many a call makes.
+    pub searches_count_once: bool,
+    pub per_image: f64,
+    pub per_second: f64,
+    pub per_character: f64,
     pub long_context: Option<LongContext>,
-    pub tiers: TierFactors,
+    pub factors: Factors,
 }
 
-/// What a whole call costs in another service tier, as a multiple of the standard price.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct TierFactors {
+/// What a whole call costs in another service tier or in a chosen region, as a multiple of the standard price.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct Factors {
+    pub batch: f64,
     pub flex: f64,
     pub priority: f64,
+    pub ultrafast: f64,
+    pub regional: f64,
 }
 
-impl TierFactors {
-    /// For a model that is not listed: no discount is assumed, and the usual surcharge is.
-    pub const UNKNOWN: TierFactors = TierFactors { flex: 1.0, priority: 2.0 };
+/// For what the table does not list: the usual surcharges, and only the discount that every vendor gives.
+impl Default for Factors {
+    fn default() -> Factors {
+        Factors { batch: 0.5, flex: 1.0, priority: 2.0, ultrafast: 6.0, regional: 1.0 }
+    }
 }
 
 /// Above `tokens` of input, the whole call costs more, by these factors.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub struct LongContext {
     pub tokens: u64,
     pub input: f64,
     pub output: f64,
 }
 
+/// The cost of `total` tokens, of which `parts` have prices of their own.
+fn cost_of(total: u64, price: f64, parts: &[(u64, Option<f64>)]) -> f64 {
+    let (rest, cost) = parts.iter().fold((total, 0.0), |(rest, cost), (tokens, own)| {
+        (rest.saturating_sub(*tokens), cost + rest.min(*tokens) as f64 * own.unwrap_or(price))
+    });
+    cost + rest as f64 * price
+}
+
 impl Price {
     pub fn of(&self, usage: &Usage) -> f64 {
-        let long = self.long_context.filter(|long| usage.input > long.tokens);
+        let extras = &usage.extras;
+        let long = self.long_context.filter(|long| usage.input > long.tokens && !extras.is_total);
         let (input_factor, output_factor) = long.map_or((1.0, 1.0), |long| (long.input, long.output));
-        let fresh = usage.input.saturating_sub(usage.cache_read).saturating_sub(usage.cache_write);
-        let input = fresh as f64 * self.input
-            + usage.cache_read as f64 * self.cache_read
-            + usage.cache_write as f64 * self.cache_write
-            + usage.hour_cache_write as f64 * self.hour_surcharge();
+        let input_parts = [
+            (usage.cache_read, Some(self.cache_read)),
+            (usage.long_cache_write, Some(self.long_cache_write)),
+            (usage.cache_write.saturating_sub(usage.long_cache_write), Some(self.cache_write)),
+            (extras.audio_input, self.audio_input),
+            (extras.image_input, self.image_input),
+        ];
+        let output_parts = [
+            (extras.audio_output, self.audio_output),
+            (extras.image_output, self.image_output),
+            (extras.video_output, self.video_output),
+        ];
+        let tokens = cost_of(usage.input, self.input, &input_parts) * input_factor
+            + cost_of(usage.output, self.output, &output_parts) * output_factor;
+        let units = self.per_call
+            + extras.images as f64 * self.per_image
+            + extras.seconds as f64 * self.per_second
+            + extras.characters as f64 * self.per_character;
         let tier_factor = match usage.tier {
-            Tier::Flex => self.tiers.flex,
+            Tier::Batch => self.factors.batch,
+            Tier::Flex => self.factors.flex,
             Tier::Standard => 1.0,
-            Tier::Priority => self.tiers.priority,
+            Tier::Priority => self.factors.priority,
+            Tier::Ultrafast => self.factors.ultrafast,
         };
-        (input * input_factor + usage.output as f64 * self.output * output_factor) * tier_factor / 1e6
+        let region_factor = if extras.is_regional { self.factors.regional } else { 1.0 };
+        let searches = if self.searches_count_once { extras.searches.min(1) } else { extras.searches };
+        (tokens / 1e6 + units) * tier_factor * region_factor + searches as f64 * self.per_search
     }
 
-    /// Where writing to the cache costs extra, keeping it for an hour costs twice the input price.
-    fn hour_surcharge(&self) -> f64 {
-        if self.cache_write > self.input { (2.0 * self.input - self.cache_write).max(0.0) } else { 0.0 }
+    pub fn is_free(&self) -> bool {
+        let units = [self.per_call, self.per_image, self.per_second, self.per_character];
+        [self.input, self.output].into_iter().chain(units).all(|price| price == 0.0)
     }
 
     /// The dearest way that the provider could bill a call of this size.
     pub fn dearest(&self, usage: Usage, cacheable: bool) -> Usage {
-        let written = if cacheable && self.cache_write > self.input { usage.input } else { 0 };
-        let tier = usage.tier.max(Tier::Standard);
-        Usage { cache_read: 0, cache_write: written, hour_cache_write: written, tier, ..usage }
+        let written = if cacheable && self.long_cache_write > self.input { usage.input } else { 0 };
+        let tier = if usage.tier == Tier::Flex { Tier::Standard } else { usage.tier };
+        let mut dearest = Usage { cache_read: 0, cache_write: written, long_cache_write: written, tier, ..usage };
+        // A model that can draw or speak may do nothing else.
+        let outputs = [
+            (self.audio_output, &mut dearest.extras.audio_output),
+            (self.image_output, &mut dearest.extras.image_output),
+            (self.video_output, &mut dearest.extras.video_output),
+        ];
+        let dearer = outputs.into_iter().filter_map(|(price, tokens)| Some((price?, tokens)));
+        if let Some((_, tokens)) = dearer.filter(|(price, _)| *price > self.output).max_by(|a, b| a.0.total_cmp(&b.0)) {
+            *tokens = usage.output;
+        }
+        dearest
     }
 }
 
@@ -73,11 +131,11 @@ pub struct Amount {
 }
 
 impl Amount {
-    pub fn of(usage: &Usage, price: Option<&Price>) -> Amount {
-        Amount { tokens: usage.input as f64 + usage.output as f64, usd: price.map_or(0.0, |price| price.of(usage)) }
+    pub fn of(usage: &Usage, price: &Price) -> Amount {
+        Amount { tokens: usage.input as f64 + usage.output as f64, usd: price.of(usage) }
     }
 
-    pub(crate) fn with(self, other: Amount, combine: impl Fn(f64, f64) -> f64) -> Amount {
+    pub fn with(self, other: Amount, combine: impl Fn(f64, f64) -> f64) -> Amount {
         Amount { tokens: combine(self.tokens, other.tokens), usd: combine(self.usd, other.usd) }
     }
 
@@ -107,14 +165,8 @@ mod tests {
     #[test]
     fn cached_tokens_and_long_contexts_have_their_own_prices() {
         let long_context = Some(LongContext { tokens: 1_000_000, input: 2.0, output: 1.5 });
-        let price = Price {
-            input: 4.0,
-            cache_read: 0.5,
-            cache_write: 5.0,
-            output: 20.0,
-            long_context,
-            tiers: TierFactors::UNKNOWN,
-        };
+        let price =
+            Price { input: 4.0, cache_read: 0.5, cache_write: 5.0, output: 20.0, long_context, ..Price::default() };
         let usage =
             Usage { input: 1_000_000, cache_read: 500_000, cache_write: 250_000, output: 100_000, ..Usage::default() };
         assert_eq!(price.of(&usage), 1.0 + 0.25 + 1.25 + 2.0);

@@ -19,6 +19,8 @@ const OVERDUE_CALLS: usize = 3;
 const SILENT_ENDS: (u32, f64) = (2, 3.0);
 /// Seconds that a reply in one piece gets when nothing else speaks against the target.
 const LONE_REPLY: f64 = 330.0;
+/// Seconds for which several calls may have only pings, at a target that has always been quicker.
+const ONLY_PINGS: f64 = 150.0;
 /// Seconds from the end of one probe to the next.
 const PROBE_AFTER: f64 = 50.0;
 /// A stall that nobody has probed for this many seconds more is forgotten.
@@ -100,6 +102,7 @@ impl Slowest {
 #[derive(Clone, Copy, Debug)]
 struct Flight {
     kind: Kind,
+    sent: Time,
     silent_since: Time,
     /// The longest silence that it has come out of.
     longest: f64,
@@ -139,7 +142,9 @@ pub(crate) struct StallDetector {
     /// Stalls that rested on one call and were over at the first probe.
     false_alarms: u32,
     stall: Option<Stall>,
-    last_moved: Option<Kind>,
+    moved: BTreeMap<u64, Flight>,
+    /// The longest that a call has taken to its first content, with its pings.
+    thinking: Slowest,
 }
 
 impl StallDetector {
@@ -170,13 +175,21 @@ impl StallDetector {
         let probed = self.stall.as_mut().filter(|stall| now >= stall.next_probe);
         let is_probe = probed.map(|stall| stall.next_probe = now + LONE_REPLY + PROBE_AFTER).is_some();
         let kind = Kind::of(request);
-        let flight = Flight { kind, silent_since: now, longest: 0.0, has_pinged: false, first_content: None, is_probe };
+        let flight = Flight {
+            kind,
+            sent: now,
+            silent_since: now,
+            longest: 0.0,
+            has_pinged: false,
+            first_content: None,
+            is_probe,
+        };
         self.flights.insert(number, flight);
     }
 
     /// Notes headers, or with `is_ping`, any later bytes.
     pub fn alive(&mut self, number: u64, is_ping: bool, now: Time) {
-        if let Some(flight) = self.flights.get_mut(&number) {
+        if let Some(flight) = self.flights.get_mut(&number).or(self.moved.get_mut(&number)) {
             flight.longest = flight.longest.max(now.since(flight.silent_since));
             (flight.silent_since, flight.has_pinged) = (now, flight.has_pinged || is_ping);
         }
@@ -184,11 +197,16 @@ impl StallDetector {
 
     /// Notes a stream's first content, or the whole of any other reply.
     pub fn content(&mut self, number: u64, now: Time) {
+        if let Some(flight) = self.moved.remove(&number) {
+            // It was only slow.
+            self.flights.insert(number, Flight { is_probe: false, ..flight });
+        }
         self.alive(number, false, now);
         let Some(flight) = self.flights.get_mut(&number).filter(|flight| flight.first_content.is_none()) else {
             return;
         };
         self.usual.entry(flight.kind).or_default().add(flight.longest);
+        self.thinking.add(now.since(flight.sent));
         (flight.kind, flight.longest, flight.first_content) = (Kind::Gap, 0.0, Some(now));
         self.last_content = now;
         if let Some(stall) = self.stall.take_if(|stall| !stall.in_mid_stream)
@@ -203,6 +221,7 @@ impl StallDetector {
     }
 
     pub fn ended(&mut self, number: u64, end: End, now: Time) {
+        self.moved.remove(&number);
         let Some(flight) = self.flights.remove(&number) else { return };
         let (silence, usual) = (now.since(flight.silent_since), self.usual(flight.kind));
         // A stream tells of its chunks only every few seconds.
@@ -245,7 +264,15 @@ impl StallDetector {
 
     fn is_overdue(&self, flight: &Flight, now: Time) -> bool {
         let patience = flight.kind.patience(self.usual(flight.kind));
-        now - flight.silent_since >= patience && self.is_quiet(flight.kind, patience, now)
+        (now - flight.silent_since >= patience && self.is_quiet(flight.kind, patience, now))
+            || self.only_pings(flight, now)
+    }
+
+    /// Whether a call has had nothing but pings for far longer than any has before, and no other call has had more.
+    fn only_pings(&self, flight: &Flight, now: Time) -> bool {
+        let patience = ONLY_PINGS.max(4.0 * self.thinking.seconds());
+        let is_judged = self.thinking.is_known() && flight.kind != Kind::Gap && !flight.kind.is_long();
+        is_judged && flight.has_pinged && now - flight.sent >= patience && self.is_quiet(flight.kind, patience, now)
     }
 
     /// Looks at a call that has been silent for a while, and says whether it would do better elsewhere. Its client
@@ -265,7 +292,7 @@ impl StallDetector {
             && self.is_quiet(kind, silence, now);
         let limit = match (self.stall, kind) {
             (_, Kind::Gap) => return false,
-            _ if is_last_chance => return true,
+            _ if is_last_chance || (self.stall.is_some() && self.only_pings(&flight, now)) => return true,
             // Probes get longer as the stall ages, in case the target has only become slow.
             (Some(stall), _) if flight.is_probe => {
                 let age = flight.silent_since.since(stall.since);
@@ -281,20 +308,14 @@ impl StallDetector {
         silence >= limit
     }
 
-    /// Notes that a call which was moved took so many `seconds` at the next target. If that is long too, it was only slow.
-    pub fn answered_elsewhere(&mut self, seconds: f64) {
-        if let Some(kind) = self.last_moved.filter(|kind| seconds >= kind.patience(self.usual(*kind))) {
-            self.usual.entry(kind).or_default().add(seconds);
-            self.stall.take_if(|stall| stall.sole_witness.is_some());
-        }
-    }
-
-    /// Notes that a stuck call is being moved.
+    /// Notes that a stuck call is being sent elsewhere too. From here only its answer says anything about the target.
     pub fn moved(&mut self, number: u64, now: Time) {
         let Some(flight) = self.flights.get(&number).copied() else { return };
         let silence = now.since(flight.silent_since);
-        self.last_moved = Some(flight.kind);
-        if self.is_quiet(flight.kind, silence, now) {
+        if self.only_pings(&flight, now) {
+            self.stall.iter_mut().filter(|_| flight.is_probe).for_each(|stall| stall.next_probe = now + PROBE_AFTER);
+            self.flights.remove(&number);
+        } else if self.is_quiet(flight.kind, silence, now) {
             let is_alone = self.flights.values().filter(|other| other.kind != Kind::Gap).nth(1).is_none();
             let is_unsure = is_alone || !self.usual(flight.kind).is_known();
             self.declare(&flight, is_unsure.then_some((flight.kind, silence)), now);
@@ -302,5 +323,7 @@ impl StallDetector {
             // Others are answered, so this one may be merely slow. The next gets longer.
             self.usual.entry(flight.kind).or_default().add(silence);
         }
+        self.ended(number, End::Unheard, now);
+        self.moved.insert(number, flight);
     }
 }

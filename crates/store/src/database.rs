@@ -1,7 +1,8 @@
 //! An SQLite file in the data directory, with a versioned schema.
 
-use std::fs::DirBuilder;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, DirBuilder, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -52,6 +53,23 @@ fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause
     Ok(())
 }
 
+/// Makes the file for its owner alone, or takes others' rights to it away. SQLite gives its side files the same.
+fn keep_to_owner(dir: &Path, path: &Path) -> io::Result<()> {
+    if !path.try_exists()? {
+        // It is closed before it has its name, since closing a file drops the process's locks on it. If another process
+        // is first, its file stands.
+        let _ = tempfile::NamedTempFile::new_in(dir)?.into_temp_path().persist_noclobber(path);
+    }
+    for suffix in ["", "-wal", "-shm"] {
+        let mut file = path.as_os_str().to_owned();
+        file.push(suffix);
+        // Some file systems have no modes, and another user's file is that user's to set.
+        let _ = fs::metadata(&file)
+            .and_then(|found| fs::set_permissions(&file, Permissions::from_mode(found.permissions().mode() & 0o700)));
+    }
+    Ok(())
+}
+
 fn connect(path: &Path, schema: Schema) -> Result<Connection, Cause> {
     let mut connection = Connection::open(path)?;
     if schema.synced { connection.busy_handler(Some(keep_trying)) } else { connection.busy_timeout(BUSY) }?;
@@ -78,7 +96,10 @@ impl Database {
         let name = data_dir.map_or("the temporary store".into(), |_| path.display().to_string());
         let open = || -> Result<Connection, Cause> {
             // Answers and results are kept here.
-            data_dir.map(|dir| DirBuilder::new().recursive(true).mode(0o700).create(dir)).transpose()?;
+            if let Some(dir) = data_dir {
+                DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+                keep_to_owner(dir, &path)?;
+            }
             connect(&path, schema)
         };
         let _working = fork::hold_off();

@@ -255,7 +255,7 @@ pub enum Ending {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Report {
     pub ending: Ending,
-    /// How many of its model calls were answered, and what those with a price cost in US dollars.
+    /// How many of its model calls were answered, and what all of them cost in US dollars.
     pub calls: u32,
     pub cost: Option<f64>,
     /// A tool in it began a side effect that has no lasting key.

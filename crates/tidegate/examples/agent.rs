@@ -59,7 +59,7 @@ async fn agent(llm: &Backend, almanac: &Service, question: &str) -> anyhow::Resu
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let llm = OpenAIBackend::new("gpt-4o-mini")?;
+    let llm = OpenAIBackend::new("gpt-5.4-mini")?;
     let almanac = Service::builder("almanac").rpm(60).build()?;
     let reservation =
         Scope::current().agent("harbour")?.run(llm.reserve(Need { calls: Some(4), tokens: Some(4000) })).await?;

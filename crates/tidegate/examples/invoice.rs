@@ -26,7 +26,7 @@ async fn refund(step: StepInfo, order: Order) -> anyhow::Result<()> {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let extract = OpenAIBackend::new("gpt-4o-mini")?.step("extract");
+    let extract = OpenAIBackend::new("gpt-5.4-mini")?.step("extract");
     // The person who refuses the invoice has thereby approved its refund.
     let charge = Step::new("charge", Effect::AtMostOnce, charge).approve_undo(false);
     let refund = Step::new("refund", Effect::Idempotent, refund);

@@ -223,6 +223,7 @@ impl Bound {
         (head.method, head.uri, head.headers) =
             (Method::POST, self.paths[usize::from(streamed)].clone(), self.headers.clone());
         head.headers.extend(scope.headers());
+        head.extensions.insert(tidegate_engine::keys::LocalCaller);
         head
     }
 

@@ -71,7 +71,9 @@ impl Call {
     }
 
     fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, Witness), Error> {
-        let witness = Witness { scope: self.scope.clone(), tracker: Tracker::default(), ended: false };
+        let scope = self.scope.clone();
+        let tracker = Tracker::telling(move |charge| scope.note_cost(charge.usd));
+        let witness = Witness { scope: self.scope.clone(), tracker, ended: false };
         let tracker = witness.tracker.clone();
         Ok((self.site.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, witness))
     }
@@ -113,8 +115,8 @@ impl Call {
         reserved.inspect(|reserved| reserved.open_at(&bound, engine));
         let mut listener = Listener::new(back, wall_time());
         let heard = listen(&mut listener, &head.headers, body, on_texts).await;
-        let reply = Reply::new(listener.reply(), head.headers, dropped, tracker.progress().cost);
-        scope.note_answer(reply.cost);
+        let reply = Reply::new(listener.reply(), head.headers, dropped, tracker.progress().charge);
+        scope.note_answer();
         match heard {
             Ok(()) => Ok(reply),
             Err((class, message)) => Err(broken(class, message, reply)),

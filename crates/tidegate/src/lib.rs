@@ -6,7 +6,7 @@
 //! use tidegate::{Error, Event, Message, OpenAIBackend};
 //!
 //! # async fn example() -> Result<(), Error> {
-//! let llm = OpenAIBackend::new("gpt-4o-mini")?;
+//! let llm = OpenAIBackend::new("gpt-5.4-mini")?;
 //! let mut chat = llm.chat([Message::user("Hello")]);
 //! while let Some(event) = chat.next().await {
 //!     match event? {

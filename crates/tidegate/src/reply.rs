@@ -54,8 +54,11 @@ pub struct Reply {
     pub stop: Stop,
     /// Missing if the provider did not say.
     pub usage: Option<Usage>,
-    /// In US dollars, if the model's price is known.
+    /// In US dollars, with the attempts that failed. Missing for an answer that cost nothing, such as a cached one.
     pub cost: Option<f64>,
+    /// The usage or the price was not known, and a cautious figure stands in.
+    #[serde(default)]
+    pub cost_is_estimated: bool,
     /// The turn to add to the conversation. It holds the signed reasoning that the provider wants back.
     pub message: Message,
     /// The model, as the provider names it.
@@ -74,7 +77,12 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub(crate) fn new(heard: direct::Reply, headers: HeaderMap, mut dropped: Vec<String>, cost: Option<f64>) -> Reply {
+    pub(crate) fn new(
+        heard: direct::Reply,
+        headers: HeaderMap,
+        mut dropped: Vec<String>,
+        charge: Option<tidegate_policy::Charge>,
+    ) -> Reply {
         let receipt = Receipt::of(&headers);
         dropped.extend(receipt.dropped.iter().map(|field| field.to_string()));
         let calls = heard.calls.into_iter();
@@ -85,7 +93,8 @@ impl Reply {
                 .collect(),
             stop: heard.stop,
             usage: heard.tokens,
-            cost,
+            cost: charge.map(|charge| charge.usd),
+            cost_is_estimated: charge.is_some_and(|charge| charge.is_estimated()),
             message: Message(RawValue::from_string(heard.message.as_str().to_owned()).expect("it was written as JSON")),
             model: heard.model,
             served_by: receipt.served_by.to_owned(),

@@ -37,7 +37,7 @@ pub(crate) struct Run {
     pub superseded: AtomicBool,
     /// How many things inside it have begun their own retries and not come to their end.
     pub retrying: AtomicI32,
-    /// How many model calls were answered, and what those with a price cost.
+    /// How many model calls were answered, and what all their attempts cost.
     pub spent: Mutex<(u32, Option<f64>)>,
 }
 
@@ -109,10 +109,12 @@ impl Scope {
         self.runs().for_each(|run| run.acted.store(true, SeqCst));
     }
 
-    pub(crate) fn note_answer(&self, cost: Option<f64>) {
-        for mut spent in self.runs().map(|run| run.spent.lock()) {
-            *spent = (spent.0 + 1, spent.1.into_iter().chain(cost).reduce(|sum, cost| sum + cost));
-        }
+    pub(crate) fn note_answer(&self) {
+        self.runs().for_each(|run| run.spent.lock().0 += 1);
+    }
+
+    pub(crate) fn note_cost(&self, usd: f64) {
+        self.runs().for_each(|run| *run.spent.lock().1.get_or_insert_default() += usd);
     }
 
     pub(crate) fn is_superseded(&self) -> bool {

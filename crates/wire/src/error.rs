@@ -5,7 +5,7 @@ use http::StatusCode;
 use serde_json::json;
 use tidegate_policy::Class;
 
-use crate::Dialect;
+use crate::{Api, Dialect};
 
 /// The status that stands for a class of failure.
 pub fn status_of(class: Class) -> StatusCode {
@@ -42,8 +42,13 @@ pub fn error_body(dialect: Dialect, status: StatusCode, class: Class, message: &
     body.to_string().into()
 }
 
-/// A failure in the middle of a stream, in the one form that all of the dialect's SDKs raise on.
-pub fn error_event(dialect: Dialect, class: Class, message: &str) -> Bytes {
+/// A failure in the middle of a stream, in the one form that all of the API's SDKs take for one.
+pub fn error_event(api: Api, class: Class, message: &str) -> Bytes {
+    if api == Api::Interactions {
+        let event = json!({"event_type": "error", "error": {"code": class.name(), "message": message}});
+        return format!("event: error\ndata: {event}\n\n").into();
+    }
+    let dialect = api.dialect();
     let body = error_body(dialect, status_of(class), class, message);
     let parts: &[&[u8]] = match dialect {
         Dialect::OpenAi | Dialect::Anthropic => &[b"event: error\ndata: ", &body, b"\n\n"],

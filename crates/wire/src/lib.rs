@@ -9,12 +9,15 @@ mod request;
 mod tier;
 mod translate;
 
-pub use endpoint::{Api, Dialect, Endpoint, Operation};
+pub use endpoint::{Api, Dialect, Endpoint, Operation, Product};
 pub use error::{error_body, error_event, keep_alive, status_of};
 pub use reply::{
-    Event, Fault, Framer, Outcome, Signal, StreamWatch, classify, is_event_stream, read_limits, read_reply,
-    response_id, seconds_in, wait_in,
+    Event, Fault, Framer, Outcome, Signal, Statement, StreamWatch, UsageSeen, WorkState, classify, is_event_stream,
+    looks_like_events, read_limits, read_reply, seconds_in, wait_in,
 };
-pub use request::{Edits, ExactCounter, History, Scan, ScanError, answer_digest, prompt_digest, scan};
+pub use request::{
+    BatchInput, Edits, ExactCounter, History, Purchase, Scan, ScanError, answer_digest, prompt_digest, reference_hash,
+    scan, scan_batch_call,
+};
 pub use translate::{ANTHROPIC_VERSION, Back, LastText, Move, Restream, Tie, Translated, Unmovable, direct, neutral};
 pub use translate::{is_plain_answer, last_user_text, tie_of, translate, without_reasoning};

@@ -2,14 +2,21 @@
 
 use tidegate_policy::Tier;
 
+const NAMES: [(&str, Tier); 7] = [
+    ("flex", Tier::Flex),
+    ("on_demand_flex", Tier::Flex),
+    ("priority", Tier::Priority),
+    ("on_demand_priority", Tier::Priority),
+    ("fast", Tier::Priority),
+    ("ultrafast", Tier::Ultrafast),
+    ("batch", Tier::Batch),
+];
+
 /// Reads the JSON value of a `service_tier` field, or of Anthropic's `speed`, which is billed in the same way.
 pub(crate) fn read_tier(json: &[u8]) -> Tier {
-    let is = |name: &[u8]| json.eq_ignore_ascii_case(name);
-    if is(b"\"flex\"") {
-        Tier::Flex
-    } else if is(b"\"priority\"") || is(b"\"fast\"") {
-        Tier::Priority
-    } else {
-        Tier::Standard
-    }
+    let given = json.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or_default();
+    NAMES
+        .into_iter()
+        .find(|(name, _)| given.eq_ignore_ascii_case(name.as_bytes()))
+        .map_or(Tier::Standard, |(_, tier)| tier)
 }

@@ -86,7 +86,7 @@ fn usage_is_whole_in_every_dialect() {
         ),
     ] {
         let outcome = read_reply(api, StatusCode::OK, &HeaderMap::new(), body.to_string().as_bytes(), NOW);
-        assert_eq!(outcome, Outcome::Answer { usage: Some(all), blocked: false }, "{body}");
+        assert_eq!(usage_of(outcome), Some(all), "{body}");
     }
 }
 
@@ -162,7 +162,7 @@ fn a_filtered_refused_or_unfamiliar_answer_is_an_answer() {
     }
     let unfamiliar = json!({"result": "Yes", "usage": {"prompt_tokens": 9, "completion_tokens": 1}});
     let usage = Some(Usage { input: 9, output: 1, ..Usage::default() });
-    assert_eq!(outcome(Api::Chat, &unfamiliar), Outcome::Answer { usage, blocked: false });
+    assert_eq!(usage_of(outcome(Api::Chat, &unfamiliar)), usage);
 }
 
 fn see(watch: &mut StreamWatch, data: serde_json::Value) -> Signal {
@@ -190,7 +190,7 @@ fn a_stream_says_how_it_is_billed() {
         for chunk in chunks {
             see(&mut watch, chunk.clone());
         }
-        watch.usage().map(|usage| (usage.tier, usage.hour_cache_write))
+        watch.usage().map(|usage| (usage.tier, usage.long_cache_write))
     };
     let chat = json!({"choices": [{"finish_reason": "stop"}], "service_tier": "flex", "usage": {"prompt_tokens": 9}});
     assert_eq!(billed(Api::Chat, &[chat]), Some((Tier::Flex, 0)));
@@ -244,4 +244,9 @@ proptest! {
         prop_assert_eq!(frame(size), frame(usize::MAX));
         prop_assert_eq!(frame(size).concat(), text.as_bytes());
     }
+}
+
+fn usage_of(outcome: Outcome) -> Option<Usage> {
+    let Outcome::Answer { seen, blocked: false } = outcome else { panic!("{outcome:?}") };
+    seen.usage()
 }

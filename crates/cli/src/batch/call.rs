@@ -16,6 +16,7 @@ async fn send(engine: Arc<Engine>, request: Request) -> Result<Response, Error> 
     let (uri, endpoint, api) = request.endpoint().map_err(Error::permanent)?;
     let mut call = http::Request::new(request.body.as_str().to_owned().into());
     (*call.method_mut(), *call.uri_mut()) = (http::Method::POST, uri);
+    call.extensions_mut().insert(tidegate_engine::keys::LocalCaller);
     let headers = call.headers_mut();
     headers.extend(Scope::current().headers());
     headers.extend(environment::key_for(&endpoint, &environment::variable));

@@ -21,7 +21,7 @@ use crate::{engine, options};
 const TPM: u64 = 200_000;
 const RPM: u64 = 500;
 /// Needs about a third more than a minute's tokens, so that it is over in about 20 s.
-const FLEET: Fleet = Fleet { step_chars: 1180, model: "gpt-4o-mini", named: true, ..Fleet::DEFAULT };
+const FLEET: Fleet = Fleet { step_chars: 1180, model: "gpt-5.4-mini", named: true, ..Fleet::DEFAULT };
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
 const LIMITED: Spec = {
@@ -88,7 +88,7 @@ pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<(
     eprintln!("The dashboard is listening on http://{gateway} until you press Ctrl-C.\n");
     let fleets = async {
         compare(gateway, &behind).await?;
-        for seed in 2.. {
+        for seed in 2..u64::MAX {
             Fleet { seed, agents: 12, step_chars: 6000, ..FLEET }
                 .run(move || TcpStream::connect(gateway), Arc::default())
                 .await;

@@ -25,7 +25,7 @@ pub fn settings(main: SocketAddr) -> anyhow::Result<Settings> {
         "providers.main = {{ kind = 'openai', base_url = 'http://{main}' }}
         providers.shaky = {{ kind = 'openai', base_url = 'http://{shaky}' }}
         providers.spare = {{ kind = 'openai', base_url = 'http://{spare}' }}
-        routes.smart = {{ targets = ['shaky/gpt-4o', 'spare/gpt-4o'], fallback_after = 0.5 }}
+        routes.smart = {{ targets = ['shaky/gpt-5.4', 'spare/gpt-5.4'], fallback_after = 0.5 }}
         budgets = [{{ scope = 'fleet', period = 'day', usd = 50 }}]"
     );
     Ok(Settings::from_toml(&text, Path::new(""), |_| None)?)
@@ -46,7 +46,7 @@ async fn agents(gateway: SocketAddr) -> anyhow::Result<()> {
     ];
     let stuck =
         [json!({"role": "user", "content": "Fix the build."})].into_iter().chain(turn.into_iter().cycle().take(50));
-    call(gateway, "build-fixer", json!({"model": "spare/gpt-4o", "messages": stuck.collect::<Value>()})).await?;
+    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": stuck.collect::<Value>()})).await?;
     for ticket in 1_u64.. {
         let messages = json!([{"role": "user", "content": format!("Answer ticket {ticket}.{}", " Be kind.".repeat(ticket as usize % 90))}]);
         call(gateway, "support", json!({"model": "smart", "messages": messages, "max_tokens": 200})).await?;

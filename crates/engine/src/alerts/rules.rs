@@ -10,6 +10,7 @@ use crate::spending::{amount_text, budget_text};
 
 const MINUTES_10: Duration = Duration::from_secs(600);
 const HOUR: Duration = Duration::from_secs(3600);
+const YEAR: Duration = Duration::from_secs(365 * 86_400);
 const HALF_DAY: Duration = Duration::from_secs(12 * 3600);
 
 pub(crate) struct Alert {
@@ -53,17 +54,26 @@ impl Alert {
                 period(budget),
                 format!("Calls are being refused by {}.", budget_text(budget)),
             ),
+            Event::PriceUnknown { target, input, output } => (
+                "price_unknown",
+                target.into(),
+                YEAR,
+                format!(
+                    "{target} has no known price, so budgets count it at ${input} for a million tokens of input and \
+                     ${output} for output. Give its price under [prices]."
+                ),
+            ),
             Event::Saturated { target, seconds } if seconds >= saturated_after => (
                 "saturated",
                 target.into(),
                 HOUR,
                 format!("Calls to {target} have been queueing at its minute limit for {seconds:.0} s."),
             ),
-            Event::AttemptFailed { target, class: Class::QuotaExhausted, cause, .. } => (
+            Event::AttemptFailed { target, class: Class::QuotaExhausted, .. } => (
                 "quota_exhausted",
                 provider(target).into(),
                 HOUR,
-                format!("The credit or quota for {target} is used up: {cause}"),
+                format!("The credit or quota for {target} is used up."),
             ),
             Event::AttemptFailed { target, class: Class::Auth, .. } => {
                 ("key_rejected", provider(target).into(), HOUR, format!("The provider rejected a key for {target}."))

@@ -9,9 +9,10 @@ use http::Request;
 use serde::Deserialize;
 use tidegate_wire::{Api, Endpoint};
 
-use crate::call::Caller;
+use crate::call::{Caller, Tracker};
 use crate::config::Embedding;
-use crate::{Engine, Payload};
+use crate::keys::LocalCaller;
+use crate::{Engine, Event, Payload};
 
 /// How long a provider gets. The caller has waited already.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -36,11 +37,15 @@ struct Embeddings {
 
 impl Engine {
     /// Boxed, because a call can lead here and this is a call.
-    pub(super) fn embed(&self, texts: Vec<String>) -> Pin<Box<dyn Future<Output = Vectors> + Send + '_>> {
+    pub(super) fn embed<'a>(
+        self: &'a Arc<Self>,
+        texts: Vec<String>,
+        payer: (&'a Caller, &'a Tracker),
+    ) -> Pin<Box<dyn Future<Output = Vectors> + Send + 'a>> {
         Box::pin(async move {
             match (&self.settings.cache.embedding, self.local_model.clone()) {
                 (Embedding::Provider(model), _) => {
-                    tokio::time::timeout(PATIENCE, self.embed_at(model, &texts)).await.ok()?
+                    tokio::time::timeout(PATIENCE, self.embed_at(model, &texts, payer)).await.ok()?
                 }
                 (Embedding::Local(_), embed) => {
                     let embed = embed?;
@@ -50,13 +55,24 @@ impl Engine {
         })
     }
 
-    async fn embed_at(&self, model: &str, texts: &[String]) -> Vectors {
+    /// The call has the gateway's own key and rights, and is charged to the caller whose look-up needs it.
+    async fn embed_at(
+        self: &Arc<Self>,
+        model: &str,
+        texts: &[String],
+        (payer, tracker): (&Caller, &Tracker),
+    ) -> Vectors {
         let body = Bytes::from(serde_json::json!({"model": model, "input": texts}).to_string());
-        let (head, body) =
-            Request::post("/v1/embeddings").header("x-tidegate-profile", "interactive").body(body).ok()?.into_parts();
-        let (endpoint, caller) =
-            (Endpoint::of(&head.method, &head.uri, &head.headers)?, Caller::identify(&self.settings, &head).ok()?);
-        let reply = self.call_as(&endpoint, Api::Embeddings, caller, Request::from_parts(head, body)).await;
+        let (tracker, witness, target) = (tracker.clone(), payer.witness.clone(), model.to_owned());
+        let pass_on = Tracker::telling(move |&charge| {
+            tracker.add(charge);
+            witness.iter().for_each(|witness| witness.observe(&Event::Charged { target: &target, charge }));
+        });
+        let request = Request::post("/v1/embeddings").header("x-tidegate-profile", "interactive");
+        let (head, body) = request.extension(LocalCaller).extension(pass_on).body(body).ok()?.into_parts();
+        let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers)?;
+        let caller = Caller { payer: Some(Box::new(payer.clone())), ..Caller::identify(&self.settings, &head).ok()? };
+        let reply = self.call_replying_early(&endpoint, Api::Embeddings, caller, Request::from_parts(head, body)).await;
         let Payload::Whole(body) = reply.into_body() else { return None };
         let mut items = serde_json::from_slice::<Embeddings>(&body).ok()?.data;
         items.sort_by_key(|item| item.index);

@@ -21,6 +21,7 @@ use tidegate_store::{Store, StoreError};
 use tidegate_wire::{Api, is_plain_answer, last_user_text};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::call::{Caller, Tracker};
 use crate::config::{CacheMode, CacheSettings};
 use crate::fleet::Fleet;
 use crate::records::Records;
@@ -132,7 +133,7 @@ impl Cache {
 }
 
 impl Engine {
-    pub(crate) async fn look_up(&self, asked: &Asked) -> Option<Reply> {
+    pub(crate) async fn look_up(self: &Arc<Self>, asked: &Asked, caller: &Caller, tracker: &Tracker) -> Option<Reply> {
         let (cache, (context, text)) = (&self.cache, asked.split());
         for store in self.records.shared().into_iter().chain(self.records.spare_if_used()) {
             if let Some(reply) = cache.reply(store, &context, &text, "exact").await {
@@ -141,7 +142,7 @@ impl Engine {
             if asked.mode == CacheMode::Semantic && (1..=LONGEST_TEXT).contains(&text.len()) {
                 let known =
                     cache.texts.get::<Vec<String>>(store, &context).await.map(|found| found.value).unwrap_or_default();
-                for like in self.most_alike(&text, known).await.unwrap_or_default() {
+                for like in self.most_alike(&text, known, (caller, tracker)).await.unwrap_or_default() {
                     if let Some(reply) = cache.reply(store, &context, &like, "semantic").await {
                         return Some(reply);
                     }
@@ -152,12 +153,17 @@ impl Engine {
     }
 
     /// Those of `known` that mean the same as `text`, closest first.
-    async fn most_alike(&self, text: &str, known: Vec<String>) -> Option<Vec<String>> {
+    async fn most_alike(
+        self: &Arc<Self>,
+        text: &str,
+        known: Vec<String>,
+        payer: (&Caller, &Tracker),
+    ) -> Option<Vec<String>> {
         let mut texts: Vec<String> =
             known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MOST_CANDIDATES).collect();
         texts.first()?;
         texts.push(text.to_owned());
-        let mut vectors = self.embed(texts.clone()).await?;
+        let mut vectors = self.embed(texts.clone(), payer).await?;
         let own = vectors.pop()??;
         let scored =
             texts.into_iter().zip(vectors).filter_map(|(text, vector)| Some((similarity(&own, &vector?), text)));

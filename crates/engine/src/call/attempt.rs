@@ -4,12 +4,14 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use bytes::Bytes;
-use http::Response;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
+use http::{HeaderValue, Response};
 use http_body_util::{BodyExt, Limited};
-use tidegate_policy::{Answer, Reading, Time, Usage, Verdict};
-use tidegate_wire::{Edits, Outcome, is_event_stream, read_limits, read_reply};
+use tidegate_policy::{Answer, Reading, Time, Verdict};
+use tidegate_wire::{
+    Edits, Outcome, Statement, UsageSeen, is_event_stream, looks_like_events, read_limits, read_reply,
+};
 use tokio::time::timeout_at;
 
 use super::Call;
@@ -34,7 +36,7 @@ const PING_RESOLUTION: f64 = 0.25;
 pub(super) const LARGEST_REPLY: usize = 256 << 20;
 
 pub(super) enum Success {
-    Whole { body: Bytes, usage: Option<Usage>, blocked: bool, readings: Vec<Reading> },
+    Whole { body: Bytes, seen: Box<UsageSeen>, blocked: bool, readings: Vec<Reading> },
     Streaming(Box<Stream>),
 }
 
@@ -53,10 +55,11 @@ fn is_encoded(head: &Parts) -> bool {
 }
 
 impl Success {
-    pub fn opening_bytes(&self) -> &[u8] {
+    /// What the provider keeps the answer under.
+    pub fn stored_id(&self) -> Option<String> {
         match self {
-            Success::Whole { body, .. } => body,
-            Success::Streaming(stream) => &stream.ready,
+            Success::Whole { seen, .. } => seen.id.clone(),
+            Success::Streaming(stream) => stream.watch.seen().id,
         }
     }
 }
@@ -84,16 +87,26 @@ impl Attempt<'_, '_> {
             let model = leg.target.renamed.then_some(leg.target.model.as_str());
             let body = Edits { model, include_usage: leg.ask_usage == AskUsage::Yes }.apply(&leg.body, &leg.scan);
             let request = leg.target.request(Payload::Whole(body));
-            let (mut head, download) = leg.target.origin.send(request, || self.lease.mark_sent()).await?.into_parts();
+            let (mut head, mut download) =
+                leg.target.origin.send(request, || self.lease.mark_sent()).await?.into_parts();
             let now = clock.now();
             let readings = read_limits(&head.headers, now - self.sent, now);
             strip_hop_headers(&mut head.headers);
             leg.target.secrets.redact_headers(&mut head.headers);
             let is_readable = head.status.is_success() && !is_encoded(&head);
+            let mut start = Bytes::new();
+            if is_readable && leg.scan.demand.streamed && !is_event_stream(&head.headers) {
+                let frame = download.frame().await.transpose().map_err(|error| unreadable(&error))?;
+                start = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+                // The SDKs do not look at a stream's label.
+                if looks_like_events(&start) {
+                    head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+                }
+            }
             let body = match is_readable {
-                true if is_event_stream(&head.headers) => Err(download),
-                true if !head.headers.contains_key(CONTENT_LENGTH) => {
-                    Ok(Box::pin(self.read_slowly(&head, download)).await?)
+                true if is_event_stream(&head.headers) => Err((download, start)),
+                true if !head.headers.contains_key(CONTENT_LENGTH) || !start.is_empty() => {
+                    Ok(Box::pin(self.read_slowly(&head, download, start)).await?)
                 }
                 _ => Ok(read_all(download).await?),
             };
@@ -102,22 +115,23 @@ impl Attempt<'_, '_> {
         let exchanged = timeout_at(clock.instant(self.sent + patience), exchange).await;
         match exchanged.map_err(|_| Setback::timed_out("no reply within", patience))?? {
             (head, readings, Ok(body)) => self.judge(head, body, readings),
-            (head, readings, Err(download)) => self.open_stream(head, download, readings).await,
+            (head, readings, Err((download, start))) => self.open_stream(head, download, start, readings).await,
         }
     }
 
     fn judge(&self, mut head: Parts, body: Bytes, readings: Vec<Reading>) -> Result<(Parts, Success), Setback> {
         let (leg, engine) = (self.leg, self.call.engine);
+        let (whole, says_ok) = (body.clone(), head.status.is_success());
         let setback = match read_reply(leg.api, head.status, &head.headers, &body, engine.clock.now()) {
-            Outcome::Answer { usage, blocked } => {
+            Outcome::Answer { seen, blocked } => {
                 match leg.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
-                    None => return Ok((head, Success::Whole { body, usage, blocked, readings })),
+                    None => return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings })),
                     Some(Ok(_)) if leg.scan.demand.streamed => {
                         Setback::broken("the provider did not stream its answer".into())
                     }
                     Some(Ok(body)) => {
                         head.headers.remove(CONTENT_LENGTH);
-                        return Ok((head, Success::Whole { body, usage, blocked, readings }));
+                        return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings }));
                     }
                     Some(Err(why)) => Setback::untranslatable(why),
                 }
@@ -125,13 +139,16 @@ impl Attempt<'_, '_> {
             Outcome::Fault(fault) => Setback::refused(fault, head, body, &leg.target.secrets),
             // It has been paid for, and the caller can read it even if we cannot.
             Outcome::Empty if is_encoded(&head) && leg.back.is_none() => {
-                return Ok((head, Success::Whole { body, usage: None, blocked: false, readings }));
+                let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
+                return Ok((head, Success::Whole { body, seen: seen.into(), blocked: false, readings }));
             }
             Outcome::Empty => {
                 Setback::broken(format!("the provider replied {} with no answer and no error", head.status))
             }
         };
-        Err(setback.with_readings(readings))
+        let report = Statement::of(&whole).report;
+        let seen = UsageSeen { is_final: says_ok || report.is_some(), report, ..UsageSeen::default() };
+        Err(setback.with_readings(readings).with_usage(seen))
     }
 
     /// When the caller has to be given headers, unless it has them or needs none.
@@ -158,10 +175,11 @@ impl Attempt<'_, '_> {
     }
 
     /// Reads a reply in one piece from a provider that may send blank lines while it works on it.
-    async fn read_slowly(&self, head: &Parts, download: Download) -> Result<Bytes, Setback> {
+    async fn read_slowly(&self, head: &Parts, download: Download, start: Bytes) -> Result<Bytes, Setback> {
         let (call, clock) = (self.call, self.call.engine.clock);
         let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS, |timeout| timeout / 2.0);
-        let (mut download, mut body, mut reported) = (Limited::new(download, LARGEST_REPLY), Vec::new(), clock.now());
+        let (mut download, mut body, mut reported) =
+            (Limited::new(download, LARGEST_REPLY), start.to_vec(), clock.now());
         loop {
             // Headers restart the caller's timer, so they go only if the provider has said something since its start.
             let is_alive = reported - self.sent >= hold / 5.0;
@@ -188,6 +206,7 @@ impl Attempt<'_, '_> {
         &self,
         mut head: Parts,
         download: Download,
+        start: Bytes,
         readings: Vec<Reading>,
     ) -> Result<(Parts, Success), Setback> {
         let (call, leg, clock) = (self.call, self.leg, self.call.engine.clock);
@@ -200,6 +219,8 @@ impl Attempt<'_, '_> {
             deadlines: leg.deadlines,
             clock,
             sent: self.sent,
+            finish_reasons: call.engine.quirks.finish_reasons(&leg.target),
+            start,
         };
         let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS, |timeout| HOLD_STREAM_HEADERS.min(timeout / 4.0));
         let (mut stream, mut reported) = (Stream::new(download, setup), clock.now());
@@ -231,7 +252,7 @@ impl Attempt<'_, '_> {
         head.headers.remove(CONTENT_LENGTH);
         if let Some(End::Failed { setback, event }) = stream.end.take_if(|_| !stream.has_content) {
             let event = event.map(|(event, raises)| ([&stream.ready[..], &event].concat().into(), raises));
-            return Err(setback.in_stream(head.headers, event).with_readings(readings));
+            return Err(setback.in_stream(head.headers, event).with_readings(readings).with_usage(stream.watch.seen()));
         }
         self.lease.answer(Answer { readings, verdict: Verdict::Accepted });
         Ok((head, Success::Streaming(stream)))

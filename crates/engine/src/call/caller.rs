@@ -2,23 +2,25 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue};
-use tidegate_policy::{Allowance, Need, Priority, Profile};
-use tidegate_wire::seconds_in;
+use tidegate_policy::{Allowance, Class, Need, Priority, Profile};
+use tidegate_wire::{Api, seconds_in};
 
 use super::invalid;
 use crate::config::{Deadlines, Provider, Settings};
 use crate::credentials::Secrets;
-use crate::keys::Grant;
+use crate::keys::{Grant, LocalCaller};
 use crate::route::short_hash;
-use crate::{Refusal, Witness};
+use crate::{Opening, Refusal, Witness};
 
 /// Where the official SDKs declare how long they will wait, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
 /// Of an agent or a task, in bytes.
 pub const LONGEST_NAME: usize = 256;
 
+#[derive(Clone)]
 pub(crate) struct Caller {
     pub profile: Profile,
     pub profile_name: Arc<str>,
@@ -46,6 +48,8 @@ pub(crate) struct Caller {
     /// Zero for a caller with no name.
     pub task_hash: u64,
     pub need: Option<Need>,
+    /// Whose budgets pay, if Tidegate makes the call for another caller's sake.
+    pub payer: Option<Box<Caller>>,
 }
 
 /// The headers that start with `x-`. Most requests have few or none, so one pass costs less than a look-up for each.
@@ -122,6 +126,21 @@ impl Caller {
         settings.timeouts_for(provider, &self.profile_name).deadlines(self.timeout)
     }
 
+    /// Tells its witness what it asks for.
+    pub fn introduce(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
+        let Some(witness) = &self.witness else { return };
+        witness.begin(&Opening {
+            key: self.grant.as_ref().map(|grant| &*grant.name),
+            agent: self.alias.as_deref().or(self.agent.as_deref()),
+            task: self.task.as_deref(),
+            profile: &self.profile_name,
+            api,
+            model,
+            output_cap,
+            body,
+        });
+    }
+
     pub fn check(&self, rule: impl FnOnce(&Grant) -> Result<(), Refusal>) -> Result<(), Refusal> {
         self.grant.as_deref().map_or(Ok(()), rule)
     }
@@ -130,6 +149,9 @@ impl Caller {
         let headers = &Extra::of(&head.headers);
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
         let grant = head.extensions.get::<Arc<Grant>>().cloned();
+        if grant.is_none() && head.extensions.get::<LocalCaller>().is_none() {
+            return Err(Refusal::new(Class::Auth, "this request has not been let in by any door"));
+        }
         let (profile_name, profile) = profile_for(settings, text("x-tidegate-profile"), grant.as_deref())?;
         let not_seconds = || invalid("x-tidegate-max-wait must be a number of seconds");
         let asked = text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(not_seconds)).transpose()?;
@@ -188,6 +210,7 @@ impl Caller {
             task,
             task_hash,
             need,
+            payer: None,
         })
     }
 }

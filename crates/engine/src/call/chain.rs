@@ -4,11 +4,12 @@
 //! due soonest, since a busy primary is better than no answer.
 
 use std::cmp::Ordering;
+use std::pin::Pin;
 
 use http::HeaderValue;
 use http::request::Parts;
 use tidegate_policy::{Books, Class, Home};
-use tidegate_wire::{Api, History, Tie, response_id, tie_of};
+use tidegate_wire::{History, Tie, tie_of};
 
 use super::leg::Leg;
 use super::pursuit::{Answered, Miss, Share};
@@ -26,13 +27,32 @@ const WARM_FOR: f64 = 300.0;
 
 pub(super) struct Stop<'a> {
     step: &'a Step,
-    label: String,
+    pub label: String,
     /// Missing if the call cannot go there.
     leg: Option<Leg<'a>>,
-    miss: Box<Miss>,
+    pub miss: Box<Miss>,
 }
 
-impl Stop<'_> {
+/// A route's steps in the order in which one call tries them.
+pub(super) struct Itinerary<'s, 'a> {
+    pub name: &'s str,
+    pub route: &'a Route,
+    pub head: &'s Parts,
+    pub steps: Vec<&'a Step>,
+    pub tie: Tie,
+    /// The conversation's reasoning has been dropped before.
+    stripped: bool,
+    /// What later turns of the conversation are known by.
+    key: Option<u64>,
+    asked: Option<Asked>,
+}
+
+impl<'a> Stop<'a> {
+    /// One that the call does not come back to.
+    pub fn new(step: &'a Step, label: String, miss: Box<Miss>) -> Stop<'a> {
+        Stop { step, label, leg: None, miss }
+    }
+
     /// Seconds until it is worth waiting for, if it is.
     fn due(&self) -> Option<f64> {
         (self.miss.worth_waiting && self.leg.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
@@ -52,7 +72,7 @@ fn step_id(label: &str) -> u64 {
 }
 
 impl<'a> Call<'a> {
-    fn label(&self, step: &Step) -> String {
+    pub(super) fn label(&self, step: &Step) -> String {
         format!("{}/{}", self.engine.settings.providers[step.provider].name, step.model)
     }
 
@@ -102,7 +122,7 @@ impl<'a> Call<'a> {
         let model = |step: &'_ Step| {
             settings.providers[step.provider].model_of(&step.model).rsplit('/').next().map(str::to_owned)
         };
-        let window = |step: &Step| settings.price_of(&settings.providers[step.provider], &step.model)?.max_input;
+        let window = |step: &Step| settings.price_of(&settings.providers[step.provider], &step.model).max_input;
         if self.api.embeds() && first.is_some_and(|first| model(first) != model(step)) {
             return Some(invalid("another model's embeddings would not match"));
         }
@@ -129,33 +149,53 @@ impl<'a> Call<'a> {
         // Once reasoning has been dropped, no target can read all of the history's, and none has a claim on it.
         let stripped = home.is_some_and(|home| home.stripped) && matches!(tie, Tie::Reasoning);
         let steps = self.plan(head, route, home, !matches!(tie, Tie::Free) && !stripped);
-        let asked = route.cache.filter(|_| self.scan.replayable).map(|mode| {
+        let asked = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             Asked { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
         });
         record.cache = asked.clone().map(|asked| (self.engine.cache.keeper.clone(), asked));
         let allowance = &mut self.tries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
+        self.walk(&Itinerary { name, route, head, steps, tie, stripped, key, asked }, 0, Vec::new(), record).await
+    }
 
-        let brief = (several || asked.is_some()).then_some(route.fallback_after.as_secs_f64());
-        let mut stops: Vec<Stop<'a>> = Vec::new();
-        for (index, &step) in steps.iter().enumerate() {
+    /// Boxed, because a walk can hedge and a hedge walks.
+    pub(super) fn walk_boxed<'s>(
+        &'s mut self,
+        itinerary: &'s Itinerary<'s, 'a>,
+        from: usize,
+        stops: Vec<Stop<'a>>,
+        record: &'s mut Record,
+    ) -> Pin<Box<dyn Future<Output = Ended<'a>> + Send + 's>> {
+        Box::pin(self.walk(itinerary, from, stops, record))
+    }
+
+    async fn walk(
+        &mut self,
+        itinerary: &Itinerary<'_, 'a>,
+        from: usize,
+        mut stops: Vec<Stop<'a>>,
+        record: &mut Record,
+    ) -> Ended<'a> {
+        let Itinerary { name, route, head, ref steps, tie, stripped, key, ref asked } = *itinerary;
+        let brief = (steps.len() > 1 || asked.is_some()).then_some(route.fallback_after.as_secs_f64());
+        for (index, &step) in steps.iter().enumerate().skip(from) {
             let built = match self.unfit(step, stops.first().map(|stop| stop.step), &stops) {
                 Some(refusal) => Err(refusal),
                 None => {
                     self.route_leg(head, route, step, if index == 0 && !stripped { &Tie::Free } else { &tie }).await
                 }
             };
-            let fallbacks = Fallbacks { head, route, tie: &tie, first: steps[0], rest: &steps[index + 1..] };
+            let fallbacks = Fallbacks { itinerary, next: index + 1 };
             let stop_waiting_at = brief.map(|wait| self.tries.allowance.waited + wait);
-            let share = Share { stop_waiting_at, kept_attempts: fallbacks.rest.len() as u32, ..Share::ALL };
+            let share = Share { stop_waiting_at, kept_attempts: (steps.len() - fallbacks.next) as u32, ..Share::ALL };
             self.tried = tried(&stops);
             let (leg, miss) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
                 Ok(mut leg) => match self.pursue(&mut leg, share, Some(&fallbacks), record).await {
                     Ok(answered) => return self.arrive(leg, step, answered, key),
                     Err(miss) if !miss.movable => return Ended::Missed(miss),
-                    Err(miss) => (Some(leg).filter(|_| brief.is_some()), miss),
+                    Err(miss) => (brief.map(|_| leg), miss),
                 },
             };
             let (label, class) = (self.label(step), miss.class);
@@ -187,7 +227,7 @@ impl<'a> Call<'a> {
             let unavailable = stops.iter().any(|stop| stop.may_pass() || stop.miss.class == Class::QuotaExhausted);
             if let Some(asked) =
                 asked.take_if(|_| unavailable && !next.is_some_and(|(index, _)| stops[index].is_busy()))
-                && let Some(mut reply) = self.engine.look_up(asked).await
+                && let Some(mut reply) = self.engine.look_up(asked, &self.caller, &record.tracker).await
             {
                 reply.headers_mut().extend(tried(&*stops).map(|value| (TRIED, value)));
                 return Some(Ended::Cached(reply));
@@ -215,8 +255,7 @@ impl<'a> Call<'a> {
     }
 
     fn arrive(&self, leg: Leg<'a>, step: &Step, mut answered: Answered, key: Option<u64>) -> Ended<'a> {
-        let stored = (self.api == Api::Responses).then(|| response_id(answered.success.opening_bytes())).flatten();
-        let keys = key.into_iter().chain(stored.map(|id| self.home_key(id)));
+        let keys = key.into_iter().chain(answered.success.stored_id().map(|id| self.home_key(id.as_bytes())));
         let home = Home { target: step_id(&self.label(step)), stripped: leg.stripped, ..Home::default() };
         answered.lease.settle_in(keys.collect(), home);
         Ended::Answered(Box::new((leg, answered)))

@@ -14,7 +14,7 @@ const LONGEST_OBEYED: f64 = 60.0;
 const SHORTEST: f64 = 0.25;
 const QUEUE_FULL_WAIT: f64 = 5.0;
 
-pub(super) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -> Refusal {
+pub(crate) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -> Refusal {
     match *turned {
         Turned::Refused(ref refusal) => refusal.clone(),
         Turned::Barred(Barred::Open { wait, age, .. }) => {

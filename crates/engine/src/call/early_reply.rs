@@ -16,7 +16,8 @@ use http::{Request, Response};
 use http_body::{Body, Frame};
 use parking_lot::Mutex;
 use tidegate_policy::Class;
-use tidegate_wire::{Api, Dialect, Endpoint, classify, error_event, is_event_stream, keep_alive};
+use tidegate_wire::{Api, Endpoint, classify, error_event, is_event_stream, keep_alive};
+use tokio::runtime::Handle;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
 use super::idempotency::Lasting;
@@ -34,9 +35,14 @@ pub(super) struct CallStatus {
     pub may_reply_early: bool,
     /// A provider has the call now.
     pub in_flight: AtomicBool,
+    /// The attempt is seen to its end even if the caller leaves, since only the end says what it costs.
+    pub outlasts_caller: AtomicBool,
+    /// The caller has left, or has its reply from another target.
+    pub is_abandoned: AtomicBool,
     pub lasting: Lasting,
     has_replied: AtomicBool,
     head: Mutex<Option<Parts>>,
+    handed_over: Mutex<Option<Reply>>,
     is_alive: AtomicBool,
 }
 
@@ -52,17 +58,55 @@ impl CallStatus {
         self.note_alive();
     }
 
+    /// Gives the caller its reply, while the call goes on to see what comes of an earlier attempt.
+    pub fn hand_over(&self, reply: Reply) {
+        *self.handed_over.lock() = Some(reply);
+        self.is_abandoned.store(true, Relaxed);
+    }
+
     /// The provider has sent something that the caller cannot be given yet.
     pub fn note_alive(&self) {
         self.is_alive.store(true, Relaxed);
     }
 }
 
-type Running = Pin<Box<dyn Future<Output = Reply> + Send>>;
+/// A call that is cancelled when this is dropped, unless its attempt outlasts its caller.
+struct Running(Option<Pin<Box<dyn Future<Output = Reply> + Send>>>, Arc<CallStatus>);
+
+impl Running {
+    fn poll(&mut self, cx: &mut Context) -> Poll<Reply> {
+        let polled = self.0.as_mut().expect("polled after its end").as_mut().poll(cx);
+        let handed_over = self.1.is_abandoned.load(Relaxed).then(|| self.1.handed_over.lock().take()).flatten();
+        match (polled, handed_over) {
+            (Poll::Pending, None) => Poll::Pending,
+            (Poll::Pending, Some(reply)) => {
+                self.0.take().map(tokio::spawn);
+                Poll::Ready(reply)
+            }
+            (Poll::Ready(own), handed_over) => {
+                self.0 = None;
+                Poll::Ready(handed_over.unwrap_or(own))
+            }
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let status = &self.1;
+        if let Some(call) =
+            self.0.take().filter(|_| status.in_flight.load(Relaxed) && status.outlasts_caller.load(Relaxed))
+            && let Ok(runtime) = Handle::try_current()
+        {
+            status.is_abandoned.store(true, Relaxed);
+            runtime.spawn(call);
+        }
+    }
+}
 
 impl Engine {
     /// Carries a call through, and returns as soon as there are headers for the caller.
-    pub(super) async fn call_replying_early(
+    pub(crate) async fn call_replying_early(
         self: &Arc<Self>,
         endpoint: &Endpoint,
         api: Api,
@@ -73,15 +117,16 @@ impl Engine {
         let status = Arc::new(CallStatus { may_reply_early, ..CallStatus::default() });
         request.extensions_mut().insert(status.clone());
         let (engine, endpoint) = (self.clone(), endpoint.clone());
-        let mut running: Running = Box::pin(async move { engine.call_as(&endpoint, api, caller, request).await });
-        let first = std::future::poll_fn(|cx| match running.as_mut().poll(cx) {
+        let call = Box::pin(async move { engine.call_as(&endpoint, api, caller, request).await });
+        let mut running = Running(Some(call), status.clone());
+        let first = std::future::poll_fn(|cx| match running.poll(cx) {
             Poll::Ready(reply) => Poll::Ready(Ok(reply)),
             Poll::Pending => status.head.lock().take().map_or(Poll::Pending, |head| Poll::Ready(Err(head))),
         });
         first.await.unwrap_or_else(|head| {
             let mut ticks = interval(KEEP_ALIVE_INTERVAL);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            let stream_of = is_event_stream(&head.headers).then(|| api.dialect());
+            let stream_of = is_event_stream(&head.headers).then_some(api);
             let body = EarlyBody { stage: Stage::Running(running), status, stream_of, ticks };
             Response::from_parts(head, Payload::Arriving(Box::pin(body)))
         })
@@ -97,25 +142,25 @@ struct EarlyBody {
     stage: Stage,
     status: Arc<CallStatus>,
     /// Missing if the reply is not a stream.
-    stream_of: Option<Dialect>,
+    stream_of: Option<Api>,
     ticks: Interval,
 }
 
 /// The rest of a body whose headers have said 200.
-fn rest_of(reply: Reply, stream_of: Option<Dialect>) -> io::Result<Payload> {
+fn rest_of(reply: Reply, stream_of: Option<Api>) -> io::Result<Payload> {
     let (head, body) = reply.into_parts();
     if head.status.is_success() {
         return Ok(body);
     }
     // JSON has no way to fail halfway, and a broken connection is what SDKs retry.
-    let dialect = stream_of.ok_or_else(|| io::Error::other("the call failed after its headers had gone out"))?;
+    let api = stream_of.ok_or_else(|| io::Error::other("the call failed after its headers had gone out"))?;
     let class = Receipt::of(&head.headers).error.unwrap_or(Class::ServerError);
     let message = match &body {
         Payload::Whole(bytes) => classify(head.status, &head.headers, bytes, Default::default()).message,
         Payload::Arriving(_) => String::new(),
     };
     let message = if message.is_empty() { format!("Tidegate: the provider replied {}", head.status) } else { message };
-    let ending = error_event(dialect, class, &message);
+    let ending = error_event(api, class, &message);
     Ok(Payload::Whole(match head.extensions.get::<StreamedError>() {
         Some(StreamedError { events, raises: true }) => events.clone(),
         Some(StreamedError { events, .. }) => [&events[..], &ending].concat().into(),
@@ -134,7 +179,7 @@ impl Body for EarlyBody {
                 Stage::Decided(body) => return Pin::new(body).poll_frame(cx),
                 Stage::Running(running) => running,
             };
-            if let Poll::Ready(reply) = running.as_mut().poll(cx) {
+            if let Poll::Ready(reply) = running.poll(cx) {
                 this.stage = Stage::Decided(Payload::Whole(Bytes::new()));
                 this.stage = Stage::Decided(rest_of(reply, this.stream_of)?);
                 continue;
@@ -146,7 +191,8 @@ impl Body for EarlyBody {
                 }
                 ready!(this.ticks.poll_tick(cx));
             }
-            return Poll::Ready(Some(Ok(Frame::data(this.stream_of.map_or(Bytes::from_static(b"\n"), keep_alive)))));
+            let filler = this.stream_of.map_or(Bytes::from_static(b"\n"), |api| keep_alive(api.dialect()));
+            return Poll::Ready(Some(Ok(Frame::data(filler))));
         }
     }
 }

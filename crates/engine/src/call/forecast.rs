@@ -2,7 +2,7 @@
 
 use http::request::Parts;
 use tidegate_policy::{Demand, Denial, InputMix, Need, Order, Request, Shortfall};
-use tidegate_wire::{Dialect, Endpoint, Operation};
+use tidegate_wire::{Dialect, Endpoint, Scan};
 
 use super::caller::task_hash;
 use super::{Caller, denial};
@@ -39,7 +39,7 @@ impl Engine {
         let dialect = question.dialect.or(named.map(|(_, provider)| provider.kind.dialect()));
         let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
         let azure = head.headers.contains_key("api-key");
-        let endpoint = Endpoint { dialect, azure, operation: Operation::Other, model: None, streamed: false };
+        let endpoint = Endpoint { azure, ..Endpoint::at(dialect) };
         let target = self.target(&endpoint, head, Some(question.model), caller.credential)?;
         caller.check(|grant| grant.check_route(question.model).and(grant.check_target(&target.label)))?;
         // A token call, of which a fifth is output. It sets how the task's tokens are split and priced.
@@ -54,8 +54,8 @@ impl Engine {
             reason: Some(refusal.message.clone()),
             refusal: Some(refusal),
         };
-        let claim = match self.claim(&caller, &target.label, price, &demand, || self.estimate(&target, &demand)) {
-            Ok(claim) => claim,
+        let claim = match self.check_price(&caller, &target.label, &price) {
+            Ok(()) => self.claim(&caller, &target, &price, &Scan::asking(demand)),
             Err(refusal) => return Ok(refused(refusal)),
         };
         let max_wait = caller.allowance.max_wait();

@@ -1,15 +1,17 @@
-//! Requests that spend no model's quota: models, files, batches, token counts and WebSockets.
+//! Requests that are passed through and not queued: models, files, media, batches, token counts and WebSockets.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
-use http::header::{CONNECTION, CONTENT_LENGTH, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS, UPGRADE};
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
-use tidegate_wire::{Api, Edits, Endpoint, classify};
+use tidegate_wire::{Api, Edits, Endpoint, Operation, Product, classify};
 use tokio::time::timeout_at;
 
 use super::attempt::read_all;
 use super::caller::Caller;
-use super::setback::{SdkAdvice, Setback};
+use super::setback::{Reach, SdkAdvice, Setback};
 use super::tries::Tries;
 use super::{scan_body, stamp};
 use crate::route::{Target, strip_hop_headers};
@@ -18,7 +20,7 @@ use crate::{Engine, Payload, Refusal, Reply};
 /// Seconds allowed for a request whose body streams through. Uploads can be gigabytes.
 const UPLOAD_PATIENCE: f64 = 3600.0;
 
-enum Upload {
+pub(super) enum Upload {
     /// Safe to send again.
     Repeatable(Bytes),
     Once(Option<Payload>),
@@ -26,24 +28,46 @@ enum Upload {
 
 impl Engine {
     /// Passes a request through. Only one that changes nothing is ever sent twice.
-    pub async fn forward(&self, endpoint: &Endpoint, request: Request<Payload>) -> Reply {
+    pub async fn forward(self: &Arc<Self>, endpoint: &Endpoint, request: Request<Payload>) -> Reply {
         let forwarded = async {
             let (head, body) = request.into_parts();
             let caller = Caller::identify(&self.settings, &head)?;
             let repeatable = head.method.is_safe() && body.is_end_stream();
-            let upgrade =
-                head.headers.get(UPGRADE).filter(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")).cloned();
-            let lists_models = repeatable && upgrade.is_none() && is_about_models(head.uri.path());
-            let mut target = self.target(endpoint, head, None, caller.credential)?;
-            caller.check(|grant| match lists_models || grant.passthrough {
+            let opens_socket = endpoint.operation == Operation::Counted(Product::WebSocket);
+            let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
+            let (job, results_origin) = (self.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
+            let own_provider = job.as_ref().and_then(|job| job.own_provider);
+            // A job that has gone along a route is not at the first provider. The caller's key may not go there.
+            let mut target = match own_provider.filter(|index| self.settings.providers[*index].key.is_some()) {
+                Some(index) => self.target_at(index, "", endpoint, head, caller.credential)?,
+                None => self.target(endpoint, head, None, caller.credential)?,
+            };
+            let asks_for_own_job = own_provider.is_some() && job.as_ref().is_some_and(|job| job.is_asked_for);
+            caller.check(|grant| match lists_models || grant.passthrough || (asks_for_own_job && !opens_socket) {
                 true => target.check_for(grant),
                 false => {
-                    Err(grant.forbid("use this path, since no budget or guard covers it; that needs `--passthrough`"))
+                    Err(grant.forbid("use this path, since no route or guard covers it; that needs `--passthrough`"))
                 }
             })?;
-            target.headers.extend(upgrade.into_iter().flat_map(upgrade_headers));
+            if opens_socket {
+                target.headers.extend(upgrade_headers(HeaderValue::from_static("websocket")));
+                // Usage has to be readable.
+                target.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
+            } else if let Payload::Whole(bytes) = &body {
+                target.headers.insert(CONTENT_LENGTH, bytes.len().into());
+            }
             let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
-            Ok(self.pass(endpoint, caller, &target, upload).await)
+            let reply = match endpoint.operation {
+                Operation::Counted(product) => self.pass_counted(endpoint, product, caller, &target, upload, job).await,
+                _ => {
+                    let reply = self.pass(endpoint, &caller, &target, upload).await.0;
+                    self.overhear(reply, job, &target, endpoint).await
+                }
+            };
+            Ok(match results_origin {
+                Some(origin) => self.point_results_here(reply, &origin, endpoint).await,
+                None => reply,
+            })
         };
         forwarded.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
@@ -60,12 +84,20 @@ impl Engine {
             caller.check(|grant| target.check_for(grant))?;
             target.headers.remove(CONTENT_LENGTH);
             let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
-            Ok(self.pass(endpoint, caller, &target, Upload::Repeatable(edits.apply(&body, &scan))).await)
+            Ok(self.pass(endpoint, &caller, &target, Upload::Repeatable(edits.apply(&body, &scan))).await.0)
         };
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
 
-    async fn pass(&self, endpoint: &Endpoint, caller: Caller, target: &Target<'_>, mut upload: Upload) -> Reply {
+    /// Also says whether the provider may have acted on the request.
+    pub(super) async fn pass(
+        &self,
+        endpoint: &Endpoint,
+        caller: &Caller,
+        target: &Target<'_>,
+        mut upload: Upload,
+    ) -> (Reply, bool) {
+        let mut may_have_acted = true;
         let mut tries = Tries::new(caller.allowance, caller.profile.retry);
         let patience = caller.deadlines(&self.settings, target.provider).reply;
         let mut reply = loop {
@@ -83,6 +115,7 @@ impl Engine {
                 Err(_) => Setback::timed_out("no reply within", patience),
             };
             if matches!(upload, Upload::Once(_)) {
+                may_have_acted = setback.reach == Reach::Unknown;
                 // We have not retried, so the caller's SDK is left to do as it would without us.
                 break setback.into_reply(endpoint.dialect, SdkAdvice::None);
             }
@@ -94,7 +127,7 @@ impl Engine {
             }
         };
         stamp(reply.headers_mut(), &tries, &target.label);
-        reply
+        (reply, may_have_acted)
     }
 
     async fn pass_once(&self, target: &Target<'_>, body: Payload) -> Result<Reply, Setback> {

@@ -18,14 +18,14 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tidegate_policy::Class;
 use tidegate_store::{Store, Swap};
-use tidegate_wire::{Api, Dialect, Endpoint, error_event};
+use tidegate_wire::{Api, Endpoint, error_event};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::attempt::LARGEST_REPLY;
 use super::{Caller, invalid};
 use crate::fleet::{decode, encode};
-use crate::reply::{COST, REPLAYED};
+use crate::reply::{COST, COST_ESTIMATED, REPLAYED};
 use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
@@ -172,6 +172,7 @@ impl Engine {
             self.observer.observe(&Event::Replayed);
             reply.headers_mut().insert(REPLAYED, HeaderValue::from_static("true"));
             reply.headers_mut().remove(COST);
+            reply.headers_mut().remove(COST_ESTIMATED);
         }
         Some(reply)
     }
@@ -195,7 +196,7 @@ impl Engine {
                 Some(reply) => reply,
                 None => self.call_replying_early(endpoint, api, caller, request).await,
             };
-            relay(reply, &progress, endpoint.dialect, self.memory()).await
+            relay(reply, &progress, api, self.memory()).await
         };
         let renew = async {
             loop {
@@ -312,7 +313,7 @@ async fn put(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, kee
 async fn relay(
     reply: Reply,
     progress: &watch::Sender<Progress>,
-    dialect: Dialect,
+    api: Api,
     memory: &Arc<BodyMemory>,
 ) -> Option<(http::response::Parts, Bytes)> {
     let (head, mut body) = reply.into_parts();
@@ -330,7 +331,7 @@ async fn relay(
                 "Tidegate: a stream under an Idempotency-Key is held whole, and may have {} MB",
                 LARGEST_REPLY >> 20
             );
-            return Some((head, error_event(dialect, Class::ServerError, &message)));
+            return Some((head, error_event(api, Class::ServerError, &message)));
         }
     }
     Some((head, Bytes::new()))

@@ -36,7 +36,7 @@ pub(super) struct Leg<'a> {
     pub dropped: Vec<String>,
     /// Signed reasoning was among it.
     pub stripped: bool,
-    pub price: Option<ModelPrice>,
+    pub price: ModelPrice,
     pub ask_usage: AskUsage,
     /// The caller reads the usage even if it has not asked for it.
     pub shows_usage: bool,
@@ -53,7 +53,7 @@ fn api_at(kind: Kind, api: Api) -> Option<Api> {
     match (api, kind.dialect()) {
         (Api::Responses, Dialect::OpenAi) if !kind.has_responses() => Some(Api::Chat),
         _ if api.dialect() == kind.dialect() => Some(api),
-        (Api::Completions | Api::Embeddings | Api::GeminiEmbeddings, _) => None,
+        _ if !api.can_be_translated() => None,
         (_, Dialect::OpenAi) => Some(Api::Chat),
         (_, Dialect::Anthropic) => Some(Api::Messages),
         (_, Dialect::Gemini) => Some(Api::Generate),
@@ -71,7 +71,10 @@ fn path_of(api: Api, streamed: bool) -> &'static str {
         Api::Completions => "/v1/completions",
         Api::Responses => "/v1/responses",
         Api::Embeddings => "/v1/embeddings",
+        Api::Decisions => "/v1/decisions",
         Api::Messages => "/v1/messages",
+        Api::Interactions => "/v1beta/interactions",
+        Api::GeminiDecisions => "/v1beta/decisions",
         Api::Generate if streamed => "/v1beta/models/_:streamGenerateContent?alt=sse",
         Api::Generate | Api::GeminiEmbeddings => "/v1beta/models/_:generateContent",
     }
@@ -104,6 +107,7 @@ impl<'a> Call<'a> {
             self.engine.settings.price_of(target.provider, &target.model),
             if asks { AskUsage::Yes } else { AskUsage::No },
         );
+        self.engine.check_price(&self.caller, &target.label, &price)?;
         Ok(Leg {
             deadlines: self.caller.deadlines(&self.engine.settings, target.provider),
             target,
@@ -122,10 +126,10 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// Whom the caller's key and headers were meant for: the route's first provider of the caller's dialect.
+    /// Whom the caller's key and headers were meant for: the route's first provider of the caller's vendor.
     fn meant_for(&self, route: &Route) -> Option<&'a Provider> {
         let mut providers = route.steps.iter().map(|step| &self.engine.settings.providers[step.provider]);
-        providers.find(|provider| provider.kind.dialect() == self.api.dialect())
+        providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
     }
 
     /// Where a step would send the call, and in which API. `Err` is why it cannot.
@@ -133,12 +137,16 @@ impl<'a> Call<'a> {
         let provider = &self.engine.settings.providers[step.provider];
         let own_path = head.uri.path().ends_with("/compact")
             || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
-        let api = api_at(provider.kind, self.api).filter(|api| *api == self.api || !own_path);
+        // Gemini has paths in OpenAI's dialect too.
+        let is_own_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
+        let is_compatible = is_own_vendor && self.endpoint.dialect != provider.kind.dialect();
+        let api = if is_compatible { Some(self.api) } else { api_at(provider.kind, self.api) };
+        let api = api.filter(|api| *api == self.api || !own_path);
         let api = api.ok_or_else(|| {
             invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))
         })?;
         let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
-        if api != self.api || (endpoint.azure && provider.kind != Kind::Azure) {
+        if api != self.api || !is_own_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
             // Nothing of the caller's path fits, and of its headers only the key may.
             let mut fresh =
                 Request::post(path_of(api, self.scan.demand.streamed)).body(()).map_err(invalid)?.into_parts().0;

@@ -3,7 +3,8 @@
 mod attempt;
 mod caller;
 mod chain;
-mod denial;
+mod counted;
+pub(crate) mod denial;
 mod early_reply;
 mod forecast;
 mod forward;
@@ -14,6 +15,7 @@ mod quirks;
 mod record;
 mod recovery;
 mod relay;
+mod results_url;
 mod setback;
 mod stall;
 mod stream;
@@ -45,22 +47,23 @@ pub(crate) use record::Record;
 pub use record::Tracker;
 use relay::Relay;
 use setback::StreamedError;
-use tidegate_policy::{Answer, CallId, CircuitId, Class, Demand, Ending, Estimate, Order, Verdict};
+use tidegate_policy::{Answer, CallId, Class, Order, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
 pub use tool::{ServiceRules, ToolCall, ToolEnding};
 pub(crate) use tries::Tries;
 
 use crate::event::Audience;
 use crate::guarding::Watched;
-use crate::reply::{ATTEMPTS, COST, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING};
-use crate::route::{Target, short_hash};
-use crate::{Engine, Event, Observer, Opening, Payload, Refusal, Reply};
+use crate::reply::{ATTEMPTS, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING, set_cost};
+use crate::route::short_hash;
+use crate::{Engine, Event, Observer, Payload, Refusal, Reply};
 
 /// Bodies above this size are scanned and translated off the async workers.
 const LARGE_BODY: usize = 1 << 20;
 
+#[derive(Clone)]
 struct Call<'a> {
-    engine: &'a Engine,
+    engine: &'a Arc<Engine>,
     id: CallId,
     endpoint: &'a Endpoint,
     api: Api,
@@ -71,8 +74,6 @@ struct Call<'a> {
     tries: Tries,
     /// It has a [`Tracker`].
     tracked: bool,
-    /// The target that it has left for being silent.
-    moved_from: Option<CircuitId>,
     status: &'a CallStatus,
     /// For its reply's headers: the targets that it has passed over, and what a guard warns of.
     tried: Option<HeaderValue>,
@@ -120,8 +121,8 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn call_as(
-        &self,
+    async fn call_as(
+        self: &Arc<Self>,
         endpoint: &Endpoint,
         api: Api,
         caller: Caller,
@@ -132,7 +133,7 @@ impl Engine {
         let tracked = tracker.is_some();
         let audience = Audience { observer: self.observer.clone(), witness: caller.witness.clone() };
         let status: Arc<CallStatus> = head.extensions.remove().unwrap_or_default();
-        let mut record = Record::new(audience, Watched::begin(&self.fleet, &caller), tracker);
+        let mut record = Record::new(audience, Watched::begin(&self.fleet, &caller), tracker.unwrap_or_default());
         let mut call = Call {
             engine: self,
             id: self.fleet.new_call(),
@@ -144,7 +145,6 @@ impl Engine {
             tries: Tries::new(caller.allowance, caller.profile.retry),
             caller,
             tracked,
-            moved_from: None,
             status: &status,
             tried: None,
             warning: None,
@@ -169,22 +169,12 @@ impl Engine {
     /// Answers a request that never became a call.
     pub fn refuse(&self, refusal: &Refusal, dialect: Dialect) -> Reply {
         self.observer.observe(&Event::Refused { target: "", class: refusal.class, message: &refusal.message });
-        self.observer.observe(&Event::Finished {
-            target: "",
-            failure: Some(refusal.class),
-            usage: None,
-            cost: None,
-            waited: 0.0,
-        });
+        self.observer.observe(&Event::Finished { target: "", failure: Some(refusal.class), waited: 0.0 });
         refusal.reply(dialect)
     }
 
     fn random(&self) -> f64 {
         self.random.lock().f64()
-    }
-
-    fn estimate(&self, target: &Target, demand: &Demand) -> Estimate {
-        self.fleet.books().estimate(target.pool, target.account, demand)
     }
 }
 
@@ -200,13 +190,17 @@ impl<'a> Call<'a> {
     async fn run(&mut self, head: Parts, record: &mut Record) -> Result<Ended<'a>, Refusal> {
         let engine = self.engine;
         let scanned = scan_body(self.api, &self.body).await.map(|scan| self.scan = scan);
-        self.introduce(&head);
+        self.caller.introduce(Some(self.api), self.model(&head), self.scan.demand.output_cap, &self.body);
         scanned?;
         self.caller.check(|grant| grant.check_route(self.model(&head)))?;
         self.scan.demand.streamed |= self.endpoint.streamed;
         record.track(|progress| progress.once_only = !self.scan.replayable);
         engine.guard(record, &self.caller, self.api, &self.body, &self.scan, &mut self.tries).await?;
-        self.warning = record.watched.warning.and_then(|reason| reason.to_string().try_into().ok());
+        self.warning = record
+            .watched
+            .as_ref()
+            .and_then(|watched| watched.warning)
+            .and_then(|reason| reason.to_string().try_into().ok());
         self.find_place();
         if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
             return Ok(Box::pin(self.follow(name, route, &head, record)).await);
@@ -220,21 +214,6 @@ impl<'a> Call<'a> {
 
     fn model<'h>(&'h self, head: &'h Parts) -> &'h str {
         self.endpoint.model_in(&head.uri).or(self.scan.model.as_deref()).unwrap_or_default()
-    }
-
-    fn introduce(&self, head: &Parts) {
-        let caller = &self.caller;
-        let Some(witness) = &caller.witness else { return };
-        witness.begin(&Opening {
-            key: caller.grant.as_ref().map(|grant| &*grant.name),
-            agent: caller.alias.as_deref().or(caller.agent.as_deref()),
-            task: caller.task.as_deref(),
-            profile: &caller.profile_name,
-            api: self.api,
-            model: self.model(head),
-            output_cap: self.scan.demand.output_cap,
-            body: &self.body,
-        });
     }
 
     /// Dates the call from its task's start, and from its own first try if it is one that was sent away.
@@ -272,7 +251,7 @@ impl<'a> Call<'a> {
             Ended::Answered(answered) => return self.deliver(answered.0, answered.1, record),
             Ended::Cached(mut reply) => {
                 record.audience.observe(&Event::Cached);
-                record.finish(None, None, None, waited);
+                set_cost(reply.headers_mut(), record.finish(None, waited));
                 self.status.lasting.confirm();
                 reply.extensions_mut().insert(self.status.lasting.clone());
                 reply
@@ -285,8 +264,9 @@ impl<'a> Call<'a> {
                     let fingerprint = self.fingerprint();
                     engine.fleet.with_books(|books, now| books.keep_place(fingerprint, self.order.since, now));
                 }
-                record.finish(Some(miss.class), None, None, waited);
-                self.for_client(miss.class, miss.reply)
+                let mut reply = self.for_client(miss.class, miss.reply);
+                set_cost(reply.headers_mut(), record.finish(Some(miss.class), waited));
+                reply
             }
         };
         self.add_headers(reply.headers_mut(), None, &target);
@@ -320,25 +300,23 @@ impl<'a> Call<'a> {
         if !self.scan.replayable || matches!(success, Success::Whole { .. }) {
             lasting.confirm();
         }
+        // Nobody reads this reply, so its end is no answer of the call's.
+        let is_abandoned = self.status.is_abandoned.load(Relaxed);
         match success {
-            Success::Whole { body, usage, blocked, readings } => {
-                let (failure, cost) = (blocked.then_some(Class::ContentFilter), lease.cost(usage));
-                if usage.is_none() {
-                    record.guess = Some(lease.guess_after(body.len() as u64 / 4, true));
+            Success::Whole { body, seen, blocked, readings } => {
+                let (failure, ending) = (blocked.then_some(Class::ContentFilter), lease.note_usage(*seen));
+                lease.finish(Some(Answer { readings, verdict: Verdict::Accepted }), ending);
+                if is_abandoned {
+                    record.forget_answer();
+                } else {
+                    record.saw(&body);
+                    set_cost(&mut head.headers, record.finish(failure, self.tries.allowance.waited));
                 }
-                lease.finish(
-                    Some(Answer { readings, verdict: Verdict::Accepted }),
-                    usage.map_or(Ending::Unknown, Ending::Used),
-                );
-                record.saw(&body);
-                record.finish(failure, usage, cost, self.tries.allowance.waited);
                 head.headers.extend(failure.map(|class| (ERROR, HeaderValue::from_static(class.name()))));
-                head.headers.extend(cost.and_then(|cost| Some((COST, format!("{cost:.8}").try_into().ok()?))));
                 Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay =
-                    Relay::new(stream, lease, record, self.tries, self.api.dialect(), self.engine.clock, lasting);
+                let relay = Relay::new(stream, lease, record, self.tries, self.api, self.engine.clock, lasting);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay)))
             }
         }

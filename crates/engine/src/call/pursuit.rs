@@ -1,5 +1,6 @@
 //! A call's tries at one target: breaker, admit, send, classify, back off.
 
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::response::Parts;
@@ -14,6 +15,7 @@ use super::setback::{SdkAdvice, Setback};
 use super::stall::Fallbacks;
 use super::vigil::Vigil;
 use super::{Call, denial};
+use crate::billing::{AttemptBill, Biller};
 use crate::event::Audience;
 use crate::fleet::{Lease, Ticket, Turned};
 use crate::{Event, Observer, Payload, Refusal, Reply};
@@ -63,10 +65,7 @@ impl<'a> Call<'a> {
         record: &mut Record,
     ) -> Result<Answered, Box<Miss>> {
         let engine = self.engine;
-        record.target = leg.target.label.clone();
-        if let Some(witness) = &record.audience.witness {
-            witness.aim(&leg.target.label, leg.target.pool, leg.target.provider);
-        }
+        record.aim(&leg.target);
         if !leg.has_failed {
             leg.was_known_to_fail = engine.quirks.has_failed(&leg.target, || self.fingerprint(), engine.clock.now());
         }
@@ -76,11 +75,12 @@ impl<'a> Call<'a> {
         if let Some(timeout) = self.caller.timeout.filter(|_| !self.scan.demand.streamed) {
             self.tries.allowance.keep_time_for_reply(engine.fleet.books().slowest_reply(leg.target.circuit), timeout);
         }
-        let fallbacks = fallbacks.filter(|fallbacks| self.scan.replayable && !fallbacks.rest.is_empty());
+        let fallbacks =
+            fallbacks.filter(|fallbacks| self.scan.replayable && fallbacks.next < fallbacks.itinerary.steps.len());
         let mut last: Option<Setback> = None;
         loop {
             let retry = last.as_ref().is_some_and(|last| last.failure.class.is_outage());
-            let lease = match self.admit(leg, retry, share, &record.audience).await {
+            let mut lease = match self.admit(leg, retry, share, &record.audience).await {
                 Ok(lease) => lease,
                 Err(turned) => return Err(self.turned_away(leg, &turned, last, record)),
             };
@@ -88,32 +88,36 @@ impl<'a> Call<'a> {
             let (number, sent) = (self.tries.allowance.attempts, engine.clock.now());
             record.audience.observe(&Event::Sent { target: &leg.target.label, attempt: number });
             leg.target.refresh_key();
-            record.guess = Some(lease.guess());
+            let biller = Biller::new(engine, &leg.target, leg.price, &self.caller, record.tracker.clone());
+            lease.bill = Some(AttemptBill::new(biller, &leg.target, &leg.scan, &self.caller));
+            // A provider finishes such a call, and bills it, whether or not anybody waits for it.
+            let is_billed_anyway = (!leg.scan.demand.streamed || leg.scan.in_background) && !leg.price.price.is_free();
+            self.status.outlasts_caller.store(is_billed_anyway && lease.has_budgets(), Relaxed);
             self.status.in_flight.store(true, Relaxed);
-            let attempt = Attempt { call: self, leg, lease: &lease, has_fallback: fallbacks.is_some(), sent };
-            let mut is_stuck = false;
-            let attempted = tokio::select! {
-                biased;
-                attempted = attempt.run() => attempted,
-                () = self.until_stuck(&lease, fallbacks) => {
-                    is_stuck = true;
-                    Err(Setback::timed_out("no answer within", (engine.clock.now() - sent).round()))
+            let (attempted, tries) = {
+                let attempt = Attempt { call: self, leg, lease: &lease, has_fallback: fallbacks.is_some(), sent };
+                let mut attempt = pin!(attempt.run());
+                let unhedged = tokio::select! {
+                    biased;
+                    attempted = &mut attempt => Some(attempted),
+                    () = self.until_stuck(&lease, fallbacks) => None,
+                };
+                match (unhedged, fallbacks) {
+                    (Some(attempted), _) => (attempted, self.tries),
+                    (None, None) => (attempt.await, self.tries),
+                    (None, Some(fallbacks)) => {
+                        let hedged = Box::pin(self.hedge(attempt, sent, fallbacks, record)).await;
+                        record.aim(&leg.target);
+                        hedged
+                    }
                 }
             };
+            self.tries = tries;
             self.status.in_flight.store(false, Relaxed);
             let setback = match attempted {
-                Ok((head, success)) => {
-                    if let Some(circuit) = self.moved_from.take() {
-                        engine.fleet.books().note_answered_elsewhere(circuit, engine.clock.now() - sent);
-                    }
-                    return Ok(Answered { head, success, lease });
-                }
+                Ok((head, success)) => return Ok(Answered { head, success, lease }),
                 Err(setback) => setback,
             };
-            if is_stuck {
-                self.moved_from = Some(leg.target.circuit);
-            }
-            record.guess = None;
             record.attempt_failed(number, &setback);
             last = Some(Box::pin(self.recover(leg, setback, lease, share, record)).await?);
         }
@@ -129,8 +133,8 @@ impl<'a> Call<'a> {
         let mut vigil = Vigil { glance: share.glance, has_fallback, ..Vigil::new(&self.caller.profile, retry) };
         let (engine, target, demand) = (self.engine, &leg.target, leg.scan.demand);
         loop {
-            let claim =
-                engine.claim(&self.caller, &target.label, leg.price, &demand, || engine.estimate(target, &demand));
+            let caller = &self.caller;
+            let claim = || engine.claim(caller, target, &leg.price, &leg.scan);
             let asked = engine.clock.now();
             let request = policy::Request {
                 call: self.id,
@@ -154,8 +158,8 @@ impl<'a> Call<'a> {
                 pool: target.pool,
                 spec: &|| target.pool_spec(),
                 request,
-                claim: claim.map_err(Turned::Refused)?,
-                price: leg.price,
+                claim: claim(),
+                renewed_claim: &claim,
                 body_bytes: leg.body.len(),
             };
             let admitted = engine.fleet.admit(ticket).await;
@@ -196,16 +200,11 @@ impl<'a> Call<'a> {
                 let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
                 return self.failed_at(leg, last, Some(1.0), advice);
             }
-            (Turned::Denied(Denial::KeyRejected), _) => record.watched.blameless = true,
-            (Turned::Denied(Denial::NeverFits { limit, .. }), _) => record.watched.blameless |= !limit.is_configured(),
-            // One call or task that is too large for it says nothing about the budget.
-            (Turned::OverBudget { budget, left, .. }, _)
-                if budget.limit.minus(*left).exceeds(budget.limit.times(0.9)) =>
-            {
-                engine.observer.observe(&Event::BudgetSpent { budget })
-            }
+            (Turned::Denied(Denial::KeyRejected), _) => record.excuse(true),
+            (Turned::Denied(Denial::NeverFits { limit, .. }), _) => record.excuse(!limit.is_configured()),
             _ => {}
         }
+        engine.note_spent_budget(turned);
         let mut miss = self.refused(&refusal);
         if let (Turned::Denied(Denial::Parked { .. }), Some(exhaustion)) =
             (turned, engine.quirks.exhaustion(&leg.target).filter(|_| leg.back.is_none()))

@@ -1,6 +1,8 @@
 //! What this replica has noticed about providers and keeps to itself.
 
 use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 use bytes::Bytes;
 use http::Response;
@@ -23,6 +25,25 @@ pub(crate) struct Quirks {
     /// When a request was last given up at a provider, by the request's fingerprint.
     failed: Mutex<HashMap<(CircuitId, u64), Time>>,
     last_failure: Mutex<Option<Time>>,
+    /// By the provider's index.
+    finish_reasons: Mutex<HashMap<usize, FinishReasons>>,
+}
+
+/// Whether a provider's chat streams give a finish reason. One that does outweighs any number that do not.
+#[derive(Clone, Default)]
+pub(super) struct FinishReasons(Arc<AtomicU8>);
+
+impl FinishReasons {
+    const LACKING: u8 = 1;
+    const GIVEN: u8 = 2;
+
+    pub fn are_never_given(&self) -> bool {
+        self.0.load(Relaxed) == FinishReasons::LACKING
+    }
+
+    pub fn note(&self, was_given: bool) {
+        self.0.fetch_max(if was_given { FinishReasons::GIVEN } else { FinishReasons::LACKING }, Relaxed);
+    }
 }
 
 impl Quirks {
@@ -41,6 +62,10 @@ impl Quirks {
         }
         failed.insert((target.circuit, request), now);
         *self.last_failure.lock() = Some(now);
+    }
+
+    pub(super) fn finish_reasons(&self, target: &Target) -> FinishReasons {
+        self.finish_reasons.lock().entry(target.provider_index).or_default().clone()
     }
 
     pub(super) fn refuses_usage(&self, target: &Target) -> bool {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use http::StatusCode;
 use parking_lot::Mutex;
-use tidegate_policy::{Class, Usage};
+use tidegate_policy::{Charge, Class};
 
 use super::setback::Setback;
 use crate::cache::{Asked, Keeper};
 use crate::event::Audience;
 use crate::guarding::Watched;
+use crate::route::Target;
 use crate::{Event, Observer};
 
 /// A longer answer is neither cached nor compared.
@@ -18,67 +19,108 @@ const LARGEST_KEPT: usize = 512 << 10;
 /// Put among a request's extensions, it shows what the reply cannot, or cannot yet. A stream then keeps the usage
 /// that was asked for on its behalf.
 #[derive(Clone, Default)]
-pub struct Tracker(Arc<Mutex<Progress>>);
+pub struct Tracker(Arc<Mutex<(Progress, Option<OnCharge>)>>);
+
+type OnCharge = Box<dyn Fn(&Charge) + Send>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {
     pub failed_attempts: u32,
     /// Sending it again could do more than cost money.
     pub once_only: bool,
-    /// In US dollars, once it has ended.
-    pub cost: Option<f64>,
+    /// Of all its attempts that have ended.
+    pub charge: Option<Charge>,
+    /// Of the latest, unless that failed.
+    pub(super) last_charge: Option<Charge>,
 }
 
 impl Tracker {
     pub fn progress(&self) -> Progress {
-        *self.0.lock()
+        self.0.lock().0
+    }
+
+    /// One that also tells `on_charge` of each charge, which may come after the caller has left.
+    pub fn telling(on_charge: impl Fn(&Charge) + Send + 'static) -> Tracker {
+        Tracker(Arc::new(Mutex::new((Progress::default(), Some(Box::new(on_charge))))))
+    }
+
+    pub(crate) fn add(&self, charge: Charge) {
+        let (progress, on_charge) = &mut *self.0.lock();
+        charge.add_to(&mut progress.charge);
+        progress.last_charge = Some(charge);
+        on_charge.iter().for_each(|on_charge| on_charge(&charge));
     }
 }
 
 pub(crate) struct Record {
-    tracker: Option<Tracker>,
+    pub tracker: Tracker,
     pub audience: Audience,
     /// The latest target. Empty until there is one.
     pub target: Arc<str>,
-    pub watched: Watched,
+    /// Missing once the call has ended.
+    pub watched: Option<Watched>,
     pub cache: Option<(Keeper, Asked)>,
     /// The answer so far, while someone wants it.
     answer: Option<Vec<u8>>,
-    /// What the call has used and cost, should no usage come. Set while a provider has it.
-    pub guess: Option<(Usage, Option<f64>)>,
-    open: bool,
 }
 
 impl Record {
-    pub fn new(audience: Audience, watched: Watched, tracker: Option<Tracker>) -> Record {
+    pub fn new(audience: Audience, watched: Watched, tracker: Tracker) -> Record {
         Record {
             tracker,
             audience,
             target: Arc::default(),
-            watched,
+            watched: Some(watched),
             cache: None,
             answer: Some(Vec::new()),
-            guess: None,
-            open: true,
+        }
+    }
+
+    /// Leaves one that tells nobody of anything, for an attempt that goes on after the call has its answer.
+    pub(super) fn take(&mut self) -> Record {
+        let nobody = Audience { observer: Arc::new(|_: &Event| ()), witness: None };
+        Record {
+            tracker: self.tracker.clone(),
+            audience: std::mem::replace(&mut self.audience, nobody),
+            target: self.target.clone(),
+            watched: self.watched.take(),
+            cache: self.cache.take(),
+            answer: self.answer.take(),
+        }
+    }
+
+    /// The call's failure would be no fault of its caller's.
+    pub(super) fn excuse(&mut self, is_blameless: bool) {
+        self.watched.iter_mut().for_each(|watched| watched.blameless |= is_blameless);
+    }
+
+    pub(super) fn aim(&mut self, target: &Target) {
+        self.target = target.label.clone();
+        if let Some(witness) = &self.audience.witness {
+            witness.aim(&target.label, Some(target.pool), target.provider);
         }
     }
 
     pub fn track(&self, change: impl FnOnce(&mut Progress)) {
-        if let Some(tracker) = &self.tracker {
-            change(&mut tracker.0.lock());
-        }
+        change(&mut self.tracker.0.lock().0);
     }
 
     pub(super) fn attempt_failed(&self, attempt: u32, setback: &Setback) {
         self.track(|progress| progress.failed_attempts += 1);
         let status: Option<StatusCode> = setback.provider_reply().map(|reply| reply.status());
         let (target, class) = (&*self.target, setback.failure.class);
-        self.audience.observe(&Event::AttemptFailed { target, attempt, class, status, cause: setback.cause_for_log() });
+        self.audience.observe(&Event::AttemptFailed {
+            target,
+            attempt,
+            class,
+            status,
+            cause: &setback.cause_for_log(),
+        });
     }
 
     /// Notes a part of the answer, as the caller gets it.
     pub fn saw(&mut self, bytes: &[u8]) {
-        let wanted = self.cache.is_some() || self.watched.wants_answer();
+        let wanted = self.cache.is_some() || self.watched.as_ref().is_some_and(Watched::wants_answer);
         self.answer.take_if(|answer| !wanted || answer.len() + bytes.len() > LARGEST_KEPT);
         self.answer.iter_mut().for_each(|answer| answer.extend_from_slice(bytes));
     }
@@ -88,33 +130,25 @@ impl Record {
         self.answer = None;
     }
 
-    /// `usage` and `cost`, or else the guess at them.
-    fn spent(&self, usage: Option<Usage>, cost: Option<f64>) -> (Option<Usage>, Option<f64>) {
-        let Some((usage, cost)) = self.guess.filter(|_| usage.is_none()) else { return (usage, cost) };
-        self.audience.observe(&Event::Estimated { usage, cost });
-        (Some(usage), cost)
-    }
-
-    pub fn finish(mut self, failure: Option<Class>, usage: Option<Usage>, cost: Option<f64>, waited: f64) {
-        self.open = false;
-        self.track(|progress| progress.cost = cost);
+    /// Returns what the call has cost.
+    pub fn finish(mut self, failure: Option<Class>, waited: f64) -> Option<Charge> {
+        let progress = self.tracker.progress();
         let answer = self.answer.take().filter(|answer| failure.is_none() && !answer.is_empty());
-        self.watched.end(failure, self.spent(usage, cost), answer.as_deref());
+        self.watched.take()?.end(failure, progress.last_charge, answer.as_deref());
         if let Some(((keeper, asked), answer)) = self.cache.take().zip(answer) {
             let _ = keeper.try_send((asked, answer));
         }
-        self.audience.observe(&Event::Finished { target: &self.target, failure, usage, cost, waited });
+        self.audience.observe(&Event::Finished { target: &self.target, failure, waited });
+        progress.charge
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        if self.open {
-            if self.guess.is_some() {
-                self.watched
-                    .abandon(self.spent(None, None), self.answer.as_deref().filter(|answer| !answer.is_empty()));
-            }
-            self.audience.observe(&Event::Abandoned { target: &self.target });
+        let Some(watched) = &self.watched else { return };
+        if let Some(charge) = self.tracker.progress().last_charge {
+            watched.abandon(charge, self.answer.as_deref().filter(|answer| !answer.is_empty()));
         }
+        self.audience.observe(&Event::Abandoned { target: &self.target });
     }
 }

@@ -1,5 +1,7 @@
 //! What a call does after a failed attempt: back off and try again, or give up on the target.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tidegate_policy::{Class, Comeback, FailedAttempt, RetryDecision, Verdict};
 
 use super::Call;
@@ -31,7 +33,7 @@ impl Call<'_> {
         &mut self,
         leg: &mut Leg<'_>,
         mut setback: Setback,
-        lease: Lease,
+        mut lease: Lease,
         share: Share,
         record: &mut Record,
     ) -> Result<Setback, Box<Miss>> {
@@ -45,7 +47,14 @@ impl Call<'_> {
             false => self.tries.verdict(&failure, backoff),
         };
         let readings = std::mem::take(&mut setback.readings);
-        let comeback = lease.fail(verdict, readings, setback.ending, backoff, &mut self.order);
+        let was_answered =
+            setback.provider_reply().is_none() && setback.seen.as_ref().is_some_and(|seen| seen.is_final);
+        setback.seen.take().map(|seen| lease.note_usage(*seen));
+        let comeback = lease.fail(verdict, readings, setback.ending(), backoff, &mut self.order);
+        record.track(|progress| progress.last_charge = None);
+        if self.status.is_abandoned.load(Relaxed) {
+            return Err(Box::new(Miss { movable: false, ..*self.failed_at(leg, setback, None, SdkAdvice::Stop) }));
+        }
         if comeback == Comeback::NeverFits {
             setback.failure = Class::TooLarge.into();
         }
@@ -105,8 +114,10 @@ impl Call<'_> {
         let advice = match decision {
             RetryDecision::Retry if is_throttle => SdkAdvice::RetryAfter(backoff),
             _ if profile.fixed_attempts => SdkAdvice::Stop,
-            _ if is_throttle => SdkAdvice::None,
-            RetryDecision::Blame => SdkAdvice::Stop,
+            // The SDK would not have sent it again at all, and each time is paid for.
+            _ if was_answered => SdkAdvice::Stop,
+            _ if is_throttle && attempt.stray_share.is_none() => SdkAdvice::None,
+            RetryDecision::Blame if !is_throttle => SdkAdvice::Stop,
             _ if waited >= SDK_RETRIES_SPAN => SdkAdvice::Stop,
             _ => SdkAdvice::None,
         };
@@ -120,7 +131,7 @@ impl Call<'_> {
             quirks.note_exhaustion(&leg.target, reply);
         }
         leg.has_failed |= class.is_outage();
-        record.watched.blameless |= class == Class::Auth && leg.target.provider.key.is_some();
+        record.excuse(class == Class::Auth && leg.target.provider.key.is_some());
     }
 
     /// `come_back` is set if only waiting stood in the way of another try.

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http_body::{Body, Frame};
 use tidegate_policy::{Answer, Class, Ending, MIN_OVERDUE, Time};
-use tidegate_wire::{Dialect, error_event, keep_alive};
+use tidegate_wire::{Api, Dialect, error_event, keep_alive};
 
 use super::idempotency::Lasting;
 use super::record::Record;
@@ -31,7 +31,7 @@ pub(super) struct Relay {
     open: Option<(Lease, Record)>,
     lasting: Lasting,
     tries: Tries,
-    dialect: Dialect,
+    api: Api,
     clock: Clock,
     last_write: Time,
     last_renewal: Time,
@@ -44,7 +44,7 @@ impl Relay {
         lease: Lease,
         record: Record,
         tries: Tries,
-        dialect: Dialect,
+        api: Api,
         clock: Clock,
         lasting: Lasting,
     ) -> Relay {
@@ -54,7 +54,7 @@ impl Relay {
             open: Some((lease, record)),
             lasting,
             tries,
-            dialect,
+            api,
             clock,
             last_write: now,
             last_renewal: now,
@@ -62,50 +62,44 @@ impl Relay {
         }
     }
 
-    fn close(&mut self) -> Option<(Lease, Record)> {
+    fn close(&mut self) -> Option<(Lease, Record, Ending)> {
         let (mut lease, mut record) = self.open.take()?;
-        let watch = &self.stream.watch;
-        if watch.usage().is_none() {
-            record.guess = Some(lease.guess_after(watch.output_seen(), watch.is_complete()));
-        }
+        let ending = lease.note_usage(self.stream.watch.seen());
         if !self.stream.has_content {
             record.forget_answer();
         }
-        Some((lease, record))
+        Some((lease, record, ending))
     }
 
     fn complete(&mut self) {
-        if let Some((lease, mut record)) = self.close() {
+        if let Some((lease, mut record, ending)) = self.close() {
             record.saw(&self.stream.ready);
-            let usage = self.stream.watch.usage();
-            let cost = lease.cost(usage);
             self.lasting.confirm();
-            lease.finish(None, usage.map_or(Ending::Unknown, Ending::Used));
-            record.finish(None, usage, cost, self.tries.allowance.waited);
+            lease.finish(None, ending);
+            record.finish(None, self.tries.allowance.waited);
         }
     }
 
     fn fail(&mut self, setback: &Setback, event: Option<(Bytes, bool)>) {
         let class = setback.failure.class;
-        if let Some((lease, mut record)) = self.close() {
-            record.guess.take_if(|_| setback.ending != Ending::Unknown);
+        if let Some((lease, record, _)) = self.close() {
             let verdict = self.tries.verdict(&setback.failure, self.tries.delay(&setback.failure, 1, 0.0));
-            lease.finish(Some(Answer { readings: Vec::new(), verdict }), setback.ending);
+            lease.finish(Some(Answer { readings: Vec::new(), verdict }), setback.ending());
             record.attempt_failed(self.tries.allowance.attempts, setback);
-            record.finish(Some(class), None, None, self.tries.allowance.waited);
+            record.finish(Some(class), self.tries.allowance.waited);
         }
         let (bytes, raised) = event.unwrap_or_default();
         self.stream.ready.extend_from_slice(&bytes);
         // Only the ending that we write is sure to make all of Gemini's clients raise.
-        if !raised || self.dialect == Dialect::Gemini {
-            self.stream.ready.extend_from_slice(&break_event(self.dialect, class, setback));
+        if !raised || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
+            self.stream.ready.extend_from_slice(&break_event(self.api, class, setback));
         }
     }
 }
 
-fn break_event(dialect: Dialect, class: Class, setback: &Setback) -> Bytes {
+fn break_event(api: Api, class: Class, setback: &Setback) -> Bytes {
     let message = setback.provider_message().map_or_else(|| format!("Tidegate: {}", setback.cause), str::to_owned);
-    error_event(dialect, class, &message)
+    error_event(api, class, &message)
 }
 
 impl Body for Relay {
@@ -139,7 +133,7 @@ impl Body for Relay {
             }
             // The caller hears only as much as the provider says, so that its own timers still work.
             if this.stream.ready.is_empty() && last_byte - this.last_write >= KEEP_ALIVE_INTERVAL {
-                this.stream.ready.extend_from_slice(&keep_alive(this.dialect));
+                this.stream.ready.extend_from_slice(&keep_alive(this.api.dialect()));
             }
         }
         if !this.stream.ready.is_empty() {
@@ -164,10 +158,12 @@ impl Drop for Relay {
         if self.stream.watch.is_complete() {
             self.complete();
         }
-        if let Some((_, mut record)) = self.close()
-            && self.clock.now() - self.stream.last_byte >= GIVEN_UP_AFTER
-        {
-            record.forget_answer();
+        if let Some((lease, mut record, _)) = self.close() {
+            // The record tells of what the lease is charged.
+            drop(lease);
+            if self.clock.now() - self.stream.last_byte >= GIVEN_UP_AFTER {
+                record.forget_answer();
+            }
         }
     }
 }

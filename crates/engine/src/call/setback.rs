@@ -1,11 +1,13 @@
 //! An attempt that failed: what it cost, whether to try again, and what the caller is told.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use tidegate_policy::{Class, Ending, Failure, Reading};
-use tidegate_wire::{Dialect, Fault, Unmovable, error_body};
+use tidegate_wire::{Dialect, Fault, Unmovable, UsageSeen, error_body};
 
 use crate::credentials::Secrets;
 use crate::reply::{SHOULD_RETRY, mark_error, set_retry_after};
@@ -29,10 +31,21 @@ pub(super) struct StreamedError {
     pub raises: bool,
 }
 
+/// How far a failed attempt got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    NotSent,
+    Rejected,
+    /// The provider may have run it in full.
+    Unknown,
+}
+
 pub(super) struct Setback {
     pub failure: Failure,
-    pub ending: Ending,
+    pub reach: Reach,
     pub readings: Vec<Reading>,
+    /// What the provider's reply showed of its cost, even so.
+    pub seen: Option<Box<UsageSeen>>,
     /// The provider's message, or our own account if it sent none.
     pub cause: String,
     /// The provider's error, if it sent one.
@@ -50,8 +63,9 @@ impl Setback {
     pub fn broken(cause: String) -> Setback {
         Setback {
             failure: Class::ServerError.into(),
-            ending: Ending::Unknown,
+            reach: Reach::Unknown,
             readings: Vec::new(),
+            seen: None,
             cause,
             reply: None,
             status: StatusCode::BAD_GATEWAY,
@@ -84,8 +98,9 @@ impl Setback {
         secrets.redact_reply(&mut head.headers, &mut body);
         Setback {
             failure: fault.failure,
-            ending: Ending::Rejected,
+            reach: Reach::Rejected,
             readings: Vec::new(),
+            seen: None,
             cause: secrets.redact_text(&fault.message).chars().take(1000).collect(),
             reply: Some(Box::new(Response::from_parts(head, body))),
             status: fault.status,
@@ -95,8 +110,20 @@ impl Setback {
         }
     }
 
+    pub fn ending(&self) -> Ending {
+        match self.reach {
+            Reach::NotSent => Ending::NotSent,
+            Reach::Rejected => Ending::Rejected,
+            Reach::Unknown => Ending::Unknown,
+        }
+    }
+
     pub fn with_readings(self, readings: Vec<Reading>) -> Setback {
         Setback { readings, ..self }
+    }
+
+    pub fn with_usage(self, seen: UsageSeen) -> Setback {
+        Setback { seen: Some(Box::new(seen)), ..self }
     }
 
     /// Gives an error from inside a stream the stream's own headers, such as the provider's request id.
@@ -117,10 +144,13 @@ impl Setback {
         Setback { cause: [words, &self.cause].concat(), ..self }
     }
 
-    /// The cause, unless it is a message of the provider's that could quote the prompt.
-    pub fn cause_for_log(&self) -> &str {
-        let about_account = matches!(self.failure.class, Class::QuotaExhausted | Class::Throttled | Class::Overloaded);
-        if self.reply.is_none() || about_account { &self.cause } else { "" }
+    /// The cause in our own words. Any message of the provider's could quote the prompt.
+    pub fn cause_for_log(&self) -> Cow<'_, str> {
+        match (&self.reply, self.failure.wait) {
+            (None, _) => self.cause.as_str().into(),
+            (Some(_), Some(wait)) => format!("the provider asks for a wait of {wait:.1} s").into(),
+            (Some(_), None) => "".into(),
+        }
     }
 
     pub fn summary(&self) -> String {
@@ -129,7 +159,7 @@ impl Setback {
         status
             .as_deref()
             .into_iter()
-            .chain([self.cause_for_log()])
+            .chain([&*self.cause_for_log()])
             .filter(|part| !part.is_empty())
             .collect::<Vec<_>>()
             .join(": ")
@@ -168,11 +198,16 @@ impl Setback {
         self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(names_it)
     }
 
+    /// For one that has no reply of the provider's.
+    pub fn into_refusal(self) -> Refusal {
+        Refusal::new(self.failure.class, self.cause).with_status(self.status)
+    }
+
     /// What cannot succeed is never left to the SDK to try again.
     pub fn into_reply(self, dialect: Dialect, advice: SdkAdvice) -> Reply {
         let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.can_succeed(true));
         let Some(reply) = self.reply else {
-            return Refusal { is_final, ..Refusal::new(class, self.cause).with_status(self.status) }.reply(dialect);
+            return Refusal { is_final, ..self.into_refusal() }.reply(dialect);
         };
         let mut reply = reply.map(Payload::Whole);
         mark_error(reply.headers_mut(), class, is_final);
@@ -190,7 +225,7 @@ impl From<SendError> for Setback {
         let setback = match error {
             SendError::Broken { cause } => Setback::broken(format!("the connection to the provider broke: {cause}")),
             SendError::NotSent { cause, permanent } => {
-                Setback { ending: Ending::NotSent, ambiguous: false, permanent, ..Setback::broken(cause) }
+                Setback { reach: Reach::NotSent, ambiguous: false, permanent, ..Setback::broken(cause) }
             }
         };
         Setback { may_be_billed: false, ..setback }

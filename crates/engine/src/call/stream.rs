@@ -7,12 +7,13 @@ use bytes::{Bytes, BytesMut};
 use http::response::Parts;
 use http::{HeaderMap, Response};
 use http_body::Body;
-use tidegate_policy::{Ending, Time};
+use tidegate_policy::Time;
 use tidegate_wire::{Api, Event, Framer, Restream, Signal, StreamWatch, Unmovable, classify};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Sleep, sleep_until};
 
-use super::setback::Setback;
+use super::quirks::FinishReasons;
+use super::setback::{Reach, Setback};
 use crate::Clock;
 use crate::config::Deadlines;
 use crate::credentials::Secrets;
@@ -58,6 +59,7 @@ pub(super) struct Stream {
     armed: (Time, Waker),
     pub last_byte: Time,
     last_progress: Time,
+    finish_reasons: FinishReasons,
 }
 
 pub(super) struct StreamSetup {
@@ -68,12 +70,15 @@ pub(super) struct StreamSetup {
     pub deadlines: Deadlines,
     pub clock: Clock,
     pub sent: Time,
+    pub finish_reasons: FinishReasons,
+    /// What has been read of it already.
+    pub start: Bytes,
 }
 
 impl Stream {
     pub fn new(download: Download, setup: StreamSetup) -> Box<Stream> {
-        let StreamSetup { api, hide_usage, restream, secrets, deadlines, clock, sent } = setup;
-        Box::new(Stream {
+        let StreamSetup { api, hide_usage, restream, secrets, deadlines, clock, sent, finish_reasons, start } = setup;
+        let mut stream = Box::new(Stream {
             download,
             framer: Framer::default(),
             watch: StreamWatch::new(api),
@@ -91,7 +96,13 @@ impl Stream {
             armed: (sent, Waker::noop().clone()),
             last_byte: sent,
             last_progress: sent,
-        })
+            finish_reasons,
+        });
+        stream.watch.ends_without_reason = stream.finish_reasons.are_never_given();
+        if !start.is_empty() {
+            stream.take_in(&start, clock.now());
+        }
+        stream
     }
 
     pub fn is_full(&self) -> bool {
@@ -163,6 +174,9 @@ impl Stream {
     /// Ends the stream: with `setback`, unless the answer is whole.
     fn stop(&mut self, setback: Setback) {
         if self.end.is_none() {
+            if self.watch.is_complete() || self.watch.lacks_reason {
+                self.finish_reasons.note(!self.watch.lacks_reason);
+            }
             let ending = if self.watch.is_complete() {
                 self.finish_translation().err().map(Setback::untranslatable)
             } else {
@@ -202,7 +216,7 @@ impl Stream {
                 let body = as_sent.or(fault.unwrapped.clone()).unwrap_or_default();
                 let mut setback = Setback::refused(fault, head, body, &self.secrets);
                 if self.has_content {
-                    setback.ending = Ending::Unknown;
+                    setback.reach = Reach::Unknown;
                 }
                 let event =
                     self.restream.is_none().then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));

@@ -107,7 +107,8 @@ impl ToolCall {
             let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
             let asked = engine.clock.now();
             let audience = &*engine.observer;
-            let ticket = Ticket { label, audience, pool, spec, request, claim: None, price: None, body_bytes: 0 };
+            let ticket =
+                Ticket { label, audience, pool, spec, request, claim: None, renewed_claim: &|| None, body_bytes: 0 };
             let admitted = engine.fleet.admit(ticket).await;
             self.tries.allowance.waited += engine.clock.now() - asked;
             match admitted {

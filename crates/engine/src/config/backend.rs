@@ -140,7 +140,7 @@ impl Settings {
             streamed: false,
             drop_reasoning: false,
             default_max_tokens: DEFAULT_MAX_TOKENS,
-            max_output: self.price_of(provider, model).and_then(|known| known.max_output),
+            max_output: self.price_of(provider, model).max_output,
             official_openai: matches!(provider.kind, Kind::Openai | Kind::Azure),
         }
     }

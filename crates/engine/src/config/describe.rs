@@ -2,10 +2,15 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use jiff::civil::date;
 use tidegate_policy::{BreakerRules, Budget, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
 
-use super::{BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, size_text};
+use super::prices::TABLE;
+use super::{
+    BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, UnknownModels, size_text,
+};
 use crate::spending::budget_text;
+use crate::wall_time;
 
 impl Display for Settings {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
@@ -37,6 +42,7 @@ impl Display for Settings {
             let spender = Spender { scope: *scope, name, period: *period, ends: 0 };
             writeln!(f, "budget\n  {}", budget_text(&Budget { spender, limit: *limit }))?;
         }
+        self.describe_prices(f)?;
         for rule in &self.prices {
             let Price { input, cache_read, cache_write, output, .. } = rule.price.price;
             writeln!(f, "price of {}", rule.models)?;
@@ -77,11 +83,38 @@ impl Display for Settings {
 }
 
 impl Settings {
+    fn describe_prices(&self, f: &mut Formatter) -> fmt::Result {
+        let midnight = TABLE.renewed().duration_since(date(1970, 1, 1)).as_secs_f64();
+        let days = ((wall_time().0 - midnight) / 86_400.0).floor().max(0.0);
+        let age = if days == 1.0 { "1 day".into() } else { format!("{days} days") };
+        writeln!(f, "prices\n  table          from {}, renewed {}, {age} old", TABLE.source, TABLE.renewed())?;
+        let UnknownModels { price: Price { input, output, .. }, refuse } = self.unknown_models;
+        let refused = if refuse { ", and are refused under a dollar budget" } else { "" };
+        writeln!(f, "  unknown models count at ${input} in and ${output} out, for a million tokens{refused}")
+    }
+
+    /// What a person should know of a route's target.
+    fn remark_on(&self, provider: &Provider, model: &str) -> String {
+        match TABLE.retirement(provider.kind, provider.model_of(model)) {
+            Some((day, Some(successor))) => format!(" (shuts down on {day}; its successor is {successor})"),
+            Some((day, None)) => format!(" (shuts down on {day})"),
+            None if self.price_of(provider, model).is_unknown => " (no known price)".into(),
+            None => String::new(),
+        }
+    }
+
     fn describe_protection(&self, f: &mut Formatter) -> fmt::Result {
         for (name, route) in &self.routes {
             writeln!(f, "route {name}")?;
             for step in &route.steps {
-                writeln!(f, "  target {:<8}{}/{}", step.tier + 1, self.providers[step.provider].name, step.model)?;
+                let (provider, model) = (&self.providers[step.provider], &step.model);
+                writeln!(
+                    f,
+                    "  target {:<8}{}/{model}{}",
+                    step.tier + 1,
+                    provider.name,
+                    self.remark_on(provider, model)
+                )?;
             }
             writeln!(f, "  fallback_after {:?}", route.fallback_after)?;
             writeln!(

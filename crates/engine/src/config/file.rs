@@ -20,6 +20,7 @@ pub(super) struct File {
     pub profiles: BTreeMap<Spanned<String>, Profile>,
     pub budgets: Vec<Spanned<Budget>>,
     pub prices: BTreeMap<Spanned<String>, Price>,
+    pub unknown_models: UnknownModels,
     pub alerts: Alerts,
     pub routes: BTreeMap<Spanned<String>, Route>,
     pub cache: Cache,
@@ -134,6 +135,15 @@ pub(super) struct Price {
     pub cache_write: Option<Dollars>,
     pub max_output: Option<Count>,
     pub max_input: Option<Count>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct UnknownModels {
+    pub input: Option<Dollars>,
+    pub output: Option<Dollars>,
+    #[serde(default)]
+    pub refuse: bool,
 }
 
 #[derive(Default, Deserialize)]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use http::{HeaderName, HeaderValue};
 
 use super::{Kind, Rotating, read_text};
+use crate::credentials::identity_of;
 use crate::route::short_hash;
 
 /// The value is marked sensitive, so that `Debug` hides it.
@@ -43,7 +44,7 @@ fn header(kind: Kind, secret: &str) -> Option<Header> {
 impl Key {
     /// `None` if the secret cannot stand in a header.
     pub fn new(kind: Kind, source: &str, secret: &str) -> Option<Key> {
-        let identity = short_hash([secret.as_bytes()]);
+        let identity = identity_of(secret.as_bytes());
         Some(Key { source: source.to_owned(), identity, secret: Secret::Fixed(header(kind, secret)?) })
     }
 

@@ -31,7 +31,7 @@ pub use backend::Aim;
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use key::Key;
 pub use kind::Kind;
-pub use prices::{ModelPrice, PriceRule};
+pub use prices::{ModelPrice, PriceRule, UnknownModels};
 pub use rotating::Rotating;
 pub use routes::{CacheMode, CacheSettings, Embedding, Route, Step};
 pub use sources::{SourceError, Sources};
@@ -81,6 +81,7 @@ pub struct Settings {
     pub budgets: Vec<BudgetRule>,
     /// In the order of the file. The first that matches holds.
     pub prices: Vec<PriceRule>,
+    pub unknown_models: UnknownModels,
     pub routes: BTreeMap<String, Route>,
     pub cache: CacheSettings,
     pub breaker: BreakerRules,
@@ -175,6 +176,7 @@ impl Default for Settings {
             reservation_idle: secs(120),
             budgets: Vec::new(),
             prices: Vec::new(),
+            unknown_models: UnknownModels::default(),
             routes: BTreeMap::new(),
             cache: CacheSettings::default(),
             breaker: BreakerRules::default(),

@@ -1,19 +1,37 @@
-//! What each model costs: the user's prices first, then the built-in list.
+//! What each model costs: the user's prices first, then the built-in table, then a cautious guess.
 
+use std::borrow::Cow;
 use std::sync::LazyLock;
 
-use tidegate_policy::{LongContext, Price, QuickMap, TierFactors};
+use jiff::civil::Date;
+use serde::Deserialize;
+use tidegate_policy::{Price, QuickMap};
 use wildmatch::WildMatch;
 
 use super::{Kind, Provider, Settings};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// What a call with no output cap is taken to produce at most, if its model's limit is not known.
+const UNKNOWN_MAX_OUTPUT: u64 = 16_384;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct ModelPrice {
     pub price: Price,
     /// The most that a call with no output cap can produce.
     pub max_output: Option<u64>,
     /// Its context window.
     pub max_input: Option<u64>,
+    /// No source gives its price, and a like model's or a cautious one stands in.
+    #[serde(default)]
+    pub is_guess: bool,
+    /// Neither the table nor the configuration has it.
+    #[serde(skip)]
+    pub is_unknown: bool,
+}
+
+impl ModelPrice {
+    pub(crate) fn largest_output(&self) -> u64 {
+        self.max_output.unwrap_or(UNKNOWN_MAX_OUTPUT)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -23,22 +41,40 @@ pub struct PriceRule {
     pub price: ModelPrice,
 }
 
-fn read_row(line: &'static str) -> Option<((&'static str, &'static str), ModelPrice)> {
-    let mut fields = line.split(' ');
-    let key = (fields.next()?, fields.next()?);
-    let numbers: Vec<f64> = fields.map(|field| field.parse().ok()).collect::<Option<_>>()?;
-    let (&[input, cache_read, cache_write, output, max_output, max_input, flex, priority], long) =
-        numbers.split_first_chunk()?;
-    let long_context =
-        long.first_chunk().map(|&[tokens, input, output]| LongContext { tokens: tokens as u64, input, output });
-    let known = |tokens: f64| (tokens > 0.0).then_some(tokens as u64);
-    let price = Price { input, cache_read, cache_write, output, long_context, tiers: TierFactors { flex, priority } };
-    Some((key, ModelPrice { price, max_output: known(max_output), max_input: known(max_input) }))
+/// What is done about a model with no known price.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct UnknownModels {
+    pub price: Price,
+    /// A dollar budget refuses it.
+    pub refuse: bool,
 }
 
-fn rows() -> impl Iterator<Item = &'static str> {
-    include_str!("prices.txt").lines().filter(|line| !line.starts_with('#'))
+impl Default for UnknownModels {
+    /// About the price of the vendors' dearest everyday models.
+    fn default() -> UnknownModels {
+        let tokens = Price { input: 10.0, cache_read: 1.0, cache_write: 12.5, output: 50.0, ..Price::default() };
+        UnknownModels { price: Price { long_cache_write: 25.0, per_search: 0.01, ..tokens }, refuse: false }
+    }
 }
+
+#[derive(Deserialize)]
+struct Row {
+    #[serde(flatten)]
+    price: ModelPrice,
+    retires: Option<String>,
+    successor: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct PriceTable {
+    pub source: String,
+    renewed: String,
+    /// By vendor, and then by model.
+    models: QuickMap<String, QuickMap<String, Row>>,
+}
+
+pub(super) static TABLE: LazyLock<PriceTable> =
+    LazyLock::new(|| serde_json::from_str(include_str!("prices.json")).expect("a test reads the table"));
 
 /// A snapshot's name without its date: `-2025-04-14` or `-20250414`.
 fn undated(model: &str) -> Option<&str> {
@@ -47,18 +83,50 @@ fn undated(model: &str) -> Option<&str> {
     split(11).or(split(9)).map(|(name, _)| name)
 }
 
+/// The name under which the table has a model that a reseller or a fine-tuning has renamed.
+fn plain_name(model: &str) -> Cow<'_, str> {
+    // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter puts a way of routing after a colon.
+    let end = model.match_indices(':').nth(model.starts_with("ft:").into()).map_or(model.len(), |(at, _)| at);
+    match &model[..end] {
+        dotted if dotted.starts_with("claude-") && dotted.contains('.') => dotted.replace('.', "-").into(),
+        name => name.into(),
+    }
+}
+
+impl PriceTable {
+    pub fn renewed(&self) -> Date {
+        self.renewed.parse().expect("a test reads the table")
+    }
+
+    fn find(&self, kind: Kind, model: &str) -> Option<&Row> {
+        let (own, model) = ([kind.name()], model.strip_prefix("models/").unwrap_or(model));
+        let (vendors, model): (&[&str], _) = match kind {
+            // These resell the big vendors' models, at about their prices.
+            Kind::Azure | Kind::Openrouter | Kind::OpenaiCompatible => {
+                (&["openai", "anthropic", "gemini"], model.rsplit('/').next()?)
+            }
+            _ => (&own, model),
+        };
+        let find = |name: &str| vendors.iter().find_map(|vendor| self.models.get(*vendor)?.get(name));
+        find(model).or_else(|| {
+            let plain = plain_name(model);
+            find(&plain).or_else(|| find(undated(&plain)?))
+        })
+    }
+
+    /// The day on which its vendor shuts a model down, and the model that it recommends.
+    pub fn retirement(&self, kind: Kind, model: &str) -> Option<(&str, Option<&str>)> {
+        let row = self.find(kind, model)?;
+        Some((row.retires.as_deref()?, row.successor.as_deref()))
+    }
+}
+
 fn listed(kind: Kind, model: &str) -> Option<ModelPrice> {
-    static LIST: LazyLock<QuickMap<(&str, &str), ModelPrice>> = LazyLock::new(|| rows().filter_map(read_row).collect());
-    let own = [kind.name()];
-    let (vendors, model): (&[&str], _) = match kind {
-        // These resell the big vendors' models, at about their prices.
-        Kind::Azure | Kind::Openrouter | Kind::OpenaiCompatible => {
-            (&["openai", "anthropic", "gemini"], model.rsplit('/').next()?)
-        }
-        _ => (&own, model),
+    let is_free = match kind {
+        Kind::Ollama => !model.ends_with("cloud"),
+        _ => model.ends_with(":free"),
     };
-    let find = |name| vendors.iter().find_map(|vendor| LIST.get(&(*vendor, name)).copied());
-    find(model).or_else(|| find(undated(model)?))
+    if is_free { Some(ModelPrice::default()) } else { TABLE.find(kind, model).map(|row| row.price) }
 }
 
 impl Provider {
@@ -69,19 +137,33 @@ impl Provider {
 }
 
 impl Settings {
-    pub(crate) fn price_of(&self, provider: &Provider, name: &str) -> Option<ModelPrice> {
+    pub(crate) fn price_of(&self, provider: &Provider, name: &str) -> ModelPrice {
         let model = provider.model_of(name);
         let covers = |rule: &&PriceRule| {
             [name, model]
                 .iter()
                 .any(|name| rule.models.matches(name) || rule.models.matches(&format!("{}/{name}", provider.name)))
         };
-        let listed = listed(provider.kind, model);
-        let own = self.prices.iter().find(covers).map(|rule| rule.price);
-        let Some(mut own) = own else { return listed };
-        own.price.tiers = listed.map_or(own.price.tiers, |listed| listed.price.tiers);
-        let (max_output, max_input) = listed.map_or((None, None), |listed| (listed.max_output, listed.max_input));
-        Some(ModelPrice { max_output: own.max_output.or(max_output), max_input: own.max_input.or(max_input), ..own })
+        match (self.prices.iter().find(covers).map(|rule| rule.price), listed(provider.kind, model)) {
+            (Some(mut own), Some(listed)) => {
+                own.price.factors = listed.price.factors;
+                own.price.per_search = if own.price.is_free() { 0.0 } else { listed.price.per_search };
+                // How much longer caching costs is the vendor's rule.
+                if own.price.cache_write > own.price.input && listed.price.long_cache_write > listed.price.input {
+                    own.price.long_cache_write = own.price.input * listed.price.long_cache_write / listed.price.input;
+                }
+                let (max_output, max_input) =
+                    (own.max_output.or(listed.max_output), own.max_input.or(listed.max_input));
+                ModelPrice { max_output, max_input, ..own }
+            }
+            (Some(known), None) | (None, Some(known)) => known,
+            (None, None) => ModelPrice {
+                price: self.unknown_models.price,
+                is_guess: true,
+                is_unknown: true,
+                ..ModelPrice::default()
+            },
+        }
     }
 }
 
@@ -90,17 +172,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_row_is_a_price_above_zero() {
-        assert!(rows().all(|row| read_row(row).is_some_and(|(_, known)| known.price.input > 0.0)));
+    fn the_table_can_be_read() {
+        assert!(TABLE.renewed().year() >= 2027 && TABLE.models["openai"].len() > 100);
     }
 
     #[test]
-    fn a_model_is_found_by_its_date_and_never_by_a_likeness() {
-        let mini = listed(Kind::Openai, "gpt-4o-mini");
-        assert!(mini.is_some());
-        assert_eq!(listed(Kind::Azure, "gpt-4o-mini-2024-07-18"), mini);
-        assert_eq!(listed(Kind::Openrouter, "openai/gpt-4o-mini"), mini);
+    fn a_model_is_found_under_any_of_its_names_and_never_by_a_likeness() {
+        for (kind, name, vendor, same) in [
+            (Kind::Azure, "gpt-5.4-2026-12-31", Kind::Openai, "gpt-5.4"),
+            (Kind::Openrouter, "openai/gpt-5.4:nitro", Kind::Openai, "gpt-5.4"),
+            (Kind::Openrouter, "anthropic/claude-opus-5.6", Kind::Anthropic, "claude-opus-5-6"),
+            (Kind::Gemini, "models/gemini-3.8-flash", Kind::Gemini, "gemini-3.8-flash"),
+            (Kind::Openai, "ft:gpt-4.1-2025-04-14:acme::B7x", Kind::Openai, "ft:gpt-4.1-2025-04-14"),
+        ] {
+            assert_eq!(listed(kind, name).expect(name), listed(vendor, same).expect(same));
+        }
+        assert_ne!(listed(Kind::Openai, "ft:gpt-4.1-2025-04-14:acme::B7x"), listed(Kind::Openai, "gpt-4.1"));
         assert_ne!(listed(Kind::Openai, "gpt-4o-2024-05-13"), listed(Kind::Openai, "gpt-4o"));
-        assert_eq!((listed(Kind::Openai, "gpt-4o-mini-ultra"), listed(Kind::Ollama, "gpt-4o-mini")), (None, None));
+        assert_eq!(listed(Kind::Openai, "gpt-5.4-ultra"), None);
+        for (kind, name) in [(Kind::Ollama, "gpt-oss:20b"), (Kind::Openrouter, "openai/gpt-5.4:free")] {
+            assert!(listed(kind, name).unwrap().price.is_free());
+        }
     }
 }

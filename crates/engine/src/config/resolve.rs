@@ -62,6 +62,7 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     settings.saturated_after = above_zero(&file.alerts.saturated_after)?.unwrap_or(settings.saturated_after);
     settings.webhook = spend::webhook(&file.alerts, variable)?;
     settings.budgets = file.budgets.iter().map(|entry| spend::budget(entry, variable)).collect::<Result<_, _>>()?;
+    settings.unknown_models = spend::unknown_models(&file.unknown_models);
     settings.prices =
         in_order(file.prices).iter().map(|(models, given)| spend::price(models.get_ref(), given)).collect();
     for (name, given) in in_order(file.providers) {

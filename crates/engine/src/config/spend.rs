@@ -1,14 +1,15 @@
 //! Checks the file's budgets, prices and alerts.
 
-use tidegate_policy::{Amount, Price, Scope, TierFactors};
+use tidegate_policy::{Amount, Price, Scope};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::environment::Variables;
 use super::resolve::secret_in;
 use super::text::{Fault, fault};
-use super::{ModelPrice, PriceRule, Webhook, file};
-use crate::route::short_hash;
+use super::units::Dollars;
+use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
+use crate::credentials::identity_of;
 use crate::spending::{BudgetRule, tenant_name};
 
 pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, Fault> {
@@ -19,7 +20,7 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
     let names = match (given.scope, &given.names, &given.key_env) {
         (_, None, None) => vec![WildMatch::new("*")],
         (Scope::Key, None, Some(name)) => {
-            vec![WildMatch::new(&tenant_name(short_hash([secret_in(name, variable)?.as_bytes()])))]
+            vec![WildMatch::new(&tenant_name(identity_of(secret_in(name, variable)?.as_bytes())))]
         }
         (Scope::Agent | Scope::Task | Scope::Key, Some(names), None) if !names.is_empty() => {
             names.iter().map(|name| WildMatch::new(name.trim())).collect()
@@ -39,19 +40,29 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
     Ok(BudgetRule { scope: given.scope, names, period: given.period, limit })
 }
 
+fn token_prices(input: f64, output: f64, cache_read: Option<Dollars>, cache_write: Option<Dollars>) -> Price {
+    let [cache_read, cache_write] = [cache_read, cache_write].map(|usd| usd.map_or(input, |usd| usd.0));
+    let long_cache_write = if cache_write > input { cache_write.max(2.0 * input) } else { cache_write };
+    Price { input, cache_read, cache_write, long_cache_write, output, ..Price::default() }
+}
+
 pub(super) fn price(models: &str, given: &file::Price) -> PriceRule {
-    let (input, output) = (given.input.0, given.output.0);
-    let (cache_read, cache_write) =
-        (given.cache_read.map_or(input, |usd| usd.0), given.cache_write.map_or(input, |usd| usd.0));
-    let price = Price { input, cache_read, cache_write, output, long_context: None, tiers: TierFactors::UNKNOWN };
     PriceRule {
         models: WildMatch::new(models.trim()),
         price: ModelPrice {
-            price,
+            price: token_prices(given.input.0, given.output.0, given.cache_read, given.cache_write),
             max_output: given.max_output.map(|count| count.0),
             max_input: given.max_input.map(|count| count.0),
+            ..ModelPrice::default()
         },
     }
+}
+
+pub(super) fn unknown_models(given: &file::UnknownModels) -> UnknownModels {
+    let usual = UnknownModels::default().price;
+    let output = given.output.map_or(usual.output, |usd| usd.0);
+    let price = given.input.map_or(Price { output, ..usual }, |input| token_prices(input.0, output, None, None));
+    UnknownModels { price, refuse: given.refuse }
 }
 
 /// A setting that can be written out, or read from a variable because it holds a password.

@@ -15,14 +15,14 @@ use tidegate_policy::{
 use tokio::sync::oneshot;
 use tokio::time::{sleep_until, timeout};
 
+use super::budget_line::Waiter;
 use super::{Doubt, Fleet, Lease, Seat, State};
-use crate::config::ModelPrice;
 use crate::{Event, Observer, Refusal};
 
 /// A limit is near when it has room for fewer calls than this, however quiet the fleet is.
 const LEAST_MARGIN: usize = 32;
 /// How long an admission waits for the store's confirmation. It is longer than the link waits for the store.
-const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a call got no lease.
 #[derive(Debug)]
@@ -50,7 +50,8 @@ pub(crate) struct Ticket<'a> {
     pub spec: &'a (dyn Fn() -> PoolSpec + Sync),
     pub request: Request,
     pub claim: Option<Claim>,
-    pub price: Option<ModelPrice>,
+    /// Gives the claim again, after a wait.
+    pub renewed_claim: &'a (dyn Fn() -> Option<Claim> + Sync),
     pub body_bytes: usize,
 }
 
@@ -99,7 +100,7 @@ impl State {
             || claim.is_some_and(|claim| self.books.spend().is_near_limit(claim, unheard));
         Ok(near.then(|| {
             let (stands, verdict) = oneshot::channel();
-            self.doubts.push(Doubt { pool, circuit: ticket.request.circuit, call, claim: claim.cloned(), stands });
+            self.doubts.push(Doubt { seat: Some((pool, ticket.request.circuit)), call, claim: claim.cloned(), stands });
             verdict
         }))
     }
@@ -113,10 +114,12 @@ impl Fleet {
                 state.check_open()?;
                 state.books.check_circuit(&ticket.request, now).map_err(Turned::Barred)
             })?;
-            if let Some(claim) = &ticket.claim {
-                Box::pin(self.wait_for_budgets(claim, &ticket)).await?;
+            if let Some(claim) = &mut ticket.claim {
+                let (Request { call, order, deadline, .. }, audience) = (ticket.request, ticket.audience);
+                let waiter = Waiter { call, order, deadline, audience, body_bytes: ticket.body_bytes };
+                Box::pin(self.wait_for_budgets(claim, ticket.renewed_claim, &waiter)).await?;
             }
-            if let Decision::Deny(denial) = self.take_turn(&ticket).await? {
+            if let Decision::Deny(denial) = self.take_turn(&mut ticket).await? {
                 return Err(Turned::Denied(denial));
             }
             let mut lease = Lease::new(self, &ticket);
@@ -142,7 +145,7 @@ impl Fleet {
         }
     }
 
-    async fn take_turn(&self, ticket: &Ticket<'_>) -> Result<Decision, Turned> {
+    async fn take_turn(&self, ticket: &mut Ticket<'_>) -> Result<Decision, Turned> {
         let (pool, request) = (ticket.pool, ticket.request);
         let at_once = self.change(|state, now| {
             state.books.open(pool, ticket.spec, now);
@@ -153,10 +156,12 @@ impl Fleet {
             }
             decision
         });
-        match at_once {
-            Some(decision) => Ok(decision),
-            None => Box::pin(self.wait_in_queue(ticket)).await,
+        if let Some(decision) = at_once {
+            return Ok(decision);
         }
+        let decision = Box::pin(self.wait_in_queue(ticket)).await;
+        ticket.claim = (ticket.renewed_claim)();
+        decision
     }
 
     async fn wait_in_queue(&self, ticket: &Ticket<'_>) -> Result<Decision, Turned> {

@@ -4,19 +4,27 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_policy::{CallId, Claim, Priority, Request, Shortfall, Spender};
+use tidegate_policy::{CallId, Claim, Order, Priority, Shortfall, Spender, Time};
 use tokio::sync::Notify;
 use tokio::time::timeout_at;
 
-use super::{Fleet, State, Ticket, Turned};
-use crate::Event;
+use super::{Fleet, State, Turned};
 use crate::spending::spender_text;
+use crate::{Event, Observer};
 
 /// Seconds after which a waiter looks again by itself. A promise lapses without a word.
 const RECHECK: f64 = 1.0;
 
 /// Lower goes first. The number is the round in which the call's agent has this turn.
 type Rank = (Priority, u64, CallId);
+
+pub(super) struct Waiter<'a> {
+    pub call: CallId,
+    pub order: Order,
+    pub deadline: Time,
+    pub audience: &'a dyn Observer,
+    pub body_bytes: usize,
+}
 
 #[derive(Default)]
 pub(super) struct BudgetLine {
@@ -37,11 +45,11 @@ impl BudgetLine {
         self.waiters.keys().next().is_some_and(|first| *first < rank)
     }
 
-    fn join(&mut self, request: &Request) -> (Rank, Arc<Notify>) {
-        let class = request.order.priority;
+    fn join(&mut self, waiter: &Waiter) -> (Rank, Arc<Notify>) {
+        let class = waiter.order.priority;
         let current = self.waiters.keys().find(|(other, ..)| *other == class).map_or(0, |(_, round, _)| *round);
-        let next = self.next_round.entry(request.order.agent).or_default();
-        let rank = (class, current.max(*next), request.call);
+        let next = self.next_round.entry(waiter.order.agent).or_default();
+        let rank = (class, current.max(*next), waiter.call);
         *next = rank.1 + 1;
         (rank, self.waiters.entry(rank).or_default().clone())
     }
@@ -69,45 +77,53 @@ impl Drop for Place<'_> {
 
 impl State {
     /// The budget at which someone has a better claim than this call.
-    fn line_to_join(&self, claim: &Claim, request: &Request, place: Option<&Place>) -> Option<Spender> {
+    fn line_to_join(&self, claim: &Claim, waiter: &Waiter, place: Option<&Place>) -> Option<Spender> {
         let behind = |spender: &&Spender| {
             let own = place.filter(|place| place.spender == **spender).map(|place| place.rank);
-            let rank = own.unwrap_or((request.order.priority, u64::MAX, request.call));
+            let rank = own.unwrap_or((waiter.order.priority, u64::MAX, waiter.call));
             self.budget_waits.get(spender).is_some_and(|line| line.has_one_before(rank))
         };
-        let mut spenders =
-            place.map(|place| &place.spender).into_iter().chain(claim.budgets.iter().map(|budget| &budget.spender));
+        let drawn_on = claim.budgets.iter().filter(|budget| budget.counts(claim.least.with(claim.most, f64::max)));
+        let mut spenders = place.map(|place| &place.spender).into_iter().chain(drawn_on.map(|budget| &budget.spender));
         spenders.find(behind).filter(|_| !self.books.spend().has_promised(claim.task)).cloned()
     }
 }
 
 impl Fleet {
-    pub(super) async fn wait_for_budgets(&self, claim: &Claim, ticket: &Ticket<'_>) -> Result<(), Turned> {
-        let (request, mut place) = (&ticket.request, None::<Place>);
+    /// `renewed` gives the claim again after a wait, since the calls before this one may have shown what it will cost.
+    pub(super) async fn wait_for_budgets(
+        &self,
+        claim: &mut Claim,
+        renewed: &(dyn Fn() -> Option<Claim> + Sync),
+        waiter: &Waiter<'_>,
+    ) -> Result<(), Turned> {
+        let mut place = None::<Place>;
         loop {
             let blocking =
                 self.change(|state, now| match state.check_open().map(|()| state.books.check(claim, now))? {
-                    Ok(()) => Ok(state.line_to_join(claim, request, place.as_ref())),
+                    Ok(()) => Ok(state.line_to_join(claim, waiter, place.as_ref())),
                     Err(Shortfall::Held { spender }) => Ok(Some(spender)),
                     Err(Shortfall::Spent { budget, left, need }) => Err(Turned::OverBudget { budget, left, need }),
                 });
             let Some(spender) = blocking? else { return Ok(()) };
-            let queued = self.count_queued(ticket.body_bytes);
+            let queued = self.count_queued(waiter.body_bytes);
             if queued.over_cap {
                 return Err(Turned::QueueFull { cap: self.max_queue_bytes.load(Relaxed) });
-            } else if self.now() >= request.deadline {
+            } else if self.now() >= waiter.deadline {
                 return Err(Turned::BudgetHeld(spender));
             }
             match place.as_ref().filter(|place| place.spender == spender) {
-                Some(place) => drop(
-                    timeout_at(self.instant(request.deadline.min(self.now() + RECHECK)), place.turn.notified()).await,
-                ),
+                Some(place) => {
+                    let _ = timeout_at(self.instant(waiter.deadline.min(self.now() + RECHECK)), place.turn.notified())
+                        .await;
+                    renewed().into_iter().for_each(|renewed| *claim = renewed);
+                }
                 // It looks once more before sleeping, in case a hold was settled just before it joined.
                 None => {
                     let why =
                         &format!("calls in flight hold what is left of the budget for {}", spender_text(&spender));
-                    ticket.audience.observe(&Event::Held { why });
-                    let (rank, turn) = self.lock().budget_waits.entry(spender.clone()).or_default().join(request);
+                    waiter.audience.observe(&Event::Held { why });
+                    let (rank, turn) = self.lock().budget_waits.entry(spender.clone()).or_default().join(waiter);
                     place = Some(Place { fleet: self, spender, rank, turn });
                 }
             }

@@ -4,18 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tidegate_policy::{
-    Account, Amount, Answer, Books, Budget, CallId, CircuitId, Comeback, Demand, Ending, Home, Limit, Order, Period,
-    Pool, PoolId, Price, Reading, Time, Usage, Verdict,
+    Account, Amount, Answer, Books, Budget, CallId, CircuitId, Comeback, Ending, Home, Limit, Order, Period, Pool,
+    PoolId, Reading, Time, Verdict,
 };
+use tidegate_wire::UsageSeen;
 
+use super::budget_hold::LOW;
 use super::{Fleet, State, Ticket};
 use crate::Event;
-
-/// Less than this share of a daily quota or a budget is low.
-const LOW: f64 = 0.1;
-
-/// Bounds a guess at the output of a call that has no cap.
-const MOST_GUESSED: f64 = 32_768.0;
+use crate::billing::AttemptBill;
 
 /// Dropping it settles the call at its estimate.
 pub(crate) struct Lease {
@@ -24,14 +21,14 @@ pub(crate) struct Lease {
     call: CallId,
     account: Account,
     circuit: CircuitId,
-    demand: Demand,
-    /// About how many tokens its answer has shown.
-    output_seen: u64,
     /// What the call's conversation is known by, and the target that serves it.
     home: (Vec<u64>, Home),
     target: Arc<str>,
     budgets: Vec<Budget>,
-    price: Option<Price>,
+    /// What it holds of them.
+    held: Amount,
+    /// Missing for a tool.
+    pub bill: Option<Box<AttemptBill>>,
     /// Other replicas may be waiting for what it gives back.
     pub(super) near_limit: bool,
     is_sent: AtomicBool,
@@ -42,7 +39,7 @@ pub(crate) struct Lease {
 enum Finding {
     Learned(Limit),
     QuotaLow(Limit, f64),
-    BudgetLow(usize, Amount),
+    BudgetsLow(Vec<(usize, Amount)>),
     Saturated(f64),
     Swung { open: bool },
     Stalled { still: bool },
@@ -57,12 +54,11 @@ impl Lease {
             call: ticket.request.call,
             account: ticket.request.account,
             circuit: ticket.request.circuit,
-            demand: ticket.request.demand,
-            output_seen: 0,
             home: (Vec::new(), Home::default()),
             target: ticket.label.clone(),
             budgets: ticket.claim.as_ref().map(|claim| claim.budgets.clone()).unwrap_or_default(),
-            price: ticket.price.map(|known| known.price),
+            held: ticket.claim.as_ref().map(|claim| claim.most).unwrap_or_default(),
+            bill: None,
             near_limit: false,
             is_sent: AtomicBool::new(false),
             is_settled: false,
@@ -77,29 +73,15 @@ impl Lease {
         self.fleet.now()
     }
 
-    /// In US dollars, if the model's price is known.
-    pub fn cost(&self, usage: Option<Usage>) -> Option<f64> {
-        Some(self.price?.of(&usage?))
+    pub fn has_budgets(&self) -> bool {
+        !self.budgets.is_empty()
     }
 
-    fn guess_in(&self, books: &Books) -> Usage {
-        let likely = books.estimate(self.pool, self.account, &self.demand).likely;
-        Usage { output: likely.output.max(self.output_seen), ..likely }
-    }
-
-    /// What the call is taken to have used and cost if its usage never comes.
-    pub fn guess(&self) -> (Usage, Option<f64>) {
-        let usage = self.guess_in(&self.fleet.books());
-        (usage, self.cost(Some(usage)))
-    }
-
-    /// The guess for an answer that has shown about `output` tokens. A budget is still charged at least the estimate,
-    /// since even a `whole` answer does not show its reasoning.
-    pub fn guess_after(&mut self, output: u64, whole: bool) -> (Usage, Option<f64>) {
-        self.output_seen = output.min(self.demand.output_cap.unwrap_or(MOST_GUESSED) as u64);
-        let (usage, _) = self.guess();
-        let usage = if whole { Usage { output: self.output_seen, ..usage } } else { usage };
-        (usage, self.cost(Some(usage)))
+    /// Keeps what the reply has shown of its cost, and returns what that means for the pool.
+    pub fn note_usage(&mut self, seen: UsageSeen) -> Ending {
+        let ending = seen.usage().map_or(Ending::Unknown, Ending::Used);
+        self.bill.iter_mut().zip([seen]).for_each(|(bill, seen)| bill.seen = seen);
+        ending
     }
 
     /// Notes that the conversation known by `keys` has a new `home`.
@@ -159,8 +141,10 @@ impl Lease {
         result
     }
 
-    fn settle(&self, answer: Option<Answer>, ending: Ending) -> Option<Comeback> {
-        self.act(
+    fn settle(&mut self, answer: Option<Answer>, ending: Ending) -> Option<Comeback> {
+        let mut bill = self.bill.take();
+        let charge = bill.as_mut().and_then(|bill| bill.close(ending, self.call, &self.budgets, self.held));
+        let comeback = self.act(
             |pool, now| pool.finish(self.call, answer, ending, now),
             |state, findings, now| {
                 state.in_flight -= 1;
@@ -170,32 +154,22 @@ impl Lease {
                         .iter()
                         .for_each(|key| state.books.settle_in(*key, Home { cached: true, ..self.home.1 }, now));
                 }
-                self.settle_budgets(state, ending, findings, now);
+                if self.has_budgets() {
+                    let cost = charge.map(|charge| charge.amount());
+                    let low = state.settle_budgets(self.call, &self.budgets, cost, self.near_limit, now);
+                    findings.extend((!low.is_empty()).then_some(Finding::BudgetsLow(low)));
+                }
                 let levels = state.books.pool(self.pool).into_iter().flat_map(|pool| pool.levels(self.account, now));
                 let low = levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW * limit.amount);
                 findings.extend(low.map(|(limit, left)| Finding::QuotaLow(limit, left.max(0.0))));
                 let held = state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
                 findings.extend(held.filter(|_| state.due.contains_key(&self.pool)).map(Finding::Saturated));
             },
-        )
-    }
-
-    fn settle_budgets(&self, state: &mut State, ending: Ending, findings: &mut Vec<Finding>, now: Time) {
-        if self.budgets.is_empty() {
-            return;
+        );
+        if let Some((bill, charge)) = bill.zip(charge) {
+            bill.biller.report(charge, &self.budgets);
         }
-        let guess = (ending == Ending::Unknown).then(|| Amount::of(&self.guess_in(&state.books), self.price.as_ref()));
-        let cost = |likely: Amount| match ending {
-            Ending::Used(usage) => Some(Amount::of(&usage, self.price.as_ref())),
-            Ending::Unknown => guess.map(|guess| if guess.exceeds(likely) { guess } else { likely }),
-            Ending::Rejected | Ending::NotSent => None,
-        };
-        state.books.settle(self.call, cost, self.near_limit, now);
-        for (index, budget) in self.budgets.iter().enumerate() {
-            state.wake_budget_waiter(&budget.spender);
-            let spent = state.books.spend().tally(&budget.spender).spent;
-            findings.extend(spent.exceeds(budget.limit.times(1.0 - LOW)).then_some(Finding::BudgetLow(index, spent)));
-        }
+        comeback
     }
 
     /// Acts on the pool, lets through whoever that makes room for, and tells what it has brought to light.
@@ -232,7 +206,10 @@ impl Lease {
             self.fleet.observer.observe(&match finding {
                 Finding::Learned(limit) => Event::LimitLearned { target, limit },
                 Finding::QuotaLow(limit, left) => Event::QuotaLow { target, limit, left },
-                Finding::BudgetLow(index, spent) => Event::BudgetLow { budget: &self.budgets[index], spent },
+                Finding::BudgetsLow(low) => {
+                    self.fleet.tell_of_low_budgets(&self.budgets, low);
+                    continue;
+                }
                 Finding::Swung { open: true } => Event::CircuitOpened { target },
                 Finding::Swung { open: false } => Event::CircuitClosed { target },
                 Finding::Stalled { still: true } => Event::Stalled { target },

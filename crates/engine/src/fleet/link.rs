@@ -268,9 +268,11 @@ impl Link {
         let (mut state, now) = (self.fleet.lock(), self.fleet.now());
         while let Some(batch) = self.unechoed.pop_front_if(|batch| batch.number <= number) {
             state.unechoed -= batch.admitted;
-            for Doubt { pool, circuit, call, claim, stands } in batch.doubts {
-                let fits = state.books.pool(pool).is_none_or(|pool| pool.stands(call, now))
-                    && state.books.confirm_circuit(circuit, call);
+            for Doubt { seat, call, claim, stands } in batch.doubts {
+                let fits = seat.is_none_or(|(pool, circuit)| {
+                    state.books.pool(pool).is_none_or(|pool| pool.stands(call, now))
+                        && state.books.confirm_circuit(circuit, call)
+                });
                 let _ = stands.send(fits && claim.is_none_or(|claim| state.books.spend().stands(call, &claim)));
             }
         }

@@ -1,6 +1,7 @@
 //! This replica's part in the fleet: its copy of the books, the calls that wait on them, and its link to the others.
 
 mod admission;
+mod budget_hold;
 mod budget_line;
 mod lease;
 mod link;
@@ -13,6 +14,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
 
 pub(crate) use admission::{Ticket, Turned};
+pub(crate) use budget_hold::BudgetHold;
 use budget_line::BudgetLine;
 pub(crate) use lease::Lease;
 pub(crate) use link::Link;
@@ -68,8 +70,8 @@ struct Due {
 
 /// An admission near a limit, which waits to hear that no other replica got there first.
 struct Doubt {
-    pool: PoolId,
-    circuit: CircuitId,
+    /// Missing if it has drawn only on budgets.
+    seat: Option<(PoolId, CircuitId)>,
     call: CallId,
     claim: Option<Claim>,
     stands: oneshot::Sender<bool>,

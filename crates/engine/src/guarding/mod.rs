@@ -49,6 +49,7 @@ impl Engine {
         scan: &Scan,
         tries: &mut Tries,
     ) -> Result<(), Refusal> {
+        let Some(watched) = watched else { return Ok(()) };
         watched.read(caller, api, body, scan);
         while let Err(stop) = watched.judge(caller) {
             let left = stop.until.since(self.fleet.now());
@@ -60,8 +61,11 @@ impl Engine {
                 || tries.allowance.wait_left() == 0.0
                 || !self.wait(tries, RECHECK.min(left).min(tries.allowance.wait_left()), body.len()).await
             {
-                let message =
-                    format!("{} is stopped for {left:.0} s more, for {}", subject_text(&stop.subject), stop.reason);
+                let message = format!(
+                    "{} is stopped for {left:.0} s more, for {}; the dashboard can lift that",
+                    subject_text(&stop.subject),
+                    stop.reason
+                );
                 // A `batch` caller is to go on waiting, which its SDK's retry does.
                 let refusal = Refusal::new(Class::Guard, message);
                 return Err(if waits { refusal.retry_after(left.min(1.0)) } else { refusal.not_before(left) });

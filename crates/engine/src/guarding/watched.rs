@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tidegate_policy::{Advice, Arrival, Class, Conduct, Culprit, Stop, Time, Turn, Usage};
+use tidegate_policy::{Advice, Arrival, Charge, Class, Conduct, Culprit, Stop, Time, Turn};
 use tidegate_wire::{Api, History, Scan, answer_digest, prompt_digest};
 
 use super::Warning;
@@ -105,14 +105,15 @@ impl Watched {
         judged.map(|(warning, compares)| (self.warning, self.compares) = (warning, Some(compares)))
     }
 
-    fn conduct(&self, (usage, cost): (Option<Usage>, Option<f64>)) -> Conduct {
-        let tokens = |usage: Usage| usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64;
-        let cost = cost.unwrap_or_else(|| usage.map_or(0.0, tokens) * UNPRICED_TOKEN);
+    fn conduct(&self, Charge { usage, usd, lacks_price, .. }: Charge) -> Conduct {
+        // A budget's cautious price would take a local model's work for a fortune wasted.
+        let tokens = usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64;
+        let cost = if lacks_price { tokens * UNPRICED_TOKEN } else { usd };
         let Arrival { agent, caller, spender, prompt, conversation, .. } = self.call;
         Conduct { agent, caller, spender, prompt, conversation, arrived: self.arrived, cost, ..Conduct::default() }
     }
 
-    pub fn end(&self, failure: Option<Class>, spent: (Option<Usage>, Option<f64>), answer: Option<&[u8]>) {
+    pub fn end(&self, failure: Option<Class>, spent: Option<Charge>, answer: Option<&[u8]>) {
         let mistake = matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge));
         let overflowed = matches!(failure, Some(Class::ContextLength | Class::TooLarge));
         // Any other failure is the provider's or our own.
@@ -125,8 +126,14 @@ impl Watched {
         };
         let unauthorized = failure == Some(Class::Auth);
         let exchange = self.exchange(reply).filter(|_| !unauthorized);
-        let conduct =
-            Conduct { mistake, overflowed, unauthorized, exchange, turn: self.call.turn, ..self.conduct(spent) };
+        let conduct = Conduct {
+            mistake,
+            overflowed,
+            unauthorized,
+            exchange,
+            turn: self.call.turn,
+            ..self.conduct(spent.unwrap_or_default())
+        };
         self.fleet.with_books(|books, now| books.observe(conduct, now));
     }
 
@@ -135,7 +142,7 @@ impl Watched {
     }
 
     /// The caller has hung up. That costs money, but asking again for an answer that never began is no loop.
-    pub fn abandon(&self, spent: (Option<Usage>, Option<f64>), answer: Option<&[u8]>) {
+    pub fn abandon(&self, spent: Charge, answer: Option<&[u8]>) {
         let exchange = answer.and_then(|answer| self.exchange(|| Some(answer_digest(answer, self.arrived))));
         let conduct = Conduct { exchange, ..self.conduct(spent) };
         self.fleet.with_books(|books, now| books.observe(conduct, now));

@@ -49,6 +49,11 @@ pub struct Grant {
     pub(crate) passthrough: bool,
 }
 
+/// Among a request's extensions in place of a [`Grant`], it says that the door asks for no key, since only this
+/// machine's own programs reach it. A request with neither is refused.
+#[derive(Clone, Copy, Debug)]
+pub struct LocalCaller;
+
 impl Grant {
     pub fn forbid(&self, what: &str) -> Refusal {
         Refusal::new(Class::Auth, format!("the key `{}` may not {what}", self.name)).with_status(StatusCode::FORBIDDEN)

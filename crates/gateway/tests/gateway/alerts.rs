@@ -30,7 +30,7 @@ async fn each_alert_is_sent_once_by_the_whole_fleet_and_not_again_after_a_restar
             "&lt;!channel&gt;",
         ),
         (one_a_second(), Script::ok(), 80, "saturated", "queueing at its minute limit"),
-        (String::new(), Script::error(429, "insufficient_quota"), 6, "quota_exhausted", "As scripted."),
+        (String::new(), Script::error(429, "insufficient_quota"), 6, "quota_exhausted", "is used up"),
         (String::new(), Script::error(401, ""), 6, "key_rejected", "rejected a key"),
     ] {
         let mock = Mock::new(move |_, seen| if is_hook(seen) { Script::status(200, "ok") } else { script.clone() });

@@ -130,3 +130,17 @@ async fn googles_sdk_is_not_sent_away_to_wait_nor_left_to_repeat_a_final_refusal
     let rig = mock.behind("[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 1").await;
     assert_eq!(generate(&"word ".repeat(50)).to(&rig).await.verdict(), (402, "budget", "false"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn one_users_quota_does_not_stop_the_others() {
+    let mock =
+        Mock::new(
+            |_, seen| if seen.body.contains("spent") { Script::error(429, "insufficient_quota") } else { Script::ok() },
+        );
+    let rig = mock.behind("").await;
+    let of = |user: &str, call: usize| crate::client::chat_with(&call.to_string(), serde_json::json!({"user": user}));
+    for round in 0..10 {
+        crate::client::all(&rig, (0..6).map(|call| of("spent", 6 * round + call))).await;
+        assert_eq!(of("other", round).to(&rig).await.status, 200);
+    }
+}

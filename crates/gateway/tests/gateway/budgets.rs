@@ -32,7 +32,7 @@ async fn a_call_is_priced_by_its_model_with_cached_tokens_as_such() {
         (chat_with("hi", json!({"model": "gpt-4o-mini"})), "0.18000000"),
         (post("/openai/deployments/prod/chat/completions", "{}"), "0.18000000"),
         (chat_with("hi", json!({"model": "gpt-4o"})), "1.10000000"),
-        (chat_with("hi", json!({"model": "unheard-of"})), ""),
+        (chat_with("hi", json!({"model": "unheard-of"})), "11.40000000"),
     ] {
         assert_eq!(ask.to(&rig).await.header("x-tidegate-cost-usd"), cost);
     }
@@ -69,15 +69,6 @@ async fn a_budget_holds_against_calls_that_cost_more_than_the_base_price() {
         pause(1.0).await;
         assert_eq!((mock.seen().len(), spent(&rigs[0]).await), (20, 0.2), "{reply}");
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_model_with_no_price_cannot_spend_a_dollar_budget() {
-    let mock = Mock::playing([Script::ok()]);
-    let got = chat_with("hi", json!({"model": "new"}))
-        .to(&mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 5")).await)
-        .await;
-    assert!(got.verdict() == (429, "budget", "false") && got.body.contains("no known price") && mock.seen().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -216,9 +207,11 @@ async fn a_replica_wrongly_taken_for_dead_is_charged_what_its_calls_really_cost(
 async fn calls_that_wait_for_a_budget_go_by_class_and_agent() {
     let mock = Mock::playing([Script::ok().after(1.0)]);
     let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\ntokens = 30_000")).await;
-    let _flood: Vec<_> = (0..100).map(|_| chat("flood").agent("greedy").spawn(&rig)).collect();
+    let _flood: Vec<_> =
+        (0..100).map(|_| chat_with("flood", json!({"max_tokens": 16_000})).agent("greedy").spawn(&rig)).collect();
     pause(1.5).await;
-    for ask in [chat("hi").agent("greedy").profile("interactive"), chat("hi").agent("modest")] {
+    let long = || chat_with("hi", json!({"max_tokens": 16_000}));
+    for ask in [long().agent("greedy").profile("interactive"), long().agent("modest")] {
         let before = mock.seen().len();
         assert!(ask.to(&rig).await.status == 200 && mock.seen().len() - before <= 3);
     }

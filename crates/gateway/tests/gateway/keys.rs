@@ -15,10 +15,10 @@ const PROVIDERS: &str = "[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'
 [providers.claude]\nkind = 'anthropic'\n[providers.google]\nkind = 'gemini'\napi_key_env = 'KEY'
 [providers.local]\nkind = 'openai-compatible'\nbase_url = 'http://local.test'\n";
 
-struct Keys(tempfile::TempDir);
+pub struct Keys(tempfile::TempDir);
 
 impl Keys {
-    fn new() -> Keys {
+    pub fn new() -> Keys {
         Keys(tempfile::tempdir().unwrap())
     }
 
@@ -26,13 +26,13 @@ impl Keys {
         self.0.path().join("keys.toml")
     }
 
-    fn create(&self, name: &str, shape: impl FnOnce(&mut KeyEntry)) -> String {
+    pub fn create(&self, name: &str, shape: impl FnOnce(&mut KeyEntry)) -> String {
         let mut entry = KeyEntry { name: name.into(), ..KeyEntry::default() };
         shape(&mut entry);
         KeyFile::edit(&self.path(), |file| file.create(entry)).unwrap()
     }
 
-    async fn before(&self, mock: &Mock, more: &str) -> Rig {
+    pub async fn before(&self, mock: &Mock, more: &str) -> Rig {
         mock.behind(&format!("[server]\nkeys = {:?}\n{PROVIDERS}{more}", self.path())).await
     }
 }
@@ -286,6 +286,6 @@ async fn hanging_up_before_the_usage_escapes_no_budget_and_no_guard() {
     let first = get("/tidegate/v1/calls/1").key(&admin).to(&rig).await.json();
     assert_eq!(
         [&first["state"], &first["estimated"], &first["output_tokens"]],
-        [&json!("abandoned"), &json!(true), &json!(4000)]
+        [&json!("abandoned"), &json!(true), &json!(4100)]
     );
 }

@@ -23,7 +23,7 @@ fn callers(rig: &Rig) -> JoinSet<()> {
     let caller = |number| {
         let rig = rig.clone();
         async move {
-            for call in 0.. {
+            for call in 0..u32::MAX {
                 if chat(&format!("{number} {call} {}", "word ".repeat(200))).to(&rig).await.status != 200 {
                     pause(1.0).await;
                 }
@@ -102,4 +102,28 @@ async fn a_reset_lifts_a_pause_on_every_replica_and_keeps_spending() {
     let got = held.await.unwrap();
     assert!(got.status == 200 && got.took < 2.0, "{got:?}");
     assert_eq!(rigs[1].engine.standings(None).next().unwrap().spent.tokens, 715.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_counter_on_stray_refusals_does_not_slow_the_rest() {
+    let answers = async |has_headers: bool| {
+        let mock = Mock::new(move |index, _| match fastrand::Rng::with_seed(index as u64).u32(..5) {
+            0 if has_headers => Script::error(429, "rate_limit_exceeded").requests_left((10_000.0, 0.0, 1.0)),
+            0 => Script::error(429, "rate_limit_exceeded"),
+            _ => Script::ok().after(1.5),
+        });
+        let rig = mock.behind("").await;
+        let mut callers = tokio::task::JoinSet::new();
+        for (caller, rig) in (0..12).map(|caller| (caller, rig.clone())) {
+            callers.spawn(async move {
+                for call in 0..1000 {
+                    crate::client::chat(&format!("{caller} {call}")).to(&rig).await;
+                }
+            });
+        }
+        pause(120.0).await;
+        rig.told("Finished").len() as f64
+    };
+    let (with, without) = (answers(true).await, answers(false).await);
+    assert!(with > 0.93 * without, "{with} of {without}");
 }

@@ -3,6 +3,7 @@
 mod alerts;
 mod background;
 mod bad_input;
+mod billing;
 mod blame;
 mod breakers;
 mod budgets;
@@ -29,6 +30,7 @@ mod reservations;
 mod restart;
 mod retrying;
 mod routes;
+mod secrets;
 mod site;
 mod stalls;
 mod streams;

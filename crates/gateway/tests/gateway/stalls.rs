@@ -149,3 +149,54 @@ async fn a_timeout_of_a_providers_own_moves_the_call_after_one_try() {
     assert!(is_from_fallback(&ask(0, false).to(&rig).await, false));
     assert_eq!(mock.times(), [0.0, 10.0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_answer_is_not_lost_to_a_fallback_that_hangs_or_refuses() {
+    for fallback in [Script::stream().after(FOR_EVER), Script::error(400, "bad")] {
+        let mock = Mock::new(move |index, seen| match &*seen.host {
+            "a" => answer(true, if index < 5 { 1.0 } else { 25.0 }),
+            _ => fallback.clone(),
+        });
+        let rig = mock.behind(&route("['a/big', 'b/small']")).await;
+        for call in 0..7 {
+            let got = ask(call, true).to(&rig).await;
+            assert!(got.body.ends_with(END) && got.took < 25.5, "{got:?}");
+        }
+        assert_eq!((mock.seen().len(), rig.engine.activity()), (8, Default::default()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_has_only_become_slow_gets_its_calls_back() {
+    for (streamed, seconds) in [(true, 25.0), (false, 120.0)] {
+        let (mock, rig) =
+            with_fallback(streamed, move |index| answer(streamed, if index < 5 { 1.0 } else { seconds })).await;
+        let mut calls = Vec::new();
+        for call in 0..60 {
+            calls.push(ask(call, streamed).spawn(&rig));
+            pause(10.0).await;
+        }
+        pause(200.0).await;
+        let moved_late = mock.seen().iter().filter(|seen| seen.host == "b" && seen.at > 200.0).count();
+        assert_eq!((moved_late, rig.engine.activity()), (0, Default::default()), "{seconds}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quick_target_that_sends_only_pings_is_left() {
+    let (_, rig) = with_fallback(true, |index| if index < 5 { answer(true, 1.0) } else { thought(3000, 3) }).await;
+    let mut calls = Vec::new();
+    for call in 0..40 {
+        calls.push(ask(call, true).spawn(&rig));
+        pause(10.0).await;
+    }
+    for call in calls {
+        let got = call.await.unwrap();
+        assert!(
+            got.body.ends_with(END) && got.took < 180.0,
+            "{} {:#?}",
+            got.took,
+            rig.events.lock().unwrap().iter().map(|it| &it[..it.len().min(40)]).collect::<Vec<_>>().join(";")
+        );
+    }
+}

@@ -172,7 +172,7 @@ async fn usage_is_asked_for_and_kept_from_a_caller_that_did_not_ask() {
     let rig = mock.behind("").await;
     assert_eq!(chat_with("hi", json!({"stream": true})).to(&rig).await.body, dialect.whole());
     assert!(mock.seen()[0].body.contains(r#""stream_options":{"include_usage":true}"#));
-    assert!(rig.events.lock().unwrap().last().unwrap().contains("input: 77"));
+    assert!(rig.told("Charged")[0].contains("input: 77"));
     assert_eq!(dialect.ask.to(&rig).await.body, with_usage);
 }
 
@@ -229,4 +229,33 @@ async fn a_slow_reader_holds_back_the_provider_instead_of_filling_memory() {
     drop(reader);
     pause(1.0).await;
     assert_eq!(rig.engine.activity(), Activity::default());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_the_sdk_can_read_is_not_thrown_away_for_its_form() {
+    let chunk = |more: &str| {
+        format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"a\"}},\"finish_reason\":\"stop\"{more}}}]}}\n\n")
+    };
+    for (streamed, script) in [
+        (false, Script::status(200, r#"{"choices":[{"logprobs":-Infinity}]}"#)),
+        (false, Script::status(200, "\u{feff}{\"choices\":[{}]}")),
+        (true, Script::status(200, &chunk(""))),
+        (true, Script::stream().send(chunk(",\"logprobs\":NaN"))),
+    ] {
+        let mock = Mock::playing([script]);
+        let got =
+            crate::client::chat_with("hi", serde_json::json!({"stream": streamed})).to(&mock.behind("").await).await;
+        assert!(got.status == 200 && !got.body.contains("error") && mock.seen().len() == 1, "{got:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn done_alone_ends_a_stream_only_at_a_server_that_never_gives_a_finish_reason() {
+    let bare = Script::stream().send("data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n");
+    let whole = bare.clone().send("data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n");
+    let bare = bare.send("data: [DONE]\n\n");
+    let rig = Mock::playing([bare.clone(), bare.clone(), whole, bare]).behind("").await;
+    for is_error in [true, false, false, true] {
+        assert_eq!(crate::client::chat("hi").to(&rig).await.body.contains("error"), is_error);
+    }
 }

@@ -79,10 +79,10 @@ impl CallSpan {
 
     pub fn begin(&self, opening: &Opening) {
         let operation = match opening.api {
-            Api::Chat | Api::Responses | Api::Messages => "chat",
-            Api::Completions => "text_completion",
-            Api::Generate => "generate_content",
-            Api::Embeddings | Api::GeminiEmbeddings => "embeddings",
+            Some(Api::Chat | Api::Responses | Api::Messages | Api::Interactions) => "chat",
+            Some(Api::Completions) => "text_completion",
+            Some(Api::Generate | Api::Decisions | Api::GeminiDecisions) | None => "generate_content",
+            Some(Api::Embeddings | Api::GeminiEmbeddings) => "embeddings",
         };
         let model = &opening.model[..opening.model.floor_char_boundary(LONGEST_MODEL)];
         self.context.span().update_name(format!("{operation} {model}"));
@@ -111,19 +111,20 @@ impl CallSpan {
             let usual_port = if origin.scheme_str() == Some("https") { 443 } else { 80 };
             self.set("server.port", Some(i64::from(origin.port_u16().unwrap_or(usual_port))));
         }
+        let usage = story.charge.map(|charge| charge.usage);
         let served = story.target.as_deref().filter(|_| story.state == State::Answered);
         self.set("gen_ai.response.model", served.and_then(|target| Some(text(target.split_once('/')?.1))));
-        self.set("gen_ai.usage.input_tokens", story.usage.map(|usage| usage.input as i64));
-        self.set("gen_ai.usage.output_tokens", story.usage.map(|usage| usage.output as i64));
-        self.set("gen_ai.usage.cache_read.input_tokens", story.usage.map(|usage| usage.cache_read as i64));
+        self.set("gen_ai.usage.input_tokens", usage.map(|usage| usage.input as i64));
+        self.set("gen_ai.usage.output_tokens", usage.map(|usage| usage.output as i64));
+        self.set("gen_ai.usage.cache_read.input_tokens", usage.map(|usage| usage.cache_read as i64));
         self.set("gen_ai.agent.name", names.agent.as_deref().map(text));
         self.set("tidegate.key", names.key.as_deref().map(text));
         self.set("tidegate.task", names.task.as_deref().map(text));
         self.set("tidegate.served_by", served.map(text));
         self.set("tidegate.attempts", Some(i64::from(story.attempts)));
         self.set("tidegate.waited_seconds", story.ended.map(|ended| story.waited(ended)));
-        self.set("tidegate.usage_estimated", story.estimated.then_some(true));
-        self.set("tidegate.cost_usd", story.cost);
+        self.set("tidegate.usage_estimated", story.is_estimated().then_some(true));
+        self.set("tidegate.cost_usd", story.charge.map(|charge| charge.usd));
         if story.state != State::Answered {
             self.set("error.type", Some(story.outcome()));
             span.set_status(Status::error(story.outcome()));

@@ -19,8 +19,8 @@ use crate::places::Places;
 use crate::recent::Recent;
 use crate::spend::SpendChange;
 use crate::{
-    Account, Amount, CallId, Change, Claim, Demand, Estimate, Memory, Pool, PoolSpec, QuickMap, Replica, Shortfall,
-    Spend, Spender, Time,
+    Account, Amount, CallId, Change, Claim, Demand, Estimate, Job, Memory, Pool, PoolSpec, QuickMap, Replica,
+    Shortfall, Spend, Spender, Time,
 };
 use crate::{CircuitId, Conduct, Guards, Stop};
 
@@ -88,6 +88,7 @@ pub struct Books {
     places: Places,
     tasks: Recent<Time, 50_000>,
     homes: Recent<Home, 50_000>,
+    hidden_inputs: Recent<u64, 50_000>,
     circuits: Circuits,
     guards: Guards,
     /// Missing if nobody would read it.
@@ -109,6 +110,7 @@ impl Books {
             places: Places::default(),
             tasks: Recent::default(),
             homes: Recent::default(),
+            hidden_inputs: Recent::default(),
             circuits: Circuits::restore(snapshot.open_circuits),
             guards: Guards::restore(snapshot.stops, snapshot.evidence),
             journal: shared.then(Vec::new),
@@ -260,11 +262,25 @@ impl Books {
         Ok(())
     }
 
-    /// Settles a call's hold. `cost` is given what it was thought likely to cost.
-    pub fn settle(&mut self, call: CallId, cost: impl FnOnce(Amount) -> Option<Amount>, urgent: bool, now: Time) {
+    /// Settles a call's hold. `cost` is missing if the provider turned it down.
+    pub fn settle(&mut self, call: CallId, cost: Option<Amount>, urgent: bool, now: Time) {
         if let Some(change) = self.spend.settle(call, cost, now) {
             self.write(Deed::Spend(change), urgent, now);
         }
+    }
+
+    pub fn record_job(&mut self, key: u64, job: Job, now: Time) {
+        let change = self.spend.record_job(key, job, now);
+        self.write(Deed::Spend(change), true, now);
+    }
+
+    /// How many tokens of input the provider added for `references` the last time, as far as this replica has seen.
+    pub fn hidden_input(&self, references: u64) -> Option<u64> {
+        self.hidden_inputs.get(references).copied()
+    }
+
+    pub fn note_hidden_input(&mut self, references: u64, tokens: u64) {
+        *self.hidden_inputs.entry(references, || tokens) = tokens;
     }
 
     /// Ends a task's reservations, and says whether it had any.

@@ -76,13 +76,6 @@ impl Books {
         }
     }
 
-    /// A call that was moved from `circuit` has taken so many `seconds` at the next target.
-    pub fn note_answered_elsewhere(&mut self, circuit: CircuitId, seconds: f64) {
-        if let Some(stalls) = self.circuits.stalls_mut(circuit) {
-            stalls.answered_elsewhere(seconds);
-        }
-    }
-
     /// What calls other than `call` show of a target.
     pub fn health(&mut self, circuit: CircuitId, call: CallId) -> TargetHealth {
         self.circuits.breaker(circuit).health(call)

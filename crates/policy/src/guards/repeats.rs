@@ -63,6 +63,8 @@ pub(super) struct Repeats {
     last_novel: Novel,
     /// The number of the latest call that repeated an exchange, and when it ended.
     last_repeat: (u64, Time),
+    #[serde(default)]
+    last_repeat_arrived: Time,
     /// Calls in a row that repeated any exchange, and what they cost.
     stale: u32,
     waste: f64,
@@ -82,13 +84,13 @@ impl Exchange {
     }
 
     /// Takes from its run of calls whatever the caller's other work explains.
-    fn discount(&mut self, novel: Novel, last_repeat: u64, conduct: &Conduct, rules: &GuardRules, now: Time) {
+    fn discount(&mut self, others: [Novel; 2], conduct: &Conduct, rules: &GuardRules, now: Time) {
         let soon = (0.1 * (now - conduct.arrived)).clamp(REACTION.0, REACTION.1);
-        let (gap, has_novel) = (conduct.arrived - self.last_end, novel.number > self.number);
-        let in_between = has_novel && novel.arrived >= self.last_end && novel.ended <= conduct.arrived;
-        if in_between || last_repeat > self.number || !rules.is_tight(gap) {
+        let (gap, since) = (conduct.arrived - self.last_end, others.map(|other| other.number > self.number));
+        let is_between = |other: &Novel| other.arrived >= self.last_end && other.ended <= conduct.arrived;
+        if others.iter().zip(since).any(|(other, since)| since && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
-        } else if has_novel && !(conduct.follows(self.last_end) && gap < soon) {
+        } else if since.contains(&true) && !(conduct.follows(self.last_end) && gap < soon) {
             // It ran beside this one, and may or may not be another user's.
             (self.calls, self.rounds) = (self.calls / 2, self.rounds / 2);
         }
@@ -131,7 +133,8 @@ impl Repeats {
             self.add_exchange(prompt, reply, length, conduct, now);
             return false;
         };
-        exchange.discount(self.last_novel, self.last_repeat.0, conduct, rules, now);
+        let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
+        exchange.discount([self.last_novel, Novel { number, arrived, ended, uncompared: None }], conduct, rules, now);
         if exchange.rounds == 0 || conduct.follows(exchange.round_end) {
             (exchange.rounds, exchange.round_end) = (exchange.rounds + 1, now);
         }
@@ -144,7 +147,7 @@ impl Repeats {
         if conduct.follows(exchange.first_end) {
             (self.stale, self.waste) = (self.stale.saturating_add(1), self.waste + conduct.cost);
         }
-        self.last_repeat = (self.ended, now);
+        (self.last_repeat, self.last_repeat_arrived) = ((self.ended, now), conduct.arrived);
         self.stale as usize <= MAX_PROMPTS
     }
 
@@ -179,7 +182,8 @@ impl Repeats {
         let exchange = self.exchanges.iter().rfind(|known| known.prompt == prompt)?;
         let paused = now.since(self.last_repeat.1.max(exchange.last_end));
         let limit = rules.loop_calls.filter(|_| paused <= rules.polling_gap)?;
-        let in_a_run = exchange.rounds > 1 && exchange.number >= self.last_repeat.0;
+        let in_a_run = exchange.rounds > 1
+            && (exchange.number >= self.last_repeat.0 || self.last_repeat_arrived < exchange.last_end);
         let in_the_cycle = exchange.number >= self.last_novel.number;
         let (stale, waste) = if in_the_cycle { (self.stale, self.waste) } else { (0, 0.0) };
         let calls = stale.max(if in_a_run { exchange.calls } else { 0 });

@@ -72,10 +72,13 @@ impl Refusals {
         self.share_without(0.0)
     }
 
-    /// The share of recent calls that were refused, apart from `own` refusals of one request.
-    pub fn share_besides(&self, own: u32) -> f64 {
-        let others = (self.refused & !self.at_limit).count_ones().saturating_sub(own);
-        (f64::from(others) / self.latest.clamp(5, u128::BITS.into()) as f64).max(self.stray_share())
+    /// The share of recent requests that were refused, apart from one. Retries are left out, since a request that is
+    /// always refused would make the share look high.
+    pub fn share_besides_one(&self) -> f64 {
+        let others = (self.refused & self.first_time & !self.at_limit).count_ones().saturating_sub(1);
+        let retries = u64::from((self.refused & !self.first_time).count_ones());
+        let requests = self.latest.min(u128::BITS.into()).saturating_sub(retries).max(5);
+        (f64::from(others) / requests as f64).max(self.stray_share())
     }
 
     fn share_without(&self, strays: f64) -> f64 {

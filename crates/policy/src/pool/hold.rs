@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Blocker, Denial, Throttle};
 use crate::learn::MAX_UNTESTED;
-use crate::{Failure, Midnight, NamedLimit, Time};
+use crate::{Demand, Failure, Midnight, NamedLimit, Time};
 
 /// Seconds between probes of a pause: a third of its age, within these bounds.
 const PROBE_GAPS: (f64, f64) = (0.4, 5.0);
@@ -106,6 +106,8 @@ pub(crate) struct Hold {
     parked_since: Time,
     /// The tokens of the smallest call that was refused since then.
     smallest_refused: f64,
+    /// The one user whose calls have been refused since then, or zero.
+    only_user: u64,
     /// It is parked for its key, and not for its quota.
     key_rejected: bool,
     ramp: Option<Ramp>,
@@ -120,6 +122,7 @@ impl Default for Hold {
             parked: None,
             parked_since: Time::default(),
             smallest_refused: 0.0,
+            only_user: 0,
             key_rejected: false,
             ramp: Some(Ramp::COLD),
         }
@@ -135,9 +138,9 @@ impl Hold {
         self.paused_until.min(self.bout_began + MAX_UNTESTED)
     }
 
-    /// Why a call of so many `tokens` is not to be tried yet.
-    pub fn parked(&self, tokens: f64, now: Time) -> Option<Denial> {
-        let (probe, back) = self.parked?;
+    /// Why a call of so many `tokens`, for `user`, is not to be tried yet.
+    pub fn parked(&self, tokens: f64, user: u64, now: Time) -> Option<Denial> {
+        let (probe, back) = self.parked.filter(|_| self.only_user == 0 || self.only_user == user)?;
         let holds = now < probe.min(self.bout_began + MAX_UNTESTED) && tokens >= SMALLER * self.smallest_refused;
         holds.then(|| match self.key_rejected {
             true => Denial::KeyRejected,
@@ -204,11 +207,14 @@ impl Hold {
         self.parked.is_some()
     }
 
-    /// Turns calls away until the next probe. `quota` is the refusal of a call of so many `tokens`, and is missing if
-    /// the key was rejected.
-    pub fn park(&mut self, quota: Option<&Failure>, tokens: f64, now: Time) {
+    /// Turns calls away until the next probe. `quota` is the refusal of `call`, and is missing if the key was rejected.
+    pub fn park(&mut self, quota: Option<&Failure>, call: &Demand, now: Time) {
+        let tokens = call.most_tokens();
         if self.parked_for_key(now).is_none() {
-            (self.parked_since, self.smallest_refused) = (now, tokens);
+            (self.parked_since, self.smallest_refused, self.only_user) = (now, tokens, call.user);
+        }
+        if quota.is_none() || call.user != self.only_user {
+            self.only_user = 0;
         }
         self.key_rejected = quota.is_none();
         self.smallest_refused = if self.key_rejected { 0.0 } else { self.smallest_refused.min(tokens) };

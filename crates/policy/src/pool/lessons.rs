@@ -80,7 +80,7 @@ impl Lane {
         let run = self.refusals.refused(flight.sent.number, true, now);
         if run.is_long || run.goes_on || self.learned.hold.is_parked() {
             self.refusals.blame_limit(run);
-            self.learned.hold.park(quota, flight.sent.demand.most_tokens(), now);
+            self.learned.hold.park(quota, &flight.sent.demand, now);
         }
     }
 
@@ -139,7 +139,8 @@ impl Lane {
         let is_empty = |mirror: &Mirror| {
             readings.iter().any(|reading| mirror.shows(reading) && reading.remaining.low < 1.5 * mirror.charge(&size))
         };
-        let in_headers = self.learned.mirrors.iter().any(|mirror| mirror.is_proven() && is_empty(mirror));
+        let in_headers =
+            self.learned.mirrors.iter().any(|mirror| mirror.is_proven() && !mirror.was_surprised && is_empty(mirror));
         let explained =
             in_headers || throttle.is_certain || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
         self.names_limits |= named_rate.is_some();
@@ -158,7 +159,7 @@ impl Lane {
                 self.learned.trust.end(now);
             }
             let least = if is_near_a_limit { REFUSED_NEAR_A_LIMIT } else { 0.0 };
-            return Comeback::Alone { stray_share: self.refusals.share_besides(throttle.count).max(least) };
+            return Comeback::Alone { stray_share: self.refusals.share_besides_one().max(least) };
         }
 
         self.refusals.blame_limit(run);
@@ -166,7 +167,7 @@ impl Lane {
         let running = (self.in_flight - 1).saturating_sub(self.refusals.unrefused_since(sent.number));
         let slots = match named {
             Some(NamedLimit::Concurrency) if is_count_sure => Some(flight.running_before),
-            Some(NamedLimit::Concurrency) => self.learned.concurrency().or(Some(running)),
+            Some(NamedLimit::Concurrency) => self.learned.concurrency().max(Some(running)),
             _ => {
                 let has_risen = |slots: Slots| named.is_none() && running > slots.limit;
                 crowded_at.or(self.learned.slots.is_some_and(has_risen).then_some(running)).filter(|_| !explained)

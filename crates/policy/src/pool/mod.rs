@@ -169,7 +169,7 @@ impl Pool {
     }
 
     pub(crate) fn is_parked(&self, account: Account, now: Time) -> bool {
-        self.lanes.get(&account).is_some_and(|lane| lane.learned.hold.parked(f64::MAX, now).is_some())
+        self.lanes.get(&account).is_some_and(|lane| lane.learned.hold.parked(f64::MAX, 0, now).is_some())
     }
 
     /// Lets the calls that have waited out an outage start gradually.

@@ -37,7 +37,7 @@ impl Pool {
     /// A reason to refuse the call wherever it stands in the queue.
     pub(super) fn rules_out(&self, request: &Request, now: Time) -> Option<Denial> {
         let lane = &self.lanes[&request.account];
-        if let Some(denial) = lane.learned.hold.parked(request.demand.most_tokens(), now) {
+        if let Some(denial) = lane.learned.hold.parked(request.demand.most_tokens(), request.demand.user, now) {
             return Some(denial);
         }
         let least = lane.least_charges(&request.demand);

@@ -6,6 +6,7 @@ mod envelope;
 mod limits;
 mod named_limit;
 mod sse;
+mod statement;
 mod stream;
 mod usage;
 mod wait;
@@ -14,10 +15,12 @@ mod wording;
 
 pub use classify::{Fault, classify};
 pub use limits::read_limits;
-pub use sse::{Event, Framer, is_event_stream};
+pub use sse::{Event, Framer, is_event_stream, looks_like_events};
+pub use statement::{Statement, WorkState};
 pub use stream::{Signal, StreamWatch};
+pub use usage::UsageSeen;
 pub use wait::{seconds_in, wait_in};
-pub use whole::{Outcome, read_reply, response_id};
+pub use whole::{Outcome, read_reply};
 
 use http::HeaderMap;
 use serde_json::value::RawValue;
@@ -43,4 +46,12 @@ fn is_filled(value: &RawValue) -> bool {
         [b'[' | b'{', inside @ .., _] => !inside.trim_ascii().is_empty(),
         _ => true,
     }
+}
+
+/// What Python's parser takes and JSON does not, a byte order mark and numbers that are not finite, put right. It is
+/// only for judging a reply, so it does not matter that strings change too. `None` if there is nothing to put right.
+fn as_strict_json(json: &[u8]) -> Option<Vec<u8>> {
+    let text = str::from_utf8(json).ok()?;
+    let strict = text.trim_start_matches('\u{feff}').replace("Infinity", "0").replace("NaN", "0");
+    (strict.len() < text.len()).then(|| strict.into())
 }

@@ -11,6 +11,11 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
 }
 
+/// Whether a body begins as a stream of events does, whatever its label.
+pub fn looks_like_events(start: &[u8]) -> bool {
+    [&b"data:"[..], b"event:", b":"].iter().any(|field| start.trim_ascii_start().starts_with(field))
+}
+
 #[derive(Default)]
 pub struct Framer {
     buffer: BytesMut,

@@ -6,11 +6,11 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
-use tidegate_policy::Usage;
+use tidegate_policy::{Usage, UsageReport};
 
-use super::usage::read_usage;
-use super::whole::PromptFeedback;
-use super::{Event, is_filled};
+use super::usage::{Beside, UsageSeen, parse, read_usage, searches_in};
+use super::whole::{BROKEN_OFF, PromptFeedback, is_among};
+use super::{Event, WorkState, as_strict_json, is_filled};
 use crate::{Api, Dialect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,14 +77,21 @@ struct Choice<'a> {
     #[serde(alias = "finishReason")]
     finish_reason: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
+    #[serde(rename = "groundingMetadata")]
+    grounding: Option<&'a RawValue>,
 }
 
 /// An object that a chunk wraps its usage or its error in.
-#[derive(Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
 struct Wrapper<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
+    id: Option<&'a RawValue>,
+    status: Option<&'a RawValue>,
     service_tier: Option<&'a RawValue>,
+    tool_usage: Option<&'a RawValue>,
+    tools: Option<&'a RawValue>,
+    output: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
 }
 
@@ -92,6 +99,9 @@ struct Wrapper<'a> {
 struct Chunk<'a> {
     #[serde(borrow, default, rename = "type")]
     kind: Cow<'a, str>,
+    event_type: Option<&'a RawValue>,
+    object: Option<&'a RawValue>,
+    status: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
@@ -101,7 +111,7 @@ struct Chunk<'a> {
     choices: Option<Vec<Choice<'a>>>,
     candidates: Option<Vec<Choice<'a>>>,
     // `message` is an object when Anthropic opens a stream, and a string in a flat error.
-    #[serde(alias = "response", alias = "x_groq")]
+    #[serde(alias = "response", alias = "interaction", alias = "x_groq")]
     message: Option<&'a RawValue>,
     #[serde(rename = "promptFeedback")]
     feedback: Option<PromptFeedback<'a>>,
@@ -109,28 +119,53 @@ struct Chunk<'a> {
 
 pub struct StreamWatch {
     api: Api,
-    usage: Option<Usage>,
+    report: Option<UsageReport>,
+    /// The event that said that the call had failed also said what it had used.
+    failed_with_usage: bool,
+    id: Option<String>,
+    searches: u64,
     /// Bit sets of the choices that have begun, and of those that have finished.
     begun: u128,
     finished: u128,
     has_content: bool,
     bytes_said: usize,
     ended: bool,
+    /// The server never gives a finish reason, so `[DONE]` is all that can end its answers.
+    pub ends_without_reason: bool,
+    /// It has had content and then `[DONE]`, with no finish reason.
+    pub lacks_reason: bool,
 }
 
 impl StreamWatch {
     pub fn new(api: Api) -> StreamWatch {
-        StreamWatch { api, usage: None, begun: 0, finished: 0, has_content: false, bytes_said: 0, ended: false }
+        StreamWatch {
+            api,
+            report: None,
+            failed_with_usage: false,
+            id: None,
+            searches: 0,
+            begun: 0,
+            finished: 0,
+            has_content: false,
+            bytes_said: 0,
+            ended: false,
+            ends_without_reason: false,
+            lacks_reason: false,
+        }
     }
 
     /// The usage of a complete stream. Counts from before its end would be too low.
     pub fn usage(&self) -> Option<Usage> {
-        self.usage.filter(|_| self.is_complete())
+        self.report.as_ref().filter(|_| self.is_complete()).map(|report| report.usage)
     }
 
-    /// About how many tokens of output it has shown, for when its usage never comes.
-    pub fn output_seen(&self) -> u64 {
-        self.bytes_said as u64 / 4
+    pub fn seen(&self) -> UsageSeen {
+        UsageSeen {
+            report: self.report.clone(),
+            is_final: self.is_complete() || self.failed_with_usage,
+            output_shown: self.bytes_said as u64 / 4,
+            id: self.id.clone(),
+        }
     }
 
     /// Whether the answer is whole, should the stream end here.
@@ -140,17 +175,23 @@ impl StreamWatch {
 
     /// A proxy can add `[DONE]` to a stream that broke. Only the model gives a finish reason, or usage at the end.
     fn has_answered(&self) -> bool {
-        self.is_complete() || (self.has_content && self.usage.is_some())
+        self.is_complete() || (self.has_content && self.report.is_some())
     }
 
     pub fn see(&mut self, event: &Event) -> Signal {
         let signal = match event.data.trim_ascii() {
             b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.has_answered() => Signal::End,
-            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) => Signal::Garbled,
+            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) => {
+                self.lacks_reason = self.has_content;
+                if self.has_content && self.ends_without_reason { Signal::End } else { Signal::Garbled }
+            }
             b"" | b"[DONE]" if event.name != b"error" => Signal::Idle,
             _ if matches!(event.name, b"ping" | b"keepalive") => Signal::Idle,
             data => match serde_json::from_slice::<Chunk>(data) {
                 Ok(chunk) => self.see_chunk(event.name, &chunk),
+                Err(_) if let Some(strict) = as_strict_json(data) => {
+                    return self.see(&Event { name: event.name, data: strict.into() });
+                }
                 Err(_) if event.name == b"error" => Signal::Error { raised: false },
                 // Valid JSON of a shape that we do not know is the caller's business, and so is a named event's text.
                 Err(error) if error.is_data() || !(event.name.is_empty() || error.is_eof()) => Signal::Content,
@@ -164,25 +205,24 @@ impl StreamWatch {
 
     fn see_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
         let inner = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok()).unwrap_or_default();
-        if let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) {
-            self.usage = read_usage(json, chunk.service_tier.or(inner.service_tier), self.usage);
-        }
-        self.bytes_said += chunk.delta.map_or(0, bytes_said);
-        let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
         let choices = if self.api == Api::Generate { &chunk.candidates } else { &chunk.choices };
         let choices = choices.as_deref().unwrap_or_default();
-        let failed_choice = |choice: &Choice| {
-            choice.error.is_some_and(is_filled)
-                || choice.finish_reason.is_some_and(|reason| reason.get() == "\"error\"")
-        };
+        let has_usage = self.see_usage(chunk, &inner, choices);
+        self.bytes_said += chunk.delta.map_or(0, bytes_said);
+        let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
+        let kind = parse::<&str>(chunk.event_type).map_or(kind, str::as_bytes);
+        let failed_choice =
+            |choice: &Choice| choice.error.is_some_and(is_filled) || is_among(choice.finish_reason, BROKEN_OFF);
         let nested = chunk.error.is_some_and(is_filled);
         if nested
             || name == b"error"
+            || chunk.object.is_some_and(|object| object.get() == "\"error\"")
             || matches!(kind, b"error" | b"response.failed")
             || inner.error.is_some_and(is_filled)
             || choices.iter().any(failed_choice)
         {
             let raised = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { nested };
+            self.failed_with_usage = has_usage;
             return Signal::Error { raised };
         }
         match (self.api, kind) {
@@ -193,11 +233,33 @@ impl StreamWatch {
             (Api::Messages, b"message_start" | b"content_block_start") => Signal::Opening,
             (Api::Responses, b"response.created" | b"response.queued" | b"response.in_progress") => Signal::Opening,
             (Api::Responses, _) if kind.ends_with(b".added") => Signal::Opening,
-            (Api::Messages | Api::Responses, _) => Signal::Content,
+            (Api::Interactions, b"interaction.completed") => Signal::End,
+            (Api::Interactions, b"interaction.created" | b"interaction.status_update") => {
+                // The caller may have to act next, and then nothing more need follow.
+                let state = chunk.status.or(inner.status).and_then(WorkState::of);
+                let has_stopped = state.is_some_and(|state| state != WorkState::Running);
+                (self.begun, self.finished) = (1, has_stopped.into());
+                if has_stopped { Signal::Content } else { Signal::Opening }
+            }
+            (Api::Interactions, b"step.start") => Signal::Opening,
+            (Api::Messages | Api::Responses | Api::Interactions, _) => Signal::Content,
             _ if chunk.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some()) => Signal::End,
             (Api::Chat | Api::Completions, _) if choices.is_empty() && chunk.usage.is_some() => Signal::UsageOnly,
             _ => self.see_choices(choices),
         }
+    }
+
+    /// Says whether the chunk has any.
+    fn see_usage(&mut self, chunk: &Chunk, inner: &Wrapper, choices: &[Choice]) -> bool {
+        if self.id.is_none() && self.api.stores_answers() {
+            self.id = parse(inner.id);
+        }
+        self.searches = self.searches.max(choices.iter().map(|choice| searches_in(choice.grounding)).sum());
+        let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) else { return false };
+        let (tier, Wrapper { tool_usage, tools, output, .. }) = (chunk.service_tier.or(inner.service_tier), *inner);
+        let beside = Beside { tier, tool_usage, tools, output, searches: self.searches };
+        self.report = read_usage(json, beside, self.report.take());
+        true
     }
 
     fn see_choices(&mut self, choices: &[Choice]) -> Signal {

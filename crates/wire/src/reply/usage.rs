@@ -1,75 +1,280 @@
-//! Reads token usage in any dialect.
+//! Reads usage in any dialect.
 
 use serde::Deserialize;
+use serde_json::Value;
 use serde_json::value::RawValue;
-use tidegate_policy::Usage;
+use tidegate_policy::{Extras, Tier, Usage, UsageReport};
 
 use crate::tier::read_tier;
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-struct CacheCreation {
-    ephemeral_1h_input_tokens: Option<u64>,
+/// What OpenAI's image tool draws with, unless it is told otherwise.
+const DEFAULT_IMAGE_MODEL: &str = "gpt-image-1";
+
+/// What a reply has shown of its cost.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UsageSeen {
+    pub report: Option<UsageReport>,
+    /// The provider has finished, so nothing is missing from the report, if there is one.
+    pub is_final: bool,
+    /// About how many tokens of output it has shown.
+    pub output_shown: u64,
+    /// What the provider keeps the answer under.
+    pub id: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+impl UsageSeen {
+    /// Counts from before the end would be too low.
+    pub fn usage(&self) -> Option<Usage> {
+        self.report.as_ref().filter(|_| self.is_final).map(|report| report.usage)
+    }
+}
+
+/// What stands beside a usage object, and is billed with it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Beside<'a> {
+    pub tier: Option<&'a RawValue>,
+    pub tool_usage: Option<&'a RawValue>,
+    pub tools: Option<&'a RawValue>,
+    pub output: Option<&'a RawValue>,
+    pub searches: u64,
+}
+
+/// Cache writes by their lifetime.
+#[derive(Clone, Copy, Default, Deserialize)]
+struct CacheWrites {
+    #[serde(rename = "ephemeral_5m_input_tokens")]
+    short: Option<u64>,
+    #[serde(rename = "ephemeral_1h_input_tokens", alias = "ttl_12h_tokens")]
+    long: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+struct Media {
+    audio_tokens: Option<u64>,
+    image_tokens: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
 struct Details {
     cached_tokens: Option<u64>,
     cache_write_tokens: Option<u64>,
+    cache_write_tokens_details: Option<CacheWrites>,
+    audio_tokens: Option<u64>,
+    image_tokens: Option<u64>,
+    cached_tokens_details: Option<Media>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 struct Fields<'a> {
-    #[serde(alias = "promptTokenCount")]
+    #[serde(alias = "promptTokenCount", alias = "total_input_tokens")]
     prompt_tokens: Option<u64>,
     input_tokens: Option<u64>,
-    #[serde(alias = "candidatesTokenCount")]
+    #[serde(alias = "candidatesTokenCount", alias = "responseTokenCount", alias = "total_output_tokens")]
     completion_tokens: Option<u64>,
     output_tokens: Option<u64>,
     #[serde(alias = "totalTokenCount")]
     total_tokens: Option<u64>,
     prompt_tokens_details: Option<Details>,
+    #[serde(alias = "input_token_details")]
     input_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Media>,
+    #[serde(alias = "output_token_details")]
+    output_tokens_details: Option<Media>,
     cache_read_input_tokens: Option<u64>,
     cache_creation_input_tokens: Option<u64>,
-    cache_creation: Option<CacheCreation>,
+    cache_creation: Option<CacheWrites>,
+    #[serde(rename = "cachedContentTokenCount", alias = "total_cached_tokens")]
+    cached_content: Option<u64>,
+    prompt_cache_hit_tokens: Option<u64>,
+    cached_tokens: Option<u64>,
+    #[serde(rename = "thoughtsTokenCount", alias = "total_thought_tokens")]
+    thoughts: Option<u64>,
+    #[serde(rename = "toolUsePromptTokenCount", alias = "total_tool_use_tokens")]
+    tool_prompts: Option<u64>,
+    // The rest is read apart, so that a surprise in one of them does not lose the counts.
     #[serde(borrow, rename = "serviceTier", alias = "speed")]
     tier: Option<&'a RawValue>,
-    #[serde(rename = "cachedContentTokenCount")]
-    cached_content: Option<u64>,
-    #[serde(rename = "thoughtsTokenCount")]
-    thoughts: Option<u64>,
-    #[serde(rename = "toolUsePromptTokenCount")]
-    tool_prompts: Option<u64>,
+    service_tier: Option<&'a RawValue>,
+    #[serde(rename = "trafficType")]
+    traffic_type: Option<&'a RawValue>,
+    inference_geo: Option<&'a RawValue>,
+    #[serde(rename = "promptTokensDetails", alias = "input_tokens_by_modality")]
+    input_by_modality: Option<&'a RawValue>,
+    #[serde(rename = "cacheTokensDetails", alias = "cached_tokens_by_modality")]
+    cached_by_modality: Option<&'a RawValue>,
+    #[serde(rename = "candidatesTokensDetails", alias = "responseTokensDetails", alias = "output_tokens_by_modality")]
+    output_by_modality: Option<&'a RawValue>,
+    server_tool_use: Option<&'a RawValue>,
+    grounding_tool_count: Option<&'a RawValue>,
+    seconds: Option<&'a RawValue>,
+    iterations: Option<&'a RawValue>,
+    #[serde(rename = "type")]
+    kind: Option<&'a RawValue>,
+    model: Option<&'a RawValue>,
+    cost: Option<&'a RawValue>,
+    cost_details: Option<&'a RawValue>,
+    is_byok: Option<&'a RawValue>,
+    cost_in_usd_ticks: Option<&'a RawValue>,
+    estimated_cost: Option<&'a RawValue>,
+    list_cost: Option<&'a RawValue>,
 }
 
-fn sum(parts: [Option<u64>; 3]) -> u64 {
+pub(super) fn parse<'a, T: Deserialize<'a>>(json: Option<&'a RawValue>) -> Option<T> {
+    serde_json::from_str(json?.get()).ok()
+}
+
+fn value(json: Option<&RawValue>) -> Value {
+    parse(json).unwrap_or_default()
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+fn sum<const N: usize>(parts: [Option<u64>; N]) -> u64 {
     parts.into_iter().flatten().fold(0, u64::saturating_add)
 }
 
-/// Reads a usage object. Streams restate usage cumulatively, so what it leaves out is kept from `before`.
-/// OpenAI names the `tier` beside that object, and the others in it.
-pub(super) fn read_usage(json: &RawValue, tier: Option<&RawValue>, before: Option<Usage>) -> Option<Usage> {
-    let Ok(fields) = serde_json::from_str::<Fields>(json.get()) else { return before };
-    let details = fields.prompt_tokens_details.or(fields.input_tokens_details);
-    let old = before.unwrap_or_default();
-    let mut usage = old;
-    usage.tier = tier.or(fields.tier).map_or(old.tier, |json| read_tier(json.get().as_bytes()));
-    if let Some(prompt) = fields.prompt_tokens.or(fields.input_tokens.filter(|_| details.is_some())) {
-        usage.input = sum([Some(prompt), fields.tool_prompts, None]);
-        usage.cache_read = details.and_then(|details| details.cached_tokens).or(fields.cached_content).unwrap_or(0);
-        usage.cache_write = details.and_then(|details| details.cache_write_tokens).unwrap_or(0);
-    } else if let Some(uncached) = fields.input_tokens {
-        // Anthropic's input count leaves out what was read from the cache or written to it.
-        usage.cache_read = fields.cache_read_input_tokens.unwrap_or(old.cache_read);
-        usage.cache_write = fields.cache_creation_input_tokens.unwrap_or(old.cache_write);
-        let for_an_hour = fields.cache_creation.and_then(|split| split.ephemeral_1h_input_tokens);
-        usage.hour_cache_write = for_an_hour.unwrap_or(old.hour_cache_write).min(usage.cache_write);
-        usage.input = sum([Some(uncached), Some(usage.cache_read), Some(usage.cache_write)]).max(old.input);
+/// The audio, image and video tokens in one of Gemini's lists.
+fn by_modality(json: Option<&RawValue>) -> [Option<u64>; 3] {
+    #[derive(Deserialize)]
+    struct Count<'a> {
+        modality: &'a str,
+        #[serde(alias = "tokenCount")]
+        tokens: Option<u64>,
     }
-    let stated = sum([fields.completion_tokens.or(fields.output_tokens), fields.thoughts, None]);
-    // Some providers leave hidden reasoning out of the output count, but not out of the total.
-    let by_total = fields.total_tokens.unwrap_or(0).saturating_sub(usage.input);
-    usage.output = stated.max(by_total).max(old.output);
+    let counts: Vec<Count> = parse(json).unwrap_or_default();
+    ["audio", "image", "video"]
+        .map(|name| counts.iter().find(|count| count.modality.eq_ignore_ascii_case(name))?.tokens)
+}
+
+/// How many searches Gemini made for a candidate, given its `groundingMetadata`.
+pub(super) fn searches_in(grounding: Option<&RawValue>) -> u64 {
+    items(&value(grounding)["webSearchQueries"]).filter(|query| *query != "").count() as u64
+}
+
+impl Fields<'_> {
+    /// Streams restate usage cumulatively, so what they leave out is kept from `old`.
+    fn usage(&self, old: Usage) -> Usage {
+        let details = self.prompt_tokens_details.or(self.input_tokens_details);
+        let mut usage = old;
+        let batch = self.service_tier.filter(|tier| tier.get() == "\"batch\"");
+        usage.tier =
+            batch.or(self.tier).or(self.traffic_type).map_or(old.tier, |json| read_tier(json.get().as_bytes()));
+        let output = self.completion_tokens.or(self.output_tokens);
+        if let Some(prompt) = self.prompt_tokens.or(self.input_tokens.filter(|_| details.is_some())) {
+            let details = details.unwrap_or_default();
+            usage.input = sum([Some(prompt), self.tool_prompts]);
+            let cached = [details.cached_tokens, self.cached_content, self.prompt_cache_hit_tokens, self.cached_tokens];
+            usage.cache_read = cached.into_iter().flatten().next().unwrap_or(0);
+            usage.cache_write = details.cache_write_tokens.unwrap_or(0);
+            usage.long_cache_write = details.cache_write_tokens_details.and_then(|writes| writes.long).unwrap_or(0);
+        } else if let Some(uncached) = self.input_tokens {
+            // Anthropic's input count leaves out what was read from the cache or written to it.
+            let written = self.cache_creation.map(|writes| sum([writes.short, writes.long]));
+            usage.cache_read = self.cache_read_input_tokens.unwrap_or(old.cache_read);
+            usage.cache_write = self.cache_creation_input_tokens.or(written).unwrap_or(old.cache_write);
+            usage.long_cache_write = self.cache_creation.and_then(|writes| writes.long).unwrap_or(old.long_cache_write);
+            usage.input = sum([Some(uncached), Some(usage.cache_read), Some(usage.cache_write)]).max(old.input);
+        } else if output.is_none() && old.input == 0 {
+            usage.input = self.total_tokens.unwrap_or(0);
+        }
+        usage.long_cache_write = usage.long_cache_write.min(usage.cache_write);
+        // Some providers leave hidden reasoning out of the output count, but not out of the total.
+        let by_total = self.total_tokens.unwrap_or(0).saturating_sub(usage.input);
+        usage.output = sum([output, self.thoughts]).max(by_total).max(old.output);
+        usage.extras = self.extras(details.unwrap_or_default(), old.extras);
+        usage
+    }
+
+    fn extras(&self, input: Details, old: Extras) -> Extras {
+        let output = self.completion_tokens_details.or(self.output_tokens_details).unwrap_or_default();
+        let cached = input.cached_tokens_details.unwrap_or_default();
+        let [[audio_in, image_in, _], [audio_cached, image_cached, _], [audio_out, image_out, video_out]] =
+            [self.input_by_modality, self.cached_by_modality, self.output_by_modality].map(by_modality);
+        let uncached = |all: Option<u64>, cached: Option<u64>| Some(all?.saturating_sub(cached.unwrap_or(0)));
+        let grounding = value(self.grounding_tool_count);
+        let grounded =
+            items(&grounding).filter(|tool| tool["type"] != "retrieval").filter_map(|tool| tool["count"].as_u64());
+        let searches =
+            value(self.server_tool_use)["web_search_requests"].as_u64().or(grounded.reduce(u64::saturating_add));
+        Extras {
+            audio_input: uncached(input.audio_tokens.or(audio_in), cached.audio_tokens.or(audio_cached))
+                .unwrap_or(old.audio_input),
+            image_input: uncached(input.image_tokens.or(image_in), cached.image_tokens.or(image_cached))
+                .unwrap_or(old.image_input),
+            audio_output: output.audio_tokens.or(audio_out).unwrap_or(old.audio_output),
+            image_output: output.image_tokens.or(image_out).unwrap_or(old.image_output),
+            video_output: video_out.unwrap_or(old.video_output),
+            searches: searches.unwrap_or(old.searches),
+            seconds: parse::<f64>(self.seconds).map_or(old.seconds, |seconds| seconds.ceil() as u64),
+            is_regional: old.is_regional || self.inference_geo.is_some_and(|region| region.get() == "\"us\""),
+            ..old
+        }
+    }
+
+    fn stated_usd(&self) -> Option<f64> {
+        let (cost, list_cost) = (value(self.cost), value(self.list_cost));
+        // With the caller's own key, OpenRouter's `cost` is only its fee.
+        let upstream = self.cost_details.filter(|_| parse(self.is_byok) == Some(true));
+        let upstream = value(upstream)["upstream_inference_cost"].as_f64().unwrap_or(0.0);
+        let cents = list_cost["amount"].as_str().filter(|_| list_cost["currency"] == "USD");
+        let stated = (cost.as_f64().or(cost["total_cost"].as_f64()).map(|usd| usd + upstream))
+            .or(parse::<f64>(self.cost_in_usd_ticks).map(|ticks| ticks / 1e10))
+            .or(parse(self.estimated_cost))
+            .or(cents.and_then(|cents| cents.parse::<f64>().ok()).map(|cents| cents / 100.0));
+        stated.filter(|usd| usd.is_finite() && *usd >= 0.0)
+    }
+
+    /// Anthropic's totals leave out compaction, advisors and models that gave way to a fallback.
+    fn passes(&self, whole: Usage) -> Option<Vec<(Option<String>, Usage)>> {
+        let iterations = parse::<Vec<Fields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
+        let extras = Extras { is_regional: whole.extras.is_regional, ..Extras::default() };
+        let shared = Usage { tier: whole.tier, extras, ..Usage::default() };
+        let mut passes: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(shared))).collect();
+        if iterations.iter().any(|pass| matches!(parse(pass.kind), Some("message" | "fallback_message"))) {
+            passes[0].1.extras.searches = whole.extras.searches;
+        } else {
+            passes.push((None, whole));
+        }
+        Some(passes)
+    }
+}
+
+impl Beside<'_> {
+    fn searches(&self, tool_usage: &Value) -> u64 {
+        let in_output =
+            || memchr::memmem::find_iter(self.output.map_or("", RawValue::get).as_bytes(), b"\"web_search_call\"");
+        tool_usage["web_search"]["num_requests"].as_u64().unwrap_or_else(|| self.searches + in_output().count() as u64)
+    }
+
+    fn image_pass(&self, tool_usage: &Value) -> Option<(Option<String>, Usage)> {
+        let drawn = Some(&tool_usage["image_gen"]).filter(|drawn| drawn["output_tokens"].as_u64() > Some(0))?;
+        let mut usage = serde_json::from_str::<Fields>(&drawn.to_string()).ok()?.usage(Usage::default());
+        if drawn["output_tokens_details"].is_null() {
+            usage.extras.image_output = usage.output;
+        }
+        let tools = value(self.tools);
+        let model =
+            items(&tools).find(|tool| tool["type"] == "image_generation").and_then(|tool| tool["model"].as_str());
+        Some((Some(model.unwrap_or(DEFAULT_IMAGE_MODEL).to_owned()), usage))
+    }
+}
+
+/// Reads a usage object. What it leaves out is kept from `before`.
+pub(super) fn read_usage(json: &RawValue, beside: Beside, before: Option<UsageReport>) -> Option<UsageReport> {
+    let Some(fields) = parse::<Fields>(Some(json)) else { return before };
+    let old = before.unwrap_or_default();
+    let (mut usage, tool_usage) = (fields.usage(old.usage), value(beside.tool_usage));
+    usage.extras.searches = usage.extras.searches.max(beside.searches(&tool_usage));
+    // Only a batch's own results are in that tier, whatever a reply echoes.
+    if let Some(tier) = beside.tier.map(|json| read_tier(json.get().as_bytes())).filter(|tier| *tier != Tier::Batch) {
+        usage.tier = tier;
+    }
+    let with_image = || beside.image_pass(&tool_usage).map(|image| vec![(None, usage), image]);
+    let passes = fields.passes(usage).or_else(with_image).unwrap_or(old.passes);
+    let report = UsageReport { usage, passes, stated_usd: fields.stated_usd().or(old.stated_usd) };
     // Servers that do not count send zeros.
-    Some(usage).filter(|usage| usage.input > 0 || usage.output > 0)
+    let says_something = usage.input > 0 || usage.output > 0 || usage.extras.seconds > 0;
+    (says_something || !report.passes.is_empty() || report.stated_usd > Some(0.0)).then_some(report)
 }

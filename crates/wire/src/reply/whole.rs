@@ -6,18 +6,18 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
-use tidegate_policy::{Time, Usage};
+use tidegate_policy::Time;
 
 use super::envelope::Envelope;
-use super::usage::read_usage;
-use super::{Fault, classify, is_filled};
+use super::usage::{Beside, UsageSeen, parse, read_usage, searches_in};
+use super::{Fault, WorkState, as_strict_json, classify, is_filled};
 use crate::Api;
 
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
     /// `blocked` says that the provider would not read the prompt. That is its answer, and is passed on.
     Answer {
-        usage: Option<Usage>,
+        seen: UsageSeen,
         blocked: bool,
     },
     Fault(Fault),
@@ -27,7 +27,7 @@ pub enum Outcome {
 
 #[derive(Deserialize)]
 pub(super) struct PromptFeedback<'a> {
-    #[serde(borrow, rename = "blockReason")]
+    #[serde(borrow, rename = "blockReason", alias = "block_reason")]
     pub block_reason: Option<&'a RawValue>,
 }
 
@@ -43,16 +43,22 @@ struct Candidate<'a> {
     #[serde(borrow, rename = "finishReason")]
     finish_reason: Option<&'a RawValue>,
     content: Option<&'a RawValue>,
+    #[serde(rename = "groundingMetadata")]
+    grounding: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
 struct Reply<'a> {
     #[serde(borrow)]
+    id: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
     usage_metadata: Option<&'a RawValue>,
     service_tier: Option<&'a RawValue>,
+    tool_usage: Option<&'a RawValue>,
+    tools: Option<&'a RawValue>,
+    answers: Option<&'a RawValue>,
     choices: Option<Vec<Choice<'a>>>,
     candidates: Option<Vec<Candidate<'a>>>,
     stop_reason: Option<&'a RawValue>,
@@ -62,12 +68,12 @@ struct Reply<'a> {
     data: Option<&'a RawValue>,
     embedding: Option<&'a RawValue>,
     embeddings: Option<&'a RawValue>,
-    #[serde(rename = "promptFeedback")]
+    #[serde(rename = "promptFeedback", alias = "prompt_feedback")]
     feedback: Option<PromptFeedback<'a>>,
 }
 
 /// Finish reasons which say that the server broke off. Whatever came before is no whole answer.
-const BROKEN_OFF: &[&str] = &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
+pub(super) const BROKEN_OFF: &[&str] = &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
 /// Gemini's reasons for giving up, which another try can get past. Its filters have reasons of their own.
 const GAVE_UP: &[&str] = &["malformed_function_call", "malformed_response", "other"];
 /// Fields that describe a reply or an error, and so are no answer in any shape.
@@ -97,7 +103,7 @@ const METADATA: &[&str] = &[
     "createTime",
 ];
 
-fn is_among(reason: Option<&RawValue>, reasons: &[&str]) -> bool {
+pub(super) fn is_among(reason: Option<&RawValue>, reasons: &[&str]) -> bool {
     reason.is_some_and(|reason| reasons.iter().any(|known| reason.get().trim_matches('"').eq_ignore_ascii_case(known)))
 }
 
@@ -121,6 +127,17 @@ impl Reply<'_> {
         choices.chain([self.error]).flatten().any(is_error) || is_among(self.status, &["failed"])
     }
 
+    fn beside(&self) -> Beside<'_> {
+        let searches = self.candidates.iter().flatten().map(|candidate| searches_in(candidate.grounding)).sum();
+        Beside {
+            tier: self.service_tier,
+            tool_usage: self.tool_usage,
+            tools: self.tools,
+            output: self.output,
+            searches,
+        }
+    }
+
     fn blocked(&self) -> bool {
         self.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some())
     }
@@ -132,7 +149,10 @@ impl Reply<'_> {
             Api::Chat | Api::Completions => {
                 Some(self.choices.as_ref()?.iter().any(|choice| !is_among(choice.finish_reason, BROKEN_OFF)))
             }
-            Api::Responses => self.output.or(self.status).map(|_| !is_among(self.status, BROKEN_OFF)),
+            Api::Decisions | Api::GeminiDecisions => self.answers.map(is_filled),
+            Api::Responses | Api::Interactions => {
+                self.output.or(self.status).map(|_| !is_among(self.status, BROKEN_OFF))
+            }
             Api::Messages if is_among(self.stop_reason, &["refusal"]) => Some(true),
             Api::Messages => self.content.map(|_| !is_among(self.stop_reason, BROKEN_OFF)),
             Api::Embeddings | Api::GeminiEmbeddings => self.data.or(self.embedding).or(self.embeddings).map(is_filled),
@@ -155,17 +175,27 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         return fault();
     }
     let replies = parse_all::<Reply>(body);
+    if let Some(strict) = replies.is_empty().then(|| as_strict_json(body)).flatten() {
+        return read_reply(api, status, headers, &strict, now);
+    }
     if replies.iter().any(Reply::failed) {
         return fault();
     }
     let blocked = replies.iter().any(Reply::blocked);
     let answers = replies.iter().filter_map(|reply| reply.answers(api)).max();
+    let seen = |report| UsageSeen { report, is_final: true, output_shown: body.len() as u64 / 4, id: None };
     if blocked || answers == Some(true) {
-        let usage = replies
-            .iter()
-            .filter_map(|reply| Some((reply.usage.or(reply.usage_metadata)?, reply.service_tier)))
-            .fold(None, |before, (json, tier)| read_usage(json, tier, before));
-        return Outcome::Answer { usage, blocked };
+        let mut seen = seen(
+            replies
+                .iter()
+                .filter_map(|reply| Some((reply.usage.or(reply.usage_metadata)?, reply.beside())))
+                .fold(None, |before, (json, beside)| read_usage(json, beside, before)),
+        );
+        if let Some(reply) = replies.first().filter(|_| api.stores_answers()) {
+            seen.id = parse(reply.id);
+            seen.is_final = reply.status.and_then(WorkState::of) != Some(WorkState::Running);
+        }
+        return Outcome::Answer { seen, blocked };
     }
 
     // Not the API's usual answer: an error in a vendor's own envelope, or an answer of a shape that we do not know.
@@ -183,16 +213,11 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         fault()
     } else if answers.is_none() && has_output && error.status().is_none() {
         let usage = field("usage").or(field("usageMetadata"));
-        Outcome::Answer { usage: usage.and_then(|json| read_usage(json, field("service_tier"), None)), blocked: false }
+        let beside = Beside { tier: field("service_tier"), ..Beside::default() };
+        Outcome::Answer { seen: seen(usage.and_then(|json| read_usage(json, beside, None))), blocked: false }
     } else if has_message && !objects.is_empty() {
         fault()
     } else {
         Outcome::Empty
     }
-}
-
-/// The id under which the Responses API has stored a reply, given the reply or the start of its stream.
-pub fn response_id(bytes: &[u8]) -> Option<&[u8]> {
-    let id = &bytes[memchr::memmem::find(bytes, b"\"resp_")? + 1..];
-    Some(&id[..memchr::memchr(b'"', id)?])
 }

@@ -1,5 +1,6 @@
 //! Tallies what a model will read: text, schemas and media, wherever a dialect nests them.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
 use super::ScanError;
@@ -29,6 +30,21 @@ struct Frame<'a> {
     start: usize,
     media: Option<Media>,
     encoded: usize,
+    is_image: bool,
+}
+
+impl Frame<'_> {
+    /// An image is a few thousand tokens at most. Any other file can fill the context.
+    fn may_be_long(&self) -> bool {
+        !self.is_image && !matches!(self.media, Some(Media::Image))
+    }
+}
+
+/// What a call's `references` are if it names only this.
+pub fn reference_hash(name: &[u8]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write(name);
+    hasher.finish()
 }
 
 #[derive(Default)]
@@ -42,6 +58,8 @@ pub(super) struct Content<'a> {
     pub strings: Option<Vec<Range<usize>>>,
     pub cacheable: bool,
     pub hidden_input: bool,
+    /// A hash of the names of what the provider holds, and will add to the input.
+    pub references: Option<u64>,
     pub has_effects: bool,
     frames: Vec<Frame<'a>>,
 }
@@ -144,6 +162,7 @@ impl<'a> Content<'a> {
         match (key, text) {
             (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,
             (b"type", b"item_reference") => self.hidden_input = true,
+            (b"type", b"input_image" | b"image") => frame.is_image = true,
             // A cache marker's own fields.
             _ if frame.key == b"cache_control" || is_label(key) => {}
             (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::of_mime(text),
@@ -160,10 +179,23 @@ impl<'a> Content<'a> {
             {
                 self.hidden_input = true;
             }
+            (b"file_id" | b"file_url" | b"fileUri" | b"file_uri" | b"uri", _) if frame.may_be_long() => {
+                self.refer();
+                self.name_reference(text);
+            }
             (b"image_url" | b"file_id" | b"file_url" | b"fileUri" | b"file_uri", _) => self.refer(),
+            (b"url", _) if frame.key == b"source" && text.ends_with(b".pdf") => {
+                self.refer();
+                self.name_reference(text);
+            }
             (b"url", _) if matches!(frame.key, b"image_url" | b"source") => self.refer(),
             _ => self.count(text, tokens),
         }
+    }
+
+    pub fn name_reference(&mut self, name: &[u8]) {
+        self.hidden_input = true;
+        self.references = Some(self.references.unwrap_or(0).wrapping_add(reference_hash(name)));
     }
 
     fn refer(&mut self) {

@@ -1,6 +1,7 @@
 //! Digests that are equal for texts that differ only in ways that are no progress: case, spacing, the time of day,
 //! and the number of the attempt. Any other difference, down to one digit, may be a new item of work.
 
+use jiff::civil::{Date, date};
 use tidegate_policy::Time;
 
 use super::tokens::{Token, Tokens};
@@ -25,7 +26,14 @@ const SCATTERED: [u64; 256] = {
 struct Digest {
     hash: u64,
     after_counter: bool,
+    /// A time on another day is what the text is about, and not when it was written.
+    keeps_other_days: bool,
     now: Time,
+}
+
+fn is_on_another_day(number: &[u8], now: Time) -> bool {
+    let day = number.get(..10).and_then(|day| str::from_utf8(day).ok()?.parse::<Date>().ok());
+    day.is_some_and(|day| (day.duration_since(date(1970, 1, 1)).as_secs_f64() - now.0).abs() > 2.0 * 86_400.0)
 }
 
 /// Whether a run of digits and separators has a time of day, or is the present as a count since the epoch.
@@ -45,7 +53,7 @@ fn is_time(number: &[u8], now: Time) -> bool {
 
 impl Digest {
     fn new(now: Time) -> Digest {
-        Digest { hash: 0, after_counter: false, now }
+        Digest { hash: 0, after_counter: false, keeps_other_days: false, now }
     }
 
     fn mix(&mut self, bytes: &[u8]) {
@@ -73,6 +81,12 @@ impl Digest {
             (piece, text) = rest.split_at(length);
             match piece {
                 br"\n" | br"\r" | br"\t" => {}
+                [b'0'..=b'9', ..] if self.keeps_other_days && is_on_another_day(piece, self.now) => {
+                    // A space may stand between the day and its time.
+                    let time = text.iter().skip(1).take_while(|byte| is_in_number(byte)).count();
+                    self.mix(piece);
+                    self.mix(&text[..text.len().min(1 + time)]);
+                }
                 [b'0'..=b'9', ..] if std::mem::take(&mut self.after_counter) || is_time(piece, self.now) => {}
                 _ => self.mix(piece),
             }
@@ -89,7 +103,8 @@ pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
 fn before_number_or_escape(text: &[u8]) -> usize {
     let is_either = |byte: &u8| byte.is_ascii_digit() | (*byte == b'\\');
     // A fold does not stop early, and so is done with vector instructions.
-    let steps = text.chunks_exact(16).take_while(|step| !step.iter().fold(false, |any, byte| any | is_either(byte)));
+    let steps =
+        text.as_chunks::<16>().0.iter().take_while(|step| !step.iter().fold(false, |any, byte| any | is_either(byte)));
     let clear = 16 * steps.count();
     text[clear..].iter().position(is_either).map_or(text.len(), |at| clear + at)
 }
@@ -102,7 +117,7 @@ fn is_given_id(key: &[u8], value: &[u8]) -> bool {
 }
 
 pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
-    let (mut digest, mut key) = (Digest::new(now), &b""[..]);
+    let (mut digest, mut key) = (Digest { keeps_other_days: true, ..Digest::new(now) }, &b""[..]);
     for token in Tokens::new(body) {
         match token {
             Token::Key(name) => {

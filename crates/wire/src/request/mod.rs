@@ -6,14 +6,17 @@ mod edit;
 mod exact;
 mod history;
 mod media;
+mod purchase;
 mod scan;
 mod string;
 mod text;
 mod tokens;
 mod tool_result;
 
+pub use content::reference_hash;
 pub use digest::{answer_digest, prompt_digest};
 pub use edit::Edits;
 pub use exact::ExactCounter;
 pub use history::History;
+pub use purchase::{BatchInput, Purchase, scan_batch_call};
 pub use scan::{Scan, ScanError, scan};

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use serde::de::IgnoredAny;
-use tidegate_policy::{Demand, InputMix};
+use tidegate_policy::{Demand, InputMix, Tier};
 
-use super::content::{Content, DEEPEST, Section};
+use super::content::{Content, DEEPEST, Section, reference_hash};
 use super::tokens::{Token, Tokens, field_at, unescaped};
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
@@ -29,6 +29,12 @@ pub enum ScanError {
 pub struct Scan {
     pub model: Option<String>,
     pub previous_response: Option<String>,
+    /// A hash of the names of the files, answers and conversations that the provider will add to the input.
+    pub references: Option<u64>,
+    /// The provider will go on with it after it has replied.
+    pub in_background: bool,
+    /// It asks to be run in one region.
+    pub is_regional: bool,
     /// The person on whose behalf it is sent, by the id that the caller gives them.
     pub user: Option<String>,
     pub demand: Demand,
@@ -48,12 +54,23 @@ pub struct Scan {
     pub(super) first_field: usize,
 }
 
+impl Scan {
+    /// Of a call that is only imagined.
+    pub fn asking(demand: Demand) -> Scan {
+        Scan { demand, ..Scan::default() }
+    }
+}
+
 fn field<'a>(json: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
     field_at(json, names).map(|span| &json[span])
 }
 
 fn name(json: &[u8]) -> Option<String> {
     serde_json::from_slice::<String>(json).ok().filter(|name| !name.is_empty())
+}
+
+fn unquoted(json: &[u8]) -> &[u8] {
+    json.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(json)
 }
 
 fn positive(json: &[u8]) -> Option<f64> {
@@ -74,6 +91,7 @@ fn section_of(key: &[u8], api: Api) -> Section {
         | b"instructions"
         | b"system"
         | b"suffix"
+        | b"questions"
         | b"systemInstruction"
         | b"system_instruction" => Section::Conversation,
         b"prompt" if api == Api::Completions => Section::Conversation,
@@ -139,6 +157,8 @@ pub(super) fn walk<'a>(
             b"n" | b"best_of" => choices = choices.max(positive(value).unwrap_or(1.0)),
             b"generationConfig" | b"generation_config" if api.dialect() == Dialect::Gemini => {
                 caps[3] = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive);
+                scan.reasons_long |=
+                    api == Api::Interactions && field(value, &["thinking_level"]).is_some_and(is_high_effort);
                 choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive).unwrap_or(1.0);
             }
             b"messages" | b"input" | b"contents" => {
@@ -149,15 +169,31 @@ pub(super) fn walk<'a>(
             _ if section == Section::Conversation => framed += 1,
             b"models" | b"fallbacks" => scan.has_fallbacks = value != b"[]",
             b"cache_control" => content.cacheable = true,
-            b"background" => content.has_effects |= value == b"true",
+            b"background" if value == b"true" => (content.has_effects, scan.in_background) = (true, true),
+            b"inference_geo" => scan.is_regional = value != b"\"global\"",
+            // One of Google's agents, which stands in for a model and may do anything.
+            b"agent" if api == Api::Interactions => {
+                (content.has_effects, content.hidden_input) = (true, true);
+                if scan.model.is_none() {
+                    (scan.model, scan.model_span) = (name(value), Some(span));
+                }
+            }
+            b"environment" if api == Api::Interactions => content.has_effects = true,
             b"mcp_servers" if value == b"[]" => {}
-            b"conversation" | b"thread" | b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
+            b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
                 (content.has_effects, content.hidden_input) = (true, true);
             }
-            b"previous_response_id" => {
-                (scan.previous_response, content.hidden_input) = (serde_json::from_slice(value).ok(), true)
+            b"conversation" | b"thread" => {
+                content.has_effects = true;
+                content.name_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
-            b"prompt" | b"cachedContent" | b"cached_content" => content.hidden_input = true,
+            b"previous_response_id" | b"previous_interaction_id" => {
+                scan.previous_response = name(value);
+                content.name_reference(unquoted(value));
+            }
+            b"prompt" | b"cachedContent" | b"cached_content" => {
+                content.name_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
+            }
             _ => {}
         }
     }
@@ -165,6 +201,9 @@ pub(super) fn walk<'a>(
     let cap = caps.into_iter().flatten().reduce(f64::max);
     let text = content.text.estimate();
     let framing = if api.embeds() { 0.0 } else { FRAMING * framed as f64 };
+    scan.references = content.references;
+    // No call can put itself in the batch tier.
+    scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
     scan.replayable = !content.has_effects;
     scan.demand = Demand {
         input: InputMix { symbols: text.symbols + content.symbols, framing, media: content.media, ..text },
@@ -174,6 +213,7 @@ pub(super) fn walk<'a>(
         cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
         more_choices: choices - 1.0,
         hidden_input: content.hidden_input,
+        user: scan.user.as_ref().map_or(0, |user| reference_hash(user.as_bytes())),
         ..scan.demand
     };
     Ok(scan)

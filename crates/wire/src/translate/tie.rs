@@ -53,6 +53,8 @@ static MESSAGES_CLUES: Clues = Clues::new(|| {
     let blocks = ["file_id", "signature", "redacted_thinking", "compaction", "server_tool_use", "mcp_tool_use"];
     finders(&[MESSAGES_STATE, &blocks], MESSAGES_TOOLS)
 });
+static INTERACTIONS_CLUES: Clues =
+    Clues::new(|| finders(&[&["previous_interaction_id", "continuation_token", "cached_content", "uri"]], &[]));
 static GEMINI_CLUES: Clues = Clues::new(|| {
     finders(
         &[&["retrieval", "codeExecution", "code_execution"]],
@@ -69,6 +71,7 @@ pub fn tie_of(api: Api, body: &[u8]) -> Tie {
         Api::Responses => (&RESPONSES_CLUES, responses),
         Api::Messages => (&MESSAGES_CLUES, messages),
         Api::Generate => (&GEMINI_CLUES, generate),
+        Api::Interactions => (&INTERACTIONS_CLUES, |_| Err("an earlier interaction or an uploaded file")),
         _ => return Tie::Free,
     };
     if !clues.iter().any(|clue| clue.find(body).is_some()) {

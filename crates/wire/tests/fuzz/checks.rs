@@ -107,7 +107,8 @@ fn assert_sane(fault: &Fault) {
 }
 
 fn reply(target: Api, body: &[u8]) {
-    let _ = (answer_digest(body, NOW), response_id(body), is_plain_answer(target, body, false));
+    let _ = (answer_digest(body, NOW), Statement::of(body), is_plain_answer(target, body, false));
+    let _ = (Purchase::of(Product::Images, body), BatchInput::of(body), scan_batch_call(body));
     let _ = is_plain_answer(target, body, true);
     match read_reply(target, StatusCode::OK, &HeaderMap::new(), body, NOW) {
         Outcome::Fault(fault) => assert_sane(&fault),

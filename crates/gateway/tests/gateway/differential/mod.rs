@@ -51,7 +51,7 @@ async fn run_caller(scenario: Arc<Scenario>, dial: Arc<dyn Dial>, caller: u64, t
     let mut sdk = Sdk::new(scenario.clone(), dial, caller);
     pause(scenario.work * scenario.luck([102, caller, 0])).await;
     let mut poisoned_since = None;
-    for request in (caller * 100_000).. {
+    for request in caller * 100_000..u64::MAX {
         if scenario.poison(request).is_some() {
             poisoned_since.get_or_insert_with(Instant::now);
         } else if let Some(since) = poisoned_since {

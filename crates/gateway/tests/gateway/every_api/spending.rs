@@ -37,8 +37,12 @@ async fn parallel_calls_use_up_a_budget_and_overshoot_it_by_at_most_one() {
 async fn a_model_with_no_price_is_not_free() {
     for way in ways() {
         let mock = Mock::playing([way.answer(0.0)]);
-        let got = way.ask_model("new", "hi").to(&mock.behind(&dollars(5.0)).await).await;
-        assert_eq!((got.verdict(), mock.seen().len()), ((429, "budget", "false"), 0));
+        let rig = mock.behind(&dollars(5.0)).await;
+        assert_eq!(way.ask_model("new", "hi").to(&rig).await.status, 200);
+        assert!(spent(&rig).await > 0.0);
+        let refusing = mock.behind(&(dollars(5.0) + "[unknown_models]\nrefuse = true")).await;
+        let got = way.ask_model("new", "hi").to(&refusing).await;
+        assert_eq!((got.verdict(), mock.seen().len()), ((429, "budget", "false"), 1));
     }
 }
 
@@ -57,9 +61,9 @@ async fn a_call_whose_usage_never_arrives_still_costs_its_input() {
             let call = way.ask(&page()).spawn(&rig);
             pause(2.0).await;
             call.abort();
-            pause(1.0).await;
+            pause(100.0).await;
             let usd = spent(&rig).await;
-            assert!((0.0017..0.012).contains(&usd), "{usd}");
+            assert!((0.0017..0.015).contains(&usd), "{usd}");
         }
     }
 }

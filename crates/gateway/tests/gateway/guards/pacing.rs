@@ -61,7 +61,8 @@ async fn pacing_fails_no_call() {
 
 #[tokio::test(start_paused = true)]
 async fn less_sure_loops_are_stopped_after_a_few_dollars() {
-    let loops: [(fn(usize) -> Ask, f64); 4] = [
+    type Prompts = fn(usize) -> Ask;
+    let loops: [(Prompts, f64); 4] = [
         (cycle, 0.0),
         (|_| chat("Any news?"), 5.0),
         (|turns| nagging(turns, |_| "It is 42.".into()), 0.0),

@@ -123,3 +123,30 @@ async fn a_restart_does_not_turn_polling_into_a_loop() {
     let failing = conversations(60, &|_| (json!({"command": "make"}), "error 2".into()))[0].clone();
     assert_eq!(failing.to(&fresh).await.status, 429);
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_loops_side_by_side_are_both_stopped() {
+    let answer = r#"{"choices":[{"message":{"content":"No."}}]}"#;
+    let rig = Mock::new(|index, _| Script::status(200, answer).after(0.2 + 0.01 * (index % 7) as f64)).behind("").await;
+    let calls_until_stopped = async |prompt| {
+        for call in 0..100 {
+            if crate::client::chat(prompt).to(&rig).await.status != 200 {
+                return call;
+            }
+        }
+        100
+    };
+    let (cats, dogs) = tokio::join!(calls_until_stopped("cats"), calls_until_stopped("dogs"));
+    assert!(cats < 30 && dogs < 30, "{cats} {dogs}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn questions_about_other_days_are_no_loop() {
+    let rig = Mock::playing([Script::status(200, r#"{"choices":[{"message":{"content":"No."}}]}"#).after(0.2)])
+        .behind("")
+        .await;
+    for (call, between) in (0..60).zip(["T", " "].into_iter().flat_map(|between| [between; 30])) {
+        let question = format!("Was the shop open at 2026-03-01{between}10:{call:02}:00?");
+        assert_eq!(crate::client::chat(&question).to(&rig).await.status, 200);
+    }
+}

@@ -3,10 +3,13 @@
 //! A call that fits only if others cost less than their worst waits for them. One that is alone goes as long as its
 //! input fits. So a budget is used to the end, and is overshot by at most that last call.
 
+mod jobs;
+
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Bound;
 
+pub use jobs::Job;
 use serde::{Deserialize, Serialize};
 
 use crate::{Amount, CallId, Midnight, Replica, Time};
@@ -76,6 +79,13 @@ pub struct Budget {
     pub limit: Amount,
 }
 
+impl Budget {
+    /// Whether `amount` is more than rounding, in a unit that this budget limits.
+    pub fn counts(&self, amount: Amount) -> bool {
+        (self.limit.tokens.is_finite() && amount.tokens > 0.5) || (self.limit.usd.is_finite() && amount.usd > 1e-9)
+    }
+}
+
 /// What a whole task has been promised.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Promise {
@@ -91,8 +101,8 @@ pub struct Claim {
     pub budgets: Vec<Budget>,
     pub task: u64,
     pub least: Amount,
-    /// What it is charged if its usage is never known.
-    pub likely: Amount,
+    /// What it is charged if its replica dies.
+    pub presumed: Amount,
     pub most: Amount,
     pub promise: Option<Promise>,
 }
@@ -114,7 +124,8 @@ pub enum Shortfall {
 pub struct Hold {
     spenders: Vec<Spender>,
     task: u64,
-    likely: Amount,
+    #[serde(rename = "likely")]
+    presumed: Amount,
     most: Amount,
 }
 
@@ -137,6 +148,11 @@ pub enum SpendChange {
     Released {
         task: u64,
     },
+    /// All that is known of a job, so that hearing of it twice does no harm.
+    Job {
+        key: u64,
+        job: Job,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -149,6 +165,17 @@ pub struct Tally {
     /// What this replica has spent since it was cut off from the others.
     alone: Amount,
     used: Time,
+}
+
+impl Tally {
+    fn hold(&mut self, amount: Amount, at: Time) {
+        (self.holds, self.held, self.used) = (self.holds + 1, self.held.plus(amount), at);
+    }
+
+    fn give_back(&mut self, amount: Amount) {
+        self.holds = self.holds.saturating_sub(1);
+        self.held = if self.holds == 0 { Amount::default() } else { self.held.minus(amount) };
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -172,6 +199,8 @@ pub struct Spend {
     /// While cut off from the other replicas: how many others there are.
     others_unseen: u32,
     next_sweep: Time,
+    #[serde(default)]
+    jobs: BTreeMap<u64, Job>,
 }
 
 impl Spend {
@@ -209,7 +238,7 @@ impl Spend {
                 return Err(Shortfall::Spent { budget: budget.clone(), left: budget.limit.minus(gone), need });
             }
             let at_stake = tally.held.plus(claim.most.with(need, f64::max)).times(others + 1.0);
-            let others_at_risk = tally.holds > 0 || (own.is_none() && promised.exceeds(Amount::default()));
+            let others_at_risk = budget.counts(tally.held) || (own.is_none() && budget.counts(promised));
             if others_at_risk && gone.plus(at_stake).exceeds(budget.limit) {
                 held = Some(Shortfall::Held { spender: budget.spender.clone() });
             }
@@ -220,7 +249,7 @@ impl Spend {
     pub fn hold(&mut self, call: CallId, claim: &Claim, now: Time) -> Result<SpendChange, Shortfall> {
         self.check(claim, now)?;
         let spenders = claim.budgets.iter().map(|budget| budget.spender.clone()).collect();
-        let hold = Hold { spenders, task: claim.task, likely: claim.likely, most: claim.most };
+        let hold = Hold { spenders, task: claim.task, presumed: claim.presumed, most: claim.most };
         let change = SpendChange::Held { call, hold, promise: claim.promise };
         self.apply(&change, false, now);
         Ok(change)
@@ -228,18 +257,15 @@ impl Spend {
 
     /// The spenders whose hold `change` gives up.
     pub fn freed_by(change: &SpendChange) -> &[Spender] {
-        if let SpendChange::Settled { hold, .. } = change { &hold.spenders } else { &[] }
+        match change {
+            SpendChange::Settled { hold, .. } => &hold.spenders,
+            SpendChange::Job { job, .. } => &job.spenders,
+            SpendChange::Held { .. } | SpendChange::Released { .. } => &[],
+        }
     }
 
-    /// `cost` is given what the call was thought likely to cost.
-    pub fn settle(
-        &mut self,
-        call: CallId,
-        cost: impl FnOnce(Amount) -> Option<Amount>,
-        now: Time,
-    ) -> Option<SpendChange> {
+    pub fn settle(&mut self, call: CallId, cost: Option<Amount>, now: Time) -> Option<SpendChange> {
         let hold = self.holds.get(&call)?.0.clone();
-        let cost = cost(hold.likely);
         let before = |spender| {
             let totals = self.tallies.get(spender).map_or(&[][..], |(_, totals)| totals);
             totals.iter().find(|(replica, _)| *replica == call.replica()).map(|(_, total)| *total).unwrap_or_default()
@@ -277,16 +303,13 @@ impl Spend {
     }
 
     fn presume(&mut self, call: CallId, hold: Hold) {
-        self.update(&hold.spenders, |tally| tally.spent = tally.spent.plus(hold.likely));
+        self.update(&hold.spenders, |tally| tally.spent = tally.spent.plus(hold.presumed));
         self.presumed.insert(call, hold);
     }
 
     fn drop_hold(&mut self, call: CallId) {
         if let Some((hold, _)) = self.holds.remove(&call) {
-            self.update(&hold.spenders, |tally| {
-                tally.holds = tally.holds.saturating_sub(1);
-                tally.held = if tally.holds == 0 { Amount::default() } else { tally.held.minus(hold.most) };
-            });
+            self.update(&hold.spenders, |tally| tally.give_back(hold.most));
         }
     }
 
@@ -295,9 +318,7 @@ impl Spend {
             SpendChange::Held { call, hold, promise } => {
                 self.drop_hold(*call);
                 self.holds_by_others += u64::from(by_other);
-                self.update(&hold.spenders, |tally| {
-                    (tally.holds, tally.held, tally.used) = (tally.holds + 1, tally.held.plus(hold.most), at);
-                });
+                self.update(&hold.spenders, |tally| tally.hold(hold.most, at));
                 self.holds.insert(*call, (hold.clone(), self.holds_by_others));
                 if let Some(left) = promise.filter(|_| !self.promises.contains_key(&hold.task)) {
                     self.update(&hold.spenders, |tally| tally.promised = tally.promised.plus(left.amount));
@@ -308,7 +329,7 @@ impl Spend {
             }
             SpendChange::Settled { call, hold, cost, totals } => {
                 self.drop_hold(*call);
-                let presumed = self.presumed.remove(call).map(|hold| hold.likely).unwrap_or_default();
+                let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
                 let alone = cost.filter(|_| self.others_unseen > 0 && !by_other).unwrap_or_default();
                 self.update(&hold.spenders, |tally| {
                     (tally.spent, tally.alone) = (tally.spent.minus(presumed), tally.alone.plus(alone))
@@ -320,6 +341,7 @@ impl Spend {
                 self.draw(hold.task, *cost, at);
             }
             SpendChange::Released { task } => drop(self.release(*task)),
+            SpendChange::Job { key, job } => self.merge_job(*key, job, at),
         }
     }
 
@@ -344,7 +366,8 @@ impl Spend {
         if now < self.next_sweep {
             return;
         }
-        self.next_sweep = now + 1.0 + self.tallies.len() as f64 / 20_000.0;
+        self.next_sweep = now + 1.0 + (self.tallies.len() + self.jobs.len()) as f64 / 20_000.0;
+        self.expire_jobs(now);
         let running: std::collections::BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
         let idle = self.promises.iter().filter(|(task, promised)| promised.lapses <= now && !running.contains(task));
         for task in idle.map(|(task, _)| *task).collect::<Vec<_>>() {
@@ -375,7 +398,7 @@ impl Spend {
         for call in self.holds.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
             let hold = self.holds[&call].0.clone();
             self.drop_hold(call);
-            self.draw(hold.task, Some(hold.likely), now);
+            self.draw(hold.task, Some(hold.presumed), now);
             self.presume(call, hold);
         }
     }
@@ -388,6 +411,11 @@ impl Spend {
 
     /// Takes in the spending that another replica's books show.
     pub fn absorb(&mut self, other: Spend) {
+        let swept = self.next_sweep.max(other.next_sweep);
+        self.expire_jobs(swept);
+        for (key, job) in other.jobs.iter().filter(|(_, job)| job.expires > swept) {
+            self.merge_job(*key, job, swept);
+        }
         for (spender, (_, totals)) in other.tallies {
             totals.into_iter().for_each(|(replica, total)| self.raise_total(&spender, replica, total));
         }

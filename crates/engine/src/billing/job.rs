@@ -1,0 +1,369 @@
+//! Follows work that outlives its request until the provider says what it has cost.
+//!
+//! The books hold the job, so it survives a restart. Any reply about it settles it, whether a caller has asked or
+//! Tidegate has.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::StatusCode;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tidegate_policy::{Amount, Budget, CallId, Charge, Job, Time, Usage, output_of_cut_call};
+use tidegate_wire::{Statement, WorkState};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::Biller;
+use super::batch::cost_of_batch;
+use super::poll::{Connection, PollError, StoredConnection, is_plain_id};
+use crate::call::{Caller, Tracker};
+use crate::event::Audience;
+use crate::route::{Target, label, short_hash};
+use crate::{Engine, Event, Opening, Witness};
+
+/// Beyond this many, a job is charged its worst case at once.
+const MAX_JOBS: usize = 100_000;
+/// Seconds until a job is first asked about. Each later pause is a fifth of its age.
+const FIRST_POLL: f64 = 2.0;
+/// Seconds for which a provider may go on saying that it has no such job.
+const NOT_FOUND_FOR: f64 = 600.0;
+/// The books give a job up by themselves, but tell nobody. Its follower does so this many seconds earlier.
+const BEFORE_EXPIRY: f64 = 60.0;
+const DAY: f64 = 86_400.0;
+
+/// Makes a witness for a job whose call was made before a restart, or on another replica.
+pub type WitnessFactory = Box<dyn Fn() -> Option<Arc<dyn Witness>> + Send + Sync>;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum JobKind {
+    Background,
+    Batch,
+    Session,
+}
+
+impl JobKind {
+    /// Seconds without news after which it is given up, and the longest pause between polls.
+    fn patience(self) -> (f64, f64) {
+        match self {
+            JobKind::Background => (DAY, 60.0),
+            JobKind::Batch => (3.0 * DAY, 300.0),
+            JobKind::Session => (30.0 * DAY, 60.0),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Details {
+    kind: JobKind,
+    /// Its name and kind. Those that `--upstream` implies share a name.
+    provider: (String, String),
+    model: String,
+    /// Where the provider tells of it.
+    path: String,
+    connection: StoredConnection,
+    tenant: u64,
+    key: Option<String>,
+    agent: Option<String>,
+    task: Option<String>,
+    started: Time,
+    /// Its worst case.
+    most: Usage,
+}
+
+/// A job that the provider has yet to give an id.
+#[derive(Clone)]
+pub(crate) struct NewJob {
+    details: Details,
+    connection: Connection,
+}
+
+struct Followed {
+    /// Of the configuration that the connection was made under.
+    biller: Option<Biller>,
+    connection: Option<Connection>,
+    news: Arc<Notify>,
+}
+
+#[derive(Default)]
+pub(crate) struct FollowedJobs {
+    each: Mutex<HashMap<u64, Followed>>,
+    pub new_witness: Mutex<Option<WitnessFactory>>,
+}
+
+/// Gemini's ids begin with their collection.
+fn key_of(id: &str) -> u64 {
+    short_hash([id.rsplit('/').next().unwrap_or(id).as_bytes()])
+}
+
+impl NewJob {
+    pub fn new(engine: &Engine, kind: JobKind, target: &Target, caller: &Caller, most: Usage) -> NewJob {
+        let connection = Connection::to(target);
+        let details = Details {
+            kind,
+            provider: (target.provider.name.clone(), target.provider.kind.name().into()),
+            model: target.model.clone(),
+            path: target.uri.path().trim_end_matches('/').to_owned(),
+            connection: connection.stored(engine),
+            tenant: caller.tenant,
+            key: caller.grant.as_ref().map(|grant| grant.name.clone()),
+            agent: caller.alias.clone().or(caller.agent.clone()),
+            task: caller.task.clone(),
+            started: engine.fleet.now(),
+            most,
+        };
+        NewJob { details, connection }
+    }
+
+    pub fn in_background(engine: &Engine, target: &Target, caller: &Caller, most: Usage) -> NewJob {
+        NewJob::new(engine, JobKind::Background, target, caller, most)
+    }
+
+    pub fn worst_case(&self) -> Usage {
+        self.details.most
+    }
+
+    /// Where the provider tells of the job, given where it was made.
+    fn path_of(&self, id: &str) -> String {
+        let path = &*self.details.path;
+        let before = |part: &str| path.rfind(part).map(|at| &path[..at]);
+        match self.details.kind {
+            JobKind::Session => {
+                format!("{}/sessions/{id}", before("/sessions").or(before("/deployments/")).unwrap_or(path))
+            }
+            _ => format!("{}/{id}", before("/models/").or(before("/tunedModels/")).unwrap_or(path)),
+        }
+    }
+
+    /// Puts the job in the place of `call`'s hold. Says whether it can be followed.
+    pub fn open(self, id: &str, biller: &Biller, call: CallId, budgets: &[Budget], most: Amount) -> bool {
+        let engine = &biller.engine;
+        let model = biller.target.split_once('/').map_or("", |(_, model)| model).to_owned();
+        let details = Details { path: self.path_of(id), model, ..self.details };
+        let job = Job {
+            spenders: budgets.iter().map(|budget| budget.spender.clone()).collect(),
+            most,
+            charged: Amount::default(),
+            is_over: false,
+            expires: engine.fleet.now() + details.kind.patience().0,
+            details: serde_json::to_string(&details).expect("plain data written to memory"),
+        };
+        let opened = is_plain_id(id).then(|| engine.fleet.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
+        opened.map(|key| engine.follow_job(key, Some((biller.clone(), self.connection)))).is_some()
+    }
+}
+
+/// A job that a request's path names.
+pub(crate) struct NamedJob {
+    pub key: u64,
+    /// The reply will be the job itself, and no list of its parts.
+    pub is_asked_for: bool,
+    /// The provider that has it, if the job is the caller's own.
+    pub own_provider: Option<usize>,
+}
+
+impl Engine {
+    pub fn follow_jobs_with(&self, new_witness: WitnessFactory) {
+        *self.shared.jobs.new_witness.lock() = Some(new_witness);
+    }
+
+    fn job(&self, key: u64) -> Option<(Job, Details)> {
+        let job = self.fleet.books().spend().job(key)?.clone();
+        serde_json::from_str(&job.details).ok().map(|details| (job, details))
+    }
+
+    fn provider_of(&self, Details { provider: (name, kind), .. }: &Details) -> Option<usize> {
+        self.settings.providers.iter().position(|provider| provider.name == *name && provider.kind.name() == kind)
+    }
+
+    pub(crate) fn job_named_by(&self, path: &str, caller: &Caller) -> Option<NamedJob> {
+        let mut segments = path.trim_end_matches('/').rsplit(['/', ':']).take(4).enumerate();
+        let (place, key, details) =
+            segments.find_map(|(place, id)| Some((place, key_of(id), self.job(key_of(id))?.1)))?;
+        let collection = path.trim_end_matches('/').rsplit(['/', ':']).nth(place + 1);
+        if collection != details.path.rsplit('/').nth(1) {
+            return None;
+        }
+        let provider = self.provider_of(&details);
+        Some(NamedJob {
+            key,
+            is_asked_for: place == 0 || (place == 1 && path.ends_with("cancel")),
+            own_provider: provider.filter(|_| details.tenant == caller.tenant),
+        })
+    }
+
+    /// Takes up the jobs that were open when this replica started.
+    pub(crate) fn resume_jobs(self: &Arc<Self>) {
+        let open: Vec<_> =
+            self.fleet.books().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
+        open.into_iter().for_each(|key| self.follow_job(key, None));
+    }
+
+    /// A caller has been let at the job, so it may have changed, and the caller's key is the freshest.
+    pub(crate) fn note_job_touched(self: &Arc<Self>, key: u64, target: &Target, is_new_work: bool) {
+        let Some((job, details)) = self
+            .job(key)
+            .filter(|(job, details)| !job.is_over && self.provider_of(details) == Some(target.provider_index))
+        else {
+            return;
+        };
+        if is_new_work {
+            let expires = self.fleet.now() + details.kind.patience().0;
+            self.fleet.update_job(key, |_, _| Job { expires, ..job });
+        }
+        self.follow_job(key, None);
+        if let Some(followed) = self.shared.jobs.each.lock().get_mut(&key) {
+            followed.connection = Some(Connection::to(target));
+            if let Some(biller) = &mut followed.biller {
+                (biller.engine, biller.provider) = (self.clone(), target.provider_index);
+            }
+            if is_new_work {
+                followed.news.notify_one();
+            }
+        }
+    }
+
+    fn follow_job(self: &Arc<Self>, key: u64, known: Option<(Biller, Connection)>) {
+        let (news, (biller, connection)) = (Arc::new(Notify::new()), known.unzip());
+        let mut each = self.shared.jobs.each.lock();
+        if each.contains_key(&key) {
+            return;
+        }
+        each.insert(key, Followed { biller, connection, news: news.clone() });
+        let engine = self.clone();
+        tokio::spawn(async move {
+            let leaving = engine.shared.leaving.notified();
+            if !engine.is_leaving() {
+                tokio::select! { _ = engine.poll_job(key, &news) => {}, () = leaving => {} }
+            }
+            engine.shared.jobs.each.lock().remove(&key);
+        });
+    }
+
+    /// Who prices the job and hears of its cost, and how its provider can be asked.
+    fn followers_of(self: &Arc<Self>, key: u64, details: &Details) -> Option<(Biller, Option<Connection>)> {
+        let mut each = self.shared.jobs.each.lock();
+        let followed = each.get_mut(&key)?;
+        if followed.biller.is_none() {
+            let index = self.provider_of(details)?;
+            let provider = &self.settings.providers[index];
+            let restored = || Connection::restore(&details.connection, self, index);
+            followed.connection = followed.connection.take().or_else(restored);
+            followed.biller = Some(Biller {
+                engine: self.clone(),
+                provider: index,
+                target: label(&provider.name, &details.model),
+                price: self.settings.price_of(provider, &details.model),
+                audience: Audience { observer: self.observer.clone(), witness: None },
+                tracker: Tracker::default(),
+            });
+        }
+        Some((followed.biller.clone()?, followed.connection.clone()))
+    }
+
+    async fn poll_job(self: &Arc<Self>, key: u64, news: &Notify) -> Option<()> {
+        let (mut since, mut missing_since, mut is_idle) = (self.fleet.now(), None, false);
+        loop {
+            let (job, details) = self.job(key).filter(|(job, _)| !job.is_over)?;
+            let (left, age) = (job.expires.since(self.fleet.now()) - BEFORE_EXPIRY, self.fleet.now().since(since));
+            if left <= 0.0 || missing_since.is_some_and(|at| self.fleet.now().since(at) > NOT_FOUND_FOR) {
+                let (biller, _) = self.followers_of(key, &details)?;
+                let worst = Charge { usd: job.most.usd, ..biller.guess(details.most) };
+                return self.charge_job(key, biller, &details, worst, true);
+            }
+            let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL, details.kind.patience().1).min(left) };
+            if timeout(Duration::from_secs_f64(pause + 0.001), news.notified()).await.is_ok() {
+                since = self.fleet.now();
+                sleep(Duration::from_secs_f64(FIRST_POLL)).await;
+            }
+            self.job(key).filter(|(job, _)| !job.is_over)?;
+            let (biller, Some(connection)) = self.followers_of(key, &details)? else { continue };
+            let polled = match connection.get(&biller.engine, &details.path).await.map(|json| Statement::of(&json)) {
+                Ok(statement) => self.settle_job(key, &statement, true).await.map(|()| statement.state),
+                Err(error) => Err(error),
+            };
+            // A session may look idle for a moment after it has been given work.
+            is_idle = matches!(polled, Ok(Some(WorkState::Idle))) && age >= 5.0 * FIRST_POLL;
+            let is_missing = matches!(polled, Err(PollError(Some(StatusCode::NOT_FOUND | StatusCode::GONE))));
+            missing_since = missing_since.or(Some(self.fleet.now())).filter(|_| is_missing);
+        }
+    }
+
+    /// Takes in what a reply to a caller says of a job.
+    pub(crate) async fn hear_of_job(self: &Arc<Self>, key: u64, statement: &Statement) {
+        let _ = self.settle_job(key, statement, false).await;
+    }
+
+    async fn settle_job(
+        self: &Arc<Self>,
+        key: u64,
+        statement: &Statement,
+        may_download: bool,
+    ) -> Result<(), PollError> {
+        let Some((_, details)) = self.job(key).filter(|(job, _)| !job.is_over) else { return Ok(()) };
+        let Some((mut biller, connection)) = self.followers_of(key, &details) else { return Ok(()) };
+        if let Some(model) = statement.model.as_ref().filter(|_| biller.price.is_unknown) {
+            biller.name_model(model);
+        }
+        let has_ended = matches!(statement.state, Some(WorkState::Ended | WorkState::Failed));
+        let (total, is_over) = match (details.kind, statement.report.clone(), connection) {
+            (JobKind::Session, report, _) => {
+                let mut report = report.unwrap_or_default();
+                report.usage.extras.is_total = true;
+                (biller.charge_for(&report), has_ended)
+            }
+            (JobKind::Background, report, _) if statement.state.is_some_and(|state| state != WorkState::Running) => {
+                let ran = self.fleet.now().since(details.started);
+                let output = output_of_cut_call(details.most.output as f64, 0, ran);
+                (
+                    report.map_or_else(
+                        || biller.guess(Usage { output, ..details.most }),
+                        |report| biller.charge_for(&report),
+                    ),
+                    true,
+                )
+            }
+            (JobKind::Batch, _, Some(connection)) if has_ended && may_download => {
+                (cost_of_batch(&biller, &connection, &details.path, statement).await?, true)
+            }
+            (JobKind::Batch, ..) if has_ended => {
+                self.shared.jobs.each.lock().get(&key).inspect(|followed| followed.news.notify_one());
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        self.charge_job(key, biller, &details, total, is_over);
+        Ok(())
+    }
+
+    fn charge_job(&self, key: u64, mut biller: Biller, details: &Details, total: Charge, is_over: bool) -> Option<()> {
+        let before = self.fleet.update_job(key, |job, now| job.at_total(total.amount(), is_over, now))?;
+        if !total.amount().exceeds(before) {
+            return None;
+        }
+        if biller.audience.witness.is_none() {
+            biller.audience.witness = self.witness_for(details, &biller.target);
+            self.shared.jobs.each.lock().entry(key).and_modify(|followed| followed.biller = Some(biller.clone()));
+        }
+        biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
+        Some(())
+    }
+
+    /// One that has heard the job's call begin and end.
+    fn witness_for(&self, details: &Details, target: &str) -> Option<Arc<dyn Witness>> {
+        let witness = self.shared.jobs.new_witness.lock().as_ref()?()?;
+        witness.begin(&Opening {
+            key: details.key.as_deref(),
+            agent: details.agent.as_deref(),
+            task: details.task.as_deref(),
+            profile: "",
+            api: None,
+            model: &details.model,
+            output_cap: None,
+            body: &Default::default(),
+        });
+        witness.observe(&Event::Finished { target, failure: None, waited: 0.0 });
+        Some(witness)
+    }
+}

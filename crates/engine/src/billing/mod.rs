@@ -1,0 +1,82 @@
+//! The one account of what requests cost. Budgets, headers, metrics and tasks all take their figures from it.
+
+mod attempt;
+mod batch;
+mod claim;
+mod job;
+mod pass_through;
+mod poll;
+mod socket;
+
+use std::sync::Arc;
+
+pub(crate) use attempt::AttemptBill;
+pub use job::WitnessFactory;
+pub(crate) use job::{FollowedJobs, NamedJob, NewJob};
+pub(crate) use pass_through::{EventTap, PassThroughBill};
+pub use socket::SocketMeter;
+use tidegate_policy::{Budget, Charge, Usage, UsageReport};
+
+use crate::call::{Caller, Tracker};
+use crate::config::ModelPrice;
+use crate::event::Audience;
+use crate::route::Target;
+use crate::{Engine, Event, Observer};
+
+/// Prices what one target does for one request, and tells those who keep count.
+#[derive(Clone)]
+pub(crate) struct Biller {
+    engine: Arc<Engine>,
+    provider: usize,
+    target: Arc<str>,
+    pub price: ModelPrice,
+    audience: Audience,
+    tracker: Tracker,
+}
+
+impl Biller {
+    pub fn new(engine: &Arc<Engine>, target: &Target, price: ModelPrice, caller: &Caller, tracker: Tracker) -> Biller {
+        let audience = Audience { observer: engine.observer.clone(), witness: caller.witness.clone() };
+        let (provider, target) = (target.provider_index, target.label.clone());
+        Biller { engine: engine.clone(), provider, target, price, audience, tracker }
+    }
+
+    fn price_of(&self, model: Option<&str>) -> ModelPrice {
+        let settings = &self.engine.settings;
+        let other = model.map(|model| settings.price_of(&settings.providers[self.provider], model));
+        // A reply may know the model that was asked for by a longer name.
+        other.filter(|other| !other.is_unknown || self.price.is_unknown).unwrap_or(self.price)
+    }
+
+    /// Goes on at the price of a model that only a reply or a body has named.
+    fn name_model(&mut self, model: &str) {
+        self.price = self.price_of(Some(model));
+        self.target = crate::route::label(&self.engine.settings.providers[self.provider].name, model);
+    }
+
+    pub fn charge_for(&self, report: &UsageReport) -> Charge {
+        let priced = |model: Option<&str>, usage: Usage| {
+            let known = self.price_of(model);
+            Charge { usage, usd: known.price.of(&usage), lacks_usage: false, lacks_price: known.is_guess }
+        };
+        let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
+        let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));
+        // Some proxies write zero for what they do not know.
+        let stated = report.stated_usd.filter(|usd| *usd > 0.0 || charge.lacks_price);
+        stated.map_or(charge, |usd| Charge { usd, lacks_price: false, ..charge })
+    }
+
+    pub fn guess(&self, usage: Usage) -> Charge {
+        Charge { lacks_usage: true, ..self.charge_for(&usage.into()) }
+    }
+
+    /// `budgets` are those that have been charged.
+    pub fn report(&self, charge: Charge, budgets: &[Budget]) {
+        self.tracker.add(charge);
+        self.audience.observe(&Event::Charged { target: &self.target, charge });
+        if charge.lacks_price && self.price.is_unknown && budgets.iter().any(|budget| budget.limit.usd.is_finite()) {
+            let (input, output) = (self.price.price.input, self.price.price.output);
+            self.engine.observer.observe(&Event::PriceUnknown { target: &self.target, input, output });
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Counts a request that can cost money and is not queued: an image, a sound, a batch, a session or a WebSocket.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame};
+use tidegate_policy::{Amount, Charge, Claim, Tier, Usage};
+use tidegate_wire::{Event as SseEvent, Framer, Product, Purchase, Statement};
+
+use super::batch::BatchQuote;
+use super::claim::as_they_apply;
+use super::job::{JobKind, NewJob};
+use super::poll::Connection;
+use super::{Biller, SocketMeter};
+use crate::call::{Caller, Tracker};
+use crate::fleet::{BudgetHold, Turned};
+use crate::route::Target;
+use crate::{Engine, Payload};
+
+/// What even a request of unknown size needs of a budget, so that a spent one refuses it.
+pub(super) const LEAST: Amount = Amount { tokens: 1.0, usd: 1e-6 };
+/// A longer event is passed on unread.
+const MAX_EVENT_BYTES: usize = 64 << 20;
+/// For a model whose price is not known, in US dollars.
+const UNKNOWN_VIDEO_SECOND: f64 = 0.5;
+const UNKNOWN_AUDIO_SECOND: f64 = 0.0002;
+
+/// Dropping it charges what the request was expected to cost.
+pub(crate) struct PassThroughBill {
+    biller: Biller,
+    product: Product,
+    /// Taken when it is settled.
+    hold: Option<BudgetHold>,
+    expected: Option<Charge>,
+    job: Option<NewJob>,
+    /// What the reply has said so far.
+    statement: Statement,
+}
+
+/// The session that a path names.
+fn session_in(path: &str) -> Option<String> {
+    Some(path.rsplit_once("/sessions/")?.1.split('/').next()?.to_owned())
+}
+
+impl PassThroughBill {
+    /// Waits until the budgets have room for the request. `body` is missing if it is too long to be read.
+    pub async fn open(
+        engine: &Arc<Engine>,
+        product: Product,
+        target: &Target<'_>,
+        caller: &Caller,
+        body: Result<&Bytes, u64>,
+        tracker: Tracker,
+    ) -> Result<PassThroughBill, Turned> {
+        let Purchase { model, usage, only_stops } = body.map(|body| Purchase::of(product, body)).unwrap_or_default();
+        let in_query =
+            target.uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("model=")));
+        let own = Some(&*target.model).filter(|model| !model.is_empty());
+        let mut model = own.or(model.as_deref()).or(in_query).map(str::to_owned);
+        let price = engine.settings.price_of(target.provider, model.as_deref().unwrap_or_default());
+        let mut biller = Biller::new(engine, target, price, caller, tracker);
+        let mut expected = None;
+        if product == Product::Batch {
+            let mut quote = BatchQuote::default();
+            match body {
+                Ok(body) => quote = BatchQuote::of(&biller, &Connection::to(target), target.uri.path(), body).await,
+                Err(bytes) => quote.add_unread(&biller, bytes),
+            }
+            let one_call = Usage { output: price.largest_output(), tier: Tier::Batch, ..Usage::default() };
+            (model, expected) = (model.or(quote.model), Some(quote.most.unwrap_or_else(|| biller.guess(one_call))));
+        }
+        if let Some(model) = &model {
+            biller.name_model(model);
+            engine.check_price(caller, &biller.target, &biller.price).map_err(Turned::Refused)?;
+        }
+        if biller.price.is_unknown && !biller.price.price.is_free() {
+            let is_video = product == Product::Video;
+            biller.price.price.per_second = if is_video { UNKNOWN_VIDEO_SECOND } else { UNKNOWN_AUDIO_SECOND };
+        }
+        let expected =
+            expected.or(usage.map(|usage| biller.guess(usage))).map(|own| Charge { lacks_usage: true, ..own });
+        let most = expected.map_or(Amount::default(), |charge| charge.amount());
+        // Nothing can stop a batch halfway, so all of it has to fit.
+        let least = if product == Product::Batch { most.with(LEAST, f64::max) } else { LEAST };
+        let is_interruption = only_stops && session_in(target.uri.path()).is_some();
+        let budgets = if is_interruption { Vec::new() } else { engine.budgets_of(caller) };
+        let budgets = if least.usd > LEAST.usd { budgets } else { as_they_apply(budgets, &biller.price) };
+        let claim = Claim { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
+        let hold = engine.fleet.hold_budgets(claim, caller, &biller.audience).await?;
+        let kind = match product {
+            Product::Batch => Some(JobKind::Batch),
+            Product::Session => Some(JobKind::Session),
+            _ => None,
+        };
+        let job = kind.map(|kind| NewJob::new(engine, kind, target, caller, expected.unwrap_or_default().usage));
+        let id = session_in(target.uri.path()).filter(|_| product == Product::Session);
+        let statement = Statement { id, ..Statement::default() };
+        Ok(PassThroughBill { biller, product, hold: Some(hold), expected, job, statement })
+    }
+
+    pub fn target(&self) -> &Arc<str> {
+        &self.biller.target
+    }
+
+    /// The provider has turned the request down, or the request is part of a job that is counted already.
+    pub fn cancel(mut self) {
+        (self.expected, self.job, self.statement) = Default::default();
+    }
+
+    pub fn into_socket_meter(self, caller: Caller) -> SocketMeter {
+        let meter = SocketMeter::new(self.biller.clone(), caller);
+        self.cancel();
+        meter
+    }
+
+    /// Takes in the whole reply, or one event of it.
+    pub fn hear(&mut self, json: &[u8]) {
+        let (new, old) = (Statement::of(json), std::mem::take(&mut self.statement));
+        let (id, model, report) = (old.id.or(new.id), old.model.or(new.model), new.report.or(old.report));
+        self.statement = Statement { id, model, report, seconds: new.seconds.or(old.seconds), ..Statement::default() };
+    }
+
+    fn charge(&mut self) -> Option<Charge> {
+        let Statement { model, report, seconds, .. } = std::mem::take(&mut self.statement);
+        let named = model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
+        named.inspect(|model| self.biller.name_model(model));
+        let Some(mut report) = report else {
+            let mut usage = self.expected.filter(|_| self.product != Product::Batch).map(|charge| charge.usage);
+            usage.iter_mut().zip(seconds).for_each(|(usage, seconds)| usage.extras.seconds = seconds);
+            return usage.map(|usage| self.biller.guess(usage)).or(self.expected);
+        };
+        let Usage { input, output, extras, .. } = &mut report.usage;
+        match self.product {
+            Product::Images if extras.image_output == 0 => extras.image_output = *output,
+            Product::Speech if extras.audio_output == 0 => extras.audio_output = *output,
+            Product::Transcription if extras.audio_input == 0 => extras.audio_input = *input,
+            _ => {}
+        }
+        let charge = self.biller.charge_for(&report);
+        // The reply may count in tokens what is priced in another unit.
+        Some(self.expected.filter(|expected| charge.usd == 0.0 && expected.usd > 0.0).unwrap_or(charge))
+    }
+}
+
+impl Drop for PassThroughBill {
+    fn drop(&mut self) {
+        let Some(hold) = self.hold.take() else { return };
+        let most = self.expected.map_or(Amount::default(), |charge| charge.amount());
+        let job = self.job.take().zip(self.statement.id.as_deref());
+        if job.is_some_and(|(job, id)| job.open(id, &self.biller, hold.call, &hold.budgets, most)) {
+            return;
+        }
+        let charge = self.charge();
+        hold.settle(charge.map(|charge| charge.amount()));
+        charge.inspect(|charge| self.biller.report(*charge, &hold.budgets));
+    }
+}
+
+/// Passes a stream of events on, and shows each one to a bill.
+pub(crate) struct EventTap {
+    body: Payload,
+    framer: Framer,
+    /// Dropped at the stream's end, so that it is settled before the caller sees that.
+    bill: Option<PassThroughBill>,
+}
+
+impl EventTap {
+    pub fn on(body: Payload, bill: PassThroughBill) -> Payload {
+        Payload::Arriving(Box::pin(EventTap { body, framer: Framer::default(), bill: Some(bill) }))
+    }
+}
+
+impl Body for EventTap {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let EventTap { body, framer, bill } = &mut *self;
+        let frame = ready!(Pin::new(body).poll_frame(cx));
+        if let (Some(Ok(frame)), Some(bill)) = (&frame, bill.as_mut()) {
+            framer.push(frame.data_ref().map_or(&[], |data| data));
+            std::iter::from_fn(|| framer.next_event()).for_each(|event| bill.hear(&SseEvent::parse(&event).data));
+            if framer.pending() > MAX_EVENT_BYTES {
+                framer.finish();
+            }
+        } else if let Some(mut bill) = bill.take() {
+            bill.hear(&SseEvent::parse(&framer.finish()).data);
+        }
+        Poll::Ready(frame)
+    }
+}

@@ -1,0 +1,137 @@
+//! Requests that Tidegate makes itself, to learn what a provider has done for a caller.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
+use http_body_util::BodyExt;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use crate::credentials::{PROTOCOL_HEADERS, QUOTA_SELECTORS, Secrets, is_protocol_parameter, with_query};
+use crate::route::{Target, present};
+use crate::{Engine, Payload};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// Of a reply, or of one line of a file.
+const MAX_DOCUMENT_BYTES: usize = 256 << 20;
+
+/// How to reach a provider as one caller did. It may hold that caller's key, and so stays in memory.
+#[derive(Clone)]
+pub(crate) struct Connection {
+    pub provider: usize,
+    /// Only its query is used.
+    uri: Uri,
+    headers: HeaderMap,
+}
+
+/// The part of a [`Connection`] that is no secret.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct StoredConnection {
+    query: String,
+    headers: Vec<(String, String)>,
+    /// The provider was called with a key that the configuration does not have.
+    needs_callers_key: bool,
+}
+
+/// Why a provider has not given what it was asked for. It has the status if the provider answered.
+pub(super) struct PollError(pub Option<StatusCode>);
+
+/// Whether an id from a provider or a caller can stand in a path as it is.
+pub(super) fn is_plain_id(id: &str) -> bool {
+    let is_plain = |part: &str| {
+        part.starts_with(char::is_alphanumeric)
+            && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.=".contains(&b))
+    };
+    id.len() <= 512 && id.split('/').all(is_plain)
+}
+
+impl Connection {
+    pub fn to(target: &Target) -> Connection {
+        let mut headers = target.headers.clone();
+        for name in [CONTENT_LENGTH.as_str(), CONTENT_TYPE.as_str(), ACCEPT.as_str(), "idempotency-key", "traceparent"]
+        {
+            headers.remove(name);
+        }
+        let is_kept = |name: &str| name == "key" || (name != "alt" && is_protocol_parameter(name));
+        let uri = with_query("/".into(), &target.uri, is_kept).unwrap_or_default();
+        Connection { provider: target.provider_index, uri, headers }
+    }
+
+    pub(super) fn stored(&self, engine: &Engine) -> StoredConnection {
+        let is_kept = |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|own| own == name);
+        let kept = self.headers.iter().filter(|(name, _)| is_kept(name.as_str()));
+        StoredConnection {
+            query: with_query("/".into(), &self.uri, is_protocol_parameter).unwrap_or_default().to_string(),
+            headers: kept.filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into()))).collect(),
+            needs_callers_key: engine.settings.providers[self.provider].key.is_none()
+                && Secrets::of(&self.headers, &self.uri).any(),
+        }
+    }
+
+    pub(super) fn restore(stored: &StoredConnection, engine: &Engine, provider: usize) -> Option<Connection> {
+        let header = |(name, value): &(String, String)| Some((name.parse().ok()?, value.parse().ok()?));
+        let mut headers: HeaderMap = stored.headers.iter().filter_map(header).collect();
+        headers.insert(HOST, engine.settings.providers[provider].base.authority().parse().ok()?);
+        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        (!stored.needs_callers_key).then_some(Connection { provider, uri: stored.query.parse().ok()?, headers })
+    }
+
+    /// Reads what is at `path`, and gives `take` the bytes that it has not yet taken out.
+    async fn read(
+        &self,
+        engine: &Engine,
+        path: &str,
+        mut take: impl FnMut(&mut BytesMut, usize),
+    ) -> Result<Bytes, PollError> {
+        let mut request = Request::new(Payload::Whole(Bytes::new()));
+        let query = self.uri.query().map(|query| [if path.contains('?') { "&" } else { "?" }, query].concat());
+        let uri = [path, query.as_deref().unwrap_or_default()].concat().parse().map_err(|_| PollError(None))?;
+        *request.headers_mut() = self.headers.clone();
+        if let Some(key) = &engine.settings.providers[self.provider].key {
+            present(key, &uri, request.headers_mut());
+        }
+        *request.uri_mut() = uri;
+        let sent = timeout(READ_TIMEOUT, engine.origins[self.provider].send(request, || ())).await;
+        let (head, mut download) = sent.ok().and_then(Result::ok).ok_or(PollError(None))?.into_parts();
+        if !head.status.is_success() {
+            return Err(PollError(Some(head.status)));
+        }
+        let mut unread = BytesMut::new();
+        while let Some(frame) = timeout(READ_TIMEOUT, download.frame()).await.map_err(|_| PollError(None))? {
+            let seen = unread.len();
+            unread.extend_from_slice(&frame.map_err(|_| PollError(None))?.into_data().unwrap_or_default());
+            take(&mut unread, seen);
+            if unread.len() > MAX_DOCUMENT_BYTES {
+                return Err(PollError(None));
+            }
+        }
+        Ok(unread.freeze())
+    }
+
+    pub(super) async fn get(&self, engine: &Engine, path: &str) -> Result<Bytes, PollError> {
+        self.read(engine, path, |_, _| ()).await
+    }
+
+    /// Holds one line at a time, since a batch's files can be gigabytes.
+    pub(super) async fn get_lines(
+        &self,
+        engine: &Engine,
+        path: &str,
+        mut each: impl FnMut(&[u8]),
+    ) -> Result<(), PollError> {
+        let mut lines = |text: &[u8]| {
+            let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+            text.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).for_each(&mut each);
+        };
+        let whole_lines = |unread: &mut BytesMut, seen: usize| {
+            if let Some(end) = memchr::memrchr(b'\n', &unread[seen..]) {
+                lines(&unread.split_to(seen + end + 1));
+            }
+        };
+        let last = self.read(engine, path, whole_lines).await?;
+        lines(&last);
+        Ok(())
+    }
+}

@@ -1,0 +1,40 @@
+//! Anthropic gives the address of a batch's results in full, and its SDKs send their key there. It has to lead here.
+
+use http::header::{CONTENT_LENGTH, HOST};
+use http::request::Parts;
+use serde_json::Value;
+use tidegate_wire::Endpoint;
+
+use crate::{Engine, Payload, Reply};
+
+const BATCHES: &str = "/v1/messages/batches";
+
+impl Engine {
+    /// What stands before the path of such an address, if this request's reply can have one.
+    pub(super) fn results_origin(&self, head: &Parts) -> Option<String> {
+        head.uri.path().strip_prefix(BATCHES).filter(|rest| !rest.ends_with("/results"))?;
+        let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
+        // The SDKs put their own base URL before a bare path, which is right behind any proxy.
+        let host = text(HOST.as_str()).filter(|_| text("x-stainless-lang").is_none());
+        let is_secure = self.settings.tls.is_some() || text("x-forwarded-proto") == Some("https");
+        Some(host.map(|host| format!("{}://{host}", if is_secure { "https" } else { "http" })).unwrap_or_default())
+    }
+
+    pub(super) async fn point_results_here(&self, reply: Reply, origin: &str, endpoint: &Endpoint) -> Reply {
+        let (mut reply, json) = self.read_json(reply, endpoint).await;
+        let Some(mut json) = json.and_then(|json| serde_json::from_slice::<Value>(&json).ok()) else { return reply };
+        let is_list = json["data"].is_array();
+        let batches = if is_list {
+            json["data"].as_array_mut().map(|list| &mut list[..])
+        } else {
+            Some(std::slice::from_mut(&mut json))
+        };
+        let batches = batches.unwrap_or_default();
+        for batch in batches.iter_mut().filter(|batch| batch["results_url"].is_string()) {
+            batch["results_url"] =
+                format!("{origin}{BATCHES}/{}/results", batch["id"].as_str().unwrap_or_default()).into();
+        }
+        reply.headers_mut().remove(CONTENT_LENGTH);
+        reply.map(|_| Payload::Whole(json.to_string().into()))
+    }
+}

@@ -1,0 +1,173 @@
+//! What one call is charged.
+
+use serde_json::{Value, json};
+
+use super::{agreed_total, events, fleet_budget, json_reply};
+use crate::client::{Ask, all, answered, chat, chat_with, get, post};
+use crate::mock::{Mock, Script, pause};
+use crate::routes::route;
+
+const COST: &str = "x-tidegate-cost-usd";
+const ESTIMATED: &str = "x-tidegate-cost-estimated";
+
+fn asking(path: &str, model: &str) -> Ask {
+    post(path, json!({"model": model, "max_tokens": 10, "input": "hi", "messages": []}).to_string())
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_field_of_usage_is_priced() {
+    let message = |usage: Value| (asking("/v1/messages", "claude-sonnet-4-6"), json!({"content": [], "usage": usage}));
+    let response = |model, mut reply: Value| {
+        reply["status"] = "completed".into();
+        (asking("/v1/responses", model), reply)
+    };
+    let chat = |model, usage: Value| (asking("/v1/chat/completions", model), json!({"choices": [{}], "usage": usage}));
+    let pass =
+        |kind, model: Value, input| json!({"type": kind, "model": model, "input_tokens": input, "output_tokens": 1000});
+    let written = json!({"cache_write_tokens": 100_000, "cache_write_tokens_details": {"ttl_12h_tokens": 100_000}});
+    let drawn = json!({"image_gen": {"input_tokens": 0, "output_tokens": 1000}, "web_search": {"num_requests": 3}});
+    let grounded = json!({"finishReason": "STOP", "groundingMetadata": {"webSearchQueries": ["a", "b"]}});
+    let spoken = json!({"promptTokenCount": 1000, "promptTokensDetails": [{"modality": "AUDIO", "tokenCount": 1000}]});
+    let iterations = [
+        pass("compaction", Value::Null, 100_000),
+        pass("advisor_message", "claude-opus-4-7".into(), 10_000),
+        pass("message", Value::Null, 20_000),
+    ];
+    for ((ask, reply), usd) in [
+        (
+            message(json!({"input_tokens": 20_000, "output_tokens": 1000, "iterations": iterations})),
+            0.315 + 0.075 + 0.075,
+        ),
+        (message(json!({"input_tokens": 100_000, "inference_geo": "us"})), 0.33),
+        (message(json!({"input_tokens": 1000, "server_tool_use": {"web_search_requests": 5}})), 0.053),
+        (response("gpt-6.1-sol", json!({"service_tier": "ultrafast", "usage": {"input_tokens": 100_000}})), 1.2),
+        (response("gpt-6.1-sol", json!({"usage": {"input_tokens": 100_000, "input_tokens_details": written}})), 0.5),
+        (response("gpt-6.1-sol", json!({"usage": {"input_tokens": 1000}, "tool_usage": drawn})), 0.002 + 0.04 + 0.03),
+        (chat("gpt-audio", json!({"prompt_tokens": 1000, "prompt_tokens_details": {"audio_tokens": 1000}})), 0.032),
+        (chat("anthropic/claude-opus-5.6", json!({"prompt_tokens": 1000})), 0.004),
+        (chat("ft:gpt-4.1-2025-04-14:acme::x", json!({"prompt_tokens": 1000})), 0.003),
+        (chat("vendor/new", json!({"prompt_tokens": 1000, "cost": 0.0123})), 0.0123),
+        (chat("vendor/new", json!({"prompt_tokens": 1000, "cost": 0})), 0.0),
+        (chat("m", json!({"prompt_tokens": 1000, "cost": 0})), 0.002),
+        (
+            chat(
+                "m",
+                json!({"prompt_tokens": 1, "cost": 0.1, "is_byok": true, "cost_details": {"upstream_inference_cost": 2}}),
+            ),
+            2.1,
+        ),
+        (chat("grok", json!({"prompt_tokens": 1000, "cost_in_usd_ticks": 50_000_000})), 0.005),
+        (
+            (
+                post("/v1beta/models/gemini-3-flash-preview:generateContent", "{}"),
+                json!({"candidates": [grounded], "usageMetadata": spoken}),
+            ),
+            0.001 + 0.028,
+        ),
+    ] {
+        let rig = Mock::playing([json_reply(reply.clone())]).behind(&fleet_budget(100.0)).await;
+        let got = ask.to(&rig).await;
+        assert_eq!((got.header(COST), got.header(ESTIMATED)), (&*format!("{usd:.8}"), ""), "{reply}");
+        assert_eq!(agreed_total(&rig).await, super::rounded(usd));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn attempts_that_failed_or_came_back_empty_are_part_of_the_cost() {
+    let usage = json!({"prompt_tokens": 1000, "completion_tokens": 1000});
+    let empty = json_reply(json!({"choices": [], "usage": usage}));
+    let mock = Mock::playing([Script::error(500, ""), empty, Script::using(1000, 1000)]);
+    let rig = mock.behind(&fleet_budget(5.0)).await;
+    assert_eq!(chat("hi").to(&rig).await.header(COST), "0.02000000");
+    assert_eq!(agreed_total(&rig).await, 0.02);
+
+    let failed = json!({"error": {"code": "server_error", "message": "x"}, "usage": {"input_tokens": 1000, "output_tokens": 1000}});
+    let rig = Mock::playing([events([json!({"type": "response.failed", "response": failed})])])
+        .behind(&fleet_budget(5.0))
+        .await;
+    let got = post("/v1/responses", r#"{"model":"m","stream":true}"#).profile("interactive").to(&rig).await;
+    assert_eq!((got.header(COST), agreed_total(&rig).await), ("0.03000000", 0.03));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cut_reply_costs_the_same_everywhere() {
+    let chunk = json!({"choices": [{"delta": {"content": "word".repeat(1000)}}]});
+    let rig = Mock::playing([events(vec![chunk; 50]).then_break()]).behind(&fleet_budget(5.0)).await;
+    chat_with("hi", json!({"stream": true, "max_tokens": 60_000})).to(&rig).await;
+    assert!((0.4..0.41).contains(&agreed_total(&rig).await));
+    assert_eq!(get("/tidegate/v1/calls/1").to(&rig).await.json()["estimated"], true);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unknown_model_is_counted_at_a_cautious_price_and_alerted_once() {
+    for (more, usd) in [("", "0.06000000"), ("[unknown_models]\ninput = 1\noutput = 2", "0.00300000")] {
+        let rig = Mock::playing([Script::using(1000, 1000)]).behind(&(fleet_budget(5.0) + more)).await;
+        for got in all(&rig, vec![asking("/v1/chat/completions", "new"); 3]).await {
+            assert_eq!((got.status, got.header(COST), got.header(ESTIMATED)), (200, usd, "true"));
+        }
+        pause(1.0).await;
+        assert_eq!(rig.told("Alert").iter().filter(|alert| alert.contains("price_unknown")).count(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_models_of_coding_agents_are_answered_and_counted() {
+    for model in ["claude-opus-5-6", "claude-sonnet-5-6", "codex-auto-review"] {
+        let rig = Mock::playing([Script::using(1000, 1000)])
+            .behind(&(fleet_budget(5.0) + "[unknown_models]\nrefuse = true"))
+            .await;
+        let path = if model.starts_with("claude") { "/v1/messages" } else { "/v1/responses" };
+        assert_eq!(asking(path, model).to(&rig).await.status, 200);
+        assert!(agreed_total(&rig).await > 0.01);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn googles_other_paths_and_decisions_are_held_to_limits_and_budgets() {
+    let usage = json!({"total_input_tokens": 1000, "total_output_tokens": 400, "total_thought_tokens": 600});
+    let interaction = json!({"id": "i", "status": "completed", "usage": usage});
+    let stream = events([
+        json!({"event_type": "interaction.created", "interaction": {"id": "i", "status": "in_progress"}}),
+        json!({"event_type": "step.delta", "delta": {"type": "text", "text": "Ahoy"}}),
+        json!({"event_type": "interaction.completed", "interaction": interaction}),
+    ]);
+    let decision = json_reply(json!({"answers": [1], "usage": usage}));
+    for (path, reply) in [
+        ("/v1beta/interactions", json_reply(interaction.clone())),
+        ("/v1/interactions", stream),
+        ("/v1beta/openai/chat/completions", Script::using(1000, 1000)),
+        ("/v1beta/decisions", decision.clone()),
+        ("/v1/decisions", decision),
+    ] {
+        let mock = Mock::playing([reply]);
+        let providers =
+            "[providers.google]\nkind = 'gemini'\napi_key_env = 'KEY'\nlimits = [{ rpm = 2, refill = 'window' }]\n";
+        let rig = mock.behind(&(fleet_budget(0.03) + providers)).await;
+        let ask = post(path, r#"{"model":"m","input":"hi"}"#).header("x-goog-api-key", "k");
+        assert_eq!(answered(&all(&rig, vec![ask; 5]).await), 3, "{path}");
+        assert!(mock.times()[2] >= 60.0 && agreed_total(&rig).await == 0.03, "{path}");
+        let headers = &mock.seen()[0].headers;
+        assert_eq!(headers.contains_key("authorization"), path.contains("openai"), "{path}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_semantic_cache_embeds_at_the_callers_expense() {
+    let embedded = json!({"data": [{"index": 0, "embedding": [1]}, {"index": 1, "embedding": [1]}], "usage": {"prompt_tokens": 5000}});
+    let message = json!({"role": "assistant", "content": "Oslo"});
+    let answer = json!({"choices": [{"message": message, "finish_reason": "stop"}], "usage": {"prompt_tokens": 1000}});
+    let mock = Mock::new(move |index, seen| match index {
+        _ if seen.host == "b" => json_reply(embedded.clone()),
+        0 => json_reply(answer.clone()),
+        _ => Script::error(503, ""),
+    });
+    let cache = "cache = 'semantic'\n[cache]\nembedding_model = 'b/m'\n";
+    let budget = crate::budgets::budget("scope = 'agent'\nperiod = 'day'\nusd = 5");
+    let rig = mock.behind(&(route("['a/m']") + cache + &budget)).await;
+    let ask = |text| crate::routes::smart(text).agent("asker");
+    ask("What is the capital of Norway?").to(&rig).await;
+    pause(1.0).await;
+    let got = ask("What's the capital of Norway?").to(&rig).await;
+    assert_eq!((got.header("x-tidegate-cache"), got.header(COST)), ("semantic", "0.01000000"));
+    assert_eq!(agreed_total(&rig).await, 0.012);
+}

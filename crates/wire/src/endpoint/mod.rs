@@ -1,0 +1,266 @@
+//! Which vendor's API a request is for, and which operation of it.
+
+mod marks;
+mod table;
+
+use http::header::UPGRADE;
+use http::{HeaderMap, Method, Uri};
+use marks::{Marks, Vendors, has_parameter};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dialect {
+    OpenAi,
+    Anthropic,
+    Gemini,
+}
+
+impl Dialect {
+    pub fn name(self) -> &'static str {
+        match self {
+            Dialect::OpenAi => "OpenAI",
+            Dialect::Anthropic => "Anthropic",
+            Dialect::Gemini => "Gemini",
+        }
+    }
+
+    /// The dialect that a caller's headers give away, or else the commonest.
+    pub fn of_caller(uri: &Uri, headers: &HeaderMap) -> Dialect {
+        Marks::of(uri, headers).vendors.only().unwrap_or(Dialect::OpenAi)
+    }
+}
+
+/// An operation that spends a model's quota.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Api {
+    Chat,
+    Completions,
+    Responses,
+    Embeddings,
+    Decisions,
+    Messages,
+    Generate,
+    Interactions,
+    GeminiEmbeddings,
+    GeminiDecisions,
+}
+
+impl Api {
+    pub fn dialect(self) -> Dialect {
+        match self {
+            Api::Chat | Api::Completions | Api::Responses | Api::Embeddings | Api::Decisions => Dialect::OpenAi,
+            Api::Messages => Dialect::Anthropic,
+            Api::Generate | Api::Interactions | Api::GeminiEmbeddings | Api::GeminiDecisions => Dialect::Gemini,
+        }
+    }
+
+    pub fn embeds(self) -> bool {
+        matches!(self, Api::Embeddings | Api::GeminiEmbeddings)
+    }
+
+    /// Whether the provider keeps its answers, for later calls to name.
+    pub fn stores_answers(self) -> bool {
+        matches!(self, Api::Responses | Api::Interactions)
+    }
+
+    pub fn can_be_translated(self) -> bool {
+        matches!(self, Api::Chat | Api::Responses | Api::Messages | Api::Generate)
+    }
+}
+
+/// What a request buys that is passed through and not queued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Product {
+    Images,
+    Speech,
+    Transcription,
+    Video,
+    Batch,
+    /// The start of a hosted session, or a turn in one.
+    Session,
+    WebSocket,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Governed(Api),
+    /// Takes the body of `Api`, but only counts its tokens.
+    CountTokens(Api),
+    /// Can cost money, so budgets apply.
+    Counted(Product),
+    Free,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// What its bodies are written in.
+    pub dialect: Dialect,
+    /// Whom the request and its credentials are meant for. Missing if neither its path nor its headers say.
+    pub vendor: Option<Dialect>,
+    pub azure: bool,
+    pub operation: Operation,
+    /// Where in the path the model or the Azure deployment is named.
+    pub model: Option<std::ops::Range<usize>>,
+    /// The path itself asks for a stream.
+    pub streamed: bool,
+}
+
+/// Whether a server could resolve the path to somewhere outside its own prefix.
+fn climbs(path: &str) -> bool {
+    let plain =
+        if path.contains('%') { &path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/") } else { path };
+    plain.split(['/', '\\']).any(|segment| segment == "." || segment == "..")
+}
+
+impl Endpoint {
+    /// The model or deployment that the path names.
+    pub fn model_in<'a>(&self, uri: &'a Uri) -> Option<&'a str> {
+        self.model.clone().map(|span| &uri.path()[span])
+    }
+
+    /// `None` if no provider has such a path.
+    pub fn of(method: &Method, uri: &Uri, headers: &HeaderMap) -> Option<Endpoint> {
+        let path = uri.path();
+        let (root, rest) = path.strip_prefix('/')?.split_once('/').filter(|_| !climbs(path))?;
+        let rest = rest.trim_end_matches('/');
+        let span = |part: &str| {
+            let start = part.as_ptr() as usize - path.as_ptr() as usize;
+            start..start + part.len()
+        };
+        let of = |vendor, operation| Endpoint { operation, ..Endpoint::at(vendor) };
+        let after_version = || rest.split_once('/').map_or("", |(_, rest)| rest);
+        let model_call = table::gemini_model_call(rest).filter(|_| matches!(root, "v1" | "v1beta" | "v1alpha"));
+        let mut endpoint = match (root, model_call) {
+            (_, Some((model, operation))) => Endpoint {
+                model: Some(span(model)),
+                streamed: rest.ends_with(":streamGenerateContent"),
+                ..of(Dialect::Gemini, operation)
+            },
+            ("v1beta" | "v1alpha", _) => match rest.strip_prefix("openai/") {
+                Some(rest) => Endpoint {
+                    dialect: Dialect::OpenAi,
+                    ..of(Dialect::Gemini, table::operation(rest, Dialect::OpenAi))
+                },
+                None => of(Dialect::Gemini, table::operation(rest, Dialect::Gemini)),
+            },
+            ("upload" | "download" | "ws", _) => {
+                of(Dialect::Gemini, table::operation(after_version(), Dialect::Gemini))
+            }
+            ("api", _) if rest == "hello" => of(Dialect::Anthropic, Operation::Free),
+            ("v1" | "openai", _) => {
+                let rest = if root == "openai" { rest.strip_prefix("v1/").unwrap_or(rest) } else { rest };
+                let deployment = rest.strip_prefix("deployments/").and_then(|rest| rest.split_once('/'));
+                // Anthropic has deployments too, with other operations below them.
+                let deployment =
+                    deployment.filter(|(_, rest)| root == "openai" || table::owners(rest).has(Dialect::OpenAi));
+                let rest = deployment.map_or(rest, |(_, rest)| rest);
+                let has_azure_path = root == "openai" || deployment.is_some();
+                let vendor = if has_azure_path { Some(Dialect::OpenAi) } else { vendor_of(method, rest, uri, headers) };
+                let dialect = vendor.unwrap_or(Dialect::OpenAi);
+                let has_azure_mark = || headers.contains_key("api-key") || has_parameter(uri, "api-version");
+                Endpoint {
+                    vendor,
+                    azure: has_azure_path || (vendor == Some(Dialect::OpenAi) && has_azure_mark()),
+                    model: deployment.map(|(name, _)| span(name)),
+                    ..of(dialect, table::operation(rest, dialect))
+                }
+            }
+            _ => return None,
+        };
+        if method != Method::POST {
+            let opens_socket = headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+            endpoint.operation = if opens_socket { Operation::Counted(Product::WebSocket) } else { Operation::Free };
+        }
+        Some(endpoint)
+    }
+
+    /// No operation in particular.
+    pub fn at(vendor: Dialect) -> Endpoint {
+        let operation = Operation::Free;
+        Endpoint { dialect: vendor, vendor: Some(vendor), azure: false, operation, model: None, streamed: false }
+    }
+}
+
+/// Whose path below `/v1` this is.
+fn vendor_of(method: &Method, path: &str, uri: &Uri, headers: &HeaderMap) -> Option<Dialect> {
+    // A call's body is in its path's dialect, whatever client sends it.
+    if let Some(vendor) = table::sole_vendor_of_call(path).filter(|_| method == Method::POST) {
+        return Some(vendor);
+    }
+    let (owners, Marks { vendors: marked, is_sure }) = (table::owners(path), Marks::of(uri, headers));
+    let sure = marked.only().filter(|_| is_sure || owners == Vendors::NONE);
+    // The other vendors take no request without a header of their own.
+    let unmarked = (marked == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);
+    sure.or(owners.and(marked).only()).or(owners.only()).or(unmarked)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn endpoint(method: Method, uri: &str, header: &'static str) -> Option<Endpoint> {
+        let headers = HeaderMap::from_iter([(http::HeaderName::from_static(header), "x".parse().unwrap())]);
+        Endpoint::of(&method, &uri.parse().unwrap(), &headers)
+    }
+
+    #[test]
+    fn inference_paths_are_governed_and_name_their_model() {
+        for (uri, api, azure, model) in [
+            ("/v1/chat/completions", Api::Chat, false, None),
+            ("/v1/messages?beta=true", Api::Messages, false, None),
+            ("/openai/deployments/prod/chat/completions?api-version=1", Api::Chat, true, Some("prod")),
+            ("/v1/deployments/prod/embeddings?api-version=1", Api::Embeddings, true, Some("prod")),
+            ("/openai/v1/responses", Api::Responses, true, None),
+            ("/v1beta/models/main/flash:streamGenerateContent?alt=sse", Api::Generate, false, Some("main/flash")),
+        ] {
+            let found = endpoint(Method::POST, uri, "authorization").unwrap();
+            assert_eq!((found.operation, found.azure), (Operation::Governed(api), azure), "{uri}");
+            assert_eq!(found.model.map(|span| &uri[span]), model);
+        }
+    }
+
+    #[test]
+    fn shared_paths_go_by_the_callers_headers() {
+        for (uri, header, dialect, azure) in [
+            ("/v1/models", "authorization", Dialect::OpenAi, false),
+            ("/v1/models", "anthropic-version", Dialect::Anthropic, false),
+            ("/v1/files", "x-goog-api-key", Dialect::Gemini, false),
+            ("/v1/models?key=k", "accept", Dialect::Gemini, false),
+            ("/v1/files", "api-key", Dialect::OpenAi, true),
+            ("/v1/chat/completions", "authorization", Dialect::OpenAi, false),
+        ] {
+            let found = endpoint(Method::GET, uri, header).unwrap();
+            assert_eq!((found.dialect, found.azure, found.operation), (dialect, azure, Operation::Free), "{uri}");
+        }
+    }
+
+    #[test]
+    fn a_path_goes_to_its_vendor_or_to_none() {
+        use Dialect::*;
+        for (uri, header, vendor) in [
+            ("/v1/oauth/token", "anthropic-beta", Some(Anthropic)),
+            ("/v1/oauth/token", "accept", Some(Anthropic)),
+            ("/v1/deployments/d/run", "anthropic-version", Some(Anthropic)),
+            ("/v1/deployments/d/run", "authorization", Some(Anthropic)),
+            ("/v1/interactions", "authorization", Some(Gemini)),
+            ("/v1/decisions", "x-goog-api-key", Some(Gemini)),
+            ("/v1/decisions", "authorization", Some(OpenAi)),
+            ("/v1beta/openai/chat/completions", "authorization", Some(Gemini)),
+            ("/v1/images/generations", "x-api-key", Some(OpenAi)),
+            ("/v1/rerank", "openai-project", Some(OpenAi)),
+            ("/v1/rerank", "anthropic-beta", Some(Anthropic)),
+            ("/v1/rerank", "authorization", None),
+            ("/v1/environments", "authorization", None),
+        ] {
+            let found = endpoint(Method::POST, uri, header).unwrap();
+            assert_eq!((found.vendor, found.azure), (vendor, false), "{uri} with {header}");
+        }
+    }
+
+    #[test]
+    fn unknown_and_climbing_paths_are_no_endpoint() {
+        for uri in ["/", "/chat/completions", "/admin/x", "/v1/../admin", "/v1/%2E%2e/admin", "/v1/..%2Fadmin"] {
+            assert_eq!(endpoint(Method::POST, uri, "accept"), None, "{uri}");
+        }
+    }
+}

@@ -1,0 +1,79 @@
+"""Every endpoint and every model of the vendors' SDKs. One that a newer SDK adds fails here until it is classed."""
+
+import json
+from pathlib import Path
+
+import anthropic
+import openai
+from google import genai
+
+from . import sdks
+from .conftest import budget, send
+
+NO_GUARDS = "[guards]\noff = ['loop', 'error_rate']\n"
+CALLS = {"openai": "/v1/chat/completions", "anthropic": "/v1/messages", "gemini": "/v1beta/interactions"}
+
+
+def classed():
+    """Each line has a vendor, a path, and for each of its methods whether that is governed, counted or free."""
+    lines = (line.split() for line in Path(__file__).with_name("endpoints.txt").read_text().splitlines())
+    return {
+        (vendor, method, path): kind
+        for vendor, path, *methods in lines
+        for method, kind in (pair.split("=") for pair in methods)
+    }
+
+
+def headers_of_sdks():
+    nowhere = "http://127.0.0.1:9"
+    with genai.Client(api_key="key", http_options={"base_url": nowhere}) as google:
+        each = {
+            "openai": openai.OpenAI(api_key="key", base_url=nowhere).default_headers | {"authorization": "Bearer key"},
+            "anthropic": anthropic.Anthropic(api_key="key", base_url=nowhere).default_headers,
+            "gemini": google._api_client._http_options.headers,
+        }
+    return {
+        vendor: {name: value for name, value in headers.items() if isinstance(value, str)}
+        for vendor, headers in each.items()
+    }
+
+
+def observe(vendors, endpoints):
+    """For each endpoint, the vendor that gets it and how it is handled."""
+    headers = headers_of_sdks()
+
+    def destination(gateway, vendor, method, path):
+        upgrade = {"upgrade": "websocket", "connection": "upgrade"} if method == "WEBSOCKET" else {}
+        vendors.seen.clear()
+        body = '{"model": "x"}' if method == "POST" else None
+        send(gateway, "GET" if upgrade else method, path, body, headers[vendor] | upgrade)
+        return vendors.seen[-1][0] if vendors.seen else None
+
+    gateways = [
+        vendors.behind(NO_GUARDS),
+        vendors.behind(NO_GUARDS, each="limits = [{ rpd = 1 }]"),
+        vendors.behind(NO_GUARDS + budget(0.01)),
+    ]
+    for gateway in gateways:
+        for vendor, path in CALLS.items():
+            destination(gateway, vendor, "POST", path)
+    kinds = {(True, True): "free", (True, False): "counted", (False, False): "governed"}
+    for endpoint in sorted(endpoints):
+        reached, *passes = (destination(gateway, *endpoint) for gateway in gateways)
+        yield endpoint, (reached, kinds.get(tuple(map(bool, passes))))
+
+
+def test_every_endpoint_reaches_its_vendor_and_is_handled_as_it_is_classed(vendors):
+    expected, endpoints = classed(), sdks.endpoints()
+    assert endpoints == set(expected), "class these in endpoints.txt, and in the table of crates/wire"
+    assert dict(observe(vendors, endpoints)) == {endpoint: (endpoint[0], kind) for endpoint, kind in expected.items()}
+
+
+def test_every_model_has_a_price(vendors):
+    gateway, models = vendors.behind(NO_GUARDS + "[unknown_models]\nrefuse = true\n" + budget(10_000)), sdks.models()
+
+    def is_priced(vendor, model):
+        return send(gateway, "POST", CALLS[vendor], json.dumps({"model": model})).status == 200
+
+    assert len(models) > 200 and not is_priced("openai", "unheard-of")
+    assert [model for model in sorted(models) if not is_priced(*model)] == []
