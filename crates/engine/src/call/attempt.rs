@@ -1,6 +1,7 @@
 //! Sends a call once, and finds out what came of it.
 
 use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use bytes::Bytes;
@@ -234,7 +235,8 @@ impl Attempt<'_, '_> {
             let (now, heard) = (clock.now(), stream.last_byte);
             stream.pump(cx, now);
             // What has been held goes out with the provider's next bytes, or it would restart the caller's timer.
-            let is_due = stream.last_byte >= release_at && now >= self.sent + hold;
+            let is_due =
+                stream.last_byte >= release_at && now >= self.sent + hold && !self.lease.is_hedged.load(Relaxed);
             if stream.has_content || stream.end.is_some() || stream.is_full() || is_due {
                 return Poll::Ready(());
             }

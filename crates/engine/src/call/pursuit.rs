@@ -106,7 +106,7 @@ impl<'a> Call<'a> {
                     (Some(attempted), _) => (attempted, self.tries),
                     (None, None) => (attempt.await, self.tries),
                     (None, Some(fallbacks)) => {
-                        let hedged = Box::pin(self.hedge(attempt, sent, fallbacks, record)).await;
+                        let hedged = Box::pin(self.hedge(attempt, (&lease, sent), fallbacks, record)).await;
                         record.aim(&leg.target);
                         hedged
                     }

@@ -54,7 +54,7 @@ impl<'a> Call<'a> {
     pub(super) async fn hedge(
         &self,
         mut attempt: Pin<&mut (impl Future<Output = Attempted> + Send)>,
-        sent: Time,
+        (lease, sent): (&Lease, Time),
         &Fallbacks { itinerary, next }: &Fallbacks<'_, 'a>,
         record: &mut Record,
     ) -> (Attempted, Tries) {
@@ -64,6 +64,7 @@ impl<'a> Call<'a> {
         let stop = Stop::new(step, other.label(step), other.refused(&silence().into_refusal()));
         let (route, class) = (itinerary.name, stop.miss.class);
         record.audience.observe(&Event::PassedOver { route, target: &stop.label, class, why: &stop.miss.why });
+        lease.is_hedged.store(true, Relaxed);
         let mut failed = None;
         let raced = {
             let mut walk = other.walk_boxed(itinerary, next, vec![stop], record);
@@ -82,7 +83,10 @@ impl<'a> Call<'a> {
         self.status.in_flight.store(true, Relaxed);
         let ended = match (raced, &failed) {
             (Err(answer), _) => return (Ok(answer), tries),
-            (Ok(Ended::Missed(_)), None) if !self.status.is_abandoned.load(Relaxed) => return (attempt.await, tries),
+            (Ok(Ended::Missed(_)), None) if !self.status.is_abandoned.load(Relaxed) => {
+                lease.is_hedged.store(false, Relaxed);
+                return (attempt.await, tries);
+            }
             (Ok(ended), _) => ended,
         };
         if !self.status.is_abandoned.load(Relaxed) {

@@ -32,6 +32,8 @@ pub(crate) struct Lease {
     /// Other replicas may be waiting for what it gives back.
     pub(super) near_limit: bool,
     is_sent: AtomicBool,
+    /// Another target is being tried beside this one.
+    pub is_hedged: AtomicBool,
     is_settled: bool,
 }
 
@@ -61,6 +63,7 @@ impl Lease {
             bill: None,
             near_limit: false,
             is_sent: AtomicBool::new(false),
+            is_hedged: AtomicBool::new(false),
             is_settled: false,
         }
     }

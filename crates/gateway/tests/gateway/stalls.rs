@@ -192,11 +192,6 @@ async fn a_quick_target_that_sends_only_pings_is_left() {
     }
     for call in calls {
         let got = call.await.unwrap();
-        assert!(
-            got.body.ends_with(END) && got.took < 180.0,
-            "{} {:#?}",
-            got.took,
-            rig.events.lock().unwrap().iter().map(|it| &it[..it.len().min(40)]).collect::<Vec<_>>().join(";")
-        );
+        assert!(got.body.ends_with(END) && got.took < 180.0, "{}", got.took);
     }
 }

@@ -27,8 +27,6 @@ const MARGIN_HALF_LIFE: f64 = 30.0;
 const PROOFS: u8 = 2;
 /// A counter is wrong, or not worth waiting for, if so many calls in a row are served while it stays empty.
 const SERVED_WHILE_EMPTY: u8 = 3;
-/// Room for so many calls is more than an error of our own count could take.
-const PLENTY: f64 = 10.0;
 /// Replies in a row without this counter after which the provider has stopped keeping it. It takes fewer
 /// for one that has been seen less often.
 const ABSENCES: u32 = 100;
@@ -74,9 +72,6 @@ pub(crate) struct Mirror {
     changed: Time,
     #[serde(default)]
     served_while_empty: u8,
-    /// The latest refusal showed it empty although it should have had plenty left.
-    #[serde(skip)]
-    pub was_surprised: bool,
 }
 
 impl Mirror {
@@ -104,7 +99,6 @@ impl Mirror {
             was_on_refusal: false,
             changed: Time::default(),
             served_while_empty: 0,
-            was_surprised: false,
         }
     }
 
@@ -144,6 +138,12 @@ impl Mirror {
         let is_odd = self.shape.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
         self.served_while_empty = if is_odd { self.served_while_empty.saturating_add(1) } else { 0 };
         self.served_while_empty >= SERVED_WHILE_EMPTY
+    }
+
+    /// Whether a refusal shows it empty although neither our own use nor any answer has pointed to that. Some providers
+    /// put an empty counter on every refusal, whatever its cause.
+    pub fn is_empty_for_no_reason(&self, is_odd: bool, used: f64) -> bool {
+        (is_odd || self.absences > 0) && self.shape.period == Period::Minute && used < 0.2 * self.shape.limit
     }
 
     pub fn doubt(&mut self, now: Time) {
@@ -291,11 +291,8 @@ impl Mirror {
         } else {
             predicted.max(lowest)
         };
-        // Some providers put an empty counter on every refusal, whatever its cause.
-        let is_surprise = refused && excess > PLENTY * self.charge(&sent.likely(sizes));
-        self.was_surprised = is_surprise;
         let elapsed = at.since(self.anchor.at);
-        if comparable && !is_surprise && elapsed < 6.0 * FOREIGN_MEMORY {
+        if comparable && elapsed < 6.0 * FOREIGN_MEMORY {
             let fade = (-elapsed / FOREIGN_MEMORY).exp();
             self.foreign = (self.foreign.0 * fade + predicted - level, self.foreign.1 * fade + elapsed);
         } else {

@@ -49,7 +49,8 @@ impl Lane {
             let mirror = &mut mirrors[index];
             let is_odd = mirror.observe(reading, sent, refused, &self.ledger, sizes);
             let stays_empty = !refused && mirror.stays_empty(reading, charged);
-            if (is_odd && !costs_little) || stays_empty || mirror.is_exceeded_by(used, now) {
+            let is_baseless = refused && mirror.is_empty_for_no_reason(is_odd, charged);
+            if (is_odd && !costs_little) || stays_empty || is_baseless || mirror.is_exceeded_by(used, now) {
                 mirror.doubt(now);
             }
         }
@@ -139,8 +140,7 @@ impl Lane {
         let is_empty = |mirror: &Mirror| {
             readings.iter().any(|reading| mirror.shows(reading) && reading.remaining.low < 1.5 * mirror.charge(&size))
         };
-        let in_headers =
-            self.learned.mirrors.iter().any(|mirror| mirror.is_proven() && !mirror.was_surprised && is_empty(mirror));
+        let in_headers = self.learned.mirrors.iter().any(|mirror| mirror.is_proven() && is_empty(mirror));
         let explained =
             in_headers || throttle.is_certain || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
         self.names_limits |= named_rate.is_some();

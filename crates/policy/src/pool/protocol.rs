@@ -109,7 +109,7 @@ pub enum Blocker {
 impl fmt::Display for Blocker {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Blocker::Pause => f.write_str("the provider's request to wait"),
+            Blocker::Pause => f.write_str("a pause after the provider's refusal"),
             Blocker::Ramp => f.write_str("a gradual start"),
             Blocker::Limit(limit) => write!(f, "the limit of {limit}"),
             Blocker::Concurrency { limit, .. } => write!(f, "the limit of {limit} calls at once"),
