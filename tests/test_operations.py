@@ -210,7 +210,8 @@ def test_a_trace_goes_from_the_caller_through_the_gateway_to_the_provider(start,
     assert (span.trace_id.hex(), span.parent_span_id.hex()) == (trace, parent)
     assert seen[:2] == [f"00-{trace}-{span.span_id.hex()}-01"] * 2
     values = {pair.key: pair.value.string_value or pair.value.int_value for pair in span.attributes}
-    expected = {"provider.name": "openai", "usage.input_tokens": 12, "usage.output_tokens": 3, "request.max_tokens": 9}
+    # The failed attempt reported its usage too.
+    expected = {"provider.name": "openai", "usage.input_tokens": 24, "usage.output_tokens": 6, "request.max_tokens": 9}
     assert {name: values[f"gen_ai.{name}"] for name in expected} == expected and "high water" not in str(span)
     assert [event.name.removeprefix("tidegate.") for event in span.events] == ["sent", "failed", "backoff", "sent"]
 

@@ -146,7 +146,7 @@ def test_stored_files_are_the_owners_alone_in_a_folder_that_is_not(start, sim, t
     folder.mkdir(mode=0o755)
     (folder / "tidegate.db").touch(mode=0o644)
     start("serve", "--upstream", sim.url, "--data-dir", str(folder))
-    program = f"import asyncio, tidegate; asyncio.run(tidegate.Tasks([], data_dir='{folder}').runs())"
+    program = f"import asyncio, tidegate; asyncio.run(tidegate.Tasks([], data_dir='{folder}').__aenter__())"
     subprocess.run([sys.executable, "-c", program], check=True)
     modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in folder.glob("*.db*")}
     assert {"tidegate.db", "tidegate.db-wal", "tasks.db"} <= set(modes) and set(modes.values()) == {0o600}

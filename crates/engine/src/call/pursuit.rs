@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::response::Parts;
-use tidegate_policy::{self as policy, Barred, Class, Denial};
+use tidegate_policy::{Priority, self as policy, Barred, Class, Denial};
 use tidegate_wire::Api;
 
 use super::attempt::{Attempt, Success};
@@ -199,6 +199,9 @@ impl<'a> Call<'a> {
             (Turned::Barred(Barred::NoRetryLeft { .. }), Some(last)) => {
                 let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
                 return self.failed_at(leg, last, Some(1.0), advice);
+            }
+            (Turned::Barred(Barred::Open { .. }), Some(last)) if self.caller.profile.priority == Priority::Interactive => {
+                return self.failed_at(leg, last, refusal.retry_after, SdkAdvice::None);
             }
             (Turned::Denied(Denial::KeyRejected), _) => record.excuse(true),
             (Turned::Denied(Denial::NeverFits { limit, .. }), _) => record.excuse(!limit.is_configured()),
