@@ -63,7 +63,10 @@ async def provider(reply_to: Callable[[int], Reply]) -> AsyncIterator[str]:
     numbers = itertools.count()
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError), contextlib.closing(writer):
+        with (
+            contextlib.suppress(asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError),
+            contextlib.closing(writer),
+        ):
             while True:
                 await read_request(reader)
                 reply = reply_to(next(numbers))

@@ -34,7 +34,7 @@ async def invoice(ctx: tidegate.Context, order: Order) -> str:
     prompt = f"Name the vendor and the goods: {order['text']}"
     summary = (await ctx.step("extract", extract, [{"role": "user", "content": prompt}]))["text"]
     receipt = await ctx.step("pay", charge, order, undo=refund)
-    if await ctx.ask("approve", {"summary": summary, "cents": order["cents"]}) is not True:
+    if not await ctx.ask("approve", {"summary": summary, "cents": order["cents"]}):
         raise ValueError("the invoice was refused")
     return receipt
 

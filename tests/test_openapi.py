@@ -194,7 +194,10 @@ def use_tasks(api):
     items = {item["reason"]: item for item in api("listItems", limit=10, offset=0)["items"]}
     assert set(items) == {"failed", "in_doubt", "question"}
     decision = {"run": "question", "step": "approve", "entry": items["question"]["entry"], "choice": "answer"}
-    assert not api("decide", decision | {"value": {"ok": 1}, "by": "Ada", "why": "within budget"})["early"]
+    assert api("listItems", task="invoice", reason="failed", search="fail")["count"] == 1
+    assert [run["id"] for run in api("listRuns", search="rest", parent="undone")["runs"]] == ["undone/rest"]
+    api("decide", decision | {"value": "no"}, status=400)
+    assert not api("decide", decision | {"value": True, "by": "Ada", "why": "within budget"})["early"]
     api("decide", {"run": "completed", "choice": "approve"}, status=409)
     assert api("retryRun", run="failed")["run"] == "failed"
     assert api("cancelRun", {"by": "Ada", "why": "too late"}, run="in_doubt")["run"] == "in_doubt"
@@ -245,4 +248,4 @@ def test_a_gateway_with_no_keys_and_no_tasks_answers_as_described(gateway):
     assert chat(gateway)[0] == 200
     assert api("status")["you"] is None and api("listAgents")["agents"][0]["name"] is None
     assert api("showCall", id=api("listCalls")["calls"][0]["id"])["prompt"] is None
-    assert api("listRuns") == {"runs": []} and api("listItems") == {"items": []}
+    assert api("listRuns") == {"runs": []} and api("listItems") == {"items": [], "count": 0}

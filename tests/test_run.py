@@ -175,3 +175,21 @@ list(ThreadPoolExecutor({threads}).map(lambda _: ask(), range(150)))
     done = run(program, "--upstream", f"http://127.0.0.1:{serve_http(handle)}")
     assert done.returncode == 1 and "repeated a prompt" in done.stderr, done.stderr
     assert 20 <= len(seen) <= 30
+
+
+def test_a_key_goes_only_to_the_address_that_its_variable_named(serve_http, tmp_path):
+    heard = []
+
+    def provider(name):
+        def answer(request):
+            heard.append((name, request.headers["authorization"]))
+            respond(request, ANSWER)
+
+        return f"http://127.0.0.1:{serve_http(answer)}/v1"
+
+    config = tmp_path / "tidegate.toml"
+    config.write_text(f"[providers.fast]\nkind = 'groq'\nbase_url = '{provider('groq')}'\n")
+    other = "import os; c = openai.OpenAI(api_key='other', base_url=os.environ['OPENAI_API_BASE']); ask()"
+    env = {"OPENAI_BASE_URL": provider("first"), "OPENAI_API_BASE": provider("second")}
+    done = run(f"{CALL_OPENAI}ask(); {other}", "--config", config, env=env)
+    assert heard == [("first", "Bearer k"), ("second", "Bearer other")], done.stderr

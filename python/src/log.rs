@@ -57,7 +57,7 @@ pub fn forget_lines() {
 
 #[pyfunction]
 pub fn log_lines() -> Pending {
-    let log = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    let log = tracing_subscriber::fmt().with_ansi(false).without_time().with_level(false).with_target(false);
     // After a fork it is set up already.
     let _ = log.with_writer(Line::default()).try_init();
     Pending::many(|py, cx| {

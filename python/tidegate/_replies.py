@@ -100,4 +100,6 @@ def make_reply(
         for call in message.get("tool_calls", ())
     ]
     used = None if usage is None else Usage(*usage)
-    return Reply(text, calls, stop, used, cost, model, served_by, attempts, queued, dropped, message, Headers(headers), estimated)
+    return Reply(
+        text, calls, stop, used, cost, model, served_by, attempts, queued, dropped, message, Headers(headers), estimated
+    )

@@ -30,7 +30,7 @@ def as_filter(retry_on: RetryOn | None) -> Filter | None:
     raise invalid("retry_on", "must be an exception class, a tuple of them, or a function")
 
 
-def _with_causes(error: BaseException) -> Iterator[BaseException]:
+def with_causes(error: BaseException) -> Iterator[BaseException]:
     """The error, what it was raised from, and the members of groups."""
     unseen, seen = [error], set()
     while unseen:
@@ -46,7 +46,7 @@ def _with_causes(error: BaseException) -> Iterator[BaseException]:
 def is_control_flow(error: Exception) -> bool:
     foreign = (getattr(sys.modules.get(module), name, Interrupt) for module, name in _CONTROL_FLOW)
     kinds = (Interrupt, *foreign)
-    return any(isinstance(cause, kinds) for cause in _with_causes(error))
+    return any(isinstance(cause, kinds) for cause in with_causes(error))
 
 
 def settle(error: Exception) -> None:
@@ -86,7 +86,7 @@ def _known(error: BaseException, since: int) -> Trouble | None:
 
 def trouble_of(error: Exception, since: int, wanted: Filter | None, hopeless: tuple[type[Exception], ...]) -> Trouble:
     """`since` is when the run began. `wanted`, or else `hopeless`, decides about errors that are not final."""
-    known = [trouble for cause in _with_causes(error) if (trouble := _known(cause, since))]
+    known = [trouble for cause in with_causes(error) if (trouble := _known(cause, since))]
     if final := next((trouble for trouble in known if trouble.is_final), None):
         return final
     if wanted and not wanted(error):

@@ -42,7 +42,9 @@ def vendors(serve_http, start, tmp_path):
 
     def behind(more="", each="", env=None):
         own.gateways += 1
-        providers = [f"[providers.{name}]\nkind = '{name}'\nbase_url = '{url}'\n{each}\n" for name, url in own.urls.items()]
+        providers = [
+            f"[providers.{name}]\nkind = '{name}'\nbase_url = '{url}'\n{each}\n" for name, url in own.urls.items()
+        ]
         data_dir = str(tmp_path / f"data-{own.gateways}")
         return start("serve", "--data-dir", data_dir, config="".join(providers) + more, env=env)
 

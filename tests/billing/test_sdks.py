@@ -7,8 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from datetime import UTC, date, datetime
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, date, datetime
 
 import anthropic
 import openai
@@ -48,7 +48,9 @@ def test_a_cut_interaction_ends_in_an_error_event(start, serve_http):
     def cut(request):
         request.rfile.read(int(request.headers["content-length"]))
         delta = {"event_type": "step.delta", "index": 0, "delta": {"type": "text", "text": "Ah"}}
-        request.wfile.write(f"HTTP/1.0 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: {json.dumps(delta)}\n\n".encode())
+        request.wfile.write(
+            f"HTTP/1.0 200 OK\r\ncontent-type: text/event-stream\r\n\r\ndata: {json.dumps(delta)}\n\n".encode()
+        )
 
     gateway = start("serve", "--upstream", f"http://127.0.0.1:{serve_http(cut)}")
     with genai.Client(api_key="key", http_options={"base_url": gateway.url}) as client:
@@ -134,7 +136,9 @@ def test_the_results_of_a_batch_never_take_a_tidegate_key_to_anthropic(vendors, 
         return {"custom_id": "a", "result": {"type": "expired"}} if request.path.endswith("results") else ended
 
     vendors.reply, keys = reply, tmp_path / "keys.toml"
-    made = subprocess.run([BINARY, "keys", "create", "a", "--passthrough", "--keys", keys], capture_output=True, text=True)
+    made = subprocess.run(
+        [BINARY, "keys", "create", "a", "--passthrough", "--keys", keys], capture_output=True, text=True
+    )
     gateway = vendors.behind(f"[server]\nkeys = '{keys}'", "api_key_env = 'KEY'", {"KEY": "the-providers"})
     client = anthropic.Anthropic(api_key=made.stdout.strip(), base_url=gateway.url)
     assert [result.custom_id for result in client.messages.batches.results("b1")] == ["a"]

@@ -68,7 +68,7 @@ def test_an_answer_by_keyboard_alone_keeps_every_digit(serve, visit, orders):
     page.keyboard.type('{"receipt": ')
     tab_to(page.get_by_role("button", name="Send answer"))
     page.keyboard.press("Enter")
-    expect(item(page, "order-1").get_by_role("alert")).to_contain_text("has to be JSON")
+    expect(item(page, "order-1").get_by_role("alert")).to_contain_text("has to be JSON or plain text")
 
     page.keyboard.press("Shift+Tab")
     orders({"order-2": "tar"})
@@ -89,8 +89,9 @@ def test_an_item_closed_elsewhere_moves_no_other(serve, visit, orders, context):
     abort = item(page, "second").get_by_role("button", name="Abort")
     abort.hover()
     place = abort.bounding_box()
+    assert place["height"] >= 44
     assert context.request.post(f"{gateway.url}/tidegate/v1/inbox", data={"run": "first", "choice": "reject"}).ok
-    expect(item(page, "first")).to_contain_text("Closed elsewhere")
+    expect(item(page, "first")).to_contain_text("Closed elsewhere: rejected by admin API")
     expect(item(page, "first").get_by_role("button", name="Approve")).to_be_disabled()
     assert abort.bounding_box() == place
 
@@ -120,7 +121,7 @@ def test_runs_are_paged_filtered_cancelled_and_retried(serve, visit, orders):
 
     page.get_by_role("button", name="Cancel run").click()
     page.get_by_role("dialog").get_by_label("Reason").fill("ordered twice")
-    page.get_by_role("dialog").get_by_role("button", name="Cancel run").click()
+    page.keyboard.press("Enter")
     expect(page.get_by_role("region", name="Audit trail")).to_contain_text("ordered twice")
     expect(page.get_by_role("region", name="Run", exact=True)).to_contain_text("Cancelled")
 

@@ -15,7 +15,7 @@ async def quote(step, goods):
 @tidegate.task
 async def order(ctx, goods):
     await ctx.step("quote", quote, goods)
-    return await ctx.ask("approve", goods)
+    return await ctx.ask("approve", goods, answer=object)
 
 
 def place_orders(data_dir, inputs):

@@ -1,10 +1,14 @@
+import asyncio
 import json
+import os
+import pty
 import select
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tidegate
 from conftest import BINARY
 from helpers import until
 
@@ -88,9 +92,28 @@ class Site:
     def until_ledger(self, what, step, times=1):
         until(lambda: self.steps(what).count(step) >= times)
 
-    def run(self, *words):
+    def start_without_worker(self, count, *ops):
+        @tidegate.task(name="script")
+        async def script(ctx, input): ...
+
+        async def start():
+            async with tidegate.Tasks(**self.place) as tasks:
+                return [(await tasks.start(script, {"ops": ops}, id=f"run-{number}")).id for number in range(count)]
+
+        return asyncio.run(start())
+
+    def on_terminal(self, typed, *words):
+        keyboard, terminal = pty.openpty()
+        os.write(keyboard, f"{typed}\n".encode())
+        said = self.run(*words, stdin=terminal).stderr
+        os.close(keyboard), os.close(terminal)
+        return said
+
+    def run(self, *words, stdin=subprocess.DEVNULL):
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.place.items()]
-        return subprocess.run([BINARY, *map(str, words), *flags], capture_output=True, text=True, timeout=120)
+        return subprocess.run(
+            [BINARY, *map(str, words), *flags], stdin=stdin, capture_output=True, text=True, timeout=120
+        )
 
     def cli(self, *words):
         done = self.run(*words, "--json")
@@ -125,6 +148,20 @@ def open_site(folder, language, server=None):
     yield site
     for worker in site.workers:
         worker.kill()
+
+
+@pytest.fixture
+def within(tmp_path):
+    """Does `work` with tasks that are open in this process."""
+
+    def within(definitions, work, **settings):
+        async def main():
+            async with tidegate.Tasks(definitions, data_dir=tmp_path, **settings) as tasks:
+                return await asyncio.wait_for(work(tasks), 60)
+
+        return asyncio.run(main())
+
+    return within
 
 
 @pytest.fixture(scope="session")

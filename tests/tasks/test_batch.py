@@ -159,3 +159,21 @@ def test_it_neither_spoils_another_file_nor_passes_off_an_old_answer(files, prov
     files.run(provider.url)
     files.write(line(0, max_tokens=99))
     assert "an answer to another request" in files.run(provider.url).stderr
+
+
+def test_every_bad_line_is_named_at_once_and_so_is_a_file_in_another_form(files, provider):
+    files.write(*(text for number in range(6) for text in (line(number), line(number).replace("url", "uri"))))
+    said = files.run(provider.url).stderr
+    assert all(f"in.jsonl:{number}: " in said for number in range(2, 13, 2)) and "6 lines" in said
+    for text, cause in [(f"[{line(0)},\n{line(1)}]", "JSON array"), (f"{line(0)}\r{line(1)}\r", "carriage return")]:
+        files.input.write_bytes(text.encode())
+        assert cause in files.run(provider.url).stderr
+    assert provider.asked == []
+
+
+def test_a_pipe_with_azures_path_and_a_numeric_id_is_taken(files, provider):
+    text = line(0).replace("/v1/", "/").replace('"item-0"', "17")
+    for _ in range(2):
+        command = [BINARY, "batch", "/dev/stdin", files.output, "--upstream", provider.url]
+        subprocess.run(command, input=text, text=True, check=True, timeout=60)
+    assert (files.ids(), provider.asked) == ([17], ["Item 0"])

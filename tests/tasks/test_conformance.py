@@ -270,7 +270,7 @@ def test_a_person_can_let_new_code_go_on(site, edit):
 def test_a_duplicate_name_or_a_huge_result_is_named_and_not_retried(site):
     worker = site.worker()
     worker.start(op("none", "a"), op("none", "a"))
-    assert 'has a step "a" already' in worker.result()["error"]
+    assert 'has a step "a" already' in site.item("parked")["message"]
     worker.start(op("none", "huge", size=17 << 20), id="other")
     assert "over the limit of 16 MB" in site.item("failed")["message"]
     assert site.steps("begin") == ["a", "huge"]

@@ -1,7 +1,9 @@
 """What is Python's own in durable tasks."""
 
 import asyncio
+import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,18 +13,6 @@ import pytest
 import tidegate
 from conftest import BINARY, ROOT
 from helpers import stats
-
-
-@pytest.fixture
-def within(tmp_path):
-    def within(definitions, work, **settings):
-        async def main():
-            async with tidegate.Tasks(definitions, data_dir=tmp_path, **settings) as tasks:
-                return await asyncio.wait_for(work(tasks), 60)
-
-        return asyncio.run(main())
-
-    return within
 
 
 def test_a_result_that_is_not_json_goes_to_a_person_with_nothing_undone(within, caplog):
@@ -82,7 +72,7 @@ def test_stopping_the_code_runs_no_step_and_fails_no_run(tmp_path, within):
     @tidegate.task
     async def job(ctx, _):
         try:
-            return await ctx.ask("go")
+            return await ctx.ask("go", answer=str)
         finally:
             await ctx.step("clean up", clean_up)
 
@@ -126,14 +116,19 @@ def test_a_step_has_its_runs_names_and_transitions_can_be_followed(within):
     within([job], work)
 
 
-def test_a_race_has_one_winner_in_replay_although_both_have_ended(within):
+@pytest.mark.parametrize("depth", [0, 4, 60])
+def test_a_race_has_the_journals_winner_however_deep_its_branches(within, depth):
     winners = []
+
+    async def nested(call, depth):
+        return await (asyncio.gather(nested(call, depth - 1)) if depth else call)
 
     @tidegate.task
     async def job(ctx, _):
         question = asyncio.create_task(ctx.ask("go"))
         racers = [
-            asyncio.create_task(ctx.sleep(name, seconds), name=name) for name, seconds in (("slow", 0.2), ("quick", 0))
+            asyncio.create_task(ctx.sleep("slow", 0.3), name="slow"),
+            asyncio.create_task(nested(ctx.sleep("quick", 0), depth), name="quick"),
         ]
         done, _ = await asyncio.wait(racers, return_when="FIRST_COMPLETED")
         winners.append([task.get_name() for task in done])
@@ -145,12 +140,169 @@ def test_a_race_has_one_winner_in_replay_although_both_have_ended(within):
             await asyncio.sleep(0.05)
 
     async def finish(tasks):
-        await tasks.run("run").answer("go", 1)
+        await tasks.run("run").answer("go", True)
         await tasks.run("run").result()
 
     within([job], start)
     within([job], finish)
     assert winners == [["quick"], ["quick"]]
+
+
+def test_asyncios_own_timeouts_fire_across_a_restart(within):
+    @tidegate.task
+    async def job(ctx, _):
+        await asyncio.sleep(0.01)
+        try:
+            async with asyncio.timeout(1):
+                return await ctx.ask("first")
+        except TimeoutError:
+            return await asyncio.wait_for(ctx.ask("second", answer=str), 3600)
+
+    async def start(tasks):
+        await (await tasks.start(job, id="run")).wait()
+
+    async def finish(tasks):
+        while [item.step for item in await tasks.inbox()] != ["second"]:
+            await asyncio.sleep(0.05)
+
+    async def answer(tasks):
+        await tasks.run("run").answer("second", "in time")
+        return await tasks.run("run").result()
+
+    within([job], start)
+    within([job], finish)
+    assert within([job], answer) == "in time"
+
+
+def test_calls_may_be_awaited_late_limited_or_left_after_a_failure(within):
+    @tidegate.step(effect="idempotent")
+    async def double(step, number):
+        if number < 0:
+            raise tidegate.StepFailed("negative")
+        return 2 * number
+
+    async def limited(call):
+        async with room:
+            return await call
+
+    @tidegate.task
+    async def job(ctx, _):
+        later = ctx.step("later", double, 1)
+        results = [await ctx.step("sooner", double, 2), await later]
+        calls = [limited(ctx.step(f"each-{number}", double, number)) for number in range(5)]
+        results.append(sum(await asyncio.gather(*calls)))
+        async with asyncio.TaskGroup() as group:
+            grouped = group.create_task(ctx.step("grouped", double, await asyncio.to_thread(int, "3")))
+        try:
+            for call in [ctx.step(f"until-{number}", double, number) for number in (-1, 1)]:
+                await call
+        except tidegate.StepFailed:
+            return [*results, grouped.result()]
+
+    async def work(tasks):
+        return [item.result async for item in tasks.map(job, range(3), progress=False)]
+
+    room = asyncio.Semaphore(2)
+    assert within([job], work) == [[4, 2, 20, 6]] * 3
+
+
+def test_a_steps_failure_and_a_programming_error_have_their_tracebacks(within, caplog):
+    def parse(text):
+        return json.loads(text)
+
+    @tidegate.step(effect="none", retry=tidegate.RetryPolicy(max_retries=0))
+    def read(step, text):
+        return parse(text)
+
+    @tidegate.task
+    async def job(ctx, text):
+        return (await ctx.step("read", read, text))["missing"]
+
+    async def work(tasks):
+        for text in ("not JSON", "{}"):
+            await (await tasks.start(job, text)).wait()
+        return await tasks.inbox()
+
+    failed, parked = within([job], work)
+    assert "test_python.py:" in failed.message and "return parse(text)" in failed.traceback
+    assert parked.traceback.endswith("KeyError: 'missing'") and parked.traceback in caplog.text
+
+
+def test_a_task_that_is_defined_anew_replaces_the_old_one(within):
+    cell = "@tidegate.task\nasync def job(ctx, _): return {}"
+    notebook = {"tidegate": tidegate}
+    exec(cell.format("mispelt"), notebook)
+
+    async def work(tasks):
+        assert await (parked := await tasks.start(notebook["job"])).wait() == "needs_person"
+        exec(cell.format("'fixed'"), notebook)
+        await parked.retry()
+        return await parked.result(), await (await tasks.start(notebook["job"])).result()
+
+    assert within([notebook["job"]], work) == ("fixed", "fixed")
+
+
+def test_a_charge_and_a_models_answer_are_on_disk_before_the_code_has_them(within, tmp_path, sim):
+    model = tidegate.OpenAIBackend("m", base_url=sim.url).step("model")
+    charge = tidegate.step(effect="at_most_once", name="charge")(nothing)
+
+    def stored():
+        export = subprocess.run([BINARY, "audit", "export", "--data-dir", tmp_path], capture_output=True, text=True)
+        return export.stdout.count('"type":"completed"')
+
+    @tidegate.task
+    async def job(ctx, _):
+        counts = []
+        for number in range(10):
+            await ctx.step(str(number), (model, charge)[number % 2], [{"role": "user", "content": str(number)}])
+            counts.append(stored())
+        return counts
+
+    async def work(tasks):
+        return await (await tasks.start(job)).result()
+
+    assert within([job], work) == list(range(1, 11))
+
+
+WAITS_FOR_A_RESULT = """
+import asyncio, tidegate
+@tidegate.step(effect="at_most_once")
+async def charge(step, _):
+    print("begun", flush=True)
+    await asyncio.sleep(1)
+@tidegate.task
+async def job(ctx, _):
+    await ctx.step("pay", charge)
+    await ctx.sleep("rest", 3600)
+async def main():
+    async with tidegate.Tasks([job], data_dir=".") as tasks:
+        await (await tasks.start(job, id="run")).result()
+asyncio.new_event_loop().run_until_complete(main())
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_any_program_once_its_effects_have_finished(within, tmp_path, number):
+    with subprocess.Popen([sys.executable, "-c", WAITS_FOR_A_RESULT], cwd=tmp_path, stdout=subprocess.PIPE) as program:
+        program.stdout.readline()
+        program.send_signal(number)
+        assert program.wait(10) == -number
+    assert within([], lambda tasks: tasks.run("run").show())["steps"][0]["status"] == "completed"
+
+
+def test_the_data_directory_is_a_folder(tmp_path, monkeypatch):
+    async def open_at(data_dir):
+        async with tidegate.Tasks(data_dir=data_dir):
+            pass
+
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    asyncio.run(open_at("~/state"))
+    for url in ("postgresql://app:secret@db", Path("postgresql://app:secret@db")):
+        with pytest.raises(tidegate.InvalidInputError, match="not a URL") as caught:
+            asyncio.run(open_at(url))
+        assert "secret" not in str(caught.value)
+    assert os.listdir() == ["home"] and (tmp_path / "home/state/tasks.db").exists()
 
 
 def test_waiting_parents_make_room_for_their_children(within):
@@ -228,6 +380,8 @@ def for_account(account):
         (lambda: tidegate.step(effect="none", reconcile=nothing)(nothing), "reconcile"),
         (lambda: tidegate.step(effect="at_most_once", key_ttl=5)(nothing), "key_ttl"),
         (lambda: tidegate.task(lambda ctx, _: None), "function"),
+        (lambda: tidegate.step(effect="none")(lambda order: None), "function"),
+        (lambda: tidegate.step(effect="at_most_once", reconcile=lambda step: None)(nothing), "reconcile"),
         (lambda: tidegate.task(calls=0)(nothing), "calls"),
         (lambda: tidegate.Tasks([nothing]), "tasks"),
         (lambda: tidegate.Tasks([tidegate.task(nothing), tidegate.task(nothing)]), "tasks"),

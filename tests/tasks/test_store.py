@@ -135,13 +135,44 @@ def test_a_damaged_run_is_set_aside_and_the_others_go_on(finished):
     finished.cli("inbox", "approve", "run")
     sql(
         finished,
-        "DROP TRIGGER entries_stay; UPDATE entries SET line = 'garbage' WHERE run = 2 AND line LIKE '%attempting%'",
+        "CREATE TABLE backup AS SELECT * FROM entries; DROP TRIGGER entries_stay;"
+        "UPDATE entries SET line = 'garbage' WHERE run = 2 AND line LIKE '%attempting%'",
     )
     worker = finished.worker()
     assert "journal is damaged" in worker.result()["error"]
     worker.start(op("none", "a"), id="other")
     assert worker.result("other") == ["a"]
     assert finished.steps("begin").count("pay") == 2
+    assert "cannot be read" in finished.item("damaged")["message"] and finished.show()["items"]
+    assert "is damaged" in finished.refused("inbox", "retry", "run")
+    sql(finished, "UPDATE entries SET line = backup.line FROM backup WHERE backup.position = entries.position")
+    finished.cli("inbox", "retry", "run")
+    assert worker.result() == ["pay", True]
+
+
+@pytest.mark.parametrize("cancelled", ["run/kid", "run"])
+def test_a_damaged_run_can_be_cancelled_and_its_parent_is_told(embedded, cancelled):
+    worker = embedded.worker()
+    worker.start(op("child", "kid", op("ask", "go")))
+    embedded.item("question")
+    worker.close()
+    embedded.cli("inbox", "approve", "run/kid")
+    sql(embedded, "DROP TRIGGER entries_stay; UPDATE entries SET line = 'x' WHERE run = 2 AND line LIKE '%asked%'")
+    worker = embedded.worker()
+    assert embedded.item("damaged")["run"] == "run/kid"
+    embedded.cli("tasks", "cancel", cancelled)
+    assert "cancelled by" in worker.result()["error"]
+    assert "nothing was undone" in embedded.show("run/kid")["error"] and embedded.cli("inbox") == []
+
+
+def test_a_command_that_a_frozen_worker_has_not_read_shows_as_done(embedded):
+    worker = embedded.worker()
+    worker.start(op("all", None, op("ask", "go"), op("none", "busy", plan=["hang"])))
+    embedded.item("question")
+    worker.process.send_signal(signal.SIGSTOP)
+    embedded.cli("inbox", "approve", "run", "--by", "ada")
+    assert embedded.cli("inbox") == [] and embedded.cli("tasks", "list")[0]["state"] == "running"
+    assert [(item["how"], item["by"]) for item in embedded.show()["closed_items"]] == [("approve", "ada")]
 
 
 @pytest.mark.parametrize("fault", ["newer", "garbage", "torn"])
@@ -185,7 +216,7 @@ def test_the_admin_api_lists_and_answers(embedded, start):
         except urllib.error.HTTPError as error:
             return error.code
 
-    assert get(gateway, "/tidegate/v1/inbox") == {"items": []}
+    assert get(gateway, "/tidegate/v1/inbox") == {"items": [], "count": 0}
     worker = embedded.worker()
     worker.start(op("ask", "first"), op("ask", "second"), id="a/b é")
     worker.wait("a/b é")

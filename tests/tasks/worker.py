@@ -1,8 +1,9 @@
 """A worker that runs scripts, and takes orders on standard input. Its argument is its settings as JSON.
 
 A script is a list of operations. `do` is the name of a step function, or `sleep`, `ask`, `child`, `model`, `all`,
-`race` or `raise`. A step's `plan` says what each of its attempts does, and every attempt writes to a ledger that is
-outside the store. A script in a `file` can be edited, as code can.
+`race`, `raise`, `bug` or `unawaited`. A step's `plan` says what each of its attempts does, and every attempt
+writes to a ledger that is outside the store. A script in a `file` can be edited, as code can. A worker with the
+setting `code` reads that file instead, and one with `serve` takes no orders.
 """
 
 import asyncio
@@ -91,10 +92,16 @@ async def perform(ctx, op):
                 return await race(ctx, op["ops"])
             case "raise":
                 raise ValueError(name)
+            case "bug":
+                return {}[name]
+            case "unawaited":
+                return ctx.sleep(name, 0) is None
             case "sleep":
                 return await ctx.sleep(name, op["seconds"])
             case "ask":
-                return await ctx.ask(name, op.get("question"), timeout=op.get("timeout"))
+                return await ctx.ask(
+                    name, op.get("question"), answer=bool if op.get("boolean") else object, timeout=op.get("timeout")
+                )
             case "child":
                 return await ctx.child(name, TASKS["script"], op, undo=undo)
             case "model":
@@ -109,7 +116,7 @@ async def perform(ctx, op):
 
 async def script(ctx, input):
     results = []
-    for op in (json.loads(Path(input["file"]).read_text()) if "file" in input else input)["ops"]:
+    for op in (json.loads(Path(SETTINGS.get("code", input["file"])).read_text()) if "file" in input else input)["ops"]:
         result = await perform(ctx, op)
         results.append(len(result) if "size" in op else result)
     return results
@@ -133,8 +140,12 @@ async def main():
         for name in ("data_dir", "temporal", "namespace", "api_key", "webhook", "lease")
         if name in SETTINGS
     }
-    async with tidegate.Tasks(TASKS.values(), webhook_secret=SETTINGS.get("secret"), grace=2, **settings) as tasks:
+    async with tidegate.Tasks(
+        TASKS.values(), webhook_secret=SETTINGS.get("secret"), grace=SETTINGS.get("grace", 2), **settings
+    ) as tasks:
         print('"ready"', flush=True)
+        if SETTINGS.get("serve"):
+            return await tasks.serve()
         while line := await asyncio.to_thread(sys.stdin.readline):
             try:
                 print(json.dumps(await obey(tasks, json.loads(line))), flush=True)

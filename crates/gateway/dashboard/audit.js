@@ -2,18 +2,22 @@
 
 import { get, segment } from "./api.js";
 import { h } from "./dom.js";
-import { moment, whole, words } from "./format.js";
+import { moment, usd, whole, words } from "./format.js";
 import { stringify } from "./json.js";
-import { button, code, jsonValue, muted, section, table } from "./widgets.js";
+import { button, code, folded, jsonValue, muted, section, table } from "./widgets.js";
 
 const PAGE = 100;
 // These are for replay, and say nothing to a person.
-const INTERNAL = ["type", "step", "digest", "kind", "undo"];
+const INTERNAL = ["type", "step", "digest", "delta", "kind", "undo"];
 const TIMES = ["due", "deadline"];
 
 function particulars({ entry: { event, value, stored } }) {
-  const show = (name, value) =>
-    TIMES.includes(name) ? moment(value) : typeof value === "string" ? value : stringify(value);
+  function show(name, value) {
+    if (TIMES.includes(name)) return moment(value);
+    if (name === "cost") return usd(value);
+    if (name === "traceback") return folded("Show", value);
+    return typeof value === "string" ? value : stringify(value);
+  }
   const fields = Object.entries(event).filter(([name, value]) => value != null && !INTERNAL.includes(name));
   return [
     fields.map(([name, value]) => [

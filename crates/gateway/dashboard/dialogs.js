@@ -21,9 +21,15 @@ export function confirm({ title, text, action, danger, askWhy, askName }) {
   const dialog = document.createElement("dialog");
   let why = "";
   dialog.setAttribute("aria-labelledby", "dialog-title");
+  dialog.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.isComposing || !event.target.matches("input")) return;
+    // Or the same key would press the button that gets the focus back.
+    event.preventDefault();
+    dialog.close("yes");
+  };
   patch(dialog, [
     h("h2", { id: "dialog-title" }, title),
-    h("p", null, text),
+    h("p.lines", null, text),
     askName && nameField(),
     askWhy &&
       field("Reason (optional)", h("input", { maxlength: 1000, oninput: (event) => (why = event.target.value) })),

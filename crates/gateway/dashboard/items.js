@@ -1,68 +1,80 @@
-// Inbox items, and deciding them. A refresh never moves one: a closed item keeps its place and its size until the
-// person clears it, and new ones join at the end.
+// Inbox items. A refresh never moves one: a closed item keeps its place and its size until the person clears it, and
+// new ones join at the end.
 
-import { send } from "./api.js";
-import { confirm, toast } from "./dialogs.js";
+import { decide, showRun } from "./decisions.js";
+import { toast } from "./dialogs.js";
 import { h } from "./dom.js";
 import { capital, moment, words } from "./format.js";
-import { stringify, withValue } from "./json.js";
-import { canAct, signature } from "./session.js";
+import { stringify } from "./json.js";
+import { canAct } from "./session.js";
 import { merge } from "./steady.js";
-import { badge, button, field, muted, nameField, runLink, textBlock } from "./widgets.js";
+import { badge, button, field, folded, muted, nameField, runLink, textBlock } from "./widgets.js";
 
 const ADVICE = {
-  question: "Approve answers true, and reject answers false.",
   failed: "Retry the step, or answer with its result.",
-  in_doubt: "Answer with its result if it took effect. Retry only if it did not.",
+  in_doubt: "Find out whether it took effect before you decide.",
   undo_approval: "Approve to run the undo, or reject to leave the effect in place.",
   undo_failed: "Retry the undo, answer if it has been done, or skip it.",
-  parked: "Retry with the present code, or skip what that code contradicts.",
+  parked: "It goes on by itself once a worker starts with code that agrees with it.",
+  damaged: "Retry once the store has been repaired. Aborting undoes nothing.",
 };
-const DECIDED = {
-  answer: "Answered",
-  approve: "Approved",
-  reject: "Rejected",
-  retry: "Retried",
-  skip: "Skipped",
-  abort: "Aborted",
-};
+const IN_DOUBT_LABELS = { answer: "It happened…", retry: "It did not happen" };
+const CLOSED = { answer: "answered", approve: "approved", retry: "retried", skip: "skipped" };
+const pastOf = (how) => CLOSED[how] ?? (["reject", "abort"].includes(how) ? `${how}ed` : how);
+
+/** @param {{how: string, by: string | null, why: string | null}} closed */
+export const howClosed = ({ how, by, why }) => pastOf(how) + (by ? ` by ${by}` : "") + (why ? ` (${why})` : "");
 
 const keyOf = (item) => JSON.stringify([item.run, item.step, item.entry]);
+
+/**
+ * What has been typed, which outlives a change of view.
+ * @type {Map<string, {why: string, value: string, answering?: boolean, busy?: boolean, decided?: string, elsewhere?: string, error?: string}>}
+ */
+export const drafts = new Map();
+
+function draftOf(item) {
+  if (!drafts.has(keyOf(item))) drafts.set(keyOf(item), { why: "", value: "" });
+  return drafts.get(keyOf(item));
+}
+
+const isClosed = (item) => Boolean(item.gone || draftOf(item).decided);
+
+function standing(item) {
+  const { decided, busy, elsewhere } = draftOf(item);
+  if (decided) return badge(decided, "good");
+  if (item.gone && !busy) return badge(elsewhere ? `Closed elsewhere: ${elsewhere}` : "Closed elsewhere");
+  return badge(words(item.reason), item.reason === "question" ? "busy" : "warn");
+}
+
+function details(item) {
+  const hasType = item.schema && item.schema.type !== "boolean" && Object.keys(item.schema).length > 0;
+  return [
+    item.value != null && textBlock(typeof item.value === "string" ? item.value : stringify(item.value, 2)),
+    item.excerpt && [textBlock(`${item.excerpt}…`), h("small.muted", null, "It has over 64 KB. This is its start.")],
+    item.diff && [h("small.muted", null, "Recorded (-), and in the code now (+)"), textBlock(item.diff)],
+    item.traceback && (item.reason === "parked" ? textBlock(item.traceback) : folded("Traceback", item.traceback)),
+    hasType && folded("What the answer has to fit", stringify(item.schema, 2)),
+  ];
+}
 
 /** @param {import("./main.js").Page} page */
 export function itemsPanel(page) {
   let items = [];
-  /** @type {Map<string, {why: string, value: string, answering?: boolean, busy?: boolean, decided?: string, error?: string}>} */
-  const drafts = new Map();
 
-  function draftOf(item) {
-    if (!drafts.has(keyOf(item))) drafts.set(keyOf(item), { why: "", value: "" });
-    return drafts.get(keyOf(item));
-  }
-
-  const isClosed = (item) => Boolean(item.gone || draftOf(item).decided);
-
-  async function decide(item, choice, status) {
+  async function choose(item, choice, status) {
     const draft = draftOf(item);
-    const question = {
-      title: `Abort ${item.run}?`,
-      text: "Its steps are undone, and the run fails.",
-      action: "Abort run",
-      danger: true,
-    };
-    if (choice === "abort" && !(await confirm(question))) return;
-    const fields = { run: item.run, step: item.step, entry: item.entry, choice, ...signature(status, draft.why) };
     Object.assign(draft, { busy: true, error: null });
     page.draw();
     try {
-      await send("POST", "inbox", choice === "answer" ? withValue(fields, draft.value) : stringify(fields));
-      draft.decided = DECIDED[choice] ?? "Decided";
-      toast(`${draft.decided}: ${item.run}`);
+      const receipt = await decide(item, choice, draft, status);
+      if (receipt) {
+        draft.decided = capital(pastOf(choice)) + (receipt.waiting_for_worker ? ", and waiting for a worker" : "");
+        toast(`${draft.decided}: ${item.run}`);
+      }
     } catch (error) {
-      if (error instanceof SyntaxError) draft.error = 'The answer has to be JSON, such as 42, "text" or {"id": 7}.';
-      else if (error.unreachable)
-        draft.error = "The gateway did not reply. It is safe to try again: a decision applies once.";
-      else draft.error = capital(error.message);
+      if (error.unreachable) draft.error = "The gateway did not reply. It is safe to try again: a decision applies once.";
+      else draft.error = capital(error.message.replace(/^`value`: /, ""));
     }
     draft.busy = false;
     page.draw();
@@ -73,19 +85,21 @@ export function itemsPanel(page) {
     const draft = draftOf(item);
     const readonly = isClosed(item);
     const off = readonly || draft.busy;
-    const bind = (name) => ({ readonly, oninput: (event) => (draft[name] = event.target.value) });
+    const bind = (name) => ({ readonly, value: draft[name], oninput: (event) => (draft[name] = event.target.value) });
+    const labels = item.reason === "in_doubt" ? IN_DOUBT_LABELS : { answer: "Answer…" };
     const toggleAnswer = ({ target }) => {
-      draft.answering = !draft.answering;
+      draft.answering = !draft.answering || Boolean(draft.value);
       page.draw();
       target.closest("article").querySelector(".answer:not([hidden]) textarea")?.focus();
     };
     const choiceButton = (choice) =>
       choice === "answer"
-        ? button("Answer…", toggleAnswer, { off, "aria-expanded": Boolean(draft.answering) })
-        : button(words(choice), () => decide(item, choice, status), {
+        ? button(labels.answer, toggleAnswer, { off, "aria-expanded": Boolean(draft.answering) })
+        : button(labels[choice] ?? words(choice), () => choose(item, choice, status), {
             off,
             class: { approve: "primary", abort: "danger" }[choice],
           });
+    const asked = item.reason === "question" ? "Answer, as text or JSON" : "Its result, as text or JSON";
     return [
       h(
         "div.decision",
@@ -96,28 +110,37 @@ export function itemsPanel(page) {
       h(
         "div.decision.answer",
         { hidden: !draft.answering },
-        field("Answer, as JSON", h("textarea", { rows: 3, spellcheck: "false", ...bind("value") })),
-        button("Send answer", () => decide(item, "answer", status), { off, class: "primary" }),
+        field(asked, h("textarea", { rows: 3, spellcheck: "false", ...bind("value") })),
+        button("Send answer", () => choose(item, "answer", status), { off, class: "primary" }),
       ),
-      h("small.muted", null, ADVICE[item.reason]),
+      ADVICE[item.reason] && h("small.muted", null, ADVICE[item.reason]),
       draft.error && h("p.error", { role: "alert" }, draft.error),
     ];
   }
 
   function card(item, status) {
-    const { decided, busy } = draftOf(item);
-    const closed = decided ? badge(decided, "good") : item.gone && !busy && badge("Closed elsewhere");
     const when = `Opened ${moment(item.opened_at)}${item.deadline == null ? "" : ` · deadline ${moment(item.deadline)}`}`;
     return h(
       "article.card.item",
       { key: keyOf(item), class: isClosed(item) && "closed", "aria-label": `${item.run} ${item.step}`.trim() },
-      h("div.standing", null, closed || badge(words(item.reason), item.reason === "question" ? "busy" : "warn")),
+      h("div.standing", { title: draftOf(item).elsewhere }, standing(item)),
       h("h2", null, runLink(item.run), item.step && [muted(" at "), item.step]),
       h("small.muted", null, `${item.task} · ${when}`),
       h("p", null, capital(item.message)),
-      item.value != null && textBlock(typeof item.value === "string" ? item.value : stringify(item.value, 2)),
+      details(item),
       canAct(status) && form(item, status),
     );
+  }
+
+  /** Asks once for each item. */
+  async function findOutHowClosed(item) {
+    const draft = draftOf(item);
+    if (draft.decided || draft.busy || draft.elsewhere !== undefined) return;
+    draft.elsewhere = "";
+    const run = await showRun(item.run).catch(() => null);
+    const closed = run?.closed_items.find(({ entry }) => entry === item.entry);
+    if (closed) draft.elsewhere = howClosed(closed);
+    page.draw();
   }
 
   function clearClosed() {
@@ -131,10 +154,14 @@ export function itemsPanel(page) {
     get length() {
       return items.length;
     },
+    get open() {
+      return items.filter((item) => !isClosed(item));
+    },
     /** Closed items take up `room` too, which bounds a page that is left open. */
     update(fresh, room) {
       const { kept, added } = merge(items, fresh, keyOf);
       items = [...kept, ...added].slice(0, Math.max(2 * room, kept.length));
+      items.filter((item) => item.gone).forEach(findOutHowClosed);
       return items.length < kept.length + added.length;
     },
     render(status) {

@@ -6,6 +6,7 @@ import { calls } from "./calls.js";
 import { h, patch } from "./dom.js";
 import { capital } from "./format.js";
 import { inbox } from "./inbox.js";
+import { drafts } from "./items.js";
 import { overview } from "./overview.js";
 import { poll } from "./poll.js";
 import { run } from "./run.js";
@@ -27,6 +28,7 @@ import { loading } from "./widgets.js";
  * @typedef {object} View
  * @property {string} title
  * @property {string} [tab] if it has none of its own
+ * @property {number} [inboxCount] if it has loaded that itself
  * @property {object} [statusQuery] if it needs the pools
  * @property {(status: Status) => Promise<void>} load
  * @property {(status: Status) => import("./dom.js").Child} render
@@ -36,6 +38,7 @@ import { loading } from "./widgets.js";
 
 /** @type {Record<string, ViewMaker>} */
 const VIEWS = { overview, agents, calls, tasks, run, inbox };
+const COUNT_EVERY_MS = 5000;
 
 /** @type {View} */
 let view;
@@ -45,7 +48,18 @@ let status;
 let refusal = null;
 let name, place, trouble, loadedAt;
 
+let inboxCount;
+let countedAt = -Infinity;
+
 const refresh = poll(load);
+
+/** Counting can be slow on Temporal, so it is done seldom and nothing waits for it. */
+async function countInbox() {
+  if (view.inboxCount !== undefined) [inboxCount, countedAt] = [view.inboxCount, performance.now()];
+  if (performance.now() - countedAt < COUNT_EVERY_MS) return;
+  countedAt = performance.now();
+  inboxCount = (await get("inbox", { limit: 10 }).catch(() => ({}))).count;
+}
 
 async function load() {
   if (refusal !== null && !key.get()) return;
@@ -55,6 +69,7 @@ async function load() {
     await loading.load(fresh);
     if (loading !== view) return;
     [status, loadedAt, trouble, refusal] = [fresh, fresh.now, null, null];
+    countInbox();
   } catch (error) {
     if (loading !== view) return;
     if (error.needsKey) return askForKey(key.get() || error.status === 403 ? capital(error.message) : "");
@@ -65,7 +80,8 @@ async function load() {
 
 function askForKey(why) {
   key.set("");
-  [refusal, status, trouble] = [why, undefined, null];
+  [refusal, status, trouble, inboxCount] = [why, undefined, null, undefined];
+  drafts.clear();
   // A new view, so that nothing loaded with the old key is kept.
   route();
   document.getElementById("key").select();
@@ -82,7 +98,8 @@ function draw() {
     ? signInForm(refusal, signIn)
     : h("div.stack", { key: place }, status ? view.render(status) : !trouble && loading());
   const tab = locked ? null : (view.tab ?? name);
-  patch(document.getElementById("app"), shell({ tab, status, trouble, signOut: () => askForKey("") }, content));
+  const signOut = () => askForKey("");
+  patch(document.getElementById("app"), shell({ tab, status, inboxCount, trouble, signOut }, content));
   patch(document.getElementById("trouble"), [troubleNotice(status, trouble, loadedAt)]);
   document.title = `${locked ? "Sign in" : view.title} · Tidegate`;
 }

@@ -99,7 +99,7 @@ function attention(status, { inbox, guards, budgets }) {
   const down = status.pools.filter(
     (pool) => pool.exhausted || pool.key_rejected || pool.stalled || pool.breaker !== "closed",
   );
-  const inboxTitle = items.length > ITEMS ? `Over ${ITEMS} inbox items` : counted(items.length, "inbox item");
+  const inboxTitle = counted(inbox.count ?? 0, "inbox item");
   const names = (list, name) => list.slice(0, 3).map(name).join(", ") + (list.length > 3 ? ", …" : "");
   const matters = [
     inbox.error && matter("unread", "bad", "The inbox cannot be read", href("inbox"), inbox.error.message),

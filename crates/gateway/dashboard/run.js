@@ -1,11 +1,12 @@
 // One run: what it needs, its steps and its audit trail.
 
-import { get, segment, send } from "./api.js";
+import { segment, send } from "./api.js";
 import { auditPanel } from "./audit.js";
+import { showRun } from "./decisions.js";
 import { confirm, toast } from "./dialogs.js";
 import { h } from "./dom.js";
-import { counted, moment, sum, usd, words } from "./format.js";
-import { itemsPanel } from "./items.js";
+import { capital, counted, moment, sum, usd, words } from "./format.js";
+import { howClosed, itemsPanel } from "./items.js";
 import { canAct, signature } from "./session.js";
 import * as ui from "./widgets.js";
 
@@ -13,29 +14,35 @@ const PAGE = 200;
 const COMMANDS = {
   retry: {
     action: "Retry run",
-    states: ["needs_person", "failed", "cancelled"],
-    text: "Its failed steps are tried again, but none that is in doubt.",
+    isPossible: (run) => !run.retry_refusal,
+    text: () => "Its failed steps are tried again, but none that is in doubt.",
   },
   cancel: {
     action: "Cancel run",
-    states: ["running", "sleeping", "needs_person"],
-    text: "It stops, and its steps are undone.",
+    isPossible: (run) => Boolean(run.on_cancel),
+    text: (run) => run.on_cancel,
     danger: true,
   },
 };
+const DECISIONS_SHOWN = 5;
 
 function outcome(step) {
   if (step.status === "completed") return step.kind !== "sleep" && ui.jsonValue(step.result);
-  return [step.error, step.due != null && h("small.muted.below", null, `Due at ${moment(step.due)}`)];
+  return [
+    step.error,
+    step.traceback && ui.folded("Traceback", step.traceback),
+    step.due != null && h("small.muted.below", null, `Due at ${moment(step.due)}`),
+  ];
 }
 
-function stepName(step) {
+function stepName(id, step) {
   const about = [step.kind, step.function, step.effect?.replaceAll("_", " ").replace("none", "no effect")];
-  return [step.step, h("small.muted.below", null, about.filter(Boolean).join(" · "))];
+  const name = step.kind === "child" ? h("a", { href: ui.href("run", { id: `${id}/${step.step}` }) }, step.step) : step.step;
+  return [name, h("small.muted.below", null, about.filter(Boolean).join(" · "))];
 }
 
-const COLUMNS = [
-  { title: "Step", class: "lead", cell: stepName },
+const columnsOf = (id) => [
+  { title: "Step", class: "lead", cell: (step) => stepName(id, step) },
   { title: "Status", cell: (step) => ui.stateBadge(step.status) },
   { title: "Result or error", class: "wide", cell: outcome },
   { title: "Attempts", class: "number", cell: (step) => step.attempts },
@@ -44,18 +51,25 @@ const COLUMNS = [
 
 function about(run) {
   const costs = run.steps.map((step) => step.cost).filter((cost) => cost != null);
+  const children = run.steps.filter((step) => step.kind === "child").length;
+  const decisions = run.closed_items.filter((closed) => closed.by).slice(-DECISIONS_SHOWN);
+  const decision = (closed) => h("span.below", null, `${capital(howClosed(closed))} at ${moment(closed.at)}`);
   return h(
     "section.card.stack",
     { "aria-label": "Run" },
     ui.facts([
-      ["State", ui.stateBadge(run.state)],
+      ["State", ui.runState(run)],
       ["Task", run.task],
       ["Parent", run.parent && ui.runLink(run.parent)],
+      ["Children", children ? h("a", { href: ui.href("tasks", { parent: run.id }) }, counted(children, "run")) : null],
       ["Started", moment(run.created_at)],
       ["Updated", moment(run.updated_at)],
       ["Cost", costs.length ? usd(sum(costs)) : null],
     ]),
+    decisions.length > 0 && ui.facts([["Decided", decisions.map(decision)]]),
+    run.stopping && ui.facts([["Being stopped", capital(run.stopping)]]),
     run.error && ui.facts([["Error", run.error]]),
+    run.error && run.retry_refusal && ui.facts([["Cannot be retried", capital(run.retry_refusal)]]),
     run.pruned
       ? h("p.muted", null, "It has been pruned: only its id and its state are kept.")
       : ui.facts([["Input", ui.jsonValue(run.input)]]),
@@ -73,13 +87,14 @@ export function run(page) {
   let detail;
 
   async function command(name, status) {
-    const { action } = COMMANDS[name];
-    const agreed = await confirm({ ...COMMANDS[name], title: `${action} ${id}?`, askWhy: true, askName: !status.you });
+    const { action, text, danger } = COMMANDS[name];
+    const title = `${action} ${id}?`;
+    const agreed = await confirm({ title, text: text(detail), action, danger, askWhy: true, askName: !status.you });
     if (!agreed) return;
     try {
       const body = JSON.stringify(signature(status, agreed.why));
-      const { state } = await send("POST", `tasks/${segment(id)}/${name}`, body);
-      toast(`${id}: ${words(state).toLowerCase()}.`);
+      const { state, waiting_for_worker } = await send("POST", `tasks/${segment(id)}/${name}`, body);
+      toast(`${id}: ${waiting_for_worker ? "recorded, and waiting for a worker" : words(state).toLowerCase()}.`);
     } catch (error) {
       toast(error.message, "bad");
     }
@@ -87,9 +102,9 @@ export function run(page) {
   }
 
   function commands(status) {
-    return Object.entries(COMMANDS).map(([name, { action, states, danger }]) =>
+    return Object.entries(COMMANDS).map(([name, { action, isPossible, danger }]) =>
       ui.button(action, () => command(name, status), {
-        off: detail.pruned || !states.includes(detail.state),
+        off: !isPossible(detail),
         class: danger && "danger",
       }),
     );
@@ -105,7 +120,7 @@ export function run(page) {
       "Steps",
       counted(steps.length, "step"),
       steps.length
-        ? ui.table(COLUMNS, steps.slice(0, shown), (step) => step.step)
+        ? ui.table(columnsOf(id), steps.slice(0, shown), (step) => step.step)
         : h("p.muted", null, "None recorded."),
       steps.length > shown && h("div.controls", null, ui.button("Show more steps", showMore)),
     );
@@ -116,7 +131,7 @@ export function run(page) {
     tab: "tasks",
     async load() {
       try {
-        const fresh = await get(`tasks/${segment(id)}`);
+        const fresh = await showRun(id);
         await audit.load(fresh);
         items.update(fresh.items.slice(0, PAGE), PAGE);
         detail = fresh;

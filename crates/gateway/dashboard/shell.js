@@ -1,7 +1,7 @@
 // What surrounds every view: the tabs, who is signed in, and whether the page is live.
 
 import { h } from "./dom.js";
-import { capital, counted, moment } from "./format.js";
+import { capital, compact, counted, moment } from "./format.js";
 import { badge, button, href, muted } from "./widgets.js";
 
 const TABS = ["overview", "agents", "calls", "tasks", "inbox"];
@@ -15,12 +15,15 @@ function liveness(status, trouble) {
  * @param {object} shell
  * @param {string | null} shell.tab none while signed out
  * @param {import("./api.js").Status} [shell.status]
+ * @param {number} [shell.inboxCount]
  * @param {Error} [shell.trouble]
  * @param {() => void} shell.signOut
  * @param {import("./dom.js").Child} content
  */
-export function shell({ tab, status, trouble, signOut }, content) {
-  const link = (name) => h("a", { href: href(name), "aria-current": name === tab ? "page" : null }, capital(name));
+export function shell({ tab, status, inboxCount, trouble, signOut }, content) {
+  const count = inboxCount > 0 && [" ", badge(compact(inboxCount), "warn")];
+  const link = (name) =>
+    h("a", { href: href(name), "aria-current": name === tab ? "page" : null }, capital(name), name === "inbox" && count);
   const you = status?.you;
   return [
     button("Skip to content", () => document.querySelector("main").focus(), { class: "skip" }),

@@ -2,7 +2,8 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { ago, moment, words } from "./format.js";
+import { filters } from "./filters.js";
+import { ago, moment } from "./format.js";
 import { SteadyList } from "./steady.js";
 import * as ui from "./widgets.js";
 
@@ -17,7 +18,7 @@ function runsTable(runs, now) {
       cell: (run) => [ui.runLink(run.id), run.error && h("small.muted.below", null, run.error.slice(0, 200))],
     },
     { title: "Task", cell: (run) => run.task },
-    { title: "State", cell: (run) => (run.gone ? ui.muted("Left this list") : ui.stateBadge(run.state)) },
+    { title: "State", cell: (run) => (run.gone ? ui.muted("Left this list") : ui.runState(run)) },
     { title: "Started", class: "number", cell: (run) => moment(run.created_at) },
     { title: "Updated", class: "number", cell: (run) => ago(run.updated_at, now) },
   ];
@@ -26,22 +27,15 @@ function runsTable(runs, now) {
 
 /** @type {import("./main.js").ViewMaker} */
 export function tasks(page) {
-  const state = page.params.get("state") ?? "";
+  const filter = filters(page, "tasks", { search: null, task: null, parent: null, state: STATES });
   const after = page.params.get("after");
   const list = new SteadyList("runs", (run) => run.id, { newestFirst: true });
   let hasOlder = false;
 
-  const states = h(
-    "select",
-    { value: state, onchange: (event) => page.go(ui.href("tasks", { state: event.target.value })) },
-    h("option", { value: "" }, "All"),
-    STATES.map((value) => h("option", { value }, words(value))),
-  );
-
   function listing(now) {
     if (!list.rows) return ui.loading();
     if (list.rows.length) return [ui.heldNote(list, page.draw), runsTable(list.rows, now)];
-    if (state || after) return ui.empty("No run matches", h("a", { href: ui.href("tasks") }, "Show all runs"));
+    if (filter.isSet || after) return ui.empty("No run matches", h("a", { href: ui.href("tasks") }, "Show all runs"));
     return ui.empty(
       "No runs yet",
       "Start a durable task with ",
@@ -55,19 +49,30 @@ export function tasks(page) {
   return {
     title: "Tasks",
     async load() {
-      const { runs } = await get("tasks", { state, after, limit: PAGE + 1 });
+      const { runs } = await get("tasks", { ...filter.values, after, limit: PAGE + 1 }).catch((error) => {
+        if (error.status !== 404) throw error;
+        return { runs: [] };
+      });
       hasOlder = runs.length > PAGE;
       list.update(runs.slice(0, PAGE));
     },
     render: (status) => [
-      ui.heading("Tasks", "Durable runs. Open one for its steps and audit trail.", ui.field("State", states)),
+      ui.heading(
+        "Tasks",
+        filter.values.parent
+          ? ["The children of ", ui.runLink(filter.values.parent)]
+          : "Durable runs. Open one for its steps and audit trail.",
+        filter.control("search", "Search by id"),
+        filter.control("task", "Task"),
+        filter.control("state", "State"),
+      ),
       h("div.card", null, listing(status.now)),
       (after || hasOlder) &&
         h(
           "nav.controls",
           { "aria-label": "Pages" },
-          ui.button("Newest", () => page.go(ui.href("tasks", { state })), { off: !after }),
-          ui.button("Older", () => page.go(ui.href("tasks", { state, after: list.rows.at(-1).id })), {
+          ui.button("Newest", () => page.go(ui.href("tasks", filter.values)), { off: !after }),
+          ui.button("Older", () => page.go(ui.href("tasks", { ...filter.values, after: list.rows.at(-1).id })), {
             off: !hasOlder,
           }),
         ),

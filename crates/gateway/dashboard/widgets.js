@@ -19,6 +19,8 @@ const TONES = {
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state));
 export const badge = (text, tone) => h("span.badge", { class: tone }, text);
 export const stateBadge = (state) => badge(words(state), toneOf(state));
+export const runState = (run) =>
+  run.waiting_for_worker && run.state !== "needs_person" ? badge("Waiting for a worker", "warn") : stateBadge(run.state);
 export const href = (view, values = {}) => `#/${view}${query(values)}`;
 export const muted = (...text) => h("span.muted", null, text);
 export const code = (text) => h("code", null, text);
@@ -90,11 +92,13 @@ export function textBlock(text) {
   return h("pre", { tabindex: 0 }, text.slice(0, LONGEST_TEXT), cut > 0 && muted(`\n… ${whole(cut)} more characters`));
 }
 
+export const folded = (summary, text) => h("details", null, h("summary", null, summary), textBlock(text));
+
 /** A short value in place, and a long one folded. */
 export function jsonValue(value) {
   const text = stringify(value);
   if (text.length <= 80) return code(text);
-  return h("details", null, h("summary", null, code(`${text.slice(0, 60)}…`)), textBlock(stringify(value, 2)));
+  return folded(code(`${text.slice(0, 60)}…`), stringify(value, 2));
 }
 
 /** Says that a `SteadyList` is keeping rows back. It is there even when not, so that the rows do not shift. */

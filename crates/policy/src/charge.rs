@@ -18,6 +18,10 @@ pub struct UsageReport {
     pub passes: Vec<(Option<String>, Usage)>,
     /// The provider's own figure, in US dollars.
     pub stated_usd: Option<f64>,
+    /// The model that the reply names.
+    pub model: Option<String>,
+    /// A part of it was not reported, and is estimated.
+    pub is_estimate: bool,
 }
 
 impl From<Usage> for UsageReport {

@@ -5,7 +5,7 @@ use std::io::Write;
 use crate::chain::Head;
 use crate::embedded::Desk;
 use crate::remote::Office;
-use crate::{Command, Error, Filter, Item, Name, Receipt, RunDetail, RunView, Verdict};
+use crate::{Command, Error, Filter, Inbox, ItemFilter, Name, Receipt, RunDetail, RunView, Verdict};
 
 /// On a data directory, its methods block.
 pub enum Archive {
@@ -28,10 +28,10 @@ impl Archive {
         }
     }
 
-    pub async fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error> {
+    pub async fn inbox(&self, filter: &ItemFilter) -> Result<Inbox, Error> {
         match self {
-            Archive::Here(desk) => desk.inbox(limit, offset),
-            Archive::Temporal(office) => office.inbox(limit, offset).await,
+            Archive::Here(desk) => desk.inbox(filter),
+            Archive::Temporal(office) => office.inbox(filter).await,
         }
     }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::RetryPolicy;
 
 use crate::json::present;
-use crate::{Error, Json, Name};
+use crate::{AnswerSchema, Error, Json, Name};
 
 const LONGEST_NAME: usize = 200;
 /// A child's id is its parent's and its step's name.
@@ -161,8 +161,15 @@ impl Origin {
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Step(Arc<Rules>),
-    Sleep { seconds: f64 },
-    Question { within: Option<f64> },
+    Sleep {
+        seconds: f64,
+    },
+    Question {
+        within: Option<f64>,
+        /// Without one, any JSON will do.
+        #[serde(default, skip_serializing_if = "is_default")]
+        answer: Option<AnswerSchema>,
+    },
     Child(Box<Origin>),
 }
 
@@ -172,6 +179,19 @@ impl Kind {
             Kind::Step(rules) => rules.effect != Effect::None,
             Kind::Child(_) => true,
             Kind::Sleep { .. } | Kind::Question { .. } => false,
+        }
+    }
+
+    pub(crate) fn answer_schema(&self) -> Option<&AnswerSchema> {
+        if let Kind::Question { answer, .. } = self { answer.as_ref() } else { None }
+    }
+
+    /// The step's function, or the child's task.
+    pub(crate) fn function(&self) -> Option<&Name> {
+        match self {
+            Kind::Step(rules) => Some(&rules.function),
+            Kind::Child(origin) => Some(&origin.task),
+            Kind::Sleep { .. } | Kind::Question { .. } => None,
         }
     }
 
@@ -208,6 +228,9 @@ pub enum Outcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Undone {
     pub idempotency_key: String,
+    /// Its function, or the child's task.
+    #[serde(default)]
+    pub function: Option<Name>,
     /// Missing if it is not known whether the step took effect.
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub result: Option<Json>,
@@ -244,6 +267,8 @@ pub enum Ending {
     Done(Json),
     /// It has definitely not taken effect.
     Refused(String),
+    /// This worker could not begin it. It lacks the function, say, or the function cannot take the input.
+    NotStarted(String),
     /// `wait` is in seconds, as the other side stated it.
     Failed { error: String, retryable: bool, wait: Option<f64> },
     /// A limit is in the way for `wait` seconds.
@@ -262,10 +287,22 @@ pub struct Report {
     pub acted: bool,
     /// The worker that made it is closing.
     pub closing: bool,
+    /// Its error is a programming error. That goes to a person, and never fails the run by itself.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_bug: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub traceback: Option<String>,
 }
 
 impl From<Ending> for Report {
     fn from(ending: Ending) -> Report {
-        Report { ending, calls: 0, cost: None, acted: false, closing: false }
+        Report { ending, calls: 0, cost: None, acted: false, closing: false, is_bug: false, traceback: None }
+    }
+}
+
+impl Report {
+    /// For a programming error that no other attempt can get past.
+    pub fn of_bug(error: String, traceback: Option<String>) -> Report {
+        Report { is_bug: true, traceback, ..Ending::Failed { error, retryable: false, wait: None }.into() }
     }
 }

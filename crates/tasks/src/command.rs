@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::json::present;
-use crate::{Error, Json, Name, Outcome, checked_name};
+use crate::{AnswerSchema, Error, Json, Name, Outcome, checked_name};
 
 /// How long a command's sender waits to see it applied. It is stored either way.
 pub(crate) const DELIVERY: Duration = Duration::from_secs(2);
@@ -26,8 +26,10 @@ pub enum Reason {
     UndoApproval,
     /// An undo's retries are spent.
     UndoFailed,
-    /// Its code cannot go on from the journal.
+    /// Its code has a programming error, or cannot go on from the journal.
     Parked,
+    /// Its journal cannot be read.
+    Damaged,
 }
 
 /// What a person decides.
@@ -46,19 +48,6 @@ pub enum Choice {
     Skip,
     /// The run is compensated, and fails.
     Abort,
-}
-
-impl Reason {
-    pub(crate) fn choices(self, is_undo: bool) -> &'static [Choice] {
-        use Choice::*;
-        match self {
-            Reason::Question => &[Answer, Approve, Reject, Abort],
-            Reason::UndoApproval => &[Approve, Reject],
-            Reason::Parked => &[Retry, Skip, Abort],
-            _ if is_undo => &[Retry, Answer, Skip],
-            _ => &[Retry, Answer, Abort],
-        }
-    }
 }
 
 /// An open matter in the inbox.
@@ -85,9 +74,56 @@ pub struct Item {
     pub opened_at: Time,
     /// When it will be decided without a person.
     pub deadline: Option<Time>,
+    /// The start of a value that has over 64 KB.
+    #[serde(default)]
+    pub excerpt: Option<String>,
+    /// The JSON Schema that a question's answer has to fit.
+    #[serde(default)]
+    pub schema: Option<AnswerSchema>,
+    /// Where the error was raised.
+    #[serde(default)]
+    pub traceback: Option<String>,
+    /// What the journal has, after `-`, and what the code has now, after `+`.
+    #[serde(default)]
+    pub diff: Option<String>,
+    /// Which effects `skip` may repeat.
+    #[serde(default)]
+    pub warning: Option<String>,
 }
 
 impl Item {
+    /// About a whole run, with no choices yet.
+    pub(crate) fn new(run: &Name, task: &Name, entry: u64, reason: Reason, message: String, now: Time) -> Item {
+        Item {
+            run: run.clone(),
+            task: task.clone(),
+            step: Name::default(),
+            entry,
+            reason,
+            message,
+            value: None,
+            choices: Vec::new(),
+            opened_at: now,
+            deadline: None,
+            excerpt: None,
+            schema: None,
+            traceback: None,
+            diff: None,
+            warning: None,
+        }
+    }
+
+    /// What to tell a person before `choice`, if it can repeat an effect.
+    pub fn risk_of(&self, choice: Choice) -> Option<String> {
+        match (self.reason, choice) {
+            (Reason::InDoubt, Choice::Retry) => {
+                Some(format!("{:?} will run again. If it did take effect, it happens twice.", self.step))
+            }
+            (Reason::Parked, Choice::Skip) => self.warning.clone(),
+            _ => None,
+        }
+    }
+
     /// In one sentence.
     pub fn headline(&self) -> String {
         let step = if self.step.is_empty() { String::new() } else { format!(" at {:?}", self.step) };

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::call::is_default;
-use crate::{Choice, Json, Kind, Name, Origin, Reason, Signature, Undo};
+use crate::{Choice, Delta, Json, Kind, Name, Origin, Reason, Signature, Undo};
 
 /// Where a run stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -45,6 +45,23 @@ pub enum Setback {
     Crash,
     /// Its worker was closing, or the run had no more use for it.
     Stopped,
+    /// Its worker could not begin it.
+    NotStarted,
+}
+
+/// Why a run's code cannot go on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ParkCause {
+    pub message: String,
+    /// The recorded steps that the code contradicts or passes over.
+    pub steps: Vec<Name>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub traceback: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub diff: Option<String>,
+    /// Which effects `skip` may repeat.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub warning: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,8 +76,11 @@ pub enum Event {
         digest: String,
         #[serde(default, skip_serializing_if = "is_default")]
         undo: Option<Undo>,
+        /// The input of a step with no effect, against the one that its function had before, or else the run's.
+        #[serde(default, skip_serializing_if = "is_default")]
+        delta: Option<Delta>,
     },
-    /// A step with no result yet has taken on new code. Its value is as that of `Called`.
+    /// A step or a question with no result yet has taken on new code. Its value is as that of `Called`.
     Amended {
         step: Name,
         kind: Kind,
@@ -85,6 +105,10 @@ pub enum Event {
         /// A tool in it began a side effect that has no lasting key.
         #[serde(default, skip_serializing_if = "is_default")]
         acted: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        is_bug: bool,
+        #[serde(default, skip_serializing_if = "is_default")]
+        traceback: Option<String>,
     },
     /// The model calls of the attempt that ends next. `cost` is in US dollars.
     Spent {
@@ -140,12 +164,7 @@ pub enum Event {
         message: String,
         deadline: Option<Time>,
     },
-    /// `steps` are those that the code contradicts or passes over.
-    Parked {
-        message: String,
-        steps: Vec<Name>,
-        deadline: Option<Time>,
-    },
+    Parked(ParkCause),
     /// The code agrees with the journal again.
     Unparked,
     /// `step` is empty for a parked run. With no item open, its value is an early answer.

@@ -48,8 +48,9 @@ pub enum Order {
 }
 
 impl Order {
-    pub(crate) fn of(action: Action, slot: Slot, run: &Run) -> Order {
-        match action {
+    pub(crate) fn of(action: Action, slot: Slot, run: &Run) -> Option<Order> {
+        Some(match action {
+            Action::Sync => return None,
             Action::Start(input) => {
                 Order::Start { slot, run: run.id().clone(), task: run.origin().task.clone(), input }
             }
@@ -57,13 +58,15 @@ impl Order {
             Action::Drop => Order::Drop { slot },
             Action::Execute(job) => Order::Execute { slot, job },
             Action::Interrupt(entry) => Order::Interrupt { slot, entry },
-        }
+        })
     }
 
     /// A program that waits for a run would otherwise just go quiet. `flag` tells the command where the run is.
     pub(crate) fn about(item: &crate::Item, flag: &str) -> Option<Order> {
-        (item.reason != crate::Reason::Question)
-            .then(|| Order::Warn(format!("{}; see `tidegate inbox {flag}`", item.headline())))
+        (item.reason != crate::Reason::Question).then(|| {
+            let details: String = item.traceback.iter().chain(&item.diff).map(|text| format!("\n{text}")).collect();
+            Order::Warn(format!("{}; see `tidegate inbox {flag}`{details}", item.headline()))
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
-use crate::{Error, Item, Json, Name, Origin, Outcome, Run, State, StepView};
+use crate::{ClosedItem, Error, Item, Json, Name, Origin, Outcome, Reason, Run, State, StepView};
 
 /// How many runs or items a listing has, unless it is told.
 pub(crate) const PAGE_OF_RUNS: u32 = 100;
@@ -51,6 +51,9 @@ pub struct RunView {
     pub error: Option<String>,
     /// Only its id and its state are remembered.
     pub pruned: bool,
+    /// It has something to do, and no worker has taken it.
+    #[serde(default)]
+    pub waiting_for_worker: bool,
 }
 
 impl RunView {
@@ -66,6 +69,7 @@ impl RunView {
             updated_at: created_at,
             error: None,
             pruned: false,
+            waiting_for_worker: false,
         }
     }
 }
@@ -99,14 +103,31 @@ pub struct RunDetail {
     pub steps: Vec<StepView>,
     /// What it needs a person for.
     pub items: Vec<Item>,
+    /// How its earlier items were closed.
+    pub closed_items: Vec<ClosedItem>,
+    /// Why it is being stopped, from then until it has ended.
+    pub stopping: Option<String>,
+    /// What a cancel or an abort would undo and what would stand, in words. Missing if it is too late for either.
+    pub on_cancel: Option<String>,
+    /// Why it cannot be retried. Missing if it can.
+    pub retry_refusal: Option<String>,
 }
 
 impl RunDetail {
-    /// `run` is missing if it has been pruned.
+    /// `run` is missing if its journal has been pruned or is damaged.
     pub(crate) fn new(view: RunView, run: Option<&Run>, items: Vec<Item>) -> RunDetail {
         let result = if let Some(Outcome::Done(result)) = run.and_then(Run::outcome) { Some(result) } else { None };
         let (input, steps) = run.map(|run| (run.input().clone(), run.steps())).unwrap_or_default();
-        RunDetail { run: view, input, result, steps, items }
+        let (on_cancel, retry_refusal) = match run {
+            _ if view.state.is_final() && run.is_none_or(|run| !run.state().is_final()) => {
+                (None, Some("it cannot go on from its journal".into()))
+            }
+            Some(run) => (run.on_cancel(), run.check_retry(false).err().map(|refusal| refusal.to_string())),
+            None => (Some("Nothing is undone, because its journal cannot be read.".into()), None),
+        };
+        let closed_items = run.map(Run::closed_items).unwrap_or_default();
+        let stopping = run.and_then(Run::stopping);
+        RunDetail { run: view, input, result, steps, items, closed_items, stopping, on_cancel, retry_refusal }
     }
 }
 
@@ -118,10 +139,36 @@ pub struct Filter {
     pub state: Option<State>,
     /// Only those of this task.
     pub task: Option<Name>,
+    /// Only those whose id contains this.
+    pub search: Option<String>,
+    /// Only the children of this run.
+    pub parent: Option<Name>,
     /// Only those that come after this run: the last of the previous page.
     pub after: Option<Name>,
     /// 100 unless set.
     pub limit: Option<u32>,
+}
+
+/// Which items to list. The oldest come first.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ItemFilter {
+    pub task: Option<Name>,
+    pub reason: Option<Reason>,
+    /// Only those whose run's id contains this.
+    pub search: Option<String>,
+    /// 100 unless set.
+    pub limit: Option<u32>,
+    #[serde(default)]
+    pub offset: u32,
+}
+
+/// A page of items.
+#[derive(Debug, Default, Serialize)]
+pub struct Inbox {
+    pub items: Vec<Item>,
+    /// Of all that match, on this page or not.
+    pub count: u32,
 }
 
 /// A run has entered a state.
@@ -147,6 +194,8 @@ pub struct Receipt {
     pub state: State,
     /// It is an answer to a question that has not been asked yet, and is kept until it is.
     pub early: bool,
+    /// The run goes on only once a worker takes it.
+    pub waiting_for_worker: bool,
 }
 
 /// How long to wait for a run.

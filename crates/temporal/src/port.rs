@@ -8,16 +8,17 @@ use temporalio_client::grpc::WorkflowService;
 use temporalio_client::tonic::{Code, IntoRequest, Response, Status as Refusal};
 use temporalio_common::protos::temporal::api::common::v1::{Memo, Payloads, WorkflowExecution, WorkflowType};
 use temporalio_common::protos::temporal::api::enums::v1::{
-    HistoryEventFilterType, WorkflowExecutionStatus, WorkflowIdReusePolicy,
+    HistoryEventFilterType, PendingActivityState, PendingWorkflowTaskState, TaskQueueType, WorkflowExecutionStatus,
+    WorkflowIdReusePolicy,
 };
 use temporalio_common::protos::temporal::api::history::v1::history_event::Attributes;
 use temporalio_common::protos::temporal::api::sdk::v1::UserMetadata;
 use temporalio_common::protos::temporal::api::taskqueue::v1::TaskQueue;
 use temporalio_common::protos::temporal::api::workflow::v1::WorkflowExecutionInfo;
 use temporalio_common::protos::temporal::api::workflowservice::v1::{
-    DescribeNamespaceRequest, DescribeWorkflowExecutionRequest, GetWorkflowExecutionHistoryRequest,
-    ListWorkflowExecutionsRequest, SignalWorkflowExecutionRequest, StartWorkflowExecutionRequest,
-    TerminateWorkflowExecutionRequest,
+    DescribeNamespaceRequest, DescribeTaskQueueRequest, DescribeWorkflowExecutionRequest,
+    GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest, ResetStickyTaskQueueRequest,
+    SignalWorkflowExecutionRequest, StartWorkflowExecutionRequest, TerminateWorkflowExecutionRequest,
 };
 use tidegate_tasks::remote::{Execution, Launch, MEMO, Port, Record, SIGNAL, Status};
 
@@ -54,7 +55,7 @@ fn execution(info: WorkflowExecutionInfo) -> Execution {
         _ => Status::Other,
     };
     let memo = info.memo.and_then(|memo| text(memo.fields.get(MEMO)));
-    Execution { id: info.execution.unwrap_or_default().workflow_id, status, memo }
+    Execution { id: info.execution.unwrap_or_default().workflow_id, status, memo, waiting_for_worker: false }
 }
 
 fn first(payloads: Option<&Payloads>) -> Option<String> {
@@ -142,7 +143,31 @@ impl Port for ClientPort {
         let request = DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest(id) };
         let found =
             unless(Code::NotFound, self.client.clone().describe_workflow_execution(request.into_request()).await)?;
-        Ok(found.and_then(|found| found.workflow_execution_info).map(execution))
+        let Some(found) = found else { return Ok(None) };
+        let waiting_for_worker =
+            found.pending_workflow_task.is_some_and(|task| task.state() == PendingWorkflowTaskState::Scheduled)
+                || found
+                    .pending_activities
+                    .iter()
+                    .any(|it| it.state() == PendingActivityState::Scheduled && it.attempt <= 1);
+        Ok(found.workflow_execution_info.map(|info| Execution { waiting_for_worker, ..execution(info) }))
+    }
+
+    async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
+        let request = ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest(id) };
+        Ok(unless(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?.is_some())
+    }
+
+    async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String> {
+        let request = DescribeTaskQueueRequest {
+            namespace: self.namespace.clone(),
+            task_queue: Some(TaskQueue { name: task_queue.into(), ..Default::default() }),
+            task_queue_type: TaskQueueType::Workflow.into(),
+            ..Default::default()
+        };
+        let found = unless(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
+        let pollers = found.unwrap_or_default().pollers.into_iter();
+        Ok(pollers.filter_map(|poller| Some(poller.last_access_time?.seconds as f64)).collect())
     }
 
     async fn history(&self, id: &str, whole: bool) -> Result<Option<Vec<Record>>, String> {

@@ -96,6 +96,14 @@ impl remote::Port for Bridge {
         self.call("result", json!([id, seconds])).await
     }
 
+    async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
+        self.call("reset_sticky_queue", json!([id])).await
+    }
+
+    async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String> {
+        self.call("pollers", json!([task_queue])).await
+    }
+
     async fn list(&self, query: &str, token: Vec<u8>) -> Result<(Vec<Execution>, Vec<u8>), String> {
         self.call("page", json!([query, token])).await
     }

@@ -143,8 +143,9 @@ impl Venue {
         self.as_json(async move |venue| venue.show(id.into()).await)
     }
 
-    fn inbox(&self, limit: u32, offset: u32) -> Pending {
-        self.as_json(async move |venue| venue.inbox(Some(limit), offset).await)
+    fn inbox(&self, filter: &str) -> PyResult<Pending> {
+        let filter = serde_json::from_str(filter).map_err(|error| invalid("filter", &error.to_string()))?;
+        Ok(self.as_json(async move |venue| venue.inbox(filter).await))
     }
 
     fn position(&self) -> i64 {

@@ -9,9 +9,12 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tidegate::tasks::binding::{Attempt, Reservations};
-use tidegate_tasks::{Foreman, Json, Kind, Order, Outcome, Request, Run, Slot, Undo, checked_name};
+use tidegate_tasks::{
+    AnswerSchema, Foreman, Json, Kind, Order, Outcome, Report, Request, Run, Slot, Undo, checked_name,
+};
 
 use super::{Origin, Rules, json, raised};
+use crate::errors::invalid;
 use crate::nudge::Nudge;
 use crate::retry::Trouble;
 use crate::scope::Scope;
@@ -136,8 +139,11 @@ impl Worker {
         self.request(py, slot, name, Kind::Sleep { seconds }, Json::default(), None)
     }
 
-    fn ask(&self, py: Python, slot: Slot, name: &str, question: String, within: Option<f64>) -> Orders {
-        self.request(py, slot, name, Kind::Question { within }, json("question", question)?, None)
+    fn ask(&self, py: Python, slot: Slot, name: &str, question: String, within: Option<f64>, schema: &str) -> Orders {
+        let answer = Some(AnswerSchema::new(
+            serde_json::from_str(schema).map_err(|error| invalid("answer", &error.to_string()))?,
+        ));
+        self.request(py, slot, name, Kind::Question { within, answer }, json("question", question)?, None)
     }
 
     fn abandon(&self, py: Python, slot: Slot, name: &str) -> Orders {
@@ -147,7 +153,7 @@ impl Worker {
     fn finish(&self, py: Python, slot: Slot, result: String) -> Orders {
         match Json::parse(result) {
             Ok(result) => self.tell(py, slot, |run, now| run.finish(Ok(result), now)),
-            Err(problem) => self.stall(py, slot, format!("its result {problem}")),
+            Err(problem) => self.stall(py, slot, format!("its result {problem}"), None),
         }
     }
 
@@ -155,8 +161,12 @@ impl Worker {
         self.tell(py, slot, |run, now| run.finish(Err(error), now))
     }
 
-    fn stall(&self, py: Python, slot: Slot, why: String) -> Orders {
-        self.tell(py, slot, |run, now| run.stall(why, now))
+    fn stall(&self, py: Python, slot: Slot, why: String, traceback: Option<String>) -> Orders {
+        self.tell(py, slot, |run, now| run.stall(why, traceback, now))
+    }
+
+    fn misfit(&self, py: Python, slot: Slot, name: &str, error: &str) -> Orders {
+        self.tell(py, slot, |run, now| run.misfit(name, error, now))
     }
 
     fn settle(&self, py: Python, slot: Slot, probe: u64) -> Orders {
@@ -168,7 +178,7 @@ impl Worker {
 
     fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &Ending) -> Orders {
         self.after(py, |worker| {
-            worker.ended(slot, job.job.entry, job.attempt.report(ending.0.clone()));
+            worker.ended(slot, job.job.entry, job.attempt.complete(ending.0.clone()));
             Ok(())
         })
     }
@@ -212,6 +222,11 @@ impl Job {
         self.job.input.as_str()
     }
 
+    #[getter]
+    fn undone_function(&self) -> Option<&str> {
+        self.job.undone.as_ref()?.function.as_deref()
+    }
+
     /// The fields of `StepInfo`, with the last still as JSON.
     fn info(&self) -> (&str, u32, &str, &str, Option<&str>, Option<&str>) {
         let (job, undone) = (&self.job, self.job.undone.as_ref());
@@ -225,28 +240,33 @@ impl Job {
 }
 
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Ending(tidegate_tasks::Ending);
+pub struct Ending(Report);
 
 #[pymethods]
 impl Ending {
     #[staticmethod]
     fn done(result: String) -> Ending {
-        let too_large = |problem| tidegate::binding::Trouble::Final.ending(format!("its result {problem}"));
-        Ending(Json::parse(result).map_or_else(too_large, tidegate_tasks::Ending::Done))
+        let too_large = |problem| Report::of_bug(format!("its result {problem}"), None);
+        Ending(Json::parse(result).map_or_else(too_large, |result| tidegate_tasks::Ending::Done(result).into()))
     }
 
     #[staticmethod]
-    fn refused(error: String) -> Ending {
-        Ending(tidegate_tasks::Ending::Refused(error))
+    fn refused(error: String, traceback: Option<String>) -> Ending {
+        Ending(Report { traceback, ..tidegate_tasks::Ending::Refused(error).into() })
     }
 
     #[staticmethod]
-    fn failed(error: String, trouble: &Trouble) -> Ending {
-        Ending(trouble.0.ending(error))
+    fn not_started(error: String) -> Ending {
+        Ending(tidegate_tasks::Ending::NotStarted(error).into())
+    }
+
+    #[staticmethod]
+    fn failed(error: String, trouble: &Trouble, is_bug: bool, traceback: Option<String>) -> Ending {
+        Ending(Report { is_bug, traceback, ..trouble.0.ending(error).into() })
     }
 
     #[staticmethod]
     fn cut(lingering: bool) -> Ending {
-        Ending(tidegate_tasks::Ending::Cut { lingering })
+        Ending(tidegate_tasks::Ending::Cut { lingering }.into())
     }
 }

@@ -6,41 +6,24 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
-import json
 import math
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from .._errors import InvalidInputError, StepFailed, TidegateError
-from .._json import encode
+from .._errors import InvalidInputError, StepFailed
 from .._native import Ending, Job, Trouble
 from .._scope import enter
 from .._trouble import BUGS, is_control_flow, trouble_of
 from .._waiting import DEADLINE, UNWINDING, Deadline
-from .definitions import Happened, NotHappened, Program, StepInfo
-
-_PACKAGE = Path(__file__).parent.parent
+from .definitions import Happened, NotHappened, Program, Step, StepInfo
+from .mistakes import describe, format_traceback, is_programming_error
+from .values import encode_any
 
 
 class _Lingering(BaseException):
     """A blocking step has been left behind on its thread."""
-
-
-def describe(error: BaseException) -> str:
-    """The error, and for one of the program's own, where it was raised."""
-    if isinstance(error, StepFailed):
-        text = str(error) if error.step is None else f"the step {error.step!r} failed: {error}"
-    elif isinstance(error, TidegateError):
-        text = str(error)
-    else:
-        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        places = [f" ({Path(file).name}:{line})" for file, line in frames if not Path(file).is_relative_to(_PACKAGE)]
-        text = f"{type(error).__name__}: {error}".removesuffix(": ") + "".join(places[-1:])
-    return text.encode(errors="replace").decode()
 
 
 async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
@@ -75,43 +58,48 @@ async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def _done(result: object) -> Ending:
+def _done(step: Step[Any, Any], result: object) -> Ending:
     try:
-        return Ending.done(encode("result", result))
+        return Ending.done(step._result.encode("result", result))
     except InvalidInputError as error:
-        return Ending.failed(str(error), Trouble.FINAL)
+        # The work is done, so a result that only misfits its annotation is kept. Its task parks until that is fixed.
+        with contextlib.suppress(InvalidInputError):
+            if step._result.is_decoded:
+                return Ending.done(encode_any("result", result))
+        return Ending.failed(f"it has run, but {error}", Trouble.FINAL, True, None)
 
 
-def _of_finding(finding: object) -> Ending:
+def _of_finding(step: Step[Any, Any], finding: object) -> Ending:
     if isinstance(finding, Happened):
-        return _done(finding.result)
+        return _done(step, finding.result)
     if isinstance(finding, NotHappened):
-        return Ending.refused("")
-    return Ending.failed("it returned neither Happened(result) nor NotHappened()", Trouble.FINAL)
+        return Ending.refused("", None)
+    return Ending.failed("it returned neither Happened(result) nor NotHappened()", Trouble.FINAL, True, None)
 
 
 async def attempt(program: Program, job: Job) -> Ending:
     """Cancelling it interrupts the step. It still returns."""
     step = program.step_named(job.function, job.task)
     function = step and (step.reconcile if job.reconcile else step.function)
-    if function is None:
-        return Ending.failed(
-            f"this worker has no such function for {job.function!r}; give it to `Tasks`", Trouble.FINAL
-        )
+    if step is None or function is None:
+        return Ending.not_started(f"this worker has no such function for {job.function!r}; give it to `Tasks`")
     key, number, run, name, undone_key, undone = job.info()
+    try:
+        undone_result = undone and program.result_codec(job.undone_function, job.task).decode("undone_result", undone)
+        arguments = StepInfo(key, number, run, name, undone_key, undone_result), step._input.decode("input", job.input)
+    except Exception as error:
+        return Ending.not_started(describe(error))
     since = time.monotonic_ns()
     enter(job.scope())
     try:
-        arguments = StepInfo(key, number, run, name, undone_key, undone and json.loads(undone)), json.loads(job.input)
         result = await (
             function(*arguments) if inspect.iscoroutinefunction(function) else _on_thread(function, *arguments)
         )
+        return _of_finding(step, result) if job.reconcile else _done(step, result)
     except (asyncio.CancelledError, _Lingering) as cut:
         return Ending.cut(isinstance(cut, _Lingering))
     except Exception as error:
         if isinstance(error, StepFailed) and not job.reconcile:
-            return Ending.refused(describe(error))
-        return Ending.failed(
-            describe(error), Trouble.FINAL if is_control_flow(error) else trouble_of(error, since, None, BUGS)
-        )
-    return _of_finding(result) if job.reconcile else _done(result)
+            return Ending.refused(describe(error), format_traceback(error))
+        trouble = Trouble.FINAL if is_control_flow(error) else trouble_of(error, since, None, BUGS)
+        return Ending.failed(describe(error), trouble, is_programming_error(error), format_traceback(error))

@@ -7,44 +7,47 @@ import contextlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sized
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 from .. import _native
 from .._errors import ConflictError, InvalidInputError, RunFailed, TidegateError, invalid
-from .._json import encode
 from .._waiting import wait
-from .definitions import In, Out
+from .definitions import Task
 from .views import State
+
+ItemT = TypeVar("ItemT")
+ResultT = TypeVar("ResultT")
 
 
 @dataclass(slots=True)
-class Finished(Generic[In, Out]):
+class Finished(Generic[ItemT, ResultT]):
     """An item whose run has ended or needs a person. It has an `error` unless it has a `result`."""
 
     index: int
-    item: In
+    item: ItemT
     id: str | None = None
     state: State = "failed"
-    result: Out | None = None
+    result: ResultT | None = None
     error: TidegateError | None = None
 
 
 @dataclass(slots=True)
-class Summary(Generic[In, Out]):
+class Summary(Generic[ItemT, ResultT]):
     """What a whole batch has come to."""
 
     completed: int
-    failed: list[Finished[In, Out]]
+    failed: list[Finished[ItemT, ResultT]]
 
 
-class Batch(Generic[In, Out]):
+class Batch(Generic[ItemT, ResultT]):
     """Iterating it gives each item as it finishes. Awaiting it gives a `Summary`."""
 
     def __init__(
         self,
         venue: _native.Venue,
+        task: Task[ItemT, ResultT],
         origin: _native.Origin,
-        items: Iterable[In] | AsyncIterable[In],
+        items: Iterable[ItemT] | AsyncIterable[ItemT],
         id: str,
         window: int,
         retries: bool,
@@ -56,14 +59,15 @@ class Batch(Generic[In, Out]):
         if not isinstance(window, int) or window < 1:
             raise invalid("concurrency", "must be a whole number above zero")
         self._venue, self._origin, self._items, self._id = venue, origin, items, id
+        self._input, self._result = task._input, task._result
         self._window, self._retries, self._progress = window, retries, progress
         self._total = len(items) if total is None and isinstance(items, Sized) else total
 
-    def __await__(self) -> Generator[Any, None, Summary[In, Out]]:
+    def __await__(self) -> Generator[Any, None, Summary[ItemT, ResultT]]:
         return self._summarise().__await__()
 
-    async def _summarise(self) -> Summary[In, Out]:
-        summary: Summary[In, Out] = Summary(0, [])
+    async def _summarise(self) -> Summary[ItemT, ResultT]:
+        summary: Summary[ItemT, ResultT] = Summary(0, [])
         async with contextlib.aclosing(self.__aiter__()) as all_finished:
             async for finished in all_finished:
                 if finished.state == "completed":
@@ -72,7 +76,7 @@ class Batch(Generic[In, Out]):
                     summary.failed.append(finished)
         return summary
 
-    async def _each_item(self) -> AsyncGenerator[In, None]:
+    async def _each_item(self) -> AsyncGenerator[ItemT, None]:
         if isinstance(self._items, AsyncIterable):
             async for item in self._items:
                 yield item
@@ -95,36 +99,36 @@ class Batch(Generic[In, Out]):
         return False, await wait(venue.watch(id, "halted"))
 
     async def _see_through(
-        self, finished: Finished[In, Out], roll: _native.Roll, input: str | None
-    ) -> Finished[In, Out]:
+        self, finished: Finished[ItemT, ResultT], roll: _native.Roll, input: str | None
+    ) -> Finished[ItemT, ResultT]:
         earlier = True
         try:
             if finished.id and input:
                 earlier, (view, result) = await self._halted(finished.id, input)
                 finished.state = json.loads(view)["state"]
-                finished.result = json.loads(_native.result_of(view, result))
-        except (RunFailed, ConflictError) as error:
+                finished.result = self._result.decode("result", _native.result_of(view, result))
+        except (RunFailed, ConflictError, InvalidInputError) as error:
             finished.error = error.with_traceback(None)
         roll.advance(finished.state != "completed", earlier)
         return finished
 
-    async def __aiter__(self) -> AsyncGenerator[Finished[In, Out], None]:
+    async def __aiter__(self) -> AsyncGenerator[Finished[ItemT, ResultT], None]:
         roll = _native.Roll(self._id, self._total, self._progress)
-        running: set[asyncio.Task[Finished[In, Out]]] = set()
-        ended: asyncio.Queue[asyncio.Task[Finished[In, Out]]] = asyncio.Queue()
+        running: set[asyncio.Task[Finished[ItemT, ResultT]]] = set()
+        ended: asyncio.Queue[asyncio.Task[Finished[ItemT, ResultT]]] = asyncio.Queue()
 
-        async def next_finished() -> Finished[In, Out]:
+        async def next_finished() -> Finished[ItemT, ResultT]:
             running.remove(task := await ended.get())
             return task.result()
 
         try:
             index = 0
             async for item in self._each_item():
-                finished: Finished[In, Out] = Finished(index, item)
+                finished: Finished[ItemT, ResultT] = Finished(index, item)
                 index, input = index + 1, None
                 try:
                     # Now, since the program may reuse the object for its next item.
-                    finished.id = roll.run_id(input := encode("item", item))
+                    finished.id = roll.run_id(input := self._input.check("item", self._input.encode("item", item)))
                 except InvalidInputError as error:
                     finished.error = error.with_traceback(None)
                 running.add(task := asyncio.create_task(self._see_through(finished, roll, input)))

@@ -2,114 +2,126 @@
 
 from __future__ import annotations
 
-import asyncio
-import json
-from collections import deque
-from typing import TYPE_CHECKING, Any
+import functools
+import sys
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from .. import _native
-from .._errors import StepFailed, Unanswered, invalid
-from .._json import encode
-from .definitions import In, Out, Step, Task
+from .._errors import invalid
+from .calls import Call, Site
+from .definitions import Out, P, Step, Task
+from .values import PLAIN, Codec, encode_any
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from .host import Host
+    from .execution import Execution, Request
 
-_TURNS_BETWEEN_OUTCOMES = 8
+T = TypeVar("T")
+
+
+class _Callee(Protocol[P, Out]):
+    """A step or a task. A type checker takes the call's remaining arguments from it."""
+
+    def _call_arguments(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
+
+
+@functools.lru_cache(maxsize=256)
+def _answer_codec(answer: Any) -> Codec:
+    return Codec(lambda: answer)
 
 
 class Context:
-    """A run, as its code sees it. Each call needs a name that no other in the run has.
+    """A run, as its code sees it. Each call needs a name that no other in the run has, and has to be awaited.
 
     Calls run side by side under `asyncio.gather`. Cancelling one withdraws it, but a begun effect is seen out.
     """
 
-    def __init__(self, host: Host, slot: int, id: str) -> None:
+    def __init__(self, execution: Execution, id: str) -> None:
         self.id = id
-        self._host, self._slot = host, slot
-        self._waits: dict[str, asyncio.Future[tuple[str, str]]] = {}
-        self._outcomes: deque[tuple[str, str, str]] = deque()
-        self._pausing = self._dropped = False
+        self._execution = execution
+        self._program, self._worker = execution.host.program, execution.host.worker
 
-    async def step(
-        self, name: str, step: Step[In, Out], input: Any = None, *, undo: Step[Any, Any] | None = None
-    ) -> Out:
-        """Runs `step`, or gives its recorded result. It may raise `StepFailed`.
+    def _call(self, method: str, name: str, prepare: Callable[[], Request]) -> Call:
+        caller, execution = sys._getframe(2), self._execution
+        site = Site(method, name, caller.f_code, caller.f_lineno)
+        return Call(site, lambda: execution.call(site, prepare), execution.unawaited)
+
+    def _arguments(self, codec: Codec, input: object, undo: Step[Any, Any] | None) -> tuple[str, _native.Rules | None]:
+        if isinstance(input, Call):
+            raise invalid("input", f"is ctx.{input.site.method}({input.site.name!r}) without `await`")
+        text = codec.check("input", codec.encode("input", input))
+        if undo is None:
+            return text, None
+        rules = self._program.rules_of("undo", undo)
+        return undo._input.check("undo", text), rules
+
+    @overload
+    def step(
+        self, name: str, step: Step[None, Out], *, undo: Step[None, Any] | None = None
+    ) -> Coroutine[Any, Any, Out]: ...
+    @overload
+    def step(self, name: str, step: _Callee[P, Out], *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Out]: ...
+    def step(self, name: str, step: Any, input: Any = None, *, undo: Any = None) -> Any:  # type: ignore[misc]
+        """Runs `step` with `input`, or gives its recorded result. It may raise `StepFailed`.
 
         `undo` takes it back if the run fails or is cancelled, and gets the same input.
         """
-        rules = self._host.program.rules_of("step", step)
-        result: Out = await self._call(name, self._host.worker.step, rules, encode("input", input), self._undo(undo))
-        return result
 
-    async def child(
-        self, name: str, task: Task[In, Out], input: Any = None, *, undo: Step[Any, Any] | None = None
-    ) -> Out:
+        def prepare() -> Request:
+            rules = self._program.rules_of("step", step)
+            return self._worker.step, (rules, *self._arguments(step._input, input, undo)), step._result
+
+        return self._call("step", name, prepare)
+
+    @overload
+    def child(
+        self, name: str, task: Task[None, Out], *, undo: Step[None, Any] | None = None
+    ) -> Coroutine[Any, Any, Out]: ...
+    @overload
+    def child(
+        self, name: str, task: _Callee[P, Out], *args: P.args, **kwargs: P.kwargs
+    ) -> Coroutine[Any, Any, Out]: ...
+    def child(self, name: str, task: Any, input: Any = None, *, undo: Any = None) -> Any:  # type: ignore[misc]
         """Runs `task` as a run of its own, whose id is this run's, a slash and `name`. It may raise `StepFailed`.
 
         It is cancelled if this run ends first.
         """
-        if not isinstance(task, Task) or task.name not in self._host.program.tasks:
-            raise invalid("task", "must be among those given to `Tasks`")
-        result: Out = await self._call(
-            name, self._host.worker.child, task._origin, encode("input", input), self._undo(undo)
-        )
-        return result
 
-    async def sleep(self, name: str, seconds: float | timedelta) -> None:
+        def prepare() -> Request:
+            if not isinstance(task, Task) or task.name not in self._program.tasks:
+                raise invalid("task", "must be among those given to `Tasks`")
+            return self._worker.child, (task._origin, *self._arguments(task._input, input, undo)), task._result
+
+        return self._call("child", name, prepare)
+
+    def sleep(self, name: str, seconds: float | timedelta) -> Coroutine[Any, Any, None]:
         """Waits, across restarts, and holds no memory if it is for long."""
-        await self._call(name, self._host.worker.sleep, _native.seconds("seconds", seconds))
+        return self._call("sleep", name, lambda: (self._worker.sleep, (_native.seconds("seconds", seconds),), PLAIN))
 
-    async def ask(self, name: str, question: Any = None, *, timeout: float | timedelta | None = None) -> Any:
-        """Puts `question` in the inbox, and returns a person's answer. It raises `Unanswered` after `timeout`."""
-        within = None if timeout is None else _native.seconds("timeout", timeout)
-        return await self._call(name, self._host.worker.ask, encode("question", question), within)
+    @overload
+    def ask(
+        self, name: str, question: Any = None, *, timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, bool]: ...
+    @overload
+    def ask(
+        self, name: str, question: Any = None, *, answer: type[T], timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, T]: ...
+    @overload
+    def ask(
+        self, name: str, question: Any = None, *, answer: object, timeout: float | timedelta | None = None
+    ) -> Coroutine[Any, Any, Any]: ...
+    def ask(
+        self, name: str, question: Any = None, *, answer: object = bool, timeout: float | timedelta | None = None
+    ) -> Any:
+        """Puts `question` in the inbox, and returns a person's answer. It raises `Unanswered` after `timeout`.
 
-    def _undo(self, undo: Step[Any, Any] | None) -> _native.Rules | None:
-        return None if undo is None else self._host.program.rules_of("undo", undo)
+        The answer is `True` or `False`, unless `answer` names another type. The inbox refuses one that does not fit.
+        """
 
-    async def _call(self, name: str, request: Any, *arguments: object) -> Any:
-        host = self._host
-        if not isinstance(name, str):
-            raise invalid("name", "must be a string")
-        # Whatever the code does while it is being stopped, as in a `finally`, is not part of the run.
-        if self._dropped or host.is_dying():
-            raise asyncio.CancelledError
-        orders = request(self._slot, name, *arguments)
-        outcome = self._waits[name] = host.loop.create_future()
-        host.carry_out(orders)
-        try:
-            how, text = await outcome
-        except asyncio.CancelledError:
-            if self._waits.pop(name, None) and not self._dropped and not host.is_dying():
-                host.carry_out(host.worker.abandon(self._slot, name))
-            raise
-        if how == "done":
-            return json.loads(text)
-        if how == "failed":
-            raise StepFailed(text, step=name)
-        raise Unanswered(f"the question {name!r} was not answered in time")
+        def prepare() -> Request:
+            within, codec = None if timeout is None else _native.seconds("timeout", timeout), _answer_codec(answer)
+            return self._worker.ask, (encode_any("question", question), within, codec.schema), codec
 
-    def _resolve(self, name: str, how: str, text: str) -> None:
-        self._outcomes.append((name, how, text))
-        if not self._pausing:
-            self._hand_over(0)
-
-    def _hand_over(self, turns: int) -> None:
-        """The code gets to act on each outcome before the next, so that a race always has one winner."""
-        if not turns and self._outcomes:
-            name, how, text = self._outcomes.popleft()
-            outcome = self._waits.pop(name, None)
-            if outcome is not None and not outcome.done():
-                outcome.set_result((how, text))
-            turns = _TURNS_BETWEEN_OUTCOMES if self._waits or self._outcomes else 0
-        self._pausing = turns > 0
-        if turns:
-            self._host.loop.call_soon(self._hand_over, turns - 1)
-
-    def _drop(self) -> None:
-        self._dropped = True
-        for outcome in self._waits.values():
-            outcome.cancel()
+        return self._call("ask", name, prepare)

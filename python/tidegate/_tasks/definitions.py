@@ -1,25 +1,33 @@
-"""Steps and tasks: named functions with JSON input and output."""
+"""Steps and tasks: named functions whose input and output are stored as JSON."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, TypeVar, overload
 
 from .. import _native
-from .._errors import invalid
+from .._errors import InvalidInputError, invalid
 from .._policy import RetryPolicy, native_policy
+from .annotations import local_names, resolve
+from .values import PLAIN, Codec
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
     from .._service import Effect
     from .context import Context
+    from .loop import Runner
 
-In = TypeVar("In")
-Out = TypeVar("Out")
+In = TypeVar("In", contravariant=True)
+Out = TypeVar("Out", covariant=True)
+P = ParamSpec("P")
+
+RUNNER: ContextVar[Runner | None] = ContextVar("tidegate.runner", default=None)
+"""Set in a task's code."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +64,26 @@ def _name_of(function: object, name: str | None) -> object:
     return getattr(function, "__qualname__", None) if name is None else name
 
 
+def _codecs(field: str, function: Callable[..., Any], parameters: str) -> tuple[Codec, Codec]:
+    """For its input and its result. A wrong signature is refused now, before a run depends on it."""
+    try:
+        called = inspect.signature(function, follow_wrapped=False)
+    except (ValueError, NameError):
+        return PLAIN, PLAIN
+    try:
+        called.bind(None, None)
+    except TypeError as error:
+        raise invalid(field, f"must take two arguments, {parameters}: {error}") from None
+    signature, names = inspect.signature(function), local_names()
+    declared = [parameter for parameter in signature.parameters.values() if parameter.kind < parameter.VAR_POSITIONAL]
+
+    def input_hint() -> Any:
+        hint = resolve(declared[1].annotation, function, names) if len(declared) > 1 else Any
+        return hint | None if len(declared) > 1 and declared[1].default is None and hint is not Any else hint
+
+    return Codec(input_hint), Codec(lambda: resolve(signature.return_annotation, function, names))
+
+
 # The latest step of each name in each module. An undo may be due when its task's code is not running.
 _DEFINED: dict[str, dict[str, Step[Any, Any]]] = {}
 
@@ -72,10 +100,22 @@ class Step(Generic[In, Out]):
         self.function, self.reconcile = function, reconcile
         self.name = str(name := _name_of(function, fields["name"]))
         self._rules = _native.Rules(fields | {"name": name, "reconcile": reconcile is not None})
+        self._input, self._result = _codecs("function", function, "`step` and one input")
+        if reconcile is not None:
+            _codecs("reconcile", reconcile, "`step` and the step's input")
         _DEFINED.setdefault(self.name, {})[self.__module__] = self
 
-    def __call__(self, step: StepInfo, input: In, /) -> Any:
-        return self.function(step, input)
+    if TYPE_CHECKING:
+
+        def __call__(self, step: StepInfo, input: In, /) -> Any: ...
+        def _call_arguments(self, input: In, *, undo: Step[In, Any] | None = None) -> Out: ...
+
+    else:
+
+        def __call__(self, *arguments: object) -> Any:
+            if RUNNER.get():
+                raise InvalidInputError(f'to have it recorded, write `await ctx.step("name", {self.name}, input)`')
+            return self.function(*arguments)
 
     def __repr__(self) -> str:
         return f"<step {self.name}>"
@@ -91,6 +131,18 @@ class Task(Generic[In, Out]):
         self.__doc__, self.__module__ = function.__doc__, function.__module__
         self.function = function
         self._origin = _native.Origin(fields | {"name": name})
+        self._input, self._result = _codecs("function", function, "`ctx` and one input")
+
+    if TYPE_CHECKING:
+
+        def _call_arguments(self, input: In, *, undo: Step[In, Any] | None = None) -> Out: ...
+        def _start_arguments(self, input: In, *, id: str | None = None) -> Out: ...
+
+    else:
+
+        def __call__(self, *_: object) -> NoReturn:
+            way = 'ctx.child("name", ' if RUNNER.get() else "tasks.start("
+            raise InvalidInputError(f"to run a task, write `await {way}{self.name}, input)`")
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"
@@ -155,8 +207,8 @@ def task(
     """Makes a durable task of an async function that takes a `Context` and one input.
 
     It is run again from its beginning after a restart or a long wait, and gets the recorded results. So it awaits
-    nothing but its context, and leaves clocks, randomness and all I/O to steps. An exception fails the run, after its
-    steps have been undone.
+    nothing but its context, and leaves clocks, randomness and all I/O to steps. An exception that it raises fails the
+    run, after its steps have been undone. A programming error parks the run until the code is fixed.
 
     `calls` and `tokens` are reserved by its first model call. `answer_within` is the deadline of its inbox items.
     """
@@ -190,6 +242,24 @@ class Program:
                 raise invalid(field, f"two steps are named {step.name!r}; define each once, with a `name=` of its own")
             self._steps[step.name] = step
         return step._rules
+
+    def task_named(self, name: str) -> Task[Any, Any]:
+        """One that its module has defined anew, as when a notebook's cell is run again, replaces the old one."""
+        function = inspect.unwrap(self.tasks[name].function)
+        latest = getattr(function, "__globals__", {}).get(getattr(function, "__qualname__", None))
+        if isinstance(latest, Task) and latest.name == name:
+            self.tasks[name] = latest
+        return self.tasks[name]
+
+    def adopt(self, task: Task[Any, Any]) -> None:
+        """For a task that is being started. Its run must not get other code of the same name."""
+        if task.name in self.tasks:
+            self.tasks[task.name] = task
+
+    def result_codec(self, function: str | None, task: str) -> Codec:
+        """For the result of a step or a child of `task`."""
+        found = function and (self.step_named(function, task) or self.tasks.get(function))
+        return found._result if found else PLAIN
 
     def step_named(self, name: str, task: str) -> Step[Any, Any] | None:
         defined = _DEFINED.get(name, {})

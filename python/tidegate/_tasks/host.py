@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import json
 import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from .. import _native
-from .._errors import InvalidInputError
-from .._json import encode
-from .attempts import attempt, describe
-from .context import Context
+from .attempts import attempt
 from .definitions import Program
-
-# Turns of the event loop after which code counts as waiting. Each level of `gather` takes about two.
-_TURNS_TO_SETTLE = 40
+from .execution import Execution
+from .loop import CodeLoop
 
 _log = logging.getLogger("tidegate")
 
@@ -26,11 +21,11 @@ class Host:
     def __init__(self, worker: _native.Worker, program: Program) -> None:
         self.worker, self.program = worker, program
         self.loop = asyncio.get_running_loop()
-        self._variables = contextvars.copy_context()
-        self._codes: dict[int, tuple[Context, asyncio.Task[None]]] = {}
+        self.variables = contextvars.copy_context()
+        self.code_loop = CodeLoop(self.loop)
+        self._executions: dict[int, Execution] = {}
         self._jobs: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._running: set[asyncio.Task[None]] = set()
-        self._probes: list[tuple[int, int]] = []
         self._handlers: dict[str, Callable[..., None]] = {
             "start": self._start,
             "resolve": self._resolve,
@@ -50,6 +45,8 @@ class Host:
             await self._alive
         finally:
             self.worker.stop()
+            for slot in list(self._executions):
+                self._drop(slot)
 
     def is_dying(self) -> bool:
         """Whether all of the loop's tasks are being cancelled, as at the end of `asyncio.run`. No run is to blame."""
@@ -76,56 +73,27 @@ class Host:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Made directly, because an eager task factory would run it in the middle of the orders.
-        task = self._variables.run(asyncio.Task, work, loop=self.loop)
+        task = self.variables.run(asyncio.Task, work, loop=self.loop)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
 
     def _start(self, slot: int, run: str, task: str, input: str) -> None:
-        context = Context(self, slot, run)
-        self._codes[slot] = context, self._spawn(self._run_code(context, slot, task, input))
-
-    async def _run_code(self, context: Context, slot: int, task: str, input: str) -> None:
-        try:
-            result = await self.program.tasks[task].function(context, json.loads(input))
-        except (Exception, asyncio.CancelledError) as error:
-            if not context._dropped and not self.is_dying():
-                _log.info("the code of the run %r raised", context.id, exc_info=True)
-                self.carry_out(self.worker.fail(slot, describe(error)))
-            return
-        if not self.is_dying():
-            try:
-                self.carry_out(self.worker.finish(slot, encode("result", result)))
-            except InvalidInputError as error:
-                self.carry_out(self.worker.stall(slot, str(error)))
+        self._executions[slot] = Execution(self, slot, run, self.program.task_named(task), input)
 
     def _resolve(self, slot: int, name: str, how: str, text: str) -> None:
-        if code := self._codes.get(slot):
-            code[0]._resolve(name, how, text)
+        if execution := self._executions.get(slot):
+            execution.resolve(name, how, text)
 
     def _drop(self, slot: int) -> None:
-        if code := self._codes.pop(slot, None):
-            code[0]._drop()
-            code[1].cancel()
+        if execution := self._executions.pop(slot, None):
+            execution.drop()
 
     def _probe(self, slot: int, probe: int) -> None:
-        if not self._probes:
-            self.loop.call_soon(self._gather_probes)
-        self._probes.append((slot, probe))
-
-    def _gather_probes(self) -> None:
-        probes, self._probes = self._probes, []
-        self._settle(probes, _TURNS_TO_SETTLE)
-
-    def _settle(self, probes: list[tuple[int, int]], turns: int) -> None:
-        if turns:
-            self.loop.call_soon(self._settle, probes, turns - 1)
-        elif not self.is_dying():
-            for slot, probe in probes:
-                if (code := self._codes.get(slot)) and code[0]._pausing:
-                    self._probe(slot, probe)
-                else:
-                    self.carry_out(self.worker.settle(slot, probe))
+        if execution := self._executions.get(slot):
+            execution.probe(probe)
+        else:
+            self.carry_out(self.worker.settle(slot, probe))
 
     def _execute(self, slot: int, job: _native.Job) -> None:
         self._jobs[slot, job.entry] = self._spawn(self._run_job(slot, job))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 State: TypeAlias = Literal["running", "sleeping", "needs_person", "compensating", "completed", "failed", "cancelled"]
+Reason: TypeAlias = Literal["question", "failed", "in_doubt", "undo_approval", "undo_failed", "parked", "damaged"]
 Choice: TypeAlias = Literal["answer", "approve", "reject", "retry", "skip", "abort"]
 
 
@@ -21,6 +22,7 @@ class RunInfo:
     updated_at: float
     error: str | None
     pruned: bool
+    waiting_for_worker: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +33,22 @@ class Item:
     task: str
     step: str
     entry: int
-    reason: Literal["question", "failed", "in_doubt", "undo_approval", "undo_failed", "parked"]
+    reason: Reason
     message: str
     value: Any
     """The question, or the step's input, unless it has over 64 KB."""
     choices: list[Choice]
     opened_at: float
     deadline: float | None
+    excerpt: str | None = None
+    """The start of a value that has over 64 KB."""
+    schema: dict[str, Any] | None = None
+    """The JSON Schema that a question's answer has to fit."""
+    traceback: str | None = None
+    diff: str | None = None
+    """What the journal has, after `-`, and what the code has now, after `+`."""
+    warning: str | None = None
+    """Which effects `skip` may repeat."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
+import socket
 import threading
 from collections.abc import Awaitable
 from datetime import timedelta
@@ -11,7 +13,14 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from temporalio.api.common.v1 import Memo, Payload, Payloads, WorkflowExecution, WorkflowType
-from temporalio.api.enums.v1 import HistoryEventFilterType, WorkflowExecutionStatus, WorkflowIdReusePolicy
+from temporalio.api.enums.v1 import (
+    HistoryEventFilterType,
+    PendingActivityState,
+    PendingWorkflowTaskState,
+    TaskQueueType,
+    WorkflowExecutionStatus,
+    WorkflowIdReusePolicy,
+)
 from temporalio.api.sdk.v1 import UserMetadata
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflow.v1 import WorkflowExecutionInfo
@@ -68,6 +77,9 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
         tls = None
     given = {"namespace": namespace, "api_key": api_key and api_key.strip(), "tls": tls}
     settings |= {name: value for name, value in given.items() if value is not None}
+
+    # Workers are counted by their identities, and a process may have several.
+    settings.setdefault("identity", f"{os.getpid()}@{socket.gethostname()}/{uuid4().hex[:8]}")
 
     async def check() -> Client:
         client = await Client.connect(**settings)
@@ -144,7 +156,34 @@ class Calls:
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
         )
         found = await _unless(RPCStatusCode.NOT_FOUND, self._service.describe_workflow_execution(request, retry=True))
-        return None if found is None else _execution(found.workflow_execution_info)
+        if found is None:
+            return None
+        waiting = (
+            found.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
+            or any(
+                activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and activity.attempt <= 1
+                for activity in found.pending_activities
+            )
+        )
+        return _execution(found.workflow_execution_info) | {"waiting_for_worker": waiting}
+
+    async def reset_sticky_queue(self, id: str) -> bool:
+        request = api.ResetStickyTaskQueueRequest(
+            namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
+        )
+        return (
+            await _unless(RPCStatusCode.NOT_FOUND, self._service.reset_sticky_task_queue(request, retry=True))
+            is not None
+        )
+
+    async def pollers(self, task_queue: str) -> list[int]:
+        request = api.DescribeTaskQueueRequest(
+            namespace=self._namespace,
+            task_queue=TaskQueue(name=task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        found = await self._service.describe_task_queue(request, retry=True)
+        return [poller.last_access_time.seconds for poller in found.pollers]
 
     async def _events(self, id: str, **more: Any) -> api.GetWorkflowExecutionHistoryResponse | None:
         request = api.GetWorkflowExecutionHistoryRequest(

@@ -1,8 +1,8 @@
 //! The requests of a file in OpenAI's batch format.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
+use std::io::{BufRead, BufReader, Read, Seek};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use http::{HeaderMap, Method, Uri};
@@ -10,9 +10,26 @@ use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, LARGEST_VALUE};
 use tidegate_wire::{Api, Endpoint, Operation, scan};
 
+/// It is written to the output as it was given.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged, expecting = "`custom_id` has to be text or a whole number")]
+pub enum CustomId {
+    Text(String),
+    Number(i64),
+}
+
+impl std::fmt::Display for CustomId {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            CustomId::Text(text) => text.fmt(f),
+            CustomId::Number(number) => number.fmt(f),
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Request {
-    pub custom_id: String,
+    pub custom_id: CustomId,
     #[serde(default, skip_serializing)]
     method: Option<String>,
     pub url: String,
@@ -21,7 +38,12 @@ pub struct Request {
 
 impl Request {
     pub fn endpoint(&self) -> anyhow::Result<(Uri, Endpoint, Api)> {
-        let uri = self.url.parse::<Uri>().ok().filter(|uri| uri.authority().is_none());
+        // Azure's batch files leave the version out.
+        let is_bare = ["/chat/completions", "/completions", "/responses", "/embeddings"].contains(&self.url.as_str());
+        let uri = format!("{}{}", if is_bare { "/v1" } else { "" }, self.url)
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| uri.authority().is_none());
         let endpoint = uri.as_ref().and_then(|uri| Endpoint::of(&Method::POST, uri, &HeaderMap::new()));
         match uri.zip(endpoint) {
             Some((uri, endpoint @ Endpoint { operation: Operation::Governed(api), .. })) => Ok((uri, endpoint, api)),
@@ -45,24 +67,59 @@ impl Request {
 }
 
 fn parse(line: &[u8]) -> anyhow::Result<Option<Request>> {
+    let start = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    ensure!(!start.starts_with(b"["), "it is a JSON array; write one request on each line, as `jq -c '.[]'` does");
+    let has_cr_between_requests = start.windows(3).any(|bytes| bytes == b"}\r{" || bytes == b"}\r\r");
+    ensure!(
+        !has_cr_between_requests,
+        "its lines end in a carriage return alone; save the file with LF or CRLF line ends"
+    );
     ensure!(line.len() <= LARGEST_VALUE - 100, "it has over {} MB", LARGEST_VALUE >> 20);
-    let text = std::str::from_utf8(line).context("the file has to be UTF-8")?.trim_start_matches('\u{feff}').trim();
-    ensure!(!text.contains('\0'), "the file has to be UTF-8");
+    let text = std::str::from_utf8(start).ok().filter(|text| !text.contains('\0'));
+    let text = text.context("the file has to be UTF-8")?.trim();
     let request = (!text.is_empty()).then(|| serde_json::from_str(text)).transpose();
     request.context("each line has to be one JSON object with `custom_id`, `url` and `body`")
 }
 
-/// Each request with the number of its line. Blank lines are passed over.
-pub fn requests(path: &Path) -> anyhow::Result<impl Iterator<Item = (usize, anyhow::Result<Request>)> + use<>> {
-    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(file.metadata()?.is_file(), "{} has to be a file, since it is read twice", path.display());
-    let mut reader = BufReader::new(file);
-    let lines = std::iter::from_fn(move || {
-        let mut line = Vec::new();
-        match reader.by_ref().take(LARGEST_VALUE as u64).read_until(b'\n', &mut line) {
-            Ok(0) => None,
-            read => Some(read.map_err(anyhow::Error::from).and_then(|_| parse(&line))),
-        }
-    });
-    Ok((1..).zip(lines).filter_map(|(number, request)| Some((number, request.transpose()?))))
+/// A file that can be read more than once.
+pub struct Input {
+    pub path: PathBuf,
+    file: File,
+}
+
+impl Input {
+    /// A pipe is copied to a temporary file first.
+    pub fn open(path: &Path) -> anyhow::Result<Input> {
+        let open = || -> std::io::Result<File> {
+            let mut file = File::open(path)?;
+            if file.metadata()?.is_file() {
+                return Ok(file);
+            }
+            let mut copy = tempfile::tempfile()?;
+            std::io::copy(&mut file, &mut copy)?;
+            Ok(copy)
+        };
+        Ok(Input { path: path.into(), file: open().with_context(|| format!("cannot read {}", path.display()))? })
+    }
+
+    /// Each request with the number of its line. Blank lines are passed over.
+    pub fn requests(&self) -> anyhow::Result<impl Iterator<Item = (usize, anyhow::Result<Request>)> + use<>> {
+        let mut reader = BufReader::new(self.file.try_clone()?);
+        reader.rewind()?;
+        let mut read_line = move || -> std::io::Result<Vec<u8>> {
+            let mut line = Vec::new();
+            if reader.by_ref().take(LARGEST_VALUE as u64).read_until(b'\n', &mut line)? == LARGEST_VALUE
+                && !line.ends_with(b"\n")
+            {
+                reader.skip_until(b'\n')?;
+            }
+            Ok(line)
+        };
+        let mut has_failed = false;
+        let lines = std::iter::from_fn(move || match read_line() {
+            Ok(line) => (!line.is_empty()).then(|| parse(&line)),
+            Err(error) => (!std::mem::replace(&mut has_failed, true)).then(|| Err(error.into())),
+        });
+        Ok((1..).zip(lines).filter_map(|(number, request)| Some((number, request.transpose()?))))
+    }
 }

@@ -8,9 +8,9 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{bail, ensure};
 use clap::Args;
-use input::{Request, requests};
+use input::{Input, Request};
 use output::{Output, Response};
 use tidegate::Error;
 use tidegate::tasks::{Decision, Filter, State, Task, Tasks};
@@ -25,6 +25,7 @@ use crate::text::plain;
 
 /// The rest are only in the file.
 const MOST_FAILURES_SHOWN: u64 = 10;
+const MAX_BAD_LINES_SHOWN: usize = 50;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -50,11 +51,12 @@ struct Count {
 }
 
 /// Reads the whole file before anything is paid for. Also gives the ids of the requests that are left.
-fn check(path: &Path, done: &Repeats) -> anyhow::Result<(Count, Repeats)> {
+fn check(input: &Input, done: &Repeats) -> anyhow::Result<(Count, Repeats)> {
     let (seen, left, mut count) = (Repeats::new()?, Repeats::new()?, Count::default());
-    for (line, request) in requests(path)? {
+    let (mut faults, mut bad_lines) = (String::new(), 0);
+    for (line, request) in input.requests()? {
         let mut check = |request: Request| {
-            let (custom_id, id) = (&request.custom_id, request.id());
+            let (custom_id, id) = (&request.custom_id.to_string(), request.id());
             request.is_replayable()?;
             ensure!(seen.add(custom_id)? == 1, "the custom_id {custom_id:?} is used twice");
             count.total += 1;
@@ -70,13 +72,24 @@ fn check(path: &Path, done: &Repeats) -> anyhow::Result<(Count, Repeats)> {
             }
             Ok(())
         };
-        request.and_then(&mut check).with_context(|| format!("{}:{line}", path.display()))?;
+        if let Err(fault) = request.and_then(&mut check) {
+            bad_lines += 1;
+            if bad_lines <= MAX_BAD_LINES_SHOWN {
+                faults += &format!("\n{}", plain(&format!("{}:{line}: {fault:#}", input.path.display())));
+            }
+        }
     }
-    Ok((count, left))
+    match bad_lines {
+        0 => Ok((count, left)),
+        1 => bail!("{}", faults.trim_start()),
+        2..=MAX_BAD_LINES_SHOWN => bail!("nothing was sent, because {bad_lines} lines are wrong:{faults}"),
+        _ => bail!("nothing was sent, because {bad_lines} lines are wrong. These are the first:{faults}"),
+    }
 }
 
 struct Work<'a> {
     arguments: &'a Arguments,
+    input: Input,
     output: Output,
     left: Repeats,
     count: Count,
@@ -102,7 +115,7 @@ impl Work<'_> {
 
     async fn send_all(&mut self, tasks: &Tasks, task: &Task<Request, Response>) -> anyhow::Result<()> {
         let (left, count) = (&self.left, &mut self.count);
-        let requests = requests(&self.arguments.input)?.filter_map(|(_, request)| request.ok());
+        let requests = self.input.requests()?.filter_map(|(_, request)| request.ok());
         let requests = requests.filter(|request| left.contains(&request.id()).unwrap_or(false));
         let batch = tasks.map(task, requests).id("batch_req").total(count.total - count.earlier);
         let mut batch = batch.concurrency(self.arguments.concurrency).retry_failed();
@@ -126,7 +139,7 @@ impl Work<'_> {
             self.output.failed(&finished.item, &finished.state.to_string(), &message)?;
             count.failed += 1;
             if count.failed <= MOST_FAILURES_SHOWN {
-                shown += &format!("{}: {}\n", plain(&finished.item.custom_id), plain(&message));
+                shown += &format!("{}: {}\n", plain(&finished.item.custom_id.to_string()), plain(&message));
             }
         }
         eprint!("{shown}");
@@ -166,15 +179,17 @@ fn show_alert(event: &Event) {
 pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     let mut settings = arguments.options.settings()?;
     environment::adopt_upstreams(&mut settings, &environment::variable)?;
-    let input = arguments.input.canonicalize().with_context(|| format!("cannot read {}", arguments.input.display()))?;
-    let is_input = |path: &Path| path.canonicalize().is_ok_and(|path| path == input);
+    let input = Input::open(&arguments.input)?;
+    let is_input =
+        |path: &Path| path.canonicalize().is_ok_and(|path| input.path.canonicalize().is_ok_and(|input| path == input));
     ensure!(!is_input(&arguments.output), "the output has to be another file than the input");
     let (output, done) = Output::open(&arguments.output)?;
-    let (count, left) = check(&arguments.input, &done)?;
+    let (count, left) = check(&input, &done)?;
     output.forget_failures()?;
     allow_many_connections();
     let engine = start_engine(settings, Arc::new(show_alert)).await?;
-    let mut work = Work { arguments, output, left, count, state: arguments.output.with_added_extension("state") };
+    let mut work =
+        Work { arguments, input, output, left, count, state: arguments.output.with_added_extension("state") };
     let ran = work.run(&engine).await;
     engine.close().await;
     work.output.sync()?;

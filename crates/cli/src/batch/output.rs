@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, Repeats};
 
-use super::input::Request;
+use super::input::{CustomId, Request};
 
 /// Every line starts so.
 const OPENING: &[u8] = br#"{"id":"batch_req_"#;
@@ -29,7 +29,7 @@ struct Failure<'a> {
 #[derive(Serialize)]
 struct Line<'a> {
     id: String,
-    custom_id: &'a str,
+    custom_id: &'a CustomId,
     response: Option<Response>,
     error: Option<Failure<'a>>,
 }
@@ -37,7 +37,7 @@ struct Line<'a> {
 #[derive(Deserialize)]
 struct Written {
     id: String,
-    custom_id: String,
+    custom_id: CustomId,
 }
 
 pub struct Output {

@@ -1,9 +1,11 @@
 //! `tidegate inbox`.
 
+use anyhow::bail;
 use clap::{Args, Subcommand};
-use tidegate_tasks::{Answer, Choice, Command, Item, Json};
+use tidegate_tasks::{Answer, Archive, Choice, Command, Item, ItemFilter, Json, Name, Reason};
 
-use super::{Connect, Place, Signed};
+use super::send::{Planned, Signed};
+use super::{Connect, Place};
 use crate::text::{clipped, plain, relative};
 
 #[derive(Args)]
@@ -12,6 +14,15 @@ pub struct Inbox {
     action: Option<Action>,
     #[command(flatten)]
     place: Place,
+    /// Only the items of this task
+    #[arg(long, global = true)]
+    task: Option<Name>,
+    /// Only these items: question, failed, in_doubt, undo_approval, undo_failed, parked or damaged
+    #[arg(long, global = true)]
+    reason: Option<Reason>,
+    /// Only the items of runs whose id contains this
+    #[arg(long, value_name = "TEXT", global = true)]
+    search: Option<String>,
     #[arg(long, default_value_t = 100, global = true)]
     limit: u32,
     /// How many of the oldest items to leave out
@@ -21,9 +32,13 @@ pub struct Inbox {
 
 #[derive(Args)]
 struct Which {
-    run: String,
+    #[arg(required_unless_present = "all")]
+    run: Option<String>,
     /// It can be left out if the run has one item
     step: Option<String>,
+    /// Every item that takes this choice and matches --task, --reason and --search
+    #[arg(long, conflicts_with_all = ["run", "entry"])]
+    all: bool,
     /// The item's `entry`, so that a later item of the same step is not answered by mistake
     #[arg(long)]
     entry: Option<u64>,
@@ -38,10 +53,9 @@ enum Action {
     /// Answer a question, even before it is asked, or give a step's result. For a step in doubt: it took effect
     Answer {
         run: String,
-        step: String,
-        /// JSON, such as true, 12 or '"some text"'
-        #[arg(allow_negative_numbers = true, value_parser = json)]
-        value: Json,
+        /// The step, which can be left out if the run has one item, and then JSON such as true, 12 or '"some text"'
+        #[arg(value_name = "[STEP] VALUE", num_args = 1..=2, required = true, allow_negative_numbers = true)]
+        words: Vec<String>,
         #[arg(long)]
         entry: Option<u64>,
         #[command(flatten)]
@@ -59,43 +73,114 @@ enum Action {
     Abort(Which),
 }
 
-/// A bare word is not taken for text: to a program, "no" is true.
-fn json(text: &str) -> Result<Json, String> {
-    Json::parse(text.into())
-        .map_err(|problem| format!("it {problem}. Write true, false, a number, or text as '\"text\"'"))
+/// A bare word is text, unless the question also takes true and false: to a program, "no" is true.
+fn value_for(item: Option<&Item>, text: &str) -> anyhow::Result<Json> {
+    let takes_text = item.is_some_and(|item| !item.choices.contains(&Choice::Approve));
+    match Json::parse(text.into()) {
+        Ok(json) => Ok(json),
+        Err(_) if takes_text && !text.trim_start().starts_with(['{', '[', '"', '\'']) => {
+            Json::of(text).map_err(anyhow::Error::msg)
+        }
+        Err(problem) => bail!("the value {problem}. Write true, false, a number, or text as '\"text\"'"),
+    }
 }
 
-pub(super) fn item(item: &Item) -> String {
+pub(super) fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("    {}\n", plain(line))).collect()
+}
+
+/// `with_traceback` is off for one that has just been shown.
+pub(super) fn item(item: &Item, with_traceback: bool) -> String {
     let deadline = item.deadline.map_or(String::new(), |deadline| format!(", deadline {}", relative(deadline)));
     let head =
         [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative(item.opened_at))].map(plain);
-    let value =
-        item.value.iter().map(|value| format!("  {}\n", plain(&clipped(value.as_str(), 2000)))).collect::<String>();
+    let value = item.value.as_ref().map(Json::as_str).or(item.excerpt.as_deref());
+    let schema = item.schema.as_ref().filter(|schema| !schema.is_boolean()).and_then(|schema| Json::of(schema).ok());
+    let lines = [
+        Some(item.message.clone()),
+        value.map(|value| clipped(value, 2000)),
+        schema.map(|schema| format!("The answer has to fit {}", clipped(schema.as_str(), 2000))),
+    ];
+    let lines: String = lines.into_iter().flatten().map(|line| format!("  {}\n", plain(&line))).collect();
+    let details: String =
+        item.diff.iter().chain(item.traceback.iter().filter(|_| with_traceback)).map(|text| indented(text)).collect();
     let choices = item.choices.iter().map(ToString::to_string).collect::<Vec<_>>().join(" | ");
-    format!("{}\n  {}\n{value}  {choices}\n", head.join("  "), plain(&item.message))
+    format!("{}\n{lines}{details}  {choices}\n", head.join("  "))
 }
 
-fn listing(items: &[Item], limit: u32) -> String {
-    let more = if items.len() == limit as usize { "\nThere may be more; see --limit and --offset." } else { "" };
-    match items {
-        [] => "Nothing needs a person.".into(),
-        _ => format!(
-            "{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`.{more}",
-            items.iter().map(item).collect::<Vec<_>>().join("\n")
-        ),
+fn listing(items: &[Item], count: u32) -> String {
+    if items.is_empty() {
+        return "Nothing needs a person.".into();
+    }
+    let more = match count as usize > items.len() {
+        true => format!("\nThese are {} of {count} items; see --limit and --offset.", items.len()),
+        false => String::new(),
+    };
+    let is_new = |index: usize| index == 0 || items[index - 1].traceback != items[index].traceback;
+    let shown: Vec<String> = items.iter().enumerate().map(|(index, open)| item(open, is_new(index))).collect();
+    format!("{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}", shown.join("\n"))
+}
+
+impl Which {
+    fn command(&self, choice: Choice, item: Option<&Item>, value: Option<Json>) -> anyhow::Result<Command> {
+        // The decision is tied to the item that the person was told about.
+        let (step, entry) = match item {
+            Some(item) => (Some(item.step.clone()), Some(item.entry)),
+            None => (self.step.as_deref().map(Into::into), self.entry),
+        };
+        Ok(Command::Answer(Answer { in_time: false, step, entry, choice, value, signature: self.signed.signature()? }))
+    }
+
+    async fn plan_one(
+        &self,
+        store: &Archive,
+        run: &str,
+        choice: Choice,
+        value: Option<&str>,
+    ) -> anyhow::Result<Planned> {
+        let detail = store.show(run).await?;
+        let is_meant = |item: &&Item| {
+            self.step.as_ref().is_none_or(|step| *step == *item.step)
+                && self.entry.is_none_or(|entry| entry == item.entry)
+        };
+        let mut meant = detail.items.iter().filter(is_meant);
+        let item = meant.next().filter(|_| meant.next().is_none());
+        let warning =
+            if choice == Choice::Abort { detail.on_cancel.clone() } else { item.and_then(|item| item.risk_of(choice)) };
+        let value = value.map(|text| value_for(item, text)).transpose()?;
+        Ok(Planned { run: run.into(), command: self.command(choice, item, value)?, warning })
+    }
+
+    /// Steps in doubt are retried only if they are asked for by their reason.
+    async fn plan_all(&self, store: &Archive, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<Planned>> {
+        let filter = ItemFilter { limit: Some(u32::MAX), offset: 0, ..filter };
+        let mut plan: Vec<Planned> = Vec::new();
+        for item in store.inbox(&filter).await?.items {
+            let is_doubt = (item.reason, choice, filter.reason) == (Reason::InDoubt, Choice::Retry, None);
+            let is_aborted = choice == Choice::Abort && plan.iter().any(|planned| planned.run == item.run);
+            if item.choices.contains(&choice) && !is_doubt && !is_aborted {
+                let warning =
+                    if choice == Choice::Abort { store.show(&item.run).await?.on_cancel } else { item.risk_of(choice) };
+                plan.push(Planned { command: self.command(choice, Some(&item), None)?, run: item.run, warning });
+            }
+        }
+        Ok(plan)
     }
 }
 
 impl Inbox {
     pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
-        let Inbox { action, place, limit, offset } = self;
-        let store = place.open(connect).await?;
-        let (choice, Which { run, step, entry, signed }, value) = match action.unwrap_or(Action::List) {
+        let Inbox { action, place, task, reason, search, limit, offset } = self;
+        let (store, filter) =
+            (place.open(connect).await?, ItemFilter { task, reason, search, limit: Some(limit), offset });
+        let (choice, which, value) = match action.unwrap_or(Action::List) {
             Action::List => {
-                return place.print(&store.inbox(Some(limit), offset).await?, |items| listing(items, limit));
+                let inbox = store.inbox(&filter).await?;
+                return place.print(&inbox.items, |items| listing(items, inbox.count));
             }
-            Action::Answer { run, step, value, entry, signed } => {
-                (Choice::Answer, Which { run, step: Some(step), entry, signed }, Some(value))
+            Action::Answer { run, mut words, entry, signed } => {
+                let value = words.pop();
+                (Choice::Answer, Which { run: Some(run), step: words.pop(), all: false, entry, signed }, value)
             }
             Action::Approve(which) => (Choice::Approve, which, None),
             Action::Reject(which) => (Choice::Reject, which, None),
@@ -103,8 +188,10 @@ impl Inbox {
             Action::Skip(which) => (Choice::Skip, which, None),
             Action::Abort(which) => (Choice::Abort, which, None),
         };
-        let answer =
-            Answer { in_time: false, step: step.map(Into::into), entry, choice, value, signature: signed.signature()? };
-        place.command(&store, &run, Command::Answer(answer)).await
+        let plan = match &which.run {
+            Some(run) => vec![which.plan_one(&store, run, choice, value.as_deref()).await?],
+            None => which.plan_all(&store, filter, choice).await?,
+        };
+        place.send(&store, plan, &which.signed, which.all).await
     }
 }

@@ -3,6 +3,7 @@
 mod audit;
 mod inbox;
 mod runs;
+mod send;
 mod temporal;
 
 use std::path::PathBuf;
@@ -16,9 +17,9 @@ use serde::Serialize;
 pub use temporal::{Connect, Connecting, connect};
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
+use tidegate_tasks::Archive;
 use tidegate_tasks::embedded::Desk;
 use tidegate_tasks::remote::Office;
-use tidegate_tasks::{Archive, Command, Receipt, Signature};
 
 use crate::text::print;
 
@@ -66,30 +67,5 @@ impl Place {
 
     fn print<T: Serialize>(&self, value: &T, for_people: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
         print(self.json, value, for_people)
-    }
-
-    async fn command(&self, store: &Archive, run: &str, command: Command) -> anyhow::Result<()> {
-        self.print(&store.command(run, command).await?, |Receipt { run, state, early }| match early {
-            true => format!("{run} has not asked that yet. The answer is kept until it does."),
-            false => format!("Recorded. {run} is now `{state}`."),
-        })
-    }
-}
-
-#[derive(Args)]
-struct Signed {
-    /// Who decides, for the audit trail [default: this system's user]
-    #[arg(long, value_name = "NAME")]
-    by: Option<String>,
-    /// Why, for the audit trail
-    #[arg(long, value_name = "TEXT")]
-    why: Option<String>,
-}
-
-impl Signed {
-    fn signature(self) -> anyhow::Result<Signature> {
-        let user = || std::env::var("USER").ok().filter(|user| !user.is_empty());
-        let by = self.by.or_else(user).unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw()));
-        Ok(Signature::new(&by, self.why)?)
     }
 }

@@ -1,10 +1,11 @@
 //! `tidegate tasks`.
 
 use clap::{Args, Subcommand};
-use tidegate_tasks::{Archive, Command, Filter, RunDetail, RunView, State, StepView};
+use tidegate_tasks::{Archive, Command, Filter, Name, RunDetail, RunView, State, StepView};
 
-use super::inbox::item;
-use super::{Connect, Place, Signed};
+use super::inbox::{indented, item};
+use super::send::{Planned, Signed};
+use super::{Connect, Place};
 use crate::text::{clipped, plain, relative, table};
 
 #[derive(Args)]
@@ -15,15 +16,40 @@ pub struct Runs {
     place: Place,
 }
 
+#[derive(Args)]
+struct Matching {
+    /// running, sleeping, needs_person, compensating, completed, failed or cancelled
+    #[arg(long)]
+    state: Option<State>,
+    #[arg(long)]
+    task: Option<Name>,
+    /// Only runs whose id contains this
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
+    /// Only the children of this run
+    #[arg(long, value_name = "RUN")]
+    parent: Option<Name>,
+}
+
+#[derive(Args)]
+struct Which {
+    #[arg(value_name = "RUN", required_unless_present = "all", conflicts_with_all = ["state", "task", "search", "parent"])]
+    runs: Vec<Name>,
+    /// Every run that matches the other options, and can take the command
+    #[arg(long, conflicts_with = "runs")]
+    all: bool,
+    #[command(flatten)]
+    matching: Matching,
+    #[command(flatten)]
+    signed: Signed,
+}
+
 #[derive(Subcommand)]
 enum Action {
     /// List runs, newest first
     List {
-        /// running, sleeping, needs_person, compensating, completed, failed or cancelled
-        #[arg(long)]
-        state: Option<State>,
-        #[arg(long)]
-        task: Option<String>,
+        #[command(flatten)]
+        matching: Matching,
         #[arg(long, default_value_t = 100)]
         limit: u32,
         /// The last run of the previous page
@@ -33,17 +59,9 @@ enum Action {
     /// Show a run with its steps and items
     Show { run: String },
     /// Retry a run's failed steps, or the run itself if it has failed and nothing was undone
-    Retry {
-        run: String,
-        #[command(flatten)]
-        signed: Signed,
-    },
-    /// Stop a run and undo its steps
-    Cancel {
-        run: String,
-        #[command(flatten)]
-        signed: Signed,
-    },
+    Retry(Which),
+    /// Stop a run, and undo those of its steps that have an undo
+    Cancel(Which),
     /// Delete the journals and results of runs that have ended. Their ids are kept, so they cannot run again
     Prune {
         /// How long ago they ended, such as 30d or 12h
@@ -60,10 +78,48 @@ fn age(text: &str) -> Result<f64, &'static str> {
     tidegate_wire::seconds_in(text).filter(|_| has_unit).ok_or("expected a duration with its unit, such as 30d or 12h")
 }
 
+impl Matching {
+    fn filter(&self, limit: u32) -> Filter {
+        let (task, search, parent) = (self.task.clone(), self.search.clone(), self.parent.clone());
+        Filter { state: self.state, task, search, parent, after: None, limit: Some(limit) }
+    }
+}
+
+impl Which {
+    async fn send(&self, store: &Archive, place: &Place, command: Command) -> anyhow::Result<()> {
+        let (cancels, mut runs) = (matches!(command, Command::Cancel(_)), self.runs.clone());
+        if self.all {
+            // A run that was cancelled on purpose is retried only if it is asked for by its state.
+            let states: &[State] = match cancels {
+                true => &[State::Running, State::Sleeping, State::NeedsPerson],
+                false => &[State::NeedsPerson, State::Failed],
+            };
+            for state in self.matching.state.as_ref().map_or(states, std::slice::from_ref) {
+                let found = store.list(Filter { state: Some(*state), ..self.matching.filter(u32::MAX) }).await?;
+                runs.extend(found.into_iter().map(|run| run.id));
+            }
+        }
+        let mut plan = Vec::new();
+        for run in runs {
+            let RunDetail { on_cancel, retry_refusal, .. } = store.show(&run).await?;
+            let can_take_it = if cancels { on_cancel.is_some() } else { retry_refusal.is_none() };
+            if can_take_it || !self.all {
+                plan.push(Planned { run, command: command.clone(), warning: on_cancel.filter(|_| cancels) });
+            }
+        }
+        place.send(store, plan, &self.signed, self.all).await
+    }
+}
+
+fn state_of(run: &RunView) -> String {
+    let waiting = if run.waiting_for_worker { ", waiting for a worker" } else { "" };
+    format!("{}{waiting}", run.state)
+}
+
 fn listing(runs: &[RunView], limit: u32) -> String {
     let row = |run: &RunView| {
         let note = if run.pruned { "pruned".into() } else { clipped(run.error.as_deref().unwrap_or_default(), 80) };
-        [run.id.to_string(), run.task.to_string(), run.state.to_string(), relative(run.updated_at), note]
+        [run.id.to_string(), run.task.to_string(), state_of(run), relative(run.updated_at), note]
     };
     let more = if runs.len() == limit as usize { "There may be more; see --limit and --after." } else { "" };
     if runs.is_empty() {
@@ -81,13 +137,14 @@ fn step_row(step: &StepView) -> [String; 5] {
     [step.step.to_string(), what, status, attempts, clipped(said, 80)]
 }
 
-fn detail(RunDetail { run, input, result, steps, items }: &RunDetail) -> String {
+fn detail(RunDetail { run, input, result, steps, items, stopping, .. }: &RunDetail) -> String {
     let cost = steps.iter().filter_map(|step| step.cost).reduce(|sum, cost| sum + cost);
     let facts = [
         ("run", Some(run.id.to_string())),
         ("task", Some(run.task.to_string())),
         ("parent", run.parent.as_ref().map(ToString::to_string)),
-        ("state", Some(format!("{}{}", run.state, if run.pruned { ", and pruned" } else { "" }))),
+        ("state", Some(format!("{}{}", state_of(run), if run.pruned { ", and pruned" } else { "" }))),
+        ("stopping", stopping.clone()),
         ("started", Some(relative(run.created_at))),
         ("cost", cost.map(|cost| format!("${cost:.4}"))),
         ("input", (!run.pruned).then(|| clipped(input.as_str(), 300))),
@@ -95,23 +152,31 @@ fn detail(RunDetail { run, input, result, steps, items }: &RunDetail) -> String 
         ("error", run.error.clone()),
     ];
     let facts = facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:9}{}\n", plain(&fact?)))).collect();
-    let steps =
+    let failed = steps.iter().filter(|step| step.status == "failed");
+    let tracebacks =
+        failed.filter_map(|step| Some(format!("{}\n{}", plain(&step.step), indented(step.traceback.as_ref()?))));
+    let table =
         (!steps.is_empty()).then(|| table(["STEP", "KIND", "STATUS", "ATTEMPTS", ""], steps.iter().map(step_row)));
-    [facts].into_iter().chain(steps).chain(items.iter().map(item)).collect::<Vec<String>>().join("\n")
+    [facts]
+        .into_iter()
+        .chain(table)
+        .chain(tracebacks)
+        .chain(items.iter().map(|open| item(open, true)))
+        .collect::<Vec<String>>()
+        .join("\n")
 }
 
 impl Runs {
     pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
         let (store, place) = (self.place.open(connect).await?, self.place);
         match self.action {
-            Action::List { state, task, limit, after } => {
-                let filter =
-                    Filter { state, task: task.map(Into::into), after: after.map(Into::into), limit: Some(limit) };
+            Action::List { matching, limit, after } => {
+                let filter = Filter { after: after.map(Into::into), ..matching.filter(limit) };
                 place.print(&store.list(filter).await?, |runs| listing(runs, limit))
             }
             Action::Show { run } => place.print(&store.show(&run).await?, detail),
-            Action::Retry { run, signed } => place.command(&store, &run, Command::Retry(signed.signature()?)).await,
-            Action::Cancel { run, signed } => place.command(&store, &run, Command::Cancel(signed.signature()?)).await,
+            Action::Retry(which) => which.send(&store, &place, Command::Retry(which.signed.signature()?)).await,
+            Action::Cancel(which) => which.send(&store, &place, Command::Cancel(which.signed.signature()?)).await,
             Action::Prune { older_than, signed } => {
                 let Archive::Here(desk) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")

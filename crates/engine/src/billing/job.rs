@@ -31,6 +31,8 @@ const FIRST_POLL: f64 = 2.0;
 const NOT_FOUND_FOR: f64 = 600.0;
 /// The books give a job up by themselves, but tell nobody. Its follower does so this many seconds earlier.
 const BEFORE_EXPIRY: f64 = 60.0;
+/// The longest that a deletion waits for jobs to be settled.
+const DELETION_DELAY: Duration = Duration::from_secs(30);
 const DAY: f64 = 86_400.0;
 
 /// Makes a witness for a job whose call was made before a restart, or on another replica.
@@ -64,6 +66,8 @@ struct Details {
     path: String,
     connection: StoredConnection,
     tenant: u64,
+    /// A hash of the key that the caller presented.
+    credential: u64,
     key: Option<String>,
     agent: Option<String>,
     task: Option<String>,
@@ -84,11 +88,15 @@ struct Followed {
     biller: Option<Biller>,
     connection: Option<Connection>,
     news: Arc<Notify>,
+    /// It is a batch that has ended, and its results have yet to be read.
+    has_unread_results: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct FollowedJobs {
     each: Mutex<HashMap<u64, Followed>>,
+    /// Jobs from before a restart that only their caller's key can ask about, by its hash and their provider.
+    keyless: Mutex<HashMap<(u64, usize), Vec<u64>>>,
     pub new_witness: Mutex<Option<WitnessFactory>>,
 }
 
@@ -107,6 +115,7 @@ impl NewJob {
             path: target.uri.path().trim_end_matches('/').to_owned(),
             connection: connection.stored(engine),
             tenant: caller.tenant,
+            credential: caller.credential,
             key: caller.grant.as_ref().map(|grant| grant.name.clone()),
             agent: caller.alias.clone().or(caller.agent.clone()),
             task: caller.task.clone(),
@@ -197,7 +206,38 @@ impl Engine {
     pub(crate) fn resume_jobs(self: &Arc<Self>) {
         let open: Vec<_> =
             self.fleet.books().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
-        open.into_iter().for_each(|key| self.follow_job(key, None));
+        for key in open {
+            self.follow_job(key, None);
+            if let Some((_, details)) = self.job(key).filter(|(_, details)| details.connection.needs_callers_key)
+                && let Some(provider) = self.provider_of(&details)
+            {
+                self.shared.jobs.keyless.lock().entry((details.credential, provider)).or_default().push(key);
+            }
+        }
+    }
+
+    /// Any request with the key that a job was made with lets Tidegate ask about that job again.
+    pub(crate) fn lend_key_to_jobs(self: &Arc<Self>, caller: &Caller, target: &Target) {
+        let waiting = self.shared.jobs.keyless.lock().remove(&(caller.credential, target.provider_index));
+        waiting.into_iter().flatten().for_each(|key| self.note_job_touched(key, target, true));
+    }
+
+    /// A deletion may take away the only record of what a job has cost: the job itself, or a batch's results.
+    pub(crate) async fn settle_jobs_before_deletion(self: &Arc<Self>, caller: &Caller, named: Option<&NamedJob>) {
+        let mut keys: Vec<u64> = named.map(|job| job.key).into_iter().collect();
+        keys.extend(self.shared.jobs.each.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
+        let settle_all = async {
+            for key in keys {
+                if let Some((_, details)) =
+                    self.job(key).filter(|(job, details)| !job.is_over && details.tenant == caller.tenant)
+                    && let Some((biller, Some(connection))) = self.followers_of(key, &details)
+                    && let Ok(json) = connection.get(&biller.engine, &details.path).await
+                {
+                    let _ = self.settle_job(key, &Statement::of(&json), true).await;
+                }
+            }
+        };
+        let _ = timeout(DELETION_DELAY, settle_all).await;
     }
 
     /// A caller has been let at the job, so it may have changed, and the caller's key is the freshest.
@@ -230,7 +270,7 @@ impl Engine {
         if each.contains_key(&key) {
             return;
         }
-        each.insert(key, Followed { biller, connection, news: news.clone() });
+        each.insert(key, Followed { biller, connection, news: news.clone(), has_unread_results: false });
         let engine = self.clone();
         tokio::spawn(async move {
             let leaving = engine.shared.leaving.notified();
@@ -328,7 +368,10 @@ impl Engine {
                 (cost_of_batch(&biller, &connection, &details.path, statement).await?, true)
             }
             (JobKind::Batch, ..) if has_ended => {
-                self.shared.jobs.each.lock().get(&key).inspect(|followed| followed.news.notify_one());
+                if let Some(followed) = self.shared.jobs.each.lock().get_mut(&key) {
+                    followed.has_unread_results = true;
+                    followed.news.notify_one();
+                }
                 return Ok(());
             }
             _ => return Ok(()),

@@ -56,8 +56,9 @@ impl Biller {
 
     pub fn charge_for(&self, report: &UsageReport) -> Charge {
         let priced = |model: Option<&str>, usage: Usage| {
-            let known = self.price_of(model);
-            Charge { usage, usd: known.price.of(&usage), lacks_usage: false, lacks_price: known.is_guess }
+            // A request may leave its model to a stored prompt, or name it by an alias.
+            let known = self.price_of(model.or(report.model.as_deref().filter(|_| self.price.is_unknown)));
+            Charge { usage, usd: known.price.of(&usage), lacks_usage: report.is_estimate, lacks_price: known.is_guess }
         };
         let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
         let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));

@@ -32,7 +32,7 @@ pub(super) struct StoredConnection {
     query: String,
     headers: Vec<(String, String)>,
     /// The provider was called with a key that the configuration does not have.
-    needs_callers_key: bool,
+    pub needs_callers_key: bool,
 }
 
 /// Why a provider has not given what it was asked for. It has the status if the provider answered.

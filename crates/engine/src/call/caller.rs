@@ -117,6 +117,15 @@ fn profile_for(
 }
 
 impl Caller {
+    /// For a client that would send a final 429 again, whatever the headers say. Google's own API sends a 402 for spent
+    /// credit.
+    pub(super) fn in_other_form(&self, refusal: &Refusal) -> Option<Refusal> {
+        use http::StatusCode;
+        let status = if refusal.class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
+        (self.ignores_retry_advice && refusal.is_final && refusal.status == StatusCode::TOO_MANY_REQUESTS)
+            .then(|| refusal.clone().with_status(status))
+    }
+
     /// Whether its key is all that it is known by.
     pub fn is_pinned(&self) -> bool {
         self.grant.as_ref().is_some_and(|grant| !grant.shared)

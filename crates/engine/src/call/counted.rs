@@ -86,6 +86,7 @@ impl Engine {
             Upload::Repeatable(bytes) | Upload::Once(Some(Payload::Whole(bytes))) => Ok(bytes.clone()),
             Upload::Once(body) => Err(body.as_ref().map_or(0, |body| body.size_hint().lower())),
         };
+        self.lend_key_to_jobs(&caller, target);
         caller.introduce(None, target.uri.path(), None, &Bytes::new());
         let audience = Audience { observer: self.observer.clone(), witness: caller.witness.clone() };
         let (mut ending, tracker) =
@@ -106,7 +107,7 @@ impl Engine {
                 let (class, message) = (refusal.class, &*refusal.message);
                 ending.audience.observe(&Event::Refused { target: &target.label, class, message });
                 ending.outcome = Some(Some(class));
-                return refusal.reply(endpoint.dialect);
+                return caller.in_other_form(&refusal).unwrap_or(refusal).reply(endpoint.dialect);
             }
         };
         ending.target = bill.target().clone();

@@ -31,7 +31,9 @@ pub(crate) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -
         }
         Turned::OverBudget { ref budget, left, need } => {
             let (left, needed) = (amount_text(left, budget), amount_text(need, budget));
-            let message = format!("{} has {left} left, and this needs {needed}", budget_text(budget));
+            // Where the size is not known, the need is only a token amount.
+            let needs = if need.tokens > 1.0 { format!(", and this needs {needed}") } else { String::new() };
+            let message = format!("{} has {left} left{needs}", budget_text(budget));
             let resets = Time(budget.spender.ends as f64).since(now);
             Refusal {
                 retry_after: (!need.exceeds(budget.limit)).then_some(resets),

@@ -33,6 +33,7 @@ impl Engine {
             let (head, body) = request.into_parts();
             let caller = Caller::identify(&self.settings, &head)?;
             let repeatable = head.method.is_safe() && body.is_end_stream();
+            let deletes = head.method == http::Method::DELETE;
             let opens_socket = endpoint.operation == Operation::Counted(Product::WebSocket);
             let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
             let (job, results_origin) = (self.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
@@ -55,6 +56,9 @@ impl Engine {
                 target.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
             } else if let Payload::Whole(bytes) = &body {
                 target.headers.insert(CONTENT_LENGTH, bytes.len().into());
+            }
+            if deletes {
+                self.settle_jobs_before_deletion(&caller, job.as_ref()).await;
             }
             let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
             let reply = match endpoint.operation {

@@ -275,11 +275,8 @@ impl<'a> Call<'a> {
 
     /// Puts a failure in the form that the caller's client acts on rightly.
     fn for_client(&self, class: Class, mut reply: Reply) -> Reply {
-        let is_final = |refusal: &&Refusal| refusal.is_final && refusal.status == StatusCode::TOO_MANY_REQUESTS;
-        if let Some(refusal) = reply.extensions().get().filter(is_final).filter(|_| self.caller.ignores_retry_advice) {
-            // It would send a 429 again, whatever the headers say. Google's own API sends a 402 for spent credit.
-            let status = if class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
-            return refusal.clone().with_status(status).reply(self.api.dialect());
+        if let Some(refusal) = reply.extensions().get().and_then(|refusal| self.caller.in_other_form(refusal)) {
+            return refusal.reply(self.api.dialect());
         }
         // `response.failed` is an event like any other, and clients act on its code.
         let as_sent = self.api == Api::Responses && !class.is_retryable() && !self.tracked;
@@ -317,7 +314,7 @@ impl<'a> Call<'a> {
             }
             Success::Streaming(stream) => {
                 let relay = Relay::new(stream, lease, record, self.tries, self.api, self.engine.clock, lasting);
-                Response::from_parts(head, Payload::Arriving(Box::pin(relay)))
+                Response::from_parts(head, Payload::Arriving(Box::pin(relay::UntilUsage(Some(relay)))))
             }
         }
     }

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::response::Parts;
-use tidegate_policy::{Priority, self as policy, Barred, Class, Denial};
+use tidegate_policy::{self as policy, Barred, Class, Denial, Priority};
 use tidegate_wire::Api;
 
 use super::attempt::{Attempt, Success};
@@ -66,6 +66,7 @@ impl<'a> Call<'a> {
     ) -> Result<Answered, Box<Miss>> {
         let engine = self.engine;
         record.aim(&leg.target);
+        engine.lend_key_to_jobs(&self.caller, &leg.target);
         if !leg.has_failed {
             leg.was_known_to_fail = engine.quirks.has_failed(&leg.target, || self.fingerprint(), engine.clock.now());
         }
@@ -200,7 +201,9 @@ impl<'a> Call<'a> {
                 let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
                 return self.failed_at(leg, last, Some(1.0), advice);
             }
-            (Turned::Barred(Barred::Open { .. }), Some(last)) if self.caller.profile.priority == Priority::Interactive => {
+            (Turned::Barred(Barred::Open { .. }), Some(last))
+                if self.caller.profile.priority == Priority::Interactive =>
+            {
                 return self.failed_at(leg, last, refusal.retry_after, SdkAdvice::None);
             }
             (Turned::Denied(Denial::KeyRejected), _) => record.excuse(true),

@@ -2,9 +2,11 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body::{Body, Frame};
+use http_body_util::BodyExt;
 use tidegate_policy::{Answer, Class, Ending, MIN_OVERDUE, Time};
 use tidegate_wire::{Api, Dialect, error_event, keep_alive};
 
@@ -22,6 +24,8 @@ const REPORT_INTERVAL: f64 = 5.0;
 const KEEP_ALIVE_INTERVAL: f64 = 0.5;
 /// A caller that hangs up after so many seconds of silence has given up on the answer, and is right to ask again.
 const GIVEN_UP_AFTER: f64 = 3.0;
+/// How long a stream is read on for its usage, once its caller has left with the whole answer.
+const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Seconds by which a lease outlasts the stream's own deadline.
 pub(super) const LEASE_SLACK: f64 = 60.0;
 
@@ -164,6 +168,34 @@ impl Drop for Relay {
             if self.clock.now() - self.stream.last_byte >= GIVEN_UP_AFTER {
                 record.forget_answer();
             }
+        }
+    }
+}
+
+/// A chat stream's usage comes after its finish reason, at which many programs hang up. This reads on for it.
+pub(super) struct UntilUsage(pub Option<Relay>);
+
+impl Body for UntilUsage {
+    type Data = Bytes;
+    type Error = std::io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, std::io::Error>>> {
+        self.0.as_mut().map_or(Poll::Ready(None), |relay| Pin::new(relay).poll_frame(cx))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.as_ref().is_none_or(Relay::is_end_stream)
+    }
+}
+
+impl Drop for UntilUsage {
+    fn drop(&mut self) {
+        let lacks_usage = |relay: &mut Relay| {
+            relay.open.is_some() && relay.stream.watch.is_complete() && relay.stream.watch.usage().is_none()
+        };
+        if let Some((mut relay, runtime)) = self.0.take_if(lacks_usage).zip(tokio::runtime::Handle::try_current().ok())
+        {
+            runtime.spawn(tokio::time::timeout(USAGE_TIMEOUT, async move { while relay.frame().await.is_some() {} }));
         }
     }
 }

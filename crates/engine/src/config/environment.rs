@@ -88,8 +88,13 @@ pub fn pointing_at(gateway: SocketAddr, variables: Variables) -> Vec<(&'static s
             Kind::Openai => !uses_azure || variable("OPENAI_API_KEY").is_some(),
             _ => true,
         };
-        let wanted =
-            names.iter().enumerate().filter(|(index, name)| (*index == 0 && set_anyway) || variable(**name).is_some());
+        // A variable that leads to another address stays as it is, or its key would follow the others'.
+        let address = |name| variable(name).map(|url| url.trim().trim_end_matches('/').to_owned());
+        let upstream = names.iter().find_map(|name| address(*name));
+        let wanted = names.iter().enumerate().filter(|(index, name)| match &upstream {
+            Some(_) => address(**name) == upstream,
+            None => *index == 0 && set_anyway,
+        });
         pointed.extend(wanted.map(|(_, name)| (*name, format!("http://{gateway}{path}"))));
     }
     // A proxy elsewhere cannot reach this machine's loopback.

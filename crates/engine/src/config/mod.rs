@@ -230,9 +230,17 @@ impl Settings {
     /// Sends the dialect of `vendor` to `base`, unless the file has given it an address.
     pub fn send_dialect_to(&mut self, vendor: Kind, base: BaseUrl) {
         let unaddressed = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
+        // Another vendor that has no key of its own would be sent the caller's, which was meant for `base`.
+        let takes_over = |provider: &Provider| {
+            let is_other_vendor =
+                ![vendor, Kind::at(&base), Kind::OpenaiCompatible, Kind::Ollama].contains(&provider.kind);
+            provider.kind.serves_like(vendor) && (provider.key.is_some() || !is_other_vendor || provider.base == base)
+        };
+        let is_taken_over =
+            self.providers.iter().find(|provider| provider.kind.serves_like(vendor)).is_some_and(takes_over);
         if let Some(provider) = self.providers.iter_mut().find(unaddressed) {
             provider.base = base;
-        } else if !self.providers.iter().any(|provider| provider.kind.serves_like(vendor)) {
+        } else if !is_taken_over {
             let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
             // First, or an Azure entry would take these calls and their keys.
             self.providers.insert(0, Provider::implied(vendor.name(), kind, base));

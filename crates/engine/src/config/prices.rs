@@ -12,6 +12,9 @@ use super::{Kind, Provider, Settings};
 
 /// What a call with no output cap is taken to produce at most, if its model's limit is not known.
 const UNKNOWN_MAX_OUTPUT: u64 = 16_384;
+/// In US dollars, for a model whose row has no price for a web search.
+const USUAL_SEARCH: f64 = 0.01;
+const USUAL_GEMINI_SEARCH: f64 = 0.035;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct ModelPrice {
@@ -53,7 +56,7 @@ impl Default for UnknownModels {
     /// About the price of the vendors' dearest everyday models.
     fn default() -> UnknownModels {
         let tokens = Price { input: 10.0, cache_read: 1.0, cache_write: 12.5, output: 50.0, ..Price::default() };
-        UnknownModels { price: Price { long_cache_write: 25.0, per_search: 0.01, ..tokens }, refuse: false }
+        UnknownModels { price: Price { long_cache_write: 25.0, per_search: USUAL_SEARCH, ..tokens }, refuse: false }
     }
 }
 
@@ -126,7 +129,11 @@ fn listed(kind: Kind, model: &str) -> Option<ModelPrice> {
         Kind::Ollama => !model.ends_with("cloud"),
         _ => model.ends_with(":free"),
     };
-    if is_free { Some(ModelPrice::default()) } else { TABLE.find(kind, model).map(|row| row.price) }
+    let mut known = if is_free { ModelPrice::default() } else { TABLE.find(kind, model)?.price };
+    if known.price.per_search == 0.0 && !known.price.is_free() {
+        known.price.per_search = if model.contains("gemini") { USUAL_GEMINI_SEARCH } else { USUAL_SEARCH };
+    }
+    Some(known)
 }
 
 impl Provider {
@@ -146,7 +153,7 @@ impl Settings {
         };
         match (self.prices.iter().find(covers).map(|rule| rule.price), listed(provider.kind, model)) {
             (Some(mut own), Some(listed)) => {
-                own.price.factors = listed.price.factors;
+                (own.price.factors, own.price.long_context) = (listed.price.factors, listed.price.long_context);
                 own.price.per_search = if own.price.is_free() { 0.0 } else { listed.price.per_search };
                 // How much longer caching costs is the vendor's rule.
                 if own.price.cache_write > own.price.input && listed.price.long_cache_write > listed.price.input {

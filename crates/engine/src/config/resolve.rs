@@ -36,7 +36,7 @@ fn places(server: &file::Server, folder: &Path) -> Settings {
     Settings { keys, data_dir, ..Settings::default() }
 }
 
-fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
+pub(super) fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
     match (path.as_ref().strip_prefix("~"), dirs::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => folder.join(path),

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::resolve::locate;
 use super::{ConfigError, Embedding, Settings, environment, read_text};
 
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -35,6 +36,11 @@ fn read_file(path: &Path, parse: Parse) -> Result<Settings, String> {
     Ok(settings)
 }
 
+/// Python's `Path` leaves one slash after the scheme.
+fn is_url(path: &Path) -> bool {
+    path.to_string_lossy().contains(":/")
+}
+
 impl Sources {
     pub fn read(&self) -> Result<Settings, SourceError> {
         self.read_by(|text, folder| Settings::from_toml(text, folder, environment::variable))
@@ -57,7 +63,11 @@ impl Sources {
         if let Some(url) = &self.redis {
             settings.redis = Some(url.parse().map_err(|error| fault("redis")(format!("the Redis URL: {error}")))?);
         }
-        let given = self.data_dir.as_ref().map(std::path::absolute).transpose();
+        // The message leaves the URL out, since it may hold a password.
+        if self.data_dir.as_ref().or(settings.data_dir.as_ref()).is_some_and(|dir| is_url(dir)) {
+            return Err(fault("data_dir")("the data directory has to be a folder on this machine, not a URL".into()));
+        }
+        let given = self.data_dir.as_ref().map(|given| std::path::absolute(locate(Path::new(""), given))).transpose();
         let given = given.map_err(|error| fault("data_dir")(format!("the data directory: {error}")))?;
         let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
         settings.data_dir = given.or(settings.data_dir.take()).or_else(default_dir);

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use tidegate_engine::{Refusal, Reply, wall_time};
 use tidegate_policy::Class;
 use tidegate_tasks::embedded::Desk;
-use tidegate_tasks::{Answer, Archive, Choice, Command, Error, Json, Name, Signature};
+use tidegate_tasks::{Answer, Archive, Choice, Command, Error, Inbox, Json, Name, Signature};
 
 use super::{body, decoded, grant_of, json_reply, query};
 use crate::server::Site;
@@ -123,10 +123,6 @@ fn refusal(error: Error) -> Refusal {
     }
 }
 
-fn list(name: &str, items: Result<Vec<impl Serialize>, Error>) -> Result<Reply, Refusal> {
-    Ok(json_reply(&BTreeMap::from([(name, items.map_err(refusal)?)])))
-}
-
 pub(super) async fn answer(site: &Site, route: Route, request: &Request<Bytes>) -> Result<Reply, Refusal> {
     // It is missing until a task has been run with the data directory.
     let archive = match (&site.temporal, &site.engine.settings().data_dir) {
@@ -138,12 +134,13 @@ pub(super) async fn answer(site: &Site, route: Route, request: &Request<Bytes>) 
     let (run, command) = match route {
         Route::List => {
             let filter = query(request)?;
-            return list("runs", if let Some(archive) = &archive { archive.list(filter).await } else { Ok(vec![]) });
+            let runs = if let Some(archive) = &archive { archive.list(filter).await } else { Ok(vec![]) };
+            return Ok(json_reply(&BTreeMap::from([("runs", runs.map_err(refusal)?)])));
         }
         Route::Inbox => {
-            let Page { limit, offset } = query(request)?;
-            let items = if let Some(archive) = &archive { archive.inbox(limit, offset).await } else { Ok(vec![]) };
-            return list("items", items);
+            let filter = query(request)?;
+            let inbox = if let Some(archive) = &archive { archive.inbox(&filter).await } else { Ok(Inbox::default()) };
+            return Ok(json_reply(&inbox.map_err(refusal)?));
         }
         Route::Show(run) => return Ok(json_reply(&with(&run)?.show(&run).await.map_err(refusal)?)),
         Route::Audit(run) => {

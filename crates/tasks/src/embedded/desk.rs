@@ -1,28 +1,24 @@
-//! Listings and commands, for people and programs outside the runs. Every method blocks.
+//! Commands, for people and programs outside the runs. Every method blocks.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rusqlite::{Connection, TransactionBehavior, named_params, params};
+use rusqlite::{Connection, TransactionBehavior, params};
 use tidegate_policy::Time;
 
 use super::journal::{self, COLUMNS, Change, Row};
 use super::schema::{FILE_NAME, Store};
+use super::{damaged, presence};
 use crate::command::DELIVERY;
-use crate::view::PAGE_OF_RUNS;
-use crate::{Command, Entry, Error, Event, Filter, Item, Receipt, Run, RunDetail, RunView, Signature, State};
+use crate::{Choice, Command, Entry, Error, Event, Receipt, Run, RunView, Signature, State};
 
 /// Workers get their turn to write after so many runs.
 const PRUNED_AT_ONCE: u32 = 200;
 
 pub struct Desk {
     pub(super) store: Store,
+    pub(super) data_dir: PathBuf,
     pub(super) clock: fn() -> Time,
-}
-
-fn items(store: &Connection, rest: &str, parameters: impl rusqlite::Params) -> Result<Vec<Item>, Error> {
-    let mut select = store.prepare_cached(&format!("SELECT item FROM items {rest}"))?;
-    select.query_and_then(parameters, |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))?.collect()
 }
 
 fn load(store: &Connection, row: &Row) -> Result<Run, Error> {
@@ -34,77 +30,57 @@ fn load(store: &Connection, row: &Row) -> Result<Run, Error> {
     }
 }
 
+/// Returns the command's position if it is left as mail, and whether it is an early answer.
+fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Result<(Option<i64>, bool), Error> {
+    let mut run = match (load(store, row), damaged::canceller(&command)) {
+        (Err(Error::Damaged(_)), Some(signature)) if row.owner.is_none() && !row.view.state.is_final() => {
+            return damaged::cancel(store, row, signature, now).map(|()| (None, false));
+        }
+        (loaded, _) => loaded?,
+    };
+    if row.is_set_aside() {
+        damaged::restore(store, row, &run)?;
+        match &command {
+            Command::Retry(_) => return Ok((None, false)),
+            Command::Answer(answer) if answer.choice == Choice::Retry => return Ok((None, false)),
+            _ => command = damaged::canceller(&command).cloned().map_or(command, Command::Cancel),
+        }
+    }
+    let mut mail_read = 0;
+    for (position, earlier) in journal::mail(store, row.number)? {
+        run.deliver(earlier, now);
+        mail_read = position;
+    }
+    let early_before = run.early_answers();
+    run.command(command.clone(), now)?;
+    let posted = row.owner.map(|_| journal::post(store, row.number, &command.accepted())).transpose()?;
+    if posted.is_none() {
+        // What became of its last worker still has to be told to its next.
+        let loss: u8 = store.query_row("SELECT loss FROM runs WHERE number = ?1", [row.number], |row| row.get(0))?;
+        let mut change = Change::of_unowned(row.number, &mut run);
+        change.mail_read = mail_read;
+        journal::write(store, &change, now)?;
+        store.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![row.number, loss])?;
+    }
+    Ok((posted, run.early_answers() > early_before))
+}
+
 impl Desk {
     /// `None` if no task has been run with this directory. A mistyped one is not made into a store.
     pub fn open(data_dir: &Path, clock: fn() -> Time) -> Result<Option<Desk>, Error> {
         let exists = data_dir.join(FILE_NAME).try_exists();
         let exists = exists.map_err(|error| Error::Store(format!("{}: {error}", data_dir.display())))?;
-        exists.then(|| Ok(Desk { store: Store::open(data_dir)?, clock })).transpose()
-    }
-
-    pub fn list(&self, filter: &Filter) -> Result<Vec<RunView>, Error> {
-        self.store.with(|store| {
-            let before = filter.after.as_ref().map_or(Ok(i64::MAX), |id| journal::get(store, id).map(|row| row.number))?;
-            // Written out, so that the indexes are used.
-            let state = if filter.state.is_some() { "state = :state" } else { ":state IS NULL" };
-            let task = match (&filter.task, filter.state) {
-                (None, _) => ":task IS NULL",
-                (Some(_), None | Some(State::Completed)) => "task = :task",
-                // Few runs are in any other state, and the `+` keeps SQLite from going by the task instead.
-                (Some(_), Some(_)) => "+task = :task",
-            };
-            let mut select = store.prepare_cached(&format!(
-                "SELECT {COLUMNS} FROM runs WHERE number < :before AND {state} AND {task} ORDER BY number DESC LIMIT :limit"
-            ))?;
-            let limit = filter.limit.unwrap_or(PAGE_OF_RUNS);
-            let values = named_params! {":before": before, ":state": filter.state, ":task": filter.task, ":limit": limit};
-            select.query_and_then(values, |row| Ok(Row::read(row)?.view))?.collect()
-        })
-    }
-
-    pub fn show(&self, id: &str) -> Result<RunDetail, Error> {
-        self.store.with(|store| {
-            let reading = store.transaction()?;
-            let row = journal::get(&reading, id)?;
-            let run = (!row.view.pruned).then(|| load(&reading, &row)).transpose()?;
-            Ok(RunDetail::new(
-                row.view,
-                run.as_ref(),
-                items(&reading, "WHERE run = ?1 ORDER BY position", [row.number])?,
-            ))
-        })
-    }
-
-    /// The oldest items come first.
-    pub fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error> {
-        self.store
-            .with(|store| items(store, "ORDER BY position LIMIT ?1 OFFSET ?2", [limit.unwrap_or(PAGE_OF_RUNS), offset]))
+        exists.then(|| Ok(Desk { store: Store::open(data_dir)?, data_dir: data_dir.into(), clock })).transpose()
     }
 
     /// Refuses a command that the run cannot take. Otherwise it applies once, now or when the run's worker reads it.
     pub fn command(&self, id: &str, command: Command) -> Result<Receipt, Error> {
         let (posted, early) = self.store.with(|store| {
-            let (writing, now) = (store.transaction_with_behavior(TransactionBehavior::Immediate)?, (self.clock)());
-            let row = journal::get(&writing, id)?;
-            let (mut run, mut mail_read) = (load(&writing, &row)?, 0);
-            for (position, earlier) in journal::mail(&writing, row.number)? {
-                run.deliver(earlier, now);
-                mail_read = position;
-            }
-            let early_before = run.early_answers();
-            run.command(command.clone(), now)?;
-            let posted = row.owner.map(|_| journal::post(&writing, row.number, &command.accepted())).transpose()?;
-            if posted.is_none() {
-                // What became of its last worker still has to be told to its next.
-                let loss: u8 =
-                    writing.query_row("SELECT loss FROM runs WHERE number = ?1", [row.number], |row| row.get(0))?;
-                let mut change = Change::of_unowned(row.number, &mut run);
-                change.mail_read = mail_read;
-                journal::write(&writing, &change, now)?;
-                writing.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![row.number, loss])?;
-            }
+            let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            presence::free_runs_of_dead(&writing, &self.data_dir)?;
+            let applied = apply(&writing, &journal::get(&writing, id)?, command, (self.clock)())?;
             writing.commit()?;
-            Ok((posted, run.early_answers() > early_before))
+            Ok(applied)
         })?;
         let (deadline, unread) = (Instant::now() + DELIVERY, "SELECT 1 FROM mail WHERE position = ?1");
         while Instant::now() < deadline
@@ -112,7 +88,9 @@ impl Desk {
         {
             std::thread::sleep(Duration::from_millis(5));
         }
-        self.store.with(|store| Ok(Receipt { run: id.into(), state: journal::get(store, id)?.view.state, early }))
+        let RunView { id, state, waiting_for_worker, .. } =
+            self.store.with(|store| self.view_of(&*store.transaction()?, id))?;
+        Ok(Receipt { run: id, state, early, waiting_for_worker })
     }
 
     /// Deletes the journals of the runs that ended over `age` seconds ago, and says how many. Their ids are kept.

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use tidegate_policy::Time;
 
 use super::journal::Change;
-use crate::{Command, Ending, Loss, Order, Run, Slot};
+use crate::{Action, Command, Ending, Loss, Order, Run, Slot};
 
 /// Seconds that an idle run stays in memory. A long one stays longer, so that replay is a small part of its time.
 const LINGER: f64 = 5.0;
@@ -23,6 +23,8 @@ struct Resident {
     probing: bool,
     mail_read: i64,
     dirty: bool,
+    /// Its code gets nothing until this commit is stored.
+    held_until: u64,
     /// It is let go as soon as it is not working.
     leaving: bool,
     /// When it had to be woken, as of before its code was dropped.
@@ -38,6 +40,9 @@ pub(super) struct Floor {
     dirty: Vec<Slot>,
     /// Orders that wait for the next commit.
     gated: Vec<Order>,
+    /// How many commits have been taken, and how many of them are stored.
+    taken: u64,
+    stored: u64,
     pub ready: Vec<Order>,
     /// Something waits for the next commit. A step's result alone can share one with the next step's intent.
     pub urgent: bool,
@@ -72,19 +77,20 @@ impl Floor {
             probing: false,
             mail_read,
             dirty: false,
+            // Code that kills its worker is counted only if the recovery is stored first.
+            held_until: if loss == Loss::None { 0 } else { self.taken + 1 },
             leaving: false,
             wake: None,
         };
         self.residents.insert(self.last_slot, resident);
         self.slots.insert(number, self.last_slot);
-        // Code that kills its worker is counted only if the recovery is stored first.
-        self.attend(self.last_slot, loss != Loss::None, now);
+        self.attend(self.last_slot, now);
     }
 
     /// Does nothing if the run has left.
     pub fn with_run<T>(&mut self, slot: Slot, now: Time, change: impl FnOnce(&mut Run) -> T) -> Option<T> {
         let value = change(&mut self.residents.get_mut(&slot)?.run);
-        self.attend(slot, false, now);
+        self.attend(slot, now);
         Some(value)
     }
 
@@ -101,20 +107,32 @@ impl Floor {
         }
     }
 
-    fn attend(&mut self, slot: Slot, gate_all: bool, now: Time) {
+    fn attend(&mut self, slot: Slot, now: Time) {
         let Some(resident) = self.residents.get_mut(&slot) else { return };
         let run = &mut resident.run;
+        let mut orders = Vec::new();
         for action in run.actions() {
-            let order = Order::of(action, slot, run);
-            match order {
-                Order::Execute { .. } | Order::Interrupt { .. } => self.gated.push(order),
-                Order::Start { .. } if gate_all => self.gated.push(order),
-                _ => self.ready.push(order),
+            if matches!(action, Action::Sync) {
+                resident.held_until = self.taken + 1;
             }
+            orders.extend(Order::of(action, slot, run));
         }
         if let Some(probe) = run.probe().filter(|_| !resident.probing) {
             resident.probing = true;
-            self.ready.push(Order::Probe { slot, probe });
+            orders.push(Order::Probe { slot, probe });
+        }
+        for order in orders {
+            match order {
+                Order::Execute { .. } | Order::Interrupt { .. } => self.gated.push(order),
+                Order::Start { .. } | Order::Resolve { .. } | Order::Probe { .. }
+                    if resident.held_until > self.stored =>
+                {
+                    // Later orders must not overtake this one.
+                    resident.held_until = self.taken + 1;
+                    self.gated.push(order);
+                }
+                _ => self.ready.push(order),
+            }
         }
         resident.idle_since = run.is_idle().then(|| resident.idle_since.unwrap_or(now));
         let leaves_at = resident.idle_since.map(|since| since + (LINGER + LINGER_PER_ENTRY * run.length() as f64));
@@ -194,7 +212,7 @@ impl Floor {
 
     /// What has to be stored, and the orders that wait for that.
     pub fn take(&mut self) -> (Vec<Change>, Vec<Order>) {
-        self.urgent = false;
+        (self.urgent, self.taken) = (false, self.taken + 1);
         let mut changes = Vec::with_capacity(self.dirty.len());
         for slot in std::mem::take(&mut self.dirty) {
             let Some(resident) = self.residents.get_mut(&slot) else { continue };
@@ -216,6 +234,7 @@ impl Floor {
     pub fn release(&mut self, mut orders: Vec<Order>) {
         let has_code = |slot: &Slot| self.residents.get(slot).is_some_and(|resident| resident.run.has_code());
         orders.retain(|order| if let Order::Start { slot, .. } = order { has_code(slot) } else { true });
+        self.stored = self.taken;
         self.ready.append(&mut orders);
     }
 }

@@ -8,13 +8,15 @@ use crate::{
     Command, Commit, Ended, Entry, Error, Event, Item, Letter, Name, Outcome, Run, RunView, Signature, Start, State,
 };
 
-pub(super) const COLUMNS: &str = "number, id, task, state, parent, created, updated, error, pruned, digest, owner";
+pub(super) const COLUMNS: &str =
+    "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
 
 pub(super) struct Row {
     pub number: i64,
     pub view: RunView,
     digest: String,
     pub owner: Option<i64>,
+    pub wake: Option<Time>,
 }
 
 /// What a run has decided since it was last stored.
@@ -27,13 +29,16 @@ pub(super) struct Change {
     pub release: Option<Option<Time>>,
     /// It has had its mail up to this position.
     pub mail_read: i64,
+    /// The worker's code cannot go on from its journal.
+    pub disagrees: bool,
+    pub has_ended: bool,
 }
 
 impl Change {
     pub fn take(number: i64, run: &mut Run) -> Change {
         let commit = run.commit();
-        let error = run.error();
-        Change { number, id: run.id().clone(), commit, error, release: None, mail_read: 0 }
+        let (error, disagrees, has_ended) = (run.error(), run.disagrees(), run.state().is_final());
+        Change { number, id: run.id().clone(), commit, error, release: None, mail_read: 0, disagrees, has_ended }
     }
 
     /// For a run that no worker has.
@@ -61,8 +66,10 @@ impl Row {
             updated_at: Time(row.get(6)?),
             error: row.get(7)?,
             pruned: row.get(8)?,
+            waiting_for_worker: false,
         };
-        Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)? })
+        let wake = row.get::<_, Option<f64>>(11)?.map(Time);
+        Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)?, wake })
     }
 
     pub fn check_is(&self, start: &Start) -> Result<(), Error> {
@@ -168,18 +175,12 @@ pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entr
 }
 
 pub(super) fn write(store: &Connection, change: &Change, now: Time) -> Result<(), Error> {
-    let Change { number, id, commit, error, release, mail_read } = change;
+    let Change { number, id, commit, error, release, mail_read, .. } = change;
     if let Some(state) = append(store, *number, id, &commit.entries)? {
         let update = "UPDATE runs SET state = ?2, error = ?3 WHERE number = ?1";
         store.prepare_cached(update)?.execute(params![number, state, error])?;
     }
-    for (step, item) in &commit.items {
-        store.prepare_cached("DELETE FROM items WHERE run = ?1 AND step = ?2")?.execute(params![number, step])?;
-        if let Some(item) = item {
-            let insert = "INSERT INTO items (run, step, item) VALUES (?1, ?2, ?3)";
-            store.prepare_cached(insert)?.execute(params![number, step, serde_json::to_string(item)?])?;
-        }
-    }
+    commit.items.iter().try_for_each(|(step, item)| set_item(store, *number, step, item.as_ref()))?;
     if *mail_read > 0 {
         store.prepare_cached("DELETE FROM mail WHERE run = ?1 AND position <= ?2")?.execute([number, mail_read])?;
     }
@@ -189,6 +190,16 @@ pub(super) fn write(store: &Connection, change: &Change, now: Time) -> Result<()
         store.prepare_cached(update)?.execute(params![number, wake.map(|wake| wake.0)])?;
     }
     commit.letters.iter().try_for_each(|letter| send(store, letter, now))
+}
+
+/// `None` closes the step's item.
+pub(super) fn set_item(store: &Connection, number: i64, step: &str, item: Option<&Item>) -> Result<(), Error> {
+    store.prepare_cached("DELETE FROM items WHERE run = ?1 AND step = ?2")?.execute(params![number, step])?;
+    if let Some(item) = item {
+        let insert = "INSERT INTO items (run, step, item) VALUES (?1, ?2, ?3)";
+        store.prepare_cached(insert)?.execute(params![number, step, serde_json::to_string(item)?])?;
+    }
+    Ok(())
 }
 
 /// Leaves a command for the worker that has the run, or will have it. Returns its position.
@@ -211,7 +222,7 @@ pub(super) fn has_mail(store: &Connection, id: &str) -> bool {
     select.and_then(|mut select| select.exists([id])).unwrap_or(false)
 }
 
-fn tell(store: &Connection, id: &str, command: &Command) -> Result<(), Error> {
+pub(super) fn tell(store: &Connection, id: &str, command: &Command) -> Result<(), Error> {
     let listener = find(store, id)?.filter(|row| !row.view.state.is_final());
     listener.map_or(Ok(()), |row| post(store, row.number, command).map(drop))
 }

@@ -9,12 +9,13 @@ use rusqlite::{Connection, TransactionBehavior, params};
 use tidegate_policy::Time;
 
 use super::journal::{self, Change};
-use super::presence::Presence;
+use super::presence::{self, Presence};
 use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
 use super::worker::{CLOSED, Link, Settings, Shared};
+use super::{damaged, routing};
 use crate::order::UNWINDING;
-use crate::{Error, Loss, Name, Order, Pace, Start, State};
+use crate::{Error, Item, Loss, Name, Order, Pace, Run, Start};
 
 /// How often the store is looked at for what other processes have done.
 const POLL: Duration = Duration::from_millis(50);
@@ -52,11 +53,11 @@ impl Keeper {
         let (store, mut watchers) = (Store::open(&settings.data_dir)?, Watchers::default());
         let presence = store.with(|store| {
             // This worker may have the code that a parked run has been waiting for.
-            let wake = "UPDATE runs SET wake = 0 WHERE owner IS NULL AND task = ?1
+            let wake = "UPDATE runs SET wake = 0 WHERE owner IS NULL AND error IS NULL AND task = ?1
                         AND number IN (SELECT run FROM items WHERE step = '')";
             settings.tasks.iter().try_for_each(|task| store.execute(wake, [task]).map(drop))?;
             watchers.position = last_position(store)?;
-            Presence::join(store, &settings.data_dir, settings.lease)
+            Presence::join(store, &settings)
         })?;
         link.shared.lock().position = watchers.position;
         let (changes, gated, starts, claimed, next_poll) = (vec![], vec![], vec![], vec![], Instant::now());
@@ -222,12 +223,13 @@ impl Round {
     fn due(&mut self, store: &Connection, most: usize) -> Result<Vec<(i64, Name, Loss)>, Error> {
         let (now, room, mut due) = (self.now(), self.room(), Vec::new());
         let mut select = store.prepare_cached(
-            "SELECT wake, number, id, loss FROM runs INDEXED BY runs_by_wake WHERE task = ?1 AND wake <= ?2 ORDER BY wake",
+            "SELECT wake, number, id, loss FROM runs INDEXED BY runs_by_wake WHERE task = ?1 AND wake <= ?2
+             AND NOT EXISTS (SELECT 1 FROM declined WHERE run = number AND worker = ?3) ORDER BY wake",
         )?;
         for task in &self.settings.tasks {
             let read =
                 |row: &rusqlite::Row| Ok((Time(row.get(0)?), (row.get(1)?, row.get(2)?, Loss::of_code(row.get(3)?))));
-            for run in select.query_map(params![task, now.0], read)?.take(most.min(room) + 1) {
+            for run in select.query_map(params![task, now.0, self.presence.id], read)?.take(most.min(room) + 1) {
                 due.push(run?);
             }
         }
@@ -249,8 +251,15 @@ impl Round {
             self.presence.beat(&writing)?;
             self.watchers.sweep();
         }
-        lost.iter().try_for_each(|(id, beat, loss)| self.presence.dismiss(&writing, *id, Some(*beat), *loss))?;
-        self.changes.iter().try_for_each(|change| journal::write(&writing, change, now))?;
+        lost.iter().try_for_each(|(id, beat, loss)| presence::dismiss(&writing, *id, Some(*beat), *loss))?;
+        for change in &self.changes {
+            journal::write(&writing, change, now)?;
+            match change.release {
+                Some(_) if change.disagrees => routing::decline(&writing, change.number, self.presence.id)?,
+                Some(_) if change.has_ended => routing::forget(&writing, change.number)?,
+                _ => {}
+            }
+        }
         let claimed = if claims { self.due(&writing, MOST_CLAIMED_AT_ONCE)? } else { Vec::new() };
         for (number, ..) in &claimed {
             let claim = "UPDATE runs SET owner = ?2, wake = NULL WHERE number = ?1";
@@ -264,8 +273,10 @@ impl Round {
             answers.push(match journal::find(&writing, &start.id)? {
                 Some(row) => row.check_is(start).map(|()| false),
                 None => {
-                    let run = journal::create(&writing, start, is_mine.then_some(self.presence.id), now)?;
-                    created.extend(is_mine.then_some(run));
+                    let (number, run) = journal::create(&writing, start, is_mine.then_some(self.presence.id), now)?;
+                    if is_mine {
+                        created.push((number, self.with_peers(&writing, number, run)?));
+                    }
                     Ok(true)
                 }
             });
@@ -277,15 +288,18 @@ impl Round {
             created.into_iter().for_each(|(number, run)| shared.floor.admit(number, run, Loss::None, Vec::new(), now))
         });
         self.starts.drain(..).zip(answers).for_each(|((_, reply), answer)| drop(reply.send(answer)));
-        self.warn_of_items();
-        self.changes.clear();
+        let changes = std::mem::take(&mut self.changes);
+        changes.iter().flat_map(Change::opened_items).for_each(|item| self.warn_of(item));
         Ok(())
     }
 
-    fn warn_of_items(&mut self) {
-        let flag = || format!("--data-dir {}", self.settings.data_dir.display());
-        self.gated
-            .extend(self.changes.iter().flat_map(Change::opened_items).filter_map(|item| Order::about(item, &flag())));
+    fn with_peers(&self, store: &Connection, number: i64, mut run: Run) -> Result<Run, Error> {
+        run.set_other_workers(routing::has_untried_worker(store, number, self.presence.id)?);
+        Ok(run)
+    }
+
+    fn warn_of(&mut self, item: &Item) {
+        self.gated.extend(Order::about(item, &format!("--data-dir {}", self.settings.data_dir.display())));
     }
 
     /// This worker was taken for lost, so whatever it has not stored is void.
@@ -300,7 +314,7 @@ impl Round {
             shared.nudged = true;
         });
         self.presence.remove_file(self.presence.id);
-        self.presence = Presence::join(store, &self.settings.data_dir, self.settings.lease)?;
+        self.presence = Presence::join(store, &self.settings)?;
         Ok(())
     }
 
@@ -318,20 +332,26 @@ impl Round {
         Ok(())
     }
 
-    fn load_claimed(&mut self, store: &Connection) -> Result<(), Error> {
+    fn load_claimed(&mut self, store: &mut Connection) -> Result<(), Error> {
         self.claimed.reverse();
         while let Some((number, id, loss)) = self.claimed.last().cloned() {
             match journal::load(store, number, &id).and_then(|run| Ok((run, journal::mail(store, number)?))) {
-                Ok((run, mail)) => self.share(|shared| shared.floor.admit(number, run, loss, mail, self.now())),
-                // The other runs go on. This one is not taken up again.
+                Ok((run, mail)) => {
+                    let (row, run) = (journal::get(store, &id)?, self.with_peers(store, number, run)?);
+                    if row.is_set_aside() {
+                        damaged::restore(store, &row, &run)?;
+                    }
+                    self.share(|shared| shared.floor.admit(number, run, loss, mail, self.now()));
+                }
+                // The other runs go on.
                 Err(Error::Damaged(cause)) => {
-                    let message = format!("its journal is damaged: {cause}");
-                    let set_aside = "UPDATE runs SET owner = NULL, state = ?2, error = ?3 WHERE number = ?1";
-                    store.execute(set_aside, params![number, State::NeedsPerson, message])?;
-                    self.share(|shared| {
-                        shared.floor.ready.push(Order::Warn(format!("the run {id:?} cannot go on: {message}")))
-                    });
-                    self.watchers.fail_run(&id, &Error::Damaged(message));
+                    let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+                    let item = damaged::set_aside(&writing, &journal::get(&writing, &id)?, &cause, self.now())?;
+                    writing.commit()?;
+                    if let Some(item) = item {
+                        self.warn_of(&item);
+                        self.watchers.fail_run(&id, &Error::Damaged(item.message));
+                    }
                 }
                 Err(error) => return Err(error),
             }
@@ -342,7 +362,7 @@ impl Round {
 
     fn leave(&self, store: &mut Connection) -> Result<(), Error> {
         let leaving = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        self.presence.dismiss(&leaving, self.presence.id, None, Loss::Died)?;
+        presence::dismiss(&leaving, self.presence.id, None, Loss::Died)?;
         leaving.commit()?;
         self.presence.remove_file(self.presence.id);
         Ok(())

@@ -4,12 +4,15 @@
 //! [`Desk`] reads runs and takes commands for them, from any process and whether or not a worker is running.
 
 mod audit;
+mod damaged;
 mod desk;
 mod floor;
 mod journal;
 mod keeper;
+mod listing;
 mod outbox;
 mod presence;
+mod routing;
 mod schema;
 mod watchers;
 mod worker;

@@ -42,6 +42,14 @@ const MIGRATIONS: &[&str] = &["
     CREATE TABLE mail (position INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL, command TEXT NOT NULL);
     CREATE INDEX mail_by_run ON mail (run);
     CREATE TABLE workers (id INTEGER PRIMARY KEY AUTOINCREMENT, beat INTEGER NOT NULL DEFAULT 0);
+", "
+    -- A JSON array of the tasks that the worker has code for.
+    ALTER TABLE workers ADD COLUMN tasks TEXT NOT NULL DEFAULT '[]';
+    -- The worker's code disagrees with the run's journal.
+    CREATE TABLE declined (run INTEGER NOT NULL, worker INTEGER NOT NULL, PRIMARY KEY (run, worker)) WITHOUT ROWID;
+    CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
+    -- A damaged run gets its item when a worker next fails to load it.
+    UPDATE runs SET wake = 0 WHERE state = 'needs_person' AND error IS NOT NULL;
 "];
 
 pub(super) struct Store(Database);

@@ -76,8 +76,7 @@ impl Watchers {
         // Mail comes first, since another process may store what it leads to in between.
         let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal::has_mail(store, id);
         let found = journal::get(store, id).and_then(|row| match &row.view.error {
-            // A run that is not over has an error only if it could not be loaded.
-            Some(error) if !row.view.state.is_final() => Err(Error::Damaged(error.clone())),
+            Some(error) if row.is_set_aside() => Err(Error::Damaged(error.clone())),
             _ => journal::ended(store, row),
         });
         let may_be_answered = has_mail && found.as_ref().is_ok_and(|(view, _)| view.state == State::NeedsPerson);

@@ -47,7 +47,7 @@ impl Office {
         if !is_stored {
             return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
         }
-        let (deadline, mut pause) = (Instant::now() + DELIVERY, Duration::from_millis(25));
+        let (deadline, mut pause, mut is_read) = (Instant::now() + DELIVERY, Duration::from_millis(25), false);
         while Instant::now() < deadline {
             sleep(pause).await;
             // It is stored, so an error now must not look like a refusal.
@@ -57,12 +57,13 @@ impl Office {
             }
             if read.unread.iter().all(|unread| unread.id != mail.id) {
                 run = self.foresee(id, &read).await.map_or(run, |(run, _)| run);
+                is_read = true;
                 break;
             }
             pause = (pause * 2).min(DELIVERY / 4);
         }
         run.commit();
-        Ok(Receipt { run: id.clone(), state: run.state(), early })
+        Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_read })
     }
 
     /// Its pages have been released, so the whole journal is stored anew.

@@ -55,6 +55,7 @@ pub(super) struct BetweenTurns {
     pub head: Head,
     pub shelf: Shelf,
     pub created_at: Time,
+    pub declined_by: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -72,6 +73,7 @@ pub(super) struct Deck {
 pub struct Crew {
     pub office: Office,
     pub settings: Settings,
+    pub(super) id: u64,
     deck: Mutex<Deck>,
     /// When attempts are interrupted, once it is closing.
     pub(super) closing: watch::Sender<Option<Instant>>,
@@ -95,7 +97,7 @@ impl Deck {
             match action {
                 Action::Execute(job) => resident.jobs.push(*job),
                 Action::Interrupt(entry) => resident.interrupts.push(entry),
-                action => self.orders.push(Order::of(action, slot, &resident.run)),
+                action => self.orders.extend(Order::of(action, slot, &resident.run)),
             }
         }
         Some(value)
@@ -129,7 +131,7 @@ impl Deck {
 impl Crew {
     pub fn new(office: Office, settings: Settings) -> Crew {
         let (deck, closing, ended, position) = Default::default();
-        Crew { office, settings, deck, closing, ended, position, process: std::process::id() }
+        Crew { office, settings, id: fastrand::u64(..), deck, closing, ended, position, process: std::process::id() }
     }
 
     pub(super) fn on_deck<T>(&self, change: impl FnOnce(&mut Deck) -> T) -> T {

@@ -27,18 +27,27 @@ pub(super) struct Decided {
     pub view: RunView,
     outcome: Option<Outcome>,
     parked: bool,
+    /// It is to be offered to another worker.
+    moves: bool,
     wake: Option<Time>,
     /// It cannot go on from what is in memory.
     pub leaves: bool,
 }
 
 impl Decided {
-    pub fn take(run: &mut Run, jobs: Vec<Job>, interrupts: Vec<u64>, created_at: Time, now: Time) -> Decided {
+    pub fn take(
+        run: &mut Run,
+        jobs: Vec<Job>,
+        interrupts: Vec<u64>,
+        moves: bool,
+        created_at: Time,
+        now: Time,
+    ) -> Decided {
         let (commit, view) = (run.commit(), run.view(created_at, now));
         let leaves = view.state.is_final() || !(run.has_code() || run.is_closing());
-        let restarts = leaves && !view.state.is_final() && !run.is_parked();
+        let restarts = leaves && !view.state.is_final() && !run.is_parked() && !moves;
         let wake = if restarts { Some(now) } else { run.next_timer() };
-        Decided { commit, jobs, interrupts, view, outcome: run.outcome(), parked: run.is_parked(), wake, leaves }
+        Decided { commit, jobs, interrupts, view, outcome: run.outcome(), parked: run.is_parked(), moves, wake, leaves }
     }
 }
 
@@ -69,6 +78,10 @@ impl Crew {
                 work,
             ));
         }
+        if decided.moves {
+            let (id, summary) = (format!("move-{:x}", fastrand::u64(..)), "Offer the run to another worker".into());
+            activities.push(self.activity(id, ActivityKind::Errand, summary, run, Work::Move));
+        }
         let opened: Vec<_> = items.iter().filter_map(|(_, item)| item.as_ref()).collect();
         if !opened.is_empty() && self.settings.announce.is_some() {
             let work = Work::Announce(shelf.pack(&opened, INLINE_ERRAND).await?);
@@ -92,7 +105,8 @@ impl Crew {
         opening: Option<Opening>,
         BetweenTurns { head, shelf, .. }: &mut BetweenTurns,
     ) -> Result<Directions, Error> {
-        let mut leaf = Leaf { read, ..Leaf::default() };
+        let mut leaf =
+            Leaf { read, declined_by: decided.moves.then_some(self.id).into_iter().collect(), ..Leaf::default() };
         for entry in &decided.commit.entries {
             let (line, stored) = head.append(&news.run, entry);
             leaf.lines.push((head.hash.clone(), RawValue::from_string(line)?));
@@ -110,7 +124,7 @@ impl Crew {
             }
             _ => None,
         };
-        let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked { .. });
+        let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked(_) | Event::Unparked);
         // Continuing as new brings back the memo that the run was started with.
         let is_first = news.history.as_ref().is_some_and(|(_, turns)| turns.is_empty());
         directions.memo = (is_first || commit.entries.iter().any(|entry| is_news(&entry.event)))

@@ -12,6 +12,10 @@ impl Leaf {
         self.items.extend(later.items);
         self.read.extend(later.read);
         self.pages.extend(later.pages);
+        match later.declined_by.is_empty() {
+            true => self.declined_by.clear(),
+            false => self.declined_by.extend(later.declined_by),
+        }
     }
 
     /// What one execution's turns have recorded.

@@ -10,7 +10,7 @@ use super::shelf::AT_ONCE;
 use super::{Office, Status, WORKFLOW};
 use crate::chain::Head;
 use crate::view::PAGE_OF_RUNS;
-use crate::{Error, Filter, Item, Name, RunView, State, Verdict, audit};
+use crate::{Error, Filter, Inbox, ItemFilter, Name, Reason, RunView, State, Verdict, audit};
 
 impl Office {
     /// Open runs come first. Temporal's listing can be a moment behind.
@@ -50,33 +50,63 @@ impl Office {
         }
     }
 
-    pub async fn list(&self, Filter { state, task, mut after, limit }: Filter) -> Result<Vec<RunView>, Error> {
-        let wanted = |Memo { run, .. }: &Memo| {
-            let is_past = after.is_none();
-            after.take_if(|after| *after == run.id);
-            is_past && task.as_ref().is_none_or(|task| *task == run.task)
+    pub async fn list(
+        &self,
+        Filter { state, task, search, parent, after, limit }: Filter,
+    ) -> Result<Vec<RunView>, Error> {
+        let matches = |run: &RunView| {
+            task.as_ref().is_none_or(|task| *task == run.task)
+                && search.as_ref().is_none_or(|search| run.id.contains(search))
+                && (parent.is_none() || parent == run.parent)
         };
-        Ok(self
-            .find(state, limit.unwrap_or(PAGE_OF_RUNS) as usize, wanted)
-            .await?
-            .into_iter()
-            .map(|memo| memo.run)
-            .collect())
+        let (limit, mut is_past) = (limit.unwrap_or(PAGE_OF_RUNS) as usize, after.is_none());
+        let comes_after = |Memo { run, .. }: &Memo| {
+            let was_past = is_past;
+            is_past |= after.as_ref() == Some(&run.id);
+            was_past && matches(run)
+        };
+        let mut found = self.find(state, limit, comes_after).await?;
+        if let Some(after) = after.filter(|_| !is_past) {
+            // It has left this state since the previous page, so it has no place in the listing.
+            let last = self.describe(&after).await?.1.created_at;
+            found = self.find(state, limit, |Memo { run, .. }| run.created_at < last && matches(run)).await?;
+        }
+        let views: Vec<_> = found.into_iter().map(|memo| self.current(memo.run)).collect();
+        stream::iter(views).buffered(AT_ONCE).try_collect().await
     }
 
-    pub async fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error> {
-        let (limit, offset) = (limit.unwrap_or(PAGE_OF_RUNS) as usize, offset as usize);
-        let mut waiting = self.find(Some(State::NeedsPerson), usize::MAX, |_| true).await?;
+    /// A listed run, with the commands that no worker has read yet.
+    async fn current(&self, listed: RunView) -> Result<RunView, Error> {
+        let view = if listed.state.is_final() { listed } else { self.describe(&listed.id).await?.1 };
+        if !view.waiting_for_worker {
+            return Ok(view);
+        }
+        let (run, _) = self.foresee(&view.id, &self.read(&view.id).await?).await?;
+        Ok(view.updated_by(&run))
+    }
+
+    /// Only the runs of this page are read. Each of the others is counted as one item.
+    pub async fn inbox(&self, ItemFilter { task, reason, search, limit, offset }: &ItemFilter) -> Result<Inbox, Error> {
+        let (limit, offset) = (limit.unwrap_or(PAGE_OF_RUNS) as usize, *offset as usize);
+        let matches = |Memo { run, parked }: &Memo| {
+            task.as_ref().is_none_or(|task| *task == run.task)
+                && search.as_ref().is_none_or(|search| run.id.contains(search))
+                && (*parked || *reason != Some(Reason::Parked))
+        };
+        let mut waiting = self.find(Some(State::NeedsPerson), usize::MAX, matches).await?;
         waiting.sort_by_key(|memo| memo.run.updated_at);
         let items_of = async |id: Name| self.foresee(&id, &self.read(&id).await?).await.map(|(_, items)| items);
         let readings: Vec<_> = waiting.into_iter().map(|memo| items_of(memo.run.id)).collect();
-        let (mut readings, mut items) = (stream::iter(readings).buffered(AT_ONCE), Vec::new());
+        let (mut unread, mut items) = (readings.len(), Vec::new());
+        let mut readings = stream::iter(readings).buffered(AT_ONCE);
         while items.len() < offset + limit
             && let Some(more) = readings.try_next().await?
         {
-            items.extend(more);
+            items.extend(more.into_iter().filter(|item| reason.is_none_or(|reason| reason == item.reason)));
+            unread -= 1;
         }
-        Ok(items.into_iter().skip(offset).take(limit).collect())
+        let count = (items.len() + unread) as u32;
+        Ok(Inbox { items: items.into_iter().skip(offset).take(limit).collect(), count })
     }
 
     pub(super) async fn wake_parked(&self, tasks: &[Name]) -> Result<(), Error> {
@@ -84,7 +114,7 @@ impl Office {
         for Memo { run, .. } in
             self.find(Some(State::NeedsPerson), if tasks.is_empty() { 0 } else { usize::MAX }, is_mine).await?
         {
-            self.signal(&run.id, &self.mail(&run.id, None).await?).await?;
+            self.offer(&run.id).await?;
         }
         Ok(())
     }

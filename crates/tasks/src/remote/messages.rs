@@ -95,6 +95,9 @@ pub(super) struct Leaf {
     /// Pages that the run has come to use.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pages: Vec<String>,
+    /// The workers whose code has disagreed with the journal, one for each of the latest turns.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub declined_by: Vec<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -147,10 +150,15 @@ pub(super) struct Assignment {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Work {
-    Step { job: Packed, input: Packed },
+    Step {
+        job: Packed,
+        input: Packed,
+    },
     Letters(Packed),
     Announce(Packed),
     Release(Packed),
+    /// Has the run's next turn taken by any worker.
+    Move,
 }
 
 /// A turn's input. It is not recorded.

@@ -15,6 +15,7 @@ mod messages;
 mod office;
 mod performing;
 mod port;
+mod routing;
 mod shelf;
 mod turn;
 

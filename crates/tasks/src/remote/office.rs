@@ -30,7 +30,15 @@ impl Execution {
             (memo.run.state, memo.run.error) =
                 (State::Cancelled, Some("it was terminated in Temporal, and nothing was undone".into()));
         }
+        memo.run.waiting_for_worker = self.waiting_for_worker;
         Some(memo)
+    }
+}
+
+impl RunView {
+    /// A memo says nothing of the mail that its run has not read.
+    pub(super) fn updated_by(self, foreseen: &Run) -> RunView {
+        RunView { state: foreseen.state(), error: foreseen.error(), ..self }
     }
 }
 
@@ -153,7 +161,7 @@ impl Office {
         let (run, items) = self.foresee(id, &self.read(id).await?).await?;
         Ok(match status {
             Status::Other => RunDetail::new(listed, Some(&run), Vec::new()),
-            _ => RunDetail::new(run.view(listed.created_at, listed.updated_at), Some(&run), items),
+            _ => RunDetail::new(listed.updated_by(&run), Some(&run), items),
         })
     }
 }

@@ -13,7 +13,7 @@ use super::Crew;
 use super::messages::{Assignment, Packed, Work, text};
 use super::shelf::{AT_ONCE, PAGE, Shelf};
 use crate::order::UNWINDING;
-use crate::{Ending, Error, Item, Job, Letter, Order, Report};
+use crate::{Ending, Error, Item, Job, Letter, Name, Order, Report};
 
 const BETWEEN_TRIES: Duration = Duration::from_secs(1);
 
@@ -49,14 +49,14 @@ impl Crew {
             tokio::select! { () = cancelled => {}, _ = grace_over => {} }
         });
         let Work::Step { job, input } = work else {
-            let done = tokio::select! { done = self.run_errand(work, &mut shelf) => done, () = stop => Err(Error::Closed("it was stopped")) };
+            let done = tokio::select! { done = self.run_errand(&run, work, &mut shelf) => done, () = stop => Err(Error::Closed("it was stopped")) };
             return Ok(done.map(|()| "null".into())?);
         };
         let fetched =
             tokio::select! { biased; job = fetch(&job, &input, &mut shelf) => Some(job?), () = &mut stop => None };
         let mut report = match fetched {
             Some(job) => self.attempt(job, stop).await,
-            None => Ending::Cut { lingering: false }.into(),
+            None => Ending::NotStarted("its worker was closed".into()).into(),
         };
         report.closing = self.closing.borrow().is_some();
         let packed = text(&loop {
@@ -70,6 +70,7 @@ impl Crew {
             Ending::Done(_) => return Ok(packed),
             Ending::Refused(error) => ("StepFailed", error, true),
             Ending::Failed { error, retryable, .. } => ("Error", error, !retryable),
+            Ending::NotStarted(error) => ("NotStarted", error, false),
             Ending::Postponed { error, .. } => ("Postponed", error, false),
             Ending::Cut { .. } => ("Interrupted", "it was interrupted".into(), false),
         };
@@ -98,7 +99,7 @@ impl Crew {
         timeout(UNWINDING, report).await.ok().and_then(Result::ok).unwrap_or(Ending::Cut { lingering: true }.into())
     }
 
-    async fn run_errand(&self, work: Work, shelf: &mut Shelf) -> Result<(), Error> {
+    async fn run_errand(&self, run: &Name, work: Work, shelf: &mut Shelf) -> Result<(), Error> {
         match (work, &self.settings.announce) {
             (Work::Letters(letters), _) => {
                 let (starts, rest): (Vec<_>, Vec<_>) = shelf
@@ -122,6 +123,7 @@ impl Crew {
                 shelf.release(&pages).await?;
                 shelf.release(&shelf.fresh).await?;
             }
+            (Work::Move, _) => self.office.offer(run).await?,
             (Work::Step { .. }, _) => {}
         }
         Ok(())

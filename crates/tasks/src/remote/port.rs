@@ -32,6 +32,9 @@ pub struct Execution {
     pub id: String,
     pub status: Status,
     pub memo: Option<String>,
+    /// It has a workflow task or an activity that no worker has begun. Only `describe` tells.
+    #[serde(default)]
+    pub waiting_for_worker: bool,
 }
 
 /// The payload of an event in a history.
@@ -60,6 +63,12 @@ pub trait Port: Send + Sync {
 
     /// Waits up to `seconds` for it to close, and gives its result if it has completed.
     async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String>;
+
+    /// Lets any worker have its next workflow task, not only the one that had the last.
+    async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String>;
+
+    /// When each worker last polled for workflow tasks, in seconds since the Unix epoch.
+    async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String>;
 
     /// A page, and the token of the next.
     async fn list(&self, query: &str, token: Vec<u8>) -> Result<(Vec<Execution>, Vec<u8>), String>;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::crew::{BetweenTurns, Crew};
+use super::crew::{BetweenTurns, Crew, Resident};
 use super::directions::Decided;
 use super::messages::{Directions, Leaf, Mail, News, Opening, text};
 use super::shelf::Shelf;
@@ -32,11 +32,12 @@ impl Crew {
         let carried = first.map(|opening| opening.mail.clone()).unwrap_or_default();
         let read = self.take_in(slot, &news, carried, &mut between.shelf).await?;
         self.let_code_run(slot).await?;
+        let moves = self.move_or_park(slot, &std::mem::take(&mut between.declined_by)).await?;
         let now = (self.office.clock)();
         let decided = self.on_deck(|deck| {
             deck.with_resident(slot, |resident| {
                 let (jobs, interrupts) = (std::mem::take(&mut resident.jobs), std::mem::take(&mut resident.interrupts));
-                Decided::take(&mut resident.run, jobs, interrupts, between.created_at, now)
+                Decided::take(&mut resident.run, jobs, interrupts, moves, between.created_at, now)
             })
         });
         let decided = decided.ok_or(REPLACED)?;
@@ -68,10 +69,25 @@ impl Crew {
         });
         let (None, Some((opening, (_, turns)))) = (&kept, opening.zip(news.history.as_ref())) else { return Ok(kept) };
         let mut shelf = self.office.server.shelf(&news.run);
-        let (run, head) =
-            Leaf::of_history(opening, turns, &mut shelf).await?.run(&news.run, opening, &mut shelf).await?;
+        let journal = Leaf::of_history(opening, turns, &mut shelf).await?;
+        let (mut run, head) = journal.run(&news.run, opening, &mut shelf).await?;
+        run.set_other_workers(true);
         let slot = self.on_deck(|deck| deck.admit(run, self.settings.concurrency));
-        Ok(Some((slot, BetweenTurns { token: 0, since: Instant::now(), head, shelf, created_at: opening.created_at })))
+        let (created_at, declined_by) = (opening.created_at, journal.declined_by);
+        Ok(Some((slot, BetweenTurns { token: 0, since: Instant::now(), head, shelf, created_at, declined_by })))
+    }
+
+    /// For code that disagrees with the journal. Says whether the run is to be offered to another worker.
+    async fn move_or_park(&self, slot: Slot, declined_by: &[u64]) -> Result<bool, Error> {
+        let task = self.on_deck(|deck| {
+            deck.with_resident(slot, |Resident { run, .. }| run.disagrees().then(|| run.origin().task.clone()))
+        });
+        let Some(task) = task.ok_or(REPLACED)? else { return Ok(false) };
+        let moves = self.has_untried_worker(&task, declined_by).await;
+        if !moves {
+            self.on_deck(|deck| deck.with_resident(slot, |resident| resident.run.park_declined()));
+        }
+        Ok(moves)
     }
 
     /// Returns the mail that it has read.
@@ -143,7 +159,7 @@ impl Crew {
             if timeout_at(deadline, stirred.notified()).await.is_err() {
                 let why = format!("its code has waited for {} s for something that is not a step", PATIENCE.as_secs());
                 self.on_deck(|deck| {
-                    deck.with_resident(slot, |resident| resident.run.stall(why, (self.office.clock)()))
+                    deck.with_resident(slot, |resident| resident.run.stall(why, None, (self.office.clock)()))
                 });
             }
         }

@@ -2,12 +2,15 @@
 
 use tidegate_policy::Time;
 
-use super::{Action, Run, Shift, Stage, shortened};
+use super::{Action, Run, Shift, Stage, shortened, shortened_traceback};
 use crate::chain::sha256;
 use crate::{Effect, Ending, Event, Job, Outcome, Reason, Report, Setback, Undone};
 
 /// A crash spends an attempt, but says little about the step, so only this many give it up.
 const MOST_CRASHES: u32 = 5;
+/// A step that a worker cannot begin is offered to the others this often, so many seconds apart.
+const MAX_NOT_STARTED: u32 = 16;
+const NOT_STARTED_DELAY: f64 = 0.1;
 /// Waits for a limit start at a second and double up to this many, unless a longer one is stated.
 const LONGEST_OWN_WAIT: f64 = 300.0;
 /// A step that limits have held back for this many seconds, and more than twice, goes to a person.
@@ -42,6 +45,7 @@ impl Run {
         let Some(rules) = call.rules() else { return };
         let undone = call.undoes.map(|undone| Undone {
             idempotency_key: self.key(undone),
+            function: self.calls[undone].kind.function().cloned(),
             result: if let Stage::Over(Outcome::Done(result)) = &self.calls[undone].stage {
                 Some(result.clone())
             } else {
@@ -94,6 +98,11 @@ impl Run {
         if report.calls > 0 {
             self.record(Event::Spent { step: self.calls[index].name.clone(), calls: report.calls, cost: report.cost });
         }
+        // A crash after the code has seen such a result must not lose it: it has been paid for, or cannot be had again.
+        let is_once_only = self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
+        if is_once_only || report.acted || report.calls > 0 {
+            self.actions.push(Action::Sync);
+        }
         match self.calls[index].stage {
             Stage::Working { reconciling: true, .. } => self.reconciled(index, report.ending),
             _ => self.attempted(index, report),
@@ -119,6 +128,7 @@ impl Run {
         let ((how, error), retryable, wait) = match report.ending {
             Ending::Done(result) => return self.record_with(Event::Completed { step }, Some(result)),
             Ending::Refused(error) => ((Setback::Refused, error), false, None),
+            Ending::NotStarted(error) => ((Setback::NotStarted, error), true, None),
             Ending::Failed { error, retryable, wait } => ((Setback::Error, error), retryable, wait),
             Ending::Postponed { error, wait } => ((Setback::Limit, error), true, Some(wait)),
             Ending::Cut { .. } => (self.why_cut(index, report.closing), true, None),
@@ -126,9 +136,12 @@ impl Run {
         let once_only =
             report.acted || self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
         let how = if once_only && how == Setback::Limit { Setback::Error } else { how };
-        self.record(Event::AttemptFailed { step, how, error: shortened(error), lingering, acted: report.acted });
+        let (error, traceback) = (shortened(error), report.traceback.map(shortened_traceback));
+        let is_bug = report.is_bug || how == Setback::NotStarted;
+        self.record(Event::AttemptFailed { step, how, error, lingering, acted: report.acted, is_bug, traceback });
         match how {
             Setback::Refused => self.give_up(index, true),
+            Setback::NotStarted => self.retry(index, true, None),
             _ if once_only => self.doubt(index),
             _ => self.retry(index, retryable, wait),
         }
@@ -141,6 +154,9 @@ impl Run {
         let delay = match how {
             _ if self.is_unwanted(index) => return,
             Setback::Stopped => Some(0.0),
+            Setback::NotStarted => {
+                (self.has_other_workers && tally.not_started < MAX_NOT_STARTED).then_some(NOT_STARTED_DELAY)
+            }
             Setback::Crash => (tally.crashes < MOST_CRASHES).then_some(0.0),
             Setback::Limit if tally.postponements > 2 && held_back_for > LONGEST_POSTPONEMENT => None,
             Setback::Limit => {
@@ -166,7 +182,7 @@ impl Run {
         let (call, error) = (&self.calls[index], self.last_error(index).to_owned());
         match call.undoes {
             Some(_) => self.ask(index, Reason::UndoFailed, format!("the undo failed: {error}"), None),
-            None if in_code => self.record(Event::Failed { step: call.name.clone(), error }),
+            None if in_code && !call.is_bug => self.record(Event::Failed { step: call.name.clone(), error }),
             None => self.ask(index, Reason::Failed, format!("attempt {} failed: {error}", call.attempts.max(1)), None),
         }
     }
@@ -209,6 +225,7 @@ impl Run {
                 self.record(finding(Some(false), None));
                 return self.retry(index, true, None);
             }
+            Ending::NotStarted(error) => (error, true, None),
             Ending::Failed { error, retryable, wait } => (error, retryable, wait),
             Ending::Postponed { error, wait } => (error, true, Some(wait)),
             Ending::Cut { .. } => (self.why_cut(index, false).1, true, None),

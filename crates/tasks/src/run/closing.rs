@@ -3,12 +3,13 @@
 use tidegate_policy::Time;
 
 use super::replay::UNDO;
-use super::{Call, Letter, Run, Stage};
+use super::{Call, Letter, Run, Stage, listed};
 use crate::{Command, Effect, Entry, Event, Json, Name, Outcome, Reason, Signature, State};
 
 pub(super) struct Closing {
     pub verdict: State,
     error: Option<String>,
+    pub signature: Option<Signature>,
     result: Option<Json>,
     pub since: Time,
     /// No call from this one on is left to undo.
@@ -16,8 +17,8 @@ pub(super) struct Closing {
 }
 
 impl Closing {
-    pub fn new(verdict: State, error: Option<String>, entry: &Entry) -> Closing {
-        Closing { verdict, error, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
+    pub fn new(verdict: State, error: Option<String>, signature: Option<Signature>, entry: &Entry) -> Closing {
+        Closing { verdict, error, signature, result: entry.value.clone(), since: entry.at, undone_from: usize::MAX }
     }
 }
 
@@ -92,14 +93,51 @@ impl Run {
         if call.needs_approval_to_undo() {
             let unknown = if call.unsure_since.is_some() { ", which may or may not have taken effect" } else { "" };
             let cause = self.closing.as_ref().and_then(|closing| closing.error.as_deref()).unwrap_or_default();
-            self.ask(
-                index,
-                Reason::UndoApproval,
-                format!("undo {undoes:?}{unknown}? The run ends with: {cause}"),
-                None,
-            );
+            let function = call.undo.as_ref().map_or("", |undo| &undo.0.function);
+            let message = format!("run {function} to undo {undoes:?}{unknown}? The run ends with: {cause}");
+            self.ask(index, Reason::UndoApproval, message, None);
         }
         self.review(index);
+    }
+
+    /// Why it is being stopped, until it has ended.
+    pub fn stopping(&self) -> Option<String> {
+        self.closing.as_ref().filter(|_| !self.state.is_final())?.error.clone()
+    }
+
+    /// What stopping it now would do to its effects, in words.
+    pub fn on_cancel(&self) -> Option<String> {
+        if self.state.is_final() || self.stopping().is_some() {
+            return None;
+        }
+        let mut groups = [
+            "Will be undone",
+            "Will be undone if a person approves",
+            "Will stand, having no undo",
+            "May or may not have taken effect",
+            "Children that will be cancelled, and undo their own steps",
+        ]
+        .map(|title| (title, Vec::new()));
+        for call in self.calls.iter().rev().filter(|call| call.undoes.is_none()) {
+            let (has_acted, has_undo) = (call.may_have_taken_effect(), call.undo.is_some());
+            let belongs = [
+                has_acted && has_undo && !call.needs_approval_to_undo(),
+                has_acted && has_undo && call.needs_approval_to_undo(),
+                has_acted && !has_undo,
+                has_acted && call.unsure_since.is_some(),
+                matches!(call.stage, Stage::Awaiting { .. }),
+            ];
+            for ((_, names), _) in groups.iter_mut().zip(belongs).filter(|(_, belongs)| *belongs) {
+                names.push(call.name.clone());
+            }
+        }
+        let groups = groups.iter().filter(|(_, names)| !names.is_empty());
+        let lines: Vec<String> = groups.map(|(title, names)| format!("{title}: {}.", listed(names))).collect();
+        Some(if lines.is_empty() {
+            "No step has had an effect, so there is nothing to undo.".into()
+        } else {
+            lines.join("\n")
+        })
     }
 
     /// Its result or its error, once it has ended. An error names the effects that may still stand.

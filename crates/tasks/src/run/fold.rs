@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tidegate_policy::Time;
 
-use super::{Call, Closing, Parking, Run, Stage, Tally};
+use super::{Call, ClosedItem, Closing, Parking, Run, Stage, Tally};
 use crate::{Choice, Entry, Event, Json, Kind, Name, Outcome, Reason, Setback};
 
 impl Event {
@@ -40,6 +40,7 @@ impl Call {
             name: name.clone(),
             digest: String::new(),
             input: entry.value.clone(),
+            delta: None,
             undo: None,
             undoes: None,
             called_at: entry.at,
@@ -50,6 +51,8 @@ impl Call {
             tally: Tally::default(),
             unsure_since: None,
             last_setback: None,
+            traceback: None,
+            is_bug: false,
             lingering: false,
             acted: false,
             answered_for: matches!(kind, Kind::Question { .. }).then_some(Reason::Question),
@@ -61,6 +64,11 @@ impl Call {
             interrupted: None,
             timer: None,
         }
+    }
+
+    /// A completed call's input is needed for its undo, to ask again, and to show how the code differs from it.
+    pub(super) fn release_input(&mut self) {
+        self.input.take_if(|_| self.visited && self.undo.is_none() && self.answered_for.is_none());
     }
 
     fn first_stage(&self) -> Stage {
@@ -80,14 +88,14 @@ impl Call {
                 tally.postponements += 1;
                 tally.first_postponed.get_or_insert(at);
             }
-            // It cannot speak for an earlier attempt.
-            Setback::Refused => {
-                self.unsure_since
-                    .take_if(|first| matches!(self.stage, Stage::Working { since, .. } if since == *first));
-            }
+            Setback::NotStarted => (self.attempts, tally.not_started) = (self.attempts - 1, tally.not_started + 1),
             Setback::Error | Setback::Timeout => tally.failures += 1,
             Setback::Crash => (tally.failures, tally.crashes) = (tally.failures + 1, tally.crashes + 1),
-            Setback::Stopped => {}
+            Setback::Refused | Setback::Stopped => {}
+        }
+        // An attempt that has done nothing cannot speak for an earlier one.
+        if matches!(how, Setback::Refused | Setback::NotStarted) {
+            self.unsure_since.take_if(|first| matches!(self.stage, Stage::Working { since, .. } if since == *first));
         }
     }
 
@@ -103,7 +111,8 @@ impl Call {
                 self.unsure_since.get_or_insert(entry.at);
                 working(false)
             }
-            Event::AttemptFailed { how, error, lingering, acted, .. } => {
+            Event::AttemptFailed { how, error, lingering, acted, is_bug, traceback, .. } => {
+                (self.is_bug, self.traceback) = (*is_bug, traceback.clone());
                 self.note_setback(*how, entry.at);
                 (self.last_setback, self.lingering, self.acted) = (Some((*how, error.clone())), *lingering, *acted);
                 due
@@ -128,7 +137,8 @@ impl Call {
             }
             Event::Completed { .. } => {
                 self.unsure_since = None;
-                self.input.take_if(|_| self.undo.is_none() && self.answered_for.is_none());
+                self.traceback = None;
+                self.release_input();
                 Stage::Over(Outcome::Done(entry.value.clone().unwrap_or_default()))
             }
             Event::Failed { error, .. } => Stage::Over(Outcome::Failed(error.clone())),
@@ -161,16 +171,18 @@ impl Run {
     pub(super) fn fold(&mut self, entry: &Entry) {
         self.entries = entry.number;
         let index = entry.event.step().and_then(|step| self.by_name.get(step).copied());
-        let has_item = index.is_some_and(|index| matches!(self.calls[index].stage, Stage::Asking { .. }));
-        if !matches!(entry.event, Event::Recovered | Event::Entered { .. } | Event::Parked { .. }) {
+        let items_before = self.open_entries(index);
+        let has_item = items_before[0].is_some();
+        if !matches!(entry.event, Event::Recovered | Event::Entered { .. } | Event::Parked(_)) {
             self.recoveries = 0;
         }
         match &entry.event {
             Event::Created(origin) => {
                 (self.origin, self.input) = (Arc::new(origin.clone()), entry.value.clone().unwrap_or_default())
             }
-            Event::Called { step, kind, digest, undo } => {
-                self.add(Call { digest: digest.clone(), undo: undo.clone(), ..Call::new(step, kind.clone(), entry) });
+            Event::Called { step, kind, digest, undo, delta } => {
+                let call = Call::new(step, kind.clone(), entry);
+                self.add(Call { digest: digest.clone(), undo: undo.clone(), delta: delta.clone(), ..call });
             }
             Event::Undoing { step, undoes } => {
                 let undoes = self.by_name.get(undoes).copied();
@@ -179,12 +191,16 @@ impl Run {
                     self.add(Call { undoes, input: input.clone(), visited: true, ..call });
                 }
             }
-            Event::Parked { steps, deadline, .. } => {
-                self.parking = Some(Parking { entry: entry.number, steps: steps.clone(), deadline: *deadline });
+            Event::Parked(cause) => {
+                let (message, steps) = (cause.message.clone(), cause.steps.clone());
+                self.parking = Some(Parking { entry: entry.number, message, steps });
             }
-            Event::Completed { step } if !self.early_answers.is_empty() => drop(self.early_answers.remove(step)),
-            Event::Unparked => self.parking = None,
+            Event::Completed { step } | Event::Asked { step, .. } if !self.early_answers.is_empty() => {
+                self.early_answers.remove(step);
+            }
+            Event::Unparked => (self.parking, self.disagrees) = (None, false),
             Event::Answered { step, choice, .. } if step.is_empty() => {
+                self.disagrees = false;
                 let parking = self.parking.take().filter(|_| *choice == Choice::Skip);
                 for step in parking.iter().flat_map(|parking| &parking.steps) {
                     self.by_name.get(step).into_iter().for_each(|index| self.calls[*index].forgiven = true);
@@ -193,9 +209,9 @@ impl Run {
             Event::Answered { step, .. } if !has_item => {
                 self.early_answers.insert(step.clone(), entry.value.clone().unwrap_or_default());
             }
-            Event::Closing { verdict, error, .. } => {
-                self.closing = Some(Closing::new(*verdict, error.clone(), entry));
-                self.parking = None;
+            Event::Closing { verdict, error, signature } => {
+                self.closing = Some(Closing::new(*verdict, error.clone(), signature.clone(), entry));
+                (self.parking, self.declined, self.disagrees) = (None, None, false);
             }
             Event::Entered { state } => self.state = *state,
             Event::Recovered => self.recoveries += 1,
@@ -212,6 +228,16 @@ impl Run {
             self.calls[index].ended = entry.number;
             self.set_stage(index, stage);
         }
+        for (before, after) in items_before.into_iter().zip(self.open_entries(index)) {
+            let closed = before.filter(|_| before != after);
+            self.closed_items.extend(closed.map(|opened| ClosedItem::new(opened, entry, self.closing.as_ref())));
+        }
+    }
+
+    /// The entries that opened a call's item and the whole run's.
+    fn open_entries(&self, index: Option<usize>) -> [Option<u64>; 2] {
+        let of_call = index.and_then(|index| self.item_of(index)).map(|(_, entry, _)| entry);
+        [of_call, self.parking.as_ref().map(|parking| parking.entry)]
     }
 
     fn add(&mut self, call: Call) {

@@ -9,6 +9,7 @@
 mod attempts;
 mod closing;
 mod fold;
+mod parking;
 mod people;
 mod replay;
 mod view;
@@ -17,25 +18,30 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use closing::Closing;
+use parking::Parking;
 use replay::Code;
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
-pub use view::StepView;
+pub use view::{ClosedItem, StepView};
 
 use crate::{
-    Command, Ending, Entry, Error, Event, Item, Job, Json, Kind, Name, Origin, Outcome, Reason, Rules, Setback,
-    Signature, State, Undo,
+    Command, Delta, Ending, Entry, Error, Event, Item, Job, Json, Kind, Name, Origin, Outcome, ParkCause, Reason,
+    Rules, Setback, Signature, State, Undo,
 };
 
 /// A run that was lost with its worker this often, with nothing done in between, may be what kills them.
 const MOST_RECOVERIES: u32 = 20;
 const LONGEST_ERROR: usize = 2000;
+const MAX_LISTED_NAMES: usize = 10;
+const MAX_TRACEBACK_BYTES: usize = 8000;
 
 #[derive(Debug)]
 pub enum Action {
     /// Runs the task's code from its beginning.
     Start(Json),
     Resolve(Name, Outcome),
+    /// The code is to get nothing more until the next commit is stored.
+    Sync,
     /// Stops the code. Nothing that it does afterwards counts.
     Drop,
     /// To be taken only once the next commit is stored.
@@ -113,6 +119,7 @@ struct Tally {
     failures: u32,
     crashes: u32,
     checks: u32,
+    not_started: u32,
     postponements: u32,
     first_postponed: Option<Time>,
 }
@@ -123,6 +130,7 @@ struct Call {
     kind: Kind,
     digest: String,
     input: Option<Json>,
+    delta: Option<Delta>,
     undo: Option<Undo>,
     undoes: Option<usize>,
     called_at: Time,
@@ -135,6 +143,8 @@ struct Call {
     /// The start of the first attempt that may have taken effect.
     unsure_since: Option<Time>,
     last_setback: Option<(Setback, String)>,
+    traceback: Option<String>,
+    is_bug: bool,
     lingering: bool,
     acted: bool,
     /// Set if its result is a person's, with why they were asked.
@@ -153,12 +163,6 @@ impl Call {
     fn rules(&self) -> Option<&Arc<Rules>> {
         if let Kind::Step(rules) = &self.kind { Some(rules) } else { None }
     }
-}
-
-struct Parking {
-    entry: u64,
-    steps: Vec<Name>,
-    deadline: Option<Time>,
 }
 
 /// How many calls are at which stage.
@@ -190,7 +194,13 @@ pub struct Run {
     /// The calls that are being attempted, by the entry of their intent.
     working: BTreeMap<u64, usize>,
     early_answers: HashMap<Name, Json>,
+    closed_items: Vec<ClosedItem>,
     parking: Option<Parking>,
+    /// Other workers may have other code, so a disagreement is kept in `declined` and not recorded.
+    has_other_workers: bool,
+    declined: Option<ParkCause>,
+    /// This worker's code cannot go on from the journal.
+    disagrees: bool,
     closing: Option<Closing>,
     recoveries: u32,
     reopened_by: Option<Signature>,
@@ -215,6 +225,24 @@ pub(crate) fn shortened(mut text: String) -> String {
     text
 }
 
+/// The first few names in quotes, and how many more there are.
+fn listed(names: &[Name]) -> String {
+    let shown: Vec<String> = names.iter().take(MAX_LISTED_NAMES).map(|name| format!("{name:?}")).collect();
+    match names.len() - shown.len() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// Keeps both ends, since the frame that matters is last in Python and first in Rust.
+fn shortened_traceback(text: String) -> String {
+    if text.len() <= MAX_TRACEBACK_BYTES {
+        return text;
+    }
+    let half = MAX_TRACEBACK_BYTES / 2;
+    format!("{}\n...\n{}", &text[..text.floor_char_boundary(half)], &text[text.ceil_char_boundary(text.len() - half)..])
+}
+
 impl Run {
     fn blank(id: Name, seed: u64, now: Time) -> Run {
         Run {
@@ -228,7 +256,11 @@ impl Run {
             census: Census::default(),
             working: BTreeMap::new(),
             early_answers: HashMap::new(),
+            closed_items: Vec::new(),
             parking: None,
+            has_other_workers: false,
+            declined: None,
+            disagrees: false,
             closing: None,
             recoveries: 0,
             reopened_by: None,
@@ -274,7 +306,8 @@ impl Run {
             }
         }
         if self.recoveries >= MOST_RECOVERIES && self.closing.is_none() {
-            self.park(format!("its worker was lost {} times while its code was running", self.recoveries), Vec::new());
+            let message = format!("its worker was lost {} times while its code was running", self.recoveries);
+            self.record_parking(ParkCause { message, ..ParkCause::default() });
         } else if self.closing.is_none() {
             self.start_code();
         }
@@ -298,7 +331,6 @@ impl Run {
         while let Some(&(_, index)) = self.timers.first().filter(|(due, _)| *due <= now) {
             self.review(index);
         }
-        self.expire_parking();
         self.proceed();
     }
 
@@ -350,10 +382,6 @@ impl Run {
         self.shift != Shift::Off
     }
 
-    pub fn is_parked(&self) -> bool {
-        self.parking.is_some()
-    }
-
     pub fn is_closing(&self) -> bool {
         self.closing.is_some()
     }
@@ -368,8 +396,7 @@ impl Run {
 
     /// When [`tick`](Run::tick) is next needed.
     pub fn next_timer(&self) -> Option<Time> {
-        let parking = self.parking.as_ref().and_then(|parking| parking.deadline);
-        self.timers.first().map(|(due, _)| *due).into_iter().chain(parking).min()
+        self.timers.first().map(|(due, _)| *due)
     }
 
     /// Nothing in memory is needed to go on: it waits for a time, a person or a child, or for its code to be started.
@@ -451,7 +478,7 @@ impl Run {
             (Stage::Asking { deadline, .. }, _) => return self.expire(index, *deadline),
             (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
             (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),
-            (Stage::Due(_), Kind::Question { within }) if may_go => self.put_question(index, *within),
+            (Stage::Due(_), Kind::Question { within, .. }) if may_go => self.put_question(index, *within),
             (Stage::Due(_) | Stage::Doubted(_), Kind::Step(_)) if self.working.len() >= self.capacity => {
                 self.held_back.insert(index);
             }

@@ -2,47 +2,73 @@
 
 use tidegate_policy::Time;
 
-use super::{Run, Stage, shortened};
-use crate::{Answer, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, Signature, State};
+use super::{Call, Parking, Run, Stage, shortened};
+use crate::{
+    Answer, AnswerSchema, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, Signature, State,
+};
 
 /// An item holds no larger value.
 const LARGEST_SHOWN: usize = 64 << 10;
+const EXCERPT_BYTES: usize = 16 << 10;
 const MOST_EARLY_ANSWERS: usize = 1000;
+pub(super) const WAITS_FOR_ANSWER: &str = "it waits for an answer";
 
 fn conflict<T>(message: String) -> Result<T, Error> {
     Err(Error::Conflict(message))
 }
 
-impl Run {
-    fn open_item(&mut self, index: Option<usize>, reason: Reason, message: String, deadline: Option<Time>) {
-        let call = index.map(|index| &self.calls[index]);
-        let item = Item {
-            run: self.id.clone(),
-            task: self.origin.task.clone(),
-            step: call.map(|call| call.name.clone()).unwrap_or_default(),
-            entry: self.entries,
-            reason,
-            message,
-            value: call.and_then(|call| call.input.clone()).filter(|input| input.as_str().len() <= LARGEST_SHOWN),
-            choices: reason.choices(call.is_some_and(|call| call.undoes.is_some())).to_vec(),
-            opened_at: self.now,
-            deadline,
-        };
-        self.commit.items.push((item.step.clone(), Some(item)));
+impl Call {
+    fn choices(&self, reason: Reason) -> Vec<Choice> {
+        use Choice::*;
+        match (reason, self.kind.answer_schema()) {
+            (Reason::Question, Some(schema)) if schema.is_boolean() => vec![Approve, Reject, Abort],
+            (Reason::Question, Some(schema)) if schema.check(&true.into()).is_err() => vec![Answer, Abort],
+            (Reason::Question, _) => vec![Answer, Approve, Reject, Abort],
+            (Reason::UndoApproval, _) => vec![Approve, Reject],
+            _ if self.undoes.is_some() => vec![Retry, Answer, Skip],
+            _ => vec![Retry, Answer, Abort],
+        }
     }
 
+    fn check_answer(&self, answer: &Json) -> Result<(), String> {
+        self.kind.answer_schema().map_or(Ok(()), |schema| schema.check(answer))
+    }
+}
+
+impl Run {
+    pub(super) fn open_item(&mut self, index: usize, reason: Reason, message: String, deadline: Option<Time>) {
+        let step = self.calls[index].name.clone();
+        self.record(Event::Asked { step: step.clone(), reason, message: message.clone(), deadline });
+        let call = &self.calls[index];
+        let large = call.input.as_ref().map(Json::as_str).filter(|input| input.len() > LARGEST_SHOWN);
+        let item = Item {
+            step: step.clone(),
+            value: call.input.clone().filter(|_| large.is_none()),
+            excerpt: large.map(|input| input[..input.floor_char_boundary(EXCERPT_BYTES)].into()),
+            choices: call.choices(reason),
+            deadline,
+            schema: call.kind.answer_schema().cloned(),
+            traceback: call.traceback.clone(),
+            ..Item::new(&self.id, &self.origin.task, self.entries, reason, message, self.now)
+        };
+        self.commit.items.push((step, Some(item)));
+    }
+
+    /// A programming error has no deadline, since an abort would undo work for the sake of it.
     pub(super) fn ask(&mut self, index: usize, reason: Reason, message: String, within: Option<f64>) {
-        let deadline = within.or(self.origin.answer_within).map(|seconds| self.now + seconds);
-        self.record(Event::Asked { step: self.calls[index].name.clone(), reason, message: message.clone(), deadline });
-        self.open_item(Some(index), reason, message, deadline);
+        let within = within.or(self.origin.answer_within).filter(|_| !self.calls[index].is_bug);
+        self.open_item(index, reason, message, within.map(|seconds| self.now + seconds));
     }
 
     pub(super) fn put_question(&mut self, index: usize, within: Option<f64>) {
-        let step = self.calls[index].name.clone();
-        match self.early_answers.get(&step).cloned() {
-            Some(answer) => self.record_with(Event::Completed { step }, Some(answer)),
-            None => self.ask(index, Reason::Question, "it waits for an answer".into(), within),
-        }
+        let call = &self.calls[index];
+        let early = self.early_answers.get(&call.name).map(|answer| call.check_answer(answer).map(|()| answer.clone()));
+        let message = match early {
+            Some(Ok(answer)) => return self.record_with(Event::Completed { step: call.name.clone() }, Some(answer)),
+            Some(Err(fault)) => shortened(format!("the early answer could not be used: {fault}")),
+            None => WAITS_FOR_ANSWER.into(),
+        };
+        self.ask(index, Reason::Question, message, within);
     }
 
     /// The code cannot read the result that it has just been given. If that came from a person and nothing has followed
@@ -56,24 +82,16 @@ impl Run {
         match self.by_name.get(step).copied().filter(is_fresh).zip(self.code.as_mut()) {
             Some((index, code)) => {
                 code.expect_again();
-                let within = if let Kind::Question { within } = self.calls[index].kind { within } else { None };
+                let within = if let Kind::Question { within, .. } = self.calls[index].kind { within } else { None };
                 let reason = self.calls[index].answered_for.unwrap_or(Reason::Question);
                 self.ask(index, reason, shortened(format!("the last answer could not be used: {error}")), within);
                 self.review(index);
             }
             None => self.stall(
                 format!("the recorded result of {step:?} does not have the type that its code expects: {error}"),
+                None,
                 now,
             ),
-        }
-    }
-
-    /// No new attempt starts until the code agrees with the journal, or a person has decided.
-    pub(super) fn park(&mut self, message: String, steps: Vec<Name>) {
-        if self.parking.as_ref().is_none_or(|parking| parking.steps != steps) {
-            let deadline = self.origin.answer_within.map(|seconds| self.now + seconds);
-            self.record(Event::Parked { message: message.clone(), steps, deadline });
-            self.open_item(None, Reason::Parked, message, deadline);
         }
     }
 
@@ -89,12 +107,6 @@ impl Run {
             _ => self.decide(index, Choice::Abort, None, Signature::of("deadline")),
         }
         None
-    }
-
-    pub(super) fn expire_parking(&mut self) {
-        if self.parking.as_ref().and_then(|parking| parking.deadline).is_some_and(|deadline| deadline <= self.now) {
-            self.decide_parking(Choice::Abort, Signature::of("deadline"));
-        }
     }
 
     /// `Err` changes nothing that the passing of time would not have.
@@ -154,7 +166,7 @@ impl Run {
         self.parking.iter().map(|parking| (None, parking.entry, Reason::Parked)).chain(calls)
     }
 
-    fn item_of(&self, index: usize) -> Option<(Option<usize>, u64, Reason)> {
+    pub(super) fn item_of(&self, index: usize) -> Option<(Option<usize>, u64, Reason)> {
         let Stage::Asking { entry, reason, .. } = self.calls[index].stage else { return None };
         Some((Some(index), entry, reason))
     }
@@ -174,12 +186,19 @@ impl Run {
         let Some((index, _, reason)) = found.filter(|item| entry.is_none_or(|entry| entry == item.1)) else {
             return self.answer_early(step.filter(|_| entry.is_none()), choice, value, signature);
         };
-        let choice = match (reason, value.as_ref().map(Json::as_str)) {
-            (Reason::UndoApproval, Some("true")) => Choice::Approve,
-            (Reason::UndoApproval, Some("false")) => Choice::Reject,
+        let call = index.map(|index| &self.calls[index]);
+        if let Some((call, answer)) = call.zip(as_answer(choice, value.clone())) {
+            call.check_answer(&answer).map_err(|fault| Error::invalid("value", shortened(fault)))?;
+        }
+        let takes_boolean = reason == Reason::UndoApproval
+            || call.and_then(|call| call.kind.answer_schema()).is_some_and(AnswerSchema::is_boolean);
+        let choice = match value.as_ref().map(Json::as_str) {
+            Some("true") if takes_boolean => Choice::Approve,
+            Some("false") if takes_boolean => Choice::Reject,
             _ => choice,
         };
-        let choices = reason.choices(index.is_some_and(|index| self.calls[index].undoes.is_some()));
+        let choices = call.map(|call| call.choices(reason)).or(self.parking.as_ref().map(Parking::choices));
+        let choices = choices.unwrap_or_default();
         if !choices.contains(&choice) {
             let choices = choices.iter().map(Choice::to_string).collect::<Vec<_>>().join(", ");
             return conflict(format!("this item is `{reason}`, and takes one of: {choices}"));
@@ -248,25 +267,43 @@ impl Run {
         }
     }
 
-    fn decide_parking(&mut self, choice: Choice, signature: Signature) {
-        self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
-        // Without code, the run is let go and taken up again from its journal.
-        self.drop_code();
-        if choice == Choice::Abort {
-            let error = format!("aborted by {} while it was parked", signature.describe());
-            self.begin_closing(State::Failed, Some(error), Some(signature), None);
+    fn failed_items(&self) -> Vec<(Option<usize>, u64, Reason)> {
+        let has_failed =
+            |(.., reason): &(_, _, Reason)| matches!(reason, Reason::Failed | Reason::UndoFailed | Reason::Parked);
+        self.items().filter(has_failed).collect()
+    }
+
+    /// `Err` says why a retry would be refused.
+    pub(crate) fn check_retry(&self, by_parent: bool) -> Result<(), Error> {
+        let id = &self.id;
+        if !self.state.is_final() {
+            let hint = if self.census.asking > 0 { "; its items have to be answered one by one" } else { "" };
+            return match self.failed_items().is_empty() {
+                true => conflict(format!("nothing in the run {id:?} has failed{hint}")),
+                false => Ok(()),
+            };
+        }
+        let is_done = |call: &Call| matches!(call.stage, Stage::Over(Outcome::Done(_)));
+        let undos = self.calls.iter().filter(|call| is_done(call) || call.unsure_since.is_some());
+        let undone =
+            undos.filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo)))).max_by_key(|it| it.1);
+        match (undone, self.origin.parent.as_ref().filter(|_| !by_parent)) {
+            _ if self.state == State::Completed => conflict(format!("the run {id:?} has completed")),
+            (Some((step, true)), _) => {
+                conflict(format!("the step {step:?} of the run {id:?} has been undone; start a run with a new id"))
+            }
+            (Some((step, false)), _) => conflict(format!(
+                "the undo of {step:?} in the run {id:?} failed and was given up, so it is not known whether that step \
+                 still stands; check, and start a run with a new id"
+            )),
+            (None, Some(parent)) => conflict(format!("the run {id:?} is a child; retry {:?}", parent.run)),
+            (None, None) => Ok(()),
         }
     }
 
     fn retry_items(&mut self, signature: Signature) -> Result<(), Error> {
-        let has_failed =
-            |(.., reason): &(_, _, Reason)| matches!(reason, Reason::Failed | Reason::UndoFailed | Reason::Parked);
-        let failed: Vec<_> = self.items().filter(has_failed).collect();
-        if failed.is_empty() {
-            let hint = if self.census.asking > 0 { "; its items have to be answered one by one" } else { "" };
-            return conflict(format!("nothing in the run {:?} has failed{hint}", self.id));
-        }
-        for (index, ..) in failed {
+        self.check_retry(false)?;
+        for (index, ..) in self.failed_items() {
             match index {
                 Some(index) => {
                     self.decide(index, Choice::Retry, None, signature.clone());
@@ -279,21 +316,7 @@ impl Run {
     }
 
     fn retry_ended(&mut self, signature: Signature) -> Result<(), Error> {
-        let has_run = |call: &&super::Call| call.attempts > 0 || call.unsure_since.is_some();
-        let undone = self.calls.iter().filter(has_run).find_map(|call| call.undoes);
-        if self.state == State::Completed {
-            return conflict(format!("the run {:?} has completed", self.id));
-        }
-        if let Some(undone) = undone {
-            let step = &self.calls[undone].name;
-            return conflict(format!(
-                "the step {step:?} of the run {:?} has been undone; start a run with a new id",
-                self.id
-            ));
-        }
-        if let Some(parent) = self.origin.parent.as_ref().filter(|_| &*signature.by != Signature::PARENT) {
-            return conflict(format!("the run {:?} is a child; retry {:?}", self.id, parent.run));
-        }
+        self.check_retry(&*signature.by == Signature::PARENT)?;
         // A letter may come twice.
         if self.origin.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature) {
             return conflict(self.error().unwrap_or_default());
@@ -318,7 +341,7 @@ impl Signature {
         Signature::of(Signature::PARENT)
     }
 
-    fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         self.why.as_ref().map_or(self.by.to_string(), |why| format!("{} ({why})", self.by))
     }
 }

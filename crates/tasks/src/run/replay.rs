@@ -1,18 +1,20 @@
 //! Matches what the task's code asks for against the journal, by name.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tidegate_policy::Time;
 
-use super::{Action, Call, Letter, Run, Stage, shortened};
+use super::people::WAITS_FOR_ANSWER;
+use super::{Action, Call, Letter, Run, Stage, listed, shortened};
 use crate::call::LONGEST_RUN_ID;
-use crate::{Effect, Error, Event, Json, Kind, Name, Origin, Parent, Request, State};
+use crate::delta::diff;
+use crate::{
+    Delta, Effect, Error, Event, Json, Kind, Name, Origin, Outcome, Parent, ParkCause, Reason, Request, State,
+};
 
 /// What the name of an undo ends in.
 pub(super) const UNDO: &str = ":undo";
 const MOST_CALLS: usize = 100_000;
-/// How many steps a message names.
-const MOST_NAMED: usize = 5;
 
 /// The task's code, while it is in memory.
 #[derive(Default)]
@@ -27,6 +29,8 @@ pub(super) struct Code {
     /// New effects and its end, which wait until it has been through all recorded effects.
     held: Vec<Request>,
     held_names: HashSet<Name>,
+    /// The latest input of each function with no effect. The next one is recorded as a delta against it.
+    last_inputs: HashMap<Name, Json>,
     ending: Option<Result<Json, String>>,
     /// Withdrawn calls that it has asked for. It may drop them again at once, as it did the first time.
     revivals: Vec<usize>,
@@ -67,6 +71,13 @@ impl Call {
 
     fn difference_from(&self, request: &Request) -> Option<String> {
         let (recorded, wanted) = (self.kind.describe(), request.kind.describe());
+        if let (Some(old), Some(new), Stage::Over(Outcome::Done(answer))) =
+            (self.kind.answer_schema(), request.kind.answer_schema(), &self.stage)
+            && old != new
+            && let Err(fault) = new.check(answer)
+        {
+            return Some(format!("has an answer that no longer fits: {fault}"));
+        }
         match recorded == wanted {
             true => (self.digest != request.input.digest()).then(|| "now has another input".into()),
             false => Some(format!("was {recorded}, and is now {wanted}")),
@@ -80,10 +91,56 @@ impl Call {
         is_harmless && !matches!(self.stage, Stage::Over(_) | Stage::Working { .. })
     }
 
+    /// The code now wants another type of answer to a question that has none yet.
+    fn is_asked_anew_as(&self, kind: &Kind) -> bool {
+        self.kind.answer_schema().zip(kind.answer_schema()).is_some_and(|(old, new)| old != new)
+            && !matches!(self.stage, Stage::Over(_))
+    }
+
+    /// The input that is recorded, if it can be had. `base` is what its delta was made against.
+    fn recorded_input(&self, base: Option<&Json>) -> Option<Json> {
+        let restored = || Json::parse(self.delta.as_ref()?.apply(base?.as_str())?).ok();
+        self.input.clone().or_else(restored).filter(|input| input.digest() == self.digest)
+    }
+
     /// The code now says that repeating the step is less safe than it said before.
     fn is_riskier_as(&self, kind: &Kind) -> bool {
         matches!((&self.kind, kind), (Kind::Step(old), Kind::Step(new)) if new.effect > old.effect)
             && !matches!(self.stage, Stage::Over(_))
+    }
+}
+
+/// For code that has gone on without coming by every recorded effect.
+fn passed_over(calls: &[Call], code: &Code) -> ParkCause {
+    let next = code.held.iter().find(|held| held.kind.has_effect());
+    let passed: Vec<&Call> = calls.iter().filter(|call| call.must_be_visited()).collect();
+    let steps: Vec<Name> = passed.iter().map(|call| call.name.clone()).collect();
+    let (does, now): (String, String) = match (&code.ending, next) {
+        (Some(Err(error)), _) => (format!("fails with {}", shortened(error.clone())), "a failure".into()),
+        (_, Some(next)) => {
+            (format!("goes on to {:?}", next.step), format!("{:?}, {}", next.step, next.kind.describe()))
+        }
+        _ => ("ends".into(), "the end".into()),
+    };
+    let renamed = next.and_then(|next| {
+        let old = passed.iter().find(|call| call.kind.function() == next.kind.function())?;
+        Some(format!(
+            "{:?} will run {} again, which has already run as {:?}.",
+            next.step,
+            old.kind.describe(),
+            old.name
+        ))
+    });
+    let warning = renamed.or_else(|| {
+        next.map(|_| format!("If the code has renamed {}, that effect will happen again.", listed(&steps)))
+    });
+    let recorded = passed.first().map(|call| format!("{:?}, {}", call.name, call.kind.describe()));
+    ParkCause {
+        message: format!("its code passes over the recorded steps {} and {does}", listed(&steps)),
+        diff: recorded.map(|recorded| format!("- {recorded}\n+ {now}")),
+        steps,
+        traceback: None,
+        warning,
     }
 }
 
@@ -139,28 +196,42 @@ impl Run {
         Ok(())
     }
 
+    /// For a step with no effect: what its input is recorded against. Its own input takes that place.
+    fn replace_base(&mut self, kind: &Kind, input: &Json) -> Option<Json> {
+        let function = kind.function().filter(|_| !kind.has_effect())?;
+        let previous = self.code.as_mut()?.last_inputs.insert(function.clone(), input.clone());
+        Some(previous.unwrap_or_else(|| self.input.clone()))
+    }
+
     fn revisit(&mut self, index: usize, request: Request) {
+        let base = self.replace_base(&request.kind, &request.input);
         let (call, step) = (&self.calls[index], request.step.clone());
         let was_awaited = call.must_be_visited();
         let amends = match call.difference_from(&request) {
             Some(difference) if !call.forgiven && !call.can_become(&request.kind) => {
+                let has_other_input = call.digest != request.input.digest();
+                let recorded = call.recorded_input(base.as_ref());
+                let diff = has_other_input.then(|| diff(recorded.as_ref().map(Json::as_str), request.input.as_str()));
+                let message = shortened(format!("its code contradicts its journal: the step {step:?} {difference}"));
                 self.drop_code();
-                return self
-                    .park(format!("its code contradicts its journal: the step {step:?} {difference}"), vec![step]);
+                return self.park(ParkCause { message, steps: vec![step], diff, ..ParkCause::default() });
             }
             Some(_) => call.can_become(&request.kind),
-            None => call.is_riskier_as(&request.kind),
+            None => call.is_riskier_as(&request.kind) || call.is_asked_anew_as(&request.kind),
         };
         if amends {
-            let stored = request.kind.has_effect().then(|| request.input.clone());
+            let stored = base.is_none().then(|| request.input.clone());
             self.record_with(
                 Event::Amended { step, kind: request.kind.clone(), digest: request.input.digest() },
                 stored,
             );
+            if let Stage::Asking { reason: Reason::Question, deadline, .. } = self.calls[index].stage {
+                self.open_item(index, Reason::Question, WAITS_FOR_ANSWER.into(), deadline);
+            }
         }
         let (call, Some(code)) = (&mut self.calls[index], &mut self.code) else { return };
         code.unvisited_effects -= usize::from(was_awaited);
-        call.visited = true;
+        (call.visited, call.delta) = (true, None);
         if let (Kind::Step(recorded), Kind::Step(rules)) = (&mut call.kind, request.kind)
             && !matches!(call.stage, Stage::Over(_))
         {
@@ -171,18 +242,22 @@ impl Run {
             call.input.get_or_insert(request.input);
         }
         match call.stage {
-            Stage::Over(_) => code.note_outcome(index, call),
+            Stage::Over(_) => {
+                call.release_input();
+                code.note_outcome(index, call);
+            }
             Stage::Withdrawn => code.revivals.push(index),
             _ => self.review(index),
         }
     }
 
     fn admit(&mut self, Request { step, kind, input, undo }: Request) {
-        // A conversation is passed to each of its steps, so to store every one would take quadratic room.
         let stored = (kind.has_effect() || matches!(kind, Kind::Question { .. })).then(|| input.clone());
+        let delta = self.replace_base(&kind, &input).and_then(|base| Delta::between(base.as_str(), input.as_str()));
         let index = self.calls.len();
-        self.record_with(Event::Called { step, kind, digest: input.digest(), undo }, stored);
-        (self.calls[index].input, self.calls[index].visited) = (Some(input), true);
+        self.record_with(Event::Called { step, kind, digest: input.digest(), undo, delta }, stored);
+        let call = &mut self.calls[index];
+        (call.input, call.delta, call.visited) = (Some(input), None, true);
         self.send_child(index, None);
         self.review(index);
     }
@@ -230,15 +305,6 @@ impl Run {
         self.proceed();
     }
 
-    /// The code cannot go on, through no fault of the work that it has done.
-    pub fn stall(&mut self, why: String, now: Time) {
-        self.now = now;
-        if self.code.is_some() {
-            self.drop_code();
-            self.park(shortened(why), Vec::new());
-        }
-    }
-
     /// Whether it matters now if the code has more to do. The host then lets it run as far as it can, and passes this
     /// value to [`settle`](Run::settle).
     pub fn probe(&self) -> Option<u64> {
@@ -284,15 +350,8 @@ impl Run {
         let Some(code) = &mut self.code else { return };
         if code.unvisited_effects > 0 && (code.held.iter().any(|held| held.kind.has_effect()) || code.ending.is_some())
         {
-            let next = match (&code.ending, code.held.iter().find(|held| held.kind.has_effect())) {
-                (Some(Err(error)), _) => format!("fails with {}", shortened(error.clone())),
-                (_, Some(held)) => format!("goes on to {:?}", held.step),
-                _ => "ends".into(),
-            };
-            let passed: Vec<Name> =
-                self.calls.iter().filter(|call| call.must_be_visited()).map(|call| call.name.clone()).collect();
-            let named = &passed[..passed.len().min(MOST_NAMED)];
-            self.park(format!("its code passes over the recorded steps {named:?} and {next}"), passed);
+            let cause = passed_over(&self.calls, code);
+            self.park(cause);
         } else if self.parking.is_none() && !std::mem::replace(&mut code.swept, true) {
             for index in code.frontier..self.calls.len() {
                 let call = &self.calls[index];
@@ -331,11 +390,7 @@ impl Run {
     fn go_beyond_journal(&mut self) {
         if let Some(parking) = &self.parking {
             let is_visited = |step: &Name| self.by_name.get(step).is_some_and(|index| self.calls[*index].visited);
-            let has_gone_on = |code: &Code| {
-                matches!(code.ending, Some(Ok(_)))
-                    || !code.held.is_empty()
-                    || (code.is_waiting() && code.ending.is_none())
-            };
+            let has_gone_on = |code: &Code| code.ending.is_some() || !code.held.is_empty() || code.is_waiting();
             if !parking.steps.iter().all(is_visited)
                 || (parking.steps.is_empty() && !self.code.as_ref().is_some_and(has_gone_on))
             {

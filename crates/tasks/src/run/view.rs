@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
-use super::{Call, Run, Stage};
-use crate::{Effect, Json, Kind, Name, Outcome, Reason};
+use super::{Call, Closing, Run, Stage};
+use crate::{Effect, Entry, Event, Json, Kind, Name, Outcome, Reason};
 
 /// A step, a sleep, a question, a child or an undo.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,17 +28,51 @@ pub struct StepView {
     pub result: Option<Json>,
     /// Its latest error.
     pub error: Option<String>,
+    /// Where that was raised.
+    pub traceback: Option<String>,
     /// What its model calls cost, in US dollars.
     pub cost: Option<f64>,
 }
 
+/// An item that has left the inbox.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ClosedItem {
+    /// The item's `entry`.
+    pub entry: u64,
+    /// A person's choice, or `cancelled`, `unanswered`, `resumed`, `replaced` or `withdrawn`.
+    pub how: String,
+    /// Who decided.
+    pub by: Option<Name>,
+    /// Their reason.
+    pub why: Option<String>,
+    /// When it was closed.
+    pub at: Time,
+}
+
+impl ClosedItem {
+    pub(super) fn new(opened: u64, closed_by: &Entry, closing: Option<&Closing>) -> ClosedItem {
+        let (how, signature) = match (&closed_by.event, closing.and_then(|closing| closing.signature.as_ref())) {
+            (Event::Answered { choice, signature, .. }, _) => (choice.to_string(), Some(signature)),
+            (Event::Unanswered { .. }, _) => ("unanswered".into(), None),
+            (Event::Unparked, _) => ("resumed".into(), None),
+            (Event::Parked(_) | Event::Asked { .. }, _) => ("replaced".into(), None),
+            (_, Some(signature)) => ("cancelled".into(), Some(signature)),
+            (_, None) => ("withdrawn".into(), None),
+        };
+        let (by, why) = (signature.map(|it| it.by.clone()), signature.and_then(|it| it.why.clone()));
+        ClosedItem { entry: opened, how, by, why, at: closed_by.at }
+    }
+}
+
 impl Call {
     fn view(&self) -> StepView {
-        let (kind, function) = match &self.kind {
-            Kind::Step(rules) => (if self.undoes.is_some() { "undo" } else { "step" }, Some(rules.function.clone())),
-            Kind::Child(origin) => ("child", Some(origin.task.clone())),
-            Kind::Sleep { .. } => ("sleep", None),
-            Kind::Question { .. } => ("question", None),
+        let kind = match self.kind {
+            Kind::Step(_) if self.undoes.is_some() => "undo",
+            Kind::Step(_) => "step",
+            Kind::Child(_) => "child",
+            Kind::Sleep { .. } => "sleep",
+            Kind::Question { .. } => "question",
         };
         let (mut result, mut error) = (None, self.last_setback.as_ref().map(|(_, error)| error.clone()));
         let (status, due) = match &self.stage {
@@ -62,13 +96,14 @@ impl Call {
         StepView {
             step: self.name.clone(),
             kind: kind.into(),
-            function,
+            function: self.kind.function().cloned(),
             effect: self.rules().map(|rules| rules.effect),
             status: status.into(),
             attempts: self.attempts,
             due,
             result,
             error,
+            traceback: self.traceback.clone(),
             cost: self.cost,
         }
     }
@@ -78,6 +113,10 @@ impl Run {
     /// Of a run that has been loaded and not resumed.
     pub fn steps(&self) -> Vec<StepView> {
         self.calls.iter().map(Call::view).collect()
+    }
+
+    pub fn closed_items(&self) -> Vec<ClosedItem> {
+        self.closed_items.clone()
     }
 
     pub fn early_answers(&self) -> usize {

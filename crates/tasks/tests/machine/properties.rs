@@ -18,7 +18,7 @@ fn program(random: &mut Rng) -> Vec<Vec<Request>> {
     };
     let some_call = |random: &mut Rng, name: String| match effects.get(random.usize(..5)) {
         None if random.bool() => call(&name, Kind::Sleep { seconds: random.f64() * 48.0 * HOUR }),
-        None => call(&name, Kind::Question { within: random.bool().then_some(HOUR) }),
+        None => call(&name, Kind::Question { within: random.bool().then_some(HOUR), answer: None }),
         Some(&effect) => {
             let undo_effect = effects[random.usize(1..3)];
             let undo = (effect != Effect::None && random.bool()).then(|| Undo(some_rules(random, undo_effect).into()));

@@ -95,7 +95,7 @@ fn a_step_cannot_be_made_safe_to_repeat_by_editing_its_effect() {
 
 #[test]
 fn a_question_that_lost_a_race_is_not_asked_again_unless_the_code_now_waits_for_it() {
-    let (mut rig, question) = (Rig::default(), call("ask", Kind::Question { within: None }));
+    let (mut rig, question) = (Rig::default(), call("ask", Kind::Question { within: None, answer: None }));
     for _ in 0..2 {
         rig.request(question.clone());
         rig.apply(|run, now| run.abandon("ask", now));
@@ -123,7 +123,7 @@ fn a_step_that_is_edited_to_at_most_once_is_not_repeated() {
 #[test]
 fn code_that_has_stalled_goes_on_once_it_is_mended() {
     let mut rig = Rig::default();
-    rig.apply(|run, now| run.stall("it panicked".into(), now));
+    rig.apply(|run, now| run.stall("it panicked".into(), None, now));
     rig.restart(Loss::None);
     rig.request(write("a"));
     assert_eq!((rig.inbox.len(), rig.jobs.len()), (0, 1));

@@ -50,6 +50,7 @@ pub struct Rig {
     pub jobs: Vec<Job>,
     pub interrupted: Vec<u64>,
     pub resolved: Vec<(String, Outcome)>,
+    pub syncs: u32,
 }
 
 impl Rig {
@@ -57,7 +58,7 @@ impl Rig {
         let now = Time(1e9);
         let run = Run::create("run".into(), origin, json("0"), 1, now);
         let (lines, head, inbox, gated, jobs, interrupted, resolved) = Default::default();
-        let mut rig = Rig { run, now, lines, head, inbox, gated, jobs, interrupted, resolved };
+        let mut rig = Rig { run, now, lines, head, inbox, gated, jobs, interrupted, resolved, syncs: 0 };
         rig.apply(|run, now| run.resume(Loss::None, now));
         rig
     }
@@ -70,6 +71,7 @@ impl Rig {
                 Action::Resolve(step, outcome) => self.resolved.push((step.to_string(), outcome)),
                 Action::Execute(job) => self.gated.push(*job),
                 Action::Interrupt(entry) => self.interrupted.push(entry),
+                Action::Sync => self.syncs += 1,
                 Action::Start(_) | Action::Drop => self.resolved.clear(),
             }
         }

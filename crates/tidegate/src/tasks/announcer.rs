@@ -39,13 +39,21 @@ pub(super) async fn run(
     _done: tokio::sync::watch::Sender<()>,
 ) {
     let courier = Courier::new(webhook, Arc::new(Network::from_env()));
-    let announce_all = async || while announce_next(&courier, &desk, &tasks).await == Ok(true) {};
+    let announce_all = async || -> Result<(), Error> {
+        while announce_next(&courier, &desk, &tasks).await? {}
+        Ok(())
+    };
     let watch = async {
+        let (mut is_closed, mut last) = (false, Ok(()));
         loop {
-            announce_all().await;
-            if timeout(POLL, worker.closed()).await.is_ok() {
-                return announce_all().await;
+            let announced = announce_all().await;
+            if let (Err(error), Ok(())) = (&announced, &last) {
+                tracing::warn!("the webhook is not told of new items, because the store fails: {error}");
             }
+            if is_closed {
+                return;
+            }
+            (last, is_closed) = (announced, timeout(POLL, worker.closed()).await.is_ok());
         }
     };
     let too_late = async {

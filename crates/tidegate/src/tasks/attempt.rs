@@ -43,11 +43,11 @@ impl Attempt {
         self.0.clone()
     }
 
-    /// What its run is told.
-    pub fn report(&self, ending: Ending) -> Report {
-        let Some(run) = &self.0.run else { return ending.into() };
+    /// Adds what its model calls and tools did.
+    pub fn complete(&self, report: Report) -> Report {
+        let Some(run) = &self.0.run else { return report };
         let (calls, cost) = *run.spent.lock();
-        Report { ending, calls, cost, acted: run.acted.load(SeqCst), closing: false }
+        Report { calls, cost, acted: run.acted.load(SeqCst), ..report }
     }
 }
 

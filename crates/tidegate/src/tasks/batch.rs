@@ -95,7 +95,10 @@ async fn see_through(venue: Arc<dyn Venue>, start: Start, retries: bool) -> Seen
         let has_failed = matches!(found.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
         let retried = retries
             && has_failed
-            && venue.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await.is_ok();
+            && match venue.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
+                Err(TasksError::Conflict(_)) => false,
+                sent => sent.map(|_| true)?,
+            };
         if !retried && Until::Halted.is_met_by(found.0.state) {
             return Ok((true, found));
         }

@@ -10,16 +10,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_engine::config::Webhook;
 use tidegate_tasks::{
-    Answer, Choice, Command, Ended, Filter, Item, Json, Name, Receipt, RunDetail, RunView, Signature, Start, State,
-    Transition, Until, checked_run_id,
+    Answer, Choice, Command, Ended, Filter, Item, ItemFilter, Json, Name, Receipt, RunDetail, RunView, Signature,
+    Start, State, Transition, Until, checked_run_id,
 };
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::definitions::Program;
 use super::embedded::Embedded;
 use super::host::host;
 use super::venue::Venue;
 use super::{Step, Task, TasksError};
-use crate::{Error, Hub, RunFailed, Scope};
+use crate::{Error, Hub, RunFailed, Scope, runtime};
 
 /// A worker's settings. What is left out has its default.
 #[derive(Clone, Default)]
@@ -195,7 +196,7 @@ impl Tasks {
 
     /// The open items, oldest first.
     pub async fn inbox(&self, limit: u32) -> Result<Vec<Item>, Error> {
-        Ok(self.venue.inbox(Some(limit), 0).await?)
+        Ok(self.venue.inbox(ItemFilter { limit: Some(limit), ..ItemFilter::default() }).await?)
     }
 
     /// Decides an item with anything but [`Choice::Answer`], unless it has been decided already.
@@ -215,15 +216,27 @@ impl Tasks {
         Transitions { venue: self.venue.clone(), position: self.venue.position(), ready: VecDeque::new() }
     }
 
-    /// Works until it is closed, or its store fails for good.
+    /// Works until it is closed, its store fails for good, or the process gets `SIGTERM` or Ctrl-C. At a signal it
+    /// closes: running steps get their grace, unless a second signal comes. Those signals then no longer end the
+    /// process by themselves, so the program should exit once this has returned.
     pub async fn serve(&self) -> Result<(), Error> {
+        let tasks = self.clone();
+        let _signals = runtime::spawn(async move {
+            let catch = |kind| signal(kind).map_err(|error| Error::Engine(error.to_string()));
+            let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+            for grace in [tasks.grace, Duration::ZERO] {
+                tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+                tasks.venue.close(grace);
+            }
+            Ok(())
+        })?;
         Ok(self.venue.closed().await?)
     }
 
     /// Gives running steps their grace, and leaves unfinished runs to the next worker.
     pub async fn close(&self) -> Result<(), Error> {
         self.venue.close(self.grace);
-        self.serve().await
+        Ok(self.venue.closed().await?)
     }
 }
 

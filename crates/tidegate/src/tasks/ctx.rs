@@ -1,9 +1,10 @@
 //! What a task's code calls.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::future::pending;
 use std::marker::PhantomData;
+use std::panic::Location;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,10 +12,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::{Foreman, Json, Kind, Name, Outcome, Request, Slot, Undo, checked_name};
+use serde_json::json;
+use tidegate_tasks::{AnswerSchema, Foreman, Json, Kind, Name, Outcome, Request, Slot, Undo, checked_name};
 use tokio::sync::oneshot;
 
-use super::definitions::{Program, seconds};
+use super::definitions::{CodeEnd, Program, seconds};
+use super::panics::Bug;
 use super::{Step, Task};
 use crate::{Error, StepFailed};
 
@@ -23,7 +26,63 @@ pub(super) struct Stay {
     pub slot: Slot,
     pub run: Name,
     pub program: Arc<Program>,
-    pub waits: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
+    waits: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
+    /// How many calls have failed or been dropped. Code may then leave other calls unmade on purpose.
+    interruptions: Cell<u64>,
+    /// Where a call was built that has been dropped without being awaited.
+    unawaited: Cell<Option<&'static Location<'static>>>,
+}
+
+impl Stay {
+    pub fn new(worker: Arc<dyn Foreman>, slot: Slot, run: Name, program: Arc<Program>) -> Stay {
+        let (waits, interruptions, unawaited) = Default::default();
+        Stay { worker, slot, run, program, waits, interruptions, unawaited }
+    }
+
+    pub fn resolve(&self, step: &str, outcome: Outcome) {
+        self.interruptions.update(|count| count + u64::from(!matches!(outcome, Outcome::Done(_))));
+        let resolve = self.waits.borrow_mut().remove(step);
+        drop(resolve.map(|resolve| resolve.send(outcome)));
+    }
+
+    fn check_awaited(&self) -> Result<(), String> {
+        self.unawaited.take().map_or(Ok(()), |place| Err(format!("the call at {place} is never awaited")))
+    }
+
+    fn park(&self, Bug { message, traceback }: Bug) {
+        self.worker.tell(self.slot, |run, now| run.stall(message, traceback, now));
+    }
+
+    pub fn finish(&self, end: CodeEnd) {
+        let checked = if matches!(end, Ok(Ok(_))) { self.check_awaited() } else { Ok(()) };
+        match checked.map_err(Bug::from).and(end) {
+            Ok(result) => drop(self.worker.tell(self.slot, |run, now| run.finish(result, now))),
+            Err(bug) => self.park(bug),
+        }
+    }
+}
+
+/// The kinds of JSON value that `O` can be read from, as a schema. Serde tells no more than that of a type, so what is
+/// wrong inside a value is found when the code reads it.
+fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
+    let samples = [
+        ("boolean", "true"),
+        ("integer", "1"),
+        ("number", "0.5"),
+        ("string", "\"\""),
+        ("array", "[]"),
+        ("object", "{}"),
+        ("null", "null"),
+    ];
+    let is_refused =
+        |sample| serde_json::from_str::<O>(sample).is_err_and(|error| error.to_string().starts_with("invalid type"));
+    let kinds: Vec<&str> =
+        samples.into_iter().filter(|(_, sample)| !is_refused(sample)).map(|(kind, _)| kind).collect();
+    AnswerSchema::new(match kinds[..] {
+        [kind] => json!({"type": kind}),
+        _ if kinds.is_empty() || kinds.len() == samples.len() => json!({}),
+        _ => json!({"type": kinds}),
+    })
 }
 
 /// A run, as its code sees it. Each call needs a name that no other in the run has.
@@ -35,9 +94,24 @@ pub struct Ctx(pub(super) Rc<Stay>);
 /// A call that is made when it is awaited.
 #[must_use = "it does nothing unless it is awaited"]
 pub struct Pending<I, O> {
-    ctx: Ctx,
+    unsent: Unsent,
     request: Result<Request, Error>,
     types: PhantomData<fn(I) -> O>,
+}
+
+/// Notes a call that is dropped before it is awaited.
+struct Unsent {
+    stay: Rc<Stay>,
+    place: Option<&'static Location<'static>>,
+    interruptions: u64,
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        if self.place.is_some() && self.interruptions == self.stay.interruptions.get() {
+            self.stay.unawaited.set(self.place);
+        }
+    }
 }
 
 impl Ctx {
@@ -46,21 +120,26 @@ impl Ctx {
         &self.0.run
     }
 
+    #[track_caller]
     fn call<I, O>(&self, name: &str, kind: Result<Kind, Error>, input: &(impl Serialize + ?Sized)) -> Pending<I, O> {
         let request = || {
             let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
             Ok(Request { step: checked_name("name", name)?, kind: kind?, input, undo: None })
         };
-        Pending { ctx: self.clone(), request: request(), types: PhantomData }
+        let unsent =
+            Unsent { stay: self.0.clone(), place: Some(Location::caller()), interruptions: self.0.interruptions.get() };
+        Pending { unsent, request: request(), types: PhantomData }
     }
 
     /// Runs `step`, or gives its recorded result. It fails with [`Error::StepFailed`].
+    #[track_caller]
     pub fn step<I: Serialize, O>(&self, name: &str, step: &Step<I, O>, input: &I) -> Pending<I, O> {
         self.call(name, self.0.program.knows(step).map(|()| Kind::Step(step.rules.clone())), input)
     }
 
     /// Runs `task` as a run of its own, whose id is this run's, a slash and `name`. It is cancelled if this run ends
     /// first, and fails with [`Error::StepFailed`].
+    #[track_caller]
     pub fn child<I: Serialize, O>(&self, name: &str, task: &Task<I, O>, input: &I) -> Pending<I, O> {
         let is_known = self.0.program.tasks.contains_key(&task.origin.task);
         let kind = is_known.then(|| Kind::Child(task.origin.clone().into()));
@@ -68,25 +147,34 @@ impl Ctx {
     }
 
     /// Waits, across restarts, and holds no memory if it is for long.
+    #[track_caller]
     pub fn sleep(&self, name: &str, time: Duration) -> Pending<(), ()> {
         self.call(name, Ok(Kind::Sleep { seconds: seconds(time) }), &())
     }
 
-    /// Puts `question` in the inbox, and waits for a person's answer.
-    pub fn ask<O>(&self, name: &str, question: &(impl Serialize + ?Sized)) -> Pending<(), O> {
-        self.call(name, Ok(Kind::Question { within: None }), question)
+    /// Puts `question` in the inbox, and waits for a person's answer. The inbox refuses an answer of another
+    /// type than `O`.
+    #[track_caller]
+    pub fn ask<O: DeserializeOwned>(&self, name: &str, question: &(impl Serialize + ?Sized)) -> Pending<(), O> {
+        self.call(name, Ok(Kind::Question { within: None, answer: Some(schema_of::<O>()) }), question)
     }
 
     /// The same, but it fails with [`Error::Unanswered`] once `time` has passed.
-    pub fn ask_within<O>(&self, name: &str, question: &(impl Serialize + ?Sized), time: Duration) -> Pending<(), O> {
-        self.call(name, Ok(Kind::Question { within: Some(seconds(time)) }), question)
+    #[track_caller]
+    pub fn ask_within<O: DeserializeOwned>(
+        &self,
+        name: &str,
+        question: &(impl Serialize + ?Sized),
+        time: Duration,
+    ) -> Pending<(), O> {
+        self.call(name, Ok(Kind::Question { within: Some(seconds(time)), answer: Some(schema_of::<O>()) }), question)
     }
 }
 
 impl<I, O> Pending<I, O> {
     /// The step that takes this one back if the run fails or is cancelled. It gets the same input.
     pub fn undo<U>(self, undo: &Step<I, U>) -> Self {
-        let undo = self.ctx.0.program.knows(undo).map(|()| Some(Undo(undo.rules.clone())));
+        let undo = self.unsent.stay.program.knows(undo).map(|()| Some(Undo(undo.rules.clone())));
         Pending { request: self.request.and_then(|request| Ok(Request { undo: undo?, ..request })), ..self }
     }
 }
@@ -98,6 +186,7 @@ impl Drop for Waiting {
         let Waiting(stay, step) = self;
         // A panic withdraws nothing, since the run goes on once its code is mended.
         if stay.waits.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
+            stay.interruptions.update(|count| count + 1);
             stay.worker.tell(stay.slot, |run, now| run.abandon(step, now));
         }
     }
@@ -107,12 +196,24 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
     type Output = Result<O, Error>;
     type IntoFuture = Pin<Box<dyn Future<Output = Result<O, Error>>>>;
 
-    fn into_future(self) -> Self::IntoFuture {
-        let (stay, request) = (self.ctx.0, self.request);
+    fn into_future(mut self) -> Self::IntoFuture {
+        let (stay, place, request) = (self.unsent.stay.clone(), self.unsent.place.take(), self.request);
         Box::pin(async move {
-            let request = request?;
-            let step = request.step.clone();
-            stay.worker.tell(stay.slot, |run, now| run.request(request, now)).transpose()?;
+            let send = || -> Result<Name, Error> {
+                let request = request?;
+                let step = request.step.clone();
+                stay.worker.tell(stay.slot, |run, now| run.request(request, now)).transpose()?;
+                Ok(step)
+            };
+            let misuse = |error| format!("{error}{}", place.map_or(String::new(), |place| format!(" ({place})")));
+            let step = match stay.check_awaited().and_then(|()| send().map_err(misuse)) {
+                Ok(step) => step,
+                // To return the error would let `?` fail the run, and undo its work.
+                Err(message) => {
+                    stay.park(message.into());
+                    pending().await
+                }
+            };
             let _waiting = Waiting(stay.clone(), step.clone());
             loop {
                 let (resolve, outcome) = oneshot::channel();

@@ -1,5 +1,6 @@
 //! Steps and tasks: named functions with JSON input and output.
 
+use std::backtrace::BacktraceStatus;
 use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -8,21 +9,19 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::{Effect, Ending, Job, Json, Name, Origin, Rules};
+use tidegate_tasks::{Effect, Ending, Job, Json, Name, Origin, Report, Rules};
 
 use super::Ctx;
+use super::panics::{self, Bug};
 use crate::hub::FOREVER;
 use crate::trouble::Settled;
 use crate::{Error, Need, RetryPolicy};
 
-type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = Ending> + Send>> + Send + Sync>;
+type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = Report> + Send>> + Send + Sync>;
 type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = CodeEnd>>> + Send + Sync>;
 
-pub(super) enum CodeEnd {
-    Finished(Result<Json, String>),
-    /// A fault of the code's, for which the run's work should not be undone.
-    Stalled(String),
-}
+/// The code's result or its error. `Err` is a programming error, for which the run's work is not undone.
+pub(super) type CodeEnd = Result<Result<Json, String>, Bug>;
 
 pub(super) fn seconds(duration: Duration) -> f64 {
     duration.min(FOREVER).as_secs_f64()
@@ -68,8 +67,8 @@ impl<I, O> Clone for Step<I, O> {
     }
 }
 
-fn hopeless(error: String) -> Ending {
-    Ending::Failed { error, retryable: false, wait: None }
+fn report_result<O: Serialize + DeserializeOwned>(result: &O) -> Report {
+    result_json(result).map_or_else(|error| Report::of_bug(error, None), |json| Ending::Done(json).into())
 }
 
 /// JSON has no NaN, and a result that cannot be read back would fail every replay.
@@ -82,12 +81,14 @@ fn describe(error: &anyhow::Error) -> String {
     error.chain().filter(|cause| !cause.is::<Settled>()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-fn ending_of(error: anyhow::Error) -> Ending {
-    let text = describe(&error);
-    match error.chain().find_map(|cause| cause.downcast_ref()) {
+fn report_error(error: anyhow::Error) -> Report {
+    let (text, backtrace) = (describe(&error), error.backtrace());
+    let traceback = (backtrace.status() == BacktraceStatus::Captured).then(|| backtrace.to_string());
+    let ending = match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(Error::StepFailed(failure)) => Ending::Refused(failure.message.clone()),
         _ => Error::from(error).trouble().ending(text),
-    }
+    };
+    Report { traceback, ..ending.into() }
 }
 
 fn erased<
@@ -97,7 +98,7 @@ fn erased<
     F: Future<Output = Result<T, E>> + Send + 'static,
 >(
     function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
-    ending: fn(T) -> Ending,
+    report: fn(T) -> Report,
 ) -> StepFn {
     Arc::new(move |job| {
         let info = StepInfo {
@@ -111,8 +112,10 @@ fn erased<
         let started = job.input.read().map(|input| function(info, input));
         Box::pin(async move {
             match started {
-                Ok(work) => work.await.map_or_else(|error| ending_of(error.into()), ending),
-                Err(error) => hopeless(format!("its input does not have the function's type: {error}")),
+                Ok(work) => work.await.map_or_else(|error| report_error(error.into()), report),
+                Err(error) => {
+                    Ending::NotStarted(format!("its input does not have the function's type: {error}")).into()
+                }
             }
         })
     })
@@ -128,7 +131,7 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         effect: Effect,
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Step<I, O> {
-        let function = erased(function, |result| result_json(&result).map_or_else(hopeless, Ending::Done));
+        let function = erased(function, |result| report_result(&result));
         Step { rules: Arc::new(Rules::new(name.into(), effect)), functions: (function, None), types: PhantomData }
     }
 
@@ -148,8 +151,8 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
             async { work.await.map_err(|error| anyhow::anyhow!(describe(&error.into()))) }
         };
         self.functions.1 = Some(erased(function, |finding| match finding {
-            Finding::Happened(result) => result_json(&result).map_or_else(hopeless, Ending::Done),
-            Finding::NotHappened => Ending::Refused(String::new()),
+            Finding::Happened(result) => report_result(&result),
+            Finding::NotHappened => Ending::Refused(String::new()).into(),
         }));
         self.with(|rules| rules.reconciles = true)
     }
@@ -197,7 +200,8 @@ impl<I, O> Clone for Task<I, O> {
 }
 
 impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> {
-    /// An error from `code` fails the run, after its steps have been undone.
+    /// An error from `code` fails the run, after its steps have been undone. A panic or a misuse of [`Ctx`] parks it
+    /// until the code is fixed.
     pub fn new<E: Into<anyhow::Error>>(
         name: &str,
         code: impl AsyncFn(Ctx, I) -> Result<O, E> + Send + Sync + 'static,
@@ -206,16 +210,12 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> 
         let code: TaskFn = Arc::new(move |ctx, input| {
             let code = code.clone();
             Box::pin(async move {
-                let input = match input.read() {
-                    Ok(input) => input,
-                    Err(error) => return CodeEnd::Stalled(format!("its input does not have the task's type: {error}")),
-                };
-                match code(ctx, input).await {
-                    Ok(result) => {
-                        result_json(&result).map_or_else(CodeEnd::Stalled, |json| CodeEnd::Finished(Ok(json)))
-                    }
-                    Err(error) => CodeEnd::Finished(Err(describe(&error.into()))),
-                }
+                let input =
+                    input.read().map_err(|error| format!("its input does not have the task's type: {error}"))?;
+                Ok(match panics::catch("its code", code(ctx, input)).await? {
+                    Ok(result) => Ok(result_json(&result)?),
+                    Err(error) => Err(describe(&error.into())),
+                })
             })
         });
         Task { origin: Origin { task: name.into(), ..Origin::default() }, code, types: PhantomData }
@@ -274,11 +274,13 @@ impl Program {
     }
 
     /// Runs one attempt.
-    pub async fn execute(&self, job: &Job) -> Ending {
+    pub async fn execute(&self, job: &Job) -> Report {
         let functions = self.steps.get(&job.function);
         match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {
-            Some(function) => function(job).await,
-            None => hopeless(format!("this worker has no such function for {:?}", job.function)),
+            Some(function) => panics::catch("it", async { function(job).await })
+                .await
+                .unwrap_or_else(|bug| Report::of_bug(bug.message, bug.traceback)),
+            None => Ending::NotStarted(format!("this worker has no such function for {:?}", job.function)).into(),
         }
     }
 }

@@ -8,7 +8,8 @@ use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
 use tidegate_tasks::embedded::{Desk, Settings, Worker};
 use tidegate_tasks::{
-    Command, Ended, Error, Filter, Foreman, Item, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+    Command, Ended, Error, Filter, Foreman, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition,
+    Until,
 };
 use tokio::sync::watch;
 
@@ -95,8 +96,8 @@ impl Venue for Embedded {
         self.at_desk(move |desk| desk.show(&id)).await
     }
 
-    async fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error> {
-        self.at_desk(move |desk| desk.inbox(limit, offset)).await
+    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
+        self.at_desk(move |desk| Ok(desk.inbox(&filter)?.items)).await
     }
 
     fn position(&self) -> i64 {

@@ -3,27 +3,24 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tidegate_tasks::{Ending, Foreman, Job, Json, Name, Order, Outcome, Pace, Slot};
+use tidegate_tasks::{Ending, Foreman, Job, Json, Name, Order, Outcome, Pace, Report, Slot};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::{LocalSet, spawn_local, unconstrained, yield_now};
+use tokio::task::{LocalSet, spawn_local, unconstrained};
 
 use super::Ctx;
 use super::attempt::{Attempt, Reservations};
 use super::ctx::Stay;
-use super::definitions::{CodeEnd, Program};
+use super::definitions::Program;
 use crate::Error;
-
-/// How often code is polled before it counts as waiting. Combinators yield now and then by themselves.
-const POLLS_TO_SETTLE: u32 = 16;
 
 enum Message {
     Resolve(Name, Outcome),
@@ -75,12 +72,7 @@ impl Host {
                 let (worker, program, (sender, messages)) =
                     (self.worker.clone(), self.program.clone(), mpsc::unbounded_channel());
                 self.codes.insert(slot, sender);
-                spawn_local(run_code(
-                    Rc::new(Stay { worker, slot, run, program, waits: Default::default() }),
-                    task,
-                    input,
-                    messages,
-                ));
+                spawn_local(run_code(Rc::new(Stay::new(worker, slot, run, program)), task, input, messages));
             }
             Order::Resolve { slot, step, outcome } => drop(send(slot, Message::Resolve(step, outcome))),
             Order::Probe { slot, probe } => drop(send(slot, Message::Probe(probe))),
@@ -99,15 +91,15 @@ impl Host {
             self.reservations.remove(&slot);
         }
         let (worker, interrupts) = (self.worker.clone(), self.interrupts.clone());
-        let running = Running { worker, interrupts, slot, entry: job.entry, attempt, ending: None };
+        let running = Running { worker, interrupts, slot, entry: job.entry, attempt, report: None };
         if self.codes.len() == 1 {
             self.pace.begin_wait();
         }
         self.runtime.spawn(async move {
             let mut running = running;
             let work = running.attempt.scope().run(program.execute(&job));
-            running.ending = Some(
-                tokio::select! { biased; ending = work => ending, _ = interrupted => Ending::Cut { lingering: false } },
+            running.report = Some(
+                tokio::select! { biased; report = work => report, _ = interrupted => Ending::Cut { lingering: false }.into() },
             );
         });
     }
@@ -120,68 +112,63 @@ struct Running {
     slot: Slot,
     entry: u64,
     attempt: Attempt,
-    ending: Option<Ending>,
+    report: Option<Report>,
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
         self.interrupts.lock().remove(&(self.slot, self.entry));
-        let ending = self.ending.take().unwrap_or_else(|| {
-            if std::thread::panicking() {
-                return Ending::Failed { error: "it panicked".into(), retryable: false, wait: None };
-            }
+        let report = self.report.take().unwrap_or_else(|| {
             // The runtime is shutting down.
             self.worker.close(Duration::ZERO);
-            Ending::Cut { lingering: false }
+            Ending::Cut { lingering: false }.into()
         });
-        self.worker.ended(self.slot, self.entry, self.attempt.report(ending));
+        self.worker.ended(self.slot, self.entry, self.attempt.complete(report));
     }
 }
 
+/// Notes that the code has more to do, and passes the wake on.
+struct Woken {
+    is_set: AtomicBool,
+    outer: Waker,
+}
+
+impl Wake for Woken {
+    fn wake(self: Arc<Woken>) {
+        self.is_set.store(true, SeqCst);
+        self.outer.wake_by_ref();
+    }
+}
+
+/// The code gets a message only once it has done all that it can with the last. So the order of its outcomes, which is
+/// the journal's, decides every race.
 async fn run_code(stay: Rc<Stay>, task: Name, input: Json, mut messages: mpsc::UnboundedReceiver<Message>) {
-    let (worker, slot) = (&stay.worker, stay.slot);
-    let Some(start) = stay.program.tasks.get(&task) else {
-        return worker
-            .tell(slot, |run, now| run.stall(format!("this worker has no task {task:?}"), now))
-            .unwrap_or_default();
-    };
-    let mut code = CatchUnwind(Some(Box::pin(unconstrained(start(Ctx(stay.clone()), input)))));
-    let (mut probe, mut polls) = (None, 0);
-    // The code is polled after each message, so it gets its outcomes one at a time and in order.
-    loop {
-        tokio::select! {
-            biased;
-            end = &mut code => drop(worker.tell(slot, |run, now| match end {
-                CodeEnd::Finished(result) => run.finish(result, now),
-                CodeEnd::Stalled(why) => run.stall(why, now),
-            })),
-            message = messages.recv() => match message {
-                Some(Message::Resolve(step, outcome)) => {
-                    let resolve = stay.waits.borrow_mut().remove(&step);
-                    drop(resolve.map(|resolve| resolve.send(outcome)));
-                }
-                Some(Message::Probe(value)) => (probe, polls) = (Some(value), 0),
-                None => return,
-            },
-            () = yield_now(), if probe.is_some() => {
-                polls += 1;
-                probe.take_if(|_| polls >= POLLS_TO_SETTLE).into_iter().for_each(|probe| worker.settle(slot, probe));
+    let mut code = pin!(unconstrained(async {
+        let end = match stay.program.tasks.get(&task) {
+            Some(start) => start(Ctx(stay.clone()), input).await,
+            None => Err(format!("this worker has no task {task:?}").into()),
+        };
+        stay.finish(end);
+        std::future::pending::<()>().await;
+    }));
+    let outer = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let woken = Arc::new(Woken { is_set: AtomicBool::new(true), outer });
+    let waker = Waker::from(woken.clone());
+    poll_fn(|cx| {
+        while !messages.is_closed() {
+            if woken.is_set.swap(false, SeqCst) {
+                let _ = code.as_mut().poll(&mut Context::from_waker(&waker));
+            }
+            if woken.is_set.load(SeqCst) {
+                return Poll::Pending;
+            }
+            match std::task::ready!(messages.poll_recv(cx)) {
+                Some(Message::Resolve(step, outcome)) => stay.resolve(&step, outcome),
+                Some(Message::Probe(probe)) => stay.worker.settle(stay.slot, probe),
+                None => break,
             }
         }
-    }
-}
-
-/// The code, which parks its run if it panics. Once it has ended it is pending for good.
-struct CatchUnwind(Option<Pin<Box<dyn Future<Output = CodeEnd>>>>);
-
-impl Future for CatchUnwind {
-    type Output = CodeEnd;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<CodeEnd> {
-        let Some(code) = &mut self.0 else { return Poll::Pending };
-        let polled = catch_unwind(AssertUnwindSafe(|| code.as_mut().poll(cx)));
-        let end = ready!(polled.unwrap_or_else(|_| CodeEnd::Stalled("its code panicked".into()).into()));
-        self.0 = None;
-        end.into()
-    }
+        Poll::Ready(())
+    })
+    .await
 }

@@ -25,6 +25,7 @@ mod definitions;
 mod embedded;
 mod host;
 mod model;
+mod panics;
 mod remote;
 mod venue;
 
@@ -33,8 +34,8 @@ pub use client::{Decision, Run, Tasks, TasksBuilder, Transitions};
 pub use ctx::{Ctx, Pending};
 pub use definitions::{Finding, Step, StepInfo, Task};
 pub use tidegate_tasks::{
-    Choice, Effect, Error as TasksError, Filter, Item, Json, Reason, Receipt, RunDetail, RunView, State, StepView,
-    Transition,
+    Choice, ClosedItem, Effect, Error as TasksError, Filter, Item, Json, Reason, Receipt, RunDetail, RunView, State,
+    StepView, Transition,
 };
 
 /// What a binding, or another place to keep runs, needs. It may change at any time.

@@ -7,7 +7,8 @@ use async_trait::async_trait;
 use tidegate_engine::{Courier, Network, wall_time};
 use tidegate_tasks::remote::{Announce, Crew, Office, Port, Settings};
 use tidegate_tasks::{
-    Command, Ended, Error, Filter, Foreman, Item, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+    Command, Ended, Error, Filter, Foreman, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition,
+    Until,
 };
 
 use super::announcer::announce;
@@ -66,8 +67,8 @@ impl Venue for Remote {
         self.0.office.show(&id).await
     }
 
-    async fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error> {
-        self.0.office.inbox(limit, offset).await
+    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
+        Ok(self.0.office.inbox(&filter).await?.items)
     }
 
     fn position(&self) -> i64 {

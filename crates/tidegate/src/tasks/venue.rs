@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tidegate_tasks::{
-    Command, Ended, Error, Filter, Item, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+    Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
 };
 
 /// A store of runs, with this process's worker on it.
@@ -26,7 +26,7 @@ pub trait Venue: Send + Sync {
     async fn show(&self, id: Name) -> Result<RunDetail, Error>;
 
     /// The oldest items first.
-    async fn inbox(&self, limit: Option<u32>, offset: u32) -> Result<Vec<Item>, Error>;
+    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error>;
 
     /// Where the transitions from now on begin.
     fn position(&self) -> i64;

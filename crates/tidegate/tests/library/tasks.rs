@@ -20,14 +20,9 @@ async fn a_task_need_not_be_send_and_its_transitions_can_be_followed() {
     let run = tasks.start(&task, &"tide".into(), "one").await.unwrap();
     assert_eq!(run.wait().await.unwrap(), State::NeedsPerson);
 
-    run.answer("sure", &"not a boolean", Decision::by("test")).await.unwrap();
-    let item = loop {
-        match tasks.inbox(10).await.unwrap().pop() {
-            Some(item) => break item,
-            None => assert!(!run.state().await.unwrap().is_final()),
-        }
-    };
-    assert!(item.reason == Reason::Question && item.message.contains("boolean"), "{item:?}");
+    let refusal = run.answer("sure", &"no", Decision::by("test")).await.unwrap_err();
+    assert!(refusal.to_string().contains("true or false"), "{refusal}");
+    let item = tasks.inbox(10).await.unwrap().remove(0);
     tasks.decide(&item, Choice::Approve, Decision::by("test")).await.unwrap();
     assert_eq!(run.result().await.unwrap(), "tide true");
     assert_eq!(transitions.next().await.unwrap().state, State::Running);
@@ -47,7 +42,7 @@ async fn a_panic_or_a_result_that_cannot_be_read_back_goes_to_a_person() {
         ctx.step("divide", &divide, &by).await
     });
     let tasks = builder.task(&task).open().await.unwrap();
-    for (by, expected) in [(0, "its code panicked"), (1, "it panicked"), (2, "cannot be read back")] {
+    for (by, expected) in [(0, "its code panicked at crates/tidegate/tests"), (1, "divide by zero"), (2, "cannot be read back")] {
         let run = tasks.start(&task, &by, &format!("by {by}")).await.unwrap();
         assert_eq!(run.wait().await.unwrap(), State::NeedsPerson);
         assert!(run.show().await.unwrap().items[0].message.contains(expected));
@@ -73,5 +68,25 @@ async fn a_batch_lists_its_failures_and_run_again_does_only_what_is_left() {
     assert_eq!((summary.completed, summary.failed.len(), calls.load(SeqCst)), (4, 1, 5));
     tasks.map(&task, [7]).retry_failed().run().await.unwrap();
     assert_eq!(calls.load(SeqCst), 6);
+    tasks.close().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_answer_that_misfits_inside_is_asked_for_again() {
+    let dir = tempfile::tempdir().unwrap();
+    let task = Task::new("ask", async |ctx, (): ()| ctx.ask::<Vec<u8>>("sizes", &()).await);
+    let tasks = Tasks::builder().data_dir(dir.path()).task(&task).open().await.unwrap();
+    let run = tasks.start(&task, &(), "one").await.unwrap();
+    run.wait().await.unwrap();
+    assert!(run.answer("sizes", &7, Decision::by("test")).await.unwrap_err().to_string().contains("array"));
+    run.answer("sizes", &[700], Decision::by("test")).await.unwrap();
+    let item = loop {
+        if let Some(item) = tasks.inbox(10).await.unwrap().pop() {
+            break item;
+        }
+    };
+    assert!(item.reason == Reason::Question && item.message.contains("700"), "{item:?}");
+    run.answer("sizes", &[7], Decision::by("test")).await.unwrap();
+    assert_eq!(run.result().await.unwrap(), [7]);
     tasks.close().await.unwrap();
 }

@@ -111,6 +111,12 @@ fn perform<'a>(ctx: &'a Ctx, op: &'a Value) -> LocalBoxFuture<'a, anyhow::Result
             "all" => return Ok(try_join_all(inner()).await?.into()),
             "race" => return select_all(inner()).await.0,
             "raise" => anyhow::bail!("{name}"),
+            "bug" => panic!("{name}"),
+            "unawaited" => {
+                drop(ctx.sleep(name, Duration::ZERO));
+                Ok(json!(false))
+            }
+            "ask" if op["boolean"] == true => ctx.ask::<bool>(name, &op["question"]).await.map(Value::from),
             "sleep" => ctx.sleep(name, seconds(&op["seconds"]).unwrap()).await.map(|()| Value::Null),
             "ask" => {
                 seconds(&op["timeout"])
@@ -132,6 +138,7 @@ fn perform<'a>(ctx: &'a Ctx, op: &'a Value) -> LocalBoxFuture<'a, anyhow::Result
 async fn script(ctx: Ctx, input: Value) -> anyhow::Result<Value> {
     let input = input["file"]
         .as_str()
+        .map(|file| setting("code").unwrap_or(file))
         .map_or(Ok(input.clone()), |file| serde_json::from_slice(&std::fs::read(file).unwrap()))?;
     let mut results = Vec::new();
     for op in input["ops"].as_array().unwrap() {
@@ -149,12 +156,19 @@ pub async fn builder() -> TasksBuilder {
     let builder = STEPS.iter().fold(Tasks::builder(), |builder, (_, step)| builder.step(step));
     let builder = setting("webhook").into_iter().fold(builder, |builder, url| builder.webhook(url, setting("secret")));
     let builder = seconds(&SETTINGS["lease"]).into_iter().fold(builder, TasksBuilder::lease);
-    builder.step(&MODEL).task(&SCRIPT).task(&RESERVING).grace(Duration::from_secs(2))
+    builder
+        .step(&MODEL)
+        .task(&SCRIPT)
+        .task(&RESERVING)
+        .grace(seconds(&SETTINGS["grace"]).unwrap_or(Duration::from_secs(2)))
 }
 
 pub async fn serve(tasks: Tasks) -> anyhow::Result<()> {
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     println!("\"ready\"");
+    if SETTINGS["serve"] == true {
+        return Ok(tasks.serve().await?);
+    }
     while let Some(line) = lines.next_line().await? {
         let order: Value = serde_json::from_str(&line)?;
         let (id, task) =

@@ -18,6 +18,7 @@ pub use limits::read_limits;
 pub use sse::{Event, Framer, is_event_stream, looks_like_events};
 pub use statement::{Statement, WorkState};
 pub use stream::{Signal, StreamWatch};
+pub(crate) use usage::TOKENS_AN_IMAGE;
 pub use usage::UsageSeen;
 pub use wait::{seconds_in, wait_in};
 pub use whole::{Outcome, read_reply};

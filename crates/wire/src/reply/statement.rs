@@ -111,6 +111,7 @@ impl Statement {
         let inner = inner.and_then(read).unwrap_or_default();
         let candidates: Vec<Candidate> = parse(own.candidates).unwrap_or_default();
         let beside = Beside {
+            model: None,
             tier: own.service_tier,
             tool_usage: own.tool_usage,
             tools: own.tools,

@@ -87,6 +87,7 @@ struct Wrapper<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
     id: Option<&'a RawValue>,
+    model: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
     service_tier: Option<&'a RawValue>,
     tool_usage: Option<&'a RawValue>,
@@ -100,6 +101,7 @@ struct Chunk<'a> {
     #[serde(borrow, default, rename = "type")]
     kind: Cow<'a, str>,
     event_type: Option<&'a RawValue>,
+    model: Option<&'a RawValue>,
     object: Option<&'a RawValue>,
     status: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
@@ -257,7 +259,8 @@ impl StreamWatch {
         self.searches = self.searches.max(choices.iter().map(|choice| searches_in(choice.grounding)).sum());
         let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) else { return false };
         let (tier, Wrapper { tool_usage, tools, output, .. }) = (chunk.service_tier.or(inner.service_tier), *inner);
-        let beside = Beside { tier, tool_usage, tools, output, searches: self.searches };
+        let beside =
+            Beside { model: chunk.model.or(inner.model), tier, tool_usage, tools, output, searches: self.searches };
         self.report = read_usage(json, beside, self.report.take());
         true
     }

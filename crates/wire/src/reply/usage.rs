@@ -9,6 +9,8 @@ use crate::tier::read_tier;
 
 /// What OpenAI's image tool draws with, unless it is told otherwise.
 const DEFAULT_IMAGE_MODEL: &str = "gpt-image-1";
+/// The tokens of a large image of high quality.
+pub(crate) const TOKENS_AN_IMAGE: u64 = 6500;
 
 /// What a reply has shown of its cost.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -32,6 +34,7 @@ impl UsageSeen {
 /// What stands beside a usage object, and is billed with it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Beside<'a> {
+    pub model: Option<&'a RawValue>,
     pub tier: Option<&'a RawValue>,
     pub tool_usage: Option<&'a RawValue>,
     pub tools: Option<&'a RawValue>,
@@ -248,16 +251,26 @@ impl Beside<'_> {
         tool_usage["web_search"]["num_requests"].as_u64().unwrap_or_else(|| self.searches + in_output().count() as u64)
     }
 
-    fn image_pass(&self, tool_usage: &Value) -> Option<(Option<String>, Usage)> {
+    fn reported_images(tool_usage: &Value) -> Option<Usage> {
         let drawn = Some(&tool_usage["image_gen"]).filter(|drawn| drawn["output_tokens"].as_u64() > Some(0))?;
         let mut usage = serde_json::from_str::<Fields>(&drawn.to_string()).ok()?.usage(Usage::default());
         if drawn["output_tokens_details"].is_null() {
             usage.extras.image_output = usage.output;
         }
+        Some(usage)
+    }
+
+    fn estimated_images(&self) -> Option<Usage> {
+        let output = self.output?.get().as_bytes();
+        let count = memchr::memmem::find_iter(output, b"\"image_generation_call\"").count() as u64;
+        let extras = Extras { image_output: count * TOKENS_AN_IMAGE, ..Extras::default() };
+        (count > 0).then_some(Usage { output: extras.image_output, extras, ..Usage::default() })
+    }
+
+    fn image_model(&self) -> String {
         let tools = value(self.tools);
-        let model =
-            items(&tools).find(|tool| tool["type"] == "image_generation").and_then(|tool| tool["model"].as_str());
-        Some((Some(model.unwrap_or(DEFAULT_IMAGE_MODEL).to_owned()), usage))
+        let tool = items(&tools).find(|tool| tool["type"] == "image_generation");
+        tool.and_then(|tool| tool["model"].as_str()).unwrap_or(DEFAULT_IMAGE_MODEL).to_owned()
     }
 }
 
@@ -271,9 +284,16 @@ pub(super) fn read_usage(json: &RawValue, beside: Beside, before: Option<UsageRe
     if let Some(tier) = beside.tier.map(|json| read_tier(json.get().as_bytes())).filter(|tier| *tier != Tier::Batch) {
         usage.tier = tier;
     }
-    let with_image = || beside.image_pass(&tool_usage).map(|image| vec![(None, usage), image]);
-    let passes = fields.passes(usage).or_else(with_image).unwrap_or(old.passes);
-    let report = UsageReport { usage, passes, stated_usd: fields.stated_usd().or(old.stated_usd) };
+    let reported = Beside::reported_images(&tool_usage);
+    let images = reported.or_else(|| beside.estimated_images());
+    let with_images = || images.map(|images| vec![(None, usage), (Some(beside.image_model()), images)]);
+    let report = UsageReport {
+        usage,
+        passes: fields.passes(usage).or_else(with_images).unwrap_or(old.passes),
+        stated_usd: fields.stated_usd().or(old.stated_usd),
+        model: old.model.or_else(|| parse(beside.model)),
+        is_estimate: images.is_some() && reported.is_none(),
+    };
     // Servers that do not count send zeros.
     let says_something = usage.input > 0 || usage.output > 0 || usage.extras.seconds > 0;
     (says_something || !report.passes.is_empty() || report.stated_usd > Some(0.0)).then_some(report)

@@ -51,6 +51,7 @@ struct Candidate<'a> {
 struct Reply<'a> {
     #[serde(borrow)]
     id: Option<&'a RawValue>,
+    model: Option<&'a RawValue>,
     error: Option<&'a RawValue>,
     usage: Option<&'a RawValue>,
     #[serde(rename = "usageMetadata")]
@@ -130,6 +131,7 @@ impl Reply<'_> {
     fn beside(&self) -> Beside<'_> {
         let searches = self.candidates.iter().flatten().map(|candidate| searches_in(candidate.grounding)).sum();
         Beside {
+            model: self.model,
             tier: self.service_tier,
             tool_usage: self.tool_usage,
             tools: self.tools,

@@ -6,12 +6,13 @@ use serde_json::value::RawValue;
 use tidegate_policy::{Extras, Usage};
 
 use super::{Scan, scan};
+use crate::reply::TOKENS_AN_IMAGE;
 use crate::{Api, Product};
 
-/// The tokens of a large image of high quality.
-const TOKENS_AN_IMAGE: u64 = 6500;
 /// Compressed speech. Any other sound has more, and so is taken for longer than it is.
 const AUDIO_BYTES_A_SECOND: u64 = 4000;
+/// Speech in an Ogg or WebM file, which is most often Opus.
+const OPUS_BYTES_A_SECOND: u64 = 1000;
 const AUDIO_TOKENS_A_SECOND: u64 = 20;
 const SPOKEN_CHARACTERS_A_SECOND: u64 = 12;
 const DEFAULT_VIDEO_SECONDS: u64 = 8;
@@ -79,7 +80,10 @@ impl Purchase {
                 Some((text, spoken, Extras { characters, audio_output: spoken, ..none }))
             }
             Product::Transcription => {
-                let seconds = (body.len() as u64).div_ceil(AUDIO_BYTES_A_SECOND);
+                let starts_file = |magic: &[u8]| memchr::memmem::find(body, &[b"\r\n\r\n", magic].concat()).is_some();
+                let is_opus = starts_file(b"OggS") || starts_file(b"\x1a\x45\xdf\xa3");
+                let seconds =
+                    (body.len() as u64).div_ceil(if is_opus { OPUS_BYTES_A_SECOND } else { AUDIO_BYTES_A_SECOND });
                 let heard = seconds * AUDIO_TOKENS_A_SECOND;
                 Some((heard, heard / 4, Extras { seconds, audio_input: heard, ..none }))
             }

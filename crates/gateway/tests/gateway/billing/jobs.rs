@@ -76,7 +76,7 @@ async fn a_job_is_held_across_a_restart_and_settled_after_it() {
         assert!(spent(&second).await == 0.0 && set_aside(&second).await >= 0.4);
         pause(200.0).await;
         if providers.is_empty() {
-            // The caller's key was never stored, so only the caller can ask.
+            // The caller's key was never stored, so it has to come again.
             assert_eq!(spent(&second).await, 0.0);
             all(&second, vec![get("/v1/responses/resp_0"); 2]).await;
         }
@@ -182,4 +182,34 @@ async fn a_session_is_charged_as_it_runs_and_gets_no_more_work_from_a_spent_budg
     pause(60.0).await;
     assert_eq!((agreed_total(&rig).await, turn.to(&rig).await.status), (1.5, 429));
     assert_eq!(post("/v1/sessions/s1/events", r#"{"events":[{"type":"user.interrupt"}]}"#).to(&rig).await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_restart_any_call_with_the_callers_key_gets_its_jobs_settled() {
+    let (site, toml) = (Site::new(background_provider(10.0).dial()), fleet_budget(1.0));
+    let first = site.replica(&toml).await;
+    all(&first, vec![background(false); 2]).await;
+    first.engine.close().await;
+    let second = site.replica(&toml).await;
+    pause(100.0).await;
+    let got = background(false).to(&second).await;
+    assert!(got.status == 200 && got.took < 10.0, "{}", got.took);
+    pause(10.0).await;
+    assert_eq!(spent(&second).await, 0.96);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_is_charged_before_its_record_is_deleted() {
+    let rig = background_provider(0.0).behind(&fleet_budget(5.0)).await;
+    background(false).to(&rig).await;
+    get("/v1/responses/resp_0/input_items").method(http::Method::DELETE).to(&rig).await;
+    assert_eq!((spent(&rig).await, set_aside(&rig).await), (0.32, 0.0));
+
+    let rig = batch_provider().behind(&fleet_budget(1.0)).await;
+    post("/v1/batches", r#"{"input_file_id":"in"}"#).to(&rig).await;
+    pause(100.1).await;
+    get("/v1/batches/b1").to(&rig).await;
+    assert_eq!(spent(&rig).await, 0.0);
+    get("/v1/files/out").method(http::Method::DELETE).to(&rig).await;
+    assert_eq!((spent(&rig).await, set_aside(&rig).await), (0.05, 0.0));
 }

@@ -171,3 +171,36 @@ async fn the_semantic_cache_embeds_at_the_callers_expense() {
     assert_eq!((got.header("x-tidegate-cache"), got.header(COST)), ("semantic", "0.01000000"));
     assert_eq!(agreed_total(&rig).await, 0.012);
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_only_the_reply_shows_is_charged() {
+    let usage = json!({"input_tokens": 1000, "output_tokens": 1000});
+    let discount = "[prices.'gpt-5.4']\ninput = 2.0\noutput = 12.0\n";
+    for (model, toml, reply, usd, is_estimate) in [
+        ("gpt-5.4", "", json!({"output": [{"type": "web_search_call"}], "usage": usage}), 0.0175 + 0.01, false),
+        ("gpt-5.4", "", json!({"output": [{"type": "image_generation_call"}], "usage": usage}), 0.0175 + 0.26, true),
+        ("alias", "", json!({"model": "gpt-5.4", "output": [{}], "usage": usage}), 0.0175, false),
+        ("gpt-5.4", discount, json!({"output": [{}], "usage": {"input_tokens": 300_000}}), 1.2, false),
+    ] {
+        let rig = Mock::playing([json_reply(reply.clone())]).behind(&(fleet_budget(100.0) + toml)).await;
+        let got = asking("/v1/responses", model).to(&rig).await;
+        assert_eq!(
+            (got.header(COST), !got.header(ESTIMATED).is_empty()),
+            (&*format!("{usd:.8}"), is_estimate),
+            "{reply}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_leaves_at_the_finish_reason_is_charged_the_usage_that_follows() {
+    let usage = json!({"choices": [], "usage": {"prompt_tokens": 0, "completion_tokens": 40_000}});
+    let finished = events([json!({"choices": [{"delta": {"content": "Ah"}, "finish_reason": "stop"}]})]);
+    let mock = Mock::playing([finished.wait(2.0).send(format!("data: {usage}\n\ndata: [DONE]\n\n"))]);
+    let rig = mock.behind(&fleet_budget(5.0)).await;
+    let call = chat_with("hi", json!({"stream": true})).spawn(&rig);
+    crate::mock::pause(1.0).await;
+    call.abort();
+    crate::mock::pause(10.0).await;
+    assert_eq!(agreed_total(&rig).await, 0.32);
+}

@@ -1,0 +1,108 @@
+//! Sends commands to one run or many, after asking where that can do harm.
+
+use std::io::IsTerminal;
+
+use anyhow::{bail, ensure};
+use clap::Args;
+use futures_util::{StreamExt, stream};
+use tidegate_tasks::{Archive, Command, Name, Receipt, Signature};
+
+use super::Place;
+use crate::text::plain;
+
+/// Commands that are on their way at one time.
+const CONCURRENCY: usize = 32;
+const MAX_WARNINGS_SHOWN: usize = 10;
+
+#[derive(Args)]
+pub(super) struct Signed {
+    /// Who decides, for the audit trail [default: this system's user]
+    #[arg(long, value_name = "NAME")]
+    by: Option<String>,
+    /// Why, for the audit trail
+    #[arg(long, value_name = "TEXT")]
+    why: Option<String>,
+    /// Do not ask before repeating an effect or undoing steps
+    #[arg(long, short)]
+    yes: bool,
+}
+
+impl Signed {
+    pub fn signature(&self) -> anyhow::Result<Signature> {
+        let user = || std::env::var("USER").ok().filter(|user| !user.is_empty());
+        let by = self.by.clone().or_else(user);
+        let by = by.unwrap_or_else(|| format!("user {}", rustix::process::getuid().as_raw()));
+        Ok(Signature::new(&by, self.why.clone())?)
+    }
+}
+
+pub(super) struct Planned {
+    pub run: Name,
+    pub command: Command,
+    /// What it may repeat or undo.
+    pub warning: Option<String>,
+}
+
+/// A script that names its runs has decided already. One that says `--all` has not seen them.
+fn confirm(plan: &[Planned], signed: &Signed, is_all: bool) -> anyhow::Result<()> {
+    let warnings: Vec<_> = plan.iter().filter_map(|planned| Some((&planned.run, planned.warning.as_ref()?))).collect();
+    for (run, warning) in warnings.iter().take(MAX_WARNINGS_SHOWN) {
+        eprintln!("{}: {}", plain(run), plain(&warning.replace('\n', " ")));
+    }
+    if warnings.len() > MAX_WARNINGS_SHOWN {
+        eprintln!("There are {} more like these.", warnings.len() - MAX_WARNINGS_SHOWN);
+    }
+    if warnings.is_empty() || signed.yes {
+        return Ok(());
+    }
+    if !std::io::stdin().is_terminal() {
+        ensure!(!is_all, "nothing was done; add --yes to go ahead");
+        return Ok(());
+    }
+    eprint!("Go ahead? [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was done");
+    Ok(())
+}
+
+fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> String {
+    plain(&match (early, waiting_for_worker) {
+        (true, _) => format!("{run} has not asked that yet. The answer is kept until it does."),
+        (_, true) => format!("Recorded. {run} is waiting for a worker."),
+        _ => format!("Recorded. {run} is now `{state}`."),
+    })
+}
+
+impl Place {
+    /// One run's refusal does not keep the others from their commands.
+    pub(super) async fn send(
+        &self,
+        store: &Archive,
+        plan: Vec<Planned>,
+        signed: &Signed,
+        is_all: bool,
+    ) -> anyhow::Result<()> {
+        confirm(&plan, signed, is_all)?;
+        if let ([Planned { run, command, .. }], false) = (&plan[..], is_all) {
+            return self.print(&store.command(run, command.clone()).await?, describe);
+        }
+        let (count, mut receipts) = (plan.len(), Vec::new());
+        let send = async |Planned { run, command, .. }| (store.command(&run, command).await, run);
+        let mut sending = stream::iter(plan).map(send).buffered(CONCURRENCY);
+        while let Some((sent, run)) = sending.next().await {
+            match sent {
+                Ok(receipt) => receipts.push(receipt),
+                Err(error) => eprintln!("{}", plain(&format!("{run}: {error}"))),
+            }
+        }
+        self.print(&receipts, |receipts| match receipts.is_empty() {
+            true => "Nothing was changed.".into(),
+            false => receipts.iter().map(describe).collect::<Vec<_>>().join("\n"),
+        })?;
+        if receipts.len() < count {
+            bail!("{} of {count} were refused", count - receipts.len());
+        }
+        Ok(())
+    }
+}

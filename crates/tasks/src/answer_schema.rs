@@ -1,0 +1,51 @@
+//! What a question takes as its answer.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::Json;
+
+/// How many of an answer's faults are named.
+const MAX_FAULTS: usize = 5;
+
+/// A JSON Schema. It is in the journal, so that an answer can be checked while no worker is running.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct AnswerSchema(Arc<Value>);
+
+impl AnswerSchema {
+    pub fn new(schema: Value) -> AnswerSchema {
+        AnswerSchema(schema.into())
+    }
+
+    /// Whether it takes true and false, and nothing else.
+    pub fn is_boolean(&self) -> bool {
+        *self.0 == json!({"type": "boolean"})
+    }
+
+    /// `Err` says what is wrong with the answer.
+    pub fn check(&self, answer: &Json) -> Result<(), String> {
+        if self.is_boolean() {
+            let is_boolean = matches!(answer.as_str(), "true" | "false");
+            return if is_boolean { Ok(()) } else { Err("this question takes true or false".into()) };
+        }
+        // Python's types also take times that have no zone, and other ways to write a duration.
+        let options = jsonschema::options()
+            .should_validate_formats(true)
+            .with_format("date-time", |text| {
+                text.parse::<jiff::Timestamp>().is_ok() || text.parse::<jiff::civil::DateTime>().is_ok()
+            })
+            .with_format("time", |_| true)
+            .with_format("duration", |_| true);
+        // The task's code has the last word, and asks again for an answer that it cannot read.
+        let (Ok(validator), Ok(answer)) = (options.build(&self.0), answer.read::<Value>()) else { return Ok(()) };
+        let describe = |fault: jsonschema::ValidationError| match fault.instance_path().as_str() {
+            "" => fault.masked_with("the answer").to_string(),
+            path => fault.masked_with(path).to_string(),
+        };
+        let faults: Vec<String> = validator.iter_errors(&answer).take(MAX_FAULTS).map(describe).collect();
+        if faults.is_empty() { Ok(()) } else { Err(faults.join("; ")) }
+    }
+}

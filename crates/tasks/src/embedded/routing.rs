@@ -1,0 +1,37 @@
+//! Passes a run from worker to worker until one has code that agrees with its journal. The last to try parks it.
+
+use rusqlite::Connection;
+
+use crate::Error;
+
+/// Whether a worker other than `worker` has the run's task, and has not declined the run.
+pub(super) fn has_untried_worker(store: &Connection, run: i64, worker: i64) -> Result<bool, Error> {
+    let mut select = store.prepare_cached(
+        "SELECT 1 FROM workers, json_each(workers.tasks) AS served
+         WHERE workers.id != ?2 AND served.value = (SELECT task FROM runs WHERE number = ?1)
+         AND NOT EXISTS (SELECT 1 FROM declined WHERE run = ?1 AND worker = workers.id)",
+    )?;
+    Ok(select.exists([run, worker])?)
+}
+
+/// For a run that `worker` has just let go of, because its code disagrees.
+pub(super) fn decline(store: &Connection, run: i64, worker: i64) -> Result<(), Error> {
+    if !has_untried_worker(store, run, worker)? {
+        // Some worker has to be able to take it when a timer or a command is due.
+        return forget(store, run);
+    }
+    store.prepare_cached("INSERT OR IGNORE INTO declined VALUES (?1, ?2)")?.execute([run, worker])?;
+    store.prepare_cached("UPDATE runs SET wake = 0 WHERE number = ?1")?.execute([run])?;
+    Ok(())
+}
+
+pub(super) fn forget(store: &Connection, run: i64) -> Result<(), Error> {
+    store.prepare_cached("DELETE FROM declined WHERE run = ?1")?.execute([run])?;
+    Ok(())
+}
+
+/// A worker has gone, and may have been the last that some run could go to.
+pub(super) fn forget_all(store: &Connection) -> Result<(), Error> {
+    store.execute("DELETE FROM declined", [])?;
+    Ok(())
+}

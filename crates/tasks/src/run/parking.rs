@@ -1,0 +1,87 @@
+//! A run whose code cannot go on is parked: nothing is undone, and it waits for code that can.
+
+use tidegate_policy::Time;
+
+use super::{Run, shortened, shortened_traceback};
+use crate::{Choice, Event, Item, Name, ParkCause, Reason, Signature, State};
+
+pub(super) struct Parking {
+    pub entry: u64,
+    pub message: String,
+    pub steps: Vec<Name>,
+}
+
+impl Parking {
+    pub fn choices(&self) -> Vec<Choice> {
+        match self.steps.is_empty() {
+            true => vec![Choice::Retry, Choice::Abort],
+            false => vec![Choice::Retry, Choice::Skip, Choice::Abort],
+        }
+    }
+}
+
+impl Run {
+    /// The code has a programming error.
+    pub fn stall(&mut self, why: String, traceback: Option<String>, now: Time) {
+        self.now = now;
+        if self.code.is_some() {
+            self.drop_code();
+            let traceback = traceback.map(shortened_traceback);
+            self.park(ParkCause { message: shortened(why), traceback, ..ParkCause::default() });
+        }
+    }
+
+    /// Says that other workers may have code that agrees with the journal where this one's does not. The run is then
+    /// not parked until [`park_declined`](Run::park_declined) is called.
+    pub fn set_other_workers(&mut self, exist: bool) {
+        self.has_other_workers = exist;
+    }
+
+    /// Whether this worker's code cannot go on from the journal.
+    pub fn disagrees(&self) -> bool {
+        self.disagrees
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.parking.is_some()
+    }
+
+    /// No other worker is left to try.
+    pub fn park_declined(&mut self) {
+        self.declined.take().into_iter().for_each(|cause| self.record_parking(cause));
+    }
+
+    pub(super) fn park(&mut self, cause: ParkCause) {
+        self.disagrees = true;
+        if self.has_other_workers {
+            self.drop_code();
+            self.declined = Some(cause);
+        } else {
+            self.record_parking(cause);
+        }
+    }
+
+    /// No new attempt starts until the code agrees with the journal, or a person has decided. There is no deadline,
+    /// since an abort would undo work for the sake of a mistake.
+    pub(super) fn record_parking(&mut self, cause: ParkCause) {
+        if self.parking.as_ref().is_some_and(|parking| parking.steps == cause.steps && parking.message == cause.message)
+        {
+            return;
+        }
+        self.record(Event::Parked(cause.clone()));
+        let ParkCause { message, traceback, diff, warning, .. } = cause;
+        let item = Item::new(&self.id, &self.origin.task, self.entries, Reason::Parked, message, self.now);
+        let choices = self.parking.as_ref().map(Parking::choices).unwrap_or_default();
+        self.commit.items.push((Name::default(), Some(Item { choices, traceback, diff, warning, ..item })));
+    }
+
+    pub(super) fn decide_parking(&mut self, choice: Choice, signature: Signature) {
+        self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
+        // Without code, the run is let go and taken up again from its journal.
+        self.drop_code();
+        if choice == Choice::Abort {
+            let error = format!("aborted by {} while it was parked", signature.describe());
+            self.begin_closing(State::Failed, Some(error), Some(signature), None);
+        }
+    }
+}

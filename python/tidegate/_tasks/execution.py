@@ -1,0 +1,165 @@
+"""One execution of a run's code, from its beginning until it ends or is dropped."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+from .._errors import InvalidInputError, StepFailed, Unanswered, invalid
+from .calls import Site, Unawaited
+from .context import Context
+from .definitions import RUNNER, Task
+from .loop import Runner, Timer
+from .mistakes import describe, format_traceback, is_deliberate, is_never_meant
+from .values import PLAIN, Codec
+
+if TYPE_CHECKING:
+    from .host import Host
+
+Request: TypeAlias = tuple[Callable[..., list[tuple[Any, ...]]], tuple[object, ...], Codec]
+"""The worker's method, its arguments after the name, and what decodes the result."""
+
+_log = logging.getLogger("tidegate")
+
+
+class Execution:
+    def __init__(self, host: Host, slot: int, run: str, task: Task[Any, Any], input: str) -> None:
+        self.host, self._slot = host, slot
+        self.unawaited = Unawaited(self._park_call)
+        self._runner = Runner(host.code_loop, self._go_on, self._park_if_never_meant)
+        self._waits: dict[str, asyncio.Future[tuple[str, str]]] = {}
+        self._outcomes: deque[tuple[str, str, str]] = deque()
+        self._probe: int | None = None
+        self._is_dropped = False
+        self._latest_name = ""
+        self._timer_counts: Counter[str] = Counter()
+        variables = host.variables.copy()
+        variables.run(RUNNER.set, self._runner)
+        variables.run(host.code_loop.create_task, self._run(Context(self, run), task, input))
+
+    def resolve(self, name: str, how: str, text: str) -> None:
+        self._outcomes.append((name, how, text))
+        self._runner.wake()
+
+    def probe(self, probe: int) -> None:
+        self._probe = probe
+        self._runner.wake()
+
+    def drop(self) -> None:
+        self._is_dropped = True
+        for task in list(self._runner.tasks):
+            task.cancel()
+
+    def _tell(self, method: Callable[..., list[tuple[Any, ...]]], *arguments: object) -> None:
+        """Whatever the code does while it is being stopped, as in a `finally`, is not part of the run."""
+        if not self._is_dropped and not self.host.is_dying():
+            self.host.carry_out(method(self._slot, *arguments))
+
+    def _go_on(self) -> bool:
+        """The code can go no further with what it has been given."""
+        if self._runner.timers and self._start_timers():
+            return True
+        if self._outcomes:
+            name, how, text = self._outcomes.popleft()
+            outcome = self._waits.pop(name, None)
+            if outcome is not None and not outcome.done():
+                outcome.set_result((how, text))
+            return True
+        if self._probe is None or self.host.is_dying():
+            return False
+        probe, self._probe = self._probe, None
+        self.host.carry_out(self.host.worker.settle(self._slot, probe))
+        return True
+
+    def _start_timers(self) -> bool:
+        """A run that waits for a call may leave memory. So a timer beside it, as of `asyncio.timeout`, is recorded."""
+        loop, timers = self.host.code_loop, list(self._runner.timers.values())
+        if self._is_dropped or not self._waits:
+            for timer in timers:
+                timer.keeper = timer.keeper or loop.outer.call_at(timer.when(), timer.fire)
+            return False
+        self._runner.timers.clear()
+        for timer in timers:
+            if timer.keeper:
+                timer.keeper.cancel()
+            timer.keeper = loop.create_task(self._sleep_until(timer))
+        return True
+
+    async def _sleep_until(self, timer: Timer) -> None:
+        base = self._latest_name[:40]
+        self._timer_counts[base] += 1
+        seconds = max(timer.when() - self.host.code_loop.time(), 0)
+        await self._request(f"{base}:timer-{self._timer_counts[base]}", (self.host.worker.sleep, (seconds,), PLAIN))
+        timer.fire()
+
+    def _park(self, message: str, traceback: str) -> None:
+        self._tell(self.host.worker.stall, message, traceback)
+        self.drop()
+
+    def _park_call(self, site: Site, problem: str) -> NoReturn:
+        """The code is stopped, and not given an error that it could catch and turn into a failure."""
+        self._park(*site.describe(problem))
+        raise asyncio.CancelledError
+
+    def _park_if_never_meant(self, error: BaseException | None) -> None:
+        """For an error that the code has caught, or that is left in a task of its own."""
+        if error and is_never_meant(error):
+            self._park(describe(error), format_traceback(error))
+
+    async def _run(self, context: Context, task: Task[Any, Any], input: str) -> None:
+        worker = self.host.worker
+        try:
+            result = await task.function(context, task._input.decode("input", input))
+            self.unawaited.check(has_ended=True)
+            self._tell(worker.finish, task._result.encode("result", result))
+        except (Exception, asyncio.CancelledError) as error:
+            if self._is_dropped:
+                return
+            if not is_deliberate(error):
+                return self._park(describe(error), format_traceback(error))
+            with contextlib.suppress(asyncio.CancelledError):
+                self.unawaited.check(has_ended=True)
+                _log.warning("the run %r of %s fails: %s", context.id, task.name, describe(error))
+                _log.info("its traceback is:\n%s", format_traceback(error))
+                self._tell(worker.fail, describe(error))
+
+    async def call(self, site: Site, prepare: Callable[[], Request]) -> Any:
+        self._park_if_never_meant(sys.exc_info()[1])
+        self.unawaited.check(has_ended=False)
+        try:
+            if not isinstance(site.name, str):
+                raise invalid("name", "must be a string, and comes first")
+            self._latest_name = site.name
+            return await self._request(site.name, prepare())
+        except InvalidInputError as error:
+            self._park_call(site, f": {error}")
+        except (StepFailed, Unanswered, asyncio.CancelledError):
+            self.unawaited.excuse()
+            raise
+
+    async def _request(self, name: str, request: Request) -> Any:
+        method, arguments, codec = request
+        self._tell(method, name, *arguments)
+        while not self._is_dropped:
+            outcome = self._waits[name] = self.host.code_loop.create_future()
+            try:
+                how, text = await outcome
+            except asyncio.CancelledError:
+                if self._waits.pop(name, None):
+                    self._tell(self.host.worker.abandon, name)
+                raise
+            if how == "failed":
+                raise StepFailed(text, step=name)
+            if how == "unanswered":
+                raise Unanswered(f"the question {name!r} was not answered in time")
+            try:
+                return codec.decode("result", text)
+            except InvalidInputError as error:
+                # A person who gave it is asked again.
+                self._tell(self.host.worker.misfit, name, str(error))
+        raise asyncio.CancelledError

@@ -1,0 +1,159 @@
+"""The event loop that tasks' code runs on.
+
+It keeps each run's callbacks apart, so it knows exactly when a run's code can go no further. Only then does that code
+get its next outcome, which makes the journal's order decide every race. The program's own loop drives it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .._errors import InvalidInputError
+from .definitions import RUNNER
+
+# Callbacks of one run, after which the program's loop gets a turn.
+_MAX_CALLBACKS = 1000
+
+
+class Timer(asyncio.TimerHandle):
+    """Its runner's owner decides what keeps its time."""
+
+    runner: Runner
+    keeper: asyncio.TimerHandle | asyncio.Future[Any] | None = None
+
+    def fire(self) -> None:
+        self.runner.timers.pop(id(self), None)
+        self.runner.add(self)
+
+    def cancel(self) -> None:
+        super().cancel()
+        self.runner.timers.pop(id(self), None)
+        if self.keeper:
+            self.keeper.cancel()
+
+
+class Runner:
+    """One run's callbacks. `on_idle` is called when none is left, and says whether it has done anything."""
+
+    def __init__(self, loop: CodeLoop, on_idle: Callable[[], bool], on_error: Callable[[BaseException], None]) -> None:
+        self.timers: dict[int, Timer] = {}
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._loop, self._on_idle, self._on_error = loop, on_idle, on_error
+        self._ready: deque[asyncio.Handle] = deque()
+        self._is_awake = False
+
+    def add(self, handle: asyncio.Handle) -> None:
+        self._ready.append(handle)
+        self.wake()
+
+    def wake(self) -> None:
+        if not self._is_awake and not self._loop.outer.is_closed():
+            self._is_awake = True
+            self._loop.outer.call_soon(self._run)
+
+    def task_ended(self, task: asyncio.Task[Any]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)
+
+    def _run(self) -> None:
+        loop, ready, is_idle = self._loop, self._ready, False
+        asyncio._set_running_loop(loop)
+        loop.running = self
+        try:
+            for _ in range(_MAX_CALLBACKS):
+                if ready:
+                    if not (handle := ready.popleft()).cancelled():
+                        handle._run()
+                elif not self._on_idle():
+                    is_idle = True
+                    break
+        finally:
+            asyncio._set_running_loop(loop.outer)
+            loop.running, self._is_awake = None, False
+            if not is_idle:
+                self.wake()
+
+
+def _refuse_io(*_: object, **__: object) -> NoReturn:
+    raise InvalidInputError("a task's code is run again on replay, so it cannot do I/O; do that in a step")
+
+
+class _Unsupported(asyncio.AbstractEventLoop):
+    """Each method that `CodeLoop` does not define refuses, with the reason."""
+
+
+for _name in dir(asyncio.AbstractEventLoop):
+    if not _name.startswith("_"):
+        setattr(_Unsupported, _name, _refuse_io)
+
+_Base: Any = _Unsupported
+
+
+class CodeLoop(_Base):  # type: ignore[misc]
+    """All runs of a worker share one, so that they can share a lock or a semaphore."""
+
+    def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
+        self.outer = outer
+        self.running: Runner | None = None
+        self._unowned = Runner(self, lambda: False, lambda _: None)
+        self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
+        self.call_exception_handler = outer.call_exception_handler
+
+    def _runner(self, context: contextvars.Context | None) -> Runner:
+        return (RUNNER.get() if context is None else context.get(RUNNER)) or self.running or self._unowned
+
+    def get_debug(self) -> bool:
+        return False
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
+        pass
+
+    def call_soon(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> asyncio.Handle:
+        self._runner(context).add(handle := asyncio.Handle(callback, args, self, context))
+        return handle
+
+    def call_soon_threadsafe(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Any:
+        return self.outer.call_soon_threadsafe(functools.partial(self.call_soon, callback, *args, context=context))
+
+    def call_later(self, delay: float, callback: Any, *args: object, context: Any = None) -> Timer:
+        return self.call_at(self.time() + delay, callback, *args, context=context)
+
+    def call_at(self, when: float, callback: Any, *args: object, context: Any = None) -> Timer:
+        timer = Timer(when, callback, args, self, context)
+        timer.runner = self._runner(context)
+        timer.runner.timers[id(timer)] = timer
+        timer.runner.wake()
+        return timer
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+        given = {name: value for name, value in options.items() if value is not None}
+        task, runner = asyncio.Task(coroutine, loop=self, **given), self._runner(None)
+        runner.tasks.add(task)
+        task.add_done_callback(runner.task_ended)
+        return task
+
+    def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:
+        future = self.create_future()
+
+        def pass_on(done: asyncio.Future[Any]) -> None:
+            if done.cancelled() or future.done():
+                future.cancel()
+            elif error := done.exception():
+                future.set_exception(error)
+            else:
+                future.set_result(done.result())
+
+        self.outer.run_in_executor(executor, function, *args).add_done_callback(pass_on)
+        return future

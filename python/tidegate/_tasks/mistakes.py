@@ -1,0 +1,86 @@
+"""Tells a programming error from a deliberate failure, and describes both."""
+
+from __future__ import annotations
+
+import asyncio
+import dis
+import sysconfig
+import traceback
+from pathlib import Path
+from types import TracebackType
+
+from .._errors import InvalidInputError, StepFailed, TidegateError
+from .._trouble import BUGS, with_causes
+
+_PACKAGE = str(Path(__file__).parent.parent) + "/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_RAISES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
+
+# Code may catch these and go on, but never means to raise them.
+_NEVER_MEANT = (*BUGS, AttributeError, InvalidInputError)
+_PROGRAMMING_ERRORS = (*_NEVER_MEANT, TypeError, LookupError, ArithmeticError, AssertionError)
+
+
+def _is_installed(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not _is_installed(file)
+
+
+def is_never_meant(error: BaseException | None) -> bool:
+    return isinstance(error, _NEVER_MEANT)
+
+
+def is_programming_error(error: BaseException) -> bool:
+    """By its type."""
+    members = getattr(error, "exceptions", None)
+    if isinstance(members, tuple):
+        return any(map(is_programming_error, members))
+    return isinstance(error, _PROGRAMMING_ERRORS)
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a task's code meant to fail: a call failed or timed out, or a `raise` statement said so.
+
+    An error that Python raises itself, as for `int("x")`, is a mistake whatever its type.
+    """
+    members = getattr(error, "exceptions", None)
+    if isinstance(members, tuple):
+        return all(map(is_deliberate, members))
+    if is_programming_error(error) or any(map(is_never_meant, (*with_causes(error), error.__context__))):
+        return False
+    if isinstance(error, TidegateError | TimeoutError | asyncio.TimeoutError):
+        return True
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    if last is None or isinstance(error, asyncio.CancelledError):
+        return False
+    code = last.tb_frame.f_code
+    return code.co_code[last.tb_lasti] in _RAISES and not _is_standard(code.co_filename)
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def describe(error: BaseException) -> str:
+    """The error, and for one of the program's own, the last line of the program that it went through."""
+    if isinstance(error, StepFailed):
+        return _printable(str(error) if error.step is None else f"the step {error.step!r} failed: {error}")
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    frames = [(file, line) for file, line in frames if not file.startswith(_PACKAGE) and not _is_standard(file)]
+    own = [(file, line) for file, line in frames if not _is_installed(file)] or frames
+    place = "".join(f" ({Path(file).name}:{line})" for file, line in own[-1:])
+    if isinstance(error, TidegateError):
+        return _printable(f"{error}{place if isinstance(error, InvalidInputError) else ''}")
+    return _printable(f"{type(error).__name__}: {error}".removesuffix(": ") + place)
+
+
+def format_traceback(error: BaseException) -> str:
+    first: TracebackType | None = error.__traceback__
+    while first and first.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        first = first.tb_next
+    return _printable("".join(traceback.format_exception(type(error), error, first)).rstrip())

@@ -1,0 +1,91 @@
+"""Lets running steps finish when a signal would end the process.
+
+A signal is caught only if the program has no handler of its own. It takes its usual course once every worker has
+closed, or when it comes again. Since Python 3.11, `asyncio.run` handles Ctrl-C, and leaves the `async with` block.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .._process import close
+
+# Seconds for which a program may go on after `serve` has returned.
+_EXIT_TIME = 5
+_DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+
+
+@dataclass(eq=False)
+class Listener:
+    """An open worker. `drain` starts to close it."""
+
+    loop: asyncio.AbstractEventLoop
+    drain: Callable[[], None]
+    is_serving: bool = False
+
+
+_listeners: set[Listener] = set()
+_received: list[int] = []
+
+
+def _restore() -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number, default in _DEFAULTS.items():
+            if signal.getsignal(number) is _handle:
+                signal.signal(number, default)
+
+
+def _take_course(number: int) -> None:
+    _restore()
+    os.kill(os.getpid(), number)
+
+
+def _handle(number: int, _: object) -> None:
+    running = [listener for listener in _listeners if listener.loop.is_running()]
+    if _received or not running:
+        return _take_course(number)
+    _received.append(number)
+    _listeners.intersection_update(running)
+    for listener in running:
+        listener.loop.call_soon_threadsafe(listener.drain)
+
+
+def add(listener: Listener) -> None:
+    _listeners.add(listener)
+    if threading.current_thread() is threading.main_thread():
+        for number, default in _DEFAULTS.items():
+            # In a notebook, Ctrl-C is for one cell.
+            if signal.getsignal(number) == default and not (number == signal.SIGINT and "ipykernel" in sys.modules):
+                signal.signal(number, _handle)
+
+
+def remove(listener: Listener) -> None:
+    """For a worker that has closed."""
+    if listener not in _listeners:
+        return
+    _listeners.remove(listener)
+    if _listeners:
+        return
+    _restore()
+    number = _received.pop() if _received else None
+    if number == signal.SIGTERM and listener.is_serving:
+        listener.loop.call_later(_EXIT_TIME, _take_course, number)
+    elif number:
+        close()
+        _take_course(number)
+
+
+def _forget() -> None:
+    _listeners.clear()
+    _received.clear()
+    _restore()
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,185 @@
+"""Inputs, results and answers as JSON, and back again by their annotations.
+
+Code always gets the decoded value, so it sees the same on the first run and on replay. Pydantic is imported only for
+a type that is not plain JSON.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from .._errors import InvalidInputError, invalid
+from .._json import encode
+from .annotations import ANY_START, plain_starts
+
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+_MASK = '"**********"'
+_MAX_FAULTS = 5
+
+
+def _describe(error: Exception) -> str:
+    """Without the value itself, which may be large or private."""
+    from pydantic import ValidationError
+
+    if not isinstance(error, ValidationError):
+        return str(error)
+    faults = error.errors(include_input=False)[:_MAX_FAULTS]
+    return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ") for fault in faults)
+
+
+def _has_secret(value: object) -> bool:
+    if hasattr(value, "get_secret_value"):
+        return True
+    if isinstance(value, Mapping):
+        return any(map(_has_secret, value.values()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(_has_secret, value))
+    fields = getattr(value, "__dataclass_fields__", None) or getattr(type(value), "model_fields", ())
+    return any(_has_secret(getattr(value, name, None)) for name in fields)
+
+
+def _refuse_secrets(field: str, value: object, text: str) -> str:
+    if _MASK in text and _has_secret(value):
+        raise invalid(field, "has a secret, and the journal is not encrypted; pass its name, and read it in the step")
+    return text
+
+
+def _with_sorted_sets(original: Any, dumped: Any) -> Any:
+    """A set's order differs between processes, and would look like an edited input."""
+    if isinstance(original, set | frozenset) and isinstance(dumped, list):
+        return sorted(dumped, key=json.dumps)
+    if isinstance(original, dict) and isinstance(dumped, dict) and len(original) == len(dumped):
+        return dict(zip(dumped, map(_with_sorted_sets, original.values(), dumped.values()), strict=True))
+    if isinstance(original, list | tuple) and isinstance(dumped, list) and len(original) == len(dumped):
+        return list(map(_with_sorted_sets, original, dumped))
+    return dumped
+
+
+def _dump(adapter: TypeAdapter[Any], value: object, *, exclude_none: bool = False) -> str:
+    options: dict[str, Any] = {"round_trip": True, "by_alias": False, "exclude_none": exclude_none, "warnings": False}
+    dumped = adapter.dump_python(value, mode="json", **options)
+    return encode("value", _with_sorted_sets(adapter.dump_python(value, **options), dumped))
+
+
+def encode_any(field: str, value: object) -> str:
+    """For a value that has no annotation to come back by: a question, or an answer from a program."""
+    try:
+        text = encode(field, value)
+    except InvalidInputError as refusal:
+        from pydantic import TypeAdapter
+
+        try:
+            text = _dump(TypeAdapter(Any), value)
+        except ValueError:
+            raise refusal from None
+    return _refuse_secrets(field, value, text)
+
+
+class Codec:
+    """For one annotation. `hint` gives it, and is called on first use, when the names in it exist."""
+
+    def __init__(self, hint: Callable[[], Any]) -> None:
+        self._get_hint = hint
+        self._advice = "annotate it with its type to have it stored"
+
+    @cached_property
+    def _hint(self) -> Any:
+        try:
+            return self._get_hint()
+        except (NameError, AttributeError, TypeError, SyntaxError) as error:
+            self._advice = f"its annotation cannot be read: {error}"
+            return Any
+
+    @cached_property
+    def _starts(self) -> str | None:
+        return plain_starts(self._hint)
+
+    @cached_property
+    def _any_adapter(self) -> TypeAdapter[Any]:
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(self._hint)
+
+    @cached_property
+    def _adapter(self) -> TypeAdapter[Any] | None:
+        """`None` for values that are stored and given as plain JSON."""
+        if self._starts:
+            return None
+        from pydantic import PydanticUserError
+
+        try:
+            return self._any_adapter
+        except PydanticUserError as error:
+            self._advice = f"its annotation cannot be used: {error.message}"
+            return None
+
+    @property
+    def is_decoded(self) -> bool:
+        return self._adapter is not None
+
+    def _name(self) -> str:
+        return self._hint.__name__ if isinstance(self._hint, type) else str(self._hint)
+
+    def _misfit(self, field: str, error: Exception) -> InvalidInputError:
+        return invalid(field, f"does not fit {self._name()}: {_describe(error)}")
+
+    def encode(self, field: str, value: object) -> str:
+        if (adapter := self._adapter) is None:
+            try:
+                return _refuse_secrets(field, value, encode(field, value))
+            except InvalidInputError as error:
+                if str(error).endswith("as JSON"):
+                    raise InvalidInputError(f"{error}; {self._advice}", field=error.field) from None
+                raise
+        try:
+            value = adapter.validate_python(value, by_name=True)
+            text = _dump(adapter, value)
+        except ValueError as error:
+            raise self._misfit(field, error) from None
+        return self._without_nulls(adapter, value, _refuse_secrets(field, value, text))
+
+    def _without_nulls(self, adapter: TypeAdapter[Any], value: object, text: str) -> str:
+        """Where that loses nothing. A model can then gain an optional field, and its recorded inputs stay the same."""
+        if ":null" not in text:
+            return text
+        shorter = _dump(adapter, value, exclude_none=True)
+        try:
+            return shorter if _dump(adapter, self.decode("value", shorter)) == text else text
+        except InvalidInputError:
+            return text
+
+    def check(self, field: str, text: str) -> str:
+        """For an input, before anything is done with it. Of plain JSON, only the outermost value is looked at."""
+        if self._adapter:
+            self.decode(field, text)
+        elif self._hint is not type(None) and text[0] not in (self._starts or ANY_START):
+            raise invalid(field, f"does not fit {self._name()}")
+        return text
+
+    def decode(self, field: str, text: str) -> Any:
+        if self._adapter is None:
+            return json.loads(text)
+        try:
+            return self._adapter.validate_json(text, by_name=True)
+        except ValueError as error:
+            raise self._misfit(field, error) from None
+
+    @cached_property
+    def schema(self) -> str:
+        """The JSON Schema of what it decodes."""
+        if self._hint is bool:
+            return '{"type":"boolean"}'
+        from pydantic import PydanticUserError
+
+        try:
+            return json.dumps(self._any_adapter.json_schema())
+        except PydanticUserError as error:
+            raise invalid("answer", f"must be a type that Pydantic can check: {error.message}") from None
+
+
+PLAIN = Codec(lambda: Any)

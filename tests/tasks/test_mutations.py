@@ -1,0 +1,115 @@
+"""Everyday mistakes are deployed while runs are in flight. None undoes or repeats an effect."""
+
+import asyncio
+import linecache
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import tidegate
+
+SOURCE = (Path(__file__).parent / "shop.py").read_text()
+LOG = 'log.info("booked %s", booking["seats"][0])'
+PAY = 'await ctx.step("pay", charge, order, undo=undo)'
+APPROVE = 'if not await ctx.ask("approve", {"price": order.price}):'
+SHIP = 'label = await ctx.step("ship", ship, Parcel(address=address, grams=grams))'
+MAIL = 'await ctx.step("mail", mail, "on its way")'
+
+# What is replaced, by what, and what the inbox then says.
+MISTAKES = [
+    ("log.info(", "loger.info(", "NameError"),
+    ("log.info(", "log.inf(", "AttributeError"),
+    ('booking["seats"]', 'booking["seat"]', "KeyError"),
+    ('["seats"][0]', '["seats"][1]', "IndexError"),
+    ('booking["seats"]', "booking.seats", "AttributeError"),
+    ('"booked %s", booking["seats"][0]', '"booked " + booking["seats"]', "TypeError"),
+    (LOG, "import shiping", "ModuleNotFoundError"),
+    (LOG, "order.number / 0", "ZeroDivisionError"),
+    (LOG, "int(booking['seats'][0])", "ValueError"),
+    (LOG, "first, second = booking['seats']", "not enough values"),
+    (LOG, "next(iter([]))", "StopIteration"),
+    (LOG, "assert order.number < 0", "AssertionError"),
+    (LOG, "Order(nubmer=1)", "ValidationError"),
+    (LOG, "print(label)", "UnboundLocalError"),
+    (LOG, "open('/no/such/prompt.txt')", "FileNotFoundError"),
+    (LOG, "asyncio.run(None)", "asyncio.run"),
+    (LOG, "await asyncio.open_connection('127.0.0.1', 9)", "do that in a step"),
+    (LOG, "try: loger\n    except Exception as error: raise ValueError('bad order') from error", "bad order"),
+    (LOG, "try: loger\n    except Exception: await ctx.step('sorry', mail, 'sorry')", "NameError"),
+    ('json.loads("250")', 'json.loads("250 g")', "JSONDecodeError"),
+    ("return label", "return lable", "NameError"),
+    ("return label", "return {label}", "cannot be written as JSON"),
+    ("booking = await", "booking =", "without `await`"),
+    (PAY, PAY.removeprefix("await "), "never awaited"),
+    (APPROVE, APPROVE.replace("await ", ""), "without `await`"),
+    (APPROVE, 'if ctx.ask("approve", {"price": order.price}) is not True:', "never awaited"),
+    (SHIP, SHIP.replace("await ", ""), "never awaited"),
+    (MAIL, MAIL.removeprefix("await "), "never awaited"),
+    (MAIL, f"asyncio.create_task({MAIL.removeprefix('await ')})", "never awaited"),
+    ("await asyncio.gather(", "await (", "TypeError"),
+    ('"pay", charge', '"payment", charge', "passes over"),
+    (PAY, "pass", "passes over"),
+    (PAY, f'await ctx.step("hello", mail, "hello"); {PAY}', "passes over"),
+    ("charge, order,", "charge, order.model_copy(update={'number': 99}),", "another input"),
+    ('"pay", charge', '"pay", book', "is now the function book"),
+    ('"mail", mail', '"ship", mail', "already"),
+    ('"mail", mail', "mail", "must be a string"),
+    ('"mail", mail', '"mail", mail.function', "@tidegate.step"),
+    (MAIL, 'await mail("on its way")', "await ctx.step"),
+    (MAIL, 'await ctx.step("mail", mail, order.due)', "cannot be written as JSON"),
+    (MAIL, 'await ctx.step("mail", mail)', "does not fit str"),
+    (MAIL, 'await ctx.step("mail", mail, "on", "its way")', "TypeError"),
+    (MAIL, 'await ctx.sleep("rest", "5")', "seconds"),
+    ("Parcel(address=address, grams=grams)", "order", "does not fit Parcel"),
+    ("grams=grams", "gram=grams", "TypeError"),
+    ("order: Order) -> str:\n    booking", "order: Parcel) -> str:\n    booking", "does not fit Parcel"),
+    ("order: Order) -> dict", "order: Order) -> Parcel", "does not have the type"),
+    ('ctx.ask("go on")', 'ctx.ask("go on", answer=Parcel)', "no longer fits"),
+    ('f"Quay {number}"', 'f"Quay {numbr}"', "NameError"),
+]
+ORDER = {"number": 1, "price": "9.50", "due": "2027-01-07T09:00:00Z"}
+
+
+def deploy(source, effects, folder):
+    module = sys.modules["shop"] = types.ModuleType("shop")
+    module.EFFECTS = effects
+    file = folder / f"shop_{abs(hash(source))}.py"
+    file.write_text(source)
+    linecache.checkcache(str(file))
+    exec(compile(source, file, "exec"), vars(module))
+    return module.fulfil
+
+
+async def plant(old, new, said, place, folder, id):
+    effects, ids = [], [f"{id}-{number}" for number in range(2)]
+    assert SOURCE.count(old) == 1
+    async with tidegate.Tasks([task := deploy(SOURCE, effects, folder)], **place) as tasks:
+        for run in [await tasks.start(task, ORDER, id=id) for id in ids]:
+            assert await run.wait() == "needs_person"
+    async with tidegate.Tasks([deploy(SOURCE.replace(old, new), effects, folder)], **place) as tasks:
+        for run in map(tasks.run, ids):
+            await run.answer("approve", True)
+            await run.answer("go on", True)
+            while not (items := [item for item in (await run.show())["items"] if item["reason"] != "question"]):
+                assert await run.state() in ("running", "needs_person"), await run.show()
+                await asyncio.sleep(0.02)
+            assert said in items[0]["message"]
+    async with tidegate.Tasks([deploy(SOURCE, effects, folder)], **place) as tasks:
+        for run in map(tasks.run, ids):
+            if items[0]["reason"] == "failed":
+                await run.retry()
+            assert await run.result() == "Quay 1"
+    assert sorted(effects) == [(id, step) for id in ids for step in ("book", "mail", "pay", "ship")]
+
+
+@pytest.mark.parametrize(("old", "new", "said"), MISTAKES)
+def test_a_mistake_harms_nothing_and_restored_code_goes_on(old, new, said, tmp_path):
+    asyncio.run(asyncio.wait_for(plant(old, new, said, {"data_dir": tmp_path / "state"}, tmp_path, "run"), 60))
+
+
+def test_so_it_is_on_temporal(temporal, tmp_path, request):
+    """`--kills 500`, as for the long version of the crash test, plants all of them."""
+    place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
+    for number, mistake in enumerate(MISTAKES[:: 1 if request.config.getoption("--kills") >= 500 else 10]):
+        asyncio.run(asyncio.wait_for(plant(*mistake, place, tmp_path, number), 90))
