@@ -373,6 +373,25 @@ def test_a_person_answers_a_question_and_settles_a_doubt(block, reader):
     assert reader.python(ORDERS % "result") == "True\n{'receipt': 88}\n"
 
 
+@runs("inbox.md", "skip --all")
+def test_many_runs_are_cancelled_together(block, reader):
+    reader.python(ORDERS % "wait")
+    assert "order-17 is now `cancelled`" in reader.sh(block)
+
+
+@runs("tasks.md", "pydantic.BaseModel")
+def test_a_step_gets_its_model(block, reader):
+    after = """
+        @tidegate.task
+        async def job(ctx, order: Order):
+            return str(order.price + 1)
+
+        async with tidegate.Tasks([job, bill], data_dir="state") as tasks:
+            print(await (await tasks.start(job, {"price": "0.10", "due": "2027-01-07T09:00:00"})).result())
+    """
+    assert reader.python("import datetime, decimal, uuid, pydantic", block, after) == "1.10\n"
+
+
 @runs("inbox.md", "tidegate audit")
 def test_the_audit_trail_is_exported_and_verified(block, reader):
     reader.python(ORDERS % "wait")

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import copy
 import logging
 import pickle
@@ -83,6 +84,10 @@ def test_each_failure_has_its_type_and_survives_pickling(provider, configure):
         (tidegate.GuardError, down, "stuck", MESSAGES + rut),
     ]:
         with pytest.raises(BackendTransportError) as caught, tidegate.scope(agent=agent, profile="interactive"):
+            # An open breaker lets a few new calls try.
+            for _ in range(20 if kind is tidegate.CircuitOpenError else 0):
+                with contextlib.suppress(BackendTransportError):
+                    llm.complete_sync(messages)
             llm.complete_sync(messages)
         twin = pickle.loads(pickle.dumps(caught.value))
         assert (type(twin), str(twin), vars(twin)) == (kind, str(caught.value), vars(caught.value))

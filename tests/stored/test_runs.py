@@ -15,8 +15,13 @@ from .programs import Runs, batch_command
 SHIPPED = ["quote then", "charge then", "ship now"]
 
 
+def stored_states(runs, name):
+    """A listing takes an answer into account that no worker has read yet."""
+    return json.loads((runs.fixture / f"{name}.json").read_text())["states"] | {"answered": "running"}
+
+
 def assert_whole(runs, name):
-    assert runs.states() == json.loads((runs.fixture / f"{name}.json").read_text())["states"]
+    assert runs.states() == stored_states(runs, name)
     assert_trail_stands(runs, name)
 
 
@@ -92,7 +97,7 @@ def test_runs_on_temporal_go_on(fixture, provider, temporal, tmp_path):
     place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
     import_histories(place, fixture / "temporal.histories.json.gz")
     runs = Runs([BINARY], fixture, place, tmp_path / "ledger")
-    runs.until_states(json.loads((fixture / "temporal.json").read_text())["states"])
+    runs.until_states(stored_states(runs, "temporal"))
     assert_whole(runs, "temporal")
     with runs.worker(provider.env):
         for id in ("question", "paged"):

@@ -110,6 +110,6 @@ def test_a_mistake_harms_nothing_and_restored_code_goes_on(old, new, said, tmp_p
 
 def test_so_it_is_on_temporal(temporal, tmp_path, request):
     """`--kills 500`, as for the long version of the crash test, plants all of them."""
-    place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
+    place = {"temporal": temporal.address, "namespace": temporal.new_namespace(), "lease": 3}
     for number, mistake in enumerate(MISTAKES[:: 1 if request.config.getoption("--kills") >= 500 else 10]):
         asyncio.run(asyncio.wait_for(plant(*mistake, place, tmp_path, number), 90))

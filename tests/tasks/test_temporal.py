@@ -54,14 +54,14 @@ def test_three_workers_share_a_limit_through_redis_while_one_is_killed(remote, r
     print(f"\n{dict(states)} in {took:.0f} s: {seen}")
 
 
-def test_steps_are_activities_with_one_attempt_and_a_wait_is_a_timer(remote):
+def test_steps_are_activities_that_temporal_does_not_retry_and_a_wait_is_a_timer(remote):
     worker = remote.worker()
     worker.start(op("none", "limited", plan=["throttle", "ok"], wait=1.5), op("at_most_once", "pay", plan=["refuse"]))
     assert "declined" in worker.result()["error"]
     until(lambda: attributes(history(remote), "workflowExecutionFailed"))
     events = history(remote)
     scheduled = attributes(events, "activityTaskScheduled")
-    assert [step["retryPolicy"]["maximumAttempts"] for step in scheduled] == [1, 1, 1]
+    assert [step["retryPolicy"]["maximumAttempts"] for step in scheduled] == [1, 1, 5]
     assert all(step["heartbeatTimeout"] for step in scheduled)
     failures = [step["failure"]["applicationFailureInfo"] for step in attributes(events, "activityTaskFailed")]
     assert [(failure["type"], failure.get("nonRetryable")) for failure in failures] == [
@@ -150,7 +150,7 @@ def test_the_packages_command_and_batches_work_there(temporal):
 
     @tidegate.task
     async def job(ctx, number):
-        return number or await ctx.ask("go")
+        return number or await ctx.ask("go", answer=int)
 
     def command(*words):
         flags = ["--temporal", temporal.address, "--namespace", namespace, "--json"]

@@ -17,8 +17,9 @@ use temporalio_common::protos::temporal::api::taskqueue::v1::TaskQueue;
 use temporalio_common::protos::temporal::api::workflow::v1::WorkflowExecutionInfo;
 use temporalio_common::protos::temporal::api::workflowservice::v1::{
     DescribeNamespaceRequest, DescribeTaskQueueRequest, DescribeWorkflowExecutionRequest,
-    GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest, ResetStickyTaskQueueRequest,
-    SignalWorkflowExecutionRequest, StartWorkflowExecutionRequest, TerminateWorkflowExecutionRequest,
+    GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest, RecordActivityTaskHeartbeatRequest,
+    ResetStickyTaskQueueRequest, SignalWorkflowExecutionRequest, StartWorkflowExecutionRequest,
+    TerminateWorkflowExecutionRequest,
 };
 use tidegate_tasks::remote::{Execution, Launch, MEMO, Port, Record, SIGNAL, Status};
 
@@ -151,6 +152,13 @@ impl Port for ClientPort {
                     .iter()
                     .any(|it| it.state() == PendingActivityState::Scheduled && it.attempt <= 1);
         Ok(found.workflow_execution_info.map(|info| Execution { waiting_for_worker, ..execution(info) }))
+    }
+
+    async fn heartbeat(&self, task_token: Vec<u8>) -> Result<bool, String> {
+        let (namespace, details) = (self.namespace.clone(), payloads("true".into()));
+        let request = RecordActivityTaskHeartbeatRequest { namespace, task_token, details, ..Default::default() };
+        let answer = self.client.clone().record_activity_task_heartbeat(request.into_request()).await;
+        Ok(unless(Code::NotFound, answer)?.is_some())
     }
 
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {

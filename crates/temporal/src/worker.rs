@@ -10,7 +10,7 @@ use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
 use temporalio_sdk::{ApplicationFailure, Runtime, Worker, WorkerOptions};
-use tidegate_tasks::remote::{Crew, Failure, task_queue};
+use tidegate_tasks::remote::{Crew, Delivery, Failure, task_queue};
 use tokio::runtime::Handle;
 
 use crate::payload::{raw, text};
@@ -34,10 +34,13 @@ impl Activities {
     ) -> Result<RawValue, ActivityError> {
         let beat_until_cancelled = async {
             while tokio::time::timeout(self.0.settings.beat(), context.cancelled()).await.is_err() {
-                let _ = context.record_heartbeat(()).await;
+                let _ = context.record_heartbeat(raw("true".into())).await;
             }
         };
-        let performed = self.0.perform(&text(&assignment.payloads).unwrap_or_default(), beat_until_cancelled).await;
+        let was_claimed = !context.heartbeat_details().raw().is_empty();
+        let delivery = Delivery { task_token: context.info().task_token.clone(), was_claimed };
+        let performed =
+            self.0.perform(&text(&assignment.payloads).unwrap_or_default(), delivery, beat_until_cancelled).await;
         performed.map(raw).map_err(|Failure { kind, message, is_final, details }| {
             let failure = ApplicationFailure::builder(message).type_name(kind.to_owned()).non_retryable(is_final);
             ActivityError::Application(failure.maybe_details(details.map(raw)).build().into())

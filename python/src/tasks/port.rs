@@ -96,6 +96,10 @@ impl remote::Port for Bridge {
         self.call("result", json!([id, seconds])).await
     }
 
+    async fn heartbeat(&self, task_token: Vec<u8>) -> Result<bool, String> {
+        self.call("heartbeat", json!([task_token])).await
+    }
+
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
         self.call("reset_sticky_queue", json!([id])).await
     }

@@ -61,11 +61,12 @@ impl Crew {
     }
 
     /// Its value is the result and the failure as JSON, of which one is `None`.
-    fn perform(&self, assignment: String) -> (Pending, Cancel) {
+    fn perform(&self, assignment: String, task_token: Vec<u8>, was_claimed: bool) -> (Pending, Cancel) {
+        let delivery = remote::Delivery { task_token, was_claimed };
         let (crew, cancel) = (self.0.clone(), Arc::new(Notify::new()));
         let cancelled = cancel.clone();
         let work = async move {
-            Ok(match crew.perform(&assignment, cancelled.notified()).await {
+            Ok(match crew.perform(&assignment, delivery, cancelled.notified()).await {
                 Ok(result) => (Some(result), None),
                 Err(failure) => (None, serde_json::to_string(&failure).ok()),
             })

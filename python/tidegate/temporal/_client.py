@@ -167,6 +167,13 @@ class Calls:
         )
         return _execution(found.workflow_execution_info) | {"waiting_for_worker": waiting}
 
+    async def heartbeat(self, task_token: list[int]) -> bool:
+        request = api.RecordActivityTaskHeartbeatRequest(
+            namespace=self._namespace, task_token=bytes(task_token), details=Payloads(payloads=[payload("true")])
+        )
+        sent = self._service.record_activity_task_heartbeat(request, retry=True)
+        return await _unless(RPCStatusCode.NOT_FOUND, sent) is not None
+
     async def reset_sticky_queue(self, id: str) -> bool:
         request = api.ResetStickyTaskQueueRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)

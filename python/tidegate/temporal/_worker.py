@@ -30,13 +30,14 @@ class _Activities:
 
     @activity.defn(name=Conductor.PERFORM)
     async def perform(self, assignment: RawValue) -> RawValue:
-        pending, cancel = self._crew.perform(text_of(assignment.payload))
+        info = activity.info()
+        pending, cancel = self._crew.perform(text_of(assignment.payload), info.task_token, bool(info.heartbeat_details))
         work = asyncio.create_task(wait(pending))
         while not work.done():
             try:
                 await asyncio.wait([work], timeout=self._crew.beat())
                 if not work.done():
-                    activity.heartbeat()
+                    activity.heartbeat(raw("true"))
             except asyncio.CancelledError:
                 # The step still has to say how it ended.
                 cancel()

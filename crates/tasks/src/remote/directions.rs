@@ -8,12 +8,14 @@ use super::messages::{
     Activity, ActivityKind, Assignment, Directions, End, Leaf, Memo, News, Opening, Past, Work, summary, text,
 };
 use super::shelf::{PAGE, Shelf};
-use crate::{Commit, Error, Event, Job, Outcome, Run, RunView, State};
+use crate::{Commit, Effect, Error, Event, Job, Outcome, Run, RunView, State};
 
 /// Bytes of a turn's leaf, and of all its steps' inputs, that stay in the history.
 const INLINE_LEAF: usize = 32 << 10;
 const INLINE_INPUTS: usize = 256 << 10;
 const INLINE_ERRAND: usize = 8 << 10;
+/// How often Temporal gives out a claimed step.
+const MAX_DELIVERIES: u32 = 5;
 /// A webhook that is down must not fill a workflow's input.
 const MOST_NOTICES_CARRIED: usize = 50;
 /// Timers are set no further off than this many seconds, and set again.
@@ -53,8 +55,9 @@ impl Decided {
 
 impl Crew {
     fn activity(&self, id: String, kind: ActivityKind, summary: String, run: &crate::Name, work: Work) -> Activity {
+        let attempts = if matches!(work, Work::ClaimedStep { .. }) { MAX_DELIVERIES } else { kind.attempts() };
         let payload = text(&Assignment { run: run.clone(), work });
-        Activity { id, kind, summary, payload, attempts: kind.attempts(), lease: self.settings.lease.as_secs_f64() }
+        Activity { id, kind, summary, payload, attempts, lease: self.settings.lease.as_secs_f64() }
     }
 
     async fn activities(&self, decided: &mut Decided, shelf: &mut Shelf, number: u64) -> Result<Vec<Activity>, Error> {
@@ -62,7 +65,11 @@ impl Crew {
         for mut job in std::mem::take(&mut decided.jobs) {
             let input = shelf.pack(&std::mem::take(&mut job.input), room.min(PAGE)).await?;
             let summary = format!("{}{}", summary(&job.step), if job.reconcile { " (reconcile)" } else { "" });
-            let work = Work::Step { job: shelf.pack(&job, INLINE_ERRAND).await?, input };
+            let (is_claimed, packed) = (job.effect == Effect::AtMostOnce, shelf.pack(&job, INLINE_ERRAND).await?);
+            let work = match is_claimed {
+                true => Work::ClaimedStep { job: packed, input },
+                false => Work::Step { job: packed, input },
+            };
             let activity = self.activity(job.entry.to_string(), ActivityKind::Step, summary, run, work);
             room = room.saturating_sub(activity.payload.len()).max(1024);
             activities.push(activity);

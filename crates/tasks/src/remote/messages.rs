@@ -109,7 +109,7 @@ pub(super) struct Memo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ActivityKind {
-    /// It gets one attempt, since the state machine decides about any other.
+    /// It is begun once, since the state machine decides about any other attempt.
     Step,
     /// It is retried until it succeeds.
     Errand,
@@ -150,7 +150,14 @@ pub(super) struct Assignment {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Work {
+    /// Temporal gives it out once.
     Step {
+        job: Packed,
+        input: Packed,
+    },
+    /// An attempt that must not be made twice. Temporal gives it out again if it is lost, as it can be on its way to
+    /// a worker that is shutting down. A heartbeat, sent before it begins, tells the next worker whether it has.
+    ClaimedStep {
         job: Packed,
         input: Packed,
     },

@@ -25,7 +25,7 @@ pub use conductor::{Conductor, Instruction};
 pub use crew::{Announce, Crew, Settings};
 pub use messages::Activity;
 pub use office::Office;
-pub use performing::Failure;
+pub use performing::{Delivery, Failure};
 pub use port::{Execution, Launch, Port, Record, Status};
 
 /// The names that both adapters register.

@@ -28,6 +28,13 @@ pub struct Failure {
     pub details: Option<String>,
 }
 
+/// What Temporal says of an activity that it gives to this worker.
+pub struct Delivery {
+    pub task_token: Vec<u8>,
+    /// It has heartbeat details, so an earlier worker may have begun it.
+    pub was_claimed: bool,
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
         Failure { kind: "Errand", message: error.to_string(), is_final: false, details: None }
@@ -35,8 +42,13 @@ impl From<Error> for Failure {
 }
 
 impl Crew {
-    /// The adapter sends heartbeats meanwhile, and has `cancelled` end if Temporal cancels the activity.
-    pub async fn perform(&self, payload: &str, cancelled: impl Future<Output = ()> + Send) -> Result<String, Failure> {
+    /// The adapter sends heartbeats with details meanwhile, and has `cancelled` end if Temporal cancels the activity.
+    pub async fn perform(
+        &self,
+        payload: &str,
+        delivery: Delivery,
+        cancelled: impl Future<Output = ()> + Send,
+    ) -> Result<String, Failure> {
         let Assignment { run, work } = serde_json::from_str(payload).map_err(Error::from)?;
         let mut shelf = self.office.server.shelf(&run);
         let mut stop = pin!(async {
@@ -48,17 +60,24 @@ impl Crew {
             };
             tokio::select! { () = cancelled => {}, _ = grace_over => {} }
         });
-        let Work::Step { job, input } = work else {
+        let needs_claim = matches!(work, Work::ClaimedStep { .. });
+        let (Work::Step { job, input } | Work::ClaimedStep { job, input }) = work else {
             let done = tokio::select! { done = self.run_errand(&run, work, &mut shelf) => done, () = stop => Err(Error::Closed("it was stopped")) };
             return Ok(done.map(|()| "null".into())?);
         };
-        let fetched =
-            tokio::select! { biased; job = fetch(&job, &input, &mut shelf) => Some(job?), () = &mut stop => None };
-        let mut report = match fetched {
-            Some(job) => self.attempt(job, stop).await,
-            None => Ending::NotStarted("its worker was closed".into()).into(),
+        let report = if delivery.was_claimed {
+            Ending::Cut { lingering: true }.into()
+        } else {
+            let prepare = async {
+                let job = fetch(&job, &input, &mut shelf).await?;
+                Ok::<_, Error>((!needs_claim || self.claim(&delivery).await).then_some(job))
+            };
+            match tokio::select! { biased; job = prepare => job?, () = &mut stop => None } {
+                Some(job) => self.attempt(job, stop).await,
+                None => Ending::NotStarted("its worker was closed".into()).into(),
+            }
         };
-        report.closing = self.closing.borrow().is_some();
+        let report = Report { closing: !delivery.was_claimed && self.closing.borrow().is_some(), ..report };
         let packed = text(&loop {
             // The result of a step is not given up while the activity is alive.
             match shelf.pack(&report, PAGE).await {
@@ -74,7 +93,22 @@ impl Crew {
             Ending::Postponed { error, .. } => ("Postponed", error, false),
             Ending::Cut { .. } => ("Interrupted", "it was interrupted".into(), false),
         };
-        Err(Failure { kind, message: crate::run::shortened(message), is_final, details: Some(packed) })
+        Err(Failure {
+            kind,
+            message: crate::run::shortened(message),
+            is_final: is_final || needs_claim,
+            details: Some(packed),
+        })
+    }
+
+    /// Says whether the activity is still this worker's.
+    async fn claim(&self, delivery: &Delivery) -> bool {
+        loop {
+            match self.office.server.ask(self.office.port().heartbeat(delivery.task_token.clone())).await {
+                Ok(is_ours) => return is_ours,
+                Err(_) => sleep(BETWEEN_TRIES).await,
+            }
+        }
     }
 
     async fn attempt(&self, job: Job, stop: impl Future<Output = ()>) -> Report {
@@ -124,7 +158,7 @@ impl Crew {
                 shelf.release(&shelf.fresh).await?;
             }
             (Work::Move, _) => self.office.offer(run).await?,
-            (Work::Step { .. }, _) => {}
+            (Work::Step { .. } | Work::ClaimedStep { .. }, _) => {}
         }
         Ok(())
     }

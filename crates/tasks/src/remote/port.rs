@@ -64,6 +64,9 @@ pub trait Port: Send + Sync {
     /// Waits up to `seconds` for it to close, and gives its result if it has completed.
     async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String>;
 
+    /// Records a heartbeat that has details, and waits for the answer. `false` says that the activity is no longer ours.
+    async fn heartbeat(&self, task_token: Vec<u8>) -> Result<bool, String>;
+
     /// Lets any worker have its next workflow task, not only the one that had the last.
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String>;
 

@@ -118,8 +118,12 @@ impl Crew {
             deck.with_resident(slot, |resident| {
                 let run = &mut resident.run;
                 run.limit_attempts(if news.draining { 0 } else { MOST_ATTEMPTS });
-                // Answers come first, since a deadline may have passed while they waited for a worker.
-                let answers = commands.extract_if(.., |(_, command)| matches!(command, Command::Answer(_)));
+                // Answers come first, since a deadline may have passed while they waited for a worker. An answer may be
+                // for an item that an earlier cancel opens, so that keeps its place.
+                let end = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
+                let answers = commands.extract_if(..end.map_or(0, |last| last + 1), |(_, command)| {
+                    matches!(command, Command::Answer(_) | Command::Cancel(_))
+                });
                 let mut read: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
                 if !run.is_resumed() {
                     run.resume(Loss::None, now);

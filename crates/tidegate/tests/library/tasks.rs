@@ -42,7 +42,9 @@ async fn a_panic_or_a_result_that_cannot_be_read_back_goes_to_a_person() {
         ctx.step("divide", &divide, &by).await
     });
     let tasks = builder.task(&task).open().await.unwrap();
-    for (by, expected) in [(0, "its code panicked at crates/tidegate/tests"), (1, "divide by zero"), (2, "cannot be read back")] {
+    for (by, expected) in
+        [(0, "its code panicked at crates/tidegate/tests"), (1, "divide by zero"), (2, "cannot be read back")]
+    {
         let run = tasks.start(&task, &by, &format!("by {by}")).await.unwrap();
         assert_eq!(run.wait().await.unwrap(), State::NeedsPerson);
         assert!(run.show().await.unwrap().items[0].message.contains(expected));
