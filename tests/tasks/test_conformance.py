@@ -47,7 +47,9 @@ def test_after_a_crash_only_the_cut_step_runs_again_with_its_key(site, effect):
 def test_a_cut_step_that_must_not_run_twice_waits_for_a_person(site, choice, result, effects):
     site.worker().start(op("at_most_once", "pay", plan=["hang", "ok"]))
     site.until_ledger("effect", "pay")
-    worker = site.restart()
+    site.workers[0].kill()
+    assert site.server or site.show()["steps"][0]["status"] == "interrupted"
+    worker = site.worker()
     assert worker.wait() == "needs_person"
     assert site.item("in_doubt")["value"]["name"] == "pay"
     assert "one by one" in site.refused("tasks", "retry", "run")

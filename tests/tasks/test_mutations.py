@@ -47,6 +47,18 @@ MISTAKES = [
     (SHIP, SHIP.replace("await ", ""), "never awaited"),
     (MAIL, MAIL.removeprefix("await "), "never awaited"),
     (MAIL, f"asyncio.create_task({MAIL.removeprefix('await ')})", "never awaited"),
+    (
+        APPROVE,
+        "async def approved(): return await ctx.ask('approve')\n    if not approved():",
+        "approved() is never awaited",
+    ),
+    (
+        APPROVE,
+        "async def ask(): return await ctx.ask('approve')\n    ok = ask()\n    if not ok:",
+        "ask() is never awaited",
+    ),
+    ('return f"Quay {number}"', 'asyncio.sleep(1); return "Quay 2"', "sleep() is never awaited"),
+    (LOG, "order.nubmer = 2", "nubmer"),
     ("await asyncio.gather(", "await (", "TypeError"),
     ('"pay", charge', '"payment", charge', "passes over"),
     (PAY, "pass", "passes over"),
@@ -103,6 +115,7 @@ async def plant(old, new, said, place, folder, id):
     assert sorted(effects) == [(id, step) for id in ids for step in ("book", "mail", "pay", "ship")]
 
 
+@pytest.mark.filterwarnings("ignore:coroutine.*never awaited")
 @pytest.mark.parametrize(("old", "new", "said"), MISTAKES)
 def test_a_mistake_harms_nothing_and_restored_code_goes_on(old, new, said, tmp_path):
     asyncio.run(asyncio.wait_for(plant(old, new, said, {"data_dir": tmp_path / "state"}, tmp_path, "run"), 60))

@@ -174,6 +174,53 @@ def test_asyncios_own_timeouts_fire_across_a_restart(within):
     assert within([job], answer) == "in time"
 
 
+def test_what_goes_by_a_sets_order_is_the_same_on_replay(within):
+    seen = {}
+
+    async def rest(ctx, name, seconds):
+        await ctx.sleep(name, seconds)
+        return name
+
+    @tidegate.task
+    async def job(ctx, _):
+        done, _ = await asyncio.wait([asyncio.create_task(rest(ctx, f"rest-{n}", 0)) for n in range(9)])
+        names = [task.result() for task in done]
+        try:
+            for next_one in asyncio.as_completed([rest(ctx, "slow", 1), rest(ctx, "quick", 0)], timeout=0.5):
+                names.append(await next_one)
+        except TimeoutError:
+            names.append("timeout")
+        seen.setdefault(ctx.id, []).append(names)
+        await ctx.sleep("until the slow one has ended", 1)
+        await ctx.ask("go")
+
+    async def start(tasks):
+        await asyncio.gather(*[(await tasks.start(job, id=str(number))).wait() for number in range(20)])
+
+    async def finish(tasks):
+        for run in map(tasks.run, seen):
+            await run.answer("go", True)
+            await run.result()
+
+    within([job], start)
+    within([job], finish)
+    assert all(first == again and first[-2:] == ["quick", "timeout"] for first, again in seen.values())
+
+
+def test_an_exception_of_the_programs_own_fails_the_run_whatever_it_derives_from(within):
+    class NoRoom(LookupError):
+        pass
+
+    @tidegate.task
+    async def job(ctx, _):
+        raise NoRoom("sold out")
+
+    async def work(tasks):
+        return await (await tasks.start(job)).wait()
+
+    assert within([job], work) == "failed"
+
+
 def test_calls_may_be_awaited_late_limited_or_left_after_a_failure(within):
     @tidegate.step(effect="idempotent")
     async def double(step, number):

@@ -10,12 +10,12 @@ import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Annotated, TypedDict
 from uuid import UUID, uuid4
 
 import pytest
 import tidegate
-from pydantic import BaseModel, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 if TYPE_CHECKING:
     from fractions import Fraction
@@ -96,6 +96,36 @@ def test_a_value_is_the_same_everywhere_and_on_replay(within, kind, value):
     assert seen == [value] * 13
 
 
+class Cents(BaseModel):
+    amount: Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+
+
+@dataclass
+class Refund:
+    size: Size
+    price: Decimal
+
+
+class Gift(Order):
+    wrapping: str
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Cents, Cents(amount=12)),
+        (Line | Refund, Refund(Size.LARGE, Decimal(5))),
+        (Order, Gift(due=DUE, lines=[], wrapping="red")),
+    ],
+)
+def test_a_value_that_would_come_back_as_another_is_refused(within, kind, value):
+    @tidegate.task
+    async def job(ctx, given: kind): ...
+
+    with pytest.raises(tidegate.InvalidInputError, match="would not be the same"):
+        within([job], lambda tasks: tasks.start(job, value))
+
+
 def test_a_secret_is_refused_and_never_masked(within):
     @tidegate.task
     async def typed(ctx, login: Login): ...
@@ -132,7 +162,12 @@ def test_an_answer_of_the_wrong_shape_is_refused_with_the_reason(within):
 
     async def work(tasks):
         await (run := await tasks.start(job)).wait()
-        for wrong, reason in [({"size": "large"}, "price"), ({"size": "huge", "price": 1}, "/size"), (True, "object")]:
+        for wrong, reason in [
+            ({"size": "large"}, "price"),
+            ({"size": "huge", "price": 1}, "/size"),
+            (True, "object"),
+            ({"size": "large", "price": 1, "prise": 2}, "prise"),
+        ]:
             with pytest.raises(tidegate.InvalidInputError, match=reason):
                 await run.answer("line", wrong)
         await run.answer("line", ORDER.lines[0])

@@ -24,7 +24,7 @@ async function confirmationFor(item, choice, answer) {
     return { title: "Are you sure that it did not happen?", text, action: "Run it again" };
   }
   if (choice === "skip" && item.warning)
-    return { title: "Skipping can repeat an effect", text: item.warning, action: "Skip anyway" };
+    return { title: "Skipping can repeat or undo an effect", text: item.warning, action: "Skip anyway" };
   if (answer?.isText && item.reason === "question" && !item.schema) {
     const text = 'This question has no type. A task that expects true or false takes any text for a yes, even "no".';
     return { title: "Send this as text?", text, action: "Send as text" };

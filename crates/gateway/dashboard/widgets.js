@@ -12,7 +12,7 @@ const LONGEST_TEXT = 70_000;
 const TONES = {
   good: ["answered", "completed"],
   busy: ["running", "queued", "sent"],
-  warn: ["waiting", "needs_person", "in_doubt", "compensating", "unanswered", "held", "backoff", "passed_over"],
+  warn: ["waiting", "needs_person", "in_doubt", "interrupted", "compensating", "unanswered", "held", "backoff", "passed_over"],
   bad: ["failed", "refused"],
 };
 

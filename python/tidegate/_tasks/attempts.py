@@ -17,9 +17,10 @@ from .._native import Ending, Job, Trouble
 from .._scope import enter
 from .._trouble import BUGS, is_control_flow, trouble_of
 from .._waiting import DEADLINE, UNWINDING, Deadline
+from .calls import ON_UNAWAITED, Site
 from .definitions import Happened, NotHappened, Program, Step, StepInfo
 from .mistakes import describe, format_traceback, is_programming_error
-from .values import encode_any
+from .values import ValueChangedError, encode_any
 
 
 class _Lingering(BaseException):
@@ -64,7 +65,7 @@ def _done(step: Step[Any, Any], result: object) -> Ending:
     except InvalidInputError as error:
         # The work is done, so a result that only misfits its annotation is kept. Its task parks until that is fixed.
         with contextlib.suppress(InvalidInputError):
-            if step._result.is_decoded:
+            if step._result.is_decoded and not isinstance(error, ValueChangedError):
                 return Ending.done(encode_any("result", result))
         return Ending.failed(f"it has run, but {error}", Trouble.FINAL, True, None)
 
@@ -91,10 +92,15 @@ async def attempt(program: Program, job: Job) -> Ending:
         return Ending.not_started(describe(error))
     since = time.monotonic_ns()
     enter(job.scope())
+    unawaited: list[Site] = []
+    ON_UNAWAITED.set(unawaited.append)
     try:
         result = await (
             function(*arguments) if inspect.iscoroutinefunction(function) else _on_thread(function, *arguments)
         )
+        if unawaited:
+            message, traceback = unawaited[0].describe(" is never awaited")
+            return Ending.failed(message, Trouble.FINAL, True, traceback)
         return _of_finding(step, result) if job.reconcile else _done(step, result)
     except (asyncio.CancelledError, _Lingering) as cut:
         return Ending.cut(isinstance(cut, _Lingering))

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import ast
 import functools
+import gc
+import inspect
 import linecache
+import sys
 import traceback
+import warnings
 import weakref
-from collections import OrderedDict
+import zlib
 from collections.abc import Callable, Coroutine, Generator
+from contextvars import ContextVar
 from pathlib import Path
-from types import CodeType
+from types import CodeType, CoroutineType, FrameType
 from typing import Any, NamedTuple, NoReturn
+
+from .mistakes import is_programs_own
+
+ON_UNAWAITED: ContextVar[Callable[[Site], None] | None] = ContextVar("tidegate.on_unawaited", default=None)
+"""Is told when a task or a step drops a coroutine that it has not awaited."""
 
 
 class Site(NamedTuple):
     """Where a call is written."""
 
-    method: str
+    call: str
     name: object
     code: CodeType
     line: int
@@ -25,7 +35,9 @@ class Site(NamedTuple):
     def describe(self, problem: str) -> tuple[str, str]:
         """A message and a traceback."""
         file = self.code.co_filename
-        message = f"ctx.{self.method}({self.name!r}){problem} ({Path(file).name}:{self.line})"
+        message = (
+            f"{self.call}({'' if self.name is None else repr(self.name)}){problem} ({Path(file).name}:{self.line})"
+        )
         frames = traceback.format_list([(file, self.line, self.code.co_name, None)])
         return message, "".join(["Traceback (most recent call last):\n", *frames, message])
 
@@ -58,42 +70,82 @@ class Call(Coroutine[Any, Any, Any]):
     def close(self) -> None:
         self._start().close()
 
+    def __hash__(self) -> int:
+        """`asyncio.as_completed` starts its calls in a set's order, which has to be the same on replay."""
+        return zlib.crc32(str(self.site.name).encode(errors="replace"))
+
     def _misused(self, *_: object) -> NoReturn:
         self._unawaited.park(self.site, " is used without `await`")
 
     __bool__ = __str__ = __format__ = __getitem__ = __iter__ = __len__ = _misused
 
 
-@functools.lru_cache(maxsize=1024)
-def _cannot_be_awaited(code: CodeType, line: int) -> bool:
-    """Whether the source shows that the variable which takes the call on this line is never awaited or passed on."""
+_is_collecting = False
+
+
+def _note_collection(phase: str, _: object) -> None:
+    global _is_collecting
+    _is_collecting = phase == "start"
+
+
+@functools.cache
+def watch_coroutines() -> None:
+    """Hooks Python's warning of a coroutine that was never awaited. A filter could hide the warning itself."""
+    warn = vars(warnings)["_warn_unawaited_coroutine"]
+
+    def tell_and_warn(coroutine: CoroutineType[Any, Any, Any]) -> None:
+        # The garbage collector frees other code's coroutines too.
+        if (tell := ON_UNAWAITED.get()) and not _is_collecting:
+            frame = sys._getframe(1)
+            if is_programs_own(frame.f_code.co_filename):
+                tell(Site(coroutine.__qualname__, None, frame.f_code, frame.f_lineno))
+        warn(coroutine)
+
+    vars(warnings)["_warn_unawaited_coroutine"] = tell_and_warn
+    gc.callbacks.append(_note_collection)
+
+
+@functools.lru_cache(maxsize=64)
+def _functions_in(source: str) -> list[ast.AsyncFunctionDef]:
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.AsyncFunctionDef)]
     except (SyntaxError, ValueError):
-        return False
+        return []
 
-    def has_line(node: ast.stmt) -> bool:
-        return node.lineno <= line <= (node.end_lineno or node.lineno)
 
-    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt) and has_line(node)]
-    functions = [node for node in statements if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
-    match functions[-1:], statements[-1:]:
-        case [ast.AsyncFunctionDef() as function], [
-            ast.Assign(targets=[ast.Name(id=name)], value=value) | ast.AnnAssign(target=ast.Name(id=name), value=value)
-        ] if isinstance(value, ast.List | ast.ListComp) or (
-            isinstance(value, ast.Call) and getattr(value.func, "attr", None) in ("step", "child", "sleep", "ask")
-        ):
-            nodes = list(ast.walk(function))
-        case _:
-            return False
+@functools.lru_cache(maxsize=1024)
+def _never_awaited_variables(file: str, code: CodeType) -> dict[str, int]:
+    """Variables that take a call's value, and that the source only tests or returns. Each has its line."""
+    functions = _functions_in("".join(linecache.getlines(file)))
+    starts = [(min(part.lineno for part in (node, *node.decorator_list)), node) for node in functions]
+    nodes = [node for line, function in starts if line == code.co_firstlineno for node in ast.walk(function)]
+    variables = {}
+    for node in nodes:
+        match node:
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=ast.Call() | ast.List() | ast.ListComp())
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.Call() | ast.List() | ast.ListComp())
+            ) if isinstance(node, ast.stmt):
+                variables[name] = node.lineno
     tests = [node.test for node in nodes if isinstance(node, ast.If | ast.While)]
-    parts = [*tests, *(node for node in nodes if isinstance(node, ast.Return | ast.Raise))]
-    idle = [list(ast.walk(part)) for part in parts]
-    harmless = {id(node) for part in idle if not any(isinstance(node, ast.Await) for node in part) for node in part}
-    reads = (
-        node for node in nodes if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load)
-    )
-    return all(id(node) in harmless for node in reads)
+    parts = [list(ast.walk(part)) for part in (*tests, *(it for it in nodes if isinstance(it, ast.Return | ast.Raise)))]
+    harmless = {id(node) for part in parts if not any(isinstance(node, ast.Await) for node in part) for node in part}
+    for node in nodes:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and id(node) not in harmless:
+            variables.pop(node.id, None)
+    return variables
+
+
+def _forgotten_in(frame: FrameType) -> Site | None:
+    """A call that one of the function's variables holds, and that nothing can await any more."""
+    for name, line in _never_awaited_variables(frame.f_code.co_filename, frame.f_code).items():
+        value = frame.f_locals.get(name)
+        value = value[0] if type(value) is list and value else value
+        if isinstance(value, Call) and value._coroutine is None:
+            return value.site
+        if inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
+            return Site(value.__qualname__, None, frame.f_code, line)
+    return None
 
 
 class Unawaited:
@@ -101,8 +153,22 @@ class Unawaited:
 
     def __init__(self, park: Callable[[Site, str], NoReturn]) -> None:
         self.park = park
-        self._calls: OrderedDict[int, tuple[Site, weakref.ref[Call]]] = OrderedDict()
+        self._calls: dict[int, tuple[Site, weakref.ref[Call]]] = {}
         self._lost: Site | None = None
+        self.is_excused = False
+        """From a failure until a later call has succeeded, dropped coroutines do not count."""
+
+    def note_dropped(self, site: Site) -> None:
+        if not self.is_excused:
+            self._lost = self._lost or site
+
+    def look_in(self, frame: FrameType | None) -> None:
+        """At the function that is making a call, and at those that await it."""
+        while (
+            frame and frame.f_code.co_flags & inspect.CO_COROUTINE and frame.f_globals.get("__package__") != __package__
+        ):
+            self._lost = self._lost or _forgotten_in(frame)
+            frame = frame.f_back
 
     def add(self, call: Call) -> None:
         site = call.site
@@ -118,13 +184,12 @@ class Unawaited:
     def excuse(self) -> None:
         """A call has failed or been cancelled, so the code may leave others unmade on purpose."""
         self._calls.clear()
-        self._lost = None
+        self._lost, self.is_excused = None, True
 
     def check(self, *, has_ended: bool) -> None:
         """Before the run goes on, so that nothing is done that should have followed a forgotten call."""
         site = self._lost
-        if site is None and self._calls:
-            oldest = next(iter(self._calls.values()))[0]
-            site = oldest if has_ended or _cannot_be_awaited(oldest.code, oldest.line) else None
+        if site is None and self._calls and has_ended:
+            site = next(iter(self._calls.values()))[0]
         if site:
             self.park(site, " is never awaited")

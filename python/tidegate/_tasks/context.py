@@ -45,12 +45,13 @@ class Context:
 
     def _call(self, method: str, name: str, prepare: Callable[[], Request]) -> Call:
         caller, execution = sys._getframe(2), self._execution
-        site = Site(method, name, caller.f_code, caller.f_lineno)
+        execution.unawaited.look_in(caller)
+        site = Site(f"ctx.{method}", name, caller.f_code, caller.f_lineno)
         return Call(site, lambda: execution.call(site, prepare), execution.unawaited)
 
     def _arguments(self, codec: Codec, input: object, undo: Step[Any, Any] | None) -> tuple[str, _native.Rules | None]:
         if isinstance(input, Call):
-            raise invalid("input", f"is ctx.{input.site.method}({input.site.name!r}) without `await`")
+            raise invalid("input", f"is {input.site.call}({input.site.name!r}) without `await`")
         text = codec.check("input", codec.encode("input", input))
         if undo is None:
             return text, None

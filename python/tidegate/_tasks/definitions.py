@@ -73,7 +73,8 @@ def _codecs(field: str, function: Callable[..., Any], parameters: str) -> tuple[
     try:
         called.bind(None, None)
     except TypeError as error:
-        raise invalid(field, f"must take two arguments, {parameters}: {error}") from None
+        hint = "; for a method, pass the bound method" if "self" in called.parameters else ""
+        raise invalid(field, f"must take two arguments, {parameters}: {error}{hint}") from None
     signature, names = inspect.signature(function), local_names()
     declared = [parameter for parameter in signature.parameters.values() if parameter.kind < parameter.VAR_POSITIONAL]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from .._errors import InvalidInputError, StepFailed, Unanswered, invalid
-from .calls import Site, Unawaited
+from .calls import ON_UNAWAITED, Site, Unawaited
 from .context import Context
 from .definitions import RUNNER, Task
 from .loop import Runner, Timer
@@ -31,15 +31,17 @@ class Execution:
     def __init__(self, host: Host, slot: int, run: str, task: Task[Any, Any], input: str) -> None:
         self.host, self._slot = host, slot
         self.unawaited = Unawaited(self._park_call)
-        self._runner = Runner(host.code_loop, self._go_on, self._park_if_never_meant)
+        self._runner = Runner(host.code_loop, run, self._go_on, self._park_if_never_meant)
         self._waits: dict[str, asyncio.Future[tuple[str, str]]] = {}
         self._outcomes: deque[tuple[str, str, str]] = deque()
         self._probe: int | None = None
         self._is_dropped = False
-        self._latest_name = ""
+        # The calls that it has begun since it last had an outcome.
+        self._new_names: list[str] = []
         self._timer_counts: Counter[str] = Counter()
         variables = host.variables.copy()
         variables.run(RUNNER.set, self._runner)
+        variables.run(ON_UNAWAITED.set, self.unawaited.note_dropped)
         variables.run(host.code_loop.create_task, self._run(Context(self, run), task, input))
 
     def resolve(self, name: str, how: str, text: str) -> None:
@@ -65,6 +67,7 @@ class Execution:
         if self._runner.timers and self._start_timers():
             return True
         if self._outcomes:
+            self._new_names.clear()
             name, how, text = self._outcomes.popleft()
             outcome = self._waits.pop(name, None)
             if outcome is not None and not outcome.done():
@@ -84,17 +87,18 @@ class Execution:
                 timer.keeper = timer.keeper or loop.outer.call_at(timer.when(), timer.fire)
             return False
         self._runner.timers.clear()
+        # Its name must not depend on the order in which the calls were begun.
+        base = min(self._new_names or self._waits)[:40]
         for timer in timers:
             if timer.keeper:
                 timer.keeper.cancel()
-            timer.keeper = loop.create_task(self._sleep_until(timer))
+            self._timer_counts[base] += 1
+            timer.keeper = loop.create_task(self._sleep_until(timer, f"{base}:timer-{self._timer_counts[base]}"))
         return True
 
-    async def _sleep_until(self, timer: Timer) -> None:
-        base = self._latest_name[:40]
-        self._timer_counts[base] += 1
+    async def _sleep_until(self, timer: Timer, name: str) -> None:
         seconds = max(timer.when() - self.host.code_loop.time(), 0)
-        await self._request(f"{base}:timer-{self._timer_counts[base]}", (self.host.worker.sleep, (seconds,), PLAIN))
+        await self._request(name, (self.host.worker.sleep, (seconds,), PLAIN))
         timer.fire()
 
     def _park(self, message: str, traceback: str) -> None:
@@ -134,8 +138,11 @@ class Execution:
         try:
             if not isinstance(site.name, str):
                 raise invalid("name", "must be a string, and comes first")
-            self._latest_name = site.name
-            return await self._request(site.name, prepare())
+            self._new_names.append(site.name)
+            was_excused = self.unawaited.is_excused
+            result = await self._request(site.name, prepare())
+            self.unawaited.is_excused &= not was_excused
+            return result
         except InvalidInputError as error:
             self._park_call(site, f": {error}")
         except (StepFailed, Unanswered, asyncio.CancelledError):

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import _native
 from .attempts import attempt
+from .calls import watch_coroutines
 from .definitions import Program
 from .execution import Execution
 from .loop import CodeLoop
@@ -22,6 +23,7 @@ class Host:
         self.worker, self.program = worker, program
         self.loop = asyncio.get_running_loop()
         self.variables = contextvars.copy_context()
+        watch_coroutines()
         self.code_loop = CodeLoop(self.loop)
         self._executions: dict[int, Execution] = {}
         self._jobs: dict[tuple[int, int], asyncio.Task[None]] = {}

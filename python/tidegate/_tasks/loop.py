@@ -9,6 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import itertools
+import zlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -37,11 +39,25 @@ class Timer(asyncio.TimerHandle):
             self.keeper.cancel()
 
 
+class _Task(asyncio.Task[Any]):
+    """Its hash is the same on replay, and so is the order of the sets that `asyncio.wait` returns."""
+
+    def __init__(self, coroutine: Any, number: int, **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
 class Runner:
     """One run's callbacks. `on_idle` is called when none is left, and says whether it has done anything."""
 
-    def __init__(self, loop: CodeLoop, on_idle: Callable[[], bool], on_error: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, loop: CodeLoop, run: str, on_idle: Callable[[], bool], on_error: Callable[[BaseException], None]
+    ) -> None:
         self.timers: dict[int, Timer] = {}
+        self.task_numbers = itertools.count(zlib.crc32(run.encode()))
         self.tasks: set[asyncio.Task[Any]] = set()
         self._loop, self._on_idle, self._on_error = loop, on_idle, on_error
         self._ready: deque[asyncio.Handle] = deque()
@@ -101,7 +117,7 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer
         self.running: Runner | None = None
-        self._unowned = Runner(self, lambda: False, lambda _: None)
+        self._unowned = Runner(self, "", lambda: False, lambda _: None)
         self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
         self.call_exception_handler = outer.call_exception_handler
 
@@ -139,7 +155,8 @@ class CodeLoop(_Base):  # type: ignore[misc]
 
     def create_task(self, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         given = {name: value for name, value in options.items() if value is not None}
-        task, runner = asyncio.Task(coroutine, loop=self, **given), self._runner(None)
+        runner = self._runner(None)
+        task = _Task(coroutine, next(runner.task_numbers), loop=self, **given)
         runner.tasks.add(task)
         task.add_done_callback(runner.task_ended)
         return task

@@ -29,6 +29,10 @@ def _is_standard(file: str) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not _is_installed(file)
 
 
+def is_programs_own(file: str) -> bool:
+    return not (file.startswith(_PACKAGE) or _is_installed(file) or _is_standard(file))
+
+
 def is_never_meant(error: BaseException | None) -> bool:
     return isinstance(error, _NEVER_MEANT)
 
@@ -49,17 +53,20 @@ def is_deliberate(error: BaseException) -> bool:
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
         return all(map(is_deliberate, members))
-    if is_programming_error(error) or any(map(is_never_meant, (*with_causes(error), error.__context__))):
+    if any(map(is_never_meant, (*with_causes(error), error.__context__))):
         return False
     if isinstance(error, TidegateError | TimeoutError | asyncio.TimeoutError):
-        return True
+        return not is_programming_error(error)
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     if last is None or isinstance(error, asyncio.CancelledError):
         return False
-    code = last.tb_frame.f_code
-    return code.co_code[last.tb_lasti] in _RAISES and not _is_standard(code.co_filename)
+    code, library = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    if code.co_code[last.tb_lasti] not in _RAISES or _is_standard(code.co_filename) or library == "pydantic":
+        return False
+    # An exception class that is not Python's own exists to be raised, whatever it derives from.
+    return type(error).__module__ != "builtins" or not is_programming_error(error)
 
 
 def _printable(text: str) -> str:

@@ -22,6 +22,10 @@ _MASK = '"**********"'
 _MAX_FAULTS = 5
 
 
+class ValueChangedError(InvalidInputError):
+    """A value would come back from the journal as another."""
+
+
 def _describe(error: Exception) -> str:
     """Without the value itself, which may be large or private."""
     from pydantic import ValidationError
@@ -58,6 +62,31 @@ def _with_sorted_sets(original: Any, dumped: Any) -> Any:
     if isinstance(original, list | tuple) and isinstance(dumped, list) and len(original) == len(dumped):
         return list(map(_with_sorted_sets, original, dumped))
     return dumped
+
+
+def _is_same(given: Any, decoded: Any) -> bool:
+    """As `==`, but a tuple may have become a list, and a dataclass need not have `__eq__`."""
+    if isinstance(given, list | tuple) and isinstance(decoded, list | tuple):
+        return len(given) == len(decoded) and all(map(_is_same, given, decoded))
+    if isinstance(given, dict) and isinstance(decoded, dict):
+        return given.keys() == decoded.keys() and all(_is_same(item, decoded[key]) for key, item in given.items())
+    if given == decoded:
+        return True
+    fields = getattr(given, "__dataclass_fields__", None) or getattr(type(given), "model_fields", None)
+    if not fields or type(given) is not type(decoded):
+        return False
+    names = (*fields, "__pydantic_private__", "__pydantic_extra__")
+    return all(_is_same(getattr(given, name, None), getattr(decoded, name, None)) for name in names)
+
+
+def _without_unknown_fields(schema: Any) -> Any:
+    """Otherwise a misspelt optional field would silently have its default."""
+    if isinstance(schema, list):
+        return list(map(_without_unknown_fields, schema))
+    if not isinstance(schema, dict):
+        return schema
+    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    return closed | {name: _without_unknown_fields(part) for name, part in schema.items()}
 
 
 def _dump(adapter: TypeAdapter[Any], value: object, *, exclude_none: bool = False) -> str:
@@ -141,17 +170,23 @@ class Codec:
             text = _dump(adapter, value)
         except ValueError as error:
             raise self._misfit(field, error) from None
-        return self._without_nulls(adapter, value, _refuse_secrets(field, value, text))
+        _refuse_secrets(field, value, text)
+        # With its nulls left out, a model can gain an optional field, and its recorded inputs stay the same.
+        if ":null" in text and self._restores(shorter := _dump(adapter, value, exclude_none=True), value):
+            return shorter
+        if self._restores(text, value):
+            return text
+        raise ValueChangedError(
+            f"`{field}`: would not be the same once it is read back as {self._name()}. Look for a validator that"
+            " changes a valid value, a subclass, a union of like types, or a field that is excluded, private or Any",
+            field=field,
+        )
 
-    def _without_nulls(self, adapter: TypeAdapter[Any], value: object, text: str) -> str:
-        """Where that loses nothing. A model can then gain an optional field, and its recorded inputs stay the same."""
-        if ":null" not in text:
-            return text
-        shorter = _dump(adapter, value, exclude_none=True)
+    def _restores(self, text: str, value: object) -> bool:
         try:
-            return shorter if _dump(adapter, self.decode("value", shorter)) == text else text
+            return _is_same(value, self.decode("value", text))
         except InvalidInputError:
-            return text
+            return False
 
     def check(self, field: str, text: str) -> str:
         """For an input, before anything is done with it. Of plain JSON, only the outermost value is looked at."""
@@ -177,7 +212,7 @@ class Codec:
         from pydantic import PydanticUserError
 
         try:
-            return json.dumps(self._any_adapter.json_schema())
+            return json.dumps(_without_unknown_fields(self._any_adapter.json_schema(by_alias=False)))
         except PydanticUserError as error:
             raise invalid("answer", f"must be a type that Pydantic can check: {error.message}") from None
 

@@ -104,7 +104,16 @@ impl Desk {
                 return Ok(RunDetail::new(view, None, items(store, "WHERE run = ?1 AND step = ''", [row.number])?));
             }
             match foresee(store, &row, (self.clock)()) {
-                Ok(Foreseen { run, items }) => Ok(RunDetail::new(view, Some(&run), items)),
+                Ok(Foreseen { run, items }) => {
+                    let workers = presence::live_workers(store, &self.data_dir)?;
+                    let mut detail = RunDetail::new(view, Some(&run), items);
+                    if row.owner.is_none_or(|owner| !workers.contains_key(&owner)) {
+                        let cut =
+                            detail.steps.iter_mut().filter(|step| step.status == "running" && step.kind != "child");
+                        cut.for_each(|step| step.status = "interrupted".into());
+                    }
+                    Ok(detail)
+                }
                 Err(Error::Damaged(cause)) => {
                     let error = view.error.clone().or(Some(format!("its journal is damaged: {cause}")));
                     Ok(RunDetail::new(RunView { error, ..view }, None, Vec::new()))

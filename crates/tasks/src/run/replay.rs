@@ -124,16 +124,16 @@ fn passed_over(calls: &[Call], code: &Code) -> ParkCause {
     };
     let renamed = next.and_then(|next| {
         let old = passed.iter().find(|call| call.kind.function() == next.kind.function())?;
-        Some(format!(
-            "{:?} will run {} again, which has already run as {:?}.",
-            next.step,
-            old.kind.describe(),
-            old.name
-        ))
+        let (new, function) = (&next.step, old.kind.describe());
+        Some(format!("{new:?} will run {function} again, which has already run as {:?}.", old.name))
     });
-    let warning = renamed.or_else(|| {
-        next.map(|_| format!("If the code has renamed {}, that effect will happen again.", listed(&steps)))
-    });
+    let any_renamed = format!("Each of these happens again if the code has renamed it: {}.", listed(&steps));
+    let warning = match (&code.ending, renamed) {
+        (Some(Err(_)), _) => Some("The run will fail, and its steps that have an undo will be undone.".into()),
+        (_, Some(renamed)) if steps.len() == 1 => Some(renamed),
+        (_, Some(renamed)) => Some(format!("{renamed} {any_renamed}")),
+        (_, None) => next.map(|_| any_renamed),
+    };
     let recorded = passed.first().map(|call| format!("{:?}, {}", call.name, call.kind.describe()));
     ParkCause {
         message: format!("its code passes over the recorded steps {} and {does}", listed(&steps)),

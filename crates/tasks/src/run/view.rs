@@ -18,7 +18,8 @@ pub struct StepView {
     pub function: Option<Name>,
     /// What running it twice would do.
     pub effect: Option<Effect>,
-    /// `waiting`, `running`, `in_doubt`, `needs_person`, `completed`, `failed`, `unanswered` or `withdrawn`.
+    /// `waiting`, `running`, `interrupted` (its worker has died), `in_doubt`, `needs_person`, `completed`, `failed`,
+    /// `unanswered` or `withdrawn`.
     pub status: String,
     /// How often it was started.
     pub attempts: u32,
