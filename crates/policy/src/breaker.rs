@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use crate::persistence::BadRequests;
 use crate::{CallId, TargetHealth, Time};
 
 /// The most recent calls that are judged.
@@ -162,13 +163,12 @@ pub(crate) struct Breaker {
     sent: u64,
     retries_spent: f64,
     pub last_used: Time,
-    last_answer: Time,
+    pub last_answer: Time,
     /// When the newest answered call was sent.
     #[serde(skip)]
     newest_answered: Time,
-    /// When a request last failed for good by its own fault, and with which status.
     #[serde(skip)]
-    pub last_bad_request: (Time, u16),
+    pub bad_requests: BadRequests,
     #[serde(skip)]
     pub suspect: Option<Suspect>,
     /// This replica's claim to be the probe, which an earlier one has beaten.
@@ -245,7 +245,7 @@ impl Breaker {
             newest_answered: self.newest_answered,
             last_answer: self.last_answer,
             failure_share: failed / (all + 2.0),
-            last_bad_request: self.last_bad_request,
+            bad_requests: self.bad_requests,
         }
     }
 
@@ -343,7 +343,7 @@ impl Breaker {
                 && fate == Fate::Answered
                 && sent.at <= suspect.expires
             {
-                self.last_bad_request = (now, suspect.status);
+                self.bad_requests.note(suspect.status, now);
             }
         }
         if let Some(outage) = &mut self.outage {

@@ -173,6 +173,10 @@ impl Circuits {
                 let fate = answer
                     .as_ref()
                     .map_or(if *ending == Ending::NotSent { Fate::NotSent } else { Fate::Moot }, fate_of);
+                if matches!(ending, Ending::Used(_)) && fate != Fate::Failed {
+                    // A long stream shows at its end too that the target works.
+                    self.breaker(flight.id).last_answer = now;
+                }
                 (!flight.judged || fate == Fate::Failed).then_some((*call, flight, fate))?
             }
             Change::Reset { circuits } => {

@@ -30,8 +30,22 @@ pub struct TargetHealth {
     pub newest_answered: Time,
     pub last_answer: Time,
     pub failure_share: f64,
-    /// When a request last failed for good by its own fault, and with which status.
-    pub last_bad_request: (Time, u16),
+    pub bad_requests: BadRequests,
+}
+
+/// When a request last failed for good by its own fault, and with which status. Throttles are kept apart, since they
+/// are frequent and would hide other errors.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BadRequests([(Time, u16); 2]);
+
+impl BadRequests {
+    pub(crate) fn note(&mut self, status: u16, now: Time) {
+        self.0[usize::from(status == 429)] = (now, status);
+    }
+
+    fn has_recent(&self, status: u16, now: Time) -> bool {
+        self.0.iter().any(|(at, known)| *known == status && now - *at < KNOWN_FAULT.0)
+    }
 }
 
 /// One failed attempt that could succeed if it were sent again.
@@ -69,6 +83,8 @@ pub struct FailureHistory {
     own: u32,
     /// It has failed again after a later call was answered.
     was_passed_by: bool,
+    /// Its latest status, leaving out throttles that came between other errors.
+    status: u16,
 }
 
 impl FailureHistory {
@@ -105,9 +121,11 @@ impl FailureHistory {
         let is_general = health.is_down || (is_throttle && is_shared);
         self.count += 1;
         self.own = if is_general { 0 } else { self.own + u32::from(!is_shared) };
+        if !is_throttle || self.status == 0 {
+            self.status = attempt.status;
+        }
 
-        let is_known_fault =
-            attempt.status == health.last_bad_request.1 && now - health.last_bad_request.0 < KNOWN_FAULT.0;
+        let is_known_fault = health.bad_requests.has_recent(self.status, now);
         let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
         let may_be_own =
             !profile.fixed_attempts && !is_general && (attempt.is_repeat || health.last_answer + ANSWERING > first);
@@ -115,7 +133,8 @@ impl FailureHistory {
         let has_others_answered = health.newest_answered >= first;
         self.was_passed_by |= has_others_answered && !is_general && !is_throttle;
         let is_like_known = (attempt.is_repeat && by_chance(1) < 0.6)
-            || by_chance(self.count) < UNLIKELY_AGAIN && self.count >= KNOWN_FAULT.1;
+            || by_chance(self.count) < UNLIKELY_AGAIN && self.count >= KNOWN_FAULT.1
+            || !is_throttle && self.count > profile.retry.max_retries;
         if may_be_own && has_others_answered && self.own > profile.retry.max_retries && by_chance(self.own) < UNLIKELY {
             RetryDecision::Blame
         } else if may_be_own && is_known_fault && is_like_known {
@@ -128,6 +147,11 @@ impl FailureHistory {
         } else {
             RetryDecision::GiveUp
         }
+    }
+
+    /// The status that the request is blamed for.
+    pub fn status(&self) -> u16 {
+        self.status
     }
 
     /// Whether no other request has failed beside it.
@@ -183,7 +207,8 @@ mod tests {
     fn a_request_that_fails_among_answers_is_blamed_and_the_next_one_sooner() {
         let well = |now| TargetHealth { newest_answered: now, last_answer: now, ..TargetHealth::default() };
         assert_eq!(attempts(Priority::Standard, well), (vec![0.0, 0.25, 0.75, 1.75, 3.75], RetryDecision::Blame));
-        let after_one = |now| TargetHealth { last_bad_request: (START, 500), ..well(now) };
+        let after_one =
+            |now| TargetHealth { bad_requests: BadRequests([(START, 500), Default::default()]), ..well(now) };
         assert_eq!(attempts(Priority::Standard, after_one), (vec![0.0, 0.25], RetryDecision::Suspect));
     }
 

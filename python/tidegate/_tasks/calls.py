@@ -117,16 +117,16 @@ def _functions_in(source: str) -> list[ast.AsyncFunctionDef]:
 def _never_awaited_variables(file: str, code: CodeType) -> dict[str, int]:
     """Variables that take a call's value, and that the source only tests or returns. Each has its line."""
     functions = _functions_in("".join(linecache.getlines(file)))
-    starts = [(min(part.lineno for part in (node, *node.decorator_list)), node) for node in functions]
+    starts = [((node.decorator_list[0] if node.decorator_list else node).lineno, node) for node in functions]
     nodes = [node for line, function in starts if line == code.co_firstlineno for node in ast.walk(function)]
     variables = {}
     for node in nodes:
         match node:
             case (
-                ast.Assign(targets=[ast.Name(id=name)], value=ast.Call() | ast.List() | ast.ListComp())
-                | ast.AnnAssign(target=ast.Name(id=name), value=ast.Call() | ast.List() | ast.ListComp())
-            ) if isinstance(node, ast.stmt):
-                variables[name] = node.lineno
+                ast.Assign(targets=[ast.Name(id=name)], lineno=line, value=ast.Call() | ast.List() | ast.ListComp())
+                | ast.AnnAssign(target=ast.Name(id=name), lineno=line, value=ast.Call() | ast.List() | ast.ListComp())
+            ):
+                variables[name] = line
     tests = [node.test for node in nodes if isinstance(node, ast.If | ast.While)]
     parts = [list(ast.walk(part)) for part in (*tests, *(it for it in nodes if isinstance(it, ast.Return | ast.Raise)))]
     harmless = {id(node) for part in parts if not any(isinstance(node, ast.Await) for node in part) for node in part}

@@ -106,10 +106,10 @@ impl Call<'_> {
         let (waited, has_status) = (self.tries.allowance.waited, setback.provider_reply().is_some());
         let may_be_the_request = has_status && (is_throttle || failure.class == Class::ServerError);
         if may_be_the_request && decision == RetryDecision::Blame {
-            engine.fleet.books().note_bad_request(circuit, attempt.status, now);
+            engine.fleet.books().note_bad_request(circuit, leg.failures.status(), now);
         } else if may_be_the_request && !leaves && !health.is_down && (leg.was_known_to_fail || leg.failures.is_alone())
         {
-            engine.fleet.books().note_suspect_request(circuit, attempt.status, waited.max(MIN_SUSPECTED), now);
+            engine.fleet.books().note_suspect_request(circuit, leg.failures.status(), waited.max(MIN_SUSPECTED), now);
         }
         let advice = match decision {
             RetryDecision::Retry if is_throttle => SdkAdvice::RetryAfter(backoff),

@@ -82,7 +82,7 @@ impl Books {
     }
 
     pub fn note_bad_request(&mut self, circuit: CircuitId, status: u16, now: Time) {
-        self.circuits.breaker(circuit).last_bad_request = (now, status);
+        self.circuits.breaker(circuit).bad_requests.note(status, now);
     }
 
     /// Notes a request that has failed for `seconds` with no other beside it.
