@@ -7,7 +7,7 @@ mod errors;
 mod gateway;
 mod json;
 mod log;
-mod nudge;
+mod loop_waker;
 mod pending;
 mod process;
 mod retry;
@@ -31,11 +31,11 @@ mod _native {
     #[pymodule_export]
     use crate::log::log_lines;
     #[pymodule_export]
-    use crate::pending::{Bell, Pending};
+    use crate::pending::{Pending, ReadyQueue};
     #[pymodule_export]
     use crate::process::{after_fork, before_fork, close, configure, main};
     #[pymodule_export]
-    use crate::retry::{Policy, Reruns, Trouble};
+    use crate::retry::{NodeRetries, Policy, RetryClass};
     #[pymodule_export]
     use crate::scope::Scope;
     #[pymodule_export]
@@ -44,8 +44,8 @@ mod _native {
     use crate::settings::seconds;
     #[pymodule_export]
     use crate::tasks::{
-        Command, Conductor, Crew, Ending, Job, Origin, Port, Roll, Rules, Venue, Worker, new_run_id, open_remote,
-        open_tasks, result_of,
+        AttemptReport, BatchProgress, Command, Job, RunOptions, StepOptions, TaskBackend, TemporalApi, TemporalWorker,
+        Worker, WorkflowDriver, new_run_id, open_remote, open_tasks, result_of,
     };
 
     #[pymodule_init]

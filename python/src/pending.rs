@@ -11,24 +11,24 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
-use crate::nudge::Nudge;
+use crate::loop_waker::LoopWaker;
 
-struct Ringing {
-    nudge: Nudge,
+struct ReadyTokens {
+    nudge: LoopWaker,
     tokens: Mutex<Vec<u64>>,
 }
 
 /// Tells one event loop which of its waits are worth polling again.
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Bell {
-    ringing: Arc<Ringing>,
+pub struct ReadyQueue {
+    ringing: Arc<ReadyTokens>,
 }
 
 #[pymethods]
-impl Bell {
+impl ReadyQueue {
     #[new]
-    fn new() -> PyResult<Bell> {
-        Ok(Bell { ringing: Arc::new(Ringing { nudge: Nudge::new()?, tokens: Mutex::default() }) })
+    fn new() -> PyResult<ReadyQueue> {
+        Ok(ReadyQueue { ringing: Arc::new(ReadyTokens { nudge: LoopWaker::new()?, tokens: Mutex::default() }) })
     }
 
     fn fileno(&self) -> RawFd {
@@ -41,10 +41,10 @@ impl Bell {
     }
 }
 
-struct Ring(Arc<Ringing>, u64);
+struct TokenWaker(Arc<ReadyTokens>, u64);
 
-impl Wake for Ring {
-    fn wake(self: Arc<Ring>) {
+impl Wake for TokenWaker {
+    fn wake(self: Arc<TokenWaker>) {
         let mut tokens = self.0.tokens.lock();
         tokens.push(self.1);
         let first = tokens.len() == 1;
@@ -110,8 +110,8 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    fn poll(&self, py: Python, bell: &Bell, token: u64) -> PyResult<Py<PyAny>> {
-        self.step(py, Arc::new(Ring(bell.ringing.clone(), token)).into())
+    fn poll(&self, py: Python, bell: &ReadyQueue, token: u64) -> PyResult<Py<PyAny>> {
+        self.step(py, Arc::new(TokenWaker(bell.ringing.clone(), token)).into())
     }
 
     /// Polls, and if there is nothing yet, waits for news or for `seconds` without the interpreter's lock.

@@ -11,7 +11,7 @@ use tidegate::binding::{self, ForkGuard};
 use crate::log;
 use crate::pending::Pending;
 use crate::settings::Fields;
-use crate::tasks::Port;
+use crate::tasks::TemporalApi;
 
 thread_local! {
     static FORKING: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
@@ -55,8 +55,11 @@ pub fn after_fork(in_child: bool) {
 pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
     let connect = |address, namespace| -> tidegate_cli::Connecting {
         let port = Python::attach(|py| {
-            let port =
-                || PyResult::Ok(connect.call1(py, (address, namespace))?.cast_bound::<Port>(py)?.get().bridge.clone());
+            let port = || {
+                PyResult::Ok(
+                    connect.call1(py, (address, namespace))?.cast_bound::<TemporalApi>(py)?.get().bridge.clone(),
+                )
+            };
             port().map_err(|error| tidegate_tasks::Error::Store(error.value(py).to_string()))
         });
         Box::pin(async { Ok(port? as _) })

@@ -32,21 +32,21 @@ impl Policy {
         Ok(Policy(policy))
     }
 
-    fn begin(&self, scope: &Scope) -> PyResult<Reruns> {
-        Ok(Reruns(binding::Reruns::new(self.0, scope.0.clone()).map_err(exception)?))
+    fn begin(&self, scope: &Scope) -> PyResult<NodeRetries> {
+        Ok(NodeRetries(binding::NodeRetries::new(self.0, scope.0.clone()).map_err(exception)?))
     }
 }
 
 #[pyclass(module = "tidegate._native")]
-pub struct Reruns(binding::Reruns);
+pub struct NodeRetries(binding::NodeRetries);
 
 #[pymethods]
-impl Reruns {
+impl NodeRetries {
     fn scope(&self) -> Scope {
         Scope(self.0.scope())
     }
 
-    fn after(&mut self, trouble: &Trouble) -> Option<f64> {
+    fn after(&mut self, trouble: &RetryClass) -> Option<f64> {
         Some(self.0.after(trouble.0)?.as_secs_f64())
     }
 
@@ -56,20 +56,20 @@ impl Reruns {
 }
 
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Trouble(pub binding::Trouble);
+pub struct RetryClass(pub binding::RetryClass);
 
 #[pymethods]
-impl Trouble {
+impl RetryClass {
     #[classattr]
-    const FINAL: Trouble = Trouble(binding::Trouble::Final);
+    const FINAL: RetryClass = RetryClass(binding::RetryClass::Final);
     #[classattr]
-    const TIMED_OUT: Trouble = Trouble(binding::Trouble::TimedOut);
+    const TIMED_OUT: RetryClass = RetryClass(binding::RetryClass::TimedOut);
     #[classattr]
-    const UNKNOWN: Trouble = Trouble(binding::Trouble::UNKNOWN);
+    const UNKNOWN: RetryClass = RetryClass(binding::RetryClass::UNKNOWN);
 
     #[getter]
     fn is_final(&self) -> bool {
-        matches!(self.0, binding::Trouble::Final | binding::Trouble::Later(_))
+        matches!(self.0, binding::RetryClass::Final | binding::RetryClass::Later(_))
     }
 
     fn outlook(&self) -> (bool, Option<std::time::Duration>) {
@@ -77,21 +77,24 @@ impl Trouble {
     }
 
     #[staticmethod]
-    fn spent(kind: &str, seconds: Option<f64>) -> Trouble {
-        Trouble(Class::named(kind).map_or(binding::Trouble::Final, |class| binding::Trouble::of_spent(class, seconds)))
+    fn spent(kind: &str, seconds: Option<f64>) -> RetryClass {
+        RetryClass(
+            Class::named(kind)
+                .map_or(binding::RetryClass::Final, |class| binding::RetryClass::of_spent(class, seconds)),
+        )
     }
 
     #[staticmethod]
-    fn throttled(seconds: Option<f64>) -> Trouble {
-        Trouble(binding::Trouble::throttled(seconds))
+    fn throttled(seconds: Option<f64>) -> RetryClass {
+        RetryClass(binding::RetryClass::throttled(seconds))
     }
 
     #[staticmethod]
-    fn of_reply(status: u16, headers: Vec<(String, String)>, body: &[u8]) -> Trouble {
+    fn of_reply(status: u16, headers: Vec<(String, String)>, body: &[u8]) -> RetryClass {
         let header =
             |(name, value): (String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
         let headers: HeaderMap = headers.into_iter().filter_map(header).collect();
-        Trouble(binding::Trouble::of_reply(
+        RetryClass(binding::RetryClass::of_reply(
             StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
             &headers,
             body,

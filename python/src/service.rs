@@ -7,7 +7,7 @@ use tidegate::{Effect, binding};
 
 use crate::errors::exception;
 use crate::pending::Pending;
-use crate::retry::Trouble;
+use crate::retry::RetryClass;
 use crate::scope::Scope;
 use crate::settings::Fields;
 
@@ -63,7 +63,7 @@ impl ToolRun {
         }
     }
 
-    fn failed(&mut self, trouble: &Trouble) -> PyResult<Pending> {
+    fn failed(&mut self, trouble: &RetryClass) -> PyResult<Pending> {
         let next = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?.failed(trouble.0);
         Ok(Pending::one(async { Ok(next.await?.map(ToolRun::of)) }))
     }

@@ -6,7 +6,7 @@ import sys
 from . import _native
 
 
-def _connect(address: str, namespace: str | None) -> _native.Port:
+def _connect(address: str, namespace: str | None) -> _native.TemporalApi:
     from .temporal._client import port_for_command
 
     return port_for_command(address, namespace)

@@ -10,8 +10,8 @@ from typing import Any, overload
 from . import _native
 from ._functions import F, wrap
 from ._policy import RetryPolicy, native_policy
+from ._retry_class import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
 from ._scope import SCOPE, restore
-from ._trouble import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
 from ._waiting import pause
 
 
@@ -35,7 +35,7 @@ def with_retry(  # type: ignore[misc]
     begin = native_policy(RetryPolicy() if policy is None else policy, "policy").begin
     wanted = as_filter(retry_on)
 
-    def delay_after(error: Exception, reruns: _native.Reruns, since: int) -> float | None:
+    def delay_after(error: Exception, reruns: _native.NodeRetries, since: int) -> float | None:
         if is_control_flow(error):
             return None
         trouble = trouble_of(error, since, wanted, BUGS)
@@ -45,7 +45,7 @@ def with_retry(  # type: ignore[misc]
             settle(error)
         return delay
 
-    async def run(reruns: _native.Reruns, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
+    async def run(reruns: _native.NodeRetries, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
         while True:
             since, token = monotonic_ns(), SCOPE.set(reruns.scope())
             try:

@@ -14,8 +14,8 @@ from ._errors import TidegateError, invalid
 from ._functions import F, wrap
 from ._policy import RetryPolicy, native_policy
 from ._process import start_log
+from ._retry_class import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
 from ._scope import SCOPE, restore
-from ._trouble import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
 from ._waiting import block, pause, wait
 
 if TYPE_CHECKING:

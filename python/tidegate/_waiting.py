@@ -78,7 +78,7 @@ class _Switchboard:
     """Wakes the waits of one event loop."""
 
     def __init__(self) -> None:
-        self.bell = _native.Bell()
+        self.bell = _native.ReadyQueue()
         self.waits: dict[int, asyncio.Future[None]] = {}
 
     def answer(self) -> None:

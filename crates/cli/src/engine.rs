@@ -6,7 +6,7 @@ use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tidegate_embed::LocalModel;
 use tidegate_engine::config::Settings;
-use tidegate_engine::{Embed, Engine, Observer, Surroundings};
+use tidegate_engine::{Dependencies, Embed, Engine, Observer};
 use tidegate_gateway::bind;
 use tokio::net::TcpListener;
 
@@ -16,7 +16,7 @@ pub fn load_embedder(name: &str) -> Result<Embed, String> {
 }
 
 pub async fn start_engine(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<Arc<Engine>> {
-    Ok(Engine::start(settings, Surroundings { load_embedder: Some(load_embedder), ..Surroundings::real(observer) })
+    Ok(Engine::start(settings, Dependencies { load_embedder: Some(load_embedder), ..Dependencies::real(observer) })
         .await?)
 }
 

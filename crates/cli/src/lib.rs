@@ -13,7 +13,7 @@ mod serve;
 mod signals;
 mod sim;
 mod status;
-mod tally;
+mod summary;
 mod tasks;
 mod text;
 

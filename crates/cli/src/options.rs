@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::Args;
 use tidegate_engine::config::{BaseUrl, Settings, Sources};
-use tidegate_gateway::Door;
+use tidegate_gateway::ListenerSecurity;
 
 #[derive(Args)]
 pub struct Options {
@@ -69,7 +69,7 @@ impl Serving {
     /// The effective settings, once the files that they name have been read too.
     pub fn check(&self) -> anyhow::Result<Settings> {
         let settings = self.settings()?;
-        let door = Door::of(&settings).map_err(anyhow::Error::msg)?;
-        Ok(Settings { keys: door.keys_file().map(Into::into), ..settings })
+        let security = ListenerSecurity::of(&settings).map_err(anyhow::Error::msg)?;
+        Ok(Settings { keys: security.keys_file().map(Into::into), ..settings })
     }
 }

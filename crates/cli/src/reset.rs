@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use serde_json::json;
 use tidegate_engine::config::{Settings, Sources};
-use tidegate_engine::{Engine, Event, Surroundings};
+use tidegate_engine::{Dependencies, Engine, Event};
 
 use crate::admin::{AdminApi, GatewayUrl};
 use crate::text::{plain, print};
@@ -33,7 +33,7 @@ async fn reset_store(sources: Sources, pool: Option<&str>) -> anyhow::Result<Vec
     }
     let Settings { data_dir, redis, .. } = sources.read()?;
     let settings = Settings { data_dir, redis, ..Settings::default() };
-    let engine = Engine::start(settings, Surroundings::real(Arc::new(|_: &Event| {}))).await?;
+    let engine = Engine::start(settings, Dependencies::real(Arc::new(|_: &Event| {}))).await?;
     let pools = engine.reset_pools(pool);
     ensure!(engine.health().store_reachable && engine.close().await, "the store did not take the reset");
     ensure!(pool.is_none() || !pools.is_empty(), "no pool or provider is called `{}`", pool.unwrap_or_default());

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use clap::Args;
 use tidegate_engine::wall_time;
-use tidegate_gateway::{Door, Gateway};
+use tidegate_gateway::{Gateway, ListenerSecurity};
 use tidegate_monitor::{Options, Traces};
-use tidegate_tasks::remote::Office;
+use tidegate_tasks::temporal::TemporalClient;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::options::Serving;
@@ -40,9 +40,9 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<()> {
     let Arguments { serving, log_format, log_calls, record_prompts, temporal, namespace } = arguments;
     let settings = serving.settings()?;
-    let door = Door::of(&settings).map_err(anyhow::Error::msg)?;
+    let security = ListenerSecurity::of(&settings).map_err(anyhow::Error::msg)?;
     let temporal = match temporal {
-        Some(address) => Some(Office::new(connect(address.clone(), namespace).await?, &address, wall_time)),
+        Some(address) => Some(TemporalClient::new(connect(address.clone(), namespace).await?, &address, wall_time)),
         None => None,
     };
     let (mut stop, mut hangup) = (Stop::catch()?, signal(SignalKind::hangup())?);
@@ -51,13 +51,13 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
     engine::allow_many_connections();
     let (engine, listener) = engine::open(settings, Arc::new(tidegate_engine::log::write)).await?;
     let address = listener.local_addr()?;
-    let keys = door.keys_file().map(|path| path.display().to_string());
-    tracing::info!(keys, "listening on {}://{address} and showing its dashboard there", door.scheme());
-    if door.scheme() == "http" && !address.ip().is_loopback() {
+    let keys = security.keys_file().map(|path| path.display().to_string());
+    tracing::info!(keys, "listening on {}://{address} and showing its dashboard there", security.scheme());
+    if security.scheme() == "http" && !address.ip().is_loopback() {
         tracing::warn!("keys and prompts travel unencrypted, unless something in front of the gateway does TLS");
     }
     let options = Options { record_prompts, log_calls, traces: traces.clone() };
-    let gateway = Gateway::with(engine.clone(), door, options, temporal);
+    let gateway = Gateway::with(engine.clone(), security, options, temporal);
 
     let reloading = async {
         while hangup.recv().await.is_some() {

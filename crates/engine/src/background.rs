@@ -27,12 +27,12 @@ pub(crate) async fn catch_panic<T>(work: impl Future<Output = T>) -> Result<T, S
 
 /// The tasks, and what tells each to finish. Dropping them stops them where they are.
 #[derive(Default)]
-pub(crate) struct Tasks {
+pub(crate) struct BackgroundTasks {
     running: JoinSet<()>,
     closers: Vec<oneshot::Sender<()>>,
 }
 
-impl Tasks {
+impl BackgroundTasks {
     /// `does` ends the phrase "the task that".
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(
         &mut self,

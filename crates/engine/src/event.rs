@@ -150,7 +150,7 @@ impl<F: Fn(&Event) + Send + Sync> Observer for F {
 }
 
 /// What a call is, once its body has been read.
-pub struct Opening<'a> {
+pub struct CallInfo<'a> {
     /// The name of the Tidegate key.
     pub key: Option<&'a str>,
     pub agent: Option<&'a str>,
@@ -165,8 +165,8 @@ pub struct Opening<'a> {
 }
 
 /// Follows one call. Put among its request's extensions as an `Arc<dyn Witness>`, it hears that call's events.
-pub trait Witness: Observer {
-    fn begin(&self, opening: &Opening);
+pub trait CallObserver: Observer {
+    fn begin(&self, opening: &CallInfo);
 
     /// The events from here on are about this target.
     fn aim(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider);
@@ -174,16 +174,16 @@ pub trait Witness: Observer {
 
 /// Whoever hears of one call.
 #[derive(Clone)]
-pub(crate) struct Audience {
+pub(crate) struct Observers {
     pub observer: Arc<dyn Observer>,
-    pub witness: Option<Arc<dyn Witness>>,
+    pub call_observer: Option<Arc<dyn CallObserver>>,
 }
 
-impl Observer for Audience {
+impl Observer for Observers {
     fn observe(&self, event: &Event) {
         self.observer.observe(event);
-        if let Some(witness) = &self.witness {
-            witness.observe(event);
+        if let Some(call_observer) = &self.call_observer {
+            call_observer.observe(event);
         }
     }
 }

@@ -6,15 +6,16 @@
 mod alerts;
 mod background;
 mod billing;
+mod budgets;
 mod cache;
 mod call;
 mod clock;
 pub mod config;
 mod credentials;
 mod event;
-mod fleet;
-mod guarding;
+mod guards;
 pub mod keys;
+mod limiter;
 pub mod log;
 mod memory;
 mod payload;
@@ -22,7 +23,6 @@ mod problems;
 mod records;
 mod reply;
 mod route;
-mod spending;
 mod upstream;
 
 use std::hash::{BuildHasher, RandomState};
@@ -30,30 +30,30 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-pub use alerts::Courier;
-use alerts::{Alerts, Herald};
-use background::Tasks;
-use billing::FollowedJobs;
-pub use billing::{SocketMeter, WitnessFactory};
+pub use alerts::WebhookClient;
+use alerts::{AlertDispatcher, Alerts};
+use background::BackgroundTasks;
+use billing::JobTracker;
+pub use billing::{CallObserverFactory, SocketMeter};
+pub use budgets::BudgetStatus;
 use cache::Cache;
 pub use cache::{Embed, EmbedderLoader};
-pub use call::{Forecast, LONGEST_NAME, Question, ServiceRules, ToolCall, ToolEnding, Tracker};
-use call::{Quirks, Underway};
+pub use call::{CallTracker, Forecast, ForecastRequest, LONGEST_NAME, ServiceRules, ToolCall, ToolError};
+use call::{InFlightKeys, Quirks};
 pub use clock::{Clock, wall_time};
 use config::Settings;
-pub use event::{Event, Observer, Opening, Witness};
-pub use fleet::{Activity, Health, PoolSurvey, Survey};
-use fleet::{Fleet, Link};
+pub use event::{CallInfo, CallObserver, Event, Observer};
+pub use limiter::{Activity, Health, PoolListing, PoolStats};
+use limiter::{Limiter, Replicator};
 pub use memory::{BodyMemory, BodyReservation};
 use parking_lot::Mutex;
 pub use payload::Payload;
 pub use problems::Problem;
 use records::Records;
 pub use reply::{Receipt, Refusal, Reply};
-pub use spending::Standing;
 use tidegate_policy::{Replica, Time};
-pub use tidegate_store::{Closed, close_for_fork};
 use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
+pub use tidegate_store::{SqlitePause, close_for_fork};
 use tokio::sync::Notify;
 pub use upstream::{BoxError, Dial, Dialing, Io, Network, fetch};
 use upstream::{Origin, Origins};
@@ -70,7 +70,7 @@ pub enum StartError {
 }
 
 /// What an engine takes from the world outside it.
-pub struct Surroundings {
+pub struct Dependencies {
     pub dial: Arc<dyn Dial>,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
@@ -83,11 +83,11 @@ pub struct Surroundings {
     pub seed: u64,
 }
 
-impl Surroundings {
+impl Dependencies {
     /// The real network, time and randomness.
-    pub fn real(observer: Arc<dyn Observer>) -> Surroundings {
+    pub fn real(observer: Arc<dyn Observer>) -> Dependencies {
         let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(wall_time));
-        Surroundings {
+        Dependencies {
             dial,
             observer,
             clock: Clock::starting_at(wall()),
@@ -104,12 +104,12 @@ impl Surroundings {
 struct Shared {
     connections: Arc<Origins>,
     memory: Arc<BodyMemory>,
-    herald: Arc<Herald>,
-    underway: Underway,
-    jobs: FollowedJobs,
+    dispatcher: Arc<AlertDispatcher>,
+    underway: InFlightKeys,
+    jobs: JobTracker,
     is_leaving: AtomicBool,
     leaving: Notify,
-    tasks: Mutex<Tasks>,
+    tasks: Mutex<BackgroundTasks>,
 }
 
 pub struct Engine {
@@ -117,7 +117,7 @@ pub struct Engine {
     /// Where each of the settings' providers is reached, in their order.
     origins: Vec<Arc<Origin>>,
     shared: Arc<Shared>,
-    fleet: Arc<Fleet>,
+    fleet: Arc<Limiter>,
     records: Arc<Records>,
     cache: Arc<Cache>,
     local_model: Option<Embed>,
@@ -130,8 +130,8 @@ pub struct Engine {
 impl Engine {
     /// Joins the fleet whose store the settings name. With neither Redis nor a data directory, the engine is on its
     /// own, and nothing outlives it. Its tasks run on the current runtime.
-    pub async fn start(settings: Settings, surroundings: Surroundings) -> Result<Arc<Engine>, StartError> {
-        let Surroundings { dial, observer: listener, clock, wall, store, load_embedder, seed } = surroundings;
+    pub async fn start(settings: Settings, dependencies: Dependencies) -> Result<Arc<Engine>, StartError> {
+        let Dependencies { dial, observer: listener, clock, wall, store, load_embedder, seed } = dependencies;
         let local_model = match (settings.local_model().map(str::to_owned), load_embedder) {
             (None, _) => None,
             (Some(_), None) => return Err(StartError::Model("this program was built without one".into())),
@@ -146,33 +146,33 @@ impl Engine {
             (None, None, Some(dir)) => Some(Arc::new(Sqlite::open(Some(dir), wall.clone())?) as Arc<dyn Store>),
             (None, None, None) => None,
         };
-        let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), Tasks::default());
+        let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), BackgroundTasks::default());
         let (observer, raised) = Alerts::new(listener.clone(), clock);
-        let fleet = Fleet::new(Replica(random.u32(..)), &settings, clock, observer.clone());
+        let fleet = Limiter::new(Replica(random.u32(..)), &settings, clock, observer.clone());
         if let Some(store) = &store {
-            let link = Link::join(fleet.clone(), store.clone()).await?;
-            tasks.spawn(Link::TASK, &fleet.problems, |closing| link.run(closing));
+            let link = Replicator::join(fleet.clone(), store.clone()).await?;
+            tasks.spawn(Replicator::TASK, &fleet.problems, |closing| link.run(closing));
         }
         let records = Records::new(store, wall, fleet.clone(), settings.max_stored_answers_bytes);
         let (cache, answers) = Cache::new(&settings.cache, records.clone(), fleet.clone());
         tasks.spawn("stores cached answers", &fleet.problems, |closing| cache.clone().run(answers, closing));
-        let herald = Arc::new(Herald {
+        let dispatcher = Arc::new(AlertDispatcher {
             records: records.clone(),
             fleet: fleet.clone(),
             observer: listener,
-            courier: Mutex::default(),
+            webhook_client: Mutex::default(),
             alerts: observer.clone(),
         });
-        herald.configure(&settings, &dial);
-        tasks.spawn("sends alerts", &fleet.problems, |closing| herald.clone().run(raised, closing));
+        dispatcher.configure(&settings, &dial);
+        tasks.spawn("sends alerts", &fleet.problems, |closing| dispatcher.clone().run(raised, closing));
         let connections = Arc::new(Origins::new(dial));
         tasks.spawn("closes idle connections", &fleet.problems, |closing| connections.clone().reap(closing));
         let shared = Arc::new(Shared {
             connections,
             memory: BodyMemory::new(settings.max_body_memory_bytes),
-            herald,
-            underway: Underway::default(),
-            jobs: FollowedJobs::default(),
+            dispatcher,
+            underway: InFlightKeys::default(),
+            jobs: JobTracker::default(),
             is_leaving: AtomicBool::new(false),
             leaving: Notify::new(),
             tasks: Mutex::new(tasks),
@@ -224,7 +224,7 @@ impl Engine {
         self.fleet.reconfigure(&settings);
         self.shared.memory.set_cap(settings.max_body_memory_bytes);
         self.records.set_max_answer_bytes(settings.max_stored_answers_bytes);
-        self.shared.herald.configure(&settings, &self.shared.connections.dial);
+        self.shared.dispatcher.configure(&settings, &self.shared.connections.dial);
         Ok(self.with_settings(settings))
     }
 
@@ -244,7 +244,7 @@ impl Engine {
     }
 
     /// The `most` busiest pools.
-    pub fn survey(&self, most: usize) -> Survey {
+    pub fn survey(&self, most: usize) -> PoolListing {
         self.fleet.survey(most)
     }
 

@@ -29,14 +29,14 @@ pub struct BodyMemory {
     used_by_large: AtomicUsize,
     /// How many wait in each line, small and large. It spares the lock while none does.
     waiting: [AtomicUsize; 2],
-    lines: Mutex<Lines>,
+    lines: Mutex<WaitQueues>,
 }
 
 /// When a request began, and a number that breaks ties.
 type Rank = (Instant, u64);
 
 #[derive(Default)]
-struct Lines {
+struct WaitQueues {
     waiters: [BTreeMap<Rank, Arc<Notify>>; 2],
     joined: u64,
     /// What half-read bodies hold while they wait for more. Waiting will not free it.
@@ -166,7 +166,7 @@ impl BodyReservation {
     /// Says whether it has grown. It does not wait if half-read bodies hold so much that the lines would hardly move.
     async fn grow_in_turn(&mut self, new: Size) -> bool {
         let memory = self.memory.clone();
-        let place = Place::join(&memory, self, usize::from(new.large > 0));
+        let place = WaitGuard::join(&memory, self, usize::from(new.large > 0));
         let mut is_new = true;
         loop {
             {
@@ -192,7 +192,7 @@ impl Drop for BodyReservation {
 }
 
 /// A place in a line. Taking it or giving it up has the first of each line look again.
-struct Place<'a> {
+struct WaitGuard<'a> {
     memory: &'a BodyMemory,
     line: usize,
     rank: Rank,
@@ -200,8 +200,8 @@ struct Place<'a> {
     turn: Arc<Notify>,
 }
 
-impl<'a> Place<'a> {
-    fn join(memory: &'a BodyMemory, reservation: &BodyReservation, line: usize) -> Place<'a> {
+impl<'a> WaitGuard<'a> {
+    fn join(memory: &'a BodyMemory, reservation: &BodyReservation, line: usize) -> WaitGuard<'a> {
         let (mut lines, held) = (memory.lines.lock(), reservation.size);
         lines.joined += 1;
         lines.held = Size { all: lines.held.all + held.all, large: lines.held.large + held.large };
@@ -210,11 +210,11 @@ impl<'a> Place<'a> {
         memory.waiting[line].fetch_add(1, SeqCst);
         drop(lines);
         memory.wake();
-        Place { memory, line, rank, held, turn }
+        WaitGuard { memory, line, rank, held, turn }
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
         let mut lines = self.memory.lines.lock();
         lines.waiters[self.line].remove(&self.rank);

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use tidegate_store::{CappedTable, Sqlite, Store, StoreError, Swap, WallClock};
 
-use crate::fleet::Fleet;
+use crate::limiter::Limiter;
 
 pub(crate) struct Records {
     shared: Option<Arc<dyn Store>>,
     spare: OnceLock<Option<Arc<dyn Store>>>,
     wall: WallClock,
-    fleet: Arc<Fleet>,
+    fleet: Arc<Limiter>,
     max_answer_bytes: AtomicUsize,
 }
 
@@ -20,7 +20,7 @@ impl Records {
     pub fn new(
         shared: Option<Arc<dyn Store>>,
         wall: WallClock,
-        fleet: Arc<Fleet>,
+        fleet: Arc<Limiter>,
         max_answer_bytes: usize,
     ) -> Arc<Records> {
         Arc::new(Records { shared, spare: OnceLock::new(), wall, fleet, max_answer_bytes: max_answer_bytes.into() })
@@ -95,7 +95,7 @@ impl Records {
     }
 
     async fn hand_over(records: Weak<Records>, key: String, keep: Duration) -> Option<()> {
-        let mut tries = 0..15;
+        let mut retries = 0..15;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let records = records.upgrade()?;
@@ -110,7 +110,7 @@ impl Records {
                 Ok(Swap::Done) if has_answer => return Some(()),
                 Ok(Swap::Found(Some(found))) if has_answer && found == record => return Some(()),
                 // It may be our own claim, about to lapse. If it outlasts that, it is another replica's result.
-                Ok(_) => tries.next().map(drop)?,
+                Ok(_) => retries.next().map(drop)?,
                 Err(_) => {}
             }
         }

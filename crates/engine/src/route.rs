@@ -7,7 +7,7 @@ use std::sync::Arc;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Method, Request, Uri};
-use tidegate_policy::{Account, Ceiling, CircuitId, Class, PoolId, PoolSpec, Tier};
+use tidegate_policy::{Account, CircuitId, Class, ConfiguredLimits, PoolId, PoolSpec, Tier};
 use tidegate_wire::{Dialect, Endpoint};
 
 use crate::config::{Key, Kind, LimitGroup, Provider};
@@ -274,7 +274,7 @@ impl Target<'_> {
             Tier::Standard => self.label.to_string(),
             tier => format!("{} ({})", self.label, tier.name()),
         };
-        let own = || PoolSpec { name, ceiling: Ceiling::default(), preset: self.provider.metering };
+        let own = || PoolSpec { name, ceiling: ConfiguredLimits::default(), preset: self.provider.metering };
         self.group.map_or_else(own, |group| self.provider.spec_of(group))
     }
 

@@ -13,7 +13,7 @@ use tidegate_engine::keys::{Grant, Keyring, LocalCaller, Role};
 use tidegate_policy::Class;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Need {
+pub(crate) enum Permission {
     /// To call models, and to ask about one's own calls.
     Call,
     Read,
@@ -31,17 +31,17 @@ fn forbid(message: &str) -> Result<(), Refusal> {
 }
 
 /// The dashboard is the one page that may ask, and not for a model.
-fn check_page(headers: &HeaderMap, need: Need) -> Result<(), Refusal> {
+fn check_page(headers: &HeaderMap, need: Permission) -> Result<(), Refusal> {
     let host = headers.get(HOST).map(|host| host.as_bytes());
     // A page whose own name has been pointed at 127.0.0.1 counts as same-origin, but still sends that name.
     if host.is_some_and(|host| !is_loopback(host)) {
         return forbid("the Host header must be localhost or a loopback address, since this gateway has no keys");
     }
     let is_own = |origin: &[u8]| {
-        need != Need::Call
+        need != Permission::Call
             && origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://")).is_some_and(|own| Some(own) == host)
     };
-    let is_near = |site: &[u8]| site == b"none" || (need != Need::Call && site == b"same-origin");
+    let is_near = |site: &[u8]| site == b"none" || (need != Permission::Call && site == b"same-origin");
     // Browsers leave `Origin` off a plain GET, such as an image's, but say where it comes from.
     if headers.get(ORIGIN).is_some_and(|origin| !is_own(origin.as_bytes()))
         || headers.get("sec-fetch-site").is_some_and(|site| !is_near(site.as_bytes()))
@@ -52,7 +52,7 @@ fn check_page(headers: &HeaderMap, need: Need) -> Result<(), Refusal> {
 }
 
 /// A browser never adds a key by itself, so with keys another site's page gains nothing.
-pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, need: Need) -> Result<Option<Arc<Grant>>, Refusal> {
+pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, need: Permission) -> Result<Option<Arc<Grant>>, Refusal> {
     let Some(keys) = keys else {
         check_page(&head.headers, need)?;
         head.extensions.insert(LocalCaller);
@@ -60,11 +60,11 @@ pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, need: Need) -> Res
     };
     let grant = keys.authenticate(head)?;
     match (need, grant.role) {
-        (Need::Call, Role::Agent) | (Need::Read, Role::Viewer) | (Need::Read | Need::Change, Role::Admin) => {
-            Ok(Some(grant))
-        }
-        (Need::Call, _) => Err(grant.forbid("call models; that takes a key with the role `agent`")),
-        (Need::Read, _) => Err(grant.forbid("read this; that takes a key with the role `viewer` or `admin`")),
-        (Need::Change, _) => Err(grant.forbid("change this; that takes a key with the role `admin`")),
+        (Permission::Call, Role::Agent)
+        | (Permission::Read, Role::Viewer)
+        | (Permission::Read | Permission::Change, Role::Admin) => Ok(Some(grant)),
+        (Permission::Call, _) => Err(grant.forbid("call models; that takes a key with the role `agent`")),
+        (Permission::Read, _) => Err(grant.forbid("read this; that takes a key with the role `viewer` or `admin`")),
+        (Permission::Change, _) => Err(grant.forbid("change this; that takes a key with the role `admin`")),
     }
 }

@@ -3,14 +3,14 @@
 mod access;
 mod admin;
 mod body;
-mod door;
 mod pages;
 mod routes;
+mod security;
 mod server;
 mod socket;
 mod tls;
 mod websocket;
 
 pub use admin::Status;
-pub use door::Door;
+pub use security::ListenerSecurity;
 pub use server::{Gateway, bind};

@@ -10,19 +10,19 @@ use tidegate_engine::{Engine, Payload, Refusal, Reply};
 use tidegate_policy::Class;
 use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
-use crate::access::{self, Need};
+use crate::access::{self, Permission};
 use crate::admin::{self, Health, json_reply};
-use crate::server::Site;
+use crate::server::GatewayState;
 use crate::{body, pages, websocket};
 
-pub(crate) async fn handle(site: Arc<Site>, request: Request<Incoming>) -> Reply {
+pub(crate) async fn handle(site: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
     let (mut head, body) = request.into_parts();
     // The key's header says which vendor a shared path is for, so this comes before it is taken out.
     let Some(endpoint) = Endpoint::of(&head.method, &head.uri, &head.headers) else {
         return Box::pin(own(site, head, body)).await;
     };
     let engine = &site.engine;
-    let grant = match access::check(site.door.keys().as_deref(), &mut head, Need::Call) {
+    let grant = match access::check(site.security.keys().as_deref(), &mut head, Permission::Call) {
         Ok(grant) if !engine.is_leaving() => grant,
         turned => {
             return turn_away(&site, &turned.err().unwrap_or_else(Refusal::shutting_down), endpoint.dialect, body);
@@ -38,14 +38,14 @@ pub(crate) async fn handle(site: Arc<Site>, request: Request<Incoming>) -> Reply
     reply
 }
 
-fn turn_away(site: &Site, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
+fn turn_away(site: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
     body::discard(body);
     site.monitor.count_stranger(refusal);
     site.engine.refuse(refusal, dialect)
 }
 
 /// The paths that are no provider's.
-async fn own(site: Arc<Site>, mut head: Parts, body: Incoming) -> Reply {
+async fn own(site: Arc<GatewayState>, mut head: Parts, body: Incoming) -> Reply {
     let (path, dialect) = (head.uri.path(), Dialect::of_caller(&head.uri, &head.headers));
     if matches!(path, "/healthz" | "/readyz") {
         // A replica that has lost the store still serves its share, so it stays ready.
@@ -63,7 +63,7 @@ async fn own(site: Arc<Site>, mut head: Parts, body: Incoming) -> Reply {
         let refusal = unknown_route(&head);
         return if head.method.is_safe() { refusal.reply(dialect) } else { turn_away(&site, &refusal, dialect, body) };
     };
-    if let Err(refusal) = access::check(site.door.keys().as_deref(), &mut head, need) {
+    if let Err(refusal) = access::check(site.security.keys().as_deref(), &mut head, need) {
         return turn_away(&site, &refusal, dialect, body);
     }
     let request = Request::from_parts(head, body);

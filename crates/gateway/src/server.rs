@@ -15,14 +15,14 @@ use parking_lot::RwLock;
 use tidegate_engine::config::Settings;
 use tidegate_engine::{Engine, Io};
 use tidegate_monitor::{Monitor, Options};
-use tidegate_tasks::remote::Office;
+use tidegate_tasks::temporal::TemporalClient;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 
 use tokio_rustls::TlsAcceptor;
 
 use crate::socket::{Phase, Socket};
-use crate::{Door, routes};
+use crate::{ListenerSecurity, routes};
 
 /// Also how long a connection may sit idle. It outlasts the SDKs' own idle times, so they close first.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
@@ -40,17 +40,17 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// All that a request is served by. A reload replaces it for those that come later.
-pub(crate) struct Site {
+pub(crate) struct GatewayState {
     pub engine: Arc<Engine>,
-    pub door: Door,
+    pub security: ListenerSecurity,
     pub monitor: Arc<Monitor>,
     /// Where tasks are, if not in the data directory.
-    pub temporal: Option<Office>,
+    pub temporal: Option<TemporalClient>,
 }
 
 #[derive(Clone)]
 pub struct Gateway {
-    site: Arc<RwLock<Arc<Site>>>,
+    site: Arc<RwLock<Arc<GatewayState>>>,
     /// Each connection holds a receiver, so the sender also knows when all have closed.
     draining: watch::Sender<bool>,
 }
@@ -58,29 +58,34 @@ pub struct Gateway {
 impl Gateway {
     /// For loopback: it asks for no key.
     pub fn new(engine: Arc<Engine>) -> Gateway {
-        Gateway::with(engine, Door::default(), Options::default(), None)
+        Gateway::with(engine, ListenerSecurity::default(), Options::default(), None)
     }
 
-    pub fn with(engine: Arc<Engine>, door: Door, options: Options, temporal: Option<Office>) -> Gateway {
-        let site = Site { monitor: Monitor::new(engine.clone(), options), engine, door, temporal };
+    pub fn with(
+        engine: Arc<Engine>,
+        security: ListenerSecurity,
+        options: Options,
+        temporal: Option<TemporalClient>,
+    ) -> Gateway {
+        let site = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
         Gateway { site: Arc::new(RwLock::new(Arc::new(site))), draining: watch::Sender::new(false) }
     }
 
-    fn site(&self) -> Arc<Site> {
+    fn site(&self) -> Arc<GatewayState> {
         self.site.read().clone()
     }
 
     /// Serves later requests by `settings`, or changes nothing and says why.
     pub fn reload(&self, settings: Settings) -> Result<(), String> {
-        let (old, door) = (self.site(), Door::of(&settings)?);
-        if settings.listen != old.engine.settings().listen || door.scheme() != old.door.scheme() {
+        let (old, security) = (self.site(), ListenerSecurity::of(&settings)?);
+        if settings.listen != old.engine.settings().listen || security.scheme() != old.security.scheme() {
             return Err("changing the address, or switching TLS on or off, needs a restart".into());
         }
-        if old.door.keys().is_some() && door.keys().is_none() {
+        if old.security.keys().is_some() && security.keys().is_none() {
             return Err("there are no keys any more, and letting anyone in needs a restart".into());
         }
         let (engine, monitor, temporal) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.temporal.clone());
-        *self.site.write() = Arc::new(Site { engine, door, monitor, temporal });
+        *self.site.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
         Ok(())
     }
 
@@ -102,7 +107,7 @@ impl Gateway {
                 }
             };
             let _ = stream.set_nodelay(true);
-            let Some(config) = self.site().door.tls.as_ref().map(|tls| tls.current()) else {
+            let Some(config) = self.site().security.tls.as_ref().map(|tls| tls.current()) else {
                 self.accept(stream);
                 continue;
             };

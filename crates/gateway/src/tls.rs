@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use tidegate_engine::config::Rotating;
+use tidegate_engine::config::WatchedFiles;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -24,7 +24,7 @@ fn read(chain: &Path, key: &Path) -> Result<ServerConfig, String> {
     Ok(config)
 }
 
-pub(crate) fn open(chain: &Path, key: &Path) -> Result<Rotating<ServerConfig>, String> {
+pub(crate) fn open(chain: &Path, key: &Path) -> Result<WatchedFiles<ServerConfig>, String> {
     let (chain, key) = (chain.to_owned(), key.to_owned());
-    Rotating::open(vec![chain.clone(), key.clone()], move || read(&chain, &key))
+    WatchedFiles::open(vec![chain.clone(), key.clone()], move || read(&chain, &key))
 }

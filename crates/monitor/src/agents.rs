@@ -3,10 +3,10 @@
 use std::hash::{BuildHasher, RandomState};
 
 use serde::{Deserialize, Serialize};
-use tidegate_policy::{Charge, PoolId, QuickMap, Rolling, Time};
+use tidegate_policy::{Charge, FastHashMap, PoolId, Rolling, Time};
 
 use crate::Monitor;
-use crate::story::Story;
+use crate::timeline::CallTimeline;
 
 /// At this many, the half that was seen longest ago is forgotten.
 const MOST_AGENTS: usize = 10_000;
@@ -51,16 +51,16 @@ pub enum Ranking {
 #[derive(Default)]
 pub(crate) struct Agents {
     /// By a hash of the key's name and the agent's.
-    each: QuickMap<u64, Agent>,
+    each: FastHashMap<u64, Agent>,
     hasher: RandomState,
     all: Totals,
 }
 
 impl Totals {
-    fn add_call(&mut self, story: &Story) {
+    fn add_call(&mut self, timeline: &CallTimeline) {
         self.calls += 1;
-        self.failed += u64::from(story.error.is_some());
-        self.retries += u64::from(story.attempts.saturating_sub(1));
+        self.failed += u64::from(timeline.error.is_some());
+        self.retries += u64::from(timeline.attempts.saturating_sub(1));
     }
 
     fn add_charge(&mut self, charge: &Charge) {
@@ -77,13 +77,13 @@ impl Totals {
 }
 
 impl Agents {
-    fn of(&mut self, story: &Story, now: Time) -> &mut Agent {
+    fn of(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
         if self.each.len() >= MOST_AGENTS {
             let mut seen: Vec<Time> = self.each.values().map(|agent| agent.last_seen).collect();
             let median = *seen.select_nth_unstable(MOST_AGENTS / 2).1;
             self.each.retain(|_, agent| agent.last_seen > median);
         }
-        let (key, name) = (&story.names.key, &story.names.agent);
+        let (key, name) = (&timeline.names.key, &timeline.names.agent);
         let new = || Agent {
             name: name.clone(),
             key: key.clone(),
@@ -96,16 +96,16 @@ impl Agents {
         agent
     }
 
-    pub fn add_call(&mut self, story: &Story, now: Time) {
-        self.all.add_call(story);
-        self.of(story, now).used.add_call(story);
+    pub fn add_call(&mut self, timeline: &CallTimeline, now: Time) {
+        self.all.add_call(timeline);
+        self.of(timeline, now).used.add_call(timeline);
     }
 
-    pub fn add_charge(&mut self, story: &Story, charge: &Charge, now: Time) {
+    pub fn add_charge(&mut self, timeline: &CallTimeline, charge: &Charge, now: Time) {
         self.all.add_charge(charge);
-        let agent = self.of(story, now);
+        let agent = self.of(timeline, now);
         agent.used.add_charge(charge);
-        if let Some(pool) = story.pool {
+        if let Some(pool) = timeline.pool {
             let known = agent.lately.iter().position(|(own, _)| *own == pool);
             let oldest = (agent.lately.len() == POOLS_AN_AGENT).then_some(0);
             let removed = known.or(oldest).map(|index| agent.lately.remove(index).1);

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::Monitor;
-use crate::story::{CallView, Story};
+use crate::timeline::{CallTimeline, CallView};
 
 /// This many of the last calls are kept, and as many of the troubled ones, which a busy gateway would soon forget.
 const KEPT: usize = 1000;
 
-pub(crate) type Shared = Arc<Mutex<Story>>;
+pub(crate) type Shared = Arc<Mutex<CallTimeline>>;
 
 #[derive(Default)]
 pub(crate) struct Calls {
@@ -30,19 +30,19 @@ pub struct CallFilter<'a> {
 
 impl Calls {
     /// Returns its id.
-    pub fn open(&mut self, story: Shared) -> u64 {
+    pub fn open(&mut self, timeline: Shared) -> u64 {
         self.count += 1;
-        self.open.insert(self.count, story);
+        self.open.insert(self.count, timeline);
         self.count
     }
 
     pub fn close(&mut self, id: u64, is_troubled: bool) {
-        let Some(story) = self.open.remove(&id) else { return };
+        let Some(timeline) = self.open.remove(&id) else { return };
         for ring in [Some(&mut self.last), is_troubled.then_some(&mut self.troubled)].into_iter().flatten() {
             if ring.len() == KEPT {
                 ring.pop_front();
             }
-            ring.push_back((id, story.clone()));
+            ring.push_back((id, timeline.clone()));
         }
     }
 
@@ -51,29 +51,29 @@ impl Calls {
     }
 
     fn all(&self) -> impl Iterator<Item = (u64, &Shared)> {
-        let ended = self.last.iter().chain(&self.troubled).map(|(id, story)| (*id, story));
-        ended.chain(self.open.iter().map(|(id, story)| (*id, story)))
+        let ended = self.last.iter().chain(&self.troubled).map(|(id, timeline)| (*id, timeline));
+        ended.chain(self.open.iter().map(|(id, timeline)| (*id, timeline)))
     }
 }
 
 impl Monitor {
     /// The newest come first.
     pub fn calls(&self, filter: &CallFilter) -> Vec<CallView> {
-        let all: BTreeMap<_, _> = self.calls.lock().all().map(|(id, story)| (id, story.clone())).collect();
+        let all: BTreeMap<_, _> = self.calls.lock().all().map(|(id, timeline)| (id, timeline.clone())).collect();
         let now = self.engine.now();
-        let is_wanted = |story: &Story| {
-            let names = [story.names.agent.as_deref(), story.names.key.as_deref()];
-            (!filter.troubled || story.is_troubled(now)) && (filter.agent.is_none() || names.contains(&filter.agent))
+        let is_wanted = |timeline: &CallTimeline| {
+            let names = [timeline.names.agent.as_deref(), timeline.names.key.as_deref()];
+            (!filter.troubled || timeline.is_troubled(now)) && (filter.agent.is_none() || names.contains(&filter.agent))
         };
-        let wanted = all.values().rev().map(|story| story.lock()).filter(|story| is_wanted(story));
-        wanted.take(filter.limit).map(|story| story.view(now)).collect()
+        let wanted = all.values().rev().map(|timeline| timeline.lock()).filter(|timeline| is_wanted(timeline));
+        wanted.take(filter.limit).map(|timeline| timeline.view(now)).collect()
     }
 
     pub fn call(&self, id: u64) -> Option<CallView> {
-        let story = self.calls.lock().all().find(|(own, _)| *own == id)?.1.clone();
-        let story = story.lock();
-        let mut view = story.view(self.engine.now());
-        view.prompt = Some(story.prompt.clone());
+        let timeline = self.calls.lock().all().find(|(own, _)| *own == id)?.1.clone();
+        let timeline = timeline.lock();
+        let mut view = timeline.view(self.engine.now());
+        view.prompt = Some(timeline.prompt.clone());
         Some(view)
     }
 }

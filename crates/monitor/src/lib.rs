@@ -2,10 +2,10 @@
 
 mod agents;
 mod calls;
-mod follow;
 mod metrics;
 mod pools;
-mod story;
+mod recorder;
+mod timeline;
 mod traces;
 
 use std::convert::Infallible;
@@ -16,15 +16,15 @@ use agents::Agents;
 pub use agents::{Agent, Ranking, Totals};
 pub use calls::CallFilter;
 use calls::Calls;
-pub use follow::Follower;
 use http::request::Parts;
 use metrics::Metrics;
 use parking_lot::Mutex;
 use pools::History;
 pub use pools::{Binding, LimitView, PoolView, User};
-pub use story::CallView;
-use tidegate_engine::{Engine, Refusal, Standing};
+pub use recorder::CallRecorder;
+use tidegate_engine::{BudgetStatus, Engine, Refusal};
 use tidegate_policy::Time;
+pub use timeline::CallView;
 pub use traces::Traces;
 
 /// The busiest pools, which are sampled, listed and measured.
@@ -61,13 +61,13 @@ impl Monitor {
             metrics: Metrics::new(),
         });
         let weak = Arc::downgrade(&monitor);
-        monitor.engine.follow_jobs_with(Box::new(move || Some(Follower::new(weak.upgrade()?, None))));
+        monitor.engine.follow_jobs_with(Box::new(move || Some(CallRecorder::new(weak.upgrade()?, None))));
         monitor
     }
 
     /// Has the engine tell of the call that `head` is about to become.
-    pub fn follow(self: &Arc<Self>, head: &mut Parts) -> Arc<Follower> {
-        Follower::attach(self, head)
+    pub fn follow(self: &Arc<Self>, head: &mut Parts) -> Arc<CallRecorder> {
+        CallRecorder::attach(self, head)
     }
 
     /// Counts a request that came with no valid key, or from a web page. Strangers cannot crowd out the recent calls.
@@ -87,7 +87,7 @@ impl Monitor {
     }
 
     /// In the OpenMetrics text format.
-    pub fn metrics(&self, budgets: impl Iterator<Item = Standing>) -> String {
+    pub fn metrics(&self, budgets: impl Iterator<Item = BudgetStatus>) -> String {
         self.metrics.encode(&self.engine, budgets)
     }
 }

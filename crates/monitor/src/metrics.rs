@@ -11,12 +11,12 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
-use tidegate_engine::{Engine, Event, Standing};
-use tidegate_policy::{BreakerState, QuickMap, Scope, Spender, Time};
+use tidegate_engine::{BudgetStatus, Engine, Event};
+use tidegate_policy::{BreakerState, FastHashMap, Scope, Spender, Time};
 
 use crate::MOST_POOLS;
 use crate::pools::limit_parts;
-use crate::story::{State, Story};
+use crate::timeline::{CallTimeline, State};
 
 const MOST_MODELS: usize = 200;
 const MOST_BUDGETS: usize = 200;
@@ -39,7 +39,7 @@ struct Series {
 
 pub(crate) struct Metrics {
     registry: Registry,
-    models: Mutex<QuickMap<Box<str>, Arc<Series>>>,
+    models: Mutex<FastHashMap<Box<str>, Arc<Series>>>,
     /// The pools that have a label of their own.
     pools: Mutex<HashSet<String>>,
     calls: Family<Labels, Counter>,
@@ -134,22 +134,22 @@ impl Metrics {
         }
     }
 
-    pub fn add(&self, story: &Story, now: Time) {
-        let answered = story.state == State::Answered;
-        let series = self.series(story.target.as_deref().unwrap_or_default(), answered);
+    pub fn add(&self, timeline: &CallTimeline, now: Time) {
+        let answered = timeline.state == State::Answered;
+        let series = self.series(timeline.target.as_deref().unwrap_or_default(), answered);
         if answered {
             series.answered.inc();
         } else {
-            self.count_call(&series.label, story.outcome());
+            self.count_call(&series.label, timeline.outcome());
         }
-        if story.is_estimated() {
+        if timeline.is_estimated() {
             self.estimated.get_or_create(&labels([("model", &series.label)])).inc();
         }
-        series.duration.observe(now.since(story.started));
-        series.wait.observe(story.waited(now));
+        series.duration.observe(now.since(timeline.started));
+        series.wait.observe(timeline.waited(now));
     }
 
-    pub fn encode(&self, engine: &Engine, budgets: impl Iterator<Item = Standing>) -> String {
+    pub fn encode(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> String {
         let mut output = String::new();
         text::encode_registry(&mut output, &self.registry)
             .and_then(|()| text::encode(&mut output, &self.levels(engine, budgets)))
@@ -158,7 +158,7 @@ impl Metrics {
     }
 
     /// The gauges, as they stand now.
-    fn levels(&self, engine: &Engine, budgets: impl Iterator<Item = Standing>) -> Registry {
+    fn levels(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> Registry {
         let mut registry = Registry::with_prefix("tidegate");
         let mut gauges = |name: &str, help: &str| {
             let family = Gauges::default();
@@ -208,7 +208,7 @@ impl Metrics {
 
         let spent =
             gauges("budget_used_ratio", "The share of a budget that is spent; for a scope's name `*`, the highest");
-        let mut fullest = QuickMap::<_, f64>::default();
+        let mut fullest = FastHashMap::<_, f64>::default();
         for standing in budgets {
             let (share, Spender { scope, name, period, .. }) = (standing.share(), standing.budget.spender);
             let is_named = scope == Scope::Fleet || (standing.is_of_own_key && fullest.len() < MOST_BUDGETS);

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use tidegate_engine::PoolSurvey;
+use tidegate_engine::PoolStats;
 use tidegate_policy::{Blocker, BreakerState, Gauge, Period, PoolId, Resource, Source};
 
-use crate::story::State;
+use crate::timeline::State;
 use crate::{MOST_POOLS, Monitor};
 
 /// One a second.
@@ -25,13 +25,13 @@ pub struct QueueHistory {
 }
 
 #[derive(Default)]
-struct Past {
+struct PoolHistory {
     queue: QueueHistory,
     limits: Vec<(Blocker, Series)>,
 }
 
 #[derive(Default)]
-pub(crate) struct History(HashMap<PoolId, Past>);
+pub(crate) struct History(HashMap<PoolId, PoolHistory>);
 
 #[derive(Serialize, Deserialize)]
 pub struct LimitView {
@@ -86,10 +86,10 @@ fn push(series: &mut Series, value: f64) {
 
 impl History {
     /// A pool or a limit that is not among these starts afresh when it is back.
-    pub fn add(&mut self, pools: &[PoolSurvey], waits: &Waits) {
+    pub fn add(&mut self, pools: &[PoolStats], waits: &Waits) {
         let mut before = std::mem::take(&mut self.0);
         for pool in pools {
-            let Past { mut queue, mut limits } = before.remove(&pool.id).unwrap_or_default();
+            let PoolHistory { mut queue, mut limits } = before.remove(&pool.id).unwrap_or_default();
             push(&mut queue.waiting, pool.waiting as f64);
             push(&mut queue.wait_seconds, waits.get(&pool.id).copied().unwrap_or(0.0));
             let extend = |gauge: &Gauge| {
@@ -98,7 +98,7 @@ impl History {
                 push(&mut series, gauge.share);
                 (gauge.limit, series)
             };
-            self.0.insert(pool.id, Past { queue, limits: pool.outlook.gauges.iter().map(extend).collect() });
+            self.0.insert(pool.id, PoolHistory { queue, limits: pool.outlook.gauges.iter().map(extend).collect() });
         }
     }
 }
@@ -130,7 +130,7 @@ pub(crate) fn limit_parts(limit: Blocker) -> Option<(&'static str, Option<&'stat
     Some((resource, period, amount, source))
 }
 
-fn binding(pool: &PoolSurvey) -> Option<Binding> {
+fn binding(pool: &PoolStats) -> Option<Binding> {
     let gauges = &pool.outlook.gauges;
     let fullest = gauges.iter().max_by(|a, b| a.share.total_cmp(&b.share));
     let blocker = pool.blocker.or(fullest.map(|gauge| gauge.limit))?;
@@ -141,21 +141,23 @@ fn binding(pool: &PoolSurvey) -> Option<Binding> {
 impl Monitor {
     pub(crate) fn waits(&self) -> Waits {
         let (open, now, mut waits) = (self.calls.lock().open_ones(), self.engine.now(), Waits::new());
-        for story in open.iter().map(|story| story.lock()).filter(|story| story.state == State::Waiting) {
-            if let Some(pool) = story.pool {
+        for timeline in open.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
+        {
+            if let Some(pool) = timeline.pool {
                 let longest = waits.entry(pool).or_default();
-                *longest = longest.max(story.waited(now));
+                *longest = longest.max(timeline.waited(now));
             }
         }
         waits
     }
 
-    fn users(&self, pools: &[PoolSurvey]) -> HashMap<PoolId, HashMap<Option<Box<str>>, User>> {
+    fn users(&self, pools: &[PoolStats]) -> HashMap<PoolId, HashMap<Option<Box<str>>, User>> {
         let mut users: HashMap<_, HashMap<_, User>> = pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
         let open = self.calls.lock().open_ones();
-        for story in open.iter().map(|story| story.lock()) {
-            if let Some(users) = story.pool.and_then(|pool| users.get_mut(&pool)) {
-                users.entry(story.names.agent.clone()).or_default().waiting += u64::from(story.state == State::Waiting);
+        for timeline in open.iter().map(|timeline| timeline.lock()) {
+            if let Some(users) = timeline.pool.and_then(|pool| users.get_mut(&pool)) {
+                users.entry(timeline.names.agent.clone()).or_default().waiting +=
+                    u64::from(timeline.state == State::Waiting);
             }
         }
         for (pool, agent, tokens) in self.agents.lock().lately(self.engine.now()) {
@@ -171,7 +173,7 @@ impl Monitor {
         let survey = self.engine.survey(limit.min(MOST_POOLS));
         let (waits, mut users) = (self.waits(), self.users(&survey.pools));
         let history = self.history.lock();
-        let view = |pool: PoolSurvey| {
+        let view = |pool: PoolStats| {
             let past = history.0.get(&pool.id).filter(|_| with_history);
             let limit_view = |gauge: &Gauge| {
                 let (resource, period, amount, source) = limit_parts(gauge.limit)?;

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::persistence::BadRequests;
+use crate::failure_history::BadRequests;
 use crate::{CallId, TargetHealth, Time};
 
 /// The most recent calls that are judged.
@@ -52,7 +52,7 @@ impl Default for BreakerRules {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum CallOutcome {
     Pending,
     Answered,
     Failed,
@@ -74,7 +74,7 @@ pub enum BreakerState {
 
 /// Why a call may not be sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Barred {
+pub enum BreakerError {
     /// `wait` is until the next probe, and zero while one is out. The outage is `age` seconds old. `in_doubt` says
     /// that other requests are about to show whether it is one.
     Open { wait: f64, age: f64, in_doubt: bool },
@@ -84,7 +84,7 @@ pub enum Barred {
 
 /// A call, as a breaker sees it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Applicant {
+pub(crate) struct BreakerRequest {
     /// How many retries it still has to take from the budget.
     pub retries: Option<f64>,
     /// It has not failed at this target.
@@ -98,7 +98,7 @@ pub(crate) struct Applicant {
 
 /// How a call gets past a breaker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pass {
+pub(crate) enum Permit {
     Free,
     Trial,
     Probe,
@@ -141,16 +141,16 @@ pub(crate) struct Suspect {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Sent {
+struct SentCall {
     at: Time,
     call: CallId,
-    fate: Fate,
+    outcome: CallOutcome,
     is_fresh: bool,
 }
 
-impl Sent {
+impl SentCall {
     fn is_evidence(&self) -> bool {
-        self.is_fresh && !matches!(self.fate, Fate::Moot | Fate::NotSent)
+        self.is_fresh && !matches!(self.outcome, CallOutcome::Moot | CallOutcome::NotSent)
     }
 }
 
@@ -158,7 +158,7 @@ impl Sent {
 pub(crate) struct Breaker {
     outage: Option<Outage>,
     #[serde(skip)]
-    calls: VecDeque<Sent>,
+    calls: VecDeque<SentCall>,
     /// How many calls have been sent, which numbers them.
     sent: u64,
     retries_spent: f64,
@@ -177,9 +177,9 @@ pub(crate) struct Breaker {
 }
 
 /// How many of `calls` have failed, and how many count.
-fn tally<'a>(calls: impl Iterator<Item = &'a Sent>) -> (f64, f64) {
+fn tally<'a>(calls: impl Iterator<Item = &'a SentCall>) -> (f64, f64) {
     let judged = calls.filter(|sent| sent.is_evidence());
-    judged.fold((0.0, 0.0), |(failed, all), sent| (failed + f64::from(sent.fate == Fate::Failed), all + 1.0))
+    judged.fold((0.0, 0.0), |(failed, all), sent| (failed + f64::from(sent.outcome == CallOutcome::Failed), all + 1.0))
 }
 
 impl Outage {
@@ -191,7 +191,7 @@ impl Outage {
         (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIALS.1).max(0.0)
     }
 
-    fn admits(&self, rules: &BreakerRules, call: &Applicant, now: Time) -> Result<Pass, Barred> {
+    fn admits(&self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
         let age = now.since(self.since);
         let last_failure = self.until + -rules.cooldown;
         // Most outages are short, so calls that wait for one probe it sooner while it is young.
@@ -200,7 +200,7 @@ impl Outage {
             false => self.until,
         };
         if now >= due && self.probe.is_none_or(|probe| now >= probe.expires) {
-            return Ok(Pass::Probe);
+            return Ok(Permit::Probe);
         }
         let is_under_way = self.trial_out.is_some_and(|since| now - since > TRIAL_SECONDS);
         let has_trial = match call.can_be_spared {
@@ -211,11 +211,13 @@ impl Outage {
             false => is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0,
         };
         match call.is_fresh {
-            true if has_trial => Ok(Pass::Trial),
-            true if !call.can_be_spared => {
-                Err(Barred::Open { wait: 0.0, age, in_doubt: self.trial_out.is_some() || age < rules.cooldown / 2.0 })
-            }
-            _ => Err(Barred::Open { wait: due.since(now), age, in_doubt: false }),
+            true if has_trial => Ok(Permit::Trial),
+            true if !call.can_be_spared => Err(BreakerError::Open {
+                wait: 0.0,
+                age,
+                in_doubt: self.trial_out.is_some() || age < rules.cooldown / 2.0,
+            }),
+            _ => Err(BreakerError::Open { wait: due.since(now), age, in_doubt: false }),
         }
     }
 }
@@ -241,7 +243,7 @@ impl Breaker {
             is_down: self.outage.is_some_and(|outage| !outage.partial),
             others_fail: others()
                 .next()
-                .is_some_and(|last| last.fate == Fate::Failed && last.at >= self.newest_answered),
+                .is_some_and(|last| last.outcome == CallOutcome::Failed && last.at >= self.newest_answered),
             newest_answered: self.newest_answered,
             last_answer: self.last_answer,
             failure_share: failed / (all + 2.0),
@@ -258,16 +260,16 @@ impl Breaker {
         self.last_used = self.last_used.max(now);
     }
 
-    pub fn check(&mut self, rules: &BreakerRules, call: &Applicant, now: Time) -> Result<Pass, Barred> {
+    pub fn check(&mut self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
         self.outage.take_if(|outage| outage.is_stale(rules, now));
         if let Some(outage) = self.outage.filter(|outage| rules.enabled && (call.can_be_spared || !outage.partial)) {
             return outage.admits(rules, call, now);
         }
         self.refill(now);
         if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_RESERVE.0) {
-            return Err(Barred::NoRetryLeft { hopeful: now - self.last_answer < rules.window });
+            return Err(BreakerError::NoRetryLeft { hopeful: now - self.last_answer < rules.window });
         }
-        Ok(Pass::Free)
+        Ok(Permit::Free)
     }
 
     pub fn begin_trial(&mut self, now: Time) {
@@ -305,7 +307,7 @@ impl Breaker {
         if self.calls.len() == MAX_CALLS {
             self.calls.pop_front();
         }
-        self.calls.push_back(Sent { at: now, call, fate: Fate::Pending, is_fresh });
+        self.calls.push_back(SentCall { at: now, call, outcome: CallOutcome::Pending, is_fresh });
         self.sent += 1;
         self.sent
     }
@@ -323,24 +325,37 @@ impl Breaker {
 
     pub fn close(&mut self) {
         self.outage = None;
-        self.calls.iter_mut().filter(|sent| sent.fate == Fate::Failed).for_each(|sent| sent.fate = Fate::Moot);
+        self.calls
+            .iter_mut()
+            .filter(|sent| sent.outcome == CallOutcome::Failed)
+            .for_each(|sent| sent.outcome = CallOutcome::Moot);
     }
 
     /// Takes in what came of a call.
-    pub fn heard(&mut self, rules: &BreakerRules, call: CallId, number: u64, retry: bool, fate: Fate, now: Time) {
-        match fate {
-            Fate::Answered => (self.retries_spent, self.last_answer) = (self.retries_spent - RETRY_EARNINGS.1, now),
-            Fate::NotSent => self.retries_spent -= if retry { 1.0 } else { -RETRY_EARNINGS.0 },
+    pub fn heard(
+        &mut self,
+        rules: &BreakerRules,
+        call: CallId,
+        number: u64,
+        retry: bool,
+        outcome: CallOutcome,
+        now: Time,
+    ) {
+        match outcome {
+            CallOutcome::Answered => {
+                (self.retries_spent, self.last_answer) = (self.retries_spent - RETRY_EARNINGS.1, now)
+            }
+            CallOutcome::NotSent => self.retries_spent -= if retry { 1.0 } else { -RETRY_EARNINGS.0 },
             _ => {}
         }
         let index = self.calls.len().checked_sub((self.sent - number) as usize + 1);
         if let Some(sent) = index.map(|index| &mut self.calls[index]) {
-            sent.fate = fate;
-            if fate == Fate::Answered {
+            sent.outcome = outcome;
+            if outcome == CallOutcome::Answered {
                 self.newest_answered = self.newest_answered.max(sent.at);
             }
             if let Some(suspect) = self.suspect.take_if(|suspect| sent.is_fresh && sent.at >= suspect.gave_up)
-                && fate == Fate::Answered
+                && outcome == CallOutcome::Answered
                 && sent.at <= suspect.expires
             {
                 self.bad_requests.note(suspect.status, now);
@@ -348,12 +363,12 @@ impl Breaker {
         }
         if let Some(outage) = &mut self.outage {
             let is_probe = outage.probe.take_if(|probe| probe.call == call).is_some();
-            outage.trial_out.take_if(|_| fate != Fate::Pending);
-            if is_probe && fate == Fate::Failed {
+            outage.trial_out.take_if(|_| outcome != CallOutcome::Pending);
+            if is_probe && outcome == CallOutcome::Failed {
                 (outage.until, outage.expired) = (now + rules.cooldown, 0);
             }
             let Outage { partial, opened_by, .. } = *outage;
-            if fate == Fate::Answered
+            if outcome == CallOutcome::Answered
                 && (is_probe || (number > opened_by && !(partial && self.fails_often(rules, now))))
             {
                 return self.close();
@@ -362,7 +377,8 @@ impl Breaker {
                 return;
             }
         }
-        let Some(index) = index.filter(|index| rules.enabled && fate == Fate::Failed && self.calls[*index].is_fresh)
+        let Some(index) =
+            index.filter(|index| rules.enabled && outcome == CallOutcome::Failed && self.calls[*index].is_fresh)
         else {
             return;
         };
@@ -374,8 +390,10 @@ impl Breaker {
     }
 
     fn is_in_run(&self, rules: &BreakerRules, index: usize, now: Time) -> bool {
-        let is_in_run = |sent: &&Sent| sent.fate != Fate::Answered && !(sent.fate == Fate::Pending && sent.is_fresh);
-        if self.calls.range(index..).any(|sent| sent.fate == Fate::Answered) {
+        let is_in_run = |sent: &&SentCall| {
+            sent.outcome != CallOutcome::Answered && !(sent.outcome == CallOutcome::Pending && sent.is_fresh)
+        };
+        if self.calls.range(index..).any(|sent| sent.outcome == CallOutcome::Answered) {
             return false;
         }
         let start = index - self.calls.range(..index).rev().take_while(is_in_run).count();

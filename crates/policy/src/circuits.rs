@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::breaker::{Applicant, Breaker, Fate, Pass};
-use crate::stall::{End, StallDetector};
+use crate::breaker::{Breaker, BreakerRequest, CallOutcome, Permit};
+use crate::stall::{CallResult, StallDetector};
 use crate::{
-    Answer, Barred, BreakerRules, BreakerState, CallId, Change, Ending, Priority, QuickMap, Replica, Request, Time,
-    Verdict,
+    BreakerError, BreakerRules, BreakerState, CallId, FastHashMap, PoolChange, Priority, ProviderFeedback, Replica,
+    Request, Settlement, Time, Verdict,
 };
 
 const MOST_CIRCUITS: usize = 10_000;
@@ -16,13 +16,13 @@ const MOST_CIRCUITS: usize = 10_000;
 pub struct CircuitId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Swing {
+pub(crate) enum Transition {
     Opened(CircuitId),
     Closed,
 }
 
 #[derive(Clone, Copy)]
-struct Flight {
+struct InFlightCall {
     id: CircuitId,
     number: u64,
     retry: bool,
@@ -34,18 +34,18 @@ struct Flight {
 pub(crate) struct Circuits {
     pub rules: BreakerRules,
     /// For breakers that do not go by `rules`.
-    pub own_rules: QuickMap<CircuitId, BreakerRules>,
-    breakers: QuickMap<CircuitId, Breaker>,
-    stalls: QuickMap<CircuitId, StallDetector>,
-    flying: QuickMap<CallId, Flight>,
+    pub own_rules: FastHashMap<CircuitId, BreakerRules>,
+    breakers: FastHashMap<CircuitId, Breaker>,
+    stalls: FastHashMap<CircuitId, StallDetector>,
+    flying: FastHashMap<CallId, InFlightCall>,
 }
 
-fn fate_of(answer: &Answer) -> Fate {
+fn outcome_of(answer: &ProviderFeedback) -> CallOutcome {
     match answer.verdict {
-        Verdict::Pending => Fate::Pending,
-        Verdict::Accepted => Fate::Answered,
-        Verdict::Failed(failure) if failure.class.is_outage() => Fate::Failed,
-        Verdict::Failed(_) | Verdict::Throttled { .. } | Verdict::KeyRejected => Fate::Moot,
+        Verdict::Pending => CallOutcome::Pending,
+        Verdict::Accepted => CallOutcome::Answered,
+        Verdict::Failed(failure) if failure.class.is_outage() => CallOutcome::Failed,
+        Verdict::Failed(_) | Verdict::Throttled { .. } | Verdict::KeyRejected => CallOutcome::Moot,
     }
 }
 
@@ -102,17 +102,17 @@ impl Circuits {
     }
 
     /// `retries` is how many a retry still has to take from the budget.
-    pub fn check(&mut self, request: &Request, retries: f64, now: Time) -> Result<Pass, Barred> {
+    pub fn check(&mut self, request: &Request, retries: f64, now: Time) -> Result<Permit, BreakerError> {
         // A breaker with rules of its own is one that the user has put around a tool, and holds as it is written.
         let (rules, is_strict) = (self.rules_of(request.circuit), self.own_rules.contains_key(&request.circuit));
-        let call = Applicant {
+        let call = BreakerRequest {
             retries: request.retry.then_some(retries),
             is_fresh: !request.has_failed && !is_strict,
             can_be_spared: request.has_fallback || is_strict,
             waits: request.order.priority != Priority::Interactive,
             has_just_come: now - request.order.since < 0.5,
         };
-        self.breakers.get_mut(&request.circuit).map_or(Ok(Pass::Free), |breaker| breaker.check(&rules, &call, now))
+        self.breakers.get_mut(&request.circuit).map_or(Ok(Permit::Free), |breaker| breaker.check(&rules, &call, now))
     }
 
     pub fn trip(&mut self, id: CircuitId, now: Time) {
@@ -125,61 +125,63 @@ impl Circuits {
         self.breaker(id).claim(&rules, call, tentative, now);
     }
 
-    fn watch_for_stalls(&mut self, change: &Change, now: Time) -> Option<()> {
-        let (Change::Answered { call, .. } | Change::Finished { call, .. } | Change::Renewed { call, .. }) = change
+    fn watch_for_stalls(&mut self, change: &PoolChange, now: Time) -> Option<()> {
+        let (PoolChange::Answered { call, .. } | PoolChange::Finished { call, .. } | PoolChange::Renewed { call, .. }) =
+            change
         else {
             return None;
         };
         let (detector, number) = self.watching(*call)?;
-        let is_content = |answer: &Answer| answer.verdict == Verdict::Accepted;
+        let is_content = |answer: &ProviderFeedback| answer.verdict == Verdict::Accepted;
         match change {
-            Change::Answered { answer, .. } if is_content(answer) => detector.content(number, now),
-            Change::Finished { answer, ending, .. } => {
+            PoolChange::Answered { answer, .. } if is_content(answer) => detector.content(number, now),
+            PoolChange::Finished { answer, ending, .. } => {
                 let end = match ending {
                     _ if answer.as_ref().is_some_and(is_content) => {
                         detector.content(number, now);
-                        End::Answered
+                        CallResult::Answered
                     }
-                    Ending::Used(_) => End::Answered,
-                    Ending::Unknown => End::Unheard,
-                    Ending::Rejected | Ending::NotSent => End::Refused,
+                    Settlement::Used(_) => CallResult::Answered,
+                    Settlement::Unknown => CallResult::Unheard,
+                    Settlement::Rejected | Settlement::NotSent => CallResult::Refused,
                 };
                 detector.ended(number, end, now);
             }
-            _ => detector.alive(number, matches!(change, Change::Renewed { .. }), now),
+            _ => detector.alive(number, matches!(change, PoolChange::Renewed { .. }), now),
         }
         Some(())
     }
 
-    pub fn hear(&mut self, change: &Change, now: Time) -> Option<Swing> {
+    pub fn hear(&mut self, change: &PoolChange, now: Time) -> Option<Transition> {
         self.watch_for_stalls(change, now);
-        let (call, Flight { id, number, retry, .. }, fate) = match change {
-            Change::Admitted { request, .. } => {
+        let (call, InFlightCall { id, number, retry, .. }, outcome) = match change {
+            PoolChange::Admitted { request, .. } => {
                 let (id, retry) = (request.circuit, request.retry);
                 let number = self.breaker(id).sent(request.call, retry, !request.has_failed, now);
                 if !self.own_rules.contains_key(&id) {
                     self.stalls.entry(id).or_default().sent(number, request, now);
                 }
-                self.flying.insert(request.call, Flight { id, number, retry, judged: false });
+                self.flying.insert(request.call, InFlightCall { id, number, retry, judged: false });
                 return None;
             }
-            Change::Answered { call, answer } if answer.verdict != Verdict::Pending => {
+            PoolChange::Answered { call, answer } if answer.verdict != Verdict::Pending => {
                 let flight = self.flying.get_mut(call)?;
                 flight.judged = true;
-                (*call, *flight, fate_of(answer))
+                (*call, *flight, outcome_of(answer))
             }
-            Change::Finished { call, answer, ending } => {
+            PoolChange::Finished { call, answer, ending } => {
                 let flight = self.flying.remove(call)?;
-                let fate = answer
-                    .as_ref()
-                    .map_or(if *ending == Ending::NotSent { Fate::NotSent } else { Fate::Moot }, fate_of);
-                if matches!(ending, Ending::Used(_)) && fate != Fate::Failed {
+                let outcome = answer.as_ref().map_or(
+                    if *ending == Settlement::NotSent { CallOutcome::NotSent } else { CallOutcome::Moot },
+                    outcome_of,
+                );
+                if matches!(ending, Settlement::Used(_)) && outcome != CallOutcome::Failed {
                     // A long stream shows at its end too that the target works.
                     self.breaker(flight.id).last_answer = now;
                 }
-                (!flight.judged || fate == Fate::Failed).then_some((*call, flight, fate))?
+                (!flight.judged || outcome == CallOutcome::Failed).then_some((*call, flight, outcome))?
             }
-            Change::Reset { circuits } => {
+            PoolChange::Reset { circuits } => {
                 circuits.iter().for_each(|id| self.reset(*id));
                 return None;
             }
@@ -188,14 +190,14 @@ impl Circuits {
         let rules = self.rules_of(id);
         let breaker = self.breakers.get_mut(&id)?;
         let was_open = breaker.is_open();
-        breaker.heard(&rules, call, number, retry, fate, now);
-        (breaker.is_open() != was_open).then_some(if was_open { Swing::Closed } else { Swing::Opened(id) })
+        breaker.heard(&rules, call, number, retry, outcome, now);
+        (breaker.is_open() != was_open).then_some(if was_open { Transition::Closed } else { Transition::Opened(id) })
     }
 
     /// A dead replica's calls will never be heard of again, which is no fault of their targets'.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         for call in self.flying.keys().filter(|call| call.replica() == replica).copied().collect::<Vec<_>>() {
-            self.hear(&Change::Finished { call, answer: None, ending: Ending::Rejected }, now);
+            self.hear(&PoolChange::Finished { call, answer: None, ending: Settlement::Rejected }, now);
         }
     }
 }

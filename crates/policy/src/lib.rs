@@ -3,56 +3,61 @@
 //! Nothing here does I/O, reads a clock or draws a random number. Time and randomness are arguments, so every
 //! door shares one behaviour and tests run on a virtual clock.
 
-mod books;
 mod breaker;
+mod budgets;
 mod calibration;
 mod charge;
 mod circuits;
 mod demand;
 mod failure;
+mod failure_history;
 mod guards;
+mod kept_positions;
 mod learn;
-mod likeness;
 mod limit;
+mod limiter_state;
 mod meter;
 mod metering;
 mod peers;
-mod persistence;
-mod places;
 mod pool;
 mod price;
 mod profile;
 mod recent;
 mod retry;
 mod rolling;
-mod spend;
+mod similarity;
 mod stall;
 mod time;
 
-pub use books::{Books, Entry, Home, News, PoolId, Snapshot};
-pub use breaker::{Barred, BreakerRules, BreakerState};
+pub use breaker::{BreakerError, BreakerRules, BreakerState};
+pub use budgets::{
+    Budget, BudgetBalance, BudgetError, BudgetLedger, BudgetPeriod, BudgetRequest, Job, Scope, Spender, TaskReservation,
+};
 pub use charge::{Charge, Unreported, UsageReport, output_of_cut_call, usual_output_hold};
 pub use circuits::CircuitId;
 pub use demand::{Demand, Estimate, Extras, InputMix, Tier, Usage};
 pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
-pub use guards::{Advice, Arrival, Conduct, Culprit, GuardRules, Guards, Reason, Stop, Subject, Turn, TurnKind};
-pub use learn::{Range, Reading};
-pub use likeness::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
+pub use failure_history::{FailedAttempt, FailureHistory, RetryDecision, TargetHealth};
+pub use guards::{
+    CallEnd, CallStart, Culprit, GuardAction, GuardRules, Guards, Reason, RepeatedTurn, Stop, Subject, TurnKind,
+};
+pub use learn::{CounterReading, Range};
 pub use limit::{Limit, Period, Refill, Resource, Source};
+pub use limiter_state::{Affinity, Applied, Entry, LimiterState, PoolId, Snapshot};
 pub use metering::{InputBasis, Metering, TokenRule};
-pub use peers::{Heard, Peers};
-pub use persistence::{FailedAttempt, FailureHistory, RetryDecision, TargetHealth};
+pub use peers::{BatchStatus, Peers};
 pub use pool::{
-    Account, Answer, Blocker, CallId, Ceiling, Change, Comeback, Decision, Denial, Dispatch, Ending, Gauge, Memory,
-    Need, Order, Outlook, Pool, PoolSpec, Replica, Request, Throttle, Verdict,
+    Account, Blocker, CallId, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolChange,
+    PoolSnapshot, PoolSpec, PoolUsage, ProviderFeedback, QueuePosition, Replica, Request, Requeue, Settlement,
+    Throttle, Verdict,
 };
 pub use price::{Amount, Factors, LongContext, Price};
-pub use profile::{Allowance, Priority, Profile};
+pub use profile::{CallAllowance, Priority, Profile};
 pub use retry::{InvalidSetting, RetryPolicy};
 pub use rolling::Rolling;
-pub use spend::{Budget, BudgetPeriod, Claim, Job, Promise, Scope, Shortfall, Spend, Spender, Tally};
+pub use similarity::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 pub use stall::MIN_OVERDUE;
 pub use time::{Midnight, Time};
 
 /// For maps that every call looks into.
-pub type QuickMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+pub type FastHashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

@@ -19,7 +19,7 @@ struct Peer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Heard {
+pub enum BatchStatus {
     /// This batch has been taken in before.
     Again,
     /// `stranger`: it was not known to be alive. `gap`: batches before this one were lost.
@@ -32,13 +32,13 @@ pub struct Peers(BTreeMap<Replica, Peer>);
 
 impl Peers {
     /// Notes a replica's batch number `batch`, counted from 1.
-    pub fn hear(&mut self, replica: Replica, batch: u64, at: Time) -> Heard {
+    pub fn hear(&mut self, replica: Replica, batch: u64, at: Time) -> BatchStatus {
         let known = self.0.get(&replica).copied();
         if known.is_some_and(|peer| batch <= peer.batch) {
-            return Heard::Again;
+            return BatchStatus::Again;
         }
         self.0.insert(replica, Peer { batch, heard: at, alive: true });
-        Heard::New {
+        BatchStatus::New {
             stranger: known.is_none_or(|peer| !peer.alive),
             gap: known.is_some_and(|peer| batch > peer.batch + 1),
             unknown_past: known.is_none() && batch > 1,

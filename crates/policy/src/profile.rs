@@ -59,19 +59,19 @@ impl Profile {
 
 /// What one call has left: waiting spends its seconds, and sending spends its attempts.
 #[derive(Clone, Copy, Debug)]
-pub struct Allowance {
+pub struct CallAllowance {
     max_attempts: u32,
     max_wait: f64,
     pub attempts: u32,
     pub waited: f64,
 }
 
-impl Allowance {
+impl CallAllowance {
     /// `asked` can only lower the profile's wait. Half of a client's own timeout is kept for the provider.
-    pub fn new(profile: &Profile, asked: Option<f64>, client_timeout: Option<f64>) -> Allowance {
+    pub fn new(profile: &Profile, asked: Option<f64>, client_timeout: Option<f64>) -> CallAllowance {
         let bounds = [asked, client_timeout.map(|timeout| timeout / 2.0)];
         let max_wait = bounds.into_iter().flatten().fold(profile.max_wait.as_secs_f64(), f64::min);
-        Allowance { max_attempts: profile.retry.max_retries.saturating_add(1), max_wait, attempts: 0, waited: 0.0 }
+        CallAllowance { max_attempts: profile.retry.max_retries.saturating_add(1), max_wait, attempts: 0, waited: 0.0 }
     }
 
     pub fn max_wait(&self) -> f64 {
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn the_tightest_bound_sets_the_wait() {
         let standard = Profile::of(Priority::Standard);
-        let wait = |asked, timeout| Allowance::new(&standard, asked, timeout).wait_left();
+        let wait = |asked, timeout| CallAllowance::new(&standard, asked, timeout).wait_left();
         assert_eq!(wait(None, None), 240.0);
         assert_eq!(wait(Some(900.0), Some(600.0)), 240.0);
         assert_eq!(wait(Some(5.0), Some(600.0)), 5.0);

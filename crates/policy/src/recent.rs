@@ -1,16 +1,16 @@
 //! A map that forgets what has not been used lately.
 
-use crate::QuickMap;
+use crate::FastHashMap;
 
 /// Holds at most twice `GENERATION` entries.
 pub(crate) struct Recent<V, const GENERATION: usize> {
-    newer: QuickMap<u64, V>,
-    older: QuickMap<u64, V>,
+    newer: FastHashMap<u64, V>,
+    older: FastHashMap<u64, V>,
 }
 
 impl<V, const GENERATION: usize> Default for Recent<V, GENERATION> {
     fn default() -> Self {
-        Recent { newer: QuickMap::default(), older: QuickMap::default() }
+        Recent { newer: FastHashMap::default(), older: FastHashMap::default() }
     }
 }
 

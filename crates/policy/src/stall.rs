@@ -29,7 +29,7 @@ const MAX_CALLS_JUDGED: usize = 256;
 
 /// Calls that take about equally long.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+enum CallShape {
     /// Until a stream's first content.
     Stream {
         input: u8,
@@ -44,8 +44,8 @@ enum Kind {
     Gap,
 }
 
-impl Kind {
-    fn of(request: &Request) -> Kind {
+impl CallShape {
+    fn of(request: &Request) -> CallShape {
         let size = |tokens: f64, steps: [f64; 2]| steps.iter().filter(|step| tokens > **step).count() as u8;
         let demand = &request.demand;
         let (input, output) = (
@@ -53,21 +53,21 @@ impl Kind {
             size(demand.output_cap.unwrap_or(4096.0), [1024.0, 16_384.0]),
         );
         match demand.streamed {
-            true => Kind::Stream { input, is_long: request.reasons_long },
-            false => Kind::Reply { input, output, is_long: request.reasons_long || output == 2 },
+            true => CallShape::Stream { input, is_long: request.reasons_long },
+            false => CallShape::Reply { input, output, is_long: request.reasons_long || output == 2 },
         }
     }
 
     fn is_long(self) -> bool {
-        matches!(self, Kind::Stream { is_long: true, .. } | Kind::Reply { is_long: true, .. })
+        matches!(self, CallShape::Stream { is_long: true, .. } | CallShape::Reply { is_long: true, .. })
     }
 
     /// Seconds of silence after which a call is overdue.
     fn patience(self, usual: Slowest) -> f64 {
         let (unknown, least, margin) = match self {
-            Kind::Stream { .. } => (55.0, MIN_OVERDUE, 4.0),
-            Kind::Reply { .. } => (90.0, 60.0, 2.0),
-            Kind::Gap => (90.0, 60.0, 4.0),
+            CallShape::Stream { .. } => (55.0, MIN_OVERDUE, 4.0),
+            CallShape::Reply { .. } => (90.0, 60.0, 2.0),
+            CallShape::Gap => (90.0, 60.0, 4.0),
         };
         let floor = if usual.is_known() { least } else { unknown };
         f64::max(if self.is_long() { 3.0 * floor } else { floor }, margin * usual.seconds())
@@ -100,8 +100,8 @@ impl Slowest {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Flight {
-    kind: Kind,
+struct TimedCall {
+    kind: CallShape,
     sent: Time,
     silent_since: Time,
     /// The longest silence that it has come out of.
@@ -118,12 +118,12 @@ struct Stall {
     /// Streams begin, and stop later.
     in_mid_stream: bool,
     /// The one call that it rests on, and for how long that was silent.
-    sole_witness: Option<(Kind, f64)>,
+    sole_witness: Option<(CallShape, f64)>,
 }
 
 /// How a call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum End {
+pub(crate) enum CallResult {
     Answered,
     /// The provider sent an error, or never got the call.
     Refused,
@@ -134,26 +134,26 @@ pub(crate) enum End {
 #[derive(Debug, Default)]
 pub(crate) struct StallDetector {
     /// By the number of their sending.
-    flights: BTreeMap<u64, Flight>,
-    usual: BTreeMap<Kind, Slowest>,
+    flights: BTreeMap<u64, TimedCall>,
+    usual: BTreeMap<CallShape, Slowest>,
     last_content: Time,
     last_completion: Time,
     silent_ends: u32,
     /// Stalls that rested on one call and were over at the first probe.
     false_alarms: u32,
     stall: Option<Stall>,
-    moved: BTreeMap<u64, Flight>,
+    moved: BTreeMap<u64, TimedCall>,
     /// The longest that a call has taken to its first content, with its pings.
     thinking: Slowest,
 }
 
 impl StallDetector {
-    fn usual(&self, kind: Kind) -> Slowest {
+    fn usual(&self, kind: CallShape) -> Slowest {
         self.usual.get(&kind).copied().unwrap_or_default()
     }
 
     pub fn slowest_reply(&self) -> f64 {
-        let replies = self.usual.iter().filter(|(kind, _)| matches!(kind, Kind::Reply { .. }));
+        let replies = self.usual.iter().filter(|(kind, _)| matches!(kind, CallShape::Reply { .. }));
         replies.map(|(_, usual)| usual.seconds()).fold(0.0, f64::max)
     }
 
@@ -174,8 +174,8 @@ impl StallDetector {
         self.stall.take_if(|stall| now - stall.next_probe >= STALE);
         let probed = self.stall.as_mut().filter(|stall| now >= stall.next_probe);
         let is_probe = probed.map(|stall| stall.next_probe = now + LONE_REPLY + PROBE_AFTER).is_some();
-        let kind = Kind::of(request);
-        let flight = Flight {
+        let kind = CallShape::of(request);
+        let flight = TimedCall {
             kind,
             sent: now,
             silent_since: now,
@@ -199,7 +199,7 @@ impl StallDetector {
     pub fn content(&mut self, number: u64, now: Time) {
         if let Some(flight) = self.moved.remove(&number) {
             // It was only slow.
-            self.flights.insert(number, Flight { is_probe: false, ..flight });
+            self.flights.insert(number, TimedCall { is_probe: false, ..flight });
         }
         self.alive(number, false, now);
         let Some(flight) = self.flights.get_mut(&number).filter(|flight| flight.first_content.is_none()) else {
@@ -207,7 +207,7 @@ impl StallDetector {
         };
         self.usual.entry(flight.kind).or_default().add(flight.longest);
         self.thinking.add(now.since(flight.sent));
-        (flight.kind, flight.longest, flight.first_content) = (Kind::Gap, 0.0, Some(now));
+        (flight.kind, flight.longest, flight.first_content) = (CallShape::Gap, 0.0, Some(now));
         self.last_content = now;
         if let Some(stall) = self.stall.take_if(|stall| !stall.in_mid_stream)
             && let Some((kind, silence)) = stall.sole_witness
@@ -220,13 +220,13 @@ impl StallDetector {
         }
     }
 
-    pub fn ended(&mut self, number: u64, end: End, now: Time) {
+    pub fn ended(&mut self, number: u64, end: CallResult, now: Time) {
         self.moved.remove(&number);
         let Some(flight) = self.flights.remove(&number) else { return };
         let (silence, usual) = (now.since(flight.silent_since), self.usual(flight.kind));
         // A stream tells of its chunks only every few seconds.
-        let least = if flight.kind == Kind::Gap { MIN_OVERDUE / 2.0 } else { SILENT_ENDS.1 };
-        let is_silent = end == End::Unheard && silence >= least.max(2.0 * usual.seconds());
+        let least = if flight.kind == CallShape::Gap { MIN_OVERDUE / 2.0 } else { SILENT_ENDS.1 };
+        let is_silent = end == CallResult::Unheard && silence >= least.max(2.0 * usual.seconds());
         if let Some(stall) = self.stall.as_mut().filter(|_| flight.is_probe) {
             stall.next_probe = if is_silent { now + PROBE_AFTER } else { now };
             stall.sole_witness.take_if(|_| is_silent);
@@ -236,9 +236,9 @@ impl StallDetector {
             if self.silent_ends >= SILENT_ENDS.0 {
                 self.declare(&flight, None, now);
             }
-        } else if let Some(first_content) = flight.first_content.filter(|_| !is_silent && end != End::Refused) {
+        } else if let Some(first_content) = flight.first_content.filter(|_| !is_silent && end != CallResult::Refused) {
             if flight.has_pinged || silence > 0.0 {
-                self.usual.entry(Kind::Gap).or_default().add(flight.longest.max(silence));
+                self.usual.entry(CallShape::Gap).or_default().add(flight.longest.max(silence));
             }
             (self.last_completion, self.silent_ends) = (now, 0);
             self.stall.take_if(|stall| first_content > stall.since || flight.longest > MIN_OVERDUE);
@@ -246,32 +246,32 @@ impl StallDetector {
     }
 
     /// When the target last got a call past the stage that one of this `kind` is at.
-    fn last_heard(&self, kind: Kind) -> Time {
-        if kind == Kind::Gap { self.last_completion } else { self.last_content }
+    fn last_heard(&self, kind: CallShape) -> Time {
+        if kind == CallShape::Gap { self.last_completion } else { self.last_content }
     }
 
-    fn declare(&mut self, flight: &Flight, sole_witness: Option<(Kind, f64)>, now: Time) {
-        let (since, in_mid_stream) = (flight.silent_since, flight.kind == Kind::Gap);
+    fn declare(&mut self, flight: &TimedCall, sole_witness: Option<(CallShape, f64)>, now: Time) {
+        let (since, in_mid_stream) = (flight.silent_since, flight.kind == CallShape::Gap);
         let stall =
             self.stall.get_or_insert(Stall { since, next_probe: now + PROBE_AFTER, in_mid_stream, sole_witness });
         stall.in_mid_stream |= in_mid_stream;
     }
 
     /// Whether the target has answered nothing for most of so many `seconds`.
-    fn is_quiet(&self, kind: Kind, seconds: f64, now: Time) -> bool {
+    fn is_quiet(&self, kind: CallShape, seconds: f64, now: Time) -> bool {
         now - self.last_heard(kind) >= 0.75 * seconds
     }
 
-    fn is_overdue(&self, flight: &Flight, now: Time) -> bool {
+    fn is_overdue(&self, flight: &TimedCall, now: Time) -> bool {
         let patience = flight.kind.patience(self.usual(flight.kind));
         (now - flight.silent_since >= patience && self.is_quiet(flight.kind, patience, now))
             || self.only_pings(flight, now)
     }
 
     /// Whether a call has had nothing but pings for far longer than any has before, and no other call has had more.
-    fn only_pings(&self, flight: &Flight, now: Time) -> bool {
+    fn only_pings(&self, flight: &TimedCall, now: Time) -> bool {
         let patience = ONLY_PINGS.max(4.0 * self.thinking.seconds());
-        let is_judged = self.thinking.is_known() && flight.kind != Kind::Gap && !flight.kind.is_long();
+        let is_judged = self.thinking.is_known() && flight.kind != CallShape::Gap && !flight.kind.is_long();
         is_judged && flight.has_pinged && now - flight.sent >= patience && self.is_quiet(flight.kind, patience, now)
     }
 
@@ -291,7 +291,7 @@ impl StallDetector {
             && (self.stall.is_some() || (usual.is_known() && silence >= 4.0 * usual.seconds()))
             && self.is_quiet(kind, silence, now);
         let limit = match (self.stall, kind) {
-            (_, Kind::Gap) => return false,
+            (_, CallShape::Gap) => return false,
             _ if is_last_chance || (self.stall.is_some() && self.only_pings(&flight, now)) => return true,
             // Probes get longer as the stall ages, in case the target has only become slow.
             (Some(stall), _) if flight.is_probe => {
@@ -302,7 +302,9 @@ impl StallDetector {
             }
             (Some(_), _) if flight.has_pinged || kind.is_long() => patience,
             (Some(_), _) => MIN_OVERDUE.max(2.0 * usual.seconds()),
-            (None, Kind::Stream { .. }) if usual.answers >= KNOWN.1 || self.is_quiet(kind, patience, now) => patience,
+            (None, CallShape::Stream { .. }) if usual.answers >= KNOWN.1 || self.is_quiet(kind, patience, now) => {
+                patience
+            }
             (None, _) => (LONE_REPLY * if kind.is_long() { 3.0 } else { 1.0 }).max(4.0 * usual.seconds()),
         };
         silence >= limit
@@ -316,14 +318,14 @@ impl StallDetector {
             self.stall.iter_mut().filter(|_| flight.is_probe).for_each(|stall| stall.next_probe = now + PROBE_AFTER);
             self.flights.remove(&number);
         } else if self.is_quiet(flight.kind, silence, now) {
-            let is_alone = self.flights.values().filter(|other| other.kind != Kind::Gap).nth(1).is_none();
+            let is_alone = self.flights.values().filter(|other| other.kind != CallShape::Gap).nth(1).is_none();
             let is_unsure = is_alone || !self.usual(flight.kind).is_known();
             self.declare(&flight, is_unsure.then_some((flight.kind, silence)), now);
         } else {
             // Others are answered, so this one may be merely slow. The next gets longer.
             self.usual.entry(flight.kind).or_default().add(silence);
         }
-        self.ended(number, End::Unheard, now);
+        self.ended(number, CallResult::Unheard, now);
         self.moved.insert(number, flight);
     }
 }

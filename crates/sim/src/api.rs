@@ -24,7 +24,7 @@ impl Api {
     }
 }
 
-pub(crate) struct Ask {
+pub(crate) struct SimRequest {
     pub api: Api,
     pub model: String,
     pub input: u64,
@@ -50,8 +50,8 @@ fn characters(value: &Value) -> usize {
     }
 }
 
-impl Ask {
-    pub fn read(api: Api, path: &str, body: &Value, chars_per_token: f64) -> Ask {
+impl SimRequest {
+    pub fn read(api: Api, path: &str, body: &Value, chars_per_token: f64) -> SimRequest {
         let first =
             |pointers: &[&str]| pointers.iter().find_map(|pointer| body.pointer(pointer)).unwrap_or(&Value::Null);
         let conversation = first(&["/messages", "/input", "/contents"]);
@@ -72,7 +72,7 @@ impl Ask {
             "/max_output_tokens",
             "/generationConfig/maxOutputTokens",
         ]);
-        Ask {
+        SimRequest {
             api,
             model: body["model"].as_str().unwrap_or("sim").to_owned(),
             input: messages.iter().chain(others).map(tokens).sum(),

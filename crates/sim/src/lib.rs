@@ -15,7 +15,7 @@ mod spec;
 pub use api::Api;
 pub use fleet::{Fleet, FleetReport, Progress};
 pub use provider::{Provider, Stats};
-pub use spec::{Charge, Fault, Refill, Spec, Voice};
+pub use spec::{Charge, Fault, HeaderStyle, Refill, Spec};
 
 use tokio::io::{AsyncRead, AsyncWrite};
 

@@ -10,9 +10,9 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::allowance::{Allowance, Rules};
-use crate::api::Ask;
+use crate::api::SimRequest;
 use crate::spec::NAMES;
-use crate::{Api, Charge, Fault, Spec, Voice, errors};
+use crate::{Api, Charge, Fault, HeaderStyle, Spec, errors};
 
 const MOST_FAULT_COUNTERS: usize = 10_000;
 
@@ -26,7 +26,7 @@ pub struct Stats {
     pub most_in_flight: u64,
 }
 
-struct Books {
+struct ProviderState {
     spec: Spec,
     allowances: [Allowance; 4],
     /// Everything that has been admitted, by limit.
@@ -39,7 +39,7 @@ struct Books {
 
 #[derive(Clone)]
 pub struct Provider {
-    books: Arc<Mutex<Books>>,
+    state: Arc<Mutex<ProviderState>>,
     started: (Instant, SystemTime),
 }
 
@@ -55,13 +55,13 @@ pub(crate) struct Slot(Provider);
 
 impl Slot {
     pub fn served(self) {
-        self.0.books.lock().stats.served += 1;
+        self.0.state.lock().stats.served += 1;
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.books.lock().stats.in_flight -= 1;
+        self.0.state.lock().stats.in_flight -= 1;
     }
 }
 
@@ -75,7 +75,7 @@ fn rules(spec: &Spec) -> impl Iterator<Item = (usize, Rules)> + use<> {
 
 impl Provider {
     pub fn new(spec: Spec) -> Provider {
-        let books = Books {
+        let state = ProviderState {
             random: fastrand::Rng::with_seed(spec.seed),
             spec,
             allowances: Default::default(),
@@ -83,32 +83,32 @@ impl Provider {
             stats: Stats::default(),
             asked_faults: HashMap::new(),
         };
-        Provider { books: Arc::new(Mutex::new(books)), started: (Instant::now(), SystemTime::now()) }
+        Provider { state: Arc::new(Mutex::new(state)), started: (Instant::now(), SystemTime::now()) }
     }
 
     pub fn stats(&self) -> Stats {
-        self.books.lock().stats
+        self.state.lock().stats
     }
 
     /// Changes the limits or the faults while it runs.
     pub fn change(&self, change: impl FnOnce(&mut Spec)) {
-        change(&mut self.books.lock().spec);
+        change(&mut self.state.lock().spec);
     }
 
     /// The least time in which the present limits could have admitted and answered all that was admitted.
     pub fn floor(&self) -> f64 {
-        let books = self.books.lock();
-        rules(&books.spec).map(|(index, rules)| rules.floor(books.admitted[index])).fold(0.0, f64::max)
-            + books.spec.latency
+        let state = self.state.lock();
+        rules(&state.spec).map(|(index, rules)| rules.floor(state.admitted[index])).fold(0.0, f64::max)
+            + state.spec.latency
     }
 
     pub(crate) fn chars_per_token(&self) -> f64 {
-        self.books.lock().spec.chars_per_token
+        self.state.lock().spec.chars_per_token
     }
 
     /// Whether the request with this hash has been seen fewer than `times` times before.
     pub(crate) fn is_among_first(&self, request: u64, times: u64) -> bool {
-        let counters = &mut self.books.lock().asked_faults;
+        let counters = &mut self.state.lock().asked_faults;
         if counters.len() >= MOST_FAULT_COUNTERS {
             counters.clear();
         }
@@ -117,42 +117,42 @@ impl Provider {
         *seen <= times
     }
 
-    pub(crate) fn admit(&self, ask: &Ask, asked_fault: Option<Fault>) -> (Admission, Headers) {
+    pub(crate) fn admit(&self, ask: &SimRequest, asked_fault: Option<Fault>) -> (Admission, Headers) {
         let elapsed = self.started.0.elapsed();
-        let books = &mut *self.books.lock();
-        for (index, rules) in rules(&books.spec) {
-            books.allowances[index].advance(&rules, elapsed.as_secs_f64());
+        let state = &mut *self.state.lock();
+        for (index, rules) in rules(&state.spec) {
+            state.allowances[index].advance(&rules, elapsed.as_secs_f64());
         }
-        books.stats.requests += 1;
+        state.stats.requests += 1;
         let mut headers = vec![("date".to_owned(), httpdate::fmt_http_date(self.started.1 + elapsed))];
-        let fault = asked_fault.or_else(|| books.draw_fault(elapsed.as_secs_f64()));
-        books.stats.faults += u64::from(fault.is_some());
+        let fault = asked_fault.or_else(|| state.draw_fault(elapsed.as_secs_f64()));
+        state.stats.faults += u64::from(fault.is_some());
         let error = fault.filter(|fault| !(ask.streamed && *fault == Fault::StreamError));
         if let Some((status, body)) = error.and_then(|fault| errors::of_fault(ask.api, fault)) {
             return (Admission::Refused { status, body }, headers);
         }
-        let output = books.random.u64(books.spec.reply_tokens.div_ceil(2)..=books.spec.reply_tokens * 3 / 2);
+        let output = state.random.u64(state.spec.reply_tokens.div_ceil(2)..=state.spec.reply_tokens * 3 / 2);
         let output = output.min(ask.cap.unwrap_or(u64::MAX));
-        let admission = match books.charge(ask, output, &mut headers) {
+        let admission = match state.charge(ask, output, &mut headers) {
             Err(body) => {
-                books.stats.throttled += 1;
+                state.stats.throttled += 1;
                 Admission::Refused { status: 429, body }
             }
             Ok(()) => {
-                books.stats.in_flight += 1;
-                books.stats.most_in_flight = books.stats.most_in_flight.max(books.stats.in_flight);
-                let latency = books.spec.latency * (0.5 + books.random.f64());
+                state.stats.in_flight += 1;
+                state.stats.most_in_flight = state.stats.most_in_flight.max(state.stats.in_flight);
+                let latency = state.spec.latency * (0.5 + state.random.f64());
                 Admission::Admitted { output, latency, fault, slot: Slot(self.clone()) }
             }
         };
-        if books.spec.says == Voice::Headers {
-            books.describe_limits(ask.api, self.started.1 + elapsed, &mut headers);
+        if state.spec.says == HeaderStyle::Headers {
+            state.describe_limits(ask.api, self.started.1 + elapsed, &mut headers);
         }
         (admission, headers)
     }
 }
 
-impl Books {
+impl ProviderState {
     fn draw_fault(&mut self, elapsed: f64) -> Option<Fault> {
         let outage = self.spec.outage_after.unwrap_or(0.0);
         if (outage..outage + self.spec.outage_for.unwrap_or(0.0)).contains(&elapsed) {
@@ -163,7 +163,7 @@ impl Books {
     }
 
     /// Charges the call to every limit, or to none and gives the body of the refusal.
-    fn charge(&mut self, ask: &Ask, output: u64, headers: &mut Headers) -> Result<(), Value> {
+    fn charge(&mut self, ask: &SimRequest, output: u64, headers: &mut Headers) -> Result<(), Value> {
         let cap = ask.cap.unwrap_or(output);
         let tokens = match self.spec.charge {
             Charge::Larger => ask.input.max(cap),
@@ -187,14 +187,18 @@ impl Books {
             }
             return Ok(());
         };
-        if self.spec.says != Voice::Nothing && !(ask.api == Api::Gemini && self.spec.says == Voice::Refusals) {
+        if self.spec.says != HeaderStyle::Nothing
+            && !(ask.api == Api::Gemini && self.spec.says == HeaderStyle::Refusals)
+        {
             headers.push(("retry-after".into(), wait.ceil().to_string()));
         }
         Err(match self.spec.says {
-            Voice::Headers | Voice::Refusals => {
+            HeaderStyle::Headers | HeaderStyle::Refusals => {
                 errors::over_limit(ask.api, NAMES[index], rules.limit as u64, wait + 0.001)
             }
-            Voice::Wait | Voice::Nothing => errors::error(ask.api, 429, "rate_limit_exceeded", "Too many requests."),
+            HeaderStyle::Wait | HeaderStyle::Nothing => {
+                errors::error(ask.api, 429, "rate_limit_exceeded", "Too many requests.")
+            }
         })
     }
 

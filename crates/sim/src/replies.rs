@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::Api;
-use crate::api::Ask;
+use crate::api::SimRequest;
 
 const WORD: &str = "ok. ";
 const ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
 const PIECES: u64 = 4;
 
 pub(crate) struct Answer<'a> {
-    pub ask: &'a Ask,
+    pub ask: &'a SimRequest,
     pub output: u64,
 }
 

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::time::sleep;
 
-use crate::api::Ask;
+use crate::api::SimRequest;
 use crate::provider::{Admission, Headers, Slot};
 use crate::replies::{Answer, event};
 use crate::{Api, Fault, Io, Provider, errors};
@@ -83,7 +83,7 @@ impl Provider {
         let Ok(asked_fault) = self.asked_fault(&head, &bytes) else {
             return invalid("x-sim-fault takes a fault from `tidegate sim --help`, then optionally `*` and a count.");
         };
-        let ask = Ask::read(api, path, &json, self.chars_per_token());
+        let ask = SimRequest::read(api, path, &json, self.chars_per_token());
         let (output, latency, fault, slot, headers) = match self.admit(&ask, asked_fault) {
             (Admission::Refused { status, body }, headers) => return json_reply(status, headers, body),
             (Admission::Admitted { output, latency, fault, slot }, headers) => (output, latency, fault, slot, headers),

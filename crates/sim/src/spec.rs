@@ -25,7 +25,7 @@ pub enum Refill {
 
 /// How much the provider says about its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Voice {
+pub enum HeaderStyle {
     /// Limit headers on every reply
     Headers,
     /// No headers; a refusal names the limit and the wait
@@ -91,7 +91,7 @@ pub struct Spec {
     pub burst: f64,
     /// How much the provider says about its limits
     #[arg(long, value_enum, default_value_t = Spec::DEFAULT.says)]
-    pub says: Voice,
+    pub says: HeaderStyle,
     /// Share of each limit that someone else uses, with continuous refill
     #[arg(long, default_value_t = Spec::DEFAULT.others, value_parser = |text: &str| number_in(text, 0.0..=0.95))]
     pub others: f64,
@@ -131,7 +131,7 @@ impl Spec {
         charge: Charge::Larger,
         refill: Refill::Continuous,
         burst: 60.0,
-        says: Voice::Headers,
+        says: HeaderStyle::Headers,
         others: 0.0,
         chars_per_token: 4.0,
         reply_tokens: 60,

@@ -15,7 +15,7 @@ static WORK: RwLock<()> = RwLock::new(());
 static FILES: Mutex<Vec<Weak<Mutex<Option<Connection>>>>> = Mutex::new(Vec::new());
 
 /// No work is done on SQLite until this is dropped.
-pub struct Closed(#[expect(dead_code, reason = "it is only held")] RwLockWriteGuard<'static, ()>);
+pub struct SqlitePause(#[expect(dead_code, reason = "it is only held")] RwLockWriteGuard<'static, ()>);
 
 pub(crate) fn hold_off() -> RwLockReadGuard<'static, ()> {
     WORK.read().unwrap_or_else(PoisonError::into_inner)
@@ -30,8 +30,8 @@ pub(crate) fn slot(connection: Connection, shared: bool) -> Slot {
 }
 
 /// Waits for all work on SQLite to end, and closes every shared file.
-pub fn close_for_fork() -> Closed {
-    let closed = Closed(WORK.write().unwrap_or_else(PoisonError::into_inner));
+pub fn close_for_fork() -> SqlitePause {
+    let closed = SqlitePause(WORK.write().unwrap_or_else(PoisonError::into_inner));
     FILES.lock().iter().filter_map(Weak::upgrade).for_each(|slot| *slot.lock() = None);
     closed
 }

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use tidegate_policy::{Replica, Time};
 
 pub use crate::database::{Database, Schema};
-pub use crate::fork::{Closed, close_for_fork};
+pub use crate::fork::{SqlitePause, close_for_fork};
 pub use crate::redis::{Redis, RedisAddress};
 pub use crate::sqlite::{Sqlite, WallClock};
 

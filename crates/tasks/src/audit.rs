@@ -12,7 +12,7 @@ use crate::{Error, Event, Name};
 const MOST_LISTED: usize = 100;
 
 #[derive(Debug, Default, Serialize)]
-pub struct Verdict {
+pub struct AuditReport {
     pub runs: u64,
     pub entries: u64,
     pub fault_count: u64,
@@ -47,7 +47,7 @@ pub(crate) fn export(
     write(hash, "entry", line)
 }
 
-impl Verdict {
+impl AuditReport {
     /// Keeps a finding, and passes on an error that says nothing about the trail.
     pub(crate) fn note(&mut self, checked: Result<(), Error>) -> Result<(), Error> {
         match checked {

@@ -14,15 +14,15 @@ const BETWEEN_LINES: Duration = Duration::from_secs(15);
 const RATE_WINDOW: f64 = 30.0;
 
 /// Counts how often each key has come, in a temporary file so that memory stays bounded.
-pub struct Repeats(Connection);
+pub struct KeyCounter(Connection);
 
-impl Repeats {
-    pub fn new() -> Result<Repeats, Error> {
+impl KeyCounter {
+    pub fn new() -> Result<KeyCounter, Error> {
         let connection = Connection::open("")?;
         connection.execute_batch(
             "PRAGMA journal_mode = OFF; CREATE TABLE seen (key TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID; BEGIN",
         )?;
-        Ok(Repeats(connection))
+        Ok(KeyCounter(connection))
     }
 
     /// How often `key` has come, this time included.
@@ -37,7 +37,7 @@ impl Repeats {
 }
 
 /// An item goes by its content, not its place, so that adding or removing others repeats nothing.
-pub fn batch_run_id(batch: &str, item: &Json, repeats: &Repeats) -> Result<Name, Error> {
+pub fn batch_run_id(batch: &str, item: &Json, repeats: &KeyCounter) -> Result<Name, Error> {
     let (batch, digest) = (checked_name("id", batch)?, item.digest());
     match repeats.add(&digest)? {
         1 => checked_run_id(&format!("{batch}/{digest}")),

@@ -47,7 +47,7 @@ pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 /// How a step's function is run. Times are in seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rules {
+pub struct StepOptions {
     pub function: Name,
     pub effect: Effect,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -68,10 +68,10 @@ pub struct Rules {
     pub approve_undo: Option<bool>,
 }
 
-impl Rules {
-    pub fn new(function: Name, effect: Effect) -> Rules {
+impl StepOptions {
+    pub fn new(function: Name, effect: Effect) -> StepOptions {
         let retry = RetryPolicy::default();
-        Rules {
+        StepOptions {
             function,
             effect,
             retry,
@@ -108,7 +108,7 @@ impl Rules {
 /// The step that takes back a step or a child task. It gets the same input.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct Undo(pub Arc<Rules>);
+pub struct Undo(pub Arc<StepOptions>);
 
 /// What a task will ask of its first model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,7 +125,7 @@ pub struct Parent {
 
 /// What a run is started with, apart from its id and its input.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Origin {
+pub struct RunOptions {
     pub task: Name,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
@@ -141,7 +141,7 @@ pub struct Origin {
     pub answer_within: Option<f64>,
 }
 
-impl Origin {
+impl RunOptions {
     pub fn check(&self) -> Result<(), Error> {
         checked_name("name", &self.task)?;
         let Need { calls, tokens } = self.need.unwrap_or_default();
@@ -160,7 +160,7 @@ impl Origin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
-    Step(Arc<Rules>),
+    Step(Arc<StepOptions>),
     Sleep {
         seconds: f64,
     },
@@ -170,7 +170,7 @@ pub enum Kind {
         #[serde(default, skip_serializing_if = "is_default")]
         answer: Option<AnswerSchema>,
     },
-    Child(Box<Origin>),
+    Child(Box<RunOptions>),
 }
 
 impl Kind {
@@ -240,7 +240,7 @@ pub struct Undone {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub run: Name,
-    pub origin: Arc<Origin>,
+    pub origin: Arc<RunOptions>,
     pub step: Name,
     /// The entry that records its intent.
     pub entry: u64,
@@ -262,7 +262,7 @@ pub struct Job {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ending {
+pub enum AttemptOutcome {
     /// From `reconcile`: the step took effect, with this result.
     Done(Json),
     /// It has definitely not taken effect.
@@ -278,8 +278,8 @@ pub enum Ending {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Report {
-    pub ending: Ending,
+pub struct AttemptReport {
+    pub ending: AttemptOutcome,
     /// How many of its model calls were answered, and what all of them cost in US dollars.
     pub calls: u32,
     pub cost: Option<f64>,
@@ -294,15 +294,19 @@ pub struct Report {
     pub traceback: Option<String>,
 }
 
-impl From<Ending> for Report {
-    fn from(ending: Ending) -> Report {
-        Report { ending, calls: 0, cost: None, acted: false, closing: false, is_bug: false, traceback: None }
+impl From<AttemptOutcome> for AttemptReport {
+    fn from(ending: AttemptOutcome) -> AttemptReport {
+        AttemptReport { ending, calls: 0, cost: None, acted: false, closing: false, is_bug: false, traceback: None }
     }
 }
 
-impl Report {
+impl AttemptReport {
     /// For a programming error that no other attempt can get past.
-    pub fn of_bug(error: String, traceback: Option<String>) -> Report {
-        Report { is_bug: true, traceback, ..Ending::Failed { error, retryable: false, wait: None }.into() }
+    pub fn of_bug(error: String, traceback: Option<String>) -> AttemptReport {
+        AttemptReport {
+            is_bug: true,
+            traceback,
+            ..AttemptOutcome::Failed { error, retryable: false, wait: None }.into()
+        }
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::call::is_default;
-use crate::{Choice, Delta, Json, Kind, Name, Origin, Reason, Signature, Undo};
+use crate::{Choice, Delta, Json, Kind, Name, Reason, RunOptions, Signature, Undo};
 
 /// Where a run stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ impl State {
 /// How an attempt came to have no result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Setback {
+pub enum FailureKind {
     Error,
     /// It says that it has not taken effect.
     Refused,
@@ -68,7 +68,7 @@ pub struct ParkCause {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
     /// Its value is the input.
-    Created(Origin),
+    Created(RunOptions),
     /// Its value is the input, unless this is a step with no effect.
     Called {
         step: Name,
@@ -98,7 +98,7 @@ pub enum Event {
     },
     AttemptFailed {
         step: Name,
-        how: Setback,
+        how: FailureKind,
         error: String,
         #[serde(default, skip_serializing_if = "is_default")]
         lingering: bool,

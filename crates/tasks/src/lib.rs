@@ -6,39 +6,39 @@
 //! The code itself is run by a host, in Rust or in Python.
 
 mod answer_schema;
-mod archive;
 mod audit;
 mod batch;
 mod call;
 pub mod chain;
 mod command;
 mod delta;
-pub mod embedded;
 mod error;
 mod event;
+mod host;
 mod json;
-mod order;
-mod pace;
-pub mod remote;
 mod run;
+mod run_store;
+mod spin_wait;
+pub mod sqlite;
+pub mod temporal;
 mod view;
 
 pub use answer_schema::AnswerSchema;
-pub use archive::Archive;
-pub use audit::Verdict;
-pub use batch::{Progress, Repeats, batch_run_id};
+pub use audit::AuditReport;
+pub use batch::{KeyCounter, Progress, batch_run_id};
 pub use call::{
-    Effect, Ending, Job, Kind, Need, Origin, Outcome, Parent, Report, Request, Rules, Undo, Undone, checked_name,
-    checked_run_id,
+    AttemptOutcome, AttemptReport, Effect, Job, Kind, Need, Outcome, Parent, Request, RunOptions, StepOptions, Undo,
+    Undone, checked_name, checked_run_id,
 };
 pub use command::{Answer, Choice, Command, Item, Reason, Signature};
 pub use delta::Delta;
 pub use error::Error;
-pub use event::{Entry, Event, ParkCause, Setback, State};
+pub use event::{Entry, Event, FailureKind, ParkCause, State};
+pub use host::{HostCommand, Slot, WorkerHandle};
 pub use json::{Json, LARGEST_VALUE, present};
-pub use order::{Foreman, Order, Slot};
-pub use pace::Pace;
-pub use run::{Action, ClosedItem, Commit, Letter, Loss, Run, StepView};
+pub use run::{Action, ClosedItem, Commit, Run, RunMessage, StepView, WorkerLoss};
+pub use run_store::RunStore;
+pub use spin_wait::SpinWait;
 pub use view::{Ended, Filter, Inbox, ItemFilter, Receipt, RunDetail, RunView, Start, Transition, Until};
 
 /// The name of a task, a step or a function, or the id of a run.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
-use crate::{ClosedItem, Error, Item, Json, Name, Origin, Outcome, Reason, Run, State, StepView};
+use crate::{ClosedItem, Error, Item, Json, Name, Outcome, Reason, Run, RunOptions, State, StepView};
 
 /// How many runs or items a listing has, unless it is told.
 pub(crate) const PAGE_OF_RUNS: u32 = 100;
@@ -11,7 +11,7 @@ pub(crate) const PAGE_OF_RUNS: u32 = 100;
 /// A run to create, unless one has its id.
 pub struct Start {
     pub id: Name,
-    pub origin: Origin,
+    pub origin: RunOptions,
     pub input: Json,
 }
 
@@ -57,7 +57,7 @@ pub struct RunView {
 }
 
 impl RunView {
-    pub(crate) fn new(id: &Name, origin: &Origin, created_at: Time) -> RunView {
+    pub(crate) fn new(id: &Name, origin: &RunOptions, created_at: Time) -> RunView {
         let (id, task, parent) =
             (id.clone(), origin.task.clone(), origin.parent.as_ref().map(|parent| parent.run.clone()));
         RunView {

@@ -6,11 +6,11 @@ use std::time::Duration;
 use temporalio_client::{Client, ClientOptions, Connection, ConnectionOptions};
 use temporalio_common::envconfig::{ClientConfigTLS, load_client_config_profile};
 use tidegate::Error;
-use tidegate::tasks::binding::{Remote, host};
+use tidegate::tasks::binding::{TemporalBackend, host};
 use tidegate::tasks::{Tasks, TasksBuilder, TasksError};
-use tidegate_tasks::remote::Port;
+use tidegate_tasks::temporal::TemporalApi;
 
-use crate::port::ClientPort;
+use crate::client::SdkClient;
 use crate::worker;
 
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -46,7 +46,7 @@ impl Temporal {
         Temporal { tls: Some(on), ..self }
     }
 
-    async fn try_connect(&self) -> Result<ClientPort, Box<dyn std::error::Error + Send + Sync>> {
+    async fn try_connect(&self) -> Result<SdkClient, Box<dyn std::error::Error + Send + Sync>> {
         let mut profile = load_client_config_profile(Default::default(), None).map_err(|error| error.to_string())?;
         let namespace = self.namespace.clone().or(profile.namespace.take()).unwrap_or("default".into());
         (profile.address, profile.api_key) =
@@ -56,12 +56,12 @@ impl Temporal {
         }
         let options = ConnectionOptions::try_from(profile).map_err(|error| error.to_string())?;
         let connection = Connection::connect(options).await?;
-        let port = ClientPort { client: Client::new(connection, ClientOptions::new(&namespace).build())?, namespace };
+        let port = SdkClient { client: Client::new(connection, ClientOptions::new(&namespace).build())?, namespace };
         port.check_namespace().await?;
         Ok(port)
     }
 
-    async fn client(&self) -> Result<ClientPort, TasksError> {
+    async fn client(&self) -> Result<SdkClient, TasksError> {
         let connected =
             tokio::time::timeout(PATIENCE, self.try_connect()).await.unwrap_or(Err("no answer in time".into()));
         connected.map_err(|error| {
@@ -71,7 +71,7 @@ impl Temporal {
     }
 
     #[doc(hidden)]
-    pub async fn port(&self) -> Result<Arc<dyn Port>, TasksError> {
+    pub async fn port(&self) -> Result<Arc<dyn TemporalApi>, TasksError> {
         Ok(Arc::new(self.client().await?))
     }
 
@@ -79,9 +79,9 @@ impl Temporal {
     pub async fn open(&self, builder: TasksBuilder) -> Result<Tasks, Error> {
         let ((options, program), port) = (builder.into_parts()?, self.client().await?);
         let (client, runtime) = (port.client.clone(), tokio::runtime::Handle::current());
-        let venue = Remote::new(&options, program.tasks(), Arc::new(port), &self.address)?;
-        worker::spawn(client, venue.0.clone(), runtime.clone())?;
-        host(venue.0.clone(), program, runtime)?;
-        Ok(Tasks::at(Arc::new(venue), options.grace()))
+        let backend = TemporalBackend::new(&options, program.tasks(), Arc::new(port), &self.address)?;
+        worker::spawn(client, backend.0.clone(), runtime.clone())?;
+        host(backend.0.clone(), program, runtime)?;
+        Ok(Tasks::at(Arc::new(backend), options.grace()))
     }
 }

@@ -9,10 +9,10 @@
 
 #![warn(missing_docs)]
 
+mod client;
 mod connect;
 mod failure;
 mod payload;
-mod port;
 mod worker;
 mod workflow;
 

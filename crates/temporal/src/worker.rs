@@ -10,13 +10,13 @@ use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
 use temporalio_sdk::{ApplicationFailure, Runtime, Worker, WorkerOptions};
-use tidegate_tasks::remote::{Crew, Delivery, Failure, task_queue};
+use tidegate_tasks::temporal::{Delivery, Failure, TemporalWorker, task_queue};
 use tokio::runtime::Handle;
 
 use crate::payload::{raw, text};
 use crate::workflow::TaskRun;
 
-pub struct Activities(Arc<Crew>);
+pub struct Activities(Arc<TemporalWorker>);
 
 #[activities]
 impl Activities {
@@ -50,15 +50,15 @@ impl Activities {
 
 type Cause = Box<dyn std::error::Error>;
 
-fn worker(runtime: &Runtime, client: &Client, crew: &Arc<Crew>, task: &str) -> Result<Worker, Cause> {
-    let (settings, slots) = (&crew.settings, FixedSizeSlotSupplier::new);
+fn sdk_worker(runtime: &Runtime, client: &Client, worker: &Arc<TemporalWorker>, task: &str) -> Result<Worker, Cause> {
+    let (settings, slots) = (&worker.settings, FixedSizeSlotSupplier::new);
     let tuner = TunerHolder::builder()
         .workflow_task_slot_supplier(slots(100))
         .activity_task_slot_supplier(slots(settings.concurrency))
         .local_activity_task_slot_supplier(slots(100))
         .nexus_task_slot_supplier(slots(1));
     let options = WorkerOptions::new(task_queue(task))
-        .register_activities(Activities(crew.clone()))
+        .register_activities(Activities(worker.clone()))
         .register_workflow::<TaskRun>()?
         .tuner(tuner.build())
         .max_cached_workflows(settings.concurrency.max(100))
@@ -67,13 +67,13 @@ fn worker(runtime: &Runtime, client: &Client, crew: &Arc<Crew>, task: &str) -> R
     Ok(Worker::new(runtime, client.clone(), options.build())?)
 }
 
-async fn run(client: Client, crew: &Arc<Crew>) -> Result<(), Cause> {
+async fn run(client: Client, worker: &Arc<TemporalWorker>) -> Result<(), Cause> {
     let runtime = Runtime::from_current_tokio(Default::default())?;
-    let workers = crew.settings.tasks.iter().map(|task| worker(&runtime, &client, crew, task));
+    let workers = worker.settings.tasks.iter().map(|task| sdk_worker(&runtime, &client, worker, task));
     let mut workers: Vec<Worker> = workers.collect::<Result<_, _>>()?;
     let shutdowns: Vec<_> = workers.iter().map(Worker::shutdown_handle).collect();
     let shut_down = async {
-        crew.until_closing().await;
+        worker.until_closing().await;
         shutdowns.iter().for_each(|shutdown| shutdown());
         Ok(())
     };
@@ -82,8 +82,8 @@ async fn run(client: Client, crew: &Arc<Crew>) -> Result<(), Cause> {
 }
 
 /// On a thread of their own, since workflows are not `Send`.
-pub fn spawn(client: Client, crew: Arc<Crew>, runtime: Handle) -> Result<(), tidegate::Error> {
-    let work = move || crew.end(runtime.block_on(run(client, &crew)).err().map(|error| error.to_string()));
+pub fn spawn(client: Client, worker: Arc<TemporalWorker>, runtime: Handle) -> Result<(), tidegate::Error> {
+    let work = move || worker.end(runtime.block_on(run(client, &worker)).err().map(|error| error.to_string()));
     let thread = std::thread::Builder::new().name("tidegate-temporal".into()).spawn(work);
     thread.map(drop).map_err(|error| tidegate::Error::Engine(format!("cannot start Temporal's thread: {error}")))
 }

@@ -1,4 +1,4 @@
-//! The one workflow, which does what its [`Conductor`] says.
+//! The one workflow, which does what its [`WorkflowDriver`] says.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -16,7 +16,9 @@ use temporalio_sdk::{
     LocalActivityOptions, MemoValue, SyncWorkflowContext, TimerOptions, TimerResult, WaitConditionOptions,
     WorkflowCancellationToken, WorkflowContext, WorkflowResult,
 };
-use tidegate_tasks::remote::{Activity, Conductor, Instruction, LONGEST_ACTIVITY, LONGEST_BACKOFF, LONGEST_TURN, MEMO};
+use tidegate_tasks::temporal::{
+    Activity, Instruction, LONGEST_ACTIVITY, LONGEST_BACKOFF, LONGEST_TURN, MEMO, WorkflowDriver,
+};
 
 use crate::payload::{raw, text};
 use crate::worker::Activities;
@@ -68,7 +70,7 @@ impl TaskRun {
     #[run(name = "tidegate.run")]
     pub async fn run(context: &mut WorkflowContext<Self>, opening: RawValue) -> WorkflowResult<RawValue> {
         let context = &*context;
-        let mut conductor = Conductor::new(context.workflow_id(), text(&opening.payloads).unwrap_or_default());
+        let mut driver = WorkflowDriver::new(context.workflow_id(), text(&opening.payloads).unwrap_or_default());
         let (mut activities, mut timer) = (BTreeMap::<String, Pending<Performed>>::new(), None::<Pending<TimerResult>>);
         let mut cancellation = pin!(context.cancelled().fuse());
         loop {
@@ -76,9 +78,9 @@ impl TaskRun {
                 context
                     .state_mut(|run| std::mem::take(&mut run.mail))
                     .into_iter()
-                    .for_each(|mail| conductor.signalled(mail));
+                    .for_each(|mail| driver.signalled(mail));
             }
-            match conductor.next(context.continue_as_new_suggested()) {
+            match driver.next(context.continue_as_new_suggested()) {
                 Some(Instruction::Turn(news)) => {
                     let options =
                         LocalActivityOptions::builder().start_to_close_timeout(LONGEST_TURN).retry_policy(retries(0));
@@ -87,7 +89,7 @@ impl TaskRun {
                         raw(news),
                         options.cancellation_token(detached()).build(),
                     );
-                    if let Err(error) = conductor.turned(text(&turn.await?.payloads).unwrap_or_default()) {
+                    if let Err(error) = driver.turned(text(&turn.await?.payloads).unwrap_or_default()) {
                         context.force_task_fail(error);
                         std::future::pending::<()>().await;
                     }
@@ -122,11 +124,11 @@ impl TaskRun {
                     poll_fn(|cx| {
                         let before = activities.len();
                         activities.retain(|id, activity| {
-                            activity.poll_unpin(cx).map(|done| conductor.ended(id, report(done))).is_pending()
+                            activity.poll_unpin(cx).map(|done| driver.ended(id, report(done))).is_pending()
                         });
                         let fired =
-                            timer.take_if(|timer| timer.poll_unpin(cx).is_ready()).map(|_| conductor.timer_fired());
-                        let cancelled = cancellation.poll_unpin(cx).map(|_| conductor.cancelled());
+                            timer.take_if(|timer| timer.poll_unpin(cx).is_ready()).map(|_| driver.timer_fired());
+                        let cancelled = cancellation.poll_unpin(cx).map(|_| driver.cancelled());
                         let has_news = activities.len() < before || fired.is_some() || cancelled.is_ready();
                         if has_news { Poll::Ready(()) } else { mail.poll_unpin(cx).map(drop) }
                     })

@@ -10,12 +10,12 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use parking_lot::Mutex;
 use tidegate_engine::Engine;
 use tidegate_engine::config::environment::{self, Variables};
-use tidegate_engine::config::{Aim, Kind, Settings};
+use tidegate_engine::config::{BackendTarget, Kind, Settings};
 use tidegate_policy::RetryPolicy;
-use tidegate_wire::{ANTHROPIC_VERSION, Api, Move};
+use tidegate_wire::{ANTHROPIC_VERSION, Api, Translation};
 
 use crate::chat::Call;
-use crate::hub::{FOREVER, Site};
+use crate::hub::{FOREVER, HubState};
 use crate::scope::checked_name;
 use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
 
@@ -24,7 +24,7 @@ use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
 pub struct Backend(Arc<Shared>);
 
 struct Shared {
-    aim: Aim,
+    aim: BackendTarget,
     options: Options,
     /// As of the latest call.
     bound: Mutex<Option<Arc<Bound>>>,
@@ -41,13 +41,13 @@ struct Options {
 
 /// A backend as one hub's settings have it.
 pub(crate) struct Bound {
-    site: Weak<Site>,
+    site: Weak<HubState>,
     settings: Settings,
     engine: OnceLock<Arc<Engine>>,
     headers: HeaderMap,
     /// For an answer in one piece, and for a stream.
     paths: [Uri; 2],
-    pub plan: Move<'static>,
+    pub plan: Translation<'static>,
     pub model: String,
 }
 
@@ -124,7 +124,7 @@ impl<B> BackendBuilder<B> {
         }
         let headers = self.headers.iter().map(|(name, value)| request::header(name, value));
         self.options.headers = headers.collect::<Result<_, _>>().map_err(Error::InvalidInput)?;
-        let aim = Aim::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
+        let aim = BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
         let aim = aim.map_err(|(field, problem)| Error::invalid(field, problem))?;
         let backend = Backend(Arc::new(Shared { aim, options: self.options, bound: Mutex::default() }));
         backend.bind()?;
@@ -157,7 +157,7 @@ impl Backend {
         Call::new(site, bound, Scope::current(), request)
     }
 
-    pub(crate) fn bind(&self) -> Result<(Arc<Site>, Arc<Bound>), Error> {
+    pub(crate) fn bind(&self) -> Result<(Arc<HubState>, Arc<Bound>), Error> {
         let site = self.0.options.hub.as_ref().map_or_else(|| Hub::global().site(), Hub::site);
         let mut latest = self.0.bound.lock();
         let bound = match &*latest {
@@ -188,7 +188,7 @@ fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
 }
 
 impl Bound {
-    fn new(site: &Arc<Site>, aim: &Aim, options: &Options) -> Result<Bound, Error> {
+    fn new(site: &Arc<HubState>, aim: &BackendTarget, options: &Options) -> Result<Bound, Error> {
         let mut settings = site.settings().clone();
         let (mut headers, plan) =
             aim.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;

@@ -11,17 +11,17 @@ use futures_core::Stream;
 use http::HeaderMap;
 use http::request::Parts;
 use http_body_util::BodyExt;
-use tidegate_engine::{Engine, Payload, Tracker, wall_time};
+use tidegate_engine::{CallTracker, Engine, Payload, wall_time};
 use tidegate_policy::Class;
-use tidegate_wire::direct::{self, Heard, Listener, Written};
-use tidegate_wire::{Endpoint, Move, is_event_stream, status_of};
+use tidegate_wire::direct::{self, EncodedRequest, ParseResult, ReplyParser};
+use tidegate_wire::{Endpoint, Translation, is_event_stream, status_of};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::backend::Bound;
-use crate::hub::Site;
+use crate::hub::HubState;
 use crate::reservation::Reserved;
+use crate::retry_class::RetryClass;
 use crate::runtime::Task;
-use crate::trouble::Trouble;
 use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
 
 /// The answer is kept whole, so a stream that never ends has to be stopped.
@@ -29,21 +29,21 @@ const LARGEST_STREAM: usize = 256 << 20;
 
 /// A call that has been checked and not started.
 pub struct Call {
-    site: Arc<Site>,
+    site: Arc<HubState>,
     bound: Arc<Bound>,
     scope: Scope,
     head: Parts,
-    written: Written,
+    written: EncodedRequest,
 }
 
 /// Stays with the caller, and tells the retries around it what became of a call that it drops.
-struct Witness {
+struct CallGuard {
     scope: Scope,
-    tracker: Tracker,
+    tracker: CallTracker,
     ended: bool,
 }
 
-impl Drop for Witness {
+impl Drop for CallGuard {
     fn drop(&mut self) {
         let progress = self.tracker.progress();
         if progress.once_only {
@@ -56,24 +56,29 @@ impl Drop for Witness {
 }
 
 impl Call {
-    pub(crate) fn new(site: Arc<Site>, bound: Arc<Bound>, scope: Scope, mut request: Request) -> Result<Call, Error> {
+    pub(crate) fn new(
+        site: Arc<HubState>,
+        bound: Arc<Bound>,
+        scope: Scope,
+        mut request: Request,
+    ) -> Result<Call, Error> {
         request.check()?;
         site.profile(scope.profile_name(), None, None)?;
         let cap = bound.max_body_bytes();
         if request.options.iter().map(|(_, json)| json.len()).sum::<usize>() + request.messages.len() > cap {
             return Err(Error::invalid("messages", format!("the request is over the {cap} bytes of `max_body`")));
         }
-        let plan = Move { model: &bound.model, streamed: request.streamed, ..bound.plan };
+        let plan = Translation { model: &bound.model, streamed: request.streamed, ..bound.plan };
         let written = direct::request(&plan, &request.messages, &request.options)?;
         let mut head = bound.head(&scope, request.streamed);
         head.headers.extend(request.headers);
         Ok(Call { site, bound, scope, head, written })
     }
 
-    fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, Witness), Error> {
+    fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, CallGuard), Error> {
         let scope = self.scope.clone();
-        let tracker = Tracker::telling(move |charge| scope.note_cost(charge.usd));
-        let witness = Witness { scope: self.scope.clone(), tracker, ended: false };
+        let tracker = CallTracker::telling(move |charge| scope.note_cost(charge.usd));
+        let witness = CallGuard { scope: self.scope.clone(), tracker, ended: false };
         let tracker = witness.tracker.clone();
         Ok((self.site.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, witness))
     }
@@ -94,10 +99,10 @@ impl Call {
     async fn run(
         self,
         shared: Arc<Engine>,
-        tracker: Tracker,
+        tracker: CallTracker,
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
-        let Call { bound, scope, mut head, written: Written { body, dropped, back }, .. } = self;
+        let Call { bound, scope, mut head, written: EncodedRequest { body, dropped, back }, .. } = self;
         let reserved = Reserved::unopened(&scope, Some(&bound));
         head.headers.extend(reserved.map(Reserved::header));
         head.extensions.insert(tracker.clone());
@@ -113,7 +118,7 @@ impl Call {
             return Err(Error::of_reply(head, whole(body).await));
         }
         reserved.inspect(|reserved| reserved.open_at(&bound, engine));
-        let mut listener = Listener::new(back, wall_time());
+        let mut listener = ReplyParser::new(back, wall_time());
         let heard = listen(&mut listener, &head.headers, body, on_texts).await;
         let reply = Reply::new(listener.reply(), head.headers, dropped, tracker.progress().charge);
         scope.note_answer();
@@ -129,12 +134,12 @@ async fn whole(body: Payload) -> Bytes {
 }
 
 async fn listen(
-    listener: &mut Listener,
+    listener: &mut ReplyParser,
     headers: &HeaderMap,
     mut body: Payload,
     mut on_texts: impl FnMut(Vec<String>),
-) -> Heard {
-    let mut hear = |step: &mut dyn FnMut(&mut Vec<String>) -> Heard| {
+) -> ParseResult {
+    let mut hear = |step: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
         let mut texts = Vec::new();
         let heard = step(&mut texts);
         if !texts.is_empty() {
@@ -165,13 +170,13 @@ fn broken(class: Class, message: String, partial: Reply) -> Error {
     let (status, headers, attempts) = (status_of(class), partial.headers.clone(), partial.attempts);
     let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
     // A throttle has paused the pool already, so the rerun waits there.
-    let trouble = if class.is_retryable() { Trouble::UNKNOWN } else { Trouble::Final };
+    let trouble = if class.is_retryable() { RetryClass::UNKNOWN } else { RetryClass::Final };
     Error::StreamBroken(Box::new(StreamBrokenError { partial, transport, trouble }))
 }
 
 enum Stage {
     Unstarted(Box<Result<Call, Error>>),
-    Running { texts: UnboundedReceiver<Vec<String>>, task: Task<Reply>, witness: Witness },
+    Running { texts: UnboundedReceiver<Vec<String>>, task: Task<Reply>, witness: CallGuard },
     Over,
 }
 

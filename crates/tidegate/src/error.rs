@@ -9,11 +9,11 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use tidegate_engine::{Receipt, Refusal, wall_time};
 use tidegate_policy::Class;
-use tidegate_wire::direct::Flaw;
+use tidegate_wire::direct::ValidationError;
 use tidegate_wire::{Dialect, classify, wait_in};
 
 use crate::Reply;
-use crate::trouble::{Settled, Trouble};
+use crate::retry_class::{FinalMarker, RetryClass};
 
 /// Every failure of this crate.
 #[derive(Debug)]
@@ -112,7 +112,7 @@ pub struct StreamBrokenError {
     /// What had arrived.
     pub partial: Reply,
     pub(crate) transport: BackendTransportError,
-    pub(crate) trouble: Trouble,
+    pub(crate) trouble: RetryClass,
 }
 
 impl Deref for StreamBrokenError {
@@ -129,7 +129,7 @@ impl Deref for StreamBrokenError {
 pub struct TimeoutError {
     /// The time that was given.
     pub limit: Duration,
-    pub(crate) trouble: Trouble,
+    pub(crate) trouble: RetryClass,
 }
 
 /// Returned by a node that needs a person. Nothing retries it or counts it as a failure.
@@ -176,7 +176,7 @@ pub struct RunFailed {
 pub struct OtherError {
     /// The error as it was returned.
     pub error: anyhow::Error,
-    pub(crate) trouble: Trouble,
+    pub(crate) trouble: RetryClass,
 }
 
 impl Error {
@@ -285,7 +285,7 @@ impl std::error::Error for Error {
             Error::Other(other) => other.error.source(),
             Error::Interrupt(interrupt) => Some(interrupt),
             // A transparent wrapper hides this error from the chain, but not its source.
-            _ => self.is_final().then_some(&Settled),
+            _ => self.is_final().then_some(&FinalMarker),
         }
     }
 }
@@ -313,8 +313,8 @@ impl From<tidegate_tasks::Error> for Error {
     }
 }
 
-impl From<Flaw> for Error {
-    fn from(flaw: Flaw) -> Error {
+impl From<ValidationError> for Error {
+    fn from(flaw: ValidationError) -> Error {
         Error::invalid(flaw.field, flaw.problem)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tidegate_engine::config::{Settings, Sources};
-use tidegate_engine::{EmbedderLoader, Engine, Surroundings, log};
+use tidegate_engine::{Dependencies, EmbedderLoader, Engine, log};
 use tidegate_policy::{Priority, Profile, RetryPolicy};
 use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
@@ -35,10 +35,10 @@ pub struct Config {
 
 /// Pools, breakers, budgets and guards. A program has one unless it makes more.
 #[derive(Clone)]
-pub struct Hub(Arc<Mutex<Arc<Site>>>);
+pub struct Hub(Arc<Mutex<Arc<HubState>>>);
 
 /// A hub as it runs in one process.
-pub struct Site {
+pub struct HubState {
     settings: Settings,
     embedder: Option<EmbedderLoader>,
     /// Set if the engine was started elsewhere.
@@ -63,7 +63,7 @@ pub async fn close() {
 impl Hub {
     /// The program's own.
     pub fn global() -> Hub {
-        GLOBAL.lock().get_or_insert_with(|| Hub::of(Site::new(Settings::default(), None))).clone()
+        GLOBAL.lock().get_or_insert_with(|| Hub::of(HubState::new(Settings::default(), None))).clone()
     }
 
     /// A hub that shares nothing with the program's own, unless through a store.
@@ -73,24 +73,24 @@ impl Hub {
             true => Settings::default(),
             false => sources.read().map_err(|error| Error::invalid(error.field, error.message))?,
         };
-        let hub = Hub::of(Site::new(settings, config.embedder));
+        let hub = Hub::of(HubState::new(settings, config.embedder));
         hub.site().spawn(async |_| Ok(()))?.await?;
         Ok(hub)
     }
 
     /// A hub around an engine that runs on the current runtime, such as a gateway's.
     pub fn around(engine: Arc<Engine>) -> Hub {
-        let mut site = Site::new(engine.settings().clone(), None);
+        let mut site = HubState::new(engine.settings().clone(), None);
         (site.runtime, site.engine) = (Some(Handle::current()), engine.into());
         Hub::of(site)
     }
 
-    fn of(site: Site) -> Hub {
+    fn of(site: HubState) -> Hub {
         Hub(Arc::new(Mutex::new(Arc::new(site))))
     }
 
     #[doc(hidden)]
-    pub fn site(&self) -> Arc<Site> {
+    pub fn site(&self) -> Arc<HubState> {
         let mut site = self.0.lock();
         if site.generation != runtime::generation() {
             *site = site.successor();
@@ -114,13 +114,13 @@ impl Hub {
     }
 }
 
-impl Site {
-    fn new(settings: Settings, embedder: Option<EmbedderLoader>) -> Site {
-        Site { settings, embedder, runtime: None, engine: OnceCell::new(), generation: runtime::generation() }
+impl HubState {
+    fn new(settings: Settings, embedder: Option<EmbedderLoader>) -> HubState {
+        HubState { settings, embedder, runtime: None, engine: OnceCell::new(), generation: runtime::generation() }
     }
 
-    fn successor(&self) -> Arc<Site> {
-        Arc::new(Site::new(self.settings.clone(), self.embedder))
+    fn successor(&self) -> Arc<HubState> {
+        Arc::new(HubState::new(self.settings.clone(), self.embedder))
     }
 
     /// The settings as a gateway would go by them.
@@ -159,9 +159,9 @@ impl Site {
 
     async fn engine(&self) -> Result<Arc<Engine>, Error> {
         let start = || {
-            let surroundings =
-                Surroundings { load_embedder: self.embedder, ..Surroundings::real(Arc::new(log::write)) };
-            Box::pin(Engine::start(self.settings.clone(), surroundings))
+            let dependencies =
+                Dependencies { load_embedder: self.embedder, ..Dependencies::real(Arc::new(log::write)) };
+            Box::pin(Engine::start(self.settings.clone(), dependencies))
         };
         let started = self.engine.get_or_try_init(start).await;
         started.cloned().map_err(|error| Error::Engine(format!("{:#}", anyhow::Error::new(error))))
@@ -194,7 +194,7 @@ impl Site {
     }
 }
 
-impl Drop for Site {
+impl Drop for HubState {
     fn drop(&mut self) {
         let Some(engine) = self.engine.take() else { return };
         if self.generation != runtime::generation() {

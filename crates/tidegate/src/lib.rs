@@ -29,11 +29,11 @@ mod reply;
 mod request;
 mod reservation;
 mod retry;
+mod retry_class;
 mod runtime;
 mod scope;
 mod service;
 pub mod tasks;
-mod trouble;
 mod vendors;
 
 pub use backend::{Backend, BackendBuilder};
@@ -57,9 +57,9 @@ pub use vendors::{AnthropicBackend, GeminiBackend, OpenAIBackend, RouteBackend};
 #[doc(hidden)]
 pub mod binding {
     pub use crate::chat::Call;
-    pub use crate::hub::Site;
-    pub use crate::retry::Reruns;
+    pub use crate::hub::HubState;
+    pub use crate::retry::NodeRetries;
+    pub use crate::retry_class::RetryClass;
     pub use crate::runtime::{ForkGuard, Task, before_fork, spawn};
     pub use crate::service::ToolRun;
-    pub use crate::trouble::Trouble;
 }

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
-use tidegate_engine::{Engine, Question};
+use tidegate_engine::{Engine, ForecastRequest};
 
 use crate::backend::Bound;
-use crate::hub::Site;
+use crate::hub::HubState;
 use crate::{Backend, Error, Scope, runtime};
 
 /// What a task will ask of one backend. What is left out is taken to be like its first call.
@@ -29,7 +29,7 @@ pub struct Reservation {
 pub(crate) struct Reserved {
     need: HeaderValue,
     /// Missing if it is for whichever backend is called first.
-    bound: Option<(Arc<Bound>, Arc<Site>)>,
+    bound: Option<(Arc<Bound>, Arc<HubState>)>,
     generation: u64,
     /// A call has been admitted with the need. Declaring it again after its last call would reserve it anew.
     opened: AtomicBool,
@@ -65,7 +65,7 @@ impl Backend {
         let engine = bound.engine(&engine).clone();
         let model = &bound.model;
         let question =
-            Question { dialect: Some(bound.plan.to.dialect()), model, calls: need.calls, tokens: need.tokens };
+            ForecastRequest { dialect: Some(bound.plan.to.dialect()), model, calls: need.calls, tokens: need.tokens };
         let forecast = engine.forecast(bound.head(&scope, false), &question);
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::of_refusal(refusal, 0));
@@ -77,7 +77,7 @@ impl Backend {
 type Places = Vec<(Arc<Bound>, Arc<Engine>)>;
 
 impl Scope {
-    fn reserving(mut self, need: HeaderValue, bound: Option<(Arc<Bound>, Arc<Site>)>, held_at: Places) -> Scope {
+    fn reserving(mut self, need: HeaderValue, bound: Option<(Arc<Bound>, Arc<HubState>)>, held_at: Places) -> Scope {
         let (generation, opened, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
         Scope {
             reserved: Some(Arc::new(Reserved { need, bound, generation, opened, outer, held_at: Mutex::new(held_at) })),

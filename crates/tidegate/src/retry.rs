@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidegate_policy::RetryPolicy;
 
-use crate::trouble::Trouble;
+use crate::retry_class::RetryClass;
 use crate::{Error, Scope, TimeoutError};
 
 /// Runs `node` until it succeeds or `policy` is spent. It needs a Tokio runtime.
@@ -18,7 +18,7 @@ where
     F: IntoFuture<Output = Result<T, E>>,
     E: Into<anyhow::Error>,
 {
-    let mut reruns = Reruns::new(policy, Scope::current())?;
+    let mut reruns = NodeRetries::new(policy, Scope::current())?;
     loop {
         let error = match reruns.scope().run(async { node().await }).await {
             Ok(value) => {
@@ -41,12 +41,12 @@ pub async fn with_timeout<T, E: Into<anyhow::Error>>(
 ) -> Result<T, Error> {
     match tokio::time::timeout(limit, work).await {
         Ok(result) => result.map_err(|error| Error::from(error.into())),
-        Err(_) => Err(Error::Timeout(TimeoutError { limit, trouble: Trouble::TimedOut })),
+        Err(_) => Err(Error::Timeout(TimeoutError { limit, trouble: RetryClass::TimedOut })),
     }
 }
 
 /// The runs of one node. From its first failure until it has finished, the nodes around it know that it is retrying.
-pub struct Reruns {
+pub struct NodeRetries {
     policy: RetryPolicy,
     outer: Scope,
     inner: Scope,
@@ -54,11 +54,11 @@ pub struct Reruns {
     is_retrying: bool,
 }
 
-impl Reruns {
+impl NodeRetries {
     /// `outer` is the scope that the node is called in.
-    pub fn new(policy: RetryPolicy, outer: Scope) -> Result<Reruns, Error> {
+    pub fn new(policy: RetryPolicy, outer: Scope) -> Result<NodeRetries, Error> {
         policy.validate()?;
-        Ok(Reruns { policy, inner: outer.with_new_run(), outer, failures: 0, is_retrying: false })
+        Ok(NodeRetries { policy, inner: outer.with_new_run(), outer, failures: 0, is_retrying: false })
     }
 
     /// The scope to run the node in.
@@ -67,10 +67,10 @@ impl Reruns {
     }
 
     /// How long to wait before the next run, unless there is to be none.
-    pub fn after(&mut self, trouble: Trouble) -> Option<Duration> {
+    pub fn after(&mut self, trouble: RetryClass) -> Option<Duration> {
         let ended = std::mem::replace(&mut self.inner, self.outer.with_new_run()).run?;
         let (failure, cuts_retries) =
-            (trouble.failure(), trouble == Trouble::TimedOut && ended.retrying.load(SeqCst) > 0);
+            (trouble.failure(), trouble == RetryClass::TimedOut && ended.retrying.load(SeqCst) > 0);
         let may_rerun = !cuts_retries && failure.class.is_retryable() && self.failures < self.policy.max_retries;
         // A tool sets `acted` before it reads this, so at most one of the two goes ahead.
         ended.superseded.store(may_rerun, SeqCst);

@@ -10,7 +10,7 @@ use std::sync::{MutexGuard, PoisonError, mpsc};
 use std::task::{Context, Poll, ready};
 
 use parking_lot::Mutex;
-use tidegate_engine::{Closed, close_for_fork};
+use tidegate_engine::{SqlitePause, close_for_fork};
 use tokio::runtime::{Builder, Handle};
 use tokio::task::JoinHandle;
 
@@ -90,7 +90,7 @@ impl<T> Drop for Task<T> {
 
 /// Holds the engine's thread still, with no lock taken. The parent drops it after the fork.
 pub struct ForkGuard {
-    _closed: Closed,
+    _closed: SqlitePause,
     _resume: mpsc::Sender<()>,
     _one_at_a_time: MutexGuard<'static, ()>,
 }

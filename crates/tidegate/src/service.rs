@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_engine::{Refusal, ServiceRules, ToolCall, ToolEnding};
-use tidegate_policy::{BreakerRules, Ceiling, Class, Limit, Period, Refill, Resource, RetryPolicy, Source};
+use tidegate_engine::{Refusal, ServiceRules, ToolCall, ToolError};
+use tidegate_policy::{BreakerRules, Class, ConfiguredLimits, Limit, Period, Refill, Resource, RetryPolicy, Source};
 
-use crate::hub::{FOREVER, Site};
+use crate::hub::{FOREVER, HubState};
+use crate::retry_class::RetryClass;
 use crate::scope::checked_name;
-use crate::trouble::Trouble;
 use crate::{Error, Hub, Scope};
 
 /// What running a tool twice would do.
@@ -126,7 +126,8 @@ impl ServiceBuilder {
             cooldown: cooldown.unwrap_or(usual.cooldown),
             ..usual
         };
-        let rules = Arc::new(ServiceRules::new(&name, Ceiling { rates, concurrency: self.concurrency }, breaker));
+        let rules =
+            Arc::new(ServiceRules::new(&name, ConfiguredLimits { rates, concurrency: self.concurrency }, breaker));
         Ok(Service { rules, retry: self.retry, max_wait: self.max_wait, hub: self.hub })
     }
 }
@@ -175,7 +176,7 @@ impl Service {
         let admission = site.run(async move |engine| {
             let mut call = ToolCall::new(engine, rules, &profile, &agent);
             match call.begin().await {
-                Err(ToolEnding::Refused(refusal)) => Err(Error::of_refusal(refusal, 0)),
+                Err(ToolError::Refused(refusal)) => Err(Error::of_refusal(refusal, 0)),
                 _ => Ok(call),
             }
         });
@@ -204,7 +205,7 @@ impl Service {
 pub struct ToolRun {
     call: ToolCall,
     rules: Arc<ServiceRules>,
-    site: Arc<Site>,
+    site: Arc<HubState>,
     scope: Scope,
     may_repeat: bool,
     key: String,
@@ -224,7 +225,7 @@ impl ToolRun {
     }
 
     /// Waits for the next turn. `None` says that the tool's own error stands.
-    pub async fn failed(mut self, trouble: Trouble) -> Result<Option<ToolRun>, Error> {
+    pub async fn failed(mut self, trouble: RetryClass) -> Result<Option<ToolRun>, Error> {
         let (mut call, failure, may_repeat) = (self.call, trouble.failure(), self.may_repeat);
         self.scope.note_retrying(&mut self.is_retrying, true);
         let waited = self.site.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
@@ -234,8 +235,8 @@ impl ToolRun {
         };
         self.scope.note_retrying(&mut self.is_retrying, false);
         let refusal = match (ending, failure.class) {
-            (ToolEnding::Refused(refusal), _) => refusal,
-            (ToolEnding::Failed, class @ (Class::Throttled | Class::QuotaExhausted)) => {
+            (ToolError::Refused(refusal), _) => refusal,
+            (ToolError::Failed, class @ (Class::Throttled | Class::QuotaExhausted)) => {
                 let what = if class == Class::Throttled { "is throttled" } else { "has used up its quota" };
                 Refusal { retry_after: failure.wait, ..Refusal::new(class, format!("{} {what}", self.rules.name())) }
             }

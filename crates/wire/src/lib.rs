@@ -12,12 +12,15 @@ mod translate;
 pub use endpoint::{Api, Dialect, Endpoint, Operation, Product};
 pub use error::{error_body, error_event, keep_alive, status_of};
 pub use reply::{
-    Event, Fault, Framer, Outcome, Signal, Statement, StreamWatch, UsageSeen, WorkState, classify, is_event_stream,
-    looks_like_events, read_limits, read_reply, seconds_in, wait_in,
+    Event, Framer, Outcome, ProviderError, ReplySummary, Signal, StreamInspector, UsageSeen, WorkState, classify,
+    is_event_stream, looks_like_events, read_limits, read_reply, seconds_in, wait_in,
 };
 pub use request::{
-    BatchInput, Edits, ExactCounter, History, Purchase, Scan, ScanError, answer_digest, prompt_digest, reference_hash,
-    scan, scan_batch_call,
+    BatchInput, Edits, ExactCounter, History, PassThroughEstimate, Scan, ScanError, answer_digest, prompt_digest,
+    reference_hash, scan, scan_batch_call,
 };
-pub use translate::{ANTHROPIC_VERSION, Back, LastText, Move, Restream, Tie, Translated, Unmovable, direct, neutral};
+pub use translate::{
+    ANTHROPIC_VERSION, Binding, LastText, ResponseTranslator, StreamTranslator, TranslateError, Translated,
+    Translation, direct, neutral,
+};
 pub use translate::{is_plain_answer, last_user_text, tie_of, translate, without_reasoning};

@@ -4,12 +4,12 @@ use http::{HeaderMap, HeaderName, StatusCode};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::json;
-use tidegate_policy::{Class, Period, Range, Reading, Resource, Tier, Time, Usage};
-use tidegate_wire::{Api, Event, Framer, Outcome, Signal, StreamWatch, read_limits, read_reply};
+use tidegate_policy::{Class, CounterReading, Period, Range, Resource, Tier, Time, Usage};
+use tidegate_wire::{Api, Event, Framer, Outcome, Signal, StreamInspector, read_limits, read_reply};
 
 const NOW: Time = Time(1_800_000_000.0);
 
-fn limits(headers: &[(&'static str, &str)]) -> Vec<Reading> {
+fn limits(headers: &[(&'static str, &str)]) -> Vec<CounterReading> {
     let headers: HeaderMap =
         headers.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect();
     read_limits(&headers, 0.0, NOW)
@@ -165,13 +165,13 @@ fn a_filtered_refused_or_unfamiliar_answer_is_an_answer() {
     assert_eq!(usage_of(outcome(Api::Chat, &unfamiliar)), usage);
 }
 
-fn see(watch: &mut StreamWatch, data: serde_json::Value) -> Signal {
+fn see(watch: &mut StreamInspector, data: serde_json::Value) -> Signal {
     watch.see(&Event::parse(format!("data: {data}\n\n").as_bytes()))
 }
 
 #[test]
 fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
-    let mut watch = StreamWatch::new(Api::Messages);
+    let mut watch = StreamInspector::new(Api::Messages);
     see(
         &mut watch,
         json!({"type": "message_start", "message": {"usage": {"input_tokens": 9, "cache_read_input_tokens": 90, "output_tokens": 1}}}),
@@ -186,7 +186,7 @@ fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
 #[test]
 fn a_stream_says_how_it_is_billed() {
     let billed = |api, chunks: &[serde_json::Value]| {
-        let mut watch = StreamWatch::new(api);
+        let mut watch = StreamInspector::new(api);
         for chunk in chunks {
             see(&mut watch, chunk.clone());
         }
@@ -215,7 +215,7 @@ fn a_stream_says_how_it_is_billed() {
 
 #[test]
 fn a_stream_is_whole_only_when_every_choice_has_finished() {
-    let mut watch = StreamWatch::new(Api::Chat);
+    let mut watch = StreamInspector::new(Api::Chat);
     let text = "{\"error\": \"only quoted\"}";
     assert_eq!(
         see(&mut watch, json!({"choices": [{"index": 1, "delta": {"content": text}}], "error": null})),

@@ -2,23 +2,23 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tidegate_tasks::{Name, Progress, Repeats, batch_run_id, checked_name};
+use tidegate_tasks::{KeyCounter, Name, Progress, batch_run_id, checked_name};
 
 use super::{json, raised};
 
 #[pyclass(module = "tidegate._native")]
-pub struct Roll {
+pub struct BatchProgress {
     name: Name,
-    repeats: Mutex<Repeats>,
+    repeats: Mutex<KeyCounter>,
     progress: Option<Progress>,
 }
 
 #[pymethods]
-impl Roll {
+impl BatchProgress {
     #[new]
-    fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<Roll> {
-        let (name, repeats) = (checked_name("id", name).map_err(raised)?, Repeats::new().map_err(raised)?);
-        Ok(Roll { name, repeats: Mutex::new(repeats), progress: shows_progress.then(|| Progress::new(total)) })
+    fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<BatchProgress> {
+        let (name, repeats) = (checked_name("id", name).map_err(raised)?, KeyCounter::new().map_err(raised)?);
+        Ok(BatchProgress { name, repeats: Mutex::new(repeats), progress: shows_progress.then(|| Progress::new(total)) })
     }
 
     fn run_id(&self, item: String) -> PyResult<String> {

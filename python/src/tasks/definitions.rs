@@ -11,15 +11,15 @@ use crate::errors::invalid;
 use crate::settings::Fields;
 
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Rules(pub Arc<tidegate_tasks::Rules>);
+pub struct StepOptions(pub Arc<tidegate_tasks::StepOptions>);
 
 #[pymethods]
-impl Rules {
+impl StepOptions {
     #[new]
-    fn new(fields: &Bound<PyDict>) -> PyResult<Rules> {
+    fn new(fields: &Bound<PyDict>) -> PyResult<StepOptions> {
         let fields = Fields(fields);
         let effect = fields.text("effect")?.and_then(|effect| effect.parse().ok());
-        let rules = tidegate_tasks::Rules {
+        let rules = tidegate_tasks::StepOptions {
             function: fields.text("name")?.unwrap_or_default().into(),
             effect: effect.ok_or_else(|| invalid("effect", r#"must be "none", "idempotent" or "at_most_once""#))?,
             retry: fields.retry()?.unwrap_or_default(),
@@ -34,33 +34,33 @@ impl Rules {
             approve_undo: fields.get("approve_undo", "True or False")?,
         };
         rules.check().map_err(raised)?;
-        Ok(Rules(rules.into()))
+        Ok(StepOptions(rules.into()))
     }
 }
 
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Origin(pub tidegate_tasks::Origin);
+pub struct RunOptions(pub tidegate_tasks::RunOptions);
 
 #[pymethods]
-impl Origin {
+impl RunOptions {
     #[new]
-    fn new(fields: &Bound<PyDict>) -> PyResult<Origin> {
+    fn new(fields: &Bound<PyDict>) -> PyResult<RunOptions> {
         let fields = Fields(fields);
         let need = Need { calls: fields.count("calls")?, tokens: fields.count("tokens")? };
-        let origin = tidegate_tasks::Origin {
+        let origin = tidegate_tasks::RunOptions {
             task: fields.text("name")?.unwrap_or_default().into(),
             need: (need != Need::default()).then_some(need),
             answer_within: fields.seconds("answer_within")?,
             ..Default::default()
         };
         origin.check().map_err(raised)?;
-        Ok(Origin(origin))
+        Ok(RunOptions(origin))
     }
 
     /// With the scope's agent, and with its profile or else `profile`.
-    fn within(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> Origin {
+    fn within(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> RunOptions {
         let mut origin = scope.0.stamp(self.0.clone());
         origin.profile = origin.profile.or(profile.map(Into::into));
-        Origin(origin)
+        RunOptions(origin)
     }
 }

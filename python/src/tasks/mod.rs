@@ -1,20 +1,20 @@
 //! Durable tasks. The package runs their code and their steps; everything that decides is here.
 
+mod backend;
 mod batch;
 mod definitions;
-mod port;
-mod remote;
-mod venue;
+mod temporal;
+mod temporal_api;
 mod worker;
 
-pub use batch::Roll;
-pub use definitions::{Origin, Rules};
-pub use port::Port;
+pub use backend::{Command, TaskBackend, new_run_id, open_tasks, result_of};
+pub use batch::BatchProgress;
+pub use definitions::{RunOptions, StepOptions};
 use pyo3::PyErr;
-pub use remote::{Conductor, Crew, open_remote};
+pub use temporal::{TemporalWorker, WorkflowDriver, open_remote};
+pub use temporal_api::TemporalApi;
 use tidegate_tasks::Json;
-pub use venue::{Command, Venue, new_run_id, open_tasks, result_of};
-pub use worker::{Ending, Job, Worker};
+pub use worker::{AttemptReport, Job, Worker};
 
 fn raised(error: tidegate_tasks::Error) -> PyErr {
     crate::errors::exception(error.into())

@@ -10,23 +10,23 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use tidegate::tasks::binding::{Attempt, Reservations};
 use tidegate_tasks::{
-    AnswerSchema, Foreman, Json, Kind, Order, Outcome, Report, Request, Run, Slot, Undo, checked_name,
+    AnswerSchema, HostCommand, Json, Kind, Outcome, Request, Run, Slot, Undo, WorkerHandle, checked_name,
 };
 
-use super::{Origin, Rules, json, raised};
+use super::{RunOptions, StepOptions, json, raised};
 use crate::errors::invalid;
-use crate::nudge::Nudge;
-use crate::retry::Trouble;
+use crate::loop_waker::LoopWaker;
+use crate::retry::RetryClass;
 use crate::scope::Scope;
 
-struct Alarm {
-    nudge: Nudge,
+struct CommandWaker {
+    nudge: LoopWaker,
     /// The event loop is about to take the orders anyway.
     muted: AtomicBool,
 }
 
-impl Wake for Alarm {
-    fn wake(self: Arc<Alarm>) {
+impl Wake for CommandWaker {
+    fn wake(self: Arc<CommandWaker>) {
         if !self.muted.load(SeqCst) {
             self.nudge.send();
         }
@@ -36,23 +36,25 @@ impl Wake for Alarm {
 /// Every method that tells it something returns the orders that are ready, each as a tuple that starts with its name.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Worker {
-    worker: Arc<dyn Foreman>,
-    alarm: Arc<Alarm>,
+    worker: Arc<dyn WorkerHandle>,
+    alarm: Arc<CommandWaker>,
     reservations: Mutex<Reservations>,
 }
 
-type Orders = PyResult<Vec<Py<PyAny>>>;
+type HostCommands = PyResult<Vec<Py<PyAny>>>;
 
 impl Worker {
-    pub fn new(worker: Arc<dyn Foreman>) -> std::io::Result<Worker> {
-        let alarm = Arc::new(Alarm { nudge: Nudge::new()?, muted: AtomicBool::new(false) });
+    pub fn new(worker: Arc<dyn WorkerHandle>) -> std::io::Result<Worker> {
+        let alarm = Arc::new(CommandWaker { nudge: LoopWaker::new()?, muted: AtomicBool::new(false) });
         Ok(Worker { worker, alarm, reservations: Mutex::default() })
     }
 
-    fn order(&self, py: Python, order: Order) -> PyResult<Py<PyAny>> {
+    fn order(&self, py: Python, order: HostCommand) -> PyResult<Py<PyAny>> {
         match order {
-            Order::Start { slot, run, task, input } => ("start", slot, &*run, &*task, input.as_str()).into_py_any(py),
-            Order::Resolve { slot, step, outcome } => {
+            HostCommand::Start { slot, run, task, input } => {
+                ("start", slot, &*run, &*task, input.as_str()).into_py_any(py)
+            }
+            HostCommand::Resolve { slot, step, outcome } => {
                 let (how, text) = match &outcome {
                     Outcome::Done(result) => ("done", result.as_str()),
                     Outcome::Failed(error) => ("failed", error.as_str()),
@@ -60,21 +62,25 @@ impl Worker {
                 };
                 ("resolve", slot, &*step, how, text).into_py_any(py)
             }
-            Order::Probe { slot, probe } => ("probe", slot, probe).into_py_any(py),
-            Order::Drop { slot } => {
+            HostCommand::Probe { slot, probe } => ("probe", slot, probe).into_py_any(py),
+            HostCommand::Drop { slot } => {
                 self.reservations.lock().remove(&slot);
                 ("drop", slot).into_py_any(py)
             }
-            Order::Execute { slot, job } => {
+            HostCommand::Execute { slot, job } => {
                 let attempt = Attempt::begin(&job, slot, &mut self.reservations.lock());
                 ("execute", slot, Job { job, attempt }).into_py_any(py)
             }
-            Order::Interrupt { slot, entry } => ("interrupt", slot, entry).into_py_any(py),
-            Order::Warn(text) => ("warn", text).into_py_any(py),
+            HostCommand::Interrupt { slot, entry } => ("interrupt", slot, entry).into_py_any(py),
+            HostCommand::Warn(text) => ("warn", text).into_py_any(py),
         }
     }
 
-    fn after(&self, py: Python, change: impl FnOnce(&Arc<dyn Foreman>) -> Result<(), tidegate_tasks::Error>) -> Orders {
+    fn after(
+        &self,
+        py: Python,
+        change: impl FnOnce(&Arc<dyn WorkerHandle>) -> Result<(), tidegate_tasks::Error>,
+    ) -> HostCommands {
         if self.worker.is_inherited() {
             return Ok(Vec::new());
         }
@@ -90,14 +96,22 @@ impl Worker {
         orders.into_iter().map(|order| self.order(py, order)).collect()
     }
 
-    fn tell(&self, py: Python, slot: Slot, tell: impl FnOnce(&mut Run, tidegate_policy::Time)) -> Orders {
+    fn tell(&self, py: Python, slot: Slot, tell: impl FnOnce(&mut Run, tidegate_policy::Time)) -> HostCommands {
         self.after(py, |worker| {
             worker.tell(slot, tell);
             Ok(())
         })
     }
 
-    fn request(&self, py: Python, slot: Slot, name: &str, kind: Kind, input: Json, undo: Option<&Rules>) -> Orders {
+    fn request(
+        &self,
+        py: Python,
+        slot: Slot,
+        name: &str,
+        kind: Kind,
+        input: Json,
+        undo: Option<&StepOptions>,
+    ) -> HostCommands {
         let (step, undo) = (checked_name("name", name).map_err(raised)?, undo.map(|undo| Undo(undo.0.clone())));
         self.after(py, |worker| {
             worker.tell(slot, |run, now| run.request(Request { step, kind, input, undo }, now)).unwrap_or(Ok(()))
@@ -112,14 +126,22 @@ impl Worker {
         self.alarm.nudge.fileno()
     }
 
-    fn orders(&self, py: Python) -> Orders {
+    fn orders(&self, py: Python) -> HostCommands {
         self.after(py, |_| {
             self.alarm.nudge.clear();
             Ok(())
         })
     }
 
-    fn step(&self, py: Python, slot: Slot, name: &str, rules: &Rules, input: String, undo: Option<&Rules>) -> Orders {
+    fn step(
+        &self,
+        py: Python,
+        slot: Slot,
+        name: &str,
+        rules: &StepOptions,
+        input: String,
+        undo: Option<&StepOptions>,
+    ) -> HostCommands {
         self.request(py, slot, name, Kind::Step(rules.0.clone()), json("input", input)?, undo)
     }
 
@@ -128,55 +150,63 @@ impl Worker {
         py: Python,
         slot: Slot,
         name: &str,
-        origin: &Origin,
+        origin: &RunOptions,
         input: String,
-        undo: Option<&Rules>,
-    ) -> Orders {
+        undo: Option<&StepOptions>,
+    ) -> HostCommands {
         self.request(py, slot, name, Kind::Child(origin.0.clone().into()), json("input", input)?, undo)
     }
 
-    fn sleep(&self, py: Python, slot: Slot, name: &str, seconds: f64) -> Orders {
+    fn sleep(&self, py: Python, slot: Slot, name: &str, seconds: f64) -> HostCommands {
         self.request(py, slot, name, Kind::Sleep { seconds }, Json::default(), None)
     }
 
-    fn ask(&self, py: Python, slot: Slot, name: &str, question: String, within: Option<f64>, schema: &str) -> Orders {
+    fn ask(
+        &self,
+        py: Python,
+        slot: Slot,
+        name: &str,
+        question: String,
+        within: Option<f64>,
+        schema: &str,
+    ) -> HostCommands {
         let answer = Some(AnswerSchema::new(
             serde_json::from_str(schema).map_err(|error| invalid("answer", &error.to_string()))?,
         ));
         self.request(py, slot, name, Kind::Question { within, answer }, json("question", question)?, None)
     }
 
-    fn abandon(&self, py: Python, slot: Slot, name: &str) -> Orders {
+    fn abandon(&self, py: Python, slot: Slot, name: &str) -> HostCommands {
         self.tell(py, slot, |run, now| run.abandon(name, now))
     }
 
-    fn finish(&self, py: Python, slot: Slot, result: String) -> Orders {
+    fn finish(&self, py: Python, slot: Slot, result: String) -> HostCommands {
         match Json::parse(result) {
             Ok(result) => self.tell(py, slot, |run, now| run.finish(Ok(result), now)),
             Err(problem) => self.stall(py, slot, format!("its result {problem}"), None),
         }
     }
 
-    fn fail(&self, py: Python, slot: Slot, error: String) -> Orders {
+    fn fail(&self, py: Python, slot: Slot, error: String) -> HostCommands {
         self.tell(py, slot, |run, now| run.finish(Err(error), now))
     }
 
-    fn stall(&self, py: Python, slot: Slot, why: String, traceback: Option<String>) -> Orders {
+    fn stall(&self, py: Python, slot: Slot, why: String, traceback: Option<String>) -> HostCommands {
         self.tell(py, slot, |run, now| run.stall(why, traceback, now))
     }
 
-    fn misfit(&self, py: Python, slot: Slot, name: &str, error: &str) -> Orders {
+    fn misfit(&self, py: Python, slot: Slot, name: &str, error: &str) -> HostCommands {
         self.tell(py, slot, |run, now| run.misfit(name, error, now))
     }
 
-    fn settle(&self, py: Python, slot: Slot, probe: u64) -> Orders {
+    fn settle(&self, py: Python, slot: Slot, probe: u64) -> HostCommands {
         self.after(py, |worker| {
             worker.settle(slot, probe);
             Ok(())
         })
     }
 
-    fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &Ending) -> Orders {
+    fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &AttemptReport) -> HostCommands {
         self.after(py, |worker| {
             worker.ended(slot, job.job.entry, job.attempt.complete(ending.0.clone()));
             Ok(())
@@ -240,33 +270,38 @@ impl Job {
 }
 
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct Ending(Report);
+pub struct AttemptReport(tidegate_tasks::AttemptReport);
 
 #[pymethods]
-impl Ending {
+impl AttemptReport {
     #[staticmethod]
-    fn done(result: String) -> Ending {
-        let too_large = |problem| Report::of_bug(format!("its result {problem}"), None);
-        Ending(Json::parse(result).map_or_else(too_large, |result| tidegate_tasks::Ending::Done(result).into()))
+    fn done(result: String) -> AttemptReport {
+        let too_large = |problem| tidegate_tasks::AttemptReport::of_bug(format!("its result {problem}"), None);
+        AttemptReport(
+            Json::parse(result).map_or_else(too_large, |result| tidegate_tasks::AttemptOutcome::Done(result).into()),
+        )
     }
 
     #[staticmethod]
-    fn refused(error: String, traceback: Option<String>) -> Ending {
-        Ending(Report { traceback, ..tidegate_tasks::Ending::Refused(error).into() })
+    fn refused(error: String, traceback: Option<String>) -> AttemptReport {
+        AttemptReport(tidegate_tasks::AttemptReport {
+            traceback,
+            ..tidegate_tasks::AttemptOutcome::Refused(error).into()
+        })
     }
 
     #[staticmethod]
-    fn not_started(error: String) -> Ending {
-        Ending(tidegate_tasks::Ending::NotStarted(error).into())
+    fn not_started(error: String) -> AttemptReport {
+        AttemptReport(tidegate_tasks::AttemptOutcome::NotStarted(error).into())
     }
 
     #[staticmethod]
-    fn failed(error: String, trouble: &Trouble, is_bug: bool, traceback: Option<String>) -> Ending {
-        Ending(Report { is_bug, traceback, ..trouble.0.ending(error).into() })
+    fn failed(error: String, trouble: &RetryClass, is_bug: bool, traceback: Option<String>) -> AttemptReport {
+        AttemptReport(tidegate_tasks::AttemptReport { is_bug, traceback, ..trouble.0.ending(error).into() })
     }
 
     #[staticmethod]
-    fn cut(lingering: bool) -> Ending {
-        Ending(tidegate_tasks::Ending::Cut { lingering }.into())
+    fn cut(lingering: bool) -> AttemptReport {
+        AttemptReport(tidegate_tasks::AttemptOutcome::Cut { lingering }.into())
     }
 }

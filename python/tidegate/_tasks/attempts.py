@@ -13,9 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import InvalidInputError, StepFailed
-from .._native import Ending, Job, Trouble
+from .._native import AttemptReport, Job, RetryClass
+from .._retry_class import BUGS, is_control_flow, trouble_of
 from .._scope import enter
-from .._trouble import BUGS, is_control_flow, trouble_of
 from .._waiting import DEADLINE, UNWINDING, Deadline
 from .calls import ON_UNAWAITED, Site
 from .definitions import Happened, NotHappened, Program, Step, StepInfo
@@ -59,37 +59,37 @@ async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def _done(step: Step[Any, Any], result: object) -> Ending:
+def _done(step: Step[Any, Any], result: object) -> AttemptReport:
     try:
-        return Ending.done(step._result.encode("result", result))
+        return AttemptReport.done(step._result.encode("result", result))
     except InvalidInputError as error:
         # The work is done, so a result that only misfits its annotation is kept. Its task parks until that is fixed.
         with contextlib.suppress(InvalidInputError):
             if step._result.is_decoded and not isinstance(error, ValueChangedError):
-                return Ending.done(encode_any("result", result))
-        return Ending.failed(f"it has run, but {error}", Trouble.FINAL, True, None)
+                return AttemptReport.done(encode_any("result", result))
+        return AttemptReport.failed(f"it has run, but {error}", RetryClass.FINAL, True, None)
 
 
-def _of_finding(step: Step[Any, Any], finding: object) -> Ending:
+def _of_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
     if isinstance(finding, Happened):
         return _done(step, finding.result)
     if isinstance(finding, NotHappened):
-        return Ending.refused("", None)
-    return Ending.failed("it returned neither Happened(result) nor NotHappened()", Trouble.FINAL, True, None)
+        return AttemptReport.refused("", None)
+    return AttemptReport.failed("it returned neither Happened(result) nor NotHappened()", RetryClass.FINAL, True, None)
 
 
-async def attempt(program: Program, job: Job) -> Ending:
+async def attempt(program: Program, job: Job) -> AttemptReport:
     """Cancelling it interrupts the step. It still returns."""
     step = program.step_named(job.function, job.task)
     function = step and (step.reconcile if job.reconcile else step.function)
     if step is None or function is None:
-        return Ending.not_started(f"this worker has no such function for {job.function!r}; give it to `Tasks`")
+        return AttemptReport.not_started(f"this worker has no such function for {job.function!r}; give it to `Tasks`")
     key, number, run, name, undone_key, undone = job.info()
     try:
         undone_result = undone and program.result_codec(job.undone_function, job.task).decode("undone_result", undone)
         arguments = StepInfo(key, number, run, name, undone_key, undone_result), step._input.decode("input", job.input)
     except Exception as error:
-        return Ending.not_started(describe(error))
+        return AttemptReport.not_started(describe(error))
     since = time.monotonic_ns()
     enter(job.scope())
     unawaited: list[Site] = []
@@ -100,12 +100,12 @@ async def attempt(program: Program, job: Job) -> Ending:
         )
         if unawaited:
             message, traceback = unawaited[0].describe(" is never awaited")
-            return Ending.failed(message, Trouble.FINAL, True, traceback)
+            return AttemptReport.failed(message, RetryClass.FINAL, True, traceback)
         return _of_finding(step, result) if job.reconcile else _done(step, result)
     except (asyncio.CancelledError, _Lingering) as cut:
-        return Ending.cut(isinstance(cut, _Lingering))
+        return AttemptReport.cut(isinstance(cut, _Lingering))
     except Exception as error:
         if isinstance(error, StepFailed) and not job.reconcile:
-            return Ending.refused(describe(error), format_traceback(error))
-        trouble = Trouble.FINAL if is_control_flow(error) else trouble_of(error, since, None, BUGS)
-        return Ending.failed(describe(error), trouble, is_programming_error(error), format_traceback(error))
+            return AttemptReport.refused(describe(error), format_traceback(error))
+        trouble = RetryClass.FINAL if is_control_flow(error) else trouble_of(error, since, None, BUGS)
+        return AttemptReport.failed(describe(error), trouble, is_programming_error(error), format_traceback(error))

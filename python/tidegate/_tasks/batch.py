@@ -44,9 +44,9 @@ class Batch(Generic[ItemT, ResultT]):
 
     def __init__(
         self,
-        venue: _native.Venue,
+        venue: _native.TaskBackend,
         task: Task[ItemT, ResultT],
-        origin: _native.Origin,
+        origin: _native.RunOptions,
         items: Iterable[ItemT] | AsyncIterable[ItemT],
         id: str,
         window: int,
@@ -99,7 +99,7 @@ class Batch(Generic[ItemT, ResultT]):
         return False, await wait(venue.watch(id, "halted"))
 
     async def _see_through(
-        self, finished: Finished[ItemT, ResultT], roll: _native.Roll, input: str | None
+        self, finished: Finished[ItemT, ResultT], roll: _native.BatchProgress, input: str | None
     ) -> Finished[ItemT, ResultT]:
         earlier = True
         try:
@@ -113,7 +113,7 @@ class Batch(Generic[ItemT, ResultT]):
         return finished
 
     async def __aiter__(self) -> AsyncGenerator[Finished[ItemT, ResultT], None]:
-        roll = _native.Roll(self._id, self._total, self._progress)
+        roll = _native.BatchProgress(self._id, self._total, self._progress)
         running: set[asyncio.Task[Finished[ItemT, ResultT]]] = set()
         ended: asyncio.Queue[asyncio.Task[Finished[ItemT, ResultT]]] = asyncio.Queue()
 

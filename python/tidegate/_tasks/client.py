@@ -74,7 +74,7 @@ class Tasks:
         self._temporal, self._connection = temporal, {"namespace": namespace, "api_key": api_key, "tls": tls}
         if temporal is None and (given := [name for name, value in self._connection.items() if value is not None]):
             raise invalid(given[0], "needs `temporal`")
-        self._open: tuple[_native.Venue, Host] | None = None
+        self._open: tuple[_native.TaskBackend, Host] | None = None
 
     async def __aenter__(self) -> Tasks:
         if self._open:
@@ -93,7 +93,7 @@ class Tasks:
         return self
 
     def _drain(self) -> None:
-        async def drain(venue: _native.Venue) -> None:
+        async def drain(venue: _native.TaskBackend) -> None:
             venue.close()
             with contextlib.suppress(TidegateError):
                 await wait(venue.closed())
@@ -118,12 +118,12 @@ class Tasks:
                 await host.close()
 
     @property
-    def _venue(self) -> _native.Venue:
+    def _venue(self) -> _native.TaskBackend:
         if not self._open:
             raise TidegateError("these tasks are not open; use `async with`")
         return self._open[0]
 
-    def _origin(self, task: Task[Any, Any], profile: str | None) -> _native.Origin:
+    def _origin(self, task: Task[Any, Any], profile: str | None) -> _native.RunOptions:
         if not isinstance(task, Task):
             raise invalid("task", "must be a function under @tidegate.task")
         self._program.adopt(task)

@@ -49,7 +49,9 @@ class Context:
         site = Site(f"ctx.{method}", name, caller.f_code, caller.f_lineno)
         return Call(site, lambda: execution.call(site, prepare), execution.unawaited)
 
-    def _arguments(self, codec: Codec, input: object, undo: Step[Any, Any] | None) -> tuple[str, _native.Rules | None]:
+    def _arguments(
+        self, codec: Codec, input: object, undo: Step[Any, Any] | None
+    ) -> tuple[str, _native.StepOptions | None]:
         if isinstance(input, Call):
             raise invalid("input", f"is {input.site.call}({input.site.name!r}) without `await`")
         text = codec.check("input", codec.encode("input", input))

@@ -100,7 +100,7 @@ class Step(Generic[In, Out]):
         functools.update_wrapper(self, function, updated=())
         self.function, self.reconcile = function, reconcile
         self.name = str(name := _name_of(function, fields["name"]))
-        self._rules = _native.Rules(fields | {"name": name, "reconcile": reconcile is not None})
+        self._rules = _native.StepOptions(fields | {"name": name, "reconcile": reconcile is not None})
         self._input, self._result = _codecs("function", function, "`step` and one input")
         if reconcile is not None:
             _codecs("reconcile", reconcile, "`step` and the step's input")
@@ -131,7 +131,7 @@ class Task(Generic[In, Out]):
             raise invalid("function", "must be defined with `async def`")
         self.__doc__, self.__module__ = function.__doc__, function.__module__
         self.function = function
-        self._origin = _native.Origin(fields | {"name": name})
+        self._origin = _native.RunOptions(fields | {"name": name})
         self._input, self._result = _codecs("function", function, "`ctx` and one input")
 
     if TYPE_CHECKING:
@@ -233,7 +233,7 @@ class Program:
             elif self.tasks.setdefault(definition.name, definition) is not definition:
                 raise invalid("tasks", f"two tasks are named {definition.name!r}; give each a `name=`")
 
-    def rules_of(self, field: str, step: Step[Any, Any]) -> _native.Rules:
+    def rules_of(self, field: str, step: Step[Any, Any]) -> _native.StepOptions:
         if not isinstance(step, Step):
             raise invalid(field, "must be a function under @tidegate.step")
         known = self._steps.setdefault(step.name, step)

@@ -101,7 +101,7 @@ class Host:
         self._jobs[slot, job.entry] = self._spawn(self._run_job(slot, job))
 
     async def _run_job(self, slot: int, job: _native.Job) -> None:
-        ending = _native.Ending.cut(False)
+        ending = _native.AttemptReport.cut(False)
         try:
             ending = await attempt(self.program, job)
         except BaseException:

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 
 from .._errors import InvalidInputError, StepFailed, TidegateError
-from .._trouble import BUGS, with_causes
+from .._retry_class import BUGS, with_causes
 
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")

@@ -31,7 +31,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from .. import _native
 from .._errors import StoreError, invalid
-from .._native import Conductor
+from .._native import WorkflowDriver
 from .._waiting import wait
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
 
 
 def _execution(info: WorkflowExecutionInfo) -> dict[str, Any]:
-    memo = info.memo.fields.get(Conductor.MEMO)
+    memo = info.memo.fields.get(WorkflowDriver.MEMO)
     return {
         "id": info.execution.workflow_id,
         "status": _STATUSES.get(info.status, "other"),
@@ -104,7 +104,7 @@ def _execution(info: WorkflowExecutionInfo) -> dict[str, Any]:
 
 
 class Calls:
-    """The methods of `tidegate_tasks::remote::Port`."""
+    """The methods of `tidegate_tasks::temporal::TemporalApi`."""
 
     def __init__(self, client: Client) -> None:
         self._service, self._namespace = client.workflow_service, client.namespace
@@ -119,7 +119,7 @@ class Calls:
             input=Payloads(payloads=[payload(launch["input"])]),
             request_id=str(uuid4()),
             workflow_id_reuse_policy=WorkflowIdReusePolicy.Value(f"WORKFLOW_ID_REUSE_POLICY_{reuse}"),
-            memo=Memo(fields={Conductor.MEMO: payload(launch["memo"])} if launch["memo"] else {}),
+            memo=Memo(fields={WorkflowDriver.MEMO: payload(launch["memo"])} if launch["memo"] else {}),
             user_metadata=UserMetadata(summary=payload(json.dumps(launch["summary"]))),
         )
         if launch["delay"]:
@@ -133,7 +133,7 @@ class Calls:
         request = api.SignalWorkflowExecutionRequest(
             namespace=self._namespace,
             workflow_execution=WorkflowExecution(workflow_id=id),
-            signal_name=Conductor.SIGNAL,
+            signal_name=WorkflowDriver.SIGNAL,
             input=Payloads(payloads=[payload(text)]),
             request_id=str(uuid4()),
         )
@@ -204,7 +204,9 @@ class Calls:
             for event in page.history.events:
                 if event.HasField("workflow_execution_started_event_attributes"):
                     records.append({"input": _first(event.workflow_execution_started_event_attributes.input)})
-                elif (signal := event.workflow_execution_signaled_event_attributes).signal_name == Conductor.SIGNAL:
+                elif (
+                    signal := event.workflow_execution_signaled_event_attributes
+                ).signal_name == WorkflowDriver.SIGNAL:
                     records.append({"signal": _first(signal.input)})
                 elif "result" in (details := event.marker_recorded_event_attributes.details):
                     records.append({"marker": _first(details["result"])})
@@ -233,7 +235,7 @@ class Calls:
         return [_execution(info) for info in page.executions], list(page.next_page_token)
 
 
-async def serve(port: _native.Port, client: Client) -> None:
+async def serve(port: _native.TemporalApi, client: Client) -> None:
     """Answers the port's calls until it is cancelled."""
     calls, pending = Calls(client), port.calls()
     running: set[asyncio.Task[None]] = set()
@@ -253,9 +255,9 @@ async def serve(port: _native.Port, client: Client) -> None:
             task.cancel()
 
 
-def port_for_command(address: str, namespace: str | None) -> _native.Port:
+def port_for_command(address: str, namespace: str | None) -> _native.TemporalApi:
     """The command is about to block this thread, so another serves the port."""
-    loop, port = asyncio.new_event_loop(), _native.Port()
+    loop, port = asyncio.new_event_loop(), _native.TemporalApi()
     client = loop.run_until_complete(connect(address, namespace))
     threading.Thread(target=loop.run_until_complete, args=(serve(port, client),), daemon=True).start()
     return port

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from temporalio.exceptions import ApplicationError
 
 from .._errors import Throttled, TidegateError
-from .._trouble import trouble_of
+from .._retry_class import trouble_of
 
 
 def as_failure(error: TidegateError | Throttled) -> ApplicationError:

@@ -14,21 +14,21 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from .. import _native
-from .._native import Conductor
+from .._native import WorkflowDriver
 from .._waiting import wait
 from ._client import connect, serve, text_of
 from ._workflow import TaskRun, raw
 
 
 class _Activities:
-    def __init__(self, crew: _native.Crew) -> None:
+    def __init__(self, crew: _native.TemporalWorker) -> None:
         self._crew = crew
 
-    @activity.defn(name=Conductor.TURN)
+    @activity.defn(name=WorkflowDriver.TURN)
     async def turn(self, news: RawValue) -> RawValue:
         return raw(await wait(self._crew.turn(text_of(news.payload))))
 
-    @activity.defn(name=Conductor.PERFORM)
+    @activity.defn(name=WorkflowDriver.PERFORM)
     async def perform(self, assignment: RawValue) -> RawValue:
         info = activity.info()
         pending, cancel = self._crew.perform(text_of(assignment.payload), info.task_token, bool(info.heartbeat_details))
@@ -49,7 +49,7 @@ class _Activities:
         raise ApplicationError(failure["message"], *details, type=failure["kind"], non_retryable=failure["is_final"])
 
 
-def _worker(client: Client, crew: _native.Crew, task_queue: str) -> Worker:
+def _worker(client: Client, crew: _native.TemporalWorker, task_queue: str) -> Worker:
     activities = _Activities(crew)
     return Worker(
         client,
@@ -62,11 +62,11 @@ def _worker(client: Client, crew: _native.Crew, task_queue: str) -> Worker:
         max_heartbeat_throttle_interval=timedelta(seconds=crew.beat()),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=max(crew.beat(), 1)),
         # The crew ends its attempts itself, when their grace is over.
-        graceful_shutdown_timeout=Conductor.LONGEST_ACTIVITY,
+        graceful_shutdown_timeout=WorkflowDriver.LONGEST_ACTIVITY,
     )
 
 
-async def _work(client: Client, port: _native.Port, crew: _native.Crew) -> None:
+async def _work(client: Client, port: _native.TemporalApi, crew: _native.TemporalWorker) -> None:
     serving, failure = asyncio.create_task(serve(port, client)), None
     try:
         workers = [_worker(client, crew, task_queue) for task_queue in crew.task_queues()]
@@ -85,7 +85,7 @@ async def _work(client: Client, port: _native.Port, crew: _native.Crew) -> None:
 
 async def open_tasks(
     fields: dict[str, Any], tasks: list[str], address: str, connection: dict[str, Any]
-) -> tuple[_native.Venue, _native.Worker, asyncio.Task[None]]:
-    port = _native.Port()
+) -> tuple[_native.TaskBackend, _native.Worker, asyncio.Task[None]]:
+    port = _native.TemporalApi()
     venue, worker, crew = _native.open_remote(fields, tasks, port, str(address))
     return venue, worker, asyncio.create_task(_work(await connect(address, **connection), port, crew))

@@ -11,7 +11,7 @@ from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from .._native import Conductor
+from .._native import WorkflowDriver
 from ._client import payload, text_of
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ _NO_MAIL = raw("null")
 
 
 def _retries(attempts: int) -> RetryPolicy:
-    return RetryPolicy(maximum_attempts=attempts, maximum_interval=Conductor.LONGEST_BACKOFF)
+    return RetryPolicy(maximum_attempts=attempts, maximum_interval=WorkflowDriver.LONGEST_BACKOFF)
 
 
 def _report(activity: asyncio.Future[RawValue]) -> str | None:
@@ -37,16 +37,16 @@ def _report(activity: asyncio.Future[RawValue]) -> str | None:
     return next(map(text_of, failure.application_failure_info.details.payloads), None) if failure else None
 
 
-@workflow.defn(name=Conductor.WORKFLOW, sandboxed=False)
+@workflow.defn(name=WorkflowDriver.WORKFLOW, sandboxed=False)
 class TaskRun:
     @workflow.init
     def __init__(self, opening: RawValue) -> None:
-        self._conductor = Conductor(workflow.info().workflow_id, text_of(opening.payload))
+        self._conductor = WorkflowDriver(workflow.info().workflow_id, text_of(opening.payload))
         self._news = asyncio.Event()
         self._activities: dict[str, workflow.ActivityHandle[RawValue]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
-    @workflow.signal(name=Conductor.SIGNAL)
+    @workflow.signal(name=WorkflowDriver.SIGNAL)
     def mail(self, mail: RawValue = _NO_MAIL) -> None:
         # Anyone can send a signal, and one that is not ours must not stop the run.
         self._conductor.signalled(text_of(mail.payload))
@@ -61,10 +61,10 @@ class TaskRun:
                     await self._outlast(asyncio.create_task(self._news.wait()))
                 case {"turn": news}:
                     turn = workflow.start_local_activity(
-                        Conductor.TURN,
+                        WorkflowDriver.TURN,
                         raw(news),
                         result_type=RawValue,
-                        start_to_close_timeout=Conductor.LONGEST_TURN,
+                        start_to_close_timeout=WorkflowDriver.LONGEST_TURN,
                         retry_policy=_retries(0),
                     )
                     self._conductor.turned(text_of((await self._outlast(turn)).payload))
@@ -75,7 +75,7 @@ class TaskRun:
                 case {"timer": seconds}:
                     self._set_timer(seconds)
                 case {"memo": memo}:
-                    workflow.upsert_memo({Conductor.MEMO: raw(memo)})
+                    workflow.upsert_memo({WorkflowDriver.MEMO: raw(memo)})
                 case {"continue_as_new": opening}:
                     workflow.continue_as_new(raw(opening))
                 case {"complete": result}:
@@ -100,12 +100,12 @@ class TaskRun:
             self._news.set()
 
         handle = self._activities[activity["id"]] = workflow.start_activity(
-            Conductor.PERFORM,
+            WorkflowDriver.PERFORM,
             raw(activity["payload"]),
             result_type=RawValue,
             activity_id=activity["id"],
             summary=activity["summary"],
-            start_to_close_timeout=Conductor.LONGEST_ACTIVITY,
+            start_to_close_timeout=WorkflowDriver.LONGEST_ACTIVITY,
             heartbeat_timeout=timedelta(seconds=activity["lease"]),
             retry_policy=_retries(activity["attempts"]),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,

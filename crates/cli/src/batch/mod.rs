@@ -16,7 +16,7 @@ use tidegate::Error;
 use tidegate::tasks::{Decision, Filter, State, Task, Tasks};
 use tidegate_engine::config::environment;
 use tidegate_engine::{Engine, Event};
-use tidegate_tasks::Repeats;
+use tidegate_tasks::KeyCounter;
 
 use crate::engine::{allow_many_connections, start_engine};
 use crate::options::Options;
@@ -51,8 +51,8 @@ struct Count {
 }
 
 /// Reads the whole file before anything is paid for. Also gives the ids of the requests that are left.
-fn check(input: &Input, done: &Repeats) -> anyhow::Result<(Count, Repeats)> {
-    let (seen, left, mut count) = (Repeats::new()?, Repeats::new()?, Count::default());
+fn check(input: &Input, done: &KeyCounter) -> anyhow::Result<(Count, KeyCounter)> {
+    let (seen, left, mut count) = (KeyCounter::new()?, KeyCounter::new()?, Count::default());
     let (mut faults, mut bad_lines) = (String::new(), 0);
     for (line, request) in input.requests()? {
         let mut check = |request: Request| {
@@ -91,7 +91,7 @@ struct Work<'a> {
     arguments: &'a Arguments,
     input: Input,
     output: Output,
-    left: Repeats,
+    left: KeyCounter,
     count: Count,
     state: PathBuf,
 }
@@ -201,7 +201,7 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
             work.output.errors_path.display()
         );
     } else if is_whole {
-        tidegate_tasks::embedded::remove_store(&work.state)?;
+        tidegate_tasks::sqlite::remove_store(&work.state)?;
     }
     Ok(if is_whole { u8::from(failed > 0) } else { 130 })
 }

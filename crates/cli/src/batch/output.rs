@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
-use tidegate_tasks::{Json, Repeats};
+use tidegate_tasks::{Json, KeyCounter};
 
 use super::input::{CustomId, Request};
 
@@ -54,8 +54,8 @@ fn append(file: &mut File, path: &Path, line: &Line) -> anyhow::Result<()> {
 
 impl Output {
     /// With the ids of the answers that it has already, and their custom ids after a space.
-    pub fn open(path: &Path) -> anyhow::Result<(Output, Repeats)> {
-        let (name, done) = (path.display(), Repeats::new()?);
+    pub fn open(path: &Path) -> anyhow::Result<(Output, KeyCounter)> {
+        let (name, done) = (path.display(), KeyCounter::new()?);
         let file = OpenOptions::new().read(true).append(true).create(true).open(path);
         let mut answers = file.with_context(|| format!("cannot write {name}"))?;
         anyhow::ensure!(

@@ -11,7 +11,7 @@ use clap::Args;
 use indicatif::{HumanCount, MultiProgress, ProgressBar, ProgressStyle};
 use tidegate_engine::Event;
 use tidegate_engine::config::Settings;
-use tidegate_gateway::{Door, Gateway, bind};
+use tidegate_gateway::{Gateway, ListenerSecurity, bind};
 use tidegate_sim::{Fleet, FleetReport, Progress, Provider, Spec};
 use tokio::net::TcpStream;
 
@@ -49,7 +49,7 @@ fn start_provider(spec: Spec) -> anyhow::Result<(Provider, SocketAddr)> {
 }
 
 async fn start_gateway(settings: Settings) -> anyhow::Result<SocketAddr> {
-    Door::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
+    ListenerSecurity::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
     let (engine, listener) = engine::open(settings, Arc::new(|_: &Event| ())).await?;
     let address = listener.local_addr()?;
     tokio::spawn(async move { Gateway::new(engine).serve(listener).await });

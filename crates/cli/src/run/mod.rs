@@ -14,12 +14,12 @@ use clap::Args;
 use parking_lot::Mutex;
 use tidegate_engine::Event;
 use tidegate_engine::config::environment::{self, variable};
-use tidegate_gateway::{Door, Gateway};
+use tidegate_gateway::{Gateway, ListenerSecurity};
 use tokio::process::Command;
 
 use crate::engine;
 use crate::options::Options;
-use crate::tally::Tally;
+use crate::summary::RunSummary;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -40,7 +40,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
     let mut settings = options.settings()?;
     // The file's address belongs to `serve`, and several commands may run at once.
     settings.listen = options.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-    Door::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
+    ListenerSecurity::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
     settings.default_agent = agent.clone();
     if let Some(name) = profile {
         ensure!(
@@ -51,7 +51,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
         settings.default_profile = name.clone();
     }
     environment::adopt_upstreams(&mut settings, &variable)?;
-    let tally = Arc::new(Mutex::new(Tally::default()));
+    let tally = Arc::new(Mutex::new(RunSummary::default()));
     let counted = tally.clone();
     let (engine, listener) = engine::open(settings, Arc::new(move |event: &Event| counted.lock().add(event))).await?;
 

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use tidegate_tasks::{Error, Verdict};
+use tidegate_tasks::{AuditReport, Error};
 
-use super::{Connect, Place};
+use super::{Connect, StoreArgs};
 use crate::text::{plain, unless_closed};
 
 #[derive(Args)]
@@ -16,7 +16,7 @@ pub struct Audit {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    place: Place,
+    place: StoreArgs,
 }
 
 #[derive(Subcommand)]
@@ -31,7 +31,7 @@ enum Action {
     Export { run: Option<String> },
 }
 
-fn describe(Verdict { runs, entries, fault_count, faults }: &Verdict) -> String {
+fn describe(AuditReport { runs, entries, fault_count, faults }: &AuditReport) -> String {
     let listed: String = faults.iter().map(|fault| format!("\n  {}", plain(fault))).collect();
     match fault_count {
         0 => format!("The audit trail is whole. Runs: {runs}. Entries: {entries}."),
@@ -46,7 +46,7 @@ impl Audit {
         match self.action {
             Action::Verify { against } => {
                 let open = |path: PathBuf| File::open(&path).with_context(|| format!("cannot read {}", path.display()));
-                let (export, mut verdict) = (against.map(open).transpose()?, Verdict::default());
+                let (export, mut verdict) = (against.map(open).transpose()?, AuditReport::default());
                 let exported = export.map(|export| verdict.read_export(&mut BufReader::new(export))).transpose()?;
                 store.verify(&exported.unwrap_or_default(), &mut verdict).await?;
                 self.place.print(&verdict, describe).map(|()| u8::from(verdict.fault_count > 0))

@@ -2,10 +2,10 @@
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
-use tidegate_tasks::{Answer, Archive, Choice, Command, Item, ItemFilter, Json, Name, Reason};
+use tidegate_tasks::{Answer, Choice, Command, Item, ItemFilter, Json, Name, Reason, RunStore};
 
-use super::send::{Planned, Signed};
-use super::{Connect, Place};
+use super::send::{DecisionArgs, Planned};
+use super::{Connect, StoreArgs};
 use crate::text::{clipped, plain, relative};
 
 #[derive(Args)]
@@ -13,7 +13,7 @@ pub struct Inbox {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    place: Place,
+    place: StoreArgs,
     /// Only the items of this task
     #[arg(long, global = true)]
     task: Option<Name>,
@@ -31,7 +31,7 @@ pub struct Inbox {
 }
 
 #[derive(Args)]
-struct Which {
+struct ItemSelection {
     #[arg(required_unless_present = "all")]
     run: Option<String>,
     /// It can be left out if the run has one item
@@ -43,7 +43,7 @@ struct Which {
     #[arg(long)]
     entry: Option<u64>,
     #[command(flatten)]
-    signed: Signed,
+    signed: DecisionArgs,
 }
 
 #[derive(Subcommand)]
@@ -59,18 +59,18 @@ enum Action {
         #[arg(long)]
         entry: Option<u64>,
         #[command(flatten)]
-        signed: Signed,
+        signed: DecisionArgs,
     },
     /// Answer a question with true, or let an undo run
-    Approve(Which),
+    Approve(ItemSelection),
     /// Answer a question with false, or leave a step as it is
-    Reject(Which),
+    Reject(ItemSelection),
     /// Run a step again. For a step in doubt: it did not take effect
-    Retry(Which),
+    Retry(ItemSelection),
     /// Give up an undo, or let a parked run go on with its new code
-    Skip(Which),
+    Skip(ItemSelection),
     /// Undo the run's steps and fail it
-    Abort(Which),
+    Abort(ItemSelection),
 }
 
 /// A bare word is text, unless the question also takes true and false: to a program, "no" is true.
@@ -121,7 +121,7 @@ fn listing(items: &[Item], count: u32) -> String {
     format!("{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}", shown.join("\n"))
 }
 
-impl Which {
+impl ItemSelection {
     fn command(&self, choice: Choice, item: Option<&Item>, value: Option<Json>) -> anyhow::Result<Command> {
         // The decision is tied to the item that the person was told about.
         let (step, entry) = match item {
@@ -133,7 +133,7 @@ impl Which {
 
     async fn plan_one(
         &self,
-        store: &Archive,
+        store: &RunStore,
         run: &str,
         choice: Choice,
         value: Option<&str>,
@@ -152,7 +152,7 @@ impl Which {
     }
 
     /// Steps in doubt are retried only if they are asked for by their reason.
-    async fn plan_all(&self, store: &Archive, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<Planned>> {
+    async fn plan_all(&self, store: &RunStore, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<Planned>> {
         let filter = ItemFilter { limit: Some(u32::MAX), offset: 0, ..filter };
         let mut plan: Vec<Planned> = Vec::new();
         for item in store.inbox(&filter).await?.items {
@@ -180,7 +180,7 @@ impl Inbox {
             }
             Action::Answer { run, mut words, entry, signed } => {
                 let value = words.pop();
-                (Choice::Answer, Which { run: Some(run), step: words.pop(), all: false, entry, signed }, value)
+                (Choice::Answer, ItemSelection { run: Some(run), step: words.pop(), all: false, entry, signed }, value)
             }
             Action::Approve(which) => (Choice::Approve, which, None),
             Action::Reject(which) => (Choice::Reject, which, None),

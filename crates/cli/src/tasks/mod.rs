@@ -17,14 +17,14 @@ use serde::Serialize;
 pub use temporal::{Connect, Connecting, connect};
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
-use tidegate_tasks::Archive;
-use tidegate_tasks::embedded::Desk;
-use tidegate_tasks::remote::Office;
+use tidegate_tasks::RunStore;
+use tidegate_tasks::sqlite::SqliteClient;
+use tidegate_tasks::temporal::TemporalClient;
 
 use crate::text::print;
 
 #[derive(Args)]
-struct Place {
+struct StoreArgs {
     /// Where the runs are kept [default: the configured one, or `tidegate` in the user's data directory]
     #[arg(long, value_name = "DIR", global = true)]
     data_dir: Option<PathBuf>,
@@ -42,25 +42,25 @@ struct Place {
     json: bool,
 }
 
-impl Place {
-    async fn open(&self, connect: Connect<'_>) -> anyhow::Result<Archive> {
+impl StoreArgs {
+    async fn open(&self, connect: Connect<'_>) -> anyhow::Result<RunStore> {
         anyhow::ensure!(self.temporal.is_some() || self.namespace.is_none(), "--namespace needs --temporal");
         Ok(match &self.temporal {
-            Some(address) => Archive::Temporal(Office::new(
+            Some(address) => RunStore::Temporal(TemporalClient::new(
                 connect(address.clone(), self.namespace.clone()).await?,
                 address,
                 wall_time,
             )),
-            None => Archive::Here(self.desk()?),
+            None => RunStore::Here(self.client()?),
         })
     }
 
-    fn desk(&self) -> anyhow::Result<Desk> {
+    fn client(&self) -> anyhow::Result<SqliteClient> {
         let settings =
             Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None }.read_places()?;
         let folder = settings.data_dir.unwrap_or_default();
-        let desk = Desk::open(&folder, wall_time)?;
-        desk.with_context(|| {
+        let client = SqliteClient::open(&folder, wall_time)?;
+        client.with_context(|| {
             format!("no task has been run with {}; name the program's directory with --data-dir", folder.display())
         })
     }

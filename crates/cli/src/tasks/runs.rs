@@ -1,11 +1,11 @@
 //! `tidegate tasks`.
 
 use clap::{Args, Subcommand};
-use tidegate_tasks::{Archive, Command, Filter, Name, RunDetail, RunView, State, StepView};
+use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State, StepView};
 
 use super::inbox::{indented, item};
-use super::send::{Planned, Signed};
-use super::{Connect, Place};
+use super::send::{DecisionArgs, Planned};
+use super::{Connect, StoreArgs};
 use crate::text::{clipped, plain, relative, table};
 
 #[derive(Args)]
@@ -13,11 +13,11 @@ pub struct Runs {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    place: Place,
+    place: StoreArgs,
 }
 
 #[derive(Args)]
-struct Matching {
+struct RunFilterArgs {
     /// running, sleeping, needs_person, compensating, completed, failed or cancelled
     #[arg(long)]
     state: Option<State>,
@@ -32,16 +32,16 @@ struct Matching {
 }
 
 #[derive(Args)]
-struct Which {
+struct RunSelection {
     #[arg(value_name = "RUN", required_unless_present = "all", conflicts_with_all = ["state", "task", "search", "parent"])]
     runs: Vec<Name>,
     /// Every run that matches the other options, and can take the command
     #[arg(long, conflicts_with = "runs")]
     all: bool,
     #[command(flatten)]
-    matching: Matching,
+    matching: RunFilterArgs,
     #[command(flatten)]
-    signed: Signed,
+    signed: DecisionArgs,
 }
 
 #[derive(Subcommand)]
@@ -49,7 +49,7 @@ enum Action {
     /// List runs, newest first
     List {
         #[command(flatten)]
-        matching: Matching,
+        matching: RunFilterArgs,
         #[arg(long, default_value_t = 100)]
         limit: u32,
         /// The last run of the previous page
@@ -59,16 +59,16 @@ enum Action {
     /// Show a run with its steps and items
     Show { run: String },
     /// Retry a run's failed steps, or the run itself if it has failed and nothing was undone
-    Retry(Which),
+    Retry(RunSelection),
     /// Stop a run, and undo those of its steps that have an undo
-    Cancel(Which),
+    Cancel(RunSelection),
     /// Delete the journals and results of runs that have ended. Their ids are kept, so they cannot run again
     Prune {
         /// How long ago they ended, such as 30d or 12h
         #[arg(long, value_name = "AGE", default_value = "30d", value_parser = age)]
         older_than: f64,
         #[command(flatten)]
-        signed: Signed,
+        signed: DecisionArgs,
     },
 }
 
@@ -78,15 +78,15 @@ fn age(text: &str) -> Result<f64, &'static str> {
     tidegate_wire::seconds_in(text).filter(|_| has_unit).ok_or("expected a duration with its unit, such as 30d or 12h")
 }
 
-impl Matching {
+impl RunFilterArgs {
     fn filter(&self, limit: u32) -> Filter {
         let (task, search, parent) = (self.task.clone(), self.search.clone(), self.parent.clone());
         Filter { state: self.state, task, search, parent, after: None, limit: Some(limit) }
     }
 }
 
-impl Which {
-    async fn send(&self, store: &Archive, place: &Place, command: Command) -> anyhow::Result<()> {
+impl RunSelection {
+    async fn send(&self, store: &RunStore, place: &StoreArgs, command: Command) -> anyhow::Result<()> {
         let (cancels, mut runs) = (matches!(command, Command::Cancel(_)), self.runs.clone());
         if self.all {
             // A run that was cancelled on purpose is retried only if it is asked for by its state.
@@ -178,10 +178,10 @@ impl Runs {
             Action::Retry(which) => which.send(&store, &place, Command::Retry(which.signed.signature()?)).await,
             Action::Cancel(which) => which.send(&store, &place, Command::Cancel(which.signed.signature()?)).await,
             Action::Prune { older_than, signed } => {
-                let Archive::Here(desk) = store else {
+                let RunStore::Here(client) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")
                 };
-                let count = desk.prune(older_than, &signed.signature()?)?;
+                let count = client.prune(older_than, &signed.signature()?)?;
                 place.print(&serde_json::json!({"pruned": count}), |_| format!("Pruned {count} of the runs."))
             }
         }

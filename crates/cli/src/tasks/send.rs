@@ -5,9 +5,9 @@ use std::io::IsTerminal;
 use anyhow::{bail, ensure};
 use clap::Args;
 use futures_util::{StreamExt, stream};
-use tidegate_tasks::{Archive, Command, Name, Receipt, Signature};
+use tidegate_tasks::{Command, Name, Receipt, RunStore, Signature};
 
-use super::Place;
+use super::StoreArgs;
 use crate::text::plain;
 
 /// Commands that are on their way at one time.
@@ -15,7 +15,7 @@ const CONCURRENCY: usize = 32;
 const MAX_WARNINGS_SHOWN: usize = 10;
 
 #[derive(Args)]
-pub(super) struct Signed {
+pub(super) struct DecisionArgs {
     /// Who decides, for the audit trail [default: this system's user]
     #[arg(long, value_name = "NAME")]
     by: Option<String>,
@@ -27,7 +27,7 @@ pub(super) struct Signed {
     yes: bool,
 }
 
-impl Signed {
+impl DecisionArgs {
     pub fn signature(&self) -> anyhow::Result<Signature> {
         let user = || std::env::var("USER").ok().filter(|user| !user.is_empty());
         let by = self.by.clone().or_else(user);
@@ -44,7 +44,7 @@ pub(super) struct Planned {
 }
 
 /// A script that names its runs has decided already. One that says `--all` has not seen them.
-fn confirm(plan: &[Planned], signed: &Signed, is_all: bool) -> anyhow::Result<()> {
+fn confirm(plan: &[Planned], signed: &DecisionArgs, is_all: bool) -> anyhow::Result<()> {
     let warnings: Vec<_> = plan.iter().filter_map(|planned| Some((&planned.run, planned.warning.as_ref()?))).collect();
     for (run, warning) in warnings.iter().take(MAX_WARNINGS_SHOWN) {
         eprintln!("{}: {}", plain(run), plain(&warning.replace('\n', " ")));
@@ -74,13 +74,13 @@ fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> Stri
     })
 }
 
-impl Place {
+impl StoreArgs {
     /// One run's refusal does not keep the others from their commands.
     pub(super) async fn send(
         &self,
-        store: &Archive,
+        store: &RunStore,
         plan: Vec<Planned>,
-        signed: &Signed,
+        signed: &DecisionArgs,
         is_all: bool,
     ) -> anyhow::Result<()> {
         confirm(&plan, signed, is_all)?;

@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use tidegate_tasks::Error;
-use tidegate_tasks::remote::Port;
+use tidegate_tasks::temporal::TemporalApi;
 
-pub type Connecting = Pin<Box<dyn Future<Output = Result<Arc<dyn Port>, Error>>>>;
+pub type Connecting = Pin<Box<dyn Future<Output = Result<Arc<dyn TemporalApi>, Error>>>>;
 /// Connects to Temporal at an address, in a namespace.
 pub type Connect<'a> = &'a dyn Fn(String, Option<String>) -> Connecting;
 

@@ -13,10 +13,10 @@ use tidegate_policy::Time;
 use tidegate_store::Swap;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::timeout;
-pub use webhook::Courier;
+pub use webhook::WebhookClient;
 
 use crate::config::Settings;
-use crate::fleet::Fleet;
+use crate::limiter::Limiter;
 use crate::records::Records;
 use crate::{Clock, Dial, Event, Observer};
 
@@ -59,23 +59,24 @@ impl Observer for Alerts {
     }
 }
 
-pub(crate) struct Herald {
+pub(crate) struct AlertDispatcher {
     pub records: Arc<Records>,
-    pub fleet: Arc<Fleet>,
+    pub fleet: Arc<Limiter>,
     pub observer: Arc<dyn Observer>,
     /// A reload replaces it.
-    pub courier: Mutex<Option<Arc<Courier>>>,
+    pub webhook_client: Mutex<Option<Arc<WebhookClient>>>,
     pub alerts: Arc<Alerts>,
 }
 
-impl Herald {
-    fn courier(&self) -> Option<Arc<Courier>> {
-        self.courier.lock().clone()
+impl AlertDispatcher {
+    fn webhook_client(&self) -> Option<Arc<WebhookClient>> {
+        self.webhook_client.lock().clone()
     }
 
     pub fn configure(&self, settings: &Settings, dial: &Arc<dyn Dial>) {
         *self.alerts.saturated_after.lock() = settings.saturated_after;
-        *self.courier.lock() = settings.webhook.clone().map(|webhook| Arc::new(Courier::new(webhook, dial.clone())));
+        *self.webhook_client.lock() =
+            settings.webhook.clone().map(|webhook| Arc::new(WebhookClient::new(webhook, dial.clone())));
     }
 
     pub async fn run(self: Arc<Self>, mut inbox: mpsc::Receiver<Alert>, mut closing: oneshot::Receiver<()>) {
@@ -89,24 +90,26 @@ impl Herald {
         };
         let deliver = async {
             loop {
-                match self.courier() {
-                    Some(courier) => drop(timeout(courier.deliver_due(&self).await, posted.notified()).await),
+                match self.webhook_client() {
+                    Some(webhook_client) => {
+                        drop(timeout(webhook_client.deliver_due(&self).await, posted.notified()).await)
+                    }
                     None => posted.notified().await,
                 }
             }
         };
         let mut deliver = std::pin::pin!(deliver);
         tokio::select! { () = announce => {}, () = &mut deliver => {} }
-        if let Some(courier) = self.courier() {
+        if let Some(webhook_client) = self.webhook_client() {
             // A delivery that is under way goes on. What is left stays in the store for the next start.
-            tokio::select! { () = courier.until_delivered(&self) => {}, () = deliver => {} }
+            tokio::select! { () = webhook_client.until_delivered(&self) => {}, () = deliver => {} }
         }
     }
 
     async fn announce(&self, alert: Alert) {
-        let courier = self.courier();
-        let audience = courier.as_deref().map_or("log", Courier::audience);
-        let key = format!("alert:{audience}:{}", blake3::hash(alert.key.as_bytes()));
+        let webhook_client = self.webhook_client();
+        let observers = webhook_client.as_deref().map_or("log", WebhookClient::observers);
+        let key = format!("alert:{observers}:{}", blake3::hash(alert.key.as_bytes()));
         for store in self.records.in_order() {
             match store.swap(&key, None, Some(b"told"), alert.quiet).await {
                 Ok(Swap::Found(_)) => return,
@@ -115,8 +118,8 @@ impl Herald {
             }
         }
         self.observer.observe(&Event::Alert { kind: alert.kind, text: &alert.text });
-        if let Some(courier) = courier {
-            courier.post(&alert, self).await;
+        if let Some(webhook_client) = webhook_client {
+            webhook_client.post(&alert, self).await;
         }
     }
 }

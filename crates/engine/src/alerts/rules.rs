@@ -5,8 +5,8 @@ use std::time::Duration;
 use tidegate_policy::{Budget, BudgetPeriod, Class};
 
 use crate::Event;
-use crate::guarding::subject_text;
-use crate::spending::{amount_text, budget_text};
+use crate::budgets::{amount_text, budget_text};
+use crate::guards::subject_text;
 
 const MINUTES_10: Duration = Duration::from_secs(600);
 const HOUR: Duration = Duration::from_secs(3600);

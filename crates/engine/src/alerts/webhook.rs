@@ -12,10 +12,10 @@ use tidegate_policy::Time;
 use tidegate_store::{Store, StoreError, Swap};
 use tokio::time::{sleep, timeout};
 
-use super::Herald;
+use super::AlertDispatcher;
 use super::rules::Alert;
 use crate::config::Webhook;
-use crate::fleet::{decode, encode};
+use crate::limiter::{decode, encode};
 use crate::upstream::{Origin, SendError};
 use crate::{Dial, Event, Payload};
 
@@ -30,7 +30,7 @@ const MOST_WAITING: usize = 500;
 const IDLE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Parcel {
+struct PendingWebhook {
     id: String,
     body: String,
     raised: Time,
@@ -38,11 +38,11 @@ struct Parcel {
     due: Time,
 }
 
-pub struct Courier {
+pub struct WebhookClient {
     webhook: Webhook,
     origin: Arc<Origin>,
     /// A hash of the URL. Configurations that share a store each have their own alerts.
-    audience: String,
+    observers: String,
 }
 
 /// Slack reads these three as markup, with which an agent's name could ping a whole channel.
@@ -65,22 +65,27 @@ fn body<T: Serialize>(id: &str, kind: &str, text: &str, now: Time, data: Option<
     serde_json::to_string(&Body { text, r#type: kind, timestamp, id, data }).expect("a message always serialises")
 }
 
-impl Courier {
-    pub fn new(webhook: Webhook, dial: Arc<dyn Dial>) -> Courier {
-        let audience = blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
-        Courier { origin: Origin::new(webhook.base.origin(), dial, PATIENCE), webhook, audience }
+impl WebhookClient {
+    pub fn new(webhook: Webhook, dial: Arc<dyn Dial>) -> WebhookClient {
+        let observers =
+            blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
+        WebhookClient { origin: Origin::new(webhook.base.origin(), dial, PATIENCE), webhook, observers }
     }
 
-    pub(super) fn audience(&self) -> &str {
-        &self.audience
+    pub(super) fn observers(&self) -> &str {
+        &self.observers
     }
 
     /// Changes the list of waiting alerts, whatever other replicas do meanwhile.
-    async fn edit<T>(&self, store: &dyn Store, change: impl Fn(&mut Vec<Parcel>) -> T) -> Result<T, StoreError> {
-        let key = format!("outbox:{}", self.audience);
+    async fn edit<T>(
+        &self,
+        store: &dyn Store,
+        change: impl Fn(&mut Vec<PendingWebhook>) -> T,
+    ) -> Result<T, StoreError> {
+        let key = format!("outbox:{}", self.observers);
         let mut old = store.get(&key).await?;
         loop {
-            let mut parcels: Vec<Parcel> = old.as_deref().map(decode).transpose()?.unwrap_or_default();
+            let mut parcels: Vec<PendingWebhook> = old.as_deref().map(decode).transpose()?.unwrap_or_default();
             let result = change(&mut parcels);
             let new = (!parcels.is_empty()).then(|| encode(&parcels));
             if new == old {
@@ -93,47 +98,47 @@ impl Courier {
         }
     }
 
-    pub(super) async fn post(&self, alert: &Alert, herald: &Herald) {
-        let (now, id) = (herald.fleet.now(), format!("msg_{:032x}", fastrand::u128(..)));
+    pub(super) async fn post(&self, alert: &Alert, dispatcher: &AlertDispatcher) {
+        let (now, id) = (dispatcher.fleet.now(), format!("msg_{:032x}", fastrand::u128(..)));
         let body = body(&id, alert.kind, &alert.text, now, None::<()>);
-        let parcel = Parcel { id, body, raised: now, attempts: 0, due: now };
-        let add = |parcels: &mut Vec<Parcel>| {
+        let parcel = PendingWebhook { id, body, raised: now, attempts: 0, due: now };
+        let add = |parcels: &mut Vec<PendingWebhook>| {
             parcels.drain(..parcels.len().saturating_sub(MOST_WAITING - 1));
             parcels.push(parcel.clone());
         };
-        for store in herald.records.in_order() {
+        for store in dispatcher.records.in_order() {
             if self.edit(store, add).await.is_ok() {
                 return;
             }
         }
     }
 
-    fn stores<'a>(&self, herald: &'a Herald) -> impl Iterator<Item = &'a dyn Store> + use<'a> {
-        herald.records.spare_if_used().into_iter().chain(herald.records.shared())
+    fn stores<'a>(&self, dispatcher: &'a AlertDispatcher) -> impl Iterator<Item = &'a dyn Store> + use<'a> {
+        dispatcher.records.spare_if_used().into_iter().chain(dispatcher.records.shared())
     }
 
     /// Says how long until there may be more to do.
-    pub(super) async fn deliver_due(&self, herald: &Herald) -> Duration {
+    pub(super) async fn deliver_due(&self, dispatcher: &AlertDispatcher) -> Duration {
         let mut again = IDLE;
-        for store in self.stores(herald) {
-            again = again.min(self.deliver_from(store, herald).await.unwrap_or(IDLE));
+        for store in self.stores(dispatcher) {
+            again = again.min(self.deliver_from(store, dispatcher).await.unwrap_or(IDLE));
         }
         again
     }
 
     /// Ends when no alert is waiting.
-    pub(super) async fn until_delivered(&self, herald: &Herald) {
-        for store in self.stores(herald) {
+    pub(super) async fn until_delivered(&self, dispatcher: &AlertDispatcher) {
+        for store in self.stores(dispatcher) {
             while self.edit(store, |parcels| parcels.is_empty()).await.is_ok_and(|empty| !empty) {
                 sleep(Duration::from_millis(20)).await;
             }
         }
     }
 
-    async fn deliver_from(&self, store: &dyn Store, herald: &Herald) -> Result<Duration, StoreError> {
+    async fn deliver_from(&self, store: &dyn Store, dispatcher: &AlertDispatcher) -> Result<Duration, StoreError> {
         loop {
-            let now = herald.fleet.now();
-            let claim = |parcels: &mut Vec<Parcel>| match parcels.iter_mut().min_by_key(|parcel| parcel.due) {
+            let now = dispatcher.fleet.now();
+            let claim = |parcels: &mut Vec<PendingWebhook>| match parcels.iter_mut().min_by_key(|parcel| parcel.due) {
                 Some(parcel) if parcel.due <= now => {
                     (parcel.due, parcel.attempts) = (now + CLAIM, parcel.attempts + 1);
                     Ok(parcel.clone())
@@ -149,10 +154,10 @@ impl Courier {
             let sent = self.send(&parcel.id, parcel.body.clone(), now).await;
             let given_up = now - parcel.raised > KEPT.as_secs_f64();
             if let Err(cause) = &sent {
-                herald.observer.observe(&Event::WebhookFailed { cause, given_up });
+                dispatcher.observer.observe(&Event::WebhookFailed { cause, given_up });
             }
-            let due = herald.fleet.now() + 2_f64.powi(parcel.attempts - 1).min(LONGEST_BACKOFF);
-            let settle = |parcels: &mut Vec<Parcel>| {
+            let due = dispatcher.fleet.now() + 2_f64.powi(parcel.attempts - 1).min(LONGEST_BACKOFF);
+            let settle = |parcels: &mut Vec<PendingWebhook>| {
                 parcels.retain(|other| other.id != parcel.id || !(sent.is_ok() || given_up));
                 parcels.iter_mut().filter(|other| other.id == parcel.id).for_each(|other| other.due = due);
             };

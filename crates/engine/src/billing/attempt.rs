@@ -1,7 +1,7 @@
 //! What one attempt of a governed call is charged.
 
 use tidegate_policy::{
-    Account, Amount, Budget, CallId, Charge, Demand, Ending, Estimate, PoolId, Time, Unreported, Usage,
+    Account, Amount, Budget, CallId, Charge, Demand, Estimate, PoolId, Settlement, Time, Unreported, Usage,
 };
 use tidegate_wire::{Scan, UsageSeen, reference_hash};
 
@@ -41,11 +41,11 @@ impl AttemptBill {
     }
 
     fn estimate(&self, demand: &Demand) -> Estimate {
-        self.biller.engine.fleet.books().estimate(self.lane.0, self.lane.1, demand)
+        self.biller.engine.fleet.limiter_state().estimate(self.lane.0, self.lane.1, demand)
     }
 
     fn remembered_input(&self) -> u64 {
-        self.references.and_then(|names| self.biller.engine.fleet.books().hidden_input(names)).unwrap_or(0)
+        self.references.and_then(|names| self.biller.engine.fleet.limiter_state().hidden_input(names)).unwrap_or(0)
     }
 
     /// Keeps how much input a later call will bring in by naming the same things, or this call's answer.
@@ -56,19 +56,19 @@ impl AttemptBill {
         let own = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), whole));
         let named = self.references.zip(visible).map(|(names, visible)| (names, whole.saturating_sub(visible)));
         for (names, tokens) in own.into_iter().chain(named) {
-            self.biller.engine.fleet.books().note_hidden_input(names, tokens);
+            self.biller.engine.fleet.limiter_state().note_hidden_input(names, tokens);
         }
     }
 
     /// `None` if it has cost nothing, or has become a job that holds `held` in the place of `call`.
-    pub fn close(&mut self, ending: Ending, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
+    pub fn close(&mut self, ending: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
         let UsageSeen { report, is_final, output_shown, id } = &self.seen;
         if let Some(report) = report.as_ref().filter(|_| *is_final) {
             self.remember(&report.usage);
             return Some(self.biller.charge_for(report));
         }
         let so_far = report.as_ref().map(|report| report.usage);
-        if matches!(ending, Ending::Rejected | Ending::NotSent) {
+        if matches!(ending, Settlement::Rejected | Settlement::NotSent) {
             return so_far.map(|usage| self.biller.guess(usage));
         }
         if let Some(job) = self.job.take().filter(|_| !is_final) {

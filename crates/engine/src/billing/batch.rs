@@ -1,7 +1,7 @@
 //! What a batch at a provider can cost, and what it has cost.
 
 use tidegate_policy::{Charge, Tier, Usage, UsageReport, usual_output_hold};
-use tidegate_wire::{BatchInput, Scan, Statement, WorkState, scan_batch_call};
+use tidegate_wire::{BatchInput, ReplySummary, Scan, WorkState, scan_batch_call};
 
 use super::Biller;
 use super::poll::{Connection, PollError, is_plain_id};
@@ -71,7 +71,7 @@ impl BatchQuote {
                 let described = connection.get(engine, &format!("{}/{file}", root_of(path))).await;
                 described
                     .ok()
-                    .and_then(|json| Statement::of(&json).bytes)
+                    .and_then(|json| ReplySummary::of(&json).bytes)
                     .inspect(|bytes| quote.add_unread(biller, *bytes));
             }
             Some(BatchInput::File(file)) => {
@@ -91,10 +91,10 @@ pub(super) async fn cost_of_batch(
     biller: &Biller,
     connection: &Connection,
     path: &str,
-    batch: &Statement,
+    batch: &ReplySummary,
 ) -> Result<Charge, PollError> {
     let mut total = Charge::default();
-    let mut add = |result: &Statement| {
+    let mut add = |result: &ReplySummary| {
         let Some(mut report) = result.report.clone() else { return };
         if report.passes.is_empty() {
             report.passes.push((None, report.usage));
@@ -113,7 +113,7 @@ pub(super) async fn cost_of_batch(
             results.iter().for_each(&mut add);
             Ok(())
         }
-        (None, Some(file)) => connection.get_lines(&biller.engine, &file, |line| add(&Statement::of(line))).await,
+        (None, Some(file)) => connection.get_lines(&biller.engine, &file, |line| add(&ReplySummary::of(line))).await,
         (None, None) if batch.report.is_none() || batch.state == Some(WorkState::Failed) => Ok(()),
         (None, None) => Err(PollError(None)),
     };

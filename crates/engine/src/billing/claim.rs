@@ -1,13 +1,15 @@
 //! What a call asks of its budgets before it is sent.
 
-use tidegate_policy::{Amount, Budget, Claim, Class, Estimate, Need, Promise, Usage, usual_output_hold};
+use tidegate_policy::{
+    Amount, Budget, BudgetRequest, Class, Estimate, Need, TaskReservation, Usage, usual_output_hold,
+};
 use tidegate_wire::Scan;
 
+use crate::budgets::budget_text;
 use crate::call::Caller;
 use crate::config::ModelPrice;
-use crate::fleet::Turned;
+use crate::limiter::AdmissionError;
 use crate::route::Target;
-use crate::spending::budget_text;
 use crate::{Engine, Event, Refusal};
 
 /// The context window of a model whose own is not known.
@@ -27,9 +29,9 @@ pub(super) fn as_they_apply(mut budgets: Vec<Budget>, known: &ModelPrice) -> Vec
 }
 
 impl Engine {
-    pub(crate) fn note_spent_budget(&self, turned: &Turned) {
+    pub(crate) fn note_spent_budget(&self, admission_error: &AdmissionError) {
         // One call or task that is too large for it says nothing about the budget.
-        if let Turned::OverBudget { budget, left, .. } = turned
+        if let AdmissionError::OverBudget { budget, left, .. } = admission_error
             && budget.limit.minus(*left).exceeds(budget.limit.times(0.9))
         {
             self.observer.observe(&Event::BudgetSpent { budget });
@@ -47,16 +49,30 @@ impl Engine {
     }
 
     /// `None` if no budget covers the call.
-    pub(crate) fn claim(&self, caller: &Caller, target: &Target, known: &ModelPrice, scan: &Scan) -> Option<Claim> {
+    pub(crate) fn claim(
+        &self,
+        caller: &Caller,
+        target: &Target,
+        known: &ModelPrice,
+        scan: &Scan,
+    ) -> Option<BudgetRequest> {
         let budgets = Some(self.budgets_of(caller)).filter(|budgets| !budgets.is_empty())?;
         let demand = &scan.demand;
         let (Estimate { mut likely, most_input, peak_output }, visible, remembered) = {
-            let books = self.fleet.books();
+            let limiter_state = self.fleet.limiter_state();
             let estimate = |hidden_input| {
-                books.estimate(target.pool, target.account, &tidegate_policy::Demand { hidden_input, ..*demand })
+                limiter_state.estimate(
+                    target.pool,
+                    target.account,
+                    &tidegate_policy::Demand { hidden_input, ..*demand },
+                )
             };
             let visible = scan.references.map(|_| estimate(false));
-            (estimate(demand.hidden_input), visible, scan.references.and_then(|names| books.hidden_input(names)))
+            (
+                estimate(demand.hidden_input),
+                visible,
+                scan.references.and_then(|names| limiter_state.hidden_input(names)),
+            )
         };
         likely.extras.is_regional = scan.is_regional;
         let input = visible.zip(remembered).map_or(most_input, |(visible, hidden)| visible.most_input + hidden);
@@ -82,9 +98,9 @@ impl Engine {
         let promise = |need: Need| {
             let calls_like_this =
                 need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
-            Promise { amount: cost(likely).times(calls_like_this), calls: need.calls, idle: need.idle }
+            TaskReservation { amount: cost(likely).times(calls_like_this), calls: need.calls, idle: need.idle }
         };
-        Some(Claim {
+        Some(BudgetRequest {
             budgets: as_they_apply(budgets, known),
             task: caller.task_hash,
             least: cost(Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) }).times(SURELY_AT_LEAST),

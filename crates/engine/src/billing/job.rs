@@ -11,17 +11,17 @@ use http::StatusCode;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tidegate_policy::{Amount, Budget, CallId, Charge, Job, Time, Usage, output_of_cut_call};
-use tidegate_wire::{Statement, WorkState};
+use tidegate_wire::{ReplySummary, WorkState};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::Biller;
 use super::batch::cost_of_batch;
 use super::poll::{Connection, PollError, StoredConnection, is_plain_id};
-use crate::call::{Caller, Tracker};
-use crate::event::Audience;
+use crate::call::{CallTracker, Caller};
+use crate::event::Observers;
 use crate::route::{Target, label, short_hash};
-use crate::{Engine, Event, Opening, Witness};
+use crate::{CallInfo, CallObserver, Engine, Event};
 
 /// Beyond this many, a job is charged its worst case at once.
 const MAX_JOBS: usize = 100_000;
@@ -36,7 +36,7 @@ const DELETION_DELAY: Duration = Duration::from_secs(30);
 const DAY: f64 = 86_400.0;
 
 /// Makes a witness for a job whose call was made before a restart, or on another replica.
-pub type WitnessFactory = Box<dyn Fn() -> Option<Arc<dyn Witness>> + Send + Sync>;
+pub type CallObserverFactory = Box<dyn Fn() -> Option<Arc<dyn CallObserver>> + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum JobKind {
@@ -57,7 +57,7 @@ impl JobKind {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Details {
+struct JobDetails {
     kind: JobKind,
     /// Its name and kind. Those that `--upstream` implies share a name.
     provider: (String, String),
@@ -79,11 +79,11 @@ struct Details {
 /// A job that the provider has yet to give an id.
 #[derive(Clone)]
 pub(crate) struct NewJob {
-    details: Details,
+    details: JobDetails,
     connection: Connection,
 }
 
-struct Followed {
+struct TrackedJob {
     /// Of the configuration that the connection was made under.
     biller: Option<Biller>,
     connection: Option<Connection>,
@@ -93,11 +93,11 @@ struct Followed {
 }
 
 #[derive(Default)]
-pub(crate) struct FollowedJobs {
-    each: Mutex<HashMap<u64, Followed>>,
+pub(crate) struct JobTracker {
+    each: Mutex<HashMap<u64, TrackedJob>>,
     /// Jobs from before a restart that only their caller's key can ask about, by its hash and their provider.
     keyless: Mutex<HashMap<(u64, usize), Vec<u64>>>,
-    pub new_witness: Mutex<Option<WitnessFactory>>,
+    pub new_witness: Mutex<Option<CallObserverFactory>>,
 }
 
 /// Gemini's ids begin with their collection.
@@ -108,7 +108,7 @@ fn key_of(id: &str) -> u64 {
 impl NewJob {
     pub fn new(engine: &Engine, kind: JobKind, target: &Target, caller: &Caller, most: Usage) -> NewJob {
         let connection = Connection::to(target);
-        let details = Details {
+        let details = JobDetails {
             kind,
             provider: (target.provider.name.clone(), target.provider.kind.name().into()),
             model: target.model.clone(),
@@ -149,7 +149,7 @@ impl NewJob {
     pub fn open(self, id: &str, biller: &Biller, call: CallId, budgets: &[Budget], most: Amount) -> bool {
         let engine = &biller.engine;
         let model = biller.target.split_once('/').map_or("", |(_, model)| model).to_owned();
-        let details = Details { path: self.path_of(id), model, ..self.details };
+        let details = JobDetails { path: self.path_of(id), model, ..self.details };
         let job = Job {
             spenders: budgets.iter().map(|budget| budget.spender.clone()).collect(),
             most,
@@ -173,16 +173,16 @@ pub(crate) struct NamedJob {
 }
 
 impl Engine {
-    pub fn follow_jobs_with(&self, new_witness: WitnessFactory) {
+    pub fn follow_jobs_with(&self, new_witness: CallObserverFactory) {
         *self.shared.jobs.new_witness.lock() = Some(new_witness);
     }
 
-    fn job(&self, key: u64) -> Option<(Job, Details)> {
-        let job = self.fleet.books().spend().job(key)?.clone();
+    fn job(&self, key: u64) -> Option<(Job, JobDetails)> {
+        let job = self.fleet.limiter_state().spend().job(key)?.clone();
         serde_json::from_str(&job.details).ok().map(|details| (job, details))
     }
 
-    fn provider_of(&self, Details { provider: (name, kind), .. }: &Details) -> Option<usize> {
+    fn provider_of(&self, JobDetails { provider: (name, kind), .. }: &JobDetails) -> Option<usize> {
         self.settings.providers.iter().position(|provider| provider.name == *name && provider.kind.name() == kind)
     }
 
@@ -205,7 +205,7 @@ impl Engine {
     /// Takes up the jobs that were open when this replica started.
     pub(crate) fn resume_jobs(self: &Arc<Self>) {
         let open: Vec<_> =
-            self.fleet.books().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
+            self.fleet.limiter_state().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
         for key in open {
             self.follow_job(key, None);
             if let Some((_, details)) = self.job(key).filter(|(_, details)| details.connection.needs_callers_key)
@@ -233,7 +233,7 @@ impl Engine {
                     && let Some((biller, Some(connection))) = self.followers_of(key, &details)
                     && let Ok(json) = connection.get(&biller.engine, &details.path).await
                 {
-                    let _ = self.settle_job(key, &Statement::of(&json), true).await;
+                    let _ = self.settle_job(key, &ReplySummary::of(&json), true).await;
                 }
             }
         };
@@ -270,7 +270,7 @@ impl Engine {
         if each.contains_key(&key) {
             return;
         }
-        each.insert(key, Followed { biller, connection, news: news.clone(), has_unread_results: false });
+        each.insert(key, TrackedJob { biller, connection, news: news.clone(), has_unread_results: false });
         let engine = self.clone();
         tokio::spawn(async move {
             let leaving = engine.shared.leaving.notified();
@@ -282,7 +282,7 @@ impl Engine {
     }
 
     /// Who prices the job and hears of its cost, and how its provider can be asked.
-    fn followers_of(self: &Arc<Self>, key: u64, details: &Details) -> Option<(Biller, Option<Connection>)> {
+    fn followers_of(self: &Arc<Self>, key: u64, details: &JobDetails) -> Option<(Biller, Option<Connection>)> {
         let mut each = self.shared.jobs.each.lock();
         let followed = each.get_mut(&key)?;
         if followed.biller.is_none() {
@@ -295,8 +295,8 @@ impl Engine {
                 provider: index,
                 target: label(&provider.name, &details.model),
                 price: self.settings.price_of(provider, &details.model),
-                audience: Audience { observer: self.observer.clone(), witness: None },
-                tracker: Tracker::default(),
+                observers: Observers { observer: self.observer.clone(), call_observer: None },
+                tracker: CallTracker::default(),
             });
         }
         Some((followed.biller.clone()?, followed.connection.clone()))
@@ -319,7 +319,7 @@ impl Engine {
             }
             self.job(key).filter(|(job, _)| !job.is_over)?;
             let (biller, Some(connection)) = self.followers_of(key, &details)? else { continue };
-            let polled = match connection.get(&biller.engine, &details.path).await.map(|json| Statement::of(&json)) {
+            let polled = match connection.get(&biller.engine, &details.path).await.map(|json| ReplySummary::of(&json)) {
                 Ok(statement) => self.settle_job(key, &statement, true).await.map(|()| statement.state),
                 Err(error) => Err(error),
             };
@@ -331,14 +331,14 @@ impl Engine {
     }
 
     /// Takes in what a reply to a caller says of a job.
-    pub(crate) async fn hear_of_job(self: &Arc<Self>, key: u64, statement: &Statement) {
+    pub(crate) async fn hear_of_job(self: &Arc<Self>, key: u64, statement: &ReplySummary) {
         let _ = self.settle_job(key, statement, false).await;
     }
 
     async fn settle_job(
         self: &Arc<Self>,
         key: u64,
-        statement: &Statement,
+        statement: &ReplySummary,
         may_download: bool,
     ) -> Result<(), PollError> {
         let Some((_, details)) = self.job(key).filter(|(job, _)| !job.is_over) else { return Ok(()) };
@@ -380,13 +380,20 @@ impl Engine {
         Ok(())
     }
 
-    fn charge_job(&self, key: u64, mut biller: Biller, details: &Details, total: Charge, is_over: bool) -> Option<()> {
+    fn charge_job(
+        &self,
+        key: u64,
+        mut biller: Biller,
+        details: &JobDetails,
+        total: Charge,
+        is_over: bool,
+    ) -> Option<()> {
         let before = self.fleet.update_job(key, |job, now| job.at_total(total.amount(), is_over, now))?;
         if !total.amount().exceeds(before) {
             return None;
         }
-        if biller.audience.witness.is_none() {
-            biller.audience.witness = self.witness_for(details, &biller.target);
+        if biller.observers.call_observer.is_none() {
+            biller.observers.call_observer = self.witness_for(details, &biller.target);
             self.shared.jobs.each.lock().entry(key).and_modify(|followed| followed.biller = Some(biller.clone()));
         }
         biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
@@ -394,9 +401,9 @@ impl Engine {
     }
 
     /// One that has heard the job's call begin and end.
-    fn witness_for(&self, details: &Details, target: &str) -> Option<Arc<dyn Witness>> {
-        let witness = self.shared.jobs.new_witness.lock().as_ref()?()?;
-        witness.begin(&Opening {
+    fn witness_for(&self, details: &JobDetails, target: &str) -> Option<Arc<dyn CallObserver>> {
+        let call_observer = self.shared.jobs.new_witness.lock().as_ref()?()?;
+        call_observer.begin(&CallInfo {
             key: details.key.as_deref(),
             agent: details.agent.as_deref(),
             task: details.task.as_deref(),
@@ -406,7 +413,7 @@ impl Engine {
             output_cap: None,
             body: &Default::default(),
         });
-        witness.observe(&Event::Finished { target, failure: None, waited: 0.0 });
-        Some(witness)
+        call_observer.observe(&Event::Finished { target, failure: None, waited: 0.0 });
+        Some(call_observer)
     }
 }

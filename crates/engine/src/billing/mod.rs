@@ -11,15 +11,15 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use attempt::AttemptBill;
-pub use job::WitnessFactory;
-pub(crate) use job::{FollowedJobs, NamedJob, NewJob};
+pub use job::CallObserverFactory;
+pub(crate) use job::{JobTracker, NamedJob, NewJob};
 pub(crate) use pass_through::{EventTap, PassThroughBill};
 pub use socket::SocketMeter;
 use tidegate_policy::{Budget, Charge, Usage, UsageReport};
 
-use crate::call::{Caller, Tracker};
+use crate::call::{CallTracker, Caller};
 use crate::config::ModelPrice;
-use crate::event::Audience;
+use crate::event::Observers;
 use crate::route::Target;
 use crate::{Engine, Event, Observer};
 
@@ -30,15 +30,21 @@ pub(crate) struct Biller {
     provider: usize,
     target: Arc<str>,
     pub price: ModelPrice,
-    audience: Audience,
-    tracker: Tracker,
+    observers: Observers,
+    tracker: CallTracker,
 }
 
 impl Biller {
-    pub fn new(engine: &Arc<Engine>, target: &Target, price: ModelPrice, caller: &Caller, tracker: Tracker) -> Biller {
-        let audience = Audience { observer: engine.observer.clone(), witness: caller.witness.clone() };
+    pub fn new(
+        engine: &Arc<Engine>,
+        target: &Target,
+        price: ModelPrice,
+        caller: &Caller,
+        tracker: CallTracker,
+    ) -> Biller {
+        let observers = Observers { observer: engine.observer.clone(), call_observer: caller.call_observer.clone() };
         let (provider, target) = (target.provider_index, target.label.clone());
-        Biller { engine: engine.clone(), provider, target, price, audience, tracker }
+        Biller { engine: engine.clone(), provider, target, price, observers, tracker }
     }
 
     fn price_of(&self, model: Option<&str>) -> ModelPrice {
@@ -74,7 +80,7 @@ impl Biller {
     /// `budgets` are those that have been charged.
     pub fn report(&self, charge: Charge, budgets: &[Budget]) {
         self.tracker.add(charge);
-        self.audience.observe(&Event::Charged { target: &self.target, charge });
+        self.observers.observe(&Event::Charged { target: &self.target, charge });
         if charge.lacks_price && self.price.is_unknown && budgets.iter().any(|budget| budget.limit.usd.is_finite()) {
             let (input, output) = (self.price.price.input, self.price.price.output);
             self.engine.observer.observe(&Event::PriceUnknown { target: &self.target, input, output });

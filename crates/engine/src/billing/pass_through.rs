@@ -7,16 +7,16 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame};
-use tidegate_policy::{Amount, Charge, Claim, Tier, Usage};
-use tidegate_wire::{Event as SseEvent, Framer, Product, Purchase, Statement};
+use tidegate_policy::{Amount, BudgetRequest, Charge, Tier, Usage};
+use tidegate_wire::{Event as SseEvent, Framer, PassThroughEstimate, Product, ReplySummary};
 
 use super::batch::BatchQuote;
 use super::claim::as_they_apply;
 use super::job::{JobKind, NewJob};
 use super::poll::Connection;
 use super::{Biller, SocketMeter};
-use crate::call::{Caller, Tracker};
-use crate::fleet::{BudgetHold, Turned};
+use crate::call::{CallTracker, Caller};
+use crate::limiter::{AdmissionError, BudgetHold};
 use crate::route::Target;
 use crate::{Engine, Payload};
 
@@ -37,7 +37,7 @@ pub(crate) struct PassThroughBill {
     expected: Option<Charge>,
     job: Option<NewJob>,
     /// What the reply has said so far.
-    statement: Statement,
+    statement: ReplySummary,
 }
 
 /// The session that a path names.
@@ -53,9 +53,10 @@ impl PassThroughBill {
         target: &Target<'_>,
         caller: &Caller,
         body: Result<&Bytes, u64>,
-        tracker: Tracker,
-    ) -> Result<PassThroughBill, Turned> {
-        let Purchase { model, usage, only_stops } = body.map(|body| Purchase::of(product, body)).unwrap_or_default();
+        tracker: CallTracker,
+    ) -> Result<PassThroughBill, AdmissionError> {
+        let PassThroughEstimate { model, usage, only_stops } =
+            body.map(|body| PassThroughEstimate::of(product, body)).unwrap_or_default();
         let in_query =
             target.uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("model=")));
         let own = Some(&*target.model).filter(|model| !model.is_empty());
@@ -74,7 +75,7 @@ impl PassThroughBill {
         }
         if let Some(model) = &model {
             biller.name_model(model);
-            engine.check_price(caller, &biller.target, &biller.price).map_err(Turned::Refused)?;
+            engine.check_price(caller, &biller.target, &biller.price).map_err(AdmissionError::Refused)?;
         }
         if biller.price.is_unknown && !biller.price.price.is_free() {
             let is_video = product == Product::Video;
@@ -88,8 +89,8 @@ impl PassThroughBill {
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { engine.budgets_of(caller) };
         let budgets = if least.usd > LEAST.usd { budgets } else { as_they_apply(budgets, &biller.price) };
-        let claim = Claim { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
-        let hold = engine.fleet.hold_budgets(claim, caller, &biller.audience).await?;
+        let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
+        let hold = engine.fleet.hold_budgets(claim, caller, &biller.observers).await?;
         let kind = match product {
             Product::Batch => Some(JobKind::Batch),
             Product::Session => Some(JobKind::Session),
@@ -97,7 +98,7 @@ impl PassThroughBill {
         };
         let job = kind.map(|kind| NewJob::new(engine, kind, target, caller, expected.unwrap_or_default().usage));
         let id = session_in(target.uri.path()).filter(|_| product == Product::Session);
-        let statement = Statement { id, ..Statement::default() };
+        let statement = ReplySummary { id, ..ReplySummary::default() };
         Ok(PassThroughBill { biller, product, hold: Some(hold), expected, job, statement })
     }
 
@@ -118,13 +119,14 @@ impl PassThroughBill {
 
     /// Takes in the whole reply, or one event of it.
     pub fn hear(&mut self, json: &[u8]) {
-        let (new, old) = (Statement::of(json), std::mem::take(&mut self.statement));
+        let (new, old) = (ReplySummary::of(json), std::mem::take(&mut self.statement));
         let (id, model, report) = (old.id.or(new.id), old.model.or(new.model), new.report.or(old.report));
-        self.statement = Statement { id, model, report, seconds: new.seconds.or(old.seconds), ..Statement::default() };
+        self.statement =
+            ReplySummary { id, model, report, seconds: new.seconds.or(old.seconds), ..ReplySummary::default() };
     }
 
     fn charge(&mut self) -> Option<Charge> {
-        let Statement { model, report, seconds, .. } = std::mem::take(&mut self.statement);
+        let ReplySummary { model, report, seconds, .. } = std::mem::take(&mut self.statement);
         let named = model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
         named.inspect(|model| self.biller.name_model(model));
         let Some(mut report) = report else {

@@ -9,7 +9,7 @@ use http::Request;
 use serde::Deserialize;
 use tidegate_wire::{Api, Endpoint};
 
-use crate::call::{Caller, Tracker};
+use crate::call::{CallTracker, Caller};
 use crate::config::Embedding;
 use crate::keys::LocalCaller;
 use crate::{Engine, Event, Payload};
@@ -40,7 +40,7 @@ impl Engine {
     pub(super) fn embed<'a>(
         self: &'a Arc<Self>,
         texts: Vec<String>,
-        payer: (&'a Caller, &'a Tracker),
+        payer: (&'a Caller, &'a CallTracker),
     ) -> Pin<Box<dyn Future<Output = Vectors> + Send + 'a>> {
         Box::pin(async move {
             match (&self.settings.cache.embedding, self.local_model.clone()) {
@@ -60,11 +60,11 @@ impl Engine {
         self: &Arc<Self>,
         model: &str,
         texts: &[String],
-        (payer, tracker): (&Caller, &Tracker),
+        (payer, tracker): (&Caller, &CallTracker),
     ) -> Vectors {
         let body = Bytes::from(serde_json::json!({"model": model, "input": texts}).to_string());
-        let (tracker, witness, target) = (tracker.clone(), payer.witness.clone(), model.to_owned());
-        let pass_on = Tracker::telling(move |&charge| {
+        let (tracker, witness, target) = (tracker.clone(), payer.call_observer.clone(), model.to_owned());
+        let pass_on = CallTracker::telling(move |&charge| {
             tracker.add(charge);
             witness.iter().for_each(|witness| witness.observe(&Event::Charged { target: &target, charge }));
         });

@@ -4,7 +4,7 @@
 //! just those, so a healthy provider's calls cost no embedding at all.
 
 mod embedding;
-mod shelf;
+mod slot_table;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,15 +15,15 @@ use http::header::{AGE, CONTENT_TYPE};
 use http::{HeaderValue, Response};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use shelf::Shelf;
+use slot_table::SlotTable;
 use tidegate_policy::{may_mean_the_same, similarity};
 use tidegate_store::{Store, StoreError};
 use tidegate_wire::{Api, is_plain_answer, last_user_text};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::call::{Caller, Tracker};
+use crate::call::{CallTracker, Caller};
 use crate::config::{CacheMode, CacheSettings};
-use crate::fleet::Fleet;
+use crate::limiter::Limiter;
 use crate::records::Records;
 use crate::reply::{CACHE, SERVED_BY};
 use crate::{Engine, Payload, Reply};
@@ -37,7 +37,7 @@ const MOST_CANDIDATES: usize = 8;
 
 /// A request, as the cache knows it.
 #[derive(Clone)]
-pub(crate) struct Asked {
+pub(crate) struct CacheKey {
     pub mode: CacheMode,
     pub api: Api,
     pub streamed: bool,
@@ -47,12 +47,12 @@ pub(crate) struct Asked {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Answer {
+struct CachedResponse {
     streamed: bool,
     body: ByteBuf,
 }
 
-impl Asked {
+impl CacheKey {
     /// A hash of all that has to match exactly, and the last user text.
     fn split(&self) -> (blake3::Hash, String) {
         let (text, span) =
@@ -68,31 +68,38 @@ fn answer_key(context: &blake3::Hash, text: &str) -> blake3::Hash {
 }
 
 /// Takes answers to be stored, off the path of the request.
-pub(crate) type Keeper = mpsc::Sender<(Asked, Vec<u8>)>;
+pub(crate) type CacheWriter = mpsc::Sender<(CacheKey, Vec<u8>)>;
 
 pub(crate) struct Cache {
-    pub keeper: Keeper,
-    answers: Shelf,
+    pub keeper: CacheWriter,
+    answers: SlotTable,
     /// For each context, the texts that have an answer, newest first.
-    texts: Shelf,
+    texts: SlotTable,
     keep: Duration,
     records: Arc<Records>,
-    fleet: Arc<Fleet>,
+    fleet: Arc<Limiter>,
 }
 
 impl Cache {
     pub fn new(
         settings: &CacheSettings,
         records: Arc<Records>,
-        fleet: Arc<Fleet>,
-    ) -> (Arc<Cache>, mpsc::Receiver<(Asked, Vec<u8>)>) {
+        fleet: Arc<Limiter>,
+    ) -> (Arc<Cache>, mpsc::Receiver<(CacheKey, Vec<u8>)>) {
         let (keeper, inbox) = mpsc::channel(BACKLOG);
-        let [answers, texts] =
-            ["cache", "cache-texts"].map(|name| Shelf { name, slots: settings.max_entries, records: records.clone() });
+        let [answers, texts] = ["cache", "cache-texts"].map(|name| SlotTable {
+            name,
+            slots: settings.max_entries,
+            records: records.clone(),
+        });
         (Arc::new(Cache { keeper, answers, texts, keep: settings.ttl, records, fleet }), inbox)
     }
 
-    pub async fn run(self: Arc<Self>, mut inbox: mpsc::Receiver<(Asked, Vec<u8>)>, mut closing: oneshot::Receiver<()>) {
+    pub async fn run(
+        self: Arc<Self>,
+        mut inbox: mpsc::Receiver<(CacheKey, Vec<u8>)>,
+        mut closing: oneshot::Receiver<()>,
+    ) {
         while let Some((asked, body)) = tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
         {
             if let Some(store) =
@@ -104,9 +111,9 @@ impl Cache {
         }
     }
 
-    async fn store(&self, store: &dyn Store, asked: &Asked, body: Vec<u8>) -> Result<(), StoreError> {
+    async fn store(&self, store: &dyn Store, asked: &CacheKey, body: Vec<u8>) -> Result<(), StoreError> {
         let ((context, text), now) = (asked.split(), self.fleet.now());
-        let answer = Answer { streamed: asked.streamed, body: body.into() };
+        let answer = CachedResponse { streamed: asked.streamed, body: body.into() };
         self.answers.put(store, &answer_key(&context, &text), |_| answer, self.keep, now).await?;
         if asked.mode == CacheMode::Exact || !(1..=LONGEST_TEXT).contains(&text.len()) {
             return Ok(());
@@ -120,7 +127,7 @@ impl Cache {
     }
 
     async fn reply(&self, store: &dyn Store, context: &blake3::Hash, text: &str, how: &'static str) -> Option<Reply> {
-        let found = self.answers.get::<Answer>(store, &answer_key(context, text)).await?;
+        let found = self.answers.get::<CachedResponse>(store, &answer_key(context, text)).await?;
         let mut reply = Response::new(Payload::Whole(found.value.body.into_vec().into()));
         let kind = if found.value.streamed { "text/event-stream" } else { "application/json" };
         reply.headers_mut().extend(
@@ -133,7 +140,12 @@ impl Cache {
 }
 
 impl Engine {
-    pub(crate) async fn look_up(self: &Arc<Self>, asked: &Asked, caller: &Caller, tracker: &Tracker) -> Option<Reply> {
+    pub(crate) async fn look_up(
+        self: &Arc<Self>,
+        asked: &CacheKey,
+        caller: &Caller,
+        tracker: &CallTracker,
+    ) -> Option<Reply> {
         let (cache, (context, text)) = (&self.cache, asked.split());
         for store in self.records.shared().into_iter().chain(self.records.spare_if_used()) {
             if let Some(reply) = cache.reply(store, &context, &text, "exact").await {
@@ -157,7 +169,7 @@ impl Engine {
         self: &Arc<Self>,
         text: &str,
         known: Vec<String>,
-        payer: (&Caller, &Tracker),
+        payer: (&Caller, &CallTracker),
     ) -> Option<Vec<String>> {
         let mut texts: Vec<String> =
             known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MOST_CANDIDATES).collect();

@@ -9,19 +9,19 @@ use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 use http::{HeaderValue, Response};
 use http_body_util::{BodyExt, Limited};
-use tidegate_policy::{Answer, Reading, Time, Verdict};
+use tidegate_policy::{CounterReading, ProviderFeedback, Time, Verdict};
 use tidegate_wire::{
-    Edits, Outcome, Statement, UsageSeen, is_event_stream, looks_like_events, read_limits, read_reply,
+    Edits, Outcome, ReplySummary, UsageSeen, is_event_stream, looks_like_events, read_limits, read_reply,
 };
 use tokio::time::timeout_at;
 
 use super::Call;
-use super::leg::{AskUsage, Leg};
+use super::attempt_error::AttemptError;
 use super::relay::LEASE_SLACK;
-use super::setback::Setback;
 use super::stream::{End, Stream, StreamSetup};
+use super::upstream_request::{AskUsage, UpstreamRequest};
 use crate::Payload;
-use crate::fleet::Lease;
+use crate::limiter::Lease;
 use crate::route::strip_hop_headers;
 use crate::upstream::{Download, describe};
 
@@ -37,15 +37,15 @@ const PING_RESOLUTION: f64 = 0.25;
 pub(super) const LARGEST_REPLY: usize = 256 << 20;
 
 pub(super) enum Success {
-    Whole { body: Bytes, seen: Box<UsageSeen>, blocked: bool, readings: Vec<Reading> },
+    Whole { body: Bytes, seen: Box<UsageSeen>, blocked: bool, readings: Vec<CounterReading> },
     Streaming(Box<Stream>),
 }
 
-fn unreadable(error: &(dyn std::error::Error + 'static)) -> Setback {
-    Setback::broken(format!("the provider's reply could not be read: {}", describe(error)))
+fn unreadable(error: &(dyn std::error::Error + 'static)) -> AttemptError {
+    AttemptError::broken(format!("the provider's reply could not be read: {}", describe(error)))
 }
 
-pub(super) async fn read_all(download: Download) -> Result<Bytes, Setback> {
+pub(super) async fn read_all(download: Download) -> Result<Bytes, AttemptError> {
     let body = Limited::new(download, LARGEST_REPLY).collect().await;
     body.map(|body| body.to_bytes()).map_err(|error| unreadable(&*error))
 }
@@ -65,7 +65,7 @@ impl Success {
     }
 }
 
-impl Leg<'_> {
+impl UpstreamRequest<'_> {
     /// Seconds that the provider has to start a stream, or to finish any other reply.
     pub(super) fn patience(&self) -> f64 {
         if self.scan.demand.streamed { self.deadlines.first_content } else { self.deadlines.reply }
@@ -75,28 +75,29 @@ impl Leg<'_> {
 /// One sending of a call to one target.
 pub(super) struct Attempt<'s, 'a> {
     pub call: &'s Call<'a>,
-    pub leg: &'s Leg<'s>,
+    pub upstream: &'s UpstreamRequest<'s>,
     pub lease: &'s Lease,
     pub has_fallback: bool,
     pub sent: Time,
 }
 
 impl Attempt<'_, '_> {
-    pub async fn run(&self) -> Result<(Parts, Success), Setback> {
-        let (leg, clock, patience) = (self.leg, self.call.engine.clock, self.leg.patience());
+    pub async fn run(&self) -> Result<(Parts, Success), AttemptError> {
+        let (upstream, clock, patience) = (self.upstream, self.call.engine.clock, self.upstream.patience());
         let exchange = async {
-            let model = leg.target.renamed.then_some(leg.target.model.as_str());
-            let body = Edits { model, include_usage: leg.ask_usage == AskUsage::Yes }.apply(&leg.body, &leg.scan);
-            let request = leg.target.request(Payload::Whole(body));
+            let model = upstream.target.renamed.then_some(upstream.target.model.as_str());
+            let body = Edits { model, include_usage: upstream.ask_usage == AskUsage::Yes }
+                .apply(&upstream.body, &upstream.scan);
+            let request = upstream.target.request(Payload::Whole(body));
             let (mut head, mut download) =
-                leg.target.origin.send(request, || self.lease.mark_sent()).await?.into_parts();
+                upstream.target.origin.send(request, || self.lease.mark_sent()).await?.into_parts();
             let now = clock.now();
             let readings = read_limits(&head.headers, now - self.sent, now);
             strip_hop_headers(&mut head.headers);
-            leg.target.secrets.redact_headers(&mut head.headers);
+            upstream.target.secrets.redact_headers(&mut head.headers);
             let is_readable = head.status.is_success() && !is_encoded(&head);
             let mut start = Bytes::new();
-            if is_readable && leg.scan.demand.streamed && !is_event_stream(&head.headers) {
+            if is_readable && upstream.scan.demand.streamed && !is_event_stream(&head.headers) {
                 let frame = download.frame().await.transpose().map_err(|error| unreadable(&error))?;
                 start = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
                 // The SDKs do not look at a stream's label.
@@ -111,45 +112,50 @@ impl Attempt<'_, '_> {
                 }
                 _ => Ok(read_all(download).await?),
             };
-            Ok::<_, Setback>((head, readings, body))
+            Ok::<_, AttemptError>((head, readings, body))
         };
         let exchanged = timeout_at(clock.instant(self.sent + patience), exchange).await;
-        match exchanged.map_err(|_| Setback::timed_out("no reply within", patience))?? {
+        match exchanged.map_err(|_| AttemptError::timed_out("no reply within", patience))?? {
             (head, readings, Ok(body)) => self.judge(head, body, readings),
             (head, readings, Err((download, start))) => self.open_stream(head, download, start, readings).await,
         }
     }
 
-    fn judge(&self, mut head: Parts, body: Bytes, readings: Vec<Reading>) -> Result<(Parts, Success), Setback> {
-        let (leg, engine) = (self.leg, self.call.engine);
+    fn judge(
+        &self,
+        mut head: Parts,
+        body: Bytes,
+        readings: Vec<CounterReading>,
+    ) -> Result<(Parts, Success), AttemptError> {
+        let (upstream, engine) = (self.upstream, self.call.engine);
         let (whole, says_ok) = (body.clone(), head.status.is_success());
-        let setback = match read_reply(leg.api, head.status, &head.headers, &body, engine.clock.now()) {
+        let attempt_error = match read_reply(upstream.api, head.status, &head.headers, &body, engine.clock.now()) {
             Outcome::Answer { seen, blocked } => {
-                match leg.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
+                match upstream.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
                     None => return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings })),
-                    Some(Ok(_)) if leg.scan.demand.streamed => {
-                        Setback::broken("the provider did not stream its answer".into())
+                    Some(Ok(_)) if upstream.scan.demand.streamed => {
+                        AttemptError::broken("the provider did not stream its answer".into())
                     }
                     Some(Ok(body)) => {
                         head.headers.remove(CONTENT_LENGTH);
                         return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings }));
                     }
-                    Some(Err(why)) => Setback::untranslatable(why),
+                    Some(Err(why)) => AttemptError::untranslatable(why),
                 }
             }
-            Outcome::Fault(fault) => Setback::refused(fault, head, body, &leg.target.secrets),
+            Outcome::Fault(fault) => AttemptError::refused(fault, head, body, &upstream.target.secrets),
             // It has been paid for, and the caller can read it even if we cannot.
-            Outcome::Empty if is_encoded(&head) && leg.back.is_none() => {
+            Outcome::Empty if is_encoded(&head) && upstream.back.is_none() => {
                 let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
                 return Ok((head, Success::Whole { body, seen: seen.into(), blocked: false, readings }));
             }
             Outcome::Empty => {
-                Setback::broken(format!("the provider replied {} with no answer and no error", head.status))
+                AttemptError::broken(format!("the provider replied {} with no answer and no error", head.status))
             }
         };
-        let report = Statement::of(&whole).report;
+        let report = ReplySummary::of(&whole).report;
         let seen = UsageSeen { is_final: says_ok || report.is_some(), report, ..UsageSeen::default() };
-        Err(setback.with_readings(readings).with_usage(seen))
+        Err(attempt_error.with_readings(readings).with_usage(seen))
     }
 
     /// When the caller has to be given headers, unless it has them or needs none.
@@ -162,7 +168,7 @@ impl Attempt<'_, '_> {
         let mut early = Response::new(()).into_parts().0;
         early.headers = head.headers.clone();
         early.headers.remove(CONTENT_LENGTH);
-        self.call.add_headers(&mut early.headers, Some(self.leg), &self.leg.target.label);
+        self.call.add_headers(&mut early.headers, Some(self.upstream), &self.upstream.target.label);
         self.call.status.reply_early(early);
     }
 
@@ -176,7 +182,7 @@ impl Attempt<'_, '_> {
     }
 
     /// Reads a reply in one piece from a provider that may send blank lines while it works on it.
-    async fn read_slowly(&self, head: &Parts, download: Download, start: Bytes) -> Result<Bytes, Setback> {
+    async fn read_slowly(&self, head: &Parts, download: Download, start: Bytes) -> Result<Bytes, AttemptError> {
         let (call, clock) = (self.call, self.call.engine.clock);
         let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS, |timeout| timeout / 2.0);
         let (mut download, mut body, mut reported) =
@@ -196,7 +202,7 @@ impl Attempt<'_, '_> {
                     body.extend_from_slice(
                         &frame.map_err(|error| unreadable(&*error))?.into_data().unwrap_or_default(),
                     );
-                    self.note_alive(&mut reported, self.leg.patience(), clock.now());
+                    self.note_alive(&mut reported, self.upstream.patience(), clock.now());
                 }
             }
         }
@@ -208,19 +214,19 @@ impl Attempt<'_, '_> {
         mut head: Parts,
         download: Download,
         start: Bytes,
-        readings: Vec<Reading>,
-    ) -> Result<(Parts, Success), Setback> {
-        let (call, leg, clock) = (self.call, self.leg, self.call.engine.clock);
-        self.lease.answer(Answer { readings: readings.clone(), verdict: Verdict::Pending });
+        readings: Vec<CounterReading>,
+    ) -> Result<(Parts, Success), AttemptError> {
+        let (call, upstream, clock) = (self.call, self.upstream, self.call.engine.clock);
+        self.lease.answer(ProviderFeedback { readings: readings.clone(), verdict: Verdict::Pending });
         let setup = StreamSetup {
-            api: leg.api,
-            restream: leg.back.as_ref().map(|back| back.stream(call.engine.fleet.now())),
-            hide_usage: leg.ask_usage == AskUsage::Yes && !leg.shows_usage,
-            secrets: leg.target.secrets.clone(),
-            deadlines: leg.deadlines,
+            api: upstream.api,
+            restream: upstream.back.as_ref().map(|back| back.stream(call.engine.fleet.now())),
+            hide_usage: upstream.ask_usage == AskUsage::Yes && !upstream.shows_usage,
+            secrets: upstream.target.secrets.clone(),
+            deadlines: upstream.deadlines,
             clock,
             sent: self.sent,
-            finish_reasons: call.engine.quirks.finish_reasons(&leg.target),
+            finish_reasons: call.engine.quirks.finish_reasons(&upstream.target),
             start,
         };
         let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS, |timeout| HOLD_STREAM_HEADERS.min(timeout / 4.0));
@@ -252,11 +258,14 @@ impl Attempt<'_, '_> {
         })
         .await;
         head.headers.remove(CONTENT_LENGTH);
-        if let Some(End::Failed { setback, event }) = stream.end.take_if(|_| !stream.has_content) {
+        if let Some(End::Failed { attempt_error, event }) = stream.end.take_if(|_| !stream.has_content) {
             let event = event.map(|(event, raises)| ([&stream.ready[..], &event].concat().into(), raises));
-            return Err(setback.in_stream(head.headers, event).with_readings(readings).with_usage(stream.watch.seen()));
+            return Err(attempt_error
+                .in_stream(head.headers, event)
+                .with_readings(readings)
+                .with_usage(stream.watch.seen()));
         }
-        self.lease.answer(Answer { readings, verdict: Verdict::Accepted });
+        self.lease.answer(ProviderFeedback { readings, verdict: Verdict::Accepted });
         Ok((head, Success::Streaming(stream)))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue};
-use tidegate_policy::{Allowance, Class, Need, Priority, Profile};
+use tidegate_policy::{CallAllowance, Class, Need, Priority, Profile};
 use tidegate_wire::{Api, seconds_in};
 
 use super::invalid;
@@ -13,7 +13,7 @@ use crate::config::{Deadlines, Provider, Settings};
 use crate::credentials::Secrets;
 use crate::keys::{Grant, LocalCaller};
 use crate::route::short_hash;
-use crate::{Opening, Refusal, Witness};
+use crate::{CallInfo, CallObserver, Refusal};
 
 /// Where the official SDKs declare how long they will wait, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
@@ -25,8 +25,8 @@ pub(crate) struct Caller {
     pub profile: Profile,
     pub profile_name: Arc<str>,
     pub grant: Option<Arc<Grant>>,
-    pub witness: Option<Arc<dyn Witness>>,
-    pub allowance: Allowance,
+    pub call_observer: Option<Arc<dyn CallObserver>>,
+    pub allowance: CallAllowance,
     /// Seconds for which it waits out an outage.
     pub outage_wait: f64,
     pub timeout: Option<f64>,
@@ -53,11 +53,11 @@ pub(crate) struct Caller {
 }
 
 /// The headers that start with `x-`. Most requests have few or none, so one pass costs less than a look-up for each.
-struct Extra<'a>(Vec<(&'a str, &'a HeaderValue)>);
+struct ExtensionHeaders<'a>(Vec<(&'a str, &'a HeaderValue)>);
 
-impl<'a> Extra<'a> {
-    fn of(headers: &'a HeaderMap) -> Extra<'a> {
-        Extra(
+impl<'a> ExtensionHeaders<'a> {
+    fn of(headers: &'a HeaderMap) -> ExtensionHeaders<'a> {
+        ExtensionHeaders(
             headers
                 .iter()
                 .map(|(name, value)| (name.as_str(), value))
@@ -71,7 +71,7 @@ impl<'a> Extra<'a> {
     }
 }
 
-fn name_in(headers: &Extra, header: &str) -> Result<Option<String>, Refusal> {
+fn name_in(headers: &ExtensionHeaders, header: &str) -> Result<Option<String>, Refusal> {
     match headers.get(header).map(|value| value.as_bytes().trim_ascii()) {
         None | Some(b"") => Ok(None),
         Some(name) if name.len() > LONGEST_NAME => Err(invalid(format!("{header} is over {LONGEST_NAME} bytes"))),
@@ -137,8 +137,8 @@ impl Caller {
 
     /// Tells its witness what it asks for.
     pub fn introduce(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
-        let Some(witness) = &self.witness else { return };
-        witness.begin(&Opening {
+        let Some(call_observer) = &self.call_observer else { return };
+        call_observer.begin(&CallInfo {
             key: self.grant.as_ref().map(|grant| &*grant.name),
             agent: self.alias.as_deref().or(self.agent.as_deref()),
             task: self.task.as_deref(),
@@ -155,7 +155,7 @@ impl Caller {
     }
 
     pub fn identify(settings: &Settings, head: &Parts) -> Result<Caller, Refusal> {
-        let headers = &Extra::of(&head.headers);
+        let headers = &ExtensionHeaders::of(&head.headers);
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
         let grant = head.extensions.get::<Arc<Grant>>().cloned();
         if grant.is_none() && head.extensions.get::<LocalCaller>().is_none() {
@@ -168,7 +168,7 @@ impl Caller {
         let timeout = declared.filter(|seconds| *seconds > 0.0).reduce(f64::min);
         let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0");
         let ignores_retry_advice = text("x-goog-api-client").is_some_and(|client| client.contains("google-genai-sdk"));
-        let mut allowance = Allowance::new(&profile, asked, timeout);
+        let mut allowance = CallAllowance::new(&profile, asked, timeout);
         let outage_wait = allowance.max_wait();
         if ignores_retry_advice && asked.is_none() {
             allowance.wait_in_place_of_retries(timeout);
@@ -205,7 +205,7 @@ impl Caller {
             profile,
             profile_name,
             grant,
-            witness: head.extensions.get().cloned(),
+            call_observer: head.extensions.get().cloned(),
             credential,
             alias,
             allowance,

@@ -8,30 +8,30 @@ use http::{Response, StatusCode};
 use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use tidegate_policy::Class;
-use tidegate_wire::{Endpoint, Product, Statement, is_event_stream};
+use tidegate_wire::{Endpoint, Product, ReplySummary, is_event_stream};
 
 use super::attempt::LARGEST_REPLY;
 use super::forward::Upload;
-use super::{Caller, Tracker, denial};
+use super::{CallTracker, Caller, denial};
 use crate::billing::{EventTap, NamedJob, PassThroughBill};
-use crate::event::Audience;
+use crate::event::Observers;
 use crate::reply::set_cost;
 use crate::route::Target;
 use crate::{Engine, Event, Observer, Payload, Receipt, Refusal, Reply};
 
 /// Tells that a request has ended, or that its caller has left first.
-struct Ending {
-    audience: Audience,
+struct FinishGuard {
+    observers: Observers,
     target: Arc<str>,
     /// The class of its failure, if any, once it has a reply.
     outcome: Option<Option<Class>>,
 }
 
-impl Drop for Ending {
+impl Drop for FinishGuard {
     fn drop(&mut self) {
         let target = &*self.target;
         let finished = |failure| Event::Finished { target, failure, waited: 0.0 };
-        self.audience.observe(&self.outcome.map_or(Event::Abandoned { target }, finished));
+        self.observers.observe(&self.outcome.map_or(Event::Abandoned { target }, finished));
     }
 }
 
@@ -68,7 +68,7 @@ impl Engine {
         }
         let (reply, json) = self.read_json(reply, endpoint).await;
         if let Some(json) = json {
-            self.hear_of_job(job.key, &Statement::of(&json)).await;
+            self.hear_of_job(job.key, &ReplySummary::of(&json)).await;
         }
         reply
     }
@@ -88,9 +88,9 @@ impl Engine {
         };
         self.lend_key_to_jobs(&caller, target);
         caller.introduce(None, target.uri.path(), None, &Bytes::new());
-        let audience = Audience { observer: self.observer.clone(), witness: caller.witness.clone() };
+        let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let (mut ending, tracker) =
-            (Ending { audience, target: target.label.clone(), outcome: None }, Tracker::default());
+            (FinishGuard { observers, target: target.label.clone(), outcome: None }, CallTracker::default());
         let opened = PassThroughBill::open(
             self,
             product,
@@ -101,18 +101,19 @@ impl Engine {
         );
         let mut bill = match opened.await {
             Ok(bill) => bill,
-            Err(turned) => {
-                self.note_spent_budget(&turned);
-                let refusal = denial::refusal(&turned, &target.label, caller.allowance.max_wait(), self.fleet.now());
+            Err(admission_error) => {
+                self.note_spent_budget(&admission_error);
+                let refusal =
+                    denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.fleet.now());
                 let (class, message) = (refusal.class, &*refusal.message);
-                ending.audience.observe(&Event::Refused { target: &target.label, class, message });
+                ending.observers.observe(&Event::Refused { target: &target.label, class, message });
                 ending.outcome = Some(Some(class));
                 return caller.in_other_form(&refusal).unwrap_or(refusal).reply(endpoint.dialect);
             }
         };
         ending.target = bill.target().clone();
-        caller.witness.iter().for_each(|witness| witness.aim(&ending.target, None, target.provider));
-        ending.audience.observe(&Event::Sent { target: &ending.target, attempt: 1 });
+        caller.call_observer.iter().for_each(|call_observer| call_observer.aim(&ending.target, None, target.provider));
+        ending.observers.observe(&Event::Sent { target: &ending.target, attempt: 1 });
         let (mut reply, may_have_acted) = self.pass(endpoint, &caller, target, upload).await;
         ending.outcome = Some(Receipt::of(reply.headers()).error);
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {

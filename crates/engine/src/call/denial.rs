@@ -1,12 +1,12 @@
 //! Words for a call that got no turn.
 
-use tidegate_policy::{Barred, Blocker, Class, Denial, LONGEST_THROTTLE, Time};
+use tidegate_policy::{Blocker, BreakerError, Class, Denial, LONGEST_THROTTLE, Time};
 
 use super::recovery::key_rejected_text;
 use crate::Refusal;
+use crate::budgets::{amount_text, budget_text, spender_text};
 use crate::config::size_text;
-use crate::fleet::Turned;
-use crate::spending::{amount_text, budget_text, spender_text};
+use crate::limiter::AdmissionError;
 
 /// SDKs ignore a longer `Retry-After`, or give up at it. A call that comes back early just waits here again.
 const LONGEST_OBEYED: f64 = 60.0;
@@ -14,22 +14,22 @@ const LONGEST_OBEYED: f64 = 60.0;
 const SHORTEST: f64 = 0.25;
 const QUEUE_FULL_WAIT: f64 = 5.0;
 
-pub(crate) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -> Refusal {
-    match *turned {
-        Turned::Refused(ref refusal) => refusal.clone(),
-        Turned::Barred(Barred::Open { wait, age, .. }) => {
+pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: f64, now: Time) -> Refusal {
+    match *admission_error {
+        AdmissionError::Refused(ref refusal) => refusal.clone(),
+        AdmissionError::Barred(BreakerError::Open { wait, age, .. }) => {
             let message = format!("{target} has been failing for {age:.0} s, and its breaker is open");
             Refusal::new(Class::CircuitOpen, message).retry_after(wait.max(1.0))
         }
-        Turned::Barred(Barred::NoRetryLeft { .. }) => {
+        AdmissionError::Barred(BreakerError::NoRetryLeft { .. }) => {
             Refusal::new(Class::Overloaded, format!("{target} has had all the retries that it can take"))
         }
-        Turned::QueueFull { cap } => {
+        AdmissionError::QueueFull { cap } => {
             let message =
                 format!("the queue is full: waiting calls already hold the {} of `max_queue`", size_text(cap));
             Refusal::new(Class::Throttled, message).retry_after(QUEUE_FULL_WAIT)
         }
-        Turned::OverBudget { ref budget, left, need } => {
+        AdmissionError::OverBudget { ref budget, left, need } => {
             let (left, needed) = (amount_text(left, budget), amount_text(need, budget));
             // Where the size is not known, the need is only a token amount.
             let needs = if need.tokens > 1.0 { format!(", and this needs {needed}") } else { String::new() };
@@ -40,17 +40,17 @@ pub(crate) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -
                 ..Refusal::new(Class::Budget, message)
             }
         }
-        Turned::BudgetHeld(ref spender) => {
+        AdmissionError::BudgetHeld(ref spender) => {
             let message = format!("calls in flight hold what is left of the budget for {}", spender_text(spender));
             Refusal::new(Class::Deadline, message).retry_after(1.0)
         }
-        Turned::Denied(Denial::BeyondTheDay { limit, need, left, wait }) => {
+        AdmissionError::Denied(Denial::BeyondTheDay { limit, need, left, wait }) => {
             let what = limit.resource.name();
             let message =
                 format!("this task needs {need:.0} {what}, and {left:.0} are left of {target}'s limit of {limit}");
             Refusal { retry_after: wait, ..Refusal::new(Class::QuotaExhausted, message) }
         }
-        Turned::Denied(Denial::NeverFits { limit, need }) => {
+        AdmissionError::Denied(Denial::NeverFits { limit, need }) => {
             let what = limit.resource.name();
             let message = format!(
                 "this call counts as about {need:.0} {what}, so it can never fit {target}'s limit of {limit}; \
@@ -58,19 +58,19 @@ pub(crate) fn refusal(turned: &Turned, target: &str, max_wait: f64, now: Time) -
             );
             Refusal::new(Class::TooLarge, message)
         }
-        Turned::Denied(Denial::KeyRejected) => Refusal::new(Class::Auth, key_rejected_text(target)),
-        Turned::Denied(Denial::Parked { wait }) => {
+        AdmissionError::Denied(Denial::KeyRejected) => Refusal::new(Class::Auth, key_rejected_text(target)),
+        AdmissionError::Denied(Denial::Parked { wait }) => {
             let until = wait.map_or(String::new(), |wait| format!(", and it comes back in {wait:.0} s"));
             let message = format!("the provider has said that the quota or credit for {target} is used up{until}");
             Refusal { retry_after: wait, ..Refusal::new(Class::QuotaExhausted, message) }
         }
-        Turned::Denied(Denial::TooLong { wait, blocker: Blocker::Limit(limit) })
+        AdmissionError::Denied(Denial::TooLong { wait, blocker: Blocker::Limit(limit) })
             if wait > LONGEST_THROTTLE && limit.period.seconds() > LONGEST_THROTTLE =>
         {
             let message = format!("{target}'s limit of {limit} is used up; there is room again in {wait:.0} s");
             Refusal::new(Class::QuotaExhausted, message).not_before(wait)
         }
-        Turned::Denied(Denial::TooLong { wait, blocker }) => {
+        AdmissionError::Denied(Denial::TooLong { wait, blocker }) => {
             let come_back = if blocker == Blocker::Pause { wait } else { wait.clamp(SHORTEST, LONGEST_OBEYED) };
             let message = format!(
                 "{target} is held by {blocker} for longer than the {max_wait} s that this call may wait; \

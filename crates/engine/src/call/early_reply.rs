@@ -20,9 +20,9 @@ use tidegate_wire::{Api, Endpoint, classify, error_event, is_event_stream, keep_
 use tokio::runtime::Handle;
 use tokio::time::{Interval, MissedTickBehavior, interval};
 
-use super::idempotency::Lasting;
-use super::setback::StreamedError;
-use super::{Caller, Tracker};
+use super::attempt_error::StreamedError;
+use super::idempotency::StoreResponse;
+use super::{CallTracker, Caller};
 use crate::{Engine, Payload, Receipt, Reply};
 
 /// Between the keep-alives of a call that waits in Tidegate, and not for a provider.
@@ -39,7 +39,7 @@ pub(super) struct CallStatus {
     pub outlasts_caller: AtomicBool,
     /// The caller has left, or has its reply from another target.
     pub is_abandoned: AtomicBool,
-    pub lasting: Lasting,
+    pub lasting: StoreResponse,
     has_replied: AtomicBool,
     head: Mutex<Option<Parts>>,
     handed_over: Mutex<Option<Reply>>,
@@ -113,7 +113,7 @@ impl Engine {
         caller: Caller,
         mut request: Request<Bytes>,
     ) -> Reply {
-        let may_reply_early = request.extensions().get::<Tracker>().is_none();
+        let may_reply_early = request.extensions().get::<CallTracker>().is_none();
         let status = Arc::new(CallStatus { may_reply_early, ..CallStatus::default() });
         request.extensions_mut().insert(status.clone());
         let (engine, endpoint) = (self.clone(), endpoint.clone());

@@ -1,12 +1,12 @@
 //! Answers "does this task fit, and when?", and ends reservations early.
 
 use http::request::Parts;
-use tidegate_policy::{Demand, Denial, InputMix, Need, Order, Request, Shortfall};
+use tidegate_policy::{BudgetError, Demand, Denial, InputMix, Need, QueuePosition, Request};
 use tidegate_wire::{Dialect, Endpoint, Scan};
 
 use super::caller::task_hash;
 use super::{Caller, denial};
-use crate::fleet::Turned;
+use crate::limiter::AdmissionError;
 use crate::{Engine, Refusal};
 
 #[derive(Clone, Debug)]
@@ -20,7 +20,7 @@ pub struct Forecast {
 }
 
 /// What a task asks about.
-pub struct Question<'a> {
+pub struct ForecastRequest<'a> {
     /// Left out, it is that of the model's provider, or else the one that the caller's headers give away.
     pub dialect: Option<Dialect>,
     pub model: &'a str,
@@ -30,7 +30,7 @@ pub struct Question<'a> {
 
 impl Engine {
     /// Reserves nothing. `head` has the headers that the task's calls would have.
-    pub fn forecast(&self, head: Parts, question: &Question) -> Result<Forecast, Refusal> {
+    pub fn forecast(&self, head: Parts, question: &ForecastRequest) -> Result<Forecast, Refusal> {
         let mut caller = Caller::identify(&self.settings, &head)?;
         let (calls, tokens) = (question.calls.map(|calls| calls as f64), question.tokens.map(|tokens| tokens as f64));
         // No task has this hash, so the answer is about a new one.
@@ -59,9 +59,11 @@ impl Engine {
             Err(refusal) => return Ok(refused(refusal)),
         };
         let max_wait = caller.allowance.max_wait();
-        let foreseen = self.fleet.with_books(|books, now| {
-            if let Some(Err(Shortfall::Spent { budget, left, need })) = claim.map(|claim| books.check(&claim, now)) {
-                return Err(Turned::OverBudget { budget, left, need });
+        let foreseen = self.fleet.with_state(|limiter_state, now| {
+            if let Some(Err(BudgetError::Spent { budget, left, need })) =
+                claim.map(|claim| limiter_state.check(&claim, now))
+            {
+                return Err(AdmissionError::OverBudget { budget, left, need });
             }
             let request = Request {
                 call: self.fleet.new_call(),
@@ -70,7 +72,7 @@ impl Engine {
                 demand,
                 retry: false,
                 has_fallback: false,
-                order: Order::new(caller.profile.priority, caller.agent_hash, now),
+                order: QueuePosition::new(caller.profile.priority, caller.agent_hash, now),
                 task: caller.task_hash,
                 need: caller.need,
                 deadline: now + max_wait,
@@ -78,21 +80,23 @@ impl Engine {
                 has_failed: false,
                 reasons_long: false,
             };
-            books.open(target.pool, || target.pool_spec(), now);
-            books
+            limiter_state.open(target.pool, || target.pool_spec(), now);
+            limiter_state
                 .with_pool(target.pool, now, |pool| pool.forecast(&request, now))
                 .unwrap_or(Ok(None))
-                .map_err(Turned::Denied)
+                .map_err(AdmissionError::Denied)
         });
-        let refusal = |turned: &Turned| denial::refusal(turned, &target.label, max_wait, self.fleet.now());
+        let refusal = |admission_error: &AdmissionError| {
+            denial::refusal(admission_error, &target.label, max_wait, self.fleet.now())
+        };
         Ok(match foreseen {
             Ok(None) => Forecast { wait: Some(0.0), reason: None, refusal: None },
             Ok(Some((wait, blocker))) => Forecast {
                 wait: Some(wait),
                 reason: Some(format!("{} is held by {blocker}", target.label)),
-                refusal: (wait > max_wait).then(|| refusal(&Turned::Denied(Denial::TooLong { wait, blocker }))),
+                refusal: (wait > max_wait).then(|| refusal(&AdmissionError::Denied(Denial::TooLong { wait, blocker }))),
             },
-            Err(turned) => refused(refusal(&turned)),
+            Err(admission_error) => refused(refusal(&admission_error)),
         })
     }
 

@@ -10,9 +10,9 @@ use tidegate_wire::{Api, Edits, Endpoint, Operation, Product, classify};
 use tokio::time::timeout_at;
 
 use super::attempt::read_all;
+use super::attempt_error::{AttemptError, Delivery, SdkAdvice};
 use super::caller::Caller;
-use super::setback::{Reach, SdkAdvice, Setback};
-use super::tries::Tries;
+use super::retry_state::RetryState;
 use super::{scan_body, stamp};
 use crate::route::{Target, strip_hop_headers};
 use crate::{Engine, Payload, Refusal, Reply};
@@ -102,10 +102,10 @@ impl Engine {
         mut upload: Upload,
     ) -> (Reply, bool) {
         let mut may_have_acted = true;
-        let mut tries = Tries::new(caller.allowance, caller.profile.retry);
+        let mut retries = RetryState::new(caller.allowance, caller.profile.retry);
         let patience = caller.deadlines(&self.settings, target.provider).reply;
         let mut reply = loop {
-            tries.allowance.attempts += 1;
+            retries.allowance.attempts += 1;
             let (body, patience) = match &mut upload {
                 Upload::Repeatable(bytes) => (Payload::Whole(bytes.clone()), patience),
                 Upload::Once(body) => {
@@ -113,33 +113,34 @@ impl Engine {
                 }
             };
             let sending = timeout_at(self.clock.instant(self.clock.now() + patience), self.pass_once(target, body));
-            let setback = match sending.await {
+            let attempt_error = match sending.await {
                 Ok(Ok(reply)) => break reply,
-                Ok(Err(setback)) => setback,
-                Err(_) => Setback::timed_out("no reply within", patience),
+                Ok(Err(attempt_error)) => attempt_error,
+                Err(_) => AttemptError::timed_out("no reply within", patience),
             };
             if matches!(upload, Upload::Once(_)) {
-                may_have_acted = setback.reach == Reach::Unknown;
+                may_have_acted = attempt_error.reach == Delivery::Unknown;
                 // We have not retried, so the caller's SDK is left to do as it would without us.
-                break setback.into_reply(endpoint.dialect, SdkAdvice::None);
+                break attempt_error.into_reply(endpoint.dialect, SdkAdvice::None);
             }
-            let delay = tries.delay(&setback.failure, tries.allowance.attempts, self.random());
-            let worth_it = setback.can_succeed(true) && !caller.is_sdk_retry && tries.allowance.attempts_left() > 0;
-            if !worth_it || !self.wait(&mut tries, delay, 0).await {
+            let delay = retries.delay(&attempt_error.failure, retries.allowance.attempts, self.random());
+            let worth_it =
+                attempt_error.can_succeed(true) && !caller.is_sdk_retry && retries.allowance.attempts_left() > 0;
+            if !worth_it || !self.wait(&mut retries, delay, 0).await {
                 let advice = if caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
-                break setback.into_reply(endpoint.dialect, advice);
+                break attempt_error.into_reply(endpoint.dialect, advice);
             }
         };
-        stamp(reply.headers_mut(), &tries, &target.label);
+        stamp(reply.headers_mut(), &retries, &target.label);
         (reply, may_have_acted)
     }
 
-    async fn pass_once(&self, target: &Target<'_>, body: Payload) -> Result<Reply, Setback> {
+    async fn pass_once(&self, target: &Target<'_>, body: Payload) -> Result<Reply, AttemptError> {
         let (mut head, download) = target.origin.send(target.request(body), || ()).await?.into_parts();
         if head.status.is_client_error() || head.status.is_server_error() {
             let body = read_all(download).await?;
             let fault = classify(head.status, &head.headers, &body, self.clock.now());
-            return Err(Setback::refused(fault, head, body, &target.secrets));
+            return Err(AttemptError::refused(fault, head, body, &target.secrets));
         }
         let upgrade = head.headers.get(UPGRADE).filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS).cloned();
         strip_hop_headers(&mut head.headers);

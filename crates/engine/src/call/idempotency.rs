@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep};
 
 use super::attempt::LARGEST_REPLY;
 use super::{Caller, invalid};
-use crate::fleet::{decode, encode};
+use crate::limiter::{decode, encode};
 use crate::reply::{COST, COST_ESTIMATED, REPLAYED};
 use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 
@@ -38,11 +38,11 @@ const LARGEST_KEPT: usize = 32 << 20;
 
 /// On a reply: whether a repeat should get it again. A stream's is set when it has ended well.
 #[derive(Clone, Default)]
-pub(super) struct Lasting(Arc<AtomicBool>);
+pub(super) struct StoreResponse(Arc<AtomicBool>);
 
-impl Lasting {
+impl StoreResponse {
     pub fn mark(reply: &mut Reply) {
-        reply.extensions_mut().insert(Lasting(Arc::new(AtomicBool::new(true))));
+        reply.extensions_mut().insert(StoreResponse(Arc::new(AtomicBool::new(true))));
     }
 
     pub fn confirm(&self) {
@@ -51,26 +51,26 @@ impl Lasting {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct IdempotencyRecord {
     /// A hash of the path and the body.
     request: [u8; 32],
-    state: Stage,
+    state: RecordState,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Stage {
+enum RecordState {
     Running {
         claim: u64,
     },
     /// Only version 0.1 writes this.
-    Done(Answer),
+    Done(StoredResponse),
     /// Under the name by which version 0.1 knows not to send the call again.
     #[serde(rename = "TooLargeToKeep")]
     Answered,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Answer {
+struct StoredResponse {
     status: u16,
     headers: Vec<(String, ByteBuf)>,
     body: ByteBuf,
@@ -78,7 +78,7 @@ struct Answer {
 
 /// A reply as far as it has come.
 #[derive(Default)]
-struct Progress {
+struct PartialResponse {
     head: Option<(StatusCode, HeaderMap)>,
     chunks: Vec<Bytes>,
     whole: bool,
@@ -90,31 +90,31 @@ type Id = (blake3::Hash, blake3::Hash);
 
 /// The keyed calls that this replica is seeing to.
 #[derive(Default)]
-pub(crate) struct Underway(Mutex<HashMap<Id, watch::Sender<Progress>>>);
+pub(crate) struct InFlightKeys(Mutex<HashMap<Id, watch::Sender<PartialResponse>>>);
 
-impl Underway {
+impl InFlightKeys {
     pub fn is_empty(&self) -> bool {
         self.0.lock().is_empty()
     }
 }
 
 /// Takes a call off the list however its task ends, or its followers and a drain would wait for ever.
-struct Listed<'a>(&'a Underway, Id);
+struct InFlightGuard<'a>(&'a InFlightKeys, Id);
 
-impl Drop for Listed<'_> {
+impl Drop for InFlightGuard<'_> {
     fn drop(&mut self) {
         self.0.0.lock().remove(&self.1);
     }
 }
 
-enum Claimed<'a> {
+enum KeyClaim<'a> {
     Ours(&'a dyn Store),
     Repeat(Reply),
     Refused(Refusal),
 }
 
-fn unprocessable(message: &str) -> Claimed<'static> {
-    Claimed::Refused(invalid(message).with_status(StatusCode::UNPROCESSABLE_ENTITY))
+fn unprocessable(message: &str) -> KeyClaim<'static> {
+    KeyClaim::Refused(invalid(message).with_status(StatusCode::UNPROCESSABLE_ENTITY))
 }
 
 impl Engine {
@@ -155,7 +155,7 @@ impl Engine {
             .unwrap_or_else(|| Refusal::new(Class::ServerError, "the call was stopped").reply(endpoint.dialect))
     }
 
-    async fn follow(&self, mut progress: watch::Receiver<Progress>, joined: bool) -> Option<Reply> {
+    async fn follow(&self, mut progress: watch::Receiver<PartialResponse>, joined: bool) -> Option<Reply> {
         let (status, headers, whole, repeated) = {
             let seen = progress.wait_for(|seen| seen.head.is_some()).await.ok()?;
             let (status, headers) = seen.head.clone()?;
@@ -179,14 +179,14 @@ impl Engine {
 
     async fn see_to(self: &Arc<Self>, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
         let Some(progress) = self.shared.underway.0.lock().get(&id).cloned() else { return };
-        let listed = Listed(&self.shared.underway, id);
+        let listed = InFlightGuard(&self.shared.underway, id);
         let key = format!("idempotency:{}", id.0);
-        let record = |state| encode(&Record { request: *id.1.as_bytes(), state });
-        let claim = record(Stage::Running { claim: fastrand::u64(..) });
+        let record = |state| encode(&IdempotencyRecord { request: *id.1.as_bytes(), state });
+        let claim = record(RecordState::Running { claim: fastrand::u64(..) });
         let (store, reply) = match self.claim_key(&key, &claim, id.1, &caller, &progress).await {
-            Claimed::Ours(store) => (Some(store), None),
-            Claimed::Refused(refusal) => (None, Some(self.refuse(&refusal, endpoint.dialect))),
-            Claimed::Repeat(reply) => {
+            KeyClaim::Ours(store) => (Some(store), None),
+            KeyClaim::Refused(refusal) => (None, Some(self.refuse(&refusal, endpoint.dialect))),
+            KeyClaim::Repeat(reply) => {
                 progress.send_modify(|seen| seen.repeated = true);
                 (None, Some(reply))
             }
@@ -214,10 +214,10 @@ impl Engine {
         };
         if let Some(store) = store {
             // It is stored before the caller hears, so that a repeat straight after finds it on any replica.
-            if head.extensions.get::<Lasting>().is_some_and(|lasting| lasting.0.load(Relaxed)) {
+            if head.extensions.get::<StoreResponse>().is_some_and(|lasting| lasting.0.load(Relaxed)) {
                 let answer = encode_answer(&head, progress.borrow().chunks.iter().chain([&last]).cloned().collect());
                 let answer = answer.map(|answer| self.memory().count(answer));
-                self.store_result(store, key, &claim, &record(Stage::Answered), answer.as_deref()).await;
+                self.store_result(store, key, &claim, &record(RecordState::Answered), answer.as_deref()).await;
             } else {
                 put(store, &key, &claim, None, KEPT).await;
             }
@@ -239,16 +239,16 @@ impl Engine {
         self.records.keep_copy(key, record, answer, KEPT, had).await;
     }
 
-    async fn stored_result(&self, key: &str) -> Claimed<'static> {
+    async fn stored_result(&self, key: &str) -> KeyClaim<'static> {
         match self.records.find_answer(key).await.and_then(|found| found.as_deref().map(decode).transpose()) {
-            Ok(Some(answer)) => Claimed::Repeat(stored_reply(answer, self.memory())),
+            Ok(Some(answer)) => KeyClaim::Repeat(stored_reply(answer, self.memory())),
             Ok(None) => unprocessable(
                 "the first call under this Idempotency-Key was answered, but its result was too large to keep, \
                  or has made room for newer ones under `max_stored_answers`",
             ),
             Err(_) => {
                 let message = "the result under this Idempotency-Key cannot be read from the store";
-                Claimed::Refused(Refusal::new(Class::Overloaded, message).retry_after(1.0))
+                KeyClaim::Refused(Refusal::new(Class::Overloaded, message).retry_after(1.0))
             }
         }
     }
@@ -259,8 +259,8 @@ impl Engine {
         claim: &[u8],
         request: blake3::Hash,
         caller: &Caller,
-        progress: &watch::Sender<Progress>,
-    ) -> Claimed<'_> {
+        progress: &watch::Sender<PartialResponse>,
+    ) -> KeyClaim<'_> {
         let give_up = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
         loop {
             let mut found = match self.records.spare_if_used() {
@@ -270,31 +270,31 @@ impl Engine {
             let mut stores = self.records.in_order();
             while found.is_none() {
                 let Some(store) = stores.next() else {
-                    return Claimed::Refused(
+                    return KeyClaim::Refused(
                         Refusal::new(Class::Overloaded, "idempotency records cannot be stored").retry_after(1.0),
                     );
                 };
                 match store.swap(key, None, Some(claim), CLAIM).await {
-                    Ok(Swap::Done) => return Claimed::Ours(store),
+                    Ok(Swap::Done) => return KeyClaim::Ours(store),
                     Ok(Swap::Found(record)) => found = record,
                     Err(_) => {}
                 }
             }
-            let record = match decode::<Record>(&found.unwrap_or_default()) {
+            let record = match decode::<IdempotencyRecord>(&found.unwrap_or_default()) {
                 Ok(record) => record,
-                Err(error) => return Claimed::Refused(Refusal::new(Class::ServerError, error.message)),
+                Err(error) => return KeyClaim::Refused(Refusal::new(Class::ServerError, error.message)),
             };
             match record.state {
                 _ if record.request != *request.as_bytes() => {
                     return unprocessable("this Idempotency-Key has been used with another request");
                 }
-                Stage::Done(answer) => return Claimed::Repeat(stored_reply(answer, self.memory())),
-                Stage::Answered => return self.stored_result(key).await,
-                Stage::Running { .. } if Instant::now() >= give_up || progress.receiver_count() == 0 => {
+                RecordState::Done(answer) => return KeyClaim::Repeat(stored_reply(answer, self.memory())),
+                RecordState::Answered => return self.stored_result(key).await,
+                RecordState::Running { .. } if Instant::now() >= give_up || progress.receiver_count() == 0 => {
                     let message = "the first call under this Idempotency-Key is still running";
-                    return Claimed::Refused(Refusal::new(Class::Deadline, message).retry_after(1.0));
+                    return KeyClaim::Refused(Refusal::new(Class::Deadline, message).retry_after(1.0));
                 }
-                Stage::Running { .. } => sleep(POLL).await,
+                RecordState::Running { .. } => sleep(POLL).await,
             }
         }
     }
@@ -312,7 +312,7 @@ async fn put(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, kee
 /// unless the reply broke off.
 async fn relay(
     reply: Reply,
-    progress: &watch::Sender<Progress>,
+    progress: &watch::Sender<PartialResponse>,
     api: Api,
     memory: &Arc<BodyMemory>,
 ) -> Option<(http::response::Parts, Bytes)> {
@@ -337,11 +337,11 @@ async fn relay(
     Some((head, Bytes::new()))
 }
 
-fn trail(mut progress: watch::Receiver<Progress>) -> Payload {
+fn trail(mut progress: watch::Receiver<PartialResponse>) -> Payload {
     let (mut sender, body) = Channel::new(1);
     tokio::spawn(async move {
         for index in 0.. {
-            let has_next = |seen: &Progress| seen.whole || seen.chunks.len() > index;
+            let has_next = |seen: &PartialResponse| seen.whole || seen.chunks.len() > index;
             let Ok(next) = progress.wait_for(has_next).await.map(|seen| seen.chunks.get(index).cloned()) else {
                 return sender.abort(std::io::Error::other("the call was stopped"));
             };
@@ -359,10 +359,10 @@ fn encode_answer(head: &http::response::Parts, chunks: Vec<Bytes>) -> Option<Byt
     let headers =
         head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();
     let fits = chunks.iter().map(Bytes::len).sum::<usize>() <= LARGEST_KEPT;
-    fits.then(|| encode(&Answer { status: head.status.as_u16(), headers, body: chunks.concat().into() }).into())
+    fits.then(|| encode(&StoredResponse { status: head.status.as_u16(), headers, body: chunks.concat().into() }).into())
 }
 
-fn stored_reply(Answer { status, headers, body }: Answer, memory: &Arc<BodyMemory>) -> Reply {
+fn stored_reply(StoredResponse { status, headers, body }: StoredResponse, memory: &Arc<BodyMemory>) -> Reply {
     let mut reply = Response::new(Payload::Whole(memory.count(body.into_vec().into())));
     *reply.status_mut() = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
     let header =

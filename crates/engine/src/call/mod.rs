@@ -1,27 +1,27 @@
 //! The life of a call: identify, scan and guard it, pursue each target until one answers, and settle.
 
 mod attempt;
+mod attempt_error;
+mod breaker_wait;
 mod caller;
-mod chain;
 mod counted;
 pub(crate) mod denial;
 mod early_reply;
+mod fallback;
 mod forecast;
 mod forward;
 mod idempotency;
-mod leg;
-mod pursuit;
 mod quirks;
-mod record;
 mod recovery;
 mod relay;
+mod reporter;
 mod results_url;
-mod setback;
+mod retry;
+mod retry_state;
 mod stall;
 mod stream;
 mod tool;
-mod tries;
-mod vigil;
+mod upstream_request;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -30,30 +30,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use attempt::Success;
+use attempt_error::StreamedError;
 use bytes::Bytes;
 pub(crate) use caller::Caller;
 pub use caller::LONGEST_NAME;
 use early_reply::CallStatus;
-pub use forecast::{Forecast, Question};
+pub use forecast::{Forecast, ForecastRequest};
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
+pub(crate) use idempotency::InFlightKeys;
 use idempotency::KEY_HEADER;
-pub(crate) use idempotency::Underway;
-use leg::{AskUsage, Leg};
-use pursuit::{Answered, Miss, Share};
 pub(crate) use quirks::Quirks;
-pub(crate) use record::Record;
-pub use record::Tracker;
 use relay::Relay;
-use setback::StreamedError;
-use tidegate_policy::{Answer, CallId, Class, Order, Verdict};
+pub(crate) use reporter::CallReporter;
+pub use reporter::CallTracker;
+use retry::{TargetError, TargetLimits, TargetResponse};
+pub(crate) use retry_state::RetryState;
+use tidegate_policy::{CallId, Class, ProviderFeedback, QueuePosition, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
-pub use tool::{ServiceRules, ToolCall, ToolEnding};
-pub(crate) use tries::Tries;
+pub use tool::{ServiceRules, ToolCall, ToolError};
+use upstream_request::{AskUsage, UpstreamRequest};
 
-use crate::event::Audience;
-use crate::guarding::Watched;
+use crate::event::Observers;
+use crate::guards::GuardedCall;
 use crate::reply::{ATTEMPTS, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING, set_cost};
 use crate::route::short_hash;
 use crate::{Engine, Event, Observer, Payload, Refusal, Reply};
@@ -70,9 +70,9 @@ struct Call<'a> {
     caller: Caller,
     body: Bytes,
     scan: Scan,
-    order: Order,
-    tries: Tries,
-    /// It has a [`Tracker`].
+    order: QueuePosition,
+    retries: RetryState,
+    /// It has a [`CallTracker`].
     tracked: bool,
     status: &'a CallStatus,
     /// For its reply's headers: the targets that it has passed over, and what a guard warns of.
@@ -80,10 +80,10 @@ struct Call<'a> {
     warning: Option<HeaderValue>,
 }
 
-enum Ended<'a> {
-    Answered(Box<(Leg<'a>, Answered)>),
+enum CallOutcome<'a> {
+    Answered(Box<(UpstreamRequest<'a>, TargetResponse)>),
     Cached(Reply),
-    Missed(Box<Miss>),
+    Missed(Box<TargetError>),
 }
 
 fn invalid(error: impl ToString) -> Refusal {
@@ -129,11 +129,12 @@ impl Engine {
         request: Request<Bytes>,
     ) -> Reply {
         let (mut head, body) = request.into_parts();
-        let tracker: Option<Tracker> = head.extensions.remove();
+        let tracker: Option<CallTracker> = head.extensions.remove();
         let tracked = tracker.is_some();
-        let audience = Audience { observer: self.observer.clone(), witness: caller.witness.clone() };
+        let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let status: Arc<CallStatus> = head.extensions.remove().unwrap_or_default();
-        let mut record = Record::new(audience, Watched::begin(&self.fleet, &caller), tracker.unwrap_or_default());
+        let mut record =
+            CallReporter::new(observers, GuardedCall::begin(&self.fleet, &caller), tracker.unwrap_or_default());
         let mut call = Call {
             engine: self,
             id: self.fleet.new_call(),
@@ -141,8 +142,8 @@ impl Engine {
             api,
             body,
             scan: Scan::default(),
-            order: Order::new(caller.profile.priority, caller.agent_hash, self.fleet.now()),
-            tries: Tries::new(caller.allowance, caller.profile.retry),
+            order: QueuePosition::new(caller.profile.priority, caller.agent_hash, self.fleet.now()),
+            retries: RetryState::new(caller.allowance, caller.profile.retry),
             caller,
             tracked,
             status: &status,
@@ -162,7 +163,7 @@ impl Engine {
             })
             .await
         };
-        let ended = ended.unwrap_or_else(|refusal| Ended::Missed(call.refused(&refusal)));
+        let ended = ended.unwrap_or_else(|refusal| CallOutcome::Missed(call.refused(&refusal)));
         call.settle(ended, record)
     }
 
@@ -178,16 +179,16 @@ impl Engine {
     }
 }
 
-fn stamp(headers: &mut HeaderMap, tries: &Tries, target: &str) {
-    headers.insert(ATTEMPTS, tries.allowance.attempts.into());
-    headers.insert(QUEUED_MS, ((tries.allowance.waited * 1000.0) as u64).into());
-    if let Some(label) = HeaderValue::from_str(target).ok().filter(|_| tries.allowance.attempts > 0) {
+fn stamp(headers: &mut HeaderMap, retries: &RetryState, target: &str) {
+    headers.insert(ATTEMPTS, retries.allowance.attempts.into());
+    headers.insert(QUEUED_MS, ((retries.allowance.waited * 1000.0) as u64).into());
+    if let Some(label) = HeaderValue::from_str(target).ok().filter(|_| retries.allowance.attempts > 0) {
         headers.entry(SERVED_BY).or_insert(label);
     }
 }
 
 impl<'a> Call<'a> {
-    async fn run(&mut self, head: Parts, record: &mut Record) -> Result<Ended<'a>, Refusal> {
+    async fn run(&mut self, head: Parts, record: &mut CallReporter) -> Result<CallOutcome<'a>, Refusal> {
         let engine = self.engine;
         let scanned = scan_body(self.api, &self.body).await.map(|scan| self.scan = scan);
         self.caller.introduce(Some(self.api), self.model(&head), self.scan.demand.output_cap, &self.body);
@@ -195,7 +196,7 @@ impl<'a> Call<'a> {
         self.caller.check(|grant| grant.check_route(self.model(&head)))?;
         self.scan.demand.streamed |= self.endpoint.streamed;
         record.track(|progress| progress.once_only = !self.scan.replayable);
-        engine.guard(record, &self.caller, self.api, &self.body, &self.scan, &mut self.tries).await?;
+        engine.guard(record, &self.caller, self.api, &self.body, &self.scan, &mut self.retries).await?;
         self.warning = record
             .watched
             .as_ref()
@@ -205,10 +206,10 @@ impl<'a> Call<'a> {
         if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
             return Ok(Box::pin(self.follow(name, route, &head, record)).await);
         }
-        let mut leg = self.direct_leg(head).await?;
-        Ok(match self.pursue(&mut leg, Share::ALL, None, record).await {
-            Ok(answered) => Ended::Answered(Box::new((leg, answered))),
-            Err(miss) => Ended::Missed(miss),
+        let mut upstream = self.direct_leg(head).await?;
+        Ok(match self.pursue(&mut upstream, TargetLimits::ALL, None, record).await {
+            Ok(answered) => CallOutcome::Answered(Box::new((upstream, answered))),
+            Err(miss) => CallOutcome::Missed(miss),
         })
     }
 
@@ -220,14 +221,14 @@ impl<'a> Call<'a> {
     fn find_place(&mut self) {
         let (fleet, task) = (&self.engine.fleet, self.caller.task_hash);
         // Hashing a body takes a while, so it is done outside the lock and only if it can match.
-        if fleet.books().keeps_places(self.order.since) {
+        if fleet.limiter_state().keeps_places(self.order.since) {
             let fingerprint = self.fingerprint();
-            if let Some(since) = fleet.with_books(|books, now| books.claim_place(fingerprint, now)) {
-                self.order = Order { since, started: since, returning: true, ..self.order };
+            if let Some(since) = fleet.with_state(|limiter_state, now| limiter_state.claim_place(fingerprint, now)) {
+                self.order = QueuePosition { since, started: since, returning: true, ..self.order };
             }
         }
         if task != 0 {
-            self.order.started = fleet.books().task_started(task, self.order.since);
+            self.order.started = fleet.limiter_state().task_started(task, self.order.since);
         }
     }
 
@@ -236,33 +237,41 @@ impl<'a> Call<'a> {
     }
 
     /// Adds Tidegate's own headers. `leg` is the one that answers.
-    fn add_headers(&self, headers: &mut HeaderMap, leg: Option<&Leg>, target: &str) {
-        if let Some(leg) = leg {
-            headers.extend(leg.dropped.first().and_then(|_| Some((DROPPED, leg.dropped.join(", ").try_into().ok()?))));
+    fn add_headers(&self, headers: &mut HeaderMap, upstream: Option<&UpstreamRequest>, target: &str) {
+        if let Some(upstream) = upstream {
+            headers.extend(
+                upstream.dropped.first().and_then(|_| Some((DROPPED, upstream.dropped.join(", ").try_into().ok()?))),
+            );
             headers.extend(self.tried.clone().map(|tried| (TRIED, tried)));
         }
         headers.extend(self.warning.clone().map(|warning| (WARNING, warning)));
-        stamp(headers, &self.tries, target);
+        stamp(headers, &self.retries, target);
     }
 
-    fn settle(&self, ended: Ended, record: Record) -> Reply {
-        let (engine, waited, target) = (self.engine, self.tries.allowance.waited, record.target.clone());
+    fn settle(&self, ended: CallOutcome, record: CallReporter) -> Reply {
+        let (engine, waited, target) = (self.engine, self.retries.allowance.waited, record.target.clone());
         let mut reply = match ended {
-            Ended::Answered(answered) => return self.deliver(answered.0, answered.1, record),
-            Ended::Cached(mut reply) => {
-                record.audience.observe(&Event::Cached);
+            CallOutcome::Answered(answered) => return self.deliver(answered.0, answered.1, record),
+            CallOutcome::Cached(mut reply) => {
+                record.observers.observe(&Event::Cached);
                 set_cost(reply.headers_mut(), record.finish(None, waited));
                 self.status.lasting.confirm();
                 reply.extensions_mut().insert(self.status.lasting.clone());
                 reply
             }
-            Ended::Missed(miss) => {
+            CallOutcome::Missed(miss) => {
                 if miss.reply.extensions().get::<Refusal>().is_some() {
-                    record.audience.observe(&Event::Refused { target: &target, class: miss.class, message: &miss.why });
+                    record.observers.observe(&Event::Refused {
+                        target: &target,
+                        class: miss.class,
+                        message: &miss.why,
+                    });
                 }
                 if matches!(miss.class, Class::Deadline | Class::Throttled) && miss.come_back.is_some() {
                     let fingerprint = self.fingerprint();
-                    engine.fleet.with_books(|books, now| books.keep_place(fingerprint, self.order.since, now));
+                    engine
+                        .fleet
+                        .with_state(|limiter_state, now| limiter_state.keep_place(fingerprint, self.order.since, now));
                 }
                 let mut reply = self.for_client(miss.class, miss.reply);
                 set_cost(reply.headers_mut(), record.finish(Some(miss.class), waited));
@@ -287,11 +296,16 @@ impl<'a> Call<'a> {
         reply
     }
 
-    fn deliver(&self, leg: Leg, Answered { mut head, success, mut lease }: Answered, mut record: Record) -> Reply {
-        if leg.ask_usage == AskUsage::Withdrawn {
-            self.engine.quirks.note_refuses_usage(&leg.target);
+    fn deliver(
+        &self,
+        upstream: UpstreamRequest,
+        TargetResponse { mut head, success, mut lease }: TargetResponse,
+        mut record: CallReporter,
+    ) -> Reply {
+        if upstream.ask_usage == AskUsage::Withdrawn {
+            self.engine.quirks.note_refuses_usage(&upstream.target);
         }
-        self.add_headers(&mut head.headers, Some(&leg), &leg.target.label);
+        self.add_headers(&mut head.headers, Some(&upstream), &upstream.target.label);
         let lasting = self.status.lasting.clone();
         head.extensions.insert(lasting.clone());
         if !self.scan.replayable || matches!(success, Success::Whole { .. }) {
@@ -302,18 +316,18 @@ impl<'a> Call<'a> {
         match success {
             Success::Whole { body, seen, blocked, readings } => {
                 let (failure, ending) = (blocked.then_some(Class::ContentFilter), lease.note_usage(*seen));
-                lease.finish(Some(Answer { readings, verdict: Verdict::Accepted }), ending);
+                lease.finish(Some(ProviderFeedback { readings, verdict: Verdict::Accepted }), ending);
                 if is_abandoned {
                     record.forget_answer();
                 } else {
                     record.saw(&body);
-                    set_cost(&mut head.headers, record.finish(failure, self.tries.allowance.waited));
+                    set_cost(&mut head.headers, record.finish(failure, self.retries.allowance.waited));
                 }
                 head.headers.extend(failure.map(|class| (ERROR, HeaderValue::from_static(class.name()))));
                 Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay = Relay::new(stream, lease, record, self.tries, self.api, self.engine.clock, lasting);
+                let relay = Relay::new(stream, lease, record, self.retries, self.api, self.engine.clock, lasting);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay::UntilUsage(Some(relay)))))
             }
         }

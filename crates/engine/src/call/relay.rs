@@ -7,16 +7,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
-use tidegate_policy::{Answer, Class, Ending, MIN_OVERDUE, Time};
+use tidegate_policy::{Class, MIN_OVERDUE, ProviderFeedback, Settlement, Time};
 use tidegate_wire::{Api, Dialect, error_event, keep_alive};
 
-use super::idempotency::Lasting;
-use super::record::Record;
-use super::setback::Setback;
+use super::attempt_error::AttemptError;
+use super::idempotency::StoreResponse;
+use super::reporter::CallReporter;
+use super::retry_state::RetryState;
 use super::stream::{End, Stream};
-use super::tries::Tries;
 use crate::Clock;
-use crate::fleet::Lease;
+use crate::limiter::Lease;
 
 /// Seconds between the times that a stream tells the other replicas that it is alive, or looks at its own silence.
 const REPORT_INTERVAL: f64 = 5.0;
@@ -32,9 +32,9 @@ pub(super) const LEASE_SLACK: f64 = 60.0;
 pub(super) struct Relay {
     stream: Box<Stream>,
     /// Taken when the call is settled.
-    open: Option<(Lease, Record)>,
-    lasting: Lasting,
-    tries: Tries,
+    open: Option<(Lease, CallReporter)>,
+    lasting: StoreResponse,
+    retries: RetryState,
     api: Api,
     clock: Clock,
     last_write: Time,
@@ -46,18 +46,18 @@ impl Relay {
     pub fn new(
         stream: Box<Stream>,
         lease: Lease,
-        record: Record,
-        tries: Tries,
+        record: CallReporter,
+        retries: RetryState,
         api: Api,
         clock: Clock,
-        lasting: Lasting,
+        lasting: StoreResponse,
     ) -> Relay {
         let now = clock.now();
         Relay {
             stream,
             open: Some((lease, record)),
             lasting,
-            tries,
+            retries,
             api,
             clock,
             last_write: now,
@@ -66,7 +66,7 @@ impl Relay {
         }
     }
 
-    fn close(&mut self) -> Option<(Lease, Record, Ending)> {
+    fn close(&mut self) -> Option<(Lease, CallReporter, Settlement)> {
         let (mut lease, mut record) = self.open.take()?;
         let ending = lease.note_usage(self.stream.watch.seen());
         if !self.stream.has_content {
@@ -80,29 +80,31 @@ impl Relay {
             record.saw(&self.stream.ready);
             self.lasting.confirm();
             lease.finish(None, ending);
-            record.finish(None, self.tries.allowance.waited);
+            record.finish(None, self.retries.allowance.waited);
         }
     }
 
-    fn fail(&mut self, setback: &Setback, event: Option<(Bytes, bool)>) {
-        let class = setback.failure.class;
+    fn fail(&mut self, attempt_error: &AttemptError, event: Option<(Bytes, bool)>) {
+        let class = attempt_error.failure.class;
         if let Some((lease, record, _)) = self.close() {
-            let verdict = self.tries.verdict(&setback.failure, self.tries.delay(&setback.failure, 1, 0.0));
-            lease.finish(Some(Answer { readings: Vec::new(), verdict }), setback.ending());
-            record.attempt_failed(self.tries.allowance.attempts, setback);
-            record.finish(Some(class), self.tries.allowance.waited);
+            let verdict =
+                self.retries.verdict(&attempt_error.failure, self.retries.delay(&attempt_error.failure, 1, 0.0));
+            lease.finish(Some(ProviderFeedback { readings: Vec::new(), verdict }), attempt_error.ending());
+            record.attempt_failed(self.retries.allowance.attempts, attempt_error);
+            record.finish(Some(class), self.retries.allowance.waited);
         }
         let (bytes, raised) = event.unwrap_or_default();
         self.stream.ready.extend_from_slice(&bytes);
         // Only the ending that we write is sure to make all of Gemini's clients raise.
         if !raised || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
-            self.stream.ready.extend_from_slice(&break_event(self.api, class, setback));
+            self.stream.ready.extend_from_slice(&break_event(self.api, class, attempt_error));
         }
     }
 }
 
-fn break_event(api: Api, class: Class, setback: &Setback) -> Bytes {
-    let message = setback.provider_message().map_or_else(|| format!("Tidegate: {}", setback.cause), str::to_owned);
+fn break_event(api: Api, class: Class, attempt_error: &AttemptError) -> Bytes {
+    let message =
+        attempt_error.provider_message().map_or_else(|| format!("Tidegate: {}", attempt_error.cause), str::to_owned);
     error_event(api, class, &message)
 }
 
@@ -119,7 +121,7 @@ impl Body for Relay {
         this.stream.pump(cx, now);
         match this.stream.end.take() {
             Some(End::Complete) => this.complete(),
-            Some(End::Failed { setback, event }) => this.fail(&setback, event),
+            Some(End::Failed { attempt_error, event }) => this.fail(&attempt_error, event),
             None => {}
         }
         if let Some((lease, record)) = &mut this.open {

@@ -10,12 +10,12 @@ use tidegate_policy::{MIN_OVERDUE, Time};
 use tokio::time::{sleep, timeout_at};
 
 use super::attempt::Success;
-use super::chain::{Itinerary, Stop};
-use super::record::Record;
-use super::setback::Setback;
-use super::tries::Tries;
-use super::{Call, Ended};
-use crate::fleet::Lease;
+use super::attempt_error::AttemptError;
+use super::fallback::{RoutePlan, VisitedTarget};
+use super::reporter::CallReporter;
+use super::retry_state::RetryState;
+use super::{Call, CallOutcome};
+use crate::limiter::Lease;
 use crate::{Event, Observer};
 
 /// Seconds from its sending for which an attempt that has lost is still waited for. Only its answer can show that the
@@ -26,12 +26,12 @@ const RECHECK: (f64, f64) = (1.0, 10.0);
 
 /// The targets of a route that have not been tried yet.
 pub(super) struct Fallbacks<'s, 'a> {
-    pub itinerary: &'s Itinerary<'s, 'a>,
+    pub plan: &'s RoutePlan<'s, 'a>,
     /// The place of the first of them.
     pub next: usize,
 }
 
-pub(super) type Attempted = Result<(Parts, Success), Setback>;
+pub(super) type AttemptResult = Result<(Parts, Success), AttemptError>;
 
 impl<'a> Call<'a> {
     /// Ends when the attempt should be hedged. With nowhere else to go it never does.
@@ -53,39 +53,39 @@ impl<'a> Call<'a> {
     /// has been given that answer.
     pub(super) async fn hedge(
         &self,
-        mut attempt: Pin<&mut (impl Future<Output = Attempted> + Send)>,
+        mut attempt: Pin<&mut (impl Future<Output = AttemptResult> + Send)>,
         (lease, sent): (&Lease, Time),
-        &Fallbacks { itinerary, next }: &Fallbacks<'_, 'a>,
-        record: &mut Record,
-    ) -> (Attempted, Tries) {
-        let (engine, step) = (self.engine, itinerary.steps[next - 1]);
-        let silence = || Setback::timed_out("no answer within", (engine.clock.now() - sent).round());
+        &Fallbacks { plan, next }: &Fallbacks<'_, 'a>,
+        record: &mut CallReporter,
+    ) -> (AttemptResult, RetryState) {
+        let (engine, step) = (self.engine, plan.steps[next - 1]);
+        let silence = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
         let mut other = Call { id: engine.fleet.new_call(), ..self.clone() };
-        let stop = Stop::new(step, other.label(step), other.refused(&silence().into_refusal()));
-        let (route, class) = (itinerary.name, stop.miss.class);
-        record.audience.observe(&Event::PassedOver { route, target: &stop.label, class, why: &stop.miss.why });
+        let stop = VisitedTarget::new(step, other.label(step), other.refused(&silence().into_refusal()));
+        let (route, class) = (plan.name, stop.miss.class);
+        record.observers.observe(&Event::PassedOver { route, target: &stop.label, class, why: &stop.miss.why });
         lease.is_hedged.store(true, Relaxed);
         let mut failed = None;
         let raced = {
-            let mut walk = other.walk_boxed(itinerary, next, vec![stop], record);
+            let mut walk = other.walk_boxed(plan, next, vec![stop], record);
             loop {
                 tokio::select! {
                     biased;
                     attempted = attempt.as_mut(), if failed.is_none() => match attempted {
                         Ok(answer) => break Err(answer),
-                        Err(setback) => failed = Some(setback),
+                        Err(attempt_error) => failed = Some(attempt_error),
                     },
                     ended = &mut walk => break Ok(ended),
                 }
             }
         };
-        let tries = other.tries;
+        let retries = other.retries;
         self.status.in_flight.store(true, Relaxed);
         let ended = match (raced, &failed) {
-            (Err(answer), _) => return (Ok(answer), tries),
-            (Ok(Ended::Missed(_)), None) if !self.status.is_abandoned.load(Relaxed) => {
+            (Err(answer), _) => return (Ok(answer), retries),
+            (Ok(CallOutcome::Missed(_)), None) if !self.status.is_abandoned.load(Relaxed) => {
                 lease.is_hedged.store(false, Relaxed);
-                return (attempt.await, tries);
+                return (attempt.await, retries);
             }
             (Ok(ended), _) => ended,
         };
@@ -93,24 +93,22 @@ impl<'a> Call<'a> {
             self.status.hand_over(other.settle(ended, record.take()));
         }
         let attempted = match failed {
-            Some(setback) => Err(setback),
+            Some(attempt_error) => Err(attempt_error),
             None => {
                 timeout_at(engine.clock.instant(sent + LOSER_KEPT), attempt).await.unwrap_or_else(|_| Err(silence()))
             }
         };
-        (attempted, tries)
+        (attempted, retries)
     }
 
-    async fn can_move(&self, &Fallbacks { itinerary, next }: &Fallbacks<'_, 'a>) -> bool {
-        let Itinerary { head, route, tie, steps, .. } = itinerary;
+    async fn can_move(&self, &Fallbacks { plan, next }: &Fallbacks<'_, 'a>) -> bool {
+        let RoutePlan { head, route, tie, steps, .. } = plan;
         for step in steps[next..].iter().filter(|step| self.unfit(step, Some(steps[0]), &[]).is_none()) {
-            let Ok(leg) = self.route_leg(head, route, step, tie).await else { continue };
-            let target = &leg.target;
-            if self
-                .engine
-                .fleet
-                .with_books(|books, now| books.is_available(target.pool, target.account, target.circuit, now))
-            {
+            let Ok(upstream) = self.route_leg(head, route, step, tie).await else { continue };
+            let target = &upstream.target;
+            if self.engine.fleet.with_state(|limiter_state, now| {
+                limiter_state.is_available(target.pool, target.account, target.circuit, now)
+            }) {
                 return true;
             }
         }

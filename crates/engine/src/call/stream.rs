@@ -8,12 +8,12 @@ use http::response::Parts;
 use http::{HeaderMap, Response};
 use http_body::Body;
 use tidegate_policy::Time;
-use tidegate_wire::{Api, Event, Framer, Restream, Signal, StreamWatch, Unmovable, classify};
+use tidegate_wire::{Api, Event, Framer, Signal, StreamInspector, StreamTranslator, TranslateError, classify};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Sleep, sleep_until};
 
+use super::attempt_error::{AttemptError, Delivery};
 use super::quirks::FinishReasons;
-use super::setback::{Reach, Setback};
 use crate::Clock;
 use crate::config::Deadlines;
 use crate::credentials::Secrets;
@@ -30,7 +30,7 @@ pub(super) enum End {
     Complete,
     /// `event` is the provider's own error event, and whether the caller's SDK raises on it.
     Failed {
-        setback: Setback,
+        attempt_error: AttemptError,
         event: Option<(Bytes, bool)>,
     },
 }
@@ -38,7 +38,7 @@ pub(super) enum End {
 pub(super) struct Stream {
     download: Download,
     framer: Framer,
-    pub watch: StreamWatch,
+    pub watch: StreamInspector,
     /// Whole events that have not been handed on.
     pub ready: BytesMut,
     pub end: Option<End>,
@@ -48,7 +48,7 @@ pub(super) struct Stream {
     /// The usage chunk was asked for by us, not by the caller.
     hide_usage: bool,
     /// Set if the caller speaks another dialect.
-    restream: Option<Restream>,
+    restream: Option<StreamTranslator>,
     /// The translation has written its ending, and nothing of the provider's may follow it.
     translated: bool,
     secrets: Secrets,
@@ -65,7 +65,7 @@ pub(super) struct Stream {
 pub(super) struct StreamSetup {
     pub api: Api,
     pub hide_usage: bool,
-    pub restream: Option<Restream>,
+    pub restream: Option<StreamTranslator>,
     pub secrets: Secrets,
     pub deadlines: Deadlines,
     pub clock: Clock,
@@ -81,7 +81,7 @@ impl Stream {
         let mut stream = Box::new(Stream {
             download,
             framer: Framer::default(),
-            watch: StreamWatch::new(api),
+            watch: StreamInspector::new(api),
             ready: BytesMut::new(),
             end: None,
             has_content: false,
@@ -115,7 +115,7 @@ impl Stream {
             match Pin::new(&mut self.download).poll_frame(cx) {
                 Poll::Ready(Some(Ok(frame))) => self.take_in(frame.data_ref().map_or(&[], |data| data), now),
                 Poll::Ready(Some(Err(error))) => {
-                    self.stop(Setback::broken(format!("the provider's stream broke: {}", describe(&error))));
+                    self.stop(AttemptError::broken(format!("the provider's stream broke: {}", describe(&error))));
                 }
                 Poll::Ready(None) => {
                     let mut rest = self.framer.finish();
@@ -128,12 +128,12 @@ impl Stream {
                         });
                         self.see(rest, now);
                     }
-                    self.stop(Setback::broken("the provider's stream ended before its answer did".into()));
+                    self.stop(AttemptError::broken("the provider's stream ended before its answer did".into()));
                 }
                 Poll::Pending => {
                     let (deadline, what, seconds) = self.deadline();
                     if now >= deadline {
-                        self.stop(Setback::timed_out(what, seconds));
+                        self.stop(AttemptError::timed_out(what, seconds));
                     }
                     return;
                 }
@@ -172,17 +172,17 @@ impl Stream {
     }
 
     /// Ends the stream: with `setback`, unless the answer is whole.
-    fn stop(&mut self, setback: Setback) {
+    fn stop(&mut self, attempt_error: AttemptError) {
         if self.end.is_none() {
             if self.watch.is_complete() || self.watch.lacks_reason {
                 self.finish_reasons.note(!self.watch.lacks_reason);
             }
             let ending = if self.watch.is_complete() {
-                self.finish_translation().err().map(Setback::untranslatable)
+                self.finish_translation().err().map(AttemptError::untranslatable)
             } else {
-                Some(setback)
+                Some(attempt_error)
             };
-            self.end = Some(ending.map_or(End::Complete, |setback| End::Failed { setback, event: None }));
+            self.end = Some(ending.map_or(End::Complete, |attempt_error| End::Failed { attempt_error, event: None }));
         }
     }
 
@@ -193,7 +193,7 @@ impl Stream {
             self.see(event, now);
         }
         if self.framer.pending() > LARGEST_EVENT {
-            self.stop(Setback::broken(format!("the provider sent an event of over {} MB", LARGEST_EVENT >> 20)));
+            self.stop(AttemptError::broken(format!("the provider sent an event of over {} MB", LARGEST_EVENT >> 20)));
         }
     }
 
@@ -207,20 +207,20 @@ impl Stream {
             Signal::Content => (self.has_content, self.last_progress) = (true, now),
             Signal::End => (self.has_content, self.closing, self.last_progress) = (true, true, now),
             Signal::Garbled => {
-                return self.stop(Setback::broken("the provider's stream was cut short or garbled".into()));
+                return self.stop(AttemptError::broken("the provider's stream was cut short or garbled".into()));
             }
             Signal::Error { raised } => {
                 let (head, ()): (Parts, ()) = Response::new(()).into_parts();
                 let fault = classify(head.status, &HeaderMap::new(), &event.data, now);
                 let as_sent = raised.then(|| Bytes::copy_from_slice(&event.data));
                 let body = as_sent.or(fault.unwrapped.clone()).unwrap_or_default();
-                let mut setback = Setback::refused(fault, head, body, &self.secrets);
+                let mut attempt_error = AttemptError::refused(fault, head, body, &self.secrets);
                 if self.has_content {
-                    setback.reach = Reach::Unknown;
+                    attempt_error.reach = Delivery::Unknown;
                 }
                 let event =
                     self.restream.is_none().then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
-                self.end = Some(End::Failed { setback, event });
+                self.end = Some(End::Failed { attempt_error, event });
                 return;
             }
         }
@@ -228,11 +228,11 @@ impl Stream {
         let translated = restream.event(&event, &mut self.ready);
         // The caller need not wait for the provider to hang up.
         if let Err(why) = translated.and_then(|()| if self.closing { self.finish_translation() } else { Ok(()) }) {
-            self.end = Some(End::Failed { setback: Setback::untranslatable(why), event: None });
+            self.end = Some(End::Failed { attempt_error: AttemptError::untranslatable(why), event: None });
         }
     }
 
-    fn finish_translation(&mut self) -> Result<(), Unmovable> {
+    fn finish_translation(&mut self) -> Result<(), TranslateError> {
         self.translated = self.restream.is_some() || self.translated;
         self.restream.take().map_or(Ok(()), |mut restream| restream.finish(&mut self.ready))
     }

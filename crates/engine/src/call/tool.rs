@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use tidegate_policy::{
-    Account, Allowance, Answer, Barred, BreakerRules, CallId, Ceiling, CircuitId, Class, Demand, Ending, Failure,
-    Order, PoolId, PoolSpec, Profile, Request, Usage, Verdict,
+    Account, BreakerError, BreakerRules, CallAllowance, CallId, CircuitId, Class, ConfiguredLimits, Demand, Failure,
+    PoolId, PoolSpec, Profile, ProviderFeedback, QueuePosition, Request, Settlement, Usage, Verdict,
 };
 
-use super::vigil::Vigil;
-use super::{Tries, denial};
+use super::breaker_wait::BreakerWait;
+use super::{RetryState, denial};
 use crate::config::Kind;
-use crate::fleet::{Lease, Ticket, Turned};
+use crate::limiter::{AdmissionError, AdmissionRequest, Lease};
 use crate::route::short_hash;
 use crate::{Engine, Event, Refusal};
 
@@ -27,7 +27,7 @@ pub struct ServiceRules {
 }
 
 impl ServiceRules {
-    pub fn new(name: &str, ceiling: Ceiling, breaker: BreakerRules) -> ServiceRules {
+    pub fn new(name: &str, ceiling: ConfiguredLimits, breaker: BreakerRules) -> ServiceRules {
         let pool = PoolSpec { name: name.into(), ceiling, preset: Kind::OpenaiCompatible.metering() };
         ServiceRules { name: name.into(), id: short_hash([b"service", name.as_bytes()]), pool, breaker }
     }
@@ -39,7 +39,7 @@ impl ServiceRules {
 
 /// Why a tool is not run, or not run again.
 #[derive(Debug)]
-pub enum ToolEnding {
+pub enum ToolError {
     Refused(Refusal),
     /// Its last failure stands.
     Failed,
@@ -52,8 +52,8 @@ pub struct ToolCall {
     service: Arc<ServiceRules>,
     id: CallId,
     profile: Profile,
-    order: Order,
-    tries: Tries,
+    order: QueuePosition,
+    retries: RetryState,
     lease: Option<Lease>,
     last: Option<Class>,
 }
@@ -62,33 +62,34 @@ impl ToolCall {
     /// `agent` is who shares the limit fairly with others.
     pub fn new(engine: Arc<Engine>, service: Arc<ServiceRules>, profile: &Profile, agent: &str) -> ToolCall {
         let fleet = &engine.fleet;
-        fleet.with_books(|books, now| {
-            books.configure(PoolId(service.id), &service.pool, now);
-            books.set_breaker_rules(CircuitId(service.id), service.breaker);
+        fleet.with_state(|limiter_state, now| {
+            limiter_state.configure(PoolId(service.id), &service.pool, now);
+            limiter_state.set_breaker_rules(CircuitId(service.id), service.breaker);
         });
-        let (id, order) = (fleet.new_call(), Order::new(profile.priority, short_hash([agent.as_bytes()]), fleet.now()));
-        let tries = Tries::new(Allowance::new(profile, None, None), profile.retry);
+        let (id, order) =
+            (fleet.new_call(), QueuePosition::new(profile.priority, short_hash([agent.as_bytes()]), fleet.now()));
+        let retries = RetryState::new(CallAllowance::new(profile, None, None), profile.retry);
         ToolCall {
             engine,
             service,
             id,
             profile: Profile { fixed_attempts: true, ..*profile },
             order,
-            tries,
+            retries,
             lease: None,
             last: None,
         }
     }
 
     pub fn attempts(&self) -> u32 {
-        self.tries.allowance.attempts
+        self.retries.allowance.attempts
     }
 
     /// Waits until the tool may run.
-    pub async fn begin(&mut self) -> Result<(), ToolEnding> {
+    pub async fn begin(&mut self) -> Result<(), ToolError> {
         let (engine, service) = (&*self.engine, &*self.service);
-        let mut vigil = Vigil::new(&self.profile, self.last.is_some_and(Class::is_outage));
-        let turned = loop {
+        let mut vigil = BreakerWait::new(&self.profile, self.last.is_some_and(Class::is_outage));
+        let admission_error = loop {
             let request = Request {
                 call: self.id,
                 account: Account { credential: 0, model: 0 },
@@ -99,62 +100,74 @@ impl ToolCall {
                 need: None,
                 retry: vigil.retry,
                 has_fallback: false,
-                deadline: engine.fleet.now() + self.tries.allowance.wait_left(),
+                deadline: engine.fleet.now() + self.retries.allowance.wait_left(),
                 lease: LEASE,
                 has_failed: false,
                 reasons_long: false,
             };
             let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
             let asked = engine.clock.now();
-            let audience = &*engine.observer;
-            let ticket =
-                Ticket { label, audience, pool, spec, request, claim: None, renewed_claim: &|| None, body_bytes: 0 };
+            let observers = &*engine.observer;
+            let ticket = AdmissionRequest {
+                label,
+                observers,
+                pool,
+                spec,
+                request,
+                claim: None,
+                renewed_claim: &|| None,
+                body_bytes: 0,
+            };
             let admitted = engine.fleet.admit(ticket).await;
-            self.tries.allowance.waited += engine.clock.now() - asked;
+            self.retries.allowance.waited += engine.clock.now() - asked;
             match admitted {
                 Ok(lease) => {
                     self.lease.insert(lease).mark_sent();
-                    self.tries.allowance.attempts += 1;
+                    self.retries.allowance.attempts += 1;
                     engine.observer.observe(&Event::Sent { target: label, attempt: self.attempts() });
                     return Ok(());
                 }
-                Err(Turned::Barred(barred)) if vigil.outwait(barred, engine, audience, &mut self.tries, 0).await => {}
-                Err(Turned::Barred(Barred::NoRetryLeft { .. })) => return Err(ToolEnding::Failed),
-                Err(turned) => break turned,
+                Err(AdmissionError::Barred(breaker_error))
+                    if vigil.outwait(breaker_error, engine, observers, &mut self.retries, 0).await => {}
+                Err(AdmissionError::Barred(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
+                Err(admission_error) => break admission_error,
             }
         };
-        let refusal = denial::refusal(&turned, &service.name, self.tries.allowance.max_wait(), engine.fleet.now());
+        let refusal =
+            denial::refusal(&admission_error, &service.name, self.retries.allowance.max_wait(), engine.fleet.now());
         let (target, class, message) = (&*service.name, refusal.class, &*refusal.message);
         engine.observer.observe(&Event::Refused { target, class, message });
-        Err(ToolEnding::Refused(refusal))
+        Err(ToolError::Refused(refusal))
     }
 
     pub fn succeeded(&mut self) {
-        let answer = Answer { readings: Vec::new(), verdict: Verdict::Accepted };
-        self.lease.take().map(|lease| lease.finish(Some(answer), Ending::Used(Usage::default())));
+        let answer = ProviderFeedback { readings: Vec::new(), verdict: Verdict::Accepted };
+        self.lease.take().map(|lease| lease.finish(Some(answer), Settlement::Used(Usage::default())));
     }
 
     /// Tells the pool and the breaker of a failure, and waits until the tool may run again.
-    pub async fn failed(&mut self, failure: Failure, may_repeat: bool) -> Result<(), ToolEnding> {
+    pub async fn failed(&mut self, failure: Failure, may_repeat: bool) -> Result<(), ToolError> {
         let (engine, attempt, target) = (&*self.engine, self.attempts(), &*self.service.name);
         let Failure { class, .. } = failure;
         self.last = Some(class);
         // The tool's own words could hold anything.
         engine.observer.observe(&Event::AttemptFailed { target, attempt, class, status: None, cause: "" });
-        let delay = self.tries.delay(&failure, attempt, engine.random());
-        let mut verdict = self.tries.verdict(&failure, delay);
+        let delay = self.retries.delay(&failure, attempt, engine.random());
+        let mut verdict = self.retries.verdict(&failure, delay);
         if let Verdict::Throttled { throttle, .. } = &mut verdict {
             throttle.is_certain = true;
         }
-        let settled =
-            self.lease.take().map(|lease| lease.fail(verdict, Vec::new(), Ending::Rejected, delay, &mut self.order));
-        let worth_it = may_repeat && class.is_retryable() && self.tries.allowance.attempts_left() > 0;
-        if settled.is_some() && worth_it && delay <= self.tries.allowance.wait_left() {
+        let settled = self
+            .lease
+            .take()
+            .map(|lease| lease.fail(verdict, Vec::new(), Settlement::Rejected, delay, &mut self.order));
+        let worth_it = may_repeat && class.is_retryable() && self.retries.allowance.attempts_left() > 0;
+        if settled.is_some() && worth_it && delay <= self.retries.allowance.wait_left() {
             engine.observer.observe(&Event::Retrying { target, delay });
-            if engine.wait(&mut self.tries, delay, 0).await {
+            if engine.wait(&mut self.retries, delay, 0).await {
                 return self.begin().await;
             }
         }
-        Err(ToolEnding::Failed)
+        Err(ToolError::Failed)
     }
 }

@@ -1,7 +1,7 @@
 //! The settings of a library's backend: which provider it calls, and with which key.
 
 use http::HeaderMap;
-use tidegate_wire::{Api, Dialect, Move};
+use tidegate_wire::{Api, Dialect, Translation};
 
 use super::environment::{self, Variables};
 use super::{BaseUrl, Key, Kind, Provider, Settings};
@@ -11,7 +11,7 @@ const DEFAULT_MAX_TOKENS: u64 = 8192;
 
 /// What a backend has been told to call.
 #[derive(Clone)]
-pub struct Aim {
+pub struct BackendTarget {
     /// Missing for a route.
     vendor: Option<Kind>,
     pub model: String,
@@ -24,9 +24,9 @@ pub struct Aim {
 }
 
 /// The field at fault, and what is wrong with it.
-type Fault = (&'static str, String);
+type FieldError = (&'static str, String);
 
-impl Aim {
+impl BackendTarget {
     /// `vendor` is `Openai`, `Anthropic` or `Gemini`, or missing if `model` names a route.
     pub fn new(
         vendor: Option<Kind>,
@@ -34,7 +34,7 @@ impl Aim {
         base_url: Option<&str>,
         key: Option<&str>,
         variables: Variables,
-    ) -> Result<Aim, Fault> {
+    ) -> Result<BackendTarget, FieldError> {
         // Falling back would bill another account.
         if key.is_some_and(|key| key.trim().is_empty()) {
             return Err(("api_key", "must not be empty; leave it out for a server that needs none".into()));
@@ -50,7 +50,7 @@ impl Aim {
         };
         let vendors = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter();
         let wanted = vendors.filter(|kind| vendor.is_none_or(|vendor| vendor == *kind));
-        Ok(Aim {
+        Ok(BackendTarget {
             vendor,
             model: model.to_owned(),
             base,
@@ -61,7 +61,7 @@ impl Aim {
     }
 
     /// The configured provider at the backend's address, whose limits then hold for it, or else one that is implied.
-    fn provider(&self, vendor: Kind, settings: &Settings) -> Result<Provider, Fault> {
+    fn provider(&self, vendor: Kind, settings: &Settings) -> Result<Provider, FieldError> {
         let base = self.base.clone().or_else(|| vendor.default_url()).ok_or(("base_url", "it is missing".into()))?;
         let is_there = |provider: &&Provider| {
             provider.kind.dialect() == vendor.dialect()
@@ -78,7 +78,7 @@ impl Aim {
 
     /// Narrows `settings` to what the backend calls. Returns the headers that present its key, and how its requests
     /// are written.
-    pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Move<'static>), Fault> {
+    pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Translation<'static>), FieldError> {
         let (index, model) = match (self.vendor, settings.routes.get(&self.model)) {
             (Some(vendor), _) => {
                 (settings.providers, settings.sole_provider) = (vec![self.provider(vendor, settings)?], true);
@@ -107,7 +107,7 @@ impl Aim {
     }
 
     /// `None` if the provider has a key of its own, or needs none.
-    fn key_for(&self, provider: &Provider) -> Result<Option<Key>, Fault> {
+    fn key_for(&self, provider: &Provider) -> Result<Option<Key>, FieldError> {
         let vendor = self.vendor.unwrap_or(provider.kind);
         let at_vendor = vendor.default_url().is_some_and(|url| url.origin() == provider.base.origin());
         let meant_for_it = at_vendor || (self.base_from_environment && self.vendor.is_some());
@@ -128,8 +128,8 @@ impl Aim {
 
 impl Settings {
     /// How a conversation in the API `from` is written for `model` at `provider`.
-    pub(crate) fn plan_for(&self, provider: &Provider, model: &str, from: Api) -> Move<'static> {
-        Move {
+    pub(crate) fn plan_for(&self, provider: &Provider, model: &str, from: Api) -> Translation<'static> {
+        Translation {
             from,
             to: match provider.kind.dialect() {
                 Dialect::OpenAi => Api::Chat,

@@ -6,9 +6,9 @@ use serde::Deserialize;
 use tidegate_policy::GuardRules;
 use toml::Spanned;
 
-use super::protection::{count, seconds};
+use super::breaker::{count, seconds};
 use super::routes::share;
-use super::text::{Fault, fault};
+use super::text::{SpanError, fault};
 use super::units::{Count, Dollars, Seconds};
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -36,7 +36,7 @@ pub(super) struct Guards {
     pub waste_usd: Option<Dollars>,
 }
 
-pub(super) fn rules(given: &Guards) -> Result<GuardRules, Fault> {
+pub(super) fn rules(given: &Guards) -> Result<GuardRules, SpanError> {
     let default = GuardRules::default();
     if let Some(factor) = given.cost_factor.as_ref().filter(|factor| !(1.5..1e6).contains(factor.get_ref())) {
         return Err(fault(factor, "`cost_factor` must be at least 1.5"));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use http::{HeaderName, HeaderValue};
 
-use super::{Kind, Rotating, read_text};
+use super::{Kind, WatchedFiles, read_text};
 use crate::credentials::identity_of;
 use crate::route::short_hash;
 
@@ -15,7 +15,7 @@ type Header = (HeaderName, HeaderValue);
 #[derive(Clone, Debug)]
 enum Secret {
     Fixed(Header),
-    InFile(Arc<Rotating<Header>>),
+    InFile(Arc<WatchedFiles<Header>>),
 }
 
 #[derive(Clone, Debug)]
@@ -59,7 +59,7 @@ impl Key {
                 .and_then(|secret| header(kind, secret))
                 .ok_or_else(|| format!("{} must hold the key and nothing else", path.display()))
         };
-        let secret = Secret::InFile(Arc::new(Rotating::open(paths, load)?));
+        let secret = Secret::InFile(Arc::new(WatchedFiles::open(paths, load)?));
         Ok(Key { source, identity: short_hash([b"file", written.as_bytes()]), secret })
     }
 

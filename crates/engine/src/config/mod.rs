@@ -2,6 +2,7 @@
 
 mod backend;
 mod base_url;
+mod breaker;
 mod describe;
 pub mod environment;
 mod file;
@@ -10,15 +11,14 @@ mod key;
 mod kind;
 mod pools;
 mod prices;
-mod protection;
 mod resolve;
-mod rotating;
 mod routes;
 mod sources;
 mod spend;
 mod text;
 mod timeouts;
 mod units;
+mod watched_files;
 mod webhook;
 
 use std::collections::BTreeMap;
@@ -27,25 +27,25 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use backend::Aim;
+pub use backend::BackendTarget;
 pub use base_url::{BaseUrl, BaseUrlError};
 pub use key::Key;
 pub use kind::Kind;
 pub use prices::{ModelPrice, PriceRule, UnknownModels};
-pub use rotating::Rotating;
-pub use routes::{CacheMode, CacheSettings, Embedding, Route, Step};
+pub use routes::{CacheMode, CacheSettings, Embedding, Route, RouteTarget};
 pub use sources::{SourceError, Sources};
 pub use text::ConfigError;
 pub(crate) use text::{parse_toml, read_text};
-use tidegate_policy::{BreakerRules, Ceiling, GuardRules, Metering, Priority, Profile};
+use tidegate_policy::{BreakerRules, ConfiguredLimits, GuardRules, Metering, Priority, Profile};
 pub use tidegate_store::RedisAddress;
 pub(crate) use timeouts::Deadlines;
 pub use timeouts::Timeouts;
 pub use units::size_text;
+pub use watched_files::WatchedFiles;
 pub use webhook::Webhook;
 use wildmatch::WildMatch;
 
-pub use crate::spending::BudgetRule;
+pub use crate::budgets::BudgetRule;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -114,7 +114,7 @@ pub struct Provider {
 #[derive(Clone, Debug)]
 pub struct LimitGroup {
     pub models: Vec<WildMatch>,
-    pub ceiling: Ceiling,
+    pub ceiling: ConfiguredLimits,
     /// Of the provider's name and the models.
     pub(crate) name_hash: u64,
 }

@@ -1,6 +1,6 @@
 //! Which pools the settings make.
 
-use tidegate_policy::{Ceiling, PoolId, PoolSpec};
+use tidegate_policy::{ConfiguredLimits, PoolId, PoolSpec};
 use wildmatch::WildMatch;
 
 use super::{Kind, LimitGroup, Provider, Settings};
@@ -40,7 +40,8 @@ impl Settings {
                 };
                 models.split(", ").any(is_in)
             };
-            let ceiling = if provider.limits.iter().any(overlaps) { spec.ceiling.clone() } else { Ceiling::default() };
+            let ceiling =
+                if provider.limits.iter().any(overlaps) { spec.ceiling.clone() } else { ConfiguredLimits::default() };
             Some((id, PoolSpec { ceiling, preset: provider.metering, ..spec }))
         });
         let groups =

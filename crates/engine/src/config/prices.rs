@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use jiff::civil::Date;
 use serde::Deserialize;
-use tidegate_policy::{Price, QuickMap};
+use tidegate_policy::{FastHashMap, Price};
 use wildmatch::WildMatch;
 
 use super::{Kind, Provider, Settings};
@@ -73,7 +73,7 @@ pub(super) struct PriceTable {
     pub source: String,
     renewed: String,
     /// By vendor, and then by model.
-    models: QuickMap<String, QuickMap<String, Row>>,
+    models: FastHashMap<String, FastHashMap<String, Row>>,
 }
 
 pub(super) static TABLE: LazyLock<PriceTable> =

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tidegate_policy::{Ceiling, Limit, Metering, Period, Priority, Profile, Refill, Resource, RetryPolicy, Source};
+use tidegate_policy::{
+    ConfiguredLimits, Limit, Metering, Period, Priority, Profile, Refill, Resource, RetryPolicy, Source,
+};
 use tidegate_wire::Dialect;
 use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::environment::Variables;
-use super::text::{ConfigError, Fault, fault, parse_toml};
+use super::text::{ConfigError, SpanError, fault, parse_toml};
 use super::units::{ByteSize, Seconds};
-use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, guards, protection, routes, spend};
+use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, breaker, file, guards, routes, spend};
 use crate::route::short_hash;
 
 impl Settings {
@@ -43,7 +45,7 @@ pub(super) fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
     }
 }
 
-fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Settings, Fault> {
+fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Settings, SpanError> {
     let mut settings = places(&file.server, folder);
     set_sizes(&mut settings, &file.server);
     let file::Server { listen, tls_cert, tls_key, redis, redis_env, .. } = file.server;
@@ -72,7 +74,7 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
         settings.routes.insert(plain_name(name)?, routes::route(given, &settings.providers)?);
     }
     settings.cache = routes::cache(&file.cache, &settings.providers)?;
-    (settings.breaker, settings.guards) = (protection::breaker(&file.breaker)?, guards::rules(&file.guards)?);
+    (settings.breaker, settings.guards) = (breaker::breaker(&file.breaker)?, guards::rules(&file.guards)?);
     for (name, given) in file.profiles {
         let name = plain_name(&name)?;
         let built_in = settings.profiles.get(&*name).map(|profile| profile.priority);
@@ -97,7 +99,7 @@ fn set_sizes(settings: &mut Settings, server: &file::Server) {
 }
 
 /// The timeouts of one provider or profile.
-fn own_timeouts(given: &file::Timeouts) -> Result<Timeouts, Fault> {
+fn own_timeouts(given: &file::Timeouts) -> Result<Timeouts, SpanError> {
     match given.unread.as_ref().or(given.reservation.as_ref()) {
         Some(misplaced) => Err(fault(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]")),
         None => Timeouts::read(given),
@@ -110,7 +112,7 @@ fn in_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)>
     entries
 }
 
-pub(super) fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, Fault> {
+pub(super) fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, SpanError> {
     match given {
         Some(seconds) if seconds.get_ref().0.is_zero() => Err(fault(seconds, "this duration must be above zero")),
         _ => Ok(given.as_ref().map(|seconds| seconds.get_ref().0)),
@@ -118,7 +120,7 @@ pub(super) fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Dura
 }
 
 /// Names travel in headers and model names.
-fn plain_name(name: &Spanned<String>) -> Result<String, Fault> {
+fn plain_name(name: &Spanned<String>) -> Result<String, SpanError> {
     let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
     if name.get_ref().is_empty() || !name.get_ref().chars().all(is_plain) {
         return Err(fault(name, "a name may hold only ASCII letters, digits, `-`, `_` and `.`"));
@@ -126,7 +128,7 @@ fn plain_name(name: &Spanned<String>) -> Result<String, Fault> {
     Ok(name.get_ref().clone())
 }
 
-fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile, Fault> {
+fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile, SpanError> {
     let base = Profile::of(built_in.or(given.queue).unwrap_or(Priority::Standard));
     let or = |given: Option<Seconds>, default| given.map_or(default, |seconds| seconds.0);
     let retry = RetryPolicy {
@@ -156,7 +158,7 @@ fn provider(
     given: file::Provider,
     folder: &Path,
     variable: Variables,
-) -> Result<Provider, Fault> {
+) -> Result<Provider, SpanError> {
     let kind = given.kind;
     let base = match &given.base_url {
         Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| fault(url, error))?,
@@ -202,7 +204,7 @@ fn provider(
     })
 }
 
-pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<String, Fault> {
+pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<String, SpanError> {
     let secret = variable(name.get_ref()).map(|secret| secret.trim().to_owned()).filter(|secret| !secret.is_empty());
     secret.ok_or_else(|| {
         // What does not look like a variable's name may be the key itself.
@@ -214,12 +216,12 @@ pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<S
     })
 }
 
-fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, Fault> {
+fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, SpanError> {
     Key::new(kind, &format!("${}", name.get_ref()), &secret_in(name, variable)?)
         .ok_or_else(|| fault(name, format!("the key in {} holds a line break or control character", name.get_ref())))
 }
 
-fn key_in_file(written: &Spanned<String>, kind: Kind, folder: &Path) -> Result<Key, Fault> {
+fn key_in_file(written: &Spanned<String>, kind: Kind, folder: &Path) -> Result<Key, SpanError> {
     let path = locate(folder, written.get_ref());
     if !path.exists() {
         // What names no file may be the key itself.
@@ -228,7 +230,7 @@ fn key_in_file(written: &Spanned<String>, kind: Kind, folder: &Path) -> Result<K
     Key::in_file(kind, written.get_ref(), path).map_err(|message| fault(written, message))
 }
 
-fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, Fault> {
+fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, SpanError> {
     let given = entry.get_ref();
     let models = match &given.models {
         Some(models) if models.get_ref().is_empty() => {
@@ -253,7 +255,7 @@ fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Res
         (Period::Minute, [given.rpm, given.tpm, given.input_tpm, given.output_tpm]),
         (Period::Day, [given.rpd, given.tpd, given.input_tpd, given.output_tpd]),
     ];
-    let mut ceiling = Ceiling::default();
+    let mut ceiling = ConfiguredLimits::default();
     for (period, counts) in by_period {
         for (resource, count) in Resource::ALL.into_iter().zip(counts) {
             let limit =

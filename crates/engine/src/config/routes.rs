@@ -8,13 +8,13 @@ use tidegate_wire::Dialect;
 use toml::Spanned;
 
 use super::resolve::above_zero;
-use super::text::{Fault, fault};
+use super::text::{SpanError, fault};
 use super::{Provider, file};
 
 const FALLBACK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Step {
+pub struct RouteTarget {
     /// An index into the providers.
     pub provider: usize,
     pub model: String,
@@ -31,7 +31,7 @@ pub enum CacheMode {
 
 #[derive(Clone, Debug)]
 pub struct Route {
-    pub steps: Vec<Step>,
+    pub steps: Vec<RouteTarget>,
     /// How long a call waits for one target while there is another to try.
     pub fallback_after: Duration,
     pub drop_reasoning: bool,
@@ -71,8 +71,8 @@ fn provider_of<'a>(target: &'a str, providers: &[Provider]) -> Option<(usize, &'
     Some((providers.iter().position(|provider| provider.name == name)?, model))
 }
 
-pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route, Fault> {
-    let mut steps: Vec<Step> = Vec::new();
+pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route, SpanError> {
+    let mut steps: Vec<RouteTarget> = Vec::new();
     for (tier, entry) in given.targets.get_ref().iter().enumerate() {
         for target in entry.get_ref().as_array().map_or(std::slice::from_ref(entry.get_ref()), Vec::as_slice) {
             let Some((provider, model)) = target.as_str().and_then(|target| provider_of(target, providers)) else {
@@ -87,7 +87,7 @@ pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route
             if steps.iter().any(|step| (step.provider, &*step.model) == (provider, model)) {
                 return Err(fault(entry, "this target is in the route twice"));
             }
-            steps.push(Step { provider, model: model.to_owned(), tier });
+            steps.push(RouteTarget { provider, model: model.to_owned(), tier });
         }
     }
     if steps.is_empty() {
@@ -97,7 +97,7 @@ pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route
     Ok(Route { steps, fallback_after, drop_reasoning: given.drop_reasoning, cache: given.cache })
 }
 
-pub(super) fn share(given: &Option<Spanned<f64>>) -> Result<Option<f64>, Fault> {
+pub(super) fn share(given: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
     match given {
         Some(share) if !(*share.get_ref() > 0.0 && *share.get_ref() <= 1.0) => {
             Err(fault(share, "expected a share above 0 and up to 1, such as 0.2"))
@@ -106,7 +106,7 @@ pub(super) fn share(given: &Option<Spanned<f64>>) -> Result<Option<f64>, Fault> 
     }
 }
 
-pub(super) fn cache(given: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, Fault> {
+pub(super) fn cache(given: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, SpanError> {
     let default = CacheSettings::default();
     let embedding = match given.embedding_model.as_ref().map(|name| (name, provider_of(name.get_ref(), providers))) {
         None => default.embedding,

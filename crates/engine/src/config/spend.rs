@@ -6,13 +6,13 @@ use wildmatch::WildMatch;
 
 use super::environment::Variables;
 use super::resolve::secret_in;
-use super::text::{Fault, fault};
+use super::text::{SpanError, fault};
 use super::units::Dollars;
 use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
+use crate::budgets::{BudgetRule, tenant_name};
 use crate::credentials::identity_of;
-use crate::spending::{BudgetRule, tenant_name};
 
-pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, Fault> {
+pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, SpanError> {
     let given = entry.get_ref();
     if given.usd.is_none() && given.tokens.is_none() {
         return Err(fault(entry, "a budget needs `usd` or `tokens`"));
@@ -70,7 +70,7 @@ pub(super) fn text_or_variable(
     text: &Option<Spanned<String>>,
     name: &Option<Spanned<String>>,
     variable: Variables,
-) -> Result<Option<Spanned<String>>, Fault> {
+) -> Result<Option<Spanned<String>>, SpanError> {
     match (text, name) {
         (Some(_), Some(name)) => Err(fault(name, "this is given both as text and as a variable")),
         (None, Some(name)) => Ok(Some(Spanned::new(name.span(), secret_in(name, variable)?))),
@@ -78,7 +78,7 @@ pub(super) fn text_or_variable(
     }
 }
 
-pub(super) fn webhook(given: &file::Alerts, variable: Variables) -> Result<Option<Webhook>, Fault> {
+pub(super) fn webhook(given: &file::Alerts, variable: Variables) -> Result<Option<Webhook>, SpanError> {
     let secret = given.secret_env.as_ref().map(|name| secret_in(name, variable)).transpose()?;
     let url = text_or_variable(&given.webhook, &given.webhook_env, variable)?;
     url.map(|url| Webhook::new(url.get_ref(), secret.as_deref()).map_err(|error| fault(&url, error))).transpose()

@@ -15,13 +15,13 @@ pub struct ConfigError {
     pub message: String,
 }
 
-pub(super) struct Fault(Range<usize>, String);
+pub(super) struct SpanError(Range<usize>, String);
 
-pub(super) fn fault<T>(at: &Spanned<T>, message: impl ToString) -> Fault {
-    Fault(at.span(), message.to_string())
+pub(super) fn fault<T>(at: &Spanned<T>, message: impl ToString) -> SpanError {
+    SpanError(at.span(), message.to_string())
 }
 
-impl Fault {
+impl SpanError {
     pub(super) fn located(self, text: &str) -> ConfigError {
         let before = &text[..text.floor_char_boundary(self.0.start)];
         let column = before.chars().rev().take_while(|character| *character != '\n').count() + 1;
@@ -38,7 +38,7 @@ impl ConfigError {
 pub(crate) fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, ConfigError> {
     toml::from_str(text).map_err(|error| {
         let span = error.span().unwrap_or(0..0);
-        let located = Fault(span.clone(), String::new()).located(text);
+        let located = SpanError(span.clone(), String::new()).located(text);
         let line = text.lines().nth(located.line - 1).unwrap_or_default();
         ConfigError { message: explain(error.message(), line, text.get(span).unwrap_or_default()), ..located }
     })
@@ -72,7 +72,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String, String> {
     let text = str::from_utf8(&bytes).map_err(|error| {
         let valid = String::from_utf8_lossy(&bytes[..error.valid_up_to()]);
         let message = "this is not UTF-8, but perhaps UTF-16 or Latin-1; save the file as UTF-8";
-        Fault(valid.len()..valid.len(), message.into()).located(&valid).in_file(path)
+        SpanError(valid.len()..valid.len(), message.into()).located(&valid).in_file(path)
     })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::file;
 use super::resolve::above_zero;
-use super::text::Fault;
+use super::text::SpanError;
 
 const DEFAULT_CONNECT: Duration = Duration::from_secs(10);
 const DEFAULTS: Deadlines = Deadlines { reply: 600.0, first_content: 600.0, silence: 300.0, no_progress: 3600.0 };
@@ -34,7 +34,7 @@ pub(crate) struct Deadlines {
 }
 
 impl Timeouts {
-    pub(super) fn read(given: &file::Timeouts) -> Result<Timeouts, Fault> {
+    pub(super) fn read(given: &file::Timeouts) -> Result<Timeouts, SpanError> {
         Ok(Timeouts {
             connect: above_zero(&given.connect)?,
             reply: above_zero(&given.reply)?,

@@ -1,7 +1,7 @@
 //! HTTP to providers. It follows no redirect and retries nothing that was sent.
 
+mod connection;
 mod dial;
-mod link;
 mod origin;
 
 pub use dial::{BoxError, Dial, Dialing, Io, Network};

@@ -21,8 +21,8 @@ use tokio::sync::oneshot;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout};
 
+use super::connection::HttpConnection;
 use super::dial::{Dial, is_untrusted};
-use super::link::Link;
 use crate::config::{Provider, Settings};
 use crate::{BoxError, Payload};
 
@@ -52,7 +52,7 @@ pub(crate) struct Origin {
     uri: Uri,
     dial: Arc<dyn Dial>,
     connect_timeout: Duration,
-    idle: Mutex<VecDeque<(Link, Instant)>>,
+    idle: Mutex<VecDeque<(HttpConnection, Instant)>>,
 }
 
 /// Every origin in use, so that providers at one address share their connections.
@@ -97,7 +97,7 @@ impl Origin {
         Arc::new(Origin { uri: uri.clone(), dial, connect_timeout, idle: Mutex::default() })
     }
 
-    fn reuse(&self) -> Option<Link> {
+    fn reuse(&self) -> Option<HttpConnection> {
         loop {
             let (mut link, since) = self.idle.lock().pop_back()?;
             if since.elapsed() < IDLE && link.is_reusable() {
@@ -106,7 +106,7 @@ impl Origin {
         }
     }
 
-    fn keep(&self, link: Link) {
+    fn keep(&self, link: HttpConnection) {
         let (mut idle, now) = (self.idle.lock(), Instant::now());
         while idle.len() >= MOST_IDLE || idle.front().is_some_and(|(_, since)| now - *since >= IDLE) {
             idle.pop_front();
@@ -114,8 +114,8 @@ impl Origin {
         idle.push_back((link, now));
     }
 
-    async fn connect(&self) -> Result<Link, SendError> {
-        let open = async { Ok::<_, BoxError>(Link::open(self.dial.dial(&self.uri).await?).await?) };
+    async fn connect(&self) -> Result<HttpConnection, SendError> {
+        let open = async { Ok::<_, BoxError>(HttpConnection::open(self.dial.dial(&self.uri).await?).await?) };
         let late = || Err(format!("no connection within {:?}", self.connect_timeout).into());
         timeout(self.connect_timeout, open).await.unwrap_or_else(|_| late()).map_err(|error| SendError::NotSent {
             cause: format!("could not connect to {}: {}", self.uri, describe(&*error)),
@@ -172,7 +172,7 @@ pub async fn fetch(
 /// A reply's body. Its connection is used again if it is read to the end, and closed otherwise.
 pub(crate) struct Download {
     body: Incoming,
-    link: Option<Link>,
+    link: Option<HttpConnection>,
     origin: Arc<Origin>,
 }
 

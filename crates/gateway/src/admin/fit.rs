@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http::Request;
 use serde::Deserialize;
 use serde_json::json;
-use tidegate_engine::{Engine, Question, Refusal, Reply};
+use tidegate_engine::{Engine, ForecastRequest, Refusal, Reply};
 use tidegate_wire::Dialect;
 
 use super::{body, json_reply};
@@ -33,7 +33,8 @@ pub(super) fn answer(engine: &Engine, request: Request<Bytes>) -> Result<Reply, 
         DialectName::Anthropic => Dialect::Anthropic,
         DialectName::Gemini => Dialect::Gemini,
     });
-    let forecast = engine.forecast(request.into_parts().0, &Question { dialect, model: &model, calls, tokens })?;
+    let forecast =
+        engine.forecast(request.into_parts().0, &ForecastRequest { dialect, model: &model, calls, tokens })?;
     Ok(json_reply(
         &json!({"fits": forecast.refusal.is_none(), "wait_seconds": forecast.wait, "reason": forecast.reason}),
     ))

@@ -3,17 +3,17 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tidegate_engine::keys::{Grant, Role};
-use tidegate_engine::{Engine, Reply, Standing};
+use tidegate_engine::{BudgetStatus, Engine, Reply};
 use tidegate_monitor::{CallFilter, PoolView, Ranking, Totals};
 use tidegate_policy::{Amount, Stop, Time};
 
 use super::json_reply;
-use crate::server::Site;
+use crate::server::GatewayState;
 
 /// Each listing heeds the parameters that apply to it.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Wish {
+pub(super) struct ListQuery {
     limit: usize,
     history: bool,
     sort: Ranking,
@@ -21,9 +21,9 @@ pub(super) struct Wish {
     agent: Option<String>,
 }
 
-impl Default for Wish {
-    fn default() -> Wish {
-        Wish { limit: 100, history: false, sort: Ranking::Tokens, troubled: false, agent: None }
+impl Default for ListQuery {
+    fn default() -> ListQuery {
+        ListQuery { limit: 100, history: false, sort: Ranking::Tokens, troubled: false, agent: None }
     }
 }
 
@@ -36,7 +36,7 @@ pub struct Health {
 }
 
 #[derive(Serialize, Deserialize)]
-struct You {
+struct CurrentKey {
     name: String,
     role: Role,
 }
@@ -47,7 +47,7 @@ pub struct Status {
     now: Time,
     pub started_at: Time,
     pub health: Health,
-    you: Option<You>,
+    you: Option<CurrentKey>,
     records_prompts: bool,
     pub waiting: usize,
     pub in_flight: usize,
@@ -72,14 +72,18 @@ impl Health {
     }
 }
 
-pub(super) fn status(Site { engine, monitor, .. }: &Site, wish: Wish, grant: Option<&Grant>) -> Reply {
+pub(super) fn status(
+    GatewayState { engine, monitor, .. }: &GatewayState,
+    wish: ListQuery,
+    grant: Option<&Grant>,
+) -> Reply {
     let (activity, (pools, pool_count)) = (engine.activity(), monitor.pools(wish.limit, wish.history));
     json_reply(&Status {
         version: env!("CARGO_PKG_VERSION").into(),
         now: engine.now(),
         started_at: monitor.started_at,
         health: Health::of(engine),
-        you: grant.map(|grant| You { name: grant.name.clone(), role: grant.role }),
+        you: grant.map(|grant| CurrentKey { name: grant.name.clone(), role: grant.role }),
         records_prompts: monitor.options.record_prompts,
         waiting: activity.waiting,
         in_flight: activity.in_flight,
@@ -89,12 +93,12 @@ pub(super) fn status(Site { engine, monitor, .. }: &Site, wish: Wish, grant: Opt
     })
 }
 
-pub(super) fn agents(site: &Site, wish: Wish) -> Reply {
+pub(super) fn agents(site: &GatewayState, wish: ListQuery) -> Reply {
     let (agents, count) = site.monitor.agents(wish.sort, wish.limit);
     json_reply(&json!({"count": count, "agents": agents}))
 }
 
-pub(super) fn calls(site: &Site, Wish { limit, troubled, agent, .. }: Wish) -> Reply {
+pub(super) fn calls(site: &GatewayState, ListQuery { limit, troubled, agent, .. }: ListQuery) -> Reply {
     json_reply(&json!({"calls": site.monitor.calls(&CallFilter { troubled, agent: agent.as_deref(), limit })}))
 }
 
@@ -103,9 +107,9 @@ fn amount(amount: Amount) -> Value {
     json!({"tokens": amount.tokens.round(), "usd": amount.usd})
 }
 
-pub(super) fn budgets(site: &Site, wish: Wish) -> Reply {
-    let (mut standings, mut count, keys) = (Vec::new(), 0, site.door.keys());
-    let keep_fullest = |standings: &mut Vec<Standing>| {
+pub(super) fn budgets(site: &GatewayState, wish: ListQuery) -> Reply {
+    let (mut standings, mut count, keys) = (Vec::new(), 0, site.security.keys());
+    let keep_fullest = |standings: &mut Vec<BudgetStatus>| {
         standings.sort_by(|a, b| b.share().total_cmp(&a.share()));
         standings.truncate(wish.limit);
     };
@@ -117,7 +121,7 @@ pub(super) fn budgets(site: &Site, wish: Wish) -> Reply {
         }
     }
     keep_fullest(&mut standings);
-    let view = |Standing { budget, spent, set_aside, .. }: &Standing| {
+    let view = |BudgetStatus { budget, spent, set_aside, .. }: &BudgetStatus| {
         let spender = &budget.spender;
         json!({
             "scope": spender.scope, "name": spender.name, "period": spender.period, "resets_at": spender.ends,
@@ -127,7 +131,7 @@ pub(super) fn budgets(site: &Site, wish: Wish) -> Reply {
     json_reply(&json!({"count": count, "budgets": standings.iter().map(view).collect::<Value>()}))
 }
 
-pub(super) fn guards(site: &Site, wish: Wish) -> Reply {
+pub(super) fn guards(site: &GatewayState, wish: ListQuery) -> Reply {
     let mut stops = site.engine.stops();
     stops.sort_by(|a, b| b.1.total_cmp(&a.1));
     let view = |(stop, seconds): &(Stop, f64)| {

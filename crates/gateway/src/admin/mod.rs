@@ -17,9 +17,9 @@ use tidegate_engine::keys::Grant;
 use tidegate_engine::{Refusal, Reply};
 use tidegate_policy::Class;
 
-use crate::access::Need;
+use crate::access::Permission;
 use crate::pages::own_reply;
-use crate::server::Site;
+use crate::server::GatewayState;
 
 /// No request here needs a larger body.
 pub(crate) const LARGEST_BODY: usize = 64 << 10;
@@ -40,9 +40,9 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    pub fn of(method: &Method, path: &str) -> Option<(Route, Need)> {
+    pub fn of(method: &Method, path: &str) -> Option<(Route, Permission)> {
         if (method, path) == (&Method::GET, "/metrics") {
-            return Some((Route::Metrics, Need::Read));
+            return Some((Route::Metrics, Permission::Read));
         }
         let rest = path.strip_prefix("/tidegate/v1/")?;
         let route = match (method, rest.split_once('/').unwrap_or((rest, ""))) {
@@ -54,11 +54,13 @@ impl Route {
             (&Method::GET, ("guards", "")) => Route::Guards,
             (&Method::DELETE, ("guards", name)) => Route::ResetGuards(decoded(name)),
             (&Method::POST, ("reset", "")) => Route::ResetPools,
-            (&Method::POST, ("fit", "")) => return Some((Route::Fit, Need::Call)),
-            (&Method::DELETE, ("reservations", task)) => return Some((Route::Release(decoded(task)), Need::Call)),
+            (&Method::POST, ("fit", "")) => return Some((Route::Fit, Permission::Call)),
+            (&Method::DELETE, ("reservations", task)) => {
+                return Some((Route::Release(decoded(task)), Permission::Call));
+            }
             _ => Route::Tasks(tasks::Route::of(method, rest)?),
         };
-        Some((route, if method == Method::GET { Need::Read } else { Need::Change }))
+        Some((route, if method == Method::GET { Permission::Read } else { Permission::Change }))
     }
 }
 
@@ -91,12 +93,12 @@ pub(crate) fn json_reply(value: &impl Serialize) -> Reply {
 }
 
 /// Blocks.
-fn answer(site: &Site, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+fn answer(site: &GatewayState, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let (engine, monitor) = (&site.engine, &site.monitor);
     Ok(match route {
         Route::Metrics => own_reply(
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            monitor.metrics(engine.standings(site.door.keys().as_deref())),
+            monitor.metrics(engine.standings(site.security.keys().as_deref())),
         ),
         Route::Status => listings::status(site, query(&request)?, grant_of(&request)),
         Route::Agents => listings::agents(site, query(&request)?),
@@ -129,7 +131,7 @@ fn answer(site: &Site, route: Route, request: Request<Bytes>) -> Result<Reply, R
 }
 
 /// Long listings and the task store are kept off the threads that carry calls.
-pub(crate) async fn handle(site: Arc<Site>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+pub(crate) async fn handle(site: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let answered = tokio::task::spawn_blocking(move || answer(&site, route, request)).await;
     answered.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
 }

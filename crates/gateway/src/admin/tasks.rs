@@ -9,11 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidegate_engine::{Refusal, Reply, wall_time};
 use tidegate_policy::Class;
-use tidegate_tasks::embedded::Desk;
-use tidegate_tasks::{Answer, Archive, Choice, Command, Error, Inbox, Json, Name, Signature};
+use tidegate_tasks::sqlite::SqliteClient;
+use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
 
 use super::{body, decoded, grant_of, json_reply, query};
-use crate::server::Site;
+use crate::server::GatewayState;
 
 const PAGE_OF_ENTRIES: u32 = 500;
 
@@ -53,7 +53,7 @@ struct Page {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Signed {
+struct SignatureFields {
     by: Option<String>,
     why: Option<String>,
 }
@@ -71,7 +71,7 @@ struct Decision {
     why: Option<String>,
 }
 
-impl Signed {
+impl SignatureFields {
     /// A key's name always comes first, since that is all that is known to be true.
     fn signature(self, request: &Request<Bytes>) -> Result<Signature, Refusal> {
         let by = match (grant_of(request), self.by) {
@@ -85,7 +85,7 @@ impl Signed {
 
 /// Keeps one page of the entries that an export writes, and none of the large values between them.
 #[derive(Default, Serialize)]
-struct Trail {
+struct AuditPage {
     count: u32,
     entries: Vec<Box<RawValue>>,
     #[serde(skip)]
@@ -94,7 +94,7 @@ struct Trail {
     line: Vec<u8>,
 }
 
-impl Write for Trail {
+impl Write for AuditPage {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         self.line.extend_from_slice(bytes);
         if self.line.ends_with(b"}\n") {
@@ -123,11 +123,11 @@ fn refusal(error: Error) -> Refusal {
     }
 }
 
-pub(super) async fn answer(site: &Site, route: Route, request: &Request<Bytes>) -> Result<Reply, Refusal> {
+pub(super) async fn answer(site: &GatewayState, route: Route, request: &Request<Bytes>) -> Result<Reply, Refusal> {
     // It is missing until a task has been run with the data directory.
     let archive = match (&site.temporal, &site.engine.settings().data_dir) {
-        (Some(office), _) => Some(Archive::Temporal(office.clone())),
-        (None, Some(dir)) => Desk::open(dir, wall_time).map_err(refusal)?.map(Archive::Here),
+        (Some(client), _) => Some(RunStore::Temporal(client.clone())),
+        (None, Some(dir)) => SqliteClient::open(dir, wall_time).map_err(refusal)?.map(RunStore::Here),
         (None, None) => None,
     };
     let with = |run: &str| archive.as_ref().ok_or_else(|| refusal(Error::NoSuchRun(run.into())));
@@ -146,15 +146,15 @@ pub(super) async fn answer(site: &Site, route: Route, request: &Request<Bytes>) 
         Route::Audit(run) => {
             let Page { limit, offset } = query(request)?;
             let wanted = offset..offset.saturating_add(limit.unwrap_or(PAGE_OF_ENTRIES));
-            let mut trail = Trail { wanted, ..Trail::default() };
+            let mut trail = AuditPage { wanted, ..AuditPage::default() };
             with(&run)?.export(Some(&run), &mut trail).await.map_err(refusal)?;
             return Ok(json_reply(&trail));
         }
-        Route::Cancel(run) => (run, Command::Cancel(body::<Signed>(request)?.signature(request)?)),
-        Route::Retry(run) => (run, Command::Retry(body::<Signed>(request)?.signature(request)?)),
+        Route::Cancel(run) => (run, Command::Cancel(body::<SignatureFields>(request)?.signature(request)?)),
+        Route::Retry(run) => (run, Command::Retry(body::<SignatureFields>(request)?.signature(request)?)),
         Route::Answer => {
             let Decision { run, step, entry, choice, value, by, why } = body(request)?;
-            let signature = Signed { by, why }.signature(request)?;
+            let signature = SignatureFields { by, why }.signature(request)?;
             (run, Command::Answer(Answer { in_time: false, step, entry, choice, value, signature }))
         }
     };

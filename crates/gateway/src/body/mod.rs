@@ -1,7 +1,7 @@
 //! Reads a request's body: within the size limit before and after decompression, and within the cap on all bodies.
 
 mod decompress;
-mod pace;
+mod upload_rate;
 
 use std::time::Duration;
 
@@ -13,11 +13,11 @@ use http::request::Parts;
 use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use pace::{Pace, Verdict};
 use tidegate_engine::config::size_text;
 use tidegate_engine::{BodyReservation, Engine, Refusal};
 use tidegate_policy::Class;
 use tokio::time::{Instant, timeout, timeout_at};
+use upload_rate::{RateVerdict, UploadRate};
 
 /// A declared length is believed only once so much has come. Until then a body holds no more than it has sent.
 const MIN_BYTES_TO_RESERVE: usize = 64 << 10;
@@ -90,7 +90,7 @@ impl Reader<'_> {
 
     async fn collect(&mut self, body: &mut Incoming, is_compressed: bool) -> Result<Bytes, Refusal> {
         let declared = body.size_hint().exact().map(|length| length as usize);
-        let (mut all, mut pace, mut is_slow) = (Vec::new(), Pace::new(Instant::now()), false);
+        let (mut all, mut pace, mut is_slow) = (Vec::new(), UploadRate::new(Instant::now()), false);
         loop {
             match timeout_at(pace.next_check(), body.frame()).await {
                 Ok(None) => break,
@@ -115,14 +115,14 @@ impl Reader<'_> {
             }
             let memory = self.engine.memory();
             match pace.check(Instant::now(), all.len(), self.reservation.bytes(), memory.has_waiters()) {
-                Verdict::Fine => {}
-                Verdict::GiveBackUnfilled => {
+                RateVerdict::Fine => {}
+                RateVerdict::GiveBackUnfilled => {
                     all.shrink_to_fit();
                     self.reservation.resize(all.len());
                     is_slow = true;
                 }
-                Verdict::InTheWay => return Err(memory.refusal("this one came too slowly while others waited")),
-                Verdict::TooSlow => return Err(unreadable("stopped arriving, or came too slowly")),
+                RateVerdict::InTheWay => return Err(memory.refusal("this one came too slowly while others waited")),
+                RateVerdict::TooSlow => return Err(unreadable("stopped arriving, or came too slowly")),
             }
         }
         all.shrink_to_fit();

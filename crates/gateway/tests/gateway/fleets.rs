@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_engine::Activity;
-use tidegate_sim::{Api, Charge, Fault, Fleet, Provider, Refill, Spec, Voice};
+use tidegate_sim::{Api, Charge, Fault, Fleet, HeaderStyle, Provider, Refill, Spec};
 use tokio::time::sleep;
 
 use crate::harness::{Rig, settings, to_sim};
@@ -21,8 +21,8 @@ struct Outcome {
 
 async fn run(provider: &Provider, fleet: &Fleet, toml: &str) -> Outcome {
     let rig = Rig::new(settings(toml), to_sim(provider)).await;
-    let door = rig.clone();
-    let report = fleet.run(move || ready(Ok(door.connect())), Arc::default()).await;
+    let security = rig.clone();
+    let report = fleet.run(move || ready(Ok(security.connect())), Arc::default()).await;
     assert_eq!(report.tasks_done + report.tasks_failed, fleet.agents * fleet.tasks);
     assert_eq!(rig.engine.activity(), Activity::default(), "every counter is back to zero at rest");
     Outcome {
@@ -57,7 +57,7 @@ fn tokens() -> Spec {
     Spec { rpm: Some(500), tpm: Some(200_000), ..Spec::DEFAULT }
 }
 
-fn requests(rpm: u64, refill: Refill, says: Voice) -> Spec {
+fn requests(rpm: u64, refill: Refill, says: HeaderStyle) -> Spec {
     Spec { rpm: Some(rpm), refill, says, ..Spec::DEFAULT }
 }
 
@@ -130,7 +130,7 @@ async fn headers_teach_the_limit_and_how_tokens_are_metered() {
 
 #[tokio::test(start_paused = true)]
 async fn headers_teach_how_the_allowance_comes_back() {
-    let sliced = |burst| Spec { burst, ..requests(600, Refill::Continuous, Voice::Headers) };
+    let sliced = |burst| Spec { burst, ..requests(600, Refill::Continuous, HeaderStyle::Headers) };
     let many_calls = Fleet { agents: 40, calls: 10, step_chars: 200, ..FLEET };
     let cases = vec![
         ("1 s slices", sliced(1.0), many_calls.clone(), 0.05, 1.05),
@@ -138,21 +138,21 @@ async fn headers_teach_how_the_allowance_comes_back() {
         ("1 s slices, slow replies", Spec { latency: 2.0, ..sliced(1.0) }, many_calls, 0.05, 1.12),
         (
             "one call a second",
-            Spec { burst: 1.0, ..requests(60, Refill::Continuous, Voice::Headers) },
+            Spec { burst: 1.0, ..requests(60, Refill::Continuous, HeaderStyle::Headers) },
             Fleet { agents: 20, ..SHORT },
             0.05,
             1.08,
         ),
-        ("fixed window", requests(100, Refill::Window, Voice::Headers), SHORT, 0.01, 1.03),
+        ("fixed window", requests(100, Refill::Window, HeaderStyle::Headers), SHORT, 0.01, 1.03),
         ("fixed window of tokens", Spec { refill: Refill::Window, tpm: Some(130_000), ..tokens() }, FLEET, 0.01, 1.03),
         (
             "fixed window, slow replies",
-            Spec { latency: 5.0, ..requests(100, Refill::Window, Voice::Headers) },
+            Spec { latency: 5.0, ..requests(100, Refill::Window, HeaderStyle::Headers) },
             SHORT,
             0.01,
             1.12,
         ),
-        ("sliding window", requests(100, Refill::Sliding, Voice::Headers), SHORT, 0.02, 1.06),
+        ("sliding window", requests(100, Refill::Sliding, HeaderStyle::Headers), SHORT, 0.02, 1.06),
     ];
     check(cases, 3).await;
 }
@@ -160,20 +160,33 @@ async fn headers_teach_how_the_allowance_comes_back() {
 #[tokio::test(start_paused = true)]
 async fn refusals_teach_the_limit_when_there_are_no_headers() {
     let gemini = Fleet { api: Api::Gemini, ..SHORT };
-    let silent_tokens = |refill| Spec { input_tpm: Some(130_000), refill, says: Voice::Refusals, ..Spec::DEFAULT };
+    let silent_tokens =
+        |refill| Spec { input_tpm: Some(130_000), refill, says: HeaderStyle::Refusals, ..Spec::DEFAULT };
     let cases = vec![
-        ("named window", requests(100, Refill::Window, Voice::Refusals), gemini.clone(), 0.02, 1.04),
+        ("named window", requests(100, Refill::Window, HeaderStyle::Refusals), gemini.clone(), 0.02, 1.04),
         ("named window of tokens", silent_tokens(Refill::Window), Fleet { api: Api::Gemini, ..FLEET }, 0.02, 1.04),
-        ("named bucket", requests(100, Refill::Continuous, Voice::Refusals), gemini.clone(), 0.02, 1.04),
+        ("named bucket", requests(100, Refill::Continuous, HeaderStyle::Refusals), gemini.clone(), 0.02, 1.04),
         ("named bucket of tokens", silent_tokens(Refill::Continuous), FLEET, 0.04, 1.05),
-        ("named sliding window", requests(100, Refill::Sliding, Voice::Refusals), gemini, 0.02, 1.04),
-        ("named slices", Spec { burst: 1.0, ..requests(300, Refill::Continuous, Voice::Refusals) }, SHORT, 0.05, 1.15),
-        ("unnamed window", requests(100, Refill::Window, Voice::Wait), SHORT, 0.04, 1.05),
-        ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), SHORT, 0.12, 1.06),
-        ("unnamed tokens", Spec { says: Voice::Wait, ..tokens() }, FLEET, 0.15, 1.08),
-        ("unnamed slices", Spec { burst: 1.0, ..requests(300, Refill::Continuous, Voice::Wait) }, SHORT, 0.12, 1.1),
-        ("bare bucket", requests(100, Refill::Continuous, Voice::Nothing), SHORT, 0.1, 1.08),
-        ("bare window", requests(100, Refill::Window, Voice::Nothing), SHORT, 0.03, 1.1),
+        ("named sliding window", requests(100, Refill::Sliding, HeaderStyle::Refusals), gemini, 0.02, 1.04),
+        (
+            "named slices",
+            Spec { burst: 1.0, ..requests(300, Refill::Continuous, HeaderStyle::Refusals) },
+            SHORT,
+            0.05,
+            1.15,
+        ),
+        ("unnamed window", requests(100, Refill::Window, HeaderStyle::Wait), SHORT, 0.04, 1.05),
+        ("unnamed bucket", requests(100, Refill::Continuous, HeaderStyle::Wait), SHORT, 0.12, 1.06),
+        ("unnamed tokens", Spec { says: HeaderStyle::Wait, ..tokens() }, FLEET, 0.15, 1.08),
+        (
+            "unnamed slices",
+            Spec { burst: 1.0, ..requests(300, Refill::Continuous, HeaderStyle::Wait) },
+            SHORT,
+            0.12,
+            1.1,
+        ),
+        ("bare bucket", requests(100, Refill::Continuous, HeaderStyle::Nothing), SHORT, 0.1, 1.08),
+        ("bare window", requests(100, Refill::Window, HeaderStyle::Nothing), SHORT, 0.03, 1.1),
     ];
     check(cases, 3).await;
 }
@@ -188,14 +201,14 @@ async fn faults_and_other_users_of_the_key_lose_no_task() {
         ("half used by others, slow replies", Spec { others: 0.5, latency: 5.0, ..tokens() }, FLEET, 0.03, 1.1),
         (
             "requests used by others",
-            Spec { others: 0.7, ..requests(150, Refill::Continuous, Voice::Headers) },
+            Spec { others: 0.7, ..requests(150, Refill::Continuous, HeaderStyle::Headers) },
             SHORT,
             0.02,
             1.05,
         ),
         (
             "used by others, unseen",
-            Spec { others: 0.5, ..requests(150, Refill::Continuous, Voice::Refusals) },
+            Spec { others: 0.5, ..requests(150, Refill::Continuous, HeaderStyle::Refusals) },
             SHORT,
             0.08,
             1.08,
@@ -218,25 +231,25 @@ async fn an_hour_of_traffic_runs_at_the_limit() {
         ),
         (
             "named window",
-            requests(100, Refill::Window, Voice::Refusals),
+            requests(100, Refill::Window, HeaderStyle::Refusals),
             hour(Fleet { api: Api::Gemini, ..SHORT }, 25),
             0.01,
             1.02,
         ),
-        ("unnamed bucket", requests(100, Refill::Continuous, Voice::Wait), hour(SHORT, 25), 0.06, 1.02),
+        ("unnamed bucket", requests(100, Refill::Continuous, HeaderStyle::Wait), hour(SHORT, 25), 0.06, 1.02),
     ];
     check(cases, 2).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_limit_that_changes_is_followed_down_and_up() {
-    for says in [Voice::Headers, Voice::Refusals, Voice::Wait] {
+    for says in [HeaderStyle::Headers, HeaderStyle::Refusals, HeaderStyle::Wait] {
         let provider = Provider::new(requests(300, Refill::Continuous, says));
         let changes = async {
             let mut rates = Vec::new();
             for rpm in [300, 60, 600] {
                 provider.change(|spec| spec.rpm = Some(rpm));
-                sleep(Duration::from_secs(if says == Voice::Headers { 60 } else { 720 })).await;
+                sleep(Duration::from_secs(if says == HeaderStyle::Headers { 60 } else { 720 })).await;
                 let before = provider.stats().served;
                 sleep(Duration::from_secs(120)).await;
                 rates.push((provider.stats().served - before) as f64 / 2.0 / rpm as f64);
@@ -263,7 +276,7 @@ async fn a_concurrency_limit_is_learned_from_refusals() {
 #[tokio::test(start_paused = true)]
 async fn a_configured_limit_spares_even_the_first_refusal() {
     let toml = "[providers.g]\nkind = 'gemini'\n[[providers.g.limits]]\nrpm = 100\nconcurrency = 30";
-    let provider = Provider::new(requests(100, Refill::Window, Voice::Nothing));
+    let provider = Provider::new(requests(100, Refill::Window, HeaderStyle::Nothing));
     let outcome = run(&provider, &Fleet { api: Api::Gemini, ..SHORT }, toml).await;
     assert!(outcome.failed == 0 && outcome.refused == 0.0 && outcome.over_floor < 1.03, "{outcome:?}");
     assert_eq!(provider.stats().most_in_flight, 30);

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use http::Uri;
 use tidegate_engine::config::Settings;
-use tidegate_engine::{Clock, Dial, Dialing, Embed, Engine, Event, Io, Observer, Surroundings};
-use tidegate_gateway::{Door, Gateway};
+use tidegate_engine::{Clock, Dependencies, Dial, Dialing, Embed, Engine, Event, Io, Observer};
+use tidegate_gateway::{Gateway, ListenerSecurity};
 use tidegate_policy::Time;
 use tidegate_sim::Provider;
 use tidegate_store::Store;
@@ -85,7 +85,7 @@ impl Rig {
     ) -> Rig {
         let (store, seed) = store.map_or((None, 0), |(store, number)| (Some(store), number));
         let clock = Clock::starting_at(wall.now() + 20_000.0 * [0.0, 1.0, -1.0][seed as usize % 3]);
-        let surroundings = Surroundings {
+        let dependencies = Dependencies {
             dial,
             observer,
             clock,
@@ -94,9 +94,13 @@ impl Rig {
             load_embedder: Some(letter_counts),
             seed,
         };
-        let door = Door::of(&settings).unwrap();
-        let engine = Engine::start(settings, surroundings).await.unwrap();
-        Rig { gateway: Gateway::with(engine.clone(), door, Default::default(), None), engine, events: Arc::default() }
+        let security = ListenerSecurity::of(&settings).unwrap();
+        let engine = Engine::start(settings, dependencies).await.unwrap();
+        Rig {
+            gateway: Gateway::with(engine.clone(), security, Default::default(), None),
+            engine,
+            events: Arc::default(),
+        }
     }
 
     /// The events so far that start with `prefix`.

@@ -4,7 +4,7 @@ use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tidegate_sim::{Charge, Fleet, Provider, Spec, Voice};
+use tidegate_sim::{Charge, Fleet, HeaderStyle, Provider, Spec};
 
 use crate::budgets::{budget, spent};
 use crate::client::{all, answered, chat, get, spread};
@@ -32,7 +32,7 @@ async fn what_one_replica_learns_paces_them_all() {
     for spec in [
         tokens.clone(),
         Spec { latency: 4.0, ..tokens.clone() },
-        Spec { says: Voice::Refusals, charge: Charge::Used, ..tokens },
+        Spec { says: HeaderStyle::Refusals, charge: Charge::Used, ..tokens },
     ] {
         let provider = Provider::new(spec);
         let (refused, over_floor) = run_fleet(&Site::new(to_sim(&provider)).three("").await, &provider).await;

@@ -13,11 +13,11 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use parking_lot::Mutex;
-use tidegate_engine::Opening;
+use tidegate_engine::CallInfo;
 use tidegate_engine::config::{Kind, Provider};
 use tidegate_wire::Api;
 
-use crate::story::{LONGEST_MODEL, State, Story};
+use crate::timeline::{CallTimeline, LONGEST_MODEL, State};
 use exporter::{otlp_variable, set};
 
 #[derive(Clone)]
@@ -77,7 +77,7 @@ impl CallSpan {
         self.context.span().set_attributes(value.map(|value| KeyValue::new(name, value)));
     }
 
-    pub fn begin(&self, opening: &Opening) {
+    pub fn begin(&self, opening: &CallInfo) {
         let operation = match opening.api {
             Some(Api::Chat | Api::Responses | Api::Messages | Api::Interactions) => "chat",
             Some(Api::Completions) => "text_completion",
@@ -95,8 +95,8 @@ impl CallSpan {
         *self.provider.lock() = Some((provider.kind, provider.base.origin().clone()));
     }
 
-    pub fn end(&self, story: &Story) {
-        let (span, names, text) = (self.context.span(), &story.names, |text: &str| text.to_owned());
+    pub fn end(&self, timeline: &CallTimeline) {
+        let (span, names, text) = (self.context.span(), &timeline.names, |text: &str| text.to_owned());
         if let Some((kind, origin)) = self.provider.lock().take() {
             let name = match kind {
                 Kind::Azure => "azure.ai.openai",
@@ -111,8 +111,8 @@ impl CallSpan {
             let usual_port = if origin.scheme_str() == Some("https") { 443 } else { 80 };
             self.set("server.port", Some(i64::from(origin.port_u16().unwrap_or(usual_port))));
         }
-        let usage = story.charge.map(|charge| charge.usage);
-        let served = story.target.as_deref().filter(|_| story.state == State::Answered);
+        let usage = timeline.charge.map(|charge| charge.usage);
+        let served = timeline.target.as_deref().filter(|_| timeline.state == State::Answered);
         self.set("gen_ai.response.model", served.and_then(|target| Some(text(target.split_once('/')?.1))));
         self.set("gen_ai.usage.input_tokens", usage.map(|usage| usage.input as i64));
         self.set("gen_ai.usage.output_tokens", usage.map(|usage| usage.output as i64));
@@ -121,15 +121,15 @@ impl CallSpan {
         self.set("tidegate.key", names.key.as_deref().map(text));
         self.set("tidegate.task", names.task.as_deref().map(text));
         self.set("tidegate.served_by", served.map(text));
-        self.set("tidegate.attempts", Some(i64::from(story.attempts)));
-        self.set("tidegate.waited_seconds", story.ended.map(|ended| story.waited(ended)));
-        self.set("tidegate.usage_estimated", story.is_estimated().then_some(true));
-        self.set("tidegate.cost_usd", story.charge.map(|charge| charge.usd));
-        if story.state != State::Answered {
-            self.set("error.type", Some(story.outcome()));
-            span.set_status(Status::error(story.outcome()));
+        self.set("tidegate.attempts", Some(i64::from(timeline.attempts)));
+        self.set("tidegate.waited_seconds", timeline.ended.map(|ended| timeline.waited(ended)));
+        self.set("tidegate.usage_estimated", timeline.is_estimated().then_some(true));
+        self.set("tidegate.cost_usd", timeline.charge.map(|charge| charge.usd));
+        if timeline.state != State::Answered {
+            self.set("error.type", Some(timeline.outcome()));
+            span.set_status(Status::error(timeline.outcome()));
         }
-        for step in story.timeline().filter(|step| step.kind != "ended") {
+        for step in timeline.timeline().filter(|step| step.kind != "ended") {
             let target = step.target.map(|target| KeyValue::new("tidegate.target", target));
             let attributes = target.into_iter().chain([KeyValue::new("tidegate.reason", step.text)]).collect();
             let at = self.started + Duration::from_secs_f64(step.at);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Advice, Arrival, Conduct, Culprit, GuardRules, Reason};
+use super::{CallEnd, CallStart, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 use crate::rolling::Rolling;
 
@@ -10,14 +10,14 @@ use crate::rolling::Rolling;
 const STOP_FACTOR: u32 = 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Errors {
+pub(super) struct ErrorStats {
     calls: Rolling,
     mistakes: Rolling,
     in_a_row: u32,
 }
 
-impl Errors {
-    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) {
+impl ErrorStats {
+    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) {
         let goes_on = conduct.mistake && self.mistakes.sum(rules.window, now) > 0.0;
         let most = if conduct.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
         self.in_a_row = if goes_on { self.in_a_row.saturating_add(1).min(most) } else { conduct.mistake.into() };
@@ -26,15 +26,15 @@ impl Errors {
     }
 
     /// Errors come back first, so `running` calls count too. Any answer ends the pacing.
-    pub fn advise(&self, culprit: Culprit, running: f64, rules: &GuardRules, now: Time) -> Option<Advice> {
+    pub fn advise(&self, culprit: Culprit, running: f64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let rate = rules.error_rate.filter(|_| self.in_a_row > 0)?;
         let (mistakes, calls) = (self.mistakes.sum(rules.window, now), self.calls.sum(rules.window, now) + running);
         let reason = Reason::Errors { mistakes, calls };
         (calls >= f64::from(rules.min_calls) && mistakes >= rate * calls).then(|| {
             if self.in_a_row >= rules.min_calls.saturating_mul(STOP_FACTOR) {
-                Advice::Stop(reason, culprit)
+                GuardAction::Stop(reason, culprit)
             } else {
-                Advice::Pace(reason, rules.delay(self.in_a_row, 0.0, 0.0))
+                GuardAction::Pace(reason, rules.delay(self.in_a_row, 0.0, 0.0))
             }
         })
     }
@@ -61,7 +61,7 @@ impl Overflows {
             && self.is_recent(rules, now)
     }
 
-    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) {
+    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) {
         let Some((length, _)) = conduct.exchange else { return };
         if !conduct.overflowed {
             if conduct.conversation.is_some() && conduct.conversation == self.conversation {
@@ -74,14 +74,14 @@ impl Overflows {
         }
     }
 
-    pub fn advise(&self, call: &Arrival, rules: &GuardRules, now: Time) -> Option<Advice> {
+    pub fn advise(&self, call: &CallStart, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let id = call.conversation.filter(|_| self.is_continued_by(call.conversation, call.length, rules, now))?;
         let (paced, reason) =
             (rules.paced_repeats(self.calls)?, Reason::Overflow { calls: self.calls, bytes: self.bytes });
         Some(if self.calls >= rules.loop_calls? {
-            Advice::Stop(reason, Culprit::Conversation(id))
+            GuardAction::Stop(reason, Culprit::Conversation(id))
         } else {
-            Advice::Pace(reason, rules.delay(paced, 0.0, now.since(self.last_end)))
+            GuardAction::Pace(reason, rules.delay(paced, 0.0, now.since(self.last_end)))
         })
     }
 }

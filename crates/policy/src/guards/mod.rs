@@ -11,14 +11,14 @@ mod turns;
 
 use std::collections::BTreeMap;
 
-use errors::{Errors, Overflows};
+use errors::{ErrorStats, Overflows};
 use repeats::Repeats;
 pub use rules::GuardRules;
 use serde::{Deserialize, Serialize};
-use spending::{Share, Spending};
+use spending::{BurstShare, SpendRate};
 pub use stop::{Reason, Stop, Subject};
-use turns::Turns;
-pub use turns::{Turn, TurnKind};
+use turns::TurnStats;
+pub use turns::{RepeatedTurn, TurnKind};
 
 use crate::Time;
 use crate::recent::Recent;
@@ -31,7 +31,7 @@ const MAX_SAVED: usize = 2000;
 
 /// A call that is about to be sent.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Arrival {
+pub struct CallStart {
     pub agent: u64,
     /// Its task, or else its user, or else its agent.
     pub caller: u64,
@@ -43,12 +43,12 @@ pub struct Arrival {
     /// These two are worked out only if [`Guards::needs`] asks for them.
     pub prompt: Option<u64>,
     pub conversation: Option<u64>,
-    pub turn: Option<Turn>,
+    pub turn: Option<RepeatedTurn>,
 }
 
 /// A call that has ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Conduct {
+pub struct CallEnd {
     pub agent: u64,
     pub caller: u64,
     pub arrived: Time,
@@ -63,7 +63,7 @@ pub struct Conduct {
     #[serde(default)]
     pub spender: u64,
     #[serde(default)]
-    pub turn: Option<Turn>,
+    pub turn: Option<RepeatedTurn>,
     /// It was rejected as too long.
     #[serde(default)]
     pub overflowed: bool,
@@ -72,7 +72,7 @@ pub struct Conduct {
     pub unauthorized: bool,
 }
 
-impl Conduct {
+impl CallEnd {
     /// Whether it could be a reaction to a call that ended at `end`, and did not run beside it.
     fn follows(&self, end: Time) -> bool {
         self.arrived + CLOCK_SKEW >= end
@@ -90,23 +90,23 @@ pub enum Culprit {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Advice {
+pub enum GuardAction {
     /// Warn, and hold the call for this many seconds.
     Pace(Reason, f64),
     Stop(Reason, Culprit),
 }
 
-impl Advice {
+impl GuardAction {
     /// Seconds for which a call is held just before its caller would be stopped.
     pub const MAX_DELAY: f64 = 2.0;
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Watch {
-    spending: Spending,
-    share: Share,
-    errors: Errors,
+struct SubjectState {
+    spending: SpendRate,
+    share: BurstShare,
+    errors: ErrorStats,
     overflows: Overflows,
     repeats: Repeats,
     last_end: Time,
@@ -119,15 +119,15 @@ struct Watch {
 /// The evidence that outlives a restart.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Evidence {
-    watches: Vec<(u64, Watch)>,
-    turns: Vec<(u64, Turns)>,
+    watches: Vec<(u64, SubjectState)>,
+    turns: Vec<(u64, TurnStats)>,
 }
 
 #[derive(Default)]
 pub struct Guards {
     pub rules: GuardRules,
-    watches: Recent<Watch, 20_000>,
-    turns: Recent<Turns, 5000>,
+    watches: Recent<SubjectState, 20_000>,
+    turns: Recent<TurnStats, 5000>,
     stops: BTreeMap<u64, Stop>,
 }
 
@@ -144,24 +144,24 @@ impl Guards {
         let stops = stops.into_iter().map(|stop| (stop.subject.id, stop)).collect();
         let mut guards = Guards { stops, ..Guards::default() };
         evidence.watches.into_iter().for_each(|(id, watch)| *guards.watch(id) = watch);
-        evidence.turns.into_iter().for_each(|(id, turns)| *guards.turns.entry(id, Turns::default) = turns);
+        evidence.turns.into_iter().for_each(|(id, turns)| *guards.turns.entry(id, TurnStats::default) = turns);
         guards
     }
 
     pub(crate) fn evidence(&self, now: Time) -> Evidence {
-        let matters = |(_, watch): &(u64, &Watch)| {
+        let matters = |(_, watch): &(u64, &SubjectState)| {
             watch.spending.has_usual() || Some(now) < watch.partly_stopped || now - watch.last_end < self.rules.window
         };
         Evidence {
             watches: latest(self.watches.iter().filter(matters), |watch| {
                 watch.partly_stopped.unwrap_or(watch.last_end)
             }),
-            turns: latest(self.turns.iter(), Turns::last_end),
+            turns: latest(self.turns.iter(), TurnStats::last_end),
         }
     }
 
-    fn watch(&mut self, id: u64) -> &mut Watch {
-        self.watches.entry(id, Watch::default)
+    fn watch(&mut self, id: u64) -> &mut SubjectState {
+        self.watches.entry(id, SubjectState::default)
     }
 
     pub fn stops(&self, now: Time) -> impl Iterator<Item = &Stop> {
@@ -173,14 +173,14 @@ impl Guards {
     }
 
     /// The stop that holds a call longest, if any does.
-    pub fn stop_for(&self, call: &Arrival, now: Time) -> Option<&Stop> {
+    pub fn stop_for(&self, call: &CallStart, now: Time) -> Option<&Stop> {
         let narrow = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
         let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow.into_iter().flatten());
         ids.filter_map(|id| self.stop_of(id, now)).filter(|stop| stop.holds(call.length)).max_by_key(|stop| stop.until)
     }
 
     /// Whether a call's prompt, and its conversation, have to be digested. Most calls need neither.
-    pub fn needs(&self, call: &Arrival, now: Time) -> (bool, bool) {
+    pub fn needs(&self, call: &CallStart, now: Time) -> (bool, bool) {
         let (caller, agent) = (self.watches.get(call.caller), self.watches.get(call.agent));
         let stopped = caller.into_iter().chain(agent).any(|watch| Some(now) < watch.partly_stopped);
         let caller = caller.filter(|_| self.rules.loop_calls.is_some());
@@ -191,26 +191,26 @@ impl Guards {
     }
 
     /// Notes that a call goes, and says whether its answer is worth comparing with earlier ones.
-    pub fn note_sent(&mut self, call: &Arrival) -> bool {
+    pub fn note_sent(&mut self, call: &CallStart) -> bool {
         self.rules.loop_calls.is_some() && self.watch(call.caller).repeats.note_asked(call.length, call.prompt)
     }
 
     /// The sternest advice of any guard. The call counts as running.
-    pub fn advise(&mut self, call: &Arrival, replicas: usize, now: Time) -> Option<Advice> {
+    pub fn advise(&mut self, call: &CallStart, replicas: usize, now: Time) -> Option<GuardAction> {
         self.watch(call.caller).end_lapsed_stop(now);
         let (rules, caller, agent) = (&self.rules, self.watches.get(call.caller), self.watches.get(call.agent));
         let running = agent.map_or(0.0, |watch| f64::from(watch.running.saturating_sub(1)) * replicas as f64);
         let share = || self.watches.get(call.spender).map(|watch| watch.share).unwrap_or_default();
         let whole_agent = agent.filter(|_| call.agent_is_one && call.agent != call.caller);
         let advice = [
-            call.turn.and_then(|turn| Turns::advise(self.turns.get(turn.id), turn, rules, now)),
+            call.turn.and_then(|turn| TurnStats::advise(self.turns.get(turn.id), turn, rules, now)),
             caller.and_then(|watch| watch.overflows.advise(call, rules, now)),
             caller.and_then(|watch| watch.repeats.advise(call.prompt?, rules, now)),
             caller.and_then(|watch| watch.errors.advise(Culprit::Caller, running, rules, now)),
             whole_agent.and_then(|watch| watch.errors.advise(Culprit::Agent, running, rules, now)),
             agent.and_then(|watch| watch.spending.advise(call, share, rules, now)),
         ];
-        let sternness = |advice: &Advice| if let Advice::Pace(_, delay) = advice { *delay } else { f64::MAX };
+        let sternness = |advice: &GuardAction| if let GuardAction::Pace(_, delay) = advice { *delay } else { f64::MAX };
         advice.into_iter().flatten().rev().max_by(|a, b| sternness(a).total_cmp(&sternness(b)))
     }
 
@@ -221,7 +221,7 @@ impl Guards {
     }
 
     /// Takes in a call that has ended, and says whether it may be part of a loop that is not yet stopped.
-    pub(crate) fn observe(&mut self, conduct: &Conduct, now: Time) -> bool {
+    pub(crate) fn observe(&mut self, conduct: &CallEnd, now: Time) -> bool {
         let rules = self.rules;
         let agent = self.watch(conduct.agent);
         agent.last_end = now;
@@ -233,8 +233,8 @@ impl Guards {
             self.watch(conduct.agent).spending.note_share(conduct.spender, usd);
         }
         if let Some(turn) = conduct.turn {
-            let turns = Turns::after(self.turns.get(turn.id), turn, conduct, &rules, now);
-            *self.turns.entry(turn.id, Turns::default) = turns;
+            let turns = TurnStats::after(self.turns.get(turn.id), turn, conduct, &rules, now);
+            *self.turns.entry(turn.id, TurnStats::default) = turns;
         }
         let caller = self.watch(conduct.caller);
         caller.end_lapsed_stop(now);
@@ -251,7 +251,7 @@ impl Guards {
 
     /// The first `repeats` of a conversation no longer count against it.
     pub(crate) fn forgive_turns(&mut self, id: u64, repeats: u32, now: Time) {
-        *self.turns.entry(id, Turns::default) = Turns::forgiven(repeats, now);
+        *self.turns.entry(id, TurnStats::default) = TurnStats::forgiven(repeats, now);
     }
 
     pub(crate) fn stop(&mut self, stop: Stop, now: Time) {
@@ -281,7 +281,7 @@ impl Guards {
     }
 }
 
-impl Watch {
+impl SubjectState {
     fn end_lapsed_stop(&mut self, now: Time) {
         if self.partly_stopped.take_if(|until| now >= *until).is_some() {
             self.forgive();

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Advice, Conduct, Culprit, GuardRules, Reason};
+use super::{CallEnd, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 
 /// How many recent prompts a new one is compared with, and so the longest cycle that is seen.
@@ -21,9 +21,9 @@ const REACTION: (f64, f64) = (0.02, 0.1);
 
 /// A prompt's length, and its digest if that was worked out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Asked(u64, Option<u64>);
+struct PromptKey(u64, Option<u64>);
 
-impl Asked {
+impl PromptKey {
     fn may_be(self, length: u64, prompt: u64) -> bool {
         self.1.map_or(self.0.abs_diff(length) <= LENGTH_SLACK, |own| own == prompt)
     }
@@ -48,19 +48,19 @@ struct Exchange {
 
 /// A call that brought something new, or whose reply was not compared.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Novel {
+struct NewExchange {
     number: u64,
     arrived: Time,
     ended: Time,
-    uncompared: Option<Asked>,
+    uncompared: Option<PromptKey>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Repeats {
-    asked: VecDeque<Asked>,
+    asked: VecDeque<PromptKey>,
     exchanges: VecDeque<Exchange>,
     ended: u64,
-    last_novel: Novel,
+    last_novel: NewExchange,
     /// The number of the latest call that repeated an exchange, and when it ended.
     last_repeat: (u64, Time),
     #[serde(default)]
@@ -84,10 +84,10 @@ impl Exchange {
     }
 
     /// Takes from its run of calls whatever the caller's other work explains.
-    fn discount(&mut self, others: [Novel; 2], conduct: &Conduct, rules: &GuardRules, now: Time) {
+    fn discount(&mut self, others: [NewExchange; 2], conduct: &CallEnd, rules: &GuardRules, now: Time) {
         let soon = (0.1 * (now - conduct.arrived)).clamp(REACTION.0, REACTION.1);
         let (gap, since) = (conduct.arrived - self.last_end, others.map(|other| other.number > self.number));
-        let is_between = |other: &Novel| other.arrived >= self.last_end && other.ended <= conduct.arrived;
+        let is_between = |other: &NewExchange| other.arrived >= self.last_end && other.ended <= conduct.arrived;
         if others.iter().zip(since).any(|(other, since)| since && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
         } else if since.contains(&true) && !(conduct.follows(self.last_end) && gap < soon) {
@@ -105,17 +105,17 @@ impl Repeats {
     /// Says whether it may have been asked before.
     pub fn note_asked(&mut self, length: u64, prompt: Option<u64>) -> bool {
         let seen = prompt.is_some_and(|prompt| self.asked.iter().any(|asked| asked.may_be(length, prompt)));
-        if let Some(index) = self.asked.iter().rposition(|asked| *asked == Asked(length, prompt)) {
+        if let Some(index) = self.asked.iter().rposition(|asked| *asked == PromptKey(length, prompt)) {
             self.asked.remove(index);
         }
-        push_recent(&mut self.asked, Asked(length, prompt));
+        push_recent(&mut self.asked, PromptKey(length, prompt));
         seen
     }
 
     /// Says whether the call brings a tight loop nearer to its stop.
-    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) -> bool {
+    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) -> bool {
         let Some((length, digests)) = conduct.exchange else { return false };
-        let asked = Asked(length, conduct.prompt);
+        let asked = PromptKey(length, conduct.prompt);
         self.note_asked(length, conduct.prompt);
         self.ended += 1;
         let Some((prompt, reply)) = digests else {
@@ -134,7 +134,12 @@ impl Repeats {
             return false;
         };
         let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
-        exchange.discount([self.last_novel, Novel { number, arrived, ended, uncompared: None }], conduct, rules, now);
+        exchange.discount(
+            [self.last_novel, NewExchange { number, arrived, ended, uncompared: None }],
+            conduct,
+            rules,
+            now,
+        );
         if exchange.rounds == 0 || conduct.follows(exchange.round_end) {
             (exchange.rounds, exchange.round_end) = (exchange.rounds + 1, now);
         }
@@ -151,12 +156,12 @@ impl Repeats {
         self.stale as usize <= MAX_PROMPTS
     }
 
-    fn note_novel(&mut self, uncompared: Option<Asked>, conduct: &Conduct, now: Time) {
-        self.last_novel = Novel { number: self.ended, arrived: conduct.arrived, ended: now, uncompared };
+    fn note_novel(&mut self, uncompared: Option<PromptKey>, conduct: &CallEnd, now: Time) {
+        self.last_novel = NewExchange { number: self.ended, arrived: conduct.arrived, ended: now, uncompared };
         (self.stale, self.waste) = (0, 0.0);
     }
 
-    fn add_exchange(&mut self, prompt: u64, reply: u64, length: u64, conduct: &Conduct, now: Time) {
+    fn add_exchange(&mut self, prompt: u64, reply: u64, length: u64, conduct: &CallEnd, now: Time) {
         // Another answer to one prompt shows that it is being sampled.
         for other in self.exchanges.iter_mut().filter(|other| other.prompt == prompt) {
             (other.calls, other.rounds) = (0, 0);
@@ -178,7 +183,7 @@ impl Repeats {
         self.note_novel(None, conduct, now);
     }
 
-    pub fn advise(&self, prompt: u64, rules: &GuardRules, now: Time) -> Option<Advice> {
+    pub fn advise(&self, prompt: u64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let exchange = self.exchanges.iter().rfind(|known| known.prompt == prompt)?;
         let paused = now.since(self.last_repeat.1.max(exchange.last_end));
         let limit = rules.loop_calls.filter(|_| paused <= rules.polling_gap)?;
@@ -190,11 +195,11 @@ impl Repeats {
         let paced = rules.paced_repeats(calls)?;
         let reason = if exchange.rejected { Reason::SameRejection { calls } } else { Reason::SamePrompt { calls } };
         Some(if in_a_run && exchange.is_sure_loop(limit) && rules.is_tight(paused) {
-            Advice::Stop(reason, Culprit::Prompt(prompt))
+            GuardAction::Stop(reason, Culprit::Prompt(prompt))
         } else if waste > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
-            Advice::Stop(Reason::Waste { calls, usd: waste }, Culprit::Prompt(prompt))
+            GuardAction::Stop(Reason::Waste { calls, usd: waste }, Culprit::Prompt(prompt))
         } else {
-            Advice::Pace(reason, rules.delay(paced, waste, paused))
+            GuardAction::Pace(reason, rules.delay(paced, waste, paused))
         })
     }
 }

@@ -1,6 +1,6 @@
 //! The guards' thresholds, and how long they hold a call.
 
-use super::Advice;
+use super::GuardAction;
 
 /// A caller that pauses this many seconds after an answer is waiting for something, so its loop is no sure runaway.
 const TIGHT_GAP: f64 = 3.0;
@@ -56,7 +56,7 @@ impl GuardRules {
 
     /// Seconds to hold a call after `count` suspect ones and `waste` dollars. A pause of the caller's own counts.
     pub(super) fn delay(&self, count: u32, waste: f64, paused: f64) -> f64 {
-        let for_waste = if waste > 0.0 { Advice::MAX_DELAY * (waste / self.waste_usd).min(1.0) } else { 0.0 };
+        let for_waste = if waste > 0.0 { GuardAction::MAX_DELAY * (waste / self.waste_usd).min(1.0) } else { 0.0 };
         ((DELAY_STEP * f64::from(count)).min(MAX_COUNT_DELAY).max(for_waste) - paused).max(0.0)
     }
 }

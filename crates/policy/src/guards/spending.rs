@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Advice, Arrival, Conduct, Culprit, GuardRules, Reason};
+use super::{CallEnd, CallStart, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 use crate::rolling::Rolling;
 
@@ -22,22 +22,22 @@ struct Burst {
 
 /// One spender's part of the burst that began at this time.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Share(Time, f64);
+pub(super) struct BurstShare(Time, f64);
 
-impl Share {
+impl BurstShare {
     fn of(self, burst: Time) -> f64 {
         // Replicas date a burst by the same call, but their clocks differ a little.
         if (self.0 - burst).abs() < 1.0 { self.1 } else { 0.0 }
     }
 
     pub fn add(&mut self, burst: Time, cost: f64) -> f64 {
-        *self = Share(burst, self.of(burst) + cost);
+        *self = BurstShare(burst, self.of(burst) + cost);
         self.1
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Spending {
+pub(super) struct SpendRate {
     recent: Rolling,
     /// The mean of the windows in which it spent anything, and how many there have been.
     usual: f64,
@@ -45,7 +45,7 @@ pub(super) struct Spending {
     burst: Option<Burst>,
 }
 
-impl Spending {
+impl SpendRate {
     pub fn has_usual(&self) -> bool {
         self.windows > 0.0
     }
@@ -62,7 +62,7 @@ impl Spending {
     }
 
     /// Returns when the burst began, if the call counts toward one.
-    pub fn add(&mut self, conduct: &Conduct, rules: &GuardRules, now: Time) -> Option<Time> {
+    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) -> Option<Time> {
         // A burst must not become the usual while it is being judged.
         let closed = self.recent.add(conduct.cost, rules.window, now);
         if let Some(closed) = closed.filter(|closed| *closed > 0.0 && !self.in_burst()) {
@@ -83,7 +83,13 @@ impl Spending {
         }
     }
 
-    pub fn advise(&self, call: &Arrival, share: impl Fn() -> Share, rules: &GuardRules, now: Time) -> Option<Advice> {
+    pub fn advise(
+        &self,
+        call: &CallStart,
+        share: impl Fn() -> BurstShare,
+        rules: &GuardRules,
+        now: Time,
+    ) -> Option<GuardAction> {
         let (burst, spent) = (self.burst?, self.excessive(rules, now)?);
         let reason = Reason::Spending { spent, usual: self.usual, window: rules.window };
         let main_spender = Some(burst.top.0).filter(|id| *id != call.agent && 2.0 * burst.top.1 > burst.usd);
@@ -91,10 +97,10 @@ impl Spending {
         let own = if is_apart { share().of(burst.began) } else { burst.usd };
         match main_spender {
             Some(id) if burst.usd > rules.waste_usd && id == call.spender => {
-                Some(Advice::Stop(reason, Culprit::Spender))
+                Some(GuardAction::Stop(reason, Culprit::Spender))
             }
-            None if burst.usd > rules.waste_usd => Some(Advice::Stop(reason, Culprit::Agent)),
-            _ => (own > 0.0 || !is_apart).then(|| Advice::Pace(reason, rules.delay(1, own, 0.0))),
+            None if burst.usd > rules.waste_usd => Some(GuardAction::Stop(reason, Culprit::Agent)),
+            _ => (own > 0.0 || !is_apart).then(|| GuardAction::Pace(reason, rules.delay(1, own, 0.0))),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Advice, Conduct, Culprit, GuardRules, Reason};
+use super::{CallEnd, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 
 /// A poll that comes round in fewer seconds than this is not waiting for anything.
@@ -19,21 +19,21 @@ pub enum TurnKind {
 
 /// What a request's own history shows.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Turn {
+pub struct RepeatedTurn {
     /// Stands for the conversation and for what it repeats.
     pub id: u64,
     pub repeats: u32,
     pub kind: TurnKind,
 }
 
-impl Turn {
+impl RepeatedTurn {
     /// A conversation is watched from this many repeats.
     pub const MIN_REPEATS: u32 = 3;
 }
 
 /// What the history cannot show: how fast the turns came, and what they cost.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Turns {
+pub(super) struct TurnStats {
     repeats: u32,
     forgiven: u32,
     /// Repeats in a row that came with no pause.
@@ -43,9 +43,9 @@ pub(super) struct Turns {
     last_end: Time,
 }
 
-impl Turns {
-    pub fn forgiven(repeats: u32, now: Time) -> Turns {
-        Turns { repeats, forgiven: repeats, last_arrival: now, last_end: now, ..Turns::default() }
+impl TurnStats {
+    pub fn forgiven(repeats: u32, now: Time) -> TurnStats {
+        TurnStats { repeats, forgiven: repeats, last_arrival: now, last_end: now, ..TurnStats::default() }
     }
 
     pub fn last_end(&self) -> Time {
@@ -53,14 +53,18 @@ impl Turns {
     }
 
     /// What is known, unless the conversation has started over.
-    fn relevant(known: Option<&Turns>, turn: Turn) -> Option<Turns> {
-        known.copied().filter(|known| turn.repeats > Turn::MIN_REPEATS || turn.repeats >= known.repeats)
+    fn relevant(known: Option<&TurnStats>, turn: RepeatedTurn) -> Option<TurnStats> {
+        known.copied().filter(|known| turn.repeats > RepeatedTurn::MIN_REPEATS || turn.repeats >= known.repeats)
     }
 
-    fn on_arrival(known: Option<Turns>, turn: Turn, rules: &GuardRules, now: Time) -> Turns {
-        let Turn { repeats, kind, .. } = turn;
+    fn on_arrival(known: Option<TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> TurnStats {
+        let RepeatedTurn { repeats, kind, .. } = turn;
         let Some(known) = known else {
-            return Turns { repeats, tight: if kind == TurnKind::ToolCall { repeats } else { 0 }, ..Turns::default() };
+            return TurnStats {
+                repeats,
+                tight: if kind == TurnKind::ToolCall { repeats } else { 0 },
+                ..TurnStats::default()
+            };
         };
         let gap = now - known.last_end;
         let is_tight = match kind {
@@ -69,25 +73,31 @@ impl Turns {
             TurnKind::Message => false,
         };
         if gap > rules.polling_gap || repeats < known.repeats {
-            Turns::forgiven(repeats, now)
+            TurnStats::forgiven(repeats, now)
         } else if repeats == known.repeats {
             known
         } else {
-            Turns { repeats, tight: if is_tight { known.tight + 1 } else { 0 }, ..known }
+            TurnStats { repeats, tight: if is_tight { known.tight + 1 } else { 0 }, ..known }
         }
     }
 
     /// A turn counts once, however often it is retried and however many conversations take it side by side.
-    pub fn after(known: Option<&Turns>, turn: Turn, conduct: &Conduct, rules: &GuardRules, now: Time) -> Turns {
-        let known = Turns::relevant(known, turn);
+    pub fn after(
+        known: Option<&TurnStats>,
+        turn: RepeatedTurn,
+        conduct: &CallEnd,
+        rules: &GuardRules,
+        now: Time,
+    ) -> TurnStats {
+        let known = TurnStats::relevant(known, turn);
         known.filter(|known| turn.repeats <= known.repeats).unwrap_or_else(|| {
-            let turns = Turns::on_arrival(known, turn, rules, conduct.arrived);
-            Turns { waste: turns.waste + conduct.cost, last_arrival: conduct.arrived, last_end: now, ..turns }
+            let turns = TurnStats::on_arrival(known, turn, rules, conduct.arrived);
+            TurnStats { waste: turns.waste + conduct.cost, last_arrival: conduct.arrived, last_end: now, ..turns }
         })
     }
 
-    pub fn advise(known: Option<&Turns>, turn: Turn, rules: &GuardRules, now: Time) -> Option<Advice> {
-        let turns = Turns::on_arrival(Turns::relevant(known, turn), turn, rules, now);
+    pub fn advise(known: Option<&TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> Option<GuardAction> {
+        let turns = TurnStats::on_arrival(TurnStats::relevant(known, turn), turn, rules, now);
         let (calls, culprit) = (turns.repeats - turns.forgiven, Culprit::Conversation(turn.id));
         let paced = rules.paced_repeats(calls)?;
         let reason = match turn.kind {
@@ -95,11 +105,11 @@ impl Turns {
             _ => Reason::SameToolCall { turns: turn.repeats },
         };
         Some(if turns.tight >= rules.loop_calls? {
-            Advice::Stop(reason, culprit)
+            GuardAction::Stop(reason, culprit)
         } else if turns.waste > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
-            Advice::Stop(Reason::Waste { calls, usd: turns.waste }, culprit)
+            GuardAction::Stop(Reason::Waste { calls, usd: turns.waste }, culprit)
         } else {
-            Advice::Pace(reason, rules.delay(paced, turns.waste, now.since(turns.last_end)))
+            GuardAction::Pace(reason, rules.delay(paced, turns.waste, now.since(turns.last_end)))
         })
     }
 }

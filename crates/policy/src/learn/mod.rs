@@ -1,27 +1,27 @@
 //! Learning a provider's limits from what it says.
 //!
-//! Headers feed a [`Mirror`] of each counter. A refusal that no header explains feeds a [`Stated`] limit if it
-//! names one, and a [`Pace`] or a number of [`Slots`] if it does not. [`Refusals`] keeps stray ones from teaching
-//! anything, and [`Trust`] has every lesson tested.
+//! Headers feed a [`QuotaEstimator`] of each counter. A refusal that no header explains feeds a [`StatedLimit`] limit if it
+//! names one, and a [`InferredRate`] or a number of [`ConcurrencyLimit`] if it does not. [`RefusalStats`] keeps stray ones from teaching
+//! anything, and [`Confidence`] has every lesson tested.
 
-mod ledger;
-mod mirror;
-mod pace;
+mod concurrency;
+mod confidence;
+mod estimator;
+mod inferred_rate;
+mod refill;
 mod refusals;
-mod shape;
-mod slots;
 mod stated;
-mod trust;
+mod unconfirmed;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use ledger::{Ledger, Sent};
-pub(crate) use mirror::Mirror;
-pub(crate) use pace::Pace;
-pub(crate) use refusals::Refusals;
-pub(crate) use slots::{Crowding, Slots};
-pub(crate) use stated::Stated;
-pub(crate) use trust::{MAX_UNTESTED, Trust};
+pub(crate) use concurrency::{ConcurrencyDetector, ConcurrencyLimit};
+pub(crate) use confidence::{Confidence, MAX_UNTESTED};
+pub(crate) use estimator::QuotaEstimator;
+pub(crate) use inferred_rate::InferredRate;
+pub(crate) use refusals::RefusalStats;
+pub(crate) use stated::StatedLimit;
+pub(crate) use unconfirmed::{UnconfirmedCall, UnconfirmedCalls};
 
 use crate::{Period, Resource};
 
@@ -34,7 +34,7 @@ pub struct Range {
 
 /// One counter as a reply's headers show it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct CounterReading {
     pub resource: Resource,
     /// The period, if the header's name gives it.
     pub period: Option<Period>,

@@ -20,7 +20,7 @@ const STORM: (u32, f64) = (20, 10.0);
 const STUBBORN: (u32, f64) = (5, 1800.0);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Refusals {
+pub(crate) struct RefusalStats {
     /// The number of the latest call, which is bit zero of the masks.
     latest: u64,
     refused: u128,
@@ -37,7 +37,7 @@ pub(crate) struct Refusals {
 
 /// The refusals next to one, in the order of sending.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Run {
+pub(crate) struct RefusalStreak {
     calls: u128,
     /// It is too long to be chance.
     pub is_long: bool,
@@ -45,7 +45,7 @@ pub(crate) struct Run {
     pub goes_on: bool,
 }
 
-impl Refusals {
+impl RefusalStats {
     pub fn sent(&mut self, number: u64, now: Time) {
         self.latest = number;
         for mask in [&mut self.refused, &mut self.first_time, &mut self.at_limit] {
@@ -91,12 +91,12 @@ impl Refusals {
     }
 
     /// Notes that call `number` was refused, and takes that for a stray until [`blame_limit`](Self::blame_limit).
-    pub fn refused(&mut self, number: u64, first_time: bool, now: Time) -> Run {
+    pub fn refused(&mut self, number: u64, first_time: bool, now: Time) -> RefusalStreak {
         let Some(place) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|place| *place < u128::BITS)
         else {
             // So many calls have gone since that they are the better witnesses.
             self.strays += 1.0;
-            return Run { calls: 0, is_long: false, goes_on: false };
+            return RefusalStreak { calls: 0, is_long: false, goes_on: false };
         };
         self.refused |= 1 << place;
         self.first_time |= u128::from(first_time) << place;
@@ -109,7 +109,7 @@ impl Refusals {
         let by_chance = self.share_without(requests).powf(requests) * calls_a_second * FALSE_RUN_EVERY;
         let is_storm = length >= STORM.0 && calls_a_second >= STORM.1;
         let least = if self.last_stubborn.is_some_and(|at| now - at < STUBBORN.1) { STUBBORN.0 } else { 2 };
-        Run {
+        RefusalStreak {
             calls,
             is_long: (requests >= f64::from(least) && by_chance < 1.0) || is_storm,
             goes_on: calls & self.at_limit != 0,
@@ -123,7 +123,7 @@ impl Refusals {
         }
     }
 
-    pub fn blame_limit(&mut self, run: Run) {
+    pub fn blame_limit(&mut self, run: RefusalStreak) {
         let counted = (run.calls & self.first_time & !self.at_limit).count_ones();
         self.strays = (self.strays - f64::from(counted)).max(0.0);
         self.at_limit |= run.calls;
@@ -136,7 +136,7 @@ mod tests {
 
     /// Sends 20 calls a second, and returns the numbers of those whose refusal made a long run.
     fn long_runs(calls: u64, mut is_refused: impl FnMut(u64) -> bool) -> Vec<u64> {
-        let mut refusals = Refusals::default();
+        let mut refusals = RefusalStats::default();
         let mut ends_run = |number: &u64| {
             let now = Time(*number as f64 / 20.0);
             refusals.sent(*number, now);
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn one_requests_retries_make_no_run() {
-        let mut refusals = Refusals::default();
+        let mut refusals = RefusalStats::default();
         for number in 1..=200 {
             let now = Time(number as f64 / 4.0);
             refusals.sent(number, now);

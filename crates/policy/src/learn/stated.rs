@@ -6,16 +6,16 @@ use crate::meter::Meter;
 use crate::{Limit, Period, Resource, Source, Time};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Stated {
+pub(crate) struct StatedLimit {
     pub limit: Limit,
     pub meter: Meter,
     /// Seconds' worth that the provider lets us save up, if it refills continuously.
     burst: f64,
 }
 
-impl Stated {
+impl StatedLimit {
     /// What a refusal of a call costing `charge` shows, given what was believed before.
-    pub fn after_refusal(before: Option<&Stated>, limit: Limit, charge: f64, wait: f64, now: Time) -> Stated {
+    pub fn after_refusal(before: Option<&StatedLimit>, limit: Limit, charge: f64, wait: f64, now: Time) -> StatedLimit {
         let period = limit.period.seconds();
         let rate = limit.amount / period;
         let mut burst = before.map_or(period, |before| before.burst);
@@ -27,22 +27,22 @@ impl Stated {
             // A sliding window opens call by call, so a short wait does not make it a bucket.
             window.meter.clone()
         } else {
-            let thought_roomy = |before: &Stated| before.meter.level(now) > charge + before.meter.capacity() / 4.0;
+            let thought_roomy = |before: &StatedLimit| before.meter.level(now) > charge + before.meter.capacity() / 4.0;
             if before.is_some_and(thought_roomy) {
                 burst = (burst / 8.0).max(1.0);
             }
             let level = (charge - wait * rate).max(0.0);
             Meter::Bucket { capacity: (rate * burst).max(1.0), rate, level, at: now }
         };
-        Stated { limit, meter, burst }
+        StatedLimit { limit, meter, burst }
     }
 
     /// A window of so many `requests` a minute, from when the provider takes calls again.
-    pub fn window(requests: f64) -> Stated {
+    pub fn window(requests: f64) -> StatedLimit {
         let period = Period::Minute;
         let limit = Limit { resource: Resource::Requests, period, amount: requests, source: Source::Refusals };
         let meter = Meter::Sliding { capacity: requests, period: period.seconds(), spent: [].into() };
-        Stated { limit, meter, burst: period.seconds() }
+        StatedLimit { limit, meter, burst: period.seconds() }
     }
 
     pub fn is_window(&self) -> bool {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::room::Wait;
-use super::{Blocker, CallId, Change, Decision, Denial, Dispatch, Pool, Request};
+use super::capacity::Wait;
+use super::{Blocker, CallId, Decision, Denial, Dispatch, Pool, PoolChange, Request};
 use crate::{Priority, Time};
 
 /// Margins against jitter are our own caution and never a reason to refuse, so every call may wait this long.
@@ -12,7 +12,7 @@ const GRACE: f64 = 0.1;
 const OTHERS_DELAY: f64 = 0.5;
 
 /// What the front of the queue comes to.
-enum Front {
+enum QueueHead {
     Decided(CallId, Decision),
     /// Another replica's call could go.
     Theirs,
@@ -48,7 +48,7 @@ impl Pool {
         }
         let tag = self.queue.tag_for(&request);
         self.queue.push(request, tag, self.charges(&request), now);
-        self.changes.push(Change::Queued { request, tag });
+        self.changes.push(PoolChange::Queued { request, tag });
         None
     }
 
@@ -66,19 +66,19 @@ impl Pool {
         }
         while let Some(oldest) = self.oldest_own_waiter() {
             let front = match self.front(now) {
-                Front::Theirs => self.pass_theirs(&oldest, now),
+                QueueHead::Theirs => self.pass_theirs(&oldest, now),
                 front => {
                     self.their_turn = None;
                     front
                 }
             };
             match front {
-                Front::Decided(call, decision) => self.decide(call, decision, &mut dispatch, now),
-                Front::Waits(next) => {
+                QueueHead::Decided(call, decision) => self.decide(call, decision, &mut dispatch, now),
+                QueueHead::Waits(next) => {
                     dispatch.next = next.map(|(at, blocker)| (at, oldest.call, blocker));
                     break;
                 }
-                Front::Theirs => break,
+                QueueHead::Theirs => break,
             }
         }
         dispatch
@@ -87,7 +87,7 @@ impl Pool {
     /// Takes a call out of the queue.
     pub fn cancel(&mut self, call: CallId) {
         if self.queue.remove(call).is_some() {
-            self.changes.push(Change::Left { call });
+            self.changes.push(PoolChange::Left { call });
         }
     }
 
@@ -130,11 +130,11 @@ impl Pool {
     /// When to look again at a call that has to `wait`.
     fn due(&self, request: &Request, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
         let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + GRACE) };
-        let test = self.lanes[&request.account].learned.trust.ends(now);
+        let test = self.accounts[&request.account].learned.trust.ends(now);
         (self.reservations.first_lapse().into_iter().chain(test).fold(at, Time::min), blocker)
     }
 
-    fn front(&mut self, now: Time) -> Front {
+    fn front(&mut self, now: Time) -> QueueHead {
         let mut next: Option<(Time, Blocker)> = None;
         let (mut blocked, mut last) = (BTreeSet::new(), None);
         let mut new_work_waits = false;
@@ -147,7 +147,7 @@ impl Pool {
             }
             self.follow_limits(&request, now);
             if let Some(denial) = self.rules_out(&request, now) {
-                return if own { Front::Decided(request.call, Decision::Deny(denial)) } else { Front::Theirs };
+                return if own { QueueHead::Decided(request.call, Decision::Deny(denial)) } else { QueueHead::Theirs };
             }
             // An account that must wait for itself holds up no other. One that waits for the ceiling is next at it.
             let (wait, holds_all) = if let Some(wait) = self.reserved_wait(&request, now) {
@@ -159,11 +159,14 @@ impl Pool {
             } else if let Some(wait) = self.ceiling_wait(&request, now) {
                 (wait, true)
             } else {
-                return if own { Front::Decided(request.call, Decision::Go) } else { Front::Theirs };
+                return if own { QueueHead::Decided(request.call, Decision::Go) } else { QueueHead::Theirs };
             };
             let is_late = own && now + wait.0 > request.deadline;
             if is_late && self.is_firm(&request, wait.1, now) {
-                return Front::Decided(request.call, Decision::Deny(Denial::TooLong { wait: wait.0, blocker: wait.1 }));
+                return QueueHead::Decided(
+                    request.call,
+                    Decision::Deny(Denial::TooLong { wait: wait.0, blocker: wait.1 }),
+                );
             }
             let may_be_firm = (is_late && now < self.contested_until).then_some((self.contested_until, wait.1));
             next = next.into_iter().chain([self.due(&request, wait, now)]).chain(may_be_firm).min_by_key(|(at, _)| *at);
@@ -171,20 +174,20 @@ impl Pool {
                 break;
             }
         }
-        Front::Waits(next)
+        QueueHead::Waits(next)
     }
 
     /// Lets a call go out of turn if that costs nobody anything, or if the other replica does not take its turn.
-    fn pass_theirs(&mut self, request: &Request, now: Time) -> Front {
+    fn pass_theirs(&mut self, request: &Request, now: Time) -> QueueHead {
         let overdue = *self.their_turn.get_or_insert(now) + OTHERS_DELAY;
         if now < overdue && !self.has_room(request, &self.queue.total(), self.queue.len(), now) {
-            return Front::Waits(Some((overdue, self.backlog(request, now).1)));
+            return QueueHead::Waits(Some((overdue, self.backlog(request, now).1)));
         }
         self.follow_limits(request, now);
         match (self.rules_out(request, now), self.wait(request, now)) {
-            (Some(denial), _) => Front::Decided(request.call, Decision::Deny(denial)),
-            (None, Some(wait)) => Front::Waits(Some(self.due(request, wait, now))),
-            (None, None) => Front::Decided(request.call, Decision::Go),
+            (Some(denial), _) => QueueHead::Decided(request.call, Decision::Deny(denial)),
+            (None, Some(wait)) => QueueHead::Waits(Some(self.due(request, wait, now))),
+            (None, None) => QueueHead::Decided(request.call, Decision::Go),
         }
     }
 }

@@ -1,32 +1,32 @@
 //! One provider quota: a queue in front of its meters.
 
+mod account;
 mod admission;
-mod ceiling;
-mod flights;
-mod hold;
-mod lane;
-mod lessons;
-mod outlook;
+mod capacity;
+mod configured;
+mod in_flight;
+mod learning;
+mod pause;
 mod protocol;
 mod queue;
 mod replication;
 mod reservations;
-mod room;
-mod shadow;
+mod scratch;
+mod usage;
 
 use std::collections::BTreeMap;
 
-pub use ceiling::Ceiling;
-use ceiling::CeilingMeters;
-use flights::Lease;
-use lane::{Lane, Learned};
-pub use outlook::{Gauge, Outlook};
+use account::{AccountState, LearnedLimits};
+pub use configured::ConfiguredLimits;
+use configured::ConfiguredMeters;
+use in_flight::Lease;
 pub use protocol::*;
 use queue::Queue;
-pub use replication::Change;
+pub use replication::PoolChange;
 use reservations::Reservations;
+use scratch::ScratchMeters;
 use serde::{Deserialize, Serialize};
-use shadow::Shadow;
+pub use usage::{Gauge, PoolUsage};
 
 use crate::meter::Meter;
 use crate::{Demand, Estimate, Limit, Metering, Time};
@@ -39,16 +39,16 @@ const MOST_ACCOUNTS: usize = 1024;
 pub struct PoolSpec {
     /// For people, such as `provider/model`.
     pub name: String,
-    pub ceiling: Ceiling,
+    pub ceiling: ConfiguredLimits,
     pub preset: Metering,
 }
 
 /// The part of a pool that outlives a restart: what it has spent, promised and learned.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Memory {
+pub struct PoolSnapshot {
     spec: PoolSpec,
-    ceiling: CeilingMeters,
-    accounts: Vec<(Account, Learned)>,
+    ceiling: ConfiguredMeters,
+    accounts: Vec<(Account, LearnedLimits)>,
     reservations: Reservations,
     latest: Time,
 }
@@ -66,15 +66,16 @@ pub struct Memory {
 pub struct Pool {
     me: Replica,
     spec: PoolSpec,
-    ceiling: CeilingMeters,
+    ceiling: ConfiguredMeters,
     /// Boxed, as are leases and waiters: a map makes room for eleven at once, and most pools have one or none.
-    lanes: BTreeMap<Account, Box<Lane>>,
+    #[serde(rename = "lanes")]
+    accounts: BTreeMap<Account, Box<AccountState>>,
     queue: Queue,
     leases: BTreeMap<CallId, Box<Lease>>,
     reservations: Reservations,
     /// While cut off from the other replicas: how many there are in all, and this one's part of each meter.
-    alone: Option<(u32, Shadow)>,
-    changes: Vec<Change>,
+    alone: Option<(u32, ScratchMeters)>,
+    changes: Vec<PoolChange>,
     /// When a call last went.
     latest: Time,
     admissions_by_others: u64,
@@ -90,21 +91,21 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(me: Replica, spec: PoolSpec, now: Time) -> Pool {
-        let ceiling = CeilingMeters::new(&spec.ceiling, &CeilingMeters::default(), now);
+        let ceiling = ConfiguredMeters::new(&spec.ceiling, &ConfiguredMeters::default(), now);
         Pool::restore(
             me,
-            Memory { spec, ceiling, accounts: Vec::new(), reservations: Reservations::default(), latest: now },
+            PoolSnapshot { spec, ceiling, accounts: Vec::new(), reservations: Reservations::default(), latest: now },
         )
     }
 
-    pub fn restore(me: Replica, memory: Memory) -> Pool {
-        let Memory { spec, ceiling, accounts, mut reservations, latest } = memory;
+    pub fn restore(me: Replica, memory: PoolSnapshot) -> Pool {
+        let PoolSnapshot { spec, ceiling, accounts, mut reservations, latest } = memory;
         reservations.restart();
         Pool {
             me,
-            lanes: accounts
+            accounts: accounts
                 .into_iter()
-                .map(|(account, learned)| (account, Lane::new(spec.preset, learned).into()))
+                .map(|(account, learned)| (account, AccountState::new(spec.preset, learned).into()))
                 .collect(),
             spec,
             ceiling,
@@ -122,11 +123,15 @@ impl Pool {
         }
     }
 
-    pub fn memory(&self) -> Memory {
-        Memory {
+    pub fn memory(&self) -> PoolSnapshot {
+        PoolSnapshot {
             spec: self.spec.clone(),
             ceiling: self.ceiling.clone(),
-            accounts: self.lanes.iter().map(|(account, lane)| (*account, lane.learned.clone())).collect(),
+            accounts: self
+                .accounts
+                .iter()
+                .map(|(account, account_state)| (*account, account_state.learned.clone()))
+                .collect(),
             reservations: self.reservations.clone(),
             latest: self.latest,
         }
@@ -138,43 +143,52 @@ impl Pool {
 
     /// Changes the configured limits. What has been spent stays spent.
     pub fn configure(&mut self, spec: PoolSpec, now: Time) {
-        self.ceiling = CeilingMeters::new(&spec.ceiling, &self.ceiling, now);
-        self.lanes.values_mut().for_each(|lane| lane.preset = spec.preset);
+        self.ceiling = ConfiguredMeters::new(&spec.ceiling, &self.ceiling, now);
+        self.accounts.values_mut().for_each(|account_state| account_state.preset = spec.preset);
         self.spec = spec;
     }
 
     /// The limits that the provider has shown for `account`.
     pub fn learned_limits(&self, account: Account) -> impl Iterator<Item = Limit> {
-        self.lanes.get(&account).into_iter().flat_map(|lane| lane.learned.meters()).map(|(limit, _)| limit)
+        self.accounts
+            .get(&account)
+            .into_iter()
+            .flat_map(|account_state| account_state.learned.meters())
+            .map(|(limit, _)| limit)
     }
 
     /// Every limit on `account`, with what is left of it.
     pub fn levels(&self, account: Account, now: Time) -> impl Iterator<Item = (Limit, f64)> {
-        meters(&self.ceiling, &self.lanes, account).map(move |(limit, meter)| (limit, meter.level(now)))
+        meters(&self.ceiling, &self.accounts, account).map(move |(limit, meter)| (limit, meter.level(now)))
     }
 
     pub(crate) fn estimate(&self, account: Account, demand: &Demand) -> Option<Estimate> {
-        Some(self.lanes.get(&account)?.learned.sizes.estimate(demand))
+        Some(self.accounts.get(&account)?.learned.sizes.estimate(demand))
     }
 
     /// The share of the tightest limit that is left once the queue has gone. It is below zero if calls have to wait.
     pub(crate) fn headroom(&self, account: Account, now: Time) -> f64 {
         let (queued, busy) = (self.queue.total(), (self.waiting() + self.in_flight()) as f64);
-        let shares = meters(&self.ceiling, &self.lanes, account)
+        let shares = meters(&self.ceiling, &self.accounts, account)
             .map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
         let slots = self.spec.ceiling.concurrency.map(|limit| 1.0 - busy / f64::from(limit));
-        let paused = self.lanes.get(&account).map_or(0.0, |lane| lane.learned.hold.paused_until().since(now));
+        let paused = self
+            .accounts
+            .get(&account)
+            .map_or(0.0, |account_state| account_state.learned.hold.paused_until().since(now));
         // With no limit known, or equal shares, the less busy has more.
         shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
     }
 
     pub(crate) fn is_parked(&self, account: Account, now: Time) -> bool {
-        self.lanes.get(&account).is_some_and(|lane| lane.learned.hold.parked(f64::MAX, 0, now).is_some())
+        self.accounts
+            .get(&account)
+            .is_some_and(|account_state| account_state.learned.hold.parked(f64::MAX, 0, now).is_some())
     }
 
     /// Lets the calls that have waited out an outage start gradually.
     pub(crate) fn start_cold(&mut self) {
-        self.lanes.values_mut().for_each(|lane| lane.learned.hold.start_cold());
+        self.accounts.values_mut().for_each(|account_state| account_state.learned.hold.start_cold());
     }
 
     /// Counts the calls of all replicas, as does [`in_flight`](Pool::in_flight).
@@ -193,45 +207,52 @@ impl Pool {
     /// Ends a task's reservation early, and says whether it had one.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
         let had = self.reservations.release(task, now);
-        self.changes.extend(had.then_some(Change::Released { task }));
+        self.changes.extend(had.then_some(PoolChange::Released { task }));
         had
     }
 
     /// Forgets what was learned, and lifts pauses. What has been spent of configured limits stays spent.
     pub fn reset(&mut self) {
-        let change = Change::Reset { circuits: self.circuits().collect() };
+        let change = PoolChange::Reset { circuits: self.circuits().collect() };
         self.apply(&change, self.latest);
         self.changes.push(change);
     }
 
-    fn open_lane(&mut self, account: Account) -> &mut Lane {
-        if self.lanes.len() >= MOST_ACCOUNTS && self.lanes.len().is_power_of_two() && !self.lanes.contains_key(&account)
+    fn open_lane(&mut self, account: Account) -> &mut AccountState {
+        if self.accounts.len() >= MOST_ACCOUNTS
+            && self.accounts.len().is_power_of_two()
+            && !self.accounts.contains_key(&account)
         {
-            let mut last_uses: Vec<Time> = self.lanes.values().map(|lane| lane.learned.last_sent).collect();
-            let median = *last_uses.select_nth_unstable(self.lanes.len() / 2).1;
-            self.lanes.retain(|account, lane| {
-                lane.learned.last_sent > median || lane.in_flight > 0 || self.queue.has(*account)
+            let mut last_uses: Vec<Time> =
+                self.accounts.values().map(|account_state| account_state.learned.last_sent).collect();
+            let median = *last_uses.select_nth_unstable(self.accounts.len() / 2).1;
+            self.accounts.retain(|account, account_state| {
+                account_state.learned.last_sent > median || account_state.in_flight > 0 || self.queue.has(*account)
             });
         }
-        self.lanes.entry(account).or_insert_with(|| Lane::new(self.spec.preset, Learned::default()).into())
+        self.accounts
+            .entry(account)
+            .or_insert_with(|| AccountState::new(self.spec.preset, LearnedLimits::default()).into())
     }
 
     /// Brings the shadows in step with the limits that are now known for the account of `request`.
     fn follow_limits(&mut self, request: &Request, now: Time) {
-        let (account, ceiling, lanes) = (request.account, &self.ceiling, &self.lanes);
+        let (account, ceiling, accounts) = (request.account, &self.ceiling, &self.accounts);
         if request.need.is_some() || !self.reservations.is_empty() {
-            self.reservations.follow(account, meters(ceiling, lanes, account), now);
+            self.reservations.follow(account, meters(ceiling, accounts, account), now);
         }
         if let Some((ways, share)) = &mut self.alone {
-            share.follow(account, meters(ceiling, lanes, account), |_, meter| meter.part(f64::from(*ways), now));
+            share.follow(account, meters(ceiling, accounts, account), |_, meter| meter.part(f64::from(*ways), now));
         }
     }
 }
 
 fn meters<'a>(
-    ceiling: &'a CeilingMeters,
-    lanes: &'a BTreeMap<Account, Box<Lane>>,
+    ceiling: &'a ConfiguredMeters,
+    accounts: &'a BTreeMap<Account, Box<AccountState>>,
     account: Account,
 ) -> impl Iterator<Item = (Limit, &'a Meter)> {
-    ceiling.meters().chain(lanes.get(&account).into_iter().flat_map(|lane| lane.learned.firm_meters()))
+    ceiling
+        .meters()
+        .chain(accounts.get(&account).into_iter().flat_map(|account_state| account_state.learned.firm_meters()))
 }

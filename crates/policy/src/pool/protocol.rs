@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CircuitId, Demand, Failure, Limit, NamedLimit, Priority, Reading, Source, Time, Usage};
+use crate::{CircuitId, CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source, Time, Usage};
 
 /// One run of one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -49,7 +49,7 @@ pub struct Account {
 
 /// A place in the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Order {
+pub struct QueuePosition {
     pub priority: Priority,
     /// When the call first asked. A retry keeps this, and so its place.
     pub since: Time,
@@ -65,9 +65,9 @@ pub struct Order {
     pub continuing: bool,
 }
 
-impl Order {
-    pub fn new(priority: Priority, agent: u64, since: Time) -> Order {
-        Order { priority, since, agent, started: since, returning: false, ahead: false, continuing: false }
+impl QueuePosition {
+    pub fn new(priority: Priority, agent: u64, since: Time) -> QueuePosition {
+        QueuePosition { priority, since, agent, started: since, returning: false, ahead: false, continuing: false }
     }
 }
 
@@ -77,7 +77,7 @@ pub struct Request {
     pub account: Account,
     pub circuit: CircuitId,
     pub demand: Demand,
-    pub order: Order,
+    pub order: QueuePosition,
     /// A hash of its task's name, or zero.
     pub task: u64,
     pub need: Option<Need>,
@@ -181,14 +181,14 @@ pub enum Verdict {
 
 /// What the provider made of a call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Answer {
-    pub readings: Vec<Reading>,
+pub struct ProviderFeedback {
+    pub readings: Vec<CounterReading>,
     pub verdict: Verdict,
 }
 
 /// What a call cost.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Ending {
+pub enum Settlement {
     Used(Usage),
     /// It may have run in full, so its estimate stands.
     Unknown,
@@ -199,7 +199,7 @@ pub enum Ending {
 
 /// Where a throttled call comes back in the queue, once it has waited as long as it was told to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Comeback {
+pub enum Requeue {
     /// The pool has no say: the call was not throttled.
     Unchanged,
     InPlace,

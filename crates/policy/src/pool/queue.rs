@@ -19,7 +19,7 @@ use crate::metering::Charges;
 const PATIENCE: [u32; 3] = [u32::MAX, 4, 9];
 
 /// A share of the pool, in billionths of a period's limit.
-pub(super) type Tag = u64;
+pub(super) type VirtualTime = u64;
 
 /// Calls that wait behind each other, whatever their agent: none passes another within its line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -37,14 +37,14 @@ type FlowId = (LineId, u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Rank {
     in_turn: bool,
-    tag: Tag,
+    tag: VirtualTime,
     started: Time,
     call: CallId,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Flow {
-    tag: Tag,
+    tag: VirtualTime,
     calls: BTreeSet<(bool, Time, CallId)>,
 }
 
@@ -81,7 +81,7 @@ impl Load {
 
 /// Where a line's next call stands among those of all lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Standing {
+pub(super) struct LineRank {
     in_turn: bool,
     can_wait: bool,
     class: usize,
@@ -97,9 +97,9 @@ pub(super) struct Waiter {
 
 /// What serving a call did to the order, for other replicas to take over.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Turn {
-    tag: Tag,
-    round: Tag,
+pub struct QueueAdvance {
+    tag: VirtualTime,
+    round: VirtualTime,
     passed_over: [u32; 3],
 }
 
@@ -112,8 +112,8 @@ pub(super) struct Queue {
     fronts: [BTreeSet<Rank>; 3],
     loads: [Load; 3],
     /// By class: the tag at which an agent joins, and what has been served to each agent since it last moved.
-    round: [Tag; 3],
-    progress: [Tag; 3],
+    round: [VirtualTime; 3],
+    progress: [VirtualTime; 3],
     passed_over: [u32; 3],
     flows_after_pruning: usize,
 }
@@ -173,7 +173,7 @@ impl Queue {
     }
 
     /// The tag that the agent of `request` waits with.
-    pub fn tag_for(&self, request: &Request) -> Tag {
+    pub fn tag_for(&self, request: &Request) -> VirtualTime {
         let id = flow_of(request);
         let (flow, round) = (self.flows.get(&id), self.round[id.0.class]);
         let own = flow.map_or(0, |flow| flow.tag);
@@ -185,7 +185,7 @@ impl Queue {
         own.max(if request.order.returning { front } else { round })
     }
 
-    pub fn push(&mut self, request: Request, tag: Tag, charges: Charges, now: Time) {
+    pub fn push(&mut self, request: Request, tag: VirtualTime, charges: Charges, now: Time) {
         self.remove(request.call);
         let id = flow_of(&request);
         self.lines.entry(id.0).or_default().load.add(&charges);
@@ -223,9 +223,9 @@ impl Queue {
     }
 
     /// The turn that serves `request` a `share` of the pool. It is still in the queue, if it had to wait.
-    pub fn turn(&mut self, request: &Request, share: Tag) -> Turn {
+    pub fn turn(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
         let served = request.order.priority as usize;
-        let (start, agents) = (self.tag_for(request), self.loads[served].agents as Tag);
+        let (start, agents) = (self.tag_for(request), self.loads[served].agents as VirtualTime);
         // The round also moves on by itself, or a stream of new agents would keep the others waiting for ever.
         self.progress[served] += share.div_ceil(agents.max(1));
         let mut round = self.round[served];
@@ -235,10 +235,10 @@ impl Queue {
         let passed_over = std::array::from_fn(|class| {
             if class != served && self.loads[class].calls > 0 { self.passed_over[class].saturating_add(1) } else { 0 }
         });
-        Turn { tag: start.saturating_add(share), round, passed_over }
+        QueueAdvance { tag: start.saturating_add(share), round, passed_over }
     }
 
-    pub fn take_turn(&mut self, request: &Request, turn: Turn) {
+    pub fn take_turn(&mut self, request: &Request, turn: QueueAdvance) {
         let id = flow_of(request);
         self.remove(request.call);
         self.round[id.0.class] = self.round[id.0.class].max(turn.round);
@@ -249,7 +249,7 @@ impl Queue {
     }
 
     /// The next call of the line that should go after the one at `last`.
-    pub fn head_after(&self, last: Option<Standing>) -> Option<(Standing, Request)> {
+    pub fn head_after(&self, last: Option<LineRank>) -> Option<(LineRank, Request)> {
         let first_of = |(class, in_turn): (usize, bool)| {
             let group = (in_turn, self.passed_over[class] < PATIENCE[class], class);
             let from = match last.map(|last| (group.cmp(&(last.in_turn, last.can_wait, last.class)), last.rank)) {
@@ -258,7 +258,7 @@ impl Queue {
                 _ => Included(Rank { in_turn, tag: 0, started: Time(f64::MIN), call: Replica(0).call(0) }),
             };
             let rank = *self.fronts[class].range((from, Unbounded)).next().filter(|rank| rank.in_turn == in_turn)?;
-            Some(Standing { in_turn, can_wait: group.1, class, rank })
+            Some(LineRank { in_turn, can_wait: group.1, class, rank })
         };
         let next = (0..3).flat_map(|class| [(class, false), (class, true)]).filter_map(first_of).min()?;
         Some((next, self.waiters[&next.rank.call].request))

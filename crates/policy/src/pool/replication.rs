@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::queue::{Tag, Turn};
-use super::shadow::Shadow;
-use super::{Answer, CallId, Ending, Memory, Pool, Replica, Request, Verdict};
+use super::queue::{QueueAdvance, VirtualTime};
+use super::scratch::ScratchMeters;
+use super::{CallId, Pool, PoolSnapshot, ProviderFeedback, Replica, Request, Settlement, Verdict};
 use crate::metering::Charges;
 use crate::{CircuitId, Time};
 
@@ -15,10 +15,10 @@ const WITHDRAWING: f64 = 1.0;
 
 /// Something that a replica has done to a pool.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Change {
+pub enum PoolChange {
     Queued {
         request: Request,
-        tag: Tag,
+        tag: VirtualTime,
     },
     Left {
         call: CallId,
@@ -26,7 +26,7 @@ pub enum Change {
     Admitted {
         request: Request,
         waited: f64,
-        turn: Turn,
+        turn: QueueAdvance,
     },
     /// A call that has been charged already, for those who have not heard of it.
     Running {
@@ -35,12 +35,12 @@ pub enum Change {
     },
     Answered {
         call: CallId,
-        answer: Answer,
+        answer: ProviderFeedback,
     },
     Finished {
         call: CallId,
-        answer: Option<Answer>,
-        ending: Ending,
+        answer: Option<ProviderFeedback>,
+        ending: Settlement,
     },
     Renewed {
         call: CallId,
@@ -54,35 +54,38 @@ pub enum Change {
     },
 }
 
-impl Change {
+impl PoolChange {
     /// Whether the others should hear of it at once, even if nobody waits.
     pub(crate) fn is_urgent(&self) -> bool {
-        let refused = |answer: &Answer| !matches!(answer.verdict, Verdict::Accepted | Verdict::Pending);
+        let refused = |answer: &ProviderFeedback| !matches!(answer.verdict, Verdict::Accepted | Verdict::Pending);
         match self {
-            Change::Finished { answer, .. } => answer.as_ref().is_some_and(refused),
-            Change::Admitted { request, .. } => request.need.is_some(),
-            Change::Queued { .. } | Change::Left { .. } | Change::Released { .. } | Change::Reset { .. } => true,
-            Change::Running { .. } | Change::Answered { .. } | Change::Renewed { .. } => false,
+            PoolChange::Finished { answer, .. } => answer.as_ref().is_some_and(refused),
+            PoolChange::Admitted { request, .. } => request.need.is_some(),
+            PoolChange::Queued { .. }
+            | PoolChange::Left { .. }
+            | PoolChange::Released { .. }
+            | PoolChange::Reset { .. } => true,
+            PoolChange::Running { .. } | PoolChange::Answered { .. } | PoolChange::Renewed { .. } => false,
         }
     }
 }
 
 impl Pool {
-    pub fn take_changes(&mut self) -> impl Iterator<Item = Change> {
+    pub fn take_changes(&mut self) -> impl Iterator<Item = PoolChange> {
         self.changes.drain(..)
     }
 
     /// Takes in what another replica did at `at`.
-    pub fn apply(&mut self, change: &Change, at: Time) {
+    pub fn apply(&mut self, change: &PoolChange, at: Time) {
         let in_order = at.max(self.latest);
         match change {
-            Change::Queued { request, tag } => {
+            PoolChange::Queued { request, tag } => {
                 let charges = self.open_lane(request.account).charges(&request.demand);
                 self.queue.push(*request, *tag, charges, at);
             }
-            Change::Left { call } => drop(self.queue.remove(*call)),
-            Change::Admitted { request, waited, turn } => {
-                self.land(request.call, None, &Ending::Unknown, in_order);
+            PoolChange::Left { call } => drop(self.queue.remove(*call)),
+            PoolChange::Admitted { request, waited, turn } => {
+                self.land(request.call, None, &Settlement::Unknown, in_order);
                 self.queue.take_turn(request, *turn);
                 let late = in_order - at >= LATE;
                 self.launch(request, (!late).then_some(*waited), in_order);
@@ -92,7 +95,7 @@ impl Pool {
                 self.contested_until = self.contested_until.max(at + WITHDRAWING);
                 (self.admissions_by_others, self.their_turn) = (self.admissions_by_others + 1, None);
             }
-            Change::Running { request, expires } => {
+            PoolChange::Running { request, expires } => {
                 if !self.leases.contains_key(&request.call) {
                     self.queue.remove(request.call);
                     let flight = self.open_lane(request.account).adopt(request.demand, at);
@@ -100,25 +103,26 @@ impl Pool {
                 }
                 self.extend(request.call, *expires);
             }
-            Change::Answered { call, answer } => drop(self.hear(*call, answer, at)),
-            Change::Finished { call, answer, ending } => drop(self.land(*call, answer.as_ref(), ending, at)),
-            Change::Renewed { call, expires } => self.extend(*call, *expires),
-            Change::Released { task } => drop(self.reservations.release(*task, in_order)),
-            Change::Reset { .. } => self.lanes.values_mut().for_each(|lane| lane.reset()),
+            PoolChange::Answered { call, answer } => drop(self.hear(*call, answer, at)),
+            PoolChange::Finished { call, answer, ending } => drop(self.land(*call, answer.as_ref(), ending, at)),
+            PoolChange::Renewed { call, expires } => self.extend(*call, *expires),
+            PoolChange::Released { task } => drop(self.reservations.release(*task, in_order)),
+            PoolChange::Reset { .. } => self.accounts.values_mut().for_each(|account_state| account_state.reset()),
         }
     }
 
     /// Tells again of every call of this replica that waits or runs.
     pub fn announce(&mut self) {
         for waiter in self.queue.among(self.me.calls()) {
-            self.changes.push(Change::Queued { request: waiter.request, tag: self.queue.tag_for(&waiter.request) });
+            self.changes.push(PoolChange::Queued { request: waiter.request, tag: self.queue.tag_for(&waiter.request) });
         }
         let running = self.leases.range(self.me.calls()).map(|(_, lease)| lease);
-        self.changes.extend(running.map(|lease| Change::Running { request: lease.request, expires: lease.expires }));
+        self.changes
+            .extend(running.map(|lease| PoolChange::Running { request: lease.request, expires: lease.expires }));
     }
 
     /// Makes up for changes that were missed, as far as the memory of another copy can.
-    pub fn absorb(&mut self, memory: &Memory, now: Time) {
+    pub fn absorb(&mut self, memory: &PoolSnapshot, now: Time) {
         self.ceiling.absorb(&memory.ceiling, now);
     }
 
@@ -132,16 +136,16 @@ impl Pool {
     pub fn forget(&mut self, replica: Replica, now: Time) {
         self.forget_waiters_of(replica);
         for call in self.leases.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
-            self.land(call, None, &Ending::Unknown, now);
+            self.land(call, None, &Settlement::Unknown, now);
         }
     }
 
     /// Keeps to one of `ways` equal parts of every limit, or with `None`, stops doing so.
     pub fn set_share(&mut self, ways: Option<u32>) {
         if self.alone.is_some() {
-            self.lanes.values_mut().for_each(|lane| lane.learned.forget_others());
+            self.accounts.values_mut().for_each(|account_state| account_state.learned.forget_others());
         }
-        self.alone = ways.filter(|ways| *ways > 1).map(|ways| (ways, Shadow::default()));
+        self.alone = ways.filter(|ways| *ways > 1).map(|ways| (ways, ScratchMeters::default()));
     }
 
     /// Whether a call just admitted could overdraw a limit, should others have admitted `unheard` calls like it.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::shadow::Shadow;
+use super::scratch::ScratchMeters;
 use super::{Account, Need};
 use crate::meter::Meter;
 use crate::metering::Charges;
@@ -46,7 +46,7 @@ impl Reservation {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Reservations {
     by_task: BTreeMap<(u64, Account), Reservation>,
-    pub shadow: Shadow,
+    pub shadow: ScratchMeters,
     /// None lapses before this.
     first_lapse: Time,
 }
@@ -150,7 +150,7 @@ impl Reservations {
             self.shadow.correct(key.1, |limit, capacity| -held.unused(limit, capacity), held.made, now);
         }
         if self.by_task.is_empty() {
-            self.shadow = Shadow::default();
+            self.shadow = ScratchMeters::default();
         }
     }
 

@@ -6,36 +6,36 @@ use crate::{POOL, START, request, spec};
 
 const ACCOUNT: Account = Account { credential: 1, model: 0 };
 
-fn copies(spec: PoolSpec) -> [Books; 2] {
+fn copies(spec: PoolSpec) -> [LimiterState; 2] {
     [1, 2].map(|id| {
-        let mut books = Books::new(Replica(id), Snapshot::default(), true);
-        books.open(POOL, || spec.clone(), START);
-        books
+        let mut state = LimiterState::new(Replica(id), Snapshot::default(), true);
+        state.open(POOL, || spec.clone(), START);
+        state
     })
 }
 
 /// Whether `call` may go at once. It holds its lease for a minute.
-fn goes(books: &mut Books, call: CallId, now: Time) -> bool {
+fn goes(state: &mut LimiterState, call: CallId, now: Time) -> bool {
     let request = Request { call, lease: 60.0, ..request(call.replica(), 0, 1, Priority::Standard, now) };
-    books.with_pool(POOL, now, |pool| pool.request(request, now)).unwrap() == Some(Decision::Go)
+    state.with_pool(POOL, now, |pool| pool.request(request, now)).unwrap() == Some(Decision::Go)
 }
 
-fn end(books: &mut Books, call: CallId, answer: Option<Answer>, ending: Ending, now: Time) {
-    books.with_pool(POOL, now, |pool| pool.finish(call, answer, ending, now));
+fn end(state: &mut LimiterState, call: CallId, answer: Option<ProviderFeedback>, ending: Settlement, now: Time) {
+    state.with_pool(POOL, now, |pool| pool.finish(call, answer, ending, now));
 }
 
 #[test]
 fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
     let limit =
         Limit { resource: Resource::Requests, period: Period::Day, amount: 12.0, source: Source::Configuration };
-    let ceiling = Ceiling { rates: vec![(limit, Refill::AtMidnight(Midnight::Utc))], concurrency: None };
-    let ([mut books, _], me) = (copies(PoolSpec { ceiling, ..spec(None) }), Replica(1));
-    assert!((0..6).all(|number| goes(&mut books, me.call(number), START + f64::from(number))));
+    let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(Midnight::Utc))], concurrency: None };
+    let ([mut state, _], me) = (copies(PoolSpec { ceiling, ..spec(None) }), Replica(1));
+    assert!((0..6).all(|number| goes(&mut state, me.call(number), START + f64::from(number))));
     let now = START + 10.0;
-    books.go_alone(&[Replica(2)]);
-    assert!(goes(&mut books, me.call(6), now));
-    (4..7).for_each(|number| end(&mut books, me.call(number), None, Ending::NotSent, now));
-    let share = (7..20).take_while(|number| goes(&mut books, me.call(*number), now)).count();
+    state.go_alone(&[Replica(2)]);
+    assert!(goes(&mut state, me.call(6), now));
+    (4..7).for_each(|number| end(&mut state, me.call(number), None, Settlement::NotSent, now));
+    let share = (7..20).take_while(|number| goes(&mut state, me.call(*number), now)).count();
     assert_eq!(share, 4, "half of the 8 that are left");
 }
 
@@ -43,7 +43,7 @@ fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
 fn late_news_of_a_call_counts_unless_the_providers_headers_have_shown_it() {
     let left_after_hearing_of_one_at = |seconds: f64| {
         let ([mut ours, mut theirs], me) = (copies(spec(None)), Replica(1));
-        let reading = Reading {
+        let reading = CounterReading {
             resource: Resource::Requests,
             period: Some(Period::Day),
             project: false,
@@ -51,12 +51,12 @@ fn late_news_of_a_call_counts_unless_the_providers_headers_have_shown_it() {
             remaining: Range { low: 50.0, high: 50.0 },
             reset: None,
         };
-        let answer = Answer { readings: vec![reading], verdict: Verdict::Accepted };
+        let answer = ProviderFeedback { readings: vec![reading], verdict: Verdict::Accepted };
         assert!(goes(&mut theirs, Replica(2).call(0), START + seconds) && goes(&mut ours, me.call(0), START + 5.0));
-        end(&mut ours, me.call(0), Some(answer), Ending::Unknown, START + 5.5);
+        end(&mut ours, me.call(0), Some(answer), Settlement::Unknown, START + 5.5);
         let now = START + 10.0;
         assert!(goes(&mut ours, me.call(1), now));
-        theirs.take_journal().iter().for_each(|entry| ours.apply(entry, &mut News::default(), now));
+        theirs.take_journal().iter().for_each(|entry| ours.apply(entry, &mut Applied::default(), now));
         ours.pool(POOL).unwrap().levels(ACCOUNT, now).next().unwrap().1.round()
     };
     assert_eq!([3.0, 7.0].map(left_after_hearing_of_one_at), [49.0, 48.0]);
@@ -70,7 +70,7 @@ fn calls_from_just_before_a_clock_jump_keep_their_slots() {
     ours.postpone_leases(jump);
     for mut entry in theirs.take_journal() {
         entry.follow_jump(now, jump);
-        ours.apply(&entry, &mut News::default(), now);
+        ours.apply(&entry, &mut Applied::default(), now);
     }
     let mut running_at = |now| {
         ours.with_pool(POOL, now, |pool| pool.dispatch(now));

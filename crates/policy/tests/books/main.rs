@@ -11,11 +11,11 @@ const POOL: PoolId = PoolId(0);
 
 fn spec(concurrency: Option<u32>) -> PoolSpec {
     let preset = Metering { rule: TokenRule::Used, input: InputBasis::Tokens, output_weight: 1 };
-    PoolSpec { name: "pool".into(), ceiling: Ceiling { rates: Vec::new(), concurrency }, preset }
+    PoolSpec { name: "pool".into(), ceiling: ConfiguredLimits { rates: Vec::new(), concurrency }, preset }
 }
 
 fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Time) -> Request {
-    let (account, order) = (Account { credential: name, model: 0 }, Order::new(priority, name, now));
+    let (account, order) = (Account { credential: name, model: 0 }, QueuePosition::new(priority, name, now));
     Request {
         call: replica.call(number),
         account,
@@ -36,18 +36,18 @@ fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Ti
 #[test]
 fn ever_new_keys_and_agents_do_not_grow_the_books_without_end() {
     let (me, mut sizes) = (Replica(1), Vec::new());
-    let mut books = Books::new(me, Snapshot::default(), false);
+    let mut state = LimiterState::new(me, Snapshot::default(), false);
     for number in 0..45_000_u32 {
         let (now, name) = (START + f64::from(number), u64::from(number) + 1);
         for pool in [POOL, PoolId(name)] {
-            books.open(pool, || spec(None), now);
-            books.with_pool(pool, now, |pool| {
+            state.open(pool, || spec(None), now);
+            state.with_pool(pool, now, |pool| {
                 assert_eq!(pool.request(request(me, number, name, Priority::Standard, now), now), Some(Decision::Go));
-                pool.finish(me.call(number), None, Ending::Unknown, now);
+                pool.finish(me.call(number), None, Settlement::Unknown, now);
             });
         }
         if number % 15_000 == 14_999 {
-            sizes.push((books.pools().count(), format!("{:?}", books.pool(POOL).unwrap()).len()));
+            sizes.push((state.pools().count(), format!("{:?}", state.pool(POOL).unwrap()).len()));
         }
     }
     assert!(sizes.iter().all(|(pools, shared)| *pools <= 10_000 && *shared < 3_000_000), "{sizes:?}");
@@ -60,8 +60,8 @@ proptest! {
     fn two_copies_that_hear_each_other_serve_every_call_within_the_limit(
         steps in prop::collection::vec((0..2_usize, 0..4_u8, 0..3_u64, 0..3_usize), 1..120),
     ) {
-        let mut copies = [1, 2].map(|id| Books::new(Replica(id), Snapshot::default(), true));
-        copies.iter_mut().for_each(|books| books.open(POOL, || spec(Some(2)), START));
+        let mut copies = [1, 2].map(|id| LimiterState::new(Replica(id), Snapshot::default(), true));
+        copies.iter_mut().for_each(|state| state.open(POOL, || spec(Some(2)), START));
         let (mut now, mut waiting, mut running) = (START, Vec::<CallId>::new(), Vec::<CallId>::new());
         let side_of = |call: CallId| call.replica().0 as usize - 1;
         let draining = std::iter::repeat_n((0, 0, 0, 0), 300);
@@ -74,11 +74,11 @@ proptest! {
             } else if action == 1 && let Some(call) = waiting.pop() {
                 copies[side_of(call)].with_pool(POOL, now, |pool| pool.cancel(call));
             } else if let Some(call) = running.pop() {
-                copies[side_of(call)].with_pool(POOL, now, |pool| pool.finish(call, None, Ending::Unknown, now));
+                copies[side_of(call)].with_pool(POOL, now, |pool| pool.finish(call, None, Settlement::Unknown, now));
             }
             for side in [0, 1, 0, 1] {
                 for entry in copies[1 - side].take_journal() {
-                    copies[side].apply(&entry, &mut News::default(), now);
+                    copies[side].apply(&entry, &mut Applied::default(), now);
                 }
                 for (call, decision) in copies[side].with_pool(POOL, now, |pool| pool.dispatch(now)).unwrap().decided {
                     prop_assert_eq!((decision, side_of(call)), (Decision::Go, side));
@@ -87,11 +87,11 @@ proptest! {
                 }
             }
             for entry in copies[1].take_journal() {
-                copies[0].apply(&entry, &mut News::default(), now);
+                copies[0].apply(&entry, &mut Applied::default(), now);
             }
             prop_assert!(running.len() <= 2);
         }
         prop_assert!(waiting.is_empty() && running.is_empty());
-        prop_assert!(copies.iter().all(|books| books.pool(POOL).is_some_and(|pool| pool.waiting() + pool.in_flight() == 0)));
+        prop_assert!(copies.iter().all(|state| state.pool(POOL).is_some_and(|pool| pool.waiting() + pool.in_flight() == 0)));
     }
 }

@@ -18,20 +18,20 @@ const PER_HOST: Duration = Duration::from_millis(700);
 const RECHECK: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-enum Link {
+enum RedisConnection {
     Single(MultiplexedConnection),
     Cluster(ClusterConnection),
 }
 
-struct Open {
-    link: Link,
+struct OpenConnection {
+    link: RedisConnection,
     host: String,
     checked: Instant,
 }
 
 #[derive(Default)]
 struct State {
-    open: Option<Open>,
+    open: Option<OpenConnection>,
     sentinel: Option<MultiplexedConnection>,
     /// Counts attempts to connect, so that each starts at another host.
     turn: usize,
@@ -59,8 +59,8 @@ impl Connection {
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd, patience: Duration) -> Result<T, StoreError> {
         let ask = async {
             match self.link().await? {
-                Link::Single(mut link) => command.query_async(&mut link).await,
-                Link::Cluster(mut link) => command.query_async(&mut link).await,
+                RedisConnection::Single(mut link) => command.query_async(&mut link).await,
+                RedisConnection::Cluster(mut link) => command.query_async(&mut link).await,
             }
         };
         timeout(patience, ask).await.unwrap_or_else(|_| Err(timed_out())).map_err(|error| {
@@ -73,7 +73,7 @@ impl Connection {
         })
     }
 
-    async fn link(&self) -> RedisResult<Link> {
+    async fn link(&self) -> RedisResult<RedisConnection> {
         let state = &mut *self.state.lock().await;
         if let Some(open) =
             state.open.as_mut().filter(|open| self.address.primary.is_none() || open.checked.elapsed() < RECHECK)
@@ -95,7 +95,7 @@ impl Connection {
             Some(open) => open.link,
             None => self.open(&host).await?,
         };
-        state.open = Some(Open { link: link.clone(), host, checked: Instant::now() });
+        state.open = Some(OpenConnection { link: link.clone(), host, checked: Instant::now() });
         Ok(link)
     }
 
@@ -116,14 +116,14 @@ impl Connection {
         Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
     }
 
-    async fn open(&self, host: &str) -> RedisResult<Link> {
+    async fn open(&self, host: &str) -> RedisResult<RedisConnection> {
         let mut link = connect(&self.address.url(host)).await?;
         // A user may be denied `INFO`, which is no sign of a cluster.
         let info: String = cmd("INFO").arg("cluster").query_async(&mut link).await.unwrap_or_default();
         if !info.contains("cluster_enabled:1") {
-            return Ok(Link::Single(link));
+            return Ok(RedisConnection::Single(link));
         }
         let builder = ClusterClient::builder([self.address.url(host)]).connection_timeout(PER_HOST).retries(2);
-        Ok(Link::Cluster(builder.build()?.get_async_connection().await?))
+        Ok(RedisConnection::Cluster(builder.build()?.get_async_connection().await?))
     }
 }

@@ -2,9 +2,9 @@
 
 use tidegate_policy::Time;
 
-use super::{Action, Run, Shift, Stage, shortened, shortened_traceback};
+use super::{Action, Run, Stage, WorkerMode, shortened, shortened_traceback};
 use crate::chain::sha256;
-use crate::{Effect, Ending, Event, Job, Outcome, Reason, Report, Setback, Undone};
+use crate::{AttemptOutcome, AttemptReport, Effect, Event, FailureKind, Job, Outcome, Reason, Undone};
 
 /// A crash spends an attempt, but says little about the step, so only this many give it up.
 const MOST_CRASHES: u32 = 5;
@@ -80,8 +80,10 @@ impl Run {
             Effect::None => Some(self.now),
             _ => self.closing.as_ref().map(|closing| closing.since.max(since) + GRACE),
         };
-        let limits =
-            [rules.timeout.map(|timeout| (since + timeout, Setback::Timeout)), stop.map(|at| (at, Setback::Stopped))];
+        let limits = [
+            rules.timeout.map(|timeout| (since + timeout, FailureKind::Timeout)),
+            stop.map(|at| (at, FailureKind::Stopped)),
+        ];
         let (due, why) = limits.into_iter().flatten().min_by_key(|(due, _)| *due)?;
         if due > self.now {
             return Some(due);
@@ -92,7 +94,7 @@ impl Run {
     }
 
     /// Takes in the end of the job that `entry` began. A second report of it does nothing.
-    pub fn ended(&mut self, entry: u64, report: Report, now: Time) {
+    pub fn ended(&mut self, entry: u64, report: AttemptReport, now: Time) {
         let Some(&index) = self.working.get(&entry) else { return };
         self.now = now;
         if report.calls > 0 {
@@ -111,37 +113,39 @@ impl Run {
         self.proceed();
     }
 
-    fn why_cut(&self, index: usize, closing: bool) -> (Setback, String) {
+    fn why_cut(&self, index: usize, closing: bool) -> (FailureKind, String) {
         let call = &self.calls[index];
         let timeout = call.rules().and_then(|rules| rules.timeout).unwrap_or_default();
         match call.interrupted {
-            Some(Setback::Timeout) => (Setback::Timeout, format!("it timed out after {timeout} s")),
-            Some(_) => (Setback::Stopped, "it was stopped".into()),
-            None if closing || self.shift == Shift::Ending => (Setback::Stopped, "its worker was closed".into()),
-            None => (Setback::Crash, "its worker was lost".into()),
+            Some(FailureKind::Timeout) => (FailureKind::Timeout, format!("it timed out after {timeout} s")),
+            Some(_) => (FailureKind::Stopped, "it was stopped".into()),
+            None if closing || self.shift == WorkerMode::Ending => {
+                (FailureKind::Stopped, "its worker was closed".into())
+            }
+            None => (FailureKind::Crash, "its worker was lost".into()),
         }
     }
 
-    fn attempted(&mut self, index: usize, report: Report) {
+    fn attempted(&mut self, index: usize, report: AttemptReport) {
         let step = self.calls[index].name.clone();
-        let lingering = matches!(report.ending, Ending::Cut { lingering: true });
+        let lingering = matches!(report.ending, AttemptOutcome::Cut { lingering: true });
         let ((how, error), retryable, wait) = match report.ending {
-            Ending::Done(result) => return self.record_with(Event::Completed { step }, Some(result)),
-            Ending::Refused(error) => ((Setback::Refused, error), false, None),
-            Ending::NotStarted(error) => ((Setback::NotStarted, error), true, None),
-            Ending::Failed { error, retryable, wait } => ((Setback::Error, error), retryable, wait),
-            Ending::Postponed { error, wait } => ((Setback::Limit, error), true, Some(wait)),
-            Ending::Cut { .. } => (self.why_cut(index, report.closing), true, None),
+            AttemptOutcome::Done(result) => return self.record_with(Event::Completed { step }, Some(result)),
+            AttemptOutcome::Refused(error) => ((FailureKind::Refused, error), false, None),
+            AttemptOutcome::NotStarted(error) => ((FailureKind::NotStarted, error), true, None),
+            AttemptOutcome::Failed { error, retryable, wait } => ((FailureKind::Error, error), retryable, wait),
+            AttemptOutcome::Postponed { error, wait } => ((FailureKind::Limit, error), true, Some(wait)),
+            AttemptOutcome::Cut { .. } => (self.why_cut(index, report.closing), true, None),
         };
         let once_only =
             report.acted || self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
-        let how = if once_only && how == Setback::Limit { Setback::Error } else { how };
+        let how = if once_only && how == FailureKind::Limit { FailureKind::Error } else { how };
         let (error, traceback) = (shortened(error), report.traceback.map(shortened_traceback));
-        let is_bug = report.is_bug || how == Setback::NotStarted;
+        let is_bug = report.is_bug || how == FailureKind::NotStarted;
         self.record(Event::AttemptFailed { step, how, error, lingering, acted: report.acted, is_bug, traceback });
         match how {
-            Setback::Refused => self.give_up(index, true),
-            Setback::NotStarted => self.retry(index, true, None),
+            FailureKind::Refused => self.give_up(index, true),
+            FailureKind::NotStarted => self.retry(index, true, None),
             _ if once_only => self.doubt(index),
             _ => self.retry(index, retryable, wait),
         }
@@ -153,13 +157,13 @@ impl Run {
         let held_back_for = tally.first_postponed.map_or(0.0, |first| self.now - first);
         let delay = match how {
             _ if self.is_unwanted(index) => return,
-            Setback::Stopped => Some(0.0),
-            Setback::NotStarted => {
+            FailureKind::Stopped => Some(0.0),
+            FailureKind::NotStarted => {
                 (self.has_other_workers && tally.not_started < MAX_NOT_STARTED).then_some(NOT_STARTED_DELAY)
             }
-            Setback::Crash => (tally.crashes < MOST_CRASHES).then_some(0.0),
-            Setback::Limit if tally.postponements > 2 && held_back_for > LONGEST_POSTPONEMENT => None,
-            Setback::Limit => {
+            FailureKind::Crash => (tally.crashes < MOST_CRASHES).then_some(0.0),
+            FailureKind::Limit if tally.postponements > 2 && held_back_for > LONGEST_POSTPONEMENT => None,
+            FailureKind::Limit => {
                 let own = 2_f64.powf(f64::from(tally.postponements) - 1.0).min(LONGEST_OWN_WAIT);
                 Some(own.max(wait.filter(|wait| wait.is_finite()).unwrap_or_default()))
             }
@@ -197,7 +201,7 @@ impl Run {
 
     fn ask_about_doubt(&mut self, index: usize, more: &str) {
         let call = &self.calls[index];
-        let is_stale = |(rules, since): (&std::sync::Arc<crate::Rules>, Time)| {
+        let is_stale = |(rules, since): (&std::sync::Arc<crate::StepOptions>, Time)| {
             rules.effect == Effect::Idempotent && self.now - since > rules.key_lasts()
         };
         let stale =
@@ -208,7 +212,7 @@ impl Run {
         self.ask(index, Reason::InDoubt, message, None);
     }
 
-    fn reconciled(&mut self, index: usize, ending: Ending) {
+    fn reconciled(&mut self, index: usize, ending: AttemptOutcome) {
         let step = self.calls[index].name.clone();
         let finding = |took_effect, error: Option<String>| Event::Reconciled {
             step: step.clone(),
@@ -216,19 +220,21 @@ impl Run {
             error: error.map(shortened),
         };
         let (error, retryable, wait) = match ending {
-            Ending::Done(result) => {
+            AttemptOutcome::Done(result) => {
                 self.record(finding(Some(true), None));
                 return self.record_with(Event::Completed { step }, Some(result));
             }
-            Ending::Refused(_) if self.calls[index].lingering => ("it has not taken effect so far".into(), false, None),
-            Ending::Refused(_) => {
+            AttemptOutcome::Refused(_) if self.calls[index].lingering => {
+                ("it has not taken effect so far".into(), false, None)
+            }
+            AttemptOutcome::Refused(_) => {
                 self.record(finding(Some(false), None));
                 return self.retry(index, true, None);
             }
-            Ending::NotStarted(error) => (error, true, None),
-            Ending::Failed { error, retryable, wait } => (error, retryable, wait),
-            Ending::Postponed { error, wait } => (error, true, Some(wait)),
-            Ending::Cut { .. } => (self.why_cut(index, false).1, true, None),
+            AttemptOutcome::NotStarted(error) => (error, true, None),
+            AttemptOutcome::Failed { error, retryable, wait } => (error, retryable, wait),
+            AttemptOutcome::Postponed { error, wait } => (error, true, Some(wait)),
+            AttemptOutcome::Cut { .. } => (self.why_cut(index, false).1, true, None),
         };
         self.record(finding(None, Some(error.clone())));
         let (call, random) = (&self.calls[index], self.random.f64());

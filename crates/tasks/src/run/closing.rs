@@ -3,7 +3,7 @@
 use tidegate_policy::Time;
 
 use super::replay::UNDO;
-use super::{Call, Letter, Run, Stage, listed};
+use super::{Call, Run, RunMessage, Stage, listed};
 use crate::{Command, Effect, Entry, Event, Json, Name, Outcome, Reason, Signature, State};
 
 pub(super) struct Closing {
@@ -56,7 +56,7 @@ impl Run {
     pub(super) fn recall(&mut self, index: usize) {
         let step = self.calls[index].name.clone();
         let command = Command::Cancel(Signature::of_parent());
-        self.commit.letters.push(Letter::Tell { id: self.child_id(&step), command });
+        self.commit.letters.push(RunMessage::Tell { id: self.child_id(&step), command });
         self.record(Event::Recalled { step });
     }
 
@@ -79,7 +79,7 @@ impl Run {
                 self.record(Event::Entered { state: verdict });
                 if let Some((parent, outcome)) = self.origin.parent.clone().zip(self.outcome()) {
                     let command = Command::ChildEnded { step: parent.step, outcome };
-                    self.commit.letters.push(Letter::Tell { id: parent.run, command });
+                    self.commit.letters.push(RunMessage::Tell { id: parent.run, command });
                 }
             }
         }

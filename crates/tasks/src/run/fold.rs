@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tidegate_policy::Time;
 
-use super::{Call, ClosedItem, Closing, Parking, Run, Stage, Tally};
-use crate::{Choice, Entry, Event, Json, Kind, Name, Outcome, Reason, Setback};
+use super::{Call, ClosedItem, Closing, Parking, RetryCounts, Run, Stage};
+use crate::{Choice, Entry, Event, FailureKind, Json, Kind, Name, Outcome, Reason};
 
 impl Event {
     /// The call that it is about.
@@ -48,7 +48,7 @@ impl Call {
             ended: 0,
             stage: Stage::Withdrawn,
             attempts: 0,
-            tally: Tally::default(),
+            tally: RetryCounts::default(),
             unsure_since: None,
             last_setback: None,
             traceback: None,
@@ -79,22 +79,22 @@ impl Call {
         }
     }
 
-    fn note_setback(&mut self, how: Setback, at: Time) {
+    fn note_setback(&mut self, how: FailureKind, at: Time) {
         let tally = &mut self.tally;
         match how {
-            Setback::Limit => {
+            FailureKind::Limit => {
                 // It spends no attempt, so the next one has the same number.
                 self.attempts -= 1;
                 tally.postponements += 1;
                 tally.first_postponed.get_or_insert(at);
             }
-            Setback::NotStarted => (self.attempts, tally.not_started) = (self.attempts - 1, tally.not_started + 1),
-            Setback::Error | Setback::Timeout => tally.failures += 1,
-            Setback::Crash => (tally.failures, tally.crashes) = (tally.failures + 1, tally.crashes + 1),
-            Setback::Refused | Setback::Stopped => {}
+            FailureKind::NotStarted => (self.attempts, tally.not_started) = (self.attempts - 1, tally.not_started + 1),
+            FailureKind::Error | FailureKind::Timeout => tally.failures += 1,
+            FailureKind::Crash => (tally.failures, tally.crashes) = (tally.failures + 1, tally.crashes + 1),
+            FailureKind::Refused | FailureKind::Stopped => {}
         }
         // An attempt that has done nothing cannot speak for an earlier one.
-        if matches!(how, Setback::Refused | Setback::NotStarted) {
+        if matches!(how, FailureKind::Refused | FailureKind::NotStarted) {
             self.unsure_since.take_if(|first| matches!(self.stage, Stage::Working { since, .. } if since == *first));
         }
     }
@@ -146,7 +146,7 @@ impl Call {
             Event::Withdrawn { .. } => Stage::Withdrawn,
             Event::Recalled { .. } => Stage::Awaiting { recalled: true },
             Event::Revived { .. } => {
-                self.tally = Tally::default();
+                self.tally = RetryCounts::default();
                 self.first_stage()
             }
             Event::Asked { reason, deadline, .. } => {
@@ -159,7 +159,7 @@ impl Call {
                 let Stage::Asking { reason, .. } = self.stage else { return None };
                 self.unsure_since.take_if(|_| (reason, *choice) == (Reason::InDoubt, Choice::Retry));
                 self.answered_for = (*choice != Choice::Retry).then_some(reason);
-                self.tally = Tally::default();
+                self.tally = RetryCounts::default();
                 due
             }
             _ => return None,

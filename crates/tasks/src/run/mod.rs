@@ -8,9 +8,9 @@
 
 mod attempts;
 mod closing;
+mod commands;
 mod fold;
 mod parking;
-mod people;
 mod replay;
 mod view;
 
@@ -25,8 +25,8 @@ use tidegate_policy::Time;
 pub use view::{ClosedItem, StepView};
 
 use crate::{
-    Command, Delta, Ending, Entry, Error, Event, Item, Job, Json, Kind, Name, Origin, Outcome, ParkCause, Reason,
-    Rules, Setback, Signature, State, Undo,
+    AttemptOutcome, Command, Delta, Entry, Error, Event, FailureKind, Item, Job, Json, Kind, Name, Outcome, ParkCause,
+    Reason, RunOptions, Signature, State, StepOptions, Undo,
 };
 
 /// A run that was lost with its worker this often, with nothing done in between, may be what kills them.
@@ -53,11 +53,11 @@ pub enum Action {
 /// For another run. It is sent in the same transaction as the commit, or else at least once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Letter {
+pub enum RunMessage {
     /// Starts a child. With `again`, the entry that asks for it, one that has failed is retried.
     Start {
         id: Name,
-        origin: Origin,
+        origin: RunOptions,
         input: Json,
         again: Option<u64>,
     },
@@ -72,12 +72,12 @@ pub struct Commit {
     pub entries: Vec<Entry>,
     /// By step, in order. `None` closes the step's item.
     pub items: Vec<(Name, Option<Item>)>,
-    pub letters: Vec<Letter>,
+    pub letters: Vec<RunMessage>,
 }
 
 /// What became of the worker that last had a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
+pub enum WorkerLoss {
     /// It let go of the run, or its attempts are reported one by one.
     None,
     Died,
@@ -115,7 +115,7 @@ impl Stage {
 
 /// Counted since a person last said to retry.
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct RetryCounts {
     failures: u32,
     crashes: u32,
     checks: u32,
@@ -139,10 +139,10 @@ struct Call {
     ended: u64,
     stage: Stage,
     attempts: u32,
-    tally: Tally,
+    tally: RetryCounts,
     /// The start of the first attempt that may have taken effect.
     unsure_since: Option<Time>,
-    last_setback: Option<(Setback, String)>,
+    last_setback: Option<(FailureKind, String)>,
     traceback: Option<String>,
     is_bug: bool,
     lingering: bool,
@@ -155,26 +155,26 @@ struct Call {
     // The rest is about this turn in memory, and is not in the journal.
     visited: bool,
     abandoned: bool,
-    interrupted: Option<Setback>,
+    interrupted: Option<FailureKind>,
     timer: Option<Time>,
 }
 
 impl Call {
-    fn rules(&self) -> Option<&Arc<Rules>> {
+    fn rules(&self) -> Option<&Arc<StepOptions>> {
         if let Kind::Step(rules) = &self.kind { Some(rules) } else { None }
     }
 }
 
 /// How many calls are at which stage.
 #[derive(Default)]
-struct Census {
+struct StageCounts {
     open: usize,
     asking: usize,
     awaiting: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Shift {
+enum WorkerMode {
     /// No worker has it, so nothing can be started.
     Off,
     On,
@@ -184,13 +184,13 @@ enum Shift {
 
 pub struct Run {
     id: Name,
-    origin: Arc<Origin>,
+    origin: Arc<RunOptions>,
     input: Json,
     state: State,
     entries: u64,
     calls: Vec<Call>,
     by_name: HashMap<Name, usize>,
-    census: Census,
+    census: StageCounts,
     /// The calls that are being attempted, by the entry of their intent.
     working: BTreeMap<u64, usize>,
     early_answers: HashMap<Name, Json>,
@@ -205,7 +205,7 @@ pub struct Run {
     recoveries: u32,
     reopened_by: Option<Signature>,
     has_called_a_model: bool,
-    shift: Shift,
+    shift: WorkerMode,
     /// The most attempts at one time, and the calls that wait for one to end.
     capacity: usize,
     held_back: BTreeSet<usize>,
@@ -253,7 +253,7 @@ impl Run {
             entries: 0,
             calls: Vec::new(),
             by_name: HashMap::new(),
-            census: Census::default(),
+            census: StageCounts::default(),
             working: BTreeMap::new(),
             early_answers: HashMap::new(),
             closed_items: Vec::new(),
@@ -265,7 +265,7 @@ impl Run {
             recoveries: 0,
             reopened_by: None,
             has_called_a_model: false,
-            shift: Shift::Off,
+            shift: WorkerMode::Off,
             capacity: usize::MAX,
             held_back: BTreeSet::new(),
             code: None,
@@ -278,7 +278,7 @@ impl Run {
     }
 
     /// `seed` is for the jitter of its retries.
-    pub fn create(id: Name, origin: Origin, input: Json, seed: u64, now: Time) -> Run {
+    pub fn create(id: Name, origin: RunOptions, input: Json, seed: u64, now: Time) -> Run {
         let mut run = Run::blank(id, seed, now);
         run.record_with(Event::Created(origin), Some(input));
         run.record(Event::Entered { state: State::Running });
@@ -294,15 +294,15 @@ impl Run {
     }
 
     /// Puts it to work, once after it was created or loaded.
-    pub fn resume(&mut self, loss: Loss, now: Time) {
-        (self.now, self.shift) = (now, Shift::On);
+    pub fn resume(&mut self, loss: WorkerLoss, now: Time) {
+        (self.now, self.shift) = (now, WorkerMode::On);
         if self.state.is_final() {
             return;
         }
-        if loss != Loss::None {
+        if loss != WorkerLoss::None {
             self.record(Event::Recovered);
             for entry in self.jobs() {
-                self.ended(entry, Ending::Cut { lingering: loss == Loss::Froze }.into(), now);
+                self.ended(entry, AttemptOutcome::Cut { lingering: loss == WorkerLoss::Froze }.into(), now);
             }
         }
         if self.recoveries >= MOST_RECOVERIES && self.closing.is_none() {
@@ -317,7 +317,7 @@ impl Run {
 
     /// Stops the code and starts no more attempts, because the worker is about to let go.
     pub fn wind_down(&mut self) {
-        self.shift = Shift::Ending;
+        self.shift = WorkerMode::Ending;
         self.drop_code();
     }
 
@@ -348,7 +348,7 @@ impl Run {
     }
 
     fn present_state(&self) -> State {
-        let Census { open, asking, awaiting } = self.census;
+        let StageCounts { open, asking, awaiting } = self.census;
         match &self.closing {
             _ if self.state.is_final() => self.state,
             _ if asking > 0 || self.parking.is_some() => State::NeedsPerson,
@@ -362,7 +362,7 @@ impl Run {
         &self.id
     }
 
-    pub fn origin(&self) -> &Arc<Origin> {
+    pub fn origin(&self) -> &Arc<RunOptions> {
         &self.origin
     }
 
@@ -379,7 +379,7 @@ impl Run {
     }
 
     pub fn is_resumed(&self) -> bool {
-        self.shift != Shift::Off
+        self.shift != WorkerMode::Off
     }
 
     pub fn is_closing(&self) -> bool {
@@ -412,7 +412,7 @@ impl Run {
         };
         match self.state.is_final() {
             true => None,
-            false if waits && self.shift == Shift::On && !self.is_working() => self.next_timer(),
+            false if waits && self.shift == WorkerMode::On && !self.is_working() => self.next_timer(),
             false => Some(self.now),
         }
     }
@@ -470,7 +470,7 @@ impl Run {
     /// Takes one call a stage further, or says when it can be.
     fn advance(&mut self, index: usize) -> Option<Time> {
         let (call, unwanted) = (&self.calls[index], self.is_unwanted(index));
-        let (step, on_shift) = (call.name.clone(), self.shift == Shift::On);
+        let (step, on_shift) = (call.name.clone(), self.shift == WorkerMode::On);
         let may_go = call.undoes.is_some() || (call.visited && self.code.is_some() && self.parking.is_none());
         match (&call.stage, &call.kind) {
             (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire(index, *deadline),
@@ -484,7 +484,7 @@ impl Run {
             }
             (Stage::Due(_), Kind::Step(_)) if may_go && on_shift => self.attempt(index),
             (Stage::Doubted(_), _) if on_shift => self.execute(index, Event::Reconciling { step }),
-            (Stage::Working { entry, since, .. }, _) if self.shift != Shift::Off => {
+            (Stage::Working { entry, since, .. }, _) if self.shift != WorkerMode::Off => {
                 return self.supervise(index, *entry, *since);
             }
             (Stage::Awaiting { recalled: false }, _) if unwanted => self.recall(index),

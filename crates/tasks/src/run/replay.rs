@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tidegate_policy::Time;
 
-use super::people::WAITS_FOR_ANSWER;
-use super::{Action, Call, Letter, Run, Stage, listed, shortened};
+use super::commands::WAITS_FOR_ANSWER;
+use super::{Action, Call, Run, RunMessage, Stage, listed, shortened};
 use crate::call::LONGEST_RUN_ID;
 use crate::delta::diff;
 use crate::{
-    Delta, Effect, Error, Event, Json, Kind, Name, Origin, Outcome, Parent, ParkCause, Reason, Request, State,
+    Delta, Effect, Error, Event, Json, Kind, Name, Outcome, Parent, ParkCause, Reason, Request, RunOptions, State,
 };
 
 /// What the name of an undo ends in.
@@ -264,13 +264,13 @@ impl Run {
 
     fn send_child(&mut self, index: usize, again: Option<u64>) {
         let Call { kind: Kind::Child(origin), name, input, .. } = &self.calls[index] else { return };
-        let origin = Origin {
+        let origin = RunOptions {
             parent: Some(Parent { run: self.id.clone(), step: name.clone() }),
             agent: self.origin.agent.clone(),
             profile: self.origin.profile.clone(),
             ..(**origin).clone()
         };
-        self.commit.letters.push(Letter::Start {
+        self.commit.letters.push(RunMessage::Start {
             id: self.child_id(name),
             origin,
             again,

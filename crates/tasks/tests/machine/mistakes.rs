@@ -6,7 +6,7 @@ use tidegate_tasks::*;
 use crate::rig::*;
 
 fn booked() -> Rig {
-    let mut rig = Rig::new(Origin { answer_within: Some(HOUR), ..Origin::default() });
+    let mut rig = Rig::new(RunOptions { answer_within: Some(HOUR), ..RunOptions::default() });
     rig.complete(book());
     rig
 }
@@ -31,7 +31,7 @@ fn a_programming_error_has_no_deadline_and_its_item_follows_the_latest_code() {
         rig.apply(|run, now| run.stall(message.into(), Some("line 7".into()), now));
         assert_eq!((&*rig.inbox[""].message, rig.run.next_timer()), (message, None));
         assert_eq!(rig.inbox[""].traceback.as_deref(), Some("line 7"));
-        rig.restart(Loss::None);
+        rig.restart(WorkerLoss::None);
         rig.request(book());
     }
     assert_eq!(rig.lines.iter().filter(|(line, _)| line.contains(r#""type":"parked""#)).count(), 2);
@@ -42,11 +42,11 @@ fn a_programming_error_has_no_deadline_and_its_item_follows_the_latest_code() {
 #[test]
 fn a_steps_programming_error_goes_to_a_person_although_the_step_raises() {
     for (effect, report) in [
-        (Effect::None, Report::of_bug("a typo".into(), None)),
-        (Effect::AtMostOnce, Ending::NotStarted("no such function".into()).into()),
+        (Effect::None, AttemptReport::of_bug("a typo".into(), None)),
+        (Effect::AtMostOnce, AttemptOutcome::NotStarted("no such function".into()).into()),
     ] {
         let mut rig = booked();
-        rig.request(step("a", Rules { raises: true, ..rules(effect) }));
+        rig.request(step("a", StepOptions { raises: true, ..rules(effect) }));
         let entry = rig.jobs[0].entry;
         rig.apply(|run, now| run.ended(entry, report, now));
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::Failed], None));
@@ -57,7 +57,7 @@ fn a_steps_programming_error_goes_to_a_person_although_the_step_raises() {
 #[test]
 fn a_disagreement_is_not_recorded_while_another_worker_may_agree() {
     let mut rig = booked();
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig.run.set_other_workers(true);
     let before = rig.lines.len();
     rig.request(Request { input: json("5"), ..book() });
@@ -80,7 +80,7 @@ fn an_edited_prompt_is_shown_and_a_conversation_is_stored_once() {
     let mut rig = Rig::default();
     turns("Be terse.").into_iter().for_each(|request| rig.complete(request));
     assert!(rig.lines.iter().map(|(line, _)| line.len()).sum::<usize>() < 200_000);
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     turns("Be kind.").into_iter().for_each(|request| rig.request(request));
     let diff = rig.inbox[""].diff.clone().unwrap();
     let (old, new) = diff.split_once('\n').unwrap();
@@ -97,7 +97,7 @@ fn a_question_takes_only_its_type_and_one_without_a_type_takes_anything() {
     for wrong in [r#""no""#, r#"{"approved": false}"#, "1", "null"] {
         assert!(rig.command(answer_with(wrong)).unwrap_err().to_string().contains("true or false"));
     }
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig.request(question(
         value!({"type": "object", "required": ["when"], "properties": {"when": {"format": "date-time"}}}),
     ));
@@ -105,13 +105,13 @@ fn a_question_takes_only_its_type_and_one_without_a_type_takes_anything() {
     assert!(rig.command(answer_with("{}")).unwrap_err().to_string().contains("when"));
     assert!(rig.command(answer_with(r#"{"when": "soon"}"#)).unwrap_err().to_string().contains("/when"));
     rig.command(answer_with(r#"{"when": "2027-01-07T09:00:00"}"#)).unwrap();
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig.request(question(value!({"type": "boolean"})));
     assert_eq!((rig.reasons(), rig.resolved.len()), (vec![Reason::Parked], 0));
 
     let mut rig = Rig::default();
     rig.request(call("ask", Kind::Question { within: None, answer: None }));
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig.request(question(value!({"type": "boolean"})));
     rig.command(answer_with(r#""blue""#)).unwrap();
     assert_eq!(rig.resolved[0].1, Outcome::Done(json(r#""blue""#)));
@@ -123,7 +123,7 @@ fn only_a_result_that_cannot_be_had_again_for_free_waits_for_the_disk() {
         let mut rig = Rig::default();
         rig.request(step("a", rules(effect)));
         let entry = rig.jobs[0].entry;
-        rig.apply(|run, now| run.ended(entry, Report { calls, ..Ending::Done(json("1")).into() }, now));
+        rig.apply(|run, now| run.ended(entry, AttemptReport { calls, ..AttemptOutcome::Done(json("1")).into() }, now));
         assert_eq!(rig.syncs, syncs);
     }
 }

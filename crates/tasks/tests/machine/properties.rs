@@ -10,7 +10,7 @@ use crate::rig::*;
 /// Groups of calls. The code makes all of a group at once, and waits for them.
 fn program(random: &mut Rng) -> Vec<Vec<Request>> {
     let effects = [Effect::None, Effect::Idempotent, Effect::AtMostOnce];
-    let some_rules = |random: &mut Rng, effect| Rules {
+    let some_rules = |random: &mut Rng, effect| StepOptions {
         reconciles: effect != Effect::None && random.bool(),
         raises: random.u8(..4) == 0,
         timeout: random.bool().then_some(5.0),
@@ -76,15 +76,16 @@ impl World {
         assert!(self.rig.loaded().steps().iter().all(|step| step.step != job.step || step.status != "completed"));
         self.undone.extend(job.undone.as_ref().map(|_| job.step.to_string()));
         let ending = match random.u8(..8) {
-            0 => Ending::Cut { lingering: false },
+            0 => AttemptOutcome::Cut { lingering: false },
             1 => failure(),
-            2 => Ending::Postponed { error: "a limit".into(), wait: random.f64() * 30.0 * HOUR },
-            3 if !has_acted => Ending::Refused("declined".into()),
-            _ if job.reconcile && !has_acted => Ending::Refused(String::new()),
-            _ => Ending::Done(json("2")),
+            2 => AttemptOutcome::Postponed { error: "a limit".into(), wait: random.f64() * 30.0 * HOUR },
+            3 if !has_acted => AttemptOutcome::Refused("declined".into()),
+            _ if job.reconcile && !has_acted => AttemptOutcome::Refused(String::new()),
+            _ => AttemptOutcome::Done(json("2")),
         };
         if !job.reconcile
-            && (matches!(ending, Ending::Done(_)) || (!matches!(ending, Ending::Refused(_)) && random.bool()))
+            && (matches!(ending, AttemptOutcome::Done(_))
+                || (!matches!(ending, AttemptOutcome::Refused(_)) && random.bool()))
         {
             self.act(&job);
         }
@@ -103,7 +104,7 @@ impl World {
         self.rig.command(answer(&item.step, choice)).unwrap();
     }
 
-    fn restart(&mut self, loss: Loss, random: &mut Rng) {
+    fn restart(&mut self, loss: WorkerLoss, random: &mut Rng) {
         self.rig.jobs.clone().iter().filter(|job| !job.reconcile && random.bool()).for_each(|job| self.act(job));
         self.rig.restart(loss);
         (self.asked, self.ended) = (0, false);
@@ -112,7 +113,7 @@ impl World {
     fn turn(&mut self, program: &[Vec<Request>], random: &mut Rng) {
         self.run_code(program);
         if random.u8(..8) == 0 {
-            return self.restart(Loss::Died, random);
+            return self.restart(WorkerLoss::Died, random);
         }
         self.rig.commit();
         assert_eq!(self.rig.run.state() == State::NeedsPerson, !self.rig.inbox.is_empty());
@@ -121,7 +122,7 @@ impl World {
             _ if self.rig.run.state().is_final() => {}
             0 => self.rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap(),
             1..5 if self.rig.run.next_timer().is_some() => drop(self.rig.wait()),
-            5..10 if self.rig.run.is_idle() => self.restart(Loss::None, random),
+            5..10 if self.rig.run.is_idle() => self.restart(WorkerLoss::None, random),
             _ if !self.rig.jobs.is_empty() => self.end_a_job(random),
             _ if !self.rig.inbox.is_empty() => self.answer_an_item(random),
             // It panics if the run waits for nothing at all.

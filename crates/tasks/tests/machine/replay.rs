@@ -15,7 +15,7 @@ fn write(name: &str) -> Request {
 fn after(requests: impl IntoIterator<Item = Request>) -> Rig {
     let mut rig = Rig::default();
     requests.into_iter().for_each(|request| rig.complete(request));
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig
 }
 
@@ -25,10 +25,10 @@ fn a_race_has_the_same_winner_again() {
     rig.request(read("slow"));
     rig.request(read("quick"));
     rig.jobs.reverse();
-    rig.end(Ending::Done(json("1")));
+    rig.end(AttemptOutcome::Done(json("1")));
     rig.request(read("next"));
-    rig.end(Ending::Done(json("1")));
-    rig.restart(Loss::Died);
+    rig.end(AttemptOutcome::Done(json("1")));
+    rig.restart(WorkerLoss::Died);
     rig.request(read("slow"));
     rig.request(read("quick"));
     assert_eq!(rig.names_resolved(), ["quick"]);
@@ -73,13 +73,13 @@ fn a_failed_read_can_be_mended_but_a_recorded_one_cannot_change_its_input() {
     let edited = Request { input: json("2"), ..read("a") };
     let mut rig = Rig::default();
     rig.request(read("a"));
-    rig.restart(Loss::Died);
+    rig.restart(WorkerLoss::Died);
     rig.request(edited.clone());
-    assert_eq!(rig.end(Ending::Done(json("3"))).input, json("2"));
-    rig.restart(Loss::Died);
+    assert_eq!(rig.end(AttemptOutcome::Done(json("3"))).input, json("2"));
+    rig.restart(WorkerLoss::Died);
     rig.request(edited);
     assert_eq!(rig.names_resolved(), ["a"]);
-    rig.restart(Loss::Died);
+    rig.restart(WorkerLoss::Died);
     rig.request(read("a"));
     assert_eq!(rig.reasons(), [Reason::Parked]);
 }
@@ -88,7 +88,7 @@ fn a_failed_read_can_be_mended_but_a_recorded_one_cannot_change_its_input() {
 fn a_step_cannot_be_made_safe_to_repeat_by_editing_its_effect() {
     let mut rig = Rig::default();
     rig.request(step("pay", rules(Effect::AtMostOnce)));
-    rig.restart(Loss::Died);
+    rig.restart(WorkerLoss::Died);
     rig.request(read("pay"));
     assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
 }
@@ -102,7 +102,7 @@ fn a_question_that_lost_a_race_is_not_asked_again_unless_the_code_now_waits_for_
         rig.request(call("rest", Kind::Sleep { seconds: HOUR }));
         rig.settle();
         assert_eq!((rig.inbox.len(), rig.run.state()), (0, State::Sleeping));
-        rig.restart(Loss::None);
+        rig.restart(WorkerLoss::None);
     }
     rig.request(question);
     rig.settle();
@@ -114,7 +114,7 @@ fn a_step_that_is_edited_to_at_most_once_is_not_repeated() {
     for effect in [Effect::None, Effect::Idempotent] {
         let mut rig = Rig::default();
         rig.request(step("pay", rules(effect)));
-        rig.restart(Loss::Died);
+        rig.restart(WorkerLoss::Died);
         rig.request(step("pay", rules(Effect::AtMostOnce)));
         assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
     }
@@ -124,7 +124,7 @@ fn a_step_that_is_edited_to_at_most_once_is_not_repeated() {
 fn code_that_has_stalled_goes_on_once_it_is_mended() {
     let mut rig = Rig::default();
     rig.apply(|run, now| run.stall("it panicked".into(), None, now));
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig.request(write("a"));
     assert_eq!((rig.inbox.len(), rig.jobs.len()), (0, 1));
 }

@@ -10,20 +10,23 @@ pub fn json(text: &str) -> Json {
     Json::parse(text.into()).unwrap()
 }
 
-pub fn rules(effect: Effect) -> Rules {
-    Rules { retry: RetryPolicy { jitter: Default::default(), ..Default::default() }, ..Rules::new("f".into(), effect) }
+pub fn rules(effect: Effect) -> StepOptions {
+    StepOptions {
+        retry: RetryPolicy { jitter: Default::default(), ..Default::default() },
+        ..StepOptions::new("f".into(), effect)
+    }
 }
 
 pub fn call(name: &str, kind: Kind) -> Request {
     Request { step: name.into(), kind, input: json("1"), undo: None }
 }
 
-pub fn step(name: &str, rules: Rules) -> Request {
+pub fn step(name: &str, rules: StepOptions) -> Request {
     call(name, Kind::Step(rules.into()))
 }
 
-pub fn failure() -> Ending {
-    Ending::Failed { error: "no luck".into(), retryable: true, wait: None }
+pub fn failure() -> AttemptOutcome {
+    AttemptOutcome::Failed { error: "no luck".into(), retryable: true, wait: None }
 }
 
 pub fn answer(step: &str, choice: Choice) -> Command {
@@ -54,12 +57,12 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(origin: Origin) -> Rig {
+    pub fn new(origin: RunOptions) -> Rig {
         let now = Time(1e9);
         let run = Run::create("run".into(), origin, json("0"), 1, now);
         let (lines, head, inbox, gated, jobs, interrupted, resolved) = Default::default();
         let mut rig = Rig { run, now, lines, head, inbox, gated, jobs, interrupted, resolved, syncs: 0 };
-        rig.apply(|run, now| run.resume(Loss::None, now));
+        rig.apply(|run, now| run.resume(WorkerLoss::None, now));
         rig
     }
 
@@ -103,7 +106,7 @@ impl Rig {
         Run::load("run".into(), entries, 1).unwrap()
     }
 
-    pub fn restart(&mut self, loss: Loss) {
+    pub fn restart(&mut self, loss: WorkerLoss) {
         self.run = self.loaded();
         (self.gated, self.jobs, self.interrupted, self.resolved) = Default::default();
         self.apply(|run, now| run.resume(loss, now));
@@ -120,7 +123,7 @@ impl Rig {
     }
 
     /// Ends the oldest job.
-    pub fn end(&mut self, ending: Ending) -> Job {
+    pub fn end(&mut self, ending: AttemptOutcome) -> Job {
         let job = self.jobs.remove(0);
         self.apply(|run, now| run.ended(job.entry, ending.into(), now));
         job
@@ -128,7 +131,7 @@ impl Rig {
 
     pub fn complete(&mut self, request: Request) {
         self.request(request);
-        self.end(Ending::Done(json("2")));
+        self.end(AttemptOutcome::Done(json("2")));
     }
 
     pub fn command(&mut self, command: Command) -> Result<(), Error> {
@@ -154,6 +157,6 @@ impl Rig {
 
 impl Default for Rig {
     fn default() -> Rig {
-        Rig::new(Origin { task: "task".into(), ..Origin::default() })
+        Rig::new(RunOptions { task: "task".into(), ..RunOptions::default() })
     }
 }

@@ -4,8 +4,8 @@ use tidegate_tasks::*;
 
 use crate::rig::*;
 
-fn postponed(wait: f64) -> Ending {
-    Ending::Postponed { error: "the day's quota".into(), wait }
+fn postponed(wait: f64) -> AttemptOutcome {
+    AttemptOutcome::Postponed { error: "the day's quota".into(), wait }
 }
 
 #[test]
@@ -15,7 +15,7 @@ fn retries_follow_the_policy_across_a_restart_and_then_ask() {
     let first = rig.end(failure());
     assert_eq!(rig.wait(), 0.5);
     rig.end(failure());
-    rig.restart(Loss::Died);
+    rig.restart(WorkerLoss::Died);
     rig.request(step("a", rules(Effect::Idempotent)));
     assert_eq!(rig.wait(), 1.0);
     let third = rig.end(failure());
@@ -43,7 +43,7 @@ fn an_idempotent_step_is_in_doubt_once_its_key_has_expired() {
         let mut rig = Rig::default();
         rig.request(step("a", rules(Effect::Idempotent)));
         rig.now = rig.now + hours * HOUR;
-        rig.restart(Loss::Died);
+        rig.restart(WorkerLoss::Died);
         rig.request(step("a", rules(Effect::Idempotent)));
         assert_eq!((rig.reasons() == [Reason::InDoubt], rig.jobs.is_empty()), (doubted, doubted));
     }
@@ -51,9 +51,9 @@ fn an_idempotent_step_is_in_doubt_once_its_key_has_expired() {
 
 #[test]
 fn nothing_but_its_own_word_clears_a_step_that_must_not_run_twice() {
-    for ending in [failure(), postponed(1.0), Ending::Cut { lingering: false }] {
+    for ending in [failure(), postponed(1.0), AttemptOutcome::Cut { lingering: false }] {
         let mut rig = Rig::default();
-        rig.request(step("a", Rules { raises: true, ..rules(Effect::AtMostOnce) }));
+        rig.request(step("a", StepOptions { raises: true, ..rules(Effect::AtMostOnce) }));
         rig.end(ending);
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::InDoubt], None));
         assert!(rig.command(Command::Retry(Signature::new("test", None).unwrap())).is_err());
@@ -65,11 +65,11 @@ fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
     let mut rig = Rig::default();
     rig.request(step("a", rules(Effect::None)));
     let entry = rig.jobs[0].entry;
-    rig.apply(|run, now| run.ended(entry, Report { acted: true, ..failure().into() }, now));
+    rig.apply(|run, now| run.ended(entry, AttemptReport { acted: true, ..failure().into() }, now));
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
     rig.command(answer("a", Choice::Abort)).unwrap();
     rig.command(Command::Retry(Signature::new("test", None).unwrap())).unwrap();
-    rig.restart(Loss::None);
+    rig.restart(WorkerLoss::None);
     rig.jobs.clear();
     rig.request(step("a", rules(Effect::None)));
     rig.settle();
@@ -87,19 +87,23 @@ fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
         rig.end(failure());
         rig.wait();
         rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
-        rig.end(if lingering { Ending::Cut { lingering } } else { Ending::Refused("a bad key".into()) });
+        rig.end(if lingering {
+            AttemptOutcome::Cut { lingering }
+        } else {
+            AttemptOutcome::Refused("a bad key".into())
+        });
         assert_eq!((rig.inbox.len(), rig.jobs.len()), (approvals, 1 - approvals));
     }
 }
 
 #[test]
 fn reconcile_is_not_believed_while_a_frozen_worker_may_still_act() {
-    for (loss, reruns) in [(Loss::Died, true), (Loss::Froze, false)] {
-        let (mut rig, pay) = (Rig::default(), step("a", Rules { reconciles: true, ..rules(Effect::AtMostOnce) }));
+    for (loss, reruns) in [(WorkerLoss::Died, true), (WorkerLoss::Froze, false)] {
+        let (mut rig, pay) = (Rig::default(), step("a", StepOptions { reconciles: true, ..rules(Effect::AtMostOnce) }));
         rig.request(pay.clone());
         rig.restart(loss);
         rig.request(pay);
-        assert!(rig.end(Ending::Refused(String::new())).reconcile);
+        assert!(rig.end(AttemptOutcome::Refused(String::new())).reconcile);
         assert_eq!((rig.jobs.len(), rig.inbox.len()), (usize::from(reruns), usize::from(!reruns)));
     }
 }
@@ -110,18 +114,18 @@ fn a_step_or_code_that_kills_its_worker_ends_up_with_a_person() {
     for _ in 0..5 {
         rig.request(step("a", rules(Effect::None)));
         assert_eq!(rig.jobs.len(), 1);
-        rig.restart(Loss::Died);
+        rig.restart(WorkerLoss::Died);
     }
     assert_eq!(rig.reasons(), [Reason::Failed]);
 
     let mut rig = Rig::default();
-    (0..20).for_each(|_| rig.restart(Loss::Died));
+    (0..20).for_each(|_| rig.restart(WorkerLoss::Died));
     assert_eq!((rig.reasons(), rig.run.has_code()), (vec![Reason::Parked], false));
 }
 
 #[test]
 fn deadlines_never_undo_without_approval_and_the_error_says_what_stands() {
-    let mut rig = Rig::new(Origin { answer_within: Some(HOUR), ..Origin::default() });
+    let mut rig = Rig::new(RunOptions { answer_within: Some(HOUR), ..RunOptions::default() });
     rig.complete(Request {
         undo: Some(Undo(rules(Effect::Idempotent).into())),
         ..step("pay", rules(Effect::AtMostOnce))
@@ -142,10 +146,10 @@ fn cancelling_interrupts_a_read_at_once_and_an_effect_only_after_a_grace() {
     rig.request(step("read", rules(Effect::None)));
     rig.request(step("pay", rules(Effect::AtMostOnce)));
     rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
-    let read = rig.end(Ending::Cut { lingering: false });
+    let read = rig.end(AttemptOutcome::Cut { lingering: false });
     assert_eq!(rig.interrupted, [read.entry]);
     assert_eq!((rig.run.state(), rig.wait(), rig.interrupted.len()), (State::Compensating, 30.0, 2));
-    rig.end(Ending::Cut { lingering: false });
+    rig.end(AttemptOutcome::Cut { lingering: false });
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
     rig.command(answer("pay", Choice::Retry)).unwrap();
     assert_eq!((rig.run.state(), rig.jobs.len()), (State::Cancelled, 0));

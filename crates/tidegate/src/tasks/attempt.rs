@@ -7,9 +7,9 @@ use std::time::Duration;
 use tidegate_engine::LONGEST_NAME;
 use tidegate_policy::Class;
 use tidegate_tasks::chain::sha256;
-use tidegate_tasks::{Ending, Job, Report, Slot};
+use tidegate_tasks::{AttemptOutcome, AttemptReport, Job, Slot};
 
-use crate::trouble::Trouble;
+use crate::retry_class::RetryClass;
 use crate::{Need, Reservation, Scope};
 
 /// The reservations of the runs in memory. Each is given back when its run's code is dropped.
@@ -44,32 +44,32 @@ impl Attempt {
     }
 
     /// Adds what its model calls and tools did.
-    pub fn complete(&self, report: Report) -> Report {
+    pub fn complete(&self, report: AttemptReport) -> AttemptReport {
         let Some(run) = &self.0.run else { return report };
         let (calls, cost) = *run.spent.lock();
-        Report { calls, cost, acted: run.acted.load(SeqCst), ..report }
+        AttemptReport { calls, cost, acted: run.acted.load(SeqCst), ..report }
     }
 }
 
-impl Trouble {
+impl RetryClass {
     /// For another system's retries: whether they can succeed, and after what wait.
     pub fn outlook(self) -> (bool, Option<Duration>) {
         let (may_succeed, wait) = match self.ending(String::new()) {
-            Ending::Postponed { wait, .. } => (true, Some(wait)),
-            Ending::Failed { retryable: true, wait, .. } => (true, wait),
+            AttemptOutcome::Postponed { wait, .. } => (true, Some(wait)),
+            AttemptOutcome::Failed { retryable: true, wait, .. } => (true, wait),
             _ => (false, None),
         };
         (may_succeed, wait.and_then(|wait| Duration::try_from_secs_f64(wait).ok()).filter(|wait| !wait.is_zero()))
     }
 
     /// For a step that failed with `error`.
-    pub fn ending(self, error: String) -> Ending {
+    pub fn ending(self, error: String) -> AttemptOutcome {
         let failure = self.failure();
         match (self, failure.class, failure.wait) {
-            (Trouble::Later(wait), ..) | (_, Class::Throttled | Class::QuotaExhausted, Some(wait)) => {
-                Ending::Postponed { error, wait }
+            (RetryClass::Later(wait), ..) | (_, Class::Throttled | Class::QuotaExhausted, Some(wait)) => {
+                AttemptOutcome::Postponed { error, wait }
             }
-            (_, class, wait) => Ending::Failed { error, retryable: class.is_retryable(), wait },
+            (_, class, wait) => AttemptOutcome::Failed { error, retryable: class.is_retryable(), wait },
         }
     }
 }
@@ -77,7 +77,7 @@ impl Trouble {
 impl Scope {
     /// Gives a run that is started in this scope its agent and its profile.
     #[doc(hidden)]
-    pub fn stamp(&self, origin: tidegate_tasks::Origin) -> tidegate_tasks::Origin {
-        tidegate_tasks::Origin { agent: self.agent.clone(), profile: self.profile.clone(), ..origin }
+    pub fn stamp(&self, origin: tidegate_tasks::RunOptions) -> tidegate_tasks::RunOptions {
+        tidegate_tasks::RunOptions { agent: self.agent.clone(), profile: self.profile.clone(), ..origin }
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_tasks::{
-    Command, Ended, Json, Name, Origin, Progress, Repeats, Signature, Start, State, Until, batch_run_id,
+    Command, Ended, Json, KeyCounter, Name, Progress, RunOptions, Signature, Start, State, Until, batch_run_id,
 };
 use tokio::task::JoinSet;
 
+use super::backend::TaskBackend;
 use super::client::result_of;
-use super::venue::Venue;
 use super::{Task, Tasks, TasksError};
 use crate::{Error, Scope};
 
@@ -43,8 +43,8 @@ pub struct Summary<I, O> {
 /// See [`Tasks::map`].
 #[must_use = "it does nothing until `next` or `run` is called"]
 pub struct Batch<Items: Iterator, O> {
-    venue: Arc<dyn Venue>,
-    origin: Origin,
+    backend: Arc<dyn TaskBackend>,
+    origin: RunOptions,
     items: std::iter::Fuse<Items>,
     name: String,
     window: usize,
@@ -52,7 +52,7 @@ pub struct Batch<Items: Iterator, O> {
     total: Option<u64>,
     shows_progress: bool,
     progress: Option<Progress>,
-    repeats: Option<Repeats>,
+    repeats: Option<KeyCounter>,
     taken: u64,
     underway: std::collections::HashMap<u64, (Items::Item, Option<Name>)>,
     running: JoinSet<(u64, Seen)>,
@@ -67,7 +67,7 @@ impl Tasks {
         origin.profile.get_or_insert("batch".into());
         let (least, most) = items.size_hint();
         Batch {
-            venue: self.venue.clone(),
+            backend: self.backend.clone(),
             name: origin.task.to_string(),
             origin,
             items: items.fuse(),
@@ -88,14 +88,14 @@ impl Tasks {
 /// A run, and whether it had ended before.
 type Seen = Result<(bool, Ended), TasksError>;
 
-async fn see_through(venue: Arc<dyn Venue>, start: Start, retries: bool) -> Seen {
+async fn see_through(backend: Arc<dyn TaskBackend>, start: Start, retries: bool) -> Seen {
     let id = start.id.clone();
-    if !venue.start(start).await? {
-        let found = venue.watch(id.clone(), Until::Now).await?;
+    if !backend.start(start).await? {
+        let found = backend.watch(id.clone(), Until::Now).await?;
         let has_failed = matches!(found.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
         let retried = retries
             && has_failed
-            && match venue.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
+            && match backend.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
                 Err(TasksError::Conflict(_)) => false,
                 sent => sent.map(|_| true)?,
             };
@@ -103,7 +103,7 @@ async fn see_through(venue: Arc<dyn Venue>, start: Start, retries: bool) -> Seen
             return Ok((true, found));
         }
     }
-    Ok((false, venue.watch(id, Until::Halted).await?))
+    Ok((false, backend.watch(id, Until::Halted).await?))
 }
 
 impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
@@ -136,7 +136,7 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
         self.origin.check()?;
         let repeats = match &mut self.repeats {
             Some(repeats) => repeats,
-            none => none.insert(Repeats::new()?),
+            none => none.insert(KeyCounter::new()?),
         };
         while self.running.len() < self.window
             && let Some(item) = self.items.next()
@@ -147,9 +147,9 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
                 }
                 Err(problem) => Err(TasksError::invalid("item", problem)),
             };
-            let (index, venue, retries) = (self.taken, self.venue.clone(), self.retries);
+            let (index, backend, retries) = (self.taken, self.backend.clone(), self.retries);
             self.underway.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
-            self.running.spawn(async move { (index, async { see_through(venue, start?, retries).await }.await) });
+            self.running.spawn(async move { (index, async { see_through(backend, start?, retries).await }.await) });
             self.taken += 1;
         }
         Ok(())

@@ -15,10 +15,10 @@ use tidegate_tasks::{
 };
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::backend::TaskBackend;
 use super::definitions::Program;
-use super::embedded::Embedded;
 use super::host::host;
-use super::venue::Venue;
+use super::sqlite::SqliteBackend;
 use super::{Step, Task, TasksError};
 use crate::{Error, Hub, RunFailed, Scope, runtime};
 
@@ -122,9 +122,9 @@ impl TasksBuilder {
     pub async fn open(self) -> Result<Tasks, Error> {
         let (options, program) = self.into_parts()?;
         let runtime = tokio::runtime::Handle::try_current().map_err(|error| Error::Engine(error.to_string()))?;
-        let venue = Embedded::open(&options, program.tasks()).await?;
-        host(Arc::new(venue.worker.clone()), program, runtime)?;
-        Ok(Tasks::at(Arc::new(venue), options.grace()))
+        let backend = SqliteBackend::open(&options, program.tasks()).await?;
+        host(Arc::new(backend.worker.clone()), program, runtime)?;
+        Ok(Tasks::at(Arc::new(backend), options.grace()))
     }
 
     #[doc(hidden)]
@@ -159,7 +159,7 @@ impl Decision {
 /// A store of runs, and this process's worker on it. Cloning it is cheap.
 #[derive(Clone)]
 pub struct Tasks {
-    pub(super) venue: Arc<dyn Venue>,
+    pub(super) backend: Arc<dyn TaskBackend>,
     grace: Duration,
 }
 
@@ -170,8 +170,8 @@ impl Tasks {
     }
 
     #[doc(hidden)]
-    pub fn at(venue: Arc<dyn Venue>, grace: Duration) -> Tasks {
-        Tasks { venue, grace }
+    pub fn at(backend: Arc<dyn TaskBackend>, grace: Duration) -> Tasks {
+        Tasks { backend, grace }
     }
 
     /// Ends once the run is stored. The same `id` again attaches to that run, and with another input is an error.
@@ -180,7 +180,9 @@ impl Tasks {
         task.origin.check()?;
         let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
         let id = checked_run_id(id)?;
-        self.venue.start(Start { id: id.clone(), origin: Scope::current().stamp(task.origin.clone()), input }).await?;
+        self.backend
+            .start(Start { id: id.clone(), origin: Scope::current().stamp(task.origin.clone()), input })
+            .await?;
         Ok(self.run(&id))
     }
 
@@ -191,19 +193,19 @@ impl Tasks {
 
     /// The newest runs first.
     pub async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
-        Ok(self.venue.list(filter).await?)
+        Ok(self.backend.list(filter).await?)
     }
 
     /// The open items, oldest first.
     pub async fn inbox(&self, limit: u32) -> Result<Vec<Item>, Error> {
-        Ok(self.venue.inbox(ItemFilter { limit: Some(limit), ..ItemFilter::default() }).await?)
+        Ok(self.backend.inbox(ItemFilter { limit: Some(limit), ..ItemFilter::default() }).await?)
     }
 
     /// Decides an item with anything but [`Choice::Answer`], unless it has been decided already.
     pub async fn decide(&self, item: &Item, choice: Choice, decision: Decision) -> Result<Receipt, Error> {
         let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
         Ok(self
-            .venue
+            .backend
             .command(
                 item.run.clone(),
                 Command::Answer(Answer { in_time: false, step, entry, choice, value: None, signature }),
@@ -213,7 +215,7 @@ impl Tasks {
 
     /// Every state that a run enters from now on.
     pub fn transitions(&self) -> Transitions {
-        Transitions { venue: self.venue.clone(), position: self.venue.position(), ready: VecDeque::new() }
+        Transitions { backend: self.backend.clone(), position: self.backend.position(), ready: VecDeque::new() }
     }
 
     /// Works until it is closed, its store fails for good, or the process gets `SIGTERM` or Ctrl-C. At a signal it
@@ -226,23 +228,23 @@ impl Tasks {
             let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
             for grace in [tasks.grace, Duration::ZERO] {
                 tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
-                tasks.venue.close(grace);
+                tasks.backend.close(grace);
             }
             Ok(())
         })?;
-        Ok(self.venue.closed().await?)
+        Ok(self.backend.closed().await?)
     }
 
     /// Gives running steps their grace, and leaves unfinished runs to the next worker.
     pub async fn close(&self) -> Result<(), Error> {
-        self.venue.close(self.grace);
-        Ok(self.venue.closed().await?)
+        self.backend.close(self.grace);
+        Ok(self.backend.closed().await?)
     }
 }
 
 /// See [`Tasks::transitions`].
 pub struct Transitions {
-    venue: Arc<dyn Venue>,
+    backend: Arc<dyn TaskBackend>,
     position: i64,
     ready: VecDeque<Transition>,
 }
@@ -254,7 +256,7 @@ impl Transitions {
             if let Some(transition) = self.ready.pop_front() {
                 return Ok(transition);
             }
-            let (page, position) = self.venue.transitions(self.position).await?;
+            let (page, position) = self.backend.transitions(self.position).await?;
             (self.ready, self.position) = (page.into(), position);
         }
     }
@@ -297,26 +299,26 @@ impl<O> Run<O> {
     where
         O: DeserializeOwned,
     {
-        result_of(self.tasks.venue.watch(self.id.clone(), Until::Ended).await?)
+        result_of(self.tasks.backend.watch(self.id.clone(), Until::Ended).await?)
     }
 
     /// Waits until it has ended or needs a person.
     pub async fn wait(&self) -> Result<State, Error> {
-        Ok(self.tasks.venue.watch(self.id.clone(), Until::Halted).await?.0.state)
+        Ok(self.tasks.backend.watch(self.id.clone(), Until::Halted).await?.0.state)
     }
 
     /// Where it stands now.
     pub async fn state(&self) -> Result<State, Error> {
-        Ok(self.tasks.venue.watch(self.id.clone(), Until::Now).await?.0.state)
+        Ok(self.tasks.backend.watch(self.id.clone(), Until::Now).await?.0.state)
     }
 
     /// Its steps and its items.
     pub async fn show(&self) -> Result<RunDetail, Error> {
-        Ok(self.tasks.venue.show(self.id.clone()).await?)
+        Ok(self.tasks.backend.show(self.id.clone()).await?)
     }
 
     async fn command(&self, command: Command) -> Result<Receipt, Error> {
-        Ok(self.tasks.venue.command(self.id.clone(), command).await?)
+        Ok(self.tasks.backend.command(self.id.clone(), command).await?)
     }
 
     /// Answers a question, even before it is asked, or supplies the result of a step that has failed or is in doubt.

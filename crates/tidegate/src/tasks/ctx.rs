@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tidegate_tasks::{AnswerSchema, Foreman, Json, Kind, Name, Outcome, Request, Slot, Undo, checked_name};
+use tidegate_tasks::{AnswerSchema, Json, Kind, Name, Outcome, Request, Slot, Undo, WorkerHandle, checked_name};
 use tokio::sync::oneshot;
 
 use super::definitions::{CodeEnd, Program, seconds};
@@ -21,8 +21,8 @@ use super::panics::Bug;
 use super::{Step, Task};
 use crate::{Error, StepFailed};
 
-pub(super) struct Stay {
-    pub worker: Arc<dyn Foreman>,
+pub(super) struct Execution {
+    pub worker: Arc<dyn WorkerHandle>,
     pub slot: Slot,
     pub run: Name,
     pub program: Arc<Program>,
@@ -33,10 +33,10 @@ pub(super) struct Stay {
     unawaited: Cell<Option<&'static Location<'static>>>,
 }
 
-impl Stay {
-    pub fn new(worker: Arc<dyn Foreman>, slot: Slot, run: Name, program: Arc<Program>) -> Stay {
+impl Execution {
+    pub fn new(worker: Arc<dyn WorkerHandle>, slot: Slot, run: Name, program: Arc<Program>) -> Execution {
         let (waits, interruptions, unawaited) = Default::default();
-        Stay { worker, slot, run, program, waits, interruptions, unawaited }
+        Execution { worker, slot, run, program, waits, interruptions, unawaited }
     }
 
     pub fn resolve(&self, step: &str, outcome: Outcome) {
@@ -89,7 +89,7 @@ fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
 ///
 /// Calls run side by side if they are joined. Dropping one withdraws it, though an effect that has begun is seen out.
 #[derive(Clone)]
-pub struct Ctx(pub(super) Rc<Stay>);
+pub struct Ctx(pub(super) Rc<Execution>);
 
 /// A call that is made when it is awaited.
 #[must_use = "it does nothing unless it is awaited"]
@@ -101,15 +101,15 @@ pub struct Pending<I, O> {
 
 /// Notes a call that is dropped before it is awaited.
 struct Unsent {
-    stay: Rc<Stay>,
+    execution: Rc<Execution>,
     place: Option<&'static Location<'static>>,
     interruptions: u64,
 }
 
 impl Drop for Unsent {
     fn drop(&mut self) {
-        if self.place.is_some() && self.interruptions == self.stay.interruptions.get() {
-            self.stay.unawaited.set(self.place);
+        if self.place.is_some() && self.interruptions == self.execution.interruptions.get() {
+            self.execution.unawaited.set(self.place);
         }
     }
 }
@@ -126,8 +126,11 @@ impl Ctx {
             let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
             Ok(Request { step: checked_name("name", name)?, kind: kind?, input, undo: None })
         };
-        let unsent =
-            Unsent { stay: self.0.clone(), place: Some(Location::caller()), interruptions: self.0.interruptions.get() };
+        let unsent = Unsent {
+            execution: self.0.clone(),
+            place: Some(Location::caller()),
+            interruptions: self.0.interruptions.get(),
+        };
         Pending { unsent, request: request(), types: PhantomData }
     }
 
@@ -174,20 +177,20 @@ impl Ctx {
 impl<I, O> Pending<I, O> {
     /// The step that takes this one back if the run fails or is cancelled. It gets the same input.
     pub fn undo<U>(self, undo: &Step<I, U>) -> Self {
-        let undo = self.unsent.stay.program.knows(undo).map(|()| Some(Undo(undo.rules.clone())));
+        let undo = self.unsent.execution.program.knows(undo).map(|()| Some(Undo(undo.rules.clone())));
         Pending { request: self.request.and_then(|request| Ok(Request { undo: undo?, ..request })), ..self }
     }
 }
 
-struct Waiting(Rc<Stay>, Name);
+struct Waiting(Rc<Execution>, Name);
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let Waiting(stay, step) = self;
+        let Waiting(execution, step) = self;
         // A panic withdraws nothing, since the run goes on once its code is mended.
-        if stay.waits.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
-            stay.interruptions.update(|count| count + 1);
-            stay.worker.tell(stay.slot, |run, now| run.abandon(step, now));
+        if execution.waits.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
+            execution.interruptions.update(|count| count + 1);
+            execution.worker.tell(execution.slot, |run, now| run.abandon(step, now));
         }
     }
 }
@@ -197,32 +200,32 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
     type IntoFuture = Pin<Box<dyn Future<Output = Result<O, Error>>>>;
 
     fn into_future(mut self) -> Self::IntoFuture {
-        let (stay, place, request) = (self.unsent.stay.clone(), self.unsent.place.take(), self.request);
+        let (execution, place, request) = (self.unsent.execution.clone(), self.unsent.place.take(), self.request);
         Box::pin(async move {
             let send = || -> Result<Name, Error> {
                 let request = request?;
                 let step = request.step.clone();
-                stay.worker.tell(stay.slot, |run, now| run.request(request, now)).transpose()?;
+                execution.worker.tell(execution.slot, |run, now| run.request(request, now)).transpose()?;
                 Ok(step)
             };
             let misuse = |error| format!("{error}{}", place.map_or(String::new(), |place| format!(" ({place})")));
-            let step = match stay.check_awaited().and_then(|()| send().map_err(misuse)) {
+            let step = match execution.check_awaited().and_then(|()| send().map_err(misuse)) {
                 Ok(step) => step,
                 // To return the error would let `?` fail the run, and undo its work.
                 Err(message) => {
-                    stay.park(message.into());
+                    execution.park(message.into());
                     pending().await
                 }
             };
-            let _waiting = Waiting(stay.clone(), step.clone());
+            let _waiting = Waiting(execution.clone(), step.clone());
             loop {
                 let (resolve, outcome) = oneshot::channel();
-                stay.waits.borrow_mut().insert(step.clone(), resolve);
+                execution.waits.borrow_mut().insert(step.clone(), resolve);
                 match outcome.await {
                     Ok(Outcome::Done(result)) => match result.read() {
                         Ok(result) => return Ok(result),
                         Err(error) => {
-                            stay.worker.tell(stay.slot, |run, now| run.misfit(&step, &error.to_string(), now))
+                            execution.worker.tell(execution.slot, |run, now| run.misfit(&step, &error.to_string(), now))
                         }
                     },
                     Ok(Outcome::Failed(message)) => {

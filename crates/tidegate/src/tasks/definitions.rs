@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::{Effect, Ending, Job, Json, Name, Origin, Report, Rules};
+use tidegate_tasks::{AttemptOutcome, AttemptReport, Effect, Job, Json, Name, RunOptions, StepOptions};
 
 use super::Ctx;
 use super::panics::{self, Bug};
 use crate::hub::FOREVER;
-use crate::trouble::Settled;
+use crate::retry_class::FinalMarker;
 use crate::{Error, Need, RetryPolicy};
 
-type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = Report> + Send>> + Send + Sync>;
+type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
 type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = CodeEnd>>> + Send + Sync>;
 
 /// The code's result or its error. `Err` is a programming error, for which the run's work is not undone.
@@ -56,7 +56,7 @@ pub enum Finding<O> {
 
 /// A function that a task runs through [`Ctx::step`]. Cloning it is cheap.
 pub struct Step<I, O> {
-    pub(super) rules: Arc<Rules>,
+    pub(super) rules: Arc<StepOptions>,
     functions: (StepFn, Option<StepFn>),
     types: PhantomData<fn(I) -> O>,
 }
@@ -67,8 +67,9 @@ impl<I, O> Clone for Step<I, O> {
     }
 }
 
-fn report_result<O: Serialize + DeserializeOwned>(result: &O) -> Report {
-    result_json(result).map_or_else(|error| Report::of_bug(error, None), |json| Ending::Done(json).into())
+fn report_result<O: Serialize + DeserializeOwned>(result: &O) -> AttemptReport {
+    result_json(result)
+        .map_or_else(|error| AttemptReport::of_bug(error, None), |json| AttemptOutcome::Done(json).into())
 }
 
 /// JSON has no NaN, and a result that cannot be read back would fail every replay.
@@ -78,17 +79,17 @@ fn result_json<O: Serialize + DeserializeOwned>(result: &O) -> Result<Json, Stri
 }
 
 fn describe(error: &anyhow::Error) -> String {
-    error.chain().filter(|cause| !cause.is::<Settled>()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    error.chain().filter(|cause| !cause.is::<FinalMarker>()).map(ToString::to_string).collect::<Vec<_>>().join(": ")
 }
 
-fn report_error(error: anyhow::Error) -> Report {
+fn report_error(error: anyhow::Error) -> AttemptReport {
     let (text, backtrace) = (describe(&error), error.backtrace());
     let traceback = (backtrace.status() == BacktraceStatus::Captured).then(|| backtrace.to_string());
     let ending = match error.chain().find_map(|cause| cause.downcast_ref()) {
-        Some(Error::StepFailed(failure)) => Ending::Refused(failure.message.clone()),
+        Some(Error::StepFailed(failure)) => AttemptOutcome::Refused(failure.message.clone()),
         _ => Error::from(error).trouble().ending(text),
     };
-    Report { traceback, ..ending.into() }
+    AttemptReport { traceback, ..ending.into() }
 }
 
 fn erased<
@@ -98,7 +99,7 @@ fn erased<
     F: Future<Output = Result<T, E>> + Send + 'static,
 >(
     function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
-    report: fn(T) -> Report,
+    report: fn(T) -> AttemptReport,
 ) -> StepFn {
     Arc::new(move |job| {
         let info = StepInfo {
@@ -114,7 +115,7 @@ fn erased<
             match started {
                 Ok(work) => work.await.map_or_else(|error| report_error(error.into()), report),
                 Err(error) => {
-                    Ending::NotStarted(format!("its input does not have the function's type: {error}")).into()
+                    AttemptOutcome::NotStarted(format!("its input does not have the function's type: {error}")).into()
                 }
             }
         })
@@ -132,10 +133,10 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Step<I, O> {
         let function = erased(function, |result| report_result(&result));
-        Step { rules: Arc::new(Rules::new(name.into(), effect)), functions: (function, None), types: PhantomData }
+        Step { rules: Arc::new(StepOptions::new(name.into(), effect)), functions: (function, None), types: PhantomData }
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Rules)) -> Self {
+    fn with(mut self, change: impl FnOnce(&mut StepOptions)) -> Self {
         change(Arc::make_mut(&mut self.rules));
         self
     }
@@ -152,7 +153,7 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         };
         self.functions.1 = Some(erased(function, |finding| match finding {
             Finding::Happened(result) => report_result(&result),
-            Finding::NotHappened => Ending::Refused(String::new()).into(),
+            Finding::NotHappened => AttemptOutcome::Refused(String::new()).into(),
         }));
         self.with(|rules| rules.reconciles = true)
     }
@@ -188,7 +189,7 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
 /// It is run again from its beginning after a restart or a long wait, and gets the recorded results. So it awaits
 /// nothing but its [`Ctx`], and leaves clocks, randomness and all I/O to steps.
 pub struct Task<I, O> {
-    pub(super) origin: Origin,
+    pub(super) origin: RunOptions,
     code: TaskFn,
     types: PhantomData<fn(I) -> O>,
 }
@@ -218,7 +219,7 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> 
                 })
             })
         });
-        Task { origin: Origin { task: name.into(), ..Origin::default() }, code, types: PhantomData }
+        Task { origin: RunOptions { task: name.into(), ..RunOptions::default() }, code, types: PhantomData }
     }
 
     /// Its first model call waits until all of `need` fits, and its later calls to that model go ahead of other work.
@@ -274,13 +275,15 @@ impl Program {
     }
 
     /// Runs one attempt.
-    pub async fn execute(&self, job: &Job) -> Report {
+    pub async fn execute(&self, job: &Job) -> AttemptReport {
         let functions = self.steps.get(&job.function);
         match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {
             Some(function) => panics::catch("it", async { function(job).await })
                 .await
-                .unwrap_or_else(|bug| Report::of_bug(bug.message, bug.traceback)),
-            None => Ending::NotStarted(format!("this worker has no such function for {:?}", job.function)).into(),
+                .unwrap_or_else(|bug| AttemptReport::of_bug(bug.message, bug.traceback)),
+            None => {
+                AttemptOutcome::NotStarted(format!("this worker has no such function for {:?}", job.function)).into()
+            }
         }
     }
 }

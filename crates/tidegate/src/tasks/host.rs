@@ -11,14 +11,16 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tidegate_tasks::{Ending, Foreman, Job, Json, Name, Order, Outcome, Pace, Report, Slot};
+use tidegate_tasks::{
+    AttemptOutcome, AttemptReport, HostCommand, Job, Json, Name, Outcome, Slot, SpinWait, WorkerHandle,
+};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{LocalSet, spawn_local, unconstrained};
 
 use super::Ctx;
 use super::attempt::{Attempt, Reservations};
-use super::ctx::Stay;
+use super::ctx::Execution;
 use super::definitions::Program;
 use crate::Error;
 
@@ -30,18 +32,18 @@ enum Message {
 type Interrupts = Arc<Mutex<HashMap<(Slot, u64), oneshot::Sender<()>>>>;
 
 struct Host {
-    worker: Arc<dyn Foreman>,
+    worker: Arc<dyn WorkerHandle>,
     program: Arc<Program>,
     runtime: Handle,
     codes: HashMap<Slot, mpsc::UnboundedSender<Message>>,
     interrupts: Interrupts,
     reservations: Reservations,
     /// Of its waits for steps.
-    pace: Pace,
+    pace: SpinWait,
 }
 
 /// Runs until the worker has closed. Steps are spawned on `runtime`.
-pub fn host(worker: Arc<dyn Foreman>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
+pub fn host(worker: Arc<dyn WorkerHandle>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
     let thread = std::thread::Builder::new().name("tidegate-tasks".into()).spawn(move || {
         let (codes, interrupts, reservations, pace) = Default::default();
         let mut host = Host { worker, program, runtime: runtime.clone(), codes, interrupts, reservations, pace };
@@ -56,7 +58,7 @@ pub fn host(worker: Arc<dyn Foreman>, program: Arc<Program>, runtime: Handle) ->
 }
 
 impl Host {
-    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<Order>>> {
+    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
         loop {
             match self.worker.poll_orders(cx) {
                 Poll::Pending if self.pace.stays_awake() => std::thread::yield_now(),
@@ -65,21 +67,21 @@ impl Host {
         }
     }
 
-    fn carry_out(&mut self, order: Order) {
+    fn carry_out(&mut self, order: HostCommand) {
         let send = |slot, message| self.codes.get(&slot).map(|code| code.send(message));
         match order {
-            Order::Start { slot, run, task, input } => {
+            HostCommand::Start { slot, run, task, input } => {
                 let (worker, program, (sender, messages)) =
                     (self.worker.clone(), self.program.clone(), mpsc::unbounded_channel());
                 self.codes.insert(slot, sender);
-                spawn_local(run_code(Rc::new(Stay::new(worker, slot, run, program)), task, input, messages));
+                spawn_local(run_code(Rc::new(Execution::new(worker, slot, run, program)), task, input, messages));
             }
-            Order::Resolve { slot, step, outcome } => drop(send(slot, Message::Resolve(step, outcome))),
-            Order::Probe { slot, probe } => drop(send(slot, Message::Probe(probe))),
-            Order::Drop { slot } => drop((self.codes.remove(&slot), self.reservations.remove(&slot))),
-            Order::Execute { slot, job } => self.execute(slot, job),
-            Order::Interrupt { slot, entry } => drop(self.interrupts.lock().remove(&(slot, entry))),
-            Order::Warn(text) => tracing::warn!("{text}"),
+            HostCommand::Resolve { slot, step, outcome } => drop(send(slot, Message::Resolve(step, outcome))),
+            HostCommand::Probe { slot, probe } => drop(send(slot, Message::Probe(probe))),
+            HostCommand::Drop { slot } => drop((self.codes.remove(&slot), self.reservations.remove(&slot))),
+            HostCommand::Execute { slot, job } => self.execute(slot, job),
+            HostCommand::Interrupt { slot, entry } => drop(self.interrupts.lock().remove(&(slot, entry))),
+            HostCommand::Warn(text) => tracing::warn!("{text}"),
         }
     }
 
@@ -99,7 +101,7 @@ impl Host {
             let mut running = running;
             let work = running.attempt.scope().run(program.execute(&job));
             running.report = Some(
-                tokio::select! { biased; report = work => report, _ = interrupted => Ending::Cut { lingering: false }.into() },
+                tokio::select! { biased; report = work => report, _ = interrupted => AttemptOutcome::Cut { lingering: false }.into() },
             );
         });
     }
@@ -107,12 +109,12 @@ impl Host {
 
 /// Reports its attempt however that ends.
 struct Running {
-    worker: Arc<dyn Foreman>,
+    worker: Arc<dyn WorkerHandle>,
     interrupts: Interrupts,
     slot: Slot,
     entry: u64,
     attempt: Attempt,
-    report: Option<Report>,
+    report: Option<AttemptReport>,
 }
 
 impl Drop for Running {
@@ -121,7 +123,7 @@ impl Drop for Running {
         let report = self.report.take().unwrap_or_else(|| {
             // The runtime is shutting down.
             self.worker.close(Duration::ZERO);
-            Ending::Cut { lingering: false }.into()
+            AttemptOutcome::Cut { lingering: false }.into()
         });
         self.worker.ended(self.slot, self.entry, self.attempt.complete(report));
     }
@@ -142,13 +144,13 @@ impl Wake for Woken {
 
 /// The code gets a message only once it has done all that it can with the last. So the order of its outcomes, which is
 /// the journal's, decides every race.
-async fn run_code(stay: Rc<Stay>, task: Name, input: Json, mut messages: mpsc::UnboundedReceiver<Message>) {
+async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut messages: mpsc::UnboundedReceiver<Message>) {
     let mut code = pin!(unconstrained(async {
-        let end = match stay.program.tasks.get(&task) {
-            Some(start) => start(Ctx(stay.clone()), input).await,
+        let end = match execution.program.tasks.get(&task) {
+            Some(start) => start(Ctx(execution.clone()), input).await,
             None => Err(format!("this worker has no task {task:?}").into()),
         };
-        stay.finish(end);
+        execution.finish(end);
         std::future::pending::<()>().await;
     }));
     let outer = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
@@ -163,8 +165,8 @@ async fn run_code(stay: Rc<Stay>, task: Name, input: Json, mut messages: mpsc::U
                 return Poll::Pending;
             }
             match std::task::ready!(messages.poll_recv(cx)) {
-                Some(Message::Resolve(step, outcome)) => stay.resolve(&step, outcome),
-                Some(Message::Probe(probe)) => stay.worker.settle(stay.slot, probe),
+                Some(Message::Resolve(step, outcome)) => execution.resolve(&step, outcome),
+                Some(Message::Probe(probe)) => execution.worker.settle(execution.slot, probe),
                 None => break,
             }
         }

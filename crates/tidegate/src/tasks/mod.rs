@@ -16,18 +16,18 @@
 //! # }
 //! ```
 
-mod announcer;
 mod attempt;
+mod backend;
 mod batch;
 mod client;
 mod ctx;
 mod definitions;
-mod embedded;
 mod host;
 mod model;
+mod notify;
 mod panics;
-mod remote;
-mod venue;
+mod sqlite;
+mod temporal;
 
 pub use batch::{Batch, Finished, Summary};
 pub use client::{Decision, Run, Tasks, TasksBuilder, Transitions};
@@ -42,10 +42,10 @@ pub use tidegate_tasks::{
 #[doc(hidden)]
 pub mod binding {
     pub use super::attempt::{Attempt, Reservations};
+    pub use super::backend::TaskBackend;
     pub use super::client::{Options, new_run_id};
     pub use super::definitions::Program;
-    pub use super::embedded::Embedded;
     pub use super::host::host;
-    pub use super::remote::Remote;
-    pub use super::venue::Venue;
+    pub use super::sqlite::SqliteBackend;
+    pub use super::temporal::TemporalBackend;
 }

@@ -1,11 +1,11 @@
 //! Which vendor's API a request is for, and which operation of it.
 
-mod marks;
 mod table;
+mod vendor_hints;
 
 use http::header::UPGRADE;
 use http::{HeaderMap, Method, Uri};
-use marks::{Marks, Vendors, has_parameter};
+use vendor_hints::{VendorHints, Vendors, has_parameter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dialect {
@@ -25,7 +25,7 @@ impl Dialect {
 
     /// The dialect that a caller's headers give away, or else the commonest.
     pub fn of_caller(uri: &Uri, headers: &HeaderMap) -> Dialect {
-        Marks::of(uri, headers).vendors.only().unwrap_or(Dialect::OpenAi)
+        VendorHints::of(uri, headers).vendors.only().unwrap_or(Dialect::OpenAi)
     }
 }
 
@@ -187,7 +187,7 @@ fn vendor_of(method: &Method, path: &str, uri: &Uri, headers: &HeaderMap) -> Opt
     if let Some(vendor) = table::sole_vendor_of_call(path).filter(|_| method == Method::POST) {
         return Some(vendor);
     }
-    let (owners, Marks { vendors: marked, is_sure }) = (table::owners(path), Marks::of(uri, headers));
+    let (owners, VendorHints { vendors: marked, is_sure }) = (table::owners(path), VendorHints::of(uri, headers));
     let sure = marked.only().filter(|_| is_sure || owners == Vendors::NONE);
     // The other vendors take no request without a header of their own.
     let unmarked = (marked == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);

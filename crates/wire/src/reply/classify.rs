@@ -17,7 +17,7 @@ use crate::status_of;
 
 /// A provider's error.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub struct ProviderError {
     pub failure: Failure,
     /// The provider's status, or the one that an error hidden inside a 200 stands for.
     pub status: StatusCode,
@@ -28,7 +28,7 @@ pub struct Fault {
 }
 
 /// Classifies an error reply, or with a status of 200, an error found inside a reply or a stream.
-pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> Fault {
+pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> ProviderError {
     let error = Envelope::of(body);
     let hidden = status.is_success();
     let code = if hidden { error.status() } else { Some(status.as_u16()) };
@@ -39,7 +39,7 @@ pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time)
         Class::QuotaExhausted if is_daily(&error) => Some(NamedLimit::PacificDay),
         _ => None,
     };
-    Fault {
+    ProviderError {
         failure: Failure { class, wait: stated.filter(|_| waits || class.is_retryable()), named },
         status: if hidden { status_of(class) } else { status },
         unwrapped: hidden.then(|| error.wrapped().into()),

@@ -1,7 +1,7 @@
 //! Reads rate-limit headers.
 
 use http::HeaderMap;
-use tidegate_policy::{Period, Range, Reading, Resource, Time};
+use tidegate_policy::{CounterReading, Period, Range, Resource, Time};
 
 use super::{provider_time, seconds_in};
 
@@ -16,7 +16,7 @@ struct Counter<'a> {
 }
 
 /// The counters in a reply that took `latency` seconds.
-pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<Reading> {
+pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<CounterReading> {
     let mut counters: Vec<Counter> = Vec::new();
     for (header, value) in headers {
         let openai_style = header.as_str().strip_prefix("x-ratelimit-").and_then(|rest| rest.split_once('-'));
@@ -47,7 +47,7 @@ fn count(text: Option<&str>) -> Option<f64> {
 }
 
 impl Counter<'_> {
-    fn reading(&self, headers: &HeaderMap, latency: f64, now: Time) -> Option<Reading> {
+    fn reading(&self, headers: &HeaderMap, latency: f64, now: Time) -> Option<CounterReading> {
         let (name, period) = match self.name.rsplit_once('-') {
             Some((name, "minute")) => (name, Some(Period::Minute)),
             Some((name, "hour")) => (name, Some(Period::Hour)),
@@ -83,7 +83,7 @@ impl Counter<'_> {
                 }
             }
         });
-        Some(Reading { resource, period, project: name == "project-tokens", limit, remaining, reset })
+        Some(CounterReading { resource, period, project: name == "project-tokens", limit, remaining, reset })
     }
 }
 

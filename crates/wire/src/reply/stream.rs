@@ -8,7 +8,7 @@ use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 use tidegate_policy::{Usage, UsageReport};
 
-use super::usage::{Beside, UsageSeen, parse, read_usage, searches_in};
+use super::usage::{UsageContext, UsageSeen, parse, read_usage, searches_in};
 use super::whole::{BROKEN_OFF, PromptFeedback, is_among};
 use super::{Event, WorkState, as_strict_json, is_filled};
 use crate::{Api, Dialect};
@@ -119,7 +119,7 @@ struct Chunk<'a> {
     feedback: Option<PromptFeedback<'a>>,
 }
 
-pub struct StreamWatch {
+pub struct StreamInspector {
     api: Api,
     report: Option<UsageReport>,
     /// The event that said that the call had failed also said what it had used.
@@ -138,9 +138,9 @@ pub struct StreamWatch {
     pub lacks_reason: bool,
 }
 
-impl StreamWatch {
-    pub fn new(api: Api) -> StreamWatch {
-        StreamWatch {
+impl StreamInspector {
+    pub fn new(api: Api) -> StreamInspector {
+        StreamInspector {
             api,
             report: None,
             failed_with_usage: false,
@@ -259,8 +259,14 @@ impl StreamWatch {
         self.searches = self.searches.max(choices.iter().map(|choice| searches_in(choice.grounding)).sum());
         let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) else { return false };
         let (tier, Wrapper { tool_usage, tools, output, .. }) = (chunk.service_tier.or(inner.service_tier), *inner);
-        let beside =
-            Beside { model: chunk.model.or(inner.model), tier, tool_usage, tools, output, searches: self.searches };
+        let beside = UsageContext {
+            model: chunk.model.or(inner.model),
+            tier,
+            tool_usage,
+            tools,
+            output,
+            searches: self.searches,
+        };
         self.report = read_usage(json, beside, self.report.take());
         true
     }

@@ -33,7 +33,7 @@ impl UsageSeen {
 
 /// What stands beside a usage object, and is billed with it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Beside<'a> {
+pub(super) struct UsageContext<'a> {
     pub model: Option<&'a RawValue>,
     pub tier: Option<&'a RawValue>,
     pub tool_usage: Option<&'a RawValue>,
@@ -244,7 +244,7 @@ impl Fields<'_> {
     }
 }
 
-impl Beside<'_> {
+impl UsageContext<'_> {
     fn searches(&self, tool_usage: &Value) -> u64 {
         let in_output =
             || memchr::memmem::find_iter(self.output.map_or("", RawValue::get).as_bytes(), b"\"web_search_call\"");
@@ -275,7 +275,7 @@ impl Beside<'_> {
 }
 
 /// Reads a usage object. What it leaves out is kept from `before`.
-pub(super) fn read_usage(json: &RawValue, beside: Beside, before: Option<UsageReport>) -> Option<UsageReport> {
+pub(super) fn read_usage(json: &RawValue, beside: UsageContext, before: Option<UsageReport>) -> Option<UsageReport> {
     let Some(fields) = parse::<Fields>(Some(json)) else { return before };
     let old = before.unwrap_or_default();
     let (mut usage, tool_usage) = (fields.usage(old.usage), value(beside.tool_usage));
@@ -284,7 +284,7 @@ pub(super) fn read_usage(json: &RawValue, beside: Beside, before: Option<UsageRe
     if let Some(tier) = beside.tier.map(|json| read_tier(json.get().as_bytes())).filter(|tier| *tier != Tier::Batch) {
         usage.tier = tier;
     }
-    let reported = Beside::reported_images(&tool_usage);
+    let reported = UsageContext::reported_images(&tool_usage);
     let images = reported.or_else(|| beside.estimated_images());
     let with_images = || images.map(|images| vec![(None, usage), (Some(beside.image_model()), images)]);
     let report = UsageReport {

@@ -9,8 +9,8 @@ use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
 use super::envelope::Envelope;
-use super::usage::{Beside, UsageSeen, parse, read_usage, searches_in};
-use super::{Fault, WorkState, as_strict_json, classify, is_filled};
+use super::usage::{UsageContext, UsageSeen, parse, read_usage, searches_in};
+use super::{ProviderError, WorkState, as_strict_json, classify, is_filled};
 use crate::Api;
 
 #[derive(Debug, PartialEq)]
@@ -20,7 +20,7 @@ pub enum Outcome {
         seen: UsageSeen,
         blocked: bool,
     },
-    Fault(Fault),
+    Fault(ProviderError),
     /// A 200 with neither an answer nor an error, or one whose finish reason says that the model failed.
     Empty,
 }
@@ -128,9 +128,9 @@ impl Reply<'_> {
         choices.chain([self.error]).flatten().any(is_error) || is_among(self.status, &["failed"])
     }
 
-    fn beside(&self) -> Beside<'_> {
+    fn beside(&self) -> UsageContext<'_> {
         let searches = self.candidates.iter().flatten().map(|candidate| searches_in(candidate.grounding)).sum();
-        Beside {
+        UsageContext {
             model: self.model,
             tier: self.service_tier,
             tool_usage: self.tool_usage,
@@ -215,7 +215,7 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         fault()
     } else if answers.is_none() && has_output && error.status().is_none() {
         let usage = field("usage").or(field("usageMetadata"));
-        let beside = Beside { tier: field("service_tier"), ..Beside::default() };
+        let beside = UsageContext { tier: field("service_tier"), ..UsageContext::default() };
         Outcome::Answer { seen: seen(usage.and_then(|json| read_usage(json, beside, None))), blocked: false }
     } else if has_message && !objects.is_empty() {
         fault()

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tidegate_policy::{Time, Turn, TurnKind};
+use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
 use super::digest::{MAX_CLEANED_BYTES, text_digest};
@@ -143,7 +143,7 @@ impl<'a> History<'a> {
     }
 
     /// The turns at the end that repeat an earlier tool call and its result, or an earlier message and its answer.
-    pub fn repeated_turns(&self) -> Option<Turn> {
+    pub fn repeated_turns(&self) -> Option<RepeatedTurn> {
         let (last, earlier) = self.messages.split_last()?;
         // Most conversations are cleared by this, with few digests or none.
         let is_alike = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
@@ -159,8 +159,12 @@ impl<'a> History<'a> {
         if let Some((repeats, id)) = count_repeats(messages().filter(|(part, _)| *part != Part::Answer), Part::ToolCall)
         {
             let polls = is_poll(&self.latest_text(Part::ToolCall), &self.latest_text(Part::ToolResult));
-            return Some(Turn { id, repeats, kind: if polls { TurnKind::Poll } else { TurnKind::ToolCall } });
+            return Some(RepeatedTurn { id, repeats, kind: if polls { TurnKind::Poll } else { TurnKind::ToolCall } });
         }
-        count_repeats(messages(), Part::Answer).map(|(repeats, id)| Turn { id, repeats, kind: TurnKind::Message })
+        count_repeats(messages(), Part::Answer).map(|(repeats, id)| RepeatedTurn {
+            id,
+            repeats,
+            kind: TurnKind::Message,
+        })
     }
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::back::Reading;
 use super::generate::read::repeated;
 use super::neutral::{Answer, Output, Stop, StreamEvent};
 use super::node::{Fields, Node};
-use crate::{Api, Event, Framer, Signal, StreamWatch};
+use super::response::Reading;
+use crate::{Api, Event, Framer, Signal, StreamInspector};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LastText {
@@ -58,7 +58,7 @@ pub fn is_plain_answer(api: Api, body: &[u8], streamed: bool) -> bool {
 }
 
 fn stream_events(api: Api, body: &[u8]) -> Option<Vec<StreamEvent>> {
-    let (mut framer, mut watch, mut reading) = (Framer::default(), StreamWatch::new(api), Reading::of(api));
+    let (mut framer, mut watch, mut reading) = (Framer::default(), StreamInspector::new(api), Reading::of(api));
     framer.push(body);
     let mut frames: Vec<_> = std::iter::from_fn(|| framer.next_event()).collect();
     frames.push(framer.finish());

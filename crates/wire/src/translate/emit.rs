@@ -37,7 +37,7 @@ impl Json {
         Json("[]".into())
     }
 
-    pub(super) fn of(value: impl Emit) -> Json {
+    pub(super) fn of(value: impl WriteJson) -> Json {
         let mut text = String::new();
         value.emit(&mut text);
         Json(text)
@@ -54,7 +54,7 @@ impl Json {
     }
 
     /// Adds a field to an object.
-    pub(super) fn with(mut self, key: &str, value: impl Emit) -> Json {
+    pub(super) fn with(mut self, key: &str, value: impl WriteJson) -> Json {
         if !value.is_absent() {
             self.0.pop();
             if self.0.len() > 1 {
@@ -100,7 +100,7 @@ pub(super) fn filled<T>(items: &[T]) -> Option<&[T]> {
     Some(items).filter(|items| !items.is_empty())
 }
 
-pub(super) trait Emit {
+pub(super) trait WriteJson {
     fn emit(&self, out: &mut String);
 
     fn is_absent(&self) -> bool {
@@ -115,7 +115,7 @@ fn make_room(out: &mut String, length: usize) {
 
 macro_rules! emit_by_serde {
     ($($kind:ty),*) => {$(
-        impl Emit for $kind {
+        impl WriteJson for $kind {
             fn emit(&self, out: &mut String) {
                 out.push_str(&serde_json::to_string(self).expect("scalars always serialize"));
             }
@@ -124,7 +124,7 @@ macro_rules! emit_by_serde {
 }
 emit_by_serde!(bool, i32, u64, usize, f64);
 
-impl Emit for str {
+impl WriteJson for str {
     fn emit(&self, out: &mut String) {
         // Keys and media have nothing to escape, and a fold finds that out with vector instructions.
         if self.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
@@ -135,20 +135,20 @@ impl Emit for str {
     }
 }
 
-impl Emit for String {
+impl WriteJson for String {
     fn emit(&self, out: &mut String) {
         self.as_str().emit(out);
     }
 }
 
-impl Emit for Json {
+impl WriteJson for Json {
     fn emit(&self, out: &mut String) {
         make_room(out, self.0.len());
         out.push_str(&self.0);
     }
 }
 
-impl Emit for Node<'_> {
+impl WriteJson for Node<'_> {
     /// Leaves out the space between tokens, since a line break would cut an event short.
     fn emit(&self, out: &mut String) {
         let (mut quoted, mut escaped) = (false, false);
@@ -160,7 +160,7 @@ impl Emit for Node<'_> {
     }
 }
 
-impl<T: Emit + ?Sized> Emit for &T {
+impl<T: WriteJson + ?Sized> WriteJson for &T {
     fn emit(&self, out: &mut String) {
         (**self).emit(out);
     }
@@ -170,7 +170,7 @@ impl<T: Emit + ?Sized> Emit for &T {
     }
 }
 
-impl<T: Emit> Emit for Option<T> {
+impl<T: WriteJson> WriteJson for Option<T> {
     fn emit(&self, out: &mut String) {
         match self {
             Some(value) => value.emit(out),
@@ -183,7 +183,7 @@ impl<T: Emit> Emit for Option<T> {
     }
 }
 
-impl<T: Emit> Emit for [T] {
+impl<T: WriteJson> WriteJson for [T] {
     fn emit(&self, out: &mut String) {
         out.push('[');
         for (index, item) in self.iter().enumerate() {
@@ -196,13 +196,13 @@ impl<T: Emit> Emit for [T] {
     }
 }
 
-impl<T: Emit, const N: usize> Emit for [T; N] {
+impl<T: WriteJson, const N: usize> WriteJson for [T; N] {
     fn emit(&self, out: &mut String) {
         self.as_slice().emit(out);
     }
 }
 
-impl<T: Emit> Emit for Vec<T> {
+impl<T: WriteJson> WriteJson for Vec<T> {
     fn emit(&self, out: &mut String) {
         self.as_slice().emit(out);
     }

@@ -3,7 +3,7 @@
 #[macro_use]
 mod emit;
 
-mod back;
+mod binding;
 mod cacheable;
 mod chat;
 pub mod direct;
@@ -12,20 +12,20 @@ mod messages;
 mod names;
 pub mod neutral;
 mod node;
+mod response;
 mod responses;
 mod schema;
 mod strip;
 mod target;
-mod tie;
 
 use std::collections::HashMap;
 
 use bytes::Bytes;
 
-pub use back::{Back, Restream};
+pub use binding::{Binding, tie_of};
 pub use cacheable::{LastText, is_plain_answer, last_user_text};
+pub use response::{ResponseTranslator, StreamTranslator};
 pub use strip::without_reasoning;
-pub use tie::{Tie, tie_of};
 
 use crate::Api;
 use neutral::{Conversation, Json, Role};
@@ -35,7 +35,7 @@ use node::Node;
 pub const ANTHROPIC_VERSION: &str = "2023-06-01";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Move<'a> {
+pub struct Translation<'a> {
     pub from: Api,
     pub to: Api,
     /// The target's model.
@@ -53,12 +53,12 @@ pub struct Move<'a> {
 /// Why a request or a reply cannot be translated. It never quotes prompt text.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Unmovable(pub String);
+pub struct TranslateError(pub String);
 
-type Result<T> = std::result::Result<T, Unmovable>;
+type Result<T> = std::result::Result<T, TranslateError>;
 
 fn refuse<T>(reason: impl Into<String>) -> Result<T> {
-    Err(Unmovable(reason.into()))
+    Err(TranslateError(reason.into()))
 }
 
 /// Refuses something by a name that came off the wire, which is repeated only if it is an identifier.
@@ -72,18 +72,18 @@ pub struct Translated {
     pub body: Bytes,
     /// The fields that were left out or changed.
     pub dropped: Vec<String>,
-    pub back: Back,
+    pub back: ResponseTranslator,
 }
 
 /// What a translation may lose, and what it has lost.
-struct Losses {
+struct DroppedFields {
     may_drop_reasoning: bool,
     /// The API that the request was meant for from the start, if any. What is its own is kept, and it is its own judge.
     meant_for: Option<Api>,
     dropped: Vec<String>,
 }
 
-impl Losses {
+impl DroppedFields {
     fn note(&mut self, field: &str) {
         if !self.dropped.iter().any(|known| known == field) {
             self.dropped.push(field.to_owned());
@@ -99,11 +99,11 @@ impl Losses {
     }
 }
 
-pub fn translate(plan: &Move, body: &[u8]) -> Result<Translated> {
-    if let Tie::Account(what) = tie_of(plan.from, body) {
+pub fn translate(plan: &Translation, body: &[u8]) -> Result<Translated> {
+    if let Binding::Account(what) = tie_of(plan.from, body) {
         return refuse(format!("only the original provider can serve {what}"));
     }
-    let losses = &mut Losses { may_drop_reasoning: plan.drop_reasoning, meant_for: None, dropped: Vec::new() };
+    let losses = &mut DroppedFields { may_drop_reasoning: plan.drop_reasoning, meant_for: None, dropped: Vec::new() };
     let request = Node::parse(body)?.fields()?;
     let wants_usage = request.at(&["stream_options", "include_usage"]).is_some_and(Node::is_true);
     let echo = if plan.from == Api::Responses {
@@ -132,12 +132,23 @@ pub fn translate(plan: &Move, body: &[u8]) -> Result<Translated> {
         });
     }
     let (body, names) = write(conversation, plan, losses)?;
-    let back = Back { caller: plan.from, target: plan.to, model: plan.model.to_owned(), names, wants_usage, echo };
+    let back = ResponseTranslator {
+        caller: plan.from,
+        target: plan.to,
+        model: plan.model.to_owned(),
+        names,
+        wants_usage,
+        echo,
+    };
     Ok(Translated { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
 }
 
 /// The target's request, and the caller's name for each of the target's tools.
-fn write(mut conversation: Conversation, plan: &Move, losses: &mut Losses) -> Result<(Json, HashMap<String, String>)> {
+fn write(
+    mut conversation: Conversation,
+    plan: &Translation,
+    losses: &mut DroppedFields,
+) -> Result<(Json, HashMap<String, String>)> {
     names::pair_calls(&mut conversation)?;
     let names = names::fit_names(&mut conversation, plan.to)?;
     let body = match plan.to {

@@ -5,15 +5,15 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Losses, Result, Unmovable, refuse, unsupported};
+use super::{DroppedFields, Result, TranslateError, refuse, unsupported};
 
 /// A value that is known to be valid JSON and has not been looked into.
 #[derive(Clone, Copy)]
 pub(super) struct Node<'a>(&'a RawValue);
 
 // Serde's own messages quote the value, which may be prompt text.
-fn expected<E>(what: &'static str) -> impl Fn(E) -> Unmovable {
-    move |_| Unmovable(format!("malformed body: expected {what}"))
+fn expected<E>(what: &'static str) -> impl Fn(E) -> TranslateError {
+    move |_| TranslateError(format!("malformed body: expected {what}"))
 }
 
 impl<'a> Node<'a> {
@@ -180,7 +180,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn required(&mut self, name: &str) -> Result<String> {
-        self.text(name)?.ok_or_else(|| Unmovable(format!("malformed body: `{name}` is missing")))
+        self.text(name)?.ok_or_else(|| TranslateError(format!("malformed body: `{name}` is missing")))
     }
 
     pub fn list(&mut self, name: &str) -> Result<Vec<Node<'a>>> {
@@ -222,7 +222,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Of the fields left, reports the `hints` as dropped and refuses any other that asks for something.
-    pub fn close(self, hints: &[&str], losses: &mut Losses) -> Result<()> {
+    pub fn close(self, hints: &[&str], losses: &mut DroppedFields) -> Result<()> {
         for (key, node) in self.0.iter().filter(|(_, node)| !node.is_blank() || node.raw() == "false") {
             if hints.contains(&key.as_str()) {
                 losses.note(key);

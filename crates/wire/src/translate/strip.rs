@@ -2,10 +2,10 @@
 
 use bytes::Bytes;
 
+use super::binding::{CHAT_SIGNATURES, is_signed_block};
 use super::emit::Json;
 use super::generate::read::repeated;
 use super::node::{Fields, Node};
-use super::tie::{CHAT_SIGNATURES, is_signed_block};
 use super::{Result, refuse};
 use crate::Api;
 

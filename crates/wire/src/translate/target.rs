@@ -2,7 +2,7 @@
 
 use super::emit::Json;
 use super::neutral::{Conversation, Image, Part, Role, ToolCall, ToolChoice};
-use super::{Losses, Result, Unmovable, refuse};
+use super::{DroppedFields, Result, TranslateError, refuse};
 
 /// What OpenAI and Anthropic take.
 pub(super) const COMMON_IMAGES: &[&str] = &["image/jpeg", "image/png", "image/gif", "image/webp"];
@@ -31,11 +31,11 @@ pub(super) fn choice(conversation: &Conversation) -> Result<Option<&ToolChoice>>
 }
 
 pub(super) fn input(call: &ToolCall) -> Result<Json> {
-    call.input().ok_or_else(|| Unmovable("a tool call's arguments are not a JSON object".into()))
+    call.input().ok_or_else(|| TranslateError("a tool call's arguments are not a JSON object".into()))
 }
 
 /// For targets that have one system prompt, ahead of the conversation.
-pub(super) fn system_parts<'a>(conversation: &'a Conversation, losses: &mut Losses) -> Vec<&'a Part> {
+pub(super) fn system_parts<'a>(conversation: &'a Conversation, losses: &mut DroppedFields) -> Vec<&'a Part> {
     if conversation.turns.iter().skip(1).any(|turn| turn.role == Role::System) {
         losses.note("system_position");
     }
@@ -44,7 +44,11 @@ pub(super) fn system_parts<'a>(conversation: &'a Conversation, losses: &mut Loss
 }
 
 /// The temperature and `top_p`, or neither if the model would reject them.
-pub(super) fn sampling(conversation: &Conversation, taken: bool, losses: &mut Losses) -> (Option<f64>, Option<f64>) {
+pub(super) fn sampling(
+    conversation: &Conversation,
+    taken: bool,
+    losses: &mut DroppedFields,
+) -> (Option<f64>, Option<f64>) {
     let mut keep = |name, value: Option<f64>| {
         if value.is_some() && !taken {
             losses.note(name);

@@ -22,8 +22,8 @@ pub fn all(input: &[u8]) {
     headers(input);
 }
 
-fn plan(from: Api, to: Api) -> Move<'static> {
-    Move {
+fn plan(from: Api, to: Api) -> Translation<'static> {
+    Translation {
         from,
         to,
         model: "target",
@@ -90,7 +90,7 @@ fn request(api: Api, body: &[u8]) {
 }
 
 /// The ways back from `target` to each other dialect.
-fn ways_back(target: Api) -> impl Iterator<Item = (Api, Back)> {
+fn ways_back(target: Api) -> impl Iterator<Item = (Api, ResponseTranslator)> {
     CALLERS.into_iter().filter(move |caller| *caller != target).map(move |caller| {
         let smallest = match caller {
             Api::Responses => r#"{"input":"Hi"}"#,
@@ -101,14 +101,14 @@ fn ways_back(target: Api) -> impl Iterator<Item = (Api, Back)> {
     })
 }
 
-fn assert_sane(fault: &Fault) {
+fn assert_sane(fault: &ProviderError) {
     assert!(!fault.status.is_success() && fault.failure.wait.is_none_or(|wait| wait.is_finite() && wait >= 0.0));
     assert!(fault.unwrapped.as_deref().is_none_or(is_json), "{fault:?}");
 }
 
 fn reply(target: Api, body: &[u8]) {
-    let _ = (answer_digest(body, NOW), Statement::of(body), is_plain_answer(target, body, false));
-    let _ = (Purchase::of(Product::Images, body), BatchInput::of(body), scan_batch_call(body));
+    let _ = (answer_digest(body, NOW), ReplySummary::of(body), is_plain_answer(target, body, false));
+    let _ = (PassThroughEstimate::of(Product::Images, body), BatchInput::of(body), scan_batch_call(body));
     let _ = is_plain_answer(target, body, true);
     match read_reply(target, StatusCode::OK, &HeaderMap::new(), body, NOW) {
         Outcome::Fault(fault) => assert_sane(&fault),
@@ -142,7 +142,7 @@ fn framing(bytes: &[u8]) -> Vec<BytesMut> {
 }
 
 fn stream(target: Api, events: &[BytesMut]) {
-    let (mut watch, mut passed) = (StreamWatch::new(target), Vec::new());
+    let (mut watch, mut passed) = (StreamInspector::new(target), Vec::new());
     for event in events.iter().map(|bytes| Event::parse(bytes)) {
         match watch.see(&event) {
             Signal::Garbled | Signal::Error { .. } => return,
@@ -161,7 +161,7 @@ fn stream(target: Api, events: &[BytesMut]) {
         let (mut restream, mut moved) = (back.stream(NOW), BytesMut::new());
         let translated = passed.iter().try_for_each(|event| restream.event(event, &mut moved));
         if translated.and_then(|()| restream.finish(&mut moved)).is_ok() {
-            let mut watch = StreamWatch::new(caller);
+            let mut watch = StreamInspector::new(caller);
             let mut signals = frames(&moved, usize::MAX).into_iter().map(|bytes| watch.see(&Event::parse(&bytes)));
             let is_faulty = signals.any(|signal| matches!(signal, Signal::Garbled | Signal::Error { .. }));
             assert!(!is_faulty && watch.is_complete(), "{}", String::from_utf8_lossy(&moved));

@@ -1,4 +1,4 @@
-use tidegate_wire::{Tie, last_user_text, tie_of, without_reasoning};
+use tidegate_wire::{Binding, last_user_text, tie_of, without_reasoning};
 
 use super::*;
 
@@ -7,14 +7,14 @@ fn state_files_and_hosted_tools_tie_a_call_to_its_account() {
     let file = json!([{"role": "user", "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}]}]);
     let lookalike = json!([{"name": "f", "input_schema": {"properties": {"file_id": {}, "container": {}}}}]);
     for (api, fields, tie) in [
-        (Api::Chat, json!({}), Tie::Free),
-        (Api::Responses, json!({"previous_response_id": null, "background": false}), Tie::Free),
-        (Api::Responses, json!({"conversation": "c"}), Tie::Account("conversation")),
-        (Api::Responses, json!({"input": [{"type": "reasoning", "id": "rs"}]}), Tie::Account("a stored item")),
-        (Api::Responses, json!({"tools": [{"type": "mcp"}]}), Tie::Account("a provider-run tool")),
-        (Api::Messages, json!({"messages": file}), Tie::Account("an uploaded file")),
-        (Api::Messages, json!({"tools": lookalike}), Tie::Free),
-        (Api::Generate, json!({"cached_content": "c"}), Tie::Account("cachedContent")),
+        (Api::Chat, json!({}), Binding::Free),
+        (Api::Responses, json!({"previous_response_id": null, "background": false}), Binding::Free),
+        (Api::Responses, json!({"conversation": "c"}), Binding::Account("conversation")),
+        (Api::Responses, json!({"input": [{"type": "reasoning", "id": "rs"}]}), Binding::Account("a stored item")),
+        (Api::Responses, json!({"tools": [{"type": "mcp"}]}), Binding::Account("a provider-run tool")),
+        (Api::Messages, json!({"messages": file}), Binding::Account("an uploaded file")),
+        (Api::Messages, json!({"tools": lookalike}), Binding::Free),
+        (Api::Generate, json!({"cached_content": "c"}), Binding::Account("cachedContent")),
     ] {
         assert_eq!(tie_of(api, &bytes(&asking(api, fields.clone()))), tie, "{fields}");
     }
@@ -45,7 +45,7 @@ fn signed_reasoning_is_found_and_removed() {
             json!({"contents": [{"role": "model", "parts": [{"text": "Hi"}]}]}),
         ),
     ] {
-        assert_eq!(tie_of(api, &bytes(&signed)), Tie::Reasoning);
+        assert_eq!(tie_of(api, &bytes(&signed)), Binding::Reasoning);
         assert_eq!(parse(&without_reasoning(api, &bytes(&signed)).unwrap()), bare);
     }
 }

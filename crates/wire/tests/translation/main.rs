@@ -5,7 +5,7 @@ mod replies;
 mod requests;
 
 use serde_json::{Value, json};
-use tidegate_wire::{Api, Move, Translated, translate};
+use tidegate_wire::{Api, Translated, Translation, translate};
 
 const CALLERS: [Api; 4] = [Api::Chat, Api::Responses, Api::Messages, Api::Generate];
 const TARGETS: [Api; 3] = [Api::Chat, Api::Messages, Api::Generate];
@@ -14,8 +14,8 @@ fn directions() -> impl Iterator<Item = (Api, Api)> {
     CALLERS.into_iter().flat_map(|from| TARGETS.map(|to| (from, to))).filter(|(from, to)| from != to)
 }
 
-fn plan(from: Api, to: Api) -> Move<'static> {
-    Move {
+fn plan(from: Api, to: Api) -> Translation<'static> {
+    Translation {
         from,
         to,
         model: "target",

@@ -1,12 +1,12 @@
 use bytes::BytesMut;
 use tidegate_policy::{Time, Usage};
-use tidegate_wire::{Back, Event, Framer, Signal, StreamWatch, is_plain_answer};
+use tidegate_wire::{Event, Framer, ResponseTranslator, Signal, StreamInspector, is_plain_answer};
 
 use super::*;
 
 const NOW: Time = Time(1_800_000_000.0);
 
-fn back(caller: Api, target: Api) -> Back {
+fn back(caller: Api, target: Api) -> ResponseTranslator {
     let options = if caller == Api::Chat { json!({"stream_options": {"include_usage": true}}) } else { json!({}) };
     moved(caller, target, &asking(caller, options)).back
 }
@@ -85,7 +85,7 @@ fn chunks(api: Api) -> Vec<Value> {
     }
 }
 
-fn restream(back: &Back, caller: Api, chunks: &[Value]) -> BytesMut {
+fn restream(back: &ResponseTranslator, caller: Api, chunks: &[Value]) -> BytesMut {
     let (mut stream, mut out) = (back.stream(NOW), BytesMut::new());
     for chunk in chunks {
         stream.event(&Event { name: b"", data: bytes(chunk).into() }, &mut out).unwrap();
@@ -95,8 +95,8 @@ fn restream(back: &Back, caller: Api, chunks: &[Value]) -> BytesMut {
     out
 }
 
-fn watch(api: Api, stream: &[u8]) -> (StreamWatch, Vec<Value>) {
-    let (mut framer, mut watch, mut events) = (Framer::default(), StreamWatch::new(api), Vec::new());
+fn watch(api: Api, stream: &[u8]) -> (StreamInspector, Vec<Value>) {
+    let (mut framer, mut watch, mut events) = (Framer::default(), StreamInspector::new(api), Vec::new());
     framer.push(stream);
     while let Some(frame) = framer.next_event() {
         let event = Event::parse(&frame);

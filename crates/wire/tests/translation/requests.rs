@@ -98,7 +98,7 @@ fn what_cannot_move_is_refused_with_its_reason() {
 #[test]
 fn hints_and_clamps_are_reported() {
     let body = asking(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
-    let plan = Move {
+    let plan = Translation {
         max_output: Some(100),
         streamed: true,
         official_openai: true,
@@ -119,7 +119,7 @@ fn signed_reasoning_moves_only_if_it_may_be_dropped() {
     body["messages"][1]["content"].as_array_mut().unwrap().insert(0, thinking);
     assert_eq!(refusal(Api::Messages, Api::Chat, &body), "the history holds signed reasoning");
     let translated =
-        translate(&Move { drop_reasoning: true, ..plan(Api::Messages, Api::Chat) }, &bytes(&body)).unwrap();
+        translate(&Translation { drop_reasoning: true, ..plan(Api::Messages, Api::Chat) }, &bytes(&body)).unwrap();
     assert_eq!((parse(&translated.body), translated.dropped), (conversation(Api::Chat), vec!["thinking".into()]));
 }
 

@@ -1,9 +1,9 @@
 //! Reads a chat reply.
 
 use super::signature_in;
-use crate::translate::back::ReplyReader;
 use crate::translate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 use crate::translate::node::Fields;
+use crate::translate::response::ReplyReader;
 use crate::translate::{Result, refuse, unsupported};
 
 #[derive(Default)]

@@ -5,7 +5,7 @@ use crate::Api;
 use crate::translate::emit::Json;
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 use crate::translate::node::{Fields, Node};
-use crate::translate::{Losses, Result, refuse, unsupported};
+use crate::translate::{DroppedFields, Result, refuse, unsupported};
 
 pub const HINTS: &[&str] = &[
     "frequency_penalty",
@@ -28,7 +28,7 @@ pub const HINTS: &[&str] = &[
 ];
 pub const PART_HINTS: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
 
-pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation> {
+pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
     request.only("n", "1")?;
     request.only("modalities", r#"["text"]"#)?;
@@ -52,7 +52,7 @@ pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation>
 }
 
 /// Tools and sampling.
-pub fn settings(request: &mut Fields, losses: &mut Losses) -> Result<Conversation> {
+pub fn settings(request: &mut Fields, losses: &mut DroppedFields) -> Result<Conversation> {
     request.only("top_logprobs", "0")?;
     let tool_choice = match request.take("tool_choice") {
         None => ToolChoice::Auto,
@@ -85,7 +85,7 @@ fn function<'a>(node: Node<'a>, what: &str) -> Result<Fields<'a>> {
     Ok(fields)
 }
 
-fn tool(node: Node, losses: &mut Losses) -> Result<Tool> {
+fn tool(node: Node, losses: &mut DroppedFields) -> Result<Tool> {
     let mut fields = function(node, "tool")?;
     fields.only("allowed_callers", r#"["direct"]"#)?;
     let tool = Tool {
@@ -98,7 +98,7 @@ fn tool(node: Node, losses: &mut Losses) -> Result<Tool> {
     Ok(tool)
 }
 
-pub fn format(mut fields: Fields, losses: &mut Losses) -> Result<Format> {
+pub fn format(mut fields: Fields, losses: &mut DroppedFields) -> Result<Format> {
     fields.skip(&["name"]);
     let format = match (fields.text("type")?.as_deref(), fields.take("schema")) {
         (None | Some("text"), None) => Format::Text,
@@ -125,7 +125,7 @@ pub fn role(name: &str) -> Result<Role> {
     }
 }
 
-fn message(mut message: Fields, losses: &mut Losses) -> Result<(Role, Vec<Part>)> {
+fn message(mut message: Fields, losses: &mut DroppedFields) -> Result<(Role, Vec<Part>)> {
     let speaker = message.required("role")?;
     let mut parts = content(message.take("content"), losses)?;
     if speaker == "tool" {
@@ -159,8 +159,8 @@ fn message(mut message: Fields, losses: &mut Losses) -> Result<(Role, Vec<Part>)
     Ok((role(&speaker)?, parts))
 }
 
-fn take_signatures(fields: &mut Fields, losses: &mut Losses) -> Result<()> {
-    for name in super::super::tie::CHAT_SIGNATURES {
+fn take_signatures(fields: &mut Fields, losses: &mut DroppedFields) -> Result<()> {
+    for name in super::super::binding::CHAT_SIGNATURES {
         if fields.take(name).is_some_and(|node| !node.is_blank()) {
             losses.signed_reasoning(name)?;
         }
@@ -168,7 +168,7 @@ fn take_signatures(fields: &mut Fields, losses: &mut Losses) -> Result<()> {
     Ok(())
 }
 
-pub fn content(node: Option<Node>, losses: &mut Losses) -> Result<Vec<Part>> {
+pub fn content(node: Option<Node>, losses: &mut DroppedFields) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
@@ -176,7 +176,7 @@ pub fn content(node: Option<Node>, losses: &mut Losses) -> Result<Vec<Part>> {
     }
 }
 
-fn part(node: Node, losses: &mut Losses) -> Result<Part> {
+fn part(node: Node, losses: &mut DroppedFields) -> Result<Part> {
     let mut fields = node.fields()?;
     let is_native = |api| match fields.label("type").as_str() {
         "text" => api == Api::Messages && fields.has("cache_control"),

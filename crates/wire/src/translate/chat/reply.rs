@@ -3,9 +3,9 @@
 use bytes::BytesMut;
 
 use super::tool_call;
-use crate::translate::back::{ReplyWriter, Step};
 use crate::translate::emit::{Json, filled};
 use crate::translate::neutral::{Answer, Output, Stop, Tokens};
+use crate::translate::response::{ReplyWriter, Step};
 
 pub struct Writer {
     pub created: u64,

@@ -4,12 +4,12 @@ use super::tool_call;
 use crate::translate::emit::{Json, filled};
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice, ToolResult, Turn};
 use crate::translate::target::{COMMON_IMAGES, check_image, choice, openai_model_reasons, sampling};
-use crate::translate::{Losses, Move, Result, refuse, schema};
+use crate::translate::{DroppedFields, Result, Translation, refuse, schema};
 
 const MOST_STOP_SEQUENCES: usize = 4;
 const MOST_OFFICIAL_TOOLS: usize = 128;
 
-pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) -> Result<Json> {
+pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut DroppedFields) -> Result<Json> {
     let reasons = plan.official_openai && openai_model_reasons(plan.model);
     if conversation.stop_sequences.len() > if reasons { 0 } else { MOST_STOP_SEQUENCES } {
         return refuse("the target cannot take these stop sequences");
@@ -94,7 +94,7 @@ fn tool_message(result: &ToolResult) -> Result<Json> {
 }
 
 /// The schema to send, with the `strict` flag if OpenAI can enforce it.
-fn enforced(schema: Json, strict: bool, losses: &mut Losses) -> (Json, Option<bool>) {
+fn enforced(schema: Json, strict: bool, losses: &mut DroppedFields) -> (Json, Option<bool>) {
     match strict.then(|| schema::strict_for_openai(&schema)) {
         Some(Some(closed)) => return (closed, Some(true)),
         Some(None) => losses.note("strict"),
@@ -103,14 +103,14 @@ fn enforced(schema: Json, strict: bool, losses: &mut Losses) -> (Json, Option<bo
     (schema, None)
 }
 
-fn tool(tool: &Tool, losses: &mut Losses) -> Result<Json> {
+fn tool(tool: &Tool, losses: &mut DroppedFields) -> Result<Json> {
     let (parameters, strict) = enforced(schema::parameters(tool)?, tool.strict, losses);
     let function =
         object! {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": strict};
     Ok(object! {"type": "function", "function": function})
 }
 
-fn format(format: &Format, losses: &mut Losses) -> Result<Option<Json>> {
+fn format(format: &Format, losses: &mut DroppedFields) -> Result<Option<Json>> {
     Ok(match format {
         Format::Text => None,
         Format::AnyJson => Some(object! {"type": "json_object"}),

@@ -7,21 +7,21 @@ const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 /// It never quotes a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Flaw {
+pub struct ValidationError {
     pub field: String,
     pub problem: String,
 }
 
-impl Flaw {
-    pub fn new(field: impl Into<String>, problem: impl Into<String>) -> Flaw {
-        Flaw { field: field.into(), problem: problem.into() }
+impl ValidationError {
+    pub fn new(field: impl Into<String>, problem: impl Into<String>) -> ValidationError {
+        ValidationError { field: field.into(), problem: problem.into() }
     }
 }
 
-type Checked<T = ()> = Result<T, Flaw>;
+type Checked<T = ()> = Result<T, ValidationError>;
 
 fn require(holds: bool, field: &str, problem: &str) -> Checked {
-    if holds { Ok(()) } else { Err(Flaw::new(field, problem)) }
+    if holds { Ok(()) } else { Err(ValidationError::new(field, problem)) }
 }
 
 fn text(fields: &Fields, name: &str) -> Checked {
@@ -38,13 +38,18 @@ fn name(fields: &Fields, name: &str) -> Checked {
 
 /// Checks the object `node`, and puts `path` before the field of any flaw.
 fn object(node: Option<Node>, path: impl Fn() -> String, check: impl Fn(&Fields) -> Checked) -> Checked {
-    let fields = node.and_then(|node| node.fields().ok()).ok_or_else(|| Flaw::new(path(), "must be an object"))?;
-    check(&fields).map_err(|flaw| Flaw { field: format!("{}.{}", path(), flaw.field), ..flaw })
+    let fields =
+        node.and_then(|node| node.fields().ok()).ok_or_else(|| ValidationError::new(path(), "must be an object"))?;
+    check(&fields).map_err(|flaw| ValidationError { field: format!("{}.{}", path(), flaw.field), ..flaw })
 }
 
 /// Checks a list of objects, and returns its length.
 fn each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> Checked<usize> {
-    let items = list.map(Node::list).transpose().map_err(|_| Flaw::new(field, "must be a list"))?.unwrap_or_default();
+    let items = list
+        .map(Node::list)
+        .transpose()
+        .map_err(|_| ValidationError::new(field, "must be a list"))?
+        .unwrap_or_default();
     for (index, item) in items.iter().enumerate() {
         object(Some(*item), || format!("{field}[{index}]"), &check)?;
     }
@@ -57,7 +62,7 @@ pub(super) fn messages(json: &str, api: Api) -> Checked {
     if serde_json::from_str(json).is_ok_and(is_sound) {
         return Ok(());
     }
-    let list = Node::parse(json.as_bytes()).map_err(|_| Flaw::new("messages", "must be JSON"))?;
+    let list = Node::parse(json.as_bytes()).map_err(|_| ValidationError::new("messages", "must be JSON"))?;
     require(each(Some(list), "messages", |fields| message(fields, api))? > 0, "messages", "must not be empty")
 }
 
@@ -75,7 +80,7 @@ fn message(message: &Fields, api: Api) -> Checked {
         Some(content) if content.is_text() => Ok(()),
         Some(content) if content.is_list() => each(Some(content), "content", |fields| part(fields, api)).map(drop),
         None if role == "assistant" && (message.has("tool_calls") || message.has("refusal")) => Ok(()),
-        _ => Err(Flaw::new("content", "must be a string or a list of parts")),
+        _ => Err(ValidationError::new("content", "must be a string or a list of parts")),
     }
 }
 

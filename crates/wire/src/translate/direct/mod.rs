@@ -4,18 +4,18 @@
 //! through as they are, and the provider judges them.
 
 mod check;
-mod listen;
-mod thoughts;
+mod parse;
+mod reasoning;
 
 use std::collections::HashMap;
 
 use bytes::Bytes;
-pub use check::Flaw;
-pub use listen::{Heard, Listener, Reply};
+pub use check::ValidationError;
+pub use parse::{ParseResult, Reply, ReplyParser};
 
 use super::emit::Json;
 use super::node::{Fields, Node};
-use super::{Back, Losses, Move, Unmovable, chat, write};
+use super::{DroppedFields, ResponseTranslator, TranslateError, Translation, chat, write};
 use crate::Api;
 
 /// The options that mean the same to every provider.
@@ -32,23 +32,27 @@ const PORTABLE: [&str; 9] = [
 ];
 
 #[derive(Debug)]
-pub struct Written {
+pub struct EncodedRequest {
     pub body: Bytes,
     /// The fields that the provider has no place for.
     pub dropped: Vec<String>,
-    pub back: Back,
+    pub back: ResponseTranslator,
 }
 
 /// Writes the request for `plan.to`. `messages` is a JSON list, and each option is a name and its JSON value.
-pub fn request(plan: &Move, messages: &str, options: &[(String, String)]) -> Result<Written, Flaw> {
-    fn parse<'a>(name: &str, json: &'a str) -> Result<(String, Node<'a>), Flaw> {
-        Ok((name.to_owned(), Node::parse(json.as_bytes()).map_err(|_| Flaw::new(name, "must be JSON"))?))
+pub fn request(
+    plan: &Translation,
+    messages: &str,
+    options: &[(String, String)],
+) -> Result<EncodedRequest, ValidationError> {
+    fn parse<'a>(name: &str, json: &'a str) -> Result<(String, Node<'a>), ValidationError> {
+        Ok((name.to_owned(), Node::parse(json.as_bytes()).map_err(|_| ValidationError::new(name, "must be JSON"))?))
     }
     let mut options = Fields(options.iter().map(|(name, json)| parse(name, json)).collect::<Result<_, _>>()?);
     options.0.retain(|(_, value)| value.raw() != "null");
     check::messages(messages, plan.to)?;
     check::options(&options)?;
-    let losses = &mut Losses { may_drop_reasoning: true, meant_for: Some(plan.to), dropped: Vec::new() };
+    let losses = &mut DroppedFields { may_drop_reasoning: true, meant_for: Some(plan.to), dropped: Vec::new() };
     let (body, names) = match plan.to {
         Api::Chat => (as_it_is(plan, messages, options), HashMap::new()),
         _ => {
@@ -57,16 +61,16 @@ pub fn request(plan: &Move, messages: &str, options: &[(String, String)]) -> Res
             portable.push(parse("messages", messages)?);
             let written = chat::read::request(Fields(portable), losses)
                 .and_then(|conversation| write(conversation, plan, losses));
-            let (body, names) = written.map_err(|Unmovable(why)| Flaw::new("request", why))?;
+            let (body, names) = written.map_err(|TranslateError(why)| ValidationError::new("request", why))?;
             (merged(body, native), names)
         }
     };
     let (caller, model, echo) = (Api::Chat, plan.model.to_owned(), object! {});
-    let back = Back { caller, target: plan.to, model, names, wants_usage: true, echo };
-    Ok(Written { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+    let back = ResponseTranslator { caller, target: plan.to, model, names, wants_usage: true, echo };
+    Ok(EncodedRequest { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
 }
 
-fn as_it_is(plan: &Move, messages: &str, options: Fields) -> Json {
+fn as_it_is(plan: &Translation, messages: &str, options: Fields) -> Json {
     let body =
         object! {"model": plan.model, "messages": Json::checked(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {

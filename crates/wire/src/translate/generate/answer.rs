@@ -1,9 +1,9 @@
 //! Reads a `generateContent` reply.
 
 use super::read::{call, repeated};
-use crate::translate::back::ReplyReader;
 use crate::translate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 use crate::translate::node::Fields;
+use crate::translate::response::ReplyReader;
 use crate::translate::{Result, refuse, unsupported};
 
 pub struct Reader;

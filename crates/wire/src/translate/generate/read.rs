@@ -4,12 +4,12 @@ use crate::translate::emit::Json;
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 use crate::translate::node::{Fields, Node};
 use crate::translate::schema::from_openapi;
-use crate::translate::{Losses, Result, refuse, unsupported};
+use crate::translate::{DroppedFields, Result, refuse, unsupported};
 
 const CONFIG_HINTS: &[&str] =
     &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "thinkingConfig", "topK"];
 
-pub fn request(request: Fields, losses: &mut Losses) -> Result<Conversation> {
+pub fn request(request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
     let mut request = request.camel();
     request.skip(&["model"]);
     let mut config = request.object("generationConfig")?.camel();
@@ -69,7 +69,7 @@ fn format(config: &mut Fields) -> Result<Format> {
     }
 }
 
-fn tool(mut fields: Fields, losses: &mut Losses) -> Result<Tool> {
+fn tool(mut fields: Fields, losses: &mut DroppedFields) -> Result<Tool> {
     let tool = Tool {
         name: fields.required("name")?,
         description: fields.text("description")?,
@@ -80,7 +80,7 @@ fn tool(mut fields: Fields, losses: &mut Losses) -> Result<Tool> {
     Ok(tool)
 }
 
-fn choose_tools(mut config: Fields, conversation: &mut Conversation, losses: &mut Losses) -> Result<()> {
+fn choose_tools(mut config: Fields, conversation: &mut Conversation, losses: &mut DroppedFields) -> Result<()> {
     let mut calling = config.object("functionCallingConfig")?.camel();
     let allowed = calling.texts("allowedFunctionNames")?;
     let mode = calling.text("mode")?.unwrap_or_default().to_ascii_uppercase();
@@ -101,7 +101,7 @@ fn choose_tools(mut config: Fields, conversation: &mut Conversation, losses: &mu
     config.close(&[], losses)
 }
 
-fn parts(content: &mut Fields, losses: &mut Losses) -> Result<Vec<Part>> {
+fn parts(content: &mut Fields, losses: &mut DroppedFields) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for mut part in repeated(content, "parts")? {
         if part.take("thoughtSignature").is_some_and(|signature| !signature.is_blank()) {
@@ -152,7 +152,7 @@ fn image(part: &mut Fields) -> Result<Option<Part>> {
     Ok(Some(Part::Image(image)))
 }
 
-fn result(mut fields: Fields, losses: &mut Losses) -> Result<ToolResult> {
+fn result(mut fields: Fields, losses: &mut DroppedFields) -> Result<ToolResult> {
     let Some(response) = fields.take("response") else { return refuse("a function response is empty") };
     // By convention a lone key wraps the output or the error.
     let (value, is_error) = match response.fields()?.0.as_slice() {

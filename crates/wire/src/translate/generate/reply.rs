@@ -3,9 +3,9 @@
 use bytes::BytesMut;
 
 use super::function_call;
-use crate::translate::back::{ReplyWriter, Step};
 use crate::translate::emit::Json;
 use crate::translate::neutral::{Answer, Output, Stop};
+use crate::translate::response::{ReplyWriter, Step};
 
 pub struct Writer;
 

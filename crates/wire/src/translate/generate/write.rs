@@ -3,12 +3,12 @@
 use super::function_call;
 use crate::translate::emit::{Json, filled};
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice, ToolResult};
-use crate::translate::{Losses, Result, refuse, schema, target};
+use crate::translate::{DroppedFields, Result, refuse, schema, target};
 
 const MOST_STOP_SEQUENCES: usize = 5;
 const IMAGES: &[&str] = &["image/jpeg", "image/png", "image/webp", "image/heic", "image/heif"];
 
-pub fn request(conversation: &Conversation, losses: &mut Losses) -> Result<Json> {
+pub fn request(conversation: &Conversation, losses: &mut DroppedFields) -> Result<Json> {
     let choice = target::choice(conversation)?;
     if conversation.forbids_parallel_calls && choice.is_some_and(|choice| *choice != ToolChoice::None) {
         return refuse("the target cannot forbid parallel tool calls");
@@ -57,7 +57,7 @@ pub fn request(conversation: &Conversation, losses: &mut Losses) -> Result<Json>
     })
 }
 
-fn declaration(tool: &Tool, losses: &mut Losses) -> Result<Json> {
+fn declaration(tool: &Tool, losses: &mut DroppedFields) -> Result<Json> {
     if tool.strict {
         losses.note("strict");
     }

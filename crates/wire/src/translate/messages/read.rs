@@ -3,7 +3,7 @@
 use crate::translate::emit::Json;
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolCall, ToolChoice, ToolResult};
 use crate::translate::node::{Fields, Node};
-use crate::translate::{Losses, Result, refuse, unsupported};
+use crate::translate::{DroppedFields, Result, refuse, unsupported};
 
 const HINTS: &[&str] = &[
     "cache_control",
@@ -18,7 +18,7 @@ const HINTS: &[&str] = &[
     "workspace_id",
 ];
 
-pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation> {
+pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream"]);
     request.only("inference_geo", r#""global""#)?;
     let mut output = request.object("output_config")?;
@@ -58,7 +58,7 @@ pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation>
     Ok(conversation)
 }
 
-fn format(node: Option<Node>, losses: &mut Losses) -> Result<Format> {
+fn format(node: Option<Node>, losses: &mut DroppedFields) -> Result<Format> {
     let Some(mut fields) = node.map(Node::fields).transpose()? else { return Ok(Format::Text) };
     fields.only("type", r#""json_schema""#)?;
     let Some(schema) = fields.take("schema") else { return refuse("the output format has no schema") };
@@ -66,7 +66,7 @@ fn format(node: Option<Node>, losses: &mut Losses) -> Result<Format> {
     Ok(Format::Schema { schema: Json::of(schema), strict: true })
 }
 
-fn tool(mut fields: Fields, losses: &mut Losses) -> Result<Tool> {
+fn tool(mut fields: Fields, losses: &mut DroppedFields) -> Result<Tool> {
     if let Some(kind) = fields.text("type")?.filter(|kind| kind != "custom") {
         return unsupported("tool", &kind);
     }
@@ -81,7 +81,7 @@ fn tool(mut fields: Fields, losses: &mut Losses) -> Result<Tool> {
     Ok(tool)
 }
 
-fn content(node: Option<Node>, in_result: bool, losses: &mut Losses) -> Result<Vec<Part>> {
+fn content(node: Option<Node>, in_result: bool, losses: &mut DroppedFields) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
@@ -89,7 +89,7 @@ fn content(node: Option<Node>, in_result: bool, losses: &mut Losses) -> Result<V
     }
 }
 
-fn block(node: Node, in_result: bool, losses: &mut Losses) -> Result<Option<Part>> {
+fn block(node: Node, in_result: bool, losses: &mut DroppedFields) -> Result<Option<Part>> {
     let mut block = node.fields()?;
     let part = match block.required("type")?.as_str() {
         "text" => Part::Text(block.required("text")?),

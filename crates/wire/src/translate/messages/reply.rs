@@ -2,9 +2,9 @@
 
 use bytes::BytesMut;
 
-use crate::translate::back::{ReplyWriter, Step};
 use crate::translate::emit::Json;
 use crate::translate::neutral::{Answer, Output, Stop, Tokens, ToolCall};
+use crate::translate::response::{ReplyWriter, Step};
 
 pub struct Writer;
 

@@ -3,9 +3,9 @@
 use crate::translate::emit::{Json, filled};
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice};
 use crate::translate::target::{self, COMMON_IMAGES, anthropic_model_samples, check_image};
-use crate::translate::{Losses, Move, Result, refuse, schema};
+use crate::translate::{DroppedFields, Result, Translation, refuse, schema};
 
-pub fn request(conversation: &Conversation, plan: &Move, losses: &mut Losses) -> Result<Json> {
+pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut DroppedFields) -> Result<Json> {
     if conversation.stop_sequences.iter().any(|sequence| sequence.trim().is_empty()) {
         return refuse("the target cannot stop at white space");
     }
@@ -97,7 +97,7 @@ fn block(part: &Part) -> Result<Json> {
     })
 }
 
-fn tool(tool: &Tool, losses: &mut Losses) -> Result<Json> {
+fn tool(tool: &Tool, losses: &mut DroppedFields) -> Result<Json> {
     let parameters = schema::parameters(tool)?;
     let enforced = tool.strict.then(|| schema::strict_for_anthropic(&parameters).ok()).flatten();
     if tool.strict && enforced.is_none() {

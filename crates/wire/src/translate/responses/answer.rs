@@ -1,8 +1,8 @@
 //! Reads what a Responses reply said and why it stopped. No call moves to this API, so nothing more is needed.
 
-use crate::translate::back::ReplyReader;
 use crate::translate::neutral::{Stop, StreamEvent};
 use crate::translate::node::Fields;
+use crate::translate::response::ReplyReader;
 use crate::translate::{Result, unsupported};
 
 pub struct Reader;

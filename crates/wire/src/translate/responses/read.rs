@@ -3,9 +3,9 @@
 use crate::translate::chat::read::{HINTS, content, format, role, settings};
 use crate::translate::neutral::{Conversation, Part, Role, ToolCall, ToolResult};
 use crate::translate::node::Fields;
-use crate::translate::{Losses, Result, unsupported};
+use crate::translate::{DroppedFields, Result, unsupported};
 
-pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation> {
+pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
     if request.get("include").is_some_and(|wanted| wanted.raw().contains("logprobs")) {
         return unsupported("field", "logprobs");
@@ -30,7 +30,7 @@ pub fn request(mut request: Fields, losses: &mut Losses) -> Result<Conversation>
     Ok(conversation)
 }
 
-fn add_item(mut item: Fields, conversation: &mut Conversation, losses: &mut Losses) -> Result<()> {
+fn add_item(mut item: Fields, conversation: &mut Conversation, losses: &mut DroppedFields) -> Result<()> {
     item.skip(&["id", "status", "parsed_arguments"]);
     item.only("caller", r#"{"type":"direct"}"#)?;
     match item.text("type")?.as_deref().unwrap_or("message") {

@@ -2,11 +2,11 @@
 
 use bytes::BytesMut;
 
-use crate::translate::back::{ReplyWriter, Step};
 use crate::translate::emit::Json;
 use crate::translate::names::digest;
 use crate::translate::neutral::{Answer, Output, Stop};
 use crate::translate::node::{Fields, Node};
+use crate::translate::response::{ReplyWriter, Step};
 
 pub struct Writer {
     pub created: u64,

@@ -1,0 +1,105 @@
+//! Adds up the engine's events for a summary.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
+
+use indicatif::HumanCount;
+use tidegate_engine::Event;
+use tidegate_policy::{Charge, Class, Limit, Period, Resource};
+
+use crate::text::plain;
+
+const MOST_LINES: usize = 20;
+
+#[derive(Default)]
+pub struct RunSummary {
+    pub answered: u64,
+    abandoned: u64,
+    /// How many calls failed in each way, and the last thing said about it.
+    failed: BTreeMap<Class, u64>,
+    causes: BTreeMap<Class, String>,
+    retries: u64,
+    throttles: u64,
+    charged: Charge,
+    estimated_usd: f64,
+    longest_wait: f64,
+    limits: BTreeMap<(String, Resource, Period), Limit>,
+    replayed: u64,
+    alerts: Vec<String>,
+}
+
+impl RunSummary {
+    pub fn add(&mut self, event: &Event) {
+        match *event {
+            Event::Sent { attempt, .. } => self.retries += u64::from(attempt > 1),
+            Event::AttemptFailed { class, cause, .. } => {
+                self.throttles += u64::from(class == Class::Throttled);
+                self.causes.insert(class, cause.to_owned());
+            }
+            Event::Refused { class, message, .. } => drop(self.causes.insert(class, message.to_owned())),
+            Event::Charged { charge, .. } => {
+                self.charged = self.charged.plus(charge);
+                self.estimated_usd += if charge.is_estimated() { charge.usd } else { 0.0 };
+            }
+            Event::Finished { failure, waited, .. } => {
+                *failure.map_or(&mut self.answered, |class| self.failed.entry(class).or_default()) += 1;
+                self.longest_wait = self.longest_wait.max(waited);
+            }
+            Event::Abandoned { .. } => self.abandoned += 1,
+            Event::LimitLearned { target, limit } => {
+                let key = (target.to_owned(), limit.resource, limit.period);
+                if self.limits.len() < MOST_LINES || self.limits.contains_key(&key) {
+                    self.limits.insert(key, limit);
+                }
+            }
+            Event::Replayed => self.replayed += 1,
+            Event::Alert { text, .. } if self.alerts.len() < MOST_LINES => self.alerts.push(plain(text)),
+            _ => {}
+        }
+    }
+}
+
+impl Display for RunSummary {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let failed: u64 = self.failed.values().sum();
+        let calls = self.answered + failed + self.abandoned + self.replayed;
+        if calls == 0 {
+            return writeln!(
+                f,
+                "tidegate: no model calls came through; a base URL set in the program's code bypasses the gateway"
+            );
+        }
+        let plural = if calls == 1 { "" } else { "s" };
+        write!(f, "tidegate: {calls} call{plural}: {} answered, {failed} failed", self.answered)?;
+        for (count, how) in
+            [(self.replayed, "replayed"), (self.abandoned, "abandoned")].into_iter().filter(|(count, _)| *count > 0)
+        {
+            write!(f, ", {count} {how}")?;
+        }
+        writeln!(
+            f,
+            "\n  retries {}, provider throttles {}, longest wait {:.1} s",
+            self.retries, self.throttles, self.longest_wait
+        )?;
+        let Charge { usage, usd, lacks_usage, lacks_price } = self.charged;
+        write!(f, "  tokens {} in, {} out; ${usd:.4}", HumanCount(usage.input), HumanCount(usage.output))?;
+        let lacking = [(lacks_usage, "a call's usage"), (lacks_price, "a model's price")];
+        match lacking.into_iter().filter_map(|(lacks, what)| lacks.then_some(what)).collect::<Vec<_>>().join(" and ") {
+            nothing if nothing.is_empty() => writeln!(f),
+            what => writeln!(f, ", of which ${:.4} is estimated, for want of {what}", self.estimated_usd),
+        }?;
+        for ((target, ..), limit) in &self.limits {
+            writeln!(f, "  {target}: {limit}")?;
+        }
+        for (class, count) in &self.failed {
+            let cause = self.causes.get(class).filter(|cause| !cause.is_empty());
+            writeln!(
+                f,
+                "  {count} {}{}",
+                class.name(),
+                cause.map(|cause| format!(": {}", plain(cause))).unwrap_or_default()
+            )?;
+        }
+        self.alerts.iter().try_for_each(|text| writeln!(f, "  alert: {text}"))
+    }
+}

@@ -1,0 +1,139 @@
+//! Which budgets a call draws on, and how they are spoken of.
+
+use std::collections::HashMap;
+
+use tidegate_policy::{Amount, Budget, BudgetPeriod, Scope, Spender};
+use wildmatch::WildMatch;
+
+use crate::Engine;
+use crate::call::Caller;
+use crate::keys::{Grant, Keyring};
+
+/// A listing reads this many at a time, since calls wait meanwhile.
+const TALLIES_AT_ONCE: usize = 1000;
+
+#[derive(Clone, Debug)]
+pub struct BudgetRule {
+    pub scope: Scope,
+    /// Each name that matches has a budget of its own. A provider's key goes by its hash.
+    pub names: Vec<WildMatch>,
+    pub period: BudgetPeriod,
+    pub limit: Amount,
+}
+
+impl BudgetRule {
+    fn covers(&self, scope: Scope, name: &str) -> bool {
+        self.scope == scope && self.names.iter().any(|pattern| pattern.matches(name))
+    }
+}
+
+/// A budget that has been drawn on in the current period.
+#[derive(Clone, Debug)]
+pub struct BudgetStatus {
+    pub budget: Budget,
+    pub spent: Amount,
+    /// For calls in flight, and for tasks that have reserved it.
+    pub set_aside: Amount,
+    /// It is that of one of Tidegate's keys.
+    pub is_of_own_key: bool,
+}
+
+impl BudgetStatus {
+    /// How much of it is spent, in the unit of which that is most.
+    pub fn share(&self) -> f64 {
+        (self.spent.tokens / self.budget.limit.tokens).max(self.spent.usd / self.budget.limit.usd)
+    }
+}
+
+pub(crate) fn tenant_name(tenant: u64) -> String {
+    format!("{tenant:016x}")
+}
+
+/// `amount`, in the units that `budget` limits.
+pub(crate) fn amount_text(amount: Amount, budget: &Budget) -> String {
+    let cents = (amount.usd * 100.0).fract() == 0.0 || amount.usd >= 1.0;
+    let usd = budget.limit.usd.is_finite().then(|| format!("${:.*}", if cents { 2 } else { 6 }, amount.usd));
+    let tokens = budget.limit.tokens.is_finite().then(|| format!("{:.0} tokens", amount.tokens));
+    usd.into_iter().chain(tokens).collect::<Vec<_>>().join(" and ")
+}
+
+pub(crate) fn spender_text(Spender { scope, name, .. }: &Spender) -> String {
+    match scope {
+        Scope::Fleet => "the fleet".into(),
+        Scope::Key => format!("key {name}"),
+        Scope::Agent => format!("agent {name:?}"),
+        Scope::Task => format!("task {name:?}"),
+    }
+}
+
+pub(crate) fn budget_text(budget: &Budget) -> String {
+    let period = match budget.spender.period {
+        BudgetPeriod::Hour => "an hour",
+        BudgetPeriod::Day => "a day",
+        BudgetPeriod::Month => "a month",
+    };
+    format!("the budget of {} {period} for {}", amount_text(budget.limit, budget), spender_text(&budget.spender))
+}
+
+impl Engine {
+    /// The tightest of the rules that cover a spender.
+    fn limit_for(&self, scope: Scope, name: &str, period: BudgetPeriod, grant: Option<&Grant>) -> Option<Amount> {
+        let granted = grant.and_then(|grant| grant.budget).filter(|(own, _)| (scope, *own) == (Scope::Key, period));
+        let rules = self.settings.budgets.iter().filter(|rule| rule.period == period && rule.covers(scope, name));
+        let limits = rules.map(|rule| rule.limit).chain(granted.map(|(_, limit)| limit));
+        limits.reduce(|a, b| Amount { tokens: a.tokens.min(b.tokens), usd: a.usd.min(b.usd) })
+    }
+
+    pub(crate) fn budgets_of(&self, caller: &Caller) -> Vec<Budget> {
+        let caller = caller.payer.as_deref().unwrap_or(caller);
+        let grant = caller.grant.as_deref();
+        if self.settings.budgets.is_empty() && grant.is_none_or(|grant| grant.budget.is_none()) {
+            return Vec::new();
+        }
+        let now = self.fleet.now();
+        let key = grant.map_or_else(|| tenant_name(caller.tenant), |grant| grant.name.clone());
+        let names = [
+            (Scope::Fleet, Some("")),
+            (Scope::Key, Some(&*key)),
+            (Scope::Agent, caller.agent.as_deref()),
+            (Scope::Task, caller.task.as_deref()),
+        ];
+        let mut budgets = Vec::new();
+        for (scope, name) in names.into_iter().filter_map(|(scope, name)| Some((scope, name?))) {
+            // A name that a caller gives itself counts under its key, so that it can use up no other key's budget.
+            let is_own_word = scope == Scope::Task || (scope == Scope::Agent && name != key);
+            let owner = grant.filter(|_| is_own_word).map(|grant| &grant.name);
+            for period in BudgetPeriod::ALL {
+                budgets.extend(self.limit_for(scope, name, period, grant).map(|limit| {
+                    let (name, ends) =
+                        (owner.map_or(name.to_owned(), |owner| format!("{owner}/{name}")), period.end(now));
+                    Budget { spender: Spender { scope, name, period, ends: ends.0 as u64 }, limit }
+                }));
+            }
+        }
+        budgets
+    }
+
+    /// Every budget that has been drawn on in its current period.
+    pub fn standings<'a>(&'a self, keys: Option<&'a Keyring>) -> impl Iterator<Item = BudgetStatus> + 'a {
+        let grants: HashMap<_, _> =
+            keys.into_iter().flat_map(Keyring::grants).map(|grant| (&*grant.name, grant)).collect();
+        let (mut after, now) = (None, self.fleet.now());
+        let pages = std::iter::from_fn(move || {
+            let page: Vec<_> = self.fleet.with_state(|limiter_state, _| {
+                let page = limiter_state.spend().tallies_after(after.as_ref()).take(TALLIES_AT_ONCE);
+                page.map(|(spender, tally)| (spender.clone(), tally.spent, tally.held.plus(tally.promised))).collect()
+            });
+            after = Some(page.last()?.0.clone());
+            Some(page)
+        });
+        let current = pages.flatten().filter(move |(spender, ..)| now.0 < spender.ends as f64);
+        current.filter_map(move |(spender, spent, set_aside)| {
+            let grant = grants.get(&*spender.name).copied().filter(|_| spender.scope == Scope::Key);
+            let under_key = spender.name.split_once('/').filter(|(owner, _)| grants.contains_key(owner));
+            let name = under_key.map_or(&*spender.name, |(_, name)| name);
+            let limit = self.limit_for(spender.scope, name, spender.period, grant)?;
+            Some(BudgetStatus { budget: Budget { spender, limit }, spent, set_aside, is_of_own_key: grant.is_some() })
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! A bounded table in the store. Each key may take one of two slots, and replaces the older of what it finds there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tidegate_policy::Time;
+use tidegate_store::{Store, StoreError};
+
+use crate::limiter::{decode, encode};
+use crate::records::Records;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct SlotEntry<T> {
+    key: [u8; 32],
+    pub at: Time,
+    pub value: T,
+}
+
+pub(super) struct SlotTable {
+    pub name: &'static str,
+    pub slots: u64,
+    pub records: Arc<Records>,
+}
+
+impl SlotTable {
+    fn slots_of(&self, key: &blake3::Hash) -> impl Iterator<Item = String> {
+        key.as_bytes()
+            .as_chunks()
+            .0
+            .iter()
+            .take(2)
+            .map(|part| format!("{}:{}", self.name, u64::from_le_bytes(*part) % self.slots))
+    }
+
+    async fn read<T: DeserializeOwned>(
+        &self,
+        store: &dyn Store,
+        slot: &str,
+    ) -> Result<Option<SlotEntry<T>>, StoreError> {
+        let bytes = match store.get_capped(self.records.cache(), slot).await? {
+            // Version 0.1 keeps its slots as plain records.
+            None => store.get(slot).await?,
+            found => found,
+        };
+        Ok(bytes.and_then(|bytes| decode(&bytes).ok()))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, store: &dyn Store, key: &blake3::Hash) -> Option<SlotEntry<T>> {
+        for slot in self.slots_of(key) {
+            let found = self.read::<T>(store, &slot).await.ok()?;
+            if let Some(found) = found.filter(|found| found.key == *key.as_bytes()) {
+                return Some(found);
+            }
+        }
+        None
+    }
+
+    /// Stores what `value` makes of the key's present value. Losing a race with another replica loses one entry.
+    pub async fn put<T: Serialize + DeserializeOwned>(
+        &self,
+        store: &dyn Store,
+        key: &blake3::Hash,
+        value: impl FnOnce(Option<T>) -> T,
+        keep: Duration,
+        now: Time,
+    ) -> Result<(), StoreError> {
+        let mut slots = Vec::new();
+        for slot in self.slots_of(key) {
+            let found = self.read::<T>(store, &slot).await?;
+            slots.push((slot, found));
+        }
+        let is_own = |found: &SlotEntry<T>| found.key == *key.as_bytes();
+        let choice = slots
+            .into_iter()
+            .min_by_key(|(.., found)| (!found.as_ref().is_some_and(is_own), found.as_ref().map(|found| found.at)));
+        let Some((slot, found)) = choice else { return Ok(()) };
+        let new =
+            SlotEntry { key: *key.as_bytes(), at: now, value: value(found.filter(is_own).map(|found| found.value)) };
+        store.put_capped(self.records.cache(), &slot, &encode(&new), keep).await
+    }
+}

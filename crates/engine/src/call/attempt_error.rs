@@ -1,0 +1,235 @@
+//! An attempt that failed: what it cost, whether to try again, and what the caller is told.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::response::Parts;
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use tidegate_policy::{Class, CounterReading, Failure, Settlement};
+use tidegate_wire::{Dialect, ProviderError, TranslateError, UsageSeen, error_body};
+
+use crate::credentials::Secrets;
+use crate::reply::{SHOULD_RETRY, mark_error, set_retry_after};
+use crate::route::strip_hop_headers;
+use crate::upstream::SendError;
+use crate::{Payload, Refusal, Reply};
+
+/// What an error tells the caller's SDK about trying again.
+#[derive(Clone, Copy)]
+pub(super) enum SdkAdvice {
+    Stop,
+    /// It does as it would without a gateway.
+    None,
+    RetryAfter(f64),
+}
+
+/// On an error that came inside a stream with no content: that stream, and whether the caller's SDK raises on it.
+#[derive(Clone)]
+pub(super) struct StreamedError {
+    pub events: Bytes,
+    pub raises: bool,
+}
+
+/// How far a failed attempt got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Delivery {
+    NotSent,
+    Rejected,
+    /// The provider may have run it in full.
+    Unknown,
+}
+
+pub(super) struct AttemptError {
+    pub failure: Failure,
+    pub reach: Delivery,
+    pub readings: Vec<CounterReading>,
+    /// What the provider's reply showed of its cost, even so.
+    pub seen: Option<Box<UsageSeen>>,
+    /// The provider's message, or our own account if it sent none.
+    pub cause: String,
+    /// The provider's error, if it sent one.
+    reply: Option<Box<Response<Bytes>>>,
+    pub status: StatusCode,
+    /// The provider had begun on an answer.
+    pub may_be_billed: bool,
+    /// The provider may have acted on the request.
+    ambiguous: bool,
+    permanent: bool,
+}
+
+impl AttemptError {
+    /// The request went out, and no verdict came back.
+    pub fn broken(cause: String) -> AttemptError {
+        AttemptError {
+            failure: Class::ServerError.into(),
+            reach: Delivery::Unknown,
+            readings: Vec::new(),
+            seen: None,
+            cause,
+            reply: None,
+            status: StatusCode::BAD_GATEWAY,
+            may_be_billed: true,
+            ambiguous: true,
+            permanent: false,
+        }
+    }
+
+    pub fn timed_out(what: &str, seconds: f64) -> AttemptError {
+        AttemptError {
+            status: StatusCode::GATEWAY_TIMEOUT,
+            ..AttemptError::broken(format!("the provider sent {what} {seconds} s"))
+        }
+    }
+
+    /// The provider's error, in `body`.
+    pub fn refused(fault: ProviderError, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> AttemptError {
+        let hidden = head.status.is_success();
+        // Only these say for certain that the request was turned away at the door.
+        let ambiguous =
+            !matches!(head.status.as_u16(), 429 | 498 | 529) && (hidden || fault.failure.class != Class::Throttled);
+        let permanent = head.headers.get(SHOULD_RETRY).is_some_and(|value| value == "false");
+        head.status = fault.status;
+        head.headers.remove(CONTENT_LENGTH);
+        if hidden {
+            head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        strip_hop_headers(&mut head.headers);
+        secrets.redact_reply(&mut head.headers, &mut body);
+        AttemptError {
+            failure: fault.failure,
+            reach: Delivery::Rejected,
+            readings: Vec::new(),
+            seen: None,
+            cause: secrets.redact_text(&fault.message).chars().take(1000).collect(),
+            reply: Some(Box::new(Response::from_parts(head, body))),
+            status: fault.status,
+            may_be_billed: hidden && fault.failure.class == Class::ServerError,
+            ambiguous,
+            permanent,
+        }
+    }
+
+    pub fn ending(&self) -> Settlement {
+        match self.reach {
+            Delivery::NotSent => Settlement::NotSent,
+            Delivery::Rejected => Settlement::Rejected,
+            Delivery::Unknown => Settlement::Unknown,
+        }
+    }
+
+    pub fn with_readings(self, readings: Vec<CounterReading>) -> AttemptError {
+        AttemptError { readings, ..self }
+    }
+
+    pub fn with_usage(self, seen: UsageSeen) -> AttemptError {
+        AttemptError { seen: Some(Box::new(seen)), ..self }
+    }
+
+    /// Gives an error from inside a stream the stream's own headers, such as the provider's request id.
+    pub fn in_stream(mut self, mut headers: HeaderMap, events: Option<(Bytes, bool)>) -> AttemptError {
+        if let Some(reply) = &mut self.reply {
+            headers.extend(std::mem::take(reply.headers_mut()));
+            *reply.headers_mut() = headers;
+            events.map(|(events, raises)| reply.extensions_mut().insert(StreamedError { events, raises }));
+        }
+        self
+    }
+
+    pub fn is_timeout(&self) -> bool {
+        self.reply.is_none() && self.status == StatusCode::GATEWAY_TIMEOUT
+    }
+
+    pub fn prefixed(self, words: &str) -> AttemptError {
+        AttemptError { cause: [words, &self.cause].concat(), ..self }
+    }
+
+    /// The cause in our own words. Any message of the provider's could quote the prompt.
+    pub fn cause_for_log(&self) -> Cow<'_, str> {
+        match (&self.reply, self.failure.wait) {
+            (None, _) => self.cause.as_str().into(),
+            (Some(_), Some(wait)) => format!("the provider asks for a wait of {wait:.1} s").into(),
+            (Some(_), None) => "".into(),
+        }
+    }
+
+    pub fn summary(&self) -> String {
+        let status =
+            self.reply.as_ref().map(|reply| format!("{} ({})", self.failure.class.name(), reply.status().as_u16()));
+        status
+            .as_deref()
+            .into_iter()
+            .chain([&*self.cause_for_log()])
+            .filter(|part| !part.is_empty())
+            .collect::<Vec<_>>()
+            .join(": ")
+    }
+
+    /// Puts the provider's message in another dialect's envelope.
+    pub fn reworded(mut self, dialect: Dialect) -> AttemptError {
+        if let Some(reply) = &mut self.reply {
+            reply.extensions_mut().remove::<StreamedError>();
+            *reply.body_mut() = error_body(dialect, self.status, self.failure.class, &self.cause);
+            reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        self
+    }
+
+    /// The provider answered, but its answer cannot be put in the caller's dialect.
+    pub fn untranslatable(why: TranslateError) -> AttemptError {
+        AttemptError { permanent: true, ..AttemptError::broken(format!("the answer cannot be translated: {why}")) }
+    }
+
+    pub fn provider_message(&self) -> Option<&str> {
+        self.reply.as_ref().map(|_| self.cause.as_str())
+    }
+
+    pub fn provider_reply(&self) -> Option<&Response<Bytes>> {
+        self.reply.as_deref()
+    }
+
+    pub fn can_succeed(&self, replayable: bool) -> bool {
+        self.failure.class.is_retryable() && !self.permanent && (replayable || !self.ambiguous)
+    }
+
+    /// Whether the provider found fault with the request, and names `field`.
+    pub fn is_about(&self, field: &[u8]) -> bool {
+        let names_it = |reply: &Response<Bytes>| memchr::memmem::find(reply.body(), field).is_some();
+        self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(names_it)
+    }
+
+    /// For one that has no reply of the provider's.
+    pub fn into_refusal(self) -> Refusal {
+        Refusal::new(self.failure.class, self.cause).with_status(self.status)
+    }
+
+    /// What cannot succeed is never left to the SDK to try again.
+    pub fn into_reply(self, dialect: Dialect, advice: SdkAdvice) -> Reply {
+        let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.can_succeed(true));
+        let Some(reply) = self.reply else {
+            return Refusal { is_final, ..self.into_refusal() }.reply(dialect);
+        };
+        let mut reply = reply.map(Payload::Whole);
+        mark_error(reply.headers_mut(), class, is_final);
+        // A wait that is only in the body is lost on the SDKs.
+        let wait = if let SdkAdvice::RetryAfter(wait) = advice { Some(wait) } else { self.failure.wait };
+        if let Some(wait) = wait.filter(|_| !reply.headers().contains_key(RETRY_AFTER)) {
+            set_retry_after(reply.headers_mut(), wait);
+        }
+        reply
+    }
+}
+
+impl From<SendError> for AttemptError {
+    fn from(error: SendError) -> AttemptError {
+        let attempt_error = match error {
+            SendError::Broken { cause } => {
+                AttemptError::broken(format!("the connection to the provider broke: {cause}"))
+            }
+            SendError::NotSent { cause, permanent } => {
+                AttemptError { reach: Delivery::NotSent, ambiguous: false, permanent, ..AttemptError::broken(cause) }
+            }
+        };
+        AttemptError { may_be_billed: false, ..attempt_error }
+    }
+}

@@ -1,0 +1,60 @@
+//! A call's attempts so far, and what its retry policy makes of the next failure.
+
+use tidegate_policy::{CallAllowance, Class, Failure, RetryPolicy, Throttle, Verdict};
+use tokio::time::sleep_until;
+
+use crate::Engine;
+
+#[derive(Clone, Copy)]
+pub(crate) struct RetryState {
+    pub allowance: CallAllowance,
+    policy: RetryPolicy,
+    throttles: u32,
+}
+
+impl RetryState {
+    pub fn new(allowance: CallAllowance, policy: RetryPolicy) -> RetryState {
+        RetryState { allowance, policy, throttles: 0 }
+    }
+
+    /// Seconds to wait after `attempts` at one target, the last of which has failed.
+    pub fn delay(&self, failure: &Failure, attempts: u32, random: f64) -> f64 {
+        self.policy.delay(attempts, failure.wait, random)
+    }
+
+    /// The same request was refused in an earlier call, so a refusal of this one is no new evidence.
+    pub fn note_repeat(&mut self) {
+        self.throttles = self.throttles.max(1);
+    }
+
+    /// The failure as the pool has to hear of it.
+    pub fn verdict(&mut self, failure: &Failure, delay: f64) -> Verdict {
+        if failure.class != Class::Throttled {
+            return Verdict::Failed(*failure);
+        }
+        self.throttles += 1;
+        let throttle = Throttle {
+            delay,
+            stated: self.policy.usable(failure.wait).is_some(),
+            count: self.throttles,
+            previous: None,
+            is_certain: false,
+        };
+        Verdict::Throttled { named: failure.named, throttle }
+    }
+}
+
+impl Engine {
+    /// Sleeps at the call's expense, unless that is longer than it may still wait or the queue is full.
+    pub(crate) async fn wait(&self, retries: &mut RetryState, seconds: f64, body_bytes: usize) -> bool {
+        let queued = self.fleet.count_queued(body_bytes);
+        if seconds > retries.allowance.wait_left() || queued.over_cap {
+            return false;
+        }
+        if seconds > 0.0 {
+            sleep_until(self.clock.instant(self.clock.now() + seconds)).await;
+        }
+        retries.allowance.waited += seconds;
+        true
+    }
+}

@@ -1,0 +1,238 @@
+//! A call as it would go to one target.
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use http::request::Parts;
+use http::{HeaderValue, Request};
+use tidegate_policy::{Class, FailureHistory};
+use tidegate_wire::{
+    ANTHROPIC_VERSION, Api, Binding, Dialect, Endpoint, ExactCounter, ResponseTranslator, Scan, Translation, translate,
+    without_reasoning,
+};
+
+use super::{Call, invalid, scan_body, work_on};
+use crate::Refusal;
+use crate::config::{Deadlines, Kind, ModelPrice, Provider, Route, RouteTarget};
+use crate::credentials::{keep_only_protocol, strip_credentials};
+use crate::route::Target;
+
+/// Whether a chat stream is asked for its usage on the caller's behalf.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum AskUsage {
+    No,
+    Yes,
+    /// The provider seemed to object. If the call succeeds without asking, it did.
+    Withdrawn,
+}
+
+pub(super) struct UpstreamRequest<'a> {
+    pub target: Target<'a>,
+    /// The API that the target is called in, with the body for it.
+    pub api: Api,
+    pub body: Bytes,
+    pub scan: Scan,
+    /// Turns a reply into the caller's dialect, if that is another.
+    pub back: Option<ResponseTranslator>,
+    /// What was left out on the way.
+    pub dropped: Vec<String>,
+    /// Signed reasoning was among it.
+    pub stripped: bool,
+    pub price: ModelPrice,
+    pub ask_usage: AskUsage,
+    /// The caller reads the usage even if it has not asked for it.
+    pub shows_usage: bool,
+    pub deadlines: Deadlines,
+    pub failures: FailureHistory,
+    /// The provider has failed on this call.
+    pub has_failed: bool,
+    /// Or lately on another with the same body.
+    pub was_known_to_fail: bool,
+}
+
+/// The API in which a provider of `kind` is asked what `api` asks.
+fn api_at(kind: Kind, api: Api) -> Option<Api> {
+    match (api, kind.dialect()) {
+        (Api::Responses, Dialect::OpenAi) if !kind.has_responses() => Some(Api::Chat),
+        _ if api.dialect() == kind.dialect() => Some(api),
+        _ if !api.can_be_translated() => None,
+        (_, Dialect::OpenAi) => Some(Api::Chat),
+        (_, Dialect::Anthropic) => Some(Api::Messages),
+        (_, Dialect::Gemini) => Some(Api::Generate),
+    }
+}
+
+fn is_same_place(one: &Provider, other: &Provider) -> bool {
+    let same_origin = one.base.origin() == other.base.origin() && one.kind.dialect() == other.kind.dialect();
+    same_origin || (one.kind, other.kind) == (Kind::Azure, Kind::Azure)
+}
+
+fn path_of(api: Api, streamed: bool) -> &'static str {
+    match api {
+        Api::Chat => "/v1/chat/completions",
+        Api::Completions => "/v1/completions",
+        Api::Responses => "/v1/responses",
+        Api::Embeddings => "/v1/embeddings",
+        Api::Decisions => "/v1/decisions",
+        Api::Messages => "/v1/messages",
+        Api::Interactions => "/v1beta/interactions",
+        Api::GeminiDecisions => "/v1beta/decisions",
+        Api::Generate if streamed => "/v1beta/models/_:streamGenerateContent?alt=sse",
+        Api::Generate | Api::GeminiEmbeddings => "/v1beta/models/_:generateContent",
+    }
+}
+
+impl<'a> Call<'a> {
+    /// The one leg of a call that names no route.
+    pub(super) async fn direct_leg(&self, head: Parts) -> Result<UpstreamRequest<'a>, Refusal> {
+        let target = self.engine.target(self.endpoint, head, self.scan.model.as_deref(), self.caller.credential)?;
+        self.leg(target, self.api, self.body.clone(), self.scan.clone()).await
+    }
+
+    async fn leg(
+        &self,
+        mut target: Target<'a>,
+        api: Api,
+        body: Bytes,
+        mut scan: Scan,
+    ) -> Result<UpstreamRequest<'a>, Refusal> {
+        target.narrow_to(scan.demand.tier);
+        self.caller.check(|grant| target.check_for(grant).and(grant.check_fallbacks(&scan)))?;
+        target.headers.remove(CONTENT_LENGTH);
+        target.headers.entry(CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        scan.demand.streamed = self.scan.demand.streamed;
+        if target.provider.exact_tokens {
+            let (counter, body) = (ExactCounter::for_model(target.provider.model_of(&target.model)), body.clone());
+            let counted = tokio::task::spawn_blocking(move || counter.count(api, &body)).await;
+            scan.demand.input = counted.map_err(invalid)?.map_err(invalid)?;
+        }
+        let asks = matches!(api, Api::Chat | Api::Completions)
+            && scan.demand.streamed
+            && !scan.wants_usage
+            && target.provider.kind.needs_asking_for_usage()
+            && !self.engine.quirks.refuses_usage(&target);
+        let (price, ask_usage) = (
+            self.engine.settings.price_of(target.provider, &target.model),
+            if asks { AskUsage::Yes } else { AskUsage::No },
+        );
+        self.engine.check_price(&self.caller, &target.label, &price)?;
+        Ok(UpstreamRequest {
+            deadlines: self.caller.deadlines(&self.engine.settings, target.provider),
+            target,
+            api,
+            body,
+            scan,
+            back: None,
+            dropped: Vec::new(),
+            stripped: false,
+            price,
+            ask_usage,
+            shows_usage: self.tracked,
+            failures: FailureHistory::default(),
+            has_failed: false,
+            was_known_to_fail: false,
+        })
+    }
+
+    /// Whom the caller's key and headers were meant for: the route's first provider of the caller's vendor.
+    fn meant_for(&self, route: &Route) -> Option<&'a Provider> {
+        let mut providers = route.steps.iter().map(|step| &self.engine.settings.providers[step.provider]);
+        providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
+    }
+
+    /// Where a step would send the call, and in which API. `Err` is why it cannot.
+    pub(super) fn route_target(
+        &self,
+        head: &Parts,
+        route: &Route,
+        step: &RouteTarget,
+    ) -> Result<(Target<'a>, Api), Refusal> {
+        let provider = &self.engine.settings.providers[step.provider];
+        let own_path = head.uri.path().ends_with("/compact")
+            || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
+        // Gemini has paths in OpenAI's dialect too.
+        let is_own_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
+        let is_compatible = is_own_vendor && self.endpoint.dialect != provider.kind.dialect();
+        let api = if is_compatible { Some(self.api) } else { api_at(provider.kind, self.api) };
+        let api = api.filter(|api| *api == self.api || !own_path);
+        let api = api.ok_or_else(|| {
+            invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))
+        })?;
+        let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
+        if api != self.api || !is_own_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
+            // Nothing of the caller's path fits, and of its headers only the key may.
+            let mut fresh =
+                Request::post(path_of(api, self.scan.demand.streamed)).body(()).map_err(invalid)?.into_parts().0;
+            let kept = head.headers.iter().filter(|(name, _)| {
+                matches!(name.as_str(), "authorization" | "user-agent" | "traceparent" | "tracestate")
+            });
+            fresh.headers.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
+            if api == Api::Messages {
+                fresh.headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
+            }
+            endpoint =
+                Endpoint::of(&fresh.method, &fresh.uri, &fresh.headers).ok_or_else(|| invalid("no such operation"))?;
+            head = fresh;
+        }
+        let mut credential = self.caller.credential;
+        let meant_for = self.meant_for(route).filter(|first| is_same_place(first, provider));
+        if meant_for.is_none() {
+            keep_only_protocol(&mut head);
+        }
+        if meant_for.is_none_or(|first| first.key.is_some()) {
+            if provider.key.is_none() && provider.needs_key() {
+                return Err(Refusal::new(
+                    Class::Auth,
+                    "it has no key of its own, and the caller's is for another vendor",
+                ));
+            }
+            strip_credentials(&mut head);
+            credential = 0;
+        }
+        let mut target = self.engine.target_at(step.provider, &step.model, &endpoint, head, credential)?;
+        target.renamed = endpoint.model.is_none()
+            || self.scan.model.is_some() && api == self.api && api.dialect() == Dialect::OpenAi;
+        Ok((target, api))
+    }
+
+    /// `tie` is what binds the call to a target other than this one.
+    pub(super) async fn route_leg(
+        &self,
+        head: &Parts,
+        route: &Route,
+        step: &RouteTarget,
+        tie: &Binding,
+    ) -> Result<UpstreamRequest<'a>, Refusal> {
+        let (target, api) = self.route_target(head, route, step)?;
+        let (body, back, dropped) = match tie {
+            Binding::Account(what) => {
+                return Err(invalid(format!("the call depends on what another target holds ({what})")));
+            }
+            Binding::Reasoning if !route.drop_reasoning => {
+                return Err(invalid("the call holds signed reasoning from another target"));
+            }
+            _ if api != self.api => {
+                let plan = Translation {
+                    to: api,
+                    streamed: self.scan.demand.streamed,
+                    drop_reasoning: route.drop_reasoning,
+                    ..self.engine.settings.plan_for(target.provider, &target.model, self.api)
+                };
+                let model = target.model.clone();
+                let moved =
+                    work_on(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body)).await?;
+                (moved.body, Some(moved.back), moved.dropped)
+            }
+            Binding::Reasoning => {
+                (without_reasoning(api, &self.body).map_err(invalid)?, None, vec!["reasoning".into()])
+            }
+            Binding::Free => return self.leg(target, api, self.body.clone(), self.scan.clone()).await,
+        };
+        let scan = scan_body(api, &body).await?;
+        Ok(UpstreamRequest {
+            back,
+            dropped,
+            stripped: matches!(tie, Binding::Reasoning),
+            ..self.leg(target, api, body, scan).await?
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! A value from files that may be replaced while the program runs, such as mounted secrets.
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// The files are looked at when the value is used, at most this often.
+const RECHECK: Duration = Duration::from_secs(1);
+
+type Load<T> = Box<dyn Fn() -> Result<T, String> + Send + Sync>;
+/// Each file's inode, size and time of change.
+type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
+
+/// Files that have become unreadable or faulty leave the last good value in force.
+pub struct WatchedFiles<T> {
+    paths: Vec<PathBuf>,
+    load: Load<T>,
+    latest: Mutex<Latest<T>>,
+}
+
+struct Latest<T> {
+    value: Arc<T>,
+    stamps: Stamps,
+    checked: Instant,
+    /// Why the files could not be read. That may pass, so they are tried again.
+    fault: Option<String>,
+}
+
+fn stamps(paths: &[PathBuf]) -> Stamps {
+    let stamp = |file: std::fs::Metadata| (file.ino(), file.size(), file.ctime(), file.ctime_nsec());
+    paths.iter().map(|path| path.metadata().ok().map(stamp)).collect()
+}
+
+impl<T> WatchedFiles<T> {
+    pub fn open(
+        paths: Vec<PathBuf>,
+        load: impl Fn() -> Result<T, String> + Send + Sync + 'static,
+    ) -> Result<WatchedFiles<T>, String> {
+        let stamps = stamps(&paths);
+        let latest = Mutex::new(Latest { value: Arc::new(load()?), stamps, checked: Instant::now(), fault: None });
+        Ok(WatchedFiles { paths, load: Box::new(load), latest })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.paths[0]
+    }
+
+    pub fn current(&self) -> Arc<T> {
+        let latest = &mut *self.latest.lock();
+        if latest.checked.elapsed() >= RECHECK {
+            latest.checked = Instant::now();
+            if std::mem::replace(&mut latest.stamps, stamps(&self.paths)) != latest.stamps || latest.fault.is_some() {
+                let fault = (self.load)().map(|new| latest.value = Arc::new(new)).err();
+                if let Some(cause) = fault.as_ref().filter(|_| fault != latest.fault) {
+                    tracing::warn!(cause, "a changed file is ignored, and what it held before stays in force");
+                }
+                latest.fault = fault;
+            }
+        }
+        latest.value.clone()
+    }
+}
+
+impl<T> fmt::Debug for WatchedFiles<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.paths.fmt(f)
+    }
+}

@@ -1,0 +1,156 @@
+//! One call, as the guards follow it from its arrival to its end.
+
+use std::sync::Arc;
+
+use tidegate_policy::{CallEnd, CallStart, Charge, Class, Culprit, GuardAction, RepeatedTurn, Stop, Time};
+use tidegate_wire::{Api, History, Scan, answer_digest, prompt_digest};
+
+use super::Warning;
+use super::subjects::Names;
+use crate::Event;
+use crate::call::Caller;
+use crate::limiter::Limiter;
+use crate::route::short_hash;
+
+/// Dollars that a token of a model with no known price weighs.
+const UNPRICED_TOKEN: f64 = 5e-6;
+
+pub(crate) struct GuardedCall {
+    fleet: Arc<Limiter>,
+    call: CallStart,
+    user: Option<String>,
+    arrived: Time,
+    /// Set once the guards have let it go: whether its reply is to be compared with earlier ones.
+    compares: Option<bool>,
+    pub warning: Option<Warning>,
+    /// Its failure is the gateway's fault, or the provider's, whatever its class.
+    pub blameless: bool,
+}
+
+fn combine<const N: usize>(parts: [u64; N]) -> u64 {
+    short_hash([parts.map(u64::to_le_bytes).as_flattened()])
+}
+
+impl GuardedCall {
+    pub fn begin(fleet: &Arc<Limiter>, caller: &Caller) -> GuardedCall {
+        let names = Names::of(caller, None);
+        let call = names.arrival(names.agent_id(), 0);
+        let arrived = fleet.with_state(|limiter_state, now| {
+            limiter_state.guards().count_running(call.agent, true);
+            now
+        });
+        GuardedCall { fleet: fleet.clone(), call, user: None, arrived, compares: None, warning: None, blameless: false }
+    }
+
+    /// Whether the answer has to be kept until the call ends.
+    pub fn wants_answer(&self) -> bool {
+        self.compares == Some(true)
+    }
+
+    /// Takes from the body what the guards need, outside their lock.
+    pub(super) fn read(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
+        let (call, now) = (&mut self.call, self.arrived);
+        call.length = body.len() as u64;
+        if let Some(user) = &scan.user {
+            self.user = Some(user.clone());
+            *call = Names::of(caller, Some(user)).arrival(call.agent, call.length);
+        }
+        let (owner, history) = (call.caller, History::of(api, body, scan, now));
+        let opening = || history.opening().map(|(digest, _)| digest);
+        call.turn = history
+            .repeated_turns()
+            .filter(|turn| turn.repeats >= RepeatedTurn::MIN_REPEATS)
+            .map(|turn| RepeatedTurn { id: combine([owner, opening().unwrap_or(0), turn.id]), ..turn });
+        let (prompt, conversation) = self.fleet.limiter_state().guards().needs(call, now);
+        call.prompt = prompt.then(|| combine([owner, prompt_digest(body, now)]));
+        if conversation {
+            let model = short_hash([scan.model.as_deref().unwrap_or_default().as_bytes()]);
+            call.conversation = opening().map(|opening| combine([owner, opening, model]));
+            if call.spender == call.agent && !call.agent_is_one {
+                call.spender = call.conversation.unwrap_or(call.agent);
+            }
+        }
+    }
+
+    /// Lets the call go, perhaps with a warning, or returns the stop that holds it.
+    pub(super) fn judge(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
+        let (call, replicas, mut tripped) = (&self.call, self.fleet.health().replicas, None);
+        let judged = self.fleet.with_state(|limiter_state, now| {
+            if let Some(stop) = limiter_state.guards().stop_for(call, now) {
+                return Err(Box::new(stop.clone()));
+            }
+            let warning = match limiter_state.guards().advise(call, replicas, now) {
+                None => None,
+                Some(GuardAction::Pace(reason, delay)) => Some(Warning { reason, delay }),
+                Some(GuardAction::Stop(reason, culprit)) => {
+                    let (subject, owner) = Names::of(caller, self.user.as_deref()).blame(call, culprit, reason);
+                    if let Some(turn) = call.turn.filter(|turn| culprit == Culprit::Conversation(turn.id)) {
+                        limiter_state.forgive_turns(turn, now);
+                    }
+                    if subject.name.is_some() {
+                        return Err(Box::new(tripped.insert(limiter_state.stop(subject, owner, reason, now)).clone()));
+                    }
+                    // Callers who cannot be told apart raise the alert, and are only slowed.
+                    if limiter_state.guards().stop_of(subject.id, now).is_none() {
+                        tripped = Some(limiter_state.stop(subject, owner, reason, now));
+                    }
+                    Some(Warning { reason, delay: GuardAction::MAX_DELAY })
+                }
+            };
+            Ok((warning, limiter_state.guards().note_sent(call)))
+        });
+        if let Some(stop) = &tripped {
+            self.fleet.observer.observe(&Event::GuardTripped { stop });
+        }
+        judged.map(|(warning, compares)| (self.warning, self.compares) = (warning, Some(compares)))
+    }
+
+    fn conduct(&self, Charge { usage, usd, lacks_price, .. }: Charge) -> CallEnd {
+        // A budget's cautious price would take a local model's work for a fortune wasted.
+        let tokens = usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64;
+        let cost = if lacks_price { tokens * UNPRICED_TOKEN } else { usd };
+        let CallStart { agent, caller, spender, prompt, conversation, .. } = self.call;
+        CallEnd { agent, caller, spender, prompt, conversation, arrived: self.arrived, cost, ..CallEnd::default() }
+    }
+
+    pub fn end(&self, failure: Option<Class>, spent: Option<Charge>, answer: Option<&[u8]>) {
+        let mistake = matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge));
+        let overflowed = matches!(failure, Some(Class::ContextLength | Class::TooLarge));
+        // Any other failure is the provider's or our own.
+        if self.blameless || !(mistake || overflowed || matches!(failure, None | Some(Class::ContentFilter))) {
+            return;
+        }
+        let reply = || match failure {
+            Some(class) => Some(short_hash([class.name().as_bytes()])),
+            None => answer.map(|answer| answer_digest(answer, self.arrived)),
+        };
+        let unauthorized = failure == Some(Class::Auth);
+        let exchange = self.exchange(reply).filter(|_| !unauthorized);
+        let conduct = CallEnd {
+            mistake,
+            overflowed,
+            unauthorized,
+            exchange,
+            turn: self.call.turn,
+            ..self.conduct(spent.unwrap_or_default())
+        };
+        self.fleet.with_state(|limiter_state, now| limiter_state.observe(conduct, now));
+    }
+
+    fn exchange(&self, reply: impl FnOnce() -> Option<u64>) -> Option<(u64, Option<(u64, u64)>)> {
+        Some((self.call.length, if self.compares? { Some((self.call.prompt?, reply()?)) } else { None }))
+    }
+
+    /// The caller has hung up. That costs money, but asking again for an answer that never began is no loop.
+    pub fn abandon(&self, spent: Charge, answer: Option<&[u8]>) {
+        let exchange = answer.and_then(|answer| self.exchange(|| Some(answer_digest(answer, self.arrived))));
+        let conduct = CallEnd { exchange, ..self.conduct(spent) };
+        self.fleet.with_state(|limiter_state, now| limiter_state.observe(conduct, now));
+    }
+}
+
+impl Drop for GuardedCall {
+    fn drop(&mut self) {
+        self.fleet.limiter_state().guards().count_running(self.call.agent, false);
+    }
+}

@@ -1,0 +1,104 @@
+//! Whom a call is put down to, and what a guard stops on its account. A key is never stopped, since many may use it.
+
+use tidegate_policy::{CallStart, Culprit, Reason, Subject};
+
+use crate::call::Caller;
+use crate::route::short_hash;
+
+/// Of a user's id, where it is shown.
+const MAX_USER_CHARS: usize = 64;
+
+pub(crate) fn subject_text(subject: &Subject) -> String {
+    match (&subject.name, &subject.under) {
+        (Some((kind, name)), None) => format!("{kind} {name:?}"),
+        (Some((kind, name)), Some(under)) => format!("{kind} {name:?} of {under:?}"),
+        (None, Some(under)) => format!("a caller of {under:?}"),
+        (None, None) => "a caller with no name".into(),
+    }
+}
+
+/// A kind and a name.
+type Name<'a> = (&'static str, &'a str);
+
+/// The names that a call goes by.
+pub(super) struct Names<'a> {
+    caller: &'a Caller,
+    user: Option<&'a str>,
+}
+
+impl<'a> Names<'a> {
+    pub fn of(caller: &'a Caller, user: Option<&'a str>) -> Names<'a> {
+        Names { caller, user }
+    }
+
+    fn id(&self, (kind, name): Name) -> u64 {
+        // Two agents' users are not the same people.
+        let agent = self.caller.agent.as_deref().filter(|_| kind == "user").map(str::as_bytes);
+        let tenant = agent.map_or(self.caller.tenant, |agent| short_hash([&self.caller.tenant.to_le_bytes(), agent]));
+        short_hash([&tenant.to_le_bytes(), kind.as_bytes(), name.as_bytes()])
+    }
+
+    fn task(&self) -> Option<Name<'a>> {
+        Some(("task", self.caller.task.as_deref()?))
+    }
+
+    fn user(&self) -> Option<Name<'a>> {
+        Some(("user", self.user?))
+    }
+
+    fn agent(&self) -> Option<Name<'a>> {
+        self.caller.agent.as_deref().map(|name| ("agent", name)).or(self.task())
+    }
+
+    /// Set if the caller is narrower than its agent. New names in its headers do not free a pinned key of a loop.
+    fn narrower(&self) -> Option<Name<'a>> {
+        self.task().filter(|_| !self.caller.is_pinned()).or(self.user())
+    }
+
+    fn spender(&self) -> Option<Name<'a>> {
+        self.task().or(self.user()).or(self.caller.alias.as_deref().map(|alias| ("user", alias)))
+    }
+
+    fn agent_is_one(&self) -> bool {
+        let is_key = self.caller.grant.as_ref().is_some_and(|grant| self.caller.agent.as_ref() == Some(&grant.name));
+        self.agent().is_some() && !is_key && self.narrower().is_none_or(|(kind, _)| kind != "user")
+    }
+
+    pub fn agent_id(&self) -> u64 {
+        self.agent().map_or(self.caller.tenant, |name| self.id(name))
+    }
+
+    pub fn arrival(&self, agent: u64, length: u64) -> CallStart {
+        let id = |name: Option<Name>| name.map_or(agent, |name| self.id(name));
+        let (caller, spender) = (id(self.narrower()), id(self.spender()));
+        CallStart { agent, caller, spender, agent_is_one: self.agent_is_one(), length, ..CallStart::default() }
+    }
+
+    fn subject(&self, id: u64, name: Option<Name>) -> Subject {
+        let shown = |(kind, name): Name| {
+            (kind.to_owned(), if kind == "user" { name.chars().take(MAX_USER_CHARS).collect() } else { name.into() })
+        };
+        let is_own = matches!(name, Some(("agent" | "task", _)));
+        Subject { id, name: name.map(shown), under: self.caller.agent.clone().filter(|_| !is_own) }
+    }
+
+    /// What to stop, and whose record holds the evidence.
+    pub fn blame(&self, call: &CallStart, culprit: Culprit, reason: Reason) -> (Subject, u64) {
+        let agent = self.agent().filter(|_| call.agent_is_one);
+        let caller = self.narrower().or(agent);
+        let unnamed = |kind, id: u64| self.subject(id, Some((kind, &format!("{id:016x}"))));
+        // A program that is stuck is stopped whole. One that is rejected can still send a mended request.
+        let is_rejected = matches!(reason, Reason::SameRejection { .. } | Reason::Overflow { .. });
+        let program = caller.filter(|(kind, _)| *kind != "user" && !is_rejected);
+        match (culprit, program) {
+            (Culprit::Prompt(id), None) => (unnamed("prompt", id), call.caller),
+            (Culprit::Conversation(id), None) => (unnamed("conversation", id), call.caller),
+            (Culprit::Spender, _) => match self.spender() {
+                None => (unnamed("conversation", call.spender), call.agent),
+                name => (self.subject(call.spender, name), call.agent),
+            },
+            (Culprit::Agent, _) => (self.subject(call.agent, agent), call.agent),
+            _ => (self.subject(call.caller, caller), call.caller),
+        }
+    }
+}

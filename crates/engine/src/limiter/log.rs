@@ -1,0 +1,61 @@
+//! The formats of what replicas write to the store: MessagePack behind one byte that names the format.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tidegate_policy::{Entry, Peers, Snapshot, Time};
+use tidegate_store::StoreError;
+
+const FORMAT: u8 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum BatchKind {
+    /// With no entries, it only shows that its author is alive.
+    Plain,
+    /// The entries tell of all the author's calls.
+    Announcing,
+    /// The same, and the others are asked to do likewise.
+    Hello,
+    Goodbye,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct LogBatch {
+    pub at: Time,
+    pub note: BatchKind,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct StoredSnapshot {
+    pub at: Time,
+    #[serde(rename = "books")]
+    pub limiter_state: Snapshot,
+    /// Says which batches the books include, whatever their place in the log.
+    pub peers: Peers,
+}
+
+impl LogBatch {
+    /// Fields go by position: there is one of these for every few calls.
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = vec![FORMAT];
+        rmp_serde::encode::write(&mut bytes, self).expect("plain data written to memory");
+        bytes
+    }
+}
+
+/// Fields go by name, for what is kept long.
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = vec![FORMAT];
+    rmp_serde::encode::write_named(&mut bytes, value).expect("plain data written to memory");
+    bytes
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
+    let decoded = match bytes.split_first() {
+        Some((&FORMAT, rest)) => {
+            rmp_serde::from_slice(rest).map_err(|error| format!("the store holds damaged data: {error}"))
+        }
+        _ => Err("the store holds data written by a newer Tidegate".into()),
+    };
+    decoded.map_err(|message| StoreError { message, permanent: true })
+}

@@ -1,0 +1,109 @@
+//! Hears one call's events, and passes them to whatever keeps or counts them.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+use tidegate_engine::config::Provider;
+use tidegate_engine::{CallInfo, CallObserver, Event, Observer, Refusal};
+use tidegate_policy::PoolId;
+
+use crate::Monitor;
+use crate::calls::Shared;
+use crate::timeline::{CallTimeline, Names, excerpt};
+use crate::traces::CallSpan;
+
+pub struct CallRecorder {
+    monitor: Arc<Monitor>,
+    /// Its id is zero until the call has begun.
+    timeline: Shared,
+    span: Option<CallSpan>,
+}
+
+impl CallRecorder {
+    pub(crate) fn attach(monitor: &Arc<Monitor>, head: &mut Parts) -> Arc<CallRecorder> {
+        let span = monitor.options.traces.as_ref().map(|traces| traces.start(&mut head.headers));
+        let follower = CallRecorder::new(monitor.clone(), span);
+        head.extensions.insert(follower.clone() as Arc<dyn CallObserver>);
+        follower
+    }
+
+    pub(crate) fn new(monitor: Arc<Monitor>, span: Option<CallSpan>) -> Arc<CallRecorder> {
+        Arc::new(CallRecorder { monitor, timeline: Shared::default(), span })
+    }
+
+    fn open(&self, names: Names) {
+        let mut timeline = self.timeline.lock();
+        let id = self.monitor.calls.lock().open(self.timeline.clone());
+        *timeline = CallTimeline::new(id, names, self.monitor.engine.now());
+    }
+
+    /// Keeps a refusal that came before there was a call, such as of a body that is too large.
+    pub fn note_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
+        if self.timeline.lock().id == 0 {
+            self.open(Names { key: key.map(Into::into), agent: key.map(Into::into), ..Names::default() });
+            self.observe(&Event::Refused { target: "", class: *class, message });
+            self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
+        }
+    }
+}
+
+impl CallObserver for CallRecorder {
+    fn begin(&self, opening: &CallInfo) {
+        self.open(Names::of(opening));
+        if self.monitor.options.record_prompts {
+            self.timeline.lock().prompt = Some(excerpt(opening.body));
+        }
+        if let Some(span) = &self.span {
+            span.begin(opening);
+        }
+    }
+
+    fn aim(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider) {
+        let mut timeline = self.timeline.lock();
+        (timeline.target, timeline.pool) = (Some(target.clone()), pool);
+        if let Some(span) = &self.span {
+            span.aim(provider);
+        }
+    }
+}
+
+impl Observer for CallRecorder {
+    fn observe(&self, event: &Event) {
+        let (monitor, mut timeline) = (&*self.monitor, self.timeline.lock());
+        if timeline.id == 0 {
+            return;
+        }
+        let now = monitor.engine.now();
+        timeline.hear(event, now);
+        monitor.metrics.hear(event);
+        if let Event::Charged { charge, .. } = event {
+            return monitor.agents.lock().add_charge(&timeline, charge, now);
+        } else if timeline.ended.is_none() {
+            return;
+        }
+        monitor.calls.lock().close(timeline.id, timeline.is_troubled(now));
+        monitor.agents.lock().add_call(&timeline, now);
+        monitor.metrics.add(&timeline, now);
+        if let Some(span) = &self.span {
+            span.end(&timeline);
+        }
+        if monitor.options.log_calls {
+            let (names, usage) = (&timeline.names, timeline.charge.map(|charge| charge.usage));
+            tracing::info!(
+                key = names.key.as_deref(),
+                agent = names.agent.as_deref(),
+                task = names.task.as_deref(),
+                model = timeline.target.as_deref(),
+                outcome = timeline.outcome(),
+                attempts = timeline.attempts,
+                seconds = now.since(timeline.started),
+                waited = timeline.waited(now),
+                input_tokens = usage.map(|usage| usage.input),
+                output_tokens = usage.map(|usage| usage.output),
+                usd = timeline.charge.map(|charge| charge.usd),
+                estimated = timeline.is_estimated().then_some(true),
+                "call"
+            );
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! What became of one call, step by step.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use tidegate_engine::{CallInfo, Event};
+use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
+
+/// Beyond this many, the steps after the first half give way to newer ones.
+const MOST_STEPS: usize = 64;
+/// Of a model's name, which has not been checked yet.
+pub(crate) const LONGEST_MODEL: usize = 200;
+/// Of a longer request, this much of the start and of the end is kept. The newest messages are at the end.
+const PROMPT_KEPT: (usize, usize) = (4 << 10, 12 << 10);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Waiting,
+    #[default]
+    Running,
+    Answered,
+    Failed,
+    Abandoned,
+}
+
+/// Put into words only when someone looks.
+#[derive(Clone, PartialEq)]
+enum TimelineEvent {
+    Queued(Option<Blocker>),
+    Held(Box<str>),
+    Sent(u32),
+    Failed(Box<str>),
+    Backoff(f64),
+    PassedOver(Box<str>),
+    Cached,
+    Refused(Box<str>),
+    Ended(State, Option<Class>),
+}
+
+#[derive(Clone)]
+struct Step {
+    at: Time,
+    target: Option<Arc<str>>,
+    what: TimelineEvent,
+}
+
+/// Who called, and for what.
+#[derive(Clone, Default, Serialize)]
+pub(crate) struct Names {
+    pub key: Option<Box<str>>,
+    pub agent: Option<Box<str>>,
+    pub task: Option<Box<str>>,
+    pub profile: Box<str>,
+    pub model: Box<str>,
+}
+
+#[derive(Default)]
+pub(crate) struct CallTimeline {
+    pub id: u64,
+    pub names: Names,
+    pub started: Time,
+    pub ended: Option<Time>,
+    pub state: State,
+    pub error: Option<Class>,
+    pub target: Option<Arc<str>>,
+    pub pool: Option<PoolId>,
+    pub attempts: u32,
+    /// Seconds, before the wait that began at `waiting_since`.
+    waited: f64,
+    waiting_since: Option<Time>,
+    /// Of all its attempts.
+    pub charge: Option<Charge>,
+    pub prompt: Option<String>,
+    steps: Vec<Step>,
+}
+
+#[derive(Serialize)]
+pub struct StepView {
+    /// Seconds from the call's start.
+    pub at: f64,
+    pub kind: &'static str,
+    pub target: Option<Arc<str>>,
+    pub text: String,
+}
+
+#[derive(Serialize)]
+pub struct CallView {
+    id: u64,
+    started_at: Time,
+    seconds: f64,
+    state: State,
+    error: Option<Class>,
+    #[serde(flatten)]
+    names: Names,
+    target: Option<Arc<str>>,
+    attempts: u32,
+    waited_seconds: f64,
+    input_tokens: Option<u64>,
+    output_tokens: Option<u64>,
+    usd: Option<f64>,
+    estimated: bool,
+    timeline: Vec<StepView>,
+    /// Left out of listings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) prompt: Option<Option<String>>,
+}
+
+pub(crate) fn excerpt(body: &[u8]) -> String {
+    let text = String::from_utf8_lossy;
+    match body.len().checked_sub(PROMPT_KEPT.0 + PROMPT_KEPT.1) {
+        None | Some(0) => text(body).into(),
+        Some(cut) => {
+            format!("{} [{cut} bytes left out] {}", text(&body[..PROMPT_KEPT.0]), text(&body[PROMPT_KEPT.0 + cut..]))
+        }
+    }
+}
+
+impl Names {
+    pub fn of(opening: &CallInfo) -> Names {
+        Names {
+            key: opening.key.map(Into::into),
+            agent: opening.agent.map(Into::into),
+            task: opening.task.map(Into::into),
+            profile: opening.profile.into(),
+            model: opening.model[..opening.model.floor_char_boundary(LONGEST_MODEL)].into(),
+        }
+    }
+}
+
+impl TimelineEvent {
+    fn words(&self) -> (&'static str, String) {
+        match self {
+            TimelineEvent::Queued(Some(blocker)) => ("queued", format!("waits for {blocker}")),
+            TimelineEvent::Queued(None) => ("queued", "waits for its turn".into()),
+            TimelineEvent::Held(why) => ("held", format!("waits, because {why}")),
+            TimelineEvent::Sent(attempt) => ("sent", format!("attempt {attempt}")),
+            TimelineEvent::Failed(why) => ("failed", why.to_string()),
+            TimelineEvent::Backoff(0.0) => ("backoff", "tries again when the pool lets it".into()),
+            TimelineEvent::Backoff(delay) => ("backoff", format!("tries again in {delay:.2} s")),
+            TimelineEvent::PassedOver(why) => ("passed_over", why.to_string()),
+            TimelineEvent::Cached => ("cached", "no target could answer, so the cache did".into()),
+            TimelineEvent::Refused(why) => ("refused", why.to_string()),
+            TimelineEvent::Ended(State::Abandoned, _) => ("ended", "the caller left".into()),
+            TimelineEvent::Ended(_, None) => ("ended", "answered".into()),
+            TimelineEvent::Ended(_, Some(class)) => ("ended", format!("failed as {}", class.name())),
+        }
+    }
+}
+
+impl CallTimeline {
+    pub fn new(id: u64, names: Names, now: Time) -> CallTimeline {
+        CallTimeline { id, names, started: now, steps: Vec::with_capacity(2), ..CallTimeline::default() }
+    }
+
+    pub fn waited(&self, now: Time) -> f64 {
+        self.waited + self.waiting_since.map_or(0.0, |since| now.since(since))
+    }
+
+    pub fn is_estimated(&self) -> bool {
+        self.charge.is_some_and(|charge| charge.is_estimated())
+    }
+
+    /// For a call that has ended.
+    pub fn outcome(&self) -> &'static str {
+        self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
+    }
+
+    /// Whether it has failed, been retried, fallen back or waited noticeably.
+    pub fn is_troubled(&self, now: Time) -> bool {
+        let is_trouble = |step: &Step| {
+            !matches!(
+                step.what,
+                TimelineEvent::Queued(_) | TimelineEvent::Sent(_) | TimelineEvent::Ended(State::Answered, _)
+            )
+        };
+        self.waited(now) >= 1.0 || self.steps.iter().any(is_trouble)
+    }
+
+    pub fn hear(&mut self, event: &Event, now: Time) {
+        let mut target = self.target.clone();
+        let (what, state) = match *event {
+            Event::Queued { blocker, .. } => (TimelineEvent::Queued(blocker), State::Waiting),
+            Event::Held { why } => (TimelineEvent::Held(why.into()), State::Waiting),
+            Event::Retrying { delay, .. } => (TimelineEvent::Backoff(delay), State::Waiting),
+            Event::Sent { attempt, .. } => {
+                self.attempts = attempt;
+                (TimelineEvent::Sent(attempt), State::Running)
+            }
+            Event::AttemptFailed { class, status, cause, .. } => {
+                let status = status.map(|status| format!(" ({})", status.as_u16())).unwrap_or_default();
+                let colon = if cause.is_empty() { "" } else { ": " };
+                (TimelineEvent::Failed(format!("{}{status}{colon}{cause}", class.name()).into()), State::Running)
+            }
+            Event::PassedOver { target: passed, why, .. } => {
+                target = Some(passed.into());
+                (TimelineEvent::PassedOver(why.into()), self.state)
+            }
+            Event::Cached => {
+                (self.target, self.pool, target) = (Some("cache".into()), None, None);
+                (TimelineEvent::Cached, State::Running)
+            }
+            Event::Refused { message, .. } => (TimelineEvent::Refused(message.into()), self.state),
+            Event::Charged { target, charge } => {
+                self.target.get_or_insert_with(|| target.into());
+                return charge.add_to(&mut self.charge);
+            }
+            Event::Finished { failure, .. } => {
+                self.error = failure;
+                let state = if failure.is_some() { State::Failed } else { State::Answered };
+                (TimelineEvent::Ended(state, failure), state)
+            }
+            Event::Abandoned { .. } => (TimelineEvent::Ended(State::Abandoned, None), State::Abandoned),
+            _ => return,
+        };
+        (self.waited, self.waiting_since) = (self.waited(now), (state == State::Waiting).then_some(now));
+        (self.state, self.ended) = (state, matches!(what, TimelineEvent::Ended(..)).then_some(now));
+        // A wait is told again at every look.
+        if self.steps.last().is_some_and(|last| last.what == what && last.target == target) {
+            return;
+        }
+        if self.steps.len() == MOST_STEPS {
+            self.steps.remove(MOST_STEPS / 2);
+        }
+        self.steps.push(Step { at: now, target, what });
+    }
+
+    pub fn timeline(&self) -> impl Iterator<Item = StepView> {
+        self.steps.iter().map(|Step { at, target, what }| {
+            let (kind, text) = what.words();
+            StepView { at: at.since(self.started), kind, target: target.clone(), text }
+        })
+    }
+
+    pub fn view(&self, now: Time) -> CallView {
+        CallView {
+            id: self.id,
+            started_at: self.started,
+            seconds: self.ended.unwrap_or(now).since(self.started),
+            state: self.state,
+            error: self.error,
+            names: self.names.clone(),
+            target: self.target.clone(),
+            attempts: self.attempts,
+            waited_seconds: self.waited(now),
+            input_tokens: self.charge.map(|charge| charge.usage.input),
+            output_tokens: self.charge.map(|charge| charge.usage.output),
+            usd: self.charge.map(|charge| charge.usd),
+            estimated: self.is_estimated(),
+            timeline: self.timeline().collect(),
+            prompt: None,
+        }
+    }
+}

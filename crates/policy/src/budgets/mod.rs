@@ -1,0 +1,446 @@
+//! Budgets. A call holds the most that it could cost before it is sent, and is settled to what it did cost.
+//!
+//! A call that fits only if others cost less than their worst waits for them. One that is alone goes as long as its
+//! input fits. So a budget is used to the end, and is overshot by at most that last call.
+
+mod jobs;
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+pub use jobs::Job;
+use serde::{Deserialize, Serialize};
+
+use crate::{Amount, CallId, Midnight, Replica, Time};
+
+/// Beyond this many tallies, the longest unused half in the most numerous scope are forgotten.
+/// So a flood of new task names resets no agent's or key's spending.
+const MOST_TALLIES: usize = 200_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    Fleet,
+    Key,
+    Agent,
+    Task,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BudgetPeriod {
+    Hour,
+    Day,
+    Month,
+}
+
+impl BudgetPeriod {
+    pub const ALL: [BudgetPeriod; 3] = [BudgetPeriod::Hour, BudgetPeriod::Day, BudgetPeriod::Month];
+
+    /// When the period that `now` is in ends, in UTC.
+    pub fn end(self, now: Time) -> Time {
+        match self {
+            BudgetPeriod::Hour => Time(((now.0 / 3600.0).floor() + 1.0) * 3600.0),
+            BudgetPeriod::Day => Midnight::Utc.after(now),
+            BudgetPeriod::Month => now.next_month(),
+        }
+    }
+}
+
+/// Whose spending, in which period.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Spender {
+    pub scope: Scope,
+    pub name: String,
+    pub period: BudgetPeriod,
+    /// When the period ends, in seconds since the epoch.
+    pub ends: u64,
+}
+
+impl Ord for Spender {
+    fn cmp(&self, other: &Spender) -> Ordering {
+        // The fleet's name is empty. `memcmp` on that dangling pointer takes x86 processors through a slow fault check.
+        let by_name = || self.name.bytes().cmp(other.name.bytes());
+        (self.scope, self.period, self.ends).cmp(&(other.scope, other.period, other.ends)).then_with(by_name)
+    }
+}
+
+impl PartialOrd for Spender {
+    fn partial_cmp(&self, other: &Spender) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Budget {
+    pub spender: Spender,
+    /// Infinite in a unit that is not limited.
+    pub limit: Amount,
+}
+
+impl Budget {
+    /// Whether `amount` is more than rounding, in a unit that this budget limits.
+    pub fn counts(&self, amount: Amount) -> bool {
+        (self.limit.tokens.is_finite() && amount.tokens > 0.5) || (self.limit.usd.is_finite() && amount.usd > 1e-9)
+    }
+}
+
+/// What a whole task has been promised.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskReservation {
+    pub amount: Amount,
+    pub calls: Option<f64>,
+    /// Seconds without a call after which it lapses.
+    pub idle: f64,
+}
+
+/// What a call asks of its budgets.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BudgetRequest {
+    pub budgets: Vec<Budget>,
+    pub task: u64,
+    pub least: Amount,
+    /// What it is charged if its replica dies.
+    pub presumed: Amount,
+    pub most: Amount,
+    pub promise: Option<TaskReservation>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum BudgetError {
+    Spent {
+        budget: Budget,
+        left: Amount,
+        need: Amount,
+    },
+    /// It may fit once calls in flight are settled, or what other tasks were promised comes back.
+    Held {
+        spender: Spender,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hold {
+    spenders: Vec<Spender>,
+    task: u64,
+    #[serde(rename = "likely")]
+    presumed: Amount,
+    most: Amount,
+}
+
+/// Something that a replica has done to the budgets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SpendChange {
+    Held {
+        call: CallId,
+        hold: Hold,
+        promise: Option<TaskReservation>,
+    },
+    /// `cost` is missing if the provider turned the call down. `totals` is all that this replica has now spent for each
+    /// spender, so that hearing of it twice does no harm and the next one makes up for one that was lost.
+    Settled {
+        call: CallId,
+        hold: Hold,
+        cost: Option<Amount>,
+        totals: Vec<Amount>,
+    },
+    Released {
+        task: u64,
+    },
+    /// All that is known of a job, so that hearing of it twice does no harm.
+    Job {
+        key: u64,
+        job: Job,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct BudgetBalance {
+    /// With the estimates of calls that were in flight when their replica died.
+    pub spent: Amount,
+    pub held: Amount,
+    pub promised: Amount,
+    holds: u32,
+    /// What this replica has spent since it was cut off from the others.
+    alone: Amount,
+    used: Time,
+}
+
+impl BudgetBalance {
+    fn hold(&mut self, amount: Amount, at: Time) {
+        (self.holds, self.held, self.used) = (self.holds + 1, self.held.plus(amount), at);
+    }
+
+    fn give_back(&mut self, amount: Amount) {
+        self.holds = self.holds.saturating_sub(1);
+        self.held = if self.holds == 0 { Amount::default() } else { self.held.minus(amount) };
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct ReservedAmount {
+    spenders: Vec<Spender>,
+    left: TaskReservation,
+    lapses: Time,
+    begun: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct BudgetLedger {
+    /// With what each replica has spent of it.
+    tallies: BTreeMap<Spender, (BudgetBalance, Vec<(Replica, Amount)>)>,
+    /// Calls of dead replicas that are charged at their estimates, until they turn out to have ended.
+    presumed: BTreeMap<CallId, Hold>,
+    /// With how many holds of other replicas had been heard of before each.
+    holds: BTreeMap<CallId, (Hold, u64)>,
+    promises: BTreeMap<u64, ReservedAmount>,
+    holds_by_others: u64,
+    /// While cut off from the other replicas: how many others there are.
+    others_unseen: u32,
+    next_sweep: Time,
+    #[serde(default)]
+    jobs: BTreeMap<u64, Job>,
+}
+
+impl BudgetLedger {
+    pub fn tallies_after(&self, last: Option<&Spender>) -> impl Iterator<Item = (&Spender, &BudgetBalance)> {
+        self.tallies
+            .range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
+            .map(|(spender, (tally, _))| (spender, tally))
+    }
+
+    pub fn has_promised(&self, task: u64) -> bool {
+        self.promises.contains_key(&task)
+    }
+
+    pub fn tally(&self, spender: &Spender) -> BudgetBalance {
+        self.tallies.get(spender).map(|(tally, _)| *tally).unwrap_or_default()
+    }
+
+    /// The first reason why the call cannot be sent now, final reasons first.
+    pub fn check(&mut self, claim: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
+        self.sweep(now);
+        let own = self.promises.get(&claim.task);
+        let need = claim
+            .promise
+            .filter(|_| own.is_none())
+            .map_or(claim.least, |promise| promise.amount.with(claim.least, f64::max));
+        let (others, mut held) = (f64::from(self.others_unseen), None);
+        for budget in &claim.budgets {
+            let tally = self.tally(&budget.spender);
+            let own = own.filter(|own| own.spenders.contains(&budget.spender)).map(|own| own.left.amount);
+            // While alone, each of the others is taken to be spending as much as this replica.
+            let (spent, promised) =
+                (tally.spent.plus(tally.alone.times(others)), tally.promised.minus(own.unwrap_or_default()));
+            let (gone, starts_task) = (spent.plus(promised), claim.promise.is_some() && own.is_none());
+            if (if starts_task { gone } else { spent }).plus(need).exceeds(budget.limit) {
+                return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(gone), need });
+            }
+            let at_stake = tally.held.plus(claim.most.with(need, f64::max)).times(others + 1.0);
+            let others_at_risk = budget.counts(tally.held) || (own.is_none() && budget.counts(promised));
+            if others_at_risk && gone.plus(at_stake).exceeds(budget.limit) {
+                held = Some(BudgetError::Held { spender: budget.spender.clone() });
+            }
+        }
+        held.map_or(Ok(()), Err)
+    }
+
+    pub fn hold(&mut self, call: CallId, claim: &BudgetRequest, now: Time) -> Result<SpendChange, BudgetError> {
+        self.check(claim, now)?;
+        let spenders = claim.budgets.iter().map(|budget| budget.spender.clone()).collect();
+        let hold = Hold { spenders, task: claim.task, presumed: claim.presumed, most: claim.most };
+        let change = SpendChange::Held { call, hold, promise: claim.promise };
+        self.apply(&change, false, now);
+        Ok(change)
+    }
+
+    /// The spenders whose hold `change` gives up.
+    pub fn freed_by(change: &SpendChange) -> &[Spender] {
+        match change {
+            SpendChange::Settled { hold, .. } => &hold.spenders,
+            SpendChange::Job { job, .. } => &job.spenders,
+            SpendChange::Held { .. } | SpendChange::Released { .. } => &[],
+        }
+    }
+
+    pub fn settle(&mut self, call: CallId, cost: Option<Amount>, now: Time) -> Option<SpendChange> {
+        let hold = self.holds.get(&call)?.0.clone();
+        let before = |spender| {
+            let totals = self.tallies.get(spender).map_or(&[][..], |(_, totals)| totals);
+            totals.iter().find(|(replica, _)| *replica == call.replica()).map(|(_, total)| *total).unwrap_or_default()
+        };
+        let totals = hold.spenders.iter().map(|spender| before(spender).plus(cost.unwrap_or_default())).collect();
+        let change = SpendChange::Settled { call, hold, cost, totals };
+        self.apply(&change, false, now);
+        Some(change)
+    }
+
+    pub fn release(&mut self, task: u64) -> Option<SpendChange> {
+        let promised = self.promises.remove(&task)?;
+        self.update(&promised.spenders, |tally| tally.promised = tally.promised.minus(promised.left.amount));
+        Some(SpendChange::Released { task })
+    }
+
+    fn update(&mut self, spenders: &[Spender], change: impl Fn(&mut BudgetBalance)) {
+        for spender in spenders {
+            match self.tallies.get_mut(spender) {
+                Some((tally, _)) => change(tally),
+                None => change(&mut self.tallies.entry(spender.clone()).or_default().0),
+            }
+        }
+    }
+
+    fn raise_total(&mut self, spender: &Spender, replica: Replica, total: Amount) {
+        let (tally, totals) = self.tallies.entry(spender.clone()).or_default();
+        let index = totals.iter().position(|(own, _)| *own == replica).unwrap_or_else(|| {
+            totals.reserve_exact(1);
+            totals.push((replica, Amount::default()));
+            totals.len() - 1
+        });
+        let more = total.minus(totals[index].1);
+        (totals[index].1, tally.spent) = (totals[index].1.plus(more), tally.spent.plus(more));
+    }
+
+    fn presume(&mut self, call: CallId, hold: Hold) {
+        self.update(&hold.spenders, |tally| tally.spent = tally.spent.plus(hold.presumed));
+        self.presumed.insert(call, hold);
+    }
+
+    fn drop_hold(&mut self, call: CallId) {
+        if let Some((hold, _)) = self.holds.remove(&call) {
+            self.update(&hold.spenders, |tally| tally.give_back(hold.most));
+        }
+    }
+
+    pub fn apply(&mut self, change: &SpendChange, by_other: bool, at: Time) {
+        match change {
+            SpendChange::Held { call, hold, promise } => {
+                self.drop_hold(*call);
+                self.holds_by_others += u64::from(by_other);
+                self.update(&hold.spenders, |tally| tally.hold(hold.most, at));
+                self.holds.insert(*call, (hold.clone(), self.holds_by_others));
+                if let Some(left) = promise.filter(|_| !self.promises.contains_key(&hold.task)) {
+                    self.update(&hold.spenders, |tally| tally.promised = tally.promised.plus(left.amount));
+                    let promised =
+                        ReservedAmount { spenders: hold.spenders.clone(), left, lapses: at + left.idle, begun: false };
+                    self.promises.insert(hold.task, promised);
+                }
+            }
+            SpendChange::Settled { call, hold, cost, totals } => {
+                self.drop_hold(*call);
+                let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
+                let alone = cost.filter(|_| self.others_unseen > 0 && !by_other).unwrap_or_default();
+                self.update(&hold.spenders, |tally| {
+                    (tally.spent, tally.alone) = (tally.spent.minus(presumed), tally.alone.plus(alone))
+                });
+                hold.spenders
+                    .iter()
+                    .zip(totals)
+                    .for_each(|(spender, total)| self.raise_total(spender, call.replica(), *total));
+                self.draw(hold.task, *cost, at);
+            }
+            SpendChange::Released { task } => drop(self.release(*task)),
+            SpendChange::Job { key, job } => self.merge_job(*key, job, at),
+        }
+    }
+
+    /// Takes a call's cost out of what its task was promised.
+    fn draw(&mut self, task: u64, cost: Option<Amount>, at: Time) {
+        let Some(promised) = self.promises.get_mut(&task) else { return };
+        let drawn = cost.unwrap_or_default().with(promised.left.amount, f64::min);
+        promised.left.amount = promised.left.amount.minus(drawn);
+        promised.left.calls = promised.left.calls.map(|calls| calls - f64::from(cost.is_some()));
+        (promised.lapses, promised.begun) = (at + promised.left.idle, promised.begun || cost.is_some());
+        let over =
+            !promised.begun || promised.left.calls.map_or(promised.left.amount.tokens <= 0.0, |calls| calls < 0.5);
+        let spenders = promised.spenders.clone();
+        self.update(&spenders, |tally| tally.promised = tally.promised.minus(drawn));
+        if over {
+            self.release(task);
+        }
+    }
+
+    /// Lets idle promises lapse, and forgets periods that are over.
+    fn sweep(&mut self, now: Time) {
+        if now < self.next_sweep {
+            return;
+        }
+        self.next_sweep = now + 1.0 + (self.tallies.len() + self.jobs.len()) as f64 / 20_000.0;
+        self.expire_jobs(now);
+        let running: std::collections::BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
+        let idle = self.promises.iter().filter(|(task, promised)| promised.lapses <= now && !running.contains(task));
+        for task in idle.map(|(task, _)| *task).collect::<Vec<_>>() {
+            self.release(task);
+        }
+        let mut forgotten = None;
+        if self.tallies.len() > MOST_TALLIES {
+            let uses_in = |scope| {
+                let own = self.tallies.iter().filter(move |(spender, _)| spender.scope == scope);
+                (scope, own.map(|(_, (tally, _))| tally.used).collect::<Vec<_>>())
+            };
+            let largest =
+                [Scope::Key, Scope::Agent, Scope::Task].map(uses_in).into_iter().max_by_key(|(_, uses)| uses.len());
+            forgotten = largest.map(|(scope, mut uses)| {
+                let middle = uses.len() / 2;
+                (scope, *uses.select_nth_unstable(middle).1)
+            });
+        }
+        self.tallies.retain(|spender, (tally, _)| {
+            let wanted = forgotten.is_none_or(|(scope, since)| spender.scope != scope || tally.used >= since);
+            tally.holds > 0 || (wanted && now.0 < spender.ends as f64)
+        });
+        self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.tallies.contains_key(spender)));
+    }
+
+    /// Charges a dead replica's calls in flight at their estimates.
+    pub fn forget(&mut self, replica: Replica, now: Time) {
+        for call in self.holds.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
+            let hold = self.holds[&call].0.clone();
+            self.drop_hold(call);
+            self.draw(hold.task, Some(hold.presumed), now);
+            self.presume(call, hold);
+        }
+    }
+
+    /// Keeps to one of `ways` equal parts of what is left, or with `None`, stops doing so.
+    pub fn set_share(&mut self, ways: Option<u32>) {
+        self.others_unseen = ways.map_or(0, |ways| ways.saturating_sub(1));
+        self.tallies.values_mut().for_each(|(tally, _)| tally.alone = Amount::default());
+    }
+
+    /// Takes in the spending that another replica's books show.
+    pub fn absorb(&mut self, other: BudgetLedger) {
+        let swept = self.next_sweep.max(other.next_sweep);
+        self.expire_jobs(swept);
+        for (key, job) in other.jobs.iter().filter(|(_, job)| job.expires > swept) {
+            self.merge_job(*key, job, swept);
+        }
+        for (spender, (_, totals)) in other.tallies {
+            totals.into_iter().for_each(|(replica, total)| self.raise_total(&spender, replica, total));
+        }
+        for (call, hold) in other.presumed {
+            if !self.presumed.contains_key(&call) && !self.holds.contains_key(&call) {
+                self.presume(call, hold);
+            }
+        }
+    }
+
+    fn would_exceed(&self, claim: &BudgetRequest, more: Amount) -> bool {
+        claim.budgets.iter().any(|budget| {
+            let tally = self.tally(&budget.spender);
+            tally.spent.plus(tally.held).plus(tally.promised).plus(more).exceeds(budget.limit)
+        })
+    }
+
+    /// Whether a hold just made could overshoot a budget, should others have made `unheard` holds like it.
+    pub fn is_near_limit(&self, claim: &BudgetRequest, unheard: usize) -> bool {
+        self.would_exceed(claim, claim.most.times(unheard as f64))
+    }
+
+    /// Whether a hold still stands, now that all that others did before it is known.
+    pub fn stands(&self, call: CallId, claim: &BudgetRequest) -> bool {
+        let contested = self.holds.get(&call).is_some_and(|(_, others_before)| *others_before != self.holds_by_others);
+        !contested || !self.would_exceed(claim, Amount::default())
+    }
+}

@@ -1,0 +1,87 @@
+//! The calls that the provider's latest headers do not include yet.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::Calibration;
+use crate::demand::Size;
+use crate::{Demand, Time};
+
+const MOST_ENTRIES: usize = 4096;
+/// Calls sent within about this many seconds of each other may reach the provider in any order.
+const OVERTAKING: f64 = 0.1;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct UnconfirmedCall {
+    pub number: u64,
+    pub at: Time,
+    pub demand: Demand,
+    /// What it was really charged for, once that is known.
+    pub settled: Option<Size>,
+    /// How many earlier calls this one may have overtaken.
+    pub crowd: f64,
+}
+
+impl UnconfirmedCall {
+    pub fn likely(&self, calibration: &Calibration) -> Size {
+        self.settled.unwrap_or_else(|| calibration.likely(&self.demand))
+    }
+
+    pub fn cautious(&self, calibration: &Calibration) -> Size {
+        self.settled.unwrap_or_else(|| calibration.cautious(&self.demand))
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct UnconfirmedCalls {
+    entries: VecDeque<UnconfirmedCall>,
+    /// The number of the latest call. Numbers start at 1.
+    latest: u64,
+    latest_at: Time,
+    lately_sent: f64,
+}
+
+impl UnconfirmedCalls {
+    pub fn latest(&self) -> u64 {
+        self.latest
+    }
+
+    pub fn record(&mut self, demand: Demand, in_flight: u32, now: Time) -> UnconfirmedCall {
+        self.lately_sent *= (-now.since(self.latest_at) / OVERTAKING).exp();
+        self.latest += 1;
+        let crowd = self.lately_sent.min(f64::from(in_flight));
+        let sent = UnconfirmedCall { number: self.latest, at: now, demand, settled: None, crowd };
+        (self.lately_sent, self.latest_at) = (self.lately_sent + 1.0, now);
+        if self.entries.len() == MOST_ENTRIES {
+            self.entries.pop_front();
+        }
+        self.entries.push_back(sent);
+        sent
+    }
+
+    /// How many entries there are up to and including `number`.
+    fn count_through(&self, number: u64) -> usize {
+        self.entries.len().saturating_sub(self.latest.saturating_sub(number) as usize)
+    }
+
+    pub fn settle(&mut self, number: u64, size: Size) {
+        if let Some(index) = self.count_through(number).checked_sub(1) {
+            self.entries[index].settled = Some(size);
+        }
+    }
+
+    /// The calls after `after`, up to and including `through`.
+    pub fn between(&self, after: u64, through: u64) -> impl Iterator<Item = &UnconfirmedCall> {
+        let start = self.count_through(after);
+        self.entries.range(start..self.count_through(through).max(start))
+    }
+
+    pub fn forget_through(&mut self, number: u64) {
+        self.entries.drain(..self.count_through(number));
+    }
+
+    pub fn forget_settled(&mut self) {
+        while self.entries.pop_front_if(|sent| sent.settled.is_some()).is_some() {}
+    }
+}

@@ -1,0 +1,36 @@
+//! The books' guards.
+
+use super::{LimiterState, Mutation};
+use crate::{CallEnd, Guards, Reason, RepeatedTurn, Stop, Subject, Time};
+
+impl LimiterState {
+    pub fn guards(&mut self) -> &mut Guards {
+        &mut self.guards
+    }
+
+    /// Takes in a call that has ended.
+    pub fn observe(&mut self, conduct: CallEnd, now: Time) {
+        // A loop can move from replica to replica faster than the journal does.
+        let urgent = self.guards.observe(&conduct, now);
+        self.write(Mutation::Behaved(conduct), urgent, now);
+    }
+
+    pub fn forgive_turns(&mut self, turn: RepeatedTurn, now: Time) {
+        self.guards.forgive_turns(turn.id, turn.repeats, now);
+        self.write(Mutation::InRut { conversation: turn.id, forgiven: Some(turn.repeats) }, false, now);
+    }
+
+    /// `owner` is the caller or agent whose record holds the evidence.
+    pub fn stop(&mut self, subject: Subject, owner: u64, reason: Reason, now: Time) -> Stop {
+        let owner = Some(owner).filter(|owner| *owner != subject.id);
+        let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown, owner };
+        self.guards.stop(stop.clone(), now);
+        self.write(Mutation::Stopped(stop.clone()), true, now);
+        stop
+    }
+
+    pub fn reset(&mut self, subject: u64, now: Time) {
+        self.guards.reset(subject);
+        self.write(Mutation::Reset(subject), true, now);
+    }
+}

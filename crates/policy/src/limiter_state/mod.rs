@@ -1,0 +1,411 @@
+//! Everything that the replicas of a fleet have in common, as one replica knows it.
+//!
+//! Each replica acts on its own copy at once, and writes what it did to a journal. The journals meet in one shared log,
+//! from which every replica takes in what the others did. Far from a limit that is all. Near one, a call goes only
+//! once its own entry has come back through the log, and only if no earlier entry has taken its room.
+
+mod breakers;
+mod guards;
+
+use serde::{Deserialize, Serialize};
+
+use crate::calibration::Calibration;
+pub use breakers::Affinity;
+
+use crate::breaker::Breaker;
+use crate::budgets::SpendChange;
+use crate::circuits::{Circuits, Transition};
+use crate::guards::Evidence;
+use crate::kept_positions::KeptPositions;
+use crate::recent::Recent;
+use crate::{
+    Account, Amount, BudgetError, BudgetLedger, BudgetRequest, CallId, Demand, Estimate, FastHashMap, Job, Pool,
+    PoolChange, PoolSnapshot, PoolSpec, Replica, Spender, Time,
+};
+use crate::{CallEnd, CircuitId, Guards, Stop};
+
+/// Beyond this many pools, the idler half of those with no configured limit is dropped. They are learned again.
+const MOST_POOLS: usize = 10_000;
+/// Seconds after which an unused pool is not worth keeping.
+const RETENTION: f64 = 30.0 * 86_400.0;
+
+/// A hash of what makes a quota its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PoolId(pub u64);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Mutation {
+    Opened(PoolId, PoolSpec),
+    Pool(PoolId, PoolChange),
+    Spend(SpendChange),
+    PlaceKept { fingerprint: u64, since: Time },
+    PlaceClaimed { fingerprint: u64, since: Time },
+    Tripped(CircuitId),
+    Probing(CircuitId, CallId),
+    Settled { conversation: u64, home: Affinity },
+    Behaved(CallEnd),
+    InRut { conversation: u64, forgiven: Option<u32> },
+    Stopped(Stop),
+    Reset(u64),
+}
+
+/// One line of a journal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry(Time, Mutation);
+
+impl Entry {
+    /// Moves an entry from before the clock jumped `seconds` ahead to `at`, so that it does not look long past.
+    pub fn follow_jump(&mut self, at: Time, seconds: f64) {
+        if at - self.0 > seconds / 2.0 {
+            self.0 = self.0 + seconds;
+        }
+    }
+}
+
+/// What taking in entries has changed for those who wait.
+#[derive(Debug, Default)]
+pub struct Applied {
+    pub pools: Vec<PoolId>,
+    pub spenders: Vec<Spender>,
+}
+
+/// The part of the books that outlives every replica.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Snapshot {
+    pools: Vec<(PoolId, PoolSnapshot)>,
+    spend: BudgetLedger,
+    open_circuits: Vec<(CircuitId, Breaker)>,
+    stops: Vec<Stop>,
+    #[serde(default)]
+    evidence: Evidence,
+}
+
+pub struct LimiterState {
+    me: Replica,
+    /// With whether this replica has used the pool, and so goes by its own configuration for it.
+    pools: FastHashMap<PoolId, (Pool, bool)>,
+    spend: BudgetLedger,
+    places: KeptPositions,
+    tasks: Recent<Time, 50_000>,
+    homes: Recent<Affinity, 50_000>,
+    hidden_inputs: Recent<u64, 50_000>,
+    circuits: Circuits,
+    guards: Guards,
+    /// Missing if nobody would read it.
+    journal: Option<Vec<Entry>>,
+    urgent: bool,
+    /// Calls admitted here since the journal was last taken.
+    admitted: usize,
+    share: Option<u32>,
+}
+
+impl LimiterState {
+    pub fn new(me: Replica, snapshot: Snapshot, shared: bool) -> LimiterState {
+        let mut spend = snapshot.spend;
+        spend.set_share(None);
+        LimiterState {
+            me,
+            pools: snapshot.pools.into_iter().map(|(id, memory)| (id, (Pool::restore(me, memory), false))).collect(),
+            spend,
+            places: KeptPositions::default(),
+            tasks: Recent::default(),
+            homes: Recent::default(),
+            hidden_inputs: Recent::default(),
+            circuits: Circuits::restore(snapshot.open_circuits),
+            guards: Guards::restore(snapshot.stops, snapshot.evidence),
+            journal: shared.then(Vec::new),
+            urgent: false,
+            admitted: 0,
+            share: None,
+        }
+    }
+
+    pub fn snapshot(&self, now: Time) -> Snapshot {
+        let recent = self.pools.iter().filter(|(_, (pool, _))| now - pool.last_used() < RETENTION);
+        Snapshot {
+            pools: recent.map(|(id, (pool, _))| (*id, pool.memory())).collect(),
+            spend: self.spend.clone(),
+            open_circuits: self.circuits.open_ones(),
+            stops: self.guards.stops(now).cloned().collect(),
+            evidence: self.guards.evidence(now),
+        }
+    }
+
+    /// Makes up for entries that were missed, as far as a newer snapshot can.
+    pub fn absorb(&mut self, snapshot: Snapshot, now: Time) {
+        for (id, memory) in snapshot.pools {
+            match self.pools.get_mut(&id) {
+                Some((pool, _)) => pool.absorb(&memory, now),
+                None => drop(self.pools.insert(id, (Pool::restore(self.me, memory), false))),
+            }
+        }
+        self.spend.absorb(snapshot.spend);
+    }
+
+    fn write(&mut self, mutation: Mutation, urgent: bool, now: Time) {
+        if let Some(journal) = &mut self.journal {
+            journal.push(Entry(now, mutation));
+            self.urgent |= urgent;
+        }
+    }
+
+    /// Whether the journal has entries, and whether others should hear of them at once.
+    pub fn unwritten(&self) -> (bool, bool) {
+        (self.journal.as_ref().is_some_and(|journal| !journal.is_empty()), self.urgent)
+    }
+
+    /// Has the journal count as urgent, if there is anything in it.
+    pub fn hurry(&mut self) {
+        self.urgent |= self.unwritten().0;
+    }
+
+    pub fn admitted_since_journal(&self) -> usize {
+        self.admitted
+    }
+
+    pub fn take_journal(&mut self) -> Vec<Entry> {
+        (self.urgent, self.admitted) = (false, 0);
+        self.journal
+            .as_mut()
+            .map(|journal| std::mem::replace(journal, Vec::with_capacity(journal.len())))
+            .unwrap_or_default()
+    }
+
+    fn insert(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
+        if self.pools.len() >= MOST_POOLS && self.pools.len().is_multiple_of(MOST_POOLS / 4) {
+            let disposable =
+                |pool: &Pool| pool.waiting() + pool.in_flight() == 0 && pool.spec().ceiling.rates.is_empty();
+            let idle = self.pools.iter().filter(|(_, (pool, _))| disposable(pool));
+            let mut idle: Vec<_> = idle.map(|(id, (pool, _))| (pool.last_used(), *id)).collect();
+            idle.sort_unstable();
+            for (_, id) in idle.iter().take(self.pools.len() / 2) {
+                self.pools.remove(id);
+            }
+        }
+        let mut pool = Pool::new(self.me, spec, now);
+        pool.set_share(self.share);
+        self.pools.insert(id, (pool, false));
+    }
+
+    /// Makes sure that a pool is there, as this replica's configuration has it.
+    pub fn open(&mut self, id: PoolId, spec: impl FnOnce() -> PoolSpec, now: Time) {
+        if self.pools.get(&id).is_some_and(|(_, mine)| *mine) {
+            return;
+        }
+        let spec = spec();
+        if !self.pools.contains_key(&id) {
+            self.insert(id, spec.clone(), now);
+        }
+        if let Some((pool, mine)) = self.pools.get_mut(&id) {
+            pool.configure(spec.clone(), now);
+            *mine = true;
+        }
+        self.write(Mutation::Opened(id, spec), false, now);
+    }
+
+    /// Gives a pool other limits, if `spec` has any. What has been spent stays spent.
+    pub fn configure(&mut self, id: PoolId, spec: &PoolSpec, now: Time) {
+        if let Some((pool, mine)) = self.pools.get_mut(&id) {
+            *mine &= pool.spec() == spec;
+        }
+        self.open(id, || spec.clone(), now);
+    }
+
+    /// The pools that go by this replica's configuration.
+    pub fn own_specs(&self) -> Vec<(PoolId, PoolSpec)> {
+        self.pools.iter().filter(|(_, (_, mine))| *mine).map(|(id, (pool, _))| (*id, pool.spec().clone())).collect()
+    }
+
+    pub fn pool(&self, id: PoolId) -> Option<&Pool> {
+        self.pools.get(&id).map(|(pool, _)| pool)
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = (PoolId, &Pool)> {
+        self.pools.iter().map(|(id, (pool, _))| (*id, pool))
+    }
+
+    /// Acts on a pool, and journals what that did.
+    pub fn with_pool<T>(&mut self, id: PoolId, now: Time, act: impl FnOnce(&mut Pool) -> T) -> Option<T> {
+        let (pool, _) = self.pools.get_mut(&id)?;
+        let (contended, result) = (pool.waiting() > 0, act(pool));
+        let mut swing = None;
+        for change in pool.take_changes() {
+            swing = self.circuits.hear(&change, now).or(swing);
+            self.admitted += usize::from(matches!(change, PoolChange::Admitted { .. }));
+            if let Some(journal) = &mut self.journal {
+                self.urgent |= contended || change.is_urgent();
+                journal.push(Entry(now, Mutation::Pool(id, change)));
+            }
+        }
+        match swing {
+            Some(Transition::Opened(circuit)) => self.write(Mutation::Tripped(circuit), true, now),
+            Some(Transition::Closed) => {
+                pool.start_cold();
+                self.urgent = true;
+            }
+            None => {}
+        }
+        Some(result)
+    }
+
+    pub fn spend(&self) -> &BudgetLedger {
+        &self.spend
+    }
+
+    pub fn check(&mut self, claim: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
+        self.spend.check(claim, now)
+    }
+
+    pub fn hold(&mut self, call: CallId, claim: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
+        let change = self.spend.hold(call, claim, now)?;
+        self.write(Mutation::Spend(change), false, now);
+        Ok(())
+    }
+
+    /// Settles a call's hold. `cost` is missing if the provider turned it down.
+    pub fn settle(&mut self, call: CallId, cost: Option<Amount>, urgent: bool, now: Time) {
+        if let Some(change) = self.spend.settle(call, cost, now) {
+            self.write(Mutation::Spend(change), urgent, now);
+        }
+    }
+
+    pub fn record_job(&mut self, key: u64, job: Job, now: Time) {
+        let change = self.spend.record_job(key, job, now);
+        self.write(Mutation::Spend(change), true, now);
+    }
+
+    /// How many tokens of input the provider added for `references` the last time, as far as this replica has seen.
+    pub fn hidden_input(&self, references: u64) -> Option<u64> {
+        self.hidden_inputs.get(references).copied()
+    }
+
+    pub fn note_hidden_input(&mut self, references: u64, tokens: u64) {
+        *self.hidden_inputs.entry(references, || tokens) = tokens;
+    }
+
+    /// Ends a task's reservations, and says whether it had any.
+    pub fn release(&mut self, task: u64, now: Time) -> bool {
+        let mut any = self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
+        for id in self.pools.keys().copied().collect::<Vec<_>>() {
+            any |= self.with_pool(id, now, |pool| pool.release(task, now)) == Some(true);
+        }
+        any
+    }
+
+    pub fn estimate(&self, id: PoolId, account: Account, demand: &Demand) -> Estimate {
+        self.pool(id)
+            .and_then(|pool| pool.estimate(account, demand))
+            .unwrap_or_else(|| Calibration::default().estimate(demand))
+    }
+
+    /// When a task was first seen.
+    pub fn task_started(&mut self, task: u64, seen: Time) -> Time {
+        let started = self.tasks.entry(task, || seen);
+        *started = seen.min(*started);
+        *started
+    }
+
+    pub fn keep_place(&mut self, fingerprint: u64, since: Time, now: Time) {
+        self.places.keep(fingerprint, since, now);
+        self.write(Mutation::PlaceKept { fingerprint, since }, true, now);
+    }
+
+    pub fn keeps_places(&mut self, now: Time) -> bool {
+        self.places.any(now)
+    }
+
+    /// When a returning call first asked.
+    pub fn claim_place(&mut self, fingerprint: u64, now: Time) -> Option<Time> {
+        let since = self.places.claim(fingerprint)?;
+        self.write(Mutation::PlaceClaimed { fingerprint, since }, true, now);
+        Some(since)
+    }
+
+    /// Takes in another replica's entry.
+    pub fn apply(&mut self, Entry(at, mutation): &Entry, news: &mut Applied, now: Time) {
+        let at = now.min(*at);
+        match mutation {
+            Mutation::Opened(id, spec) => match self.pools.get_mut(id) {
+                Some((pool, false)) => pool.configure(spec.clone(), at),
+                Some((_, true)) => {}
+                None => self.insert(*id, spec.clone(), at),
+            },
+            Mutation::Pool(id, change) => {
+                if let PoolChange::Queued { request, .. } | PoolChange::Admitted { request, .. } = change
+                    && request.task != 0
+                {
+                    self.task_started(request.task, request.order.started);
+                }
+                let swing = self.circuits.hear(change, at);
+                if let Some((pool, _)) = self.pools.get_mut(id) {
+                    pool.apply(change, at);
+                    if swing == Some(Transition::Closed) {
+                        pool.start_cold();
+                    }
+                    news.pools.extend((news.pools.last() != Some(id)).then_some(*id));
+                }
+            }
+            Mutation::Spend(change) => {
+                self.spend.apply(change, true, at);
+                news.spenders.extend_from_slice(BudgetLedger::freed_by(change));
+            }
+            Mutation::PlaceKept { fingerprint, since } => self.places.keep(*fingerprint, *since, at),
+            Mutation::PlaceClaimed { fingerprint, since } => self.places.remove(*fingerprint, *since),
+            Mutation::Tripped(circuit) => self.circuits.trip(*circuit, at),
+            Mutation::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
+            Mutation::Settled { conversation, home } => self.set_home(*conversation, *home),
+            Mutation::Behaved(conduct) => drop(self.guards.observe(conduct, at)),
+            Mutation::InRut { conversation, forgiven: Some(turns) } => {
+                self.guards.forgive_turns(*conversation, *turns, at)
+            }
+            Mutation::InRut { forgiven: None, .. } => {}
+            Mutation::Stopped(stop) => self.guards.stop(stop.clone(), at),
+            Mutation::Reset(subject) => self.guards.reset(*subject),
+        }
+    }
+
+    /// Tells again of the pools in use here and of their calls, for replicas that have missed them.
+    pub fn announce(&mut self, now: Time) {
+        for (id, spec) in self.own_specs() {
+            self.write(Mutation::Opened(id, spec), true, now);
+            self.with_pool(id, now, Pool::announce);
+        }
+    }
+
+    pub fn postpone_leases(&mut self, seconds: f64) {
+        self.pools.values_mut().for_each(|(pool, _)| pool.postpone_leases(seconds));
+    }
+
+    /// Frees all that a dead replica held.
+    pub fn forget(&mut self, replica: Replica, now: Time) {
+        self.pools.values_mut().for_each(|(pool, _)| pool.forget(replica, now));
+        self.spend.forget(replica, now);
+        self.circuits.forget(replica, now);
+    }
+
+    pub fn forget_waiters_of(&mut self, replica: Replica) {
+        self.pools.values_mut().for_each(|(pool, _)| pool.forget_waiters_of(replica));
+    }
+
+    /// Keeps to an equal share of every limit and budget with `others`, who can no longer be heard.
+    pub fn go_alone(&mut self, others: &[Replica]) {
+        others.iter().for_each(|replica| self.forget_waiters_of(*replica));
+        if self.share.is_none() {
+            self.set_share(Some(others.len() as u32 + 1));
+        }
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.share.is_some()
+    }
+
+    pub fn rejoin(&mut self) {
+        self.set_share(None);
+    }
+
+    fn set_share(&mut self, ways: Option<u32>) {
+        self.share = ways;
+        self.pools.values_mut().for_each(|(pool, _)| pool.set_share(ways));
+        self.spend.set_share(ways);
+    }
+}

@@ -1,0 +1,166 @@
+//! Whether a call fits, and if not, when it will.
+
+use super::reservations::charges_of;
+use super::{Blocker, Denial, Pool, Request, meters};
+use crate::meter::Meter;
+use crate::metering::Charges;
+use crate::{Limit, Period, Resource, Source, Time};
+
+/// Timers are no finer than this many seconds, so a shorter wait is none.
+pub(super) const NO_WAIT: f64 = 0.0005;
+
+pub(super) type Wait = (f64, Blocker);
+
+pub(super) fn longest(waits: impl IntoIterator<Item = Wait>) -> Option<Wait> {
+    waits.into_iter().filter(|(wait, _)| *wait > NO_WAIT).max_by(|a, b| a.0.total_cmp(&b.0))
+}
+
+fn waits_for<'a>(
+    meters: impl Iterator<Item = (Limit, &'a Meter)>,
+    charges: Charges,
+    now: Time,
+) -> impl Iterator<Item = Wait> {
+    meters.map(move |(limit, meter)| (meter.wait(charges[limit.resource], now), Blocker::Limit(limit)))
+}
+
+impl Pool {
+    pub(super) fn charges(&self, request: &Request) -> Charges {
+        self.accounts[&request.account].charges(&request.demand)
+    }
+
+    /// The whole task's need, if this call starts its reservation.
+    fn whole_need(&self, request: &Request) -> Option<Charges> {
+        let need = request.need.filter(|_| self.reservations.is_prepaid(request.task, request.account).is_none())?;
+        Some(charges_of(&need, &self.charges(request)))
+    }
+
+    /// A reason to refuse the call wherever it stands in the queue.
+    pub(super) fn rules_out(&self, request: &Request, now: Time) -> Option<Denial> {
+        let account_state = &self.accounts[&request.account];
+        if let Some(denial) = account_state.learned.hold.parked(request.demand.most_tokens(), request.demand.user, now)
+        {
+            return Some(denial);
+        }
+        let least = account_state.least_charges(&request.demand);
+        if let Some(limit) = self.ceiling.too_small(&least).or_else(|| account_state.too_small(&least, now)) {
+            return Some(Denial::NeverFits { limit, need: self.charges(request)[limit.resource] });
+        }
+        if let Some(need) = self.whole_need(request) {
+            let all = meters(&self.ceiling, &self.accounts, request.account)
+                .chain(self.reservations.shadow.of(request.account));
+            for (limit, meter) in all.filter(|(limit, _)| limit.period == Period::Day) {
+                let (need, wait) = (need[limit.resource], meter.wait(need[limit.resource], now));
+                if need > limit.amount || now + wait > request.deadline {
+                    let wait = (need <= limit.amount).then_some(wait);
+                    return Some(Denial::BeyondTheDay { limit, need, left: meter.level(now).max(0.0), wait });
+                }
+            }
+        }
+        let resumes = account_state.learned.hold.paused_until();
+        (resumes > request.deadline).then(|| Denial::TooLong { wait: resumes.since(now), blocker: Blocker::Pause })
+    }
+
+    /// The wait for what the provider has shown of the call's own account.
+    pub(super) fn lane_wait(&self, request: &Request, now: Time) -> Option<Wait> {
+        longest([self.accounts[&request.account].wait(&request.demand, now)])
+    }
+
+    /// The wait for the configured limits, and for this replica's part of all limits while it is alone.
+    pub(super) fn ceiling_wait(&self, request: &Request, now: Time) -> Option<Wait> {
+        let charges = self.charges(request);
+        let (ways, share) = self.alone.as_ref().map_or((1, None), |(ways, share)| (*ways, Some(share)));
+        let rates = self.ceiling.meters().chain(share.into_iter().flat_map(|share| share.of(request.account)));
+        longest(waits_for(rates, charges, now)).or_else(|| {
+            let limit = self.spec.ceiling.concurrency?;
+            let running = if ways == 1 { self.leases.len() } else { self.leases.range(self.me.calls()).count() };
+            let full = running >= (limit / ways).max(1) as usize;
+            full.then_some((f64::INFINITY, Blocker::Concurrency { limit, source: Source::Configuration }))
+        })
+    }
+
+    /// The wait for room beside what other tasks have reserved.
+    pub(super) fn reserved_wait(&self, request: &Request, now: Time) -> Option<Wait> {
+        let shadow = self.reservations.shadow.of(request.account);
+        match self.whole_need(request) {
+            Some(need) => {
+                longest(waits_for(meters(&self.ceiling, &self.accounts, request.account).chain(shadow), need, now))
+            }
+            None if self.reservations.is_empty() => None,
+            None if self.reservations.is_prepaid(request.task, request.account).is_some() => None,
+            None => longest(waits_for(shadow, self.charges(request), now)),
+        }
+    }
+
+    pub(super) fn wait(&self, request: &Request, now: Time) -> Option<Wait> {
+        let waits = [self.lane_wait(request, now), self.ceiling_wait(request, now), self.reserved_wait(request, now)];
+        longest(waits.into_iter().flatten())
+    }
+
+    /// Whether a wait for `blocker` that passes the deadline would do so whatever came of the calls in flight.
+    pub(super) fn is_firm(&self, request: &Request, blocker: Blocker, now: Time) -> bool {
+        match blocker {
+            Blocker::Pause => true,
+            Blocker::Ramp | Blocker::Concurrency { .. } => false,
+            Blocker::Limit(_) if !self.reservations.is_empty() || self.alone.is_some() => false,
+            Blocker::Limit(_) if self.leases.is_empty() => true,
+            Blocker::Limit(limit) => self.ceiling.meters().filter(|(own, _)| *own == limit).any(|(_, meter)| {
+                let refunds = || self.leases.values().map(|lease| lease.flight.charges[limit.resource]).sum::<f64>();
+                let need = self.charges(request)[limit.resource].min(meter.capacity());
+                let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
+                match limit.resource {
+                    // A request comes back only if its admission is withdrawn.
+                    Resource::Requests => now >= self.contested_until || !is_late(need),
+                    _ => is_late(need - refunds()),
+                }
+            }),
+        }
+    }
+
+    /// Seconds until all that waits ahead of a call, and the call or its whole task, can have gone.
+    pub(super) fn backlog(&self, request: &Request, now: Time) -> Wait {
+        let (own, all) = self.queue.ahead_of(request);
+        let need = self.whole_need(request).unwrap_or_else(|| self.charges(request));
+        let every =
+            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.of(request.account));
+        let waits = every.map(|(limit, meter)| {
+            let ahead = if limit.is_configured() { &all } else { &own };
+            let total = ahead[limit.resource] + need[limit.resource].min(meter.capacity());
+            (meter.wait_for_total(total, now), Blocker::Limit(limit))
+        });
+        longest(waits).unwrap_or((0.0, Blocker::Ramp))
+    }
+
+    /// Whether `amount` more, over `calls` more calls, would fit right now.
+    pub(super) fn has_room(&self, request: &Request, amount: &Charges, calls: usize, now: Time) -> bool {
+        let account_state = &self.accounts[&request.account];
+        let mut every =
+            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.of(request.account));
+        let fits = |running: usize, limit: Option<u32>| limit.is_none_or(|limit| running + calls <= limit as usize);
+        every.all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
+            && fits(self.leases.len(), self.spec.ceiling.concurrency)
+            && fits(
+                account_state.in_flight as usize,
+                account_state.learned.concurrency().filter(|_| account_state.learned.trust.is_firm()),
+            )
+    }
+
+    /// What a call weighs in the queue: its share of the limit that it takes most of.
+    pub(super) fn share_of(&self, request: &Request, charges: &Charges) -> u64 {
+        let every =
+            meters(&self.ceiling, &self.accounts, request.account).filter(|(limit, _)| limit.period == Period::Minute);
+        let largest = every.map(|(limit, _)| charges[limit.resource] / limit.amount).reduce(f64::max);
+        (largest.unwrap_or(0.001).min(1.0) * 1e9) as u64 + 1
+    }
+
+    /// Says how long a call would wait, without queueing it.
+    pub fn forecast(&mut self, request: &Request, now: Time) -> Result<Option<Wait>, Denial> {
+        self.open_lane(request.account);
+        self.reservations.lapse(now);
+        self.follow_limits(request, now);
+        if let Some(denial) = self.rules_out(request, now) {
+            return Err(denial);
+        }
+        let timed = self.wait(request, now).filter(|(wait, blocker)| wait.is_finite() && *blocker != Blocker::Ramp);
+        Ok(longest(timed.into_iter().chain([self.backlog(request, now)])))
+    }
+}

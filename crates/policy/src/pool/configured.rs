@@ -1,0 +1,74 @@
+//! The limits that a user has written down.
+
+use serde::{Deserialize, Serialize};
+
+use crate::meter::Meter;
+use crate::metering::Charges;
+use crate::{Limit, Refill, Time};
+
+/// Configured limits. They hold on top of whatever is learned, across all credentials.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ConfiguredLimits {
+    pub rates: Vec<(Limit, Refill)>,
+    pub concurrency: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct ConfiguredMeters {
+    rates: Vec<(Limit, Refill, Meter)>,
+}
+
+impl ConfiguredMeters {
+    /// Meters for `ceiling` that carry over what `before` had spent.
+    pub fn new(ceiling: &ConfiguredLimits, before: &ConfiguredMeters, now: Time) -> ConfiguredMeters {
+        let carry_over = |&(limit, refill): &(Limit, Refill)| {
+            let mut meter = Meter::full(&limit, refill, now);
+            match before.rates.iter().find(|(old, ..)| (old.resource, old.period) == (limit.resource, limit.period)) {
+                Some((old_limit, old_refill, old)) if (limit, refill) == (*old_limit, *old_refill) => {
+                    meter = old.clone();
+                }
+                Some((.., old)) => meter.take(old.capacity() - old.level(now), now),
+                None => {}
+            }
+            (limit, refill, meter)
+        };
+        ConfiguredMeters { rates: ceiling.rates.iter().map(carry_over).collect() }
+    }
+
+    pub fn meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
+        self.rates.iter().map(|(limit, _, meter)| (*limit, meter))
+    }
+
+    pub fn too_small(&self, least: &Charges) -> Option<Limit> {
+        self.meters().map(|(limit, _)| limit).find(|limit| least[limit.resource] > limit.amount)
+    }
+
+    /// Takes over spending from another copy, where it shows more.
+    pub fn absorb(&mut self, other: &ConfiguredMeters, now: Time) {
+        for (limit, _, meter) in &mut self.rates {
+            if let Some((_, theirs)) = other.meters().find(|(same, _)| same == limit) {
+                meter.take((meter.level(now) - theirs.level(now)).max(0.0), now);
+            }
+        }
+    }
+
+    pub fn take(&mut self, charges: &Charges, now: Time) {
+        for (limit, _, meter) in &mut self.rates {
+            meter.take(charges[limit.resource], now);
+        }
+    }
+
+    /// Charges a call that went a while ago. What a bucket has lost to overflow since would have covered it.
+    pub fn take_late(&mut self, charges: &Charges, now: Time) {
+        for (limit, _, meter) in &mut self.rates {
+            let most = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };
+            meter.take(charges[limit.resource].min(most), now);
+        }
+    }
+
+    pub fn correct(&mut self, extra: &Charges, taken: Time, now: Time) {
+        for (limit, _, meter) in &mut self.rates {
+            meter.correct(extra[limit.resource], taken, now);
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! What a lane learns from the provider's verdicts.
+
+use super::account::{AccountCall, AccountState, LearnedLimits};
+use super::pause::{RefusalPeriod, SHORT_WAIT};
+use super::{ProviderFeedback, Requeue, Throttle, Verdict};
+use crate::demand::Size;
+use crate::learn::{ConcurrencyLimit, InferredRate, QuotaEstimator, StatedLimit, UnconfirmedCall};
+use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time};
+
+/// The chance of a refusal that is assumed for any call while the provider is at a limit.
+const REFUSED_NEAR_A_LIMIT: f64 = 0.55;
+
+impl AccountState {
+    /// Takes in the provider's verdict on a call.
+    pub fn answer(&mut self, flight: &mut AccountCall, answer: &ProviderFeedback, now: Time) -> Requeue {
+        if !std::mem::replace(&mut flight.answered, true) {
+            self.observe(answer, &flight.sent, now);
+        }
+        match &answer.verdict {
+            Verdict::Accepted => self.accepted(flight, &answer.readings, now),
+            Verdict::Throttled { named, throttle } => {
+                return self.throttled(flight, &answer.readings, *named, throttle, now);
+            }
+            Verdict::Failed(failure @ Failure { class: Class::QuotaExhausted, .. }) => {
+                self.shut_out(flight, Some(failure), now);
+            }
+            Verdict::KeyRejected => self.shut_out(flight, None, now),
+            Verdict::Pending | Verdict::Failed(_) => {}
+        }
+        Requeue::Unchanged
+    }
+
+    fn observe(&mut self, answer: &ProviderFeedback, sent: &UnconfirmedCall, now: Time) {
+        let (refused, costs_little) = match answer.verdict {
+            Verdict::Throttled { throttle, .. } => (true, throttle.delay <= SHORT_WAIT),
+            _ => (false, false),
+        };
+        for reading in &answer.readings {
+            let used = self.used_in_last_minute(reading.resource, now);
+            let charged = self.last_minute(reading.resource, now);
+            let LearnedLimits { estimators, sizes, trust, .. } = &mut self.learned;
+            if estimators.is_empty() {
+                trust.renew(now);
+            }
+            let index = estimators.iter().position(|estimator| estimator.shows(reading)).unwrap_or_else(|| {
+                estimators.push(QuotaEstimator::new(reading, self.preset, sent.at));
+                estimators.len() - 1
+            });
+            let estimator = &mut estimators[index];
+            let is_odd = estimator.observe(reading, sent, refused, &self.unconfirmed, sizes);
+            let stays_empty = !refused && estimator.stays_empty(reading, charged);
+            let is_baseless = refused && estimator.is_empty_for_no_reason(is_odd, charged);
+            if (is_odd && !costs_little) || stays_empty || is_baseless || estimator.is_exceeded_by(used, now) {
+                estimator.doubt(now);
+            }
+        }
+    }
+
+    fn accepted(&mut self, flight: &mut AccountCall, readings: &[CounterReading], now: Time) {
+        if self.refusals.follows_none(flight.sent.number) {
+            self.crowding.accepted(flight.running_before);
+        }
+        let learned = &mut self.learned;
+        learned.estimators.retain_mut(|estimator| estimator.survives(readings));
+        learned.hold.accepted(flight.sent.at);
+        if !readings.is_empty() && learned.trust.are_headers_enforced(now) && !learned.has_inferred() {
+            learned.trust.renew(now);
+        }
+        if let Some(slots) = &mut learned.slots {
+            slots.succeeded(self.in_flight);
+        }
+        if flight.sent.settled.is_none() {
+            // On average an open stream has produced half of its output, and the readings show that half.
+            flight.streaming = flight.size.output / 2.0;
+            self.streaming += flight.streaming;
+        }
+    }
+
+    /// One refusal may be about one request, so it takes a run of them to park the account.
+    fn shut_out(&mut self, flight: &AccountCall, quota: Option<&Failure>, now: Time) {
+        let run = self.refusals.refused(flight.sent.number, true, now);
+        if run.is_long || run.goes_on || self.learned.hold.is_parked() {
+            self.refusals.blame_limit(run);
+            self.learned.hold.park(quota, &flight.sent.demand, now);
+        }
+    }
+
+    /// Some providers word one oversized request like any throttle.
+    fn never_fits(&self, sent: &UnconfirmedCall, readings: &[CounterReading], named: Option<Limit>) -> bool {
+        let (charges, least) = (self.charges(&sent.demand), self.least_charges(&sent.demand));
+        let shown = readings.iter().any(|reading| {
+            reading.limit.filter(|_| reading.resource != Resource::Requests).is_some_and(|limit| {
+                let is_full = reading.remaining.high >= limit;
+                limit < if is_full { charges[reading.resource] } else { least[reading.resource] }
+            })
+        });
+        shown || named.is_some_and(|limit| least[limit.resource] > limit.amount)
+    }
+
+    /// What the provider has taken of `resource` in the last minute, calls in flight included.
+    fn taken(&self, resource: Resource, now: Time) -> f64 {
+        let refused = if resource == Resource::Requests { self.refused.sum(60.0, now) } else { 0.0 };
+        self.last_minute(resource, now) - refused
+    }
+
+    /// Whether our own count stands at a limit that a refusal names.
+    fn has_reached(&self, limit: &Limit, now: Time) -> bool {
+        let tolerance = if limit.resource == Resource::Requests { 0.05 } else { 0.2 };
+        let missing = (self.taken(limit.resource, now) - limit.amount).abs();
+        limit.period == Period::Minute && missing <= tolerance * limit.amount && self.refusals.are_rare()
+    }
+
+    fn throttled(
+        &mut self,
+        flight: &AccountCall,
+        readings: &[CounterReading],
+        named: Option<NamedLimit>,
+        throttle: &Throttle,
+        now: Time,
+    ) -> Requeue {
+        let sent = &flight.sent;
+        let named_rate = match named {
+            Some(NamedLimit::Rate { resource, period, limit }) => {
+                Some(Limit { resource, period, amount: limit, source: Source::Refusals })
+            }
+            _ => None,
+        };
+        self.refused.add(1.0, 60.0, now);
+        if self.never_fits(sent, readings, named_rate) {
+            return Requeue::NeverFits;
+        }
+        let run = self.refusals.refused(sent.number, throttle.count == 1, now);
+        let is_count_sure = self.refusals.follows_none(sent.number) || self.in_flight == flight.running_before + 1;
+        if is_count_sure && throttle.count == 1 {
+            self.crowding.refused(flight.running_before);
+        }
+        let crowded_at = self.crowding.limit().filter(|limit| named.is_none() && flight.running_before >= *limit);
+        let size = self.learned.sizes.cautious(&sent.demand);
+        // The estimate may be low, so a counter that is merely close to it is taken for the cause.
+        let is_empty = |estimator: &QuotaEstimator| {
+            readings
+                .iter()
+                .any(|reading| estimator.shows(reading) && reading.remaining.low < 1.5 * estimator.charge(&size))
+        };
+        let in_headers = self.learned.estimators.iter().any(|estimator| estimator.is_proven() && is_empty(estimator));
+        let explained =
+            in_headers || throttle.is_certain || named_rate.is_some_and(|limit| self.has_reached(&limit, now));
+        self.names_limits |= named_rate.is_some();
+        let predicted = self.learned.trust.predicts_refusal(now)
+            && self.refusals.are_rare()
+            && (named.is_some() || !self.names_limits);
+        let is_news = self.learned.hold.is_news(sent.at);
+        if !(explained || predicted || crowded_at.is_some() || run.is_long || run.goes_on) {
+            self.learned.pace.give_back(now);
+            let is_near_a_limit = self.learned.has_inferred() || self.learned.trust.was_confirmed_lately(now);
+            if named.is_none() && !is_near_a_limit {
+                self.refusals.note_stray(throttle.count, now);
+            }
+            // If a limit was the cause after all, the next call is refused too.
+            if is_news && self.learned.has_inferred() {
+                self.learned.trust.end(now);
+            }
+            let least = if is_near_a_limit { REFUSED_NEAR_A_LIMIT } else { 0.0 };
+            return Requeue::Alone { stray_share: self.refusals.share_besides_one().max(least) };
+        }
+
+        self.refusals.blame_limit(run);
+        // Calls that were sent after it are about to be refused too.
+        let running = (self.in_flight - 1).saturating_sub(self.refusals.unrefused_since(sent.number));
+        let slots = match named {
+            Some(NamedLimit::Concurrency) if is_count_sure => Some(flight.running_before),
+            Some(NamedLimit::Concurrency) => self.learned.concurrency().max(Some(running)),
+            _ => {
+                let has_risen = |slots: ConcurrencyLimit| named.is_none() && running > slots.limit;
+                crowded_at.or(self.learned.slots.is_some_and(has_risen).then_some(running)).filter(|_| !explained)
+            }
+        };
+        if let Some(slots) = slots.filter(|slots| *slots > 0) {
+            // The next call goes when one of these ends, so there is nothing to pause for.
+            self.learned.slots = Some(ConcurrencyLimit::after_refusal(slots));
+            self.learned.pace = InferredRate::default();
+            self.learned.trust.confirm(false, now);
+            return Requeue::InPlace;
+        }
+        self.learned.slots.take_if(|slots| named.is_none() && running < slots.limit);
+        if is_news && !run.goes_on {
+            self.learned.hold.stoppage =
+                RefusalPeriod::new(self.taken(Resource::Requests, now), self.window_opened, now);
+        }
+        let pause = self.learned.hold.throttled(sent.at, throttle, explained, now);
+        if is_news {
+            let mut has_counter = false;
+            for index in 0..self.learned.estimators.len() {
+                let used = self.used_in_last_minute(self.learned.estimators[index].resource, now);
+                let estimator = &mut self.learned.estimators[index];
+                if is_empty(estimator) && !estimator.is_exceeded_by(used, now) {
+                    estimator.confirm(&size, now);
+                    has_counter = true;
+                }
+            }
+            self.learned.trust.confirm(explained, now);
+            if in_headers {
+                self.learned.trust.note_headers_enforced(now);
+            }
+            if !has_counter && named != Some(NamedLimit::Concurrency) {
+                self.infer_rate(sent, &size, named_rate, throttle, pause, now);
+            }
+        }
+        // Where the pause may be about these very requests, others take their turn at probing it.
+        if explained || throttle.count == 1 { Requeue::InPlace } else { Requeue::AtTheBack }
+    }
+
+    /// Learns from a refusal at a limit that no header shows.
+    fn infer_rate(
+        &mut self,
+        sent: &UnconfirmedCall,
+        size: &Size,
+        named: Option<Limit>,
+        throttle: &Throttle,
+        pause: f64,
+        now: Time,
+    ) {
+        let charges = self.charges_for(size);
+        let named = named.filter(|limit| {
+            // Headers outrank a refusal's words, and so does what the provider has really taken.
+            let is_shown = self.learned.estimators.iter().any(|estimator| estimator.overrules(limit));
+            !is_shown && (limit.period != Period::Minute || self.taken(limit.resource, now) <= 2.2 * limit.amount)
+        });
+        let learned = &mut self.learned;
+        let is_full =
+            |stated: &StatedLimit| stated.is_window() && stated.meter.level(now) < charges[stated.limit.resource];
+        if learned.stated.iter().any(is_full) {
+            learned.pace = InferredRate::default();
+        } else {
+            learned.pace.refused((self.unconfirmed.latest() + 1).saturating_sub(sent.number), pause, now);
+        }
+        if let Some(limit) = named {
+            let before = learned.take_stated(&limit);
+            let charge = charges[limit.resource];
+            learned.stated.push(StatedLimit::after_refusal(before.as_ref(), limit, charge, throttle.delay, now));
+        } else if let Some(window) = learned.hold.stoppage.window(now).map(StatedLimit::window) {
+            learned.take_stated(&window.limit);
+            learned.stated.push(window);
+            learned.pace = InferredRate::default();
+            // The provider may only be having a bad minute, so the guess is tested before it holds a call.
+            learned.trust.end(now);
+            self.window_opened = now + pause;
+        }
+    }
+}

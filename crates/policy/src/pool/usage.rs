@@ -1,0 +1,89 @@
+//! How full a pool is, for people.
+
+use super::{Blocker, Pool};
+use crate::meter::Meter;
+use crate::{CircuitId, Limit, Period, Source, Time};
+
+/// One limit, and how much of it is in use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gauge {
+    /// A rate or a number of calls at once, as a call that waits for it would name it.
+    pub limit: Blocker,
+    /// From 0 to 1.
+    pub share: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PoolUsage {
+    /// Where several keys or models have learned a limit of one kind, the fullest stands for them.
+    pub gauges: Vec<Gauge>,
+    /// Seconds left of the longest pause.
+    pub paused: f64,
+    /// The provider has said that a quota or the credit is used up.
+    pub exhausted: bool,
+    /// The provider rejects the key that the gateway has for it.
+    pub key_rejected: bool,
+}
+
+impl Blocker {
+    /// Whether both count the same thing and come from the same source, whatever their amounts.
+    pub fn is_like(&self, other: &Blocker) -> bool {
+        match (self, other) {
+            (Blocker::Limit(one), Blocker::Limit(other)) => Limit { amount: other.amount, ..*one } == *other,
+            (Blocker::Concurrency { source: one, .. }, Blocker::Concurrency { source: other, .. }) => one == other,
+            _ => self == other,
+        }
+    }
+}
+
+impl Gauge {
+    /// A bucket that is drawn on steadily stays nearly full, and others' use shows only in its level. So both count.
+    fn of_rate(limit: Limit, meter: &Meter, last_minute: f64, now: Time) -> Gauge {
+        let drawn = if limit.period == Period::Minute { last_minute / limit.amount } else { 0.0 };
+        let share = drawn.max(1.0 - meter.level(now) / meter.capacity());
+        Gauge { limit: Blocker::Limit(limit), share: share.clamp(0.0, 1.0) }
+    }
+
+    fn of_slots(limit: u32, source: Source, running: f64) -> Gauge {
+        Gauge { limit: Blocker::Concurrency { limit, source }, share: (running / f64::from(limit)).min(1.0) }
+    }
+}
+
+impl Pool {
+    pub fn outlook(&self, now: Time) -> PoolUsage {
+        let mut outlook = PoolUsage::default();
+        let mut add = |gauge: Gauge| match outlook.gauges.iter_mut().find(|other| other.limit.is_like(&gauge.limit)) {
+            Some(other) if other.share < gauge.share => *other = gauge,
+            Some(_) => {}
+            None => outlook.gauges.push(gauge),
+        };
+        for (limit, meter) in self.ceiling.meters() {
+            let last_minute =
+                self.accounts.values().map(|account_state| account_state.last_minute(limit.resource, now)).sum();
+            add(Gauge::of_rate(limit, meter, last_minute, now));
+        }
+        if let Some(limit) = self.spec.ceiling.concurrency {
+            add(Gauge::of_slots(limit, Source::Configuration, self.in_flight() as f64));
+        }
+        for (account, account_state) in &self.accounts {
+            for (limit, meter) in self.reservations.shadow.of(*account).filter(|_| !self.reservations.is_empty()) {
+                add(Gauge::of_rate(limit, meter, 0.0, now));
+            }
+            for (limit, meter) in account_state.learned.meters() {
+                add(Gauge::of_rate(limit, meter, account_state.last_minute(limit.resource, now), now));
+            }
+            if let Some(limit) = account_state.learned.concurrency() {
+                add(Gauge::of_slots(limit, Source::Refusals, f64::from(account_state.in_flight)));
+            }
+            outlook.paused = outlook.paused.max(account_state.learned.hold.paused_until().since(now));
+            let parked_for_key = account_state.learned.hold.parked_for_key(now);
+            outlook.exhausted |= parked_for_key == Some(false);
+            outlook.key_rejected |= parked_for_key == Some(true);
+        }
+        outlook
+    }
+
+    pub(crate) fn circuits(&self) -> impl Iterator<Item = CircuitId> {
+        self.accounts.values().filter_map(|account_state| account_state.learned.circuit)
+    }
+}

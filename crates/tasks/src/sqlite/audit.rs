@@ -1,0 +1,97 @@
+//! Exports the audit trail, and checks it.
+
+use std::io::Write;
+
+use rusqlite::{Connection, OptionalExtension, params};
+
+use super::SqliteClient;
+use super::journal::{self, COLUMNS, Row};
+use crate::chain::{Head, Line};
+use crate::{AuditReport, Error, Event, Name, audit};
+
+fn each_run(store: &Connection, mut visit: impl FnMut(Row) -> Result<(), Error>) -> Result<(), Error> {
+    let mut select = store.prepare(&format!("SELECT {COLUMNS} FROM runs ORDER BY number"))?;
+    select.query_map([], Row::read)?.try_for_each(|row| visit(row?))
+}
+
+fn check_run(store: &Connection, Row { number, view, .. }: &Row, entries: &mut u64) -> Result<(), Error> {
+    let mut state = None;
+    journal::with_entries(store, *number, &view.id, |journal| {
+        for entry in journal {
+            state = match entry?.event {
+                Event::Entered { state } => Some(state),
+                Event::Pruned { .. } => Some(view.state).filter(|state| view.pruned && state.is_final()),
+                _ => state,
+            };
+            *entries += 1;
+        }
+        Ok(())
+    })?;
+    match state == Some(view.state) {
+        true => Ok(()),
+        false => Err(Error::Damaged(format!(
+            "the run {:?} is listed as {}, which its entries do not say",
+            view.id, view.state
+        ))),
+    }
+}
+
+/// Whether a run still has the chain that an export had.
+fn holds(store: &Connection, row: Row, exported: &Head) -> Result<bool, Error> {
+    let mut select = store.prepare_cached("SELECT line FROM entries WHERE run = ?1 AND (hash = ?2 OR ?3)")?;
+    let line: Option<String> =
+        select.query_row(params![row.number, exported.hash, row.view.pruned], |row| row.get(0)).optional()?;
+    Ok(match line.and_then(|line| serde_json::from_str::<Line>(&line).ok()) {
+        Some(Line { event: Event::Pruned { after, .. }, entry, .. }) => {
+            entry != exported.entries + 1 || after == exported.hash
+        }
+        found => found.is_some(),
+    })
+}
+
+impl SqliteClient {
+    /// Writes the entries of one run or of all, as lines of JSON.
+    pub fn export(&self, run: Option<&str>, output: &mut dyn Write) -> Result<(), Error> {
+        self.store.with(|store| {
+            let reading = store.transaction()?;
+            let mut select = reading.prepare("SELECT hash, line FROM entries WHERE run = ?1 ORDER BY position")?;
+            let mut export = |row: Row| {
+                for entry in select.query_map([row.number], |row| Ok((row.get(0)?, row.get(1)?)))? {
+                    let (hash, line): (String, String) = entry?;
+                    audit::export(output, &hash, &line, |sha256| journal::stored_value(&reading, row.number, sha256))?;
+                }
+                Ok(())
+            };
+            match run {
+                Some(id) => export(journal::get(&reading, id)?),
+                None => each_run(&reading, export),
+            }
+        })
+    }
+
+    /// Checks every chain, and that those of an earlier export are still there.
+    pub fn verify(&self, exported: &[(Name, Head)], verdict: &mut AuditReport) -> Result<(), Error> {
+        self.store.with(|store| {
+            let (reading, mut last) = (store.transaction()?, 0);
+            let file: String = reading.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            verdict.require(file == "ok", || file.clone());
+            each_run(&reading, |row| {
+                let gap = row.number - std::mem::replace(&mut last, row.number) - 1;
+                verdict.require(gap == 0, || format!("{gap} runs before {:?} are missing", row.view.id));
+                verdict.runs += 1;
+                let checked = check_run(&reading, &row, &mut verdict.entries);
+                verdict.note(checked)
+            })?;
+            let orphans = reading.prepare("SELECT 1 FROM entries WHERE run > ?1")?.exists([last])?;
+            verdict.require(!orphans, || "the latest runs are missing, but have entries".into());
+            for (run, head) in exported {
+                verdict.compare(
+                    run,
+                    head,
+                    journal::find(&reading, run)?.map(|row| holds(&reading, row, head)).transpose()?,
+                );
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! Commands, for people and programs outside the runs. Every method blocks.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rusqlite::{Connection, TransactionBehavior, params};
+use tidegate_policy::Time;
+
+use super::journal::{self, COLUMNS, Change, Row};
+use super::schema::{FILE_NAME, Store};
+use super::{damaged, membership};
+use crate::command::DELIVERY;
+use crate::{Choice, Command, Entry, Error, Event, Receipt, Run, RunView, Signature, State};
+
+/// Workers get their turn to write after so many runs.
+const PRUNED_AT_ONCE: u32 = 200;
+
+pub struct SqliteClient {
+    pub(super) store: Store,
+    pub(super) data_dir: PathBuf,
+    pub(super) clock: fn() -> Time,
+}
+
+fn load(store: &Connection, row: &Row) -> Result<Run, Error> {
+    match row.view.pruned {
+        true => {
+            Err(Error::Conflict(format!("the run {:?} ended as {}, and has been pruned", row.view.id, row.view.state)))
+        }
+        false => journal::load(store, row.number, &row.view.id),
+    }
+}
+
+/// Returns the command's position if it is left as mail, and whether it is an early answer.
+fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Result<(Option<i64>, bool), Error> {
+    let mut run = match (load(store, row), damaged::canceller(&command)) {
+        (Err(Error::Damaged(_)), Some(signature)) if row.owner.is_none() && !row.view.state.is_final() => {
+            return damaged::cancel(store, row, signature, now).map(|()| (None, false));
+        }
+        (loaded, _) => loaded?,
+    };
+    if row.is_set_aside() {
+        damaged::restore(store, row, &run)?;
+        match &command {
+            Command::Retry(_) => return Ok((None, false)),
+            Command::Answer(answer) if answer.choice == Choice::Retry => return Ok((None, false)),
+            _ => command = damaged::canceller(&command).cloned().map_or(command, Command::Cancel),
+        }
+    }
+    let mut mail_read = 0;
+    for (position, earlier) in journal::mail(store, row.number)? {
+        run.deliver(earlier, now);
+        mail_read = position;
+    }
+    let early_before = run.early_answers();
+    run.command(command.clone(), now)?;
+    let posted = row.owner.map(|_| journal::post(store, row.number, &command.accepted())).transpose()?;
+    if posted.is_none() {
+        // What became of its last worker still has to be told to its next.
+        let loss: u8 = store.query_row("SELECT loss FROM runs WHERE number = ?1", [row.number], |row| row.get(0))?;
+        let mut change = Change::of_unowned(row.number, &mut run);
+        change.mail_read = mail_read;
+        journal::write(store, &change, now)?;
+        store.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![row.number, loss])?;
+    }
+    Ok((posted, run.early_answers() > early_before))
+}
+
+impl SqliteClient {
+    /// `None` if no task has been run with this directory. A mistyped one is not made into a store.
+    pub fn open(data_dir: &Path, clock: fn() -> Time) -> Result<Option<SqliteClient>, Error> {
+        let exists = data_dir.join(FILE_NAME).try_exists();
+        let exists = exists.map_err(|error| Error::Store(format!("{}: {error}", data_dir.display())))?;
+        exists.then(|| Ok(SqliteClient { store: Store::open(data_dir)?, data_dir: data_dir.into(), clock })).transpose()
+    }
+
+    /// Refuses a command that the run cannot take. Otherwise it applies once, now or when the run's worker reads it.
+    pub fn command(&self, id: &str, command: Command) -> Result<Receipt, Error> {
+        let (posted, early) = self.store.with(|store| {
+            let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            membership::free_runs_of_dead(&writing, &self.data_dir)?;
+            let applied = apply(&writing, &journal::get(&writing, id)?, command, (self.clock)())?;
+            writing.commit()?;
+            Ok(applied)
+        })?;
+        let (deadline, unread) = (Instant::now() + DELIVERY, "SELECT 1 FROM mail WHERE position = ?1");
+        while Instant::now() < deadline
+            && self.store.with(|store| Ok(store.prepare_cached(unread)?.exists([posted])?))?
+        {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let RunView { id, state, waiting_for_worker, .. } =
+            self.store.with(|store| self.view_of(&*store.transaction()?, id))?;
+        Ok(Receipt { run: id, state, early, waiting_for_worker })
+    }
+
+    /// Deletes the journals of the runs that ended over `age` seconds ago, and says how many. Their ids are kept.
+    pub fn prune(&self, age: f64, signature: &Signature) -> Result<u64, Error> {
+        let (now, mut count, mut after) = ((self.clock)(), 0, 0);
+        loop {
+            let pruned = self.store.with(|store| {
+                store.pragma_update(None, "secure_delete", true)?;
+                let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+                let select = format!(
+                    "SELECT {COLUMNS} FROM runs AS run NOT INDEXED
+                     WHERE number > ?1 AND NOT pruned AND owner IS NULL AND updated <= ?2 AND state IN (?3, ?4, ?5)
+                     AND NOT EXISTS (SELECT 1 FROM runs WHERE id = run.parent AND state NOT IN (?3, ?4, ?5))
+                     ORDER BY number LIMIT {PRUNED_AT_ONCE}"
+                );
+                let values = params![after, now.0 - age, State::Completed, State::Failed, State::Cancelled];
+                let rows: Vec<Row> =
+                    writing.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
+                rows.iter().try_for_each(|row| prune(&writing, row, signature, now))?;
+                writing.commit()?;
+                Ok(rows)
+            })?;
+            let Some(last) = pruned.last() else { return Ok(count) };
+            (count, after) = (count + pruned.len() as u64, last.number);
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
+
+fn prune(store: &Connection, Row { number, view, .. }: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
+    let head = journal::head(store, *number)?;
+    let event = Event::Pruned { after: head.hash, signature: signature.clone() };
+    // It is added first, so that no position is ever used twice.
+    journal::append(store, *number, &view.id, &[Entry { number: head.entries + 1, at: now, event, value: None }])?;
+    for statement in [
+        "UPDATE runs SET pruned = 1, error = NULL, wake = NULL WHERE number = ?1",
+        "DELETE FROM entries WHERE run = ?1 AND position < (SELECT max(position) FROM entries WHERE run = ?1)",
+        "DELETE FROM stored WHERE run = ?1",
+        "DELETE FROM mail WHERE run = ?1",
+    ] {
+        store.prepare_cached(statement)?.execute([number])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,259 @@
+//! Reads and writes runs. Whatever writes is called inside a transaction.
+
+use rusqlite::{Connection, OptionalExtension, params};
+use tidegate_policy::Time;
+
+use crate::chain::{Head, Line, damaged};
+use crate::{
+    Command, Commit, Ended, Entry, Error, Event, Item, Name, Outcome, Run, RunMessage, RunView, Signature, Start, State,
+};
+
+pub(super) const COLUMNS: &str =
+    "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
+
+pub(super) struct Row {
+    pub number: i64,
+    pub view: RunView,
+    digest: String,
+    pub owner: Option<i64>,
+    pub wake: Option<Time>,
+}
+
+/// What a run has decided since it was last stored.
+pub(super) struct Change {
+    pub number: i64,
+    id: Name,
+    commit: Commit,
+    error: Option<String>,
+    /// Set if the run is let go, with when it has to be taken up again.
+    pub release: Option<Option<Time>>,
+    /// It has had its mail up to this position.
+    pub mail_read: i64,
+    /// The worker's code cannot go on from its journal.
+    pub disagrees: bool,
+    pub has_ended: bool,
+}
+
+impl Change {
+    pub fn take(number: i64, run: &mut Run) -> Change {
+        let commit = run.commit();
+        let (error, disagrees, has_ended) = (run.error(), run.disagrees(), run.state().is_final());
+        Change { number, id: run.id().clone(), commit, error, release: None, mail_read: 0, disagrees, has_ended }
+    }
+
+    /// For a run that no worker has.
+    pub fn of_unowned(number: i64, run: &mut Run) -> Change {
+        Change { release: Some(run.wake_at()), ..Change::take(number, run) }
+    }
+
+    pub fn sends_letters(&self) -> bool {
+        !self.commit.letters.is_empty()
+    }
+
+    pub fn opened_items(&self) -> impl Iterator<Item = &Item> {
+        self.commit.items.iter().filter_map(|(_, item)| item.as_ref())
+    }
+}
+
+impl Row {
+    pub fn read(row: &rusqlite::Row) -> rusqlite::Result<Row> {
+        let view = RunView {
+            id: row.get(1)?,
+            task: row.get(2)?,
+            state: row.get(3)?,
+            parent: row.get(4)?,
+            created_at: Time(row.get(5)?),
+            updated_at: Time(row.get(6)?),
+            error: row.get(7)?,
+            pruned: row.get(8)?,
+            waiting_for_worker: false,
+        };
+        let wake = row.get::<_, Option<f64>>(11)?.map(Time);
+        Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)?, wake })
+    }
+
+    pub fn check_is(&self, start: &Start) -> Result<(), Error> {
+        start.check_is(&self.view, &self.digest)
+    }
+}
+
+pub(super) fn find(store: &Connection, id: &str) -> Result<Option<Row>, Error> {
+    let mut select = store.prepare_cached(&format!("SELECT {COLUMNS} FROM runs WHERE id = ?1"))?;
+    Ok(select.query_row([id], Row::read).optional()?)
+}
+
+pub(super) fn get(store: &Connection, id: &str) -> Result<Row, Error> {
+    find(store, id)?.ok_or_else(|| Error::NoSuchRun(id.into()))
+}
+
+pub(super) fn head(store: &Connection, number: i64) -> Result<Head, Error> {
+    let mut select = store.prepare_cached("SELECT entries, head FROM runs WHERE number = ?1")?;
+    Ok(select.query_row([number], |row| Ok(Head { entries: row.get::<_, u32>(0)?.into(), hash: row.get(1)? }))?)
+}
+
+pub(super) fn stored_value(store: &Connection, number: i64, sha256: &str) -> Result<Option<String>, Error> {
+    let mut select = store.prepare_cached("SELECT value FROM stored WHERE run = ?1 AND sha256 = ?2")?;
+    Ok(select.query_row(params![number, sha256], |row| row.get(0)).optional()?)
+}
+
+/// Gives a run's entries to `read`, checking each against the chain, and the last against the run's head.
+pub(super) fn with_entries<T>(
+    store: &Connection,
+    number: i64,
+    id: &str,
+    read: impl FnOnce(&mut dyn Iterator<Item = Result<Entry, Error>>) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let mut select = store.prepare_cached("SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position")?;
+    let mut reached = Head::default();
+    let value = read(&mut select.query_and_then([number], |row| {
+        let line = reached.follow(id, &row.get::<_, String>(0)?, &row.get::<_, String>(1)?)?;
+        line.into_entry(|sha256| stored_value(store, number, sha256))
+    })?)?;
+    match reached == head(store, number)? {
+        true => Ok(value),
+        false => Err(damaged(id, reached.entries + 1, "is missing")),
+    }
+}
+
+pub(super) fn load(store: &Connection, number: i64, id: &Name) -> Result<Run, Error> {
+    with_entries(store, number, id, |entries| Run::load(id.clone(), entries, fastrand::u64(..)))
+}
+
+/// Reads from the end, so it does not cost more for a long run.
+pub(super) fn ended(store: &Connection, Row { number, view, .. }: Row) -> Result<Ended, Error> {
+    if view.state != State::Completed || view.pruned {
+        return Ok((view, None));
+    }
+    let mut select = store.prepare_cached("SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position DESC")?;
+    let mut rows = select.query([number])?;
+    while let Some(row) = rows.next()? {
+        let (text, hash): (String, String) = (row.get(0)?, row.get(1)?);
+        let line: Line = serde_json::from_str(&text)?;
+        if let Event::Closing { .. } = line.event {
+            let previous = rows.next()?.map(|row| row.get(1)).transpose()?.unwrap_or_default();
+            let line = Head { entries: line.entry.saturating_sub(1), hash: previous }.follow(&view.id, &text, &hash)?;
+            return Ok((view, line.into_entry(|sha256| stored_value(store, number, sha256))?.value));
+        }
+    }
+    Err(Error::Damaged(format!("the result of the run {:?} is missing", view.id)))
+}
+
+/// With no `owner`, any worker that knows the task takes it up.
+pub(super) fn create(store: &Connection, start: &Start, owner: Option<i64>, now: Time) -> Result<(i64, Run), Error> {
+    let insert = "INSERT INTO runs (id, task, digest, parent, state, created, updated, owner, wake)
+                  VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)";
+    let Start { id, origin, input } = start;
+    let (parent, wake) = (origin.parent.as_ref().map(|parent| &parent.run), owner.is_none().then_some(now.0));
+    let row = params![id, origin.task, input.digest(), parent, State::Running, now.0, owner, wake];
+    let number = store.prepare_cached(insert)?.insert(row)?;
+    let mut run = Run::create(id.clone(), origin.clone(), input.clone(), fastrand::u64(..), now);
+    write(store, &Change::take(number, &mut run), now)?;
+    Ok((number, run))
+}
+
+/// Says which state the entries leave the run in, if they enter one.
+pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entry]) -> Result<Option<State>, Error> {
+    let Some(last) = entries.last() else { return Ok(None) };
+    let (mut head, mut entered) = (head(store, number)?, None);
+    if head.entries + entries.len() as u64 != last.number {
+        return Err(damaged(id, head.entries, "was not written by the worker that has the run"));
+    }
+    let mut insert = store.prepare_cached("INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)")?;
+    for entry in entries {
+        let (line, stored) = head.append(id, entry);
+        if let Some((sha256, value)) = stored.zip(entry.value.as_ref()) {
+            let mut insert = store.prepare_cached("INSERT OR IGNORE INTO stored VALUES (?1, ?2, ?3)")?;
+            insert.execute(params![number, sha256, value.as_str()])?;
+        }
+        let state = if let Event::Entered { state } = entry.event { Some(state) } else { None };
+        insert.execute(params![number, state, head.hash, line])?;
+        entered = state.or(entered);
+    }
+    let update = "UPDATE runs SET entries = ?2, head = ?3, updated = ?4, loss = 0 WHERE number = ?1";
+    store.prepare_cached(update)?.execute(params![number, head.entries as i64, head.hash, last.at.0])?;
+    Ok(entered)
+}
+
+pub(super) fn write(store: &Connection, change: &Change, now: Time) -> Result<(), Error> {
+    let Change { number, id, commit, error, release, mail_read, .. } = change;
+    if let Some(state) = append(store, *number, id, &commit.entries)? {
+        let update = "UPDATE runs SET state = ?2, error = ?3 WHERE number = ?1";
+        store.prepare_cached(update)?.execute(params![number, state, error])?;
+    }
+    commit.items.iter().try_for_each(|(step, item)| set_item(store, *number, step, item.as_ref()))?;
+    if *mail_read > 0 {
+        store.prepare_cached("DELETE FROM mail WHERE run = ?1 AND position <= ?2")?.execute([number, mail_read])?;
+    }
+    if let Some(wake) = release {
+        let update = "UPDATE runs SET owner = NULL, wake = iif(EXISTS (SELECT 1 FROM mail WHERE run = ?1), 0, ?2)
+                      WHERE number = ?1";
+        store.prepare_cached(update)?.execute(params![number, wake.map(|wake| wake.0)])?;
+    }
+    commit.letters.iter().try_for_each(|letter| send(store, letter, now))
+}
+
+/// `None` closes the step's item.
+pub(super) fn set_item(store: &Connection, number: i64, step: &str, item: Option<&Item>) -> Result<(), Error> {
+    store.prepare_cached("DELETE FROM items WHERE run = ?1 AND step = ?2")?.execute(params![number, step])?;
+    if let Some(item) = item {
+        let insert = "INSERT INTO items (run, step, item) VALUES (?1, ?2, ?3)";
+        store.prepare_cached(insert)?.execute(params![number, step, serde_json::to_string(item)?])?;
+    }
+    Ok(())
+}
+
+/// Leaves a command for the worker that has the run, or will have it. Returns its position.
+pub(super) fn post(store: &Connection, number: i64, command: &Command) -> Result<i64, Error> {
+    store.prepare_cached("UPDATE runs SET wake = 0 WHERE number = ?1 AND owner IS NULL")?.execute([number])?;
+    let mut insert = store.prepare_cached("INSERT INTO mail (run, command) VALUES (?1, ?2)")?;
+    Ok(insert.insert(params![number, serde_json::to_string(command)?])?)
+}
+
+pub(super) fn mail(store: &Connection, number: i64) -> Result<Vec<(i64, Command)>, Error> {
+    let mut select = store.prepare_cached("SELECT position, command FROM mail WHERE run = ?1 ORDER BY position")?;
+    select
+        .query_and_then([number], |row| Ok((row.get(0)?, serde_json::from_str(&row.get::<_, String>(1)?)?)))?
+        .collect()
+}
+
+/// A store that fails shows in the next read.
+pub(super) fn has_mail(store: &Connection, id: &str) -> bool {
+    let select = store.prepare_cached("SELECT 1 FROM runs JOIN mail ON run = number WHERE id = ?1");
+    select.and_then(|mut select| select.exists([id])).unwrap_or(false)
+}
+
+pub(super) fn tell(store: &Connection, id: &str, command: &Command) -> Result<(), Error> {
+    let listener = find(store, id)?.filter(|row| !row.view.state.is_final());
+    listener.map_or(Ok(()), |row| post(store, row.number, command).map(drop))
+}
+
+fn send(store: &Connection, letter: &RunMessage, now: Time) -> Result<(), Error> {
+    let start = match letter.clone() {
+        RunMessage::Tell { id, command } => return tell(store, &id, &command),
+        RunMessage::Start { id, origin, input, .. } => Start { id, origin, input },
+    };
+    let Some(row) = find(store, &start.id)? else { return create(store, &start, None, now).map(drop) };
+    let outcome = match row.check_is(&start).and_then(|()| start_again(store, row, now)) {
+        Ok(outcome) => outcome,
+        Err(error @ Error::Store(_)) => return Err(error),
+        Err(refusal) => Some(Outcome::Failed(refusal.to_string())),
+    };
+    let ended = start.origin.parent.zip(outcome);
+    ended.map_or(Ok(()), |(parent, outcome)| {
+        tell(store, &parent.run, &Command::ChildEnded { step: parent.step, outcome })
+    })
+}
+
+/// For a child whose parent has been retried. `None` says that it will report its own end.
+fn start_again(store: &Connection, row: Row, now: Time) -> Result<Option<Outcome>, Error> {
+    match row.view.state {
+        _ if row.view.pruned => Err(Error::Conflict(format!("the run {:?} has been pruned", row.view.id))),
+        State::Completed => Ok(ended(store, row)?.1.map(Outcome::Done)),
+        State::Failed | State::Cancelled => {
+            let mut run = load(store, row.number, &row.view.id)?;
+            run.command(Command::Retry(Signature::of_parent()), now)?;
+            write(store, &Change::of_unowned(row.number, &mut run), now).map(|()| None)
+        }
+        _ => Ok(None),
+    }
+}

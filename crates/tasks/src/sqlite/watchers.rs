@@ -1,0 +1,134 @@
+//! Those who wait for a run, or for any transition. They go by what is stored, whichever process stored it.
+
+use std::collections::{HashMap, HashSet};
+
+use rusqlite::Connection;
+use tidegate_policy::Time;
+use tokio::sync::oneshot;
+
+use super::journal;
+use crate::chain::Line;
+use crate::{Ended, Error, Name, State, Transition, Until};
+
+const PAGE: usize = 1000;
+
+pub(super) type Reply<T> = oneshot::Sender<Result<T, Error>>;
+/// Transitions, and the position after them.
+pub(super) type Page = (Vec<Transition>, i64);
+
+pub(super) enum WatchRequest {
+    Run(Name, Until, Reply<Ended>),
+    Transitions(i64, Reply<Page>),
+}
+
+impl WatchRequest {
+    pub fn fail(self, error: &Error) {
+        match self {
+            WatchRequest::Run(_, _, reply) => drop(reply.send(Err(error.clone()))),
+            WatchRequest::Transitions(_, reply) => drop(reply.send(Err(error.clone()))),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Watchers {
+    pub position: i64,
+    runs: HashMap<Name, Vec<(Until, Reply<Ended>)>>,
+    /// Runs that seem to need a person but have mail. Reading it need not lead to a transition.
+    with_mail: HashSet<Name>,
+    followers: Vec<(i64, Reply<Page>)>,
+}
+
+pub(super) fn last_position(store: &Connection) -> Result<i64, Error> {
+    Ok(store.prepare_cached("SELECT coalesce(max(position), 0) FROM entries")?.query_row([], |row| row.get(0))?)
+}
+
+fn transitions(store: &Connection, after: i64, last: i64) -> Result<Page, Error> {
+    let mut select = store.prepare_cached(
+        "SELECT position, id, task, entries.state, line FROM entries CROSS JOIN runs ON number = run
+         WHERE position > ?1 AND position <= ?2 AND entries.state IS NOT NULL ORDER BY position",
+    )?;
+    let (mut rows, mut page) = (select.query([after, last])?, Vec::new());
+    while let Some(row) = rows.next()? {
+        let line = serde_json::from_str::<Line>(&row.get::<_, String>(4)?);
+        let at = line.map_or(Time::default(), |line| line.at);
+        page.push(Transition { run: row.get(1)?, task: row.get(2)?, state: row.get(3)?, at });
+        if page.len() == PAGE {
+            return Ok((page, row.get(0)?));
+        }
+    }
+    Ok((page, last))
+}
+
+impl Watchers {
+    pub fn add(&mut self, store: &Connection, wish: WatchRequest) {
+        match wish {
+            WatchRequest::Run(id, until, reply) => {
+                self.runs.entry(id.clone()).or_default().push((until, reply));
+                self.answer(store, &id);
+            }
+            WatchRequest::Transitions(after, reply) => self.followers.push((after, reply)),
+        }
+    }
+
+    fn answer(&mut self, store: &Connection, id: &Name) {
+        let Some(mut waiting) = self.runs.remove(id) else { return };
+        // Mail comes first, since another process may store what it leads to in between.
+        let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal::has_mail(store, id);
+        let found = journal::get(store, id).and_then(|row| match &row.view.error {
+            Some(error) if row.is_set_aside() => Err(Error::Damaged(error.clone())),
+            _ => journal::ended(store, row),
+        });
+        let may_be_answered = has_mail && found.as_ref().is_ok_and(|(view, _)| view.state == State::NeedsPerson);
+        self.with_mail.extend(may_be_answered.then(|| id.clone()));
+        let is_met = |until: Until| match until {
+            Until::Halted if may_be_answered => false,
+            _ => found.as_ref().map_or(true, |(view, _)| until.is_met_by(view.state)),
+        };
+        for (_, reply) in waiting.extract_if(.., |(until, reply)| is_met(*until) || reply.is_closed()) {
+            let _ = reply.send(found.clone());
+        }
+        if !waiting.is_empty() {
+            self.runs.insert(id.clone(), waiting);
+        }
+    }
+
+    /// Answers all whom the entries since the last time concern.
+    pub fn catch_up(&mut self, store: &Connection) -> Result<(), Error> {
+        let last = last_position(store)?;
+        while self.position < last && !self.runs.is_empty() {
+            let (page, position) = transitions(store, self.position, last)?;
+            page.iter()
+                .filter(|entered| Until::Halted.is_met_by(entered.state))
+                .for_each(|entered| self.answer(store, &entered.run));
+            self.position = position;
+        }
+        self.position = last;
+        std::mem::take(&mut self.with_mail).iter().for_each(|id| self.answer(store, id));
+        for (after, reply) in std::mem::take(&mut self.followers) {
+            match transitions(store, after, last) {
+                Ok((page, position)) if page.is_empty() => self.followers.push((position, reply)),
+                found => drop(reply.send(found)),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fail_run(&mut self, id: &str, error: &Error) {
+        self.runs.remove(id).into_iter().flatten().for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+    }
+
+    pub fn fail_all(&mut self, error: &Error) {
+        self.runs.drain().flat_map(|(_, waiting)| waiting).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+        self.followers.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+    }
+
+    /// Forgets those who have stopped waiting.
+    pub fn sweep(&mut self) {
+        self.followers.retain(|(_, reply)| !reply.is_closed());
+        self.runs.retain(|_, waiting| {
+            waiting.retain(|(_, reply)| !reply.is_closed());
+            !waiting.is_empty()
+        });
+    }
+}

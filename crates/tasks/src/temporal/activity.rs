@@ -1,0 +1,195 @@
+//! The one activity: an attempt at a step, or an errand that a commit has left to do.
+
+use std::future::pending;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, sleep_until, timeout};
+
+use super::TemporalWorker;
+use super::blob_store::{AT_ONCE, BlobStore, PAGE};
+use super::messages::{ActivityInput, ActivityWork, BlobRef, text};
+use crate::host::UNWINDING;
+use crate::{AttemptOutcome, AttemptReport, Error, HostCommand, Item, Job, Name, RunMessage};
+
+const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+
+/// How the activity fails.
+#[derive(Debug, Serialize)]
+pub struct Failure {
+    pub kind: &'static str,
+    pub message: String,
+    /// Trying again cannot cure it.
+    pub is_final: bool,
+    /// For the workflow.
+    pub details: Option<String>,
+}
+
+/// What Temporal says of an activity that it gives to this worker.
+pub struct Delivery {
+    pub task_token: Vec<u8>,
+    /// It has heartbeat details, so an earlier worker may have begun it.
+    pub was_claimed: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        Failure { kind: "Errand", message: error.to_string(), is_final: false, details: None }
+    }
+}
+
+impl TemporalWorker {
+    /// The adapter sends heartbeats with details meanwhile, and has `cancelled` end if Temporal cancels the activity.
+    pub async fn perform(
+        &self,
+        payload: &str,
+        delivery: Delivery,
+        cancelled: impl Future<Output = ()> + Send,
+    ) -> Result<String, Failure> {
+        let ActivityInput { run, work } = serde_json::from_str(payload).map_err(Error::from)?;
+        let mut blobs = self.client.server.blobs(&run);
+        let mut stop = pin!(async {
+            let mut closing = self.closing.subscribe();
+            let grace_over = async {
+                let deadline = closing.wait_for(Option::is_some).await.ok().and_then(|deadline| *deadline);
+                sleep_until(deadline?).await;
+                Some(())
+            };
+            tokio::select! { () = cancelled => {}, _ = grace_over => {} }
+        });
+        let needs_claim = matches!(work, ActivityWork::ClaimedStep { .. });
+        let (ActivityWork::Step { job, input } | ActivityWork::ClaimedStep { job, input }) = work else {
+            let done = tokio::select! { done = self.run_errand(&run, work, &mut blobs) => done, () = stop => Err(Error::Closed("it was stopped")) };
+            return Ok(done.map(|()| "null".into())?);
+        };
+        let report = if delivery.was_claimed {
+            AttemptOutcome::Cut { lingering: true }.into()
+        } else {
+            let prepare = async {
+                let job = fetch(&job, &input, &mut blobs).await?;
+                Ok::<_, Error>((!needs_claim || self.claim(&delivery).await).then_some(job))
+            };
+            match tokio::select! { biased; job = prepare => job?, () = &mut stop => None } {
+                Some(job) => self.attempt(job, stop).await,
+                None => AttemptOutcome::NotStarted("its worker was closed".into()).into(),
+            }
+        };
+        let report = AttemptReport { closing: !delivery.was_claimed && self.closing.borrow().is_some(), ..report };
+        let packed = text(&loop {
+            // The result of a step is not given up while the activity is alive.
+            match blobs.pack(&report, PAGE).await {
+                Err(Error::Store(_)) if self.closing.borrow().is_none() => sleep(BETWEEN_TRIES).await,
+                packed => break packed?,
+            }
+        });
+        let (kind, message, is_final) = match report.ending {
+            AttemptOutcome::Done(_) => return Ok(packed),
+            AttemptOutcome::Refused(error) => ("StepFailed", error, true),
+            AttemptOutcome::Failed { error, retryable, .. } => ("Error", error, !retryable),
+            AttemptOutcome::NotStarted(error) => ("NotStarted", error, false),
+            AttemptOutcome::Postponed { error, .. } => ("Postponed", error, false),
+            AttemptOutcome::Cut { .. } => ("Interrupted", "it was interrupted".into(), false),
+        };
+        Err(Failure {
+            kind,
+            message: crate::run::shortened(message),
+            is_final: is_final || needs_claim,
+            details: Some(packed),
+        })
+    }
+
+    /// Says whether the activity is still this worker's.
+    async fn claim(&self, delivery: &Delivery) -> bool {
+        loop {
+            match self.client.server.ask(self.client.port().heartbeat(delivery.task_token.clone())).await {
+                Ok(is_ours) => return is_ours,
+                Err(_) => sleep(BETWEEN_TRIES).await,
+            }
+        }
+    }
+
+    async fn attempt(&self, job: Job, stop: impl Future<Output = ()>) -> AttemptReport {
+        let ((sender, mut report), entry, limit) = (oneshot::channel(), job.entry, job.timeout);
+        let slot = self.with_cache(|cache| {
+            let slot = cache.new_slot();
+            cache.attempts.insert(slot, sender);
+            cache.orders.push(HostCommand::Execute { slot, job: Box::new(Job { roams: true, ..job }) });
+            slot
+        });
+        // The run's own timer would reach it only with a heartbeat's answer.
+        let time_up = async {
+            if let Some(limit) = limit { sleep(Duration::from_secs_f64(limit)).await } else { pending().await }
+        };
+        let interrupt = Interrupt { worker: self, slot, entry };
+        tokio::select! {
+            Ok(report) = &mut report => return report,
+            () = stop => {}
+            () = time_up => {}
+        }
+        drop(interrupt);
+        timeout(UNWINDING, report)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .unwrap_or(AttemptOutcome::Cut { lingering: true }.into())
+    }
+
+    async fn run_errand(&self, run: &Name, work: ActivityWork, blobs: &mut BlobStore) -> Result<(), Error> {
+        match (work, &self.settings.announce) {
+            (ActivityWork::Letters(letters), _) => {
+                let (starts, rest): (Vec<_>, Vec<_>) = blobs
+                    .unpack::<Vec<RunMessage>>(&letters)
+                    .await?
+                    .into_iter()
+                    .partition(|letter| matches!(letter, RunMessage::Start { .. }));
+                for letters in [starts, rest] {
+                    let sendings: Vec<_> = letters.into_iter().map(|letter| self.client.send(letter)).collect();
+                    stream::iter(sendings).buffered(AT_ONCE).try_collect::<()>().await?;
+                }
+            }
+            (ActivityWork::Announce(items), Some(announce)) => {
+                for item in blobs.unpack::<Vec<Item>>(&items).await? {
+                    announce(item).await.map_err(|cause| Error::Store(format!("the webhook failed: {cause}")))?;
+                }
+            }
+            (ActivityWork::Announce(_), None) => return Err(Error::Closed("this worker has no webhook")),
+            (ActivityWork::Release(pages), _) => {
+                let pages: Vec<String> = blobs.unpack(&pages).await?;
+                blobs.release(&pages).await?;
+                blobs.release(&blobs.fresh).await?;
+            }
+            (ActivityWork::Move, _) => self.client.offer(run).await?,
+            (ActivityWork::Step { .. } | ActivityWork::ClaimedStep { .. }, _) => {}
+        }
+        Ok(())
+    }
+}
+
+/// Stops an attempt that is still going on, however its activity has ended.
+struct Interrupt<'a> {
+    worker: &'a TemporalWorker,
+    slot: crate::Slot,
+    entry: u64,
+}
+
+impl Drop for Interrupt<'_> {
+    fn drop(&mut self) {
+        let (slot, entry) = (self.slot, self.entry);
+        self.worker.with_cache(|cache| {
+            cache.orders.extend(cache.attempts.contains_key(&slot).then_some(HostCommand::Interrupt { slot, entry }))
+        });
+    }
+}
+
+/// To fail here would put a step in doubt that has not begun.
+async fn fetch(job: &BlobRef, input: &BlobRef, blobs: &mut BlobStore) -> Result<Job, Error> {
+    loop {
+        match async { Ok(Job { input: blobs.unpack(input).await?, ..blobs.unpack(job).await? }) }.await {
+            Err(Error::Store(_)) => sleep(BETWEEN_TRIES).await,
+            fetched => return fetched,
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Keeps large values out of a run's history, and in Temporal all the same.
+//!
+//! A value is cut into pages. Each is the input of a workflow that never begins, and so stays until its run ends it.
+//! Pages go by their content, so a conversation that grows by appending stores each of its parts once.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::value::RawValue;
+
+use super::messages::{BlobRef, Mail, text};
+use super::{Record, StartWorkflow, TemporalApi};
+use crate::chain::sha256;
+use crate::{Command, Error, Name};
+
+pub(super) const PAGE: usize = 128 << 10;
+pub(super) const AT_ONCE: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(15);
+const CENTURY: u64 = 100 * 365 * 86_400;
+
+/// A port whose calls end in time, and whose errors say where they come from.
+#[derive(Clone)]
+pub(super) struct Server {
+    pub port: Arc<dyn TemporalApi>,
+    pub address: Name,
+}
+
+impl Server {
+    pub async fn within<T>(&self, extra: f64, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
+        let answer = tokio::time::timeout(PATIENCE + Duration::from_secs_f64(extra), call).await;
+        answer
+            .unwrap_or(Err("no answer in time".into()))
+            .map_err(|cause| Error::Store(format!("Temporal at {}: {cause}", self.address)))
+    }
+
+    pub async fn ask<T>(&self, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
+        self.within(0.0, call).await
+    }
+
+    pub fn blobs(&self, run: &Name) -> BlobStore {
+        BlobStore { server: self.clone(), run: run.clone(), known: BTreeSet::new(), fresh: Vec::new() }
+    }
+}
+
+/// One run's pages.
+pub(super) struct BlobStore {
+    server: Server,
+    run: Name,
+    pub known: BTreeSet<String>,
+    /// Those that have become known since this was last taken.
+    pub fresh: Vec<String>,
+}
+
+impl BlobStore {
+    fn id(&self, page: &str) -> String {
+        format!("tidegate.page/{:.16}/{page}", sha256(&[&self.run]))
+    }
+
+    fn learn(&mut self, pages: &[String]) {
+        self.fresh.extend(pages.iter().filter(|page| self.known.insert((*page).clone())).cloned());
+    }
+
+    /// At most `inline` bytes of it stay in the message.
+    pub async fn pack(&mut self, value: &(impl Serialize + Sync), inline: usize) -> Result<BlobRef, Error> {
+        let json = text(value);
+        if json.len() <= inline {
+            return Ok(BlobRef::Value(RawValue::from_string(json)?));
+        }
+        let (mut rest, mut pages, mut launches) = (json.as_str(), Vec::new(), Vec::new());
+        while rest.len() > inline {
+            let (part, after) = rest.split_at(rest.floor_char_boundary(PAGE));
+            let page = format!("{:.32}", sha256(&[part]));
+            launches.extend((!self.known.contains(&page)).then(|| StartWorkflow {
+                id: self.id(&page),
+                workflow: "tidegate.page",
+                task_queue: "tidegate-pages".into(),
+                input: text(&part),
+                memo: None,
+                summary: "Part of a large value".into(),
+                replaces: true,
+                delay: Some(CENTURY),
+            }));
+            pages.push(page);
+            rest = after;
+        }
+        let server = &self.server;
+        let launches: Vec<_> = launches.into_iter().map(|launch| server.ask(server.port.launch(launch))).collect();
+        stream::iter(launches).buffered(AT_ONCE).try_collect::<Vec<_>>().await?;
+        self.learn(&pages);
+        Ok(BlobRef::Paged { pages, tail: rest.into() })
+    }
+
+    async fn read_page(&self, page: &str) -> Result<String, Error> {
+        let records = self.server.ask(self.server.port.history(&self.id(page), false)).await?;
+        let part = match records.as_deref() {
+            Some([Record::Input(input), ..]) => serde_json::from_str::<String>(input).ok(),
+            _ => None,
+        };
+        let missing =
+            || Error::Damaged(format!("the page {} of the run {:?} is missing or altered", self.id(page), self.run));
+        part.filter(|part| sha256(&[part]).starts_with(page)).ok_or_else(missing)
+    }
+
+    pub async fn unpack<T: DeserializeOwned>(&mut self, packed: &BlobRef) -> Result<T, Error> {
+        let (pages, tail) = match packed {
+            BlobRef::Value(json) => return Ok(serde_json::from_str(json.get())?),
+            BlobRef::Paged { pages, tail } => (pages, tail),
+        };
+        let reads: Vec<_> = pages.iter().map(|page| self.read_page(page)).collect();
+        let json: String = stream::iter(reads).buffered(AT_ONCE).try_collect().await?;
+        self.learn(pages);
+        Ok(serde_json::from_str(&(json + tail))?)
+    }
+
+    /// Anyone can send a signal, and one that holds no command must not stop the run.
+    pub async fn command(&mut self, mail: &Mail) -> Result<Option<Command>, Error> {
+        let Some(packed) = &mail.command else { return Ok(None) };
+        match self.unpack(packed).await {
+            Err(error @ Error::Store(_)) => Err(error),
+            command => Ok(command.ok()),
+        }
+    }
+
+    /// From then on they are kept for as long as their run's history is.
+    pub async fn release(&self, pages: &[String]) -> Result<(), Error> {
+        let (server, ids): (_, Vec<_>) = (&self.server, pages.iter().map(|page| self.id(page)).collect());
+        let endings: Vec<_> = ids.iter().map(|id| server.ask(server.port.terminate(id))).collect();
+        stream::iter(endings).buffered(AT_ONCE).try_collect::<Vec<_>>().await.map(drop)
+    }
+}

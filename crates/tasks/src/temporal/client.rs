@@ -1,0 +1,167 @@
+//! Starts and reads runs on Temporal, whether or not a worker is running.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use tidegate_policy::Time;
+
+use super::blob_store::{PAGE, Server};
+use super::messages::{FORMAT, InitialState, JournalSegment, Mail, Memo, WorkflowInput, summary, text};
+use super::{Execution, Record, StartWorkflow, Status, TemporalApi, WORKFLOW, task_queue};
+use crate::{Ended, Error, Item, Name, Run, RunDetail, RunView, Start, State, Until};
+
+#[derive(Clone)]
+pub struct TemporalClient {
+    pub(super) server: Server,
+    pub(super) clock: fn() -> Time,
+}
+
+/// A run's history.
+pub(super) struct RunHistory {
+    pub opening: WorkflowInput,
+    pub journal: JournalSegment,
+    pub unread: Vec<Mail>,
+}
+
+impl Execution {
+    pub(super) fn memo(&self) -> Option<Memo> {
+        let mut memo: Memo = serde_json::from_str(self.memo.as_ref()?).ok()?;
+        if self.status != Status::Running && !memo.run.state.is_final() {
+            (memo.run.state, memo.run.error) =
+                (State::Cancelled, Some("it was terminated in Temporal, and nothing was undone".into()));
+        }
+        memo.run.waiting_for_worker = self.waiting_for_worker;
+        Some(memo)
+    }
+}
+
+impl RunView {
+    /// A memo says nothing of the mail that its run has not read.
+    pub(super) fn updated_by(self, foreseen: &Run) -> RunView {
+        RunView { state: foreseen.state(), error: foreseen.error(), ..self }
+    }
+}
+
+impl TemporalClient {
+    /// `address` is for messages.
+    pub fn new(port: Arc<dyn TemporalApi>, address: &str, clock: fn() -> Time) -> TemporalClient {
+        TemporalClient { server: Server { port, address: address.into() }, clock }
+    }
+
+    pub(super) fn port(&self) -> &dyn TemporalApi {
+        &*self.server.port
+    }
+
+    pub(super) async fn launch(&self, id: &Name, opening: &WorkflowInput, replaces: bool) -> Result<bool, Error> {
+        let task = &opening.origin.task;
+        let run = RunView::new(id, &opening.origin, opening.created_at);
+        let launch = StartWorkflow {
+            id: id.to_string(),
+            workflow: WORKFLOW,
+            task_queue: task_queue(task),
+            input: text(opening),
+            memo: Some(text(&Memo { run, parked: false })),
+            summary: summary(task).into(),
+            replaces,
+            delay: None,
+        };
+        self.server.ask(self.port().launch(launch)).await
+    }
+
+    async fn records(&self, id: &Name, whole: bool) -> Result<(WorkflowInput, Vec<Record>), Error> {
+        let records =
+            self.server.ask(self.port().history(id, whole)).await?.ok_or_else(|| Error::NoSuchRun(id.clone()))?;
+        let input = if let Some(Record::Input(input)) = records.first() { input } else { "" };
+        Ok((WorkflowInput::read(input)?, records))
+    }
+
+    /// Ends once the run is stored. Says whether it is new.
+    pub async fn start(&self, start: Start) -> Result<bool, Error> {
+        // Pages that are stored again for a run that has ended would never be released.
+        let is_large = start.input.as_str().len() > PAGE;
+        if !is_large || self.server.ask(self.port().describe(&start.id)).await?.is_none() {
+            let past = InitialState::Input(self.server.blobs(&start.id).pack(&start.input, PAGE).await?);
+            let (origin, digest, created_at) = (start.origin.clone(), start.input.digest(), (self.clock)());
+            let opening = WorkflowInput {
+                format: FORMAT,
+                origin,
+                digest,
+                created_at,
+                past,
+                mail: vec![],
+                errands: vec![],
+                token: None,
+            };
+            if self.launch(&start.id, &opening, false).await? {
+                return Ok(true);
+            }
+        }
+        let (found, _) = self.records(&start.id, false).await?;
+        start.check_is(&RunView::new(&start.id, &found.origin, found.created_at), &found.digest).map(|()| false)
+    }
+
+    pub(super) async fn describe(&self, id: &Name) -> Result<(Status, RunView), Error> {
+        let execution = self.server.ask(self.port().describe(id)).await?;
+        execution
+            .and_then(|execution| Some((execution.status, execution.memo()?.run)))
+            .ok_or_else(|| Error::NoSuchRun(id.clone()))
+    }
+
+    pub async fn watch(&self, id: &Name, until: Until) -> Result<Ended, Error> {
+        let mut pause: f64 = 0.05;
+        loop {
+            let (status, view) = self.describe(id).await?;
+            let has_result = view.state == State::Completed;
+            let is_answered = (until, view.state) == (Until::Halted, State::NeedsPerson)
+                && self.foresee(id, &self.read(id).await?).await?.0.state() != State::NeedsPerson;
+            let result_is_due = has_result && matches!(status, Status::Running | Status::Completed);
+            if until.is_met_by(view.state) && !is_answered && !result_is_due {
+                return Ok((view, None));
+            }
+            // Temporal has no wait for a memo to change, but one for the end.
+            pause = if until == Until::Ended || has_result { 20.0 } else { (pause * 1.5).min(5.0) };
+            if let Some(result) = self.server.within(pause, self.port().result(id, pause)).await? {
+                let view = if has_result { view } else { self.describe(id).await?.1 };
+                return Ok((view, Some(self.server.blobs(id).unpack(&serde_json::from_str(&result)?).await?)));
+            }
+        }
+    }
+
+    pub(super) async fn read(&self, id: &Name) -> Result<RunHistory, Error> {
+        let (opening, records) = self.records(id, true).await?;
+        let (mut unread, mut turns) = (opening.mail.clone(), Vec::new());
+        for record in records {
+            match record {
+                Record::Signal(signal) => unread.extend(serde_json::from_str(&signal)),
+                Record::Marker(turn) => turns.push(turn),
+                Record::Input(_) => {}
+            }
+        }
+        let journal = JournalSegment::of_history(&opening, &turns, &mut self.server.blobs(id)).await?;
+        let read: HashSet<u64> = journal.read.iter().map(|(id, _)| *id).collect();
+        unread.retain(|mail| !read.contains(&mail.id));
+        Ok(RunHistory { opening, journal, unread })
+    }
+
+    /// The run and its items as they will be once a worker has read its mail.
+    pub(super) async fn foresee(&self, id: &Name, read: &RunHistory) -> Result<(Run, Vec<Item>), Error> {
+        let mut blobs = self.server.blobs(id);
+        let (mut run, _) = read.journal.run(id, &read.opening, &mut blobs).await?;
+        for mail in &read.unread {
+            blobs.command(mail).await?.and_then(|command| run.deliver(command, (self.clock)()));
+        }
+        let items: BTreeMap<_, _> = read.journal.items.iter().cloned().chain(run.commit().items).collect();
+        let mut items: Vec<Item> = items.into_values().flatten().collect();
+        items.sort_by_key(|item| item.entry);
+        Ok((run, items))
+    }
+
+    pub async fn show(&self, id: &Name) -> Result<RunDetail, Error> {
+        let (status, listed) = self.describe(id).await?;
+        let (run, items) = self.foresee(id, &self.read(id).await?).await?;
+        Ok(match status {
+            Status::Other => RunDetail::new(listed, Some(&run), Vec::new()),
+            _ => RunDetail::new(listed.updated_by(&run), Some(&run), items),
+        })
+    }
+}

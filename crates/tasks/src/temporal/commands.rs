@@ -1,0 +1,142 @@
+//! Sends runs their mail: people's commands, and what parents and children tell each other.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::client::RunHistory;
+use super::messages::{InitialState, JournalSegment, Mail, WorkflowInput, text};
+use super::{Status, TemporalClient};
+use crate::command::DELIVERY;
+use crate::{Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Signature, Start, Until};
+
+/// Thousands of children may report into one history.
+const INLINE_MAIL: usize = 2 << 10;
+
+impl TemporalClient {
+    pub(super) async fn mail(&self, id: &Name, command: Option<&Command>) -> Result<Mail, Error> {
+        let command = match command {
+            Some(command) => Some(self.server.blobs(id).pack(command, INLINE_MAIL).await?),
+            None => None,
+        };
+        Ok(Mail { id: fastrand::u64(1..), command })
+    }
+
+    pub(super) async fn signal(&self, id: &Name, mail: &Mail) -> Result<bool, Error> {
+        self.server.ask(self.port().signal(id, text(mail))).await
+    }
+
+    /// Refuses a command that the run cannot take. Otherwise it applies once, when a worker reads it.
+    pub async fn command(&self, id: &Name, mut command: Command) -> Result<Receipt, Error> {
+        if let (Status::Other, view) = self.describe(id).await? {
+            return Err(Error::Conflict(format!("the run {id:?} has ended: {}", view.error.unwrap_or_default())));
+        }
+        let read = self.read(id).await?;
+        let (mut run, items) = self.foresee(id, &read).await?;
+        let (had_ended, early_before) = (run.state().is_final(), run.early_answers());
+        run.command(command.clone(), (self.clock)())?;
+        let early = run.early_answers() > early_before;
+        // Another answer may get there first, and this one must not then hit the step's next item.
+        if let (Command::Answer(answer), false) = (&mut command, early) {
+            let item = items.iter().find(|item| answer.step.as_ref().is_none_or(|step| *step == item.step));
+            answer.entry = answer.entry.or(item.map(|item| item.entry));
+        }
+        let mail = self.mail(id, Some(&command.accepted())).await?;
+        let is_stored =
+            if had_ended { self.reopen(id, read, mail.clone()).await? } else { self.signal(id, &mail).await? };
+        if !is_stored {
+            return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
+        }
+        let (deadline, mut pause, mut is_read) = (Instant::now() + DELIVERY, Duration::from_millis(25), false);
+        while Instant::now() < deadline {
+            sleep(pause).await;
+            // It is stored, so an error now must not look like a refusal.
+            let Ok(read) = self.read(id).await else { break };
+            if let Some((_, Some(refusal))) = read.journal.read.iter().find(|(read, _)| *read == mail.id) {
+                return Err(Error::Conflict(refusal.clone()));
+            }
+            if read.unread.iter().all(|unread| unread.id != mail.id) {
+                run = self.foresee(id, &read).await.map_or(run, |(run, _)| run);
+                is_read = true;
+                break;
+            }
+            pause = (pause * 2).min(DELIVERY / 4);
+        }
+        run.commit();
+        Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_read })
+    }
+
+    /// Its pages have been released, so the whole journal is stored anew.
+    async fn reopen(
+        &self,
+        id: &Name,
+        RunHistory { opening, journal, .. }: RunHistory,
+        mail: Mail,
+    ) -> Result<bool, Error> {
+        let deadline = Instant::now() + 5 * DELIVERY;
+        while self.describe(id).await?.0 == Status::Running
+            && self.read(id).await?.journal.lines.len() == journal.lines.len()
+        {
+            if Instant::now() > deadline {
+                return Err(Error::Store(format!("the run {id:?} is still ending, for which it needs a worker")));
+            }
+            self.server.within(1.0, self.port().result(id, 1.0)).await?;
+        }
+        let length = journal.lines.len();
+        let past = InitialState::Journal(
+            self.server.blobs(id).pack(&JournalSegment { read: vec![], pages: vec![], ..journal }, 0).await?,
+        );
+        // Another retry may have come and gone meanwhile, and its entries must not be lost.
+        if self.read(id).await?.journal.lines.len() != length {
+            return Ok(false);
+        }
+        self.launch(id, &WorkflowInput { past, mail: vec![mail], errands: vec![], token: None, ..opening }, true).await
+    }
+
+    async fn tell(&self, id: &Name, command: &Command) -> Result<bool, Error> {
+        self.signal(id, &self.mail(id, Some(command)).await?).await
+    }
+
+    /// A child that has been terminated never reports its own end. One that has not arrived yet is an error, which has
+    /// this tried again.
+    async fn recall(&self, id: &Name, command: &Command) -> Result<(), Error> {
+        if !self.tell(id, command).await?
+            && let (Status::Other, RunView { parent: Some(parent), error, .. }) = self.describe(id).await?
+        {
+            let (step, outcome) =
+                (id.get(parent.len() + 1..).unwrap_or_default().into(), Outcome::Failed(error.unwrap_or_default()));
+            self.tell(&parent, &Command::ChildEnded { step, outcome }).await?;
+        }
+        Ok(())
+    }
+
+    /// It may be sent more than once.
+    pub(super) async fn send(&self, letter: RunMessage) -> Result<(), Error> {
+        let (start, again) = match letter {
+            RunMessage::Tell { id, command: command @ Command::Cancel(_) } => return self.recall(&id, &command).await,
+            RunMessage::Tell { id, command } => return self.tell(&id, &command).await.map(drop),
+            RunMessage::Start { id, origin, input, again } => (Start { id, origin, input }, again),
+        };
+        let (id, parent) = (start.id.clone(), start.origin.parent.clone());
+        let started = async {
+            if self.start(start).await? {
+                return Ok(None);
+            }
+            match self.watch(&id, Until::Now).await? {
+                (_, Some(result)) => Ok(Some(Outcome::Done(result))),
+                (view, _) if !view.state.is_final() => Ok(None),
+                _ if let Some(entry) = again => {
+                    let signature = Signature { why: Some(format!("its entry {entry}")), ..Signature::of_parent() };
+                    self.command(&id, Command::Retry(signature)).await.map(|_| None)
+                }
+                (view, _) => Ok(Some(Outcome::Failed(view.error.unwrap_or_default()))),
+            }
+        };
+        let outcome = match started.await {
+            Err(Error::Conflict(refusal)) => Some(Outcome::Failed(refusal)),
+            started => started?,
+        };
+        let Some((parent, outcome)) = parent.zip(outcome) else { return Ok(()) };
+        self.tell(&parent.run, &Command::ChildEnded { step: parent.step, outcome }).await.map(drop)
+    }
+}

@@ -1,0 +1,77 @@
+//! A run's journal, put together from its workflow's history.
+
+use super::blob_store::BlobStore;
+use super::messages::{InitialState, JournalSegment, TurnOutput, WorkflowInput};
+use crate::chain::Head;
+use crate::{Error, Name, Run};
+
+impl JournalSegment {
+    pub fn extend(&mut self, later: JournalSegment) {
+        self.lines.extend(later.lines);
+        self.values.extend(later.values);
+        self.items.extend(later.items);
+        self.read.extend(later.read);
+        self.pages.extend(later.pages);
+        match later.declined_by.is_empty() {
+            true => self.declined_by.clear(),
+            false => self.declined_by.extend(later.declined_by),
+        }
+    }
+
+    /// What one execution's turns have recorded.
+    pub async fn of_turns(turns: &[String], blobs: &mut BlobStore) -> Result<JournalSegment, Error> {
+        let mut all = JournalSegment::default();
+        for turn in turns {
+            if let Some(leaf) = serde_json::from_str::<TurnOutput>(turn)?.leaf {
+                all.extend(blobs.unpack(&leaf).await?);
+            }
+        }
+        Ok(all)
+    }
+
+    /// The whole journal.
+    pub async fn of_history(
+        opening: &WorkflowInput,
+        turns: &[String],
+        blobs: &mut BlobStore,
+    ) -> Result<JournalSegment, Error> {
+        let mut leaves = vec![JournalSegment::of_turns(turns, blobs).await?];
+        let mut earlier = opening.journal();
+        while let Some(packed) = earlier {
+            let mut leaf: JournalSegment = blobs.unpack(&packed).await?;
+            earlier = leaf.earlier.take();
+            leaves.push(leaf);
+        }
+        let mut all = JournalSegment::default();
+        leaves.into_iter().rev().for_each(|leaf| all.extend(leaf));
+        blobs.known.extend(all.pages.iter().cloned());
+        Ok(all)
+    }
+
+    pub fn value(&self, sha256: &str) -> Result<Option<String>, Error> {
+        Ok(self.values.get(sha256).map(|value| value.as_str().into()))
+    }
+
+    /// A run that has had no turn is created.
+    pub async fn run(&self, id: &Name, opening: &WorkflowInput, blobs: &mut BlobStore) -> Result<(Run, Head), Error> {
+        let mut head = Head::default();
+        if let (InitialState::Input(input), []) = (&opening.past, &self.lines[..]) {
+            let input = blobs.unpack(input).await?;
+            return Ok((
+                Run::create(id.clone(), opening.origin.clone(), input, fastrand::u64(..), opening.created_at),
+                head,
+            ));
+        }
+        let entries = self
+            .lines
+            .iter()
+            .map(|(hash, line)| head.follow(id, line.get(), hash)?.into_entry(|sha256| self.value(sha256)));
+        Ok((Run::load(id.clone(), entries, fastrand::u64(..))?, head))
+    }
+}
+
+impl WorkflowInput {
+    pub fn journal(&self) -> Option<super::messages::BlobRef> {
+        if let InitialState::Journal(journal) = &self.past { Some(journal.clone()) } else { None }
+    }
+}

@@ -1,0 +1,218 @@
+//! What is in a run's history.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tidegate_policy::Time;
+
+use crate::{Error, Item, Json, Name, RunOptions, RunView};
+
+/// Of everything here. A history in a later one is refused.
+pub(super) const FORMAT: u32 = 1;
+
+pub(super) fn text(message: &impl Serialize) -> String {
+    serde_json::to_string(message).expect("a message always serialises")
+}
+
+/// Temporal refuses a summary of over 400 bytes, and escapes can triple a name's.
+pub(super) fn summary(name: &str) -> &str {
+    &name[..name.floor_char_boundary(120)]
+}
+
+/// JSON of any size. See [`Shelf`](super::blob_store::Shelf).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum BlobRef {
+    Value(Box<RawValue>),
+    Paged { pages: Vec<String>, tail: String },
+}
+
+/// A workflow's input.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct WorkflowInput {
+    pub format: u32,
+    pub origin: RunOptions,
+    pub digest: String,
+    pub created_at: Time,
+    /// The run's input, or the [`JournalSegment`] that earlier executions came to.
+    pub past: InitialState,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mail: Vec<Mail>,
+    /// Errands that the previous execution had not finished.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub errands: Vec<Activity>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<u64>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum InitialState {
+    Input(BlobRef),
+    Journal(BlobRef),
+}
+
+impl WorkflowInput {
+    pub fn read(text: &str) -> Result<WorkflowInput, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        match serde_json::from_str(text).map(|Versioned { format }| format) {
+            Ok(..=FORMAT) => Ok(serde_json::from_str(text)?),
+            Ok(newer) => Err(Error::Store(format!(
+                "a run was written by a newer Tidegate (format {newer}; this one reads up to {FORMAT})"
+            ))),
+            Err(_) => Err(Error::Conflict("that id belongs to a workflow that is not Tidegate's".into())),
+        }
+    }
+}
+
+/// A signal. One with no command only has the run looked at again.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Mail {
+    pub id: u64,
+    pub command: Option<BlobRef>,
+}
+
+/// A part of the journal.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct JournalSegment {
+    /// The part before it, if that is from an earlier execution.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<BlobRef>,
+    /// Each entry's hash and line.
+    pub lines: Vec<(String, Box<RawValue>)>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub values: BTreeMap<String, Json>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub items: Vec<(Name, Option<Item>)>,
+    /// The mail that it has had, each with why it was refused.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub read: Vec<(u64, Option<String>)>,
+    /// Pages that the run has come to use.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub pages: Vec<String>,
+    /// The workers whose code has disagreed with the journal, one for each of the latest turns.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub declined_by: Vec<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Memo {
+    pub run: RunView,
+    pub parked: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ActivityKind {
+    /// It is begun once, since the state machine decides about any other attempt.
+    Step,
+    /// It is retried until it succeeds.
+    Errand,
+    /// It is retried for about a day, and its run does not wait for it.
+    Notice,
+}
+
+impl ActivityKind {
+    pub(super) fn attempts(self) -> u32 {
+        match self {
+            ActivityKind::Step => 1,
+            ActivityKind::Errand => 0,
+            ActivityKind::Notice => 1440,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Activity {
+    /// A step's is the number of its intent's entry.
+    pub id: String,
+    pub kind: ActivityKind,
+    pub summary: String,
+    pub payload: String,
+    /// Zero for no limit.
+    pub attempts: u32,
+    /// Seconds without a heartbeat after which its worker is lost.
+    pub lease: f64,
+}
+
+/// An activity's payload.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ActivityInput {
+    pub run: Name,
+    pub work: ActivityWork,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum ActivityWork {
+    /// Temporal gives it out once.
+    Step {
+        job: BlobRef,
+        input: BlobRef,
+    },
+    /// An attempt that must not be made twice. Temporal gives it out again if it is lost, as it can be on its way to
+    /// a worker that is shutting down. A heartbeat, sent before it begins, tells the next worker whether it has.
+    ClaimedStep {
+        job: BlobRef,
+        input: BlobRef,
+    },
+    Letters(BlobRef),
+    Announce(BlobRef),
+    Release(BlobRef),
+    /// Has the run's next turn taken by any worker.
+    Move,
+}
+
+/// A turn's input. It is not recorded.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct TurnInput {
+    pub run: Name,
+    /// From the previous turn. A worker that has the run under it needs no history.
+    pub token: Option<u64>,
+    /// The workflow's input, and the results of its turns.
+    pub history: Option<(String, Vec<String>)>,
+    pub mail: Vec<String>,
+    /// By activity. The report is missing if its worker was lost.
+    pub ended: Vec<(String, Option<String>)>,
+    pub cancelled: bool,
+    /// The history is getting long, so no step may start.
+    pub draining: bool,
+    /// Set once it has drained, with the errands that are under way.
+    pub handover: Option<Vec<Activity>>,
+}
+
+/// A turn's result.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct TurnOutput {
+    /// Missing if the worker needs the history first.
+    pub leaf: Option<BlobRef>,
+    pub token: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub start: Vec<Activity>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cancel: Vec<String>,
+    /// When the next turn is due, and in how many seconds that is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wake: Option<(Time, f64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memo: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end: Option<End>,
+    /// The last errand before the end.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub release: Option<Activity>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum End {
+    Continue(String),
+    Complete(String),
+    Fail { kind: String, message: String },
+}

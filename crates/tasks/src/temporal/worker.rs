@@ -1,0 +1,251 @@
+//! A worker on Temporal: the runs that it keeps in memory between their turns, and its host's side of them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tidegate_policy::Time;
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::time::Instant;
+
+use super::TemporalClient;
+use super::blob_store::BlobStore;
+use crate::chain::Head;
+use crate::{Action, AttemptReport, Error, HostCommand, Item, Job, Name, Run, Slot, Transition, WorkerHandle};
+
+/// A subscriber that falls further behind gets an error.
+const MOST_TRANSITIONS: usize = 100_000;
+
+pub type NotifyFn = Arc<dyn Fn(Item) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub tasks: Vec<Name>,
+    /// The most runs that it keeps in memory.
+    pub concurrency: usize,
+    pub lease: Duration,
+    pub announce: Option<NotifyFn>,
+}
+
+impl Settings {
+    /// The time between heartbeats, which is also how long a cancellation can take to arrive.
+    pub fn beat(&self) -> Duration {
+        self.lease / 6
+    }
+}
+
+pub(super) struct TurnRun {
+    pub run: Run,
+    /// Missing during a turn, so that one that fails leaves nothing to go on from.
+    pub between_turns: Option<BetweenTurns>,
+    pub jobs: Vec<Job>,
+    pub interrupts: Vec<u64>,
+    pub probing: bool,
+    /// The code has gone as far as it can with what it has been given.
+    pub quiet: bool,
+    pub stirred: Arc<Notify>,
+}
+
+pub(super) struct BetweenTurns {
+    pub token: u64,
+    pub since: Instant,
+    pub head: Head,
+    pub blobs: BlobStore,
+    pub created_at: Time,
+    pub declined_by: Vec<u64>,
+}
+
+#[derive(Default)]
+pub(super) struct TurnCache {
+    pub cached_runs: HashMap<Slot, TurnRun>,
+    pub slots: HashMap<Name, Slot>,
+    pub last_slot: Slot,
+    pub orders: Vec<HostCommand>,
+    /// Attempts that this worker is making, for runs that may be anywhere.
+    pub attempts: HashMap<Slot, oneshot::Sender<AttemptReport>>,
+    pub transitions: VecDeque<Transition>,
+    host: Option<Waker>,
+}
+
+pub struct TemporalWorker {
+    pub client: TemporalClient,
+    pub settings: Settings,
+    pub(super) id: u64,
+    cache: Mutex<TurnCache>,
+    /// When attempts are interrupted, once it is closing.
+    pub(super) closing: watch::Sender<Option<Instant>>,
+    ended: watch::Sender<Option<Result<(), Error>>>,
+    /// How many transitions it has decided.
+    position: watch::Sender<i64>,
+    process: u32,
+}
+
+impl TurnCache {
+    pub fn new_slot(&mut self) -> Slot {
+        self.last_slot += 1;
+        self.last_slot
+    }
+
+    /// Does nothing if the run has left.
+    pub fn with_cached<T>(&mut self, slot: Slot, change: impl FnOnce(&mut TurnRun) -> T) -> Option<T> {
+        let cached = self.cached_runs.get_mut(&slot)?;
+        let value = change(cached);
+        for action in cached.run.actions() {
+            match action {
+                Action::Execute(job) => cached.jobs.push(*job),
+                Action::Interrupt(entry) => cached.interrupts.push(entry),
+                action => self.orders.extend(HostCommand::of(action, slot, &cached.run)),
+            }
+        }
+        Some(value)
+    }
+
+    pub fn evict(&mut self, slot: Slot) {
+        if let Some(cached) = self.cached_runs.remove(&slot) {
+            self.slots.remove(cached.run.id());
+            self.orders.push(HostCommand::Drop { slot });
+            cached.stirred.notify_one();
+        }
+    }
+
+    /// Takes the place of any earlier copy of the run, and if need be of the one that has waited longest.
+    pub fn admit(&mut self, run: Run, room: usize) -> Slot {
+        let waiting =
+            self.cached_runs.iter().filter_map(|(slot, cached)| Some((cached.between_turns.as_ref()?.since, *slot)));
+        let oldest = (self.cached_runs.len() >= room).then(|| waiting.min()).flatten().map(|(_, slot)| slot);
+        self.slots.get(run.id()).copied().or(oldest).into_iter().for_each(|slot| self.evict(slot));
+        let slot = self.new_slot();
+        self.slots.insert(run.id().clone(), slot);
+        let (jobs, interrupts, stirred) = Default::default();
+        self.cached_runs.insert(
+            slot,
+            TurnRun { run, between_turns: None, jobs, interrupts, probing: false, quiet: false, stirred },
+        );
+        slot
+    }
+}
+
+impl TemporalWorker {
+    pub fn new(client: TemporalClient, settings: Settings) -> TemporalWorker {
+        let (cache, closing, ended, position) = Default::default();
+        TemporalWorker {
+            client,
+            settings,
+            id: fastrand::u64(..),
+            cache,
+            closing,
+            ended,
+            position,
+            process: std::process::id(),
+        }
+    }
+
+    pub(super) fn with_cache<T>(&self, change: impl FnOnce(&mut TurnCache) -> T) -> T {
+        let mut cache = self.cache.lock();
+        let value = change(&mut cache);
+        let has_news = !cache.orders.is_empty() || self.ended.borrow().is_some();
+        let host = cache.host.take_if(|_| has_news);
+        drop(cache);
+        host.into_iter().for_each(Waker::wake);
+        value
+    }
+
+    pub(super) fn publish(&self, cache: &mut TurnCache, transition: Transition) {
+        cache.transitions.push_back(transition);
+        cache.transitions.drain(..cache.transitions.len().saturating_sub(MOST_TRANSITIONS));
+        self.position.send_modify(|position| *position += 1);
+    }
+
+    pub fn position(&self) -> i64 {
+        *self.position.borrow()
+    }
+
+    /// The next transitions that this worker decides, and the position after them.
+    pub async fn transitions(&self, after: i64) -> Result<(Vec<Transition>, i64), Error> {
+        let _ = self.position.subscribe().wait_for(|position| *position > after).await;
+        self.with_cache(|cache| {
+            let first = cache.transitions.len().checked_sub((self.position() - after) as usize);
+            let first = first.ok_or(Error::Closed("transitions were missed, because they were not read in time"))?;
+            Ok((cache.transitions.range(first..).cloned().collect(), self.position()))
+        })
+    }
+
+    /// The adapter runs this beside its SDK's workers, and shuts those down when it ends.
+    pub async fn until_closing(&self) {
+        let mut closing = self.closing.subscribe();
+        let wake_parked = async {
+            // This worker may have the code that they have been waiting for. If it fails, a person can retry them.
+            let _ = self.client.wake_parked(&self.settings.tasks).await;
+            std::future::pending().await
+        };
+        tokio::select! { _ = closing.wait_for(Option::is_some) => {}, () = wake_parked => {} }
+    }
+
+    /// The adapter's workers have stopped.
+    pub fn end(&self, failure: Option<String>) {
+        self.close(Duration::ZERO);
+        self.with_cache(|cache| {
+            cache.slots.values().copied().collect::<Vec<_>>().into_iter().for_each(|slot| cache.evict(slot));
+            self.ended.send_replace(Some(
+                failure.map_or(Ok(()), |cause| Err(Error::Store(format!("the Temporal worker failed: {cause}")))),
+            ));
+        });
+    }
+
+    pub async fn closed(&self) -> Result<(), Error> {
+        let mut ended = self.ended.subscribe();
+        ended.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone()).unwrap_or(Ok(()))
+    }
+
+    fn stir(&self, slot: Slot, change: impl FnOnce(&mut TurnRun, Time)) {
+        self.with_cache(|cache| {
+            cache.with_cached(slot, |cached| {
+                change(cached, (self.client.clock)());
+                cached.stirred.notify_one();
+            })
+        });
+    }
+}
+
+impl WorkerHandle for TemporalWorker {
+    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
+        let mut cache = self.cache.lock();
+        if !cache.orders.is_empty() || self.ended.borrow().is_some() {
+            return Poll::Ready(Some(std::mem::take(&mut cache.orders)).filter(|orders| !orders.is_empty()));
+        }
+        cache.host = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time)) {
+        self.stir(slot, |cached, now| {
+            change(&mut cached.run, now);
+            cached.quiet = false;
+        });
+    }
+
+    fn settle(&self, slot: Slot, probe: u64) {
+        self.stir(slot, |cached, now| {
+            cached.run.settle(probe, now);
+            (cached.probing, cached.quiet) = (false, cached.run.given() == Some(probe));
+        });
+    }
+
+    fn ended(&self, slot: Slot, _: u64, report: AttemptReport) {
+        self.with_cache(|cache| cache.attempts.remove(&slot)).map(|attempt| attempt.send(report));
+    }
+
+    fn close(&self, grace: Duration) {
+        if !self.is_inherited() {
+            self.closing
+                .send_modify(|closing| *closing = closing.iter().copied().chain([Instant::now() + grace]).min());
+        }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+}

@@ -1,0 +1,236 @@
+//! The client's calls.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use temporalio_client::Client;
+use temporalio_client::grpc::WorkflowService;
+use temporalio_client::tonic::{Code, IntoRequest, Response, Status as Refusal};
+use temporalio_common::protos::temporal::api::common::v1::{Memo, Payloads, WorkflowExecution, WorkflowType};
+use temporalio_common::protos::temporal::api::enums::v1::{
+    HistoryEventFilterType, PendingActivityState, PendingWorkflowTaskState, TaskQueueType, WorkflowExecutionStatus,
+    WorkflowIdReusePolicy,
+};
+use temporalio_common::protos::temporal::api::history::v1::history_event::Attributes;
+use temporalio_common::protos::temporal::api::sdk::v1::UserMetadata;
+use temporalio_common::protos::temporal::api::taskqueue::v1::TaskQueue;
+use temporalio_common::protos::temporal::api::workflow::v1::WorkflowExecutionInfo;
+use temporalio_common::protos::temporal::api::workflowservice::v1::{
+    DescribeNamespaceRequest, DescribeTaskQueueRequest, DescribeWorkflowExecutionRequest,
+    GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest, RecordActivityTaskHeartbeatRequest,
+    ResetStickyTaskQueueRequest, SignalWorkflowExecutionRequest, StartWorkflowExecutionRequest,
+    TerminateWorkflowExecutionRequest,
+};
+use tidegate_tasks::temporal::{Execution, MEMO, Record, SIGNAL, StartWorkflow, Status, TemporalApi};
+
+use crate::payload::{payload, payloads, text};
+
+pub struct SdkClient {
+    pub client: Client,
+    pub namespace: String,
+}
+
+/// `None` if the server answers with `expected`.
+fn unless<T>(expected: Code, answer: Result<Response<T>, Refusal>) -> Result<Option<T>, String> {
+    match answer {
+        Ok(answer) => Ok(Some(answer.into_inner())),
+        Err(refusal) if refusal.code() == expected => Ok(None),
+        Err(refusal) => Err(refusal.message().into()),
+    }
+}
+
+fn latest(id: &str) -> Option<WorkflowExecution> {
+    Some(WorkflowExecution { workflow_id: id.into(), run_id: String::new() })
+}
+
+/// With it, the SDK's own retries do nothing twice.
+fn request_id() -> String {
+    format!("{:032x}", fastrand::u128(..))
+}
+
+fn execution(info: WorkflowExecutionInfo) -> Execution {
+    let status = match info.status() {
+        WorkflowExecutionStatus::Running | WorkflowExecutionStatus::ContinuedAsNew => Status::Running,
+        WorkflowExecutionStatus::Completed => Status::Completed,
+        WorkflowExecutionStatus::Failed => Status::Failed,
+        _ => Status::Other,
+    };
+    let memo = info.memo.and_then(|memo| text(memo.fields.get(MEMO)));
+    Execution { id: info.execution.unwrap_or_default().workflow_id, status, memo, waiting_for_worker: false }
+}
+
+fn first(payloads: Option<&Payloads>) -> Option<String> {
+    text(&payloads?.payloads)
+}
+
+impl SdkClient {
+    pub async fn check_namespace(&self) -> Result<(), String> {
+        let request = DescribeNamespaceRequest { namespace: self.namespace.clone(), ..Default::default() };
+        let found = unless(Code::NotFound, self.client.clone().describe_namespace(request.into_request()).await)?;
+        found.map(drop).ok_or_else(|| format!("it has no namespace {:?}", self.namespace))
+    }
+
+    /// The events of one page, and the token of the next.
+    async fn events(
+        &self,
+        id: &str,
+        request: GetWorkflowExecutionHistoryRequest,
+    ) -> Result<Option<(Vec<Attributes>, Vec<u8>)>, String> {
+        let request =
+            GetWorkflowExecutionHistoryRequest { namespace: self.namespace.clone(), execution: latest(id), ..request };
+        let page =
+            unless(Code::NotFound, self.client.clone().get_workflow_execution_history(request.into_request()).await)?;
+        Ok(page.map(|page| {
+            (
+                page.history.unwrap_or_default().events.into_iter().filter_map(|event| event.attributes).collect(),
+                page.next_page_token,
+            )
+        }))
+    }
+}
+
+#[async_trait]
+impl TemporalApi for SdkClient {
+    async fn launch(&self, launch: StartWorkflow) -> Result<bool, String> {
+        let reuse = if launch.replaces {
+            WorkflowIdReusePolicy::AllowDuplicateFailedOnly
+        } else {
+            WorkflowIdReusePolicy::RejectDuplicate
+        };
+        let summary = serde_json::Value::from(launch.summary).to_string();
+        let request = StartWorkflowExecutionRequest {
+            namespace: self.namespace.clone(),
+            workflow_id: launch.id,
+            workflow_type: Some(WorkflowType { name: launch.workflow.into() }),
+            task_queue: Some(TaskQueue { name: launch.task_queue, ..Default::default() }),
+            input: payloads(launch.input),
+            request_id: request_id(),
+            workflow_id_reuse_policy: reuse.into(),
+            memo: launch.memo.map(|memo| Memo { fields: [(MEMO.into(), payload(memo))].into() }),
+            user_metadata: Some(UserMetadata { summary: Some(payload(summary)), details: None }),
+            workflow_start_delay: launch.delay.and_then(|seconds| Duration::from_secs(seconds).try_into().ok()),
+            ..Default::default()
+        };
+        Ok(unless(Code::AlreadyExists, self.client.clone().start_workflow_execution(request.into_request()).await)?
+            .is_some())
+    }
+
+    async fn signal(&self, id: &str, json: String) -> Result<bool, String> {
+        let request = SignalWorkflowExecutionRequest {
+            namespace: self.namespace.clone(),
+            workflow_execution: latest(id),
+            signal_name: SIGNAL.into(),
+            input: payloads(json),
+            request_id: request_id(),
+            ..Default::default()
+        };
+        Ok(unless(Code::NotFound, self.client.clone().signal_workflow_execution(request.into_request()).await)?
+            .is_some())
+    }
+
+    async fn terminate(&self, id: &str) -> Result<bool, String> {
+        let (namespace, reason) = (self.namespace.clone(), "its run has ended".into());
+        let request = TerminateWorkflowExecutionRequest {
+            namespace,
+            workflow_execution: latest(id),
+            reason,
+            ..Default::default()
+        };
+        Ok(unless(Code::NotFound, self.client.clone().terminate_workflow_execution(request.into_request()).await)?
+            .is_some())
+    }
+
+    async fn describe(&self, id: &str) -> Result<Option<Execution>, String> {
+        let request = DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest(id) };
+        let found =
+            unless(Code::NotFound, self.client.clone().describe_workflow_execution(request.into_request()).await)?;
+        let Some(found) = found else { return Ok(None) };
+        let waiting_for_worker =
+            found.pending_workflow_task.is_some_and(|task| task.state() == PendingWorkflowTaskState::Scheduled)
+                || found
+                    .pending_activities
+                    .iter()
+                    .any(|it| it.state() == PendingActivityState::Scheduled && it.attempt <= 1);
+        Ok(found.workflow_execution_info.map(|info| Execution { waiting_for_worker, ..execution(info) }))
+    }
+
+    async fn heartbeat(&self, task_token: Vec<u8>) -> Result<bool, String> {
+        let (namespace, details) = (self.namespace.clone(), payloads("true".into()));
+        let request = RecordActivityTaskHeartbeatRequest { namespace, task_token, details, ..Default::default() };
+        let answer = self.client.clone().record_activity_task_heartbeat(request.into_request()).await;
+        Ok(unless(Code::NotFound, answer)?.is_some())
+    }
+
+    async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
+        let request = ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest(id) };
+        Ok(unless(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?.is_some())
+    }
+
+    async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String> {
+        let request = DescribeTaskQueueRequest {
+            namespace: self.namespace.clone(),
+            task_queue: Some(TaskQueue { name: task_queue.into(), ..Default::default() }),
+            task_queue_type: TaskQueueType::Workflow.into(),
+            ..Default::default()
+        };
+        let found = unless(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
+        let pollers = found.unwrap_or_default().pollers.into_iter();
+        Ok(pollers.filter_map(|poller| Some(poller.last_access_time?.seconds as f64)).collect())
+    }
+
+    async fn history(&self, id: &str, whole: bool) -> Result<Option<Vec<Record>>, String> {
+        let (mut records, mut next_page_token) = (Vec::new(), Vec::new());
+        loop {
+            let request = GetWorkflowExecutionHistoryRequest {
+                next_page_token,
+                maximum_page_size: i32::from(!whole),
+                ..Default::default()
+            };
+            let Some((events, next)) = self.events(id, request).await? else { return Ok(None) };
+            records.extend(events.into_iter().filter_map(|event| match event {
+                Attributes::WorkflowExecutionStartedEventAttributes(start) => {
+                    first(start.input.as_ref()).map(Record::Input)
+                }
+                Attributes::WorkflowExecutionSignaledEventAttributes(signal) if signal.signal_name == SIGNAL => {
+                    first(signal.input.as_ref()).map(Record::Signal)
+                }
+                Attributes::MarkerRecordedEventAttributes(marker) => {
+                    first(marker.details.get("result")).map(Record::Marker)
+                }
+                _ => None,
+            }));
+            if next.is_empty() || !whole {
+                return Ok(Some(records));
+            }
+            next_page_token = next;
+        }
+    }
+
+    async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String> {
+        let history_event_filter_type = HistoryEventFilterType::CloseEvent.into();
+        let request = GetWorkflowExecutionHistoryRequest {
+            wait_new_event: true,
+            history_event_filter_type,
+            ..Default::default()
+        };
+        let closing = tokio::time::timeout(Duration::from_secs_f64(seconds), self.events(id, request))
+            .await
+            .unwrap_or(Ok(None))?;
+        Ok(match closing.unwrap_or_default().0.pop() {
+            Some(Attributes::WorkflowExecutionCompletedEventAttributes(end)) => first(end.result.as_ref()),
+            _ => None,
+        })
+    }
+
+    async fn list(&self, query: &str, next_page_token: Vec<u8>) -> Result<(Vec<Execution>, Vec<u8>), String> {
+        let request = ListWorkflowExecutionsRequest {
+            namespace: self.namespace.clone(),
+            page_size: 1000,
+            next_page_token,
+            query: query.into(),
+        };
+        let page = self.client.clone().list_workflow_executions(request.into_request()).await;
+        let page = page.map_err(|refusal| refusal.message().to_owned())?.into_inner();
+        Ok((page.executions.into_iter().map(execution).collect(), page.next_page_token))
+    }
+}

@@ -1,0 +1,69 @@
+//! Tells the webhook of each item that opens in the inbox.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_engine::config::Webhook;
+use tidegate_engine::{Network, WebhookClient};
+use tidegate_tasks::sqlite::{SqliteClient, Worker};
+use tidegate_tasks::{Error, Item, Name};
+use tokio::time::{sleep, timeout};
+
+use super::sqlite::blocking;
+
+const POLL: Duration = Duration::from_millis(250);
+/// How long closing waits for the webhook.
+const CLOSING: Duration = Duration::from_secs(3);
+
+pub(super) async fn announce(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
+    let id = format!(
+        "msg_{:.32}",
+        tidegate_tasks::chain::sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)])
+    );
+    webhook_client.tell(&id, "needs_person", &item.headline(), item).await
+}
+
+async fn announce_next(
+    webhook_client: &WebhookClient,
+    client: &Arc<SqliteClient>,
+    tasks: &[Name],
+) -> Result<bool, Error> {
+    let (reader, writer, tasks) = (client.clone(), client.clone(), tasks.to_vec());
+    let Some(next) = blocking(move || reader.next_announcement(&tasks)).await? else { return Ok(false) };
+    let sent =
+        announce(webhook_client, &next.item).await.inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
+    blocking(move || writer.announced(&next, sent.is_ok())).await.map(|()| true)
+}
+
+/// Ends with the worker. What has not been delivered by then waits in the store.
+pub(super) async fn run(
+    webhook: Webhook,
+    client: Arc<SqliteClient>,
+    worker: Worker,
+    tasks: Vec<Name>,
+    _done: tokio::sync::watch::Sender<()>,
+) {
+    let webhook_client = WebhookClient::new(webhook, Arc::new(Network::from_env()));
+    let announce_all = async || -> Result<(), Error> {
+        while announce_next(&webhook_client, &client, &tasks).await? {}
+        Ok(())
+    };
+    let watch = async {
+        let (mut is_closed, mut last) = (false, Ok(()));
+        loop {
+            let announced = announce_all().await;
+            if let (Err(error), Ok(())) = (&announced, &last) {
+                tracing::warn!("the webhook is not told of new items, because the store fails: {error}");
+            }
+            if is_closed {
+                return;
+            }
+            (last, is_closed) = (announced, timeout(POLL, worker.closed()).await.is_ok());
+        }
+    };
+    let too_late = async {
+        let _ = worker.closed().await;
+        sleep(CLOSING).await;
+    };
+    tokio::select! { () = watch => {}, () = too_late => {} }
+}

@@ -1,0 +1,122 @@
+//! The venue of one machine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tidegate_engine::config::Sources;
+use tidegate_engine::wall_time;
+use tidegate_tasks::sqlite::{Settings, SqliteClient, Worker};
+use tidegate_tasks::{
+    Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+    WorkerHandle,
+};
+use tokio::sync::watch;
+
+use super::backend::TaskBackend;
+use super::client::Options;
+use super::notify;
+use crate::{Hub, runtime};
+
+/// Runs in SQLite.
+pub struct SqliteBackend {
+    /// Its orders are for the host.
+    pub worker: Worker,
+    client: Arc<SqliteClient>,
+    /// Its sender is dropped when the webhook has been told all that it can be.
+    announcing: watch::Receiver<()>,
+}
+
+/// Off the caller's thread, whichever executor it is on.
+pub(super) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let runtime = runtime::handle().map_err(|error| Error::Store(error.to_string()))?;
+    runtime.spawn_blocking(work).await.unwrap_or_else(|error| Err(Error::Store(error.to_string())))
+}
+
+impl SqliteBackend {
+    /// Its worker takes up the runs of `tasks`.
+    pub async fn open(options: &Options, tasks: Vec<Name>) -> Result<SqliteBackend, Error> {
+        let (webhook, concurrency) = (options.webhook()?, options.concurrency()?);
+        let configured = options.data_dir.clone().or_else(|| Hub::global().site().settings().data_dir.clone());
+        let found = Sources { data_dir: configured, ..Sources::default() }.read();
+        let data_dir = found.map_err(|error| Error::invalid("data_dir", error))?.data_dir.unwrap_or_default();
+        let settings =
+            Settings { data_dir, tasks: tasks.clone(), concurrency, lease: options.lease()?, clock: wall_time };
+        let (announced, announcing) = watch::channel(());
+        let opening = blocking(move || {
+            let worker = Worker::open(settings.clone())?;
+            let client = SqliteClient::open(&settings.data_dir, wall_time)
+                .and_then(|client| client.ok_or(Error::Store("the store has vanished".into())));
+            let client = client.inspect_err(|_| worker.close(Duration::ZERO))?;
+            Ok(SqliteBackend { worker, client: Arc::new(client), announcing })
+        });
+        let backend = opening.await?;
+        if let Some((webhook, runtime)) = webhook.zip(runtime::handle().ok()) {
+            runtime.spawn(notify::run(webhook, backend.client.clone(), backend.worker.clone(), tasks, announced));
+        }
+        Ok(backend)
+    }
+
+    async fn at_desk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&SqliteClient) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let client = self.client.clone();
+        blocking(move || work(&client)).await
+    }
+}
+
+impl Drop for SqliteBackend {
+    fn drop(&mut self) {
+        self.worker.close(Duration::ZERO);
+    }
+}
+
+#[async_trait]
+impl TaskBackend for SqliteBackend {
+    async fn start(&self, start: Start) -> Result<bool, Error> {
+        self.worker.start(start).await
+    }
+
+    async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error> {
+        self.worker.watch(id, until).await
+    }
+
+    async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error> {
+        self.at_desk(move |client| client.command(&id, command)).await
+    }
+
+    async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
+        self.at_desk(move |client| client.list(&filter)).await
+    }
+
+    async fn show(&self, id: Name) -> Result<RunDetail, Error> {
+        self.at_desk(move |client| client.show(&id)).await
+    }
+
+    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
+        self.at_desk(move |client| Ok(client.inbox(&filter)?.items)).await
+    }
+
+    fn position(&self) -> i64 {
+        self.worker.position()
+    }
+
+    async fn transitions(&self, after: i64) -> Result<(Vec<Transition>, i64), Error> {
+        self.worker.transitions(after).await
+    }
+
+    fn close(&self, grace: Duration) {
+        self.worker.close(grace);
+    }
+
+    async fn closed(&self) -> Result<(), Error> {
+        let ended = self.worker.closed().await;
+        if !self.worker.is_inherited() {
+            let _ = self.announcing.clone().changed().await;
+        }
+        ended
+    }
+}

@@ -1,0 +1,94 @@
+//! The venue of many machines. An adapter connects it to one of Temporal's SDKs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tidegate_engine::{Network, WebhookClient, wall_time};
+use tidegate_tasks::temporal::{NotifyFn, Settings, TemporalApi, TemporalClient, TemporalWorker};
+use tidegate_tasks::{
+    Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+    WorkerHandle,
+};
+
+use super::backend::TaskBackend;
+use super::client::Options;
+use super::notify::announce;
+
+/// Runs on Temporal. Its futures need Tokio.
+pub struct TemporalBackend(
+    /// Its orders are for the host, and its turns and activities for the adapter.
+    pub Arc<TemporalWorker>,
+);
+
+impl TemporalBackend {
+    /// Its worker takes up the runs of `tasks`.
+    pub fn new(
+        options: &Options,
+        tasks: Vec<Name>,
+        port: Arc<dyn TemporalApi>,
+        address: &str,
+    ) -> Result<TemporalBackend, Error> {
+        if options.data_dir.is_some() {
+            return Err(Error::invalid("data_dir", "runs are kept either there or in Temporal; give one of the two"));
+        }
+        let announce = options.webhook()?.map(|webhook| -> NotifyFn {
+            let webhook_client = Arc::new(WebhookClient::new(webhook, Arc::new(Network::from_env())));
+            Arc::new(move |item| {
+                let webhook_client = webhook_client.clone();
+                Box::pin(async move { announce(&webhook_client, &item).await })
+            })
+        });
+        let settings = Settings { tasks, concurrency: options.concurrency()?, lease: options.lease()?, announce };
+        Ok(TemporalBackend(Arc::new(TemporalWorker::new(TemporalClient::new(port, address, wall_time), settings))))
+    }
+}
+
+impl Drop for TemporalBackend {
+    fn drop(&mut self) {
+        self.0.close(Duration::ZERO);
+    }
+}
+
+#[async_trait]
+impl TaskBackend for TemporalBackend {
+    async fn start(&self, start: Start) -> Result<bool, Error> {
+        self.0.client.start(start).await
+    }
+
+    async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error> {
+        self.0.client.watch(&id, until).await
+    }
+
+    async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error> {
+        self.0.client.command(&id, command).await
+    }
+
+    async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
+        self.0.client.list(filter).await
+    }
+
+    async fn show(&self, id: Name) -> Result<RunDetail, Error> {
+        self.0.client.show(&id).await
+    }
+
+    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
+        Ok(self.0.client.inbox(&filter).await?.items)
+    }
+
+    fn position(&self) -> i64 {
+        self.0.position()
+    }
+
+    async fn transitions(&self, after: i64) -> Result<(Vec<Transition>, i64), Error> {
+        self.0.transitions(after).await
+    }
+
+    fn close(&self, grace: Duration) {
+        self.0.close(grace);
+    }
+
+    async fn closed(&self) -> Result<(), Error> {
+        self.0.closed().await
+    }
+}

@@ -1,0 +1,85 @@
+//! What a request's headers say of the vendor that it is meant for.
+
+use http::header::{AUTHORIZATION, USER_AGENT};
+use http::{HeaderMap, HeaderValue, Uri};
+
+use super::Dialect;
+
+/// A set of vendors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Vendors(u8);
+
+const EACH: [Dialect; 3] = [Dialect::OpenAi, Dialect::Anthropic, Dialect::Gemini];
+
+impl Vendors {
+    pub const NONE: Vendors = Vendors(0);
+
+    pub const fn of(vendor: Dialect) -> Vendors {
+        Vendors(1 << vendor as u8)
+    }
+
+    pub const fn or(self, other: Vendors) -> Vendors {
+        Vendors(self.0 | other.0)
+    }
+
+    pub fn and(self, other: Vendors) -> Vendors {
+        Vendors(self.0 & other.0)
+    }
+
+    pub fn has(self, vendor: Dialect) -> bool {
+        self.and(Vendors::of(vendor)) != Vendors::NONE
+    }
+
+    pub fn only(self) -> Option<Dialect> {
+        EACH.into_iter().find(|vendor| self == Vendors::of(*vendor))
+    }
+
+    fn those(is_one: impl Fn(Dialect) -> bool) -> Option<Vendors> {
+        EACH.into_iter().filter(|vendor| is_one(*vendor)).map(Vendors::of).reduce(Vendors::or)
+    }
+}
+
+pub(super) struct VendorHints {
+    pub vendors: Vendors,
+    /// More than the place of its key says so. Compatible servers take keys in all sorts of headers.
+    pub is_sure: bool,
+}
+
+pub(super) fn has_parameter(uri: &Uri, name: &str) -> bool {
+    uri.query().is_some_and(|query| query.split('&').any(|pair| pair.split('=').next() == Some(name)))
+}
+
+impl VendorHints {
+    pub fn of(uri: &Uri, headers: &HeaderMap) -> VendorHints {
+        let value = |name: &str| headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
+        let client = value(USER_AGENT.as_str());
+        let client = client.strip_prefix(b"Async").unwrap_or(client);
+        let told = |vendor: Dialect| value("x-tidegate-vendor").eq_ignore_ascii_case(vendor.name().as_bytes());
+        let by_sdk = |vendor| match vendor {
+            Dialect::OpenAi => client.starts_with(b"OpenAI/") || client.starts_with(b"AzureOpenAI/"),
+            Dialect::Anthropic => client.starts_with(b"Anthropic"),
+            Dialect::Gemini => client.starts_with(b"google-genai"),
+        };
+        let by_header = |vendor| {
+            let prefix = match vendor {
+                Dialect::OpenAi => "openai-",
+                Dialect::Anthropic => "anthropic-",
+                Dialect::Gemini => "x-goog-",
+            };
+            headers.keys().any(|name| name.as_str().starts_with(prefix))
+        };
+        let bearer = value(AUTHORIZATION.as_str()).strip_prefix(b"Bearer ").unwrap_or_default();
+        let by_key = |vendor| match vendor {
+            Dialect::OpenAi => {
+                bearer.starts_with(b"sk-proj-") || headers.contains_key("api-key") || has_parameter(uri, "api-version")
+            }
+            Dialect::Anthropic => bearer.starts_with(b"sk-ant-") || headers.contains_key("x-api-key"),
+            Dialect::Gemini => bearer.starts_with(b"AIza") || bearer.starts_with(b"ya29.") || has_parameter(uri, "key"),
+        };
+        let sure = Vendors::those(told).or_else(|| Vendors::those(by_sdk)).or_else(|| Vendors::those(by_header));
+        VendorHints {
+            vendors: sure.or_else(|| Vendors::those(by_key)).unwrap_or(Vendors::NONE),
+            is_sure: sure.is_some(),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! What a request that is only passed through will cost, as far as its body shows.
+
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tidegate_policy::{Extras, Usage};
+
+use super::{Scan, scan};
+use crate::reply::TOKENS_AN_IMAGE;
+use crate::{Api, Product};
+
+/// Compressed speech. Any other sound has more, and so is taken for longer than it is.
+const AUDIO_BYTES_A_SECOND: u64 = 4000;
+/// Speech in an Ogg or WebM file, which is most often Opus.
+const OPUS_BYTES_A_SECOND: u64 = 1000;
+const AUDIO_TOKENS_A_SECOND: u64 = 20;
+const SPOKEN_CHARACTERS_A_SECOND: u64 = 12;
+const DEFAULT_VIDEO_SECONDS: u64 = 8;
+
+#[derive(Debug, Default)]
+pub struct PassThroughEstimate {
+    pub model: Option<String>,
+    /// On the high side. Missing if the body says nothing of it.
+    pub usage: Option<Usage>,
+    /// It only tells a session to stop.
+    pub only_stops: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Fields<'a> {
+    model: Value,
+    n: Value,
+    seconds: Value,
+    parameters: Value,
+    events: Vec<SessionEvent>,
+    #[serde(borrow, alias = "prompt")]
+    input: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct SessionEvent {
+    #[serde(rename = "type")]
+    kind: String,
+}
+
+/// A short text field of a multipart form.
+fn form_field(body: &[u8], name: &str) -> Value {
+    let find = |bytes, text: &str| memchr::memmem::find(bytes, text.as_bytes());
+    let text = || {
+        let part = &body[find(body, &format!("; name=\"{name}\"\r\n"))?..];
+        let value = &part[find(part, "\r\n\r\n")? + 4..];
+        str::from_utf8(&value[..find(value, "\r\n").filter(|length| *length <= 512)?]).ok()
+    };
+    text().into()
+}
+
+fn count(value: &Value) -> Option<u64> {
+    value.as_u64().or_else(|| value.as_str()?.parse().ok()).map(|count| count.clamp(1, 10_000))
+}
+
+impl PassThroughEstimate {
+    pub fn of(product: Product, body: &[u8]) -> PassThroughEstimate {
+        let fields = if body.starts_with(b"--") {
+            let [model, n, seconds] = ["model", "n", "seconds"].map(|name| form_field(body, name));
+            Fields { model, n, seconds, ..Fields::default() }
+        } else {
+            serde_json::from_slice(body).unwrap_or_default()
+        };
+        let number = count(&fields.n).or(count(&fields.parameters["sampleCount"])).unwrap_or(1);
+        let characters = fields.input.map_or(0, |text| text.get().chars().count().saturating_sub(2) as u64);
+        let (text, none) = (characters.div_ceil(4), Extras::default());
+        let guess = match product {
+            Product::Images => {
+                let drawn = number * TOKENS_AN_IMAGE;
+                Some((text, drawn, Extras { images: number, image_output: drawn, ..none }))
+            }
+            Product::Speech => {
+                let spoken = characters * AUDIO_TOKENS_A_SECOND / SPOKEN_CHARACTERS_A_SECOND;
+                Some((text, spoken, Extras { characters, audio_output: spoken, ..none }))
+            }
+            Product::Transcription => {
+                let starts_file = |magic: &[u8]| memchr::memmem::find(body, &[b"\r\n\r\n", magic].concat()).is_some();
+                let is_opus = starts_file(b"OggS") || starts_file(b"\x1a\x45\xdf\xa3");
+                let seconds =
+                    (body.len() as u64).div_ceil(if is_opus { OPUS_BYTES_A_SECOND } else { AUDIO_BYTES_A_SECOND });
+                let heard = seconds * AUDIO_TOKENS_A_SECOND;
+                Some((heard, heard / 4, Extras { seconds, audio_input: heard, ..none }))
+            }
+            Product::Video => {
+                let seconds = count(&fields.seconds).or(count(&fields.parameters["durationSeconds"]));
+                Some((0, 0, Extras { seconds: number * seconds.unwrap_or(DEFAULT_VIDEO_SECONDS), ..none }))
+            }
+            Product::Batch | Product::Session | Product::WebSocket | Product::Other => None,
+        };
+        let stops = |event: &SessionEvent| event.kind.ends_with(".interrupt") || event.kind.ends_with(".cancel");
+        PassThroughEstimate {
+            only_stops: product == Product::Session && !fields.events.is_empty() && fields.events.iter().all(stops),
+            model: fields.model.as_str().map(str::to_owned),
+            usage: guess.map(|(input, output, extras)| Usage { input, output, extras, ..Usage::default() }),
+        }
+    }
+}
+
+/// Where the calls of a new batch are.
+pub enum BatchInput<'a> {
+    Inline(Vec<&'a RawValue>),
+    File(String),
+}
+
+/// The value at the end of `path`, where each step has its spellings.
+fn descend<'a>(json: &'a [u8], path: &[&[&str]]) -> Option<&'a [u8]> {
+    path.iter().try_fold(json, |json, names| Some(&json[super::tokens::field_at(json, names)?]))
+}
+
+impl BatchInput<'_> {
+    pub fn of(body: &[u8]) -> Option<BatchInput<'_>> {
+        serde_json::from_slice::<&RawValue>(body).ok()?;
+        let config = descend(body, &[&["batch"], &["inputConfig", "input_config"]]).unwrap_or(body);
+        if let Some(file) = descend(config, &[&["input_file_id", "fileName", "file_name"]]) {
+            return serde_json::from_slice(file).ok().map(BatchInput::File);
+        }
+        let requests = descend(config, &[&["requests"]])?;
+        let requests = if requests.starts_with(b"{") { descend(requests, &[&["requests"]])? } else { requests };
+        serde_json::from_slice(requests).ok().map(BatchInput::Inline)
+    }
+}
+
+/// Scans one call of a batch, in any vendor's wrapping.
+pub fn scan_batch_call(json: &[u8]) -> Option<Scan> {
+    #[derive(Deserialize)]
+    struct Call<'a> {
+        url: Option<String>,
+        #[serde(borrow)]
+        body: Option<&'a RawValue>,
+        params: Option<&'a RawValue>,
+        request: Option<&'a RawValue>,
+    }
+    let call: Call = serde_json::from_slice(json).ok()?;
+    let openai = match call.url.as_deref().and_then(|url| url.split_once("v1/")) {
+        Some((_, "embeddings")) => Api::Embeddings,
+        Some((_, "completions")) => Api::Completions,
+        _ => Api::Chat,
+    };
+    let wrapped = [(call.body, openai), (call.params, Api::Messages), (call.request, Api::Generate)];
+    let (body, api) = wrapped.into_iter().find_map(|(body, api)| Some((body?, api)))?;
+    scan(api, body.get().as_bytes()).ok()
+}

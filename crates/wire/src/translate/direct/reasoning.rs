@@ -1,0 +1,81 @@
+//! Gathers the reasoning that a provider wants back in the next turn of a conversation with tools.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use crate::translate::emit::{Json, filled};
+use crate::translate::node::{Fields, Node};
+
+enum Block {
+    Thinking { text: String, signature: String },
+    Redacted(Json),
+}
+
+#[derive(Default)]
+pub(super) struct ReasoningBuffer {
+    /// Anthropic's.
+    blocks: Vec<Block>,
+    /// DeepSeek's and its likes'.
+    content: String,
+    /// OpenRouter's.
+    details: Vec<Json>,
+}
+
+impl ReasoningBuffer {
+    /// Takes in a whole reply, or one event of a stream.
+    pub fn see(&mut self, json: &[u8]) {
+        static CLUES: LazyLock<[Finder; 3]> =
+            LazyLock::new(|| ["thinking\"", "\"signature\"", "\"reasoning_"].map(Finder::new));
+        if !CLUES.iter().any(|clue| clue.find(json).is_some()) {
+            return;
+        }
+        let Ok(reply) = Node::parse(json).and_then(Node::fields) else { return };
+        let inner = |holder: &Fields<'_>, names: [&str; 2], each: &mut dyn FnMut(Node)| {
+            names.into_iter().filter_map(|name| holder.get(name)).for_each(each);
+        };
+        inner(&reply, ["content_block", "delta"], &mut |node| self.see_block(node));
+        for block in reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default() {
+            self.see_block(block);
+        }
+        for choice in reply.objects("choices") {
+            inner(&choice, ["message", "delta"], &mut |node| self.see_message(node));
+        }
+    }
+
+    fn see_block(&mut self, node: Node) {
+        let block = node.fields().unwrap_or_default();
+        let (more_text, more_signature) = (block.label("thinking"), block.label("signature"));
+        match (block.label("type").as_str(), self.blocks.last_mut()) {
+            ("thinking", _) => self.blocks.push(Block::Thinking { text: more_text, signature: more_signature }),
+            ("redacted_thinking", _) => self.blocks.push(Block::Redacted(Json::of(node))),
+            ("thinking_delta" | "signature_delta", Some(Block::Thinking { text, signature })) => {
+                text.push_str(&more_text);
+                signature.push_str(&more_signature);
+            }
+            _ => {}
+        }
+    }
+
+    fn see_message(&mut self, node: Node) {
+        let mut message = node.fields().unwrap_or_default();
+        self.content.push_str(&message.label("reasoning_content"));
+        self.details.extend(message.list("reasoning_details").unwrap_or_default().into_iter().map(Json::of));
+    }
+
+    /// The fields of a chat message that carry them.
+    pub fn fields(&self) -> Json {
+        let block = |block: &Block| match block {
+            Block::Thinking { text, signature } => {
+                object! {"type": "thinking", "thinking": text, "signature": signature}
+            }
+            Block::Redacted(block) => block.clone(),
+        };
+        let blocks: Vec<_> = self.blocks.iter().map(block).collect();
+        object! {
+            "thinking_blocks": filled(&blocks),
+            "reasoning_content": Some(&self.content).filter(|content| !content.is_empty()),
+            "reasoning_details": filled(&self.details),
+        }
+    }
+}

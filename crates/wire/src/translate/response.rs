@@ -1,0 +1,208 @@
+//! Brings a reply back into the caller's dialect, whole or as it streams.
+
+use std::collections::HashMap;
+
+use bytes::{Bytes, BytesMut};
+use tidegate_policy::Time;
+
+use super::emit::Json;
+use super::names::{digest, fit_id};
+use super::neutral::{Answer, Output, Stop, StreamEvent};
+use super::node::{Fields, Node};
+use super::{Result, chat, generate, messages, refuse, responses};
+use crate::{Api, Event};
+
+pub(super) trait ReplyReader: Send {
+    fn whole(&mut self, reply: Fields, events: &mut Vec<StreamEvent>) -> Result<()>;
+    fn chunk(&mut self, chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()>;
+}
+
+/// A streamed answer is written one output at a time, each opened, extended and closed before the next.
+pub(super) enum Step<'a> {
+    Begin,
+    Open(usize),
+    Extend(usize, &'a str),
+    Close(usize),
+    End,
+}
+
+pub(super) trait ReplyWriter: Send {
+    fn whole(&self, answer: &Answer) -> Json;
+    fn step(&mut self, step: Step, answer: &Answer, out: &mut BytesMut);
+}
+
+pub(super) struct Reading(Box<dyn ReplyReader>);
+
+impl Reading {
+    pub fn of(api: Api) -> Reading {
+        Reading(match api {
+            Api::Messages => Box::new(messages::answer::Reader::default()),
+            Api::Generate => Box::new(generate::answer::Reader),
+            Api::Responses => Box::new(responses::answer::Reader),
+            _ => Box::new(chat::answer::Reader::default()),
+        })
+    }
+
+    pub fn whole(&mut self, body: &[u8]) -> Result<Vec<StreamEvent>> {
+        let (reply, mut events) = (Node::parse(body)?.fields()?, Vec::new());
+        if reply.has("error") {
+            return refuse("the reply is an error");
+        }
+        self.0.whole(reply, &mut events)?;
+        Ok(events)
+    }
+
+    pub fn event(&mut self, event: &Event) -> Result<Vec<StreamEvent>> {
+        let (data, mut events) = (event.data.trim_ascii(), Vec::new());
+        if data.starts_with(b"{") && !matches!(event.name, b"ping" | b"keepalive") {
+            self.0.chunk(Node::parse(data)?.fields()?, &mut events)?;
+        }
+        Ok(events)
+    }
+}
+
+/// What is needed to translate the reply to a translated request.
+#[derive(Clone, Debug)]
+pub struct ResponseTranslator {
+    pub(super) caller: Api,
+    pub(super) target: Api,
+    pub(super) model: String,
+    /// The caller's name for each tool name that the target saw.
+    pub(super) names: HashMap<String, String>,
+    pub(super) wants_usage: bool,
+    /// The request's settings that a Responses reply repeats.
+    pub(super) echo: Json,
+}
+
+impl ResponseTranslator {
+    pub fn reply(&self, body: &[u8], now: Time) -> Result<Bytes> {
+        let mut stream = self.stream(now);
+        for event in stream.assembly.reading.whole(body)? {
+            stream.assembly.apply(event);
+        }
+        stream.assembly.settle()?;
+        Ok(stream.writer.whole(&stream.assembly.answer).into())
+    }
+
+    pub fn stream(&self, now: Time) -> StreamTranslator {
+        let created = now.0 as u64;
+        let writer: Box<dyn ReplyWriter> = match self.caller {
+            Api::Messages => Box::new(messages::reply::Writer),
+            Api::Generate => Box::new(generate::reply::Writer),
+            Api::Responses => Box::new(responses::reply::Writer { created, echo: self.echo.clone(), sequence: 0 }),
+            _ => Box::new(chat::reply::Writer { created, wants_usage: self.wants_usage, calls_closed: 0 }),
+        };
+        StreamTranslator { assembly: AnswerBuilder::new(self.clone(), now), writer, current: 0, sent: None }
+    }
+}
+
+/// Puts a target's events together into an answer in the caller's terms.
+pub(super) struct AnswerBuilder {
+    back: ResponseTranslator,
+    now: Time,
+    pub reading: Reading,
+    pub answer: Answer,
+}
+
+impl AnswerBuilder {
+    pub fn new(back: ResponseTranslator, now: Time) -> AnswerBuilder {
+        AnswerBuilder { reading: Reading::of(back.target), back, now, answer: Answer::default() }
+    }
+
+    pub fn apply(&mut self, mut event: StreamEvent) {
+        if let StreamEvent::Call(call) = &mut event {
+            if let Some(original) = self.back.names.get(&call.name) {
+                call.name.clone_from(original);
+            }
+            if call.id.is_empty() || self.answer.calls().any(|earlier| earlier.id == call.id) {
+                let unique = format!("{}:{}:{}", self.answer.id, self.now.0, self.answer.outputs.len());
+                call.id = format!("call_{}", digest(&unique));
+            }
+            if self.back.caller != self.back.target {
+                call.id = fit_id(&call.id, 0);
+            }
+        }
+        self.answer.apply(event);
+    }
+
+    fn identify(&mut self) {
+        let id = format!("tidegate-{}", digest(&self.now.0.to_string()));
+        self.answer.apply(StreamEvent::Identity { id, model: self.back.model.clone() });
+    }
+
+    pub fn settle(&mut self) -> Result<()> {
+        self.identify();
+        let answer = &mut self.answer;
+        if matches!(answer.stop, Stop::Length | Stop::Refused) {
+            return Ok(());
+        }
+        answer.stop = if answer.calls().next().is_some() { Stop::ToolCalls } else { Stop::Natural };
+        for output in &mut answer.outputs {
+            let Output::Call(call) = output else { continue };
+            if call.arguments.trim().is_empty() {
+                call.arguments.push_str("{}");
+            } else if call.input().is_none() {
+                return refuse("the model's tool arguments are not a JSON object");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct StreamTranslator {
+    assembly: AnswerBuilder,
+    writer: Box<dyn ReplyWriter>,
+    /// The output being written, and how much of it has gone out if it is open.
+    current: usize,
+    sent: Option<usize>,
+}
+
+impl StreamTranslator {
+    pub fn event(&mut self, event: &Event, out: &mut BytesMut) -> Result<()> {
+        for event in self.assembly.reading.event(event)? {
+            self.assembly.apply(event);
+        }
+        self.advance(false, out);
+        Ok(())
+    }
+
+    /// Writes the closing events, once the upstream stream is complete.
+    pub fn finish(&mut self, out: &mut BytesMut) -> Result<()> {
+        self.assembly.settle()?;
+        if self.assembly.answer.outputs.is_empty() {
+            self.writer.step(Step::Begin, &self.assembly.answer, out);
+        }
+        self.advance(true, out);
+        self.writer.step(Step::End, &self.assembly.answer, out);
+        Ok(())
+    }
+
+    /// Writes what it can. A call holds later outputs back until its arguments are whole, since calls may interleave.
+    fn advance(&mut self, ended: bool, out: &mut BytesMut) {
+        while self.current < self.assembly.answer.outputs.len() {
+            let index = self.current;
+            if self.sent.is_none() {
+                if index == 0 {
+                    self.assembly.identify();
+                    self.writer.step(Step::Begin, &self.assembly.answer, out);
+                }
+                self.writer.step(Step::Open(index), &self.assembly.answer, out);
+            }
+            let output = &self.assembly.answer.outputs[index];
+            let text = output.streamed();
+            let fresh = &text[self.sent.replace(text.len()).unwrap_or(0)..];
+            if !fresh.is_empty() {
+                self.writer.step(Step::Extend(index, fresh), &self.assembly.answer, out);
+            }
+            let is_whole = || match output {
+                Output::Text(_) => true,
+                Output::Call(call) => text.trim_end().ends_with('}') && call.input().is_some(),
+            };
+            if !(ended || (index + 1 < self.assembly.answer.outputs.len() && is_whole())) {
+                return;
+            }
+            self.writer.step(Step::Close(index), &self.assembly.answer, out);
+            (self.current, self.sent) = (index + 1, None);
+        }
+    }
+}

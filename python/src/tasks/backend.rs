@@ -1,0 +1,166 @@
+//! The store of runs. What it shows comes as JSON.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use serde::Serialize;
+use tidegate::tasks::binding::{self, Options, SqliteBackend};
+use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Start, Until, checked_run_id};
+
+use super::{RunOptions, Worker, json, raised};
+use crate::errors::{exception, invalid};
+use crate::pending::Pending;
+use crate::settings::Fields;
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct TaskBackend {
+    backend: Arc<dyn binding::TaskBackend>,
+    grace: Duration,
+    needs_timers: bool,
+}
+
+pub(super) fn options(fields: &Fields) -> PyResult<Options> {
+    Ok(Options {
+        data_dir: fields.get("data_dir", "a path")?,
+        webhook: fields.text("webhook")?,
+        webhook_secret: fields.text("webhook_secret")?,
+        concurrency: fields.count("concurrency")?,
+        grace: fields.duration("grace")?,
+        lease: fields.duration("lease")?,
+    })
+}
+
+#[pyfunction]
+pub fn open_tasks(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pending> {
+    let options = options(&Fields(fields))?;
+    Ok(Pending::one(async move {
+        let backend = Arc::new(SqliteBackend::open(&options, tasks.into_iter().map(Name::from).collect()).await?);
+        let worker = Worker::new(Arc::new(backend.worker.clone()))
+            .map_err(|error| tidegate::Error::Engine(error.to_string()))?;
+        Ok((TaskBackend::new(backend, options.grace(), false), worker))
+    }))
+}
+
+#[pyfunction]
+pub fn new_run_id(task: &str) -> String {
+    binding::new_run_id(task)
+}
+
+/// The result of a run as `watch` has given it, or else its exception.
+#[pyfunction]
+pub fn result_of(view: &str, result: Option<String>) -> PyResult<String> {
+    let view = serde_json::from_str(view).map_err(|error| raised(error.into()))?;
+    let result = result.map(|result| json("result", result)).transpose()?;
+    Ok(tidegate::Error::unless_completed((view, result)).map_err(exception)?.as_str().to_owned())
+}
+
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct Command(tidegate_tasks::Command);
+
+#[pymethods]
+impl Command {
+    /// `kind` is `cancel`, `retry` or `answer`.
+    #[new]
+    fn new(kind: &str, fields: &Bound<PyDict>) -> PyResult<Command> {
+        let fields = Fields(fields);
+        let signature = Signature::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(raised)?;
+        Ok(Command(match kind {
+            "cancel" => tidegate_tasks::Command::Cancel(signature),
+            "retry" => tidegate_tasks::Command::Retry(signature),
+            _ => tidegate_tasks::Command::Answer(Answer {
+                in_time: false,
+                step: fields.text("step")?.map(Into::into),
+                entry: fields.count("entry")?,
+                choice: fields
+                    .text("choice")?
+                    .unwrap_or_default()
+                    .parse()
+                    .map_err(|error| invalid("choice", &format!("{error}")))?,
+                value: fields.text("value")?.map(|value| json("value", value)).transpose()?,
+                signature,
+            }),
+        }))
+    }
+}
+
+impl TaskBackend {
+    pub(super) fn new(backend: Arc<dyn binding::TaskBackend>, grace: Duration, needs_timers: bool) -> TaskBackend {
+        TaskBackend { backend, grace, needs_timers }
+    }
+
+    fn pending<T: for<'py> IntoPyObject<'py> + Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, tidegate::Error>> + Send + 'static,
+    ) -> Pending {
+        if self.needs_timers { Pending::on_tokio(work) } else { Pending::one(work) }
+    }
+
+    fn as_json<T: Serialize, F: Future<Output = Result<T, Error>> + Send + 'static>(
+        &self,
+        work: impl FnOnce(Arc<dyn binding::TaskBackend>) -> F,
+    ) -> Pending {
+        let work = work(self.backend.clone());
+        self.pending(async { Ok(serde_json::to_string(&work.await?).map_err(Error::from)?) })
+    }
+}
+
+#[pymethods]
+impl TaskBackend {
+    fn start(&self, id: &str, origin: &RunOptions, input: String) -> PyResult<Pending> {
+        let start =
+            Start { id: checked_run_id(id).map_err(raised)?, origin: origin.0.clone(), input: json("input", input)? };
+        let backend = self.backend.clone();
+        Ok(self.pending(async move { Ok(backend.start(start).await?) }))
+    }
+
+    /// `until` is `now`, `halted` or `ended`.
+    fn watch(&self, id: &str, until: &str) -> Pending {
+        let until = match until {
+            "now" => Until::Now,
+            "halted" => Until::Halted,
+            _ => Until::Ended,
+        };
+        let (backend, id) = (self.backend.clone(), id.into());
+        self.pending(async move {
+            let (view, result) = backend.watch(id, until).await?;
+            Ok((serde_json::to_string(&view).map_err(Error::from)?, result.map(|result| result.as_str().to_owned())))
+        })
+    }
+
+    fn command(&self, id: String, command: &Command) -> Pending {
+        let command = command.0.clone();
+        self.as_json(async move |backend| backend.command(id.into(), command).await)
+    }
+
+    fn list(&self, filter: &str) -> PyResult<Pending> {
+        let filter: Filter = serde_json::from_str(filter).map_err(|error| invalid("filter", &error.to_string()))?;
+        Ok(self.as_json(async move |backend| backend.list(filter).await))
+    }
+
+    fn show(&self, id: String) -> Pending {
+        self.as_json(async move |backend| backend.show(id.into()).await)
+    }
+
+    fn inbox(&self, filter: &str) -> PyResult<Pending> {
+        let filter = serde_json::from_str(filter).map_err(|error| invalid("filter", &error.to_string()))?;
+        Ok(self.as_json(async move |backend| backend.inbox(filter).await))
+    }
+
+    fn position(&self) -> i64 {
+        self.backend.position()
+    }
+
+    fn transitions(&self, after: i64) -> Pending {
+        self.as_json(async move |backend| backend.transitions(after).await)
+    }
+
+    fn close(&self) {
+        self.backend.close(self.grace);
+    }
+
+    fn closed(&self) -> Pending {
+        self.as_json(async move |backend| backend.closed().await)
+    }
+}

@@ -1,0 +1,98 @@
+"""What an exception means for trying again."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from ._errors import BackendTransportError, Interrupt, NodeTimeoutError, Throttled, TidegateError, invalid
+from ._native import RetryClass
+
+RetryOn: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
+Filter: TypeAlias = Callable[[Exception], bool]
+
+# Faults of the program, which no other try cures.
+BUGS = (NameError, SyntaxError, ImportError, NotImplementedError, RecursionError, MemoryError)
+# What other libraries raise to pause or cancel. None of them is imported for this.
+_CONTROL_FLOW = [("langgraph.errors", "GraphBubbleUp"), ("concurrent.futures", "CancelledError")]
+
+
+def as_filter(retry_on: RetryOn | None) -> Filter | None:
+    if isinstance(retry_on, type | tuple):
+        kinds = retry_on if isinstance(retry_on, tuple) else (retry_on,)
+        if all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            return lambda error: isinstance(error, kinds)
+    elif retry_on is None or callable(retry_on):
+        return retry_on
+    raise invalid("retry_on", "must be an exception class, a tuple of them, or a function")
+
+
+def with_causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, what it was raised from, and the members of groups."""
+    unseen, seen = [error], set()
+    while unseen:
+        error = unseen.pop()
+        if id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            members = getattr(error, "exceptions", None)
+            inner = [*(members if isinstance(members, tuple) else ()), error.__cause__]
+            unseen += [cause for cause in inner if isinstance(cause, BaseException)]
+
+
+def is_control_flow(error: Exception) -> bool:
+    foreign = (getattr(sys.modules.get(module), name, Interrupt) for module, name in _CONTROL_FLOW)
+    kinds = (Interrupt, *foreign)
+    return any(isinstance(cause, kinds) for cause in with_causes(error))
+
+
+def settle(error: Exception) -> None:
+    """Keeps the layers that are running now from retrying it too. The same object may be raised again later."""
+    vars(error)["_tidegate_settled_at"] = time.monotonic_ns()
+
+
+def _of_http_error(error: BaseException) -> RetryClass | None:
+    """Reads the errors of httpx, requests, aiohttp, urllib and the providers' SDKs."""
+    response: Any = getattr(error, "response", None)
+    places = [(response, "status_code"), (error, "status_code"), (error, "status"), (error, "code")]
+    statuses = (getattr(holder, name, None) for holder, name in places)
+    status = next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None)
+    if status is None:
+        return None
+    headers, body = [], b""
+    with contextlib.suppress(Exception):
+        found = getattr(response, "headers", None) or getattr(error, "headers", {})
+        headers = [(str(name), str(value)) for name, value in found.items()]
+        body = bytes(response.content)
+    return RetryClass.of_reply(status, headers, body)
+
+
+def _known(error: BaseException, since: int) -> RetryClass | None:
+    if vars(error).get("_tidegate_settled_at", -1) >= since:
+        return RetryClass.FINAL
+    if isinstance(error, NodeTimeoutError):
+        return RetryClass.TIMED_OUT
+    if isinstance(error, BackendTransportError) and error.final:
+        return RetryClass.spent(error.kind, getattr(error, "retry_after", None))
+    if isinstance(error, TidegateError):
+        return RetryClass.FINAL if error.final else RetryClass.UNKNOWN
+    if isinstance(error, Throttled):
+        return RetryClass.throttled(error.retry_after)
+    return _of_http_error(error)
+
+
+def trouble_of(
+    error: Exception, since: int, wanted: Filter | None, hopeless: tuple[type[Exception], ...]
+) -> RetryClass:
+    """`since` is when the run began. `wanted`, or else `hopeless`, decides about errors that are not final."""
+    known = [trouble for cause in with_causes(error) if (trouble := _known(cause, since))]
+    if final := next((trouble for trouble in known if trouble.is_final), None):
+        return final
+    if wanted and not wanted(error):
+        return RetryClass.FINAL
+    if known:
+        return known[0]
+    return RetryClass.FINAL if not wanted and isinstance(error, hopeless) else RetryClass.UNKNOWN
