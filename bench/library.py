@@ -18,7 +18,8 @@ from typing import Any, TypeAlias
 import openai
 import tenacity
 import tidegate
-from harness import ROOT, conversation, free_port, running
+
+from bench.common.harness import ROOT, conversation, free_port, running
 
 ROUNDS = 5
 SECONDS = 1.0
@@ -122,7 +123,7 @@ def import_milliseconds(module: str) -> float:
 
 async def main() -> None:
     port = free_port()
-    with running(1, port, [sys.executable, str(ROOT / "bench/upstream.py"), str(port)]):
+    with running(1, port, [sys.executable, str(ROOT / "bench/common/upstream.py"), str(port)]):
         os.sched_setaffinity(0, {0})
         print("| | OpenAI SDK | Tidegate | ratio |\n|---|---|---|---|")
         for size, label in ((1000, "1 KB"), (100_000, "100 KB")):

@@ -1,4 +1,4 @@
-"""Answers that the official SDKs get from an untidy provider, directly and through Tidegate."""
+"""Answers that the official SDKs get from an untidy provider, directly and through Tidegate: `bench/run noise`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 
 import anthropic
 import openai
-from harness import free_port
-from upstream import read_request
+
+from bench.common.harness import free_port
+from bench.common.upstream import read_request
 
 CALLERS = 20
 LATENCY = 1.0

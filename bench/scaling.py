@@ -13,9 +13,10 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import tidegate
-from harness import ROOT, free_port, running
 from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client
+
+from bench.common.harness import ROOT, free_port, running
 
 SECONDS = 5
 CALLERS = 3
@@ -53,7 +54,7 @@ def measure_redis() -> None:
     print("|---|---|---|---|---|---|")
     with (
         running(1, redis, server),
-        running(1, upstream, [sys.executable, str(ROOT / "bench/upstream.py"), str(upstream)]),
+        running(1, upstream, [sys.executable, str(ROOT / "bench/common/upstream.py"), str(upstream)]),
         ProcessPoolExecutor(CALLERS + 1, multiprocessing.get_context("spawn")) as processes,
     ):
         for rate in (30, 300, 1500):

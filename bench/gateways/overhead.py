@@ -15,10 +15,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway_peers import Gateway, Launch, Site, install_wrk
-from gateway_servers import Server, serving
-from harness import ROOT, compact, messages
-from upstream import MODEL, TEXT
+from bench.common.harness import ROOT, compact, messages
+from bench.common.peers import Gateway, Launch, Site, install_wrk
+from bench.common.servers import Server, serving
+from bench.common.upstream import MODEL, TEXT
 
 CONNECTIONS = 16
 PROMPTS = 64
@@ -95,7 +95,7 @@ class Load:
         """The number of answers, and with one connection their latencies."""
         patience = f"{seconds + 60:.0f}s"
         command = ["taskset", "-c", str(LOAD_CORE), "wrk", "-t1", f"-c{connections}", f"-d{patience}"]
-        command += [f"--timeout={patience}", f"--script={ROOT}/bench/gateways.lua"]
+        command += [f"--timeout={patience}", f"--script={ROOT}/bench/gateways/requests.lua"]
         command += [f"--header={name}: {value}" for name, value in headers(self.server).items()]
         command += [f"{self.server.base_url}/chat/completions", "--"]
         command += map(str, (self.bodies, seconds, connections, self.shortest))
@@ -115,7 +115,7 @@ class Load:
 
 
 def static_upstream(site: Site) -> Launch:
-    return Launch([sys.executable, str(ROOT / "bench/upstream.py"), str(site.port)])
+    return Launch([sys.executable, str(ROOT / "bench/common/upstream.py"), str(site.port)])
 
 
 def measure(gateways: list[Gateway], cases: list[str], seconds: float, rounds: int) -> dict[str, Overhead]:

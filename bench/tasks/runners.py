@@ -1,4 +1,4 @@
-"""One contender of `tasks.py`, in a process of its own: `task_runners.py NAME AT_ONCE SECONDS DIR`."""
+"""One contender of the tasks benchmark, in a process of its own. Arguments: `NAME AT_ONCE SECONDS DIR`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypedDict
 
-from harness import ROOT, free_port
+from bench.common.harness import ROOT, free_port
 
 STEPS = 10
 NAME, AT_ONCE, SECONDS, FOLDER = sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), Path(sys.argv[4])
@@ -156,14 +156,14 @@ def restate() -> float:
         f'bind-ip = "127.0.0.1"\nbind-port = {free_port()}\nadvertised-host = "127.0.0.1"\n'
         f'[admin]\nbind-address = "127.0.0.1:{admin}"\n[ingress]\nbind-address = "127.0.0.1:{ingress}"\n'
     )
-    program = next((ROOT / "bench/node/node_modules/@restatedev").glob("restate-server-*/bin/restate-server"))
+    program = next((ROOT / "bench/tasks/node/node_modules/@restatedev").glob("restate-server-*/bin/restate-server"))
     quiet, environment = subprocess.DEVNULL, os.environ | {"DO_NOT_TRACK": "1"}
     with subprocess.Popen(
         [program, "-c", FOLDER / "restate.toml"], stdout=quiet, stderr=quiet, env=environment
     ) as server:
         try:
             numbers = map(str, (service, admin, ingress, AT_ONCE, SECONDS))
-            command = ["node", str(ROOT / "bench/node/restate.js"), *numbers]
+            command = ["node", str(ROOT / "bench/tasks/node/restate.js"), *numbers]
             return float(subprocess.check_output(command, timeout=SECONDS + 45).splitlines()[-1])
         finally:
             server.kill()

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import tidegate
-from harness import ROOT, compact, messages
-from wide_servers import Cost, Row, simulated
+
+from bench.common.harness import ROOT, compact, messages
+from bench.wide.servers import Cost, Row, simulated
 
 CALLS = 500
 STEPS = 100
@@ -46,6 +47,7 @@ def cost_of(command: list[str], url: str, files: dict[str, str], times: int) -> 
         for name, text in files.items():
             Path(folder, name).write_text(text, encoding="utf-8")
         environment = {"HOME": folder, "OPENAI_BASE_URL": url, "OPENAI_API_KEY": "key", "PATH": os.environ["PATH"]}
+        environment["PYTHONPATH"] = str(ROOT)
         # `time` is a small parent. A child of this process would report this one's memory as its own peak.
         timed = ["/usr/bin/time", "--format=%U %S %M", "taskset", "-c", "0", *command]
         done = subprocess.run(timed, cwd=folder, env=environment, capture_output=True, text=True)
@@ -64,7 +66,10 @@ def batch_file(lines: int) -> str:
 def rows(binary: Path) -> Iterator[Row]:
     build = ["cargo", "build", "--quiet", "--release", "--locked", "-p", "tidegate-bench", "--example", "calls"]
     subprocess.run(build, cwd=ROOT, check=True)
-    rust, python = [str(ROOT / "target/release/examples/calls"), str(CALLS)], [sys.executable, __file__]
+    rust, python = (
+        [str(ROOT / "target/release/examples/calls"), str(CALLS)],
+        [sys.executable, "-m", "bench.wide.programs"],
+    )
     with simulated(binary) as provider:
         url = provider.base_url
         by_size: dict[str, Callable[[int], Cost]] = {

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import ROOT, free_port
+from bench.common.harness import ROOT, free_port
 
 KB, MB = 1 << 10, 1 << 20
 PROVIDER = "[providers.main]\nkind = 'openai'\n"

@@ -1,4 +1,4 @@
-"""Deep queues, many streams, slow readers and slow senders: `load.py [--binary PATH] [names]`. Needs Linux."""
+"""Deep queues, many streams, slow readers and slow senders: `python3 -m bench.load [NAME ...]`. Needs Linux."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from load_rig import (
+from bench.load.rig import (
     KB,
     MB,
     PROVIDER,

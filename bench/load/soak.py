@@ -1,4 +1,4 @@
-"""Whether memory levels off when no name or key is ever seen twice: `soak.py [--binary PATH]`. Needs Linux.
+"""Whether memory levels off when no name or key is ever seen twice: `python3 -m bench.load.soak`. Needs Linux.
 
 At the default rate, every table that the gateway keeps reaches its cap within five minutes.
 """
@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import mean
 
-from load_rig import MB, PROVIDER, Rig, chat, gateway, parser_with_binary
+from bench.load.rig import MB, PROVIDER, Rig, chat, gateway, parser_with_binary
 
 CALLERS = 32
 BUDGETS = "".join(f"[[budgets]]\nscope = '{scope}'\nperiod = 'month'\nusd = 1\n" for scope in ("agent", "task"))

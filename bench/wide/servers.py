@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from gateway_peers import Launch
-from gateway_servers import Server, serving
+from bench.common.peers import Launch
+from bench.common.servers import Server, serving
 
 
 class Cost(NamedTuple):

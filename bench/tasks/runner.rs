@@ -1,4 +1,4 @@
-//! The Rust side of `tasks.py`: `tidegate-bench CASE AT_ONCE SECONDS DIR`.
+//! The Rust side of the tasks benchmark: `tidegate-bench CASE AT_ONCE SECONDS DIR`.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ fn status(field: &str) -> anyhow::Result<f64> {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let [_, case, at_once, seconds, dir] = &std::env::args().collect::<Vec<_>>()[..] else {
-        anyhow::bail!("see tasks.py")
+        anyhow::bail!("expected CASE AT_ONCE SECONDS DIR")
     };
     let began = Instant::now();
     let add = Step::new("add", Effect::Idempotent, async |_, number: u64| anyhow::Ok(number + 1));

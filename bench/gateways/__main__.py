@@ -11,13 +11,12 @@ import signal
 import subprocess
 from pathlib import Path
 
-import gateway_fleet
-import gateway_overhead
-from gateway_chart import chart
-from gateway_overhead import CASES
-from gateway_peers import PEERS, tidegates
-from gateway_report import PAGE, cpu_table, fleet_table, latency_table, rewrite
-from harness import ROOT
+from bench.common.harness import ROOT
+from bench.common.peers import PEERS, tidegates
+from bench.gateways import fleet, overhead
+from bench.gateways.chart import chart
+from bench.gateways.overhead import CASES
+from bench.gateways.report import PAGE, cpu_table, fleet_table, latency_table, rewrite
 
 SECONDS, ROUNDS = 2.0, 5
 
@@ -48,7 +47,7 @@ def main() -> None:
     full = full and arguments.seconds >= SECONDS and arguments.rounds >= ROUNDS
 
     if arguments.only != "fleet":
-        results = gateway_overhead.measure([configured, bare, *peers], cases, arguments.seconds, arguments.rounds)
+        results = overhead.measure([configured, bare, *peers], cases, arguments.seconds, arguments.rounds)
         tables = f"{cpu_table(results, {peer.name: peer.version for peer in peers})}\n\n{latency_table(results)}"
         print(tables, end="\n\n", flush=True)
         if full:
@@ -56,7 +55,7 @@ def main() -> None:
             picture.write_text(chart(results))
             rewrite("overhead", f"![CPU per request, as in the table below]({picture.name})\n\n{tables}")
     if arguments.only != "overhead":
-        outcomes = fleet_table(asyncio.run(gateway_fleet.measure(binary, [*peers, bare])))
+        outcomes = fleet_table(asyncio.run(fleet.measure(binary, [*peers, bare])))
         print(outcomes)
         if full:
             rewrite("fleet", outcomes)

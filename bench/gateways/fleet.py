@@ -16,10 +16,11 @@ from typing import Any
 
 import openai
 import tenacity
-from gateway_peers import PROVIDER_KEY, Gateway, Launch, Site
-from gateway_servers import serving
-from harness import messages
-from upstream import MODEL, read_request
+
+from bench.common.harness import messages
+from bench.common.peers import PROVIDER_KEY, Gateway, Launch, Site
+from bench.common.servers import serving
+from bench.common.upstream import MODEL, read_request
 
 AGENTS = 60
 STEPS = 5

@@ -11,11 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import median
 
-import wide_calls
-import wide_listings
-import wide_programs
-from harness import ROOT
-from wide_servers import Cost
+from bench.common.harness import ROOT
+from bench.wide import calls, listings, programs
+from bench.wide.servers import Cost
 
 
 def middle(costs: Iterable[Cost]) -> Cost:
@@ -24,7 +22,7 @@ def middle(costs: Iterable[Cost]) -> Cost:
 
 
 def main() -> None:
-    parts = {"calls": wide_calls.rows, "listings": wide_listings.rows, "programs": wide_programs.rows}
+    parts = {"calls": calls.rows, "listings": listings.rows, "programs": programs.rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, help="a release build of the command [default: build one]")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each row; the median is reported")

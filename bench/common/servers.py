@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway_peers import Launch, Site
-from harness import free_port
+from bench.common.harness import free_port
+from bench.common.peers import Launch, Site
 
 START_SECONDS = 180
 LISTENING, LOOPBACK = "0A", "0100007F"  # as /proc/net/tcp writes them

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import tidegate
-from gateway_peers import Launch
-from gateway_servers import serving
-from wide_servers import Cost, Row, peak_megabytes
+
+from bench.common.peers import Launch
+from bench.common.servers import serving
+from bench.wide.servers import Cost, Row, peak_megabytes
 
 RUNS = 100_000
 PATHS = {

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from typing import Any
 
-from harness import ROOT
+from bench.common.harness import ROOT
 
 PEERS = ["DBOS", "LangGraph", "Restate"]
 OURS = {"Tidegate, Python": False, "Tidegate, Rust": True}
@@ -24,7 +24,7 @@ def measure(case: str, at_once: int, seconds: float, in_rust: bool = False) -> A
     program = (
         [str(ROOT / "target/release/examples/tidegate-bench")]
         if in_rust
-        else [sys.executable, str(ROOT / "bench/task_runners.py")]
+        else [sys.executable, "-m", "bench.tasks.runners"]
     )
     with tempfile.TemporaryDirectory(dir=ROOT / "target/bench") as folder:
         output = subprocess.check_output([*program, case, str(at_once), str(seconds), folder], timeout=600)
@@ -41,7 +41,7 @@ def main() -> None:
         cwd=ROOT,
         check=True,
     )
-    subprocess.run(["npm", "ci", "--silent", "--ignore-scripts"], cwd=ROOT / "bench/node", check=True)
+    subprocess.run(["npm", "ci", "--silent", "--ignore-scripts"], cwd=ROOT / "bench/tasks/node", check=True)
 
     cases = [(name, width) for name in [*PEERS, *OURS, "SQLite"] for width in WIDTHS]
     rounds = [

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness import ROOT, free_port
-from upstream import MODEL
+from bench.common.harness import ROOT, free_port
+from bench.common.upstream import MODEL
 
-PINS = ROOT / "bench/peers"
+PINS = ROOT / "bench/gateways/pins"
 INSTALLED = ROOT / "target/bench"
 PROVIDER_KEY = "sk-benchmark"
 RETRIES = 5

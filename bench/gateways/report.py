@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from gateway_fleet import AGENTS, Outcome
-from gateway_overhead import CASES, Overhead
-from harness import ROOT
+from bench.common.harness import ROOT
+from bench.gateways.fleet import AGENTS, Outcome
+from bench.gateways.overhead import CASES, Overhead
 
 PAGE = ROOT / "docs/benchmarks.md"
 OURS = "Tidegate"

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gateway_peers import Launch, Site
-from gateway_servers import serving
-from harness import compact, messages
-from wide_servers import Cost, Row, peak_megabytes, simulated, streaming
+from bench.common.harness import compact, messages
+from bench.common.peers import Launch, Site
+from bench.common.servers import serving
+from bench.wide.servers import Cost, Row, peak_megabytes, simulated, streaming
 
 SECONDS = 1.0
 CHAT, MESSAGES, GEMINI = "/v1/chat/completions", "/v1/messages", "/v1beta/models/m:generateContent"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from gateway_overhead import CASES, Overhead
-from gateway_report import OURS, duration
+from bench.gateways.overhead import CASES, Overhead
+from bench.gateways.report import OURS, duration
 
 WIDTH, LEFT, RIGHT, ROW = 780, 240, 80, 18
 # The chart brings its own background, since a page's theme need not be the system's.

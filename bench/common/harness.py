@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 # The licence supplies the English. Nothing here comes from a file that changes, so runs stay comparable.
 CODE = r"""
 def parse(line: str) -> dict[str, float]:

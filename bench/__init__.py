@@ -1,0 +1,1 @@
+"""Benchmarks. Each module or package here is run by name: `bench/run NAME`."""

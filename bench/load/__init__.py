@@ -1,0 +1,1 @@
+"""Memory and CPU under load."""

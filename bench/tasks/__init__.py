@@ -1,0 +1,1 @@
+"""Durable tasks beside other engines."""

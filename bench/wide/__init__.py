@@ -1,0 +1,1 @@
+"""Every feature at two sizes."""
