@@ -75,8 +75,8 @@ async fn throttles_mistakes_impatience_and_background_failures_never_open_it() {
     // The failures of a burst all come back before its first answer.
     let provider = Provider::new(Spec { fault_rate: 0.05, latency: 5.0, ..Spec::DEFAULT });
     let rig = Rig::new(settings(""), to_sim(&provider)).await;
-    let (security, fleet) = (rig.clone(), Fleet { agents: 400, tasks: 4, step_chars: 50, ..Fleet::DEFAULT });
-    assert_eq!(fleet.run(move || ready(Ok(security.connect())), Arc::default()).await.tasks_failed, 0);
+    let (gateway, fleet) = (rig.clone(), Fleet { agents: 400, tasks: 4, step_chars: 50, ..Fleet::DEFAULT });
+    assert_eq!(fleet.run(move || ready(Ok(gateway.connect())), Arc::default()).await.tasks_failed, 0);
     assert_eq!(rig.told("CircuitOpened"), [""; 0]);
 }
 

@@ -21,8 +21,8 @@ struct Outcome {
 
 async fn run(provider: &Provider, fleet: &Fleet, toml: &str) -> Outcome {
     let rig = Rig::new(settings(toml), to_sim(provider)).await;
-    let security = rig.clone();
-    let report = fleet.run(move || ready(Ok(security.connect())), Arc::default()).await;
+    let gateway = rig.clone();
+    let report = fleet.run(move || ready(Ok(gateway.connect())), Arc::default()).await;
     assert_eq!(report.tasks_done + report.tasks_failed, fleet.agents * fleet.tasks);
     assert_eq!(rig.engine.activity(), Activity::default(), "every counter is back to zero at rest");
     Outcome {

@@ -100,9 +100,9 @@ fn run(scenario: &Scenario, through_tidegate: bool, is_traced: bool) -> Tally {
         let mock = Mock::new(move |_, seen| {
             let reply = provider.lock().unwrap().reply(seen);
             if is_traced {
-                let security = if through_tidegate { "tidegate" } else { "direct" };
+                let path = if through_tidegate { "tidegate" } else { "direct" };
                 let request = seen.body.split('#').nth(1).unwrap();
-                println!("{:.2} {security} {} #{request} {}", seen.at, seen.host, reply.status);
+                println!("{:.2} {path} {} #{request} {}", seen.at, seen.host, reply.status);
             }
             reply
         });
