@@ -1,4 +1,4 @@
-//! What `scripts/fuzz` runs under libFuzzer. Built as usual, it checks the files that it is given.
+//! The libFuzzer target for `scripts/fuzz`. In a normal build, it runs the checks on the files given as arguments.
 
 #![cfg_attr(fuzzing, no_main)]
 

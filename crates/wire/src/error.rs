@@ -7,7 +7,7 @@ use tidegate_policy::Class;
 
 use crate::{Api, Dialect};
 
-/// The status that stands for a class of failure.
+/// The HTTP status for a class of failure.
 pub fn status_of(class: Class) -> StatusCode {
     match class {
         Class::Throttled | Class::QuotaExhausted | Class::Deadline | Class::Budget | Class::Guard => {
@@ -42,7 +42,7 @@ pub fn error_body(dialect: Dialect, status: StatusCode, class: Class, message: &
     body.to_string().into()
 }
 
-/// A failure in the middle of a stream, in the one form that all of the API's SDKs take for one.
+/// Encodes a mid-stream error in the form that all of the API's SDKs recognise as an error.
 pub fn error_event(api: Api, class: Class, message: &str) -> Bytes {
     if api == Api::Interactions {
         let event = json!({"event_type": "error", "error": {"code": class.name(), "message": message}});
@@ -52,14 +52,14 @@ pub fn error_event(api: Api, class: Class, message: &str) -> Bytes {
     let body = error_body(dialect, status_of(class), class, message);
     let parts: &[&[u8]] = match dialect {
         Dialect::OpenAi | Dialect::Anthropic => &[b"event: error\ndata: ", &body, b"\n\n"],
-        // Gemini's clients know no event names. Some take any event for an answer, and raise only on bare JSON.
+        // Gemini's clients ignore event names. Some treat every event as an answer, and raise only on bare JSON.
         Dialect::Gemini => &[b"data: ", &body, b"\n\n", &body, b"\n"],
     };
     parts.concat().into()
 }
 
-/// Bytes that a stream's client passes over.
+/// Keep-alive bytes that a streaming client ignores.
 pub fn keep_alive(dialect: Dialect) -> Bytes {
-    // Gemini's Python SDK would take a comment for JSON.
+    // Gemini's Python SDK would try to parse an SSE comment as JSON.
     Bytes::from_static(if dialect == Dialect::Gemini { b"\n" } else { b": keep-alive\n\n" })
 }

@@ -1,6 +1,11 @@
-//! Reads and writes the OpenAI, Anthropic and Gemini dialects. Nothing here does I/O.
+//! Parses and writes the OpenAI, Anthropic and Gemini wire formats, called dialects. This crate does no I/O.
 //!
-//! Bodies are inspected and never rebuilt, so fields, key order and events that this crate does not know survive.
+//! Unless a call is translated, its body is inspected and never rebuilt, so unknown fields, unknown events and key
+//! order survive.
+//!
+//! Start with [`Endpoint`], which identifies the API that a request is for, and [`scan`], which reads its body.
+//! [`read_reply`] and [`StreamInspector`] read the provider's reply, [`classify`] classifies its errors, and
+//! [`translate()`] converts a call to another dialect.
 
 mod endpoint;
 mod error;
@@ -23,4 +28,4 @@ pub use translate::{
     ANTHROPIC_VERSION, Binding, LastText, ResponseTranslator, StreamTranslator, TranslateError, Translated,
     Translation, direct, neutral,
 };
-pub use translate::{is_plain_answer, last_user_text, tie_of, translate, without_reasoning};
+pub use translate::{is_plain_answer, last_user_text, binding_of, translate, without_reasoning};

@@ -1,4 +1,4 @@
-//! Service tiers, as requests and replies name them.
+//! Parses the service tier named in a request or a reply.
 
 use tidegate_policy::Tier;
 

@@ -1,4 +1,4 @@
-//! Errors as providers word them, sorted without knowing who sent them.
+//! Classification of provider errors, without knowing which provider sent them.
 
 use http::{HeaderMap, HeaderName, StatusCode};
 use serde_json::{Value, json};
@@ -8,22 +8,22 @@ use tidegate_wire::classify;
 /// Fri, 15 Jan 2027 08:00:00 GMT.
 const NOW: Time = Time(1_800_000_000.0);
 
-fn sort(status: u16, headers: &[(&'static str, &str)], body: &Value) -> Failure {
+fn failure_of(status: u16, headers: &[(&'static str, &str)], body: &Value) -> Failure {
     let headers: HeaderMap =
         headers.iter().map(|(name, value)| (HeaderName::from_static(name), value.parse().unwrap())).collect();
     let body = body.as_str().map_or_else(|| body.to_string(), str::to_owned);
     classify(StatusCode::from_u16(status).unwrap(), &headers, body.as_bytes(), NOW).failure
 }
 
-fn coded(code: &str) -> Value {
+fn with_code(code: &str) -> Value {
     json!({"error": {"code": code, "message": "Something about quota and billing."}})
 }
 
-fn typed(kind: &str) -> Value {
+fn with_type(kind: &str) -> Value {
     json!({"type": "error", "error": {"type": kind, "message": "No."}})
 }
 
-fn worded(message: &str) -> Value {
+fn with_message(message: &str) -> Value {
     json!({"error": {"message": message}})
 }
 
@@ -34,32 +34,32 @@ fn google(message: &str, quota_ids: &[&str]) -> Value {
 }
 
 #[test]
-fn every_rule_sorts_its_own_signals() {
+fn every_rule_classifies_its_own_signals() {
     let detailed = |code| json!({"error": {"type": "rate_limit_error", "details": {"error_code": code}}});
     let cases: Vec<(u16, Value, Class)> = vec![
         (402, json!({"error": {"code": 402, "metadata": {"reason": "in_flight_budget_exhausted"}}}), Throttled),
         (402, json!(""), QuotaExhausted),
-        (429, coded("insufficient_quota"), QuotaExhausted),
-        (429, coded("api_key_spend_limit_exceeded"), QuotaExhausted),
+        (429, with_code("insufficient_quota"), QuotaExhausted),
+        (429, with_code("api_key_spend_limit_exceeded"), QuotaExhausted),
         (429, detailed("contract_spend_limit_reached"), QuotaExhausted),
         (429, detailed("a_code_from_next_year"), Throttled),
-        (403, typed("billing_error"), QuotaExhausted),
-        (400, worded("You have Reached Your Specified workspace API usage limits."), QuotaExhausted),
-        (400, worded("Sorry, your credit balance is too low."), QuotaExhausted),
+        (403, with_type("billing_error"), QuotaExhausted),
+        (400, with_message("You have Reached Your Specified workspace API usage limits."), QuotaExhausted),
+        (400, with_message("Sorry, your credit balance is too low."), QuotaExhausted),
         (429, google("This project is past its spending cap.", &["RequestsPerMinute"]), QuotaExhausted),
         (403, json!({"code": "denied", "error": "The team has used all available credits."}), QuotaExhausted),
-        (429, worded("Request too large on tokens per min: Limit 900, Requested 1000. Try again in 4s."), TooLarge),
+        (429, with_message("Request too large on tokens per min: Limit 900, Requested 1000. Try again in 4s."), TooLarge),
         (413, json!("<html>too big</html>"), TooLarge),
-        (429, worded("Over the token rate limit of this tier. Retry after 86400 seconds."), TooLarge),
+        (429, with_message("Over the token rate limit of this tier. Retry after 86400 seconds."), TooLarge),
         (429, google("", &["RequestsPerMinute", "RequestsPerDayPerModel"]), QuotaExhausted),
         (429, google("Quota exceeded, limit: 0, model: pro", &["RequestsPerMinute"]), QuotaExhausted),
         (429, google("You exceeded your current quota; see billing. limit: 0.5", &["RequestsPerMinute"]), Throttled),
         (429, json!([google("Resource has been exhausted.", &["RequestsPerMinute"])]), Throttled),
-        (400, coded("context_length_exceeded"), ContextLength),
+        (400, with_code("context_length_exceeded"), ContextLength),
         (400, json!({"error": {"code": 400, "type": "exceed_context_size_error"}}), ContextLength),
-        (400, worded("The input token count (9) exceeds the maximum (8)."), ContextLength),
+        (400, with_message("The input token count (9) exceeds the maximum (8)."), ContextLength),
         (429, json!({"message": "Too many tokens; reduce the length of the messages."}), Throttled),
-        (400, coded("content_policy_violation"), ContentFilter),
+        (400, with_code("content_policy_violation"), ContentFilter),
         (
             403,
             json!({"error": {"code": 403, "metadata": {"flagged_input": "my credit balance is too low"}}}),
@@ -68,21 +68,21 @@ fn every_rule_sorts_its_own_signals() {
         (529, json!(""), Overloaded),
         (498, json!(""), Overloaded),
         (503, json!({"error": "busy"}), Overloaded),
-        (429, coded("flex_unavailable"), Overloaded),
+        (429, with_code("flex_unavailable"), Overloaded),
         (429, json!({"message": "Full.", "code": 3505}), Overloaded),
-        (429, worded("We are seeing high demand."), Overloaded),
+        (429, with_message("We are seeing high demand."), Overloaded),
         (429, json!({"error": {"code": 429, "message": "Resource exhausted."}}), Overloaded),
-        (429, worded("Limit reached: free-models-per-day"), QuotaExhausted),
-        (429, worded("Limit reached on requests per day. Try again in 3.5s."), Throttled),
-        (429, worded("Try again in 5m1s."), QuotaExhausted),
-        (429, worded("Try again in 5m0s."), Throttled),
+        (429, with_message("Limit reached: free-models-per-day"), QuotaExhausted),
+        (429, with_message("Limit reached on requests per day. Try again in 3.5s."), Throttled),
+        (429, with_message("Try again in 5m1s."), QuotaExhausted),
+        (429, with_message("Try again in 5m0s."), Throttled),
         (
             429,
             json!({"message": "Tokens per minute exceeded", "param": "quota", "code": "token_quota_exceeded"}),
             Throttled,
         ),
         (429, json!("<html>slow down</html>"), Throttled),
-        (401, typed("invalid_request_error"), Auth),
+        (401, with_type("invalid_request_error"), Auth),
         (400, json!({"error": {"code": 400, "details": [{"reason": "API_KEY_INVALID"}]}}), Auth),
         (404, json!(""), NotFound),
         (400, json!({"type": "invalid_model", "message": "Unknown."}), NotFound),
@@ -92,10 +92,10 @@ fn every_rule_sorts_its_own_signals() {
         (422, json!({"message": {"detail": [{"input": "prompt is too long"}]}}), InvalidRequest),
         (200, json!({"error": {"code": 502}}), ServerError),
         (200, json!({"error": {"code": "429"}}), Throttled),
-        (200, typed("overloaded_error"), Overloaded),
-        (200, typed("rate_limit_error"), Throttled),
-        (200, typed("invalid_request_error"), InvalidRequest),
-        (200, typed("something_new"), ServerError),
+        (200, with_type("overloaded_error"), Overloaded),
+        (200, with_type("rate_limit_error"), Throttled),
+        (200, with_type("invalid_request_error"), InvalidRequest),
+        (200, with_type("something_new"), ServerError),
         (200, json!({"type": "error", "code": "context_length_exceeded"}), ContextLength),
         (
             200,
@@ -104,12 +104,12 @@ fn every_rule_sorts_its_own_signals() {
         ),
     ];
     for (status, body, class) in cases {
-        assert_eq!(sort(status, &[], &body).class, class, "{status} {body}");
+        assert_eq!(failure_of(status, &[], &body).class, class, "{status} {body}");
     }
 }
 
-fn assert_worded(class: Class, cases: &[(u16, &str)]) {
-    let wrong = cases.iter().map(|(status, message)| (sort(*status, &[], &worded(message)).class, status, message));
+fn assert_messages(class: Class, cases: &[(u16, &str)]) {
+    let wrong = cases.iter().map(|(status, message)| (failure_of(*status, &[], &with_message(message)).class, status, message));
     let wrong: Vec<_> = wrong.filter(|(found, ..)| *found != class).collect();
     assert!(wrong.is_empty(), "not {class:?}: {wrong:#?}");
 }
@@ -132,7 +132,7 @@ fn a_failed_response_goes_by_its_code() {
         for code in codes.split(' ') {
             let response = json!({"status": "failed", "error": {"code": code, "message": "It failed."}});
             let event = json!({"type": "response.failed", "response": response});
-            assert_eq!([sort(200, &[], &response).class, sort(200, &[], &event).class], [class; 2], "{code}");
+            assert_eq!([failure_of(200, &[], &response).class, failure_of(200, &[], &event).class], [class; 2], "{code}");
         }
     }
 }
@@ -145,26 +145,26 @@ fn a_code_can_say_more_than_its_status() {
     for (status, body, class) in [
         (403, detailed("permission_error", "organization_media_urls_disabled"), InvalidRequest),
         (400, detailed("invalid_request_error", "claude_code_key_creator_not_member"), Auth),
-        (429, typed("exceeded_current_quota_error"), QuotaExhausted),
-        (429, typed("engine_overloaded_error"), Overloaded),
-        (403, coded("rateLimitExceeded"), Throttled),
-        (400, coded("data_inspection_failed"), ContentFilter),
-        (500, coded("invalid_image"), InvalidRequest),
-        (502, coded("invalid_image"), ServerError),
+        (429, with_type("exceeded_current_quota_error"), QuotaExhausted),
+        (429, with_type("engine_overloaded_error"), Overloaded),
+        (403, with_code("rateLimitExceeded"), Throttled),
+        (400, with_code("data_inspection_failed"), ContentFilter),
+        (500, with_code("invalid_image"), InvalidRequest),
+        (502, with_code("invalid_image"), ServerError),
         (500, both.clone(), ServerError),
         (200, both, ServerError),
         (200, json!({"error": "`top_p` must be below 1", "error_type": "validation"}), InvalidRequest),
         (500, json!({"detail": {"message": "Insufficient balance"}}), QuotaExhausted),
-        (400, relayed(worded("prompt is too long: 9 tokens > 8 maximum")), ContextLength),
-        (400, relayed(worded("Your credit balance is too low.")), InvalidRequest),
+        (400, relayed(with_message("prompt is too long: 9 tokens > 8 maximum")), ContextLength),
+        (400, relayed(with_message("Your credit balance is too low.")), InvalidRequest),
     ] {
-        assert_eq!(sort(status, &[], &body).class, class, "{status} {body}");
+        assert_eq!(failure_of(status, &[], &body).class, class, "{status} {body}");
     }
 }
 
 #[test]
 fn an_empty_balance_is_known_by_its_words() {
-    assert_worded(
+    assert_messages(
         QuotaExhausted,
         &[
             (429, "Your account org-1 <ak-2> is suspended due to insufficient balance, please recharge your account"),
@@ -188,7 +188,7 @@ fn an_empty_balance_is_known_by_its_words() {
 
 #[test]
 fn a_throttle_that_mentions_money_or_size_is_a_throttle() {
-    assert_worded(
+    assert_messages(
         Throttled,
         &[
             (429, "You exceeded your current quota. Check your plan and billing details."),
@@ -206,12 +206,12 @@ fn a_throttle_that_mentions_money_or_size_is_a_throttle() {
         ],
     );
     let message = "You exceeded your current quota. See https://vendor.test/model-studio/error-code#token-limit";
-    assert_eq!(sort(429, &[], &json!({"error": {"code": "insufficient_quota", "message": message}})).class, Throttled);
+    assert_eq!(failure_of(429, &[], &json!({"error": {"code": "insufficient_quota", "message": message}})).class, Throttled);
 }
 
 #[test]
 fn a_request_above_the_whole_limit_is_too_large() {
-    assert_worded(
+    assert_messages(
         TooLarge,
         &[
             (429, "Limit 7000, Used 0, Requested ~7895"),
@@ -227,7 +227,7 @@ fn a_request_above_the_whole_limit_is_too_large() {
 
 #[test]
 fn an_overlong_prompt_is_known_by_its_words() {
-    assert_worded(
+    assert_messages(
         ContextLength,
         &[
             (400, "Invalid request: Your request exceeded model token limit: 262144 (requested: 291351)"),
@@ -254,11 +254,11 @@ fn an_overlong_prompt_is_known_by_its_words() {
 
 #[test]
 fn a_bad_key_an_unknown_model_and_a_filter_are_known_by_their_words() {
-    assert_worded(
+    assert_messages(
         Auth,
         &[(400, "Incorrect API key provided: xa***12."), (400, "API key expired."), (200, "invalid api key")],
     );
-    assert_worded(
+    assert_messages(
         NotFound,
         &[
             (400, "Model Not Exist"),
@@ -269,7 +269,7 @@ fn a_bad_key_an_unknown_model_and_a_filter_are_known_by_their_words() {
             (500, "model 'llama-9' not found"),
         ],
     );
-    assert_worded(
+    assert_messages(
         ContentFilter,
         &[(400, "Content Exists Risk"), (400, "Input data may contain inappropriate content.")],
     );
@@ -277,7 +277,7 @@ fn a_bad_key_an_unknown_model_and_a_filter_are_known_by_their_words() {
 
 #[test]
 fn a_500_is_the_callers_fault_only_if_it_says_so() {
-    assert_worded(
+    assert_messages(
         InvalidRequest,
         &[
             (
@@ -289,7 +289,7 @@ fn a_500_is_the_callers_fault_only_if_it_says_so() {
             (500, "tools param requires --jinja flag"),
         ],
     );
-    assert_worded(
+    assert_messages(
         ServerError,
         &[
             (500, "context deadline exceeded"),
@@ -303,7 +303,7 @@ fn a_500_is_the_callers_fault_only_if_it_says_so() {
 }
 
 #[test]
-fn a_prompt_that_an_error_quotes_decides_nothing() {
+fn a_quoted_prompt_does_not_affect_the_class() {
     let prompts = [
         "my credit balance is too low",
         "I'm told: \"insufficient funds\"",
@@ -320,35 +320,35 @@ fn a_prompt_that_an_error_quotes_decides_nothing() {
             format!("messages.0.content: expected a list, got {prompt}"),
         ];
         for message in &messages {
-            assert_worded(InvalidRequest, &[(400, message), (422, message)]);
-            assert_worded(ServerError, &[(500, message)]);
+            assert_messages(InvalidRequest, &[(400, message), (422, message)]);
+            assert_messages(ServerError, &[(500, message)]);
         }
         let named = json!({"error": {"message": format!("Bad: {prompt}"), "param": "messages[0].content"}});
-        assert_eq!(sort(400, &[], &named).class, InvalidRequest, "{prompt}");
+        assert_eq!(failure_of(400, &[], &named).class, InvalidRequest, "{prompt}");
     }
-    assert_worded(
+    assert_messages(
         InvalidRequest,
         &[(400, "Invalid role: 'my prompt is too long'"), (400, "MCP server: invalid API key")],
     );
-    assert_worded(Throttled, &[(429, "Slow down. You sent 'I am out of credits, Limit 5, Requested 9'")]);
+    assert_messages(Throttled, &[(429, "Slow down. You sent 'I am out of credits, Limit 5, Requested 9'")]);
 }
 
 #[test]
 fn the_wait_is_read_in_every_spelling_and_in_order() {
-    let (plain, date) = (worded("Slow down."), ("date", "Fri, 15 Jan 2027 07:00:00 GMT"));
+    let (plain, date) = (with_message("Slow down."), ("date", "Fri, 15 Jan 2027 07:00:00 GMT"));
     let echoed = json!({"error": {"metadata": {"headers": {"X-RateLimit-Reset": "1800000042000"}}}});
     let cases = [
-        (vec![("retry-after-ms", "250"), ("retry-after", "1")], worded("Try again in 9s"), Some(0.25)),
-        (vec![("retry-after-ms", "soon"), ("retry-after", " 2.5 ")], worded("Try again in 9s"), Some(2.5)),
+        (vec![("retry-after-ms", "250"), ("retry-after", "1")], with_message("Try again in 9s"), Some(0.25)),
+        (vec![("retry-after-ms", "soon"), ("retry-after", " 2.5 ")], with_message("Try again in 9s"), Some(2.5)),
         (vec![("retry-after", "Fri, 15 Jan 2027 08:00:30 GMT")], plain.clone(), Some(30.0)),
         (vec![("retry-after", "Fri, 15 Jan 2027 07:00:20 GMT"), date], plain.clone(), Some(20.0)),
         (vec![("retry-after", "Fri, 15 Jan 2027 06:00:00 GMT")], plain.clone(), Some(0.0)),
-        (vec![], worded("Please try again in 1m42.6s. See the docs."), Some(102.6)),
-        (vec![], worded("Retry in 450ms"), Some(0.45)),
-        (vec![], worded("Please RETRY AFTER 12 seconds."), Some(12.0)),
+        (vec![], with_message("Please try again in 1m42.6s. See the docs."), Some(102.6)),
+        (vec![], with_message("Retry in 450ms"), Some(0.45)),
+        (vec![], with_message("Please RETRY AFTER 12 seconds."), Some(12.0)),
         (vec![], json!("try again in 2 minutes"), Some(120.0)),
-        (vec![], worded("Please wait 59 seconds before retrying."), Some(59.0)),
-        (vec![], worded("Retry after 3 different keys have failed."), None),
+        (vec![], with_message("Please wait 59 seconds before retrying."), Some(59.0)),
+        (vec![], with_message("Retry after 3 different keys have failed."), None),
         (vec![], google("Please retry in 7.8s.", &["RequestsPerMinute"]), Some(7.8)),
         (vec![], google("", &["RequestsPerMinute"]), Some(7.0)),
         (vec![("x-ratelimit-reset", "3")], plain.clone(), Some(3.0)),
@@ -356,7 +356,7 @@ fn the_wait_is_read_in_every_spelling_and_in_order() {
         (vec![("x-ratelimit-reset-tokens", "55s")], plain.clone(), None),
     ];
     for (headers, body, wait) in cases {
-        let found = sort(429, &headers, &body).wait;
+        let found = failure_of(429, &headers, &body).wait;
         assert_eq!(
             found.map(|wait| (wait * 1000.0).round()),
             wait.map(|wait: f64| (wait * 1000.0).round()),
@@ -364,9 +364,9 @@ fn the_wait_is_read_in_every_spelling_and_in_order() {
         );
     }
     for nonsense in ["-5", "NaN", "inf", "1e400", "99999999999999999999", "", "soon"] {
-        assert_eq!(sort(429, &[("retry-after", nonsense)], &plain), Throttled.into(), "{nonsense}");
+        assert_eq!(failure_of(429, &[("retry-after", nonsense)], &plain), Throttled.into(), "{nonsense}");
     }
-    assert_eq!(sort(429, &[("retry-after", "5")], &coded("insufficient_quota")).wait, None);
+    assert_eq!(failure_of(429, &[("retry-after", "5")], &with_code("insufficient_quota")).wait, None);
 }
 
 #[test]
@@ -380,15 +380,15 @@ fn a_refusal_can_name_its_limit() {
         (google("", &["GenerateRequestsPerMinutePerProject"]), rate(Resource::Requests, Period::Minute, 15.0)),
         (google("", &["GenerateRequestsPerDayPerProject"]), NamedLimit::PacificDay),
         (
-            worded("On tokens per day (TPD): Limit 9000, Used 8990. Try again in 9s."),
+            with_message("On tokens per day (TPD): Limit 9000, Used 8990. Try again in 9s."),
             rate(Resource::Tokens, Period::Day, 9000.0),
         ),
         (
-            worded("Over the rate limit of 8,000 output tokens per minute."),
+            with_message("Over the rate limit of 8,000 output tokens per minute."),
             rate(Resource::OutputTokens, Period::Minute, 8000.0),
         ),
-        (worded("Too many concurrent requests."), NamedLimit::Concurrency),
+        (with_message("Too many concurrent requests."), NamedLimit::Concurrency),
     ] {
-        assert_eq!(sort(429, &[], &body).named, Some(named), "{body}");
+        assert_eq!(failure_of(429, &[], &body).named, Some(named), "{body}");
     }
 }

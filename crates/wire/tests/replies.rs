@@ -132,8 +132,8 @@ fn an_error_in_a_200_is_found_in_any_envelope() {
         (json!({"object": "error", "message": "The prompt is too long."}), Class::ContextLength),
         (json!({"choices": "none", "error": {"code": 503}}), Class::Overloaded),
     ] {
-        let Outcome::Fault(fault) = outcome(Api::Chat, &body) else { panic!("{body}") };
-        assert_eq!(fault.failure.class, class, "{body}");
+        let Outcome::Error(error) = outcome(Api::Chat, &body) else { panic!("{body}") };
+        assert_eq!(error.failure.class, class, "{body}");
     }
 }
 
@@ -165,32 +165,32 @@ fn a_filtered_refused_or_unfamiliar_answer_is_an_answer() {
     assert_eq!(usage_of(outcome(Api::Chat, &unfamiliar)), usage);
 }
 
-fn see(watch: &mut StreamInspector, data: serde_json::Value) -> Signal {
-    watch.see(&Event::parse(format!("data: {data}\n\n").as_bytes()))
+fn inspect(inspector: &mut StreamInspector, data: serde_json::Value) -> Signal {
+    inspector.inspect(&Event::parse(format!("data: {data}\n\n").as_bytes()))
 }
 
 #[test]
 fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
-    let mut watch = StreamInspector::new(Api::Messages);
-    see(
-        &mut watch,
+    let mut inspector = StreamInspector::new(Api::Messages);
+    inspect(
+        &mut inspector,
         json!({"type": "message_start", "message": {"usage": {"input_tokens": 9, "cache_read_input_tokens": 90, "output_tokens": 1}}}),
     );
-    see(&mut watch, json!({"type": "message_delta", "usage": {"output_tokens": 5}}));
-    see(&mut watch, json!({"type": "message_delta", "usage": {"input_tokens": 10, "output_tokens": 8}}));
-    assert_eq!(watch.usage(), None);
-    see(&mut watch, json!({"type": "message_stop"}));
-    assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 90, output: 8, ..Usage::default() }));
+    inspect(&mut inspector, json!({"type": "message_delta", "usage": {"output_tokens": 5}}));
+    inspect(&mut inspector, json!({"type": "message_delta", "usage": {"input_tokens": 10, "output_tokens": 8}}));
+    assert_eq!(inspector.usage(), None);
+    inspect(&mut inspector, json!({"type": "message_stop"}));
+    assert_eq!(inspector.usage(), Some(Usage { input: 100, cache_read: 90, output: 8, ..Usage::default() }));
 }
 
 #[test]
 fn a_stream_says_how_it_is_billed() {
     let billed = |api, chunks: &[serde_json::Value]| {
-        let mut watch = StreamInspector::new(api);
+        let mut inspector = StreamInspector::new(api);
         for chunk in chunks {
-            see(&mut watch, chunk.clone());
+            inspect(&mut inspector, chunk.clone());
         }
-        watch.usage().map(|usage| (usage.tier, usage.long_cache_write))
+        inspector.usage().map(|usage| (usage.tier, usage.long_cache_write))
     };
     let chat = json!({"choices": [{"finish_reason": "stop"}], "service_tier": "flex", "usage": {"prompt_tokens": 9}});
     assert_eq!(billed(Api::Chat, &[chat]), Some((Tier::Flex, 0)));
@@ -215,16 +215,16 @@ fn a_stream_says_how_it_is_billed() {
 
 #[test]
 fn a_stream_is_whole_only_when_every_choice_has_finished() {
-    let mut watch = StreamInspector::new(Api::Chat);
+    let mut inspector = StreamInspector::new(Api::Chat);
     let text = "{\"error\": \"only quoted\"}";
     assert_eq!(
-        see(&mut watch, json!({"choices": [{"index": 1, "delta": {"content": text}}], "error": null})),
+        inspect(&mut inspector, json!({"choices": [{"index": 1, "delta": {"content": text}}], "error": null})),
         Signal::Content
     );
-    see(&mut watch, json!({"choices": [{"index": 0, "finish_reason": "content_filter"}]}));
-    assert!(!watch.is_complete());
-    see(&mut watch, json!({"choices": [{"index": 1, "finish_reason": "a_new_reason"}]}));
-    assert!(watch.is_complete());
+    inspect(&mut inspector, json!({"choices": [{"index": 0, "finish_reason": "content_filter"}]}));
+    assert!(!inspector.is_complete());
+    inspect(&mut inspector, json!({"choices": [{"index": 1, "finish_reason": "a_new_reason"}]}));
+    assert!(inspector.is_complete());
 }
 
 proptest! {

@@ -10,7 +10,7 @@ fn scanned(api: Api, body: &Value) -> Scan {
     scan(api, body.to_string().as_bytes()).unwrap()
 }
 
-fn said(content: impl Into<Value>) -> Value {
+fn user_request(content: impl Into<Value>) -> Value {
     json!({"model": "gpt-4o", "messages": [{"role": "user", "content": content.into()}]})
 }
 
@@ -36,7 +36,7 @@ fn estimates_are_within_a_fifth_of_the_real_count() {
         ("korean", "항구 관리인은 만조 직전에 수문을 열고, 기다리던 배들은 한 척씩 차례대로 지나갑니다.".into()),
         ("russian", String::from("Начальник порта открывает шлюз незадолго до прилива, и ожидавшие суда проходят одно за другим.")),
     ] {
-        let body = said([text.as_str(); 8].join("\n"));
+        let body = user_request([text.as_str(); 8].join("\n"));
         let ratio = estimate(&body) / exact(&body);
         assert!((0.8..1.2).contains(&ratio), "{kind}: {ratio}");
     }
@@ -55,9 +55,9 @@ fn tool_schemas_are_counted() {
     let property = json!({"type": "string", "description": "The berth at which the ship is to be moored."});
     let properties: serde_json::Map<_, _> = (0..30).map(|n| (format!("berth_{n}"), property.clone())).collect();
     let tools = json!([{"type": "function", "function": {"name": "moor", "parameters": {"type": "object", "properties": properties}}}]);
-    let mut body = said("hi");
+    let mut body = user_request("hi");
     body["tools"] = tools.clone();
-    let ratio = estimate(&body) / exact(&said(tools.to_string()));
+    let ratio = estimate(&body) / exact(&user_request(tools.to_string()));
     assert!((0.8..1.3).contains(&ratio), "{ratio}");
 }
 
@@ -69,12 +69,12 @@ fn inline_media_is_priced_as_media_wherever_it_stands() {
         |kind: &str| json!({"type": "image", "source": {"data": data, "type": "base64", "media_type": kind}});
     let gemini = |kind: &str| json!({"inlineData": {"mimeType": kind, "data": data}});
     for (api, body, most) in [
-        (Api::Chat, said(json!([{"type": "image_url", "image_url": {"url": url}}])), 2000.0),
-        (Api::Chat, said(json!([{"type": "image_url", "image_url": {"url": "https://pictures.test/a.png"}}])), 2000.0),
-        (Api::Chat, said(json!([{"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}])), 5000.0),
+        (Api::Chat, user_request(json!([{"type": "image_url", "image_url": {"url": url}}])), 2000.0),
+        (Api::Chat, user_request(json!([{"type": "image_url", "image_url": {"url": "https://pictures.test/a.png"}}])), 2000.0),
+        (Api::Chat, user_request(json!([{"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}])), 5000.0),
         (
             Api::Chat,
-            said(json!([{"type": "file", "file": {"file_data": format!("data:application/pdf;base64,{data}")}}])),
+            user_request(json!([{"type": "file", "file": {"file_data": format!("data:application/pdf;base64,{data}")}}])),
             40_000.0,
         ),
         (
@@ -82,8 +82,8 @@ fn inline_media_is_priced_as_media_wherever_it_stands() {
             json!({"input": [{"type": "function_call_output", "output": [{"type": "input_image", "image_url": url}]}]}),
             2000.0,
         ),
-        (Api::Messages, said(json!([{"type": "tool_result", "content": [anthropic("image/jpeg")]}])), 2000.0),
-        (Api::Messages, said(json!([anthropic("application/pdf")])), 40_000.0),
+        (Api::Messages, user_request(json!([{"type": "tool_result", "content": [anthropic("image/jpeg")]}])), 2000.0),
+        (Api::Messages, user_request(json!([anthropic("application/pdf")])), 40_000.0),
         (
             Api::Generate,
             json!({"contents": [{"parts": [{"functionResponse": {"parts": [gemini("image/png")]}}]}]}),
@@ -128,7 +128,7 @@ fn only_calls_with_effects_are_unsafe_to_replay() {
         (Api::Messages, json!({"tools": [{"type": "code_execution_20250825"}]}), false),
         (Api::Messages, json!({"thread": {"id": "t"}}), false),
         (Api::Messages, json!({"container": "c"}), false),
-        (Api::Messages, said(json!([{"type": "compaction", "content": "x"}])), false),
+        (Api::Messages, user_request(json!([{"type": "compaction", "content": "x"}])), false),
         (Api::Generate, json!({"tools": [{"codeExecution": {}}]}), false),
     ] {
         assert_eq!(scanned(api, &body).replayable, replayable, "{body}");

@@ -1,4 +1,4 @@
-//! Which vendor's API a request is for, and which operation of it.
+//! Identifies the vendor API and the operation that a request is for.
 
 mod table;
 mod vendor_hints;
@@ -23,7 +23,7 @@ impl Dialect {
         }
     }
 
-    /// The dialect that a caller's headers give away, or else the commonest.
+    /// Infers the caller's dialect from its headers and query. Defaults to OpenAI.
     pub fn of_caller(uri: &Uri, headers: &HeaderMap) -> Dialect {
         VendorHints::of(uri, headers).vendors.only().unwrap_or(Dialect::OpenAi)
     }
@@ -57,7 +57,7 @@ impl Api {
         matches!(self, Api::Embeddings | Api::GeminiEmbeddings)
     }
 
-    /// Whether the provider keeps its answers, for later calls to name.
+    /// Whether the provider stores its answers, so that later calls can refer to them by id.
     pub fn stores_answers(self) -> bool {
         matches!(self, Api::Responses | Api::Interactions)
     }
@@ -67,7 +67,7 @@ impl Api {
     }
 }
 
-/// What a request buys that is passed through and not queued.
+/// The kind of paid work in a request that is passed through without queueing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Product {
     Images,
@@ -83,6 +83,7 @@ pub enum Product {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
+    /// A model call, which is queued and rate-limited.
     Governed(Api),
     /// Takes the body of `Api`, but only counts its tokens.
     CountTokens(Api),
@@ -93,20 +94,20 @@ pub enum Operation {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// What its bodies are written in.
+    /// The format of the request and reply bodies.
     pub dialect: Dialect,
-    /// Whom the request and its credentials are meant for. Missing if neither its path nor its headers say.
+    /// The vendor that the request and its credentials are for. `None` if neither path nor headers identify one.
     pub vendor: Option<Dialect>,
     pub azure: bool,
     pub operation: Operation,
-    /// Where in the path the model or the Azure deployment is named.
+    /// Byte range of the model or Azure deployment name in the path.
     pub model: Option<std::ops::Range<usize>>,
     /// The path itself asks for a stream.
     pub streamed: bool,
 }
 
-/// Whether a server could resolve the path to somewhere outside its own prefix.
-fn climbs(path: &str) -> bool {
+/// Whether the path has `.` or `..` segments, which could let it escape its prefix on the server.
+fn has_dot_segments(path: &str) -> bool {
     let plain =
         if path.contains('%') { &path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/") } else { path };
     plain.split(['/', '\\']).any(|segment| segment == "." || segment == "..")
@@ -118,10 +119,10 @@ impl Endpoint {
         self.model.clone().map(|span| &uri.path()[span])
     }
 
-    /// `None` if no provider has such a path.
+    /// Identifies a request's endpoint. `None` if no provider has such a path.
     pub fn of(method: &Method, uri: &Uri, headers: &HeaderMap) -> Option<Endpoint> {
         let path = uri.path();
-        let (root, rest) = path.strip_prefix('/')?.split_once('/').filter(|_| !climbs(path))?;
+        let (root, rest) = path.strip_prefix('/')?.split_once('/').filter(|_| !has_dot_segments(path))?;
         let rest = rest.trim_end_matches('/');
         let span = |part: &str| {
             let start = part.as_ptr() as usize - path.as_ptr() as usize;
@@ -157,10 +158,10 @@ impl Endpoint {
                 let has_azure_path = root == "openai" || deployment.is_some();
                 let vendor = if has_azure_path { Some(Dialect::OpenAi) } else { vendor_of(method, rest, uri, headers) };
                 let dialect = vendor.unwrap_or(Dialect::OpenAi);
-                let has_azure_mark = || headers.contains_key("api-key") || has_parameter(uri, "api-version");
+                let has_azure_hint = || headers.contains_key("api-key") || has_parameter(uri, "api-version");
                 Endpoint {
                     vendor,
-                    azure: has_azure_path || (vendor == Some(Dialect::OpenAi) && has_azure_mark()),
+                    azure: has_azure_path || (vendor == Some(Dialect::OpenAi) && has_azure_hint()),
                     model: deployment.map(|(name, _)| span(name)),
                     ..of(dialect, table::operation(rest, dialect))
                 }
@@ -174,24 +175,24 @@ impl Endpoint {
         Some(endpoint)
     }
 
-    /// No operation in particular.
+    /// An endpoint for `vendor` with no specific operation.
     pub fn at(vendor: Dialect) -> Endpoint {
         let operation = Operation::Free;
         Endpoint { dialect: vendor, vendor: Some(vendor), azure: false, operation, model: None, streamed: false }
     }
 }
 
-/// Whose path below `/v1` this is.
+/// Picks the vendor for a path under `/v1`, a prefix that all vendors share.
 fn vendor_of(method: &Method, path: &str, uri: &Uri, headers: &HeaderMap) -> Option<Dialect> {
-    // A call's body is in its path's dialect, whatever client sends it.
+    // A model call's path determines its dialect, whichever client sends it.
     if let Some(vendor) = table::sole_vendor_of_call(path).filter(|_| method == Method::POST) {
         return Some(vendor);
     }
-    let (owners, VendorHints { vendors: marked, is_sure }) = (table::owners(path), VendorHints::of(uri, headers));
-    let sure = marked.only().filter(|_| is_sure || owners == Vendors::NONE);
-    // The other vendors take no request without a header of their own.
-    let unmarked = (marked == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);
-    sure.or(owners.and(marked).only()).or(owners.only()).or(unmarked)
+    let (owners, VendorHints { vendors: hinted, is_certain }) = (table::owners(path), VendorHints::of(uri, headers));
+    let certain = hinted.only().filter(|_| is_certain || owners == Vendors::NONE);
+    // Anthropic and Gemini require their own headers, so a request with no hints is for OpenAI.
+    let unhinted = (hinted == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);
+    certain.or(owners.and(hinted).only()).or(owners.only()).or(unhinted)
 }
 
 #[cfg(test)]
@@ -258,7 +259,7 @@ mod tests {
     }
 
     #[test]
-    fn unknown_and_climbing_paths_are_no_endpoint() {
+    fn unknown_paths_and_path_traversal_have_no_endpoint() {
         for uri in ["/", "/chat/completions", "/admin/x", "/v1/../admin", "/v1/%2E%2e/admin", "/v1/..%2Fadmin"] {
             assert_eq!(endpoint(Method::POST, uri, "accept"), None, "{uri}");
         }

@@ -1,4 +1,4 @@
-//! Every path that the vendors' SDKs know: whose it is, and what a POST to it does.
+//! Every path that the vendors' SDKs use, with its vendor and the operation that a POST to it performs.
 
 use super::Operation::{self, CountTokens, Counted, Free, Governed};
 use super::{Api, Dialect, Product, Vendors};
@@ -9,8 +9,8 @@ const GEMINI: Vendors = Vendors::of(Dialect::Gemini);
 const ALL: Vendors = OPENAI.or(ANTHROPIC).or(GEMINI);
 const MAY_COST: Operation = Counted(Product::Other);
 
-/// Paths are written without their version. `*` is one segment, and a final `**` is any number. A vendor's first
-/// matching row holds, and a path with none may cost money.
+/// Paths omit the version prefix. `*` matches one segment, and a final `**` matches any number. A vendor's first
+/// matching row wins, and an unlisted path is assumed to cost money.
 const TABLE: &[(&str, Vendors, Operation)] = &[
     ("chat/completions", OPENAI, Governed(Api::Chat)),
     ("messages", ANTHROPIC, Governed(Api::Messages)),
@@ -155,7 +155,7 @@ pub(super) fn operation(path: &str, vendor: Dialect) -> Operation {
     rows(path).find(|(vendors, _)| vendors.has(vendor)).map_or(MAY_COST, |(_, operation)| operation)
 }
 
-/// The vendor of a model call that only one of them has.
+/// The vendor of a model-call path, if exactly one vendor has that path.
 pub(super) fn sole_vendor_of_call(path: &str) -> Option<Dialect> {
     let calls = TABLE.iter().take_while(|(.., operation)| matches!(operation, Governed(_) | CountTokens(_)));
     calls.filter(|(own, ..)| *own == path).fold(Vendors::NONE, |all, (_, vendors, _)| all.or(*vendors)).only()

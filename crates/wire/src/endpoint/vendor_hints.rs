@@ -1,4 +1,4 @@
-//! What a request's headers say of the vendor that it is meant for.
+//! Infers the intended vendor from a request's headers and query.
 
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::{HeaderMap, HeaderValue, Uri};
@@ -9,7 +9,7 @@ use super::Dialect;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Vendors(u8);
 
-const EACH: [Dialect; 3] = [Dialect::OpenAi, Dialect::Anthropic, Dialect::Gemini];
+const ALL_VENDORS: [Dialect; 3] = [Dialect::OpenAi, Dialect::Anthropic, Dialect::Gemini];
 
 impl Vendors {
     pub const NONE: Vendors = Vendors(0);
@@ -31,18 +31,18 @@ impl Vendors {
     }
 
     pub fn only(self) -> Option<Dialect> {
-        EACH.into_iter().find(|vendor| self == Vendors::of(*vendor))
+        ALL_VENDORS.into_iter().find(|vendor| self == Vendors::of(*vendor))
     }
 
-    fn those(is_one: impl Fn(Dialect) -> bool) -> Option<Vendors> {
-        EACH.into_iter().filter(|vendor| is_one(*vendor)).map(Vendors::of).reduce(Vendors::or)
+    fn matching(predicate: impl Fn(Dialect) -> bool) -> Option<Vendors> {
+        ALL_VENDORS.into_iter().filter(|vendor| predicate(*vendor)).map(Vendors::of).reduce(Vendors::or)
     }
 }
 
 pub(super) struct VendorHints {
     pub vendors: Vendors,
-    /// More than the place of its key says so. Compatible servers take keys in all sorts of headers.
-    pub is_sure: bool,
+    /// The evidence is stronger than how the key was sent. Compatible servers accept keys in all sorts of headers.
+    pub is_certain: bool,
 }
 
 pub(super) fn has_parameter(uri: &Uri, name: &str) -> bool {
@@ -54,7 +54,7 @@ impl VendorHints {
         let value = |name: &str| headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
         let client = value(USER_AGENT.as_str());
         let client = client.strip_prefix(b"Async").unwrap_or(client);
-        let told = |vendor: Dialect| value("x-tidegate-vendor").eq_ignore_ascii_case(vendor.name().as_bytes());
+        let by_override = |vendor: Dialect| value("x-tidegate-vendor").eq_ignore_ascii_case(vendor.name().as_bytes());
         let by_sdk = |vendor| match vendor {
             Dialect::OpenAi => client.starts_with(b"OpenAI/") || client.starts_with(b"AzureOpenAI/"),
             Dialect::Anthropic => client.starts_with(b"Anthropic"),
@@ -76,10 +76,10 @@ impl VendorHints {
             Dialect::Anthropic => bearer.starts_with(b"sk-ant-") || headers.contains_key("x-api-key"),
             Dialect::Gemini => bearer.starts_with(b"AIza") || bearer.starts_with(b"ya29.") || has_parameter(uri, "key"),
         };
-        let sure = Vendors::those(told).or_else(|| Vendors::those(by_sdk)).or_else(|| Vendors::those(by_header));
+        let certain = Vendors::matching(by_override).or_else(|| Vendors::matching(by_sdk)).or_else(|| Vendors::matching(by_header));
         VendorHints {
-            vendors: sure.or_else(|| Vendors::those(by_key)).unwrap_or(Vendors::NONE),
-            is_sure: sure.is_some(),
+            vendors: certain.or_else(|| Vendors::matching(by_key)).unwrap_or(Vendors::NONE),
+            is_certain: certain.is_some(),
         }
     }
 }

@@ -1,8 +1,8 @@
-//! Sorts a provider's error into a class. It needs no knowledge of which provider sent it.
+//! Classifies a provider's error, without needing to know which provider sent it.
 //!
-//! Neither status nor wording is enough alone: "quota" appears in throttles that clear in seconds, and a spent
-//! account can arrive as a 400, 402, 403 or 429. The first matching rule wins. Wording counts
-//! only under a status that leaves room for it, since a wrong final class loses an answer that a retry would get.
+//! Neither the status nor the message is enough alone: "quota" appears in throttles that clear in seconds, and an
+//! exhausted account can arrive as a 400, 402, 403 or 429. The first matching rule wins. The message counts only when
+//! the status is ambiguous, since wrongly marking an error as final loses an answer that a retry would get.
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
@@ -19,7 +19,7 @@ use crate::status_of;
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProviderError {
     pub failure: Failure,
-    /// The provider's status, or the one that an error hidden inside a 200 stands for.
+    /// The provider's status. For an error inside a 200, the status of its class.
     pub status: StatusCode,
     /// The provider's own message.
     pub message: String,
@@ -51,10 +51,10 @@ fn is_daily(error: &Envelope) -> bool {
     error.quotas().any(|(id, _)| id.contains("perday") || id.contains("daily"))
 }
 
-/// The class, and whether the stated wait holds although the class is not retried.
+/// Returns the class, and whether to keep the stated wait even though the class is not retryable.
 fn class_of(status: Option<u16>, error: &Envelope, stated: Option<f64>) -> (Class, bool) {
     let is = |wanted: u16| status == Some(wanted);
-    // An error inside a stream has no status, and these statuses are used for faults of every kind.
+    // An error inside a stream has no status, and providers use these statuses for errors of every kind.
     let vague = matches!(status, None | Some(400 | 412 | 422 | 500));
     let denied = matches!(status, Some(401 | 403));
     let says = Wording::new(&error.message, vague);
@@ -64,7 +64,7 @@ fn class_of(status: Option<u16>, error: &Envelope, stated: Option<f64>) -> (Clas
         || (status.is_none() && !error.is(codes::INVALID_REQUEST) && says.throttled());
     let no_credit = (error.is(codes::NO_CREDIT) && !(error.is(&["insufficient_quota"]) && says.short_period()))
         || ((vague || denied || limited) && !about_input && says.no_credit());
-    // As a 500, llama.cpp says this to every call in flight when together they fill its cache.
+    // llama.cpp sends this as a 500 to every call in flight when together they fill its cache.
     let cache_full = !is(400) && error.message.starts_with("context size has been exceeded");
     let too_long = error.is(codes::CONTEXT_LENGTH) || (vague && !limited && !cache_full && says.context_length());
 

@@ -1,4 +1,5 @@
-//! What an error's codes and types say. Case and punctuation do not count, so `InvalidApiKey` is `invalid_api_key`.
+//! Provider error codes and types, grouped by meaning. Matching ignores case and punctuation, so `InvalidApiKey` equals
+//! `invalid_api_key`.
 
 pub(super) const NO_CREDIT: &[&str] = &[
     "insufficient_quota",
@@ -108,7 +109,7 @@ pub(super) const NOT_FOUND: &[&str] = &[
     "not_found",
 ];
 
-/// Faults of one request, even as a 403 or a 500.
+/// These blame the request itself, even when the status is 403 or 500.
 pub(super) const INVALID_INPUT: &[&str] = &[
     "invalid_prompt",
     "data_residency_mismatch",

@@ -53,7 +53,7 @@ impl Envelope {
                 items.into_iter().nth(failed).unwrap_or_default()
             }
             Ok(root) => root,
-            // A proxy's one line of text can say when to come back. A page of HTML says nothing reliable.
+            // A proxy's short plain-text error may include a retry delay. An HTML page has nothing reliable.
             Err(_) if body.len() <= 512 && !body.contains(&b'<') => Value::from(String::from_utf8_lossy(body)),
             Err(_) => Value::Null,
         };
@@ -66,8 +66,8 @@ impl Envelope {
             names.extend(names_of(&root));
         }
         let mut message = wording.to_lowercase();
-        // OpenRouter keeps its upstream's error here. It is put as a complaint about the input, so that what it
-        // says about OpenRouter's own account does not count.
+        // OpenRouter keeps its upstream's error here. Prefix it as a complaint about the input, so that remarks about
+        // OpenRouter's own upstream account are ignored.
         if let Some(raw) = error["metadata"]["raw"].as_str().filter(|_| error["code"] == 400) {
             let upstream = serde_json::from_str::<Value>(raw).unwrap_or_default();
             let upstream = wording_of(&upstream["error"]).or(wording_of(&upstream)).unwrap_or(raw);
@@ -80,13 +80,13 @@ impl Envelope {
         self.names.iter().any(|own| names.iter().any(|name| letters(name).eq(own.chars())))
     }
 
-    /// Whether it holds neither a message nor a code, as the `error` does that some servers put beside every answer.
+    /// Whether the code and message only report success. Some servers attach such an `error` to every answer.
     pub fn is_blank(&self) -> bool {
         let is_success = |text: &str| matches!(text, "" | "0" | "200" | "ok" | "success");
         !self.names.is_empty() && is_success(&self.message) && self.names.iter().all(|name| is_success(name))
     }
 
-    /// Whether it names a part of the prompt as the field at fault.
+    /// Whether the error's `param` names a part of the prompt.
     pub fn is_about_input(&self) -> bool {
         let param = self.error["param"].as_str().unwrap_or_default();
         ["messages", "input", "prompt", "contents", "tools"].iter().any(|field| param.starts_with(field))

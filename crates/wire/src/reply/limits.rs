@@ -15,7 +15,7 @@ struct Counter<'a> {
     reset: Option<&'a str>,
 }
 
-/// The counters in a reply that took `latency` seconds.
+/// Reads the rate-limit counters in the headers of a reply that took `latency` seconds.
 pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<CounterReading> {
     let mut counters: Vec<Counter> = Vec::new();
     for (header, value) in headers {
@@ -87,7 +87,8 @@ impl Counter<'_> {
     }
 }
 
-/// Both times are rounded to the second, and the counter may have been read at any point during the call.
+/// Converts an absolute reset time to a range of seconds from now. The range allows for both timestamps being rounded
+/// to the second, and for the counter being read at any point during the call.
 fn absolute(full: Time, headers: &HeaderMap, latency: f64, now: Time) -> Range {
     let seconds = full - provider_time(headers, now);
     Range { low: (seconds - 2.0).max(0.0), high: (seconds + 1.0 + latency).max(0.0) }

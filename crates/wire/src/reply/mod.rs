@@ -1,4 +1,4 @@
-//! Reading what a provider sends back.
+//! Parses provider replies: errors, rate-limit headers, usage and streams.
 
 mod classify;
 mod codes;
@@ -18,7 +18,7 @@ pub use limits::read_limits;
 pub use sse::{Event, Framer, is_event_stream, looks_like_events};
 pub use stream::{Signal, StreamInspector};
 pub use summary::{ReplySummary, WorkState};
-pub(crate) use usage::TOKENS_AN_IMAGE;
+pub(crate) use usage::TOKENS_PER_IMAGE;
 pub use usage::UsageSeen;
 pub use wait::{seconds_in, wait_in};
 pub use whole::{Outcome, read_reply};
@@ -35,12 +35,12 @@ fn http_date(text: &str) -> Option<Time> {
     Some(Time(httpdate::parse_http_date(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64()))
 }
 
-/// The time by the provider's clock, which its absolute times are measured against.
+/// The provider's current time, from its `Date` header. Its absolute timestamps are compared with this.
 fn provider_time(headers: &HeaderMap, now: Time) -> Time {
     header(headers, "date").and_then(http_date).unwrap_or(now)
 }
 
-/// Whether a value holds anything.
+/// Whether a value is anything other than null, false or empty.
 fn is_filled(value: &RawValue) -> bool {
     match value.get().as_bytes() {
         b"null" | b"false" | b"\"\"" => false,
@@ -49,8 +49,8 @@ fn is_filled(value: &RawValue) -> bool {
     }
 }
 
-/// What Python's parser takes and JSON does not, a byte order mark and numbers that are not finite, put right. It is
-/// only for judging a reply, so it does not matter that strings change too. `None` if there is nothing to put right.
+/// Fixes what Python's parser accepts but JSON forbids: a byte order mark, `NaN` and `Infinity`. The result is only
+/// inspected, so it does not matter that strings may change too. `None` if there is nothing to fix.
 fn as_strict_json(json: &[u8]) -> Option<Vec<u8>> {
     let text = str::from_utf8(json).ok()?;
     let strict = text.trim_start_matches('\u{feff}').replace("Infinity", "0").replace("NaN", "0");

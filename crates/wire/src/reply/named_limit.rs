@@ -1,4 +1,4 @@
-//! The limit that a refusal says was hit.
+//! Extracts the exceeded limit from a rate-limit error.
 
 use std::sync::LazyLock;
 

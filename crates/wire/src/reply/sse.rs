@@ -1,4 +1,4 @@
-//! Cuts a byte stream into server-sent events, keeping every byte.
+//! Splits a byte stream into server-sent events, keeping every byte.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,7 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
 }
 
-/// Whether a body begins as a stream of events does, whatever its label.
+/// Whether a body starts like an event stream, whatever its content type.
 pub fn looks_like_events(start: &[u8]) -> bool {
     [&b"data:"[..], b"event:", b":"].iter().any(|field| start.trim_ascii_start().starts_with(field))
 }
@@ -29,7 +29,7 @@ impl Framer {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// Bytes held that are not yet a whole event.
+    /// The number of buffered bytes not yet returned as an event.
     pub fn pending(&self) -> usize {
         self.buffer.len()
     }
@@ -43,7 +43,7 @@ impl Framer {
             };
             let end = self.searched + offset;
             self.searched = end;
-            // A carriage return may be half of a pair, so the next byte has to be seen first.
+            // A CR may be the start of CRLF, so wait for the next byte.
             let pair = self.buffer[end] == b'\r' && *self.buffer.get(end + 1)? == b'\n';
             let (blank, next) = (end == self.line, end + 1 + usize::from(pair));
             if blank {
@@ -54,7 +54,7 @@ impl Framer {
         }
     }
 
-    /// What is left when the stream ends.
+    /// Returns the bytes still buffered when the stream ends.
     pub fn finish(&mut self) -> BytesMut {
         std::mem::take(self).buffer
     }

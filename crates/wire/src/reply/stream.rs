@@ -1,4 +1,4 @@
-//! Follows a stream event by event: whether it has said anything, whether it has ended, and what it used.
+//! Inspects a stream event by event, tracking whether it has produced output, whether it has ended, and its usage.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use tidegate_policy::{Usage, UsageReport};
 
 use super::usage::{UsageContext, UsageSeen, parse, read_usage, searches_in};
-use super::whole::{BROKEN_OFF, PromptFeedback, is_among};
+use super::whole::{ABORTED_REASONS, PromptFeedback, is_among};
 use super::{Event, WorkState, as_strict_json, is_filled};
 use crate::{Api, Dialect};
 
@@ -24,20 +24,20 @@ pub enum Signal {
     UsageOnly,
     /// Nothing follows.
     End,
-    /// `raised` says that the caller's SDK will raise on this event as it stands.
+    /// `raised` means that the caller's SDK raises on this event without any rewriting.
     Error {
         raised: bool,
     },
-    /// Cut, not JSON, or an end that comes too soon.
+    /// A truncated event, invalid JSON, or a premature end marker.
     Garbled,
 }
 
-/// About how much of a piece of output is the model's own, and at least a byte.
-fn bytes_said(piece: &RawValue) -> usize {
-    const WRAPPING: usize = 32;
-    // More than this at once is an image or a sound, whose size says little of its tokens.
-    const LONGEST_TEXT: usize = 16 << 10;
-    piece.get().len().saturating_sub(if piece.get().starts_with('"') { 2 } else { WRAPPING }).clamp(1, LONGEST_TEXT)
+/// Estimates the bytes of model output in a JSON value. Returns at least 1.
+fn output_bytes(piece: &RawValue) -> usize {
+    const WRAPPER_BYTES: usize = 32;
+    // A larger piece is an image or audio, whose size says little about its tokens.
+    const MAX_TEXT_BYTES: usize = 16 << 10;
+    piece.get().len().saturating_sub(if piece.get().starts_with('"') { 2 } else { WRAPPER_BYTES }).clamp(1, MAX_TEXT_BYTES)
 }
 
 /// How many bytes a chat delta holds besides its role.
@@ -54,13 +54,13 @@ impl<'de> Deserialize<'de> for Delta {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Delta, A::Error> {
-                let mut said = 0;
+                let mut bytes = 0;
                 while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
                     if key.get() != "\"role\"" && is_filled(value) {
-                        said += bytes_said(value);
+                        bytes += output_bytes(value);
                     }
                 }
-                Ok(Delta(said))
+                Ok(Delta(bytes))
             }
         }
         deserializer.deserialize_map(Fields)
@@ -122,7 +122,7 @@ struct Chunk<'a> {
 pub struct StreamInspector {
     api: Api,
     report: Option<UsageReport>,
-    /// The event that said that the call had failed also said what it had used.
+    /// The error event also reported usage.
     failed_with_usage: bool,
     id: Option<String>,
     searches: u64,
@@ -130,11 +130,11 @@ pub struct StreamInspector {
     begun: u128,
     finished: u128,
     has_content: bool,
-    bytes_said: usize,
+    output_bytes: usize,
     ended: bool,
     /// The server never gives a finish reason, so `[DONE]` is all that can end its answers.
     pub ends_without_reason: bool,
-    /// It has had content and then `[DONE]`, with no finish reason.
+    /// The stream sent content and then `[DONE]`, with no finish reason.
     pub lacks_reason: bool,
 }
 
@@ -149,7 +149,7 @@ impl StreamInspector {
             begun: 0,
             finished: 0,
             has_content: false,
-            bytes_said: 0,
+            output_bytes: 0,
             ended: false,
             ends_without_reason: false,
             lacks_reason: false,
@@ -165,22 +165,22 @@ impl StreamInspector {
         UsageSeen {
             report: self.report.clone(),
             is_final: self.is_complete() || self.failed_with_usage,
-            output_shown: self.bytes_said as u64 / 4,
+            output_shown: self.output_bytes as u64 / 4,
             id: self.id.clone(),
         }
     }
 
-    /// Whether the answer is whole, should the stream end here.
+    /// Whether the answer would be complete if the stream ended here.
     pub fn is_complete(&self) -> bool {
         self.ended || (self.begun != 0 && self.finished == self.begun)
     }
 
-    /// A proxy can add `[DONE]` to a stream that broke. Only the model gives a finish reason, or usage at the end.
+    /// A proxy can append `[DONE]` to a broken stream, so require a finish reason, or content and usage.
     fn has_answered(&self) -> bool {
         self.is_complete() || (self.has_content && self.report.is_some())
     }
 
-    pub fn see(&mut self, event: &Event) -> Signal {
+    pub fn inspect(&mut self, event: &Event) -> Signal {
         let signal = match event.data.trim_ascii() {
             b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.has_answered() => Signal::End,
             b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) => {
@@ -190,12 +190,12 @@ impl StreamInspector {
             b"" | b"[DONE]" if event.name != b"error" => Signal::Idle,
             _ if matches!(event.name, b"ping" | b"keepalive") => Signal::Idle,
             data => match serde_json::from_slice::<Chunk>(data) {
-                Ok(chunk) => self.see_chunk(event.name, &chunk),
+                Ok(chunk) => self.inspect_chunk(event.name, &chunk),
                 Err(_) if let Some(strict) = as_strict_json(data) => {
-                    return self.see(&Event { name: event.name, data: strict.into() });
+                    return self.inspect(&Event { name: event.name, data: strict.into() });
                 }
                 Err(_) if event.name == b"error" => Signal::Error { raised: false },
-                // Valid JSON of a shape that we do not know is the caller's business, and so is a named event's text.
+                // Pass on valid JSON of an unknown shape, and plain text in a named event, for the caller to handle.
                 Err(error) if error.is_data() || !(event.name.is_empty() || error.is_eof()) => Signal::Content,
                 Err(_) => Signal::Garbled,
             },
@@ -205,16 +205,16 @@ impl StreamInspector {
         signal
     }
 
-    fn see_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
+    fn inspect_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
         let inner = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok()).unwrap_or_default();
         let choices = if self.api == Api::Generate { &chunk.candidates } else { &chunk.choices };
         let choices = choices.as_deref().unwrap_or_default();
-        let has_usage = self.see_usage(chunk, &inner, choices);
-        self.bytes_said += chunk.delta.map_or(0, bytes_said);
+        let has_usage = self.record_usage(chunk, &inner, choices);
+        self.output_bytes += chunk.delta.map_or(0, output_bytes);
         let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
         let kind = parse::<&str>(chunk.event_type).map_or(kind, str::as_bytes);
         let failed_choice =
-            |choice: &Choice| choice.error.is_some_and(is_filled) || is_among(choice.finish_reason, BROKEN_OFF);
+            |choice: &Choice| choice.error.is_some_and(is_filled) || is_among(choice.finish_reason, ABORTED_REASONS);
         let nested = chunk.error.is_some_and(is_filled);
         if nested
             || name == b"error"
@@ -237,7 +237,7 @@ impl StreamInspector {
             (Api::Responses, _) if kind.ends_with(b".added") => Signal::Opening,
             (Api::Interactions, b"interaction.completed") => Signal::End,
             (Api::Interactions, b"interaction.created" | b"interaction.status_update") => {
-                // The caller may have to act next, and then nothing more need follow.
+                // If the interaction is waiting for the caller, the stream may end here.
                 let state = chunk.status.or(inner.status).and_then(WorkState::of);
                 let has_stopped = state.is_some_and(|state| state != WorkState::Running);
                 (self.begun, self.finished) = (1, has_stopped.into());
@@ -247,19 +247,19 @@ impl StreamInspector {
             (Api::Messages | Api::Responses | Api::Interactions, _) => Signal::Content,
             _ if chunk.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some()) => Signal::End,
             (Api::Chat | Api::Completions, _) if choices.is_empty() && chunk.usage.is_some() => Signal::UsageOnly,
-            _ => self.see_choices(choices),
+            _ => self.inspect_choices(choices),
         }
     }
 
-    /// Says whether the chunk has any.
-    fn see_usage(&mut self, chunk: &Chunk, inner: &Wrapper, choices: &[Choice]) -> bool {
+    /// Records the chunk's usage, and returns whether it had any.
+    fn record_usage(&mut self, chunk: &Chunk, inner: &Wrapper, choices: &[Choice]) -> bool {
         if self.id.is_none() && self.api.stores_answers() {
             self.id = parse(inner.id);
         }
         self.searches = self.searches.max(choices.iter().map(|choice| searches_in(choice.grounding)).sum());
         let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) else { return false };
         let (tier, Wrapper { tool_usage, tools, output, .. }) = (chunk.service_tier.or(inner.service_tier), *inner);
-        let beside = UsageContext {
+        let context = UsageContext {
             model: chunk.model.or(inner.model),
             tier,
             tool_usage,
@@ -267,11 +267,11 @@ impl StreamInspector {
             output,
             searches: self.searches,
         };
-        self.report = read_usage(json, beside, self.report.take());
+        self.report = read_usage(json, context, self.report.take());
         true
     }
 
-    fn see_choices(&mut self, choices: &[Choice]) -> Signal {
+    fn inspect_choices(&mut self, choices: &[Choice]) -> Signal {
         let mut signal = Signal::Opening;
         for choice in choices {
             let bit = 1 << (choice.index.unwrap_or(0) % 128);
@@ -279,8 +279,8 @@ impl StreamInspector {
             if choice.finish_reason.is_some_and(is_filled) {
                 self.finished |= bit;
             }
-            self.bytes_said +=
-                choice.delta.as_ref().map_or(0, |delta| delta.0) + choice.text.or(choice.content).map_or(0, bytes_said);
+            self.output_bytes +=
+                choice.delta.as_ref().map_or(0, |delta| delta.0) + choice.text.or(choice.content).map_or(0, output_bytes);
             let fields = [choice.text, choice.content, choice.finish_reason];
             if matches!(choice.delta, Some(Delta(1..))) || fields.into_iter().flatten().any(is_filled) {
                 signal = Signal::Content;

@@ -1,4 +1,4 @@
-//! What any reply, event or line of results says of itself, whichever API it is from.
+//! Extracts the id, model, state and usage from a reply, event or batch result line of any API.
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -7,13 +7,13 @@ use tidegate_policy::UsageReport;
 use super::is_filled;
 use super::usage::{UsageContext, parse, read_usage, searches_in};
 
-/// How deep the APIs wrap a result: Gemini's batches have the most.
+/// The deepest nesting of a result in any API. Gemini's batches nest the deepest.
 const MAX_WRAPPING: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkState {
     Running,
-    /// It waits for the caller.
+    /// The work is waiting for the caller.
     Idle,
     Failed,
     Ended,
@@ -40,11 +40,11 @@ pub struct ReplySummary {
     pub report: Option<UsageReport>,
     /// The file that holds a batch's results.
     pub results_file: Option<String>,
-    /// Or the results themselves.
+    /// A batch's results, if they are inline.
     pub results: Option<Vec<ReplySummary>>,
     /// The length of a video.
     pub seconds: Option<u64>,
-    /// Of a file.
+    /// The size of a file.
     pub bytes: Option<u64>,
 }
 
@@ -111,7 +111,7 @@ impl ReplySummary {
         let inner = wrappers.into_iter().flatten().find(|json| json.get().starts_with('{'));
         let inner = inner.and_then(read).unwrap_or_default();
         let candidates: Vec<Candidate> = parse(own.candidates).unwrap_or_default();
-        let beside = UsageContext {
+        let context = UsageContext {
             model: None,
             tier: own.service_tier,
             tool_usage: own.tool_usage,
@@ -130,7 +130,7 @@ impl ReplySummary {
             state: (own.status.and_then(WorkState::of))
                 .or((parse(own.done) == Some(true)).then_some(done))
                 .or(inner.state),
-            report: own.usage.and_then(|json| read_usage(json, beside, None)).or(inner.report),
+            report: own.usage.and_then(|json| read_usage(json, context, None)).or(inner.report),
             results_file: parse(own.output_file_id).or(inner.results_file),
             results: listed.or_else(|| read(own.inlined?)?.results).or(inner.results),
             seconds: number(own.seconds),

@@ -7,31 +7,31 @@ use tidegate_policy::{Extras, Tier, Usage, UsageReport};
 
 use crate::tier::read_tier;
 
-/// What OpenAI's image tool draws with, unless it is told otherwise.
+/// The model that OpenAI's image tool uses by default.
 const DEFAULT_IMAGE_MODEL: &str = "gpt-image-1";
 /// The tokens of a large image of high quality.
-pub(crate) const TOKENS_AN_IMAGE: u64 = 6500;
+pub(crate) const TOKENS_PER_IMAGE: u64 = 6500;
 
-/// What a reply has shown of its cost.
+/// The usage observed so far in a reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UsageSeen {
     pub report: Option<UsageReport>,
     /// The provider has finished, so nothing is missing from the report, if there is one.
     pub is_final: bool,
-    /// About how many tokens of output it has shown.
+    /// An estimate of the output tokens received so far.
     pub output_shown: u64,
-    /// What the provider keeps the answer under.
+    /// The id under which the provider stores the answer.
     pub id: Option<String>,
 }
 
 impl UsageSeen {
-    /// Counts from before the end would be too low.
+    /// The final usage. `None` until the provider has finished, because earlier counts would be too low.
     pub fn usage(&self) -> Option<Usage> {
         self.report.as_ref().filter(|_| self.is_final).map(|report| report.usage)
     }
 }
 
-/// What stands beside a usage object, and is billed with it.
+/// Fields outside the usage object that also affect billing.
 #[derive(Clone, Copy, Default)]
 pub(super) struct UsageContext<'a> {
     pub model: Option<&'a RawValue>,
@@ -94,7 +94,7 @@ struct Fields<'a> {
     thoughts: Option<u64>,
     #[serde(rename = "toolUsePromptTokenCount", alias = "total_tool_use_tokens")]
     tool_prompts: Option<u64>,
-    // The rest is read apart, so that a surprise in one of them does not lose the counts.
+    // The remaining fields are parsed separately, so that an unexpected shape in one does not lose the counts.
     #[serde(borrow, rename = "serviceTier", alias = "speed")]
     tier: Option<&'a RawValue>,
     service_tier: Option<&'a RawValue>,
@@ -157,7 +157,7 @@ pub(super) fn searches_in(grounding: Option<&RawValue>) -> u64 {
 }
 
 impl Fields<'_> {
-    /// Streams restate usage cumulatively, so what they leave out is kept from `old`.
+    /// Streams report usage cumulatively, so counts missing from this report are kept from `old`.
     fn usage(&self, old: Usage) -> Usage {
         let details = self.prompt_tokens_details.or(self.input_tokens_details);
         let mut usage = old;
@@ -218,7 +218,7 @@ impl Fields<'_> {
 
     fn stated_usd(&self) -> Option<f64> {
         let (cost, list_cost) = (value(self.cost), value(self.list_cost));
-        // With the caller's own key, OpenRouter's `cost` is only its fee.
+        // With `is_byok` (bring your own key), OpenRouter's `cost` is only its fee.
         let upstream = self.cost_details.filter(|_| parse(self.is_byok) == Some(true));
         let upstream = value(upstream)["upstream_inference_cost"].as_f64().unwrap_or(0.0);
         let cents = list_cost["amount"].as_str().filter(|_| list_cost["currency"] == "USD");
@@ -229,7 +229,7 @@ impl Fields<'_> {
         stated.filter(|usd| usd.is_finite() && *usd >= 0.0)
     }
 
-    /// Anthropic's totals leave out compaction, advisors and models that gave way to a fallback.
+    /// Splits usage by model pass. Anthropic's totals omit compaction, advisors and models replaced by a fallback.
     fn passes(&self, whole: Usage) -> Option<Vec<(Option<String>, Usage)>> {
         let iterations = parse::<Vec<Fields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
         let extras = Extras { is_regional: whole.extras.is_regional, ..Extras::default() };
@@ -263,7 +263,7 @@ impl UsageContext<'_> {
     fn estimated_images(&self) -> Option<Usage> {
         let output = self.output?.get().as_bytes();
         let count = memchr::memmem::find_iter(output, b"\"image_generation_call\"").count() as u64;
-        let extras = Extras { image_output: count * TOKENS_AN_IMAGE, ..Extras::default() };
+        let extras = Extras { image_output: count * TOKENS_PER_IMAGE, ..Extras::default() };
         (count > 0).then_some(Usage { output: extras.image_output, extras, ..Usage::default() })
     }
 
@@ -275,26 +275,26 @@ impl UsageContext<'_> {
 }
 
 /// Reads a usage object. What it leaves out is kept from `before`.
-pub(super) fn read_usage(json: &RawValue, beside: UsageContext, before: Option<UsageReport>) -> Option<UsageReport> {
+pub(super) fn read_usage(json: &RawValue, context: UsageContext, before: Option<UsageReport>) -> Option<UsageReport> {
     let Some(fields) = parse::<Fields>(Some(json)) else { return before };
     let old = before.unwrap_or_default();
-    let (mut usage, tool_usage) = (fields.usage(old.usage), value(beside.tool_usage));
-    usage.extras.searches = usage.extras.searches.max(beside.searches(&tool_usage));
-    // Only a batch's own results are in that tier, whatever a reply echoes.
-    if let Some(tier) = beside.tier.map(|json| read_tier(json.get().as_bytes())).filter(|tier| *tier != Tier::Batch) {
+    let (mut usage, tool_usage) = (fields.usage(old.usage), value(context.tool_usage));
+    usage.extras.searches = usage.extras.searches.max(context.searches(&tool_usage));
+    // Only batch results are billed at the batch tier, so ignore a reply that echoes that tier.
+    if let Some(tier) = context.tier.map(|json| read_tier(json.get().as_bytes())).filter(|tier| *tier != Tier::Batch) {
         usage.tier = tier;
     }
     let reported = UsageContext::reported_images(&tool_usage);
-    let images = reported.or_else(|| beside.estimated_images());
-    let with_images = || images.map(|images| vec![(None, usage), (Some(beside.image_model()), images)]);
+    let images = reported.or_else(|| context.estimated_images());
+    let with_images = || images.map(|images| vec![(None, usage), (Some(context.image_model()), images)]);
     let report = UsageReport {
         usage,
         passes: fields.passes(usage).or_else(with_images).unwrap_or(old.passes),
         stated_usd: fields.stated_usd().or(old.stated_usd),
-        model: old.model.or_else(|| parse(beside.model)),
+        model: old.model.or_else(|| parse(context.model)),
         is_estimate: images.is_some() && reported.is_none(),
     };
-    // Servers that do not count send zeros.
-    let says_something = usage.input > 0 || usage.output > 0 || usage.extras.seconds > 0;
-    (says_something || !report.passes.is_empty() || report.stated_usd > Some(0.0)).then_some(report)
+    // Servers that do not count tokens send zeros.
+    let has_counts = usage.input > 0 || usage.output > 0 || usage.extras.seconds > 0;
+    (has_counts || !report.passes.is_empty() || report.stated_usd > Some(0.0)).then_some(report)
 }

@@ -1,4 +1,4 @@
-//! How long a provider says to wait, in all its spellings.
+//! Parses a provider's retry delay from headers or from an error body.
 
 use std::sync::LazyLock;
 
@@ -10,10 +10,10 @@ use super::envelope::Envelope;
 use super::{header, http_date, provider_time};
 
 /// A wait beyond ten years is an overflow or a mistake.
-const LONGEST: f64 = 10.0 * 365.0 * 86_400.0;
+const MAX_WAIT_SECS: f64 = 10.0 * 365.0 * 86_400.0;
 
 fn usable(seconds: f64) -> Option<f64> {
-    (0.0..=LONGEST).contains(&seconds).then_some(seconds)
+    (0.0..=MAX_WAIT_SECS).contains(&seconds).then_some(seconds)
 }
 
 /// The seconds in a bare number, or in a duration such as `450ms`, `1m26.4s` or `2 minutes`.
@@ -54,7 +54,7 @@ fn in_prose(message: &str) -> Option<f64> {
     seconds_in(&HINT.captures(message)?[1])
 }
 
-/// A reset given as seconds to wait, or as a time since the epoch in seconds or milliseconds.
+/// Seconds until a reset, which is given as a delay in seconds or as a Unix time in seconds or milliseconds.
 fn until_reset(text: &str, now: Time) -> Option<f64> {
     match text.parse::<f64>().ok()? {
         milliseconds @ 1e12.. => usable(Time(milliseconds / 1000.0).since(now)),
@@ -63,7 +63,7 @@ fn until_reset(text: &str, now: Time) -> Option<f64> {
     }
 }
 
-/// The wait that a reply's headers state, whatever its status.
+/// The retry delay in a reply's headers, in seconds, whatever its status.
 pub fn wait_in(headers: &HeaderMap, now: Time) -> Option<f64> {
     stated_wait(headers, &Envelope::default(), now)
 }

@@ -1,4 +1,4 @@
-//! Judges a reply that was not streamed.
+//! Classifies a non-streamed reply as an answer, an error or empty.
 
 use std::collections::BTreeMap;
 
@@ -15,12 +15,12 @@ use crate::Api;
 
 #[derive(Debug, PartialEq)]
 pub enum Outcome {
-    /// `blocked` says that the provider would not read the prompt. That is its answer, and is passed on.
+    /// `blocked` means that the provider refused the prompt. That counts as its answer, and goes to the caller.
     Answer {
         seen: UsageSeen,
         blocked: bool,
     },
-    Fault(ProviderError),
+    Error(ProviderError),
     /// A 200 with neither an answer nor an error, or one whose finish reason says that the model failed.
     Empty,
 }
@@ -73,11 +73,11 @@ struct Reply<'a> {
     feedback: Option<PromptFeedback<'a>>,
 }
 
-/// Finish reasons which say that the server broke off. Whatever came before is no whole answer.
-pub(super) const BROKEN_OFF: &[&str] = &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
-/// Gemini's reasons for giving up, which another try can get past. Its filters have reasons of their own.
-const GAVE_UP: &[&str] = &["malformed_function_call", "malformed_response", "other"];
-/// Fields that describe a reply or an error, and so are no answer in any shape.
+/// Finish reasons that mean the server aborted, so any output is incomplete.
+pub(super) const ABORTED_REASONS: &[&str] = &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
+/// Gemini's finish reasons for failures that a retry may fix. Its content filters use other reasons.
+const GEMINI_FAILURE_REASONS: &[&str] = &["malformed_function_call", "malformed_response", "other"];
+/// Metadata fields of a reply or an error, which never count as output.
 const METADATA: &[&str] = &[
     "id",
     "object",
@@ -118,7 +118,7 @@ impl Candidate<'_> {
             let content = serde_json::from_str::<Value>(content.get()).unwrap_or_default();
             content["parts"].as_array().into_iter().flatten().any(|part| part["thought"] != true && part["text"] != "")
         };
-        is_among(self.finish_reason, GAVE_UP) && !self.content.is_some_and(has_output)
+        is_among(self.finish_reason, GEMINI_FAILURE_REASONS) && !self.content.is_some_and(has_output)
     }
 }
 
@@ -128,7 +128,7 @@ impl Reply<'_> {
         choices.chain([self.error]).flatten().any(is_error) || is_among(self.status, &["failed"])
     }
 
-    fn beside(&self) -> UsageContext<'_> {
+    fn usage_context(&self) -> UsageContext<'_> {
         let searches = self.candidates.iter().flatten().map(|candidate| searches_in(candidate.grounding)).sum();
         UsageContext {
             model: self.model,
@@ -144,19 +144,19 @@ impl Reply<'_> {
         self.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some())
     }
 
-    /// Whether it holds an answer, if it has the field for one.
+    /// Whether the reply holds an answer. `None` if it lacks the API's answer field.
     fn answers(&self, api: Api) -> Option<bool> {
         match api {
             Api::Generate => Some(self.candidates.as_ref()?.iter().any(|candidate| !candidate.gave_up())),
             Api::Chat | Api::Completions => {
-                Some(self.choices.as_ref()?.iter().any(|choice| !is_among(choice.finish_reason, BROKEN_OFF)))
+                Some(self.choices.as_ref()?.iter().any(|choice| !is_among(choice.finish_reason, ABORTED_REASONS)))
             }
             Api::Decisions | Api::GeminiDecisions => self.answers.map(is_filled),
             Api::Responses | Api::Interactions => {
-                self.output.or(self.status).map(|_| !is_among(self.status, BROKEN_OFF))
+                self.output.or(self.status).map(|_| !is_among(self.status, ABORTED_REASONS))
             }
             Api::Messages if is_among(self.stop_reason, &["refusal"]) => Some(true),
-            Api::Messages => self.content.map(|_| !is_among(self.stop_reason, BROKEN_OFF)),
+            Api::Messages => self.content.map(|_| !is_among(self.stop_reason, ABORTED_REASONS)),
             Api::Embeddings | Api::GeminiEmbeddings => self.data.or(self.embedding).or(self.embeddings).map(is_filled),
         }
     }
@@ -172,16 +172,16 @@ fn parse_all<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Vec<T> {
 }
 
 pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> Outcome {
-    let fault = || Outcome::Fault(classify(status, headers, body, now));
+    let provider_error = || Outcome::Error(classify(status, headers, body, now));
     if !status.is_success() {
-        return fault();
+        return provider_error();
     }
     let replies = parse_all::<Reply>(body);
     if let Some(strict) = replies.is_empty().then(|| as_strict_json(body)).flatten() {
         return read_reply(api, status, headers, &strict, now);
     }
     if replies.iter().any(Reply::failed) {
-        return fault();
+        return provider_error();
     }
     let blocked = replies.iter().any(Reply::blocked);
     let answers = replies.iter().filter_map(|reply| reply.answers(api)).max();
@@ -190,8 +190,8 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         let mut seen = seen(
             replies
                 .iter()
-                .filter_map(|reply| Some((reply.usage.or(reply.usage_metadata)?, reply.beside())))
-                .fold(None, |before, (json, beside)| read_usage(json, beside, before)),
+                .filter_map(|reply| Some((reply.usage.or(reply.usage_metadata)?, reply.usage_context())))
+                .fold(None, |before, (json, context)| read_usage(json, context, before)),
         );
         if let Some(reply) = replies.first().filter(|_| api.stores_answers()) {
             seen.id = parse(reply.id);
@@ -205,20 +205,20 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
     let field = |name: &str| objects.iter().rev().find_map(|object| object.get(name).copied());
     let error = Envelope::of(body);
     let has_message = !error.wording.is_empty() && !error.is_blank();
-    // Text beside an error's message is a trace id or the like.
+    // A string next to an error message is a trace id or similar, not output.
     let is_output = |value: &RawValue| {
         is_filled(value) && (value.get().starts_with(['{', '[']) || (!has_message && value.get().starts_with('"')))
     };
     let has_output =
         objects.iter().flatten().any(|(name, value)| !METADATA.contains(&name.as_str()) && is_output(value));
     if field("error").is_some_and(is_error) {
-        fault()
+        provider_error()
     } else if answers.is_none() && has_output && error.status().is_none() {
         let usage = field("usage").or(field("usageMetadata"));
-        let beside = UsageContext { tier: field("service_tier"), ..UsageContext::default() };
-        Outcome::Answer { seen: seen(usage.and_then(|json| read_usage(json, beside, None))), blocked: false }
+        let context = UsageContext { tier: field("service_tier"), ..UsageContext::default() };
+        Outcome::Answer { seen: seen(usage.and_then(|json| read_usage(json, context, None))), blocked: false }
     } else if has_message && !objects.is_empty() {
-        fault()
+        provider_error()
     } else {
         Outcome::Empty
     }

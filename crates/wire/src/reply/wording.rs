@@ -1,7 +1,7 @@
-//! What an error's message says, in the words that vendors and self-hosted servers have in common.
+//! Matches error messages against phrases that vendors and self-hosted servers commonly use.
 //!
-//! A message can quote the prompt, and a prompt can say anything. So quotations are not read, and neither is a claim
-//! about the account that follows a complaint about the input.
+//! A message can quote the prompt, which can contain any phrase. So quoted text is ignored, as is a phrase about the
+//! account that follows a complaint about the input.
 
 use std::sync::LazyLock;
 
@@ -21,7 +21,7 @@ type Pattern = LazyLock<Regex>;
 
 static QUOTATION: Pattern =
     any_of![r#""(?:\\.|[^"\\])*(?:"|$)"#, r"`[^`]*(?:`|$)", r"\B'(?s:.*?)(?:'\B|$)", r"“[^”]*”"];
-/// Where a proxy's message goes on with its upstream's, in JSON or as Python prints it.
+/// Matches the start of an upstream message nested in a proxy's, in JSON or as Python prints it.
 static INNER_MESSAGE: Pattern = any_of![r#"['"]message['"]: ?['"]"#];
 static COMPLAINT: Pattern = any_of![
     r"\b(?:invalid|unsupported|unknown|unrecognized|unexpected|expected|malformed|validation|parse|parsing|got)\b",
@@ -61,7 +61,7 @@ static FILTERED: Pattern = any_of![
     r"content (?:management |filtering )?policy|violat\w+ our usage polic|content exists risk",
     r"(?:inappropriate|sensitive|unsafe) content|敏感内容",
 ];
-/// What a model's chat template or its kind rules out, which self-hosted servers report as a 500.
+/// Input that a model or its chat template does not support, which self-hosted servers report as a 500.
 static UNUSABLE_INPUT: Pattern = any_of![
     r"jinja exception|templateerror|template error|error rendering prompt|roles must alternate",
     r"(?:image|audio|video) input is not supported|not a multimodal model|does not support (?:tools|images|vision)",
@@ -72,7 +72,7 @@ static OVERLOADED: Pattern = any_of![
     r"resource (?:has been )?exhausted",
 ];
 static THROTTLED: Pattern = any_of![r"rate limit|too many requests|throttl|concurren"];
-/// Alibaba words a minute's limit exactly as OpenAI words an empty balance, but for the anchor of its link.
+/// Alibaba's per-minute limit error has the same text as OpenAI's empty-balance error, except for its link's anchor.
 static SHORT_PERIOD: Pattern = any_of![r"(?:per[ -]|/ ?)(?:min|minute|sec|second)\b|\b[rtq]p[ms]\b|#token-limit"];
 static LONG_PERIOD: Pattern = any_of![
     r"(?:per[ -]|/ ?)(?:hour|day|week|month)\b|\b[rt]p[hd]\b",
@@ -104,7 +104,7 @@ impl<'a> Wording<'a> {
         let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
         let inner = INNER_MESSAGE.find(message).filter(|found| !complains(&message[..found.start()]));
         let own = &message[inner.map_or(0, |found| found.end())..];
-        // One quoted word is a name, and too short to hold a claim.
+        // Keep a single quoted word: it is a name, and too short to match a phrase.
         let unquoted = QUOTATION.replace_all(own, |found: &regex_lite::Captures| {
             if found[0].bytes().all(|byte| byte.is_ascii_graphic()) { found[0].to_owned() } else { "''".to_owned() }
         });
@@ -144,7 +144,7 @@ impl<'a> Wording<'a> {
         FILTERED.is_match(&self.unquoted)
     }
 
-    /// Read with its quotations, since a template's error comes after a cut piece of the template's source.
+    /// Includes quoted text, because a template's error follows a truncated excerpt of the template's source.
     pub fn unusable_input(&self) -> bool {
         UNUSABLE_INPUT.is_match(self.message)
     }
@@ -153,7 +153,7 @@ impl<'a> Wording<'a> {
         SHORT_PERIOD.is_match(self.message)
     }
 
-    /// Whether the only limit that it names is one of an hour or more.
+    /// Whether the message mentions a limit per hour or longer, and no shorter one.
     pub fn long_period(&self) -> bool {
         LONG_PERIOD.is_match(self.message) && !self.short_period()
     }

@@ -1,4 +1,4 @@
-//! Tallies what a model will read: text, schemas and media, wherever a dialect nests them.
+//! Counts the input that a model will read: text, schemas and media, wherever a dialect nests them.
 
 use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
@@ -9,9 +9,9 @@ use super::text::TextCounts;
 use super::tokens::{Token, Tokens};
 use crate::Dialect;
 
-pub(super) const DEEPEST: usize = 256;
-/// What media given by URL or file id is taken to cost until usage shows otherwise.
-const REFERENCED_MEDIA: f64 = 1000.0;
+pub(super) const MAX_DEPTH: usize = 256;
+/// Assumed token cost of media given by URL or file id, until reported usage corrects it.
+const REFERENCED_MEDIA_TOKENS: f64 = 1000.0;
 
 /// The part of a body that a value belongs to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub(super) enum Section {
     Settings,
 }
 
-/// An object or array that is open.
+/// A JSON object or array whose closing bracket has not been reached.
 #[derive(Default)]
 struct Frame<'a> {
     key: &'a [u8],
@@ -40,7 +40,7 @@ impl Frame<'_> {
     }
 }
 
-/// What a call's `references` are if it names only this.
+/// The value of `Scan::references` for a call that refers only to `name`.
 pub fn reference_hash(name: &[u8]) -> u64 {
     let mut hasher = DefaultHasher::new();
     hasher.write(name);
@@ -54,17 +54,17 @@ pub(super) struct Content<'a> {
     pub symbols: f64,
     pub media: f64,
     pub messages: Vec<Range<usize>>,
-    /// Where the counted strings stand, if they are to be counted exactly.
+    /// Byte ranges of the counted strings. Collected only for exact counting.
     pub strings: Option<Vec<Range<usize>>>,
     pub cacheable: bool,
     pub hidden_input: bool,
-    /// A hash of the names of what the provider holds, and will add to the input.
+    /// A hash of the ids of stored content that the provider will add to the input.
     pub references: Option<u64>,
     pub has_effects: bool,
     frames: Vec<Frame<'a>>,
 }
 
-/// Keys that give a conversation its shape. The model does not read them.
+/// Whether a key only structures the conversation. The model does not read such keys.
 fn is_structure(key: &[u8]) -> bool {
     matches!(
         key,
@@ -72,7 +72,7 @@ fn is_structure(key: &[u8]) -> bool {
     ) || is_label(key)
 }
 
-/// Keys whose values the model does not read either.
+/// Whether the model reads neither this key nor its value.
 fn is_label(key: &[u8]) -> bool {
     matches!(
         key,
@@ -81,7 +81,7 @@ fn is_label(key: &[u8]) -> bool {
 }
 
 impl<'a> Content<'a> {
-    /// Reads the next value, and returns where it stands.
+    /// Reads the next JSON value and returns its byte range.
     pub fn read(
         &mut self,
         tokens: &mut Tokens<'a>,
@@ -94,7 +94,7 @@ impl<'a> Content<'a> {
             let span = tokens.span();
             let start = *start.get_or_insert(span.start);
             match token {
-                Token::Open if self.frames.len() == DEEPEST => return Err(ScanError::TooDeep),
+                Token::Open if self.frames.len() == MAX_DEPTH => return Err(ScanError::TooDeep),
                 Token::Open => self.frames.push(Frame { key, start: span.start, ..Frame::default() }),
                 Token::Close => self.close(section, dialect, span.end),
                 _ if section == Section::Settings => {}
@@ -117,7 +117,7 @@ impl<'a> Content<'a> {
         Ok(0..0)
     }
 
-    /// `text` is the last of `tokens`.
+    /// Adds `text` to the counts. It must be the token that `tokens` returned last.
     fn count(&mut self, text: &[u8], tokens: &Tokens) {
         self.text.add(&tokens.counts, text);
         if let Some(strings) = &mut self.strings {
@@ -163,7 +163,7 @@ impl<'a> Content<'a> {
             (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,
             (b"type", b"item_reference") => self.hidden_input = true,
             (b"type", b"input_image" | b"image") => frame.is_image = true,
-            // A cache marker's own fields.
+            // Skip labels and the fields of `cache_control`.
             _ if frame.key == b"cache_control" || is_label(key) => {}
             (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::of_mime(text),
             (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
@@ -173,33 +173,33 @@ impl<'a> Content<'a> {
             (b"result", _) if is_encoded(text) && text.len() > 10_000 => {
                 self.media += Media::Image.tokens(text.len(), dialect);
             }
-            // Sealed reasoning: the provider knows what it stands for, and we do not.
+            // Encrypted reasoning: only the provider knows how many tokens it expands to.
             (b"signature" | b"data" | b"encrypted_content" | b"thoughtSignature" | b"thought_signature", _)
                 if is_encoded(text) =>
             {
                 self.hidden_input = true;
             }
             (b"file_id" | b"file_url" | b"fileUri" | b"file_uri" | b"uri", _) if frame.may_be_long() => {
-                self.refer();
-                self.name_reference(text);
+                self.add_referenced_media();
+                self.add_named_reference(text);
             }
-            (b"image_url" | b"file_id" | b"file_url" | b"fileUri" | b"file_uri", _) => self.refer(),
+            (b"image_url" | b"file_id" | b"file_url" | b"fileUri" | b"file_uri", _) => self.add_referenced_media(),
             (b"url", _) if frame.key == b"source" && text.ends_with(b".pdf") => {
-                self.refer();
-                self.name_reference(text);
+                self.add_referenced_media();
+                self.add_named_reference(text);
             }
-            (b"url", _) if matches!(frame.key, b"image_url" | b"source") => self.refer(),
+            (b"url", _) if matches!(frame.key, b"image_url" | b"source") => self.add_referenced_media(),
             _ => self.count(text, tokens),
         }
     }
 
-    pub fn name_reference(&mut self, name: &[u8]) {
+    pub fn add_named_reference(&mut self, name: &[u8]) {
         self.hidden_input = true;
         self.references = Some(self.references.unwrap_or(0).wrapping_add(reference_hash(name)));
     }
 
-    fn refer(&mut self) {
-        self.media += REFERENCED_MEDIA;
+    fn add_referenced_media(&mut self) {
+        self.media += REFERENCED_MEDIA_TOKENS;
         self.hidden_input = true;
     }
 }

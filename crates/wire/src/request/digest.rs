@@ -1,5 +1,5 @@
-//! Digests that are equal for texts that differ only in ways that are no progress: case, spacing, the time of day,
-//! and the number of the attempt. Any other difference, down to one digit, may be a new item of work.
+//! Digests for loop detection. They ignore differences that do not show progress: case, spacing, the time of day and
+//! attempt numbers. Any other difference, even one digit, may mean a new item of work.
 
 use jiff::civil::{Date, date};
 use tidegate_policy::Time;
@@ -7,12 +7,12 @@ use tidegate_policy::Time;
 use super::tokens::{Token, Tokens};
 use super::tool_result::without_noise;
 
-/// A longer result is compared as it is, which is several times faster.
+/// Longer tool results are compared without removing noise, which is several times faster.
 pub(super) const MAX_CLEANED_BYTES: usize = 16 << 10;
-const COUNTERS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
+const ATTEMPT_WORDS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
 
-/// Unrelated bits for each byte, and the same for a letter in either case.
-const SCATTERED: [u64; 256] = {
+/// A pseudo-random value for each byte. Upper- and lower-case letters share a value.
+const BYTE_HASHES: [u64; 256] = {
     let (mut table, mut byte) = ([0; 256], 0);
     while byte < table.len() {
         let spread = ((byte as u8).to_ascii_lowercase() as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
@@ -26,7 +26,7 @@ const SCATTERED: [u64; 256] = {
 struct Digest {
     hash: u64,
     after_counter: bool,
-    /// A time on another day is what the text is about, and not when it was written.
+    /// Keeps timestamps more than two days from now in the digest: they are content, not the time of writing.
     keeps_other_days: bool,
     now: Time,
 }
@@ -36,7 +36,7 @@ fn is_on_another_day(number: &[u8], now: Time) -> bool {
     day.is_some_and(|day| (day.duration_since(date(1970, 1, 1)).as_secs_f64() - now.0).abs() > 2.0 * 86_400.0)
 }
 
-/// Whether a run of digits and separators has a time of day, or is the present as a count since the epoch.
+/// Whether a run of digits and separators contains a time of day, or is a Unix timestamp within a day of `now`.
 fn is_time(number: &[u8], now: Time) -> bool {
     if number.len() < "0:00:00".len() {
         return false;
@@ -57,9 +57,9 @@ impl Digest {
     }
 
     fn mix(&mut self, bytes: &[u8]) {
-        // Spaces come at no regular step, so passing over them by arithmetic is faster than by a branch.
+        // Spaces occur unpredictably, so a branchless select skips them faster than a branch would.
         self.hash = bytes.iter().fold(self.hash, |hash, byte| {
-            let mixed = hash.wrapping_mul(33).wrapping_add(SCATTERED[usize::from(*byte)]);
+            let mixed = hash.wrapping_mul(33).wrapping_add(BYTE_HASHES[usize::from(*byte)]);
             std::hint::select_unpredictable(*byte == b' ', hash, mixed)
         });
     }
@@ -70,7 +70,7 @@ impl Digest {
             self.mix(plain);
             if let Some(last) = plain.iter().rposition(u8::is_ascii_alphabetic) {
                 let word = plain[..=last].rsplit(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
-                self.after_counter = COUNTERS.iter().any(|counter| counter.eq_ignore_ascii_case(word));
+                self.after_counter = ATTEMPT_WORDS.iter().any(|counter| counter.eq_ignore_ascii_case(word));
             }
             let is_in_number = |byte: &u8| byte.is_ascii_digit() || b":.-/+TZ".contains(byte);
             let length = match rest {
@@ -82,7 +82,7 @@ impl Digest {
             match piece {
                 br"\n" | br"\r" | br"\t" => {}
                 [b'0'..=b'9', ..] if self.keeps_other_days && is_on_another_day(piece, self.now) => {
-                    // A space may stand between the day and its time.
+                    // A space may separate the date from its time.
                     let time = text.iter().skip(1).take_while(|byte| is_in_number(byte)).count();
                     self.mix(piece);
                     self.mix(&text[..text.len().min(1 + time)]);
@@ -102,15 +102,15 @@ pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
 
 fn before_number_or_escape(text: &[u8]) -> usize {
     let is_either = |byte: &u8| byte.is_ascii_digit() | (*byte == b'\\');
-    // A fold does not stop early, and so is done with vector instructions.
+    // A fold has no early exit, so the compiler can vectorise it.
     let steps =
         text.as_chunks::<16>().0.iter().take_while(|step| !step.iter().fold(false, |any, byte| any | is_either(byte)));
     let clear = 16 * steps.count();
     text[clear..].iter().position(is_either).map_or(text.len(), |at| clear + at)
 }
 
-/// Whether a string is an id that the provider made up, and so is new every time.
-fn is_given_id(key: &[u8], value: &[u8]) -> bool {
+/// Whether a string is a provider-generated id, which differs on every call.
+fn is_generated_id(key: &[u8], value: &[u8]) -> bool {
     let prefixes: [&[u8]; 6] = [b"call_", b"toolu_", b"fc_", b"msg_", b"rs_", b"resp_"];
     matches!(key, b"call_id" | b"tool_call_id" | b"tool_use_id" | b"previous_response_id")
         || (key == b"id" && prefixes.iter().any(|prefix| value.starts_with(prefix)))
@@ -128,7 +128,7 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
             Token::String(value) if key == b"output" && value.len() <= MAX_CLEANED_BYTES => {
                 digest.add(&without_noise(value))
             }
-            Token::String(value) | Token::Literal(value) if !is_given_id(key, value) => {
+            Token::String(value) | Token::Literal(value) if !is_generated_id(key, value) => {
                 digest.add(value);
                 digest.mix(b",");
             }
@@ -138,11 +138,11 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
     digest.hash
 }
 
-/// A digest of what the model said, in a reply or in all the events of a stream, however that is cut into chunks.
+/// A digest of the model's output in a reply or a whole stream. It does not depend on how the stream is chunked.
 pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
     let (mut digest, mut key, mut depth, mut arguments_at) = (Digest::new(now), &b""[..], 0_usize, None);
     for token in Tokens::new(reply) {
-        let is_said =
+        let is_output =
             matches!(key, b"content" | b"text" | b"delta" | b"name" | b"arguments" | b"partial_json" | b"input");
         let is_media = matches!(key, b"data" | b"result" | b"url");
         match token {
@@ -156,7 +156,7 @@ pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
                 arguments_at.take_if(|at| *at == depth);
             }
             Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_at.is_some() => digest.add(text),
-            Token::String(text) if is_said || is_media => digest.add(text),
+            Token::String(text) if is_output || is_media => digest.add(text),
             _ => {}
         }
         key = if let Token::Key(name) = token { name } else { b"" };

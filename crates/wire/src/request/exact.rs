@@ -9,8 +9,8 @@ use super::scan::{ScanError, walk};
 use super::tokens::Tokens;
 use crate::Api;
 
-/// The tokenizer's time grows faster than its input on long runs of one kind, so text is counted in pieces.
-const PIECE: usize = 8192;
+/// Text is counted in pieces, because the tokenizer takes superlinear time on long runs of similar characters.
+const MAX_PIECE_BYTES: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct ExactCounter(fn() -> &'static CoreBPE);
@@ -24,14 +24,14 @@ impl ExactCounter {
         }
     }
 
-    /// The input of a body that has been scanned. Framing and media stay estimates.
+    /// Counts the input tokens of a body that has passed `scan`. Framing and media remain estimates.
     pub fn count(self, api: Api, body: &[u8]) -> Result<InputMix, ScanError> {
         let mut content = Content::default();
         content.strings = Some(Vec::new());
         let estimate = walk(api, body, &mut Tokens::new(body), &mut content)?.demand.input;
         let count_string = |json: &[u8]| match serde_json::from_slice::<String>(json) {
             Ok(text) => self.count_text(&text),
-            // Half a surrogate pair is no Rust string.
+            // A string with half a surrogate pair cannot be decoded, so estimate it.
             Err(_) => json.len() / 3,
         };
         let words: usize = content.strings.iter().flatten().map(|span| count_string(&body[span.clone()])).sum();
@@ -41,11 +41,11 @@ impl ExactCounter {
     fn count_text(self, mut text: &str) -> usize {
         let mut tokens = 0;
         while !text.is_empty() {
-            let most = text.floor_char_boundary(PIECE);
+            let limit = text.floor_char_boundary(MAX_PIECE_BYTES);
             // A token never spans the end of a word and the space after it, so cutting there changes no count.
             let word_end = |pair: &[u8]| pair[0].is_ascii_alphabetic() && pair[1] == b' ';
-            let cut = text.as_bytes()[..most].windows(2).rposition(word_end).filter(|_| most < text.len());
-            let (piece, rest) = text.split_at(cut.map_or(most, |at| at + 1));
+            let cut = text.as_bytes()[..limit].windows(2).rposition(word_end).filter(|_| limit < text.len());
+            let (piece, rest) = text.split_at(cut.map_or(limit, |at| at + 1));
             tokens += self.0().encode_ordinary(piece).len();
             text = rest;
         }

@@ -1,4 +1,4 @@
-//! What a conversation's messages show: how it began, and whether it has begun to repeat itself.
+//! Inspects a conversation's messages to identify the conversation and to detect repeated turns.
 
 use std::ops::Range;
 
@@ -10,14 +10,15 @@ use super::tokens::{Token, Tokens};
 use super::tool_result::{is_poll, without_noise};
 use crate::Api;
 
-/// How many earlier messages one is compared with, and how many are looked at in all.
+/// How many earlier messages each message is compared with.
 const LOOK_BACK: usize = 64;
+/// How many of the latest messages are examined in all.
 const MAX_MESSAGES: usize = 2000;
 /// Messages whose lengths differ by more bytes than this are not nearly identical.
 const LENGTH_SLACK: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
+enum MessageKind {
     Reasoning,
     Answer,
     ToolCall,
@@ -26,15 +27,15 @@ enum Part {
     System,
 }
 
-/// A message's part, and the pieces of it that stay the same when a conversation is stuck.
-fn read_message(api: Api, json: &[u8]) -> (Part, Vec<&[u8]>) {
-    // Arguments and results have keys of their own, further down, that must not be taken for the message's.
+/// Returns a message's kind, and the pieces of it that stay the same when a conversation is stuck in a loop.
+fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
+    // Keys below this depth belong to tool arguments or results, and must not be read as the message's own.
     let own_depth = if api == Api::Generate { 4 } else { 3 };
-    // Each piece has the key of the prose or reasoning that it is, if it is either.
-    let (mut pieces, mut part) = (Vec::<(Option<&[u8]>, &[u8])>::new(), Part::System);
+    // Pieces of prose or reasoning are tagged with their JSON key. Other pieces have `None`.
+    let (mut pieces, mut part) = (Vec::<(Option<&[u8]>, &[u8])>::new(), MessageKind::System);
     let (mut depth, mut key, mut marker): (usize, &[u8], _) = (0, b"", None);
     for token in Tokens::new(json) {
-        let (own, is_open) = (depth <= own_depth, depth == 1 && part == Part::System);
+        let (own, is_open) = (depth <= own_depth, depth == 1 && part == MessageKind::System);
         match token {
             Token::Open => depth += 1,
             Token::Close => {
@@ -46,20 +47,20 @@ fn read_message(api: Api, json: &[u8]) -> (Part, Vec<&[u8]>) {
             Token::Key(name) => {
                 key = name;
                 match name {
-                    b"functionCall" | b"function" | b"custom" if own => part = Part::ToolCall,
-                    b"functionResponse" if own => part = Part::ToolResult,
+                    b"functionCall" | b"function" | b"custom" if own => part = MessageKind::ToolCall,
+                    b"functionResponse" if own => part = MessageKind::ToolResult,
                     _ if !own => pieces.push((None, name)),
                     _ => {}
                 }
             }
             Token::String(value) | Token::Literal(value) => match (key, value) {
-                (b"role", b"user") if is_open => part = Part::User,
-                (b"role", b"assistant" | b"model") if is_open => part = Part::Answer,
-                (b"type", b"reasoning") if is_open => part = Part::Reasoning,
-                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => part = Part::ToolCall,
-                (b"role", b"tool") if own => part = Part::ToolResult,
+                (b"role", b"user") if is_open => part = MessageKind::User,
+                (b"role", b"assistant" | b"model") if is_open => part = MessageKind::Answer,
+                (b"type", b"reasoning") if is_open => part = MessageKind::Reasoning,
+                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => part = MessageKind::ToolCall,
+                (b"role", b"tool") if own => part = MessageKind::ToolResult,
                 (b"type", kind) if own && (kind == b"tool_result" || kind.ends_with(b"_call_output")) => {
-                    part = Part::ToolResult
+                    part = MessageKind::ToolResult
                 }
                 (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if own => {}
                 (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
@@ -72,15 +73,16 @@ fn read_message(api: Api, json: &[u8]) -> (Part, Vec<&[u8]>) {
         }
     }
     let counts = |prose: Option<&[u8]>| match part {
-        Part::ToolCall => prose.is_none(),
-        Part::Answer => matches!(prose, None | Some(b"content" | b"text")),
+        MessageKind::ToolCall => prose.is_none(),
+        MessageKind::Answer => matches!(prose, None | Some(b"content" | b"text")),
         _ => true,
     };
     (part, pieces.into_iter().filter(|(prose, _)| counts(*prose)).map(|(_, piece)| piece).collect())
 }
 
-/// How many turns in `messages`, newest first, repeat earlier ones, and the least digest of the model's part in them.
-fn count_repeats(mut messages: impl Iterator<Item = (Part, u64)>, models: Part) -> Option<(u32, u64)> {
+/// Counts the latest turns that repeat earlier ones, in `messages` ordered newest first. Also returns the smallest
+/// digest among the repeated messages of `model_kind`, which identifies the loop.
+fn count_repeats(mut messages: impl Iterator<Item = (MessageKind, u64)>, model_kind: MessageKind) -> Option<(u32, u64)> {
     let (mut seen, mut turns, mut least) = (vec![messages.next()?], 0, u64::MAX);
     for index in 0.. {
         let Some(&message) = seen.get(index) else { break };
@@ -95,9 +97,9 @@ fn count_repeats(mut messages: impl Iterator<Item = (Part, u64)>, models: Part) 
         if !found {
             break;
         }
-        if message.0 == models {
-            // Parallel calls can be messages of their own, and make one turn.
-            turns += u32::from(index == 0 || seen[index - 1].0 != models);
+        if message.0 == model_kind {
+            // Parallel tool calls can be separate messages, but count as one turn.
+            turns += u32::from(index == 0 || seen[index - 1].0 != model_kind);
             least = least.min(message.1);
         }
     }
@@ -117,27 +119,27 @@ impl<'a> History<'a> {
         History { api, body, messages: &scan.messages, now }
     }
 
-    fn pieces(&self, span: &Range<usize>) -> (Part, Vec<&'a [u8]>) {
+    fn pieces(&self, span: &Range<usize>) -> (MessageKind, Vec<&'a [u8]>) {
         read_message(self.api, &self.body[span.clone()])
     }
 
-    fn read(&self, span: &Range<usize>) -> (Part, u64) {
+    fn read(&self, span: &Range<usize>) -> (MessageKind, u64) {
         let (part, pieces) = self.pieces(span);
-        if part == Part::ToolResult && span.len() <= MAX_CLEANED_BYTES {
+        if part == MessageKind::ToolResult && span.len() <= MAX_CLEANED_BYTES {
             return (part, text_digest(&[&without_noise(&pieces.join(&b' '))], self.now));
         }
         (part, text_digest(&pieces, self.now))
     }
 
-    /// A digest of the first user message, which every turn of a conversation shares, and whether any follows it.
+    /// Returns a digest of the first user message, which every turn shares, and whether more messages follow it.
     pub fn opening(&self) -> Option<(u64, bool)> {
         let mut messages = self.messages.iter().map(|span| self.read(span)).enumerate().take(LOOK_BACK);
         messages
-            .find(|(_, (part, _))| *part == Part::User)
+            .find(|(_, (part, _))| *part == MessageKind::User)
             .map(|(index, (_, digest))| (digest, index + 1 < self.messages.len()))
     }
 
-    fn latest_text(&self, wanted: Part) -> Vec<u8> {
+    fn latest_text(&self, wanted: MessageKind) -> Vec<u8> {
         let mut messages = self.messages.iter().rev().take(LOOK_BACK).map(|span| self.pieces(span));
         messages.find(|(part, _)| *part == wanted).map(|(_, pieces)| pieces.join(&b' ')).unwrap_or_default()
     }
@@ -145,23 +147,23 @@ impl<'a> History<'a> {
     /// The turns at the end that repeat an earlier tool call and its result, or an earlier message and its answer.
     pub fn repeated_turns(&self) -> Option<RepeatedTurn> {
         let (last, earlier) = self.messages.split_last()?;
-        // Most conversations are cleared by this, with few digests or none.
+        // Comparing lengths first rules out most conversations with few digests or none.
         let is_alike = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
         let mut alike = earlier.iter().rev().take(LOOK_BACK).filter(is_alike).peekable();
         alike.peek()?;
-        let newest = Some(self.read(last)).filter(|(part, _)| matches!(part, Part::ToolResult | Part::User))?;
+        let newest = Some(self.read(last)).filter(|(part, _)| matches!(part, MessageKind::ToolResult | MessageKind::User))?;
         alike.find(|span| self.read(span) == newest)?;
         let messages = || {
             let all = self.messages.iter().rev().take(MAX_MESSAGES).map(|span| self.read(span));
-            all.filter(|(part, _)| *part != Part::Reasoning)
+            all.filter(|(part, _)| *part != MessageKind::Reasoning)
         };
         // Around a tool call the model's prose varies even when it is stuck.
-        if let Some((repeats, id)) = count_repeats(messages().filter(|(part, _)| *part != Part::Answer), Part::ToolCall)
+        if let Some((repeats, id)) = count_repeats(messages().filter(|(part, _)| *part != MessageKind::Answer), MessageKind::ToolCall)
         {
-            let polls = is_poll(&self.latest_text(Part::ToolCall), &self.latest_text(Part::ToolResult));
+            let polls = is_poll(&self.latest_text(MessageKind::ToolCall), &self.latest_text(MessageKind::ToolResult));
             return Some(RepeatedTurn { id, repeats, kind: if polls { TurnKind::Poll } else { TurnKind::ToolCall } });
         }
-        count_repeats(messages(), Part::Answer).map(|(repeats, id)| RepeatedTurn {
+        count_repeats(messages(), MessageKind::Answer).map(|(repeats, id)| RepeatedTurn {
             id,
             repeats,
             kind: TurnKind::Message,

@@ -1,4 +1,4 @@
-//! Rough prices for inline media. Real usage corrects them.
+//! Rough token estimates for inline media. Reported usage corrects them.
 
 use crate::Dialect;
 

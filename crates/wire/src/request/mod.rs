@@ -1,4 +1,4 @@
-//! Reading a request's body, and the two edits that it may get.
+//! Scans request bodies, and applies the two supported edits: setting the model and requesting stream usage.
 
 mod content;
 mod digest;

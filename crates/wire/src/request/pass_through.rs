@@ -1,4 +1,4 @@
-//! What a request that is only passed through will cost, as far as its body shows.
+//! Estimates the cost of a pass-through request from its body.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -6,23 +6,23 @@ use serde_json::value::RawValue;
 use tidegate_policy::{Extras, Usage};
 
 use super::{Scan, scan};
-use crate::reply::TOKENS_AN_IMAGE;
+use crate::reply::TOKENS_PER_IMAGE;
 use crate::{Api, Product};
 
-/// Compressed speech. Any other sound has more, and so is taken for longer than it is.
-const AUDIO_BYTES_A_SECOND: u64 = 4000;
+/// The byte rate of compressed speech. Other audio has a higher rate, so its duration is overestimated.
+const AUDIO_BYTES_PER_SECOND: u64 = 4000;
 /// Speech in an Ogg or WebM file, which is most often Opus.
-const OPUS_BYTES_A_SECOND: u64 = 1000;
-const AUDIO_TOKENS_A_SECOND: u64 = 20;
-const SPOKEN_CHARACTERS_A_SECOND: u64 = 12;
+const OPUS_BYTES_PER_SECOND: u64 = 1000;
+const AUDIO_TOKENS_PER_SECOND: u64 = 20;
+const SPOKEN_CHARACTERS_PER_SECOND: u64 = 12;
 const DEFAULT_VIDEO_SECONDS: u64 = 8;
 
 #[derive(Debug, Default)]
 pub struct PassThroughEstimate {
     pub model: Option<String>,
-    /// On the high side. Missing if the body says nothing of it.
+    /// A deliberately high estimate. `None` if the body gives nothing to estimate from.
     pub usage: Option<Usage>,
-    /// It only tells a session to stop.
+    /// The request only interrupts or cancels a session.
     pub only_stops: bool,
 }
 
@@ -72,20 +72,20 @@ impl PassThroughEstimate {
         let (text, none) = (characters.div_ceil(4), Extras::default());
         let guess = match product {
             Product::Images => {
-                let drawn = number * TOKENS_AN_IMAGE;
-                Some((text, drawn, Extras { images: number, image_output: drawn, ..none }))
+                let image_tokens = number * TOKENS_PER_IMAGE;
+                Some((text, image_tokens, Extras { images: number, image_output: image_tokens, ..none }))
             }
             Product::Speech => {
-                let spoken = characters * AUDIO_TOKENS_A_SECOND / SPOKEN_CHARACTERS_A_SECOND;
-                Some((text, spoken, Extras { characters, audio_output: spoken, ..none }))
+                let speech_tokens = characters * AUDIO_TOKENS_PER_SECOND / SPOKEN_CHARACTERS_PER_SECOND;
+                Some((text, speech_tokens, Extras { characters, audio_output: speech_tokens, ..none }))
             }
             Product::Transcription => {
                 let starts_file = |magic: &[u8]| memchr::memmem::find(body, &[b"\r\n\r\n", magic].concat()).is_some();
                 let is_opus = starts_file(b"OggS") || starts_file(b"\x1a\x45\xdf\xa3");
                 let seconds =
-                    (body.len() as u64).div_ceil(if is_opus { OPUS_BYTES_A_SECOND } else { AUDIO_BYTES_A_SECOND });
-                let heard = seconds * AUDIO_TOKENS_A_SECOND;
-                Some((heard, heard / 4, Extras { seconds, audio_input: heard, ..none }))
+                    (body.len() as u64).div_ceil(if is_opus { OPUS_BYTES_PER_SECOND } else { AUDIO_BYTES_PER_SECOND });
+                let audio_tokens = seconds * AUDIO_TOKENS_PER_SECOND;
+                Some((audio_tokens, audio_tokens / 4, Extras { seconds, audio_input: audio_tokens, ..none }))
             }
             Product::Video => {
                 let seconds = count(&fields.seconds).or(count(&fields.parameters["durationSeconds"]));
@@ -102,13 +102,13 @@ impl PassThroughEstimate {
     }
 }
 
-/// Where the calls of a new batch are.
+/// The calls of a new batch: inline in the body, or in an uploaded file.
 pub enum BatchInput<'a> {
     Inline(Vec<&'a RawValue>),
     File(String),
 }
 
-/// The value at the end of `path`, where each step has its spellings.
+/// Returns the value at `path`. Each step lists the alternative spellings of one key.
 fn descend<'a>(json: &'a [u8], path: &[&[&str]]) -> Option<&'a [u8]> {
     path.iter().try_fold(json, |json, names| Some(&json[super::tokens::field_at(json, names)?]))
 }
@@ -126,7 +126,7 @@ impl BatchInput<'_> {
     }
 }
 
-/// Scans one call of a batch, in any vendor's wrapping.
+/// Scans one call of a batch, in any vendor's batch format.
 pub fn scan_batch_call(json: &[u8]) -> Option<Scan> {
     #[derive(Deserialize)]
     struct Call<'a> {

@@ -1,17 +1,17 @@
-//! One pass over a request's body: its size in tokens, whether it can be replayed, and where its parts stand.
+//! Scans a request body in one pass: estimates its tokens, checks whether it can be replayed, and locates its fields.
 
 use std::ops::Range;
 
 use serde::de::IgnoredAny;
 use tidegate_policy::{Demand, InputMix, Tier};
 
-use super::content::{Content, DEEPEST, Section, reference_hash};
+use super::content::{Content, MAX_DEPTH, Section, reference_hash};
 use super::tokens::{Token, Tokens, field_at, unescaped};
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
 
 /// Tokens that providers add around each message.
-const FRAMING: f64 = 4.0;
+const FRAMING_TOKENS: f64 = 4.0;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ScanError {
@@ -19,7 +19,7 @@ pub enum ScanError {
     Malformed(#[from] serde_json::Error),
     #[error("the request body must be a JSON object")]
     NotAnObject,
-    #[error("the request body is nested more than {DEEPEST} levels deep")]
+    #[error("the request body is nested more than {MAX_DEPTH} levels deep")]
     TooDeep,
     #[error("the request body names its model twice")]
     TwoModels,
@@ -29,34 +29,34 @@ pub enum ScanError {
 pub struct Scan {
     pub model: Option<String>,
     pub previous_response: Option<String>,
-    /// A hash of the names of the files, answers and conversations that the provider will add to the input.
+    /// A hash of the ids of the files, answers and conversations that the provider will add to the input.
     pub references: Option<u64>,
-    /// The provider will go on with it after it has replied.
+    /// The provider keeps working on the call after it replies.
     pub in_background: bool,
-    /// It asks to be run in one region.
+    /// The request pins inference to one region.
     pub is_regional: bool,
-    /// The person on whose behalf it is sent, by the id that the caller gives them.
+    /// The caller's id for the end user.
     pub user: Option<String>,
     pub demand: Demand,
-    /// Sending it twice does no more than cost twice.
+    /// The request has no side effects, so sending it twice only doubles the cost.
     pub replayable: bool,
-    /// It lists other models for the provider itself to fall back to.
+    /// The request lists models for the provider itself to fall back to.
     pub has_fallbacks: bool,
-    /// Where each message stands in the body.
+    /// Byte range of each message in the body.
     pub messages: Vec<Range<usize>>,
     /// The caller has asked for usage at the end of its stream.
     pub wants_usage: bool,
-    /// It asks the model to reason at length before it answers.
+    /// The request asks for high reasoning effort.
     pub reasons_long: bool,
     pub(super) model_span: Option<Range<usize>>,
     pub(super) stream_options: Option<Range<usize>>,
-    /// Just inside the opening brace.
+    /// The offset just after the opening brace.
     pub(super) first_field: usize,
 }
 
 impl Scan {
-    /// Of a call that is only imagined.
-    pub fn asking(demand: Demand) -> Scan {
+    /// A scan for a hypothetical call, which has a demand but no body.
+    pub fn from_demand(demand: Demand) -> Scan {
         Scan { demand, ..Scan::default() }
     }
 }
@@ -103,19 +103,19 @@ fn section_of(key: &[u8], api: Api) -> Section {
 }
 
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
-    let mut tokens = Tokens::checking(body);
+    let mut tokens = Tokens::validating(body);
     let walked = match body.trim_ascii_start() {
         [b'{', ..] => walk(api, body, &mut tokens, &mut Content::default()),
         _ => Err(ScanError::NotAnObject),
     };
-    if !tokens.check_rest() {
-        // This says where in the body itself the fault is.
+    if !tokens.is_valid_json() {
+        // Parse the original body, so that the error's position refers to it and not to the skeleton.
         serde_json::from_slice::<IgnoredAny>(body)?;
     }
     walked
 }
 
-/// `tokens` are those of `body`, from its opening brace.
+/// Reads the top-level fields of `body`. `tokens` must be positioned before its opening brace.
 pub(super) fn walk<'a>(
     api: Api,
     body: &'a [u8],
@@ -171,7 +171,7 @@ pub(super) fn walk<'a>(
             b"cache_control" => content.cacheable = true,
             b"background" if value == b"true" => (content.has_effects, scan.in_background) = (true, true),
             b"inference_geo" => scan.is_regional = value != b"\"global\"",
-            // One of Google's agents, which stands in for a model and may do anything.
+            // A Google agent takes the place of a model, and may have any side effect.
             b"agent" if api == Api::Interactions => {
                 (content.has_effects, content.hidden_input) = (true, true);
                 if scan.model.is_none() {
@@ -185,24 +185,24 @@ pub(super) fn walk<'a>(
             }
             b"conversation" | b"thread" => {
                 content.has_effects = true;
-                content.name_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
+                content.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
             b"previous_response_id" | b"previous_interaction_id" => {
                 scan.previous_response = name(value);
-                content.name_reference(unquoted(value));
+                content.add_named_reference(unquoted(value));
             }
             b"prompt" | b"cachedContent" | b"cached_content" => {
-                content.name_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
+                content.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
             _ => {}
         }
     }
-    // Where several are given, the provider may go by any, and a budget has to hold what the highest allows.
+    // If several output caps are given, the provider may use any of them, so budgets must reserve for the highest.
     let cap = caps.into_iter().flatten().reduce(f64::max);
     let text = content.text.estimate();
-    let framing = if api.embeds() { 0.0 } else { FRAMING * framed as f64 };
+    let framing = if api.embeds() { 0.0 } else { FRAMING_TOKENS * framed as f64 };
     scan.references = content.references;
-    // No call can put itself in the batch tier.
+    // A request cannot select the batch tier for itself.
     scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
     scan.replayable = !content.has_effects;
     scan.demand = Demand {

@@ -1,6 +1,6 @@
-//! Finds the end of a JSON string, checks it and counts its kinds of byte, all in one pass of 64 bytes a step.
+//! Finds the end of a JSON string, validates it and counts its bytes by class, in one SIMD pass of 64-byte steps.
 //!
-//! Strings are nearly all of a request. In each mask here, bit N stands for byte N of the step.
+//! Strings make up nearly all of a request. In each mask, bit N corresponds to byte N of the current step.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64};
@@ -9,7 +9,7 @@ use super::text::TextCounts;
 
 const STEP: usize = 64;
 
-/// `json` starts after the opening quote. Returns where the closing one is, or `None` if this is no valid string.
+/// `json` starts after the opening quote. Returns the offset of the closing quote, or `None` if the string is invalid.
 pub(super) fn read_string(json: &[u8], counts: &mut TextCounts) -> Option<usize> {
     dispatch!(Level::new(), simd => read(simd, json, counts))
 }
@@ -43,7 +43,7 @@ fn read<S: Simd>(simd: S, json: &[u8], result: &mut TextCounts) -> Option<usize>
         let bytes = match json[at..].first_chunk::<STEP>() {
             Some(step) => u8x64::from_slice(simd, step),
             None => {
-                // A zero is not allowed in a string, so one that never ends fails there.
+                // A zero byte is invalid in a string, so an unterminated string fails at the padding.
                 let mut padded = [0; STEP];
                 padded[..json.len() - at].copy_from_slice(&json[at..]);
                 u8x64::from_slice(simd, &padded)
@@ -75,11 +75,11 @@ fn read<S: Simd>(simd: S, json: &[u8], result: &mut TextCounts) -> Option<usize>
         let punctuation = within(bytes, b'!', b'~') & inside & !letters & !digits;
         counts.letters += count(letters);
         counts.words += count(letters & !after(letters, &mut letter));
-        counts.humps += count(capitals & after(smalls, &mut small));
+        counts.case_changes += count(capitals & after(smalls, &mut small));
         counts.digits += count(digits);
         counts.numbers += count(digits & !after(digits, &mut digit));
         counts.punctuation += count(punctuation);
-        counts.marks += count(punctuation & !after(punctuation, &mut mark));
+        counts.punctuation_runs += count(punctuation & !after(punctuation, &mut mark));
         counts.trailing += count(escaping & inside);
         if within(bytes, 0x80, 0xFF) & inside != 0 {
             counts.trailing += count(within(bytes, 0x80, 0xBF) & inside);

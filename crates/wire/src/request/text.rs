@@ -1,34 +1,35 @@
 //! Estimates the tokens in text from counts of its bytes.
 //!
-//! The weights are rounded from a least-squares fit to `o200k_base` over prose, code, JSON and translations in many scripts.
+//! The weights are rounded from a least-squares fit to `o200k_base` over prose, code, JSON and translations in many
+//! scripts.
 
 use tidegate_policy::InputMix;
 
 use super::string::read_string;
 
-/// Counts over text as JSON spells it.
+/// Byte counts over text in its JSON-escaped form.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct TextCounts {
     pub bytes: u64,
-    /// Bytes that are part of a character that another byte stands for.
+    /// Bytes that add no character: UTF-8 continuation bytes and the backslashes of escapes.
     pub trailing: u64,
     pub letters: u64,
     pub words: u64,
-    /// Capitals straight after a small letter, as in identifiers and base64.
-    pub humps: u64,
+    /// Upper-case letters directly after a lower-case one, as in identifiers and base64.
+    pub case_changes: u64,
     pub digits: u64,
     pub numbers: u64,
     pub punctuation: u64,
     /// Runs of punctuation, which mostly merge into one token.
-    pub marks: u64,
+    pub punctuation_runs: u64,
     /// Characters of two bytes (accented Latin, Cyrillic, Arabic), of three (Indic, Thai), CJK, and emoji.
     pub wide: [u64; 4],
-    /// It has `\uXXXX` escapes, which have been counted as they are spelt.
+    /// The text has `\uXXXX` escapes, which were counted without decoding them.
     pub has_code_points: bool,
 }
 
 impl TextCounts {
-    /// Takes in the `counts` of `text`.
+    /// Adds `counts`, which must have been computed from `text`.
     pub fn add(&mut self, counts: &TextCounts, text: &[u8]) {
         if counts.has_code_points {
             return self.add_escaped(text);
@@ -37,15 +38,15 @@ impl TextCounts {
         self.trailing += counts.trailing;
         self.letters += counts.letters;
         self.words += counts.words;
-        self.humps += counts.humps;
+        self.case_changes += counts.case_changes;
         self.digits += counts.digits;
         self.numbers += counts.numbers;
         self.punctuation += counts.punctuation;
-        self.marks += counts.marks;
+        self.punctuation_runs += counts.punctuation_runs;
         self.wide = std::array::from_fn(|kind| self.wide[kind] + counts.wide[kind]);
     }
 
-    /// Text with `\uXXXX` escapes counts as the same text without them.
+    /// Decodes `\uXXXX` escapes and counts the result.
     fn add_escaped(&mut self, text: &[u8]) {
         let mut plain = Vec::with_capacity(text.len());
         let mut rest = text;
@@ -59,7 +60,7 @@ impl TextCounts {
             };
             let character = match unit {
                 0xD800..0xDC00 => Some('\u{10000}'),
-                // What could not stand in a string makes way for something that counts the same.
+                // Replace characters that need escaping in JSON with ones that count the same.
                 0x22 | 0x5C => Some('/'),
                 ..0x20 => Some(' '),
                 _ => char::from_u32(unit),
@@ -82,8 +83,8 @@ impl TextCounts {
     pub fn estimate(&self) -> InputMix {
         let weigh = |terms: &[(u64, f64)]| terms.iter().map(|(count, weight)| *count as f64 * weight).sum();
         InputMix {
-            words: weigh(&[(self.letters, 0.125), (self.words, 0.47), (self.humps, 1.0)]),
-            symbols: weigh(&[(self.digits, 0.3), (self.numbers, 1.4), (self.punctuation, 0.1), (self.marks, 0.63)]),
+            words: weigh(&[(self.letters, 0.125), (self.words, 0.47), (self.case_changes, 1.0)]),
+            symbols: weigh(&[(self.digits, 0.3), (self.numbers, 1.4), (self.punctuation, 0.1), (self.punctuation_runs, 0.63)]),
             non_ascii: weigh(&[(self.wide[0], 0.35), (self.wide[1], 0.42), (self.wide[2], 0.86), (self.wide[3], 2.3)]),
             ..InputMix::default()
         }

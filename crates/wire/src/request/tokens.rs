@@ -1,7 +1,7 @@
-//! Steps through JSON without decoding it. What is not JSON gives meaningless tokens, or ends them early.
+//! A JSON tokenizer that does not decode strings. Invalid JSON yields meaningless tokens, or ends them early.
 //!
-//! A deserialiser would copy every string that has an escape, and would reject half a surrogate pair, which
-//! providers accept.
+//! A deserialiser would copy every string that has an escape, and would reject half a surrogate pair, which providers
+//! accept.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -11,8 +11,8 @@ use serde::de::IgnoredAny;
 use super::string::read_string;
 use super::text::TextCounts;
 
-/// A string of up to this many bytes is not worth leaving out of a skeleton.
-const SHORT: usize = 24;
+/// Strings of up to this length are not worth removing from the skeleton.
+const MAX_SHORT_STRING_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Token<'a> {
@@ -30,9 +30,9 @@ pub(super) struct Tokens<'a> {
     json: &'a [u8],
     start: usize,
     end: usize,
-    /// Of the last key or string.
+    /// Byte counts of the last key or string.
     pub counts: TextCounts,
-    /// The JSON with its long strings emptied, and how far that has got.
+    /// A copy of the JSON with its long strings emptied, and the input offset copied so far.
     skeleton: Option<(Vec<u8>, usize)>,
 }
 
@@ -41,12 +41,12 @@ impl<'a> Tokens<'a> {
         Tokens { json, start: 0, end: 0, counts: TextCounts::default(), skeleton: None }
     }
 
-    /// For JSON of which [`check_rest`](Tokens::check_rest) will be asked.
-    pub fn checking(json: &'a [u8]) -> Tokens<'a> {
+    /// Like `new`, but also builds the skeleton that [`is_valid_json`](Tokens::is_valid_json) parses.
+    pub fn validating(json: &'a [u8]) -> Tokens<'a> {
         Tokens { skeleton: Some((Vec::with_capacity(512), 0)), ..Tokens::new(json) }
     }
 
-    /// Where the last token stands, quotes included.
+    /// Byte range of the last token, quotes included.
     pub fn span(&self) -> Range<usize> {
         self.start..self.end
     }
@@ -57,15 +57,15 @@ impl<'a> Tokens<'a> {
 
     fn string(&mut self) -> Option<&'a [u8]> {
         let text = self.end..self.end + read_string(&self.json[self.end..], &mut self.counts)?;
-        if let Some((skeleton, copied)) = self.skeleton.as_mut().filter(|_| text.len() > SHORT) {
+        if let Some((skeleton, copied)) = self.skeleton.as_mut().filter(|_| text.len() > MAX_SHORT_STRING_BYTES) {
             skeleton.extend_from_slice(&self.json[std::mem::replace(copied, text.end)..text.start]);
         }
         self.end = text.end + 1;
         Some(&self.json[text])
     }
 
-    /// Whether all of it is JSON. The strings that have been stepped over are, so a parser is shown only the rest.
-    pub fn check_rest(self) -> bool {
+    /// Whether the whole input is valid JSON. Strings already read are valid, so only the skeleton is parsed.
+    pub fn is_valid_json(self) -> bool {
         let (mut skeleton, copied) = self.skeleton.unwrap_or_default();
         let rest = if skeleton.is_empty() {
             self.json
@@ -99,13 +99,13 @@ impl<'a> Iterator for Tokens<'a> {
     }
 }
 
-/// A key as a provider reads it, for which `mod\u0065l` is `model`.
+/// Decodes the escapes in a key, as a provider would: `mod\u0065l` is `model`.
 pub(super) fn unescaped(key: &[u8]) -> Cow<'_, [u8]> {
     let decode = || serde_json::from_slice::<String>(&[b"\"", key, b"\""].concat()).ok();
     key.contains(&b'\\').then(decode).flatten().map_or(key.into(), |key| key.into_bytes().into())
 }
 
-/// Where the object `json` has its value for one of `names`. As in most parsers, the last one counts.
+/// Byte range of the value for any of `names` in the object `json`. As in most parsers, the last duplicate wins.
 pub(super) fn field_at(json: &[u8], names: &[&str]) -> Option<Range<usize>> {
     let (mut tokens, mut depth, mut found) = (Tokens::new(json), 0, None::<Range<usize>>);
     let (mut is_wanted, mut start) = (false, 0);

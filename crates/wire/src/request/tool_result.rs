@@ -1,4 +1,4 @@
-//! What a tool's result says, apart from the request ids and durations that differ on every run.
+//! Normalises tool results by removing request ids and durations, which differ on every run. Also detects polling.
 
 use std::ops::Range;
 
@@ -21,7 +21,7 @@ pub(super) fn is_poll(call: &[u8], result: &[u8]) -> bool {
     (mentions(call, &POLLING) || mentions(result, &WAITING)) && !mentions(result, &FAILURES)
 }
 
-/// Where the words stand in text as JSON spells it. An id or a decimal number is one word.
+/// Byte ranges of the words in JSON-escaped text. An id or a decimal number is one word.
 fn words(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
     let mut at = 0;
     std::iter::from_fn(move || {
@@ -39,7 +39,7 @@ fn is_number(word: &[u8]) -> bool {
     !word.is_empty() && word.iter().all(|byte| byte.is_ascii_digit() || *byte == b'.')
 }
 
-/// As in `250ms` or `1m42.6s`.
+/// Whether a word is a duration with its unit, such as `250ms` or `1m42.6s`.
 fn has_unit(word: &[u8]) -> bool {
     let mut amounts = UNITS.iter().filter_map(|unit| word.strip_suffix(unit.as_bytes()));
     amounts.any(|amount| amount.split(|byte| b"hm".contains(byte)).all(is_number))
@@ -62,7 +62,8 @@ fn is_duration_label(word: &[u8]) -> bool {
     DURATION_LABELS.iter().any(starts_with) || DURATION_ENDINGS.iter().any(|ending| word.ends_with(ending.as_bytes()))
 }
 
-/// An id with no label may be that of a new item of work, so it is dropped only from a failure.
+/// Removes durations and request ids. An unlabelled hex id may identify a new item of work, so it is removed only from
+/// text that reports a failure.
 pub(super) fn without_noise(text: &[u8]) -> Vec<u8> {
     let failed = std::cell::LazyCell::new(|| mentions(text, &FAILURES));
     let (mut kept, mut copied, mut before) = (Vec::with_capacity(text.len()), 0, [&b""[..]; 2]);

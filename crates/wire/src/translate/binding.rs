@@ -38,44 +38,44 @@ const GEMINI_TOOLS: &[&str] = &[
     "mcpServers",
 ];
 
-/// Searchers for whole JSON strings, and for strings by how they begin.
+/// Builds searchers that match JSON strings exactly (`whole`) or by prefix (`starts`).
 fn finders(whole: &[&[&str]], starts: &[&str]) -> Vec<Finder<'static>> {
     let whole = whole.concat().into_iter().map(|word| format!("\"{word}\""));
     whole.chain(starts.iter().map(|word| format!("\"{word}"))).map(|word| Finder::new(&word).into_owned()).collect()
 }
 
 type BindingHints = LazyLock<Vec<Finder<'static>>>;
-static CHAT_CLUES: BindingHints =
+static CHAT_HINTS: BindingHints =
     BindingHints::new(|| finders(&[&CHAT_SIGNATURES, &["file_id", "audio", "web_search_options"]], &[]));
-static RESPONSES_CLUES: BindingHints = BindingHints::new(|| {
+static RESPONSES_HINTS: BindingHints = BindingHints::new(|| {
     finders(&[RESPONSES_STATE, &["id", "file_id", "encrypted_content", "environment"]], RESPONSES_TOOLS)
 });
-static MESSAGES_CLUES: BindingHints = BindingHints::new(|| {
+static MESSAGES_HINTS: BindingHints = BindingHints::new(|| {
     let blocks = ["file_id", "signature", "redacted_thinking", "compaction", "server_tool_use", "mcp_tool_use"];
     finders(&[MESSAGES_STATE, &blocks], MESSAGES_TOOLS)
 });
-static INTERACTIONS_CLUES: BindingHints =
+static INTERACTIONS_HINTS: BindingHints =
     BindingHints::new(|| finders(&[&["previous_interaction_id", "continuation_token", "cached_content", "uri"]], &[]));
-static GEMINI_CLUES: BindingHints = BindingHints::new(|| {
+static GEMINI_HINTS: BindingHints = BindingHints::new(|| {
     finders(
         &[&["retrieval", "codeExecution", "code_execution"]],
         &["cached", "file", "google", "url", "mcp", "thought"],
     )
 });
 
-/// Whether the history holds signed reasoning, or what ties it to an account.
+/// `Ok` says whether the history holds signed reasoning. `Err` names what binds the request to an account.
 type BindingResult = Result<bool, &'static str>;
 
-pub fn tie_of(api: Api, body: &[u8]) -> Binding {
-    let (clues, inspect): (&BindingHints, fn(Fields) -> BindingResult) = match api {
-        Api::Chat => (&CHAT_CLUES, chat),
-        Api::Responses => (&RESPONSES_CLUES, responses),
-        Api::Messages => (&MESSAGES_CLUES, messages),
-        Api::Generate => (&GEMINI_CLUES, generate),
-        Api::Interactions => (&INTERACTIONS_CLUES, |_| Err("an earlier interaction or an uploaded file")),
+pub fn binding_of(api: Api, body: &[u8]) -> Binding {
+    let (hints, inspect): (&BindingHints, fn(Fields) -> BindingResult) = match api {
+        Api::Chat => (&CHAT_HINTS, chat),
+        Api::Responses => (&RESPONSES_HINTS, responses),
+        Api::Messages => (&MESSAGES_HINTS, messages),
+        Api::Generate => (&GEMINI_HINTS, generate),
+        Api::Interactions => (&INTERACTIONS_HINTS, |_| Err("an earlier interaction or an uploaded file")),
         _ => return Binding::Free,
     };
-    if !clues.iter().any(|clue| clue.find(body).is_some()) {
+    if !hints.iter().any(|hint| hint.find(body).is_some()) {
         return Binding::Free;
     }
     match Node::parse(body).and_then(Node::fields).map_or(Ok(false), inspect) {
@@ -85,12 +85,12 @@ pub fn tie_of(api: Api, body: &[u8]) -> Binding {
     }
 }
 
-fn tied_if(found: bool, what: &'static str) -> Result<(), &'static str> {
+fn bound_if(found: bool, what: &'static str) -> Result<(), &'static str> {
     if found { Err(what) } else { Ok(()) }
 }
 
 fn stateless(request: &Fields, names: &[&'static str]) -> Result<(), &'static str> {
-    names.iter().try_for_each(|name| tied_if(request.has(name), name))
+    names.iter().try_for_each(|name| bound_if(request.has(name), name))
 }
 
 fn has_kind(fields: &Fields, prefixes: &[&str]) -> bool {
@@ -99,12 +99,12 @@ fn has_kind(fields: &Fields, prefixes: &[&str]) -> bool {
 }
 
 fn chat(request: Fields) -> BindingResult {
-    tied_if(request.has("web_search_options"), HOSTED_TOOL)?;
+    bound_if(request.has("web_search_options"), HOSTED_TOOL)?;
     let is_signed = |fields: &Fields| CHAT_SIGNATURES.iter().any(|name| fields.has(name));
     let mut signed = false;
     for message in request.objects("messages") {
-        tied_if(message.has("audio"), "stored audio")?;
-        tied_if(message.objects("content").iter().any(|part| part.at(&["file", "file_id"]).is_some()), FILE)?;
+        bound_if(message.has("audio"), "stored audio")?;
+        bound_if(message.objects("content").iter().any(|part| part.at(&["file", "file_id"]).is_some()), FILE)?;
         signed |= is_signed(&message) || message.objects("tool_calls").iter().any(is_signed);
     }
     Ok(signed)
@@ -114,18 +114,18 @@ fn responses(request: Fields) -> BindingResult {
     stateless(&request, RESPONSES_STATE)?;
     for tool in request.objects("tools") {
         let in_container = tool.at(&["environment", "type"]).is_some_and(|kind| kind.raw().contains("container"));
-        tied_if(in_container || has_kind(&tool, RESPONSES_TOOLS), HOSTED_TOOL)?;
+        bound_if(in_container || has_kind(&tool, RESPONSES_TOOLS), HOSTED_TOOL)?;
     }
     let mut signed = false;
     for item in request.objects("input") {
         match item.label("type").as_str() {
             "reasoning" if item.has("encrypted_content") => signed = true,
-            "reasoning" | "item_reference" | "" => tied_if(item.has("id") && !item.has("role"), "a stored item")?,
+            "reasoning" | "item_reference" | "" => bound_if(item.has("id") && !item.has("role"), "a stored item")?,
             "compaction" => return Err(COMPACTION),
-            _ => tied_if(has_kind(&item, RESPONSES_TOOLS), HOSTED_TOOL)?,
+            _ => bound_if(has_kind(&item, RESPONSES_TOOLS), HOSTED_TOOL)?,
         }
         let mut parts = item.objects("content").into_iter().chain(item.objects("output"));
-        tied_if(parts.any(|part| part.has("file_id")) || item.at(&["output", "file_id"]).is_some(), FILE)?;
+        bound_if(parts.any(|part| part.has("file_id")) || item.at(&["output", "file_id"]).is_some(), FILE)?;
     }
     Ok(signed)
 }
@@ -137,13 +137,13 @@ pub(super) fn is_signed_block(block: &Fields) -> bool {
 
 fn messages(request: Fields) -> BindingResult {
     stateless(&request, MESSAGES_STATE)?;
-    tied_if(request.objects("tools").iter().any(|tool| has_kind(tool, MESSAGES_TOOLS)), HOSTED_TOOL)?;
+    bound_if(request.objects("tools").iter().any(|tool| has_kind(tool, MESSAGES_TOOLS)), HOSTED_TOOL)?;
     let is_file = |block: &Fields| block.has("file_id") || block.at(&["source", "file_id"]).is_some();
     let mut signed = false;
     for block in request.objects("messages").iter().flat_map(|message| message.objects("content")) {
-        tied_if(is_file(&block) || block.objects("content").iter().any(is_file), FILE)?;
-        tied_if(has_kind(&block, &["server_tool_use", "mcp_tool_use"]), HOSTED_TOOL)?;
-        tied_if(has_kind(&block, &["compaction"]), COMPACTION)?;
+        bound_if(is_file(&block) || block.objects("content").iter().any(is_file), FILE)?;
+        bound_if(has_kind(&block, &["server_tool_use", "mcp_tool_use"]), HOSTED_TOOL)?;
+        bound_if(has_kind(&block, &["compaction"]), COMPACTION)?;
         signed |= is_signed_block(&block);
     }
     Ok(signed)
@@ -153,7 +153,7 @@ fn generate(request: Fields) -> BindingResult {
     let mut request = request.camel();
     stateless(&request, &["cachedContent"])?;
     for tool in repeated(&mut request, "tools").unwrap_or_default() {
-        tied_if(GEMINI_TOOLS.iter().any(|name| tool.has(name)), HOSTED_TOOL)?;
+        bound_if(GEMINI_TOOLS.iter().any(|name| tool.has(name)), HOSTED_TOOL)?;
     }
     let is_upload = |part: &Fields| {
         let uri = part.clone().object("fileData").unwrap_or_default().camel().label("fileUri");
@@ -163,7 +163,7 @@ fn generate(request: Fields) -> BindingResult {
     for name in ["systemInstruction", "contents"] {
         for mut content in repeated(&mut request, name).unwrap_or_default() {
             for part in repeated(&mut content, "parts").unwrap_or_default() {
-                tied_if(is_upload(&part), FILE)?;
+                bound_if(is_upload(&part), FILE)?;
                 signed |= part.has("thoughtSignature");
             }
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::generate::read::repeated;
 use super::neutral::{Answer, Output, Stop, StreamEvent};
 use super::node::{Fields, Node};
-use super::response::Reading;
+use super::response::ReplyDecoder;
 use crate::{Api, Event, Framer, Signal, StreamInspector};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub fn last_user_text(api: Api, body: &[u8]) -> Option<LastText> {
         _ => return None,
     };
     let start = node.raw().as_ptr() as usize - body.as_ptr() as usize;
-    // Decoded strictly, or texts that differ in half a surrogate pair would share an answer.
+    // Decode strictly, or texts that differ only in half a surrogate pair would share a cached answer.
     Some(LastText { text: serde_json::from_str(node.raw()).ok()?, span: start..start + node.raw().len() })
 }
 
@@ -49,7 +49,7 @@ fn last_text<'a>(parts: &[Fields<'a>]) -> Option<Node<'a>> {
 
 /// Whether a whole reply, or a whole stream, is text that stopped naturally and nothing else.
 pub fn is_plain_answer(api: Api, body: &[u8], streamed: bool) -> bool {
-    let events = if streamed { stream_events(api, body) } else { Reading::of(api).whole(body).ok() };
+    let events = if streamed { stream_events(api, body) } else { ReplyDecoder::of(api).whole(body).ok() };
     let mut answer = Answer::default();
     for event in events.into_iter().flatten() {
         answer.apply(event);
@@ -58,17 +58,17 @@ pub fn is_plain_answer(api: Api, body: &[u8], streamed: bool) -> bool {
 }
 
 fn stream_events(api: Api, body: &[u8]) -> Option<Vec<StreamEvent>> {
-    let (mut framer, mut watch, mut reading) = (Framer::default(), StreamInspector::new(api), Reading::of(api));
+    let (mut framer, mut inspector, mut decoder) = (Framer::default(), StreamInspector::new(api), ReplyDecoder::of(api));
     framer.push(body);
     let mut frames: Vec<_> = std::iter::from_fn(|| framer.next_event()).collect();
     frames.push(framer.finish());
     let mut events = Vec::new();
     for frame in &frames {
         let event = Event::parse(frame);
-        if matches!(watch.see(&event), Signal::Error { .. } | Signal::Garbled) {
+        if matches!(inspector.inspect(&event), Signal::Error { .. } | Signal::Garbled) {
             return None;
         }
-        events.extend(reading.event(&event).ok()?);
+        events.extend(decoder.event(&event).ok()?);
     }
-    watch.is_complete().then_some(events)
+    inspector.is_complete().then_some(events)
 }

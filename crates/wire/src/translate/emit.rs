@@ -1,4 +1,4 @@
-//! Writes JSON in the order given, with room for values that are kept as they came.
+//! Writes JSON with keys in the given order, and can embed raw values unchanged.
 
 use bytes::{Bytes, BytesMut};
 
@@ -8,7 +8,7 @@ use super::node::Node;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Json(String);
 
-/// An object. A field whose value is `None` is left out.
+/// Builds a JSON object. A field whose value is `None` is left out.
 macro_rules! object {
     ($($key:literal: $value:expr),* $(,)?) => {
         $crate::translate::emit::Json::empty_object()$(.with($key, &$value))*
@@ -43,12 +43,12 @@ impl Json {
         Json(text)
     }
 
-    /// Keeps any line breaks between tokens, so it is for a request and never for an event.
+    /// Copies `node` with its line breaks. Use it only in requests: a line break would split an SSE event.
     pub(super) fn verbatim(node: Node) -> Json {
         Json(node.raw().to_owned())
     }
 
-    /// `text` is known to be valid.
+    /// Wraps `text`, which the caller has already validated.
     pub(super) fn checked(text: &str) -> Json {
         Json(text.to_owned())
     }
@@ -96,7 +96,7 @@ impl From<Json> for Bytes {
 }
 
 /// `None` for an empty list, which providers often reject.
-pub(super) fn filled<T>(items: &[T]) -> Option<&[T]> {
+pub(super) fn non_empty<T>(items: &[T]) -> Option<&[T]> {
     Some(items).filter(|items| !items.is_empty())
 }
 
@@ -108,8 +108,8 @@ pub(super) trait WriteJson {
     }
 }
 
-/// With some to spare. Else the bracket after a large value would double the buffer, and copy it.
-fn make_room(out: &mut String, length: usize) {
+/// Reserves a little extra, or the bracket after a large value would double and copy the buffer.
+fn reserve_with_slack(out: &mut String, length: usize) {
     out.reserve(length + length / 64 + 16);
 }
 
@@ -126,11 +126,11 @@ emit_by_serde!(bool, i32, u64, usize, f64);
 
 impl WriteJson for str {
     fn emit(&self, out: &mut String) {
-        // Keys and media have nothing to escape, and a fold finds that out with vector instructions.
+        // Keys and media need no escaping, and this fold checks that with vector instructions.
         if self.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
             return out.push_str(&serde_json::to_string(self).expect("text always serializes"));
         }
-        make_room(out, self.len());
+        reserve_with_slack(out, self.len());
         out.extend(["\"", self, "\""]);
     }
 }
@@ -143,7 +143,7 @@ impl WriteJson for String {
 
 impl WriteJson for Json {
     fn emit(&self, out: &mut String) {
-        make_room(out, self.0.len());
+        reserve_with_slack(out, self.0.len());
         out.push_str(&self.0);
     }
 }

@@ -1,4 +1,4 @@
-//! Moves a call to another dialect and its reply back, through one neutral form.
+//! Translates a request to another dialect, and its reply back, through a neutral representation.
 
 #[macro_use]
 mod emit;
@@ -22,7 +22,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-pub use binding::{Binding, tie_of};
+pub use binding::{Binding, binding_of};
 pub use cacheable::{LastText, is_plain_answer, last_user_text};
 pub use response::{ResponseTranslator, StreamTranslator};
 pub use strip::without_reasoning;
@@ -31,7 +31,7 @@ use crate::Api;
 use neutral::{Conversation, Json, Role};
 use node::Node;
 
-/// The version whose shapes are written.
+/// The Anthropic API version that translated requests target.
 pub const ANTHROPIC_VERSION: &str = "2023-06-01";
 
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +42,9 @@ pub struct Translation<'a> {
     pub model: &'a str,
     pub streamed: bool,
     pub drop_reasoning: bool,
-    /// For Anthropic, which needs a cap, when the request has none.
+    /// The output cap to use if the request has none and the target is Anthropic, which requires one.
     pub default_max_tokens: u64,
-    /// The highest cap that the target takes.
+    /// The highest output cap that the target accepts.
     pub max_output: Option<u64>,
     /// Write `max_completion_tokens` rather than `max_tokens`.
     pub official_openai: bool,
@@ -61,7 +61,7 @@ fn refuse<T>(reason: impl Into<String>) -> Result<T> {
     Err(TranslateError(reason.into()))
 }
 
-/// Refuses something by a name that came off the wire, which is repeated only if it is an identifier.
+/// Rejects an unsupported feature. `name` is untrusted, so the error quotes it only if it is an identifier.
 fn unsupported<T>(what: &str, name: &str) -> Result<T> {
     let is_identifier = (1..=48).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
     refuse(if is_identifier { format!("{what} `{name}` has no equivalent") } else { format!("unknown {what}") })
@@ -72,21 +72,21 @@ pub struct Translated {
     pub body: Bytes,
     /// The fields that were left out or changed.
     pub dropped: Vec<String>,
-    pub back: ResponseTranslator,
+    pub translator: ResponseTranslator,
 }
 
-/// What a translation may lose, and what it has lost.
+/// Records the fields that a translation drops, and whether it may drop signed reasoning.
 struct DroppedFields {
     may_drop_reasoning: bool,
-    /// The API that the request was meant for from the start, if any. What is its own is kept, and it is its own judge.
-    meant_for: Option<Api>,
-    dropped: Vec<String>,
+    /// The API that a library request was written for. Its native fields are kept, for the provider to validate.
+    native_api: Option<Api>,
+    fields: Vec<String>,
 }
 
 impl DroppedFields {
     fn note(&mut self, field: &str) {
-        if !self.dropped.iter().any(|known| known == field) {
-            self.dropped.push(field.to_owned());
+        if !self.fields.iter().any(|known| known == field) {
+            self.fields.push(field.to_owned());
         }
     }
 
@@ -100,10 +100,10 @@ impl DroppedFields {
 }
 
 pub fn translate(plan: &Translation, body: &[u8]) -> Result<Translated> {
-    if let Binding::Account(what) = tie_of(plan.from, body) {
+    if let Binding::Account(what) = binding_of(plan.from, body) {
         return refuse(format!("only the original provider can serve {what}"));
     }
-    let losses = &mut DroppedFields { may_drop_reasoning: plan.drop_reasoning, meant_for: None, dropped: Vec::new() };
+    let dropped = &mut DroppedFields { may_drop_reasoning: plan.drop_reasoning, native_api: None, fields: Vec::new() };
     let request = Node::parse(body)?.fields()?;
     let wants_usage = request.at(&["stream_options", "include_usage"]).is_some_and(Node::is_true);
     let echo = if plan.from == Api::Responses {
@@ -112,10 +112,10 @@ pub fn translate(plan: &Translation, body: &[u8]) -> Result<Translated> {
         object! {}
     };
     let mut conversation = match plan.from {
-        Api::Chat => chat::read::request(request, losses)?,
-        Api::Responses => responses::read::request(request, losses)?,
-        Api::Messages => messages::read::request(request, losses)?,
-        Api::Generate => generate::read::request(request, losses)?,
+        Api::Chat => chat::read::request(request, dropped)?,
+        Api::Responses => responses::read::request(request, dropped)?,
+        Api::Messages => messages::read::request(request, dropped)?,
+        Api::Generate => generate::read::request(request, dropped)?,
         _ => return refuse("only conversations can be translated"),
     };
     match conversation.turns.iter().rfind(|turn| turn.role != Role::System) {
@@ -123,16 +123,16 @@ pub fn translate(plan: &Translation, body: &[u8]) -> Result<Translated> {
         Some(turn) if turn.role == Role::Assistant => return refuse("the target cannot continue a prefilled answer"),
         Some(_) => {}
     }
-    if plan.max_output.is_some_and(|most| conversation.max_output.is_some_and(|cap| cap > most)) {
+    if plan.max_output.is_some_and(|limit| conversation.max_output.is_some_and(|cap| cap > limit)) {
         conversation.max_output = plan.max_output;
-        losses.note(match plan.from {
+        dropped.note(match plan.from {
             Api::Responses => "max_output_tokens",
             Api::Generate => "maxOutputTokens",
             _ => "max_tokens",
         });
     }
-    let (body, names) = write(conversation, plan, losses)?;
-    let back = ResponseTranslator {
+    let (body, names) = write(conversation, plan, dropped)?;
+    let translator = ResponseTranslator {
         caller: plan.from,
         target: plan.to,
         model: plan.model.to_owned(),
@@ -140,21 +140,21 @@ pub fn translate(plan: &Translation, body: &[u8]) -> Result<Translated> {
         wants_usage,
         echo,
     };
-    Ok(Translated { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+    Ok(Translated { body: body.into(), dropped: std::mem::take(&mut dropped.fields), translator })
 }
 
-/// The target's request, and the caller's name for each of the target's tools.
+/// Returns the target's request body, and a map from the target's tool names to the caller's.
 fn write(
     mut conversation: Conversation,
     plan: &Translation,
-    losses: &mut DroppedFields,
+    dropped: &mut DroppedFields,
 ) -> Result<(Json, HashMap<String, String>)> {
     names::pair_calls(&mut conversation)?;
-    let names = names::fit_names(&mut conversation, plan.to)?;
+    let names = names::sanitize_names(&mut conversation, plan.to)?;
     let body = match plan.to {
-        Api::Chat => chat::write::request(&conversation, plan, losses)?,
-        Api::Messages => messages::write::request(&conversation, plan, losses)?,
-        Api::Generate => generate::write::request(&conversation, losses)?,
+        Api::Chat => chat::write::request(&conversation, plan, dropped)?,
+        Api::Messages => messages::write::request(&conversation, plan, dropped)?,
+        Api::Generate => generate::write::request(&conversation, dropped)?,
         _ => return refuse("the target's API cannot be translated into"),
     };
     Ok((body, names))

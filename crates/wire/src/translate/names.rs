@@ -6,9 +6,9 @@ use super::neutral::{Conversation, Part, Role, ToolChoice};
 use super::{Result, refuse};
 use crate::Api;
 
-/// OpenAI's limit, the tightest. One rule for ids lets a conversation move on again.
-const LONGEST_ID: usize = 40;
-const LONGEST_NAME: usize = 64;
+/// OpenAI's limit, which is the strictest. Using it for every target keeps ids valid if a conversation moves again.
+const MAX_ID_BYTES: usize = 40;
+const MAX_NAME_BYTES: usize = 64;
 
 fn is_safe(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_' || c == '-'
@@ -20,27 +20,28 @@ pub(super) fn digest(text: &str) -> String {
     format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
 }
 
-fn substitute(readable: &str, unique: &str, longest: usize) -> String {
+fn substitute(readable: &str, unique: &str, max_bytes: usize) -> String {
     let suffix = digest(unique);
     let safe = readable.chars().map(|c| if is_safe(c) { c } else { '_' });
-    format!("{}_{suffix}", safe.take(longest - suffix.len() - 1).collect::<String>())
+    format!("{}_{suffix}", safe.take(max_bytes - suffix.len() - 1).collect::<String>())
 }
 
-/// `seen` counts earlier uses, because some servers give every call the same id and Gemini may give none.
-pub(super) fn fit_id(id: &str, seen: usize) -> String {
-    if seen == 0 && (1..=LONGEST_ID).contains(&id.len()) && id.chars().all(is_safe) {
+/// Makes a tool call id valid for every target. `seen` counts earlier uses of `id`, because some servers give every
+/// call the same id and Gemini may give none.
+pub(super) fn sanitize_id(id: &str, seen: usize) -> String {
+    if seen == 0 && (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(is_safe) {
         return id.to_owned();
     }
-    substitute(if id.is_empty() { "call" } else { id }, &format!("{seen}:{id}"), LONGEST_ID)
+    substitute(if id.is_empty() { "call" } else { id }, &format!("{seen}:{id}"), MAX_ID_BYTES)
 }
 
 struct OpenCall {
     id: String,
-    fitted: String,
+    sanitized: String,
     name: String,
 }
 
-/// Leaves each user turn starting with one result for each call before it, in the order of the calls.
+/// Reorders each user turn to start with one result for each preceding tool call, in call order.
 pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
     let (mut uses, mut taken) = (HashMap::<String, usize>::new(), HashSet::new());
     let mut open = Vec::<OpenCall>::new();
@@ -56,7 +57,7 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
             let Some(Part::Result(mut result)) = found.and_then(|index| unplaced.remove(index)) else {
                 return refuse("a tool call is not followed by its result");
             };
-            (result.call_id, result.name) = (call.fitted, call.name);
+            (result.call_id, result.name) = (call.sanitized, call.name);
             turn.parts.push(Part::Result(result));
         }
         for mut part in unplaced {
@@ -64,13 +65,13 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
                 (Part::Text(_) | Part::Native(_), _) | (Part::Image(_), Role::User) => {}
                 (Part::Call(call), Role::Assistant) => {
                     let seen = uses.entry(call.id.clone()).or_default();
-                    let mut fitted = fit_id(&call.id, *seen);
+                    let mut sanitized = sanitize_id(&call.id, *seen);
                     *seen += 1;
-                    while !taken.insert(fitted.clone()) {
-                        fitted = fit_id(&fitted, 1);
+                    while !taken.insert(sanitized.clone()) {
+                        sanitized = sanitize_id(&sanitized, 1);
                     }
-                    let id = std::mem::replace(&mut call.id, fitted.clone());
-                    open.push(OpenCall { id, fitted, name: call.name.clone() });
+                    let id = std::mem::replace(&mut call.id, sanitized.clone());
+                    open.push(OpenCall { id, sanitized, name: call.name.clone() });
                 }
                 (Part::Result(_), _) => return refuse("a tool result has no call"),
                 _ => return refuse("an image or a tool call is in a role that cannot hold it"),
@@ -81,21 +82,21 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
     Ok(())
 }
 
-fn fit_name(name: &str, target: Api) -> String {
+fn sanitize_name(name: &str, target: Api) -> String {
     let gemini = target == Api::Generate;
     let starts_well = !gemini || name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
     let allowed = |c| is_safe(c) || (gemini && matches!(c, '.' | ':'));
     if !starts_well {
-        substitute(&format!("_{name}"), name, LONGEST_NAME)
-    } else if (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(allowed) {
+        substitute(&format!("_{name}"), name, MAX_NAME_BYTES)
+    } else if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
         name.to_owned()
     } else {
-        substitute(name, name, LONGEST_NAME)
+        substitute(name, name, MAX_NAME_BYTES)
     }
 }
 
-/// Returns the caller's name for each of the target's.
-pub(super) fn fit_names(conversation: &mut Conversation, target: Api) -> Result<HashMap<String, String>> {
+/// Rewrites tool names so that the target accepts them. Returns a map from each new name to the original.
+pub(super) fn sanitize_names(conversation: &mut Conversation, target: Api) -> Result<HashMap<String, String>> {
     let used = conversation.turns.iter_mut().flat_map(|turn| &mut turn.parts).filter_map(|part| match part {
         Part::Call(call) => Some(&mut call.name),
         Part::Result(result) => Some(&mut result.name),
@@ -104,11 +105,11 @@ pub(super) fn fit_names(conversation: &mut Conversation, target: Api) -> Result<
     let chosen = if let ToolChoice::Named(name) = &mut conversation.tool_choice { Some(name) } else { None };
     let mut originals = HashMap::new();
     for name in conversation.tools.iter_mut().map(|tool| &mut tool.name).chain(used).chain(chosen) {
-        let fitted = fit_name(name, target);
-        if originals.entry(fitted.clone()).or_insert_with(|| name.clone()) != name {
+        let sanitized = sanitize_name(name, target);
+        if originals.entry(sanitized.clone()).or_insert_with(|| name.clone()) != name {
             return refuse("two tools would have the same name");
         }
-        *name = fitted;
+        *name = sanitized;
     }
     Ok(originals)
 }

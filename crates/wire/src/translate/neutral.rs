@@ -1,4 +1,4 @@
-//! A conversation, an answer and a stream of events that belong to no dialect.
+//! Dialect-neutral types for a conversation, an answer and stream events.
 
 pub use super::emit::Json;
 
@@ -50,7 +50,7 @@ pub enum Part {
     Image(Image),
     Call(ToolCall),
     Result(ToolResult),
-    /// Already in the shape of the API that it is going to.
+    /// Content that is already in the target API's format.
     Native(Json),
 }
 
@@ -76,12 +76,12 @@ pub struct ToolCall {
     pub name: String,
     /// JSON text as the model wrote it, which may be cut or invalid.
     pub arguments: String,
-    /// Gemini's signature of the reasoning behind the call, which it wants back.
+    /// Gemini's signature of the reasoning behind the call, which the next request must include.
     pub signature: Option<String>,
 }
 
 impl ToolCall {
-    /// The arguments, if they are an object. None at all count as an empty one.
+    /// The arguments, if they are a JSON object. Blank arguments count as an empty object.
     pub fn input(&self) -> Option<Json> {
         Json::parse_object(if self.arguments.trim().is_empty() { "{}" } else { &self.arguments })
     }
@@ -147,7 +147,7 @@ pub enum Output {
 }
 
 impl Output {
-    /// What a stream delivers piece by piece.
+    /// The part that a stream delivers incrementally: the text, or a call's arguments.
     pub fn streamed(&self) -> &str {
         match self {
             Output::Text(text) => text,
@@ -187,7 +187,7 @@ impl Tokens {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum StreamEvent {
-    /// Either may be empty, if the provider has not said.
+    /// The reply's id and model. Each is empty if the provider has not given it.
     Identity {
         id: String,
         model: String,

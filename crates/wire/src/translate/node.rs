@@ -1,4 +1,4 @@
-//! Reads JSON one level at a time, and keeps track of the fields that nobody has taken.
+//! Parses JSON one level at a time, and tracks which fields have not been consumed.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::{DroppedFields, Result, TranslateError, refuse, unsupported};
 
-/// A value that is known to be valid JSON and has not been looked into.
+/// A valid JSON value whose contents have not been parsed.
 #[derive(Clone, Copy)]
 pub(super) struct Node<'a>(&'a RawValue);
 
@@ -41,7 +41,8 @@ impl<'a> Node<'a> {
         self.raw() == "true"
     }
 
-    /// Whether this asks for nothing. An empty object does ask: it turns a feature on with its defaults.
+    /// Whether the value is null, false, or an empty string or list. An empty object is not blank, because it enables a
+    /// feature with its defaults.
     pub fn is_blank(self) -> bool {
         match self.raw().as_bytes() {
             b"null" | b"false" | b"\"\"" => true,
@@ -50,7 +51,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// Half a surrogate pair becomes U+FFFD.
+    /// Decodes a string. Half a surrogate pair becomes U+FFFD.
     pub fn text(self) -> Result<String> {
         let inside = self.raw().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
         if let Some(plain) = inside.filter(|inside| !inside.contains('\\')) {
@@ -133,7 +134,7 @@ pub(super) fn camel_case(key: &str) -> String {
 }
 
 impl<'a> Fields<'a> {
-    /// Gemini takes every field name in two spellings.
+    /// Converts keys to camel case, because Gemini also accepts every field name in snake case.
     pub fn camel(mut self) -> Fields<'a> {
         for (key, _) in self.0.iter_mut().filter(|(key, _)| key.contains('_')) {
             *key = camel_case(key);
@@ -153,7 +154,7 @@ impl<'a> Fields<'a> {
         self.get(name).is_some_and(|node| !node.is_blank())
     }
 
-    /// A string field, or nothing if it is anything else.
+    /// A string field. Empty if the field is missing or is not a string.
     pub fn label(&self, name: &str) -> String {
         self.get(name).and_then(|node| node.text().ok()).unwrap_or_default()
     }
@@ -164,8 +165,8 @@ impl<'a> Fields<'a> {
         items.into_iter().flatten().filter_map(|item| item.fields().ok()).collect()
     }
 
-    /// A token count, or zero.
-    pub fn tally(&self, path: &[&str]) -> u64 {
+    /// The integer at `path`, or zero.
+    pub fn integer(&self, path: &[&str]) -> u64 {
         self.at(path).and_then(|node| node.raw().parse().ok()).unwrap_or(0)
     }
 
@@ -206,8 +207,8 @@ impl<'a> Fields<'a> {
         parsed.or_else(|_| refuse(format!("malformed body: `{name}` has the wrong type")))
     }
 
-    /// Takes a field that can move only while it has its default value.
-    pub fn only(&mut self, name: &str, default: &str) -> Result<()> {
+    /// Consumes a field that can be translated only at its default value, and fails on any other value.
+    pub fn require_default(&mut self, name: &str, default: &str) -> Result<()> {
         match self.take(name) {
             Some(node) if !node.raw().split_ascii_whitespace().collect::<String>().eq_ignore_ascii_case(default) => {
                 unsupported("field", name)
@@ -216,16 +217,16 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Takes fields that mean nothing to a model.
+    /// Discards fields that do not affect the model.
     pub fn skip(&mut self, names: &[&str]) {
         self.0.retain(|(key, _)| !names.contains(&key.as_str()));
     }
 
-    /// Of the fields left, reports the `hints` as dropped and refuses any other that asks for something.
-    pub fn close(self, hints: &[&str], losses: &mut DroppedFields) -> Result<()> {
+    /// Handles the unconsumed fields: reports those in `hints` as dropped, and rejects any other that is not blank.
+    pub fn finish(self, hints: &[&str], dropped: &mut DroppedFields) -> Result<()> {
         for (key, node) in self.0.iter().filter(|(_, node)| !node.is_blank() || node.raw() == "false") {
             if hints.contains(&key.as_str()) {
-                losses.note(key);
+                dropped.note(key);
             } else if !node.is_blank() {
                 return unsupported("field", key);
             }

@@ -1,4 +1,4 @@
-//! Brings a reply back into the caller's dialect, whole or as it streams.
+//! Translates a reply, whole or streamed, back into the caller's dialect.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use tidegate_policy::Time;
 
 use super::emit::Json;
-use super::names::{digest, fit_id};
+use super::names::{digest, sanitize_id};
 use super::neutral::{Answer, Output, Stop, StreamEvent};
 use super::node::{Fields, Node};
 use super::{Result, chat, generate, messages, refuse, responses};
@@ -31,11 +31,11 @@ pub(super) trait ReplyWriter: Send {
     fn step(&mut self, step: Step, answer: &Answer, out: &mut BytesMut);
 }
 
-pub(super) struct Reading(Box<dyn ReplyReader>);
+pub(super) struct ReplyDecoder(Box<dyn ReplyReader>);
 
-impl Reading {
-    pub fn of(api: Api) -> Reading {
-        Reading(match api {
+impl ReplyDecoder {
+    pub fn of(api: Api) -> ReplyDecoder {
+        ReplyDecoder(match api {
             Api::Messages => Box::new(messages::answer::Reader::default()),
             Api::Generate => Box::new(generate::answer::Reader),
             Api::Responses => Box::new(responses::answer::Reader),
@@ -77,11 +77,11 @@ pub struct ResponseTranslator {
 impl ResponseTranslator {
     pub fn reply(&self, body: &[u8], now: Time) -> Result<Bytes> {
         let mut stream = self.stream(now);
-        for event in stream.assembly.reading.whole(body)? {
-            stream.assembly.apply(event);
+        for event in stream.builder.decoder.whole(body)? {
+            stream.builder.apply(event);
         }
-        stream.assembly.settle()?;
-        Ok(stream.writer.whole(&stream.assembly.answer).into())
+        stream.builder.finalize()?;
+        Ok(stream.writer.whole(&stream.builder.answer).into())
     }
 
     pub fn stream(&self, now: Time) -> StreamTranslator {
@@ -92,34 +92,34 @@ impl ResponseTranslator {
             Api::Responses => Box::new(responses::reply::Writer { created, echo: self.echo.clone(), sequence: 0 }),
             _ => Box::new(chat::reply::Writer { created, wants_usage: self.wants_usage, calls_closed: 0 }),
         };
-        StreamTranslator { assembly: AnswerBuilder::new(self.clone(), now), writer, current: 0, sent: None }
+        StreamTranslator { builder: AnswerBuilder::new(self.clone(), now), writer, current: 0, sent: None }
     }
 }
 
-/// Puts a target's events together into an answer in the caller's terms.
+/// Builds an answer from the target's events, restoring the caller's tool names.
 pub(super) struct AnswerBuilder {
-    back: ResponseTranslator,
+    translator: ResponseTranslator,
     now: Time,
-    pub reading: Reading,
+    pub decoder: ReplyDecoder,
     pub answer: Answer,
 }
 
 impl AnswerBuilder {
-    pub fn new(back: ResponseTranslator, now: Time) -> AnswerBuilder {
-        AnswerBuilder { reading: Reading::of(back.target), back, now, answer: Answer::default() }
+    pub fn new(translator: ResponseTranslator, now: Time) -> AnswerBuilder {
+        AnswerBuilder { decoder: ReplyDecoder::of(translator.target), translator, now, answer: Answer::default() }
     }
 
     pub fn apply(&mut self, mut event: StreamEvent) {
         if let StreamEvent::Call(call) = &mut event {
-            if let Some(original) = self.back.names.get(&call.name) {
+            if let Some(original) = self.translator.names.get(&call.name) {
                 call.name.clone_from(original);
             }
             if call.id.is_empty() || self.answer.calls().any(|earlier| earlier.id == call.id) {
                 let unique = format!("{}:{}:{}", self.answer.id, self.now.0, self.answer.outputs.len());
                 call.id = format!("call_{}", digest(&unique));
             }
-            if self.back.caller != self.back.target {
-                call.id = fit_id(&call.id, 0);
+            if self.translator.caller != self.translator.target {
+                call.id = sanitize_id(&call.id, 0);
             }
         }
         self.answer.apply(event);
@@ -127,10 +127,10 @@ impl AnswerBuilder {
 
     fn identify(&mut self) {
         let id = format!("tidegate-{}", digest(&self.now.0.to_string()));
-        self.answer.apply(StreamEvent::Identity { id, model: self.back.model.clone() });
+        self.answer.apply(StreamEvent::Identity { id, model: self.translator.model.clone() });
     }
 
-    pub fn settle(&mut self) -> Result<()> {
+    pub fn finalize(&mut self) -> Result<()> {
         self.identify();
         let answer = &mut self.answer;
         if matches!(answer.stop, Stop::Length | Stop::Refused) {
@@ -150,17 +150,17 @@ impl AnswerBuilder {
 }
 
 pub struct StreamTranslator {
-    assembly: AnswerBuilder,
+    builder: AnswerBuilder,
     writer: Box<dyn ReplyWriter>,
-    /// The output being written, and how much of it has gone out if it is open.
+    /// The index of the output being written, and the bytes of it already sent (`None` until it is opened).
     current: usize,
     sent: Option<usize>,
 }
 
 impl StreamTranslator {
     pub fn event(&mut self, event: &Event, out: &mut BytesMut) -> Result<()> {
-        for event in self.assembly.reading.event(event)? {
-            self.assembly.apply(event);
+        for event in self.builder.decoder.event(event)? {
+            self.builder.apply(event);
         }
         self.advance(false, out);
         Ok(())
@@ -168,40 +168,41 @@ impl StreamTranslator {
 
     /// Writes the closing events, once the upstream stream is complete.
     pub fn finish(&mut self, out: &mut BytesMut) -> Result<()> {
-        self.assembly.settle()?;
-        if self.assembly.answer.outputs.is_empty() {
-            self.writer.step(Step::Begin, &self.assembly.answer, out);
+        self.builder.finalize()?;
+        if self.builder.answer.outputs.is_empty() {
+            self.writer.step(Step::Begin, &self.builder.answer, out);
         }
         self.advance(true, out);
-        self.writer.step(Step::End, &self.assembly.answer, out);
+        self.writer.step(Step::End, &self.builder.answer, out);
         Ok(())
     }
 
-    /// Writes what it can. A call holds later outputs back until its arguments are whole, since calls may interleave.
+    /// Writes all output that is ready. Tool calls may interleave, so later outputs wait until the current call's
+    /// arguments are complete.
     fn advance(&mut self, ended: bool, out: &mut BytesMut) {
-        while self.current < self.assembly.answer.outputs.len() {
+        while self.current < self.builder.answer.outputs.len() {
             let index = self.current;
             if self.sent.is_none() {
                 if index == 0 {
-                    self.assembly.identify();
-                    self.writer.step(Step::Begin, &self.assembly.answer, out);
+                    self.builder.identify();
+                    self.writer.step(Step::Begin, &self.builder.answer, out);
                 }
-                self.writer.step(Step::Open(index), &self.assembly.answer, out);
+                self.writer.step(Step::Open(index), &self.builder.answer, out);
             }
-            let output = &self.assembly.answer.outputs[index];
+            let output = &self.builder.answer.outputs[index];
             let text = output.streamed();
             let fresh = &text[self.sent.replace(text.len()).unwrap_or(0)..];
             if !fresh.is_empty() {
-                self.writer.step(Step::Extend(index, fresh), &self.assembly.answer, out);
+                self.writer.step(Step::Extend(index, fresh), &self.builder.answer, out);
             }
             let is_whole = || match output {
                 Output::Text(_) => true,
                 Output::Call(call) => text.trim_end().ends_with('}') && call.input().is_some(),
             };
-            if !(ended || (index + 1 < self.assembly.answer.outputs.len() && is_whole())) {
+            if !(ended || (index + 1 < self.builder.answer.outputs.len() && is_whole())) {
                 return;
             }
-            self.writer.step(Step::Close(index), &self.assembly.answer, out);
+            self.writer.step(Step::Close(index), &self.builder.answer, out);
             (self.current, self.sent) = (index + 1, None);
         }
     }

@@ -5,13 +5,13 @@ use super::neutral::Tool;
 use super::node::{Fields, Node};
 use super::{Result, refuse, unsupported};
 
-const DEEPEST: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 type Rewrite = fn(Node, usize) -> Result<Json>;
 
 /// Applies `rewrite` to the schemas that a keyword holds, and copies any other value.
 fn descend(keyword: &str, value: Node, depth: usize, rewrite: Rewrite) -> Result<Json> {
-    if depth > DEEPEST {
+    if depth > MAX_DEPTH {
         return refuse("a schema is nested too deeply");
     }
     let inner = |node: Node| if node.is_object() { rewrite(node, depth + 1) } else { Ok(Json::of(node)) };
@@ -106,7 +106,7 @@ pub(super) fn strict_for_anthropic(schema: &Json) -> Result<Json> {
         let fields = node.fields()?;
         reject_keywords(&fields, &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"])?;
         reject_keywords(&fields, &["minLength", "maxLength", "maxItems", "uniqueItems", "oneOf", "not"])?;
-        if fields.tally(&["minItems"]) > 1 {
+        if fields.integer(&["minItems"]) > 1 {
             return unsupported("schema keyword", "minItems");
         }
         closed(&fields, depth, rewrite)

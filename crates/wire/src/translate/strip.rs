@@ -1,4 +1,4 @@
-//! Takes signed reasoning out of a request that stays in its dialect.
+//! Removes signed reasoning from a request without changing its dialect.
 
 use bytes::Bytes;
 

@@ -1,10 +1,10 @@
-//! Rules that the writers of requests share.
+//! Rules shared by the request writers of all dialects.
 
 use super::emit::Json;
 use super::neutral::{Conversation, Image, Part, Role, ToolCall, ToolChoice};
 use super::{DroppedFields, Result, TranslateError, refuse};
 
-/// What OpenAI and Anthropic take.
+/// The image types that OpenAI and Anthropic accept.
 pub(super) const COMMON_IMAGES: &[&str] = &["image/jpeg", "image/png", "image/gif", "image/webp"];
 
 pub(super) fn check_image(image: &Image, media_types: &[&str]) -> Result<()> {
@@ -21,7 +21,7 @@ pub(super) fn check_image(image: &Image, media_types: &[&str]) -> Result<()> {
     }
 }
 
-/// `None` if there are no tools, when providers reject any choice.
+/// The tool choice to send. `None` if there are no tools, because providers then reject any choice.
 pub(super) fn choice(conversation: &Conversation) -> Result<Option<&ToolChoice>> {
     match &conversation.tool_choice {
         choice if !conversation.tools.is_empty() => Ok(Some(choice)),
@@ -34,10 +34,10 @@ pub(super) fn input(call: &ToolCall) -> Result<Json> {
     call.input().ok_or_else(|| TranslateError("a tool call's arguments are not a JSON object".into()))
 }
 
-/// For targets that have one system prompt, ahead of the conversation.
-pub(super) fn system_parts<'a>(conversation: &'a Conversation, losses: &mut DroppedFields) -> Vec<&'a Part> {
+/// Collects all system parts, for targets that accept only one system prompt, ahead of the conversation.
+pub(super) fn system_parts<'a>(conversation: &'a Conversation, dropped: &mut DroppedFields) -> Vec<&'a Part> {
     if conversation.turns.iter().skip(1).any(|turn| turn.role == Role::System) {
-        losses.note("system_position");
+        dropped.note("system_position");
     }
     let turns = conversation.turns.iter().filter(|turn| turn.role == Role::System);
     turns.flat_map(|turn| &turn.parts).filter(|part| !part.is_blank()).collect()
@@ -46,25 +46,25 @@ pub(super) fn system_parts<'a>(conversation: &'a Conversation, losses: &mut Drop
 /// The temperature and `top_p`, or neither if the model would reject them.
 pub(super) fn sampling(
     conversation: &Conversation,
-    taken: bool,
-    losses: &mut DroppedFields,
+    is_accepted: bool,
+    dropped: &mut DroppedFields,
 ) -> (Option<f64>, Option<f64>) {
     let mut keep = |name, value: Option<f64>| {
-        if value.is_some() && !taken {
-            losses.note(name);
+        if value.is_some() && !is_accepted {
+            dropped.note(name);
         }
-        value.filter(|_| taken)
+        value.filter(|_| is_accepted)
     };
     (keep("temperature", conversation.temperature), keep("top_p", conversation.top_p))
 }
 
-/// The o-series and GPT-5 onwards, which reject sampling settings and stop sequences.
-pub(super) fn openai_model_reasons(model: &str) -> bool {
+/// Whether the model is o-series, or GPT-5 or later. These reject sampling settings and stop sequences.
+pub(super) fn is_openai_reasoning_model(model: &str) -> bool {
     matches!(model.as_bytes(), [b'o', b'1'..=b'9', ..] | [b'g', b'p', b't', b'-', b'5'..=b'9', ..])
 }
 
 /// Anthropic removed sampling settings after Claude 4.6. Other vendors' models behind its API still take them.
-pub(super) fn anthropic_model_samples(model: &str) -> bool {
+pub(super) fn anthropic_model_accepts_sampling(model: &str) -> bool {
     let older = ["claude-3", "-4-0", "-4-1", "-4-2025", "-4-5", "-4-6"];
     !model.contains("claude") || older.iter().any(|version| model.contains(version))
 }

@@ -1,4 +1,4 @@
-//! What must hold of every parser for any bytes at all.
+//! Invariants that every parser must satisfy for arbitrary input.
 
 use bytes::{Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
@@ -60,7 +60,7 @@ fn request(api: Api, body: &[u8]) {
     let edits = Edits { model: Some("other"), include_usage: demand.streamed };
     let edited = edits.apply(&Bytes::copy_from_slice(body), &scanned);
     assert!(is_json(&edited), "{}", String::from_utf8_lossy(&edited));
-    // What a provider reads has to be what the key and the budget were checked against.
+    // The provider must read the same values that the Tidegate key and the budget were checked against.
     if let (Ok(before), Ok(after)) = (serde_json::from_slice::<Value>(body), serde_json::from_slice::<Value>(&edited)) {
         assert_eq!((before["model"].as_str(), after["model"].as_str()), (scanned.model.as_deref(), Some("other")));
         assert_eq!(before["stream"] == true, demand.streamed);
@@ -75,7 +75,7 @@ fn request(api: Api, body: &[u8]) {
     }
 
     let history = History::of(api, body, &scanned, NOW);
-    let _ = (history.opening(), history.repeated_turns(), prompt_digest(body, NOW), tie_of(api, body));
+    let _ = (history.opening(), history.repeated_turns(), prompt_digest(body, NOW), binding_of(api, body));
     if let Some(last) = last_user_text(api, body) {
         assert_eq!(serde_json::from_slice::<String>(&body[last.span]).unwrap(), last.text);
     }
@@ -83,27 +83,27 @@ fn request(api: Api, body: &[u8]) {
         assert_scans(api, &stripped);
     }
     for to in TARGETS.into_iter().filter(|to| *to != api) {
-        if let Ok(moved) = translate(&plan(api, to), body) {
-            assert_scans(to, &moved.body);
+        if let Ok(output) = translate(&plan(api, to), body) {
+            assert_scans(to, &output.body);
         }
     }
 }
 
-/// The ways back from `target` to each other dialect.
-fn ways_back(target: Api) -> impl Iterator<Item = (Api, ResponseTranslator)> {
+/// A response translator from `target` to each other dialect.
+fn translators_from(target: Api) -> impl Iterator<Item = (Api, ResponseTranslator)> {
     CALLERS.into_iter().filter(move |caller| *caller != target).map(move |caller| {
         let smallest = match caller {
             Api::Responses => r#"{"input":"Hi"}"#,
             Api::Generate => r#"{"contents":[{"parts":[{"text":"Hi"}]}]}"#,
             _ => r#"{"messages":[{"role":"user","content":"Hi"}]}"#,
         };
-        (caller, translate(&plan(caller, target), smallest.as_bytes()).unwrap().back)
+        (caller, translate(&plan(caller, target), smallest.as_bytes()).unwrap().translator)
     })
 }
 
-fn assert_sane(fault: &ProviderError) {
-    assert!(!fault.status.is_success() && fault.failure.wait.is_none_or(|wait| wait.is_finite() && wait >= 0.0));
-    assert!(fault.unwrapped.as_deref().is_none_or(is_json), "{fault:?}");
+fn assert_sane(error: &ProviderError) {
+    assert!(!error.status.is_success() && error.failure.wait.is_none_or(|wait| wait.is_finite() && wait >= 0.0));
+    assert!(error.unwrapped.as_deref().is_none_or(is_json), "{error:?}");
 }
 
 fn reply(target: Api, body: &[u8]) {
@@ -111,13 +111,13 @@ fn reply(target: Api, body: &[u8]) {
     let _ = (PassThroughEstimate::of(Product::Images, body), BatchInput::of(body), scan_batch_call(body));
     let _ = is_plain_answer(target, body, true);
     match read_reply(target, StatusCode::OK, &HeaderMap::new(), body, NOW) {
-        Outcome::Fault(fault) => assert_sane(&fault),
+        Outcome::Error(error) => assert_sane(&error),
         Outcome::Empty => {}
         Outcome::Answer { .. } => {
-            for (caller, back) in ways_back(target) {
-                if let Ok(moved) = back.reply(body, NOW) {
-                    let read = read_reply(caller, StatusCode::OK, &HeaderMap::new(), &moved, NOW);
-                    assert!(matches!(read, Outcome::Answer { .. }), "{}", String::from_utf8_lossy(&moved));
+            for (caller, translator) in translators_from(target) {
+                if let Ok(output) = translator.reply(body, NOW) {
+                    let read = read_reply(caller, StatusCode::OK, &HeaderMap::new(), &output, NOW);
+                    assert!(matches!(read, Outcome::Answer { .. }), "{}", String::from_utf8_lossy(&output));
                 }
             }
         }
@@ -142,9 +142,9 @@ fn framing(bytes: &[u8]) -> Vec<BytesMut> {
 }
 
 fn stream(target: Api, events: &[BytesMut]) {
-    let (mut watch, mut passed) = (StreamInspector::new(target), Vec::new());
+    let (mut inspector, mut passed) = (StreamInspector::new(target), Vec::new());
     for event in events.iter().map(|bytes| Event::parse(bytes)) {
-        match watch.see(&event) {
+        match inspector.inspect(&event) {
             Signal::Garbled | Signal::Error { .. } => return,
             signal => {
                 passed.push(event);
@@ -154,17 +154,17 @@ fn stream(target: Api, events: &[BytesMut]) {
             }
         }
     }
-    if !watch.is_complete() {
+    if !inspector.is_complete() {
         return;
     }
-    for (caller, back) in ways_back(target) {
-        let (mut restream, mut moved) = (back.stream(NOW), BytesMut::new());
-        let translated = passed.iter().try_for_each(|event| restream.event(event, &mut moved));
-        if translated.and_then(|()| restream.finish(&mut moved)).is_ok() {
-            let mut watch = StreamInspector::new(caller);
-            let mut signals = frames(&moved, usize::MAX).into_iter().map(|bytes| watch.see(&Event::parse(&bytes)));
+    for (caller, translator) in translators_from(target) {
+        let (mut stream_translator, mut output) = (translator.stream(NOW), BytesMut::new());
+        let translated = passed.iter().try_for_each(|event| stream_translator.event(event, &mut output));
+        if translated.and_then(|()| stream_translator.finish(&mut output)).is_ok() {
+            let mut inspector = StreamInspector::new(caller);
+            let mut signals = frames(&output, usize::MAX).into_iter().map(|bytes| inspector.inspect(&Event::parse(&bytes)));
             let is_faulty = signals.any(|signal| matches!(signal, Signal::Garbled | Signal::Error { .. }));
-            assert!(!is_faulty && watch.is_complete(), "{}", String::from_utf8_lossy(&moved));
+            assert!(!is_faulty && inspector.is_complete(), "{}", String::from_utf8_lossy(&output));
         }
     }
 }

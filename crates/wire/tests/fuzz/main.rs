@@ -1,4 +1,4 @@
-//! The fuzzer's checks on its corpus, which holds its seeds and all that it has found, and on seeded changes to that.
+//! Runs the fuzz checks on the corpus (seeds and past findings), and on seeded mutations of it.
 
 mod checks;
 mod mutate;

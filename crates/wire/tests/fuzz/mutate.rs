@@ -1,4 +1,4 @@
-//! Changes that leave JSON valid, which random bytes hardly ever do.
+//! Mutations that keep JSON valid, which random byte changes rarely do.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -40,13 +40,13 @@ static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
     words
 });
 
-/// Where the value that starts at `start` ends.
+/// Byte range of the value that starts at `start`.
 fn value_at(json: &[u8], start: usize) -> Option<Range<usize>> {
     let mut values = serde_json::Deserializer::from_slice(&json[start..]).into_iter::<IgnoredAny>();
     values.next()?.ok().map(|_| start..start + values.byte_offset())
 }
 
-/// One of the fields, as its key and its value.
+/// Picks a random field, and returns the byte ranges of its key and value.
 fn any_field(json: &[u8], random: &mut Rng) -> Option<(Range<usize>, Range<usize>)> {
     let colon = random.choice(memchr::memmem::find_iter(json, b"\":").collect::<Vec<_>>())? + 1;
     Some((memchr::memrchr(b'"', &json[..colon - 1])?..colon, value_at(json, colon + 1)?))

@@ -1,4 +1,4 @@
-use tidegate_wire::{Binding, last_user_text, tie_of, without_reasoning};
+use tidegate_wire::{Binding, last_user_text, binding_of, without_reasoning};
 
 use super::*;
 
@@ -6,7 +6,7 @@ use super::*;
 fn state_files_and_hosted_tools_tie_a_call_to_its_account() {
     let file = json!([{"role": "user", "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}]}]);
     let lookalike = json!([{"name": "f", "input_schema": {"properties": {"file_id": {}, "container": {}}}}]);
-    for (api, fields, tie) in [
+    for (api, fields, binding) in [
         (Api::Chat, json!({}), Binding::Free),
         (Api::Responses, json!({"previous_response_id": null, "background": false}), Binding::Free),
         (Api::Responses, json!({"conversation": "c"}), Binding::Account("conversation")),
@@ -16,7 +16,7 @@ fn state_files_and_hosted_tools_tie_a_call_to_its_account() {
         (Api::Messages, json!({"tools": lookalike}), Binding::Free),
         (Api::Generate, json!({"cached_content": "c"}), Binding::Account("cachedContent")),
     ] {
-        assert_eq!(tie_of(api, &bytes(&asking(api, fields.clone()))), tie, "{fields}");
+        assert_eq!(binding_of(api, &bytes(&minimal_request(api, fields.clone()))), binding, "{fields}");
     }
 }
 
@@ -45,7 +45,7 @@ fn signed_reasoning_is_found_and_removed() {
             json!({"contents": [{"role": "model", "parts": [{"text": "Hi"}]}]}),
         ),
     ] {
-        assert_eq!(tie_of(api, &bytes(&signed)), Binding::Reasoning);
+        assert_eq!(binding_of(api, &bytes(&signed)), Binding::Reasoning);
         assert_eq!(parse(&without_reasoning(api, &bytes(&signed)).unwrap()), bare);
     }
 }
@@ -53,7 +53,7 @@ fn signed_reasoning_is_found_and_removed() {
 #[test]
 fn the_last_user_text_is_never_a_tool_result() {
     for api in CALLERS {
-        let body = bytes(&asking(api, json!({})));
+        let body = bytes(&minimal_request(api, json!({})));
         let last = last_user_text(api, &body).unwrap();
         assert_eq!((last.text.as_str(), &body[last.span]), ("Hi", &b"\"Hi\""[..]));
     }

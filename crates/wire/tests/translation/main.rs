@@ -35,12 +35,12 @@ fn parse(body: &[u8]) -> Value {
     serde_json::from_slice(body).unwrap()
 }
 
-fn moved(from: Api, to: Api, body: &Value) -> Translated {
+fn translate_json(from: Api, to: Api, body: &Value) -> Translated {
     translate(&plan(from, to), &bytes(body)).unwrap_or_else(|error| panic!("{from:?} to {to:?}: {error}"))
 }
 
 /// The smallest request, with `fields` added or replaced.
-fn asking(api: Api, fields: Value) -> Value {
+fn minimal_request(api: Api, fields: Value) -> Value {
     let mut request = match api {
         Api::Responses => json!({"input": "Hi"}),
         Api::Generate => json!({"contents": [{"parts": [{"text": "Hi"}]}]}),

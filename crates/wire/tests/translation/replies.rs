@@ -6,9 +6,9 @@ use super::*;
 
 const NOW: Time = Time(1_800_000_000.0);
 
-fn back(caller: Api, target: Api) -> ResponseTranslator {
+fn translator_for(caller: Api, target: Api) -> ResponseTranslator {
     let options = if caller == Api::Chat { json!({"stream_options": {"include_usage": true}}) } else { json!({}) };
-    moved(caller, target, &asking(caller, options)).back
+    translate_json(caller, target, &minimal_request(caller, options)).translator
 }
 
 /// 100 tokens in, 60 of them cached, and 30 out, 10 of them reasoning.
@@ -85,31 +85,31 @@ fn chunks(api: Api) -> Vec<Value> {
     }
 }
 
-fn restream(back: &ResponseTranslator, caller: Api, chunks: &[Value]) -> BytesMut {
-    let (mut stream, mut out) = (back.stream(NOW), BytesMut::new());
+fn translate_stream(translator: &ResponseTranslator, caller: Api, chunks: &[Value]) -> BytesMut {
+    let (mut stream, mut out) = (translator.stream(NOW), BytesMut::new());
     for chunk in chunks {
         stream.event(&Event { name: b"", data: bytes(chunk).into() }, &mut out).unwrap();
     }
-    assert!(!watch(caller, &out).0.is_complete());
+    assert!(!inspect_stream(caller, &out).0.is_complete());
     stream.finish(&mut out).unwrap();
     out
 }
 
-fn watch(api: Api, stream: &[u8]) -> (StreamInspector, Vec<Value>) {
-    let (mut framer, mut watch, mut events) = (Framer::default(), StreamInspector::new(api), Vec::new());
+fn inspect_stream(api: Api, stream: &[u8]) -> (StreamInspector, Vec<Value>) {
+    let (mut framer, mut inspector, mut events) = (Framer::default(), StreamInspector::new(api), Vec::new());
     framer.push(stream);
     while let Some(frame) = framer.next_event() {
         let event = Event::parse(&frame);
-        assert!(!matches!(watch.see(&event), Signal::Garbled | Signal::Error { .. }));
+        assert!(!matches!(inspector.inspect(&event), Signal::Garbled | Signal::Error { .. }));
         events.extend(serde_json::from_slice::<Value>(&event.data));
     }
-    (watch, events)
+    (inspector, events)
 }
 
 #[test]
 fn whole_replies_come_back_in_every_direction() {
     for (caller, target) in directions() {
-        let reply = parse(&back(caller, target).reply(&bytes(&whole(target)), NOW).unwrap());
+        let reply = parse(&translator_for(caller, target).reply(&bytes(&whole(target)), NOW).unwrap());
         if caller == Api::Responses {
             assert_eq!([&reply["usage"], &reply["model"]], [&usage(caller), &json!("real")]);
             let output = &reply["output"];
@@ -124,8 +124,8 @@ fn whole_replies_come_back_in_every_direction() {
 #[test]
 fn streams_come_back_in_every_direction_with_each_call_whole() {
     for (caller, target) in directions() {
-        let (watch, events) = watch(caller, &restream(&back(caller, target), caller, &chunks(target)));
-        assert_eq!(watch.usage(), Some(Usage { input: 100, cache_read: 60, output: 30, ..Usage::default() }));
+        let (inspector, events) = inspect_stream(caller, &translate_stream(&translator_for(caller, target), caller, &chunks(target)));
+        assert_eq!(inspector.usage(), Some(Usage { input: 100, cache_read: 60, output: 30, ..Usage::default() }));
         let (index, arguments, first) = match caller {
             Api::Chat => ("/choices/0/delta/tool_calls/0/index", "/choices/0/delta/tool_calls/0/function/arguments", 0),
             Api::Responses => ("/output_index", "/delta", 1),
@@ -148,17 +148,17 @@ fn streams_come_back_in_every_direction_with_each_call_whole() {
 
 #[test]
 fn a_chat_caller_gets_usage_only_if_it_asked() {
-    let back = moved(Api::Chat, Api::Generate, &asking(Api::Chat, json!({}))).back;
-    let (watch, _) = watch(Api::Chat, &restream(&back, Api::Chat, &chunks(Api::Generate)));
-    assert_eq!((watch.is_complete(), watch.usage()), (true, None));
+    let translator = translate_json(Api::Chat, Api::Generate, &minimal_request(Api::Chat, json!({}))).translator;
+    let (inspector, _) = inspect_stream(Api::Chat, &translate_stream(&translator, Api::Chat, &chunks(Api::Generate)));
+    assert_eq!((inspector.is_complete(), inspector.usage()), (true, None));
 }
 
 #[test]
 fn only_text_that_stopped_naturally_is_plain() {
     for caller in [Api::Chat, Api::Responses, Api::Messages, Api::Generate] {
         let target = if caller == Api::Chat { Api::Messages } else { Api::Chat };
-        let back = back(caller, target);
-        assert!(!is_plain_answer(caller, &restream(&back, caller, &chunks(target)), true));
+        let translator = translator_for(caller, target);
+        assert!(!is_plain_answer(caller, &translate_stream(&translator, caller, &chunks(target)), true));
         assert!(!is_plain_answer(caller, br#"{"error":{"message":"No"}}"#, false));
         for (chat, anthropic) in [("stop", "end_turn"), ("length", "max_tokens"), ("content_filter", "refusal")] {
             let text = json!({"content": "Hi"});
@@ -167,9 +167,9 @@ fn only_text_that_stopped_naturally_is_plain() {
             } else {
                 json!({"content": [{"type": "text", "text": "Hi"}], "stop_reason": anthropic})
             };
-            assert_eq!(is_plain_answer(caller, &back.reply(&bytes(&reply), NOW).unwrap(), false), chat == "stop");
+            assert_eq!(is_plain_answer(caller, &translator.reply(&bytes(&reply), NOW).unwrap(), false), chat == "stop");
             let chunk = if target == Api::Chat { reply } else { json!({"type": "message_start", "message": reply}) };
-            let stream = restream(&back, caller, &[chunk]);
+            let stream = translate_stream(&translator, caller, &[chunk]);
             assert_eq!(is_plain_answer(caller, &stream, true), chat == "stop");
             assert!(!is_plain_answer(caller, &stream[..stream.len() / 2], true));
         }
@@ -178,10 +178,10 @@ fn only_text_that_stopped_naturally_is_plain() {
 
 #[test]
 fn broken_arguments_fail_unless_the_answer_was_cut() {
-    let (back, mut reply) = (back(Api::Messages, Api::Chat), whole(Api::Chat));
+    let (translator, mut reply) = (translator_for(Api::Messages, Api::Chat), whole(Api::Chat));
     reply["choices"][0]["message"]["tool_calls"][1]["function"]["arguments"] = json!("{\"n");
-    assert!(back.reply(&bytes(&reply), NOW).is_err());
+    assert!(translator.reply(&bytes(&reply), NOW).is_err());
     reply["choices"][0]["finish_reason"] = json!("length");
-    let cut = parse(&back.reply(&bytes(&reply), NOW).unwrap());
+    let cut = parse(&translator.reply(&bytes(&reply), NOW).unwrap());
     assert_eq!((cut["stop_reason"].as_str(), cut["content"].as_array().unwrap().len()), (Some("max_tokens"), 2));
 }

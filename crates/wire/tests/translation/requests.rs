@@ -61,16 +61,16 @@ fn refusal(from: Api, to: Api, body: &Value) -> String {
 }
 
 #[test]
-fn a_conversation_moves_in_every_direction() {
+fn a_conversation_translates_in_every_direction() {
     for (from, to) in directions() {
-        let translated = moved(from, to, &conversation(from));
+        let translated = translate_json(from, to, &conversation(from));
         assert_eq!(parse(&translated.body), conversation(to), "{from:?} to {to:?}");
         assert_eq!(translated.dropped, [""; 0]);
     }
 }
 
 #[test]
-fn what_cannot_move_is_refused_with_its_reason() {
+fn untranslatable_requests_are_refused_with_a_reason() {
     let (chat, messages, gemini) = (Api::Chat, Api::Messages, Api::Generate);
     let prefill = json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]);
     let audio = json!([{"role": "user", "content": [{"type": "input_audio"}]}]);
@@ -87,7 +87,7 @@ fn what_cannot_move_is_refused_with_its_reason() {
         (Api::Responses, chat, json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (gemini, chat, json!({"tools": [{"google_search": {}}]}), "provider-run"),
     ] {
-        let given = refusal(from, to, &asking(from, fields));
+        let given = refusal(from, to, &minimal_request(from, fields));
         assert!(given.contains(reason), "{given}");
     }
     let mut mid_turn = conversation(chat);
@@ -97,7 +97,7 @@ fn what_cannot_move_is_refused_with_its_reason() {
 
 #[test]
 fn hints_and_clamps_are_reported() {
-    let body = asking(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
+    let body = minimal_request(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
     let plan = Translation {
         max_output: Some(100),
         streamed: true,
@@ -109,11 +109,11 @@ fn hints_and_clamps_are_reported() {
     assert_eq!(translated.dropped, ["metadata", "max_tokens", "temperature"]);
     let added =
         json!({"model": "o3", "max_completion_tokens": 100, "stream": true, "stream_options": {"include_usage": true}});
-    assert_eq!(parse(&translated.body), asking(Api::Chat, added));
+    assert_eq!(parse(&translated.body), minimal_request(Api::Chat, added));
 }
 
 #[test]
-fn signed_reasoning_moves_only_if_it_may_be_dropped() {
+fn signed_reasoning_translates_only_if_it_may_be_dropped() {
     let mut body = conversation(Api::Messages);
     let thinking = json!({"type": "thinking", "thinking": "Hm", "signature": "s"});
     body["messages"][1]["content"].as_array_mut().unwrap().insert(0, thinking);
@@ -125,10 +125,10 @@ fn signed_reasoning_moves_only_if_it_may_be_dropped() {
 
 #[test]
 fn a_ban_on_parallel_calls_survives() {
-    let body = asking(Api::Chat, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}));
-    let there = parse(&moved(Api::Chat, Api::Messages, &body).body);
+    let body = minimal_request(Api::Chat, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}));
+    let there = parse(&translate_json(Api::Chat, Api::Messages, &body).body);
     assert_eq!(there["tool_choice"], json!({"type": "auto", "disable_parallel_tool_use": true}));
-    assert_eq!(parse(&moved(Api::Messages, Api::Chat, &there).body)["parallel_tool_calls"], false);
+    assert_eq!(parse(&translate_json(Api::Messages, Api::Chat, &there).body)["parallel_tool_calls"], false);
 }
 
 #[test]
@@ -152,9 +152,9 @@ fn names_and_ids_are_mapped_alike_every_turn_and_back() {
         json!({"parts": [result("a:b", json!({"error": "No"})), result("a.b", json!({"n": 1}))]}),
     ];
     contents.extend(round.clone());
-    let first = moved(Api::Generate, Api::Chat, &json!({"contents": contents}));
+    let first = translate_json(Api::Generate, Api::Chat, &json!({"contents": contents}));
     contents.extend(round);
-    let later = parse(&moved(Api::Generate, Api::Chat, &json!({"contents": contents})).body)["messages"].take();
+    let later = parse(&translate_json(Api::Generate, Api::Chat, &json!({"contents": contents})).body)["messages"].take();
     assert_eq!(parse(&first.body)["messages"].as_array().unwrap(), &later.as_array().unwrap()[..4]);
     let calls = &later[1]["tool_calls"];
     assert_ne!(calls[0]["function"]["name"], calls[1]["function"]["name"]);
@@ -162,8 +162,8 @@ fn names_and_ids_are_mapped_alike_every_turn_and_back() {
     assert_eq!(later[2], json!({"role": "tool", "tool_call_id": calls[0]["id"], "content": "{\"n\":1}"}));
     assert_eq!(later[3], json!({"role": "tool", "tool_call_id": calls[1]["id"], "content": "Error: No"}));
     let reply = json!({"choices": [{"message": later[1], "finish_reason": "tool_calls"}]});
-    let back = parse(&first.back.reply(&bytes(&reply), Default::default()).unwrap());
-    assert_eq!(back["candidates"][0]["content"]["parts"][1]["functionCall"]["name"], "a:b");
+    let restored = parse(&first.translator.reply(&bytes(&reply), Default::default()).unwrap());
+    assert_eq!(restored["candidates"][0]["content"]["parts"][1]["functionCall"]["name"], "a:b");
 }
 
 #[test]
@@ -171,22 +171,22 @@ fn gemini_schemas_become_enforced_json_schemas() {
     let schema = json!({"type": "OBJECT", "required": ["a", "z"], "property_ordering": ["z", "a"],
         "properties": {"a": {"type": "STRING", "nullable": true}, "z": {"type": "INTEGER"}}});
     let config = json!({"responseMimeType": "application/json", "responseSchema": schema});
-    let body = asking(Api::Generate, json!({"generationConfig": config}));
+    let body = minimal_request(Api::Generate, json!({"generationConfig": config}));
     let expected = concat!(
         r#""schema":{"properties":{"z":{"type":"integer"},"a":{"anyOf":[{"type":"string"},{"type":"null"}]}},"#,
         r#""required":["a","z"],"type":"object","additionalProperties":false}"#
     );
     for to in [Api::Chat, Api::Messages] {
-        let sent = String::from_utf8(moved(Api::Generate, to, &body).body.into()).unwrap();
+        let sent = String::from_utf8(translate_json(Api::Generate, to, &body).body.into()).unwrap();
         assert!(sent.contains(expected), "{sent}");
     }
 }
 
 #[test]
-fn an_image_in_a_tool_result_moves_where_it_can() {
+fn an_image_in_a_tool_result_translates_where_supported() {
     let mut body = conversation(Api::Messages);
     body["messages"][2]["content"][0]["content"] = body["messages"][0]["content"].clone();
-    let sent = parse(&moved(Api::Messages, Api::Generate, &body).body);
+    let sent = parse(&translate_json(Api::Messages, Api::Generate, &body).body);
     assert_eq!(sent["contents"][2]["parts"][0]["functionResponse"]["parts"][0]["inlineData"]["data"], "AA+/");
     assert_eq!(refusal(Api::Messages, Api::Chat, &body), "the target takes only text in a tool result");
 }

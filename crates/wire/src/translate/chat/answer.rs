@@ -30,7 +30,7 @@ impl Reader {
         events.push(StreamEvent::Identity { id: reply.label("id"), model: reply.label("model") });
         for choice in reply.list("choices")? {
             let mut choice = choice.fields()?;
-            if choice.tally(&["index"]) > 0 {
+            if choice.integer(&["index"]) > 0 {
                 return refuse("the reply has several choices");
             }
             self.message(choice.object(holder)?, events)?;
@@ -87,13 +87,13 @@ impl Reader {
 }
 
 fn tokens(usage: &Fields) -> Tokens {
-    let input = usage.tally(&["prompt_tokens"]);
+    let input = usage.integer(&["prompt_tokens"]);
     Tokens {
         input,
-        cache_read: usage.tally(&["prompt_tokens_details", "cached_tokens"]),
-        cache_write: usage.tally(&["prompt_tokens_details", "cache_write_tokens"]),
+        cache_read: usage.integer(&["prompt_tokens_details", "cached_tokens"]),
+        cache_write: usage.integer(&["prompt_tokens_details", "cache_write_tokens"]),
         // Some providers count reasoning only in the total.
-        output: usage.tally(&["completion_tokens"]).max(usage.tally(&["total_tokens"]).saturating_sub(input)),
-        reasoning: usage.tally(&["completion_tokens_details", "reasoning_tokens"]),
+        output: usage.integer(&["completion_tokens"]).max(usage.integer(&["total_tokens"]).saturating_sub(input)),
+        reasoning: usage.integer(&["completion_tokens_details", "reasoning_tokens"]),
     }
 }

@@ -9,7 +9,7 @@ use super::emit::Json;
 use super::neutral::ToolCall;
 use super::node::Fields;
 
-/// Where Google's own chat API keeps the signature of a call.
+/// Reads a tool call's signature from where Google's OpenAI-compatible API puts it.
 fn signature_in(call: &Fields) -> Option<String> {
     call.at(&["extra_content", "google", "thought_signature"])?.text().ok()
 }

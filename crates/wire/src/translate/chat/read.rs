@@ -28,11 +28,11 @@ pub const HINTS: &[&str] = &[
 ];
 pub const PART_HINTS: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
 
-pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
+pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
-    request.only("n", "1")?;
-    request.only("modalities", r#"["text"]"#)?;
-    request.only("logit_bias", "{}")?;
+    request.require_default("n", "1")?;
+    request.require_default("modalities", r#"["text"]"#)?;
+    request.require_default("logit_bias", "{}")?;
     let older_cap = request.scalar("max_tokens")?;
     let mut format = request.object("response_format")?;
     let schema = format.object("json_schema")?;
@@ -40,20 +40,20 @@ pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conver
     let mut conversation = Conversation {
         max_output: request.scalar("max_completion_tokens")?.or(older_cap),
         stop_sequences: request.texts("stop")?,
-        format: self::format(format, losses)?,
-        ..settings(&mut request, losses)?
+        format: self::format(format, dropped)?,
+        ..settings(&mut request, dropped)?
     };
     for node in request.list("messages")? {
-        let (role, parts) = message(node.fields()?, losses)?;
+        let (role, parts) = message(node.fields()?, dropped)?;
         conversation.push(role, parts);
     }
-    request.close(HINTS, losses)?;
+    request.finish(HINTS, dropped)?;
     Ok(conversation)
 }
 
-/// Tools and sampling.
-pub fn settings(request: &mut Fields, losses: &mut DroppedFields) -> Result<Conversation> {
-    request.only("top_logprobs", "0")?;
+/// Reads the tool and sampling settings.
+pub fn settings(request: &mut Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
+    request.require_default("top_logprobs", "0")?;
     let tool_choice = match request.take("tool_choice") {
         None => ToolChoice::Auto,
         Some(node) if node.is_text() => match node.text()?.as_str() {
@@ -65,7 +65,7 @@ pub fn settings(request: &mut Fields, losses: &mut DroppedFields) -> Result<Conv
         Some(node) => ToolChoice::Named(function(node, "tool choice")?.required("name")?),
     };
     Ok(Conversation {
-        tools: request.list("tools")?.into_iter().map(|node| tool(node, losses)).collect::<Result<_>>()?,
+        tools: request.list("tools")?.into_iter().map(|node| tool(node, dropped)).collect::<Result<_>>()?,
         tool_choice,
         forbids_parallel_calls: request.scalar("parallel_tool_calls")? == Some(false),
         temperature: request.scalar("temperature")?,
@@ -85,20 +85,20 @@ fn function<'a>(node: Node<'a>, what: &str) -> Result<Fields<'a>> {
     Ok(fields)
 }
 
-fn tool(node: Node, losses: &mut DroppedFields) -> Result<Tool> {
+fn tool(node: Node, dropped: &mut DroppedFields) -> Result<Tool> {
     let mut fields = function(node, "tool")?;
-    fields.only("allowed_callers", r#"["direct"]"#)?;
+    fields.require_default("allowed_callers", r#"["direct"]"#)?;
     let tool = Tool {
         name: fields.required("name")?,
         description: fields.text("description")?,
         parameters: fields.take("parameters").map(Json::of),
         strict: fields.scalar("strict")? == Some(true),
     };
-    fields.close(&["cache_control", "output_schema"], losses)?;
+    fields.finish(&["cache_control", "output_schema"], dropped)?;
     Ok(tool)
 }
 
-pub fn format(mut fields: Fields, losses: &mut DroppedFields) -> Result<Format> {
+pub fn format(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Format> {
     fields.skip(&["name"]);
     let format = match (fields.text("type")?.as_deref(), fields.take("schema")) {
         (None | Some("text"), None) => Format::Text,
@@ -112,7 +112,7 @@ pub fn format(mut fields: Fields, losses: &mut DroppedFields) -> Result<Format> 
         }
         (other, _) => return unsupported("output format", other.unwrap_or_default()),
     };
-    fields.close(&["description", "strict"], losses)?;
+    fields.finish(&["description", "strict"], dropped)?;
     Ok(format)
 }
 
@@ -125,20 +125,20 @@ pub fn role(name: &str) -> Result<Role> {
     }
 }
 
-fn message(mut message: Fields, losses: &mut DroppedFields) -> Result<(Role, Vec<Part>)> {
+fn message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Role, Vec<Part>)> {
     let speaker = message.required("role")?;
-    let mut parts = content(message.take("content"), losses)?;
+    let mut parts = content(message.take("content"), dropped)?;
     if speaker == "tool" {
         let result = ToolResult { call_id: message.required("tool_call_id")?, content: parts, ..Default::default() };
         message.skip(&["name"]);
-        message.close(PART_HINTS, losses)?;
+        message.finish(PART_HINTS, dropped)?;
         return Ok((Role::User, vec![Part::Result(result)]));
     }
     parts.extend(message.text("refusal")?.map(Part::Text));
     for node in message.list("tool_calls")? {
         let mut call = function(node, "tool call")?;
         let arguments = call.text("arguments")?.unwrap_or_default();
-        let signature = signature_in(&call).filter(|_| losses.meant_for == Some(Api::Generate));
+        let signature = signature_in(&call).filter(|_| dropped.native_api == Some(Api::Generate));
         signature.as_ref().and_then(|_| call.take("extra_content"));
         parts.push(Part::Call(ToolCall {
             id: call.required("id")?,
@@ -147,42 +147,42 @@ fn message(mut message: Fields, losses: &mut DroppedFields) -> Result<(Role, Vec
             signature,
         }));
         call.skip(&["index", "parsed_arguments"]);
-        take_signatures(&mut call, losses)?;
-        call.close(PART_HINTS, losses)?;
+        take_signatures(&mut call, dropped)?;
+        call.finish(PART_HINTS, dropped)?;
     }
-    if losses.meant_for == Some(Api::Messages) {
+    if dropped.native_api == Some(Api::Messages) {
         parts.splice(..0, message.list("thinking_blocks")?.into_iter().map(|block| Part::Native(Json::of(block))));
     }
     message.skip(&["parsed"]);
-    take_signatures(&mut message, losses)?;
-    message.close(&["annotations", "cache_control", "name", "reasoning", "reasoning_content"], losses)?;
+    take_signatures(&mut message, dropped)?;
+    message.finish(&["annotations", "cache_control", "name", "reasoning", "reasoning_content"], dropped)?;
     Ok((role(&speaker)?, parts))
 }
 
-fn take_signatures(fields: &mut Fields, losses: &mut DroppedFields) -> Result<()> {
+fn take_signatures(fields: &mut Fields, dropped: &mut DroppedFields) -> Result<()> {
     for name in super::super::binding::CHAT_SIGNATURES {
         if fields.take(name).is_some_and(|node| !node.is_blank()) {
-            losses.signed_reasoning(name)?;
+            dropped.signed_reasoning(name)?;
         }
     }
     Ok(())
 }
 
-pub fn content(node: Option<Node>, losses: &mut DroppedFields) -> Result<Vec<Part>> {
+pub fn content(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
-        Some(node) => node.list()?.into_iter().map(|node| part(node, losses)).collect(),
+        Some(node) => node.list()?.into_iter().map(|node| part(node, dropped)).collect(),
     }
 }
 
-fn part(node: Node, losses: &mut DroppedFields) -> Result<Part> {
+fn part(node: Node, dropped: &mut DroppedFields) -> Result<Part> {
     let mut fields = node.fields()?;
     let is_native = |api| match fields.label("type").as_str() {
         "text" => api == Api::Messages && fields.has("cache_control"),
         kind => !matches!(kind, "image_url" | "refusal"),
     };
-    if losses.meant_for.is_some_and(is_native) {
+    if dropped.native_api.is_some_and(is_native) {
         return Ok(Part::Native(Json::of(node)));
     }
     let part = match fields.required("type")?.as_str() {
@@ -197,7 +197,7 @@ fn part(node: Node, losses: &mut DroppedFields) -> Result<Part> {
         other => return unsupported("content", other),
     };
     fields.skip(&["parsed"]);
-    fields.close(PART_HINTS, losses)?;
+    fields.finish(PART_HINTS, dropped)?;
     Ok(part)
 }
 

@@ -3,7 +3,7 @@
 use bytes::BytesMut;
 
 use super::tool_call;
-use crate::translate::emit::{Json, filled};
+use crate::translate::emit::{Json, non_empty};
 use crate::translate::neutral::{Answer, Output, Stop, Tokens};
 use crate::translate::response::{ReplyWriter, Step};
 
@@ -54,7 +54,7 @@ impl ReplyWriter for Writer {
         let calls: Vec<_> = answer.calls().map(|call| tool_call(call, &call.arguments)).collect();
         let content = Json::of(Some(text).filter(|text| !text.is_empty() || calls.is_empty()));
         let message =
-            object! {"role": "assistant", "content": content, "refusal": Json::null(), "tool_calls": filled(&calls)};
+            object! {"role": "assistant", "content": content, "refusal": Json::null(), "tool_calls": non_empty(&calls)};
         let reason = finish_reason(answer.stop);
         let choice = object! {"index": 0, "message": message, "logprobs": Json::null(), "finish_reason": reason};
         self.envelope("chat.completion", answer, &[choice]).with("usage", usage(answer.tokens))

@@ -1,20 +1,20 @@
 //! Writes a chat request.
 
 use super::tool_call;
-use crate::translate::emit::{Json, filled};
+use crate::translate::emit::{Json, non_empty};
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice, ToolResult, Turn};
-use crate::translate::target::{COMMON_IMAGES, check_image, choice, openai_model_reasons, sampling};
+use crate::translate::target::{COMMON_IMAGES, check_image, choice, is_openai_reasoning_model, sampling};
 use crate::translate::{DroppedFields, Result, Translation, refuse, schema};
 
-const MOST_STOP_SEQUENCES: usize = 4;
-const MOST_OFFICIAL_TOOLS: usize = 128;
+const MAX_STOP_SEQUENCES: usize = 4;
+const MAX_OFFICIAL_TOOLS: usize = 128;
 
-pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut DroppedFields) -> Result<Json> {
-    let reasons = plan.official_openai && openai_model_reasons(plan.model);
-    if conversation.stop_sequences.len() > if reasons { 0 } else { MOST_STOP_SEQUENCES } {
+pub fn request(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
+    let is_reasoning_model = plan.official_openai && is_openai_reasoning_model(plan.model);
+    if conversation.stop_sequences.len() > if is_reasoning_model { 0 } else { MAX_STOP_SEQUENCES } {
         return refuse("the target cannot take these stop sequences");
     }
-    if plan.official_openai && conversation.tools.len() > MOST_OFFICIAL_TOOLS {
+    if plan.official_openai && conversation.tools.len() > MAX_OFFICIAL_TOOLS {
         return refuse("the target cannot take so many tools");
     }
     let mut messages = Vec::new();
@@ -26,22 +26,22 @@ pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut Dro
     for turn in &conversation.turns {
         add_turn(turn, &mut messages)?;
     }
-    let tools = conversation.tools.iter().map(|tool| self::tool(tool, losses)).collect::<Result<Vec<_>>>()?;
+    let tools = conversation.tools.iter().map(|tool| self::tool(tool, dropped)).collect::<Result<Vec<_>>>()?;
     let tool_choice = choice(conversation)?.and_then(|choice| match choice {
         ToolChoice::Auto => None,
         ToolChoice::None => Some(Json::of("none")),
         ToolChoice::Required => Some(Json::of("required")),
         ToolChoice::Named(name) => Some(object! {"type": "function", "function": object! {"name": name}}),
     });
-    let (temperature, top_p) = sampling(conversation, !reasons, losses);
+    let (temperature, top_p) = sampling(conversation, !is_reasoning_model, dropped);
     let body = object! {
         "model": plan.model,
         "messages": messages,
-        "tools": filled(&tools),
+        "tools": non_empty(&tools),
         "tool_choice": tool_choice,
         "parallel_tool_calls": (conversation.forbids_parallel_calls && !tools.is_empty()).then_some(false),
-        "response_format": format(&conversation.format, losses)?,
-        "stop": filled(&conversation.stop_sequences),
+        "response_format": format(&conversation.format, dropped)?,
+        "stop": non_empty(&conversation.stop_sequences),
         "temperature": temperature,
         "top_p": top_p,
         "stream": plan.streamed.then_some(true),
@@ -81,7 +81,7 @@ fn add_turn(turn: &Turn, messages: &mut Vec<Json>) -> Result<()> {
         Role::User => "user",
         Role::Assistant => "assistant",
     };
-    messages.push(object! {"role": role, "content": content, "tool_calls": filled(&calls)});
+    messages.push(object! {"role": role, "content": content, "tool_calls": non_empty(&calls)});
     Ok(())
 }
 
@@ -94,23 +94,23 @@ fn tool_message(result: &ToolResult) -> Result<Json> {
 }
 
 /// The schema to send, with the `strict` flag if OpenAI can enforce it.
-fn enforced(schema: Json, strict: bool, losses: &mut DroppedFields) -> (Json, Option<bool>) {
+fn enforced(schema: Json, strict: bool, dropped: &mut DroppedFields) -> (Json, Option<bool>) {
     match strict.then(|| schema::strict_for_openai(&schema)) {
         Some(Some(closed)) => return (closed, Some(true)),
-        Some(None) => losses.note("strict"),
+        Some(None) => dropped.note("strict"),
         None => {}
     }
     (schema, None)
 }
 
-fn tool(tool: &Tool, losses: &mut DroppedFields) -> Result<Json> {
-    let (parameters, strict) = enforced(schema::parameters(tool)?, tool.strict, losses);
+fn tool(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
+    let (parameters, strict) = enforced(schema::parameters(tool)?, tool.strict, dropped);
     let function =
         object! {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": strict};
     Ok(object! {"type": "function", "function": function})
 }
 
-fn format(format: &Format, losses: &mut DroppedFields) -> Result<Option<Json>> {
+fn format(format: &Format, dropped: &mut DroppedFields) -> Result<Option<Json>> {
     Ok(match format {
         Format::Text => None,
         Format::AnyJson => Some(object! {"type": "json_object"}),
@@ -118,7 +118,7 @@ fn format(format: &Format, losses: &mut DroppedFields) -> Result<Option<Json>> {
             return refuse("the target's structured output must be an object");
         }
         Format::Schema { schema, strict } => {
-            let (schema, strict) = enforced(schema.clone(), *strict, losses);
+            let (schema, strict) = enforced(schema.clone(), *strict, dropped);
             let named = object! {"name": "response", "schema": schema, "strict": strict};
             Some(object! {"type": "json_schema", "json_schema": named})
         }

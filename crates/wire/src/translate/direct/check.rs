@@ -1,11 +1,11 @@
-//! Finds what is malformed in a library's request before anything is sent, and names the field.
+//! Validates a library request before it is sent, and names the invalid field.
 
 use crate::Api;
 use crate::translate::node::{Fields, Node};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-/// It never quotes a value.
+/// An invalid field in a request. It never quotes the field's value.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ValidationError {
     pub field: String,
@@ -36,11 +36,11 @@ fn name(fields: &Fields, name: &str) -> Checked {
     )
 }
 
-/// Checks the object `node`, and puts `path` before the field of any flaw.
+/// Checks the object `node`, and prefixes the field name in any error with `path`.
 fn object(node: Option<Node>, path: impl Fn() -> String, check: impl Fn(&Fields) -> Checked) -> Checked {
     let fields =
         node.and_then(|node| node.fields().ok()).ok_or_else(|| ValidationError::new(path(), "must be an object"))?;
-    check(&fields).map_err(|flaw| ValidationError { field: format!("{}.{}", path(), flaw.field), ..flaw })
+    check(&fields).map_err(|error| ValidationError { field: format!("{}.{}", path(), error.field), ..error })
 }
 
 /// Checks a list of objects, and returns its length.
@@ -57,9 +57,9 @@ fn each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> 
 }
 
 pub(super) fn messages(json: &str, api: Api) -> Checked {
-    // A conversation can be long, so it is read more than once only to say what is wrong with it.
-    let is_sound = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| message(fields, api).is_ok());
-    if serde_json::from_str(json).is_ok_and(is_sound) {
+    // A conversation can be long, so parse it again only to locate an error.
+    let is_valid = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| message(fields, api).is_ok());
+    if serde_json::from_str(json).is_ok_and(is_valid) {
         return Ok(());
     }
     let list = Node::parse(json.as_bytes()).map_err(|_| ValidationError::new("messages", "must be JSON"))?;
@@ -94,7 +94,7 @@ fn part(part: &Fields, api: Api) -> Checked {
     }
 }
 
-/// Checks a tool or a call of one, if it is a function. Other kinds are the provider's business.
+/// Checks a tool or tool call of type `function`. Other types are left for the provider to validate.
 fn function(holder: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
     if holder.has("type") && holder.label("type") != "function" {
         return Ok(());

@@ -1,7 +1,7 @@
-//! Conversations for the libraries: written in chat's shapes, and meant for one provider from the start.
+//! Encodes requests from the Rust and Python libraries, which use the chat format and target one known provider.
 //!
-//! Unlike a call that falls back, such a call may hold the provider's own fields, blocks and signatures. They go
-//! through as they are, and the provider judges them.
+//! Unlike a call translated for a fallback, such a request may hold the provider's native fields, blocks and
+//! signatures. They are passed on unchanged, for the provider to validate.
 
 mod check;
 mod parse;
@@ -34,9 +34,9 @@ const PORTABLE: [&str; 9] = [
 #[derive(Debug)]
 pub struct EncodedRequest {
     pub body: Bytes,
-    /// The fields that the provider has no place for.
+    /// The fields left out because the provider has no equivalent.
     pub dropped: Vec<String>,
-    pub back: ResponseTranslator,
+    pub translator: ResponseTranslator,
 }
 
 /// Writes the request for `plan.to`. `messages` is a JSON list, and each option is a name and its JSON value.
@@ -52,25 +52,25 @@ pub fn request(
     options.0.retain(|(_, value)| value.raw() != "null");
     check::messages(messages, plan.to)?;
     check::options(&options)?;
-    let losses = &mut DroppedFields { may_drop_reasoning: true, meant_for: Some(plan.to), dropped: Vec::new() };
+    let dropped = &mut DroppedFields { may_drop_reasoning: true, native_api: Some(plan.to), fields: Vec::new() };
     let (body, names) = match plan.to {
-        Api::Chat => (as_it_is(plan, messages, options), HashMap::new()),
+        Api::Chat => (native_chat_body(plan, messages, options), HashMap::new()),
         _ => {
             let (mut portable, native): (Vec<_>, _) =
                 options.0.into_iter().partition(|(name, _)| PORTABLE.contains(&name.as_str()));
             portable.push(parse("messages", messages)?);
-            let written = chat::read::request(Fields(portable), losses)
-                .and_then(|conversation| write(conversation, plan, losses));
+            let written = chat::read::request(Fields(portable), dropped)
+                .and_then(|conversation| write(conversation, plan, dropped));
             let (body, names) = written.map_err(|TranslateError(why)| ValidationError::new("request", why))?;
             (merged(body, native), names)
         }
     };
     let (caller, model, echo) = (Api::Chat, plan.model.to_owned(), object! {});
-    let back = ResponseTranslator { caller, target: plan.to, model, names, wants_usage: true, echo };
-    Ok(EncodedRequest { body: body.into(), dropped: std::mem::take(&mut losses.dropped), back })
+    let translator = ResponseTranslator { caller, target: plan.to, model, names, wants_usage: true, echo };
+    Ok(EncodedRequest { body: body.into(), dropped: std::mem::take(&mut dropped.fields), translator })
 }
 
-fn as_it_is(plan: &Translation, messages: &str, options: Fields) -> Json {
+fn native_chat_body(plan: &Translation, messages: &str, options: Fields) -> Json {
     let body =
         object! {"model": plan.model, "messages": Json::checked(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {
@@ -80,7 +80,7 @@ fn as_it_is(plan: &Translation, messages: &str, options: Fields) -> Json {
     })
 }
 
-/// `object` with `extra` on top. An object that both have, such as `generationConfig`, gets the fields of both.
+/// Merges `extra` over `object`. Nested objects in both, such as `generationConfig`, are merged recursively.
 fn merged(object: Json, extra: Vec<(String, Node)>) -> Json {
     if extra.is_empty() {
         return object;

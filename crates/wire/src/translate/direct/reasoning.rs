@@ -1,10 +1,10 @@
-//! Gathers the reasoning that a provider wants back in the next turn of a conversation with tools.
+//! Collects the reasoning that a provider requires in the next turn of a conversation with tools.
 
 use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use crate::translate::emit::{Json, filled};
+use crate::translate::emit::{Json, non_empty};
 use crate::translate::node::{Fields, Node};
 
 enum Block {
@@ -14,36 +14,36 @@ enum Block {
 
 #[derive(Default)]
 pub(super) struct ReasoningBuffer {
-    /// Anthropic's.
+    /// Anthropic's thinking blocks.
     blocks: Vec<Block>,
-    /// DeepSeek's and its likes'.
+    /// The `reasoning_content` of DeepSeek and similar providers.
     content: String,
-    /// OpenRouter's.
+    /// OpenRouter's `reasoning_details`.
     details: Vec<Json>,
 }
 
 impl ReasoningBuffer {
-    /// Takes in a whole reply, or one event of a stream.
-    pub fn see(&mut self, json: &[u8]) {
-        static CLUES: LazyLock<[Finder; 3]> =
+    /// Collects reasoning from a whole reply, or from one event of a stream.
+    pub fn collect(&mut self, json: &[u8]) {
+        static HINTS: LazyLock<[Finder; 3]> =
             LazyLock::new(|| ["thinking\"", "\"signature\"", "\"reasoning_"].map(Finder::new));
-        if !CLUES.iter().any(|clue| clue.find(json).is_some()) {
+        if !HINTS.iter().any(|hint| hint.find(json).is_some()) {
             return;
         }
         let Ok(reply) = Node::parse(json).and_then(Node::fields) else { return };
         let inner = |holder: &Fields<'_>, names: [&str; 2], each: &mut dyn FnMut(Node)| {
             names.into_iter().filter_map(|name| holder.get(name)).for_each(each);
         };
-        inner(&reply, ["content_block", "delta"], &mut |node| self.see_block(node));
+        inner(&reply, ["content_block", "delta"], &mut |node| self.collect_block(node));
         for block in reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default() {
-            self.see_block(block);
+            self.collect_block(block);
         }
         for choice in reply.objects("choices") {
-            inner(&choice, ["message", "delta"], &mut |node| self.see_message(node));
+            inner(&choice, ["message", "delta"], &mut |node| self.collect_message(node));
         }
     }
 
-    fn see_block(&mut self, node: Node) {
+    fn collect_block(&mut self, node: Node) {
         let block = node.fields().unwrap_or_default();
         let (more_text, more_signature) = (block.label("thinking"), block.label("signature"));
         match (block.label("type").as_str(), self.blocks.last_mut()) {
@@ -57,13 +57,13 @@ impl ReasoningBuffer {
         }
     }
 
-    fn see_message(&mut self, node: Node) {
+    fn collect_message(&mut self, node: Node) {
         let mut message = node.fields().unwrap_or_default();
         self.content.push_str(&message.label("reasoning_content"));
         self.details.extend(message.list("reasoning_details").unwrap_or_default().into_iter().map(Json::of));
     }
 
-    /// The fields of a chat message that carry them.
+    /// The collected reasoning, as fields of a chat message.
     pub fn fields(&self) -> Json {
         let block = |block: &Block| match block {
             Block::Thinking { text, signature } => {
@@ -73,9 +73,9 @@ impl ReasoningBuffer {
         };
         let blocks: Vec<_> = self.blocks.iter().map(block).collect();
         object! {
-            "thinking_blocks": filled(&blocks),
+            "thinking_blocks": non_empty(&blocks),
             "reasoning_content": Some(&self.content).filter(|content| !content.is_empty()),
-            "reasoning_details": filled(&self.details),
+            "reasoning_details": non_empty(&self.details),
         }
     }
 }

@@ -26,12 +26,12 @@ fn stop(reason: &str) -> Result<Stop> {
 }
 
 fn tokens(usage: &Fields) -> Tokens {
-    let reasoning = usage.tally(&["thoughtsTokenCount"]);
+    let reasoning = usage.integer(&["thoughtsTokenCount"]);
     Tokens {
-        input: usage.tally(&["promptTokenCount"]).saturating_add(usage.tally(&["toolUsePromptTokenCount"])),
-        cache_read: usage.tally(&["cachedContentTokenCount"]),
+        input: usage.integer(&["promptTokenCount"]).saturating_add(usage.integer(&["toolUsePromptTokenCount"])),
+        cache_read: usage.integer(&["cachedContentTokenCount"]),
         cache_write: 0,
-        output: usage.tally(&["candidatesTokenCount"]).saturating_add(reasoning),
+        output: usage.integer(&["candidatesTokenCount"]).saturating_add(reasoning),
         reasoning,
     }
 }
@@ -50,7 +50,7 @@ impl ReplyReader for Reader {
             events.push(StreamEvent::Stop(Stop::Refused));
         }
         for mut candidate in repeated(&mut chunk, "candidates")? {
-            if candidate.tally(&["index"]) > 0 {
+            if candidate.integer(&["index"]) > 0 {
                 return refuse("the reply has several candidates");
             }
             for mut part in repeated(&mut candidate.object("content")?, "parts")? {

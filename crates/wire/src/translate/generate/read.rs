@@ -9,12 +9,12 @@ use crate::translate::{DroppedFields, Result, refuse, unsupported};
 const CONFIG_HINTS: &[&str] =
     &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "thinkingConfig", "topK"];
 
-pub fn request(request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
+pub fn request(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     let mut request = request.camel();
     request.skip(&["model"]);
     let mut config = request.object("generationConfig")?.camel();
-    config.only("candidateCount", "1")?;
-    config.only("responseModalities", r#"["text"]"#)?;
+    config.require_default("candidateCount", "1")?;
+    config.require_default("responseModalities", r#"["text"]"#)?;
     let mut conversation = Conversation {
         format: format(&mut config)?,
         stop_sequences: config.texts("stopSequences")?,
@@ -23,29 +23,29 @@ pub fn request(request: Fields, losses: &mut DroppedFields) -> Result<Conversati
         max_output: config.scalar("maxOutputTokens")?,
         ..Conversation::default()
     };
-    config.close(CONFIG_HINTS, losses)?;
+    config.finish(CONFIG_HINTS, dropped)?;
     for mut group in repeated(&mut request, "tools")? {
         for declaration in repeated(&mut group, "functionDeclarations")? {
-            conversation.tools.push(tool(declaration, losses)?);
+            conversation.tools.push(tool(declaration, dropped)?);
         }
-        group.close(&[], losses)?;
+        group.finish(&[], dropped)?;
     }
-    choose_tools(request.object("toolConfig")?.camel(), &mut conversation, losses)?;
-    conversation.push(Role::System, parts(&mut request.object("systemInstruction")?, losses)?);
+    choose_tools(request.object("toolConfig")?.camel(), &mut conversation, dropped)?;
+    conversation.push(Role::System, parts(&mut request.object("systemInstruction")?, dropped)?);
     for mut content in repeated(&mut request, "contents")? {
         let role = match content.text("role")?.as_deref() {
             None | Some("" | "user" | "function" | "tool") => Role::User,
             Some("model") => Role::Assistant,
             Some(other) => return unsupported("role", other),
         };
-        conversation.push(role, parts(&mut content, losses)?);
-        content.close(&[], losses)?;
+        conversation.push(role, parts(&mut content, dropped)?);
+        content.finish(&[], dropped)?;
     }
-    request.close(&["labels", "safetySettings", "serviceTier", "store"], losses)?;
+    request.finish(&["labels", "safetySettings", "serviceTier", "store"], dropped)?;
     Ok(conversation)
 }
 
-/// Gemini takes one object in place of a list of them.
+/// Consumes a list of objects. Gemini also accepts a single object in place of the list.
 pub fn repeated<'a>(holder: &mut Fields<'a>, name: &str) -> Result<Vec<Fields<'a>>> {
     let nodes = match holder.take(name) {
         None => Vec::new(),
@@ -69,18 +69,18 @@ fn format(config: &mut Fields) -> Result<Format> {
     }
 }
 
-fn tool(mut fields: Fields, losses: &mut DroppedFields) -> Result<Tool> {
+fn tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
     let tool = Tool {
         name: fields.required("name")?,
         description: fields.text("description")?,
         parameters: schema(&mut fields, "parameters", "parametersJsonSchema")?,
         strict: false,
     };
-    fields.close(&["response", "responseJsonSchema"], losses)?;
+    fields.finish(&["response", "responseJsonSchema"], dropped)?;
     Ok(tool)
 }
 
-fn choose_tools(mut config: Fields, conversation: &mut Conversation, losses: &mut DroppedFields) -> Result<()> {
+fn choose_tools(mut config: Fields, conversation: &mut Conversation, dropped: &mut DroppedFields) -> Result<()> {
     let mut calling = config.object("functionCallingConfig")?.camel();
     let allowed = calling.texts("allowedFunctionNames")?;
     let mode = calling.text("mode")?.unwrap_or_default().to_ascii_uppercase();
@@ -97,18 +97,18 @@ fn choose_tools(mut config: Fields, conversation: &mut Conversation, losses: &mu
     for tool in &mut conversation.tools {
         tool.strict = mode == "VALIDATED";
     }
-    calling.close(&["streamFunctionCallArguments"], losses)?;
-    config.close(&[], losses)
+    calling.finish(&["streamFunctionCallArguments"], dropped)?;
+    config.finish(&[], dropped)
 }
 
-fn parts(content: &mut Fields, losses: &mut DroppedFields) -> Result<Vec<Part>> {
+fn parts(content: &mut Fields, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for mut part in repeated(content, "parts")? {
         if part.take("thoughtSignature").is_some_and(|signature| !signature.is_blank()) {
-            losses.signed_reasoning("thoughtSignature")?;
+            dropped.signed_reasoning("thoughtSignature")?;
         }
         if part.take("thought").is_some_and(Node::is_true) {
-            losses.note("thought");
+            dropped.note("thought");
             continue;
         }
         parts.extend(part.text("text")?.map(Part::Text));
@@ -116,12 +116,12 @@ fn parts(content: &mut Fields, losses: &mut DroppedFields) -> Result<Vec<Part>> 
         if let Some(node) = part.take("functionCall") {
             let mut fields = node.fields()?;
             parts.push(Part::Call(call(&mut fields)?));
-            fields.close(&[], losses)?;
+            fields.finish(&[], dropped)?;
         }
         if let Some(node) = part.take("functionResponse") {
-            parts.push(Part::Result(result(node.fields()?, losses)?));
+            parts.push(Part::Result(result(node.fields()?, dropped)?));
         }
-        part.close(&["mediaResolution", "partMetadata"], losses)?;
+        part.finish(&["mediaResolution", "partMetadata"], dropped)?;
     }
     Ok(parts)
 }
@@ -152,7 +152,7 @@ fn image(part: &mut Fields) -> Result<Option<Part>> {
     Ok(Some(Part::Image(image)))
 }
 
-fn result(mut fields: Fields, losses: &mut DroppedFields) -> Result<ToolResult> {
+fn result(mut fields: Fields, dropped: &mut DroppedFields) -> Result<ToolResult> {
     let Some(response) = fields.take("response") else { return refuse("a function response is empty") };
     // By convention a lone key wraps the output or the error.
     let (value, is_error) = match response.fields()?.0.as_slice() {
@@ -163,9 +163,9 @@ fn result(mut fields: Fields, losses: &mut DroppedFields) -> Result<ToolResult> 
     let mut content = vec![Part::Text(if value.is_text() { value.text()? } else { Json::of(value).as_str().into() })];
     for mut part in repeated(&mut fields, "parts")? {
         content.extend(image(&mut part)?);
-        part.close(&[], losses)?;
+        part.finish(&[], dropped)?;
     }
     let (call_id, name) = (fields.text("id")?.unwrap_or_default(), fields.required("name")?);
-    fields.close(&[], losses)?;
+    fields.finish(&[], dropped)?;
     Ok(ToolResult { call_id, name, content, is_error })
 }

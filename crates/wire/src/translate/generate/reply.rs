@@ -9,7 +9,7 @@ use crate::translate::response::{ReplyWriter, Step};
 
 pub struct Writer;
 
-/// `None` for a call that was cut short, which has no object to show.
+/// `None` for a truncated tool call, whose arguments are not a complete object.
 fn part(output: &Output) -> Option<Json> {
     match output {
         Output::Text(text) => Some(object! {"text": text}),

@@ -1,25 +1,25 @@
 //! Writes a `generateContent` request.
 
 use super::function_call;
-use crate::translate::emit::{Json, filled};
+use crate::translate::emit::{Json, non_empty};
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice, ToolResult};
 use crate::translate::{DroppedFields, Result, refuse, schema, target};
 
-const MOST_STOP_SEQUENCES: usize = 5;
+const MAX_STOP_SEQUENCES: usize = 5;
 const IMAGES: &[&str] = &["image/jpeg", "image/png", "image/webp", "image/heic", "image/heif"];
 
-pub fn request(conversation: &Conversation, losses: &mut DroppedFields) -> Result<Json> {
+pub fn request(conversation: &Conversation, dropped: &mut DroppedFields) -> Result<Json> {
     let choice = target::choice(conversation)?;
     if conversation.forbids_parallel_calls && choice.is_some_and(|choice| *choice != ToolChoice::None) {
         return refuse("the target cannot forbid parallel tool calls");
     }
-    if conversation.stop_sequences.len() > MOST_STOP_SEQUENCES {
+    if conversation.stop_sequences.len() > MAX_STOP_SEQUENCES {
         return refuse("the target cannot take these stop sequences");
     }
     let turns = || conversation.turns.iter().filter(|turn| turn.role != Role::System);
-    // A turn lasts until the user says something other than a tool result.
+    // For Gemini, a turn lasts until the user sends something other than a tool result.
     if let Some(Part::Result(_)) = turns().next_back().and_then(|turn| turn.parts.last())
-        && losses.meant_for.is_none()
+        && dropped.native_api.is_none()
     {
         return refuse("Gemini needs its own signatures on the tool calls of the current turn");
     }
@@ -31,8 +31,8 @@ pub fn request(conversation: &Conversation, losses: &mut DroppedFields) -> Resul
             contents.push(object! {"role": role, "parts": run.iter().map(part).collect::<Result<Vec<_>>>()?});
         }
     }
-    let system = target::system_parts(conversation, losses).into_iter().map(part).collect::<Result<Vec<_>>>()?;
-    let tools = conversation.tools.iter().map(|tool| declaration(tool, losses)).collect::<Result<Vec<_>>>()?;
+    let system = target::system_parts(conversation, dropped).into_iter().map(part).collect::<Result<Vec<_>>>()?;
+    let tools = conversation.tools.iter().map(|tool| declaration(tool, dropped)).collect::<Result<Vec<_>>>()?;
     let calling = choice.and_then(|choice| match choice {
         ToolChoice::Auto => None,
         ToolChoice::None => Some(object! {"mode": "NONE"}),
@@ -44,22 +44,22 @@ pub fn request(conversation: &Conversation, losses: &mut DroppedFields) -> Resul
         "maxOutputTokens": conversation.max_output,
         "temperature": conversation.temperature,
         "topP": conversation.top_p,
-        "stopSequences": filled(&conversation.stop_sequences),
+        "stopSequences": non_empty(&conversation.stop_sequences),
         "responseMimeType": (*format != Format::Text).then_some("application/json"),
         "responseJsonSchema": if let Format::Schema { schema, .. } = format { Some(schema) } else { None },
     };
     Ok(object! {
-        "systemInstruction": filled(&system).map(|parts| object! {"parts": parts}),
+        "systemInstruction": non_empty(&system).map(|parts| object! {"parts": parts}),
         "contents": contents,
-        "tools": filled(&tools).map(|tools| [object! {"functionDeclarations": tools}]),
+        "tools": non_empty(&tools).map(|tools| [object! {"functionDeclarations": tools}]),
         "toolConfig": calling.map(|calling| object! {"functionCallingConfig": calling}),
         "generationConfig": config,
     })
 }
 
-fn declaration(tool: &Tool, losses: &mut DroppedFields) -> Result<Json> {
+fn declaration(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
     if tool.strict {
-        losses.note("strict");
+        dropped.note("strict");
     }
     Ok(object! {"name": tool.name, "description": tool.description, "parametersJsonSchema": schema::parameters(tool)?})
 }
@@ -103,6 +103,6 @@ fn function_response(result: &ToolResult) -> Result<Json> {
         }
     }
     let response = object! {}.with(if result.is_error { "error" } else { "output" }, result.text());
-    let fields = object! {"id": result.call_id, "name": result.name, "response": response, "parts": filled(&images)};
+    let fields = object! {"id": result.call_id, "name": result.name, "response": response, "parts": non_empty(&images)};
     Ok(object! {"functionResponse": fields})
 }

@@ -59,7 +59,7 @@ impl Reader {
             (&mut tokens.output, &["output_tokens"]),
             (&mut tokens.reasoning, &["output_tokens_details", "thinking_tokens"]),
         ] {
-            *known = Some(usage.tally(path)).filter(|&stated| stated > 0).unwrap_or(*known);
+            *known = Some(usage.integer(path)).filter(|&stated| stated > 0).unwrap_or(*known);
         }
         tokens.input = self.uncached.saturating_add(tokens.cache_read).saturating_add(tokens.cache_write);
         StreamEvent::Tokens(*tokens)
@@ -85,7 +85,7 @@ impl ReplyReader for Reader {
     }
 
     fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
-        let (index, delta) = (chunk.tally(&["index"]), chunk.object("delta")?);
+        let (index, delta) = (chunk.integer(&["index"]), chunk.object("delta")?);
         let call = self.calls.iter().rposition(|call| call.index == index);
         match (chunk.label("type").as_str(), call) {
             ("message_start", _) => self.message(chunk.object("message")?, events)?,

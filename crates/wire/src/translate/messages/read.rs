@@ -18,14 +18,14 @@ const HINTS: &[&str] = &[
     "workspace_id",
 ];
 
-pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
+pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream"]);
-    request.only("inference_geo", r#""global""#)?;
+    request.require_default("inference_geo", r#""global""#)?;
     let mut output = request.object("output_config")?;
     let mut choice = request.object("tool_choice")?;
     let mut conversation = Conversation {
         turns: Vec::new(),
-        tools: request.list("tools")?.into_iter().map(|node| tool(node.fields()?, losses)).collect::<Result<_>>()?,
+        tools: request.list("tools")?.into_iter().map(|node| tool(node.fields()?, dropped)).collect::<Result<_>>()?,
         tool_choice: match choice.text("type")?.as_deref() {
             None | Some("auto") => ToolChoice::Auto,
             Some("none") => ToolChoice::None,
@@ -34,15 +34,15 @@ pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conver
             Some(other) => return unsupported("tool choice", other),
         },
         forbids_parallel_calls: choice.scalar("disable_parallel_tool_use")? == Some(true),
-        format: format(output.take("format").or(request.take("output_format")), losses)?,
+        format: format(output.take("format").or(request.take("output_format")), dropped)?,
         stop_sequences: request.texts("stop_sequences")?,
         temperature: request.scalar("temperature")?,
         top_p: request.scalar("top_p")?,
         max_output: request.scalar("max_tokens")?,
     };
-    choice.close(&[], losses)?;
-    output.close(&["effort"], losses)?;
-    conversation.push(Role::System, content(request.take("system"), false, losses)?);
+    choice.finish(&[], dropped)?;
+    output.finish(&["effort"], dropped)?;
+    conversation.push(Role::System, content(request.take("system"), false, dropped)?);
     for message in request.list("messages")? {
         let mut message = message.fields()?;
         let role = match message.required("role")?.as_str() {
@@ -51,51 +51,51 @@ pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conver
             "assistant" => Role::Assistant,
             other => return unsupported("role", other),
         };
-        conversation.push(role, content(message.take("content"), false, losses)?);
-        message.close(&["cache_control"], losses)?;
+        conversation.push(role, content(message.take("content"), false, dropped)?);
+        message.finish(&["cache_control"], dropped)?;
     }
-    request.close(HINTS, losses)?;
+    request.finish(HINTS, dropped)?;
     Ok(conversation)
 }
 
-fn format(node: Option<Node>, losses: &mut DroppedFields) -> Result<Format> {
+fn format(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Format> {
     let Some(mut fields) = node.map(Node::fields).transpose()? else { return Ok(Format::Text) };
-    fields.only("type", r#""json_schema""#)?;
+    fields.require_default("type", r#""json_schema""#)?;
     let Some(schema) = fields.take("schema") else { return refuse("the output format has no schema") };
-    fields.close(&[], losses)?;
+    fields.finish(&[], dropped)?;
     Ok(Format::Schema { schema: Json::of(schema), strict: true })
 }
 
-fn tool(mut fields: Fields, losses: &mut DroppedFields) -> Result<Tool> {
+fn tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
     if let Some(kind) = fields.text("type")?.filter(|kind| kind != "custom") {
         return unsupported("tool", &kind);
     }
-    fields.only("allowed_callers", r#"["direct"]"#)?;
+    fields.require_default("allowed_callers", r#"["direct"]"#)?;
     let tool = Tool {
         name: fields.required("name")?,
         description: fields.text("description")?,
         parameters: fields.take("input_schema").map(Json::of),
         strict: fields.scalar("strict")? == Some(true),
     };
-    fields.close(&["cache_control", "eager_input_streaming", "input_examples"], losses)?;
+    fields.finish(&["cache_control", "eager_input_streaming", "input_examples"], dropped)?;
     Ok(tool)
 }
 
-fn content(node: Option<Node>, in_result: bool, losses: &mut DroppedFields) -> Result<Vec<Part>> {
+fn content(node: Option<Node>, in_result: bool, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     match node {
         None => Ok(Vec::new()),
         Some(node) if node.is_text() => Ok(vec![Part::Text(node.text()?)]),
-        Some(node) => node.list()?.into_iter().filter_map(|node| block(node, in_result, losses).transpose()).collect(),
+        Some(node) => node.list()?.into_iter().filter_map(|node| block(node, in_result, dropped).transpose()).collect(),
     }
 }
 
-fn block(node: Node, in_result: bool, losses: &mut DroppedFields) -> Result<Option<Part>> {
+fn block(node: Node, in_result: bool, dropped: &mut DroppedFields) -> Result<Option<Part>> {
     let mut block = node.fields()?;
     let part = match block.required("type")?.as_str() {
         "text" => Part::Text(block.required("text")?),
         "image" => Part::Image(image(block.object("source")?)?),
         "tool_use" if !in_result => {
-            block.only("caller", r#"{"type":"direct"}"#)?;
+            block.require_default("caller", r#"{"type":"direct"}"#)?;
             let arguments = block.take("input").map_or(object! {}, Json::of).as_str().to_owned();
             Part::Call(ToolCall {
                 id: block.required("id")?,
@@ -113,19 +113,19 @@ fn block(node: Node, in_result: bool, losses: &mut DroppedFields) -> Result<Opti
             Part::Result(ToolResult {
                 call_id: block.required("tool_use_id")?,
                 name: String::new(),
-                content: content(block.take("content"), true, losses)?,
+                content: content(block.take("content"), true, dropped)?,
                 is_error: block.scalar("is_error")? == Some(true) || failed,
             })
         }
         "thinking" if !block.has("signature") => {
-            losses.note("thinking");
+            dropped.note("thinking");
             return Ok(None);
         }
-        kind @ ("thinking" | "redacted_thinking") => return losses.signed_reasoning(kind).map(|()| None),
+        kind @ ("thinking" | "redacted_thinking") => return dropped.signed_reasoning(kind).map(|()| None),
         other => return unsupported("content", other),
     };
     block.skip(&["parsed_output"]);
-    block.close(&["cache_control", "citations"], losses)?;
+    block.finish(&["cache_control", "citations"], dropped)?;
     Ok(Some(part))
 }
 

@@ -41,7 +41,7 @@ impl ReplyWriter for Writer {
     fn whole(&self, answer: &Answer) -> Json {
         let blocks = answer.outputs.iter().filter_map(|output| match output {
             Output::Text(text) => Some(object! {"type": "text", "text": text}),
-            // A call that was cut short has no object to show.
+            // Omit a truncated tool call, whose arguments are not a complete object.
             Output::Call(call) => Json::parse_object(&call.arguments).map(|input| tool_use(call, input)),
         });
         message(answer, &blocks.collect::<Vec<_>>(), Some(answer.stop))
@@ -61,7 +61,7 @@ impl ReplyWriter for Writer {
             Step::Extend(index, text) => {
                 let delta = match &answer.outputs[index] {
                     Output::Text(_) => object! {"type": "text_delta", "text": text},
-                    // The SDK's partial parser raises on nothing but white space.
+                    // The SDK's partial JSON parser raises if its input is only white space.
                     Output::Call(call) if call.arguments.trim_start().is_empty() => return,
                     Output::Call(_) => object! {"type": "input_json_delta", "partial_json": text},
                 };

@@ -1,17 +1,17 @@
 //! Writes a messages request.
 
-use crate::translate::emit::{Json, filled};
+use crate::translate::emit::{Json, non_empty};
 use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, ToolChoice};
-use crate::translate::target::{self, COMMON_IMAGES, anthropic_model_samples, check_image};
+use crate::translate::target::{self, COMMON_IMAGES, anthropic_model_accepts_sampling, check_image};
 use crate::translate::{DroppedFields, Result, Translation, refuse, schema};
 
-pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut DroppedFields) -> Result<Json> {
+pub fn request(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
     if conversation.stop_sequences.iter().any(|sequence| sequence.trim().is_empty()) {
         return refuse("the target cannot stop at white space");
     }
-    let system = target::system_parts(conversation, losses);
+    let system = target::system_parts(conversation, dropped);
     let system = match system.iter().map(|part| part.text()).collect::<Option<Vec<_>>>() {
-        Some(texts) => filled(&texts).map(|texts| Json::of(texts.join("\n\n"))),
+        Some(texts) => non_empty(&texts).map(|texts| Json::of(texts.join("\n\n"))),
         None => Some(Json::of(system.into_iter().map(block).collect::<Result<Vec<_>>>()?)),
     };
     let mut messages = Vec::new();
@@ -24,7 +24,7 @@ pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut Dro
             return refuse("the target does not take a blank message");
         }
     }
-    let tools = conversation.tools.iter().map(|tool| self::tool(tool, losses)).collect::<Result<Vec<_>>>()?;
+    let tools = conversation.tools.iter().map(|tool| self::tool(tool, dropped)).collect::<Result<Vec<_>>>()?;
     let ban = object! {"disable_parallel_tool_use": conversation.forbids_parallel_calls.then_some(true)};
     let tool_choice = target::choice(conversation)?.and_then(|choice| match choice {
         ToolChoice::Auto => conversation.forbids_parallel_calls.then(|| object! {"type": "auto"}.and(&ban)),
@@ -39,13 +39,13 @@ pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut Dro
             Some(object! {"type": "json_schema", "schema": schema::strict_for_anthropic(schema)?})
         }
     };
-    let (temperature, top_p) = target::sampling(conversation, anthropic_model_samples(plan.model), losses);
+    let (temperature, top_p) = target::sampling(conversation, anthropic_model_accepts_sampling(plan.model), dropped);
     // Anthropic's scale ends at 1, and it takes only one of the two settings.
     if temperature.is_some_and(|temperature| temperature > 1.0) {
-        losses.note("temperature");
+        dropped.note("temperature");
     }
     if temperature.and(top_p).is_some() {
-        losses.note("top_p");
+        dropped.note("top_p");
     }
     let default_cap = plan.default_max_tokens.min(plan.max_output.unwrap_or(u64::MAX));
     Ok(object! {
@@ -53,10 +53,10 @@ pub fn request(conversation: &Conversation, plan: &Translation, losses: &mut Dro
         "max_tokens": conversation.max_output.unwrap_or(default_cap),
         "system": system,
         "messages": messages,
-        "tools": filled(&tools),
+        "tools": non_empty(&tools),
         "tool_choice": tool_choice,
         "output_config": format.map(|format| object! {"format": format}),
-        "stop_sequences": filled(&conversation.stop_sequences),
+        "stop_sequences": non_empty(&conversation.stop_sequences),
         "temperature": temperature.map(|temperature| temperature.min(1.0)),
         "top_p": top_p.filter(|_| temperature.is_none()),
         "stream": plan.streamed.then_some(true),
@@ -90,18 +90,18 @@ fn block(part: &Part) -> Result<Json> {
             object! {
                 "type": "tool_result",
                 "tool_use_id": result.call_id,
-                "content": filled(&content),
+                "content": non_empty(&content),
                 "is_error": result.is_error.then_some(true),
             }
         }
     })
 }
 
-fn tool(tool: &Tool, losses: &mut DroppedFields) -> Result<Json> {
+fn tool(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
     let parameters = schema::parameters(tool)?;
     let enforced = tool.strict.then(|| schema::strict_for_anthropic(&parameters).ok()).flatten();
     if tool.strict && enforced.is_none() {
-        losses.note("strict");
+        dropped.note("strict");
     }
     Ok(object! {
         "name": tool.name,

@@ -1,4 +1,5 @@
-//! Reads what a Responses reply said and why it stopped. No call moves to this API, so nothing more is needed.
+//! Reads the text and stop reason of a Responses reply. Nothing more is needed, as this API is never a translation
+//! target.
 
 use crate::translate::neutral::{Stop, StreamEvent};
 use crate::translate::node::Fields;

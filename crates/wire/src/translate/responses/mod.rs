@@ -1,4 +1,4 @@
-//! OpenAI's Responses, which calls move from but not to.
+//! OpenAI's Responses API. Calls are translated from it, but not to it.
 
 pub(super) mod answer;
 pub(super) mod read;

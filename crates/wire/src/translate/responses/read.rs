@@ -5,7 +5,7 @@ use crate::translate::neutral::{Conversation, Part, Role, ToolCall, ToolResult};
 use crate::translate::node::Fields;
 use crate::translate::{DroppedFields, Result, unsupported};
 
-pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conversation> {
+pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
     if request.get("include").is_some_and(|wanted| wanted.raw().contains("logprobs")) {
         return unsupported("field", "logprobs");
@@ -13,28 +13,28 @@ pub fn request(mut request: Fields, losses: &mut DroppedFields) -> Result<Conver
     let mut text = request.object("text")?;
     let mut conversation = Conversation {
         max_output: request.scalar("max_output_tokens")?,
-        format: format(text.object("format")?, losses)?,
-        ..settings(&mut request, losses)?
+        format: format(text.object("format")?, dropped)?,
+        ..settings(&mut request, dropped)?
     };
-    text.close(&["verbosity"], losses)?;
-    conversation.push(Role::System, content(request.take("instructions"), losses)?);
+    text.finish(&["verbosity"], dropped)?;
+    conversation.push(Role::System, content(request.take("instructions"), dropped)?);
     match request.take("input") {
         Some(items) if items.is_list() => {
             for item in items.list()? {
-                add_item(item.fields()?, &mut conversation, losses)?;
+                add_item(item.fields()?, &mut conversation, dropped)?;
             }
         }
-        text => conversation.push(Role::User, content(text, losses)?),
+        text => conversation.push(Role::User, content(text, dropped)?),
     }
-    request.close(&[HINTS, &["client_metadata", "include", "max_tool_calls", "truncation"]].concat(), losses)?;
+    request.finish(&[HINTS, &["client_metadata", "include", "max_tool_calls", "truncation"]].concat(), dropped)?;
     Ok(conversation)
 }
 
-fn add_item(mut item: Fields, conversation: &mut Conversation, losses: &mut DroppedFields) -> Result<()> {
+fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut DroppedFields) -> Result<()> {
     item.skip(&["id", "status", "parsed_arguments"]);
-    item.only("caller", r#"{"type":"direct"}"#)?;
+    item.require_default("caller", r#"{"type":"direct"}"#)?;
     match item.text("type")?.as_deref().unwrap_or("message") {
-        "message" => conversation.push(role(&item.required("role")?)?, content(item.take("content"), losses)?),
+        "message" => conversation.push(role(&item.required("role")?)?, content(item.take("content"), dropped)?),
         "function_call" => {
             let (id, name) = (item.required("call_id")?, item.required("name")?);
             let call = ToolCall { id, name, arguments: item.required("arguments")?, signature: None };
@@ -42,11 +42,11 @@ fn add_item(mut item: Fields, conversation: &mut Conversation, losses: &mut Drop
         }
         "function_call_output" => {
             item.skip(&["name"]);
-            let (call_id, content) = (item.required("call_id")?, content(item.take("output"), losses)?);
+            let (call_id, content) = (item.required("call_id")?, content(item.take("output"), dropped)?);
             conversation.push(Role::User, vec![Part::Result(ToolResult { call_id, content, ..Default::default() })]);
         }
-        "reasoning" => return losses.signed_reasoning("reasoning"),
+        "reasoning" => return dropped.signed_reasoning("reasoning"),
         other => return unsupported("input item", other),
     }
-    item.close(&["phase"], losses)
+    item.finish(&["phase"], dropped)
 }

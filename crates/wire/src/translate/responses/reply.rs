@@ -14,7 +14,7 @@ pub struct Writer {
     pub sequence: u64,
 }
 
-/// The settings that a reply repeats. Nothing was stored, and the reply says so.
+/// The request settings that a reply echoes. `store` is always false, because a translated call is not stored.
 pub fn echo(request: &Fields) -> Json {
     let required = object! {
         "store": false,
