@@ -1,5 +1,7 @@
 //! Tidegate's durable tasks on Temporal, with the same definitions and any number of workers.
 //!
+//! Start with [`Temporal`]. This crate only adapts Temporal's Rust SDK; the logic is in `tidegate_tasks::temporal`.
+//!
 //! ```no_run
 //! # async fn example(builder: tidegate::tasks::TasksBuilder) -> Result<(), tidegate::Error> {
 //! let tasks = tidegate_temporal::Temporal::at("temporal.internal:7233").namespace("agents").open(builder).await?;
