@@ -1,4 +1,4 @@
-//! What one attempt of a governed call is charged.
+//! The charge for one attempt of a queued call.
 
 use tidegate_policy::{
     Account, Amount, Budget, CallId, Charge, Demand, Estimate, PoolId, Settlement, Time, Unreported, Usage,
@@ -12,11 +12,11 @@ use crate::route::Target;
 pub(crate) struct AttemptBill {
     pub biller: Biller,
     pub seen: UsageSeen,
-    lane: (PoolId, Account),
+    pool_account: (PoolId, Account),
     demand: Demand,
     references: Option<u64>,
     sent: Time,
-    /// Set if the provider goes on with the call by itself.
+    /// Set if the provider runs the call in the background.
     job: Option<Box<NewJob>>,
 }
 
@@ -24,7 +24,7 @@ impl AttemptBill {
     pub fn new(biller: Biller, target: &Target, scan: &Scan, caller: &Caller) -> Box<AttemptBill> {
         let mut bill = Box::new(AttemptBill {
             seen: UsageSeen::default(),
-            lane: (target.pool, target.account),
+            pool_account: (target.pool, target.account),
             demand: scan.demand,
             references: scan.references,
             sent: biller.engine.clock.now(),
@@ -41,15 +41,15 @@ impl AttemptBill {
     }
 
     fn estimate(&self, demand: &Demand) -> Estimate {
-        self.biller.engine.fleet.limiter_state().estimate(self.lane.0, self.lane.1, demand)
+        self.biller.engine.fleet.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
     }
 
     fn remembered_input(&self) -> u64 {
         self.references.and_then(|names| self.biller.engine.fleet.limiter_state().hidden_input(names)).unwrap_or(0)
     }
 
-    /// Keeps how much input a later call will bring in by naming the same things, or this call's answer.
-    fn remember(&self, usage: &Usage) {
+    /// Records how many input tokens a later call adds by referring to the same stored items, or to this call's answer.
+    fn record_hidden_input(&self, usage: &Usage) {
         let visible =
             self.references.map(|_| self.estimate(&Demand { hidden_input: false, ..self.demand }).likely.input);
         let whole = usage.input.saturating_add(usage.output);
@@ -60,15 +60,16 @@ impl AttemptBill {
         }
     }
 
-    /// `None` if it has cost nothing, or has become a job that holds `held` in the place of `call`.
-    pub fn close(&mut self, ending: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
+    /// Returns the attempt's charge. `None` if it cost nothing, or became a job that takes over `call`'s hold of
+    /// `held`.
+    pub fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
         let UsageSeen { report, is_final, output_shown, id } = &self.seen;
         if let Some(report) = report.as_ref().filter(|_| *is_final) {
-            self.remember(&report.usage);
+            self.record_hidden_input(&report.usage);
             return Some(self.biller.charge_for(report));
         }
         let so_far = report.as_ref().map(|report| report.usage);
-        if matches!(ending, Settlement::Rejected | Settlement::NotSent) {
+        if matches!(settlement, Settlement::Rejected | Settlement::NotSent) {
             return so_far.map(|usage| self.biller.guess(usage));
         }
         if let Some(job) = self.job.take().filter(|_| !is_final) {

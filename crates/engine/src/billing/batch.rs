@@ -1,4 +1,4 @@
-//! What a batch at a provider can cost, and what it has cost.
+//! Estimates a provider batch's worst-case cost, and reads its actual cost.
 
 use tidegate_policy::{Charge, Tier, Usage, UsageReport, usual_output_hold};
 use tidegate_wire::{BatchInput, ReplySummary, Scan, WorkState, scan_batch_call};
@@ -8,8 +8,8 @@ use super::poll::{Connection, PollError, is_plain_id};
 
 /// By how much a tokenizer can exceed the estimate of ordinary text.
 const INPUT_MARGIN: f64 = 1.5;
-/// For calls that cannot be read. As many tokens of output are assumed.
-const BYTES_A_TOKEN: u64 = 3;
+/// Bytes per input token for calls that cannot be parsed. The same number of output tokens is assumed.
+const BYTES_PER_TOKEN: u64 = 3;
 
 /// The part of a batch's path that comes before the vendor's resources.
 fn root_of(path: &str) -> &str {
@@ -39,24 +39,24 @@ impl BatchQuote {
         let Some(Scan { model, demand, .. }) = scan_batch_call(json) else {
             return self.add_unread(biller, json.len() as u64);
         };
-        let known = biller.price_of(model.as_deref());
-        let uncapped = || usual_output_hold(known.largest_output(), None) * (1 + demand.more_choices as u64);
+        let model_price = biller.price_of(model.as_deref());
+        let uncapped = || usual_output_hold(model_price.largest_output(), None) * (1 + demand.more_choices as u64);
         let (input, output) =
             (INPUT_MARGIN * demand.input.total(), demand.output_cap.map_or_else(uncapped, |cap| cap as u64));
         let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
-        let passes = vec![(model.clone(), known.price.dearest(usage, demand.cacheable))];
+        let passes = vec![(model.clone(), model_price.price.dearest(usage, demand.cacheable))];
         biller.charge_for(&UsageReport { passes, ..UsageReport::default() }).add_to(&mut self.most);
         self.model = self.model.take().or(model);
     }
 
     pub fn add_unread(&mut self, biller: &Biller, bytes: u64) {
-        let tokens = bytes / BYTES_A_TOKEN;
+        let tokens = bytes / BYTES_PER_TOKEN;
         let mut usage = Usage { input: tokens, output: tokens, tier: Tier::Batch, ..Usage::default() };
         usage.extras.is_total = true;
         biller.guess(usage).add_to(&mut self.most);
     }
 
-    /// Of the batch that `body` makes at `path`.
+    /// Quotes the batch that `body` creates at `path`.
     pub async fn of(biller: &Biller, connection: &Connection, path: &str, body: &[u8]) -> BatchQuote {
         let (engine, mut quote) = (&*biller.engine, BatchQuote::default());
         match BatchInput::of(body) {
@@ -66,7 +66,7 @@ impl BatchQuote {
                     tokio::task::coop::consume_budget().await;
                 }
             }
-            // Gemini gives no uploaded file back, only its size.
+            // Gemini does not return an uploaded file's content, only its size.
             Some(BatchInput::File(file)) if file.contains('/') && is_plain_id(&file) => {
                 let described = connection.get(engine, &format!("{}/{file}", root_of(path))).await;
                 described
@@ -117,7 +117,7 @@ pub(super) async fn cost_of_batch(
         (None, None) if batch.report.is_none() || batch.state == Some(WorkState::Failed) => Ok(()),
         (None, None) => Err(PollError(None)),
     };
-    // Its own total is less exact, since it does not show which calls had a long context.
+    // The batch's own total is less exact, since it does not show which calls had a long context.
     let stated = batch.report.clone().map(|mut report| {
         (report.usage.tier, report.usage.extras.is_total) = (Tier::Batch, true);
         report.passes = vec![(batch.model.clone(), report.usage)];

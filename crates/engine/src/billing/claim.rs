@@ -1,4 +1,4 @@
-//! What a call asks of its budgets before it is sent.
+//! Computes what a call holds from its budgets before it is sent.
 
 use tidegate_policy::{
     Amount, Budget, BudgetRequest, Class, Estimate, Need, TaskReservation, Usage, usual_output_hold,
@@ -12,17 +12,17 @@ use crate::limiter::AdmissionError;
 use crate::route::Target;
 use crate::{Engine, Event, Refusal};
 
-/// The context window of a model whose own is not known.
+/// The context window assumed for a model whose window is unknown.
 const UNKNOWN_MAX_INPUT: u64 = 200_000;
 
-/// How far an estimate of input may be too high.
-const SURELY_AT_LEAST: f64 = 0.9;
-/// Of a call with no output cap whose replica dies.
+/// The fraction of the estimated input that a call is sure to use.
+const MIN_INPUT_FRACTION: f64 = 0.9;
+/// The least output charged for a call with no output cap if its replica dies.
 const MIN_PRESUMED_OUTPUT: u64 = 4096;
 
-/// Dollars do not limit a model that costs none.
-pub(super) fn as_they_apply(mut budgets: Vec<Budget>, known: &ModelPrice) -> Vec<Budget> {
-    if known.price.is_free() {
+/// Lifts the dollar limits for a free model.
+pub(super) fn applicable_budgets(mut budgets: Vec<Budget>, model_price: &ModelPrice) -> Vec<Budget> {
+    if model_price.price.is_free() {
         budgets.iter_mut().for_each(|budget| budget.limit.usd = f64::INFINITY);
     }
     budgets
@@ -30,7 +30,7 @@ pub(super) fn as_they_apply(mut budgets: Vec<Budget>, known: &ModelPrice) -> Vec
 
 impl Engine {
     pub(crate) fn note_spent_budget(&self, admission_error: &AdmissionError) {
-        // One call or task that is too large for it says nothing about the budget.
+        // Alert only if over 90% is used. Refusing one oversized call or task does not mean that the budget is spent.
         if let AdmissionError::OverBudget { budget, left, .. } = admission_error
             && budget.limit.minus(*left).exceeds(budget.limit.times(0.9))
         {
@@ -38,9 +38,9 @@ impl Engine {
         }
     }
 
-    pub(crate) fn check_price(&self, caller: &Caller, target: &str, known: &ModelPrice) -> Result<(), Refusal> {
+    pub(crate) fn check_price(&self, caller: &Caller, target: &str, model_price: &ModelPrice) -> Result<(), Refusal> {
         let budgets =
-            if known.is_unknown && self.settings.unknown_models.refuse { self.budgets_of(caller) } else { vec![] };
+            if model_price.is_unknown && self.settings.unknown_models.refuse { self.budgets_of(caller) } else { vec![] };
         budgets.iter().find(|budget| budget.limit.usd.is_finite()).map_or(Ok(()), |budget| {
             let budget = budget_text(budget);
             let message = format!("{target} has no known price, so {budget} cannot count it; add it under [prices]");
@@ -53,7 +53,7 @@ impl Engine {
         &self,
         caller: &Caller,
         target: &Target,
-        known: &ModelPrice,
+        model_price: &ModelPrice,
         scan: &Scan,
     ) -> Option<BudgetRequest> {
         let budgets = Some(self.budgets_of(caller)).filter(|budgets| !budgets.is_empty())?;
@@ -76,12 +76,13 @@ impl Engine {
         };
         likely.extras.is_regional = scan.is_regional;
         let input = visible.zip(remembered).map_or(most_input, |(visible, hidden)| visible.most_input + hidden);
-        // Input that has never been seen could fill the context. Near its limit, a budget lets one such call find out.
+        // Provider-held input of unknown size could fill the context window. Near its limit, a budget admits only one
+        // such call, which reveals the size.
         let is_unseen =
             if visible.is_some() { remembered.is_none() } else { demand.hidden_input && peak_output.is_none() };
-        let worst_input = if is_unseen { input.max(known.max_input.unwrap_or(UNKNOWN_MAX_INPUT)) } else { input };
+        let worst_input = if is_unseen { input.max(model_price.max_input.unwrap_or(UNKNOWN_MAX_INPUT)) } else { input };
 
-        let largest = known.largest_output().saturating_mul(1 + demand.more_choices as u64);
+        let largest = model_price.largest_output().saturating_mul(1 + demand.more_choices as u64);
         let (output, worst_output) = match demand.output_cap {
             Some(cap) => (cap as u64, cap as u64),
             None => {
@@ -92,18 +93,18 @@ impl Engine {
                 )
             }
         };
-        let cost = |usage: Usage| Amount::of(&usage, &known.price);
+        let cost = |usage: Usage| Amount::of(&usage, &model_price.price);
         let most =
-            cost(known.price.dearest(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable));
+            cost(model_price.price.dearest(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable));
         let promise = |need: Need| {
             let calls_like_this =
                 need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
             TaskReservation { amount: cost(likely).times(calls_like_this), calls: need.calls, idle: need.idle }
         };
         Some(BudgetRequest {
-            budgets: as_they_apply(budgets, known),
+            budgets: applicable_budgets(budgets, model_price),
             task: caller.task_hash,
-            least: cost(Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) }).times(SURELY_AT_LEAST),
+            least: cost(Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) }).times(MIN_INPUT_FRACTION),
             presumed: cost(Usage { input, output: if scan.in_background { worst_output } else { output }, ..likely }),
             most,
             promise: caller.need.map(promise),

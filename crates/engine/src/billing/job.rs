@@ -1,7 +1,7 @@
-//! Follows work that outlives its request until the provider says what it has cost.
+//! Tracks work that outlives its request, until the provider reports its cost.
 //!
-//! The books hold the job, so it survives a restart. Any reply about it settles it, whether a caller has asked or
-//! Tidegate has.
+//! Jobs are kept in the limiter state, so they survive a restart. Any reply about a job can settle it, whether to a
+//! caller's request or to Tidegate's own poll.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,17 +25,17 @@ use crate::{CallInfo, CallObserver, Engine, Event};
 
 /// Beyond this many, a job is charged its worst case at once.
 const MAX_JOBS: usize = 100_000;
-/// Seconds until a job is first asked about. Each later pause is a fifth of its age.
-const FIRST_POLL: f64 = 2.0;
+/// Seconds until a job is first polled. Each later interval is a fifth of the job's age.
+const FIRST_POLL_SECS: f64 = 2.0;
 /// Seconds for which a provider may go on saying that it has no such job.
-const NOT_FOUND_FOR: f64 = 600.0;
-/// The books give a job up by themselves, but tell nobody. Its follower does so this many seconds earlier.
-const BEFORE_EXPIRY: f64 = 60.0;
+const NOT_FOUND_TIMEOUT_SECS: f64 = 600.0;
+/// The limiter state expires a job without reporting a charge, so the poller closes it this many seconds earlier.
+const EXPIRY_MARGIN_SECS: f64 = 60.0;
 /// The longest that a deletion waits for jobs to be settled.
-const DELETION_DELAY: Duration = Duration::from_secs(30);
+const MAX_DELETION_DELAY: Duration = Duration::from_secs(30);
 const DAY: f64 = 86_400.0;
 
-/// Makes a witness for a job whose call was made before a restart, or on another replica.
+/// Creates an observer for a job whose call was made before a restart, or on another replica.
 pub type CallObserverFactory = Box<dyn Fn() -> Option<Arc<dyn CallObserver>> + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,8 +46,8 @@ pub(crate) enum JobKind {
 }
 
 impl JobKind {
-    /// Seconds without news after which it is given up, and the longest pause between polls.
-    fn patience(self) -> (f64, f64) {
+    /// Seconds without new work after which a job expires, and the longest interval between polls.
+    fn ttl_and_poll_interval(self) -> (f64, f64) {
         match self {
             JobKind::Background => (DAY, 60.0),
             JobKind::Batch => (3.0 * DAY, 300.0),
@@ -59,20 +59,20 @@ impl JobKind {
 #[derive(Clone, Serialize, Deserialize)]
 struct JobDetails {
     kind: JobKind,
-    /// Its name and kind. Those that `--upstream` implies share a name.
+    /// The provider's name and kind. The providers that `--upstream` implies share a name.
     provider: (String, String),
     model: String,
-    /// Where the provider tells of it.
+    /// The job's path at the provider.
     path: String,
     connection: StoredConnection,
     tenant: u64,
-    /// A hash of the key that the caller presented.
+    /// A hash of the API key that the caller presented.
     credential: u64,
     key: Option<String>,
     agent: Option<String>,
     task: Option<String>,
     started: Time,
-    /// Its worst case.
+    /// The job's worst-case usage.
     most: Usage,
 }
 
@@ -84,23 +84,23 @@ pub(crate) struct NewJob {
 }
 
 struct TrackedJob {
-    /// Of the configuration that the connection was made under.
+    /// Uses the configuration that `connection` was made under.
     biller: Option<Biller>,
     connection: Option<Connection>,
-    news: Arc<Notify>,
+    wake: Arc<Notify>,
     /// It is a batch that has ended, and its results have yet to be read.
     has_unread_results: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct JobTracker {
-    each: Mutex<HashMap<u64, TrackedJob>>,
-    /// Jobs from before a restart that only their caller's key can ask about, by its hash and their provider.
+    tracked: Mutex<HashMap<u64, TrackedJob>>,
+    /// Jobs from before a restart that can be polled only with their caller's API key, by key hash and provider index.
     keyless: Mutex<HashMap<(u64, usize), Vec<u64>>>,
-    pub new_witness: Mutex<Option<CallObserverFactory>>,
+    pub observer_factory: Mutex<Option<CallObserverFactory>>,
 }
 
-/// Gemini's ids begin with their collection.
+/// Hashes the last segment of a job's id, since Gemini's ids begin with their collection.
 fn key_of(id: &str) -> u64 {
     short_hash([id.rsplit('/').next().unwrap_or(id).as_bytes()])
 }
@@ -133,7 +133,7 @@ impl NewJob {
         self.details.most
     }
 
-    /// Where the provider tells of the job, given where it was made.
+    /// The job's path at the provider, derived from the path that created it.
     fn path_of(&self, id: &str) -> String {
         let path = &*self.details.path;
         let before = |part: &str| path.rfind(part).map(|at| &path[..at]);
@@ -145,7 +145,7 @@ impl NewJob {
         }
     }
 
-    /// Puts the job in the place of `call`'s hold. Says whether it can be followed.
+    /// Replaces `call`'s budget hold with the job. Returns whether the job can be tracked.
     pub fn open(self, id: &str, biller: &Biller, call: CallId, budgets: &[Budget], most: Amount) -> bool {
         let engine = &biller.engine;
         let model = biller.target.split_once('/').map_or("", |(_, model)| model).to_owned();
@@ -155,7 +155,7 @@ impl NewJob {
             most,
             charged: Amount::default(),
             is_over: false,
-            expires: engine.fleet.now() + details.kind.patience().0,
+            expires: engine.fleet.now() + details.kind.ttl_and_poll_interval().0,
             details: serde_json::to_string(&details).expect("plain data written to memory"),
         };
         let opened = is_plain_id(id).then(|| engine.fleet.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
@@ -166,15 +166,15 @@ impl NewJob {
 /// A job that a request's path names.
 pub(crate) struct NamedJob {
     pub key: u64,
-    /// The reply will be the job itself, and no list of its parts.
+    /// The reply will describe the job itself, not a sub-resource of it.
     pub is_asked_for: bool,
     /// The provider that has it, if the job is the caller's own.
     pub own_provider: Option<usize>,
 }
 
 impl Engine {
-    pub fn follow_jobs_with(&self, new_witness: CallObserverFactory) {
-        *self.shared.jobs.new_witness.lock() = Some(new_witness);
+    pub fn follow_jobs_with(&self, observer_factory: CallObserverFactory) {
+        *self.shared.jobs.observer_factory.lock() = Some(observer_factory);
     }
 
     fn job(&self, key: u64) -> Option<(Job, JobDetails)> {
@@ -188,21 +188,21 @@ impl Engine {
 
     pub(crate) fn job_named_by(&self, path: &str, caller: &Caller) -> Option<NamedJob> {
         let mut segments = path.trim_end_matches('/').rsplit(['/', ':']).take(4).enumerate();
-        let (place, key, details) =
-            segments.find_map(|(place, id)| Some((place, key_of(id), self.job(key_of(id))?.1)))?;
-        let collection = path.trim_end_matches('/').rsplit(['/', ':']).nth(place + 1);
+        let (position, key, details) =
+            segments.find_map(|(position, id)| Some((position, key_of(id), self.job(key_of(id))?.1)))?;
+        let collection = path.trim_end_matches('/').rsplit(['/', ':']).nth(position + 1);
         if collection != details.path.rsplit('/').nth(1) {
             return None;
         }
         let provider = self.provider_of(&details);
         Some(NamedJob {
             key,
-            is_asked_for: place == 0 || (place == 1 && path.ends_with("cancel")),
+            is_asked_for: position == 0 || (position == 1 && path.ends_with("cancel")),
             own_provider: provider.filter(|_| details.tenant == caller.tenant),
         })
     }
 
-    /// Takes up the jobs that were open when this replica started.
+    /// Resumes polling the jobs that were open when this replica started.
     pub(crate) fn resume_jobs(self: &Arc<Self>) {
         let open: Vec<_> =
             self.fleet.limiter_state().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
@@ -216,31 +216,33 @@ impl Engine {
         }
     }
 
-    /// Any request with the key that a job was made with lets Tidegate ask about that job again.
-    pub(crate) fn lend_key_to_jobs(self: &Arc<Self>, caller: &Caller, target: &Target) {
+    /// Lets jobs that were waiting for this caller's API key since a restart be polled again.
+    pub(crate) fn resume_jobs_with_key(self: &Arc<Self>, caller: &Caller, target: &Target) {
         let waiting = self.shared.jobs.keyless.lock().remove(&(caller.credential, target.provider_index));
         waiting.into_iter().flatten().for_each(|key| self.note_job_touched(key, target, true));
     }
 
-    /// A deletion may take away the only record of what a job has cost: the job itself, or a batch's results.
+    /// Settles jobs before a DELETE, which may remove the only record of their cost: the job itself, or a batch's
+    /// results.
     pub(crate) async fn settle_jobs_before_deletion(self: &Arc<Self>, caller: &Caller, named: Option<&NamedJob>) {
         let mut keys: Vec<u64> = named.map(|job| job.key).into_iter().collect();
-        keys.extend(self.shared.jobs.each.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
+        keys.extend(self.shared.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
         let settle_all = async {
             for key in keys {
                 if let Some((_, details)) =
                     self.job(key).filter(|(job, details)| !job.is_over && details.tenant == caller.tenant)
-                    && let Some((biller, Some(connection))) = self.followers_of(key, &details)
+                    && let Some((biller, Some(connection))) = self.biller_and_connection(key, &details)
                     && let Ok(json) = connection.get(&biller.engine, &details.path).await
                 {
                     let _ = self.settle_job(key, &ReplySummary::of(&json), true).await;
                 }
             }
         };
-        let _ = timeout(DELETION_DELAY, settle_all).await;
+        let _ = timeout(MAX_DELETION_DELAY, settle_all).await;
     }
 
-    /// A caller has been let at the job, so it may have changed, and the caller's key is the freshest.
+    /// Notes that a caller has accessed the job. The job may have changed, and later polls use this caller's API key as
+    /// the most recent.
     pub(crate) fn note_job_touched(self: &Arc<Self>, key: u64, target: &Target, is_new_work: bool) {
         let Some((job, details)) = self
             .job(key)
@@ -249,48 +251,48 @@ impl Engine {
             return;
         };
         if is_new_work {
-            let expires = self.fleet.now() + details.kind.patience().0;
+            let expires = self.fleet.now() + details.kind.ttl_and_poll_interval().0;
             self.fleet.update_job(key, |_, _| Job { expires, ..job });
         }
         self.follow_job(key, None);
-        if let Some(followed) = self.shared.jobs.each.lock().get_mut(&key) {
-            followed.connection = Some(Connection::to(target));
-            if let Some(biller) = &mut followed.biller {
+        if let Some(tracked_job) = self.shared.jobs.tracked.lock().get_mut(&key) {
+            tracked_job.connection = Some(Connection::to(target));
+            if let Some(biller) = &mut tracked_job.biller {
                 (biller.engine, biller.provider) = (self.clone(), target.provider_index);
             }
             if is_new_work {
-                followed.news.notify_one();
+                tracked_job.wake.notify_one();
             }
         }
     }
 
     fn follow_job(self: &Arc<Self>, key: u64, known: Option<(Biller, Connection)>) {
-        let (news, (biller, connection)) = (Arc::new(Notify::new()), known.unzip());
-        let mut each = self.shared.jobs.each.lock();
-        if each.contains_key(&key) {
+        let (wake, (biller, connection)) = (Arc::new(Notify::new()), known.unzip());
+        let mut tracked = self.shared.jobs.tracked.lock();
+        if tracked.contains_key(&key) {
             return;
         }
-        each.insert(key, TrackedJob { biller, connection, news: news.clone(), has_unread_results: false });
+        tracked.insert(key, TrackedJob { biller, connection, wake: wake.clone(), has_unread_results: false });
         let engine = self.clone();
         tokio::spawn(async move {
             let leaving = engine.shared.leaving.notified();
             if !engine.is_leaving() {
-                tokio::select! { _ = engine.poll_job(key, &news) => {}, () = leaving => {} }
+                tokio::select! { _ = engine.poll_job(key, &wake) => {}, () = leaving => {} }
             }
-            engine.shared.jobs.each.lock().remove(&key);
+            engine.shared.jobs.tracked.lock().remove(&key);
         });
     }
 
-    /// Who prices the job and hears of its cost, and how its provider can be asked.
-    fn followers_of(self: &Arc<Self>, key: u64, details: &JobDetails) -> Option<(Biller, Option<Connection>)> {
-        let mut each = self.shared.jobs.each.lock();
-        let followed = each.get_mut(&key)?;
-        if followed.biller.is_none() {
+    /// The job's biller, and the connection for polling it if there is one.
+    fn biller_and_connection(self: &Arc<Self>, key: u64, details: &JobDetails) -> Option<(Biller, Option<Connection>)> {
+        let mut tracked = self.shared.jobs.tracked.lock();
+        let tracked_job = tracked.get_mut(&key)?;
+        if tracked_job.biller.is_none() {
             let index = self.provider_of(details)?;
             let provider = &self.settings.providers[index];
             let restored = || Connection::restore(&details.connection, self, index);
-            followed.connection = followed.connection.take().or_else(restored);
-            followed.biller = Some(Biller {
+            tracked_job.connection = tracked_job.connection.take().or_else(restored);
+            tracked_job.biller = Some(Biller {
                 engine: self.clone(),
                 provider: index,
                 target: label(&provider.name, &details.model),
@@ -299,61 +301,61 @@ impl Engine {
                 tracker: CallTracker::default(),
             });
         }
-        Some((followed.biller.clone()?, followed.connection.clone()))
+        Some((tracked_job.biller.clone()?, tracked_job.connection.clone()))
     }
 
-    async fn poll_job(self: &Arc<Self>, key: u64, news: &Notify) -> Option<()> {
+    async fn poll_job(self: &Arc<Self>, key: u64, wake: &Notify) -> Option<()> {
         let (mut since, mut missing_since, mut is_idle) = (self.fleet.now(), None, false);
         loop {
             let (job, details) = self.job(key).filter(|(job, _)| !job.is_over)?;
-            let (left, age) = (job.expires.since(self.fleet.now()) - BEFORE_EXPIRY, self.fleet.now().since(since));
-            if left <= 0.0 || missing_since.is_some_and(|at| self.fleet.now().since(at) > NOT_FOUND_FOR) {
-                let (biller, _) = self.followers_of(key, &details)?;
+            let (left, age) = (job.expires.since(self.fleet.now()) - EXPIRY_MARGIN_SECS, self.fleet.now().since(since));
+            if left <= 0.0 || missing_since.is_some_and(|at| self.fleet.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
+                let (biller, _) = self.biller_and_connection(key, &details)?;
                 let worst = Charge { usd: job.most.usd, ..biller.guess(details.most) };
                 return self.charge_job(key, biller, &details, worst, true);
             }
-            let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL, details.kind.patience().1).min(left) };
-            if timeout(Duration::from_secs_f64(pause + 0.001), news.notified()).await.is_ok() {
+            let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL_SECS, details.kind.ttl_and_poll_interval().1).min(left) };
+            if timeout(Duration::from_secs_f64(pause + 0.001), wake.notified()).await.is_ok() {
                 since = self.fleet.now();
-                sleep(Duration::from_secs_f64(FIRST_POLL)).await;
+                sleep(Duration::from_secs_f64(FIRST_POLL_SECS)).await;
             }
             self.job(key).filter(|(job, _)| !job.is_over)?;
-            let (biller, Some(connection)) = self.followers_of(key, &details)? else { continue };
+            let (biller, Some(connection)) = self.biller_and_connection(key, &details)? else { continue };
             let polled = match connection.get(&biller.engine, &details.path).await.map(|json| ReplySummary::of(&json)) {
-                Ok(statement) => self.settle_job(key, &statement, true).await.map(|()| statement.state),
+                Ok(summary) => self.settle_job(key, &summary, true).await.map(|()| summary.state),
                 Err(error) => Err(error),
             };
             // A session may look idle for a moment after it has been given work.
-            is_idle = matches!(polled, Ok(Some(WorkState::Idle))) && age >= 5.0 * FIRST_POLL;
+            is_idle = matches!(polled, Ok(Some(WorkState::Idle))) && age >= 5.0 * FIRST_POLL_SECS;
             let is_missing = matches!(polled, Err(PollError(Some(StatusCode::NOT_FOUND | StatusCode::GONE))));
             missing_since = missing_since.or(Some(self.fleet.now())).filter(|_| is_missing);
         }
     }
 
-    /// Takes in what a reply to a caller says of a job.
-    pub(crate) async fn hear_of_job(self: &Arc<Self>, key: u64, statement: &ReplySummary) {
-        let _ = self.settle_job(key, statement, false).await;
+    /// Settles a job from a reply that a caller fetched.
+    pub(crate) async fn settle_job_from_reply(self: &Arc<Self>, key: u64, summary: &ReplySummary) {
+        let _ = self.settle_job(key, summary, false).await;
     }
 
     async fn settle_job(
         self: &Arc<Self>,
         key: u64,
-        statement: &ReplySummary,
+        summary: &ReplySummary,
         may_download: bool,
     ) -> Result<(), PollError> {
         let Some((_, details)) = self.job(key).filter(|(job, _)| !job.is_over) else { return Ok(()) };
-        let Some((mut biller, connection)) = self.followers_of(key, &details) else { return Ok(()) };
-        if let Some(model) = statement.model.as_ref().filter(|_| biller.price.is_unknown) {
-            biller.name_model(model);
+        let Some((mut biller, connection)) = self.biller_and_connection(key, &details) else { return Ok(()) };
+        if let Some(model) = summary.model.as_ref().filter(|_| biller.price.is_unknown) {
+            biller.set_model(model);
         }
-        let has_ended = matches!(statement.state, Some(WorkState::Ended | WorkState::Failed));
-        let (total, is_over) = match (details.kind, statement.report.clone(), connection) {
+        let has_ended = matches!(summary.state, Some(WorkState::Ended | WorkState::Failed));
+        let (total, is_over) = match (details.kind, summary.report.clone(), connection) {
             (JobKind::Session, report, _) => {
                 let mut report = report.unwrap_or_default();
                 report.usage.extras.is_total = true;
                 (biller.charge_for(&report), has_ended)
             }
-            (JobKind::Background, report, _) if statement.state.is_some_and(|state| state != WorkState::Running) => {
+            (JobKind::Background, report, _) if summary.state.is_some_and(|state| state != WorkState::Running) => {
                 let ran = self.fleet.now().since(details.started);
                 let output = output_of_cut_call(details.most.output as f64, 0, ran);
                 (
@@ -365,12 +367,12 @@ impl Engine {
                 )
             }
             (JobKind::Batch, _, Some(connection)) if has_ended && may_download => {
-                (cost_of_batch(&biller, &connection, &details.path, statement).await?, true)
+                (cost_of_batch(&biller, &connection, &details.path, summary).await?, true)
             }
             (JobKind::Batch, ..) if has_ended => {
-                if let Some(followed) = self.shared.jobs.each.lock().get_mut(&key) {
-                    followed.has_unread_results = true;
-                    followed.news.notify_one();
+                if let Some(tracked_job) = self.shared.jobs.tracked.lock().get_mut(&key) {
+                    tracked_job.has_unread_results = true;
+                    tracked_job.wake.notify_one();
                 }
                 return Ok(());
             }
@@ -393,16 +395,16 @@ impl Engine {
             return None;
         }
         if biller.observers.call_observer.is_none() {
-            biller.observers.call_observer = self.witness_for(details, &biller.target);
-            self.shared.jobs.each.lock().entry(key).and_modify(|followed| followed.biller = Some(biller.clone()));
+            biller.observers.call_observer = self.observer_for(details, &biller.target);
+            self.shared.jobs.tracked.lock().entry(key).and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
         }
         biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
         Some(())
     }
 
-    /// One that has heard the job's call begin and end.
-    fn witness_for(&self, details: &JobDetails, target: &str) -> Option<Arc<dyn CallObserver>> {
-        let call_observer = self.shared.jobs.new_witness.lock().as_ref()?()?;
+    /// Creates an observer, and replays the start and end of the job's call to it.
+    fn observer_for(&self, details: &JobDetails, target: &str) -> Option<Arc<dyn CallObserver>> {
+        let call_observer = self.shared.jobs.observer_factory.lock().as_ref()?()?;
         call_observer.begin(&CallInfo {
             key: details.key.as_deref(),
             agent: details.agent.as_deref(),

@@ -1,4 +1,4 @@
-//! The one account of what requests cost. Budgets, headers, metrics and tasks all take their figures from it.
+//! Computes what requests cost. Budgets, headers, metrics and tasks all take their figures from here.
 
 mod attempt;
 mod batch;
@@ -23,7 +23,7 @@ use crate::event::Observers;
 use crate::route::Target;
 use crate::{Engine, Event, Observer};
 
-/// Prices what one target does for one request, and tells those who keep count.
+/// Prices one request's usage at one target, and reports the charge to the tracker and the observers.
 #[derive(Clone)]
 pub(crate) struct Biller {
     engine: Arc<Engine>,
@@ -50,12 +50,12 @@ impl Biller {
     fn price_of(&self, model: Option<&str>) -> ModelPrice {
         let settings = &self.engine.settings;
         let other = model.map(|model| settings.price_of(&settings.providers[self.provider], model));
-        // A reply may know the model that was asked for by a longer name.
+        // A reply may give the requested model a longer name that has no price.
         other.filter(|other| !other.is_unknown || self.price.is_unknown).unwrap_or(self.price)
     }
 
-    /// Goes on at the price of a model that only a reply or a body has named.
-    fn name_model(&mut self, model: &str) {
+    /// Switches to the price and label of a model that is named only in a reply or a request body.
+    fn set_model(&mut self, model: &str) {
         self.price = self.price_of(Some(model));
         self.target = crate::route::label(&self.engine.settings.providers[self.provider].name, model);
     }
@@ -63,12 +63,12 @@ impl Biller {
     pub fn charge_for(&self, report: &UsageReport) -> Charge {
         let priced = |model: Option<&str>, usage: Usage| {
             // A request may leave its model to a stored prompt, or name it by an alias.
-            let known = self.price_of(model.or(report.model.as_deref().filter(|_| self.price.is_unknown)));
-            Charge { usage, usd: known.price.of(&usage), lacks_usage: report.is_estimate, lacks_price: known.is_guess }
+            let model_price = self.price_of(model.or(report.model.as_deref().filter(|_| self.price.is_unknown)));
+            Charge { usage, usd: model_price.price.of(&usage), lacks_usage: report.is_estimate, lacks_price: model_price.is_guess }
         };
         let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
         let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));
-        // Some proxies write zero for what they do not know.
+        // Some proxies report a cost of zero when they do not know it.
         let stated = report.stated_usd.filter(|usd| *usd > 0.0 || charge.lacks_price);
         stated.map_or(charge, |usd| Charge { usd, lacks_price: false, ..charge })
     }
@@ -77,7 +77,7 @@ impl Biller {
         Charge { lacks_usage: true, ..self.charge_for(&usage.into()) }
     }
 
-    /// `budgets` are those that have been charged.
+    /// Reports a charge. `budgets` are the budgets that it was charged to.
     pub fn report(&self, charge: Charge, budgets: &[Budget]) {
         self.tracker.add(charge);
         self.observers.observe(&Event::Charged { target: &self.target, charge });

@@ -1,4 +1,4 @@
-//! Counts a request that can cost money and is not queued: an image, a sound, a batch, a session or a WebSocket.
+//! Bills a request that can cost money and is not queued: an image, audio, a batch, a session or a WebSocket.
 
 use std::io;
 use std::pin::Pin;
@@ -11,7 +11,7 @@ use tidegate_policy::{Amount, BudgetRequest, Charge, Tier, Usage};
 use tidegate_wire::{Event as SseEvent, Framer, PassThroughEstimate, Product, ReplySummary};
 
 use super::batch::BatchQuote;
-use super::claim::as_they_apply;
+use super::claim::applicable_budgets;
 use super::job::{JobKind, NewJob};
 use super::poll::Connection;
 use super::{Biller, SocketMeter};
@@ -20,15 +20,15 @@ use crate::limiter::{AdmissionError, BudgetHold};
 use crate::route::Target;
 use crate::{Engine, Payload};
 
-/// What even a request of unknown size needs of a budget, so that a spent one refuses it.
-pub(super) const LEAST: Amount = Amount { tokens: 1.0, usd: 1e-6 };
+/// The least that any request needs from a budget, so that a spent budget refuses even one of unknown size.
+pub(super) const MIN_HOLD: Amount = Amount { tokens: 1.0, usd: 1e-6 };
 /// A longer event is passed on unread.
 const MAX_EVENT_BYTES: usize = 64 << 20;
-/// For a model whose price is not known, in US dollars.
+/// US dollars per second, for a model whose price is unknown.
 const UNKNOWN_VIDEO_SECOND: f64 = 0.5;
 const UNKNOWN_AUDIO_SECOND: f64 = 0.0002;
 
-/// Dropping it charges what the request was expected to cost.
+/// Dropping it settles the request: at the reported usage, or else at the expected cost.
 pub(crate) struct PassThroughBill {
     biller: Biller,
     product: Product,
@@ -37,7 +37,7 @@ pub(crate) struct PassThroughBill {
     expected: Option<Charge>,
     job: Option<NewJob>,
     /// What the reply has said so far.
-    statement: ReplySummary,
+    summary: ReplySummary,
 }
 
 /// The session that a path names.
@@ -46,7 +46,7 @@ fn session_in(path: &str) -> Option<String> {
 }
 
 impl PassThroughBill {
-    /// Waits until the budgets have room for the request. `body` is missing if it is too long to be read.
+    /// Waits until the budgets have room for the request. `body` is `Err` with its size if it is too long to be read.
     pub async fn open(
         engine: &Arc<Engine>,
         product: Product,
@@ -74,7 +74,7 @@ impl PassThroughBill {
             (model, expected) = (model.or(quote.model), Some(quote.most.unwrap_or_else(|| biller.guess(one_call))));
         }
         if let Some(model) = &model {
-            biller.name_model(model);
+            biller.set_model(model);
             engine.check_price(caller, &biller.target, &biller.price).map_err(AdmissionError::Refused)?;
         }
         if biller.price.is_unknown && !biller.price.price.is_free() {
@@ -85,10 +85,10 @@ impl PassThroughBill {
             expected.or(usage.map(|usage| biller.guess(usage))).map(|own| Charge { lacks_usage: true, ..own });
         let most = expected.map_or(Amount::default(), |charge| charge.amount());
         // Nothing can stop a batch halfway, so all of it has to fit.
-        let least = if product == Product::Batch { most.with(LEAST, f64::max) } else { LEAST };
+        let least = if product == Product::Batch { most.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { engine.budgets_of(caller) };
-        let budgets = if least.usd > LEAST.usd { budgets } else { as_they_apply(budgets, &biller.price) };
+        let budgets = if least.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
         let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
         let hold = engine.fleet.hold_budgets(claim, caller, &biller.observers).await?;
         let kind = match product {
@@ -98,17 +98,17 @@ impl PassThroughBill {
         };
         let job = kind.map(|kind| NewJob::new(engine, kind, target, caller, expected.unwrap_or_default().usage));
         let id = session_in(target.uri.path()).filter(|_| product == Product::Session);
-        let statement = ReplySummary { id, ..ReplySummary::default() };
-        Ok(PassThroughBill { biller, product, hold: Some(hold), expected, job, statement })
+        let summary = ReplySummary { id, ..ReplySummary::default() };
+        Ok(PassThroughBill { biller, product, hold: Some(hold), expected, job, summary })
     }
 
     pub fn target(&self) -> &Arc<str> {
         &self.biller.target
     }
 
-    /// The provider has turned the request down, or the request is part of a job that is counted already.
+    /// Charges nothing. For a request that the provider rejected, or that is part of a job that is already tracked.
     pub fn cancel(mut self) {
-        (self.expected, self.job, self.statement) = Default::default();
+        (self.expected, self.job, self.summary) = Default::default();
     }
 
     pub fn into_socket_meter(self, caller: Caller) -> SocketMeter {
@@ -117,18 +117,18 @@ impl PassThroughBill {
         meter
     }
 
-    /// Takes in the whole reply, or one event of it.
-    pub fn hear(&mut self, json: &[u8]) {
-        let (new, old) = (ReplySummary::of(json), std::mem::take(&mut self.statement));
+    /// Records the usage in a whole reply, or in one event of it.
+    pub fn record_reply(&mut self, json: &[u8]) {
+        let (new, old) = (ReplySummary::of(json), std::mem::take(&mut self.summary));
         let (id, model, report) = (old.id.or(new.id), old.model.or(new.model), new.report.or(old.report));
-        self.statement =
+        self.summary =
             ReplySummary { id, model, report, seconds: new.seconds.or(old.seconds), ..ReplySummary::default() };
     }
 
     fn charge(&mut self) -> Option<Charge> {
-        let ReplySummary { model, report, seconds, .. } = std::mem::take(&mut self.statement);
+        let ReplySummary { model, report, seconds, .. } = std::mem::take(&mut self.summary);
         let named = model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
-        named.inspect(|model| self.biller.name_model(model));
+        named.inspect(|model| self.biller.set_model(model));
         let Some(mut report) = report else {
             let mut usage = self.expected.filter(|_| self.product != Product::Batch).map(|charge| charge.usage);
             usage.iter_mut().zip(seconds).for_each(|(usage, seconds)| usage.extras.seconds = seconds);
@@ -151,7 +151,7 @@ impl Drop for PassThroughBill {
     fn drop(&mut self) {
         let Some(hold) = self.hold.take() else { return };
         let most = self.expected.map_or(Amount::default(), |charge| charge.amount());
-        let job = self.job.take().zip(self.statement.id.as_deref());
+        let job = self.job.take().zip(self.summary.id.as_deref());
         if job.is_some_and(|(job, id)| job.open(id, &self.biller, hold.call, &hold.budgets, most)) {
             return;
         }
@@ -161,11 +161,11 @@ impl Drop for PassThroughBill {
     }
 }
 
-/// Passes a stream of events on, and shows each one to a bill.
+/// Relays an event stream, and passes each event to a bill.
 pub(crate) struct EventTap {
     body: Payload,
     framer: Framer,
-    /// Dropped at the stream's end, so that it is settled before the caller sees that.
+    /// Dropped at the end of the stream, so that the bill is settled before the caller sees the end.
     bill: Option<PassThroughBill>,
 }
 
@@ -184,12 +184,12 @@ impl Body for EventTap {
         let frame = ready!(Pin::new(body).poll_frame(cx));
         if let (Some(Ok(frame)), Some(bill)) = (&frame, bill.as_mut()) {
             framer.push(frame.data_ref().map_or(&[], |data| data));
-            std::iter::from_fn(|| framer.next_event()).for_each(|event| bill.hear(&SseEvent::parse(&event).data));
+            std::iter::from_fn(|| framer.next_event()).for_each(|event| bill.record_reply(&SseEvent::parse(&event).data));
             if framer.pending() > MAX_EVENT_BYTES {
                 framer.finish();
             }
         } else if let Some(mut bill) = bill.take() {
-            bill.hear(&SseEvent::parse(&framer.finish()).data);
+            bill.record_reply(&SseEvent::parse(&framer.finish()).data);
         }
         Poll::Ready(frame)
     }

@@ -14,10 +14,10 @@ use crate::route::{Target, present};
 use crate::{Engine, Payload};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-/// Of a reply, or of one line of a file.
+/// The limit for a reply, or for one line of a file.
 const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
-/// How to reach a provider as one caller did. It may hold that caller's key, and so stays in memory.
+/// How to reach a provider as one caller did. It may hold that caller's API key, so it is never stored.
 #[derive(Clone)]
 pub(crate) struct Connection {
     pub provider: usize,
@@ -35,10 +35,10 @@ pub(super) struct StoredConnection {
     pub needs_callers_key: bool,
 }
 
-/// Why a provider has not given what it was asked for. It has the status if the provider answered.
+/// A failed poll, with the HTTP status if the provider answered.
 pub(super) struct PollError(pub Option<StatusCode>);
 
-/// Whether an id from a provider or a caller can stand in a path as it is.
+/// Whether an id from a provider or a caller is safe to put in a path unescaped.
 pub(super) fn is_plain_id(id: &str) -> bool {
     let is_plain = |part: &str| {
         part.starts_with(char::is_alphanumeric)
@@ -78,7 +78,8 @@ impl Connection {
         (!stored.needs_callers_key).then_some(Connection { provider, uri: stored.query.parse().ok()?, headers })
     }
 
-    /// Reads what is at `path`, and gives `take` the bytes that it has not yet taken out.
+    /// Downloads `path`. After each chunk, `take` gets the buffer and the offset of the new bytes, and may consume from
+    /// the buffer. Returns what is left.
     async fn read(
         &self,
         engine: &Engine,
@@ -114,7 +115,7 @@ impl Connection {
         self.read(engine, path, |_, _| ()).await
     }
 
-    /// Holds one line at a time, since a batch's files can be gigabytes.
+    /// Calls `each` for every non-blank line. Buffers one line at a time, since a batch's files can be gigabytes.
     pub(super) async fn get_lines(
         &self,
         engine: &Engine,

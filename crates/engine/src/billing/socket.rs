@@ -8,12 +8,12 @@ use tidegate_policy::{Amount, BudgetRequest};
 use tidegate_wire::{ReplySummary, WorkState};
 
 use super::Biller;
-use super::claim::as_they_apply;
-use super::pass_through::LEAST;
+use super::claim::applicable_budgets;
+use super::pass_through::MIN_HOLD;
 use crate::Refusal;
 use crate::call::{Caller, denial};
 
-/// Among the extensions of a reply that opens a WebSocket. Whoever relays its messages shows them to this.
+/// An extension on a reply that opens a WebSocket. The relay must pass it every message, in both directions.
 #[derive(Clone)]
 pub struct SocketMeter(Arc<(Mutex<Biller>, Caller)>);
 
@@ -24,31 +24,31 @@ impl SocketMeter {
 
     fn claim(&self, biller: &Biller) -> BudgetRequest {
         let (budgets, none) = (biller.engine.budgets_of(&self.0.1), Amount::default());
-        let budgets = as_they_apply(budgets, &biller.price);
-        BudgetRequest { budgets, task: self.0.1.task_hash, least: LEAST, presumed: none, most: none, promise: None }
+        let budgets = applicable_budgets(budgets, &biller.price);
+        BudgetRequest { budgets, task: self.0.1.task_hash, least: MIN_HOLD, presumed: none, most: none, promise: None }
     }
 
     /// `Err` if a budget is spent, and the message must not be passed on.
-    pub fn hear_caller(&self, message: &[u8]) -> Result<(), Refusal> {
+    pub fn check_client_message(&self, message: &[u8]) -> Result<(), Refusal> {
         let mut biller = self.0.0.lock();
-        // Only Gemini's callers are the ones to name the model. A caller's word never replaces a known price.
+        // Only in Gemini's protocol does the client name the model. That name never overrides a known price.
         if biller.price.is_unknown
             && find(message, b"\"setup\"").is_some()
             && let Some(model) = ReplySummary::of(message).model
         {
-            biller.name_model(&model);
+            biller.set_model(&model);
         }
         let fleet = &biller.engine.fleet;
         let checked = fleet.check_budgets(&self.claim(&biller));
         checked.map_err(|admission_error| denial::refusal(&admission_error, &biller.target, 0.0, fleet.now()))
     }
 
-    pub fn hear_provider(&self, message: &[u8]) {
+    pub fn record_provider_message(&self, message: &[u8]) {
         if find(message, b"\"usage").or(find(message, b"\"model\"")).is_none() {
             return;
         }
         let (ReplySummary { model, report, state, .. }, mut biller) = (ReplySummary::of(message), self.0.0.lock());
-        model.inspect(|model| biller.name_model(model));
+        model.inspect(|model| biller.set_model(model));
         if let Some(report) = report.filter(|_| state != Some(WorkState::Running)) {
             let (charge, claim) = (biller.charge_for(&report), self.claim(&biller));
             biller.engine.fleet.charge_budgets(&claim, charge.amount());

@@ -14,12 +14,13 @@ use crate::config::Embedding;
 use crate::keys::LocalCaller;
 use crate::{Engine, Event, Payload};
 
-/// How long a provider gets. The caller has waited already.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Short, because the caller has already waited for the route's targets.
+const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Blocks. `None` if the text cannot be embedded whole.
+/// Embeds a text, blocking the thread. `None` if the text cannot be embedded whole.
 pub type Embed = Arc<dyn Fn(&str) -> Option<Vec<f32>> + Send + Sync>;
-/// Loads a model by name or from a folder. Blocks. The engine has none of its own, so that libraries stay small.
+/// Loads a model by name or from a folder, blocking the thread. The engine includes no loader, so that libraries stay
+/// small.
 pub type EmbedderLoader = fn(&str) -> Result<Embed, String>;
 
 type Vectors = Option<Vec<Option<Vec<f32>>>>;
@@ -36,7 +37,7 @@ struct Embeddings {
 }
 
 impl Engine {
-    /// Boxed, because a call can lead here and this is a call.
+    /// Boxed because of recursion: a call can look in the cache, and embedding at a provider is itself a call.
     pub(super) fn embed<'a>(
         self: &'a Arc<Self>,
         texts: Vec<String>,
@@ -45,7 +46,7 @@ impl Engine {
         Box::pin(async move {
             match (&self.settings.cache.embedding, self.local_model.clone()) {
                 (Embedding::Provider(model), _) => {
-                    tokio::time::timeout(PATIENCE, self.embed_at(model, &texts, payer)).await.ok()?
+                    tokio::time::timeout(EMBED_TIMEOUT, self.embed_at(model, &texts, payer)).await.ok()?
                 }
                 (Embedding::Local(_), embed) => {
                     let embed = embed?;
@@ -55,7 +56,8 @@ impl Engine {
         })
     }
 
-    /// The call has the gateway's own key and rights, and is charged to the caller whose look-up needs it.
+    /// Embeds at a provider, with the gateway's own API key and permissions. The caller whose look-up needs it is
+    /// charged.
     async fn embed_at(
         self: &Arc<Self>,
         model: &str,
@@ -63,10 +65,10 @@ impl Engine {
         (payer, tracker): (&Caller, &CallTracker),
     ) -> Vectors {
         let body = Bytes::from(serde_json::json!({"model": model, "input": texts}).to_string());
-        let (tracker, witness, target) = (tracker.clone(), payer.call_observer.clone(), model.to_owned());
-        let pass_on = CallTracker::telling(move |&charge| {
+        let (tracker, call_observer, target) = (tracker.clone(), payer.call_observer.clone(), model.to_owned());
+        let pass_on = CallTracker::with_charge_callback(move |&charge| {
             tracker.add(charge);
-            witness.iter().for_each(|witness| witness.observe(&Event::Charged { target: &target, charge }));
+            call_observer.iter().for_each(|call_observer| call_observer.observe(&Event::Charged { target: &target, charge }));
         });
         let request = Request::post("/v1/embeddings").header("x-tidegate-profile", "interactive");
         let (head, body) = request.extension(LocalCaller).extension(pass_on).body(body).ok()?.into_parts();

@@ -1,7 +1,7 @@
-//! Answers kept for when no target can give one.
+//! Caches answers, to serve when no target can answer.
 //!
-//! Only texts are stored, never vectors. A look-up first keeps the few that pass the word-by-word check, and embeds
-//! just those, so a healthy provider's calls cost no embedding at all.
+//! Only texts are stored, never vectors. A look-up embeds just the few candidates that pass a word-by-word check, so
+//! calls to a healthy provider cost no embedding at all.
 
 mod embedding;
 mod slot_table;
@@ -28,14 +28,14 @@ use crate::records::Records;
 use crate::reply::{CACHE, SERVED_BY};
 use crate::{Engine, Payload, Reply};
 
-/// Answers that wait to be stored. Beyond this many they are not.
+/// How many answers may wait to be stored. Further ones are dropped.
 const BACKLOG: usize = 64;
-/// The longest text that is matched by meaning, and how much of such text is kept for one context.
-const LONGEST_TEXT: usize = 2000;
-const TEXT_PER_CONTEXT: usize = 64 << 10;
-const MOST_CANDIDATES: usize = 8;
+/// The longest text that is matched semantically, and the total size of such texts kept for one context.
+const MAX_TEXT_BYTES: usize = 2000;
+const MAX_CONTEXT_TEXT_BYTES: usize = 64 << 10;
+const MAX_CANDIDATES: usize = 8;
 
-/// A request, as the cache knows it.
+/// The parts of a request that identify it in the cache.
 #[derive(Clone)]
 pub(crate) struct CacheKey {
     pub mode: CacheMode,
@@ -67,15 +67,15 @@ fn answer_key(context: &blake3::Hash, text: &str) -> blake3::Hash {
     blake3::keyed_hash(context.as_bytes(), text.as_bytes())
 }
 
-/// Takes answers to be stored, off the path of the request.
+/// Queues answers to be stored in the background.
 pub(crate) type CacheWriter = mpsc::Sender<(CacheKey, Vec<u8>)>;
 
 pub(crate) struct Cache {
-    pub keeper: CacheWriter,
+    pub writer: CacheWriter,
     answers: SlotTable,
     /// For each context, the texts that have an answer, newest first.
     texts: SlotTable,
-    keep: Duration,
+    ttl: Duration,
     records: Arc<Records>,
     fleet: Arc<Limiter>,
 }
@@ -86,13 +86,13 @@ impl Cache {
         records: Arc<Records>,
         fleet: Arc<Limiter>,
     ) -> (Arc<Cache>, mpsc::Receiver<(CacheKey, Vec<u8>)>) {
-        let (keeper, inbox) = mpsc::channel(BACKLOG);
+        let (writer, inbox) = mpsc::channel(BACKLOG);
         let [answers, texts] = ["cache", "cache-texts"].map(|name| SlotTable {
             name,
             slots: settings.max_entries,
             records: records.clone(),
         });
-        (Arc::new(Cache { keeper, answers, texts, keep: settings.ttl, records, fleet }), inbox)
+        (Arc::new(Cache { writer, answers, texts, ttl: settings.ttl, records, fleet }), inbox)
     }
 
     pub async fn run(
@@ -100,30 +100,30 @@ impl Cache {
         mut inbox: mpsc::Receiver<(CacheKey, Vec<u8>)>,
         mut closing: oneshot::Receiver<()>,
     ) {
-        while let Some((asked, body)) = tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
+        while let Some((cache_key, body)) = tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
         {
             if let Some(store) =
-                self.records.in_order().next().filter(|_| is_plain_answer(asked.api, &body, asked.streamed))
+                self.records.in_order().next().filter(|_| is_plain_answer(cache_key.api, &body, cache_key.streamed))
             {
-                // An answer that is not stored is a later miss, and no more.
-                let _ = self.store(store, &asked, body).await;
+                // A failed write only causes a later cache miss.
+                let _ = self.store(store, &cache_key, body).await;
             }
         }
     }
 
-    async fn store(&self, store: &dyn Store, asked: &CacheKey, body: Vec<u8>) -> Result<(), StoreError> {
-        let ((context, text), now) = (asked.split(), self.fleet.now());
-        let answer = CachedResponse { streamed: asked.streamed, body: body.into() };
-        self.answers.put(store, &answer_key(&context, &text), |_| answer, self.keep, now).await?;
-        if asked.mode == CacheMode::Exact || !(1..=LONGEST_TEXT).contains(&text.len()) {
+    async fn store(&self, store: &dyn Store, cache_key: &CacheKey, body: Vec<u8>) -> Result<(), StoreError> {
+        let ((context, text), now) = (cache_key.split(), self.fleet.now());
+        let answer = CachedResponse { streamed: cache_key.streamed, body: body.into() };
+        self.answers.put(store, &answer_key(&context, &text), |_| answer, self.ttl, now).await?;
+        if cache_key.mode == CacheMode::Exact || !(1..=MAX_TEXT_BYTES).contains(&text.len()) {
             return Ok(());
         }
         let add = |texts: Option<Vec<String>>| {
-            let (others, mut room) = (texts.into_iter().flatten().filter(|other| *other != text), TEXT_PER_CONTEXT);
+            let (others, mut room) = (texts.into_iter().flatten().filter(|other| *other != text), MAX_CONTEXT_TEXT_BYTES);
             let fits = |text: &String| room.checked_sub(text.len()).map(|left| room = left).is_some();
             [text.clone()].into_iter().chain(others).take_while(fits).collect()
         };
-        self.texts.put(store, &context, add, self.keep, now).await
+        self.texts.put(store, &context, add, self.ttl, now).await
     }
 
     async fn reply(&self, store: &dyn Store, context: &blake3::Hash, text: &str, how: &'static str) -> Option<Reply> {
@@ -140,21 +140,21 @@ impl Cache {
 }
 
 impl Engine {
-    pub(crate) async fn look_up(
+    pub(crate) async fn look_up_cache(
         self: &Arc<Self>,
-        asked: &CacheKey,
+        cache_key: &CacheKey,
         caller: &Caller,
         tracker: &CallTracker,
     ) -> Option<Reply> {
-        let (cache, (context, text)) = (&self.cache, asked.split());
+        let (cache, (context, text)) = (&self.cache, cache_key.split());
         for store in self.records.shared().into_iter().chain(self.records.spare_if_used()) {
             if let Some(reply) = cache.reply(store, &context, &text, "exact").await {
                 return Some(reply);
             }
-            if asked.mode == CacheMode::Semantic && (1..=LONGEST_TEXT).contains(&text.len()) {
+            if cache_key.mode == CacheMode::Semantic && (1..=MAX_TEXT_BYTES).contains(&text.len()) {
                 let known =
                     cache.texts.get::<Vec<String>>(store, &context).await.map(|found| found.value).unwrap_or_default();
-                for like in self.most_alike(&text, known, (caller, tracker)).await.unwrap_or_default() {
+                for like in self.most_similar(&text, known, (caller, tracker)).await.unwrap_or_default() {
                     if let Some(reply) = cache.reply(store, &context, &like, "semantic").await {
                         return Some(reply);
                     }
@@ -165,14 +165,14 @@ impl Engine {
     }
 
     /// Those of `known` that mean the same as `text`, closest first.
-    async fn most_alike(
+    async fn most_similar(
         self: &Arc<Self>,
         text: &str,
         known: Vec<String>,
         payer: (&Caller, &CallTracker),
     ) -> Option<Vec<String>> {
         let mut texts: Vec<String> =
-            known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MOST_CANDIDATES).collect();
+            known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MAX_CANDIDATES).collect();
         texts.first()?;
         texts.push(text.to_owned());
         let mut vectors = self.embed(texts.clone(), payer).await?;

@@ -1,4 +1,4 @@
-//! A bounded table in the store. Each key may take one of two slots, and replaces the older of what it finds there.
+//! A fixed-size hash table in the store. Each key has two candidate slots, and a new key evicts the older entry.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,13 +57,13 @@ impl SlotTable {
         None
     }
 
-    /// Stores what `value` makes of the key's present value. Losing a race with another replica loses one entry.
+    /// Stores the result of applying `value` to the key's current value. A race with another replica loses one entry.
     pub async fn put<T: Serialize + DeserializeOwned>(
         &self,
         store: &dyn Store,
         key: &blake3::Hash,
         value: impl FnOnce(Option<T>) -> T,
-        keep: Duration,
+        ttl: Duration,
         now: Time,
     ) -> Result<(), StoreError> {
         let mut slots = Vec::new();
@@ -78,6 +78,6 @@ impl SlotTable {
         let Some((slot, found)) = choice else { return Ok(()) };
         let new =
             SlotEntry { key: *key.as_bytes(), at: now, value: value(found.filter(is_own).map(|found| found.value)) };
-        store.put_capped(self.records.cache(), &slot, &encode(&new), keep).await
+        store.put_capped(self.records.cache(), &slot, &encode(&new), ttl).await
     }
 }

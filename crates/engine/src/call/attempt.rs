@@ -1,4 +1,4 @@
-//! Sends a call once, and finds out what came of it.
+//! Sends one attempt to a provider and classifies the result.
 
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +17,7 @@ use tokio::time::timeout_at;
 
 use super::Call;
 use super::attempt_error::AttemptError;
-use super::relay::LEASE_SLACK;
+use super::relay::LEASE_SLACK_SECS;
 use super::stream::{End, Stream, StreamSetup};
 use super::upstream_request::{AskUsage, UpstreamRequest};
 use crate::Payload;
@@ -27,14 +27,14 @@ use crate::upstream::{Download, describe};
 
 /// Seconds for which a stream's headers are held back, so that a quick failure still gets its own status.
 const HOLD_STREAM_HEADERS: f64 = 2.0;
-/// The same for a reply in one piece whose provider sends its headers first, if the client declares no timeout.
+/// The same for a non-streamed reply whose provider sends its headers first, if the client declares no timeout.
 const HOLD_REPLY_HEADERS: f64 = 60.0;
-/// Seconds for which a stream's opening events wait for its first content, without and with a fallback. Once they
-/// have gone out the call cannot be sent again, and clients that count events give up after 300 s without one.
+/// Seconds for which a stream's opening events are buffered until its first content: (without, with) a fallback. Once
+/// they are sent the call cannot be retried, but clients that count events give up after 300 s without one.
 const HOLD_OPENING: (f64, f64) = (10.0, 240.0);
 /// Pings less than this many seconds apart are reported to the other replicas as one.
 const PING_RESOLUTION: f64 = 0.25;
-pub(super) const LARGEST_REPLY: usize = 256 << 20;
+pub(super) const MAX_REPLY_BYTES: usize = 256 << 20;
 
 pub(super) enum Success {
     Whole { body: Bytes, seen: Box<UsageSeen>, blocked: bool, readings: Vec<CounterReading> },
@@ -46,33 +46,33 @@ fn unreadable(error: &(dyn std::error::Error + 'static)) -> AttemptError {
 }
 
 pub(super) async fn read_all(download: Download) -> Result<Bytes, AttemptError> {
-    let body = Limited::new(download, LARGEST_REPLY).collect().await;
+    let body = Limited::new(download, MAX_REPLY_BYTES).collect().await;
     body.map(|body| body.to_bytes()).map_err(|error| unreadable(&*error))
 }
 
-/// Compressed, although that was not asked for.
+/// Whether the body is compressed, although Tidegate did not ask for that.
 fn is_encoded(head: &Parts) -> bool {
     head.headers.get(CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity")
 }
 
 impl Success {
-    /// What the provider keeps the answer under.
+    /// The id under which the provider stores the answer.
     pub fn stored_id(&self) -> Option<String> {
         match self {
             Success::Whole { seen, .. } => seen.id.clone(),
-            Success::Streaming(stream) => stream.watch.seen().id,
+            Success::Streaming(stream) => stream.inspector.seen().id,
         }
     }
 }
 
 impl UpstreamRequest<'_> {
     /// Seconds that the provider has to start a stream, or to finish any other reply.
-    pub(super) fn patience(&self) -> f64 {
+    pub(super) fn reply_timeout(&self) -> f64 {
         if self.scan.demand.streamed { self.deadlines.first_content } else { self.deadlines.reply }
     }
 }
 
-/// One sending of a call to one target.
+/// One attempt of a call at one target.
 pub(super) struct Attempt<'s, 'a> {
     pub call: &'s Call<'a>,
     pub upstream: &'s UpstreamRequest<'s>,
@@ -83,7 +83,7 @@ pub(super) struct Attempt<'s, 'a> {
 
 impl Attempt<'_, '_> {
     pub async fn run(&self) -> Result<(Parts, Success), AttemptError> {
-        let (upstream, clock, patience) = (self.upstream, self.call.engine.clock, self.upstream.patience());
+        let (upstream, clock, reply_timeout) = (self.upstream, self.call.engine.clock, self.upstream.reply_timeout());
         let exchange = async {
             let model = upstream.target.renamed.then_some(upstream.target.model.as_str());
             let body = Edits { model, include_usage: upstream.ask_usage == AskUsage::Yes }
@@ -100,7 +100,7 @@ impl Attempt<'_, '_> {
             if is_readable && upstream.scan.demand.streamed && !is_event_stream(&head.headers) {
                 let frame = download.frame().await.transpose().map_err(|error| unreadable(&error))?;
                 start = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
-                // The SDKs do not look at a stream's label.
+                // The SDKs ignore a stream's `Content-Type`, so a mislabelled stream has to work here too.
                 if looks_like_events(&start) {
                     head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
                 }
@@ -108,30 +108,30 @@ impl Attempt<'_, '_> {
             let body = match is_readable {
                 true if is_event_stream(&head.headers) => Err((download, start)),
                 true if !head.headers.contains_key(CONTENT_LENGTH) || !start.is_empty() => {
-                    Ok(Box::pin(self.read_slowly(&head, download, start)).await?)
+                    Ok(Box::pin(self.read_with_keep_alives(&head, download, start)).await?)
                 }
                 _ => Ok(read_all(download).await?),
             };
             Ok::<_, AttemptError>((head, readings, body))
         };
-        let exchanged = timeout_at(clock.instant(self.sent + patience), exchange).await;
-        match exchanged.map_err(|_| AttemptError::timed_out("no reply within", patience))?? {
-            (head, readings, Ok(body)) => self.judge(head, body, readings),
+        let exchanged = timeout_at(clock.instant(self.sent + reply_timeout), exchange).await;
+        match exchanged.map_err(|_| AttemptError::timed_out("no reply within", reply_timeout))?? {
+            (head, readings, Ok(body)) => self.classify_reply(head, body, readings),
             (head, readings, Err((download, start))) => self.open_stream(head, download, start, readings).await,
         }
     }
 
-    fn judge(
+    fn classify_reply(
         &self,
         mut head: Parts,
         body: Bytes,
         readings: Vec<CounterReading>,
     ) -> Result<(Parts, Success), AttemptError> {
         let (upstream, engine) = (self.upstream, self.call.engine);
-        let (whole, says_ok) = (body.clone(), head.status.is_success());
+        let (whole, has_ok_status) = (body.clone(), head.status.is_success());
         let attempt_error = match read_reply(upstream.api, head.status, &head.headers, &body, engine.clock.now()) {
             Outcome::Answer { seen, blocked } => {
-                match upstream.back.as_ref().map(|back| back.reply(&body, engine.fleet.now())) {
+                match upstream.translator.as_ref().map(|translator| translator.reply(&body, engine.fleet.now())) {
                     None => return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings })),
                     Some(Ok(_)) if upstream.scan.demand.streamed => {
                         AttemptError::broken("the provider did not stream its answer".into())
@@ -143,9 +143,9 @@ impl Attempt<'_, '_> {
                     Some(Err(why)) => AttemptError::untranslatable(why),
                 }
             }
-            Outcome::Fault(fault) => AttemptError::refused(fault, head, body, &upstream.target.secrets),
+            Outcome::Fault(provider_error) => AttemptError::refused(provider_error, head, body, &upstream.target.secrets),
             // It has been paid for, and the caller can read it even if we cannot.
-            Outcome::Empty if is_encoded(&head) && upstream.back.is_none() => {
+            Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
                 let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
                 return Ok((head, Success::Whole { body, seen: seen.into(), blocked: false, readings }));
             }
@@ -154,11 +154,11 @@ impl Attempt<'_, '_> {
             }
         };
         let report = ReplySummary::of(&whole).report;
-        let seen = UsageSeen { is_final: says_ok || report.is_some(), report, ..UsageSeen::default() };
+        let seen = UsageSeen { is_final: has_ok_status || report.is_some(), report, ..UsageSeen::default() };
         Err(attempt_error.with_readings(readings).with_usage(seen))
     }
 
-    /// When the caller has to be given headers, unless it has them or needs none.
+    /// When headers must go to the caller. `None` if they have been sent, or the caller needs no early reply.
     fn headers_due(&self, hold: f64) -> Option<Time> {
         let status = self.call.status;
         (status.may_reply_early && !status.has_replied()).then_some(self.sent + hold)
@@ -172,24 +172,25 @@ impl Attempt<'_, '_> {
         self.call.status.reply_early(early);
     }
 
-    /// Passes on that the provider has sent something. `reported` is when the other replicas were last told.
-    fn note_alive(&self, reported: &mut Time, lease_seconds: f64, now: Time) {
+    /// Records activity from the provider and renews the lease. `renewed_at` is the time of the last renewal.
+    fn note_alive(&self, renewed_at: &mut Time, lease_seconds: f64, now: Time) {
         self.call.status.note_alive();
-        if now - *reported >= PING_RESOLUTION {
-            *reported = now;
-            self.lease.renew(lease_seconds + LEASE_SLACK);
+        if now - *renewed_at >= PING_RESOLUTION {
+            *renewed_at = now;
+            self.lease.renew(lease_seconds + LEASE_SLACK_SECS);
         }
     }
 
-    /// Reads a reply in one piece from a provider that may send blank lines while it works on it.
-    async fn read_slowly(&self, head: &Parts, download: Download, start: Bytes) -> Result<Bytes, AttemptError> {
+    /// Reads a non-streamed reply from a provider that may send blank lines as keep-alives.
+    async fn read_with_keep_alives(&self, head: &Parts, download: Download, start: Bytes) -> Result<Bytes, AttemptError> {
         let (call, clock) = (self.call, self.call.engine.clock);
         let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS, |timeout| timeout / 2.0);
-        let (mut download, mut body, mut reported) =
-            (Limited::new(download, LARGEST_REPLY), start.to_vec(), clock.now());
+        let (mut download, mut body, mut renewed_at) =
+            (Limited::new(download, MAX_REPLY_BYTES), start.to_vec(), clock.now());
         loop {
-            // Headers restart the caller's timer, so they go only if the provider has said something since its start.
-            let is_alive = reported - self.sent >= hold / 5.0;
+            // Headers restart the caller's timeout, so send them early only if the provider has sent data since the
+            // attempt began.
+            let is_alive = renewed_at - self.sent >= hold / 5.0;
             let due = self.headers_due(hold).filter(|_| is_alive && call.scan.replayable && !call.scan.demand.streamed);
             let frame = match due {
                 Some(due) => timeout_at(clock.instant(due), download.frame()).await,
@@ -202,13 +203,13 @@ impl Attempt<'_, '_> {
                     body.extend_from_slice(
                         &frame.map_err(|error| unreadable(&*error))?.into_data().unwrap_or_default(),
                     );
-                    self.note_alive(&mut reported, self.upstream.patience(), clock.now());
+                    self.note_alive(&mut renewed_at, self.upstream.reply_timeout(), clock.now());
                 }
             }
         }
     }
 
-    /// Holds a stream back until it has content. Until then a failure can be retried unseen.
+    /// Buffers a stream until it has content. Until then a failure can be retried without the caller noticing.
     async fn open_stream(
         &self,
         mut head: Parts,
@@ -220,7 +221,7 @@ impl Attempt<'_, '_> {
         self.lease.answer(ProviderFeedback { readings: readings.clone(), verdict: Verdict::Pending });
         let setup = StreamSetup {
             api: upstream.api,
-            restream: upstream.back.as_ref().map(|back| back.stream(call.engine.fleet.now())),
+            translator: upstream.translator.as_ref().map(|translator| translator.stream(call.engine.fleet.now())),
             hide_usage: upstream.ask_usage == AskUsage::Yes && !upstream.shows_usage,
             secrets: upstream.target.secrets.clone(),
             deadlines: upstream.deadlines,
@@ -230,24 +231,24 @@ impl Attempt<'_, '_> {
             start,
         };
         let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS, |timeout| HOLD_STREAM_HEADERS.min(timeout / 4.0));
-        let (mut stream, mut reported) = (Stream::new(download, setup), clock.now());
+        let (mut stream, mut renewed_at) = (Stream::new(download, setup), clock.now());
         let release_at = match (call.scan.replayable, self.has_fallback) {
             (false, _) => self.sent,
-            (true, false) => reported + HOLD_OPENING.0,
-            (true, true) => reported + HOLD_OPENING.1,
+            (true, false) => renewed_at + HOLD_OPENING.0,
+            (true, true) => renewed_at + HOLD_OPENING.1,
         };
         call.status.note_alive();
         poll_fn(|cx| {
-            let (now, heard) = (clock.now(), stream.last_byte);
+            let (now, previous_byte) = (clock.now(), stream.last_byte);
             stream.pump(cx, now);
-            // What has been held goes out with the provider's next bytes, or it would restart the caller's timer.
+            // Release buffered events only when the provider sends more, or they would restart the caller's timeout.
             let is_due =
                 stream.last_byte >= release_at && now >= self.sent + hold && !self.lease.is_hedged.load(Relaxed);
             if stream.has_content || stream.end.is_some() || stream.is_full() || is_due {
                 return Poll::Ready(());
             }
-            if stream.last_byte > heard {
-                self.note_alive(&mut reported, stream.deadline().0.since(now), now);
+            if stream.last_byte > previous_byte {
+                self.note_alive(&mut renewed_at, stream.deadline().0.since(now), now);
             }
             if self.headers_due(hold).is_some_and(|due| now >= due) {
                 self.reply_early(&head);
@@ -263,7 +264,7 @@ impl Attempt<'_, '_> {
             return Err(attempt_error
                 .in_stream(head.headers, event)
                 .with_readings(readings)
-                .with_usage(stream.watch.seen()));
+                .with_usage(stream.inspector.seen()));
         }
         self.lease.answer(ProviderFeedback { readings, verdict: Verdict::Accepted });
         Ok((head, Success::Streaming(stream)))

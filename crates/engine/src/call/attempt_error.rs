@@ -19,12 +19,13 @@ use crate::{Payload, Refusal, Reply};
 #[derive(Clone, Copy)]
 pub(super) enum SdkAdvice {
     Stop,
-    /// It does as it would without a gateway.
+    /// The SDK applies its own retry policy, as it would without a gateway.
     None,
     RetryAfter(f64),
 }
 
-/// On an error that came inside a stream with no content: that stream, and whether the caller's SDK raises on it.
+/// Extension on an error that arrived in a stream before any content: the stream's events, and whether the caller's SDK
+/// raises on them.
 #[derive(Clone)]
 pub(super) struct StreamedError {
     pub events: Bytes,
@@ -42,16 +43,16 @@ pub(super) enum Delivery {
 
 pub(super) struct AttemptError {
     pub failure: Failure,
-    pub reach: Delivery,
+    pub delivery: Delivery,
     pub readings: Vec<CounterReading>,
-    /// What the provider's reply showed of its cost, even so.
+    /// Any usage that the provider reported despite the failure.
     pub seen: Option<Box<UsageSeen>>,
-    /// The provider's message, or our own account if it sent none.
+    /// The provider's message, or our own description if it sent none.
     pub cause: String,
     /// The provider's error, if it sent one.
     reply: Option<Box<Response<Bytes>>>,
     pub status: StatusCode,
-    /// The provider had begun on an answer.
+    /// The provider had started to generate an answer.
     pub may_be_billed: bool,
     /// The provider may have acted on the request.
     ambiguous: bool,
@@ -59,11 +60,11 @@ pub(super) struct AttemptError {
 }
 
 impl AttemptError {
-    /// The request went out, and no verdict came back.
+    /// The request was sent, but neither an answer nor an error came back.
     pub fn broken(cause: String) -> AttemptError {
         AttemptError {
             failure: Class::ServerError.into(),
-            reach: Delivery::Unknown,
+            delivery: Delivery::Unknown,
             readings: Vec::new(),
             seen: None,
             cause,
@@ -82,36 +83,36 @@ impl AttemptError {
         }
     }
 
-    /// The provider's error, in `body`.
-    pub fn refused(fault: ProviderError, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> AttemptError {
-        let hidden = head.status.is_success();
-        // Only these say for certain that the request was turned away at the door.
+    /// The provider replied with the error in `body`.
+    pub fn refused(provider_error: ProviderError, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> AttemptError {
+        let has_ok_status = head.status.is_success();
+        // Only a throttling status proves that the provider rejected the request without running it.
         let ambiguous =
-            !matches!(head.status.as_u16(), 429 | 498 | 529) && (hidden || fault.failure.class != Class::Throttled);
+            !matches!(head.status.as_u16(), 429 | 498 | 529) && (has_ok_status || provider_error.failure.class != Class::Throttled);
         let permanent = head.headers.get(SHOULD_RETRY).is_some_and(|value| value == "false");
-        head.status = fault.status;
+        head.status = provider_error.status;
         head.headers.remove(CONTENT_LENGTH);
-        if hidden {
+        if has_ok_status {
             head.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
         strip_hop_headers(&mut head.headers);
         secrets.redact_reply(&mut head.headers, &mut body);
         AttemptError {
-            failure: fault.failure,
-            reach: Delivery::Rejected,
+            failure: provider_error.failure,
+            delivery: Delivery::Rejected,
             readings: Vec::new(),
             seen: None,
-            cause: secrets.redact_text(&fault.message).chars().take(1000).collect(),
+            cause: secrets.redact_text(&provider_error.message).chars().take(1000).collect(),
             reply: Some(Box::new(Response::from_parts(head, body))),
-            status: fault.status,
-            may_be_billed: hidden && fault.failure.class == Class::ServerError,
+            status: provider_error.status,
+            may_be_billed: has_ok_status && provider_error.failure.class == Class::ServerError,
             ambiguous,
             permanent,
         }
     }
 
-    pub fn ending(&self) -> Settlement {
-        match self.reach {
+    pub fn settlement(&self) -> Settlement {
+        match self.delivery {
             Delivery::NotSent => Settlement::NotSent,
             Delivery::Rejected => Settlement::Rejected,
             Delivery::Unknown => Settlement::Unknown,
@@ -126,7 +127,7 @@ impl AttemptError {
         AttemptError { seen: Some(Box::new(seen)), ..self }
     }
 
-    /// Gives an error from inside a stream the stream's own headers, such as the provider's request id.
+    /// Adds the stream's headers, such as the provider's request id, to an error that arrived inside the stream.
     pub fn in_stream(mut self, mut headers: HeaderMap, events: Option<(Bytes, bool)>) -> AttemptError {
         if let Some(reply) = &mut self.reply {
             headers.extend(std::mem::take(reply.headers_mut()));
@@ -140,11 +141,11 @@ impl AttemptError {
         self.reply.is_none() && self.status == StatusCode::GATEWAY_TIMEOUT
     }
 
-    pub fn prefixed(self, words: &str) -> AttemptError {
-        AttemptError { cause: [words, &self.cause].concat(), ..self }
+    pub fn prefixed(self, prefix: &str) -> AttemptError {
+        AttemptError { cause: [prefix, &self.cause].concat(), ..self }
     }
 
-    /// The cause in our own words. Any message of the provider's could quote the prompt.
+    /// The cause, safe for logs. The provider's message is left out because it could quote the prompt.
     pub fn cause_for_log(&self) -> Cow<'_, str> {
         match (&self.reply, self.failure.wait) {
             (None, _) => self.cause.as_str().into(),
@@ -165,8 +166,8 @@ impl AttemptError {
             .join(": ")
     }
 
-    /// Puts the provider's message in another dialect's envelope.
-    pub fn reworded(mut self, dialect: Dialect) -> AttemptError {
+    /// Rewrites the provider's error body in `dialect`'s error format.
+    pub fn in_dialect(mut self, dialect: Dialect) -> AttemptError {
         if let Some(reply) = &mut self.reply {
             reply.extensions_mut().remove::<StreamedError>();
             *reply.body_mut() = error_body(dialect, self.status, self.failure.class, &self.cause);
@@ -192,18 +193,18 @@ impl AttemptError {
         self.failure.class.is_retryable() && !self.permanent && (replayable || !self.ambiguous)
     }
 
-    /// Whether the provider found fault with the request, and names `field`.
+    /// Whether the provider rejected the request as invalid, and its error mentions `field`.
     pub fn is_about(&self, field: &[u8]) -> bool {
         let names_it = |reply: &Response<Bytes>| memchr::memmem::find(reply.body(), field).is_some();
         self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(names_it)
     }
 
-    /// For one that has no reply of the provider's.
+    /// Converts an error that has no provider reply.
     pub fn into_refusal(self) -> Refusal {
         Refusal::new(self.failure.class, self.cause).with_status(self.status)
     }
 
-    /// What cannot succeed is never left to the SDK to try again.
+    /// Builds the caller's reply. If no retry can succeed, the reply tells the SDK not to retry, whatever `advice` is.
     pub fn into_reply(self, dialect: Dialect, advice: SdkAdvice) -> Reply {
         let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.can_succeed(true));
         let Some(reply) = self.reply else {
@@ -211,7 +212,7 @@ impl AttemptError {
         };
         let mut reply = reply.map(Payload::Whole);
         mark_error(reply.headers_mut(), class, is_final);
-        // A wait that is only in the body is lost on the SDKs.
+        // The SDKs read a retry delay only from headers, not from the body.
         let wait = if let SdkAdvice::RetryAfter(wait) = advice { Some(wait) } else { self.failure.wait };
         if let Some(wait) = wait.filter(|_| !reply.headers().contains_key(RETRY_AFTER)) {
             set_retry_after(reply.headers_mut(), wait);
@@ -227,7 +228,7 @@ impl From<SendError> for AttemptError {
                 AttemptError::broken(format!("the connection to the provider broke: {cause}"))
             }
             SendError::NotSent { cause, permanent } => {
-                AttemptError { reach: Delivery::NotSent, ambiguous: false, permanent, ..AttemptError::broken(cause) }
+                AttemptError { delivery: Delivery::NotSent, ambiguous: false, permanent, ..AttemptError::broken(cause) }
             }
         };
         AttemptError { may_be_billed: false, ..attempt_error }

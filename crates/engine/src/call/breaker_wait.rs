@@ -1,53 +1,53 @@
-//! Waiting at a breaker that is open, or for a retry budget that is spent.
+//! Waits for an open breaker to close, or for a spent retry budget to refill.
 
 use tidegate_policy::{BreakerError, Priority, Profile};
 
 use super::RetryState;
 use crate::{Engine, Event, Observer};
 
-/// Seconds for which an `interactive` call waits to see whether an outage is one.
-const DOUBT_PATIENCE: f64 = 3.0;
-/// Seconds between looks at a breaker whose probe is out, or at a retry budget that is spent.
-const RECHECK: f64 = 0.1;
+/// Seconds for which an `interactive` call waits for a suspected outage to be confirmed or ruled out.
+const IN_DOUBT_TIMEOUT_SECS: f64 = 3.0;
+/// Seconds between checks while a breaker's probe is in flight, or while the retry budget is spent.
+const RECHECK_SECS: f64 = 0.1;
 
 pub(super) struct BreakerWait {
     pub priority: Priority,
     pub fixed_attempts: bool,
-    /// The attempt follows a failure of the provider's, and draws on the retry budget.
+    /// The attempt follows a provider failure, so it draws on the retry budget.
     pub retry: bool,
-    /// It waits only a moment, so that other breakers can be looked at too.
-    pub glance: bool,
+    /// The call waits only briefly, so that it can check its other targets' breakers too.
+    pub is_revisit: bool,
     pub has_fallback: bool,
-    /// Seconds that it has waited at an open breaker.
+    /// Seconds spent waiting at an open breaker.
     pub waited: f64,
 }
 
 impl BreakerWait {
     pub fn new(profile: &Profile, retry: bool) -> BreakerWait {
         let Profile { priority, fixed_attempts, .. } = *profile;
-        BreakerWait { priority, fixed_attempts, retry, glance: false, has_fallback: false, waited: 0.0 }
+        BreakerWait { priority, fixed_attempts, retry, is_revisit: false, has_fallback: false, waited: 0.0 }
     }
 
-    /// Seconds until the next look, unless the call gives up.
-    fn next_look(&self, breaker_error: BreakerError, attempts: u32, random: f64) -> Option<f64> {
+    /// Seconds until the next check, or `None` if the call gives up.
+    fn next_check(&self, breaker_error: BreakerError, attempts: u32, random: f64) -> Option<f64> {
         match (breaker_error, self.priority) {
             _ if self.has_fallback => None,
-            (BreakerError::Open { in_doubt: true, .. }, _) if self.waited < DOUBT_PATIENCE => Some(RECHECK),
+            (BreakerError::Open { in_doubt: true, .. }, _) if self.waited < IN_DOUBT_TIMEOUT_SECS => Some(RECHECK_SECS),
             (_, Priority::Interactive) => None,
-            (BreakerError::NoRetryLeft { hopeful: false }, _) if self.fixed_attempts || self.glance => None,
-            (BreakerError::Open { .. }, _) if self.glance && self.waited > 0.0 => None,
-            // Calls with more attempts left wake first, and so do the probing.
+            (BreakerError::NoRetryLeft { hopeful: false }, _) if self.fixed_attempts || self.is_revisit => None,
+            (BreakerError::Open { .. }, _) if self.is_revisit && self.waited > 0.0 => None,
+            // Calls with more attempts left wake first, so they become the probes.
             (BreakerError::Open { wait, .. }, _) => Some(match wait {
-                0.0 => RECHECK,
+                0.0 => RECHECK_SECS,
                 2.0.. => 1.0,
-                _ => wait + RECHECK * f64::from(attempts.min(5)),
+                _ => wait + RECHECK_SECS * f64::from(attempts.min(5)),
             }),
-            (BreakerError::NoRetryLeft { hopeful }, _) => Some(if hopeful { RECHECK } else { 0.5 } * (1.0 + random)),
+            (BreakerError::NoRetryLeft { hopeful }, _) => Some(if hopeful { RECHECK_SECS } else { 0.5 } * (1.0 + random)),
         }
     }
 
-    /// Waits a while, and says whether to ask again.
-    pub async fn outwait(
+    /// Sleeps until the next check. Returns whether to request admission again.
+    pub async fn wait_to_retry(
         &mut self,
         breaker_error: BreakerError,
         engine: &Engine,
@@ -56,9 +56,10 @@ impl BreakerWait {
         body_bytes: usize,
     ) -> bool {
         let next_chance = if let BreakerError::Open { wait, .. } = breaker_error { wait } else { 0.0 };
-        let wait = self.next_look(breaker_error, retries.allowance.attempts, engine.random());
+        let wait = self.next_check(breaker_error, retries.allowance.attempts, engine.random());
         let Some(wait) = wait.filter(|_| next_chance <= retries.allowance.wait_left()) else { return false };
-        // A call that has waited out an outage adds nothing to the provider's usual traffic.
+        // A call that has waited at an open breaker adds nothing to the provider's usual traffic, so it does not draw
+        // on the retry budget.
         self.waited += if matches!(breaker_error, BreakerError::Open { .. }) { wait } else { 0.0 };
         self.retry &= self.waited == 0.0;
         let why = match breaker_error {

@@ -17,8 +17,8 @@ use crate::{CallInfo, CallObserver, Refusal};
 
 /// Where the official SDKs declare how long they will wait, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
-/// Of an agent or a task, in bytes.
-pub const LONGEST_NAME: usize = 256;
+/// The longest name of an agent or a task.
+pub const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub(crate) struct Caller {
@@ -27,28 +27,28 @@ pub(crate) struct Caller {
     pub grant: Option<Arc<Grant>>,
     pub call_observer: Option<Arc<dyn CallObserver>>,
     pub allowance: CallAllowance,
-    /// Seconds for which it waits out an outage.
+    /// Seconds for which the call waits for an outage to end.
     pub outage_wait: f64,
     pub timeout: Option<f64>,
     /// Its SDK has sent this request before.
     pub is_sdk_retry: bool,
     /// Google's SDKs retry nothing by default, and otherwise go by the status alone.
     pub ignores_retry_advice: bool,
-    /// A hash of the provider's key that the caller presented, if any.
+    /// A hash of the API key that the caller presented, if any.
     pub credential: u64,
-    /// The same, or else of its Tidegate key.
+    /// A hash that identifies the caller's Tidegate key if it has one, and otherwise equals `credential`.
     pub tenant: u64,
-    /// Whom budgets and guards hold to account.
+    /// The name that budgets and guards attribute the call to.
     pub agent: Option<String>,
-    /// The name in its headers, where its key does not trust that.
+    /// The agent name from the headers, if the Tidegate key does not let callers choose their own.
     pub alias: Option<String>,
     pub task: Option<String>,
-    /// Who shares fairly with whom: the agent, or else the task, or else the tenant.
+    /// The unit of fair queueing: a hash of the agent, or else the task, or else the tenant.
     pub agent_hash: u64,
     /// Zero for a caller with no name.
     pub task_hash: u64,
     pub need: Option<Need>,
-    /// Whose budgets pay, if Tidegate makes the call for another caller's sake.
+    /// The caller whose budgets pay, if Tidegate makes this call on another caller's behalf.
     pub payer: Option<Box<Caller>>,
 }
 
@@ -71,16 +71,16 @@ impl<'a> ExtensionHeaders<'a> {
     }
 }
 
-fn name_in(headers: &ExtensionHeaders, header: &str) -> Result<Option<String>, Refusal> {
+fn parse_name(headers: &ExtensionHeaders, header: &str) -> Result<Option<String>, Refusal> {
     match headers.get(header).map(|value| value.as_bytes().trim_ascii()) {
         None | Some(b"") => Ok(None),
-        Some(name) if name.len() > LONGEST_NAME => Err(invalid(format!("{header} is over {LONGEST_NAME} bytes"))),
+        Some(name) if name.len() > MAX_NAME_BYTES => Err(invalid(format!("{header} is over {MAX_NAME_BYTES} bytes"))),
         Some(name) => Ok(Some(String::from_utf8_lossy(name).into_owned())),
     }
 }
 
 /// `calls=6, tokens=20000`, or either alone.
-fn need_in(text: &str, idle: f64) -> Option<Need> {
+fn parse_need(text: &str, idle: f64) -> Option<Need> {
     let mut need = Need { calls: None, tokens: None, idle };
     for part in text.split([',', ';']).filter(|part| !part.trim().is_empty()) {
         let (name, count) = part.split_once('=')?;
@@ -99,7 +99,7 @@ pub(crate) fn task_hash(tenant: u64, task: &str) -> u64 {
     short_hash([&tenant.to_le_bytes()[..], task.as_bytes()])
 }
 
-/// A key's highest profile is also its default, if that is lower than the usual one.
+/// Resolves the caller's profile. A Tidegate key's `max_profile` is also its default, if lower than the usual default.
 fn profile_for(
     settings: &Settings,
     asked: Option<&str>,
@@ -117,16 +117,16 @@ fn profile_for(
 }
 
 impl Caller {
-    /// For a client that would send a final 429 again, whatever the headers say. Google's own API sends a 402 for spent
-    /// credit.
-    pub(super) fn in_other_form(&self, refusal: &Refusal) -> Option<Refusal> {
+    /// Changes the status of a final 429 for a client that would retry it whatever the headers say. Google's own API
+    /// sends a 402 for spent credit.
+    pub(super) fn with_non_retryable_status(&self, refusal: &Refusal) -> Option<Refusal> {
         use http::StatusCode;
         let status = if refusal.class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
         (self.ignores_retry_advice && refusal.is_final && refusal.status == StatusCode::TOO_MANY_REQUESTS)
             .then(|| refusal.clone().with_status(status))
     }
 
-    /// Whether its key is all that it is known by.
+    /// Whether the caller is identified by its Tidegate key alone, whatever names its headers give.
     pub fn is_pinned(&self) -> bool {
         self.grant.as_ref().is_some_and(|grant| !grant.shared)
     }
@@ -135,8 +135,8 @@ impl Caller {
         settings.timeouts_for(provider, &self.profile_name).deadlines(self.timeout)
     }
 
-    /// Tells its witness what it asks for.
-    pub fn introduce(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
+    /// Tells the call's observer, if any, that the call has begun.
+    pub fn report_start(&self, api: Option<Api>, model: &str, output_cap: Option<f64>, body: &Bytes) {
         let Some(call_observer) = &self.call_observer else { return };
         call_observer.begin(&CallInfo {
             key: self.grant.as_ref().map(|grant| &*grant.name),
@@ -173,15 +173,15 @@ impl Caller {
         if ignores_retry_advice && asked.is_none() {
             allowance.wait_in_place_of_retries(timeout);
         }
-        // Its first sending has had the profile's attempts, and the SDK's retries must not multiply them.
+        // The SDK's first request has already used the profile's attempts, and its retries must not multiply them.
         if is_sdk_retry && profile.priority == Priority::Interactive && !profile.fixed_attempts {
             allowance.limit_attempts(1);
         }
 
-        let session = name_in(headers, "x-claude-code-session-id")?;
-        let named = name_in(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
-        let agent = named.or(name_in(headers, "x-claude-code-agent-id")?).or_else(|| session.clone());
-        let task = name_in(headers, "x-tidegate-task")?.or(session);
+        let session = parse_name(headers, "x-claude-code-session-id")?;
+        let named = parse_name(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
+        let agent = named.or(parse_name(headers, "x-claude-code-agent-id")?).or_else(|| session.clone());
+        let task = parse_name(headers, "x-tidegate-task")?.or(session);
         let (agent, alias) = match &grant {
             Some(grant) if !grant.shared || agent.is_none() => (Some(grant.name.clone()), agent),
             _ => (agent, None),
@@ -193,7 +193,7 @@ impl Caller {
         let malformed =
             || invalid("x-tidegate-reserve must look like `calls=6, tokens=20000`, with whole numbers above zero");
         let idle = settings.reservation_idle.as_secs_f64();
-        let need = text("x-tidegate-reserve").map(|text| need_in(text, idle).ok_or_else(malformed)).transpose()?;
+        let need = text("x-tidegate-reserve").map(|text| parse_need(text, idle).ok_or_else(malformed)).transpose()?;
         if need.is_some() && task_hash == 0 {
             return Err(invalid("x-tidegate-reserve needs x-tidegate-task, by which the task's later calls are known"));
         }

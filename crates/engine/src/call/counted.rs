@@ -1,4 +1,4 @@
-//! Reads what passed-through replies say of money, on their way to the caller.
+//! Bills pass-through requests, reading usage from their replies on the way to the caller.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Limited};
 use tidegate_policy::Class;
 use tidegate_wire::{Endpoint, Product, ReplySummary, is_event_stream};
 
-use super::attempt::LARGEST_REPLY;
+use super::attempt::MAX_REPLY_BYTES;
 use super::forward::Upload;
 use super::{CallTracker, Caller, denial};
 use crate::billing::{EventTap, NamedJob, PassThroughBill};
@@ -19,11 +19,11 @@ use crate::reply::set_cost;
 use crate::route::Target;
 use crate::{Engine, Event, Observer, Payload, Receipt, Refusal, Reply};
 
-/// Tells that a request has ended, or that its caller has left first.
+/// On drop, reports that the request has finished, or that its caller left first.
 struct FinishGuard {
     observers: Observers,
     target: Arc<str>,
-    /// The class of its failure, if any, once it has a reply.
+    /// `None` until there is a reply. Then the class of its failure, if any.
     outcome: Option<Option<Class>>,
 }
 
@@ -36,7 +36,7 @@ impl Drop for FinishGuard {
 }
 
 impl Engine {
-    /// The reply, read whole, with its body if that is JSON that reports a success.
+    /// Buffers a successful JSON reply and returns its body too. Any other reply is returned unread.
     pub(super) async fn read_json(&self, reply: Reply, endpoint: &Endpoint) -> (Reply, Option<Bytes>) {
         let kind = reply.headers().get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
         let is_json = kind.strip_prefix(b"application/json").is_some_and(|rest| !rest.starts_with(b"l"));
@@ -44,7 +44,7 @@ impl Engine {
             return (reply, None);
         }
         let (head, body) = reply.into_parts();
-        match Limited::new(body, LARGEST_REPLY).collect().await.map(|body| self.memory().count(body.to_bytes())) {
+        match Limited::new(body, MAX_REPLY_BYTES).collect().await.map(|body| self.memory().count(body.to_bytes())) {
             Ok(json) => (Response::from_parts(head, Payload::Whole(json.clone())), Some(json)),
             Err(_) => {
                 let refusal = Refusal::new(Class::ServerError, "the provider's reply could not be read");
@@ -53,8 +53,8 @@ impl Engine {
         }
     }
 
-    /// Settles a job by a reply that a caller has asked for.
-    pub(super) async fn overhear(
+    /// If a caller's request fetched a tracked job, settles the job from the reply.
+    pub(super) async fn settle_named_job(
         self: &Arc<Self>,
         reply: Reply,
         job: Option<NamedJob>,
@@ -68,7 +68,7 @@ impl Engine {
         }
         let (reply, json) = self.read_json(reply, endpoint).await;
         if let Some(json) = json {
-            self.hear_of_job(job.key, &ReplySummary::of(&json)).await;
+            self.settle_job_from_reply(job.key, &ReplySummary::of(&json)).await;
         }
         reply
     }
@@ -86,10 +86,10 @@ impl Engine {
             Upload::Repeatable(bytes) | Upload::Once(Some(Payload::Whole(bytes))) => Ok(bytes.clone()),
             Upload::Once(body) => Err(body.as_ref().map_or(0, |body| body.size_hint().lower())),
         };
-        self.lend_key_to_jobs(&caller, target);
-        caller.introduce(None, target.uri.path(), None, &Bytes::new());
+        self.resume_jobs_with_key(&caller, target);
+        caller.report_start(None, target.uri.path(), None, &Bytes::new());
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
-        let (mut ending, tracker) =
+        let (mut finish_guard, tracker) =
             (FinishGuard { observers, target: target.label.clone(), outcome: None }, CallTracker::default());
         let opened = PassThroughBill::open(
             self,
@@ -106,16 +106,16 @@ impl Engine {
                 let refusal =
                     denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.fleet.now());
                 let (class, message) = (refusal.class, &*refusal.message);
-                ending.observers.observe(&Event::Refused { target: &target.label, class, message });
-                ending.outcome = Some(Some(class));
-                return caller.in_other_form(&refusal).unwrap_or(refusal).reply(endpoint.dialect);
+                finish_guard.observers.observe(&Event::Refused { target: &target.label, class, message });
+                finish_guard.outcome = Some(Some(class));
+                return caller.with_non_retryable_status(&refusal).unwrap_or(refusal).reply(endpoint.dialect);
             }
         };
-        ending.target = bill.target().clone();
-        caller.call_observer.iter().for_each(|call_observer| call_observer.aim(&ending.target, None, target.provider));
-        ending.observers.observe(&Event::Sent { target: &ending.target, attempt: 1 });
+        finish_guard.target = bill.target().clone();
+        caller.call_observer.iter().for_each(|call_observer| call_observer.aim(&finish_guard.target, None, target.provider));
+        finish_guard.observers.observe(&Event::Sent { target: &finish_guard.target, attempt: 1 });
         let (mut reply, may_have_acted) = self.pass(endpoint, &caller, target, upload).await;
-        ending.outcome = Some(Receipt::of(reply.headers()).error);
+        finish_guard.outcome = Some(Receipt::of(reply.headers()).error);
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
             reply.extensions_mut().insert(bill.into_socket_meter(caller));
         } else if !may_have_acted || product == Product::WebSocket || reply.status().is_redirection() {
@@ -128,7 +128,7 @@ impl Engine {
         } else {
             let json;
             (reply, json) = self.read_json(reply, endpoint).await;
-            json.inspect(|json| bill.hear(json));
+            json.inspect(|json| bill.record_reply(json));
             drop(bill);
             set_cost(reply.headers_mut(), tracker.progress().charge);
         }

@@ -1,4 +1,4 @@
-//! Words for a call that got no turn.
+//! Builds the refusal for a call that was not admitted.
 
 use tidegate_policy::{Blocker, BreakerError, Class, Denial, LONGEST_THROTTLE, Time};
 
@@ -8,10 +8,10 @@ use crate::budgets::{amount_text, budget_text, spender_text};
 use crate::config::size_text;
 use crate::limiter::AdmissionError;
 
-/// SDKs ignore a longer `Retry-After`, or give up at it. A call that comes back early just waits here again.
-const LONGEST_OBEYED: f64 = 60.0;
-/// Long enough for every replica to hear that the call's place is kept.
-const SHORTEST: f64 = 0.25;
+/// SDKs ignore a longer `Retry-After`, or give up when they see one. A call that returns early just queues again.
+const MAX_RETRY_AFTER_SECS: f64 = 60.0;
+/// Long enough for every replica to learn that the call's queue position is kept.
+const MIN_RETRY_AFTER_SECS: f64 = 0.25;
 const QUEUE_FULL_WAIT: f64 = 5.0;
 
 pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: f64, now: Time) -> Refusal {
@@ -31,7 +31,7 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
         }
         AdmissionError::OverBudget { ref budget, left, need } => {
             let (left, needed) = (amount_text(left, budget), amount_text(need, budget));
-            // Where the size is not known, the need is only a token amount.
+            // If the call's size is unknown, `need` is only a placeholder.
             let needs = if need.tokens > 1.0 { format!(", and this needs {needed}") } else { String::new() };
             let message = format!("{} has {left} left{needs}", budget_text(budget));
             let resets = Time(budget.spender.ends as f64).since(now);
@@ -71,13 +71,13 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             Refusal::new(Class::QuotaExhausted, message).not_before(wait)
         }
         AdmissionError::Denied(Denial::TooLong { wait, blocker }) => {
-            let come_back = if blocker == Blocker::Pause { wait } else { wait.clamp(SHORTEST, LONGEST_OBEYED) };
+            let retry_in = if blocker == Blocker::Pause { wait } else { wait.clamp(MIN_RETRY_AFTER_SECS, MAX_RETRY_AFTER_SECS) };
             let message = format!(
                 "{target} is held by {blocker} for longer than the {max_wait} s that this call may wait; \
                  try again in {:.0}s",
-                come_back.ceil().max(1.0)
+                retry_in.ceil().max(1.0)
             );
-            Refusal::new(Class::Deadline, message).retry_after(come_back)
+            Refusal::new(Class::Deadline, message).retry_after(retry_in)
         }
     }
 }

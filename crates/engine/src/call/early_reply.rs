@@ -1,7 +1,7 @@
-//! A reply whose headers go out before its call is decided.
+//! Sends a reply's headers before the call's outcome is known.
 //!
-//! A provider that has sent headers and pings keeps its client's timers alive, so the caller must get both too. The
-//! call goes on inside the reply's body, where it can still be retried or move to another target.
+//! A provider's headers and pings keep its client from timing out, so the caller must get both too. The call continues
+//! inside the reply's body, where it can still be retried or fall back to another target.
 
 use std::io;
 use std::pin::Pin;
@@ -25,21 +25,21 @@ use super::idempotency::StoreResponse;
 use super::{CallTracker, Caller};
 use crate::{Engine, Payload, Receipt, Reply};
 
-/// Between the keep-alives of a call that waits in Tidegate, and not for a provider.
+/// The interval between keep-alives while a call waits in Tidegate rather than for a provider.
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// What a call tells the reply that may have to go ahead of it. Both are polled by one task, so nobody needs waking.
+/// State shared by a call and its early reply. One task polls both, so no waker is needed.
 #[derive(Default)]
 pub(super) struct CallStatus {
-    /// The caller reads the reply over a connection, and so has timers to keep alive.
+    /// The caller reads the reply over a connection, so it may time out.
     pub may_reply_early: bool,
-    /// A provider has the call now.
+    /// An attempt is in flight at a provider.
     pub in_flight: AtomicBool,
-    /// The attempt is seen to its end even if the caller leaves, since only the end says what it costs.
+    /// The attempt runs to completion even if the caller leaves, since only the full reply gives its cost.
     pub outlasts_caller: AtomicBool,
     /// The caller has left, or has its reply from another target.
     pub is_abandoned: AtomicBool,
-    pub lasting: StoreResponse,
+    pub store_response: StoreResponse,
     has_replied: AtomicBool,
     head: Mutex<Option<Parts>>,
     handed_over: Mutex<Option<Reply>>,
@@ -52,13 +52,13 @@ impl CallStatus {
     }
 
     pub fn reply_early(&self, mut head: Parts) {
-        head.extensions.insert(self.lasting.clone());
+        head.extensions.insert(self.store_response.clone());
         *self.head.lock() = Some(head);
         self.has_replied.store(true, Relaxed);
         self.note_alive();
     }
 
-    /// Gives the caller its reply, while the call goes on to see what comes of an earlier attempt.
+    /// Gives the caller its reply, while the call keeps waiting for an earlier attempt to finish.
     pub fn hand_over(&self, reply: Reply) {
         *self.handed_over.lock() = Some(reply);
         self.is_abandoned.store(true, Relaxed);
@@ -105,7 +105,7 @@ impl Drop for Running {
 }
 
 impl Engine {
-    /// Carries a call through, and returns as soon as there are headers for the caller.
+    /// Runs a call, and returns as soon as there are headers for the caller.
     pub(crate) async fn call_replying_early(
         self: &Arc<Self>,
         endpoint: &Endpoint,
@@ -141,18 +141,18 @@ enum Stage {
 struct EarlyBody {
     stage: Stage,
     status: Arc<CallStatus>,
-    /// Missing if the reply is not a stream.
+    /// `None` if the reply is not a stream.
     stream_of: Option<Api>,
     ticks: Interval,
 }
 
-/// The rest of a body whose headers have said 200.
-fn rest_of(reply: Reply, stream_of: Option<Api>) -> io::Result<Payload> {
+/// Converts the final reply into the body of a response that has already been sent with status 200.
+fn remaining_body(reply: Reply, stream_of: Option<Api>) -> io::Result<Payload> {
     let (head, body) = reply.into_parts();
     if head.status.is_success() {
         return Ok(body);
     }
-    // JSON has no way to fail halfway, and a broken connection is what SDKs retry.
+    // A JSON body cannot report a late failure, so break the connection, which the SDKs retry.
     let api = stream_of.ok_or_else(|| io::Error::other("the call failed after its headers had gone out"))?;
     let class = Receipt::of(&head.headers).error.unwrap_or(Class::ServerError);
     let message = match &body {
@@ -181,10 +181,10 @@ impl Body for EarlyBody {
             };
             if let Poll::Ready(reply) = running.poll(cx) {
                 this.stage = Stage::Decided(Payload::Whole(Bytes::new()));
-                this.stage = Stage::Decided(rest_of(reply, this.stream_of)?);
+                this.stage = Stage::Decided(remaining_body(reply, this.stream_of)?);
                 continue;
             }
-            // While a provider has the call, the caller hears only as much as the provider says.
+            // While an attempt is in flight, send a keep-alive only if the provider sent something.
             if !this.status.is_alive.swap(false, Relaxed) {
                 if this.status.in_flight.load(Relaxed) {
                     return Poll::Pending;

@@ -1,7 +1,7 @@
-//! A call's way along a route: each target in turn, then the cache, then a failure that says what was tried.
+//! Fallback along a route: each target in turn, then the cache, then an error that lists what was tried.
 //!
-//! On the first round no target may keep the call for long. If none has answered, the call goes back to whichever is
-//! due soonest, since a busy primary is better than no answer.
+//! On the first pass the call waits only briefly at each target. If none has answered, it goes back to the one that
+//! will be available soonest, since a busy primary is better than no answer.
 
 use std::cmp::Ordering;
 use std::pin::Pin;
@@ -23,14 +23,14 @@ use crate::route::short_hash;
 use crate::{Event, Observer, Refusal};
 
 /// Seconds for which providers keep a prompt cache that is not used.
-const WARM_FOR: f64 = 300.0;
+const PROMPT_CACHE_TTL_SECS: f64 = 300.0;
 
 pub(super) struct VisitedTarget<'a> {
     step: &'a RouteTarget,
     pub label: String,
-    /// Missing if the call cannot go there.
+    /// `None` if the call cannot be sent there.
     upstream: Option<UpstreamRequest<'a>>,
-    pub miss: Box<TargetError>,
+    pub error: Box<TargetError>,
 }
 
 /// A route's steps in the order in which one call tries them.
@@ -39,31 +39,31 @@ pub(super) struct RoutePlan<'s, 'a> {
     pub route: &'a Route,
     pub head: &'s Parts,
     pub steps: Vec<&'a RouteTarget>,
-    pub tie: Binding,
+    pub binding: Binding,
     /// The conversation's reasoning has been dropped before.
     stripped: bool,
-    /// What later turns of the conversation are known by.
+    /// The affinity key for later turns of the conversation.
     key: Option<u64>,
-    asked: Option<CacheKey>,
+    cache_key: Option<CacheKey>,
 }
 
 impl<'a> VisitedTarget<'a> {
-    /// One that the call does not come back to.
-    pub fn new(step: &'a RouteTarget, label: String, miss: Box<TargetError>) -> VisitedTarget<'a> {
-        VisitedTarget { step, label, upstream: None, miss }
+    /// A target that the call will not revisit.
+    pub fn new(step: &'a RouteTarget, label: String, error: Box<TargetError>) -> VisitedTarget<'a> {
+        VisitedTarget { step, label, upstream: None, error }
     }
 
-    /// Seconds until it is worth waiting for, if it is.
+    /// Seconds until the target may be available, or `None` if it is not worth waiting for.
     fn due(&self) -> Option<f64> {
-        (self.miss.worth_waiting && self.upstream.is_some()).then_some(self.miss.come_back.unwrap_or(0.0))
+        (self.error.worth_waiting && self.upstream.is_some()).then_some(self.error.retry_in.unwrap_or(0.0))
     }
 
-    fn may_pass(&self) -> bool {
-        self.miss.class.is_retryable() || matches!(self.miss.class, Class::Deadline | Class::CircuitOpen)
+    fn is_transient(&self) -> bool {
+        self.error.class.is_retryable() || matches!(self.error.class, Class::Deadline | Class::CircuitOpen)
     }
 
     fn is_busy(&self) -> bool {
-        matches!(self.miss.class, Class::Deadline | Class::Throttled)
+        matches!(self.error.class, Class::Deadline | Class::Throttled)
     }
 }
 
@@ -76,32 +76,34 @@ impl<'a> Call<'a> {
         format!("{}/{}", self.engine.settings.providers[step.provider].name, step.model)
     }
 
-    fn home_key(&self, digest: &[u8]) -> u64 {
+    fn affinity_key(&self, digest: &[u8]) -> u64 {
         short_hash([[self.caller.tenant, self.caller.task_hash].map(u64::to_le_bytes).as_flattened(), digest])
     }
 
-    /// What later turns of this conversation are known by, and where the last one was served.
+    /// The affinity key for later turns of this conversation, and where its previous turn was served.
     fn conversation(&self) -> (Option<u64>, Option<Affinity>) {
         let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
-        let key = opening.map(|(digest, _)| self.home_key(&digest.to_le_bytes()));
-        let previous = self.scan.previous_response.as_ref().map(|id| self.home_key(id.as_bytes()));
+        let key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
+        let previous = self.scan.previous_response.as_ref().map(|id| self.affinity_key(id.as_bytes()));
         let known_by = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
         (key, known_by.and_then(|key| self.engine.fleet.limiter_state().home(key)))
     }
 
     /// The steps in the order in which to try them.
-    fn plan(&self, head: &Parts, route: &'a Route, home: Option<Affinity>, tied: bool) -> Vec<&'a RouteTarget> {
+    fn plan(&self, head: &Parts, route: &'a Route, affinity: Option<Affinity>, is_bound: bool) -> Vec<&'a RouteTarget> {
         let now = self.engine.fleet.now();
         let rank = |step: &'a RouteTarget| {
-            let home = home.filter(|home| home.target == step_id(&self.label(step)));
-            let recent = home.filter(|home| now - home.at < WARM_FOR);
-            // Among equals it always stays. It stays on a lesser target only for a cache that it has been seen to use.
+            let affinity = affinity.filter(|affinity| affinity.target == step_id(&self.label(step)));
+            let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
+            // A conversation always keeps its target within a tier. It stays on a lower tier only if it is bound to
+            // that target, or has recently used its prompt cache.
             let tier =
-                if (tied && home.is_some()) || recent.is_some_and(|home| home.cached) { None } else { Some(step.tier) };
+                if (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached) { None } else { Some(step.tier) };
             let mut target =
-                (route.steps.len() > 1 && !tied).then(|| self.route_target(head, route, step).ok()).flatten();
+                (route.steps.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
             target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
-            // With nothing to say which equal holds a tied call's state, it is the first.
+            // A bound call is not load-balanced: without an affinity, its state is assumed to be at the tier's first
+            // target.
             let (demoted, room) = target.map_or((false, 0.0), |(target, _)| {
                 let room = |limiter_state: &mut LimiterState, now| {
                     (
@@ -119,8 +121,8 @@ impl<'a> Call<'a> {
         ranked.into_iter().map(|(_, step)| step).collect()
     }
 
-    /// Why `step` cannot do better than those before it, of which `first` was the first.
-    pub(super) fn unfit(
+    /// Why `step` should be skipped, given the `earlier` targets. `first` is the first target that was tried.
+    pub(super) fn skip_reason(
         &self,
         step: &RouteTarget,
         first: Option<&RouteTarget>,
@@ -138,183 +140,185 @@ impl<'a> Call<'a> {
             model(other.step) == model(step)
                 || window(step).zip(window(other.step)).is_some_and(|(own, its)| own <= its)
         };
-        let overflowed = earlier.iter().any(|other| other.miss.class == Class::ContextLength && no_larger(other));
+        let overflowed = earlier.iter().any(|other| other.error.class == Class::ContextLength && no_larger(other));
         let too_long =
             first.is_some() && window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
         (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
     }
 
-    pub(super) async fn follow(
+    pub(super) async fn run_route(
         &mut self,
         name: &str,
         route: &'a Route,
         head: &Parts,
-        record: &mut CallReporter,
+        reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
         let several = route.steps.len() > 1;
-        let (key, home) = if several { self.conversation() } else { (None, None) };
-        let tie = if several { tie_of(self.api, &self.body) } else { Binding::Free };
-        // Once reasoning has been dropped, no target can read all of the history's, and none has a claim on it.
-        let stripped = home.is_some_and(|home| home.stripped) && matches!(tie, Binding::Reasoning);
-        let steps = self.plan(head, route, home, !matches!(tie, Binding::Free) && !stripped);
-        let asked = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
+        let (key, affinity) = if several { self.conversation() } else { (None, None) };
+        let binding = if several { tie_of(self.api, &self.body) } else { Binding::Free };
+        // Once reasoning has been dropped, no target can read all the reasoning in the history, so the call is not
+        // bound to any.
+        let stripped = affinity.is_some_and(|affinity| affinity.stripped) && matches!(binding, Binding::Reasoning);
+        let steps = self.plan(head, route, affinity, !matches!(binding, Binding::Free) && !stripped);
+        let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             CacheKey { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
         });
-        record.cache = asked.clone().map(|asked| (self.engine.cache.keeper.clone(), asked));
+        reporter.cache = cache_key.clone().map(|cache_key| (self.engine.cache.writer.clone(), cache_key));
         let allowance = &mut self.retries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
-        self.walk(&RoutePlan { name, route, head, steps, tie, stripped, key, asked }, 0, Vec::new(), record).await
+        self.try_targets(&RoutePlan { name, route, head, steps, binding, stripped, key, cache_key }, 0, Vec::new(), reporter).await
     }
 
-    /// Boxed, because a walk can hedge and a hedge walks.
-    pub(super) fn walk_boxed<'s>(
+    /// Boxed because of recursion: `try_targets` can hedge, and a hedge calls `try_targets`.
+    pub(super) fn try_targets_boxed<'s>(
         &'s mut self,
         plan: &'s RoutePlan<'s, 'a>,
         from: usize,
-        stops: Vec<VisitedTarget<'a>>,
-        record: &'s mut CallReporter,
+        visited: Vec<VisitedTarget<'a>>,
+        reporter: &'s mut CallReporter,
     ) -> Pin<Box<dyn Future<Output = CallOutcome<'a>> + Send + 's>> {
-        Box::pin(self.walk(plan, from, stops, record))
+        Box::pin(self.try_targets(plan, from, visited, reporter))
     }
 
-    async fn walk(
+    async fn try_targets(
         &mut self,
         plan: &RoutePlan<'_, 'a>,
         from: usize,
-        mut stops: Vec<VisitedTarget<'a>>,
-        record: &mut CallReporter,
+        mut visited: Vec<VisitedTarget<'a>>,
+        reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let RoutePlan { name, route, head, ref steps, tie, stripped, key, ref asked } = *plan;
-        let brief = (steps.len() > 1 || asked.is_some()).then_some(route.fallback_after.as_secs_f64());
+        let RoutePlan { name, route, head, ref steps, binding, stripped, key, ref cache_key } = *plan;
+        let fallback_after = (steps.len() > 1 || cache_key.is_some()).then_some(route.fallback_after.as_secs_f64());
         for (index, &step) in steps.iter().enumerate().skip(from) {
-            let built = match self.unfit(step, stops.first().map(|stop| stop.step), &stops) {
+            let built = match self.skip_reason(step, visited.first().map(|visit| visit.step), &visited) {
                 Some(refusal) => Err(refusal),
                 None => {
-                    self.route_leg(head, route, step, if index == 0 && !stripped { &Binding::Free } else { &tie }).await
+                    self.route_request(head, route, step, if index == 0 && !stripped { &Binding::Free } else { &binding }).await
                 }
             };
             let fallbacks = Fallbacks { plan, next: index + 1 };
-            let stop_waiting_at = brief.map(|wait| self.retries.allowance.waited + wait);
-            let share = TargetLimits {
+            let stop_waiting_at = fallback_after.map(|wait| self.retries.allowance.waited + wait);
+            let limits = TargetLimits {
                 stop_waiting_at,
-                kept_attempts: (steps.len() - fallbacks.next) as u32,
+                reserved_attempts: (steps.len() - fallbacks.next) as u32,
                 ..TargetLimits::ALL
             };
-            self.tried = tried(&stops);
-            let (upstream, miss) = match built {
+            self.tried = tried(&visited);
+            let (upstream, error) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
-                Ok(mut upstream) => match self.pursue(&mut upstream, share, Some(&fallbacks), record).await {
-                    Ok(answered) => return self.arrive(upstream, step, answered, key),
-                    Err(miss) if !miss.movable => return CallOutcome::Missed(miss),
-                    Err(miss) => (brief.map(|_| upstream), miss),
+                Ok(mut upstream) => match self.try_target(&mut upstream, limits, Some(&fallbacks), reporter).await {
+                    Ok(answered) => return self.accept_answer(upstream, step, answered, key),
+                    Err(error) if !error.can_fall_back => return CallOutcome::Failed(error),
+                    Err(error) => (fallback_after.map(|_| upstream), error),
                 },
             };
-            let (label, class) = (self.label(step), miss.class);
-            record.observers.observe(&Event::PassedOver { route: name, target: &label, class, why: &miss.why });
+            let (label, class) = (self.label(step), error.class);
+            reporter.observers.observe(&Event::PassedOver { route: name, target: &label, class, why: &error.why });
             self.order.ahead = false;
-            stops.push(VisitedTarget { step, label, upstream, miss });
+            visited.push(VisitedTarget { step, label, upstream, error });
         }
-        match self.go_back(&mut stops, asked.as_ref(), key, record).await {
-            Some(ended) => ended,
-            None => CallOutcome::Missed(self.exhausted(name, stops)),
+        match self.revisit_targets(&mut visited, cache_key.as_ref(), key, reporter).await {
+            Some(outcome) => outcome,
+            None => CallOutcome::Failed(self.route_error(name, visited)),
         }
     }
 
-    /// Waits for the targets that may yet answer, and turns to the cache once none of them is merely busy.
-    async fn go_back(
+    /// Retries the targets that may still answer, soonest first. Tries the cache once the next target is not merely
+    /// busy.
+    async fn revisit_targets(
         &mut self,
-        stops: &mut Vec<VisitedTarget<'a>>,
-        mut asked: Option<&CacheKey>,
+        visited: &mut Vec<VisitedTarget<'a>>,
+        mut cache_key: Option<&CacheKey>,
         key: Option<u64>,
-        record: &mut CallReporter,
+        reporter: &mut CallReporter,
     ) -> Option<CallOutcome<'a>> {
         self.order.returning = true;
         loop {
             let allowance = self.retries.allowance;
-            let due = stops.iter().enumerate().filter_map(|(index, stop)| Some((index, stop.due()?)));
+            let due = visited.iter().enumerate().filter_map(|(index, visit)| Some((index, visit.due()?)));
             let next = due.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
                 (allowance.attempts_left() > 0 || self.caller.profile.outlasts_outages()) && allowance.wait_left() > 0.0
             });
-            let unavailable = stops.iter().any(|stop| stop.may_pass() || stop.miss.class == Class::QuotaExhausted);
-            if let Some(asked) =
-                asked.take_if(|_| unavailable && !next.is_some_and(|(index, _)| stops[index].is_busy()))
-                && let Some(mut reply) = self.engine.look_up(asked, &self.caller, &record.tracker).await
+            let unavailable = visited.iter().any(|visit| visit.is_transient() || visit.error.class == Class::QuotaExhausted);
+            if let Some(cache_key) =
+                cache_key.take_if(|_| unavailable && !next.is_some_and(|(index, _)| visited[index].is_busy()))
+                && let Some(mut reply) = self.engine.look_up_cache(cache_key, &self.caller, &reporter.tracker).await
             {
-                reply.headers_mut().extend(tried(&*stops).map(|value| (TRIED, value)));
+                reply.headers_mut().extend(tried(&*visited).map(|value| (TRIED, value)));
                 return Some(CallOutcome::Cached(reply));
             }
             let (index, due) = next?;
-            let mut upstream = stops[index].upstream.take()?;
-            let backs_off = stops[index].miss.class.is_retryable();
-            self.tried = tried(stops.iter().filter(|stop| stop.label != stops[index].label));
+            let mut upstream = visited[index].upstream.take()?;
+            let backs_off = visited[index].error.class.is_retryable();
+            self.tried = tried(visited.iter().filter(|visit| visit.label != visited[index].label));
             if backs_off && !self.engine.wait(&mut self.retries, due, self.body.len()).await {
                 continue;
             }
-            let miss = match self
-                .pursue(&mut upstream, TargetLimits { glance: true, ..TargetLimits::ALL }, None, record)
+            let error = match self
+                .try_target(&mut upstream, TargetLimits { is_revisit: true, ..TargetLimits::ALL }, None, reporter)
                 .await
             {
-                Ok(answered) => return Some(self.arrive(upstream, stops[index].step, answered, key)),
-                Err(miss) if !miss.movable => return Some(CallOutcome::Missed(miss)),
-                Err(miss) => miss,
+                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].step, answered, key)),
+                Err(error) if !error.can_fall_back => return Some(CallOutcome::Failed(error)),
+                Err(error) => error,
             };
             let waited = self.retries.allowance.waited - allowance.waited;
-            for stop in stops.iter_mut() {
-                stop.miss.come_back = stop.miss.come_back.map(|wait| (wait - waited).max(0.0));
+            for visit in visited.iter_mut() {
+                visit.error.retry_in = visit.error.retry_in.map(|wait| (wait - waited).max(0.0));
             }
-            // A target that is down is looked at again, if the call has been willing to wait for it.
-            let is_down = miss.class.is_outage() || (miss.class == Class::CircuitOpen && waited > 0.0);
-            (stops[index].upstream, stops[index].miss) = (is_down.then_some(upstream), miss);
+            // A target that is down can be revisited again, if the call has been willing to wait for it.
+            let is_down = error.class.is_outage() || (error.class == Class::CircuitOpen && waited > 0.0);
+            (visited[index].upstream, visited[index].error) = (is_down.then_some(upstream), error);
         }
     }
 
-    fn arrive(
+    fn accept_answer(
         &self,
         upstream: UpstreamRequest<'a>,
         step: &RouteTarget,
         mut answered: TargetResponse,
         key: Option<u64>,
     ) -> CallOutcome<'a> {
-        let keys = key.into_iter().chain(answered.success.stored_id().map(|id| self.home_key(id.as_bytes())));
-        let home = Affinity { target: step_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
-        answered.lease.settle_in(keys.collect(), home);
+        let keys = key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
+        let affinity = Affinity { target: step_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
+        answered.lease.settle_in(keys.collect(), affinity);
         CallOutcome::Answered(Box::new((upstream, answered)))
     }
 
-    fn exhausted(&self, name: &str, mut stops: Vec<VisitedTarget>) -> Box<TargetError> {
+    fn route_error(&self, name: &str, mut visited: Vec<VisitedTarget>) -> Box<TargetError> {
         let account =
-            stops.iter().map(|stop| format!("{}: {}", stop.label, stop.miss.why)).collect::<Vec<_>>().join("; ");
-        let (come_back, header) = (stops.iter().filter_map(|stop| stop.miss.come_back).reduce(f64::min), tried(&stops));
-        // What may pass says more about when to return than what never will.
-        let (count, main) = (stops.len(), stops.iter().position(VisitedTarget::may_pass).unwrap_or(0));
-        let busy = stops[main].is_busy();
-        let mut miss = stops.swap_remove(main).miss;
+            visited.iter().map(|visit| format!("{}: {}", visit.label, visit.error.why)).collect::<Vec<_>>().join("; ");
+        let (retry_in, header) = (visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min), tried(&visited));
+        // Prefer a transient failure as the main error, since it tells the caller when to retry.
+        let (count, main) = (visited.len(), visited.iter().position(VisitedTarget::is_transient).unwrap_or(0));
+        let busy = visited[main].is_busy();
+        let mut error = visited.swap_remove(main).error;
         let about_request =
-            matches!(miss.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
+            matches!(error.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
         if !about_request && !busy {
             self.engine.observer.observe(&Event::ChainExhausted { route: name, account: &account });
         }
-        // An error about the request itself stays in the provider's words, which clients go by.
+        // An error about the request itself is passed on unchanged, because clients match on the provider's message.
         if count > 1 && !about_request {
-            let refusal = Refusal::new(miss.class, format!("no target of route `{name}` could answer. {account}"))
-                .with_status(miss.reply.status());
-            let is_final = miss.reply.headers().contains_key(SHOULD_RETRY);
-            let refusal = match come_back.or(miss.class.is_retryable().then_some(self.engine.settings.breaker.cooldown))
+            let refusal = Refusal::new(error.class, format!("no target of route `{name}` could answer. {account}"))
+                .with_status(error.reply.status());
+            let is_final = error.reply.headers().contains_key(SHOULD_RETRY);
+            let refusal = match retry_in.or(error.class.is_retryable().then_some(self.engine.settings.breaker.cooldown))
             {
                 Some(wait) if is_final => refusal.not_before(wait),
                 Some(wait) => refusal.retry_after(wait),
                 None => refusal,
             };
-            miss = self.refused(&refusal);
+            error = self.refused(&refusal);
         }
-        miss.reply.headers_mut().extend(header.map(|value| (TRIED, value)));
-        miss
+        error.reply.headers_mut().extend(header.map(|value| (TRIED, value)));
+        error
     }
 }
 
-/// Each target that was passed over, with the class of the reason.
-fn tried<'s, 'a: 's>(stops: impl IntoIterator<Item = &'s VisitedTarget<'a>>) -> Option<HeaderValue> {
-    let each: Vec<_> = stops.into_iter().map(|stop| format!("{}={}", stop.label, stop.miss.class.name())).collect();
+/// The header value that lists each skipped target with its failure class.
+fn tried<'s, 'a: 's>(visited: impl IntoIterator<Item = &'s VisitedTarget<'a>>) -> Option<HeaderValue> {
+    let each: Vec<_> = visited.into_iter().map(|visit| format!("{}={}", visit.label, visit.error.class.name())).collect();
     each.first().and_then(|_| each.join(", ").try_into().ok())
 }

@@ -11,7 +11,7 @@ use crate::{Engine, Refusal};
 
 #[derive(Clone, Debug)]
 pub struct Forecast {
-    /// Seconds until it could start. Missing if no wait would help.
+    /// Seconds until the task could start. `None` if no wait would help.
     pub wait: Option<f64>,
     /// What it would wait for, or be refused for.
     pub reason: Option<String>,
@@ -19,9 +19,9 @@ pub struct Forecast {
     pub refusal: Option<Refusal>,
 }
 
-/// What a task asks about.
+/// The task to forecast.
 pub struct ForecastRequest<'a> {
-    /// Left out, it is that of the model's provider, or else the one that the caller's headers give away.
+    /// Defaults to the dialect of the model's provider, or else the one that the caller's headers imply.
     pub dialect: Option<Dialect>,
     pub model: &'a str,
     pub calls: Option<u64>,
@@ -29,20 +29,20 @@ pub struct ForecastRequest<'a> {
 }
 
 impl Engine {
-    /// Reserves nothing. `head` has the headers that the task's calls would have.
-    pub fn forecast(&self, head: Parts, question: &ForecastRequest) -> Result<Forecast, Refusal> {
+    /// Predicts when a task could start, and reserves nothing. `head` has the headers that its calls would have.
+    pub fn forecast(&self, head: Parts, query: &ForecastRequest) -> Result<Forecast, Refusal> {
         let mut caller = Caller::identify(&self.settings, &head)?;
-        let (calls, tokens) = (question.calls.map(|calls| calls as f64), question.tokens.map(|tokens| tokens as f64));
+        let (calls, tokens) = (query.calls.map(|calls| calls as f64), query.tokens.map(|tokens| tokens as f64));
         // No task has this hash, so the answer is about a new one.
         (caller.need, caller.task_hash) = (Some(Need { calls, tokens, idle: 0.0 }), u64::MAX);
-        let named = question.model.split_once('/').and_then(|(name, _)| self.settings.named_provider(name));
-        let dialect = question.dialect.or(named.map(|(_, provider)| provider.kind.dialect()));
+        let named = query.model.split_once('/').and_then(|(name, _)| self.settings.named_provider(name));
+        let dialect = query.dialect.or(named.map(|(_, provider)| provider.kind.dialect()));
         let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
         let azure = head.headers.contains_key("api-key");
         let endpoint = Endpoint { azure, ..Endpoint::at(dialect) };
-        let target = self.target(&endpoint, head, Some(question.model), caller.credential)?;
-        caller.check(|grant| grant.check_route(question.model).and(grant.check_target(&target.label)))?;
-        // A token call, of which a fifth is output. It sets how the task's tokens are split and priced.
+        let target = self.target(&endpoint, head, Some(query.model), caller.credential)?;
+        caller.check(|grant| grant.check_route(query.model).and(grant.check_target(&target.label)))?;
+        // A nominal call, a fifth of whose tokens are output. It sets how the task's tokens are split and priced.
         let demand = Demand {
             input: InputMix { words: 3.0, ..InputMix::default() },
             output_cap: Some(1.0),
@@ -59,7 +59,7 @@ impl Engine {
             Err(refusal) => return Ok(refused(refusal)),
         };
         let max_wait = caller.allowance.max_wait();
-        let foreseen = self.fleet.with_state(|limiter_state, now| {
+        let predicted = self.fleet.with_state(|limiter_state, now| {
             if let Some(Err(BudgetError::Spent { budget, left, need })) =
                 claim.map(|claim| limiter_state.check(&claim, now))
             {
@@ -89,7 +89,7 @@ impl Engine {
         let refusal = |admission_error: &AdmissionError| {
             denial::refusal(admission_error, &target.label, max_wait, self.fleet.now())
         };
-        Ok(match foreseen {
+        Ok(match predicted {
             Ok(None) => Forecast { wait: Some(0.0), reason: None, refusal: None },
             Ok(Some((wait, blocker))) => Forecast {
                 wait: Some(wait),
@@ -100,7 +100,7 @@ impl Engine {
         })
     }
 
-    /// Gives back what a task has reserved and not used. Says whether there was anything.
+    /// Releases what a task has reserved and not used. Returns whether there was anything to release.
     pub fn release(&self, head: &Parts, task: &str) -> Result<bool, Refusal> {
         Ok(self.fleet.release(task_hash(Caller::identify(&self.settings, head)?.tenant, task)))
     }

@@ -13,12 +13,12 @@ use super::attempt::read_all;
 use super::attempt_error::{AttemptError, Delivery, SdkAdvice};
 use super::caller::Caller;
 use super::retry_state::RetryState;
-use super::{scan_body, stamp};
+use super::{scan_body, add_attempt_headers};
 use crate::route::{Target, strip_hop_headers};
 use crate::{Engine, Payload, Refusal, Reply};
 
 /// Seconds allowed for a request whose body streams through. Uploads can be gigabytes.
-const UPLOAD_PATIENCE: f64 = 3600.0;
+const UPLOAD_TIMEOUT_SECS: f64 = 3600.0;
 
 pub(super) enum Upload {
     /// Safe to send again.
@@ -27,7 +27,7 @@ pub(super) enum Upload {
 }
 
 impl Engine {
-    /// Passes a request through. Only one that changes nothing is ever sent twice.
+    /// Passes a request through. Only a request with no side effects is retried.
     pub async fn forward(self: &Arc<Self>, endpoint: &Endpoint, request: Request<Payload>) -> Reply {
         let forwarded = async {
             let (head, body) = request.into_parts();
@@ -38,7 +38,8 @@ impl Engine {
             let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
             let (job, results_origin) = (self.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
             let own_provider = job.as_ref().and_then(|job| job.own_provider);
-            // A job that has gone along a route is not at the first provider. The caller's key may not go there.
+            // A job that was created through a route may be at a provider other than the default. The caller's API key
+            // must not go there, so that provider needs a key of its own.
             let mut target = match own_provider.filter(|index| self.settings.providers[*index].key.is_some()) {
                 Some(index) => self.target_at(index, "", endpoint, head, caller.credential)?,
                 None => self.target(endpoint, head, None, caller.credential)?,
@@ -52,7 +53,7 @@ impl Engine {
             })?;
             if opens_socket {
                 target.headers.extend(upgrade_headers(HeaderValue::from_static("websocket")));
-                // Usage has to be readable.
+                // Disable compression, so that usage can be read from the messages.
                 target.headers.remove(SEC_WEBSOCKET_EXTENSIONS);
             } else if let Payload::Whole(bytes) = &body {
                 target.headers.insert(CONTENT_LENGTH, bytes.len().into());
@@ -65,7 +66,7 @@ impl Engine {
                 Operation::Counted(product) => self.pass_counted(endpoint, product, caller, &target, upload, job).await,
                 _ => {
                     let reply = self.pass(endpoint, &caller, &target, upload).await.0;
-                    self.overhear(reply, job, &target, endpoint).await
+                    self.settle_named_job(reply, job, &target, endpoint).await
                 }
             };
             Ok(match results_origin {
@@ -93,7 +94,8 @@ impl Engine {
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
 
-    /// Also says whether the provider may have acted on the request.
+    /// Sends a pass-through request, with retries if it is repeatable. Also returns whether the provider may have acted
+    /// on it.
     pub(super) async fn pass(
         &self,
         endpoint: &Endpoint,
@@ -103,23 +105,23 @@ impl Engine {
     ) -> (Reply, bool) {
         let mut may_have_acted = true;
         let mut retries = RetryState::new(caller.allowance, caller.profile.retry);
-        let patience = caller.deadlines(&self.settings, target.provider).reply;
+        let reply_timeout = caller.deadlines(&self.settings, target.provider).reply;
         let mut reply = loop {
             retries.allowance.attempts += 1;
-            let (body, patience) = match &mut upload {
-                Upload::Repeatable(bytes) => (Payload::Whole(bytes.clone()), patience),
+            let (body, reply_timeout) = match &mut upload {
+                Upload::Repeatable(bytes) => (Payload::Whole(bytes.clone()), reply_timeout),
                 Upload::Once(body) => {
-                    (body.take().unwrap_or(Payload::Whole(Bytes::new())), patience.max(UPLOAD_PATIENCE))
+                    (body.take().unwrap_or(Payload::Whole(Bytes::new())), reply_timeout.max(UPLOAD_TIMEOUT_SECS))
                 }
             };
-            let sending = timeout_at(self.clock.instant(self.clock.now() + patience), self.pass_once(target, body));
+            let sending = timeout_at(self.clock.instant(self.clock.now() + reply_timeout), self.pass_once(target, body));
             let attempt_error = match sending.await {
                 Ok(Ok(reply)) => break reply,
                 Ok(Err(attempt_error)) => attempt_error,
-                Err(_) => AttemptError::timed_out("no reply within", patience),
+                Err(_) => AttemptError::timed_out("no reply within", reply_timeout),
             };
             if matches!(upload, Upload::Once(_)) {
-                may_have_acted = attempt_error.reach == Delivery::Unknown;
+                may_have_acted = attempt_error.delivery == Delivery::Unknown;
                 // We have not retried, so the caller's SDK is left to do as it would without us.
                 break attempt_error.into_reply(endpoint.dialect, SdkAdvice::None);
             }
@@ -131,7 +133,7 @@ impl Engine {
                 break attempt_error.into_reply(endpoint.dialect, advice);
             }
         };
-        stamp(reply.headers_mut(), &retries, &target.label);
+        add_attempt_headers(reply.headers_mut(), &retries, &target.label);
         (reply, may_have_acted)
     }
 
@@ -139,8 +141,8 @@ impl Engine {
         let (mut head, download) = target.origin.send(target.request(body), || ()).await?.into_parts();
         if head.status.is_client_error() || head.status.is_server_error() {
             let body = read_all(download).await?;
-            let fault = classify(head.status, &head.headers, &body, self.clock.now());
-            return Err(AttemptError::refused(fault, head, body, &target.secrets));
+            let provider_error = classify(head.status, &head.headers, &body, self.clock.now());
+            return Err(AttemptError::refused(provider_error, head, body, &target.secrets));
         }
         let upgrade = head.headers.get(UPGRADE).filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS).cloned();
         strip_hop_headers(&mut head.headers);

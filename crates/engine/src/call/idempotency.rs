@@ -1,8 +1,8 @@
-//! One upstream call for each idempotency key, however many ask and wherever they do.
+//! Makes one upstream call per idempotency key, however many callers send the key to however many replicas.
 //!
-//! The call runs on a task of its own, so that it outlives its caller. Callers on this replica follow it as it goes.
-//! Those on others wait for its record in the store. The answer is stored apart from that record, under a cap, so a key
-//! stays used when its answer has been dropped.
+//! The call runs on its own task, so that it outlives its caller. Callers on this replica receive the reply as it
+//! arrives. Those on other replicas poll the store for its record. The answer is stored apart from that record, under a
+//! size cap, so a key stays used after its answer has been evicted.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,21 +22,21 @@ use tidegate_wire::{Api, Endpoint, error_event};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::attempt::LARGEST_REPLY;
+use super::attempt::MAX_REPLY_BYTES;
 use super::{Caller, invalid};
 use crate::limiter::{decode, encode};
 use crate::reply::{COST, COST_ESTIMATED, REPLAYED};
 use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
-const LONGEST_KEY: usize = 255;
-const KEPT: Duration = Duration::from_secs(24 * 3600);
+const MAX_KEY_BYTES: usize = 255;
+const RECORD_TTL: Duration = Duration::from_secs(24 * 3600);
 /// A claim lapses this soon after its replica dies, and is renewed three times as often.
-const CLAIM: Duration = Duration::from_secs(9);
-const POLL: Duration = Duration::from_millis(50);
-const LARGEST_KEPT: usize = 32 << 20;
+const CLAIM_TTL: Duration = Duration::from_secs(9);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_STORED_BYTES: usize = 32 << 20;
 
-/// On a reply: whether a repeat should get it again. A stream's is set when it has ended well.
+/// A reply extension: whether to store the reply and replay it to repeats. For a stream it is set on a successful end.
 #[derive(Clone, Default)]
 pub(super) struct StoreResponse(Arc<AtomicBool>);
 
@@ -64,7 +64,7 @@ enum RecordState {
     },
     /// Only version 0.1 writes this.
     Done(StoredResponse),
-    /// Under the name by which version 0.1 knows not to send the call again.
+    /// Stored under the name that tells version 0.1 not to send the call again.
     #[serde(rename = "TooLargeToKeep")]
     Answered,
 }
@@ -76,19 +76,19 @@ struct StoredResponse {
     body: ByteBuf,
 }
 
-/// A reply as far as it has come.
+/// The part of a reply that has arrived so far.
 #[derive(Default)]
 struct PartialResponse {
     head: Option<(StatusCode, HeaderMap)>,
     chunks: Vec<Bytes>,
     whole: bool,
-    /// It comes from the store.
+    /// The reply is replayed from the store.
     repeated: bool,
 }
 
 type Id = (blake3::Hash, blake3::Hash);
 
-/// The keyed calls that this replica is seeing to.
+/// The calls with an idempotency key that are running on this replica.
 #[derive(Default)]
 pub(crate) struct InFlightKeys(Mutex<HashMap<Id, watch::Sender<PartialResponse>>>);
 
@@ -98,7 +98,8 @@ impl InFlightKeys {
     }
 }
 
-/// Takes a call off the list however its task ends, or its followers and a drain would wait for ever.
+/// Removes a call from `InFlightKeys` however its task ends. Otherwise its other callers and a drain would wait for
+/// ever.
 struct InFlightGuard<'a>(&'a InFlightKeys, Id);
 
 impl Drop for InFlightGuard<'_> {
@@ -118,7 +119,7 @@ fn unprocessable(message: &str) -> KeyClaim<'static> {
 }
 
 impl Engine {
-    pub(super) async fn call_once(
+    pub(super) async fn call_idempotent(
         self: &Arc<Self>,
         endpoint: &Endpoint,
         api: Api,
@@ -126,9 +127,9 @@ impl Engine {
         key: HeaderValue,
         request: Request<Bytes>,
     ) -> Reply {
-        if key.is_empty() || key.len() > LONGEST_KEY {
+        if key.is_empty() || key.len() > MAX_KEY_BYTES {
             return self
-                .refuse(&invalid(format!("Idempotency-Key must have 1 to {LONGEST_KEY} bytes")), endpoint.dialect);
+                .refuse(&invalid(format!("Idempotency-Key must have 1 to {MAX_KEY_BYTES} bytes")), endpoint.dialect);
         }
         let hash =
             |first: &[u8], second: &[u8]| blake3::Hasher::new().update(first).update(b"\0").update(second).finalize();
@@ -148,14 +149,14 @@ impl Engine {
             .subscribe();
         if first {
             let (engine, endpoint) = (self.clone(), endpoint.clone());
-            tokio::spawn(async move { engine.see_to(id, &endpoint, api, caller, request).await });
+            tokio::spawn(async move { engine.run_keyed_call(id, &endpoint, api, caller, request).await });
         }
-        self.follow(progress, !first)
+        self.await_reply(progress, !first)
             .await
             .unwrap_or_else(|| Refusal::new(Class::ServerError, "the call was stopped").reply(endpoint.dialect))
     }
 
-    async fn follow(&self, mut progress: watch::Receiver<PartialResponse>, joined: bool) -> Option<Reply> {
+    async fn await_reply(&self, mut progress: watch::Receiver<PartialResponse>, joined: bool) -> Option<Reply> {
         let (status, headers, whole, repeated) = {
             let seen = progress.wait_for(|seen| seen.head.is_some()).await.ok()?;
             let (status, headers) = seen.head.clone()?;
@@ -166,7 +167,7 @@ impl Engine {
                 seen.repeated,
             )
         };
-        let mut reply = Response::new(whole.map_or_else(|| trail(progress), Payload::Whole));
+        let mut reply = Response::new(whole.map_or_else(|| stream_chunks(progress), Payload::Whole));
         (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
         if joined || repeated {
             self.observer.observe(&Event::Replayed);
@@ -177,9 +178,9 @@ impl Engine {
         Some(reply)
     }
 
-    async fn see_to(self: &Arc<Self>, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
+    async fn run_keyed_call(self: &Arc<Self>, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
         let Some(progress) = self.shared.underway.0.lock().get(&id).cloned() else { return };
-        let listed = InFlightGuard(&self.shared.underway, id);
+        let in_flight = InFlightGuard(&self.shared.underway, id);
         let key = format!("idempotency:{}", id.0);
         let record = |state| encode(&IdempotencyRecord { request: *id.1.as_bytes(), state });
         let claim = record(RecordState::Running { claim: fastrand::u64(..) });
@@ -196,47 +197,47 @@ impl Engine {
                 Some(reply) => reply,
                 None => self.call_replying_early(endpoint, api, caller, request).await,
             };
-            relay(reply, &progress, api, self.memory()).await
+            publish_reply(reply, &progress, api, self.memory()).await
         };
         let renew = async {
             loop {
-                sleep(CLAIM / 3).await;
+                sleep(CLAIM_TTL / 3).await;
                 if let Some(store) = store {
-                    put(store, &key, &claim, Some(&claim), CLAIM).await;
+                    replace_claim(store, &key, &claim, Some(&claim), CLAIM_TTL).await;
                 }
             }
         };
         let Some((head, last)) = (tokio::select! { done = work => done, never = renew => never }) else {
             if let Some(store) = store {
-                put(store, &key, &claim, None, KEPT).await;
+                replace_claim(store, &key, &claim, None, RECORD_TTL).await;
             }
             return;
         };
         if let Some(store) = store {
-            // It is stored before the caller hears, so that a repeat straight after finds it on any replica.
-            if head.extensions.get::<StoreResponse>().is_some_and(|lasting| lasting.0.load(Relaxed)) {
+            // Store the result before replying, so that an immediate repeat finds it on any replica.
+            if head.extensions.get::<StoreResponse>().is_some_and(|store_response| store_response.0.load(Relaxed)) {
                 let answer = encode_answer(&head, progress.borrow().chunks.iter().chain([&last]).cloned().collect());
                 let answer = answer.map(|answer| self.memory().count(answer));
                 self.store_result(store, key, &claim, &record(RecordState::Answered), answer.as_deref()).await;
             } else {
-                put(store, &key, &claim, None, KEPT).await;
+                replace_claim(store, &key, &claim, None, RECORD_TTL).await;
             }
         }
-        drop(listed);
+        drop(in_flight);
         progress.send_modify(|seen| {
             seen.chunks.push(last);
             (seen.head, seen.whole) = (Some((head.status, head.headers)), true);
         });
     }
 
-    /// The answer goes first, since a record without one says that it has been dropped.
+    /// Stores the answer before the record, since a record without an answer means that the answer was evicted.
     async fn store_result(&self, store: &dyn Store, key: String, claim: &[u8], record: &[u8], answer: Option<&[u8]>) {
-        let mut had = self.records.is_shared(store);
+        let mut in_shared_store = self.records.is_shared(store);
         if let Some(answer) = answer {
-            had &= store.put_capped(self.records.answers(), &key, answer, KEPT).await.is_ok();
+            in_shared_store &= store.put_capped(self.records.answers(), &key, answer, RECORD_TTL).await.is_ok();
         }
-        had &= put(store, &key, claim, Some(record), KEPT).await;
-        self.records.keep_copy(key, record, answer, KEPT, had).await;
+        in_shared_store &= replace_claim(store, &key, claim, Some(record), RECORD_TTL).await;
+        self.records.keep_copy(key, record, answer, RECORD_TTL, in_shared_store).await;
     }
 
     async fn stored_result(&self, key: &str) -> KeyClaim<'static> {
@@ -261,7 +262,7 @@ impl Engine {
         caller: &Caller,
         progress: &watch::Sender<PartialResponse>,
     ) -> KeyClaim<'_> {
-        let give_up = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
+        let deadline = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
         loop {
             let mut found = match self.records.spare_if_used() {
                 Some(spare) => spare.get(key).await.unwrap_or_default(),
@@ -274,7 +275,7 @@ impl Engine {
                         Refusal::new(Class::Overloaded, "idempotency records cannot be stored").retry_after(1.0),
                     );
                 };
-                match store.swap(key, None, Some(claim), CLAIM).await {
+                match store.swap(key, None, Some(claim), CLAIM_TTL).await {
                     Ok(Swap::Done) => return KeyClaim::Ours(store),
                     Ok(Swap::Found(record)) => found = record,
                     Err(_) => {}
@@ -290,27 +291,27 @@ impl Engine {
                 }
                 RecordState::Done(answer) => return KeyClaim::Repeat(stored_reply(answer, self.memory())),
                 RecordState::Answered => return self.stored_result(key).await,
-                RecordState::Running { .. } if Instant::now() >= give_up || progress.receiver_count() == 0 => {
+                RecordState::Running { .. } if Instant::now() >= deadline || progress.receiver_count() == 0 => {
                     let message = "the first call under this Idempotency-Key is still running";
                     return KeyClaim::Refused(Refusal::new(Class::Deadline, message).retry_after(1.0));
                 }
-                RecordState::Running { .. } => sleep(POLL).await,
+                RecordState::Running { .. } => sleep(POLL_INTERVAL).await,
             }
         }
     }
 }
 
-/// Replaces our claim, which a store that has been emptied no longer has. Says whether the store answered.
-async fn put(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, keep: Duration) -> bool {
-    match store.swap(key, Some(claim), new, keep).await {
-        Ok(Swap::Found(None)) => store.swap(key, None, new, keep).await.is_ok(),
+/// Replaces our claim with `new`, even if an emptied store has lost the claim. Returns whether the store responded.
+async fn replace_claim(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, ttl: Duration) -> bool {
+    match store.swap(key, Some(claim), new, ttl).await {
+        Ok(Swap::Found(None)) => store.swap(key, None, new, ttl).await.is_ok(),
         other => other.is_ok(),
     }
 }
 
-/// Shows a stream to its followers as it arrives. Returns its head, and what they have not been shown,
-/// unless the reply broke off.
-async fn relay(
+/// Publishes a stream's chunks to the waiting callers as they arrive. Returns the head and the bytes not yet published,
+/// or `None` if the reply broke off.
+async fn publish_reply(
     reply: Reply,
     progress: &watch::Sender<PartialResponse>,
     api: Api,
@@ -326,10 +327,10 @@ async fn relay(
         let chunk = frame.ok()?.into_data().unwrap_or_default();
         length += chunk.len();
         progress.send_modify(|seen| seen.chunks.push(memory.count(chunk)));
-        if length > LARGEST_REPLY {
+        if length > MAX_REPLY_BYTES {
             let message = format!(
                 "Tidegate: a stream under an Idempotency-Key is held whole, and may have {} MB",
-                LARGEST_REPLY >> 20
+                MAX_REPLY_BYTES >> 20
             );
             return Some((head, error_event(api, Class::ServerError, &message)));
         }
@@ -337,7 +338,7 @@ async fn relay(
     Some((head, Bytes::new()))
 }
 
-fn trail(mut progress: watch::Receiver<PartialResponse>) -> Payload {
+fn stream_chunks(mut progress: watch::Receiver<PartialResponse>) -> Payload {
     let (mut sender, body) = Channel::new(1);
     tokio::spawn(async move {
         for index in 0.. {
@@ -358,7 +359,7 @@ fn trail(mut progress: watch::Receiver<PartialResponse>) -> Payload {
 fn encode_answer(head: &http::response::Parts, chunks: Vec<Bytes>) -> Option<Bytes> {
     let headers =
         head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();
-    let fits = chunks.iter().map(Bytes::len).sum::<usize>() <= LARGEST_KEPT;
+    let fits = chunks.iter().map(Bytes::len).sum::<usize>() <= MAX_STORED_BYTES;
     fits.then(|| encode(&StoredResponse { status: head.status.as_u16(), headers, body: chunks.concat().into() }).into())
 }
 

@@ -1,4 +1,5 @@
-//! The life of a call: identify, scan and guard it, pursue each target until one answers, and settle.
+//! The path of a call: identify the caller, scan the body, run the guards, try each target until one answers, and
+//! report the outcome. Start reading at `Engine::call`.
 
 mod attempt;
 mod attempt_error;
@@ -33,7 +34,7 @@ use attempt::Success;
 use attempt_error::StreamedError;
 use bytes::Bytes;
 pub(crate) use caller::Caller;
-pub use caller::LONGEST_NAME;
+pub use caller::MAX_NAME_BYTES;
 use early_reply::CallStatus;
 pub use forecast::{Forecast, ForecastRequest};
 use http::header::CONTENT_TYPE;
@@ -59,7 +60,7 @@ use crate::route::short_hash;
 use crate::{Engine, Event, Observer, Payload, Refusal, Reply};
 
 /// Bodies above this size are scanned and translated off the async workers.
-const LARGE_BODY: usize = 1 << 20;
+const LARGE_BODY_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 struct Call<'a> {
@@ -72,10 +73,10 @@ struct Call<'a> {
     scan: Scan,
     order: QueuePosition,
     retries: RetryState,
-    /// It has a [`CallTracker`].
+    /// The request came with a [`CallTracker`].
     tracked: bool,
     status: &'a CallStatus,
-    /// For its reply's headers: the targets that it has passed over, and what a guard warns of.
+    /// Reply headers: the targets that were skipped, and any warning from a guard.
     tried: Option<HeaderValue>,
     warning: Option<HeaderValue>,
 }
@@ -83,19 +84,19 @@ struct Call<'a> {
 enum CallOutcome<'a> {
     Answered(Box<(UpstreamRequest<'a>, TargetResponse)>),
     Cached(Reply),
-    Missed(Box<TargetError>),
+    Failed(Box<TargetError>),
 }
 
 fn invalid(error: impl ToString) -> Refusal {
     Refusal::new(Class::InvalidRequest, error.to_string())
 }
 
-/// Works on a body, and keeps other calls going meanwhile if it is large.
-async fn work_on<T: Send + 'static, E: ToString>(
+/// Runs `work` on the body. A large body goes to a blocking thread, so that it does not hold up other calls.
+async fn process_body<T: Send + 'static, E: ToString>(
     body: &Bytes,
     work: impl FnOnce(&[u8]) -> Result<T, E> + Send + 'static,
 ) -> Result<T, Refusal> {
-    if body.len() <= LARGE_BODY {
+    if body.len() <= LARGE_BODY_BYTES {
         return work(body).map_err(invalid);
     }
     let body = body.clone();
@@ -103,12 +104,12 @@ async fn work_on<T: Send + 'static, E: ToString>(
 }
 
 async fn scan_body(api: Api, body: &Bytes) -> Result<Scan, Refusal> {
-    work_on(body, move |body| scan(api, body)).await
+    process_body(body, move |body| scan(api, body)).await
 }
 
 impl Engine {
-    /// Carries a call to `api` through. Dropping the future, or the reply's body, cancels it unless it has an
-    /// idempotency key.
+    /// Runs a call to `api`. Dropping the future, or the reply's body, cancels the call unless it has an idempotency
+    /// key.
     pub async fn call(self: &Arc<Self>, endpoint: &Endpoint, api: Api, request: Request<Bytes>) -> Reply {
         let (mut head, body) = request.into_parts();
         let caller = match Caller::identify(&self.settings, &head) {
@@ -117,7 +118,7 @@ impl Engine {
         };
         match head.headers.remove(KEY_HEADER) {
             None => self.call_replying_early(endpoint, api, caller, Request::from_parts(head, body)).await,
-            Some(key) => Box::pin(self.call_once(endpoint, api, caller, key, Request::from_parts(head, body))).await,
+            Some(key) => Box::pin(self.call_idempotent(endpoint, api, caller, key, Request::from_parts(head, body))).await,
         }
     }
 
@@ -133,7 +134,7 @@ impl Engine {
         let tracked = tracker.is_some();
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let status: Arc<CallStatus> = head.extensions.remove().unwrap_or_default();
-        let mut record =
+        let mut reporter =
             CallReporter::new(observers, GuardedCall::begin(&self.fleet, &caller), tracker.unwrap_or_default());
         let mut call = Call {
             engine: self,
@@ -150,8 +151,8 @@ impl Engine {
             tried: None,
             warning: None,
         };
-        let ended = {
-            let (mut running, mut leaving) = (pin!(call.run(head, &mut record)), pin!(self.shared.leaving.notified()));
+        let outcome = {
+            let (mut running, mut leaving) = (pin!(call.run(head, &mut reporter)), pin!(self.shared.leaving.notified()));
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
                     if !status.in_flight.load(Relaxed)
@@ -163,11 +164,11 @@ impl Engine {
             })
             .await
         };
-        let ended = ended.unwrap_or_else(|refusal| CallOutcome::Missed(call.refused(&refusal)));
-        call.settle(ended, record)
+        let outcome = outcome.unwrap_or_else(|refusal| CallOutcome::Failed(call.refused(&refusal)));
+        call.settle(outcome, reporter)
     }
 
-    /// Answers a request that never became a call.
+    /// Reports a request that was refused before it became a call, and builds its error reply.
     pub fn refuse(&self, refusal: &Refusal, dialect: Dialect) -> Reply {
         self.observer.observe(&Event::Refused { target: "", class: refusal.class, message: &refusal.message });
         self.observer.observe(&Event::Finished { target: "", failure: Some(refusal.class), waited: 0.0 });
@@ -179,7 +180,7 @@ impl Engine {
     }
 }
 
-fn stamp(headers: &mut HeaderMap, retries: &RetryState, target: &str) {
+fn add_attempt_headers(headers: &mut HeaderMap, retries: &RetryState, target: &str) {
     headers.insert(ATTEMPTS, retries.allowance.attempts.into());
     headers.insert(QUEUED_MS, ((retries.allowance.waited * 1000.0) as u64).into());
     if let Some(label) = HeaderValue::from_str(target).ok().filter(|_| retries.allowance.attempts > 0) {
@@ -188,28 +189,28 @@ fn stamp(headers: &mut HeaderMap, retries: &RetryState, target: &str) {
 }
 
 impl<'a> Call<'a> {
-    async fn run(&mut self, head: Parts, record: &mut CallReporter) -> Result<CallOutcome<'a>, Refusal> {
+    async fn run(&mut self, head: Parts, reporter: &mut CallReporter) -> Result<CallOutcome<'a>, Refusal> {
         let engine = self.engine;
         let scanned = scan_body(self.api, &self.body).await.map(|scan| self.scan = scan);
-        self.caller.introduce(Some(self.api), self.model(&head), self.scan.demand.output_cap, &self.body);
+        self.caller.report_start(Some(self.api), self.model(&head), self.scan.demand.output_cap, &self.body);
         scanned?;
         self.caller.check(|grant| grant.check_route(self.model(&head)))?;
         self.scan.demand.streamed |= self.endpoint.streamed;
-        record.track(|progress| progress.once_only = !self.scan.replayable);
-        engine.guard(record, &self.caller, self.api, &self.body, &self.scan, &mut self.retries).await?;
-        self.warning = record
-            .watched
+        reporter.track(|progress| progress.once_only = !self.scan.replayable);
+        engine.guard(reporter, &self.caller, self.api, &self.body, &self.scan, &mut self.retries).await?;
+        self.warning = reporter
+            .guarded
             .as_ref()
-            .and_then(|watched| watched.warning)
+            .and_then(|guarded| guarded.warning)
             .and_then(|reason| reason.to_string().try_into().ok());
-        self.find_place();
+        self.set_queue_position();
         if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
-            return Ok(Box::pin(self.follow(name, route, &head, record)).await);
+            return Ok(Box::pin(self.run_route(name, route, &head, reporter)).await);
         }
-        let mut upstream = self.direct_leg(head).await?;
-        Ok(match self.pursue(&mut upstream, TargetLimits::ALL, None, record).await {
+        let mut upstream = self.direct_request(head).await?;
+        Ok(match self.try_target(&mut upstream, TargetLimits::ALL, None, reporter).await {
             Ok(answered) => CallOutcome::Answered(Box::new((upstream, answered))),
-            Err(miss) => CallOutcome::Missed(miss),
+            Err(error) => CallOutcome::Failed(error),
         })
     }
 
@@ -217,8 +218,9 @@ impl<'a> Call<'a> {
         self.endpoint.model_in(&head.uri).or(self.scan.model.as_deref()).unwrap_or_default()
     }
 
-    /// Dates the call from its task's start, and from its own first try if it is one that was sent away.
-    fn find_place(&mut self) {
+    /// Sets the call's queue position from its task's start time. A call that was refused earlier and has come back
+    /// keeps its first arrival time.
+    fn set_queue_position(&mut self) {
         let (fleet, task) = (&self.engine.fleet, self.caller.task_hash);
         // Hashing a body takes a while, so it is done outside the lock and only if it can match.
         if fleet.limiter_state().keeps_places(self.order.since) {
@@ -236,7 +238,7 @@ impl<'a> Call<'a> {
         short_hash([[self.caller.tenant, self.caller.agent_hash].map(u64::to_le_bytes).as_flattened(), &self.body])
     }
 
-    /// Adds Tidegate's own headers. `leg` is the one that answers.
+    /// Adds Tidegate's own headers. `upstream` is the request that was answered, if any.
     fn add_headers(&self, headers: &mut HeaderMap, upstream: Option<&UpstreamRequest>, target: &str) {
         if let Some(upstream) = upstream {
             headers.extend(
@@ -245,36 +247,36 @@ impl<'a> Call<'a> {
             headers.extend(self.tried.clone().map(|tried| (TRIED, tried)));
         }
         headers.extend(self.warning.clone().map(|warning| (WARNING, warning)));
-        stamp(headers, &self.retries, target);
+        add_attempt_headers(headers, &self.retries, target);
     }
 
-    fn settle(&self, ended: CallOutcome, record: CallReporter) -> Reply {
-        let (engine, waited, target) = (self.engine, self.retries.allowance.waited, record.target.clone());
-        let mut reply = match ended {
-            CallOutcome::Answered(answered) => return self.deliver(answered.0, answered.1, record),
+    fn settle(&self, outcome: CallOutcome, reporter: CallReporter) -> Reply {
+        let (engine, waited, target) = (self.engine, self.retries.allowance.waited, reporter.target.clone());
+        let mut reply = match outcome {
+            CallOutcome::Answered(answered) => return self.deliver(answered.0, answered.1, reporter),
             CallOutcome::Cached(mut reply) => {
-                record.observers.observe(&Event::Cached);
-                set_cost(reply.headers_mut(), record.finish(None, waited));
-                self.status.lasting.confirm();
-                reply.extensions_mut().insert(self.status.lasting.clone());
+                reporter.observers.observe(&Event::Cached);
+                set_cost(reply.headers_mut(), reporter.finish(None, waited));
+                self.status.store_response.confirm();
+                reply.extensions_mut().insert(self.status.store_response.clone());
                 reply
             }
-            CallOutcome::Missed(miss) => {
-                if miss.reply.extensions().get::<Refusal>().is_some() {
-                    record.observers.observe(&Event::Refused {
+            CallOutcome::Failed(error) => {
+                if error.reply.extensions().get::<Refusal>().is_some() {
+                    reporter.observers.observe(&Event::Refused {
                         target: &target,
-                        class: miss.class,
-                        message: &miss.why,
+                        class: error.class,
+                        message: &error.why,
                     });
                 }
-                if matches!(miss.class, Class::Deadline | Class::Throttled) && miss.come_back.is_some() {
+                if matches!(error.class, Class::Deadline | Class::Throttled) && error.retry_in.is_some() {
                     let fingerprint = self.fingerprint();
                     engine
                         .fleet
                         .with_state(|limiter_state, now| limiter_state.keep_place(fingerprint, self.order.since, now));
                 }
-                let mut reply = self.for_client(miss.class, miss.reply);
-                set_cost(reply.headers_mut(), record.finish(Some(miss.class), waited));
+                let mut reply = self.adapt_error_reply(error.class, error.reply);
+                set_cost(reply.headers_mut(), reporter.finish(Some(error.class), waited));
                 reply
             }
         };
@@ -282,12 +284,12 @@ impl<'a> Call<'a> {
         reply
     }
 
-    /// Puts a failure in the form that the caller's client acts on rightly.
-    fn for_client(&self, class: Class, mut reply: Reply) -> Reply {
-        if let Some(refusal) = reply.extensions().get().and_then(|refusal| self.caller.in_other_form(refusal)) {
+    /// Adapts an error reply so that the caller's SDK handles it correctly.
+    fn adapt_error_reply(&self, class: Class, mut reply: Reply) -> Reply {
+        if let Some(refusal) = reply.extensions().get().and_then(|refusal| self.caller.with_non_retryable_status(refusal)) {
             return refusal.reply(self.api.dialect());
         }
-        // `response.failed` is an event like any other, and clients act on its code.
+        // The Responses API reports failure in a `response.failed` event, and clients act on its error code.
         let as_sent = self.api == Api::Responses && !class.is_retryable() && !self.tracked;
         if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| as_sent).cloned() {
             (*reply.status_mut(), *reply.body_mut()) = (StatusCode::OK, Payload::Whole(events));
@@ -300,34 +302,34 @@ impl<'a> Call<'a> {
         &self,
         upstream: UpstreamRequest,
         TargetResponse { mut head, success, mut lease }: TargetResponse,
-        mut record: CallReporter,
+        mut reporter: CallReporter,
     ) -> Reply {
         if upstream.ask_usage == AskUsage::Withdrawn {
             self.engine.quirks.note_refuses_usage(&upstream.target);
         }
         self.add_headers(&mut head.headers, Some(&upstream), &upstream.target.label);
-        let lasting = self.status.lasting.clone();
-        head.extensions.insert(lasting.clone());
+        let store_response = self.status.store_response.clone();
+        head.extensions.insert(store_response.clone());
         if !self.scan.replayable || matches!(success, Success::Whole { .. }) {
-            lasting.confirm();
+            store_response.confirm();
         }
-        // Nobody reads this reply, so its end is no answer of the call's.
+        // Nobody reads an abandoned reply, so it is not recorded as the call's answer.
         let is_abandoned = self.status.is_abandoned.load(Relaxed);
         match success {
             Success::Whole { body, seen, blocked, readings } => {
-                let (failure, ending) = (blocked.then_some(Class::ContentFilter), lease.note_usage(*seen));
-                lease.finish(Some(ProviderFeedback { readings, verdict: Verdict::Accepted }), ending);
+                let (failure, settlement) = (blocked.then_some(Class::ContentFilter), lease.note_usage(*seen));
+                lease.finish(Some(ProviderFeedback { readings, verdict: Verdict::Accepted }), settlement);
                 if is_abandoned {
-                    record.forget_answer();
+                    reporter.forget_answer();
                 } else {
-                    record.saw(&body);
-                    set_cost(&mut head.headers, record.finish(failure, self.retries.allowance.waited));
+                    reporter.append_answer(&body);
+                    set_cost(&mut head.headers, reporter.finish(failure, self.retries.allowance.waited));
                 }
                 head.headers.extend(failure.map(|class| (ERROR, HeaderValue::from_static(class.name()))));
                 Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay = Relay::new(stream, lease, record, self.retries, self.api, self.engine.clock, lasting);
+                let relay = Relay::new(stream, lease, reporter, self.retries, self.api, self.engine.clock, store_response);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay::UntilUsage(Some(relay)))))
             }
         }

@@ -1,4 +1,4 @@
-//! What this replica has noticed about providers and keeps to itself.
+//! Provider behaviour that this replica has observed. It is not shared with other replicas.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,25 +11,25 @@ use tidegate_policy::{Account, CircuitId, PoolId, Time};
 
 use crate::route::Target;
 
-const MOST_EXHAUSTED: usize = 1000;
+const MAX_EXHAUSTED_ACCOUNTS: usize = 1000;
 const MAX_FAILED_REQUESTS: usize = 10_000;
 /// Seconds for which a request is remembered to have failed.
-const FAILED_FOR: f64 = 60.0;
+const FAILED_REQUEST_TTL_SECS: f64 = 60.0;
 
 #[derive(Default)]
 pub(crate) struct Quirks {
     /// The providers that reject `stream_options`, by index.
     refuse_usage: RwLock<Vec<usize>>,
-    /// The provider's last word on a used-up quota, which calls get while it is parked.
+    /// The provider's latest quota-exhausted reply, which calls get while the account is parked.
     exhausted: Mutex<HashMap<(PoolId, Account), Response<Bytes>>>,
-    /// When a request was last given up at a provider, by the request's fingerprint.
+    /// When a request last failed for good at a provider, keyed by circuit and request fingerprint.
     failed: Mutex<HashMap<(CircuitId, u64), Time>>,
     last_failure: Mutex<Option<Time>>,
     /// By the provider's index.
     finish_reasons: Mutex<HashMap<usize, FinishReasons>>,
 }
 
-/// Whether a provider's chat streams give a finish reason. One that does outweighs any number that do not.
+/// Whether a provider's chat streams give a finish reason. One stream that does outweighs any number that do not.
 #[derive(Clone, Default)]
 pub(super) struct FinishReasons(Arc<AtomicU8>);
 
@@ -47,9 +47,10 @@ impl FinishReasons {
 }
 
 impl Quirks {
-    /// The fingerprint is a hash of the whole body, so it is worked out only if it may match.
+    /// Whether the same request failed at this target recently. The fingerprint hashes the whole body, so it is
+    /// computed only if it may match.
     pub(super) fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
-        let is_recent = |at: Time| now - at < FAILED_FOR;
+        let is_recent = |at: Time| now - at < FAILED_REQUEST_TTL_SECS;
         let last_failure = *self.last_failure.lock();
         let key = last_failure.is_some_and(is_recent).then(|| (target.circuit, fingerprint()));
         key.and_then(|key| self.failed.lock().get(&key).copied()).is_some_and(is_recent)
@@ -84,7 +85,7 @@ impl Quirks {
 
     pub(super) fn note_exhaustion(&self, target: &Target, reply: &Response<Bytes>) {
         let mut exhausted = self.exhausted.lock();
-        if exhausted.len() >= MOST_EXHAUSTED {
+        if exhausted.len() >= MAX_EXHAUSTED_ACCOUNTS {
             exhausted.clear();
         }
         exhausted.insert((target.pool, target.account), reply.clone());

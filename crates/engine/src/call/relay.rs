@@ -1,4 +1,4 @@
-//! Hands a committed stream on to the caller. From here nothing is replayed: a break becomes an error event.
+//! Relays a committed stream to the caller. From here nothing is retried: a failure becomes an error event.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -18,22 +18,22 @@ use super::stream::{End, Stream};
 use crate::Clock;
 use crate::limiter::Lease;
 
-/// Seconds between the times that a stream tells the other replicas that it is alive, or looks at its own silence.
+/// Seconds between a stream's lease renewals, and between its stall checks.
 const REPORT_INTERVAL: f64 = 5.0;
-/// Bytes of the provider's that yield no event become a comment, at most once in this many seconds.
+/// Provider bytes that yield no event are relayed as a keep-alive comment, at most once in this many seconds.
 const KEEP_ALIVE_INTERVAL: f64 = 0.5;
-/// A caller that hangs up after so many seconds of silence has given up on the answer, and is right to ask again.
-const GIVEN_UP_AFTER: f64 = 3.0;
-/// How long a stream is read on for its usage, once its caller has left with the whole answer.
+/// A caller that disconnects after this many seconds of silence has timed out, so its retry is not counted as a loop.
+const CALLER_TIMEOUT_SECS: f64 = 3.0;
+/// How long to keep reading a stream for its usage, after the caller has left with the whole answer.
 const USAGE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Seconds by which a lease outlasts the stream's own deadline.
-pub(super) const LEASE_SLACK: f64 = 60.0;
+pub(super) const LEASE_SLACK_SECS: f64 = 60.0;
 
 pub(super) struct Relay {
     stream: Box<Stream>,
     /// Taken when the call is settled.
     open: Option<(Lease, CallReporter)>,
-    lasting: StoreResponse,
+    store_response: StoreResponse,
     retries: RetryState,
     api: Api,
     clock: Clock,
@@ -46,17 +46,17 @@ impl Relay {
     pub fn new(
         stream: Box<Stream>,
         lease: Lease,
-        record: CallReporter,
+        reporter: CallReporter,
         retries: RetryState,
         api: Api,
         clock: Clock,
-        lasting: StoreResponse,
+        store_response: StoreResponse,
     ) -> Relay {
         let now = clock.now();
         Relay {
             stream,
-            open: Some((lease, record)),
-            lasting,
+            open: Some((lease, reporter)),
+            store_response,
             retries,
             api,
             clock,
@@ -67,35 +67,35 @@ impl Relay {
     }
 
     fn close(&mut self) -> Option<(Lease, CallReporter, Settlement)> {
-        let (mut lease, mut record) = self.open.take()?;
-        let ending = lease.note_usage(self.stream.watch.seen());
+        let (mut lease, mut reporter) = self.open.take()?;
+        let settlement = lease.note_usage(self.stream.inspector.seen());
         if !self.stream.has_content {
-            record.forget_answer();
+            reporter.forget_answer();
         }
-        Some((lease, record, ending))
+        Some((lease, reporter, settlement))
     }
 
     fn complete(&mut self) {
-        if let Some((lease, mut record, ending)) = self.close() {
-            record.saw(&self.stream.ready);
-            self.lasting.confirm();
-            lease.finish(None, ending);
-            record.finish(None, self.retries.allowance.waited);
+        if let Some((lease, mut reporter, settlement)) = self.close() {
+            reporter.append_answer(&self.stream.ready);
+            self.store_response.confirm();
+            lease.finish(None, settlement);
+            reporter.finish(None, self.retries.allowance.waited);
         }
     }
 
     fn fail(&mut self, attempt_error: &AttemptError, event: Option<(Bytes, bool)>) {
         let class = attempt_error.failure.class;
-        if let Some((lease, record, _)) = self.close() {
+        if let Some((lease, reporter, _)) = self.close() {
             let verdict =
                 self.retries.verdict(&attempt_error.failure, self.retries.delay(&attempt_error.failure, 1, 0.0));
-            lease.finish(Some(ProviderFeedback { readings: Vec::new(), verdict }), attempt_error.ending());
-            record.attempt_failed(self.retries.allowance.attempts, attempt_error);
-            record.finish(Some(class), self.retries.allowance.waited);
+            lease.finish(Some(ProviderFeedback { readings: Vec::new(), verdict }), attempt_error.settlement());
+            reporter.attempt_failed(self.retries.allowance.attempts, attempt_error);
+            reporter.finish(Some(class), self.retries.allowance.waited);
         }
         let (bytes, raised) = event.unwrap_or_default();
         self.stream.ready.extend_from_slice(&bytes);
-        // Only the ending that we write is sure to make all of Gemini's clients raise.
+        // Only our own error event is sure to make every Gemini client raise.
         if !raised || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
             self.stream.ready.extend_from_slice(&break_event(self.api, class, attempt_error));
         }
@@ -124,20 +124,20 @@ impl Body for Relay {
             Some(End::Failed { attempt_error, event }) => this.fail(&attempt_error, event),
             None => {}
         }
-        if let Some((lease, record)) = &mut this.open {
-            record.saw(&this.stream.ready);
+        if let Some((lease, reporter)) = &mut this.open {
+            reporter.append_answer(&this.stream.ready);
             let last_byte = this.stream.last_byte;
             if last_byte - this.last_renewal >= REPORT_INTERVAL {
                 this.last_renewal = now;
-                lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK);
+                lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK_SECS);
             }
             this.next_stall_check = this.next_stall_check.max(last_byte + MIN_OVERDUE);
             if now >= this.next_stall_check {
                 this.next_stall_check = now + REPORT_INTERVAL;
-                // It cannot move any more, but later calls can.
+                // This call can no longer fall back, but detecting the stall lets later calls avoid the target.
                 lease.is_stuck(None);
             }
-            // The caller hears only as much as the provider says, so that its own timers still work.
+            // Send a keep-alive only if the provider sent something, so that the caller's own timeouts still work.
             if this.stream.ready.is_empty() && last_byte - this.last_write >= KEEP_ALIVE_INTERVAL {
                 this.stream.ready.extend_from_slice(&keep_alive(this.api.dialect()));
             }
@@ -161,20 +161,21 @@ impl Body for Relay {
 impl Drop for Relay {
     fn drop(&mut self) {
         // SDKs hang up as soon as they have seen the last event.
-        if self.stream.watch.is_complete() {
+        if self.stream.inspector.is_complete() {
             self.complete();
         }
-        if let Some((lease, mut record, _)) = self.close() {
-            // The record tells of what the lease is charged.
+        if let Some((lease, mut reporter, _)) = self.close() {
+            // Drop the lease first: that charges the call, and the reporter reports the charge.
             drop(lease);
-            if self.clock.now() - self.stream.last_byte >= GIVEN_UP_AFTER {
-                record.forget_answer();
+            if self.clock.now() - self.stream.last_byte >= CALLER_TIMEOUT_SECS {
+                reporter.forget_answer();
             }
         }
     }
 }
 
-/// A chat stream's usage comes after its finish reason, at which many programs hang up. This reads on for it.
+/// Keeps reading a dropped stream until its usage arrives. A chat stream's usage follows its finish reason, at which
+/// many clients disconnect.
 pub(super) struct UntilUsage(pub Option<Relay>);
 
 impl Body for UntilUsage {
@@ -193,7 +194,7 @@ impl Body for UntilUsage {
 impl Drop for UntilUsage {
     fn drop(&mut self) {
         let lacks_usage = |relay: &mut Relay| {
-            relay.open.is_some() && relay.stream.watch.is_complete() && relay.stream.watch.usage().is_none()
+            relay.open.is_some() && relay.stream.inspector.is_complete() && relay.stream.inspector.usage().is_none()
         };
         if let Some((mut relay, runtime)) = self.0.take_if(lacks_usage).zip(tokio::runtime::Handle::try_current().ok())
         {

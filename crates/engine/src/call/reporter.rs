@@ -14,10 +14,10 @@ use crate::route::Target;
 use crate::{Event, Observer};
 
 /// A longer answer is neither cached nor compared.
-const LARGEST_KEPT: usize = 512 << 10;
+const MAX_ANSWER_BYTES: usize = 512 << 10;
 
-/// Put among a request's extensions, it shows what the reply cannot, or cannot yet. A stream then keeps the usage
-/// that was asked for on its behalf.
+/// A request extension through which an in-process caller reads a call's attempts and cost, which the reply does not
+/// show, or not yet. With it, a stream keeps the usage chunk that Tidegate requested.
 #[derive(Clone, Default)]
 pub struct CallTracker(Arc<Mutex<(CallProgress, Option<OnCharge>)>>);
 
@@ -26,11 +26,11 @@ type OnCharge = Box<dyn Fn(&Charge) + Send>;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CallProgress {
     pub failed_attempts: u32,
-    /// Sending it again could do more than cost money.
+    /// Sending the call again could have side effects beyond its cost.
     pub once_only: bool,
-    /// Of all its attempts that have ended.
+    /// The total charge for all finished attempts.
     pub charge: Option<Charge>,
-    /// Of the latest, unless that failed.
+    /// The charge for the latest attempt, unless that failed.
     pub(super) last_charge: Option<Charge>,
 }
 
@@ -39,8 +39,8 @@ impl CallTracker {
         self.0.lock().0
     }
 
-    /// One that also tells `on_charge` of each charge, which may come after the caller has left.
-    pub fn telling(on_charge: impl Fn(&Charge) + Send + 'static) -> CallTracker {
+    /// A tracker that also calls `on_charge` for each charge. A charge may arrive after the caller has left.
+    pub fn with_charge_callback(on_charge: impl Fn(&Charge) + Send + 'static) -> CallTracker {
         CallTracker(Arc::new(Mutex::new((CallProgress::default(), Some(Box::new(on_charge))))))
     }
 
@@ -57,44 +57,44 @@ pub(crate) struct CallReporter {
     pub observers: Observers,
     /// The latest target. Empty until there is one.
     pub target: Arc<str>,
-    /// Missing once the call has ended.
-    pub watched: Option<GuardedCall>,
+    /// `None` once the call has ended.
+    pub guarded: Option<GuardedCall>,
     pub cache: Option<(CacheWriter, CacheKey)>,
-    /// The answer so far, while someone wants it.
+    /// The answer so far, kept only while the cache or the guards need it.
     answer: Option<Vec<u8>>,
 }
 
 impl CallReporter {
-    pub fn new(observers: Observers, watched: GuardedCall, tracker: CallTracker) -> CallReporter {
+    pub fn new(observers: Observers, guarded: GuardedCall, tracker: CallTracker) -> CallReporter {
         CallReporter {
             tracker,
             observers,
             target: Arc::default(),
-            watched: Some(watched),
+            guarded: Some(guarded),
             cache: None,
             answer: Some(Vec::new()),
         }
     }
 
-    /// Leaves one that tells nobody of anything, for an attempt that goes on after the call has its answer.
+    /// Moves the reporter out and leaves a silent one, for an attempt that continues after the call has its answer.
     pub(super) fn take(&mut self) -> CallReporter {
-        let nobody = Observers { observer: Arc::new(|_: &Event| ()), call_observer: None };
+        let silent = Observers { observer: Arc::new(|_: &Event| ()), call_observer: None };
         CallReporter {
             tracker: self.tracker.clone(),
-            observers: std::mem::replace(&mut self.observers, nobody),
+            observers: std::mem::replace(&mut self.observers, silent),
             target: self.target.clone(),
-            watched: self.watched.take(),
+            guarded: self.guarded.take(),
             cache: self.cache.take(),
             answer: self.answer.take(),
         }
     }
 
-    /// The call's failure would be no fault of its caller's.
-    pub(super) fn excuse(&mut self, is_blameless: bool) {
-        self.watched.iter_mut().for_each(|watched| watched.blameless |= is_blameless);
+    /// If `is_blameless`, the guards will not count this call's failure against its caller.
+    pub(super) fn mark_blameless(&mut self, is_blameless: bool) {
+        self.guarded.iter_mut().for_each(|guarded| guarded.blameless |= is_blameless);
     }
 
-    pub(super) fn aim(&mut self, target: &Target) {
+    pub(super) fn set_target(&mut self, target: &Target) {
         self.target = target.label.clone();
         if let Some(call_observer) = &self.observers.call_observer {
             call_observer.aim(&target.label, Some(target.pool), target.provider);
@@ -118,25 +118,25 @@ impl CallReporter {
         });
     }
 
-    /// Notes a part of the answer, as the caller gets it.
-    pub fn saw(&mut self, bytes: &[u8]) {
-        let wanted = self.cache.is_some() || self.watched.as_ref().is_some_and(GuardedCall::wants_answer);
-        self.answer.take_if(|answer| !wanted || answer.len() + bytes.len() > LARGEST_KEPT);
+    /// Buffers the next part of the answer, as the caller receives it.
+    pub fn append_answer(&mut self, bytes: &[u8]) {
+        let wanted = self.cache.is_some() || self.guarded.as_ref().is_some_and(GuardedCall::wants_answer);
+        self.answer.take_if(|answer| !wanted || answer.len() + bytes.len() > MAX_ANSWER_BYTES);
         self.answer.iter_mut().for_each(|answer| answer.extend_from_slice(bytes));
     }
 
-    /// What it has seen is no answer.
+    /// Discards the buffered answer, so that it is neither cached nor compared.
     pub fn forget_answer(&mut self) {
         self.answer = None;
     }
 
-    /// Returns what the call has cost.
+    /// Reports the end of the call, and returns its total charge.
     pub fn finish(mut self, failure: Option<Class>, waited: f64) -> Option<Charge> {
         let progress = self.tracker.progress();
         let answer = self.answer.take().filter(|answer| failure.is_none() && !answer.is_empty());
-        self.watched.take()?.end(failure, progress.last_charge, answer.as_deref());
-        if let Some(((keeper, asked), answer)) = self.cache.take().zip(answer) {
-            let _ = keeper.try_send((asked, answer));
+        self.guarded.take()?.end(failure, progress.last_charge, answer.as_deref());
+        if let Some(((writer, cache_key), answer)) = self.cache.take().zip(answer) {
+            let _ = writer.try_send((cache_key, answer));
         }
         self.observers.observe(&Event::Finished { target: &self.target, failure, waited });
         progress.charge
@@ -145,9 +145,9 @@ impl CallReporter {
 
 impl Drop for CallReporter {
     fn drop(&mut self) {
-        let Some(watched) = &self.watched else { return };
+        let Some(guarded) = &self.guarded else { return };
         if let Some(charge) = self.tracker.progress().last_charge {
-            watched.abandon(charge, self.answer.as_deref().filter(|answer| !answer.is_empty()));
+            guarded.abandon(charge, self.answer.as_deref().filter(|answer| !answer.is_empty()));
         }
         self.observers.observe(&Event::Abandoned { target: &self.target });
     }

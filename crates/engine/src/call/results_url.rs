@@ -1,4 +1,5 @@
-//! Anthropic gives the address of a batch's results in full, and its SDKs send their key there. It has to lead here.
+//! Rewrites a batch's `results_url` to point at the gateway. Anthropic returns an absolute URL, and its SDKs send their
+//! key to it.
 
 use http::header::{CONTENT_LENGTH, HOST};
 use http::request::Parts;
@@ -10,11 +11,11 @@ use crate::{Engine, Payload, Reply};
 const BATCHES: &str = "/v1/messages/batches";
 
 impl Engine {
-    /// What stands before the path of such an address, if this request's reply can have one.
+    /// The scheme and host to put in `results_url`, or `None` if this request's reply cannot have one.
     pub(super) fn results_origin(&self, head: &Parts) -> Option<String> {
         head.uri.path().strip_prefix(BATCHES).filter(|rest| !rest.ends_with("/results"))?;
         let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
-        // The SDKs put their own base URL before a bare path, which is right behind any proxy.
+        // The SDKs get a bare path and prepend their own base URL, which works behind any proxy.
         let host = text(HOST.as_str()).filter(|_| text("x-stainless-lang").is_none());
         let is_secure = self.settings.tls.is_some() || text("x-forwarded-proto") == Some("https");
         Some(host.map(|host| format!("{}://{host}", if is_secure { "https" } else { "http" })).unwrap_or_default())

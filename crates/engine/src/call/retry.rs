@@ -1,4 +1,4 @@
-//! A call's tries at one target: breaker, admit, send, classify, back off.
+//! The retry loop for one target: check the breaker, admit, send, classify, back off.
 
 use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,7 @@ use tidegate_wire::Api;
 use super::attempt::{Attempt, Success};
 use super::attempt_error::{AttemptError, SdkAdvice};
 use super::breaker_wait::BreakerWait;
-use super::relay::LEASE_SLACK;
+use super::relay::LEASE_SLACK_SECS;
 use super::reporter::CallReporter;
 use super::stall::Fallbacks;
 use super::upstream_request::UpstreamRequest;
@@ -29,44 +29,44 @@ pub(super) struct TargetResponse {
 /// Why a target gave no answer.
 pub(super) struct TargetError {
     pub class: Class,
-    /// In words that never quote the prompt.
+    /// A description that never quotes the prompt.
     pub why: String,
-    /// Seconds until the target may do better.
-    pub come_back: Option<f64>,
-    /// The call may yet get its answer here.
+    /// Seconds until the target is worth trying again.
+    pub retry_in: Option<f64>,
+    /// The target may still answer if the call waits.
     pub worth_waiting: bool,
     /// The call may go on to another target.
-    pub movable: bool,
-    /// What the caller gets if this is the end.
+    pub can_fall_back: bool,
+    /// The reply that the caller gets if no other target answers.
     pub reply: Reply,
 }
 
-/// How much of the call this target may have.
+/// How much of the call's wait and attempts one target may use.
 #[derive(Clone, Copy)]
 pub(super) struct TargetLimits {
-    /// How many seconds the call will have waited in all when it turns to another target or to the cache.
+    /// The call's total wait, in seconds, at which it moves on to another target or to the cache.
     pub stop_waiting_at: Option<f64>,
     /// Attempts that are kept for the targets after it.
-    pub kept_attempts: u32,
-    /// It stays only a moment in an outage, so that the other targets can be looked at too.
-    pub glance: bool,
+    pub reserved_attempts: u32,
+    /// The call waits only briefly in an outage, so that it can check its other targets too.
+    pub is_revisit: bool,
 }
 
 impl TargetLimits {
-    pub const ALL: TargetLimits = TargetLimits { stop_waiting_at: None, kept_attempts: 0, glance: false };
+    pub const ALL: TargetLimits = TargetLimits { stop_waiting_at: None, reserved_attempts: 0, is_revisit: false };
 }
 
 impl<'a> Call<'a> {
-    pub(super) async fn pursue(
+    pub(super) async fn try_target(
         &mut self,
         upstream: &mut UpstreamRequest<'_>,
-        share: TargetLimits,
+        limits: TargetLimits,
         fallbacks: Option<&Fallbacks<'_, 'a>>,
-        record: &mut CallReporter,
+        reporter: &mut CallReporter,
     ) -> Result<TargetResponse, Box<TargetError>> {
         let engine = self.engine;
-        record.aim(&upstream.target);
-        engine.lend_key_to_jobs(&self.caller, &upstream.target);
+        reporter.set_target(&upstream.target);
+        engine.resume_jobs_with_key(&self.caller, &upstream.target);
         if !upstream.has_failed {
             upstream.was_known_to_fail =
                 engine.quirks.has_failed(&upstream.target, || self.fingerprint(), engine.clock.now());
@@ -84,15 +84,15 @@ impl<'a> Call<'a> {
         let mut last: Option<AttemptError> = None;
         loop {
             let retry = last.as_ref().is_some_and(|last| last.failure.class.is_outage());
-            let mut lease = match self.admit(upstream, retry, share, &record.observers).await {
+            let mut lease = match self.admit(upstream, retry, limits, &reporter.observers).await {
                 Ok(lease) => lease,
-                Err(admission_error) => return Err(self.turned_away(upstream, &admission_error, last, record)),
+                Err(admission_error) => return Err(self.not_admitted(upstream, &admission_error, last, reporter)),
             };
             self.retries.allowance.attempts += 1;
             let (number, sent) = (self.retries.allowance.attempts, engine.clock.now());
-            record.observers.observe(&Event::Sent { target: &upstream.target.label, attempt: number });
+            reporter.observers.observe(&Event::Sent { target: &upstream.target.label, attempt: number });
             upstream.target.refresh_key();
-            let biller = Biller::new(engine, &upstream.target, upstream.price, &self.caller, record.tracker.clone());
+            let biller = Biller::new(engine, &upstream.target, upstream.price, &self.caller, reporter.tracker.clone());
             lease.bill = Some(AttemptBill::new(biller, &upstream.target, &upstream.scan, &self.caller));
             // A provider finishes such a call, and bills it, whether or not anybody waits for it.
             let is_billed_anyway =
@@ -111,8 +111,8 @@ impl<'a> Call<'a> {
                     (Some(attempted), _) => (attempted, self.retries),
                     (None, None) => (attempt.await, self.retries),
                     (None, Some(fallbacks)) => {
-                        let hedged = Box::pin(self.hedge(attempt, (&lease, sent), fallbacks, record)).await;
-                        record.aim(&upstream.target);
+                        let hedged = Box::pin(self.hedge(attempt, (&lease, sent), fallbacks, reporter)).await;
+                        reporter.set_target(&upstream.target);
                         hedged
                     }
                 }
@@ -123,31 +123,31 @@ impl<'a> Call<'a> {
                 Ok((head, success)) => return Ok(TargetResponse { head, success, lease }),
                 Err(attempt_error) => attempt_error,
             };
-            record.attempt_failed(number, &attempt_error);
-            last = Some(Box::pin(self.recover(upstream, attempt_error, lease, share, record)).await?);
+            reporter.attempt_failed(number, &attempt_error);
+            last = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
         }
     }
 
-    pub(super) fn wait_left(&self, share: TargetLimits) -> f64 {
+    pub(super) fn wait_left(&self, limits: TargetLimits) -> f64 {
         let allowance = &self.retries.allowance;
-        share.stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
+        limits.stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
     }
 
     async fn admit(
         &mut self,
         upstream: &UpstreamRequest<'_>,
         retry: bool,
-        share: TargetLimits,
+        limits: TargetLimits,
         observers: &Observers,
     ) -> Result<Lease, AdmissionError> {
-        let has_fallback = share.stop_waiting_at.is_some();
+        let has_fallback = limits.stop_waiting_at.is_some();
         let mut breaker_wait =
-            BreakerWait { glance: share.glance, has_fallback, ..BreakerWait::new(&self.caller.profile, retry) };
+            BreakerWait { is_revisit: limits.is_revisit, has_fallback, ..BreakerWait::new(&self.caller.profile, retry) };
         let (engine, target, demand) = (self.engine, &upstream.target, upstream.scan.demand);
         loop {
             let caller = &self.caller;
             let claim = || engine.claim(caller, target, &upstream.price, &upstream.scan);
-            let asked = engine.clock.now();
+            let queued_at = engine.clock.now();
             let request = policy::Request {
                 call: self.id,
                 account: target.account,
@@ -158,13 +158,13 @@ impl<'a> Call<'a> {
                 need: self.caller.need,
                 retry: breaker_wait.retry,
                 has_fallback,
-                deadline: engine.fleet.now() + self.wait_left(share),
-                lease: upstream.patience() + LEASE_SLACK,
+                deadline: engine.fleet.now() + self.wait_left(limits),
+                lease: upstream.reply_timeout() + LEASE_SLACK_SECS,
                 has_failed: upstream.has_failed || upstream.was_known_to_fail,
                 // Anthropic's streams ping while the model thinks.
                 reasons_long: upstream.scan.reasons_long && !(demand.streamed && upstream.api == Api::Messages),
             };
-            let ticket = AdmissionRequest {
+            let admission_request = AdmissionRequest {
                 label: &target.label,
                 observers,
                 pool: target.pool,
@@ -174,10 +174,10 @@ impl<'a> Call<'a> {
                 renewed_claim: &claim,
                 body_bytes: upstream.body.len(),
             };
-            let admitted = engine.fleet.admit(ticket).await;
-            self.retries.allowance.waited += engine.clock.now() - asked;
+            let admitted = engine.fleet.admit(admission_request).await;
+            self.retries.allowance.waited += engine.clock.now() - queued_at;
             let Err(AdmissionError::Barred(breaker_error)) = admitted else { return admitted };
-            if !Box::pin(breaker_wait.outwait(breaker_error, engine, observers, &mut self.retries, upstream.body.len()))
+            if !Box::pin(breaker_wait.wait_to_retry(breaker_error, engine, observers, &mut self.retries, upstream.body.len()))
                 .await
             {
                 return admitted;
@@ -186,23 +186,23 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn refused(&self, refusal: &Refusal) -> Box<TargetError> {
-        let Refusal { class, retry_after: come_back, .. } = *refusal;
+        let Refusal { class, retry_after: retry_in, .. } = *refusal;
         Box::new(TargetError {
             class,
             why: refusal.message.clone(),
-            come_back,
+            retry_in,
             worth_waiting: matches!(class, Class::Deadline | Class::CircuitOpen | Class::Throttled),
-            movable: true,
+            can_fall_back: true,
             reply: refusal.reply(self.api.dialect()),
         })
     }
 
-    fn turned_away(
+    fn not_admitted(
         &self,
         upstream: &UpstreamRequest,
         admission_error: &AdmissionError,
         last: Option<AttemptError>,
-        record: &mut CallReporter,
+        reporter: &mut CallReporter,
     ) -> Box<TargetError> {
         let engine = self.engine;
         let refusal = denial::refusal(
@@ -212,9 +212,9 @@ impl<'a> Call<'a> {
             engine.fleet.now(),
         );
         match (admission_error, last) {
-            // The provider's own words say more than ours, and clients go by them.
+            // Prefer the provider's own error: it says more than ours, and clients match on it.
             (_, Some(last)) if refusal.class == Class::Deadline && last.failure.class == Class::Throttled => {
-                return self.failed_at(
+                return self.target_error(
                     upstream,
                     last,
                     refusal.retry_after,
@@ -223,25 +223,25 @@ impl<'a> Call<'a> {
             }
             (AdmissionError::Barred(BreakerError::NoRetryLeft { .. }), Some(last)) => {
                 let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
-                return self.failed_at(upstream, last, Some(1.0), advice);
+                return self.target_error(upstream, last, Some(1.0), advice);
             }
             (AdmissionError::Barred(BreakerError::Open { .. }), Some(last))
                 if self.caller.profile.priority == Priority::Interactive =>
             {
-                return self.failed_at(upstream, last, refusal.retry_after, SdkAdvice::None);
+                return self.target_error(upstream, last, refusal.retry_after, SdkAdvice::None);
             }
-            (AdmissionError::Denied(Denial::KeyRejected), _) => record.excuse(true),
-            (AdmissionError::Denied(Denial::NeverFits { limit, .. }), _) => record.excuse(!limit.is_configured()),
+            (AdmissionError::Denied(Denial::KeyRejected), _) => reporter.mark_blameless(true),
+            (AdmissionError::Denied(Denial::NeverFits { limit, .. }), _) => reporter.mark_blameless(!limit.is_configured()),
             _ => {}
         }
         engine.note_spent_budget(admission_error);
-        let mut miss = self.refused(&refusal);
+        let mut error = self.refused(&refusal);
         if let (AdmissionError::Denied(Denial::Parked { .. }), Some(exhaustion)) =
-            (admission_error, engine.quirks.exhaustion(&upstream.target).filter(|_| upstream.back.is_none()))
+            (admission_error, engine.quirks.exhaustion(&upstream.target).filter(|_| upstream.translator.is_none()))
         {
-            *miss.reply.status_mut() = exhaustion.status();
-            *miss.reply.body_mut() = Payload::Whole(exhaustion.into_body());
+            *error.reply.status_mut() = exhaustion.status();
+            *error.reply.body_mut() = Payload::Whole(exhaustion.into_body());
         }
-        miss
+        error
     }
 }

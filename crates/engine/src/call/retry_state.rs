@@ -1,4 +1,4 @@
-//! A call's attempts so far, and what its retry policy makes of the next failure.
+//! A call's attempts so far, and the retry policy that applies to its next failure.
 
 use tidegate_policy::{CallAllowance, Class, Failure, RetryPolicy, Throttle, Verdict};
 use tokio::time::sleep_until;
@@ -22,12 +22,12 @@ impl RetryState {
         self.policy.delay(attempts, failure.wait, random)
     }
 
-    /// The same request was refused in an earlier call, so a refusal of this one is no new evidence.
+    /// Notes that the same request failed in an earlier call, so a throttle of this one is no new evidence of a limit.
     pub fn note_repeat(&mut self) {
         self.throttles = self.throttles.max(1);
     }
 
-    /// The failure as the pool has to hear of it.
+    /// Converts a failure into the verdict that is reported to the pool.
     pub fn verdict(&mut self, failure: &Failure, delay: f64) -> Verdict {
         if failure.class != Class::Throttled {
             return Verdict::Failed(*failure);
@@ -45,7 +45,8 @@ impl RetryState {
 }
 
 impl Engine {
-    /// Sleeps at the call's expense, unless that is longer than it may still wait or the queue is full.
+    /// Sleeps, and counts the time against the call's wait allowance. Returns `false` at once if the allowance is too
+    /// short or the queue is full.
     pub(crate) async fn wait(&self, retries: &mut RetryState, seconds: f64, body_bytes: usize) -> bool {
         let queued = self.fleet.count_queued(body_bytes);
         if seconds > retries.allowance.wait_left() || queued.over_cap {

@@ -1,5 +1,4 @@
-//! Watches a call in flight, and hedges it once its target has stalled: the rest of its route is tried beside it, and
-//! the first answer wins.
+//! Hedges a call whose target has stalled: the rest of its route is tried in parallel, and the first answer wins.
 
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,23 +17,23 @@ use super::{Call, CallOutcome};
 use crate::limiter::Lease;
 use crate::{Event, Observer};
 
-/// Seconds from its sending for which an attempt that has lost is still waited for. Only its answer can show that the
-/// target is merely slow, and what the attempt has cost.
-const LOSER_KEPT: f64 = 330.0;
-/// Seconds between looks at a silent call, and at whether a stuck one has anywhere to go.
+/// Seconds after it was sent for which an attempt that lost the race is still awaited. Only its answer can show that
+/// the target is merely slow, and what the attempt cost.
+const LOSING_ATTEMPT_TIMEOUT_SECS: f64 = 330.0;
+/// Seconds between checks of (whether a silent call has stalled, whether a stalled call has a fallback).
 const RECHECK: (f64, f64) = (1.0, 10.0);
 
 /// The targets of a route that have not been tried yet.
 pub(super) struct Fallbacks<'s, 'a> {
     pub plan: &'s RoutePlan<'s, 'a>,
-    /// The place of the first of them.
+    /// The index in `plan.steps` of the first of them.
     pub next: usize,
 }
 
 pub(super) type AttemptResult = Result<(Parts, Success), AttemptError>;
 
 impl<'a> Call<'a> {
-    /// Ends when the attempt should be hedged. With nowhere else to go it never does.
+    /// Completes when the attempt should be hedged. Never completes if no fallback is available.
     pub(super) async fn until_stuck(&self, lease: &Lease, fallbacks: Option<&Fallbacks<'_, 'a>>) {
         let timeout = self.caller.timeout;
         let mut wait = timeout.map_or(MIN_OVERDUE, |timeout| MIN_OVERDUE.min(0.7 * timeout));
@@ -42,32 +41,32 @@ impl<'a> Call<'a> {
         loop {
             sleep(Duration::from_secs_f64(wait)).await;
             wait = match (lease.is_stuck(timeout), fallbacks) {
-                (true, Some(fallbacks)) if Box::pin(self.can_move(fallbacks)).await => return lease.note_moved(),
+                (true, Some(fallbacks)) if Box::pin(self.has_available_fallback(fallbacks)).await => return lease.note_moved(),
                 (true, _) | (_, None) => RECHECK.1,
                 (false, Some(_)) => recheck,
             };
         }
     }
 
-    /// Returns what came of `attempt`, and the call's tries so far. If another target has answered first, the caller
-    /// has been given that answer.
+    /// Races `attempt` against the rest of the route. Returns the attempt's result and the call's retry state. If
+    /// another target answered first, the caller has already been given that answer.
     pub(super) async fn hedge(
         &self,
         mut attempt: Pin<&mut (impl Future<Output = AttemptResult> + Send)>,
         (lease, sent): (&Lease, Time),
         &Fallbacks { plan, next }: &Fallbacks<'_, 'a>,
-        record: &mut CallReporter,
+        reporter: &mut CallReporter,
     ) -> (AttemptResult, RetryState) {
         let (engine, step) = (self.engine, plan.steps[next - 1]);
-        let silence = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
+        let timeout_error = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
         let mut other = Call { id: engine.fleet.new_call(), ..self.clone() };
-        let stop = VisitedTarget::new(step, other.label(step), other.refused(&silence().into_refusal()));
-        let (route, class) = (plan.name, stop.miss.class);
-        record.observers.observe(&Event::PassedOver { route, target: &stop.label, class, why: &stop.miss.why });
+        let visit = VisitedTarget::new(step, other.label(step), other.refused(&timeout_error().into_refusal()));
+        let (route, class) = (plan.name, visit.error.class);
+        reporter.observers.observe(&Event::PassedOver { route, target: &visit.label, class, why: &visit.error.why });
         lease.is_hedged.store(true, Relaxed);
         let mut failed = None;
         let raced = {
-            let mut walk = other.walk_boxed(plan, next, vec![stop], record);
+            let mut other_targets = other.try_targets_boxed(plan, next, vec![visit], reporter);
             loop {
                 tokio::select! {
                     biased;
@@ -75,36 +74,36 @@ impl<'a> Call<'a> {
                         Ok(answer) => break Err(answer),
                         Err(attempt_error) => failed = Some(attempt_error),
                     },
-                    ended = &mut walk => break Ok(ended),
+                    outcome = &mut other_targets => break Ok(outcome),
                 }
             }
         };
         let retries = other.retries;
         self.status.in_flight.store(true, Relaxed);
-        let ended = match (raced, &failed) {
+        let outcome = match (raced, &failed) {
             (Err(answer), _) => return (Ok(answer), retries),
-            (Ok(CallOutcome::Missed(_)), None) if !self.status.is_abandoned.load(Relaxed) => {
+            (Ok(CallOutcome::Failed(_)), None) if !self.status.is_abandoned.load(Relaxed) => {
                 lease.is_hedged.store(false, Relaxed);
                 return (attempt.await, retries);
             }
-            (Ok(ended), _) => ended,
+            (Ok(outcome), _) => outcome,
         };
         if !self.status.is_abandoned.load(Relaxed) {
-            self.status.hand_over(other.settle(ended, record.take()));
+            self.status.hand_over(other.settle(outcome, reporter.take()));
         }
         let attempted = match failed {
             Some(attempt_error) => Err(attempt_error),
             None => {
-                timeout_at(engine.clock.instant(sent + LOSER_KEPT), attempt).await.unwrap_or_else(|_| Err(silence()))
+                timeout_at(engine.clock.instant(sent + LOSING_ATTEMPT_TIMEOUT_SECS), attempt).await.unwrap_or_else(|_| Err(timeout_error()))
             }
         };
         (attempted, retries)
     }
 
-    async fn can_move(&self, &Fallbacks { plan, next }: &Fallbacks<'_, 'a>) -> bool {
-        let RoutePlan { head, route, tie, steps, .. } = plan;
-        for step in steps[next..].iter().filter(|step| self.unfit(step, Some(steps[0]), &[]).is_none()) {
-            let Ok(upstream) = self.route_leg(head, route, step, tie).await else { continue };
+    async fn has_available_fallback(&self, &Fallbacks { plan, next }: &Fallbacks<'_, 'a>) -> bool {
+        let RoutePlan { head, route, binding, steps, .. } = plan;
+        for step in steps[next..].iter().filter(|step| self.skip_reason(step, Some(steps[0]), &[]).is_none()) {
+            let Ok(upstream) = self.route_request(head, route, step, binding).await else { continue };
             let target = &upstream.target;
             if self.engine.fleet.with_state(|limiter_state, now| {
                 limiter_state.is_available(target.pool, target.account, target.circuit, now)

@@ -20,11 +20,11 @@ use crate::credentials::Secrets;
 use crate::upstream::{Download, describe};
 
 /// Generated images arrive as single events.
-const LARGEST_EVENT: usize = 64 << 20;
+const MAX_EVENT_BYTES: usize = 64 << 20;
 /// Reading stops while this much is waiting for the caller.
-const BATCH: usize = 64 << 10;
+const MAX_BUFFERED_BYTES: usize = 64 << 10;
 /// Seconds to wait for a finished stream to close, which lets its connection be used again.
-const CLOSING: f64 = 1.0;
+const CLOSE_TIMEOUT_SECS: f64 = 1.0;
 
 pub(super) enum End {
     Complete,
@@ -38,8 +38,8 @@ pub(super) enum End {
 pub(super) struct Stream {
     download: Download,
     framer: Framer,
-    pub watch: StreamInspector,
-    /// Whole events that have not been handed on.
+    pub inspector: StreamInspector,
+    /// Complete events that have not been sent to the caller yet.
     pub ready: BytesMut,
     pub end: Option<End>,
     pub has_content: bool,
@@ -48,14 +48,14 @@ pub(super) struct Stream {
     /// The usage chunk was asked for by us, not by the caller.
     hide_usage: bool,
     /// Set if the caller speaks another dialect.
-    restream: Option<StreamTranslator>,
-    /// The translation has written its ending, and nothing of the provider's may follow it.
+    translator: Option<StreamTranslator>,
+    /// The translator has written its final event, so later provider events are dropped.
     translated: bool,
     secrets: Secrets,
     deadlines: Deadlines,
     clock: Clock,
     timer: Pin<Box<Sleep>>,
-    /// When the timer goes off, and whom it wakes.
+    /// When the timer fires, and the task that it wakes.
     armed: (Time, Waker),
     pub last_byte: Time,
     last_progress: Time,
@@ -65,29 +65,29 @@ pub(super) struct Stream {
 pub(super) struct StreamSetup {
     pub api: Api,
     pub hide_usage: bool,
-    pub restream: Option<StreamTranslator>,
+    pub translator: Option<StreamTranslator>,
     pub secrets: Secrets,
     pub deadlines: Deadlines,
     pub clock: Clock,
     pub sent: Time,
     pub finish_reasons: FinishReasons,
-    /// What has been read of it already.
+    /// The bytes of the stream that have been read already.
     pub start: Bytes,
 }
 
 impl Stream {
     pub fn new(download: Download, setup: StreamSetup) -> Box<Stream> {
-        let StreamSetup { api, hide_usage, restream, secrets, deadlines, clock, sent, finish_reasons, start } = setup;
+        let StreamSetup { api, hide_usage, translator, secrets, deadlines, clock, sent, finish_reasons, start } = setup;
         let mut stream = Box::new(Stream {
             download,
             framer: Framer::default(),
-            watch: StreamInspector::new(api),
+            inspector: StreamInspector::new(api),
             ready: BytesMut::new(),
             end: None,
             has_content: false,
             closing: false,
             hide_usage,
-            restream,
+            translator,
             translated: false,
             secrets,
             deadlines,
@@ -98,22 +98,23 @@ impl Stream {
             last_progress: sent,
             finish_reasons,
         });
-        stream.watch.ends_without_reason = stream.finish_reasons.are_never_given();
+        stream.inspector.ends_without_reason = stream.finish_reasons.are_never_given();
         if !start.is_empty() {
-            stream.take_in(&start, clock.now());
+            stream.push_bytes(&start, clock.now());
         }
         stream
     }
 
     pub fn is_full(&self) -> bool {
-        self.ready.len() >= BATCH
+        self.ready.len() >= MAX_BUFFERED_BYTES
     }
 
-    /// Takes in all that has arrived. It will wake the task for more, unless it has ended or is full.
+    /// Reads all available data. The task is woken when more arrives, unless the stream has ended or its buffer is
+    /// full.
     pub fn pump(&mut self, cx: &mut Context, now: Time) {
         while self.end.is_none() && !self.is_full() {
             match Pin::new(&mut self.download).poll_frame(cx) {
-                Poll::Ready(Some(Ok(frame))) => self.take_in(frame.data_ref().map_or(&[], |data| data), now),
+                Poll::Ready(Some(Ok(frame))) => self.push_bytes(frame.data_ref().map_or(&[], |data| data), now),
                 Poll::Ready(Some(Err(error))) => {
                     self.stop(AttemptError::broken(format!("the provider's stream broke: {}", describe(&error))));
                 }
@@ -126,7 +127,7 @@ impl Stream {
                         } else {
                             b"\n\n"
                         });
-                        self.see(rest, now);
+                        self.handle_event(rest, now);
                     }
                     self.stop(AttemptError::broken("the provider's stream ended before its answer did".into()));
                 }
@@ -141,7 +142,7 @@ impl Stream {
         }
     }
 
-    /// Has the task woken at `latest`, or at the stream's deadline if that is sooner.
+    /// Sets the timer to wake the task at `latest`, or at the stream's deadline if that is sooner.
     pub fn wake_by(&mut self, latest: Time, cx: &mut Context, now: Time) {
         let (due, (at, task)) = (self.deadline().0.min(latest), &self.armed);
         // Deadlines move on with every event. A timer that fires early costs less than resetting it each time.
@@ -150,19 +151,19 @@ impl Stream {
         }
         self.armed = (due, cx.waker().clone());
         self.timer.as_mut().reset(self.clock.instant(due));
-        // Were the poll put off, the timer would count as armed and wake nobody.
+        // If Tokio's cooperative budget deferred this poll, the timer would count as armed but wake nobody.
         if Pin::new(&mut unconstrained(self.timer.as_mut())).poll(cx).is_ready() {
             cx.waker().wake_by_ref();
         }
     }
 
-    /// When the stream is given up, and for what.
+    /// The stream's next deadline, with the description and the seconds for its timeout message.
     pub fn deadline(&self) -> (Time, &'static str, f64) {
         let after = |since: Time, what, seconds: f64| (since + seconds, what, seconds);
         let Deadlines { first_content, silence, no_progress, .. } = self.deadlines;
-        // A model that is thinking says so with pings, and is cut no sooner than one that says nothing.
+        // A model that is thinking sends pings, so it must not time out sooner than one that sends nothing.
         let (silence, no_progress) = match self.has_content {
-            _ if self.closing => return after(self.last_progress, "", CLOSING),
+            _ if self.closing => return after(self.last_progress, "", CLOSE_TIMEOUT_SECS),
             true => (silence, no_progress),
             false => (first_content, no_progress.max(first_content)),
         };
@@ -171,35 +172,35 @@ impl Stream {
         if silence.0 <= stall.0 { silence } else { stall }
     }
 
-    /// Ends the stream: with `setback`, unless the answer is whole.
+    /// Ends the stream. It fails with `attempt_error` unless the answer is complete.
     fn stop(&mut self, attempt_error: AttemptError) {
         if self.end.is_none() {
-            if self.watch.is_complete() || self.watch.lacks_reason {
-                self.finish_reasons.note(!self.watch.lacks_reason);
+            if self.inspector.is_complete() || self.inspector.lacks_reason {
+                self.finish_reasons.note(!self.inspector.lacks_reason);
             }
-            let ending = if self.watch.is_complete() {
+            let failure = if self.inspector.is_complete() {
                 self.finish_translation().err().map(AttemptError::untranslatable)
             } else {
                 Some(attempt_error)
             };
-            self.end = Some(ending.map_or(End::Complete, |attempt_error| End::Failed { attempt_error, event: None }));
+            self.end = Some(failure.map_or(End::Complete, |attempt_error| End::Failed { attempt_error, event: None }));
         }
     }
 
-    fn take_in(&mut self, bytes: &[u8], now: Time) {
+    fn push_bytes(&mut self, bytes: &[u8], now: Time) {
         self.last_byte = now;
         self.framer.push(bytes);
         while let Some(event) = self.framer.next_event().filter(|_| self.end.is_none()) {
-            self.see(event, now);
+            self.handle_event(event, now);
         }
-        if self.framer.pending() > LARGEST_EVENT {
-            self.stop(AttemptError::broken(format!("the provider sent an event of over {} MB", LARGEST_EVENT >> 20)));
+        if self.framer.pending() > MAX_EVENT_BYTES {
+            self.stop(AttemptError::broken(format!("the provider sent an event of over {} MB", MAX_EVENT_BYTES >> 20)));
         }
     }
 
-    fn see(&mut self, bytes: BytesMut, now: Time) {
+    fn handle_event(&mut self, bytes: BytesMut, now: Time) {
         let event = Event::parse(&bytes);
-        match if self.closing { Signal::Idle } else { self.watch.see(&event) } {
+        match if self.closing { Signal::Idle } else { self.inspector.see(&event) } {
             Signal::Idle if self.translated => return,
             Signal::Idle => {}
             Signal::UsageOnly if self.hide_usage => return,
@@ -211,21 +212,21 @@ impl Stream {
             }
             Signal::Error { raised } => {
                 let (head, ()): (Parts, ()) = Response::new(()).into_parts();
-                let fault = classify(head.status, &HeaderMap::new(), &event.data, now);
+                let provider_error = classify(head.status, &HeaderMap::new(), &event.data, now);
                 let as_sent = raised.then(|| Bytes::copy_from_slice(&event.data));
-                let body = as_sent.or(fault.unwrapped.clone()).unwrap_or_default();
-                let mut attempt_error = AttemptError::refused(fault, head, body, &self.secrets);
+                let body = as_sent.or(provider_error.unwrapped.clone()).unwrap_or_default();
+                let mut attempt_error = AttemptError::refused(provider_error, head, body, &self.secrets);
                 if self.has_content {
-                    attempt_error.reach = Delivery::Unknown;
+                    attempt_error.delivery = Delivery::Unknown;
                 }
                 let event =
-                    self.restream.is_none().then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
+                    self.translator.is_none().then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
                 self.end = Some(End::Failed { attempt_error, event });
                 return;
             }
         }
-        let Some(restream) = &mut self.restream else { return self.ready.unsplit(bytes) };
-        let translated = restream.event(&event, &mut self.ready);
+        let Some(translator) = &mut self.translator else { return self.ready.unsplit(bytes) };
+        let translated = translator.event(&event, &mut self.ready);
         // The caller need not wait for the provider to hang up.
         if let Err(why) = translated.and_then(|()| if self.closing { self.finish_translation() } else { Ok(()) }) {
             self.end = Some(End::Failed { attempt_error: AttemptError::untranslatable(why), event: None });
@@ -233,7 +234,7 @@ impl Stream {
     }
 
     fn finish_translation(&mut self) -> Result<(), TranslateError> {
-        self.translated = self.restream.is_some() || self.translated;
-        self.restream.take().map_or(Ok(()), |mut restream| restream.finish(&mut self.ready))
+        self.translated = self.translator.is_some() || self.translated;
+        self.translator.take().map_or(Ok(()), |mut translator| translator.finish(&mut self.ready))
     }
 }

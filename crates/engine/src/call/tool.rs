@@ -1,4 +1,4 @@
-//! A call that the program makes itself, to a tool or another API, under a named limit and breaker.
+//! Applies a named rate limit and breaker to a call that the program makes itself, to a tool or another API.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use crate::route::short_hash;
 use crate::{Engine, Event, Refusal};
 
 /// A tool may run for any time. Its lease still ends when it is dropped, or when its replica dies.
-const LEASE: f64 = 30.0 * 86_400.0;
+const LEASE_SECS: f64 = 30.0 * 86_400.0;
 
-/// Everything under one name shares a pool and a breaker.
+/// A service's limits and breaker rules. All calls under one name share a pool and a breaker.
 #[derive(Debug)]
 pub struct ServiceRules {
     name: Arc<str>,
@@ -41,7 +41,7 @@ impl ServiceRules {
 #[derive(Debug)]
 pub enum ToolError {
     Refused(Refusal),
-    /// Its last failure stands.
+    /// The tool will not be retried, so its last failure is the result.
     Failed,
 }
 
@@ -59,7 +59,7 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
-    /// `agent` is who shares the limit fairly with others.
+    /// The limit is shared fairly between agents, and `agent` names this call's.
     pub fn new(engine: Arc<Engine>, service: Arc<ServiceRules>, profile: &Profile, agent: &str) -> ToolCall {
         let fleet = &engine.fleet;
         fleet.with_state(|limiter_state, now| {
@@ -88,7 +88,7 @@ impl ToolCall {
     /// Waits until the tool may run.
     pub async fn begin(&mut self) -> Result<(), ToolError> {
         let (engine, service) = (&*self.engine, &*self.service);
-        let mut vigil = BreakerWait::new(&self.profile, self.last.is_some_and(Class::is_outage));
+        let mut breaker_wait = BreakerWait::new(&self.profile, self.last.is_some_and(Class::is_outage));
         let admission_error = loop {
             let request = Request {
                 call: self.id,
@@ -98,17 +98,17 @@ impl ToolCall {
                 order: self.order,
                 task: 0,
                 need: None,
-                retry: vigil.retry,
+                retry: breaker_wait.retry,
                 has_fallback: false,
                 deadline: engine.fleet.now() + self.retries.allowance.wait_left(),
-                lease: LEASE,
+                lease: LEASE_SECS,
                 has_failed: false,
                 reasons_long: false,
             };
             let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
-            let asked = engine.clock.now();
+            let queued_at = engine.clock.now();
             let observers = &*engine.observer;
-            let ticket = AdmissionRequest {
+            let admission_request = AdmissionRequest {
                 label,
                 observers,
                 pool,
@@ -118,8 +118,8 @@ impl ToolCall {
                 renewed_claim: &|| None,
                 body_bytes: 0,
             };
-            let admitted = engine.fleet.admit(ticket).await;
-            self.retries.allowance.waited += engine.clock.now() - asked;
+            let admitted = engine.fleet.admit(admission_request).await;
+            self.retries.allowance.waited += engine.clock.now() - queued_at;
             match admitted {
                 Ok(lease) => {
                     self.lease.insert(lease).mark_sent();
@@ -128,7 +128,7 @@ impl ToolCall {
                     return Ok(());
                 }
                 Err(AdmissionError::Barred(breaker_error))
-                    if vigil.outwait(breaker_error, engine, observers, &mut self.retries, 0).await => {}
+                    if breaker_wait.wait_to_retry(breaker_error, engine, observers, &mut self.retries, 0).await => {}
                 Err(AdmissionError::Barred(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
                 Err(admission_error) => break admission_error,
             }
@@ -150,7 +150,7 @@ impl ToolCall {
         let (engine, attempt, target) = (&*self.engine, self.attempts(), &*self.service.name);
         let Failure { class, .. } = failure;
         self.last = Some(class);
-        // The tool's own words could hold anything.
+        // The tool's error message is left out, since it could contain anything.
         engine.observer.observe(&Event::AttemptFailed { target, attempt, class, status: None, cause: "" });
         let delay = self.retries.delay(&failure, attempt, engine.random());
         let mut verdict = self.retries.verdict(&failure, delay);

@@ -1,4 +1,4 @@
-//! A call as it would go to one target.
+//! Builds the request that a call sends to one target.
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
@@ -10,7 +10,7 @@ use tidegate_wire::{
     without_reasoning,
 };
 
-use super::{Call, invalid, scan_body, work_on};
+use super::{Call, invalid, scan_body, process_body};
 use crate::Refusal;
 use crate::config::{Deadlines, Kind, ModelPrice, Provider, Route, RouteTarget};
 use crate::credentials::{keep_only_protocol, strip_credentials};
@@ -21,7 +21,7 @@ use crate::route::Target;
 pub(super) enum AskUsage {
     No,
     Yes,
-    /// The provider seemed to object. If the call succeeds without asking, it did.
+    /// The provider seemed to reject `stream_options`. Success without it confirms that.
     Withdrawn,
 }
 
@@ -32,10 +32,10 @@ pub(super) struct UpstreamRequest<'a> {
     pub body: Bytes,
     pub scan: Scan,
     /// Turns a reply into the caller's dialect, if that is another.
-    pub back: Option<ResponseTranslator>,
-    /// What was left out on the way.
+    pub translator: Option<ResponseTranslator>,
+    /// The fields that were dropped from the request for this target.
     pub dropped: Vec<String>,
-    /// Signed reasoning was among it.
+    /// Signed reasoning was dropped.
     pub stripped: bool,
     pub price: ModelPrice,
     pub ask_usage: AskUsage,
@@ -43,13 +43,13 @@ pub(super) struct UpstreamRequest<'a> {
     pub shows_usage: bool,
     pub deadlines: Deadlines,
     pub failures: FailureHistory,
-    /// The provider has failed on this call.
+    /// An earlier attempt of this call failed at this provider.
     pub has_failed: bool,
-    /// Or lately on another with the same body.
+    /// Another call with the same body failed at this provider recently.
     pub was_known_to_fail: bool,
 }
 
-/// The API in which a provider of `kind` is asked what `api` asks.
+/// The API that stands in for `api` at a provider of `kind`, if there is one.
 fn api_at(kind: Kind, api: Api) -> Option<Api> {
     match (api, kind.dialect()) {
         (Api::Responses, Dialect::OpenAi) if !kind.has_responses() => Some(Api::Chat),
@@ -61,7 +61,7 @@ fn api_at(kind: Kind, api: Api) -> Option<Api> {
     }
 }
 
-fn is_same_place(one: &Provider, other: &Provider) -> bool {
+fn is_same_service(one: &Provider, other: &Provider) -> bool {
     let same_origin = one.base.origin() == other.base.origin() && one.kind.dialect() == other.kind.dialect();
     same_origin || (one.kind, other.kind) == (Kind::Azure, Kind::Azure)
 }
@@ -82,13 +82,13 @@ fn path_of(api: Api, streamed: bool) -> &'static str {
 }
 
 impl<'a> Call<'a> {
-    /// The one leg of a call that names no route.
-    pub(super) async fn direct_leg(&self, head: Parts) -> Result<UpstreamRequest<'a>, Refusal> {
+    /// Builds the request for a call that names no route.
+    pub(super) async fn direct_request(&self, head: Parts) -> Result<UpstreamRequest<'a>, Refusal> {
         let target = self.engine.target(self.endpoint, head, self.scan.model.as_deref(), self.caller.credential)?;
-        self.leg(target, self.api, self.body.clone(), self.scan.clone()).await
+        self.build_request(target, self.api, self.body.clone(), self.scan.clone()).await
     }
 
-    async fn leg(
+    async fn build_request(
         &self,
         mut target: Target<'a>,
         api: Api,
@@ -121,7 +121,7 @@ impl<'a> Call<'a> {
             api,
             body,
             scan,
-            back: None,
+            translator: None,
             dropped: Vec::new(),
             stripped: false,
             price,
@@ -133,8 +133,8 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// Whom the caller's key and headers were meant for: the route's first provider of the caller's vendor.
-    fn meant_for(&self, route: &Route) -> Option<&'a Provider> {
+    /// The provider that the caller's API key and headers are meant for: the route's first of the caller's vendor.
+    fn intended_provider(&self, route: &Route) -> Option<&'a Provider> {
         let mut providers = route.steps.iter().map(|step| &self.engine.settings.providers[step.provider]);
         providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
     }
@@ -159,7 +159,7 @@ impl<'a> Call<'a> {
         })?;
         let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
         if api != self.api || !is_own_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
-            // Nothing of the caller's path fits, and of its headers only the key may.
+            // The caller's path does not apply here. Keep only the key, user agent and trace headers.
             let mut fresh =
                 Request::post(path_of(api, self.scan.demand.streamed)).body(()).map_err(invalid)?.into_parts().0;
             let kept = head.headers.iter().filter(|(name, _)| {
@@ -174,11 +174,11 @@ impl<'a> Call<'a> {
             head = fresh;
         }
         let mut credential = self.caller.credential;
-        let meant_for = self.meant_for(route).filter(|first| is_same_place(first, provider));
-        if meant_for.is_none() {
+        let intended_provider = self.intended_provider(route).filter(|first| is_same_service(first, provider));
+        if intended_provider.is_none() {
             keep_only_protocol(&mut head);
         }
-        if meant_for.is_none_or(|first| first.key.is_some()) {
+        if intended_provider.is_none_or(|first| first.key.is_some()) {
             if provider.key.is_none() && provider.needs_key() {
                 return Err(Refusal::new(
                     Class::Auth,
@@ -194,16 +194,16 @@ impl<'a> Call<'a> {
         Ok((target, api))
     }
 
-    /// `tie` is what binds the call to a target other than this one.
-    pub(super) async fn route_leg(
+    /// Builds the request for one step of a route. `binding` is what ties the call to a different target.
+    pub(super) async fn route_request(
         &self,
         head: &Parts,
         route: &Route,
         step: &RouteTarget,
-        tie: &Binding,
+        binding: &Binding,
     ) -> Result<UpstreamRequest<'a>, Refusal> {
         let (target, api) = self.route_target(head, route, step)?;
-        let (body, back, dropped) = match tie {
+        let (body, translator, dropped) = match binding {
             Binding::Account(what) => {
                 return Err(invalid(format!("the call depends on what another target holds ({what})")));
             }
@@ -218,21 +218,21 @@ impl<'a> Call<'a> {
                     ..self.engine.settings.plan_for(target.provider, &target.model, self.api)
                 };
                 let model = target.model.clone();
-                let moved =
-                    work_on(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body)).await?;
-                (moved.body, Some(moved.back), moved.dropped)
+                let translated =
+                    process_body(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body)).await?;
+                (translated.body, Some(translated.back), translated.dropped)
             }
             Binding::Reasoning => {
                 (without_reasoning(api, &self.body).map_err(invalid)?, None, vec!["reasoning".into()])
             }
-            Binding::Free => return self.leg(target, api, self.body.clone(), self.scan.clone()).await,
+            Binding::Free => return self.build_request(target, api, self.body.clone(), self.scan.clone()).await,
         };
         let scan = scan_body(api, &body).await?;
         Ok(UpstreamRequest {
-            back,
+            translator,
             dropped,
-            stripped: matches!(tie, Binding::Reasoning),
-            ..self.leg(target, api, body, scan).await?
+            stripped: matches!(binding, Binding::Reasoning),
+            ..self.build_request(target, api, body, scan).await?
         })
     }
 }

@@ -1,4 +1,4 @@
-//! One call, as the guards follow it from its arrival to its end.
+//! Tracks one call for the guards, from its arrival to its end.
 
 use std::sync::Arc;
 
@@ -12,18 +12,18 @@ use crate::call::Caller;
 use crate::limiter::Limiter;
 use crate::route::short_hash;
 
-/// Dollars that a token of a model with no known price weighs.
-const UNPRICED_TOKEN: f64 = 5e-6;
+/// Dollars per token that the guards assume for a model with no known price.
+const UNPRICED_USD_PER_TOKEN: f64 = 5e-6;
 
 pub(crate) struct GuardedCall {
     fleet: Arc<Limiter>,
     call: CallStart,
     user: Option<String>,
     arrived: Time,
-    /// Set once the guards have let it go: whether its reply is to be compared with earlier ones.
+    /// Set once the guards have admitted the call: whether its reply is to be compared with earlier ones.
     compares: Option<bool>,
     pub warning: Option<Warning>,
-    /// Its failure is the gateway's fault, or the provider's, whatever its class.
+    /// A failure of this call is the gateway's or the provider's fault, whatever its class.
     pub blameless: bool,
 }
 
@@ -34,7 +34,7 @@ fn combine<const N: usize>(parts: [u64; N]) -> u64 {
 impl GuardedCall {
     pub fn begin(fleet: &Arc<Limiter>, caller: &Caller) -> GuardedCall {
         let names = Names::of(caller, None);
-        let call = names.arrival(names.agent_id(), 0);
+        let call = names.call_start(names.agent_id(), 0);
         let arrived = fleet.with_state(|limiter_state, now| {
             limiter_state.guards().count_running(call.agent, true);
             now
@@ -47,13 +47,13 @@ impl GuardedCall {
         self.compares == Some(true)
     }
 
-    /// Takes from the body what the guards need, outside their lock.
+    /// Extracts what the guards need from the body, outside their lock.
     pub(super) fn read(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
         let (call, now) = (&mut self.call, self.arrived);
         call.length = body.len() as u64;
         if let Some(user) = &scan.user {
             self.user = Some(user.clone());
-            *call = Names::of(caller, Some(user)).arrival(call.agent, call.length);
+            *call = Names::of(caller, Some(user)).call_start(call.agent, call.length);
         }
         let (owner, history) = (call.caller, History::of(api, body, scan, now));
         let opening = || history.opening().map(|(digest, _)| digest);
@@ -72,7 +72,7 @@ impl GuardedCall {
         }
     }
 
-    /// Lets the call go, perhaps with a warning, or returns the stop that holds it.
+    /// Admits the call, perhaps with a warning, or returns the stop that blocks it.
     pub(super) fn judge(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
         let (call, replicas, mut tripped) = (&self.call, self.fleet.health().replicas, None);
         let judged = self.fleet.with_state(|limiter_state, now| {
@@ -90,7 +90,7 @@ impl GuardedCall {
                     if subject.name.is_some() {
                         return Err(Box::new(tripped.insert(limiter_state.stop(subject, owner, reason, now)).clone()));
                     }
-                    // Callers who cannot be told apart raise the alert, and are only slowed.
+                    // Anonymous callers cannot be told apart, so they raise the alert but are only slowed.
                     if limiter_state.guards().stop_of(subject.id, now).is_none() {
                         tripped = Some(limiter_state.stop(subject, owner, reason, now));
                     }
@@ -105,10 +105,10 @@ impl GuardedCall {
         judged.map(|(warning, compares)| (self.warning, self.compares) = (warning, Some(compares)))
     }
 
-    fn conduct(&self, Charge { usage, usd, lacks_price, .. }: Charge) -> CallEnd {
-        // A budget's cautious price would take a local model's work for a fortune wasted.
+    fn call_end(&self, Charge { usage, usd, lacks_price, .. }: Charge) -> CallEnd {
+        // Budgets assume a high price for unknown models, which would make a local model look like runaway spending.
         let tokens = usage.input.saturating_sub(usage.cache_read) as f64 + usage.output as f64;
-        let cost = if lacks_price { tokens * UNPRICED_TOKEN } else { usd };
+        let cost = if lacks_price { tokens * UNPRICED_USD_PER_TOKEN } else { usd };
         let CallStart { agent, caller, spender, prompt, conversation, .. } = self.call;
         CallEnd { agent, caller, spender, prompt, conversation, arrived: self.arrived, cost, ..CallEnd::default() }
     }
@@ -126,26 +126,26 @@ impl GuardedCall {
         };
         let unauthorized = failure == Some(Class::Auth);
         let exchange = self.exchange(reply).filter(|_| !unauthorized);
-        let conduct = CallEnd {
+        let call_end = CallEnd {
             mistake,
             overflowed,
             unauthorized,
             exchange,
             turn: self.call.turn,
-            ..self.conduct(spent.unwrap_or_default())
+            ..self.call_end(spent.unwrap_or_default())
         };
-        self.fleet.with_state(|limiter_state, now| limiter_state.observe(conduct, now));
+        self.fleet.with_state(|limiter_state, now| limiter_state.observe(call_end, now));
     }
 
     fn exchange(&self, reply: impl FnOnce() -> Option<u64>) -> Option<(u64, Option<(u64, u64)>)> {
         Some((self.call.length, if self.compares? { Some((self.call.prompt?, reply()?)) } else { None }))
     }
 
-    /// The caller has hung up. That costs money, but asking again for an answer that never began is no loop.
+    /// Reports that the caller disconnected. The cost counts, but a retry is not a loop if the answer never began.
     pub fn abandon(&self, spent: Charge, answer: Option<&[u8]>) {
         let exchange = answer.and_then(|answer| self.exchange(|| Some(answer_digest(answer, self.arrived))));
-        let conduct = CallEnd { exchange, ..self.conduct(spent) };
-        self.fleet.with_state(|limiter_state, now| limiter_state.observe(conduct, now));
+        let call_end = CallEnd { exchange, ..self.call_end(spent) };
+        self.fleet.with_state(|limiter_state, now| limiter_state.observe(call_end, now));
     }
 }
 

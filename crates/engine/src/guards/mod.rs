@@ -1,4 +1,4 @@
-//! Puts each call before the guards, which let it go, slow it or refuse it.
+//! Checks each call against the guards, which admit, slow or refuse it.
 
 mod guarded_call;
 mod subjects;
@@ -17,9 +17,9 @@ use tidegate_wire::{Api, Scan};
 use crate::call::{CallReporter, Caller, RetryState};
 use crate::{Engine, Event, Observer, Refusal};
 
-/// Seconds between a stopped `batch` call's looks at whether it may go on.
-const RECHECK: f64 = 0.5;
-/// The most that pacing takes of the time that a call may wait, which is at most half of its client's timeout.
+/// Seconds between checks of whether a stopped `batch` call may continue.
+const RECHECK_SECS: f64 = 0.5;
+/// The largest share of a call's remaining wait that pacing may use. That wait is at most half the client's timeout.
 const MAX_PACED_SHARE: f64 = 0.1;
 
 /// What a caller is told in `x-tidegate-warning`.
@@ -42,16 +42,16 @@ impl Engine {
     /// Slows a call that may be part of a runaway, and refuses one that is stopped. A `batch` call waits instead.
     pub(crate) async fn guard(
         &self,
-        CallReporter { watched, observers, .. }: &mut CallReporter,
+        CallReporter { guarded, observers, .. }: &mut CallReporter,
         caller: &Caller,
         api: Api,
         body: &Bytes,
         scan: &Scan,
         retries: &mut RetryState,
     ) -> Result<(), Refusal> {
-        let Some(watched) = watched else { return Ok(()) };
-        watched.read(caller, api, body, scan);
-        while let Err(stop) = watched.judge(caller) {
+        let Some(guarded) = guarded else { return Ok(()) };
+        guarded.read(caller, api, body, scan);
+        while let Err(stop) = guarded.judge(caller) {
             let left = stop.until.since(self.fleet.now());
             let waits = caller.profile.priority == Priority::Batch;
             if waits {
@@ -59,19 +59,19 @@ impl Engine {
             }
             if !waits
                 || retries.allowance.wait_left() == 0.0
-                || !self.wait(retries, RECHECK.min(left).min(retries.allowance.wait_left()), body.len()).await
+                || !self.wait(retries, RECHECK_SECS.min(left).min(retries.allowance.wait_left()), body.len()).await
             {
                 let message = format!(
                     "{} is stopped for {left:.0} s more, for {}; the dashboard can lift that",
                     subject_text(&stop.subject),
                     stop.reason
                 );
-                // A `batch` caller is to go on waiting, which its SDK's retry does.
+                // A `batch` caller should keep waiting, so its SDK is told to retry.
                 let refusal = Refusal::new(Class::Guard, message);
                 return Err(if waits { refusal.retry_after(left.min(1.0)) } else { refusal.not_before(left) });
             }
         }
-        if let Some(Warning { delay, .. }) = &mut watched.warning {
+        if let Some(Warning { delay, .. }) = &mut guarded.warning {
             *delay = delay.min(MAX_PACED_SHARE * retries.allowance.wait_left());
             if *delay > 0.0 {
                 observers.observe(&Event::Held { why: "a guard is slowing its caller" });
@@ -81,7 +81,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Must not fail a call: it spends a copy of the call's allowance, and a full queue or a shutdown ends it.
+    /// Delays a call but never fails it: the delay uses a copy of the call's allowance, and a full queue or a shutdown
+    /// ends it early.
     async fn pace(&self, mut retries: RetryState, seconds: f64, body_bytes: usize) {
         let mut waiting = pin!(self.wait(&mut retries, seconds, body_bytes));
         poll_fn(|cx| if self.is_leaving() { Poll::Ready(false) } else { waiting.as_mut().poll(cx) }).await;
@@ -95,8 +96,8 @@ impl Engine {
         })
     }
 
-    /// Lets everything of this name go on, and all that is stopped under an agent or key of this name. Says whether
-    /// anything was stopped.
+    /// Lifts the stops on every subject of this name, and on every subject under an agent or Tidegate key of this name.
+    /// Returns whether there were any.
     pub fn reset_guards(&self, name: &str) -> bool {
         self.fleet.with_state(|limiter_state, now| {
             let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);

@@ -1,11 +1,12 @@
-//! Whom a call is put down to, and what a guard stops on its account. A key is never stopped, since many may use it.
+//! Decides whom a call is attributed to, and what a guard stops. A key is never stopped, since many callers may share
+//! it.
 
 use tidegate_policy::{CallStart, Culprit, Reason, Subject};
 
 use crate::call::Caller;
 use crate::route::short_hash;
 
-/// Of a user's id, where it is shown.
+/// How much of a user's id is shown.
 const MAX_USER_CHARS: usize = 64;
 
 pub(crate) fn subject_text(subject: &Subject) -> String {
@@ -20,7 +21,7 @@ pub(crate) fn subject_text(subject: &Subject) -> String {
 /// A kind and a name.
 type Name<'a> = (&'static str, &'a str);
 
-/// The names that a call goes by.
+/// The names that a call can be attributed to: agent, task and user.
 pub(super) struct Names<'a> {
     caller: &'a Caller,
     user: Option<&'a str>,
@@ -50,7 +51,8 @@ impl<'a> Names<'a> {
         self.caller.agent.as_deref().map(|name| ("agent", name)).or(self.task())
     }
 
-    /// Set if the caller is narrower than its agent. New names in its headers do not free a pinned key of a loop.
+    /// The task or user, if one identifies the caller more narrowly than its agent. A pinned Tidegate key's task is
+    /// ignored, so that a new task name cannot evade loop detection.
     fn narrower(&self) -> Option<Name<'a>> {
         self.task().filter(|_| !self.caller.is_pinned()).or(self.user())
     }
@@ -68,7 +70,7 @@ impl<'a> Names<'a> {
         self.agent().map_or(self.caller.tenant, |name| self.id(name))
     }
 
-    pub fn arrival(&self, agent: u64, length: u64) -> CallStart {
+    pub fn call_start(&self, agent: u64, length: u64) -> CallStart {
         let id = |name: Option<Name>| name.map_or(agent, |name| self.id(name));
         let (caller, spender) = (id(self.narrower()), id(self.spender()));
         CallStart { agent, caller, spender, agent_is_one: self.agent_is_one(), length, ..CallStart::default() }
@@ -82,12 +84,12 @@ impl<'a> Names<'a> {
         Subject { id, name: name.map(shown), under: self.caller.agent.clone().filter(|_| !is_own) }
     }
 
-    /// What to stop, and whose record holds the evidence.
+    /// Returns the subject to stop, and the id whose guard state holds the evidence.
     pub fn blame(&self, call: &CallStart, culprit: Culprit, reason: Reason) -> (Subject, u64) {
         let agent = self.agent().filter(|_| call.agent_is_one);
         let caller = self.narrower().or(agent);
         let unnamed = |kind, id: u64| self.subject(id, Some((kind, &format!("{id:016x}"))));
-        // A program that is stuck is stopped whole. One that is rejected can still send a mended request.
+        // A looping program is stopped entirely. One whose request keeps being rejected can still send a corrected one.
         let is_rejected = matches!(reason, Reason::SameRejection { .. } | Reason::Overflow { .. });
         let program = caller.filter(|(kind, _)| *kind != "user" && !is_rejected);
         match (culprit, program) {

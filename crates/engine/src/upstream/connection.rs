@@ -1,7 +1,7 @@
-//! One connection, driven by the task that uses it.
+//! One HTTP connection, driven by the task that uses it.
 //!
-//! hyper's connection and a reply's body wake each other for every chunk. Here both are in one task, where that would
-//! have the whole task polled again for nothing. So only a wake that comes while the task is away reaches it.
+//! hyper's connection and a reply's body wake each other for every chunk. Here both run in one task, so each such wake
+//! would poll the whole task again for nothing. A wake is therefore forwarded only while the task is parked.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,13 +15,13 @@ use parking_lot::Mutex;
 use super::Io;
 use crate::Payload;
 
-/// The task waits to be woken.
-const AWAY: u8 = 0;
+/// The task is waiting to be woken.
+const PARKED: u8 = 0;
 const DRIVING: u8 = 1;
 /// The connection has more to do.
-const RUNG: u8 = 2;
-/// After this many the task yields, since the wakes may be a plea to let others run.
-const MOST_ROUNDS: usize = 3;
+const WOKEN: u8 = 2;
+/// After this many rounds the task yields, since the wakes may be requests to let other tasks run.
+const MAX_ROUNDS: usize = 3;
 
 struct WakeSignal {
     state: AtomicU8,
@@ -30,7 +30,7 @@ struct WakeSignal {
 
 impl Wake for WakeSignal {
     fn wake(self: Arc<Self>) {
-        if self.state.swap(RUNG, SeqCst) == AWAY {
+        if self.state.swap(WOKEN, SeqCst) == PARKED {
             self.task.lock().wake_by_ref();
         }
     }
@@ -40,47 +40,47 @@ pub(super) struct HttpConnection {
     pub sender: SendRequest<Payload>,
     /// `None` once the connection has closed.
     driver: Option<Pin<Box<dyn Future<Output = hyper::Result<()>> + Send>>>,
-    bell: Arc<WakeSignal>,
-    ringer: Waker,
+    signal: Arc<WakeSignal>,
+    waker: Waker,
 }
 
 impl HttpConnection {
     pub async fn open(io: Box<dyn Io>) -> hyper::Result<HttpConnection> {
         let (sender, connection) = handshake(TokioIo::new(io)).await?;
-        let bell = Arc::new(WakeSignal { state: AtomicU8::new(RUNG), task: Mutex::new(Waker::noop().clone()) });
+        let signal = Arc::new(WakeSignal { state: AtomicU8::new(WOKEN), task: Mutex::new(Waker::noop().clone()) });
         Ok(HttpConnection {
             sender,
             driver: Some(Box::pin(connection.with_upgrades())),
-            ringer: bell.clone().into(),
-            bell,
+            waker: signal.clone().into(),
+            signal,
         })
     }
 
     fn drive(&mut self) {
-        self.bell.state.store(DRIVING, SeqCst);
-        self.driver.take_if(|driver| driver.as_mut().poll(&mut Context::from_waker(&self.ringer)).is_ready());
+        self.signal.state.store(DRIVING, SeqCst);
+        self.driver.take_if(|driver| driver.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready());
     }
 
-    /// Polls `fed`, which only this connection can make ready, and drives the connection for it.
-    pub fn poll<T>(&mut self, cx: &mut Context, mut fed: impl FnMut(&mut Context) -> Poll<T>) -> Poll<T> {
-        let unheard = &mut Context::from_waker(Waker::noop());
-        if self.bell.state.load(SeqCst) != AWAY {
-            if let ready @ Poll::Ready(_) = fed(unheard) {
+    /// Polls `poll_output`, which only this connection can make ready, and drives the connection meanwhile.
+    pub fn poll<T>(&mut self, cx: &mut Context, mut poll_output: impl FnMut(&mut Context) -> Poll<T>) -> Poll<T> {
+        let noop_cx = &mut Context::from_waker(Waker::noop());
+        if self.signal.state.load(SeqCst) != PARKED {
+            if let ready @ Poll::Ready(_) = poll_output(noop_cx) {
                 return ready;
             }
         } else {
-            self.bell.task.lock().clone_from(cx.waker());
-            if self.bell.state.load(SeqCst) == AWAY {
+            self.signal.task.lock().clone_from(cx.waker());
+            if self.signal.state.load(SeqCst) == PARKED {
                 return Poll::Pending;
             }
         }
-        for _ in 0..MOST_ROUNDS {
+        for _ in 0..MAX_ROUNDS {
             self.drive();
-            if let ready @ Poll::Ready(_) = fed(unheard) {
+            if let ready @ Poll::Ready(_) = poll_output(noop_cx) {
                 return ready;
             }
-            self.bell.task.lock().clone_from(cx.waker());
-            if self.bell.state.compare_exchange(DRIVING, AWAY, SeqCst, SeqCst).is_ok() {
+            self.signal.task.lock().clone_from(cx.waker());
+            if self.signal.state.compare_exchange(DRIVING, PARKED, SeqCst, SeqCst).is_ok() {
                 return Poll::Pending;
             }
         }
@@ -90,8 +90,8 @@ impl HttpConnection {
 
     pub fn is_reusable(&mut self) -> bool {
         self.drive();
-        // An idle connection must not keep its last task's memory.
-        *self.bell.task.lock() = Waker::noop().clone();
+        // Drop the waker, so that an idle connection does not keep its last task allocated.
+        *self.signal.task.lock() = Waker::noop().clone();
         self.driver.is_some() && self.sender.is_ready()
     }
 }

@@ -1,7 +1,7 @@
-//! Keeps connections to one origin.
+//! A connection pool for each origin.
 //!
-//! A connection is driven by the task that uses it, not by one of its own. That spares a task switch for every chunk,
-//! and dropping a call closes its connection, which is how a provider learns that it may stop.
+//! A connection is driven by the task that uses it, not by a task of its own. That saves a task switch for every chunk.
+//! Dropping a call also closes its connection, which tells the provider to stop.
 
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
@@ -27,22 +27,22 @@ use crate::config::{Provider, Settings};
 use crate::{BoxError, Payload};
 
 /// Under the minute after which load balancers commonly close an idle connection.
-const IDLE: Duration = Duration::from_secs(50);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 const REAP_INTERVAL: Duration = Duration::from_secs(5);
-const LARGEST_FETCHED: usize = 64 << 20;
-const MOST_IDLE: usize = 1024;
-/// From this many on, origins that no provider has any more are closed.
+const MAX_FETCH_BYTES: usize = 64 << 20;
+const MAX_IDLE_CONNECTIONS: usize = 1024;
+/// Once this many origins are known, those that no provider uses are dropped.
 const MANY_ORIGINS: usize = 64;
 
 #[derive(Debug)]
 pub(crate) enum SendError {
     /// The provider never saw the request.
     NotSent { cause: String, permanent: bool },
-    /// It may have.
+    /// The provider may have seen the request.
     Broken { cause: String },
 }
 
-/// An error with its causes.
+/// Formats an error with its chain of causes.
 pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
@@ -66,13 +66,14 @@ impl Origins {
         Origins { dial, known: Mutex::default() }
     }
 
-    /// Closes the connections that have idled too long, and those that the provider has closed. At the end, closes all.
+    /// Periodically closes connections that have idled too long or that the provider has closed. Closes all at
+    /// shutdown.
     pub async fn reap(self: Arc<Self>, mut closing: oneshot::Receiver<()>) {
         let mut is_open = true;
         while is_open {
             is_open = timeout(REAP_INTERVAL, &mut closing).await.is_err();
             for origin in self.known.lock().values() {
-                origin.idle.lock().retain_mut(|(link, since)| is_open && since.elapsed() < IDLE && link.is_reusable());
+                origin.idle.lock().retain_mut(|(connection, since)| is_open && since.elapsed() < IDLE_TIMEOUT && connection.is_reusable());
             }
         }
     }
@@ -99,19 +100,19 @@ impl Origin {
 
     fn reuse(&self) -> Option<HttpConnection> {
         loop {
-            let (mut link, since) = self.idle.lock().pop_back()?;
-            if since.elapsed() < IDLE && link.is_reusable() {
-                return Some(link);
+            let (mut connection, since) = self.idle.lock().pop_back()?;
+            if since.elapsed() < IDLE_TIMEOUT && connection.is_reusable() {
+                return Some(connection);
             }
         }
     }
 
-    fn keep(&self, link: HttpConnection) {
+    fn keep(&self, connection: HttpConnection) {
         let (mut idle, now) = (self.idle.lock(), Instant::now());
-        while idle.len() >= MOST_IDLE || idle.front().is_some_and(|(_, since)| now - *since >= IDLE) {
+        while idle.len() >= MAX_IDLE_CONNECTIONS || idle.front().is_some_and(|(_, since)| now - *since >= IDLE_TIMEOUT) {
             idle.pop_front();
         }
-        idle.push_back((link, now));
+        idle.push_back((connection, now));
     }
 
     async fn connect(&self) -> Result<HttpConnection, SendError> {
@@ -130,15 +131,15 @@ impl Origin {
         mut on_connected: impl FnMut(),
     ) -> Result<Response<Download>, SendError> {
         loop {
-            let (mut link, reused) = match self.reuse() {
-                Some(link) => (link, true),
+            let (mut connection, reused) = match self.reuse() {
+                Some(connection) => (connection, true),
                 None => (Box::pin(self.connect()).await?, false),
             };
             on_connected();
-            // Only the connection wakes this task, so Tokio must not put off a reply that is there.
-            let mut sending = pin!(unconstrained(link.sender.try_send_request(request)));
-            match poll_fn(|cx| link.poll(cx, |cx| sending.as_mut().poll(cx))).await {
-                Ok(reply) => return Ok(reply.map(|body| Download { body, link: Some(link), origin: self.clone() })),
+            // Only the connection wakes this task, so Tokio's cooperative budget must not defer a reply that is ready.
+            let mut sending = pin!(unconstrained(connection.sender.try_send_request(request)));
+            match poll_fn(|cx| connection.poll(cx, |cx| sending.as_mut().poll(cx))).await {
+                Ok(reply) => return Ok(reply.map(|body| Download { body, connection: Some(connection), origin: self.clone() })),
                 Err(mut error) => match error.take_message() {
                     // The provider had closed an idle connection, and nothing was written to it.
                     Some(unsent) if reused => request = unsent,
@@ -153,26 +154,26 @@ impl Origin {
 pub async fn fetch(
     dial: Arc<dyn Dial>,
     request: Request<Bytes>,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<Response<Bytes>, BoxError> {
     let (mut head, body) = request.into_parts();
     let (scheme, authority) = head.uri.scheme().zip(head.uri.authority()).ok_or("the URL names no host")?;
-    let origin = Origin::new(&format!("{scheme}://{authority}").parse()?, dial, patience);
+    let origin = Origin::new(&format!("{scheme}://{authority}").parse()?, dial, time_limit);
     head.headers.insert(HOST, authority.as_str().parse()?);
     head.uri = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse()?;
     let exchange = async {
         let sent = origin.send(Request::from_parts(head, Payload::Whole(body)), || ()).await;
         let (head, body) =
             sent.map_err(|(SendError::NotSent { cause, .. } | SendError::Broken { cause })| cause)?.into_parts();
-        Ok(Response::from_parts(head, Limited::new(body, LARGEST_FETCHED).collect().await?.to_bytes()))
+        Ok(Response::from_parts(head, Limited::new(body, MAX_FETCH_BYTES).collect().await?.to_bytes()))
     };
-    timeout(patience, exchange).await.map_err(|_| format!("no answer within {patience:?}"))?
+    timeout(time_limit, exchange).await.map_err(|_| format!("no answer within {time_limit:?}"))?
 }
 
 /// A reply's body. Its connection is used again if it is read to the end, and closed otherwise.
 pub(crate) struct Download {
     body: Incoming,
-    link: Option<HttpConnection>,
+    connection: Option<HttpConnection>,
     origin: Arc<Origin>,
 }
 
@@ -183,12 +184,12 @@ impl Body for Download {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let this = &mut *self;
         let mut next = |cx: &mut Context| Pin::new(&mut this.body).poll_frame(cx);
-        let polled = if let Some(link) = &mut this.link { link.poll(cx, next) } else { next(cx) };
+        let polled = if let Some(connection) = &mut this.connection { connection.poll(cx, next) } else { next(cx) };
         if (matches!(polled, Poll::Ready(None)) || this.body.is_end_stream())
-            && let Some(mut link) = this.link.take()
-            && link.is_reusable()
+            && let Some(mut connection) = this.connection.take()
+            && connection.is_reusable()
         {
-            this.origin.keep(link);
+            this.origin.keep(connection);
         }
         polled
     }
