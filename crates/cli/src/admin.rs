@@ -11,7 +11,7 @@ use tidegate_engine::config::BaseUrl;
 use tidegate_engine::config::environment::variable;
 use tidegate_engine::{Network, fetch};
 
-use crate::text::plain;
+use crate::text::sanitize;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -27,7 +27,7 @@ pub struct AdminApi {
 }
 
 impl AdminApi {
-    pub fn at(GatewayUrl { url }: GatewayUrl) -> anyhow::Result<AdminApi> {
+    pub fn new(GatewayUrl { url }: GatewayUrl) -> anyhow::Result<AdminApi> {
         let url = url.or_else(|| variable("TIDEGATE_URL")).unwrap_or("http://127.0.0.1:8787".into());
         Ok(AdminApi { base: url.parse().context("the gateway's address")? })
     }
@@ -52,7 +52,7 @@ impl AdminApi {
         let reply = reply.map_err(|error| anyhow!("{error}; is `tidegate serve` running? --url names another"))?;
         let body = serde_json::from_slice(reply.body()).ok().filter(Value::is_object);
         let body = body.with_context(|| format!("{base} is not a Tidegate gateway"))?;
-        let message = plain(body["error"]["message"].as_str().unwrap_or_default().trim_start_matches("Tidegate: "));
+        let message = sanitize(body["error"]["message"].as_str().unwrap_or_default().trim_start_matches("Tidegate: "));
         match reply.status().as_u16() {
             200 => Ok(body),
             401 | 403 => bail!("{message}; the key goes in TIDEGATE_KEY"),

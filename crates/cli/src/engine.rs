@@ -1,4 +1,4 @@
-//! Starts an engine as every command does.
+//! Engine startup that the commands share.
 
 use std::sync::Arc;
 
@@ -20,6 +20,7 @@ pub async fn start_engine(settings: Settings, observer: Arc<dyn Observer>) -> an
         .await?)
 }
 
+/// Starts an engine and binds its listen address.
 pub async fn open(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
     let address = settings.listen;
     let engine = start_engine(settings, observer).await?;
@@ -32,9 +33,9 @@ pub async fn open(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Re
     }
 }
 
-/// Each call holds two sockets, and the usual default of 1,024 is one modest fleet.
+/// Raises the limit on open files. Each call holds two sockets, so a modest fleet exceeds the usual default of 1,024.
 pub fn allow_many_connections() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // macOS reports no maximum, but refuses more than this.
+    // macOS reports no hard limit, but rejects values above 10,240.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: current.max(maximum.or(Some(10_240))), maximum });
 }

@@ -1,4 +1,4 @@
-//! `tidegate keys`.
+//! `tidegate keys`: creates, lists and revokes Tidegate keys.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use tidegate_engine::config::Sources;
 use tidegate_engine::keys::{KeyEntry, KeyFile, Role};
 use tidegate_policy::{BudgetPeriod, Priority};
 
-use crate::text::{print, table, word};
+use crate::text::{print, table, variant_name};
 
 #[derive(Args)]
 pub struct Keys {
@@ -45,7 +45,7 @@ enum Action {
 struct New {
     name: String,
     /// agent calls models, viewer reads the dashboard and metrics, admin also decides and resets
-    #[arg(long, default_value = "agent", value_parser = named::<Role>)]
+    #[arg(long, default_value = "agent", value_parser = parse_variant::<Role>)]
     role: Role,
     /// A route or model that it may ask for, with * and ?. Repeat it for more [default: all]
     #[arg(long = "route", value_name = "PATTERN")]
@@ -54,7 +54,7 @@ struct New {
     #[arg(long, value_name = "PATTERN")]
     except: Vec<String>,
     /// Its highest profile: interactive, standard or batch [default: interactive]
-    #[arg(long, value_name = "PROFILE", value_parser = named::<Priority>)]
+    #[arg(long, value_name = "PROFILE", value_parser = parse_variant::<Priority>)]
     max_profile: Option<Priority>,
     /// A budget in US dollars
     #[arg(long)]
@@ -63,7 +63,7 @@ struct New {
     #[arg(long)]
     tokens: Option<u64>,
     /// The budget's period: hour, day or month [default: day]
-    #[arg(long, requires = "budget", value_parser = named::<BudgetPeriod>)]
+    #[arg(long, requires = "budget", value_parser = parse_variant::<BudgetPeriod>)]
     period: Option<BudgetPeriod>,
     /// Trust its callers' own names for agents' budgets and guards. Otherwise the key is one agent
     #[arg(long)]
@@ -73,7 +73,7 @@ struct New {
     passthrough: bool,
 }
 
-fn named<T: DeserializeOwned>(name: &str) -> serde_json::Result<T> {
+fn parse_variant<T: DeserializeOwned>(name: &str) -> serde_json::Result<T> {
     serde_json::from_value(name.into())
 }
 
@@ -82,14 +82,14 @@ fn row(key: &KeyEntry) -> [String; 7] {
     let except = key.except.iter().map(|target| format!(", not {target}")).collect::<String>();
     let amounts =
         key.usd.map(|usd| format!("${usd}")).into_iter().chain(key.tokens.map(|count| format!("{count} tokens")));
-    let budget = key.period.map(|period| format!("{} / {}", amounts.collect::<Vec<_>>().join(", "), word(period)));
+    let budget = key.period.map(|period| format!("{} / {}", amounts.collect::<Vec<_>>().join(", "), variant_name(period)));
     let flags = [(key.shared, "shared"), (key.passthrough, "passthrough")].into_iter().filter(|(set, _)| *set);
     let for_agent = |text: String| if key.role == Role::Agent { text } else { String::new() };
     [
         key.name.clone(),
-        word(key.role),
+        variant_name(key.role),
         for_agent(routes + &except),
-        for_agent(word(key.max_profile.unwrap_or(Priority::Interactive))),
+        for_agent(variant_name(key.max_profile.unwrap_or(Priority::Interactive))),
         budget.unwrap_or_default(),
         key.created.clone().unwrap_or_default(),
         flags.map(|(_, name)| name).collect::<Vec<_>>().join(", "),

@@ -1,4 +1,6 @@
-//! The `tidegate` command.
+//! The `tidegate` command, as a library that both the binary and the Python package run.
+//!
+//! Start with [`main`] and the `Command` enum. Most subcommands have a module of the same name.
 
 mod admin;
 mod batch;
@@ -75,7 +77,7 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidegate", &mut script);
-            text::unless_closed(std::io::stdout().write_all(&script))?;
+            text::ignore_broken_pipe(std::io::stdout().write_all(&script))?;
         }
         Command::Sim(arguments) => sim::run(arguments).await?,
         Command::Batch(arguments) => return batch::run(&arguments).await,
@@ -86,10 +88,10 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-/// Runs the command, whose own name is the first of `arguments`, and returns its exit code.
+/// Runs the command and returns its exit code. The first of `arguments` is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> u8 {
     let command = Cli::parse_from(arguments).command;
-    // On one core, a scheduler built for many only adds cost.
+    // On a single core, the multi-threaded scheduler only adds overhead.
     let mut builder = match std::thread::available_parallelism().map_or(1, usize::from) {
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
@@ -97,7 +99,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> 
     let runtime =
         signals::survive_file_size_limit().and_then(|()| builder.enable_all().build()).map_err(anyhow::Error::from);
     runtime.and_then(|runtime| runtime.block_on(execute(command, connect))).unwrap_or_else(|error| {
-        // Standard error may be a file on a full disk.
+        // `eprintln!` would panic if standard error is a file on a full disk.
         let _ = writeln!(std::io::stderr(), "tidegate: {error:#}");
         1
     })

@@ -1,3 +1,5 @@
+//! The `tidegate` binary. The commands are implemented in `lib.rs`.
+
 use std::process::ExitCode;
 
 #[global_allocator]

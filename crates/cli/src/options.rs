@@ -1,4 +1,4 @@
-//! The flags that `serve`, `run`, `batch` and `check` share, and the settings that they come to.
+//! The flags that `serve`, `run`, `batch` and `check` share, and how they become `Settings`.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -45,7 +45,7 @@ impl Options {
     }
 }
 
-/// Those of `serve` and `check`.
+/// The flags of `serve` and `check`.
 #[derive(Args)]
 pub struct Serving {
     #[command(flatten)]
@@ -56,7 +56,7 @@ pub struct Serving {
 }
 
 impl Serving {
-    /// With providers in the file, calls go to those alone.
+    /// Reads the settings. The built-in vendors are added only if no provider is configured.
     pub fn settings(&self) -> anyhow::Result<Settings> {
         let mut settings = self.options.settings()?;
         settings.keys = self.keys.clone().or(settings.keys);
@@ -66,10 +66,10 @@ impl Serving {
         Ok(settings)
     }
 
-    /// The effective settings, once the files that they name have been read too.
+    /// Returns the effective settings, after checking that the keys and TLS files that they name can be loaded.
     pub fn check(&self) -> anyhow::Result<Settings> {
         let settings = self.settings()?;
-        let security = ListenerSecurity::of(&settings).map_err(anyhow::Error::msg)?;
+        let security = ListenerSecurity::from_settings(&settings).map_err(anyhow::Error::msg)?;
         Ok(Settings { keys: security.keys_file().map(Into::into), ..settings })
     }
 }

@@ -1,4 +1,4 @@
-//! `tidegate reset`: has the pools start afresh.
+//! `tidegate reset`: clears the pools' learned limits, pauses and breakers.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use tidegate_engine::config::{Settings, Sources};
 use tidegate_engine::{Dependencies, Engine, Event};
 
 use crate::admin::{AdminApi, GatewayUrl};
-use crate::text::{plain, print};
+use crate::text::{sanitize, print};
 
 #[derive(Args)]
 #[command(after_help = "A gateway with keys wants an admin's in TIDEGATE_KEY.")]
@@ -44,11 +44,11 @@ pub async fn run(Arguments { pool, url, data_dir, redis }: Arguments) -> anyhow:
     let pools: Vec<String> = if data_dir.is_some() || redis.is_some() {
         reset_store(Sources { file: None, data_dir, redis }, pool.as_deref()).await?
     } else {
-        let mut reply = AdminApi::at(url)?.post("reset", json!({"pool": pool})).await?;
+        let mut reply = AdminApi::new(url)?.post("reset", json!({"pool": pool})).await?;
         serde_json::from_value(reply["pools"].take()).context("the gateway's reply")?
     };
     print(false, &pools, |pools| match pools.is_empty() {
         true => "There is no pool yet.\n".into(),
-        false => pools.iter().map(|name| format!("Reset {}\n", plain(name))).collect(),
+        false => pools.iter().map(|name| format!("Reset {}\n", sanitize(name))).collect(),
     })
 }

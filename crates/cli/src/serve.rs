@@ -1,4 +1,4 @@
-//! `tidegate serve`.
+//! `tidegate serve`: runs the gateway. `SIGHUP` reloads the configuration, and `SIGINT` or `SIGTERM` starts a drain.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +11,11 @@ use tidegate_tasks::temporal::TemporalClient;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::options::Serving;
-use crate::signals::Stop;
+use crate::signals::StopSignals;
 use crate::{Connect, engine, log};
 
-/// How long calls in flight get to finish, which is as long as the SDKs wait for one.
-const DRAIN: Duration = Duration::from_secs(600);
+/// How long calls in flight get to finish at shutdown. It matches the SDKs' request timeout.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 pub struct Arguments {
@@ -40,12 +40,12 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<()> {
     let Arguments { serving, log_format, log_calls, record_prompts, temporal, namespace } = arguments;
     let settings = serving.settings()?;
-    let security = ListenerSecurity::of(&settings).map_err(anyhow::Error::msg)?;
+    let security = ListenerSecurity::from_settings(&settings).map_err(anyhow::Error::msg)?;
     let temporal = match temporal {
         Some(address) => Some(TemporalClient::new(connect(address.clone(), namespace).await?, &address, wall_time)),
         None => None,
     };
-    let (mut stop, mut hangup) = (Stop::catch()?, signal(SignalKind::hangup())?);
+    let (mut stop, mut hangup) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
     let _log = log::start(log_format);
     let traces = Traces::from_env();
     engine::allow_many_connections();
@@ -69,10 +69,10 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
         }
     };
     let stopping = async {
-        stop.asked().await;
+        stop.requested().await;
         tracing::info!("finishing the calls in flight; signal again to stop at once");
         engine.begin_leaving();
-        tokio::select! { _ = tokio::time::timeout(DRAIN, gateway.drain()) => {}, () = stop.asked() => {} }
+        tokio::select! { _ = tokio::time::timeout(DRAIN_TIMEOUT, gateway.drain()) => {}, () = stop.requested() => {} }
     };
     tokio::select! { never = gateway.serve(listener) => match never {}, () = reloading => {}, () = stopping => {} }
     let is_saved = engine.close().await;

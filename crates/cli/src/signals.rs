@@ -1,24 +1,25 @@
-//! Signals that would end the process.
+//! Handles signals that would otherwise kill the process.
 
 use std::sync::Arc;
 
 use signal_hook::consts::SIGXFSZ;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Makes a write past `ulimit -f` fail as on a full disk. Unlike ignoring the signal, this does not pass to children.
+/// Catches `SIGXFSZ`, so that a write past `ulimit -f` fails as on a full disk. Ignoring the signal would also work,
+/// but child processes would inherit that.
 pub fn survive_file_size_limit() -> std::io::Result<()> {
     signal_hook::flag::register(SIGXFSZ, Arc::default()).map(drop)
 }
 
-pub struct Stop(Signal, Signal);
+pub struct StopSignals(Signal, Signal);
 
-impl Stop {
-    pub fn catch() -> std::io::Result<Stop> {
-        Ok(Stop(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
+impl StopSignals {
+    pub fn catch() -> std::io::Result<StopSignals> {
+        Ok(StopSignals(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
     }
 
-    /// Ends at the next Ctrl-C or `SIGTERM`.
-    pub async fn asked(&mut self) {
+    /// Waits for the next Ctrl-C or `SIGTERM`.
+    pub async fn requested(&mut self) {
         tokio::select! { _ = self.0.recv() => (), _ = self.1.recv() => () }
     }
 }

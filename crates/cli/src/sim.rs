@@ -1,4 +1,4 @@
-//! `tidegate sim`.
+//! `tidegate sim`: runs a simulated provider.
 
 use std::net::SocketAddr;
 

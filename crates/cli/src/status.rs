@@ -10,9 +10,9 @@ use tidegate_monitor::{Agent, PoolView};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
-use crate::text::{plain, print, relative, table, word};
+use crate::text::{sanitize, print, relative, table, variant_name};
 
-const BAR: f64 = 20.0;
+const BAR_WIDTH: f64 = 20.0;
 
 #[derive(Args)]
 #[command(after_help = "A gateway with keys wants a viewer's or an admin's in TIDEGATE_KEY.")]
@@ -43,20 +43,20 @@ fn pool(pool: &PoolView) -> String {
         Some(format!("{} running, {} waiting", pool.in_flight, pool.waiting)),
         waited,
         pool.binding.as_ref().filter(|binding| binding.holding).map(|binding| format!("held by {}", binding.text)),
-        (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", word(pool.breaker))),
+        (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", variant_name(pool.breaker))),
         (pool.paused_seconds >= 1.0).then(|| format!("paused for {:.0} s more", pool.paused_seconds)),
         pool.exhausted.then(|| "quota or credit used up".into()),
         pool.key_rejected.then(|| "the provider rejects the gateway's key".into()),
         pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
     ];
-    let mut text = format!("{}: {}\n", plain(&pool.name), facts.into_iter().flatten().collect::<Vec<_>>().join(", "));
+    let mut text = format!("{}: {}\n", sanitize(&pool.name), facts.into_iter().flatten().collect::<Vec<_>>().join(", "));
     for (index, limit) in pool.limits.iter().enumerate() {
         let (share, binds) =
             (limit.used / limit.amount.max(1.0), pool.binding.as_ref().and_then(|binding| binding.limit));
         text += &format!(
             "  {} [{:20}] {:3.0}% of {} {} ({})\n",
             if binds == Some(index) { ">" } else { " " },
-            "#".repeat((share.min(1.0) * BAR).round() as usize),
+            "#".repeat((share.min(1.0) * BAR_WIDTH).round() as usize),
             share * 100.0,
             HumanCount(limit.amount as u64),
             limit.period.as_ref().map_or("calls at once".into(), |period| format!("{}/{period}", limit.resource)),
@@ -65,7 +65,7 @@ fn pool(pool: &PoolView) -> String {
     }
     let users = pool.users.iter().map(|user| format!("{} {}", name(&user.name), HumanCount(user.tokens)));
     let users = users.collect::<Vec<_>>().join(", ");
-    if users.is_empty() { text } else { text + &format!("    tokens in the last minute: {}\n", plain(&users)) }
+    if users.is_empty() { text } else { text + &format!("    tokens in the last minute: {}\n", sanitize(&users)) }
 }
 
 fn name(name: &Option<Box<str>>) -> String {
@@ -85,8 +85,8 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
     let (totals, text) = (status.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
     let head = format!(
         "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.2}\n",
-        plain(&status.version),
-        plain(&status.health.status),
+        sanitize(&status.version),
+        sanitize(&status.health.status),
         status.health.replicas,
         relative(status.started_at),
         status.in_flight,
@@ -123,7 +123,7 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
 }
 
 pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()> {
-    let api = AdminApi::at(url)?;
+    let api = AdminApi::new(url)?;
     let mut all = api.get(&format!("status?limit={limit}")).await?;
     let lists = [
         ("agents", "agents", "agents"),

@@ -1,4 +1,4 @@
-//! Adds up the engine's events for a summary.
+//! Aggregates the engine's events into the summary that `tidegate run` prints at exit.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
@@ -7,16 +7,17 @@ use indicatif::HumanCount;
 use tidegate_engine::Event;
 use tidegate_policy::{Charge, Class, Limit, Period, Resource};
 
-use crate::text::plain;
+use crate::text::sanitize;
 
-const MOST_LINES: usize = 20;
+const MAX_LINES: usize = 20;
 
 #[derive(Default)]
 pub struct RunSummary {
     pub answered: u64,
     abandoned: u64,
-    /// How many calls failed in each way, and the last thing said about it.
+    /// The number of failed calls for each error class.
     failed: BTreeMap<Class, u64>,
+    /// The latest error message for each class.
     causes: BTreeMap<Class, String>,
     retries: u64,
     throttles: u64,
@@ -48,12 +49,12 @@ impl RunSummary {
             Event::Abandoned { .. } => self.abandoned += 1,
             Event::LimitLearned { target, limit } => {
                 let key = (target.to_owned(), limit.resource, limit.period);
-                if self.limits.len() < MOST_LINES || self.limits.contains_key(&key) {
+                if self.limits.len() < MAX_LINES || self.limits.contains_key(&key) {
                     self.limits.insert(key, limit);
                 }
             }
             Event::Replayed => self.replayed += 1,
-            Event::Alert { text, .. } if self.alerts.len() < MOST_LINES => self.alerts.push(plain(text)),
+            Event::Alert { text, .. } if self.alerts.len() < MAX_LINES => self.alerts.push(sanitize(text)),
             _ => {}
         }
     }
@@ -97,7 +98,7 @@ impl Display for RunSummary {
                 f,
                 "  {count} {}{}",
                 class.name(),
-                cause.map(|cause| format!(": {}", plain(cause))).unwrap_or_default()
+                cause.map(|cause| format!(": {}", sanitize(cause))).unwrap_or_default()
             )?;
         }
         self.alerts.iter().try_for_each(|text| writeln!(f, "  alert: {text}"))

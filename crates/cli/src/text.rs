@@ -1,4 +1,4 @@
-//! Tables and times for a terminal.
+//! Formats text, tables and times for a terminal.
 
 use std::io::Write;
 
@@ -6,17 +6,18 @@ use serde::Serialize;
 use tidegate_engine::wall_time;
 use tidegate_policy::Time;
 
-/// A caller's text cannot move the cursor, start a line or reorder one.
-pub fn plain(text: &str) -> String {
-    let is_active = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+/// Escapes control and bidirectional characters, so that untrusted text cannot move the cursor, start a new line or
+/// reorder one.
+pub fn sanitize(text: &str) -> String {
+    let needs_escape = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if needs_escape(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
-pub fn clipped(text: &str, most: usize) -> String {
-    text.char_indices().nth(most).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+pub fn clipped(text: &str, max_chars: usize) -> String {
+    text.char_indices().nth(max_chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
-/// Such as `5 min ago` or `in 2 h`.
+/// Formats a time relative to the present, such as `5 min ago` or `in 2 h`.
 pub fn relative(time: Time) -> String {
     let seconds = time - wall_time();
     let units = [(86_400.0, "days"), (3600.0, "h"), (60.0, "min")];
@@ -27,7 +28,7 @@ pub fn relative(time: Time) -> String {
 
 pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> =
-        [heads.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| plain(&cell))).collect();
+        [heads.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| sanitize(&cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line =
@@ -35,17 +36,17 @@ pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [S
     rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
 }
 
-/// A reader such as `head` may leave early.
-pub fn unless_closed(written: std::io::Result<()>) -> anyhow::Result<()> {
+/// Treats a broken pipe as success, because a reader such as `head` may exit early.
+pub fn ignore_broken_pipe(written: std::io::Result<()>) -> anyhow::Result<()> {
     Ok(written.or_else(|error| if error.kind() == std::io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
 }
 
-pub fn print<T: Serialize>(as_json: bool, value: &T, for_people: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
-    let text = if as_json { serde_json::to_string(value)? } else { for_people(value) };
-    unless_closed(writeln!(std::io::stdout(), "{}", text.trim_end()))
+pub fn print<T: Serialize>(as_json: bool, value: &T, to_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+    let text = if as_json { serde_json::to_string(value)? } else { to_text(value) };
+    ignore_broken_pipe(writeln!(std::io::stdout(), "{}", text.trim_end()))
 }
 
 /// The name that a unit variant has in JSON.
-pub fn word(variant: impl Serialize) -> String {
+pub fn variant_name(variant: impl Serialize) -> String {
     serde_json::to_value(variant).ok().and_then(|value| value.as_str().map(Into::into)).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-// Agents by tokens or spend, with the guards and budgets that restrain them.
+// Lists agents by tokens or spend, with the guards and budgets that apply to them.
 
 import { get } from "./api.js";
 import { budgetKey, budgetsSection } from "./budgets.js";

@@ -1,7 +1,7 @@
-// Makes JSON of what a person has typed as an answer.
+// Converts an answer that the user typed into JSON.
 
 /**
- * Text is taken as text, unless it starts as JSON does. Throws an error that says what is wrong, and where.
+ * Input is a string unless it starts like JSON. Throws an error that says what is wrong, and where.
  * @param {string} typed
  * @param {{type?: string} | null} schema
  * @returns {{json: string, isText: boolean}}

@@ -58,15 +58,15 @@ export class ApiError extends Error {
   }
 }
 
-/** A query string with its `?`, less what is unset. */
+/** Builds a query string, including the `?`. Unset values are omitted. */
 export function query(values) {
   const text = String(new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0)));
   return text && `?${text}`;
 }
 
-/** A name as one part of a path. */
+/** Encodes a name as one path segment. */
 export function segment(name) {
-  // A browser resolves these however they are encoded, and would ask for another path.
+  // Browsers resolve dot segments even when they are percent-encoded, and would request another path.
   if (name === "." || name === "..")
     throw new ApiError(400, `A browser cannot address "${name}". Use the command line.`);
   return encodeURIComponent(name);

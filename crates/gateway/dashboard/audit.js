@@ -7,7 +7,7 @@ import { stringify } from "./json.js";
 import { button, code, folded, jsonValue, muted, section, table } from "./widgets.js";
 
 const PAGE = 100;
-// These are for replay, and say nothing to a person.
+// Fields that only replay needs, so they are not shown.
 const INTERNAL = ["type", "step", "digest", "delta", "kind", "undo"];
 const TIMES = ["due", "deadline"];
 
@@ -43,7 +43,7 @@ const COLUMNS = [
 
 /**
  * @param {import("./main.js").Page} page
- * @param {string} id the run's
+ * @param {string} id the run's id
  */
 export function auditPanel(page, id) {
   let offset = 0;
@@ -55,7 +55,7 @@ export function auditPanel(page, id) {
   }
 
   return {
-    /** Asks only if the run or the page has changed. */
+    /** Fetches only if the run or the page has changed. */
     async load(run) {
       const version = `${offset} ${Number(run.updated_at)} ${run.state} ${run.pruned}`;
       if (version === loaded) return;

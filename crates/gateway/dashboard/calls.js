@@ -8,7 +8,7 @@ import * as ui from "./widgets.js";
 
 const COLUMNS = ["Started", "Agent", "Model", "State", "Waited", "Took", "Tokens"];
 
-// Ids may begin again when the gateway restarts.
+// Includes the start time, because ids are reused after the gateway restarts.
 const keyOf = (call) => `${call.id} ${call.started_at}`;
 const isOver = (call) => call.state !== "waiting" && call.state !== "running";
 
@@ -85,11 +85,11 @@ function summary(call) {
 export function calls(page) {
   const filter = { agent: page.params.get("agent") ?? "", troubled: page.params.has("troubled") };
   const list = new SteadyList("calls", keyOf, { newestFirst: true });
-  /** The open calls, with what has been fetched of each. */
+  /** The expanded calls, with the details fetched for each. */
   const opened = new Map();
   const narrow = (change) => page.go(ui.href("calls", { ...filter, ...change }));
 
-  /** An open call is followed to its end, even once newer ones have pushed it out of the listing. */
+  /** Polls an expanded call until it ends, even after newer calls have pushed it out of the listing. */
   async function follow(call) {
     const known = opened.get(keyOf(call));
     if (known && (known.forgotten || isOver(known))) return;

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 
-/** The seconds to show, so that a young gateway's history is not a sliver. */
+/** The chart's width in seconds: the history rounded up to whole minutes, so that a short history stays readable. */
 export const spanFor = (samples) => 60 * Math.max(Math.ceil(samples / 60), 1);
 
 /**

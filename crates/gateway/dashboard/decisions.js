@@ -1,4 +1,4 @@
-// Deciding one item or many, after a confirmation wherever that can repeat or undo an effect.
+// Sends decisions on inbox items. Asks for confirmation first if a decision can repeat or undo an effect.
 
 import { get, segment, send } from "./api.js";
 import { readAnswer } from "./answers.js";
@@ -13,7 +13,7 @@ const EXAMPLES = 3;
 
 export const showRun = (id) => get(`tasks/${segment(id)}`);
 
-/** What to ask before `choice`, if anything. */
+/** The confirmation to show before `choice`, if it needs one. */
 async function confirmationFor(item, choice, answer) {
   if (choice === "abort") {
     const { on_cancel } = await showRun(item.run);
@@ -38,7 +38,7 @@ function post(item, choice, signed, json) {
 
 /**
  * @param {{why: string, value: string}} draft
- * @returns {Promise<{waiting_for_worker: boolean} | null>} null if the person went back
+ * @returns {Promise<{waiting_for_worker: boolean} | null>} null if the user cancelled
  */
 export async function decide(item, choice, draft, status) {
   if (choice !== "answer" && draft.value.trim())

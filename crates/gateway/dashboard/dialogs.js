@@ -1,4 +1,4 @@
-// What floats over the page: confirmations, and word of how an action went.
+// Confirmation dialogs, and toasts that report an action's result.
 
 import { h, patch } from "./dom.js";
 import { button, field, nameField } from "./widgets.js";
@@ -15,7 +15,7 @@ export function toast(text, tone = "good") {
 
 /**
  * @param {{title: string, text: string, action: string, danger?: boolean, askWhy?: boolean, askName?: boolean}} question
- * @returns {Promise<{why: string} | null>} null if the person went back
+ * @returns {Promise<{why: string} | null>} null if the user cancelled
  */
 export function confirm({ title, text, action, danger, askWhy, askName }) {
   const dialog = document.createElement("dialog");
@@ -23,7 +23,7 @@ export function confirm({ title, text, action, danger, askWhy, askName }) {
   dialog.setAttribute("aria-labelledby", "dialog-title");
   dialog.onkeydown = (event) => {
     if (event.key !== "Enter" || event.isComposing || !event.target.matches("input")) return;
-    // Or the same key would press the button that gets the focus back.
+    // Otherwise the same Enter would also press the button that regains the focus.
     event.preventDefault();
     dialog.close("yes");
   };

@@ -20,7 +20,7 @@ export function h(selector, props, ...children) {
   return { tag, props: { ...props, class: [...classes, props?.class].filter(Boolean).join(" ") || null }, children };
 }
 
-/** Children without a key go by their place, which counts the absent ones, so one that appears displaces no other. */
+/** Keyless children are matched by position. Absent ones count too, so a child that appears displaces no other. */
 function flatten(children, path = "", into = new Map()) {
   children.forEach((child, index) => {
     const place = `${path}/${index}`;

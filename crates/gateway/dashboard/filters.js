@@ -1,4 +1,4 @@
-// Controls that narrow a listing. Their values are in the address, so a filtered view can be linked to.
+// Controls that narrow a listing. Their values are in the URL, so a filtered view can be linked to.
 
 import { h } from "./dom.js";
 import { words } from "./format.js";

@@ -1,4 +1,4 @@
-// Numbers, times and names in words.
+// Formats numbers, times and names for display.
 
 const numbers = (options) => new Intl.NumberFormat("en-US", options).format;
 const short = numbers({ notation: "compact", maximumSignificantDigits: 3 });

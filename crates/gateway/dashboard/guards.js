@@ -1,4 +1,4 @@
-// Who a guard has stopped, and letting them go on.
+// Lists the agents and tasks that guards have stopped, and lets the user reset those guards.
 
 import { get, segment, send } from "./api.js";
 import { toast } from "./dialogs.js";

@@ -23,10 +23,10 @@ const TOGETHER = [
 export function inbox(page) {
   const items = itemsPanel(page);
   const filter = filters(page, "inbox", { search: null, task: null, reason: REASONS });
-  // The listing grows rather than turns, since an item that slid to another page would look closed.
+  // The list grows instead of paginating, because an item that moved to another page would look closed.
   let limit = PAGE;
   let hasMore, count;
-  /** Chosen once, since a button that came or went would move the items. */
+  /** The bulk actions on offer. Chosen once, because adding or removing a button would shift the items. */
   let offered;
 
   function showMore() {

@@ -28,7 +28,7 @@ export const howClosed = ({ how, by, why }) => pastOf(how) + (by ? ` by ${by}` :
 const keyOf = (item) => JSON.stringify([item.run, item.step, item.entry]);
 
 /**
- * What has been typed, which outlives a change of view.
+ * Each item's draft input, which is kept when the view changes.
  * @type {Map<string, {why: string, value: string, answering?: boolean, busy?: boolean, decided?: string, elsewhere?: string, error?: string}>}
  */
 export const drafts = new Map();
@@ -132,7 +132,7 @@ export function itemsPanel(page) {
     );
   }
 
-  /** Asks once for each item. */
+  /** Fetches how an item was closed by someone else, once for each item. */
   async function findOutHowClosed(item) {
     const draft = draftOf(item);
     if (draft.decided || draft.busy || draft.elsewhere !== undefined) return;
@@ -157,7 +157,7 @@ export function itemsPanel(page) {
     get open() {
       return items.filter((item) => !isClosed(item));
     },
-    /** Closed items take up `room` too, which bounds a page that is left open. */
+    /** Closed items count toward the cap set by `room`, so a page that is left open cannot grow without bound. */
     update(fresh, room) {
       const { kept, added } = merge(items, fresh, keyOf);
       items = [...kept, ...added].slice(0, Math.max(2 * room, kept.length));

@@ -1,4 +1,4 @@
-// Picks the view from the address, and keeps it live.
+// The dashboard's entry point. Selects the view from the URL, and keeps it refreshed.
 
 import { agents } from "./agents.js";
 import { get } from "./api.js";
@@ -22,12 +22,12 @@ import { loading } from "./widgets.js";
  * @typedef {object} Page what a view can ask of the page
  * @property {URLSearchParams} params
  * @property {() => void} draw shows what has been loaded
- * @property {() => void} refresh loads anew
+ * @property {() => void} refresh reloads the data
  * @property {(hash: string) => void} go
  *
  * @typedef {object} View
  * @property {string} title
- * @property {string} [tab] if it has none of its own
+ * @property {string} [tab] the tab to highlight, if the view has none of its own
  * @property {number} [inboxCount] if it has loaded that itself
  * @property {object} [statusQuery] if it needs the pools
  * @property {(status: Status) => Promise<void>} load
@@ -44,7 +44,7 @@ const COUNT_EVERY_MS = 5000;
 let view;
 /** @type {Status | undefined} */
 let status;
-/** Set while a key is being asked for: why the last was refused, or empty. */
+/** Non-null while the sign-in form is shown: why the last Tidegate key was refused, or an empty string. */
 let refusal = null;
 let name, place, trouble, loadedAt;
 
@@ -53,7 +53,7 @@ let countedAt = -Infinity;
 
 const refresh = poll(load);
 
-/** Counting can be slow on Temporal, so it is done seldom and nothing waits for it. */
+/** Counting can be slow on Temporal, so it runs infrequently and in the background. */
 async function countInbox() {
   if (view.inboxCount !== undefined) [inboxCount, countedAt] = [view.inboxCount, performance.now()];
   if (performance.now() - countedAt < COUNT_EVERY_MS) return;
@@ -109,7 +109,7 @@ function route() {
   const params = new URLSearchParams(search);
   const before = place;
   name = Object.hasOwn(VIEWS, path) ? path : "overview";
-  // A change of filter stays in the same place, so its control keeps the focus.
+  // Filters are not part of `place`, so changing one does not move the focus away from its control.
   place = `${name} ${params.get("id")}`;
   view = VIEWS[name]({ params, draw, refresh, go: (hash) => (location.hash = hash) });
   loadedAt = null;

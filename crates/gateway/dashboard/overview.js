@@ -1,4 +1,4 @@
-// The first screen: which limit binds, who is using it, and what needs a person.
+// The first screen: which limit is the bottleneck, who is using it, and what needs a person.
 
 import { get } from "./api.js";
 import { budgetName, isSpent } from "./budgets.js";
@@ -32,7 +32,7 @@ function heaviest({ users: [user] }) {
   );
 }
 
-/** People tend to watch requests, so say when those are not what binds. */
+/** Users tend to watch the request limit, so point out when it is not the bottleneck. */
 function contrast(pool, limit) {
   const requests = pool.limits.find((other) => other.resource === "requests" && other.period === limit?.period);
   const misleads = requests && limit.resource !== "requests" && shareOf(requests) < 0.8;
@@ -60,7 +60,7 @@ function verdict({ pools, waiting }) {
   }
   const use = (pool) => shareOf(bindingLimit(pool));
   const [pool] = pools.filter(bindingLimit).sort((one, other) => use(other) - use(one));
-  // A full limit's queue empties now and then, which is no reason to call all well.
+  // The queue of a nearly full limit is sometimes empty, so warn even if no call is waiting.
   if (pool && use(pool) >= NEARLY_FULL) {
     const limit = bindingLimit(pool);
     return verdictCard(
@@ -186,7 +186,7 @@ export function overview(page) {
     async load(status) {
       const guards = await get("guards", { limit: 4 });
       const budgets = await get("budgets", { limit: 100 });
-      // The tasks' store can fail by itself, which must not hide the pools.
+      // A failure of the task store must not hide the pools.
       const inbox = await get("inbox", { limit: ITEMS + 1 }).catch((error) => ({ error }));
       matters = { inbox, guards, budgets };
       pools.update(status.pools);

@@ -20,7 +20,7 @@ export function poll(work) {
       await work();
     } finally {
       busy = false;
-      // A gateway that is slow to answer gets as long again to rest.
+      // Backs off from a slow gateway: waits as long as the request took, up to five intervals.
       const took = performance.now() - began;
       timer = setTimeout(run, again ? 0 : Math.max(EVERY_MS - took, Math.min(took, 5 * EVERY_MS)));
     }

@@ -19,7 +19,7 @@ export const shareOf = (limit) => (limit.amount > 0 ? limit.used / limit.amount 
 /** @param {Pool} pool */
 export const bindingLimit = (pool) => pool.limits[pool.binding?.limit ?? -1];
 
-/** Only a limit that holds calls back gets the warning colour. */
+/** Only a limit that is delaying calls gets the warning colour. */
 function colour(pool, limit) {
   return limit === bindingLimit(pool) && pool.binding.holding ? "warn" : `series-${pool.limits.indexOf(limit) % 4}`;
 }

@@ -149,7 +149,7 @@ export function run(page) {
           top,
           h("div.card", null, ui.empty("There is no such run", "Check its id, and the gateway's data directory.")),
         ];
-      // The items come first, where nothing that grows can move their buttons.
+      // Inbox items come first, so that sections that grow cannot move their buttons.
       return [top, items.length > 0 && items.render(status), about(detail), steps(detail), audit.render()];
     },
   };

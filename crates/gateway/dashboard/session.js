@@ -1,4 +1,4 @@
-// Who is at the page: their key, for this tab only, or else the name that they give.
+// The user's identity: their Tidegate key, stored for this tab only, or else the name that they enter.
 
 /** Falls back to memory where the browser blocks storage. */
 function stored(storage, name) {

@@ -1,4 +1,4 @@
-// What surrounds every view: the tabs, who is signed in, and whether the page is live.
+// The frame around every view: the tabs, who is signed in, and whether the page is live.
 
 import { h } from "./dom.js";
 import { capital, compact, counted, moment } from "./format.js";
@@ -47,7 +47,7 @@ export function shell({ tab, status, inboxCount, trouble, signOut }, content) {
   ];
 }
 
-/** It floats, since pushing the page down could put another button under the pointer. */
+/** The notice overlays the page, because pushing the page down could put another button under the pointer. */
 export function troubleNotice(status, trouble, loadedAt) {
   if (!trouble) {
     const text =

@@ -1,10 +1,10 @@
-// Asking for a key.
+// The sign-in form, which asks for a Tidegate key.
 
 import { h } from "./dom.js";
 import { code, field } from "./widgets.js";
 
 /**
- * @param {string} refusal why the last key was not taken, if one was tried
+ * @param {string} refusal why the last key was refused, if one was tried
  * @param {(key: string) => void} signIn
  */
 export function signInForm(refusal, signIn) {

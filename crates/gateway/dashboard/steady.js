@@ -12,7 +12,7 @@ export function inUse(id) {
 }
 
 /**
- * The rows of `shown` in their order, with their values from `fresh`. Those that it lacks stay, marked `gone`.
+ * The rows of `shown` in their order, with their values from `fresh`. Rows missing from `fresh` are marked `gone`.
  * @template Row
  * @param {Row[]} shown
  * @param {Row[]} fresh

@@ -94,14 +94,14 @@ export function textBlock(text) {
 
 export const folded = (summary, text) => h("details", null, h("summary", null, summary), textBlock(text));
 
-/** A short value in place, and a long one folded. */
+/** Shows a short value inline, and a long one collapsed. */
 export function jsonValue(value) {
   const text = stringify(value);
   if (text.length <= 80) return code(text);
   return folded(code(`${text.slice(0, 60)}…`), stringify(value, 2));
 }
 
-/** Says that a `SteadyList` is keeping rows back. It is there even when not, so that the rows do not shift. */
+/** Says that a `SteadyList` is withholding new rows. Its space is always reserved, so that the rows do not shift. */
 export function heldNote(list, draw) {
   const show = () => {
     list.catchUp();

@@ -1,5 +1,5 @@
-//! Who gets in. With keys, that is whoever has one. Without, it is any program on this machine but no web page,
-//! though a page in the user's browser can reach loopback.
+//! Access control. If Tidegate keys are configured, every request needs one. Otherwise any local program is allowed,
+//! but requests from web pages are refused, because a page in the user's browser can reach loopback.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -14,9 +14,11 @@ use tidegate_policy::Class;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Permission {
-    /// To call models, and to ask about one's own calls.
+    /// Call models, and use the endpoints about the caller's own work (`fit` and reservations).
     Call,
+    /// Read the admin API and the metrics.
     Read,
+    /// Make changes through the admin API.
     Change,
 }
 
@@ -30,36 +32,37 @@ fn forbid(message: &str) -> Result<(), Refusal> {
     Err(Refusal::new(Class::Auth, message).with_status(StatusCode::FORBIDDEN))
 }
 
-/// The dashboard is the one page that may ask, and not for a model.
-fn check_page(headers: &HeaderMap, need: Permission) -> Result<(), Refusal> {
+/// Refuses requests from web pages. The dashboard is the only exception, and it may not call models.
+fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(), Refusal> {
     let host = headers.get(HOST).map(|host| host.as_bytes());
-    // A page whose own name has been pointed at 127.0.0.1 counts as same-origin, but still sends that name.
+    // Stops DNS rebinding: a page whose domain resolves to 127.0.0.1 is same-origin, but `Host` still has that domain.
     if host.is_some_and(|host| !is_loopback(host)) {
         return forbid("the Host header must be localhost or a loopback address, since this gateway has no keys");
     }
-    let is_own = |origin: &[u8]| {
-        need != Permission::Call
+    let is_own_origin = |origin: &[u8]| {
+        required != Permission::Call
             && origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://")).is_some_and(|own| Some(own) == host)
     };
-    let is_near = |site: &[u8]| site == b"none" || (need != Permission::Call && site == b"same-origin");
-    // Browsers leave `Origin` off a plain GET, such as an image's, but say where it comes from.
-    if headers.get(ORIGIN).is_some_and(|origin| !is_own(origin.as_bytes()))
-        || headers.get("sec-fetch-site").is_some_and(|site| !is_near(site.as_bytes()))
+    let is_allowed_site = |site: &[u8]| site == b"none" || (required != Permission::Call && site == b"same-origin");
+    // Browsers omit `Origin` from a plain GET, such as for an image, but still send `Sec-Fetch-Site`.
+    if headers.get(ORIGIN).is_some_and(|origin| !is_own_origin(origin.as_bytes()))
+        || headers.get("sec-fetch-site").is_some_and(|site| !is_allowed_site(site.as_bytes()))
     {
         return forbid("requests from web pages are refused, and this one has an Origin or Sec-Fetch-Site header");
     }
     Ok(())
 }
 
-/// A browser never adds a key by itself, so with keys another site's page gains nothing.
-pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, need: Permission) -> Result<Option<Arc<Grant>>, Refusal> {
+/// Authorizes a request, and returns the grant of its Tidegate key if keys are configured. With keys, the check for web
+/// pages is not needed, because a browser never adds a key by itself.
+pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, required: Permission) -> Result<Option<Arc<Grant>>, Refusal> {
     let Some(keys) = keys else {
-        check_page(&head.headers, need)?;
+        check_browser_origin(&head.headers, required)?;
         head.extensions.insert(LocalCaller);
         return Ok(None);
     };
     let grant = keys.authenticate(head)?;
-    match (need, grant.role) {
+    match (required, grant.role) {
         (Permission::Call, Role::Agent)
         | (Permission::Read, Role::Viewer)
         | (Permission::Read | Permission::Change, Role::Admin) => Ok(Some(grant)),

@@ -1,4 +1,7 @@
-//! Tidegate's HTTP door. It reads requests and hands them to the engine; it holds no policy.
+//! Tidegate's HTTP server. It authenticates and reads requests and passes them to the engine, which makes all policy
+//! decisions. It also serves the admin API and the dashboard.
+//!
+//! Start with [`Gateway`] in `server.rs`, which accepts connections. Then read `routes.rs`, which handles each request.
 
 mod access;
 mod admin;

@@ -1,4 +1,4 @@
-//! The dashboard's files. They hold no data, so they need no key.
+//! Serves the dashboard's static files and the OpenAPI document. They hold no data, so they need no Tidegate key.
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
@@ -7,14 +7,14 @@ use include_dir::{Dir, include_dir};
 use tidegate_engine::{Payload, Reply};
 
 static DASHBOARD: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard");
-const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const CSP: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-/// A reply of the gateway's own, which no browser may keep, frame or take for another type.
+/// Builds a reply that the gateway itself serves, with headers that forbid caching, framing and MIME sniffing.
 pub(crate) fn own_reply(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Payload::Whole(body.into()));
     let headers = [
         (CONTENT_TYPE, content_type),
-        (CONTENT_SECURITY_POLICY, POLICY),
+        (CONTENT_SECURITY_POLICY, CSP),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (CACHE_CONTROL, "no-store"),
         (REFERRER_POLICY, "same-origin"),
@@ -23,7 +23,7 @@ pub(crate) fn own_reply(content_type: &'static str, body: impl Into<Bytes>) -> R
     reply
 }
 
-pub(crate) fn at(path: &str) -> Option<Reply> {
+pub(crate) fn static_file(path: &str) -> Option<Reply> {
     if path == "/tidegate/v1/openapi.json" {
         return Some(own_reply("application/json", include_str!("openapi.json")));
     }

@@ -1,4 +1,4 @@
-//! Which request goes to which part of the engine.
+//! Routes each request to the engine, the admin API, the health checks or the dashboard.
 
 use std::sync::Arc;
 
@@ -15,61 +15,62 @@ use crate::admin::{self, Health, json_reply};
 use crate::server::GatewayState;
 use crate::{body, pages, websocket};
 
-pub(crate) async fn handle(site: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
+pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
     let (mut head, body) = request.into_parts();
-    // The key's header says which vendor a shared path is for, so this comes before it is taken out.
+    // The name of the key's header identifies the vendor on a shared path, so this runs before authentication removes
+    // that header.
     let Some(endpoint) = Endpoint::of(&head.method, &head.uri, &head.headers) else {
-        return Box::pin(own(site, head, body)).await;
+        return Box::pin(handle_own_path(state, head, body)).await;
     };
-    let engine = &site.engine;
-    let grant = match access::check(site.security.keys().as_deref(), &mut head, Permission::Call) {
+    let engine = &state.engine;
+    let grant = match access::check(state.security.keys().as_deref(), &mut head, Permission::Call) {
         Ok(grant) if !engine.is_leaving() => grant,
-        turned => {
-            return turn_away(&site, &turned.err().unwrap_or_else(Refusal::shutting_down), endpoint.dialect, body);
+        rejected => {
+            return reject(&state, &rejected.err().unwrap_or_else(Refusal::shutting_down), endpoint.dialect, body);
         }
     };
-    let may_cost = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
-    let follower = may_cost.then(|| site.monitor.follow(&mut head));
+    let is_billable = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
+    let recorder = is_billable.then(|| state.monitor.record_call(&mut head));
     let proxied = proxy(engine, &endpoint, Request::from_parts(head, body)).await;
     let reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
-    if let Some((follower, refusal)) = follower.zip(reply.extensions().get()) {
-        follower.note_refusal(grant.as_ref().map(|grant| &*grant.name), refusal);
+    if let Some((recorder, refusal)) = recorder.zip(reply.extensions().get()) {
+        recorder.note_refusal(grant.as_ref().map(|grant| &*grant.name), refusal);
     }
     reply
 }
 
-fn turn_away(site: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
+fn reject(state: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incoming) -> Reply {
     body::discard(body);
-    site.monitor.count_stranger(refusal);
-    site.engine.refuse(refusal, dialect)
+    state.monitor.count_rejected(refusal);
+    state.engine.refuse(refusal, dialect)
 }
 
-/// The paths that are no provider's.
-async fn own(site: Arc<GatewayState>, mut head: Parts, body: Incoming) -> Reply {
+/// Serves the gateway's own paths: the health checks, the dashboard and the admin API.
+async fn handle_own_path(state: Arc<GatewayState>, mut head: Parts, body: Incoming) -> Reply {
     let (path, dialect) = (head.uri.path(), Dialect::of_caller(&head.uri, &head.headers));
     if matches!(path, "/healthz" | "/readyz") {
-        // A replica that has lost the store still serves its share, so it stays ready.
-        let mut reply = json_reply(&Health::of(&site.engine));
-        if path == "/readyz" && site.engine.is_leaving() {
+        // A replica that cannot reach the shared store still serves its share of the limits, so it stays ready.
+        let mut reply = json_reply(&Health::from_engine(&state.engine));
+        if path == "/readyz" && state.engine.is_leaving() {
             *reply.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
         }
         return reply;
     }
-    if let Some(page) = pages::at(path).filter(|_| matches!(head.method, Method::GET | Method::HEAD)) {
+    if let Some(page) = pages::static_file(path).filter(|_| matches!(head.method, Method::GET | Method::HEAD)) {
         return page;
     }
-    let Some((route, need)) = admin::Route::of(&head.method, path) else {
-        // A browser's or a scanner's stray GET is no call that went wrong.
+    let Some((route, required)) = admin::Route::parse(&head.method, path) else {
+        // A stray GET from a browser or a scanner is not counted as a failed call.
         let refusal = unknown_route(&head);
-        return if head.method.is_safe() { refusal.reply(dialect) } else { turn_away(&site, &refusal, dialect, body) };
+        return if head.method.is_safe() { refusal.reply(dialect) } else { reject(&state, &refusal, dialect, body) };
     };
-    if let Err(refusal) = access::check(site.security.keys().as_deref(), &mut head, need) {
-        return turn_away(&site, &refusal, dialect, body);
+    if let Err(refusal) = access::check(state.security.keys().as_deref(), &mut head, required) {
+        return reject(&state, &refusal, dialect, body);
     }
     let request = Request::from_parts(head, body);
     let answer = async {
-        let request = body::read(&site.engine, request, admin::LARGEST_BODY).await?;
-        admin::handle(site, route, request).await
+        let request = body::read(&state.engine, request, admin::MAX_BODY_BYTES).await?;
+        admin::handle(state, route, request).await
     };
     answer.await.unwrap_or_else(|refusal| refusal.reply(dialect))
 }
@@ -94,13 +95,13 @@ async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incom
 
 async fn forward(engine: &Arc<Engine>, endpoint: &Endpoint, mut request: Request<Incoming>) -> Result<Reply, Refusal> {
     let (caller_side, cap) = (hyper::upgrade::on(&mut request), engine.settings().max_body_bytes);
-    // What can cost money is read for its model and its size, unless it may be an upload of any length.
-    let is_read = match (endpoint.operation, request.body().size_hint().exact()) {
+    // A billable request is buffered to find its model and size, unless it may be an arbitrarily long upload.
+    let is_buffered = match (endpoint.operation, request.body().size_hint().exact()) {
         (Operation::Counted(Product::WebSocket), _) | (Operation::Counted(Product::Other), None) => false,
         (Operation::Counted(_), length) => length.is_none_or(|length| length <= cap as u64),
         _ => false,
     };
-    let request = if is_read {
+    let request = if is_buffered {
         body::read(engine, request, cap).await?.map(Payload::Whole)
     } else {
         request.map(Payload::arriving)

@@ -1,4 +1,4 @@
-//! Who may come in, and how.
+//! The listener's security settings: Tidegate keys and TLS.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,8 @@ use tokio_rustls::rustls::ServerConfig;
 
 use crate::tls;
 
-/// By default it has no keys and no TLS, which is for loopback only.
+/// The Tidegate keys and the TLS certificate, reloaded when their files change. The default has neither, and is only
+/// for loopback addresses.
 #[derive(Default)]
 pub struct ListenerSecurity {
     keys: Option<WatchedFiles<Option<Arc<Keyring>>>>,
@@ -19,17 +20,18 @@ pub struct ListenerSecurity {
 }
 
 impl ListenerSecurity {
-    /// With no file of keys named, the data directory's holds from when it is there.
-    pub fn of(settings: &Settings) -> Result<ListenerSecurity, String> {
+    /// Loads the keys and the certificate. If the settings name no keys file, the one in the data directory takes
+    /// effect as soon as it exists.
+    pub fn from_settings(settings: &Settings) -> Result<ListenerSecurity, String> {
         let is_named = settings.keys.is_some();
         let watch = |path: PathBuf| {
-            let may_lack = AtomicBool::new(!is_named);
+            let may_be_missing = AtomicBool::new(!is_named);
             WatchedFiles::open(vec![path.clone()], move || {
-                if may_lack.load(Relaxed) && path.try_exists().is_ok_and(|exists| !exists) {
+                if may_be_missing.load(Relaxed) && path.try_exists().is_ok_and(|exists| !exists) {
                     return Ok(None);
                 }
-                // Deleting the file must not open the door again.
-                may_lack.store(false, Relaxed);
+                // Once the file has existed, deleting it must not turn authentication off.
+                may_be_missing.store(false, Relaxed);
                 Keyring::read(&path).map(|keys| Some(Arc::new(keys)))
             })
         };
@@ -40,6 +42,7 @@ impl ListenerSecurity {
         security.check_address(settings.listen).map(|()| security)
     }
 
+    /// Fails if `address` is not loopback and there are no Tidegate keys.
     pub fn check_address(&self, address: SocketAddr) -> Result<(), String> {
         if address.ip().is_loopback() || self.keys().is_some() {
             return Ok(());
@@ -54,7 +57,7 @@ impl ListenerSecurity {
         Option::clone(&self.keys.as_ref()?.current())
     }
 
-    /// The file of keys that is in force.
+    /// The path of the keys file, if one is in use.
     pub fn keys_file(&self) -> Option<&Path> {
         self.keys().and(self.keys.as_ref()).map(WatchedFiles::path)
     }

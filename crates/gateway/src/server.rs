@@ -1,4 +1,4 @@
-//! Accepts connections, and drains them at the end.
+//! Accepts connections, and drains them at shutdown.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -24,12 +24,13 @@ use tokio_rustls::TlsAcceptor;
 use crate::socket::{Phase, Socket};
 use crate::{ListenerSecurity, routes};
 
-/// Also how long a connection may sit idle. It outlasts the SDKs' own idle times, so they close first.
+/// The time allowed for a request's headers, and also the idle timeout. It is longer than the SDKs' idle timeouts, so
+/// that they close the connection first.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a drain waits for the rest of a request's head.
 const DRAIN_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
-/// A whole fleet connects in the same instant.
+/// Large, because a whole fleet of agents may connect at once.
 const BACKLOG: u32 = 4096;
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -39,24 +40,25 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-/// All that a request is served by. A reload replaces it for those that come later.
+/// Everything needed to serve a request. A reload replaces it for later requests.
 pub(crate) struct GatewayState {
     pub engine: Arc<Engine>,
     pub security: ListenerSecurity,
     pub monitor: Arc<Monitor>,
-    /// Where tasks are, if not in the data directory.
+    /// Set if tasks are stored on Temporal rather than in the data directory.
     pub temporal: Option<TemporalClient>,
 }
 
+/// The HTTP server. Clones share the same state.
 #[derive(Clone)]
 pub struct Gateway {
-    site: Arc<RwLock<Arc<GatewayState>>>,
+    state: Arc<RwLock<Arc<GatewayState>>>,
     /// Each connection holds a receiver, so the sender also knows when all have closed.
     draining: watch::Sender<bool>,
 }
 
 impl Gateway {
-    /// For loopback: it asks for no key.
+    /// Creates a gateway that requires no Tidegate key. Use it only on a loopback address.
     pub fn new(engine: Arc<Engine>) -> Gateway {
         Gateway::with(engine, ListenerSecurity::default(), Options::default(), None)
     }
@@ -67,17 +69,17 @@ impl Gateway {
         options: Options,
         temporal: Option<TemporalClient>,
     ) -> Gateway {
-        let site = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
-        Gateway { site: Arc::new(RwLock::new(Arc::new(site))), draining: watch::Sender::new(false) }
+        let state = GatewayState { monitor: Monitor::new(engine.clone(), options), engine, security, temporal };
+        Gateway { state: Arc::new(RwLock::new(Arc::new(state))), draining: watch::Sender::new(false) }
     }
 
-    fn site(&self) -> Arc<GatewayState> {
-        self.site.read().clone()
+    fn state(&self) -> Arc<GatewayState> {
+        self.state.read().clone()
     }
 
-    /// Serves later requests by `settings`, or changes nothing and says why.
+    /// Applies `settings` to later requests. On error, nothing changes.
     pub fn reload(&self, settings: Settings) -> Result<(), String> {
-        let (old, security) = (self.site(), ListenerSecurity::of(&settings)?);
+        let (old, security) = (self.state(), ListenerSecurity::from_settings(&settings)?);
         if settings.listen != old.engine.settings().listen || security.scheme() != old.security.scheme() {
             return Err("changing the address, or switching TLS on or off, needs a restart".into());
         }
@@ -85,13 +87,13 @@ impl Gateway {
             return Err("there are no keys any more, and letting anyone in needs a restart".into());
         }
         let (engine, monitor, temporal) = (old.engine.reloaded(settings)?, old.monitor.clone(), old.temporal.clone());
-        *self.site.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
+        *self.state.write() = Arc::new(GatewayState { engine, security, monitor, temporal });
         Ok(())
     }
 
     /// Accepts connections until the future is dropped.
     pub async fn serve(&self, listener: TcpListener) -> Infallible {
-        let monitor = self.site().monitor.clone();
+        let monitor = self.state().monitor.clone();
         tokio::select! { never = self.listen(listener) => never, never = monitor.sample() => never }
     }
 
@@ -107,7 +109,7 @@ impl Gateway {
                 }
             };
             let _ = stream.set_nodelay(true);
-            let Some(config) = self.site().security.tls.as_ref().map(|tls| tls.current()) else {
+            let Some(config) = self.state().security.tls.as_ref().map(|tls| tls.current()) else {
                 self.accept(stream);
                 continue;
             };
@@ -120,33 +122,33 @@ impl Gateway {
         }
     }
 
-    /// Serves one connection on a task of its own. A caller that hangs up cancels its call.
+    /// Serves one connection on its own task. If the caller disconnects, its call is cancelled.
     pub fn accept(&self, io: impl Io + 'static) {
-        let socket = Socket::new(io, self.site().engine.settings().unread_timeout);
-        // One that comes during the drain is only told of it, and does not prolong it.
-        let (site, mut draining) = (self.site.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
+        let socket = Socket::new(io, self.state().engine.settings().unread_timeout);
+        // A connection accepted during the drain does not subscribe: it is told of the shutdown, but does not delay it.
+        let (state, mut draining) = (self.state.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
         tokio::spawn(async move {
             let served = socket.clone();
             let service = service_fn(move |request| {
-                let (site, socket) = (site.read().clone(), served.clone());
+                let (state, socket) = (state.read().clone(), served.clone());
                 socket.enter(Phase::Handling);
                 async move {
-                    let reply = routes::handle(site, request).await;
+                    let reply = routes::handle(state, request).await;
                     socket.enter(Phase::Replied);
                     Ok::<_, Infallible>(reply)
                 }
             });
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT).keep_alive(draining.is_some());
-            // The socket tells a half-close from a hang-up, which hyper cannot.
+            // `Socket` can distinguish a half-close from a disconnect, which hyper cannot.
             builder.half_close(true);
             let mut connection = pin!(builder.serve_connection(TokioIo::new(socket.clone()), service).with_upgrades());
-            let mut hang_up = poll_fn(|cx| socket.poll_hang_up(cx));
+            let mut disconnect = poll_fn(|cx| socket.poll_disconnect(cx));
             if let Some(draining) = &mut draining {
                 tokio::select! {
                     biased;
                     _ = connection.as_mut() => return,
-                    () = &mut hang_up => return,
+                    () = &mut disconnect => return,
                     Ok(()) = draining.changed() => connection.as_mut().graceful_shutdown(),
                 }
             }
@@ -154,14 +156,14 @@ impl Gateway {
                 tokio::time::sleep(DRAIN_HEADER_TIMEOUT).await;
                 socket.phase() == Phase::New
             };
-            tokio::select! { biased; _ = connection => {}, () = hang_up => {}, true = has_no_request => {} }
+            tokio::select! { biased; _ = connection => {}, () = disconnect => {}, true = has_no_request => {} }
         });
     }
 
-    /// Lets the calls that have begun finish, and closes each connection after its call.
+    /// Waits for calls in progress to finish, and closes each connection after its call.
     pub async fn drain(&self) {
         self.draining.send_replace(true);
         self.draining.closed().await;
-        self.site().engine.keyed_calls_done().await;
+        self.state().engine.keyed_calls_done().await;
     }
 }

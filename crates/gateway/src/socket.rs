@@ -1,8 +1,9 @@
-//! A caller's connection. It notices a caller that has hung up or stopped reading, whose call would keep its slot.
+//! Wraps a caller's connection to detect that the caller has disconnected or stopped reading. Otherwise its call would
+//! keep its concurrency slot.
 //!
-//! A caller that has only closed its sending half looks like one that has gone, until something is written to it. So
-//! the bytes that every reply starts with are sent early, one at a time. A caller that has gone answers the first with a
-//! reset, which fails the next.
+//! A half-closed connection looks the same as a closed one until something is written to it. So the socket probes it by
+//! sending the bytes that start every reply (`HTTP/1.`) early, one at a time. A closed connection answers the first
+//! byte with a TCP reset, which makes the next write fail.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -16,15 +17,15 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Sleep, sleep};
 
 const REPLY_PREFIX: &[u8; 7] = b"HTTP/1.";
-/// Milliseconds before each of those bytes, in which a reset can come back.
-const PROBE_DELAYS: [u64; 7] = [0, 0, 20, 80, 400, 2000, 10_000];
+/// The delay in milliseconds before each probe byte, which gives a reset time to arrive.
+const PROBE_DELAYS_MS: [u64; 7] = [0, 0, 20, 80, 400, 2000, 10_000];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// No request's head has come whole yet.
+    /// No complete request head has arrived yet.
     New,
     Handling,
-    /// The latest request has its reply, or the start of it.
+    /// The reply to the latest request has started or finished.
     Replied,
 }
 
@@ -32,20 +33,21 @@ struct State<T> {
     io: T,
     phase: Phase,
     unread_timeout: Duration,
-    /// Runs while a write waits.
-    stuck: Option<Pin<Box<Sleep>>>,
-    /// The server may have more of a reply to write.
+    /// Counts down `unread_timeout` while a write is blocked.
+    write_timer: Option<Pin<Box<Sleep>>>,
+    /// Set from a write until the next flush, while hyper may have more of a reply to write.
     unflushed: bool,
-    /// Read while looking for the end of the input.
+    /// A byte that was read while checking for the end of the input. The next read returns it.
     peeked: Option<u8>,
     half_closed: bool,
-    /// How much of `REPLY_PREFIX` has been sent early, and how much of that the server has written since.
+    /// How many bytes of `REPLY_PREFIX` have been sent as probes.
     probed: usize,
+    /// How many of those bytes have since been dropped from hyper's reply, so that they are not sent twice.
     skipped: usize,
     next_probe: Option<Pin<Box<Sleep>>>,
 }
 
-/// Its clones are used by one task, so the lock is never contended.
+/// A shared handle to the connection. One task uses all the clones, so the lock is never contended.
 pub(crate) struct Socket<T>(Arc<Mutex<State<T>>>);
 
 impl<T> Clone for Socket<T> {
@@ -60,7 +62,7 @@ impl<T: Io> Socket<T> {
             io,
             phase: Phase::New,
             unread_timeout,
-            stuck: None,
+            write_timer: None,
             unflushed: false,
             peeked: None,
             half_closed: false,
@@ -78,10 +80,10 @@ impl<T: Io> Socket<T> {
         self.0.lock().phase = phase;
     }
 
-    /// Ready once the caller has gone. To be polled after the server, whenever that has nothing more to do.
-    pub fn poll_hang_up(&self, cx: &mut Context) -> Poll<()> {
+    /// Ready once the caller has disconnected. Poll it after hyper's connection, whenever that is pending.
+    pub fn poll_disconnect(&self, cx: &mut Context) -> Poll<()> {
         let state = &mut *self.0.lock();
-        // A write that waits will fail by itself.
+        // A blocked write needs no check here, because it fails or times out by itself.
         if state.phase == Phase::New || state.unflushed || state.peeked.is_some() {
             return Poll::Pending;
         }
@@ -95,7 +97,8 @@ impl<T: Io> Socket<T> {
                     return Poll::Pending;
                 }
                 (Ok(()), None) if state.phase == Phase::Handling => state.half_closed = true,
-                // Nothing can be slipped into a reply that has begun, and a silent stream must not outlive its caller.
+                // Probes cannot be inserted into a reply that has started, so the end of the input counts as a
+                // disconnect. Otherwise an idle stream would outlive its caller.
                 _ => return Poll::Ready(()),
             }
         }
@@ -104,11 +107,11 @@ impl<T: Io> Socket<T> {
 }
 
 impl<T: Io> State<T> {
-    /// Ready only if a write fails.
+    /// Sends the probe bytes on schedule. Ready only if a write fails.
     fn poll_probes(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         while self.phase == Phase::Handling && self.skipped == 0 {
             ready!(Pin::new(&mut self.io).poll_flush(cx))?;
-            let Some(&delay) = PROBE_DELAYS.get(self.probed) else { break };
+            let Some(&delay) = PROBE_DELAYS_MS.get(self.probed) else { break };
             if delay > 0 {
                 let timer = self.next_probe.get_or_insert_with(|| Box::pin(sleep(Duration::from_millis(delay))));
                 ready!(timer.as_mut().poll(cx));
@@ -128,7 +131,7 @@ impl<T: Io> AsyncRead for Socket<T> {
         match state.peeked.take_if(|_| buffer.remaining() > 0) {
             Some(byte) => {
                 buffer.put_slice(&[byte]);
-                // What follows comes along, or a long body would be read a byte at a time.
+                // Also read what follows, or a long body would be read one byte at a time.
                 let _ = Pin::new(&mut state.io).poll_read(cx, buffer)?;
                 Poll::Ready(Ok(()))
             }
@@ -143,7 +146,7 @@ impl<T: Io> AsyncWrite for Socket<T> {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let State { io, unread_timeout, stuck, unflushed, probed, skipped, next_probe, .. } = &mut *self.0.lock();
+        let State { io, unread_timeout, write_timer, unflushed, probed, skipped, next_probe, .. } = &mut *self.0.lock();
         *unflushed = true;
         if *probed > 0 {
             let count = parts.iter().map(|part| part.len()).sum::<usize>().min(*probed - *skipped);
@@ -154,10 +157,10 @@ impl<T: Io> AsyncWrite for Socket<T> {
             return Poll::Ready(Ok(count));
         }
         if let written @ Poll::Ready(_) = Pin::new(io).poll_write_vectored(cx, parts) {
-            *stuck = None;
+            *write_timer = None;
             return written;
         }
-        ready!(stuck.get_or_insert_with(|| Box::pin(sleep(*unread_timeout))).as_mut().poll(cx));
+        ready!(write_timer.get_or_insert_with(|| Box::pin(sleep(*unread_timeout))).as_mut().poll(cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 

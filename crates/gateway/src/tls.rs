@@ -1,4 +1,4 @@
-//! The certificate that the gateway serves.
+//! Loads the gateway's TLS certificate and private key.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 fn read(chain: &Path, key: &Path) -> Result<ServerConfig, String> {
     let certificates = CertificateDer::pem_file_iter(chain).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let certificates = certificates.map_err(|error| format!("tls_cert {}: {error}", chain.display()))?;
-    // The parser's own errors can quote a line of the file.
+    // The parser's error is dropped, because it can quote a line of the private key.
     let private = PrivateKeyDer::from_pem_file(key)
         .map_err(|_| format!("tls_key {}: cannot read an unencrypted private key in PEM from it", key.display()))?;
     let builder = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));

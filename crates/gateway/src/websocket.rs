@@ -1,4 +1,4 @@
-//! Relays the messages of a WebSocket, and shows them to its meter.
+//! Relays WebSocket messages between the caller and the provider, and passes each to a `SocketMeter`.
 
 use futures_util::{SinkExt, StreamExt};
 use hyper::upgrade::OnUpgrade;
@@ -10,7 +10,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use tokio_tungstenite::tungstenite::protocol::{CloseFrame, Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-/// The protocol's limit.
+/// The WebSocket protocol's limit on the reason in a close frame.
 const MAX_REASON_BYTES: usize = 123;
 const READ_BUFFER_BYTES: usize = 16 << 10;
 
@@ -22,7 +22,7 @@ fn payload(message: &Message) -> Option<&[u8]> {
     }
 }
 
-/// Ends when either side has hung up.
+/// Relays messages until either side disconnects.
 pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketMeter, max_message_bytes: usize) {
     let Ok((caller, provider)) = tokio::try_join!(caller, provider) else { return };
     let limit = Some(max_message_bytes);
@@ -32,8 +32,8 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
     let ((to_caller, mut from_caller), (mut to_provider, mut from_provider)) =
         (open(caller, Role::Server).await, open(provider, Role::Client).await);
     let to_caller = Mutex::new(to_caller);
-    // Each side's pings are answered here, and only data and closes are passed on.
-    let upward = async {
+    // Pings from either side are answered here. Only data and close frames are forwarded.
+    let caller_to_provider = async {
         while let Some(message) = from_caller.next().await.transpose()? {
             match payload(&message).map(|payload| meter.hear_caller(payload)) {
                 Some(Err(refusal)) => {
@@ -53,7 +53,7 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
         }
         Ok::<_, Error>(())
     };
-    let downward = async {
+    let provider_to_caller = async {
         while let Some(message) = from_provider.next().await.transpose()? {
             if payload(&message).map(|payload| meter.hear_provider(payload)).is_some() || message.is_close() {
                 to_caller.lock().await.send(message).await?;
@@ -61,5 +61,5 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
         }
         Ok::<_, Error>(())
     };
-    tokio::select! { _ = upward => {}, _ = downward => {} }
+    tokio::select! { _ = caller_to_provider => {}, _ = provider_to_caller => {} }
 }

@@ -1,4 +1,4 @@
-//! What each agent has used.
+//! Usage totals for each agent.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -8,11 +8,11 @@ use tidegate_policy::{Charge, FastHashMap, PoolId, Rolling, Time};
 use crate::Monitor;
 use crate::timeline::CallTimeline;
 
-/// At this many, the half that was seen longest ago is forgotten.
-const MOST_AGENTS: usize = 10_000;
-const POOLS_AN_AGENT: usize = 8;
-/// Seconds for which tokens count toward who uses a pool.
-const LATELY: f64 = 60.0;
+/// When this many agents are tracked, the least recently seen half is evicted.
+const MAX_AGENTS: usize = 10_000;
+const MAX_POOLS_PER_AGENT: usize = 8;
+/// The rolling window for each agent's token use in a pool.
+const RECENT_WINDOW_SECS: f64 = 60.0;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Totals {
@@ -24,7 +24,7 @@ pub struct Totals {
     pub usd: f64,
     /// The part of `usd` for which the usage or the price was not known.
     pub estimated_usd: f64,
-    /// Attempts that were counted at a cautious price, for want of their model's own.
+    /// Attempts charged at a conservative default price, because the model's price is unknown.
     pub unpriced: u64,
 }
 
@@ -35,7 +35,7 @@ pub struct Agent {
     #[serde(flatten)]
     pub used: Totals,
     pub last_seen: Time,
-    /// Its tokens in the pools that it has used last.
+    /// Rolling token counts for the pools that the agent used most recently, oldest first.
     #[serde(skip)]
     lately: Vec<(PoolId, Rolling)>,
 }
@@ -50,10 +50,10 @@ pub enum Ranking {
 
 #[derive(Default)]
 pub(crate) struct Agents {
-    /// By a hash of the key's name and the agent's.
-    each: FastHashMap<u64, Agent>,
+    /// Keyed by a hash of the Tidegate key's name and the agent's name.
+    by_name: FastHashMap<u64, Agent>,
     hasher: RandomState,
-    all: Totals,
+    totals: Totals,
 }
 
 impl Totals {
@@ -77,11 +77,11 @@ impl Totals {
 }
 
 impl Agents {
-    fn of(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
-        if self.each.len() >= MOST_AGENTS {
-            let mut seen: Vec<Time> = self.each.values().map(|agent| agent.last_seen).collect();
-            let median = *seen.select_nth_unstable(MOST_AGENTS / 2).1;
-            self.each.retain(|_, agent| agent.last_seen > median);
+    fn get_or_insert(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
+        if self.by_name.len() >= MAX_AGENTS {
+            let mut seen: Vec<Time> = self.by_name.values().map(|agent| agent.last_seen).collect();
+            let median = *seen.select_nth_unstable(MAX_AGENTS / 2).1;
+            self.by_name.retain(|_, agent| agent.last_seen > median);
         }
         let (key, name) = (&timeline.names.key, &timeline.names.agent);
         let new = || Agent {
@@ -91,53 +91,53 @@ impl Agents {
             last_seen: now,
             lately: Vec::new(),
         };
-        let agent = self.each.entry(self.hasher.hash_one((key, name))).or_insert_with(new);
+        let agent = self.by_name.entry(self.hasher.hash_one((key, name))).or_insert_with(new);
         agent.last_seen = now;
         agent
     }
 
     pub fn add_call(&mut self, timeline: &CallTimeline, now: Time) {
-        self.all.add_call(timeline);
-        self.of(timeline, now).used.add_call(timeline);
+        self.totals.add_call(timeline);
+        self.get_or_insert(timeline, now).used.add_call(timeline);
     }
 
     pub fn add_charge(&mut self, timeline: &CallTimeline, charge: &Charge, now: Time) {
-        self.all.add_charge(charge);
-        let agent = self.of(timeline, now);
+        self.totals.add_charge(charge);
+        let agent = self.get_or_insert(timeline, now);
         agent.used.add_charge(charge);
         if let Some(pool) = timeline.pool {
-            let known = agent.lately.iter().position(|(own, _)| *own == pool);
-            let oldest = (agent.lately.len() == POOLS_AN_AGENT).then_some(0);
+            let known = agent.lately.iter().position(|(id, _)| *id == pool);
+            let oldest = (agent.lately.len() == MAX_POOLS_PER_AGENT).then_some(0);
             let removed = known.or(oldest).map(|index| agent.lately.remove(index).1);
             let mut tokens = removed.filter(|_| known.is_some()).unwrap_or_default();
-            tokens.add(charge.amount().tokens, LATELY, now);
+            tokens.add(charge.amount().tokens, RECENT_WINDOW_SECS, now);
             agent.lately.push((pool, tokens));
         }
     }
 
-    /// About how many tokens each agent has had from each pool in the last minute.
-    pub fn lately(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, u64)> {
-        let each =
-            self.each.values().flat_map(|agent| agent.lately.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
-        each.map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(LATELY, now) as u64))
+    /// Approximately how many tokens each agent has used in each pool in the last minute.
+    pub fn recent_tokens(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, u64)> {
+        let entries =
+            self.by_name.values().flat_map(|agent| agent.lately.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
+        entries.map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
             .filter(|(.., tokens)| *tokens > 0)
     }
 }
 
 impl Monitor {
     pub fn totals(&self) -> Totals {
-        self.agents.lock().all
+        self.agents.lock().totals
     }
 
-    /// The `limit` that have used most, and how many there are.
+    /// Returns the top `limit` agents by `ranking`, and the total number of agents.
     pub fn agents(&self, ranking: Ranking, limit: usize) -> (Vec<Agent>, usize) {
         let agents = self.agents.lock();
-        let use_of = |agent: &Agent| match ranking {
+        let usage = |agent: &Agent| match ranking {
             Ranking::Tokens => agent.used.tokens() as f64,
             Ranking::Usd => agent.used.usd,
         };
-        let mut ranked: Vec<_> = agents.each.values().collect();
-        ranked.sort_unstable_by(|a, b| use_of(b).total_cmp(&use_of(a)).then_with(|| a.name.cmp(&b.name)));
+        let mut ranked: Vec<_> = agents.by_name.values().collect();
+        ranked.sort_unstable_by(|a, b| usage(b).total_cmp(&usage(a)).then_with(|| a.name.cmp(&b.name)));
         (ranked.iter().take(limit).copied().cloned().collect(), ranked.len())
     }
 }

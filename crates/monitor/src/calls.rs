@@ -1,4 +1,4 @@
-//! The calls that are open, and those that ended last.
+//! Keeps the timelines of calls in progress and of recently ended calls.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,29 +8,30 @@ use parking_lot::Mutex;
 use crate::Monitor;
 use crate::timeline::{CallTimeline, CallView};
 
-/// This many of the last calls are kept, and as many of the troubled ones, which a busy gateway would soon forget.
-const KEPT: usize = 1000;
+/// How many ended calls are kept. The same number of troubled calls (see `CallTimeline::is_troubled`) is kept
+/// separately, because a busy gateway would soon evict them.
+const MAX_RECENT_CALLS: usize = 1000;
 
-pub(crate) type Shared = Arc<Mutex<CallTimeline>>;
+pub(crate) type SharedTimeline = Arc<Mutex<CallTimeline>>;
 
 #[derive(Default)]
 pub(crate) struct Calls {
     count: u64,
-    open: BTreeMap<u64, Shared>,
-    last: VecDeque<(u64, Shared)>,
-    troubled: VecDeque<(u64, Shared)>,
+    open: BTreeMap<u64, SharedTimeline>,
+    recent: VecDeque<(u64, SharedTimeline)>,
+    troubled: VecDeque<(u64, SharedTimeline)>,
 }
 
 pub struct CallFilter<'a> {
     pub troubled: bool,
-    /// An agent or a key.
+    /// The name of an agent or of a Tidegate key.
     pub agent: Option<&'a str>,
     pub limit: usize,
 }
 
 impl Calls {
-    /// Returns its id.
-    pub fn open(&mut self, timeline: Shared) -> u64 {
+    /// Registers a call in progress, and returns its id.
+    pub fn open(&mut self, timeline: SharedTimeline) -> u64 {
         self.count += 1;
         self.open.insert(self.count, timeline);
         self.count
@@ -38,26 +39,26 @@ impl Calls {
 
     pub fn close(&mut self, id: u64, is_troubled: bool) {
         let Some(timeline) = self.open.remove(&id) else { return };
-        for ring in [Some(&mut self.last), is_troubled.then_some(&mut self.troubled)].into_iter().flatten() {
-            if ring.len() == KEPT {
+        for ring in [Some(&mut self.recent), is_troubled.then_some(&mut self.troubled)].into_iter().flatten() {
+            if ring.len() == MAX_RECENT_CALLS {
                 ring.pop_front();
             }
             ring.push_back((id, timeline.clone()));
         }
     }
 
-    pub fn open_ones(&self) -> Vec<Shared> {
+    pub fn open_timelines(&self) -> Vec<SharedTimeline> {
         self.open.values().cloned().collect()
     }
 
-    fn all(&self) -> impl Iterator<Item = (u64, &Shared)> {
-        let ended = self.last.iter().chain(&self.troubled).map(|(id, timeline)| (*id, timeline));
+    fn all(&self) -> impl Iterator<Item = (u64, &SharedTimeline)> {
+        let ended = self.recent.iter().chain(&self.troubled).map(|(id, timeline)| (*id, timeline));
         ended.chain(self.open.iter().map(|(id, timeline)| (*id, timeline)))
     }
 }
 
 impl Monitor {
-    /// The newest come first.
+    /// Returns the calls that match `filter`, newest first.
     pub fn calls(&self, filter: &CallFilter) -> Vec<CallView> {
         let all: BTreeMap<_, _> = self.calls.lock().all().map(|(id, timeline)| (id, timeline.clone())).collect();
         let now = self.engine.now();
@@ -70,7 +71,7 @@ impl Monitor {
     }
 
     pub fn call(&self, id: u64) -> Option<CallView> {
-        let timeline = self.calls.lock().all().find(|(own, _)| *own == id)?.1.clone();
+        let timeline = self.calls.lock().all().find(|(call_id, _)| *call_id == id)?.1.clone();
         let timeline = timeline.lock();
         let mut view = timeline.view(self.engine.now());
         view.prompt = Some(timeline.prompt.clone());

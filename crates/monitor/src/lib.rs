@@ -1,4 +1,7 @@
-//! What an operator sees. It listens to each call and looks at the pools, and decides nothing.
+//! Observability for the gateway: recent calls, usage by agent, pool history, Prometheus metrics and OpenTelemetry
+//! traces. It only observes, and never affects how a call is handled.
+//!
+//! Start with [`Monitor`], which holds the data, and [`CallRecorder`], which feeds it each call's events.
 
 mod agents;
 mod calls;
@@ -27,8 +30,8 @@ use tidegate_policy::Time;
 pub use timeline::CallView;
 pub use traces::Traces;
 
-/// The busiest pools, which are sampled, listed and measured.
-pub const MOST_POOLS: usize = 200;
+/// Only this many of the busiest pools are sampled, listed and exported as metrics.
+pub const MAX_POOLS: usize = 200;
 
 #[derive(Default)]
 pub struct Options {
@@ -39,6 +42,7 @@ pub struct Options {
     pub traces: Option<Traces>,
 }
 
+/// Collects what the admin API, the dashboard and `/metrics` show.
 pub struct Monitor {
     engine: Arc<Engine>,
     pub options: Options,
@@ -65,13 +69,14 @@ impl Monitor {
         monitor
     }
 
-    /// Has the engine tell of the call that `head` is about to become.
-    pub fn follow(self: &Arc<Self>, head: &mut Parts) -> Arc<CallRecorder> {
+    /// Attaches a recorder to the request, so that the engine reports the call's events to it.
+    pub fn record_call(self: &Arc<Self>, head: &mut Parts) -> Arc<CallRecorder> {
         CallRecorder::attach(self, head)
     }
 
-    /// Counts a request that came with no valid key, or from a web page. Strangers cannot crowd out the recent calls.
-    pub fn count_stranger(&self, refusal: &Refusal) {
+    /// Counts a request that was rejected before it became a call, such as one with no valid Tidegate key or from a web
+    /// page. It goes only into the metrics, so that such requests cannot evict the recent calls.
+    pub fn count_rejected(&self, refusal: &Refusal) {
         self.metrics.count_call("", refusal.class.name());
     }
 
@@ -81,12 +86,12 @@ impl Monitor {
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         loop {
             seconds.tick().await;
-            let (survey, waits) = (self.engine.survey(MOST_POOLS), self.waits());
-            self.history.lock().add(&survey.pools, &waits);
+            let (listing, waits) = (self.engine.survey(MAX_POOLS), self.waits());
+            self.history.lock().add(&listing.pools, &waits);
         }
     }
 
-    /// In the OpenMetrics text format.
+    /// Returns the metrics in the OpenMetrics text format.
     pub fn metrics(&self, budgets: impl Iterator<Item = BudgetStatus>) -> String {
         self.metrics.encode(&self.engine, budgets)
     }

@@ -1,4 +1,4 @@
-//! Prometheus metrics. No caller can add labels without end: agents are in none, and models in a limited number.
+//! Prometheus metrics. Label cardinality is bounded: no label names an agent, and the number of models is capped.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,23 +14,23 @@ use prometheus_client::registry::Registry;
 use tidegate_engine::{BudgetStatus, Engine, Event};
 use tidegate_policy::{BreakerState, FastHashMap, Scope, Spender, Time};
 
-use crate::MOST_POOLS;
+use crate::MAX_POOLS;
 use crate::pools::limit_parts;
 use crate::timeline::{CallTimeline, State};
 
-const MOST_MODELS: usize = 200;
-const MOST_BUDGETS: usize = 200;
-const SECONDS: [f64; 12] = [0.01, 0.05, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
+const MAX_MODELS: usize = 200;
+const MAX_BUDGETS: usize = 200;
+const BUCKETS_SECS: [f64; 12] = [0.01, 0.05, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
 
 type Labels = Vec<(&'static str, String)>;
 type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
-/// One model's series, so that a call that simply succeeds looks up nothing more.
+/// One model's series, cached so that a successful call needs no further lookups.
 struct Series {
     label: String,
     answered: Counter,
-    /// Input, of which read from the provider's cache, and output.
+    /// Input tokens, the part of them read from the provider's cache, and output tokens.
     tokens: [Counter; 3],
     usd: Counter<f64>,
     duration: Histogram,
@@ -68,7 +68,7 @@ impl Metrics {
             metric
         }
         let (mut registry, histograms) =
-            (Registry::with_prefix("tidegate"), || Histograms::new_with_constructor(|| Histogram::new(SECONDS)));
+            (Registry::with_prefix("tidegate"), || Histograms::new_with_constructor(|| Histogram::new(BUCKETS_SECS)));
         let to = &mut registry;
         Metrics {
             calls: add(to, "calls", "Calls that have ended", Family::default()),
@@ -85,24 +85,25 @@ impl Metrics {
         }
     }
 
-    /// A model gets a label of its own once it is known to be real, so that mistyped ones take no room.
-    fn series(&self, model: &str, is_real: bool) -> Arc<Series> {
+    /// Returns the model's series. A model gets its own label only once it is known to exist, so that mistyped names do
+    /// not use up `MAX_MODELS`. The rest share the label `other`.
+    fn series(&self, model: &str, exists: bool) -> Arc<Series> {
         let mut models = self.models.lock();
         if let Some(series) = models.get(model) {
             return series.clone();
         }
-        let model = if model.is_empty() || (is_real && models.len() < MOST_MODELS) { model } else { "other" };
+        let model = if model.is_empty() || (exists && models.len() < MAX_MODELS) { model } else { "other" };
         let new = || {
             let with = |name, value| labels([("model", model), (name, value)]);
-            let alone = labels([("model", model)]);
+            let base_labels = labels([("model", model)]);
             Arc::new(Series {
                 label: model.to_owned(),
                 answered: self.calls.get_or_create_owned(&with("outcome", "answered")),
                 tokens: ["input", "cache_read", "output"]
                     .map(|kind| self.tokens.get_or_create_owned(&with("type", kind))),
-                usd: self.usd.get_or_create_owned(&alone),
-                duration: self.duration.get_or_create_owned(&alone),
-                wait: self.wait.get_or_create_owned(&alone),
+                usd: self.usd.get_or_create_owned(&base_labels),
+                duration: self.duration.get_or_create_owned(&base_labels),
+                wait: self.wait.get_or_create_owned(&base_labels),
             })
         };
         models.entry(model.into()).or_insert_with(new).clone()
@@ -112,7 +113,7 @@ impl Metrics {
         self.calls.get_or_create(&labels([("model", model), ("outcome", outcome)])).inc();
     }
 
-    pub fn hear(&self, event: &Event) {
+    pub fn record_event(&self, event: &Event) {
         match *event {
             Event::AttemptFailed { target, class, .. } => {
                 let series = self.series(target, class.is_retryable());
@@ -134,7 +135,7 @@ impl Metrics {
         }
     }
 
-    pub fn add(&self, timeline: &CallTimeline, now: Time) {
+    pub fn record_ended_call(&self, timeline: &CallTimeline, now: Time) {
         let answered = timeline.state == State::Answered;
         let series = self.series(timeline.target.as_deref().unwrap_or_default(), answered);
         if answered {
@@ -152,18 +153,18 @@ impl Metrics {
     pub fn encode(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> String {
         let mut output = String::new();
         text::encode_registry(&mut output, &self.registry)
-            .and_then(|()| text::encode(&mut output, &self.levels(engine, budgets)))
+            .and_then(|()| text::encode(&mut output, &self.current_gauges(engine, budgets)))
             .expect("a string takes all that is written");
         output
     }
 
-    /// The gauges, as they stand now.
-    fn levels(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> Registry {
+    /// Builds a registry with the current values of the gauges.
+    fn current_gauges(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> Registry {
         let mut registry = Registry::with_prefix("tidegate");
         let mut gauges = |name: &str, help: &str| {
             let family = Gauges::default();
             registry.register(name, help, family.clone());
-            // Pools that differ only in their key have one name, and the highest value stands for them.
+            // Pools that differ only in their API key share a name, so the gauge reports the highest value.
             move |labels: &Labels, value: f64| {
                 let gauge = family.get_or_create(labels);
                 gauge.set(gauge.get().max(value));
@@ -183,20 +184,20 @@ impl Metrics {
         let stalled = gauges("pool_stalled", "Whether a model of the pool takes calls and answers none");
         let (amounts, shares) =
             (gauges("limit", "A limit's size"), gauges("limit_used_ratio", "The share of a limit in use"));
-        for pool in engine.survey(MOST_POOLS).pools {
+        for pool in engine.survey(MAX_POOLS).pools {
             let known = self.models.lock().contains_key(&*pool.name) || !pool.outlook.gauges.is_empty();
             let mut pools = self.pools.lock();
-            let name = if pools.contains(&pool.name) || (known && pools.len() < MOST_POOLS) {
+            let name = if pools.contains(&pool.name) || (known && pools.len() < MAX_POOLS) {
                 pools.insert(pool.name.clone());
                 &pool.name
             } else {
                 "other"
             };
-            let alone = labels([("pool", name)]);
-            waiting(&alone, pool.waiting as f64);
-            in_flight(&alone, pool.in_flight as f64);
-            open(&alone, f64::from(pool.breaker != BreakerState::Closed));
-            stalled(&alone, f64::from(pool.stalled));
+            let base_labels = labels([("pool", name)]);
+            waiting(&base_labels, pool.waiting as f64);
+            in_flight(&base_labels, pool.in_flight as f64);
+            open(&base_labels, f64::from(pool.breaker != BreakerState::Closed));
+            stalled(&base_labels, f64::from(pool.stalled));
             for gauge in &pool.outlook.gauges {
                 let Some((resource, period, amount, source)) = limit_parts(gauge.limit) else { continue };
                 let period = period.unwrap_or_default();
@@ -209,9 +210,9 @@ impl Metrics {
         let spent =
             gauges("budget_used_ratio", "The share of a budget that is spent; for a scope's name `*`, the highest");
         let mut fullest = FastHashMap::<_, f64>::default();
-        for standing in budgets {
-            let (share, Spender { scope, name, period, .. }) = (standing.share(), standing.budget.spender);
-            let is_named = scope == Scope::Fleet || (standing.is_of_own_key && fullest.len() < MOST_BUDGETS);
+        for status in budgets {
+            let (share, Spender { scope, name, period, .. }) = (status.share(), status.budget.spender);
+            let is_named = scope == Scope::Fleet || (status.is_of_own_key && fullest.len() < MAX_BUDGETS);
             let highest = fullest.entry((scope, is_named.then_some(name), period)).or_default();
             *highest = highest.max(share);
         }

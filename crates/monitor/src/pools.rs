@@ -1,4 +1,4 @@
-//! Pools over time: how full each limit is, which one binds, and who uses it.
+//! Pool status and history: how full each limit is, which limit is the bottleneck, and which agents use the pool.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
@@ -8,14 +8,14 @@ use tidegate_engine::PoolStats;
 use tidegate_policy::{Blocker, BreakerState, Gauge, Period, PoolId, Resource, Source};
 
 use crate::timeline::State;
-use crate::{MOST_POOLS, Monitor};
+use crate::{MAX_POOLS, Monitor};
 
-/// One a second.
-const SAMPLES: usize = 300;
-const MOST_USERS: usize = 5;
+/// The length of each history, at one sample a second.
+const MAX_SAMPLES: usize = 300;
+const MAX_USERS: usize = 5;
 
 type Series = VecDeque<f32>;
-/// For each pool, the seconds that its longest waiter on this replica has waited.
+/// For each pool, the longest wait in seconds among the calls that are waiting on this replica.
 type Waits = HashMap<PoolId, f64>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -43,15 +43,17 @@ pub struct LimitView {
     history: Series,
 }
 
+/// A pool's bottleneck: what blocks its queue, or else its fullest limit.
 #[derive(Serialize, Deserialize)]
 pub struct Binding {
     pub text: String,
-    /// Calls wait for it now. Otherwise it is only the fullest.
+    /// Whether calls are waiting for it. If not, it is only the fullest limit.
     pub holding: bool,
-    /// Its place among the pool's limits, if it is one.
+    /// Its index in the pool's limits. `None` if it is not a limit, such as a pause.
     pub limit: Option<usize>,
 }
 
+/// One agent's use of a pool.
 #[derive(Default, Serialize, Deserialize)]
 pub struct User {
     pub name: Option<Box<str>>,
@@ -78,14 +80,14 @@ pub struct PoolView {
 }
 
 fn push(series: &mut Series, value: f64) {
-    if series.len() == SAMPLES {
+    if series.len() == MAX_SAMPLES {
         series.pop_front();
     }
     series.push_back(((value * 1000.0).round() / 1000.0) as f32);
 }
 
 impl History {
-    /// A pool or a limit that is not among these starts afresh when it is back.
+    /// Appends one sample for each pool. The history of any pool or limit that is not in `pools` is dropped.
     pub fn add(&mut self, pools: &[PoolStats], waits: &Waits) {
         let mut before = std::mem::take(&mut self.0);
         for pool in pools {
@@ -103,7 +105,7 @@ impl History {
     }
 }
 
-/// What it counts, in which period, how much, and who says so.
+/// Returns a limit's resource, period, amount and source, or `None` if the blocker is not a limit.
 pub(crate) fn limit_parts(limit: Blocker) -> Option<(&'static str, Option<&'static str>, f64, &'static str)> {
     let (resource, period, amount, source) = match limit {
         Blocker::Limit(limit) => {
@@ -140,7 +142,7 @@ fn binding(pool: &PoolStats) -> Option<Binding> {
 
 impl Monitor {
     pub(crate) fn waits(&self) -> Waits {
-        let (open, now, mut waits) = (self.calls.lock().open_ones(), self.engine.now(), Waits::new());
+        let (open, now, mut waits) = (self.calls.lock().open_timelines(), self.engine.now(), Waits::new());
         for timeline in open.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
         {
             if let Some(pool) = timeline.pool {
@@ -153,14 +155,14 @@ impl Monitor {
 
     fn users(&self, pools: &[PoolStats]) -> HashMap<PoolId, HashMap<Option<Box<str>>, User>> {
         let mut users: HashMap<_, HashMap<_, User>> = pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
-        let open = self.calls.lock().open_ones();
+        let open = self.calls.lock().open_timelines();
         for timeline in open.iter().map(|timeline| timeline.lock()) {
             if let Some(users) = timeline.pool.and_then(|pool| users.get_mut(&pool)) {
                 users.entry(timeline.names.agent.clone()).or_default().waiting +=
                     u64::from(timeline.state == State::Waiting);
             }
         }
-        for (pool, agent, tokens) in self.agents.lock().lately(self.engine.now()) {
+        for (pool, agent, tokens) in self.agents.lock().recent_tokens(self.engine.now()) {
             if let Some(user) = users.get_mut(&pool).map(|users| users.entry(agent.name.clone()).or_default()) {
                 user.tokens = user.tokens.saturating_add(tokens);
             }
@@ -168,10 +170,10 @@ impl Monitor {
         users
     }
 
-    /// The `limit` busiest pools, and how many there are.
+    /// Returns the `limit` busiest pools, and the total number of pools.
     pub fn pools(&self, limit: usize, with_history: bool) -> (Vec<PoolView>, usize) {
-        let survey = self.engine.survey(limit.min(MOST_POOLS));
-        let (waits, mut users) = (self.waits(), self.users(&survey.pools));
+        let listing = self.engine.survey(limit.min(MAX_POOLS));
+        let (waits, mut users) = (self.waits(), self.users(&listing.pools));
         let history = self.history.lock();
         let view = |pool: PoolStats| {
             let past = history.0.get(&pool.id).filter(|_| with_history);
@@ -192,7 +194,7 @@ impl Monitor {
             users.sort_by(|a, b| {
                 (Reverse((a.tokens, a.waiting)), &a.name).cmp(&(Reverse((b.tokens, b.waiting)), &b.name))
             });
-            users.truncate(MOST_USERS);
+            users.truncate(MAX_USERS);
             PoolView {
                 id: format!("{:016x}", pool.id.0),
                 waiting: pool.waiting,
@@ -210,6 +212,6 @@ impl Monitor {
                 name: pool.name,
             }
         };
-        (survey.pools.into_iter().map(view).collect(), survey.count)
+        (listing.pools.into_iter().map(view).collect(), listing.count)
     }
 }

@@ -1,4 +1,4 @@
-//! Hears one call's events, and passes them to whatever keeps or counts them.
+//! Receives one call's events, and passes them to its timeline, the metrics, the agent totals, the trace and the log.
 
 use std::sync::Arc;
 
@@ -8,27 +8,28 @@ use tidegate_engine::{CallInfo, CallObserver, Event, Observer, Refusal};
 use tidegate_policy::PoolId;
 
 use crate::Monitor;
-use crate::calls::Shared;
+use crate::calls::SharedTimeline;
 use crate::timeline::{CallTimeline, Names, excerpt};
 use crate::traces::CallSpan;
 
+/// The observer of one call.
 pub struct CallRecorder {
     monitor: Arc<Monitor>,
-    /// Its id is zero until the call has begun.
-    timeline: Shared,
+    /// The timeline's id is zero until the call has begun.
+    timeline: SharedTimeline,
     span: Option<CallSpan>,
 }
 
 impl CallRecorder {
     pub(crate) fn attach(monitor: &Arc<Monitor>, head: &mut Parts) -> Arc<CallRecorder> {
         let span = monitor.options.traces.as_ref().map(|traces| traces.start(&mut head.headers));
-        let follower = CallRecorder::new(monitor.clone(), span);
-        head.extensions.insert(follower.clone() as Arc<dyn CallObserver>);
-        follower
+        let recorder = CallRecorder::new(monitor.clone(), span);
+        head.extensions.insert(recorder.clone() as Arc<dyn CallObserver>);
+        recorder
     }
 
     pub(crate) fn new(monitor: Arc<Monitor>, span: Option<CallSpan>) -> Arc<CallRecorder> {
-        Arc::new(CallRecorder { monitor, timeline: Shared::default(), span })
+        Arc::new(CallRecorder { monitor, timeline: SharedTimeline::default(), span })
     }
 
     fn open(&self, names: Names) {
@@ -37,7 +38,7 @@ impl CallRecorder {
         *timeline = CallTimeline::new(id, names, self.monitor.engine.now());
     }
 
-    /// Keeps a refusal that came before there was a call, such as of a body that is too large.
+    /// Records a refusal that came before the engine began the call, such as for a body that is too large.
     pub fn note_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
         if self.timeline.lock().id == 0 {
             self.open(Names { key: key.map(Into::into), agent: key.map(Into::into), ..Names::default() });
@@ -48,13 +49,13 @@ impl CallRecorder {
 }
 
 impl CallObserver for CallRecorder {
-    fn begin(&self, opening: &CallInfo) {
-        self.open(Names::of(opening));
+    fn begin(&self, info: &CallInfo) {
+        self.open(Names::from_call(info));
         if self.monitor.options.record_prompts {
-            self.timeline.lock().prompt = Some(excerpt(opening.body));
+            self.timeline.lock().prompt = Some(excerpt(info.body));
         }
         if let Some(span) = &self.span {
-            span.begin(opening);
+            span.begin(info);
         }
     }
 
@@ -62,7 +63,7 @@ impl CallObserver for CallRecorder {
         let mut timeline = self.timeline.lock();
         (timeline.target, timeline.pool) = (Some(target.clone()), pool);
         if let Some(span) = &self.span {
-            span.aim(provider);
+            span.set_provider(provider);
         }
     }
 }
@@ -74,8 +75,8 @@ impl Observer for CallRecorder {
             return;
         }
         let now = monitor.engine.now();
-        timeline.hear(event, now);
-        monitor.metrics.hear(event);
+        timeline.record_event(event, now);
+        monitor.metrics.record_event(event);
         if let Event::Charged { charge, .. } = event {
             return monitor.agents.lock().add_charge(&timeline, charge, now);
         } else if timeline.ended.is_none() {
@@ -83,7 +84,7 @@ impl Observer for CallRecorder {
         }
         monitor.calls.lock().close(timeline.id, timeline.is_troubled(now));
         monitor.agents.lock().add_call(&timeline, now);
-        monitor.metrics.add(&timeline, now);
+        monitor.metrics.record_ended_call(&timeline, now);
         if let Some(span) = &self.span {
             span.end(&timeline);
         }

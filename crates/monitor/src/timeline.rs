@@ -1,4 +1,4 @@
-//! What became of one call, step by step.
+//! The timeline of one call: each wait, attempt and fallback, and the outcome.
 
 use std::sync::Arc;
 
@@ -6,12 +6,12 @@ use serde::Serialize;
 use tidegate_engine::{CallInfo, Event};
 use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
-/// Beyond this many, the steps after the first half give way to newer ones.
-const MOST_STEPS: usize = 64;
-/// Of a model's name, which has not been checked yet.
-pub(crate) const LONGEST_MODEL: usize = 200;
-/// Of a longer request, this much of the start and of the end is kept. The newest messages are at the end.
-const PROMPT_KEPT: (usize, usize) = (4 << 10, 12 << 10);
+/// When a timeline is full, its first half is kept, and the oldest step after that is dropped for each new one.
+const MAX_STEPS: usize = 64;
+/// Model names come from the caller unvalidated, so they are truncated to this length.
+pub(crate) const MAX_MODEL_NAME_BYTES: usize = 200;
+/// How many bytes of a long request are kept from its start and from its end, where the newest messages are.
+const PROMPT_KEPT_BYTES: (usize, usize) = (4 << 10, 12 << 10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,7 +24,7 @@ pub enum State {
     Abandoned,
 }
 
-/// Put into words only when someone looks.
+/// What happened in one step. It is formatted as text only when the timeline is read.
 #[derive(Clone, PartialEq)]
 enum TimelineEvent {
     Queued(Option<Blocker>),
@@ -45,7 +45,7 @@ struct Step {
     what: TimelineEvent,
 }
 
-/// Who called, and for what.
+/// Identifies the caller and the requested profile and model.
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct Names {
     pub key: Option<Box<str>>,
@@ -66,10 +66,10 @@ pub(crate) struct CallTimeline {
     pub target: Option<Arc<str>>,
     pub pool: Option<PoolId>,
     pub attempts: u32,
-    /// Seconds, before the wait that began at `waiting_since`.
+    /// Seconds spent waiting, not counting the current wait, which began at `waiting_since`.
     waited: f64,
     waiting_since: Option<Time>,
-    /// Of all its attempts.
+    /// The total for all attempts.
     pub charge: Option<Charge>,
     pub prompt: Option<String>,
     steps: Vec<Step>,
@@ -101,35 +101,35 @@ pub struct CallView {
     usd: Option<f64>,
     estimated: bool,
     timeline: Vec<StepView>,
-    /// Left out of listings.
+    /// `None` in listings, which omit the field. `Some(None)` if the prompt was not recorded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) prompt: Option<Option<String>>,
 }
 
 pub(crate) fn excerpt(body: &[u8]) -> String {
     let text = String::from_utf8_lossy;
-    match body.len().checked_sub(PROMPT_KEPT.0 + PROMPT_KEPT.1) {
+    match body.len().checked_sub(PROMPT_KEPT_BYTES.0 + PROMPT_KEPT_BYTES.1) {
         None | Some(0) => text(body).into(),
         Some(cut) => {
-            format!("{} [{cut} bytes left out] {}", text(&body[..PROMPT_KEPT.0]), text(&body[PROMPT_KEPT.0 + cut..]))
+            format!("{} [{cut} bytes left out] {}", text(&body[..PROMPT_KEPT_BYTES.0]), text(&body[PROMPT_KEPT_BYTES.0 + cut..]))
         }
     }
 }
 
 impl Names {
-    pub fn of(opening: &CallInfo) -> Names {
+    pub fn from_call(info: &CallInfo) -> Names {
         Names {
-            key: opening.key.map(Into::into),
-            agent: opening.agent.map(Into::into),
-            task: opening.task.map(Into::into),
-            profile: opening.profile.into(),
-            model: opening.model[..opening.model.floor_char_boundary(LONGEST_MODEL)].into(),
+            key: info.key.map(Into::into),
+            agent: info.agent.map(Into::into),
+            task: info.task.map(Into::into),
+            profile: info.profile.into(),
+            model: info.model[..info.model.floor_char_boundary(MAX_MODEL_NAME_BYTES)].into(),
         }
     }
 }
 
 impl TimelineEvent {
-    fn words(&self) -> (&'static str, String) {
+    fn describe(&self) -> (&'static str, String) {
         match self {
             TimelineEvent::Queued(Some(blocker)) => ("queued", format!("waits for {blocker}")),
             TimelineEvent::Queued(None) => ("queued", "waits for its turn".into()),
@@ -161,12 +161,12 @@ impl CallTimeline {
         self.charge.is_some_and(|charge| charge.is_estimated())
     }
 
-    /// For a call that has ended.
+    /// The outcome's name for metrics, logs and traces. Only meaningful once the call has ended.
     pub fn outcome(&self) -> &'static str {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
     }
 
-    /// Whether it has failed, been retried, fallen back or waited noticeably.
+    /// Whether the call has failed, been held, retried or abandoned, fallen back, or waited a second or more.
     pub fn is_troubled(&self, now: Time) -> bool {
         let is_trouble = |step: &Step| {
             !matches!(
@@ -177,7 +177,7 @@ impl CallTimeline {
         self.waited(now) >= 1.0 || self.steps.iter().any(is_trouble)
     }
 
-    pub fn hear(&mut self, event: &Event, now: Time) {
+    pub fn record_event(&mut self, event: &Event, now: Time) {
         let mut target = self.target.clone();
         let (what, state) = match *event {
             Event::Queued { blocker, .. } => (TimelineEvent::Queued(blocker), State::Waiting),
@@ -215,19 +215,19 @@ impl CallTimeline {
         };
         (self.waited, self.waiting_since) = (self.waited(now), (state == State::Waiting).then_some(now));
         (self.state, self.ended) = (state, matches!(what, TimelineEvent::Ended(..)).then_some(now));
-        // A wait is told again at every look.
+        // The engine reports a wait again each time it rechecks, so consecutive duplicates are skipped.
         if self.steps.last().is_some_and(|last| last.what == what && last.target == target) {
             return;
         }
-        if self.steps.len() == MOST_STEPS {
-            self.steps.remove(MOST_STEPS / 2);
+        if self.steps.len() == MAX_STEPS {
+            self.steps.remove(MAX_STEPS / 2);
         }
         self.steps.push(Step { at: now, target, what });
     }
 
     pub fn timeline(&self) -> impl Iterator<Item = StepView> {
         self.steps.iter().map(|Step { at, target, what }| {
-            let (kind, text) = what.words();
+            let (kind, text) = what.describe();
             StepView { at: at.since(self.started), kind, target: target.clone(), text }
         })
     }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use crate::Refill;
 
+/// The parameters of one limit. See `Spec` for `burst` and `others`.
 #[derive(Clone, Copy)]
 pub(crate) struct Rules {
     pub limit: f64,
@@ -17,8 +18,8 @@ impl Rules {
         if self.refill == Refill::Continuous { (self.limit * self.burst / 60.0).max(1.0) } else { self.limit }
     }
 
-    /// The least time in which `total` can be admitted.
-    pub fn floor(&self, total: f64) -> f64 {
+    /// The minimum number of seconds needed to admit `total`.
+    pub fn min_seconds(&self, total: f64) -> f64 {
         match self.refill {
             Refill::Continuous => (total - self.capacity()).max(0.0) * 60.0 / (self.limit * (1.0 - self.others)),
             Refill::Window | Refill::Sliding => ((total / self.limit).ceil() - 1.0).max(0.0) * 60.0,
@@ -26,13 +27,13 @@ impl Rules {
     }
 }
 
-/// What is in use, so that the rules can change while it runs.
+/// The current usage of one limit. It is separate from `Rules`, so that the rules can change during a run.
 #[derive(Default)]
 pub(crate) struct Allowance {
     used: f64,
     at: f64,
-    /// When each part of `used` comes back, unless the refill is continuous.
-    returns: VecDeque<(f64, f64)>,
+    /// Pairs of a time and the amount of `used` that is freed then. Not used with continuous refill.
+    refills: VecDeque<(f64, f64)>,
 }
 
 impl Allowance {
@@ -40,7 +41,7 @@ impl Allowance {
         if rules.refill == Refill::Continuous {
             self.used -= (now - self.at) * rules.limit / 60.0 * (1.0 - rules.others);
         }
-        while let Some((_, amount)) = self.returns.pop_front_if(|(back, _)| *back <= now) {
+        while let Some((_, amount)) = self.refills.pop_front_if(|(due, _)| *due <= now) {
             self.used -= amount;
         }
         (self.used, self.at) = (self.used.clamp(0.0, rules.capacity()), now);
@@ -50,29 +51,29 @@ impl Allowance {
         (rules.capacity() - self.used).max(0.0)
     }
 
-    /// The wait that the provider would state for `cost`. It does not foresee what others will use.
+    /// The wait that the provider would report for `cost`. It ignores what other clients will use meanwhile.
     pub fn wait(&self, rules: &Rules, cost: f64) -> f64 {
-        let mut short = cost - self.remaining(rules);
-        if short <= 1e-9 {
+        let mut shortfall = cost - self.remaining(rules);
+        if shortfall <= 1e-9 {
             return 0.0;
         }
         if rules.refill == Refill::Continuous {
-            return short * 60.0 / rules.limit;
+            return shortfall * 60.0 / rules.limit;
         }
-        let enough = self.returns.iter().find(|(_, amount)| {
-            short -= amount;
-            short <= 1e-9
+        let enough = self.refills.iter().find(|(_, amount)| {
+            shortfall -= amount;
+            shortfall <= 1e-9
         });
-        enough.map_or(60.0, |(back, _)| back - self.at)
+        enough.map_or(60.0, |(due, _)| due - self.at)
     }
 
     pub fn take(&mut self, rules: &Rules, cost: f64) {
         let cost = cost.min(self.remaining(rules));
         self.used += cost;
-        match (rules.refill, self.returns.front_mut()) {
+        match (rules.refill, self.refills.front_mut()) {
             (Refill::Continuous, _) => {}
             (Refill::Window, Some((_, amount))) => *amount += cost,
-            _ => self.returns.push_back((self.at + 60.0, cost)),
+            _ => self.refills.push_back((self.at + 60.0, cost)),
         }
     }
 }

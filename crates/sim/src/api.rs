@@ -1,4 +1,4 @@
-//! What the simulated provider reads from a request.
+//! Parses the parts of a request that the simulated provider needs.
 
 use serde_json::Value;
 
@@ -12,7 +12,7 @@ pub enum Api {
 }
 
 impl Api {
-    pub(crate) fn of(path: &str) -> Option<Api> {
+    pub(crate) fn from_path(path: &str) -> Option<Api> {
         let endings = [
             ("/chat/completions", Api::Chat),
             ("/responses", Api::Responses),
@@ -27,11 +27,13 @@ impl Api {
 pub(crate) struct SimRequest {
     pub api: Api,
     pub model: String,
+    /// Input tokens.
     pub input: u64,
+    /// The request's limit on output tokens.
     pub cap: Option<u64>,
     pub streamed: bool,
     pub wants_usage: bool,
-    /// The tool to call: the first on offer, unless the conversation ends with a tool's result.
+    /// The tool to call: the request's first tool, unless the conversation ends with a tool result.
     pub tool: Option<String>,
     /// How many texts are to be embedded.
     pub inputs: usize,

@@ -1,4 +1,4 @@
-//! The simulated provider's errors, worded as each vendor's are.
+//! The simulated provider's error bodies, in each vendor's format.
 
 use serde_json::{Value, json};
 
@@ -21,8 +21,8 @@ pub(crate) fn error(api: Api, status: u16, code: &str, message: &str) -> Value {
     }
 }
 
-/// The status and body of a fault that is an error.
-pub(crate) fn of_fault(api: Api, fault: Fault) -> Option<(u16, Value)> {
+/// The status and body for a fault, or `None` if the fault only cuts or stalls the reply.
+pub(crate) fn for_fault(api: Api, fault: Fault) -> Option<(u16, Value)> {
     let (status, code, message) = match fault {
         Fault::Error => (500, "server_error", "The simulated provider failed."),
         Fault::Overloaded | Fault::StreamError => (
@@ -42,7 +42,7 @@ pub(crate) fn of_fault(api: Api, fault: Fault) -> Option<(u16, Value)> {
     Some((status, error(api, status, code, message)))
 }
 
-/// A throttle that names its limit.
+/// A 429 body that names the exceeded limit and the wait.
 pub(crate) fn over_limit(api: Api, name: &str, limit: u64, wait: f64) -> Value {
     let what = name.replace('-', " ");
     let message = format!("Rate limit reached on {what} per min: Limit {limit}. Please try again in {wait:.3}s.");

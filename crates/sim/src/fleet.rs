@@ -1,4 +1,4 @@
-//! Agents that each work through one task, retrying as the official SDKs do by default.
+//! Simulated agents that run multi-call tasks, and retry as the official SDKs do by default.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 use crate::{Api, Io};
 
 const SDK_RETRIES: u32 = 2;
-const SDK_LONGEST_WAIT: f64 = 60.0;
+const SDK_MAX_WAIT_SECS: f64 = 60.0;
 const WORDS: [&str; 12] =
     ["harbour", "ship", "the", "cargo", "of", "manifest", "berth", "and", "pilot", "checks", "a", "weight"];
 
@@ -25,7 +25,7 @@ pub struct Fleet {
     pub api: Api,
     pub model: &'static str,
     pub agents: u64,
-    /// Each agent sends its name.
+    /// Whether each agent sends its name in `x-tidegate-agent`.
     pub named: bool,
     /// Calls in a task. Each carries the conversation so far.
     pub calls: u64,
@@ -95,7 +95,7 @@ impl Fleet {
             let progress = progress.clone();
             agents.spawn(async move {
                 for _ in 0..agent.fleet.tasks {
-                    agent.work(&progress).await;
+                    agent.run_task(&progress).await;
                 }
             });
         }
@@ -139,15 +139,15 @@ fn seconds_in(headers: &HeaderMap, name: &str) -> Option<f64> {
 }
 
 impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
-    async fn work(&mut self, progress: &Progress) {
-        // The task's text must not depend on how many retries drew on the generator.
-        let mut writer = self.random.fork();
+    async fn run_task(&mut self, progress: &Progress) {
+        // A separate generator, so that the task's text does not depend on how many retries drew random numbers.
+        let mut text_random = self.random.fork();
         let mut conversation = Vec::new();
         for done in 0..self.fleet.calls {
-            let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * writer.f64())) as usize;
+            let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * text_random.f64())) as usize;
             let mut text = String::new();
             while text.len() < length {
-                text.extend([WORDS[writer.usize(..WORDS.len())], " "]);
+                text.extend([WORDS[text_random.usize(..WORDS.len())], " "]);
             }
             conversation.push(text);
             let (path, body) = self.fleet.request(&conversation);
@@ -159,7 +159,7 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
             progress.calls_done.fetch_add(1, Relaxed);
             conversation.push("Noted; the figures agree so far. ".repeat(7));
             if self.fleet.thinking > 0.0 {
-                sleep(Duration::from_secs_f64(2.0 * self.fleet.thinking * writer.f64())).await;
+                sleep(Duration::from_secs_f64(2.0 * self.fleet.thinking * text_random.f64())).await;
             }
         }
         progress.tasks_done.fetch_add(1, Relaxed);
@@ -167,7 +167,7 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
 
     async fn call(&mut self, path: &str, body: Bytes) -> bool {
         for retry in 0..=SDK_RETRIES {
-            let mut stated = None;
+            let mut retry_after = None;
             if let Some(reply) = self.send(path, body.clone()).await {
                 let (status, headers) = (reply.status().as_u16(), reply.headers());
                 if status == 200 {
@@ -178,13 +178,13 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
                 {
                     return false;
                 }
-                stated =
+                retry_after =
                     seconds_in(headers, "retry-after-ms").map(|ms| ms / 1000.0).or(seconds_in(headers, "retry-after"));
             }
             if retry < SDK_RETRIES {
                 let backoff = 0.5 * f64::from(1 << retry) * (1.0 - 0.25 * self.random.f64());
                 sleep(Duration::from_secs_f64(
-                    stated.filter(|wait| (0.0..=SDK_LONGEST_WAIT).contains(wait)).unwrap_or(backoff),
+                    retry_after.filter(|wait| (0.0..=SDK_MAX_WAIT_SECS).contains(wait)).unwrap_or(backoff),
                 ))
                 .await;
             }

@@ -1,7 +1,9 @@
 //! A simulated provider and a simulated fleet of agents.
 //!
-//! It shares no code with the engine, so that it can judge it. It keeps time by the runtime's clock, so with
-//! in-memory connections and a paused clock an hour of traffic takes a moment.
+//! The crate shares no code with the engine, so it is an independent check on it. It uses Tokio's clock, so with
+//! in-memory connections and paused time an hour of traffic runs in moments.
+//!
+//! Start with [`Spec`], which sets a [`Provider`]'s limits and faults, and [`Fleet`], which generates the load.
 
 mod allowance;
 mod api;

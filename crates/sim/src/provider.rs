@@ -1,4 +1,4 @@
-//! The simulated provider's books: its limits, and what it has seen.
+//! The simulated provider's state and admission logic: rate limits, injected faults and statistics.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,10 +11,10 @@ use tokio::time::Instant;
 
 use crate::allowance::{Allowance, Rules};
 use crate::api::SimRequest;
-use crate::spec::NAMES;
+use crate::spec::LIMIT_NAMES;
 use crate::{Api, Charge, Fault, HeaderStyle, Spec, errors};
 
-const MOST_FAULT_COUNTERS: usize = 10_000;
+const MAX_FAULT_COUNTERS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Stats {
@@ -29,12 +29,12 @@ pub struct Stats {
 struct ProviderState {
     spec: Spec,
     allowances: [Allowance; 4],
-    /// Everything that has been admitted, by limit.
+    /// The total admitted so far, for each limit.
     admitted: [f64; 4],
     stats: Stats,
     random: fastrand::Rng,
-    /// How often each request that asks for a fault has been seen.
-    asked_faults: HashMap<u64, u64>,
+    /// How many times each request with an `x-sim-fault` header has been seen, by its hash.
+    fault_counters: HashMap<u64, u64>,
 }
 
 #[derive(Clone)]
@@ -81,7 +81,7 @@ impl Provider {
             allowances: Default::default(),
             admitted: [0.0; 4],
             stats: Stats::default(),
-            asked_faults: HashMap::new(),
+            fault_counters: HashMap::new(),
         };
         Provider { state: Arc::new(Mutex::new(state)), started: (Instant::now(), SystemTime::now()) }
     }
@@ -95,10 +95,10 @@ impl Provider {
         change(&mut self.state.lock().spec);
     }
 
-    /// The least time in which the present limits could have admitted and answered all that was admitted.
+    /// A lower bound, in seconds, on the time to serve all the calls admitted so far under the current limits.
     pub fn floor(&self) -> f64 {
         let state = self.state.lock();
-        rules(&state.spec).map(|(index, rules)| rules.floor(state.admitted[index])).fold(0.0, f64::max)
+        rules(&state.spec).map(|(index, rules)| rules.min_seconds(state.admitted[index])).fold(0.0, f64::max)
             + state.spec.latency
     }
 
@@ -106,10 +106,10 @@ impl Provider {
         self.state.lock().spec.chars_per_token
     }
 
-    /// Whether the request with this hash has been seen fewer than `times` times before.
+    /// Counts the request with this hash, and returns whether it had been seen fewer than `times` times before.
     pub(crate) fn is_among_first(&self, request: u64, times: u64) -> bool {
-        let counters = &mut self.state.lock().asked_faults;
-        if counters.len() >= MOST_FAULT_COUNTERS {
+        let counters = &mut self.state.lock().fault_counters;
+        if counters.len() >= MAX_FAULT_COUNTERS {
             counters.clear();
         }
         let seen = counters.entry(request).or_default();
@@ -117,7 +117,7 @@ impl Provider {
         *seen <= times
     }
 
-    pub(crate) fn admit(&self, ask: &SimRequest, asked_fault: Option<Fault>) -> (Admission, Headers) {
+    pub(crate) fn admit(&self, request: &SimRequest, requested_fault: Option<Fault>) -> (Admission, Headers) {
         let elapsed = self.started.0.elapsed();
         let state = &mut *self.state.lock();
         for (index, rules) in rules(&state.spec) {
@@ -125,15 +125,15 @@ impl Provider {
         }
         state.stats.requests += 1;
         let mut headers = vec![("date".to_owned(), httpdate::fmt_http_date(self.started.1 + elapsed))];
-        let fault = asked_fault.or_else(|| state.draw_fault(elapsed.as_secs_f64()));
+        let fault = requested_fault.or_else(|| state.draw_fault(elapsed.as_secs_f64()));
         state.stats.faults += u64::from(fault.is_some());
-        let error = fault.filter(|fault| !(ask.streamed && *fault == Fault::StreamError));
-        if let Some((status, body)) = error.and_then(|fault| errors::of_fault(ask.api, fault)) {
+        let error = fault.filter(|fault| !(request.streamed && *fault == Fault::StreamError));
+        if let Some((status, body)) = error.and_then(|fault| errors::for_fault(request.api, fault)) {
             return (Admission::Refused { status, body }, headers);
         }
         let output = state.random.u64(state.spec.reply_tokens.div_ceil(2)..=state.spec.reply_tokens * 3 / 2);
-        let output = output.min(ask.cap.unwrap_or(u64::MAX));
-        let admission = match state.charge(ask, output, &mut headers) {
+        let output = output.min(request.cap.unwrap_or(u64::MAX));
+        let admission = match state.charge(request, output, &mut headers) {
             Err(body) => {
                 state.stats.throttled += 1;
                 Admission::Refused { status: 429, body }
@@ -146,7 +146,7 @@ impl Provider {
             }
         };
         if state.spec.says == HeaderStyle::Headers {
-            state.describe_limits(ask.api, self.started.1 + elapsed, &mut headers);
+            state.add_limit_headers(request.api, self.started.1 + elapsed, &mut headers);
         }
         (admission, headers)
     }
@@ -162,20 +162,20 @@ impl ProviderState {
         drawn.then(|| self.random.choice(&self.spec.faults).copied().unwrap_or(Fault::Error))
     }
 
-    /// Charges the call to every limit, or to none and gives the body of the refusal.
-    fn charge(&mut self, ask: &SimRequest, output: u64, headers: &mut Headers) -> Result<(), Value> {
-        let cap = ask.cap.unwrap_or(output);
+    /// Charges the call to every limit. If any limit refuses it, charges nothing and returns the body of the 429.
+    fn charge(&mut self, request: &SimRequest, output: u64, headers: &mut Headers) -> Result<(), Value> {
+        let cap = request.cap.unwrap_or(output);
         let tokens = match self.spec.charge {
-            Charge::Larger => ask.input.max(cap),
-            Charge::Sum => ask.input + cap,
-            Charge::Used => ask.input + output,
+            Charge::Larger => request.input.max(cap),
+            Charge::Sum => request.input + cap,
+            Charge::Used => request.input + output,
         };
-        let costs = [1, tokens, ask.input, output].map(|cost| cost as f64);
+        let costs = [1, tokens, request.input, output].map(|cost| cost as f64);
         if let Some((index, rules)) = rules(&self.spec).find(|(index, rules)| costs[*index] > rules.limit) {
-            return Err(errors::too_large(ask.api, NAMES[index], rules.limit as u64, costs[index]));
+            return Err(errors::too_large(request.api, LIMIT_NAMES[index], rules.limit as u64, costs[index]));
         }
-        if self.spec.concurrency.is_some_and(|most| self.stats.in_flight >= most) {
-            return Err(errors::error(ask.api, 429, "rate_limit_exceeded", "Too many concurrent requests."));
+        if self.spec.concurrency.is_some_and(|limit| self.stats.in_flight >= limit) {
+            return Err(errors::error(request.api, 429, "rate_limit_exceeded", "Too many concurrent requests."));
         }
         let waits =
             rules(&self.spec).map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
@@ -188,23 +188,23 @@ impl ProviderState {
             return Ok(());
         };
         if self.spec.says != HeaderStyle::Nothing
-            && !(ask.api == Api::Gemini && self.spec.says == HeaderStyle::Refusals)
+            && !(request.api == Api::Gemini && self.spec.says == HeaderStyle::Refusals)
         {
             headers.push(("retry-after".into(), wait.ceil().to_string()));
         }
         Err(match self.spec.says {
             HeaderStyle::Headers | HeaderStyle::Refusals => {
-                errors::over_limit(ask.api, NAMES[index], rules.limit as u64, wait + 0.001)
+                errors::over_limit(request.api, LIMIT_NAMES[index], rules.limit as u64, wait + 0.001)
             }
             HeaderStyle::Wait | HeaderStyle::Nothing => {
-                errors::error(ask.api, 429, "rate_limit_exceeded", "Too many requests.")
+                errors::error(request.api, 429, "rate_limit_exceeded", "Too many requests.")
             }
         })
     }
 
-    fn describe_limits(&self, api: Api, now: SystemTime, headers: &mut Headers) {
+    fn add_limit_headers(&self, api: Api, now: SystemTime, headers: &mut Headers) {
         for (index, rules) in rules(&self.spec) {
-            let (allowance, name) = (&self.allowances[index], NAMES[index]);
+            let (allowance, name) = (&self.allowances[index], LIMIT_NAMES[index]);
             let (left, full_in) = (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
             let (left, reset) = if api == Api::Messages {
                 let full = jiff::Timestamp::try_from(now + Duration::from_secs_f64(full_in.ceil())).unwrap_or_default();

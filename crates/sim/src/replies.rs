@@ -10,11 +10,11 @@ const ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
 const PIECES: u64 = 4;
 
 pub(crate) struct Answer<'a> {
-    pub ask: &'a SimRequest,
+    pub request: &'a SimRequest,
     pub output: u64,
 }
 
-/// One server-sent event. Anthropic and the Responses API name theirs by their type.
+/// Formats one server-sent event. For Anthropic and the Responses API, the event's name is the data's `type`.
 pub(crate) fn event(data: &Value) -> String {
     data["type"].as_str().map_or(String::new(), |name| format!("event: {name}\n")) + &format!("data: {data}\n\n")
 }
@@ -25,7 +25,7 @@ impl Answer<'_> {
     }
 
     fn pieces(&self) -> Vec<String> {
-        if self.ask.tool.is_some() {
+        if self.request.tool.is_some() {
             return ARGUMENTS.map(str::to_owned).into();
         }
         let words = |piece| self.output * (piece + 1) / PIECES - self.output * piece / PIECES;
@@ -33,8 +33,8 @@ impl Answer<'_> {
     }
 
     fn usage(&self) -> Value {
-        let (input, output, total) = (self.ask.input, self.output, self.ask.input + self.output);
-        match self.ask.api {
+        let (input, output, total) = (self.request.input, self.output, self.request.input + self.output);
+        match self.request.api {
             Api::Chat | Api::Embeddings => {
                 json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": total})
             }
@@ -48,9 +48,9 @@ impl Answer<'_> {
     }
 
     pub fn whole(&self) -> Value {
-        let (model, tool, usage) = (&self.ask.model, self.ask.tool.as_deref(), self.usage());
+        let (model, tool, usage) = (&self.request.model, self.request.tool.as_deref(), self.usage());
         let (text, arguments, input) = (self.text(), ARGUMENTS.concat(), json!({"query": "tide"}));
-        match self.ask.api {
+        match self.request.api {
             Api::Chat => {
                 let call = |name| json!({"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}});
                 let (message, reason) = match tool {
@@ -76,7 +76,7 @@ impl Answer<'_> {
             }
             Api::Embeddings => {
                 let vector = |index| json!({"object": "embedding", "index": index, "embedding": [0.6, 0.8]});
-                json!({"object": "list", "model": model, "data": (0..self.ask.inputs).map(vector).collect::<Value>(), "usage": usage})
+                json!({"object": "list", "model": model, "data": (0..self.request.inputs).map(vector).collect::<Value>(), "usage": usage})
             }
             Api::Messages => {
                 let (block, reason) = match tool {
@@ -102,23 +102,23 @@ impl Answer<'_> {
 
     /// The stream in parts: what comes before any content, each piece of content, and the end.
     pub fn stream(&self) -> Vec<String> {
-        let (opening, content, closing) = match self.ask.api {
+        let (opening, content, closing) = match self.request.api {
             Api::Chat | Api::Embeddings => self.chat_events(),
             Api::Responses => self.response_events(),
             Api::Messages => self.message_events(),
             Api::Gemini => self.gemini_events(),
         };
         let join = |events: Vec<Value>| events.iter().map(event).collect::<String>();
-        let done = if self.ask.api == Api::Chat { "data: [DONE]\n\n" } else { "" };
+        let done = if self.request.api == Api::Chat { "data: [DONE]\n\n" } else { "" };
         [join(opening)].into_iter().chain(content.iter().map(event)).chain([join(closing) + done]).collect()
     }
 
     fn chat_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
-        let chunk = |choices: Value| json!({"id": "chatcmpl-sim", "object": "chat.completion.chunk", "created": 1, "model": self.ask.model, "choices": choices});
+        let chunk = |choices: Value| json!({"id": "chatcmpl-sim", "object": "chat.completion.chunk", "created": 1, "model": self.request.model, "choices": choices});
         let delta =
             |delta: Value, reason: &Value| chunk(json!([{"index": 0, "delta": delta, "finish_reason": reason}]));
         let piece = |(index, text): (usize, String)| {
-            let content = match &self.ask.tool {
+            let content = match &self.request.tool {
                 Some(name) if index == 0 => {
                     json!({"tool_calls": [{"index": 0, "id": "call_1", "type": "function", "function": {"name": name, "arguments": text}}]})
                 }
@@ -128,7 +128,7 @@ impl Answer<'_> {
             delta(content, &Value::Null)
         };
         let mut closing = vec![delta(json!({}), &self.whole()["choices"][0]["finish_reason"])];
-        if self.ask.wants_usage {
+        if self.request.wants_usage {
             closing.push(chunk(json!([])));
             closing[1]["usage"] = self.usage();
         }
@@ -141,7 +141,7 @@ impl Answer<'_> {
         let (mut started, mut item) = (whole.clone(), whole["output"][0].clone());
         (started["status"], started["output"], started["usage"]) = (json!("in_progress"), json!([]), Value::Null);
         let about_item = |kind: &str, field: &str, value: Value| json!({"type": format!("response.{kind}"), "item_id": "item_1", "output_index": 0, "content_index": 0, field: value});
-        let (emptied, empty, delta) = match self.ask.tool {
+        let (emptied, empty, delta) = match self.request.tool {
             Some(_) => ("arguments", json!(""), "function_call_arguments.delta"),
             None => ("content", json!([]), "output_text.delta"),
         };
@@ -150,7 +150,7 @@ impl Answer<'_> {
             json!({"type": "response.created", "response": started}),
             about_item("output_item.added", "item", item),
         ];
-        if self.ask.tool.is_none() {
+        if self.request.tool.is_none() {
             opening.push(about_item(
                 "content_part.added",
                 "part",
@@ -166,7 +166,7 @@ impl Answer<'_> {
         let mut message = self.whole();
         let (mut block, reason) = (message["content"][0].take(), message["stop_reason"].take());
         (message["content"], message["usage"]["output_tokens"]) = (json!([]), json!(1));
-        let (emptied, empty, delta, field) = match self.ask.tool {
+        let (emptied, empty, delta, field) = match self.request.tool {
             Some(_) => ("input", json!({}), "input_json_delta", "partial_json"),
             None => ("text", json!(""), "text_delta", "text"),
         };
@@ -189,7 +189,7 @@ impl Answer<'_> {
         let chunk = |part: Value| json!({"candidates": [{"index": 0, "content": {"role": "model", "parts": [part]}}]});
         let mut last = self.whole();
         let part = std::mem::replace(&mut last["candidates"][0]["content"]["parts"][0], json!({"text": ""}));
-        let content = match self.ask.tool {
+        let content = match self.request.tool {
             Some(_) => vec![chunk(part)],
             None => self.pieces().into_iter().map(|text| chunk(json!({"text": text}))).collect(),
         };

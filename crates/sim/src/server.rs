@@ -1,4 +1,4 @@
-//! The simulated provider over HTTP.
+//! The simulated provider's HTTP server.
 
 use std::convert::Infallible;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -25,9 +25,9 @@ use crate::{Api, Fault, Io, Provider, errors};
 
 type Reply = Response<Either<Full<Bytes>, Channel<Bytes>>>;
 
-const LARGEST_BODY: usize = 64 << 20;
-/// How long a stalled reply hangs if its caller never leaves.
-const STALL: Duration = Duration::from_secs(3600);
+const MAX_BODY_BYTES: usize = 64 << 20;
+/// How long a stalled reply hangs if the caller never disconnects.
+const STALL_DURATION: Duration = Duration::from_secs(3600);
 
 fn reply(status: u16, headers: Headers, kind: &str, body: Either<Full<Bytes>, Channel<Bytes>>) -> Reply {
     let builder = Response::builder().status(status).header("content-type", kind);
@@ -62,7 +62,7 @@ impl Provider {
     async fn handle(&self, request: Request<Incoming>) -> Reply {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
-        let Some(api) = Api::of(path) else {
+        let Some(api) = Api::from_path(path) else {
             return match path {
                 "/sim/stats" => json_reply(200, Vec::new(), json!(self.stats())),
                 "/v1/models" => {
@@ -76,25 +76,25 @@ impl Provider {
             };
         };
         let invalid = |message| json_reply(400, Vec::new(), errors::error(api, 400, "invalid_request_error", message));
-        let bytes = Limited::new(body, LARGEST_BODY).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let bytes = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
         let Ok(json) = serde_json::from_slice::<Value>(&bytes) else {
             return invalid("The body is not JSON of at most 64 MB.");
         };
-        let Ok(asked_fault) = self.asked_fault(&head, &bytes) else {
+        let Ok(requested_fault) = self.requested_fault(&head, &bytes) else {
             return invalid("x-sim-fault takes a fault from `tidegate sim --help`, then optionally `*` and a count.");
         };
-        let ask = SimRequest::read(api, path, &json, self.chars_per_token());
-        let (output, latency, fault, slot, headers) = match self.admit(&ask, asked_fault) {
+        let parsed = SimRequest::read(api, path, &json, self.chars_per_token());
+        let (output, latency, fault, slot, headers) = match self.admit(&parsed, requested_fault) {
             (Admission::Refused { status, body }, headers) => return json_reply(status, headers, body),
             (Admission::Admitted { output, latency, fault, slot }, headers) => (output, latency, fault, slot, headers),
         };
-        let (answer, latency) = (Answer { ask: &ask, output }, Duration::from_secs_f64(latency));
-        if ask.streamed {
+        let (answer, latency) = (Answer { request: &parsed, output }, Duration::from_secs_f64(latency));
+        if parsed.streamed {
             let (sender, body) = Channel::new(1);
             tokio::spawn(stream(sender, api, answer.stream(), latency, fault, slot));
             return reply(200, headers, "text/event-stream", Either::Right(body));
         }
-        sleep(if fault == Some(Fault::Stall) { STALL } else { latency }).await;
+        sleep(if fault == Some(Fault::Stall) { STALL_DURATION } else { latency }).await;
         let mut text = answer.whole().to_string();
         match fault {
             Some(_) => text.truncate(text.floor_char_boundary(text.len() / 2)),
@@ -103,15 +103,16 @@ impl Provider {
         json_reply(200, headers, text)
     }
 
-    /// `x-sim-fault: cut` fails every time, and `x-sim-fault: cut*2` the first two times that a body is sent.
-    fn asked_fault(&self, head: &Parts, body: &Bytes) -> Result<Option<Fault>, ()> {
-        let Some(asked) = head.headers.get("x-sim-fault") else { return Ok(None) };
-        let asked = asked.to_str().map_err(drop)?;
+    /// Returns the fault that the request asks for. `x-sim-fault: cut` fails every time, and `x-sim-fault: cut*2` fails
+    /// the first two times that the same body is sent.
+    fn requested_fault(&self, head: &Parts, body: &Bytes) -> Result<Option<Fault>, ()> {
+        let Some(header) = head.headers.get("x-sim-fault") else { return Ok(None) };
+        let header = header.to_str().map_err(drop)?;
         let (name, times) =
-            asked.split_once('*').map_or((asked, Ok(u64::MAX)), |(name, times)| (name, times.trim().parse()));
+            header.split_once('*').map_or((header, Ok(u64::MAX)), |(name, times)| (name, times.trim().parse()));
         let (fault, times) = (Fault::from_str(name.trim(), true).map_err(drop)?, times.map_err(drop)?);
         let mut hasher = DefaultHasher::new();
-        (head.uri.path(), asked, body).hash(&mut hasher);
+        (head.uri.path(), header, body).hash(&mut hasher);
         Ok(self.is_among_first(hasher.finish(), times).then_some(fault))
     }
 }
@@ -125,7 +126,7 @@ async fn stream(
     slot: Slot,
 ) {
     let gap = latency / (parts.len() as u32 - 1);
-    match fault.map(|fault| errors::of_fault(api, fault)) {
+    match fault.map(|fault| errors::for_fault(api, fault)) {
         Some(Some((_, error))) => parts = vec![parts.swap_remove(0), event(&error)],
         Some(None) => parts.truncate(2),
         None => {}
@@ -139,9 +140,9 @@ async fn stream(
         }
     }
     match fault {
-        // An empty write sends nothing, and fails once the caller has left.
+        // An empty write sends nothing, but fails once the caller has disconnected.
         Some(Fault::Stall) => {
-            for _ in 0..STALL.as_secs() {
+            for _ in 0..STALL_DURATION.as_secs() {
                 sleep(Duration::from_secs(1)).await;
                 if sender.send_data(Bytes::new()).await.is_err() {
                     return;

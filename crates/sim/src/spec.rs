@@ -143,10 +143,10 @@ impl Spec {
         seed: 1,
     };
 
-    /// The minute limits, in the order of [`NAMES`].
+    /// The per-minute limits, in the order of [`LIMIT_NAMES`].
     pub(crate) fn limits(&self) -> [Option<u64>; 4] {
         [self.rpm, self.tpm, self.input_tpm, self.output_tpm]
     }
 }
 
-pub(crate) const NAMES: [&str; 4] = ["requests", "tokens", "input-tokens", "output-tokens"];
+pub(crate) const LIMIT_NAMES: [&str; 4] = ["requests", "tokens", "input-tokens", "output-tokens"];

@@ -37,8 +37,9 @@ async fn send(engine: Arc<Engine>, request: Request) -> Result<Response, Error> 
     })
 }
 
-/// A refusal shows that the provider has not acted.
-fn unless_refused(error: Error) -> Error {
+/// Marks the error as a definite failure if the request was never sent or got a 4xx refusal. The provider did not act
+/// on it, so the step is not in doubt.
+fn mark_failed_if_refused(error: Error) -> Error {
     match error.transport() {
         Some(failure) if failure.attempts == 0 || failure.status.is_client_error() && !failure.class.is_outage() => {
             Error::step_failed(error)
@@ -47,12 +48,13 @@ fn unless_refused(error: Error) -> Error {
     }
 }
 
+/// Registers the batch task. A request that is not safe to repeat uses a step that runs at most once.
 pub fn define(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, Task<Request, Response>) {
     let (first, second) = (engine.clone(), engine.clone());
     let call = Step::new("call", Effect::None, move |_, request| send(first.clone(), request)).fail_without_asking();
     let call_once = Step::new("call_once", Effect::AtMostOnce, move |_, request| {
         let sending = send(second.clone(), request);
-        async { sending.await.map_err(unless_refused) }
+        async { sending.await.map_err(mark_failed_if_refused) }
     });
     let builder = builder.step(&call).step(&call_once);
     let task = Task::new("batch", async move |ctx, request: Request| {

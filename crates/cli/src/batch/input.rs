@@ -1,4 +1,4 @@
-//! The requests of a file in OpenAI's batch format.
+//! Reads the requests from a file in OpenAI's batch format.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, LARGEST_VALUE};
 use tidegate_wire::{Api, Endpoint, Operation, scan};
 
-/// It is written to the output as it was given.
+/// A request's `custom_id`. It keeps its JSON type, so that the output has it exactly as given.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged, expecting = "`custom_id` has to be text or a whole number")]
 pub enum CustomId {
@@ -51,7 +51,7 @@ impl Request {
         }
     }
 
-    /// Whether sending it twice could only cost money. `Err` if it cannot be sent at all.
+    /// Whether the request is safe to send twice, with no effect but its cost. Fails if the request is invalid.
     pub fn is_replayable(&self) -> anyhow::Result<bool> {
         ensure!(self.method.as_ref().is_none_or(|method| method.eq_ignore_ascii_case("POST")), "`method` must be POST");
         let (_, endpoint, api) = self.endpoint()?;
@@ -60,7 +60,7 @@ impl Request {
         Ok(scan.replayable)
     }
 
-    /// Its id in the output, which shows whether it has been edited since.
+    /// The request's id in the output. It is a digest of the request, so editing the request changes it.
     pub fn id(&self) -> String {
         format!("batch_req_{}", Json::of(self).unwrap_or_default().digest())
     }
@@ -81,14 +81,14 @@ fn parse(line: &[u8]) -> anyhow::Result<Option<Request>> {
     request.context("each line has to be one JSON object with `custom_id`, `url` and `body`")
 }
 
-/// A file that can be read more than once.
+/// The input file, which can be read more than once.
 pub struct Input {
     pub path: PathBuf,
     file: File,
 }
 
 impl Input {
-    /// A pipe is copied to a temporary file first.
+    /// Opens the input. A pipe is first copied to a temporary file.
     pub fn open(path: &Path) -> anyhow::Result<Input> {
         let open = || -> std::io::Result<File> {
             let mut file = File::open(path)?;
@@ -102,7 +102,7 @@ impl Input {
         Ok(Input { path: path.into(), file: open().with_context(|| format!("cannot read {}", path.display()))? })
     }
 
-    /// Each request with the number of its line. Blank lines are passed over.
+    /// Iterates over the requests with their line numbers. Blank lines are skipped.
     pub fn requests(&self) -> anyhow::Result<impl Iterator<Item = (usize, anyhow::Result<Request>)> + use<>> {
         let mut reader = BufReader::new(self.file.try_clone()?);
         reader.rewind()?;

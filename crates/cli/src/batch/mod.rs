@@ -1,4 +1,4 @@
-//! `tidegate batch`.
+//! `tidegate batch`: sends a file of requests as durable tasks, so that an interrupted batch can resume.
 
 mod call;
 mod input;
@@ -20,11 +20,11 @@ use tidegate_tasks::KeyCounter;
 
 use crate::engine::{allow_many_connections, start_engine};
 use crate::options::Options;
-use crate::signals::Stop;
-use crate::text::plain;
+use crate::signals::StopSignals;
+use crate::text::sanitize;
 
-/// The rest are only in the file.
-const MOST_FAILURES_SHOWN: u64 = 10;
+/// Further failures appear only in the errors file.
+const MAX_FAILURES_SHOWN: u64 = 10;
 const MAX_BAD_LINES_SHOWN: usize = 50;
 
 #[derive(Args)]
@@ -45,15 +45,16 @@ pub struct Arguments {
 #[derive(Default)]
 struct Count {
     total: u64,
+    /// Answered by an earlier run of the command.
     earlier: u64,
     answered: u64,
     failed: u64,
 }
 
-/// Reads the whole file before anything is paid for. Also gives the ids of the requests that are left.
+/// Validates the whole input before anything is sent. Returns the counts and the ids of the unanswered requests.
 fn check(input: &Input, done: &KeyCounter) -> anyhow::Result<(Count, KeyCounter)> {
-    let (seen, left, mut count) = (KeyCounter::new()?, KeyCounter::new()?, Count::default());
-    let (mut faults, mut bad_lines) = (String::new(), 0);
+    let (seen, pending, mut count) = (KeyCounter::new()?, KeyCounter::new()?, Count::default());
+    let (mut problems, mut bad_lines) = (String::new(), 0);
     for (line, request) in input.requests()? {
         let mut check = |request: Request| {
             let (custom_id, id) = (&request.custom_id.to_string(), request.id());
@@ -68,41 +69,41 @@ fn check(input: &Input, done: &KeyCounter) -> anyhow::Result<(Count, KeyCounter)
                     is_new,
                     "the output has an answer to another request {custom_id:?}; remove that line, or name another file"
                 );
-                left.add(&id)?;
+                pending.add(&id)?;
             }
             Ok(())
         };
-        if let Err(fault) = request.and_then(&mut check) {
+        if let Err(problem) = request.and_then(&mut check) {
             bad_lines += 1;
             if bad_lines <= MAX_BAD_LINES_SHOWN {
-                faults += &format!("\n{}", plain(&format!("{}:{line}: {fault:#}", input.path.display())));
+                problems += &format!("\n{}", sanitize(&format!("{}:{line}: {problem:#}", input.path.display())));
             }
         }
     }
     match bad_lines {
-        0 => Ok((count, left)),
-        1 => bail!("{}", faults.trim_start()),
-        2..=MAX_BAD_LINES_SHOWN => bail!("nothing was sent, because {bad_lines} lines are wrong:{faults}"),
-        _ => bail!("nothing was sent, because {bad_lines} lines are wrong. These are the first:{faults}"),
+        0 => Ok((count, pending)),
+        1 => bail!("{}", problems.trim_start()),
+        2..=MAX_BAD_LINES_SHOWN => bail!("nothing was sent, because {bad_lines} lines are wrong:{problems}"),
+        _ => bail!("nothing was sent, because {bad_lines} lines are wrong. These are the first:{problems}"),
     }
 }
 
-struct Work<'a> {
+struct BatchJob<'a> {
     arguments: &'a Arguments,
     input: Input,
     output: Output,
-    left: KeyCounter,
+    pending: KeyCounter,
     count: Count,
     state: PathBuf,
 }
 
-impl Work<'_> {
-    /// A request that was under way and has since been removed or edited must not be sent.
+impl BatchJob<'_> {
+    /// Cancels unfinished runs whose request has since been removed or edited, so that it is not sent.
     async fn cancel_stale_runs(&self) -> anyhow::Result<()> {
         let tasks = Tasks::builder().data_dir(&self.state).open().await?;
         for state in [State::Running, State::Sleeping] {
             for run in tasks.list(Filter { state: Some(state), limit: Some(u32::MAX), ..Filter::default() }).await? {
-                if !self.left.contains(&run.id.replace('/', "_"))? {
+                if !self.pending.contains(&run.id.replace('/', "_"))? {
                     tasks
                         .run::<Response>(&run.id)
                         .cancel(Decision::by("its batch").why("no longer in the input"))
@@ -114,9 +115,9 @@ impl Work<'_> {
     }
 
     async fn send_all(&mut self, tasks: &Tasks, task: &Task<Request, Response>) -> anyhow::Result<()> {
-        let (left, count) = (&self.left, &mut self.count);
+        let (pending, count) = (&self.pending, &mut self.count);
         let requests = self.input.requests()?.filter_map(|(_, request)| request.ok());
-        let requests = requests.filter(|request| left.contains(&request.id()).unwrap_or(false));
+        let requests = requests.filter(|request| pending.contains(&request.id()).unwrap_or(false));
         let batch = tasks.map(task, requests).id("batch_req").total(count.total - count.earlier);
         let mut batch = batch.concurrency(self.arguments.concurrency).retry_failed();
         let mut shown = String::new();
@@ -138,8 +139,8 @@ impl Work<'_> {
             };
             self.output.failed(&finished.item, &finished.state.to_string(), &message)?;
             count.failed += 1;
-            if count.failed <= MOST_FAILURES_SHOWN {
-                shown += &format!("{}: {}\n", plain(&finished.item.custom_id.to_string()), plain(&message));
+            if count.failed <= MAX_FAILURES_SHOWN {
+                shown += &format!("{}: {}\n", sanitize(&finished.item.custom_id.to_string()), sanitize(&message));
             }
         }
         eprint!("{shown}");
@@ -150,28 +151,29 @@ impl Work<'_> {
         Ok(())
     }
 
-    /// Says whether it got to the end.
+    /// Returns `true` if the batch ran to the end, and `false` if a signal stopped it.
     async fn run(&mut self, engine: &Arc<Engine>) -> anyhow::Result<bool> {
-        let mut stop = Stop::catch()?;
+        let mut stop = StopSignals::catch()?;
         self.cancel_stale_runs().await?;
         let builder = Tasks::builder().data_dir(&self.state).concurrency(self.arguments.concurrency.get());
         let (builder, task) = call::define(builder, engine);
         let tasks = builder.open().await?;
-        let sent = tokio::select! { sent = self.send_all(&tasks, &task) => sent.map(|()| true), () = stop.asked() => Ok(false) };
+        let sent = tokio::select! { sent = self.send_all(&tasks, &task) => sent.map(|()| true), () = stop.requested() => Ok(false) };
         if let Ok(false) = sent {
             eprintln!("tidegate: finishing the calls that have begun; signal again to stop at once");
         }
-        let closed = tokio::select! { closed = tasks.close() => closed, () = stop.asked() => Ok(()) };
-        sent.and_then(|is_whole| Ok(closed.map(|()| is_whole)?))
+        let closed = tokio::select! { closed = tasks.close() => closed, () = stop.requested() => Ok(()) };
+        sent.and_then(|is_complete| Ok(closed.map(|()| is_complete)?))
     }
 }
 
-/// It says why a batch has gone quiet, such as for a quota that is used up. Running at a limit is the point here.
+/// Prints alerts that explain why a batch has stalled, such as an exhausted quota. Skips `saturated`, because a batch
+/// is meant to run at the limit.
 fn show_alert(event: &Event) {
     if let Event::Alert { kind, text } = event
         && *kind != "saturated"
     {
-        eprintln!("tidegate: {}", plain(text));
+        eprintln!("tidegate: {}", sanitize(text));
     }
 }
 
@@ -184,24 +186,24 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
         |path: &Path| path.canonicalize().is_ok_and(|path| input.path.canonicalize().is_ok_and(|input| path == input));
     ensure!(!is_input(&arguments.output), "the output has to be another file than the input");
     let (output, done) = Output::open(&arguments.output)?;
-    let (count, left) = check(&input, &done)?;
-    output.forget_failures()?;
+    let (count, pending) = check(&input, &done)?;
+    output.clear_failures()?;
     allow_many_connections();
     let engine = start_engine(settings, Arc::new(show_alert)).await?;
-    let mut work =
-        Work { arguments, input, output, left, count, state: arguments.output.with_added_extension("state") };
-    let ran = work.run(&engine).await;
+    let mut job =
+        BatchJob { arguments, input, output, pending, count, state: arguments.output.with_added_extension("state") };
+    let ran = job.run(&engine).await;
     engine.close().await;
-    work.output.sync()?;
-    let (is_whole, Count { total, earlier, answered, failed }) = (ran?, work.count);
+    job.output.sync()?;
+    let (is_complete, Count { total, earlier, answered, failed }) = (ran?, job.count);
     eprintln!("tidegate: {} of {total} answered, {earlier} of them earlier", earlier + answered);
     if failed > 0 {
         eprintln!(
             "tidegate: {failed} failed, as listed in {}; run this again to retry them",
-            work.output.errors_path.display()
+            job.output.errors_path.display()
         );
-    } else if is_whole {
-        tidegate_tasks::sqlite::remove_store(&work.state)?;
+    } else if is_complete {
+        tidegate_tasks::sqlite::remove_store(&job.state)?;
     }
-    Ok(if is_whole { u8::from(failed > 0) } else { 130 })
+    Ok(if is_complete { u8::from(failed > 0) } else { 130 })
 }

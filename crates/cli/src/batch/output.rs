@@ -1,4 +1,4 @@
-//! The file of answers, which is also the record of what is done, and the file of failures beside it.
+//! Writes the output file, which also records which requests are done, and the errors file next to it.
 
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, Write};
@@ -10,8 +10,8 @@ use tidegate_tasks::{Json, KeyCounter};
 
 use super::input::{CustomId, Request};
 
-/// Every line starts so.
-const OPENING: &[u8] = br#"{"id":"batch_req_"#;
+/// The start of every line in both files.
+const LINE_PREFIX: &[u8] = br#"{"id":"batch_req_"#;
 
 #[derive(Serialize, Deserialize)]
 pub struct Response {
@@ -53,7 +53,8 @@ fn append(file: &mut File, path: &Path, line: &Line) -> anyhow::Result<()> {
 }
 
 impl Output {
-    /// With the ids of the answers that it has already, and their custom ids after a space.
+    /// Opens and locks the output. Also returns the set of answered requests, which has two entries for each: its id,
+    /// and its custom id prefixed with a space.
     pub fn open(path: &Path) -> anyhow::Result<(Output, KeyCounter)> {
         let (name, done) = (path.display(), KeyCounter::new()?);
         let file = OpenOptions::new().read(true).append(true).create(true).open(path);
@@ -76,8 +77,8 @@ impl Output {
                     done.add(&format!(" {}", written.custom_id))?;
                 }
                 Err(_) if text.is_empty() => {}
-                // A kill has cut it short. Its answer is still in the store.
-                Err(_) if !line.ends_with(b"\n") && (text.starts_with(OPENING) || OPENING.starts_with(text)) => {
+                // The process was killed while writing this line. The answer is still in the task store.
+                Err(_) if !line.ends_with(b"\n") && (text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text)) => {
                     answers.set_len(length)?;
                     break;
                 }
@@ -93,12 +94,12 @@ impl Output {
         Ok((Output { path: path.into(), answers, errors_path, errors: None }, done))
     }
 
-    /// What failed the last time is about to be tried again.
-    pub fn forget_failures(&self) -> anyhow::Result<()> {
+    /// Deletes the previous run's errors file, because those requests are about to be retried.
+    pub fn clear_failures(&self) -> anyhow::Result<()> {
         let first = File::open(&self.errors_path).map(|file| BufReader::new(file).fill_buf().map(<[u8]>::to_vec));
         let Ok(first) = first else { return Ok(()) };
         let first = first?;
-        anyhow::ensure!(first.is_empty() || first.starts_with(OPENING), "{} is in the way", self.errors_path.display());
+        anyhow::ensure!(first.is_empty() || first.starts_with(LINE_PREFIX), "{} is in the way", self.errors_path.display());
         Ok(std::fs::remove_file(&self.errors_path)?)
     }
 

@@ -15,12 +15,12 @@ use tidegate_gateway::{Gateway, ListenerSecurity, bind};
 use tidegate_sim::{Fleet, FleetReport, Progress, Provider, Spec};
 use tokio::net::TcpStream;
 
-use crate::signals::Stop;
+use crate::signals::StopSignals;
 use crate::{engine, options};
 
 const TPM: u64 = 200_000;
 const RPM: u64 = 500;
-/// Needs about a third more than a minute's tokens, so that it is over in about 20 s.
+/// Sized to need about a third more than one minute's tokens, so that the demo takes about 20 s.
 const FLEET: Fleet = Fleet { step_chars: 1180, model: "gpt-5.4-mini", named: true, ..Fleet::DEFAULT };
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
@@ -75,19 +75,19 @@ async fn run_fleet(address: SocketAddr, provider: &Provider, bar: ProgressBar) -
 }
 
 pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<()> {
-    let (behind, upstream) = start_provider(LIMITED)?;
+    let (proxied, upstream) = start_provider(LIMITED)?;
     let listen = listen.unwrap_or(ANY_PORT.into());
     if !dashboard {
         let mut settings = Settings { listen, ..Settings::default() };
         settings.send_all_to(&format!("http://{upstream}").parse()?);
-        return compare(start_gateway(settings).await?, &behind).await;
+        return compare(start_gateway(settings).await?, &proxied).await;
     }
-    let (mut stop, data_dir) = (Stop::catch()?, tempfile::tempdir()?);
+    let (mut stop, data_dir) = (StopSignals::catch()?, tempfile::tempdir()?);
     let settings = Settings { listen, data_dir: Some(data_dir.path().into()), ..scenes::settings(upstream)? };
     let gateway = start_gateway(settings).await?;
     eprintln!("The dashboard is listening on http://{gateway} until you press Ctrl-C.\n");
     let fleets = async {
-        compare(gateway, &behind).await?;
+        compare(gateway, &proxied).await?;
         for seed in 2..u64::MAX {
             Fleet { seed, agents: 12, step_chars: 6000, ..FLEET }
                 .run(move || TcpStream::connect(gateway), Arc::default())
@@ -98,16 +98,16 @@ pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<(
     tokio::select! {
         ended = fleets => ended,
         ended = scenes::play(gateway, data_dir.path()) => ended,
-        () = stop.asked() => Ok(()),
+        () = stop.requested() => Ok(()),
     }
 }
 
-async fn compare(gateway: SocketAddr, behind: &Provider) -> anyhow::Result<()> {
+async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> {
     let Fleet { agents, calls, .. } = FLEET;
     println!("{agents} agents make {calls} calls each to a simulated provider that allows {} tokens", HumanCount(TPM));
     println!("and {RPM} requests a minute. Both fleets retry as the official SDKs do. Tidegate is");
     println!("told nothing about the limits. This takes about 20 seconds.\n");
-    let (alone, alone_address) = start_provider(LIMITED)?;
+    let (direct, direct_address) = start_provider(LIMITED)?;
 
     let bars = MultiProgress::new();
     let bar = |name: &'static str, colour: &str| -> anyhow::Result<ProgressBar> {
@@ -116,8 +116,8 @@ async fn compare(gateway: SocketAddr, behind: &Provider) -> anyhow::Result<()> {
         Ok(bars.add(ProgressBar::new(agents * calls).with_style(style).with_prefix(name)))
     };
     let (plain, governed) = tokio::join!(
-        run_fleet(alone_address, &alone, bar("Plain retries", "red")?),
-        run_fleet(gateway, behind, bar("With Tidegate", "green")?),
+        run_fleet(direct_address, &direct, bar("Plain retries", "red")?),
+        run_fleet(gateway, proxied, bar("With Tidegate", "green")?),
     );
 
     let column = |report: FleetReport, provider: &Provider| {
@@ -130,10 +130,10 @@ async fn compare(gateway: SocketAddr, behind: &Provider) -> anyhow::Result<()> {
     };
     let labels = ["Tasks finished", "429s from the provider", "Calls paid for in failed tasks", "Time"];
     println!("\n\n{:<32}{:>15}{:>15}", "", "Plain retries", "With Tidegate");
-    for (label, (plain, governed)) in labels.iter().zip(column(plain, &alone).iter().zip(column(governed, behind))) {
+    for (label, (plain, governed)) in labels.iter().zip(column(plain, &direct).iter().zip(column(governed, proxied))) {
         println!("{label:<32}{plain:>15}{governed:>15}");
     }
-    println!("\nThe provider's limits allow all the work in {:.1} s at best.", behind.floor());
+    println!("\nThe provider's limits allow all the work in {:.1} s at best.", proxied.floor());
     println!("Try it on your own program: tidegate run -- python agent.py");
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What the demo's dashboard shows beside the fleet: a fallback, a runaway, a budget, and tasks that need a person.
+//! Extra activity for the demo's dashboard: a fallback, a looping agent, a budget, and tasks that need approval.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use super::start_provider;
 
-const BETWEEN_CALLS: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(60);
+const CALL_INTERVAL: Duration = Duration::from_secs(2);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn settings(main: SocketAddr) -> anyhow::Result<Settings> {
     let (_, shaky) = start_provider(Spec { fault_rate: 0.5, faults: vec![Fault::Overloaded], ..Spec::DEFAULT })?;
@@ -33,12 +33,12 @@ pub fn settings(main: SocketAddr) -> anyhow::Result<Settings> {
 
 async fn call(gateway: SocketAddr, agent: &str, body: Value) -> anyhow::Result<()> {
     let request = Request::post(format!("http://{gateway}/v1/chat/completions")).header("x-tidegate-agent", agent);
-    // What becomes of it is for the dashboard to show.
-    let _ = fetch(Arc::new(Network::from_env()), request.body(body.to_string().into())?, PATIENCE).await;
+    // The result is ignored, because the call exists only to appear on the dashboard.
+    let _ = fetch(Arc::new(Network::from_env()), request.body(body.to_string().into())?, CALL_TIMEOUT).await;
     Ok(())
 }
 
-/// One agent asks along a route whose first target often fails. Another's history shows it stuck on one tool call.
+/// Simulates two agents. One uses a route whose first target often fails. The other is stuck repeating a tool call.
 async fn agents(gateway: SocketAddr) -> anyhow::Result<()> {
     let turn = [
         json!({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "run_tests", "arguments": "{}"}}]}),
@@ -50,12 +50,12 @@ async fn agents(gateway: SocketAddr) -> anyhow::Result<()> {
     for ticket in 1_u64.. {
         let messages = json!([{"role": "user", "content": format!("Answer ticket {ticket}.{}", " Be kind.".repeat(ticket as usize % 90))}]);
         call(gateway, "support", json!({"model": "smart", "messages": messages, "max_tokens": 200})).await?;
-        sleep(BETWEEN_CALLS).await;
+        sleep(CALL_INTERVAL).await;
     }
     Ok(())
 }
 
-/// Each invoice waits for approval, and the next is started when it has been decided.
+/// Runs invoice tasks one at a time. Each waits for approval, and the next starts after the decision.
 async fn invoices(data_dir: &Path) -> anyhow::Result<()> {
     let pay = Step::new("pay", Effect::AtMostOnce, async |step: StepInfo, _: Value| {
         anyhow::Ok(format!("receipt for {}", step.run))
@@ -70,7 +70,7 @@ async fn invoices(data_dir: &Path) -> anyhow::Result<()> {
     for number in 17_u64.. {
         let order = json!({"vendor": "Harbour Supplies", "goods": "40 m of rope", "cents": 12_000 + number});
         let _ = tasks.start(&invoice, &order, &format!("order-{number}")).await?.result().await;
-        sleep(5 * BETWEEN_CALLS).await;
+        sleep(5 * CALL_INTERVAL).await;
     }
     Ok(())
 }

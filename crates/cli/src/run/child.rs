@@ -1,4 +1,4 @@
-//! Waits for the command, passing signals on to it.
+//! Waits for the child process, and forwards signals to it.
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -10,12 +10,14 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use tokio::process::Child;
 use tokio::sync::mpsc;
 
-const PASSED_ON: [Signal; 6] = [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
+const FORWARDED_SIGNALS: [Signal; 6] = [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
-/// To be made before the command starts, so that no signal ends the gateway under it.
+/// Catches the signals to forward. Create it before starting the child, so that no signal kills the gateway while the
+/// child runs.
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
-/// The signals that are ignored, as under `nohup`, one bit each. Catching one would end that for the command too.
+/// A bit mask of the signals that this process ignores, as under `nohup`. They must not be caught, or the child would
+/// not inherit ignoring them.
 fn ignored() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?.trim(), 16).ok()
@@ -24,11 +26,11 @@ fn ignored() -> Option<u64> {
 impl Signals {
     pub fn catch() -> io::Result<Signals> {
         let ignored = ignored().unwrap_or(0);
-        let wanted = PASSED_ON.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
+        let wanted = FORWARDED_SIGNALS.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
         let (mut caught, (sender, receiver)) = (SignalsInfo::<WithOrigin>::new(wanted)?, mpsc::unbounded_channel());
         std::thread::spawn(move || {
             for origin in caught.forever() {
-                // The terminal sends Ctrl-C to the command as well, and a second one would cut its clean-up short.
+                // The terminal already sends Ctrl-C to the child, and a second signal would interrupt its cleanup.
                 let from_keyboard =
                     |signal: &Signal| matches!(*signal, Signal::INT | Signal::QUIT) && origin.process.is_none();
                 if let Some(signal) = Signal::from_named_raw(origin.signal).filter(|signal| !from_keyboard(signal)) {
@@ -44,14 +46,14 @@ impl Signals {
         loop {
             tokio::select! {
                 status = child.wait() => return status,
-                // It may have just exited.
+                // Errors are ignored, because the child may have just exited.
                 Some(signal) = self.0.recv() => drop(pid.map(|pid| kill_process(pid, signal))),
             }
         }
     }
 }
 
-/// As a shell reports it: 128 plus the signal, for a command that one has killed.
+/// The exit code as a shell reports it: 128 plus the signal's number if a signal killed the child.
 pub fn exit_code(status: ExitStatus) -> u8 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }

@@ -1,4 +1,4 @@
-//! A line that says why the command has gone quiet.
+//! A status line on standard error that shows why the command's calls are waiting.
 
 use std::convert::Infallible;
 use std::io::{IsTerminal, Write};
@@ -7,9 +7,9 @@ use std::time::Duration;
 use tidegate_engine::{Activity, Engine};
 
 const TICK: Duration = Duration::from_millis(250);
-/// A short wait needs no explaining.
+/// Shorter waits are not shown.
 const TICKS_BEFORE_SHOWING: u32 = 4;
-/// Off a terminal, the line is printed this many ticks apart.
+/// When standard error is not a terminal, the line is printed once in this many ticks.
 const TICKS_BETWEEN_LINES: u32 = 60;
 
 /// Clears the line when dropped.
@@ -18,7 +18,7 @@ struct Line {
 }
 
 impl Line {
-    /// The cursor goes back to the start, so that the command's own output writes over the line.
+    /// Draws the line and returns the cursor to its start, so that the command's own output overwrites it.
     fn show(&mut self, text: &str) {
         let columns = rustix::termios::tcgetwinsize(std::io::stderr()).map_or(0, |size| usize::from(size.ws_col));
         let width = if columns == 0 { 79 } else { columns - 1 };

@@ -1,4 +1,4 @@
-//! `tidegate run`: a gateway for the life of one command.
+//! `tidegate run`: runs a command with a private gateway, which stops when the command exits.
 
 mod child;
 mod live;
@@ -38,7 +38,7 @@ pub struct Arguments {
 
 pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> anyhow::Result<u8> {
     let mut settings = options.settings()?;
-    // The file's address belongs to `serve`, and several commands may run at once.
+    // Ignore the configured address: it is meant for `serve`, and several commands may run at once.
     settings.listen = options.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
     ListenerSecurity::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
     settings.default_agent = agent.clone();
@@ -51,9 +51,9 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
         settings.default_profile = name.clone();
     }
     environment::adopt_upstreams(&mut settings, &variable)?;
-    let tally = Arc::new(Mutex::new(RunSummary::default()));
-    let counted = tally.clone();
-    let (engine, listener) = engine::open(settings, Arc::new(move |event: &Event| counted.lock().add(event))).await?;
+    let summary = Arc::new(Mutex::new(RunSummary::default()));
+    let observed = summary.clone();
+    let (engine, listener) = engine::open(settings, Arc::new(move |event: &Event| observed.lock().add(event))).await?;
 
     let signals = Signals::catch()?;
     let variables = environment::pointing_at(listener.local_addr()?, &variable);
@@ -65,7 +65,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
             return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
         }
     };
-    // Only now, so that the command keeps the limits that it would have had.
+    // Raised after the spawn, so that the child does not inherit the higher limit on open files.
     engine::allow_many_connections();
     let gateway = Gateway::new(engine.clone());
     let status = tokio::select! {
@@ -73,9 +73,9 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
         never = gateway.serve(listener) => match never {},
         never = live::show(&engine) => match never {},
     };
-    // The command's connections are closed, and their calls need a moment to be counted.
+    // The child's connections have closed. Wait briefly so that their calls are counted in the summary.
     let _ = tokio::time::timeout(std::time::Duration::from_millis(200), gateway.drain()).await;
     engine.close().await;
-    let _ = write!(std::io::stderr(), "{}", tally.lock());
+    let _ = write!(std::io::stderr(), "{}", summary.lock());
     Ok(child::exit_code(status))
 }

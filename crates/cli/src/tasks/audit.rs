@@ -1,4 +1,4 @@
-//! `tidegate audit`.
+//! `tidegate audit`: verifies or exports the audit trail of durable tasks.
 
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Write};
@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 use tidegate_tasks::{AuditReport, Error};
 
 use super::{Connect, StoreArgs};
-use crate::text::{plain, unless_closed};
+use crate::text::{sanitize, ignore_broken_pipe};
 
 #[derive(Args)]
 pub struct Audit {
@@ -32,7 +32,7 @@ enum Action {
 }
 
 fn describe(AuditReport { runs, entries, fault_count, faults }: &AuditReport) -> String {
-    let listed: String = faults.iter().map(|fault| format!("\n  {}", plain(fault))).collect();
+    let listed: String = faults.iter().map(|fault| format!("\n  {}", sanitize(fault))).collect();
     match fault_count {
         0 => format!("The audit trail is whole. Runs: {runs}. Entries: {entries}."),
         _ => format!("The audit trail is damaged. Faults: {fault_count}.{listed}"),
@@ -46,10 +46,10 @@ impl Audit {
         match self.action {
             Action::Verify { against } => {
                 let open = |path: PathBuf| File::open(&path).with_context(|| format!("cannot read {}", path.display()));
-                let (export, mut verdict) = (against.map(open).transpose()?, AuditReport::default());
-                let exported = export.map(|export| verdict.read_export(&mut BufReader::new(export))).transpose()?;
-                store.verify(&exported.unwrap_or_default(), &mut verdict).await?;
-                self.place.print(&verdict, describe).map(|()| u8::from(verdict.fault_count > 0))
+                let (export, mut report) = (against.map(open).transpose()?, AuditReport::default());
+                let exported = export.map(|export| report.read_export(&mut BufReader::new(export))).transpose()?;
+                store.verify(&exported.unwrap_or_default(), &mut report).await?;
+                self.place.print(&report, describe).map(|()| u8::from(report.fault_count > 0))
             }
             Action::Export { run } => {
                 let mut output = BufWriter::new(std::io::stdout());
@@ -57,7 +57,7 @@ impl Audit {
                     Err(Error::Output(kind)) => Err(kind.into()),
                     exported => exported.map(|()| output.flush())?,
                 };
-                unless_closed(written).map(|()| 0)
+                ignore_broken_pipe(written).map(|()| 0)
             }
         }
     }

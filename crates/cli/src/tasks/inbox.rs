@@ -1,4 +1,4 @@
-//! `tidegate inbox`.
+//! `tidegate inbox`: lists and decides the items that need a person.
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
@@ -6,7 +6,7 @@ use tidegate_tasks::{Answer, Choice, Command, Item, ItemFilter, Json, Name, Reas
 
 use super::send::{DecisionArgs, Planned};
 use super::{Connect, StoreArgs};
-use crate::text::{clipped, plain, relative};
+use crate::text::{clipped, sanitize, relative};
 
 #[derive(Args)]
 pub struct Inbox {
@@ -73,7 +73,8 @@ enum Action {
     Abort(ItemSelection),
 }
 
-/// A bare word is text, unless the question also takes true and false: to a program, "no" is true.
+/// Parses an answer as JSON. A bare word is taken as a string, unless the question also accepts true and false, because
+/// a program would treat the string "no" as true.
 fn value_for(item: Option<&Item>, text: &str) -> anyhow::Result<Json> {
     let takes_text = item.is_some_and(|item| !item.choices.contains(&Choice::Approve));
     match Json::parse(text.into()) {
@@ -86,14 +87,14 @@ fn value_for(item: Option<&Item>, text: &str) -> anyhow::Result<Json> {
 }
 
 pub(super) fn indented(text: &str) -> String {
-    text.lines().map(|line| format!("    {}\n", plain(line))).collect()
+    text.lines().map(|line| format!("    {}\n", sanitize(line))).collect()
 }
 
-/// `with_traceback` is off for one that has just been shown.
+/// Formats an inbox item. Pass `false` for `with_traceback` if the same traceback has just been shown.
 pub(super) fn item(item: &Item, with_traceback: bool) -> String {
     let deadline = item.deadline.map_or(String::new(), |deadline| format!(", deadline {}", relative(deadline)));
     let head =
-        [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative(item.opened_at))].map(plain);
+        [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative(item.opened_at))].map(sanitize);
     let value = item.value.as_ref().map(Json::as_str).or(item.excerpt.as_deref());
     let schema = item.schema.as_ref().filter(|schema| !schema.is_boolean()).and_then(|schema| Json::of(schema).ok());
     let lines = [
@@ -101,7 +102,7 @@ pub(super) fn item(item: &Item, with_traceback: bool) -> String {
         value.map(|value| clipped(value, 2000)),
         schema.map(|schema| format!("The answer has to fit {}", clipped(schema.as_str(), 2000))),
     ];
-    let lines: String = lines.into_iter().flatten().map(|line| format!("  {}\n", plain(&line))).collect();
+    let lines: String = lines.into_iter().flatten().map(|line| format!("  {}\n", sanitize(&line))).collect();
     let details: String =
         item.diff.iter().chain(item.traceback.iter().filter(|_| with_traceback)).map(|text| indented(text)).collect();
     let choices = item.choices.iter().map(ToString::to_string).collect::<Vec<_>>().join(" | ");
@@ -123,7 +124,7 @@ fn listing(items: &[Item], count: u32) -> String {
 
 impl ItemSelection {
     fn command(&self, choice: Choice, item: Option<&Item>, value: Option<Json>) -> anyhow::Result<Command> {
-        // The decision is tied to the item that the person was told about.
+        // Pin the decision to the item that was looked up, so that it cannot apply to a later one.
         let (step, entry) = match item {
             Some(item) => (Some(item.step.clone()), Some(item.entry)),
             None => (self.step.as_deref().map(Into::into), self.entry),
@@ -139,19 +140,19 @@ impl ItemSelection {
         value: Option<&str>,
     ) -> anyhow::Result<Planned> {
         let detail = store.show(run).await?;
-        let is_meant = |item: &&Item| {
+        let is_selected = |item: &&Item| {
             self.step.as_ref().is_none_or(|step| *step == *item.step)
                 && self.entry.is_none_or(|entry| entry == item.entry)
         };
-        let mut meant = detail.items.iter().filter(is_meant);
-        let item = meant.next().filter(|_| meant.next().is_none());
+        let mut selected = detail.items.iter().filter(is_selected);
+        let item = selected.next().filter(|_| selected.next().is_none());
         let warning =
             if choice == Choice::Abort { detail.on_cancel.clone() } else { item.and_then(|item| item.risk_of(choice)) };
         let value = value.map(|text| value_for(item, text)).transpose()?;
         Ok(Planned { run: run.into(), command: self.command(choice, item, value)?, warning })
     }
 
-    /// Steps in doubt are retried only if they are asked for by their reason.
+    /// Plans `choice` for every matching item. Steps in doubt are retried only with an explicit `--reason in_doubt`.
     async fn plan_all(&self, store: &RunStore, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<Planned>> {
         let filter = ItemFilter { limit: Some(u32::MAX), offset: 0, ..filter };
         let mut plan: Vec<Planned> = Vec::new();
@@ -173,7 +174,7 @@ impl Inbox {
         let Inbox { action, place, task, reason, search, limit, offset } = self;
         let (store, filter) =
             (place.open(connect).await?, ItemFilter { task, reason, search, limit: Some(limit), offset });
-        let (choice, which, value) = match action.unwrap_or(Action::List) {
+        let (choice, selection, value) = match action.unwrap_or(Action::List) {
             Action::List => {
                 let inbox = store.inbox(&filter).await?;
                 return place.print(&inbox.items, |items| listing(items, inbox.count));
@@ -182,16 +183,16 @@ impl Inbox {
                 let value = words.pop();
                 (Choice::Answer, ItemSelection { run: Some(run), step: words.pop(), all: false, entry, signed }, value)
             }
-            Action::Approve(which) => (Choice::Approve, which, None),
-            Action::Reject(which) => (Choice::Reject, which, None),
-            Action::Retry(which) => (Choice::Retry, which, None),
-            Action::Skip(which) => (Choice::Skip, which, None),
-            Action::Abort(which) => (Choice::Abort, which, None),
+            Action::Approve(selection) => (Choice::Approve, selection, None),
+            Action::Reject(selection) => (Choice::Reject, selection, None),
+            Action::Retry(selection) => (Choice::Retry, selection, None),
+            Action::Skip(selection) => (Choice::Skip, selection, None),
+            Action::Abort(selection) => (Choice::Abort, selection, None),
         };
-        let plan = match &which.run {
-            Some(run) => vec![which.plan_one(&store, run, choice, value.as_deref()).await?],
-            None => which.plan_all(&store, filter, choice).await?,
+        let plan = match &selection.run {
+            Some(run) => vec![selection.plan_one(&store, run, choice, value.as_deref()).await?],
+            None => selection.plan_all(&store, filter, choice).await?,
         };
-        place.send(&store, plan, &which.signed, which.all).await
+        place.send(&store, plan, &selection.signed, selection.all).await
     }
 }

@@ -65,7 +65,7 @@ impl StoreArgs {
         })
     }
 
-    fn print<T: Serialize>(&self, value: &T, for_people: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
-        print(self.json, value, for_people)
+    fn print<T: Serialize>(&self, value: &T, to_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {
+        print(self.json, value, to_text)
     }
 }

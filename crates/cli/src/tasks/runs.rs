@@ -1,4 +1,4 @@
-//! `tidegate tasks`.
+//! `tidegate tasks`: lists, shows, retries, cancels and prunes runs.
 
 use clap::{Args, Subcommand};
 use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State, StepView};
@@ -6,7 +6,7 @@ use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State,
 use super::inbox::{indented, item};
 use super::send::{DecisionArgs, Planned};
 use super::{Connect, StoreArgs};
-use crate::text::{clipped, plain, relative, table};
+use crate::text::{clipped, sanitize, relative, table};
 
 #[derive(Args)]
 pub struct Runs {
@@ -72,7 +72,8 @@ enum Action {
     },
 }
 
-/// A bare number could be days or seconds, and what is pruned is gone.
+/// Parses an age into seconds. Any number but zero needs a unit, because it could mean days or seconds, and pruning
+/// cannot be undone.
 fn age(text: &str) -> Result<f64, &'static str> {
     let has_unit = text.parse::<f64>().ok().is_none_or(|number| number == 0.0);
     tidegate_wire::seconds_in(text).filter(|_| has_unit).ok_or("expected a duration with its unit, such as 30d or 12h")
@@ -89,7 +90,7 @@ impl RunSelection {
     async fn send(&self, store: &RunStore, place: &StoreArgs, command: Command) -> anyhow::Result<()> {
         let (cancels, mut runs) = (matches!(command, Command::Cancel(_)), self.runs.clone());
         if self.all {
-            // A run that was cancelled on purpose is retried only if it is asked for by its state.
+            // Cancelled runs are retried only with an explicit `--state cancelled`.
             let states: &[State] = match cancels {
                 true => &[State::Running, State::Sleeping, State::NeedsPerson],
                 false => &[State::NeedsPerson, State::Failed],
@@ -102,8 +103,8 @@ impl RunSelection {
         let mut plan = Vec::new();
         for run in runs {
             let RunDetail { on_cancel, retry_refusal, .. } = store.show(&run).await?;
-            let can_take_it = if cancels { on_cancel.is_some() } else { retry_refusal.is_none() };
-            if can_take_it || !self.all {
+            let is_applicable = if cancels { on_cancel.is_some() } else { retry_refusal.is_none() };
+            if is_applicable || !self.all {
                 plan.push(Planned { run, command: command.clone(), warning: on_cancel.filter(|_| cancels) });
             }
         }
@@ -131,10 +132,10 @@ fn listing(runs: &[RunView], limit: u32) -> String {
 
 fn step_row(step: &StepView) -> [String; 5] {
     let status = step.due.map_or(step.status.clone(), |due| format!("{}, due {}", step.status, relative(due)));
-    let said = step.result.as_ref().map(|result| result.as_str()).or(step.error.as_deref()).unwrap_or_default();
+    let outcome = step.result.as_ref().map(|result| result.as_str()).or(step.error.as_deref()).unwrap_or_default();
     let what = step.function.as_ref().map_or(step.kind.clone(), |function| format!("{} {function}", step.kind));
     let attempts = if step.attempts == 0 { String::new() } else { step.attempts.to_string() };
-    [step.step.to_string(), what, status, attempts, clipped(said, 80)]
+    [step.step.to_string(), what, status, attempts, clipped(outcome, 80)]
 }
 
 fn detail(RunDetail { run, input, result, steps, items, stopping, .. }: &RunDetail) -> String {
@@ -151,10 +152,10 @@ fn detail(RunDetail { run, input, result, steps, items, stopping, .. }: &RunDeta
         ("result", result.as_ref().map(|result| clipped(result.as_str(), 300))),
         ("error", run.error.clone()),
     ];
-    let facts = facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:9}{}\n", plain(&fact?)))).collect();
+    let facts = facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:9}{}\n", sanitize(&fact?)))).collect();
     let failed = steps.iter().filter(|step| step.status == "failed");
     let tracebacks =
-        failed.filter_map(|step| Some(format!("{}\n{}", plain(&step.step), indented(step.traceback.as_ref()?))));
+        failed.filter_map(|step| Some(format!("{}\n{}", sanitize(&step.step), indented(step.traceback.as_ref()?))));
     let table =
         (!steps.is_empty()).then(|| table(["STEP", "KIND", "STATUS", "ATTEMPTS", ""], steps.iter().map(step_row)));
     [facts]
@@ -175,8 +176,8 @@ impl Runs {
                 place.print(&store.list(filter).await?, |runs| listing(runs, limit))
             }
             Action::Show { run } => place.print(&store.show(&run).await?, detail),
-            Action::Retry(which) => which.send(&store, &place, Command::Retry(which.signed.signature()?)).await,
-            Action::Cancel(which) => which.send(&store, &place, Command::Cancel(which.signed.signature()?)).await,
+            Action::Retry(selection) => selection.send(&store, &place, Command::Retry(selection.signed.signature()?)).await,
+            Action::Cancel(selection) => selection.send(&store, &place, Command::Cancel(selection.signed.signature()?)).await,
             Action::Prune { older_than, signed } => {
                 let RunStore::Here(client) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")

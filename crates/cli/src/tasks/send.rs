@@ -1,4 +1,4 @@
-//! Sends commands to one run or many, after asking where that can do harm.
+//! Sends commands to one or more runs, after confirming those that could repeat or undo an effect.
 
 use std::io::IsTerminal;
 
@@ -8,9 +8,9 @@ use futures_util::{StreamExt, stream};
 use tidegate_tasks::{Command, Name, Receipt, RunStore, Signature};
 
 use super::StoreArgs;
-use crate::text::plain;
+use crate::text::sanitize;
 
-/// Commands that are on their way at one time.
+/// The maximum number of commands in flight.
 const CONCURRENCY: usize = 32;
 const MAX_WARNINGS_SHOWN: usize = 10;
 
@@ -39,15 +39,16 @@ impl DecisionArgs {
 pub(super) struct Planned {
     pub run: Name,
     pub command: Command,
-    /// What it may repeat or undo.
+    /// Describes what the command may repeat or undo.
     pub warning: Option<String>,
 }
 
-/// A script that names its runs has decided already. One that says `--all` has not seen them.
+/// Prints the plan's warnings, and asks for confirmation on a terminal. Without a terminal, named runs go ahead, but
+/// `--all` needs `--yes`, because the script has not seen which runs match.
 fn confirm(plan: &[Planned], signed: &DecisionArgs, is_all: bool) -> anyhow::Result<()> {
     let warnings: Vec<_> = plan.iter().filter_map(|planned| Some((&planned.run, planned.warning.as_ref()?))).collect();
     for (run, warning) in warnings.iter().take(MAX_WARNINGS_SHOWN) {
-        eprintln!("{}: {}", plain(run), plain(&warning.replace('\n', " ")));
+        eprintln!("{}: {}", sanitize(run), sanitize(&warning.replace('\n', " ")));
     }
     if warnings.len() > MAX_WARNINGS_SHOWN {
         eprintln!("There are {} more like these.", warnings.len() - MAX_WARNINGS_SHOWN);
@@ -67,7 +68,7 @@ fn confirm(plan: &[Planned], signed: &DecisionArgs, is_all: bool) -> anyhow::Res
 }
 
 fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> String {
-    plain(&match (early, waiting_for_worker) {
+    sanitize(&match (early, waiting_for_worker) {
         (true, _) => format!("{run} has not asked that yet. The answer is kept until it does."),
         (_, true) => format!("Recorded. {run} is waiting for a worker."),
         _ => format!("Recorded. {run} is now `{state}`."),
@@ -75,7 +76,7 @@ fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> Stri
 }
 
 impl StoreArgs {
-    /// One run's refusal does not keep the others from their commands.
+    /// Confirms and sends the planned commands. If one run refuses its command, the others are still sent.
     pub(super) async fn send(
         &self,
         store: &RunStore,
@@ -93,7 +94,7 @@ impl StoreArgs {
         while let Some((sent, run)) = sending.next().await {
             match sent {
                 Ok(receipt) => receipts.push(receipt),
-                Err(error) => eprintln!("{}", plain(&format!("{run}: {error}"))),
+                Err(error) => eprintln!("{}", sanitize(&format!("{run}: {error}"))),
             }
         }
         self.print(&receipts, |receipts| match receipts.is_empty() {

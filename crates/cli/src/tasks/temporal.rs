@@ -1,4 +1,4 @@
-//! The way to Temporal, which this command may have been built without.
+//! Connects to Temporal, or returns an error if the command was built without the `temporal` feature.
 
 use std::pin::Pin;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Whether a task would fit, and when.
+//! `POST /tidegate/v1/fit`: forecasts whether a task's calls fit the limits and budgets, and how long they would wait.
 
 use bytes::Bytes;
 use http::Request;
@@ -26,7 +26,7 @@ struct Fit {
     dialect: Option<DialectName>,
 }
 
-pub(super) fn answer(engine: &Engine, request: Request<Bytes>) -> Result<Reply, Refusal> {
+pub(super) fn handle(engine: &Engine, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let Fit { model, calls, tokens, dialect } = body(&request)?;
     let dialect = dialect.map(|name| match name {
         DialectName::Openai => Dialect::OpenAi,

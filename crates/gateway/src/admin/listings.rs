@@ -1,4 +1,4 @@
-//! What the gateway is doing: pools, agents, calls, budgets and guards.
+//! The admin API's read-only listings: status, pools, agents, calls, budgets and guards.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ use tidegate_policy::{Amount, Stop, Time};
 use super::json_reply;
 use crate::server::GatewayState;
 
-/// Each listing heeds the parameters that apply to it.
+/// The query parameters of all listings. Each listing ignores those that do not apply to it.
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct ListQuery {
@@ -41,6 +41,7 @@ struct CurrentKey {
     role: Role,
 }
 
+/// The body of `GET /tidegate/v1/status`.
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub version: String,
@@ -57,7 +58,7 @@ pub struct Status {
 }
 
 impl Health {
-    pub(crate) fn of(engine: &Engine) -> Health {
+    pub(crate) fn from_engine(engine: &Engine) -> Health {
         let (health, problems) = (engine.health(), engine.problems());
         let status = match (engine.is_leaving(), health.store_reachable && problems.is_empty()) {
             (true, _) => "draining",
@@ -74,15 +75,15 @@ impl Health {
 
 pub(super) fn status(
     GatewayState { engine, monitor, .. }: &GatewayState,
-    wish: ListQuery,
+    query: ListQuery,
     grant: Option<&Grant>,
 ) -> Reply {
-    let (activity, (pools, pool_count)) = (engine.activity(), monitor.pools(wish.limit, wish.history));
+    let (activity, (pools, pool_count)) = (engine.activity(), monitor.pools(query.limit, query.history));
     json_reply(&Status {
         version: env!("CARGO_PKG_VERSION").into(),
         now: engine.now(),
         started_at: monitor.started_at,
-        health: Health::of(engine),
+        health: Health::from_engine(engine),
         you: grant.map(|grant| CurrentKey { name: grant.name.clone(), role: grant.role }),
         records_prompts: monitor.options.record_prompts,
         waiting: activity.waiting,
@@ -93,34 +94,34 @@ pub(super) fn status(
     })
 }
 
-pub(super) fn agents(site: &GatewayState, wish: ListQuery) -> Reply {
-    let (agents, count) = site.monitor.agents(wish.sort, wish.limit);
+pub(super) fn agents(state: &GatewayState, query: ListQuery) -> Reply {
+    let (agents, count) = state.monitor.agents(query.sort, query.limit);
     json_reply(&json!({"count": count, "agents": agents}))
 }
 
-pub(super) fn calls(site: &GatewayState, ListQuery { limit, troubled, agent, .. }: ListQuery) -> Reply {
-    json_reply(&json!({"calls": site.monitor.calls(&CallFilter { troubled, agent: agent.as_deref(), limit })}))
+pub(super) fn calls(state: &GatewayState, ListQuery { limit, troubled, agent, .. }: ListQuery) -> Reply {
+    json_reply(&json!({"calls": state.monitor.calls(&CallFilter { troubled, agent: agent.as_deref(), limit })}))
 }
 
 fn amount(amount: Amount) -> Value {
-    // A unit with no limit is infinite, which becomes null.
+    // An unlimited amount is infinite, which serializes as null.
     json!({"tokens": amount.tokens.round(), "usd": amount.usd})
 }
 
-pub(super) fn budgets(site: &GatewayState, wish: ListQuery) -> Reply {
-    let (mut standings, mut count, keys) = (Vec::new(), 0, site.security.keys());
-    let keep_fullest = |standings: &mut Vec<BudgetStatus>| {
-        standings.sort_by(|a, b| b.share().total_cmp(&a.share()));
-        standings.truncate(wish.limit);
+pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
+    let (mut statuses, mut count, keys) = (Vec::new(), 0, state.security.keys());
+    let keep_fullest = |statuses: &mut Vec<BudgetStatus>| {
+        statuses.sort_by(|a, b| b.share().total_cmp(&a.share()));
+        statuses.truncate(query.limit);
     };
-    for standing in site.engine.standings(keys.as_deref()) {
+    for status in state.engine.standings(keys.as_deref()) {
         count += 1;
-        standings.push(standing);
-        if standings.len() / 2 > wish.limit {
-            keep_fullest(&mut standings);
+        statuses.push(status);
+        if statuses.len() / 2 > query.limit {
+            keep_fullest(&mut statuses);
         }
     }
-    keep_fullest(&mut standings);
+    keep_fullest(&mut statuses);
     let view = |BudgetStatus { budget, spent, set_aside, .. }: &BudgetStatus| {
         let spender = &budget.spender;
         json!({
@@ -128,11 +129,11 @@ pub(super) fn budgets(site: &GatewayState, wish: ListQuery) -> Reply {
             "limit": amount(budget.limit), "spent": amount(*spent), "set_aside": amount(*set_aside),
         })
     };
-    json_reply(&json!({"count": count, "budgets": standings.iter().map(view).collect::<Value>()}))
+    json_reply(&json!({"count": count, "budgets": statuses.iter().map(view).collect::<Value>()}))
 }
 
-pub(super) fn guards(site: &GatewayState, wish: ListQuery) -> Reply {
-    let mut stops = site.engine.stops();
+pub(super) fn guards(state: &GatewayState, query: ListQuery) -> Reply {
+    let mut stops = state.engine.stops();
     stops.sort_by(|a, b| b.1.total_cmp(&a.1));
     let view = |(stop, seconds): &(Stop, f64)| {
         let ((kind, name), reason) = (stop.subject.name.as_ref()?, stop.reason);
@@ -141,6 +142,6 @@ pub(super) fn guards(site: &GatewayState, wish: ListQuery) -> Reply {
         )
     };
     json_reply(
-        &json!({"count": stops.len(), "stopped": stops.iter().take(wish.limit).filter_map(view).collect::<Value>()}),
+        &json!({"count": stops.len(), "stopped": stops.iter().take(query.limit).filter_map(view).collect::<Value>()}),
     )
 }

@@ -1,4 +1,4 @@
-//! The admin API and the metrics: which path is what, and who may use it.
+//! Routes requests for the admin API and `/metrics`, and defines the permission that each path requires.
 
 mod fit;
 mod listings;
@@ -21,8 +21,8 @@ use crate::access::Permission;
 use crate::pages::own_reply;
 use crate::server::GatewayState;
 
-/// No request here needs a larger body.
-pub(crate) const LARGEST_BODY: usize = 64 << 10;
+/// The limit on the body of an admin request.
+pub(crate) const MAX_BODY_BYTES: usize = 64 << 10;
 
 pub(crate) enum Route {
     Metrics,
@@ -40,7 +40,7 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    pub fn of(method: &Method, path: &str) -> Option<(Route, Permission)> {
+    pub fn parse(method: &Method, path: &str) -> Option<(Route, Permission)> {
         if (method, path) == (&Method::GET, "/metrics") {
             return Some((Route::Metrics, Permission::Read));
         }
@@ -52,13 +52,13 @@ impl Route {
             (&Method::GET, ("calls", id)) => Route::Call(id.parse().ok()?),
             (&Method::GET, ("budgets", "")) => Route::Budgets,
             (&Method::GET, ("guards", "")) => Route::Guards,
-            (&Method::DELETE, ("guards", name)) => Route::ResetGuards(decoded(name)),
+            (&Method::DELETE, ("guards", name)) => Route::ResetGuards(percent_decode(name)),
             (&Method::POST, ("reset", "")) => Route::ResetPools,
             (&Method::POST, ("fit", "")) => return Some((Route::Fit, Permission::Call)),
             (&Method::DELETE, ("reservations", task)) => {
-                return Some((Route::Release(decoded(task)), Permission::Call));
+                return Some((Route::Release(percent_decode(task)), Permission::Call));
             }
-            _ => Route::Tasks(tasks::Route::of(method, rest)?),
+            _ => Route::Tasks(tasks::Route::parse(method, rest)?),
         };
         Some((route, if method == Method::GET { Permission::Read } else { Permission::Change }))
     }
@@ -70,7 +70,7 @@ struct ResetRequest {
     pool: Option<String>,
 }
 
-fn decoded(segment: &str) -> String {
+fn percent_decode(segment: &str) -> String {
     percent_decode_str(segment).decode_utf8_lossy().into()
 }
 
@@ -92,22 +92,22 @@ pub(crate) fn json_reply(value: &impl Serialize) -> Reply {
     own_reply("application/json", serde_json::to_vec(value).expect("every key is text"))
 }
 
-/// Blocks.
-fn answer(site: &GatewayState, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
-    let (engine, monitor) = (&site.engine, &site.monitor);
+/// Runs the route's handler. Blocks the thread.
+fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+    let (engine, monitor) = (&state.engine, &state.monitor);
     Ok(match route {
         Route::Metrics => own_reply(
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            monitor.metrics(engine.standings(site.security.keys().as_deref())),
+            monitor.metrics(engine.standings(state.security.keys().as_deref())),
         ),
-        Route::Status => listings::status(site, query(&request)?, grant_of(&request)),
-        Route::Agents => listings::agents(site, query(&request)?),
-        Route::Calls => listings::calls(site, query(&request)?),
+        Route::Status => listings::status(state, query(&request)?, grant_of(&request)),
+        Route::Agents => listings::agents(state, query(&request)?),
+        Route::Calls => listings::calls(state, query(&request)?),
         Route::Call(id) => json_reply(
             &monitor.call(id).ok_or(Refusal::new(Class::NotFound, "this call is not among the recent ones"))?,
         ),
-        Route::Budgets => listings::budgets(site, query(&request)?),
-        Route::Guards => listings::guards(site, query(&request)?),
+        Route::Budgets => listings::budgets(state, query(&request)?),
+        Route::Guards => listings::guards(state, query(&request)?),
         Route::ResetGuards(name) => {
             let reset = engine.reset_guards(&name);
             if reset {
@@ -124,14 +124,14 @@ fn answer(site: &GatewayState, route: Route, request: Request<Bytes>) -> Result<
             tracing::info!(pools = pools.len(), by = grant_of(&request).map(|grant| &*grant.name), "pools reset");
             json_reply(&json!({"pools": pools}))
         }
-        Route::Fit => fit::answer(engine, request)?,
+        Route::Fit => fit::handle(engine, request)?,
         Route::Release(task) => json_reply(&json!({"released": engine.release(&request.into_parts().0, &task)?})),
-        Route::Tasks(route) => tokio::runtime::Handle::current().block_on(tasks::answer(site, route, &request))?,
+        Route::Tasks(route) => tokio::runtime::Handle::current().block_on(tasks::handle(state, route, &request))?,
     })
 }
 
-/// Long listings and the task store are kept off the threads that carry calls.
-pub(crate) async fn handle(site: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
-    let answered = tokio::task::spawn_blocking(move || answer(&site, route, request)).await;
-    answered.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
+/// Handles an admin request on a blocking thread, so that long listings and task store queries do not delay calls.
+pub(crate) async fn handle(state: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+    let result = tokio::task::spawn_blocking(move || dispatch(&state, route, request)).await;
+    result.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
 }

@@ -12,10 +12,10 @@ use tidegate_policy::Class;
 use tidegate_tasks::sqlite::SqliteClient;
 use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
 
-use super::{body, decoded, grant_of, json_reply, query};
+use super::{body, percent_decode, grant_of, json_reply, query};
 use crate::server::GatewayState;
 
-const PAGE_OF_ENTRIES: u32 = 500;
+const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;
 
 pub(crate) enum Route {
     List,
@@ -29,13 +29,13 @@ pub(crate) enum Route {
 
 impl Route {
     /// `path` is what follows `/tidegate/v1/`.
-    pub fn of(method: &Method, path: &str) -> Option<Route> {
+    pub fn parse(method: &Method, path: &str) -> Option<Route> {
         Some(match (method, &path.split('/').collect::<Vec<_>>()[..]) {
             (&Method::GET, ["tasks"]) => Route::List,
-            (&Method::GET, ["tasks", run]) => Route::Show(decoded(run)),
-            (&Method::GET, ["tasks", run, "audit"]) => Route::Audit(decoded(run)),
-            (&Method::POST, ["tasks", run, "cancel"]) => Route::Cancel(decoded(run)),
-            (&Method::POST, ["tasks", run, "retry"]) => Route::Retry(decoded(run)),
+            (&Method::GET, ["tasks", run]) => Route::Show(percent_decode(run)),
+            (&Method::GET, ["tasks", run, "audit"]) => Route::Audit(percent_decode(run)),
+            (&Method::POST, ["tasks", run, "cancel"]) => Route::Cancel(percent_decode(run)),
+            (&Method::POST, ["tasks", run, "retry"]) => Route::Retry(percent_decode(run)),
             (&Method::GET, ["inbox"]) => Route::Inbox,
             (&Method::POST, ["inbox"]) => Route::Answer,
             _ => return None,
@@ -72,18 +72,19 @@ struct Decision {
 }
 
 impl SignatureFields {
-    /// A key's name always comes first, since that is all that is known to be true.
+    /// Builds the signature for the audit trail. The Tidegate key's name comes first, because it is authenticated and
+    /// `by` is not.
     fn signature(self, request: &Request<Bytes>) -> Result<Signature, Refusal> {
         let by = match (grant_of(request), self.by) {
             (Some(grant), Some(by)) if by != grant.name => format!("{}, for {by}", grant.name),
             (Some(grant), _) => grant.name.clone(),
             (None, by) => by.unwrap_or("admin API".into()),
         };
-        Signature::new(&by, self.why).map_err(refusal)
+        Signature::new(&by, self.why).map_err(to_refusal)
     }
 }
 
-/// Keeps one page of the entries that an export writes, and none of the large values between them.
+/// A writer that collects one page of entries from an audit export. It skips the large values between the entries.
 #[derive(Default, Serialize)]
 struct AuditPage {
     count: u32,
@@ -114,7 +115,7 @@ impl Write for AuditPage {
     }
 }
 
-fn refusal(error: Error) -> Refusal {
+fn to_refusal(error: Error) -> Refusal {
     match error {
         Error::Invalid { .. } => Refusal::new(Class::InvalidRequest, error.to_string()),
         Error::NoSuchRun(_) => Refusal::new(Class::NotFound, error.to_string()),
@@ -123,32 +124,32 @@ fn refusal(error: Error) -> Refusal {
     }
 }
 
-pub(super) async fn answer(site: &GatewayState, route: Route, request: &Request<Bytes>) -> Result<Reply, Refusal> {
-    // It is missing until a task has been run with the data directory.
-    let archive = match (&site.temporal, &site.engine.settings().data_dir) {
+pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request<Bytes>) -> Result<Reply, Refusal> {
+    // The SQLite store does not exist until a task has been run with this data directory.
+    let store = match (&state.temporal, &state.engine.settings().data_dir) {
         (Some(client), _) => Some(RunStore::Temporal(client.clone())),
-        (None, Some(dir)) => SqliteClient::open(dir, wall_time).map_err(refusal)?.map(RunStore::Here),
+        (None, Some(dir)) => SqliteClient::open(dir, wall_time).map_err(to_refusal)?.map(RunStore::Here),
         (None, None) => None,
     };
-    let with = |run: &str| archive.as_ref().ok_or_else(|| refusal(Error::NoSuchRun(run.into())));
+    let store_for = |run: &str| store.as_ref().ok_or_else(|| to_refusal(Error::NoSuchRun(run.into())));
     let (run, command) = match route {
         Route::List => {
             let filter = query(request)?;
-            let runs = if let Some(archive) = &archive { archive.list(filter).await } else { Ok(vec![]) };
-            return Ok(json_reply(&BTreeMap::from([("runs", runs.map_err(refusal)?)])));
+            let runs = if let Some(store) = &store { store.list(filter).await } else { Ok(vec![]) };
+            return Ok(json_reply(&BTreeMap::from([("runs", runs.map_err(to_refusal)?)])));
         }
         Route::Inbox => {
             let filter = query(request)?;
-            let inbox = if let Some(archive) = &archive { archive.inbox(&filter).await } else { Ok(Inbox::default()) };
-            return Ok(json_reply(&inbox.map_err(refusal)?));
+            let inbox = if let Some(store) = &store { store.inbox(&filter).await } else { Ok(Inbox::default()) };
+            return Ok(json_reply(&inbox.map_err(to_refusal)?));
         }
-        Route::Show(run) => return Ok(json_reply(&with(&run)?.show(&run).await.map_err(refusal)?)),
+        Route::Show(run) => return Ok(json_reply(&store_for(&run)?.show(&run).await.map_err(to_refusal)?)),
         Route::Audit(run) => {
             let Page { limit, offset } = query(request)?;
-            let wanted = offset..offset.saturating_add(limit.unwrap_or(PAGE_OF_ENTRIES));
-            let mut trail = AuditPage { wanted, ..AuditPage::default() };
-            with(&run)?.export(Some(&run), &mut trail).await.map_err(refusal)?;
-            return Ok(json_reply(&trail));
+            let wanted = offset..offset.saturating_add(limit.unwrap_or(DEFAULT_AUDIT_PAGE_SIZE));
+            let mut page = AuditPage { wanted, ..AuditPage::default() };
+            store_for(&run)?.export(Some(&run), &mut page).await.map_err(to_refusal)?;
+            return Ok(json_reply(&page));
         }
         Route::Cancel(run) => (run, Command::Cancel(body::<SignatureFields>(request)?.signature(request)?)),
         Route::Retry(run) => (run, Command::Retry(body::<SignatureFields>(request)?.signature(request)?)),
@@ -158,5 +159,5 @@ pub(super) async fn answer(site: &GatewayState, route: Route, request: &Request<
             (run, Command::Answer(Answer { in_time: false, step, entry, choice, value, signature }))
         }
     };
-    Ok(json_reply(&with(&run)?.command(&run, command).await.map_err(refusal)?))
+    Ok(json_reply(&store_for(&run)?.command(&run, command).await.map_err(to_refusal)?))
 }

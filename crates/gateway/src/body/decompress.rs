@@ -1,4 +1,4 @@
-//! The content encodings that a request may have.
+//! Decompresses request bodies: gzip, deflate and zstd.
 
 use std::io::{self, Read};
 
@@ -15,7 +15,7 @@ pub(super) enum Encoding {
 }
 
 impl Encoding {
-    pub fn of(header: Option<HeaderValue>) -> Result<Option<Encoding>, Refusal> {
+    pub fn from_header(header: Option<HeaderValue>) -> Result<Option<Encoding>, Refusal> {
         match header.map(|name| name.as_bytes().to_ascii_lowercase()).as_deref() {
             None | Some(b"identity") => Ok(None),
             Some(b"gzip") => Ok(Some(Encoding::Gzip)),
@@ -26,7 +26,7 @@ impl Encoding {
         }
     }
 
-    /// `None` if the result is longer than `limit`. Blocks.
+    /// Returns `None` if the decompressed body is longer than `limit` bytes. Blocks the thread.
     pub fn decode(self, bytes: &[u8], limit: usize) -> io::Result<Option<Vec<u8>>> {
         let mut decoder: Box<dyn Read> = match self {
             Encoding::Gzip => Box::new(MultiGzDecoder::new(bytes)),

@@ -1,4 +1,4 @@
-//! Reads a request's body: within the size limit before and after decompression, and within the cap on all bodies.
+//! Reads a request body. Enforces the size limit before and after decompression, and the memory cap for all bodies.
 
 mod decompress;
 mod upload_rate;
@@ -19,12 +19,13 @@ use tidegate_policy::Class;
 use tokio::time::{Instant, timeout, timeout_at};
 use upload_rate::{RateVerdict, UploadRate};
 
-/// A declared length is believed only once so much has come. Until then a body holds no more than it has sent.
+/// Memory for a body's declared length is reserved only after this much has arrived. Until then, only the bytes
+/// received are reserved.
 const MIN_BYTES_TO_RESERVE: usize = 64 << 10;
-/// For how long the rest of a refused body is read and thrown away, and how long it may pause. A client that is still
-/// writing reads no reply.
+/// How long the rest of a refused body is read and discarded. A client that is still writing would not read the reply.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(20);
-const DISCARD_PAUSE: Duration = Duration::from_secs(2);
+/// Discarding stops early if no data arrives for this long.
+const DISCARD_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn too_large(cap: usize) -> Refusal {
     let message = format!("the request body is over the limit of {}, which `max_body` sets", size_text(cap));
@@ -37,7 +38,7 @@ fn unreadable(why: &str) -> Refusal {
 
 pub(crate) fn discard(mut body: Incoming) {
     if !body.is_end_stream() {
-        let drain = async move { while let Ok(Some(Ok(_))) = timeout(DISCARD_PAUSE, body.frame()).await {} };
+        let drain = async move { while let Ok(Some(Ok(_))) = timeout(DISCARD_IDLE_TIMEOUT, body.frame()).await {} };
         tokio::spawn(timeout(DISCARD_TIMEOUT, drain));
     }
 }
@@ -51,10 +52,10 @@ struct Reader<'a> {
 
 pub(crate) async fn read(engine: &Engine, request: Request<Incoming>, cap: usize) -> Result<Request<Bytes>, Refusal> {
     let (mut head, mut body) = request.into_parts();
-    let encoding = match Encoding::of(head.headers.remove(CONTENT_ENCODING)) {
+    let encoding = match Encoding::from_header(head.headers.remove(CONTENT_ENCODING)) {
         Ok(encoding) if body.size_hint().lower() <= cap as u64 => encoding,
         refused => {
-            // One that has asked first has sent nothing, and reading would invite it to.
+            // A client that sent `Expect` has not sent its body yet, and reading would trigger `100 Continue`.
             if !head.headers.contains_key(EXPECT) {
                 discard(body);
             }
@@ -76,7 +77,8 @@ impl Reader<'_> {
         self.engine.reserve_body(&mut self.reservation, bytes, self.head).await
     }
 
-    /// All the room that a body may come to need. Asking for it at once keeps bodies from each holding a part.
+    /// The most memory that the body may need. Reserving it all at once prevents a deadlock in which several bodies
+    /// each hold a part and wait for more.
     fn full_size(&self, declared: Option<usize>, arrived: usize, is_compressed: bool) -> usize {
         let small = self.engine.memory().max_small_bytes();
         match declared {
@@ -90,52 +92,53 @@ impl Reader<'_> {
 
     async fn collect(&mut self, body: &mut Incoming, is_compressed: bool) -> Result<Bytes, Refusal> {
         let declared = body.size_hint().exact().map(|length| length as usize);
-        let (mut all, mut pace, mut is_slow) = (Vec::new(), UploadRate::new(Instant::now()), false);
+        let (mut buffer, mut rate, mut is_slow) = (Vec::new(), UploadRate::new(Instant::now()), false);
         loop {
-            match timeout_at(pace.next_check(), body.frame()).await {
+            match timeout_at(rate.next_check(), body.frame()).await {
                 Ok(None) => break,
                 Ok(Some(frame)) => {
                     let Ok(data) = frame.map_err(|_| unreadable("was cut short"))?.into_data() else { continue };
-                    let arrived = all.len() + data.len();
+                    let arrived = buffer.len() + data.len();
                     if arrived > self.cap {
                         return Err(too_large(self.cap));
                     }
                     if arrived > self.reservation.bytes() {
                         let full = self.full_size(declared, arrived, is_compressed);
-                        pace.excuse(self.reserve(if is_slow { full.min(arrived + arrived / 4) } else { full }).await?);
+                        rate.exclude_wait(self.reserve(if is_slow { full.min(arrived + arrived / 4) } else { full }).await?);
                     }
-                    if all.is_empty() && body.is_end_stream() {
+                    if buffer.is_empty() && body.is_end_stream() {
                         return Ok(data);
                     }
-                    all.reserve(declared.map_or(0, |length| length.min(self.reservation.bytes()) - all.len()));
-                    all.extend_from_slice(&data);
+                    buffer.reserve(declared.map_or(0, |length| length.min(self.reservation.bytes()) - buffer.len()));
+                    buffer.extend_from_slice(&data);
                 }
                 Err(_) if self.engine.is_leaving() => return Err(Refusal::shutting_down()),
                 Err(_) => {}
             }
             let memory = self.engine.memory();
-            match pace.check(Instant::now(), all.len(), self.reservation.bytes(), memory.has_waiters()) {
-                RateVerdict::Fine => {}
-                RateVerdict::GiveBackUnfilled => {
-                    all.shrink_to_fit();
-                    self.reservation.resize(all.len());
+            match rate.check(Instant::now(), buffer.len(), self.reservation.bytes(), memory.has_waiters()) {
+                RateVerdict::Acceptable => {}
+                RateVerdict::ReleaseUnfilled => {
+                    buffer.shrink_to_fit();
+                    self.reservation.resize(buffer.len());
                     is_slow = true;
                 }
-                RateVerdict::InTheWay => return Err(memory.refusal("this one came too slowly while others waited")),
+                RateVerdict::BlocksOthers => return Err(memory.refusal("this one came too slowly while others waited")),
                 RateVerdict::TooSlow => return Err(unreadable("stopped arriving, or came too slowly")),
             }
         }
-        all.shrink_to_fit();
-        Ok(all.into())
+        buffer.shrink_to_fit();
+        Ok(buffer.into())
     }
 
-    /// A body that may be small is first tried as one, so that it does not wait behind the large.
+    /// Decompresses the body. The first try uses the size limit for small bodies, so that a small one does not wait for
+    /// memory behind large ones.
     async fn decompress(mut self, encoding: Encoding, compressed: Bytes) -> Result<Bytes, Refusal> {
         let (length, cap) = (compressed.len(), self.cap);
         let as_small = self.engine.memory().max_small_bytes().checked_sub(length).filter(|limit| *limit < cap);
         for limit in as_small.into_iter().chain([cap]) {
             self.reserve(length + limit).await?;
-            // The thread goes on if the caller hangs up, so it takes the reservation along.
+            // The blocking thread keeps running if the caller disconnects, so it has to own the reservation.
             let (compressed, reservation) = (compressed.clone(), self.reservation);
             let work = tokio::task::spawn_blocking(move || (encoding.decode(&compressed, limit), reservation));
             let decoded;

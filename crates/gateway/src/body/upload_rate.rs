@@ -1,29 +1,32 @@
-//! Judges how fast a body arrives. More is asked of it while others wait for the memory that it holds.
+//! Detects slow uploads. The required rate is higher while other requests wait for memory.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a sender may go quiet in the middle of a body.
+/// The longest allowed pause in the middle of a body.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// What a sender has to keep up, once it has had that long.
-const MIN_BYTES_A_SECOND: f64 = 1000.0;
-/// While others wait, a body keeps room ahead of itself only if it would fill it within this many checks.
+/// The minimum average upload rate, after a grace period of `STALL_TIMEOUT`.
+const MIN_BYTES_PER_SEC: f64 = 1000.0;
+/// While others wait, a body keeps its unfilled reservation only if its current rate fills it within this many checks.
 const CHECKS_TO_FILL: usize = 64;
-/// While others wait, a body has to grow by a twentieth in this time.
+/// While others wait, a body must grow by 5% in each window of this length.
 const GROWTH_WINDOW: Duration = Duration::from_secs(10);
-/// One that holds less is in nobody's way.
-const MIN_BYTES_IN_THE_WAY: usize = 64 << 10;
+/// A body smaller than this is never refused for blocking others.
+const MIN_BLOCKING_BYTES: usize = 64 << 10;
 
 pub(super) enum RateVerdict {
-    Fine,
-    GiveBackUnfilled,
-    InTheWay,
+    Acceptable,
+    /// Release the reserved memory that the body has not filled yet.
+    ReleaseUnfilled,
+    /// Refuse the request: it grows too slowly while others wait for memory.
+    BlocksOthers,
+    /// Refuse the request: it has stalled, or is below the minimum rate.
     TooSlow,
 }
 
-/// How many bytes had arrived by when.
+/// The number of bytes received by a given time.
 #[derive(Clone, Copy)]
 struct Sample {
     at: Instant,
@@ -47,8 +50,8 @@ impl UploadRate {
         self.last_check.at + CHECK_INTERVAL
     }
 
-    /// The sender is not to blame for time in which it was not read.
-    pub fn excuse(&mut self, waited: Duration) {
+    /// Excludes time spent waiting for memory, during which the gateway was not reading the body.
+    pub fn exclude_wait(&mut self, waited: Duration) {
         for time in [&mut self.began, &mut self.last_growth, &mut self.last_check.at, &mut self.window.at] {
             *time += waited;
         }
@@ -56,26 +59,26 @@ impl UploadRate {
 
     pub fn check(&mut self, now: Instant, arrived: usize, reserved: usize, others_wait: bool) -> RateVerdict {
         if now < self.next_check() {
-            return RateVerdict::Fine;
+            return RateVerdict::Acceptable;
         }
-        let mark = Sample { at: now, bytes: arrived };
-        let grown = arrived - std::mem::replace(&mut self.last_check, mark).bytes;
+        let sample = Sample { at: now, bytes: arrived };
+        let grown = arrived - std::mem::replace(&mut self.last_check, sample).bytes;
         if grown > 0 {
             self.last_growth = now;
         }
         let mut lags = false;
         if now >= self.window.at + GROWTH_WINDOW {
-            lags = arrived - std::mem::replace(&mut self.window, mark).bytes < arrived / 20;
+            lags = arrived - std::mem::replace(&mut self.window, sample).bytes < arrived / 20;
         }
-        let earned = self.began + Duration::from_secs_f64(arrived as f64 / MIN_BYTES_A_SECOND);
-        if now >= self.last_growth.min(earned) + STALL_TIMEOUT {
+        let due_at_min_rate = self.began + Duration::from_secs_f64(arrived as f64 / MIN_BYTES_PER_SEC);
+        if now >= self.last_growth.min(due_at_min_rate) + STALL_TIMEOUT {
             RateVerdict::TooSlow
-        } else if others_wait && lags && arrived >= MIN_BYTES_IN_THE_WAY {
-            RateVerdict::InTheWay
+        } else if others_wait && lags && arrived >= MIN_BLOCKING_BYTES {
+            RateVerdict::BlocksOthers
         } else if others_wait && grown * CHECKS_TO_FILL < reserved - arrived {
-            RateVerdict::GiveBackUnfilled
+            RateVerdict::ReleaseUnfilled
         } else {
-            RateVerdict::Fine
+            RateVerdict::Acceptable
         }
     }
 }

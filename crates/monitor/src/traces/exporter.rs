@@ -18,22 +18,22 @@ use tokio::runtime::Handle;
 use tracing::warn;
 
 const HTTP_TIMEOUT: Duration = Duration::from_secs(10);
-/// The queue is allocated whole at the start.
+/// Capped, because the SDK allocates the whole queue at startup.
 const MAX_QUEUED_SPANS: u64 = 1 << 16;
 const MAX_DELAY_MS: u64 = 3_600_000;
 
-pub(super) fn set(name: &str) -> Option<String> {
+pub(super) fn non_empty_variable(name: &str) -> Option<String> {
     variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 pub(super) fn otlp_variable(name: &str) -> Option<String> {
-    set(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| set(&format!("OTEL_EXPORTER_OTLP_{name}")))
+    non_empty_variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| non_empty_variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
 pub(super) fn processor(endpoint: String) -> Option<BatchSpanProcessor> {
     match otlp_exporter(&endpoint) {
         Ok(otlp) => {
-            Some(BatchSpanProcessor::builder(Exporter { otlp, endpoint }).with_batch_config(batching()).build())
+            Some(BatchSpanProcessor::builder(Exporter { otlp, endpoint }).with_batch_config(batch_config()).build())
         }
         Err(error) => {
             warn!(cause = redacted(error, &endpoint), "serving without traces, since an OTEL_ variable is faulty");
@@ -42,7 +42,7 @@ pub(super) fn processor(endpoint: String) -> Option<BatchSpanProcessor> {
     }
 }
 
-/// An endpoint may hold a password.
+/// Removes the endpoint from an error message, because its URL may contain a password.
 fn redacted(error: impl ToString, endpoint: &str) -> String {
     error.to_string().replace(endpoint, "[endpoint]")
 }
@@ -65,10 +65,11 @@ fn otlp_exporter(endpoint: &str) -> Result<opentelemetry_otlp::SpanExporter, Exp
     builder.with_http().with_protocol(protocol).with_http_client(client).build()
 }
 
-/// The SDK takes any number here, also one with which it would spin or run out of memory.
-fn batching() -> BatchConfig {
+/// Reads the `OTEL_BSP_` variables and clamps them. The SDK accepts values that would make it busy-loop or run out of
+/// memory.
+fn batch_config() -> BatchConfig {
     let bounded = |name: &str, max: u64| {
-        let given = set(name)?.parse::<u64>().ok()?;
+        let given = non_empty_variable(name)?.parse::<u64>().ok()?;
         if !(1..=max).contains(&given) {
             warn!("{name} is not from 1 to {max}, so the nearest of those is used");
         }
@@ -83,7 +84,7 @@ fn batching() -> BatchConfig {
         .build()
 }
 
-/// Logs the failures, which the SDK keeps to itself.
+/// Wraps the OTLP exporter to log failures, which the SDK does not report.
 #[derive(Debug)]
 struct Exporter {
     otlp: opentelemetry_otlp::SpanExporter,
@@ -107,7 +108,7 @@ impl SpanExporter for Exporter {
     }
 }
 
-/// Lends the exporter's thread our own client, so that the program holds only one.
+/// Lets the exporter's thread use Tidegate's HTTP client, so that the binary does not need a second one.
 struct Client {
     runtime: Handle,
     network: Arc<Network>,

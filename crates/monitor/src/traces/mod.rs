@@ -1,4 +1,4 @@
-//! OpenTelemetry spans, by the conventions for generative AI clients.
+//! OpenTelemetry spans that follow the semantic conventions for generative AI clients.
 
 mod exporter;
 
@@ -17,8 +17,8 @@ use tidegate_engine::CallInfo;
 use tidegate_engine::config::{Kind, Provider};
 use tidegate_wire::Api;
 
-use crate::timeline::{CallTimeline, LONGEST_MODEL, State};
-use exporter::{otlp_variable, set};
+use crate::timeline::{CallTimeline, MAX_MODEL_NAME_BYTES, State};
+use exporter::{otlp_variable, non_empty_variable};
 
 #[derive(Clone)]
 pub struct Traces {
@@ -27,17 +27,17 @@ pub struct Traces {
 }
 
 impl Traces {
-    /// Goes by the standard `OTEL_` variables. `None` unless they name an endpoint. A faulty one is only logged, since
-    /// they are often set for a whole cluster.
+    /// Configures tracing from the standard `OTEL_` variables. Returns `None` unless they name an endpoint. An invalid
+    /// value is only logged, because these variables are often set for a whole cluster.
     pub fn from_env() -> Option<Traces> {
-        let is = |name, word| set(name).is_some_and(|value| value.eq_ignore_ascii_case(word));
+        let is = |name, word| non_empty_variable(name).is_some_and(|value| value.eq_ignore_ascii_case(word));
         if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
             return None;
         }
         let processor = exporter::processor(otlp_variable("ENDPOINT")?)?;
         let mut resource = Resource::builder();
-        if set("OTEL_SERVICE_NAME")
-            .or(set("OTEL_RESOURCE_ATTRIBUTES").filter(|all| all.contains("service.name=")))
+        if non_empty_variable("OTEL_SERVICE_NAME")
+            .or(non_empty_variable("OTEL_RESOURCE_ATTRIBUTES").filter(|all| all.contains("service.name=")))
             .is_none()
         {
             resource = resource.with_service_name("tidegate");
@@ -47,13 +47,13 @@ impl Traces {
         Some(Traces { tracer: provider.tracer("tidegate"), provider })
     }
 
-    /// Sends what has not been sent yet.
+    /// Flushes the remaining spans and shuts the exporter down.
     pub async fn close(&self) {
         let provider = self.provider.clone();
         let _ = tokio::task::spawn_blocking(move || provider.shutdown()).await;
     }
 
-    /// Continues the trace in `headers`, and leaves the new span there as the provider's parent.
+    /// Starts a span as a child of the trace context in `headers`, and writes the new context back for the provider.
     pub(crate) fn start(&self, headers: &mut HeaderMap) -> CallSpan {
         let (propagator, started) = (TraceContextPropagator::new(), SystemTime::now());
         let parent = propagator.extract(&HeaderExtractor(headers));
@@ -77,21 +77,21 @@ impl CallSpan {
         self.context.span().set_attributes(value.map(|value| KeyValue::new(name, value)));
     }
 
-    pub fn begin(&self, opening: &CallInfo) {
-        let operation = match opening.api {
+    pub fn begin(&self, info: &CallInfo) {
+        let operation = match info.api {
             Some(Api::Chat | Api::Responses | Api::Messages | Api::Interactions) => "chat",
             Some(Api::Completions) => "text_completion",
             Some(Api::Generate | Api::Decisions | Api::GeminiDecisions) | None => "generate_content",
             Some(Api::Embeddings | Api::GeminiEmbeddings) => "embeddings",
         };
-        let model = &opening.model[..opening.model.floor_char_boundary(LONGEST_MODEL)];
+        let model = &info.model[..info.model.floor_char_boundary(MAX_MODEL_NAME_BYTES)];
         self.context.span().update_name(format!("{operation} {model}"));
         self.set("gen_ai.operation.name", Some(operation));
         self.set("gen_ai.request.model", Some(model.to_owned()));
-        self.set("gen_ai.request.max_tokens", opening.output_cap.filter(|cap| *cap > 0.0).map(|cap| cap as i64));
+        self.set("gen_ai.request.max_tokens", info.output_cap.filter(|cap| *cap > 0.0).map(|cap| cap as i64));
     }
 
-    pub fn aim(&self, provider: &Provider) {
+    pub fn set_provider(&self, provider: &Provider) {
         *self.provider.lock() = Some((provider.kind, provider.base.origin().clone()));
     }
 
@@ -108,8 +108,8 @@ impl CallSpan {
             };
             self.set("gen_ai.provider.name", Some(name));
             self.set("server.address", origin.host().map(text));
-            let usual_port = if origin.scheme_str() == Some("https") { 443 } else { 80 };
-            self.set("server.port", Some(i64::from(origin.port_u16().unwrap_or(usual_port))));
+            let default_port = if origin.scheme_str() == Some("https") { 443 } else { 80 };
+            self.set("server.port", Some(i64::from(origin.port_u16().unwrap_or(default_port))));
         }
         let usage = timeline.charge.map(|charge| charge.usage);
         let served = timeline.target.as_deref().filter(|_| timeline.state == State::Answered);
