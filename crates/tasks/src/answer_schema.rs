@@ -1,4 +1,4 @@
-//! What a question takes as its answer.
+//! Validates the answers to questions.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ impl AnswerSchema {
         *self.0 == json!({"type": "boolean"})
     }
 
-    /// `Err` says what is wrong with the answer.
+    /// Validates an answer. `Err` says what is wrong with it.
     pub fn check(&self, answer: &Json) -> Result<(), String> {
         if self.is_boolean() {
             let is_boolean = matches!(answer.as_str(), "true" | "false");
@@ -39,7 +39,7 @@ impl AnswerSchema {
             })
             .with_format("time", |_| true)
             .with_format("duration", |_| true);
-        // The task's code has the last word, and asks again for an answer that it cannot read.
+        // Accept what cannot be checked here. The task's code asks again if it cannot read the answer.
         let (Ok(validator), Ok(answer)) = (options.build(&self.0), answer.read::<Value>()) else { return Ok(()) };
         let describe = |fault: jsonschema::ValidationError| match fault.instance_path().as_str() {
             "" => fault.masked_with("the answer").to_string(),

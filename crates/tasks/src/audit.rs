@@ -1,4 +1,4 @@
-//! Exports of the audit trail, and what a check has found.
+//! Writes and verifies exports of the audit trail.
 
 use std::io::{BufRead, Write};
 
@@ -9,7 +9,7 @@ use crate::chain::{Head, Line, damaged, sha256};
 use crate::{Error, Event, Name};
 
 /// Further faults are only counted.
-const MOST_LISTED: usize = 100;
+const MAX_LISTED_FAULTS: usize = 100;
 
 #[derive(Debug, Default, Serialize)]
 pub struct AuditReport {
@@ -48,7 +48,7 @@ pub(crate) fn export(
 }
 
 impl AuditReport {
-    /// Keeps a finding, and passes on an error that says nothing about the trail.
+    /// Records damage as a fault, and passes any other error on.
     pub(crate) fn note(&mut self, checked: Result<(), Error>) -> Result<(), Error> {
         match checked {
             Err(Error::Damaged(fault)) => self.require(false, || fault),
@@ -59,16 +59,16 @@ impl AuditReport {
 
     pub(crate) fn require(&mut self, holds: bool, fault: impl FnOnce() -> String) {
         self.fault_count += u64::from(!holds);
-        self.faults.extend((!holds && self.faults.len() < MOST_LISTED).then(fault));
+        self.faults.extend((!holds && self.faults.len() < MAX_LISTED_FAULTS).then(fault));
     }
 
-    /// `holds` is missing if the store does not have the run.
+    /// Records whether the store still has an exported chain. `holds` is `None` if the store lacks the run.
     pub(crate) fn compare(&mut self, run: &str, exported: &Head, holds: Option<bool>) {
         self.require(holds.is_some(), || format!("the exported run {run:?} is missing"));
         self.require(holds != Some(false), || damaged(run, exported.entries, "is not as it was exported").to_string());
     }
 
-    /// Checks an export's own chains, and says how far each had got.
+    /// Verifies the hash chains within an export, and returns the head of each.
     pub fn read_export(&mut self, export: &mut dyn BufRead) -> Result<Vec<(Name, Head)>, Error> {
         let (mut heads, mut is_broken) = (Vec::<(Name, Head)>::new(), false);
         for (number, text) in (1..).zip(export.lines()) {

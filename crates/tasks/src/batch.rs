@@ -1,4 +1,4 @@
-//! What a batch needs besides runs: an id for each item that is the same every time, and a progress bar.
+//! Batch support: a stable run id for each item, and a progress bar.
 
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -9,11 +9,12 @@ use rusqlite::Connection;
 use crate::{Error, Json, Name, checked_name, checked_run_id};
 
 /// How often progress is written where there is no terminal.
-const BETWEEN_LINES: Duration = Duration::from_secs(15);
-/// The time left goes by about this many of the latest seconds. A limit lets a minute's worth through at first.
-const RATE_WINDOW: f64 = 30.0;
+const LINE_INTERVAL: Duration = Duration::from_secs(15);
+/// The time constant, in seconds, of the moving average behind the time left. Rate limits allow a minute's worth of
+/// calls at the start, so an overall average would mislead.
+const RATE_WINDOW_SECS: f64 = 30.0;
 
-/// Counts how often each key has come, in a temporary file so that memory stays bounded.
+/// Counts the occurrences of each key, in a temporary file so that memory stays bounded.
 pub struct KeyCounter(Connection);
 
 impl KeyCounter {
@@ -25,7 +26,7 @@ impl KeyCounter {
         Ok(KeyCounter(connection))
     }
 
-    /// How often `key` has come, this time included.
+    /// Counts one occurrence of `key` and returns its total.
     pub fn add(&self, key: &str) -> Result<u32, Error> {
         let add = "INSERT INTO seen VALUES (?1, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count";
         Ok(self.0.prepare_cached(add)?.query_row([key], |row| row.get(0))?)
@@ -36,7 +37,7 @@ impl KeyCounter {
     }
 }
 
-/// An item goes by its content, not its place, so that adding or removing others repeats nothing.
+/// Derives a run id from the item's content, not its position, so that adding or removing other items reruns nothing.
 pub fn batch_run_id(batch: &str, item: &Json, repeats: &KeyCounter) -> Result<Name, Error> {
     let (batch, digest) = (checked_name("id", batch)?, item.digest());
     match repeats.add(&digest)? {
@@ -52,10 +53,10 @@ pub struct Progress {
     done: u64,
     failed: u64,
     started: Instant,
-    /// Items that were worked for, fading with age.
+    /// An exponentially decayed count of the items that this process has run.
     recent: f64,
     last_item: Instant,
-    /// Missing on a terminal.
+    /// When the last progress line was written. `None` on a terminal.
     last_line: Option<Instant>,
 }
 
@@ -69,22 +70,22 @@ impl Progress {
         Progress { bar, total, done: 0, failed: 0, started: now, recent: 0.0, last_item: now, last_line }
     }
 
-    /// An item that was done `earlier` says nothing about the time left.
+    /// Counts one finished item. One that had finished `earlier` is left out of the estimate of the time left.
     pub fn advance(&mut self, failed: bool, earlier: bool) {
         let now = Instant::now();
-        self.recent = self.recent * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW).exp() + f64::from(!earlier);
+        self.recent = self.recent * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp() + f64::from(!earlier);
         (self.done, self.failed, self.last_item) = (self.done + 1, self.failed + u64::from(failed), now);
         if self.last_line.is_none() {
             self.bar.set_message(self.describe());
             self.bar.set_position(self.done);
-        } else if self.last_line.is_some_and(|last| now - last >= BETWEEN_LINES) {
+        } else if self.last_line.is_some_and(|last| now - last >= LINE_INTERVAL) {
             self.last_line = Some(now);
             let _ = writeln!(std::io::stderr(), "tidegate: {}", self.describe());
         }
     }
 
     fn describe(&self) -> String {
-        let span = RATE_WINDOW * (1.0 - (-self.started.elapsed().as_secs_f64() / RATE_WINDOW).exp());
+        let span = RATE_WINDOW_SECS * (1.0 - (-self.started.elapsed().as_secs_f64() / RATE_WINDOW_SECS).exp());
         let left = self.total.and_then(|total| {
             Duration::try_from_secs_f64(total.saturating_sub(self.done) as f64 * span / self.recent).ok()
         });

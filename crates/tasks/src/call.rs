@@ -1,4 +1,4 @@
-//! What a task's code asks for, the attempts that follow, and what comes of them.
+//! The requests that a task's code makes, the attempts that carry them out, and their outcomes.
 
 use std::sync::Arc;
 
@@ -8,36 +8,36 @@ use tidegate_policy::RetryPolicy;
 use crate::json::present;
 use crate::{AnswerSchema, Error, Json, Name};
 
-const LONGEST_NAME: usize = 200;
-/// A child's id is its parent's and its step's name.
-pub(crate) const LONGEST_RUN_ID: usize = 900;
+const MAX_NAME_BYTES: usize = 200;
+/// Longer than a name, because a child's id is its parent's id plus its step's name.
+pub(crate) const MAX_RUN_ID_BYTES: usize = 900;
 const DAY: f64 = 86_400.0;
 
-fn checked(field: &'static str, name: &str, longest: usize) -> Result<Name, Error> {
-    if name.is_empty() || name.len() > longest || name.contains(char::is_control) || name.trim() != name {
-        let rule = format!("must have 1 to {longest} bytes, with no control character and no space at either end");
+fn checked(field: &'static str, name: &str, max_bytes: usize) -> Result<Name, Error> {
+    if name.is_empty() || name.len() > max_bytes || name.contains(char::is_control) || name.trim() != name {
+        let rule = format!("must have 1 to {max_bytes} bytes, with no control character and no space at either end");
         return Err(Error::invalid(field, rule));
     }
     Ok(name.into())
 }
 
 pub fn checked_name(field: &'static str, name: &str) -> Result<Name, Error> {
-    checked(field, name, LONGEST_NAME)
+    checked(field, name, MAX_NAME_BYTES)
 }
 
 pub fn checked_run_id(id: &str) -> Result<Name, Error> {
-    checked("id", id, LONGEST_RUN_ID)
+    checked("id", id, MAX_RUN_ID_BYTES)
 }
 
 /// What running a step twice would do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
-    /// Nothing but cost time or money.
+    /// It has no side effect, so repeating it only costs time or money.
     None,
-    /// Nothing, because it passes its idempotency key on.
+    /// Repeating it is safe, because it passes its idempotency key on.
     Idempotent,
-    /// Harm.
+    /// Repeating it would do harm.
     AtMostOnce,
 }
 
@@ -54,13 +54,13 @@ pub struct StepOptions {
     pub retry: RetryPolicy,
     #[serde(default, skip_serializing_if = "is_default")]
     pub timeout: Option<f64>,
-    /// How long the other side remembers an idempotency key.
+    /// How long the called service remembers an idempotency key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub key_ttl: Option<f64>,
-    /// It has a function that finds out whether it took effect.
+    /// The step has a `reconcile` function, which finds out whether it took effect.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reconciles: bool,
-    /// When its retries are spent it fails in the task's code, and no person is asked.
+    /// When its retries run out, the error is raised in the task's code instead of going to a person.
     #[serde(default, skip_serializing_if = "is_default")]
     pub raises: bool,
     /// Whether undoing it needs a person's approval. Unless set, it does if the step is `AtMostOnce`.
@@ -100,17 +100,17 @@ impl StepOptions {
             .map_or(Ok(()), |(_, field, problem)| Err(Error::invalid(field, problem)))
     }
 
-    pub(crate) fn key_lasts(&self) -> f64 {
+    pub(crate) fn key_ttl_secs(&self) -> f64 {
         self.key_ttl.unwrap_or(DAY)
     }
 }
 
-/// The step that takes back a step or a child task. It gets the same input.
+/// The step that undoes a step or a child task. It gets the same input.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Undo(pub Arc<StepOptions>);
 
-/// What a task will ask of its first model.
+/// The calls and tokens that a task expects to use, reserved on its first model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Need {
     pub calls: Option<u64>,
@@ -129,14 +129,14 @@ pub struct RunOptions {
     pub task: Name,
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Parent>,
-    /// This and the next two are for its model calls.
+    /// `agent`, `profile` and `need` apply to the run's model calls.
     #[serde(default, skip_serializing_if = "is_default")]
     pub agent: Option<Name>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub profile: Option<Name>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub need: Option<Need>,
-    /// Seconds that a person has for each of its items.
+    /// Seconds that a person has to decide each of the run's items.
     #[serde(default, skip_serializing_if = "is_default")]
     pub answer_within: Option<f64>,
 }
@@ -166,7 +166,7 @@ pub enum Kind {
     },
     Question {
         within: Option<f64>,
-        /// Without one, any JSON will do.
+        /// The answer's schema. Without one, any JSON is accepted.
         #[serde(default, skip_serializing_if = "is_default")]
         answer: Option<AnswerSchema>,
     },
@@ -176,7 +176,7 @@ pub enum Kind {
 impl Kind {
     pub(crate) fn has_effect(&self) -> bool {
         match self {
-            Kind::Step(rules) => rules.effect != Effect::None,
+            Kind::Step(options) => options.effect != Effect::None,
             Kind::Child(_) => true,
             Kind::Sleep { .. } | Kind::Question { .. } => false,
         }
@@ -189,16 +189,16 @@ impl Kind {
     /// The step's function, or the child's task.
     pub(crate) fn function(&self) -> Option<&Name> {
         match self {
-            Kind::Step(rules) => Some(&rules.function),
+            Kind::Step(options) => Some(&options.function),
             Kind::Child(origin) => Some(&origin.task),
             Kind::Sleep { .. } | Kind::Question { .. } => None,
         }
     }
 
-    /// Two calls that are described alike, and have the same input, are the same call.
+    /// Describes the call. Replay treats two calls as the same if their descriptions and inputs are equal.
     pub(crate) fn describe(&self) -> String {
         match self {
-            Kind::Step(rules) => format!("the function {}", rules.function),
+            Kind::Step(options) => format!("the function {}", options.function),
             Kind::Child(origin) => format!("the task {}", origin.task),
             Kind::Sleep { .. } => "a sleep".into(),
             Kind::Question { .. } => "a question".into(),
@@ -224,7 +224,7 @@ pub enum Outcome {
     Unanswered,
 }
 
-/// The step that an undo takes back.
+/// The step that an undo reverses.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Undone {
     pub idempotency_key: String,
@@ -242,7 +242,7 @@ pub struct Job {
     pub run: Name,
     pub origin: Arc<RunOptions>,
     pub step: Name,
-    /// The entry that records its intent.
+    /// The journal entry that records the attempt's intent.
     pub entry: u64,
     pub function: Name,
     pub effect: Effect,
@@ -255,7 +255,7 @@ pub struct Job {
     /// The task's need, until a model call has declared it.
     pub need: Option<Need>,
     pub timeout: Option<f64>,
-    /// The run's next step may be on another machine, so its reservation is left to run out.
+    /// The run's next step may be on another machine, so its reservation is left to expire.
     #[serde(skip)]
     pub roams: bool,
 }
@@ -263,15 +263,15 @@ pub struct Job {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AttemptOutcome {
-    /// From `reconcile`: the step took effect, with this result.
+    /// The result. From `reconcile`, it means that the step took effect.
     Done(Json),
-    /// It has definitely not taken effect.
+    /// The step has definitely not taken effect.
     Refused(String),
-    /// This worker could not begin it. It lacks the function, say, or the function cannot take the input.
+    /// This worker could not start the step: it lacks the function, say, or the function cannot take the input.
     NotStarted(String),
-    /// `wait` is in seconds, as the other side stated it.
+    /// `wait` is the retry delay that the called service asked for, in seconds.
     Failed { error: String, retryable: bool, wait: Option<f64> },
-    /// A limit is in the way for `wait` seconds.
+    /// A limit blocks the step for `wait` seconds.
     Postponed { error: String, wait: f64 },
     /// It was interrupted, or lost with its worker. One that is `lingering` may still be running.
     Cut { lingering: bool },
@@ -283,11 +283,11 @@ pub struct AttemptReport {
     /// How many of its model calls were answered, and what all of them cost in US dollars.
     pub calls: u32,
     pub cost: Option<f64>,
-    /// A tool in it began a side effect that has no lasting key.
+    /// A tool call in the attempt began a side effect that has no durable idempotency key.
     pub acted: bool,
     /// The worker that made it is closing.
     pub closing: bool,
-    /// Its error is a programming error. That goes to a person, and never fails the run by itself.
+    /// The error is a programming error, which goes to a person and never fails the run by itself.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_bug: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -301,7 +301,7 @@ impl From<AttemptOutcome> for AttemptReport {
 }
 
 impl AttemptReport {
-    /// For a programming error that no other attempt can get past.
+    /// Reports a programming error, which retrying cannot fix.
     pub fn of_bug(error: String, traceback: Option<String>) -> AttemptReport {
         AttemptReport {
             is_bug: true,

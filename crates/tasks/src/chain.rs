@@ -1,4 +1,4 @@
-//! Entries as they are stored: one line of JSON each, chained by their hashes.
+//! The stored form of journal entries: one line of JSON each, in a hash chain.
 
 use aws_lc_rs::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
@@ -8,9 +8,9 @@ use crate::json::present;
 use crate::{Entry, Error, Event, Json, Name};
 
 /// A larger value is stored by reference.
-const LARGEST_INLINE: usize = 2048;
+const MAX_INLINE_BYTES: usize = 2048;
 
-/// In hexadecimal.
+/// The SHA-256 of the concatenated parts, in hexadecimal.
 pub fn sha256(parts: &[&str]) -> String {
     let mut hash = Context::new(&SHA256);
     parts.iter().for_each(|part| hash.update(part.as_bytes()));
@@ -35,11 +35,11 @@ pub struct Line<E = Event> {
     pub stored: Option<Reference>,
 }
 
-/// How far a run's chain has got.
+/// The end of a run's hash chain.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     pub entries: u64,
-    /// Of the previous hash followed by the last line. Before the first line it is empty.
+    /// The hash of the previous hash followed by the last line. Empty before the first line.
     pub hash: String,
 }
 
@@ -48,9 +48,10 @@ pub fn damaged(run: &str, entry: u64, what: &str) -> Error {
 }
 
 impl Head {
-    /// The line for `entry`, and the hash by which its value has to be stored if the line does not hold it.
+    /// Extends the chain with `entry`. Returns its line and, if its value is too large to inline, the hash under which
+    /// the caller must store the value.
     pub fn append(&mut self, run: &Name, entry: &Entry) -> (String, Option<String>) {
-        let large = entry.value.as_ref().map(Json::as_str).filter(|value| value.len() > LARGEST_INLINE);
+        let large = entry.value.as_ref().map(Json::as_str).filter(|value| value.len() > MAX_INLINE_BYTES);
         let stored = large.map(|value| Reference { sha256: sha256(&[value]), bytes: value.len() });
         let value = entry.value.clone().filter(|_| stored.is_none());
         let line = Line { run: run.clone(), entry: entry.number, at: entry.at, event: &entry.event, value, stored };
@@ -59,7 +60,7 @@ impl Head {
         (text, line.stored.map(|stored| stored.sha256))
     }
 
-    /// Reads the next line of `run`, which has to have `hash`.
+    /// Parses the next line of `run`, checks it against `hash`, and advances the head.
     pub fn follow(&mut self, run: &str, text: &str, hash: &str) -> Result<Line, Error> {
         let unreadable = |error| damaged(run, self.entries + 1, &format!("cannot be read: {error}"));
         let line = serde_json::from_str::<Line>(text).map_err(unreadable)?;
@@ -79,7 +80,7 @@ impl Head {
 }
 
 impl Line {
-    /// `fetch` finds a value by its hash.
+    /// Converts the line to an entry. `fetch` looks up a large value by its hash.
     pub fn into_entry(self, fetch: impl FnOnce(&str) -> Result<Option<String>, Error>) -> Result<Entry, Error> {
         let value = match self.stored {
             None => self.value,

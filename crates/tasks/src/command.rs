@@ -1,4 +1,4 @@
-//! What a run asks of people, and what it is told from outside.
+//! Inbox items, which a run opens for people, and commands, which it receives from outside.
 
 use std::time::Duration;
 
@@ -9,24 +9,24 @@ use crate::json::present;
 use crate::{AnswerSchema, Error, Json, Name, Outcome, checked_name};
 
 /// How long a command's sender waits to see it applied. It is stored either way.
-pub(crate) const DELIVERY: Duration = Duration::from_secs(2);
-const LONGEST_WHY: usize = 4000;
+pub(crate) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_WHY_BYTES: usize = 4000;
 
 /// Why a run needs a person.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
-    /// Its code has asked.
+    /// Its code has asked a question.
     Question,
-    /// A step's retries are spent.
+    /// A step has run out of retries.
     Failed,
     /// It is not known whether a step took effect.
     InDoubt,
     /// An undo needs approval.
     UndoApproval,
-    /// An undo's retries are spent.
+    /// An undo has run out of retries.
     UndoFailed,
-    /// Its code has a programming error, or cannot go on from the journal.
+    /// Its code has a programming error, or does not match its journal.
     Parked,
     /// Its journal cannot be read.
     Damaged,
@@ -50,7 +50,7 @@ pub enum Choice {
     Abort,
 }
 
-/// An open matter in the inbox.
+/// A decision that waits for a person in the inbox.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Item {
@@ -58,17 +58,17 @@ pub struct Item {
     pub run: Name,
     /// The run's task.
     pub task: Name,
-    /// Empty if it is about the whole run.
+    /// The step's name. Empty if the item is about the whole run.
     pub step: Name,
     /// The entry of the audit trail that opened it.
     pub entry: u64,
-    /// Why it is there.
+    /// Why a person is needed.
     pub reason: Reason,
     /// What happened, in words.
     pub message: String,
     /// The question, or the step's input. Missing if it has over 64 KB.
     pub value: Option<Json>,
-    /// What can be decided.
+    /// The decisions that it accepts.
     pub choices: Vec<Choice>,
     /// When it was opened.
     pub opened_at: Time,
@@ -92,7 +92,7 @@ pub struct Item {
 }
 
 impl Item {
-    /// About a whole run, with no choices yet.
+    /// An item about a whole run, with no choices yet.
     pub(crate) fn new(run: &Name, task: &Name, entry: u64, reason: Reason, message: String, now: Time) -> Item {
         Item {
             run: run.clone(),
@@ -113,7 +113,7 @@ impl Item {
         }
     }
 
-    /// What to tell a person before `choice`, if it can repeat an effect.
+    /// The warning to show before `choice`, if it can repeat a side effect.
     pub fn risk_of(&self, choice: Choice) -> Option<String> {
         match (self.reason, choice) {
             (Reason::InDoubt, Choice::Retry) => {
@@ -124,7 +124,7 @@ impl Item {
         }
     }
 
-    /// In one sentence.
+    /// A summary in one sentence.
     pub fn headline(&self) -> String {
         let step = if self.step.is_empty() { String::new() } else { format!(" at {:?}", self.step) };
         format!("the run {:?} of {} needs a person{step}: {}", self.run, self.task, self.message)
@@ -141,35 +141,35 @@ pub struct Signature {
 
 impl Signature {
     pub fn new(by: &str, why: Option<String>) -> Result<Signature, Error> {
-        if why.as_ref().is_some_and(|why| why.len() > LONGEST_WHY) {
-            return Err(Error::invalid("why", format!("must have at most {LONGEST_WHY} bytes")));
+        if why.as_ref().is_some_and(|why| why.len() > MAX_WHY_BYTES) {
+            return Err(Error::invalid("why", format!("must have at most {MAX_WHY_BYTES} bytes")));
         }
         Ok(Signature { by: checked_name("by", by)?, why })
     }
 
-    /// For what no person decided.
-    pub(crate) fn of(by: &str) -> Signature {
+    /// The signature of an automatic decision, such as a deadline's.
+    pub(crate) fn automatic(by: &str) -> Signature {
         Signature { by: by.into(), why: None }
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
-    /// It can be left out if the run has one item.
+    /// Optional if the run has only one open item.
     pub step: Option<Name>,
-    /// If given, the answer is for that item alone, not for a later one of the same step.
+    /// The item's `entry`. If set, the answer cannot apply to a later item of the same step.
     pub entry: Option<u64>,
     pub choice: Choice,
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
     pub value: Option<Json>,
     pub signature: Signature,
-    /// It has been found to be in time, so no deadline that passes before it is read counts.
+    /// The answer was accepted before the item's deadline, so it applies even if a worker reads it later.
     #[serde(default)]
     pub in_time: bool,
 }
 
 impl Command {
-    /// For a command that its run has been found to take, and that is now left for a worker.
+    /// Marks a command that has been validated against its run and is being queued for a worker.
     pub(crate) fn accepted(self) -> Command {
         if let Command::Answer(answer) = self { Command::Answer(Answer { in_time: true, ..answer }) } else { self }
     }
@@ -188,7 +188,7 @@ pub enum Command {
     },
 }
 
-/// The name that a unit variant has in JSON.
+/// Implements `Display` and `FromStr` with the JSON names of unit variants.
 macro_rules! display_as_json {
     ($($kind:ty),*) => {$(
         impl std::fmt::Display for $kind {

@@ -8,8 +8,8 @@ const MAX_DELTA_BYTES: usize = 64 << 10;
 const CONTEXT_BYTES: usize = 60;
 const MAX_SHOWN_BYTES: usize = 2000;
 
-/// A text, given as what it does not share with an earlier one. A conversation is passed whole to each of its steps,
-/// so this keeps the journal's size in proportion to the conversation's.
+/// A text, stored as its difference from an earlier one. Each step gets the whole conversation as its input, so deltas
+/// keep the journal's size proportional to the conversation's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Delta {
     /// Bytes shared at the start.
@@ -19,7 +19,7 @@ pub struct Delta {
     suffix: usize,
 }
 
-/// The lengths of the start and the end that both texts have.
+/// The lengths of the common prefix and suffix.
 fn shared_ends(old: &str, new: &str) -> (usize, usize) {
     const BLOCK: usize = 256;
     let is_same = |(old, new): &(&[u8; BLOCK], &[u8; BLOCK])| old == new;
@@ -39,7 +39,7 @@ impl Delta {
         (middle.len() <= MAX_DELTA_BYTES).then(|| Delta { prefix, middle: middle.into(), suffix })
     }
 
-    /// With another base the result is wrong, so the caller checks it against a digest.
+    /// Restores the text. A wrong base gives a wrong result, so the caller checks it against a digest.
     pub(crate) fn apply(&self, base: &str) -> Option<String> {
         Some([base.get(..self.prefix)?, &self.middle, base.get(base.len().checked_sub(self.suffix)?..)?].concat())
     }
@@ -53,7 +53,7 @@ fn excerpt(text: &str, (prefix, suffix): (usize, usize)) -> String {
     format!("{}{}{}", dots(start > 0), &text[start..end], dots(end < text.len()))
 }
 
-/// A line that starts with `-` for what is recorded, if that is known, and one with `+` for what the code has now.
+/// Two lines: `-` with the recorded input, if it is known, and `+` with the code's current input.
 pub(crate) fn diff(recorded: Option<&str>, now: &str) -> String {
     let ends = shared_ends(recorded.unwrap_or_default(), now);
     let recorded = recorded.map_or("(not stored)".into(), |recorded| excerpt(recorded, ends));
@@ -67,8 +67,8 @@ mod tests {
     #[test]
     fn any_text_is_restored_from_its_delta() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut text = |most| -> String {
-            (0..random.usize(..most)).map(|_| ['a', 'é', 'è', 'ũ', '€'][random.usize(..5)]).collect()
+        let mut text = |max| -> String {
+            (0..random.usize(..max)).map(|_| ['a', 'é', 'è', 'ũ', '€'][random.usize(..5)]).collect()
         };
         for _ in 0..2000 {
             let (start, end) = (text(400), text(4));

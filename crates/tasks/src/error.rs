@@ -1,4 +1,4 @@
-//! What can go wrong in handling runs, as opposed to in them.
+//! Errors in managing runs, as opposed to errors in a run's code.
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -6,10 +6,10 @@ pub enum Error {
     Invalid { field: &'static str, problem: String },
     #[error("there is no run {0:?}")]
     NoSuchRun(crate::Name),
-    /// The run is not in a state to take this.
+    /// The run's state does not allow this operation.
     #[error("{0}")]
     Conflict(String),
-    /// The store cannot be reached, read or written. What it has taken is safe.
+    /// The store cannot be reached, read or written. Committed data is safe.
     #[error("{0}")]
     Store(String),
     /// The store holds something that Tidegate did not write.

@@ -6,11 +6,11 @@ use tidegate_policy::Time;
 use crate::call::is_default;
 use crate::{Choice, Delta, Json, Kind, Name, Reason, RunOptions, Signature, Undo};
 
-/// Where a run stands.
+/// The state of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// It is at work, or waits for a worker.
+    /// It is executing, or waits for a worker.
     Running,
     /// It waits for a time, or for a child.
     Sleeping,
@@ -33,17 +33,17 @@ impl State {
     }
 }
 
-/// How an attempt came to have no result.
+/// Why an attempt produced no result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
     Error,
-    /// It says that it has not taken effect.
+    /// The step reported that it did not take effect.
     Refused,
     Limit,
     Timeout,
     Crash,
-    /// Its worker was closing, or the run had no more use for it.
+    /// Its worker was closing, or the run no longer needed it.
     Stopped,
     /// Its worker could not begin it.
     NotStarted,
@@ -53,7 +53,7 @@ pub enum FailureKind {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ParkCause {
     pub message: String,
-    /// The recorded steps that the code contradicts or passes over.
+    /// The recorded steps that the code contradicts or skips.
     pub steps: Vec<Name>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub traceback: Option<String>,
@@ -67,26 +67,27 @@ pub struct ParkCause {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Event {
-    /// Its value is the input.
+    /// The entry's value is the run's input.
     Created(RunOptions),
-    /// Its value is the input, unless this is a step with no effect.
+    /// The entry's value is the call's input, unless this is a step with no effect.
     Called {
         step: Name,
         kind: Kind,
         digest: String,
         #[serde(default, skip_serializing_if = "is_default")]
         undo: Option<Undo>,
-        /// The input of a step with no effect, against the one that its function had before, or else the run's.
+        /// The input of a step with no effect, as a delta against its function's previous input, or else against the
+        /// run's input.
         #[serde(default, skip_serializing_if = "is_default")]
         delta: Option<Delta>,
     },
-    /// A step or a question with no result yet has taken on new code. Its value is as that of `Called`.
+    /// Edited code has redefined a step or a question that has no result yet. The value is as for `Called`.
     Amended {
         step: Name,
         kind: Kind,
         digest: String,
     },
-    /// `step` is going to take back `undoes`.
+    /// `step` is going to undo the step `undoes`.
     Undoing {
         step: Name,
         undoes: Name,
@@ -102,7 +103,7 @@ pub enum Event {
         error: String,
         #[serde(default, skip_serializing_if = "is_default")]
         lingering: bool,
-        /// A tool in it began a side effect that has no lasting key.
+        /// A tool call in the attempt began a side effect that has no durable idempotency key.
         #[serde(default, skip_serializing_if = "is_default")]
         acted: bool,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -120,7 +121,7 @@ pub enum Event {
         step: Name,
         due: Time,
     },
-    /// Its `reconcile` function is to find out whether it took effect.
+    /// The step's `reconcile` function is scheduled, to find out whether it took effect.
     Doubted {
         step: Name,
         due: Time,
@@ -135,7 +136,7 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         error: Option<String>,
     },
-    /// Its value is the result.
+    /// The entry's value is the result.
     Completed {
         step: Name,
     },
@@ -146,7 +147,7 @@ pub enum Event {
     Unanswered {
         step: Name,
     },
-    /// Nothing waits for it any more.
+    /// Nothing waits for the call any more.
     Withdrawn {
         step: Name,
     },
@@ -154,7 +155,7 @@ pub enum Event {
     Recalled {
         step: Name,
     },
-    /// The code waits again for what was withdrawn.
+    /// The code waits again for a call that was withdrawn.
     Revived {
         step: Name,
     },
@@ -167,7 +168,7 @@ pub enum Event {
     Parked(ParkCause),
     /// The code agrees with the journal again.
     Unparked,
-    /// `step` is empty for a parked run. With no item open, its value is an early answer.
+    /// `step` is empty for a parked run. If no item is open, the entry's value is an early answer.
     Answered {
         step: Name,
         choice: Choice,
@@ -178,7 +179,7 @@ pub enum Event {
     Ignored {
         why: String,
     },
-    /// The run is to end as `verdict`. Its value is the result.
+    /// The run is to end in the state `verdict`. The entry's value is the result.
     Closing {
         verdict: State,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -189,7 +190,7 @@ pub enum Event {
     Entered {
         state: State,
     },
-    /// Its worker was lost.
+    /// The run was resumed after its worker was lost.
     Recovered,
     Reopened(Signature),
     /// All earlier entries were deleted. `after` is the hash of the last.

@@ -1,4 +1,4 @@
-//! What a host, which runs the code and the steps, has to do with the worker that it serves.
+//! The interface between a worker, which owns runs, and its host, which executes task code and steps.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -7,13 +7,13 @@ use tidegate_policy::Time;
 
 use crate::{Action, AttemptReport, Job, Json, Name, Outcome, Run};
 
-/// How long an interrupted attempt gets to end in.
-pub(crate) const UNWINDING: Duration = Duration::from_secs(2);
+/// How long an interrupted attempt gets to stop.
+pub(crate) const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// One stay of a run in memory. Its code is started at most once in that.
+/// Identifies one load of a run into memory. The run's code starts at most once per slot.
 pub type Slot = u64;
 
-/// The host takes them in order.
+/// A command from the worker. The host must execute commands in order.
 #[derive(Debug)]
 pub enum HostCommand {
     Start {
@@ -27,7 +27,7 @@ pub enum HostCommand {
         step: Name,
         outcome: Outcome,
     },
-    /// Let the code go as far as it can, and then settle.
+    /// Run the code until it blocks, then call [`WorkerHandle::settle`].
     Probe {
         slot: Slot,
         probe: u64,
@@ -48,7 +48,7 @@ pub enum HostCommand {
 }
 
 impl HostCommand {
-    pub(crate) fn of(action: Action, slot: Slot, run: &Run) -> Option<HostCommand> {
+    pub(crate) fn from_action(action: Action, slot: Slot, run: &Run) -> Option<HostCommand> {
         Some(match action {
             Action::Sync => return None,
             Action::Start(input) => {
@@ -61,8 +61,9 @@ impl HostCommand {
         })
     }
 
-    /// A program that waits for a run would otherwise just go quiet. `flag` tells the command where the run is.
-    pub(crate) fn about(item: &crate::Item, flag: &str) -> Option<HostCommand> {
+    /// The warning for an item other than a question, without which a program that waits for the run would hang
+    /// silently. `flag` is the command-line option that selects the run's store.
+    pub(crate) fn warning_for(item: &crate::Item, flag: &str) -> Option<HostCommand> {
         (item.reason != crate::Reason::Question).then(|| {
             let details: String = item.traceback.iter().chain(&item.diff).map(|text| format!("\n{text}")).collect();
             HostCommand::Warn(format!("{}; see `tidegate inbox {flag}`{details}", item.headline()))
@@ -72,25 +73,25 @@ impl HostCommand {
 
 /// A worker, as its host sees it.
 pub trait WorkerHandle: Send + Sync {
-    /// All orders so far. `None` says that there will be no more.
-    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>>;
+    /// Takes all pending commands. `None` means that there will be no more.
+    fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>>;
 
-    /// Does nothing if the run has left.
+    /// Applies `change` to the run. Does nothing if the run has been unloaded.
     fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time));
 
     fn settle(&self, slot: Slot, probe: u64);
 
     fn ended(&self, slot: Slot, entry: u64, report: AttemptReport);
 
-    /// Lets attempts go on for `grace`, interrupts the rest, and leaves all runs to other workers.
+    /// Lets attempts continue for `grace`, interrupts the rest, and releases all runs to other workers.
     fn close(&self, grace: Duration);
 
-    /// A forked child has none of its threads, and must leave it alone.
+    /// Whether this process is a forked child. It has none of the worker's threads, and must not use the worker.
     fn is_inherited(&self) -> bool;
 }
 
 impl dyn WorkerHandle {
-    /// Tells a run what its code has done. `None` says that the run has left.
+    /// Reports to a run what its code has done. Returns `None` if the run has been unloaded.
     pub fn tell<T>(&self, slot: Slot, tell: impl FnOnce(&mut Run, Time) -> T) -> Option<T> {
         let (mut tell, mut value) = (Some(tell), None);
         self.with_run(slot, &mut |run, now| value = tell.take().map(|tell| tell(run, now)));

@@ -10,9 +10,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
 /// In bytes of JSON.
-pub const LARGEST_VALUE: usize = 16 << 20;
-/// Below this depth, the order of keys counts in a digest.
-const DEEPEST_SORTED: usize = 16;
+pub const MAX_VALUE_BYTES: usize = 16 << 20;
+/// Objects nested deeper than this are hashed as written, so the order of their keys affects the digest.
+const MAX_SORTED_DEPTH: usize = 16;
 
 /// JSON on one line, as it was written. Cloning it is cheap.
 #[derive(Clone, Serialize)]
@@ -20,10 +20,10 @@ const DEEPEST_SORTED: usize = 16;
 pub struct Json(Arc<RawValue>);
 
 impl Json {
-    /// `Err` completes "the value ...".
+    /// `Err` is a phrase that completes the sentence "the value ...".
     pub fn parse(text: String) -> Result<Json, String> {
-        if text.len() > LARGEST_VALUE {
-            return Err(format!("has {} bytes of JSON, over the limit of {} MB", text.len(), LARGEST_VALUE >> 20));
+        if text.len() > MAX_VALUE_BYTES {
+            return Err(format!("has {} bytes of JSON, over the limit of {} MB", text.len(), MAX_VALUE_BYTES >> 20));
         }
         let raw = RawValue::from_string(text).map_err(|error| format!("is not JSON: {error}"))?;
         match memchr::memchr2(b'\n', b'\r', raw.get().as_bytes()).is_some() {
@@ -45,7 +45,7 @@ impl Json {
         serde_json::from_str(self.as_str())
     }
 
-    /// The same for values that differ only in spacing, escapes and the order of keys.
+    /// A hash that ignores spacing, escapes and the order of keys.
     pub fn digest(&self) -> String {
         let mut hash = Context::new(&SHA256);
         digest_into(&mut hash, self.as_str(), 0);
@@ -53,13 +53,13 @@ impl Json {
     }
 }
 
-/// Numbers stay text, so that no two long ones are rounded to the same.
+/// Hashes numbers as text, so that two long ones are never rounded to the same value.
 fn digest_into(hash: &mut Context, json: &str, depth: usize) {
     let tagged = |hash: &mut Context, tag: u8, text: &str| {
         hash.update(&(text.len() as u64 | u64::from(tag) << 56).to_le_bytes());
         hash.update(text.as_bytes());
     };
-    let first = json.bytes().next().filter(|_| depth < DEEPEST_SORTED);
+    let first = json.bytes().next().filter(|_| depth < MAX_SORTED_DEPTH);
     if first == Some(b'{')
         && let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(json)
     {
@@ -103,7 +103,7 @@ impl<'de> Deserialize<'de> for Json {
     }
 }
 
-/// For a field in which `null` is a value like any other.
+/// Deserializes an optional field so that `null` becomes `Some`, and only an absent field is `None`.
 pub fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Json>, D::Error> {
     Json::deserialize(deserializer).map(Some)
 }
@@ -149,7 +149,7 @@ mod tests {
     fn a_value_is_one_line_of_bounded_json_at_any_depth() {
         assert_eq!(Json::parse("[1,\n2]".into()).unwrap().as_str(), "[1, 2]");
         assert!(Json::parse("\"a\nb\"".into()).unwrap_err().contains("not JSON"));
-        assert!(Json::of(&"x".repeat(LARGEST_VALUE)).unwrap_err().contains("16 MB"));
+        assert!(Json::of(&"x".repeat(MAX_VALUE_BYTES)).unwrap_err().contains("16 MB"));
         assert_eq!(digest(&("[".repeat(100_000) + &"]".repeat(100_000))).len(), 32);
     }
 }

@@ -1,9 +1,9 @@
-//! Durable tasks.
+//! Durable tasks: runs that record their steps in a journal, and resume after a crash by replaying it.
 //!
-//! [`Run`] decides everything about one run, with no I/O: it is told what the task's code asks for and what became of
-//! each attempt, and gives out [`Commit`]s to store and [`Action`]s to take. [`embedded`] stores those in SQLite and
-//! schedules runs among the processes of one machine, and [`remote`] leaves both to Temporal.
-//! The code itself is run by a host, in Rust or in Python.
+//! Start with [`Run`], the state machine of one run. It does no I/O: it takes the requests of the task's code and the
+//! outcomes of attempts, and produces [`Commit`]s to store and [`Action`]s to take. The [`sqlite`] backend stores
+//! commits and schedules runs among the processes of one machine, and the [`temporal`] backend leaves both to Temporal.
+//! A host, in Rust or in Python, runs the task's code and talks to either backend through [`WorkerHandle`].
 
 mod answer_schema;
 mod audit;
@@ -35,7 +35,7 @@ pub use delta::Delta;
 pub use error::Error;
 pub use event::{Entry, Event, FailureKind, ParkCause, State};
 pub use host::{HostCommand, Slot, WorkerHandle};
-pub use json::{Json, LARGEST_VALUE, present};
+pub use json::{Json, MAX_VALUE_BYTES, present};
 pub use run::{Action, ClosedItem, Commit, Run, RunMessage, StepView, WorkerLoss};
 pub use run_store::RunStore;
 pub use spin_wait::SpinWait;

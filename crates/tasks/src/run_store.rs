@@ -1,4 +1,4 @@
-//! The runs that a person looks at: in a data directory, or on Temporal.
+//! One interface for inspecting runs and sending them commands, on SQLite or on Temporal.
 
 use std::io::Write;
 
@@ -7,52 +7,52 @@ use crate::sqlite::SqliteClient;
 use crate::temporal::TemporalClient;
 use crate::{AuditReport, Command, Error, Filter, Inbox, ItemFilter, Name, Receipt, RunDetail, RunView};
 
-/// On a data directory, its methods block.
+/// With SQLite, the methods block although they are `async`.
 pub enum RunStore {
-    Here(SqliteClient),
+    Sqlite(SqliteClient),
     Temporal(TemporalClient),
 }
 
 impl RunStore {
     pub async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
         match self {
-            RunStore::Here(client) => client.list(&filter),
+            RunStore::Sqlite(client) => client.list(&filter),
             RunStore::Temporal(client) => client.list(filter).await,
         }
     }
 
     pub async fn show(&self, run: &str) -> Result<RunDetail, Error> {
         match self {
-            RunStore::Here(client) => client.show(run),
+            RunStore::Sqlite(client) => client.show(run),
             RunStore::Temporal(client) => client.show(&run.into()).await,
         }
     }
 
     pub async fn inbox(&self, filter: &ItemFilter) -> Result<Inbox, Error> {
         match self {
-            RunStore::Here(client) => client.inbox(filter),
+            RunStore::Sqlite(client) => client.inbox(filter),
             RunStore::Temporal(client) => client.inbox(filter).await,
         }
     }
 
     pub async fn command(&self, run: &str, command: Command) -> Result<Receipt, Error> {
         match self {
-            RunStore::Here(client) => client.command(run, command),
+            RunStore::Sqlite(client) => client.command(run, command),
             RunStore::Temporal(client) => client.command(&run.into(), command).await,
         }
     }
 
     pub async fn export(&self, run: Option<&str>, output: &mut dyn Write) -> Result<(), Error> {
         match self {
-            RunStore::Here(client) => client.export(run, output),
+            RunStore::Sqlite(client) => client.export(run, output),
             RunStore::Temporal(client) => client.export(run, output).await,
         }
     }
 
-    pub async fn verify(&self, exported: &[(Name, Head)], verdict: &mut AuditReport) -> Result<(), Error> {
+    pub async fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         match self {
-            RunStore::Here(client) => client.verify(exported, verdict),
-            RunStore::Temporal(client) => client.verify(exported, verdict).await,
+            RunStore::Sqlite(client) => client.verify(exported, report),
+            RunStore::Temporal(client) => client.verify(exported, report).await,
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Waking a thread costs about as much as a synced commit. One whose last wait was short stays awake for the next.
+//! Adaptive spinning. Waking a thread costs about as much as a synced commit, so a thread whose last wait was short
+//! spins briefly before it sleeps.
 
 use std::time::{Duration, Instant};
 
-const SHORT: Duration = Duration::from_micros(250);
+const MAX_SPIN: Duration = Duration::from_micros(250);
 
-/// The waits of one thread. It costs nothing while they are long.
+/// Tracks one thread's waits. It never spins while they are long.
 #[derive(Default)]
 pub struct SpinWait {
     since: Option<Instant>,
@@ -16,12 +17,12 @@ impl SpinWait {
         self.since = Some(Instant::now());
     }
 
-    /// Whether to yield and look again, rather than sleep.
+    /// Whether to yield and check again instead of sleeping.
     pub fn stays_awake(&self) -> bool {
-        self.was_short && self.since.is_some_and(|since| since.elapsed() < SHORT)
+        self.was_short && self.since.is_some_and(|since| since.elapsed() < MAX_SPIN)
     }
 
     pub fn end_wait(&mut self) {
-        self.was_short = self.since.take().map_or(self.was_short, |since| since.elapsed() < SHORT);
+        self.was_short = self.since.take().map_or(self.was_short, |since| since.elapsed() < MAX_SPIN);
     }
 }

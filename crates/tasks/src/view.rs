@@ -1,14 +1,14 @@
-//! Runs, as people and programs are shown them.
+//! Views of runs for people and programs, and the filters that select them.
 
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 
 use crate::{ClosedItem, Error, Item, Json, Name, Outcome, Reason, Run, RunOptions, State, StepView};
 
-/// How many runs or items a listing has, unless it is told.
-pub(crate) const PAGE_OF_RUNS: u32 = 100;
+/// The default number of runs or items in a listing.
+pub(crate) const DEFAULT_PAGE_SIZE: u32 = 100;
 
-/// A run to create, unless one has its id.
+/// A run to create, unless its id is already taken.
 pub struct Start {
     pub id: Name,
     pub origin: RunOptions,
@@ -16,8 +16,8 @@ pub struct Start {
 }
 
 impl Start {
-    /// Whether this is the run `view` again, whose input has `digest`.
-    pub(crate) fn check_is(&self, view: &RunView, digest: &str) -> Result<(), Error> {
+    /// Fails unless the existing run `view`, whose input has `digest`, has the same task, parent and input.
+    pub(crate) fn check_matches(&self, view: &RunView, digest: &str) -> Result<(), Error> {
         let parent = self.origin.parent.as_ref().map(|parent| &parent.run);
         let difference = match view {
             view if view.task != self.origin.task => format!("is of the task {}", view.task),
@@ -39,7 +39,7 @@ pub struct RunView {
     pub id: Name,
     /// Its task.
     pub task: Name,
-    /// Where it stands.
+    /// Its state.
     pub state: State,
     /// The run that started it.
     pub parent: Option<Name>,
@@ -49,7 +49,7 @@ pub struct RunView {
     pub updated_at: Time,
     /// Why it failed or was cancelled.
     pub error: Option<String>,
-    /// Only its id and its state are remembered.
+    /// Its journal has been deleted, leaving only its id and its state.
     pub pruned: bool,
     /// It has something to do, and no worker has taken it.
     #[serde(default)]
@@ -92,22 +92,22 @@ impl Run {
 /// All that is known of a run.
 #[derive(Clone, Debug, Serialize)]
 pub struct RunDetail {
-    /// What a listing has.
+    /// The fields that a listing shows.
     #[serde(flatten)]
     pub run: RunView,
-    /// What it was started with.
+    /// Its input.
     pub input: Json,
     /// What it returned.
     pub result: Option<Json>,
-    /// In the order in which they began.
+    /// Its steps, in the order in which they began.
     pub steps: Vec<StepView>,
-    /// What it needs a person for.
+    /// Its open inbox items.
     pub items: Vec<Item>,
     /// How its earlier items were closed.
     pub closed_items: Vec<ClosedItem>,
-    /// Why it is being stopped, from then until it has ended.
+    /// Why it is being stopped. Set only until it has ended.
     pub stopping: Option<String>,
-    /// What a cancel or an abort would undo and what would stand, in words. Missing if it is too late for either.
+    /// What a cancel or an abort would and would not undo, in words. Missing if it is too late for either.
     pub on_cancel: Option<String>,
     /// Why it cannot be retried. Missing if it can.
     pub retry_refusal: Option<String>,
@@ -167,7 +167,7 @@ pub struct ItemFilter {
 #[derive(Debug, Default, Serialize)]
 pub struct Inbox {
     pub items: Vec<Item>,
-    /// Of all that match, on this page or not.
+    /// The number of matching items on all pages.
     pub count: u32,
 }
 
@@ -185,14 +185,14 @@ pub struct Transition {
     pub at: Time,
 }
 
-/// A command has been stored.
+/// Confirms that a command has been stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Receipt {
     /// The run's id.
     pub run: Name,
     /// Its state now.
     pub state: State,
-    /// It is an answer to a question that has not been asked yet, and is kept until it is.
+    /// The command answers a question that has not been asked yet, and is kept until it is.
     pub early: bool,
     /// The run goes on only once a worker takes it.
     pub waiting_for_worker: bool,

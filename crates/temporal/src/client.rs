@@ -1,4 +1,4 @@
-//! The client's calls.
+//! Implements `TemporalApi` with the Rust SDK's client.
 
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ fn latest(id: &str) -> Option<WorkflowExecution> {
     Some(WorkflowExecution { workflow_id: id.into(), run_id: String::new() })
 }
 
-/// With it, the SDK's own retries do nothing twice.
+/// A unique id, which makes the SDK's own retries idempotent.
 fn request_id() -> String {
     format!("{:032x}", fastrand::u128(..))
 }

@@ -1,4 +1,4 @@
-//! Where Temporal is, and opening tasks there.
+//! Connection settings for Temporal, and opening tasks on it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,10 +13,10 @@ use tidegate_tasks::temporal::TemporalApi;
 use crate::client::SdkClient;
 use crate::worker;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A cluster. What is not set comes from Temporal's own `TEMPORAL_` variables and `temporal.toml`, such as the
-/// certificates for mutual TLS.
+/// The settings of a Temporal cluster. Unset ones, such as the certificates for mutual TLS, come from Temporal's own
+/// `TEMPORAL_` variables and `temporal.toml`.
 #[derive(Clone)]
 pub struct Temporal {
     address: String,
@@ -31,17 +31,17 @@ impl Temporal {
         Temporal { address: address.trim().into(), namespace: None, api_key: None, tls: None }
     }
 
-    /// It is `default` unless set.
+    /// Sets the namespace, which is `default` otherwise.
     pub fn namespace(self, name: &str) -> Temporal {
         Temporal { namespace: Some(name.into()), ..self }
     }
 
-    /// It turns TLS on.
+    /// Sets the key for Temporal's API, which also turns TLS on.
     pub fn api_key(self, key: &str) -> Temporal {
         Temporal { api_key: Some(key.trim().into()), ..self }
     }
 
-    /// The system's roots are trusted, unless Temporal's settings name others.
+    /// Turns TLS on or off. The system's root certificates are trusted, unless Temporal's settings name others.
     pub fn tls(self, on: bool) -> Temporal {
         Temporal { tls: Some(on), ..self }
     }
@@ -63,7 +63,7 @@ impl Temporal {
 
     async fn client(&self) -> Result<SdkClient, TasksError> {
         let connected =
-            tokio::time::timeout(PATIENCE, self.try_connect()).await.unwrap_or(Err("no answer in time".into()));
+            tokio::time::timeout(CONNECT_TIMEOUT, self.try_connect()).await.unwrap_or(Err("no answer in time".into()));
         connected.map_err(|error| {
             let cause = std::iter::successors(Some(&*error as &dyn std::error::Error), |error| error.source()).last();
             TasksError::Store(format!("cannot use Temporal at {}: {}", self.address, cause.unwrap_or(&*error)))
@@ -75,7 +75,7 @@ impl Temporal {
         Ok(Arc::new(self.client().await?))
     }
 
-    /// Takes the place of [`TasksBuilder::open`]. It fails if the cluster is out of reach or lacks the namespace.
+    /// Use this instead of [`TasksBuilder::open`]. It fails if the cluster is unreachable or lacks the namespace.
     pub async fn open(&self, builder: TasksBuilder) -> Result<Tasks, Error> {
         let ((options, program), port) = (builder.into_parts()?, self.client().await?);
         let (client, runtime) = (port.client.clone(), tokio::runtime::Handle::current());

@@ -1,11 +1,11 @@
-//! Tidegate's errors in activities of the program's own.
+//! Converts Tidegate's errors for use in the program's own Temporal activities.
 
 use temporalio_sdk::ApplicationFailure;
 use temporalio_sdk::activities::ActivityError;
 use tidegate::Error;
 
-/// For `map_err` in an activity. What cannot succeed, or has had its retries, is not retried by Temporal. A limit or
-/// an outage is, once its stated wait is over. The failure's type is the error's class, such as `throttled`.
+/// For `map_err` in an activity. Temporal does not retry an error that is permanent or has used up its retries. It
+/// retries a limit or an outage after the stated wait. The failure's type is the error's class, such as `throttled`.
 pub fn activity_error(error: Error) -> ActivityError {
     let (may_succeed, wait) = error.trouble().outlook();
     let kind = error.transport().map_or("tidegate", |failure| failure.class.name()).to_owned();

@@ -1,4 +1,4 @@
-//! JSON as a payload, byte for byte. Entries are hashed as they were written.
+//! Wraps JSON in Temporal payloads byte for byte, since journal entries are hashed as they were written.
 
 use temporalio_common::data_converters::RawValue;
 use temporalio_common::protos::temporal::api::common::v1::{Payload, Payloads};
@@ -15,7 +15,7 @@ pub fn raw(json: String) -> RawValue {
     RawValue::new(vec![payload(json)])
 }
 
-/// Of the first.
+/// The text of the first payload.
 pub fn text<'a>(payloads: impl IntoIterator<Item = &'a Payload>) -> Option<String> {
     payloads.into_iter().next().map(|payload| String::from_utf8_lossy(&payload.data).into())
 }

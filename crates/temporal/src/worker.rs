@@ -21,16 +21,16 @@ pub struct Activities(Arc<TemporalWorker>);
 #[activities]
 impl Activities {
     #[activity(name = "tidegate.turn")]
-    pub async fn turn(self: Arc<Self>, _: ActivityContext, news: RawValue) -> Result<RawValue, ActivityError> {
-        let directions = self.0.turn(&text(&news.payloads).unwrap_or_default()).await;
-        directions.map(raw).map_err(|error| ActivityError::Application(ApplicationFailure::new(error).into()))
+    pub async fn turn(self: Arc<Self>, _: ActivityContext, turn_input: RawValue) -> Result<RawValue, ActivityError> {
+        let output = self.0.turn(&text(&turn_input.payloads).unwrap_or_default()).await;
+        output.map(raw).map_err(|error| ActivityError::Application(ApplicationFailure::new(error).into()))
     }
 
     #[activity(name = "tidegate.perform")]
     pub async fn perform(
         self: Arc<Self>,
         context: ActivityContext,
-        assignment: RawValue,
+        input: RawValue,
     ) -> Result<RawValue, ActivityError> {
         let beat_until_cancelled = async {
             while tokio::time::timeout(self.0.settings.beat(), context.cancelled()).await.is_err() {
@@ -40,7 +40,7 @@ impl Activities {
         let was_claimed = !context.heartbeat_details().raw().is_empty();
         let delivery = Delivery { task_token: context.info().task_token.clone(), was_claimed };
         let performed =
-            self.0.perform(&text(&assignment.payloads).unwrap_or_default(), delivery, beat_until_cancelled).await;
+            self.0.perform(&text(&input.payloads).unwrap_or_default(), delivery, beat_until_cancelled).await;
         performed.map(raw).map_err(|Failure { kind, message, is_final, details }| {
             let failure = ApplicationFailure::builder(message).type_name(kind.to_owned()).non_retryable(is_final);
             ActivityError::Application(failure.maybe_details(details.map(raw)).build().into())
@@ -48,9 +48,9 @@ impl Activities {
     }
 }
 
-type Cause = Box<dyn std::error::Error>;
+type BoxError = Box<dyn std::error::Error>;
 
-fn sdk_worker(runtime: &Runtime, client: &Client, worker: &Arc<TemporalWorker>, task: &str) -> Result<Worker, Cause> {
+fn sdk_worker(runtime: &Runtime, client: &Client, worker: &Arc<TemporalWorker>, task: &str) -> Result<Worker, BoxError> {
     let (settings, slots) = (&worker.settings, FixedSizeSlotSupplier::new);
     let tuner = TunerHolder::builder()
         .workflow_task_slot_supplier(slots(100))
@@ -67,7 +67,7 @@ fn sdk_worker(runtime: &Runtime, client: &Client, worker: &Arc<TemporalWorker>, 
     Ok(Worker::new(runtime, client.clone(), options.build())?)
 }
 
-async fn run(client: Client, worker: &Arc<TemporalWorker>) -> Result<(), Cause> {
+async fn run(client: Client, worker: &Arc<TemporalWorker>) -> Result<(), BoxError> {
     let runtime = Runtime::from_current_tokio(Default::default())?;
     let workers = worker.settings.tasks.iter().map(|task| sdk_worker(&runtime, &client, worker, task));
     let mut workers: Vec<Worker> = workers.collect::<Result<_, _>>()?;
@@ -81,7 +81,7 @@ async fn run(client: Client, worker: &Arc<TemporalWorker>) -> Result<(), Cause> 
     Ok(())
 }
 
-/// On a thread of their own, since workflows are not `Send`.
+/// Runs the SDK's workers on a thread of their own, since workflows are not `Send`.
 pub fn spawn(client: Client, worker: Arc<TemporalWorker>, runtime: Handle) -> Result<(), tidegate::Error> {
     let work = move || worker.end(runtime.block_on(run(client, &worker)).err().map(|error| error.to_string()));
     let thread = std::thread::Builder::new().name("tidegate-temporal".into()).spawn(work);

@@ -1,4 +1,4 @@
-//! The one workflow, which does what its [`WorkflowDriver`] says.
+//! The workflow that every run uses. It carries out the instructions of its [`WorkflowDriver`].
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -17,7 +17,7 @@ use temporalio_sdk::{
     WorkflowCancellationToken, WorkflowContext, WorkflowResult,
 };
 use tidegate_tasks::temporal::{
-    Activity, Instruction, LONGEST_ACTIVITY, LONGEST_BACKOFF, LONGEST_TURN, MEMO, WorkflowDriver,
+    Activity, Instruction, ACTIVITY_TIMEOUT, MAX_BACKOFF, TURN_TIMEOUT, MEMO, WorkflowDriver,
 };
 
 use crate::payload::{raw, text};
@@ -32,17 +32,17 @@ pub struct TaskRun {
     mail: Vec<String>,
 }
 
-/// Cancelling the workflow cancels its run, which then has work to do.
+/// A token that the workflow's cancellation does not trigger, since a cancelled run still has steps to undo.
 fn detached() -> WorkflowCancellationToken {
     WorkflowCancellationToken::new()
 }
 
 fn retries(attempts: u32) -> RetryPolicy {
-    RetryPolicy::builder().maximum_attempts(attempts).maximum_interval(LONGEST_BACKOFF).build()
+    RetryPolicy::builder().maximum_attempts(attempts).maximum_interval(MAX_BACKOFF).build()
 }
 
 fn perform(context: &WorkflowContext<TaskRun>, activity: Activity) -> Pending<'_, Performed> {
-    let options = ActivityOptions::with_start_to_close_timeout(LONGEST_ACTIVITY)
+    let options = ActivityOptions::with_start_to_close_timeout(ACTIVITY_TIMEOUT)
         .activity_id(activity.id)
         .summary(activity.summary)
         .heartbeat_timeout(Duration::from_secs_f64(activity.lease))
@@ -68,9 +68,9 @@ impl TaskRun {
     }
 
     #[run(name = "tidegate.run")]
-    pub async fn run(context: &mut WorkflowContext<Self>, opening: RawValue) -> WorkflowResult<RawValue> {
+    pub async fn run(context: &mut WorkflowContext<Self>, workflow_input: RawValue) -> WorkflowResult<RawValue> {
         let context = &*context;
-        let mut driver = WorkflowDriver::new(context.workflow_id(), text(&opening.payloads).unwrap_or_default());
+        let mut driver = WorkflowDriver::new(context.workflow_id(), text(&workflow_input.payloads).unwrap_or_default());
         let (mut activities, mut timer) = (BTreeMap::<String, Pending<Performed>>::new(), None::<Pending<TimerResult>>);
         let mut cancellation = pin!(context.cancelled().fuse());
         loop {
@@ -81,12 +81,12 @@ impl TaskRun {
                     .for_each(|mail| driver.signalled(mail));
             }
             match driver.next(context.continue_as_new_suggested()) {
-                Some(Instruction::Turn(news)) => {
+                Some(Instruction::Turn(turn_input)) => {
                     let options =
-                        LocalActivityOptions::builder().start_to_close_timeout(LONGEST_TURN).retry_policy(retries(0));
+                        LocalActivityOptions::builder().start_to_close_timeout(TURN_TIMEOUT).retry_policy(retries(0));
                     let turn = context.execute_local_activity(
                         Activities::turn,
-                        raw(news),
+                        raw(turn_input),
                         options.cancellation_token(detached()).build(),
                     );
                     if let Err(error) = driver.turned(text(&turn.await?.payloads).unwrap_or_default()) {
@@ -107,8 +107,8 @@ impl TaskRun {
                     }
                 }
                 Some(Instruction::Memo(memo)) => context.upsert_memo([(MEMO, Some(MemoValue::new(raw(memo))))])?,
-                Some(Instruction::ContinueAsNew(opening)) => {
-                    match context.continue_as_new(raw(opening), Default::default())? {}
+                Some(Instruction::ContinueAsNew(workflow_input)) => {
+                    match context.continue_as_new(raw(workflow_input), Default::default())? {}
                 }
                 Some(Instruction::Complete(result)) => return Ok(raw(result)),
                 Some(Instruction::Fail { kind, message }) => {

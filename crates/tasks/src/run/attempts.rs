@@ -1,4 +1,4 @@
-//! When a step is attempted, retried, put to sleep or doubted.
+//! Decides when a step is attempted, retried, postponed or put in doubt.
 
 use tidegate_policy::Time;
 
@@ -6,17 +6,17 @@ use super::{Action, Run, Stage, WorkerMode, shortened, shortened_traceback};
 use crate::chain::sha256;
 use crate::{AttemptOutcome, AttemptReport, Effect, Event, FailureKind, Job, Outcome, Reason, Undone};
 
-/// A crash spends an attempt, but says little about the step, so only this many give it up.
-const MOST_CRASHES: u32 = 5;
-/// A step that a worker cannot begin is offered to the others this often, so many seconds apart.
+/// A crash counts as an attempt but says little about the step, so crashes have a limit of their own.
+const MAX_CRASHES: u32 = 5;
+/// How often a step that a worker cannot start is offered to the other workers, and the delay in between.
 const MAX_NOT_STARTED: u32 = 16;
-const NOT_STARTED_DELAY: f64 = 0.1;
-/// Waits for a limit start at a second and double up to this many, unless a longer one is stated.
-const LONGEST_OWN_WAIT: f64 = 300.0;
-/// A step that limits have held back for this many seconds, and more than twice, goes to a person.
-const LONGEST_POSTPONEMENT: f64 = 7.0 * 86_400.0;
-/// Seconds that an attempt with an effect gets to end in, once its run is closing.
-const GRACE: f64 = 30.0;
+const NOT_STARTED_DELAY_SECS: f64 = 0.1;
+/// The backoff after hitting a limit starts at a second and doubles up to this. A longer stated wait is honoured.
+const MAX_LIMIT_BACKOFF_SECS: f64 = 300.0;
+/// A step gives up once limits have postponed it for this long, and more than twice.
+const MAX_POSTPONEMENT_SECS: f64 = 7.0 * 86_400.0;
+/// How long an attempt with a side effect may continue once its run is closing.
+const GRACE_SECS: f64 = 30.0;
 
 impl Run {
     fn key(&self, index: usize) -> String {
@@ -25,10 +25,10 @@ impl Run {
 
     pub(super) fn attempt(&mut self, index: usize) {
         let call = &self.calls[index];
-        let repeats_safely = call.rules().zip(call.unsure_since).is_none_or(|(rules, since)| match rules.effect {
+        let repeats_safely = call.options().zip(call.unsure_since).is_none_or(|(options, since)| match options.effect {
             _ if call.acted => false,
             Effect::None => true,
-            Effect::Idempotent => self.now - since <= rules.key_lasts(),
+            Effect::Idempotent => self.now - since <= options.key_ttl_secs(),
             Effect::AtMostOnce => false,
         });
         match repeats_safely {
@@ -42,7 +42,7 @@ impl Run {
         self.record(intent);
         self.calls[index].interrupted = None;
         let call = &self.calls[index];
-        let Some(rules) = call.rules() else { return };
+        let Some(options) = call.options() else { return };
         let undone = call.undoes.map(|undone| Undone {
             idempotency_key: self.key(undone),
             function: self.calls[undone].kind.function().cloned(),
@@ -57,31 +57,31 @@ impl Run {
             origin: self.origin.clone(),
             step: call.name.clone(),
             entry: self.entries,
-            function: rules.function.clone(),
-            effect: rules.effect,
+            function: options.function.clone(),
+            effect: options.effect,
             reconcile,
             attempt: call.attempts,
             idempotency_key: self.key(index),
             input: call.input.clone().unwrap_or_default(),
             need: self.origin.need.filter(|_| !self.has_called_a_model && undone.is_none()),
             undone,
-            timeout: rules.timeout,
+            timeout: options.timeout,
             roams: false,
         })));
     }
 
-    /// Interrupts an attempt whose time is up, or says when it will be.
+    /// Interrupts an attempt whose time is up, or else returns its deadline.
     pub(super) fn supervise(&mut self, index: usize, entry: u64, since: Time) -> Option<Time> {
         let call = &self.calls[index];
-        let rules = call.rules().filter(|_| call.interrupted.is_none())?;
-        // Cutting off an effect would leave it unknown, where a little patience makes it known.
-        let stop = match rules.effect {
+        let options = call.options().filter(|_| call.interrupted.is_none())?;
+        // Interrupting a side effect would leave its outcome unknown, so it gets a grace period.
+        let stop = match options.effect {
             _ if !self.is_unwanted(index) => None,
             Effect::None => Some(self.now),
-            _ => self.closing.as_ref().map(|closing| closing.since.max(since) + GRACE),
+            _ => self.closing.as_ref().map(|closing| closing.since.max(since) + GRACE_SECS),
         };
         let limits = [
-            rules.timeout.map(|timeout| (since + timeout, FailureKind::Timeout)),
+            options.timeout.map(|timeout| (since + timeout, FailureKind::Timeout)),
             stop.map(|at| (at, FailureKind::Stopped)),
         ];
         let (due, why) = limits.into_iter().flatten().min_by_key(|(due, _)| *due)?;
@@ -93,15 +93,16 @@ impl Run {
         None
     }
 
-    /// Takes in the end of the job that `entry` began. A second report of it does nothing.
+    /// Records the end of the job that `entry` began. A duplicate report is ignored.
     pub fn ended(&mut self, entry: u64, report: AttemptReport, now: Time) {
         let Some(&index) = self.working.get(&entry) else { return };
         self.now = now;
         if report.calls > 0 {
             self.record(Event::Spent { step: self.calls[index].name.clone(), calls: report.calls, cost: report.cost });
         }
-        // A crash after the code has seen such a result must not lose it: it has been paid for, or cannot be had again.
-        let is_once_only = self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
+        // Store such a result before the code sees it: it was paid for or cannot be repeated, so a crash must not lose
+        // it.
+        let is_once_only = self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
         if is_once_only || report.acted || report.calls > 0 {
             self.actions.push(Action::Sync);
         }
@@ -113,13 +114,13 @@ impl Run {
         self.proceed();
     }
 
-    fn why_cut(&self, index: usize, closing: bool) -> (FailureKind, String) {
+    fn interruption_cause(&self, index: usize, closing: bool) -> (FailureKind, String) {
         let call = &self.calls[index];
-        let timeout = call.rules().and_then(|rules| rules.timeout).unwrap_or_default();
+        let timeout = call.options().and_then(|options| options.timeout).unwrap_or_default();
         match call.interrupted {
             Some(FailureKind::Timeout) => (FailureKind::Timeout, format!("it timed out after {timeout} s")),
             Some(_) => (FailureKind::Stopped, "it was stopped".into()),
-            None if closing || self.shift == WorkerMode::Ending => {
+            None if closing || self.mode == WorkerMode::Ending => {
                 (FailureKind::Stopped, "its worker was closed".into())
             }
             None => (FailureKind::Crash, "its worker was lost".into()),
@@ -135,10 +136,10 @@ impl Run {
             AttemptOutcome::NotStarted(error) => ((FailureKind::NotStarted, error), true, None),
             AttemptOutcome::Failed { error, retryable, wait } => ((FailureKind::Error, error), retryable, wait),
             AttemptOutcome::Postponed { error, wait } => ((FailureKind::Limit, error), true, Some(wait)),
-            AttemptOutcome::Cut { .. } => (self.why_cut(index, report.closing), true, None),
+            AttemptOutcome::Cut { .. } => (self.interruption_cause(index, report.closing), true, None),
         };
         let once_only =
-            report.acted || self.calls[index].rules().is_some_and(|rules| rules.effect == Effect::AtMostOnce);
+            report.acted || self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
         let how = if once_only && how == FailureKind::Limit { FailureKind::Error } else { how };
         let (error, traceback) = (shortened(error), report.traceback.map(shortened_traceback));
         let is_bug = report.is_bug || how == FailureKind::NotStarted;
@@ -153,33 +154,33 @@ impl Run {
 
     fn retry(&mut self, index: usize, retryable: bool, wait: Option<f64>) {
         let (call, random) = (&self.calls[index], self.random.f64());
-        let (Some(rules), Some((how, _)), tally) = (call.rules(), &call.last_setback, call.tally) else { return };
-        let held_back_for = tally.first_postponed.map_or(0.0, |first| self.now - first);
+        let (Some(options), Some((how, _)), counts) = (call.options(), &call.last_failure, call.counts) else { return };
+        let held_back_for = counts.first_postponed.map_or(0.0, |first| self.now - first);
         let delay = match how {
             _ if self.is_unwanted(index) => return,
             FailureKind::Stopped => Some(0.0),
             FailureKind::NotStarted => {
-                (self.has_other_workers && tally.not_started < MAX_NOT_STARTED).then_some(NOT_STARTED_DELAY)
+                (self.has_other_workers && counts.not_started < MAX_NOT_STARTED).then_some(NOT_STARTED_DELAY_SECS)
             }
-            FailureKind::Crash => (tally.crashes < MOST_CRASHES).then_some(0.0),
-            FailureKind::Limit if tally.postponements > 2 && held_back_for > LONGEST_POSTPONEMENT => None,
+            FailureKind::Crash => (counts.crashes < MAX_CRASHES).then_some(0.0),
+            FailureKind::Limit if counts.postponements > 2 && held_back_for > MAX_POSTPONEMENT_SECS => None,
             FailureKind::Limit => {
-                let own = 2_f64.powf(f64::from(tally.postponements) - 1.0).min(LONGEST_OWN_WAIT);
+                let own = 2_f64.powf(f64::from(counts.postponements) - 1.0).min(MAX_LIMIT_BACKOFF_SECS);
                 Some(own.max(wait.filter(|wait| wait.is_finite()).unwrap_or_default()))
             }
-            _ if retryable && tally.failures <= rules.retry.max_retries => {
-                Some(rules.retry.delay(tally.failures, wait, random))
+            _ if retryable && counts.failures <= options.retry.max_retries => {
+                Some(options.retry.delay(counts.failures, wait, random))
             }
             _ => None,
         };
         match delay {
             Some(delay) => self.record(Event::Scheduled { step: call.name.clone(), due: self.now + delay }),
-            None => self.give_up(index, rules.raises),
+            None => self.give_up(index, options.raises),
         }
     }
 
     fn last_error(&self, index: usize) -> &str {
-        self.calls[index].last_setback.as_ref().map_or("", |(_, error)| error)
+        self.calls[index].last_failure.as_ref().map_or("", |(_, error)| error)
     }
 
     fn give_up(&mut self, index: usize, in_code: bool) {
@@ -193,7 +194,7 @@ impl Run {
 
     fn doubt(&mut self, index: usize) {
         let call = &self.calls[index];
-        match call.rules().is_some_and(|rules| rules.reconciles) {
+        match call.options().is_some_and(|options| options.reconciles) {
             true => self.record(Event::Doubted { step: call.name.clone(), due: self.now }),
             false => self.ask_about_doubt(index, ""),
         }
@@ -201,11 +202,11 @@ impl Run {
 
     fn ask_about_doubt(&mut self, index: usize, more: &str) {
         let call = &self.calls[index];
-        let is_stale = |(rules, since): (&std::sync::Arc<crate::StepOptions>, Time)| {
-            rules.effect == Effect::Idempotent && self.now - since > rules.key_lasts()
+        let is_stale = |(options, since): (&std::sync::Arc<crate::StepOptions>, Time)| {
+            options.effect == Effect::Idempotent && self.now - since > options.key_ttl_secs()
         };
         let stale =
-            if call.rules().zip(call.unsure_since).is_some_and(is_stale) { ", and its key has expired" } else { "" };
+            if call.options().zip(call.unsure_since).is_some_and(is_stale) { ", and its key has expired" } else { "" };
         let lingering = if call.lingering { "; it may still be running" } else { "" };
         let message =
             format!("it may or may not have taken effect: {}{stale}{lingering}{more}", self.last_error(index));
@@ -234,12 +235,12 @@ impl Run {
             AttemptOutcome::NotStarted(error) => (error, true, None),
             AttemptOutcome::Failed { error, retryable, wait } => (error, retryable, wait),
             AttemptOutcome::Postponed { error, wait } => (error, true, Some(wait)),
-            AttemptOutcome::Cut { .. } => (self.why_cut(index, false).1, true, None),
+            AttemptOutcome::Cut { .. } => (self.interruption_cause(index, false).1, true, None),
         };
         self.record(finding(None, Some(error.clone())));
         let (call, random) = (&self.calls[index], self.random.f64());
-        let checks = call.tally.checks;
-        match call.rules().map(|rules| rules.retry).filter(|retry| retryable && checks <= retry.max_retries) {
+        let checks = call.counts.checks;
+        match call.options().map(|options| options.retry).filter(|retry| retryable && checks <= retry.max_retries) {
             Some(retry) => self.record(Event::Doubted { step, due: self.now + retry.delay(checks, wait, random) }),
             None => self.ask_about_doubt(index, &format!("; reconcile: {}", shortened(error))),
         }

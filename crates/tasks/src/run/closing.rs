@@ -1,8 +1,9 @@
-//! How a run ends: what is under way is seen out, and unless it has completed, its steps are undone in reverse order.
+//! Ends a run: waits for the calls in progress and then, unless the run has completed, undoes its steps in reverse
+//! order.
 
 use tidegate_policy::Time;
 
-use super::replay::UNDO;
+use super::replay::UNDO_SUFFIX;
 use super::{Call, Run, RunMessage, Stage, listed};
 use crate::{Command, Effect, Entry, Event, Json, Name, Outcome, Reason, Signature, State};
 
@@ -12,7 +13,7 @@ pub(super) struct Closing {
     pub signature: Option<Signature>,
     result: Option<Json>,
     pub since: Time,
-    /// No call from this one on is left to undo.
+    /// Calls at this index and later have nothing left to undo.
     undone_from: usize,
 }
 
@@ -28,15 +29,15 @@ impl Call {
     }
 
     fn needs_approval_to_undo(&self) -> bool {
-        self.rules().is_some_and(|rules| {
-            let once_only = rules.effect == Effect::AtMostOnce;
-            rules.approve_undo.unwrap_or(once_only) || ((once_only || self.lingering) && self.unsure_since.is_some())
+        self.options().is_some_and(|options| {
+            let once_only = options.effect == Effect::AtMostOnce;
+            options.approve_undo.unwrap_or(once_only) || ((once_only || self.lingering) && self.unsure_since.is_some())
         })
     }
 }
 
 impl Run {
-    /// A run that is being compensated keeps its first verdict.
+    /// Begins to end the run. One that is already being compensated keeps its first verdict.
     pub(super) fn begin_closing(
         &mut self,
         verdict: State,
@@ -47,7 +48,7 @@ impl Run {
         if self.closing.as_ref().is_none_or(|closing| closing.verdict == State::Completed) {
             self.drop_code();
             self.record_with(Event::Closing { verdict, error, signature }, result);
-            if self.census.open > 0 {
+            if self.stage_counts.open > 0 {
                 self.review_all();
             }
         }
@@ -56,16 +57,16 @@ impl Run {
     pub(super) fn recall(&mut self, index: usize) {
         let step = self.calls[index].name.clone();
         let command = Command::Cancel(Signature::of_parent());
-        self.commit.letters.push(RunMessage::Tell { id: self.child_id(&step), command });
+        self.commit.messages.push(RunMessage::Tell { id: self.child_id(&step), command });
         self.record(Event::Recalled { step });
     }
 
     fn undo_name(&self, index: usize) -> Name {
-        format!("{}{UNDO}", self.calls[index].name).into()
+        format!("{}{UNDO_SUFFIX}", self.calls[index].name).into()
     }
 
     pub(super) fn close(&mut self) {
-        let Some(closing) = self.closing.as_ref().filter(|_| self.census.open == 0 && !self.state.is_final()) else {
+        let Some(closing) = self.closing.as_ref().filter(|_| self.stage_counts.open == 0 && !self.state.is_final()) else {
             return;
         };
         let (verdict, before) = (closing.verdict, closing.undone_from.min(self.calls.len()));
@@ -79,7 +80,7 @@ impl Run {
                 self.record(Event::Entered { state: verdict });
                 if let Some((parent, outcome)) = self.origin.parent.clone().zip(self.outcome()) {
                     let command = Command::ChildEnded { step: parent.step, outcome };
-                    self.commit.letters.push(RunMessage::Tell { id: parent.run, command });
+                    self.commit.messages.push(RunMessage::Tell { id: parent.run, command });
                 }
             }
         }
@@ -100,12 +101,12 @@ impl Run {
         self.review(index);
     }
 
-    /// Why it is being stopped, until it has ended.
+    /// Why the run is being stopped. `None` once it has ended.
     pub fn stopping(&self) -> Option<String> {
         self.closing.as_ref().filter(|_| !self.state.is_final())?.error.clone()
     }
 
-    /// What stopping it now would do to its effects, in words.
+    /// Describes what cancelling the run now would do to its side effects.
     pub fn on_cancel(&self) -> Option<String> {
         if self.state.is_final() || self.stopping().is_some() {
             return None;
@@ -140,7 +141,7 @@ impl Run {
         })
     }
 
-    /// Its result or its error, once it has ended. An error names the effects that may still stand.
+    /// The run's result or error, once it has ended. An error lists the side effects that may not have been undone.
     pub fn outcome(&self) -> Option<Outcome> {
         let closing = self.closing.as_ref().filter(|_| self.state.is_final())?;
         let Some(error) = &closing.error else {

@@ -1,4 +1,4 @@
-//! Items for people, their answers, and the other commands that come from outside.
+//! Opens inbox items, and applies answers and other commands from outside.
 
 use tidegate_policy::Time;
 
@@ -7,10 +7,10 @@ use crate::{
     Answer, AnswerSchema, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, Signature, State,
 };
 
-/// An item holds no larger value.
-const LARGEST_SHOWN: usize = 64 << 10;
+/// An item shows only an excerpt of a larger value.
+const MAX_ITEM_VALUE_BYTES: usize = 64 << 10;
 const EXCERPT_BYTES: usize = 16 << 10;
-const MOST_EARLY_ANSWERS: usize = 1000;
+const MAX_EARLY_ANSWERS: usize = 1000;
 pub(super) const WAITS_FOR_ANSWER: &str = "it waits for an answer";
 
 fn conflict<T>(message: String) -> Result<T, Error> {
@@ -40,7 +40,7 @@ impl Run {
         let step = self.calls[index].name.clone();
         self.record(Event::Asked { step: step.clone(), reason, message: message.clone(), deadline });
         let call = &self.calls[index];
-        let large = call.input.as_ref().map(Json::as_str).filter(|input| input.len() > LARGEST_SHOWN);
+        let large = call.input.as_ref().map(Json::as_str).filter(|input| input.len() > MAX_ITEM_VALUE_BYTES);
         let item = Item {
             step: step.clone(),
             value: call.input.clone().filter(|_| large.is_none()),
@@ -54,13 +54,14 @@ impl Run {
         self.commit.items.push((step, Some(item)));
     }
 
-    /// A programming error has no deadline, since an abort would undo work for the sake of it.
+    /// Opens an item. One for a programming error has no deadline, since an abort would undo good work because of a
+    /// bug.
     pub(super) fn ask(&mut self, index: usize, reason: Reason, message: String, within: Option<f64>) {
         let within = within.or(self.origin.answer_within).filter(|_| !self.calls[index].is_bug);
         self.open_item(index, reason, message, within.map(|seconds| self.now + seconds));
     }
 
-    pub(super) fn put_question(&mut self, index: usize, within: Option<f64>) {
+    pub(super) fn ask_question(&mut self, index: usize, within: Option<f64>) {
         let call = &self.calls[index];
         let early = self.early_answers.get(&call.name).map(|answer| call.check_answer(answer).map(|()| answer.clone()));
         let message = match early {
@@ -71,8 +72,8 @@ impl Run {
         self.ask(index, Reason::Question, message, within);
     }
 
-    /// The code cannot read the result that it has just been given. If that came from a person and nothing has followed
-    /// from it, the person is asked again and the request is still open. Otherwise the run is parked.
+    /// Reports that the code cannot decode the result that it has just been given. If a person gave that result and no
+    /// call has begun since, the person is asked again and the request stays open. Otherwise the run is parked.
     pub fn misfit(&mut self, step: &str, error: &str, now: Time) {
         self.now = now;
         let is_fresh = |index: &usize| {
@@ -95,7 +96,7 @@ impl Run {
         }
     }
 
-    /// Decides an item whose deadline has passed, or says when it will have.
+    /// Decides an item whose deadline has passed, or else returns the deadline.
     pub(super) fn expire(&mut self, index: usize, deadline: Option<Time>) -> Option<Time> {
         if deadline? > self.now {
             return deadline;
@@ -103,13 +104,13 @@ impl Run {
         let call = &self.calls[index];
         match call.kind {
             Kind::Question { .. } => self.record(Event::Unanswered { step: call.name.clone() }),
-            _ if call.undoes.is_some() => self.decide(index, Choice::Skip, None, Signature::of("deadline")),
-            _ => self.decide(index, Choice::Abort, None, Signature::of("deadline")),
+            _ if call.undoes.is_some() => self.decide(index, Choice::Skip, None, Signature::automatic("deadline")),
+            _ => self.decide(index, Choice::Abort, None, Signature::automatic("deadline")),
         }
         None
     }
 
-    /// `Err` changes nothing that the passing of time would not have.
+    /// Applies a command. If it is refused, the only change is that timers that were due have fired.
     pub fn command(&mut self, command: Command, now: Time) -> Result<(), Error> {
         self.now = now;
         let is_in_time = matches!(command, Command::Answer(Answer { in_time: true, .. }));
@@ -142,7 +143,8 @@ impl Run {
         self.tick(self.now);
     }
 
-    /// Like [`command`](Run::command), for one whose sender is gone. A refusal goes into the audit trail.
+    /// Like [`command`](Run::command), for a sender that is no longer waiting. A refusal is recorded in the audit trail
+    /// and returned.
     pub fn deliver(&mut self, command: Command, now: Time) -> Option<String> {
         let why = self.command(command, now).err()?.to_string();
         self.record(Event::Ignored { why: why.clone() });
@@ -223,7 +225,7 @@ impl Run {
         let may_be_asked = |step: &Name| {
             let call = self.by_name.get(step).map(|index| &self.calls[*index]);
             !step.is_empty()
-                && !step.ends_with(super::replay::UNDO)
+                && !step.ends_with(super::replay::UNDO_SUFFIX)
                 && call.is_none_or(|call| {
                     matches!(call.kind, Kind::Question { .. }) && !matches!(call.stage, Stage::Over(_))
                 })
@@ -232,8 +234,8 @@ impl Run {
             Some((step, _)) if self.early_answers.contains_key(&step) => {
                 conflict(format!("{step:?} has been answered already"))
             }
-            Some(_) if self.early_answers.len() >= MOST_EARLY_ANSWERS => {
-                conflict(format!("a run keeps at most {MOST_EARLY_ANSWERS} early answers"))
+            Some(_) if self.early_answers.len() >= MAX_EARLY_ANSWERS => {
+                conflict(format!("a run keeps at most {MAX_EARLY_ANSWERS} early answers"))
             }
             Some((step, answer)) => {
                 self.record_with(Event::Answered { step, choice, signature }, Some(answer));
@@ -258,7 +260,7 @@ impl Run {
             (Reason::UndoApproval, _) | (_, Choice::Skip) => self.record(Event::Withdrawn { step }),
             (_, Choice::Abort) => {
                 let cause =
-                    self.calls[index].last_setback.as_ref().map_or(String::new(), |(_, error)| format!(": {error}"));
+                    self.calls[index].last_failure.as_ref().map_or(String::new(), |(_, error)| format!(": {error}"));
                 let error = format!("aborted at {step:?} by {}{cause}", signature.describe());
                 self.record(Event::Withdrawn { step });
                 self.begin_closing(State::Failed, Some(error), Some(signature), None);
@@ -277,7 +279,7 @@ impl Run {
     pub(crate) fn check_retry(&self, by_parent: bool) -> Result<(), Error> {
         let id = &self.id;
         if !self.state.is_final() {
-            let hint = if self.census.asking > 0 { "; its items have to be answered one by one" } else { "" };
+            let hint = if self.stage_counts.asking > 0 { "; its items have to be answered one by one" } else { "" };
             return match self.failed_items().is_empty() {
                 true => conflict(format!("nothing in the run {id:?} has failed{hint}")),
                 false => Ok(()),
@@ -317,7 +319,7 @@ impl Run {
 
     fn retry_ended(&mut self, signature: Signature) -> Result<(), Error> {
         self.check_retry(&*signature.by == Signature::PARENT)?;
-        // A letter may come twice.
+        // A message from the parent may be delivered twice.
         if self.origin.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature) {
             return conflict(self.error().unwrap_or_default());
         }
@@ -338,7 +340,7 @@ impl Signature {
     const PARENT: &str = "its parent";
 
     pub fn of_parent() -> Signature {
-        Signature::of(Signature::PARENT)
+        Signature::automatic(Signature::PARENT)
     }
 
     pub(crate) fn describe(&self) -> String {

@@ -1,4 +1,4 @@
-//! What each event does to a run.
+//! Applies journal events to a run's state.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::{Call, ClosedItem, Closing, Parking, RetryCounts, Run, Stage};
 use crate::{Choice, Entry, Event, FailureKind, Json, Kind, Name, Outcome, Reason};
 
 impl Event {
-    /// The call that it is about.
+    /// The name of the call that the event is about.
     pub fn step(&self) -> Option<&Name> {
         match self {
             Event::Called { step, .. }
@@ -48,9 +48,9 @@ impl Call {
             ended: 0,
             stage: Stage::Withdrawn,
             attempts: 0,
-            tally: RetryCounts::default(),
+            counts: RetryCounts::default(),
             unsure_since: None,
-            last_setback: None,
+            last_failure: None,
             traceback: None,
             is_bug: false,
             lingering: false,
@@ -58,7 +58,7 @@ impl Call {
             answered_for: matches!(kind, Kind::Question { .. }).then_some(Reason::Question),
             kind,
             cost: None,
-            forgiven: false,
+            mismatch_allowed: false,
             visited: false,
             abandoned: false,
             interrupted: None,
@@ -66,7 +66,8 @@ impl Call {
         }
     }
 
-    /// A completed call's input is needed for its undo, to ask again, and to show how the code differs from it.
+    /// Frees a completed call's input, unless it is still needed: for an undo, to ask again, or to show how edited code
+    /// differs.
     pub(super) fn release_input(&mut self) {
         self.input.take_if(|_| self.visited && self.undo.is_none() && self.answered_for.is_none());
     }
@@ -79,27 +80,27 @@ impl Call {
         }
     }
 
-    fn note_setback(&mut self, how: FailureKind, at: Time) {
-        let tally = &mut self.tally;
+    fn count_failure(&mut self, how: FailureKind, at: Time) {
+        let counts = &mut self.counts;
         match how {
             FailureKind::Limit => {
-                // It spends no attempt, so the next one has the same number.
+                // Hitting a limit does not count as an attempt, so the next one has the same number.
                 self.attempts -= 1;
-                tally.postponements += 1;
-                tally.first_postponed.get_or_insert(at);
+                counts.postponements += 1;
+                counts.first_postponed.get_or_insert(at);
             }
-            FailureKind::NotStarted => (self.attempts, tally.not_started) = (self.attempts - 1, tally.not_started + 1),
-            FailureKind::Error | FailureKind::Timeout => tally.failures += 1,
-            FailureKind::Crash => (tally.failures, tally.crashes) = (tally.failures + 1, tally.crashes + 1),
+            FailureKind::NotStarted => (self.attempts, counts.not_started) = (self.attempts - 1, counts.not_started + 1),
+            FailureKind::Error | FailureKind::Timeout => counts.failures += 1,
+            FailureKind::Crash => (counts.failures, counts.crashes) = (counts.failures + 1, counts.crashes + 1),
             FailureKind::Refused | FailureKind::Stopped => {}
         }
-        // An attempt that has done nothing cannot speak for an earlier one.
+        // This attempt had no effect, but that does not clear the doubt about an earlier one.
         if matches!(how, FailureKind::Refused | FailureKind::NotStarted) {
             self.unsure_since.take_if(|first| matches!(self.stage, Stage::Working { since, .. } if since == *first));
         }
     }
 
-    /// Its next stage, if the event changes that.
+    /// Applies an event to the call. Returns its next stage, if that changes.
     fn fold(&mut self, entry: &Entry) -> Option<Stage> {
         let (working, due) = (
             |reconciling| Stage::Working { entry: entry.number, since: entry.at, reconciling },
@@ -107,14 +108,14 @@ impl Call {
         );
         Some(match &entry.event {
             Event::Attempting { attempt, .. } => {
-                (self.attempts, self.tally.checks) = (*attempt, 0);
+                (self.attempts, self.counts.checks) = (*attempt, 0);
                 self.unsure_since.get_or_insert(entry.at);
                 working(false)
             }
             Event::AttemptFailed { how, error, lingering, acted, is_bug, traceback, .. } => {
                 (self.is_bug, self.traceback) = (*is_bug, traceback.clone());
-                self.note_setback(*how, entry.at);
-                (self.last_setback, self.lingering, self.acted) = (Some((*how, error.clone())), *lingering, *acted);
+                self.count_failure(*how, entry.at);
+                (self.last_failure, self.lingering, self.acted) = (Some((*how, error.clone())), *lingering, *acted);
                 due
             }
             Event::Amended { kind, digest, .. } => {
@@ -128,7 +129,7 @@ impl Call {
             Event::Scheduled { due, .. } => Stage::Due(*due),
             Event::Doubted { due, .. } => Stage::Doubted(*due),
             Event::Reconciling { .. } => {
-                self.tally.checks += 1;
+                self.counts.checks += 1;
                 working(true)
             }
             Event::Reconciled { took_effect, .. } => {
@@ -146,7 +147,7 @@ impl Call {
             Event::Withdrawn { .. } => Stage::Withdrawn,
             Event::Recalled { .. } => Stage::Awaiting { recalled: true },
             Event::Revived { .. } => {
-                self.tally = RetryCounts::default();
+                self.counts = RetryCounts::default();
                 self.first_stage()
             }
             Event::Asked { reason, deadline, .. } => {
@@ -159,7 +160,7 @@ impl Call {
                 let Stage::Asking { reason, .. } = self.stage else { return None };
                 self.unsure_since.take_if(|_| (reason, *choice) == (Reason::InDoubt, Choice::Retry));
                 self.answered_for = (*choice != Choice::Retry).then_some(reason);
-                self.tally = RetryCounts::default();
+                self.counts = RetryCounts::default();
                 due
             }
             _ => return None,
@@ -203,7 +204,7 @@ impl Run {
                 self.disagrees = false;
                 let parking = self.parking.take().filter(|_| *choice == Choice::Skip);
                 for step in parking.iter().flat_map(|parking| &parking.steps) {
-                    self.by_name.get(step).into_iter().for_each(|index| self.calls[*index].forgiven = true);
+                    self.by_name.get(step).into_iter().for_each(|index| self.calls[*index].mismatch_allowed = true);
                 }
             }
             Event::Answered { step, .. } if !has_item => {
@@ -249,16 +250,16 @@ impl Run {
 
     fn set_stage(&mut self, index: usize, stage: Stage) {
         let old = std::mem::replace(&mut self.calls[index].stage, stage);
-        let (call, census) = (&self.calls[index], &mut self.census);
+        let (call, stage_counts) = (&self.calls[index], &mut self.stage_counts);
         for (stage, change) in [(&call.stage, 1), (&old, -1)] {
             let count = |count: &mut usize| *count = count.wrapping_add_signed(change);
             match stage {
-                Stage::Asking { .. } => count(&mut census.asking),
-                Stage::Awaiting { .. } => count(&mut census.awaiting),
+                Stage::Asking { .. } => count(&mut stage_counts.asking),
+                Stage::Awaiting { .. } => count(&mut stage_counts.awaiting),
                 _ => {}
             }
             if stage.is_open() {
-                count(&mut census.open);
+                count(&mut stage_counts.open);
             }
         }
         if let Stage::Working { entry, .. } = old {
@@ -271,7 +272,7 @@ impl Run {
         }
     }
 
-    /// Forgets the failures that nothing followed from. One that the code went on after has been dealt with.
+    /// Clears, for a retry, the failures after which no call began. The code has already handled the others.
     fn reopen(&mut self) {
         self.closing = None;
         self.by_name.retain(|_, index| self.calls[*index].undoes.is_none());
@@ -283,7 +284,7 @@ impl Run {
         }
     }
 
-    /// The result is needed no more, unless by an undo.
+    /// Returns a finished call's outcome. Its result is moved out of memory, unless an undo may need it.
     pub(super) fn take_outcome(&mut self, index: usize) -> Option<Outcome> {
         let call = &mut self.calls[index];
         match &mut call.stage {

@@ -29,9 +29,9 @@ use crate::{
     Reason, RunOptions, Signature, State, StepOptions, Undo,
 };
 
-/// A run that was lost with its worker this often, with nothing done in between, may be what kills them.
-const MOST_RECOVERIES: u32 = 20;
-const LONGEST_ERROR: usize = 2000;
+/// A run is parked after this many lost workers with no progress in between, since it may be what kills them.
+const MAX_RECOVERIES: u32 = 20;
+const MAX_ERROR_BYTES: usize = 2000;
 const MAX_LISTED_NAMES: usize = 10;
 const MAX_TRACEBACK_BYTES: usize = 8000;
 
@@ -40,21 +40,21 @@ pub enum Action {
     /// Runs the task's code from its beginning.
     Start(Json),
     Resolve(Name, Outcome),
-    /// The code is to get nothing more until the next commit is stored.
+    /// Holds back further results from the code until the next commit is stored.
     Sync,
     /// Stops the code. Nothing that it does afterwards counts.
     Drop,
     /// To be taken only once the next commit is stored.
     Execute(Box<Job>),
-    /// Stops the job of this entry, which still has to be reported as ended.
+    /// Interrupts the job that this entry began. The job must still be reported as ended.
     Interrupt(u64),
 }
 
-/// For another run. It is sent in the same transaction as the commit, or else at least once.
+/// A message to another run. It is sent in the commit's transaction, or else at least once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunMessage {
-    /// Starts a child. With `again`, the entry that asks for it, one that has failed is retried.
+    /// Starts a child. If `again` is set, to the entry that asks for the retry, a failed child is retried.
     Start {
         id: Name,
         origin: RunOptions,
@@ -70,24 +70,24 @@ pub enum RunMessage {
 #[derive(Debug, Default)]
 pub struct Commit {
     pub entries: Vec<Entry>,
-    /// By step, in order. `None` closes the step's item.
+    /// Changes to the inbox, by step and in order. `None` closes the step's item.
     pub items: Vec<(Name, Option<Item>)>,
-    pub letters: Vec<RunMessage>,
+    pub messages: Vec<RunMessage>,
 }
 
-/// What became of the worker that last had a run.
+/// Whether and how the run's previous worker was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkerLoss {
-    /// It let go of the run, or its attempts are reported one by one.
+    /// The worker released the run, or lost attempts are reported individually.
     None,
     Died,
-    /// It has stopped answering, and may yet go on.
+    /// The worker stopped responding, and may still resume its attempts.
     Froze,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 enum Stage {
-    /// Its attempt, its question or the end of its sleep is due.
+    /// The call's next attempt, its question or the end of its sleep is due at this time.
     Due(Time),
     Working {
         entry: u64,
@@ -139,20 +139,20 @@ struct Call {
     ended: u64,
     stage: Stage,
     attempts: u32,
-    tally: RetryCounts,
-    /// The start of the first attempt that may have taken effect.
+    counts: RetryCounts,
+    /// When the first attempt that may have taken effect started.
     unsure_since: Option<Time>,
-    last_setback: Option<(FailureKind, String)>,
+    last_failure: Option<(FailureKind, String)>,
     traceback: Option<String>,
     is_bug: bool,
     lingering: bool,
     acted: bool,
-    /// Set if its result is a person's, with why they were asked.
+    /// Set if the result comes from a person, with the reason why they were asked.
     answered_for: Option<Reason>,
     cost: Option<f64>,
-    /// A person has let the code contradict it or pass over it.
-    forgiven: bool,
-    // The rest is about this turn in memory, and is not in the journal.
+    /// A person has allowed the code to contradict or skip this call.
+    mismatch_allowed: bool,
+    // The remaining fields are in memory only, and are not in the journal.
     visited: bool,
     abandoned: bool,
     interrupted: Option<FailureKind>,
@@ -160,12 +160,12 @@ struct Call {
 }
 
 impl Call {
-    fn rules(&self) -> Option<&Arc<StepOptions>> {
-        if let Kind::Step(rules) = &self.kind { Some(rules) } else { None }
+    fn options(&self) -> Option<&Arc<StepOptions>> {
+        if let Kind::Step(options) = &self.kind { Some(options) } else { None }
     }
 }
 
-/// How many calls are at which stage.
+/// Counts of calls by stage.
 #[derive(Default)]
 struct StageCounts {
     open: usize,
@@ -175,10 +175,10 @@ struct StageCounts {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum WorkerMode {
-    /// No worker has it, so nothing can be started.
+    /// No worker owns the run, so nothing can start.
     Off,
     On,
-    /// The worker lets its attempts end, and starts no more.
+    /// The worker lets running attempts finish, and starts no more.
     Ending,
 }
 
@@ -190,23 +190,23 @@ pub struct Run {
     entries: u64,
     calls: Vec<Call>,
     by_name: HashMap<Name, usize>,
-    census: StageCounts,
+    stage_counts: StageCounts,
     /// The calls that are being attempted, by the entry of their intent.
     working: BTreeMap<u64, usize>,
     early_answers: HashMap<Name, Json>,
     closed_items: Vec<ClosedItem>,
     parking: Option<Parking>,
-    /// Other workers may have other code, so a disagreement is kept in `declined` and not recorded.
+    /// Other workers may have other code, so a mismatch with the journal is kept in `declined`, not recorded.
     has_other_workers: bool,
     declined: Option<ParkCause>,
-    /// This worker's code cannot go on from the journal.
+    /// This worker's code does not match the journal.
     disagrees: bool,
     closing: Option<Closing>,
     recoveries: u32,
     reopened_by: Option<Signature>,
     has_called_a_model: bool,
-    shift: WorkerMode,
-    /// The most attempts at one time, and the calls that wait for one to end.
+    mode: WorkerMode,
+    /// The limit on concurrent attempts. Calls over it wait in `held_back`.
     capacity: usize,
     held_back: BTreeSet<usize>,
     code: Option<Code>,
@@ -218,8 +218,8 @@ pub struct Run {
 }
 
 pub(crate) fn shortened(mut text: String) -> String {
-    if text.len() > LONGEST_ERROR {
-        text.truncate(text.floor_char_boundary(LONGEST_ERROR));
+    if text.len() > MAX_ERROR_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_ERROR_BYTES));
         text.push_str("...");
     }
     text
@@ -253,7 +253,7 @@ impl Run {
             entries: 0,
             calls: Vec::new(),
             by_name: HashMap::new(),
-            census: StageCounts::default(),
+            stage_counts: StageCounts::default(),
             working: BTreeMap::new(),
             early_answers: HashMap::new(),
             closed_items: Vec::new(),
@@ -265,7 +265,7 @@ impl Run {
             recoveries: 0,
             reopened_by: None,
             has_called_a_model: false,
-            shift: WorkerMode::Off,
+            mode: WorkerMode::Off,
             capacity: usize::MAX,
             held_back: BTreeSet::new(),
             code: None,
@@ -293,9 +293,9 @@ impl Run {
         Ok(run)
     }
 
-    /// Puts it to work, once after it was created or loaded.
+    /// Starts executing the run. Call it once, after `create` or `load`.
     pub fn resume(&mut self, loss: WorkerLoss, now: Time) {
-        (self.now, self.shift) = (now, WorkerMode::On);
+        (self.now, self.mode) = (now, WorkerMode::On);
         if self.state.is_final() {
             return;
         }
@@ -305,7 +305,7 @@ impl Run {
                 self.ended(entry, AttemptOutcome::Cut { lingering: loss == WorkerLoss::Froze }.into(), now);
             }
         }
-        if self.recoveries >= MOST_RECOVERIES && self.closing.is_none() {
+        if self.recoveries >= MAX_RECOVERIES && self.closing.is_none() {
             let message = format!("its worker was lost {} times while its code was running", self.recoveries);
             self.record_parking(ParkCause { message, ..ParkCause::default() });
         } else if self.closing.is_none() {
@@ -315,15 +315,15 @@ impl Run {
         self.proceed();
     }
 
-    /// Stops the code and starts no more attempts, because the worker is about to let go.
+    /// Stops the code and starts no more attempts, because the worker is about to release the run.
     pub fn wind_down(&mut self) {
-        self.shift = WorkerMode::Ending;
+        self.mode = WorkerMode::Ending;
         self.drop_code();
     }
 
-    /// Takes effect with the next input.
-    pub fn limit_attempts(&mut self, most: usize) {
-        self.capacity = most;
+    /// Limits concurrent attempts, starting with the next input.
+    pub fn limit_attempts(&mut self, max: usize) {
+        self.capacity = max;
     }
 
     pub fn tick(&mut self, now: Time) {
@@ -338,7 +338,7 @@ impl Run {
         std::mem::take(&mut self.actions)
     }
 
-    /// What has been decided since the last one. A state that came and went in between is not recorded.
+    /// Takes the changes since the last commit. A state that was entered and left in between is not recorded.
     pub fn commit(&mut self) -> Commit {
         let state = self.present_state();
         if state != self.state && !self.commit.entries.is_empty() {
@@ -348,7 +348,7 @@ impl Run {
     }
 
     fn present_state(&self) -> State {
-        let StageCounts { open, asking, awaiting } = self.census;
+        let StageCounts { open, asking, awaiting } = self.stage_counts;
         match &self.closing {
             _ if self.state.is_final() => self.state,
             _ if asking > 0 || self.parking.is_some() => State::NeedsPerson,
@@ -374,12 +374,12 @@ impl Run {
         self.entries
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_uncommitted_entries(&self) -> bool {
         !self.commit.entries.is_empty()
     }
 
     pub fn is_resumed(&self) -> bool {
-        self.shift != WorkerMode::Off
+        self.mode != WorkerMode::Off
     }
 
     pub fn is_closing(&self) -> bool {
@@ -399,12 +399,12 @@ impl Run {
         self.timers.first().map(|(due, _)| *due)
     }
 
-    /// Nothing in memory is needed to go on: it waits for a time, a person or a child, or for its code to be started.
+    /// Whether the run can be unloaded: it only waits for a time, a person or a child, or for its code to start.
     pub fn is_idle(&self) -> bool {
         !self.is_working() && self.code.as_ref().is_none_or(Code::is_waiting)
     }
 
-    /// When a worker has to take it up again, if it is let go now. With no such time, a command wakes it.
+    /// When a worker must load the run again if it is released now. `None` means that only a command wakes it.
     pub fn wake_at(&self) -> Option<Time> {
         let waits = match &self.code {
             Some(code) => code.is_waiting(),
@@ -412,7 +412,7 @@ impl Run {
         };
         match self.state.is_final() {
             true => None,
-            false if waits && self.shift == WorkerMode::On && !self.is_working() => self.next_timer(),
+            false if waits && self.mode == WorkerMode::On && !self.is_working() => self.next_timer(),
             false => Some(self.now),
         }
     }
@@ -467,10 +467,10 @@ impl Run {
         self.timers.extend(timer.map(|timer| (timer, index)));
     }
 
-    /// Takes one call a stage further, or says when it can be.
+    /// Advances one call by a stage, or returns the time at which it can advance.
     fn advance(&mut self, index: usize) -> Option<Time> {
         let (call, unwanted) = (&self.calls[index], self.is_unwanted(index));
-        let (step, on_shift) = (call.name.clone(), self.shift == WorkerMode::On);
+        let (step, is_active) = (call.name.clone(), self.mode == WorkerMode::On);
         let may_go = call.undoes.is_some() || (call.visited && self.code.is_some() && self.parking.is_none());
         match (&call.stage, &call.kind) {
             (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire(index, *deadline),
@@ -478,13 +478,13 @@ impl Run {
             (Stage::Asking { deadline, .. }, _) => return self.expire(index, *deadline),
             (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
             (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),
-            (Stage::Due(_), Kind::Question { within, .. }) if may_go => self.put_question(index, *within),
+            (Stage::Due(_), Kind::Question { within, .. }) if may_go => self.ask_question(index, *within),
             (Stage::Due(_) | Stage::Doubted(_), Kind::Step(_)) if self.working.len() >= self.capacity => {
                 self.held_back.insert(index);
             }
-            (Stage::Due(_), Kind::Step(_)) if may_go && on_shift => self.attempt(index),
-            (Stage::Doubted(_), _) if on_shift => self.execute(index, Event::Reconciling { step }),
-            (Stage::Working { entry, since, .. }, _) if self.shift != WorkerMode::Off => {
+            (Stage::Due(_), Kind::Step(_)) if may_go && is_active => self.attempt(index),
+            (Stage::Doubted(_), _) if is_active => self.execute(index, Event::Reconciling { step }),
+            (Stage::Working { entry, since, .. }, _) if self.mode != WorkerMode::Off => {
                 return self.supervise(index, *entry, *since);
             }
             (Stage::Awaiting { recalled: false }, _) if unwanted => self.recall(index),
@@ -493,14 +493,14 @@ impl Run {
         None
     }
 
-    /// Follows every input.
+    /// Runs after every input: starts held-back attempts, delivers outcomes to the code, and continues closing.
     fn proceed(&mut self) {
         while self.working.len() < self.capacity
             && let Some(index) = self.held_back.pop_first()
         {
             self.review(index);
         }
-        self.feed_code();
+        self.deliver_outcomes();
         self.close();
     }
 }

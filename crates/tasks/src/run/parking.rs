@@ -1,4 +1,4 @@
-//! A run whose code cannot go on is parked: nothing is undone, and it waits for code that can.
+//! Parking: a run whose code has a bug or does not match its journal waits for fixed code, and nothing is undone.
 
 use tidegate_policy::Time;
 
@@ -21,7 +21,7 @@ impl Parking {
 }
 
 impl Run {
-    /// The code has a programming error.
+    /// Parks the run because its code has a programming error.
     pub fn stall(&mut self, why: String, traceback: Option<String>, now: Time) {
         self.now = now;
         if self.code.is_some() {
@@ -31,8 +31,8 @@ impl Run {
         }
     }
 
-    /// Says that other workers may have code that agrees with the journal where this one's does not. The run is then
-    /// not parked until [`park_declined`](Run::park_declined) is called.
+    /// Sets whether other workers might have code that matches the journal. If so, a mismatch does not park the run
+    /// until [`park_declined`](Run::park_declined) is called.
     pub fn set_other_workers(&mut self, exist: bool) {
         self.has_other_workers = exist;
     }
@@ -46,7 +46,7 @@ impl Run {
         self.parking.is_some()
     }
 
-    /// No other worker is left to try.
+    /// Parks the run that this worker has declined, once no other worker is left to try.
     pub fn park_declined(&mut self) {
         self.declined.take().into_iter().for_each(|cause| self.record_parking(cause));
     }
@@ -61,8 +61,8 @@ impl Run {
         }
     }
 
-    /// No new attempt starts until the code agrees with the journal, or a person has decided. There is no deadline,
-    /// since an abort would undo work for the sake of a mistake.
+    /// Parks the run: no attempt starts until the code matches the journal or a person decides. The item has no
+    /// deadline, since an abort would undo good work because of a bug.
     pub(super) fn record_parking(&mut self, cause: ParkCause) {
         if self.parking.as_ref().is_some_and(|parking| parking.steps == cause.steps && parking.message == cause.message)
         {
@@ -77,7 +77,7 @@ impl Run {
 
     pub(super) fn decide_parking(&mut self, choice: Choice, signature: Signature) {
         self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
-        // Without code, the run is let go and taken up again from its journal.
+        // Once its code is dropped, the run is unloaded and then replayed from its journal.
         self.drop_code();
         if choice == Choice::Abort {
             let error = format!("aborted by {} while it was parked", signature.describe());

@@ -6,40 +6,40 @@ use tidegate_policy::Time;
 
 use super::commands::WAITS_FOR_ANSWER;
 use super::{Action, Call, Run, RunMessage, Stage, listed, shortened};
-use crate::call::LONGEST_RUN_ID;
+use crate::call::MAX_RUN_ID_BYTES;
 use crate::delta::diff;
 use crate::{
     Delta, Effect, Error, Event, Json, Kind, Name, Outcome, Parent, ParkCause, Reason, Request, RunOptions, State,
 };
 
-/// What the name of an undo ends in.
-pub(super) const UNDO: &str = ":undo";
-const MOST_CALLS: usize = 100_000;
+/// The suffix of an undo's name.
+pub(super) const UNDO_SUFFIX: &str = ":undo";
+const MAX_CALLS: usize = 100_000;
 
-/// The task's code, while it is in memory.
+/// The replay state of the task's code, while that is running.
 #[derive(Default)]
 pub(super) struct Code {
-    /// Outcomes that it has asked for and not had, by the entry that recorded them.
-    owed: BTreeMap<u64, usize>,
-    /// No call before this one is unvisited.
+    /// Calls whose outcomes the code has requested but not yet received, by the entry that recorded each outcome.
+    undelivered: BTreeMap<u64, usize>,
+    /// The index of the first call that the code has not requested yet.
     frontier: usize,
-    /// It has been edited, so the journal's order says nothing about its own.
+    /// The code has been edited, so outcomes are delivered without regard to the journal's order.
     unordered: bool,
     unvisited_effects: usize,
-    /// New effects and its end, which wait until it has been through all recorded effects.
+    /// New requests that wait, as does the code's result, until all recorded side effects have been replayed.
     held: Vec<Request>,
     held_names: HashSet<Name>,
     /// The latest input of each function with no effect. The next one is recorded as a delta against it.
     last_inputs: HashMap<Name, Json>,
     ending: Option<Result<Json, String>>,
-    /// Withdrawn calls that it has asked for. It may drop them again at once, as it did the first time.
+    /// Withdrawn calls that the code has requested again. It may abandon them at once, as it did the first time.
     revivals: Vec<usize>,
-    /// How many requests it waits for.
+    /// How many requests the code is waiting for.
     outstanding: usize,
-    /// It has nothing more to do with what it has been given.
+    /// The code is blocked until it gets another outcome.
     settled: bool,
     swept: bool,
-    /// Counts what it has been given.
+    /// Counts deliveries to the code, so that a stale probe can be recognised.
     given: u64,
 }
 
@@ -58,15 +58,15 @@ impl Code {
 
     pub fn note_outcome(&mut self, index: usize, call: &Call) {
         if call.visited && !call.abandoned && call.undoes.is_none() {
-            self.owed.insert(call.ended, index);
+            self.undelivered.insert(call.ended, index);
         }
     }
 }
 
 impl Call {
     fn must_be_visited(&self) -> bool {
-        let has_begun = self.attempts > 0 || self.unsure_since.is_some() || self.rules().is_none();
-        self.kind.has_effect() && has_begun && !self.visited && !self.forgiven
+        let has_begun = self.attempts > 0 || self.unsure_since.is_some() || self.options().is_none();
+        self.kind.has_effect() && has_begun && !self.visited && !self.mismatch_allowed
     }
 
     fn difference_from(&self, request: &Request) -> Option<String> {
@@ -84,34 +84,35 @@ impl Call {
         }
     }
 
-    /// Whether the step can take on new code, because nothing rests on the old. For an effect, a person has to agree.
+    /// Whether edited code may redefine the step, because nothing depends on the old definition. For a step with an
+    /// effect, a person has to agree.
     fn can_become(&self, kind: &Kind) -> bool {
         let (Kind::Step(old), Kind::Step(new)) = (&self.kind, kind) else { return false };
-        let is_harmless = old.effect.max(new.effect) == Effect::None || (self.forgiven && self.unsure_since.is_none());
+        let is_harmless = old.effect.max(new.effect) == Effect::None || (self.mismatch_allowed && self.unsure_since.is_none());
         is_harmless && !matches!(self.stage, Stage::Over(_) | Stage::Working { .. })
     }
 
-    /// The code now wants another type of answer to a question that has none yet.
-    fn is_asked_anew_as(&self, kind: &Kind) -> bool {
+    /// Whether edited code expects another type of answer to a question that is still unanswered.
+    fn changes_answer_type(&self, kind: &Kind) -> bool {
         self.kind.answer_schema().zip(kind.answer_schema()).is_some_and(|(old, new)| old != new)
             && !matches!(self.stage, Stage::Over(_))
     }
 
-    /// The input that is recorded, if it can be had. `base` is what its delta was made against.
+    /// The recorded input, if it can be recovered. `base` is what its delta was made against.
     fn recorded_input(&self, base: Option<&Json>) -> Option<Json> {
         let restored = || Json::parse(self.delta.as_ref()?.apply(base?.as_str())?).ok();
         self.input.clone().or_else(restored).filter(|input| input.digest() == self.digest)
     }
 
-    /// The code now says that repeating the step is less safe than it said before.
+    /// Whether edited code declares the unfinished step less safe to repeat than the journal does.
     fn is_riskier_as(&self, kind: &Kind) -> bool {
         matches!((&self.kind, kind), (Kind::Step(old), Kind::Step(new)) if new.effect > old.effect)
             && !matches!(self.stage, Stage::Over(_))
     }
 }
 
-/// For code that has gone on without coming by every recorded effect.
-fn passed_over(calls: &[Call], code: &Code) -> ParkCause {
+/// The cause of parking for code that has moved on without requesting every recorded side effect.
+fn skipped_steps_cause(calls: &[Call], code: &Code) -> ParkCause {
     let next = code.held.iter().find(|held| held.kind.has_effect());
     let passed: Vec<&Call> = calls.iter().filter(|call| call.must_be_visited()).collect();
     let steps: Vec<Name> = passed.iter().map(|call| call.name.clone()).collect();
@@ -163,22 +164,22 @@ impl Run {
 
     fn check(&self, request: &Request, code: &Code) -> Result<(), Error> {
         let (step, known) = (&request.step, self.by_name.get(&request.step));
-        if step.ends_with(UNDO) {
-            Err(Error::invalid("name", format!("must not end in {UNDO:?}")))
+        if step.ends_with(UNDO_SUFFIX) {
+            Err(Error::invalid("name", format!("must not end in {UNDO_SUFFIX:?}")))
         } else if known.is_some_and(|index| self.calls[*index].visited) || code.held_names.contains(step) {
             Err(Error::invalid("name", format!("this run has a step {step:?} already; each needs a name of its own")))
-        } else if known.is_none() && self.calls.len() + code.held.len() >= MOST_CALLS {
-            Err(Error::invalid("name", format!("a run has at most {MOST_CALLS} steps; use child tasks or a batch")))
+        } else if known.is_none() && self.calls.len() + code.held.len() >= MAX_CALLS {
+            Err(Error::invalid("name", format!("a run has at most {MAX_CALLS} steps; use child tasks or a batch")))
         } else if request.undo.is_some() && !request.kind.has_effect() {
             Err(Error::invalid("undo", "is for a step that has an effect"))
-        } else if matches!(request.kind, Kind::Child(_)) && self.child_id(step).len() > LONGEST_RUN_ID {
-            Err(Error::invalid("name", format!("would make the child's id longer than {LONGEST_RUN_ID} bytes")))
+        } else if matches!(request.kind, Kind::Child(_)) && self.child_id(step).len() > MAX_RUN_ID_BYTES {
+            Err(Error::invalid("name", format!("would make the child's id longer than {MAX_RUN_ID_BYTES} bytes")))
         } else {
             Ok(())
         }
     }
 
-    /// Its outcome comes as an [`Action::Resolve`], unless the code is dropped first.
+    /// Takes a request from the code. Its outcome comes as an [`Action::Resolve`], unless the code is dropped first.
     pub fn request(&mut self, request: Request, now: Time) -> Result<(), Error> {
         self.now = now;
         self.code.as_ref().map_or(Ok(()), |code| self.check(&request, code))?;
@@ -196,7 +197,7 @@ impl Run {
         Ok(())
     }
 
-    /// For a step with no effect: what its input is recorded against. Its own input takes that place.
+    /// For a step with no effect, returns the base of its input's delta, and makes `input` the next base.
     fn replace_base(&mut self, kind: &Kind, input: &Json) -> Option<Json> {
         let function = kind.function().filter(|_| !kind.has_effect())?;
         let previous = self.code.as_mut()?.last_inputs.insert(function.clone(), input.clone());
@@ -208,7 +209,7 @@ impl Run {
         let (call, step) = (&self.calls[index], request.step.clone());
         let was_awaited = call.must_be_visited();
         let amends = match call.difference_from(&request) {
-            Some(difference) if !call.forgiven && !call.can_become(&request.kind) => {
+            Some(difference) if !call.mismatch_allowed && !call.can_become(&request.kind) => {
                 let has_other_input = call.digest != request.input.digest();
                 let recorded = call.recorded_input(base.as_ref());
                 let diff = has_other_input.then(|| diff(recorded.as_ref().map(Json::as_str), request.input.as_str()));
@@ -217,7 +218,7 @@ impl Run {
                 return self.park(ParkCause { message, steps: vec![step], diff, ..ParkCause::default() });
             }
             Some(_) => call.can_become(&request.kind),
-            None => call.is_riskier_as(&request.kind) || call.is_asked_anew_as(&request.kind),
+            None => call.is_riskier_as(&request.kind) || call.changes_answer_type(&request.kind),
         };
         if amends {
             let stored = base.is_none().then(|| request.input.clone());
@@ -232,12 +233,12 @@ impl Run {
         let (call, Some(code)) = (&mut self.calls[index], &mut self.code) else { return };
         code.unvisited_effects -= usize::from(was_awaited);
         (call.visited, call.delta) = (true, None);
-        if let (Kind::Step(recorded), Kind::Step(rules)) = (&mut call.kind, request.kind)
+        if let (Kind::Step(recorded), Kind::Step(options)) = (&mut call.kind, request.kind)
             && !matches!(call.stage, Stage::Over(_))
         {
-            // Retries and timeouts follow the new code. What may have been done stays as dangerous as it was.
-            if recorded.effect == rules.effect && recorded.function == rules.function {
-                *recorded = rules;
+            // Retries and timeouts follow the new code. The recorded effect stays, since an attempt may have run.
+            if recorded.effect == options.effect && recorded.function == options.function {
+                *recorded = options;
             }
             call.input.get_or_insert(request.input);
         }
@@ -270,7 +271,7 @@ impl Run {
             profile: self.origin.profile.clone(),
             ..(**origin).clone()
         };
-        self.commit.letters.push(RunMessage::Start {
+        self.commit.messages.push(RunMessage::Start {
             id: self.child_id(name),
             origin,
             again,
@@ -278,7 +279,7 @@ impl Run {
         });
     }
 
-    /// The code has stopped waiting for a request that it has had no outcome of.
+    /// Reports that the code has stopped waiting for a request before it got the outcome.
     pub fn abandon(&mut self, step: &str, now: Time) {
         self.now = now;
         let Some(code) = &mut self.code else { return };
@@ -286,8 +287,8 @@ impl Run {
             code.held.retain(|request| &*request.step != step);
         } else if let Some(&index) = self.by_name.get(step) {
             let call = &mut self.calls[index];
-            let is_owed = !matches!(call.stage, Stage::Over(_)) || code.owed.remove(&call.ended).is_some();
-            if !is_owed || !call.visited || std::mem::replace(&mut call.abandoned, true) {
+            let is_undelivered = !matches!(call.stage, Stage::Over(_)) || code.undelivered.remove(&call.ended).is_some();
+            if !is_undelivered || !call.visited || std::mem::replace(&mut call.abandoned, true) {
                 return;
             }
             self.review(index);
@@ -298,22 +299,22 @@ impl Run {
         self.proceed();
     }
 
-    /// The code has returned or raised.
+    /// Reports that the code has returned or raised.
     pub fn finish(&mut self, result: Result<Json, String>, now: Time) {
         self.now = now;
         self.code.iter_mut().for_each(|code| (code.ending, code.settled) = (Some(result.clone()), false));
         self.proceed();
     }
 
-    /// Whether it matters now if the code has more to do. The host then lets it run as far as it can, and passes this
-    /// value to [`settle`](Run::settle).
+    /// `Some` if the run needs to know whether its code is blocked. The host then runs the code until it blocks, and
+    /// passes this value to [`settle`](Run::settle).
     pub fn probe(&self) -> Option<u64> {
         let code = self.code.as_ref().filter(|code| !code.settled)?;
-        let is_stuck = !code.owed.is_empty() || (!code.revivals.is_empty() && self.parking.is_none());
+        let is_stuck = !code.undelivered.is_empty() || (!code.revivals.is_empty() && self.parking.is_none());
         (is_stuck || (!self.is_working() && code.awaits_calls())).then_some(code.given)
     }
 
-    /// The value to [`settle`](Run::settle) with, whether or not that matters now.
+    /// The value to pass to [`settle`](Run::settle), even when [`probe`](Run::probe) does not ask for it.
     pub fn given(&self) -> Option<u64> {
         self.code.as_ref().map(|code| code.given)
     }
@@ -325,14 +326,14 @@ impl Run {
     pub fn settle(&mut self, probe: u64, now: Time) {
         self.now = now;
         let Some(code) = self.code.as_mut().filter(|code| code.given == probe) else { return };
-        if !code.owed.is_empty() {
+        if !code.undelivered.is_empty() {
             code.unordered = true;
         } else if self.parking.is_none() && !code.revivals.is_empty() {
             code.given += 1;
             std::mem::take(&mut code.revivals).into_iter().for_each(|index| self.revive(index));
         } else if self.working.is_empty() {
             code.settled = true;
-            self.take_stock();
+            self.handle_removed_steps();
         }
         self.proceed();
     }
@@ -345,12 +346,12 @@ impl Run {
         }
     }
 
-    /// The code has gone as far as it can. What it has not come by is no longer in it.
-    fn take_stock(&mut self) {
+    /// Replay is idle. Recorded steps that it never requested were removed from the code.
+    fn handle_removed_steps(&mut self) {
         let Some(code) = &mut self.code else { return };
         if code.unvisited_effects > 0 && (code.held.iter().any(|held| held.kind.has_effect()) || code.ending.is_some())
         {
-            let cause = passed_over(&self.calls, code);
+            let cause = skipped_steps_cause(&self.calls, code);
             self.park(cause);
         } else if self.parking.is_none() && !std::mem::replace(&mut code.swept, true) {
             for index in code.frontier..self.calls.len() {
@@ -364,16 +365,17 @@ impl Run {
         }
     }
 
-    pub(super) fn feed_code(&mut self) {
+    pub(super) fn deliver_outcomes(&mut self) {
         let Some(code) = &mut self.code else { return };
-        while self.calls.get(code.frontier).is_some_and(|call| call.visited || call.forgiven) {
+        while self.calls.get(code.frontier).is_some_and(|call| call.visited || call.mismatch_allowed) {
             code.frontier += 1;
         }
-        // An outcome waits until the code is where it was when that came, so every race has the same winner again.
+        // Hold an outcome back until the code has made every call that preceded it in the journal, so that races have
+        // the same winner on replay.
         let unvisited_from =
             self.calls.get(code.frontier).filter(|_| !code.unordered).map_or(u64::MAX, |call| call.began);
-        let later = code.owed.split_off(&unvisited_from);
-        let ready = std::mem::replace(&mut code.owed, later);
+        let later = code.undelivered.split_off(&unvisited_from);
+        let ready = std::mem::replace(&mut code.undelivered, later);
         if !ready.is_empty() {
             (code.outstanding, code.given, code.settled) = (code.outstanding - ready.len(), code.given + 1, false);
         }
@@ -383,11 +385,11 @@ impl Run {
             self.actions.extend(outcome.map(|outcome| Action::Resolve(self.calls[index].name.clone(), outcome)));
         }
         if has_caught_up {
-            self.go_beyond_journal();
+            self.finish_replay();
         }
     }
 
-    fn go_beyond_journal(&mut self) {
+    fn finish_replay(&mut self) {
         if let Some(parking) = &self.parking {
             let is_visited = |step: &Name| self.by_name.get(step).is_some_and(|index| self.calls[*index].visited);
             let has_gone_on = |code: &Code| code.ending.is_some() || !code.held.is_empty() || code.is_waiting();

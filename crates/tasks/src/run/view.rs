@@ -1,4 +1,4 @@
-//! A run's steps, as people are shown them.
+//! Views of a run's steps and closed items.
 
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
@@ -23,7 +23,7 @@ pub struct StepView {
     pub status: String,
     /// How often it was started.
     pub attempts: u32,
-    /// When it goes on by itself.
+    /// When its retry, its deadline or the end of its sleep is due.
     pub due: Option<Time>,
     /// Its result.
     pub result: Option<Json>,
@@ -75,7 +75,7 @@ impl Call {
             Kind::Sleep { .. } => "sleep",
             Kind::Question { .. } => "question",
         };
-        let (mut result, mut error) = (None, self.last_setback.as_ref().map(|(_, error)| error.clone()));
+        let (mut result, mut error) = (None, self.last_failure.as_ref().map(|(_, error)| error.clone()));
         let (status, due) = match &self.stage {
             Stage::Due(due) => ("waiting", Some(*due).filter(|due| *due != Time::default())),
             Stage::Doubted(due) => ("in_doubt", Some(*due)),
@@ -98,7 +98,7 @@ impl Call {
             step: self.name.clone(),
             kind: kind.into(),
             function: self.kind.function().cloned(),
-            effect: self.rules().map(|rules| rules.effect),
+            effect: self.options().map(|options| options.effect),
             status: status.into(),
             attempts: self.attempts,
             due,
@@ -111,7 +111,7 @@ impl Call {
 }
 
 impl Run {
-    /// Of a run that has been loaded and not resumed.
+    /// Call it only on a run that has been loaded and not resumed, since resuming discards results.
     pub fn steps(&self) -> Vec<StepView> {
         self.calls.iter().map(Call::view).collect()
     }

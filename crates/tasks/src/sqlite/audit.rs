@@ -70,22 +70,22 @@ impl SqliteClient {
     }
 
     /// Checks every chain, and that those of an earlier export are still there.
-    pub fn verify(&self, exported: &[(Name, Head)], verdict: &mut AuditReport) -> Result<(), Error> {
+    pub fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         self.store.with(|store| {
             let (reading, mut last) = (store.transaction()?, 0);
             let file: String = reading.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
-            verdict.require(file == "ok", || file.clone());
+            report.require(file == "ok", || file.clone());
             each_run(&reading, |row| {
                 let gap = row.number - std::mem::replace(&mut last, row.number) - 1;
-                verdict.require(gap == 0, || format!("{gap} runs before {:?} are missing", row.view.id));
-                verdict.runs += 1;
-                let checked = check_run(&reading, &row, &mut verdict.entries);
-                verdict.note(checked)
+                report.require(gap == 0, || format!("{gap} runs before {:?} are missing", row.view.id));
+                report.runs += 1;
+                let checked = check_run(&reading, &row, &mut report.entries);
+                report.note(checked)
             })?;
             let orphans = reading.prepare("SELECT 1 FROM entries WHERE run > ?1")?.exists([last])?;
-            verdict.require(!orphans, || "the latest runs are missing, but have entries".into());
+            report.require(!orphans, || "the latest runs are missing, but have entries".into());
             for (run, head) in exported {
-                verdict.compare(
+                report.compare(
                     run,
                     head,
                     journal::find(&reading, run)?.map(|row| holds(&reading, row, head)).transpose()?,

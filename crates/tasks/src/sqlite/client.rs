@@ -1,4 +1,4 @@
-//! Commands, for people and programs outside the runs. Every method blocks.
+//! Sends commands to runs and prunes them, with or without a worker. Every method blocks.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -9,11 +9,11 @@ use tidegate_policy::Time;
 use super::journal::{self, COLUMNS, Change, Row};
 use super::schema::{FILE_NAME, Store};
 use super::{damaged, membership};
-use crate::command::DELIVERY;
+use crate::command::DELIVERY_TIMEOUT;
 use crate::{Choice, Command, Entry, Error, Event, Receipt, Run, RunView, Signature, State};
 
-/// Workers get their turn to write after so many runs.
-const PRUNED_AT_ONCE: u32 = 200;
+/// Runs pruned per transaction, so that workers can write in between.
+const PRUNE_BATCH: u32 = 200;
 
 pub struct SqliteClient {
     pub(super) store: Store,
@@ -30,7 +30,8 @@ fn load(store: &Connection, row: &Row) -> Result<Run, Error> {
     }
 }
 
-/// Returns the command's position if it is left as mail, and whether it is an early answer.
+/// Applies a command, or queues it if a worker owns the run. Returns its position if it was queued, and whether it is
+/// an early answer.
 fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Result<(Option<i64>, bool), Error> {
     let mut run = match (load(store, row), damaged::canceller(&command)) {
         (Err(Error::Damaged(_)), Some(signature)) if row.owner.is_none() && !row.view.state.is_final() => {
@@ -38,7 +39,7 @@ fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Resu
         }
         (loaded, _) => loaded?,
     };
-    if row.is_set_aside() {
+    if row.is_marked_damaged() {
         damaged::restore(store, row, &run)?;
         match &command {
             Command::Retry(_) => return Ok((None, false)),
@@ -55,9 +56,9 @@ fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Resu
     run.command(command.clone(), now)?;
     let posted = row.owner.map(|_| journal::post(store, row.number, &command.accepted())).transpose()?;
     if posted.is_none() {
-        // What became of its last worker still has to be told to its next.
+        // Writing resets `loss`, but the next worker still needs to know how the last one was lost.
         let loss: u8 = store.query_row("SELECT loss FROM runs WHERE number = ?1", [row.number], |row| row.get(0))?;
-        let mut change = Change::of_unowned(row.number, &mut run);
+        let mut change = Change::take_unowned(row.number, &mut run);
         change.mail_read = mail_read;
         journal::write(store, &change, now)?;
         store.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![row.number, loss])?;
@@ -66,14 +67,15 @@ fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Resu
 }
 
 impl SqliteClient {
-    /// `None` if no task has been run with this directory. A mistyped one is not made into a store.
+    /// Returns `None` if the directory has no store, so that a mistyped path does not create one.
     pub fn open(data_dir: &Path, clock: fn() -> Time) -> Result<Option<SqliteClient>, Error> {
         let exists = data_dir.join(FILE_NAME).try_exists();
         let exists = exists.map_err(|error| Error::Store(format!("{}: {error}", data_dir.display())))?;
         exists.then(|| Ok(SqliteClient { store: Store::open(data_dir)?, data_dir: data_dir.into(), clock })).transpose()
     }
 
-    /// Refuses a command that the run cannot take. Otherwise it applies once, now or when the run's worker reads it.
+    /// Sends a command, or fails if the run's state does not allow it. It is applied exactly once: now, or when the
+    /// run's worker reads it.
     pub fn command(&self, id: &str, command: Command) -> Result<Receipt, Error> {
         let (posted, early) = self.store.with(|store| {
             let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -82,7 +84,7 @@ impl SqliteClient {
             writing.commit()?;
             Ok(applied)
         })?;
-        let (deadline, unread) = (Instant::now() + DELIVERY, "SELECT 1 FROM mail WHERE position = ?1");
+        let (deadline, unread) = (Instant::now() + DELIVERY_TIMEOUT, "SELECT 1 FROM mail WHERE position = ?1");
         while Instant::now() < deadline
             && self.store.with(|store| Ok(store.prepare_cached(unread)?.exists([posted])?))?
         {
@@ -93,7 +95,8 @@ impl SqliteClient {
         Ok(Receipt { run: id, state, early, waiting_for_worker })
     }
 
-    /// Deletes the journals of the runs that ended over `age` seconds ago, and says how many. Their ids are kept.
+    /// Deletes the journals of the runs that ended over `age` seconds ago, and returns their number. Their ids are
+    /// kept.
     pub fn prune(&self, age: f64, signature: &Signature) -> Result<u64, Error> {
         let (now, mut count, mut after) = ((self.clock)(), 0, 0);
         loop {
@@ -104,7 +107,7 @@ impl SqliteClient {
                     "SELECT {COLUMNS} FROM runs AS run NOT INDEXED
                      WHERE number > ?1 AND NOT pruned AND owner IS NULL AND updated <= ?2 AND state IN (?3, ?4, ?5)
                      AND NOT EXISTS (SELECT 1 FROM runs WHERE id = run.parent AND state NOT IN (?3, ?4, ?5))
-                     ORDER BY number LIMIT {PRUNED_AT_ONCE}"
+                     ORDER BY number LIMIT {PRUNE_BATCH}"
                 );
                 let values = params![after, now.0 - age, State::Completed, State::Failed, State::Cancelled];
                 let rows: Vec<Row> =
@@ -123,7 +126,7 @@ impl SqliteClient {
 fn prune(store: &Connection, Row { number, view, .. }: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
     let head = journal::head(store, *number)?;
     let event = Event::Pruned { after: head.hash, signature: signature.clone() };
-    // It is added first, so that no position is ever used twice.
+    // Append before deleting, so that SQLite never reuses a position.
     journal::append(store, *number, &view.id, &[Entry { number: head.entries + 1, at: now, event, value: None }])?;
     for statement in [
         "UPDATE runs SET pruned = 1, error = NULL, wake = NULL WHERE number = ?1",

@@ -1,4 +1,4 @@
-//! The thread that commits for all of a worker's runs at once, and takes up those that are due.
+//! The thread that commits the changes of all of a worker's runs in batches, and claims the runs that are due.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -14,27 +14,27 @@ use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
 use super::worker::{CLOSED, Settings, Shared, WorkerShared};
 use super::{damaged, routing};
-use crate::host::UNWINDING;
+use crate::host::INTERRUPT_TIMEOUT;
 use crate::{Error, HostCommand, Item, Name, Run, SpinWait, Start, WorkerLoss};
 
-/// How often the store is looked at for what other processes have done.
-const POLL: Duration = Duration::from_millis(50);
-/// How long a step's result waits for the next step's intent.
-const COMPANY: Duration = Duration::from_millis(2);
-/// Results stay in memory and are offered to a store that fails for this long. Then the worker stops.
-const PATIENCE: Duration = Duration::from_secs(60);
-const BETWEEN_TRIES: Duration = Duration::from_millis(250);
-const MOST_CLAIMED_AT_ONCE: usize = 200;
+/// How often the store is polled for changes by other processes.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a step's result waits to share a commit with the next step's intent.
+const FLUSH_DELAY: Duration = Duration::from_millis(2);
+/// How long a failing store is retried, with results kept in memory, before the worker stops.
+const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+const MAX_CLAIM_BATCH: usize = 200;
 
 pub(super) struct Committer {
     store: Store,
-    round: CommitState,
+    state: CommitState,
 }
 
-/// What is on its way into or out of the store. It stays here until that has worked.
+/// Pending writes and claimed runs. They stay here until the store operation succeeds, so that it can be retried.
 struct CommitState {
     settings: Settings,
-    link: Arc<WorkerShared>,
+    inner: Arc<WorkerShared>,
     membership: Membership,
     watchers: Watchers,
     changes: Vec<Change>,
@@ -42,14 +42,14 @@ struct CommitState {
     starts: Vec<(Start, Reply<bool>)>,
     claimed: Vec<(i64, Name, WorkerLoss)>,
     next_poll: Instant,
-    /// Runs were due that there was no room for.
-    crowded: bool,
+    /// More runs were due than there was capacity for.
+    over_capacity: bool,
     interrupted: bool,
-    pace: SpinWait,
+    spin: SpinWait,
 }
 
 impl Committer {
-    pub fn open(settings: Settings, link: Arc<WorkerShared>) -> Result<Committer, Error> {
+    pub fn open(settings: Settings, inner: Arc<WorkerShared>) -> Result<Committer, Error> {
         let (store, mut watchers) = (Store::open(&settings.data_dir)?, Watchers::default());
         let membership = store.with(|store| {
             // This worker may have the code that a parked run has been waiting for.
@@ -59,11 +59,11 @@ impl Committer {
             watchers.position = last_position(store)?;
             Membership::join(store, &settings)
         })?;
-        link.shared.lock().position = watchers.position;
+        inner.shared.lock().position = watchers.position;
         let (changes, gated, starts, claimed, next_poll) = (vec![], vec![], vec![], vec![], Instant::now());
-        let round = CommitState {
+        let state = CommitState {
             settings,
-            link,
+            inner,
             membership,
             watchers,
             changes,
@@ -71,43 +71,43 @@ impl Committer {
             starts,
             claimed,
             next_poll,
-            crowded: false,
+            over_capacity: false,
             interrupted: false,
-            pace: SpinWait::default(),
+            spin: SpinWait::default(),
         };
-        Ok(Committer { store, round })
+        Ok(Committer { store, state })
     }
 
     pub fn run(mut self) {
         let mut failing_since = None;
         let ending = loop {
-            let is_over = self.round.gather(failing_since.is_some());
-            match self.store.with(|store| self.round.go(store)) {
-                Ok(()) if is_over && self.round.is_empty() => break self.store.with(|store| self.round.leave(store)),
+            let is_over = self.state.wait_for_work(failing_since.is_some());
+            match self.store.with(|store| self.state.run_cycle(store)) {
+                Ok(()) if is_over && self.state.is_empty() => break self.store.with(|store| self.state.leave(store)),
                 Ok(()) => failing_since = None,
                 Err(error) => {
                     let is_first = failing_since.is_none();
-                    let is_spent = failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
-                    if is_spent || self.round.interrupted || is_over || !matches!(error, Error::Store(_)) {
+                    let has_timed_out = failing_since.get_or_insert_with(Instant::now).elapsed() > STORE_RETRY_TIMEOUT;
+                    if has_timed_out || self.state.interrupted || is_over || !matches!(error, Error::Store(_)) {
                         break Err(error);
                     }
-                    self.round.report(&error, is_first);
-                    std::thread::sleep(BETWEEN_TRIES);
+                    self.state.fail_waiters(&error, is_first);
+                    std::thread::sleep(RETRY_DELAY);
                 }
             }
         };
-        let link = self.round.link.clone();
-        link.shared.lock().stopped = Some(ending.clone().err().unwrap_or(CLOSED));
-        self.round.report(ending.as_ref().err().unwrap_or(&CLOSED), ending.is_err());
+        let inner = self.state.inner.clone();
+        inner.shared.lock().stopped = Some(ending.clone().err().unwrap_or(CLOSED));
+        self.state.fail_waiters(ending.as_ref().err().unwrap_or(&CLOSED), ending.is_err());
         // While an attempt may still be running, this worker must not look dead.
-        if link.shared.lock().runs.jobs().is_empty() {
+        if inner.shared.lock().runs.jobs().is_empty() {
             drop(self)
         } else {
-            std::mem::forget(self.round.membership)
+            std::mem::forget(self.state.membership)
         }
-        let mut shared = link.shared.lock();
+        let mut shared = inner.shared.lock();
         shared.runs.clear();
-        link.ended.send_replace(Some(ending));
+        inner.ended.send_replace(Some(ending));
         shared.host.take().into_iter().for_each(Waker::wake);
     }
 }
@@ -117,52 +117,52 @@ impl CommitState {
         (self.settings.clock)()
     }
 
-    fn share<T>(&self, change: impl FnOnce(&mut Shared) -> T) -> T {
-        let mut shared = self.link.shared.lock();
+    fn with_shared<T>(&self, change: impl FnOnce(&mut Shared) -> T) -> T {
+        let mut shared = self.inner.shared.lock();
         let value = change(&mut shared);
         if shared.closing.is_some() {
             shared.runs.wind_down(self.now());
         }
-        let has_orders = !shared.runs.ready.is_empty();
-        let host = shared.host.take_if(|_| has_orders);
+        let has_commands = !shared.runs.ready.is_empty();
+        let host = shared.host.take_if(|_| has_commands);
         drop(shared);
         host.into_iter().for_each(Waker::wake);
         value
     }
 
     fn is_empty(&self) -> bool {
-        self.claimed.is_empty() && self.share(|shared| shared.runs.len() == 0)
+        self.claimed.is_empty() && self.with_shared(|shared| shared.runs.len() == 0)
     }
 
-    /// Waits until there is something to do, and takes it. Says whether the worker has nothing left but to leave.
-    fn gather(&mut self, at_once: bool) -> bool {
-        let link = self.link.clone();
-        self.pace.begin_wait();
-        let (mut shared, mut dirty_since) = (link.shared.lock(), None);
-        while !(at_once || shared.runs.urgent || std::mem::take(&mut shared.nudged))
+    /// Waits for work and collects it. Returns whether the worker is closing and has no runs left.
+    fn wait_for_work(&mut self, at_once: bool) -> bool {
+        let inner = self.inner.clone();
+        self.spin.begin_wait();
+        let (mut shared, mut dirty_since) = (inner.shared.lock(), None);
+        while !(at_once || shared.runs.urgent || std::mem::take(&mut shared.wake_requested))
             && shared.starts.is_empty()
-            && shared.wishes.is_empty()
+            && shared.watch_requests.is_empty()
         {
             let (now, wall) = (Instant::now(), self.now());
             let timer = shared.runs.next_timer().map(|due| now + Duration::from_secs_f64(due.since(wall).min(1.0)));
-            let flush = shared.runs.is_dirty().then(|| *dirty_since.get_or_insert(now) + COMPANY);
+            let flush = shared.runs.is_dirty().then(|| *dirty_since.get_or_insert(now) + FLUSH_DELAY);
             let due = timer.into_iter().chain(flush).fold(self.next_poll, Instant::min);
             if due <= now {
                 break;
             }
-            match self.pace.stays_awake() {
+            match self.spin.stays_awake() {
                 true => MutexGuard::unlocked(&mut shared, std::thread::yield_now),
-                false => _ = link.work.wait_until(&mut shared, due),
+                false => _ = inner.work.wait_until(&mut shared, due),
             }
         }
-        self.pace.end_wait();
+        self.spin.end_wait();
         let now = self.now();
         shared.runs.tick(now);
         if let Some(late) = shared.closing.and_then(|deadline| Instant::now().checked_duration_since(deadline)) {
             if !std::mem::replace(&mut self.interrupted, true) {
                 shared.runs.interrupt_all();
-            } else if late > UNWINDING {
-                shared.runs.write_off_all(now);
+            } else if late > INTERRUPT_TIMEOUT {
+                shared.runs.abandon_jobs(now);
             }
         }
         let (changes, gated) = shared.runs.take();
@@ -172,73 +172,73 @@ impl CommitState {
         shared.closing.is_some() && shared.runs.len() == 0
     }
 
-    /// Tells all who wait. What the runs have decided is kept for another try.
-    fn report(&mut self, error: &Error, warns: bool) {
-        let (starts, wishes) = self.share(|shared| {
+    /// Fails every waiting caller with `error`. The runs' uncommitted changes are kept for a retry.
+    fn fail_waiters(&mut self, error: &Error, warns: bool) {
+        let (starts, watch_requests) = self.with_shared(|shared| {
             shared.runs.ready.extend(
                 warns.then(|| HostCommand::Warn(format!("no step can start, because the store fails: {error}"))),
             );
-            (std::mem::take(&mut shared.starts), std::mem::take(&mut shared.wishes))
+            (std::mem::take(&mut shared.starts), std::mem::take(&mut shared.watch_requests))
         });
         self.starts.drain(..).chain(starts).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
-        wishes.into_iter().for_each(|wish| wish.fail(error));
+        watch_requests.into_iter().for_each(|request| request.fail(error));
         self.watchers.fail_all(error);
     }
 
-    fn go(&mut self, store: &mut Connection) -> Result<(), Error> {
-        let frees_room = self.crowded && self.changes.iter().any(|change| change.release.is_some());
-        let looks = Instant::now() >= self.next_poll || frees_room || self.changes.iter().any(Change::sends_letters);
-        let lost = if looks { self.membership.look_around(store)? } else { Vec::new() };
+    fn run_cycle(&mut self, store: &mut Connection) -> Result<(), Error> {
+        let frees_room = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
+        let polls = Instant::now() >= self.next_poll || frees_room || self.changes.iter().any(Change::sends_messages);
+        let lost = if polls { self.membership.find_lost_workers(store)? } else { Vec::new() };
         let must_write =
-            !self.changes.is_empty() || !self.starts.is_empty() || !lost.is_empty() || self.membership.is_due_to_beat();
-        if must_write || (looks && !self.due(store, 1)?.is_empty()) {
-            self.commit(store, &lost, looks)?;
+            !self.changes.is_empty() || !self.starts.is_empty() || !lost.is_empty() || self.membership.is_heartbeat_due();
+        if must_write || (polls && !self.due(store, 1)?.is_empty()) {
+            self.commit(store, &lost, polls)?;
         }
         let gated = std::mem::take(&mut self.gated);
-        let wishes = self.share(|shared| {
+        let watch_requests = self.with_shared(|shared| {
             shared.runs.release(gated);
-            std::mem::take(&mut shared.wishes)
+            std::mem::take(&mut shared.watch_requests)
         });
-        wishes.into_iter().for_each(|wish| self.watchers.add(store, wish));
-        if looks {
+        watch_requests.into_iter().for_each(|request| self.watchers.add(store, request));
+        if polls {
             self.next_poll =
-                Instant::now() + if self.claimed.len() == MOST_CLAIMED_AT_ONCE { Duration::ZERO } else { POLL };
+                Instant::now() + if self.claimed.len() == MAX_CLAIM_BATCH { Duration::ZERO } else { POLL_INTERVAL };
             self.read_mail(store)?;
         }
         self.load_claimed(store)?;
         self.watchers.catch_up(store)?;
-        self.share(|shared| shared.position = self.watchers.position);
+        self.with_shared(|shared| shared.position = self.watchers.position);
         Ok(())
     }
 
-    fn room(&self) -> usize {
-        self.share(|shared| match shared.closing {
+    fn free_capacity(&self) -> usize {
+        self.with_shared(|shared| match shared.closing {
             Some(_) => 0,
             None => self.settings.concurrency.saturating_sub(shared.runs.len() + self.claimed.len()),
         })
     }
 
-    /// The runs that have waited longest for a worker, as far as there is room. Idle ones make way for the rest.
-    fn due(&mut self, store: &Connection, most: usize) -> Result<Vec<(i64, Name, WorkerLoss)>, Error> {
-        let (now, room, mut due) = (self.now(), self.room(), Vec::new());
+    /// The longest-waiting due runs, up to the free capacity. If more are due, idle runs are unloaded.
+    fn due(&mut self, store: &Connection, max: usize) -> Result<Vec<(i64, Name, WorkerLoss)>, Error> {
+        let (now, free_capacity, mut due) = (self.now(), self.free_capacity(), Vec::new());
         let mut select = store.prepare_cached(
             "SELECT wake, number, id, loss FROM runs INDEXED BY runs_by_wake WHERE task = ?1 AND wake <= ?2
              AND NOT EXISTS (SELECT 1 FROM declined WHERE run = number AND worker = ?3) ORDER BY wake",
         )?;
         for task in &self.settings.tasks {
             let read = |row: &rusqlite::Row| {
-                Ok((Time(row.get(0)?), (row.get(1)?, row.get(2)?, WorkerLoss::of_code(row.get(3)?))))
+                Ok((Time(row.get(0)?), (row.get(1)?, row.get(2)?, WorkerLoss::from_code(row.get(3)?))))
             };
-            for run in select.query_map(params![task, now.0, self.membership.id], read)?.take(most.min(room) + 1) {
+            for run in select.query_map(params![task, now.0, self.membership.id], read)?.take(max.min(free_capacity) + 1) {
                 due.push(run?);
             }
         }
-        self.crowded = due.len() > room;
-        if self.crowded {
-            self.share(|shared| shared.runs.make_room(now));
+        self.over_capacity = due.len() > free_capacity;
+        if self.over_capacity {
+            self.with_shared(|shared| shared.runs.make_room(now));
         }
         due.sort_by_key(|(wake, _)| *wake);
-        Ok(due.into_iter().take(most.min(room)).map(|(_, run)| run).collect())
+        Ok(due.into_iter().take(max.min(free_capacity)).map(|(_, run)| run).collect())
     }
 
     fn commit(&mut self, store: &mut Connection, lost: &[(i64, i64, WorkerLoss)], claims: bool) -> Result<(), Error> {
@@ -247,11 +247,11 @@ impl CommitState {
             drop(writing);
             return self.rejoin(store);
         }
-        if self.membership.is_due_to_beat() {
+        if self.membership.is_heartbeat_due() {
             self.membership.beat(&writing)?;
             self.watchers.sweep();
         }
-        lost.iter().try_for_each(|(id, beat, loss)| membership::dismiss(&writing, *id, Some(*beat), *loss))?;
+        lost.iter().try_for_each(|(id, beat, loss)| membership::remove_worker(&writing, *id, Some(*beat), *loss))?;
         for change in &self.changes {
             journal::write(&writing, change, now)?;
             match change.release {
@@ -260,18 +260,18 @@ impl CommitState {
                 _ => {}
             }
         }
-        let claimed = if claims { self.due(&writing, MOST_CLAIMED_AT_ONCE)? } else { Vec::new() };
+        let claimed = if claims { self.due(&writing, MAX_CLAIM_BATCH)? } else { Vec::new() };
         for (number, ..) in &claimed {
             let claim = "UPDATE runs SET owner = ?2, wake = NULL WHERE number = ?1";
             writing.prepare_cached(claim)?.execute([*number, self.membership.id])?;
         }
         // New runs do not overtake those that wait for room.
-        let room = if self.crowded || self.starts.is_empty() { 0 } else { self.room().saturating_sub(claimed.len()) };
+        let free_capacity = if self.over_capacity || self.starts.is_empty() { 0 } else { self.free_capacity().saturating_sub(claimed.len()) };
         let (mut answers, mut created) = (Vec::new(), Vec::new());
         for (start, _) in &self.starts {
-            let is_mine = created.len() < room && self.settings.tasks.contains(&start.origin.task);
+            let is_mine = created.len() < free_capacity && self.settings.tasks.contains(&start.origin.task);
             answers.push(match journal::find(&writing, &start.id)? {
-                Some(row) => row.check_is(start).map(|()| false),
+                Some(row) => row.check_matches(start).map(|()| false),
                 None => {
                     let (number, run) = journal::create(&writing, start, is_mine.then_some(self.membership.id), now)?;
                     if is_mine {
@@ -286,7 +286,7 @@ impl CommitState {
             .filter(|(.., loss)| *loss == WorkerLoss::Died)
             .for_each(|(id, ..)| self.membership.remove_file(*id));
         self.claimed.extend(claimed);
-        self.share(|shared| {
+        self.with_shared(|shared| {
             created
                 .into_iter()
                 .for_each(|(number, run)| shared.runs.admit(number, run, WorkerLoss::None, Vec::new(), now))
@@ -303,19 +303,19 @@ impl CommitState {
     }
 
     fn warn_of(&mut self, item: &Item) {
-        self.gated.extend(HostCommand::about(item, &format!("--data-dir {}", self.settings.data_dir.display())));
+        self.gated.extend(HostCommand::warning_for(item, &format!("--data-dir {}", self.settings.data_dir.display())));
     }
 
-    /// This worker was taken for lost, so whatever it has not stored is void.
+    /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.
     fn rejoin(&mut self, store: &mut Connection) -> Result<(), Error> {
         (self.changes, self.gated, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
-        self.share(|shared| {
+        self.with_shared(|shared| {
             shared.runs.clear();
             shared
                 .runs
                 .ready
                 .push(HostCommand::Warn("this worker stood still for so long that another has taken its runs".into()));
-            shared.nudged = true;
+            shared.wake_requested = true;
         });
         self.membership.remove_file(self.membership.id);
         self.membership = Membership::join(store, &self.settings)?;
@@ -329,7 +329,7 @@ impl CommitState {
         for number in select.query_map([self.membership.id], |row| row.get(0))? {
             let (number, now) = (number?, self.now());
             let mail = journal::mail(store, number)?;
-            self.share(|shared| {
+            self.with_shared(|shared| {
                 mail.into_iter().for_each(|(position, command)| shared.runs.deliver(number, position, command, now))
             });
         }
@@ -342,15 +342,15 @@ impl CommitState {
             match journal::load(store, number, &id).and_then(|run| Ok((run, journal::mail(store, number)?))) {
                 Ok((run, mail)) => {
                     let (row, run) = (journal::get(store, &id)?, self.with_peers(store, number, run)?);
-                    if row.is_set_aside() {
+                    if row.is_marked_damaged() {
                         damaged::restore(store, &row, &run)?;
                     }
-                    self.share(|shared| shared.runs.admit(number, run, loss, mail, self.now()));
+                    self.with_shared(|shared| shared.runs.admit(number, run, loss, mail, self.now()));
                 }
-                // The other runs go on.
+                // One damaged run must not stop the others.
                 Err(Error::Damaged(cause)) => {
                     let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-                    let item = damaged::set_aside(&writing, &journal::get(&writing, &id)?, &cause, self.now())?;
+                    let item = damaged::mark_damaged(&writing, &journal::get(&writing, &id)?, &cause, self.now())?;
                     writing.commit()?;
                     if let Some(item) = item {
                         self.warn_of(&item);
@@ -366,7 +366,7 @@ impl CommitState {
 
     fn leave(&self, store: &mut Connection) -> Result<(), Error> {
         let leaving = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        membership::dismiss(&leaving, self.membership.id, None, WorkerLoss::Died)?;
+        membership::remove_worker(&leaving, self.membership.id, None, WorkerLoss::Died)?;
         leaving.commit()?;
         self.membership.remove_file(self.membership.id);
         Ok(())

@@ -8,12 +8,12 @@ use crate::{Choice, Command, Entry, Error, Event, Item, Outcome, Reason, Run, Si
 
 impl Row {
     /// A run that has not ended has an error only if it could not be loaded.
-    pub fn is_set_aside(&self) -> bool {
+    pub fn is_marked_damaged(&self) -> bool {
         self.view.error.is_some() && !self.view.state.is_final()
     }
 }
 
-/// Who wants the run to end, if `command` is for that.
+/// The sender's signature, if `command` cancels or aborts the run.
 pub(super) fn canceller(command: &Command) -> Option<&Signature> {
     match command {
         Command::Cancel(signature) => Some(signature),
@@ -22,8 +22,9 @@ pub(super) fn canceller(command: &Command) -> Option<&Signature> {
     }
 }
 
-/// Its other items are kept out of sight, for the case that it is repaired.
-pub(super) fn set_aside(store: &Connection, row: &Row, cause: &str, now: Time) -> Result<Option<Item>, Error> {
+/// Marks a run as damaged and opens an item for it, unless a cancel is queued. Its other items are hidden but kept, in
+/// case it is repaired.
+pub(super) fn mark_damaged(store: &Connection, row: &Row, cause: &str, now: Time) -> Result<Option<Item>, Error> {
     let mail = journal::mail(store, row.number).unwrap_or_default();
     if let Some(signature) = mail.iter().find_map(|(_, command)| canceller(command)) {
         return cancel(store, row, signature, now).map(|()| None);
@@ -37,7 +38,7 @@ pub(super) fn set_aside(store: &Connection, row: &Row, cause: &str, now: Time) -
     Ok(Some(item))
 }
 
-/// For a run whose journal can be read again.
+/// Clears the damaged mark of a run whose journal can be read again.
 pub(super) fn restore(store: &Connection, row: &Row, run: &Run) -> Result<(), Error> {
     let update = "UPDATE runs SET state = ?2, error = NULL, wake = iif(owner IS NULL, 0, NULL) WHERE number = ?1";
     store.execute(update, params![row.number, run.state()])?;

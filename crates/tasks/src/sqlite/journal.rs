@@ -1,4 +1,4 @@
-//! Reads and writes runs. Whatever writes is called inside a transaction.
+//! Reads and writes runs. Functions that write must be called inside a transaction.
 
 use rusqlite::{Connection, OptionalExtension, params};
 use tidegate_policy::Time;
@@ -19,17 +19,17 @@ pub(super) struct Row {
     pub wake: Option<Time>,
 }
 
-/// What a run has decided since it was last stored.
+/// A run's changes since it was last stored.
 pub(super) struct Change {
     pub number: i64,
     id: Name,
     commit: Commit,
     error: Option<String>,
-    /// Set if the run is let go, with when it has to be taken up again.
+    /// Set if the worker releases the run, with the time at which it must be loaded again.
     pub release: Option<Option<Time>>,
-    /// It has had its mail up to this position.
+    /// The run has read its mail up to this position.
     pub mail_read: i64,
-    /// The worker's code cannot go on from its journal.
+    /// The worker's code does not match the run's journal.
     pub disagrees: bool,
     pub has_ended: bool,
 }
@@ -41,13 +41,13 @@ impl Change {
         Change { number, id: run.id().clone(), commit, error, release: None, mail_read: 0, disagrees, has_ended }
     }
 
-    /// For a run that no worker has.
-    pub fn of_unowned(number: i64, run: &mut Run) -> Change {
+    /// Takes the changes of a run that no worker owns.
+    pub fn take_unowned(number: i64, run: &mut Run) -> Change {
         Change { release: Some(run.wake_at()), ..Change::take(number, run) }
     }
 
-    pub fn sends_letters(&self) -> bool {
-        !self.commit.letters.is_empty()
+    pub fn sends_messages(&self) -> bool {
+        !self.commit.messages.is_empty()
     }
 
     pub fn opened_items(&self) -> impl Iterator<Item = &Item> {
@@ -72,8 +72,8 @@ impl Row {
         Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)?, wake })
     }
 
-    pub fn check_is(&self, start: &Start) -> Result<(), Error> {
-        start.check_is(&self.view, &self.digest)
+    pub fn check_matches(&self, start: &Start) -> Result<(), Error> {
+        start.check_matches(&self.view, &self.digest)
     }
 }
 
@@ -119,7 +119,7 @@ pub(super) fn load(store: &Connection, number: i64, id: &Name) -> Result<Run, Er
     with_entries(store, number, id, |entries| Run::load(id.clone(), entries, fastrand::u64(..)))
 }
 
-/// Reads from the end, so it does not cost more for a long run.
+/// The run with its result, if it has completed. Reads the journal backwards, so a long run costs no more.
 pub(super) fn ended(store: &Connection, Row { number, view, .. }: Row) -> Result<Ended, Error> {
     if view.state != State::Completed || view.pruned {
         return Ok((view, None));
@@ -138,7 +138,7 @@ pub(super) fn ended(store: &Connection, Row { number, view, .. }: Row) -> Result
     Err(Error::Damaged(format!("the result of the run {:?} is missing", view.id)))
 }
 
-/// With no `owner`, any worker that knows the task takes it up.
+/// Creates a run. With no `owner`, any worker that has the task may claim it.
 pub(super) fn create(store: &Connection, start: &Start, owner: Option<i64>, now: Time) -> Result<(i64, Run), Error> {
     let insert = "INSERT INTO runs (id, task, digest, parent, state, created, updated, owner, wake)
                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)";
@@ -151,7 +151,7 @@ pub(super) fn create(store: &Connection, start: &Start, owner: Option<i64>, now:
     Ok((number, run))
 }
 
-/// Says which state the entries leave the run in, if they enter one.
+/// Appends entries to the journal. Returns the last state that they enter, if any.
 pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entry]) -> Result<Option<State>, Error> {
     let Some(last) = entries.last() else { return Ok(None) };
     let (mut head, mut entered) = (head(store, number)?, None);
@@ -189,7 +189,7 @@ pub(super) fn write(store: &Connection, change: &Change, now: Time) -> Result<()
                       WHERE number = ?1";
         store.prepare_cached(update)?.execute(params![number, wake.map(|wake| wake.0)])?;
     }
-    commit.letters.iter().try_for_each(|letter| send(store, letter, now))
+    commit.messages.iter().try_for_each(|message| send(store, message, now))
 }
 
 /// `None` closes the step's item.
@@ -202,7 +202,7 @@ pub(super) fn set_item(store: &Connection, number: i64, step: &str, item: Option
     Ok(())
 }
 
-/// Leaves a command for the worker that has the run, or will have it. Returns its position.
+/// Queues a command for the run's current or next worker. Returns its position.
 pub(super) fn post(store: &Connection, number: i64, command: &Command) -> Result<i64, Error> {
     store.prepare_cached("UPDATE runs SET wake = 0 WHERE number = ?1 AND owner IS NULL")?.execute([number])?;
     let mut insert = store.prepare_cached("INSERT INTO mail (run, command) VALUES (?1, ?2)")?;
@@ -216,7 +216,7 @@ pub(super) fn mail(store: &Connection, number: i64) -> Result<Vec<(i64, Command)
         .collect()
 }
 
-/// A store that fails shows in the next read.
+/// Returns `false` on a store error, which the next read will report.
 pub(super) fn has_mail(store: &Connection, id: &str) -> bool {
     let select = store.prepare_cached("SELECT 1 FROM runs JOIN mail ON run = number WHERE id = ?1");
     select.and_then(|mut select| select.exists([id])).unwrap_or(false)
@@ -227,13 +227,13 @@ pub(super) fn tell(store: &Connection, id: &str, command: &Command) -> Result<()
     listener.map_or(Ok(()), |row| post(store, row.number, command).map(drop))
 }
 
-fn send(store: &Connection, letter: &RunMessage, now: Time) -> Result<(), Error> {
-    let start = match letter.clone() {
+fn send(store: &Connection, message: &RunMessage, now: Time) -> Result<(), Error> {
+    let start = match message.clone() {
         RunMessage::Tell { id, command } => return tell(store, &id, &command),
         RunMessage::Start { id, origin, input, .. } => Start { id, origin, input },
     };
     let Some(row) = find(store, &start.id)? else { return create(store, &start, None, now).map(drop) };
-    let outcome = match row.check_is(&start).and_then(|()| start_again(store, row, now)) {
+    let outcome = match row.check_matches(&start).and_then(|()| start_again(store, row, now)) {
         Ok(outcome) => outcome,
         Err(error @ Error::Store(_)) => return Err(error),
         Err(refusal) => Some(Outcome::Failed(refusal.to_string())),
@@ -244,7 +244,7 @@ fn send(store: &Connection, letter: &RunMessage, now: Time) -> Result<(), Error>
     })
 }
 
-/// For a child whose parent has been retried. `None` says that it will report its own end.
+/// Restarts an existing child whose parent has been retried. `None` means that the child will report its own end.
 fn start_again(store: &Connection, row: Row, now: Time) -> Result<Option<Outcome>, Error> {
     match row.view.state {
         _ if row.view.pruned => Err(Error::Conflict(format!("the run {:?} has been pruned", row.view.id))),
@@ -252,7 +252,7 @@ fn start_again(store: &Connection, row: Row, now: Time) -> Result<Option<Outcome
         State::Failed | State::Cancelled => {
             let mut run = load(store, row.number, &row.view.id)?;
             run.command(Command::Retry(Signature::of_parent()), now)?;
-            write(store, &Change::of_unowned(row.number, &mut run), now).map(|()| None)
+            write(store, &Change::take_unowned(row.number, &mut run), now).map(|()| None)
         }
         _ => Ok(None),
     }

@@ -1,4 +1,4 @@
-//! Runs and items as a person is shown them: with every command applied, whether or not a worker has read it.
+//! Lists runs and items, as they will be once every queued command has been applied.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,7 +7,7 @@ use tidegate_policy::Time;
 
 use super::journal::{self, COLUMNS, Row};
 use super::{SqliteClient, membership};
-use crate::view::PAGE_OF_RUNS;
+use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{Error, Filter, Inbox, Item, ItemFilter, Name, Run, RunDetail, RunView, State};
 
 /// The live workers, with their tasks.
@@ -24,7 +24,7 @@ fn items(store: &Connection, rest: &str, parameters: impl rusqlite::Params) -> R
     select.query_and_then(parameters, |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))?.collect()
 }
 
-fn foresee(store: &Connection, row: &Row, now: Time) -> Result<ProjectedRun, Error> {
+fn project(store: &Connection, row: &Row, now: Time) -> Result<ProjectedRun, Error> {
     let mut run = journal::load(store, row.number, &row.view.id)?;
     let mut items = items(store, "WHERE run = ?1 ORDER BY position", [row.number])?;
     for (_, command) in journal::mail(store, row.number)? {
@@ -37,11 +37,11 @@ fn foresee(store: &Connection, row: &Row, now: Time) -> Result<ProjectedRun, Err
     Ok(ProjectedRun { run, items })
 }
 
-/// One damaged run must not fail a listing.
-fn foresee_if_whole(store: &Connection, row: &Row, now: Time) -> Result<Option<ProjectedRun>, Error> {
-    match foresee(store, row, now) {
+/// Returns `None` for a damaged run, which must not fail a whole listing.
+fn project_if_intact(store: &Connection, row: &Row, now: Time) -> Result<Option<ProjectedRun>, Error> {
+    match project(store, row, now) {
         Err(Error::Damaged(_)) => Ok(None),
-        foreseen => foreseen.map(Some),
+        projected => projected.map(Some),
     }
 }
 
@@ -59,7 +59,7 @@ impl SqliteClient {
         let (now, mut view) = ((self.clock)(), row.view.clone());
         let has_mail = !view.state.is_final() && journal::has_mail(store, &view.id);
         view.waiting_for_worker = is_waiting_for_worker(row, has_mail, workers, now);
-        if has_mail && let Some(ProjectedRun { run, .. }) = foresee_if_whole(store, row, now)? {
+        if has_mail && let Some(ProjectedRun { run, .. }) = project_if_intact(store, row, now)? {
             (view.state, view.error) = (run.state(), run.error());
         }
         Ok(view)
@@ -74,13 +74,13 @@ impl SqliteClient {
             let store = &store.transaction()?;
             let before =
                 filter.after.as_ref().map_or(Ok(i64::MAX), |id| journal::get(store, id).map(|row| row.number))?;
-            // Written out, so that the indexes are used.
+            // Each condition has two forms, since SQLite would not use its indexes for a generic one.
             let state = if filter.state.is_some() { "state = :state" } else { ":state IS NULL" };
             let parent = if filter.parent.is_some() { "parent = :parent" } else { ":parent IS NULL" };
             let task = match (&filter.task, filter.state) {
                 (None, _) => ":task IS NULL",
                 (Some(_), None | Some(State::Completed)) => "task = :task",
-                // Few runs are in any other state, and the `+` keeps SQLite from going by the task instead.
+                // Few runs are in any other state, so the `+` keeps SQLite from choosing the task index.
                 (Some(_), Some(_)) => "+task = :task",
             };
             let mut select = store.prepare_cached(&format!(
@@ -89,7 +89,7 @@ impl SqliteClient {
             ))?;
             let values = named_params! {
                 ":before": before, ":state": filter.state, ":task": filter.task, ":parent": filter.parent,
-                ":search": filter.search, ":limit": filter.limit.unwrap_or(PAGE_OF_RUNS),
+                ":search": filter.search, ":limit": filter.limit.unwrap_or(DEFAULT_PAGE_SIZE),
             };
             let workers = membership::live_workers(store, &self.data_dir)?;
             select.query_and_then(values, |row| self.view(store, &Row::read(row)?, &workers))?.collect()
@@ -100,10 +100,10 @@ impl SqliteClient {
         self.store.with(|store| {
             let store = &store.transaction()?;
             let (row, view) = (journal::get(store, id)?, self.view_of(store, id)?);
-            if row.view.pruned || row.is_set_aside() {
+            if row.view.pruned || row.is_marked_damaged() {
                 return Ok(RunDetail::new(view, None, items(store, "WHERE run = ?1 AND step = ''", [row.number])?));
             }
-            match foresee(store, &row, (self.clock)()) {
+            match project(store, &row, (self.clock)()) {
                 Ok(ProjectedRun { run, items }) => {
                     let workers = membership::live_workers(store, &self.data_dir)?;
                     let mut detail = RunDetail::new(view, Some(&run), items);
@@ -131,7 +131,7 @@ impl SqliteClient {
         let mut decided = Vec::new();
         for row in select.query_map([], Row::read)? {
             let row = row?;
-            let closed = foresee_if_whole(store, &row, (self.clock)())?.map(|foreseen| foreseen.run.closed_items());
+            let closed = project_if_intact(store, &row, (self.clock)())?.map(|projected| projected.run.closed_items());
             decided.extend(closed.into_iter().flatten().map(|item| (row.number, item.entry)));
         }
         Ok(serde_json::to_string(&decided)?)
@@ -145,7 +145,7 @@ impl SqliteClient {
         self.store.with(|store| {
             let store = &store.transaction()?;
             let (reason, decided) = (filter.reason.map(|reason| reason.to_string()), self.decided_items(store)?);
-            let (task, search, limit) = (&filter.task, &filter.search, filter.limit.unwrap_or(PAGE_OF_RUNS));
+            let (task, search, limit) = (&filter.task, &filter.search, filter.limit.unwrap_or(DEFAULT_PAGE_SIZE));
             let mut count = store.prepare_cached(&format!("SELECT count(*) FROM items {MATCHING}"))?;
             let page = format!("{MATCHING} ORDER BY position LIMIT ?5 OFFSET ?6");
             Ok(Inbox {

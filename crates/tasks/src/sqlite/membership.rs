@@ -1,7 +1,7 @@
-//! Which workers are alive.
+//! Tracks which workers are alive.
 //!
-//! Each holds a lock on a file of its own, which the system lets go of when its process dies. That shows a crash at
-//! once. One that is frozen keeps its lock, and loses its runs when its beat has stood still for a whole lease.
+//! Each worker locks a file of its own. The operating system releases the lock when the process dies, so a crash shows
+//! at once. A frozen worker keeps its lock, and loses its runs once it has missed its heartbeats for a whole lease.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -14,7 +14,7 @@ use super::routing;
 use super::worker::Settings;
 use crate::{Error, Name, WorkerLoss};
 
-const BEATS_IN_A_LEASE: u32 = 6;
+const HEARTBEATS_PER_LEASE: u32 = 6;
 
 pub(super) struct Membership {
     pub id: i64,
@@ -22,12 +22,12 @@ pub(super) struct Membership {
     _lock: File,
     lease: Duration,
     last_beat: Instant,
-    /// Each other worker's beat, and since when it has been that. No wall clock comes into it.
+    /// Each other worker's heartbeat counter, and when it was last seen to change. No wall clock is involved.
     others: HashMap<i64, (i64, Instant)>,
 }
 
 impl WorkerLoss {
-    pub(super) fn of_code(code: u8) -> WorkerLoss {
+    pub(super) fn from_code(code: u8) -> WorkerLoss {
         [WorkerLoss::None, WorkerLoss::Died, WorkerLoss::Froze][usize::from(code.min(2))]
     }
 }
@@ -36,12 +36,12 @@ fn lock_file(data_dir: &Path, id: i64) -> PathBuf {
     data_dir.join("workers").join(id.to_string())
 }
 
-/// A file that is missing proves nothing, since someone may have tidied the folder.
+/// Whether the worker's lock has been released. A missing file proves nothing, since someone may have deleted it.
 fn is_dead(data_dir: &Path, id: i64) -> bool {
     File::open(lock_file(data_dir, id)).is_ok_and(|file| file.try_lock_shared().is_ok())
 }
 
-/// Each with its tasks.
+/// The live workers, each with its tasks.
 pub(super) fn live_workers(store: &Connection, data_dir: &Path) -> Result<HashMap<i64, HashSet<Name>>, Error> {
     let (mut select, mut live) = (store.prepare_cached("SELECT id, tasks FROM workers")?, HashMap::new());
     for worker in select.query_map([], |row| Ok((row.get(0)?, row.get(1)?)))? {
@@ -53,8 +53,8 @@ pub(super) fn live_workers(store: &Connection, data_dir: &Path) -> Result<HashMa
     Ok(live)
 }
 
-/// Frees a worker's runs, unless it has beaten since. From then on it cannot commit.
-pub(super) fn dismiss(store: &Connection, id: i64, beat: Option<i64>, loss: WorkerLoss) -> Result<(), Error> {
+/// Removes a worker and frees its runs, unless its heartbeat has advanced past `beat`. It can then no longer commit.
+pub(super) fn remove_worker(store: &Connection, id: i64, beat: Option<i64>, loss: WorkerLoss) -> Result<(), Error> {
     if store.execute("DELETE FROM workers WHERE id = ?1 AND beat = coalesce(?2, beat)", params![id, beat])? > 0 {
         free_runs(store, id, loss)?;
         routing::forget_all(store)?;
@@ -68,7 +68,8 @@ fn free_runs(store: &Connection, id: i64, loss: WorkerLoss) -> Result<(), Error>
     Ok(())
 }
 
-/// Lets a command apply at once to the run of a killed worker. The next worker removes that one's row and its file.
+/// Frees the runs of dead workers, so that a command applies at once. The next worker removes their rows and lock
+/// files.
 pub(super) fn free_runs_of_dead(store: &Connection, data_dir: &Path) -> Result<(), Error> {
     let mut select = store.prepare_cached("SELECT id FROM workers")?;
     let ids: Vec<i64> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
@@ -107,8 +108,8 @@ impl Membership {
         Ok(store.prepare_cached("SELECT 1 FROM workers WHERE id = ?1")?.exists([self.id])?)
     }
 
-    pub fn is_due_to_beat(&self) -> bool {
-        self.last_beat.elapsed() >= self.lease / BEATS_IN_A_LEASE
+    pub fn is_heartbeat_due(&self) -> bool {
+        self.last_beat.elapsed() >= self.lease / HEARTBEATS_PER_LEASE
     }
 
     pub fn beat(&mut self, store: &Connection) -> Result<(), Error> {
@@ -117,8 +118,8 @@ impl Membership {
         Ok(())
     }
 
-    /// The workers that are gone, each with the beat at which it was found so.
-    pub fn look_around(&mut self, store: &Connection) -> Result<Vec<(i64, i64, WorkerLoss)>, Error> {
+    /// The workers that are dead or frozen, each with its last seen heartbeat.
+    pub fn find_lost_workers(&mut self, store: &Connection) -> Result<Vec<(i64, i64, WorkerLoss)>, Error> {
         let (mut before, mut lost, now) = (std::mem::take(&mut self.others), Vec::new(), Instant::now());
         let mut select = store.prepare_cached("SELECT id, beat FROM workers WHERE id != ?1")?;
         for worker in select.query_map([self.id], |row| Ok((row.get(0)?, row.get(1)?)))? {
@@ -134,7 +135,7 @@ impl Membership {
         Ok(lost)
     }
 
-    /// Called once the dismissal is committed.
+    /// Deletes a worker's lock file. Call it only after the worker's removal is committed.
     pub fn remove_file(&self, id: i64) {
         let _ = std::fs::remove_file(lock_file(&self.data_dir, id));
     }

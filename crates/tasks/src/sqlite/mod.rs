@@ -1,7 +1,8 @@
-//! Runs in SQLite, shared among the processes of one machine.
+//! The SQLite backend, shared among the processes of one machine.
 //!
-//! A [`Worker`] holds the runs that its process is at work on, and a thread that commits for all of them at once. A
-//! [`SqliteClient`] reads runs and takes commands for them, from any process and whether or not a worker is running.
+//! A [`Worker`] holds the runs that its process is executing, and a thread that commits their changes in batches. A
+//! [`SqliteClient`] reads runs and sends them commands, from any process and whether or not a worker is running.
+//! Commands that wait for a run's worker are called its mail.
 
 mod audit;
 mod client;

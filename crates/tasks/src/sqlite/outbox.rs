@@ -1,14 +1,14 @@
-//! The items that a webhook has not been told of yet.
+//! The outbox: inbox items that have not been sent to the webhook yet.
 
 use rusqlite::{OptionalExtension, params};
 
 use super::SqliteClient;
 use crate::{Error, Item};
 
-/// Seconds for which a delivery is left to the process that has begun it.
-const CLAIM: f64 = 15.0;
-/// Retries start after a second and double up to this many, for as long as the item is open.
-const LONGEST_BACKOFF: f64 = 300.0;
+/// How long a delivery is reserved for the process that has claimed it.
+const CLAIM_SECS: f64 = 15.0;
+/// The retry delay starts at a second and doubles up to this. Retries go on for as long as the item is open.
+const MAX_BACKOFF_SECS: f64 = 300.0;
 
 pub struct PendingNotification {
     pub item: Item,
@@ -17,7 +17,7 @@ pub struct PendingNotification {
 }
 
 impl SqliteClient {
-    /// Claims the next item of `tasks` that is due to be announced.
+    /// Claims the next item of `tasks` whose notification is due.
     pub fn next_announcement(&self, tasks: &[crate::Name]) -> Result<Option<PendingNotification>, Error> {
         let (now, tasks) = ((self.clock)(), serde_json::to_string(tasks)?);
         self.store.with(|store| {
@@ -28,14 +28,14 @@ impl SqliteClient {
             let next = select.query_row(params![now.0, tasks], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)));
             let Some((position, tries, item)): Option<(i64, i32, String)> = next.optional()? else { return Ok(None) };
             let claim = "UPDATE items SET announce = ?3, tries = tries + 1 WHERE position = ?1 AND tries = ?2";
-            let is_mine = store.execute(claim, params![position, tries, now.0 + CLAIM])? > 0;
+            let is_mine = store.execute(claim, params![position, tries, now.0 + CLAIM_SECS])? > 0;
             is_mine.then(|| Ok(PendingNotification { item: serde_json::from_str(&item)?, position, tries })).transpose()
         })
     }
 
-    pub fn announced(&self, announcement: &PendingNotification, delivered: bool) -> Result<(), Error> {
-        let again = (!delivered).then(|| (self.clock)().0 + 2_f64.powi(announcement.tries).min(LONGEST_BACKOFF));
+    pub fn announced(&self, notification: &PendingNotification, delivered: bool) -> Result<(), Error> {
+        let again = (!delivered).then(|| (self.clock)().0 + 2_f64.powi(notification.tries).min(MAX_BACKOFF_SECS));
         let update = "UPDATE items SET announce = ?2 WHERE position = ?1";
-        self.store.with(|store| Ok(store.execute(update, params![announcement.position, again]).map(drop)?))
+        self.store.with(|store| Ok(store.execute(update, params![notification.position, again]).map(drop)?))
     }
 }

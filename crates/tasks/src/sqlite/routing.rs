@@ -1,4 +1,4 @@
-//! Passes a run from worker to worker until one has code that agrees with its journal. The last to try parks it.
+//! Passes a run from worker to worker until one has code that matches its journal. The last to try parks it.
 
 use rusqlite::Connection;
 
@@ -14,7 +14,7 @@ pub(super) fn has_untried_worker(store: &Connection, run: i64, worker: i64) -> R
     Ok(select.exists([run, worker])?)
 }
 
-/// For a run that `worker` has just let go of, because its code disagrees.
+/// Offers the other workers a run that `worker` has just released because its code does not match.
 pub(super) fn decline(store: &Connection, run: i64, worker: i64) -> Result<(), Error> {
     if !has_untried_worker(store, run, worker)? {
         // Some worker has to be able to take it when a timer or a command is due.
@@ -30,7 +30,7 @@ pub(super) fn forget(store: &Connection, run: i64) -> Result<(), Error> {
     Ok(())
 }
 
-/// A worker has gone, and may have been the last that some run could go to.
+/// Clears all declines when a worker leaves, since it may have been some run's last candidate.
 pub(super) fn forget_all(store: &Connection) -> Result<(), Error> {
     store.execute("DELETE FROM declined", [])?;
     Ok(())

@@ -1,4 +1,4 @@
-//! The runs that a worker has in memory: what its host has to do for them, and what has to be stored first.
+//! The runs that a worker has in memory, with their pending host commands and uncommitted changes.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -7,13 +7,13 @@ use tidegate_policy::Time;
 use super::journal::Change;
 use crate::{Action, AttemptOutcome, Command, HostCommand, Run, Slot, WorkerLoss};
 
-/// Seconds that an idle run stays in memory. A long one stays longer, so that replay is a small part of its time.
-const LINGER: f64 = 5.0;
-const LINGER_PER_ENTRY: f64 = 0.01;
-/// A run that goes on within this many seconds does not make room for others.
-const SOON: f64 = 0.25;
-/// Nor does one with more entries, or a parent would be replayed for each of its children.
-const LONG: u64 = 300;
+/// How long an idle run stays in memory. A long run stays longer, so that replay is a small part of its time.
+const LINGER_SECS: f64 = 5.0;
+const LINGER_SECS_PER_ENTRY: f64 = 0.01;
+/// A run whose next timer is this close is not unloaded to make room for others.
+const MIN_WAIT_TO_UNLOAD_SECS: f64 = 0.25;
+/// A run with more entries is not unloaded to make room, or a parent would be replayed for each of its children.
+const MAX_ENTRIES_TO_UNLOAD: u64 = 300;
 
 struct CachedRun {
     number: i64,
@@ -23,11 +23,11 @@ struct CachedRun {
     probing: bool,
     mail_read: i64,
     dirty: bool,
-    /// Its code gets nothing until this commit is stored.
+    /// The run's code gets no commands until the commit with this number is stored.
     held_until: u64,
-    /// It is let go as soon as it is not working.
+    /// The run is released as soon as no attempt is running.
     leaving: bool,
-    /// When it had to be woken, as of before its code was dropped.
+    /// The run's wake time, saved before its code was dropped.
     wake: Option<Option<Time>>,
 }
 
@@ -38,13 +38,14 @@ pub(super) struct RunCache {
     last_slot: Slot,
     timers: BTreeSet<(Time, Slot)>,
     dirty: Vec<Slot>,
-    /// Orders that wait for the next commit.
+    /// Host commands that wait for the next commit.
     gated: Vec<HostCommand>,
     /// How many commits have been taken, and how many of them are stored.
     taken: u64,
     stored: u64,
     pub ready: Vec<HostCommand>,
-    /// Something waits for the next commit. A step's result alone can share one with the next step's intent.
+    /// Something waits for the next commit. A step's result alone is not urgent: it can share a commit with the next
+    /// step's intent.
     pub urgent: bool,
 }
 
@@ -77,20 +78,20 @@ impl RunCache {
             probing: false,
             mail_read,
             dirty: false,
-            // Code that kills its worker is counted only if the recovery is stored first.
+            // Store the recovery before the code starts, so that it is counted even if the code kills the worker.
             held_until: if loss == WorkerLoss::None { 0 } else { self.taken + 1 },
             leaving: false,
             wake: None,
         };
         self.cached_runs.insert(self.last_slot, cached);
         self.slots.insert(number, self.last_slot);
-        self.attend(self.last_slot, now);
+        self.process_actions(self.last_slot, now);
     }
 
-    /// Does nothing if the run has left.
+    /// Applies `change` to the run. Does nothing if the run has been unloaded.
     pub fn with_run<T>(&mut self, slot: Slot, now: Time, change: impl FnOnce(&mut Run) -> T) -> Option<T> {
         let value = change(&mut self.cached_runs.get_mut(&slot)?.run);
-        self.attend(slot, now);
+        self.process_actions(slot, now);
         Some(value)
     }
 
@@ -107,37 +108,37 @@ impl RunCache {
         }
     }
 
-    fn attend(&mut self, slot: Slot, now: Time) {
+    fn process_actions(&mut self, slot: Slot, now: Time) {
         let Some(cached) = self.cached_runs.get_mut(&slot) else { return };
         let run = &mut cached.run;
-        let mut orders = Vec::new();
+        let mut commands = Vec::new();
         for action in run.actions() {
             if matches!(action, Action::Sync) {
                 cached.held_until = self.taken + 1;
             }
-            orders.extend(HostCommand::of(action, slot, run));
+            commands.extend(HostCommand::from_action(action, slot, run));
         }
         if let Some(probe) = run.probe().filter(|_| !cached.probing) {
             cached.probing = true;
-            orders.push(HostCommand::Probe { slot, probe });
+            commands.push(HostCommand::Probe { slot, probe });
         }
-        for order in orders {
-            match order {
-                HostCommand::Execute { .. } | HostCommand::Interrupt { .. } => self.gated.push(order),
+        for command in commands {
+            match command {
+                HostCommand::Execute { .. } | HostCommand::Interrupt { .. } => self.gated.push(command),
                 HostCommand::Start { .. } | HostCommand::Resolve { .. } | HostCommand::Probe { .. }
                     if cached.held_until > self.stored =>
                 {
-                    // Later orders must not overtake this one.
+                    // Later commands must not overtake this one.
                     cached.held_until = self.taken + 1;
-                    self.gated.push(order);
+                    self.gated.push(command);
                 }
-                _ => self.ready.push(order),
+                _ => self.ready.push(command),
             }
         }
         cached.idle_since = run.is_idle().then(|| cached.idle_since.unwrap_or(now));
-        let leaves_at = cached.idle_since.map(|since| since + (LINGER + LINGER_PER_ENTRY * run.length() as f64));
+        let leaves_at = cached.idle_since.map(|since| since + (LINGER_SECS + LINGER_SECS_PER_ENTRY * run.length() as f64));
         if !cached.leaving && run.is_idle() && (!run.has_code() || leaves_at <= Some(now)) {
-            return self.send_away(slot, now);
+            return self.unload(slot, now);
         }
         let timer = run.next_timer().into_iter().chain(leaves_at.filter(|_| !cached.leaving)).min();
         if let Some(old) = std::mem::replace(&mut cached.timer, timer) {
@@ -145,13 +146,13 @@ impl RunCache {
         }
         self.timers.extend(timer.map(|timer| (timer, slot)));
         let is_done = cached.leaving && !run.is_working();
-        if (run.has_news() || cached.mail_read > 0 || is_done) && !std::mem::replace(&mut cached.dirty, true) {
+        if (run.has_uncommitted_entries() || cached.mail_read > 0 || is_done) && !std::mem::replace(&mut cached.dirty, true) {
             self.dirty.push(slot);
         }
         self.urgent |= is_done || !self.gated.is_empty();
     }
 
-    fn send_away(&mut self, slot: Slot, now: Time) {
+    fn unload(&mut self, slot: Slot, now: Time) {
         if let Some(cached) = self.cached_runs.get_mut(&slot).filter(|cached| !cached.leaving) {
             (cached.leaving, cached.wake) = (true, cached.run.is_idle().then(|| cached.run.wake_at()));
             self.with_run(slot, now, Run::wind_down);
@@ -162,16 +163,16 @@ impl RunCache {
         self.cached_runs.iter().filter(|(_, cached)| wanted(&cached.run)).map(|(slot, _)| *slot).collect()
     }
 
-    /// Lets go of the runs that only wait.
+    /// Releases idle runs, to make room for others.
     pub fn make_room(&mut self, now: Time) {
         let idle = self.slots_where(|run| {
-            run.is_idle() && run.length() <= LONG && run.next_timer().is_none_or(|due| due > now + SOON)
+            run.is_idle() && run.length() <= MAX_ENTRIES_TO_UNLOAD && run.next_timer().is_none_or(|due| due > now + MIN_WAIT_TO_UNLOAD_SECS)
         });
-        idle.into_iter().for_each(|slot| self.send_away(slot, now));
+        idle.into_iter().for_each(|slot| self.unload(slot, now));
     }
 
     pub fn wind_down(&mut self, now: Time) {
-        self.slots_where(|_| true).into_iter().for_each(|slot| self.send_away(slot, now));
+        self.slots_where(|_| true).into_iter().for_each(|slot| self.unload(slot, now));
     }
 
     pub fn jobs(&self) -> Vec<(Slot, u64)> {
@@ -186,17 +187,17 @@ impl RunCache {
         self.gated.extend(jobs.into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
     }
 
-    /// Stops waiting for attempts that an interruption has not ended.
-    pub fn write_off_all(&mut self, now: Time) {
+    /// Reports as lost the attempts that did not stop when interrupted.
+    pub fn abandon_jobs(&mut self, now: Time) {
         for (slot, entry) in self.jobs() {
             self.with_run(slot, now, |run| run.ended(entry, AttemptOutcome::Cut { lingering: true }.into(), now));
         }
     }
 
-    /// Forgets every run, because nothing more can be stored for it.
+    /// Drops every run, because its changes can no longer be stored.
     pub fn clear(&mut self) {
         let mut ready = std::mem::take(&mut self.ready);
-        ready.retain(|order| !matches!(order, HostCommand::Execute { .. }));
+        ready.retain(|command| !matches!(command, HostCommand::Execute { .. }));
         ready.extend(self.jobs().into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
         ready.extend(self.cached_runs.keys().map(|slot| HostCommand::Drop { slot: *slot }));
         *self = RunCache { ready, last_slot: self.last_slot, ..RunCache::default() };
@@ -204,13 +205,13 @@ impl RunCache {
 
     pub fn tick(&mut self, now: Time) {
         while let Some(&(_, slot)) = self.timers.first().filter(|(due, _)| *due <= now) {
-            // One that is about to leave may now have something to do.
+            // The timer may give the run work, so its saved wake time is stale.
             self.cached_runs.get_mut(&slot).into_iter().for_each(|cached| cached.wake = None);
             self.with_run(slot, now, |run| run.tick(now));
         }
     }
 
-    /// What has to be stored, and the orders that wait for that.
+    /// Takes the changes to store, and the host commands that wait for them.
     pub fn take(&mut self) -> (Vec<Change>, Vec<HostCommand>) {
         (self.urgent, self.taken) = (false, self.taken + 1);
         let mut changes = Vec::with_capacity(self.dirty.len());
@@ -230,11 +231,11 @@ impl RunCache {
         (changes, std::mem::take(&mut self.gated))
     }
 
-    /// Passes on the orders whose commit is stored.
-    pub fn release(&mut self, mut orders: Vec<HostCommand>) {
+    /// Hands the host the commands whose commit has been stored.
+    pub fn release(&mut self, mut commands: Vec<HostCommand>) {
         let has_code = |slot: &Slot| self.cached_runs.get(slot).is_some_and(|cached| cached.run.has_code());
-        orders.retain(|order| if let HostCommand::Start { slot, .. } = order { has_code(slot) } else { true });
+        commands.retain(|command| if let HostCommand::Start { slot, .. } = command { has_code(slot) } else { true });
         self.stored = self.taken;
-        self.ready.append(&mut orders);
+        self.ready.append(&mut commands);
     }
 }

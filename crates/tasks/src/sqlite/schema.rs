@@ -10,7 +10,7 @@ use crate::{Error, State};
 
 pub(super) const FILE_NAME: &str = "tasks.db";
 
-/// Each brings the file from the format before it to its own. A released one is never edited.
+/// Each migration upgrades the file by one format. Never edit a released one.
 const MIGRATIONS: &[&str] = &["
     CREATE TABLE runs (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, task TEXT NOT NULL, digest TEXT NOT NULL, parent TEXT,
@@ -60,7 +60,7 @@ impl Store {
         Database::open(Some(data_dir), FILE_NAME, schema).map(Store).map_err(|error| Error::Store(error.message))
     }
 
-    /// Its errors name the file.
+    /// Runs `work` on the connection, and adds the file's name to its errors.
     pub fn with<T>(&self, work: impl FnOnce(&mut rusqlite::Connection) -> Result<T, Error>) -> Result<T, Error> {
         self.0.with(work).map_err(|error| Error::Store(error.message))?.map_err(|error| match error {
             Error::Store(cause) => Error::Store(format!("{}: {cause}", self.0.name())),

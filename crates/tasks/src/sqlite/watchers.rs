@@ -1,4 +1,4 @@
-//! Those who wait for a run, or for any transition. They go by what is stored, whichever process stored it.
+//! Callers that wait for a run, or for any transition. They see what is stored, whichever process stored it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -34,7 +34,7 @@ impl WatchRequest {
 pub(super) struct Watchers {
     pub position: i64,
     runs: HashMap<Name, Vec<(Until, Reply<Ended>)>>,
-    /// Runs that seem to need a person but have mail. Reading it need not lead to a transition.
+    /// Runs that seem to need a person but have unread mail. They are polled, since the mail may cause no transition.
     with_mail: HashSet<Name>,
     followers: Vec<(i64, Reply<Page>)>,
 }
@@ -61,8 +61,8 @@ fn transitions(store: &Connection, after: i64, last: i64) -> Result<Page, Error>
 }
 
 impl Watchers {
-    pub fn add(&mut self, store: &Connection, wish: WatchRequest) {
-        match wish {
+    pub fn add(&mut self, store: &Connection, request: WatchRequest) {
+        match request {
             WatchRequest::Run(id, until, reply) => {
                 self.runs.entry(id.clone()).or_default().push((until, reply));
                 self.answer(store, &id);
@@ -73,10 +73,10 @@ impl Watchers {
 
     fn answer(&mut self, store: &Connection, id: &Name) {
         let Some(mut waiting) = self.runs.remove(id) else { return };
-        // Mail comes first, since another process may store what it leads to in between.
+        // Check the mail before the state, since another process may apply the mail between the two reads.
         let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal::has_mail(store, id);
         let found = journal::get(store, id).and_then(|row| match &row.view.error {
-            Some(error) if row.is_set_aside() => Err(Error::Damaged(error.clone())),
+            Some(error) if row.is_marked_damaged() => Err(Error::Damaged(error.clone())),
             _ => journal::ended(store, row),
         });
         let may_be_answered = has_mail && found.as_ref().is_ok_and(|(view, _)| view.state == State::NeedsPerson);
@@ -93,7 +93,7 @@ impl Watchers {
         }
     }
 
-    /// Answers all whom the entries since the last time concern.
+    /// Replies to the watchers that are affected by the entries stored since the last call.
     pub fn catch_up(&mut self, store: &Connection) -> Result<(), Error> {
         let last = last_position(store)?;
         while self.position < last && !self.runs.is_empty() {
@@ -123,7 +123,7 @@ impl Watchers {
         self.followers.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
     }
 
-    /// Forgets those who have stopped waiting.
+    /// Drops watchers that have stopped waiting.
     pub fn sweep(&mut self) {
         self.followers.retain(|(_, reply)| !reply.is_closed());
         self.runs.retain(|_, waiting| {

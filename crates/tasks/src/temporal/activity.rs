@@ -1,4 +1,4 @@
-//! The one activity: an attempt at a step, or an errand that a commit has left to do.
+//! The body of every regular activity: an attempt at a step, or an errand that follows from a commit.
 
 use std::future::pending;
 use std::pin::pin;
@@ -10,25 +10,25 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::TemporalWorker;
-use super::blob_store::{AT_ONCE, BlobStore, PAGE};
+use super::blob_store::{MAX_CONCURRENT_REQUESTS, BlobStore, PAGE_BYTES};
 use super::messages::{ActivityInput, ActivityWork, BlobRef, text};
-use crate::host::UNWINDING;
+use crate::host::INTERRUPT_TIMEOUT;
 use crate::{AttemptOutcome, AttemptReport, Error, HostCommand, Item, Job, Name, RunMessage};
 
-const BETWEEN_TRIES: Duration = Duration::from_secs(1);
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// How the activity fails.
 #[derive(Debug, Serialize)]
 pub struct Failure {
     pub kind: &'static str,
     pub message: String,
-    /// Trying again cannot cure it.
+    /// Temporal must not retry it.
     pub is_final: bool,
-    /// For the workflow.
+    /// The attempt's report, for the workflow.
     pub details: Option<String>,
 }
 
-/// What Temporal says of an activity that it gives to this worker.
+/// Temporal's metadata for an activity that it delivers to this worker.
 pub struct Delivery {
     pub task_token: Vec<u8>,
     /// It has heartbeat details, so an earlier worker may have begun it.
@@ -42,7 +42,8 @@ impl From<Error> for Failure {
 }
 
 impl TemporalWorker {
-    /// The adapter sends heartbeats with details meanwhile, and has `cancelled` end if Temporal cancels the activity.
+    /// Runs an activity. The adapter must send heartbeats with details meanwhile, and complete `cancelled` if Temporal
+    /// cancels the activity.
     pub async fn perform(
         &self,
         payload: &str,
@@ -79,9 +80,9 @@ impl TemporalWorker {
         };
         let report = AttemptReport { closing: !delivery.was_claimed && self.closing.borrow().is_some(), ..report };
         let packed = text(&loop {
-            // The result of a step is not given up while the activity is alive.
-            match blobs.pack(&report, PAGE).await {
-                Err(Error::Store(_)) if self.closing.borrow().is_none() => sleep(BETWEEN_TRIES).await,
+            // Keep trying to store a step's result for as long as the activity is alive.
+            match blobs.pack(&report, PAGE_BYTES).await {
+                Err(Error::Store(_)) if self.closing.borrow().is_none() => sleep(RETRY_DELAY).await,
                 packed => break packed?,
             }
         });
@@ -101,12 +102,12 @@ impl TemporalWorker {
         })
     }
 
-    /// Says whether the activity is still this worker's.
+    /// Claims the activity with a heartbeat. Returns whether it still belongs to this worker.
     async fn claim(&self, delivery: &Delivery) -> bool {
         loop {
-            match self.client.server.ask(self.client.port().heartbeat(delivery.task_token.clone())).await {
+            match self.client.server.request(self.client.api().heartbeat(delivery.task_token.clone())).await {
                 Ok(is_ours) => return is_ours,
-                Err(_) => sleep(BETWEEN_TRIES).await,
+                Err(_) => sleep(RETRY_DELAY).await,
             }
         }
     }
@@ -116,10 +117,10 @@ impl TemporalWorker {
         let slot = self.with_cache(|cache| {
             let slot = cache.new_slot();
             cache.attempts.insert(slot, sender);
-            cache.orders.push(HostCommand::Execute { slot, job: Box::new(Job { roams: true, ..job }) });
+            cache.commands.push(HostCommand::Execute { slot, job: Box::new(Job { roams: true, ..job }) });
             slot
         });
-        // The run's own timer would reach it only with a heartbeat's answer.
+        // Enforce the timeout here, since the run's cancellation would arrive only with the next heartbeat.
         let time_up = async {
             if let Some(limit) = limit { sleep(Duration::from_secs_f64(limit)).await } else { pending().await }
         };
@@ -130,7 +131,7 @@ impl TemporalWorker {
             () = time_up => {}
         }
         drop(interrupt);
-        timeout(UNWINDING, report)
+        timeout(INTERRUPT_TIMEOUT, report)
             .await
             .ok()
             .and_then(Result::ok)
@@ -139,15 +140,15 @@ impl TemporalWorker {
 
     async fn run_errand(&self, run: &Name, work: ActivityWork, blobs: &mut BlobStore) -> Result<(), Error> {
         match (work, &self.settings.announce) {
-            (ActivityWork::Letters(letters), _) => {
+            (ActivityWork::Letters(messages), _) => {
                 let (starts, rest): (Vec<_>, Vec<_>) = blobs
-                    .unpack::<Vec<RunMessage>>(&letters)
+                    .unpack::<Vec<RunMessage>>(&messages)
                     .await?
                     .into_iter()
-                    .partition(|letter| matches!(letter, RunMessage::Start { .. }));
-                for letters in [starts, rest] {
-                    let sendings: Vec<_> = letters.into_iter().map(|letter| self.client.send(letter)).collect();
-                    stream::iter(sendings).buffered(AT_ONCE).try_collect::<()>().await?;
+                    .partition(|message| matches!(message, RunMessage::Start { .. }));
+                for messages in [starts, rest] {
+                    let sendings: Vec<_> = messages.into_iter().map(|message| self.client.send(message)).collect();
+                    stream::iter(sendings).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<()>().await?;
                 }
             }
             (ActivityWork::Announce(items), Some(announce)) => {
@@ -168,7 +169,7 @@ impl TemporalWorker {
     }
 }
 
-/// Stops an attempt that is still going on, however its activity has ended.
+/// When dropped, interrupts the attempt if it is still running, however its activity has ended.
 struct Interrupt<'a> {
     worker: &'a TemporalWorker,
     slot: crate::Slot,
@@ -179,16 +180,16 @@ impl Drop for Interrupt<'_> {
     fn drop(&mut self) {
         let (slot, entry) = (self.slot, self.entry);
         self.worker.with_cache(|cache| {
-            cache.orders.extend(cache.attempts.contains_key(&slot).then_some(HostCommand::Interrupt { slot, entry }))
+            cache.commands.extend(cache.attempts.contains_key(&slot).then_some(HostCommand::Interrupt { slot, entry }))
         });
     }
 }
 
-/// To fail here would put a step in doubt that has not begun.
+/// Loads a job. Store errors are retried, since failing would put a step in doubt that has not started.
 async fn fetch(job: &BlobRef, input: &BlobRef, blobs: &mut BlobStore) -> Result<Job, Error> {
     loop {
         match async { Ok(Job { input: blobs.unpack(input).await?, ..blobs.unpack(job).await? }) }.await {
-            Err(Error::Store(_)) => sleep(BETWEEN_TRIES).await,
+            Err(Error::Store(_)) => sleep(RETRY_DELAY).await,
             fetched => return fetched,
         }
     }

@@ -1,4 +1,4 @@
-//! The calls to Temporal that an SDK makes for us. Every payload is JSON, and goes as it is.
+//! The Temporal calls that an adapter implements with its SDK. Every payload is JSON, and is passed unchanged.
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
@@ -11,9 +11,9 @@ pub struct StartWorkflow {
     pub input: String,
     pub memo: Option<String>,
     pub summary: String,
-    /// An earlier workflow with this id may have failed or been terminated. Otherwise there must have been none.
+    /// Allows reusing the id of a failed or terminated workflow. Otherwise the id must be new.
     pub replaces: bool,
-    /// Seconds before its first task.
+    /// The delay before the first workflow task, in seconds.
     pub delay: Option<u64>,
 }
 
@@ -32,7 +32,7 @@ pub struct Execution {
     pub id: String,
     pub status: Status,
     pub memo: Option<String>,
-    /// It has a workflow task or an activity that no worker has begun. Only `describe` tells.
+    /// A workflow task or an activity is waiting for a worker. Only `describe` sets this.
     #[serde(default)]
     pub waiting_for_worker: bool,
 }
@@ -47,7 +47,8 @@ pub enum Record {
     Marker(String),
 }
 
-/// Ids name the latest execution. `false` and `None` say that there is no such workflow, or for `launch` that there is.
+/// An id names the workflow's latest execution. `false` and `None` mean that there is no such workflow, except that
+/// `launch` returns `false` if there already is one.
 #[async_trait]
 pub trait TemporalApi: Send + Sync {
     async fn launch(&self, launch: StartWorkflow) -> Result<bool, String>;
@@ -58,16 +59,16 @@ pub trait TemporalApi: Send + Sync {
 
     async fn describe(&self, id: &str) -> Result<Option<Execution>, String>;
 
-    /// With `whole` unset, only its input is needed.
+    /// The workflow's history. Unless `whole` is set, only its input is needed.
     async fn history(&self, id: &str, whole: bool) -> Result<Option<Vec<Record>>, String>;
 
-    /// Waits up to `seconds` for it to close, and gives its result if it has completed.
+    /// Waits up to `seconds` for the workflow to close, and returns its result if it has completed.
     async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String>;
 
-    /// Records a heartbeat that has details, and waits for the answer. `false` says that the activity is no longer ours.
+    /// Records a heartbeat with details and awaits the reply. `false` means that the activity is no longer ours.
     async fn heartbeat(&self, task_token: Vec<u8>) -> Result<bool, String>;
 
-    /// Lets any worker have its next workflow task, not only the one that had the last.
+    /// Lets any worker take the next workflow task, not only the one that took the last.
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String>;
 
     /// When each worker last polled for workflow tasks, in seconds since the Unix epoch.

@@ -1,7 +1,8 @@
-//! Keeps large values out of a run's history, and in Temporal all the same.
+//! Stores large values in Temporal, but outside the run's history.
 //!
-//! A value is cut into pages. Each is the input of a workflow that never begins, and so stays until its run ends it.
-//! Pages go by their content, so a conversation that grows by appending stores each of its parts once.
+//! A value is split into pages. Each page is the input of a workflow whose start is delayed by a century, so it is kept
+//! until its run terminates it. Pages are addressed by content, so a conversation that grows by appending stores each
+//! part once.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,28 +18,28 @@ use super::{Record, StartWorkflow, TemporalApi};
 use crate::chain::sha256;
 use crate::{Command, Error, Name};
 
-pub(super) const PAGE: usize = 128 << 10;
-pub(super) const AT_ONCE: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(15);
-const CENTURY: u64 = 100 * 365 * 86_400;
+pub(super) const PAGE_BYTES: usize = 128 << 10;
+pub(super) const MAX_CONCURRENT_REQUESTS: usize = 8;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const CENTURY_SECS: u64 = 100 * 365 * 86_400;
 
-/// A port whose calls end in time, and whose errors say where they come from.
+/// A [`TemporalApi`] whose calls have a timeout, and whose errors name the server.
 #[derive(Clone)]
 pub(super) struct Server {
-    pub port: Arc<dyn TemporalApi>,
+    pub api: Arc<dyn TemporalApi>,
     pub address: Name,
 }
 
 impl Server {
-    pub async fn within<T>(&self, extra: f64, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
-        let answer = tokio::time::timeout(PATIENCE + Duration::from_secs_f64(extra), call).await;
+    pub async fn with_timeout<T>(&self, extra: f64, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
+        let answer = tokio::time::timeout(REQUEST_TIMEOUT + Duration::from_secs_f64(extra), call).await;
         answer
             .unwrap_or(Err("no answer in time".into()))
             .map_err(|cause| Error::Store(format!("Temporal at {}: {cause}", self.address)))
     }
 
-    pub async fn ask<T>(&self, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
-        self.within(0.0, call).await
+    pub async fn request<T>(&self, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
+        self.with_timeout(0.0, call).await
     }
 
     pub fn blobs(&self, run: &Name) -> BlobStore {
@@ -51,7 +52,7 @@ pub(super) struct BlobStore {
     server: Server,
     run: Name,
     pub known: BTreeSet<String>,
-    /// Those that have become known since this was last taken.
+    /// The pages added to `known` since this was last taken.
     pub fresh: Vec<String>,
 }
 
@@ -64,7 +65,7 @@ impl BlobStore {
         self.fresh.extend(pages.iter().filter(|page| self.known.insert((*page).clone())).cloned());
     }
 
-    /// At most `inline` bytes of it stay in the message.
+    /// Serializes `value`. At most `inline` bytes stay in the message, and the rest is stored in pages.
     pub async fn pack(&mut self, value: &(impl Serialize + Sync), inline: usize) -> Result<BlobRef, Error> {
         let json = text(value);
         if json.len() <= inline {
@@ -72,7 +73,7 @@ impl BlobStore {
         }
         let (mut rest, mut pages, mut launches) = (json.as_str(), Vec::new(), Vec::new());
         while rest.len() > inline {
-            let (part, after) = rest.split_at(rest.floor_char_boundary(PAGE));
+            let (part, after) = rest.split_at(rest.floor_char_boundary(PAGE_BYTES));
             let page = format!("{:.32}", sha256(&[part]));
             launches.extend((!self.known.contains(&page)).then(|| StartWorkflow {
                 id: self.id(&page),
@@ -82,20 +83,20 @@ impl BlobStore {
                 memo: None,
                 summary: "Part of a large value".into(),
                 replaces: true,
-                delay: Some(CENTURY),
+                delay: Some(CENTURY_SECS),
             }));
             pages.push(page);
             rest = after;
         }
         let server = &self.server;
-        let launches: Vec<_> = launches.into_iter().map(|launch| server.ask(server.port.launch(launch))).collect();
-        stream::iter(launches).buffered(AT_ONCE).try_collect::<Vec<_>>().await?;
+        let launches: Vec<_> = launches.into_iter().map(|launch| server.request(server.api.launch(launch))).collect();
+        stream::iter(launches).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await?;
         self.learn(&pages);
         Ok(BlobRef::Paged { pages, tail: rest.into() })
     }
 
     async fn read_page(&self, page: &str) -> Result<String, Error> {
-        let records = self.server.ask(self.server.port.history(&self.id(page), false)).await?;
+        let records = self.server.request(self.server.api.history(&self.id(page), false)).await?;
         let part = match records.as_deref() {
             Some([Record::Input(input), ..]) => serde_json::from_str::<String>(input).ok(),
             _ => None,
@@ -111,12 +112,12 @@ impl BlobStore {
             BlobRef::Paged { pages, tail } => (pages, tail),
         };
         let reads: Vec<_> = pages.iter().map(|page| self.read_page(page)).collect();
-        let json: String = stream::iter(reads).buffered(AT_ONCE).try_collect().await?;
+        let json: String = stream::iter(reads).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await?;
         self.learn(pages);
         Ok(serde_json::from_str(&(json + tail))?)
     }
 
-    /// Anyone can send a signal, and one that holds no command must not stop the run.
+    /// Decodes a signal's command. Anyone can send a signal, so an invalid one is ignored and does not stop the run.
     pub async fn command(&mut self, mail: &Mail) -> Result<Option<Command>, Error> {
         let Some(packed) = &mail.command else { return Ok(None) };
         match self.unpack(packed).await {
@@ -125,10 +126,10 @@ impl BlobStore {
         }
     }
 
-    /// From then on they are kept for as long as their run's history is.
+    /// Terminates the pages' workflows. They are then retained for as long as the run's history is.
     pub async fn release(&self, pages: &[String]) -> Result<(), Error> {
         let (server, ids): (_, Vec<_>) = (&self.server, pages.iter().map(|page| self.id(page)).collect());
-        let endings: Vec<_> = ids.iter().map(|id| server.ask(server.port.terminate(id))).collect();
-        stream::iter(endings).buffered(AT_ONCE).try_collect::<Vec<_>>().await.map(drop)
+        let endings: Vec<_> = ids.iter().map(|id| server.request(server.api.terminate(id))).collect();
+        stream::iter(endings).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await.map(drop)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tidegate_policy::Time;
 
-use super::blob_store::{PAGE, Server};
+use super::blob_store::{PAGE_BYTES, Server};
 use super::messages::{FORMAT, InitialState, JournalSegment, Mail, Memo, WorkflowInput, summary, text};
 use super::{Execution, Record, StartWorkflow, Status, TemporalApi, WORKFLOW, task_queue};
 use crate::{Ended, Error, Item, Name, Run, RunDetail, RunView, Start, State, Until};
@@ -18,7 +18,7 @@ pub struct TemporalClient {
 
 /// A run's history.
 pub(super) struct RunHistory {
-    pub opening: WorkflowInput,
+    pub workflow_input: WorkflowInput,
     pub journal: JournalSegment,
     pub unread: Vec<Mail>,
 }
@@ -36,53 +36,53 @@ impl Execution {
 }
 
 impl RunView {
-    /// A memo says nothing of the mail that its run has not read.
-    pub(super) fn updated_by(self, foreseen: &Run) -> RunView {
-        RunView { state: foreseen.state(), error: foreseen.error(), ..self }
+    /// Takes the state and error from `projected`, since a memo does not reflect unread mail.
+    pub(super) fn updated_by(self, projected: &Run) -> RunView {
+        RunView { state: projected.state(), error: projected.error(), ..self }
     }
 }
 
 impl TemporalClient {
-    /// `address` is for messages.
-    pub fn new(port: Arc<dyn TemporalApi>, address: &str, clock: fn() -> Time) -> TemporalClient {
-        TemporalClient { server: Server { port, address: address.into() }, clock }
+    /// `address` is used only in messages.
+    pub fn new(api: Arc<dyn TemporalApi>, address: &str, clock: fn() -> Time) -> TemporalClient {
+        TemporalClient { server: Server { api, address: address.into() }, clock }
     }
 
-    pub(super) fn port(&self) -> &dyn TemporalApi {
-        &*self.server.port
+    pub(super) fn api(&self) -> &dyn TemporalApi {
+        &*self.server.api
     }
 
-    pub(super) async fn launch(&self, id: &Name, opening: &WorkflowInput, replaces: bool) -> Result<bool, Error> {
-        let task = &opening.origin.task;
-        let run = RunView::new(id, &opening.origin, opening.created_at);
+    pub(super) async fn launch(&self, id: &Name, workflow_input: &WorkflowInput, replaces: bool) -> Result<bool, Error> {
+        let task = &workflow_input.origin.task;
+        let run = RunView::new(id, &workflow_input.origin, workflow_input.created_at);
         let launch = StartWorkflow {
             id: id.to_string(),
             workflow: WORKFLOW,
             task_queue: task_queue(task),
-            input: text(opening),
+            input: text(workflow_input),
             memo: Some(text(&Memo { run, parked: false })),
             summary: summary(task).into(),
             replaces,
             delay: None,
         };
-        self.server.ask(self.port().launch(launch)).await
+        self.server.request(self.api().launch(launch)).await
     }
 
     async fn records(&self, id: &Name, whole: bool) -> Result<(WorkflowInput, Vec<Record>), Error> {
         let records =
-            self.server.ask(self.port().history(id, whole)).await?.ok_or_else(|| Error::NoSuchRun(id.clone()))?;
+            self.server.request(self.api().history(id, whole)).await?.ok_or_else(|| Error::NoSuchRun(id.clone()))?;
         let input = if let Some(Record::Input(input)) = records.first() { input } else { "" };
         Ok((WorkflowInput::read(input)?, records))
     }
 
-    /// Ends once the run is stored. Says whether it is new.
+    /// Creates a run, and returns once it is stored. Returns whether it is new.
     pub async fn start(&self, start: Start) -> Result<bool, Error> {
         // Pages that are stored again for a run that has ended would never be released.
-        let is_large = start.input.as_str().len() > PAGE;
-        if !is_large || self.server.ask(self.port().describe(&start.id)).await?.is_none() {
-            let past = InitialState::Input(self.server.blobs(&start.id).pack(&start.input, PAGE).await?);
+        let is_large = start.input.as_str().len() > PAGE_BYTES;
+        if !is_large || self.server.request(self.api().describe(&start.id)).await?.is_none() {
+            let past = InitialState::Input(self.server.blobs(&start.id).pack(&start.input, PAGE_BYTES).await?);
             let (origin, digest, created_at) = (start.origin.clone(), start.input.digest(), (self.clock)());
-            let opening = WorkflowInput {
+            let workflow_input = WorkflowInput {
                 format: FORMAT,
                 origin,
                 digest,
@@ -92,16 +92,16 @@ impl TemporalClient {
                 errands: vec![],
                 token: None,
             };
-            if self.launch(&start.id, &opening, false).await? {
+            if self.launch(&start.id, &workflow_input, false).await? {
                 return Ok(true);
             }
         }
         let (found, _) = self.records(&start.id, false).await?;
-        start.check_is(&RunView::new(&start.id, &found.origin, found.created_at), &found.digest).map(|()| false)
+        start.check_matches(&RunView::new(&start.id, &found.origin, found.created_at), &found.digest).map(|()| false)
     }
 
     pub(super) async fn describe(&self, id: &Name) -> Result<(Status, RunView), Error> {
-        let execution = self.server.ask(self.port().describe(id)).await?;
+        let execution = self.server.request(self.api().describe(id)).await?;
         execution
             .and_then(|execution| Some((execution.status, execution.memo()?.run)))
             .ok_or_else(|| Error::NoSuchRun(id.clone()))
@@ -113,14 +113,14 @@ impl TemporalClient {
             let (status, view) = self.describe(id).await?;
             let has_result = view.state == State::Completed;
             let is_answered = (until, view.state) == (Until::Halted, State::NeedsPerson)
-                && self.foresee(id, &self.read(id).await?).await?.0.state() != State::NeedsPerson;
+                && self.project(id, &self.read(id).await?).await?.0.state() != State::NeedsPerson;
             let result_is_due = has_result && matches!(status, Status::Running | Status::Completed);
             if until.is_met_by(view.state) && !is_answered && !result_is_due {
                 return Ok((view, None));
             }
-            // Temporal has no wait for a memo to change, but one for the end.
+            // Temporal can long-poll for the workflow's end but not for a memo change, so other states are polled.
             pause = if until == Until::Ended || has_result { 20.0 } else { (pause * 1.5).min(5.0) };
-            if let Some(result) = self.server.within(pause, self.port().result(id, pause)).await? {
+            if let Some(result) = self.server.with_timeout(pause, self.api().result(id, pause)).await? {
                 let view = if has_result { view } else { self.describe(id).await?.1 };
                 return Ok((view, Some(self.server.blobs(id).unpack(&serde_json::from_str(&result)?).await?)));
             }
@@ -128,8 +128,8 @@ impl TemporalClient {
     }
 
     pub(super) async fn read(&self, id: &Name) -> Result<RunHistory, Error> {
-        let (opening, records) = self.records(id, true).await?;
-        let (mut unread, mut turns) = (opening.mail.clone(), Vec::new());
+        let (workflow_input, records) = self.records(id, true).await?;
+        let (mut unread, mut turns) = (workflow_input.mail.clone(), Vec::new());
         for record in records {
             match record {
                 Record::Signal(signal) => unread.extend(serde_json::from_str(&signal)),
@@ -137,16 +137,16 @@ impl TemporalClient {
                 Record::Input(_) => {}
             }
         }
-        let journal = JournalSegment::of_history(&opening, &turns, &mut self.server.blobs(id)).await?;
+        let journal = JournalSegment::from_history(&workflow_input, &turns, &mut self.server.blobs(id)).await?;
         let read: HashSet<u64> = journal.read.iter().map(|(id, _)| *id).collect();
         unread.retain(|mail| !read.contains(&mail.id));
-        Ok(RunHistory { opening, journal, unread })
+        Ok(RunHistory { workflow_input, journal, unread })
     }
 
     /// The run and its items as they will be once a worker has read its mail.
-    pub(super) async fn foresee(&self, id: &Name, read: &RunHistory) -> Result<(Run, Vec<Item>), Error> {
+    pub(super) async fn project(&self, id: &Name, read: &RunHistory) -> Result<(Run, Vec<Item>), Error> {
         let mut blobs = self.server.blobs(id);
-        let (mut run, _) = read.journal.run(id, &read.opening, &mut blobs).await?;
+        let (mut run, _) = read.journal.run(id, &read.workflow_input, &mut blobs).await?;
         for mail in &read.unread {
             blobs.command(mail).await?.and_then(|command| run.deliver(command, (self.clock)()));
         }
@@ -158,7 +158,7 @@ impl TemporalClient {
 
     pub async fn show(&self, id: &Name) -> Result<RunDetail, Error> {
         let (status, listed) = self.describe(id).await?;
-        let (run, items) = self.foresee(id, &self.read(id).await?).await?;
+        let (run, items) = self.project(id, &self.read(id).await?).await?;
         Ok(match status {
             Status::Other => RunDetail::new(listed, Some(&run), Vec::new()),
             _ => RunDetail::new(listed.updated_by(&run), Some(&run), items),

@@ -1,4 +1,4 @@
-//! Sends runs their mail: people's commands, and what parents and children tell each other.
+//! Sends commands to runs as signals: those of people, and the messages between parents and children.
 
 use std::time::Duration;
 
@@ -7,36 +7,37 @@ use tokio::time::{Instant, sleep};
 use super::client::RunHistory;
 use super::messages::{InitialState, JournalSegment, Mail, WorkflowInput, text};
 use super::{Status, TemporalClient};
-use crate::command::DELIVERY;
+use crate::command::DELIVERY_TIMEOUT;
 use crate::{Command, Error, Name, Outcome, Receipt, RunMessage, RunView, Signature, Start, Until};
 
-/// Thousands of children may report into one history.
-const INLINE_MAIL: usize = 2 << 10;
+/// Kept small, because thousands of children may report into one history.
+const INLINE_MAIL_BYTES: usize = 2 << 10;
 
 impl TemporalClient {
     pub(super) async fn mail(&self, id: &Name, command: Option<&Command>) -> Result<Mail, Error> {
         let command = match command {
-            Some(command) => Some(self.server.blobs(id).pack(command, INLINE_MAIL).await?),
+            Some(command) => Some(self.server.blobs(id).pack(command, INLINE_MAIL_BYTES).await?),
             None => None,
         };
         Ok(Mail { id: fastrand::u64(1..), command })
     }
 
     pub(super) async fn signal(&self, id: &Name, mail: &Mail) -> Result<bool, Error> {
-        self.server.ask(self.port().signal(id, text(mail))).await
+        self.server.request(self.api().signal(id, text(mail))).await
     }
 
-    /// Refuses a command that the run cannot take. Otherwise it applies once, when a worker reads it.
+    /// Sends a command, or fails if the run's state does not allow it. It is applied once, when a worker reads it.
     pub async fn command(&self, id: &Name, mut command: Command) -> Result<Receipt, Error> {
         if let (Status::Other, view) = self.describe(id).await? {
             return Err(Error::Conflict(format!("the run {id:?} has ended: {}", view.error.unwrap_or_default())));
         }
         let read = self.read(id).await?;
-        let (mut run, items) = self.foresee(id, &read).await?;
+        let (mut run, items) = self.project(id, &read).await?;
         let (had_ended, early_before) = (run.state().is_final(), run.early_answers());
         run.command(command.clone(), (self.clock)())?;
         let early = run.early_answers() > early_before;
-        // Another answer may get there first, and this one must not then hit the step's next item.
+        // Pin the answer to the current item. If another answer arrives first, this one must not apply to the step's
+        // next item.
         if let (Command::Answer(answer), false) = (&mut command, early) {
             let item = items.iter().find(|item| answer.step.as_ref().is_none_or(|step| *step == item.step));
             answer.entry = answer.entry.or(item.map(|item| item.entry));
@@ -47,40 +48,40 @@ impl TemporalClient {
         if !is_stored {
             return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
         }
-        let (deadline, mut pause, mut is_read) = (Instant::now() + DELIVERY, Duration::from_millis(25), false);
+        let (deadline, mut pause, mut is_read) = (Instant::now() + DELIVERY_TIMEOUT, Duration::from_millis(25), false);
         while Instant::now() < deadline {
             sleep(pause).await;
-            // It is stored, so an error now must not look like a refusal.
+            // The command is stored, so an error here must not look like a refusal.
             let Ok(read) = self.read(id).await else { break };
             if let Some((_, Some(refusal))) = read.journal.read.iter().find(|(read, _)| *read == mail.id) {
                 return Err(Error::Conflict(refusal.clone()));
             }
             if read.unread.iter().all(|unread| unread.id != mail.id) {
-                run = self.foresee(id, &read).await.map_or(run, |(run, _)| run);
+                run = self.project(id, &read).await.map_or(run, |(run, _)| run);
                 is_read = true;
                 break;
             }
-            pause = (pause * 2).min(DELIVERY / 4);
+            pause = (pause * 2).min(DELIVERY_TIMEOUT / 4);
         }
         run.commit();
         Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_read })
     }
 
-    /// Its pages have been released, so the whole journal is stored anew.
+    /// Restarts an ended run in a new execution. Its pages have been released, so the whole journal is stored again.
     async fn reopen(
         &self,
         id: &Name,
-        RunHistory { opening, journal, .. }: RunHistory,
+        RunHistory { workflow_input, journal, .. }: RunHistory,
         mail: Mail,
     ) -> Result<bool, Error> {
-        let deadline = Instant::now() + 5 * DELIVERY;
+        let deadline = Instant::now() + 5 * DELIVERY_TIMEOUT;
         while self.describe(id).await?.0 == Status::Running
             && self.read(id).await?.journal.lines.len() == journal.lines.len()
         {
             if Instant::now() > deadline {
                 return Err(Error::Store(format!("the run {id:?} is still ending, for which it needs a worker")));
             }
-            self.server.within(1.0, self.port().result(id, 1.0)).await?;
+            self.server.with_timeout(1.0, self.api().result(id, 1.0)).await?;
         }
         let length = journal.lines.len();
         let past = InitialState::Journal(
@@ -90,15 +91,15 @@ impl TemporalClient {
         if self.read(id).await?.journal.lines.len() != length {
             return Ok(false);
         }
-        self.launch(id, &WorkflowInput { past, mail: vec![mail], errands: vec![], token: None, ..opening }, true).await
+        self.launch(id, &WorkflowInput { past, mail: vec![mail], errands: vec![], token: None, ..workflow_input }, true).await
     }
 
     async fn tell(&self, id: &Name, command: &Command) -> Result<bool, Error> {
         self.signal(id, &self.mail(id, Some(command)).await?).await
     }
 
-    /// A child that has been terminated never reports its own end. One that has not arrived yet is an error, which has
-    /// this tried again.
+    /// Cancels a child. A terminated child never reports its own end, so this reports it to the parent. A child that
+    /// does not exist yet is an error, so that the activity is retried.
     async fn recall(&self, id: &Name, command: &Command) -> Result<(), Error> {
         if !self.tell(id, command).await?
             && let (Status::Other, RunView { parent: Some(parent), error, .. }) = self.describe(id).await?
@@ -110,9 +111,9 @@ impl TemporalClient {
         Ok(())
     }
 
-    /// It may be sent more than once.
-    pub(super) async fn send(&self, letter: RunMessage) -> Result<(), Error> {
-        let (start, again) = match letter {
+    /// Delivers a message to another run. It may be called more than once for the same message.
+    pub(super) async fn send(&self, message: RunMessage) -> Result<(), Error> {
+        let (start, again) = match message {
             RunMessage::Tell { id, command: command @ Command::Cancel(_) } => return self.recall(&id, &command).await,
             RunMessage::Tell { id, command } => return self.tell(&id, &command).await.map(drop),
             RunMessage::Start { id, origin, input, again } => (Start { id, origin, input }, again),

@@ -1,6 +1,6 @@
-//! The code of the one workflow. It is deterministic, and knows nothing of any task.
+//! The logic of the workflow that every run uses. It is deterministic, and independent of any task's code.
 //!
-//! Histories are replayed against it, so from the same inputs it has to give the same instructions in every release.
+//! Histories are replayed against it, so every release must give the same instructions for the same inputs.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -12,11 +12,12 @@ use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, text};
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
-    /// Run the local activity with this input, and pass its result to [`turned`](WorkflowDriver::turned) before anything else.
+    /// Run the local activity with this input, and pass its result to [`turned`](WorkflowDriver::turned) before any
+    /// other call.
     Turn(String),
     Start(Activity),
     Cancel(String),
-    /// Cancel the timer, and set it to so many seconds.
+    /// Cancel the timer and, if `Some`, set it again to this many seconds.
     Timer(Option<f64>),
     Memo(String),
     ContinueAsNew(String),
@@ -28,13 +29,13 @@ pub enum Instruction {
 }
 
 pub struct WorkflowDriver {
-    opening: String,
+    workflow_input: String,
     turns: Vec<String>,
-    /// For the next turn.
-    news: TurnInput,
+    /// The events collected for the next turn.
+    next_input: TurnInput,
     is_due: bool,
     /// The input of the turn that is being taken.
-    asked: TurnInput,
+    current_input: TurnInput,
     running: BTreeMap<String, Activity>,
     timer: Option<Time>,
     instructions: VecDeque<Instruction>,
@@ -43,15 +44,15 @@ pub struct WorkflowDriver {
 }
 
 impl WorkflowDriver {
-    pub fn new(run: &str, opening: String) -> WorkflowDriver {
-        let news = TurnInput { run: run.into(), ..TurnInput::default() };
-        let (turns, asked, running, instructions) = Default::default();
+    pub fn new(run: &str, workflow_input: String) -> WorkflowDriver {
+        let next_input = TurnInput { run: run.into(), ..TurnInput::default() };
+        let (turns, current_input, running, instructions) = Default::default();
         WorkflowDriver {
-            opening,
+            workflow_input,
             turns,
-            news,
+            next_input,
             is_due: true,
-            asked,
+            current_input,
             running,
             timer: None,
             instructions,
@@ -61,13 +62,13 @@ impl WorkflowDriver {
     }
 
     pub fn signalled(&mut self, mail: String) {
-        self.news.mail.push(mail);
+        self.next_input.mail.push(mail);
         self.is_due = true;
     }
 
     /// Cancellation has been requested through Temporal itself.
     pub fn cancelled(&mut self) {
-        (self.news.cancelled, self.is_due) = (true, true);
+        (self.next_input.cancelled, self.is_due) = (true, true);
     }
 
     pub fn timer_fired(&mut self) {
@@ -77,7 +78,7 @@ impl WorkflowDriver {
     /// `report` is the activity's result, or the details of its failure.
     pub fn ended(&mut self, id: &str, report: Option<String>) {
         if self.running.remove(id).is_some_and(|activity| activity.kind == ActivityKind::Step) {
-            self.news.ended.push((id.into(), report));
+            self.next_input.ended.push((id.into(), report));
             self.is_due = true;
         }
     }
@@ -86,10 +87,10 @@ impl WorkflowDriver {
         self.running.values().any(|activity| activity.kind == kind)
     }
 
-    fn ask(&mut self, with_history: bool) -> Instruction {
-        self.asked.history = with_history.then(|| (self.opening.clone(), self.turns.clone()));
-        let input = text(&self.asked);
-        self.asked.history = None;
+    fn turn_instruction(&mut self, with_history: bool) -> Instruction {
+        self.current_input.history = with_history.then(|| (self.workflow_input.clone(), self.turns.clone()));
+        let input = text(&self.current_input);
+        self.current_input.history = None;
         Instruction::Turn(input)
     }
 
@@ -98,17 +99,17 @@ impl WorkflowDriver {
         self.instructions.push_back(Instruction::Start(activity));
     }
 
-    /// `None` says to wait for something to happen. `is_long` is Temporal's suggestion to continue as new.
+    /// The next instruction, or `None` to wait for an event. `is_long` is Temporal's suggestion to continue as new.
     pub fn next(&mut self, is_long: bool) -> Option<Instruction> {
         if let Some(instruction) = self.instructions.pop_front() {
             return Some(instruction);
         }
         if std::mem::take(&mut self.is_due) {
-            let fresh = TurnInput { run: self.news.run.clone(), ..TurnInput::default() };
+            let fresh = TurnInput { run: self.next_input.run.clone(), ..TurnInput::default() };
             let has_drained = is_long && !self.is_running(ActivityKind::Step);
             let handover = has_drained.then(|| self.running.values().cloned().collect());
-            self.asked = TurnInput { draining: is_long, handover, ..std::mem::replace(&mut self.news, fresh) };
-            return Some(self.ask(has_drained || self.asked.token.is_none()));
+            self.current_input = TurnInput { draining: is_long, handover, ..std::mem::replace(&mut self.next_input, fresh) };
+            return Some(self.turn_instruction(has_drained || self.current_input.token.is_none()));
         }
         let continues = matches!(self.end, Some(End::Continue(_)));
         if self.end.is_none() || (!continues && self.is_running(ActivityKind::Errand)) {
@@ -119,7 +120,7 @@ impl WorkflowDriver {
             return self.instructions.pop_front();
         }
         Some(match self.end.take()? {
-            End::Continue(opening) => Instruction::ContinueAsNew(opening),
+            End::Continue(workflow_input) => Instruction::ContinueAsNew(workflow_input),
             End::Complete(result) => Instruction::Complete(result),
             End::Fail { kind, message } => Instruction::Fail { kind, message },
         })
@@ -128,12 +129,12 @@ impl WorkflowDriver {
     pub fn turned(&mut self, result: String) -> Result<(), serde_json::Error> {
         let TurnOutput { leaf, token, start, cancel, wake, memo, end, release } = serde_json::from_str(&result)?;
         if leaf.is_none() {
-            let again = self.ask(true);
+            let again = self.turn_instruction(true);
             self.instructions.push_back(again);
             return Ok(());
         }
         self.turns.push(result);
-        (self.news.token, self.end, self.release) = (token, end, release);
+        (self.next_input.token, self.end, self.release) = (token, end, release);
         self.instructions.extend(memo.map(Instruction::Memo));
         start.into_iter().for_each(|activity| self.start(activity));
         self.instructions

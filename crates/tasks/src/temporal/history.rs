@@ -18,32 +18,32 @@ impl JournalSegment {
         }
     }
 
-    /// What one execution's turns have recorded.
-    pub async fn of_turns(turns: &[String], blobs: &mut BlobStore) -> Result<JournalSegment, Error> {
+    /// The segment that one execution's turns have recorded.
+    pub async fn from_turns(turns: &[String], blobs: &mut BlobStore) -> Result<JournalSegment, Error> {
         let mut all = JournalSegment::default();
         for turn in turns {
-            if let Some(leaf) = serde_json::from_str::<TurnOutput>(turn)?.leaf {
-                all.extend(blobs.unpack(&leaf).await?);
+            if let Some(segment) = serde_json::from_str::<TurnOutput>(turn)?.leaf {
+                all.extend(blobs.unpack(&segment).await?);
             }
         }
         Ok(all)
     }
 
     /// The whole journal.
-    pub async fn of_history(
-        opening: &WorkflowInput,
+    pub async fn from_history(
+        workflow_input: &WorkflowInput,
         turns: &[String],
         blobs: &mut BlobStore,
     ) -> Result<JournalSegment, Error> {
-        let mut leaves = vec![JournalSegment::of_turns(turns, blobs).await?];
-        let mut earlier = opening.journal();
+        let mut segments = vec![JournalSegment::from_turns(turns, blobs).await?];
+        let mut earlier = workflow_input.journal();
         while let Some(packed) = earlier {
-            let mut leaf: JournalSegment = blobs.unpack(&packed).await?;
-            earlier = leaf.earlier.take();
-            leaves.push(leaf);
+            let mut segment: JournalSegment = blobs.unpack(&packed).await?;
+            earlier = segment.earlier.take();
+            segments.push(segment);
         }
         let mut all = JournalSegment::default();
-        leaves.into_iter().rev().for_each(|leaf| all.extend(leaf));
+        segments.into_iter().rev().for_each(|segment| all.extend(segment));
         blobs.known.extend(all.pages.iter().cloned());
         Ok(all)
     }
@@ -52,13 +52,13 @@ impl JournalSegment {
         Ok(self.values.get(sha256).map(|value| value.as_str().into()))
     }
 
-    /// A run that has had no turn is created.
-    pub async fn run(&self, id: &Name, opening: &WorkflowInput, blobs: &mut BlobStore) -> Result<(Run, Head), Error> {
+    /// Loads the run from this journal, or creates it if it has had no turn yet.
+    pub async fn run(&self, id: &Name, workflow_input: &WorkflowInput, blobs: &mut BlobStore) -> Result<(Run, Head), Error> {
         let mut head = Head::default();
-        if let (InitialState::Input(input), []) = (&opening.past, &self.lines[..]) {
+        if let (InitialState::Input(input), []) = (&workflow_input.past, &self.lines[..]) {
             let input = blobs.unpack(input).await?;
             return Ok((
-                Run::create(id.clone(), opening.origin.clone(), input, fastrand::u64(..), opening.created_at),
+                Run::create(id.clone(), workflow_input.origin.clone(), input, fastrand::u64(..), workflow_input.created_at),
                 head,
             ));
         }

@@ -1,15 +1,15 @@
-//! Goes through many runs: listings, the inbox and the audit trail.
+//! Queries across runs: listings, the inbox and the audit trail.
 
 use std::collections::HashSet;
 use std::io::Write;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::blob_store::AT_ONCE;
+use super::blob_store::MAX_CONCURRENT_REQUESTS;
 use super::messages::Memo;
 use super::{Status, TemporalClient, WORKFLOW};
 use crate::chain::Head;
-use crate::view::PAGE_OF_RUNS;
+use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{AuditReport, Error, Filter, Inbox, ItemFilter, Name, Reason, RunView, State, audit};
 
 impl TemporalClient {
@@ -17,7 +17,7 @@ impl TemporalClient {
     async fn find(
         &self,
         state: Option<State>,
-        most: usize,
+        max: usize,
         mut wanted: impl FnMut(&Memo) -> bool + Send,
     ) -> Result<Vec<Memo>, Error> {
         let status = match state {
@@ -29,17 +29,17 @@ impl TemporalClient {
         let query = format!("WorkflowType = '{WORKFLOW}' AND ExecutionStatus {status}");
         let (mut found, mut seen, mut token) = (Vec::new(), HashSet::new(), Vec::new());
         loop {
-            let (page, next) = self.server.ask(self.port().list(&query, token)).await?;
+            let (page, next) = self.server.request(self.api().list(&query, token)).await?;
             for execution in page.into_iter().filter(|execution| seen.insert(execution.id.clone())) {
                 // It may have been retried since.
                 let latest = match (execution.status, state) {
-                    (Status::Failed, Some(_)) => self.server.ask(self.port().describe(&execution.id)).await?,
+                    (Status::Failed, Some(_)) => self.server.request(self.api().describe(&execution.id)).await?,
                     _ => Some(execution),
                 };
                 let memo = latest.and_then(|execution| execution.memo());
                 found.extend(memo.filter(|memo| state.is_none_or(|state| state == memo.run.state) && wanted(memo)));
-                if found.len() >= most {
-                    found.truncate(most);
+                if found.len() >= max {
+                    found.truncate(max);
                     return Ok(found);
                 }
             }
@@ -59,7 +59,7 @@ impl TemporalClient {
                 && search.as_ref().is_none_or(|search| run.id.contains(search))
                 && (parent.is_none() || parent == run.parent)
         };
-        let (limit, mut is_past) = (limit.unwrap_or(PAGE_OF_RUNS) as usize, after.is_none());
+        let (limit, mut is_past) = (limit.unwrap_or(DEFAULT_PAGE_SIZE) as usize, after.is_none());
         let comes_after = |Memo { run, .. }: &Memo| {
             let was_past = is_past;
             is_past |= after.as_ref() == Some(&run.id);
@@ -67,27 +67,27 @@ impl TemporalClient {
         };
         let mut found = self.find(state, limit, comes_after).await?;
         if let Some(after) = after.filter(|_| !is_past) {
-            // It has left this state since the previous page, so it has no place in the listing.
+            // The cursor's run has left this state since the previous page, so page by its creation time instead.
             let last = self.describe(&after).await?.1.created_at;
             found = self.find(state, limit, |Memo { run, .. }| run.created_at < last && matches(run)).await?;
         }
         let views: Vec<_> = found.into_iter().map(|memo| self.current(memo.run)).collect();
-        stream::iter(views).buffered(AT_ONCE).try_collect().await
+        stream::iter(views).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await
     }
 
-    /// A listed run, with the commands that no worker has read yet.
+    /// A listed run, with its unread commands applied.
     async fn current(&self, listed: RunView) -> Result<RunView, Error> {
         let view = if listed.state.is_final() { listed } else { self.describe(&listed.id).await?.1 };
         if !view.waiting_for_worker {
             return Ok(view);
         }
-        let (run, _) = self.foresee(&view.id, &self.read(&view.id).await?).await?;
+        let (run, _) = self.project(&view.id, &self.read(&view.id).await?).await?;
         Ok(view.updated_by(&run))
     }
 
     /// Only the runs of this page are read. Each of the others is counted as one item.
     pub async fn inbox(&self, ItemFilter { task, reason, search, limit, offset }: &ItemFilter) -> Result<Inbox, Error> {
-        let (limit, offset) = (limit.unwrap_or(PAGE_OF_RUNS) as usize, *offset as usize);
+        let (limit, offset) = (limit.unwrap_or(DEFAULT_PAGE_SIZE) as usize, *offset as usize);
         let matches = |Memo { run, parked }: &Memo| {
             task.as_ref().is_none_or(|task| *task == run.task)
                 && search.as_ref().is_none_or(|search| run.id.contains(search))
@@ -95,10 +95,10 @@ impl TemporalClient {
         };
         let mut waiting = self.find(Some(State::NeedsPerson), usize::MAX, matches).await?;
         waiting.sort_by_key(|memo| memo.run.updated_at);
-        let items_of = async |id: Name| self.foresee(&id, &self.read(&id).await?).await.map(|(_, items)| items);
+        let items_of = async |id: Name| self.project(&id, &self.read(&id).await?).await.map(|(_, items)| items);
         let readings: Vec<_> = waiting.into_iter().map(|memo| items_of(memo.run.id)).collect();
         let (mut unread, mut items) = (readings.len(), Vec::new());
-        let mut readings = stream::iter(readings).buffered(AT_ONCE);
+        let mut readings = stream::iter(readings).buffered(MAX_CONCURRENT_REQUESTS);
         while items.len() < offset + limit
             && let Some(more) = readings.try_next().await?
         {
@@ -136,12 +136,12 @@ impl TemporalClient {
     }
 
     /// Checks every chain, and that those of an earlier export are still there.
-    pub async fn verify(&self, exported: &[(Name, Head)], verdict: &mut AuditReport) -> Result<(), Error> {
+    pub async fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         for id in self.all_ids().await? {
-            let checked = async { self.foresee(&id, &self.read(&id).await?).await }.await;
-            verdict.runs += 1;
-            verdict.entries += checked.as_ref().map_or(0, |(run, _)| run.length());
-            verdict.note(checked.map(drop))?;
+            let checked = async { self.project(&id, &self.read(&id).await?).await }.await;
+            report.runs += 1;
+            report.entries += checked.as_ref().map_or(0, |(run, _)| run.length());
+            report.note(checked.map(drop))?;
         }
         for (id, head) in exported {
             let holds = match self.read(id).await {
@@ -149,7 +149,7 @@ impl TemporalClient {
                 Err(Error::Damaged(_)) => Some(false),
                 read => Some(read?.journal.lines.iter().any(|(hash, _)| *hash == head.hash)),
             };
-            verdict.compare(id, head, holds);
+            report.compare(id, head, holds);
         }
         Ok(())
     }

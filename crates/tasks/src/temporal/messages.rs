@@ -1,4 +1,4 @@
-//! What is in a run's history.
+//! The messages that are stored in a run's workflow history.
 
 use std::collections::BTreeMap;
 
@@ -8,19 +8,19 @@ use tidegate_policy::Time;
 
 use crate::{Error, Item, Json, Name, RunOptions, RunView};
 
-/// Of everything here. A history in a later one is refused.
+/// The version of these messages. A history with a later version is refused.
 pub(super) const FORMAT: u32 = 1;
 
 pub(super) fn text(message: &impl Serialize) -> String {
     serde_json::to_string(message).expect("a message always serialises")
 }
 
-/// Temporal refuses a summary of over 400 bytes, and escapes can triple a name's.
+/// Truncates a name. Temporal refuses a summary of over 400 bytes, and escaping can triple a name's length.
 pub(super) fn summary(name: &str) -> &str {
     &name[..name.floor_char_boundary(120)]
 }
 
-/// JSON of any size. See [`Shelf`](super::blob_store::Shelf).
+/// JSON of any size, inline or in pages. See [`BlobStore`](super::blob_store::BlobStore).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum BlobRef {
@@ -35,7 +35,7 @@ pub(super) struct WorkflowInput {
     pub origin: RunOptions,
     pub digest: String,
     pub created_at: Time,
-    /// The run's input, or the [`JournalSegment`] that earlier executions came to.
+    /// The run's input, or the [`JournalSegment`] that earlier executions recorded.
     pub past: InitialState,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mail: Vec<Mail>,
@@ -69,7 +69,7 @@ impl WorkflowInput {
     }
 }
 
-/// A signal. One with no command only has the run looked at again.
+/// A signal. One with no command only triggers a turn.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Mail {
     pub id: u64,
@@ -89,13 +89,13 @@ pub(super) struct JournalSegment {
     pub values: BTreeMap<String, Json>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub items: Vec<(Name, Option<Item>)>,
-    /// The mail that it has had, each with why it was refused.
+    /// The ids of the mail that the run has read, each with the reason if it was refused.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub read: Vec<(u64, Option<String>)>,
-    /// Pages that the run has come to use.
+    /// The blob pages that the run has started to use.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pages: Vec<String>,
-    /// The workers whose code has disagreed with the journal, one for each of the latest turns.
+    /// The workers whose code did not match the journal, one for each of the latest turns.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub declined_by: Vec<u64>,
 }
@@ -109,7 +109,7 @@ pub(super) struct Memo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ActivityKind {
-    /// It is begun once, since the state machine decides about any other attempt.
+    /// Temporal does not retry it, since the state machine decides on further attempts.
     Step,
     /// It is retried until it succeeds.
     Errand,
@@ -129,7 +129,7 @@ impl ActivityKind {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Activity {
-    /// A step's is the number of its intent's entry.
+    /// For a step, the number of the entry that records its intent.
     pub id: String,
     pub kind: ActivityKind,
     pub summary: String,
@@ -150,13 +150,13 @@ pub(super) struct ActivityInput {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum ActivityWork {
-    /// Temporal gives it out once.
+    /// An attempt that Temporal delivers only once.
     Step {
         job: BlobRef,
         input: BlobRef,
     },
-    /// An attempt that must not be made twice. Temporal gives it out again if it is lost, as it can be on its way to
-    /// a worker that is shutting down. A heartbeat, sent before it begins, tells the next worker whether it has.
+    /// An attempt that must not run twice. Temporal redelivers it if it is lost, as it can be on its way to a worker
+    /// that is shutting down. A heartbeat sent before it starts tells the next worker that it may have started.
     ClaimedStep {
         job: BlobRef,
         input: BlobRef,
@@ -164,7 +164,7 @@ pub(super) enum ActivityWork {
     Letters(BlobRef),
     Announce(BlobRef),
     Release(BlobRef),
-    /// Has the run's next turn taken by any worker.
+    /// Offers the run's next turn to any worker.
     Move,
 }
 
@@ -172,17 +172,17 @@ pub(super) enum ActivityWork {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct TurnInput {
     pub run: Name,
-    /// From the previous turn. A worker that has the run under it needs no history.
+    /// The previous turn's token. A worker that has the run cached under this token needs no history.
     pub token: Option<u64>,
     /// The workflow's input, and the results of its turns.
     pub history: Option<(String, Vec<String>)>,
     pub mail: Vec<String>,
-    /// By activity. The report is missing if its worker was lost.
+    /// The steps that have ended, by activity id. The report is missing if the worker was lost.
     pub ended: Vec<(String, Option<String>)>,
     pub cancelled: bool,
     /// The history is getting long, so no step may start.
     pub draining: bool,
-    /// Set once it has drained, with the errands that are under way.
+    /// Set once no step is running, so that the workflow can continue as new. Holds the errands in progress.
     pub handover: Option<Vec<Activity>>,
 }
 
@@ -190,7 +190,7 @@ pub(super) struct TurnInput {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct TurnOutput {
-    /// Missing if the worker needs the history first.
+    /// The turn's [`JournalSegment`]. Missing if the worker needs the history first.
     pub leaf: Option<BlobRef>,
     pub token: Option<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -204,7 +204,7 @@ pub(super) struct TurnOutput {
     pub memo: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end: Option<End>,
-    /// The last errand before the end.
+    /// The errand that releases the run's blob pages, just before the workflow ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<Activity>,
 }

@@ -1,9 +1,10 @@
-//! Runs on Temporal. Everything here is free of its SDKs, so that the Rust and the Python adapter are only glue.
+//! The Temporal backend. It uses no Temporal SDK, so that the Rust and Python adapters are only glue.
 //!
-//! A run is one workflow, whose code is the [`WorkflowDriver`] and never changes with a task's. Whenever something has
-//! happened, it has a [`TemporalWorker`] take a turn in a local activity: the run's state machine and its code go on as far as
-//! they can, and the turn's result is the commit. Each attempt at a step is an activity. An [`TemporalClient`] starts, reads
-//! and answers runs from their histories, with or without a worker.
+//! A run is one workflow, whose code is the [`WorkflowDriver`] and does not depend on the task's code. After every
+//! event, the workflow has a [`TemporalWorker`] take a *turn* in a local activity: the run's state machine and its code
+//! advance until they block, and the turn's result is the commit. Each attempt at a step is an activity, and so is each
+//! *errand*: follow-up work such as a message to another run. Commands arrive as signals, called *mail*. A
+//! [`TemporalClient`] starts runs, reads their histories and sends commands, with or without a worker.
 
 mod activity;
 mod api;
@@ -35,13 +36,13 @@ pub const PERFORM: &str = "tidegate.perform";
 pub const SIGNAL: &str = "tidegate.mail";
 pub const MEMO: &str = "tidegate";
 
-/// Temporal wants limits on these. A step's own timeout is its state machine's matter.
-pub const LONGEST_TURN: Duration = Duration::from_secs(600);
-pub const LONGEST_ACTIVITY: Duration = Duration::from_secs(365 * 86_400);
-/// Between tries of a turn or an errand.
-pub const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// Temporal requires timeouts for turns and activities. The state machine enforces a step's own timeout.
+pub const TURN_TIMEOUT: Duration = Duration::from_secs(600);
+pub const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
+/// The longest delay between retries of a turn or an errand.
+pub const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
-/// Each task has its own, so that a worker gets only runs that it has the code for.
+/// Each task has its own queue, so that a worker gets only runs that it has the code for.
 pub fn task_queue(task: &str) -> String {
     format!("tidegate.{task}")
 }

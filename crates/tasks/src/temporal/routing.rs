@@ -1,34 +1,34 @@
-//! Passes a run from worker to worker until one has code that agrees with its journal.
+//! Passes a run from worker to worker until one has code that matches its journal.
 //!
-//! Temporal gives a workflow task to whichever worker is polling, so a run is offered again and again.
+//! Temporal gives a workflow task to whichever worker is polling, so the run has to be offered repeatedly.
 
 use std::collections::HashSet;
 
 use super::{TemporalClient, TemporalWorker, task_queue};
 use crate::{Error, Name};
 
-/// One worker among any number is missed by this many tries for each with a chance of 1 in 3,000 at most.
+/// With this many offers per worker, the chance of missing any given worker is at most about 1 in 3,000.
 const TRIES_PER_WORKER: usize = 8;
 const MAX_TRIES: usize = 400;
 /// A poll lasts a minute, so a worker that has not begun one for this many seconds is gone.
-const POLLER_TIMEOUT: f64 = 75.0;
+const POLLER_TIMEOUT_SECS: f64 = 75.0;
 
 impl TemporalWorker {
-    /// Whether a run that this worker declines is worth offering again. `declined_by` are those who have had it so far.
+    /// Whether a run that this worker declines is worth offering again. `declined_by` lists the earlier declines.
     pub(super) async fn has_untried_worker(&self, task: &str, declined_by: &[u64]) -> bool {
         let client = &self.client;
         // Without the list, the run is parked, and a person can retry it.
-        let polls = client.server.ask(client.port().pollers(&task_queue(task))).await.unwrap_or_default();
-        let workers = polls.iter().filter(|polled| (client.clock)().0 - **polled < POLLER_TIMEOUT).count();
+        let polls = client.server.request(client.api().pollers(&task_queue(task))).await.unwrap_or_default();
+        let workers = polls.iter().filter(|polled| (client.clock)().0 - **polled < POLLER_TIMEOUT_SECS).count();
         let tried: HashSet<&u64> = declined_by.iter().chain([&self.id]).collect();
         tried.len() < workers && declined_by.len() < (TRIES_PER_WORKER * workers).min(MAX_TRIES)
     }
 }
 
 impl TemporalClient {
-    /// Has any worker look at the run again.
+    /// Triggers a turn of the run, which any worker may take.
     pub(super) async fn offer(&self, id: &Name) -> Result<(), Error> {
-        self.server.ask(self.port().reset_sticky_queue(id)).await?;
+        self.server.request(self.api().reset_sticky_queue(id)).await?;
         self.signal(id, &self.mail(id, None).await?).await.map(drop)
     }
 }

@@ -1,9 +1,9 @@
-//! Packs what a turn has decided into what its workflow records and does.
+//! Converts a turn's decisions into the output that the workflow records and acts on.
 
 use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
-use super::blob_store::{BlobStore, PAGE};
+use super::blob_store::{BlobStore, PAGE_BYTES};
 use super::messages::{
     Activity, ActivityInput, ActivityKind, ActivityWork, End, InitialState, JournalSegment, Memo, TurnInput,
     TurnOutput, WorkflowInput, summary, text,
@@ -11,18 +11,18 @@ use super::messages::{
 use super::worker::{BetweenTurns, TemporalWorker};
 use crate::{Commit, Effect, Error, Event, Job, Outcome, Run, RunView, State};
 
-/// Bytes of a turn's leaf, and of all its steps' inputs, that stay in the history.
-const INLINE_LEAF: usize = 32 << 10;
-const INLINE_INPUTS: usize = 256 << 10;
-const INLINE_ERRAND: usize = 8 << 10;
-/// How often Temporal gives out a claimed step.
+/// How many bytes of a turn's journal segment, of all its steps' inputs, and of an errand stay in the history.
+const INLINE_SEGMENT_BYTES: usize = 32 << 10;
+const INLINE_INPUT_BYTES: usize = 256 << 10;
+const INLINE_ERRAND_BYTES: usize = 8 << 10;
+/// How many times Temporal may deliver a claimed step.
 const MAX_DELIVERIES: u32 = 5;
-/// A webhook that is down must not fill a workflow's input.
-const MOST_NOTICES_CARRIED: usize = 50;
-/// Timers are set no further off than this many seconds, and set again.
-const LONGEST_TIMER: f64 = 365.0 * 86_400.0;
+/// The most webhook calls carried over on continue-as-new, so that an outage cannot fill the workflow's input.
+const MAX_CARRIED_NOTICES: usize = 50;
+/// A longer wait is split into timers of at most this length.
+const MAX_TIMER_SECS: f64 = 365.0 * 86_400.0;
 
-/// What a turn has decided, before it is packed.
+/// A turn's decisions, before they are serialized.
 pub(super) struct TurnDecision {
     pub commit: Commit,
     jobs: Vec<Job>,
@@ -30,11 +30,11 @@ pub(super) struct TurnDecision {
     pub view: RunView,
     outcome: Option<Outcome>,
     parked: bool,
-    /// It is to be offered to another worker.
+    /// The run is to be offered to another worker.
     moves: bool,
     wake: Option<Time>,
-    /// It cannot go on from what is in memory.
-    pub leaves: bool,
+    /// The run cannot continue from its state in memory, so it is evicted from the cache.
+    pub evicts: bool,
 }
 
 impl TurnDecision {
@@ -47,8 +47,8 @@ impl TurnDecision {
         now: Time,
     ) -> TurnDecision {
         let (commit, view) = (run.commit(), run.view(created_at, now));
-        let leaves = view.state.is_final() || !(run.has_code() || run.is_closing());
-        let restarts = leaves && !view.state.is_final() && !run.is_parked() && !moves;
+        let evicts = view.state.is_final() || !(run.has_code() || run.is_closing());
+        let restarts = evicts && !view.state.is_final() && !run.is_parked() && !moves;
         let wake = if restarts { Some(now) } else { run.next_timer() };
         TurnDecision {
             commit,
@@ -59,7 +59,7 @@ impl TurnDecision {
             parked: run.is_parked(),
             moves,
             wake,
-            leaves,
+            evicts,
         }
     }
 }
@@ -84,11 +84,11 @@ impl TemporalWorker {
         blobs: &mut BlobStore,
         number: u64,
     ) -> Result<Vec<Activity>, Error> {
-        let (run, mut activities, mut room) = (&decided.view.id, Vec::new(), INLINE_INPUTS);
+        let (run, mut activities, mut room) = (&decided.view.id, Vec::new(), INLINE_INPUT_BYTES);
         for mut job in std::mem::take(&mut decided.jobs) {
-            let input = blobs.pack(&std::mem::take(&mut job.input), room.min(PAGE)).await?;
+            let input = blobs.pack(&std::mem::take(&mut job.input), room.min(PAGE_BYTES)).await?;
             let summary = format!("{}{}", summary(&job.step), if job.reconcile { " (reconcile)" } else { "" });
-            let (is_claimed, packed) = (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_ERRAND).await?);
+            let (is_claimed, packed) = (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_ERRAND_BYTES).await?);
             let work = match is_claimed {
                 true => ActivityWork::ClaimedStep { job: packed, input },
                 false => ActivityWork::Step { job: packed, input },
@@ -97,9 +97,9 @@ impl TemporalWorker {
             room = room.saturating_sub(activity.payload.len()).max(1024);
             activities.push(activity);
         }
-        let Commit { letters, items, .. } = &decided.commit;
-        if !letters.is_empty() {
-            let work = ActivityWork::Letters(blobs.pack(letters, INLINE_ERRAND).await?);
+        let Commit { messages, items, .. } = &decided.commit;
+        if !messages.is_empty() {
+            let work = ActivityWork::Letters(blobs.pack(messages, INLINE_ERRAND_BYTES).await?);
             activities.push(self.activity(
                 format!("letters-{number}"),
                 ActivityKind::Errand,
@@ -114,7 +114,7 @@ impl TemporalWorker {
         }
         let opened: Vec<_> = items.iter().filter_map(|(_, item)| item.as_ref()).collect();
         if !opened.is_empty() && self.settings.announce.is_some() {
-            let work = ActivityWork::Announce(blobs.pack(&opened, INLINE_ERRAND).await?);
+            let work = ActivityWork::Announce(blobs.pack(&opened, INLINE_ERRAND_BYTES).await?);
             activities.push(self.activity(
                 format!("webhook-{number}"),
                 ActivityKind::Notice,
@@ -126,31 +126,31 @@ impl TemporalWorker {
         Ok(activities)
     }
 
-    pub(super) async fn direct(
+    pub(super) async fn build_output(
         &self,
-        mut directions: TurnOutput,
+        mut output: TurnOutput,
         mut decided: TurnDecision,
         read: Vec<(u64, Option<String>)>,
-        news: &TurnInput,
-        opening: Option<WorkflowInput>,
+        turn_input: &TurnInput,
+        workflow_input: Option<WorkflowInput>,
         BetweenTurns { head, blobs, .. }: &mut BetweenTurns,
     ) -> Result<TurnOutput, Error> {
-        let mut leaf = JournalSegment {
+        let mut segment = JournalSegment {
             read,
             declined_by: decided.moves.then_some(self.id).into_iter().collect(),
             ..JournalSegment::default()
         };
         for entry in &decided.commit.entries {
-            let (line, stored) = head.append(&news.run, entry);
-            leaf.lines.push((head.hash.clone(), RawValue::from_string(line)?));
-            leaf.values.extend(stored.zip(entry.value.clone()));
+            let (line, stored) = head.append(&turn_input.run, entry);
+            segment.lines.push((head.hash.clone(), RawValue::from_string(line)?));
+            segment.values.extend(stored.zip(entry.value.clone()));
         }
-        directions.start.extend(self.activities(&mut decided, blobs, head.entries).await?);
+        output.start.extend(self.activities(&mut decided, blobs, head.entries).await?);
         let TurnDecision { commit, interrupts, view, outcome, parked, wake, .. } = decided;
-        directions.cancel = interrupts.iter().map(u64::to_string).collect();
-        directions.wake = wake.map(|due| (due, (due - (self.client.clock)()).min(LONGEST_TIMER)));
-        directions.end = match outcome {
-            Some(Outcome::Done(result)) => Some(End::Complete(text(&blobs.pack(&result, PAGE).await?))),
+        output.cancel = interrupts.iter().map(u64::to_string).collect();
+        output.wake = wake.map(|due| (due, (due - (self.client.clock)()).min(MAX_TIMER_SECS)));
+        output.end = match outcome {
+            Some(Outcome::Done(result)) => Some(End::Complete(text(&blobs.pack(&result, PAGE_BYTES).await?))),
             _ if view.state.is_final() => {
                 let kind = if view.state == State::Cancelled { "Cancelled" } else { "Failed" };
                 Some(End::Fail { kind: kind.into(), message: view.error.clone().unwrap_or_default() })
@@ -159,46 +159,46 @@ impl TemporalWorker {
         };
         let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked(_) | Event::Unparked);
         // Continuing as new brings back the memo that the run was started with.
-        let is_first = news.history.as_ref().is_some_and(|(_, turns)| turns.is_empty());
-        directions.memo = (is_first || commit.entries.iter().any(|entry| is_news(&entry.event)))
+        let is_first = turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty());
+        output.memo = (is_first || commit.entries.iter().any(|entry| is_news(&entry.event)))
             .then(|| text(&Memo { run: view, parked }));
-        (leaf.items, leaf.pages) = (commit.items, std::mem::take(&mut blobs.fresh));
-        directions.leaf = Some(blobs.pack(&leaf, INLINE_LEAF).await?);
+        (segment.items, segment.pages) = (commit.items, std::mem::take(&mut blobs.fresh));
+        output.leaf = Some(blobs.pack(&segment, INLINE_SEGMENT_BYTES).await?);
 
-        let handover = news.handover.as_ref().zip(opening).zip(news.history.as_ref());
-        if let Some(((errands, opening), (_, turns))) = handover.filter(|_| directions.end.is_none()) {
+        let handover = turn_input.handover.as_ref().zip(workflow_input).zip(turn_input.history.as_ref());
+        if let Some(((errands, workflow_input), (_, turns))) = handover.filter(|_| output.end.is_none()) {
             let mut journal =
-                JournalSegment { earlier: opening.journal(), ..JournalSegment::of_turns(turns, blobs).await? };
-            journal.extend(leaf);
+                JournalSegment { earlier: workflow_input.journal(), ..JournalSegment::from_turns(turns, blobs).await? };
+            journal.extend(segment);
             (journal.read, journal.pages) = (Vec::new(), blobs.known.iter().cloned().collect());
             let (mut notices, errands): (Vec<_>, Vec<_>) = errands
                 .iter()
-                .chain(&directions.start)
+                .chain(&output.start)
                 .cloned()
                 .partition(|errand| errand.kind == ActivityKind::Notice);
             let errands = errands
                 .into_iter()
-                .chain(notices.drain(notices.len().saturating_sub(MOST_NOTICES_CARRIED)..))
+                .chain(notices.drain(notices.len().saturating_sub(MAX_CARRIED_NOTICES)..))
                 .collect();
             let past = InitialState::Journal(blobs.pack(&journal, 0).await?);
-            directions.end = Some(End::Continue(text(&WorkflowInput {
+            output.end = Some(End::Continue(text(&WorkflowInput {
                 past,
                 mail: Vec::new(),
                 errands,
-                token: directions.token,
-                ..opening
+                token: output.token,
+                ..workflow_input
             })));
-            directions.wake = None;
-        } else if directions.end.is_some() && !blobs.known.is_empty() {
-            let work = ActivityWork::Release(blobs.pack(&blobs.known.clone(), INLINE_ERRAND).await?);
-            directions.release = Some(self.activity(
+            output.wake = None;
+        } else if output.end.is_some() && !blobs.known.is_empty() {
+            let work = ActivityWork::Release(blobs.pack(&blobs.known.clone(), INLINE_ERRAND_BYTES).await?);
+            output.release = Some(self.activity(
                 "release".into(),
                 ActivityKind::Errand,
                 "Release large values".into(),
-                &news.run,
+                &turn_input.run,
                 work,
             ));
         }
-        Ok(directions)
+        Ok(output)
     }
 }

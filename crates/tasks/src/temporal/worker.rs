@@ -1,4 +1,4 @@
-//! A worker on Temporal: the runs that it keeps in memory between their turns, and its host's side of them.
+//! The Temporal worker: caches runs between their turns, and connects them to the host.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -17,14 +17,14 @@ use crate::chain::Head;
 use crate::{Action, AttemptReport, Error, HostCommand, Item, Job, Name, Run, Slot, Transition, WorkerHandle};
 
 /// A subscriber that falls further behind gets an error.
-const MOST_TRANSITIONS: usize = 100_000;
+const MAX_TRANSITIONS: usize = 100_000;
 
 pub type NotifyFn = Arc<dyn Fn(Item) -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Settings {
     pub tasks: Vec<Name>,
-    /// The most runs that it keeps in memory.
+    /// The most runs to keep in memory.
     pub concurrency: usize,
     pub lease: Duration,
     pub announce: Option<NotifyFn>,
@@ -39,14 +39,14 @@ impl Settings {
 
 pub(super) struct TurnRun {
     pub run: Run,
-    /// Missing during a turn, so that one that fails leaves nothing to go on from.
+    /// Taken during a turn, so that a failed turn forces a reload from the history.
     pub between_turns: Option<BetweenTurns>,
     pub jobs: Vec<Job>,
     pub interrupts: Vec<u64>,
     pub probing: bool,
-    /// The code has gone as far as it can with what it has been given.
-    pub quiet: bool,
-    pub stirred: Arc<Notify>,
+    /// The code is blocked until it gets another outcome.
+    pub blocked: bool,
+    pub changed: Arc<Notify>,
 }
 
 pub(super) struct BetweenTurns {
@@ -63,8 +63,8 @@ pub(super) struct TurnCache {
     pub cached_runs: HashMap<Slot, TurnRun>,
     pub slots: HashMap<Name, Slot>,
     pub last_slot: Slot,
-    pub orders: Vec<HostCommand>,
-    /// Attempts that this worker is making, for runs that may be anywhere.
+    pub commands: Vec<HostCommand>,
+    /// The attempts that this worker is executing. Their runs may be on any worker.
     pub attempts: HashMap<Slot, oneshot::Sender<AttemptReport>>,
     pub transitions: VecDeque<Transition>,
     host: Option<Waker>,
@@ -75,10 +75,10 @@ pub struct TemporalWorker {
     pub settings: Settings,
     pub(super) id: u64,
     cache: Mutex<TurnCache>,
-    /// When attempts are interrupted, once it is closing.
+    /// Set once the worker is closing, to the time at which attempts are interrupted.
     pub(super) closing: watch::Sender<Option<Instant>>,
     ended: watch::Sender<Option<Result<(), Error>>>,
-    /// How many transitions it has decided.
+    /// How many transitions this worker has published.
     position: watch::Sender<i64>,
     process: u32,
 }
@@ -89,7 +89,7 @@ impl TurnCache {
         self.last_slot
     }
 
-    /// Does nothing if the run has left.
+    /// Applies `change` to the run and collects its actions. Does nothing if the run has been evicted.
     pub fn with_cached<T>(&mut self, slot: Slot, change: impl FnOnce(&mut TurnRun) -> T) -> Option<T> {
         let cached = self.cached_runs.get_mut(&slot)?;
         let value = change(cached);
@@ -97,7 +97,7 @@ impl TurnCache {
             match action {
                 Action::Execute(job) => cached.jobs.push(*job),
                 Action::Interrupt(entry) => cached.interrupts.push(entry),
-                action => self.orders.extend(HostCommand::of(action, slot, &cached.run)),
+                action => self.commands.extend(HostCommand::from_action(action, slot, &cached.run)),
             }
         }
         Some(value)
@@ -106,12 +106,12 @@ impl TurnCache {
     pub fn evict(&mut self, slot: Slot) {
         if let Some(cached) = self.cached_runs.remove(&slot) {
             self.slots.remove(cached.run.id());
-            self.orders.push(HostCommand::Drop { slot });
-            cached.stirred.notify_one();
+            self.commands.push(HostCommand::Drop { slot });
+            cached.changed.notify_one();
         }
     }
 
-    /// Takes the place of any earlier copy of the run, and if need be of the one that has waited longest.
+    /// Caches a run. Evicts its earlier copy or else, if the cache is full, the run that has been idle longest.
     pub fn admit(&mut self, run: Run, room: usize) -> Slot {
         let waiting =
             self.cached_runs.iter().filter_map(|(slot, cached)| Some((cached.between_turns.as_ref()?.since, *slot)));
@@ -119,10 +119,10 @@ impl TurnCache {
         self.slots.get(run.id()).copied().or(oldest).into_iter().for_each(|slot| self.evict(slot));
         let slot = self.new_slot();
         self.slots.insert(run.id().clone(), slot);
-        let (jobs, interrupts, stirred) = Default::default();
+        let (jobs, interrupts, changed) = Default::default();
         self.cached_runs.insert(
             slot,
-            TurnRun { run, between_turns: None, jobs, interrupts, probing: false, quiet: false, stirred },
+            TurnRun { run, between_turns: None, jobs, interrupts, probing: false, blocked: false, changed },
         );
         slot
     }
@@ -146,7 +146,7 @@ impl TemporalWorker {
     pub(super) fn with_cache<T>(&self, change: impl FnOnce(&mut TurnCache) -> T) -> T {
         let mut cache = self.cache.lock();
         let value = change(&mut cache);
-        let has_news = !cache.orders.is_empty() || self.ended.borrow().is_some();
+        let has_news = !cache.commands.is_empty() || self.ended.borrow().is_some();
         let host = cache.host.take_if(|_| has_news);
         drop(cache);
         host.into_iter().for_each(Waker::wake);
@@ -155,7 +155,7 @@ impl TemporalWorker {
 
     pub(super) fn publish(&self, cache: &mut TurnCache, transition: Transition) {
         cache.transitions.push_back(transition);
-        cache.transitions.drain(..cache.transitions.len().saturating_sub(MOST_TRANSITIONS));
+        cache.transitions.drain(..cache.transitions.len().saturating_sub(MAX_TRANSITIONS));
         self.position.send_modify(|position| *position += 1);
     }
 
@@ -163,7 +163,7 @@ impl TemporalWorker {
         *self.position.borrow()
     }
 
-    /// The next transitions that this worker decides, and the position after them.
+    /// The next transitions of runs on this worker, and the position after them.
     pub async fn transitions(&self, after: i64) -> Result<(Vec<Transition>, i64), Error> {
         let _ = self.position.subscribe().wait_for(|position| *position > after).await;
         self.with_cache(|cache| {
@@ -173,18 +173,19 @@ impl TemporalWorker {
         })
     }
 
-    /// The adapter runs this beside its SDK's workers, and shuts those down when it ends.
+    /// Waits until the worker starts to close, and meanwhile wakes parked runs. The adapter runs this beside its SDK's
+    /// workers, and shuts them down when it returns.
     pub async fn until_closing(&self) {
         let mut closing = self.closing.subscribe();
         let wake_parked = async {
-            // This worker may have the code that they have been waiting for. If it fails, a person can retry them.
+            // This worker may have the code that parked runs wait for. If waking fails, a person can retry them.
             let _ = self.client.wake_parked(&self.settings.tasks).await;
             std::future::pending().await
         };
         tokio::select! { _ = closing.wait_for(Option::is_some) => {}, () = wake_parked => {} }
     }
 
-    /// The adapter's workers have stopped.
+    /// Reports that the adapter's workers have stopped.
     pub fn end(&self, failure: Option<String>) {
         self.close(Duration::ZERO);
         self.with_cache(|cache| {
@@ -200,37 +201,37 @@ impl TemporalWorker {
         ended.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone()).unwrap_or(Ok(()))
     }
 
-    fn stir(&self, slot: Slot, change: impl FnOnce(&mut TurnRun, Time)) {
+    fn update_and_notify(&self, slot: Slot, change: impl FnOnce(&mut TurnRun, Time)) {
         self.with_cache(|cache| {
             cache.with_cached(slot, |cached| {
                 change(cached, (self.client.clock)());
-                cached.stirred.notify_one();
+                cached.changed.notify_one();
             })
         });
     }
 }
 
 impl WorkerHandle for TemporalWorker {
-    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
+    fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
         let mut cache = self.cache.lock();
-        if !cache.orders.is_empty() || self.ended.borrow().is_some() {
-            return Poll::Ready(Some(std::mem::take(&mut cache.orders)).filter(|orders| !orders.is_empty()));
+        if !cache.commands.is_empty() || self.ended.borrow().is_some() {
+            return Poll::Ready(Some(std::mem::take(&mut cache.commands)).filter(|commands| !commands.is_empty()));
         }
         cache.host = Some(cx.waker().clone());
         Poll::Pending
     }
 
     fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time)) {
-        self.stir(slot, |cached, now| {
+        self.update_and_notify(slot, |cached, now| {
             change(&mut cached.run, now);
-            cached.quiet = false;
+            cached.blocked = false;
         });
     }
 
     fn settle(&self, slot: Slot, probe: u64) {
-        self.stir(slot, |cached, now| {
+        self.update_and_notify(slot, |cached, now| {
             cached.run.settle(probe, now);
-            (cached.probing, cached.quiet) = (false, cached.run.given() == Some(probe));
+            (cached.probing, cached.blocked) = (false, cached.run.given() == Some(probe));
         });
     }
 

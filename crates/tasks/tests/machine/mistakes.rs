@@ -12,7 +12,7 @@ fn booked() -> Rig {
 }
 
 fn book() -> Request {
-    Request { undo: Some(Undo(rules(Effect::Idempotent).into())), ..step("book", rules(Effect::Idempotent)) }
+    Request { undo: Some(Undo(options(Effect::Idempotent).into())), ..step("book", options(Effect::Idempotent)) }
 }
 
 fn question(schema: serde_json::Value) -> Request {
@@ -46,7 +46,7 @@ fn a_steps_programming_error_goes_to_a_person_although_the_step_raises() {
         (Effect::AtMostOnce, AttemptOutcome::NotStarted("no such function".into()).into()),
     ] {
         let mut rig = booked();
-        rig.request(step("a", StepOptions { raises: true, ..rules(effect) }));
+        rig.request(step("a", StepOptions { raises: true, ..options(effect) }));
         let entry = rig.jobs[0].entry;
         rig.apply(|run, now| run.ended(entry, report, now));
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::Failed], None));
@@ -73,7 +73,7 @@ fn an_edited_prompt_is_shown_and_a_conversation_is_stored_once() {
             (0..99).map(|turn| format!("{turn} {}", "tide ".repeat(200))).chain([last.into()]).collect();
         let request = |turn: usize| Request {
             input: Json::of(&messages[..turn]).unwrap(),
-            ..step(&turn.to_string(), rules(Effect::None))
+            ..step(&turn.to_string(), options(Effect::None))
         };
         (1..=100).map(request).collect()
     };
@@ -118,10 +118,10 @@ fn a_question_takes_only_its_type_and_one_without_a_type_takes_anything() {
 }
 
 #[test]
-fn only_a_result_that_cannot_be_had_again_for_free_waits_for_the_disk() {
+fn only_a_paid_or_unrepeatable_result_waits_for_its_commit() {
     for (effect, calls, syncs) in [(Effect::AtMostOnce, 0, 1), (Effect::None, 1, 1), (Effect::Idempotent, 0, 0)] {
         let mut rig = Rig::default();
-        rig.request(step("a", rules(effect)));
+        rig.request(step("a", options(effect)));
         let entry = rig.jobs[0].entry;
         rig.apply(|run, now| run.ended(entry, AttemptReport { calls, ..AttemptOutcome::Done(json("1")).into() }, now));
         assert_eq!(rig.syncs, syncs);

@@ -1,4 +1,4 @@
-//! Random tasks in a world of failures, crashes, cancellations and truthful people.
+//! Property tests: random tasks under failures, crashes and cancellations, with people who answer truthfully.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -10,19 +10,19 @@ use crate::rig::*;
 /// Groups of calls. The code makes all of a group at once, and waits for them.
 fn program(random: &mut Rng) -> Vec<Vec<Request>> {
     let effects = [Effect::None, Effect::Idempotent, Effect::AtMostOnce];
-    let some_rules = |random: &mut Rng, effect| StepOptions {
+    let some_options = |random: &mut Rng, effect| StepOptions {
         reconciles: effect != Effect::None && random.bool(),
         raises: random.u8(..4) == 0,
         timeout: random.bool().then_some(5.0),
-        ..rules(effect)
+        ..options(effect)
     };
     let some_call = |random: &mut Rng, name: String| match effects.get(random.usize(..5)) {
         None if random.bool() => call(&name, Kind::Sleep { seconds: random.f64() * 48.0 * HOUR }),
         None => call(&name, Kind::Question { within: random.bool().then_some(HOUR), answer: None }),
         Some(&effect) => {
             let undo_effect = effects[random.usize(1..3)];
-            let undo = (effect != Effect::None && random.bool()).then(|| Undo(some_rules(random, undo_effect).into()));
-            Request { undo, ..step(&name, some_rules(random, effect)) }
+            let undo = (effect != Effect::None && random.bool()).then(|| Undo(some_options(random, undo_effect).into()));
+            Request { undo, ..step(&name, some_options(random, effect)) }
         }
     };
     (0..random.u8(1..6))
@@ -37,7 +37,7 @@ struct World {
     effects: HashMap<String, u32>,
     keys: HashMap<String, String>,
     undone: Vec<String>,
-    /// How many groups the present code has asked for, and whether it has ended.
+    /// How many groups the code has requested since it last started, and whether it has ended.
     asked: usize,
     ended: bool,
 }
@@ -140,7 +140,7 @@ fn every_run_ends_with_no_effect_repeated_and_all_undone_in_reverse() {
         let program = program(random);
         let has_ended = (0..2000).any(|_| {
             world.turn(&program, random);
-            !world.rig.run.has_news() && world.rig.run.state().is_final()
+            !world.rig.run.has_uncommitted_entries() && world.rig.run.state().is_final()
         });
         assert!(has_ended && world.rig.inbox.is_empty() && world.rig.jobs.is_empty());
         assert_eq!(world.rig.loaded().outcome(), world.rig.run.outcome());

@@ -1,15 +1,15 @@
-//! Code that is run again, as it was or edited.
+//! Replay of unchanged and of edited code.
 
 use tidegate_tasks::*;
 
 use crate::rig::*;
 
 fn read(name: &str) -> Request {
-    step(name, rules(Effect::None))
+    step(name, options(Effect::None))
 }
 
 fn write(name: &str) -> Request {
-    step(name, rules(Effect::Idempotent))
+    step(name, options(Effect::Idempotent))
 }
 
 fn after(requests: impl IntoIterator<Item = Request>) -> Rig {
@@ -61,7 +61,7 @@ fn a_new_effect_waits_until_other_branches_have_caught_up_however_late() {
 #[test]
 fn code_that_ends_before_a_recorded_effect_is_parked_and_undoes_nothing() {
     for ending in [Ok(json("1")), Err("a typo".to_owned())] {
-        let mut rig = after([Request { undo: Some(Undo(rules(Effect::Idempotent).into())), ..write("a") }]);
+        let mut rig = after([Request { undo: Some(Undo(options(Effect::Idempotent).into())), ..write("a") }]);
         rig.apply(|run, now| run.finish(ending, now));
         rig.settle();
         assert_eq!((rig.reasons(), rig.jobs.len(), rig.run.wake_at()), (vec![Reason::Parked], 0, None));
@@ -69,7 +69,7 @@ fn code_that_ends_before_a_recorded_effect_is_parked_and_undoes_nothing() {
 }
 
 #[test]
-fn a_failed_read_can_be_mended_but_a_recorded_one_cannot_change_its_input() {
+fn a_failed_read_can_be_edited_but_a_recorded_one_cannot_change_its_input() {
     let edited = Request { input: json("2"), ..read("a") };
     let mut rig = Rig::default();
     rig.request(read("a"));
@@ -87,7 +87,7 @@ fn a_failed_read_can_be_mended_but_a_recorded_one_cannot_change_its_input() {
 #[test]
 fn a_step_cannot_be_made_safe_to_repeat_by_editing_its_effect() {
     let mut rig = Rig::default();
-    rig.request(step("pay", rules(Effect::AtMostOnce)));
+    rig.request(step("pay", options(Effect::AtMostOnce)));
     rig.restart(WorkerLoss::Died);
     rig.request(read("pay"));
     assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
@@ -113,15 +113,15 @@ fn a_question_that_lost_a_race_is_not_asked_again_unless_the_code_now_waits_for_
 fn a_step_that_is_edited_to_at_most_once_is_not_repeated() {
     for effect in [Effect::None, Effect::Idempotent] {
         let mut rig = Rig::default();
-        rig.request(step("pay", rules(effect)));
+        rig.request(step("pay", options(effect)));
         rig.restart(WorkerLoss::Died);
-        rig.request(step("pay", rules(Effect::AtMostOnce)));
+        rig.request(step("pay", options(Effect::AtMostOnce)));
         assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
     }
 }
 
 #[test]
-fn code_that_has_stalled_goes_on_once_it_is_mended() {
+fn parked_code_resumes_once_it_is_fixed() {
     let mut rig = Rig::default();
     rig.apply(|run, now| run.stall("it panicked".into(), None, now));
     rig.restart(WorkerLoss::None);

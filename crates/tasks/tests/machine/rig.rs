@@ -10,7 +10,7 @@ pub fn json(text: &str) -> Json {
     Json::parse(text.into()).unwrap()
 }
 
-pub fn rules(effect: Effect) -> StepOptions {
+pub fn options(effect: Effect) -> StepOptions {
     StepOptions {
         retry: RetryPolicy { jitter: Default::default(), ..Default::default() },
         ..StepOptions::new("f".into(), effect)
@@ -21,8 +21,8 @@ pub fn call(name: &str, kind: Kind) -> Request {
     Request { step: name.into(), kind, input: json("1"), undo: None }
 }
 
-pub fn step(name: &str, rules: StepOptions) -> Request {
-    call(name, Kind::Step(rules.into()))
+pub fn step(name: &str, options: StepOptions) -> Request {
+    call(name, Kind::Step(options.into()))
 }
 
 pub fn failure() -> AttemptOutcome {
@@ -41,7 +41,7 @@ pub fn answer(step: &str, choice: Choice) -> Command {
     })
 }
 
-/// A run with a store and a host, and no code but the test.
+/// A run with a fake store and host. The test plays the part of the task's code.
 pub struct Rig {
     pub run: Run,
     pub now: Time,
@@ -66,7 +66,7 @@ impl Rig {
         rig
     }
 
-    /// Leaves what the run decides uncommitted.
+    /// Gives the run an input, without committing.
     pub fn tell<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
         let value = input(&mut self.run, self.now);
         for action in self.run.actions() {
@@ -138,7 +138,7 @@ impl Rig {
         self.apply(|run, now| run.command(command, now))
     }
 
-    /// Goes to the next timer, and says how far off it was.
+    /// Advances the clock to the next timer, and returns the seconds that passed.
     pub fn wait(&mut self) -> f64 {
         let (before, due) = (self.now, self.run.next_timer().unwrap());
         self.now = due.max(before);

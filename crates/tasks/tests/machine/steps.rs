@@ -11,12 +11,12 @@ fn postponed(wait: f64) -> AttemptOutcome {
 #[test]
 fn retries_follow_the_policy_across_a_restart_and_then_ask() {
     let mut rig = Rig::default();
-    rig.request(step("a", rules(Effect::Idempotent)));
+    rig.request(step("a", options(Effect::Idempotent)));
     let first = rig.end(failure());
     assert_eq!(rig.wait(), 0.5);
     rig.end(failure());
     rig.restart(WorkerLoss::Died);
-    rig.request(step("a", rules(Effect::Idempotent)));
+    rig.request(step("a", options(Effect::Idempotent)));
     assert_eq!(rig.wait(), 1.0);
     let third = rig.end(failure());
     assert_eq!((third.attempt, third.idempotency_key), (3, first.idempotency_key));
@@ -26,7 +26,7 @@ fn retries_follow_the_policy_across_a_restart_and_then_ask() {
 #[test]
 fn a_long_limit_is_slept_through_and_spends_no_attempt_but_not_for_ever() {
     let mut rig = Rig::default();
-    rig.request(step("a", rules(Effect::None)));
+    rig.request(step("a", options(Effect::None)));
     for _ in 0..8 {
         assert_eq!(rig.end(postponed(24.0 * HOUR)).attempt, 1);
         rig.settle();
@@ -41,19 +41,19 @@ fn a_long_limit_is_slept_through_and_spends_no_attempt_but_not_for_ever() {
 fn an_idempotent_step_is_in_doubt_once_its_key_has_expired() {
     for (hours, doubted) in [(23.0, false), (25.0, true)] {
         let mut rig = Rig::default();
-        rig.request(step("a", rules(Effect::Idempotent)));
+        rig.request(step("a", options(Effect::Idempotent)));
         rig.now = rig.now + hours * HOUR;
         rig.restart(WorkerLoss::Died);
-        rig.request(step("a", rules(Effect::Idempotent)));
+        rig.request(step("a", options(Effect::Idempotent)));
         assert_eq!((rig.reasons() == [Reason::InDoubt], rig.jobs.is_empty()), (doubted, doubted));
     }
 }
 
 #[test]
-fn nothing_but_its_own_word_clears_a_step_that_must_not_run_twice() {
+fn a_failed_at_most_once_step_is_in_doubt_unless_it_refused() {
     for ending in [failure(), postponed(1.0), AttemptOutcome::Cut { lingering: false }] {
         let mut rig = Rig::default();
-        rig.request(step("a", StepOptions { raises: true, ..rules(Effect::AtMostOnce) }));
+        rig.request(step("a", StepOptions { raises: true, ..options(Effect::AtMostOnce) }));
         rig.end(ending);
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::InDoubt], None));
         assert!(rig.command(Command::Retry(Signature::new("test", None).unwrap())).is_err());
@@ -63,7 +63,7 @@ fn nothing_but_its_own_word_clears_a_step_that_must_not_run_twice() {
 #[test]
 fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
     let mut rig = Rig::default();
-    rig.request(step("a", rules(Effect::None)));
+    rig.request(step("a", options(Effect::None)));
     let entry = rig.jobs[0].entry;
     rig.apply(|run, now| run.ended(entry, AttemptReport { acted: true, ..failure().into() }, now));
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
@@ -71,7 +71,7 @@ fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
     rig.command(Command::Retry(Signature::new("test", None).unwrap())).unwrap();
     rig.restart(WorkerLoss::None);
     rig.jobs.clear();
-    rig.request(step("a", rules(Effect::None)));
+    rig.request(step("a", options(Effect::None)));
     rig.settle();
     assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
 }
@@ -81,8 +81,8 @@ fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
     for (lingering, approvals) in [(false, 0), (true, 1)] {
         let mut rig = Rig::default();
         rig.request(Request {
-            undo: Some(Undo(rules(Effect::Idempotent).into())),
-            ..step("a", rules(Effect::Idempotent))
+            undo: Some(Undo(options(Effect::Idempotent).into())),
+            ..step("a", options(Effect::Idempotent))
         });
         rig.end(failure());
         rig.wait();
@@ -99,7 +99,7 @@ fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
 #[test]
 fn reconcile_is_not_believed_while_a_frozen_worker_may_still_act() {
     for (loss, reruns) in [(WorkerLoss::Died, true), (WorkerLoss::Froze, false)] {
-        let (mut rig, pay) = (Rig::default(), step("a", StepOptions { reconciles: true, ..rules(Effect::AtMostOnce) }));
+        let (mut rig, pay) = (Rig::default(), step("a", StepOptions { reconciles: true, ..options(Effect::AtMostOnce) }));
         rig.request(pay.clone());
         rig.restart(loss);
         rig.request(pay);
@@ -112,7 +112,7 @@ fn reconcile_is_not_believed_while_a_frozen_worker_may_still_act() {
 fn a_step_or_code_that_kills_its_worker_ends_up_with_a_person() {
     let mut rig = Rig::default();
     for _ in 0..5 {
-        rig.request(step("a", rules(Effect::None)));
+        rig.request(step("a", options(Effect::None)));
         assert_eq!(rig.jobs.len(), 1);
         rig.restart(WorkerLoss::Died);
     }
@@ -127,10 +127,10 @@ fn a_step_or_code_that_kills_its_worker_ends_up_with_a_person() {
 fn deadlines_never_undo_without_approval_and_the_error_says_what_stands() {
     let mut rig = Rig::new(RunOptions { answer_within: Some(HOUR), ..RunOptions::default() });
     rig.complete(Request {
-        undo: Some(Undo(rules(Effect::Idempotent).into())),
-        ..step("pay", rules(Effect::AtMostOnce))
+        undo: Some(Undo(options(Effect::Idempotent).into())),
+        ..step("pay", options(Effect::AtMostOnce))
     });
-    rig.request(step("ship", rules(Effect::AtMostOnce)));
+    rig.request(step("ship", options(Effect::AtMostOnce)));
     rig.end(failure());
     assert_eq!(rig.wait(), HOUR);
     assert_eq!(rig.reasons(), [Reason::UndoApproval]);
@@ -143,8 +143,8 @@ fn deadlines_never_undo_without_approval_and_the_error_says_what_stands() {
 #[test]
 fn cancelling_interrupts_a_read_at_once_and_an_effect_only_after_a_grace() {
     let mut rig = Rig::default();
-    rig.request(step("read", rules(Effect::None)));
-    rig.request(step("pay", rules(Effect::AtMostOnce)));
+    rig.request(step("read", options(Effect::None)));
+    rig.request(step("pay", options(Effect::AtMostOnce)));
     rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
     let read = rig.end(AttemptOutcome::Cut { lingering: false });
     assert_eq!(rig.interrupted, [read.entry]);
@@ -158,7 +158,7 @@ fn cancelling_interrupts_a_read_at_once_and_an_effect_only_after_a_grace() {
 #[test]
 fn an_answer_is_for_one_item_even_if_its_step_gets_another() {
     let mut rig = Rig::default();
-    rig.request(step("pay", rules(Effect::AtMostOnce)));
+    rig.request(step("pay", options(Effect::AtMostOnce)));
     rig.end(failure());
     let Command::Answer(retry) = answer("pay", Choice::Retry) else { panic!() };
     let retry = Command::Answer(Answer { entry: Some(rig.inbox["pay"].entry), ..retry });
