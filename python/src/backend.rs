@@ -93,7 +93,7 @@ impl Call {
         Ok(Pending::one(async { call.complete().await.map(Answer) }))
     }
 
-    /// Each value is a list of all the pieces of text that have arrived, or at last the reply.
+    /// Yields lists of the text chunks received since the last poll, and finally the reply.
     fn chat(&self) -> PyResult<Pending> {
         let (mut chat, mut ending) = (self.take()?.chat(), None);
         Ok(Pending::many(move |py, cx| {
@@ -116,7 +116,7 @@ impl Call {
     }
 }
 
-/// Becomes a `tidegate.Reply`.
+/// Converts to a Python `tidegate.Reply`.
 pub struct Answer(pub Reply);
 
 impl<'py> IntoPyObject<'py> for Answer {

@@ -1,4 +1,4 @@
-//! The library's errors as the package's exceptions.
+//! Converts Rust errors to the package's Python exceptions.
 
 use http::HeaderMap;
 use pyo3::prelude::*;

@@ -56,7 +56,7 @@ impl Gateway {
         environment::pointing_at(self.address, &variables(look_up))
     }
 
-    /// Ends when the port is free.
+    /// Stops the gateway. Completes once the port is free.
     fn close(&mut self) -> Pending {
         let serving = self.serving.take().map(|(_stop, serving)| serving);
         Pending::one(async {

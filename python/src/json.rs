@@ -1,4 +1,4 @@
-//! Python's plain values as JSON. The standard encoder takes most of the time of a call with a long conversation.
+//! Fast JSON encoding of plain Python values. The standard encoder would dominate a call with a long conversation.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString};
@@ -32,7 +32,7 @@ impl Serialize for Plain<'_> {
     }
 }
 
-/// `None` for a value that holds anything else, which is left to Python.
+/// Encodes `value`, or returns `None` if it holds anything but plain JSON types, so that Python encodes it instead.
 #[pyfunction]
 pub fn plain_json(value: Bound<PyAny>) -> Option<String> {
     serde_json::to_string(&Plain(value, 0)).ok()

@@ -1,6 +1,7 @@
-//! The native part of the Python package. `python/tidegate/_native.pyi` describes it.
+//! The native module of the Python package: PyO3 wrappers around the `tidegate` crate. Start with
+//! `python/tidegate/_native.pyi`, which lists its API, and `pending.rs`, through which Python waits for Rust futures.
 //!
-//! No thread of Tidegate's ever calls Python, so none can be caught by the interpreter's exit or hold its lock.
+//! Tidegate's threads never call Python, so they never hold the GIL or get caught by interpreter shutdown.
 
 mod backend;
 mod errors;

@@ -1,4 +1,4 @@
-//! Keeps the engine's log until a Python thread fetches it.
+//! Buffers the engine's log until a Python thread fetches it.
 
 use std::io::{self, Write};
 use std::task::{Poll, Waker};
@@ -14,7 +14,7 @@ use crate::pending::Pending;
 /// Lines are dropped beyond this many, so that a stuck handler neither blocks calls nor fills memory.
 const MOST_LINES: usize = 4096;
 
-/// Whether it is a warning, and its text.
+/// A log line: whether it is a warning, and its text.
 type Entry = (bool, String);
 
 static LINES: Mutex<(Vec<Entry>, Option<Waker>)> = Mutex::new((Vec::new(), None));
@@ -58,7 +58,7 @@ pub fn forget_lines() {
 #[pyfunction]
 pub fn log_lines() -> Pending {
     let log = tracing_subscriber::fmt().with_ansi(false).without_time().with_level(false).with_target(false);
-    // After a fork it is set up already.
+    // After a fork, the subscriber is already installed.
     let _ = log.with_writer(Line::default()).try_init();
     Pending::many(|py, cx| {
         let (lines, _) = std::mem::replace(&mut *LINES.lock(), (Vec::new(), Some(cx.waker().clone())));

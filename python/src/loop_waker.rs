@@ -21,7 +21,7 @@ impl LoopWaker {
         self.watched.as_raw_fd()
     }
 
-    /// A socket that is full is readable already.
+    /// Makes the socket readable. A failed write is harmless, since a full socket is already readable.
     pub fn send(&self) {
         let _ = (&self.written).write(&[0]);
     }

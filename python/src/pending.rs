@@ -1,4 +1,4 @@
-//! Waiting for the engine from Python: on an event loop by a socket that it watches, and otherwise by parking.
+//! Lets Python wait for Rust futures. An event loop watches a socket; a blocking caller parks its thread.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ struct ReadyTokens {
     tokens: Mutex<Vec<u64>>,
 }
 
-/// Tells one event loop which of its waits are worth polling again.
+/// Tells one event loop which of its waits to poll again.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct ReadyQueue {
     ringing: Arc<ReadyTokens>,
@@ -65,11 +65,11 @@ impl Wake for Unpark {
 
 type Source = Box<dyn FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> + Send>;
 
-/// Values that are still to come. Dropping or closing it cancels the work behind them.
+/// A future or stream that Python polls. Dropping or closing it cancels the work.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Pending {
     source: Mutex<Option<Source>>,
-    /// Whoever polled last has to hear of its closing.
+    /// The waker of the last poll, woken on close.
     reader: Mutex<Option<Waker>>,
 }
 
@@ -87,16 +87,16 @@ impl Pending {
         })
     }
 
-    /// For work that needs timers. It starts when it is first polled.
+    /// Runs `work` on the engine's runtime, which has timers. It starts when first polled.
     pub fn on_tokio<T: for<'py> IntoPyObject<'py> + Send + 'static>(
         work: impl Future<Output = Result<T, tidegate::Error>> + Send + 'static,
     ) -> Pending {
         Pending::one(async { tidegate::binding::spawn(work)?.await })
     }
 
-    /// The next value, or `...` for none yet.
+    /// Returns the next value, or Python's `...` if none is ready.
     fn step(&self, py: Python, waker: Waker) -> PyResult<Py<PyAny>> {
-        // Making the value runs Python code, which may let another thread in.
+        // Take the source out of the lock: building a value runs Python code, which may switch threads.
         let taken = self.source.lock().take();
         let mut source = taken.ok_or_else(|| {
             exception(tidegate::Error::Engine("this call was closed before its end, or is being read elsewhere".into()))
@@ -114,7 +114,7 @@ impl Pending {
         self.step(py, Arc::new(TokenWaker(bell.ringing.clone(), token)).into())
     }
 
-    /// Polls, and if there is nothing yet, waits for news or for `seconds` without the interpreter's lock.
+    /// Polls. If nothing is ready, releases the GIL and parks until woken or until `seconds` have passed.
     fn wait(&self, py: Python, seconds: f64) -> PyResult<Py<PyAny>> {
         let value = self.step(py, Arc::new(Unpark(thread::current())).into())?;
         if value.is(py.Ellipsis()) {

@@ -1,4 +1,4 @@
-//! What concerns the whole process: its hub, forks, its exit, and the command.
+//! Process-wide functions: configuring the global hub, fork hooks, shutdown and the CLI.
 
 use std::cell::RefCell;
 use std::ffi::OsString;
@@ -38,7 +38,7 @@ pub fn close() -> Pending {
 
 #[pyfunction]
 pub fn before_fork(py: Python) {
-    // Another thread that is forking needs the interpreter to finish.
+    // Release the GIL, since another thread that is forking needs it to finish.
     py.detach(|| FORKING.set(Some(binding::before_fork())));
 }
 
@@ -50,7 +50,7 @@ pub fn after_fork(in_child: bool) {
     }
 }
 
-/// `connect` makes a `Port` of an address and a namespace. It is called on this thread.
+/// Runs the CLI. `connect` builds a `TemporalApi` from an address and a namespace, and is called on this thread.
 #[pyfunction]
 pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
     let connect = |address, namespace| -> tidegate_cli::Connecting {

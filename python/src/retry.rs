@@ -1,4 +1,4 @@
-//! The decisions behind `with_retry`.
+//! The retry decisions for Python's `with_retry`.
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use pyo3::prelude::*;

@@ -1,4 +1,4 @@
-//! Turns for tools. Python runs the tool itself.
+//! Admission and retries for tool calls. Python runs the tool itself.
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;

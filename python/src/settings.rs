@@ -1,4 +1,4 @@
-//! Python's values as settings. Every error names its field.
+//! Parses settings from Python values. Every error names its field.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::errors::invalid;
 pub fn duration(field: &str, value: &Bound<PyAny>) -> PyResult<Duration> {
     let number = value.extract::<f64>().ok().filter(|_| !value.is_instance_of::<PyBool>());
     let duration = match number {
-        // Any longer is as good as forever.
+        // Anything longer is effectively forever.
         Some(seconds @ 0.0..) => Some(Duration::from_secs_f64(seconds.min(1e9))),
         Some(_) => None,
         None => value.extract().ok(),
@@ -23,7 +23,7 @@ pub fn seconds(field: &str, value: &Bound<PyAny>) -> PyResult<f64> {
     Ok(duration(field, value)?.as_secs_f64())
 }
 
-/// Settings by name. One that is `None` counts as left out.
+/// A dict of settings. A value of `None` counts as unset.
 pub struct Fields<'a, 'py>(pub &'a Bound<'py, PyDict>);
 
 impl<'py> Fields<'_, 'py> {
@@ -68,7 +68,7 @@ impl<'py> Fields<'_, 'py> {
     }
 }
 
-/// Looks variables up through a Python function, since the package may have pointed the real ones at its gateway.
+/// Reads environment variables through a Python function, since `gateway()` may have overridden the real ones.
 pub fn variables<'a>(look_up: &'a Bound<PyAny>) -> impl Fn(&str) -> Option<String> + 'a {
     |name| look_up.call1((name,)).and_then(|value| value.extract()).ok().flatten()
 }

@@ -1,4 +1,4 @@
-//! A model to call, and how patiently.
+//! Backends: a model or route to call, with its retry and timeout settings.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
@@ -19,14 +19,14 @@ use crate::hub::{FOREVER, HubState};
 use crate::scope::checked_name;
 use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
 
-/// What all kinds of backend can do. Cloning it is cheap.
+/// The methods shared by all backends, such as [`OpenAIBackend`](crate::OpenAIBackend). Cloning it is cheap.
 #[derive(Clone)]
 pub struct Backend(Arc<Shared>);
 
 struct Shared {
     aim: BackendTarget,
     options: Options,
-    /// As of the latest call.
+    /// The binding used by the latest call. It is rebuilt when the hub changes.
     bound: Mutex<Option<Arc<Bound>>>,
 }
 
@@ -39,19 +39,19 @@ struct Options {
     hub: Option<Hub>,
 }
 
-/// A backend as one hub's settings have it.
+/// A backend resolved against one hub's settings.
 pub(crate) struct Bound {
     site: Weak<HubState>,
     settings: Settings,
     engine: OnceLock<Arc<Engine>>,
     headers: HeaderMap,
-    /// For an answer in one piece, and for a stream.
+    /// The request paths: non-streaming, then streaming.
     paths: [Uri; 2],
     pub plan: Translation<'static>,
     pub model: String,
 }
 
-/// The settings of a backend.
+/// Configures a backend.
 pub struct BackendBuilder<B> {
     vendor: Option<Kind>,
     model: String,
@@ -69,29 +69,29 @@ impl<B> BackendBuilder<B> {
         BackendBuilder { vendor, model, base_url: None, api_key: None, headers: Vec::new(), options, wrap }
     }
 
-    /// Left out, it is the configured provider's or the one in the vendor's usual variable.
+    /// Sets the API key. Defaults to the configured provider's key, or the one in the vendor's environment variable.
     pub fn api_key(self, key: impl Into<String>) -> Self {
         BackendBuilder { api_key: Some(key.into()), ..self }
     }
 
-    /// Another server. The key in the vendor's variable is not sent to it.
+    /// Sends calls to another server. The API key in the vendor's environment variable is not sent to it.
     pub fn base_url(self, url: impl Into<String>) -> Self {
         BackendBuilder { base_url: Some(url.into()), ..self }
     }
 
-    /// Takes the place of the profile's.
+    /// Overrides the profile's retry policy.
     pub fn retry(mut self, policy: RetryPolicy) -> Self {
         self.options.retry = Some(policy);
         self
     }
 
-    /// The longest that a call waits for limits and between attempts. It takes the place of the profile's.
+    /// Limits how long a call waits for rate limits and between attempts. Overrides the profile's limit.
     pub fn max_wait(mut self, wait: Duration) -> Self {
         self.options.max_wait = Some(wait);
         self
     }
 
-    /// How long the provider may keep one attempt waiting for its answer, or for the next piece of it.
+    /// Limits how long one attempt waits for the provider's response, or for the next chunk of it.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.options.timeout = Some(timeout.min(FOREVER));
         self
@@ -103,13 +103,13 @@ impl<B> BackendBuilder<B> {
         self
     }
 
-    /// Takes the place of the program's own.
+    /// Uses `hub` instead of the global hub.
     pub fn hub(mut self, hub: &Hub) -> Self {
         self.options.hub = Some(hub.clone());
         self
     }
 
-    /// Checks the settings. Nothing is started or sent.
+    /// Validates the settings and builds the backend. Nothing is started or sent.
     pub fn build(self) -> Result<B, Error> {
         self.build_in(&environment::variable)
     }
@@ -133,18 +133,18 @@ impl<B> BackendBuilder<B> {
 }
 
 impl Backend {
-    /// The model or the route.
+    /// The name of the model or route.
     pub fn model(&self) -> &str {
         &self.0.aim.model
     }
 
-    /// The answer as a stream of events. The call starts when the stream is first polled, in the scope that is
-    /// current now. Dropping the stream cancels it.
+    /// Streams the answer as events. The call starts when the stream is first polled, in the [`Scope`] that was current
+    /// when `chat` was called. Dropping the stream cancels the call.
     pub fn chat(&self, request: impl Into<Request>) -> Chat {
         Chat::new(self.prepare(request.into()))
     }
 
-    /// The whole answer. Dropping the future cancels the call.
+    /// Returns the complete answer. Dropping the future cancels the call.
     pub fn complete<R: Into<Request>>(&self, request: R) -> impl Future<Output = Result<Reply, Error>> + Send + use<R> {
         let request = request.into();
         let backend = self.clone();
@@ -217,7 +217,7 @@ impl Bound {
         self.settings.max_body_bytes
     }
 
-    /// The request that a gateway would get, less its body.
+    /// The head of the HTTP request that a gateway would receive for this call.
     pub fn head(&self, scope: &Scope, streamed: bool) -> Parts {
         let mut head = http::Request::new(()).into_parts().0;
         (head.method, head.uri, head.headers) =
@@ -227,7 +227,7 @@ impl Bound {
         head
     }
 
-    /// Whether both draw on one quota.
+    /// Whether both backends call the same model at the same address, and so share a quota.
     pub fn is_like(&self, other: &Bound) -> bool {
         let address = |bound: &Bound| bound.settings.providers.first().map(|provider| provider.base.to_string());
         std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))

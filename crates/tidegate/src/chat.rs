@@ -24,10 +24,10 @@ use crate::retry_class::RetryClass;
 use crate::runtime::Task;
 use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
 
-/// The answer is kept whole, so a stream that never ends has to be stopped.
+/// The whole answer is buffered, so an endless stream has to be cut off.
 const LARGEST_STREAM: usize = 256 << 20;
 
-/// A call that has been checked and not started.
+/// A validated call that has not started.
 pub struct Call {
     site: Arc<HubState>,
     bound: Arc<Bound>,
@@ -36,7 +36,8 @@ pub struct Call {
     written: EncodedRequest,
 }
 
-/// Stays with the caller, and tells the retries around it what became of a call that it drops.
+/// Held by the caller. On drop, tells enclosing `with_retry` layers whether the call may have had a side effect, and
+/// whether it was cancelled while retrying.
 struct CallGuard {
     scope: Scope,
     tracker: CallTracker,
@@ -83,7 +84,7 @@ impl Call {
         Ok((self.site.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, witness))
     }
 
-    /// The whole answer, with no wake-up for each piece.
+    /// Returns the complete answer, without waking the caller for each chunk.
     pub async fn complete(self) -> Result<Reply, Error> {
         let (task, mut witness) = self.start(drop)?;
         let reply = task.await;
@@ -91,7 +92,7 @@ impl Call {
         reply
     }
 
-    /// The answer as events.
+    /// Streams the answer as events.
     pub fn chat(self) -> Chat {
         Chat::new(Ok(self))
     }
@@ -169,7 +170,7 @@ fn broken(class: Class, message: String, partial: Reply) -> Error {
         format!("the answer from {} broke off: {}", partial.served_by, message.trim_start_matches("Tidegate: "));
     let (status, headers, attempts) = (status_of(class), partial.headers.clone(), partial.attempts);
     let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
-    // A throttle has paused the pool already, so the rerun waits there.
+    // A throttle has already paused the pool, so the retry needs no delay of its own.
     let trouble = if class.is_retryable() { RetryClass::UNKNOWN } else { RetryClass::Final };
     Error::StreamBroken(Box::new(StreamBrokenError { partial, transport, trouble }))
 }
@@ -180,7 +181,7 @@ enum Stage {
     Over,
 }
 
-/// The events of one answer. It ends with [`Event::End`] or with an error, never with neither.
+/// The event stream of one answer. It always ends with [`Event::End`] or an error.
 #[must_use = "a call starts when its stream is first polled"]
 pub struct Chat {
     stage: Stage,
@@ -192,12 +193,12 @@ impl Chat {
         Chat { stage: Stage::Unstarted(Box::new(call)), ready: VecDeque::new() }
     }
 
-    /// The next event.
+    /// Waits for the next event. Returns `None` after the end.
     pub async fn next(&mut self) -> Option<Result<Event, Error>> {
         poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
     }
 
-    /// Adds to what is ready, unless the answer is over.
+    /// Buffers more events in `ready`, unless the answer has ended.
     fn poll_more(&mut self, cx: &mut Context) -> Poll<Result<(), Error>> {
         if let Stage::Unstarted(_) = self.stage
             && let Stage::Unstarted(call) = std::mem::replace(&mut self.stage, Stage::Over)

@@ -1,4 +1,4 @@
-//! What can go wrong, as types.
+//! The crate's error types.
 
 use std::fmt;
 use std::ops::Deref;
@@ -15,23 +15,23 @@ use tidegate_wire::{Dialect, classify, wait_in};
 use crate::Reply;
 use crate::retry_class::{FinalMarker, RetryClass};
 
-/// Every failure of this crate.
+/// Any error from this crate.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Error {
-    /// The provider refused the call or could not be reached, and the retry policy is done with it.
+    /// The provider rejected the call or was unreachable, and the retry policy allows no more attempts.
     Transport(Box<BackendTransportError>),
-    /// A rate limit outlived the retry policy, or the call's wait.
+    /// The call was still rate-limited when its retries or its maximum wait ran out.
     RateLimit(Box<BackendRateLimitError>),
-    /// The credit or the day's quota is used up.
+    /// The account's credit or daily quota is used up.
     QuotaExhausted(Box<QuotaExhaustedError>),
-    /// The provider has been failing, and was not called.
+    /// The provider's circuit breaker is open after repeated failures, so the call was not sent.
     CircuitOpen(Box<CircuitOpenError>),
     /// A guard has stopped the agent or the task.
     Guard(Box<GuardError>),
     /// A budget cannot cover the call or its task.
     Budget(Box<BudgetError>),
-    /// The answer began and did not end well.
+    /// The answer started to arrive, then failed before its end.
     StreamBroken(Box<StreamBrokenError>),
     /// The time given to [`with_timeout`](crate::with_timeout) ran out.
     Timeout(TimeoutError),
@@ -43,21 +43,21 @@ pub enum Error {
     Engine(String),
     /// A step or a child task has failed, and will not be tried again.
     StepFailed(StepFailed),
-    /// The deadline of the question with this name has passed.
+    /// The question with this name was not answered before its deadline.
     Unanswered(Arc<str>),
-    /// A run has failed or been cancelled, or in a batch, needs a person.
+    /// A run failed or was cancelled. In a batch, it may also be waiting for a person.
     RunFailed(RunFailed),
-    /// A run does not exist or cannot take a command, or its store has failed.
+    /// A run does not exist, its state does not allow the command, or the task store failed.
     Tasks(tidegate_tasks::Error),
-    /// The error of a node or a tool.
+    /// An error returned by your own code: a tool, or a node (a function run by [`with_retry`](crate::with_retry)).
     Other(OtherError),
 }
 
-/// A failed call, as the gateway would have answered it.
+/// A failed call, with the response that the gateway would have sent for it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BackendTransportError {
-    /// What kind of failure it is, whichever provider sent it.
+    /// The kind of failure, classified the same way for all providers.
     pub class: Class,
     /// The provider's message, or Tidegate's own.
     pub message: String,
@@ -65,9 +65,9 @@ pub struct BackendTransportError {
     pub status: StatusCode,
     /// The provider's headers, and Tidegate's `x-tidegate-` ones.
     pub headers: HeaderMap,
-    /// The provider's error as it sent it, with any key blanked out.
+    /// The provider's error body, with any API key redacted.
     pub body: Bytes,
-    /// How often the call was sent.
+    /// How many times the call was sent.
     pub attempts: u32,
 }
 
@@ -77,7 +77,7 @@ macro_rules! with_retry_after {
         #[derive(Clone, Debug)]
         #[non_exhaustive]
         pub struct $name {
-            /// When trying again makes sense, if that is known.
+            /// How long to wait before retrying, if known.
             pub retry_after: Option<Duration>,
             transport: BackendTransportError,
         }
@@ -109,7 +109,7 @@ with_retry_after! {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StreamBrokenError {
-    /// What had arrived.
+    /// The part of the answer that arrived before the failure.
     pub partial: Reply,
     pub(crate) transport: BackendTransportError,
     pub(crate) trouble: RetryClass,
@@ -127,15 +127,15 @@ impl Deref for StreamBrokenError {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TimeoutError {
-    /// The time that was given.
+    /// The time limit that was exceeded.
     pub limit: Duration,
     pub(crate) trouble: RetryClass,
 }
 
-/// Returned by a node that needs a person. Nothing retries it or counts it as a failure.
+/// Returned by a node to pause for human input. It is never retried or counted as a failure.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interrupt(
-    /// What the person is asked.
+    /// The question for the person.
     pub serde_json::Value,
 );
 
@@ -143,7 +143,7 @@ pub struct Interrupt(
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct InvalidInput {
-    /// Such as `messages[2].role`.
+    /// The invalid field, such as `messages[2].role`.
     pub field: String,
     /// What is wrong with it.
     pub problem: String,
@@ -153,9 +153,9 @@ pub struct InvalidInput {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepFailed {
-    /// Its name in the run.
+    /// The step's name in the run.
     pub step: Option<Arc<str>>,
-    /// Why.
+    /// The reason for the failure.
     pub message: String,
 }
 
@@ -165,22 +165,22 @@ pub struct StepFailed {
 pub struct RunFailed {
     /// The run's id.
     pub id: Arc<str>,
-    /// Where it stands.
+    /// The run's state.
     pub state: tidegate_tasks::State,
-    /// Why.
+    /// The reason for the failure.
     pub message: String,
 }
 
 /// See [`Error::Other`].
 #[derive(Debug)]
 pub struct OtherError {
-    /// The error as it was returned.
+    /// The original error.
     pub error: anyhow::Error,
     pub(crate) trouble: RetryClass,
 }
 
 impl Error {
-    /// The status and headers of any failed call.
+    /// The status, headers and body, if this error is a failed call.
     pub fn transport(&self) -> Option<&BackendTransportError> {
         match self {
             Error::Transport(error) => Some(error),
@@ -194,7 +194,7 @@ impl Error {
         }
     }
 
-    /// When trying again makes sense, if that is known.
+    /// How long to wait before retrying, if known.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Error::RateLimit(error) => error.retry_after,
@@ -206,7 +206,7 @@ impl Error {
         }
     }
 
-    /// For a step: it has definitely not taken effect, and trying again will not help. Its task gets this error.
+    /// Returned by a step that definitely had no effect and should not be retried. The task's code receives this error.
     pub fn step_failed(message: impl ToString) -> Error {
         Error::StepFailed(StepFailed { step: None, message: message.to_string() })
     }
@@ -229,7 +229,7 @@ impl Error {
         }
     }
 
-    /// The engine's reply to a call that failed.
+    /// Converts the engine's response to a failed call.
     #[doc(hidden)]
     pub fn of_reply(head: http::response::Parts, body: Bytes) -> Error {
         let (now, receipt) = (wall_time(), Receipt::of(&head.headers));
@@ -284,7 +284,7 @@ impl std::error::Error for Error {
         match self {
             Error::Other(other) => other.error.source(),
             Error::Interrupt(interrupt) => Some(interrupt),
-            // A transparent wrapper hides this error from the chain, but not its source.
+            // A transparent wrapper hides this error from the chain but keeps its source, so the source marks it final.
             _ => self.is_final().then_some(&FinalMarker),
         }
     }

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 use crate::Error;
 use crate::runtime::{self, Task};
 
-/// Stands for a wait with no end.
+/// Represents an unlimited wait.
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 static GLOBAL: Mutex<Option<Hub>> = Mutex::new(None);
@@ -33,11 +33,13 @@ pub struct Config {
     pub embedder: Option<EmbedderLoader>,
 }
 
-/// Pools, breakers, budgets and guards. A program has one unless it makes more.
+/// Holds the rate-limit pools, breakers, budgets and guards that backends and tools share.
+///
+/// Most programs need only the [global](Hub::global) hub.
 #[derive(Clone)]
 pub struct Hub(Arc<Mutex<Arc<HubState>>>);
 
-/// A hub as it runs in one process.
+/// A hub's state in one process. It is replaced after a fork or a close.
 pub struct HubState {
     settings: Settings,
     embedder: Option<EmbedderLoader>,
@@ -47,26 +49,26 @@ pub struct HubState {
     generation: u64,
 }
 
-/// Replaces the program's hub. Backends and tools use the new one from their next call.
+/// Replaces the global hub. Backends and tools use the new one from their next call.
 pub async fn configure(config: Config) -> Result<(), Error> {
     let hub = Hub::start(config).await?;
     *GLOBAL.lock() = Some(hub);
     Ok(())
 }
 
-/// Writes out what the store and the webhook have not had yet, and fails the calls that are waiting. A program that has
-/// either calls this before it exits.
+/// Flushes pending writes to the store and the webhook, and fails the calls that are waiting. Call it before exiting if
+/// the program uses a store or a webhook.
 pub async fn close() {
     Hub::global().close().await;
 }
 
 impl Hub {
-    /// The program's own.
+    /// The global hub, which backends and tools use by default.
     pub fn global() -> Hub {
         GLOBAL.lock().get_or_insert_with(|| Hub::of(HubState::new(Settings::default(), None))).clone()
     }
 
-    /// A hub that shares nothing with the program's own, unless through a store.
+    /// Starts a separate hub. It shares state with the global hub only if both use the same store.
     pub async fn start(config: Config) -> Result<Hub, Error> {
         let sources = Sources { file: config.file, data_dir: config.data_dir, redis: config.redis };
         let settings = match sources == Sources::default() {
@@ -78,7 +80,7 @@ impl Hub {
         Ok(hub)
     }
 
-    /// A hub around an engine that runs on the current runtime, such as a gateway's.
+    /// Wraps an engine that runs on the current runtime, such as a gateway's.
     pub fn around(engine: Arc<Engine>) -> Hub {
         let mut site = HubState::new(engine.settings().clone(), None);
         (site.runtime, site.engine) = (Some(Handle::current()), engine.into());
@@ -98,7 +100,7 @@ impl Hub {
         site.clone()
     }
 
-    /// Leaves the fleet, and fails the calls that are waiting. A later call joins it again.
+    /// Stops sharing limits with other replicas, and fails the calls that are waiting. A later call restarts the hub.
     pub async fn close(&self) {
         let site = self.site();
         if site.engine.initialized() {
@@ -123,12 +125,12 @@ impl HubState {
         Arc::new(HubState::new(self.settings.clone(), self.embedder))
     }
 
-    /// The settings as a gateway would go by them.
+    /// The configured settings, without the library's own defaults.
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// The profile of this name, with the libraries' defaults where the file is silent and the caller's own on top.
+    /// Looks up a profile, applies the library's defaults to what the file left unset, then the caller's overrides.
     pub(crate) fn profile(
         &self,
         name: &str,
@@ -144,12 +146,12 @@ impl HubState {
             Priority::Standard if name == "standard" && profile.retry == built_in.retry => {
                 profile.retry = RetryPolicy::default()
             }
-            // No client's timeout is in the way.
+            // There is no HTTP client timeout to stay under, unlike in the gateway.
             Priority::Batch if name == "batch" && profile.max_wait == built_in.max_wait => profile.max_wait = FOREVER,
             _ => {}
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
-        // A library's retry policy is exact.
+        // In the library, the policy's retry count is exact.
         Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, fixed_attempts: true, ..profile })
     }
 
@@ -167,7 +169,7 @@ impl HubState {
         started.cloned().map_err(|error| Error::Engine(format!("{:#}", anyhow::Error::new(error))))
     }
 
-    /// Runs `work` on the engine's thread, starting the engine if this is its first.
+    /// Runs `work` on the engine's thread, starting the engine if needed.
     pub fn spawn<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send>(
         self: &Arc<Self>,
         work: impl FnOnce(Arc<Engine>) -> F + Send + 'static,
@@ -176,7 +178,7 @@ impl HubState {
         Ok(Task::spawn(&self.runtime()?, async move { work(site.engine().await?).await }))
     }
 
-    /// Like `spawn`, for work that is usually done at once and then needs no other thread.
+    /// Like `spawn`, but polls `work` once on the calling thread first, since it usually finishes without waiting.
     pub(crate) async fn run<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(Arc<Engine>) -> F + Send + 'static,

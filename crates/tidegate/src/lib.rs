@@ -1,6 +1,9 @@
 //! LLM calls and tools that queue for their quota, retry only what can succeed, and fall back.
 //!
-//! This is the engine behind the Tidegate gateway, with no server. All backends in a process share its pools.
+//! This is the engine behind the Tidegate gateway, with no server. All backends in a process share its rate limits.
+//!
+//! Start with [`Backend`] to call a model, [`Service`] to rate-limit a tool, [`with_retry`] to retry your own code, and
+//! [`tasks`] for work that must survive a crash. [`configure`] loads the gateway's settings file.
 //!
 //! ```no_run
 //! use tidegate::{Error, Event, Message, OpenAIBackend};
@@ -53,7 +56,7 @@ pub use tidegate_engine::{Embed, EmbedderLoader};
 pub use tidegate_policy::{Class, RetryPolicy};
 pub use vendors::{AnthropicBackend, GeminiBackend, OpenAIBackend, RouteBackend};
 
-/// What a binding for another language needs, since it runs the user's functions itself. It may change at any time.
+/// Internals for language bindings, which run the user's functions themselves. Not a stable API.
 #[doc(hidden)]
 pub mod binding {
     pub use crate::chat::Call;

@@ -1,4 +1,4 @@
-//! What a model answers.
+//! A model's reply, and the events that stream it.
 
 use std::time::Duration;
 
@@ -17,9 +17,9 @@ use crate::Message;
 pub enum Event {
     /// More text.
     Text(String),
-    /// A whole call. Calls come once the answer is known to be whole, so that none is acted on from a broken one.
+    /// A complete tool call. Tool calls are held back until the answer is complete, so a broken stream yields none.
     ToolCall(ToolCall),
-    /// The last event, with the usage and all that came before.
+    /// The last event, with the usage and the complete reply.
     End(Box<Reply>),
 }
 
@@ -27,49 +27,50 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// What its result has to name.
+    /// The id that the tool's result must refer to.
     pub id: String,
-    /// The tool.
+    /// The tool's name.
     pub name: String,
-    /// A JSON object.
+    /// The arguments, as a JSON object.
     pub arguments: String,
 }
 
 impl ToolCall {
-    /// The arguments as a value of the program's own.
+    /// Deserializes the arguments.
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
         serde_json::from_str(&self.arguments)
     }
 }
 
-/// A whole answer. It is stored without its headers.
+/// A complete answer. Serializing it omits the headers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reply {
-    /// All its text.
+    /// The full text.
     pub text: String,
-    /// The tools that it asks for.
+    /// The tool calls that the model requested.
     pub tool_calls: Vec<ToolCall>,
-    /// Why it ended.
+    /// Why the model stopped.
     pub stop: Stop,
-    /// Missing if the provider did not say.
+    /// Token counts, or `None` if the provider reported none.
     pub usage: Option<Usage>,
-    /// In US dollars, with the attempts that failed. Missing for an answer that cost nothing, such as a cached one.
+    /// The cost in US dollars, including failed attempts. `None` if the answer cost nothing, such as a cache hit.
     pub cost: Option<f64>,
-    /// The usage or the price was not known, and a cautious figure stands in.
+    /// Whether `cost` is a conservative estimate, because the usage or the price was unknown.
     #[serde(default)]
     pub cost_is_estimated: bool,
-    /// The turn to add to the conversation. It holds the signed reasoning that the provider wants back.
+    /// The assistant message to append to the conversation. It includes any signed reasoning that the provider requires
+    /// on the next call.
     pub message: Message,
     /// The model, as the provider names it.
     pub model: String,
     /// `provider/model`, or `cache`.
     pub served_by: String,
-    /// How often the call was sent.
+    /// How many times the call was sent.
     pub attempts: u32,
-    /// How long it waited for limits and between attempts.
+    /// How long the call waited for rate limits and between attempts.
     pub queued: Duration,
-    /// The request's fields that the provider had no place for.
+    /// Request fields that were dropped because the provider does not support them.
     pub dropped: Vec<String>,
     /// The provider's headers, and Tidegate's `x-tidegate-` ones.
     #[serde(skip)]

@@ -1,4 +1,4 @@
-//! Messages and options, in the shapes of OpenAI's chat API whichever provider they go to.
+//! Messages and options, in OpenAI's chat format for every provider.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
@@ -18,17 +18,18 @@ impl Message {
         json!({"role": "system", "content": text.as_ref()}).into()
     }
 
-    /// What the user says.
+    /// A message from the user.
     pub fn user(text: impl AsRef<str>) -> Message {
         json!({"role": "user", "content": text.as_ref()}).into()
     }
 
-    /// What the model has said. For a turn that it has just taken, use [`Reply::message`](crate::Reply::message).
+    /// A message from the model. To append a reply that you just received, use
+    /// [`Reply::message`](crate::Reply::message).
     pub fn assistant(text: impl AsRef<str>) -> Message {
         json!({"role": "assistant", "content": text.as_ref()}).into()
     }
 
-    /// What a tool has returned.
+    /// The result of a tool call.
     pub fn tool_result(call: &ToolCall, text: impl AsRef<str>) -> Message {
         json!({"role": "tool", "tool_call_id": call.id, "content": text.as_ref()}).into()
     }
@@ -45,7 +46,7 @@ impl From<serde_json::Value> for Message {
     }
 }
 
-/// Messages with options. Anything malformed in it is an [`Error::InvalidInput`] before the call is queued.
+/// Messages and options for one call. A malformed request fails with [`Error::InvalidInput`] before it is queued.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(crate) messages: String,
@@ -55,7 +56,7 @@ pub struct Request {
     pub(crate) flaw: Option<InvalidInput>,
 }
 
-/// No error repeats the value, which may be a key.
+/// Validates a header. Errors omit the value, which may be an API key.
 pub(crate) fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), InvalidInput> {
     let invalid = |problem: String| InvalidInput { field: "headers".into(), problem };
     let name = HeaderName::try_from(name).map_err(|_| invalid("a name is not valid in a header".into()))?;
@@ -71,16 +72,16 @@ impl Request {
         Request::from_json(serde_json::to_string(messages).expect("JSON always serialises"))
     }
 
-    /// `messages` is a JSON list of them.
+    /// A request with no options, from a JSON array of messages.
     pub fn from_json(messages: String) -> Request {
         Request { messages, options: Vec::new(), headers: HeaderMap::new(), streamed: true, flaw: None }
     }
 
-    /// Sets any field. The portable ones are translated for the provider: `tools`, `tool_choice`,
-    /// `parallel_tool_calls`, `response_format`, `max_tokens`, `temperature`, `top_p` and `stop`. Any other goes as it is.
+    /// Sets any request field. These are translated for the provider: `tools`, `tool_choice`, `parallel_tool_calls`,
+    /// `response_format`, `max_tokens`, `temperature`, `top_p` and `stop`. Others are sent unchanged.
     pub fn set(self, name: &str, value: impl Serialize) -> Request {
         match serde_json::to_string(&value) {
-            // That is how NaN is written, and it would pass for a value that was left out.
+            // NaN serializes as null, which would be mistaken for an omitted value.
             Ok(json) if json == "null" => {
                 self.flawed(InvalidInput { field: name.into(), problem: "must not be null or NaN".into() })
             }
@@ -96,17 +97,17 @@ impl Request {
         self
     }
 
-    /// The most tokens that the answer may have.
+    /// Limits the number of tokens in the answer.
     pub fn max_tokens(self, count: u64) -> Request {
         self.set("max_tokens", count)
     }
 
-    /// How freely the model samples.
+    /// Sets the sampling temperature.
     pub fn temperature(self, temperature: f64) -> Request {
         self.set("temperature", temperature)
     }
 
-    /// The share of probability that the model samples from.
+    /// Sets the probability mass for nucleus sampling.
     pub fn top_p(self, share: f64) -> Request {
         self.set("top_p", share)
     }
@@ -141,7 +142,7 @@ impl Request {
         }
     }
 
-    /// Asks the provider for the answer in one piece. One that breaks on the way is then retried unseen.
+    /// Requests a non-streaming response. If it breaks off in transit, the call can be retried transparently.
     pub fn unstreamed(self) -> Request {
         Request { streamed: false, ..self }
     }

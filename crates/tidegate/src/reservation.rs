@@ -1,4 +1,4 @@
-//! A task's whole need, checked up front and then set aside for it.
+//! Reservations: checks a task's expected usage up front, then sets that capacity aside.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -11,7 +11,7 @@ use crate::backend::Bound;
 use crate::hub::HubState;
 use crate::{Backend, Error, Scope, runtime};
 
-/// What a task will ask of one backend. What is left out is taken to be like its first call.
+/// A task's expected usage of one backend. An unset field is estimated from the task's first call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Need {
     /// How many calls it makes.
@@ -20,7 +20,7 @@ pub struct Need {
     pub tokens: Option<u64>,
 }
 
-/// Room for a task. Dropping it gives back what is unused.
+/// Capacity reserved for a task. Dropping it releases what is unused.
 #[must_use = "calls draw on a reservation only inside its scope"]
 pub struct Reservation {
     scope: Scope,
@@ -28,13 +28,14 @@ pub struct Reservation {
 
 pub(crate) struct Reserved {
     need: HeaderValue,
-    /// Missing if it is for whichever backend is called first.
+    /// `None` if the reservation is for whichever backend is called first.
     bound: Option<(Arc<Bound>, Arc<HubState>)>,
     generation: u64,
-    /// A call has been admitted with the need. Declaring it again after its last call would reserve it anew.
+    /// Set once a call has been admitted with this need. Declaring it again after its last call would reserve it twice.
     opened: AtomicBool,
     outer: Option<Arc<Reserved>>,
-    /// Where it is held, and inner ones that have ended. A task's are given back all together, so they wait for this.
+    /// Where this reservation and its finished inner ones are held. A task's reservations can only be released
+    /// together, so inner ones wait for the outermost.
     held_at: Mutex<Places>,
 }
 
@@ -52,9 +53,9 @@ impl Need {
 }
 
 impl Backend {
-    /// The pre-flight check. It fails at once if a budget or the day's quota cannot cover `need`, or if the task could
-    /// not start within its wait. Otherwise the task's first call waits until all of it fits, and its later calls go
-    /// ahead of other work.
+    /// Reserves capacity for a task. Fails immediately if a budget or the daily quota cannot cover `need`, or if the
+    /// task could not start within its maximum wait. Otherwise the task's first call waits until all of `need` is
+    /// available, and its later calls go ahead of other work.
     pub async fn reserve(&self, need: Need) -> Result<Reservation, Error> {
         let header = need.header()?;
         let mut scope = Scope::current();
@@ -85,24 +86,24 @@ impl Scope {
         }
     }
 
-    /// Its first call declares `need`, to whichever model that goes.
+    /// Adds a reservation that the scope's first call declares, whichever model it goes to.
     pub(crate) fn needing(self, need: Need) -> Scope {
         need.header().into_iter().fold(self, |scope, header| scope.reserving(header, None, Vec::new()))
     }
 }
 
 impl Reservation {
-    /// Gives back the innermost reservation of `scope` when it is dropped.
+    /// Returns a guard that releases the innermost reservation of `scope` on drop.
     pub(crate) fn of(scope: Scope) -> Reservation {
         Reservation { scope }
     }
 
-    /// Runs the task, and then gives back what it has not used.
+    /// Runs `task` in the reservation's scope, then releases what it did not use.
     pub async fn run<F: Future>(self, task: F) -> F::Output {
         self.scope().run(task).await
     }
 
-    /// The scope in which calls draw on it.
+    /// The scope in which calls use this reservation.
     pub fn scope(&self) -> Scope {
         self.scope.clone()
     }
@@ -154,7 +155,7 @@ impl Scope {
         Reserved::unopened(self, None).map(Reserved::header)
     }
 
-    /// Says that a call with that header was answered.
+    /// Records that a call with the header from `need` succeeded, so later calls omit it.
     #[doc(hidden)]
     pub fn note_reserved(&self) {
         Reserved::unopened(self, None).inspect(|reserved| reserved.open());

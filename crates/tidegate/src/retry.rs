@@ -1,4 +1,4 @@
-//! Retries and timeouts around any async function, which do not multiply each other or a backend's own.
+//! Retries and timeouts for any async function. Nested retry layers do not multiply attempts.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -8,11 +8,11 @@ use tidegate_policy::RetryPolicy;
 use crate::retry_class::RetryClass;
 use crate::{Error, Scope, TimeoutError};
 
-/// Runs `node` until it succeeds or `policy` is spent. It needs a Tokio runtime.
+/// Runs the async function `node` until it succeeds or `policy` allows no more retries. Requires a Tokio runtime.
 ///
-/// What [is final](Error::is_final) is not retried: that includes an [`Interrupt`](crate::Interrupt), and whatever a
-/// backend, a tool or an inner `with_retry` has given up on. A node whose stream broke is run again as a whole, unless
-/// it has begun a side effect that has no key of the caller's.
+/// [Final](Error::is_final) errors are not retried. They include an [`Interrupt`](crate::Interrupt), and any error that
+/// a backend, a tool or an inner `with_retry` has given up on. If a stream breaks, the whole node runs again, unless it
+/// has started a side effect that has no caller-supplied idempotency key.
 pub async fn with_retry<T, E, F>(policy: RetryPolicy, mut node: impl FnMut() -> F) -> Result<T, Error>
 where
     F: IntoFuture<Output = Result<T, E>>,
@@ -45,7 +45,7 @@ pub async fn with_timeout<T, E: Into<anyhow::Error>>(
     }
 }
 
-/// The runs of one node. From its first failure until it has finished, the nodes around it know that it is retrying.
+/// The retry state of one node. From its first failure until it finishes, enclosing nodes see it as retrying.
 pub struct NodeRetries {
     policy: RetryPolicy,
     outer: Scope,
@@ -66,13 +66,13 @@ impl NodeRetries {
         self.inner.clone()
     }
 
-    /// How long to wait before the next run, unless there is to be none.
+    /// Records a failure. Returns the delay before the next attempt, or `None` to give up.
     pub fn after(&mut self, trouble: RetryClass) -> Option<Duration> {
         let ended = std::mem::replace(&mut self.inner, self.outer.with_new_run()).run?;
         let (failure, cuts_retries) =
             (trouble.failure(), trouble == RetryClass::TimedOut && ended.retrying.load(SeqCst) > 0);
         let may_rerun = !cuts_retries && failure.class.is_retryable() && self.failures < self.policy.max_retries;
-        // A tool sets `acted` before it reads this, so at most one of the two goes ahead.
+        // A tool sets `acted` before it reads `superseded`, so the tool and the retry never both go ahead.
         ended.superseded.store(may_rerun, SeqCst);
         let reruns = may_rerun && !ended.acted.load(SeqCst);
         self.outer.note_retrying(&mut self.is_retrying, reruns);
@@ -81,7 +81,7 @@ impl NodeRetries {
         reruns.then(|| Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX))
     }
 
-    /// Says that the node has come to its own end.
+    /// Records that the node has finished, so it no longer counts as retrying.
     pub fn finish(&mut self) {
         self.outer.note_retrying(&mut self.is_retrying, false);
     }

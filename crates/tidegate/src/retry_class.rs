@@ -1,4 +1,4 @@
-//! What an error means for trying again.
+//! Classifies errors for retrying.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,20 +10,20 @@ use tidegate_wire::{classify, wait_in};
 
 use crate::{Error, Interrupt, OtherError};
 
-/// What a failure says about another try.
+/// Whether and when a failure can be retried.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RetryClass {
-    /// It cannot succeed, or a layer below has had its retries.
+    /// A retry cannot succeed, or a lower layer has already used up its retries.
     Final,
-    /// It is final for now, but a limit or an outage will be out of its way in about so many seconds.
+    /// Final for now, but the rate limit or outage should end in about this many seconds.
     Later(f64),
-    /// Whatever was running was cut off.
+    /// The work was cancelled by a timeout.
     TimedOut,
-    /// Its class decides.
+    /// Retryable if the failure's class is.
     Failed(Failure),
 }
 
-/// The source of an error that is final.
+/// Marks an error as final by appearing as its `source`.
 #[derive(Debug)]
 pub(crate) struct FinalMarker;
 
@@ -36,16 +36,16 @@ impl fmt::Display for FinalMarker {
 impl std::error::Error for FinalMarker {}
 
 impl RetryClass {
-    /// An error that nothing is known about.
+    /// An unrecognized error, which is retried like a server error.
     pub const UNKNOWN: RetryClass = RetryClass::Failed(Failure { class: Class::ServerError, wait: None, named: None });
 
-    /// A throttle, with the seconds that it said to wait.
+    /// Classifies a throttle that asked for a wait of `wait` seconds.
     pub fn throttled(wait: Option<f64>) -> RetryClass {
         let class = if wait > Some(LONGEST_THROTTLE) { Class::QuotaExhausted } else { Class::Throttled };
         RetryClass::Failed(Failure { class, wait, named: None })
     }
 
-    /// A failure that the engine has given up on.
+    /// Classifies a failure that the engine has given up on.
     pub fn of_spent(class: Class, wait: Option<f64>) -> RetryClass {
         match (class, wait) {
             (Class::Throttled | Class::Deadline | Class::CircuitOpen, wait) => {
@@ -56,10 +56,10 @@ impl RetryClass {
         }
     }
 
-    /// Any API's error reply.
+    /// Classifies an HTTP error response from any API.
     pub fn of_reply(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> RetryClass {
         let says = |name: &str, value: &str| headers.get(name).is_some_and(|said| said == value);
-        // A gateway has done the retrying.
+        // A Tidegate gateway has already retried this call.
         if let Some(class) = Receipt::of(headers).error {
             return RetryClass::of_spent(class, wait_in(headers, wall_time()));
         }
@@ -72,7 +72,7 @@ impl RetryClass {
         RetryClass::Failed(classify(status, headers, body, wall_time()).failure)
     }
 
-    /// The failure as a pool and a breaker hear of it. One that is final says nothing about their service.
+    /// The failure to report to the pool and the breaker. A final error does not count against the service.
     pub(crate) fn failure(self) -> Failure {
         match self {
             RetryClass::Final | RetryClass::Later(_) => Class::InvalidRequest.into(),
@@ -83,29 +83,29 @@ impl RetryClass {
 }
 
 impl Error {
-    /// For a node or a tool: `error` cannot be cured by trying again.
+    /// Wraps an error from a node or tool so that it is not retried.
     pub fn permanent(error: impl Into<anyhow::Error>) -> Error {
         Error::Other(OtherError { error: error.into(), trouble: RetryClass::Final })
     }
 
-    /// For a node or a tool: its API has asked it to slow down.
+    /// The error for a node or tool to return when its API rate-limits it.
     pub fn throttled(retry_after: Option<Duration>) -> Error {
         let trouble = RetryClass::throttled(retry_after.map(|wait| wait.as_secs_f64()));
         Error::Other(OtherError { error: anyhow::anyhow!("throttled"), trouble })
     }
 
-    /// For a node or a tool: its API has sent this error, whose class and stated wait then decide what is done.
+    /// Converts an HTTP error that a node or tool received. Its class and any stated wait decide how it is retried.
     pub fn from_http(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Error {
         let trouble = RetryClass::of_reply(status, headers, body);
         Error::Other(OtherError { error: anyhow::anyhow!("the API answered {status}"), trouble })
     }
 
-    /// Whether [`with_retry`](crate::with_retry) leaves it alone.
+    /// Whether the error is final, meaning that [`with_retry`](crate::with_retry) does not retry it.
     pub fn is_final(&self) -> bool {
         !self.trouble().failure().class.is_retryable()
     }
 
-    /// The interrupt that this is, or that a node's own error wraps.
+    /// The [`Interrupt`], if this error is one or wraps one.
     pub fn interrupt(&self) -> Option<&Interrupt> {
         match self {
             Error::Interrupt(interrupt) => Some(interrupt),
@@ -126,7 +126,7 @@ impl Error {
         }
     }
 
-    /// Keeps the layers above from retrying it too.
+    /// Marks the error as final, so that outer layers do not retry it too.
     pub(crate) fn settled(mut self) -> Error {
         match &mut self {
             Error::StreamBroken(error) => error.trouble = RetryClass::Final,
@@ -139,7 +139,7 @@ impl Error {
 }
 
 impl From<anyhow::Error> for Error {
-    /// One of this crate's errors comes back as itself. Wrapped or given a context, it still decides about retries.
+    /// Returns this crate's own errors unchanged. If one is wrapped or has added context, it still determines retries.
     fn from(error: anyhow::Error) -> Error {
         let outermost: &(dyn std::error::Error + 'static) = error.as_ref();
         if outermost.is::<Error>() || outermost.is::<Interrupt>() {

@@ -1,7 +1,7 @@
 //! The thread that calls run on.
 //!
-//! A queued call holds its pool's timer, and a stream its concurrency slot. On a thread of their own they go on
-//! whatever their caller does, and outlive any one runtime of the program's.
+//! A queued call drives its pool's timer, and a stream holds a concurrency slot. A dedicated thread keeps both making
+//! progress whatever the caller does, and outlives any of the program's own runtimes.
 
 use std::future::pending;
 use std::pin::Pin;
@@ -20,8 +20,8 @@ static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
 static FORKS: AtomicU64 = AtomicU64::new(0);
 static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
-/// Tells a forked child from its parent. What belongs to an earlier generation must be neither used nor dropped,
-/// since its sockets are still the parent's.
+/// The fork count, which tells a forked child from its parent. Values from an earlier generation must be neither used
+/// nor dropped, since their sockets still belong to the parent.
 pub(crate) fn generation() -> u64 {
     FORKS.load(Relaxed)
 }
@@ -60,7 +60,7 @@ impl<T: Send + 'static> Task<T> {
 }
 
 impl<T> Task<T> {
-    /// Whether it was started in the process that this one was forked from.
+    /// Whether the task was started in the parent process, before a fork.
     pub fn is_inherited(&self) -> bool {
         self.generation != generation()
     }
@@ -88,14 +88,14 @@ impl<T> Drop for Task<T> {
     }
 }
 
-/// Holds the engine's thread still, with no lock taken. The parent drops it after the fork.
+/// Keeps the engine's thread paused at a point where it holds no lock. The parent drops it after the fork.
 pub struct ForkGuard {
     _closed: SqlitePause,
     _resume: mpsc::Sender<()>,
     _one_at_a_time: MutexGuard<'static, ()>,
 }
 
-/// To be called just before a `fork`. It blocks until the engine's thread is between two pieces of work.
+/// Call just before `fork`. Blocks until the engine's thread has paused between tasks.
 pub fn before_fork() -> ForkGuard {
     let one_at_a_time = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
     let ((resume, resumed), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
@@ -111,7 +111,7 @@ pub fn before_fork() -> ForkGuard {
 }
 
 impl ForkGuard {
-    /// Leaves the parent's engine behind. The child's next call starts its own.
+    /// Abandons the parent's engine. The child's next call starts a new one.
     pub fn in_child(self) {
         FORKS.fetch_add(1, Relaxed);
         std::mem::forget((RUNTIME.lock().take(), self._resume));

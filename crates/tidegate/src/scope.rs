@@ -1,4 +1,4 @@
-//! What is known of a call from where it is made: its names, its reservations, and the retries around it.
+//! The context that a call inherits: its agent, task and profile, its reservations, and the enclosing retry layers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
@@ -14,7 +14,7 @@ tokio::task_local! {
     static CURRENT: Scope;
 }
 
-/// Names the calls that are made inside [`run`](Scope::run).
+/// Sets the agent, task and profile of the calls made inside [`run`](Scope::run).
 ///
 /// A spawned task does not inherit it. Pass it on with `tokio::spawn(Scope::current().run(work))`.
 #[derive(Clone, Default)]
@@ -27,17 +27,17 @@ pub struct Scope {
     pub(crate) run: Option<Arc<Run>>,
 }
 
-/// One run of a node under `with_retry`, and what has happened in it that forbids another.
+/// One attempt of a node under `with_retry`. Tracks the events that rule out a retry.
 #[derive(Default)]
 pub(crate) struct Run {
     outer: Option<Arc<Run>>,
-    /// A side effect with no lasting key has begun.
+    /// A side effect has started without an idempotency key that a retry of the node would reuse.
     pub acted: AtomicBool,
-    /// The node is being run again, so what is left over of this run may begin no side effect.
+    /// The node is being retried, so work left over from this attempt must not start a side effect.
     pub superseded: AtomicBool,
-    /// How many things inside it have begun their own retries and not come to their end.
+    /// How many inner calls, tools and nodes are in the middle of their own retries.
     pub retrying: AtomicI32,
-    /// How many model calls were answered, and what all their attempts cost.
+    /// The number of answered model calls, and the cost in US dollars of all their attempts.
     pub spent: Mutex<(u32, Option<f64>)>,
 }
 
@@ -58,18 +58,18 @@ impl Scope {
         CURRENT.try_with(Scope::clone).unwrap_or_default()
     }
 
-    /// Who is calling. Agents share a limit fairly, and each has its own budgets and guards.
+    /// Sets the calling agent. Agents share a rate limit fairly, and each has its own budgets and guards.
     pub fn agent(self, name: &str) -> Result<Scope, Error> {
         Ok(Scope { agent: Some(checked_name("agent", name)?), ..self })
     }
 
-    /// The piece of work that the calls are for.
+    /// Sets the task: the unit of work that the calls belong to.
     pub fn task(self, name: &str) -> Result<Scope, Error> {
         let task = Some(checked_name("task", name)?);
         Ok(Scope { reserved: self.reserved.filter(|_| task == self.task), task, ..self })
     }
 
-    /// `interactive`, `standard`, `batch` or a configured one.
+    /// Sets the profile: `interactive`, `standard`, `batch` or a configured one.
     pub fn profile(self, name: &str) -> Result<Scope, Error> {
         Ok(Scope { profile: Some(checked_name("profile", name)?), ..self })
     }
@@ -84,7 +84,7 @@ impl Scope {
         CURRENT.sync_scope(self, work)
     }
 
-    /// The names as headers, for a call that goes to a gateway through another client.
+    /// The agent, task and profile as headers, for calling a gateway with another HTTP client.
     pub fn headers(&self) -> impl Iterator<Item = (HeaderName, HeaderValue)> {
         let names =
             [("x-tidegate-agent", &self.agent), ("x-tidegate-task", &self.task), ("x-tidegate-profile", &self.profile)];
@@ -121,7 +121,7 @@ impl Scope {
         self.runs().any(|run| run.superseded.load(SeqCst))
     }
 
-    /// Sets `is_retrying` to `now`, and tells the runs around it if that is a change.
+    /// Sets `is_retrying` to `now`. If it changed, updates the count in the enclosing attempts.
     pub(crate) fn note_retrying(&self, is_retrying: &mut bool, now: bool) {
         if std::mem::replace(is_retrying, now) != now {
             self.count_retrying(if now { 1 } else { -1 });

@@ -1,4 +1,4 @@
-//! A named limit, breaker and retry policy around tools and other APIs.
+//! Named rate limits, circuit breakers and retry policies for tools and other APIs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,32 +11,32 @@ use crate::retry_class::RetryClass;
 use crate::scope::checked_name;
 use crate::{Error, Hub, Scope};
 
-/// What running a tool twice would do.
+/// A tool's side effects, which determine whether it is safe to retry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Effect {
-    /// Nothing: it only reads. It is retried.
+    /// The tool only reads, so it is retried.
     None,
-    /// Nothing, if it passes [`Attempt::idempotency_key`] on. It is retried with one key, made up for this call, so a
-    /// node around it is not run again.
+    /// The tool is safe to repeat if it passes [`Attempt::idempotency_key`] to its API. Its retries share a key
+    /// generated for this call. An enclosing node is not retried, since that would generate a new key.
     Idempotent,
-    /// The same with the caller's own key. A node around it may run again, since that brings the same key.
+    /// Like `Idempotent`, with the caller's own key. An enclosing node may be retried, since it supplies the same key.
     Keyed(String),
-    /// Harm. Neither it nor a node around it is run again.
+    /// The tool is unsafe to repeat. Neither it nor an enclosing node is retried.
     AtMostOnce,
 }
 
-/// One run of a tool.
+/// One attempt at a tool call.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Attempt {
-    /// Counted from 1.
+    /// The attempt number, starting at 1.
     pub number: u32,
     /// The same for every attempt of one call.
     pub idempotency_key: String,
 }
 
-/// An API that tools call. All services of one name share its limits and breaker, across processes too if their hub
-/// has a store. Cloning it is cheap.
+/// An API that tools call. Services with the same name share rate limits and a circuit breaker, across processes too if
+/// their hub has a store. Cloning it is cheap.
 #[derive(Clone)]
 pub struct Service {
     rules: Arc<ServiceRules>,
@@ -45,7 +45,7 @@ pub struct Service {
     hub: Option<Hub>,
 }
 
-/// The settings of a service.
+/// Configures a [`Service`].
 #[derive(Default)]
 pub struct ServiceBuilder {
     name: String,
@@ -71,27 +71,27 @@ macro_rules! setters {
 
 impl ServiceBuilder {
     setters! {
-        /// The most runs in any minute.
+        /// The maximum number of attempts in any minute.
         rpm: u32,
-        /// The most runs in any 24 hours.
+        /// The maximum number of attempts in any 24 hours.
         rpd: u32,
-        /// Spreads `rpm` evenly, and lets at most this much of it go at once.
+        /// Spreads `rpm` evenly over the minute, allowing a burst of at most this duration's share.
         burst: Duration,
-        /// The most runs at one time.
+        /// The maximum number of concurrent attempts.
         concurrency: u32,
-        /// The failures in a row that open the breaker: 5 unless set.
+        /// How many consecutive failures open the breaker. Defaults to 5.
         failures: u32,
-        /// How long it then stays open: 10 s unless set.
+        /// How long the breaker stays open. Defaults to 10 s.
         cooldown: Duration,
-        /// Takes the place of the profile's.
+        /// Overrides the profile's retry policy.
         retry: RetryPolicy,
-        /// The longest that a call waits for limits and between attempts. It takes the place of the profile's.
+        /// Limits how long a call waits for rate limits and between attempts. Overrides the profile's limit.
         max_wait: Duration,
-        /// Takes the place of the program's own.
+        /// Uses this hub instead of the global hub.
         hub: Hub,
     }
 
-    /// Checks the settings.
+    /// Validates the settings and builds the service.
     pub fn build(self) -> Result<Service, Error> {
         let name = checked_name("name", &self.name)?;
         self.retry.as_ref().map(RetryPolicy::validate).transpose()?;
@@ -133,14 +133,14 @@ impl ServiceBuilder {
 }
 
 impl Service {
-    /// A service with no limits, until they are set.
+    /// Starts building a service. It has no limits by default.
     pub fn builder(name: &str) -> ServiceBuilder {
         ServiceBuilder { name: name.to_owned(), ..ServiceBuilder::default() }
     }
 
-    /// Runs `tool` when the limits and the breaker allow, and again as far as `effect` and the retry policy do.
+    /// Runs `tool` once the limits and the breaker allow it, and retries it as `effect` and the retry policy permit.
     ///
-    /// The result is the tool's own or an error, which is final. To say that it was throttled, a tool returns
+    /// Returns the tool's result or a [final](Error::is_final) error. To report a rate limit, the tool returns
     /// [`Error::throttled`] or [`Error::from_http`]; every call to the service then waits.
     pub async fn call<T, E, F>(&self, effect: Effect, mut tool: impl FnMut(Attempt) -> F) -> Result<T, Error>
     where
@@ -163,7 +163,7 @@ impl Service {
         }
     }
 
-    /// Waits for the tool's first turn.
+    /// Waits until the first attempt is admitted.
     #[doc(hidden)]
     pub async fn begin(self, effect: Effect, scope: Scope) -> Result<ToolRun, Error> {
         let key = match &effect {
@@ -201,7 +201,7 @@ impl Service {
     }
 }
 
-/// A tool's turn to run. Dropping it frees its slot, and counts as neither success nor failure.
+/// An admitted attempt at a tool call. Dropping it frees its slot, and counts as neither success nor failure.
 pub struct ToolRun {
     call: ToolCall,
     rules: Arc<ServiceRules>,
@@ -213,18 +213,18 @@ pub struct ToolRun {
 }
 
 impl ToolRun {
-    /// What the tool is told.
+    /// The attempt number and idempotency key to pass to the tool.
     pub fn attempt(&self) -> Attempt {
         Attempt { number: self.call.attempts(), idempotency_key: self.key.clone() }
     }
 
-    /// Ends the call.
+    /// Records a success and ends the call.
     pub fn succeeded(mut self) {
         self.scope.note_retrying(&mut self.is_retrying, false);
         self.call.succeeded();
     }
 
-    /// Waits for the next turn. `None` says that the tool's own error stands.
+    /// Records a failure and waits until a retry is admitted. `None` means no retry: return the tool's own error.
     pub async fn failed(mut self, trouble: RetryClass) -> Result<Option<ToolRun>, Error> {
         let (mut call, failure, may_repeat) = (self.call, trouble.failure(), self.may_repeat);
         self.scope.note_retrying(&mut self.is_retrying, true);

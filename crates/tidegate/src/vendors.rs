@@ -1,4 +1,4 @@
-//! The kinds of backend.
+//! A backend type for each provider API, and one for configured routes.
 
 use std::ops::Deref;
 
@@ -13,12 +13,12 @@ macro_rules! backends {
         pub struct $name(Backend);
 
         impl $name {
-            /// With the address and the key from the environment, and the default retry policy.
+            /// Creates a backend with the base URL and API key from the environment, and the default retry policy.
             pub fn new($subject: &str) -> Result<$name, Error> {
                 $name::builder($subject).build()
             }
 
-            /// For any other settings.
+            /// Starts building a backend with custom settings.
             pub fn builder($subject: &str) -> BackendBuilder<$name> {
                 BackendBuilder::new($vendor, $subject, $name)
             }

@@ -1,4 +1,4 @@
-//! The store of runs. What it shows comes as JSON.
+//! The task backend as Python sees it. Query results are returned as JSON.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,7 +48,7 @@ pub fn new_run_id(task: &str) -> String {
     binding::new_run_id(task)
 }
 
-/// The result of a run as `watch` has given it, or else its exception.
+/// Takes the output of `watch`, and returns the run's result or raises its exception.
 #[pyfunction]
 pub fn result_of(view: &str, result: Option<String>) -> PyResult<String> {
     let view = serde_json::from_str(view).map_err(|error| raised(error.into()))?;

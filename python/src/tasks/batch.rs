@@ -1,4 +1,4 @@
-//! The ids and the progress of a batch.
+//! Run ids and the progress bar for a batch.
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;

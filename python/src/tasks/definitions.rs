@@ -57,7 +57,7 @@ impl RunOptions {
         Ok(RunOptions(origin))
     }
 
-    /// With the scope's agent, and with its profile or else `profile`.
+    /// Returns a copy with the scope's agent and profile. `profile` is the fallback if the scope has none.
     fn within(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> RunOptions {
         let mut origin = scope.0.stamp(self.0.clone());
         origin.profile = origin.profile.or(profile.map(Into::into));

@@ -1,4 +1,4 @@
-//! Durable tasks. The package runs their code and their steps; everything that decides is here.
+//! Durable tasks. Python runs the task code and the steps; Rust makes all the decisions.
 
 mod backend;
 mod batch;

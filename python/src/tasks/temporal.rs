@@ -1,4 +1,4 @@
-//! What the package's workflow and activities call.
+//! The Rust side of the package's Temporal workflow and activities.
 
 use std::sync::Arc;
 
@@ -65,7 +65,7 @@ impl TemporalWorker {
         Pending::on_tokio(async move { Ok(worker.turn(&news).await?) })
     }
 
-    /// Its value is the result and the failure as JSON, of which one is `None`.
+    /// Runs an activity. Yields `(result, failure)` as JSON, one of which is `None`.
     fn perform(&self, assignment: String, task_token: Vec<u8>, was_claimed: bool) -> (Pending, Cancel) {
         let delivery = temporal::Delivery { task_token, was_claimed };
         let (worker, cancel) = (self.0.clone(), Arc::new(Notify::new()));
@@ -92,7 +92,7 @@ impl TemporalWorker {
     }
 }
 
-/// The SDK runs a workflow on any of its threads.
+/// Needs a mutex because the SDK may run a workflow on any of its threads.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct WorkflowDriver(Mutex<temporal::WorkflowDriver>);
 
@@ -136,7 +136,7 @@ impl WorkflowDriver {
         self.0.lock().ended(id, report);
     }
 
-    /// As JSON.
+    /// The workflow's next action, as JSON.
     fn next(&self, is_long: bool) -> PyResult<String> {
         serde_json::to_string(&self.0.lock().next(is_long)).map_err(|error| raised(error.into()))
     }

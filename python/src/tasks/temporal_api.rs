@@ -1,4 +1,4 @@
-//! Calls to Temporal, which the package makes through its SDK.
+//! Forwards Temporal API calls to Python, which makes them through Temporal's SDK.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -18,7 +18,7 @@ const CLOSED: &str = "its client has been closed";
 
 pub struct PythonTemporalApi(mpsc::UnboundedSender<Call>);
 
-/// `method` is to be called with the list of `arguments`, which like the answer is JSON.
+/// Asks Python to call `method`. `arguments` is a JSON list, and the answer is JSON too.
 #[pyclass(module = "tidegate._native", name = "PortCall")]
 pub struct Call {
     #[pyo3(get)]
@@ -53,7 +53,7 @@ impl TemporalApi {
         TemporalApi { bridge: Arc::new(PythonTemporalApi(sender)), calls: Mutex::new(Some(calls)) }
     }
 
-    /// Each value is a call, or at last `None`.
+    /// Yields each call, and finally `None`.
     fn calls(&self) -> Pending {
         let mut calls = self.calls.lock().take();
         Pending::many(move |py, cx| {

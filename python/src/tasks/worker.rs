@@ -1,4 +1,4 @@
-//! A worker's orders, and what the package tells it in return.
+//! The task worker as Python sees it: Python executes its commands and reports the results.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::scope::Scope;
 
 struct CommandWaker {
     nudge: LoopWaker,
-    /// The event loop is about to take the orders anyway.
+    /// Skips the wake-up while the event loop is about to fetch commands anyway.
     muted: AtomicBool,
 }
 
@@ -33,7 +33,7 @@ impl Wake for CommandWaker {
     }
 }
 
-/// Every method that tells it something returns the orders that are ready, each as a tuple that starts with its name.
+/// Each reporting method returns the commands that are ready, as tuples that start with the command's name.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Worker {
     worker: Arc<dyn WorkerHandle>,
@@ -121,7 +121,7 @@ impl Worker {
 
 #[pymethods]
 impl Worker {
-    /// It is readable when there are orders.
+    /// A socket that is readable when commands are ready.
     fn fileno(&self) -> RawFd {
         self.alarm.nudge.fileno()
     }

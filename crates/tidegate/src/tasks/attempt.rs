@@ -1,4 +1,4 @@
-//! What surrounds one attempt at a step, in either language: its scope, and what is made of its error.
+//! Step attempt handling shared by Rust and Python: sets up the scope and classifies the error.
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,14 +12,14 @@ use tidegate_tasks::{AttemptOutcome, AttemptReport, Job, Slot};
 use crate::retry_class::RetryClass;
 use crate::{Need, Reservation, Scope};
 
-/// The reservations of the runs in memory. Each is given back when its run's code is dropped.
+/// The reservations of the runs in memory. Each is released when its run's code is dropped.
 pub type Reservations = HashMap<Slot, Reservation>;
 
-/// Names an attempt's model calls and tools, and hears what they did.
+/// The scope of one step attempt. It labels the attempt's model and tool calls, and tracks their cost and effects.
 pub struct Attempt(Scope);
 
 impl Attempt {
-    /// The run's need is reserved by its first model call.
+    /// Creates the scope for `job`. The run's first model call makes its reservation.
     pub fn begin(job: &Job, slot: Slot, reservations: &mut Reservations) -> Attempt {
         let task = match job.run.len() > LONGEST_NAME {
             true => {
@@ -43,7 +43,7 @@ impl Attempt {
         self.0.clone()
     }
 
-    /// Adds what its model calls and tools did.
+    /// Adds the attempt's model call count, cost and side-effect flag to `report`.
     pub fn complete(&self, report: AttemptReport) -> AttemptReport {
         let Some(run) = &self.0.run else { return report };
         let (calls, cost) = *run.spent.lock();
@@ -52,7 +52,7 @@ impl Attempt {
 }
 
 impl RetryClass {
-    /// For another system's retries: whether they can succeed, and after what wait.
+    /// Tells an external retry system, such as Temporal, whether a retry can succeed and how long to wait first.
     pub fn outlook(self) -> (bool, Option<Duration>) {
         let (may_succeed, wait) = match self.ending(String::new()) {
             AttemptOutcome::Postponed { wait, .. } => (true, Some(wait)),
@@ -62,7 +62,7 @@ impl RetryClass {
         (may_succeed, wait.and_then(|wait| Duration::try_from_secs_f64(wait).ok()).filter(|wait| !wait.is_zero()))
     }
 
-    /// For a step that failed with `error`.
+    /// The outcome of a step attempt that failed with `error`.
     pub fn ending(self, error: String) -> AttemptOutcome {
         let failure = self.failure();
         match (self, failure.class, failure.wait) {
@@ -75,7 +75,7 @@ impl RetryClass {
 }
 
 impl Scope {
-    /// Gives a run that is started in this scope its agent and its profile.
+    /// Copies this scope's agent and profile into the options of a new run.
     #[doc(hidden)]
     pub fn stamp(&self, origin: tidegate_tasks::RunOptions) -> tidegate_tasks::RunOptions {
         tidegate_tasks::RunOptions { agent: self.agent.clone(), profile: self.profile.clone(), ..origin }

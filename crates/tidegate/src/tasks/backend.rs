@@ -1,4 +1,4 @@
-//! Where runs are kept and scheduled.
+//! The interface to the system that stores and schedules runs: SQLite or Temporal.
 
 use std::time::Duration;
 
@@ -10,33 +10,33 @@ use tidegate_tasks::{
 /// A store of runs, with this process's worker on it.
 #[async_trait]
 pub trait TaskBackend: Send + Sync {
-    /// Ends once the run is stored. Says whether it is new.
+    /// Starts a run and returns once it is stored. Returns whether the run is new.
     async fn start(&self, start: Start) -> Result<bool, Error>;
 
-    /// Waits for a run to get so far.
+    /// Waits until the run's state satisfies `until`.
     async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error>;
 
-    /// Refuses a command that the run cannot take, and otherwise stores it.
+    /// Stores a command, or rejects it if the run's state does not allow it.
     async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error>;
 
-    /// The newest runs first.
+    /// Lists runs, newest first.
     async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error>;
 
-    /// One run.
+    /// Returns the details of one run.
     async fn show(&self, id: Name) -> Result<RunDetail, Error>;
 
-    /// The oldest items first.
+    /// Lists inbox items, oldest first.
     async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error>;
 
-    /// Where the transitions from now on begin.
+    /// The current position in the log of state transitions.
     fn position(&self) -> i64;
 
-    /// The next transitions, and the position after them.
+    /// Waits for transitions past `after`, and returns them with the new position.
     async fn transitions(&self, after: i64) -> Result<(Vec<Transition>, i64), Error>;
 
     /// Starts no more attempts, and interrupts those that outlast `grace`.
     fn close(&self, grace: Duration);
 
-    /// Ends when the worker has.
+    /// Waits until the worker has closed.
     async fn closed(&self) -> Result<(), Error>;
 }

@@ -18,11 +18,11 @@ use crate::{Error, Scope};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Finished<I, O> {
-    /// Its place among the items.
+    /// The item's position in the input.
     pub index: u64,
     /// The item.
     pub item: I,
-    /// Its run. Missing if none could be started for it.
+    /// The id of the item's run, or `None` if no run could be started.
     pub id: Option<Name>,
     /// `Completed`, `Failed`, `Cancelled` or `NeedsPerson`.
     pub state: State,
@@ -30,13 +30,13 @@ pub struct Finished<I, O> {
     pub result: Result<O, Error>,
 }
 
-/// What a whole batch has come to.
+/// The outcome of a whole batch.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Summary<I, O> {
     /// How many items have completed.
     pub completed: u64,
-    /// The others.
+    /// The items that did not complete.
     pub failed: Vec<Finished<I, O>>,
 }
 
@@ -60,8 +60,9 @@ pub struct Batch<Items: Iterator, O> {
 }
 
 impl Tasks {
-    /// Runs `task` for each item, which it takes only as there is room. An item's run goes by its content, so doing
-    /// this again does only what is left. Its model calls have the `batch` profile, unless the scope has another.
+    /// Runs `task` for each item, reading items only as the concurrency limit allows. Run ids derive from item content,
+    /// so repeating a batch runs only the unfinished items. Model calls use the `batch` profile, unless the scope sets
+    /// another.
     pub fn map<Items: IntoIterator, O>(&self, task: &Task<Items::Item, O>, items: Items) -> Batch<Items::IntoIter, O> {
         let (items, mut origin) = (items.into_iter(), Scope::current().stamp(task.origin.clone()));
         origin.profile.get_or_insert("batch".into());
@@ -85,7 +86,7 @@ impl Tasks {
     }
 }
 
-/// A run, and whether it had ended before.
+/// Whether the run had already halted before this batch, and its outcome.
 type Seen = Result<(bool, Ended), TasksError>;
 
 async fn see_through(backend: Arc<dyn TaskBackend>, start: Start, retries: bool) -> Seen {
@@ -107,27 +108,27 @@ async fn see_through(backend: Arc<dyn TaskBackend>, start: Start, retries: bool)
 }
 
 impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
-    /// Batches with the same id share their runs. Left out, it is the task's name.
+    /// Sets the batch id. Batches with the same id share their runs. Defaults to the task's name.
     pub fn id(self, id: &str) -> Self {
         Batch { name: id.into(), ..self }
     }
 
-    /// The most items that are under way at one time: 500 unless set.
+    /// Limits how many items are in progress at once. Defaults to 500.
     pub fn concurrency(self, items: std::num::NonZeroUsize) -> Self {
         Batch { window: items.get(), ..self }
     }
 
-    /// Items that failed or were cancelled in an earlier batch are tried again, unless they are in doubt or have been undone.
+    /// Retries items that failed or were cancelled in an earlier batch, unless they are in doubt or have been undone.
     pub fn retry_failed(self) -> Self {
         Batch { retries: true, ..self }
     }
 
-    /// How many items there are, if their iterator does not say. It gives the progress bar its time left.
+    /// Sets the item count, if the iterator does not report it. The progress bar uses it to estimate the time left.
     pub fn total(self, items: u64) -> Self {
         Batch { total: Some(items), ..self }
     }
 
-    /// Shows no progress.
+    /// Hides the progress bar.
     pub fn quiet(self) -> Self {
         Batch { shows_progress: false, ..self }
     }
@@ -155,7 +156,7 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
         Ok(())
     }
 
-    /// The next item to finish. An error is the store's, not an item's.
+    /// Waits for the next item to finish. `Err` means that the store failed; an item's own error is in its `result`.
     pub async fn next(&mut self) -> Result<Option<Finished<Items::Item, O>>, Error> {
         if self.shows_progress && self.taken == 0 {
             self.progress = Some(Progress::new(self.total));
@@ -177,7 +178,7 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
         Ok(self.underway.remove(&index).map(|(item, id)| Finished { index, item, id, state, result }))
     }
 
-    /// Works through all items, and keeps only those that did not complete.
+    /// Processes all items. The summary keeps only those that did not complete.
     pub async fn run(mut self) -> Result<Summary<Items::Item, O>, Error> {
         let mut summary = Summary { completed: 0, failed: Vec::new() };
         while let Some(finished) = self.next().await? {

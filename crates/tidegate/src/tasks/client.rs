@@ -22,7 +22,7 @@ use super::sqlite::SqliteBackend;
 use super::{Step, Task, TasksError};
 use crate::{Error, Hub, RunFailed, Scope, runtime};
 
-/// A worker's settings. What is left out has its default.
+/// A worker's settings. `None` selects the default.
 #[derive(Clone, Default)]
 #[allow(missing_docs)]
 pub struct Options {
@@ -62,12 +62,12 @@ impl Options {
     }
 }
 
-/// For a run that nothing will start again.
+/// Generates a random id, for a run that needs no deduplication.
 pub fn new_run_id(task: &str) -> String {
     format!("{task}-{:032x}", fastrand::u128(..))
 }
 
-/// The settings of [`Tasks`].
+/// Configures [`Tasks`].
 #[derive(Default)]
 pub struct TasksBuilder {
     options: Options,
@@ -76,49 +76,49 @@ pub struct TasksBuilder {
 }
 
 impl TasksBuilder {
-    /// Runs of this task are taken up by this process, whoever started them.
+    /// Registers a task. This process executes its runs, whichever process started them.
     pub fn task<I, O>(mut self, task: &Task<I, O>) -> Self {
         self.fault = self.fault.or(self.program.add_task(task).err());
         self
     }
 
-    /// Every step and every undo has to be given, because an undo may be due when its task's code is not running.
+    /// Registers a step. Register every step and undo, because an undo may be due when its task's code is not running.
     pub fn step<I, O>(mut self, step: &Step<I, O>) -> Self {
         self.fault = self.fault.or(self.program.add_step(step).err());
         self
     }
 
-    /// Where runs are kept. Left out, it is the configured directory, or else the gateway's default.
+    /// Sets the directory that stores runs. Defaults to the configured directory, or else the gateway's default.
     pub fn data_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.options.data_dir = Some(folder.into());
         self
     }
 
-    /// Is told of each item that opens in the inbox. Left out, it is the configured one.
+    /// Sets the webhook that is notified of each new inbox item. Defaults to the configured one.
     pub fn webhook(mut self, url: &str, secret: Option<&str>) -> Self {
         (self.options.webhook, self.options.webhook_secret) = (Some(url.into()), secret.map(Into::into));
         self
     }
 
-    /// The most runs that this process works on at one time: 500 unless set.
+    /// Limits how many runs this process works on at once. Defaults to 500.
     pub fn concurrency(mut self, runs: usize) -> Self {
         self.options.concurrency = Some(runs);
         self
     }
 
-    /// How long steps get to end in when this process closes: 10 s unless set.
+    /// Sets how long running steps get to finish on shutdown. Defaults to 10 s.
     pub fn grace(mut self, time: Duration) -> Self {
         self.options.grace = Some(time);
         self
     }
 
-    /// How long another process may be frozen before this one takes its runs: 30 s unless set.
+    /// Sets how long another process may be unresponsive before this one takes over its runs. Defaults to 30 s.
     pub fn lease(mut self, time: Duration) -> Self {
         self.options.lease = Some(time);
         self
     }
 
-    /// Opens the store, and goes on with the runs that are unfinished. Steps run on the current Tokio runtime.
+    /// Opens the store and resumes unfinished runs. Steps run on the current Tokio runtime.
     pub async fn open(self) -> Result<Tasks, Error> {
         let (options, program) = self.into_parts()?;
         let runtime = tokio::runtime::Handle::try_current().map_err(|error| Error::Engine(error.to_string()))?;
@@ -133,7 +133,7 @@ impl TasksBuilder {
     }
 }
 
-/// What a person has decided about an item, or about a run.
+/// Who made a decision about an inbox item or a run, and why. It is recorded in the audit trail.
 #[derive(Clone, Debug)]
 pub struct Decision {
     by: String,
@@ -141,12 +141,12 @@ pub struct Decision {
 }
 
 impl Decision {
-    /// Who decided. It goes into the audit trail.
+    /// Names the person who decided.
     pub fn by(name: &str) -> Decision {
         Decision { by: name.into(), why: None }
     }
 
-    /// So does this.
+    /// Adds the reason for the decision.
     pub fn why(self, why: &str) -> Decision {
         Decision { why: Some(why.into()), ..self }
     }
@@ -164,7 +164,7 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    /// For its settings.
+    /// Starts configuring a worker.
     pub fn builder() -> TasksBuilder {
         TasksBuilder::default()
     }
@@ -174,8 +174,8 @@ impl Tasks {
         Tasks { backend, grace }
     }
 
-    /// Ends once the run is stored. The same `id` again attaches to that run, and with another input is an error.
-    /// Its model calls have the agent and the profile of the current [`Scope`].
+    /// Starts a run and returns once it is stored. Reusing an `id` attaches to the existing run, or fails if the input
+    /// differs. The run's model calls use the agent and profile of the current [`Scope`].
     pub async fn start<I: Serialize, O>(&self, task: &Task<I, O>, input: &I, id: &str) -> Result<Run<O>, Error> {
         task.origin.check()?;
         let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
@@ -186,22 +186,22 @@ impl Tasks {
         Ok(self.run(&id))
     }
 
-    /// The run with this id, if there turns out to be one.
+    /// Returns a handle to the run with this id, without checking that it exists.
     pub fn run<O>(&self, id: &str) -> Run<O> {
         Run { tasks: self.clone(), id: id.into(), result: PhantomData }
     }
 
-    /// The newest runs first.
+    /// Lists runs, newest first.
     pub async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
         Ok(self.backend.list(filter).await?)
     }
 
-    /// The open items, oldest first.
+    /// Lists open inbox items, oldest first.
     pub async fn inbox(&self, limit: u32) -> Result<Vec<Item>, Error> {
         Ok(self.backend.inbox(ItemFilter { limit: Some(limit), ..ItemFilter::default() }).await?)
     }
 
-    /// Decides an item with anything but [`Choice::Answer`], unless it has been decided already.
+    /// Decides an inbox item, unless it is already decided. For [`Choice::Answer`], use [`Run::answer`] instead.
     pub async fn decide(&self, item: &Item, choice: Choice, decision: Decision) -> Result<Receipt, Error> {
         let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
         Ok(self
@@ -213,14 +213,15 @@ impl Tasks {
             .await?)
     }
 
-    /// Every state that a run enters from now on.
+    /// Subscribes to the state changes of all runs, from this point on.
     pub fn transitions(&self) -> Transitions {
         Transitions { backend: self.backend.clone(), position: self.backend.position(), ready: VecDeque::new() }
     }
 
-    /// Works until it is closed, its store fails for good, or the process gets `SIGTERM` or Ctrl-C. At a signal it
-    /// closes: running steps get their grace, unless a second signal comes. Those signals then no longer end the
-    /// process by themselves, so the program should exit once this has returned.
+    /// Runs the worker until it is closed, its store fails permanently, or the process gets `SIGTERM` or Ctrl-C.
+    ///
+    /// On a signal, running steps get their grace period to finish; a second signal cuts it short. These signals no
+    /// longer end the process by themselves afterwards, so exit once this returns.
     pub async fn serve(&self) -> Result<(), Error> {
         let tasks = self.clone();
         let _signals = runtime::spawn(async move {
@@ -235,7 +236,7 @@ impl Tasks {
         Ok(self.backend.closed().await?)
     }
 
-    /// Gives running steps their grace, and leaves unfinished runs to the next worker.
+    /// Shuts the worker down. Running steps get their grace period, and unfinished runs are left to the next worker.
     pub async fn close(&self) -> Result<(), Error> {
         self.backend.close(self.grace);
         Ok(self.backend.closed().await?)
@@ -250,7 +251,7 @@ pub struct Transitions {
 }
 
 impl Transitions {
-    /// Waits for one.
+    /// Waits for the next state change.
     pub async fn next(&mut self) -> Result<Transition, Error> {
         loop {
             if let Some(transition) = self.ready.pop_front() {
@@ -262,7 +263,7 @@ impl Transitions {
     }
 }
 
-/// A run. Dropping this leaves it running.
+/// A handle to a run. Dropping it does not stop the run.
 pub struct Run<O> {
     tasks: Tasks,
     id: Name,
@@ -289,12 +290,13 @@ pub(super) fn result_of<O: DeserializeOwned>(ended: Ended) -> Result<O, Error> {
 }
 
 impl<O> Run<O> {
-    /// Its id.
+    /// The run's id.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// Waits for its end, also while it needs a person. It fails with [`Error::RunFailed`].
+    /// Waits for the run to end, including any time it needs a person, and returns its result. Returns
+    /// [`Error::RunFailed`] if the run failed or was cancelled.
     pub async fn result(&self) -> Result<O, Error>
     where
         O: DeserializeOwned,
@@ -302,17 +304,17 @@ impl<O> Run<O> {
         result_of(self.tasks.backend.watch(self.id.clone(), Until::Ended).await?)
     }
 
-    /// Waits until it has ended or needs a person.
+    /// Waits until the run has ended or needs a person.
     pub async fn wait(&self) -> Result<State, Error> {
         Ok(self.tasks.backend.watch(self.id.clone(), Until::Halted).await?.0.state)
     }
 
-    /// Where it stands now.
+    /// The run's current state.
     pub async fn state(&self) -> Result<State, Error> {
         Ok(self.tasks.backend.watch(self.id.clone(), Until::Now).await?.0.state)
     }
 
-    /// Its steps and its items.
+    /// The run's details, including its steps and inbox items.
     pub async fn show(&self) -> Result<RunDetail, Error> {
         Ok(self.tasks.backend.show(self.id.clone()).await?)
     }
@@ -336,12 +338,12 @@ impl<O> Run<O> {
         .await
     }
 
-    /// Stops its code, and undoes its steps.
+    /// Cancels the run and undoes its steps.
     pub async fn cancel(&self, decision: Decision) -> Result<Receipt, Error> {
         self.command(Command::Cancel(decision.signature()?)).await
     }
 
-    /// Retries its failed steps, or the run itself if it has failed and nothing was undone.
+    /// Retries the run's failed steps, or the run itself if it has failed and nothing was undone.
     pub async fn retry(&self, decision: Decision) -> Result<Receipt, Error> {
         self.command(Command::Retry(decision.signature()?)).await
     }

@@ -1,4 +1,4 @@
-//! What a task's code calls.
+//! [`Ctx`], through which a task's code runs steps, sleeps and asks questions.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -27,9 +27,9 @@ pub(super) struct Execution {
     pub run: Name,
     pub program: Arc<Program>,
     waits: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
-    /// How many calls have failed or been dropped. Code may then leave other calls unmade on purpose.
+    /// How many calls have failed or been dropped. After either, the code may leave other calls unawaited on purpose.
     interruptions: Cell<u64>,
-    /// Where a call was built that has been dropped without being awaited.
+    /// The source location of a call that was dropped without being awaited.
     unawaited: Cell<Option<&'static Location<'static>>>,
 }
 
@@ -62,8 +62,8 @@ impl Execution {
     }
 }
 
-/// The kinds of JSON value that `O` can be read from, as a schema. Serde tells no more than that of a type, so what is
-/// wrong inside a value is found when the code reads it.
+/// A schema of the JSON types that `O` deserializes from. Serde reveals only the outermost type, so errors inside a
+/// value are found when the task's code reads it.
 fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
     let samples = [
         ("boolean", "true"),
@@ -85,9 +85,9 @@ fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
     })
 }
 
-/// A run, as its code sees it. Each call needs a name that no other in the run has.
+/// A task's handle to its own run. Each call needs a name that is unique within the run.
 ///
-/// Calls run side by side if they are joined. Dropping one withdraws it, though an effect that has begun is seen out.
+/// Joined calls run concurrently. Dropping a call cancels it, but a side effect that has started runs to its end.
 #[derive(Clone)]
 pub struct Ctx(pub(super) Rc<Execution>);
 
@@ -99,7 +99,7 @@ pub struct Pending<I, O> {
     types: PhantomData<fn(I) -> O>,
 }
 
-/// Notes a call that is dropped before it is awaited.
+/// Detects a call that is dropped before it is awaited.
 struct Unsent {
     execution: Rc<Execution>,
     place: Option<&'static Location<'static>>,
@@ -134,14 +134,14 @@ impl Ctx {
         Pending { unsent, request: request(), types: PhantomData }
     }
 
-    /// Runs `step`, or gives its recorded result. It fails with [`Error::StepFailed`].
+    /// Runs `step`, or returns its recorded result on replay. A failure is an [`Error::StepFailed`].
     #[track_caller]
     pub fn step<I: Serialize, O>(&self, name: &str, step: &Step<I, O>, input: &I) -> Pending<I, O> {
         self.call(name, self.0.program.knows(step).map(|()| Kind::Step(step.rules.clone())), input)
     }
 
-    /// Runs `task` as a run of its own, whose id is this run's, a slash and `name`. It is cancelled if this run ends
-    /// first, and fails with [`Error::StepFailed`].
+    /// Runs `task` as a child run with the id `<this run's id>/<name>`. The child is cancelled if this run ends first.
+    /// A failure is an [`Error::StepFailed`].
     #[track_caller]
     pub fn child<I: Serialize, O>(&self, name: &str, task: &Task<I, O>, input: &I) -> Pending<I, O> {
         let is_known = self.0.program.tasks.contains_key(&task.origin.task);
@@ -149,20 +149,20 @@ impl Ctx {
         self.call(name, kind.ok_or_else(|| Error::invalid("task", "has not been given to `TasksBuilder::task`")), input)
     }
 
-    /// Waits, across restarts, and holds no memory if it is for long.
+    /// Sleeps durably, across restarts. During a long sleep, the run is unloaded from memory.
     #[track_caller]
     pub fn sleep(&self, name: &str, time: Duration) -> Pending<(), ()> {
         self.call(name, Ok(Kind::Sleep { seconds: seconds(time) }), &())
     }
 
-    /// Puts `question` in the inbox, and waits for a person's answer. The inbox refuses an answer of another
-    /// type than `O`.
+    /// Puts `question` in the inbox and waits for a person's answer. The inbox rejects an answer that is not of type
+    /// `O`.
     #[track_caller]
     pub fn ask<O: DeserializeOwned>(&self, name: &str, question: &(impl Serialize + ?Sized)) -> Pending<(), O> {
         self.call(name, Ok(Kind::Question { within: None, answer: Some(schema_of::<O>()) }), question)
     }
 
-    /// The same, but it fails with [`Error::Unanswered`] once `time` has passed.
+    /// Like [`ask`](Ctx::ask), but fails with [`Error::Unanswered`] once `time` has passed.
     #[track_caller]
     pub fn ask_within<O: DeserializeOwned>(
         &self,
@@ -175,7 +175,7 @@ impl Ctx {
 }
 
 impl<I, O> Pending<I, O> {
-    /// The step that takes this one back if the run fails or is cancelled. It gets the same input.
+    /// Sets the step that undoes this call if the run fails or is cancelled. It receives the same input.
     pub fn undo<U>(self, undo: &Step<I, U>) -> Self {
         let undo = self.unsent.execution.program.knows(undo).map(|()| Some(Undo(undo.rules.clone())));
         Pending { request: self.request.and_then(|request| Ok(Request { undo: undo?, ..request })), ..self }
@@ -187,7 +187,7 @@ struct Waiting(Rc<Execution>, Name);
 impl Drop for Waiting {
     fn drop(&mut self) {
         let Waiting(execution, step) = self;
-        // A panic withdraws nothing, since the run goes on once its code is mended.
+        // A panic does not cancel the call, since the run resumes once its code is fixed.
         if execution.waits.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
             execution.interruptions.update(|count| count + 1);
             execution.worker.tell(execution.slot, |run, now| run.abandon(step, now));
@@ -211,7 +211,7 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
             let misuse = |error| format!("{error}{}", place.map_or(String::new(), |place| format!(" ({place})")));
             let step = match execution.check_awaited().and_then(|()| send().map_err(misuse)) {
                 Ok(step) => step,
-                // To return the error would let `?` fail the run, and undo its work.
+                // Park the run instead of returning the error, which `?` would turn into a failure and an undo.
                 Err(message) => {
                     execution.park(message.into());
                     pending().await

@@ -20,37 +20,37 @@ use crate::{Error, Need, RetryPolicy};
 type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
 type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = CodeEnd>>> + Send + Sync>;
 
-/// The code's result or its error. `Err` is a programming error, for which the run's work is not undone.
+/// What a task's code returned. The outer `Err` is a programming error, which does not undo the run's steps.
 pub(super) type CodeEnd = Result<Result<Json, String>, Bug>;
 
 pub(super) fn seconds(duration: Duration) -> f64 {
     duration.min(FOREVER).as_secs_f64()
 }
 
-/// What a step is told of the attempt that it is in.
+/// Information about the current attempt, passed to a step.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepInfo {
-    /// The same for every attempt, in any process. It comes from the run's id and the step's name.
+    /// Derived from the run's id and the step's name, so it is the same for every attempt in any process.
     pub idempotency_key: String,
-    /// Counted from 1, across restarts.
+    /// The attempt number, starting at 1 and continuing across restarts.
     pub attempt: u32,
     /// The run's id.
     pub run: Name,
     /// The step's name in the run.
     pub name: Name,
-    /// In an undo: the key of the step that it takes back.
+    /// In an undo: the idempotency key of the step being undone.
     pub undone_key: Option<String>,
-    /// In an undo: that step's result, unless it is not known whether it took effect.
+    /// In an undo: the result of the step being undone. `None` if it is unknown whether that step took effect.
     pub undone_result: Option<Json>,
 }
 
-/// What `reconcile` has found out about a step in doubt. If it cannot tell, it returns an error.
+/// The result of [`Step::reconcile`] for a step in doubt. If the function cannot tell, it returns an error instead.
 #[derive(Clone, Debug)]
 pub enum Finding<O> {
-    /// It took effect, with this result.
+    /// The step took effect, with this result.
     Happened(O),
-    /// It did not, and can be run again.
+    /// The step did not take effect, and can run again.
     NotHappened,
 }
 
@@ -72,7 +72,7 @@ fn report_result<O: Serialize + DeserializeOwned>(result: &O) -> AttemptReport {
         .map_or_else(|error| AttemptReport::of_bug(error, None), |json| AttemptOutcome::Done(json).into())
 }
 
-/// JSON has no NaN, and a result that cannot be read back would fail every replay.
+/// Serializes a result and checks that it reads back (NaN does not), since otherwise every replay would fail.
 fn result_json<O: Serialize + DeserializeOwned>(result: &O) -> Result<Json, String> {
     let json = Json::of(result).map_err(|problem| format!("its result {problem}"))?;
     json.read::<O>().map(|_| json.clone()).map_err(|error| format!("its result cannot be read back from JSON: {error}"))
@@ -123,10 +123,10 @@ fn erased<
 }
 
 impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> {
-    /// `name` is the function's, and has to stay the same for as long as runs use it.
+    /// Defines a step. `name` identifies the function, and must not change while any run uses it.
     ///
-    /// To say that it has definitely not taken effect, a step returns [`Error::step_failed`]. Any other error leaves
-    /// an `AtMostOnce` step in doubt.
+    /// A step returns [`Error::step_failed`] to report that it definitely had no effect. Any other error leaves an
+    /// `AtMostOnce` step in doubt: it may or may not have taken effect.
     pub fn new<E: Into<anyhow::Error>, F: Future<Output = Result<O, E>> + Send + 'static>(
         name: &str,
         effect: Effect,
@@ -141,12 +141,12 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         self
     }
 
-    /// Finds out whether the step took effect, when it is in doubt.
+    /// Sets the function that checks whether the step took effect when it is in doubt.
     pub fn reconcile<E: Into<anyhow::Error>, F: Future<Output = Result<Finding<O>, E>> + Send + 'static>(
         mut self,
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Self {
-        // Only its finding may say that nothing happened, never an error of its own.
+        // Flatten errors to text: only `Finding::NotHappened` may report "no effect", never a `StepFailed` from here.
         let function = move |info, input| {
             let work = function(info, input);
             async { work.await.map_err(|error| anyhow::anyhow!(describe(&error.into()))) }
@@ -158,27 +158,27 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         self.with(|rules| rules.reconciles = true)
     }
 
-    /// Takes the place of the default one.
+    /// Overrides the default retry policy.
     pub fn retry(self, policy: RetryPolicy) -> Self {
         self.with(|rules| rules.retry = policy)
     }
 
-    /// For each attempt. There is none unless it is set.
+    /// Sets a time limit for each attempt. There is none by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         self.with(|rules| rules.timeout = Some(seconds(timeout)))
     }
 
-    /// How long the other side remembers an idempotency key: 24 hours unless set.
+    /// Sets how long the called API remembers an idempotency key. Defaults to 24 hours.
     pub fn key_ttl(self, ttl: Duration) -> Self {
         self.with(|rules| rules.key_ttl = Some(seconds(ttl)))
     }
 
-    /// When its retries are spent it fails in the task's code, and no person is asked.
+    /// When retries run out, returns the error to the task's code instead of asking a person.
     pub fn fail_without_asking(self) -> Self {
         self.with(|rules| rules.raises = true)
     }
 
-    /// Whether undoing it needs a person's approval. Unless set, it does if the step is `AtMostOnce`.
+    /// Sets whether undoing this step needs a person's approval. By default, only `AtMostOnce` steps need it.
     pub fn approve_undo(self, needed: bool) -> Self {
         self.with(|rules| rules.approve_undo = Some(needed))
     }
@@ -186,8 +186,8 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
 
 /// Async code whose steps are recorded. Its future need not be `Send`. Cloning it is cheap.
 ///
-/// It is run again from its beginning after a restart or a long wait, and gets the recorded results. So it awaits
-/// nothing but its [`Ctx`], and leaves clocks, randomness and all I/O to steps.
+/// After a restart or a long wait, the code is replayed from the start with the recorded step results. It must
+/// therefore await only [`Ctx`] calls, and leave clocks, randomness and all I/O to steps.
 pub struct Task<I, O> {
     pub(super) origin: RunOptions,
     code: TaskFn,
@@ -201,8 +201,8 @@ impl<I, O> Clone for Task<I, O> {
 }
 
 impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> {
-    /// An error from `code` fails the run, after its steps have been undone. A panic or a misuse of [`Ctx`] parks it
-    /// until the code is fixed.
+    /// Defines a task. An error from `code` undoes the run's steps and fails the run. A panic or a misuse of [`Ctx`]
+    /// parks the run until the code is fixed.
     pub fn new<E: Into<anyhow::Error>>(
         name: &str,
         code: impl AsyncFn(Ctx, I) -> Result<O, E> + Send + Sync + 'static,
@@ -222,13 +222,14 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> 
         Task { origin: RunOptions { task: name.into(), ..RunOptions::default() }, code, types: PhantomData }
     }
 
-    /// Its first model call waits until all of `need` fits, and its later calls to that model go ahead of other work.
+    /// Reserves capacity for each run. Its first model call waits until all of `need` is available, and its later calls
+    /// to that model go ahead of other work.
     pub fn reserve(mut self, need: Need) -> Self {
         self.origin.need = Some(tidegate_tasks::Need { calls: need.calls, tokens: need.tokens });
         self
     }
 
-    /// The deadline of each of its items in the inbox. There is none unless it is set.
+    /// Sets the deadline for each of the task's inbox items. There is none by default.
     pub fn answer_within(mut self, time: Duration) -> Self {
         self.origin.answer_within = Some(seconds(time));
         self

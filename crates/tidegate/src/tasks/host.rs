@@ -1,4 +1,4 @@
-//! Carries out a worker's orders: tasks on a thread of their own, since they need not be `Send`, and steps on the
+//! Executes a worker's commands. Task code runs on a dedicated thread, since it need not be `Send`. Steps run on the
 //! program's runtime.
 
 use std::collections::HashMap;
@@ -38,11 +38,11 @@ struct Host {
     codes: HashMap<Slot, mpsc::UnboundedSender<Message>>,
     interrupts: Interrupts,
     reservations: Reservations,
-    /// Of its waits for steps.
+    /// Spins briefly while waiting for a step, to avoid the cost of a thread wake-up.
     pace: SpinWait,
 }
 
-/// Runs until the worker has closed. Steps are spawned on `runtime`.
+/// Starts the host thread, which runs until the worker has closed. Steps are spawned on `runtime`.
 pub fn host(worker: Arc<dyn WorkerHandle>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
     let thread = std::thread::Builder::new().name("tidegate-tasks".into()).spawn(move || {
         let (codes, interrupts, reservations, pace) = Default::default();
@@ -107,7 +107,7 @@ impl Host {
     }
 }
 
-/// Reports its attempt however that ends.
+/// Reports the attempt's outcome on drop, however it ended.
 struct Running {
     worker: Arc<dyn WorkerHandle>,
     interrupts: Interrupts,
@@ -129,7 +129,7 @@ impl Drop for Running {
     }
 }
 
-/// Notes that the code has more to do, and passes the wake on.
+/// A waker that records that the task's code needs polling, and forwards the wake-up.
 struct Woken {
     is_set: AtomicBool,
     outer: Waker,
@@ -142,8 +142,8 @@ impl Wake for Woken {
     }
 }
 
-/// The code gets a message only once it has done all that it can with the last. So the order of its outcomes, which is
-/// the journal's, decides every race.
+/// Drives a run's code, delivering the next message only when the code is idle. The journal's order of outcomes
+/// therefore decides every race, which makes replay deterministic.
 async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut messages: mpsc::UnboundedReceiver<Message>) {
     let mut code = pin!(unconstrained(async {
         let end = match execution.program.tasks.get(&task) {

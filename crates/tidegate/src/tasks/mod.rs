@@ -1,4 +1,4 @@
-//! Durable tasks: ordinary async code that goes on after a crash, a long limit or a wait for a person, and never
+//! Durable tasks: ordinary async code that resumes after a crash, a long rate limit or a wait for a person, and never
 //! repeats a side effect silently.
 //!
 //! ```no_run
@@ -38,7 +38,7 @@ pub use tidegate_tasks::{
     StepView, Transition,
 };
 
-/// What a binding, or another place to keep runs, needs. It may change at any time.
+/// Internals for language bindings and other task backends. Not a stable API.
 #[doc(hidden)]
 pub mod binding {
     pub use super::attempt::{Attempt, Reservations};

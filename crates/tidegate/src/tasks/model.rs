@@ -10,14 +10,14 @@ use super::Step;
 use crate::{Backend, Reply, Request};
 
 impl Backend {
-    /// A step that makes one call, so that an answer that has been recorded is never paid for again.
+    /// Creates a durable step that makes one model call, so that a recorded answer is never paid for again.
     pub fn step(&self, name: &str) -> Step<Request, Reply> {
         let backend = self.clone();
         Step::new(name, Effect::None, move |_, request: Request| backend.complete(request))
     }
 }
 
-/// An object of `messages` and the options. One with headers is refused, since they may hold a key.
+/// Serializes as an object of `messages` and the options. Fails if there are headers, since they may hold an API key.
 impl Serialize for Request {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if let Some(flaw) = &self.flaw {

@@ -1,4 +1,4 @@
-//! Tells the webhook of each item that opens in the inbox.
+//! Notifies the webhook of each new inbox item.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +35,7 @@ async fn announce_next(
     blocking(move || writer.announced(&next, sent.is_ok())).await.map(|()| true)
 }
 
-/// Ends with the worker. What has not been delivered by then waits in the store.
+/// Delivers notifications until the worker closes. Undelivered ones stay in the store.
 pub(super) async fn run(
     webhook: Webhook,
     client: Arc<SqliteClient>,

@@ -31,7 +31,7 @@ fn describe(panic: &PanicHookInfo) -> Bug {
     Bug { message: format!("panicked{place}{cause}"), traceback: Some(Backtrace::force_capture().to_string()) }
 }
 
-/// Only a hook is told where a panic happened. The program's own hook still runs.
+/// Installs a panic hook, the only way to get a panic's location. The program's own hook still runs.
 fn install_hook() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {
@@ -45,7 +45,7 @@ fn install_hook() {
     });
 }
 
-/// `subject` begins the message.
+/// Runs `work`, turning a panic into a `Bug` whose message starts with `subject`.
 pub(super) async fn catch<T>(subject: &str, work: impl Future<Output = T>) -> Result<T, Bug> {
     install_hook();
     let mut work = pin!(work);

@@ -1,4 +1,4 @@
-//! The venue of one machine.
+//! The SQLite task backend, for one machine.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,16 +18,16 @@ use super::client::Options;
 use super::notify;
 use crate::{Hub, runtime};
 
-/// Runs in SQLite.
+/// Stores runs in SQLite.
 pub struct SqliteBackend {
-    /// Its orders are for the host.
+    /// The worker whose commands the host executes.
     pub worker: Worker,
     client: Arc<SqliteClient>,
-    /// Its sender is dropped when the webhook has been told all that it can be.
+    /// The sender is dropped when webhook delivery has stopped.
     announcing: watch::Receiver<()>,
 }
 
-/// Off the caller's thread, whichever executor it is on.
+/// Runs `work` on the engine runtime's blocking pool, so the caller can use any executor.
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {
@@ -36,7 +36,7 @@ pub(super) async fn blocking<T: Send + 'static>(
 }
 
 impl SqliteBackend {
-    /// Its worker takes up the runs of `tasks`.
+    /// Opens the store, with a worker that executes the runs of `tasks`.
     pub async fn open(options: &Options, tasks: Vec<Name>) -> Result<SqliteBackend, Error> {
         let (webhook, concurrency) = (options.webhook()?, options.concurrency()?);
         let configured = options.data_dir.clone().or_else(|| Hub::global().site().settings().data_dir.clone());

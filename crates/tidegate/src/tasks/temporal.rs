@@ -1,4 +1,4 @@
-//! The venue of many machines. An adapter connects it to one of Temporal's SDKs.
+//! The Temporal task backend, for many machines. An adapter connects it to a Temporal SDK.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,14 +15,14 @@ use super::backend::TaskBackend;
 use super::client::Options;
 use super::notify::announce;
 
-/// Runs on Temporal. Its futures need Tokio.
+/// Stores runs in Temporal. Its futures need Tokio.
 pub struct TemporalBackend(
-    /// Its orders are for the host, and its turns and activities for the adapter.
+    /// The host executes this worker's commands, and the adapter passes it turns and activities.
     pub Arc<TemporalWorker>,
 );
 
 impl TemporalBackend {
-    /// Its worker takes up the runs of `tasks`.
+    /// Creates a backend with a worker that executes the runs of `tasks`.
     pub fn new(
         options: &Options,
         tasks: Vec<Name>,
