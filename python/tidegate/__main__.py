@@ -13,7 +13,7 @@ def _connect(address: str, namespace: str | None) -> _native.TemporalApi:
 
 
 def main() -> None:
-    # The command and its children get these as they would from a shell.
+    # Restore the default signal handlers, as the command and its children would get them from a shell.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Models to call."""
+"""Backends: clients for a model or a configured route."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
     from datetime import timedelta
 
 Message: TypeAlias = Mapping[str, Any]
-"""One turn, in the shape of OpenAI's chat API whichever provider it goes to."""
+"""One message, in OpenAI's chat format for every provider."""
 
 
 class Backend:
-    """What all kinds of backend can do. It is safe to share between threads, tasks and forked processes.
+    """The base class of all backends. It is safe to share between threads, tasks and forked processes.
 
-    Options are the fields of OpenAI's chat API. `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
-    `max_tokens`, `temperature`, `top_p` and `stop` are translated for the provider, and any other goes as it is.
-    `stream=False` asks the provider for the answer in one piece.
+    Call options are the fields of OpenAI's chat API. `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
+    `max_tokens`, `temperature`, `top_p` and `stop` are translated for the provider; others are sent unchanged.
+    `stream=False` requests a non-streaming response from the provider.
     """
 
     _vendor: ClassVar[str]
@@ -45,9 +45,12 @@ class Backend:
         timeout: float | timedelta | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        """`max_wait` bounds a call's waiting for limits and retries, and `timeout` the provider's silence.
+        """Creates a backend for `model`.
 
-        The key in the vendor's usual variable is not sent to a `base_url` that is given here.
+        `max_wait` limits how long a call waits for rate limits and between attempts. `timeout` limits how long one
+        attempt waits for the provider's response, or for the next chunk of it.
+
+        The API key in the vendor's environment variable is not sent to a `base_url` given here.
         """
         self.model = model
         fields = {
@@ -77,19 +80,19 @@ class Backend:
         return self._native.prepare(SCOPE.get(), encode("messages", messages), encoded, own)
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Chat:
-        """The answer as a stream of `Text`, `ToolCall` and `End` events, for `async for` or for `for`."""
+        """Streams the answer as `Text`, `ToolCall` and `End` events. Iterate with `async for` or `for`."""
         return Chat(self._prepare(messages, options).chat())
 
     async def complete(self, messages: Sequence[Message], **options: Any) -> Reply:
-        """The whole answer."""
+        """Returns the complete answer."""
         return await wait(self._prepare(messages, options).complete())
 
     def complete_sync(self, messages: Sequence[Message], **options: Any) -> Reply:
-        """The whole answer, blocking this thread until it is there."""
+        """Returns the complete answer, blocking this thread until it arrives."""
         return block(self._prepare(messages, options).complete())
 
     def step(self, name: str) -> Step[Any, dict[str, Any]]:
-        """A durable task's step that makes one call, so that an answer that has been recorded is never paid for again.
+        """Creates a durable step that makes one model call, so that a recorded answer is never paid for again.
 
         Its input is the messages, or a dict of `messages` and options. Its result is the `Reply` as a dict.
         """

@@ -11,16 +11,16 @@ from ._waiting import block, wait
 
 
 class Chat:
-    """A stream of events, for `async for` or for `for`. It ends with `End` or with an error, never with neither.
+    """A stream of events, for `async for` or `for`. It always ends with `End` or an error.
 
-    The call starts with the first step. Dropping or closing the stream cancels it.
+    The call starts on the first iteration. Dropping or closing the stream cancels it.
     """
 
     def __init__(self, pending: _native.Pending[list[str] | Reply]) -> None:
         self._pending = pending
         self._ready: deque[Event] = deque()
         self._ended = False
-        # Why no more can be fetched now.
+        # The error message to raise if more events are requested in the current state.
         self._obstacle: str | None = None
 
     def _may_fetch(self) -> bool:

@@ -1,8 +1,8 @@
-"""Puts the current scope on the requests that HTTP clients send to a gateway.
+"""Adds the current scope's headers to the requests that HTTP clients send to a gateway.
 
-SDKs and frameworks share one client between runs, and copy their default headers when they are made. The one place
-that all their calls pass, still in the caller's context, is the HTTP client's `send`. Requests to any other address
-are left as they are.
+SDKs and frameworks share one client between runs, and copy their default headers at construction. So this module
+patches the HTTP client's `send`, the one place that every call passes through while still in the caller's context.
+Requests to other addresses are not changed.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ _installing = threading.Lock()
 
 
 def _name(request: Any, takes_bytes: bool) -> bool:
-    """Says whether the request now declares a reservation."""
+    """Adds the scope's headers to a gateway request. Returns whether the request declares a reservation."""
     headers = SCOPE.get().headers()
     if not headers or not str(request.url).startswith(_gateways):
         return False
-    # httpx settles on an encoding from the headers that it has seen so far.
+    # httpx picks an encoding from the headers that it has seen so far.
     if getattr(request.headers, "encoding", None) == "ascii":
         request.headers.encoding = "utf-8"
     for name, value in headers:

@@ -1,4 +1,4 @@
-"""What can go wrong, as types."""
+"""The package's exception types."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Headers(Mapping[str, str]):
-    """HTTP headers, whose names match in any case."""
+    """HTTP headers with case-insensitive names."""
 
     def __init__(self, lower_case: dict[str, str]) -> None:
         self._values = lower_case
@@ -36,7 +36,7 @@ class TidegateError(Exception):
     """The base of every error that Tidegate raises."""
 
     final: bool = True
-    """Whether `with_retry` leaves it alone."""
+    """If true, `with_retry` does not retry this error."""
 
 
 class InvalidInputError(TidegateError, ValueError):
@@ -54,10 +54,11 @@ class NodeTimeoutError(TidegateError, TimeoutError):
 
 
 class BackendTransportError(TidegateError):
-    """A call failed, and its retry policy is done with it.
+    """A call failed, and its retry policy allows no more attempts.
 
-    `status` is the provider's, or what a gateway would answer if the provider gave none. `kind` is the class of the
-    failure, such as `auth` or `context_length`. `body` is the provider's error, with any key blanked out.
+    `status` is the provider's HTTP status, or the one that a gateway would send if the provider gave none. `kind` is
+    the class of the failure, such as `auth` or `context_length`. `body` is the provider's error body, with any API key
+    redacted.
     """
 
     def __init__(
@@ -92,19 +93,19 @@ class _ComeBackLater(BackendTransportError):
     ) -> None:
         super().__init__(message, status=status, headers=headers, kind=kind, body=body, attempts=attempts)
         self.retry_after = retry_after
-        """Seconds until trying again makes sense, if that is known."""
+        """Seconds to wait before retrying, if known."""
 
 
 class BackendRateLimitError(_ComeBackLater):
-    """A rate limit outlived the retry policy, or the call's wait."""
+    """The call was still rate-limited when its retries or its maximum wait ran out."""
 
 
 class QuotaExhaustedError(_ComeBackLater):
-    """The credit or the day's quota is used up."""
+    """The account's credit or daily quota is used up."""
 
 
 class CircuitOpenError(_ComeBackLater):
-    """The provider has been failing, and was not called."""
+    """The provider's circuit breaker is open after repeated failures, so the call was not sent."""
 
 
 class GuardError(_ComeBackLater):
@@ -116,7 +117,7 @@ class BudgetError(_ComeBackLater):
 
 
 class StreamBrokenError(BackendTransportError):
-    """The answer began and did not end well. `partial` is what had arrived."""
+    """The answer started to arrive, then failed before its end. `partial` is the part that arrived."""
 
     def __init__(
         self,
@@ -136,9 +137,9 @@ class StreamBrokenError(BackendTransportError):
 
 
 class StepFailed(TidegateError):
-    """Raised by a step: it has definitely not taken effect, and trying again will not help.
+    """Raise it from a step that definitely had no effect and should not be retried.
 
-    A task's code gets it, with the name in `step`, for a step or a child that has failed for good.
+    A task's code receives it when a step or child task has failed permanently. `step` is the name of that call.
     """
 
     def __init__(self, message: object = "", *, step: str | None = None) -> None:
@@ -147,11 +148,11 @@ class StepFailed(TidegateError):
 
 
 class Unanswered(TidegateError, TimeoutError):
-    """A question's deadline has passed."""
+    """A question was not answered before its deadline."""
 
 
 class RunFailed(TidegateError):
-    """A run has failed or been cancelled, or in a batch, needs a person."""
+    """A run failed or was cancelled. In a batch, it may also be waiting for a person."""
 
     def __init__(self, message: str = "", *, id: str = "", state: str = "failed") -> None:
         super().__init__(message)
@@ -164,15 +165,17 @@ class NoSuchRunError(TidegateError, LookupError):
 
 
 class ConflictError(TidegateError):
-    """A run's id is taken by another input, or the run is not in a state to take a command."""
+    """A run with this id exists with a different input, or the run's state does not allow the command."""
 
 
 class StoreError(TidegateError):
-    """The store of runs is out of reach, full or damaged. What it has taken is safe."""
+    """The task store is unreachable, full or damaged. Writes that it has already accepted are safe."""
 
 
 class Interrupt(Exception):
-    """Raised by a node that needs a person. Nothing retries it or counts it as a failure."""
+    """Raise it from a function under `with_retry` to pause for a person. It is never retried or counted as a
+    failure.
+    """
 
     def __init__(self, value: object = None) -> None:
         super().__init__(value)
@@ -180,7 +183,7 @@ class Interrupt(Exception):
 
 
 class Throttled(Exception):
-    """Raised by a tool or a node whose API has asked it to slow down, for `retry_after` if it said how long."""
+    """Raise it from a tool or retried function that was rate-limited. `retry_after` is the wait the API asked for."""
 
     def __init__(self, retry_after: float | timedelta | None = None) -> None:
         super().__init__(retry_after)

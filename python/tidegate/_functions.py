@@ -1,4 +1,4 @@
-"""What the decorators need to know of the functions that they wrap."""
+"""Lets the decorators wrap both async and blocking functions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def wrap(function: F, field: str, awaiting: Callable[..., Any], blocking: Callable[..., Any]) -> F:
-    """The form that suits `function`, under its name and signature."""
+    """Picks `awaiting` or `blocking` to match `function`, and gives it that function's name and signature."""
     if not callable(function):
         raise invalid(field, "must be a function")
     bodies = (function, type(function).__call__)

@@ -10,7 +10,7 @@ from ._process import start_log
 from ._scope import Block
 from ._waiting import block
 
-# The variables of each open gateway, and what they were before the first.
+# The environment variables that each open gateway sets, and their values before the first one opened.
 _open: list[dict[str, str]] = []
 _originals: dict[str, str | None] = {}
 _changing = threading.RLock()
@@ -34,12 +34,12 @@ def _point_at_latest() -> None:
 
 
 class Gateway(Block["Gateway"]):
-    """What `gateway()` returns."""
+    """An in-process gateway, as returned by `gateway()`."""
 
     url: str
     """The base URL for Anthropic's and Google's SDKs."""
     base_url: str
-    """The base URL for OpenAI's."""
+    """The base URL for OpenAI's SDK."""
 
     def __init__(self, upstream: str | None, port: int | None) -> None:
         self._fields = {"upstream": upstream, "port": port}
@@ -71,9 +71,10 @@ class Gateway(Block["Gateway"]):
 
 
 def gateway(*, upstream: str | None = None, port: int | None = None) -> Gateway:
-    """Runs a gateway on loopback for the length of a `with` block. It shares its pools with the process's backends.
+    """Runs a gateway on loopback inside a `with` block. It shares rate limits with the process's backends.
 
-    The SDKs' base-URL variables point at it meanwhile, so clients made inside the block need no change. Calls go on to
-    `upstream`, or else to the configured providers, or else to where those variables pointed before.
+    Inside the block, the SDKs' base-URL environment variables point at the gateway, so clients created there need no
+    change. Calls are forwarded to `upstream` if given, else to the configured providers, else to where those variables
+    pointed before.
     """
     return Gateway(upstream, port)

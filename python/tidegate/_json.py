@@ -1,4 +1,4 @@
-"""Values as JSON, with an error that names the part that is not."""
+"""Encodes values as JSON. An error names the part that cannot be encoded."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def encode(field: str, value: object, depth: int = 0) -> str:
         return plain_json(value) or _encode(value)
     except _NOT_JSON:
         pass
-    # Finds the innermost part that is at fault. A cycle has none.
+    # Find the innermost part that cannot be encoded. The depth limit stops at cycles.
     if depth < 8 and isinstance(value, Mapping):
         for key, item in value.items():
             encode(f"{field}.{key}", item, depth + 1)

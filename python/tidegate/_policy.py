@@ -1,4 +1,4 @@
-"""How often to try again, and after how long."""
+"""Retry counts and backoff."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class RetryPolicy:
     """The delay before retry N is `min(backoff * factor ** (N - 1), max_backoff)`, plus up to `jitter`, in seconds.
 
-    A wait that the provider states takes its place and is not capped, unless `respect_retry_after` is false.
+    A wait stated by the provider replaces this delay and is not capped, unless `respect_retry_after` is false.
     """
 
     max_retries: int = 2

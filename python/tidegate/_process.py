@@ -1,4 +1,4 @@
-"""The engine's life in a process: its settings, its log, forks and the exit."""
+"""Process-wide setup: configuration, logging, fork hooks and shutdown."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ def configure(
     data_dir: str | os.PathLike[str] | None = None,
     redis: str | None = None,
 ) -> None:
-    """Sets the process's limits, routes and budgets from the gateway's TOML file, and where it keeps its state.
+    """Loads limits, routes and budgets from the gateway's TOML file, and sets where state is stored.
 
-    With none of the three, state stays in memory. Otherwise it is shared through `redis`, or else `data_dir`, or else
-    where the gateway would keep it. Backends and tools go by the new settings from their next call.
+    With no arguments, state stays in memory. Otherwise it is shared through `redis` if given, else `data_dir`, else the
+    gateway's own location. Backends and tools use the new settings from their next call.
     """
     start_log()
     block(_native.configure({"config": config, "data_dir": data_dir, "redis": redis}))
 
 
 def close() -> None:
-    """Writes out what the store and the webhook have not had yet. It is called when the interpreter exits."""
+    """Flushes pending writes to the store and the webhook. It is called automatically when the interpreter exits."""
     block(_native.close())
 
 
@@ -52,7 +52,7 @@ def _write(lines: list[tuple[bool, str]]) -> None:
 
 
 def start_log() -> None:
-    """Has the engine's log passed on to the `tidegate` logger."""
+    """Starts forwarding the engine's log to the `tidegate` logger."""
     global _logging
     if not _logging and _starting.acquire(blocking=False):
         _logging = True

@@ -1,4 +1,4 @@
-"""What a model answers."""
+"""A model's reply, and the events that stream it."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ class Text:
 
 @dataclass(slots=True)
 class ToolCall:
-    """A model's request to run a tool. Calls come once the answer is known to be whole."""
+    """A model's request to run a tool. Tool calls are held back until the answer is complete."""
 
     id: str
     name: str
     arguments: dict[str, Any]
 
     def result(self, content: object) -> dict[str, Any]:
-        """The message that answers this call. Anything but a string goes as JSON."""
+        """Builds the tool-result message for this call. Content other than a string is encoded as JSON."""
         text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
         return {"role": "tool", "tool_call_id": self.id, "content": text}
 
 
 @dataclass(slots=True)
 class Usage:
-    """Tokens. `input` includes those read from and written to a cache, and `output` includes `reasoning`."""
+    """Token counts. `input` includes cache reads and writes, and `output` includes `reasoning`."""
 
     input: int
     output: int
@@ -46,32 +46,32 @@ class Usage:
 
 @dataclass(slots=True)
 class Reply:
-    """A whole answer."""
+    """A complete answer."""
 
     text: str
     tool_calls: list[ToolCall]
     stop: Stop
     usage: Usage | None
     cost: float | None
-    """In US dollars, with the attempts that failed. None for an answer that cost nothing, such as a cached one."""
+    """The cost in US dollars, including failed attempts. `None` if the answer cost nothing, such as a cache hit."""
     model: str
     served_by: str
     """`provider/model`, or `cache`."""
     attempts: int
     queued: float
-    """Seconds that the call waited for limits and between attempts."""
+    """Seconds that the call waited for rate limits and between attempts."""
     dropped: list[str]
-    """The request's fields that the provider had no place for."""
+    """Request fields that were dropped because the provider does not support them."""
     message: dict[str, Any] = field(repr=False)
-    """The turn to add to the conversation. It holds the signed reasoning that the provider wants back."""
+    """The message to append to the conversation, including any signed reasoning that the provider needs sent back."""
     headers: Mapping[str, str] = field(repr=False)
     cost_is_estimated: bool = False
-    """The usage or the price was not known, and a cautious figure stands in."""
+    """Whether `cost` is a conservative estimate, because the usage or the price was unknown."""
 
 
 @dataclass(slots=True)
 class End:
-    """The last event of an answer that is whole."""
+    """The last event of a complete answer."""
 
     usage: Usage | None
     reply: Reply = field(repr=False)

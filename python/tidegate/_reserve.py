@@ -1,4 +1,4 @@
-"""The pre-flight check."""
+"""Reservations: checks a task's expected usage up front, then sets that capacity aside."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from ._waiting import block
 
 
 class reserve(Block[None]):
-    """Checks that a task's whole need fits `llm`, and keeps it for the calls made inside the block.
+    """Reserves `calls` and `tokens` of `llm`'s capacity for the calls made inside the block.
 
-    Entering raises at once if a budget or the day's quota cannot cover the need, or if the task could not start within
-    its wait. It never waits for room: the first call does, until all of the need fits, and later calls go ahead of
-    other work. Leaving gives back what is unused.
+    Entering raises immediately if a budget or the daily quota cannot cover the amount, or if the task could not start
+    within its maximum wait. Entering never waits for capacity. The first call waits until the whole amount is
+    available, and later calls go ahead of other work. Leaving releases what is unused.
     """
 
     def __init__(self, llm: Backend, *, calls: int | None = None, tokens: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Retries around any function, which do not multiply each other or a backend's own."""
+"""Retries for any function. Nested retry layers do not multiply attempts."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def with_retry(node: F, /, policy: RetryPolicy | None = None, *, retry_on: Retry
 def with_retry(  # type: ignore[misc]
     node: Any = None, /, policy: RetryPolicy | None = None, *, retry_on: RetryOn | None = None
 ) -> Any:
-    """Runs a function, async or blocking, until it succeeds or `policy` is spent. Then its last error is raised.
+    """Retries an async or blocking function until it succeeds or `policy` runs out, then raises its last error.
 
-    What is final is not retried: whatever a backend, a gateway, a tool or an inner `with_retry` has given up on, and an
-    HTTP error that cannot succeed. A node whose stream broke is run again as a whole, unless it has begun a side effect
-    that has no key of the caller's. `Interrupt`, LangGraph's interrupt and cancellation pass through untouched.
-    `retry_on` narrows what is retried.
+    Final errors are not retried: those that a backend, a gateway, a tool or an inner `with_retry` has given up on, and
+    HTTP errors that a retry cannot fix. If a stream breaks, the whole function runs again, unless it has started a side
+    effect that has no caller-supplied idempotency key. `Interrupt`, LangGraph's interrupt and cancellation pass through
+    unchanged. `retry_on` narrows what is retried.
     """
     if node is None or isinstance(node, RetryPolicy):
         as_filter(retry_on)
@@ -40,7 +40,7 @@ def with_retry(  # type: ignore[misc]
             return None
         trouble = trouble_of(error, since, wanted, BUGS)
         delay = reruns.after(trouble)
-        # An error that is not this layer's to retry may be the next one's.
+        # Only mark errors that this layer would have retried. An outer layer may still retry the others.
         if delay is None and not trouble.is_final:
             settle(error)
         return delay

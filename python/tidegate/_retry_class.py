@@ -1,4 +1,4 @@
-"""What an exception means for trying again."""
+"""Classifies exceptions for retrying."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from ._native import RetryClass
 RetryOn: TypeAlias = type[Exception] | tuple[type[Exception], ...] | Callable[[Exception], bool]
 Filter: TypeAlias = Callable[[Exception], bool]
 
-# Faults of the program, which no other try cures.
+# Programming errors, which a retry cannot fix.
 BUGS = (NameError, SyntaxError, ImportError, NotImplementedError, RecursionError, MemoryError)
-# What other libraries raise to pause or cancel. None of them is imported for this.
+# Exceptions that other libraries raise to pause or cancel. They are looked up only if already imported.
 _CONTROL_FLOW = [("langgraph.errors", "GraphBubbleUp"), ("concurrent.futures", "CancelledError")]
 
 
@@ -31,7 +31,7 @@ def as_filter(retry_on: RetryOn | None) -> Filter | None:
 
 
 def with_causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, what it was raised from, and the members of groups."""
+    """Yields the error, its chain of causes, and the members of exception groups."""
     unseen, seen = [error], set()
     while unseen:
         error = unseen.pop()
@@ -50,7 +50,7 @@ def is_control_flow(error: Exception) -> bool:
 
 
 def settle(error: Exception) -> None:
-    """Keeps the layers that are running now from retrying it too. The same object may be raised again later."""
+    """Marks `error` as final for the layers now running. Uses a timestamp, as the object may be raised again later."""
     vars(error)["_tidegate_settled_at"] = time.monotonic_ns()
 
 
@@ -87,7 +87,10 @@ def _known(error: BaseException, since: int) -> RetryClass | None:
 def trouble_of(
     error: Exception, since: int, wanted: Filter | None, hopeless: tuple[type[Exception], ...]
 ) -> RetryClass:
-    """`since` is when the run began. `wanted`, or else `hopeless`, decides about errors that are not final."""
+    """Classifies `error` for an attempt that began at `since`.
+
+    `retry_filter` decides which non-final errors are retried. Without a filter, `non_retryable` types are final.
+    """
     known = [trouble for cause in with_causes(error) if (trouble := _known(cause, since))]
     if final := next((trouble for trouble in known if trouble.is_final), None):
         return final

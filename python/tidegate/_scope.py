@@ -1,4 +1,4 @@
-"""Names for the calls that are made inside a block."""
+"""Sets the agent, task and profile of the calls made inside a block."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def restore(variable: ContextVar[T], token: Token[T]) -> None:
 
 
 class Block(ABC, Generic[T]):
-    """A context manager that does not wait for long, and so works with both `with` and `async with`."""
+    """A context manager that never blocks for long, so it works with both `with` and `async with`."""
 
     @abstractmethod
     def __enter__(self) -> T: ...
@@ -47,10 +47,10 @@ def enter(inner: _native.Scope) -> Token[_native.Scope]:
 
 
 class scope(Block[None]):
-    """Names the calls made inside the block, by backends, tools, and SDKs that go through a gateway.
+    """Sets the agent, task and profile of the calls made inside the block.
 
-    It follows the context: asyncio tasks inherit it, and threads only if they are given a copy of the context. A name
-    that is left out stays as it was.
+    It applies to backends, tools, and SDKs that go through a gateway. It is a context variable: asyncio tasks inherit
+    it, but threads only if they are given a copy of the context. An omitted argument keeps its outer value.
     """
 
     def __init__(self, *, agent: str | None = None, task: str | None = None, profile: str | None = None) -> None:
@@ -70,5 +70,5 @@ class scope(Block[None]):
 
 
 def headers() -> dict[str, str]:
-    """The current scope as request headers, for a client that Tidegate does not know."""
+    """Returns the current scope as request headers, for an HTTP client that Tidegate does not patch."""
     return dict(SCOPE.get().headers())

@@ -1,4 +1,4 @@
-"""A named limit, breaker and retry policy around tools and other APIs."""
+"""Named rate limits, circuit breakers and retry policies for tools and other APIs."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 Effect: TypeAlias = Literal["none", "idempotent", "at_most_once"]
 
-# A tool is retried with the same arguments, so what is wrong with those stays wrong, and is no fault of its API's.
+# A tool is retried with the same arguments, so errors caused by them would recur, and are not the API's fault.
 _HOPELESS = (*BUGS, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
 _KEY: ContextVar[str] = ContextVar("tidegate.idempotency_key")
 
 
 def idempotency_key() -> str:
-    """Inside a tool: the key to pass on to its API. It is the same for every attempt of one call."""
+    """Returns the idempotency key for the running tool to send to its API. All attempts of one call share it."""
     try:
         return _KEY.get()
     except LookupError:
@@ -45,10 +45,11 @@ def _caused_by(error: Exception) -> Iterator[None]:
 
 
 class Service:
-    """An API that tools call. All services of one name share its limits and its breaker.
+    """An API that tools call. Services with the same name share rate limits and a circuit breaker.
 
-    `rpm` and `rpd` hold in any minute and any 24 hours. `burst` spreads `rpm` evenly instead, and lets at most that
-    many seconds of it go at once. `failures` in a row open the breaker for `cooldown`.
+    `rpm` and `rpd` limit the attempts in any minute and any 24 hours. With `burst`, `rpm` is spread evenly instead,
+    allowing a burst of at most that many seconds' share. After `failures` consecutive failures, the breaker opens for
+    `cooldown`.
     """
 
     def __init__(
@@ -77,12 +78,14 @@ class Service:
     def tool(
         self, *, effect: Effect, key: Callable[..., str] | None = None, retry_on: RetryOn | None = None
     ) -> Callable[[F], F]:
-        """Runs a function, async or blocking, when the limits and the breaker allow. It returns or raises; an error
-        never takes the place of its result.
+        """Decorates an async or blocking function so that it runs once the limits and the breaker allow it.
 
-        `effect` says what running it twice would do. With `none` it is retried. With `idempotent` it is retried under
-        one `idempotency_key()`, which is made up unless `key` works it out from the arguments. With `at_most_once` it
-        is never run again. Raising `Throttled`, or an HTTP client's error for a 429, makes every call wait.
+        Errors are always raised, never returned in place of a result.
+
+        `effect` determines whether the function is safe to retry. With `none`, it is retried. With `idempotent`, all
+        attempts share one `idempotency_key()`, which is random unless `key` computes it from the arguments. With
+        `at_most_once`, it is never retried. Raising `Throttled`, or an HTTP client's error for a 429, makes every call
+        to the service wait.
         """
         if effect not in get_args(Effect):
             raise invalid("effect", 'must be "none", "idempotent" or "at_most_once"')
@@ -99,7 +102,7 @@ class Service:
 
         def next_turn(run: _native.ToolRun, error: Exception, since: int) -> _native.Pending[_native.ToolRun | None]:
             trouble = trouble_of(error, since, wanted, _HOPELESS)
-            # A node may yet succeed by giving the tool other arguments.
+            # Leave final errors unmarked: an enclosing node may still succeed by passing other arguments.
             if not trouble.is_final:
                 settle(error)
             return run.failed(trouble)
@@ -131,7 +134,7 @@ class Service:
                 token = _KEY.set(run.idempotency_key)
                 try:
                     while True:
-                        # Its caller may have timed out just as its turn came.
+                        # The caller may have timed out just as this attempt was admitted.
                         pause(0)
                         since = monotonic_ns()
                         try:

@@ -36,7 +36,7 @@ async def _cancel_after(limit: float, work: Awaitable[Any], message: str) -> Any
                 cancelled = True
                 raise
     except asyncio.TimeoutError:
-        # The function's own timeouts stay as they are.
+        # A timeout raised by the function itself passes through unchanged.
         if cancelled:
             raise NodeTimeoutError(message) from None
         raise
@@ -75,8 +75,8 @@ def with_timeout(node: F, /, seconds: float | timedelta) -> F: ...
 def with_timeout(node: Any = None, /, seconds: float | timedelta | None = None) -> Any:  # type: ignore[misc]
     """Raises `NodeTimeoutError` if a function takes longer than `seconds`.
 
-    An async function is cancelled. A blocking one runs on a thread of its own, which cannot be cancelled: it is left
-    behind, and stopped at its next call to a backend or a tool.
+    An async function is cancelled. A blocking one runs on its own thread, which cannot be cancelled: it keeps running
+    in the background, and is stopped at its next call to a backend or a tool.
     """
     decorates = not callable(node) and (node is None or seconds is None)
     limit = _native.seconds("seconds", node if decorates and node is not None else seconds)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 # Seconds between chances for signal handlers to run.
 _SLICE = 0.05
 UNWINDING = 1.0
-"""Seconds that a blocking function gets to end in, once it has been abandoned."""
+"""Seconds that an abandoned blocking function gets to unwind."""
 
 
 class Abandoned(BaseException):
@@ -94,7 +94,7 @@ os.register_at_fork(after_in_child=_switchboards.clear)
 
 
 def _unless_abandoned(deadline: Deadline | None) -> None:
-    """A blocking function may run an event loop of its own."""
+    """Checks the deadline in async code too, since a blocking function may run its own event loop."""
     if deadline and deadline.left() <= 0:
         raise Abandoned
 
@@ -108,7 +108,7 @@ async def wait(pending: _native.Pending[T]) -> T:
     switchboard = known() if known else None
     if switchboard is None:
         switchboard = _Switchboard()
-        # Only the loop holds it, so both go together even if a wait is left over.
+        # Only the loop holds a strong reference, so both are freed together even if a wait is left over.
         loop.add_reader(switchboard.bell.fileno(), switchboard.answer)
         _switchboards[loop] = ref(switchboard)
     token, deadline = next(_tokens), DEADLINE.get()

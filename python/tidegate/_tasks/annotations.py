@@ -1,4 +1,4 @@
-"""Reads a function's annotations, and tells those that describe plain JSON from those that need decoding."""
+"""Reads a function's annotations, and determines which types are plain JSON and which need decoding."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ ANY_START = 'ntf"[{' + _NUMBER
 
 
 def local_names() -> dict[str, Any]:
-    """The variables of the function that is defining a step or a task, which its annotations may name."""
+    """The locals of the function that is defining a step or task, which its annotations may refer to."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("tidegate."):
         frame = frame.f_back
@@ -38,7 +38,7 @@ def local_names() -> dict[str, Any]:
 
 
 def resolve(annotation: object, function: Callable[..., Any], names: Mapping[str, Any]) -> Any:
-    """One at a time, since another parameter's type may be imported for type checkers only."""
+    """Resolves one annotation alone, since another parameter's type may be imported only for type checkers."""
     if annotation is inspect.Parameter.empty:
         return Any
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -58,7 +58,7 @@ def _field_types(typed_dict: type) -> list[object]:
 
 
 def plain_starts(hint: Any, seen: set[int] | None = None) -> str | None:
-    """For a type whose values are JSON as they stand: the characters that they can start with. Otherwise `None`."""
+    """If `hint` is a plain JSON type, returns the characters that its JSON can start with. Otherwise `None`."""
     seen = set() if seen is None else seen
     origin, arguments = get_origin(hint) or hint, get_args(hint)
 

@@ -1,4 +1,4 @@
-"""Runs one attempt at a step, and says how it ended."""
+"""Runs one attempt at a step, and reports its outcome."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .values import ValueChangedError, encode_any
 
 
 class _Lingering(BaseException):
-    """A blocking step has been left behind on its thread."""
+    """A cancelled blocking step is still running on its thread."""
 
 
 async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
@@ -63,7 +63,7 @@ def _done(step: Step[Any, Any], result: object) -> AttemptReport:
     try:
         return AttemptReport.done(step._result.encode("result", result))
     except InvalidInputError as error:
-        # The work is done, so a result that only misfits its annotation is kept. Its task parks until that is fixed.
+        # The step has run, so store a result that only mismatches its annotation. The run parks until that is fixed.
         with contextlib.suppress(InvalidInputError):
             if step._result.is_decoded and not isinstance(error, ValueChangedError):
                 return AttemptReport.done(encode_any("result", result))
@@ -79,7 +79,7 @@ def _of_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
 
 
 async def attempt(program: Program, job: Job) -> AttemptReport:
-    """Cancelling it interrupts the step. It still returns."""
+    """Runs one attempt. Cancellation interrupts the step, and is returned as a report instead of raised."""
     step = program.step_named(job.function, job.task)
     function = step and (step.reconcile if job.reconcile else step.function)
     if step is None or function is None:

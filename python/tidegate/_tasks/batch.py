@@ -33,14 +33,14 @@ class Finished(Generic[ItemT, ResultT]):
 
 @dataclass(slots=True)
 class Summary(Generic[ItemT, ResultT]):
-    """What a whole batch has come to."""
+    """The outcome of a whole batch: how many items completed, and the items that did not."""
 
     completed: int
     failed: list[Finished[ItemT, ResultT]]
 
 
 class Batch(Generic[ItemT, ResultT]):
-    """Iterating it gives each item as it finishes. Awaiting it gives a `Summary`."""
+    """A batch from `Tasks.map`. Use `async for` to get each item as it finishes, or await it for a `Summary`."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Batch(Generic[ItemT, ResultT]):
                 yield item
 
     async def _halted(self, id: str, input: str) -> tuple[bool, tuple[str, str | None]]:
-        """Says too whether the run had ended before."""
+        """Starts a run and waits until it halts. Returns whether it had halted before this batch, and its outcome."""
         venue = self._venue
         if not await wait(venue.start(id, self._origin, input)):
             found = await wait(venue.watch(id, "now"))
@@ -127,7 +127,7 @@ class Batch(Generic[ItemT, ResultT]):
                 finished: Finished[ItemT, ResultT] = Finished(index, item)
                 index, input = index + 1, None
                 try:
-                    # Now, since the program may reuse the object for its next item.
+                    # Encode immediately, since the program may reuse the object for its next item.
                     finished.id = roll.run_id(input := self._input.check("item", self._input.encode("item", item)))
                 except InvalidInputError as error:
                     finished.error = error.with_traceback(None)

@@ -1,4 +1,4 @@
-"""What a `Context` method returns, and how one that is not awaited is found."""
+"""The awaitable that `Context` methods return, and detection of calls that are never awaited."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from typing import Any, NamedTuple, NoReturn
 from .mistakes import is_programs_own
 
 ON_UNAWAITED: ContextVar[Callable[[Site], None] | None] = ContextVar("tidegate.on_unawaited", default=None)
-"""Is told when a task or a step drops a coroutine that it has not awaited."""
+"""Called when a task or a step drops a coroutine without awaiting it."""
 
 
 class Site(NamedTuple):
-    """Where a call is written."""
+    """The source location of a call."""
 
     call: str
     name: object
@@ -33,7 +33,7 @@ class Site(NamedTuple):
     line: int
 
     def describe(self, problem: str) -> tuple[str, str]:
-        """A message and a traceback."""
+        """Returns an error message and a traceback that point at this call."""
         file = self.code.co_filename
         message = (
             f"{self.call}({'' if self.name is None else repr(self.name)}){problem} ({Path(file).name}:{self.line})"
@@ -43,7 +43,7 @@ class Site(NamedTuple):
 
 
 class Call(Coroutine[Any, Any, Any]):
-    """A coroutine that cannot be taken for its own result."""
+    """A coroutine that parks the run if the code uses it as a value without `await`."""
 
     __slots__ = ("__weakref__", "_coroutine", "_make", "_unawaited", "site")
 
@@ -71,7 +71,7 @@ class Call(Coroutine[Any, Any, Any]):
         self._start().close()
 
     def __hash__(self) -> int:
-        """`asyncio.as_completed` starts its calls in a set's order, which has to be the same on replay."""
+        """A stable hash: `asyncio.as_completed` starts calls in set order, which must be the same on replay."""
         return zlib.crc32(str(self.site.name).encode(errors="replace"))
 
     def _misused(self, *_: object) -> NoReturn:
@@ -90,7 +90,7 @@ def _note_collection(phase: str, _: object) -> None:
 
 @functools.cache
 def watch_coroutines() -> None:
-    """Hooks Python's warning of a coroutine that was never awaited. A filter could hide the warning itself."""
+    """Hooks the function behind Python's "never awaited" warning, since a filter could hide the warning itself."""
     warn = vars(warnings)["_warn_unawaited_coroutine"]
 
     def tell_and_warn(coroutine: CoroutineType[Any, Any, Any]) -> None:
@@ -115,7 +115,7 @@ def _functions_in(source: str) -> list[ast.AsyncFunctionDef]:
 
 @functools.lru_cache(maxsize=1024)
 def _never_awaited_variables(file: str, code: CodeType) -> dict[str, int]:
-    """Variables that take a call's value, and that the source only tests or returns. Each has its line."""
+    """Maps to its line each variable that is assigned a call's value and then only tested or returned."""
     functions = _functions_in("".join(linecache.getlines(file)))
     starts = [((node.decorator_list[0] if node.decorator_list else node).lineno, node) for node in functions]
     nodes = [node for line, function in starts if line == code.co_firstlineno for node in ast.walk(function)]
@@ -137,7 +137,7 @@ def _never_awaited_variables(file: str, code: CodeType) -> dict[str, int]:
 
 
 def _forgotten_in(frame: FrameType) -> Site | None:
-    """A call that one of the function's variables holds, and that nothing can await any more."""
+    """Finds a call that is held in a local variable and that the function never awaits."""
     for name, line in _never_awaited_variables(frame.f_code.co_filename, frame.f_code).items():
         value = frame.f_locals.get(name)
         value = value[0] if type(value) is list and value else value
@@ -149,21 +149,21 @@ def _forgotten_in(frame: FrameType) -> Site | None:
 
 
 class Unawaited:
-    """A run's calls that have not begun. `park` is given one and what is wrong with it."""
+    """Tracks a run's calls that have not started. `park` receives a misused call and a description of the problem."""
 
     def __init__(self, park: Callable[[Site, str], NoReturn]) -> None:
         self.park = park
         self._calls: dict[int, tuple[Site, weakref.ref[Call]]] = {}
         self._lost: Site | None = None
         self.is_excused = False
-        """From a failure until a later call has succeeded, dropped coroutines do not count."""
+        """True from a failure until a later call succeeds. Dropped coroutines are ignored meanwhile."""
 
     def note_dropped(self, site: Site) -> None:
         if not self.is_excused:
             self._lost = self._lost or site
 
     def look_in(self, frame: FrameType | None) -> None:
-        """At the function that is making a call, and at those that await it."""
+        """Looks for unawaited calls in the calling function, and in the functions that await it."""
         while (
             frame and frame.f_code.co_flags & inspect.CO_COROUTINE and frame.f_globals.get("__package__") != __package__
         ):
@@ -182,12 +182,12 @@ class Unawaited:
         self._calls.pop(id(call), None)
 
     def excuse(self) -> None:
-        """A call has failed or been cancelled, so the code may leave others unmade on purpose."""
+        """Resets tracking after a call fails or is cancelled, since the code may then skip others on purpose."""
         self._calls.clear()
         self._lost, self.is_excused = None, True
 
     def check(self, *, has_ended: bool) -> None:
-        """Before the run goes on, so that nothing is done that should have followed a forgotten call."""
+        """Parks the run if a call was never awaited, before it does anything that should have followed that call."""
         site = self._lost
         if site is None and self._calls and has_ended:
             site = next(iter(self._calls.values()))[0]

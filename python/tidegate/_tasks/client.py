@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class _Startable(Protocol[P, Out]):
-    """A task. A type checker takes the remaining arguments of `start` from it."""
+    """A task, typed so that a type checker infers the remaining arguments of `start` from it."""
 
     def _start_arguments(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
 
@@ -43,14 +43,15 @@ def _user() -> str:
 
 
 class Tasks:
-    """A store of runs, and this process's worker on it, for the length of an `async with` block.
+    """Opens a store of durable runs and a worker on it, inside an `async with` block.
 
-    It takes up the unfinished runs of `tasks`, whoever started them, at most `concurrency` (500) at a time. Leaving the
-    block gives running steps `grace` (10 s) to end in, and leaves unfinished runs to the next worker. So do SIGTERM and
-    Ctrl-C. `webhook` is told of each item that opens in the inbox. Another process that is frozen for `lease` (30 s)
-    loses its runs.
+    The worker executes the unfinished runs of `tasks`, whichever process started them, at most `concurrency` (500) at a
+    time. On leaving the block, SIGTERM or Ctrl-C, running steps get `grace` (10 s) to finish, and unfinished runs are
+    left to the next worker. `webhook` is notified of each new inbox item. If another process is unresponsive for
+    `lease` (30 s), its runs are taken over.
 
-    With `temporal="host:7233"` in place of `data_dir`, runs are kept there, in `namespace`, with `api_key` and `tls`.
+    To store runs in Temporal, pass `temporal="host:7233"` instead of `data_dir`. `namespace`, `api_key` and `tls`
+    configure that connection.
     """
 
     def __init__(
@@ -134,9 +135,10 @@ class Tasks:
     @overload
     async def start(self, task: _Startable[P, Out], *args: P.args, **kwargs: P.kwargs) -> Run[Out]: ...
     async def start(self, task: Any, input: Any = None, *, id: str | None = None) -> Any:  # type: ignore[misc]
-        """Returns once the run is stored. The same `id` again attaches to that run, and with another input is an error.
+        """Starts a run of `task`, and returns once it is stored.
 
-        Its model calls have the agent and the profile of the current `scope`.
+        Reusing an `id` attaches to the existing run, or raises `ConflictError` if the input differs. The run's model
+        calls use the agent and profile of the current `scope`.
         """
         origin = self._origin(task, None)
         run = self.run(_native.new_run_id(task.name) if id is None else id)
@@ -145,7 +147,7 @@ class Tasks:
         return run
 
     def run(self, id: str) -> Run[Any]:
-        """The run with this id, if there turns out to be one."""
+        """Returns a handle to the run with this id, without checking that it exists."""
         if not isinstance(id, str):
             raise invalid("id", "must be a string")
         return Run(self, id)
@@ -161,11 +163,12 @@ class Tasks:
         total: int | None = None,
         progress: bool = True,
     ) -> Batch[ItemT, ResultT]:
-        """Runs `task` for each item, which it takes only as there is room. Await it, or iterate it with `async for`.
+        """Runs `task` for each item, reading items as `concurrency` allows. Await the batch, or use `async for`.
 
-        An item's run goes by its content and by `id`, which is the task's name unless given. So doing this again does
-        only what is left; `retry_failed` adds the items that failed. Its model calls have the `batch` profile, unless
-        the scope has another. `total` gives the progress bar its time left, where `items` has no length.
+        Run ids derive from each item's content and from `id`, which defaults to the task's name. Repeating a batch
+        therefore runs only the unfinished items, plus the failed ones with `retry_failed`. Model calls use the `batch`
+        profile, unless the scope sets another. If `items` has no length, `total` lets the progress bar estimate the
+        time left.
         """
         origin = self._origin(task, "batch")
         return Batch(
@@ -190,28 +193,30 @@ class Tasks:
         limit: int = 100,
         after: str | None = None,
     ) -> list[RunInfo]:
-        """The newest first. `search` is a part of the id, and `after` the last id of the previous page."""
+        """Lists runs, newest first. `search` matches part of the id. `after` is the last id of the previous page."""
         wanted = {"state": state, "task": task, "search": search, "parent": parent, "limit": limit, "after": after}
         return [RunInfo(**run) for run in json.loads(await wait(self._venue.list(encode("filter", wanted))))]
 
     async def inbox(
         self, *, task: str | None = None, reason: Reason | None = None, limit: int = 100, offset: int = 0
     ) -> list[Item]:
-        """The open items, oldest first."""
+        """Lists open inbox items, oldest first."""
         wanted = encode("filter", {"task": task, "reason": reason, "limit": limit, "offset": offset})
         return [Item(**item) for item in json.loads(await wait(self._venue.inbox(wanted)))]
 
     async def decide(
         self, item: Item, choice: Choice, value: Any = None, *, by: str | None = None, why: str | None = None
     ) -> State:
-        """Decides an item with one of its `choices`, unless it has been decided already. `value` goes with `answer`."""
+        """Decides an inbox item with one of its `choices`, unless already decided. The choice `answer` takes
+        `value`.
+        """
         given = encode_any("value", value) if choice == "answer" or value is not None else None
         return await self.run(item.run)._command(
             "answer", by, why, step=item.step, entry=item.entry, choice=choice, value=given
         )
 
     def transitions(self) -> AsyncIterator[Transition]:
-        """Every state that a run enters from now on."""
+        """Subscribes to the state changes of all runs, from this point on."""
         venue = self._venue
 
         async def follow(position: int) -> AsyncIterator[Transition]:
@@ -223,14 +228,17 @@ class Tasks:
         return follow(venue.position())
 
     async def serve(self) -> None:
-        """Works until it is cancelled, or its store fails for good. After SIGTERM it returns, once steps have ended."""
+        """Runs the worker until it is cancelled or its store fails permanently.
+
+        After SIGTERM, it returns once the running steps have ended.
+        """
         closed = self._venue.closed()
         self._listener.is_serving = True
         await wait(closed)
 
 
 class Run(Generic[Out]):
-    """A run. `by` and `why` go into its audit trail; `by` is the system's user unless given."""
+    """A handle to a run. The audit trail records each command's `by` and `why`; `by` defaults to the OS user."""
 
     def __init__(self, tasks: Tasks, id: str) -> None:
         self.id = id
@@ -241,7 +249,10 @@ class Run(Generic[Out]):
         return f"<run {self.id}>"
 
     async def result(self) -> Out:
-        """Waits for its end, also while it needs a person. It raises `RunFailed` unless the run has completed."""
+        """Waits for the run to end, including any time it needs a person, and returns its result.
+
+        Raises `RunFailed` if the run failed or was cancelled.
+        """
         view, text = await wait(self._tasks._venue.watch(self.id, "ended"))
         codec = self._codec
         if codec is None:
@@ -255,14 +266,14 @@ class Run(Generic[Out]):
         return RunInfo(**json.loads(view)).state
 
     async def wait(self) -> State:
-        """Waits until it has ended or needs a person."""
+        """Waits until the run has ended or needs a person."""
         return await self._state("halted")
 
     async def state(self) -> State:
         return await self._state("now")
 
     async def show(self) -> dict[str, Any]:
-        """Its input, result, steps and items, as `tidegate tasks show --json` has them."""
+        """Returns the run's input, result, steps and inbox items, as in `tidegate tasks show --json`."""
         return dict(json.loads(await wait(self._tasks._venue.show(self.id))))
 
     async def _command(self, kind: str, by: str | None, why: str | None, **fields: object) -> State:
@@ -275,9 +286,9 @@ class Run(Generic[Out]):
         return await self._command("answer", by, why, step=step, choice="answer", value=encode_any("value", value))
 
     async def cancel(self, *, by: str | None = None, why: str | None = None) -> State:
-        """Stops its code, and undoes its steps."""
+        """Cancels the run and undoes its steps."""
         return await self._command("cancel", by, why)
 
     async def retry(self, *, by: str | None = None, why: str | None = None) -> State:
-        """Retries its failed steps, or the run itself if it has failed and nothing was undone."""
+        """Retries the run's failed steps, or the run itself if it has failed and nothing was undone."""
         return await self._command("retry", by, why)

@@ -1,4 +1,4 @@
-"""What a task's code calls."""
+"""`Context`, through which a task's code runs steps, sleeps and asks questions."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class _Callee(Protocol[P, Out]):
-    """A step or a task. A type checker takes the call's remaining arguments from it."""
+    """A step or a task, typed so that a type checker infers the call's remaining arguments from it."""
 
     def _call_arguments(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
 
@@ -33,9 +33,10 @@ def _answer_codec(answer: Any) -> Codec:
 
 
 class Context:
-    """A run, as its code sees it. Each call needs a name that no other in the run has, and has to be awaited.
+    """A task's handle to its own run. Each call needs a name that is unique within the run, and must be awaited.
 
-    Calls run side by side under `asyncio.gather`. Cancelling one withdraws it, but a begun effect is seen out.
+    Calls run concurrently under `asyncio.gather`. A call can be cancelled, but a side effect that has started runs to
+    its end.
     """
 
     def __init__(self, execution: Execution, id: str) -> None:
@@ -67,9 +68,9 @@ class Context:
     @overload
     def step(self, name: str, step: _Callee[P, Out], *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, Out]: ...
     def step(self, name: str, step: Any, input: Any = None, *, undo: Any = None) -> Any:  # type: ignore[misc]
-        """Runs `step` with `input`, or gives its recorded result. It may raise `StepFailed`.
+        """Runs `step` with `input`, or returns its recorded result on replay. May raise `StepFailed`.
 
-        `undo` takes it back if the run fails or is cancelled, and gets the same input.
+        `undo` is the step that reverses this one if the run fails or is cancelled. It receives the same input.
         """
 
         def prepare() -> Request:
@@ -87,9 +88,9 @@ class Context:
         self, name: str, task: _Callee[P, Out], *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, Out]: ...
     def child(self, name: str, task: Any, input: Any = None, *, undo: Any = None) -> Any:  # type: ignore[misc]
-        """Runs `task` as a run of its own, whose id is this run's, a slash and `name`. It may raise `StepFailed`.
+        """Runs `task` as a child run with the id `<this run's id>/<name>`. May raise `StepFailed`.
 
-        It is cancelled if this run ends first.
+        The child is cancelled if this run ends first.
         """
 
         def prepare() -> Request:
@@ -100,7 +101,7 @@ class Context:
         return self._call("child", name, prepare)
 
     def sleep(self, name: str, seconds: float | timedelta) -> Coroutine[Any, Any, None]:
-        """Waits, across restarts, and holds no memory if it is for long."""
+        """Sleeps durably, across restarts. During a long sleep, the run is unloaded from memory."""
         return self._call("sleep", name, lambda: (self._worker.sleep, (_native.seconds("seconds", seconds),), PLAIN))
 
     @overload
@@ -120,7 +121,7 @@ class Context:
     ) -> Any:
         """Puts `question` in the inbox, and returns a person's answer. It raises `Unanswered` after `timeout`.
 
-        The answer is `True` or `False`, unless `answer` names another type. The inbox refuses one that does not fit.
+        The answer is a `bool`, unless `answer` gives another type. The inbox rejects an answer of the wrong type.
         """
 
         def prepare() -> Request:

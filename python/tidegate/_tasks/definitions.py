@@ -32,30 +32,30 @@ RUNNER: ContextVar[Runner | None] = ContextVar("tidegate.runner", default=None)
 
 @dataclass(frozen=True, slots=True)
 class StepInfo:
-    """What a step is told of the attempt that it is in."""
+    """Information about the current attempt, passed to a step."""
 
     idempotency_key: str
-    """The same for every attempt, in any process. It comes from the run's id and the step's name."""
+    """Derived from the run's id and the step's name, so it is the same for every attempt in any process."""
     attempt: int
-    """Counted from 1, across restarts."""
+    """The attempt number, starting at 1 and continuing across restarts."""
     run: str
     name: str
     undone_key: str | None = None
-    """In an undo: the key of the step that it takes back."""
+    """In an undo: the idempotency key of the step being undone."""
     undone_result: Any = None
-    """In an undo: that step's result. It is `None` if it is not known whether the step took effect."""
+    """In an undo: the result of the step being undone. `None` if it is unknown whether that step took effect."""
 
 
 @dataclass(frozen=True, slots=True)
 class Happened:
-    """From `reconcile`: the step took effect, with this result."""
+    """Returned by `reconcile`: the step took effect, with this result."""
 
     result: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class NotHappened:
-    """From `reconcile`: the step did not take effect, and can be run again."""
+    """Returned by `reconcile`: the step did not take effect, and can run again."""
 
 
 def _name_of(function: object, name: str | None) -> object:
@@ -65,7 +65,7 @@ def _name_of(function: object, name: str | None) -> object:
 
 
 def _codecs(field: str, function: Callable[..., Any], parameters: str) -> tuple[Codec, Codec]:
-    """For its input and its result. A wrong signature is refused now, before a run depends on it."""
+    """Returns the input and result codecs. Rejects a wrong signature up front, before a run depends on it."""
     try:
         called = inspect.signature(function, follow_wrapped=False)
     except (ValueError, NameError):
@@ -90,7 +90,7 @@ _DEFINED: dict[str, dict[str, Step[Any, Any]]] = {}
 
 
 class Step(Generic[In, Out]):
-    """What `step` makes of a function. Calling it calls the function, which suits a unit test."""
+    """A function decorated with `step`. Calling it directly runs the function, which is useful in unit tests."""
 
     def __init__(
         self, function: Callable[..., Any], reconcile: Callable[..., Any] | None, fields: dict[str, Any]
@@ -123,7 +123,7 @@ class Step(Generic[In, Out]):
 
 
 class Task(Generic[In, Out]):
-    """What `task` makes of a function."""
+    """A function decorated with `task`. Run it with `Tasks.start`, `Tasks.map` or `Context.child`."""
 
     def __init__(self, function: Callable[[Context, In], Awaitable[Out]], fields: dict[str, Any]) -> None:
         self.name = str(name := _name_of(function, fields["name"]))
@@ -172,14 +172,15 @@ def step(
     on_failure: Literal["ask", "raise"] = "ask",
     approve_undo: bool | None = None,
 ) -> _StepMaker:
-    """Makes a step of a function, async or blocking, that takes a `StepInfo` and one input.
+    """Decorates an async or blocking function as a step. The function takes a `StepInfo` and one input.
 
-    `effect` says what running it twice would do. After a crash or a timeout, a `none` or `idempotent` step runs again
-    with the same key. An `at_most_once` step is then in doubt, as it is after any exception but `StepFailed`:
-    `reconcile` returns `Happened(result)` or `NotHappened()`, or else a person decides.
+    `effect` determines whether the step is safe to repeat. After a crash or a timeout, a `none` or `idempotent` step
+    runs again with the same idempotency key. An `at_most_once` step is then in doubt (it may or may not have taken
+    effect), as it is after any exception except `StepFailed`. `reconcile` resolves the doubt by returning
+    `Happened(result)` or `NotHappened()`; otherwise a person decides.
 
-    When its retries are spent a person is asked, or with `on_failure="raise"` its task gets `StepFailed`. `name` is the
-    function's own unless given, and has to stay the same for as long as runs use it.
+    When retries run out, a person is asked, or with `on_failure="raise"` the task's code gets `StepFailed`. `name`
+    defaults to the function's name, and must not change while any run uses it.
     """
     fields = {"effect": effect, "name": name, "timeout": timeout, "key_ttl": key_ttl, "on_failure": on_failure}
     policy = None if retry is None else native_policy(retry)
@@ -205,20 +206,20 @@ def task(
     tokens: int | None = None,
     answer_within: float | timedelta | None = None,
 ) -> Any:
-    """Makes a durable task of an async function that takes a `Context` and one input.
+    """Decorates an async function as a durable task. The function takes a `Context` and one input.
 
-    It is run again from its beginning after a restart or a long wait, and gets the recorded results. So it awaits
-    nothing but its context, and leaves clocks, randomness and all I/O to steps. An exception that it raises fails the
-    run, after its steps have been undone. A programming error parks the run until the code is fixed.
+    After a restart or a long wait, the function is replayed from the start with the recorded step results. It must
+    therefore await only its context's calls, and leave clocks, randomness and all I/O to steps. An exception that it
+    raises undoes the run's steps and fails the run. A programming error parks the run until the code is fixed.
 
-    `calls` and `tokens` are reserved by its first model call. `answer_within` is the deadline of its inbox items.
+    A run's first model call reserves `calls` and `tokens`. `answer_within` is the deadline for its inbox items.
     """
     fields = {"name": name, "calls": calls, "tokens": tokens, "answer_within": answer_within}
     return (lambda function: Task(function, fields)) if function is None else Task(function, fields)
 
 
 class Program:
-    """The tasks that a worker takes up, and the steps that it has come across."""
+    """The tasks that a worker executes, and the steps that it has seen."""
 
     def __init__(self, definitions: Iterable[Task[Any, Any] | Step[Any, Any]]) -> None:
         self.tasks: dict[str, Task[Any, Any]] = {}
@@ -245,7 +246,7 @@ class Program:
         return step._rules
 
     def task_named(self, name: str) -> Task[Any, Any]:
-        """One that its module has defined anew, as when a notebook's cell is run again, replaces the old one."""
+        """Looks up a task, preferring a newer definition in its module, as when a notebook cell is run again."""
         function = inspect.unwrap(self.tasks[name].function)
         latest = getattr(function, "__globals__", {}).get(getattr(function, "__qualname__", None))
         if isinstance(latest, Task) and latest.name == name:
@@ -253,12 +254,12 @@ class Program:
         return self.tasks[name]
 
     def adopt(self, task: Task[Any, Any]) -> None:
-        """For a task that is being started. Its run must not get other code of the same name."""
+        """Registers this definition of a task being started, so its run does not get other code of the same name."""
         if task.name in self.tasks:
             self.tasks[task.name] = task
 
     def result_codec(self, function: str | None, task: str) -> Codec:
-        """For the result of a step or a child of `task`."""
+        """Returns the codec for the result of a step or child that `task` calls."""
         found = function and (self.step_named(function, task) or self.tasks.get(function))
         return found._result if found else PLAIN
 

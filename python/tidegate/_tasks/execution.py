@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .host import Host
 
 Request: TypeAlias = tuple[Callable[..., list[tuple[Any, ...]]], tuple[object, ...], Codec]
-"""The worker's method, its arguments after the name, and what decodes the result."""
+"""The worker method to call, its arguments after the name, and the codec for the result."""
 
 _log = logging.getLogger("tidegate")
 
@@ -36,7 +36,7 @@ class Execution:
         self._outcomes: deque[tuple[str, str, str]] = deque()
         self._probe: int | None = None
         self._is_dropped = False
-        # The calls that it has begun since it last had an outcome.
+        # The names of the calls started since the last outcome was delivered.
         self._new_names: list[str] = []
         self._timer_counts: Counter[str] = Counter()
         variables = host.variables.copy()
@@ -58,12 +58,12 @@ class Execution:
             task.cancel()
 
     def _tell(self, method: Callable[..., list[tuple[Any, ...]]], *arguments: object) -> None:
-        """Whatever the code does while it is being stopped, as in a `finally`, is not part of the run."""
+        """Reports to the worker, unless the code is being stopped: what it does in a `finally` is not recorded."""
         if not self._is_dropped and not self.host.is_dying():
             self.host.carry_out(method(self._slot, *arguments))
 
     def _go_on(self) -> bool:
-        """The code can go no further with what it has been given."""
+        """Delivers the next outcome or answers a probe when the code is idle. Returns whether it did anything."""
         if self._runner.timers and self._start_timers():
             return True
         if self._outcomes:
@@ -80,14 +80,17 @@ class Execution:
         return True
 
     def _start_timers(self) -> bool:
-        """A run that waits for a call may leave memory. So a timer beside it, as of `asyncio.timeout`, is recorded."""
+        """Starts asyncio timers, such as `asyncio.timeout`'s. Returns whether it recorded any as durable sleeps.
+
+        A timer must be recorded while the run waits for a call, since the run may then be unloaded from memory.
+        """
         loop, timers = self.host.code_loop, list(self._runner.timers.values())
         if self._is_dropped or not self._waits:
             for timer in timers:
                 timer.keeper = timer.keeper or loop.outer.call_at(timer.when(), timer.fire)
             return False
         self._runner.timers.clear()
-        # Its name must not depend on the order in which the calls were begun.
+        # The timer's name must not depend on the order in which the calls started.
         base = min(self._new_names or self._waits)[:40]
         for timer in timers:
             if timer.keeper:
@@ -106,12 +109,12 @@ class Execution:
         self.drop()
 
     def _park_call(self, site: Site, problem: str) -> NoReturn:
-        """The code is stopped, and not given an error that it could catch and turn into a failure."""
+        """Parks the run and cancels its code, which could catch an ordinary error and turn it into a failure."""
         self._park(*site.describe(problem))
         raise asyncio.CancelledError
 
     def _park_if_never_meant(self, error: BaseException | None) -> None:
-        """For an error that the code has caught, or that is left in a task of its own."""
+        """Parks the run for a bug that the code caught, or that ended one of its asyncio tasks."""
         if error and is_never_meant(error):
             self._park(describe(error), format_traceback(error))
 
@@ -167,6 +170,6 @@ class Execution:
             try:
                 return codec.decode("result", text)
             except InvalidInputError as error:
-                # A person who gave it is asked again.
+                # If a person supplied this value, they are asked again.
                 self._tell(self.host.worker.misfit, name, str(error))
         raise asyncio.CancelledError

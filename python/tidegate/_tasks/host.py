@@ -1,4 +1,4 @@
-"""Carries out a worker's orders on the event loop."""
+"""Executes a worker's commands on the event loop."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Host:
                 self._drop(slot)
 
     def is_dying(self) -> bool:
-        """Whether all of the loop's tasks are being cancelled, as at the end of `asyncio.run`. No run is to blame."""
+        """Whether all the loop's tasks are being cancelled, as when `asyncio.run` ends. That must not fail any run."""
         if self._alive.cancelled():
             self.worker.stop()
         return self._alive.done()
@@ -74,7 +74,7 @@ class Host:
             self._handlers[order[0]](*order[1:])
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        # Made directly, because an eager task factory would run it in the middle of the orders.
+        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
         task = self.variables.run(asyncio.Task, work, loop=self.loop)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
@@ -115,5 +115,5 @@ class Host:
 
     def _interrupt(self, slot: int, entry: int) -> None:
         if job := self._jobs.get((slot, entry)):
-            # One that has not begun could not report its end.
+            # Cancel later, since a task cancelled before it starts could not report its outcome.
             self.loop.call_soon(job.cancel)

@@ -1,7 +1,7 @@
-"""The event loop that tasks' code runs on.
+"""The event loop that task code runs on.
 
-It keeps each run's callbacks apart, so it knows exactly when a run's code can go no further. Only then does that code
-get its next outcome, which makes the journal's order decide every race. The program's own loop drives it.
+It queues each run's callbacks separately, so it knows exactly when a run's code is idle. Only then does the code get
+its next outcome, so the journal's order decides every race. The program's own loop drives this one.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from typing import Any, NoReturn
 from .._errors import InvalidInputError
 from .definitions import RUNNER
 
-# Callbacks of one run, after which the program's loop gets a turn.
+# How many callbacks one run may execute before yielding to the program's loop.
 _MAX_CALLBACKS = 1000
 
 
 class Timer(asyncio.TimerHandle):
-    """Its runner's owner decides what keeps its time."""
+    """A timer in task code. `Execution` backs it with either a real timer or a durable sleep."""
 
     runner: Runner
     keeper: asyncio.TimerHandle | asyncio.Future[Any] | None = None
@@ -40,7 +40,7 @@ class Timer(asyncio.TimerHandle):
 
 
 class _Task(asyncio.Task[Any]):
-    """Its hash is the same on replay, and so is the order of the sets that `asyncio.wait` returns."""
+    """A task with a stable hash, so the sets that `asyncio.wait` returns have the same order on replay."""
 
     def __init__(self, coroutine: Any, number: int, **options: Any) -> None:
         self._number = number
@@ -51,7 +51,7 @@ class _Task(asyncio.Task[Any]):
 
 
 class Runner:
-    """One run's callbacks. `on_idle` is called when none is left, and says whether it has done anything."""
+    """One run's callback queue. `on_idle` is called when it is empty, and returns whether it did anything."""
 
     def __init__(
         self, loop: CodeLoop, run: str, on_idle: Callable[[], bool], on_error: Callable[[BaseException], None]
@@ -101,7 +101,7 @@ def _refuse_io(*_: object, **__: object) -> NoReturn:
 
 
 class _Unsupported(asyncio.AbstractEventLoop):
-    """Each method that `CodeLoop` does not define refuses, with the reason."""
+    """Makes every loop method that `CodeLoop` does not define raise an error that explains why."""
 
 
 for _name in dir(asyncio.AbstractEventLoop):
@@ -112,7 +112,7 @@ _Base: Any = _Unsupported
 
 
 class CodeLoop(_Base):  # type: ignore[misc]
-    """All runs of a worker share one, so that they can share a lock or a semaphore."""
+    """The loop for task code. All runs of a worker share one, so that they can share a lock or a semaphore."""
 
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer

@@ -1,4 +1,4 @@
-"""Tells a programming error from a deliberate failure, and describes both."""
+"""Distinguishes programming errors from deliberate failures, and formats both."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def is_never_meant(error: BaseException | None) -> bool:
 
 
 def is_programming_error(error: BaseException) -> bool:
-    """By its type."""
+    """Whether the error's type indicates a programming error."""
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
         return any(map(is_programming_error, members))
@@ -46,9 +46,9 @@ def is_programming_error(error: BaseException) -> bool:
 
 
 def is_deliberate(error: BaseException) -> bool:
-    """Whether a task's code meant to fail: a call failed or timed out, or a `raise` statement said so.
+    """Whether a task's code failed on purpose: a call failed or timed out, or the code ran a `raise` statement.
 
-    An error that Python raises itself, as for `int("x")`, is a mistake whatever its type.
+    An error that Python raises itself, as for `int("x")`, is a bug whatever its type.
     """
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
@@ -65,7 +65,7 @@ def is_deliberate(error: BaseException) -> bool:
     code, library = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
     if code.co_code[last.tb_lasti] not in _RAISES or _is_standard(code.co_filename) or library == "pydantic":
         return False
-    # An exception class that is not Python's own exists to be raised, whatever it derives from.
+    # A custom exception class counts as deliberate, whatever it derives from.
     return type(error).__module__ != "builtins" or not is_programming_error(error)
 
 
@@ -74,7 +74,7 @@ def _printable(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The error, and for one of the program's own, the last line of the program that it went through."""
+    """Formats the error. If it came from the program, adds the program's innermost file and line."""
     if isinstance(error, StepFailed):
         return _printable(str(error) if error.step is None else f"the step {error.step!r} failed: {error}")
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]

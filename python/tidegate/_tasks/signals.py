@@ -1,7 +1,7 @@
 """Lets running steps finish when a signal would end the process.
 
-A signal is caught only if the program has no handler of its own. It takes its usual course once every worker has
-closed, or when it comes again. Since Python 3.11, `asyncio.run` handles Ctrl-C, and leaves the `async with` block.
+A signal is caught only if the program has no handler of its own. Its default action happens once every worker has
+closed, or on a second signal. Since Python 3.11, `asyncio.run` handles Ctrl-C and exits the `async with` block.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 
 from .._process import close
 
-# Seconds for which a program may go on after `serve` has returned.
+# Seconds that a program may keep running after `serve` has returned on SIGTERM.
 _EXIT_TIME = 5
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 
@@ -61,13 +61,13 @@ def add(listener: Listener) -> None:
     _listeners.add(listener)
     if threading.current_thread() is threading.main_thread():
         for number, default in _DEFAULTS.items():
-            # In a notebook, Ctrl-C is for one cell.
+            # In a notebook, Ctrl-C should interrupt only the current cell.
             if signal.getsignal(number) == default and not (number == signal.SIGINT and "ipykernel" in sys.modules):
                 signal.signal(number, _handle)
 
 
 def remove(listener: Listener) -> None:
-    """For a worker that has closed."""
+    """Unregisters a closed worker. After the last one, a caught signal gets its default action."""
     if listener not in _listeners:
         return
     _listeners.remove(listener)

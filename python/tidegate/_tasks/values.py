@@ -1,7 +1,7 @@
-"""Inputs, results and answers as JSON, and back again by their annotations.
+"""Encodes inputs, results and answers as JSON, and decodes them according to their annotations.
 
-Code always gets the decoded value, so it sees the same on the first run and on replay. Pydantic is imported only for
-a type that is not plain JSON.
+Code always gets the decoded value, so it sees the same on the first run and on replay. Pydantic is imported only for a
+type that is not plain JSON.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ _MAX_FAULTS = 5
 
 
 class ValueChangedError(InvalidInputError):
-    """A value would come back from the journal as another."""
+    """A value would change when read back from the journal."""
 
 
 def _describe(error: Exception) -> str:
-    """Without the value itself, which may be large or private."""
+    """Formats a validation error without the value itself, which may be large or private."""
     from pydantic import ValidationError
 
     if not isinstance(error, ValidationError):
@@ -54,7 +54,7 @@ def _refuse_secrets(field: str, value: object, text: str) -> str:
 
 
 def _with_sorted_sets(original: Any, dumped: Any) -> Any:
-    """A set's order differs between processes, and would look like an edited input."""
+    """Sorts sets, whose order differs between processes and would look like a changed input on replay."""
     if isinstance(original, set | frozenset) and isinstance(dumped, list):
         return sorted(dumped, key=json.dumps)
     if isinstance(original, dict) and isinstance(dumped, dict) and len(original) == len(dumped):
@@ -65,7 +65,7 @@ def _with_sorted_sets(original: Any, dumped: Any) -> Any:
 
 
 def _is_same(given: Any, decoded: Any) -> bool:
-    """As `==`, but a tuple may have become a list, and a dataclass need not have `__eq__`."""
+    """Like `==`, but a tuple may have become a list, and a dataclass need not have `__eq__`."""
     if isinstance(given, list | tuple) and isinstance(decoded, list | tuple):
         return len(given) == len(decoded) and all(map(_is_same, given, decoded))
     if isinstance(given, dict) and isinstance(decoded, dict):
@@ -80,7 +80,7 @@ def _is_same(given: Any, decoded: Any) -> bool:
 
 
 def _without_unknown_fields(schema: Any) -> Any:
-    """Otherwise a misspelt optional field would silently have its default."""
+    """Forbids unknown fields, so that a misspelt optional field does not silently get its default."""
     if isinstance(schema, list):
         return list(map(_without_unknown_fields, schema))
     if not isinstance(schema, dict):
@@ -96,7 +96,7 @@ def _dump(adapter: TypeAdapter[Any], value: object, *, exclude_none: bool = Fals
 
 
 def encode_any(field: str, value: object) -> str:
-    """For a value that has no annotation to come back by: a question, or an answer from a program."""
+    """Encodes a value that has no annotation to decode it by: a question, or an answer sent by a program."""
     try:
         text = encode(field, value)
     except InvalidInputError as refusal:
@@ -110,7 +110,7 @@ def encode_any(field: str, value: object) -> str:
 
 
 class Codec:
-    """For one annotation. `hint` gives it, and is called on first use, when the names in it exist."""
+    """Encodes and decodes one type. `hint` returns the type, and is called on first use, once its names exist."""
 
     def __init__(self, hint: Callable[[], Any]) -> None:
         self._get_hint = hint
@@ -136,7 +136,7 @@ class Codec:
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
-        """`None` for values that are stored and given as plain JSON."""
+        """The Pydantic adapter, or `None` for values that are stored and returned as plain JSON."""
         if self._starts:
             return None
         from pydantic import PydanticUserError
@@ -171,7 +171,7 @@ class Codec:
         except ValueError as error:
             raise self._misfit(field, error) from None
         _refuse_secrets(field, value, text)
-        # With its nulls left out, a model can gain an optional field, and its recorded inputs stay the same.
+        # Omit nulls, so that adding an optional field to a model does not change its recorded inputs.
         if ":null" in text and self._restores(shorter := _dump(adapter, value, exclude_none=True), value):
             return shorter
         if self._restores(text, value):
@@ -189,7 +189,7 @@ class Codec:
             return False
 
     def check(self, field: str, text: str) -> str:
-        """For an input, before anything is done with it. Of plain JSON, only the outermost value is looked at."""
+        """Validates an encoded input before it is used. For plain JSON, only the outermost type is checked."""
         if self._adapter:
             self.decode(field, text)
         elif self._hint is not type(None) and text[0] not in (self._starts or ANY_START):
@@ -206,7 +206,7 @@ class Codec:
 
     @cached_property
     def schema(self) -> str:
-        """The JSON Schema of what it decodes."""
+        """The JSON Schema of this codec's type."""
         if self._hint is bool:
             return '{"type":"boolean"}'
         from pydantic import PydanticUserError

@@ -1,4 +1,4 @@
-"""Runs and items, as programs are shown them. Times are seconds since the Unix epoch."""
+"""Read-only views of runs and inbox items. Times are seconds since the Unix epoch."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class RunInfo:
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """An open matter in the inbox. `step` is empty if it is about the whole run."""
+    """An inbox item that awaits a person's decision. `step` is empty if it concerns the whole run."""
 
     run: str
     task: str
@@ -36,24 +36,24 @@ class Item:
     reason: Reason
     message: str
     value: Any
-    """The question, or the step's input, unless it has over 64 KB."""
+    """The question or the step's input, unless it is larger than 64 KB."""
     choices: list[Choice]
     opened_at: float
     deadline: float | None
     excerpt: str | None = None
-    """The start of a value that has over 64 KB."""
+    """The start of the value, if it is larger than 64 KB."""
     schema: dict[str, Any] | None = None
-    """The JSON Schema that a question's answer has to fit."""
+    """The JSON Schema that a question's answer must match."""
     traceback: str | None = None
     diff: str | None = None
-    """What the journal has, after `-`, and what the code has now, after `+`."""
+    """How the code differs from the journal: `-` marks what was recorded, and `+` what the code does."""
     warning: str | None = None
-    """Which effects `skip` may repeat."""
+    """A warning about the side effects that `skip` may repeat."""
 
 
 @dataclass(frozen=True, slots=True)
 class Transition:
-    """A run has entered a state."""
+    """A change in a run's state."""
 
     run: str
     task: str

@@ -1,6 +1,6 @@
-"""Tidegate with Temporal. It needs the package's extra `temporal`.
+"""Temporal integration. Requires the package's `temporal` extra.
 
-`Tasks(..., temporal="host:7233")` runs durable tasks there. `failures` is for activities of the program's own.
+`Tasks(..., temporal="host:7233")` runs durable tasks on Temporal. Use `failures` in your own activities.
 """
 
 try:

@@ -1,4 +1,4 @@
-"""The connection, and the calls that are made on it for the engine."""
+"""Connects to Temporal, and makes the API calls that the Rust side requests."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _STATUSES = {
 
 
 def payload(text: str) -> Payload:
-    """JSON byte for byte, since entries are hashed as they were written."""
+    """Wraps JSON text byte for byte, since journal entries are hashed as written."""
     return Payload(metadata={"encoding": b"json/plain"}, data=text.encode())
 
 
@@ -68,7 +68,7 @@ async def _unless(expected: RPCStatusCode, call: Awaitable[T]) -> T | None:
 
 
 async def connect(address: str, namespace: str | None = None, api_key: str | None = None, tls: Any = None) -> Client:
-    """What is not given comes from Temporal's own variables and file."""
+    """Connects to Temporal. Omitted settings come from Temporal's environment variables and config file."""
     for field, value in {"temporal": address, "namespace": namespace, "api_key": api_key}.items():
         if value is not None and not (isinstance(value, str) and value.strip()):
             raise invalid(field, "must be a string that is not empty")
@@ -236,7 +236,7 @@ class Calls:
 
 
 async def serve(port: _native.TemporalApi, client: Client) -> None:
-    """Answers the port's calls until it is cancelled."""
+    """Executes the API calls that the Rust side requests, until cancelled."""
     calls, pending = Calls(client), port.calls()
     running: set[asyncio.Task[None]] = set()
 
@@ -256,7 +256,7 @@ async def serve(port: _native.TemporalApi, client: Client) -> None:
 
 
 def port_for_command(address: str, namespace: str | None) -> _native.TemporalApi:
-    """The command is about to block this thread, so another serves the port."""
+    """Connects for the CLI. The CLI blocks this thread, so a background thread executes the API calls."""
     loop, port = asyncio.new_event_loop(), _native.TemporalApi()
     client = loop.run_until_complete(connect(address, namespace))
     threading.Thread(target=loop.run_until_complete, args=(serve(port, client),), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Tidegate's errors in activities of the program's own."""
+"""Converts Tidegate's errors for use in your own Temporal activities."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from .._retry_class import trouble_of
 
 
 def as_failure(error: TidegateError | Throttled) -> ApplicationError:
-    """What cannot succeed, or has had its retries, is not retried by Temporal. A limit or an outage is, once its stated
-    wait is over. The failure's type is the error's class, such as `throttled`.
+    """Converts a Tidegate error to a Temporal failure, whose type is the error's class, such as `throttled`.
+
+    Temporal does not retry an error that cannot succeed or that has used up its retries. It retries a rate limit or an
+    outage after the stated wait.
     """
     may_succeed, wait = trouble_of(error, 0, None, ()).outlook()
     return ApplicationError(
@@ -23,7 +25,7 @@ def as_failure(error: TidegateError | Throttled) -> ApplicationError:
 
 @contextmanager
 def failures() -> Iterator[None]:
-    """Turns Tidegate's errors into Temporal's, as `as_failure` does, for the length of a `with` block."""
+    """Converts Tidegate errors raised inside the `with` block, as `as_failure` does."""
     try:
         yield
     except (TidegateError, Throttled) as error:

@@ -39,7 +39,7 @@ class _Activities:
                 if not work.done():
                     activity.heartbeat(raw("true"))
             except asyncio.CancelledError:
-                # The step still has to say how it ended.
+                # Keep waiting, since the step still has to report its outcome.
                 cancel()
         result, failed = work.result()
         if failed is None:
@@ -61,7 +61,7 @@ def _worker(client: Client, crew: _native.TemporalWorker, task_queue: str) -> Wo
         max_cached_workflows=max(crew.concurrency(), 100),
         max_heartbeat_throttle_interval=timedelta(seconds=crew.beat()),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=max(crew.beat(), 1)),
-        # The crew ends its attempts itself, when their grace is over.
+        # The Rust worker interrupts its own attempts when their grace period ends.
         graceful_shutdown_timeout=WorkflowDriver.LONGEST_ACTIVITY,
     )
 

@@ -1,4 +1,4 @@
-"""The one workflow, which does what its conductor says."""
+"""The single Temporal workflow, which executes the actions that `WorkflowDriver` returns."""
 
 from __future__ import annotations
 
@@ -84,7 +84,9 @@ class TaskRun:
                     raise ApplicationError(failure["message"], type=failure["kind"], non_retryable=True)
 
     async def _outlast(self, work: asyncio.Task[T]) -> T:
-        """Cancelling the workflow cancels its run, which then has work to do. An eviction cancels `work` too."""
+        """Awaits `work` through a workflow cancellation, as the run must still undo its steps. Eviction
+        cancels `work`.
+        """
         while not work.done():
             try:
                 await asyncio.shield(work)
