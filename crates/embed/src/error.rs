@@ -1,4 +1,4 @@
-//! What can go wrong with a model.
+//! Errors from loading or running a model.
 
 use std::error::Error;
 use std::path::PathBuf;

@@ -60,14 +60,15 @@ impl ModelFiles {
     }
 }
 
-/// Such parts become a folder's name: a separator could leave the cache, and `--` could name another model.
+/// Whether `part` is safe in a cache folder's name. A separator could escape the cache, and `--` could collide with
+/// another model.
 fn is_plain(part: &str) -> bool {
     part.starts_with(char::is_alphanumeric)
         && !part.contains("--")
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
-/// The owner and the model, or `None` for what can only be a mistyped path.
+/// Splits a Hugging Face name into owner and model. Returns `None` for anything else, such as a mistyped path.
 fn hub_name(name: &str) -> Option<(&str, &str)> {
     name.split_once('/')
         .filter(|(owner, model)| is_plain(owner) && is_plain(model))

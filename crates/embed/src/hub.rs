@@ -66,7 +66,7 @@ impl Hub {
             return Err(ureq::Error::StatusCode(response.status().as_u16()).into());
         }
         fs::create_dir_all(folder)?;
-        // A file under its real name is never fetched again, so it gets that name only when whole.
+        // Download to a temporary file first, so that a partial download is never mistaken for a cached file.
         let mut partial = NamedTempFile::new_in(folder)?;
         io::copy(&mut response.into_body().into_reader(), &mut partial)?;
         if !wanted.matches(partial.path())? {
@@ -92,7 +92,7 @@ mod tests {
         sha256: Some("44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"),
     };
 
-    /// A hub on loopback that gives every request line its `answer`, then hangs up unless it `stalls`.
+    /// A mock hub on loopback. It replies to each request line with `answer`, and then disconnects unless it `stalls`.
     fn mock(stalls: bool, answer: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());

@@ -1,4 +1,6 @@
-//! Sentence embeddings from a BERT model that runs on the CPU.
+//! Sentence embeddings for the semantic cache, from a BERT model that runs on the CPU.
+//!
+//! Start with [`LocalModel`], which loads a model and embeds text.
 
 mod error;
 mod files;

@@ -11,13 +11,13 @@ use tokenizers::{EncodeOptions, Override, Tokenizer};
 use crate::error::{Cause, EmbedError};
 use crate::files::ModelFiles;
 
-/// Far above any real text's average, and spares tokenizing megabytes only to refuse them.
-const MOST_BYTES_PER_TOKEN: usize = 64;
+/// Far above the average of any real text. It lets a huge text be refused without tokenizing it.
+const MAX_BYTES_PER_TOKEN: usize = 64;
 
 pub struct LocalModel {
     bert: BertModel,
     tokenizer: Tokenizer,
-    most_tokens: usize,
+    max_tokens: usize,
 }
 
 impl LocalModel {
@@ -30,20 +30,20 @@ impl LocalModel {
         let bert = parse_file(&files.weights, |bytes| {
             Ok(BertModel::load(VarBuilder::from_buffered_safetensors(bytes, DTYPE, &Device::Cpu)?, &config)?)
         })?;
-        Ok(LocalModel { bert, tokenizer, most_tokens: config.max_position_embeddings })
+        Ok(LocalModel { bert, tokenizer, max_tokens: config.max_position_embeddings })
     }
 
-    /// A vector of unit length, or `None` if the text is longer than the model reads: a cut text must never match.
-    /// Blocks.
+    /// Returns a unit vector, or `None` if the text exceeds the model's input length, since a truncated text must never
+    /// match in the cache. Blocks.
     pub fn embed(&self, text: &str) -> Result<Option<Vec<f32>>, EmbedError> {
-        if text.len() > self.most_tokens.saturating_mul(MOST_BYTES_PER_TOKEN) {
+        if text.len() > self.max_tokens.saturating_mul(MAX_BYTES_PER_TOKEN) {
             return Ok(None);
         }
-        // The file's own settings would cut a long text silently, and pad a short one.
+        // The tokenizer file's settings would silently truncate a long text, and pad a short one.
         let whole = EncodeOptions::default().with_padding(Override::Off).with_truncation(Override::Off);
         let encodings = self.tokenizer.encode(text, &whole).wait().map_err(EmbedError::Inference)?;
         let tokens = encodings[0].ids();
-        if tokens.len() > self.most_tokens {
+        if tokens.len() > self.max_tokens {
             return Ok(None);
         }
         self.unit_mean(tokens).map(Some).map_err(|cause| EmbedError::Inference(cause.into()))

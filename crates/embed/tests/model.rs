@@ -59,7 +59,7 @@ fn a_missing_folder_is_not_taken_for_a_name_to_download() {
 
 #[test]
 fn a_text_is_read_whole_or_not_at_all() {
-    // With the two marks that frame a text, 510 words fill the model's 512 positions.
+    // With the start and end tokens, 510 words fill the model's 512 positions.
     let filler = "word ".repeat(509);
     let ending_in_yes = vector(&format!("{filler}yes"));
     let started = Instant::now();

@@ -1,4 +1,4 @@
-//! How often the real model and the wording check serve a paraphrase, and how often a near miss.
+//! Measures cache hits on paraphrases and wrong hits on near misses, with the real model and the wording check.
 //! `--nocapture` shows the figures.
 
 use std::sync::LazyLock;
@@ -10,13 +10,13 @@ use tidegate_policy::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 static MODEL: LazyLock<LocalModel> = LazyLock::new(|| LocalModel::load(DEFAULT_MODEL).unwrap());
 
 #[derive(Default)]
-struct Tally {
+struct HitCounts {
     pairs: usize,
     similar: usize,
     served: usize,
 }
 
-impl Tally {
+impl HitCounts {
     fn percent(&self, count: usize) -> f64 {
         100.0 * count as f64 / self.pairs as f64
     }
@@ -28,19 +28,19 @@ impl Tally {
     }
 }
 
-fn check(set: &str, table: &str, least_hit_percent: f64) {
+fn check(set: &str, table: &str, min_hit_percent: f64) {
     let model = &*MODEL;
     let vector = |text| model.embed(text).unwrap().unwrap();
-    let (mut paraphrases, mut near_misses) = (Tally::default(), Tally::default());
+    let (mut paraphrases, mut near_misses) = (HitCounts::default(), HitCounts::default());
     let started = Instant::now();
     for line in table.lines().filter(|line| !line.starts_with('#')) {
         let [kind, a, b] = line.split('\t').collect::<Vec<_>>()[..] else { panic!("not three columns: {line}") };
         let similar = similarity(&vector(a), &vector(b)) >= DEFAULT_SIMILARITY;
         let served = similar && may_mean_the_same(a, b);
-        let tally = if kind == "paraphrase" { &mut paraphrases } else { &mut near_misses };
-        tally.pairs += 1;
-        tally.similar += usize::from(similar);
-        tally.served += usize::from(served);
+        let counts = if kind == "paraphrase" { &mut paraphrases } else { &mut near_misses };
+        counts.pairs += 1;
+        counts.similar += usize::from(similar);
+        counts.served += usize::from(served);
         if served && kind != "paraphrase" {
             println!("{set}: wrong hit: {line}");
         }
@@ -50,7 +50,7 @@ fn check(set: &str, table: &str, least_hit_percent: f64) {
     paraphrases.print(&format!("{set}: hits on paraphrases"));
     near_misses.print(&format!("{set}: wrong hits on near misses"));
     assert!(near_misses.percent(near_misses.served) <= 1.0);
-    assert!(paraphrases.percent(paraphrases.served) >= least_hit_percent);
+    assert!(paraphrases.percent(paraphrases.served) >= min_hit_percent);
 }
 
 #[test]

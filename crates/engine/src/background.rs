@@ -1,4 +1,4 @@
-//! The engine's own tasks. A panic in one is logged, and shown in its health.
+//! The engine's background tasks. A panic in one is logged and reported as a [`Problem`].
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::problems::{Problem, Problems};
 
-/// `Err` has the panic's message.
+/// Runs `work`, and returns the message as `Err` if it panics.
 pub(crate) async fn catch_panic<T>(work: impl Future<Output = T>) -> Result<T, String> {
     let mut work = pin!(work);
     let caught = poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx))) {
@@ -25,7 +25,7 @@ pub(crate) async fn catch_panic<T>(work: impl Future<Output = T>) -> Result<T, S
     })
 }
 
-/// The tasks, and what tells each to finish. Dropping them stops them where they are.
+/// The running tasks and their shutdown signals. Dropping this aborts them.
 #[derive(Default)]
 pub(crate) struct BackgroundTasks {
     running: JoinSet<()>,
@@ -33,7 +33,7 @@ pub(crate) struct BackgroundTasks {
 }
 
 impl BackgroundTasks {
-    /// `does` ends the phrase "the task that".
+    /// `does` describes the task in error messages, after the words "the task that".
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(
         &mut self,
         does: &'static str,

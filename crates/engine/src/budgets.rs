@@ -1,4 +1,4 @@
-//! Which budgets a call draws on, and how they are spoken of.
+//! Finds the budgets that apply to a call, and formats budgets for messages.
 
 use std::collections::HashMap;
 
@@ -9,13 +9,13 @@ use crate::Engine;
 use crate::call::Caller;
 use crate::keys::{Grant, Keyring};
 
-/// A listing reads this many at a time, since calls wait meanwhile.
-const TALLIES_AT_ONCE: usize = 1000;
+/// How many balances a listing reads per lock of the limiter. The lock blocks calls.
+const LISTING_PAGE_SIZE: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub struct BudgetRule {
     pub scope: Scope,
-    /// Each name that matches has a budget of its own. A provider's key goes by its hash.
+    /// Each matching name gets its own budget. An API key is named by its hash.
     pub names: Vec<WildMatch>,
     pub period: BudgetPeriod,
     pub limit: Amount,
@@ -27,19 +27,19 @@ impl BudgetRule {
     }
 }
 
-/// A budget that has been drawn on in the current period.
+/// A budget that has been used in the current period.
 #[derive(Clone, Debug)]
 pub struct BudgetStatus {
     pub budget: Budget,
     pub spent: Amount,
-    /// For calls in flight, and for tasks that have reserved it.
+    /// The amount held by calls in flight and reserved by tasks.
     pub set_aside: Amount,
-    /// It is that of one of Tidegate's keys.
+    /// Whether the budget belongs to a Tidegate key.
     pub is_of_own_key: bool,
 }
 
 impl BudgetStatus {
-    /// How much of it is spent, in the unit of which that is most.
+    /// The fraction spent, in tokens or in dollars, whichever is higher.
     pub fn share(&self) -> f64 {
         (self.spent.tokens / self.budget.limit.tokens).max(self.spent.usd / self.budget.limit.usd)
     }
@@ -49,7 +49,7 @@ pub(crate) fn tenant_name(tenant: u64) -> String {
     format!("{tenant:016x}")
 }
 
-/// `amount`, in the units that `budget` limits.
+/// Formats `amount` in the units that `budget` limits.
 pub(crate) fn amount_text(amount: Amount, budget: &Budget) -> String {
     let cents = (amount.usd * 100.0).fract() == 0.0 || amount.usd >= 1.0;
     let usd = budget.limit.usd.is_finite().then(|| format!("${:.*}", if cents { 2 } else { 6 }, amount.usd));
@@ -90,7 +90,7 @@ impl Engine {
         if self.settings.budgets.is_empty() && grant.is_none_or(|grant| grant.budget.is_none()) {
             return Vec::new();
         }
-        let now = self.fleet.now();
+        let now = self.limiter.now();
         let key = grant.map_or_else(|| tenant_name(caller.tenant), |grant| grant.name.clone());
         let names = [
             (Scope::Fleet, Some("")),
@@ -100,9 +100,9 @@ impl Engine {
         ];
         let mut budgets = Vec::new();
         for (scope, name) in names.into_iter().filter_map(|(scope, name)| Some((scope, name?))) {
-            // A name that a caller gives itself counts under its key, so that it can use up no other key's budget.
-            let is_own_word = scope == Scope::Task || (scope == Scope::Agent && name != key);
-            let owner = grant.filter(|_| is_own_word).map(|grant| &grant.name);
+            // Prefix a caller-chosen name with its Tidegate key, so that it cannot spend another key's budget.
+            let is_caller_chosen = scope == Scope::Task || (scope == Scope::Agent && name != key);
+            let owner = grant.filter(|_| is_caller_chosen).map(|grant| &grant.name);
             for period in BudgetPeriod::ALL {
                 budgets.extend(self.limit_for(scope, name, period, grant).map(|limit| {
                     let (name, ends) =
@@ -114,14 +114,14 @@ impl Engine {
         budgets
     }
 
-    /// Every budget that has been drawn on in its current period.
-    pub fn standings<'a>(&'a self, keys: Option<&'a Keyring>) -> impl Iterator<Item = BudgetStatus> + 'a {
+    /// Lists every budget that has been used in its current period.
+    pub fn budget_statuses<'a>(&'a self, keys: Option<&'a Keyring>) -> impl Iterator<Item = BudgetStatus> + 'a {
         let grants: HashMap<_, _> =
             keys.into_iter().flat_map(Keyring::grants).map(|grant| (&*grant.name, grant)).collect();
-        let (mut after, now) = (None, self.fleet.now());
+        let (mut after, now) = (None, self.limiter.now());
         let pages = std::iter::from_fn(move || {
-            let page: Vec<_> = self.fleet.with_state(|limiter_state, _| {
-                let page = limiter_state.spend().tallies_after(after.as_ref()).take(TALLIES_AT_ONCE);
+            let page: Vec<_> = self.limiter.with_state(|limiter_state, _| {
+                let page = limiter_state.spend().tallies_after(after.as_ref()).take(LISTING_PAGE_SIZE);
                 page.map(|(spender, tally)| (spender.clone(), tally.spent, tally.held.plus(tally.promised))).collect()
             });
             after = Some(page.last()?.0.clone());

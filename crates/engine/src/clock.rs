@@ -1,4 +1,4 @@
-//! This process's own time, which its timeouts go by.
+//! The local clock, which timeouts use.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -27,7 +27,7 @@ impl Clock {
 
     pub(crate) fn instant(&self, time: Time) -> Instant {
         const CENTURY: f64 = 100.0 * 365.0 * 86_400.0;
-        // Rounded up, so that a timer never fires while `now` is still short of `time`.
+        // Round up, so that a timer never fires before `now` reaches `time`.
         self.started + Duration::from_secs_f64(time.since(self.start).min(CENTURY)) + Duration::from_micros(2)
     }
 }

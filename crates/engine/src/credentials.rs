@@ -1,4 +1,4 @@
-//! Keys in requests: finding them, keeping them from the wrong provider, and blanking them out of replies.
+//! Finds keys in requests, keeps them from the wrong provider, and redacts them from replies.
 
 use std::borrow::Cow;
 
@@ -11,18 +11,18 @@ use http::{HeaderMap, HeaderValue, Uri};
 use serde_json::Value;
 
 use crate::config::Kind;
-use crate::keys::is_ours;
+use crate::keys::is_tidegate_key;
 use crate::route::short_hash;
 
-/// Anything shorter is a placeholder, such as `none`, and blanking it out would mangle ordinary words.
-const SHORTEST_SECRET: usize = 8;
+/// A shorter key is a placeholder, such as `none`, and redacting it would mangle ordinary words.
+const MIN_SECRET_BYTES: usize = 8;
 pub(crate) static CREDENTIALS: [HeaderName; 4] = [
     header::AUTHORIZATION,
     HeaderName::from_static("x-api-key"),
     HeaderName::from_static("api-key"),
     HeaderName::from_static("x-goog-api-key"),
 ];
-/// One key can draw on several quotas, chosen by these.
+/// Headers that select one of an API key's several quotas.
 pub(crate) static QUOTA_SELECTORS: [HeaderName; 4] = [
     HeaderName::from_static("openai-organization"),
     HeaderName::from_static("openai-project"),
@@ -30,12 +30,12 @@ pub(crate) static QUOTA_SELECTORS: [HeaderName; 4] = [
     HeaderName::from_static("x-goog-user-project"),
 ];
 
-/// The keys that went out with a request. Some providers echo a rejected one.
+/// The keys that were sent with a request, kept for redaction. Some providers echo a rejected key.
 #[derive(Clone, Default)]
 pub(crate) struct Secrets(Vec<Bytes>);
 
-/// Whatever stands where the SDKs put a key.
-pub(crate) fn presented<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl Iterator<Item = &'a [u8]> {
+/// The values of all headers and query parameters in which SDKs send keys.
+pub(crate) fn presented_keys<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl Iterator<Item = &'a [u8]> {
     let in_headers = CREDENTIALS.iter().flat_map(|name| headers.get_all(name)).map(HeaderValue::as_bytes);
     let in_query =
         uri.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.strip_prefix("key="));
@@ -43,7 +43,7 @@ pub(crate) fn presented<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl Iterat
     in_headers.chain(in_query.map(str::as_bytes)).map(after_scheme)
 }
 
-/// Who a signed token that expires was issued to. Its signature is the provider's to check.
+/// Identifies the subject of a JWT that expires. The signature is left for the provider to verify.
 fn subject_of(token: &[u8]) -> Option<Vec<u8>> {
     let payload = token.strip_prefix(b"eyJ")?.split(|byte| *byte == b'.').nth(1)?;
     let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
@@ -52,9 +52,9 @@ fn subject_of(token: &[u8]) -> Option<Vec<u8>> {
     (has_subject && claims["exp"].is_number()).then(|| subject.concat().into())
 }
 
-/// What stays the same when a short-lived token is refreshed. Any other secret stands for itself.
+/// An identity that survives the refresh of a short-lived token. Any other secret is its own identity.
 fn holder_of(secret: &[u8]) -> Cow<'_, [u8]> {
-    // Anthropic's and Google's tokens do not say whose they are.
+    // Anthropic's and Google's tokens are opaque, so only their prefix is stable.
     let opaque = [&b"sk-ant-oat"[..], b"ya29."].into_iter().find(|prefix| secret.starts_with(prefix));
     opaque.map(Cow::Borrowed).or_else(|| subject_of(secret).map(Cow::Owned)).unwrap_or(Cow::Borrowed(secret))
 }
@@ -65,23 +65,23 @@ pub(crate) fn identity_of(secret: &[u8]) -> u64 {
 
 impl Secrets {
     pub fn of(headers: &HeaderMap, uri: &Uri) -> Secrets {
-        Secrets(presented(headers, uri).map(Bytes::copy_from_slice).collect())
+        Secrets(presented_keys(headers, uri).map(Bytes::copy_from_slice).collect())
     }
 
-    /// Stands for whoever holds these keys. A client may send one key in two headers.
+    /// Identifies the holder of these keys. Duplicates are ignored, since a client may send one key in two headers.
     pub fn hash(&self) -> u64 {
         let distinct = self.0.iter().enumerate().filter(|(index, secret)| !self.0[..*index].contains(secret));
         let holders: Vec<_> = distinct.map(|(_, secret)| holder_of(secret)).collect();
         if self.any() { short_hash(holders.iter().map(|holder| &holder[..])) } else { 0 }
     }
 
-    /// The vendors that their prefixes give away.
+    /// The vendors that issued the keys, judged by their prefixes.
     pub fn issuers(&self) -> impl Iterator<Item = Kind> {
         self.0.iter().filter_map(|secret| Kind::issuer_of(secret))
     }
 
     pub fn has_tidegate_key(&self) -> bool {
-        self.0.iter().any(|secret| is_ours(secret))
+        self.0.iter().any(|secret| is_tidegate_key(secret))
     }
 
     pub fn any(&self) -> bool {
@@ -90,7 +90,7 @@ impl Secrets {
 
     pub fn redact<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
         let mut text = Cow::Borrowed(text);
-        for secret in self.0.iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
+        for secret in self.0.iter().filter(|secret| secret.len() >= MIN_SECRET_BYTES) {
             if memchr::memmem::find(&text, secret).is_none() {
                 continue;
             }
@@ -129,7 +129,7 @@ impl Secrets {
     }
 }
 
-/// Removes the caller's key, and what selects an account under it.
+/// Removes the caller's key and the quota selector headers.
 pub(crate) fn strip_credentials(head: &mut Parts) {
     for name in CREDENTIALS.iter().chain(&QUOTA_SELECTORS) {
         head.headers.remove(name);
@@ -139,7 +139,7 @@ pub(crate) fn strip_credentials(head: &mut Parts) {
     }
 }
 
-/// What the dialects themselves need. Any other header or parameter could be a credential for a proxy.
+/// The headers that the provider APIs need. Any other header or parameter could be a credential for a proxy.
 pub(crate) const PROTOCOL_HEADERS: [&str; 9] = [
     "content-type",
     "accept",

@@ -1,4 +1,4 @@
-//! One typed event for each decision. Logs, summaries and alerts only listen.
+//! The events that the engine emits, one per decision. Logs, summaries and alerts are built from them.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ pub enum Event<'a> {
         target: &'a str,
         attempt: u32,
     },
-    /// `status` is missing if the provider never answered. `cause` is never in the provider's words.
+    /// `status` is `None` if the provider never answered. `cause` never quotes the provider.
     AttemptFailed {
         target: &'a str,
         attempt: u32,
@@ -37,7 +37,7 @@ pub enum Event<'a> {
         target: &'a str,
         delay: f64,
     },
-    /// A route went on from a target, or skipped it.
+    /// A route skipped a target, or fell back from it.
     PassedOver {
         route: &'a str,
         target: &'a str,
@@ -54,7 +54,7 @@ pub enum Event<'a> {
     CircuitClosed {
         target: &'a str,
     },
-    /// The target takes calls and answers none.
+    /// The target accepts calls but answers none.
     Stalled {
         target: &'a str,
     },
@@ -64,42 +64,42 @@ pub enum Event<'a> {
     GuardTripped {
         stop: &'a Stop,
     },
-    /// Tidegate answered the call itself, with `message`.
+    /// Tidegate refused the call with `message`.
     Refused {
         target: &'a str,
         class: Class,
         message: &'a str,
     },
-    /// An attempt has cost this, whatever came of it. A job or a WebSocket is charged after its call has finished.
+    /// The cost of an attempt, successful or not. A job or a WebSocket is charged after its call has finished.
     Charged {
         target: &'a str,
         charge: Charge,
     },
-    /// A dollar budget has been charged at these prices for a million tokens, for want of the model's own.
+    /// The model has no known price, so a dollar budget was charged at these prices per million tokens.
     PriceUnknown {
         target: &'a str,
         input: f64,
         output: f64,
     },
-    /// The caller has its answer or its error. `failure` is missing for an answer.
+    /// The caller got its answer or its error. `failure` is `None` for an answer.
     Finished {
         target: &'a str,
         failure: Option<Class>,
         waited: f64,
     },
-    /// The caller left first.
+    /// The caller disconnected before the call finished.
     Abandoned {
         target: &'a str,
     },
-    /// No target could answer, and the cache has.
+    /// No target could answer, so the cache did.
     Cached,
-    /// A repeat under an idempotency key got the first result.
+    /// A repeated request with an idempotency key got the stored result.
     Replayed,
     LimitLearned {
         target: &'a str,
         limit: Limit,
     },
-    /// This and the next two are told at every settlement for as long as they hold.
+    /// `QuotaLow`, `BudgetLow` and `Saturated` repeat at every settlement while their condition lasts.
     QuotaLow {
         target: &'a str,
         limit: Limit,
@@ -109,7 +109,7 @@ pub enum Event<'a> {
         budget: &'a Budget,
         spent: Amount,
     },
-    /// Calls have been waiting for a minute limit for `seconds` on end.
+    /// Calls have been queueing at a per-minute limit for `seconds` without a break.
     Saturated {
         target: &'a str,
         seconds: f64,
@@ -127,7 +127,7 @@ pub enum Event<'a> {
     },
     /// Part of another replica's journal never arrived.
     EntriesMissed,
-    /// Something that a person should know. It is told once in the whole fleet.
+    /// Something that an operator should know. Only one replica in the fleet emits each alert.
     Alert {
         kind: &'a str,
         text: &'a str,
@@ -138,7 +138,7 @@ pub enum Event<'a> {
     },
 }
 
-/// Called on the path of the request, so it must not block.
+/// Receives events. It is called on the request path, so it must not block.
 pub trait Observer: Send + Sync {
     fn observe(&self, event: &Event);
 }
@@ -149,30 +149,30 @@ impl<F: Fn(&Event) + Send + Sync> Observer for F {
     }
 }
 
-/// What a call is, once its body has been read.
+/// Describes a call whose body has been read.
 pub struct CallInfo<'a> {
     /// The name of the Tidegate key.
     pub key: Option<&'a str>,
     pub agent: Option<&'a str>,
     pub task: Option<&'a str>,
     pub profile: &'a str,
-    /// Missing for a request that is only passed through.
+    /// `None` for a pass-through request.
     pub api: Option<Api>,
-    /// As the caller wrote it.
+    /// The model name as the caller wrote it.
     pub model: &'a str,
     pub output_cap: Option<f64>,
     pub body: &'a Bytes,
 }
 
-/// Follows one call. Put among its request's extensions as an `Arc<dyn Witness>`, it hears that call's events.
+/// Observes one call. Add it to the request's extensions as an `Arc<dyn CallObserver>` to receive that call's events.
 pub trait CallObserver: Observer {
-    fn begin(&self, opening: &CallInfo);
+    fn begin(&self, info: &CallInfo);
 
-    /// The events from here on are about this target.
-    fn aim(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider);
+    /// Sets the target that the following events refer to.
+    fn set_target(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider);
 }
 
-/// Whoever hears of one call.
+/// Sends one call's events to the engine's observer and to the call's own.
 #[derive(Clone)]
 pub(crate) struct Observers {
     pub observer: Arc<dyn Observer>,

@@ -1,7 +1,10 @@
-//! One governed call, from admission to settlement.
+//! Runs calls to LLM providers: routing, rate limits, budgets, retries, fallback and cost accounting.
 //!
-//! The engine knows no server and no global runtime. A door hands it a request, and gets back a reply that is
-//! fit to pass on. Everything that it decides is told to an [`Observer`].
+//! The engine has no server and no global runtime. The gateway or the library passes it a request, and gets a reply
+//! that is ready for the caller. Every decision is reported to an [`Observer`].
+//!
+//! Start with [`Engine::start`]. Then read `call` for the path of one request, `limiter` for admission and replication,
+//! and [`config`] for the settings.
 
 mod alerts;
 mod background;
@@ -59,7 +62,7 @@ pub use upstream::{BoxError, Dial, Dialing, Io, Network, fetch};
 use upstream::{Origin, Origins};
 
 /// How long closing waits for the store and the webhook.
-const CLOSING: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -69,14 +72,14 @@ pub enum StartError {
     Model(String),
 }
 
-/// What an engine takes from the world outside it.
+/// The network, clocks, store and other services that an engine uses. Tests can replace them.
 pub struct Dependencies {
     pub dial: Arc<dyn Dial>,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
     /// The machine's time of day.
     pub wall: WallClock,
-    /// Takes the place of the store that the settings name.
+    /// Overrides the store that the settings name.
     pub store: Option<Arc<dyn Store>>,
     pub load_embedder: Option<EmbedderLoader>,
     /// Seeds the jitter and the replica's id, so no two replicas may have the same.
@@ -94,18 +97,18 @@ impl Dependencies {
             wall,
             store: None,
             load_embedder: None,
-            // Forked processes inherit every generator, but not their id.
+            // A forked process inherits the state of every random generator, so mix in the process id.
             seed: RandomState::new().hash_one(std::process::id()),
         }
     }
 }
 
-/// What all faces of an engine have in common, besides its books and records.
+/// State that all versions of an engine share, besides the limiter, the records and the cache.
 struct Shared {
     connections: Arc<Origins>,
     memory: Arc<BodyMemory>,
     dispatcher: Arc<AlertDispatcher>,
-    underway: InFlightKeys,
+    in_flight_keys: InFlightKeys,
     jobs: JobTracker,
     is_leaving: AtomicBool,
     leaving: Notify,
@@ -114,10 +117,10 @@ struct Shared {
 
 pub struct Engine {
     settings: Settings,
-    /// Where each of the settings' providers is reached, in their order.
+    /// The origin of each provider, in the order of `settings.providers`.
     origins: Vec<Arc<Origin>>,
     shared: Arc<Shared>,
-    fleet: Arc<Limiter>,
+    limiter: Arc<Limiter>,
     records: Arc<Records>,
     cache: Arc<Cache>,
     local_model: Option<Embed>,
@@ -128,8 +131,8 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Joins the fleet whose store the settings name. With neither Redis nor a data directory, the engine is on its
-    /// own, and nothing outlives it. Its tasks run on the current runtime.
+    /// Starts an engine and joins the replicas that share its store. With neither Redis nor a data directory, the
+    /// engine runs alone and persists nothing. Its background tasks run on the current runtime.
     pub async fn start(settings: Settings, dependencies: Dependencies) -> Result<Arc<Engine>, StartError> {
         let Dependencies { dial, observer: listener, clock, wall, store, load_embedder, seed } = dependencies;
         let local_model = match (settings.local_model().map(str::to_owned), load_embedder) {
@@ -147,31 +150,31 @@ impl Engine {
             (None, None, None) => None,
         };
         let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), BackgroundTasks::default());
-        let (observer, raised) = Alerts::new(listener.clone(), clock);
-        let fleet = Limiter::new(Replica(random.u32(..)), &settings, clock, observer.clone());
+        let (observer, alert_queue) = Alerts::new(listener.clone(), clock);
+        let limiter = Limiter::new(Replica(random.u32(..)), &settings, clock, observer.clone());
         if let Some(store) = &store {
-            let link = Replicator::join(fleet.clone(), store.clone()).await?;
-            tasks.spawn(Replicator::TASK, &fleet.problems, |closing| link.run(closing));
+            let replicator = Replicator::join(limiter.clone(), store.clone()).await?;
+            tasks.spawn(Replicator::TASK, &limiter.problems, |closing| replicator.run(closing));
         }
-        let records = Records::new(store, wall, fleet.clone(), settings.max_stored_answers_bytes);
-        let (cache, answers) = Cache::new(&settings.cache, records.clone(), fleet.clone());
-        tasks.spawn("stores cached answers", &fleet.problems, |closing| cache.clone().run(answers, closing));
+        let records = Records::new(store, wall, limiter.clone(), settings.max_stored_answers_bytes);
+        let (cache, answers) = Cache::new(&settings.cache, records.clone(), limiter.clone());
+        tasks.spawn("stores cached answers", &limiter.problems, |closing| cache.clone().run(answers, closing));
         let dispatcher = Arc::new(AlertDispatcher {
             records: records.clone(),
-            fleet: fleet.clone(),
+            limiter: limiter.clone(),
             observer: listener,
             webhook_client: Mutex::default(),
             alerts: observer.clone(),
         });
         dispatcher.configure(&settings, &dial);
-        tasks.spawn("sends alerts", &fleet.problems, |closing| dispatcher.clone().run(raised, closing));
+        tasks.spawn("sends alerts", &limiter.problems, |closing| dispatcher.clone().run(alert_queue, closing));
         let connections = Arc::new(Origins::new(dial));
-        tasks.spawn("closes idle connections", &fleet.problems, |closing| connections.clone().reap(closing));
+        tasks.spawn("closes idle connections", &limiter.problems, |closing| connections.clone().reap(closing));
         let shared = Arc::new(Shared {
             connections,
             memory: BodyMemory::new(settings.max_body_memory_bytes),
             dispatcher,
-            underway: InFlightKeys::default(),
+            in_flight_keys: InFlightKeys::default(),
             jobs: JobTracker::default(),
             is_leaving: AtomicBool::new(false),
             leaving: Notify::new(),
@@ -181,7 +184,7 @@ impl Engine {
             origins: shared.connections.of(&settings),
             shared,
             settings,
-            fleet,
+            limiter,
             records,
             cache,
             local_model,
@@ -194,14 +197,14 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Another face of this engine, with other providers, routes and profiles. Pools, breakers, budgets, records and
-    /// connections are shared. Closing one closes all.
+    /// Returns a version of this engine with other providers, routes and profiles. All versions share pools, breakers,
+    /// budgets, records and connections. Closing one closes all.
     pub fn with_settings(&self, settings: Settings) -> Arc<Engine> {
         Arc::new(Engine {
             origins: self.shared.connections.of(&settings),
             shared: self.shared.clone(),
             settings,
-            fleet: self.fleet.clone(),
+            limiter: self.limiter.clone(),
             records: self.records.clone(),
             cache: self.cache.clone(),
             local_model: self.local_model.clone(),
@@ -212,7 +215,8 @@ impl Engine {
         })
     }
 
-    /// The face for new calls from now on. Its limits, rules and webhook hold for the calls that have begun too.
+    /// Returns the version of the engine that new calls should use after a reload. Its limits, rules and webhook also
+    /// apply to calls in progress.
     pub fn reloaded(&self, settings: Settings) -> Result<Arc<Engine>, &'static str> {
         let old = &self.settings;
         if (&settings.data_dir, &settings.redis) != (&old.data_dir, &old.redis) {
@@ -221,14 +225,15 @@ impl Engine {
         if settings.cache != old.cache || (settings.local_model().is_some() && self.local_model.is_none()) {
             return Err("changing [cache], or adding the first semantic cache, needs a restart");
         }
-        self.fleet.reconfigure(&settings);
+        self.limiter.reconfigure(&settings);
         self.shared.memory.set_cap(settings.max_body_memory_bytes);
         self.records.set_max_answer_bytes(settings.max_stored_answers_bytes);
         self.shared.dispatcher.configure(&settings, &self.shared.connections.dial);
         Ok(self.with_settings(settings))
     }
 
-    /// From now on a call that has to wait is sent away, to be tried on another replica or after the restart.
+    /// Starts draining. Calls that would wait are refused, so that clients retry on another replica or after the
+    /// restart.
     pub fn begin_leaving(&self) {
         self.shared.is_leaving.store(true, SeqCst);
         self.shared.leaving.notify_waiters();
@@ -240,46 +245,46 @@ impl Engine {
 
     /// The time that all replicas agree on.
     pub fn now(&self) -> Time {
-        self.fleet.now()
+        self.limiter.now()
     }
 
-    /// The `most` busiest pools.
-    pub fn survey(&self, most: usize) -> PoolListing {
-        self.fleet.survey(most)
+    /// Lists the busiest pools, up to `max_pools`.
+    pub fn list_pools(&self, max_pools: usize) -> PoolListing {
+        self.limiter.list_pools(max_pools)
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
     }
 
-    /// What is waiting and running here right now.
+    /// Counts this replica's waiting and running calls.
     pub fn activity(&self) -> Activity {
-        self.fleet.activity()
+        self.limiter.activity()
     }
 
     pub fn health(&self) -> Health {
-        self.fleet.health()
+        self.limiter.health()
     }
 
     pub fn problems(&self) -> Vec<Problem> {
-        self.fleet.problems.list()
+        self.limiter.problems.list()
     }
 
-    /// Ends when no call is running on behalf of a caller that has left.
+    /// Waits for all calls with an idempotency key, which keep running after their callers disconnect.
     pub async fn keyed_calls_done(&self) {
-        while !self.shared.underway.is_empty() {
+        while !self.shared.in_flight_keys.is_empty() {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 
-    /// Fails the calls that wait, and leaves the fleet after writing out what the store and the webhook have not had
-    /// yet. Says whether the store has all that was spent.
+    /// Fails the waiting calls, flushes pending writes to the store and the webhook, and leaves the fleet. Returns
+    /// whether all spending reached the store.
     pub async fn close(&self) -> bool {
         self.begin_leaving();
-        self.fleet.close();
+        self.limiter.close();
         let tasks = std::mem::take(&mut *self.shared.tasks.lock());
-        tasks.finish(CLOSING).await;
-        let is_saved = self.fleet.is_saved();
+        tasks.finish(CLOSE_TIMEOUT).await;
+        let is_saved = self.limiter.is_saved();
         if !is_saved {
             tracing::error!("the store did not take the latest spending, so budgets and day counters will be low");
         }

@@ -1,6 +1,6 @@
-//! One cap on the memory that bodies hold, and the lines in which requests wait for room under it.
+//! Caps the total memory that bodies use, and queues requests until there is room.
 //!
-//! Large bodies may take half of the cap, so that small ones always find some. Each kind has its own line.
+//! Large bodies may use only half of the cap, so that small ones always find room. Each size has its own queue.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,16 +20,16 @@ use crate::config::size_text;
 use crate::{Engine, Refusal};
 
 const MAX_SMALL_BYTES: usize = 1 << 20;
-const RETRY_AFTER: f64 = 5.0;
+const RETRY_AFTER_SECS: f64 = 5.0;
 
 pub struct BodyMemory {
     cap: AtomicUsize,
     used: AtomicUsize,
     /// The part of `used` that large bodies hold.
     used_by_large: AtomicUsize,
-    /// How many wait in each line, small and large. It spares the lock while none does.
+    /// The lengths of the small and the large queue. They avoid taking the lock when both are empty.
     waiting: [AtomicUsize; 2],
-    lines: Mutex<WaitQueues>,
+    queues: Mutex<WaitQueues>,
 }
 
 /// When a request began, and a number that breaks ties.
@@ -39,7 +39,7 @@ type Rank = (Instant, u64);
 struct WaitQueues {
     waiters: [BTreeMap<Rank, Arc<Notify>>; 2],
     joined: u64,
-    /// What half-read bodies hold while they wait for more. Waiting will not free it.
+    /// The memory held by partly read bodies that wait for more. Waiting will not free it.
     held: Size,
 }
 
@@ -49,11 +49,11 @@ struct Size {
     large: usize,
 }
 
-/// Room for one body, given back when it is dropped.
+/// Memory reserved for one body. Dropping it releases the memory.
 pub struct BodyReservation {
     memory: Arc<BodyMemory>,
     size: Size,
-    began: Instant,
+    started_at: Instant,
 }
 
 struct CountedBody {
@@ -69,8 +69,8 @@ impl AsRef<[u8]> for CountedBody {
 
 impl BodyMemory {
     pub(crate) fn new(cap: usize) -> Arc<BodyMemory> {
-        let (used, used_by_large, waiting, lines) = Default::default();
-        Arc::new(BodyMemory { cap: cap.into(), used, used_by_large, waiting, lines })
+        let (used, used_by_large, waiting, queues) = Default::default();
+        Arc::new(BodyMemory { cap: cap.into(), used, used_by_large, waiting, queues })
     }
 
     pub(crate) fn set_cap(&self, cap: usize) {
@@ -91,12 +91,12 @@ impl BodyMemory {
         self.waiting.iter().any(|count| count.load(SeqCst) > 0)
     }
 
-    /// It has no room yet.
+    /// Creates an empty reservation.
     pub fn reservation(self: &Arc<Self>) -> BodyReservation {
-        BodyReservation { memory: self.clone(), size: Size::default(), began: Instant::now() }
+        BodyReservation { memory: self.clone(), size: Size::default(), started_at: Instant::now() }
     }
 
-    /// Counts a body that is in memory already, for as long as any clone of the result lives. It may pass the cap.
+    /// Counts a body that is already in memory, for as long as any clone of the result lives. This may exceed the cap.
     pub fn count(self: &Arc<Self>, bytes: Bytes) -> Bytes {
         self.reservation().attach(bytes)
     }
@@ -105,7 +105,7 @@ impl BodyMemory {
     pub fn refusal(&self, why: &str) -> Refusal {
         let cap = size_text(self.cap.load(SeqCst));
         let message = format!("bodies in flight fill their share of the {cap} of `max_body_memory`, and {why}");
-        Refusal::new(Class::Throttled, message).retry_after(RETRY_AFTER)
+        Refusal::new(Class::Throttled, message).retry_after(RETRY_AFTER_SECS)
     }
 
     fn size(&self, bytes: usize) -> Size {
@@ -114,8 +114,8 @@ impl BodyMemory {
 
     fn wake(&self) {
         if self.has_waiters() {
-            let lines = self.lines.lock();
-            lines.waiters.iter().filter_map(BTreeMap::first_key_value).for_each(|(_, first)| first.notify_one());
+            let queues = self.queues.lock();
+            queues.waiters.iter().filter_map(BTreeMap::first_key_value).for_each(|(_, first)| first.notify_one());
         }
     }
 }
@@ -125,7 +125,7 @@ impl BodyReservation {
         self.size.all
     }
 
-    /// Takes this size at once, whether or not it fits.
+    /// Sets the size at once, even if that exceeds the cap.
     pub fn resize(&mut self, bytes: usize) {
         let (memory, new) = (&self.memory, self.memory.size(bytes));
         let old = std::mem::replace(&mut self.size, new);
@@ -145,8 +145,8 @@ impl BodyReservation {
         Bytes::from_owner(CountedBody { bytes, _reservation: self })
     }
 
-    /// Grows if that fits, or if no more than `stuck` is in use, since nothing would then make room. A large body needs
-    /// the lock.
+    /// Grows if the new size fits. Also grows if no more than `stuck` is in use, since waiting would free nothing. For
+    /// a large body, the caller must hold the queues' lock.
     fn try_grow(&mut self, new: Size, stuck: Size) -> bool {
         let (memory, old) = (&self.memory, self.size);
         let (cap, more, more_large) = (memory.cap.load(SeqCst), new.all - old.all, new.large.wrapping_sub(old.large));
@@ -163,24 +163,25 @@ impl BodyReservation {
         fits
     }
 
-    /// Says whether it has grown. It does not wait if half-read bodies hold so much that the lines would hardly move.
-    async fn grow_in_turn(&mut self, new: Size) -> bool {
+    /// Waits in the queue, and returns whether the reservation grew. Gives up at once if partly read bodies hold so
+    /// much that the queues would barely move.
+    async fn wait_to_grow(&mut self, new: Size) -> bool {
         let memory = self.memory.clone();
-        let place = WaitGuard::join(&memory, self, usize::from(new.large > 0));
+        let guard = WaitGuard::join(&memory, self, usize::from(new.large > 0));
         let mut is_new = true;
         loop {
             {
-                let lines = memory.lines.lock();
-                let is_first = lines.waiters[place.line].keys().next() == Some(&place.rank);
-                if is_first && self.try_grow(new, lines.held) {
+                let queues = memory.queues.lock();
+                let is_first = queues.waiters[guard.queue].keys().next() == Some(&guard.rank);
+                if is_first && self.try_grow(new, queues.held) {
                     return true;
                 }
-                let crowded = place.held.all > 0 && lines.held.all > place.held.all.max(memory.cap.load(SeqCst) / 4);
+                let crowded = guard.held.all > 0 && queues.held.all > guard.held.all.max(memory.cap.load(SeqCst) / 4);
                 if std::mem::take(&mut is_new) && crowded {
                     return false;
                 }
             }
-            place.turn.notified().await;
+            guard.wake.notified().await;
         }
     }
 }
@@ -191,36 +192,36 @@ impl Drop for BodyReservation {
     }
 }
 
-/// A place in a line. Taking it or giving it up has the first of each line look again.
+/// A position in a queue. Creating or dropping it wakes the first waiter of each queue.
 struct WaitGuard<'a> {
     memory: &'a BodyMemory,
-    line: usize,
+    queue: usize,
     rank: Rank,
     held: Size,
-    turn: Arc<Notify>,
+    wake: Arc<Notify>,
 }
 
 impl<'a> WaitGuard<'a> {
-    fn join(memory: &'a BodyMemory, reservation: &BodyReservation, line: usize) -> WaitGuard<'a> {
-        let (mut lines, held) = (memory.lines.lock(), reservation.size);
-        lines.joined += 1;
-        lines.held = Size { all: lines.held.all + held.all, large: lines.held.large + held.large };
-        let rank = (reservation.began, lines.joined);
-        let turn = lines.waiters[line].entry(rank).or_default().clone();
-        memory.waiting[line].fetch_add(1, SeqCst);
-        drop(lines);
+    fn join(memory: &'a BodyMemory, reservation: &BodyReservation, queue: usize) -> WaitGuard<'a> {
+        let (mut queues, held) = (memory.queues.lock(), reservation.size);
+        queues.joined += 1;
+        queues.held = Size { all: queues.held.all + held.all, large: queues.held.large + held.large };
+        let rank = (reservation.started_at, queues.joined);
+        let wake = queues.waiters[queue].entry(rank).or_default().clone();
+        memory.waiting[queue].fetch_add(1, SeqCst);
+        drop(queues);
         memory.wake();
-        WaitGuard { memory, line, rank, held, turn }
+        WaitGuard { memory, queue, rank, held, wake }
     }
 }
 
 impl Drop for WaitGuard<'_> {
     fn drop(&mut self) {
-        let mut lines = self.memory.lines.lock();
-        lines.waiters[self.line].remove(&self.rank);
-        lines.held = Size { all: lines.held.all - self.held.all, large: lines.held.large - self.held.large };
-        self.memory.waiting[self.line].fetch_sub(1, SeqCst);
-        drop(lines);
+        let mut queues = self.memory.queues.lock();
+        queues.waiters[self.queue].remove(&self.rank);
+        queues.held = Size { all: queues.held.all - self.held.all, large: queues.held.large - self.held.large };
+        self.memory.waiting[self.queue].fetch_sub(1, SeqCst);
+        drop(queues);
         self.memory.wake();
     }
 }
@@ -230,8 +231,7 @@ impl Engine {
         &self.shared.memory
     }
 
-    /// Grows `reservation` to `bytes`, for the request with this head. Returns how long that took, which is taken off
-    /// the request's `max_wait`.
+    /// Grows `reservation` to `bytes`. Returns how long that took, and subtracts that from the `max_wait` in `head`.
     pub async fn reserve_body(
         &self,
         reservation: &mut BodyReservation,
@@ -240,8 +240,8 @@ impl Engine {
     ) -> Result<Duration, Refusal> {
         let memory = self.memory();
         let new = memory.size(bytes);
-        let may_skip_the_line = new.large == 0 && memory.waiting[0].load(SeqCst) == 0;
-        if bytes <= reservation.bytes() || (may_skip_the_line && reservation.try_grow(new, Size::default())) {
+        let may_skip_queue = new.large == 0 && memory.waiting[0].load(SeqCst) == 0;
+        if bytes <= reservation.bytes() || (may_skip_queue && reservation.try_grow(new, Size::default())) {
             return Ok(Duration::ZERO);
         }
         Box::pin(self.wait_for_memory(reservation, new, head)).await
@@ -254,20 +254,20 @@ impl Engine {
         head: &mut Parts,
     ) -> Result<Duration, Refusal> {
         let max_wait = Duration::from_secs_f64(Caller::identify(&self.settings, head)?.allowance.max_wait());
-        let (began, leaving) = (Instant::now(), self.shared.leaving.notified());
+        let (started_at, leaving) = (Instant::now(), self.shared.leaving.notified());
         if self.is_leaving() {
             return Err(Refusal::shutting_down());
         }
         tokio::select! {
             biased;
-            grown = timeout(max_wait, reservation.grow_in_turn(new)) => match grown {
+            grown = timeout(max_wait, reservation.wait_to_grow(new)) => match grown {
                 Ok(true) => {}
                 Ok(false) => return Err(self.memory().refusal("too many others wait for room")),
                 Err(_) => return Err(self.memory().refusal("no room came for as long as this call may wait")),
             },
             () = leaving => return Err(Refusal::shutting_down()),
         }
-        let waited = began.elapsed();
+        let waited = started_at.elapsed();
         if waited.as_millis() > 0 {
             let left = format!("{:.3}", max_wait.saturating_sub(waited).as_secs_f64());
             head.headers.insert("x-tidegate-max-wait", HeaderValue::try_from(left).expect("a number is a valid value"));

@@ -1,14 +1,14 @@
-//! What has gone wrong in the background, where no caller would hear of it.
+//! Failures in background work, which no caller would see.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 
 use parking_lot::Mutex;
 
-/// Its text is fit for anyone to read. The cause is only in the log.
+/// A background failure. Its text is safe to show to anyone: the cause goes only to the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Problem {
-    /// It lasts until a restart.
+    /// A background task panicked. Only a restart clears this.
     Panicked(&'static str),
     SnapshotFailed,
 }
@@ -26,14 +26,14 @@ impl Display for Problem {
 pub(crate) struct Problems(Mutex<BTreeSet<Problem>>);
 
 impl Problems {
-    /// It is logged once for as long as it lasts.
+    /// Records a problem, and logs it unless it is already recorded.
     pub fn report(&self, problem: Problem, cause: &str) {
         if self.0.lock().insert(problem) {
             tracing::error!(cause, "{problem}");
         }
     }
 
-    /// Says whether it had been reported.
+    /// Returns whether the problem had been reported.
     pub fn clear(&self, problem: Problem) -> bool {
         self.0.lock().remove(&problem)
     }

@@ -1,4 +1,4 @@
-//! Records that expire, with somewhere to keep them while the shared store is out of reach.
+//! Expiring records in the shared store, with a local fallback for when that store is unreachable.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
@@ -10,9 +10,9 @@ use crate::limiter::Limiter;
 
 pub(crate) struct Records {
     shared: Option<Arc<dyn Store>>,
-    spare: OnceLock<Option<Arc<dyn Store>>>,
+    fallback: OnceLock<Option<Arc<dyn Store>>>,
     wall: WallClock,
-    fleet: Arc<Limiter>,
+    limiter: Arc<Limiter>,
     max_answer_bytes: AtomicUsize,
 }
 
@@ -20,30 +20,30 @@ impl Records {
     pub fn new(
         shared: Option<Arc<dyn Store>>,
         wall: WallClock,
-        fleet: Arc<Limiter>,
+        limiter: Arc<Limiter>,
         max_answer_bytes: usize,
     ) -> Arc<Records> {
-        Arc::new(Records { shared, spare: OnceLock::new(), wall, fleet, max_answer_bytes: max_answer_bytes.into() })
+        Arc::new(Records { shared, fallback: OnceLock::new(), wall, limiter, max_answer_bytes: max_answer_bytes.into() })
     }
 
     pub fn set_max_answer_bytes(&self, bytes: usize) {
         self.max_answer_bytes.store(bytes, Relaxed);
     }
 
-    /// The answers that idempotency records stand for, under the same keys.
+    /// The table of stored answers for idempotency records. It uses the records' keys.
     pub fn answers(&self) -> CappedTable {
         CappedTable { name: "answers", max_bytes: self.max_answer_bytes.load(Relaxed) }
     }
 
-    /// Apart from those, so that it cannot push them out.
+    /// The cache's table. It is separate, so that cache entries cannot evict idempotent answers.
     pub fn cache(&self) -> CappedTable {
         CappedTable { name: "cache", ..self.answers() }
     }
 
-    /// `None` if it has been dropped. `Err` if the store that may have it cannot be asked.
+    /// Returns `None` if the answer is not stored, or `Err` if the shared store cannot be read.
     pub async fn find_answer(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        if let Some(spare) = self.spare_if_used()
-            && let Ok(found @ Some(_)) = spare.get_capped(self.answers(), key).await
+        if let Some(fallback) = self.fallback_if_open()
+            && let Ok(found @ Some(_)) = fallback.get_capped(self.answers(), key).await
         {
             return Ok(found);
         }
@@ -53,63 +53,64 @@ impl Records {
         }
     }
 
-    /// The shared store, unless it is known to be out of reach.
+    /// The shared store, unless it is known to be unreachable.
     pub fn shared(&self) -> Option<&dyn Store> {
-        self.shared.as_deref().filter(|_| self.fleet.health().store_reachable)
+        self.shared.as_deref().filter(|_| self.limiter.health().store_reachable)
     }
 
-    /// This process's own store, made when it is first needed.
-    pub fn spare(&self) -> Option<&dyn Store> {
-        self.spare.get_or_init(|| Some(Arc::new(Sqlite::open(None, self.wall.clone()).ok()?))).as_deref()
+    /// A store private to this process, opened on first use.
+    pub fn fallback(&self) -> Option<&dyn Store> {
+        self.fallback.get_or_init(|| Some(Arc::new(Sqlite::open(None, self.wall.clone()).ok()?))).as_deref()
     }
 
-    pub fn spare_if_used(&self) -> Option<&dyn Store> {
-        self.spare.get()?.as_deref()
+    pub fn fallback_if_open(&self) -> Option<&dyn Store> {
+        self.fallback.get()?.as_deref()
     }
 
     pub fn is_shared(&self, store: &dyn Store) -> bool {
         self.shared.as_deref().is_some_and(|shared| std::ptr::addr_eq(shared, store))
     }
 
-    /// Keeps a record and its answer here too, against an outage. If the shared store has not `had` them, it gets them
-    /// when it is back.
+    /// Copies a record and its answer to the fallback store, in case of an outage. Unless `is_in_shared`, they are also
+    /// written to the shared store once it is reachable.
     pub async fn keep_copy(
         self: &Arc<Self>,
         key: String,
         record: &[u8],
         answer: Option<&[u8]>,
-        keep: Duration,
-        had: bool,
+        ttl: Duration,
+        is_in_shared: bool,
     ) {
-        let Some(spare) = self.shared.as_ref().filter(|shared| !(had && shared.is_local())).and_then(|_| self.spare())
+        let Some(fallback) = self.shared.as_ref().filter(|shared| !(is_in_shared && shared.is_local())).and_then(|_| self.fallback())
         else {
             return;
         };
         if let Some(answer) = answer {
-            let _ = spare.put_capped(self.answers(), &key, answer, keep).await;
+            let _ = fallback.put_capped(self.answers(), &key, answer, ttl).await;
         }
-        let _ = spare.swap(&key, None, Some(record), keep).await;
-        if !had {
-            tokio::spawn(Records::hand_over(Arc::downgrade(self), key, keep));
+        let _ = fallback.swap(&key, None, Some(record), ttl).await;
+        if !is_in_shared {
+            tokio::spawn(Records::copy_to_shared(Arc::downgrade(self), key, ttl));
         }
     }
 
-    async fn hand_over(records: Weak<Records>, key: String, keep: Duration) -> Option<()> {
+    async fn copy_to_shared(records: Weak<Records>, key: String, ttl: Duration) -> Option<()> {
         let mut retries = 0..15;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let records = records.upgrade()?;
             let Some(shared) = records.shared() else { continue };
-            let (spare, table) = (records.spare()?, records.answers());
-            let record = spare.get(&key).await.ok()??;
-            let has_answer = match (shared.get_capped(table, &key).await, spare.get_capped(table, &key).await) {
-                (Ok(None), Ok(Some(answer))) => shared.put_capped(table, &key, &answer, keep).await.is_ok(),
+            let (fallback, table) = (records.fallback()?, records.answers());
+            let record = fallback.get(&key).await.ok()??;
+            let has_answer = match (shared.get_capped(table, &key).await, fallback.get_capped(table, &key).await) {
+                (Ok(None), Ok(Some(answer))) => shared.put_capped(table, &key, &answer, ttl).await.is_ok(),
                 (found, _) => found.is_ok(),
             };
-            match shared.swap(&key, None, Some(&record), keep).await {
+            match shared.swap(&key, None, Some(&record), ttl).await {
                 Ok(Swap::Done) if has_answer => return Some(()),
                 Ok(Swap::Found(Some(found))) if has_answer && found == record => return Some(()),
-                // It may be our own claim, about to lapse. If it outlasts that, it is another replica's result.
+                // The conflict may be this replica's own claim, about to expire. If it outlasts the retries, it is
+                // another replica's result.
                 Ok(_) => retries.next().map(drop)?,
                 Err(_) => {}
             }
@@ -118,6 +119,6 @@ impl Records {
 
     /// The stores to write to, in the order in which to try them.
     pub fn in_order(&self) -> impl Iterator<Item = &dyn Store> {
-        self.shared().into_iter().chain(std::iter::once_with(|| self.spare()).flatten())
+        self.shared().into_iter().chain(std::iter::once_with(|| self.fallback()).flatten())
     }
 }

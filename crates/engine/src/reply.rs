@@ -1,4 +1,4 @@
-//! What goes back to a caller.
+//! Replies to callers: Tidegate's response headers and its own errors.
 
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
@@ -23,7 +23,8 @@ pub(crate) const ERROR: HeaderName = HeaderName::from_static("x-tidegate-error")
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 
-/// Labels an error, and tells the caller's SDK whether to try again. Its retries would multiply ours.
+/// Sets the error class header. A final error also tells the caller's SDK not to retry, since its retries would
+/// multiply Tidegate's.
 pub(crate) fn mark_error(headers: &mut HeaderMap, class: Class, is_final: bool) {
     headers.insert(ERROR, HeaderValue::from_static(class.name()));
     if is_final {
@@ -42,10 +43,10 @@ pub(crate) fn set_retry_after(headers: &mut HeaderMap, seconds: f64) {
     headers.insert(RETRY_AFTER_MS, ((seconds * 1000.0).ceil().max(1.0) as u64).into());
 }
 
-/// What Tidegate's own headers say of a reply.
+/// The values of Tidegate's own headers on a reply.
 pub struct Receipt<'a> {
     pub attempts: u32,
-    /// In seconds.
+    /// Seconds spent in queues.
     pub queued: f64,
     pub served_by: &'a str,
     pub dropped: Vec<&'a str>,
@@ -65,16 +66,16 @@ impl Receipt<'_> {
     }
 }
 
-/// An error of Tidegate's own.
+/// An error that comes from Tidegate, not from a provider.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Refusal {
     pub class: Class,
     pub status: StatusCode,
     pub message: String,
-    /// Seconds until asking again makes sense.
+    /// Seconds until a retry could succeed.
     pub retry_after: Option<f64>,
-    /// The caller's SDK is told not to try again by itself.
+    /// Tells the caller's SDK not to retry automatically.
     pub is_final: bool,
 }
 
@@ -95,7 +96,7 @@ impl Refusal {
         Refusal { retry_after: Some(seconds), is_final: false, ..self }
     }
 
-    /// Says when to come back, to a program rather than to its SDK.
+    /// Sets `Retry-After` without allowing the caller's SDK to retry automatically.
     pub fn not_before(self, seconds: f64) -> Refusal {
         Refusal { retry_after: Some(seconds), ..self }
     }

@@ -16,16 +16,16 @@ use crate::keys::Grant;
 use crate::upstream::Origin;
 use crate::{Engine, Payload, Refusal};
 
-const LONGEST_MODEL: usize = 512;
+const MAX_MODEL_NAME_BYTES: usize = 512;
 
-/// A request as it will go to one provider, less its body.
+/// A request prepared for one provider, without its body.
 pub(crate) struct Target<'a> {
     pub provider_index: usize,
     pub provider: &'a Provider,
     pub origin: &'a Arc<Origin>,
     /// The model as the provider knows it, or the Azure deployment.
     pub model: String,
-    /// The body's model named the provider too, and has to be replaced.
+    /// The model in the body has a provider prefix or names a route, so it must be rewritten.
     pub renamed: bool,
     /// `provider/model`, safe to put in a header or a log.
     pub label: Arc<str>,
@@ -48,7 +48,7 @@ pub(crate) fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
     hasher.finalize().as_bytes().first_chunk().map_or(0, |first| u64::from_le_bytes(*first))
 }
 
-/// Removes the headers that are about one connection, and Tidegate's own.
+/// Removes hop-by-hop headers and Tidegate's own.
 pub(crate) fn strip_hop_headers(headers: &mut HeaderMap) {
     let is_hop = |name: &&HeaderName| {
         let standard = [header::CONNECTION, header::TRANSFER_ENCODING, header::TE, header::TRAILER, header::UPGRADE];
@@ -76,8 +76,8 @@ pub(crate) fn label(provider: &str, model: &str) -> Arc<str> {
     label.into()
 }
 
-/// `uri` is the one at the provider.
-pub(crate) fn present(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
+/// Replaces the credentials in `headers` with `key`. `uri` is the URI at the provider.
+pub(crate) fn set_api_key(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
     for name in &CREDENTIALS {
         headers.remove(name);
     }
@@ -96,7 +96,7 @@ pub(crate) fn present(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
 
 impl Engine {
     /// The provider for `model`, and the model's name there.
-    fn choose<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
+    fn choose_provider<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;
         if self.settings.sole_provider {
             return Ok((0, model));
@@ -104,16 +104,16 @@ impl Engine {
         let is_like = |one: &Provider, other: &Provider| {
             one.kind.dialect() == other.kind.dialect() || one.place() == other.place()
         };
-        let only_one = || {
+        let sole_dialect = || {
             let first = providers.first().filter(|first| providers.iter().all(|other| is_like(first, other)));
             first.map(|first| first.kind.dialect())
         };
-        let dialect = endpoint.vendor.or_else(only_one).ok_or_else(|| {
+        let dialect = endpoint.vendor.or_else(sole_dialect).ok_or_else(|| {
             let message = "neither this path nor the request's headers say which vendor it is for, so it was sent to \
                            none; add the header `x-tidegate-vendor` with `openai`, `anthropic` or `gemini`";
             Refusal::new(Class::NotFound, message)
         })?;
-        // What does not follow a route, such as a token count, goes to its first target that speaks the dialect.
+        // A request that cannot fall back, such as a token count, goes to the route's first target in its dialect.
         let mut steps = self.settings.routes.get(model).into_iter().flat_map(|route| &route.steps);
         if let Some(step) = steps.find(|step| providers[step.provider].kind.dialect() == dialect) {
             return Ok((step.provider, &step.model));
@@ -155,10 +155,10 @@ impl Engine {
     ) -> Result<Target<'_>, Refusal> {
         let uri = head.uri.clone();
         let asked = endpoint.model_in(&uri).or(body_model).unwrap_or_default();
-        if asked.len() > LONGEST_MODEL {
-            return Err(Refusal::new(Class::InvalidRequest, format!("the model's name is over {LONGEST_MODEL} bytes")));
+        if asked.len() > MAX_MODEL_NAME_BYTES {
+            return Err(Refusal::new(Class::InvalidRequest, format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes")));
         }
-        let (provider_index, model) = self.choose(endpoint, asked)?;
+        let (provider_index, model) = self.choose_provider(endpoint, asked)?;
         Ok(Target {
             renamed: endpoint.model.is_none() && model != asked,
             ..self.target_at(provider_index, model, endpoint, head, credential)?
@@ -183,7 +183,7 @@ impl Engine {
         if let Some(rest) = uri
             .path()
             .strip_prefix("/v1/")
-            .filter(|_| provider.kind == Kind::Azure && !provider.takes_paths_as_they_come)
+            .filter(|_| provider.kind == Kind::Azure && !provider.keeps_paths)
         {
             let dated =
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));
@@ -196,10 +196,10 @@ impl Engine {
 
         strip_hop_headers(&mut headers);
         headers.insert(header::HOST, HeaderValue::from_str(provider.base.authority()).map_err(|_| invalid("host"))?);
-        // Usage and errors have to be readable.
+        // Ask for an uncompressed reply, so that usage and errors can be parsed.
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if let Some(key) = &provider.key {
-            present(key, &upstream_uri, &mut headers);
+            set_api_key(key, &upstream_uri, &mut headers);
             if extensions.get::<Arc<Grant>>().is_some() {
                 QUOTA_SELECTORS.iter().for_each(|name| drop(headers.remove(name)));
             }
@@ -231,7 +231,8 @@ impl Engine {
             Some(group) => provider.pool_of(group),
             None => provider.pool([account.credential, account.model]),
         };
-        // An implied name depends on the door, and all doors share a breaker.
+        // Leave out an implied provider's name. It differs between the gateway and the library, which must share a
+        // breaker.
         let given_name = if provider.configured { &*provider.name } else { "" };
         Ok(Target {
             pool,
@@ -278,10 +279,10 @@ impl Target<'_> {
         self.group.map_or_else(own, |group| self.provider.spec_of(group))
     }
 
-    /// The key may have been replaced while the call waited.
+    /// Sets the API key again, since its file may have been rotated while the call waited.
     pub fn refresh_key(&mut self) {
         if let Some(key) = self.provider.key.as_ref().filter(|key| key.rotates()) {
-            present(key, &self.uri, &mut self.headers);
+            set_api_key(key, &self.uri, &mut self.headers);
             self.secrets = Secrets::of(&self.headers, &self.uri);
         }
     }

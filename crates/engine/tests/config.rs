@@ -1,4 +1,4 @@
-//! The configuration file, clean and otherwise.
+//! Parsing of valid, untidy and invalid configuration files.
 
 use tidegate_engine::config::{ConfigError, Settings};
 
@@ -10,7 +10,7 @@ fn read(text: &str) -> Result<Settings, ConfigError> {
 }
 
 #[test]
-fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
+fn formatting_variants_give_the_same_settings() {
     let clean = format!(
         "[timeouts]\nsilence = 90\n[server]\nmax_body = 1048576\n{PROVIDER}base_url = \"http://h/v1\"\napi_key_env = \"KEY\"\n"
     );
@@ -30,7 +30,7 @@ fn a_file_as_people_save_it_means_the_same_as_a_clean_one() {
 }
 
 #[test]
-fn a_fault_is_pointed_at_and_no_key_is_repeated() {
+fn errors_give_their_line_and_never_echo_a_key() {
     for (text, line, cause) in [
         (format!("{LIMITS}rmp = 5"), 4, "unknown field `rmp`"),
         (format!("{LIMITS}rpm = 0"), 4, "above zero"),
@@ -74,7 +74,7 @@ fn a_fault_is_pointed_at_and_no_key_is_repeated() {
 }
 
 #[test]
-fn a_profile_starts_from_that_of_its_queue() {
+fn a_profile_inherits_the_defaults_of_its_queue() {
     let settings =
         read("[profiles.nightly]\nqueue = \"batch\"\nmax_wait = \"1h\"\n[profiles.interactive]\njitter = 0").unwrap();
     let (nightly, interactive) = (settings.profiles["nightly"], settings.profiles["interactive"]);

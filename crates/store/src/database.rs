@@ -12,11 +12,11 @@ use crate::StoreError;
 use crate::fork::{self, Slot};
 
 /// How long to wait for another process's write, unless the file is `synced`.
-const BUSY: Duration = Duration::from_secs(2);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct Schema {
-    /// The statements that lead from each format to the next. The file's format is how many it has had.
+    /// The statements that upgrade each format to the next. A file's format number is the count of migrations applied.
     pub migrations: &'static [&'static str],
     /// A commit survives a power cut. Otherwise it only survives a killed process.
     pub synced: bool,
@@ -31,8 +31,9 @@ pub struct Database {
 
 type Cause = Box<dyn std::error::Error>;
 
-/// For about 10 s. SQLite's own handler backs off so far that it would seldom find a gap between a busy worker's commits.
-fn keep_trying(tries: i32) -> bool {
+/// A busy handler that retries for about 10 s. SQLite's own backs off so far that it would seldom find a gap between a
+/// busy worker's commits.
+fn retry_when_busy(tries: i32) -> bool {
     std::thread::sleep(Duration::from_micros(400));
     tries < 20_000
 }
@@ -53,17 +54,18 @@ fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause
     Ok(())
 }
 
-/// Makes the file for its owner alone, or takes others' rights to it away. SQLite gives its side files the same.
-fn keep_to_owner(dir: &Path, path: &Path) -> io::Result<()> {
+/// Creates the file with owner-only permissions, or removes other users' permissions from it. SQLite copies the
+/// permissions to its WAL and shared-memory files.
+fn restrict_to_owner(dir: &Path, path: &Path) -> io::Result<()> {
     if !path.try_exists()? {
-        // It is closed before it has its name, since closing a file drops the process's locks on it. If another process
-        // is first, its file stands.
+        // Close the file before renaming it, since closing a file drops the process's locks on it. If another process
+        // creates the file first, that one is kept.
         let _ = tempfile::NamedTempFile::new_in(dir)?.into_temp_path().persist_noclobber(path);
     }
     for suffix in ["", "-wal", "-shm"] {
         let mut file = path.as_os_str().to_owned();
         file.push(suffix);
-        // Some file systems have no modes, and another user's file is that user's to set.
+        // Ignore failures: some file systems have no modes, and the file may belong to another user.
         let _ = fs::metadata(&file)
             .and_then(|found| fs::set_permissions(&file, Permissions::from_mode(found.permissions().mode() & 0o700)));
     }
@@ -72,7 +74,7 @@ fn keep_to_owner(dir: &Path, path: &Path) -> io::Result<()> {
 
 fn connect(path: &Path, schema: Schema) -> Result<Connection, Cause> {
     let mut connection = Connection::open(path)?;
-    if schema.synced { connection.busy_handler(Some(keep_trying)) } else { connection.busy_timeout(BUSY) }?;
+    if schema.synced { connection.busy_handler(Some(retry_when_busy)) } else { connection.busy_timeout(BUSY_TIMEOUT) }?;
     connection.set_prepared_statement_cache_capacity(64);
     // SQLite does not apply its busy timeout to this switch, and processes that start together race for it.
     let mut tries = 0..100;
@@ -90,19 +92,19 @@ fn connect(path: &Path, schema: Schema) -> Result<Connection, Cause> {
 }
 
 impl Database {
-    /// Without a directory, it is this process's own and goes with it. Blocks.
+    /// Opens the database. Without a directory, it is temporary and private to this process. Blocks.
     pub fn open(data_dir: Option<&Path>, file_name: &str, schema: Schema) -> Result<Database, StoreError> {
         let path = data_dir.map(|dir| dir.join(file_name)).unwrap_or_default();
         let name = data_dir.map_or("the temporary store".into(), |_| path.display().to_string());
         let open = || -> Result<Connection, Cause> {
-            // Answers and results are kept here.
+            // Restrict access, since answers and task results are stored here.
             if let Some(dir) = data_dir {
                 DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
-                keep_to_owner(dir, &path)?;
+                restrict_to_owner(dir, &path)?;
             }
             connect(&path, schema)
         };
-        let _working = fork::hold_off();
+        let _fork_guard = fork::block_forks();
         let connection = open().map_err(|cause| StoreError { message: format!("{name}: {cause}"), permanent: true })?;
         Ok(Database { name, path, schema, connection: fork::slot(connection, data_dir.is_some()) })
     }
@@ -115,11 +117,11 @@ impl Database {
         StoreError { message: format!("{}: {cause}", self.name), permanent: false }
     }
 
-    /// Blocks, and holds off any fork until `work` is done.
+    /// Runs `work` on the connection. Blocks, and delays any fork until `work` is done.
     pub fn with<T>(&self, work: impl FnOnce(&mut Connection) -> T) -> Result<T, StoreError> {
-        let _working = fork::hold_off();
+        let _fork_guard = fork::block_forks();
         let slot =
-            if self.schema.synced { Some(self.connection.lock()) } else { self.connection.try_lock_for(2 * BUSY) };
+            if self.schema.synced { Some(self.connection.lock()) } else { self.connection.try_lock_for(2 * BUSY_TIMEOUT) };
         let mut slot = slot.ok_or_else(|| self.error("the store is busy"))?;
         let connection =
             slot.take().map_or_else(|| connect(&self.path, self.schema), Ok).map_err(|cause| self.error(cause))?;

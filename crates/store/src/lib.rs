@@ -1,6 +1,8 @@
-//! What replicas share, and what outlives them: a log, a snapshot that stands for its older part, and records that
-//! expire, some in tables of a capped size. SQLite serves the processes of one machine, and Redis those of many. Neither
-//! knows what the bytes mean.
+//! Storage that replicas share and that survives restarts: a log, a snapshot that replaces the log's older part,
+//! expiring records, and tables with a size cap. All values are opaque bytes.
+//!
+//! Start with the [`Store`] trait. [`Sqlite`] implements it for the processes of one machine, and [`Redis`] for many
+//! machines.
 
 mod database;
 mod fork;
@@ -20,10 +22,10 @@ pub use crate::sqlite::{Sqlite, WallClock};
 /// The most batches that one exchange returns.
 pub const PAGE: usize = 256;
 
-/// What an entry of a capped table counts for besides its body: its key and its indexes.
-const ENTRY_OVERHEAD: usize = 256;
+/// The size that each entry of a capped table counts for besides its body, to cover its key and indexes.
+const ENTRY_OVERHEAD_BYTES: usize = 256;
 
-/// Never holds a password.
+/// A failed store operation. The message never holds a password.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct StoreError {
@@ -32,7 +34,7 @@ pub struct StoreError {
     pub permanent: bool,
 }
 
-/// A place in the log. Later entries have greater positions.
+/// A position in the log. Later entries have greater positions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position(pub u64, pub u64);
 
@@ -48,23 +50,23 @@ pub struct Batch {
 pub struct Tail {
     /// Changes when the store has lost its data.
     pub epoch: u64,
-    /// The store's own clock, which all replicas go by.
+    /// The store's clock, which all replicas follow.
     pub now: Time,
     pub batches: Vec<(Position, Batch)>,
     /// The log ends before the position that was asked for, as it can after a failover.
     pub rewound: bool,
-    /// The log no longer reaches back to it. What is missing is in the snapshot.
+    /// The log was trimmed past the position that was asked for. The snapshot covers the missing part.
     pub cut: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Swap {
     Done,
-    /// The record was not as expected, but this.
+    /// The record did not match the expected value. Holds the actual value.
     Found(Option<Vec<u8>>),
 }
 
-/// A table whose entries take at most `max_bytes` together. Those that expire first make room for a new one.
+/// A table whose entries total at most `max_bytes`. The entries that expire soonest are evicted to make room.
 #[derive(Clone, Copy, Debug)]
 pub struct CappedTable {
     pub name: &'static str,
@@ -73,19 +75,19 @@ pub struct CappedTable {
 
 impl CappedTable {
     pub fn can_hold(&self, body_bytes: usize) -> bool {
-        body_bytes + ENTRY_OVERHEAD <= self.max_bytes
+        body_bytes + ENTRY_OVERHEAD_BYTES <= self.max_bytes
     }
 }
 
-/// Every call ends within a few seconds, whatever the store does.
+/// A shared store. Every method returns within a few seconds, even if the store hangs.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Whether it is on this machine, so that what it has taken can always be read.
+    /// Whether the store is on this machine, so that stored data is always readable.
     fn is_local(&self) -> bool {
         false
     }
 
-    /// Appends `batches`, and then reads up to [`PAGE`] from after `after`.
+    /// Appends `batches`, and then reads up to [`PAGE`] batches that follow the position `after`.
     async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError>;
 
     async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError>;
@@ -95,12 +97,12 @@ pub trait Store: Send + Sync {
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
 
-    /// Replaces a record if it is `old`. `None` stands for no record; a record is never empty.
-    async fn swap(&self, key: &str, old: Option<&[u8]>, new: Option<&[u8]>, keep: Duration)
+    /// Compare-and-swap: replaces a record if it equals `old`. `None` means no record; a record is never empty.
+    async fn swap(&self, key: &str, old: Option<&[u8]>, new: Option<&[u8]>, ttl: Duration)
     -> Result<Swap, StoreError>;
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
 
     /// Adds or replaces an entry, unless the table cannot hold it.
-    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError>;
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], ttl: Duration) -> Result<(), StoreError>;
 }

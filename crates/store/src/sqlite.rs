@@ -1,4 +1,4 @@
-//! The store of one machine: a file in the data directory.
+//! The store for a single machine: an SQLite file in the data directory.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
-use crate::{Batch, CappedTable, Database, ENTRY_OVERHEAD, PAGE, Position, Schema, Store, StoreError, Swap, Tail};
+use crate::{Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, PAGE, Position, Schema, Store, StoreError, Swap, Tail};
 
 const FILE_NAME: &str = "tidegate.db";
 const SCHEMA: &str = "
@@ -17,7 +17,7 @@ const SCHEMA: &str = "
     CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL, body BLOB);
     CREATE INDEX records_by_expiry ON records (expires);
 ";
-/// No new format, so that a process that does not know these tables can go on sharing the file.
+/// Created outside the migrations, so that a process that does not know these tables can still share the file.
 const CAPPED_TABLES: &str = "
     CREATE TABLE IF NOT EXISTS capped (name TEXT, key TEXT, expires REAL, size INTEGER, body BLOB, PRIMARY KEY (name, key));
     CREATE INDEX IF NOT EXISTS capped_by_expiry ON capped (name, expires);
@@ -38,7 +38,7 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
-    /// Without a directory, the store is this process's own and goes with it. Blocks.
+    /// Opens the store. Without a directory, it is temporary and private to this process. Blocks.
     pub fn open(data_dir: Option<&Path>, wall: WallClock) -> Result<Sqlite, StoreError> {
         let database = Database::open(data_dir, FILE_NAME, Schema { migrations: &[SCHEMA], synced: false })?;
         database.with(|connection| connection.execute_batch(CAPPED_TABLES))?.map_err(|error| database.error(error))?;
@@ -73,7 +73,7 @@ impl Store for Sqlite {
                 let mut insert = connection.prepare_cached("INSERT INTO log (author, number, body) VALUES (?1, ?2, ?3)")?;
                 insert.execute(params![author.0, number as i64, body])?;
             }
-            // With a parameter for its limit, SQLite would plan it anew each time.
+            // The limit is inlined: as a parameter, it would make SQLite plan the query again on every run.
             let mut select = connection.prepare_cached(&format!(
                 "SELECT position, author, number, iif(author = ?1, x'', body) FROM log WHERE position > ?2 ORDER BY position LIMIT {PAGE}",
             ))?;
@@ -96,15 +96,15 @@ impl Store for Sqlite {
 
     async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
         self.run(move |connection, now| {
-            let writing = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            writing.execute(
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            transaction.execute(
                 "INSERT INTO snapshot VALUES (0, ?1, ?2) ON CONFLICT DO UPDATE SET position = ?1, body = ?2 WHERE position <= ?1",
                 params![at.0 as i64, body],
             )?;
-            writing.execute("DELETE FROM log WHERE position < ?1", [keep_from.0 as i64])?;
-            writing.execute("DELETE FROM records WHERE expires <= ?1", [now.0])?;
-            writing.execute("DELETE FROM capped WHERE name IN (SELECT name FROM capped_sizes) AND expires <= ?1", [now.0])?;
-            writing.commit()
+            transaction.execute("DELETE FROM log WHERE position < ?1", [keep_from.0 as i64])?;
+            transaction.execute("DELETE FROM records WHERE expires <= ?1", [now.0])?;
+            transaction.execute("DELETE FROM capped WHERE name IN (SELECT name FROM capped_sizes) AND expires <= ?1", [now.0])?;
+            transaction.commit()
         })
         .await
     }
@@ -119,23 +119,23 @@ impl Store for Sqlite {
         key: &str,
         old: Option<&[u8]>,
         new: Option<&[u8]>,
-        keep: Duration,
+        ttl: Duration,
     ) -> Result<Swap, StoreError> {
         let (key, old, new) = (key.to_owned(), old.map(<[u8]>::to_vec), new.map(<[u8]>::to_vec));
         self.run(move |connection, now| {
-            let writing = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let found = read_record(&writing, &key, now)?;
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let found = read_record(&transaction, &key, now)?;
             if found != old {
                 return Ok(Swap::Found(found));
             }
-            writing
+            transaction
                 .prepare_cached("DELETE FROM records WHERE key = ?1 OR expires <= ?2")?
                 .execute(params![key, now.0])?;
             if let Some(body) = new {
-                let mut insert = writing.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3)")?;
-                insert.execute(params![key, now.0 + keep.as_secs_f64(), body])?;
+                let mut insert = transaction.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3)")?;
+                insert.execute(params![key, now.0 + ttl.as_secs_f64(), body])?;
             }
-            writing.commit().map(|()| Swap::Done)
+            transaction.commit().map(|()| Swap::Done)
         })
         .await
     }
@@ -150,30 +150,30 @@ impl Store for Sqlite {
         .await
     }
 
-    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], ttl: Duration) -> Result<(), StoreError> {
         if !table.can_hold(body.len()) {
             return Ok(());
         }
-        let (key, size, body) = (key.to_owned(), (body.len() + ENTRY_OVERHEAD) as i64, body.to_vec());
+        let (key, size, body) = (key.to_owned(), (body.len() + ENTRY_OVERHEAD_BYTES) as i64, body.to_vec());
         self.run(move |connection, now| {
-            let writing = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            writing
+            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            transaction
                 .prepare_cached("DELETE FROM capped WHERE name = ?1 AND key = ?2")?
                 .execute(params![table.name, key])?;
             let evict = "
                 DELETE FROM capped WHERE rowid = (SELECT rowid FROM capped WHERE name = ?1 ORDER BY expires LIMIT 1)
                 AND (expires <= ?2 OR (SELECT size FROM capped_sizes WHERE name = ?1) > ?3)";
-            while writing.prepare_cached(evict)?.execute(params![table.name, now.0, table.max_bytes as i64 - size])? > 0
+            while transaction.prepare_cached(evict)?.execute(params![table.name, now.0, table.max_bytes as i64 - size])? > 0
             {
             }
-            writing.prepare_cached("INSERT INTO capped VALUES (?1, ?2, ?3, ?4, ?5)")?.execute(params![
+            transaction.prepare_cached("INSERT INTO capped VALUES (?1, ?2, ?3, ?4, ?5)")?.execute(params![
                 table.name,
                 key,
-                now.0 + keep.as_secs_f64(),
+                now.0 + ttl.as_secs_f64(),
                 size,
                 body
             ])?;
-            writing.commit()
+            transaction.commit()
         })
         .await
     }

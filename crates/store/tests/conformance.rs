@@ -1,4 +1,4 @@
-//! What both stores must do alike. Redis is a real `redis-server`.
+//! Behaviour that both stores must share. The Redis test runs a real `redis-server`.
 
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Tells people what they need to know, once: in the log, and through a webhook.
+//! Turns events into deduplicated alerts, and sends them to the log and a webhook.
 
 mod rules;
 mod webhook;
@@ -20,50 +20,50 @@ use crate::limiter::Limiter;
 use crate::records::Records;
 use crate::{Clock, Dial, Event, Observer};
 
-/// Alerts beyond this many that are not yet dealt with are dropped, and raised again by the next event.
-const BACKLOG: usize = 256;
-const MOST_REMEMBERED: usize = 10_000;
+/// Alerts that do not fit in the queue are dropped. The next matching event raises them again.
+const MAX_QUEUED_ALERTS: usize = 256;
+const MAX_MUTED_ALERTS: usize = 10_000;
 
-/// Listens to the engine's events, and passes them on.
+/// Forwards the engine's events to `next`, and queues an alert for those that need one.
 pub(crate) struct Alerts {
     next: Arc<dyn Observer>,
     saturated_after: Mutex<Duration>,
     clock: Clock,
-    /// Until when each alert is not raised again from here.
-    quiet: Mutex<HashMap<String, Time>>,
-    raised: mpsc::Sender<Alert>,
+    /// For each alert key, the time until which this replica does not raise it again.
+    muted_until: Mutex<HashMap<String, Time>>,
+    sender: mpsc::Sender<Alert>,
 }
 
 impl Alerts {
     pub fn new(next: Arc<dyn Observer>, clock: Clock) -> (Arc<Alerts>, mpsc::Receiver<Alert>) {
-        let (raised, inbox) = mpsc::channel(BACKLOG);
-        (Arc::new(Alerts { next, saturated_after: Mutex::default(), clock, quiet: Mutex::default(), raised }), inbox)
+        let (sender, inbox) = mpsc::channel(MAX_QUEUED_ALERTS);
+        (Arc::new(Alerts { next, saturated_after: Mutex::default(), clock, muted_until: Mutex::default(), sender }), inbox)
     }
 }
 
 impl Observer for Alerts {
     fn observe(&self, event: &Event) {
         self.next.observe(event);
-        let Some(alert) = Alert::of(event, self.saturated_after.lock().as_secs_f64()) else { return };
-        let (mut quiet, now) = (self.quiet.lock(), self.clock.now());
-        if quiet.get(&alert.key).is_some_and(|until| now < *until) {
+        let Some(alert) = Alert::from_event(event, self.saturated_after.lock().as_secs_f64()) else { return };
+        let (mut muted_until, now) = (self.muted_until.lock(), self.clock.now());
+        if muted_until.get(&alert.key).is_some_and(|until| now < *until) {
             return;
         }
-        if quiet.len() >= MOST_REMEMBERED {
-            quiet.clear();
+        if muted_until.len() >= MAX_MUTED_ALERTS {
+            muted_until.clear();
         }
-        let (key, until) = (alert.key.clone(), now + alert.quiet.as_secs_f64());
-        if self.raised.try_send(alert).is_ok() {
-            quiet.insert(key, until);
+        let (key, until) = (alert.key.clone(), now + alert.cooldown.as_secs_f64());
+        if self.sender.try_send(alert).is_ok() {
+            muted_until.insert(key, until);
         }
     }
 }
 
 pub(crate) struct AlertDispatcher {
     pub records: Arc<Records>,
-    pub fleet: Arc<Limiter>,
+    pub limiter: Arc<Limiter>,
     pub observer: Arc<dyn Observer>,
-    /// A reload replaces it.
+    /// Replaced when the settings are reloaded.
     pub webhook_client: Mutex<Option<Arc<WebhookClient>>>,
     pub alerts: Arc<Alerts>,
 }
@@ -82,7 +82,7 @@ impl AlertDispatcher {
     pub async fn run(self: Arc<Self>, mut inbox: mpsc::Receiver<Alert>, mut closing: oneshot::Receiver<()>) {
         let posted = Notify::new();
         let announce = async {
-            // What was raised before closing is still announced.
+            // Alerts that were queued before closing are still announced.
             while let Some(alert) = tokio::select! { biased; alert = inbox.recv() => alert, _ = &mut closing => None } {
                 self.announce(alert).await;
                 posted.notify_one();
@@ -101,17 +101,17 @@ impl AlertDispatcher {
         let mut deliver = std::pin::pin!(deliver);
         tokio::select! { () = announce => {}, () = &mut deliver => {} }
         if let Some(webhook_client) = self.webhook_client() {
-            // A delivery that is under way goes on. What is left stays in the store for the next start.
+            // Keep delivering during shutdown. Undelivered alerts stay in the store for the next start.
             tokio::select! { () = webhook_client.until_delivered(&self) => {}, () = deliver => {} }
         }
     }
 
     async fn announce(&self, alert: Alert) {
         let webhook_client = self.webhook_client();
-        let observers = webhook_client.as_deref().map_or("log", WebhookClient::observers);
-        let key = format!("alert:{observers}:{}", blake3::hash(alert.key.as_bytes()));
+        let destination = webhook_client.as_deref().map_or("log", WebhookClient::url_hash);
+        let key = format!("alert:{destination}:{}", blake3::hash(alert.key.as_bytes()));
         for store in self.records.in_order() {
-            match store.swap(&key, None, Some(b"told"), alert.quiet).await {
+            match store.swap(&key, None, Some(b"told"), alert.cooldown).await {
                 Ok(Swap::Found(_)) => return,
                 Ok(Swap::Done) => break,
                 Err(_) => {}

@@ -1,4 +1,4 @@
-//! Which events are worth a person's attention, and how often.
+//! Which events raise an alert, and how often each may repeat.
 
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ pub(crate) struct Alert {
     pub kind: &'static str,
     /// The same alert has the same key on every replica.
     pub key: String,
-    /// How long it is not repeated.
-    pub quiet: Duration,
+    /// The minimum time before the alert repeats.
+    pub cooldown: Duration,
     pub text: String,
 }
 
@@ -31,10 +31,10 @@ fn period(budget: &Budget) -> Duration {
 }
 
 impl Alert {
-    pub fn of(event: &Event, saturated_after: f64) -> Option<Alert> {
-        let (kind, subject, quiet, text) = match *event {
+    pub fn from_event(event: &Event, saturated_after: f64) -> Option<Alert> {
+        let (kind, subject, cooldown, text) = match *event {
             Event::QuotaLow { target, limit, left } => {
-                // A configured limit can span models, and it is the limit that is low.
+                // A configured limit can span models, so alert once per provider.
                 let whose = if limit.is_configured() { provider(target) } else { target };
                 (
                     "quota_low",
@@ -128,6 +128,6 @@ impl Alert {
             ),
             _ => return None,
         };
-        Some(Alert { kind, key: format!("{kind} {subject}"), quiet, text })
+        Some(Alert { kind, key: format!("{kind} {subject}"), cooldown, text })
     }
 }

@@ -1,4 +1,4 @@
-//! Delivers alerts, signed as Standard Webhooks specifies. They wait in the store until the receiver has taken them.
+//! Delivers alerts, signed as Standard Webhooks specifies. Each stays in the store until the receiver accepts it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,15 +19,15 @@ use crate::limiter::{decode, encode};
 use crate::upstream::{Origin, SendError};
 use crate::{Dial, Event, Payload};
 
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Seconds for which a delivery is left to the replica that has begun it.
-const CLAIM: f64 = 15.0;
-/// Retries start after a second and double up to this many seconds, for `KEPT`.
-const LONGEST_BACKOFF: f64 = 300.0;
-const KEPT: Duration = Duration::from_secs(86_400);
-const MOST_WAITING: usize = 500;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long other replicas leave a delivery to the replica that started it.
+const CLAIM_SECS: f64 = 15.0;
+/// The retry delay starts at one second and doubles up to this. Retries end after `RETENTION`.
+const MAX_BACKOFF_SECS: f64 = 300.0;
+const RETENTION: Duration = Duration::from_secs(86_400);
+const MAX_PENDING: usize = 500;
 /// How often to look for alerts that another replica has left behind.
-const IDLE: Duration = Duration::from_secs(15);
+const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct PendingWebhook {
@@ -41,11 +41,11 @@ struct PendingWebhook {
 pub struct WebhookClient {
     webhook: Webhook,
     origin: Arc<Origin>,
-    /// A hash of the URL. Configurations that share a store each have their own alerts.
-    observers: String,
+    /// Keeps apart the alerts of different configurations that share a store.
+    url_hash: String,
 }
 
-/// Slack reads these three as markup, with which an agent's name could ping a whole channel.
+/// Escapes Slack's markup characters. Otherwise an agent's name could ping a whole channel.
 fn as_plain_text(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
@@ -67,31 +67,31 @@ fn body<T: Serialize>(id: &str, kind: &str, text: &str, now: Time, data: Option<
 
 impl WebhookClient {
     pub fn new(webhook: Webhook, dial: Arc<dyn Dial>) -> WebhookClient {
-        let observers =
+        let url_hash =
             blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
-        WebhookClient { origin: Origin::new(webhook.base.origin(), dial, PATIENCE), webhook, observers }
+        WebhookClient { origin: Origin::new(webhook.base.origin(), dial, REQUEST_TIMEOUT), webhook, url_hash }
     }
 
-    pub(super) fn observers(&self) -> &str {
-        &self.observers
+    pub(super) fn url_hash(&self) -> &str {
+        &self.url_hash
     }
 
-    /// Changes the list of waiting alerts, whatever other replicas do meanwhile.
+    /// Changes the stored outbox by compare-and-swap, retrying if another replica changed it first.
     async fn edit<T>(
         &self,
         store: &dyn Store,
         change: impl Fn(&mut Vec<PendingWebhook>) -> T,
     ) -> Result<T, StoreError> {
-        let key = format!("outbox:{}", self.observers);
+        let key = format!("outbox:{}", self.url_hash);
         let mut old = store.get(&key).await?;
         loop {
-            let mut parcels: Vec<PendingWebhook> = old.as_deref().map(decode).transpose()?.unwrap_or_default();
-            let result = change(&mut parcels);
-            let new = (!parcels.is_empty()).then(|| encode(&parcels));
+            let mut outbox: Vec<PendingWebhook> = old.as_deref().map(decode).transpose()?.unwrap_or_default();
+            let result = change(&mut outbox);
+            let new = (!outbox.is_empty()).then(|| encode(&outbox));
             if new == old {
                 return Ok(result);
             }
-            match store.swap(&key, old.as_deref(), new.as_deref(), KEPT).await? {
+            match store.swap(&key, old.as_deref(), new.as_deref(), RETENTION).await? {
                 Swap::Done => return Ok(result),
                 Swap::Found(found) => old = found,
             }
@@ -99,12 +99,12 @@ impl WebhookClient {
     }
 
     pub(super) async fn post(&self, alert: &Alert, dispatcher: &AlertDispatcher) {
-        let (now, id) = (dispatcher.fleet.now(), format!("msg_{:032x}", fastrand::u128(..)));
+        let (now, id) = (dispatcher.limiter.now(), format!("msg_{:032x}", fastrand::u128(..)));
         let body = body(&id, alert.kind, &alert.text, now, None::<()>);
-        let parcel = PendingWebhook { id, body, raised: now, attempts: 0, due: now };
-        let add = |parcels: &mut Vec<PendingWebhook>| {
-            parcels.drain(..parcels.len().saturating_sub(MOST_WAITING - 1));
-            parcels.push(parcel.clone());
+        let pending = PendingWebhook { id, body, raised: now, attempts: 0, due: now };
+        let add = |outbox: &mut Vec<PendingWebhook>| {
+            outbox.drain(..outbox.len().saturating_sub(MAX_PENDING - 1));
+            outbox.push(pending.clone());
         };
         for store in dispatcher.records.in_order() {
             if self.edit(store, add).await.is_ok() {
@@ -114,22 +114,22 @@ impl WebhookClient {
     }
 
     fn stores<'a>(&self, dispatcher: &'a AlertDispatcher) -> impl Iterator<Item = &'a dyn Store> + use<'a> {
-        dispatcher.records.spare_if_used().into_iter().chain(dispatcher.records.shared())
+        dispatcher.records.fallback_if_open().into_iter().chain(dispatcher.records.shared())
     }
 
-    /// Says how long until there may be more to do.
+    /// Delivers the alerts that are due, and returns how long to wait before the next check.
     pub(super) async fn deliver_due(&self, dispatcher: &AlertDispatcher) -> Duration {
-        let mut again = IDLE;
+        let mut next_poll = IDLE_POLL_INTERVAL;
         for store in self.stores(dispatcher) {
-            again = again.min(self.deliver_from(store, dispatcher).await.unwrap_or(IDLE));
+            next_poll = next_poll.min(self.deliver_from(store, dispatcher).await.unwrap_or(IDLE_POLL_INTERVAL));
         }
-        again
+        next_poll
     }
 
-    /// Ends when no alert is waiting.
+    /// Waits until the outbox is empty.
     pub(super) async fn until_delivered(&self, dispatcher: &AlertDispatcher) {
         for store in self.stores(dispatcher) {
-            while self.edit(store, |parcels| parcels.is_empty()).await.is_ok_and(|empty| !empty) {
+            while self.edit(store, |outbox| outbox.is_empty()).await.is_ok_and(|empty| !empty) {
                 sleep(Duration::from_millis(20)).await;
             }
         }
@@ -137,36 +137,36 @@ impl WebhookClient {
 
     async fn deliver_from(&self, store: &dyn Store, dispatcher: &AlertDispatcher) -> Result<Duration, StoreError> {
         loop {
-            let now = dispatcher.fleet.now();
-            let claim = |parcels: &mut Vec<PendingWebhook>| match parcels.iter_mut().min_by_key(|parcel| parcel.due) {
-                Some(parcel) if parcel.due <= now => {
-                    (parcel.due, parcel.attempts) = (now + CLAIM, parcel.attempts + 1);
-                    Ok(parcel.clone())
+            let now = dispatcher.limiter.now();
+            let claim = |outbox: &mut Vec<PendingWebhook>| match outbox.iter_mut().min_by_key(|pending| pending.due) {
+                Some(pending) if pending.due <= now => {
+                    (pending.due, pending.attempts) = (now + CLAIM_SECS, pending.attempts + 1);
+                    Ok(pending.clone())
                 }
                 next => {
-                    Err(next.map_or(IDLE, |parcel| Duration::from_secs_f64((parcel.due - now).min(LONGEST_BACKOFF))))
+                    Err(next.map_or(IDLE_POLL_INTERVAL, |pending| Duration::from_secs_f64((pending.due - now).min(MAX_BACKOFF_SECS))))
                 }
             };
-            let parcel = match self.edit(store, claim).await? {
-                Ok(parcel) => parcel,
-                Err(again) => return Ok(again),
+            let pending = match self.edit(store, claim).await? {
+                Ok(pending) => pending,
+                Err(next_poll) => return Ok(next_poll),
             };
-            let sent = self.send(&parcel.id, parcel.body.clone(), now).await;
-            let given_up = now - parcel.raised > KEPT.as_secs_f64();
+            let sent = self.send(&pending.id, pending.body.clone(), now).await;
+            let given_up = now - pending.raised > RETENTION.as_secs_f64();
             if let Err(cause) = &sent {
                 dispatcher.observer.observe(&Event::WebhookFailed { cause, given_up });
             }
-            let due = dispatcher.fleet.now() + 2_f64.powi(parcel.attempts - 1).min(LONGEST_BACKOFF);
-            let settle = |parcels: &mut Vec<PendingWebhook>| {
-                parcels.retain(|other| other.id != parcel.id || !(sent.is_ok() || given_up));
-                parcels.iter_mut().filter(|other| other.id == parcel.id).for_each(|other| other.due = due);
+            let due = dispatcher.limiter.now() + 2_f64.powi(pending.attempts - 1).min(MAX_BACKOFF_SECS);
+            let settle = |outbox: &mut Vec<PendingWebhook>| {
+                outbox.retain(|other| other.id != pending.id || !(sent.is_ok() || given_up));
+                outbox.iter_mut().filter(|other| other.id == pending.id).for_each(|other| other.due = due);
             };
             self.edit(store, settle).await?;
         }
     }
 
-    /// Makes one attempt, for a caller that keeps the message itself until it has been taken.
-    pub async fn tell(&self, id: &str, kind: &str, text: &str, data: impl Serialize) -> Result<(), String> {
+    /// Makes one delivery attempt. The caller must store the message and retry.
+    pub async fn send_once(&self, id: &str, kind: &str, text: &str, data: impl Serialize) -> Result<(), String> {
         let now = crate::wall_time();
         self.send(id, body(id, kind, text, now, Some(data)), now).await
     }
@@ -184,7 +184,7 @@ impl WebhookClient {
             request = request.header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)));
         }
         let request = request.body(Payload::Whole(body.into())).map_err(|error| error.to_string())?;
-        match timeout(PATIENCE, self.origin.send(request, || ())).await.map_err(|_| "no answer in time")? {
+        match timeout(REQUEST_TIMEOUT, self.origin.send(request, || ())).await.map_err(|_| "no answer in time")? {
             Ok(reply) if reply.status().is_success() => Ok(()),
             Ok(reply) => Err(format!("{} answered {}", self.webhook.base, reply.status())),
             Err(SendError::NotSent { cause, .. } | SendError::Broken { cause }) => Err(cause),

@@ -6,28 +6,28 @@ use tidegate_wire::{Api, Dialect, Translation};
 use super::environment::{self, Variables};
 use super::{BaseUrl, Key, Kind, Provider, Settings};
 
-/// The output cap of a call that has none and goes to Anthropic, which wants one.
+/// The default output cap for calls to Anthropic, which requires one.
 const DEFAULT_MAX_TOKENS: u64 = 8192;
 
-/// What a backend has been told to call.
+/// The provider and model, or the route, that a backend calls.
 #[derive(Clone)]
 pub struct BackendTarget {
-    /// Missing for a route.
+    /// `None` for a route.
     vendor: Option<Kind>,
     pub model: String,
     base: Option<BaseUrl>,
-    /// The address is the SDK's own, from its variable, so the SDK's key was meant for it.
+    /// The base URL comes from the SDK's environment variable, so the SDK's API key may be sent to it.
     base_from_environment: bool,
     key: Option<String>,
     /// Each vendor's key from the environment.
-    ambient_keys: Vec<(Kind, String)>,
+    env_keys: Vec<(Kind, String)>,
 }
 
-/// The field at fault, and what is wrong with it.
+/// The name of the invalid field, and the error message.
 type FieldError = (&'static str, String);
 
 impl BackendTarget {
-    /// `vendor` is `Openai`, `Anthropic` or `Gemini`, or missing if `model` names a route.
+    /// `vendor` is `Openai`, `Anthropic` or `Gemini`, or `None` if `model` names a route.
     pub fn new(
         vendor: Option<Kind>,
         model: &str,
@@ -35,7 +35,7 @@ impl BackendTarget {
         key: Option<&str>,
         variables: Variables,
     ) -> Result<BackendTarget, FieldError> {
-        // Falling back would bill another account.
+        // Falling back to another API key would bill another account.
         if key.is_some_and(|key| key.trim().is_empty()) {
             return Err(("api_key", "must not be empty; leave it out for a server that needs none".into()));
         }
@@ -56,11 +56,11 @@ impl BackendTarget {
             base,
             base_from_environment: base_url.is_none(),
             key: key.map(str::to_owned),
-            ambient_keys: wanted.filter_map(|kind| Some((kind, environment::key(kind, variables)?))).collect(),
+            env_keys: wanted.filter_map(|kind| Some((kind, environment::key(kind, variables)?))).collect(),
         })
     }
 
-    /// The configured provider at the backend's address, whose limits then hold for it, or else one that is implied.
+    /// Returns the configured provider at the backend's address, so that its limits apply, or else an implied provider.
     fn provider(&self, vendor: Kind, settings: &Settings) -> Result<Provider, FieldError> {
         let base = self.base.clone().or_else(|| vendor.default_url()).ok_or(("base_url", "it is missing".into()))?;
         let is_there = |provider: &&Provider| {
@@ -76,8 +76,8 @@ impl BackendTarget {
         Ok(configured.cloned().unwrap_or_else(|| Provider::implied(kind.name(), kind, base)))
     }
 
-    /// Narrows `settings` to what the backend calls. Returns the headers that present its key, and how its requests
-    /// are written.
+    /// Narrows `settings` to what the backend calls. Returns the headers that carry its API key, and the translation
+    /// for its requests.
     pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Translation<'static>), FieldError> {
         let (index, model) = match (self.vendor, settings.routes.get(&self.model)) {
             (Some(vendor), _) => {
@@ -96,7 +96,7 @@ impl BackendTarget {
         };
         let plan = settings.plan_for(&settings.providers[index], &model, Api::Chat);
         let key = self.key_for(&settings.providers[index])?;
-        // The key that the program gave is the one that pays.
+        // An API key from the program overrides the configured one.
         if let Some((configured, own)) = settings.providers[index].key.as_mut().zip(key.clone())
             && configured.header() != own.header()
         {
@@ -111,8 +111,8 @@ impl BackendTarget {
         let vendor = self.vendor.unwrap_or(provider.kind);
         let at_vendor = vendor.default_url().is_some_and(|url| url.origin() == provider.base.origin());
         let meant_for_it = at_vendor || (self.base_from_environment && self.vendor.is_some());
-        let ambient = self.ambient_keys.iter().find(|(kind, _)| *kind == vendor).map(|(_, key)| key);
-        let secret = self.key.as_ref().or(ambient.filter(|_| meant_for_it && provider.key.is_none()));
+        let env_key = self.env_keys.iter().find(|(kind, _)| *kind == vendor).map(|(_, key)| key);
+        let secret = self.key.as_ref().or(env_key.filter(|_| meant_for_it && provider.key.is_none()));
         match (secret, environment::key_names(vendor)) {
             (Some(secret), _) => match Key::new(provider.kind, "", secret.trim()) {
                 None => Err(("api_key", "it holds a line break or control character".into())),
@@ -127,7 +127,7 @@ impl BackendTarget {
 }
 
 impl Settings {
-    /// How a conversation in the API `from` is written for `model` at `provider`.
+    /// The translation of a request in the API `from` for `model` at `provider`.
     pub(crate) fn plan_for(&self, provider: &Provider, model: &str, from: Api) -> Translation<'static> {
         Translation {
             from,

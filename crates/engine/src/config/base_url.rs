@@ -21,9 +21,9 @@ pub enum BaseUrlError {
 pub struct BaseUrl {
     /// Scheme, host and port.
     origin: Uri,
-    /// With no slash at its end.
+    /// Has no trailing slash.
     path: String,
-    /// The path takes the place of `/v1`, whatever it looks like.
+    /// The path replaces `/v1` in OpenAI calls, even if it does not look like a version.
     versioned: bool,
     default: bool,
 }
@@ -68,11 +68,11 @@ impl BaseUrl {
         BaseUrl { versioned: true, ..self }
     }
 
-    pub(super) fn by_default(self) -> BaseUrl {
+    pub(super) fn marked_default(self) -> BaseUrl {
         BaseUrl { default: true, ..self }
     }
 
-    /// Whether this is a vendor's own address that nobody wrote down.
+    /// Whether this is a vendor's default address, as opposed to a configured one.
     pub(crate) fn is_default(&self) -> bool {
         self.default
     }
@@ -81,7 +81,7 @@ impl BaseUrl {
         &self.origin
     }
 
-    /// The path without a version at its end, which may be left out.
+    /// The path without its optional trailing version, such as `/v1`.
     pub(crate) fn path(&self) -> &str {
         self.path.rsplit_once('/').filter(|(_, last)| is_version(last)).map_or(&self.path, |(root, _)| root)
     }
@@ -127,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn urls_that_cannot_be_meant_are_refused() {
+    fn invalid_urls_are_refused() {
         for (text, error) in [
             ("api.openai.com/v1", BaseUrlError::Malformed),
             ("ftp://h", BaseUrlError::Malformed),

@@ -1,11 +1,11 @@
-//! Checks the file's breaker.
+//! Validates the `[breaker]` section.
 
 use tidegate_policy::BreakerRules;
 use toml::Spanned;
 
 use super::file;
 use super::resolve::above_zero;
-use super::routes::share;
+use super::routes::fraction;
 use super::text::SpanError;
 use super::units::{Count, Seconds};
 
@@ -22,7 +22,7 @@ pub(super) fn breaker(given: &file::Breaker) -> Result<BreakerRules, SpanError> 
     Ok(BreakerRules {
         enabled: given.enabled.unwrap_or(true),
         failures: count(given.failures).unwrap_or(default.failures),
-        failure_rate: share(&given.failure_rate)?.unwrap_or(default.failure_rate),
+        failure_rate: fraction(&given.failure_rate)?.unwrap_or(default.failure_rate),
         min_calls: count(given.min_calls).unwrap_or(default.min_calls),
         window: seconds(&given.window, default.window)?,
         cooldown: seconds(&given.cooldown, default.cooldown)?,

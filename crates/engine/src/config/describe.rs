@@ -51,7 +51,7 @@ impl Display for Settings {
                 "  a million tokens: ${input} in, ${cache_read} read from cache, ${cache_write} cached, ${output} out"
             )?;
         }
-        self.describe_protection(f)?;
+        self.describe_routes_and_guards(f)?;
         writeln!(f, "alerts")?;
         writeln!(
             f,
@@ -93,8 +93,8 @@ impl Settings {
         writeln!(f, "  unknown models count at ${input} in and ${output} out, for a million tokens{refused}")
     }
 
-    /// What a person should know of a route's target.
-    fn remark_on(&self, provider: &Provider, model: &str) -> String {
+    /// A note that a route's target is retiring or has no known price. Empty otherwise.
+    fn target_note(&self, provider: &Provider, model: &str) -> String {
         match TABLE.retirement(provider.kind, provider.model_of(model)) {
             Some((day, Some(successor))) => format!(" (shuts down on {day}; its successor is {successor})"),
             Some((day, None)) => format!(" (shuts down on {day})"),
@@ -103,7 +103,7 @@ impl Settings {
         }
     }
 
-    fn describe_protection(&self, f: &mut Formatter) -> fmt::Result {
+    fn describe_routes_and_guards(&self, f: &mut Formatter) -> fmt::Result {
         for (name, route) in &self.routes {
             writeln!(f, "route {name}")?;
             for step in &route.steps {
@@ -113,7 +113,7 @@ impl Settings {
                     "  target {:<8}{}/{model}{}",
                     step.tier + 1,
                     provider.name,
-                    self.remark_on(provider, model)
+                    self.target_note(provider, model)
                 )?;
             }
             writeln!(f, "  fallback_after {:?}", route.fallback_after)?;
@@ -195,6 +195,6 @@ impl Display for LimitGroup {
                 Refill::AtMidnight(Midnight::Pacific) => writeln!(f, "    {limit}, from midnight Pacific time"),
             }?;
         }
-        self.ceiling.concurrency.map_or(Ok(()), |most| writeln!(f, "    {most} calls at once"))
+        self.ceiling.concurrency.map_or(Ok(()), |limit| writeln!(f, "    {limit} calls at once"))
     }
 }

@@ -6,24 +6,24 @@ use tidegate_wire::{Dialect, Endpoint};
 
 use super::{BaseUrl, BaseUrlError, Key, Kind, Settings};
 
-/// Looks a variable up.
+/// Looks up an environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// This process's own.
+/// Reads a variable from this process's environment.
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}: {1}")]
-pub struct BadVariable(pub &'static str, pub BaseUrlError);
+pub struct VariableError(pub &'static str, pub BaseUrlError);
 
 /// The first of `names` that is set and not blank, with its value.
 fn first_set(names: &[&'static str], variables: Variables) -> Option<(&'static str, String)> {
     names.iter().find_map(|name| Some((*name, variables(name).filter(|value| !value.trim().is_empty())?)))
 }
 
-/// For each vendor: the SDK's own variable, then the one that LangChain and LiteLLM read, and the gateway's path.
+/// For each vendor: the base URL variables (the SDK's first, then LangChain's and LiteLLM's), and the gateway's path.
 const BASE_URLS: [(Kind, &[&str], &str); 4] = [
     (Kind::Openai, &["OPENAI_BASE_URL", "OPENAI_API_BASE"], "/v1"),
     (Kind::Azure, &["AZURE_OPENAI_ENDPOINT"], ""),
@@ -31,15 +31,15 @@ const BASE_URLS: [(Kind, &[&str], &str); 4] = [
     (Kind::Gemini, &["GOOGLE_GEMINI_BASE_URL"], ""),
 ];
 
-/// Where the SDK of `vendor` has been told to go.
-pub(super) fn base_url(vendor: Kind, variables: Variables) -> Result<Option<BaseUrl>, BadVariable> {
+/// The base URL that the environment gives to the SDK of `vendor`.
+pub(super) fn base_url(vendor: Kind, variables: Variables) -> Result<Option<BaseUrl>, VariableError> {
     let names = BASE_URLS.iter().find(|(kind, ..)| *kind == vendor).map_or(&[][..], |(_, names, _)| names);
     let Some((name, url)) = first_set(names, variables) else { return Ok(None) };
-    let base: BaseUrl = url.parse().map_err(|error| BadVariable(name, error))?;
+    let base: BaseUrl = url.parse().map_err(|error| VariableError(name, error))?;
     Ok(Some(if vendor == Kind::Openai { base.as_openai_base() } else { base }))
 }
 
-/// Where the SDK of `vendor` looks for its key, in its own order.
+/// The variables that the SDK of `vendor` reads its API key from, in the order that it tries them.
 pub(super) fn key_names(vendor: Kind) -> &'static [&'static str] {
     match vendor {
         Kind::Openai => &["OPENAI_API_KEY"],
@@ -66,7 +66,7 @@ pub fn key_for(endpoint: &Endpoint, variables: Variables) -> Option<(http::Heade
 }
 
 /// Makes each base URL that is already set the upstream of its own dialect. The rest go to their vendors.
-pub fn adopt_upstreams(settings: &mut Settings, variables: Variables) -> Result<(), BadVariable> {
+pub fn adopt_upstreams(settings: &mut Settings, variables: Variables) -> Result<(), VariableError> {
     for (vendor, ..) in BASE_URLS {
         if let Some(base) = base_url(vendor, variables)? {
             settings.send_dialect_to(vendor, base);
@@ -88,7 +88,7 @@ pub fn pointing_at(gateway: SocketAddr, variables: Variables) -> Vec<(&'static s
             Kind::Openai => !uses_azure || variable("OPENAI_API_KEY").is_some(),
             _ => true,
         };
-        // A variable that leads to another address stays as it is, or its key would follow the others'.
+        // Leave alone a variable that holds a different address, or its API key would be sent to the wrong upstream.
         let address = |name| variable(name).map(|url| url.trim().trim_end_matches('/').to_owned());
         let upstream = names.iter().find_map(|name| address(*name));
         let wanted = names.iter().enumerate().filter(|(index, name)| match &upstream {
@@ -97,7 +97,7 @@ pub fn pointing_at(gateway: SocketAddr, variables: Variables) -> Vec<(&'static s
         });
         pointed.extend(wanted.map(|(_, name)| (*name, format!("http://{gateway}{path}"))));
     }
-    // A proxy elsewhere cannot reach this machine's loopback.
+    // Bypass any HTTP proxy, since it cannot reach this machine's loopback address.
     if ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"].into_iter().any(|name| variable(name).is_some()) {
         let exempt = variable("no_proxy").or(variable("NO_PROXY"));
         if exempt.as_deref() != Some("*") {

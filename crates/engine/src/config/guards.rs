@@ -1,4 +1,4 @@
-//! The file's guards: their shape, their checks, and their description.
+//! Parses, validates and describes the `[guards]` section.
 
 use std::fmt::{self, Formatter};
 
@@ -7,8 +7,8 @@ use tidegate_policy::GuardRules;
 use toml::Spanned;
 
 use super::breaker::{count, seconds};
-use super::routes::share;
-use super::text::{SpanError, fault};
+use super::routes::fraction;
+use super::text::{SpanError, error_at};
 use super::units::{Count, Dollars, Seconds};
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -39,7 +39,7 @@ pub(super) struct Guards {
 pub(super) fn rules(given: &Guards) -> Result<GuardRules, SpanError> {
     let default = GuardRules::default();
     if let Some(factor) = given.cost_factor.as_ref().filter(|factor| !(1.5..1e6).contains(factor.get_ref())) {
-        return Err(fault(factor, "`cost_factor` must be at least 1.5"));
+        return Err(error_at(factor, "`cost_factor` must be at least 1.5"));
     }
     let on = |guard| !given.off.contains(&guard);
     Ok(GuardRules {
@@ -47,7 +47,7 @@ pub(super) fn rules(given: &Guards) -> Result<GuardRules, SpanError> {
         window: seconds(&given.window, default.window)?,
         loop_calls: count(given.loop_calls).or(default.loop_calls).filter(|_| on(Guard::Loop)),
         polling_gap: seconds(&given.polling_gap, default.polling_gap)?,
-        error_rate: share(&given.error_rate)?.or(default.error_rate).filter(|_| on(Guard::ErrorRate)),
+        error_rate: fraction(&given.error_rate)?.or(default.error_rate).filter(|_| on(Guard::ErrorRate)),
         min_calls: count(given.min_calls).unwrap_or(default.min_calls),
         velocity: given
             .cost_factor

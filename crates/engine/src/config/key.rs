@@ -1,4 +1,4 @@
-//! A provider's key.
+//! A provider's API key.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,9 +20,9 @@ enum Secret {
 
 #[derive(Clone, Debug)]
 pub struct Key {
-    /// The variable or the file, for people.
+    /// The variable or file that the key comes from, for display.
     pub source: String,
-    /// Stands for the quota. A file's key goes by the file, so that counters outlive a rotation.
+    /// Identifies the key's quota. A key from a file is identified by the path, so that counters survive a rotation.
     pub(crate) identity: u64,
     secret: Secret,
 }
@@ -42,7 +42,7 @@ fn header(kind: Kind, secret: &str) -> Option<Header> {
 }
 
 impl Key {
-    /// `None` if the secret cannot stand in a header.
+    /// `None` if the secret is not a valid header value.
     pub fn new(kind: Kind, source: &str, secret: &str) -> Option<Key> {
         let identity = identity_of(secret.as_bytes());
         Some(Key { source: source.to_owned(), identity, secret: Secret::Fixed(header(kind, secret)?) })
@@ -67,7 +67,7 @@ impl Key {
         matches!(self.secret, Secret::InFile(_))
     }
 
-    /// In the header that its provider takes it in.
+    /// The header that carries the key to its provider.
     pub(crate) fn header(&self) -> Header {
         match &self.secret {
             Secret::Fixed(header) => header.clone(),

@@ -22,7 +22,7 @@ macro_rules! kinds {
 
             pub(super) fn default_url(self) -> Option<BaseUrl> {
                 let url: Option<&str> = match self { $(Kind::$kind => $url,)* };
-                Some(url?.parse::<BaseUrl>().ok()?.by_default())
+                Some(url?.parse::<BaseUrl>().ok()?.marked_default())
             }
         }
     };
@@ -47,8 +47,8 @@ kinds! {
 impl Kind {
     /// The kind of the OpenAI-dialect provider at `base`.
     pub(super) fn at(base: &BaseUrl) -> Kind {
-        let lives_there = |kind: &&Kind| kind.default_url().is_some_and(|url| url.origin() == base.origin());
-        let known = Kind::ALL.iter().filter(|kind| kind.dialect() == Dialect::OpenAi).find(lives_there);
+        let has_origin = |kind: &&Kind| kind.default_url().is_some_and(|url| url.origin() == base.origin());
+        let known = Kind::ALL.iter().filter(|kind| kind.dialect() == Dialect::OpenAi).find(has_origin);
         known.copied().unwrap_or(Kind::OpenaiCompatible)
     }
 
@@ -60,7 +60,7 @@ impl Kind {
         }
     }
 
-    /// Whether both take the same paths and the same sort of key.
+    /// Whether both kinds accept the same paths and the same type of API key.
     pub(super) fn serves_like(self, other: Kind) -> bool {
         self.dialect() == other.dialect() && (self == Kind::Azure) == (other == Kind::Azure)
     }
@@ -96,7 +96,7 @@ impl Kind {
         !matches!(self, Kind::Groq | Kind::Openrouter | Kind::Mistral | Kind::Cerebras)
     }
 
-    /// The vendor that a key's prefix gives away.
+    /// The vendor that issued a key, judged by its prefix.
     pub(crate) fn issuer_of(key: &[u8]) -> Option<Kind> {
         let prefixes = [
             ("sk-ant-", Kind::Anthropic),

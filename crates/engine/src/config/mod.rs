@@ -1,4 +1,4 @@
-//! Settings: what a TOML file and the command line come to.
+//! The settings, resolved from a TOML file and the command line.
 
 mod backend;
 mod base_url;
@@ -55,31 +55,31 @@ pub struct Settings {
     /// A certificate chain and its private key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub data_dir: Option<PathBuf>,
-    /// Takes the place of the data directory.
+    /// If set, shared state goes to Redis instead of the data directory.
     pub redis: Option<RedisAddress>,
     pub max_body_bytes: usize,
     pub max_queue_bytes: usize,
-    /// For all bodies in flight, those in the queue included.
+    /// The cap on all bodies in flight, including queued ones.
     pub max_body_memory_bytes: usize,
-    /// For the answers to idempotent calls, and again for the cache.
+    /// The cap on stored answers to idempotent calls. The cache has a separate cap of the same size.
     pub max_stored_answers_bytes: usize,
     pub timeouts: Timeouts,
-    /// By profile. They take the place of a provider's, as those do of `timeouts`.
+    /// Timeouts by profile. They override a provider's, which override `timeouts`.
     pub profile_timeouts: BTreeMap<Arc<str>, Timeouts>,
-    /// How long a caller's connection may be too full to take more of its reply.
+    /// How long a caller may leave its reply unread while the connection's buffer is full.
     pub unread_timeout: Duration,
-    /// In the order of the file. The first of a dialect takes the calls that name no provider.
+    /// In the order of the file. A call that names no provider goes to the first one of its dialect.
     pub providers: Vec<Provider>,
-    /// Every call goes to the first provider, and no model names another.
+    /// Every call goes to the first provider, and a model name cannot select another.
     pub sole_provider: bool,
     pub profiles: BTreeMap<Arc<str>, Profile>,
-    /// For calls whose headers name none.
+    /// The profile for calls whose headers name none.
     pub default_profile: String,
     pub default_agent: Option<String>,
     /// How long a task may make no call before its reservation is given back.
     pub reservation_idle: Duration,
     pub budgets: Vec<BudgetRule>,
-    /// In the order of the file. The first that matches holds.
+    /// In the order of the file. The first match applies.
     pub prices: Vec<PriceRule>,
     pub unknown_models: UnknownModels,
     pub routes: BTreeMap<String, Route>,
@@ -87,20 +87,20 @@ pub struct Settings {
     pub breaker: BreakerRules,
     pub guards: GuardRules,
     pub webhook: Option<Webhook>,
-    /// How long calls queue at a minute limit before that is an alert.
+    /// How long calls may queue at a per-minute limit before an alert is raised.
     pub saturated_after: Duration,
 }
 
 #[derive(Clone, Debug)]
 pub struct Provider {
     pub name: String,
-    /// Only a provider from the file can be named in a model, as `provider/model`.
+    /// Whether the provider comes from the file. Only then can a model name select it, as `provider/model`.
     pub configured: bool,
-    /// It stands for one server that takes every dialect, so no path is made Azure's.
-    pub(crate) takes_paths_as_they_come: bool,
+    /// The provider is one server for every dialect, so paths are not rewritten to Azure's form.
+    pub(crate) keeps_paths: bool,
     pub kind: Kind,
     pub base: BaseUrl,
-    /// Left out, the caller's own key passes through.
+    /// With `None`, the caller's own API key is passed through.
     pub key: Option<Key>,
     pub metering: Metering,
     pub exact_tokens: bool,
@@ -115,7 +115,7 @@ pub struct Provider {
 pub struct LimitGroup {
     pub models: Vec<WildMatch>,
     pub ceiling: ConfiguredLimits,
-    /// Of the provider's name and the models.
+    /// A hash of the provider's name and the model patterns.
     pub(crate) name_hash: u64,
 }
 
@@ -130,7 +130,7 @@ impl LimitGroup {
 }
 
 impl Provider {
-    /// Whether it is a vendor's own service, which takes no call without a key.
+    /// Whether this is a vendor's hosted service, which requires an API key.
     pub(crate) fn needs_key(&self) -> bool {
         self.kind == Kind::Azure || (self.base.is_default() && self.kind != Kind::Ollama)
     }
@@ -140,7 +140,7 @@ impl Provider {
         Provider {
             name,
             configured: false,
-            takes_paths_as_they_come: false,
+            keeps_paths: false,
             kind,
             base,
             key: None,
@@ -195,7 +195,7 @@ impl Settings {
         if let (Embedding::Local(name), true) = (&self.cache.embedding, needed) { Some(name) } else { None }
     }
 
-    /// Where Tidegate's own keys are, if there are any.
+    /// The path of the file of Tidegate keys, if there is one.
     pub fn keys_file(&self) -> Option<PathBuf> {
         self.keys.clone().or_else(|| Some(self.data_dir.as_ref()?.join("keys.toml")))
     }
@@ -220,7 +220,7 @@ impl Settings {
         for kind in [Kind::OpenaiCompatible, Kind::Azure, Kind::Anthropic, Kind::Gemini] {
             if !self.serves(kind) {
                 self.providers.push(Provider {
-                    takes_paths_as_they_come: true,
+                    keeps_paths: true,
                     ..Provider::implied("upstream", kind, upstream.clone())
                 });
             }
@@ -230,7 +230,8 @@ impl Settings {
     /// Sends the dialect of `vendor` to `base`, unless the file has given it an address.
     pub fn send_dialect_to(&mut self, vendor: Kind, base: BaseUrl) {
         let unaddressed = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
-        // Another vendor that has no key of its own would be sent the caller's, which was meant for `base`.
+        // A provider of another vendor with no API key of its own must not take these calls: it would be sent the
+        // caller's key, which was meant for `base`.
         let takes_over = |provider: &Provider| {
             let is_other_vendor =
                 ![vendor, Kind::at(&base), Kind::OpenaiCompatible, Kind::Ollama].contains(&provider.kind);
@@ -242,7 +243,7 @@ impl Settings {
             provider.base = base;
         } else if !is_taken_over {
             let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
-            // First, or an Azure entry would take these calls and their keys.
+            // Insert first, or an Azure entry would take these calls and their API keys.
             self.providers.insert(0, Provider::implied(vendor.name(), kind, base));
         }
     }
@@ -256,9 +257,9 @@ impl Settings {
         }
     }
 
-    /// Whether callers of the sort that `kind` serves have somewhere to go.
+    /// Whether some provider accepts the calls that `kind` accepts.
     fn serves(&self, kind: Kind) -> bool {
-        // Azure also takes plain OpenAI calls, but only where the file says so: they carry another vendor's key.
+        // Azure also takes plain OpenAI calls, but only if it is configured, since they carry another vendor's key.
         let takes = |provider: &Provider| {
             provider.kind.serves_like(kind)
                 || (provider.configured && provider.kind == Kind::Azure && kind.dialect() == provider.kind.dialect())

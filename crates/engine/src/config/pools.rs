@@ -1,4 +1,4 @@
-//! Which pools the settings make.
+//! Derives pool ids and specs from the settings.
 
 use tidegate_policy::{ConfiguredLimits, PoolId, PoolSpec};
 use wildmatch::WildMatch;
@@ -16,7 +16,7 @@ impl Provider {
     }
 
     pub(crate) fn pool_of(&self, group: &LimitGroup) -> PoolId {
-        // Unrelated configurations can share a data directory, and may well both call their provider `main`.
+        // Include the API key: unrelated configurations can share a data directory and both name a provider `main`.
         let key = self.key.as_ref().filter(|_| self.kind != Kind::Azure).map_or(0, |key| key.identity);
         self.pool([group.name_hash, key])
     }
@@ -28,12 +28,12 @@ impl Provider {
 }
 
 impl Settings {
-    /// What becomes of the pools that earlier settings made, and the pools of all configured limits.
-    pub(crate) fn revise(&self, earlier: Vec<(PoolId, PoolSpec)>) -> Vec<(PoolId, PoolSpec)> {
+    /// Returns updated specs for the pools of earlier settings, followed by the specs of all configured limits.
+    pub(crate) fn revised_pool_specs(&self, earlier: Vec<(PoolId, PoolSpec)>) -> Vec<(PoolId, PoolSpec)> {
         let revised = earlier.into_iter().filter_map(|(id, spec)| {
             let (name, models) = spec.name.split_once('/')?;
             let (_, provider) = self.named_provider(name)?;
-            // If its limit has only been reworded, those who wait still keep to the old one.
+            // If a new limit covers some of the same models, calls waiting in the old pool keep the old limit.
             let overlaps = |group: &LimitGroup| {
                 let is_in = |old: &str| {
                     group.covers(old) || group.name().split(", ").any(|new| WildMatch::new(old).matches(new))

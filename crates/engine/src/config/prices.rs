@@ -10,11 +10,11 @@ use wildmatch::WildMatch;
 
 use super::{Kind, Provider, Settings};
 
-/// What a call with no output cap is taken to produce at most, if its model's limit is not known.
+/// The assumed maximum output of a call with no output cap, if its model's limit is unknown.
 const UNKNOWN_MAX_OUTPUT: u64 = 16_384;
-/// In US dollars, for a model whose row has no price for a web search.
-const USUAL_SEARCH: f64 = 0.01;
-const USUAL_GEMINI_SEARCH: f64 = 0.035;
+/// The price of a web search, for a model whose row has none.
+const DEFAULT_SEARCH_USD: f64 = 0.01;
+const DEFAULT_GEMINI_SEARCH_USD: f64 = 0.035;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct ModelPrice {
@@ -23,10 +23,10 @@ pub struct ModelPrice {
     pub max_output: Option<u64>,
     /// Its context window.
     pub max_input: Option<u64>,
-    /// No source gives its price, and a like model's or a cautious one stands in.
+    /// The price is not published, so a similar model's price or a cautious default is used.
     #[serde(default)]
     pub is_guess: bool,
-    /// Neither the table nor the configuration has it.
+    /// The model is in neither the table nor the configuration.
     #[serde(skip)]
     pub is_unknown: bool,
 }
@@ -44,19 +44,19 @@ pub struct PriceRule {
     pub price: ModelPrice,
 }
 
-/// What is done about a model with no known price.
+/// How to treat a model with no known price.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct UnknownModels {
     pub price: Price,
-    /// A dollar budget refuses it.
+    /// Refuse calls to the model that fall under a dollar budget.
     pub refuse: bool,
 }
 
 impl Default for UnknownModels {
-    /// About the price of the vendors' dearest everyday models.
+    /// Roughly the price of the vendors' most expensive mainstream models.
     fn default() -> UnknownModels {
         let tokens = Price { input: 10.0, cache_read: 1.0, cache_write: 12.5, output: 50.0, ..Price::default() };
-        UnknownModels { price: Price { long_cache_write: 25.0, per_search: USUAL_SEARCH, ..tokens }, refuse: false }
+        UnknownModels { price: Price { long_cache_write: 25.0, per_search: DEFAULT_SEARCH_USD, ..tokens }, refuse: false }
     }
 }
 
@@ -86,9 +86,9 @@ fn undated(model: &str) -> Option<&str> {
     split(11).or(split(9)).map(|(name, _)| name)
 }
 
-/// The name under which the table has a model that a reseller or a fine-tuning has renamed.
+/// The table's name for a model that a reseller or fine-tuning has renamed.
 fn plain_name(model: &str) -> Cow<'_, str> {
-    // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter puts a way of routing after a colon.
+    // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter appends a routing variant after a colon.
     let end = model.match_indices(':').nth(model.starts_with("ft:").into()).map_or(model.len(), |(at, _)| at);
     match &model[..end] {
         dotted if dotted.starts_with("claude-") && dotted.contains('.') => dotted.replace('.', "-").into(),
@@ -131,7 +131,7 @@ fn listed(kind: Kind, model: &str) -> Option<ModelPrice> {
     };
     let mut known = if is_free { ModelPrice::default() } else { TABLE.find(kind, model)?.price };
     if known.price.per_search == 0.0 && !known.price.is_free() {
-        known.price.per_search = if model.contains("gemini") { USUAL_GEMINI_SEARCH } else { USUAL_SEARCH };
+        known.price.per_search = if model.contains("gemini") { DEFAULT_GEMINI_SEARCH_USD } else { DEFAULT_SEARCH_USD };
     }
     Some(known)
 }
@@ -155,7 +155,7 @@ impl Settings {
             (Some(mut own), Some(listed)) => {
                 (own.price.factors, own.price.long_context) = (listed.price.factors, listed.price.long_context);
                 own.price.per_search = if own.price.is_free() { 0.0 } else { listed.price.per_search };
-                // How much longer caching costs is the vendor's rule.
+                // Keep the vendor's ratio of the long-lived cache write price to the input price.
                 if own.price.cache_write > own.price.input && listed.price.long_cache_write > listed.price.input {
                     own.price.long_cache_write = own.price.input * listed.price.long_cache_write / listed.price.input;
                 }
@@ -184,7 +184,7 @@ mod tests {
     }
 
     #[test]
-    fn a_model_is_found_under_any_of_its_names_and_never_by_a_likeness() {
+    fn a_model_matches_its_aliases_but_not_similar_names() {
         for (kind, name, vendor, same) in [
             (Kind::Azure, "gpt-5.4-2026-12-31", Kind::Openai, "gpt-5.4"),
             (Kind::Openrouter, "openai/gpt-5.4:nitro", Kind::Openai, "gpt-5.4"),

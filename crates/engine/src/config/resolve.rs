@@ -1,4 +1,4 @@
-//! Checks a file, and fills in its defaults.
+//! Validates a parsed file, and fills in its defaults.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,28 +12,28 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::environment::Variables;
-use super::text::{ConfigError, SpanError, fault, parse_toml};
+use super::text::{ConfigError, SpanError, error_at, parse_toml};
 use super::units::{ByteSize, Seconds};
 use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, breaker, file, guards, routes, spend};
 use crate::route::short_hash;
 
 impl Settings {
-    /// `variable` looks up an environment variable. Paths in the text start from `folder`.
+    /// `variable` looks up an environment variable. Relative paths in the text are resolved against `folder`.
     pub fn from_toml(
         text: &str,
         folder: &Path,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Settings, ConfigError> {
-        resolve(parse_toml(text)?, folder, &variable).map_err(|fault| fault.located(text))
+        resolve(parse_toml(text)?, folder, &variable).map_err(|error| error.located(text))
     }
 
-    /// Only where the keys and the data are, which takes none of the secrets that the rest names.
-    pub(super) fn places_in_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {
-        Ok(places(&parse_toml::<file::File>(text)?.server, folder))
+    /// Reads only the paths of the key file and the data directory, so no secret needs to be set.
+    pub(super) fn paths_from_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {
+        Ok(resolve_paths(&parse_toml::<file::File>(text)?.server, folder))
     }
 }
 
-fn places(server: &file::Server, folder: &Path) -> Settings {
+fn resolve_paths(server: &file::Server, folder: &Path) -> Settings {
     let [keys, data_dir] = [&server.keys, &server.data_dir].map(|path| path.as_ref().map(|path| locate(folder, path)));
     Settings { keys, data_dir, ..Settings::default() }
 }
@@ -46,17 +46,17 @@ pub(super) fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
 }
 
 fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Settings, SpanError> {
-    let mut settings = places(&file.server, folder);
+    let mut settings = resolve_paths(&file.server, folder);
     set_sizes(&mut settings, &file.server);
     let file::Server { listen, tls_cert, tls_key, redis, redis_env, .. } = file.server;
     settings.listen = listen.unwrap_or(settings.listen);
     settings.tls = match (tls_cert, tls_key) {
         (Some(chain), Some(key)) => Some((locate(folder, chain.get_ref()), locate(folder, key.get_ref()))),
-        (Some(one), None) | (None, Some(one)) => return Err(fault(&one, "TLS needs both `tls_cert` and `tls_key`")),
+        (Some(one), None) | (None, Some(one)) => return Err(error_at(&one, "TLS needs both `tls_cert` and `tls_key`")),
         (None, None) => None,
     };
     let redis = spend::text_or_variable(&redis, &redis_env, variable)?;
-    settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| fault(&url, error))).transpose()?;
+    settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| error_at(&url, error))).transpose()?;
     let given = file.timeouts;
     settings.timeouts = Timeouts::read(&given)?;
     settings.unread_timeout = above_zero(&given.unread)?.unwrap_or(settings.unread_timeout);
@@ -79,7 +79,7 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
         let name = plain_name(&name)?;
         let built_in = settings.profiles.get(&*name).map(|profile| profile.priority);
         if let Some(connect) = &given.timeouts.connect {
-            return Err(fault(connect, "profiles share their connections, so set `connect` for the provider"));
+            return Err(error_at(connect, "profiles share their connections, so set `connect` for the provider"));
         }
         settings.profile_timeouts.insert(name.as_str().into(), own_timeouts(&given.timeouts)?);
         settings.profiles.insert(name.into(), profile(built_in, &given)?);
@@ -87,8 +87,8 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     Ok(settings)
 }
 
-/// A full queue leaves a fifth of the bodies' memory to calls that need not wait. Where that is not set, it follows a
-/// raised `max_queue` or `max_body`.
+/// Caps the queue at four fifths of the body memory, which leaves room for calls that need not wait. If
+/// `max_body_memory` is not set, it grows with `max_queue` and `max_body`.
 fn set_sizes(settings: &mut Settings, server: &file::Server) {
     let or = |given: Option<ByteSize>, default| given.map_or(default, |size| size.0);
     let (body, queue) = (or(server.max_body, settings.max_body_bytes), or(server.max_queue, settings.max_queue_bytes));
@@ -101,7 +101,7 @@ fn set_sizes(settings: &mut Settings, server: &file::Server) {
 /// The timeouts of one provider or profile.
 fn own_timeouts(given: &file::Timeouts) -> Result<Timeouts, SpanError> {
     match given.unread.as_ref().or(given.reservation.as_ref()) {
-        Some(misplaced) => Err(fault(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]")),
+        Some(misplaced) => Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]")),
         None => Timeouts::read(given),
     }
 }
@@ -114,16 +114,16 @@ fn in_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)>
 
 pub(super) fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, SpanError> {
     match given {
-        Some(seconds) if seconds.get_ref().0.is_zero() => Err(fault(seconds, "this duration must be above zero")),
+        Some(seconds) if seconds.get_ref().0.is_zero() => Err(error_at(seconds, "this duration must be above zero")),
         _ => Ok(given.as_ref().map(|seconds| seconds.get_ref().0)),
     }
 }
 
-/// Names travel in headers and model names.
+/// Validates a name, which must be safe in headers and model names.
 fn plain_name(name: &Spanned<String>) -> Result<String, SpanError> {
     let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
     if name.get_ref().is_empty() || !name.get_ref().chars().all(is_plain) {
-        return Err(fault(name, "a name may hold only ASCII letters, digits, `-`, `_` and `.`"));
+        return Err(error_at(name, "a name may hold only ASCII letters, digits, `-`, `_` and `.`"));
     }
     Ok(name.get_ref().clone())
 }
@@ -140,7 +140,7 @@ fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile,
         respect_retry_after: given.respect_retry_after.unwrap_or(base.retry.respect_retry_after),
     };
     if let (Err(error), Some(factor)) = (retry.validate(), &given.factor) {
-        return Err(fault(factor, error));
+        return Err(error_at(factor, error));
     }
     let priority = given.queue.unwrap_or(base.priority);
     let fixed_backoff = given.backoff.or(given.max_backoff).is_some() || given.factor.is_some();
@@ -161,12 +161,12 @@ fn provider(
 ) -> Result<Provider, SpanError> {
     let kind = given.kind;
     let base = match &given.base_url {
-        Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| fault(url, error))?,
-        None => kind.default_url().ok_or_else(|| fault(name, format!("kind `{}` needs a `base_url`", kind.name())))?,
+        Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| error_at(url, error))?,
+        None => kind.default_url().ok_or_else(|| error_at(name, format!("kind `{}` needs a `base_url`", kind.name())))?,
     };
     let exact_tokens = given.exact_tokens.filter(|exact| *exact.get_ref());
     if let Some(exact) = exact_tokens.as_ref().filter(|_| kind.dialect() != Dialect::OpenAi) {
-        return Err(fault(exact, "only OpenAI's tokenizers are public, so this provider's counts stay estimates"));
+        return Err(error_at(exact, "only OpenAI's tokenizers are public, so this provider's counts stay estimates"));
     }
     let mut limits: Vec<LimitGroup> = Vec::new();
     for entry in &given.limits {
@@ -174,12 +174,12 @@ fn provider(
         let covered = |pattern: &&WildMatch| limits.iter().any(|earlier| earlier.covers(&pattern.to_string()));
         if let Some(pattern) = group.models.iter().find(covered) {
             let advice = "a model goes by the first entry that matches, so put the narrower entry first or merge them";
-            return Err(fault(entry, format!("an earlier entry already covers `{pattern}`; {advice}")));
+            return Err(error_at(entry, format!("an earlier entry already covers `{pattern}`; {advice}")));
         }
         limits.push(group);
     }
     let key = match (&given.api_key_env, &given.api_key_file) {
-        (Some(_), Some(path)) => return Err(fault(path, "this provider has both `api_key_env` and `api_key_file`")),
+        (Some(_), Some(path)) => return Err(error_at(path, "this provider has both `api_key_env` and `api_key_file`")),
         (Some(name), None) => Some(key(name, kind, variable)?),
         (None, Some(path)) => Some(key_in_file(path, kind, folder)?),
         (None, None) => None,
@@ -188,7 +188,7 @@ fn provider(
     Ok(Provider {
         name: plain_name(name)?,
         configured: true,
-        takes_paths_as_they_come: false,
+        keeps_paths: false,
         kind,
         base,
         key,
@@ -207,34 +207,34 @@ fn provider(
 pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<String, SpanError> {
     let secret = variable(name.get_ref()).map(|secret| secret.trim().to_owned()).filter(|secret| !secret.is_empty());
     secret.ok_or_else(|| {
-        // What does not look like a variable's name may be the key itself.
+        // Do not echo a value that does not look like a variable's name: it may be the API key itself.
         if name.get_ref().chars().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_') {
-            fault(name, format!("the environment variable {} is not set", name.get_ref()))
+            error_at(name, format!("the environment variable {} is not set", name.get_ref()))
         } else {
-            fault(name, "no environment variable has this name; this takes a variable's name, not a key")
+            error_at(name, "no environment variable has this name; this takes a variable's name, not a key")
         }
     })
 }
 
 fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, SpanError> {
     Key::new(kind, &format!("${}", name.get_ref()), &secret_in(name, variable)?)
-        .ok_or_else(|| fault(name, format!("the key in {} holds a line break or control character", name.get_ref())))
+        .ok_or_else(|| error_at(name, format!("the key in {} holds a line break or control character", name.get_ref())))
 }
 
 fn key_in_file(written: &Spanned<String>, kind: Kind, folder: &Path) -> Result<Key, SpanError> {
     let path = locate(folder, written.get_ref());
     if !path.exists() {
-        // What names no file may be the key itself.
-        return Err(fault(written, "there is no such file; this takes a path, not a key"));
+        // Do not echo the value: it may be the API key itself.
+        return Err(error_at(written, "there is no such file; this takes a path, not a key"));
     }
-    Key::in_file(kind, written.get_ref(), path).map_err(|message| fault(written, message))
+    Key::in_file(kind, written.get_ref(), path).map_err(|message| error_at(written, message))
 }
 
 fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, SpanError> {
     let given = entry.get_ref();
     let models = match &given.models {
         Some(models) if models.get_ref().is_empty() => {
-            return Err(fault(models, "this list names no model; leave it out to cover them all"));
+            return Err(error_at(models, "this list names no model; leave it out to cover them all"));
         }
         Some(models) => models.get_ref().iter().map(|pattern| WildMatch::new(pattern.trim())).collect(),
         None => vec![WildMatch::new("*")],
@@ -243,7 +243,7 @@ fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Res
     if let Some(at) = &given.burst
         && (given.refill == Some(file::Refill::Window) || burst.is_some_and(|burst| !(0.1..=60.0).contains(&burst)))
     {
-        return Err(fault(at, "`burst` is from 0.1 to 60 s, and only for `refill = \"continuous\"`"));
+        return Err(error_at(at, "`burst` is from 0.1 to 60 s, and only for `refill = \"continuous\"`"));
     }
     let refill = |resource, period| match (period, given.refill, burst) {
         (Period::Day, ..) => given.midnight.map_or(kind.refill(resource, period), Refill::AtMidnight),

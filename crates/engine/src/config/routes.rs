@@ -1,4 +1,4 @@
-//! Routes, and the cache that can end them.
+//! Settings for routes, and for the cache that is a route's last fallback.
 
 use std::time::Duration;
 
@@ -8,17 +8,17 @@ use tidegate_wire::Dialect;
 use toml::Spanned;
 
 use super::resolve::above_zero;
-use super::text::{SpanError, fault};
+use super::text::{SpanError, error_at};
 use super::{Provider, file};
 
-const FALLBACK_AFTER: Duration = Duration::from_secs(5);
+const DEFAULT_FALLBACK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RouteTarget {
     /// An index into the providers.
     pub provider: usize,
     pub model: String,
-    /// Steps of one tier are equals. Lower tiers go first.
+    /// Targets in one tier have equal priority. Lower tiers are tried first.
     pub tier: usize,
 }
 
@@ -77,7 +77,7 @@ pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route
         for target in entry.get_ref().as_array().map_or(std::slice::from_ref(entry.get_ref()), Vec::as_slice) {
             let Some((provider, model)) = target.as_str().and_then(|target| provider_of(target, providers)) else {
                 let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
-                return Err(fault(
+                return Err(error_at(
                     entry,
                     format!(
                         "a target is `provider/model` or a list of such, and never a route; the providers are: {known}"
@@ -85,24 +85,24 @@ pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route
                 ));
             };
             if steps.iter().any(|step| (step.provider, &*step.model) == (provider, model)) {
-                return Err(fault(entry, "this target is in the route twice"));
+                return Err(error_at(entry, "this target is in the route twice"));
             }
             steps.push(RouteTarget { provider, model: model.to_owned(), tier });
         }
     }
     if steps.is_empty() {
-        return Err(fault(&given.targets, "a route needs a target"));
+        return Err(error_at(&given.targets, "a route needs a target"));
     }
-    let fallback_after = given.fallback_after.map_or(FALLBACK_AFTER, |seconds| seconds.0);
+    let fallback_after = given.fallback_after.map_or(DEFAULT_FALLBACK_AFTER, |seconds| seconds.0);
     Ok(Route { steps, fallback_after, drop_reasoning: given.drop_reasoning, cache: given.cache })
 }
 
-pub(super) fn share(given: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
+pub(super) fn fraction(given: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
     match given {
-        Some(share) if !(*share.get_ref() > 0.0 && *share.get_ref() <= 1.0) => {
-            Err(fault(share, "expected a share above 0 and up to 1, such as 0.2"))
+        Some(fraction) if !(*fraction.get_ref() > 0.0 && *fraction.get_ref() <= 1.0) => {
+            Err(error_at(fraction, "expected a share above 0 and up to 1, such as 0.2"))
         }
-        _ => Ok(given.as_ref().map(|share| *share.get_ref())),
+        _ => Ok(given.as_ref().map(|fraction| *fraction.get_ref())),
     }
 }
 
@@ -114,12 +114,12 @@ pub(super) fn cache(given: &file::Cache, providers: &[Provider]) -> Result<Cache
         Some((name, Some((provider, _)))) if providers[provider].kind.dialect() == Dialect::OpenAi => {
             Embedding::Provider(name.get_ref().trim().into())
         }
-        Some((name, _)) => return Err(fault(name, "embeddings come from a provider of the OpenAI dialect")),
+        Some((name, _)) => return Err(error_at(name, "embeddings come from a provider of the OpenAI dialect")),
     };
     Ok(CacheSettings {
         max_entries: given.max_entries.map_or(default.max_entries, |count| count.0),
         ttl: above_zero(&given.ttl)?.unwrap_or(default.ttl),
-        similarity: share(&given.similarity)?.map_or(default.similarity, |share| share as f32),
+        similarity: fraction(&given.similarity)?.map_or(default.similarity, |fraction| fraction as f32),
         embedding,
     })
 }

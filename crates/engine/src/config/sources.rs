@@ -1,4 +1,4 @@
-//! Reads the settings from where a command or a program says that they are.
+//! Loads the settings from the file and overrides that a command or a program gives.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,7 @@ use super::{ConfigError, Embedding, Settings, environment, read_text};
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Sources {
     pub file: Option<PathBuf>,
-    /// This and `redis` overrule the file. With neither, state is kept in the user's data directory.
+    /// This and `redis` override the file. With neither, state is kept in the user's data directory.
     pub data_dir: Option<PathBuf>,
     pub redis: Option<String>,
 }
@@ -24,11 +24,11 @@ pub struct SourceError {
 type Parse = fn(&str, &Path) -> Result<Settings, ConfigError>;
 
 fn read_file(path: &Path, parse: Parse) -> Result<Settings, String> {
-    // A path in the file means the same wherever the program is run from.
-    let beside = std::path::absolute(path).map_err(|error| error.to_string())?.with_file_name("");
-    let mut settings = parse(&read_text(path)?, &beside).map_err(|error| error.in_file(path))?;
+    // Resolve paths against the file's folder, so that the working directory does not matter.
+    let config_dir = std::path::absolute(path).map_err(|error| error.to_string())?.with_file_name("");
+    let mut settings = parse(&read_text(path)?, &config_dir).map_err(|error| error.in_file(path))?;
     if let Embedding::Local(name) = &mut settings.cache.embedding
-        && let folder = beside.join(&*name)
+        && let folder = config_dir.join(&*name)
         && folder.is_dir()
     {
         *name = folder.to_string_lossy().into();
@@ -36,43 +36,43 @@ fn read_file(path: &Path, parse: Parse) -> Result<Settings, String> {
     Ok(settings)
 }
 
-/// Python's `Path` leaves one slash after the scheme.
+/// Matches `:/`, since Python's `Path` collapses the two slashes after a scheme.
 fn is_url(path: &Path) -> bool {
     path.to_string_lossy().contains(":/")
 }
 
 impl Sources {
     pub fn read(&self) -> Result<Settings, SourceError> {
-        self.read_by(|text, folder| Settings::from_toml(text, folder, environment::variable))
+        self.read_with(|text, folder| Settings::from_toml(text, folder, environment::variable))
     }
 
     /// For commands that need only the data directory or the file of keys.
     pub fn read_places(&self) -> Result<Settings, SourceError> {
-        self.read_by(Settings::places_in_toml)
+        self.read_with(Settings::paths_from_toml)
     }
 
-    fn read_by(&self, parse: Parse) -> Result<Settings, SourceError> {
-        let fault = |field| move |message| SourceError { field, message };
+    fn read_with(&self, parse: Parse) -> Result<Settings, SourceError> {
+        let error_in = |field| move |message| SourceError { field, message };
         let mut settings = self
             .file
             .as_deref()
             .map(|path| read_file(path, parse))
             .transpose()
-            .map_err(fault("config"))?
+            .map_err(error_in("config"))?
             .unwrap_or_default();
         if let Some(url) = &self.redis {
-            settings.redis = Some(url.parse().map_err(|error| fault("redis")(format!("the Redis URL: {error}")))?);
+            settings.redis = Some(url.parse().map_err(|error| error_in("redis")(format!("the Redis URL: {error}")))?);
         }
         // The message leaves the URL out, since it may hold a password.
         if self.data_dir.as_ref().or(settings.data_dir.as_ref()).is_some_and(|dir| is_url(dir)) {
-            return Err(fault("data_dir")("the data directory has to be a folder on this machine, not a URL".into()));
+            return Err(error_in("data_dir")("the data directory has to be a folder on this machine, not a URL".into()));
         }
         let given = self.data_dir.as_ref().map(|given| std::path::absolute(locate(Path::new(""), given))).transpose();
-        let given = given.map_err(|error| fault("data_dir")(format!("the data directory: {error}")))?;
+        let given = given.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;
         let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
         settings.data_dir = given.or(settings.data_dir.take()).or_else(default_dir);
         if settings.data_dir.is_none() && settings.redis.is_none() {
-            return Err(fault("data_dir")(
+            return Err(error_in("data_dir")(
                 "this user has no home directory, so a data directory has to be named".into(),
             ));
         }

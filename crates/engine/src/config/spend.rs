@@ -1,4 +1,4 @@
-//! Checks the file's budgets, prices and alerts.
+//! Validates the file's budgets, prices and alerts.
 
 use tidegate_policy::{Amount, Price, Scope};
 use toml::Spanned;
@@ -6,7 +6,7 @@ use wildmatch::WildMatch;
 
 use super::environment::Variables;
 use super::resolve::secret_in;
-use super::text::{SpanError, fault};
+use super::text::{SpanError, error_at};
 use super::units::Dollars;
 use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
 use crate::budgets::{BudgetRule, tenant_name};
@@ -15,7 +15,7 @@ use crate::credentials::identity_of;
 pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, SpanError> {
     let given = entry.get_ref();
     if given.usd.is_none() && given.tokens.is_none() {
-        return Err(fault(entry, "a budget needs `usd` or `tokens`"));
+        return Err(error_at(entry, "a budget needs `usd` or `tokens`"));
     }
     let names = match (given.scope, &given.names, &given.key_env) {
         (_, None, None) => vec![WildMatch::new("*")],
@@ -26,14 +26,14 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
             names.iter().map(|name| WildMatch::new(name.trim())).collect()
         }
         _ => {
-            return Err(fault(
+            return Err(error_at(
                 entry,
                 "`names` lists agents, tasks or Tidegate's keys, and `key_env` singles out a provider's key; each needs that `scope`",
             ));
         }
     };
     if let Some(usd) = given.usd.as_ref().filter(|usd| usd.get_ref().0 == 0.0) {
-        return Err(fault(usd, "a budget must be above zero"));
+        return Err(error_at(usd, "a budget must be above zero"));
     }
     let tokens = given.tokens.map_or(f64::INFINITY, |count| count.0 as f64);
     let limit = Amount { tokens, usd: given.usd.as_ref().map_or(f64::INFINITY, |usd| usd.get_ref().0) };
@@ -65,14 +65,14 @@ pub(super) fn unknown_models(given: &file::UnknownModels) -> UnknownModels {
     UnknownModels { price, refuse: given.refuse }
 }
 
-/// A setting that can be written out, or read from a variable because it holds a password.
+/// Reads a setting that is given either as text or, because it may hold a password, as a variable's name.
 pub(super) fn text_or_variable(
     text: &Option<Spanned<String>>,
     name: &Option<Spanned<String>>,
     variable: Variables,
 ) -> Result<Option<Spanned<String>>, SpanError> {
     match (text, name) {
-        (Some(_), Some(name)) => Err(fault(name, "this is given both as text and as a variable")),
+        (Some(_), Some(name)) => Err(error_at(name, "this is given both as text and as a variable")),
         (None, Some(name)) => Ok(Some(Spanned::new(name.span(), secret_in(name, variable)?))),
         (text, None) => Ok(text.clone()),
     }
@@ -81,5 +81,5 @@ pub(super) fn text_or_variable(
 pub(super) fn webhook(given: &file::Alerts, variable: Variables) -> Result<Option<Webhook>, SpanError> {
     let secret = given.secret_env.as_ref().map(|name| secret_in(name, variable)).transpose()?;
     let url = text_or_variable(&given.webhook, &given.webhook_env, variable)?;
-    url.map(|url| Webhook::new(url.get_ref(), secret.as_deref()).map_err(|error| fault(&url, error))).transpose()
+    url.map(|url| Webhook::new(url.get_ref(), secret.as_deref()).map_err(|error| error_at(&url, error))).transpose()
 }

@@ -1,4 +1,4 @@
-//! Reads files that people write, and says where and why one is faulty.
+//! Reads hand-written TOML files, and reports errors with their position and likely cause.
 
 use std::ops::Range;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-/// Says where the fault is and never quotes the line, where someone may have pasted a key.
+/// An error with its position. It never quotes the line, where someone may have pasted a key.
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}, column {column}: {message}")]
 pub struct ConfigError {
@@ -17,7 +17,7 @@ pub struct ConfigError {
 
 pub(super) struct SpanError(Range<usize>, String);
 
-pub(super) fn fault<T>(at: &Spanned<T>, message: impl ToString) -> SpanError {
+pub(super) fn error_at<T>(at: &Spanned<T>, message: impl ToString) -> SpanError {
     SpanError(at.span(), message.to_string())
 }
 

@@ -10,7 +10,7 @@ use super::text::SpanError;
 const DEFAULT_CONNECT: Duration = Duration::from_secs(10);
 const DEFAULTS: Deadlines = Deadlines { reply: 600.0, first_content: 600.0, silence: 300.0, no_progress: 3600.0 };
 
-/// The timeouts that are written for the whole gateway, a provider or a profile.
+/// The timeouts configured for the whole gateway, a provider or a profile.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Timeouts {
     pub connect: Option<Duration>,
@@ -20,16 +20,16 @@ pub struct Timeouts {
     pub no_progress: Option<Duration>,
 }
 
-/// The timeouts that hold for one call, in seconds.
+/// The effective timeouts of one call, in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadlines {
-    /// For the whole of a reply that is not streamed.
+    /// The limit on a whole non-streamed reply.
     pub reply: f64,
-    /// Without a byte, before a stream has content.
+    /// The longest gap between bytes before a stream has content.
     pub first_content: f64,
-    /// Without a byte, once it has.
+    /// The longest gap between bytes after a stream has content.
     pub silence: f64,
-    /// With nothing but pings.
+    /// The longest that a stream may send only pings.
     pub no_progress: f64,
 }
 
@@ -44,7 +44,7 @@ impl Timeouts {
         })
     }
 
-    /// These, and `other`'s where these are not set.
+    /// Fills unset timeouts from `other`.
     pub(crate) fn or(self, other: Timeouts) -> Timeouts {
         Timeouts {
             connect: self.connect.or(other.connect),
@@ -59,7 +59,7 @@ impl Timeouts {
         self.connect.unwrap_or(DEFAULT_CONNECT)
     }
 
-    /// A default never ends a call that its client would still wait for.
+    /// Fills in the defaults. Each default is raised to `client_timeout`, so that it never ends a call early.
     pub(crate) fn deadlines(&self, client_timeout: Option<f64>) -> Deadlines {
         let seconds = |set: Option<Duration>, default: f64| {
             set.map_or(default.max(client_timeout.unwrap_or(0.0)), |set| set.as_secs_f64())
@@ -81,7 +81,7 @@ impl Timeouts {
         ]
     }
 
-    /// Lists those that are set.
+    /// Lists the timeouts that are set.
     pub(super) fn describe_overrides(&self, f: &mut Formatter) -> fmt::Result {
         let all = [("connect", self.connect)].into_iter().chain(self.by_name().map(|(name, set, _)| (name, set)));
         all.filter_map(|(name, set)| Some((name, set?)))

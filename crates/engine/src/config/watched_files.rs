@@ -9,14 +9,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// The files are looked at when the value is used, at most this often.
-const RECHECK: Duration = Duration::from_secs(1);
+/// The files are checked for changes when the value is used, at most this often.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 type Load<T> = Box<dyn Fn() -> Result<T, String> + Send + Sync>;
 /// Each file's inode, size and time of change.
 type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
 
-/// Files that have become unreadable or faulty leave the last good value in force.
+/// If the files become unreadable or invalid, the last good value stays in use.
 pub struct WatchedFiles<T> {
     paths: Vec<PathBuf>,
     load: Load<T>,
@@ -27,8 +27,8 @@ struct Latest<T> {
     value: Arc<T>,
     stamps: Stamps,
     checked: Instant,
-    /// Why the files could not be read. That may pass, so they are tried again.
-    fault: Option<String>,
+    /// Why the last load failed. The failure may be temporary, so the next check loads again.
+    error: Option<String>,
 }
 
 fn stamps(paths: &[PathBuf]) -> Stamps {
@@ -42,7 +42,7 @@ impl<T> WatchedFiles<T> {
         load: impl Fn() -> Result<T, String> + Send + Sync + 'static,
     ) -> Result<WatchedFiles<T>, String> {
         let stamps = stamps(&paths);
-        let latest = Mutex::new(Latest { value: Arc::new(load()?), stamps, checked: Instant::now(), fault: None });
+        let latest = Mutex::new(Latest { value: Arc::new(load()?), stamps, checked: Instant::now(), error: None });
         Ok(WatchedFiles { paths, load: Box::new(load), latest })
     }
 
@@ -52,14 +52,14 @@ impl<T> WatchedFiles<T> {
 
     pub fn current(&self) -> Arc<T> {
         let latest = &mut *self.latest.lock();
-        if latest.checked.elapsed() >= RECHECK {
+        if latest.checked.elapsed() >= RECHECK_INTERVAL {
             latest.checked = Instant::now();
-            if std::mem::replace(&mut latest.stamps, stamps(&self.paths)) != latest.stamps || latest.fault.is_some() {
-                let fault = (self.load)().map(|new| latest.value = Arc::new(new)).err();
-                if let Some(cause) = fault.as_ref().filter(|_| fault != latest.fault) {
+            if std::mem::replace(&mut latest.stamps, stamps(&self.paths)) != latest.stamps || latest.error.is_some() {
+                let error = (self.load)().map(|new| latest.value = Arc::new(new)).err();
+                if let Some(cause) = error.as_ref().filter(|_| error != latest.error) {
                     tracing::warn!(cause, "a changed file is ignored, and what it held before stays in force");
                 }
-                latest.fault = fault;
+                latest.error = error;
             }
         }
         latest.value.clone()

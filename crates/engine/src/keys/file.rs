@@ -1,4 +1,4 @@
-//! The file of keys. It holds only their hashes, and a key is too random to be guessed from its hash.
+//! The file of Tidegate keys. It holds only their hashes, and a key is too random to be guessed from its hash.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{DirBuilder, File};
@@ -15,7 +15,7 @@ use super::{Grant, PREFIX, RANDOM_BYTES, Role};
 use crate::config::{parse_toml, read_text};
 use crate::route::short_hash;
 
-const LONGEST_NAME: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -24,10 +24,10 @@ pub struct KeyEntry {
     pub blake3: String,
     #[serde(default)]
     pub role: Role,
-    /// Patterns for the models and routes that it may ask for. With none, all.
+    /// Patterns for the models and routes that the key may request. Empty allows all.
     #[serde(default)]
     pub routes: Vec<String>,
-    /// Patterns for the targets that it never reaches, on a route either.
+    /// Patterns for the targets that the key may never reach, even through a route.
     #[serde(default)]
     pub except: Vec<String>,
     pub max_profile: Option<Priority>,
@@ -51,13 +51,13 @@ pub struct KeyFile {
 impl KeyEntry {
     fn grant(&self) -> Result<(blake3::Hash, Grant), String> {
         let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.@".contains(character);
-        if !(1..=LONGEST_NAME).contains(&self.name.len()) || !self.name.chars().all(is_plain) {
-            return Err(format!("a key's name has 1 to {LONGEST_NAME} ASCII letters, digits, `-`, `_`, `.` and `@`"));
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) || !self.name.chars().all(is_plain) {
+            return Err(format!("a key's name has 1 to {MAX_NAME_BYTES} ASCII letters, digits, `-`, `_`, `.` and `@`"));
         }
-        let fault = |what: &str| format!("the key `{}`: {what}", self.name);
-        let hash = blake3::Hash::from_hex(&self.blake3).map_err(|_| fault("`blake3` must be 64 hexadecimal digits"))?;
+        let invalid = |what: &str| format!("the key `{}`: {what}", self.name);
+        let hash = blake3::Hash::from_hex(&self.blake3).map_err(|_| invalid("`blake3` must be 64 hexadecimal digits"))?;
         if self.tokens == Some(0) || self.usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
-            return Err(fault("a budget must be above zero"));
+            return Err(invalid("a budget must be above zero"));
         }
         let limit = Amount {
             tokens: self.tokens.map_or(f64::INFINITY, |tokens| tokens as f64),
@@ -66,11 +66,11 @@ impl KeyEntry {
         let budget = match (self.period, self.usd.is_some() || self.tokens.is_some()) {
             (Some(period), true) => Some((period, limit)),
             (None, false) => None,
-            _ => return Err(fault("a budget needs a `period`, and `usd` or `tokens`")),
+            _ => return Err(invalid("a budget needs a `period`, and `usd` or `tokens`")),
         };
         let is_narrowed = !(self.routes.is_empty() && self.except.is_empty() && self.max_profile.is_none());
         if self.role != Role::Agent && (is_narrowed || budget.is_some() || self.shared || self.passthrough) {
-            return Err(fault("only an agent's key calls models, so only that has routes, a profile or a budget"));
+            return Err(invalid("only an agent's key calls models, so only that has routes, a profile or a budget"));
         }
         let patterns = |texts: &[String]| texts.iter().map(|text| WildMatch::new(text.trim())).collect();
         let grant = Grant {
@@ -104,7 +104,7 @@ impl KeyFile {
         Ok(grants)
     }
 
-    /// Adds `entry` with a new key, and returns that.
+    /// Generates a key, adds `entry` for it, and returns the key.
     pub fn create(&mut self, entry: KeyEntry) -> Result<String, String> {
         let mut random = [0; RANDOM_BYTES];
         aws_lc_rs::rand::fill(&mut random).map_err(|_| "the system has no randomness to give")?;
@@ -114,36 +114,37 @@ impl KeyFile {
         self.grants().map(|_| key)
     }
 
-    /// Changes the file, or starts one. Editors take turns, and a reader sees the old file or the new.
+    /// Changes the file, creating it if needed. A lock serialises writers, and the file is replaced atomically.
     pub fn edit<T>(path: &Path, change: impl FnOnce(&mut KeyFile) -> Result<T, String>) -> Result<T, String> {
         let unwritable = |error: std::io::Error| format!("cannot write {}: {error}", path.display());
-        // A link stays a link.
+        // Resolve symlinks, so that the rename replaces the target and not the link.
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(unwritable)?;
         let folder = path.with_file_name("");
-        // It may be the data directory, which holds answers.
-        let turn = DirBuilder::new()
+        // Keep the folder private: it may be the data directory, which holds answers.
+        let folder_lock = DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(&folder)
             .and_then(|()| File::open(&folder))
             .map_err(unwritable)?;
-        turn.lock().map_err(unwritable)?;
+        folder_lock.lock().map_err(unwritable)?;
         let old = path.metadata().ok();
         let mut file = if old.is_some() { KeyFile::read(&path)? } else { KeyFile::default() };
         let result = change(&mut file)?;
         let text = toml::to_string(&file).map_err(|error| error.to_string())?;
         let replace = || {
-            let draft = path.with_added_extension("new");
-            let mut written = File::create(&draft)?;
+            let temp_path = path.with_added_extension("new");
+            let mut written = File::create(&temp_path)?;
             if let Some(old) = old {
-                // The gateway has to go on reading it after root has changed it. Others cannot give it away.
+                // Keep the owner, so that the gateway can still read the file after root edits it. Only root may change
+                // owners, so a failure is ignored.
                 let _ = fchown(&written, Some(old.uid()), Some(old.gid()));
                 written.set_permissions(old.permissions())?;
             }
             written.write_all(text.as_bytes())?;
             written.sync_all()?;
-            std::fs::rename(draft, &path)?;
-            turn.sync_all()
+            std::fs::rename(temp_path, &path)?;
+            folder_lock.sync_all()
         };
         replace().map(|()| result).map_err(unwritable)
     }

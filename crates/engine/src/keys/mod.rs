@@ -15,10 +15,10 @@ use tidegate_wire::Scan;
 use wildmatch::WildMatch;
 
 use crate::Refusal;
-use crate::credentials::{presented, strip_credentials};
+use crate::credentials::{presented_keys, strip_credentials};
 
-/// For a caller that keeps its usual header for a provider's key.
-const OWN_HEADER: HeaderName = HeaderName::from_static("x-tidegate-key");
+/// Carries the Tidegate key when the caller uses the usual header for an API key.
+const KEY_HEADER: HeaderName = HeaderName::from_static("x-tidegate-key");
 const PREFIX: &str = "tg-";
 const RANDOM_BYTES: usize = 24;
 
@@ -34,7 +34,7 @@ pub enum Role {
     Admin,
 }
 
-/// What a key allows. Among a request's extensions, it says who is calling.
+/// What a Tidegate key allows. In a request's extensions, it identifies the caller.
 #[derive(Debug)]
 pub struct Grant {
     pub name: String,
@@ -44,13 +44,13 @@ pub struct Grant {
     except: Vec<WildMatch>,
     pub(crate) max_profile: Priority,
     pub(crate) budget: Option<(BudgetPeriod, Amount)>,
-    /// Its callers are trusted to name themselves.
+    /// Callers with this key are trusted to give their own agent names.
     pub(crate) shared: bool,
     pub(crate) passthrough: bool,
 }
 
-/// Among a request's extensions in place of a [`Grant`], it says that the door asks for no key, since only this
-/// machine's own programs reach it. A request with neither is refused.
+/// Marks a request that needs no key, because only local programs can reach the listener. It goes in the request's
+/// extensions in place of a [`Grant`]. A request with neither is refused.
 #[derive(Clone, Copy, Debug)]
 pub struct LocalCaller;
 
@@ -78,7 +78,7 @@ impl Grant {
     /// `target` is `provider/model`.
     pub(crate) fn check_target(&self, target: &str) -> Result<(), Refusal> {
         let model = target.split_once('/').map_or(target, |(_, model)| model);
-        // A provider would decode the name, and serve a model that no rule here was matched against.
+        // Refuse `%`: the provider would decode the name, and could serve a model that `except` forbids.
         match model.contains('%') || self.except.iter().any(|pattern| pattern.matches(target) || pattern.matches(model))
         {
             true => Err(self.forbid(&format!("reach {target}"))),
@@ -87,7 +87,7 @@ impl Grant {
     }
 }
 
-pub(crate) fn is_ours(key: &[u8]) -> bool {
+pub(crate) fn is_tidegate_key(key: &[u8]) -> bool {
     key.strip_prefix(PREFIX.as_bytes()).is_some_and(|rest| rest.len() == 2 * RANDOM_BYTES)
 }
 
@@ -98,18 +98,18 @@ pub struct Keyring(HashMap<blake3::Hash, Arc<Grant>>);
 impl Keyring {
     pub fn read(path: &Path) -> Result<Keyring, String> {
         let grants = KeyFile::read(path)?.grants();
-        grants.map(Keyring).map_err(|fault| format!("{}: {fault}", path.display()))
+        grants.map(Keyring).map_err(|error| format!("{}: {error}", path.display()))
     }
 
     pub fn grants(&self) -> impl Iterator<Item = &Grant> {
         self.0.values().map(|grant| &**grant)
     }
 
-    /// Takes the key out of a request, so that no provider sees it, and puts its grant in.
+    /// Removes the Tidegate key from a request, so that no provider sees it, and adds its grant to the extensions.
     pub fn authenticate(&self, head: &mut Parts) -> Result<Arc<Grant>, Refusal> {
         let find = |key: &[u8]| self.0.get(&blake3::hash(key)).cloned();
-        let own = head.headers.remove(OWN_HEADER);
-        let usual = presented(&head.headers, &head.uri).find(|key| is_ours(key)).map(find);
+        let own = head.headers.remove(KEY_HEADER);
+        let usual = presented_keys(&head.headers, &head.uri).find(|key| is_tidegate_key(key)).map(find);
         if usual.is_some() {
             strip_credentials(head);
         }

@@ -1,4 +1,4 @@
-//! Draws on budgets for what goes through no pool: requests that are passed through, and jobs.
+//! Budget holds for work that uses no pool: pass-through requests and jobs.
 
 use std::sync::Arc;
 
@@ -10,20 +10,20 @@ use super::{AdmissionError, Limiter, PendingConfirmation, State};
 use crate::call::Caller;
 use crate::{Event, Observer};
 
-/// Less than this share of a daily quota or a budget is low.
-pub(super) const LOW: f64 = 0.1;
+/// A daily quota or a budget is low when less than this fraction is left.
+pub(super) const LOW_FRACTION: f64 = 0.1;
 
-/// Dropping it gives back what it holds.
+/// An amount held in budgets. Dropping it releases the amount.
 pub(crate) struct BudgetHold {
-    fleet: Arc<Limiter>,
+    limiter: Arc<Limiter>,
     pub call: CallId,
     pub budgets: Vec<Budget>,
 }
 
 impl BudgetHold {
     pub fn settle(&self, cost: Option<Amount>) {
-        let low = self.fleet.change(|state, now| state.settle_budgets(self.call, &self.budgets, cost, true, now));
-        self.fleet.tell_of_low_budgets(&self.budgets, low);
+        let low = self.limiter.change(|state, now| state.settle_budgets(self.call, &self.budgets, cost, true, now));
+        self.limiter.report_low_budgets(&self.budgets, low);
     }
 }
 
@@ -34,7 +34,7 @@ impl Drop for BudgetHold {
 }
 
 impl State {
-    /// Returns the places in `budgets` of those that are low, with what they have spent.
+    /// Settles a call's hold. Returns the index in `budgets` and the spending of each budget that is low.
     pub(super) fn settle_budgets(
         &mut self,
         call: CallId,
@@ -48,12 +48,12 @@ impl State {
             self.wake_budget_waiter(&budget.spender);
             self.limiter_state.spend().tally(&budget.spender).spent
         });
-        spent.enumerate().filter(|(index, spent)| spent.exceeds(budgets[*index].limit.times(1.0 - LOW))).collect()
+        spent.enumerate().filter(|(index, spent)| spent.exceeds(budgets[*index].limit.times(1.0 - LOW_FRACTION))).collect()
     }
 }
 
 impl Limiter {
-    pub(super) fn tell_of_low_budgets(&self, budgets: &[Budget], low: Vec<(usize, Amount)>) {
+    pub(super) fn report_low_budgets(&self, budgets: &[Budget], low: Vec<(usize, Amount)>) {
         for (index, spent) in low {
             self.observer.observe(&Event::BudgetLow { budget: &budgets[index], spent });
         }
@@ -70,31 +70,31 @@ impl Limiter {
         while !claim.budgets.is_empty() {
             let waiter = Waiter { call: self.new_call(), order, deadline, observers, body_bytes: 0 };
             self.wait_for_budgets(&mut claim, &|| None, &waiter).await?;
-            let hold = BudgetHold { fleet: self.clone(), call: waiter.call, budgets: claim.budgets.clone() };
+            let hold = BudgetHold { limiter: self.clone(), call: waiter.call, budgets: claim.budgets.clone() };
             let held = self.change(|state, now| {
                 state.limiter_state.hold(hold.call, &claim, now)?;
                 let is_contested = state.health.replicas > 1 && state.health.store_reachable;
                 Ok::<_, BudgetError>(is_contested.then(|| {
-                    let (stands, verdict) = tokio::sync::oneshot::channel();
-                    state.doubts.push(PendingConfirmation {
-                        seat: None,
+                    let (reply, verdict) = tokio::sync::oneshot::channel();
+                    state.pending_confirmations.push(PendingConfirmation {
+                        pool_and_circuit: None,
                         call: hold.call,
                         claim: Some(claim.clone()),
-                        stands,
+                        reply,
                     });
                     verdict
                 }))
             });
-            self.written.notify_one();
-            let stands = match held {
+            self.wake_replicator.notify_one();
+            let is_confirmed = match held {
                 Ok(Some(verdict)) => tokio::time::timeout(CONFIRMATION_TIMEOUT, verdict).await == Ok(Ok(true)),
                 held => held.is_ok(),
             };
-            if stands {
+            if is_confirmed {
                 return Ok(hold);
             }
         }
-        Ok(BudgetHold { fleet: self.clone(), call: self.new_call(), budgets: Vec::new() })
+        Ok(BudgetHold { limiter: self.clone(), call: self.new_call(), budgets: Vec::new() })
     }
 
     /// `Err` if one of the budgets is spent.
@@ -105,7 +105,7 @@ impl Limiter {
         }
     }
 
-    /// Charges what has been spent already, whether or not it fits.
+    /// Charges a cost that was already incurred, even if it exceeds the budgets.
     pub fn charge_budgets(&self, claim: &BudgetRequest, cost: Amount) {
         let (call, mut unlimited) = (self.new_call(), claim.clone());
         for budget in &mut unlimited.budgets {
@@ -115,10 +115,11 @@ impl Limiter {
             let held = state.limiter_state.hold(call, &unlimited, now);
             held.map(|()| state.settle_budgets(call, &claim.budgets, Some(cost), true, now))
         });
-        self.tell_of_low_budgets(&claim.budgets, low.unwrap_or_default());
+        self.report_low_budgets(&claim.budgets, low.unwrap_or_default());
     }
 
-    /// Turns `call`'s hold into a job. Returns its key, which is `key` unless another job has that.
+    /// Turns `call`'s hold into a job. Returns the job's key, which is the first free one from `key` up, or `None` if
+    /// there are `max_jobs` already.
     pub fn open_job(&self, call: CallId, key: u64, job: Job, max_jobs: usize) -> Option<u64> {
         self.change(|state, now| {
             let spend = state.limiter_state.spend();
@@ -132,7 +133,7 @@ impl Limiter {
         })
     }
 
-    /// Returns what the job had been charged before, unless it is over.
+    /// Updates a job, and returns its charge before the update. Returns `None` if the job is unknown or over.
     pub fn update_job(&self, key: u64, update: impl FnOnce(&Job, Time) -> Job) -> Option<Amount> {
         self.change(|state, now| {
             let old = state.limiter_state.spend().job(key).filter(|job| !job.is_over)?;

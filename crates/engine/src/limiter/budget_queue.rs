@@ -1,4 +1,5 @@
-//! Calls that wait for others to give back what they hold of a budget. They go by class, and agents take turns.
+//! Queues calls that wait for others to release their holds on a budget. The order is by priority, and then round-robin
+//! by agent.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -12,10 +13,10 @@ use super::{AdmissionError, Limiter, State};
 use crate::budgets::spender_text;
 use crate::{Event, Observer};
 
-/// Seconds after which a waiter looks again by itself. A promise lapses without a word.
-const RECHECK: f64 = 1.0;
+/// How often a waiter checks without being woken, since a task's reservation expires with no notification.
+const RECHECK_SECS: f64 = 1.0;
 
-/// Lower goes first. The number is the round in which the call's agent has this turn.
+/// Lower ranks go first. The `u64` is the call's round in the round-robin of agents.
 type Rank = (Priority, u64, CallId);
 
 pub(super) struct Waiter<'a> {
@@ -41,7 +42,7 @@ impl BudgetQueue {
         self.waiters.values().take(1).for_each(|waiter| waiter.notify_one());
     }
 
-    fn has_one_before(&self, rank: Rank) -> bool {
+    fn has_waiter_before(&self, rank: Rank) -> bool {
         self.waiters.keys().next().is_some_and(|first| *first < rank)
     }
 
@@ -55,58 +56,59 @@ impl BudgetQueue {
     }
 }
 
-/// A place in a line. Giving it up passes the word on.
+/// A position in a budget's queue. Dropping it wakes the next waiter.
 struct BudgetQueueGuard<'a> {
-    fleet: &'a Limiter,
+    limiter: &'a Limiter,
     spender: Spender,
     rank: Rank,
-    turn: Arc<Notify>,
+    wake: Arc<Notify>,
 }
 
 impl Drop for BudgetQueueGuard<'_> {
     fn drop(&mut self) {
-        let lines = &mut self.fleet.lock().budget_waits;
-        let Some(line) = lines.get_mut(&self.spender) else { return };
-        line.waiters.remove(&self.rank);
-        line.wake_first();
-        if line.waiters.is_empty() {
-            lines.remove(&self.spender);
+        let queues = &mut self.limiter.lock().budget_queues;
+        let Some(queue) = queues.get_mut(&self.spender) else { return };
+        queue.waiters.remove(&self.rank);
+        queue.wake_first();
+        if queue.waiters.is_empty() {
+            queues.remove(&self.spender);
         }
     }
 }
 
 impl State {
-    /// The budget at which someone has a better claim than this call.
-    fn line_to_join(
+    /// Finds a budget whose queue has a waiter ahead of this call. A task with a reservation skips the queues.
+    fn queue_to_join(
         &self,
         claim: &BudgetRequest,
         waiter: &Waiter,
-        place: Option<&BudgetQueueGuard>,
+        guard: Option<&BudgetQueueGuard>,
     ) -> Option<Spender> {
         let behind = |spender: &&Spender| {
-            let own = place.filter(|place| place.spender == **spender).map(|place| place.rank);
+            let own = guard.filter(|guard| guard.spender == **spender).map(|guard| guard.rank);
             let rank = own.unwrap_or((waiter.order.priority, u64::MAX, waiter.call));
-            self.budget_waits.get(spender).is_some_and(|line| line.has_one_before(rank))
+            self.budget_queues.get(spender).is_some_and(|queue| queue.has_waiter_before(rank))
         };
         let drawn_on = claim.budgets.iter().filter(|budget| budget.counts(claim.least.with(claim.most, f64::max)));
-        let mut spenders = place.map(|place| &place.spender).into_iter().chain(drawn_on.map(|budget| &budget.spender));
+        let mut spenders = guard.map(|guard| &guard.spender).into_iter().chain(drawn_on.map(|budget| &budget.spender));
         spenders.find(behind).filter(|_| !self.limiter_state.spend().has_promised(claim.task)).cloned()
     }
 }
 
 impl Limiter {
-    /// `renewed` gives the claim again after a wait, since the calls before this one may have shown what it will cost.
+    /// Waits until the budgets have room. `renewed` recomputes the claim after a wait, since earlier calls may have
+    /// improved the cost estimate.
     pub(super) async fn wait_for_budgets(
         &self,
         claim: &mut BudgetRequest,
         renewed: &(dyn Fn() -> Option<BudgetRequest> + Sync),
         waiter: &Waiter<'_>,
     ) -> Result<(), AdmissionError> {
-        let mut place = None::<BudgetQueueGuard>;
+        let mut guard = None::<BudgetQueueGuard>;
         loop {
             let blocking =
                 self.change(|state, now| match state.check_open().map(|()| state.limiter_state.check(claim, now))? {
-                    Ok(()) => Ok(state.line_to_join(claim, waiter, place.as_ref())),
+                    Ok(()) => Ok(state.queue_to_join(claim, waiter, guard.as_ref())),
                     Err(BudgetError::Held { spender }) => Ok(Some(spender)),
                     Err(BudgetError::Spent { budget, left, need }) => {
                         Err(AdmissionError::OverBudget { budget, left, need })
@@ -119,19 +121,19 @@ impl Limiter {
             } else if self.now() >= waiter.deadline {
                 return Err(AdmissionError::BudgetHeld(spender));
             }
-            match place.as_ref().filter(|place| place.spender == spender) {
-                Some(place) => {
-                    let _ = timeout_at(self.instant(waiter.deadline.min(self.now() + RECHECK)), place.turn.notified())
+            match guard.as_ref().filter(|guard| guard.spender == spender) {
+                Some(guard) => {
+                    let _ = timeout_at(self.instant(waiter.deadline.min(self.now() + RECHECK_SECS)), guard.wake.notified())
                         .await;
                     renewed().into_iter().for_each(|renewed| *claim = renewed);
                 }
-                // It looks once more before sleeping, in case a hold was settled just before it joined.
+                // Join, then check again before sleeping, in case a hold was settled just before joining.
                 None => {
                     let why =
                         &format!("calls in flight hold what is left of the budget for {}", spender_text(&spender));
                     waiter.observers.observe(&Event::Held { why });
-                    let (rank, turn) = self.lock().budget_waits.entry(spender.clone()).or_default().join(waiter);
-                    place = Some(BudgetQueueGuard { fleet: self, spender, rank, turn });
+                    let (rank, wake) = self.lock().budget_queues.entry(spender.clone()).or_default().join(waiter);
+                    guard = Some(BudgetQueueGuard { limiter: self, spender, rank, wake });
                 }
             }
         }

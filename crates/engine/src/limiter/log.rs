@@ -9,11 +9,11 @@ const FORMAT: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum BatchKind {
-    /// With no entries, it only shows that its author is alive.
+    /// An ordinary batch. With no entries, it is a heartbeat.
     Plain,
-    /// The entries tell of all the author's calls.
+    /// The entries list all of the author's calls.
     Announcing,
-    /// The same, and the others are asked to do likewise.
+    /// Like `Announcing`, and asks the other replicas to announce their calls too.
     Hello,
     Goodbye,
 }
@@ -30,12 +30,12 @@ pub(super) struct StoredSnapshot {
     pub at: Time,
     #[serde(rename = "books")]
     pub limiter_state: Snapshot,
-    /// Says which batches the books include, whatever their place in the log.
+    /// Records which batches the snapshot includes, whatever their position in the log.
     pub peers: Peers,
 }
 
 impl LogBatch {
-    /// Fields go by position: there is one of these for every few calls.
+    /// Encodes fields by position to save space, since a batch is written every few calls.
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = vec![FORMAT];
         rmp_serde::encode::write(&mut bytes, self).expect("plain data written to memory");
@@ -43,7 +43,7 @@ impl LogBatch {
     }
 }
 
-/// Fields go by name, for what is kept long.
+/// Encodes fields by name, for long-lived data.
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = vec![FORMAT];
     rmp_serde::encode::write_named(&mut bytes, value).expect("plain data written to memory");

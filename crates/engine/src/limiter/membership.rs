@@ -12,32 +12,33 @@ use super::log::{BatchKind, StoredSnapshot, decode, encode};
 use super::replicator::Replicator;
 use crate::{Event, Problem};
 
-/// A snapshot is due after this many seconds or bytes of log. The log is kept back to the snapshot before it.
+/// A snapshot is due after this many seconds, or this many bytes of log. The log is kept back to the previous snapshot.
 const SNAPSHOT_AFTER: (f64, usize) = (30.0, 32 << 20);
-/// Seconds after which a snapshot that has failed is tried again.
-const SNAPSHOT_RETRY: f64 = 5.0;
-/// How long a store gets to come up when a replica starts, and how long the others get to greet it.
-const STARTING: Duration = Duration::from_secs(10);
-const GREETING: Duration = Duration::from_millis(400);
+/// The delay before a failed snapshot is retried.
+const SNAPSHOT_RETRY_SECS: f64 = 5.0;
+/// How long a starting replica waits for the store, and then for the other replicas to answer its hello.
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_millis(400);
 
-/// Seconds by which a snapshot can be from the future before a person should know.
-const WRONGLY_AHEAD: f64 = 3600.0;
+/// A warning is logged if the stored snapshot is further ahead of the store's clock than this.
+const CLOCK_AHEAD_WARNING_SECS: f64 = 3600.0;
 
 pub(super) struct SnapshotState {
     /// Bytes of log since the last snapshot.
-    pub logged: usize,
+    pub logged_bytes: usize,
     pub missed_entries: bool,
     saved: (Time, Position),
     forced: bool,
     retry_at: Option<Time>,
-    /// Until when to look for what missed entries held in the snapshots of others, and when next.
+    /// After missed entries, the stored snapshot is polled to recover them. Holds when polling ends and when to poll
+    /// next.
     absorbing: Option<(Time, Time)>,
 }
 
 impl SnapshotState {
     pub fn new(now: Time) -> SnapshotState {
         SnapshotState {
-            logged: 0,
+            logged_bytes: 0,
             missed_entries: false,
             saved: (now, Position::default()),
             forced: false,
@@ -50,125 +51,125 @@ impl SnapshotState {
         self.absorbing = Some((now + 5.0, now));
     }
 
-    /// The store may have lost something that this replica knows.
+    /// Forces a snapshot, because the store may have lost state that this replica still has.
     pub fn save_soon(&mut self) {
         self.forced = true;
     }
 }
 
 impl Replicator {
-    /// Reads the fleet's books from the store, and introduces this replica to the others.
-    pub async fn join(fleet: Arc<Limiter>, store: Arc<dyn Store>) -> Result<Replicator, StoreError> {
-        let give_up = Instant::now() + STARTING;
-        let mut link = loop {
-            match Replicator::load(&fleet, &store).await {
-                Ok(Some(link)) => break link,
+    /// Loads the limiter state from the store, and announces this replica to the others.
+    pub async fn join(limiter: Arc<Limiter>, store: Arc<dyn Store>) -> Result<Replicator, StoreError> {
+        let give_up = Instant::now() + STARTUP_TIMEOUT;
+        let mut replicator = loop {
+            match Replicator::load(&limiter, &store).await {
+                Ok(Some(replicator)) => break replicator,
                 Err(error) if error.permanent || Instant::now() > give_up => return Err(error),
                 Ok(None) | Err(_) => sleep(Duration::from_millis(200)).await,
             }
         };
-        let (greeted, give_up) = (fleet.now(), Instant::now() + GREETING);
-        link.note = BatchKind::Hello;
-        while link.exchange().await? || (!link.peers.all_heard_since(greeted) && Instant::now() < give_up) {
+        let (hello_at, give_up) = (limiter.now(), Instant::now() + HELLO_TIMEOUT);
+        replicator.next_kind = BatchKind::Hello;
+        while replicator.exchange().await? || (!replicator.peers.all_heard_since(hello_at) && Instant::now() < give_up) {
             sleep(Duration::from_millis(10)).await;
         }
-        link.has_joined = true;
-        Ok(link)
+        replicator.has_joined = true;
+        Ok(replicator)
     }
 
-    /// `None` if the log was cut while it was being read.
-    async fn load(fleet: &Arc<Limiter>, store: &Arc<dyn Store>) -> Result<Option<Replicator>, StoreError> {
+    /// Loads the snapshot and replays the log. Returns `None` if a new snapshot may have trimmed the log meanwhile.
+    async fn load(limiter: &Arc<Limiter>, store: &Arc<dyn Store>) -> Result<Option<Replicator>, StoreError> {
         let (position, saved) = match store.snapshot().await? {
             Some((position, bytes)) => (position, decode(&bytes)?),
             None => (Position::default(), StoredSnapshot::default()),
         };
-        let store_time = store.exchange(fleet.me, &[], Position(u64::MAX >> 1, 0)).await?.now;
-        fleet.shift_clock(store_time.max(saved.at) - fleet.now());
-        if saved.at - store_time > WRONGLY_AHEAD {
+        let store_time = store.exchange(limiter.me, &[], Position(u64::MAX >> 1, 0)).await?.now;
+        limiter.shift_clock(store_time.max(saved.at) - limiter.now());
+        if saved.at - store_time > CLOCK_AHEAD_WARNING_SECS {
             let hours = ((saved.at - store_time) / 3600.0).round();
             tracing::warn!(
                 hours,
                 "the store's clock was once ahead, and days and months now end early; emptying the store mends that"
             );
         }
-        fleet.open_books(saved.limiter_state, true);
-        let mut link = Replicator::new(fleet.clone(), store.clone(), saved.peers, position);
-        while link.read_history().await? {}
+        limiter.load_state(saved.limiter_state, true);
+        let mut replicator = Replicator::new(limiter.clone(), store.clone(), saved.peers, position);
+        while replicator.read_history().await? {}
         let unchanged = store.snapshot().await?.map_or(Position::default(), |(position, _)| position) == position;
-        Ok(unchanged.then_some(link))
+        Ok(unchanged.then_some(replicator))
     }
 
     async fn read_history(&mut self) -> Result<bool, StoreError> {
-        // Those who wrote it may be long gone, and get no reply.
-        self.note = BatchKind::Plain;
+        // Do not reply to old batches: their authors may be gone.
+        self.next_kind = BatchKind::Plain;
         self.exchange().await
     }
 
-    pub(super) async fn keep_up(&mut self) {
-        let now = self.fleet.now();
-        if std::mem::take(&mut self.upkeep.missed_entries) {
-            self.fleet.observer.observe(&Event::EntriesMissed);
+    pub(super) async fn maintain_snapshots(&mut self) {
+        let now = self.limiter.now();
+        if std::mem::take(&mut self.snapshots.missed_entries) {
+            self.limiter.observer.observe(&Event::EntriesMissed);
         }
-        if let Some((until, _)) = self.upkeep.absorbing.filter(|(_, next)| now >= *next) {
-            self.upkeep.absorbing = (now < until).then_some((until, now + 0.25));
+        if let Some((until, _)) = self.snapshots.absorbing.filter(|(_, next)| now >= *next) {
+            self.snapshots.absorbing = (now < until).then_some((until, now + 0.25));
             if let Err(error) = self.absorb_snapshot().await {
                 self.note_failed_snapshot(&error);
             }
         }
-        self.upkeep.forced |= self.upkeep.retry_at.take_if(|at| now >= *at).is_some();
-        let SnapshotState { logged, saved: (at, position), forced, .. } = self.upkeep;
-        let due = logged > SNAPSHOT_AFTER.1 || (logged > 0 && now - at > SNAPSHOT_AFTER.0);
-        let my_job = self.peers.alive().all(|other| other > self.fleet.me);
-        let settled = !self.fleet.lock().limiter_state.is_alone();
-        if settled && (forced || (due && my_job)) {
+        self.snapshots.forced |= self.snapshots.retry_at.take_if(|at| now >= *at).is_some();
+        let SnapshotState { logged_bytes, saved: (at, position), forced, .. } = self.snapshots;
+        let due = logged_bytes > SNAPSHOT_AFTER.1 || (logged_bytes > 0 && now - at > SNAPSHOT_AFTER.0);
+        let is_snapshot_writer = self.peers.alive().all(|other| other > self.limiter.me);
+        let is_in_fleet = !self.limiter.lock().limiter_state.is_alone();
+        if is_in_fleet && (forced || (due && is_snapshot_writer)) {
             match self.save(if forced { Position::default() } else { position }, false).await {
                 Err(error) => self.note_failed_snapshot(&error),
-                Ok(()) if self.fleet.problems.clear(Problem::SnapshotFailed) => tracing::info!("snapshots work again"),
+                Ok(()) if self.limiter.problems.clear(Problem::SnapshotFailed) => tracing::info!("snapshots work again"),
                 Ok(()) => {}
             }
         }
     }
 
     fn note_failed_snapshot(&mut self, error: &StoreError) {
-        self.fleet.problems.report(Problem::SnapshotFailed, &error.message);
-        (self.upkeep.forced, self.upkeep.retry_at) = (false, Some(self.fleet.now() + SNAPSHOT_RETRY));
+        self.limiter.problems.report(Problem::SnapshotFailed, &error.message);
+        (self.snapshots.forced, self.snapshots.retry_at) = (false, Some(self.limiter.now() + SNAPSHOT_RETRY_SECS));
     }
 
-    /// Takes in what the stored snapshot shows, and returns whose batches it includes.
+    /// Merges the stored snapshot into the local state, and returns which replicas' batches it includes.
     pub(super) async fn absorb_snapshot(&self) -> Result<Peers, StoreError> {
         let Some((_, bytes)) = self.store.snapshot().await? else { return Ok(Peers::default()) };
         let StoredSnapshot { limiter_state: theirs, peers, .. } = decode(&bytes)?;
-        self.fleet.with_state(|limiter_state, now| limiter_state.absorb(theirs, now));
+        self.limiter.with_state(|limiter_state, now| limiter_state.absorb(theirs, now));
         Ok(peers)
     }
 
     async fn save(&mut self, keep_from: Position, leaving: bool) -> Result<(), StoreError> {
-        if self.upkeep.forced || self.upkeep.absorbing.is_some() {
-            // It may know what this replica does not, and is about to be replaced.
+        if self.snapshots.forced || self.snapshots.absorbing.is_some() {
+            // The stored snapshot may hold state that this replica lacks, so merge it before replacing it.
             self.absorb_snapshot().await?;
         }
         let (limiter_state, at) = self.seal(|limiter_state, now| (limiter_state.snapshot(now), now));
         let mut peers = self.peers.clone();
-        peers.hear(self.fleet.me, self.written, at);
+        peers.hear(self.limiter.me, self.last_batch_number, at);
         if leaving {
-            peers.said_goodbye(self.fleet.me);
+            peers.said_goodbye(self.limiter.me);
         }
-        (self.upkeep.logged, self.upkeep.saved, self.upkeep.forced) = (0, (at, self.position), false);
-        // The copy of the books is large, and goes before the store makes copies of its own.
+        (self.snapshots.logged_bytes, self.snapshots.saved, self.snapshots.forced) = (0, (at, self.position), false);
+        // The copy of the state is large. Encoding drops it before the store makes its own copies.
         let bytes = encode(&StoredSnapshot { at, limiter_state, peers });
         self.store.save_snapshot(self.position, bytes, keep_from).await
     }
 
     pub(super) async fn leave(mut self) {
-        let farewell = async {
+        let goodbye = async {
             while self.exchange().await? {}
-            self.note = BatchKind::Goodbye;
+            self.next_kind = BatchKind::Goodbye;
             self.exchange().await?;
-            self.fleet.change(|state, now| {
+            self.limiter.change(|state, now| {
                 state.has_left = true;
-                state.limiter_state.forget(self.fleet.me, now);
+                state.limiter_state.forget(self.limiter.me, now);
             });
-            // The last one out leaves a snapshot and no log.
+            // The last replica to leave saves a snapshot and trims the log.
             if self.peers.alive().next().is_none()
                 && let Err(error) = self.save(self.position, true).await
             {
@@ -176,8 +177,8 @@ impl Replicator {
             }
             Ok::<_, StoreError>(())
         };
-        if let Err(error) = farewell.await {
-            self.fleet.observer.observe(&Event::StoreDown { cause: &error.message });
+        if let Err(error) = goodbye.await {
+            self.limiter.observer.observe(&Event::StoreDown { cause: &error.message });
         }
     }
 }

@@ -1,4 +1,5 @@
-//! This replica's part in the fleet: its copy of the books, the calls that wait on them, and its link to the others.
+//! Admits calls under rate limits and budgets. Holds this replica's copy of the limiter state and its waiting calls,
+//! and replicates changes through the store.
 
 mod admission;
 mod budget_hold;
@@ -32,12 +33,12 @@ use crate::config::Settings;
 use crate::problems::Problems;
 use crate::{Clock, Observer};
 
-/// What a waiting call holds besides its body: its connection's buffers and its task.
+/// The memory that a waiting call uses besides its body: connection buffers and its task.
 const WAITER_BYTES: usize = 16 << 10;
-/// A queue that is empty for fewer seconds than this has not let up.
-const LET_UP: f64 = 10.0;
+/// A pool stays saturated until its queue has been empty for this long.
+const SATURATION_RESET_SECS: f64 = 10.0;
 
-/// This replica's own calls.
+/// Counts of this replica's own calls.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Activity {
     pub waiting: usize,
@@ -51,7 +52,7 @@ pub struct Activity {
 pub struct Health {
     /// How many replicas are known to be alive, this one included.
     pub replicas: usize,
-    /// While the store is out of reach, this replica keeps to its share of every limit.
+    /// While the store is unreachable, this replica uses only its share of every limit.
     pub store_reachable: bool,
 }
 
@@ -60,65 +61,65 @@ enum WaitSlot {
     Decided(Decision),
 }
 
-/// When a pool with waiters has to be looked at again, by which of them, and what for.
+/// When a pool with waiters must next be dispatched, which waiter holds that timer, and what the queue waits for.
 #[derive(Clone, Copy)]
 struct NextDispatch {
     at: Time,
-    keeper: CallId,
+    timer_owner: CallId,
     blocker: Blocker,
 }
 
-/// An admission near a limit, which waits to hear that no other replica got there first.
+/// An admission near a limit. It waits for the log to confirm that no other replica took the capacity first.
 struct PendingConfirmation {
-    /// Missing if it has drawn only on budgets.
-    seat: Option<(PoolId, CircuitId)>,
+    /// `None` if the call holds only budgets.
+    pool_and_circuit: Option<(PoolId, CircuitId)>,
     call: CallId,
     claim: Option<BudgetRequest>,
-    stands: oneshot::Sender<bool>,
+    reply: oneshot::Sender<bool>,
 }
 
 struct State {
     limiter_state: LimiterState,
-    seats: FastHashMap<CallId, WaitSlot>,
-    due: FastHashMap<PoolId, NextDispatch>,
-    /// For pools held by a minute limit: since when, and until when at least.
+    wait_slots: FastHashMap<CallId, WaitSlot>,
+    next_dispatch: FastHashMap<PoolId, NextDispatch>,
+    /// For each pool blocked by a per-minute limit: when that began, and the earliest that it can end.
     saturated: FastHashMap<PoolId, (Time, Time)>,
-    budget_waits: FastHashMap<Spender, BudgetQueue>,
-    doubts: Vec<PendingConfirmation>,
+    budget_queues: FastHashMap<Spender, BudgetQueue>,
+    pending_confirmations: Vec<PendingConfirmation>,
     in_flight: usize,
-    /// Admissions that have gone to the log and not come back yet.
-    unechoed: usize,
+    /// How many admissions are in batches that have not been read back from the log yet.
+    unconfirmed: usize,
     health: Health,
-    /// Entries have left the journal and not reached the store.
+    /// Entries were taken from the journal but have not reached the store.
     has_unsent: bool,
     /// No call is admitted any more.
     is_closed: bool,
-    /// The store has had this replica's last word.
+    /// This replica's final batch has reached the store.
     has_left: bool,
 }
 
 impl State {
-    /// Lets through whoever a pool has room for.
+    /// Admits the waiting calls that the pool has room for, and schedules its next dispatch.
     fn dispatch(&mut self, pool: PoolId, now: Time) {
         let Some(dispatch) = self.limiter_state.with_pool(pool, now, |pool| pool.dispatch(now)) else { return };
         for (call, decision) in dispatch.decided {
-            if let Some(WaitSlot::Waiting(Some(waker))) = self.seats.insert(call, WaitSlot::Decided(decision)) {
+            if let Some(WaitSlot::Waiting(Some(waker))) = self.wait_slots.insert(call, WaitSlot::Decided(decision)) {
                 waker.wake();
             }
         }
-        let Some((at, keeper, blocker)) = dispatch.next else {
-            self.due.remove(&pool);
+        let Some((at, timer_owner, blocker)) = dispatch.next else {
+            self.next_dispatch.remove(&pool);
             return;
         };
-        let before = self.due.insert(pool, NextDispatch { at, keeper, blocker });
-        if before.is_none_or(|before| before.keeper != keeper || at < before.at)
-            && let Some(WaitSlot::Waiting(Some(waker))) = self.seats.get(&keeper)
+        let before = self.next_dispatch.insert(pool, NextDispatch { at, timer_owner, blocker });
+        if before.is_none_or(|before| before.timer_owner != timer_owner || at < before.at)
+            && let Some(WaitSlot::Waiting(Some(waker))) = self.wait_slots.get(&timer_owner)
         {
             waker.wake_by_ref();
         }
         if matches!(blocker, Blocker::Limit(limit) if limit.period == Period::Minute) || blocker == Blocker::Pause {
             let (since, until) = self.saturated.entry(pool).or_insert((now, now));
-            (*since, *until) = (if now - *until > LET_UP { now } else { *since }, at);
+            (*since, *until) = (if now - *until > SATURATION_RESET_SECS { now } else { *since }, at);
         }
     }
 
@@ -127,17 +128,18 @@ impl State {
         for pool in queued.collect::<Vec<_>>() {
             self.dispatch(pool, now);
         }
-        self.budget_waits.values().for_each(BudgetQueue::wake_first);
+        self.budget_queues.values().for_each(BudgetQueue::wake_first);
     }
 
     fn wake_budget_waiter(&self, spender: &Spender) {
-        if let Some(line) = self.budget_waits.get(spender) {
-            line.wake_first();
+        if let Some(queue) = self.budget_queues.get(spender) {
+            queue.wake_first();
         }
     }
 }
 
-/// One lock covers all pools and budgets, so that a call is reserved in all of them at once and a snapshot is whole.
+/// One lock covers all pools and budgets, so that a call reserves in all of them atomically and snapshots are
+/// consistent.
 pub(crate) struct Limiter {
     me: Replica,
     state: Mutex<State>,
@@ -147,8 +149,7 @@ pub(crate) struct Limiter {
     pub observer: Arc<dyn Observer>,
     pub problems: Arc<Problems>,
     rules: Mutex<(BreakerRules, GuardRules)>,
-    /// Wakes the link.
-    written: Notify,
+    wake_replicator: Notify,
     next_call: AtomicU32,
     queued_bytes: AtomicUsize,
     max_queue_bytes: AtomicUsize,
@@ -156,14 +157,14 @@ pub(crate) struct Limiter {
 
 /// Counts a call's bytes against the queue's cap while it lives.
 pub(crate) struct QueuedBytes<'a> {
-    fleet: &'a Limiter,
+    limiter: &'a Limiter,
     bytes: usize,
     pub over_cap: bool,
 }
 
 impl Drop for QueuedBytes<'_> {
     fn drop(&mut self) {
-        self.fleet.queued_bytes.fetch_sub(self.bytes, Relaxed);
+        self.limiter.queued_bytes.fetch_sub(self.bytes, Relaxed);
     }
 }
 
@@ -171,49 +172,49 @@ impl Limiter {
     pub fn new(me: Replica, settings: &Settings, clock: Clock, observer: Arc<dyn Observer>) -> Arc<Limiter> {
         let state = State {
             limiter_state: LimiterState::new(me, Snapshot::default(), false),
-            seats: FastHashMap::default(),
-            due: FastHashMap::default(),
+            wait_slots: FastHashMap::default(),
+            next_dispatch: FastHashMap::default(),
             saturated: FastHashMap::default(),
-            budget_waits: FastHashMap::default(),
-            doubts: Vec::new(),
+            budget_queues: FastHashMap::default(),
+            pending_confirmations: Vec::new(),
             in_flight: 0,
-            unechoed: 0,
+            unconfirmed: 0,
             health: Health { replicas: 1, store_reachable: true },
             has_unsent: false,
             is_closed: false,
             has_left: false,
         };
-        let fleet = Arc::new(Limiter {
+        let limiter = Arc::new(Limiter {
             me,
             state: Mutex::new(state),
             clock,
             offset: AtomicU64::new(0),
             observer,
             problems: Arc::default(),
-            written: Notify::new(),
+            wake_replicator: Notify::new(),
             next_call: AtomicU32::new(0),
             queued_bytes: AtomicUsize::new(0),
             max_queue_bytes: settings.max_queue_bytes.into(),
             rules: Mutex::new((settings.breaker, settings.guards)),
         });
-        fleet.open_books(Snapshot::default(), false);
-        fleet
+        limiter.load_state(Snapshot::default(), false);
+        limiter
     }
 
-    fn open_books(&self, snapshot: Snapshot, shared: bool) {
+    fn load_state(&self, snapshot: Snapshot, shared: bool) {
         let limiter_state = &mut self.lock().limiter_state;
         *limiter_state = LimiterState::new(self.me, snapshot, shared);
         let (breaker, guards) = *self.rules.lock();
         limiter_state.set_rules(breaker, guards);
     }
 
-    /// Takes on new rules and limits. What has been spent stays spent, and whoever waits keeps their place.
+    /// Applies new rules and limits. Spending is kept, and waiting calls keep their queue positions.
     pub fn reconfigure(&self, settings: &Settings) {
         *self.rules.lock() = (settings.breaker, settings.guards);
         self.max_queue_bytes.store(settings.max_queue_bytes, Relaxed);
         self.change(|state, now| {
             state.limiter_state.set_rules(settings.breaker, settings.guards);
-            for (id, spec) in settings.revise(state.limiter_state.own_specs()) {
+            for (id, spec) in settings.revised_pool_specs(state.limiter_state.own_specs()) {
                 state.limiter_state.configure(id, &spec, now);
             }
             state.dispatch_all(now);
@@ -245,19 +246,19 @@ impl Limiter {
         self.state.lock()
     }
 
-    /// Changes the state, and wakes the link if the others should hear of it.
+    /// Changes the state, and wakes the replicator if there are new journal entries to send.
     fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
         let mut state = self.lock();
         let before = state.limiter_state.unwritten();
         let result = change(&mut state, self.now());
         let (any, urgent) = state.limiter_state.unwritten();
         if (any && !before.0) || (urgent && !before.1 && state.health.replicas > 1) {
-            self.written.notify_one();
+            self.wake_replicator.notify_one();
         }
         result
     }
 
-    /// For what needs no clock and is not journalled.
+    /// Locks the state for an access that needs no clock and writes no journal entry.
     pub fn limiter_state(&self) -> MappedMutexGuard<'_, LimiterState> {
         MutexGuard::map(self.lock(), |state| &mut state.limiter_state)
     }
@@ -269,10 +270,10 @@ impl Limiter {
     pub fn count_queued(&self, body_bytes: usize) -> QueuedBytes<'_> {
         let bytes = body_bytes + WAITER_BYTES;
         let over_cap = self.queued_bytes.fetch_add(bytes, Relaxed) + bytes > self.max_queue_bytes.load(Relaxed);
-        QueuedBytes { fleet: self, bytes, over_cap }
+        QueuedBytes { limiter: self, bytes, over_cap }
     }
 
-    /// Ends a task's reservations, and says whether it had any.
+    /// Releases a task's reservations. Returns whether it had any.
     pub fn release(&self, task: u64) -> bool {
         self.change(|state, now| {
             let any = state.limiter_state.release(task, now);
@@ -281,20 +282,20 @@ impl Limiter {
         })
     }
 
-    /// Fails every call that waits or comes later. With the link gone, nothing would tell them of room.
+    /// Fails all waiting and future calls. Once the replicator stops, they would never learn of freed capacity.
     pub fn close(&self) {
         let mut state = self.lock();
         state.is_closed = true;
-        state.doubts.clear();
-        state.budget_waits.values().for_each(BudgetQueue::wake_first);
-        for seat in state.seats.values() {
-            if let WaitSlot::Waiting(Some(waker)) = seat {
+        state.pending_confirmations.clear();
+        state.budget_queues.values().for_each(BudgetQueue::wake_first);
+        for slot in state.wait_slots.values() {
+            if let WaitSlot::Waiting(Some(waker)) = slot {
                 waker.wake_by_ref();
             }
         }
     }
 
-    /// Whether the store, if there is one, has all that this replica has journalled.
+    /// Whether all of this replica's journal has reached the store, if there is one.
     pub fn is_saved(&self) -> bool {
         let state = self.lock();
         state.has_left || !(state.has_unsent || state.limiter_state.unwritten().0)
@@ -306,10 +307,10 @@ impl Limiter {
 
     pub fn activity(&self) -> Activity {
         let state = self.lock();
-        let longest = state.due.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
-        let for_budgets: usize = state.budget_waits.values().map(BudgetQueue::len).sum();
+        let longest = state.next_dispatch.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
+        let for_budgets: usize = state.budget_queues.values().map(BudgetQueue::len).sum();
         Activity {
-            waiting: state.seats.len() + for_budgets,
+            waiting: state.wait_slots.len() + for_budgets,
             in_flight: state.in_flight,
             queued_bytes: self.queued_bytes.load(Relaxed),
             blocker: longest.map(|(_, due)| due.blocker),

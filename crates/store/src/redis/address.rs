@@ -1,4 +1,4 @@
-//! Where Redis is: one server, a cluster, or a primary that sentinels name.
+//! The address of Redis: one server, a cluster, or a primary found through sentinels.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,10 +13,10 @@ const FORMS: &str = "expected redis://[user:password@]host[:port][/db], rediss:/
 #[derive(Clone, PartialEq, Eq)]
 pub struct RedisAddress {
     scheme: &'static str,
-    /// With its `@`, or empty.
+    /// `user:password@`, or empty.
     login: String,
     pub(super) hosts: Vec<String>,
-    /// The name under which the hosts, which are sentinels, know the primary.
+    /// The primary's name at the sentinels. If it is set, `hosts` are sentinels.
     pub(super) primary: Option<String>,
     database: String,
 }
@@ -33,7 +33,7 @@ impl FromStr for RedisAddress {
             _ => return Err(FORMS),
         };
         let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
-        // Generated passwords hold slashes, and people paste them as they are.
+        // Generated passwords can hold slashes, and people paste them without escaping.
         let encode = |part: &str| {
             utf8_percent_encode(&percent_decode_str(part).decode_utf8_lossy(), NON_ALPHANUMERIC).to_string()
         };

@@ -1,4 +1,4 @@
-//! One connection to whichever server is the primary now. Any failure drops it, and the next command finds it anew.
+//! One connection to the current primary. Any failure drops it, and the next command reconnects.
 
 use std::time::Duration;
 
@@ -12,10 +12,11 @@ use tokio::time::{Instant, timeout};
 use super::RedisAddress;
 use crate::StoreError;
 
-/// For one host to accept a connection and answer. Short, so that a dead one leaves time to try the next.
-const PER_HOST: Duration = Duration::from_millis(700);
+/// How long one host has to accept a connection and answer. It is short, so that a dead host leaves time to try the
+/// next.
+const HOST_TIMEOUT: Duration = Duration::from_millis(700);
 /// A demoted primary goes on accepting writes for a while, so the sentinels are asked again this often.
-const RECHECK: Duration = Duration::from_secs(1);
+const SENTINEL_RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 enum RedisConnection {
@@ -24,7 +25,7 @@ enum RedisConnection {
 }
 
 struct OpenConnection {
-    link: RedisConnection,
+    connection: RedisConnection,
     host: String,
     checked: Instant,
 }
@@ -34,7 +35,7 @@ struct State {
     open: Option<OpenConnection>,
     sentinel: Option<MultiplexedConnection>,
     /// Counts attempts to connect, so that each starts at another host.
-    turn: usize,
+    connect_attempts: usize,
 }
 
 pub(super) struct Connection {
@@ -43,7 +44,7 @@ pub(super) struct Connection {
 }
 
 async fn connect(url: &str) -> RedisResult<MultiplexedConnection> {
-    let config = AsyncConnectionConfig::new().set_connection_timeout(Some(PER_HOST)).set_response_timeout(None);
+    let config = AsyncConnectionConfig::new().set_connection_timeout(Some(HOST_TIMEOUT)).set_response_timeout(None);
     Client::open(url)?.get_multiplexed_async_connection_with_config(&config).await
 }
 
@@ -56,14 +57,14 @@ impl Connection {
         Connection { address, state: Mutex::default() }
     }
 
-    pub async fn query<T: FromRedisValue>(&self, command: &Cmd, patience: Duration) -> Result<T, StoreError> {
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd, time_limit: Duration) -> Result<T, StoreError> {
         let ask = async {
-            match self.link().await? {
-                RedisConnection::Single(mut link) => command.query_async(&mut link).await,
-                RedisConnection::Cluster(mut link) => command.query_async(&mut link).await,
+            match self.connection().await? {
+                RedisConnection::Single(mut connection) => command.query_async(&mut connection).await,
+                RedisConnection::Cluster(mut connection) => command.query_async(&mut connection).await,
             }
         };
-        timeout(patience, ask).await.unwrap_or_else(|_| Err(timed_out())).map_err(|error| {
+        timeout(time_limit, ask).await.unwrap_or_else(|_| Err(timed_out())).map_err(|error| {
             if let Ok(mut state) = self.state.try_lock() {
                 (state.open, state.sentinel) = (None, None);
             }
@@ -73,35 +74,35 @@ impl Connection {
         })
     }
 
-    async fn link(&self) -> RedisResult<RedisConnection> {
+    async fn connection(&self) -> RedisResult<RedisConnection> {
         let state = &mut *self.state.lock().await;
         if let Some(open) =
-            state.open.as_mut().filter(|open| self.address.primary.is_none() || open.checked.elapsed() < RECHECK)
+            state.open.as_mut().filter(|open| self.address.primary.is_none() || open.checked.elapsed() < SENTINEL_RECHECK_INTERVAL)
         {
-            return Ok(open.link.clone());
+            return Ok(open.connection.clone());
         }
-        state.turn += 1;
-        let mut host = self.address.hosts[state.turn % self.address.hosts.len()].clone();
+        state.connect_attempts += 1;
+        let mut host = self.address.hosts[state.connect_attempts % self.address.hosts.len()].clone();
         if let Some(name) = &self.address.primary {
-            let named = timeout(PER_HOST, self.primary(&mut state.sentinel, &host, name)).await;
+            let named = timeout(HOST_TIMEOUT, self.primary(&mut state.sentinel, &host, name)).await;
             host = match (named.unwrap_or_else(|_| Err(timed_out())), &state.open) {
                 (Ok(primary), _) => primary,
-                // A sentinel's trouble is no reason to leave a primary that works.
+                // Keep a working primary even if the sentinel fails.
                 (Err(_), Some(open)) => open.host.clone(),
                 (Err(error), None) => return Err(error),
             };
         }
-        let link = match state.open.take().filter(|open| open.host == host) {
-            Some(open) => open.link,
+        let connection = match state.open.take().filter(|open| open.host == host) {
+            Some(open) => open.connection,
             None => self.open(&host).await?,
         };
-        state.open = Some(OpenConnection { link: link.clone(), host, checked: Instant::now() });
-        Ok(link)
+        state.open = Some(OpenConnection { connection: connection.clone(), host, checked: Instant::now() });
+        Ok(connection)
     }
 
-    async fn primary(&self, kept: &mut Option<MultiplexedConnection>, host: &str, name: &str) -> RedisResult<String> {
+    async fn primary(&self, cached: &mut Option<MultiplexedConnection>, host: &str, name: &str) -> RedisResult<String> {
         let [with_login, without] = self.address.sentinel_urls(host);
-        let mut sentinel = match kept.take() {
+        let mut sentinel = match cached.take() {
             Some(sentinel) => sentinel,
             None => match connect(&with_login).await {
                 Err(error) if !error.is_io_error() => connect(&without).await?,
@@ -112,18 +113,18 @@ impl Connection {
             cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).query_async(&mut sentinel).await?;
         let (host, port) =
             found.ok_or((ErrorKind::InvalidClientConfig, "the sentinels know no primary of that name"))?;
-        *kept = Some(sentinel);
+        *cached = Some(sentinel);
         Ok(if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") })
     }
 
     async fn open(&self, host: &str) -> RedisResult<RedisConnection> {
-        let mut link = connect(&self.address.url(host)).await?;
-        // A user may be denied `INFO`, which is no sign of a cluster.
-        let info: String = cmd("INFO").arg("cluster").query_async(&mut link).await.unwrap_or_default();
+        let mut connection = connect(&self.address.url(host)).await?;
+        // If the user may not run `INFO`, assume that this is not a cluster.
+        let info: String = cmd("INFO").arg("cluster").query_async(&mut connection).await.unwrap_or_default();
         if !info.contains("cluster_enabled:1") {
-            return Ok(RedisConnection::Single(link));
+            return Ok(RedisConnection::Single(connection));
         }
-        let builder = ClusterClient::builder([self.address.url(host)]).connection_timeout(PER_HOST).retries(2);
+        let builder = ClusterClient::builder([self.address.url(host)]).connection_timeout(HOST_TIMEOUT).retries(2);
         Ok(RedisConnection::Cluster(builder.build()?.get_async_connection().await?))
     }
 }

@@ -1,4 +1,4 @@
-//! The store of many machines: Redis 6.2 or later, or Valkey. The scripts only move bytes.
+//! The store for many machines: Redis 6.2 or later, or Valkey. The Lua scripts treat values as opaque bytes.
 
 mod address;
 mod connection;
@@ -11,15 +11,15 @@ use connection::Connection;
 use redis::{Cmd, cmd};
 use tidegate_policy::{Replica, Time};
 
-use crate::{Batch, CappedTable, ENTRY_OVERHEAD, PAGE, Position, Store, StoreError, Swap, Tail};
+use crate::{Batch, CappedTable, ENTRY_OVERHEAD_BYTES, PAGE, Position, Store, StoreError, Swap, Tail};
 
-// The braces keep these in one slot of a cluster.
+// The hash tag keeps these keys in one slot of a cluster.
 const LOG: &str = "{tidegate}:log";
 const EPOCH: &str = "{tidegate}:epoch";
 const SNAPSHOT: &str = "{tidegate}:snapshot";
-const PATIENCE: Duration = Duration::from_secs(1);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(1);
 /// For snapshots and stored answers, which can be megabytes.
-const PATIENCE_FOR_BULK: Duration = Duration::from_secs(3);
+const BULK_TIMEOUT: Duration = Duration::from_secs(3);
 
 const EXCHANGE: &str = "
     local epoch = redis.call('GET', KEYS[2])
@@ -100,7 +100,7 @@ fn position_of(id: &str) -> Position {
     Position(time.parse().unwrap_or(0), count.parse().unwrap_or(0))
 }
 
-fn record(key: &str) -> String {
+fn record_key(key: &str) -> String {
     format!("tidegate:{key}")
 }
 
@@ -108,14 +108,14 @@ fn record(key: &str) -> String {
 impl Store for Redis {
     async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
         let mut command = script(EXCHANGE, &[LOG, EPOCH]);
-        // The range starts at the entry already read, which shows that the log still reaches that far.
+        // The range includes the last entry read. If that entry is missing, the log was trimmed or rewound.
         command.arg(fastrand::u64(1..)).arg(me.0).arg(id_of(after)).arg(PAGE + 1);
         for batch in batches {
             command.arg(batch.number).arg(&batch.body);
         }
         type Entry = (String, u32, u64, Vec<u8>);
         let (epoch, (seconds, micros), entries): (u64, (f64, f64), Vec<Entry>) =
-            self.0.query(&command, PATIENCE).await?;
+            self.0.query(&command, EXCHANGE_TIMEOUT).await?;
         let rewound = entries.is_empty() && after != Position::default();
         let cut = after != Position::default() && entries.first().is_some_and(|(id, ..)| position_of(id) > after);
         let read =
@@ -127,7 +127,7 @@ impl Store for Redis {
     async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
         let mut command = cmd("HMGET");
         command.arg(SNAPSHOT).arg("position").arg("body");
-        let (position, body): (Option<String>, Option<Vec<u8>>) = self.0.query(&command, PATIENCE_FOR_BULK).await?;
+        let (position, body): (Option<String>, Option<Vec<u8>>) = self.0.query(&command, BULK_TIMEOUT).await?;
         Ok(position.as_deref().map(position_of).zip(body))
     }
 
@@ -135,11 +135,11 @@ impl Store for Redis {
         let mut command = script(SAVE_SNAPSHOT, &[LOG, SNAPSHOT]);
         // Padded, so that positions compare as text.
         command.arg(format!("{:020}-{:020}", at.0, at.1)).arg(body).arg(id_of(keep_from));
-        self.0.query(&command, PATIENCE_FOR_BULK).await
+        self.0.query(&command, BULK_TIMEOUT).await
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        self.0.query(cmd("GET").arg(record(key)), PATIENCE_FOR_BULK).await
+        self.0.query(cmd("GET").arg(record_key(key)), BULK_TIMEOUT).await
     }
 
     async fn swap(
@@ -147,24 +147,24 @@ impl Store for Redis {
         key: &str,
         old: Option<&[u8]>,
         new: Option<&[u8]>,
-        keep: Duration,
+        ttl: Duration,
     ) -> Result<Swap, StoreError> {
-        let mut command = script(SWAP, &[&record(key)]);
-        command.arg(old.unwrap_or_default()).arg(new.unwrap_or_default()).arg((keep.as_millis() as u64).max(1));
-        let found: Option<Vec<u8>> = self.0.query(&command, PATIENCE_FOR_BULK).await?;
+        let mut command = script(SWAP, &[&record_key(key)]);
+        command.arg(old.unwrap_or_default()).arg(new.unwrap_or_default()).arg((ttl.as_millis() as u64).max(1));
+        let found: Option<Vec<u8>> = self.0.query(&command, BULK_TIMEOUT).await?;
         Ok(found.map_or(Swap::Done, |found| Swap::Found(Some(found).filter(|found| !found.is_empty()))))
     }
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        self.0.query(table_script(GET_CAPPED, table).arg(key), PATIENCE_FOR_BULK).await
+        self.0.query(table_script(GET_CAPPED, table).arg(key), BULK_TIMEOUT).await
     }
 
-    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
+    async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], ttl: Duration) -> Result<(), StoreError> {
         if !table.can_hold(body.len()) {
             return Ok(());
         }
         let mut command = table_script(PUT_CAPPED, table);
-        command.arg(key).arg(body).arg((keep.as_millis() as u64).max(1)).arg(table.max_bytes).arg(ENTRY_OVERHEAD);
-        self.0.query(&command, PATIENCE_FOR_BULK).await
+        command.arg(key).arg(body).arg((ttl.as_millis() as u64).max(1)).arg(table.max_bytes).arg(ENTRY_OVERHEAD_BYTES);
+        self.0.query(&command, BULK_TIMEOUT).await
     }
 }
