@@ -1,8 +1,9 @@
 //! A circuit breaker and a retry budget for one model at one provider.
 //!
-//! Failures come back in an instant and answers take seconds, so in order of arrival even a 5% failure rate looks
-//! like a run. Calls are therefore judged in the order in which they were sent, and one still in flight breaks a run.
-//! Only a request's first failure is evidence, and requests that have not failed get to test an open breaker at once.
+//! Failures return instantly while answers take seconds, so in completion order even a 5% failure rate looks like
+//! consecutive failures. Calls are therefore evaluated in send order, and a call still in flight breaks a run of
+//! failures. Only a request's first failure counts. Requests that have not failed may test an open breaker without
+//! waiting for the cooldown; these are called trials.
 
 use std::collections::VecDeque;
 
@@ -11,34 +12,35 @@ use serde::{Deserialize, Serialize};
 use crate::failure_history::BadRequests;
 use crate::{CallId, TargetHealth, Time};
 
-/// The most recent calls that are judged.
+/// The number of recent calls kept for evaluation.
 const MAX_CALLS: usize = 2048;
-/// Among many calls, runs come by chance. From this many in the window, each fourfold rise needs one more failure.
-const BUSY: usize = 128;
-/// Where calls fail often anyway, a run must be this unlikely, or else this long.
+/// Heavy traffic produces runs of failures by chance. At this many calls in the window, and at each fourfold increase,
+/// opening the breaker takes one more failure.
+const BUSY_CALLS: usize = 128;
+/// `(probability, length)`: at a target that often fails, a run must be this unlikely or this long to open the breaker.
 const UNLIKELY_RUN: (f64, f64) = (1e-4, 20.0);
-/// A target's share of failures is taken over this many calls.
-const SAMPLE: usize = 64;
+/// The number of calls over which a target's failure rate is measured.
+const SAMPLE_CALLS: usize = 64;
 const MAX_PROBE_SECONDS: f64 = 600.0;
-/// An open breaker with no news for this many seconds, or three cooldowns, knows nothing any more.
-const STALE: f64 = 60.0;
-/// Retries that are always to be had, and how many of them come back a second.
+/// An open breaker expires if it is not probed for this long, or for three cooldowns if that is longer.
+const STALE_SECS: f64 = 60.0;
+/// The base retry budget: `(capacity, refill per second)`.
 const RETRY_RESERVE: (f64, f64) = (20.0, 1.0);
-/// Retries earned by a first attempt and by an answer, and the seconds over which a surplus fades.
+/// `(retries earned per first attempt, retries earned per answer, seconds over which a surplus decays)`.
 const RETRY_EARNINGS: (f64, f64, f64) = (0.1, 4.0, 10.0);
-/// Requests that have not failed may test an open breaker: so many at once, and so many more a second.
+/// The rate limit on trials of an open breaker: `(burst, refill per second)`.
 const TRIALS: (f64, f64) = (3.0, 1.0);
-/// Further trials that only a request which has just come may take, since those that came together may fail together.
+/// Extra trials for requests that just arrived or cannot wait, since requests that arrived together may fail together.
 const TRIALS_FOR_NEWCOMERS: f64 = 2.0;
-/// A trial that has not failed within this many seconds is taken to be under way.
+/// A trial that has not failed within this many seconds is assumed to be succeeding.
 const TRIAL_SECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BreakerRules {
     pub enabled: bool,
-    /// In a row.
+    /// The consecutive failures that open the breaker.
     pub failures: u32,
-    /// Or this share of at least `min_calls` sent within `window` seconds.
+    /// The breaker also opens if this share fails, of at least `min_calls` sent within `window` seconds.
     pub failure_rate: f64,
     pub min_calls: u32,
     pub window: f64,
@@ -56,18 +58,18 @@ pub(crate) enum CallOutcome {
     Pending,
     Answered,
     Failed,
-    /// Throttled, mistaken or abandoned, which says nothing of the provider's health.
-    Moot,
+    /// Throttled, invalid or abandoned, which says nothing about the provider's health.
+    Inconclusive,
     NotSent,
 }
 
-/// From well to worst.
+/// A breaker's state, ordered from healthy to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BreakerState {
     #[default]
     Closed,
-    /// Its cooldown is over, and one call is to find out whether the provider is back.
+    /// Half-open: the cooldown is over, and one call tests whether the provider has recovered.
     Probing,
     Open,
 }
@@ -75,28 +77,28 @@ pub enum BreakerState {
 /// Why a call may not be sent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum BreakerError {
-    /// `wait` is until the next probe, and zero while one is out. The outage is `age` seconds old. `in_doubt` says
-    /// that other requests are about to show whether it is one.
+    /// `wait` is the seconds until the next probe, or zero while one is in flight. The outage is `age` seconds old.
+    /// `in_doubt` means that other requests are about to confirm or disprove the outage.
     Open { wait: f64, age: f64, in_doubt: bool },
-    /// `hopeful` says that the provider still answers some calls.
+    /// The retry budget is exhausted. `hopeful` means that the provider still answers some calls.
     NoRetryLeft { hopeful: bool },
 }
 
-/// A call, as a breaker sees it.
+/// The facts about a call that a breaker decides on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BreakerRequest {
-    /// How many retries it still has to take from the budget.
+    /// For a retry: what it has yet to take from the retry budget.
     pub retries: Option<f64>,
-    /// It has not failed at this target.
+    /// The request has not failed at this target.
     pub is_fresh: bool,
-    /// Holding it back loses nothing, or is what the user has asked for.
-    pub can_be_spared: bool,
-    /// It would wait for the next probe.
+    /// The call has a fallback, or the user configured this breaker, so rejecting it is acceptable.
+    pub can_be_rejected: bool,
+    /// The call is willing to wait for the next probe.
     pub waits: bool,
-    pub has_just_come: bool,
+    pub just_arrived: bool,
 }
 
-/// How a call gets past a breaker.
+/// How a call passes a breaker: normally, as an early trial, or as the probe after a cooldown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Permit {
     Free,
@@ -118,25 +120,25 @@ struct Outage {
     since: Time,
     until: Time,
     probe: Option<Probe>,
-    /// Probes in a row that never answered. Each gets twice as long, so that a slow model can still recover.
+    /// Consecutive probes that timed out. Each doubles the next one's timeout, so that a slow model can still recover.
     expired: i32,
-    /// Some calls are still answered, so one with nowhere else to go is not held back.
+    /// Some calls still succeed, so calls without a fallback are let through.
     partial: bool,
-    /// The number of the call that opened it. An answer to a later one ends it.
+    /// The number of the call that opened the breaker. An answer to a later call closes it.
     opened_by: u64,
-    /// Trials in all, and those that have not been earned back as of a time.
+    /// The total number of trials. `trials_spent` is the part not yet refilled, as of the given time.
     trials: u32,
     trials_spent: (f64, Time),
-    /// When the oldest trial went that no failure has followed.
+    /// When the oldest trial was sent, of those since the last outcome.
     trial_out: Option<Time>,
 }
 
-/// A request that has failed to the end with no other beside it. It was at fault if the next one is answered.
+/// A request that failed every attempt while no other failed. It is blamed if the next request succeeds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Suspect {
     pub status: u16,
     pub gave_up: Time,
-    /// The next request has to be sent by then, or an outage may have ended in between.
+    /// The next request must be sent by this time. Any later, and an outage may have ended in between.
     pub expires: Time,
 }
 
@@ -150,7 +152,7 @@ struct SentCall {
 
 impl SentCall {
     fn is_evidence(&self) -> bool {
-        self.is_fresh && !matches!(self.outcome, CallOutcome::Moot | CallOutcome::NotSent)
+        self.is_fresh && !matches!(self.outcome, CallOutcome::Inconclusive | CallOutcome::NotSent)
     }
 }
 
@@ -159,7 +161,7 @@ pub(crate) struct Breaker {
     outage: Option<Outage>,
     #[serde(skip)]
     calls: VecDeque<SentCall>,
-    /// How many calls have been sent, which numbers them.
+    /// The count of calls sent, used as their sequence number.
     sent: u64,
     retries_spent: f64,
     pub last_used: Time,
@@ -171,20 +173,20 @@ pub(crate) struct Breaker {
     pub bad_requests: BadRequests,
     #[serde(skip)]
     pub suspect: Option<Suspect>,
-    /// This replica's claim to be the probe, which an earlier one has beaten.
+    /// This replica's probe call, if it lost to another replica's earlier claim.
     #[serde(skip)]
     beaten: Option<CallId>,
 }
 
-/// How many of `calls` have failed, and how many count.
-fn tally<'a>(calls: impl Iterator<Item = &'a SentCall>) -> (f64, f64) {
+/// Returns `(failed, total)` over the calls that count as evidence.
+fn count_failures<'a>(calls: impl Iterator<Item = &'a SentCall>) -> (f64, f64) {
     let judged = calls.filter(|sent| sent.is_evidence());
     judged.fold((0.0, 0.0), |(failed, all), sent| (failed + f64::from(sent.outcome == CallOutcome::Failed), all + 1.0))
 }
 
 impl Outage {
     fn is_stale(&self, rules: &BreakerRules, now: Time) -> bool {
-        now - self.probe.map_or(self.until, |probe| probe.expires) > STALE.max(3.0 * rules.cooldown)
+        now - self.probe.map_or(self.until, |probe| probe.expires) > STALE_SECS.max(3.0 * rules.cooldown)
     }
 
     fn trials_spent(&self, now: Time) -> f64 {
@@ -194,8 +196,8 @@ impl Outage {
     fn admits(&self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
         let age = now.since(self.since);
         let last_failure = self.until + -rules.cooldown;
-        // Most outages are short, so calls that wait for one probe it sooner while it is young.
-        let due = match call.waits && !call.can_be_spared {
+        // Most outages are short, so waiting calls probe more often early in one.
+        let due = match call.waits && !call.can_be_rejected {
             true => self.until.min(last_failure + (last_failure.since(self.since) / 2.0).max(1.0)),
             false => self.until,
         };
@@ -203,16 +205,16 @@ impl Outage {
             return Ok(Permit::Probe);
         }
         let is_under_way = self.trial_out.is_some_and(|since| now - since > TRIAL_SECONDS);
-        let has_trial = match call.can_be_spared {
+        let has_trial = match call.can_be_rejected {
             true => f64::from(self.trials) + 1.0 < TRIALS.0,
-            false if call.has_just_come || !call.waits => {
+            false if call.just_arrived || !call.waits => {
                 is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0 + TRIALS_FOR_NEWCOMERS
             }
             false => is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0,
         };
         match call.is_fresh {
             true if has_trial => Ok(Permit::Trial),
-            true if !call.can_be_spared => Err(BreakerError::Open {
+            true if !call.can_be_rejected => Err(BreakerError::Open {
                 wait: 0.0,
                 age,
                 in_doubt: self.trial_out.is_some() || age < rules.cooldown / 2.0,
@@ -235,10 +237,10 @@ impl Breaker {
         self.outage.is_some()
     }
 
-    /// What calls other than `call` show of the target.
+    /// The target's health, judged by calls other than `call`.
     pub fn health(&self, call: CallId) -> TargetHealth {
-        let others = || self.calls.iter().rev().take(4 * SAMPLE).filter(|sent| sent.call != call && sent.is_evidence());
-        let (failed, all) = tally(others().take(SAMPLE));
+        let others = || self.calls.iter().rev().take(4 * SAMPLE_CALLS).filter(|sent| sent.call != call && sent.is_evidence());
+        let (failed, all) = count_failures(others().take(SAMPLE_CALLS));
         TargetHealth {
             is_down: self.outage.is_some_and(|outage| !outage.partial),
             others_fail: others()
@@ -262,7 +264,7 @@ impl Breaker {
 
     pub fn check(&mut self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
         self.outage.take_if(|outage| outage.is_stale(rules, now));
-        if let Some(outage) = self.outage.filter(|outage| rules.enabled && (call.can_be_spared || !outage.partial)) {
+        if let Some(outage) = self.outage.filter(|outage| rules.enabled && (call.can_be_rejected || !outage.partial)) {
             return outage.admits(rules, call, now);
         }
         self.refill(now);
@@ -289,18 +291,18 @@ impl Breaker {
             Some(Probe { call, .. }) => self.beaten = Some(call),
             None => {}
         }
-        let patience = (2.0 * rules.cooldown * 2_f64.powi(outage.expired)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
-        outage.probe = Some(Probe { call, expires: now + patience, tentative });
+        let timeout = (2.0 * rules.cooldown * 2_f64.powi(outage.expired)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
+        outage.probe = Some(Probe { call, expires: now + timeout, tentative });
     }
 
-    /// Whether `call` may go, now that every earlier claim is known.
+    /// Whether `call` may be sent, once every earlier probe claim is known.
     pub fn confirm(&mut self, call: CallId) -> bool {
         let probe = self.outage.as_mut().and_then(|outage| outage.probe.as_mut());
         probe.into_iter().filter(|probe| probe.call == call).for_each(|probe| probe.tentative = false);
         self.beaten.take_if(|beaten| *beaten == call).is_none()
     }
 
-    /// Notes a call that is about to be sent, and returns its number.
+    /// Records a call that is about to be sent, and returns its sequence number.
     pub fn sent(&mut self, call: CallId, retry: bool, is_fresh: bool, now: Time) -> u64 {
         self.refill(now);
         self.retries_spent += if retry { 1.0 } else { -RETRY_EARNINGS.0 };
@@ -312,7 +314,7 @@ impl Breaker {
         self.sent
     }
 
-    /// Opens it on another replica's word.
+    /// Opens the breaker because another replica opened it.
     pub fn trip(&mut self, rules: &BreakerRules, now: Time) {
         if self.outage.is_none() {
             self.open(rules, self.fails_often(rules, now), self.sent, now);
@@ -328,11 +330,11 @@ impl Breaker {
         self.calls
             .iter_mut()
             .filter(|sent| sent.outcome == CallOutcome::Failed)
-            .for_each(|sent| sent.outcome = CallOutcome::Moot);
+            .for_each(|sent| sent.outcome = CallOutcome::Inconclusive);
     }
 
-    /// Takes in what came of a call.
-    pub fn heard(
+    /// Records a call's outcome, which may open or close the breaker.
+    pub fn record_outcome(
         &mut self,
         rules: &BreakerRules,
         call: CallId,
@@ -397,18 +399,18 @@ impl Breaker {
             return false;
         }
         let start = index - self.calls.range(..index).rev().take_while(is_in_run).count();
-        let (failures, _) = tally(self.calls.range(start..).take_while(is_in_run));
+        let (failures, _) = count_failures(self.calls.range(start..).take_while(is_in_run));
         let first_in_window = self.calls.partition_point(|sent| now - sent.at > rules.window);
         let for_traffic =
-            ((self.calls.len() - first_in_window) / BUSY).checked_ilog2().map_or(0, |doublings| doublings / 2 + 1);
-        let (failed, all) = tally(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE));
+            ((self.calls.len() - first_in_window) / BUSY_CALLS).checked_ilog2().map_or(0, |doublings| doublings / 2 + 1);
+        let (failed, all) = count_failures(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE_CALLS));
         let for_share =
             if all < 10.0 { 0.0 } else { (UNLIKELY_RUN.0.ln() / (failed / (all + 1.0)).ln()).min(UNLIKELY_RUN.1) };
         failures >= f64::from(rules.failures.saturating_add(for_traffic)).max(for_share)
     }
 
     fn fails_often(&self, rules: &BreakerRules, now: Time) -> bool {
-        let (failed, all) = tally(self.calls.iter().rev().take_while(|sent| now - sent.at <= rules.window));
+        let (failed, all) = count_failures(self.calls.iter().rev().take_while(|sent| now - sent.at <= rules.window));
         all >= f64::from(rules.min_calls) && failed >= rules.failure_rate * all
     }
 }

@@ -7,24 +7,24 @@ use serde::{Deserialize, Serialize};
 use crate::demand::Size;
 use crate::{Demand, Estimate, InputMix, Usage};
 
-/// The kinds of input, and two preambles that providers add: to every call, and to one that offers tools.
+/// The kinds of input, plus two preambles that providers add: one to every call, and one to calls that offer tools.
 const KINDS: usize = InputMix::KINDS + 2;
 /// Output expected of a call before any reply has been seen.
 const FIRST_OUTPUT: f64 = 512.0;
-/// How far an estimate may be too high. A call is called too large only if it still is at this share.
-const SURELY_AT_LEAST: f64 = 0.8;
+/// Allows for overestimates: a call is rejected as too large only if this share of its estimate is still too large.
+const LOWER_BOUND_SHARE: f64 = 0.8;
 /// Variance of one call's real-to-estimated ratio around the fitted one.
 const RATIO_NOISE: f64 = 0.002;
 /// Variance that each weight gains per call, so that the fit follows a changing workload.
 const DRIFT: f64 = 0.000_02;
 
-/// What each later answer leaves of the longest one.
-const PEAK_FADING: f64 = 0.98;
+/// The factor by which the peak output decays with each reply.
+const PEAK_DECAY: f64 = 0.98;
 
-/// A figure that is this many times the expected one, or less than that part of it, is an outlier.
-const OUTLIER: f64 = 4.0;
+/// A value that differs from the expected one by more than this factor is an outlier.
+const OUTLIER_FACTOR: f64 = 4.0;
 
-/// A running mean, and the mean distance from it.
+/// A running mean and mean absolute deviation.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Average {
     samples: u32,
@@ -42,13 +42,13 @@ impl Average {
         self.mean += (sample - self.mean) * weight;
     }
 
-    /// Adds a sample of tokens. A huge one counts for less, and a mean that later samples all belie is dropped.
+    /// Adds a token count, capping huge samples. Restarts the mean if its first samples were far above this one.
     fn add_tokens(&mut self, tokens: f64) {
-        let is_far_below = OUTLIER * OUTLIER * (tokens + FIRST_OUTPUT) < self.mean;
+        let is_far_below = OUTLIER_FACTOR * OUTLIER_FACTOR * (tokens + FIRST_OUTPUT) < self.mean;
         if is_far_below && self.samples < 3 {
             *self = Average::default();
         }
-        let most = self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER * OUTLIER * (usual + FIRST_OUTPUT));
+        let most = self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + FIRST_OUTPUT));
         self.add(tokens.min(most));
     }
 
@@ -57,11 +57,12 @@ impl Average {
     }
 }
 
-/// A weight for each kind of input, fitted by a Kalman filter, beside averages for what a body cannot show.
+/// A weight for each kind of input, fitted by a Kalman filter, plus averages for what a request body cannot show.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Calibration {
     weights: [f64; KINDS],
     covariance: [[f64; KINDS]; KINDS],
+    /// The relative error of the input estimate.
     miss: Average,
     hidden: Average,
     uncached_share: Average,
@@ -69,7 +70,7 @@ pub(crate) struct Calibration {
     /// The latest call's input was an outlier, and was left out of the fit.
     #[serde(default)]
     after_outlier: bool,
-    /// The longest answer, fading as shorter ones follow.
+    /// The longest output in tokens, which decays with each reply.
     #[serde(default)]
     peak_output: Option<f64>,
 }
@@ -128,17 +129,17 @@ impl Calibration {
         self.size(demand, 1.0)
     }
 
-    /// The least that the call could turn out to be. A refused call teaches nothing, so a fit that is too
-    /// high must not refuse it, and neither must media, which is only roughly priced.
+    /// A lower bound on the call's size, used to reject oversized calls. A rejected call reports no usage to correct
+    /// the fit, so weights are capped at 1. Media is left out because its estimate is rough.
     pub fn least(&self, demand: &Demand) -> Size {
         let text = Demand { input: InputMix { media: 0.0, ..demand.input }, ..*demand };
-        let input = dot(&self.weights.map(|weight| weight.min(1.0)), &parts(&text)) * SURELY_AT_LEAST;
+        let input = dot(&self.weights.map(|weight| weight.min(1.0)), &parts(&text)) * LOWER_BOUND_SHARE;
         Size::new(&text, input, if demand.cacheable { 0.0 } else { input }, 0.0)
     }
 
     pub fn estimate(&self, demand: &Demand) -> Estimate {
         let Size { input, output, .. } = self.cautious(demand);
-        // Until usage has been seen, the tokenizer could be any.
+        // The tokenizer is unknown until usage has been reported, so allow a wide margin.
         let room = if self.miss.samples == 0 { 3.0 } else { 1.25 };
         let most = self.size(demand, 3.0).input * room;
         let likely =
@@ -150,7 +151,7 @@ impl Calibration {
         let (real, estimate) = (usage.input as f64, demand.input.total());
         if demand.output_cap != Some(0.0) {
             self.output.add_tokens(usage.output as f64);
-            self.peak_output = Some((PEAK_FADING * self.peak_output.unwrap_or(0.0)).max(usage.output as f64));
+            self.peak_output = Some((PEAK_DECAY * self.peak_output.unwrap_or(0.0)).max(usage.output as f64));
         }
         if real == 0.0 || estimate <= 0.0 {
             return;
@@ -160,18 +161,18 @@ impl Calibration {
         }
         if demand.hidden_input {
             self.hidden.add_tokens((real - self.visible_input(demand)).max(0.0));
-        } else if self.believes(demand, real) {
+        } else if self.accept_sample(demand, real) {
             // A short call says little: a few tokens swing its ratio.
             let noise = RATIO_NOISE + (10.0 / estimate).powi(2);
             self.fit(parts(demand).map(|part| part / estimate), real / estimate, noise);
         }
     }
 
-    /// Whether to learn from a call that had `real` tokens of input. One outlier is left out. After two in a row it is
-    /// the fit that is wrong, and it starts again.
-    fn believes(&mut self, demand: &Demand, real: f64) -> bool {
+    /// Whether to learn from a call that had `real` input tokens. A single outlier is skipped. Two in a row mean that
+    /// the fit is wrong, so it is reset.
+    fn accept_sample(&mut self, demand: &Demand, real: f64) -> bool {
         let expected = self.visible_input(demand);
-        let is_outlier = self.miss.samples > 0 && real.max(expected) > OUTLIER * real.min(expected) + 100.0;
+        let is_outlier = self.miss.samples > 0 && real.max(expected) > OUTLIER_FACTOR * real.min(expected) + 100.0;
         let is_second = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
         if is_second {
             let Calibration { hidden, uncached_share, output, peak_output, .. } = *self;

@@ -2,25 +2,25 @@
 
 use crate::{Amount, Demand, Estimate, Usage};
 
-/// A call with no output cap holds at least this part of its model's largest output.
-const MIN_HELD_SHARE: u64 = 32;
-/// A call that was cut is charged its whole output cap, if that is no larger.
+/// A call with no output cap holds budget for at least its model's maximum output divided by this.
+const MIN_HOLD_DIVISOR: u64 = 32;
+/// An interrupted call is charged its whole output cap if the cap is at most this many tokens.
 const SMALL_CAP: f64 = 4096.0;
-/// How fast a model is taken to write, or to think, while nothing of it can be seen.
-const TOKENS_A_SECOND: f64 = 200.0;
+/// The assumed generation speed while output or reasoning is not visible.
+const TOKENS_PER_SEC: f64 = 200.0;
 
-/// What a provider says that it has done for a request.
+/// The usage that a provider reported for a request.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UsageReport {
-    /// What the model's own limits count.
+    /// The usage that counts against the model's rate limits.
     pub usage: Usage,
-    /// If there are any, these are billed in its place, each at the price of the model that it names.
+    /// If not empty, these are billed instead of `usage`, each at the price of the model that it names.
     pub passes: Vec<(Option<String>, Usage)>,
     /// The provider's own figure, in US dollars.
     pub stated_usd: Option<f64>,
     /// The model that the reply names.
     pub model: Option<String>,
-    /// A part of it was not reported, and is estimated.
+    /// Part of the usage was not reported and is estimated.
     pub is_estimate: bool,
 }
 
@@ -35,9 +35,9 @@ impl From<Usage> for UsageReport {
 pub struct Charge {
     pub usage: Usage,
     pub usd: f64,
-    /// The provider has not said what was used.
+    /// The provider did not report usage.
     pub lacks_usage: bool,
-    /// The model has no known price, and a cautious one stands in.
+    /// The model has no known price, so a conservative default is used.
     pub lacks_price: bool,
 }
 
@@ -63,7 +63,7 @@ impl Charge {
         *total = Some(total.map_or(self, |total| total.plus(self)));
     }
 
-    /// The part of a running total that comes after `charged`.
+    /// The part of this running total that exceeds what is already `charged`.
     pub fn beyond(self, charged: Amount) -> Charge {
         let (all, new) = (self.amount(), self.amount().minus(charged));
         let part = |tokens: u64| (tokens as f64 * new.tokens / all.tokens.max(1.0)).round() as u64;
@@ -74,23 +74,23 @@ impl Charge {
     }
 }
 
-/// The output that a call with no cap holds, given the longest of its model's recent answers.
+/// The output tokens to hold budget for when a call has no cap, given the model's longest recent output.
 pub fn usual_output_hold(max_output: u64, peak_output: Option<u64>) -> u64 {
-    peak_output.unwrap_or(0).saturating_mul(2).clamp(max_output / MIN_HELD_SHARE, max_output)
+    peak_output.unwrap_or(0).saturating_mul(2).clamp(max_output / MIN_HOLD_DIVISOR, max_output)
 }
 
-/// The output that a call is charged for if it was cut after `seconds`, having shown `shown` tokens.
+/// The output tokens to charge for a call interrupted after `seconds`, with `shown` tokens received.
 pub fn output_of_cut_call(cap: f64, shown: u64, seconds: f64) -> u64 {
-    (if cap <= SMALL_CAP { cap } else { cap.min(shown as f64 + TOKENS_A_SECOND * seconds) }) as u64
+    (if cap <= SMALL_CAP { cap } else { cap.min(shown as f64 + TOKENS_PER_SEC * seconds) }) as u64
 }
 
-/// What has been seen of a call whose usage never came.
+/// What was observed of a call whose final usage never arrived.
 #[derive(Clone, Copy, Debug)]
 pub struct Unreported {
-    /// What the provider had counted before its end.
+    /// Partial usage that the provider reported before the call ended.
     pub so_far: Option<Usage>,
     pub output_shown: u64,
-    /// How long it ran, unless its answer is whole.
+    /// Seconds until the call was interrupted, or `None` if the reply is complete.
     pub cut_after: Option<f64>,
 }
 
@@ -103,7 +103,7 @@ impl Unreported {
             Some(seconds) => (estimate.most_input, output_of_cut_call(cap, shown, seconds)),
         };
         let usage = self.so_far.filter(|usage| usage.input > 0).unwrap_or(Usage { input, ..estimate.likely });
-        // Even a whole answer does not show its reasoning.
+        // Even a complete reply hides its reasoning tokens.
         Usage { output: output.max(estimate.likely.output), ..usage }
     }
 }

@@ -1,4 +1,4 @@
-//! The breakers and stall detectors of all providers and models. They learn from the changes that pools journal anyway.
+//! The breakers and stall detectors for all providers and models, updated from the pools' journaled changes.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +9,7 @@ use crate::{
     Request, Settlement, Time, Verdict,
 };
 
-const MOST_CIRCUITS: usize = 10_000;
+const MAX_CIRCUITS: usize = 10_000;
 
 /// A hash of a provider's address and a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -26,18 +26,18 @@ struct InFlightCall {
     id: CircuitId,
     number: u64,
     retry: bool,
-    /// A stream is judged when it has begun, and again only if it breaks.
-    judged: bool,
+    /// The breaker has this call's outcome. A stream is reported when it starts, and again only if it fails.
+    is_reported: bool,
 }
 
 #[derive(Default)]
 pub(crate) struct Circuits {
     pub rules: BreakerRules,
-    /// For breakers that do not go by `rules`.
+    /// Per-breaker overrides of `rules`.
     pub own_rules: FastHashMap<CircuitId, BreakerRules>,
     breakers: FastHashMap<CircuitId, Breaker>,
     stalls: FastHashMap<CircuitId, StallDetector>,
-    flying: FastHashMap<CallId, InFlightCall>,
+    in_flight: FastHashMap<CallId, InFlightCall>,
 }
 
 fn outcome_of(answer: &ProviderFeedback) -> CallOutcome {
@@ -45,7 +45,7 @@ fn outcome_of(answer: &ProviderFeedback) -> CallOutcome {
         Verdict::Pending => CallOutcome::Pending,
         Verdict::Accepted => CallOutcome::Answered,
         Verdict::Failed(failure) if failure.class.is_outage() => CallOutcome::Failed,
-        Verdict::Failed(_) | Verdict::Throttled { .. } | Verdict::KeyRejected => CallOutcome::Moot,
+        Verdict::Failed(_) | Verdict::Throttled { .. } | Verdict::KeyRejected => CallOutcome::Inconclusive,
     }
 }
 
@@ -58,7 +58,7 @@ impl Circuits {
         *self.own_rules.get(&id).unwrap_or(&self.rules)
     }
 
-    pub fn open_ones(&self) -> Vec<(CircuitId, Breaker)> {
+    pub fn open_breakers(&self) -> Vec<(CircuitId, Breaker)> {
         self.breakers
             .iter()
             .filter(|(_, breaker)| breaker.is_open())
@@ -80,7 +80,7 @@ impl Circuits {
 
     /// The detector that watches a call, and the call's number there.
     pub fn watching(&mut self, call: CallId) -> Option<(&mut StallDetector, u64)> {
-        let flight = self.flying.get(&call)?;
+        let flight = self.in_flight.get(&call)?;
         Some((self.stalls.get_mut(&flight.id)?, flight.number))
     }
 
@@ -90,27 +90,27 @@ impl Circuits {
     }
 
     pub fn breaker(&mut self, id: CircuitId) -> &mut Breaker {
-        if self.breakers.len() >= MOST_CIRCUITS && !self.breakers.contains_key(&id) {
+        if self.breakers.len() >= MAX_CIRCUITS && !self.breakers.contains_key(&id) {
             let mut uses: Vec<Time> = self.breakers.values().map(|breaker| breaker.last_used).collect();
-            let median = *uses.select_nth_unstable(MOST_CIRCUITS / 2).1;
+            let median = *uses.select_nth_unstable(MAX_CIRCUITS / 2).1;
             self.breakers.retain(|_, breaker| breaker.last_used > median);
-            self.flying.retain(|_, flight| self.breakers.contains_key(&flight.id));
+            self.in_flight.retain(|_, flight| self.breakers.contains_key(&flight.id));
             self.stalls.retain(|id, _| self.breakers.contains_key(id));
             self.own_rules.retain(|own, _| *own == id || self.breakers.contains_key(own));
         }
         self.breakers.entry(id).or_default()
     }
 
-    /// `retries` is how many a retry still has to take from the budget.
+    /// Checks the breaker and the retry budget. `retries` is what a retry has yet to take from the budget.
     pub fn check(&mut self, request: &Request, retries: f64, now: Time) -> Result<Permit, BreakerError> {
-        // A breaker with rules of its own is one that the user has put around a tool, and holds as it is written.
+        // A breaker with its own rules is one that the user put around a tool, so it is enforced exactly as configured.
         let (rules, is_strict) = (self.rules_of(request.circuit), self.own_rules.contains_key(&request.circuit));
         let call = BreakerRequest {
             retries: request.retry.then_some(retries),
             is_fresh: !request.has_failed && !is_strict,
-            can_be_spared: request.has_fallback || is_strict,
+            can_be_rejected: request.has_fallback || is_strict,
             waits: request.order.priority != Priority::Interactive,
-            has_just_come: now - request.order.since < 0.5,
+            just_arrived: now - request.order.since < 0.5,
         };
         self.breakers.get_mut(&request.circuit).map_or(Ok(Permit::Free), |breaker| breaker.check(&rules, &call, now))
     }
@@ -142,7 +142,7 @@ impl Circuits {
                         CallResult::Answered
                     }
                     Settlement::Used(_) => CallResult::Answered,
-                    Settlement::Unknown => CallResult::Unheard,
+                    Settlement::Unknown => CallResult::Abandoned,
                     Settlement::Rejected | Settlement::NotSent => CallResult::Refused,
                 };
                 detector.ended(number, end, now);
@@ -152,7 +152,8 @@ impl Circuits {
         Some(())
     }
 
-    pub fn hear(&mut self, change: &PoolChange, now: Time) -> Option<Transition> {
+    /// Updates the breakers and stall detectors from a pool change. Returns the transition, if any.
+    pub fn observe(&mut self, change: &PoolChange, now: Time) -> Option<Transition> {
         self.watch_for_stalls(change, now);
         let (call, InFlightCall { id, number, retry, .. }, outcome) = match change {
             PoolChange::Admitted { request, .. } => {
@@ -161,25 +162,25 @@ impl Circuits {
                 if !self.own_rules.contains_key(&id) {
                     self.stalls.entry(id).or_default().sent(number, request, now);
                 }
-                self.flying.insert(request.call, InFlightCall { id, number, retry, judged: false });
+                self.in_flight.insert(request.call, InFlightCall { id, number, retry, is_reported: false });
                 return None;
             }
             PoolChange::Answered { call, answer } if answer.verdict != Verdict::Pending => {
-                let flight = self.flying.get_mut(call)?;
-                flight.judged = true;
+                let flight = self.in_flight.get_mut(call)?;
+                flight.is_reported = true;
                 (*call, *flight, outcome_of(answer))
             }
             PoolChange::Finished { call, answer, ending } => {
-                let flight = self.flying.remove(call)?;
+                let flight = self.in_flight.remove(call)?;
                 let outcome = answer.as_ref().map_or(
-                    if *ending == Settlement::NotSent { CallOutcome::NotSent } else { CallOutcome::Moot },
+                    if *ending == Settlement::NotSent { CallOutcome::NotSent } else { CallOutcome::Inconclusive },
                     outcome_of,
                 );
                 if matches!(ending, Settlement::Used(_)) && outcome != CallOutcome::Failed {
-                    // A long stream shows at its end too that the target works.
+                    // A completed stream is also fresh evidence that the target works.
                     self.breaker(flight.id).last_answer = now;
                 }
-                (!flight.judged || outcome == CallOutcome::Failed).then_some((*call, flight, outcome))?
+                (!flight.is_reported || outcome == CallOutcome::Failed).then_some((*call, flight, outcome))?
             }
             PoolChange::Reset { circuits } => {
                 circuits.iter().for_each(|id| self.reset(*id));
@@ -190,14 +191,14 @@ impl Circuits {
         let rules = self.rules_of(id);
         let breaker = self.breakers.get_mut(&id)?;
         let was_open = breaker.is_open();
-        breaker.heard(&rules, call, number, retry, outcome, now);
+        breaker.record_outcome(&rules, call, number, retry, outcome, now);
         (breaker.is_open() != was_open).then_some(if was_open { Transition::Closed } else { Transition::Opened(id) })
     }
 
-    /// A dead replica's calls will never be heard of again, which is no fault of their targets'.
+    /// Ends a dead replica's calls without counting them against their targets.
     pub fn forget(&mut self, replica: Replica, now: Time) {
-        for call in self.flying.keys().filter(|call| call.replica() == replica).copied().collect::<Vec<_>>() {
-            self.hear(&PoolChange::Finished { call, answer: None, ending: Settlement::Rejected }, now);
+        for call in self.in_flight.keys().filter(|call| call.replica() == replica).copied().collect::<Vec<_>>() {
+            self.observe(&PoolChange::Finished { call, answer: None, ending: Settlement::Rejected }, now);
         }
     }
 }

@@ -1,15 +1,15 @@
-//! What a call asks for, and what it turned out to use.
+//! The estimated size of a request, and its actual token usage.
 
 use serde::{Deserialize, Serialize};
 
-/// Tokens of output that a call with no cap is taken to allow.
+/// The output cap assumed for a call that sets none, in tokens.
 const UNCAPPED_OUTPUT: f64 = 32_768.0;
 
 /// Estimated input tokens by kind of content. Tokenizers differ by kind, so each is corrected on its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct InputMix {
     pub words: f64,
-    /// Digits and punctuation: what makes code and data dense.
+    /// Digits and punctuation, which make code and data token-dense.
     pub symbols: f64,
     pub non_ascii: f64,
     /// Tokens that the provider adds around each message.
@@ -29,6 +29,7 @@ impl InputMix {
     }
 }
 
+/// What a request's body shows about its size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Demand {
     pub input: InputMix,
@@ -36,7 +37,7 @@ pub struct Demand {
     pub characters: f64,
     /// The most output that the call allows, over all its choices. Zero for embeddings.
     pub output_cap: Option<f64>,
-    /// How many answers it asks for beyond the first.
+    /// The number of choices requested beyond the first.
     pub more_choices: f64,
     /// The call marks a prefix for the provider's prompt cache.
     pub cacheable: bool,
@@ -45,18 +46,18 @@ pub struct Demand {
     pub offers_tools: bool,
     pub streamed: bool,
     pub tier: Tier,
-    /// A hash of the person that it names to the provider, or zero.
+    /// A hash of the end-user ID sent to the provider, or zero.
     #[serde(default)]
     pub user: u64,
 }
 
 impl Demand {
-    /// About the most that a provider would set aside for it.
-    pub(crate) fn most_tokens(&self) -> f64 {
+    /// Roughly the most tokens that a provider would reserve for the call.
+    pub(crate) fn max_tokens(&self) -> f64 {
         self.input.total() + self.output_cap.unwrap_or(UNCAPPED_OUTPUT)
     }
 
-    /// `usage`, cut down to what this call can have used. One wild figure must not empty a limit for hours.
+    /// Clamps `usage` to what this call could have used, so that one bogus figure cannot exhaust a limit for hours.
     pub(crate) fn plausible(&self, usage: &Usage) -> Usage {
         // Hosted tools and media add input that the body does not show.
         let is_open_ended = self.hidden_input || self.offers_tools || self.input.media > 0.0;
@@ -102,12 +103,12 @@ pub struct Usage {
     /// All output, hidden reasoning included.
     pub output: u64,
     pub tier: Tier,
-    /// No limit counts these, so other replicas are not told of them.
+    /// Not sent to other replicas, since no rate limit counts these.
     #[serde(skip)]
     pub extras: Extras,
 }
 
-/// What bears on a call's price besides its totals of tokens.
+/// Usage that affects a call's price, other than token totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extras {
     /// Parts of the input that were not read from the cache.
@@ -122,14 +123,14 @@ pub struct Extras {
     pub images: u64,
     pub seconds: u64,
     pub characters: u64,
-    /// It ran in one region, at the caller's wish.
+    /// The caller pinned the call to one region.
     pub is_regional: bool,
-    /// It adds up many calls, so its input is no sign of a long context.
+    /// This is the sum of many calls, so long-context pricing does not apply.
     pub is_total: bool,
 }
 
 impl Usage {
-    /// The sum of the tokens of both.
+    /// Adds the token counts. The tier and extras come from `self`.
     pub fn plus(self, other: Usage) -> Usage {
         Usage {
             input: self.input.saturating_add(other.input),
@@ -142,16 +143,16 @@ impl Usage {
     }
 }
 
-/// A call's usage as far as it can be foreseen.
+/// A call's predicted usage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Estimate {
     pub likely: Usage,
     pub most_input: u64,
-    /// The longest of the recent answers, once there has been one.
+    /// The longest recent output in tokens, or `None` before the first reply.
     pub peak_output: Option<u64>,
 }
 
-/// A call's size in every term that a provider might meter it by: predicted at first, exact once usage is known.
+/// A call's size in every unit that a provider might meter: predicted at first, exact once usage is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Size {
     /// One, unless the call was never sent.

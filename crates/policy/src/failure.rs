@@ -1,12 +1,12 @@
-//! What went wrong, in the terms that decide what to do about it.
+//! Failure classes, which determine how a failed call is handled.
 
 use serde::de::value::{self, StrDeserializer};
 use serde::{Deserialize, Serialize};
 
 use crate::{Period, Resource};
 
-/// A stated wait longer than this many seconds means that a quota is used up, not that calls come too fast.
-pub const LONGEST_THROTTLE: f64 = 300.0;
+/// A provider's stated wait above this many seconds means an exhausted quota, not a rate limit.
+pub const MAX_THROTTLE_SECS: f64 = 300.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,7 +21,7 @@ pub enum Class {
     NotFound,
     InvalidRequest,
     ContentFilter,
-    /// The call would have waited longer than it may.
+    /// The call would have exceeded its maximum wait.
     Deadline,
     Budget,
     CircuitOpen,
@@ -34,7 +34,7 @@ impl Class {
         matches!(self, Class::Throttled | Class::Overloaded | Class::ServerError)
     }
 
-    /// Whether it says that the provider itself is unwell.
+    /// Whether the failure points to a provider outage.
     pub fn is_outage(self) -> bool {
         matches!(self, Class::Overloaded | Class::ServerError)
     }
@@ -72,7 +72,7 @@ pub enum NamedLimit {
         limit: f64,
     },
     Concurrency,
-    /// A daily quota that comes back at midnight Pacific time.
+    /// A daily quota that resets at midnight Pacific time.
     PacificDay,
 }
 

@@ -1,7 +1,7 @@
-//! Whether a request that has failed is worth sending again, and how soon.
+//! Decides whether to retry a failed request, and how soon.
 //!
-//! That depends on whose fault it is. While a target fails for everyone, a call waits it out. One that keeps failing
-//! while others are answered is at fault itself, and is given up quickly.
+//! If the target is failing for all requests, the call waits out the outage. If the request keeps failing while others
+//! succeed, the request itself is at fault and is abandoned quickly.
 
 use std::time::Duration;
 
@@ -9,18 +9,19 @@ use crate::{Class, Failure, Profile, RetryPolicy, Time};
 
 /// The first backoff at a target that is answering other calls. The official SDKs take about this long.
 const QUICK_BACKOFF: Duration = Duration::from_millis(250);
-/// A target counts as answering for this many seconds after an answer.
-const ANSWERING: f64 = 60.0;
-/// Seconds between the attempts of a call that waits out an outage alone.
+/// A target counts as answering for this long after its last answer.
+const ANSWERING_SECS: f64 = 60.0;
+/// The cap on the default backoff, in seconds, so that a lone call notices the end of an outage.
 const MAX_OUTAGE_BACKOFF: f64 = 10.0;
-/// A request is blamed once its run of failures is this unlikely to be chance.
-const UNLIKELY: f64 = 0.005;
-/// The same, where another request has been at fault in that way.
-const UNLIKELY_AGAIN: f64 = 0.04;
-/// For so many seconds after one request was at fault, this many failures with its status are enough for another.
+/// A request is blamed once the probability that its failures are chance falls below this.
+const BLAME_PROBABILITY: f64 = 0.005;
+/// The looser threshold used when another request was recently blamed for the same status.
+const SUSPECT_PROBABILITY: f64 = 0.04;
+/// `(seconds, failures)`: for this long after a request is blamed, this many failures with the same status can make
+/// another one suspect.
 const KNOWN_FAULT: (f64, u32) = (1800.0, 2);
 
-/// What other calls show of a target.
+/// A target's health, judged by other calls.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TargetHealth {
     pub is_down: bool,
@@ -33,8 +34,8 @@ pub struct TargetHealth {
     pub bad_requests: BadRequests,
 }
 
-/// When a request last failed for good by its own fault, and with which status. Throttles are kept apart, since they
-/// are frequent and would hide other errors.
+/// The time and status of the last request that was blamed for its failure. 429s have their own slot, since they are
+/// frequent and would overwrite other errors.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BadRequests([(Time, u16); 2]);
 
@@ -52,25 +53,25 @@ impl BadRequests {
 #[derive(Clone, Copy, Debug)]
 pub struct FailedAttempt {
     pub failure: Failure,
-    /// The provider had begun on it, and may charge for it.
+    /// The provider started processing the attempt, and may charge for it.
     pub may_be_billed: bool,
     pub status: u16,
-    /// For a throttle that held back nobody else, the share of all calls that get one.
+    /// Set for a throttle that did not pause the pool: the share of all calls that get such throttles.
     pub stray_share: Option<f64>,
-    /// What is left of the profile's attempts.
+    /// The attempts that the profile still allows.
     pub attempts_left: u32,
-    /// The same request has failed there before, in another call.
+    /// The same request already failed at this target in another call.
     pub is_repeat: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RetryDecision {
     Retry,
-    /// It is the request's own fault, so nobody should send it again.
+    /// The request is at fault, so the client should not retry it either.
     Blame,
-    /// It is likely to be at fault. Its SDK may still try, in case this is an outage.
+    /// The request is probably at fault. The client's SDK may still retry, in case this is an outage.
     Suspect,
-    /// The call has had its attempts or its time.
+    /// The call has run out of attempts or time.
     GiveUp,
 }
 
@@ -79,11 +80,11 @@ pub enum RetryDecision {
 pub struct FailureHistory {
     first: Option<Time>,
     count: u32,
-    /// Those that others did not share.
+    /// Failures that occurred while other requests were not failing.
     own: u32,
-    /// It has failed again after a later call was answered.
-    was_passed_by: bool,
-    /// Its latest status, leaving out throttles that came between other errors.
+    /// The request failed again after a later call succeeded.
+    was_overtaken: bool,
+    /// The latest status. A throttle does not overwrite an earlier status.
     status: u16,
 }
 
@@ -91,7 +92,7 @@ impl FailureHistory {
     /// Seconds to wait after one more `failure`. `random` is in `0..1`.
     pub fn delay(&self, profile: &Profile, failure: &Failure, health: &TargetHealth, random: f64, now: Time) -> f64 {
         let (retry, mut policy) = (self.count + 1, profile.retry);
-        if !profile.fixed_backoff && !profile.fixed_attempts && !health.is_down && now - health.last_answer < ANSWERING
+        if !profile.fixed_backoff && !profile.fixed_attempts && !health.is_down && now - health.last_answer < ANSWERING_SECS
         {
             policy = RetryPolicy { backoff: QUICK_BACKOFF, ..policy };
         }
@@ -100,13 +101,13 @@ impl FailureHistory {
         }
         let own = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF);
         match policy.usable(failure.wait) {
-            // A short wait that keeps running out is no reason to ask that often.
+            // If the provider keeps stating short waits and failing, back off anyway.
             Some(stated) if retry > policy.max_retries && failure.class != Class::Throttled => stated.max(own),
             stated => stated.unwrap_or(own),
         }
     }
 
-    /// Takes in a failure. `max_wait` is how long the call may wait out an outage.
+    /// Records a failure and decides whether to retry. `max_wait` is how long the call may wait out an outage.
     pub fn judge(
         &mut self,
         profile: &Profile,
@@ -128,19 +129,20 @@ impl FailureHistory {
         let is_known_fault = health.bad_requests.has_recent(self.status, now);
         let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
         let may_be_own =
-            !profile.fixed_attempts && !is_general && (attempt.is_repeat || health.last_answer + ANSWERING > first);
+            !profile.fixed_attempts && !is_general && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first);
         let outlasts = profile.outlasts_outages() && !attempt.may_be_billed;
         let has_others_answered = health.newest_answered >= first;
-        self.was_passed_by |= has_others_answered && !is_general && !is_throttle;
+        self.was_overtaken |= has_others_answered && !is_general && !is_throttle;
         let is_like_known = (attempt.is_repeat && by_chance(1) < 0.6)
-            || by_chance(self.count) < UNLIKELY_AGAIN && self.count >= KNOWN_FAULT.1
+            || by_chance(self.count) < SUSPECT_PROBABILITY && self.count >= KNOWN_FAULT.1
             || !is_throttle && self.count > profile.retry.max_retries;
-        if may_be_own && has_others_answered && self.own > profile.retry.max_retries && by_chance(self.own) < UNLIKELY {
+        if may_be_own && has_others_answered && self.own > profile.retry.max_retries && by_chance(self.own) < BLAME_PROBABILITY {
             RetryDecision::Blame
         } else if may_be_own && is_known_fault && is_like_known {
             RetryDecision::Suspect
-        } else if !profile.fixed_attempts && health.is_down && self.was_passed_by && attempt.attempts_left == 0 {
-            // Bad requests outlast good ones, and so can come to be all that is left.
+        } else if !profile.fixed_attempts && health.is_down && self.was_overtaken && attempt.attempts_left == 0 {
+            // Good requests finish while bad ones keep retrying, so an apparent outage may consist only of bad
+            // requests.
             RetryDecision::Suspect
         } else if attempt.attempts_left > 0 || (outlasts && now - first < max_wait) {
             RetryDecision::Retry
@@ -154,7 +156,7 @@ impl FailureHistory {
         self.status
     }
 
-    /// Whether no other request has failed beside it.
+    /// Whether all its failures occurred while other requests were not failing.
     pub fn is_alone(&self) -> bool {
         self.own == self.count
     }
@@ -167,7 +169,7 @@ mod tests {
 
     const START: Time = Time(1_800_000_000.0);
 
-    /// When each attempt of a request that always fails is made, and how it ends.
+    /// Simulates a request that always fails. Returns the time of each attempt and the final decision.
     fn attempts(priority: Priority, health: impl Fn(Time) -> TargetHealth) -> (Vec<f64>, RetryDecision) {
         let (profile, mut history, mut times) = (Profile::of(priority), FailureHistory::default(), vec![0.0]);
         loop {
@@ -191,7 +193,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_call_waits_out_an_outage_unless_someone_is_watching() {
+    fn a_lone_call_waits_out_an_outage_unless_interactive() {
         let (times, end) = attempts(Priority::Standard, |_| TargetHealth::default());
         assert_eq!(
             (&times[..7], times.last(), end),
@@ -205,10 +207,10 @@ mod tests {
 
     #[test]
     fn a_request_that_fails_among_answers_is_blamed_and_the_next_one_sooner() {
-        let well = |now| TargetHealth { newest_answered: now, last_answer: now, ..TargetHealth::default() };
-        assert_eq!(attempts(Priority::Standard, well), (vec![0.0, 0.25, 0.75, 1.75, 3.75], RetryDecision::Blame));
+        let healthy = |now| TargetHealth { newest_answered: now, last_answer: now, ..TargetHealth::default() };
+        assert_eq!(attempts(Priority::Standard, healthy), (vec![0.0, 0.25, 0.75, 1.75, 3.75], RetryDecision::Blame));
         let after_one =
-            |now| TargetHealth { bad_requests: BadRequests([(START, 500), Default::default()]), ..well(now) };
+            |now| TargetHealth { bad_requests: BadRequests([(START, 500), Default::default()]), ..healthy(now) };
         assert_eq!(attempts(Priority::Standard, after_one), (vec![0.0, 0.25], RetryDecision::Suspect));
     }
 

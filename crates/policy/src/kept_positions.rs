@@ -1,48 +1,48 @@
-//! The places in the queue that are kept for calls that were sent away and will be back.
+//! Queue positions saved for rejected calls that the client is expected to retry.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::Time;
 
-/// Seconds for which a place is kept: longer than any wait that SDKs obey.
-const KEPT: f64 = 180.0;
-const MOST: usize = 100_000;
+/// How long a position is saved: longer than any retry wait that SDKs obey.
+const RETENTION_SECS: f64 = 180.0;
+const MAX_POSITIONS: usize = 100_000;
 
-/// A call is known again by a hash of its account and body.
+/// Saved positions, keyed by a hash of the call's account and body.
 #[derive(Default)]
 pub(crate) struct KeptPositions {
-    places: BTreeMap<(u64, Time), Time>,
-    /// The same, with when each lapses, oldest first.
-    lapses: VecDeque<(Time, u64, Time)>,
+    positions: BTreeMap<(u64, Time), Time>,
+    /// The same positions with their expiry times, oldest first.
+    expiries: VecDeque<(Time, u64, Time)>,
 }
 
 impl KeptPositions {
     pub fn keep(&mut self, fingerprint: u64, since: Time, now: Time) {
         self.any(now);
-        self.places.insert((fingerprint, since), now + KEPT);
-        self.lapses.push_back((now + KEPT, fingerprint, since));
+        self.positions.insert((fingerprint, since), now + RETENTION_SECS);
+        self.expiries.push_back((now + RETENTION_SECS, fingerprint, since));
     }
 
     pub fn any(&mut self, now: Time) -> bool {
-        while self.lapses.len() > MOST || self.lapses.front().is_some_and(|(lapses, ..)| *lapses <= now) {
-            // A place that was claimed and then kept again lapses later.
-            if let Some((lapses, fingerprint, since)) = self.lapses.pop_front()
-                && self.places.get(&(fingerprint, since)) == Some(&lapses)
+        while self.expiries.len() > MAX_POSITIONS || self.expiries.front().is_some_and(|(expiries, ..)| *expiries <= now) {
+            // Skip a position that was claimed and saved again, since it expires later.
+            if let Some((expiries, fingerprint, since)) = self.expiries.pop_front()
+                && self.positions.get(&(fingerprint, since)) == Some(&expiries)
             {
                 self.remove(fingerprint, since);
             }
         }
-        !self.places.is_empty()
+        !self.positions.is_empty()
     }
 
-    /// When the returning call first asked.
+    /// Removes a saved position, and returns when its call first arrived.
     pub fn claim(&mut self, fingerprint: u64) -> Option<Time> {
-        let (&(found, since), _) = self.places.range((fingerprint, Time(0.0))..).next()?;
+        let (&(found, since), _) = self.positions.range((fingerprint, Time(0.0))..).next()?;
         (found == fingerprint).then(|| self.remove(fingerprint, since))?;
         Some(since)
     }
 
     pub fn remove(&mut self, fingerprint: u64, since: Time) {
-        self.places.remove(&(fingerprint, since));
+        self.positions.remove(&(fingerprint, since));
     }
 }

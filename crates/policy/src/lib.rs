@@ -1,7 +1,10 @@
-//! Tidegate's decisions: who goes next, when, and what is worth another try.
+//! Tidegate's decision logic: rate limits, fair queueing, budgets, retries, circuit breakers and runaway guards.
 //!
-//! Nothing here does I/O, reads a clock or draws a random number. Time and randomness are arguments, so every
-//! door shares one behaviour and tests run on a virtual clock.
+//! Start at [`LimiterState`], which holds all of it for one replica, then read [`Pool`], which admits calls against one
+//! provider quota.
+//!
+//! Nothing here does I/O, reads a clock or draws a random number. Time and randomness are arguments, so the gateway and
+//! the libraries behave alike and tests run on a virtual clock.
 
 mod breaker;
 mod budgets;
@@ -36,7 +39,7 @@ pub use budgets::{
 pub use charge::{Charge, Unreported, UsageReport, output_of_cut_call, usual_output_hold};
 pub use circuits::CircuitId;
 pub use demand::{Demand, Estimate, Extras, InputMix, Tier, Usage};
-pub use failure::{Class, Failure, LONGEST_THROTTLE, NamedLimit};
+pub use failure::{Class, Failure, MAX_THROTTLE_SECS, NamedLimit};
 pub use failure_history::{FailedAttempt, FailureHistory, RetryDecision, TargetHealth};
 pub use guards::{
     CallEnd, CallStart, Culprit, GuardAction, GuardRules, Guards, Reason, RepeatedTurn, Stop, Subject, TurnKind,
@@ -59,5 +62,5 @@ pub use similarity::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 pub use stall::MIN_OVERDUE;
 pub use time::{Midnight, Time};
 
-/// For maps that every call looks into.
+/// A hash map with a fast hasher, for lookups made on every call.
 pub type FastHashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

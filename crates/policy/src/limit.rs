@@ -1,4 +1,4 @@
-//! The vocabulary of limits.
+//! Rate limit types: the resource counted, the period, and how the limit refills.
 
 use std::fmt;
 
@@ -45,14 +45,14 @@ impl Period {
     }
 }
 
-/// How a configured allowance comes back.
+/// How a configured limit refills.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Refill {
-    /// All the time, and at most `burst` seconds' worth can be saved up.
+    /// Continuously, as a token bucket that holds at most `burst` seconds of refill.
     Continuous {
         burst: f64,
     },
-    /// One period after it was spent, which is safe wherever the provider's own window starts.
+    /// As a sliding window, which is safe wherever the provider's own window starts.
     Window,
     AtMidnight(Midnight),
 }

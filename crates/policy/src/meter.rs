@@ -1,4 +1,4 @@
-//! The arithmetic of one allowance: how much is left, and when there will be enough.
+//! The counter behind one rate limit: how much is left, and when there will be enough.
 
 use std::collections::VecDeque;
 
@@ -6,18 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Limit, Midnight, Refill, Time};
 
-/// Seconds by which calls can bunch up on their way to the provider. Every meter keeps that much in hand.
-pub(crate) const TRANSIT_JITTER: f64 = 0.05;
-/// A window opens when the provider sees its first call, which is later than when it was sent.
+/// Seconds by which network delay can bunch calls together. Buckets keep this much refill as a margin.
+pub(crate) const TRANSIT_JITTER_SECS: f64 = 0.05;
+/// Seconds added to a window, since the provider starts it on receiving the first call, not when that is sent.
 const WINDOW_LAG: f64 = 0.25;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Meter {
-    /// Refills at `rate` a second. `level` is as of `at`, and is negative after an overdraft.
+    /// A token bucket that refills at `rate` per second. `level` is as of `at`, and is negative after an overdraft.
     Bucket { capacity: f64, rate: f64, level: f64, at: Time },
-    /// Comes back all at once at `ends`. The next window opens with its first call.
+    /// A fixed window that resets at `ends`. The next window starts with its first call.
     Window { capacity: f64, period: f64, level: f64, opened: Time, ends: Time, midnight: Option<Midnight> },
-    /// Each spending comes back one period later. Entries are `(when it comes back, amount)`.
+    /// A sliding window: each charge expires after one period. Entries are `(expiry, amount)`.
     Sliding { capacity: f64, period: f64, spent: VecDeque<(Time, f64)> },
 }
 
@@ -72,20 +72,20 @@ impl Meter {
         }
     }
 
-    /// Seconds until one call of `amount` may go. One larger than the capacity goes when the meter is full.
+    /// Seconds until a call costing `amount` fits. A call larger than the capacity waits for a full meter.
     pub fn wait(&self, amount: f64, now: Time) -> f64 {
         let amount = amount.min(self.capacity());
         match self {
             // The level is left uncapped here so that the jitter margin also delays a call that needs it all.
-            Meter::Bucket { rate, level, at, .. } => ((amount - level) / rate + TRANSIT_JITTER - (now - *at)).max(0.0),
+            Meter::Bucket { rate, level, at, .. } => ((amount - level) / rate + TRANSIT_JITTER_SECS - (now - *at)).max(0.0),
             _ => self.wait_for_total(amount, now),
         }
     }
 
-    /// Seconds until calls adding up to `total` can all have gone.
+    /// Seconds until calls costing `total` altogether can all have been sent.
     pub fn wait_for_total(&self, total: f64, now: Time) -> f64 {
         let mut short = total - self.level(now);
-        // Sums of fractions leave dust.
+        // Allow for floating-point error.
         if short <= 1e-6 {
             return 0.0;
         }
@@ -122,7 +122,7 @@ impl Meter {
             }
             Meter::Sliding { period, spent, .. } => {
                 while spent.pop_front_if(|(back, _)| *back <= now).is_some() {}
-                // Spendings close in time share an entry, which bounds the log at any rate.
+                // Charges close in time share an entry, which bounds the list's length at any request rate.
                 let back = now + *period + WINDOW_LAG;
                 match spent.back_mut() {
                     Some((last, sum)) if *last >= back => *sum += amount,
@@ -132,13 +132,13 @@ impl Meter {
         }
     }
 
-    /// Corrects what was taken at `taken` by `extra`, which is negative for a refund.
+    /// Adjusts a charge made at `taken` by `extra`, which is negative for a refund.
     pub fn correct(&mut self, extra: f64, taken: Time, now: Time) {
         match self {
             _ if extra == 0.0 => {}
             Meter::Bucket { capacity, rate, level, at } => {
                 let before = (*level + *rate * now.since(*at)).min(*capacity);
-                // No one call's usage holds a bucket back for longer than it takes to fill twice.
+                // Cap the correction at two full refills, so that one call's usage cannot block the bucket for long.
                 *level = (before - extra.min(2.0 * capacity.max(60.0 * *rate))).min(*capacity);
                 *at = now.max(*at);
             }

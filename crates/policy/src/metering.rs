@@ -34,7 +34,7 @@ pub enum InputBasis {
 pub struct Metering {
     pub rule: TokenRule,
     pub input: InputBasis,
-    /// How many tokens one of output counts as, where the output produced is charged.
+    /// The weight of one output token under [`TokenRule::Used`].
     pub output_weight: u8,
 }
 
@@ -56,7 +56,7 @@ impl Metering {
         }
     }
 
-    /// Every metering that would charge `resource` differently, `self` first and then the more common ones.
+    /// Every metering that could charge `resource` differently: `self` first, then the rest from most to least common.
     pub(crate) fn candidates(self, resource: Resource) -> Vec<Metering> {
         let all_bases = [InputBasis::Tokens, InputBasis::Characters, InputBasis::Uncached];
         let (rules, bases): (&[TokenRule], &[InputBasis]) = match resource {

@@ -1,4 +1,4 @@
-//! Which other replicas are alive, and how much of each one's journal has been taken in.
+//! Tracks which other replicas are alive, and the last journal batch applied from each.
 
 use std::collections::BTreeMap;
 
@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Replica, Time};
 
-/// Seconds of silence after which a replica is taken for dead. The living write every second.
-const SILENCE: f64 = 5.0;
-/// Seconds for which a dead replica's count is kept, in case it was only cut off and writes a batch again.
-const MOURNING: f64 = 3600.0;
+/// A replica that writes nothing for this long is considered dead. Live replicas write every second.
+const HEARTBEAT_TIMEOUT_SECS: f64 = 5.0;
+/// How long a dead replica's batch number is kept, in case it was only partitioned and resends a batch.
+const DEAD_PEER_RETENTION_SECS: f64 = 3600.0;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Peer {
@@ -20,10 +20,10 @@ struct Peer {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BatchStatus {
-    /// This batch has been taken in before.
-    Again,
-    /// `stranger`: it was not known to be alive. `gap`: batches before this one were lost.
-    /// `unknown_past`: it has written before, and nothing is known of that.
+    /// The batch was already applied.
+    Duplicate,
+    /// `stranger`: the replica was not known to be alive. `gap`: batches before this one were lost. `unknown_past`: the
+    /// replica is unknown here, but this is not its first batch.
     New { stranger: bool, gap: bool, unknown_past: bool },
 }
 
@@ -31,11 +31,11 @@ pub enum BatchStatus {
 pub struct Peers(BTreeMap<Replica, Peer>);
 
 impl Peers {
-    /// Notes a replica's batch number `batch`, counted from 1.
-    pub fn hear(&mut self, replica: Replica, batch: u64, at: Time) -> BatchStatus {
+    /// Records a batch from `replica`. Batch numbers start at 1.
+    pub fn record_batch(&mut self, replica: Replica, batch: u64, at: Time) -> BatchStatus {
         let known = self.0.get(&replica).copied();
         if known.is_some_and(|peer| batch <= peer.batch) {
-            return BatchStatus::Again;
+            return BatchStatus::Duplicate;
         }
         self.0.insert(replica, Peer { batch, heard: at, alive: true });
         BatchStatus::New {
@@ -45,7 +45,7 @@ impl Peers {
         }
     }
 
-    /// Notes the batches that a snapshot, just taken in, includes.
+    /// Merges the batch numbers from a snapshot that was just applied.
     pub fn absorb(&mut self, other: &Peers, me: Replica) {
         for (replica, theirs) in other.0.iter().filter(|(replica, _)| **replica != me) {
             let own = self.0.entry(*replica).or_insert(*theirs);
@@ -61,18 +61,18 @@ impl Peers {
         self.0.values().all(|peer| !peer.alive || peer.heard > time)
     }
 
-    pub fn said_goodbye(&mut self, replica: Replica) {
+    pub fn mark_departed(&mut self, replica: Replica) {
         self.0.entry(replica).and_modify(|peer| peer.alive = false);
     }
 
-    /// Those who have newly fallen silent. Only the time since `listening` counts.
+    /// Marks replicas that missed their heartbeats as dead, and returns them. Time before `listening` does not count.
     pub fn take_dead(&mut self, listening: Time, now: Time) -> Vec<Replica> {
-        self.0.retain(|_, peer| peer.alive || now - peer.heard < MOURNING);
-        let silent = self.0.iter_mut().filter(|(_, peer)| peer.alive && now - peer.heard.max(listening) > SILENCE);
-        let bury = |(replica, peer): (&Replica, &mut Peer)| {
+        self.0.retain(|_, peer| peer.alive || now - peer.heard < DEAD_PEER_RETENTION_SECS);
+        let silent = self.0.iter_mut().filter(|(_, peer)| peer.alive && now - peer.heard.max(listening) > HEARTBEAT_TIMEOUT_SECS);
+        let mark_dead = |(replica, peer): (&Replica, &mut Peer)| {
             (peer.alive, peer.heard) = (false, now);
             *replica
         };
-        silent.map(bury).collect()
+        silent.map(mark_dead).collect()
     }
 }

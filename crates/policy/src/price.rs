@@ -1,10 +1,10 @@
-//! What usage costs.
+//! Model prices and cost calculation.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Tier, Usage};
 
-/// In US dollars. Those of tokens are for a million.
+/// A model's prices in US dollars. Token prices are per million.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct Price {
@@ -13,7 +13,7 @@ pub struct Price {
     pub cache_write: f64,
     pub long_cache_write: f64,
     pub output: f64,
-    /// Missing where they cost the same as text.
+    /// Media token prices are `None` where they equal the text price.
     pub audio_input: Option<f64>,
     pub image_input: Option<f64>,
     pub audio_output: Option<f64>,
@@ -21,7 +21,7 @@ pub struct Price {
     pub video_output: Option<f64>,
     pub per_call: f64,
     pub per_search: f64,
-    /// It charges for one search, however many a call makes.
+    /// The provider bills one search per call, however many the call makes.
     pub searches_count_once: bool,
     pub per_image: f64,
     pub per_second: f64,
@@ -41,7 +41,8 @@ pub struct Factors {
     pub regional: f64,
 }
 
-/// For what the table does not list: the usual surcharges, and only the discount that every vendor gives.
+/// Defaults for factors missing from the price table: the usual surcharges, and only the batch discount, which every
+/// vendor gives.
 impl Default for Factors {
     fn default() -> Factors {
         Factors { batch: 0.5, flex: 1.0, priority: 2.0, ultrafast: 6.0, regional: 1.0 }
@@ -104,26 +105,26 @@ impl Price {
         [self.input, self.output].into_iter().chain(units).all(|price| price == 0.0)
     }
 
-    /// The dearest way that the provider could bill a call of this size.
-    pub fn dearest(&self, usage: Usage, cacheable: bool) -> Usage {
+    /// The most expensive way that the provider could bill a call of this size.
+    pub fn worst_case(&self, usage: Usage, cacheable: bool) -> Usage {
         let written = if cacheable && self.long_cache_write > self.input { usage.input } else { 0 };
         let tier = if usage.tier == Tier::Flex { Tier::Standard } else { usage.tier };
-        let mut dearest = Usage { cache_read: 0, cache_write: written, long_cache_write: written, tier, ..usage };
-        // A model that can draw or speak may do nothing else.
+        let mut worst_case = Usage { cache_read: 0, cache_write: written, long_cache_write: written, tier, ..usage };
+        // In the worst case, all output is of the most expensive media type.
         let outputs = [
-            (self.audio_output, &mut dearest.extras.audio_output),
-            (self.image_output, &mut dearest.extras.image_output),
-            (self.video_output, &mut dearest.extras.video_output),
+            (self.audio_output, &mut worst_case.extras.audio_output),
+            (self.image_output, &mut worst_case.extras.image_output),
+            (self.video_output, &mut worst_case.extras.video_output),
         ];
-        let dearer = outputs.into_iter().filter_map(|(price, tokens)| Some((price?, tokens)));
-        if let Some((_, tokens)) = dearer.filter(|(price, _)| *price > self.output).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        let priced = outputs.into_iter().filter_map(|(price, tokens)| Some((price?, tokens)));
+        if let Some((_, tokens)) = priced.filter(|(price, _)| *price > self.output).max_by(|a, b| a.0.total_cmp(&b.0)) {
             *tokens = usage.output;
         }
-        dearest
+        worst_case
     }
 }
 
-/// Spending, in both units that a budget can be in.
+/// An amount of spending in both budget units: tokens and US dollars.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Amount {
     pub tokens: f64,
@@ -143,7 +144,7 @@ impl Amount {
         self.with(other, |a, b| a + b)
     }
 
-    /// Never below zero.
+    /// Subtracts, saturating at zero.
     pub fn minus(self, other: Amount) -> Amount {
         self.with(other, |a, b| (a - b).max(0.0))
     }
@@ -153,7 +154,7 @@ impl Amount {
     }
 
     pub fn exceeds(self, limit: Amount) -> bool {
-        // Sums of fractions leave dust.
+        // Allow for floating-point error.
         self.tokens > limit.tokens + 1e-6 || self.usd > limit.usd + 1e-12
     }
 }

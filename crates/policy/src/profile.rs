@@ -1,4 +1,4 @@
-//! How patient a call is.
+//! Priority classes, with the retries and waiting time that each allows.
 
 use std::time::Duration;
 
@@ -31,9 +31,9 @@ pub struct Profile {
     pub priority: Priority,
     pub retry: RetryPolicy,
     pub max_wait: Duration,
-    /// The user has set the number of retries. Otherwise a call outlasts an outage, unless it is interactive.
+    /// The user set the number of retries. Otherwise a non-interactive call keeps retrying through an outage.
     pub fixed_attempts: bool,
-    /// The user has set the delays. Otherwise they are shorter while the target answers other calls.
+    /// The user set the backoff. Otherwise it is shortened while the target answers other calls.
     pub fixed_backoff: bool,
 }
 
@@ -43,7 +43,7 @@ impl Profile {
         !self.fixed_attempts && self.priority != Priority::Interactive
     }
 
-    /// The built-in profile of a queue class.
+    /// The built-in profile for a priority class.
     pub fn of(priority: Priority) -> Profile {
         let (base, secs) = (RetryPolicy::default(), Duration::from_secs);
         let (retry, max_wait) = match priority {
@@ -57,7 +57,7 @@ impl Profile {
     }
 }
 
-/// What one call has left: waiting spends its seconds, and sending spends its attempts.
+/// The attempts and seconds of waiting that one call has left.
 #[derive(Clone, Copy, Debug)]
 pub struct CallAllowance {
     max_attempts: u32,
@@ -67,7 +67,8 @@ pub struct CallAllowance {
 }
 
 impl CallAllowance {
-    /// `asked` can only lower the profile's wait. Half of a client's own timeout is kept for the provider.
+    /// `asked` can only lower the profile's maximum wait. Half of the client's timeout is left for the provider to
+    /// answer.
     pub fn new(profile: &Profile, asked: Option<f64>, client_timeout: Option<f64>) -> CallAllowance {
         let bounds = [asked, client_timeout.map(|timeout| timeout / 2.0)];
         let max_wait = bounds.into_iter().flatten().fold(profile.max_wait.as_secs_f64(), f64::min);
@@ -86,17 +87,19 @@ impl CallAllowance {
         self.max_attempts = self.max_attempts.saturating_add(more);
     }
 
-    /// Leaves the call no more than `attempts`.
+    /// Caps the call's total attempts.
     pub fn limit_attempts(&mut self, attempts: u32) {
         self.max_attempts = self.max_attempts.min(attempts);
     }
 
-    /// Keeps enough of a client's timeout for a reply that takes `seconds`, or the answer would be paid for and lost.
+    /// Shortens the wait so that a reply taking `seconds` arrives before the client times out. Otherwise the reply
+    /// would be paid for and lost.
     pub fn keep_time_for_reply(&mut self, seconds: f64, client_timeout: f64) {
         self.max_wait = self.max_wait.min((client_timeout - 1.1 * seconds).max(0.1 * client_timeout));
     }
 
-    /// For a client that does not come back when it is told to: the wait that its two retries would have added.
+    /// Extends the wait by the time that two client retries would have added. For clients that do not retry when told
+    /// to.
     pub fn wait_in_place_of_retries(&mut self, client_timeout: Option<f64>) {
         let rounds = 3.0 * self.max_wait + 2.0 * 60.0;
         self.max_wait = client_timeout.map_or(rounds, |timeout| rounds.min(0.75 * timeout));

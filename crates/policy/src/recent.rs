@@ -1,4 +1,4 @@
-//! A map that forgets what has not been used lately.
+//! A bounded map that evicts entries that have not been updated recently.
 
 use crate::FastHashMap;
 

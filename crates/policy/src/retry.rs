@@ -1,4 +1,4 @@
-//! How long to wait before trying again.
+//! Retry policy: exponential backoff with jitter.
 
 use std::fmt;
 use std::time::Duration;
@@ -51,7 +51,7 @@ impl RetryPolicy {
         }
     }
 
-    /// The provider's stated wait, if this policy goes by it.
+    /// The provider's stated wait, if it is valid and this policy respects it.
     pub fn usable(&self, stated: Option<f64>) -> Option<f64> {
         stated.filter(|wait| self.respect_retry_after && wait.is_finite() && *wait >= 0.0)
     }

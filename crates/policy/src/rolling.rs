@@ -13,7 +13,7 @@ pub struct Rolling {
 }
 
 impl Rolling {
-    /// Adds `amount`, and returns the sum of the window that this has closed, if any.
+    /// Adds `amount`. If a new window starts, returns the sum of the one that ended.
     pub fn add(&mut self, amount: f64, window: f64, now: Time) -> Option<f64> {
         let (age, mut closed) = (now - self.began, None);
         if age >= window {

@@ -62,7 +62,7 @@ impl Time {
     }
 }
 
-/// Where a provider's day ends.
+/// The time zone in which a provider's daily quota resets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Midnight {

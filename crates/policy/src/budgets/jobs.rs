@@ -7,21 +7,21 @@ use serde::{Deserialize, Serialize};
 use super::{BudgetLedger, SpendChange, Spender};
 use crate::{Amount, Replica, Time};
 
-/// Seconds for which a job is remembered after its end.
-const KEPT: f64 = 86_400.0;
-/// Stands in the totals for the jobs that have been forgotten.
+/// How long a job is kept after it ends.
+const RETENTION_SECS: f64 = 86_400.0;
+/// A pseudo-replica under which the cost of evicted jobs is totalled.
 const FORGOTTEN_JOBS: Replica = Replica(u32::MAX);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub spenders: Vec<Spender>,
-    /// Its worst case. Zero if it has none, like a session.
+    /// The maximum cost, or zero if it is unbounded, as for a session.
     pub most: Amount,
     pub charged: Amount,
     pub is_over: bool,
-    /// When it is charged its worst case or, if it is over, forgotten.
+    /// When a running job is charged its maximum cost, or a finished one is evicted.
     pub expires: Time,
-    /// What it takes to ask the provider about it. Never a key.
+    /// What is needed to poll the provider for the job. Never contains an API key.
     pub details: String,
 }
 
@@ -34,13 +34,14 @@ impl Job {
         (!self.is_over && !self.is_open_ended()).then(|| self.most.minus(self.charged))
     }
 
-    /// The job once it has cost `total` in all.
+    /// A copy of the job with its cumulative cost raised to `total`.
     pub fn at_total(&self, total: Amount, is_over: bool, now: Time) -> Job {
         let mut job = Job { charged: self.charged.with(total, f64::max), is_over, ..self.clone() };
         if is_over {
-            job.expires = now + KEPT;
+            job.expires = now + RETENTION_SECS;
         }
-        // What was held belongs to the period that admitted it. Anything else belongs to the one in which it is spent.
+        // A job with a hold is charged to the period that admitted it. An open-ended job is charged to the current
+        // period.
         for spender in job.spenders.iter_mut().filter(|_| self.is_open_ended()) {
             spender.ends = spender.period.end(now).0 as u64;
         }
@@ -62,12 +63,12 @@ impl BudgetLedger {
         SpendChange::Job { key, job }
     }
 
-    pub(super) fn merge_job(&mut self, key: u64, news: &Job, at: Time) {
-        let mut job = news.clone();
+    pub(super) fn merge_job(&mut self, key: u64, update: &Job, at: Time) {
+        let mut job = update.clone();
         let mut more = job.charged;
         if let Some(old) = self.jobs.remove(&key) {
             if let Some(held) = old.held() {
-                self.update(&old.spenders, |tally| tally.give_back(held));
+                self.update(&old.spenders, |balance| balance.give_back(held));
             }
             more = job.charged.minus(old.charged);
             job.charged = old.charged.plus(more);
@@ -75,14 +76,15 @@ impl BudgetLedger {
                 (job.is_over, job.expires) = (true, old.expires);
             }
         }
-        self.update(&job.spenders, |tally| {
-            (tally.spent, tally.used) = (tally.spent.plus(more), at);
-            job.held().into_iter().for_each(|held| tally.hold(held, at));
+        self.update(&job.spenders, |balance| {
+            (balance.spent, balance.used) = (balance.spent.plus(more), at);
+            job.held().into_iter().for_each(|held| balance.hold(held, at));
         });
         self.jobs.insert(key, job);
     }
 
-    /// Every replica does this by itself, with the same result.
+    /// Charges overdue jobs their maximum and evicts old ones. Each replica does this independently, with the same
+    /// result.
     pub(super) fn expire_jobs(&mut self, now: Time) {
         let overdue = self.jobs.iter().filter(|(_, job)| !job.is_over && job.expires <= now);
         for (key, job) in
@@ -91,7 +93,7 @@ impl BudgetLedger {
             self.merge_job(key, &job, now);
         }
         let forgotten: Vec<_> = self.jobs.extract_if(.., |_, job| job.expires <= now).map(|(_, job)| job).collect();
-        // Only the totals can be passed to a replica that has missed something.
+        // Move the cost into the per-replica totals, since those are what a lagging replica merges from a snapshot.
         for job in forgotten.iter().filter(|job| !job.is_open_ended()) {
             for spender in &job.spenders {
                 let Some((_, totals)) = self.tallies.get_mut(spender) else { continue };
@@ -120,22 +122,22 @@ mod tests {
         Job { spenders, most: usd(most), charged: usd(0.0), is_over: false, expires: Time(1000.0), details }
     }
 
-    fn standing(spend: &BudgetLedger, job: &Job) -> (f64, f64) {
-        let tally = spend.tally(&job.spenders[0]);
-        (tally.spent.usd, tally.held.usd)
+    fn spent_and_held(spend: &BudgetLedger, job: &Job) -> (f64, f64) {
+        let balance = spend.tally(&job.spenders[0]);
+        (balance.spent.usd, balance.held.usd)
     }
 
     #[test]
-    fn news_of_a_job_counts_once_in_any_order() {
+    fn job_updates_count_once_in_any_order() {
         let opened = job(5.0, BudgetPeriod::Month);
-        let news = [opened.at_total(usd(1.0), false, Time(1.0)), opened.at_total(usd(2.0), true, Time(2.0))];
-        let all = [&opened, &news[0], &news[1]];
+        let update = [opened.at_total(usd(1.0), false, Time(1.0)), opened.at_total(usd(2.0), true, Time(2.0))];
+        let all = [&opened, &update[0], &update[1]];
         for order in 0..3_usize.pow(4) {
             let mut spend = BudgetLedger::default();
             (0..4).for_each(|place| spend.merge_job(1, all[order / 3_usize.pow(place) % 3], Time(3.0)));
-            spend.merge_job(1, &news[1], Time(3.0));
+            spend.merge_job(1, &update[1], Time(3.0));
             spend.merge_job(1, &opened, Time(3.0));
-            assert_eq!(standing(&spend, &opened), (2.0, 0.0), "{order}");
+            assert_eq!(spent_and_held(&spend, &opened), (2.0, 0.0), "{order}");
         }
     }
 
@@ -144,11 +146,11 @@ mod tests {
         let (opened, mut spend, mut newcomer) =
             (job(5.0, BudgetPeriod::Month), BudgetLedger::default(), BudgetLedger::default());
         spend.merge_job(1, &opened, Time(0.0));
-        assert_eq!(standing(&spend, &opened), (0.0, 5.0));
-        for now in [2000.0, 3.0 * KEPT] {
+        assert_eq!(spent_and_held(&spend, &opened), (0.0, 5.0));
+        for now in [2000.0, 3.0 * RETENTION_SECS] {
             spend.sweep(Time(now));
             newcomer.absorb(spend.clone());
-            assert_eq!([standing(&spend, &opened), standing(&newcomer, &opened)], [(5.0, 0.0); 2]);
+            assert_eq!([spent_and_held(&spend, &opened), spent_and_held(&newcomer, &opened)], [(5.0, 0.0); 2]);
         }
         assert_eq!(spend.jobs().len(), 0);
     }
@@ -159,6 +161,6 @@ mod tests {
             (job(0.0, BudgetPeriod::Hour).at_total(usd(1.0), false, Time(1.0)), BudgetLedger::default());
         let second = first.at_total(usd(3.0), false, Time(4000.0));
         [&first, &second].into_iter().for_each(|job| spend.merge_job(1, job, Time(1.0)));
-        assert_eq!([standing(&spend, &first), standing(&spend, &second)], [(1.0, 0.0), (2.0, 0.0)]);
+        assert_eq!([spent_and_held(&spend, &first), spent_and_held(&spend, &second)], [(1.0, 0.0), (2.0, 0.0)]);
     }
 }

@@ -1,7 +1,7 @@
-//! Budgets. A call holds the most that it could cost before it is sent, and is settled to what it did cost.
+//! Spending budgets. A call holds its maximum cost before it is sent, and is settled to its actual cost.
 //!
-//! A call that fits only if others cost less than their worst waits for them. One that is alone goes as long as its
-//! input fits. So a budget is used to the end, and is overshot by at most that last call.
+//! A call that fits only if other calls cost less than their maximum waits for them to settle. With no other holds, a
+//! call is sent as long as its input fits. So a budget can be fully used, and is overshot by at most that last call.
 
 mod jobs;
 
@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Amount, CallId, Midnight, Replica, Time};
 
-/// Beyond this many tallies, the longest unused half in the most numerous scope are forgotten.
-/// So a flood of new task names resets no agent's or key's spending.
-const MOST_TALLIES: usize = 200_000;
+/// Above this many balances, the least recently used half of the largest scope is evicted. A flood of new task names
+/// therefore does not reset the spending of an agent or a Tidegate key.
+const MAX_BALANCES: usize = 200_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -48,7 +48,7 @@ impl BudgetPeriod {
     }
 }
 
-/// Whose spending, in which period.
+/// Identifies a balance: who spends, and in which period.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spender {
     pub scope: Scope,
@@ -60,7 +60,7 @@ pub struct Spender {
 
 impl Ord for Spender {
     fn cmp(&self, other: &Spender) -> Ordering {
-        // The fleet's name is empty. `memcmp` on that dangling pointer takes x86 processors through a slow fault check.
+        // Compare bytewise: the fleet's name is empty, and `memcmp` on its dangling pointer is slow on x86.
         let by_name = || self.name.bytes().cmp(other.name.bytes());
         (self.scope, self.period, self.ends).cmp(&(other.scope, other.period, other.ends)).then_with(by_name)
     }
@@ -80,18 +80,18 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Whether `amount` is more than rounding, in a unit that this budget limits.
+    /// Whether `amount` exceeds rounding error in a unit that this budget limits.
     pub fn counts(&self, amount: Amount) -> bool {
         (self.limit.tokens.is_finite() && amount.tokens > 0.5) || (self.limit.usd.is_finite() && amount.usd > 1e-9)
     }
 }
 
-/// What a whole task has been promised.
+/// The budget reserved for a whole task.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TaskReservation {
     pub amount: Amount,
     pub calls: Option<f64>,
-    /// Seconds without a call after which it lapses.
+    /// Seconds without a call after which the reservation expires.
     pub idle: f64,
 }
 
@@ -114,7 +114,7 @@ pub enum BudgetError {
         left: Amount,
         need: Amount,
     },
-    /// It may fit once calls in flight are settled, or what other tasks were promised comes back.
+    /// The call may fit once calls in flight settle or other tasks release their reservations.
     Held {
         spender: Spender,
     },
@@ -129,7 +129,7 @@ pub struct Hold {
     most: Amount,
 }
 
-/// Something that a replica has done to the budgets.
+/// A change that a replica made to the budgets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum SpendChange {
     Held {
@@ -137,8 +137,8 @@ pub enum SpendChange {
         hold: Hold,
         promise: Option<TaskReservation>,
     },
-    /// `cost` is missing if the provider turned the call down. `totals` is all that this replica has now spent for each
-    /// spender, so that hearing of it twice does no harm and the next one makes up for one that was lost.
+    /// `cost` is `None` if the provider rejected the call. `totals` is this replica's cumulative spending for each
+    /// spender, so duplicates are harmless and the next change repairs a lost one.
     Settled {
         call: CallId,
         hold: Hold,
@@ -148,7 +148,7 @@ pub enum SpendChange {
     Released {
         task: u64,
     },
-    /// All that is known of a job, so that hearing of it twice does no harm.
+    /// A job's full state, so duplicates are harmless.
     Job {
         key: u64,
         job: Job,
@@ -157,9 +157,10 @@ pub enum SpendChange {
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct BudgetBalance {
-    /// With the estimates of calls that were in flight when their replica died.
+    /// Includes the estimates of calls that were in flight when their replica died.
     pub spent: Amount,
     pub held: Amount,
+    /// Reserved for tasks.
     pub promised: Amount,
     holds: u32,
     /// What this replica has spent since it was cut off from the others.
@@ -188,11 +189,11 @@ struct ReservedAmount {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BudgetLedger {
-    /// With what each replica has spent of it.
+    /// Each spender's balance, and each replica's cumulative part of its spending.
     tallies: BTreeMap<Spender, (BudgetBalance, Vec<(Replica, Amount)>)>,
-    /// Calls of dead replicas that are charged at their estimates, until they turn out to have ended.
+    /// Calls of dead replicas, charged at their estimates until a settlement arrives.
     presumed: BTreeMap<CallId, Hold>,
-    /// With how many holds of other replicas had been heard of before each.
+    /// Each hold, and the value of `holds_by_others` when it was made.
     holds: BTreeMap<CallId, (Hold, u64)>,
     promises: BTreeMap<u64, ReservedAmount>,
     holds_by_others: u64,
@@ -207,7 +208,7 @@ impl BudgetLedger {
     pub fn tallies_after(&self, last: Option<&Spender>) -> impl Iterator<Item = (&Spender, &BudgetBalance)> {
         self.tallies
             .range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
-            .map(|(spender, (tally, _))| (spender, tally))
+            .map(|(spender, (balance, _))| (spender, balance))
     }
 
     pub fn has_promised(&self, task: u64) -> bool {
@@ -215,30 +216,30 @@ impl BudgetLedger {
     }
 
     pub fn tally(&self, spender: &Spender) -> BudgetBalance {
-        self.tallies.get(spender).map(|(tally, _)| *tally).unwrap_or_default()
+        self.tallies.get(spender).map(|(balance, _)| *balance).unwrap_or_default()
     }
 
-    /// The first reason why the call cannot be sent now, final reasons first.
-    pub fn check(&mut self, claim: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
+    /// Checks a call against its budgets. `Spent` takes precedence over `Held`, which is temporary.
+    pub fn check(&mut self, request: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
         self.sweep(now);
-        let own = self.promises.get(&claim.task);
-        let need = claim
+        let own = self.promises.get(&request.task);
+        let need = request
             .promise
             .filter(|_| own.is_none())
-            .map_or(claim.least, |promise| promise.amount.with(claim.least, f64::max));
+            .map_or(request.least, |promise| promise.amount.with(request.least, f64::max));
         let (others, mut held) = (f64::from(self.others_unseen), None);
-        for budget in &claim.budgets {
-            let tally = self.tally(&budget.spender);
+        for budget in &request.budgets {
+            let balance = self.tally(&budget.spender);
             let own = own.filter(|own| own.spenders.contains(&budget.spender)).map(|own| own.left.amount);
-            // While alone, each of the others is taken to be spending as much as this replica.
+            // While partitioned, assume that each other replica spends as much as this one.
             let (spent, promised) =
-                (tally.spent.plus(tally.alone.times(others)), tally.promised.minus(own.unwrap_or_default()));
-            let (gone, starts_task) = (spent.plus(promised), claim.promise.is_some() && own.is_none());
+                (balance.spent.plus(balance.alone.times(others)), balance.promised.minus(own.unwrap_or_default()));
+            let (gone, starts_task) = (spent.plus(promised), request.promise.is_some() && own.is_none());
             if (if starts_task { gone } else { spent }).plus(need).exceeds(budget.limit) {
                 return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(gone), need });
             }
-            let at_stake = tally.held.plus(claim.most.with(need, f64::max)).times(others + 1.0);
-            let others_at_risk = budget.counts(tally.held) || (own.is_none() && budget.counts(promised));
+            let at_stake = balance.held.plus(request.most.with(need, f64::max)).times(others + 1.0);
+            let others_at_risk = budget.counts(balance.held) || (own.is_none() && budget.counts(promised));
             if others_at_risk && gone.plus(at_stake).exceeds(budget.limit) {
                 held = Some(BudgetError::Held { spender: budget.spender.clone() });
             }
@@ -246,16 +247,16 @@ impl BudgetLedger {
         held.map_or(Ok(()), Err)
     }
 
-    pub fn hold(&mut self, call: CallId, claim: &BudgetRequest, now: Time) -> Result<SpendChange, BudgetError> {
-        self.check(claim, now)?;
-        let spenders = claim.budgets.iter().map(|budget| budget.spender.clone()).collect();
-        let hold = Hold { spenders, task: claim.task, presumed: claim.presumed, most: claim.most };
-        let change = SpendChange::Held { call, hold, promise: claim.promise };
+    pub fn hold(&mut self, call: CallId, request: &BudgetRequest, now: Time) -> Result<SpendChange, BudgetError> {
+        self.check(request, now)?;
+        let spenders = request.budgets.iter().map(|budget| budget.spender.clone()).collect();
+        let hold = Hold { spenders, task: request.task, presumed: request.presumed, most: request.most };
+        let change = SpendChange::Held { call, hold, promise: request.promise };
         self.apply(&change, false, now);
         Ok(change)
     }
 
-    /// The spenders whose hold `change` gives up.
+    /// The spenders whose hold `change` releases.
     pub fn freed_by(change: &SpendChange) -> &[Spender] {
         match change {
             SpendChange::Settled { hold, .. } => &hold.spenders,
@@ -278,38 +279,38 @@ impl BudgetLedger {
 
     pub fn release(&mut self, task: u64) -> Option<SpendChange> {
         let promised = self.promises.remove(&task)?;
-        self.update(&promised.spenders, |tally| tally.promised = tally.promised.minus(promised.left.amount));
+        self.update(&promised.spenders, |balance| balance.promised = balance.promised.minus(promised.left.amount));
         Some(SpendChange::Released { task })
     }
 
     fn update(&mut self, spenders: &[Spender], change: impl Fn(&mut BudgetBalance)) {
         for spender in spenders {
             match self.tallies.get_mut(spender) {
-                Some((tally, _)) => change(tally),
+                Some((balance, _)) => change(balance),
                 None => change(&mut self.tallies.entry(spender.clone()).or_default().0),
             }
         }
     }
 
     fn raise_total(&mut self, spender: &Spender, replica: Replica, total: Amount) {
-        let (tally, totals) = self.tallies.entry(spender.clone()).or_default();
+        let (balance, totals) = self.tallies.entry(spender.clone()).or_default();
         let index = totals.iter().position(|(own, _)| *own == replica).unwrap_or_else(|| {
             totals.reserve_exact(1);
             totals.push((replica, Amount::default()));
             totals.len() - 1
         });
         let more = total.minus(totals[index].1);
-        (totals[index].1, tally.spent) = (totals[index].1.plus(more), tally.spent.plus(more));
+        (totals[index].1, balance.spent) = (totals[index].1.plus(more), balance.spent.plus(more));
     }
 
-    fn presume(&mut self, call: CallId, hold: Hold) {
-        self.update(&hold.spenders, |tally| tally.spent = tally.spent.plus(hold.presumed));
+    fn charge_estimate(&mut self, call: CallId, hold: Hold) {
+        self.update(&hold.spenders, |balance| balance.spent = balance.spent.plus(hold.presumed));
         self.presumed.insert(call, hold);
     }
 
     fn drop_hold(&mut self, call: CallId) {
         if let Some((hold, _)) = self.holds.remove(&call) {
-            self.update(&hold.spenders, |tally| tally.give_back(hold.most));
+            self.update(&hold.spenders, |balance| balance.give_back(hold.most));
         }
     }
 
@@ -318,10 +319,10 @@ impl BudgetLedger {
             SpendChange::Held { call, hold, promise } => {
                 self.drop_hold(*call);
                 self.holds_by_others += u64::from(by_other);
-                self.update(&hold.spenders, |tally| tally.hold(hold.most, at));
+                self.update(&hold.spenders, |balance| balance.hold(hold.most, at));
                 self.holds.insert(*call, (hold.clone(), self.holds_by_others));
                 if let Some(left) = promise.filter(|_| !self.promises.contains_key(&hold.task)) {
-                    self.update(&hold.spenders, |tally| tally.promised = tally.promised.plus(left.amount));
+                    self.update(&hold.spenders, |balance| balance.promised = balance.promised.plus(left.amount));
                     let promised =
                         ReservedAmount { spenders: hold.spenders.clone(), left, lapses: at + left.idle, begun: false };
                     self.promises.insert(hold.task, promised);
@@ -331,8 +332,8 @@ impl BudgetLedger {
                 self.drop_hold(*call);
                 let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
                 let alone = cost.filter(|_| self.others_unseen > 0 && !by_other).unwrap_or_default();
-                self.update(&hold.spenders, |tally| {
-                    (tally.spent, tally.alone) = (tally.spent.minus(presumed), tally.alone.plus(alone))
+                self.update(&hold.spenders, |balance| {
+                    (balance.spent, balance.alone) = (balance.spent.minus(presumed), balance.alone.plus(alone))
                 });
                 hold.spenders
                     .iter()
@@ -345,7 +346,7 @@ impl BudgetLedger {
         }
     }
 
-    /// Takes a call's cost out of what its task was promised.
+    /// Deducts a call's cost from its task's reservation.
     fn draw(&mut self, task: u64, cost: Option<Amount>, at: Time) {
         let Some(promised) = self.promises.get_mut(&task) else { return };
         let drawn = cost.unwrap_or_default().with(promised.left.amount, f64::min);
@@ -355,13 +356,13 @@ impl BudgetLedger {
         let over =
             !promised.begun || promised.left.calls.map_or(promised.left.amount.tokens <= 0.0, |calls| calls < 0.5);
         let spenders = promised.spenders.clone();
-        self.update(&spenders, |tally| tally.promised = tally.promised.minus(drawn));
+        self.update(&spenders, |balance| balance.promised = balance.promised.minus(drawn));
         if over {
             self.release(task);
         }
     }
 
-    /// Lets idle promises lapse, and forgets periods that are over.
+    /// Expires idle reservations, and evicts the balances of periods that have ended.
     fn sweep(&mut self, now: Time) {
         if now < self.next_sweep {
             return;
@@ -374,10 +375,10 @@ impl BudgetLedger {
             self.release(task);
         }
         let mut forgotten = None;
-        if self.tallies.len() > MOST_TALLIES {
+        if self.tallies.len() > MAX_BALANCES {
             let uses_in = |scope| {
                 let own = self.tallies.iter().filter(move |(spender, _)| spender.scope == scope);
-                (scope, own.map(|(_, (tally, _))| tally.used).collect::<Vec<_>>())
+                (scope, own.map(|(_, (balance, _))| balance.used).collect::<Vec<_>>())
             };
             let largest =
                 [Scope::Key, Scope::Agent, Scope::Task].map(uses_in).into_iter().max_by_key(|(_, uses)| uses.len());
@@ -386,9 +387,9 @@ impl BudgetLedger {
                 (scope, *uses.select_nth_unstable(middle).1)
             });
         }
-        self.tallies.retain(|spender, (tally, _)| {
-            let wanted = forgotten.is_none_or(|(scope, since)| spender.scope != scope || tally.used >= since);
-            tally.holds > 0 || (wanted && now.0 < spender.ends as f64)
+        self.tallies.retain(|spender, (balance, _)| {
+            let wanted = forgotten.is_none_or(|(scope, since)| spender.scope != scope || balance.used >= since);
+            balance.holds > 0 || (wanted && now.0 < spender.ends as f64)
         });
         self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.tallies.contains_key(spender)));
     }
@@ -399,17 +400,17 @@ impl BudgetLedger {
             let hold = self.holds[&call].0.clone();
             self.drop_hold(call);
             self.draw(hold.task, Some(hold.presumed), now);
-            self.presume(call, hold);
+            self.charge_estimate(call, hold);
         }
     }
 
-    /// Keeps to one of `ways` equal parts of what is left, or with `None`, stops doing so.
+    /// Restricts this replica to one of `ways` equal shares of what is left. `None` lifts the restriction.
     pub fn set_share(&mut self, ways: Option<u32>) {
         self.others_unseen = ways.map_or(0, |ways| ways.saturating_sub(1));
-        self.tallies.values_mut().for_each(|(tally, _)| tally.alone = Amount::default());
+        self.tallies.values_mut().for_each(|(balance, _)| balance.alone = Amount::default());
     }
 
-    /// Takes in the spending that another replica's books show.
+    /// Merges the spending from another replica's snapshot.
     pub fn absorb(&mut self, other: BudgetLedger) {
         let swept = self.next_sweep.max(other.next_sweep);
         self.expire_jobs(swept);
@@ -421,26 +422,26 @@ impl BudgetLedger {
         }
         for (call, hold) in other.presumed {
             if !self.presumed.contains_key(&call) && !self.holds.contains_key(&call) {
-                self.presume(call, hold);
+                self.charge_estimate(call, hold);
             }
         }
     }
 
-    fn would_exceed(&self, claim: &BudgetRequest, more: Amount) -> bool {
-        claim.budgets.iter().any(|budget| {
-            let tally = self.tally(&budget.spender);
-            tally.spent.plus(tally.held).plus(tally.promised).plus(more).exceeds(budget.limit)
+    fn would_exceed(&self, request: &BudgetRequest, more: Amount) -> bool {
+        request.budgets.iter().any(|budget| {
+            let balance = self.tally(&budget.spender);
+            balance.spent.plus(balance.held).plus(balance.promised).plus(more).exceeds(budget.limit)
         })
     }
 
-    /// Whether a hold just made could overshoot a budget, should others have made `unheard` holds like it.
-    pub fn is_near_limit(&self, claim: &BudgetRequest, unheard: usize) -> bool {
-        self.would_exceed(claim, claim.most.times(unheard as f64))
+    /// Whether a new hold could overshoot a budget if other replicas have made `unseen` similar holds.
+    pub fn is_near_limit(&self, request: &BudgetRequest, unseen: usize) -> bool {
+        self.would_exceed(request, request.most.times(unseen as f64))
     }
 
-    /// Whether a hold still stands, now that all that others did before it is known.
-    pub fn stands(&self, call: CallId, claim: &BudgetRequest) -> bool {
+    /// Whether a hold is still valid, once all earlier log entries from other replicas are applied.
+    pub fn is_still_valid(&self, call: CallId, request: &BudgetRequest) -> bool {
         let contested = self.holds.get(&call).is_some_and(|(_, others_before)| *others_before != self.holds_by_others);
-        !contested || !self.would_exceed(claim, Amount::default())
+        !contested || !self.would_exceed(request, Amount::default())
     }
 }

@@ -1,4 +1,4 @@
-//! Calls that are rejected for a fault of the caller's.
+//! Guards against calls that the provider rejects as the caller's fault.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use super::{CallEnd, CallStart, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 use crate::rolling::Rolling;
 
-/// Rejections cost nothing, so a stop takes this many times `min_calls` of them with no answer in between.
+/// Rejections are free, so a stop requires this many times `min_calls` of them in a row.
 const STOP_FACTOR: u32 = 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -17,15 +17,15 @@ pub(super) struct ErrorStats {
 }
 
 impl ErrorStats {
-    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) {
-        let goes_on = conduct.mistake && self.mistakes.sum(rules.window, now) > 0.0;
-        let most = if conduct.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
-        self.in_a_row = if goes_on { self.in_a_row.saturating_add(1).min(most) } else { conduct.mistake.into() };
+    pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
+        let goes_on = call_end.mistake && self.mistakes.sum(rules.window, now) > 0.0;
+        let most = if call_end.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
+        self.in_a_row = if goes_on { self.in_a_row.saturating_add(1).min(most) } else { call_end.mistake.into() };
         self.calls.add(1.0, rules.window, now);
-        self.mistakes.add(f64::from(conduct.mistake), rules.window, now);
+        self.mistakes.add(f64::from(call_end.mistake), rules.window, now);
     }
 
-    /// Errors come back first, so `running` calls count too. Any answer ends the pacing.
+    /// Errors return sooner than answers, so the total includes `running` calls. Any success ends the pacing.
     pub fn advise(&self, culprit: Culprit, running: f64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
         let rate = rules.error_rate.filter(|_| self.in_a_row > 0)?;
         let (mistakes, calls) = (self.mistakes.sum(rules.window, now), self.calls.sum(rules.window, now) + running);
@@ -40,7 +40,7 @@ impl ErrorStats {
     }
 }
 
-/// A conversation that is too long for its model, and is sent again no shorter.
+/// Tracks a conversation that exceeds the context length and is resent without being shortened.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Overflows {
     conversation: Option<u64>,
@@ -61,15 +61,15 @@ impl Overflows {
             && self.is_recent(rules, now)
     }
 
-    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) {
-        let Some((length, _)) = conduct.exchange else { return };
-        if !conduct.overflowed {
-            if conduct.conversation.is_some() && conduct.conversation == self.conversation {
+    pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
+        let Some((length, _)) = call_end.exchange else { return };
+        if !call_end.overflowed {
+            if call_end.conversation.is_some() && call_end.conversation == self.conversation {
                 *self = Overflows::default();
             }
-        } else if !self.is_continued_by(conduct.conversation, length, rules, conduct.arrived) {
-            *self = Overflows { conversation: conduct.conversation, bytes: length, calls: 1, last_end: now };
-        } else if conduct.follows(self.last_end) {
+        } else if !self.is_continued_by(call_end.conversation, length, rules, call_end.arrived) {
+            *self = Overflows { conversation: call_end.conversation, bytes: length, calls: 1, last_end: now };
+        } else if call_end.follows(self.last_end) {
             (self.calls, self.last_end) = (self.calls + 1, now);
         }
     }

@@ -1,6 +1,7 @@
-//! Slows a caller that may have run away, and stops one that surely has or that has wasted real money.
+//! Runaway guards: loops, high error rates and spending bursts.
 //!
-//! Calls that end are evidence, which every replica takes in. Each call is judged on that evidence when it arrives.
+//! A suspected runaway is paced (its calls are delayed). One that is certain, or has wasted enough money, is stopped.
+//! Every replica records finished calls as evidence, and checks each new call against that evidence.
 
 mod errors;
 mod repeats;
@@ -26,7 +27,7 @@ use crate::recent::Recent;
 /// Seconds by which replicas may disagree about the time.
 const CLOCK_SKEW: f64 = 0.005;
 const MAX_STOPS: usize = 10_000;
-/// Of callers, and of conversations. A snapshot keeps those seen last.
+/// The most callers, and the most conversations, kept in a snapshot. The most recently seen are kept.
 const MAX_SAVED: usize = 2000;
 
 /// A call that is about to be sent.
@@ -35,12 +36,12 @@ pub struct CallStart {
     pub agent: u64,
     /// Its task, or else its user, or else its agent.
     pub caller: u64,
-    /// The narrowest thing that its cost can be put down to.
+    /// The most specific identity to which the call's cost can be attributed.
     pub spender: u64,
-    /// The agent is one program, and not a key or a service that many people use.
+    /// The agent is a single program, not a Tidegate key or a service that many people share.
     pub agent_is_one: bool,
     pub length: u64,
-    /// These two are worked out only if [`Guards::needs`] asks for them.
+    /// The digests `prompt` and `conversation` are computed only if [`Guards::needs`] asks for them.
     pub prompt: Option<u64>,
     pub conversation: Option<u64>,
     pub turn: Option<RepeatedTurn>,
@@ -54,7 +55,8 @@ pub struct CallEnd {
     pub arrived: Time,
     pub cost: f64,
     pub mistake: bool,
-    /// If it was answered or rejected: its length, and digests of it and of the reply if they were compared.
+    /// If the call was answered or rejected: the request's length and, if computed, digests of the request and the
+    /// reply.
     pub exchange: Option<(u64, Option<(u64, u64)>)>,
     #[serde(default)]
     pub prompt: Option<u64>,
@@ -67,19 +69,19 @@ pub struct CallEnd {
     /// It was rejected as too long.
     #[serde(default)]
     pub overflowed: bool,
-    /// Its key was rejected. A key can be mended at any moment, so that is never a reason to stop it.
+    /// The API key was rejected. It can be fixed at any moment, so this never causes a stop.
     #[serde(default)]
     pub unauthorized: bool,
 }
 
 impl CallEnd {
-    /// Whether it could be a reaction to a call that ended at `end`, and did not run beside it.
+    /// Whether this call arrived after `end`, and so could be a reaction to the call that ended then.
     fn follows(&self, end: Time) -> bool {
         self.arrived + CLOCK_SKEW >= end
     }
 }
 
-/// The narrowest thing that explains what a guard has seen.
+/// The most specific subject responsible for what a guard detected.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Culprit {
     Prompt(u64),
@@ -91,13 +93,13 @@ pub enum Culprit {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum GuardAction {
-    /// Warn, and hold the call for this many seconds.
+    /// Warn, and delay the call by this many seconds.
     Pace(Reason, f64),
     Stop(Reason, Culprit),
 }
 
 impl GuardAction {
-    /// Seconds for which a call is held just before its caller would be stopped.
+    /// The longest pacing delay in seconds, reached just before a caller is stopped.
     pub const MAX_DELAY: f64 = 2.0;
 }
 
@@ -110,7 +112,7 @@ struct SubjectState {
     overflows: Overflows,
     repeats: Repeats,
     last_end: Time,
-    /// Until then, one of its prompts or conversations is stopped.
+    /// Until this time, one of the subject's prompts or conversations is stopped.
     partly_stopped: Option<Time>,
     #[serde(skip)]
     running: u32,
@@ -143,24 +145,24 @@ impl Guards {
     pub(crate) fn restore(stops: Vec<Stop>, evidence: Evidence) -> Guards {
         let stops = stops.into_iter().map(|stop| (stop.subject.id, stop)).collect();
         let mut guards = Guards { stops, ..Guards::default() };
-        evidence.watches.into_iter().for_each(|(id, watch)| *guards.watch(id) = watch);
+        evidence.watches.into_iter().for_each(|(id, state)| *guards.state(id) = state);
         evidence.turns.into_iter().for_each(|(id, turns)| *guards.turns.entry(id, TurnStats::default) = turns);
         guards
     }
 
     pub(crate) fn evidence(&self, now: Time) -> Evidence {
-        let matters = |(_, watch): &(u64, &SubjectState)| {
-            watch.spending.has_usual() || Some(now) < watch.partly_stopped || now - watch.last_end < self.rules.window
+        let matters = |(_, state): &(u64, &SubjectState)| {
+            state.spending.has_usual() || Some(now) < state.partly_stopped || now - state.last_end < self.rules.window
         };
         Evidence {
-            watches: latest(self.watches.iter().filter(matters), |watch| {
-                watch.partly_stopped.unwrap_or(watch.last_end)
+            watches: latest(self.watches.iter().filter(matters), |state| {
+                state.partly_stopped.unwrap_or(state.last_end)
             }),
             turns: latest(self.turns.iter(), TurnStats::last_end),
         }
     }
 
-    fn watch(&mut self, id: u64) -> &mut SubjectState {
+    fn state(&mut self, id: u64) -> &mut SubjectState {
         self.watches.entry(id, SubjectState::default)
     }
 
@@ -172,81 +174,81 @@ impl Guards {
         self.stops.get(&id).filter(|stop| now < stop.until)
     }
 
-    /// The stop that holds a call longest, if any does.
+    /// The active stop on this call that ends last, if any.
     pub fn stop_for(&self, call: &CallStart, now: Time) -> Option<&Stop> {
         let narrow = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
         let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow.into_iter().flatten());
         ids.filter_map(|id| self.stop_of(id, now)).filter(|stop| stop.holds(call.length)).max_by_key(|stop| stop.until)
     }
 
-    /// Whether a call's prompt, and its conversation, have to be digested. Most calls need neither.
+    /// Whether the guards need the call's `(prompt, conversation)` digests. Most calls need neither.
     pub fn needs(&self, call: &CallStart, now: Time) -> (bool, bool) {
         let (caller, agent) = (self.watches.get(call.caller), self.watches.get(call.agent));
-        let stopped = caller.into_iter().chain(agent).any(|watch| Some(now) < watch.partly_stopped);
+        let stopped = caller.into_iter().chain(agent).any(|state| Some(now) < state.partly_stopped);
         let caller = caller.filter(|_| self.rules.loop_calls.is_some());
-        let alike = caller.is_some_and(|watch| watch.repeats.has_one_like(call.length));
-        let overflowing = caller.is_some_and(|watch| watch.overflows.is_recent(&self.rules, now));
-        let bursting = agent.is_some_and(|watch| watch.spending.in_burst());
+        let alike = caller.is_some_and(|state| state.repeats.has_one_like(call.length));
+        let overflowing = caller.is_some_and(|state| state.overflows.is_recent(&self.rules, now));
+        let bursting = agent.is_some_and(|state| state.spending.in_burst());
         (stopped || alike, stopped || overflowing || bursting)
     }
 
-    /// Notes that a call goes, and says whether its answer is worth comparing with earlier ones.
+    /// Records a call being sent. Returns whether its reply should be compared with earlier ones.
     pub fn note_sent(&mut self, call: &CallStart) -> bool {
-        self.rules.loop_calls.is_some() && self.watch(call.caller).repeats.note_asked(call.length, call.prompt)
+        self.rules.loop_calls.is_some() && self.state(call.caller).repeats.note_asked(call.length, call.prompt)
     }
 
-    /// The sternest advice of any guard. The call counts as running.
+    /// The strictest action that any guard requires. The call must already be counted as running.
     pub fn advise(&mut self, call: &CallStart, replicas: usize, now: Time) -> Option<GuardAction> {
-        self.watch(call.caller).end_lapsed_stop(now);
+        self.state(call.caller).end_lapsed_stop(now);
         let (rules, caller, agent) = (&self.rules, self.watches.get(call.caller), self.watches.get(call.agent));
-        let running = agent.map_or(0.0, |watch| f64::from(watch.running.saturating_sub(1)) * replicas as f64);
-        let share = || self.watches.get(call.spender).map(|watch| watch.share).unwrap_or_default();
+        let running = agent.map_or(0.0, |state| f64::from(state.running.saturating_sub(1)) * replicas as f64);
+        let share = || self.watches.get(call.spender).map(|state| state.share).unwrap_or_default();
         let whole_agent = agent.filter(|_| call.agent_is_one && call.agent != call.caller);
         let advice = [
             call.turn.and_then(|turn| TurnStats::advise(self.turns.get(turn.id), turn, rules, now)),
-            caller.and_then(|watch| watch.overflows.advise(call, rules, now)),
-            caller.and_then(|watch| watch.repeats.advise(call.prompt?, rules, now)),
-            caller.and_then(|watch| watch.errors.advise(Culprit::Caller, running, rules, now)),
-            whole_agent.and_then(|watch| watch.errors.advise(Culprit::Agent, running, rules, now)),
-            agent.and_then(|watch| watch.spending.advise(call, share, rules, now)),
+            caller.and_then(|state| state.overflows.advise(call, rules, now)),
+            caller.and_then(|state| state.repeats.advise(call.prompt?, rules, now)),
+            caller.and_then(|state| state.errors.advise(Culprit::Caller, running, rules, now)),
+            whole_agent.and_then(|state| state.errors.advise(Culprit::Agent, running, rules, now)),
+            agent.and_then(|state| state.spending.advise(call, share, rules, now)),
         ];
-        let sternness = |advice: &GuardAction| if let GuardAction::Pace(_, delay) = advice { *delay } else { f64::MAX };
-        advice.into_iter().flatten().rev().max_by(|a, b| sternness(a).total_cmp(&sternness(b)))
+        let severity = |advice: &GuardAction| if let GuardAction::Pace(_, delay) = advice { *delay } else { f64::MAX };
+        advice.into_iter().flatten().rev().max_by(|a, b| severity(a).total_cmp(&severity(b)))
     }
 
-    /// Counts a call of this replica as begun or, with `false`, as over.
+    /// Increments the agent's count of local running calls if `begun`, and otherwise decrements it.
     pub fn count_running(&mut self, agent: u64, begun: bool) {
-        let running = &mut self.watch(agent).running;
+        let running = &mut self.state(agent).running;
         *running = if begun { *running + 1 } else { running.saturating_sub(1) };
     }
 
-    /// Takes in a call that has ended, and says whether it may be part of a loop that is not yet stopped.
-    pub(crate) fn observe(&mut self, conduct: &CallEnd, now: Time) -> bool {
+    /// Records a finished call. Returns whether it may be part of a loop that is not yet stopped.
+    pub(crate) fn observe(&mut self, call_end: &CallEnd, now: Time) -> bool {
         let rules = self.rules;
-        let agent = self.watch(conduct.agent);
+        let agent = self.state(call_end.agent);
         agent.last_end = now;
-        agent.errors.add(conduct, &rules, now);
-        if let Some(burst) = agent.spending.add(conduct, &rules, now) {
-            let spender = self.watch(conduct.spender);
+        agent.errors.add(call_end, &rules, now);
+        if let Some(burst) = agent.spending.add(call_end, &rules, now) {
+            let spender = self.state(call_end.spender);
             spender.last_end = now;
-            let usd = spender.share.add(burst, conduct.cost);
-            self.watch(conduct.agent).spending.note_share(conduct.spender, usd);
+            let usd = spender.share.add(burst, call_end.cost);
+            self.state(call_end.agent).spending.note_share(call_end.spender, usd);
         }
-        if let Some(turn) = conduct.turn {
-            let turns = TurnStats::after(self.turns.get(turn.id), turn, conduct, &rules, now);
+        if let Some(turn) = call_end.turn {
+            let turns = TurnStats::after(self.turns.get(turn.id), turn, call_end, &rules, now);
             *self.turns.entry(turn.id, TurnStats::default) = turns;
         }
-        let caller = self.watch(conduct.caller);
+        let caller = self.state(call_end.caller);
         caller.end_lapsed_stop(now);
-        if conduct.caller != conduct.agent {
+        if call_end.caller != call_end.agent {
             caller.last_end = now;
-            caller.errors.add(conduct, &rules, now);
+            caller.errors.add(call_end, &rules, now);
         }
         if rules.loop_calls.is_none() {
             return false;
         }
-        caller.overflows.add(conduct, &rules, now);
-        caller.repeats.add(conduct, &rules, now) || conduct.turn.is_some() || conduct.overflowed
+        caller.overflows.add(call_end, &rules, now);
+        caller.repeats.add(call_end, &rules, now) || call_end.turn.is_some() || call_end.overflowed
     }
 
     /// The first `repeats` of a conversation no longer count against it.
@@ -262,7 +264,7 @@ impl Guards {
             self.stops.pop_first();
         }
         let rules = self.rules;
-        let owner = self.watch(stop.owner.unwrap_or(stop.subject.id));
+        let owner = self.state(stop.owner.unwrap_or(stop.subject.id));
         if matches!(stop.reason, Reason::Spending { .. }) {
             owner.spending.accept_burst(&rules, now);
         }
@@ -277,7 +279,7 @@ impl Guards {
 
     pub(crate) fn reset(&mut self, id: u64) {
         let owner = self.stops.remove(&id).and_then(|stop| stop.owner);
-        self.watch(owner.unwrap_or(id)).forgive();
+        self.state(owner.unwrap_or(id)).forgive();
     }
 }
 

@@ -1,4 +1,4 @@
-//! Prompts that are sent again and get the same reply.
+//! Detects loops in which a prompt is resent and gets the same reply.
 
 use std::collections::VecDeque;
 
@@ -7,19 +7,19 @@ use serde::{Deserialize, Serialize};
 use super::{CallEnd, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 
-/// How many recent prompts a new one is compared with, and so the longest cycle that is seen.
+/// The number of recent prompts compared with a new one, which is also the longest detectable cycle.
 const MAX_PROMPTS: usize = 32;
 /// Prompts whose lengths differ by more bytes than this are not nearly identical.
 const LENGTH_SLACK: u64 = 64;
-/// Threads in a loop have seen the same answer this many times each. Fewer rounds may be sampling.
+/// The sequential repeats needed to treat concurrent calls as a loop. Fewer may be deliberate sampling.
 const MIN_ROUNDS: u32 = 2;
-/// More calls at once than this are a wave of samples.
+/// More identical calls at once than this are treated as sampling.
 const MAX_THREADS: u32 = 16;
-/// A call that arrives soon after an answer is a reaction to it, whatever else is going on. Soon is a tenth of the
-/// time that an answer takes, within these bounds in seconds.
-const REACTION: (f64, f64) = (0.02, 0.1);
+/// A call that arrives soon after an answer counts as a reaction to it, even amid other traffic. "Soon" is a tenth of
+/// the call's duration, clamped to these bounds in seconds.
+const REACTION_SECS: (f64, f64) = (0.02, 0.1);
 
-/// A prompt's length, and its digest if that was worked out.
+/// A prompt's length, and its digest if computed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct PromptKey(u64, Option<u64>);
 
@@ -38,15 +38,15 @@ struct Exchange {
     rejected: bool,
     first_end: Time,
     last_end: Time,
-    /// The number of its latest call among the caller's.
+    /// The sequence number of its latest call among the caller's calls.
     number: u64,
-    /// Its calls in a row, and how many of them waited for the one before.
+    /// Consecutive calls with this exchange. `rounds` counts those that waited for the previous one.
     calls: u32,
     rounds: u32,
     round_end: Time,
 }
 
-/// A call that brought something new, or whose reply was not compared.
+/// A call with a new prompt or reply, or whose reply was not compared.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct NewExchange {
     number: u64,
@@ -83,15 +83,15 @@ impl Exchange {
         self.rounds >= limit || (self.calls >= limit && from_threads)
     }
 
-    /// Takes from its run of calls whatever the caller's other work explains.
-    fn discount(&mut self, others: [NewExchange; 2], conduct: &CallEnd, rules: &GuardRules, now: Time) {
-        let soon = (0.1 * (now - conduct.arrived)).clamp(REACTION.0, REACTION.1);
-        let (gap, since) = (conduct.arrived - self.last_end, others.map(|other| other.number > self.number));
-        let is_between = |other: &NewExchange| other.arrived >= self.last_end && other.ended <= conduct.arrived;
+    /// Resets or halves the repeat counts if the caller paused or did other work in between.
+    fn discount(&mut self, others: [NewExchange; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
+        let soon = (0.1 * (now - call_end.arrived)).clamp(REACTION_SECS.0, REACTION_SECS.1);
+        let (gap, since) = (call_end.arrived - self.last_end, others.map(|other| other.number > self.number));
+        let is_between = |other: &NewExchange| other.arrived >= self.last_end && other.ended <= call_end.arrived;
         if others.iter().zip(since).any(|(other, since)| since && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
-        } else if since.contains(&true) && !(conduct.follows(self.last_end) && gap < soon) {
-            // It ran beside this one, and may or may not be another user's.
+        } else if since.contains(&true) && !(call_end.follows(self.last_end) && gap < soon) {
+            // The other call overlapped this one, and may belong to another user.
             (self.calls, self.rounds) = (self.calls / 2, self.rounds / 2);
         }
     }
@@ -102,7 +102,7 @@ impl Repeats {
         self.asked.iter().any(|asked| asked.0.abs_diff(length) <= LENGTH_SLACK)
     }
 
-    /// Says whether it may have been asked before.
+    /// Records a prompt. Returns whether it may have been sent before.
     pub fn note_asked(&mut self, length: u64, prompt: Option<u64>) -> bool {
         let seen = prompt.is_some_and(|prompt| self.asked.iter().any(|asked| asked.may_be(length, prompt)));
         if let Some(index) = self.asked.iter().rposition(|asked| *asked == PromptKey(length, prompt)) {
@@ -112,56 +112,56 @@ impl Repeats {
         seen
     }
 
-    /// Says whether the call brings a tight loop nearer to its stop.
-    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) -> bool {
-        let Some((length, digests)) = conduct.exchange else { return false };
-        let asked = PromptKey(length, conduct.prompt);
-        self.note_asked(length, conduct.prompt);
+    /// Records a finished call. Returns whether it brings a tight loop closer to being stopped.
+    pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> bool {
+        let Some((length, digests)) = call_end.exchange else { return false };
+        let asked = PromptKey(length, call_end.prompt);
+        self.note_asked(length, call_end.prompt);
         self.ended += 1;
         let Some((prompt, reply)) = digests else {
-            // The first of several threads is sent before anything says that it is worth comparing.
+            // The first of several concurrent calls has no reply digest, since nothing yet suggested a repeat.
             let is_first_of =
-                |known: &&mut Exchange| asked.may_be(known.length, known.prompt) && !conduct.follows(known.first_end);
+                |known: &&mut Exchange| asked.may_be(known.length, known.prompt) && !call_end.follows(known.first_end);
             match self.exchanges.back_mut().filter(is_first_of) {
                 Some(exchange) => exchange.calls += 1,
-                None => self.note_novel(Some(asked), conduct, now),
+                None => self.note_novel(Some(asked), call_end, now),
             }
             return false;
         };
         let index = self.exchanges.iter().position(|known| (known.prompt, known.reply) == (prompt, reply));
         let Some(mut exchange) = index.and_then(|index| self.exchanges.remove(index)) else {
-            self.add_exchange(prompt, reply, length, conduct, now);
+            self.add_exchange(prompt, reply, length, call_end, now);
             return false;
         };
         let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
         exchange.discount(
             [self.last_novel, NewExchange { number, arrived, ended, uncompared: None }],
-            conduct,
+            call_end,
             rules,
             now,
         );
-        if exchange.rounds == 0 || conduct.follows(exchange.round_end) {
+        if exchange.rounds == 0 || call_end.follows(exchange.round_end) {
             (exchange.rounds, exchange.round_end) = (exchange.rounds + 1, now);
         }
         (exchange.calls, exchange.last_end, exchange.number) = (exchange.calls + 1, now, self.ended);
         self.exchanges.push_back(exchange);
-        if conduct.arrived - self.last_repeat.1 > rules.polling_gap {
+        if call_end.arrived - self.last_repeat.1 > rules.polling_gap {
             (self.stale, self.waste) = (0, 0.0);
         }
         // A sample that was sent before the first answer came is no waste.
-        if conduct.follows(exchange.first_end) {
-            (self.stale, self.waste) = (self.stale.saturating_add(1), self.waste + conduct.cost);
+        if call_end.follows(exchange.first_end) {
+            (self.stale, self.waste) = (self.stale.saturating_add(1), self.waste + call_end.cost);
         }
-        (self.last_repeat, self.last_repeat_arrived) = ((self.ended, now), conduct.arrived);
+        (self.last_repeat, self.last_repeat_arrived) = ((self.ended, now), call_end.arrived);
         self.stale as usize <= MAX_PROMPTS
     }
 
-    fn note_novel(&mut self, uncompared: Option<PromptKey>, conduct: &CallEnd, now: Time) {
-        self.last_novel = NewExchange { number: self.ended, arrived: conduct.arrived, ended: now, uncompared };
+    fn note_novel(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
+        self.last_novel = NewExchange { number: self.ended, arrived: call_end.arrived, ended: now, uncompared };
         (self.stale, self.waste) = (0, 0.0);
     }
 
-    fn add_exchange(&mut self, prompt: u64, reply: u64, length: u64, conduct: &CallEnd, now: Time) {
+    fn add_exchange(&mut self, prompt: u64, reply: u64, length: u64, call_end: &CallEnd, now: Time) {
         // Another answer to one prompt shows that it is being sampled.
         for other in self.exchanges.iter_mut().filter(|other| other.prompt == prompt) {
             (other.calls, other.rounds) = (0, 0);
@@ -171,16 +171,16 @@ impl Repeats {
             prompt,
             reply,
             length,
-            rejected: conduct.mistake || conduct.overflowed,
+            rejected: call_end.mistake || call_end.overflowed,
             first_end: now,
             last_end: now,
             number: self.ended,
             calls: 1 + u32::from(first.is_some()),
-            rounds: 1 + u32::from(first.is_some_and(|first| conduct.follows(first.ended))),
+            rounds: 1 + u32::from(first.is_some_and(|first| call_end.follows(first.ended))),
             round_end: now,
         };
         push_recent(&mut self.exchanges, exchange);
-        self.note_novel(None, conduct, now);
+        self.note_novel(None, call_end, now);
     }
 
     pub fn advise(&self, prompt: u64, rules: &GuardRules, now: Time) -> Option<GuardAction> {

@@ -1,29 +1,30 @@
-//! The guards' thresholds, and how long they hold a call.
+//! The guards' thresholds and pacing delays.
 
 use super::GuardAction;
 
-/// A caller that pauses this many seconds after an answer is waiting for something, so its loop is no sure runaway.
-const TIGHT_GAP: f64 = 3.0;
-/// Seconds that each further repeat or rejection adds to the delay, and the most that they come to.
+/// A caller that pauses this long after an answer may be polling, so its loop is not certain to be a runaway.
+const TIGHT_GAP_SECS: f64 = 3.0;
+/// Seconds of delay added per repeat or rejection, up to `MAX_COUNT_DELAY`.
 const DELAY_STEP: f64 = 0.02;
 const MAX_COUNT_DELAY: f64 = 1.0;
 
-/// A guard whose threshold is missing is off. Times are in seconds.
+/// Guard thresholds. A guard whose threshold is `None` is disabled. Times are in seconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GuardRules {
     pub cooldown: f64,
     pub window: f64,
     /// Calls in a row without progress that stop a tight loop. Any loop is paced from half as many.
     pub loop_calls: Option<u32>,
-    /// Calls further apart than this are no loop at all.
+    /// Calls further apart than this do not count as a loop.
     pub polling_gap: f64,
     pub error_rate: Option<f64>,
     pub min_calls: u32,
-    /// How many times its usual spending, once it has been active for `warm_up`, and above `min_usd` in a window.
+    /// The multiple of an agent's usual spending that counts as a burst. Applies after `warm_up`, and only above
+    /// `min_usd` per window.
     pub velocity: Option<f64>,
     pub warm_up: f64,
     pub min_usd: f64,
-    /// What a caller that is only paced may waste before it is stopped.
+    /// The US dollars that a paced caller may waste before it is stopped.
     pub waste_usd: f64,
 }
 
@@ -46,7 +47,7 @@ impl Default for GuardRules {
 
 impl GuardRules {
     pub(super) fn is_tight(&self, gap: f64) -> bool {
-        gap < TIGHT_GAP.min(self.polling_gap)
+        gap < TIGHT_GAP_SECS.min(self.polling_gap)
     }
 
     /// How many of `repeats` are past the point at which pacing starts, if it has.
@@ -54,7 +55,7 @@ impl GuardRules {
         Some(repeats.checked_sub(self.loop_calls?.div_ceil(2))? + 1)
     }
 
-    /// Seconds to hold a call after `count` suspect ones and `waste` dollars. A pause of the caller's own counts.
+    /// Seconds to delay a call after `count` suspect calls and `waste` dollars, less the time that the caller `paused`.
     pub(super) fn delay(&self, count: u32, waste: f64, paused: f64) -> f64 {
         let for_waste = if waste > 0.0 { GuardAction::MAX_DELAY * (waste / self.waste_usd).min(1.0) } else { 0.0 };
         ((DELAY_STEP * f64::from(count)).min(MAX_COUNT_DELAY).max(for_waste) - paused).max(0.0)

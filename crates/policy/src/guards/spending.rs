@@ -1,4 +1,4 @@
-//! Spending far above an agent's usual.
+//! Detects spending far above an agent's baseline.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,7 +7,7 @@ use crate::Time;
 use crate::rolling::Rolling;
 
 /// Windows over which an agent's usual spending is averaged.
-const USUAL_OVER: f64 = 60.0;
+const BASELINE_WINDOWS: f64 = 60.0;
 /// After a stop, an agent may spend this many times as fast as it did before it is paced again.
 const ACCEPTED_FACTOR: f64 = 2.0;
 
@@ -16,7 +16,7 @@ struct Burst {
     began: Time,
     /// Spent by calls that arrived after it began, and so were warned.
     usd: f64,
-    /// Who has spent most of that, and how much.
+    /// The top spender in the burst, and its spending.
     top: (u64, f64),
 }
 
@@ -54,7 +54,7 @@ impl SpendRate {
         self.burst.is_some()
     }
 
-    /// What it has spent in the last window, if that is far too much.
+    /// The spending in the last window, if it exceeds the thresholds.
     fn excessive(&self, rules: &GuardRules, now: Time) -> Option<f64> {
         let spent = self.recent.sum(rules.window, now);
         let warm = self.has_usual() && self.windows * rules.window >= rules.warm_up;
@@ -62,18 +62,18 @@ impl SpendRate {
     }
 
     /// Returns when the burst began, if the call counts toward one.
-    pub fn add(&mut self, conduct: &CallEnd, rules: &GuardRules, now: Time) -> Option<Time> {
-        // A burst must not become the usual while it is being judged.
-        let closed = self.recent.add(conduct.cost, rules.window, now);
+    pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> Option<Time> {
+        // Windows in a burst are left out of the baseline.
+        let closed = self.recent.add(call_end.cost, rules.window, now);
         if let Some(closed) = closed.filter(|closed| *closed > 0.0 && !self.in_burst()) {
             self.windows += 1.0;
-            self.usual += (closed - self.usual) / self.windows.min(USUAL_OVER);
+            self.usual += (closed - self.usual) / self.windows.min(BASELINE_WINDOWS);
         }
         let new = Burst { began: now, usd: 0.0, top: (0, 0.0) };
         let earlier = self.burst;
         self.burst = self.excessive(rules, now).map(|_| earlier.unwrap_or(new));
-        let burst = self.burst.as_mut().filter(|burst| earlier.is_some() && conduct.arrived >= burst.began)?;
-        burst.usd += conduct.cost;
+        let burst = self.burst.as_mut().filter(|burst| earlier.is_some() && call_end.arrived >= burst.began)?;
+        burst.usd += call_end.cost;
         Some(burst.began)
     }
 
@@ -104,7 +104,7 @@ impl SpendRate {
         }
     }
 
-    /// A person has been told, so the same work is not stopped a second time.
+    /// Raises the baseline after a stop. An alert has been raised, so the same workload should not be stopped twice.
     pub fn accept_burst(&mut self, rules: &GuardRules, now: Time) {
         if let Some(factor) = rules.velocity {
             self.usual = self.usual.max(ACCEPTED_FACTOR * self.recent.sum(rules.window, now) / factor);

@@ -59,14 +59,14 @@ impl fmt::Display for Reason {
     }
 }
 
-/// Someone or something that is watched.
+/// An identity that the guards track.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Subject {
     pub id: u64,
-    /// `agent`, `task`, `user`, `conversation` or `prompt`, and its name. Missing for callers who cannot be told
-    /// apart: their stop only marks that the alert has been raised.
+    /// The kind (`agent`, `task`, `user`, `conversation` or `prompt`) and the name. `None` for callers that cannot be
+    /// told apart: their stop blocks nothing, and only records that the alert was raised.
     pub name: Option<(String, String)>,
-    /// The agent or key that it belongs to.
+    /// The agent or Tidegate key that the subject belongs to.
     #[serde(default)]
     pub under: Option<String>,
 }
@@ -82,7 +82,7 @@ pub struct Stop {
 }
 
 impl Stop {
-    /// A conversation that was too long goes on as soon as it is shorter.
+    /// Whether the stop blocks a request of this length. A context overflow stop allows shorter requests.
     pub(super) fn holds(&self, length: u64) -> bool {
         self.subject.name.is_some() && !matches!(self.reason, Reason::Overflow { bytes, .. } if length < bytes)
     }

@@ -1,26 +1,26 @@
-//! A conversation whose history repeats itself.
+//! Detects conversations that repeat the same turn.
 
 use serde::{Deserialize, Serialize};
 
 use super::{CallEnd, Culprit, GuardAction, GuardRules, Reason};
 use crate::Time;
 
-/// A poll that comes round in fewer seconds than this is not waiting for anything.
+/// Polling at intervals shorter than this many seconds counts as a tight loop.
 const MIN_POLL_PERIOD: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TurnKind {
     ToolCall,
-    /// A tool call whose words say that it waits for something.
+    /// A tool call whose text suggests that it is polling.
     Poll,
     /// The same message, and the same answer.
     Message,
 }
 
-/// What a request's own history shows.
+/// A repeated turn found in a request's message history.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RepeatedTurn {
-    /// Stands for the conversation and for what it repeats.
+    /// Identifies the conversation and the turn that it repeats.
     pub id: u64,
     pub repeats: u32,
     pub kind: TurnKind,
@@ -52,7 +52,7 @@ impl TurnStats {
         self.last_end
     }
 
-    /// What is known, unless the conversation has started over.
+    /// The stored stats, unless the conversation has started over.
     fn relevant(known: Option<&TurnStats>, turn: RepeatedTurn) -> Option<TurnStats> {
         known.copied().filter(|known| turn.repeats > RepeatedTurn::MIN_REPEATS || turn.repeats >= known.repeats)
     }
@@ -81,18 +81,18 @@ impl TurnStats {
         }
     }
 
-    /// A turn counts once, however often it is retried and however many conversations take it side by side.
+    /// The stats after a call ends. A turn counts once, even if it is retried or sent by several conversations at once.
     pub fn after(
         known: Option<&TurnStats>,
         turn: RepeatedTurn,
-        conduct: &CallEnd,
+        call_end: &CallEnd,
         rules: &GuardRules,
         now: Time,
     ) -> TurnStats {
         let known = TurnStats::relevant(known, turn);
         known.filter(|known| turn.repeats <= known.repeats).unwrap_or_else(|| {
-            let turns = TurnStats::on_arrival(known, turn, rules, conduct.arrived);
-            TurnStats { waste: turns.waste + conduct.cost, last_arrival: conduct.arrived, last_end: now, ..turns }
+            let turns = TurnStats::on_arrival(known, turn, rules, call_end.arrived);
+            TurnStats { waste: turns.waste + call_end.cost, last_arrival: call_end.arrived, last_end: now, ..turns }
         })
     }
 

@@ -3,18 +3,18 @@
 use serde::{Deserialize, Serialize};
 
 /// Calls that must succeed per slot before one more slot is tried.
-const PROOF: u32 = 30;
+const SUCCESSES_PER_SLOT: u32 = 30;
 const ENOUGH_EVIDENCE: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ConcurrencyLimit {
     pub limit: u32,
     successes: u32,
-    /// Raises since the last refusal. Each needs less proof and goes further than the one before.
+    /// Increases since the last refusal. Each needs fewer successes and is larger than the one before.
     raises: u32,
 }
 
-/// Finds a concurrency limit that no refusal names: a number of running calls at which the next one is refused.
+/// Detects an unstated concurrency limit: a number of running calls at which the next is consistently refused.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ConcurrencyDetector {
     running: u32,
@@ -32,8 +32,8 @@ impl ConcurrencyDetector {
         }
     }
 
-    /// One such call disproves nothing, since a call may have ended while its reply was on the way. A limit of one
-    /// is easily mistaken for a rate, so it is given up sooner.
+    /// Records a call accepted while `running` others were in flight. One acceptance does not disprove the limit, since
+    /// another call may have just ended. A limit of one is easily confused with a rate limit, so it is dropped sooner.
     pub fn accepted(&mut self, running: u32) {
         if running >= self.running {
             self.evidence = self.evidence.saturating_sub(if self.running > 1 { 1 } else { 3 });
@@ -53,7 +53,7 @@ impl ConcurrencyLimit {
 
     pub fn succeeded(&mut self, in_flight: u32) {
         self.successes += u32::from(in_flight >= self.limit);
-        if self.successes >= (PROOF.saturating_mul(self.limit).min(200) >> self.raises.min(4)) {
+        if self.successes >= (SUCCESSES_PER_SLOT.saturating_mul(self.limit).min(200) >> self.raises.min(4)) {
             self.raises += 1;
             (self.limit, self.successes) = (self.limit.saturating_add(self.raises), 0);
         }

@@ -1,21 +1,21 @@
-//! How long learned limits hold calls back before they are tested.
+//! Decides how long learned limits are enforced before they are probed.
 //!
-//! Once trust has run out, calls that a limit would hold go anyway, at a doubling rate. A refusal confirms the limit
-//! and ends the test. Without one the limit never holds again, so a wrong lesson cannot outlast its trust.
+//! When trust in a limit expires, calls that it would delay are sent anyway, at a doubling rate. A refusal confirms the
+//! limit and ends the probe. Without a refusal the limit is not enforced again, so a wrong limit cannot persist.
 
 use serde::{Deserialize, Serialize};
 
 use crate::Time;
 
-/// Nothing that is learned or paused holds for more seconds than this without a test.
-pub(crate) const MAX_UNTESTED: f64 = 60.0;
-/// Seconds of trust after each confirmation in a row.
-const TERMS: [f64; 3] = [5.0, 15.0, MAX_UNTESTED];
-/// Confirmations further apart than this many seconds are not in a row.
-const RELATED: f64 = 300.0;
-/// Seconds for which a provider that has enforced its headers is taken at their word.
-const ENFORCED_FOR: f64 = 1800.0;
-const DOUBLING: f64 = 0.2;
+/// The longest that a learned limit or a pause is enforced without a probe.
+pub(crate) const MAX_UNTESTED_SECS: f64 = 60.0;
+/// How long limits are trusted after the first, second and third consecutive confirmation.
+const TRUST_SECS: [f64; 3] = [5.0, 15.0, MAX_UNTESTED_SECS];
+/// Confirmations further apart than this are not consecutive.
+const MAX_CONFIRMATION_GAP_SECS: f64 = 300.0;
+/// How long a provider's headers are trusted after it has enforced them.
+const HEADER_TRUST_SECS: f64 = 1800.0;
+const DOUBLING_SECS: f64 = 0.2;
 const MAX_DOUBLINGS: f64 = 8.0;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -36,71 +36,71 @@ pub(crate) struct Confidence {
 }
 
 impl Confidence {
-    /// When the next test is due, unless it is now.
+    /// When the next probe is due, or `None` if it is due already.
     pub fn ends(&self, now: Time) -> Option<Time> {
         (now < self.until).then_some(self.until)
     }
 
-    /// Whether inferred limits are sure enough to turn a call away by.
+    /// Whether inferred limits are reliable enough to reject a call.
     pub fn is_firm(&self) -> bool {
-        self.confirmations == TERMS.len() && self.test.is_none()
+        self.confirmations == TRUST_SECS.len() && self.test.is_none()
     }
 
     pub fn was_confirmed_lately(&self, now: Time) -> bool {
-        now - self.confirmed < MAX_UNTESTED
+        now - self.confirmed < MAX_UNTESTED_SECS
     }
 
-    fn test(&self, now: Time) -> Option<LimitProbe> {
-        self.test.filter(|test| now - test.latest < MAX_UNTESTED)
+    fn active_probe(&self, now: Time) -> Option<LimitProbe> {
+        self.test.filter(|test| now - test.latest < MAX_UNTESTED_SECS)
     }
 
     /// Seconds until one more call may go beyond the limits.
-    pub fn test_wait(&self, now: Time) -> f64 {
-        self.test(now).map_or(0.0, |test| {
+    pub fn probe_wait(&self, now: Time) -> f64 {
+        self.active_probe(now).map_or(0.0, |test| {
             let doublings = f64::from(test.excess + 1).log2().min(MAX_DOUBLINGS);
-            (test.began + doublings * DOUBLING).since(now)
+            (test.began + doublings * DOUBLING_SECS).since(now)
         })
     }
 
-    /// Notes a call that goes beyond the limits, and returns how many have.
+    /// Records a call that exceeds the limits, and returns the count of such calls in this probe.
     pub fn exceed(&mut self, now: Time) -> u32 {
-        let test = self.test(now).unwrap_or(LimitProbe { began: now, latest: now, excess: 0 });
+        let test = self.active_probe(now).unwrap_or(LimitProbe { began: now, latest: now, excess: 0 });
         self.test.insert(LimitProbe { latest: now, excess: test.excess.saturating_add(1), ..test }).excess
     }
 
-    /// Whether a refusal now comes just where a confirmed limit said that it would.
+    /// Whether a refusal at this point matches a confirmed limit: a probe has only just exceeded it.
     pub fn predicts_refusal(&self, now: Time) -> bool {
-        self.confirmations > 0 && self.test(now).is_some_and(|test| test.excess <= 2)
+        self.confirmations > 0 && self.active_probe(now).is_some_and(|test| test.excess <= 2)
     }
 
-    /// A refusal has shown a limit. One that is `proven` agrees with a count of our own.
+    /// Records that a refusal confirmed a limit. `proven` means that our own usage count agrees.
     pub fn confirm(&mut self, proven: bool, now: Time) {
-        let before = if now - self.confirmed < RELATED { self.confirmations } else { 0 };
-        self.confirmations = if proven { TERMS.len() } else { TERMS.len().min(before + 1) };
-        (self.until, self.confirmed, self.test) = (now + TERMS[self.confirmations - 1], now, None);
+        let before = if now - self.confirmed < MAX_CONFIRMATION_GAP_SECS { self.confirmations } else { 0 };
+        self.confirmations = if proven { TRUST_SECS.len() } else { TRUST_SECS.len().min(before + 1) };
+        (self.until, self.confirmed, self.test) = (now + TRUST_SECS[self.confirmations - 1], now, None);
     }
 
     pub fn note_headers_enforced(&mut self, now: Time) {
-        self.enforced_until = now + ENFORCED_FOR;
+        self.enforced_until = now + HEADER_TRUST_SECS;
     }
 
     pub fn are_headers_enforced(&self, now: Time) -> bool {
         now < self.enforced_until
     }
 
-    /// Puts off the next test, unless one is going on.
+    /// Postpones the next probe, unless one is in progress.
     pub fn renew(&mut self, now: Time) {
-        if self.test(now).is_none() {
-            (self.until, self.test) = (now + MAX_UNTESTED, None);
+        if self.active_probe(now).is_none() {
+            (self.until, self.test) = (now + MAX_UNTESTED_SECS, None);
         }
     }
 
-    /// Has the limits tested as soon as they hold a call.
+    /// Expires trust, so that the limits are probed as soon as they would delay a call.
     pub fn end(&mut self, now: Time) {
         self.until = self.until.min(now);
     }
 
-    /// The limits that were confirmed have proved too low.
+    /// Clears the confirmations, after the limits proved too low.
     pub fn forget(&mut self) {
         self.confirmations = 0;
     }

@@ -1,35 +1,34 @@
-//! A local copy of one of the provider's counters, kept in step by its headers.
+//! Estimates one of the provider's rate limit counters from its headers.
 //!
-//! A header is true as of when its call arrived, and stale by every call sent since. So the mirror keeps the counter
-//! as of the newest call that has been answered (the anchor) and replays the later calls on top of it. Comparing each
-//! reading with what the last one predicted shows how the provider meters tokens, and whether someone else is drawing
-//! on the same quota.
+//! A header reflects the counter when its call arrived, and misses every call sent since. So the estimator keeps the
+//! counter as of the newest answered call (the anchor) and replays later calls on top. Comparing each reading with the
+//! prediction from the previous one shows how the provider meters tokens, and whether other clients share the quota.
 
 use serde::{Deserialize, Serialize};
 
 use super::refill::RefillModel;
-use super::{CounterReading, MAX_UNTESTED, UnconfirmedCall, UnconfirmedCalls};
+use super::{CounterReading, MAX_UNTESTED_SECS, UnconfirmedCall, UnconfirmedCalls};
 use crate::calibration::{Average, Calibration};
 use crate::demand::Size;
-use crate::meter::{Meter, TRANSIT_JITTER};
+use crate::meter::{Meter, TRANSIT_JITTER_SECS};
 use crate::{Limit, Metering, Period, Resource, Source, Time};
 
-/// Seconds over which use by others is averaged.
-const FOREIGN_MEMORY: f64 = 10.0;
-/// Others are never assumed to take more than this share: only sending brings news that they have stopped.
-const MOST_FOREIGN: f64 = 0.85;
-/// Nor do they hold a call for more seconds than this. One surprise would otherwise stall a slow pool for minutes.
-const LONGEST_FOREIGN_WAIT: f64 = 20.0;
-/// A call waits for this many times its estimate. Only the estimate is taken, so it costs no throughput.
+/// The period over which use by other clients is averaged.
+const FOREIGN_WINDOW_SECS: f64 = 10.0;
+/// The largest share of the refill attributed to other clients. We must keep sending to learn that they have stopped.
+const MAX_FOREIGN_SHARE: f64 = 0.85;
+/// The longest that other clients' use may delay a call. Otherwise one odd reading could stall a slow pool for minutes.
+const MAX_FOREIGN_WAIT_SECS: f64 = 20.0;
+/// A call waits until this multiple of its estimate is available. Only the estimate is charged, so throughput is
+/// unaffected.
 const ESTIMATE_MARGIN: f64 = 1.1;
 const MARGIN_HALF_LIFE: f64 = 30.0;
-/// Runs of refusals that it takes before a counter with an odd reading is taken at its word again.
-const PROOFS: u8 = 2;
-/// A counter is wrong, or not worth waiting for, if so many calls in a row are served while it stays empty.
-const SERVED_WHILE_EMPTY: u8 = 3;
-/// Replies in a row without this counter after which the provider has stopped keeping it. It takes fewer
-/// for one that has been seen less often.
-const ABSENCES: u32 = 100;
+/// The runs of refusals needed to trust a counter again after an anomalous reading.
+const REQUIRED_CONFIRMATIONS: u8 = 2;
+/// A counter is doubted if this many calls in a row succeed while it shows as empty.
+const MAX_SERVED_WHILE_EMPTY: u8 = 3;
+/// A counter is dropped after this many consecutive replies without it, or fewer if it was rarely seen.
+const MAX_ABSENCES: u32 = 100;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Checkpoint {
@@ -47,27 +46,27 @@ pub(crate) struct QuotaEstimator {
     shape: RefillModel,
     anchor: Checkpoint,
     live: Meter,
-    /// Each way that the provider might meter, with how badly it has predicted the readings.
+    /// Each possible metering, with its accumulated prediction error.
     candidates: Vec<(Metering, f64)>,
     pub metering: Metering,
     usual_charge: Average,
-    /// Use that our own calls do not explain, and the seconds over which it was seen. Both fade.
+    /// Use by other clients, and the seconds over which it was observed. Both decay.
     foreign: (f64, f64),
-    /// Allowance kept unspent since a refusal that the mirror did not foresee, and when it was set.
+    /// A safety margin added after a refusal that was not predicted, and when it was set.
     margin: (f64, Time),
     absences: u32,
     /// Readings in a row that have given this limit.
     #[serde(default)]
     agreeing: u32,
-    /// Since an odd reading, it holds no call back. This is when that last mattered.
+    /// Set after an anomalous reading, to stop enforcing the counter. Holds when it was set or a call last exceeded it.
     #[serde(default)]
     doubted: Option<Time>,
     #[serde(default)]
     proofs_owed: u8,
-    /// It has been seen on a refusal, and some providers show it nowhere else.
+    /// The counter has appeared on a refusal. Some providers show it nowhere else.
     #[serde(default)]
     was_on_refusal: bool,
-    /// When the provider last gave another limit than before.
+    /// When the provider last changed the limit.
     #[serde(default)]
     changed: Time,
     #[serde(default)]
@@ -75,7 +74,7 @@ pub(crate) struct QuotaEstimator {
 }
 
 impl QuotaEstimator {
-    /// A counter seen for the first time, assumed full before the calls in the ledger.
+    /// Creates an estimator for a new counter, assumed to be full before the unconfirmed calls.
     pub fn new(reading: &CounterReading, preset: Metering, at: Time) -> QuotaEstimator {
         let mut shape = RefillModel::new();
         let capacity = shape.meter(reading, 0.0, at).capacity();
@@ -110,13 +109,13 @@ impl QuotaEstimator {
         Limit { resource: self.resource, period: self.shape.period, amount: self.shape.limit, source: Source::Headers }
     }
 
-    /// The limit, if it is sure enough to refuse a larger call by. Limits get raised, so it has to be recent.
+    /// The limit, if it is reliable enough to reject a larger call. It must be recent, since limits get raised.
     pub fn sure_limit(&self, now: Time) -> Option<Limit> {
-        let is_sure = self.shape.declared && self.agreeing > 1 && now - self.anchor.at < MAX_UNTESTED;
+        let is_sure = self.shape.declared && self.agreeing > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
         is_sure.then(|| self.limit())
     }
 
-    /// Whether it gives another figure for what a refusal has named.
+    /// Whether the headers contradict the limit that a refusal named.
     pub fn overrules(&self, named: &Limit) -> bool {
         let own = self.limit();
         self.shape.declared
@@ -124,46 +123,46 @@ impl QuotaEstimator {
             && own.amount != named.amount
     }
 
-    /// Whether the provider has served more in a minute than this counter would let it.
+    /// Whether the provider has served more in a minute than this counter allows.
     pub fn is_exceeded_by(&self, used: f64, now: Time) -> bool {
         let refill = if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.shape.limit };
-        // The count fades over two minutes, and what is left of it may have been served under an earlier limit.
+        // The usage count decays over two minutes, so it may include calls served under an earlier limit.
         now - self.changed > 120.0 && used > 1.1 * (self.shape.limit + refill)
     }
 
-    /// Notes the reading of a call that was served, after we have `used` so much in a minute. Says whether the counter
-    /// keeps showing nothing left although we cannot have emptied it.
+    /// Records a successful call's reading, given what we `used` in the last minute. Returns whether the counter keeps
+    /// showing as empty although our use cannot explain that.
     pub fn stays_empty(&mut self, reading: &CounterReading, used: f64) -> bool {
         let missing = reading.reset.map_or(0.0, |reset| self.shape.limit * (reset.low / 60.0).min(1.0));
         let is_odd = self.shape.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
         self.served_while_empty = if is_odd { self.served_while_empty.saturating_add(1) } else { 0 };
-        self.served_while_empty >= SERVED_WHILE_EMPTY
+        self.served_while_empty >= MAX_SERVED_WHILE_EMPTY
     }
 
-    /// Whether a refusal shows it empty although neither our own use nor any answer has pointed to that. Some providers
-    /// put an empty counter on every refusal, whatever its cause.
+    /// Whether a refusal shows the counter as empty although neither our use nor earlier readings suggest it. Some
+    /// providers put an empty counter on every refusal, whatever its cause.
     pub fn is_empty_for_no_reason(&self, is_odd: bool, used: f64) -> bool {
         (is_odd || self.absences > 0) && self.shape.period == Period::Minute && used < 0.2 * self.shape.limit
     }
 
     pub fn doubt(&mut self, now: Time) {
-        (self.doubted, self.proofs_owed) = (Some(now), PROOFS);
+        (self.doubted, self.proofs_owed) = (Some(now), REQUIRED_CONFIRMATIONS);
     }
 
     pub fn is_doubted(&self) -> bool {
         self.doubted.is_some()
     }
 
-    /// Whether one refusal that it shows is enough to pause for.
+    /// Whether a single refusal that shows this counter as empty justifies a pause.
     pub fn is_proven(&self) -> bool {
         self.proofs_owed == 0
     }
 
-    /// Notes a call that is being sent. Doubt lasts for as long as calls have to be let past this counter.
+    /// Updates doubt as a call is sent. Doubt lasts for as long as calls keep exceeding this counter.
     pub fn review_doubt(&mut self, exceeded: bool, now: Time) {
         if exceeded && !self.is_proven() {
             self.doubted = Some(now);
-        } else if self.doubted.take_if(|since| now - *since > MAX_UNTESTED).is_some() {
+        } else if self.doubted.take_if(|since| now - *since > MAX_UNTESTED_SECS).is_some() {
             self.proofs_owed = 0;
         }
     }
@@ -185,24 +184,24 @@ impl QuotaEstimator {
         self.metering.charge(self.resource, size)
     }
 
-    /// Notes a successful reply, and says whether the provider still keeps this counter.
+    /// Records a successful reply. Returns whether the provider still reports this counter.
     pub fn survives(&mut self, readings: &[CounterReading]) -> bool {
         self.absences = if readings.iter().any(|reading| self.shows(reading)) { 0 } else { self.absences + 1 };
-        self.absences < if self.was_on_refusal { ABSENCES } else { self.agreeing.clamp(1, ABSENCES) }
+        self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing.clamp(1, MAX_ABSENCES) }
     }
 
-    /// The ledger does not outlive the process, so the calls in it are folded into the anchor.
+    /// Folds the unconfirmed calls into the anchor, since they do not survive a restart.
     pub fn restart(&mut self) {
         (self.anchor.meter, self.anchor.number) = (self.live.clone(), 0);
     }
 
-    /// What looked like a stranger's use was that of replicas that can be heard again.
+    /// Clears the use attributed to other clients after a partition ends, since it came from our own replicas.
     pub fn forget_others(&mut self) {
         (self.foreign, self.margin.0) = ((0.0, 0.0), 0.0);
     }
 
     fn foreign_rate(&self) -> f64 {
-        // The extra seconds keep one early surprise from looking like a torrent.
+        // The extra two seconds keep one early reading from implying a huge rate.
         self.foreign.0.max(0.0) / (self.foreign.1 + 2.0)
     }
 
@@ -216,7 +215,7 @@ impl QuotaEstimator {
         let unbilled = self.charge(&Size { output: streaming, ..Size::default() }) - self.charge(&Size::default());
         let margin = match self.live {
             Meter::Bucket { capacity, .. } => (self.margin(now) + self.foreign_rate()).min(capacity / 4.0),
-            // What a window has left at its end is lost, so holding some back would cost throughput.
+            // A window's unused capacity is lost at its end, so a margin would cost throughput.
             _ => 0.0,
         };
         let charge = self.charge(size) * if self.resource == Resource::Requests { 1.0 } else { ESTIMATE_MARGIN };
@@ -224,7 +223,7 @@ impl QuotaEstimator {
         if let (Meter::Bucket { rate, at, .. }, Meter::Bucket { rate: whole, .. }) =
             (&mut without_others, &self.anchor.meter)
         {
-            (*rate, *at) = (*whole, *at + LONGEST_FOREIGN_WAIT);
+            (*rate, *at) = (*whole, *at + MAX_FOREIGN_WAIT_SECS);
         }
         self.live.wait(need, now).min(without_others.wait(need, now))
     }
@@ -253,8 +252,8 @@ impl QuotaEstimator {
         self.shape.doubt();
     }
 
-    /// Takes in the reading that came with the reply to `sent`. Says whether it is odd: far below what the last one
-    /// predicted, for another limit, or empty from the start.
+    /// Records the reading from the reply to `sent`. Returns whether it is anomalous: far below the prediction, for a
+    /// different limit, or empty from the start.
     pub fn observe(
         &mut self,
         reading: &CounterReading,
@@ -266,7 +265,7 @@ impl QuotaEstimator {
         if sent.number <= self.anchor.number && !refused {
             return false;
         }
-        // A refusal is the provider's last word, even if a later call overtook it.
+        // A refusal's reading is always applied, even if a later call was answered first.
         let (number, at) = (sent.number.max(self.anchor.number), sent.at.max(self.anchor.at));
         let calls: Vec<(Time, Size)> =
             unconfirmed.between(self.anchor.number, number).map(|call| (call.at, call.likely(sizes))).collect();
@@ -274,17 +273,17 @@ impl QuotaEstimator {
         if !refused {
             self.usual_charge.add(self.charge(&sent.likely(sizes)));
         }
-        let doubt = |crowd: f64| crowd * self.usual_charge.mean + rate * TRANSIT_JITTER;
+        let doubt = |crowd: f64| crowd * self.usual_charge.mean + rate * TRANSIT_JITTER_SECS;
         let (own_doubt, both_doubts) = (doubt(sent.crowd), doubt(sent.crowd + self.anchor.crowd));
         let comparable = reading.limit.is_none_or(|limit| limit == self.shape.limit || self.shape.limit == 0.0);
         if comparable && self.candidates.len() > 1 {
             self.choose_metering(&calls, reading, both_doubts, at);
         }
 
-        // Our own count is finer than the reading, so it stands wherever the reading allows.
+        // Our own count is more precise than the rounded reading, so keep it if it is consistent with the reading.
         let predicted = self.predict(self.metering, &calls, at);
         let lowest = reading.remaining.low - if refused { 0.0 } else { own_doubt };
-        // The further it was too high, the less reason to think that the truth is at the top of the rounding.
+        // The more the prediction overshot, the lower in the rounding range the true level is assumed to be.
         let excess = (predicted - reading.remaining.high).max(0.0);
         let level = if excess > 0.0 {
             (reading.remaining.high - excess).max(reading.remaining.low)
@@ -292,8 +291,8 @@ impl QuotaEstimator {
             predicted.max(lowest)
         };
         let elapsed = at.since(self.anchor.at);
-        if comparable && elapsed < 6.0 * FOREIGN_MEMORY {
-            let fade = (-elapsed / FOREIGN_MEMORY).exp();
+        if comparable && elapsed < 6.0 * FOREIGN_WINDOW_SECS {
+            let fade = (-elapsed / FOREIGN_WINDOW_SECS).exp();
             self.foreign = (self.foreign.0 * fade + predicted - level, self.foreign.1 * fade + elapsed);
         } else {
             self.foreign = (0.0, 0.0);
@@ -319,7 +318,7 @@ impl QuotaEstimator {
         let foreign = self.foreign_rate();
         self.live = self.anchor.meter.clone();
         if let Meter::Bucket { rate, .. } = &mut self.live {
-            *rate -= foreign.min(*rate * MOST_FOREIGN);
+            *rate -= foreign.min(*rate * MAX_FOREIGN_SHARE);
         }
         for call in unconfirmed.between(self.anchor.number, u64::MAX) {
             self.take(&call.cautious(sizes), call.at);

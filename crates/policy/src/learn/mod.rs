@@ -1,8 +1,9 @@
-//! Learning a provider's limits from what it says.
+//! Learns a provider's rate and concurrency limits from its responses.
 //!
-//! Headers feed a [`QuotaEstimator`] of each counter. A refusal that no header explains feeds a [`StatedLimit`] limit if it
-//! names one, and a [`InferredRate`] or a number of [`ConcurrencyLimit`] if it does not. [`RefusalStats`] keeps stray ones from teaching
-//! anything, and [`Confidence`] has every lesson tested.
+//! Rate limit headers feed one [`QuotaEstimator`] per counter. A refusal (a throttling error) that no header explains
+//! feeds a [`StatedLimit`] if it names a limit, and otherwise an [`InferredRate`] or a [`ConcurrencyLimit`].
+//! [`RefusalStats`] filters out stray refusals that no limit caused, and [`Confidence`] schedules probes of learned
+//! limits.
 
 mod concurrency;
 mod confidence;
@@ -16,7 +17,7 @@ mod unconfirmed;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use concurrency::{ConcurrencyDetector, ConcurrencyLimit};
-pub(crate) use confidence::{Confidence, MAX_UNTESTED};
+pub(crate) use confidence::{Confidence, MAX_UNTESTED_SECS};
 pub(crate) use estimator::QuotaEstimator;
 pub(crate) use inferred_rate::InferredRate;
 pub(crate) use refusals::RefusalStats;
@@ -25,7 +26,7 @@ pub(crate) use unconfirmed::{UnconfirmedCall, UnconfirmedCalls};
 
 use crate::{Period, Resource};
 
-/// A figure that a provider has rounded.
+/// The bounds of a value that the provider has rounded.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Range {
     pub low: f64,
@@ -38,7 +39,7 @@ pub struct CounterReading {
     pub resource: Resource,
     /// The period, if the header's name gives it.
     pub period: Option<Period>,
-    /// A project's own limit, beside its organisation's.
+    /// The limit is the project's, as opposed to the organisation's.
     pub project: bool,
     pub limit: Option<f64>,
     pub remaining: Range,

@@ -1,47 +1,47 @@
-//! Tells a limit that has been reached from refusals that come whatever the rate.
+//! Distinguishes refusals caused by a rate limit from stray ones that occur at any rate.
 //!
-//! A provider at its limit refuses every call until there is room, so its refusals come in a run. Stray ones are
-//! scattered among answers. Calls are judged in the order in which they were sent, and one that is still in flight
-//! counts as accepted, since refusals come back first.
+//! A provider at its limit refuses every call until it has capacity, so those refusals are consecutive. Stray refusals
+//! are scattered among successes. Calls are evaluated in send order, and a call in flight counts as accepted, since
+//! refusals return first.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Rolling, Time};
 
 /// The share of stray refusals is taken over about this many calls.
-const SAMPLE: f64 = 200.0;
-/// Stray refusals may add up to a run by chance about once in this many seconds.
-const FALSE_RUN_EVERY: f64 = 300.0;
+const SAMPLE_CALLS: f64 = 200.0;
+/// The target interval between runs of stray refusals that are mistaken for a limit.
+const FALSE_RUN_INTERVAL_SECS: f64 = 300.0;
 const RATE_WINDOW: f64 = 5.0;
-/// So many refusals in a row, at so many calls a second, are too many to be the retries of a few requests.
+/// `(consecutive refusals, calls per second)` from which a run cannot be just the retries of a few requests.
 const STORM: (u32, f64) = (20, 10.0);
-/// A request that is refused this often among answers shows that the provider refuses some requests for good. Those
-/// pile up, so for so many seconds a run takes as many different ones.
-const STUBBORN: (u32, f64) = (5, 1800.0);
+/// `(refusals, seconds)`: one request refused this often while others succeed shows that the provider always refuses
+/// some requests. Those accumulate, so for this long a run must contain that many distinct requests.
+const ALWAYS_REFUSED: (u32, f64) = (5, 1800.0);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RefusalStats {
     /// The number of the latest call, which is bit zero of the masks.
     latest: u64,
     refused: u128,
-    /// Those whose request had not been refused before. One request's retries make no run.
+    /// Bit mask of refusals that were their request's first. One request's retries do not count as a run.
     first_time: u128,
-    /// Those that were put down to a limit.
+    /// Bit mask of refusals attributed to a limit.
     at_limit: u128,
-    /// Both fade with each call.
+    /// This and `strays` decay with each call.
     sent: f64,
     strays: f64,
     rate: Rolling,
     last_stubborn: Option<Time>,
 }
 
-/// The refusals next to one, in the order of sending.
+/// A run of consecutive refusals, in send order.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RefusalStreak {
     calls: u128,
     /// It is too long to be chance.
     pub is_long: bool,
-    /// It has been put down to a limit already.
+    /// Part of the run is already attributed to a limit.
     pub goes_on: bool,
 }
 
@@ -51,7 +51,7 @@ impl RefusalStats {
         for mask in [&mut self.refused, &mut self.first_time, &mut self.at_limit] {
             *mask <<= 1;
         }
-        let fade = 1.0 - 1.0 / SAMPLE;
+        let fade = 1.0 - 1.0 / SAMPLE_CALLS;
         (self.sent, self.strays) = (self.sent * fade + 1.0, self.strays * fade);
         self.rate.add(1.0, RATE_WINDOW, now);
     }
@@ -63,7 +63,7 @@ impl RefusalStats {
     }
 
     /// Whether the call before `number` was not refused.
-    pub fn follows_none(&self, number: u64) -> bool {
+    pub fn follows_no_refusal(&self, number: u64) -> bool {
         let place = u32::try_from(self.latest.saturating_sub(number) + 1).ok();
         place.and_then(|place| self.refused.checked_shr(place)).is_none_or(|refused| refused & 1 == 0)
     }
@@ -85,16 +85,16 @@ impl RefusalStats {
         ((self.strays - strays).max(0.0) / (self.sent + 5.0)).min(0.7)
     }
 
-    /// Whether one refusal at a moment that was predicted says more than chance would.
+    /// Whether stray refusals are rare enough that a single predicted refusal is significant.
     pub fn are_rare(&self) -> bool {
         self.share_without(1.0) < 0.02
     }
 
-    /// Notes that call `number` was refused, and takes that for a stray until [`blame_limit`](Self::blame_limit).
+    /// Records that call `number` was refused. It counts as a stray until [`blame_limit`](Self::blame_limit).
     pub fn refused(&mut self, number: u64, first_time: bool, now: Time) -> RefusalStreak {
         let Some(place) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|place| *place < u128::BITS)
         else {
-            // So many calls have gone since that they are the better witnesses.
+            // The call is too old for the masks, and newer calls are better evidence.
             self.strays += 1.0;
             return RefusalStreak { calls: 0, is_long: false, goes_on: false };
         };
@@ -106,9 +106,9 @@ impl RefusalStats {
         let calls = (u128::MAX >> (u128::BITS - length)) << (oldest - length);
         let requests = f64::from((calls & self.first_time).count_ones());
         let calls_a_second = (self.rate.sum(RATE_WINDOW, now) / RATE_WINDOW).max(2.0);
-        let by_chance = self.share_without(requests).powf(requests) * calls_a_second * FALSE_RUN_EVERY;
+        let by_chance = self.share_without(requests).powf(requests) * calls_a_second * FALSE_RUN_INTERVAL_SECS;
         let is_storm = length >= STORM.0 && calls_a_second >= STORM.1;
-        let least = if self.last_stubborn.is_some_and(|at| now - at < STUBBORN.1) { STUBBORN.0 } else { 2 };
+        let least = if self.last_stubborn.is_some_and(|at| now - at < ALWAYS_REFUSED.1) { ALWAYS_REFUSED.0 } else { 2 };
         RefusalStreak {
             calls,
             is_long: (requests >= f64::from(least) && by_chance < 1.0) || is_storm,
@@ -118,7 +118,7 @@ impl RefusalStats {
 
     /// Notes the `count`th refusal of one request, which no limit explains.
     pub fn note_stray(&mut self, count: u32, now: Time) {
-        if count >= STUBBORN.0 && self.stray_share() < 0.1 {
+        if count >= ALWAYS_REFUSED.0 && self.stray_share() < 0.1 {
             self.last_stubborn = Some(now);
         }
     }

@@ -1,4 +1,4 @@
-//! A limit that a refusal named or that a long pause showed, with no header to follow it by.
+//! A limit named in a refusal or inferred from a long pause, with no header to track it.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,22 +9,23 @@ use crate::{Limit, Period, Resource, Source, Time};
 pub(crate) struct StatedLimit {
     pub limit: Limit,
     pub meter: Meter,
-    /// Seconds' worth that the provider lets us save up, if it refills continuously.
+    /// The bucket's capacity in seconds of refill, if the limit refills continuously.
     burst: f64,
 }
 
 impl StatedLimit {
-    /// What a refusal of a call costing `charge` shows, given what was believed before.
+    /// Updates the estimate from `before`, after a call costing `charge` was refused and told to `wait`.
     pub fn after_refusal(before: Option<&StatedLimit>, limit: Limit, charge: f64, wait: f64, now: Time) -> StatedLimit {
         let period = limit.period.seconds();
         let rate = limit.amount / period;
         let mut burst = before.map_or(period, |before| before.burst);
-        // A bucket would have refilled one call's worth sooner than that. Waits are rounded up to the second.
+        // A wait longer than a bucket needs to refill one call implies a window. Providers round waits up to the
+        // second.
         let meter = if wait > 1.5 * charge / rate + 1.5 {
-            // Whether the window is fixed or sliding cannot be told, and a sliding one is safe for both.
+            // Fixed and sliding windows look alike here, and a sliding one is safe for both.
             Meter::Sliding { capacity: limit.amount, period, spent: [(now + wait, limit.amount)].into() }
         } else if let Some(window) = before.filter(|before| before.is_window() && before.limit == limit) {
-            // A sliding window opens call by call, so a short wait does not make it a bucket.
+            // A sliding window frees capacity call by call, so a short wait does not imply a bucket.
             window.meter.clone()
         } else {
             let thought_roomy = |before: &StatedLimit| before.meter.level(now) > charge + before.meter.capacity() / 4.0;
@@ -37,7 +38,7 @@ impl StatedLimit {
         StatedLimit { limit, meter, burst }
     }
 
-    /// A window of so many `requests` a minute, from when the provider takes calls again.
+    /// An unused sliding window of `requests` per minute.
     pub fn window(requests: f64) -> StatedLimit {
         let period = Period::Minute;
         let limit = Limit { resource: Resource::Requests, period, amount: requests, source: Source::Refusals };

@@ -8,16 +8,16 @@ use crate::calibration::Calibration;
 use crate::demand::Size;
 use crate::{Demand, Time};
 
-const MOST_ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 /// Calls sent within about this many seconds of each other may reach the provider in any order.
-const OVERTAKING: f64 = 0.1;
+const REORDER_WINDOW_SECS: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct UnconfirmedCall {
     pub number: u64,
     pub at: Time,
     pub demand: Demand,
-    /// What it was really charged for, once that is known.
+    /// The call's actual size, once known.
     pub settled: Option<Size>,
     /// How many earlier calls this one may have overtaken.
     pub crowd: f64,
@@ -48,12 +48,12 @@ impl UnconfirmedCalls {
     }
 
     pub fn record(&mut self, demand: Demand, in_flight: u32, now: Time) -> UnconfirmedCall {
-        self.lately_sent *= (-now.since(self.latest_at) / OVERTAKING).exp();
+        self.lately_sent *= (-now.since(self.latest_at) / REORDER_WINDOW_SECS).exp();
         self.latest += 1;
         let crowd = self.lately_sent.min(f64::from(in_flight));
         let sent = UnconfirmedCall { number: self.latest, at: now, demand, settled: None, crowd };
         (self.lately_sent, self.latest_at) = (self.lately_sent + 1.0, now);
-        if self.entries.len() == MOST_ENTRIES {
+        if self.entries.len() == MAX_ENTRIES {
             self.entries.pop_front();
         }
         self.entries.push_back(sent);

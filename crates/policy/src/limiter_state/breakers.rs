@@ -1,4 +1,4 @@
-//! The books' breakers, and where conversations are at home.
+//! The circuit breaker, stall detection and conversation affinity methods of `LimiterState`.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,13 +10,14 @@ use crate::{
     TargetHealth, Time,
 };
 
-/// Where a conversation was last served.
+/// The target that last served a conversation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Affinity {
     pub target: u64,
-    /// The provider read or wrote its prompt cache for it.
+    /// The provider read or wrote its prompt cache for this conversation.
     pub cached: bool,
-    /// It has moved without its signed reasoning, so its history may hold that of several targets.
+    /// The conversation changed target with its signed reasoning stripped, so its history may hold reasoning from
+    /// several targets.
     pub stripped: bool,
     pub at: Time,
 }
@@ -34,7 +35,7 @@ impl LimiterState {
         self.circuits.is_open(circuit)
     }
 
-    /// The worst among the pool's models.
+    /// The worst breaker state among the pool's models.
     pub fn breaker_state(&self, pool: &Pool, now: Time) -> BreakerState {
         pool.circuits().map(|circuit| self.circuits.state(circuit, now)).max().unwrap_or_default()
     }
@@ -44,7 +45,7 @@ impl LimiterState {
         self.circuits.stalls(circuit).is_some_and(|stalls| stalls.is_demoted(now))
     }
 
-    /// Seconds that the target has lately taken, at most, over a reply that is not streamed.
+    /// The target's slowest recent non-streamed reply, in seconds.
     pub fn slowest_reply(&self, circuit: CircuitId) -> f64 {
         self.circuits.stalls(circuit).map_or(0.0, StallDetector::slowest_reply)
     }
@@ -53,7 +54,7 @@ impl LimiterState {
         self.circuits.stalls(circuit).is_some_and(|stalls| stalls.is_stalled(now))
     }
 
-    /// Whether a target is worth leaving another for.
+    /// Whether a target is worth failing over to: its breaker is not open, and it is neither demoted nor parked.
     pub fn is_available(&self, pool: PoolId, account: Account, circuit: CircuitId, now: Time) -> bool {
         self.circuits.state(circuit, now) != BreakerState::Open
             && !self.is_demoted(circuit, now)
@@ -65,18 +66,19 @@ impl LimiterState {
         pool.circuits().any(|circuit| self.is_stalled(circuit, now))
     }
 
-    /// Looks at a silent call, and says whether it would do better elsewhere.
+    /// Whether a call that is receiving no data should fail over. May mark the target as stalled.
     pub fn is_stuck(&mut self, call: CallId, client_timeout: Option<f64>, now: Time) -> bool {
         self.circuits.watching(call).is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
     }
 
+    /// Records that a stuck call is also being sent to another target.
     pub fn note_moved(&mut self, call: CallId, now: Time) {
         if let Some((stalls, number)) = self.circuits.watching(call) {
             stalls.moved(number, now);
         }
     }
 
-    /// What calls other than `call` show of a target.
+    /// The target's health, judged by calls other than `call`.
     pub fn health(&mut self, circuit: CircuitId, call: CallId) -> TargetHealth {
         self.circuits.breaker(circuit).health(call)
     }
@@ -85,26 +87,27 @@ impl LimiterState {
         self.circuits.breaker(circuit).bad_requests.note(status, now);
     }
 
-    /// Notes a request that has failed for `seconds` with no other beside it.
+    /// Records a request that kept failing while no other did. It is blamed if the next request is sent within
+    /// `seconds` and succeeds.
     pub fn note_suspect_request(&mut self, circuit: CircuitId, status: u16, seconds: f64, now: Time) {
         self.circuits.breaker(circuit).suspect = Some(Suspect { status, gave_up: now, expires: now + seconds });
     }
 
-    /// Forgets what a pool has learned, and lifts its pauses and breakers. Spending stays.
+    /// Clears a pool's learned limits, pauses and breakers. Spending is kept.
     pub fn reset_pool(&mut self, id: PoolId, now: Time) {
         self.with_pool(id, now, Pool::reset);
     }
 
-    /// Whether a call is worth queueing.
+    /// Checks the breaker and the retry budget before a call is queued.
     pub fn check_circuit(&mut self, request: &Request, now: Time) -> Result<(), BreakerError> {
         self.circuits.check(request, 1.0, now).map(drop)
     }
 
-    /// Lets a call that has been admitted through its breaker, and says whether it is the probe.
+    /// Checks an admitted call against its breaker. Returns whether the call is the probe.
     pub fn pass_circuit(&mut self, request: &Request, contested: bool, now: Time) -> Result<bool, BreakerError> {
-        // Its admission has drawn on the retry budget already.
-        let pass = self.circuits.check(request, 0.0, now)?;
-        match pass {
+        // Admission has already charged the retry budget.
+        let permit = self.circuits.check(request, 0.0, now)?;
+        match permit {
             Permit::Free => {}
             Permit::Trial => self.circuits.breaker(request.circuit).begin_trial(now),
             Permit::Probe => {
@@ -112,10 +115,10 @@ impl LimiterState {
                 self.write(Mutation::Probing(request.circuit, request.call), true, now);
             }
         }
-        Ok(pass == Permit::Probe)
+        Ok(permit == Permit::Probe)
     }
 
-    /// Whether a call may still go, now that all that others did before it is known.
+    /// Whether the call may still be sent, once all earlier log entries from other replicas are applied.
     pub fn confirm_circuit(&mut self, circuit: CircuitId, call: CallId) -> bool {
         self.circuits.breaker(circuit).confirm(call)
     }
@@ -124,17 +127,17 @@ impl LimiterState {
         self.pool(id).map_or(1.0, |pool| pool.headroom(account, now))
     }
 
-    pub fn home(&self, conversation: u64) -> Option<Affinity> {
-        self.homes.get(conversation).copied()
+    pub fn affinity(&self, conversation: u64) -> Option<Affinity> {
+        self.affinities.get(conversation).copied()
     }
 
-    pub(super) fn set_home(&mut self, conversation: u64, home: Affinity) {
-        *self.homes.entry(conversation, || home) = home;
+    pub(super) fn set_affinity(&mut self, conversation: u64, home: Affinity) {
+        *self.affinities.entry(conversation, || home) = home;
     }
 
-    pub fn settle_in(&mut self, conversation: u64, home: Affinity, now: Time) {
+    pub fn record_affinity(&mut self, conversation: u64, home: Affinity, now: Time) {
         let home = Affinity { at: now, ..home };
-        self.set_home(conversation, home);
+        self.set_affinity(conversation, home);
         self.write(Mutation::Settled { conversation, home }, true, now);
     }
 }

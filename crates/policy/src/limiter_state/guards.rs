@@ -1,4 +1,4 @@
-//! The books' guards.
+//! The runaway guard methods of `LimiterState`.
 
 use super::{LimiterState, Mutation};
 use crate::{CallEnd, Guards, Reason, RepeatedTurn, Stop, Subject, Time};
@@ -8,11 +8,11 @@ impl LimiterState {
         &mut self.guards
     }
 
-    /// Takes in a call that has ended.
-    pub fn observe(&mut self, conduct: CallEnd, now: Time) {
-        // A loop can move from replica to replica faster than the journal does.
-        let urgent = self.guards.observe(&conduct, now);
-        self.write(Mutation::Behaved(conduct), urgent, now);
+    /// Records a finished call as evidence for the guards.
+    pub fn observe(&mut self, call_end: CallEnd, now: Time) {
+        // Publish suspected loops at once, since a loop can move between replicas faster than the journal is flushed.
+        let urgent = self.guards.observe(&call_end, now);
+        self.write(Mutation::Behaved(call_end), urgent, now);
     }
 
     pub fn forgive_turns(&mut self, turn: RepeatedTurn, now: Time) {
@@ -20,7 +20,7 @@ impl LimiterState {
         self.write(Mutation::InRut { conversation: turn.id, forgiven: Some(turn.repeats) }, false, now);
     }
 
-    /// `owner` is the caller or agent whose record holds the evidence.
+    /// Stops `subject` for the cooldown. `owner` is the caller or agent whose record holds the evidence.
     pub fn stop(&mut self, subject: Subject, owner: u64, reason: Reason, now: Time) -> Stop {
         let owner = Some(owner).filter(|owner| *owner != subject.id);
         let stop = Stop { subject, reason, until: now + self.guards.rules.cooldown, owner };

@@ -1,8 +1,8 @@
-//! Everything that the replicas of a fleet have in common, as one replica knows it.
+//! One replica's copy of the state that all replicas share: pools, budgets, breakers and guards.
 //!
-//! Each replica acts on its own copy at once, and writes what it did to a journal. The journals meet in one shared log,
-//! from which every replica takes in what the others did. Far from a limit that is all. Near one, a call goes only
-//! once its own entry has come back through the log, and only if no earlier entry has taken its room.
+//! Each replica updates its own copy at once and records the change in a journal. Journals are appended to one shared
+//! log, from which each replica applies the others' changes. Far from a limit, a call is sent without waiting. Near
+//! one, it waits until its own entry is read back from the log, and is sent only if no earlier entry took the capacity.
 
 mod breakers;
 mod guards;
@@ -24,37 +24,43 @@ use crate::{
 };
 use crate::{CallEnd, CircuitId, Guards, Stop};
 
-/// Beyond this many pools, the idler half of those with no configured limit is dropped. They are learned again.
-const MOST_POOLS: usize = 10_000;
-/// Seconds after which an unused pool is not worth keeping.
-const RETENTION: f64 = 30.0 * 86_400.0;
+/// Above this many pools, idle ones with no configured rate limit are evicted, least recently used first and up to half
+/// of all. Their limits are learned again on next use.
+const MAX_POOLS: usize = 10_000;
+/// Pools unused for this long are left out of snapshots.
+const POOL_RETENTION_SECS: f64 = 30.0 * 86_400.0;
 
-/// A hash of what makes a quota its own.
+/// A hash of the fields that identify a quota.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PoolId(pub u64);
 
+/// A change that other replicas must apply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Mutation {
     Opened(PoolId, PoolSpec),
     Pool(PoolId, PoolChange),
     Spend(SpendChange),
+    /// A rejected call's queue position was saved for its retry.
     PlaceKept { fingerprint: u64, since: Time },
     PlaceClaimed { fingerprint: u64, since: Time },
     Tripped(CircuitId),
     Probing(CircuitId, CallId),
+    /// A conversation's affinity was set.
     Settled { conversation: u64, home: Affinity },
+    /// A call ended, which is evidence for the guards.
     Behaved(CallEnd),
+    /// The loop guard no longer counts a conversation's first `forgiven` repeated turns.
     InRut { conversation: u64, forgiven: Option<u32> },
     Stopped(Stop),
     Reset(u64),
 }
 
-/// One line of a journal.
+/// One journal entry: a change and its time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry(Time, Mutation);
 
 impl Entry {
-    /// Moves an entry from before the clock jumped `seconds` ahead to `at`, so that it does not look long past.
+    /// Shifts an entry written before the clock jumped `seconds` ahead to `at`, so that it does not look old.
     pub fn follow_jump(&mut self, at: Time, seconds: f64) {
         if at - self.0 > seconds / 2.0 {
             self.0 = self.0 + seconds;
@@ -62,14 +68,14 @@ impl Entry {
     }
 }
 
-/// What taking in entries has changed for those who wait.
+/// The pools and budgets changed by applied entries, whose waiters need waking.
 #[derive(Debug, Default)]
 pub struct Applied {
     pub pools: Vec<PoolId>,
     pub spenders: Vec<Spender>,
 }
 
-/// The part of the books that outlives every replica.
+/// The persisted part of [`LimiterState`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pools: Vec<(PoolId, PoolSnapshot)>,
@@ -80,22 +86,24 @@ pub struct Snapshot {
     evidence: Evidence,
 }
 
+/// One replica's view of all pools, budgets, breakers and guards.
 pub struct LimiterState {
     me: Replica,
-    /// With whether this replica has used the pool, and so goes by its own configuration for it.
+    /// The flag is set once this replica has opened the pool, after which its own configuration applies.
     pools: FastHashMap<PoolId, (Pool, bool)>,
     spend: BudgetLedger,
     places: KeptPositions,
     tasks: Recent<Time, 50_000>,
-    homes: Recent<Affinity, 50_000>,
+    affinities: Recent<Affinity, 50_000>,
     hidden_inputs: Recent<u64, 50_000>,
     circuits: Circuits,
     guards: Guards,
-    /// Missing if nobody would read it.
+    /// `None` if the state is not shared.
     journal: Option<Vec<Entry>>,
     urgent: bool,
     /// Calls admitted here since the journal was last taken.
     admitted: usize,
+    /// While partitioned: the number of replicas that split each limit.
     share: Option<u32>,
 }
 
@@ -105,11 +113,11 @@ impl LimiterState {
         spend.set_share(None);
         LimiterState {
             me,
-            pools: snapshot.pools.into_iter().map(|(id, memory)| (id, (Pool::restore(me, memory), false))).collect(),
+            pools: snapshot.pools.into_iter().map(|(id, pool_snapshot)| (id, (Pool::restore(me, pool_snapshot), false))).collect(),
             spend,
             places: KeptPositions::default(),
             tasks: Recent::default(),
-            homes: Recent::default(),
+            affinities: Recent::default(),
             hidden_inputs: Recent::default(),
             circuits: Circuits::restore(snapshot.open_circuits),
             guards: Guards::restore(snapshot.stops, snapshot.evidence),
@@ -121,22 +129,22 @@ impl LimiterState {
     }
 
     pub fn snapshot(&self, now: Time) -> Snapshot {
-        let recent = self.pools.iter().filter(|(_, (pool, _))| now - pool.last_used() < RETENTION);
+        let recent = self.pools.iter().filter(|(_, (pool, _))| now - pool.last_used() < POOL_RETENTION_SECS);
         Snapshot {
-            pools: recent.map(|(id, (pool, _))| (*id, pool.memory())).collect(),
+            pools: recent.map(|(id, (pool, _))| (*id, pool.snapshot())).collect(),
             spend: self.spend.clone(),
-            open_circuits: self.circuits.open_ones(),
+            open_circuits: self.circuits.open_breakers(),
             stops: self.guards.stops(now).cloned().collect(),
             evidence: self.guards.evidence(now),
         }
     }
 
-    /// Makes up for entries that were missed, as far as a newer snapshot can.
+    /// Merges a newer snapshot, to recover what it can of missed entries.
     pub fn absorb(&mut self, snapshot: Snapshot, now: Time) {
-        for (id, memory) in snapshot.pools {
+        for (id, pool_snapshot) in snapshot.pools {
             match self.pools.get_mut(&id) {
-                Some((pool, _)) => pool.absorb(&memory, now),
-                None => drop(self.pools.insert(id, (Pool::restore(self.me, memory), false))),
+                Some((pool, _)) => pool.absorb(&pool_snapshot, now),
+                None => drop(self.pools.insert(id, (Pool::restore(self.me, pool_snapshot), false))),
             }
         }
         self.spend.absorb(snapshot.spend);
@@ -149,13 +157,13 @@ impl LimiterState {
         }
     }
 
-    /// Whether the journal has entries, and whether others should hear of them at once.
+    /// Whether the journal has entries, and whether they should be flushed at once.
     pub fn unwritten(&self) -> (bool, bool) {
         (self.journal.as_ref().is_some_and(|journal| !journal.is_empty()), self.urgent)
     }
 
-    /// Has the journal count as urgent, if there is anything in it.
-    pub fn hurry(&mut self) {
+    /// Marks the journal as urgent, unless it is empty.
+    pub fn mark_urgent(&mut self) {
         self.urgent |= self.unwritten().0;
     }
 
@@ -172,7 +180,7 @@ impl LimiterState {
     }
 
     fn insert(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
-        if self.pools.len() >= MOST_POOLS && self.pools.len().is_multiple_of(MOST_POOLS / 4) {
+        if self.pools.len() >= MAX_POOLS && self.pools.len().is_multiple_of(MAX_POOLS / 4) {
             let disposable =
                 |pool: &Pool| pool.waiting() + pool.in_flight() == 0 && pool.spec().ceiling.rates.is_empty();
             let idle = self.pools.iter().filter(|(_, (pool, _))| disposable(pool));
@@ -187,7 +195,7 @@ impl LimiterState {
         self.pools.insert(id, (pool, false));
     }
 
-    /// Makes sure that a pool is there, as this replica's configuration has it.
+    /// Creates the pool if needed, and applies this replica's configuration on first use.
     pub fn open(&mut self, id: PoolId, spec: impl FnOnce() -> PoolSpec, now: Time) {
         if self.pools.get(&id).is_some_and(|(_, mine)| *mine) {
             return;
@@ -203,7 +211,7 @@ impl LimiterState {
         self.write(Mutation::Opened(id, spec), false, now);
     }
 
-    /// Gives a pool other limits, if `spec` has any. What has been spent stays spent.
+    /// Updates a pool's limits if `spec` differs. Usage so far is kept.
     pub fn configure(&mut self, id: PoolId, spec: &PoolSpec, now: Time) {
         if let Some((pool, mine)) = self.pools.get_mut(&id) {
             *mine &= pool.spec() == spec;
@@ -211,7 +219,7 @@ impl LimiterState {
         self.open(id, || spec.clone(), now);
     }
 
-    /// The pools that go by this replica's configuration.
+    /// The pools that use this replica's configuration.
     pub fn own_specs(&self) -> Vec<(PoolId, PoolSpec)> {
         self.pools.iter().filter(|(_, (_, mine))| *mine).map(|(id, (pool, _))| (*id, pool.spec().clone())).collect()
     }
@@ -224,20 +232,20 @@ impl LimiterState {
         self.pools.iter().map(|(id, (pool, _))| (*id, pool))
     }
 
-    /// Acts on a pool, and journals what that did.
+    /// Runs `act` on a pool, then journals its changes and passes them to the breakers.
     pub fn with_pool<T>(&mut self, id: PoolId, now: Time, act: impl FnOnce(&mut Pool) -> T) -> Option<T> {
         let (pool, _) = self.pools.get_mut(&id)?;
         let (contended, result) = (pool.waiting() > 0, act(pool));
-        let mut swing = None;
+        let mut transition = None;
         for change in pool.take_changes() {
-            swing = self.circuits.hear(&change, now).or(swing);
+            transition = self.circuits.observe(&change, now).or(transition);
             self.admitted += usize::from(matches!(change, PoolChange::Admitted { .. }));
             if let Some(journal) = &mut self.journal {
                 self.urgent |= contended || change.is_urgent();
                 journal.push(Entry(now, Mutation::Pool(id, change)));
             }
         }
-        match swing {
+        match transition {
             Some(Transition::Opened(circuit)) => self.write(Mutation::Tripped(circuit), true, now),
             Some(Transition::Closed) => {
                 pool.start_cold();
@@ -252,17 +260,17 @@ impl LimiterState {
         &self.spend
     }
 
-    pub fn check(&mut self, claim: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
-        self.spend.check(claim, now)
+    pub fn check(&mut self, request: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
+        self.spend.check(request, now)
     }
 
-    pub fn hold(&mut self, call: CallId, claim: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
-        let change = self.spend.hold(call, claim, now)?;
+    pub fn hold(&mut self, call: CallId, request: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
+        let change = self.spend.hold(call, request, now)?;
         self.write(Mutation::Spend(change), false, now);
         Ok(())
     }
 
-    /// Settles a call's hold. `cost` is missing if the provider turned it down.
+    /// Settles a call's budget hold. `cost` is `None` if the provider rejected the call.
     pub fn settle(&mut self, call: CallId, cost: Option<Amount>, urgent: bool, now: Time) {
         if let Some(change) = self.spend.settle(call, cost, now) {
             self.write(Mutation::Spend(change), urgent, now);
@@ -274,7 +282,7 @@ impl LimiterState {
         self.write(Mutation::Spend(change), true, now);
     }
 
-    /// How many tokens of input the provider added for `references` the last time, as far as this replica has seen.
+    /// The input tokens that the provider added for `references` when this replica last sent them.
     pub fn hidden_input(&self, references: u64) -> Option<u64> {
         self.hidden_inputs.get(references).copied()
     }
@@ -283,7 +291,7 @@ impl LimiterState {
         *self.hidden_inputs.entry(references, || tokens) = tokens;
     }
 
-    /// Ends a task's reservations, and says whether it had any.
+    /// Releases a task's reservations. Returns whether it had any.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
         let mut any = self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
         for id in self.pools.keys().copied().collect::<Vec<_>>() {
@@ -314,15 +322,15 @@ impl LimiterState {
         self.places.any(now)
     }
 
-    /// When a returning call first asked.
+    /// Claims a retried call's saved queue position. Returns when the call first arrived.
     pub fn claim_place(&mut self, fingerprint: u64, now: Time) -> Option<Time> {
         let since = self.places.claim(fingerprint)?;
         self.write(Mutation::PlaceClaimed { fingerprint, since }, true, now);
         Some(since)
     }
 
-    /// Takes in another replica's entry.
-    pub fn apply(&mut self, Entry(at, mutation): &Entry, news: &mut Applied, now: Time) {
+    /// Applies another replica's journal entry.
+    pub fn apply(&mut self, Entry(at, mutation): &Entry, applied: &mut Applied, now: Time) {
         let at = now.min(*at);
         match mutation {
             Mutation::Opened(id, spec) => match self.pools.get_mut(id) {
@@ -336,25 +344,25 @@ impl LimiterState {
                 {
                     self.task_started(request.task, request.order.started);
                 }
-                let swing = self.circuits.hear(change, at);
+                let transition = self.circuits.observe(change, at);
                 if let Some((pool, _)) = self.pools.get_mut(id) {
                     pool.apply(change, at);
-                    if swing == Some(Transition::Closed) {
+                    if transition == Some(Transition::Closed) {
                         pool.start_cold();
                     }
-                    news.pools.extend((news.pools.last() != Some(id)).then_some(*id));
+                    applied.pools.extend((applied.pools.last() != Some(id)).then_some(*id));
                 }
             }
             Mutation::Spend(change) => {
                 self.spend.apply(change, true, at);
-                news.spenders.extend_from_slice(BudgetLedger::freed_by(change));
+                applied.spenders.extend_from_slice(BudgetLedger::freed_by(change));
             }
             Mutation::PlaceKept { fingerprint, since } => self.places.keep(*fingerprint, *since, at),
             Mutation::PlaceClaimed { fingerprint, since } => self.places.remove(*fingerprint, *since),
             Mutation::Tripped(circuit) => self.circuits.trip(*circuit, at),
             Mutation::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
-            Mutation::Settled { conversation, home } => self.set_home(*conversation, *home),
-            Mutation::Behaved(conduct) => drop(self.guards.observe(conduct, at)),
+            Mutation::Settled { conversation, home } => self.set_affinity(*conversation, *home),
+            Mutation::Behaved(call_end) => drop(self.guards.observe(call_end, at)),
             Mutation::InRut { conversation, forgiven: Some(turns) } => {
                 self.guards.forgive_turns(*conversation, *turns, at)
             }
@@ -364,7 +372,7 @@ impl LimiterState {
         }
     }
 
-    /// Tells again of the pools in use here and of their calls, for replicas that have missed them.
+    /// Journals this replica's pools and calls again, for replicas that missed them.
     pub fn announce(&mut self, now: Time) {
         for (id, spec) in self.own_specs() {
             self.write(Mutation::Opened(id, spec), true, now);
@@ -387,8 +395,8 @@ impl LimiterState {
         self.pools.values_mut().for_each(|(pool, _)| pool.forget_waiters_of(replica));
     }
 
-    /// Keeps to an equal share of every limit and budget with `others`, who can no longer be heard.
-    pub fn go_alone(&mut self, others: &[Replica]) {
+    /// Restricts this replica to an equal share of every limit and budget, because `others` are unreachable.
+    pub fn enter_partition(&mut self, others: &[Replica]) {
         others.iter().for_each(|replica| self.forget_waiters_of(*replica));
         if self.share.is_none() {
             self.set_share(Some(others.len() as u32 + 1));

@@ -1,8 +1,8 @@
-//! One credential's use of one model: what has been learned about it, and its calls in flight.
+//! The state of one API key and model: its learned limits and its calls in flight.
 
 use serde::{Deserialize, Serialize};
 
-use super::capacity::NO_WAIT;
+use super::capacity::NO_WAIT_SECS;
 use super::pause::PauseState;
 use super::{Blocker, Settlement};
 use crate::calibration::Calibration;
@@ -16,14 +16,15 @@ use crate::metering::Charges;
 use crate::rolling::Rolling;
 use crate::{CircuitId, Demand, Limit, Metering, Resource, Source, Time};
 
-/// After this many idle seconds others may have drawn on the quota unseen, so the start is gradual again.
-const COLD_AFTER: f64 = 60.0;
-/// A call that has waited no more seconds than this has not been held by anything.
-const NOT_HELD: f64 = 0.05;
-/// Inferred limits are forgotten once so many calls, and this share of a minute's, have gone beyond them unrefused.
+/// After this long idle, sending ramps up again, since other clients may have used the quota meanwhile.
+const COLD_AFTER_SECS: f64 = 60.0;
+/// A call that waited less than this is treated as not delayed by any limit.
+const NEGLIGIBLE_WAIT_SECS: f64 = 0.05;
+/// `(calls, share of the last minute's calls)`: inferred limits are dropped once the calls that exceeded them without a
+/// refusal pass both thresholds.
 const DISPROVED: (f64, f64) = (32.0, 0.25);
 
-/// The part of a lane that outlives a restart.
+/// The persisted part of an account's state.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct LearnedLimits {
     pub sizes: Calibration,
@@ -43,7 +44,7 @@ pub(super) struct LearnedLimits {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct AccountCall {
     pub sent: UnconfirmedCall,
-    /// What it is charged for at present: its reservation, and its real size once settled.
+    /// The size currently charged: the estimate at first, and the actual size once settled.
     pub size: Size,
     pub charges: Charges,
     /// Output that its open stream is still expected to produce.
@@ -62,16 +63,16 @@ pub(super) struct AccountState {
     pub unconfirmed: UnconfirmedCalls,
     pub refusals: RefusalStats,
     pub crowding: ConcurrencyDetector,
-    /// The provider has named a limit in a refusal, so one that names none is about something else.
+    /// The provider has named a limit in a refusal, so a refusal that names none has another cause.
     pub names_limits: bool,
     pub in_flight: u32,
     pub streaming: f64,
-    /// What it was charged in the last minute, by resource.
+    /// Charges in the last minute, by resource.
     charged: [Rolling; 4],
-    /// The part of that which the provider has served, and the calls that it has refused.
+    /// The part of `charged` that the provider served. `refused` counts the calls that it refused.
     served: [Rolling; 4],
     pub refused: Rolling,
-    /// When a window of the provider's would have opened, if it has such.
+    /// When the provider's window would have started, if it uses fixed windows.
     pub window_opened: Time,
 }
 
@@ -97,7 +98,7 @@ impl LearnedLimits {
         self.stated.iter().position(is_like).map(|index| self.stated.swap_remove(index))
     }
 
-    /// Every learned meter but the mirrors, which keep margins of their own.
+    /// The meters learned from refusals. Header estimators are excluded, since they apply their own margins.
     fn inferred(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         let paced = self.pace.meter.iter().map(|meter| (self.pace.limit(), meter));
         self.stated.iter().map(|stated| (stated.limit, &stated.meter)).chain(paced)
@@ -107,7 +108,7 @@ impl LearnedLimits {
         self.estimators.iter().map(|estimator| (estimator.limit(), estimator.meter())).chain(self.inferred())
     }
 
-    /// The meters that are sure enough to plan by, and to turn a call away by.
+    /// The meters that are reliable enough for forecasting waits and rejecting calls.
     pub fn firm_meters(&self) -> impl Iterator<Item = (Limit, &Meter)> {
         let estimators = self.estimators.iter().filter(|estimator| !estimator.is_doubted());
         estimators
@@ -142,7 +143,7 @@ impl AccountState {
         }
     }
 
-    /// Forgets what was learned. Calls in flight keep their slots.
+    /// Clears what was learned. Calls in flight keep their concurrency slots.
     pub fn reset(&mut self) {
         self.learned = LearnedLimits {
             circuit: self.learned.circuit,
@@ -177,13 +178,13 @@ impl AccountState {
         self.charges_for(&self.learned.sizes.least(demand))
     }
 
-    /// A limit that the provider has shown lately and that is smaller than `least`.
+    /// A limit from recent headers that is smaller than `least`.
     pub fn too_small(&self, least: &Charges, now: Time) -> Option<Limit> {
         let mut limits = self.learned.estimators.iter().filter_map(|estimator| estimator.sure_limit(now));
         limits.find(|limit| least[limit.resource] > limit.amount)
     }
 
-    /// The seconds that each learned limit would have a call wait, and the counter if it is a header's.
+    /// The wait in seconds for each learned limit, with its estimator if the limit comes from headers.
     fn learned_waits(
         &self,
         demand: &Demand,
@@ -192,14 +193,14 @@ impl AccountState {
         let learned = &self.learned;
         let size = learned.sizes.cautious(demand);
         let (charges, least) = (self.charges_for(&size), self.least_charges(demand));
-        let mirrored = learned
+        let from_headers = learned
             .estimators
             .iter()
             .map(move |estimator| (estimator.wait(&size, self.streaming, now), estimator.limit(), Some(estimator)));
         let inferred =
             learned.inferred().map(move |(limit, meter)| (meter.wait(charges[limit.resource], now), limit, None));
-        // No wait makes room for a call larger than the limit. It goes at once, in case the limit has been raised.
-        let rates = mirrored.chain(inferred).filter(move |(_, limit, _)| least[limit.resource] <= limit.amount);
+        // Waiting cannot help a call larger than the limit. Send it at once, in case the limit has been raised.
+        let rates = from_headers.chain(inferred).filter(move |(_, limit, _)| least[limit.resource] <= limit.amount);
         let full = learned.slots.filter(|slots| self.in_flight >= slots.limit);
         let slots = full.map(|ConcurrencyLimit { limit, .. }| {
             (f64::INFINITY, Blocker::Concurrency { limit, source: Source::Refusals }, None)
@@ -217,8 +218,8 @@ impl AccountState {
         for (wait, blocker, estimator) in self.learned_waits(demand, now) {
             let wait = match trust.ends(now).filter(|_| !estimator.is_some_and(QuotaEstimator::is_doubted)) {
                 Some(_) if estimator.map_or(trust.is_firm(), QuotaEstimator::is_proven) => wait,
-                Some(test) => wait.min(test - now),
-                None => wait.min(trust.test_wait(now)),
+                Some(next_probe) => wait.min(next_probe - now),
+                None => wait.min(trust.probe_wait(now)),
             };
             if wait > longest.0 && (wait.is_finite() || longest.1 != Blocker::Pause) {
                 longest = (wait, blocker);
@@ -227,18 +228,18 @@ impl AccountState {
         longest
     }
 
-    /// Notes whether a call that is being sent goes beyond what was learned, and says so.
-    fn review_trust(&mut self, demand: &Demand, size: &Size, waited: f64, now: Time) -> bool {
+    /// Updates confidence in the learned limits as a call is sent. Returns whether the call exceeds them as a probe.
+    fn update_confidence(&mut self, demand: &Demand, size: &Size, waited: f64, now: Time) -> bool {
         if !self.learned.knows_limits() {
             return false;
         }
-        let is_test =
+        let is_probe =
             self.learned.trust.ends(now).is_none() || self.learned.estimators.iter().any(QuotaEstimator::is_doubted);
-        let exceeds = is_test && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT);
+        let exceeds = is_probe && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT_SECS);
         let last_minute = self.last_minute(Resource::Requests, now);
         let learned = &mut self.learned;
         for estimator in learned.estimators.iter_mut().filter(|estimator| !estimator.is_proven()) {
-            estimator.review_doubt(exceeds && estimator.wait(size, self.streaming, now) > NO_WAIT, now);
+            estimator.review_doubt(exceeds && estimator.wait(size, self.streaming, now) > NO_WAIT_SECS, now);
         }
         if exceeds {
             let excess = f64::from(learned.trust.exceed(now));
@@ -246,7 +247,7 @@ impl AccountState {
                 (learned.stated, learned.pace, learned.slots) = Default::default();
                 learned.trust.forget();
             }
-        } else if waited < NOT_HELD
+        } else if waited < NEGLIGIBLE_WAIT_SECS
             && !learned.has_inferred()
             && learned.estimators.iter().all(QuotaEstimator::is_proven)
         {
@@ -258,9 +259,9 @@ impl AccountState {
     pub fn send(&mut self, demand: Demand, waited: f64, now: Time) -> AccountCall {
         let size = self.learned.sizes.cautious(&demand);
         let charges = self.charges_for(&size);
-        let exceeds = self.review_trust(&demand, &size, waited, now);
+        let exceeds = self.update_confidence(&demand, &size, waited, now);
         let learned = &mut self.learned;
-        if now - learned.last_sent > COLD_AFTER + waited {
+        if now - learned.last_sent > COLD_AFTER_SECS + waited {
             self.window_opened = now;
             if learned.knows_limits() {
                 learned.hold.start_cold();
@@ -269,9 +270,9 @@ impl AccountState {
         learned.last_sent = now;
         learned.hold.sent(now);
         learned.estimators.iter_mut().for_each(|estimator| estimator.take(&size, now));
-        // A test comes on top of the usual calls, and does not take their room.
+        // A probe is sent in addition to normal traffic, so it is not charged to a meter that it exceeds.
         let share =
-            |meter: &Meter, charge: f64| if exceeds && meter.wait(charge, now) > NO_WAIT { 0.0 } else { charge };
+            |meter: &Meter, charge: f64| if exceeds && meter.wait(charge, now) > NO_WAIT_SECS { 0.0 } else { charge };
         for StatedLimit { limit, meter, .. } in &mut learned.stated {
             meter.take(share(meter, charges[limit.resource]), now);
         }
@@ -283,7 +284,7 @@ impl AccountState {
         AccountCall { sent, size, charges, streaming: 0.0, answered: false, running_before: self.in_flight - 1 }
     }
 
-    /// Counts a call that the provider's headers have shown already, and so teaches nothing about them.
+    /// Tracks a call reported late by another replica, without charging the meters or learning from its headers.
     pub fn adopt(&mut self, demand: Demand, at: Time) -> AccountCall {
         let size = self.learned.sizes.cautious(&demand);
         let sent = UnconfirmedCall { number: 0, at, demand, settled: None, crowd: 0.0 };
@@ -291,7 +292,7 @@ impl AccountState {
         AccountCall { sent, size, charges: self.charges_for(&size), streaming: 0.0, answered: true, running_before: 0 }
     }
 
-    /// Charges a call that was `sent` a while ago to the counters that have had no reading since.
+    /// Charges a call `sent` earlier to the estimators whose latest reading does not include it.
     pub fn charge_unless_shown(&mut self, demand: &Demand, sent: Time, now: Time) {
         let size = self.learned.sizes.cautious(demand);
         let behind = self.learned.estimators.iter_mut().filter(|estimator| !estimator.has_shown(sent));
@@ -299,9 +300,9 @@ impl AccountState {
     }
 
     /// Replaces the call's reservation with what it cost.
-    pub fn settle(&mut self, flight: &mut AccountCall, ending: &Settlement, now: Time) {
+    pub fn settle(&mut self, flight: &mut AccountCall, settlement: &Settlement, now: Time) {
         let demand = flight.sent.demand;
-        let real = match ending {
+        let real = match settlement {
             Settlement::Used(usage) => {
                 let usage = demand.plausible(usage);
                 self.learned.sizes.learn(&demand, &usage);
@@ -314,8 +315,8 @@ impl AccountState {
         let charges = self.charges_for(&real);
         let extra = charges.minus(&flight.charges);
         count(&mut self.charged, &extra, now);
-        if let Settlement::Used(_) | Settlement::Unknown = ending {
-            let known = if *ending == Settlement::Unknown { self.least_charges(&demand) } else { charges };
+        if let Settlement::Used(_) | Settlement::Unknown = settlement {
+            let known = if *settlement == Settlement::Unknown { self.least_charges(&demand) } else { charges };
             count(&mut self.served, &known, now);
         }
         for stated in &mut self.learned.stated {
@@ -328,8 +329,8 @@ impl AccountState {
         (flight.size, flight.charges, flight.sent.settled) = (real, charges, Some(real));
     }
 
-    /// Frees the call's slot.
-    pub fn land(&mut self, flight: &AccountCall) {
+    /// Frees the call's concurrency slot.
+    pub fn release_slot(&mut self, flight: &AccountCall) {
         self.in_flight -= 1;
         self.streaming = if self.in_flight == 0 { 0.0 } else { self.streaming - flight.streaming };
         match self.learned.estimators.iter().map(QuotaEstimator::anchor_number).min() {

@@ -1,4 +1,4 @@
-//! Deciding who goes.
+//! Admission: decides which calls are sent, queued or rejected.
 
 use std::collections::BTreeSet;
 
@@ -6,31 +6,31 @@ use super::capacity::Wait;
 use super::{Blocker, CallId, Decision, Denial, Dispatch, Pool, PoolChange, Request};
 use crate::{Priority, Time};
 
-/// Margins against jitter are our own caution and never a reason to refuse, so every call may wait this long.
-const GRACE: f64 = 0.1;
-/// Seconds that another replica may leave its turn unused before this one's calls pass it. It may be dead.
-const OTHERS_DELAY: f64 = 0.5;
+/// Every call may wait at least this long, so that our own jitter margins never cause a rejection.
+const MIN_WAIT_SECS: f64 = 0.1;
+/// How long another replica may leave its turn unused before local calls pass it, in case it has died.
+const PEER_TURN_TIMEOUT_SECS: f64 = 0.5;
 
-/// What the front of the queue comes to.
+/// The result of examining the head of the queue.
 enum QueueHead {
     Decided(CallId, Decision),
-    /// Another replica's call could go.
-    Theirs,
+    /// The next call belongs to another replica, which must decide it.
+    OtherReplica,
     Waits(Option<(Time, Blocker)>),
 }
 
 impl Pool {
     /// Decides a call at once, or queues it and returns `None`.
     pub fn request(&mut self, mut request: Request, now: Time) -> Option<Decision> {
-        request.deadline = request.deadline.max(now + GRACE);
-        self.open_lane(request.account);
+        request.deadline = request.deadline.max(now + MIN_WAIT_SECS);
+        self.open_account(request.account);
         self.reservations.lapse(now);
-        self.follow_limits(&request, now);
+        self.sync_scratch_meters(&request, now);
         if let Some(prepaid) = self.reservations.is_prepaid(request.task, request.account) {
             request.order.continuing = true;
             request.order.ahead |= prepaid;
         }
-        if let Some(denial) = self.rules_out(&request, now) {
+        if let Some(denial) = self.denial_for(&request, now) {
             return Some(Decision::Deny(denial));
         }
         if self.queue.len() == 0 && self.wait(&request, now).is_none() {
@@ -38,7 +38,7 @@ impl Pool {
             return Some(Decision::Go);
         }
         if (request.order.priority == Priority::Interactive || request.has_fallback) && !request.order.ahead {
-            // Someone is watching, and would rather hear now. Calls in flight may yet hand tokens back, though.
+            // Fail fast if the deadline will be missed, unless refunds from calls in flight could still make room.
             let (wait, blocker) = self.backlog(&request, now);
             if now + wait > request.deadline
                 && (self.is_firm(&request, blocker, now) || self.queue.len() > self.in_flight())
@@ -59,14 +59,14 @@ impl Pool {
         self.reservations.lapse(now);
         if std::mem::take(&mut self.newly_held) {
             let own = self.queue.among(self.me.calls());
-            let ruled_out = own.filter_map(|waiter| Some((waiter.request, self.rules_out(&waiter.request, now)?)));
+            let ruled_out = own.filter_map(|waiter| Some((waiter.request, self.denial_for(&waiter.request, now)?)));
             for (request, denial) in ruled_out.collect::<Vec<_>>() {
                 self.decide(request.call, Decision::Deny(denial), &mut dispatch, now);
             }
         }
         while let Some(oldest) = self.oldest_own_waiter() {
             let front = match self.front(now) {
-                QueueHead::Theirs => self.pass_theirs(&oldest, now),
+                QueueHead::OtherReplica => self.pass_other_replica(&oldest, now),
                 front => {
                     self.their_turn = None;
                     front
@@ -78,7 +78,7 @@ impl Pool {
                     dispatch.next = next.map(|(at, blocker)| (at, oldest.call, blocker));
                     break;
                 }
-                QueueHead::Theirs => break,
+                QueueHead::OtherReplica => break,
             }
         }
         dispatch
@@ -96,7 +96,7 @@ impl Pool {
         self.queue.get(call).map(|waiter| waiter.request.deadline)
     }
 
-    /// Takes a call whose deadline has come out of the queue, and says what it was waiting for.
+    /// Dequeues a call at its deadline. Admits it if only the ramp-up blocks it, and otherwise reports the blocker.
     pub fn give_up(&mut self, call: CallId, now: Time) -> Option<Decision> {
         let request = self.queue.get(call)?.request;
         self.cancel(call);
@@ -107,7 +107,7 @@ impl Pool {
                 self.admit(&request, now);
                 return Some(Decision::Go);
             }
-            // It will keep its place, so only its own need stands between it and its turn.
+            // A retry keeps its queue position, so report only the call's own wait, without the backlog.
             Some((_, own @ Blocker::Concurrency { .. })) => (1.0, own),
             Some((wait, own)) if own != Blocker::Ramp => (if wait.is_finite() { wait } else { 1.0 }, own),
             _ => (backlog.min(1.0), blocker),
@@ -129,37 +129,37 @@ impl Pool {
 
     /// When to look again at a call that has to `wait`.
     fn due(&self, request: &Request, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
-        let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + GRACE) };
-        let test = self.accounts[&request.account].learned.trust.ends(now);
-        (self.reservations.first_lapse().into_iter().chain(test).fold(at, Time::min), blocker)
+        let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + MIN_WAIT_SECS) };
+        let next_probe = self.accounts[&request.account].learned.trust.ends(now);
+        (self.reservations.first_lapse().into_iter().chain(next_probe).fold(at, Time::min), blocker)
     }
 
     fn front(&mut self, now: Time) -> QueueHead {
         let mut next: Option<(Time, Blocker)> = None;
         let (mut blocked, mut last) = (BTreeSet::new(), None);
         let mut new_work_waits = false;
-        while let Some((standing, request)) = self.queue.head_after(last) {
-            last = Some(standing);
+        while let Some((rank, request)) = self.queue.head_after(last) {
+            last = Some(rank);
             let own = request.call.replica() == self.me;
-            // A call that waits for room beside reservations does not hold up the tasks that have them.
+            // A call blocked by other tasks' reservations does not block those tasks.
             if blocked.contains(&request.account) || (new_work_waits && !request.order.continuing) {
                 continue;
             }
-            self.follow_limits(&request, now);
-            if let Some(denial) = self.rules_out(&request, now) {
-                return if own { QueueHead::Decided(request.call, Decision::Deny(denial)) } else { QueueHead::Theirs };
+            self.sync_scratch_meters(&request, now);
+            if let Some(denial) = self.denial_for(&request, now) {
+                return if own { QueueHead::Decided(request.call, Decision::Deny(denial)) } else { QueueHead::OtherReplica };
             }
-            // An account that must wait for itself holds up no other. One that waits for the ceiling is next at it.
+            // A wait for an account's own limits blocks only that account. A wait for a configured limit blocks all.
             let (wait, holds_all) = if let Some(wait) = self.reserved_wait(&request, now) {
                 new_work_waits = true;
                 (wait, false)
-            } else if let Some(wait) = self.lane_wait(&request, now) {
+            } else if let Some(wait) = self.account_wait(&request, now) {
                 blocked.insert(request.account);
                 (wait, false)
-            } else if let Some(wait) = self.ceiling_wait(&request, now) {
+            } else if let Some(wait) = self.configured_wait(&request, now) {
                 (wait, true)
             } else {
-                return if own { QueueHead::Decided(request.call, Decision::Go) } else { QueueHead::Theirs };
+                return if own { QueueHead::Decided(request.call, Decision::Go) } else { QueueHead::OtherReplica };
             };
             let is_late = own && now + wait.0 > request.deadline;
             if is_late && self.is_firm(&request, wait.1, now) {
@@ -177,14 +177,14 @@ impl Pool {
         QueueHead::Waits(next)
     }
 
-    /// Lets a call go out of turn if that costs nobody anything, or if the other replica does not take its turn.
-    fn pass_theirs(&mut self, request: &Request, now: Time) -> QueueHead {
-        let overdue = *self.their_turn.get_or_insert(now) + OTHERS_DELAY;
+    /// Admits a local call out of turn if the whole queue fits, or if the other replica does not take its turn.
+    fn pass_other_replica(&mut self, request: &Request, now: Time) -> QueueHead {
+        let overdue = *self.their_turn.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
         if now < overdue && !self.has_room(request, &self.queue.total(), self.queue.len(), now) {
             return QueueHead::Waits(Some((overdue, self.backlog(request, now).1)));
         }
-        self.follow_limits(request, now);
-        match (self.rules_out(request, now), self.wait(request, now)) {
+        self.sync_scratch_meters(request, now);
+        match (self.denial_for(request, now), self.wait(request, now)) {
             (Some(denial), _) => QueueHead::Decided(request.call, Decision::Deny(denial)),
             (None, Some(wait)) => QueueHead::Waits(Some(self.due(request, wait, now))),
             (None, None) => QueueHead::Decided(request.call, Decision::Go),

@@ -1,18 +1,18 @@
 //! Whether a call fits, and if not, when it will.
 
-use super::reservations::charges_of;
+use super::reservations::task_charges;
 use super::{Blocker, Denial, Pool, Request, meters};
 use crate::meter::Meter;
 use crate::metering::Charges;
 use crate::{Limit, Period, Resource, Source, Time};
 
-/// Timers are no finer than this many seconds, so a shorter wait is none.
-pub(super) const NO_WAIT: f64 = 0.0005;
+/// Waits up to this long count as zero, since timers are no more precise.
+pub(super) const NO_WAIT_SECS: f64 = 0.0005;
 
 pub(super) type Wait = (f64, Blocker);
 
 pub(super) fn longest(waits: impl IntoIterator<Item = Wait>) -> Option<Wait> {
-    waits.into_iter().filter(|(wait, _)| *wait > NO_WAIT).max_by(|a, b| a.0.total_cmp(&b.0))
+    waits.into_iter().filter(|(wait, _)| *wait > NO_WAIT_SECS).max_by(|a, b| a.0.total_cmp(&b.0))
 }
 
 fn waits_for<'a>(
@@ -31,13 +31,13 @@ impl Pool {
     /// The whole task's need, if this call starts its reservation.
     fn whole_need(&self, request: &Request) -> Option<Charges> {
         let need = request.need.filter(|_| self.reservations.is_prepaid(request.task, request.account).is_none())?;
-        Some(charges_of(&need, &self.charges(request)))
+        Some(task_charges(&need, &self.charges(request)))
     }
 
     /// A reason to refuse the call wherever it stands in the queue.
-    pub(super) fn rules_out(&self, request: &Request, now: Time) -> Option<Denial> {
+    pub(super) fn denial_for(&self, request: &Request, now: Time) -> Option<Denial> {
         let account_state = &self.accounts[&request.account];
-        if let Some(denial) = account_state.learned.hold.parked(request.demand.most_tokens(), request.demand.user, now)
+        if let Some(denial) = account_state.learned.hold.parked(request.demand.max_tokens(), request.demand.user, now)
         {
             return Some(denial);
         }
@@ -60,13 +60,13 @@ impl Pool {
         (resumes > request.deadline).then(|| Denial::TooLong { wait: resumes.since(now), blocker: Blocker::Pause })
     }
 
-    /// The wait for what the provider has shown of the call's own account.
-    pub(super) fn lane_wait(&self, request: &Request, now: Time) -> Option<Wait> {
+    /// The wait imposed by the account's learned limits, pause and ramp-up.
+    pub(super) fn account_wait(&self, request: &Request, now: Time) -> Option<Wait> {
         longest([self.accounts[&request.account].wait(&request.demand, now)])
     }
 
-    /// The wait for the configured limits, and for this replica's part of all limits while it is alone.
-    pub(super) fn ceiling_wait(&self, request: &Request, now: Time) -> Option<Wait> {
+    /// The wait for the configured limits and, while partitioned, for this replica's share of all limits.
+    pub(super) fn configured_wait(&self, request: &Request, now: Time) -> Option<Wait> {
         let charges = self.charges(request);
         let (ways, share) = self.alone.as_ref().map_or((1, None), |(ways, share)| (*ways, Some(share)));
         let rates = self.ceiling.meters().chain(share.into_iter().flat_map(|share| share.of(request.account)));
@@ -78,7 +78,7 @@ impl Pool {
         })
     }
 
-    /// The wait for room beside what other tasks have reserved.
+    /// The wait for capacity that other tasks have not reserved.
     pub(super) fn reserved_wait(&self, request: &Request, now: Time) -> Option<Wait> {
         let shadow = self.reservations.shadow.of(request.account);
         match self.whole_need(request) {
@@ -92,11 +92,11 @@ impl Pool {
     }
 
     pub(super) fn wait(&self, request: &Request, now: Time) -> Option<Wait> {
-        let waits = [self.lane_wait(request, now), self.ceiling_wait(request, now), self.reserved_wait(request, now)];
+        let waits = [self.account_wait(request, now), self.configured_wait(request, now), self.reserved_wait(request, now)];
         longest(waits.into_iter().flatten())
     }
 
-    /// Whether a wait for `blocker` that passes the deadline would do so whatever came of the calls in flight.
+    /// Whether a wait for `blocker` will miss the deadline regardless of refunds from calls in flight.
     pub(super) fn is_firm(&self, request: &Request, blocker: Blocker, now: Time) -> bool {
         match blocker {
             Blocker::Pause => true,
@@ -108,7 +108,7 @@ impl Pool {
                 let need = self.charges(request)[limit.resource].min(meter.capacity());
                 let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
                 match limit.resource {
-                    // A request comes back only if its admission is withdrawn.
+                    // A request is refunded only if its admission is withdrawn.
                     Resource::Requests => now >= self.contested_until || !is_late(need),
                     _ => is_late(need - refunds()),
                 }
@@ -116,7 +116,7 @@ impl Pool {
         }
     }
 
-    /// Seconds until all that waits ahead of a call, and the call or its whole task, can have gone.
+    /// Seconds until the limits allow everything queued ahead of a call, plus the call or its whole task.
     pub(super) fn backlog(&self, request: &Request, now: Time) -> Wait {
         let (own, all) = self.queue.ahead_of(request);
         let need = self.whole_need(request).unwrap_or_else(|| self.charges(request));
@@ -144,7 +144,7 @@ impl Pool {
             )
     }
 
-    /// What a call weighs in the queue: its share of the limit that it takes most of.
+    /// A call's weight in fair queueing: its largest share of any per-minute limit, in billionths.
     pub(super) fn share_of(&self, request: &Request, charges: &Charges) -> u64 {
         let every =
             meters(&self.ceiling, &self.accounts, request.account).filter(|(limit, _)| limit.period == Period::Minute);
@@ -154,10 +154,10 @@ impl Pool {
 
     /// Says how long a call would wait, without queueing it.
     pub fn forecast(&mut self, request: &Request, now: Time) -> Result<Option<Wait>, Denial> {
-        self.open_lane(request.account);
+        self.open_account(request.account);
         self.reservations.lapse(now);
-        self.follow_limits(request, now);
-        if let Some(denial) = self.rules_out(request, now) {
+        self.sync_scratch_meters(request, now);
+        if let Some(denial) = self.denial_for(request, now) {
             return Err(denial);
         }
         let timed = self.wait(request, now).filter(|(wait, blocker)| wait.is_finite() && *blocker != Blocker::Ramp);

@@ -1,4 +1,4 @@
-//! The limits that a user has written down.
+//! Limits set in the configuration.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use crate::meter::Meter;
 use crate::metering::Charges;
 use crate::{Limit, Refill, Time};
 
-/// Configured limits. They hold on top of whatever is learned, across all credentials.
+/// Configured limits. They apply in addition to learned ones, across all API keys.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ConfiguredLimits {
     pub rates: Vec<(Limit, Refill)>,
@@ -43,7 +43,7 @@ impl ConfiguredMeters {
         self.meters().map(|(limit, _)| limit).find(|limit| least[limit.resource] > limit.amount)
     }
 
-    /// Takes over spending from another copy, where it shows more.
+    /// Adopts another copy's usage wherever it is higher.
     pub fn absorb(&mut self, other: &ConfiguredMeters, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             if let Some((_, theirs)) = other.meters().find(|(same, _)| same == limit) {
@@ -58,7 +58,8 @@ impl ConfiguredMeters {
         }
     }
 
-    /// Charges a call that went a while ago. What a bucket has lost to overflow since would have covered it.
+    /// Charges a call that was reported late. A bucket is not overdrawn, since refill that it discarded while full
+    /// would have covered the call.
     pub fn take_late(&mut self, charges: &Charges, now: Time) {
         for (limit, _, meter) in &mut self.rates {
             let most = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };

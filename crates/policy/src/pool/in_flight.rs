@@ -13,9 +13,9 @@ pub(super) struct Lease {
     pub expires: Time,
     /// It drew on its task's reservation.
     pub reserved: bool,
-    /// It was granted while this replica was alone, and its share paid for all of it.
+    /// The lease was granted during a partition, and charged in full to this replica's share.
     from_share: bool,
-    /// How many calls of other replicas had been heard of when it was granted.
+    /// The number of other replicas' admissions that had been applied when the lease was granted.
     pub others_before: u64,
 }
 
@@ -24,7 +24,7 @@ impl Pool {
         let waited = self.queue.get(request.call).map_or(0.0, |waiter| now.since(waiter.joined));
         let turn = self.queue.turn(request, self.share_of(request, &self.charges(request)));
         self.queue.take_turn(request, turn);
-        self.launch(request, Some(waited), now);
+        self.start_call(request, Some(waited), now);
         if let (Some((_, share)), Some(lease)) = (&mut self.alone, self.leases.get_mut(&request.call)) {
             share.take(request.account, |limit, _| lease.flight.charges[limit.resource], now);
             lease.from_share = true;
@@ -32,12 +32,13 @@ impl Pool {
         self.changes.push(PoolChange::Admitted { request: *request, waited, turn });
     }
 
-    /// Charges a call and gives it a lease. `waited` is missing for news so old that headers have shown the call.
-    pub(super) fn launch(&mut self, request: &Request, waited: Option<f64>, now: Time) {
+    /// Charges a call and grants its lease. `waited` is `None` if the admission was reported so late that the
+    /// provider's headers may include it.
+    pub(super) fn start_call(&mut self, request: &Request, waited: Option<f64>, now: Time) {
         let Request { account, task, demand, .. } = *request;
-        self.open_lane(account);
-        self.follow_limits(request, now);
-        let account_state = self.open_lane(account);
+        self.open_account(account);
+        self.sync_scratch_meters(request, now);
+        let account_state = self.open_account(account);
         account_state.learned.circuit = Some(request.circuit);
         let flight = match waited {
             Some(waited) => account_state.send(demand, waited, now),
@@ -63,15 +64,15 @@ impl Pool {
         self.leases.insert(request.call, lease.into());
     }
 
-    /// Takes in the provider's verdict on a call that goes on, such as a stream that has begun.
+    /// Records the provider's response to a call that is still running, such as a stream that has started.
     pub fn answer(&mut self, call: CallId, answer: ProviderFeedback, now: Time) {
-        self.hear(call, &answer, now);
+        self.apply_feedback(call, &answer, now);
         self.changes.push(PoolChange::Answered { call, answer });
     }
 
-    /// Ends a lease. `answer` is the provider's verdict, unless there was none or it has been given.
+    /// Ends a lease. `answer` is the provider's response, or `None` if there was none or it is already recorded.
     pub fn finish(&mut self, call: CallId, answer: Option<ProviderFeedback>, ending: Settlement, now: Time) -> Requeue {
-        let requeue = self.land(call, answer.as_ref(), &ending, now);
+        let requeue = self.end_lease(call, answer.as_ref(), &ending, now);
         self.changes.push(PoolChange::Finished { call, answer, ending });
         requeue
     }
@@ -87,7 +88,7 @@ impl Pool {
         }
     }
 
-    pub(super) fn hear(&mut self, call: CallId, answer: &ProviderFeedback, now: Time) -> Requeue {
+    pub(super) fn apply_feedback(&mut self, call: CallId, answer: &ProviderFeedback, now: Time) -> Requeue {
         let Some(Lease { request, flight, .. }) = self.leases.get_mut(&call).map(Box::as_mut) else {
             return Requeue::Unchanged;
         };
@@ -97,7 +98,7 @@ impl Pool {
         let requeue = account_state.answer(flight, answer, now);
         let until = account_state.learned.hold.paused_until();
         if until > paused_before {
-            // Models that share a pool share its pause. Another credential's quota is its own.
+            // Pause all of the pool's models for this API key. Other API keys have their own quotas.
             let same_credential = Account { model: 0, ..account }..=Account { model: u64::MAX, ..account };
             self.accounts
                 .range_mut(same_credential)
@@ -107,14 +108,14 @@ impl Pool {
         requeue
     }
 
-    pub(super) fn land(
+    pub(super) fn end_lease(
         &mut self,
         call: CallId,
         answer: Option<&ProviderFeedback>,
         ending: &Settlement,
         now: Time,
     ) -> Requeue {
-        // Settling comes first: a reading says more once the call's real size is known.
+        // Settle first: a header reading is more informative once the call's actual size is known.
         if let Some(Lease { request, flight, reserved, from_share, .. }) = self.leases.get_mut(&call).map(Box::as_mut)
             && let Some(account_state) = self.accounts.get_mut(&request.account)
         {
@@ -125,22 +126,23 @@ impl Pool {
             let failed = matches!(ending, Settlement::Rejected | Settlement::NotSent);
             self.reservations.settle(reserved.then_some(request.task), account, &extra, failed, sent, now);
             if let Some((ways, share)) = self.alone.as_mut().filter(|_| call.replica() == self.me) {
-                // The others never heard of a call that was withdrawn at the split, so their shares paid none of it.
+                // Other replicas never saw a call withdrawn as the partition began, so refund only this replica's share
+                // of it.
                 let withdrawn = !*from_share && *ending == Settlement::NotSent;
                 let part = if withdrawn { f64::from(*ways).recip() } else { 1.0 };
                 share.correct(account, |limit, _| part * extra[limit.resource], sent, now);
             }
         }
-        let requeue = answer.map_or(Requeue::Unchanged, |answer| self.hear(call, answer, now));
+        let requeue = answer.map_or(Requeue::Unchanged, |answer| self.apply_feedback(call, answer, now));
         if let Some(lease) = self.leases.remove(&call)
             && let Some(account_state) = self.accounts.get_mut(&lease.request.account)
         {
-            account_state.land(&lease.flight);
+            account_state.release_slot(&lease.flight);
         }
         requeue
     }
 
-    /// The clock has jumped ahead, and the calls in flight are none the older.
+    /// Extends all leases after the clock jumps forward, so that they do not expire early.
     pub(crate) fn postpone_leases(&mut self, seconds: f64) {
         self.leases.values_mut().for_each(|lease| lease.expires = lease.expires + seconds);
     }
@@ -151,7 +153,7 @@ impl Pool {
         }
         let expired = self.leases.iter().filter(|(_, lease)| lease.expires <= now).map(|(call, _)| *call);
         for call in expired.collect::<Vec<_>>() {
-            self.land(call, None, &Settlement::Unknown, now);
+            self.end_lease(call, None, &Settlement::Unknown, now);
         }
         self.first_expiry = self.leases.values().map(|lease| lease.expires).min().unwrap_or(now);
     }

@@ -1,17 +1,17 @@
-//! What a lane learns from the provider's verdicts.
+//! Learns an account's limits from the provider's responses.
 
 use super::account::{AccountCall, AccountState, LearnedLimits};
-use super::pause::{RefusalPeriod, SHORT_WAIT};
+use super::pause::{RefusalPeriod, SHORT_WAIT_SECS};
 use super::{ProviderFeedback, Requeue, Throttle, Verdict};
 use crate::demand::Size;
 use crate::learn::{ConcurrencyLimit, InferredRate, QuotaEstimator, StatedLimit, UnconfirmedCall};
 use crate::{Class, CounterReading, Failure, Limit, NamedLimit, Period, Resource, Source, Time};
 
-/// The chance of a refusal that is assumed for any call while the provider is at a limit.
+/// The minimum assumed probability that a call is refused while the account is near a limit.
 const REFUSED_NEAR_A_LIMIT: f64 = 0.55;
 
 impl AccountState {
-    /// Takes in the provider's verdict on a call.
+    /// Records the provider's response to a call.
     pub fn answer(&mut self, flight: &mut AccountCall, answer: &ProviderFeedback, now: Time) -> Requeue {
         if !std::mem::replace(&mut flight.answered, true) {
             self.observe(answer, &flight.sent, now);
@@ -22,9 +22,9 @@ impl AccountState {
                 return self.throttled(flight, &answer.readings, *named, throttle, now);
             }
             Verdict::Failed(failure @ Failure { class: Class::QuotaExhausted, .. }) => {
-                self.shut_out(flight, Some(failure), now);
+                self.park_if_repeated(flight, Some(failure), now);
             }
-            Verdict::KeyRejected => self.shut_out(flight, None, now),
+            Verdict::KeyRejected => self.park_if_repeated(flight, None, now),
             Verdict::Pending | Verdict::Failed(_) => {}
         }
         Requeue::Unchanged
@@ -32,7 +32,7 @@ impl AccountState {
 
     fn observe(&mut self, answer: &ProviderFeedback, sent: &UnconfirmedCall, now: Time) {
         let (refused, costs_little) = match answer.verdict {
-            Verdict::Throttled { throttle, .. } => (true, throttle.delay <= SHORT_WAIT),
+            Verdict::Throttled { throttle, .. } => (true, throttle.delay <= SHORT_WAIT_SECS),
             _ => (false, false),
         };
         for reading in &answer.readings {
@@ -57,7 +57,7 @@ impl AccountState {
     }
 
     fn accepted(&mut self, flight: &mut AccountCall, readings: &[CounterReading], now: Time) {
-        if self.refusals.follows_none(flight.sent.number) {
+        if self.refusals.follows_no_refusal(flight.sent.number) {
             self.crowding.accepted(flight.running_before);
         }
         let learned = &mut self.learned;
@@ -76,8 +76,9 @@ impl AccountState {
         }
     }
 
-    /// One refusal may be about one request, so it takes a run of them to park the account.
-    fn shut_out(&mut self, flight: &AccountCall, quota: Option<&Failure>, now: Time) {
+    /// Parks the account, so that its calls are rejected locally, after repeated quota or API key errors. A single
+    /// error may be specific to one request.
+    fn park_if_repeated(&mut self, flight: &AccountCall, quota: Option<&Failure>, now: Time) {
         let run = self.refusals.refused(flight.sent.number, true, now);
         if run.is_long || run.goes_on || self.learned.hold.is_parked() {
             self.refusals.blame_limit(run);
@@ -85,7 +86,7 @@ impl AccountState {
         }
     }
 
-    /// Some providers word one oversized request like any throttle.
+    /// Whether the request is larger than a whole limit. Some providers report that as an ordinary throttle.
     fn never_fits(&self, sent: &UnconfirmedCall, readings: &[CounterReading], named: Option<Limit>) -> bool {
         let (charges, least) = (self.charges(&sent.demand), self.least_charges(&sent.demand));
         let shown = readings.iter().any(|reading| {
@@ -97,13 +98,13 @@ impl AccountState {
         shown || named.is_some_and(|limit| least[limit.resource] > limit.amount)
     }
 
-    /// What the provider has taken of `resource` in the last minute, calls in flight included.
+    /// How much of `resource` the provider accepted in the last minute, including calls in flight.
     fn taken(&self, resource: Resource, now: Time) -> f64 {
         let refused = if resource == Resource::Requests { self.refused.sum(60.0, now) } else { 0.0 };
         self.last_minute(resource, now) - refused
     }
 
-    /// Whether our own count stands at a limit that a refusal names.
+    /// Whether our own usage count is close to the limit that a refusal named.
     fn has_reached(&self, limit: &Limit, now: Time) -> bool {
         let tolerance = if limit.resource == Resource::Requests { 0.05 } else { 0.2 };
         let missing = (self.taken(limit.resource, now) - limit.amount).abs();
@@ -130,7 +131,7 @@ impl AccountState {
             return Requeue::NeverFits;
         }
         let run = self.refusals.refused(sent.number, throttle.count == 1, now);
-        let is_count_sure = self.refusals.follows_none(sent.number) || self.in_flight == flight.running_before + 1;
+        let is_count_sure = self.refusals.follows_no_refusal(sent.number) || self.in_flight == flight.running_before + 1;
         if is_count_sure && throttle.count == 1 {
             self.crowding.refused(flight.running_before);
         }
@@ -149,7 +150,7 @@ impl AccountState {
         let predicted = self.learned.trust.predicts_refusal(now)
             && self.refusals.are_rare()
             && (named.is_some() || !self.names_limits);
-        let is_news = self.learned.hold.is_news(sent.at);
+        let is_new_evidence = self.learned.hold.is_new_evidence(sent.at);
         if !(explained || predicted || crowded_at.is_some() || run.is_long || run.goes_on) {
             self.learned.pace.give_back(now);
             let is_near_a_limit = self.learned.has_inferred() || self.learned.trust.was_confirmed_lately(now);
@@ -157,7 +158,7 @@ impl AccountState {
                 self.refusals.note_stray(throttle.count, now);
             }
             // If a limit was the cause after all, the next call is refused too.
-            if is_news && self.learned.has_inferred() {
+            if is_new_evidence && self.learned.has_inferred() {
                 self.learned.trust.end(now);
             }
             let least = if is_near_a_limit { REFUSED_NEAR_A_LIMIT } else { 0.0 };
@@ -176,19 +177,19 @@ impl AccountState {
             }
         };
         if let Some(slots) = slots.filter(|slots| *slots > 0) {
-            // The next call goes when one of these ends, so there is nothing to pause for.
+            // No pause is needed: the next call is sent when a running one ends.
             self.learned.slots = Some(ConcurrencyLimit::after_refusal(slots));
             self.learned.pace = InferredRate::default();
             self.learned.trust.confirm(false, now);
             return Requeue::InPlace;
         }
         self.learned.slots.take_if(|slots| named.is_none() && running < slots.limit);
-        if is_news && !run.goes_on {
+        if is_new_evidence && !run.goes_on {
             self.learned.hold.stoppage =
                 RefusalPeriod::new(self.taken(Resource::Requests, now), self.window_opened, now);
         }
         let pause = self.learned.hold.throttled(sent.at, throttle, explained, now);
-        if is_news {
+        if is_new_evidence {
             let mut has_counter = false;
             for index in 0..self.learned.estimators.len() {
                 let used = self.used_in_last_minute(self.learned.estimators[index].resource, now);
@@ -206,7 +207,7 @@ impl AccountState {
                 self.infer_rate(sent, &size, named_rate, throttle, pause, now);
             }
         }
-        // Where the pause may be about these very requests, others take their turn at probing it.
+        // The refusals may be specific to this request, so after a repeat let other requests probe the pause.
         if explained || throttle.count == 1 { Requeue::InPlace } else { Requeue::AtTheBack }
     }
 
@@ -222,7 +223,7 @@ impl AccountState {
     ) {
         let charges = self.charges_for(size);
         let named = named.filter(|limit| {
-            // Headers outrank a refusal's words, and so does what the provider has really taken.
+            // Ignore a named limit that contradicts the headers or the traffic that the provider has accepted.
             let is_shown = self.learned.estimators.iter().any(|estimator| estimator.overrules(limit));
             !is_shown && (limit.period != Period::Minute || self.taken(limit.resource, now) <= 2.2 * limit.amount)
         });
@@ -242,7 +243,7 @@ impl AccountState {
             learned.take_stated(&window.limit);
             learned.stated.push(window);
             learned.pace = InferredRate::default();
-            // The provider may only be having a bad minute, so the guess is tested before it holds a call.
+            // The refusals may be a brief incident, so probe the inferred limit before it delays a call.
             learned.trust.end(now);
             self.window_opened = now + pause;
         }

@@ -1,4 +1,4 @@
-//! One provider quota: a queue in front of its meters.
+//! One provider quota: a fair queue in front of its rate and concurrency limits.
 
 mod account;
 mod admission;
@@ -31,19 +31,20 @@ pub use usage::{Gauge, PoolUsage};
 use crate::meter::Meter;
 use crate::{Demand, Estimate, Limit, Metering, Time};
 
-/// Beyond this many accounts in one pool, the idle ones are forgotten.
-const MOST_ACCOUNTS: usize = 1024;
+/// Above this many accounts in one pool, the least recently used idle ones are evicted.
+const MAX_ACCOUNTS: usize = 1024;
 
-/// What a pool is, before anything has been learned about it.
+/// A pool's configuration.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PoolSpec {
-    /// For people, such as `provider/model`.
+    /// A display name, such as `provider/model`.
     pub name: String,
     pub ceiling: ConfiguredLimits,
+    /// The metering assumed until the provider's headers show another.
     pub preset: Metering,
 }
 
-/// The part of a pool that outlives a restart: what it has spent, promised and learned.
+/// The persisted part of a pool: its usage, reservations and learned limits.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PoolSnapshot {
     spec: PoolSpec,
@@ -53,35 +54,35 @@ pub struct PoolSnapshot {
     latest: Time,
 }
 
-/// A pool's whole state, as a value.
+/// The state of one provider quota.
 ///
-/// A call enters by [`request`](Pool::request), which decides at once or queues it. Queued calls are decided by
-/// [`dispatch`](Pool::dispatch), to be called after every change and at the time that it names; a call that stops
-/// waiting leaves by [`cancel`](Pool::cancel) or [`give_up`](Pool::give_up). An admitted call holds a lease until
+/// [`request`](Pool::request) decides a call at once or queues it. [`dispatch`](Pool::dispatch) decides queued calls;
+/// call it after every change and at the time that it returns. A call that stops waiting leaves by
+/// [`cancel`](Pool::cancel) or [`give_up`](Pool::give_up). An admitted call holds a lease until
 /// [`finish`](Pool::finish). A stream reports its start earlier, by [`answer`](Pool::answer).
 ///
-/// Each replica has a copy that holds every replica's calls, and decides only its own. What it does comes out of
-/// [`take_changes`](Pool::take_changes), and goes into the other copies by [`apply`](Pool::apply).
+/// Each replica's copy tracks the calls of all replicas, but decides only its own. Its changes are read with
+/// [`take_changes`](Pool::take_changes) and passed to the other copies with [`apply`](Pool::apply).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Pool {
     me: Replica,
     spec: PoolSpec,
     ceiling: ConfiguredMeters,
-    /// Boxed, as are leases and waiters: a map makes room for eleven at once, and most pools have one or none.
+    /// Boxed, like leases and waiters: a `BTreeMap` node allocates eleven slots, and most pools use one or none.
     #[serde(rename = "lanes")]
     accounts: BTreeMap<Account, Box<AccountState>>,
     queue: Queue,
     leases: BTreeMap<CallId, Box<Lease>>,
     reservations: Reservations,
-    /// While cut off from the other replicas: how many there are in all, and this one's part of each meter.
+    /// While partitioned: the total number of replicas, and this replica's share of each meter.
     alone: Option<(u32, ScratchMeters)>,
     changes: Vec<PoolChange>,
-    /// When a call last went.
+    /// When a call was last admitted.
     latest: Time,
     admissions_by_others: u64,
-    /// Until then, admissions that have crossed in the log may be withdrawn.
+    /// Until this time, another replica may withdraw an admission that raced with one earlier in the log.
     contested_until: Time,
-    /// Since when it has been another replica's turn, with room for its call.
+    /// Since when the head of the queue has been another replica's call that is ready to be decided.
     their_turn: Option<Time>,
     /// No lease expires before this.
     first_expiry: Time,
@@ -98,8 +99,8 @@ impl Pool {
         )
     }
 
-    pub fn restore(me: Replica, memory: PoolSnapshot) -> Pool {
-        let PoolSnapshot { spec, ceiling, accounts, mut reservations, latest } = memory;
+    pub fn restore(me: Replica, snapshot: PoolSnapshot) -> Pool {
+        let PoolSnapshot { spec, ceiling, accounts, mut reservations, latest } = snapshot;
         reservations.restart();
         Pool {
             me,
@@ -123,7 +124,7 @@ impl Pool {
         }
     }
 
-    pub fn memory(&self) -> PoolSnapshot {
+    pub fn snapshot(&self) -> PoolSnapshot {
         PoolSnapshot {
             spec: self.spec.clone(),
             ceiling: self.ceiling.clone(),
@@ -141,14 +142,14 @@ impl Pool {
         &self.spec
     }
 
-    /// Changes the configured limits. What has been spent stays spent.
+    /// Changes the configured limits. Usage so far is kept.
     pub fn configure(&mut self, spec: PoolSpec, now: Time) {
         self.ceiling = ConfiguredMeters::new(&spec.ceiling, &self.ceiling, now);
         self.accounts.values_mut().for_each(|account_state| account_state.preset = spec.preset);
         self.spec = spec;
     }
 
-    /// The limits that the provider has shown for `account`.
+    /// The limits learned from the provider for `account`.
     pub fn learned_limits(&self, account: Account) -> impl Iterator<Item = Limit> {
         self.accounts
             .get(&account)
@@ -166,7 +167,7 @@ impl Pool {
         Some(self.accounts.get(&account)?.learned.sizes.estimate(demand))
     }
 
-    /// The share of the tightest limit that is left once the queue has gone. It is below zero if calls have to wait.
+    /// The share of the tightest limit left after serving the queue. Negative if calls have to wait.
     pub(crate) fn headroom(&self, account: Account, now: Time) -> f64 {
         let (queued, busy) = (self.queue.total(), (self.waiting() + self.in_flight()) as f64);
         let shares = meters(&self.ceiling, &self.accounts, account)
@@ -176,7 +177,7 @@ impl Pool {
             .accounts
             .get(&account)
             .map_or(0.0, |account_state| account_state.learned.hold.paused_until().since(now));
-        // With no limit known, or equal shares, the less busy has more.
+        // The last term breaks ties, including when no limit is known, in favour of the less busy pool.
         shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
     }
 
@@ -186,12 +187,12 @@ impl Pool {
             .is_some_and(|account_state| account_state.learned.hold.parked(f64::MAX, 0, now).is_some())
     }
 
-    /// Lets the calls that have waited out an outage start gradually.
+    /// Restarts the ramp-up, so that calls that waited out an outage are not all sent at once.
     pub(crate) fn start_cold(&mut self) {
         self.accounts.values_mut().for_each(|account_state| account_state.learned.hold.start_cold());
     }
 
-    /// Counts the calls of all replicas, as does [`in_flight`](Pool::in_flight).
+    /// The number of queued calls. Like [`in_flight`](Pool::in_flight), it covers all replicas.
     pub fn waiting(&self) -> usize {
         self.queue.len()
     }
@@ -204,22 +205,22 @@ impl Pool {
         self.latest
     }
 
-    /// Ends a task's reservation early, and says whether it had one.
+    /// Releases a task's reservation early. Returns whether it had one.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
         let had = self.reservations.release(task, now);
         self.changes.extend(had.then_some(PoolChange::Released { task }));
         had
     }
 
-    /// Forgets what was learned, and lifts pauses. What has been spent of configured limits stays spent.
+    /// Clears learned limits and pauses. Usage of configured limits is kept.
     pub fn reset(&mut self) {
         let change = PoolChange::Reset { circuits: self.circuits().collect() };
         self.apply(&change, self.latest);
         self.changes.push(change);
     }
 
-    fn open_lane(&mut self, account: Account) -> &mut AccountState {
-        if self.accounts.len() >= MOST_ACCOUNTS
+    fn open_account(&mut self, account: Account) -> &mut AccountState {
+        if self.accounts.len() >= MAX_ACCOUNTS
             && self.accounts.len().is_power_of_two()
             && !self.accounts.contains_key(&account)
         {
@@ -235,8 +236,8 @@ impl Pool {
             .or_insert_with(|| AccountState::new(self.spec.preset, LearnedLimits::default()).into())
     }
 
-    /// Brings the shadows in step with the limits that are now known for the account of `request`.
-    fn follow_limits(&mut self, request: &Request, now: Time) {
+    /// Updates the reservation meters and the partition share to the limits known for the request's account.
+    fn sync_scratch_meters(&mut self, request: &Request, now: Time) {
         let (account, ceiling, accounts) = (request.account, &self.ceiling, &self.accounts);
         if request.need.is_some() || !self.reservations.is_empty() {
             self.reservations.follow(account, meters(ceiling, accounts, account), now);

@@ -1,29 +1,32 @@
-//! Stopping at a limit, probing until the provider takes calls again, and starting gently.
+//! Pauses an account after throttling, probes until the provider accepts calls, then ramps up.
+//!
+//! An account whose quota is exhausted or whose API key is rejected is parked: between probes, its calls are rejected
+//! instead of queued.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Blocker, Denial, Throttle};
-use crate::learn::MAX_UNTESTED;
+use crate::learn::MAX_UNTESTED_SECS;
 use crate::{Demand, Failure, Midnight, NamedLimit, Time};
 
 /// Seconds between probes of a pause: a third of its age, within these bounds.
 const PROBE_GAPS: (f64, f64) = (0.4, 5.0);
-/// Seconds between probes while a minute's window seems to be used up, so that they stay a small part of it.
+/// Seconds between probes while a one-minute window seems exhausted, spaced so that probes use little of its quota.
 const WINDOW_PROBE_GAPS: [f64; 5] = [0.7, 3.5, 10.0, 20.0, 30.0];
-/// The requests that a window must have taken to be suspected, and beyond which it can afford more probes.
+/// Requests accepted in the last minute: `(minimum to suspect a window, level above which probes are more frequent)`.
 const WINDOW_REQUESTS: (f64, f64) = (10.0, 150.0);
-/// A stated wait of up to this many seconds is not worth doubting.
-pub(super) const SHORT_WAIT: f64 = 2.0;
-/// A pause outlasts a stated wait by this many seconds, so that the refused call is back in its place.
-const REJOINING: f64 = 0.005;
+/// A provider's stated wait of up to this many seconds is too short to be worth probing early.
+pub(super) const SHORT_WAIT_SECS: f64 = 2.0;
+/// A pause exceeds the stated wait by this much, so that the refused call has time to rejoin the queue.
+const REQUEUE_MARGIN_SECS: f64 = 0.005;
 /// A parked account is probed after this share of the time that it has been parked.
 const PARKED_PROBE_SHARE: f64 = 1.0 / 8.0;
-/// A key can be replaced at any moment, so a rejected one is probed at least this often, in seconds.
-const KEY_PROBE: f64 = 5.0;
-/// A call below this share of the smallest that was refused may fit what is left of a quota.
-const SMALLER: f64 = 0.8;
+/// The longest interval between probes of a rejected API key, which can be replaced at any moment.
+const MAX_KEY_PROBE_GAP_SECS: f64 = 5.0;
+/// A call below this share of the smallest refused call is still sent, since it may fit the remaining quota.
+const SMALLER_CALL_SHARE: f64 = 0.8;
 
-/// Lets calls out at a doubling rate, so that a refusal can arrive before the whole crowd has gone.
+/// Releases calls at a doubling rate, so that a refusal can arrive before the whole backlog is sent.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Ramp {
     doubling: f64,
@@ -51,11 +54,11 @@ impl Ramp {
 pub(super) struct RefusalPeriod {
     began: Time,
     refused_probes: usize,
-    /// Requests that were taken in the minute before it.
+    /// Requests accepted in the minute before the period began.
     taken: f64,
     /// When a window that opened with the first of those would end.
     window_ends: Option<Time>,
-    /// When the provider last said that it would end.
+    /// The end time given by the provider's latest stated wait.
     stated_end: Option<Time>,
 }
 
@@ -69,8 +72,8 @@ impl RefusalPeriod {
     fn next_probe(&mut self, throttle: &Throttle, explained: bool, now: Time) -> f64 {
         let stated = throttle.stated.then_some(throttle.delay);
         let said_before = std::mem::replace(&mut self.stated_end, stated.map(|wait| now + wait));
-        // A wait that counts down is a real one. One that is the same every time is a guess.
-        let counts_down = now - self.began > SHORT_WAIT
+        // Trust a stated wait that counts down to a fixed time. One that is the same every time is only a guess.
+        let counts_down = now - self.began > SHORT_WAIT_SECS
             && said_before.zip(self.stated_end).is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
         let gap = match self.window_ends.filter(|ends| now < *ends) {
             Some(ends) => {
@@ -81,13 +84,14 @@ impl RefusalPeriod {
         };
         match stated {
             Some(wait) if explained || counts_down => wait,
-            Some(wait) if self.refused_probes < 2 && wait <= SHORT_WAIT => wait,
+            Some(wait) if self.refused_probes < 2 && wait <= SHORT_WAIT_SECS => wait,
             Some(wait) if self.refused_probes < 2 => wait.min(gap),
             _ => gap,
         }
     }
 
-    /// The requests a minute that the provider allows, if a bucket of that size would have had room by now.
+    /// The inferred requests per minute of a window limit, if refusals have lasted too long for a token bucket of that
+    /// size.
     pub fn window(&self, now: Time) -> Option<f64> {
         let age = now.since(self.began);
         (self.window_ends.is_some() && age > 3.0 && self.taken * age / 60.0 > 3.0).then_some(self.taken.round())
@@ -98,17 +102,17 @@ impl RefusalPeriod {
 #[serde(default)]
 pub(crate) struct PauseState {
     paused_until: Time,
-    /// Calls sent up to here were on their way when the latest pause began. Their refusals are not news.
+    /// When the latest pause began. Refusals of calls sent before then carry no new information.
     bout_began: Time,
     pub(super) stoppage: RefusalPeriod,
-    /// When to probe a used-up quota, and when it is known to come back.
+    /// While parked: when to probe next, and when the quota resets, if known.
     parked: Option<(Time, Option<Time>)>,
     parked_since: Time,
-    /// The tokens of the smallest call that was refused since then.
+    /// The token size of the smallest call refused since parking.
     smallest_refused: f64,
-    /// The one user whose calls have been refused since then, or zero.
+    /// The only end user whose calls were refused since parking, or zero.
     only_user: u64,
-    /// It is parked for its key, and not for its quota.
+    /// The account is parked for a rejected API key, not an exhausted quota.
     key_rejected: bool,
     ramp: Option<Ramp>,
 }
@@ -135,22 +139,22 @@ impl PauseState {
     }
 
     pub fn paused_until(&self) -> Time {
-        self.paused_until.min(self.bout_began + MAX_UNTESTED)
+        self.paused_until.min(self.bout_began + MAX_UNTESTED_SECS)
     }
 
-    /// Why a call of so many `tokens`, for `user`, is not to be tried yet.
+    /// The denial for a call of `tokens` from `user`, if parking applies to it.
     pub fn parked(&self, tokens: f64, user: u64, now: Time) -> Option<Denial> {
         let (probe, back) = self.parked.filter(|_| self.only_user == 0 || self.only_user == user)?;
-        let holds = now < probe.min(self.bout_began + MAX_UNTESTED) && tokens >= SMALLER * self.smallest_refused;
+        let holds = now < probe.min(self.bout_began + MAX_UNTESTED_SECS) && tokens >= SMALLER_CALL_SHARE * self.smallest_refused;
         holds.then(|| match self.key_rejected {
             true => Denial::KeyRejected,
             false => Denial::Parked { wait: back.map(|back| back.since(now)) },
         })
     }
 
-    /// For people: whether the provider's last word is recent and parked it, and if so, whether for its key.
+    /// For display: `Some` if the account was recently parked, holding whether the cause was a rejected API key.
     pub fn parked_for_key(&self, now: Time) -> Option<bool> {
-        self.parked.filter(|_| now - self.bout_began < 5.0 * MAX_UNTESTED).map(|_| self.key_rejected)
+        self.parked.filter(|_| now - self.bout_began < 5.0 * MAX_UNTESTED_SECS).map(|_| self.key_rejected)
     }
 
     pub fn wait(&self, now: Time) -> (f64, Blocker) {
@@ -168,7 +172,7 @@ impl PauseState {
     }
 
     pub fn accepted(&mut self, sent: Time) {
-        if self.is_news(sent) {
+        if self.is_new_evidence(sent) {
             self.parked = None;
             if let Some(ramp) = &mut self.ramp {
                 ramp.unproven -= 2.0;
@@ -176,24 +180,24 @@ impl PauseState {
         }
     }
 
-    /// Whether a call sent at `sent` knew of the latest refusal.
-    pub fn is_news(&self, sent: Time) -> bool {
-        // Another replica can send during a pause that it has not heard of yet.
+    /// Whether the call was sent after the latest pause, so that its outcome is new information.
+    pub fn is_new_evidence(&self, sent: Time) -> bool {
+        // Another replica may send during a pause that has not reached it yet.
         sent > self.bout_began && self.paused_until() - sent < 0.001
     }
 
-    /// Pauses everyone until the next probe, and returns for how many seconds. `explained` says that a count shows
-    /// the limit to be reached.
+    /// Pauses the account until the next probe, and returns the pause in seconds. `explained` means that a usage count
+    /// confirms the limit was reached.
     pub fn throttled(&mut self, sent: Time, throttle: &Throttle, explained: bool, now: Time) -> f64 {
-        // The refusal of a call that was on its way is no probe's.
+        // A call that was already in flight does not count as a refused probe.
         let mut stoppage = self.stoppage;
         let pause = stoppage.next_probe(throttle, explained, now);
-        if self.is_news(sent) {
+        if self.is_new_evidence(sent) {
             self.stoppage = RefusalPeriod { refused_probes: stoppage.refused_probes + 1, ..stoppage };
         } else if !explained {
             return self.paused_until().since(now);
         }
-        self.pause(now + pause + REJOINING, now);
+        self.pause(now + pause + REQUEUE_MARGIN_SECS, now);
         pause
     }
 
@@ -207,9 +211,10 @@ impl PauseState {
         self.parked.is_some()
     }
 
-    /// Turns calls away until the next probe. `quota` is the refusal of `call`, and is missing if the key was rejected.
+    /// Rejects calls until the next probe. `quota` is the quota error for `call`, or `None` if the API key was
+    /// rejected.
     pub fn park(&mut self, quota: Option<&Failure>, call: &Demand, now: Time) {
-        let tokens = call.most_tokens();
+        let tokens = call.max_tokens();
         if self.parked_for_key(now).is_none() {
             (self.parked_since, self.smallest_refused, self.only_user) = (now, tokens, call.user);
         }
@@ -218,7 +223,7 @@ impl PauseState {
         }
         self.key_rejected = quota.is_none();
         self.smallest_refused = if self.key_rejected { 0.0 } else { self.smallest_refused.min(tokens) };
-        let longest = if self.key_rejected { KEY_PROBE } else { MAX_UNTESTED };
+        let longest = if self.key_rejected { MAX_KEY_PROBE_GAP_SECS } else { MAX_UNTESTED_SECS };
         let probe = now + (now.since(self.parked_since) * PARKED_PROBE_SHARE).clamp(1.0, longest);
         let back = quota.and_then(|failure| match failure.named {
             Some(NamedLimit::PacificDay) => Some(Midnight::Pacific.after(now)),

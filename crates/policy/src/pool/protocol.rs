@@ -1,4 +1,4 @@
-//! What goes into a pool and what comes out.
+//! The inputs and outputs of a pool.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CircuitId, CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source, Time, Usage};
 
-/// One run of one process.
+/// Identifies one run of one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Replica(pub u32);
 
@@ -27,7 +27,7 @@ impl CallId {
     }
 }
 
-/// A task's whole need, as it declares it.
+/// The total calls and tokens that a task declares it will use.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Need {
     pub calls: Option<f64>,
@@ -36,30 +36,30 @@ pub struct Need {
     pub idle: f64,
 }
 
-/// Names a call across all its attempts.
+/// Identifies a call across all its attempts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct CallId(u64);
 
-/// Hashes of the credential and the model that a call goes out with. The provider keeps its counters by these.
+/// Hashes of a call's API key and model. The provider keeps its counters per such pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Account {
     pub credential: u64,
     pub model: u64,
 }
 
-/// A place in the queue.
+/// The facts that determine a call's position in the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueuePosition {
     pub priority: Priority,
-    /// When the call first asked. A retry keeps this, and so its place.
+    /// When the call first arrived. A retry keeps this time, and so its position.
     pub since: Time,
-    /// A hash of who shares fairly with whom.
+    /// A hash of the agent, which is the unit of fair queueing.
     pub agent: u64,
-    /// When its task began. Between agents with equal claims, the oldest task goes first.
+    /// When the call's task began. Ties between agents go to the oldest task.
     pub started: Time,
-    /// It waited before, and was sent away.
+    /// The call was queued before and rejected, and the client has retried it.
     pub returning: bool,
-    /// Its turn has come already: the provider throttled it, or its task has prepaid it.
+    /// The call skips ahead, because the provider throttled it after its turn or its task's reservation covers it.
     pub ahead: bool,
     /// Its task holds a reservation. The pool sets this.
     pub continuing: bool,
@@ -81,15 +81,15 @@ pub struct Request {
     /// A hash of its task's name, or zero.
     pub task: u64,
     pub need: Option<Need>,
-    /// It follows a failure of the provider's.
+    /// The call is a retry after a provider failure.
     pub retry: bool,
-    /// It would rather go elsewhere now than at its deadline.
+    /// The call has a fallback, so it should be rejected at once if it cannot be admitted by its deadline.
     pub has_fallback: bool,
     /// When it stops waiting.
     pub deadline: Time,
-    /// Seconds for which its lease holds, unless renewed.
+    /// Seconds until the call's lease expires, unless renewed.
     pub lease: f64,
-    /// It has failed at this target lately, so another failure says nothing new about the target.
+    /// The request recently failed at this target, so another failure says nothing new about the target.
     #[serde(default)]
     pub has_failed: bool,
     /// It asks the model to reason at length before it answers.
@@ -119,13 +119,13 @@ impl fmt::Display for Blocker {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Denial {
-    /// No wait would help.
+    /// The call is larger than the whole limit.
     NeverFits { limit: Limit, need: f64 },
-    /// The day's quota cannot cover the whole task. `wait` is until it can, if it ever can.
+    /// The daily quota cannot cover the whole task. `wait` is the seconds until it can, if ever.
     BeyondTheDay { limit: Limit, need: f64, left: f64, wait: Option<f64> },
-    /// The provider has said that the quota is used up. `wait` is until it comes back, if that is known.
+    /// The provider reported the quota as exhausted. `wait` is the seconds until it resets, if known.
     Parked { wait: Option<f64> },
-    /// The provider rejects the key that the gateway has for it.
+    /// The provider rejects the gateway's API key.
     KeyRejected,
     /// The call's turn is `wait` seconds away, which is past its deadline.
     TooLong { wait: f64, blocker: Blocker },
@@ -140,11 +140,11 @@ pub enum Decision {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Dispatch {
     pub decided: Vec<(CallId, Decision)>,
-    /// When to dispatch again if nothing else happens, a waiter of this replica to see to it, and what for.
+    /// When to dispatch again if nothing changes, the local waiter that should do it, and what blocks the queue.
     pub next: Option<(Time, CallId, Blocker)>,
 }
 
-/// A throttle, as the refused call sees it.
+/// Details of a throttled attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Throttle {
     /// Seconds that the call's retry policy says to wait.
@@ -153,10 +153,10 @@ pub struct Throttle {
     pub stated: bool,
     /// How often this call has been throttled, this time included.
     pub count: u32,
-    /// Nothing reads it, but stored entries have it in this position.
+    /// Unused, but stored entries have a field in this position.
     pub previous: Option<Time>,
-    /// The program itself has reported it, so it needs no second refusal to pause the pool. Stored entries
-    /// without this field were written when every throttle counted so.
+    /// The application reported the throttle itself, so it pauses the pool without a second refusal. Defaults to true
+    /// for stored entries that lack the field.
     #[serde(default = "yes")]
     pub is_certain: bool,
 }
@@ -175,11 +175,11 @@ pub enum Verdict {
         throttle: Throttle,
     },
     Failed(Failure),
-    /// The key is the gateway's own, and the provider does not take it.
+    /// The provider rejected the gateway's own API key.
     KeyRejected,
 }
 
-/// What the provider made of a call.
+/// The provider's response to a call: its rate limit headers and its verdict.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProviderFeedback {
     pub readings: Vec<CounterReading>,
@@ -190,24 +190,24 @@ pub struct ProviderFeedback {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Settlement {
     Used(Usage),
-    /// It may have run in full, so its estimate stands.
+    /// The call may have run in full, so it is charged its estimate.
     Unknown,
-    /// The provider turned it down: it counts as a request, with no tokens.
+    /// The provider rejected the call, which counts as one request with no tokens.
     Rejected,
     NotSent,
 }
 
-/// Where a throttled call comes back in the queue, once it has waited as long as it was told to.
+/// Where a throttled call rejoins the queue after its retry delay.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Requeue {
-    /// The pool has no say: the call was not throttled.
+    /// The call was not throttled.
     Unchanged,
     InPlace,
     AtTheBack,
-    /// Nobody else is held back. So many of all calls are refused in this way.
+    /// Only this call backs off; the pool is not paused. `stray_share` is the share of all calls refused in this way.
     Alone {
         stray_share: f64,
     },
-    /// It is larger than a whole limit.
+    /// The call is larger than a whole limit.
     NeverFits,
 }

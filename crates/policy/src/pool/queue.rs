@@ -1,8 +1,8 @@
-//! Who waits, and whose turn it is.
+//! The priority queue of waiting calls, with fair sharing between agents.
 //!
-//! Classes go in order, but each is owed a turn now and then. Within a class, every agent carries a tag that grows by
-//! the share of the pool that it has been served, and the lowest tag goes next (start-time fair queueing). Tags only
-//! ever rise, so replicas that hear of the same turns in any order come to agree.
+//! Priority classes are served in order, but lower classes get an occasional turn so that they do not starve. Within a
+//! class, each agent has a tag that grows by the share of the pool it has used, and the lowest tag goes next
+//! (start-time fair queueing). Tags only increase, so replicas converge whatever the order in which they apply turns.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,13 +15,13 @@ use super::{Account, CallId, Replica, Request};
 use crate::Time;
 use crate::metering::Charges;
 
-/// How many calls in a row may go ahead of each class before it is owed a turn.
-const PATIENCE: [u32; 3] = [u32::MAX, 4, 9];
+/// By class: how many calls in a row may pass it before it gets a turn.
+const MAX_PASSED_OVER: [u32; 3] = [u32::MAX, 4, 9];
 
 /// A share of the pool, in billionths of a period's limit.
 pub(super) type VirtualTime = u64;
 
-/// Calls that wait behind each other, whatever their agent: none passes another within its line.
+/// Identifies a line: the calls of one account and class, from any agent. A blocked first call blocks its line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct LineId {
     account: Account,
@@ -33,7 +33,7 @@ struct LineId {
 /// One agent's calls in a line.
 type FlowId = (LineId, u64);
 
-/// Lower goes first.
+/// The sort key of a call. Lower goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct Rank {
     in_turn: bool,
@@ -72,14 +72,14 @@ impl Load {
         self.total = if self.calls == 0 { Charges::default() } else { self.total.minus(charges) };
     }
 
-    /// About what goes while each agent has `rounds` turns.
+    /// Roughly the charges served while each agent takes `rounds` turns.
     fn within(&self, rounds: usize) -> Charges {
         let share = self.calls.min(rounds * self.agents) as f64 / self.calls.max(1) as f64;
         Charges::by(|resource| self.total[resource] * share)
     }
 }
 
-/// Where a line's next call stands among those of all lines.
+/// The sort key of a line's next call among all lines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct LineRank {
     in_turn: bool,
@@ -95,7 +95,7 @@ pub(super) struct Waiter {
     charges: Charges,
 }
 
-/// What serving a call did to the order, for other replicas to take over.
+/// The change to the fair-queueing state from serving one call, which other replicas apply too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct QueueAdvance {
     tag: VirtualTime,
@@ -108,10 +108,11 @@ pub(super) struct Queue {
     waiters: BTreeMap<CallId, Box<Waiter>>,
     lines: BTreeMap<LineId, Line>,
     flows: BTreeMap<FlowId, Flow>,
-    /// By class: the next call of each line, and all that waits. With a key for each caller, lines are many.
+    /// By class: the next call of each line, and the total load. Indexed because one API key per caller makes many
+    /// lines.
     fronts: [BTreeSet<Rank>; 3],
     loads: [Load; 3],
-    /// By class: the tag at which an agent joins, and what has been served to each agent since it last moved.
+    /// By class: the tag given to a newly queued agent, and the service per agent since that tag last advanced.
     round: [VirtualTime; 3],
     progress: [VirtualTime; 3],
     passed_over: [u32; 3],
@@ -156,7 +157,7 @@ impl Queue {
         Some(Rank { in_turn, tag: flow.tag, started: self.waiters[&call].request.order.started, call })
     }
 
-    /// Changes a flow, and keeps its line's heads in step.
+    /// Changes a flow, and updates the `heads` and `fronts` indexes.
     fn edit(&mut self, id: FlowId, change: impl FnOnce(&mut Flow)) {
         let before = self.head(id);
         change(self.flows.entry(id).or_default());
@@ -172,7 +173,7 @@ impl Queue {
         }
     }
 
-    /// The tag that the agent of `request` waits with.
+    /// The tag with which the request's agent is queued.
     pub fn tag_for(&self, request: &Request) -> VirtualTime {
         let id = flow_of(request);
         let (flow, round) = (self.flows.get(&id), self.round[id.0.class]);
@@ -180,7 +181,8 @@ impl Queue {
         if flow.is_some_and(|flow| !flow.calls.is_empty()) {
             return own;
         }
-        // An idle agent saves up no credit. One that was sent away rejoins those it stood among.
+        // An idle agent accumulates no credit. A call that returns after a rejection may rejoin at the front of its
+        // line.
         let front = self.lines.get(&id.0).and_then(|line| line.heads.first()).map_or(round, |rank| rank.tag.min(round));
         own.max(if request.order.returning { front } else { round })
     }
@@ -213,7 +215,7 @@ impl Queue {
         Some(*waiter)
     }
 
-    /// Forgets idle agents whose use the round has caught up with.
+    /// Drops idle agents whose tag is no longer ahead of the round.
     fn prune(&mut self) {
         if self.flows.len() > 2 * self.flows_after_pruning + 64 {
             let (round, empty) = (self.round, self.waiters.is_empty());
@@ -222,11 +224,11 @@ impl Queue {
         }
     }
 
-    /// The turn that serves `request` a `share` of the pool. It is still in the queue, if it had to wait.
+    /// Computes the advance from serving `request` a `share` of the pool. Call this before removing it from the queue.
     pub fn turn(&mut self, request: &Request, share: VirtualTime) -> QueueAdvance {
         let served = request.order.priority as usize;
         let (start, agents) = (self.tag_for(request), self.loads[served].agents as VirtualTime);
-        // The round also moves on by itself, or a stream of new agents would keep the others waiting for ever.
+        // The round also advances with service. Otherwise a stream of new agents would starve the others.
         self.progress[served] += share.div_ceil(agents.max(1));
         let mut round = self.round[served];
         if start > round || self.progress[served] >= share {
@@ -248,10 +250,10 @@ impl Queue {
         }
     }
 
-    /// The next call of the line that should go after the one at `last`.
+    /// The first call of the line ranked next after `last`.
     pub fn head_after(&self, last: Option<LineRank>) -> Option<(LineRank, Request)> {
         let first_of = |(class, in_turn): (usize, bool)| {
-            let group = (in_turn, self.passed_over[class] < PATIENCE[class], class);
+            let group = (in_turn, self.passed_over[class] < MAX_PASSED_OVER[class], class);
             let from = match last.map(|last| (group.cmp(&(last.in_turn, last.can_wait, last.class)), last.rank)) {
                 Some((Ordering::Less, _)) => return None,
                 Some((Ordering::Equal, rank)) => Excluded(rank),
@@ -264,12 +266,12 @@ impl Queue {
         Some((next, self.waiters[&next.rank.call].request))
     }
 
-    /// Everything that waits.
+    /// The total charges of all queued calls.
     pub fn total(&self) -> Charges {
         self.loads.iter().fold(Charges::default(), |sum, load| sum.plus(&load.total))
     }
 
-    /// About what would go before `request`: from its own account, and from all accounts.
+    /// Estimates the charges queued ahead of `request`: from its own account, and from all accounts.
     pub fn ahead_of(&self, request: &Request) -> (Charges, Charges) {
         let own_flow = flow_of(request);
         // Within its class, it waits one round of the agents for each of its own agent's calls.
@@ -283,7 +285,7 @@ impl Queue {
             lines.map(|(id, line)| (id.class, &line.load)).fold(Charges::default(), add)
         };
         let all = match rounds {
-            // Every agent has a call for the first round, so the sums say as much as the lines would.
+            // Every agent has a call in the first round, so the class totals give the same result as the lines.
             1 => self.loads.iter().enumerate().fold(Charges::default(), add),
             _ => by_line(&mut self.lines.iter()),
         };

@@ -1,4 +1,4 @@
-//! Keeping the copies of a pool in step.
+//! Replicates a pool's changes between replicas.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,12 +8,12 @@ use super::{CallId, Pool, PoolSnapshot, ProviderFeedback, Replica, Request, Sett
 use crate::metering::Charges;
 use crate::{CircuitId, Time};
 
-/// News of a call that is older than this many seconds may have been overtaken by the provider's headers.
-const LATE: f64 = 1.0;
-/// Seconds within which a replica withdraws an admission that another's has beaten. It waits no longer for the store.
-const WITHDRAWING: f64 = 1.0;
+/// An admission reported this late may already be included in the provider's headers.
+const LATE_SECS: f64 = 1.0;
+/// The time within which a replica withdraws an admission that lost a race. It waits no longer than this for the store.
+const WITHDRAW_TIMEOUT_SECS: f64 = 1.0;
 
-/// Something that a replica has done to a pool.
+/// A change that a replica made to a pool.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum PoolChange {
     Queued {
@@ -28,7 +28,7 @@ pub enum PoolChange {
         waited: f64,
         turn: QueueAdvance,
     },
-    /// A call that has been charged already, for those who have not heard of it.
+    /// Announces a call that is already charged, for replicas that missed its admission.
     Running {
         request: Request,
         expires: Time,
@@ -55,7 +55,7 @@ pub enum PoolChange {
 }
 
 impl PoolChange {
-    /// Whether the others should hear of it at once, even if nobody waits.
+    /// Whether to publish the change at once, even if no call is queued.
     pub(crate) fn is_urgent(&self) -> bool {
         let refused = |answer: &ProviderFeedback| !matches!(answer.verdict, Verdict::Accepted | Verdict::Pending);
         match self {
@@ -75,43 +75,43 @@ impl Pool {
         self.changes.drain(..)
     }
 
-    /// Takes in what another replica did at `at`.
+    /// Applies a change that another replica made at `at`.
     pub fn apply(&mut self, change: &PoolChange, at: Time) {
         let in_order = at.max(self.latest);
         match change {
             PoolChange::Queued { request, tag } => {
-                let charges = self.open_lane(request.account).charges(&request.demand);
+                let charges = self.open_account(request.account).charges(&request.demand);
                 self.queue.push(*request, *tag, charges, at);
             }
             PoolChange::Left { call } => drop(self.queue.remove(*call)),
             PoolChange::Admitted { request, waited, turn } => {
-                self.land(request.call, None, &Settlement::Unknown, in_order);
+                self.end_lease(request.call, None, &Settlement::Unknown, in_order);
                 self.queue.take_turn(request, *turn);
-                let late = in_order - at >= LATE;
-                self.launch(request, (!late).then_some(*waited), in_order);
+                let late = in_order - at >= LATE_SECS;
+                self.start_call(request, (!late).then_some(*waited), in_order);
                 if late {
-                    self.open_lane(request.account).charge_unless_shown(&request.demand, at, in_order);
+                    self.open_account(request.account).charge_unless_shown(&request.demand, at, in_order);
                 }
-                self.contested_until = self.contested_until.max(at + WITHDRAWING);
+                self.contested_until = self.contested_until.max(at + WITHDRAW_TIMEOUT_SECS);
                 (self.admissions_by_others, self.their_turn) = (self.admissions_by_others + 1, None);
             }
             PoolChange::Running { request, expires } => {
                 if !self.leases.contains_key(&request.call) {
                     self.queue.remove(request.call);
-                    let flight = self.open_lane(request.account).adopt(request.demand, at);
+                    let flight = self.open_account(request.account).adopt(request.demand, at);
                     self.lease(request, flight, false, at);
                 }
                 self.extend(request.call, *expires);
             }
-            PoolChange::Answered { call, answer } => drop(self.hear(*call, answer, at)),
-            PoolChange::Finished { call, answer, ending } => drop(self.land(*call, answer.as_ref(), ending, at)),
+            PoolChange::Answered { call, answer } => drop(self.apply_feedback(*call, answer, at)),
+            PoolChange::Finished { call, answer, ending } => drop(self.end_lease(*call, answer.as_ref(), ending, at)),
             PoolChange::Renewed { call, expires } => self.extend(*call, *expires),
             PoolChange::Released { task } => drop(self.reservations.release(*task, in_order)),
             PoolChange::Reset { .. } => self.accounts.values_mut().for_each(|account_state| account_state.reset()),
         }
     }
 
-    /// Tells again of every call of this replica that waits or runs.
+    /// Publishes all of this replica's queued and running calls again.
     pub fn announce(&mut self) {
         for waiter in self.queue.among(self.me.calls()) {
             self.changes.push(PoolChange::Queued { request: waiter.request, tag: self.queue.tag_for(&waiter.request) });
@@ -121,9 +121,9 @@ impl Pool {
             .extend(running.map(|lease| PoolChange::Running { request: lease.request, expires: lease.expires }));
     }
 
-    /// Makes up for changes that were missed, as far as the memory of another copy can.
-    pub fn absorb(&mut self, memory: &PoolSnapshot, now: Time) {
-        self.ceiling.absorb(&memory.ceiling, now);
+    /// Merges usage of configured limits from another replica's snapshot, to recover from missed changes.
+    pub fn absorb(&mut self, snapshot: &PoolSnapshot, now: Time) {
+        self.ceiling.absorb(&snapshot.ceiling, now);
     }
 
     pub fn forget_waiters_of(&mut self, replica: Replica) {
@@ -136,11 +136,11 @@ impl Pool {
     pub fn forget(&mut self, replica: Replica, now: Time) {
         self.forget_waiters_of(replica);
         for call in self.leases.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
-            self.land(call, None, &Settlement::Unknown, now);
+            self.end_lease(call, None, &Settlement::Unknown, now);
         }
     }
 
-    /// Keeps to one of `ways` equal parts of every limit, or with `None`, stops doing so.
+    /// Restricts this replica to one of `ways` equal shares of every limit. `None` lifts the restriction.
     pub fn set_share(&mut self, ways: Option<u32>) {
         if self.alone.is_some() {
             self.accounts.values_mut().for_each(|account_state| account_state.learned.forget_others());
@@ -148,17 +148,17 @@ impl Pool {
         self.alone = ways.filter(|ways| *ways > 1).map(|ways| (ways, ScratchMeters::default()));
     }
 
-    /// Whether a call just admitted could overdraw a limit, should others have admitted `unheard` calls like it.
-    pub fn is_near_limit(&self, call: CallId, unheard: usize, now: Time) -> bool {
+    /// Whether a newly admitted call could exceed a limit if other replicas have admitted `unseen` similar calls.
+    pub fn is_near_limit(&self, call: CallId, unseen: usize, now: Time) -> bool {
         self.leases.get(&call).is_some_and(|lease| {
-            let amount = Charges::by(|resource| lease.flight.charges[resource] * unheard as f64);
+            let amount = Charges::by(|resource| lease.flight.charges[resource] * unseen as f64);
             let starts_task = lease.request.need.is_some() && !lease.request.order.continuing;
-            starts_task || !self.has_room(&lease.request, &amount, unheard, now)
+            starts_task || !self.has_room(&lease.request, &amount, unseen, now)
         })
     }
 
-    /// Whether an admission still holds, now that all that others did before it is known.
-    pub fn stands(&self, call: CallId, now: Time) -> bool {
+    /// Whether an admission is still valid, once all earlier log entries from other replicas are applied.
+    pub fn is_still_valid(&self, call: CallId, now: Time) -> bool {
         self.leases.get(&call).is_none_or(|lease| {
             lease.others_before == self.admissions_by_others
                 || self.has_room(&lease.request, &Charges::default(), 0, now)

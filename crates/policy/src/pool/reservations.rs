@@ -1,9 +1,9 @@
-//! Whole tasks admitted at once, so that none is stranded halfway.
+//! Reserves rate limit capacity for whole tasks, so that none is starved halfway through.
 //!
-//! A task prepays its need, up to one window's worth, on a shadow of each meter. New tasks and calls without a
-//! reservation have to fit the shadow too; the task's later calls do not. Under load the real meter therefore stays
-//! above its shadow by what has been promised. Setting the allowance itself aside would leave it to overflow unused
-//! while slow tasks run.
+//! A task prepays its need, up to one window's capacity, on a shadow copy of each meter. New tasks and calls without a
+//! reservation must fit the shadow meter too; the task's later calls need not. Under load the real meter therefore
+//! stays above its shadow by the amount reserved. Debiting the real meter instead would waste refill while slow tasks
+//! run.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use crate::{Limit, Resource, Time};
 struct Reservation {
     need: Charges,
     used: Charges,
-    /// The task has said how many calls it makes, so the last of them ends it.
+    /// The task declared its number of calls, so the last call ends the reservation.
     counted: bool,
     made: Time,
     in_flight: u32,
@@ -47,12 +47,12 @@ impl Reservation {
 pub(super) struct Reservations {
     by_task: BTreeMap<(u64, Account), Reservation>,
     pub shadow: ScratchMeters,
-    /// None lapses before this.
+    /// No reservation expires before this time.
     first_lapse: Time,
 }
 
-/// A task's need in each resource. What it leaves unsaid is taken to be like its `first` call.
-pub(super) fn charges_of(need: &Need, first: &Charges) -> Charges {
+/// A task's need in each resource. Undeclared amounts are extrapolated from its `first` call.
+pub(super) fn task_charges(need: &Need, first: &Charges) -> Charges {
     let whole = (first[Resource::InputTokens] + first[Resource::OutputTokens]).max(1.0);
     Charges::by(|resource| {
         let declared = match (resource, need.tokens) {
@@ -83,7 +83,7 @@ impl Reservations {
         Some(!overrun && self.shadow.of(account).all(is_prepaid))
     }
 
-    /// Leases do not outlive the process.
+    /// Clears the in-flight counts, since leases do not survive a restart.
     pub fn restart(&mut self) {
         self.by_task.values_mut().for_each(|held| held.in_flight = 0);
     }
@@ -99,14 +99,14 @@ impl Reservations {
 
     pub fn open(&mut self, task: u64, account: Account, need: &Need, first: &Charges, now: Time) {
         let (counted, idle, lapses) = (need.calls.is_some(), need.idle, now + need.idle);
-        let (need, used) = (charges_of(need, first), Charges::default());
+        let (need, used) = (task_charges(need, first), Charges::default());
         let held = Reservation { need, used, counted, made: now, in_flight: 0, lapses, idle };
         self.shadow.take(account, |limit, capacity| held.prepaid(limit, capacity), now);
         self.first_lapse = if self.is_empty() { lapses } else { self.first_lapse.min(lapses) };
         self.by_task.insert((task, account), held);
     }
 
-    /// Charges a call that is being sent, and says whether it drew on its task's reservation.
+    /// Charges a call that is being sent. Returns whether it used its task's reservation.
     pub fn take(&mut self, task: u64, account: Account, charges: &Charges, now: Time) -> bool {
         let Some(held) = self.by_task.get_mut(&(task, account)) else {
             self.shadow.take(account, |limit, _| charges[limit.resource], now);
@@ -144,7 +144,7 @@ impl Reservations {
         }
     }
 
-    /// Gives back what is unused.
+    /// Ends a reservation and refunds the unused part.
     fn close(&mut self, key: (u64, Account), now: Time) {
         if let Some(held) = self.by_task.remove(&key) {
             self.shadow.correct(key.1, |limit, capacity| -held.unused(limit, capacity), held.made, now);

@@ -1,4 +1,4 @@
-//! A second set of meters, copied from a pool's own when first needed and then kept by other rules.
+//! Copies of a pool's meters that are charged separately, for task reservations and partition shares.
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ pub(super) struct ScratchMeters {
 }
 
 impl ScratchMeters {
-    /// Makes sure that each of an account's `real` meters has its copy, and that no other is left.
+    /// Copies each of an account's `real` meters that has no copy yet, and drops copies of limits that are gone.
     pub fn follow<'a>(
         &mut self,
         account: Account,
@@ -44,7 +44,7 @@ impl ScratchMeters {
         self.meters.iter_mut().filter(move |(whose, limit, _)| *whose == owner(limit, account))
     }
 
-    /// Takes from each meter what `amount` says, given its limit and its capacity.
+    /// Charges each meter the `amount` computed from its limit and capacity.
     pub fn take(&mut self, account: Account, amount: impl Fn(&Limit, f64) -> f64, now: Time) {
         for (_, limit, meter) in self.of_mut(account) {
             meter.take(amount(limit, meter.capacity()), now);

@@ -1,4 +1,4 @@
-//! How full a pool is, for people.
+//! A pool's utilization, for display and metrics.
 
 use super::{Blocker, Pool};
 use crate::meter::Meter;
@@ -7,7 +7,7 @@ use crate::{CircuitId, Limit, Period, Source, Time};
 /// One limit, and how much of it is in use.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gauge {
-    /// A rate or a number of calls at once, as a call that waits for it would name it.
+    /// The rate or concurrency limit.
     pub limit: Blocker,
     /// From 0 to 1.
     pub share: f64,
@@ -15,13 +15,13 @@ pub struct Gauge {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PoolUsage {
-    /// Where several keys or models have learned a limit of one kind, the fullest stands for them.
+    /// If several API keys or models have the same kind of limit, only the fullest is listed.
     pub gauges: Vec<Gauge>,
     /// Seconds left of the longest pause.
     pub paused: f64,
     /// The provider has said that a quota or the credit is used up.
     pub exhausted: bool,
-    /// The provider rejects the key that the gateway has for it.
+    /// The provider rejects the gateway's API key.
     pub key_rejected: bool,
 }
 
@@ -37,7 +37,8 @@ impl Blocker {
 }
 
 impl Gauge {
-    /// A bucket that is drawn on steadily stays nearly full, and others' use shows only in its level. So both count.
+    /// Takes the higher of the last minute's use and the meter's depletion. A bucket under steady use stays nearly
+    /// full, while use by other clients shows only in its level.
     fn of_rate(limit: Limit, meter: &Meter, last_minute: f64, now: Time) -> Gauge {
         let drawn = if limit.period == Period::Minute { last_minute / limit.amount } else { 0.0 };
         let share = drawn.max(1.0 - meter.level(now) / meter.capacity());
@@ -50,12 +51,12 @@ impl Gauge {
 }
 
 impl Pool {
-    pub fn outlook(&self, now: Time) -> PoolUsage {
-        let mut outlook = PoolUsage::default();
-        let mut add = |gauge: Gauge| match outlook.gauges.iter_mut().find(|other| other.limit.is_like(&gauge.limit)) {
+    pub fn usage(&self, now: Time) -> PoolUsage {
+        let mut usage = PoolUsage::default();
+        let mut add = |gauge: Gauge| match usage.gauges.iter_mut().find(|other| other.limit.is_like(&gauge.limit)) {
             Some(other) if other.share < gauge.share => *other = gauge,
             Some(_) => {}
-            None => outlook.gauges.push(gauge),
+            None => usage.gauges.push(gauge),
         };
         for (limit, meter) in self.ceiling.meters() {
             let last_minute =
@@ -75,12 +76,12 @@ impl Pool {
             if let Some(limit) = account_state.learned.concurrency() {
                 add(Gauge::of_slots(limit, Source::Refusals, f64::from(account_state.in_flight)));
             }
-            outlook.paused = outlook.paused.max(account_state.learned.hold.paused_until().since(now));
+            usage.paused = usage.paused.max(account_state.learned.hold.paused_until().since(now));
             let parked_for_key = account_state.learned.hold.parked_for_key(now);
-            outlook.exhausted |= parked_for_key == Some(false);
-            outlook.key_rejected |= parked_for_key == Some(true);
+            usage.exhausted |= parked_for_key == Some(false);
+            usage.key_rejected |= parked_for_key == Some(true);
         }
-        outlook
+        usage
     }
 
     pub(crate) fn circuits(&self) -> impl Iterator<Item = CircuitId> {

@@ -1,17 +1,18 @@
-//! The English that rephrasing relies on. A gap here costs a hit; a loose entry can serve a wrong answer.
+//! English phrase tables for normalizing prompts. A missing entry costs a cache hit; a loose one can serve a wrong
+//! answer.
 
 /// Phrases with `|` between them.
 pub(super) type Phrases = &'static str;
 
-/// Phrases, and the plain form of them all. The first match wins, so a phrase comes before its own prefix.
+/// Pairs of phrases and their normalized form. The first match wins, so list a phrase before its own prefix.
 pub(super) type Rewrites = &'static [(Phrases, &'static str)];
 
-/// Common in English and in no other language, where "a", "do" or "me" mean something else.
+/// Words that identify a text as English. In other languages, "a", "do" or "me" mean something else.
 pub(super) const SIGNS_OF_ENGLISH: Phrases = "the|what|what's|how|why|who|who's|where|where's|when|which|you|your|my|\
     with|from|about|and|this|that|does|should|could|would|please|explain|define|describe|write|give|tell|show|list|\
     can i|can't|cannot|is it|is there|i am|i'm|i need|i want|i'd|convert|summarize|summarise|suggest|recommend";
 
-/// These make the wording itself the subject, so that no rephrasing is harmless.
+/// Words that mark a prompt as being about its own wording, so that it must not be rephrased.
 pub(super) const ABOUT_WORDING: Phrases = "translate|translation|say|saying|says|spell|spelled|spelt|spelling|grammar|\
     grammatical|grammatically|proofread|rewrite|rephrase|paraphrase|repeat|echo|pronounce|rhyme|rhymes|word|words|\
     letters|characters|sentence|phrase|verbatim|synonym|synonyms|titled|called|named|song|lyrics|regex";
@@ -30,11 +31,11 @@ pub(super) const QUESTION_WORDS: Phrases = "what|which|who|why|how|when|where";
 pub(super) const PLACE_PREPOSITIONS: Phrases = "in|on|for|with|at|using";
 pub(super) const POINTING_WORDS: Phrases = "the|this|that|these|those|my|your|our|his|her|their|its|it";
 
-/// An article after one of these is no label, as the "a" of "vitamin a" is.
+/// After one of these, "a" or "the" is a real article, not a label like the "a" of "vitamin a".
 pub(super) const BEFORE_ARTICLE: Phrases =
     "is|are|was|do|does|of|in|on|for|to|with|from|at|about|me|how|why|what|when|where";
 
-/// "A few" is not "few", nor "a third" "the third".
+/// Words whose meaning depends on the article: "a few" is not "few", and "a third" is not "the third".
 pub(super) const CHANGED_BY_ARTICLE: Phrases = "few|little|second|third|fourth|fifth|quarter|number|most|last|next";
 
 pub(super) const ANYWHERE: Rewrites = &[
@@ -116,7 +117,7 @@ pub(super) const OPENINGS: Rewrites = &[
     ("write me", "write"),
 ];
 
-/// Alike only as the verb of a request: elsewhere "remove" and "delete" may name two functions.
+/// Synonyms only as the main verb of a request: elsewhere "remove" and "delete" may name two functions.
 pub(super) const VERBS: Rewrites = &[
     ("make a", "create a"),
     ("compose a|draft a", "write a"),

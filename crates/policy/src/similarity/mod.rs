@@ -1,7 +1,7 @@
-//! Whether the answer to one text may be served for another.
+//! Decides whether the semantic cache may serve one prompt's answer for another.
 //!
-//! Embeddings barely see a negation, an opposite, a number, a name or who does what to whom. So both texts are also
-//! reduced to a plain form, by rewrites that keep the meaning, and any difference that is left makes a miss.
+//! Embeddings barely reflect negations, opposites, numbers, names or who does what to whom. So both texts are also
+//! normalized by rewrites that preserve meaning, and any remaining difference is a cache miss.
 
 mod english;
 mod plain;
@@ -9,10 +9,10 @@ mod plain;
 mod tests;
 mod words;
 
-/// The least [`similarity`] at which an answer is served, provided that [`may_mean_the_same`] agrees.
+/// The minimum [`similarity`] at which an answer is served, provided that [`may_mean_the_same`] agrees.
 pub const DEFAULT_SIMILARITY: f32 = 0.85;
 
-/// The cosine of two vectors; 0 if their lengths differ or one has no direction.
+/// The cosine similarity of two vectors, or 0 if their lengths differ or either is zero.
 pub fn similarity(a: &[f32], b: &[f32]) -> f32 {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(x, y)| x * y).sum::<f32>();
     let cosine = dot(a, b) / (dot(a, a).sqrt() * dot(b, b).sqrt());
@@ -29,7 +29,7 @@ pub fn may_mean_the_same(a: &str, b: &str) -> bool {
     if a_material != b_material {
         return false;
     }
-    // Capitals tell "Turkey" from "turkey" only between writers who use them.
+    // Capitals distinguish "Turkey" from "turkey" only if both texts use capitals.
     let keep_names = [a, b].iter().all(|text| text.contains(char::is_uppercase));
     let (a, b) = (words::clauses(a, keep_names), words::clauses(b, keep_names));
     a == b || (plain::can_rephrase(&a) && plain::can_rephrase(&b) && plain::agree(&a, &b))

@@ -1,4 +1,4 @@
-//! Reduces English clauses to a plain form. Content words keep their order, since order says who does what.
+//! Normalizes English clauses. Content words keep their order, since order says who does what.
 
 use super::english::*;
 use super::words::Clause;
@@ -16,7 +16,7 @@ pub(super) fn agree(a: &[Clause], b: &[Clause]) -> bool {
     a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| a == b || asks_directly(a, b) || asks_directly(b, a))
 }
 
-/// "How does it work" and "how it works".
+/// Matches a direct question with its indirect form: "how does it work" and "how it works".
 fn asks_directly(direct: &[&str], reported: &[&str]) -> bool {
     match (direct, reported) {
         ([ask, "does", subject @ .., verb], [same_ask, same_subject @ .., verb_with_s]) => {

@@ -1,4 +1,4 @@
-//! Cuts a text into clauses of words, and sets aside what must match to the letter.
+//! Splits a text into clauses of words, and separates the part that must match exactly.
 
 const CODE_SYMBOLS: &str = "`{}[]=<>|\\;";
 const QUOTES: &str = "\"“”„«»「『";
@@ -10,8 +10,8 @@ pub(super) struct Clause {
     pub ends_in_comma: bool,
 }
 
-/// The request, and the material it is about: everything from the first word that is quoted, is code, or follows a
-/// colon or a line break.
+/// Splits a text into the request and the material that it is about. The material starts at the first word that is
+/// quoted, is code, or follows a colon or a line break.
 pub(super) fn split_off_material(text: &str) -> (&str, &str) {
     let mut start = 0;
     for piece in text.split_inclusive(char::is_whitespace) {
@@ -59,7 +59,7 @@ fn without_punctuation(piece: &str) -> &str {
     if word.is_empty() || is_factorial || piece.ends_with("..") || word.ends_with('/') { piece } else { word }
 }
 
-/// Leaves "US", "mW" and "Foo_bar" alone.
+/// Lowercases an initial capital, but leaves words such as "US", "mW" and "Foo_bar" unchanged.
 fn without_first_capital(word: &str) -> String {
     let is_ordinary = word.chars().skip(1).all(|c| c.is_lowercase() || "'’-".contains(c));
     if is_ordinary { word.to_lowercase() } else { word.to_owned() }

@@ -1,4 +1,4 @@
-//! Copies of the books that hear each other late, or not at all.
+//! Replicas that receive each other's journal entries late, or not at all.
 
 use tidegate_policy::*;
 
@@ -15,7 +15,7 @@ fn copies(spec: PoolSpec) -> [LimiterState; 2] {
 }
 
 /// Whether `call` may go at once. It holds its lease for a minute.
-fn goes(state: &mut LimiterState, call: CallId, now: Time) -> bool {
+fn is_admitted(state: &mut LimiterState, call: CallId, now: Time) -> bool {
     let request = Request { call, lease: 60.0, ..request(call.replica(), 0, 1, Priority::Standard, now) };
     state.with_pool(POOL, now, |pool| pool.request(request, now)).unwrap() == Some(Decision::Go)
 }
@@ -30,17 +30,17 @@ fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
         Limit { resource: Resource::Requests, period: Period::Day, amount: 12.0, source: Source::Configuration };
     let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(Midnight::Utc))], concurrency: None };
     let ([mut state, _], me) = (copies(PoolSpec { ceiling, ..spec(None) }), Replica(1));
-    assert!((0..6).all(|number| goes(&mut state, me.call(number), START + f64::from(number))));
+    assert!((0..6).all(|number| is_admitted(&mut state, me.call(number), START + f64::from(number))));
     let now = START + 10.0;
-    state.go_alone(&[Replica(2)]);
-    assert!(goes(&mut state, me.call(6), now));
+    state.enter_partition(&[Replica(2)]);
+    assert!(is_admitted(&mut state, me.call(6), now));
     (4..7).for_each(|number| end(&mut state, me.call(number), None, Settlement::NotSent, now));
-    let share = (7..20).take_while(|number| goes(&mut state, me.call(*number), now)).count();
+    let share = (7..20).take_while(|number| is_admitted(&mut state, me.call(*number), now)).count();
     assert_eq!(share, 4, "half of the 8 that are left");
 }
 
 #[test]
-fn late_news_of_a_call_counts_unless_the_providers_headers_have_shown_it() {
+fn a_call_reported_late_counts_unless_the_headers_include_it() {
     let left_after_hearing_of_one_at = |seconds: f64| {
         let ([mut ours, mut theirs], me) = (copies(spec(None)), Replica(1));
         let reading = CounterReading {
@@ -52,10 +52,10 @@ fn late_news_of_a_call_counts_unless_the_providers_headers_have_shown_it() {
             reset: None,
         };
         let answer = ProviderFeedback { readings: vec![reading], verdict: Verdict::Accepted };
-        assert!(goes(&mut theirs, Replica(2).call(0), START + seconds) && goes(&mut ours, me.call(0), START + 5.0));
+        assert!(is_admitted(&mut theirs, Replica(2).call(0), START + seconds) && is_admitted(&mut ours, me.call(0), START + 5.0));
         end(&mut ours, me.call(0), Some(answer), Settlement::Unknown, START + 5.5);
         let now = START + 10.0;
-        assert!(goes(&mut ours, me.call(1), now));
+        assert!(is_admitted(&mut ours, me.call(1), now));
         theirs.take_journal().iter().for_each(|entry| ours.apply(entry, &mut Applied::default(), now));
         ours.pool(POOL).unwrap().levels(ACCOUNT, now).next().unwrap().1.round()
     };
@@ -65,7 +65,7 @@ fn late_news_of_a_call_counts_unless_the_providers_headers_have_shown_it() {
 #[test]
 fn calls_from_just_before_a_clock_jump_keep_their_slots() {
     let ([mut ours, mut theirs], jump) = (copies(spec(Some(2))), 7200.0);
-    assert!(goes(&mut ours, Replica(1).call(0), START) && goes(&mut theirs, Replica(2).call(0), START));
+    assert!(is_admitted(&mut ours, Replica(1).call(0), START) && is_admitted(&mut theirs, Replica(2).call(0), START));
     let now = START + jump + 0.1;
     ours.postpone_leases(jump);
     for mut entry in theirs.take_journal() {

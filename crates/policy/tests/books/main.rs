@@ -1,4 +1,4 @@
-//! The books under ever-new names, and under any order of events.
+//! `LimiterState` with unbounded distinct names, and with arbitrary orders of events.
 
 mod copies;
 
@@ -34,7 +34,7 @@ fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Ti
 }
 
 #[test]
-fn ever_new_keys_and_agents_do_not_grow_the_books_without_end() {
+fn state_stays_bounded_with_ever_new_keys_and_agents() {
     let (me, mut sizes) = (Replica(1), Vec::new());
     let mut state = LimiterState::new(me, Snapshot::default(), false);
     for number in 0..45_000_u32 {
@@ -57,7 +57,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn two_copies_that_hear_each_other_serve_every_call_within_the_limit(
+    fn two_synced_replicas_serve_every_call_within_the_limit(
         steps in prop::collection::vec((0..2_usize, 0..4_u8, 0..3_u64, 0..3_usize), 1..120),
     ) {
         let mut copies = [1, 2].map(|id| LimiterState::new(Replica(id), Snapshot::default(), true));
