@@ -41,7 +41,7 @@ pub use billing::{CallObserverFactory, SocketMeter};
 pub use budgets::BudgetStatus;
 use cache::Cache;
 pub use cache::{Embed, EmbedderLoader};
-pub use call::{CallTracker, Forecast, ForecastRequest, LONGEST_NAME, ServiceRules, ToolCall, ToolError};
+pub use call::{CallTracker, Forecast, ForecastRequest, MAX_NAME_BYTES, ServiceRules, ToolCall, ToolError};
 use call::{InFlightKeys, Quirks};
 pub use clock::{Clock, wall_time};
 use config::Settings;

@@ -41,11 +41,11 @@ impl AttemptBill {
     }
 
     fn estimate(&self, demand: &Demand) -> Estimate {
-        self.biller.engine.fleet.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
+        self.biller.engine.limiter.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
     }
 
     fn remembered_input(&self) -> u64 {
-        self.references.and_then(|names| self.biller.engine.fleet.limiter_state().hidden_input(names)).unwrap_or(0)
+        self.references.and_then(|names| self.biller.engine.limiter.limiter_state().hidden_input(names)).unwrap_or(0)
     }
 
     /// Records how many input tokens a later call adds by referring to the same stored items, or to this call's answer.
@@ -56,7 +56,7 @@ impl AttemptBill {
         let own = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), whole));
         let named = self.references.zip(visible).map(|(names, visible)| (names, whole.saturating_sub(visible)));
         for (names, tokens) in own.into_iter().chain(named) {
-            self.biller.engine.fleet.limiter_state().note_hidden_input(names, tokens);
+            self.biller.engine.limiter.limiter_state().note_hidden_input(names, tokens);
         }
     }
 

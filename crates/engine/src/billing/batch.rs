@@ -44,7 +44,7 @@ impl BatchQuote {
         let (input, output) =
             (INPUT_MARGIN * demand.input.total(), demand.output_cap.map_or_else(uncapped, |cap| cap as u64));
         let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
-        let passes = vec![(model.clone(), model_price.price.dearest(usage, demand.cacheable))];
+        let passes = vec![(model.clone(), model_price.price.worst_case(usage, demand.cacheable))];
         biller.charge_for(&UsageReport { passes, ..UsageReport::default() }).add_to(&mut self.most);
         self.model = self.model.take().or(model);
     }

@@ -59,7 +59,7 @@ impl Engine {
         let budgets = Some(self.budgets_of(caller)).filter(|budgets| !budgets.is_empty())?;
         let demand = &scan.demand;
         let (Estimate { mut likely, most_input, peak_output }, visible, remembered) = {
-            let limiter_state = self.fleet.limiter_state();
+            let limiter_state = self.limiter.limiter_state();
             let estimate = |hidden_input| {
                 limiter_state.estimate(
                     target.pool,
@@ -95,7 +95,7 @@ impl Engine {
         };
         let cost = |usage: Usage| Amount::of(&usage, &model_price.price);
         let most =
-            cost(model_price.price.dearest(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable));
+            cost(model_price.price.worst_case(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable));
         let promise = |need: Need| {
             let calls_like_this =
                 need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));

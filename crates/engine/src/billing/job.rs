@@ -119,7 +119,7 @@ impl NewJob {
             key: caller.grant.as_ref().map(|grant| grant.name.clone()),
             agent: caller.alias.clone().or(caller.agent.clone()),
             task: caller.task.clone(),
-            started: engine.fleet.now(),
+            started: engine.limiter.now(),
             most,
         };
         NewJob { details, connection }
@@ -155,10 +155,10 @@ impl NewJob {
             most,
             charged: Amount::default(),
             is_over: false,
-            expires: engine.fleet.now() + details.kind.ttl_and_poll_interval().0,
+            expires: engine.limiter.now() + details.kind.ttl_and_poll_interval().0,
             details: serde_json::to_string(&details).expect("plain data written to memory"),
         };
-        let opened = is_plain_id(id).then(|| engine.fleet.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
+        let opened = is_plain_id(id).then(|| engine.limiter.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
         opened.map(|key| engine.follow_job(key, Some((biller.clone(), self.connection)))).is_some()
     }
 }
@@ -178,7 +178,7 @@ impl Engine {
     }
 
     fn job(&self, key: u64) -> Option<(Job, JobDetails)> {
-        let job = self.fleet.limiter_state().spend().job(key)?.clone();
+        let job = self.limiter.limiter_state().spend().job(key)?.clone();
         serde_json::from_str(&job.details).ok().map(|details| (job, details))
     }
 
@@ -205,7 +205,7 @@ impl Engine {
     /// Resumes polling the jobs that were open when this replica started.
     pub(crate) fn resume_jobs(self: &Arc<Self>) {
         let open: Vec<_> =
-            self.fleet.limiter_state().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
+            self.limiter.limiter_state().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
         for key in open {
             self.follow_job(key, None);
             if let Some((_, details)) = self.job(key).filter(|(_, details)| details.connection.needs_callers_key)
@@ -251,8 +251,8 @@ impl Engine {
             return;
         };
         if is_new_work {
-            let expires = self.fleet.now() + details.kind.ttl_and_poll_interval().0;
-            self.fleet.update_job(key, |_, _| Job { expires, ..job });
+            let expires = self.limiter.now() + details.kind.ttl_and_poll_interval().0;
+            self.limiter.update_job(key, |_, _| Job { expires, ..job });
         }
         self.follow_job(key, None);
         if let Some(tracked_job) = self.shared.jobs.tracked.lock().get_mut(&key) {
@@ -305,18 +305,18 @@ impl Engine {
     }
 
     async fn poll_job(self: &Arc<Self>, key: u64, wake: &Notify) -> Option<()> {
-        let (mut since, mut missing_since, mut is_idle) = (self.fleet.now(), None, false);
+        let (mut since, mut missing_since, mut is_idle) = (self.limiter.now(), None, false);
         loop {
             let (job, details) = self.job(key).filter(|(job, _)| !job.is_over)?;
-            let (left, age) = (job.expires.since(self.fleet.now()) - EXPIRY_MARGIN_SECS, self.fleet.now().since(since));
-            if left <= 0.0 || missing_since.is_some_and(|at| self.fleet.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
+            let (left, age) = (job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS, self.limiter.now().since(since));
+            if left <= 0.0 || missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
                 let (biller, _) = self.biller_and_connection(key, &details)?;
                 let worst = Charge { usd: job.most.usd, ..biller.guess(details.most) };
                 return self.charge_job(key, biller, &details, worst, true);
             }
             let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL_SECS, details.kind.ttl_and_poll_interval().1).min(left) };
             if timeout(Duration::from_secs_f64(pause + 0.001), wake.notified()).await.is_ok() {
-                since = self.fleet.now();
+                since = self.limiter.now();
                 sleep(Duration::from_secs_f64(FIRST_POLL_SECS)).await;
             }
             self.job(key).filter(|(job, _)| !job.is_over)?;
@@ -328,7 +328,7 @@ impl Engine {
             // A session may look idle for a moment after it has been given work.
             is_idle = matches!(polled, Ok(Some(WorkState::Idle))) && age >= 5.0 * FIRST_POLL_SECS;
             let is_missing = matches!(polled, Err(PollError(Some(StatusCode::NOT_FOUND | StatusCode::GONE))));
-            missing_since = missing_since.or(Some(self.fleet.now())).filter(|_| is_missing);
+            missing_since = missing_since.or(Some(self.limiter.now())).filter(|_| is_missing);
         }
     }
 
@@ -356,7 +356,7 @@ impl Engine {
                 (biller.charge_for(&report), has_ended)
             }
             (JobKind::Background, report, _) if summary.state.is_some_and(|state| state != WorkState::Running) => {
-                let ran = self.fleet.now().since(details.started);
+                let ran = self.limiter.now().since(details.started);
                 let output = output_of_cut_call(details.most.output as f64, 0, ran);
                 (
                     report.map_or_else(
@@ -390,7 +390,7 @@ impl Engine {
         total: Charge,
         is_over: bool,
     ) -> Option<()> {
-        let before = self.fleet.update_job(key, |job, now| job.at_total(total.amount(), is_over, now))?;
+        let before = self.limiter.update_job(key, |job, now| job.at_total(total.amount(), is_over, now))?;
         if !total.amount().exceeds(before) {
             return None;
         }

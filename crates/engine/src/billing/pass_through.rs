@@ -90,7 +90,7 @@ impl PassThroughBill {
         let budgets = if is_interruption { Vec::new() } else { engine.budgets_of(caller) };
         let budgets = if least.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
         let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
-        let hold = engine.fleet.hold_budgets(claim, caller, &biller.observers).await?;
+        let hold = engine.limiter.hold_budgets(claim, caller, &biller.observers).await?;
         let kind = match product {
             Product::Batch => Some(JobKind::Batch),
             Product::Session => Some(JobKind::Session),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
 use crate::credentials::{PROTOCOL_HEADERS, QUOTA_SELECTORS, Secrets, is_protocol_parameter, with_query};
-use crate::route::{Target, present};
+use crate::route::{Target, set_api_key};
 use crate::{Engine, Payload};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -91,7 +91,7 @@ impl Connection {
         let uri = [path, query.as_deref().unwrap_or_default()].concat().parse().map_err(|_| PollError(None))?;
         *request.headers_mut() = self.headers.clone();
         if let Some(key) = &engine.settings.providers[self.provider].key {
-            present(key, &uri, request.headers_mut());
+            set_api_key(key, &uri, request.headers_mut());
         }
         *request.uri_mut() = uri;
         let sent = timeout(READ_TIMEOUT, engine.origins[self.provider].send(request, || ())).await;

@@ -38,7 +38,7 @@ impl SocketMeter {
         {
             biller.set_model(&model);
         }
-        let fleet = &biller.engine.fleet;
+        let fleet = &biller.engine.limiter;
         let checked = fleet.check_budgets(&self.claim(&biller));
         checked.map_err(|admission_error| denial::refusal(&admission_error, &biller.target, 0.0, fleet.now()))
     }
@@ -51,7 +51,7 @@ impl SocketMeter {
         model.inspect(|model| biller.set_model(model));
         if let Some(report) = report.filter(|_| state != Some(WorkState::Running)) {
             let (charge, claim) = (biller.charge_for(&report), self.claim(&biller));
-            biller.engine.fleet.charge_budgets(&claim, charge.amount());
+            biller.engine.limiter.charge_budgets(&claim, charge.amount());
             biller.report(charge, &claim.budgets);
         }
     }

@@ -147,7 +147,7 @@ impl Engine {
         tracker: &CallTracker,
     ) -> Option<Reply> {
         let (cache, (context, text)) = (&self.cache, cache_key.split());
-        for store in self.records.shared().into_iter().chain(self.records.spare_if_used()) {
+        for store in self.records.shared().into_iter().chain(self.records.fallback_if_open()) {
             if let Some(reply) = cache.reply(store, &context, &text, "exact").await {
                 return Some(reply);
             }

@@ -131,7 +131,7 @@ impl Attempt<'_, '_> {
         let (whole, has_ok_status) = (body.clone(), head.status.is_success());
         let attempt_error = match read_reply(upstream.api, head.status, &head.headers, &body, engine.clock.now()) {
             Outcome::Answer { seen, blocked } => {
-                match upstream.translator.as_ref().map(|translator| translator.reply(&body, engine.fleet.now())) {
+                match upstream.translator.as_ref().map(|translator| translator.reply(&body, engine.limiter.now())) {
                     None => return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings })),
                     Some(Ok(_)) if upstream.scan.demand.streamed => {
                         AttemptError::broken("the provider did not stream its answer".into())
@@ -143,7 +143,7 @@ impl Attempt<'_, '_> {
                     Some(Err(why)) => AttemptError::untranslatable(why),
                 }
             }
-            Outcome::Fault(provider_error) => AttemptError::refused(provider_error, head, body, &upstream.target.secrets),
+            Outcome::Error(provider_error) => AttemptError::refused(provider_error, head, body, &upstream.target.secrets),
             // It has been paid for, and the caller can read it even if we cannot.
             Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
                 let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
@@ -221,7 +221,7 @@ impl Attempt<'_, '_> {
         self.lease.answer(ProviderFeedback { readings: readings.clone(), verdict: Verdict::Pending });
         let setup = StreamSetup {
             api: upstream.api,
-            translator: upstream.translator.as_ref().map(|translator| translator.stream(call.engine.fleet.now())),
+            translator: upstream.translator.as_ref().map(|translator| translator.stream(call.engine.limiter.now())),
             hide_usage: upstream.ask_usage == AskUsage::Yes && !upstream.shows_usage,
             secrets: upstream.target.secrets.clone(),
             deadlines: upstream.deadlines,

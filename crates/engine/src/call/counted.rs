@@ -104,7 +104,7 @@ impl Engine {
             Err(admission_error) => {
                 self.note_spent_budget(&admission_error);
                 let refusal =
-                    denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.fleet.now());
+                    denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.limiter.now());
                 let (class, message) = (refusal.class, &*refusal.message);
                 finish_guard.observers.observe(&Event::Refused { target: &target.label, class, message });
                 finish_guard.outcome = Some(Some(class));
@@ -112,7 +112,7 @@ impl Engine {
             }
         };
         finish_guard.target = bill.target().clone();
-        caller.call_observer.iter().for_each(|call_observer| call_observer.aim(&finish_guard.target, None, target.provider));
+        caller.call_observer.iter().for_each(|call_observer| call_observer.set_target(&finish_guard.target, None, target.provider));
         finish_guard.observers.observe(&Event::Sent { target: &finish_guard.target, attempt: 1 });
         let (mut reply, may_have_acted) = self.pass(endpoint, &caller, target, upload).await;
         finish_guard.outcome = Some(Receipt::of(reply.headers()).error);

@@ -1,6 +1,6 @@
 //! Builds the refusal for a call that was not admitted.
 
-use tidegate_policy::{Blocker, BreakerError, Class, Denial, LONGEST_THROTTLE, Time};
+use tidegate_policy::{Blocker, BreakerError, Class, Denial, MAX_THROTTLE_SECS, Time};
 
 use super::recovery::key_rejected_text;
 use crate::Refusal;
@@ -17,11 +17,11 @@ const QUEUE_FULL_WAIT: f64 = 5.0;
 pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: f64, now: Time) -> Refusal {
     match *admission_error {
         AdmissionError::Refused(ref refusal) => refusal.clone(),
-        AdmissionError::Barred(BreakerError::Open { wait, age, .. }) => {
+        AdmissionError::Breaker(BreakerError::Open { wait, age, .. }) => {
             let message = format!("{target} has been failing for {age:.0} s, and its breaker is open");
             Refusal::new(Class::CircuitOpen, message).retry_after(wait.max(1.0))
         }
-        AdmissionError::Barred(BreakerError::NoRetryLeft { .. }) => {
+        AdmissionError::Breaker(BreakerError::NoRetryLeft { .. }) => {
             Refusal::new(Class::Overloaded, format!("{target} has had all the retries that it can take"))
         }
         AdmissionError::QueueFull { cap } => {
@@ -65,7 +65,7 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             Refusal { retry_after: wait, ..Refusal::new(Class::QuotaExhausted, message) }
         }
         AdmissionError::Denied(Denial::TooLong { wait, blocker: Blocker::Limit(limit) })
-            if wait > LONGEST_THROTTLE && limit.period.seconds() > LONGEST_THROTTLE =>
+            if wait > MAX_THROTTLE_SECS && limit.period.seconds() > MAX_THROTTLE_SECS =>
         {
             let message = format!("{target}'s limit of {limit} is used up; there is room again in {wait:.0} s");
             Refusal::new(Class::QuotaExhausted, message).not_before(wait)

@@ -9,7 +9,7 @@ use std::pin::Pin;
 use http::HeaderValue;
 use http::request::Parts;
 use tidegate_policy::{Affinity, Class, LimiterState};
-use tidegate_wire::{Binding, History, tie_of};
+use tidegate_wire::{Binding, History, binding_of};
 
 use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetLimits, TargetResponse};
@@ -86,12 +86,12 @@ impl<'a> Call<'a> {
         let key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
         let previous = self.scan.previous_response.as_ref().map(|id| self.affinity_key(id.as_bytes()));
         let known_by = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
-        (key, known_by.and_then(|key| self.engine.fleet.limiter_state().home(key)))
+        (key, known_by.and_then(|key| self.engine.limiter.limiter_state().affinity(key)))
     }
 
     /// The steps in the order in which to try them.
     fn plan(&self, head: &Parts, route: &'a Route, affinity: Option<Affinity>, is_bound: bool) -> Vec<&'a RouteTarget> {
-        let now = self.engine.fleet.now();
+        let now = self.engine.limiter.now();
         let rank = |step: &'a RouteTarget| {
             let affinity = affinity.filter(|affinity| affinity.target == step_id(&self.label(step)));
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
@@ -111,7 +111,7 @@ impl<'a> Call<'a> {
                         limiter_state.headroom(target.pool, target.account, now),
                     )
                 };
-                let (demoted, room) = self.engine.fleet.with_state(room);
+                let (demoted, room) = self.engine.limiter.with_state(room);
                 (demoted, room + 1e-9 * self.engine.random())
             });
             ((demoted, tier, recent.is_none(), -room), step)
@@ -155,7 +155,7 @@ impl<'a> Call<'a> {
     ) -> CallOutcome<'a> {
         let several = route.steps.len() > 1;
         let (key, affinity) = if several { self.conversation() } else { (None, None) };
-        let binding = if several { tie_of(self.api, &self.body) } else { Binding::Free };
+        let binding = if several { binding_of(self.api, &self.body) } else { Binding::Free };
         // Once reasoning has been dropped, no target can read all the reasoning in the history, so the call is not
         // bound to any.
         let stripped = affinity.is_some_and(|affinity| affinity.stripped) && matches!(binding, Binding::Reasoning);
@@ -282,7 +282,7 @@ impl<'a> Call<'a> {
     ) -> CallOutcome<'a> {
         let keys = key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
         let affinity = Affinity { target: step_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
-        answered.lease.settle_in(keys.collect(), affinity);
+        answered.lease.set_affinity(keys.collect(), affinity);
         CallOutcome::Answered(Box::new((upstream, answered)))
     }
 

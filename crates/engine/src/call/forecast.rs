@@ -55,18 +55,18 @@ impl Engine {
             refusal: Some(refusal),
         };
         let claim = match self.check_price(&caller, &target.label, &price) {
-            Ok(()) => self.claim(&caller, &target, &price, &Scan::asking(demand)),
+            Ok(()) => self.claim(&caller, &target, &price, &Scan::from_demand(demand)),
             Err(refusal) => return Ok(refused(refusal)),
         };
         let max_wait = caller.allowance.max_wait();
-        let predicted = self.fleet.with_state(|limiter_state, now| {
+        let predicted = self.limiter.with_state(|limiter_state, now| {
             if let Some(Err(BudgetError::Spent { budget, left, need })) =
                 claim.map(|claim| limiter_state.check(&claim, now))
             {
                 return Err(AdmissionError::OverBudget { budget, left, need });
             }
             let request = Request {
-                call: self.fleet.new_call(),
+                call: self.limiter.new_call(),
                 account: target.account,
                 circuit: target.circuit,
                 demand,
@@ -87,7 +87,7 @@ impl Engine {
                 .map_err(AdmissionError::Denied)
         });
         let refusal = |admission_error: &AdmissionError| {
-            denial::refusal(admission_error, &target.label, max_wait, self.fleet.now())
+            denial::refusal(admission_error, &target.label, max_wait, self.limiter.now())
         };
         Ok(match predicted {
             Ok(None) => Forecast { wait: Some(0.0), reason: None, refusal: None },
@@ -102,6 +102,6 @@ impl Engine {
 
     /// Releases what a task has reserved and not used. Returns whether there was anything to release.
     pub fn release(&self, head: &Parts, task: &str) -> Result<bool, Refusal> {
-        Ok(self.fleet.release(task_hash(Caller::identify(&self.settings, head)?.tenant, task)))
+        Ok(self.limiter.release(task_hash(Caller::identify(&self.settings, head)?.tenant, task)))
     }
 }

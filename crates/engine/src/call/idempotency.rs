@@ -138,7 +138,7 @@ impl Engine {
         let mut first = false;
         let progress = self
             .shared
-            .underway
+            .in_flight_keys
             .0
             .lock()
             .entry(id)
@@ -179,8 +179,8 @@ impl Engine {
     }
 
     async fn run_keyed_call(self: &Arc<Self>, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
-        let Some(progress) = self.shared.underway.0.lock().get(&id).cloned() else { return };
-        let in_flight = InFlightGuard(&self.shared.underway, id);
+        let Some(progress) = self.shared.in_flight_keys.0.lock().get(&id).cloned() else { return };
+        let in_flight = InFlightGuard(&self.shared.in_flight_keys, id);
         let key = format!("idempotency:{}", id.0);
         let record = |state| encode(&IdempotencyRecord { request: *id.1.as_bytes(), state });
         let claim = record(RecordState::Running { claim: fastrand::u64(..) });
@@ -264,7 +264,7 @@ impl Engine {
     ) -> KeyClaim<'_> {
         let deadline = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
         loop {
-            let mut found = match self.records.spare_if_used() {
+            let mut found = match self.records.fallback_if_open() {
                 Some(spare) => spare.get(key).await.unwrap_or_default(),
                 None => None,
             };

@@ -135,15 +135,15 @@ impl Engine {
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let status: Arc<CallStatus> = head.extensions.remove().unwrap_or_default();
         let mut reporter =
-            CallReporter::new(observers, GuardedCall::begin(&self.fleet, &caller), tracker.unwrap_or_default());
+            CallReporter::new(observers, GuardedCall::begin(&self.limiter, &caller), tracker.unwrap_or_default());
         let mut call = Call {
             engine: self,
-            id: self.fleet.new_call(),
+            id: self.limiter.new_call(),
             endpoint,
             api,
             body,
             scan: Scan::default(),
-            order: QueuePosition::new(caller.profile.priority, caller.agent_hash, self.fleet.now()),
+            order: QueuePosition::new(caller.profile.priority, caller.agent_hash, self.limiter.now()),
             retries: RetryState::new(caller.allowance, caller.profile.retry),
             caller,
             tracked,
@@ -221,7 +221,7 @@ impl<'a> Call<'a> {
     /// Sets the call's queue position from its task's start time. A call that was refused earlier and has come back
     /// keeps its first arrival time.
     fn set_queue_position(&mut self) {
-        let (fleet, task) = (&self.engine.fleet, self.caller.task_hash);
+        let (fleet, task) = (&self.engine.limiter, self.caller.task_hash);
         // Hashing a body takes a while, so it is done outside the lock and only if it can match.
         if fleet.limiter_state().keeps_places(self.order.since) {
             let fingerprint = self.fingerprint();
@@ -272,7 +272,7 @@ impl<'a> Call<'a> {
                 if matches!(error.class, Class::Deadline | Class::Throttled) && error.retry_in.is_some() {
                     let fingerprint = self.fingerprint();
                     engine
-                        .fleet
+                        .limiter
                         .with_state(|limiter_state, now| limiter_state.keep_place(fingerprint, self.order.since, now));
                 }
                 let mut reply = self.adapt_error_reply(error.class, error.reply);

@@ -39,9 +39,9 @@ impl Call<'_> {
         reporter: &mut CallReporter,
     ) -> Result<AttemptError, Box<TargetError>> {
         let (engine, failure, profile) = (self.engine, attempt_error.failure, self.caller.profile);
-        let (id, circuit, now) = (self.id, upstream.target.circuit, engine.fleet.now());
+        let (id, circuit, now) = (self.id, upstream.target.circuit, engine.limiter.now());
         self.record_failure(upstream, &attempt_error, reporter);
-        let health = || engine.fleet.limiter_state().health(circuit, id);
+        let health = || engine.limiter.limiter_state().health(circuit, id);
         let backoff = upstream.failures.delay(&profile, &failure, &health(), engine.random(), now);
         let verdict = match upstream.is_key_rejected(&attempt_error) {
             true => Verdict::KeyRejected,
@@ -95,7 +95,7 @@ impl Call<'_> {
             && (attempts_left <= limits.reserved_attempts
                 || attempt_error.is_timeout()
                 || (failure.class.is_outage() && health.others_fail));
-        let takes_turns = limits.stop_waiting_at.is_some() && engine.fleet.limiter_state().is_open(circuit);
+        let takes_turns = limits.stop_waiting_at.is_some() && engine.limiter.limiter_state().is_open(circuit);
         let leaves = moves_on || takes_turns || (limits.is_revisit && failure.class.is_outage());
         if decision == RetryDecision::Retry && !leaves && delay <= wait_left {
             reporter.observers.observe(&Event::Retrying { target: &upstream.target.label, delay });
@@ -110,13 +110,13 @@ impl Call<'_> {
         let (waited, has_status) = (self.retries.allowance.waited, attempt_error.provider_reply().is_some());
         let may_be_the_request = has_status && (is_throttle || failure.class == Class::ServerError);
         if may_be_the_request && decision == RetryDecision::Blame {
-            engine.fleet.limiter_state().note_bad_request(circuit, upstream.failures.status(), now);
+            engine.limiter.limiter_state().note_bad_request(circuit, upstream.failures.status(), now);
         } else if may_be_the_request
             && !leaves
             && !health.is_down
             && (upstream.was_known_to_fail || upstream.failures.is_alone())
         {
-            engine.fleet.limiter_state().note_suspect_request(
+            engine.limiter.limiter_state().note_suspect_request(
                 circuit,
                 upstream.failures.status(),
                 waited.max(MIN_SUSPECT_SECS),

@@ -97,7 +97,7 @@ impl CallReporter {
     pub(super) fn set_target(&mut self, target: &Target) {
         self.target = target.label.clone();
         if let Some(call_observer) = &self.observers.call_observer {
-            call_observer.aim(&target.label, Some(target.pool), target.provider);
+            call_observer.set_target(&target.label, Some(target.pool), target.provider);
         }
     }
 

@@ -77,7 +77,7 @@ impl<'a> Call<'a> {
         if let Some(timeout) = self.caller.timeout.filter(|_| !self.scan.demand.streamed) {
             self.retries
                 .allowance
-                .keep_time_for_reply(engine.fleet.limiter_state().slowest_reply(upstream.target.circuit), timeout);
+                .keep_time_for_reply(engine.limiter.limiter_state().slowest_reply(upstream.target.circuit), timeout);
         }
         let fallbacks =
             fallbacks.filter(|fallbacks| self.scan.replayable && fallbacks.next < fallbacks.plan.steps.len());
@@ -158,7 +158,7 @@ impl<'a> Call<'a> {
                 need: self.caller.need,
                 retry: breaker_wait.retry,
                 has_fallback,
-                deadline: engine.fleet.now() + self.wait_left(limits),
+                deadline: engine.limiter.now() + self.wait_left(limits),
                 lease: upstream.reply_timeout() + LEASE_SLACK_SECS,
                 has_failed: upstream.has_failed || upstream.was_known_to_fail,
                 // Anthropic's streams ping while the model thinks.
@@ -174,9 +174,9 @@ impl<'a> Call<'a> {
                 renewed_claim: &claim,
                 body_bytes: upstream.body.len(),
             };
-            let admitted = engine.fleet.admit(admission_request).await;
+            let admitted = engine.limiter.admit(admission_request).await;
             self.retries.allowance.waited += engine.clock.now() - queued_at;
-            let Err(AdmissionError::Barred(breaker_error)) = admitted else { return admitted };
+            let Err(AdmissionError::Breaker(breaker_error)) = admitted else { return admitted };
             if !Box::pin(breaker_wait.wait_to_retry(breaker_error, engine, observers, &mut self.retries, upstream.body.len()))
                 .await
             {
@@ -209,7 +209,7 @@ impl<'a> Call<'a> {
             admission_error,
             &upstream.target.label,
             self.retries.allowance.max_wait(),
-            engine.fleet.now(),
+            engine.limiter.now(),
         );
         match (admission_error, last) {
             // Prefer the provider's own error: it says more than ours, and clients match on it.
@@ -221,11 +221,11 @@ impl<'a> Call<'a> {
                     refusal.retry_after.map_or(SdkAdvice::Stop, SdkAdvice::RetryAfter),
                 );
             }
-            (AdmissionError::Barred(BreakerError::NoRetryLeft { .. }), Some(last)) => {
+            (AdmissionError::Breaker(BreakerError::NoRetryLeft { .. }), Some(last)) => {
                 let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
                 return self.target_error(upstream, last, Some(1.0), advice);
             }
-            (AdmissionError::Barred(BreakerError::Open { .. }), Some(last))
+            (AdmissionError::Breaker(BreakerError::Open { .. }), Some(last))
                 if self.caller.profile.priority == Priority::Interactive =>
             {
                 return self.target_error(upstream, last, refusal.retry_after, SdkAdvice::None);

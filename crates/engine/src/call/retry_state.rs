@@ -48,7 +48,7 @@ impl Engine {
     /// Sleeps, and counts the time against the call's wait allowance. Returns `false` at once if the allowance is too
     /// short or the queue is full.
     pub(crate) async fn wait(&self, retries: &mut RetryState, seconds: f64, body_bytes: usize) -> bool {
-        let queued = self.fleet.count_queued(body_bytes);
+        let queued = self.limiter.count_queued(body_bytes);
         if seconds > retries.allowance.wait_left() || queued.over_cap {
             return false;
         }

@@ -59,7 +59,7 @@ impl<'a> Call<'a> {
     ) -> (AttemptResult, RetryState) {
         let (engine, step) = (self.engine, plan.steps[next - 1]);
         let timeout_error = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
-        let mut other = Call { id: engine.fleet.new_call(), ..self.clone() };
+        let mut other = Call { id: engine.limiter.new_call(), ..self.clone() };
         let visit = VisitedTarget::new(step, other.label(step), other.refused(&timeout_error().into_refusal()));
         let (route, class) = (plan.name, visit.error.class);
         reporter.observers.observe(&Event::PassedOver { route, target: &visit.label, class, why: &visit.error.why });
@@ -105,7 +105,7 @@ impl<'a> Call<'a> {
         for step in steps[next..].iter().filter(|step| self.skip_reason(step, Some(steps[0]), &[]).is_none()) {
             let Ok(upstream) = self.route_request(head, route, step, binding).await else { continue };
             let target = &upstream.target;
-            if self.engine.fleet.with_state(|limiter_state, now| {
+            if self.engine.limiter.with_state(|limiter_state, now| {
                 limiter_state.is_available(target.pool, target.account, target.circuit, now)
             }) {
                 return true;

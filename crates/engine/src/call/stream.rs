@@ -200,7 +200,7 @@ impl Stream {
 
     fn handle_event(&mut self, bytes: BytesMut, now: Time) {
         let event = Event::parse(&bytes);
-        match if self.closing { Signal::Idle } else { self.inspector.see(&event) } {
+        match if self.closing { Signal::Idle } else { self.inspector.inspect(&event) } {
             Signal::Idle if self.translated => return,
             Signal::Idle => {}
             Signal::UsageOnly if self.hide_usage => return,

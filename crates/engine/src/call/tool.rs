@@ -61,7 +61,7 @@ pub struct ToolCall {
 impl ToolCall {
     /// The limit is shared fairly between agents, and `agent` names this call's.
     pub fn new(engine: Arc<Engine>, service: Arc<ServiceRules>, profile: &Profile, agent: &str) -> ToolCall {
-        let fleet = &engine.fleet;
+        let fleet = &engine.limiter;
         fleet.with_state(|limiter_state, now| {
             limiter_state.configure(PoolId(service.id), &service.pool, now);
             limiter_state.set_breaker_rules(CircuitId(service.id), service.breaker);
@@ -100,7 +100,7 @@ impl ToolCall {
                 need: None,
                 retry: breaker_wait.retry,
                 has_fallback: false,
-                deadline: engine.fleet.now() + self.retries.allowance.wait_left(),
+                deadline: engine.limiter.now() + self.retries.allowance.wait_left(),
                 lease: LEASE_SECS,
                 has_failed: false,
                 reasons_long: false,
@@ -118,7 +118,7 @@ impl ToolCall {
                 renewed_claim: &|| None,
                 body_bytes: 0,
             };
-            let admitted = engine.fleet.admit(admission_request).await;
+            let admitted = engine.limiter.admit(admission_request).await;
             self.retries.allowance.waited += engine.clock.now() - queued_at;
             match admitted {
                 Ok(lease) => {
@@ -127,14 +127,14 @@ impl ToolCall {
                     engine.observer.observe(&Event::Sent { target: label, attempt: self.attempts() });
                     return Ok(());
                 }
-                Err(AdmissionError::Barred(breaker_error))
+                Err(AdmissionError::Breaker(breaker_error))
                     if breaker_wait.wait_to_retry(breaker_error, engine, observers, &mut self.retries, 0).await => {}
-                Err(AdmissionError::Barred(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
+                Err(AdmissionError::Breaker(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
                 Err(admission_error) => break admission_error,
             }
         };
         let refusal =
-            denial::refusal(&admission_error, &service.name, self.retries.allowance.max_wait(), engine.fleet.now());
+            denial::refusal(&admission_error, &service.name, self.retries.allowance.max_wait(), engine.limiter.now());
         let (target, class, message) = (&*service.name, refusal.class, &*refusal.message);
         engine.observer.observe(&Event::Refused { target, class, message });
         Err(ToolError::Refused(refusal))

@@ -220,7 +220,7 @@ impl<'a> Call<'a> {
                 let model = target.model.clone();
                 let translated =
                     process_body(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body)).await?;
-                (translated.body, Some(translated.back), translated.dropped)
+                (translated.body, Some(translated.translator), translated.dropped)
             }
             Binding::Reasoning => {
                 (without_reasoning(api, &self.body).map_err(invalid)?, None, vec!["reasoning".into()])

@@ -52,7 +52,7 @@ impl Engine {
         let Some(guarded) = guarded else { return Ok(()) };
         guarded.read(caller, api, body, scan);
         while let Err(stop) = guarded.judge(caller) {
-            let left = stop.until.since(self.fleet.now());
+            let left = stop.until.since(self.limiter.now());
             let waits = caller.profile.priority == Priority::Batch;
             if waits {
                 observers.observe(&Event::Held { why: "a guard has stopped its caller" });
@@ -90,7 +90,7 @@ impl Engine {
 
     /// Who is stopped now, and for how many more seconds.
     pub fn stops(&self) -> Vec<(Stop, f64)> {
-        self.fleet.with_state(|limiter_state, now| {
+        self.limiter.with_state(|limiter_state, now| {
             let named = limiter_state.guards().stops(now).filter(|stop| stop.subject.name.is_some());
             named.map(|stop| (stop.clone(), stop.until - now)).collect()
         })
@@ -99,7 +99,7 @@ impl Engine {
     /// Lifts the stops on every subject of this name, and on every subject under an agent or Tidegate key of this name.
     /// Returns whether there were any.
     pub fn reset_guards(&self, name: &str) -> bool {
-        self.fleet.with_state(|limiter_state, now| {
+        self.limiter.with_state(|limiter_state, now| {
             let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);
             let named = subjects.filter(|subject| {
                 subject.name.as_ref().is_some_and(|(_, own)| own == name || subject.under.as_deref() == Some(name))

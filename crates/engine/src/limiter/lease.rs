@@ -90,7 +90,7 @@ impl Lease {
     /// Records that the conversation identified by `keys` is served by the target in `affinity`.
     pub fn set_affinity(&mut self, keys: Vec<u64>, affinity: Affinity) {
         self.limiter
-            .with_state(|limiter_state, now| keys.iter().for_each(|key| limiter_state.settle_in(*key, affinity, now)));
+            .with_state(|limiter_state, now| keys.iter().for_each(|key| limiter_state.record_affinity(*key, affinity, now)));
         self.affinity = (keys, affinity);
     }
 
@@ -155,7 +155,7 @@ impl Lease {
                 state.in_flight -= 1;
                 if matches!(settlement, Settlement::Used(usage) if usage.cache_read > 0 || usage.cache_write > 0) {
                     self.affinity.0.iter().for_each(|key| {
-                        state.limiter_state.settle_in(*key, Affinity { cached: true, ..self.affinity.1 }, now)
+                        state.limiter_state.record_affinity(*key, Affinity { cached: true, ..self.affinity.1 }, now)
                     });
                 }
                 if self.has_budgets() {

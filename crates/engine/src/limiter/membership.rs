@@ -150,9 +150,9 @@ impl Replicator {
         }
         let (limiter_state, at) = self.seal(|limiter_state, now| (limiter_state.snapshot(now), now));
         let mut peers = self.peers.clone();
-        peers.hear(self.limiter.me, self.last_batch_number, at);
+        peers.record_batch(self.limiter.me, self.last_batch_number, at);
         if leaving {
-            peers.said_goodbye(self.limiter.me);
+            peers.mark_departed(self.limiter.me);
         }
         (self.snapshots.logged_bytes, self.snapshots.saved, self.snapshots.forced) = (0, (at, self.position), false);
         // The copy of the state is large. Encoding drops it before the store makes its own copies.

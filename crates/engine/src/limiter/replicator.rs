@@ -67,7 +67,7 @@ pub(crate) struct Replicator {
 impl Limiter {
     /// Marks the journal as urgent, so that it is sent at once.
     pub(super) fn hurry(&self) {
-        self.with_state(|limiter_state, _| limiter_state.hurry());
+        self.with_state(|limiter_state, _| limiter_state.mark_urgent());
     }
 }
 
@@ -169,7 +169,7 @@ impl Replicator {
         (self.last_batch_number, self.last_write) = (self.last_batch_number + 1, now);
         self.last_entry = if entries.is_empty() { self.last_entry } else { now };
         let body = LogBatch { at: now, note, entries }.encode();
-        self.snapshots.logged += body.len();
+        self.snapshots.logged_bytes += body.len();
         self.unsent.push_back(Batch { author: self.limiter.me, number: self.last_batch_number, body });
         self.unconfirmed.push_back(UnconfirmedBatch { number: self.last_batch_number, admitted, pending_confirmations });
         result
@@ -250,7 +250,7 @@ impl Replicator {
             if batch.author == self.limiter.me {
                 self.confirm_through(batch.number);
             } else {
-                self.snapshots.logged += batch.body.len();
+                self.snapshots.logged_bytes += batch.body.len();
                 self.apply_batch(&batch, &mut applied);
             }
         }
@@ -270,10 +270,10 @@ impl Replicator {
             state.unconfirmed -= batch.admitted;
             for PendingConfirmation { pool_and_circuit, call, claim, reply } in batch.pending_confirmations {
                 let fits = pool_and_circuit.is_none_or(|(pool, circuit)| {
-                    state.limiter_state.pool(pool).is_none_or(|pool| pool.stands(call, now))
+                    state.limiter_state.pool(pool).is_none_or(|pool| pool.is_still_valid(call, now))
                         && state.limiter_state.confirm_circuit(circuit, call)
                 });
-                let _ = reply.send(fits && claim.is_none_or(|claim| state.limiter_state.spend().stands(call, &claim)));
+                let _ = reply.send(fits && claim.is_none_or(|claim| state.limiter_state.spend().is_still_valid(call, &claim)));
             }
         }
     }
@@ -287,7 +287,7 @@ impl Replicator {
         }
         let now = self.limiter.now();
         let written = decoded.as_ref().map_or(now, |decoded| decoded.at.min(now));
-        let BatchStatus::New { stranger, gap, unknown_past } = self.peers.hear(batch.author, batch.number, written)
+        let BatchStatus::New { stranger, gap, unknown_past } = self.peers.record_batch(batch.author, batch.number, written)
         else {
             return;
         };
@@ -313,7 +313,7 @@ impl Replicator {
         }
         entries.iter().for_each(|entry| state.limiter_state.apply(entry, applied, now));
         if note == BatchKind::Goodbye {
-            self.peers.said_goodbye(batch.author);
+            self.peers.mark_departed(batch.author);
             state.limiter_state.forget(batch.author, now);
         }
         if note != BatchKind::Plain {
@@ -348,7 +348,7 @@ impl Replicator {
         let others: Vec<_> = self.peers.alive().collect();
         self.limiter.change(|state, now| {
             (state.health.store_reachable, state.unconfirmed) = (false, 0);
-            state.limiter_state.go_alone(&others);
+            state.limiter_state.enter_partition(&others);
             state.pending_confirmations.clear();
             state.dispatch_all(now);
         });

@@ -49,7 +49,7 @@ impl Limiter {
             blocker: state.next_dispatch.get(&id).map(|due| due.blocker),
             breaker: state.limiter_state.breaker_state(pool, now),
             stalled: state.limiter_state.has_stall(pool, now),
-            usage: pool.outlook(now),
+            usage: pool.usage(now),
         });
         PoolListing { pools: pools.collect(), count }
     }

@@ -6,7 +6,7 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use tidegate_policy::{Class, Failure, LONGEST_THROTTLE, NamedLimit, Time};
+use tidegate_policy::{Class, Failure, MAX_THROTTLE_SECS, NamedLimit, Time};
 
 use super::codes;
 use super::envelope::Envelope;
@@ -95,7 +95,7 @@ fn class_of(status: Option<u16>, error: &Envelope, stated: Option<f64>) -> (Clas
     {
         Class::Overloaded
     } else if limited {
-        if stated.map_or_else(|| says.long_period(), |wait| wait > LONGEST_THROTTLE) {
+        if stated.map_or_else(|| says.long_period(), |wait| wait > MAX_THROTTLE_SECS) {
             return (Class::QuotaExhausted, true);
         }
         Class::Throttled

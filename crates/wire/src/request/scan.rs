@@ -108,7 +108,7 @@ pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
         [b'{', ..] => walk(api, body, &mut tokens, &mut Content::default()),
         _ => Err(ScanError::NotAnObject),
     };
-    if !tokens.is_valid_json() {
+    if !tokens.finish_validation() {
         // Parse the original body, so that the error's position refers to it and not to the skeleton.
         serde_json::from_slice::<IgnoredAny>(body)?;
     }

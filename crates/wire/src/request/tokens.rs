@@ -41,7 +41,7 @@ impl<'a> Tokens<'a> {
         Tokens { json, start: 0, end: 0, counts: TextCounts::default(), skeleton: None }
     }
 
-    /// Like `new`, but also builds the skeleton that [`is_valid_json`](Tokens::is_valid_json) parses.
+    /// Like `new`, but also builds the skeleton that [`finish_validation`](Tokens::finish_validation) parses.
     pub fn validating(json: &'a [u8]) -> Tokens<'a> {
         Tokens { skeleton: Some((Vec::with_capacity(512), 0)), ..Tokens::new(json) }
     }
@@ -65,7 +65,7 @@ impl<'a> Tokens<'a> {
     }
 
     /// Whether the whole input is valid JSON. Strings already read are valid, so only the skeleton is parsed.
-    pub fn is_valid_json(self) -> bool {
+    pub fn finish_validation(self) -> bool {
         let (mut skeleton, copied) = self.skeleton.unwrap_or_default();
         let rest = if skeleton.is_empty() {
             self.json
