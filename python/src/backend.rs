@@ -95,20 +95,20 @@ impl Call {
 
     /// Yields lists of the text chunks received since the last poll, and finally the reply.
     fn chat(&self) -> PyResult<Pending> {
-        let (mut chat, mut ending) = (self.take()?.chat(), None);
+        let (mut chat, mut outcome) = (self.take()?.chat(), None);
         Ok(Pending::many(move |py, cx| {
             let texts = PyList::empty(py);
-            while ending.is_none() {
+            while outcome.is_none() {
                 match Pin::new(&mut chat).poll_next(cx) {
                     Poll::Ready(Some(Ok(Event::Text(text)))) => texts.append(text)?,
                     Poll::Ready(Some(Ok(Event::ToolCall(_)))) => {}
-                    Poll::Ready(Some(Ok(Event::End(reply)))) => ending = Some(Ok(Answer(*reply))),
-                    Poll::Ready(Some(Err(error))) => ending = Some(Err(error)),
+                    Poll::Ready(Some(Ok(Event::End(reply)))) => outcome = Some(Ok(Answer(*reply))),
+                    Poll::Ready(Some(Err(error))) => outcome = Some(Err(error)),
                     Poll::Ready(None) | Poll::Pending => break,
                 }
             }
-            match ending.take_if(|_| texts.is_empty()) {
-                Some(ending) => Poll::Ready(ending.map_err(exception)?.into_py_any(py)),
+            match outcome.take_if(|_| texts.is_empty()) {
+                Some(outcome) => Poll::Ready(outcome.map_err(exception)?.into_py_any(py)),
                 None if texts.is_empty() => Poll::Pending,
                 None => Poll::Ready(texts.into_py_any(py)),
             }

@@ -21,8 +21,8 @@ pub struct Gateway {
 
 #[pyfunction]
 pub fn open_gateway(fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<Pending> {
-    let (fields, site) = (Fields(fields), Hub::global().site());
-    let mut settings = site.settings().clone();
+    let (fields, hub_state) = (Fields(fields), Hub::global().state());
+    let mut settings = hub_state.settings().clone();
     if let Some(upstream) = fields.text("upstream")? {
         settings.send_all_to(&upstream.parse::<BaseUrl>().map_err(|error| invalid("upstream", &error.to_string()))?);
     }
@@ -30,19 +30,19 @@ pub fn open_gateway(fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<
         .map_err(|bad| invalid(bad.0, &bad.1.to_string()))?;
     let wanted = SocketAddr::from((Ipv4Addr::LOCALHOST, fields.count("port")?.unwrap_or(0)));
     tidegate_cli::allow_many_connections();
-    let opening = site.clone().spawn(async move |engine| {
+    let opening = hub_state.clone().spawn(async move |engine| {
         let bound = tidegate_gateway::bind(wanted).and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) =
             bound.map_err(|error| Error::Engine(format!("cannot listen on {wanted}: {error}")))?;
         let (gateway, (stop, stopped)) =
             (tidegate_gateway::Gateway::new(engine.with_settings(settings)), oneshot::channel());
-        let serving = site.clone().spawn(async move |_| {
+        let serving = hub_state.clone().spawn(async move |_| {
             tokio::select! {
                 never = gateway.serve(listener) => match never {},
                 _ = stopped => {}
             }
             // Other threads may still be waiting for their answers.
-            tokio::spawn(async move { (gateway.drain().await, site) });
+            tokio::spawn(async move { (gateway.drain().await, hub_state) });
             Ok(())
         });
         Ok(Gateway { address, serving: Some((stop, serving?)) })

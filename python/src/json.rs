@@ -5,7 +5,7 @@ use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString};
 use serde::ser::{Error, Serialize, Serializer};
 
 /// A deeper value may be a cycle.
-const DEEPEST: u32 = 64;
+const MAX_DEPTH: u32 = 64;
 
 struct Plain<'py>(Bound<'py, PyAny>, u32);
 
@@ -15,9 +15,9 @@ impl Serialize for Plain<'_> {
         let inner = |value| Plain(value, depth + 1);
         if let Ok(text) = value.cast_exact::<PyString>() {
             serializer.serialize_str(text.to_str().map_err(|_| other())?)
-        } else if let (Ok(fields), ..DEEPEST) = (value.cast_exact::<PyDict>(), *depth) {
+        } else if let (Ok(fields), ..MAX_DEPTH) = (value.cast_exact::<PyDict>(), *depth) {
             serializer.collect_map(fields.iter().map(|(name, value)| (inner(name), inner(value))))
-        } else if let (Ok(items), ..DEEPEST) = (value.cast_exact::<PyList>(), *depth) {
+        } else if let (Ok(items), ..MAX_DEPTH) = (value.cast_exact::<PyList>(), *depth) {
             serializer.collect_seq(items.iter().map(inner))
         } else if value.is_none() {
             serializer.serialize_unit()

@@ -12,7 +12,7 @@ use tracing_subscriber::fmt::MakeWriter;
 use crate::pending::Pending;
 
 /// Lines are dropped beyond this many, so that a stuck handler neither blocks calls nor fills memory.
-const MOST_LINES: usize = 4096;
+const MAX_BUFFERED_LINES: usize = 4096;
 
 /// A log line: whether it is a warning, and its text.
 type Entry = (bool, String);
@@ -39,7 +39,7 @@ impl MakeWriter<'_> for Line {
 impl Write for Line {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let (lines, reader) = &mut *LINES.lock();
-        if lines.len() < MOST_LINES {
+        if lines.len() < MAX_BUFFERED_LINES {
             lines.push((self.warning, String::from_utf8_lossy(line.trim_ascii()).into()));
         }
         reader.take().into_iter().for_each(Waker::wake);

@@ -14,30 +14,30 @@ use crate::errors::exception;
 use crate::loop_waker::LoopWaker;
 
 struct ReadyTokens {
-    nudge: LoopWaker,
+    loop_waker: LoopWaker,
     tokens: Mutex<Vec<u64>>,
 }
 
 /// Tells one event loop which of its waits to poll again.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct ReadyQueue {
-    ringing: Arc<ReadyTokens>,
+    ready: Arc<ReadyTokens>,
 }
 
 #[pymethods]
 impl ReadyQueue {
     #[new]
     fn new() -> PyResult<ReadyQueue> {
-        Ok(ReadyQueue { ringing: Arc::new(ReadyTokens { nudge: LoopWaker::new()?, tokens: Mutex::default() }) })
+        Ok(ReadyQueue { ready: Arc::new(ReadyTokens { loop_waker: LoopWaker::new()?, tokens: Mutex::default() }) })
     }
 
     fn fileno(&self) -> RawFd {
-        self.ringing.nudge.fileno()
+        self.ready.loop_waker.fileno()
     }
 
     fn rung(&self) -> Vec<u64> {
-        self.ringing.nudge.clear();
-        std::mem::take(&mut self.ringing.tokens.lock())
+        self.ready.loop_waker.clear();
+        std::mem::take(&mut self.ready.tokens.lock())
     }
 }
 
@@ -50,7 +50,7 @@ impl Wake for TokenWaker {
         let first = tokens.len() == 1;
         drop(tokens);
         if first {
-            self.0.nudge.send();
+            self.0.loop_waker.send();
         }
     }
 }
@@ -111,7 +111,7 @@ impl Pending {
 #[pymethods]
 impl Pending {
     fn poll(&self, py: Python, bell: &ReadyQueue, token: u64) -> PyResult<Py<PyAny>> {
-        self.step(py, Arc::new(TokenWaker(bell.ringing.clone(), token)).into())
+        self.step(py, Arc::new(TokenWaker(bell.ready.clone(), token)).into())
     }
 
     /// Polls. If nothing is ready, releases the GIL and parks until woken or until `seconds` have passed.

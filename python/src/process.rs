@@ -54,15 +54,15 @@ pub fn after_fork(in_child: bool) {
 #[pyfunction]
 pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
     let connect = |address, namespace| -> tidegate_cli::Connecting {
-        let port = Python::attach(|py| {
-            let port = || {
+        let api = Python::attach(|py| {
+            let api = || {
                 PyResult::Ok(
                     connect.call1(py, (address, namespace))?.cast_bound::<TemporalApi>(py)?.get().bridge.clone(),
                 )
             };
-            port().map_err(|error| tidegate_tasks::Error::Store(error.value(py).to_string()))
+            api().map_err(|error| tidegate_tasks::Error::Store(error.value(py).to_string()))
         });
-        Box::pin(async { Ok(port? as _) })
+        Box::pin(async { Ok(api? as _) })
     };
     py.detach(|| tidegate_cli::main(arguments, &connect))
 }

@@ -17,16 +17,16 @@ pub struct Policy(pub RetryPolicy);
 impl Policy {
     #[new]
     fn new(fields: &Bound<PyDict>) -> PyResult<Policy> {
-        let (fields, usual) = (Fields(fields), RetryPolicy::default());
+        let (fields, defaults) = (Fields(fields), RetryPolicy::default());
         let policy = RetryPolicy {
-            max_retries: fields.count("max_retries")?.unwrap_or(usual.max_retries),
-            backoff: fields.duration("backoff")?.unwrap_or(usual.backoff),
-            factor: fields.get("factor", "a number")?.unwrap_or(usual.factor),
-            max_backoff: fields.duration("max_backoff")?.unwrap_or(usual.max_backoff),
-            jitter: fields.duration("jitter")?.unwrap_or(usual.jitter),
+            max_retries: fields.count("max_retries")?.unwrap_or(defaults.max_retries),
+            backoff: fields.duration("backoff")?.unwrap_or(defaults.backoff),
+            factor: fields.get("factor", "a number")?.unwrap_or(defaults.factor),
+            max_backoff: fields.duration("max_backoff")?.unwrap_or(defaults.max_backoff),
+            jitter: fields.duration("jitter")?.unwrap_or(defaults.jitter),
             respect_retry_after: fields
                 .get("respect_retry_after", "True or False")?
-                .unwrap_or(usual.respect_retry_after),
+                .unwrap_or(defaults.respect_retry_after),
         };
         policy.validate().map_err(|error| exception(error.into()))?;
         Ok(Policy(policy))
@@ -47,7 +47,7 @@ impl NodeRetries {
     }
 
     fn after(&mut self, trouble: &RetryClass) -> Option<f64> {
-        Some(self.0.after(trouble.0)?.as_secs_f64())
+        Some(self.0.next_delay(trouble.0)?.as_secs_f64())
     }
 
     fn finish(&mut self) {
@@ -73,14 +73,14 @@ impl RetryClass {
     }
 
     fn outlook(&self) -> (bool, Option<std::time::Duration>) {
-        self.0.outlook()
+        self.0.retry_advice()
     }
 
     #[staticmethod]
     fn spent(kind: &str, seconds: Option<f64>) -> RetryClass {
         RetryClass(
             Class::named(kind)
-                .map_or(binding::RetryClass::Final, |class| binding::RetryClass::of_spent(class, seconds)),
+                .map_or(binding::RetryClass::Final, |class| binding::RetryClass::from_exhausted(class, seconds)),
         )
     }
 
@@ -94,7 +94,7 @@ impl RetryClass {
         let header =
             |(name, value): (String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
         let headers: HeaderMap = headers.into_iter().filter_map(header).collect();
-        RetryClass(binding::RetryClass::of_reply(
+        RetryClass(binding::RetryClass::from_reply(
             StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
             &headers,
             body,

@@ -38,7 +38,7 @@ impl Service {
             _ => Effect::AtMostOnce,
         };
         let turn = self.0.clone().begin(effect, scope.0.clone());
-        Pending::one(async { Ok(ToolRun::of(turn.await?)) })
+        Pending::one(async { Ok(ToolRun::new(turn.await?)) })
     }
 }
 
@@ -50,7 +50,7 @@ pub struct ToolRun {
 }
 
 impl ToolRun {
-    fn of(run: binding::ToolRun) -> ToolRun {
+    fn new(run: binding::ToolRun) -> ToolRun {
         ToolRun { idempotency_key: run.attempt().idempotency_key, run: Some(run) }
     }
 }
@@ -65,7 +65,7 @@ impl ToolRun {
 
     fn failed(&mut self, trouble: &RetryClass) -> PyResult<Pending> {
         let next = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?.failed(trouble.0);
-        Ok(Pending::one(async { Ok(next.await?.map(ToolRun::of)) }))
+        Ok(Pending::one(async { Ok(next.await?.map(ToolRun::new)) }))
     }
 
     fn close(&mut self) {

@@ -7,9 +7,9 @@ from . import _native
 
 
 def _connect(address: str, namespace: str | None) -> _native.TemporalApi:
-    from .temporal._client import port_for_command
+    from .temporal._client import connect_for_cli
 
-    return port_for_command(address, namespace)
+    return connect_for_cli(address, namespace)
 
 
 def main() -> None:

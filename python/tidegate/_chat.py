@@ -21,18 +21,18 @@ class Chat:
         self._ready: deque[Event] = deque()
         self._ended = False
         # The error message to raise if more events are requested in the current state.
-        self._obstacle: str | None = None
+        self._blocked_reason: str | None = None
 
     def _may_fetch(self) -> bool:
         if self._ended:
             return False
-        if self._obstacle:
-            raise TidegateError(self._obstacle)
-        self._obstacle = "this stream is being read elsewhere, or has failed or been cancelled"
+        if self._blocked_reason:
+            raise TidegateError(self._blocked_reason)
+        self._blocked_reason = "this stream is being read elsewhere, or has failed or been cancelled"
         return True
 
-    def _take_in(self, arrived: list[str] | Reply) -> None:
-        self._obstacle = None
+    def _buffer(self, arrived: list[str] | Reply) -> None:
+        self._blocked_reason = None
         if isinstance(arrived, list):
             self._ready.extend(map(Text, arrived))
         else:
@@ -46,7 +46,7 @@ class Chat:
         if not self._ready:
             if not self._may_fetch():
                 raise StopAsyncIteration
-            self._take_in(await wait(self._pending))
+            self._buffer(await wait(self._pending))
         return self._ready.popleft()
 
     def __iter__(self) -> Chat:
@@ -56,12 +56,12 @@ class Chat:
         if not self._ready:
             if not self._may_fetch():
                 raise StopIteration
-            self._take_in(block(self._pending))
+            self._buffer(block(self._pending))
         return self._ready.popleft()
 
     def close(self) -> None:
         """Cancels the call, unless it has ended."""
-        self._obstacle = "this stream was closed before its end"
+        self._blocked_reason = "this stream was closed before its end"
         self._pending.close()
 
     async def aclose(self) -> None:

@@ -31,7 +31,7 @@ _gateways: tuple[str, ...] = ()
 _installing = threading.Lock()
 
 
-def _name(request: Any, takes_bytes: bool) -> bool:
+def _add_scope_headers(request: Any, takes_bytes: bool) -> bool:
     """Adds the scope's headers to a gateway request. Returns whether the request declares a reservation."""
     headers = SCOPE.get().headers()
     if not headers or not str(request.url).startswith(_gateways):
@@ -45,34 +45,34 @@ def _name(request: Any, takes_bytes: bool) -> bool:
     return "x-tidegate-reserve" in request.headers
 
 
-def _note(response: Any) -> None:
+def _note_reserved(response: Any) -> None:
     if getattr(response, "status_code", 200) < 400:
         SCOPE.get().note_reserved()
 
 
 def _wrap(send: Callable[..., Any], is_request: bool) -> Callable[..., Any]:
-    def name(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    def add_headers(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         request = arguments[0] if is_request else arguments[1] if len(arguments) > 1 else keywords["request"]
-        return _name(request, takes_bytes=not is_request)
+        return _add_scope_headers(request, takes_bytes=not is_request)
 
     def blocking(*arguments: Any, **keywords: Any) -> Any:
-        reserves = name(arguments, keywords)
+        reserves = add_headers(arguments, keywords)
         response = send(*arguments, **keywords)
         if reserves:
-            _note(response)
+            _note_reserved(response)
         return response
 
     async def awaiting(*arguments: Any, **keywords: Any) -> Any:
-        reserves = name(arguments, keywords)
+        reserves = add_headers(arguments, keywords)
         response = await send(*arguments, **keywords)
         if reserves:
-            _note(response)
+            _note_reserved(response)
         return response
 
     return functools.wraps(send)(awaiting if inspect.iscoroutinefunction(send) else blocking)
 
 
-def name_calls_to(url: str) -> None:
+def send_scope_headers_to(url: str) -> None:
     global _gateways
     prefix = url.strip().rstrip("/").removesuffix("/v1") + "/"
     if prefix in _gateways:

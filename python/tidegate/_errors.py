@@ -79,7 +79,7 @@ class BackendTransportError(TidegateError):
         self.attempts = attempts
 
 
-class _ComeBackLater(BackendTransportError):
+class _RetryAfterError(BackendTransportError):
     def __init__(
         self,
         message: str = "",
@@ -96,23 +96,23 @@ class _ComeBackLater(BackendTransportError):
         """Seconds to wait before retrying, if known."""
 
 
-class BackendRateLimitError(_ComeBackLater):
+class BackendRateLimitError(_RetryAfterError):
     """The call was still rate-limited when its retries or its maximum wait ran out."""
 
 
-class QuotaExhaustedError(_ComeBackLater):
+class QuotaExhaustedError(_RetryAfterError):
     """The account's credit or daily quota is used up."""
 
 
-class CircuitOpenError(_ComeBackLater):
+class CircuitOpenError(_RetryAfterError):
     """The provider's circuit breaker is open after repeated failures, so the call was not sent."""
 
 
-class GuardError(_ComeBackLater):
+class GuardError(_RetryAfterError):
     """A guard has stopped the agent or the task."""
 
 
-class BudgetError(_ComeBackLater):
+class BudgetError(_RetryAfterError):
     """A budget cannot cover the call or its task."""
 
 

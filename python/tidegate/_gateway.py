@@ -46,7 +46,7 @@ class Gateway(Block["Gateway"]):
         self._server: _native.Gateway | None = None
 
     def __enter__(self) -> Gateway:
-        from ._clients import name_calls_to
+        from ._clients import send_scope_headers_to
 
         if self._server is not None:
             raise RuntimeError("this gateway is open already")
@@ -55,7 +55,7 @@ class Gateway(Block["Gateway"]):
         self._variables = dict(self._server.variables(original_variable))
         self.url = self._variables["TIDEGATE_URL"]
         self.base_url = self.url + "/v1"
-        name_calls_to(self.url)
+        send_scope_headers_to(self.url)
         with _changing:
             _open.append(self._variables)
             _point_at_latest()

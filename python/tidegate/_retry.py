@@ -10,7 +10,7 @@ from typing import Any, overload
 from . import _native
 from ._functions import F, wrap
 from ._policy import RetryPolicy, native_policy
-from ._retry_class import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
+from ._retry_class import BUGS, RetryOn, as_filter, classify, is_control_flow, mark_final
 from ._scope import SCOPE, restore
 from ._waiting import pause
 
@@ -33,27 +33,27 @@ def with_retry(  # type: ignore[misc]
         as_filter(retry_on)
         return lambda function: with_retry(function, node or policy, retry_on=retry_on)
     begin = native_policy(RetryPolicy() if policy is None else policy, "policy").begin
-    wanted = as_filter(retry_on)
+    retry_filter = as_filter(retry_on)
 
-    def delay_after(error: Exception, reruns: _native.NodeRetries, since: int) -> float | None:
+    def delay_after(error: Exception, retries: _native.NodeRetries, since: int) -> float | None:
         if is_control_flow(error):
             return None
-        trouble = trouble_of(error, since, wanted, BUGS)
-        delay = reruns.after(trouble)
+        retry_class = classify(error, since, retry_filter, BUGS)
+        delay = retries.after(retry_class)
         # Only mark errors that this layer would have retried. An outer layer may still retry the others.
-        if delay is None and not trouble.is_final:
-            settle(error)
+        if delay is None and not retry_class.is_final:
+            mark_final(error)
         return delay
 
-    async def run(reruns: _native.NodeRetries, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
+    async def run(retries: _native.NodeRetries, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
         while True:
-            since, token = monotonic_ns(), SCOPE.set(reruns.scope())
+            since, token = monotonic_ns(), SCOPE.set(retries.scope())
             try:
                 result = await (node(*arguments, **keywords) if first is None else first)
-                reruns.finish()
+                retries.finish()
                 return result
             except Exception as error:
-                if (delay := delay_after(error, reruns, since)) is None:
+                if (delay := delay_after(error, retries, since)) is None:
                     raise
             finally:
                 restore(SCOPE, token)
@@ -66,18 +66,18 @@ def with_retry(  # type: ignore[misc]
         return await run(begin(SCOPE.get()), None, arguments, keywords)
 
     def blocking(*arguments: Any, **keywords: Any) -> Any:
-        reruns = begin(SCOPE.get())
+        retries = begin(SCOPE.get())
         while True:
-            since, token = monotonic_ns(), SCOPE.set(reruns.scope())
+            since, token = monotonic_ns(), SCOPE.set(retries.scope())
             try:
                 result = node(*arguments, **keywords)
                 # Such as a lambda around an async function.
                 if isawaitable(result):
-                    return run(reruns, result, arguments, keywords)
-                reruns.finish()
+                    return run(retries, result, arguments, keywords)
+                retries.finish()
                 return result
             except Exception as error:
-                if (delay := delay_after(error, reruns, since)) is None:
+                if (delay := delay_after(error, retries, since)) is None:
                     raise
             finally:
                 restore(SCOPE, token)

@@ -49,12 +49,12 @@ def is_control_flow(error: Exception) -> bool:
     return any(isinstance(cause, kinds) for cause in with_causes(error))
 
 
-def settle(error: Exception) -> None:
+def mark_final(error: Exception) -> None:
     """Marks `error` as final for the layers now running. Uses a timestamp, as the object may be raised again later."""
     vars(error)["_tidegate_settled_at"] = time.monotonic_ns()
 
 
-def _of_http_error(error: BaseException) -> RetryClass | None:
+def _classify_http_error(error: BaseException) -> RetryClass | None:
     """Reads the errors of httpx, requests, aiohttp, urllib and the providers' SDKs."""
     response: Any = getattr(error, "response", None)
     places = [(response, "status_code"), (error, "status_code"), (error, "status"), (error, "code")]
@@ -70,7 +70,7 @@ def _of_http_error(error: BaseException) -> RetryClass | None:
     return RetryClass.of_reply(status, headers, body)
 
 
-def _known(error: BaseException, since: int) -> RetryClass | None:
+def _classify_known(error: BaseException, since: int) -> RetryClass | None:
     if vars(error).get("_tidegate_settled_at", -1) >= since:
         return RetryClass.FINAL
     if isinstance(error, NodeTimeoutError):
@@ -81,21 +81,21 @@ def _known(error: BaseException, since: int) -> RetryClass | None:
         return RetryClass.FINAL if error.final else RetryClass.UNKNOWN
     if isinstance(error, Throttled):
         return RetryClass.throttled(error.retry_after)
-    return _of_http_error(error)
+    return _classify_http_error(error)
 
 
-def trouble_of(
-    error: Exception, since: int, wanted: Filter | None, hopeless: tuple[type[Exception], ...]
+def classify(
+    error: Exception, since: int, retry_filter: Filter | None, non_retryable: tuple[type[Exception], ...]
 ) -> RetryClass:
     """Classifies `error` for an attempt that began at `since`.
 
     `retry_filter` decides which non-final errors are retried. Without a filter, `non_retryable` types are final.
     """
-    known = [trouble for cause in with_causes(error) if (trouble := _known(cause, since))]
-    if final := next((trouble for trouble in known if trouble.is_final), None):
+    known = [retry_class for cause in with_causes(error) if (retry_class := _classify_known(cause, since))]
+    if final := next((retry_class for retry_class in known if retry_class.is_final), None):
         return final
-    if wanted and not wanted(error):
+    if retry_filter and not retry_filter(error):
         return RetryClass.FINAL
     if known:
         return known[0]
-    return RetryClass.FINAL if not wanted and isinstance(error, hopeless) else RetryClass.UNKNOWN
+    return RetryClass.FINAL if not retry_filter and isinstance(error, non_retryable) else RetryClass.UNKNOWN

@@ -40,9 +40,9 @@ class Block(ABC, Generic[T]):
 
 def enter(inner: _native.Scope) -> Token[_native.Scope]:
     if url := os.environ.get("TIDEGATE_URL"):
-        from ._clients import name_calls_to
+        from ._clients import send_scope_headers_to
 
-        name_calls_to(url)
+        send_scope_headers_to(url)
     return SCOPE.set(inner)
 
 

@@ -14,7 +14,7 @@ from ._errors import TidegateError, invalid
 from ._functions import F, wrap
 from ._policy import RetryPolicy, native_policy
 from ._process import start_log
-from ._retry_class import BUGS, RetryOn, as_filter, is_control_flow, settle, trouble_of
+from ._retry_class import BUGS, RetryOn, as_filter, classify, is_control_flow, mark_final
 from ._scope import SCOPE, restore
 from ._waiting import block, pause, wait
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Effect: TypeAlias = Literal["none", "idempotent", "at_most_once"]
 
 # A tool is retried with the same arguments, so errors caused by them would recur, and are not the API's fault.
-_HOPELESS = (*BUGS, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
+_NON_RETRYABLE = (*BUGS, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
 _KEY: ContextVar[str] = ContextVar("tidegate.idempotency_key")
 
 
@@ -91,7 +91,7 @@ class Service:
             raise invalid("effect", 'must be "none", "idempotent" or "at_most_once"')
         if key is not None and (effect != "idempotent" or not callable(key)):
             raise invalid("key", 'must be a function of the tool\'s arguments, and needs effect="idempotent"')
-        wanted = as_filter(retry_on)
+        retry_filter = as_filter(retry_on)
 
         def begin(arguments: Any, keywords: Any) -> _native.Pending[_native.ToolRun]:
             start_log()
@@ -100,12 +100,12 @@ class Service:
                 raise invalid("key", "must return a string")
             return self._native.begin(effect, own_key, SCOPE.get())
 
-        def next_turn(run: _native.ToolRun, error: Exception, since: int) -> _native.Pending[_native.ToolRun | None]:
-            trouble = trouble_of(error, since, wanted, _HOPELESS)
+        def next_attempt(run: _native.ToolRun, error: Exception, since: int) -> _native.Pending[_native.ToolRun | None]:
+            retry_class = classify(error, since, retry_filter, _NON_RETRYABLE)
             # Leave final errors unmarked: an enclosing node may still succeed by passing other arguments.
-            if not trouble.is_final:
-                settle(error)
-            return run.failed(trouble)
+            if not retry_class.is_final:
+                mark_final(error)
+            return run.failed(retry_class)
 
         def decorate(function: F) -> F:
             async def awaiting(*arguments: Any, **keywords: Any) -> Any:
@@ -118,7 +118,7 @@ class Service:
                             result = await function(*arguments, **keywords)
                         except Exception as error:
                             with _caused_by(error):
-                                again = None if is_control_flow(error) else await wait(next_turn(run, error, since))
+                                again = None if is_control_flow(error) else await wait(next_attempt(run, error, since))
                             if not again:
                                 raise
                             run = again
@@ -141,7 +141,7 @@ class Service:
                             result = function(*arguments, **keywords)
                         except Exception as error:
                             with _caused_by(error):
-                                again = None if is_control_flow(error) else block(next_turn(run, error, since))
+                                again = None if is_control_flow(error) else block(next_attempt(run, error, since))
                             if not again:
                                 raise
                             run = again

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, overload
 from . import _native
 from ._errors import NodeTimeoutError, invalid
 from ._functions import F, wrap
-from ._waiting import DEADLINE, UNWINDING, Abandoned, Deadline
+from ._waiting import DEADLINE, UNWIND_TIMEOUT_SECS, Abandoned, Deadline
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -60,7 +60,7 @@ def _abandon_after(limit: float, work: Callable[[], Any], message: str) -> Any:
         thread.join(limit)
     finally:
         deadline.at = 0
-    thread.join(UNWINDING if deadline.in_tidegate else 0)
+    thread.join(UNWIND_TIMEOUT_SECS if deadline.in_tidegate else 0)
     if results:
         return results[0]
     if errors and not isinstance(errors[0], Abandoned):

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Seconds between chances for signal handlers to run.
-_SLICE = 0.05
-UNWINDING = 1.0
+_WAIT_SLICE_SECS = 0.05
+UNWIND_TIMEOUT_SECS = 1.0
 """Seconds that an abandoned blocking function gets to unwind."""
 
 
@@ -44,12 +44,12 @@ DEADLINE: ContextVar[Deadline | None] = ContextVar("tidegate.deadline", default=
 
 def _next_slice(deadline: Deadline | None) -> float:
     if deadline is None:
-        return _SLICE
+        return _WAIT_SLICE_SECS
     deadline.in_tidegate = True
     left = deadline.left()
     if left <= 0:
         raise Abandoned
-    return min(left, _SLICE)
+    return min(left, _WAIT_SLICE_SECS)
 
 
 def block(pending: _native.Pending[T]) -> T:
@@ -74,26 +74,26 @@ def pause(seconds: float) -> None:
         deadline.in_tidegate = False
 
 
-class _Switchboard:
+class _LoopWaiters:
     """Wakes the waits of one event loop."""
 
     def __init__(self) -> None:
-        self.bell = _native.ReadyQueue()
+        self.ready_queue = _native.ReadyQueue()
         self.waits: dict[int, asyncio.Future[None]] = {}
 
-    def answer(self) -> None:
-        for token in self.bell.rung():
+    def wake_ready(self) -> None:
+        for token in self.ready_queue.rung():
             future = self.waits.get(token)
             if future is not None and not future.done():
                 future.set_result(None)
 
 
-_switchboards: WeakKeyDictionary[asyncio.AbstractEventLoop, ref[_Switchboard]] = WeakKeyDictionary()
+_waiters_by_loop: WeakKeyDictionary[asyncio.AbstractEventLoop, ref[_LoopWaiters]] = WeakKeyDictionary()
 _tokens = itertools.count()
-os.register_at_fork(after_in_child=_switchboards.clear)
+os.register_at_fork(after_in_child=_waiters_by_loop.clear)
 
 
-def _unless_abandoned(deadline: Deadline | None) -> None:
+def _raise_if_abandoned(deadline: Deadline | None) -> None:
     """Checks the deadline in async code too, since a blocking function may run its own event loop."""
     if deadline and deadline.left() <= 0:
         raise Abandoned
@@ -104,23 +104,23 @@ async def wait(pending: _native.Pending[T]) -> T:
     import asyncio
 
     loop = asyncio.get_running_loop()
-    known = _switchboards.get(loop)
-    switchboard = known() if known else None
-    if switchboard is None:
-        switchboard = _Switchboard()
+    known = _waiters_by_loop.get(loop)
+    waiters = known() if known else None
+    if waiters is None:
+        waiters = _LoopWaiters()
         # Only the loop holds a strong reference, so both are freed together even if a wait is left over.
-        loop.add_reader(switchboard.bell.fileno(), switchboard.answer)
-        _switchboards[loop] = ref(switchboard)
+        loop.add_reader(waiters.ready_queue.fileno(), waiters.wake_ready)
+        _waiters_by_loop[loop] = ref(waiters)
     token, deadline = next(_tokens), DEADLINE.get()
     try:
-        _unless_abandoned(deadline)
-        while (value := pending.poll(switchboard.bell, token)) is ...:
-            future = switchboard.waits[token] = loop.create_future()
+        _raise_if_abandoned(deadline)
+        while (value := pending.poll(waiters.ready_queue, token)) is ...:
+            future = waiters.waits[token] = loop.create_future()
             await future
-            _unless_abandoned(deadline)
+            _raise_if_abandoned(deadline)
     except BaseException:
         pending.close()
         raise
     finally:
-        switchboard.waits.pop(token, None)
+        waiters.waits.pop(token, None)
     return value

@@ -24,7 +24,7 @@ use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
 pub struct Backend(Arc<Shared>);
 
 struct Shared {
-    aim: BackendTarget,
+    target: BackendTarget,
     options: Options,
     /// The binding used by the latest call. It is rebuilt when the hub changes.
     bound: Mutex<Option<Arc<Bound>>>,
@@ -41,7 +41,7 @@ struct Options {
 
 /// A backend resolved against one hub's settings.
 pub(crate) struct Bound {
-    site: Weak<HubState>,
+    hub_state: Weak<HubState>,
     settings: Settings,
     engine: OnceLock<Arc<Engine>>,
     headers: HeaderMap,
@@ -124,9 +124,9 @@ impl<B> BackendBuilder<B> {
         }
         let headers = self.headers.iter().map(|(name, value)| request::header(name, value));
         self.options.headers = headers.collect::<Result<_, _>>().map_err(Error::InvalidInput)?;
-        let aim = BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
-        let aim = aim.map_err(|(field, problem)| Error::invalid(field, problem))?;
-        let backend = Backend(Arc::new(Shared { aim, options: self.options, bound: Mutex::default() }));
+        let target = BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
+        let target = target.map_err(|(field, problem)| Error::invalid(field, problem))?;
+        let backend = Backend(Arc::new(Shared { target, options: self.options, bound: Mutex::default() }));
         backend.bind()?;
         Ok((self.wrap)(backend))
     }
@@ -135,7 +135,7 @@ impl<B> BackendBuilder<B> {
 impl Backend {
     /// The name of the model or route.
     pub fn model(&self) -> &str {
-        &self.0.aim.model
+        &self.0.target.model
     }
 
     /// Streams the answer as events. The call starts when the stream is first polled, in the [`Scope`] that was current
@@ -153,18 +153,18 @@ impl Backend {
 
     #[doc(hidden)]
     pub fn prepare(&self, request: Request) -> Result<Call, Error> {
-        let (site, bound) = self.bind()?;
-        Call::new(site, bound, Scope::current(), request)
+        let (hub_state, bound) = self.bind()?;
+        Call::new(hub_state, bound, Scope::current(), request)
     }
 
     pub(crate) fn bind(&self) -> Result<(Arc<HubState>, Arc<Bound>), Error> {
-        let site = self.0.options.hub.as_ref().map_or_else(|| Hub::global().site(), Hub::site);
+        let hub_state = self.0.options.hub.as_ref().map_or_else(|| Hub::global().state(), Hub::state);
         let mut latest = self.0.bound.lock();
         let bound = match &*latest {
-            Some(bound) if bound.site.as_ptr() == Arc::as_ptr(&site) => bound,
-            _ => latest.insert(Arc::new(Bound::new(&site, &self.0.aim, &self.0.options)?)),
+            Some(bound) if bound.hub_state.as_ptr() == Arc::as_ptr(&hub_state) => bound,
+            _ => latest.insert(Arc::new(Bound::new(&hub_state, &self.0.target, &self.0.options)?)),
         };
-        Ok((site, bound.clone()))
+        Ok((hub_state, bound.clone()))
     }
 }
 
@@ -188,12 +188,12 @@ fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
 }
 
 impl Bound {
-    fn new(site: &Arc<HubState>, aim: &BackendTarget, options: &Options) -> Result<Bound, Error> {
-        let mut settings = site.settings().clone();
+    fn new(hub_state: &Arc<HubState>, target: &BackendTarget, options: &Options) -> Result<Bound, Error> {
+        let mut settings = hub_state.settings().clone();
         let (mut headers, plan) =
-            aim.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
+            target.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
         for (name, profile) in &mut settings.profiles {
-            *profile = site.profile(name, options.retry, options.max_wait)?;
+            *profile = hub_state.profile(name, options.retry, options.max_wait)?;
         }
         for name in settings.profiles.keys().filter(|_| options.timeout.is_some()) {
             let timeouts = settings.profile_timeouts.entry(name.clone()).or_default();
@@ -204,8 +204,8 @@ impl Bound {
             headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
         }
         headers.extend(options.headers.clone());
-        let (paths, model) = (paths(plan.to, &aim.model)?, aim.model.clone());
-        Ok(Bound { site: Arc::downgrade(site), settings, engine: OnceLock::new(), headers, paths, plan, model })
+        let (paths, model) = (paths(plan.to, &target.model)?, target.model.clone());
+        Ok(Bound { hub_state: Arc::downgrade(hub_state), settings, engine: OnceLock::new(), headers, paths, plan, model })
     }
 
     /// The hub's engine, with this backend's settings.
@@ -228,7 +228,7 @@ impl Bound {
     }
 
     /// Whether both backends call the same model at the same address, and so share a quota.
-    pub fn is_like(&self, other: &Bound) -> bool {
+    pub fn shares_quota_with(&self, other: &Bound) -> bool {
         let address = |bound: &Bound| bound.settings.providers.first().map(|provider| provider.base.to_string());
         std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))
     }

@@ -25,15 +25,15 @@ use crate::runtime::Task;
 use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
 
 /// The whole answer is buffered, so an endless stream has to be cut off.
-const LARGEST_STREAM: usize = 256 << 20;
+const MAX_STREAM_BYTES: usize = 256 << 20;
 
 /// A validated call that has not started.
 pub struct Call {
-    site: Arc<HubState>,
+    hub_state: Arc<HubState>,
     bound: Arc<Bound>,
     scope: Scope,
     head: Parts,
-    written: EncodedRequest,
+    encoded: EncodedRequest,
 }
 
 /// Held by the caller. On drop, tells enclosing `with_retry` layers whether the call may have had a side effect, and
@@ -58,37 +58,37 @@ impl Drop for CallGuard {
 
 impl Call {
     pub(crate) fn new(
-        site: Arc<HubState>,
+        hub_state: Arc<HubState>,
         bound: Arc<Bound>,
         scope: Scope,
         mut request: Request,
     ) -> Result<Call, Error> {
         request.check()?;
-        site.profile(scope.profile_name(), None, None)?;
+        hub_state.profile(scope.profile_name(), None, None)?;
         let cap = bound.max_body_bytes();
         if request.options.iter().map(|(_, json)| json.len()).sum::<usize>() + request.messages.len() > cap {
             return Err(Error::invalid("messages", format!("the request is over the {cap} bytes of `max_body`")));
         }
         let plan = Translation { model: &bound.model, streamed: request.streamed, ..bound.plan };
-        let written = direct::request(&plan, &request.messages, &request.options)?;
+        let encoded = direct::request(&plan, &request.messages, &request.options)?;
         let mut head = bound.head(&scope, request.streamed);
         head.headers.extend(request.headers);
-        Ok(Call { site, bound, scope, head, written })
+        Ok(Call { hub_state, bound, scope, head, encoded })
     }
 
     fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, CallGuard), Error> {
         let scope = self.scope.clone();
         let tracker = CallTracker::telling(move |charge| scope.note_cost(charge.usd));
-        let witness = CallGuard { scope: self.scope.clone(), tracker, ended: false };
-        let tracker = witness.tracker.clone();
-        Ok((self.site.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, witness))
+        let guard = CallGuard { scope: self.scope.clone(), tracker, ended: false };
+        let tracker = guard.tracker.clone();
+        Ok((self.hub_state.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, guard))
     }
 
     /// Returns the complete answer, without waking the caller for each chunk.
     pub async fn complete(self) -> Result<Reply, Error> {
-        let (task, mut witness) = self.start(drop)?;
+        let (task, mut guard) = self.start(drop)?;
         let reply = task.await;
-        witness.ended = true;
+        guard.ended = true;
         reply
     }
 
@@ -103,8 +103,8 @@ impl Call {
         tracker: CallTracker,
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
-        let Call { bound, scope, mut head, written: EncodedRequest { body, dropped, back }, .. } = self;
-        let reserved = Reserved::unopened(&scope, Some(&bound));
+        let Call { bound, scope, mut head, encoded: EncodedRequest { body, dropped, back }, .. } = self;
+        let reserved = Reserved::undeclared(&scope, Some(&bound));
         head.headers.extend(reserved.map(Reserved::header));
         head.extensions.insert(tracker.clone());
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);
@@ -116,69 +116,69 @@ impl Call {
         }
         let (head, body) = reply.into_parts();
         if !head.status.is_success() {
-            return Err(Error::of_reply(head, whole(body).await));
+            return Err(Error::from_reply(head, collect_body(body).await));
         }
-        reserved.inspect(|reserved| reserved.open_at(&bound, engine));
-        let mut listener = ReplyParser::new(back, wall_time());
-        let heard = listen(&mut listener, &head.headers, body, on_texts).await;
-        let reply = Reply::new(listener.reply(), head.headers, dropped, tracker.progress().charge);
+        reserved.inspect(|reserved| reserved.mark_declared_at(&bound, engine));
+        let mut parser = ReplyParser::new(back, wall_time());
+        let parsed = read_reply(&mut parser, &head.headers, body, on_texts).await;
+        let reply = Reply::new(parser.reply(), head.headers, dropped, tracker.progress().charge);
         scope.note_answer();
-        match heard {
+        match parsed {
             Ok(()) => Ok(reply),
-            Err((class, message)) => Err(broken(class, message, reply)),
+            Err((class, message)) => Err(stream_broken_error(class, message, reply)),
         }
     }
 }
 
-async fn whole(body: Payload) -> Bytes {
+async fn collect_body(body: Payload) -> Bytes {
     body.collect().await.map(|body| body.to_bytes()).unwrap_or_default()
 }
 
-async fn listen(
-    listener: &mut ReplyParser,
+async fn read_reply(
+    parser: &mut ReplyParser,
     headers: &HeaderMap,
     mut body: Payload,
     mut on_texts: impl FnMut(Vec<String>),
 ) -> ParseResult {
-    let mut hear = |step: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
+    let mut parse_with = |step: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
         let mut texts = Vec::new();
-        let heard = step(&mut texts);
+        let parsed = step(&mut texts);
         if !texts.is_empty() {
             on_texts(texts);
         }
-        heard
+        parsed
     };
     if is_event_stream(headers) {
         let mut size = 0;
         while let Some(Ok(frame)) = body.frame().await {
             let bytes = frame.into_data().unwrap_or_default();
             size += bytes.len();
-            if size > LARGEST_STREAM {
-                return Err((Class::TooLarge, format!("the answer is over {} MB", LARGEST_STREAM >> 20)));
+            if size > MAX_STREAM_BYTES {
+                return Err((Class::TooLarge, format!("the answer is over {} MB", MAX_STREAM_BYTES >> 20)));
             }
-            hear(&mut |texts| listener.more(&bytes, texts))?;
+            parse_with(&mut |texts| parser.more(&bytes, texts))?;
         }
     } else {
-        let body = whole(body).await;
-        hear(&mut |texts| listener.whole(&body, texts))?;
+        let body = collect_body(body).await;
+        parse_with(&mut |texts| parser.whole(&body, texts))?;
     }
-    hear(&mut |texts| listener.end(texts))
+    parse_with(&mut |texts| parser.end(texts))
 }
 
-fn broken(class: Class, message: String, partial: Reply) -> Error {
+fn stream_broken_error(class: Class, message: String, partial: Reply) -> Error {
     let message =
         format!("the answer from {} broke off: {}", partial.served_by, message.trim_start_matches("Tidegate: "));
     let (status, headers, attempts) = (status_of(class), partial.headers.clone(), partial.attempts);
     let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
     // A throttle has already paused the pool, so the retry needs no delay of its own.
-    let trouble = if class.is_retryable() { RetryClass::UNKNOWN } else { RetryClass::Final };
-    Error::StreamBroken(Box::new(StreamBrokenError { partial, transport, trouble }))
+    let retry_class = if class.is_retryable() { RetryClass::UNKNOWN } else { RetryClass::Final };
+    Error::StreamBroken(Box::new(StreamBrokenError { partial, transport, retry_class }))
 }
 
 enum Stage {
     Unstarted(Box<Result<Call, Error>>),
-    Running { texts: UnboundedReceiver<Vec<String>>, task: Task<Reply>, witness: CallGuard },
-    Over,
+    Running { texts: UnboundedReceiver<Vec<String>>, task: Task<Reply>, guard: CallGuard },
+    Finished,
 }
 
 /// The event stream of one answer. It always ends with [`Event::End`] or an error.
@@ -201,13 +201,13 @@ impl Chat {
     /// Buffers more events in `ready`, unless the answer has ended.
     fn poll_more(&mut self, cx: &mut Context) -> Poll<Result<(), Error>> {
         if let Stage::Unstarted(_) = self.stage
-            && let Stage::Unstarted(call) = std::mem::replace(&mut self.stage, Stage::Over)
+            && let Stage::Unstarted(call) = std::mem::replace(&mut self.stage, Stage::Finished)
         {
             let (sender, texts) = unbounded_channel();
-            let (task, witness) = (*call)?.start(move |texts| drop(sender.send(texts)))?;
-            self.stage = Stage::Running { texts, task, witness };
+            let (task, guard) = (*call)?.start(move |texts| drop(sender.send(texts)))?;
+            self.stage = Stage::Running { texts, task, guard };
         }
-        let Stage::Running { texts, task, witness } = &mut self.stage else { return Poll::Ready(Ok(())) };
+        let Stage::Running { texts, task, guard } = &mut self.stage else { return Poll::Ready(Ok(())) };
         if !task.is_inherited()
             && let Some(texts) = ready!(texts.poll_recv(cx))
         {
@@ -215,8 +215,8 @@ impl Chat {
             return Poll::Ready(Ok(()));
         }
         let reply = ready!(Pin::new(task).poll(cx));
-        witness.ended = true;
-        self.stage = Stage::Over;
+        guard.ended = true;
+        self.stage = Stage::Finished;
         let reply = reply?;
         self.ready.extend(reply.tool_calls.iter().cloned().map(Event::ToolCall));
         self.ready.push_back(Event::End(Box::new(reply)));

@@ -112,7 +112,7 @@ pub struct StreamBrokenError {
     /// The part of the answer that arrived before the failure.
     pub partial: Reply,
     pub(crate) transport: BackendTransportError,
-    pub(crate) trouble: RetryClass,
+    pub(crate) retry_class: RetryClass,
 }
 
 impl Deref for StreamBrokenError {
@@ -129,7 +129,7 @@ impl Deref for StreamBrokenError {
 pub struct TimeoutError {
     /// The time limit that was exceeded.
     pub limit: Duration,
-    pub(crate) trouble: RetryClass,
+    pub(crate) retry_class: RetryClass,
 }
 
 /// Returned by a node to pause for human input. It is never retried or counted as a failure.
@@ -176,7 +176,7 @@ pub struct RunFailed {
 pub struct OtherError {
     /// The original error.
     pub error: anyhow::Error,
-    pub(crate) trouble: RetryClass,
+    pub(crate) retry_class: RetryClass,
 }
 
 impl Error {
@@ -215,7 +215,7 @@ impl Error {
         Error::InvalidInput(InvalidInput { field: field.into(), problem: problem.to_string() })
     }
 
-    pub(crate) fn of_transport(transport: BackendTransportError, wait: Option<f64>) -> Error {
+    pub(crate) fn from_transport(transport: BackendTransportError, wait: Option<f64>) -> Error {
         let retry_after = wait.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         match transport.class {
             Class::Throttled | Class::Deadline => {
@@ -231,28 +231,28 @@ impl Error {
 
     /// Converts the engine's response to a failed call.
     #[doc(hidden)]
-    pub fn of_reply(head: http::response::Parts, body: Bytes) -> Error {
+    pub fn from_reply(head: http::response::Parts, body: Bytes) -> Error {
         let (now, receipt) = (wall_time(), Receipt::of(&head.headers));
-        let fault = classify(head.status, &head.headers, &body, now);
-        let (class, attempts) = (receipt.error.unwrap_or(fault.failure.class), receipt.attempts);
+        let provider_error = classify(head.status, &head.headers, &body, now);
+        let (class, attempts) = (receipt.error.unwrap_or(provider_error.failure.class), receipt.attempts);
         let (message, wait) = match head.extensions.get::<Refusal>() {
             Some(refusal) => (refusal.message.clone(), refusal.retry_after),
             None => {
-                let said = [&format!("{} answered {}", receipt.served_by, head.status.as_u16()), &fault.message];
-                let said: Vec<_> = said.into_iter().map(|part| part.trim()).filter(|part| !part.is_empty()).collect();
-                (said.join(": "), wait_in(&head.headers, now).or(fault.failure.wait))
+                let parts = [&format!("{} answered {}", receipt.served_by, head.status.as_u16()), &provider_error.message];
+                let parts: Vec<_> = parts.into_iter().map(|part| part.trim()).filter(|part| !part.is_empty()).collect();
+                (parts.join(": "), wait_in(&head.headers, now).or(provider_error.failure.wait))
             }
         };
         let transport =
             BackendTransportError { class, message, status: head.status, headers: head.headers, body, attempts };
-        Error::of_transport(transport, wait)
+        Error::from_transport(transport, wait)
     }
 
-    pub(crate) fn of_refusal(refusal: Refusal, attempts: u32) -> Error {
+    pub(crate) fn from_refusal(refusal: Refusal, attempts: u32) -> Error {
         let headers = refusal.reply(Dialect::OpenAi).into_parts().0.headers;
         let Refusal { class, status, message, retry_after, .. } = refusal;
         let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
-        Error::of_transport(transport, retry_after)
+        Error::from_transport(transport, retry_after)
     }
 }
 
@@ -314,8 +314,8 @@ impl From<tidegate_tasks::Error> for Error {
 }
 
 impl From<ValidationError> for Error {
-    fn from(flaw: ValidationError) -> Error {
-        Error::invalid(flaw.field, flaw.problem)
+    fn from(input_error: ValidationError) -> Error {
+        Error::invalid(input_error.field, input_error.problem)
     }
 }
 

@@ -65,7 +65,7 @@ pub async fn close() {
 impl Hub {
     /// The global hub, which backends and tools use by default.
     pub fn global() -> Hub {
-        GLOBAL.lock().get_or_insert_with(|| Hub::of(HubState::new(Settings::default(), None))).clone()
+        GLOBAL.lock().get_or_insert_with(|| Hub::from_state(HubState::new(Settings::default(), None))).clone()
     }
 
     /// Starts a separate hub. It shares state with the global hub only if both use the same store.
@@ -75,37 +75,37 @@ impl Hub {
             true => Settings::default(),
             false => sources.read().map_err(|error| Error::invalid(error.field, error.message))?,
         };
-        let hub = Hub::of(HubState::new(settings, config.embedder));
-        hub.site().spawn(async |_| Ok(()))?.await?;
+        let hub = Hub::from_state(HubState::new(settings, config.embedder));
+        hub.state().spawn(async |_| Ok(()))?.await?;
         Ok(hub)
     }
 
     /// Wraps an engine that runs on the current runtime, such as a gateway's.
     pub fn around(engine: Arc<Engine>) -> Hub {
-        let mut site = HubState::new(engine.settings().clone(), None);
-        (site.runtime, site.engine) = (Some(Handle::current()), engine.into());
-        Hub::of(site)
+        let mut hub_state = HubState::new(engine.settings().clone(), None);
+        (hub_state.runtime, hub_state.engine) = (Some(Handle::current()), engine.into());
+        Hub::from_state(hub_state)
     }
 
-    fn of(site: HubState) -> Hub {
-        Hub(Arc::new(Mutex::new(Arc::new(site))))
+    fn from_state(hub_state: HubState) -> Hub {
+        Hub(Arc::new(Mutex::new(Arc::new(hub_state))))
     }
 
     #[doc(hidden)]
-    pub fn site(&self) -> Arc<HubState> {
-        let mut site = self.0.lock();
-        if site.generation != runtime::generation() {
-            *site = site.successor();
+    pub fn state(&self) -> Arc<HubState> {
+        let mut hub_state = self.0.lock();
+        if hub_state.generation != runtime::generation() {
+            *hub_state = hub_state.successor();
         }
-        site.clone()
+        hub_state.clone()
     }
 
     /// Stops sharing limits with other replicas, and fails the calls that are waiting. A later call restarts the hub.
     pub async fn close(&self) {
-        let site = self.site();
-        if site.engine.initialized() {
-            *self.0.lock() = site.successor();
-            let closing = site.spawn(async |engine| {
+        let hub_state = self.state();
+        if hub_state.engine.initialized() {
+            *self.0.lock() = hub_state.successor();
+            let closing = hub_state.spawn(async |engine| {
                 engine.close().await;
                 Ok(())
             });
@@ -174,8 +174,8 @@ impl HubState {
         self: &Arc<Self>,
         work: impl FnOnce(Arc<Engine>) -> F + Send + 'static,
     ) -> Result<Task<T>, Error> {
-        let site = self.clone();
-        Ok(Task::spawn(&self.runtime()?, async move { work(site.engine().await?).await }))
+        let hub_state = self.clone();
+        Ok(Task::spawn(&self.runtime()?, async move { work(hub_state.engine().await?).await }))
     }
 
     /// Like `spawn`, but polls `work` once on the calling thread first, since it usually finishes without waiting.

@@ -79,25 +79,25 @@ pub struct Reply {
 
 impl Reply {
     pub(crate) fn new(
-        heard: direct::Reply,
+        parsed: direct::Reply,
         headers: HeaderMap,
         mut dropped: Vec<String>,
         charge: Option<tidegate_policy::Charge>,
     ) -> Reply {
         let receipt = Receipt::of(&headers);
         dropped.extend(receipt.dropped.iter().map(|field| field.to_string()));
-        let calls = heard.calls.into_iter();
+        let calls = parsed.calls.into_iter();
         Reply {
-            text: heard.text,
+            text: parsed.text,
             tool_calls: calls
                 .map(|call| ToolCall { id: call.id, name: call.name, arguments: call.arguments })
                 .collect(),
-            stop: heard.stop,
-            usage: heard.tokens,
+            stop: parsed.stop,
+            usage: parsed.tokens,
             cost: charge.map(|charge| charge.usd),
             cost_is_estimated: charge.is_some_and(|charge| charge.is_estimated()),
-            message: Message(RawValue::from_string(heard.message.as_str().to_owned()).expect("it was written as JSON")),
-            model: heard.model,
+            message: Message(RawValue::from_string(parsed.message.as_str().to_owned()).expect("it was written as JSON")),
+            model: parsed.model,
             served_by: receipt.served_by.to_owned(),
             attempts: receipt.attempts,
             queued: Duration::from_secs_f64(receipt.queued),

@@ -53,7 +53,7 @@ pub struct Request {
     pub(crate) options: Vec<(String, String)>,
     pub(crate) headers: HeaderMap,
     pub(crate) streamed: bool,
-    pub(crate) flaw: Option<InvalidInput>,
+    pub(crate) input_error: Option<InvalidInput>,
 }
 
 /// Validates a header. Errors omit the value, which may be an API key.
@@ -74,7 +74,7 @@ impl Request {
 
     /// A request with no options, from a JSON array of messages.
     pub fn from_json(messages: String) -> Request {
-        Request { messages, options: Vec::new(), headers: HeaderMap::new(), streamed: true, flaw: None }
+        Request { messages, options: Vec::new(), headers: HeaderMap::new(), streamed: true, input_error: None }
     }
 
     /// Sets any request field. These are translated for the provider: `tools`, `tool_choice`, `parallel_tool_calls`,
@@ -83,10 +83,10 @@ impl Request {
         match serde_json::to_string(&value) {
             // NaN serializes as null, which would be mistaken for an omitted value.
             Ok(json) if json == "null" => {
-                self.flawed(InvalidInput { field: name.into(), problem: "must not be null or NaN".into() })
+                self.with_input_error(InvalidInput { field: name.into(), problem: "must not be null or NaN".into() })
             }
             Ok(json) => self.set_json(name, json),
-            Err(error) => self.flawed(InvalidInput { field: name.into(), problem: error.to_string() }),
+            Err(error) => self.with_input_error(InvalidInput { field: name.into(), problem: error.to_string() }),
         }
     }
 
@@ -117,7 +117,7 @@ impl Request {
         // Written as text, because the order of a schema's keys is the order in which a model fills them in.
         let parameters = match serde_json::to_string(&parameters) {
             Ok(json) => json,
-            Err(error) => return self.flawed(InvalidInput { field: "tools".into(), problem: error.to_string() }),
+            Err(error) => return self.with_input_error(InvalidInput { field: "tools".into(), problem: error.to_string() }),
         };
         let (name, description) = (json!(name), json!(description));
         let tool = format!(
@@ -138,7 +138,7 @@ impl Request {
                 self.headers.insert(name, value);
                 self
             }
-            Err(flaw) => self.flawed(flaw),
+            Err(input_error) => self.with_input_error(input_error),
         }
     }
 
@@ -147,12 +147,12 @@ impl Request {
         Request { streamed: false, ..self }
     }
 
-    fn flawed(self, flaw: InvalidInput) -> Request {
-        Request { flaw: self.flaw.or(Some(flaw)), ..self }
+    fn with_input_error(self, input_error: InvalidInput) -> Request {
+        Request { input_error: self.input_error.or(Some(input_error)), ..self }
     }
 
     pub(crate) fn check(&mut self) -> Result<(), Error> {
-        self.flaw.take().map_or(Ok(()), |flaw| Err(Error::InvalidInput(flaw)))
+        self.input_error.take().map_or(Ok(()), |input_error| Err(Error::InvalidInput(input_error)))
     }
 }
 

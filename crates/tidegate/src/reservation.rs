@@ -32,11 +32,11 @@ pub(crate) struct Reserved {
     bound: Option<(Arc<Bound>, Arc<HubState>)>,
     generation: u64,
     /// Set once a call has been admitted with this need. Declaring it again after its last call would reserve it twice.
-    opened: AtomicBool,
+    declared: AtomicBool,
     outer: Option<Arc<Reserved>>,
     /// Where this reservation and its finished inner ones are held. A task's reservations can only be released
     /// together, so inner ones wait for the outermost.
-    held_at: Mutex<Places>,
+    held_at: Mutex<Holders>,
 }
 
 impl Need {
@@ -60,41 +60,41 @@ impl Backend {
         let header = need.header()?;
         let mut scope = Scope::current();
         scope.task.get_or_insert_with(|| format!("task-{:016x}", fastrand::u64(..)).into());
-        let (site, bound) = self.bind()?;
-        site.profile(scope.profile_name(), None, None)?;
-        let engine = site.run(async |engine| Ok(engine)).await?;
+        let (hub_state, bound) = self.bind()?;
+        hub_state.profile(scope.profile_name(), None, None)?;
+        let engine = hub_state.run(async |engine| Ok(engine)).await?;
         let engine = bound.engine(&engine).clone();
         let model = &bound.model;
-        let question =
+        let forecast_request =
             ForecastRequest { dialect: Some(bound.plan.to.dialect()), model, calls: need.calls, tokens: need.tokens };
-        let forecast = engine.forecast(bound.head(&scope, false), &question);
+        let forecast = engine.forecast(bound.head(&scope, false), &forecast_request);
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
-            return Err(Error::of_refusal(refusal, 0));
+            return Err(Error::from_refusal(refusal, 0));
         }
-        Ok(Reservation::of(scope.reserving(header, Some((bound.clone(), site)), vec![(bound, engine)])))
+        Ok(Reservation::from_scope(scope.with_reservation(header, Some((bound.clone(), hub_state)), vec![(bound, engine)])))
     }
 }
 
-type Places = Vec<(Arc<Bound>, Arc<Engine>)>;
+type Holders = Vec<(Arc<Bound>, Arc<Engine>)>;
 
 impl Scope {
-    fn reserving(mut self, need: HeaderValue, bound: Option<(Arc<Bound>, Arc<HubState>)>, held_at: Places) -> Scope {
-        let (generation, opened, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
+    fn with_reservation(mut self, need: HeaderValue, bound: Option<(Arc<Bound>, Arc<HubState>)>, held_at: Holders) -> Scope {
+        let (generation, declared, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
         Scope {
-            reserved: Some(Arc::new(Reserved { need, bound, generation, opened, outer, held_at: Mutex::new(held_at) })),
+            reserved: Some(Arc::new(Reserved { need, bound, generation, declared, outer, held_at: Mutex::new(held_at) })),
             ..self
         }
     }
 
     /// Adds a reservation that the scope's first call declares, whichever model it goes to.
-    pub(crate) fn needing(self, need: Need) -> Scope {
-        need.header().into_iter().fold(self, |scope, header| scope.reserving(header, None, Vec::new()))
+    pub(crate) fn with_need(self, need: Need) -> Scope {
+        need.header().into_iter().fold(self, |scope, header| scope.with_reservation(header, None, Vec::new()))
     }
 }
 
 impl Reservation {
     /// Returns a guard that releases the innermost reservation of `scope` on drop.
-    pub(crate) fn of(scope: Scope) -> Reservation {
+    pub(crate) fn from_scope(scope: Scope) -> Reservation {
         Reservation { scope }
     }
 
@@ -112,7 +112,7 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let Some(reserved) = &self.scope.reserved else { return };
-        reserved.open();
+        reserved.mark_declared();
         let mut ended = std::mem::take(&mut *reserved.held_at.lock());
         match (&reserved.outer, &self.scope.task) {
             (Some(outer), _) => outer.held_at.lock().append(&mut ended),
@@ -126,11 +126,11 @@ impl Drop for Reservation {
 
 impl Reserved {
     /// The innermost reservation whose need still has to be declared, for `backend` if that is known.
-    pub(crate) fn unopened<'a>(scope: &'a Scope, backend: Option<&Bound>) -> Option<&'a Reserved> {
+    pub(crate) fn undeclared<'a>(scope: &'a Scope, backend: Option<&Bound>) -> Option<&'a Reserved> {
         let mut all = std::iter::successors(scope.reserved.as_deref(), |reserved| reserved.outer.as_deref());
         all.find(|reserved| {
-            !reserved.opened.load(Relaxed)
-                && backend.zip(reserved.bound.as_ref()).is_none_or(|(bound, own)| bound.is_like(&own.0))
+            !reserved.declared.load(Relaxed)
+                && backend.zip(reserved.bound.as_ref()).is_none_or(|(bound, own)| bound.shares_quota_with(&own.0))
         })
     }
 
@@ -138,13 +138,13 @@ impl Reserved {
         (HeaderName::from_static("x-tidegate-reserve"), self.need.clone())
     }
 
-    pub(crate) fn open_at(&self, bound: &Arc<Bound>, engine: &Arc<Engine>) {
-        self.open();
+    pub(crate) fn mark_declared_at(&self, bound: &Arc<Bound>, engine: &Arc<Engine>) {
+        self.mark_declared();
         self.held_at.lock().extend(self.bound.is_none().then(|| (bound.clone(), engine.clone())));
     }
 
-    fn open(&self) {
-        self.opened.store(true, Relaxed);
+    fn mark_declared(&self) {
+        self.declared.store(true, Relaxed);
     }
 }
 
@@ -152,12 +152,12 @@ impl Scope {
     /// The header that declares a reservation, for a call that goes to a gateway through another client.
     #[doc(hidden)]
     pub fn need(&self) -> Option<(HeaderName, HeaderValue)> {
-        Reserved::unopened(self, None).map(Reserved::header)
+        Reserved::undeclared(self, None).map(Reserved::header)
     }
 
     /// Records that a call with the header from `need` succeeded, so later calls omit it.
     #[doc(hidden)]
     pub fn note_reserved(&self) {
-        Reserved::unopened(self, None).inspect(|reserved| reserved.open());
+        Reserved::undeclared(self, None).inspect(|reserved| reserved.mark_declared());
     }
 }

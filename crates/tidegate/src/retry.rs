@@ -18,18 +18,18 @@ where
     F: IntoFuture<Output = Result<T, E>>,
     E: Into<anyhow::Error>,
 {
-    let mut reruns = NodeRetries::new(policy, Scope::current())?;
+    let mut retries = NodeRetries::new(policy, Scope::current())?;
     loop {
-        let error = match reruns.scope().run(async { node().await }).await {
+        let error = match retries.scope().run(async { node().await }).await {
             Ok(value) => {
-                reruns.finish();
+                retries.finish();
                 return Ok(value);
             }
             Err(error) => Error::from(error.into()),
         };
-        match reruns.after(error.trouble()) {
+        match retries.next_delay(error.retry_class()) {
             Some(delay) => tokio::time::sleep(delay).await,
-            None => return Err(error.settled()),
+            None => return Err(error.into_final()),
         }
     }
 }
@@ -41,7 +41,7 @@ pub async fn with_timeout<T, E: Into<anyhow::Error>>(
 ) -> Result<T, Error> {
     match tokio::time::timeout(limit, work).await {
         Ok(result) => result.map_err(|error| Error::from(error.into())),
-        Err(_) => Err(Error::Timeout(TimeoutError { limit, trouble: RetryClass::TimedOut })),
+        Err(_) => Err(Error::Timeout(TimeoutError { limit, retry_class: RetryClass::TimedOut })),
     }
 }
 
@@ -67,18 +67,18 @@ impl NodeRetries {
     }
 
     /// Records a failure. Returns the delay before the next attempt, or `None` to give up.
-    pub fn after(&mut self, trouble: RetryClass) -> Option<Duration> {
+    pub fn next_delay(&mut self, retry_class: RetryClass) -> Option<Duration> {
         let ended = std::mem::replace(&mut self.inner, self.outer.with_new_run()).run?;
-        let (failure, cuts_retries) =
-            (trouble.failure(), trouble == RetryClass::TimedOut && ended.retrying.load(SeqCst) > 0);
-        let may_rerun = !cuts_retries && failure.class.is_retryable() && self.failures < self.policy.max_retries;
+        let (failure, timed_out_mid_retry) =
+            (retry_class.failure(), retry_class == RetryClass::TimedOut && ended.retrying.load(SeqCst) > 0);
+        let may_retry = !timed_out_mid_retry && failure.class.is_retryable() && self.failures < self.policy.max_retries;
         // A tool sets `acted` before it reads `superseded`, so the tool and the retry never both go ahead.
-        ended.superseded.store(may_rerun, SeqCst);
-        let reruns = may_rerun && !ended.acted.load(SeqCst);
-        self.outer.note_retrying(&mut self.is_retrying, reruns);
+        ended.superseded.store(may_retry, SeqCst);
+        let will_retry = may_retry && !ended.acted.load(SeqCst);
+        self.outer.note_retrying(&mut self.is_retrying, will_retry);
         self.failures = self.failures.saturating_add(1);
         let delay = self.policy.delay(self.failures, failure.wait, fastrand::f64());
-        reruns.then(|| Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX))
+        will_retry.then(|| Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX))
     }
 
     /// Records that the node has finished, so it no longer counts as retrying.

@@ -46,7 +46,7 @@ impl RetryClass {
     }
 
     /// Classifies a failure that the engine has given up on.
-    pub fn of_spent(class: Class, wait: Option<f64>) -> RetryClass {
+    pub fn from_exhausted(class: Class, wait: Option<f64>) -> RetryClass {
         match (class, wait) {
             (Class::Throttled | Class::Deadline | Class::CircuitOpen, wait) => {
                 RetryClass::Later(wait.unwrap_or_default())
@@ -57,17 +57,17 @@ impl RetryClass {
     }
 
     /// Classifies an HTTP error response from any API.
-    pub fn of_reply(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> RetryClass {
-        let says = |name: &str, value: &str| headers.get(name).is_some_and(|said| said == value);
+    pub fn from_reply(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> RetryClass {
+        let has_header = |name: &str, value: &str| headers.get(name).is_some_and(|actual| actual == value);
         // A Tidegate gateway has already retried this call.
         if let Some(class) = Receipt::of(headers).error {
-            return RetryClass::of_spent(class, wait_in(headers, wall_time()));
+            return RetryClass::from_exhausted(class, wait_in(headers, wall_time()));
         }
-        if says("x-should-retry", "false") {
+        if has_header("x-should-retry", "false") {
             return RetryClass::Final;
         }
         // GitHub throttles with a 403.
-        let throttles = headers.contains_key("retry-after") || says("x-ratelimit-remaining", "0");
+        let throttles = headers.contains_key("retry-after") || has_header("x-ratelimit-remaining", "0");
         let status = if status == StatusCode::FORBIDDEN && throttles { StatusCode::TOO_MANY_REQUESTS } else { status };
         RetryClass::Failed(classify(status, headers, body, wall_time()).failure)
     }
@@ -85,24 +85,24 @@ impl RetryClass {
 impl Error {
     /// Wraps an error from a node or tool so that it is not retried.
     pub fn permanent(error: impl Into<anyhow::Error>) -> Error {
-        Error::Other(OtherError { error: error.into(), trouble: RetryClass::Final })
+        Error::Other(OtherError { error: error.into(), retry_class: RetryClass::Final })
     }
 
     /// The error for a node or tool to return when its API rate-limits it.
     pub fn throttled(retry_after: Option<Duration>) -> Error {
-        let trouble = RetryClass::throttled(retry_after.map(|wait| wait.as_secs_f64()));
-        Error::Other(OtherError { error: anyhow::anyhow!("throttled"), trouble })
+        let retry_class = RetryClass::throttled(retry_after.map(|wait| wait.as_secs_f64()));
+        Error::Other(OtherError { error: anyhow::anyhow!("throttled"), retry_class })
     }
 
     /// Converts an HTTP error that a node or tool received. Its class and any stated wait decide how it is retried.
     pub fn from_http(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Error {
-        let trouble = RetryClass::of_reply(status, headers, body);
-        Error::Other(OtherError { error: anyhow::anyhow!("the API answered {status}"), trouble })
+        let retry_class = RetryClass::from_reply(status, headers, body);
+        Error::Other(OtherError { error: anyhow::anyhow!("the API answered {status}"), retry_class })
     }
 
     /// Whether the error is final, meaning that [`with_retry`](crate::with_retry) does not retry it.
     pub fn is_final(&self) -> bool {
-        !self.trouble().failure().class.is_retryable()
+        !self.retry_class().failure().class.is_retryable()
     }
 
     /// The [`Interrupt`], if this error is one or wraps one.
@@ -115,23 +115,23 @@ impl Error {
     }
 
     #[doc(hidden)]
-    pub fn trouble(&self) -> RetryClass {
+    pub fn retry_class(&self) -> RetryClass {
         match self {
-            Error::StreamBroken(error) => error.trouble,
-            Error::Timeout(error) => error.trouble,
-            Error::Other(error) => error.trouble,
+            Error::StreamBroken(error) => error.retry_class,
+            Error::Timeout(error) => error.retry_class,
+            Error::Other(error) => error.retry_class,
             _ => self.transport().map_or(RetryClass::Final, |error| {
-                RetryClass::of_spent(error.class, self.retry_after().map(|wait| wait.as_secs_f64()))
+                RetryClass::from_exhausted(error.class, self.retry_after().map(|wait| wait.as_secs_f64()))
             }),
         }
     }
 
     /// Marks the error as final, so that outer layers do not retry it too.
-    pub(crate) fn settled(mut self) -> Error {
+    pub(crate) fn into_final(mut self) -> Error {
         match &mut self {
-            Error::StreamBroken(error) => error.trouble = RetryClass::Final,
-            Error::Timeout(error) => error.trouble = RetryClass::Final,
-            Error::Other(error) if !matches!(error.trouble, RetryClass::Later(_)) => error.trouble = RetryClass::Final,
+            Error::StreamBroken(error) => error.retry_class = RetryClass::Final,
+            Error::Timeout(error) => error.retry_class = RetryClass::Final,
+            Error::Other(error) if !matches!(error.retry_class, RetryClass::Later(_)) => error.retry_class = RetryClass::Final,
             _ => {}
         }
         self
@@ -150,8 +150,8 @@ impl From<anyhow::Error> for Error {
         }
         let known = error.chain().find_map(|cause| {
             let is_final = cause.is::<FinalMarker>() || cause.is::<Interrupt>();
-            cause.downcast_ref().map(Error::trouble).or(is_final.then_some(RetryClass::Final))
+            cause.downcast_ref().map(Error::retry_class).or(is_final.then_some(RetryClass::Final))
         });
-        Error::Other(OtherError { error, trouble: known.unwrap_or(RetryClass::UNKNOWN) })
+        Error::Other(OtherError { error, retry_class: known.unwrap_or(RetryClass::UNKNOWN) })
     }
 }

@@ -118,13 +118,13 @@ impl ServiceBuilder {
         let by_minute =
             rate(self.rpm, Period::Minute, burst.map_or(Refill::Window, |burst| Refill::Continuous { burst }));
         let rates = by_minute.into_iter().chain(rate(self.rpd, Period::Day, Refill::Window)).collect();
-        let usual = BreakerRules::default();
-        let failures = self.failures.unwrap_or(usual.failures);
+        let defaults = BreakerRules::default();
+        let failures = self.failures.unwrap_or(defaults.failures);
         let breaker = BreakerRules {
             failures,
-            min_calls: usual.min_calls.max(failures),
-            cooldown: cooldown.unwrap_or(usual.cooldown),
-            ..usual
+            min_calls: defaults.min_calls.max(failures),
+            cooldown: cooldown.unwrap_or(defaults.cooldown),
+            ..defaults
         };
         let rules =
             Arc::new(ServiceRules::new(&name, ConfiguredLimits { rates, concurrency: self.concurrency }, breaker));
@@ -156,9 +156,9 @@ impl Service {
                 }
                 Err(error) => Error::from(error.into()),
             };
-            match run.failed(error.trouble()).await? {
+            match run.failed(error.retry_class()).await? {
                 Some(again) => run = again,
-                None => return Err(error.settled()),
+                None => return Err(error.into_final()),
             }
         }
     }
@@ -170,13 +170,13 @@ impl Service {
             Effect::Keyed(key) => checked_name("key", key)?.to_string(),
             _ => format!("tidegate-{:032x}", fastrand::u128(..)),
         };
-        let site = self.hub.unwrap_or_else(Hub::global).site();
-        let profile = site.profile(scope.profile_name(), self.retry, self.max_wait)?;
+        let hub_state = self.hub.unwrap_or_else(Hub::global).state();
+        let profile = hub_state.profile(scope.profile_name(), self.retry, self.max_wait)?;
         let (rules, agent) = (self.rules.clone(), scope.agent.clone().or(scope.task.clone()).unwrap_or_default());
-        let admission = site.run(async move |engine| {
+        let admission = hub_state.run(async move |engine| {
             let mut call = ToolCall::new(engine, rules, &profile, &agent);
             match call.begin().await {
-                Err(ToolError::Refused(refusal)) => Err(Error::of_refusal(refusal, 0)),
+                Err(ToolError::Refused(refusal)) => Err(Error::from_refusal(refusal, 0)),
                 _ => Ok(call),
             }
         });
@@ -192,7 +192,7 @@ impl Service {
         Ok(ToolRun {
             call,
             rules: self.rules,
-            site,
+            hub_state,
             may_repeat: effect != Effect::AtMostOnce,
             key,
             is_retrying: false,
@@ -205,7 +205,7 @@ impl Service {
 pub struct ToolRun {
     call: ToolCall,
     rules: Arc<ServiceRules>,
-    site: Arc<HubState>,
+    hub_state: Arc<HubState>,
     scope: Scope,
     may_repeat: bool,
     key: String,
@@ -225,16 +225,16 @@ impl ToolRun {
     }
 
     /// Records a failure and waits until a retry is admitted. `None` means no retry: return the tool's own error.
-    pub async fn failed(mut self, trouble: RetryClass) -> Result<Option<ToolRun>, Error> {
-        let (mut call, failure, may_repeat) = (self.call, trouble.failure(), self.may_repeat);
+    pub async fn failed(mut self, retry_class: RetryClass) -> Result<Option<ToolRun>, Error> {
+        let (mut call, failure, may_repeat) = (self.call, retry_class.failure(), self.may_repeat);
         self.scope.note_retrying(&mut self.is_retrying, true);
-        let waited = self.site.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
-        let (ending, call) = match waited? {
+        let waited = self.hub_state.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
+        let (tool_error, call) = match waited? {
             (Ok(()), call) => return Ok(Some(ToolRun { call, ..self })),
-            (Err(ending), call) => (ending, call),
+            (Err(tool_error), call) => (tool_error, call),
         };
         self.scope.note_retrying(&mut self.is_retrying, false);
-        let refusal = match (ending, failure.class) {
+        let refusal = match (tool_error, failure.class) {
             (ToolError::Refused(refusal), _) => refusal,
             (ToolError::Failed, class @ (Class::Throttled | Class::QuotaExhausted)) => {
                 let what = if class == Class::Throttled { "is throttled" } else { "has used up its quota" };
@@ -242,6 +242,6 @@ impl ToolRun {
             }
             _ => return Ok(None),
         };
-        Err(Error::of_refusal(refusal, call.attempts()))
+        Err(Error::from_refusal(refusal, call.attempts()))
     }
 }

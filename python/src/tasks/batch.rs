@@ -9,7 +9,7 @@ use super::{json, raised};
 #[pyclass(module = "tidegate._native")]
 pub struct BatchProgress {
     name: Name,
-    repeats: Mutex<KeyCounter>,
+    key_counter: Mutex<KeyCounter>,
     progress: Option<Progress>,
 }
 
@@ -17,12 +17,12 @@ pub struct BatchProgress {
 impl BatchProgress {
     #[new]
     fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<BatchProgress> {
-        let (name, repeats) = (checked_name("id", name).map_err(raised)?, KeyCounter::new().map_err(raised)?);
-        Ok(BatchProgress { name, repeats: Mutex::new(repeats), progress: shows_progress.then(|| Progress::new(total)) })
+        let (name, key_counter) = (checked_name("id", name).map_err(raised)?, KeyCounter::new().map_err(raised)?);
+        Ok(BatchProgress { name, key_counter: Mutex::new(key_counter), progress: shows_progress.then(|| Progress::new(total)) })
     }
 
     fn run_id(&self, item: String) -> PyResult<String> {
-        Ok(batch_run_id(&self.name, &json("item", item)?, &self.repeats.lock()).map_err(raised)?.to_string())
+        Ok(batch_run_id(&self.name, &json("item", item)?, &self.key_counter.lock()).map_err(raised)?.to_string())
     }
 
     fn advance(&mut self, failed: bool, earlier: bool) {

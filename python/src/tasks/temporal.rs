@@ -109,11 +109,11 @@ impl WorkflowDriver {
     #[classattr]
     const MEMO: &str = temporal::MEMO;
     #[classattr]
-    const LONGEST_TURN: std::time::Duration = temporal::LONGEST_TURN;
+    const TURN_TIMEOUT: std::time::Duration = temporal::LONGEST_TURN;
     #[classattr]
-    const LONGEST_ACTIVITY: std::time::Duration = temporal::LONGEST_ACTIVITY;
+    const ACTIVITY_TIMEOUT: std::time::Duration = temporal::LONGEST_ACTIVITY;
     #[classattr]
-    const LONGEST_BACKOFF: std::time::Duration = temporal::LONGEST_BACKOFF;
+    const MAX_BACKOFF: std::time::Duration = temporal::LONGEST_BACKOFF;
 
     #[new]
     fn new(run: &str, opening: String) -> WorkflowDriver {

@@ -20,7 +20,7 @@ use crate::retry::RetryClass;
 use crate::scope::Scope;
 
 struct CommandWaker {
-    nudge: LoopWaker,
+    loop_waker: LoopWaker,
     /// Skips the wake-up while the event loop is about to fetch commands anyway.
     muted: AtomicBool,
 }
@@ -28,7 +28,7 @@ struct CommandWaker {
 impl Wake for CommandWaker {
     fn wake(self: Arc<CommandWaker>) {
         if !self.muted.load(SeqCst) {
-            self.nudge.send();
+            self.loop_waker.send();
         }
     }
 }
@@ -37,7 +37,7 @@ impl Wake for CommandWaker {
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Worker {
     worker: Arc<dyn WorkerHandle>,
-    alarm: Arc<CommandWaker>,
+    command_waker: Arc<CommandWaker>,
     reservations: Mutex<Reservations>,
 }
 
@@ -45,12 +45,12 @@ type HostCommands = PyResult<Vec<Py<PyAny>>>;
 
 impl Worker {
     pub fn new(worker: Arc<dyn WorkerHandle>) -> std::io::Result<Worker> {
-        let alarm = Arc::new(CommandWaker { nudge: LoopWaker::new()?, muted: AtomicBool::new(false) });
-        Ok(Worker { worker, alarm, reservations: Mutex::default() })
+        let command_waker = Arc::new(CommandWaker { loop_waker: LoopWaker::new()?, muted: AtomicBool::new(false) });
+        Ok(Worker { worker, command_waker, reservations: Mutex::default() })
     }
 
-    fn order(&self, py: Python, order: HostCommand) -> PyResult<Py<PyAny>> {
-        match order {
+    fn command_to_py(&self, py: Python, command: HostCommand) -> PyResult<Py<PyAny>> {
+        match command {
             HostCommand::Start { slot, run, task, input } => {
                 ("start", slot, &*run, &*task, input.as_str()).into_py_any(py)
             }
@@ -76,7 +76,7 @@ impl Worker {
         }
     }
 
-    fn after(
+    fn apply_and_poll(
         &self,
         py: Python,
         change: impl FnOnce(&Arc<dyn WorkerHandle>) -> Result<(), tidegate_tasks::Error>,
@@ -84,20 +84,20 @@ impl Worker {
         if self.worker.is_inherited() {
             return Ok(Vec::new());
         }
-        self.alarm.muted.store(true, SeqCst);
+        self.command_waker.muted.store(true, SeqCst);
         let changed = change(&self.worker);
-        self.alarm.muted.store(false, SeqCst);
-        let waker = Waker::from(self.alarm.clone());
+        self.command_waker.muted.store(false, SeqCst);
+        let waker = Waker::from(self.command_waker.clone());
         changed.inspect_err(|_| waker.wake_by_ref()).map_err(raised)?;
-        let mut orders = Vec::new();
+        let mut commands = Vec::new();
         while let Poll::Ready(Some(more)) = self.worker.poll_orders(&mut Context::from_waker(&waker)) {
-            orders.extend(more);
+            commands.extend(more);
         }
-        orders.into_iter().map(|order| self.order(py, order)).collect()
+        commands.into_iter().map(|command| self.command_to_py(py, command)).collect()
     }
 
     fn tell(&self, py: Python, slot: Slot, tell: impl FnOnce(&mut Run, tidegate_policy::Time)) -> HostCommands {
-        self.after(py, |worker| {
+        self.apply_and_poll(py, |worker| {
             worker.tell(slot, tell);
             Ok(())
         })
@@ -113,7 +113,7 @@ impl Worker {
         undo: Option<&StepOptions>,
     ) -> HostCommands {
         let (step, undo) = (checked_name("name", name).map_err(raised)?, undo.map(|undo| Undo(undo.0.clone())));
-        self.after(py, |worker| {
+        self.apply_and_poll(py, |worker| {
             worker.tell(slot, |run, now| run.request(Request { step, kind, input, undo }, now)).unwrap_or(Ok(()))
         })
     }
@@ -123,12 +123,12 @@ impl Worker {
 impl Worker {
     /// A socket that is readable when commands are ready.
     fn fileno(&self) -> RawFd {
-        self.alarm.nudge.fileno()
+        self.command_waker.loop_waker.fileno()
     }
 
     fn orders(&self, py: Python) -> HostCommands {
-        self.after(py, |_| {
-            self.alarm.nudge.clear();
+        self.apply_and_poll(py, |_| {
+            self.command_waker.loop_waker.clear();
             Ok(())
         })
     }
@@ -200,14 +200,14 @@ impl Worker {
     }
 
     fn settle(&self, py: Python, slot: Slot, probe: u64) -> HostCommands {
-        self.after(py, |worker| {
+        self.apply_and_poll(py, |worker| {
             worker.settle(slot, probe);
             Ok(())
         })
     }
 
     fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &AttemptReport) -> HostCommands {
-        self.after(py, |worker| {
+        self.apply_and_poll(py, |worker| {
             worker.ended(slot, job.job.entry, job.attempt.complete(ending.0.clone()));
             Ok(())
         })
@@ -297,7 +297,7 @@ impl AttemptReport {
 
     #[staticmethod]
     fn failed(error: String, trouble: &RetryClass, is_bug: bool, traceback: Option<String>) -> AttemptReport {
-        AttemptReport(tidegate_tasks::AttemptReport { is_bug, traceback, ..trouble.0.ending(error).into() })
+        AttemptReport(tidegate_tasks::AttemptReport { is_bug, traceback, ..trouble.0.into_outcome(error).into() })
     }
 
     #[staticmethod]

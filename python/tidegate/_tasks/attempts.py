@@ -14,9 +14,9 @@ from typing import Any
 
 from .._errors import InvalidInputError, StepFailed
 from .._native import AttemptReport, Job, RetryClass
-from .._retry_class import BUGS, is_control_flow, trouble_of
+from .._retry_class import BUGS, classify, is_control_flow
 from .._scope import enter
-from .._waiting import DEADLINE, UNWINDING, Deadline
+from .._waiting import DEADLINE, UNWIND_TIMEOUT_SECS, Deadline
 from .calls import ON_UNAWAITED, Site
 from .definitions import Happened, NotHappened, Program, Step, StepInfo
 from .mistakes import describe, format_traceback, is_programming_error
@@ -47,7 +47,7 @@ async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
     except asyncio.CancelledError:
         deadline.at = 0
         with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([ended], timeout=UNWINDING)
+            await asyncio.wait([ended], timeout=UNWIND_TIMEOUT_SECS)
         if not ended.done():
             raise _Lingering from None
         if ended.result()[1]:
@@ -70,7 +70,7 @@ def _done(step: Step[Any, Any], result: object) -> AttemptReport:
         return AttemptReport.failed(f"it has run, but {error}", RetryClass.FINAL, True, None)
 
 
-def _of_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
+def _report_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
     if isinstance(finding, Happened):
         return _done(step, finding.result)
     if isinstance(finding, NotHappened):
@@ -101,11 +101,11 @@ async def attempt(program: Program, job: Job) -> AttemptReport:
         if unawaited:
             message, traceback = unawaited[0].describe(" is never awaited")
             return AttemptReport.failed(message, RetryClass.FINAL, True, traceback)
-        return _of_finding(step, result) if job.reconcile else _done(step, result)
+        return _report_finding(step, result) if job.reconcile else _done(step, result)
     except (asyncio.CancelledError, _Lingering) as cut:
         return AttemptReport.cut(isinstance(cut, _Lingering))
     except Exception as error:
         if isinstance(error, StepFailed) and not job.reconcile:
             return AttemptReport.refused(describe(error), format_traceback(error))
-        trouble = RetryClass.FINAL if is_control_flow(error) else trouble_of(error, since, None, BUGS)
-        return AttemptReport.failed(describe(error), trouble, is_programming_error(error), format_traceback(error))
+        retry_class = RetryClass.FINAL if is_control_flow(error) else classify(error, since, None, BUGS)
+        return AttemptReport.failed(describe(error), retry_class, is_programming_error(error), format_traceback(error))

@@ -44,23 +44,23 @@ class Batch(Generic[ItemT, ResultT]):
 
     def __init__(
         self,
-        venue: _native.TaskBackend,
+        backend: _native.TaskBackend,
         task: Task[ItemT, ResultT],
-        origin: _native.RunOptions,
+        options: _native.RunOptions,
         items: Iterable[ItemT] | AsyncIterable[ItemT],
         id: str,
-        window: int,
-        retries: bool,
+        concurrency: int,
+        retry_failed: bool,
         total: int | None,
         progress: bool,
     ) -> None:
         if not isinstance(items, Iterable | AsyncIterable) or isinstance(items, str | bytes):
             raise invalid("items", "must be an iterable of inputs")
-        if not isinstance(window, int) or window < 1:
+        if not isinstance(concurrency, int) or concurrency < 1:
             raise invalid("concurrency", "must be a whole number above zero")
-        self._venue, self._origin, self._items, self._id = venue, origin, items, id
+        self._backend, self._run_options, self._items, self._id = backend, options, items, id
         self._input, self._result = task._input, task._result
-        self._window, self._retries, self._progress = window, retries, progress
+        self._concurrency, self._retry_failed, self._progress = concurrency, retry_failed, progress
         self._total = len(items) if total is None and isinstance(items, Sized) else total
 
     def __await__(self) -> Generator[Any, None, Summary[ItemT, ResultT]]:
@@ -84,36 +84,36 @@ class Batch(Generic[ItemT, ResultT]):
             for item in self._items:
                 yield item
 
-    async def _halted(self, id: str, input: str) -> tuple[bool, tuple[str, str | None]]:
+    async def _run_until_halted(self, id: str, input: str) -> tuple[bool, tuple[str, str | None]]:
         """Starts a run and waits until it halts. Returns whether it had halted before this batch, and its outcome."""
-        venue = self._venue
-        if not await wait(venue.start(id, self._origin, input)):
-            found = await wait(venue.watch(id, "now"))
+        backend = self._backend
+        if not await wait(backend.start(id, self._run_options, input)):
+            found = await wait(backend.watch(id, "now"))
             state = json.loads(found[0])["state"]
-            if self._retries and state in ("failed", "cancelled", "needs_person"):
+            if self._retry_failed and state in ("failed", "cancelled", "needs_person"):
                 with contextlib.suppress(ConflictError):
-                    await wait(venue.command(id, _native.Command("retry", {"by": "batch"})))
+                    await wait(backend.command(id, _native.Command("retry", {"by": "batch"})))
                     state = "running"
             if state not in ("running", "sleeping", "compensating"):
                 return True, found
-        return False, await wait(venue.watch(id, "halted"))
+        return False, await wait(backend.watch(id, "halted"))
 
-    async def _see_through(
-        self, finished: Finished[ItemT, ResultT], roll: _native.BatchProgress, input: str | None
+    async def _finish_item(
+        self, finished: Finished[ItemT, ResultT], tracker: _native.BatchProgress, input: str | None
     ) -> Finished[ItemT, ResultT]:
         earlier = True
         try:
             if finished.id and input:
-                earlier, (view, result) = await self._halted(finished.id, input)
+                earlier, (view, result) = await self._run_until_halted(finished.id, input)
                 finished.state = json.loads(view)["state"]
                 finished.result = self._result.decode("result", _native.result_of(view, result))
         except (RunFailed, ConflictError, InvalidInputError) as error:
             finished.error = error.with_traceback(None)
-        roll.advance(finished.state != "completed", earlier)
+        tracker.advance(finished.state != "completed", earlier)
         return finished
 
     async def __aiter__(self) -> AsyncGenerator[Finished[ItemT, ResultT], None]:
-        roll = _native.BatchProgress(self._id, self._total, self._progress)
+        tracker = _native.BatchProgress(self._id, self._total, self._progress)
         running: set[asyncio.Task[Finished[ItemT, ResultT]]] = set()
         ended: asyncio.Queue[asyncio.Task[Finished[ItemT, ResultT]]] = asyncio.Queue()
 
@@ -128,17 +128,17 @@ class Batch(Generic[ItemT, ResultT]):
                 index, input = index + 1, None
                 try:
                     # Encode immediately, since the program may reuse the object for its next item.
-                    finished.id = roll.run_id(input := self._input.check("item", self._input.encode("item", item)))
+                    finished.id = tracker.run_id(input := self._input.check("item", self._input.encode("item", item)))
                 except InvalidInputError as error:
                     finished.error = error.with_traceback(None)
-                running.add(task := asyncio.create_task(self._see_through(finished, roll, input)))
+                running.add(task := asyncio.create_task(self._finish_item(finished, tracker, input)))
                 task.add_done_callback(ended.put_nowait)
-                while len(running) >= self._window or not ended.empty():
+                while len(running) >= self._concurrency or not ended.empty():
                     yield await next_finished()
             while running:
                 yield await next_finished()
         finally:
-            roll.close()
+            tracker.close()
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)

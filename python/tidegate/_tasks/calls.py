@@ -18,7 +18,7 @@ from pathlib import Path
 from types import CodeType, CoroutineType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from .mistakes import is_programs_own
+from .mistakes import is_user_code
 
 ON_UNAWAITED: ContextVar[Callable[[Site], None] | None] = ContextVar("tidegate.on_unawaited", default=None)
 """Called when a task or a step drops a coroutine without awaiting it."""
@@ -97,7 +97,7 @@ def watch_coroutines() -> None:
         # The garbage collector frees other code's coroutines too.
         if (tell := ON_UNAWAITED.get()) and not _is_collecting:
             frame = sys._getframe(1)
-            if is_programs_own(frame.f_code.co_filename):
+            if is_user_code(frame.f_code.co_filename):
                 tell(Site(coroutine.__qualname__, None, frame.f_code, frame.f_lineno))
         warn(coroutine)
 

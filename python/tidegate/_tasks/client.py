@@ -83,21 +83,21 @@ class Tasks:
         start_log()
         fields, tasks = {**self._fields, **self._limits}, list(self._program.tasks)
         if self._temporal is None:
-            venue, worker = await wait(_native.open_tasks(fields, tasks))
+            backend, worker = await wait(_native.open_tasks(fields, tasks))
         else:
             from ..temporal._worker import open_tasks
 
-            venue, worker, self._workers = await open_tasks(fields, tasks, self._temporal, self._connection)
-        self._open = venue, Host(worker, self._program)
+            backend, worker, self._workers = await open_tasks(fields, tasks, self._temporal, self._connection)
+        self._open = backend, Host(worker, self._program)
         self._listener = signals.Listener(asyncio.get_running_loop(), self._drain)
         signals.add(self._listener)
         return self
 
     def _drain(self) -> None:
-        async def drain(venue: _native.TaskBackend) -> None:
-            venue.close()
+        async def drain(backend: _native.TaskBackend) -> None:
+            backend.close()
             with contextlib.suppress(TidegateError):
-                await wait(venue.closed())
+                await wait(backend.closed())
             signals.remove(self._listener)
 
         if self._open:
@@ -105,10 +105,10 @@ class Tasks:
 
     async def __aexit__(self, kind: object, *error: object) -> None:
         if self._open:
-            venue, host = self._open
-            venue.close()
+            backend, host = self._open
+            backend.close()
             try:
-                await wait(venue.closed())
+                await wait(backend.closed())
             except TidegateError:
                 # The store's failure has most likely been raised already.
                 if kind is None:
@@ -119,16 +119,16 @@ class Tasks:
                 await host.close()
 
     @property
-    def _venue(self) -> _native.TaskBackend:
+    def _backend(self) -> _native.TaskBackend:
         if not self._open:
             raise TidegateError("these tasks are not open; use `async with`")
         return self._open[0]
 
-    def _origin(self, task: Task[Any, Any], profile: str | None) -> _native.RunOptions:
+    def _run_options(self, task: Task[Any, Any], profile: str | None) -> _native.RunOptions:
         if not isinstance(task, Task):
             raise invalid("task", "must be a function under @tidegate.task")
         self._program.adopt(task)
-        return task._origin.within(SCOPE.get(), profile)
+        return task._run_options.within(SCOPE.get(), profile)
 
     @overload
     async def start(self, task: Task[None, Out], *, id: str | None = None) -> Run[Out]: ...
@@ -140,10 +140,10 @@ class Tasks:
         Reusing an `id` attaches to the existing run, or raises `ConflictError` if the input differs. The run's model
         calls use the agent and profile of the current `scope`.
         """
-        origin = self._origin(task, None)
+        options = self._run_options(task, None)
         run = self.run(_native.new_run_id(task.name) if id is None else id)
         run._codec = task._result
-        await wait(self._venue.start(run.id, origin, task._input.check("input", task._input.encode("input", input))))
+        await wait(self._backend.start(run.id, options, task._input.check("input", task._input.encode("input", input))))
         return run
 
     def run(self, id: str) -> Run[Any]:
@@ -170,11 +170,11 @@ class Tasks:
         profile, unless the scope sets another. If `items` has no length, `total` lets the progress bar estimate the
         time left.
         """
-        origin = self._origin(task, "batch")
+        options = self._run_options(task, "batch")
         return Batch(
-            self._venue,
+            self._backend,
             task,
-            origin,
+            options,
             items,
             task.name if id is None else id,
             concurrency,
@@ -194,15 +194,15 @@ class Tasks:
         after: str | None = None,
     ) -> list[RunInfo]:
         """Lists runs, newest first. `search` matches part of the id. `after` is the last id of the previous page."""
-        wanted = {"state": state, "task": task, "search": search, "parent": parent, "limit": limit, "after": after}
-        return [RunInfo(**run) for run in json.loads(await wait(self._venue.list(encode("filter", wanted))))]
+        filters = {"state": state, "task": task, "search": search, "parent": parent, "limit": limit, "after": after}
+        return [RunInfo(**run) for run in json.loads(await wait(self._backend.list(encode("filter", filters))))]
 
     async def inbox(
         self, *, task: str | None = None, reason: Reason | None = None, limit: int = 100, offset: int = 0
     ) -> list[Item]:
         """Lists open inbox items, oldest first."""
-        wanted = encode("filter", {"task": task, "reason": reason, "limit": limit, "offset": offset})
-        return [Item(**item) for item in json.loads(await wait(self._venue.inbox(wanted)))]
+        filters = encode("filter", {"task": task, "reason": reason, "limit": limit, "offset": offset})
+        return [Item(**item) for item in json.loads(await wait(self._backend.inbox(filters)))]
 
     async def decide(
         self, item: Item, choice: Choice, value: Any = None, *, by: str | None = None, why: str | None = None
@@ -217,22 +217,22 @@ class Tasks:
 
     def transitions(self) -> AsyncIterator[Transition]:
         """Subscribes to the state changes of all runs, from this point on."""
-        venue = self._venue
+        backend = self._backend
 
         async def follow(position: int) -> AsyncIterator[Transition]:
             while True:
-                page, position = json.loads(await wait(venue.transitions(position)))
+                page, position = json.loads(await wait(backend.transitions(position)))
                 for transition in page:
                     yield Transition(**transition)
 
-        return follow(venue.position())
+        return follow(backend.position())
 
     async def serve(self) -> None:
         """Runs the worker until it is cancelled or its store fails permanently.
 
         After SIGTERM, it returns once the running steps have ended.
         """
-        closed = self._venue.closed()
+        closed = self._backend.closed()
         self._listener.is_serving = True
         await wait(closed)
 
@@ -253,7 +253,7 @@ class Run(Generic[Out]):
 
         Raises `RunFailed` if the run failed or was cancelled.
         """
-        view, text = await wait(self._tasks._venue.watch(self.id, "ended"))
+        view, text = await wait(self._tasks._backend.watch(self.id, "ended"))
         codec = self._codec
         if codec is None:
             task = self._tasks._program.tasks.get(json.loads(view)["task"])
@@ -262,7 +262,7 @@ class Run(Generic[Out]):
         return result
 
     async def _state(self, until: str) -> State:
-        view, _ = await wait(self._tasks._venue.watch(self.id, until))
+        view, _ = await wait(self._tasks._backend.watch(self.id, until))
         return RunInfo(**json.loads(view)).state
 
     async def wait(self) -> State:
@@ -274,11 +274,11 @@ class Run(Generic[Out]):
 
     async def show(self) -> dict[str, Any]:
         """Returns the run's input, result, steps and inbox items, as in `tidegate tasks show --json`."""
-        return dict(json.loads(await wait(self._tasks._venue.show(self.id))))
+        return dict(json.loads(await wait(self._tasks._backend.show(self.id))))
 
     async def _command(self, kind: str, by: str | None, why: str | None, **fields: object) -> State:
         command = _native.Command(kind, fields | {"by": _user() if by is None else by, "why": why})
-        state: State = json.loads(await wait(self._tasks._venue.command(self.id, command)))["state"]
+        state: State = json.loads(await wait(self._tasks._backend.command(self.id, command)))["state"]
         return state
 
     async def answer(self, step: str, value: Any, *, by: str | None = None, why: str | None = None) -> State:

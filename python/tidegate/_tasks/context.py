@@ -58,8 +58,8 @@ class Context:
         text = codec.check("input", codec.encode("input", input))
         if undo is None:
             return text, None
-        rules = self._program.rules_of("undo", undo)
-        return undo._input.check("undo", text), rules
+        options = self._program.register_step("undo", undo)
+        return undo._input.check("undo", text), options
 
     @overload
     def step(
@@ -74,8 +74,8 @@ class Context:
         """
 
         def prepare() -> Request:
-            rules = self._program.rules_of("step", step)
-            return self._worker.step, (rules, *self._arguments(step._input, input, undo)), step._result
+            options = self._program.register_step("step", step)
+            return self._worker.step, (options, *self._arguments(step._input, input, undo)), step._result
 
         return self._call("step", name, prepare)
 
@@ -96,7 +96,7 @@ class Context:
         def prepare() -> Request:
             if not isinstance(task, Task) or task.name not in self._program.tasks:
                 raise invalid("task", "must be among those given to `Tasks`")
-            return self._worker.child, (task._origin, *self._arguments(task._input, input, undo)), task._result
+            return self._worker.child, (task._run_options, *self._arguments(task._input, input, undo)), task._result
 
         return self._call("child", name, prepare)
 

@@ -100,7 +100,7 @@ class Step(Generic[In, Out]):
         functools.update_wrapper(self, function, updated=())
         self.function, self.reconcile = function, reconcile
         self.name = str(name := _name_of(function, fields["name"]))
-        self._rules = _native.StepOptions(fields | {"name": name, "reconcile": reconcile is not None})
+        self._step_options = _native.StepOptions(fields | {"name": name, "reconcile": reconcile is not None})
         self._input, self._result = _codecs("function", function, "`step` and one input")
         if reconcile is not None:
             _codecs("reconcile", reconcile, "`step` and the step's input")
@@ -131,7 +131,7 @@ class Task(Generic[In, Out]):
             raise invalid("function", "must be defined with `async def`")
         self.__doc__, self.__module__ = function.__doc__, function.__module__
         self.function = function
-        self._origin = _native.RunOptions(fields | {"name": name})
+        self._run_options = _native.RunOptions(fields | {"name": name})
         self._input, self._result = _codecs("function", function, "`ctx` and one input")
 
     if TYPE_CHECKING:
@@ -228,13 +228,13 @@ class Program:
             raise invalid("tasks", "must be a list")
         for definition in definitions:
             if isinstance(definition, Step):
-                self.rules_of("tasks", definition)
+                self.register_step("tasks", definition)
             elif not isinstance(definition, Task):
                 raise invalid("tasks", "must hold functions under @tidegate.task")
             elif self.tasks.setdefault(definition.name, definition) is not definition:
                 raise invalid("tasks", f"two tasks are named {definition.name!r}; give each a `name=`")
 
-    def rules_of(self, field: str, step: Step[Any, Any]) -> _native.StepOptions:
+    def register_step(self, field: str, step: Step[Any, Any]) -> _native.StepOptions:
         if not isinstance(step, Step):
             raise invalid(field, "must be a function under @tidegate.step")
         known = self._steps.setdefault(step.name, step)
@@ -243,7 +243,7 @@ class Program:
             if known.__module__ != step.__module__ or getattr(step.function, "__closure__", True):
                 raise invalid(field, f"two steps are named {step.name!r}; define each once, with a `name=` of its own")
             self._steps[step.name] = step
-        return step._rules
+        return step._step_options
 
     def task_named(self, name: str) -> Task[Any, Any]:
         """Looks up a task, preferring a newer definition in its module, as when a notebook cell is run again."""

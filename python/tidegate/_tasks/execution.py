@@ -15,7 +15,7 @@ from .calls import ON_UNAWAITED, Site, Unawaited
 from .context import Context
 from .definitions import RUNNER, Task
 from .loop import Runner, Timer
-from .mistakes import describe, format_traceback, is_deliberate, is_never_meant
+from .mistakes import describe, format_traceback, is_always_bug, is_deliberate
 from .values import PLAIN, Codec
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Execution:
     def __init__(self, host: Host, slot: int, run: str, task: Task[Any, Any], input: str) -> None:
         self.host, self._slot = host, slot
         self.unawaited = Unawaited(self._park_call)
-        self._runner = Runner(host.code_loop, run, self._go_on, self._park_if_never_meant)
+        self._runner = Runner(host.code_loop, run, self._on_idle, self._park_if_bug)
         self._waits: dict[str, asyncio.Future[tuple[str, str]]] = {}
         self._outcomes: deque[tuple[str, str, str]] = deque()
         self._probe: int | None = None
@@ -57,12 +57,12 @@ class Execution:
         for task in list(self._runner.tasks):
             task.cancel()
 
-    def _tell(self, method: Callable[..., list[tuple[Any, ...]]], *arguments: object) -> None:
+    def _report(self, method: Callable[..., list[tuple[Any, ...]]], *arguments: object) -> None:
         """Reports to the worker, unless the code is being stopped: what it does in a `finally` is not recorded."""
-        if not self._is_dropped and not self.host.is_dying():
-            self.host.carry_out(method(self._slot, *arguments))
+        if not self._is_dropped and not self.host.is_shutting_down():
+            self.host.handle_commands(method(self._slot, *arguments))
 
-    def _go_on(self) -> bool:
+    def _on_idle(self) -> bool:
         """Delivers the next outcome or answers a probe when the code is idle. Returns whether it did anything."""
         if self._runner.timers and self._start_timers():
             return True
@@ -73,10 +73,10 @@ class Execution:
             if outcome is not None and not outcome.done():
                 outcome.set_result((how, text))
             return True
-        if self._probe is None or self.host.is_dying():
+        if self._probe is None or self.host.is_shutting_down():
             return False
         probe, self._probe = self._probe, None
-        self.host.carry_out(self.host.worker.settle(self._slot, probe))
+        self.host.handle_commands(self.host.worker.settle(self._slot, probe))
         return True
 
     def _start_timers(self) -> bool:
@@ -87,16 +87,16 @@ class Execution:
         loop, timers = self.host.code_loop, list(self._runner.timers.values())
         if self._is_dropped or not self._waits:
             for timer in timers:
-                timer.keeper = timer.keeper or loop.outer.call_at(timer.when(), timer.fire)
+                timer.backing = timer.backing or loop.outer.call_at(timer.when(), timer.fire)
             return False
         self._runner.timers.clear()
         # The timer's name must not depend on the order in which the calls started.
         base = min(self._new_names or self._waits)[:40]
         for timer in timers:
-            if timer.keeper:
-                timer.keeper.cancel()
+            if timer.backing:
+                timer.backing.cancel()
             self._timer_counts[base] += 1
-            timer.keeper = loop.create_task(self._sleep_until(timer, f"{base}:timer-{self._timer_counts[base]}"))
+            timer.backing = loop.create_task(self._sleep_until(timer, f"{base}:timer-{self._timer_counts[base]}"))
         return True
 
     async def _sleep_until(self, timer: Timer, name: str) -> None:
@@ -105,7 +105,7 @@ class Execution:
         timer.fire()
 
     def _park(self, message: str, traceback: str) -> None:
-        self._tell(self.host.worker.stall, message, traceback)
+        self._report(self.host.worker.stall, message, traceback)
         self.drop()
 
     def _park_call(self, site: Site, problem: str) -> NoReturn:
@@ -113,9 +113,9 @@ class Execution:
         self._park(*site.describe(problem))
         raise asyncio.CancelledError
 
-    def _park_if_never_meant(self, error: BaseException | None) -> None:
+    def _park_if_bug(self, error: BaseException | None) -> None:
         """Parks the run for a bug that the code caught, or that ended one of its asyncio tasks."""
-        if error and is_never_meant(error):
+        if error and is_always_bug(error):
             self._park(describe(error), format_traceback(error))
 
     async def _run(self, context: Context, task: Task[Any, Any], input: str) -> None:
@@ -123,7 +123,7 @@ class Execution:
         try:
             result = await task.function(context, task._input.decode("input", input))
             self.unawaited.check(has_ended=True)
-            self._tell(worker.finish, task._result.encode("result", result))
+            self._report(worker.finish, task._result.encode("result", result))
         except (Exception, asyncio.CancelledError) as error:
             if self._is_dropped:
                 return
@@ -133,10 +133,10 @@ class Execution:
                 self.unawaited.check(has_ended=True)
                 _log.warning("the run %r of %s fails: %s", context.id, task.name, describe(error))
                 _log.info("its traceback is:\n%s", format_traceback(error))
-                self._tell(worker.fail, describe(error))
+                self._report(worker.fail, describe(error))
 
     async def call(self, site: Site, prepare: Callable[[], Request]) -> Any:
-        self._park_if_never_meant(sys.exc_info()[1])
+        self._park_if_bug(sys.exc_info()[1])
         self.unawaited.check(has_ended=False)
         try:
             if not isinstance(site.name, str):
@@ -154,14 +154,14 @@ class Execution:
 
     async def _request(self, name: str, request: Request) -> Any:
         method, arguments, codec = request
-        self._tell(method, name, *arguments)
+        self._report(method, name, *arguments)
         while not self._is_dropped:
             outcome = self._waits[name] = self.host.code_loop.create_future()
             try:
                 how, text = await outcome
             except asyncio.CancelledError:
                 if self._waits.pop(name, None):
-                    self._tell(self.host.worker.abandon, name)
+                    self._report(self.host.worker.abandon, name)
                 raise
             if how == "failed":
                 raise StepFailed(text, step=name)
@@ -171,5 +171,5 @@ class Execution:
                 return codec.decode("result", text)
             except InvalidInputError as error:
                 # If a person supplied this value, they are asked again.
-                self._tell(self.host.worker.misfit, name, str(error))
+                self._report(self.host.worker.misfit, name, str(error))
         raise asyncio.CancelledError

@@ -38,11 +38,11 @@ class Host:
             "warn": lambda text: _log.warning("%s", text),
         }
         self._alive: asyncio.Future[None] = self.loop.create_future()
-        self._spawn(self._keep_watch())
-        self.loop.add_reader(worker.fileno(), self._take_orders)
-        self._take_orders()
+        self._spawn(self._stop_on_shutdown())
+        self.loop.add_reader(worker.fileno(), self._poll_commands)
+        self._poll_commands()
 
-    async def _keep_watch(self) -> None:
+    async def _stop_on_shutdown(self) -> None:
         try:
             await self._alive
         finally:
@@ -50,7 +50,7 @@ class Host:
             for slot in list(self._executions):
                 self._drop(slot)
 
-    def is_dying(self) -> bool:
+    def is_shutting_down(self) -> bool:
         """Whether all the loop's tasks are being cancelled, as when `asyncio.run` ends. That must not fail any run."""
         if self._alive.cancelled():
             self.worker.stop()
@@ -58,7 +58,7 @@ class Host:
 
     async def close(self) -> None:
         self.worker.stop()
-        self._take_orders()
+        self._poll_commands()
         if not self._alive.done():
             self._alive.set_result(None)
         try:
@@ -66,12 +66,12 @@ class Host:
         finally:
             self.loop.remove_reader(self.worker.fileno())
 
-    def _take_orders(self) -> None:
-        self.carry_out(self.worker.orders())
+    def _poll_commands(self) -> None:
+        self.handle_commands(self.worker.orders())
 
-    def carry_out(self, orders: list[tuple[Any, ...]]) -> None:
-        for order in orders:
-            self._handlers[order[0]](*order[1:])
+    def handle_commands(self, commands: list[tuple[Any, ...]]) -> None:
+        for command in commands:
+            self._handlers[command[0]](*command[1:])
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
@@ -95,23 +95,23 @@ class Host:
         if execution := self._executions.get(slot):
             execution.probe(probe)
         else:
-            self.carry_out(self.worker.settle(slot, probe))
+            self.handle_commands(self.worker.settle(slot, probe))
 
     def _execute(self, slot: int, job: _native.Job) -> None:
         self._jobs[slot, job.entry] = self._spawn(self._run_job(slot, job))
 
     async def _run_job(self, slot: int, job: _native.Job) -> None:
-        ending = _native.AttemptReport.cut(False)
+        report = _native.AttemptReport.cut(False)
         try:
-            ending = await attempt(self.program, job)
+            report = await attempt(self.program, job)
         except BaseException:
             # Such as KeyboardInterrupt, which is about to end the loop.
             self.worker.stop()
             raise
         finally:
             del self._jobs[slot, job.entry]
-            self.is_dying()
-            self.carry_out(self.worker.ended(slot, job, ending))
+            self.is_shutting_down()
+            self.handle_commands(self.worker.ended(slot, job, report))
 
     def _interrupt(self, slot: int, entry: int) -> None:
         if job := self._jobs.get((slot, entry)):

@@ -26,7 +26,7 @@ class Timer(asyncio.TimerHandle):
     """A timer in task code. `Execution` backs it with either a real timer or a durable sleep."""
 
     runner: Runner
-    keeper: asyncio.TimerHandle | asyncio.Future[Any] | None = None
+    backing: asyncio.TimerHandle | asyncio.Future[Any] | None = None
 
     def fire(self) -> None:
         self.runner.timers.pop(id(self), None)
@@ -35,8 +35,8 @@ class Timer(asyncio.TimerHandle):
     def cancel(self) -> None:
         super().cancel()
         self.runner.timers.pop(id(self), None)
-        if self.keeper:
-            self.keeper.cancel()
+        if self.backing:
+            self.backing.cancel()
 
 
 class _Task(asyncio.Task[Any]):

@@ -17,8 +17,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _RAISES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
 
 # Code may catch these and go on, but never means to raise them.
-_NEVER_MEANT = (*BUGS, AttributeError, InvalidInputError)
-_PROGRAMMING_ERRORS = (*_NEVER_MEANT, TypeError, LookupError, ArithmeticError, AssertionError)
+_ALWAYS_BUGS = (*BUGS, AttributeError, InvalidInputError)
+_PROGRAMMING_ERRORS = (*_ALWAYS_BUGS, TypeError, LookupError, ArithmeticError, AssertionError)
 
 
 def _is_installed(file: str) -> bool:
@@ -29,12 +29,12 @@ def _is_standard(file: str) -> bool:
     return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not _is_installed(file)
 
 
-def is_programs_own(file: str) -> bool:
+def is_user_code(file: str) -> bool:
     return not (file.startswith(_PACKAGE) or _is_installed(file) or _is_standard(file))
 
 
-def is_never_meant(error: BaseException | None) -> bool:
-    return isinstance(error, _NEVER_MEANT)
+def is_always_bug(error: BaseException | None) -> bool:
+    return isinstance(error, _ALWAYS_BUGS)
 
 
 def is_programming_error(error: BaseException) -> bool:
@@ -53,7 +53,7 @@ def is_deliberate(error: BaseException) -> bool:
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
         return all(map(is_deliberate, members))
-    if any(map(is_never_meant, (*with_causes(error), error.__context__))):
+    if any(map(is_always_bug, (*with_causes(error), error.__context__))):
         return False
     if isinstance(error, TidegateError | TimeoutError | asyncio.TimeoutError):
         return not is_programming_error(error)

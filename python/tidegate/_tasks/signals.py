@@ -18,7 +18,7 @@ from typing import Any
 from .._process import close
 
 # Seconds that a program may keep running after `serve` has returned on SIGTERM.
-_EXIT_TIME = 5
+_EXIT_GRACE_SECS = 5
 _DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 
 
@@ -42,7 +42,7 @@ def _restore() -> None:
                 signal.signal(number, default)
 
 
-def _take_course(number: int) -> None:
+def _run_default_action(number: int) -> None:
     _restore()
     os.kill(os.getpid(), number)
 
@@ -50,7 +50,7 @@ def _take_course(number: int) -> None:
 def _handle(number: int, _: object) -> None:
     running = [listener for listener in _listeners if listener.loop.is_running()]
     if _received or not running:
-        return _take_course(number)
+        return _run_default_action(number)
     _received.append(number)
     _listeners.intersection_update(running)
     for listener in running:
@@ -76,10 +76,10 @@ def remove(listener: Listener) -> None:
     _restore()
     number = _received.pop() if _received else None
     if number == signal.SIGTERM and listener.is_serving:
-        listener.loop.call_later(_EXIT_TIME, _take_course, number)
+        listener.loop.call_later(_EXIT_GRACE_SECS, _run_default_action, number)
     elif number:
         close()
-        _take_course(number)
+        _run_default_action(number)
 
 
 def _forget() -> None:

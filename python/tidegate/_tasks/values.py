@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _MASK = '"**********"'
-_MAX_FAULTS = 5
+_MAX_ERRORS_SHOWN = 5
 
 
 class ValueChangedError(InvalidInputError):
@@ -32,7 +32,7 @@ def _describe(error: Exception) -> str:
 
     if not isinstance(error, ValidationError):
         return str(error)
-    faults = error.errors(include_input=False)[:_MAX_FAULTS]
+    faults = error.errors(include_input=False)[:_MAX_ERRORS_SHOWN]
     return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ") for fault in faults)
 
 

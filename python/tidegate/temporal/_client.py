@@ -36,7 +36,7 @@ from .._waiting import wait
 
 T = TypeVar("T")
 
-_PATIENCE = 10
+_CONNECT_TIMEOUT_SECS = 10
 _STATUSES = {
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_RUNNING: "running",
     WorkflowExecutionStatus.WORKFLOW_EXECUTION_STATUS_CONTINUED_AS_NEW: "running",
@@ -58,7 +58,7 @@ def _first(payloads: Payloads) -> str:
     return text_of(payloads.payloads[0]) if payloads.payloads else ""
 
 
-async def _unless(expected: RPCStatusCode, call: Awaitable[T]) -> T | None:
+async def _none_on_status(expected: RPCStatusCode, call: Awaitable[T]) -> T | None:
     try:
         return await call
     except RPCError as error:
@@ -84,12 +84,12 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
     async def check() -> Client:
         client = await Client.connect(**settings)
         request = api.DescribeNamespaceRequest(namespace=client.namespace)
-        if await _unless(RPCStatusCode.NOT_FOUND, client.workflow_service.describe_namespace(request)) is None:
+        if await _none_on_status(RPCStatusCode.NOT_FOUND, client.workflow_service.describe_namespace(request)) is None:
             raise RuntimeError(f"it has no namespace {client.namespace!r}")
         return client
 
     try:
-        return await asyncio.wait_for(check(), _PATIENCE)
+        return await asyncio.wait_for(check(), _CONNECT_TIMEOUT_SECS)
     except (RuntimeError, ValueError, RPCError, asyncio.TimeoutError) as error:
         raise StoreError(f"cannot use Temporal at {address}: {str(error) or 'no answer in time'}") from None
 
@@ -125,7 +125,9 @@ class Calls:
         if launch["delay"]:
             request.workflow_start_delay.FromTimedelta(timedelta(seconds=launch["delay"]))
         return (
-            await _unless(RPCStatusCode.ALREADY_EXISTS, self._service.start_workflow_execution(request, retry=True))
+            await _none_on_status(
+                RPCStatusCode.ALREADY_EXISTS, self._service.start_workflow_execution(request, retry=True)
+            )
             is not None
         )
 
@@ -138,7 +140,7 @@ class Calls:
             request_id=str(uuid4()),
         )
         return (
-            await _unless(RPCStatusCode.NOT_FOUND, self._service.signal_workflow_execution(request, retry=True))
+            await _none_on_status(RPCStatusCode.NOT_FOUND, self._service.signal_workflow_execution(request, retry=True))
             is not None
         )
 
@@ -147,7 +149,9 @@ class Calls:
             namespace=self._namespace, workflow_execution=WorkflowExecution(workflow_id=id), reason="its run has ended"
         )
         return (
-            await _unless(RPCStatusCode.NOT_FOUND, self._service.terminate_workflow_execution(request, retry=True))
+            await _none_on_status(
+                RPCStatusCode.NOT_FOUND, self._service.terminate_workflow_execution(request, retry=True)
+            )
             is not None
         )
 
@@ -155,7 +159,9 @@ class Calls:
         request = api.DescribeWorkflowExecutionRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
         )
-        found = await _unless(RPCStatusCode.NOT_FOUND, self._service.describe_workflow_execution(request, retry=True))
+        found = await _none_on_status(
+            RPCStatusCode.NOT_FOUND, self._service.describe_workflow_execution(request, retry=True)
+        )
         if found is None:
             return None
         waiting = (
@@ -172,14 +178,14 @@ class Calls:
             namespace=self._namespace, task_token=bytes(task_token), details=Payloads(payloads=[payload("true")])
         )
         sent = self._service.record_activity_task_heartbeat(request, retry=True)
-        return await _unless(RPCStatusCode.NOT_FOUND, sent) is not None
+        return await _none_on_status(RPCStatusCode.NOT_FOUND, sent) is not None
 
     async def reset_sticky_queue(self, id: str) -> bool:
         request = api.ResetStickyTaskQueueRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
         )
         return (
-            await _unless(RPCStatusCode.NOT_FOUND, self._service.reset_sticky_task_queue(request, retry=True))
+            await _none_on_status(RPCStatusCode.NOT_FOUND, self._service.reset_sticky_task_queue(request, retry=True))
             is not None
         )
 
@@ -196,7 +202,9 @@ class Calls:
         request = api.GetWorkflowExecutionHistoryRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id), **more
         )
-        return await _unless(RPCStatusCode.NOT_FOUND, self._service.get_workflow_execution_history(request, retry=True))
+        return await _none_on_status(
+            RPCStatusCode.NOT_FOUND, self._service.get_workflow_execution_history(request, retry=True)
+        )
 
     async def history(self, id: str, whole: bool) -> list[dict[str, str]] | None:
         records, token = [], b""
@@ -235,9 +243,9 @@ class Calls:
         return [_execution(info) for info in page.executions], list(page.next_page_token)
 
 
-async def serve(port: _native.TemporalApi, client: Client) -> None:
+async def serve(temporal_api: _native.TemporalApi, client: Client) -> None:
     """Executes the API calls that the Rust side requests, until cancelled."""
-    calls, pending = Calls(client), port.calls()
+    calls, pending = Calls(client), temporal_api.calls()
     running: set[asyncio.Task[None]] = set()
 
     async def answer(call: _native.PortCall) -> None:
@@ -255,9 +263,9 @@ async def serve(port: _native.TemporalApi, client: Client) -> None:
             task.cancel()
 
 
-def port_for_command(address: str, namespace: str | None) -> _native.TemporalApi:
+def connect_for_cli(address: str, namespace: str | None) -> _native.TemporalApi:
     """Connects for the CLI. The CLI blocks this thread, so a background thread executes the API calls."""
-    loop, port = asyncio.new_event_loop(), _native.TemporalApi()
+    loop, temporal_api = asyncio.new_event_loop(), _native.TemporalApi()
     client = loop.run_until_complete(connect(address, namespace))
-    threading.Thread(target=loop.run_until_complete, args=(serve(port, client),), daemon=True).start()
-    return port
+    threading.Thread(target=loop.run_until_complete, args=(serve(temporal_api, client),), daemon=True).start()
+    return temporal_api

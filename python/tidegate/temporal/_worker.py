@@ -21,21 +21,23 @@ from ._workflow import TaskRun, raw
 
 
 class _Activities:
-    def __init__(self, crew: _native.TemporalWorker) -> None:
-        self._crew = crew
+    def __init__(self, native_worker: _native.TemporalWorker) -> None:
+        self._native_worker = native_worker
 
     @activity.defn(name=WorkflowDriver.TURN)
     async def turn(self, news: RawValue) -> RawValue:
-        return raw(await wait(self._crew.turn(text_of(news.payload))))
+        return raw(await wait(self._native_worker.turn(text_of(news.payload))))
 
     @activity.defn(name=WorkflowDriver.PERFORM)
     async def perform(self, assignment: RawValue) -> RawValue:
         info = activity.info()
-        pending, cancel = self._crew.perform(text_of(assignment.payload), info.task_token, bool(info.heartbeat_details))
+        pending, cancel = self._native_worker.perform(
+            text_of(assignment.payload), info.task_token, bool(info.heartbeat_details)
+        )
         work = asyncio.create_task(wait(pending))
         while not work.done():
             try:
-                await asyncio.wait([work], timeout=self._crew.beat())
+                await asyncio.wait([work], timeout=self._native_worker.beat())
                 if not work.done():
                     activity.heartbeat(raw("true"))
             except asyncio.CancelledError:
@@ -49,30 +51,30 @@ class _Activities:
         raise ApplicationError(failure["message"], *details, type=failure["kind"], non_retryable=failure["is_final"])
 
 
-def _worker(client: Client, crew: _native.TemporalWorker, task_queue: str) -> Worker:
-    activities = _Activities(crew)
+def _worker(client: Client, native_worker: _native.TemporalWorker, task_queue: str) -> Worker:
+    activities = _Activities(native_worker)
     return Worker(
         client,
         task_queue=task_queue,
         workflows=[TaskRun],
         workflow_runner=UnsandboxedWorkflowRunner(),
         activities=[activities.turn, activities.perform],
-        max_concurrent_activities=crew.concurrency(),
-        max_cached_workflows=max(crew.concurrency(), 100),
-        max_heartbeat_throttle_interval=timedelta(seconds=crew.beat()),
-        sticky_queue_schedule_to_start_timeout=timedelta(seconds=max(crew.beat(), 1)),
+        max_concurrent_activities=native_worker.concurrency(),
+        max_cached_workflows=max(native_worker.concurrency(), 100),
+        max_heartbeat_throttle_interval=timedelta(seconds=native_worker.beat()),
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=max(native_worker.beat(), 1)),
         # The Rust worker interrupts its own attempts when their grace period ends.
-        graceful_shutdown_timeout=WorkflowDriver.LONGEST_ACTIVITY,
+        graceful_shutdown_timeout=WorkflowDriver.ACTIVITY_TIMEOUT,
     )
 
 
-async def _work(client: Client, port: _native.TemporalApi, crew: _native.TemporalWorker) -> None:
-    serving, failure = asyncio.create_task(serve(port, client)), None
+async def _work(client: Client, temporal_api: _native.TemporalApi, native_worker: _native.TemporalWorker) -> None:
+    serving, failure = asyncio.create_task(serve(temporal_api, client)), None
     try:
-        workers = [_worker(client, crew, task_queue) for task_queue in crew.task_queues()]
+        workers = [_worker(client, native_worker, task_queue) for task_queue in native_worker.task_queues()]
 
         async def shut_down() -> None:
-            await wait(crew.until_closing())
+            await wait(native_worker.until_closing())
             await asyncio.gather(*(worker.shutdown() for worker in workers))
 
         await asyncio.gather(*(worker.run() for worker in workers), shut_down())
@@ -80,12 +82,16 @@ async def _work(client: Client, port: _native.TemporalApi, crew: _native.Tempora
         failure = f"{error} ({error.__cause__})" if error.__cause__ else str(error)
     finally:
         serving.cancel()
-        crew.end(failure)
+        native_worker.end(failure)
 
 
 async def open_tasks(
     fields: dict[str, Any], tasks: list[str], address: str, connection: dict[str, Any]
 ) -> tuple[_native.TaskBackend, _native.Worker, asyncio.Task[None]]:
-    port = _native.TemporalApi()
-    venue, worker, crew = _native.open_remote(fields, tasks, port, str(address))
-    return venue, worker, asyncio.create_task(_work(await connect(address, **connection), port, crew))
+    temporal_api = _native.TemporalApi()
+    backend, worker, native_worker = _native.open_remote(fields, tasks, temporal_api, str(address))
+    return (
+        backend,
+        worker,
+        asyncio.create_task(_work(await connect(address, **connection), temporal_api, native_worker)),
+    )

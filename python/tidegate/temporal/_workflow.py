@@ -25,7 +25,7 @@ _NO_MAIL = raw("null")
 
 
 def _retries(attempts: int) -> RetryPolicy:
-    return RetryPolicy(maximum_attempts=attempts, maximum_interval=WorkflowDriver.LONGEST_BACKOFF)
+    return RetryPolicy(maximum_attempts=attempts, maximum_interval=WorkflowDriver.MAX_BACKOFF)
 
 
 def _report(activity: asyncio.Future[RawValue]) -> str | None:
@@ -41,33 +41,33 @@ def _report(activity: asyncio.Future[RawValue]) -> str | None:
 class TaskRun:
     @workflow.init
     def __init__(self, opening: RawValue) -> None:
-        self._conductor = WorkflowDriver(workflow.info().workflow_id, text_of(opening.payload))
-        self._news = asyncio.Event()
+        self._driver = WorkflowDriver(workflow.info().workflow_id, text_of(opening.payload))
+        self._changed = asyncio.Event()
         self._activities: dict[str, workflow.ActivityHandle[RawValue]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     @workflow.signal(name=WorkflowDriver.SIGNAL)
     def mail(self, mail: RawValue = _NO_MAIL) -> None:
         # Anyone can send a signal, and one that is not ours must not stop the run.
-        self._conductor.signalled(text_of(mail.payload))
-        self._news.set()
+        self._driver.signalled(text_of(mail.payload))
+        self._changed.set()
 
     @workflow.run
     async def run(self, opening: RawValue) -> RawValue:
         while True:
-            self._news.clear()
-            match json.loads(self._conductor.next(workflow.info().is_continue_as_new_suggested())):
+            self._changed.clear()
+            match json.loads(self._driver.next(workflow.info().is_continue_as_new_suggested())):
                 case None:
-                    await self._outlast(asyncio.create_task(self._news.wait()))
+                    await self._await_through_cancel(asyncio.create_task(self._changed.wait()))
                 case {"turn": news}:
                     turn = workflow.start_local_activity(
                         WorkflowDriver.TURN,
                         raw(news),
                         result_type=RawValue,
-                        start_to_close_timeout=WorkflowDriver.LONGEST_TURN,
+                        start_to_close_timeout=WorkflowDriver.TURN_TIMEOUT,
                         retry_policy=_retries(0),
                     )
-                    self._conductor.turned(text_of((await self._outlast(turn)).payload))
+                    self._driver.turned(text_of((await self._await_through_cancel(turn)).payload))
                 case {"start": activity}:
                     self._start(activity)
                 case {"cancel": id}:
@@ -83,7 +83,7 @@ class TaskRun:
                 case {"fail": failure}:
                     raise ApplicationError(failure["message"], type=failure["kind"], non_retryable=True)
 
-    async def _outlast(self, work: asyncio.Task[T]) -> T:
+    async def _await_through_cancel(self, work: asyncio.Task[T]) -> T:
         """Awaits `work` through a workflow cancellation, as the run must still undo its steps. Eviction
         cancels `work`.
         """
@@ -91,15 +91,15 @@ class TaskRun:
             try:
                 await asyncio.shield(work)
             except asyncio.CancelledError:
-                self._conductor.cancelled()
-                self._news.set()
+                self._driver.cancelled()
+                self._changed.set()
         return work.result()
 
     def _start(self, activity: dict[str, Any]) -> None:
         def ended(handle: asyncio.Future[RawValue]) -> None:
             del self._activities[activity["id"]]
-            self._conductor.ended(activity["id"], _report(handle))
-            self._news.set()
+            self._driver.ended(activity["id"], _report(handle))
+            self._changed.set()
 
         handle = self._activities[activity["id"]] = workflow.start_activity(
             WorkflowDriver.PERFORM,
@@ -107,7 +107,7 @@ class TaskRun:
             result_type=RawValue,
             activity_id=activity["id"],
             summary=activity["summary"],
-            start_to_close_timeout=WorkflowDriver.LONGEST_ACTIVITY,
+            start_to_close_timeout=WorkflowDriver.ACTIVITY_TIMEOUT,
             heartbeat_timeout=timedelta(seconds=activity["lease"]),
             retry_policy=_retries(activity["attempts"]),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
@@ -117,8 +117,8 @@ class TaskRun:
     def _set_timer(self, seconds: float | None) -> None:
         def fired() -> None:
             self._timer = None
-            self._conductor.timer_fired()
-            self._news.set()
+            self._driver.timer_fired()
+            self._changed.set()
 
         if self._timer:
             self._timer.cancel()

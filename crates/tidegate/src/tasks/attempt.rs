@@ -31,9 +31,9 @@ impl Attempt {
         let (agent, profile) = (job.origin.agent.clone(), job.origin.profile.clone());
         let scope = Scope { agent, profile, task: Some(task), ..Scope::default() };
         let need = job.need.map(|need| Need { calls: need.calls, tokens: need.tokens });
-        let scope = need.into_iter().fold(scope, Scope::needing);
+        let scope = need.into_iter().fold(scope, Scope::with_need);
         if need.is_some() && !job.roams {
-            reservations.entry(slot).or_insert_with(|| Reservation::of(scope.clone()));
+            reservations.entry(slot).or_insert_with(|| Reservation::from_scope(scope.clone()));
         }
         Attempt(reservations.get(&slot).map_or(scope, Reservation::scope).with_new_run())
     }
@@ -53,8 +53,8 @@ impl Attempt {
 
 impl RetryClass {
     /// Tells an external retry system, such as Temporal, whether a retry can succeed and how long to wait first.
-    pub fn outlook(self) -> (bool, Option<Duration>) {
-        let (may_succeed, wait) = match self.ending(String::new()) {
+    pub fn retry_advice(self) -> (bool, Option<Duration>) {
+        let (may_succeed, wait) = match self.into_outcome(String::new()) {
             AttemptOutcome::Postponed { wait, .. } => (true, Some(wait)),
             AttemptOutcome::Failed { retryable: true, wait, .. } => (true, wait),
             _ => (false, None),
@@ -63,7 +63,7 @@ impl RetryClass {
     }
 
     /// The outcome of a step attempt that failed with `error`.
-    pub fn ending(self, error: String) -> AttemptOutcome {
+    pub fn into_outcome(self, error: String) -> AttemptOutcome {
         let failure = self.failure();
         match (self, failure.class, failure.wait) {
             (RetryClass::Later(wait), ..) | (_, Class::Throttled | Class::QuotaExhausted, Some(wait)) => {

@@ -47,15 +47,15 @@ pub struct Batch<Items: Iterator, O> {
     origin: RunOptions,
     items: std::iter::Fuse<Items>,
     name: String,
-    window: usize,
-    retries: bool,
+    concurrency: usize,
+    retry_failed: bool,
     total: Option<u64>,
     shows_progress: bool,
     progress: Option<Progress>,
-    repeats: Option<KeyCounter>,
+    key_counter: Option<KeyCounter>,
     taken: u64,
-    underway: std::collections::HashMap<u64, (Items::Item, Option<Name>)>,
-    running: JoinSet<(u64, Seen)>,
+    in_progress: std::collections::HashMap<u64, (Items::Item, Option<Name>)>,
+    running: JoinSet<(u64, ItemOutcome)>,
     result: std::marker::PhantomData<fn() -> O>,
 }
 
@@ -72,14 +72,14 @@ impl Tasks {
             name: origin.task.to_string(),
             origin,
             items: items.fuse(),
-            window: 500,
-            retries: false,
+            concurrency: 500,
+            retry_failed: false,
             total: (most == Some(least)).then_some(least as u64),
             shows_progress: true,
             progress: None,
-            repeats: None,
+            key_counter: None,
             taken: 0,
-            underway: Default::default(),
+            in_progress: Default::default(),
             running: JoinSet::new(),
             result: Default::default(),
         }
@@ -87,14 +87,14 @@ impl Tasks {
 }
 
 /// Whether the run had already halted before this batch, and its outcome.
-type Seen = Result<(bool, Ended), TasksError>;
+type ItemOutcome = Result<(bool, Ended), TasksError>;
 
-async fn see_through(backend: Arc<dyn TaskBackend>, start: Start, retries: bool) -> Seen {
+async fn run_until_halted(backend: Arc<dyn TaskBackend>, start: Start, retry_failed: bool) -> ItemOutcome {
     let id = start.id.clone();
     if !backend.start(start).await? {
         let found = backend.watch(id.clone(), Until::Now).await?;
         let has_failed = matches!(found.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
-        let retried = retries
+        let retried = retry_failed
             && has_failed
             && match backend.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
                 Err(TasksError::Conflict(_)) => false,
@@ -115,12 +115,12 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
 
     /// Limits how many items are in progress at once. Defaults to 500.
     pub fn concurrency(self, items: std::num::NonZeroUsize) -> Self {
-        Batch { window: items.get(), ..self }
+        Batch { concurrency: items.get(), ..self }
     }
 
     /// Retries items that failed or were cancelled in an earlier batch, unless they are in doubt or have been undone.
     pub fn retry_failed(self) -> Self {
-        Batch { retries: true, ..self }
+        Batch { retry_failed: true, ..self }
     }
 
     /// Sets the item count, if the iterator does not report it. The progress bar uses it to estimate the time left.
@@ -135,22 +135,22 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
 
     fn fill(&mut self) -> Result<(), Error> {
         self.origin.check()?;
-        let repeats = match &mut self.repeats {
-            Some(repeats) => repeats,
+        let key_counter = match &mut self.key_counter {
+            Some(key_counter) => key_counter,
             none => none.insert(KeyCounter::new()?),
         };
-        while self.running.len() < self.window
+        while self.running.len() < self.concurrency
             && let Some(item) = self.items.next()
         {
             let start = match Json::of(&item) {
                 Ok(input) => {
-                    Ok(Start { id: batch_run_id(&self.name, &input, repeats)?, origin: self.origin.clone(), input })
+                    Ok(Start { id: batch_run_id(&self.name, &input, key_counter)?, origin: self.origin.clone(), input })
                 }
                 Err(problem) => Err(TasksError::invalid("item", problem)),
             };
-            let (index, backend, retries) = (self.taken, self.backend.clone(), self.retries);
-            self.underway.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
-            self.running.spawn(async move { (index, async { see_through(backend, start?, retries).await }.await) });
+            let (index, backend, retry_failed) = (self.taken, self.backend.clone(), self.retry_failed);
+            self.in_progress.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
+            self.running.spawn(async move { (index, async { run_until_halted(backend, start?, retry_failed).await }.await) });
             self.taken += 1;
         }
         Ok(())
@@ -175,7 +175,7 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
             Err(error) => return Err(error.into()),
         };
         self.progress.iter_mut().for_each(|progress| progress.advance(state != State::Completed, earlier));
-        Ok(self.underway.remove(&index).map(|(item, id)| Finished { index, item, id, state, result }))
+        Ok(self.in_progress.remove(&index).map(|(item, id)| Finished { index, item, id, state, result }))
     }
 
     /// Processes all items. The summary keeps only those that did not complete.

@@ -40,7 +40,7 @@ impl Options {
         let own = self.webhook.as_ref().map(|url| Webhook::new(url, self.webhook_secret.as_deref()));
         match own.transpose().map_err(|problem| TasksError::invalid("webhook", problem))? {
             None if self.webhook_secret.is_some() => Err(TasksError::invalid("webhook_secret", "needs `webhook`")),
-            own => Ok(own.or_else(|| Hub::global().site().settings().webhook.clone())),
+            own => Ok(own.or_else(|| Hub::global().state().settings().webhook.clone())),
         }
     }
 
@@ -72,19 +72,19 @@ pub fn new_run_id(task: &str) -> String {
 pub struct TasksBuilder {
     options: Options,
     program: Program,
-    fault: Option<TasksError>,
+    setup_error: Option<TasksError>,
 }
 
 impl TasksBuilder {
     /// Registers a task. This process executes its runs, whichever process started them.
     pub fn task<I, O>(mut self, task: &Task<I, O>) -> Self {
-        self.fault = self.fault.or(self.program.add_task(task).err());
+        self.setup_error = self.setup_error.or(self.program.add_task(task).err());
         self
     }
 
     /// Registers a step. Register every step and undo, because an undo may be due when its task's code is not running.
     pub fn step<I, O>(mut self, step: &Step<I, O>) -> Self {
-        self.fault = self.fault.or(self.program.add_step(step).err());
+        self.setup_error = self.setup_error.or(self.program.add_step(step).err());
         self
     }
 
@@ -129,7 +129,7 @@ impl TasksBuilder {
 
     #[doc(hidden)]
     pub fn into_parts(self) -> Result<(Options, Arc<Program>), Error> {
-        self.fault.map_or(Ok((self.options, Arc::new(self.program))), |fault| Err(fault.into()))
+        self.setup_error.map_or(Ok((self.options, Arc::new(self.program))), |setup_error| Err(setup_error.into()))
     }
 }
 

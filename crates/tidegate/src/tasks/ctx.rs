@@ -137,7 +137,7 @@ impl Ctx {
     /// Runs `step`, or returns its recorded result on replay. A failure is an [`Error::StepFailed`].
     #[track_caller]
     pub fn step<I: Serialize, O>(&self, name: &str, step: &Step<I, O>, input: &I) -> Pending<I, O> {
-        self.call(name, self.0.program.knows(step).map(|()| Kind::Step(step.rules.clone())), input)
+        self.call(name, self.0.program.check_registered(step).map(|()| Kind::Step(step.options.clone())), input)
     }
 
     /// Runs `task` as a child run with the id `<this run's id>/<name>`. The child is cancelled if this run ends first.
@@ -177,7 +177,7 @@ impl Ctx {
 impl<I, O> Pending<I, O> {
     /// Sets the step that undoes this call if the run fails or is cancelled. It receives the same input.
     pub fn undo<U>(self, undo: &Step<I, U>) -> Self {
-        let undo = self.unsent.execution.program.knows(undo).map(|()| Some(Undo(undo.rules.clone())));
+        let undo = self.unsent.execution.program.check_registered(undo).map(|()| Some(Undo(undo.options.clone())));
         Pending { request: self.request.and_then(|request| Ok(Request { undo: undo?, ..request })), ..self }
     }
 }

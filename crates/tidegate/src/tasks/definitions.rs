@@ -56,14 +56,14 @@ pub enum Finding<O> {
 
 /// A function that a task runs through [`Ctx::step`]. Cloning it is cheap.
 pub struct Step<I, O> {
-    pub(super) rules: Arc<StepOptions>,
+    pub(super) options: Arc<StepOptions>,
     functions: (StepFn, Option<StepFn>),
     types: PhantomData<fn(I) -> O>,
 }
 
 impl<I, O> Clone for Step<I, O> {
     fn clone(&self) -> Self {
-        Step { rules: self.rules.clone(), functions: self.functions.clone(), types: PhantomData }
+        Step { options: self.options.clone(), functions: self.functions.clone(), types: PhantomData }
     }
 }
 
@@ -85,11 +85,11 @@ fn describe(error: &anyhow::Error) -> String {
 fn report_error(error: anyhow::Error) -> AttemptReport {
     let (text, backtrace) = (describe(&error), error.backtrace());
     let traceback = (backtrace.status() == BacktraceStatus::Captured).then(|| backtrace.to_string());
-    let ending = match error.chain().find_map(|cause| cause.downcast_ref()) {
+    let outcome = match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(Error::StepFailed(failure)) => AttemptOutcome::Refused(failure.message.clone()),
-        _ => Error::from(error).trouble().ending(text),
+        _ => Error::from(error).retry_class().into_outcome(text),
     };
-    AttemptReport { traceback, ..ending.into() }
+    AttemptReport { traceback, ..outcome.into() }
 }
 
 fn erased<
@@ -133,11 +133,11 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Step<I, O> {
         let function = erased(function, |result| report_result(&result));
-        Step { rules: Arc::new(StepOptions::new(name.into(), effect)), functions: (function, None), types: PhantomData }
+        Step { options: Arc::new(StepOptions::new(name.into(), effect)), functions: (function, None), types: PhantomData }
     }
 
     fn with(mut self, change: impl FnOnce(&mut StepOptions)) -> Self {
-        change(Arc::make_mut(&mut self.rules));
+        change(Arc::make_mut(&mut self.options));
         self
     }
 
@@ -155,32 +155,32 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
             Finding::Happened(result) => report_result(&result),
             Finding::NotHappened => AttemptOutcome::Refused(String::new()).into(),
         }));
-        self.with(|rules| rules.reconciles = true)
+        self.with(|options| options.reconciles = true)
     }
 
     /// Overrides the default retry policy.
     pub fn retry(self, policy: RetryPolicy) -> Self {
-        self.with(|rules| rules.retry = policy)
+        self.with(|options| options.retry = policy)
     }
 
     /// Sets a time limit for each attempt. There is none by default.
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.with(|rules| rules.timeout = Some(seconds(timeout)))
+        self.with(|options| options.timeout = Some(seconds(timeout)))
     }
 
     /// Sets how long the called API remembers an idempotency key. Defaults to 24 hours.
     pub fn key_ttl(self, ttl: Duration) -> Self {
-        self.with(|rules| rules.key_ttl = Some(seconds(ttl)))
+        self.with(|options| options.key_ttl = Some(seconds(ttl)))
     }
 
     /// When retries run out, returns the error to the task's code instead of asking a person.
     pub fn fail_without_asking(self) -> Self {
-        self.with(|rules| rules.raises = true)
+        self.with(|options| options.raises = true)
     }
 
     /// Sets whether undoing this step needs a person's approval. By default, only `AtMostOnce` steps need it.
     pub fn approve_undo(self, needed: bool) -> Self {
-        self.with(|rules| rules.approve_undo = Some(needed))
+        self.with(|options| options.approve_undo = Some(needed))
     }
 }
 
@@ -243,7 +243,7 @@ pub struct Program {
     steps: HashMap<Name, (StepFn, Option<StepFn>)>,
 }
 
-fn taken(name: &str) -> tidegate_tasks::Error {
+fn duplicate_name_error(name: &str) -> tidegate_tasks::Error {
     tidegate_tasks::Error::invalid("name", format!("two functions are named {name:?}"))
 }
 
@@ -251,21 +251,21 @@ impl Program {
     pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), tidegate_tasks::Error> {
         task.origin.check()?;
         let other = self.tasks.insert(task.origin.task.clone(), task.code.clone());
-        other.filter(|other| !Arc::ptr_eq(other, &task.code)).map_or(Ok(()), |_| Err(taken(&task.origin.task)))
+        other.filter(|other| !Arc::ptr_eq(other, &task.code)).map_or(Ok(()), |_| Err(duplicate_name_error(&task.origin.task)))
     }
 
     pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), tidegate_tasks::Error> {
-        step.rules.check()?;
-        let other = self.steps.insert(step.rules.function.clone(), step.functions.clone());
+        step.options.check()?;
+        let other = self.steps.insert(step.options.function.clone(), step.functions.clone());
         other
             .filter(|other| !Arc::ptr_eq(&other.0, &step.functions.0))
-            .map_or(Ok(()), |_| Err(taken(&step.rules.function)))
+            .map_or(Ok(()), |_| Err(duplicate_name_error(&step.options.function)))
     }
 
-    pub(super) fn knows<I, O>(&self, step: &Step<I, O>) -> Result<(), Error> {
-        let name = &step.rules.function;
+    pub(super) fn check_registered<I, O>(&self, step: &Step<I, O>) -> Result<(), Error> {
+        let name = &step.options.function;
         match self.steps.get(name) {
-            Some((function, _)) if Arc::ptr_eq(function, &step.functions.0) => Ok(step.rules.check()?),
+            Some((function, _)) if Arc::ptr_eq(function, &step.functions.0) => Ok(step.options.check()?),
             _ => Err(Error::invalid("step", format!("{name:?} has not been given to `TasksBuilder::step`"))),
         }
     }

@@ -35,22 +35,22 @@ struct Host {
     worker: Arc<dyn WorkerHandle>,
     program: Arc<Program>,
     runtime: Handle,
-    codes: HashMap<Slot, mpsc::UnboundedSender<Message>>,
+    run_senders: HashMap<Slot, mpsc::UnboundedSender<Message>>,
     interrupts: Interrupts,
     reservations: Reservations,
     /// Spins briefly while waiting for a step, to avoid the cost of a thread wake-up.
-    pace: SpinWait,
+    spin_wait: SpinWait,
 }
 
 /// Starts the host thread, which runs until the worker has closed. Steps are spawned on `runtime`.
 pub fn host(worker: Arc<dyn WorkerHandle>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
     let thread = std::thread::Builder::new().name("tidegate-tasks".into()).spawn(move || {
-        let (codes, interrupts, reservations, pace) = Default::default();
-        let mut host = Host { worker, program, runtime: runtime.clone(), codes, interrupts, reservations, pace };
+        let (run_senders, interrupts, reservations, spin_wait) = Default::default();
+        let mut host = Host { worker, program, runtime: runtime.clone(), run_senders, interrupts, reservations, spin_wait };
         runtime.block_on(LocalSet::new().run_until(async {
-            while let Some(orders) = poll_fn(|cx| host.poll_orders(cx)).await {
-                host.pace.end_wait();
-                orders.into_iter().for_each(|order| host.carry_out(order));
+            while let Some(commands) = poll_fn(|cx| host.poll_commands(cx)).await {
+                host.spin_wait.end_wait();
+                commands.into_iter().for_each(|command| host.handle_command(command));
             }
         }));
     });
@@ -58,27 +58,27 @@ pub fn host(worker: Arc<dyn WorkerHandle>, program: Arc<Program>, runtime: Handl
 }
 
 impl Host {
-    fn poll_orders(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
+    fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
         loop {
             match self.worker.poll_orders(cx) {
-                Poll::Pending if self.pace.stays_awake() => std::thread::yield_now(),
-                orders => return orders,
+                Poll::Pending if self.spin_wait.stays_awake() => std::thread::yield_now(),
+                commands => return commands,
             }
         }
     }
 
-    fn carry_out(&mut self, order: HostCommand) {
-        let send = |slot, message| self.codes.get(&slot).map(|code| code.send(message));
-        match order {
+    fn handle_command(&mut self, command: HostCommand) {
+        let send = |slot, message| self.run_senders.get(&slot).map(|code| code.send(message));
+        match command {
             HostCommand::Start { slot, run, task, input } => {
                 let (worker, program, (sender, messages)) =
                     (self.worker.clone(), self.program.clone(), mpsc::unbounded_channel());
-                self.codes.insert(slot, sender);
+                self.run_senders.insert(slot, sender);
                 spawn_local(run_code(Rc::new(Execution::new(worker, slot, run, program)), task, input, messages));
             }
             HostCommand::Resolve { slot, step, outcome } => drop(send(slot, Message::Resolve(step, outcome))),
             HostCommand::Probe { slot, probe } => drop(send(slot, Message::Probe(probe))),
-            HostCommand::Drop { slot } => drop((self.codes.remove(&slot), self.reservations.remove(&slot))),
+            HostCommand::Drop { slot } => drop((self.run_senders.remove(&slot), self.reservations.remove(&slot))),
             HostCommand::Execute { slot, job } => self.execute(slot, job),
             HostCommand::Interrupt { slot, entry } => drop(self.interrupts.lock().remove(&(slot, entry))),
             HostCommand::Warn(text) => tracing::warn!("{text}"),
@@ -89,13 +89,13 @@ impl Host {
         let ((interrupt, interrupted), program) = (oneshot::channel::<()>(), self.program.clone());
         self.interrupts.lock().insert((slot, job.entry), interrupt);
         let attempt = Attempt::begin(&job, slot, &mut self.reservations);
-        if !self.codes.contains_key(&slot) {
+        if !self.run_senders.contains_key(&slot) {
             self.reservations.remove(&slot);
         }
         let (worker, interrupts) = (self.worker.clone(), self.interrupts.clone());
         let running = Running { worker, interrupts, slot, entry: job.entry, attempt, report: None };
-        if self.codes.len() == 1 {
-            self.pace.begin_wait();
+        if self.run_senders.len() == 1 {
+            self.spin_wait.begin_wait();
         }
         self.runtime.spawn(async move {
             let mut running = running;

@@ -20,8 +20,8 @@ impl Backend {
 /// Serializes as an object of `messages` and the options. Fails if there are headers, since they may hold an API key.
 impl Serialize for Request {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if let Some(flaw) = &self.flaw {
-            return Err(S::Error::custom(crate::Error::InvalidInput(flaw.clone())));
+        if let Some(input_error) = &self.input_error {
+            return Err(S::Error::custom(crate::Error::InvalidInput(input_error.clone())));
         }
         if !self.headers.is_empty() {
             return Err(S::Error::custom("a request's headers are not stored; give them to the backend"));

@@ -11,9 +11,9 @@ use tokio::time::{sleep, timeout};
 
 use super::sqlite::blocking;
 
-const POLL: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long closing waits for the webhook.
-const CLOSING: Duration = Duration::from_secs(3);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) async fn announce(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
     let id = format!(
@@ -58,12 +58,12 @@ pub(super) async fn run(
             if is_closed {
                 return;
             }
-            (last, is_closed) = (announced, timeout(POLL, worker.closed()).await.is_ok());
+            (last, is_closed) = (announced, timeout(POLL_INTERVAL, worker.closed()).await.is_ok());
         }
     };
-    let too_late = async {
+    let close_deadline = async {
         let _ = worker.closed().await;
-        sleep(CLOSING).await;
+        sleep(CLOSE_TIMEOUT).await;
     };
-    tokio::select! { () = watch => {}, () = too_late => {} }
+    tokio::select! { () = watch => {}, () = close_deadline => {} }
 }

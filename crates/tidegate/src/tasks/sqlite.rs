@@ -39,7 +39,7 @@ impl SqliteBackend {
     /// Opens the store, with a worker that executes the runs of `tasks`.
     pub async fn open(options: &Options, tasks: Vec<Name>) -> Result<SqliteBackend, Error> {
         let (webhook, concurrency) = (options.webhook()?, options.concurrency()?);
-        let configured = options.data_dir.clone().or_else(|| Hub::global().site().settings().data_dir.clone());
+        let configured = options.data_dir.clone().or_else(|| Hub::global().state().settings().data_dir.clone());
         let found = Sources { data_dir: configured, ..Sources::default() }.read();
         let data_dir = found.map_err(|error| Error::invalid("data_dir", error))?.data_dir.unwrap_or_default();
         let settings =
@@ -59,7 +59,7 @@ impl SqliteBackend {
         Ok(backend)
     }
 
-    async fn at_desk<T: Send + 'static>(
+    async fn with_client<T: Send + 'static>(
         &self,
         work: impl FnOnce(&SqliteClient) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
@@ -85,19 +85,19 @@ impl TaskBackend for SqliteBackend {
     }
 
     async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error> {
-        self.at_desk(move |client| client.command(&id, command)).await
+        self.with_client(move |client| client.command(&id, command)).await
     }
 
     async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
-        self.at_desk(move |client| client.list(&filter)).await
+        self.with_client(move |client| client.list(&filter)).await
     }
 
     async fn show(&self, id: Name) -> Result<RunDetail, Error> {
-        self.at_desk(move |client| client.show(&id)).await
+        self.with_client(move |client| client.show(&id)).await
     }
 
     async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
-        self.at_desk(move |client| Ok(client.inbox(&filter)?.items)).await
+        self.with_client(move |client| Ok(client.inbox(&filter)?.items)).await
     }
 
     fn position(&self) -> i64 {

@@ -26,7 +26,7 @@ impl TemporalBackend {
     pub fn new(
         options: &Options,
         tasks: Vec<Name>,
-        port: Arc<dyn TemporalApi>,
+        api: Arc<dyn TemporalApi>,
         address: &str,
     ) -> Result<TemporalBackend, Error> {
         if options.data_dir.is_some() {
@@ -40,7 +40,7 @@ impl TemporalBackend {
             })
         });
         let settings = Settings { tasks, concurrency: options.concurrency()?, lease: options.lease()?, announce };
-        Ok(TemporalBackend(Arc::new(TemporalWorker::new(TemporalClient::new(port, address, wall_time), settings))))
+        Ok(TemporalBackend(Arc::new(TemporalWorker::new(TemporalClient::new(api, address, wall_time), settings))))
     }
 }
 
