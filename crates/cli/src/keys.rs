@@ -82,7 +82,8 @@ fn row(key: &KeyEntry) -> [String; 7] {
     let except = key.except.iter().map(|target| format!(", not {target}")).collect::<String>();
     let amounts =
         key.usd.map(|usd| format!("${usd}")).into_iter().chain(key.tokens.map(|count| format!("{count} tokens")));
-    let budget = key.period.map(|period| format!("{} / {}", amounts.collect::<Vec<_>>().join(", "), variant_name(period)));
+    let budget =
+        key.period.map(|period| format!("{} / {}", amounts.collect::<Vec<_>>().join(", "), variant_name(period)));
     let flags = [(key.shared, "shared"), (key.passthrough, "passthrough")].into_iter().filter(|(set, _)| *set);
     let for_agent = |text: String| if key.role == Role::Agent { text } else { String::new() };
     [

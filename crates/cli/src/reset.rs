@@ -10,7 +10,7 @@ use tidegate_engine::config::{Settings, Sources};
 use tidegate_engine::{Dependencies, Engine, Event};
 
 use crate::admin::{AdminApi, GatewayUrl};
-use crate::text::{sanitize, print};
+use crate::text::{print, sanitize};
 
 #[derive(Args)]
 #[command(after_help = "A gateway with keys wants an admin's in TIDEGATE_KEY.")]

@@ -10,7 +10,7 @@ use tidegate_monitor::{Agent, PoolView};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
-use crate::text::{sanitize, print, relative, table, variant_name};
+use crate::text::{print, relative, sanitize, table, variant_name};
 
 const BAR_WIDTH: f64 = 20.0;
 
@@ -49,7 +49,8 @@ fn pool(pool: &PoolView) -> String {
         pool.key_rejected.then(|| "the provider rejects the gateway's key".into()),
         pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
     ];
-    let mut text = format!("{}: {}\n", sanitize(&pool.name), facts.into_iter().flatten().collect::<Vec<_>>().join(", "));
+    let mut text =
+        format!("{}: {}\n", sanitize(&pool.name), facts.into_iter().flatten().collect::<Vec<_>>().join(", "));
     for (index, limit) in pool.limits.iter().enumerate() {
         let (share, binds) =
             (limit.used / limit.amount.max(1.0), pool.binding.as_ref().and_then(|binding| binding.limit));

@@ -23,7 +23,13 @@ impl Records {
         limiter: Arc<Limiter>,
         max_answer_bytes: usize,
     ) -> Arc<Records> {
-        Arc::new(Records { shared, fallback: OnceLock::new(), wall, limiter, max_answer_bytes: max_answer_bytes.into() })
+        Arc::new(Records {
+            shared,
+            fallback: OnceLock::new(),
+            wall,
+            limiter,
+            max_answer_bytes: max_answer_bytes.into(),
+        })
     }
 
     pub fn set_max_answer_bytes(&self, bytes: usize) {
@@ -81,7 +87,8 @@ impl Records {
         ttl: Duration,
         is_in_shared: bool,
     ) {
-        let Some(fallback) = self.shared.as_ref().filter(|shared| !(is_in_shared && shared.is_local())).and_then(|_| self.fallback())
+        let Some(fallback) =
+            self.shared.as_ref().filter(|shared| !(is_in_shared && shared.is_local())).and_then(|_| self.fallback())
         else {
             return;
         };

@@ -156,7 +156,10 @@ impl Engine {
         let uri = head.uri.clone();
         let asked = endpoint.model_in(&uri).or(body_model).unwrap_or_default();
         if asked.len() > MAX_MODEL_NAME_BYTES {
-            return Err(Refusal::new(Class::InvalidRequest, format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes")));
+            return Err(Refusal::new(
+                Class::InvalidRequest,
+                format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes"),
+            ));
         }
         let (provider_index, model) = self.choose_provider(endpoint, asked)?;
         Ok(Target {
@@ -180,10 +183,8 @@ impl Engine {
             path.to_mut().replace_range(span, model);
         }
         // Azure's own paths start with `/openai`.
-        if let Some(rest) = uri
-            .path()
-            .strip_prefix("/v1/")
-            .filter(|_| provider.kind == Kind::Azure && !provider.keeps_paths)
+        if let Some(rest) =
+            uri.path().strip_prefix("/v1/").filter(|_| provider.kind == Kind::Azure && !provider.keeps_paths)
         {
             let dated =
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));

@@ -55,7 +55,11 @@ fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(),
 
 /// Authorizes a request, and returns the grant of its Tidegate key if keys are configured. With keys, the check for web
 /// pages is not needed, because a browser never adds a key by itself.
-pub(crate) fn check(keys: Option<&Keyring>, head: &mut Parts, required: Permission) -> Result<Option<Arc<Grant>>, Refusal> {
+pub(crate) fn check(
+    keys: Option<&Keyring>,
+    head: &mut Parts,
+    required: Permission,
+) -> Result<Option<Arc<Grant>>, Refusal> {
     let Some(keys) = keys else {
         check_browser_origin(&head.headers, required)?;
         head.extensions.insert(LocalCaller);

@@ -35,7 +35,7 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
     // Pings from either side are answered here. Only data and close frames are forwarded.
     let caller_to_provider = async {
         while let Some(message) = from_caller.next().await.transpose()? {
-            match payload(&message).map(|payload| meter.hear_caller(payload)) {
+            match payload(&message).map(|payload| meter.check_client_message(payload)) {
                 Some(Err(refusal)) => {
                     let reason = format!("Tidegate: {}", refusal.message);
                     let reason = reason[..reason.floor_char_boundary(MAX_REASON_BYTES)].into();
@@ -55,7 +55,7 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
     };
     let provider_to_caller = async {
         while let Some(message) = from_provider.next().await.transpose()? {
-            if payload(&message).map(|payload| meter.hear_provider(payload)).is_some() || message.is_close() {
+            if payload(&message).map(|payload| meter.record_provider_message(payload)).is_some() || message.is_close() {
                 to_caller.lock().await.send(message).await?;
             }
         }

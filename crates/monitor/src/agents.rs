@@ -117,9 +117,12 @@ impl Agents {
 
     /// Approximately how many tokens each agent has used in each pool in the last minute.
     pub fn recent_tokens(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, u64)> {
-        let entries =
-            self.by_name.values().flat_map(|agent| agent.lately.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
-        entries.map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
+        let entries = self
+            .by_name
+            .values()
+            .flat_map(|agent| agent.lately.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
+        entries
+            .map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
             .filter(|(.., tokens)| *tokens > 0)
     }
 }

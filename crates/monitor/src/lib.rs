@@ -86,7 +86,7 @@ impl Monitor {
         seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         loop {
             seconds.tick().await;
-            let (listing, waits) = (self.engine.survey(MAX_POOLS), self.waits());
+            let (listing, waits) = (self.engine.list_pools(MAX_POOLS), self.waits());
             self.history.lock().add(&listing.pools, &waits);
         }
     }

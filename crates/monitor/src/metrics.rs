@@ -184,8 +184,8 @@ impl Metrics {
         let stalled = gauges("pool_stalled", "Whether a model of the pool takes calls and answers none");
         let (amounts, shares) =
             (gauges("limit", "A limit's size"), gauges("limit_used_ratio", "The share of a limit in use"));
-        for pool in engine.survey(MAX_POOLS).pools {
-            let known = self.models.lock().contains_key(&*pool.name) || !pool.outlook.gauges.is_empty();
+        for pool in engine.list_pools(MAX_POOLS).pools {
+            let known = self.models.lock().contains_key(&*pool.name) || !pool.usage.gauges.is_empty();
             let mut pools = self.pools.lock();
             let name = if pools.contains(&pool.name) || (known && pools.len() < MAX_POOLS) {
                 pools.insert(pool.name.clone());
@@ -198,7 +198,7 @@ impl Metrics {
             in_flight(&base_labels, pool.in_flight as f64);
             open(&base_labels, f64::from(pool.breaker != BreakerState::Closed));
             stalled(&base_labels, f64::from(pool.stalled));
-            for gauge in &pool.outlook.gauges {
+            for gauge in &pool.usage.gauges {
                 let Some((resource, period, amount, source)) = limit_parts(gauge.limit) else { continue };
                 let period = period.unwrap_or_default();
                 let labels = labels([("pool", name), ("resource", resource), ("period", period), ("source", source)]);

@@ -100,7 +100,7 @@ impl History {
                 push(&mut series, gauge.share);
                 (gauge.limit, series)
             };
-            self.0.insert(pool.id, PoolHistory { queue, limits: pool.outlook.gauges.iter().map(extend).collect() });
+            self.0.insert(pool.id, PoolHistory { queue, limits: pool.usage.gauges.iter().map(extend).collect() });
         }
     }
 }
@@ -133,7 +133,7 @@ pub(crate) fn limit_parts(limit: Blocker) -> Option<(&'static str, Option<&'stat
 }
 
 fn binding(pool: &PoolStats) -> Option<Binding> {
-    let gauges = &pool.outlook.gauges;
+    let gauges = &pool.usage.gauges;
     let fullest = gauges.iter().max_by(|a, b| a.share.total_cmp(&b.share));
     let blocker = pool.blocker.or(fullest.map(|gauge| gauge.limit))?;
     let limit = gauges.iter().position(|gauge| gauge.limit.is_like(&blocker));
@@ -172,7 +172,7 @@ impl Monitor {
 
     /// Returns the `limit` busiest pools, and the total number of pools.
     pub fn pools(&self, limit: usize, with_history: bool) -> (Vec<PoolView>, usize) {
-        let listing = self.engine.survey(limit.min(MAX_POOLS));
+        let listing = self.engine.list_pools(limit.min(MAX_POOLS));
         let (waits, mut users) = (self.waits(), self.users(&listing.pools));
         let history = self.history.lock();
         let view = |pool: PoolStats| {
@@ -202,11 +202,11 @@ impl Monitor {
                 wait_seconds: waits.get(&pool.id).copied().unwrap_or(0.0),
                 binding: binding(&pool),
                 breaker: pool.breaker,
-                paused_seconds: pool.outlook.paused,
-                exhausted: pool.outlook.exhausted,
-                key_rejected: pool.outlook.key_rejected,
+                paused_seconds: pool.usage.paused,
+                exhausted: pool.usage.exhausted,
+                key_rejected: pool.usage.key_rejected,
                 stalled: pool.stalled,
-                limits: pool.outlook.gauges.iter().filter_map(limit_view).collect(),
+                limits: pool.usage.gauges.iter().filter_map(limit_view).collect(),
                 history: past.map(|past| past.queue.clone()).unwrap_or_default(),
                 users,
                 name: pool.name,

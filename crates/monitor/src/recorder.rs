@@ -59,7 +59,7 @@ impl CallObserver for CallRecorder {
         }
     }
 
-    fn aim(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider) {
+    fn set_target(&self, target: &Arc<str>, pool: Option<PoolId>, provider: &Provider) {
         let mut timeline = self.timeline.lock();
         (timeline.target, timeline.pool) = (Some(target.clone()), pool);
         if let Some(span) = &self.span {

@@ -111,7 +111,11 @@ pub(crate) fn excerpt(body: &[u8]) -> String {
     match body.len().checked_sub(PROMPT_KEPT_BYTES.0 + PROMPT_KEPT_BYTES.1) {
         None | Some(0) => text(body).into(),
         Some(cut) => {
-            format!("{} [{cut} bytes left out] {}", text(&body[..PROMPT_KEPT_BYTES.0]), text(&body[PROMPT_KEPT_BYTES.0 + cut..]))
+            format!(
+                "{} [{cut} bytes left out] {}",
+                text(&body[..PROMPT_KEPT_BYTES.0]),
+                text(&body[PROMPT_KEPT_BYTES.0 + cut..])
+            )
         }
     }
 }

@@ -239,7 +239,8 @@ impl Breaker {
 
     /// The target's health, judged by calls other than `call`.
     pub fn health(&self, call: CallId) -> TargetHealth {
-        let others = || self.calls.iter().rev().take(4 * SAMPLE_CALLS).filter(|sent| sent.call != call && sent.is_evidence());
+        let others =
+            || self.calls.iter().rev().take(4 * SAMPLE_CALLS).filter(|sent| sent.call != call && sent.is_evidence());
         let (failed, all) = count_failures(others().take(SAMPLE_CALLS));
         TargetHealth {
             is_down: self.outage.is_some_and(|outage| !outage.partial),
@@ -401,9 +402,11 @@ impl Breaker {
         let start = index - self.calls.range(..index).rev().take_while(is_in_run).count();
         let (failures, _) = count_failures(self.calls.range(start..).take_while(is_in_run));
         let first_in_window = self.calls.partition_point(|sent| now - sent.at > rules.window);
-        let for_traffic =
-            ((self.calls.len() - first_in_window) / BUSY_CALLS).checked_ilog2().map_or(0, |doublings| doublings / 2 + 1);
-        let (failed, all) = count_failures(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE_CALLS));
+        let for_traffic = ((self.calls.len() - first_in_window) / BUSY_CALLS)
+            .checked_ilog2()
+            .map_or(0, |doublings| doublings / 2 + 1);
+        let (failed, all) =
+            count_failures(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE_CALLS));
         let for_share =
             if all < 10.0 { 0.0 } else { (UNLIKELY_RUN.0.ln() / (failed / (all + 1.0)).ln()).min(UNLIKELY_RUN.1) };
         failures >= f64::from(rules.failures.saturating_add(for_traffic)).max(for_share)

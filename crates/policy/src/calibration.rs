@@ -48,7 +48,8 @@ impl Average {
         if is_far_below && self.samples < 3 {
             *self = Average::default();
         }
-        let most = self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + FIRST_OUTPUT));
+        let most =
+            self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + FIRST_OUTPUT));
         self.add(tokens.min(most));
     }
 

@@ -92,7 +92,10 @@ impl FailureHistory {
     /// Seconds to wait after one more `failure`. `random` is in `0..1`.
     pub fn delay(&self, profile: &Profile, failure: &Failure, health: &TargetHealth, random: f64, now: Time) -> f64 {
         let (retry, mut policy) = (self.count + 1, profile.retry);
-        if !profile.fixed_backoff && !profile.fixed_attempts && !health.is_down && now - health.last_answer < ANSWERING_SECS
+        if !profile.fixed_backoff
+            && !profile.fixed_attempts
+            && !health.is_down
+            && now - health.last_answer < ANSWERING_SECS
         {
             policy = RetryPolicy { backoff: QUICK_BACKOFF, ..policy };
         }
@@ -128,15 +131,20 @@ impl FailureHistory {
 
         let is_known_fault = health.bad_requests.has_recent(self.status, now);
         let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
-        let may_be_own =
-            !profile.fixed_attempts && !is_general && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first);
+        let may_be_own = !profile.fixed_attempts
+            && !is_general
+            && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first);
         let outlasts = profile.outlasts_outages() && !attempt.may_be_billed;
         let has_others_answered = health.newest_answered >= first;
         self.was_overtaken |= has_others_answered && !is_general && !is_throttle;
         let is_like_known = (attempt.is_repeat && by_chance(1) < 0.6)
             || by_chance(self.count) < SUSPECT_PROBABILITY && self.count >= KNOWN_FAULT.1
             || !is_throttle && self.count > profile.retry.max_retries;
-        if may_be_own && has_others_answered && self.own > profile.retry.max_retries && by_chance(self.own) < BLAME_PROBABILITY {
+        if may_be_own
+            && has_others_answered
+            && self.own > profile.retry.max_retries
+            && by_chance(self.own) < BLAME_PROBABILITY
+        {
             RetryDecision::Blame
         } else if may_be_own && is_known_fault && is_like_known {
             RetryDecision::Suspect

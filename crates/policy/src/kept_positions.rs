@@ -24,7 +24,9 @@ impl KeptPositions {
     }
 
     pub fn any(&mut self, now: Time) -> bool {
-        while self.expiries.len() > MAX_POSITIONS || self.expiries.front().is_some_and(|(expiries, ..)| *expiries <= now) {
+        while self.expiries.len() > MAX_POSITIONS
+            || self.expiries.front().is_some_and(|(expiries, ..)| *expiries <= now)
+        {
             // Skip a position that was claimed and saved again, since it expires later.
             if let Some((expiries, fingerprint, since)) = self.expiries.pop_front()
                 && self.positions.get(&(fingerprint, since)) == Some(&expiries)

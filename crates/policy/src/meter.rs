@@ -77,7 +77,9 @@ impl Meter {
         let amount = amount.min(self.capacity());
         match self {
             // The level is left uncapped here so that the jitter margin also delays a call that needs it all.
-            Meter::Bucket { rate, level, at, .. } => ((amount - level) / rate + TRANSIT_JITTER_SECS - (now - *at)).max(0.0),
+            Meter::Bucket { rate, level, at, .. } => {
+                ((amount - level) / rate + TRANSIT_JITTER_SECS - (now - *at)).max(0.0)
+            }
             _ => self.wait_for_total(amount, now),
         }
     }

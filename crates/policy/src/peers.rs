@@ -68,7 +68,10 @@ impl Peers {
     /// Marks replicas that missed their heartbeats as dead, and returns them. Time before `listening` does not count.
     pub fn take_dead(&mut self, listening: Time, now: Time) -> Vec<Replica> {
         self.0.retain(|_, peer| peer.alive || now - peer.heard < DEAD_PEER_RETENTION_SECS);
-        let silent = self.0.iter_mut().filter(|(_, peer)| peer.alive && now - peer.heard.max(listening) > HEARTBEAT_TIMEOUT_SECS);
+        let silent = self
+            .0
+            .iter_mut()
+            .filter(|(_, peer)| peer.alive && now - peer.heard.max(listening) > HEARTBEAT_TIMEOUT_SECS);
         let mark_dead = |(replica, peer): (&Replica, &mut Peer)| {
             (peer.alive, peer.heard) = (false, now);
             *replica

@@ -253,8 +253,12 @@ impl StallDetector {
 
     fn declare_stall(&mut self, call: &TimedCall, sole_evidence: Option<(CallShape, f64)>, now: Time) {
         let (since, in_mid_stream) = (call.silent_since, call.kind == CallShape::Gap);
-        let stall =
-            self.stall.get_or_insert(Stall { since, next_probe: now + PROBE_INTERVAL_SECS, in_mid_stream, sole_evidence });
+        let stall = self.stall.get_or_insert(Stall {
+            since,
+            next_probe: now + PROBE_INTERVAL_SECS,
+            in_mid_stream,
+            sole_evidence,
+        });
         stall.in_mid_stream |= in_mid_stream;
     }
 
@@ -265,8 +269,7 @@ impl StallDetector {
 
     fn is_overdue(&self, call: &TimedCall, now: Time) -> bool {
         let timeout = call.kind.timeout(self.usual(call.kind));
-        (now - call.silent_since >= timeout && self.is_quiet(call.kind, timeout, now))
-            || self.only_pings(call, now)
+        (now - call.silent_since >= timeout && self.is_quiet(call.kind, timeout, now)) || self.only_pings(call, now)
     }
 
     /// Whether a call has received only pings for far longer than usual, while no other call received content.
@@ -315,7 +318,10 @@ impl StallDetector {
         let Some(call) = self.calls.get(&number).copied() else { return };
         let silence = now.since(call.silent_since);
         if self.only_pings(&call, now) {
-            self.stall.iter_mut().filter(|_| call.is_probe).for_each(|stall| stall.next_probe = now + PROBE_INTERVAL_SECS);
+            self.stall
+                .iter_mut()
+                .filter(|_| call.is_probe)
+                .for_each(|stall| stall.next_probe = now + PROBE_INTERVAL_SECS);
             self.calls.remove(&number);
         } else if self.is_quiet(call.kind, silence, now) {
             let is_alone = self.calls.values().filter(|other| other.kind != CallShape::Gap).nth(1).is_none();

@@ -120,8 +120,11 @@ impl Database {
     /// Runs `work` on the connection. Blocks, and delays any fork until `work` is done.
     pub fn with<T>(&self, work: impl FnOnce(&mut Connection) -> T) -> Result<T, StoreError> {
         let _fork_guard = fork::block_forks();
-        let slot =
-            if self.schema.synced { Some(self.connection.lock()) } else { self.connection.try_lock_for(2 * BUSY_TIMEOUT) };
+        let slot = if self.schema.synced {
+            Some(self.connection.lock())
+        } else {
+            self.connection.try_lock_for(2 * BUSY_TIMEOUT)
+        };
         let mut slot = slot.ok_or_else(|| self.error("the store is busy"))?;
         let connection =
             slot.take().map_or_else(|| connect(&self.path, self.schema), Ok).map_err(|cause| self.error(cause))?;

@@ -8,7 +8,9 @@ use async_trait::async_trait;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
-use crate::{Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, PAGE, Position, Schema, Store, StoreError, Swap, Tail};
+use crate::{
+    Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, PAGE, Position, Schema, Store, StoreError, Swap, Tail,
+};
 
 const FILE_NAME: &str = "tidegate.db";
 const SCHEMA: &str = "
@@ -114,13 +116,7 @@ impl Store for Sqlite {
         self.run(move |connection, now| read_record(connection, &key, now)).await
     }
 
-    async fn swap(
-        &self,
-        key: &str,
-        old: Option<&[u8]>,
-        new: Option<&[u8]>,
-        ttl: Duration,
-    ) -> Result<Swap, StoreError> {
+    async fn swap(&self, key: &str, old: Option<&[u8]>, new: Option<&[u8]>, ttl: Duration) -> Result<Swap, StoreError> {
         let (key, old, new) = (key.to_owned(), old.map(<[u8]>::to_vec), new.map(<[u8]>::to_vec));
         self.run(move |connection, now| {
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
@@ -163,9 +159,12 @@ impl Store for Sqlite {
             let evict = "
                 DELETE FROM capped WHERE rowid = (SELECT rowid FROM capped WHERE name = ?1 ORDER BY expires LIMIT 1)
                 AND (expires <= ?2 OR (SELECT size FROM capped_sizes WHERE name = ?1) > ?3)";
-            while transaction.prepare_cached(evict)?.execute(params![table.name, now.0, table.max_bytes as i64 - size])? > 0
-            {
-            }
+            while transaction.prepare_cached(evict)?.execute(params![
+                table.name,
+                now.0,
+                table.max_bytes as i64 - size
+            ])? > 0
+            {}
             transaction.prepare_cached("INSERT INTO capped VALUES (?1, ?2, ?3, ?4, ?5)")?.execute(params![
                 table.name,
                 key,

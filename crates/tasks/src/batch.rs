@@ -73,7 +73,8 @@ impl Progress {
     /// Counts one finished item. One that had finished `earlier` is left out of the estimate of the time left.
     pub fn advance(&mut self, failed: bool, earlier: bool) {
         let now = Instant::now();
-        self.recent = self.recent * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp() + f64::from(!earlier);
+        self.recent =
+            self.recent * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp() + f64::from(!earlier);
         (self.done, self.failed, self.last_item) = (self.done + 1, self.failed + u64::from(failed), now);
         if self.last_line.is_none() {
             self.bar.set_message(self.describe());

@@ -7,7 +7,7 @@ use tidegate::Error;
 /// For `map_err` in an activity. Temporal does not retry an error that is permanent or has used up its retries. It
 /// retries a limit or an outage after the stated wait. The failure's type is the error's class, such as `throttled`.
 pub fn activity_error(error: Error) -> ActivityError {
-    let (may_succeed, wait) = error.trouble().outlook();
+    let (may_succeed, wait) = error.retry_class().retry_advice();
     let kind = error.transport().map_or("tidegate", |failure| failure.class.name()).to_owned();
     let failure = ApplicationFailure::builder(error.to_string()).type_name(kind).non_retryable(!may_succeed);
     ActivityError::Application(failure.maybe_next_retry_delay(wait).build().into())

@@ -50,7 +50,12 @@ impl Activities {
 
 type BoxError = Box<dyn std::error::Error>;
 
-fn sdk_worker(runtime: &Runtime, client: &Client, worker: &Arc<TemporalWorker>, task: &str) -> Result<Worker, BoxError> {
+fn sdk_worker(
+    runtime: &Runtime,
+    client: &Client,
+    worker: &Arc<TemporalWorker>,
+    task: &str,
+) -> Result<Worker, BoxError> {
     let (settings, slots) = (&worker.settings, FixedSizeSlotSupplier::new);
     let tuner = TunerHolder::builder()
         .workflow_task_slot_supplier(slots(100))

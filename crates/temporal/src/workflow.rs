@@ -17,7 +17,7 @@ use temporalio_sdk::{
     WorkflowCancellationToken, WorkflowContext, WorkflowResult,
 };
 use tidegate_tasks::temporal::{
-    Activity, Instruction, ACTIVITY_TIMEOUT, MAX_BACKOFF, TURN_TIMEOUT, MEMO, WorkflowDriver,
+    ACTIVITY_TIMEOUT, Activity, Instruction, MAX_BACKOFF, MEMO, TURN_TIMEOUT, WorkflowDriver,
 };
 
 use crate::payload::{raw, text};

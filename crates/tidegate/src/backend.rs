@@ -124,7 +124,8 @@ impl<B> BackendBuilder<B> {
         }
         let headers = self.headers.iter().map(|(name, value)| request::header(name, value));
         self.options.headers = headers.collect::<Result<_, _>>().map_err(Error::InvalidInput)?;
-        let target = BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
+        let target =
+            BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
         let target = target.map_err(|(field, problem)| Error::invalid(field, problem))?;
         let backend = Backend(Arc::new(Shared { target, options: self.options, bound: Mutex::default() }));
         backend.bind()?;
@@ -205,7 +206,15 @@ impl Bound {
         }
         headers.extend(options.headers.clone());
         let (paths, model) = (paths(plan.to, &target.model)?, target.model.clone());
-        Ok(Bound { hub_state: Arc::downgrade(hub_state), settings, engine: OnceLock::new(), headers, paths, plan, model })
+        Ok(Bound {
+            hub_state: Arc::downgrade(hub_state),
+            settings,
+            engine: OnceLock::new(),
+            headers,
+            paths,
+            plan,
+            model,
+        })
     }
 
     /// The hub's engine, with this backend's settings.

@@ -78,7 +78,7 @@ impl Call {
 
     fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, CallGuard), Error> {
         let scope = self.scope.clone();
-        let tracker = CallTracker::telling(move |charge| scope.note_cost(charge.usd));
+        let tracker = CallTracker::with_charge_callback(move |charge| scope.note_cost(charge.usd));
         let guard = CallGuard { scope: self.scope.clone(), tracker, ended: false };
         let tracker = guard.tracker.clone();
         Ok((self.hub_state.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, guard))
@@ -103,7 +103,7 @@ impl Call {
         tracker: CallTracker,
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
-        let Call { bound, scope, mut head, encoded: EncodedRequest { body, dropped, back }, .. } = self;
+        let Call { bound, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
         let reserved = Reserved::undeclared(&scope, Some(&bound));
         head.headers.extend(reserved.map(Reserved::header));
         head.extensions.insert(tracker.clone());
@@ -119,7 +119,7 @@ impl Call {
             return Err(Error::from_reply(head, collect_body(body).await));
         }
         reserved.inspect(|reserved| reserved.mark_declared_at(&bound, engine));
-        let mut parser = ReplyParser::new(back, wall_time());
+        let mut parser = ReplyParser::new(translator, wall_time());
         let parsed = read_reply(&mut parser, &head.headers, body, on_texts).await;
         let reply = Reply::new(parser.reply(), head.headers, dropped, tracker.progress().charge);
         scope.note_answer();
@@ -156,7 +156,7 @@ async fn read_reply(
             if size > MAX_STREAM_BYTES {
                 return Err((Class::TooLarge, format!("the answer is over {} MB", MAX_STREAM_BYTES >> 20)));
             }
-            parse_with(&mut |texts| parser.more(&bytes, texts))?;
+            parse_with(&mut |texts| parser.push(&bytes, texts))?;
         }
     } else {
         let body = collect_body(body).await;

@@ -238,7 +238,8 @@ impl Error {
         let (message, wait) = match head.extensions.get::<Refusal>() {
             Some(refusal) => (refusal.message.clone(), refusal.retry_after),
             None => {
-                let parts = [&format!("{} answered {}", receipt.served_by, head.status.as_u16()), &provider_error.message];
+                let parts =
+                    [&format!("{} answered {}", receipt.served_by, head.status.as_u16()), &provider_error.message];
                 let parts: Vec<_> = parts.into_iter().map(|part| part.trim()).filter(|part| !part.is_empty()).collect();
                 (parts.join(": "), wait_in(&head.headers, now).or(provider_error.failure.wait))
             }

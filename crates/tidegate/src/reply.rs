@@ -96,7 +96,9 @@ impl Reply {
             usage: parsed.tokens,
             cost: charge.map(|charge| charge.usd),
             cost_is_estimated: charge.is_some_and(|charge| charge.is_estimated()),
-            message: Message(RawValue::from_string(parsed.message.as_str().to_owned()).expect("it was written as JSON")),
+            message: Message(
+                RawValue::from_string(parsed.message.as_str().to_owned()).expect("it was written as JSON"),
+            ),
             model: parsed.model,
             served_by: receipt.served_by.to_owned(),
             attempts: receipt.attempts,

@@ -117,7 +117,9 @@ impl Request {
         // Written as text, because the order of a schema's keys is the order in which a model fills them in.
         let parameters = match serde_json::to_string(&parameters) {
             Ok(json) => json,
-            Err(error) => return self.with_input_error(InvalidInput { field: "tools".into(), problem: error.to_string() }),
+            Err(error) => {
+                return self.with_input_error(InvalidInput { field: "tools".into(), problem: error.to_string() });
+            }
         };
         let (name, description) = (json!(name), json!(description));
         let tool = format!(

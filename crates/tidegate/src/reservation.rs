@@ -71,17 +71,33 @@ impl Backend {
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::from_refusal(refusal, 0));
         }
-        Ok(Reservation::from_scope(scope.with_reservation(header, Some((bound.clone(), hub_state)), vec![(bound, engine)])))
+        Ok(Reservation::from_scope(scope.with_reservation(
+            header,
+            Some((bound.clone(), hub_state)),
+            vec![(bound, engine)],
+        )))
     }
 }
 
 type Holders = Vec<(Arc<Bound>, Arc<Engine>)>;
 
 impl Scope {
-    fn with_reservation(mut self, need: HeaderValue, bound: Option<(Arc<Bound>, Arc<HubState>)>, held_at: Holders) -> Scope {
+    fn with_reservation(
+        mut self,
+        need: HeaderValue,
+        bound: Option<(Arc<Bound>, Arc<HubState>)>,
+        held_at: Holders,
+    ) -> Scope {
         let (generation, declared, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
         Scope {
-            reserved: Some(Arc::new(Reserved { need, bound, generation, declared, outer, held_at: Mutex::new(held_at) })),
+            reserved: Some(Arc::new(Reserved {
+                need,
+                bound,
+                generation,
+                declared,
+                outer,
+                held_at: Mutex::new(held_at),
+            })),
             ..self
         }
     }

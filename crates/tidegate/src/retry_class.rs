@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 use tidegate_engine::{Receipt, wall_time};
-use tidegate_policy::{Class, Failure, LONGEST_THROTTLE};
+use tidegate_policy::{Class, Failure, MAX_THROTTLE_SECS};
 use tidegate_wire::{classify, wait_in};
 
 use crate::{Error, Interrupt, OtherError};
@@ -41,7 +41,7 @@ impl RetryClass {
 
     /// Classifies a throttle that asked for a wait of `wait` seconds.
     pub fn throttled(wait: Option<f64>) -> RetryClass {
-        let class = if wait > Some(LONGEST_THROTTLE) { Class::QuotaExhausted } else { Class::Throttled };
+        let class = if wait > Some(MAX_THROTTLE_SECS) { Class::QuotaExhausted } else { Class::Throttled };
         RetryClass::Failed(Failure { class, wait, named: None })
     }
 
@@ -131,7 +131,9 @@ impl Error {
         match &mut self {
             Error::StreamBroken(error) => error.retry_class = RetryClass::Final,
             Error::Timeout(error) => error.retry_class = RetryClass::Final,
-            Error::Other(error) if !matches!(error.retry_class, RetryClass::Later(_)) => error.retry_class = RetryClass::Final,
+            Error::Other(error) if !matches!(error.retry_class, RetryClass::Later(_)) => {
+                error.retry_class = RetryClass::Final
+            }
             _ => {}
         }
         self

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 
 use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
-use tidegate_engine::LONGEST_NAME;
+use tidegate_engine::MAX_NAME_BYTES;
 
 use crate::Error;
 use crate::reservation::Reserved;
@@ -44,8 +44,8 @@ pub(crate) struct Run {
 pub(crate) fn checked_name(field: &str, name: &str) -> Result<Arc<str>, Error> {
     match name.trim() {
         "" => Err(Error::invalid(field, "must not be empty")),
-        name if name.len() > LONGEST_NAME => {
-            Err(Error::invalid(field, format!("must have at most {LONGEST_NAME} bytes")))
+        name if name.len() > MAX_NAME_BYTES => {
+            Err(Error::invalid(field, format!("must have at most {MAX_NAME_BYTES} bytes")))
         }
         name if name.contains(char::is_control) => Err(Error::invalid(field, "must not hold a control character")),
         name => Ok(name.into()),

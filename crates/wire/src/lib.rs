@@ -28,4 +28,4 @@ pub use translate::{
     ANTHROPIC_VERSION, Binding, LastText, ResponseTranslator, StreamTranslator, TranslateError, Translated,
     Translation, direct, neutral,
 };
-pub use translate::{is_plain_answer, last_user_text, binding_of, translate, without_reasoning};
+pub use translate::{binding_of, is_plain_answer, last_user_text, translate, without_reasoning};

@@ -48,7 +48,11 @@ fn every_rule_classifies_its_own_signals() {
         (400, with_message("Sorry, your credit balance is too low."), QuotaExhausted),
         (429, google("This project is past its spending cap.", &["RequestsPerMinute"]), QuotaExhausted),
         (403, json!({"code": "denied", "error": "The team has used all available credits."}), QuotaExhausted),
-        (429, with_message("Request too large on tokens per min: Limit 900, Requested 1000. Try again in 4s."), TooLarge),
+        (
+            429,
+            with_message("Request too large on tokens per min: Limit 900, Requested 1000. Try again in 4s."),
+            TooLarge,
+        ),
         (413, json!("<html>too big</html>"), TooLarge),
         (429, with_message("Over the token rate limit of this tier. Retry after 86400 seconds."), TooLarge),
         (429, google("", &["RequestsPerMinute", "RequestsPerDayPerModel"]), QuotaExhausted),
@@ -109,7 +113,8 @@ fn every_rule_classifies_its_own_signals() {
 }
 
 fn assert_messages(class: Class, cases: &[(u16, &str)]) {
-    let wrong = cases.iter().map(|(status, message)| (failure_of(*status, &[], &with_message(message)).class, status, message));
+    let wrong =
+        cases.iter().map(|(status, message)| (failure_of(*status, &[], &with_message(message)).class, status, message));
     let wrong: Vec<_> = wrong.filter(|(found, ..)| *found != class).collect();
     assert!(wrong.is_empty(), "not {class:?}: {wrong:#?}");
 }
@@ -132,7 +137,11 @@ fn a_failed_response_goes_by_its_code() {
         for code in codes.split(' ') {
             let response = json!({"status": "failed", "error": {"code": code, "message": "It failed."}});
             let event = json!({"type": "response.failed", "response": response});
-            assert_eq!([failure_of(200, &[], &response).class, failure_of(200, &[], &event).class], [class; 2], "{code}");
+            assert_eq!(
+                [failure_of(200, &[], &response).class, failure_of(200, &[], &event).class],
+                [class; 2],
+                "{code}"
+            );
         }
     }
 }
@@ -206,7 +215,10 @@ fn a_throttle_that_mentions_money_or_size_is_a_throttle() {
         ],
     );
     let message = "You exceeded your current quota. See https://vendor.test/model-studio/error-code#token-limit";
-    assert_eq!(failure_of(429, &[], &json!({"error": {"code": "insufficient_quota", "message": message}})).class, Throttled);
+    assert_eq!(
+        failure_of(429, &[], &json!({"error": {"code": "insufficient_quota", "message": message}})).class,
+        Throttled
+    );
 }
 
 #[test]

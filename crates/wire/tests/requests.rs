@@ -70,11 +70,21 @@ fn inline_media_is_priced_as_media_wherever_it_stands() {
     let gemini = |kind: &str| json!({"inlineData": {"mimeType": kind, "data": data}});
     for (api, body, most) in [
         (Api::Chat, user_request(json!([{"type": "image_url", "image_url": {"url": url}}])), 2000.0),
-        (Api::Chat, user_request(json!([{"type": "image_url", "image_url": {"url": "https://pictures.test/a.png"}}])), 2000.0),
-        (Api::Chat, user_request(json!([{"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}])), 5000.0),
         (
             Api::Chat,
-            user_request(json!([{"type": "file", "file": {"file_data": format!("data:application/pdf;base64,{data}")}}])),
+            user_request(json!([{"type": "image_url", "image_url": {"url": "https://pictures.test/a.png"}}])),
+            2000.0,
+        ),
+        (
+            Api::Chat,
+            user_request(json!([{"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}])),
+            5000.0,
+        ),
+        (
+            Api::Chat,
+            user_request(
+                json!([{"type": "file", "file": {"file_data": format!("data:application/pdf;base64,{data}")}}]),
+            ),
             40_000.0,
         ),
         (

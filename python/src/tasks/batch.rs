@@ -18,7 +18,11 @@ impl BatchProgress {
     #[new]
     fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<BatchProgress> {
         let (name, key_counter) = (checked_name("id", name).map_err(raised)?, KeyCounter::new().map_err(raised)?);
-        Ok(BatchProgress { name, key_counter: Mutex::new(key_counter), progress: shows_progress.then(|| Progress::new(total)) })
+        Ok(BatchProgress {
+            name,
+            key_counter: Mutex::new(key_counter),
+            progress: shows_progress.then(|| Progress::new(total)),
+        })
     }
 
     fn run_id(&self, item: String) -> PyResult<String> {

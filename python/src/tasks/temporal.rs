@@ -109,11 +109,11 @@ impl WorkflowDriver {
     #[classattr]
     const MEMO: &str = temporal::MEMO;
     #[classattr]
-    const TURN_TIMEOUT: std::time::Duration = temporal::LONGEST_TURN;
+    const TURN_TIMEOUT: std::time::Duration = temporal::TURN_TIMEOUT;
     #[classattr]
-    const ACTIVITY_TIMEOUT: std::time::Duration = temporal::LONGEST_ACTIVITY;
+    const ACTIVITY_TIMEOUT: std::time::Duration = temporal::ACTIVITY_TIMEOUT;
     #[classattr]
-    const MAX_BACKOFF: std::time::Duration = temporal::LONGEST_BACKOFF;
+    const MAX_BACKOFF: std::time::Duration = temporal::MAX_BACKOFF;
 
     #[new]
     fn new(run: &str, opening: String) -> WorkflowDriver {

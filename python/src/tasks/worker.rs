@@ -90,7 +90,7 @@ impl Worker {
         let waker = Waker::from(self.command_waker.clone());
         changed.inspect_err(|_| waker.wake_by_ref()).map_err(raised)?;
         let mut commands = Vec::new();
-        while let Poll::Ready(Some(more)) = self.worker.poll_orders(&mut Context::from_waker(&waker)) {
+        while let Poll::Ready(Some(more)) = self.worker.poll_commands(&mut Context::from_waker(&waker)) {
             commands.extend(more);
         }
         commands.into_iter().map(|command| self.command_to_py(py, command)).collect()

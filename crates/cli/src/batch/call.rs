@@ -26,7 +26,7 @@ async fn send(engine: Arc<Engine>, request: Request) -> Result<Response, Error> 
     let (head, body) = engine.call(&endpoint, api, call).await.into_parts();
     let body = body.collect().await.map_err(|error| Error::permanent(anyhow::anyhow!("{error}")))?.to_bytes();
     if !head.status.is_success() {
-        return Err(Error::of_reply(head, body));
+        return Err(Error::from_reply(head, body));
     }
     let body = Json::parse(String::from_utf8_lossy(&body).into());
     let request_id = ["x-request-id", "request-id"].into_iter().find_map(|name| head.headers.get(name)?.to_str().ok());

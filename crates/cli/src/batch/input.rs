@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use http::{HeaderMap, Method, Uri};
 use serde::{Deserialize, Serialize};
-use tidegate_tasks::{Json, LARGEST_VALUE};
+use tidegate_tasks::{Json, MAX_VALUE_BYTES};
 use tidegate_wire::{Api, Endpoint, Operation, scan};
 
 /// A request's `custom_id`. It keeps its JSON type, so that the output has it exactly as given.
@@ -74,7 +74,7 @@ fn parse(line: &[u8]) -> anyhow::Result<Option<Request>> {
         !has_cr_between_requests,
         "its lines end in a carriage return alone; save the file with LF or CRLF line ends"
     );
-    ensure!(line.len() <= LARGEST_VALUE - 100, "it has over {} MB", LARGEST_VALUE >> 20);
+    ensure!(line.len() <= MAX_VALUE_BYTES - 100, "it has over {} MB", MAX_VALUE_BYTES >> 20);
     let text = std::str::from_utf8(start).ok().filter(|text| !text.contains('\0'));
     let text = text.context("the file has to be UTF-8")?.trim();
     let request = (!text.is_empty()).then(|| serde_json::from_str(text)).transpose();
@@ -108,7 +108,7 @@ impl Input {
         reader.rewind()?;
         let mut read_line = move || -> std::io::Result<Vec<u8>> {
             let mut line = Vec::new();
-            if reader.by_ref().take(LARGEST_VALUE as u64).read_until(b'\n', &mut line)? == LARGEST_VALUE
+            if reader.by_ref().take(MAX_VALUE_BYTES as u64).read_until(b'\n', &mut line)? == MAX_VALUE_BYTES
                 && !line.ends_with(b"\n")
             {
                 reader.skip_until(b'\n')?;

@@ -78,7 +78,9 @@ impl Output {
                 }
                 Err(_) if text.is_empty() => {}
                 // The process was killed while writing this line. The answer is still in the task store.
-                Err(_) if !line.ends_with(b"\n") && (text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text)) => {
+                Err(_)
+                    if !line.ends_with(b"\n") && (text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text)) =>
+                {
                     answers.set_len(length)?;
                     break;
                 }
@@ -99,7 +101,11 @@ impl Output {
         let first = File::open(&self.errors_path).map(|file| BufReader::new(file).fill_buf().map(<[u8]>::to_vec));
         let Ok(first) = first else { return Ok(()) };
         let first = first?;
-        anyhow::ensure!(first.is_empty() || first.starts_with(LINE_PREFIX), "{} is in the way", self.errors_path.display());
+        anyhow::ensure!(
+            first.is_empty() || first.starts_with(LINE_PREFIX),
+            "{} is in the way",
+            self.errors_path.display()
+        );
         Ok(std::fs::remove_file(&self.errors_path)?)
     }
 

@@ -10,7 +10,8 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use tokio::process::Child;
 use tokio::sync::mpsc;
 
-const FORWARDED_SIGNALS: [Signal; 6] = [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
+const FORWARDED_SIGNALS: [Signal; 6] =
+    [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
 /// Catches the signals to forward. Create it before starting the child, so that no signal kills the gateway while the
 /// child runs.
@@ -26,7 +27,8 @@ fn ignored() -> Option<u64> {
 impl Signals {
     pub fn catch() -> io::Result<Signals> {
         let ignored = ignored().unwrap_or(0);
-        let wanted = FORWARDED_SIGNALS.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
+        let wanted =
+            FORWARDED_SIGNALS.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
         let (mut caught, (sender, receiver)) = (SignalsInfo::<WithOrigin>::new(wanted)?, mpsc::unbounded_channel());
         std::thread::spawn(move || {
             for origin in caught.forever() {

@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 use tidegate_tasks::{AuditReport, Error};
 
 use super::{Connect, StoreArgs};
-use crate::text::{sanitize, ignore_broken_pipe};
+use crate::text::{ignore_broken_pipe, sanitize};
 
 #[derive(Args)]
 pub struct Audit {

@@ -6,7 +6,7 @@ use tidegate_tasks::{Answer, Choice, Command, Item, ItemFilter, Json, Name, Reas
 
 use super::send::{DecisionArgs, Planned};
 use super::{Connect, StoreArgs};
-use crate::text::{clipped, sanitize, relative};
+use crate::text::{clipped, relative, sanitize};
 
 #[derive(Args)]
 pub struct Inbox {

@@ -51,7 +51,7 @@ impl StoreArgs {
                 address,
                 wall_time,
             )),
-            None => RunStore::Here(self.client()?),
+            None => RunStore::Sqlite(self.client()?),
         })
     }
 

@@ -6,7 +6,7 @@ use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State,
 use super::inbox::{indented, item};
 use super::send::{DecisionArgs, Planned};
 use super::{Connect, StoreArgs};
-use crate::text::{clipped, sanitize, relative, table};
+use crate::text::{clipped, relative, sanitize, table};
 
 #[derive(Args)]
 pub struct Runs {
@@ -176,10 +176,14 @@ impl Runs {
                 place.print(&store.list(filter).await?, |runs| listing(runs, limit))
             }
             Action::Show { run } => place.print(&store.show(&run).await?, detail),
-            Action::Retry(selection) => selection.send(&store, &place, Command::Retry(selection.signed.signature()?)).await,
-            Action::Cancel(selection) => selection.send(&store, &place, Command::Cancel(selection.signed.signature()?)).await,
+            Action::Retry(selection) => {
+                selection.send(&store, &place, Command::Retry(selection.signed.signature()?)).await
+            }
+            Action::Cancel(selection) => {
+                selection.send(&store, &place, Command::Cancel(selection.signed.signature()?)).await
+            }
             Action::Prune { older_than, signed } => {
-                let RunStore::Here(client) = store else {
+                let RunStore::Sqlite(client) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")
                 };
                 let count = client.prune(older_than, &signed.signature()?)?;

@@ -37,7 +37,10 @@ pub(crate) struct Alerts {
 impl Alerts {
     pub fn new(next: Arc<dyn Observer>, clock: Clock) -> (Arc<Alerts>, mpsc::Receiver<Alert>) {
         let (sender, inbox) = mpsc::channel(MAX_QUEUED_ALERTS);
-        (Arc::new(Alerts { next, saturated_after: Mutex::default(), clock, muted_until: Mutex::default(), sender }), inbox)
+        (
+            Arc::new(Alerts { next, saturated_after: Mutex::default(), clock, muted_until: Mutex::default(), sender }),
+            inbox,
+        )
     }
 }
 

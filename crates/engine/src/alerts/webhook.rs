@@ -67,8 +67,7 @@ fn body<T: Serialize>(id: &str, kind: &str, text: &str, now: Time, data: Option<
 
 impl WebhookClient {
     pub fn new(webhook: Webhook, dial: Arc<dyn Dial>) -> WebhookClient {
-        let url_hash =
-            blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
+        let url_hash = blake3::hash(format!("{}{}", webhook.base, webhook.path()).as_bytes()).to_hex()[..16].to_owned();
         WebhookClient { origin: Origin::new(webhook.base.origin(), dial, REQUEST_TIMEOUT), webhook, url_hash }
     }
 
@@ -143,9 +142,9 @@ impl WebhookClient {
                     (pending.due, pending.attempts) = (now + CLAIM_SECS, pending.attempts + 1);
                     Ok(pending.clone())
                 }
-                next => {
-                    Err(next.map_or(IDLE_POLL_INTERVAL, |pending| Duration::from_secs_f64((pending.due - now).min(MAX_BACKOFF_SECS))))
-                }
+                next => Err(next.map_or(IDLE_POLL_INTERVAL, |pending| {
+                    Duration::from_secs_f64((pending.due - now).min(MAX_BACKOFF_SECS))
+                })),
             };
             let pending = match self.edit(store, claim).await? {
                 Ok(pending) => pending,

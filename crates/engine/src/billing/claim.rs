@@ -39,8 +39,11 @@ impl Engine {
     }
 
     pub(crate) fn check_price(&self, caller: &Caller, target: &str, model_price: &ModelPrice) -> Result<(), Refusal> {
-        let budgets =
-            if model_price.is_unknown && self.settings.unknown_models.refuse { self.budgets_of(caller) } else { vec![] };
+        let budgets = if model_price.is_unknown && self.settings.unknown_models.refuse {
+            self.budgets_of(caller)
+        } else {
+            vec![]
+        };
         budgets.iter().find(|budget| budget.limit.usd.is_finite()).map_or(Ok(()), |budget| {
             let budget = budget_text(budget);
             let message = format!("{target} has no known price, so {budget} cannot count it; add it under [prices]");
@@ -94,8 +97,11 @@ impl Engine {
             }
         };
         let cost = |usage: Usage| Amount::of(&usage, &model_price.price);
-        let most =
-            cost(model_price.price.worst_case(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable));
+        let most = cost(
+            model_price
+                .price
+                .worst_case(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable),
+        );
         let promise = |need: Need| {
             let calls_like_this =
                 need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
@@ -104,7 +110,8 @@ impl Engine {
         Some(BudgetRequest {
             budgets: applicable_budgets(budgets, model_price),
             task: caller.task_hash,
-            least: cost(Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) }).times(MIN_INPUT_FRACTION),
+            least: cost(Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) })
+                .times(MIN_INPUT_FRACTION),
             presumed: cost(Usage { input, output: if scan.in_background { worst_output } else { output }, ..likely }),
             most,
             promise: caller.need.map(promise),

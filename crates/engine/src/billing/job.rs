@@ -226,7 +226,9 @@ impl Engine {
     /// results.
     pub(crate) async fn settle_jobs_before_deletion(self: &Arc<Self>, caller: &Caller, named: Option<&NamedJob>) {
         let mut keys: Vec<u64> = named.map(|job| job.key).into_iter().collect();
-        keys.extend(self.shared.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
+        keys.extend(
+            self.shared.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key),
+        );
         let settle_all = async {
             for key in keys {
                 if let Some((_, details)) =
@@ -308,13 +310,18 @@ impl Engine {
         let (mut since, mut missing_since, mut is_idle) = (self.limiter.now(), None, false);
         loop {
             let (job, details) = self.job(key).filter(|(job, _)| !job.is_over)?;
-            let (left, age) = (job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS, self.limiter.now().since(since));
+            let (left, age) =
+                (job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS, self.limiter.now().since(since));
             if left <= 0.0 || missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
                 let (biller, _) = self.biller_and_connection(key, &details)?;
                 let worst = Charge { usd: job.most.usd, ..biller.guess(details.most) };
                 return self.charge_job(key, biller, &details, worst, true);
             }
-            let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL_SECS, details.kind.ttl_and_poll_interval().1).min(left) };
+            let pause = if is_idle {
+                left
+            } else {
+                (age / 5.0).clamp(FIRST_POLL_SECS, details.kind.ttl_and_poll_interval().1).min(left)
+            };
             if timeout(Duration::from_secs_f64(pause + 0.001), wake.notified()).await.is_ok() {
                 since = self.limiter.now();
                 sleep(Duration::from_secs_f64(FIRST_POLL_SECS)).await;
@@ -396,7 +403,12 @@ impl Engine {
         }
         if biller.observers.call_observer.is_none() {
             biller.observers.call_observer = self.observer_for(details, &biller.target);
-            self.shared.jobs.tracked.lock().entry(key).and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
+            self.shared
+                .jobs
+                .tracked
+                .lock()
+                .entry(key)
+                .and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
         }
         biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
         Some(())

@@ -64,7 +64,12 @@ impl Biller {
         let priced = |model: Option<&str>, usage: Usage| {
             // A request may leave its model to a stored prompt, or name it by an alias.
             let model_price = self.price_of(model.or(report.model.as_deref().filter(|_| self.price.is_unknown)));
-            Charge { usage, usd: model_price.price.of(&usage), lacks_usage: report.is_estimate, lacks_price: model_price.is_guess }
+            Charge {
+                usage,
+                usd: model_price.price.of(&usage),
+                lacks_usage: report.is_estimate,
+                lacks_price: model_price.is_guess,
+            }
         };
         let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
         let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));

@@ -184,7 +184,8 @@ impl Body for EventTap {
         let frame = ready!(Pin::new(body).poll_frame(cx));
         if let (Some(Ok(frame)), Some(bill)) = (&frame, bill.as_mut()) {
             framer.push(frame.data_ref().map_or(&[], |data| data));
-            std::iter::from_fn(|| framer.next_event()).for_each(|event| bill.record_reply(&SseEvent::parse(&event).data));
+            std::iter::from_fn(|| framer.next_event())
+                .for_each(|event| bill.record_reply(&SseEvent::parse(&event).data));
             if framer.pending() > MAX_EVENT_BYTES {
                 framer.finish();
             }

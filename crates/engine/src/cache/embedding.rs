@@ -68,7 +68,9 @@ impl Engine {
         let (tracker, call_observer, target) = (tracker.clone(), payer.call_observer.clone(), model.to_owned());
         let pass_on = CallTracker::with_charge_callback(move |&charge| {
             tracker.add(charge);
-            call_observer.iter().for_each(|call_observer| call_observer.observe(&Event::Charged { target: &target, charge }));
+            call_observer
+                .iter()
+                .for_each(|call_observer| call_observer.observe(&Event::Charged { target: &target, charge }));
         });
         let request = Request::post("/v1/embeddings").header("x-tidegate-profile", "interactive");
         let (head, body) = request.extension(LocalCaller).extension(pass_on).body(body).ok()?.into_parts();

@@ -100,7 +100,8 @@ impl Cache {
         mut inbox: mpsc::Receiver<(CacheKey, Vec<u8>)>,
         mut closing: oneshot::Receiver<()>,
     ) {
-        while let Some((cache_key, body)) = tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
+        while let Some((cache_key, body)) =
+            tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
         {
             if let Some(store) =
                 self.records.in_order().next().filter(|_| is_plain_answer(cache_key.api, &body, cache_key.streamed))
@@ -119,7 +120,8 @@ impl Cache {
             return Ok(());
         }
         let add = |texts: Option<Vec<String>>| {
-            let (others, mut room) = (texts.into_iter().flatten().filter(|other| *other != text), MAX_CONTEXT_TEXT_BYTES);
+            let (others, mut room) =
+                (texts.into_iter().flatten().filter(|other| *other != text), MAX_CONTEXT_TEXT_BYTES);
             let fits = |text: &String| room.checked_sub(text.len()).map(|left| room = left).is_some();
             [text.clone()].into_iter().chain(others).take_while(fits).collect()
         };

@@ -143,7 +143,9 @@ impl Attempt<'_, '_> {
                     Some(Err(why)) => AttemptError::untranslatable(why),
                 }
             }
-            Outcome::Error(provider_error) => AttemptError::refused(provider_error, head, body, &upstream.target.secrets),
+            Outcome::Error(provider_error) => {
+                AttemptError::refused(provider_error, head, body, &upstream.target.secrets)
+            }
             // It has been paid for, and the caller can read it even if we cannot.
             Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
                 let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
@@ -182,7 +184,12 @@ impl Attempt<'_, '_> {
     }
 
     /// Reads a non-streamed reply from a provider that may send blank lines as keep-alives.
-    async fn read_with_keep_alives(&self, head: &Parts, download: Download, start: Bytes) -> Result<Bytes, AttemptError> {
+    async fn read_with_keep_alives(
+        &self,
+        head: &Parts,
+        download: Download,
+        start: Bytes,
+    ) -> Result<Bytes, AttemptError> {
         let (call, clock) = (self.call, self.call.engine.clock);
         let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS, |timeout| timeout / 2.0);
         let (mut download, mut body, mut renewed_at) =

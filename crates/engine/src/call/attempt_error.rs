@@ -87,8 +87,8 @@ impl AttemptError {
     pub fn refused(provider_error: ProviderError, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> AttemptError {
         let has_ok_status = head.status.is_success();
         // Only a throttling status proves that the provider rejected the request without running it.
-        let ambiguous =
-            !matches!(head.status.as_u16(), 429 | 498 | 529) && (has_ok_status || provider_error.failure.class != Class::Throttled);
+        let ambiguous = !matches!(head.status.as_u16(), 429 | 498 | 529)
+            && (has_ok_status || provider_error.failure.class != Class::Throttled);
         let permanent = head.headers.get(SHOULD_RETRY).is_some_and(|value| value == "false");
         head.status = provider_error.status;
         head.headers.remove(CONTENT_LENGTH);

@@ -42,7 +42,9 @@ impl BreakerWait {
                 2.0.. => 1.0,
                 _ => wait + RECHECK_SECS * f64::from(attempts.min(5)),
             }),
-            (BreakerError::NoRetryLeft { hopeful }, _) => Some(if hopeful { RECHECK_SECS } else { 0.5 } * (1.0 + random)),
+            (BreakerError::NoRetryLeft { hopeful }, _) => {
+                Some(if hopeful { RECHECK_SECS } else { 0.5 } * (1.0 + random))
+            }
         }
     }
 

@@ -112,7 +112,10 @@ impl Engine {
             }
         };
         finish_guard.target = bill.target().clone();
-        caller.call_observer.iter().for_each(|call_observer| call_observer.set_target(&finish_guard.target, None, target.provider));
+        caller
+            .call_observer
+            .iter()
+            .for_each(|call_observer| call_observer.set_target(&finish_guard.target, None, target.provider));
         finish_guard.observers.observe(&Event::Sent { target: &finish_guard.target, attempt: 1 });
         let (mut reply, may_have_acted) = self.pass(endpoint, &caller, target, upload).await;
         finish_guard.outcome = Some(Receipt::of(reply.headers()).error);

@@ -71,7 +71,8 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             Refusal::new(Class::QuotaExhausted, message).not_before(wait)
         }
         AdmissionError::Denied(Denial::TooLong { wait, blocker }) => {
-            let retry_in = if blocker == Blocker::Pause { wait } else { wait.clamp(MIN_RETRY_AFTER_SECS, MAX_RETRY_AFTER_SECS) };
+            let retry_in =
+                if blocker == Blocker::Pause { wait } else { wait.clamp(MIN_RETRY_AFTER_SECS, MAX_RETRY_AFTER_SECS) };
             let message = format!(
                 "{target} is held by {blocker} for longer than the {max_wait} s that this call may wait; \
                  try again in {:.0}s",

@@ -97,8 +97,11 @@ impl<'a> Call<'a> {
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
             // A conversation always keeps its target within a tier. It stays on a lower tier only if it is bound to
             // that target, or has recently used its prompt cache.
-            let tier =
-                if (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached) { None } else { Some(step.tier) };
+            let tier = if (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached) {
+                None
+            } else {
+                Some(step.tier)
+            };
             let mut target =
                 (route.steps.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
             target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
@@ -167,7 +170,13 @@ impl<'a> Call<'a> {
         reporter.cache = cache_key.clone().map(|cache_key| (self.engine.cache.writer.clone(), cache_key));
         let allowance = &mut self.retries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
-        self.try_targets(&RoutePlan { name, route, head, steps, binding, stripped, key, cache_key }, 0, Vec::new(), reporter).await
+        self.try_targets(
+            &RoutePlan { name, route, head, steps, binding, stripped, key, cache_key },
+            0,
+            Vec::new(),
+            reporter,
+        )
+        .await
     }
 
     /// Boxed because of recursion: `try_targets` can hedge, and a hedge calls `try_targets`.
@@ -194,7 +203,13 @@ impl<'a> Call<'a> {
             let built = match self.skip_reason(step, visited.first().map(|visit| visit.step), &visited) {
                 Some(refusal) => Err(refusal),
                 None => {
-                    self.route_request(head, route, step, if index == 0 && !stripped { &Binding::Free } else { &binding }).await
+                    self.route_request(
+                        head,
+                        route,
+                        step,
+                        if index == 0 && !stripped { &Binding::Free } else { &binding },
+                    )
+                    .await
                 }
             };
             let fallbacks = Fallbacks { plan, next: index + 1 };
@@ -240,7 +255,8 @@ impl<'a> Call<'a> {
             let next = due.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
                 (allowance.attempts_left() > 0 || self.caller.profile.outlasts_outages()) && allowance.wait_left() > 0.0
             });
-            let unavailable = visited.iter().any(|visit| visit.is_transient() || visit.error.class == Class::QuotaExhausted);
+            let unavailable =
+                visited.iter().any(|visit| visit.is_transient() || visit.error.class == Class::QuotaExhausted);
             if let Some(cache_key) =
                 cache_key.take_if(|_| unavailable && !next.is_some_and(|(index, _)| visited[index].is_busy()))
                 && let Some(mut reply) = self.engine.look_up_cache(cache_key, &self.caller, &reporter.tracker).await
@@ -281,7 +297,8 @@ impl<'a> Call<'a> {
         key: Option<u64>,
     ) -> CallOutcome<'a> {
         let keys = key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
-        let affinity = Affinity { target: step_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
+        let affinity =
+            Affinity { target: step_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
         answered.lease.set_affinity(keys.collect(), affinity);
         CallOutcome::Answered(Box::new((upstream, answered)))
     }
@@ -289,7 +306,8 @@ impl<'a> Call<'a> {
     fn route_error(&self, name: &str, mut visited: Vec<VisitedTarget>) -> Box<TargetError> {
         let account =
             visited.iter().map(|visit| format!("{}: {}", visit.label, visit.error.why)).collect::<Vec<_>>().join("; ");
-        let (retry_in, header) = (visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min), tried(&visited));
+        let (retry_in, header) =
+            (visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min), tried(&visited));
         // Prefer a transient failure as the main error, since it tells the caller when to retry.
         let (count, main) = (visited.len(), visited.iter().position(VisitedTarget::is_transient).unwrap_or(0));
         let busy = visited[main].is_busy();
@@ -319,6 +337,7 @@ impl<'a> Call<'a> {
 
 /// The header value that lists each skipped target with its failure class.
 fn tried<'s, 'a: 's>(visited: impl IntoIterator<Item = &'s VisitedTarget<'a>>) -> Option<HeaderValue> {
-    let each: Vec<_> = visited.into_iter().map(|visit| format!("{}={}", visit.label, visit.error.class.name())).collect();
+    let each: Vec<_> =
+        visited.into_iter().map(|visit| format!("{}={}", visit.label, visit.error.class.name())).collect();
     each.first().and_then(|_| each.join(", ").try_into().ok())
 }

@@ -13,7 +13,7 @@ use super::attempt::read_all;
 use super::attempt_error::{AttemptError, Delivery, SdkAdvice};
 use super::caller::Caller;
 use super::retry_state::RetryState;
-use super::{scan_body, add_attempt_headers};
+use super::{add_attempt_headers, scan_body};
 use crate::route::{Target, strip_hop_headers};
 use crate::{Engine, Payload, Refusal, Reply};
 
@@ -114,7 +114,8 @@ impl Engine {
                     (body.take().unwrap_or(Payload::Whole(Bytes::new())), reply_timeout.max(UPLOAD_TIMEOUT_SECS))
                 }
             };
-            let sending = timeout_at(self.clock.instant(self.clock.now() + reply_timeout), self.pass_once(target, body));
+            let sending =
+                timeout_at(self.clock.instant(self.clock.now() + reply_timeout), self.pass_once(target, body));
             let attempt_error = match sending.await {
                 Ok(Ok(reply)) => break reply,
                 Ok(Err(attempt_error)) => attempt_error,

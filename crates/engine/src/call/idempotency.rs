@@ -178,7 +178,14 @@ impl Engine {
         Some(reply)
     }
 
-    async fn run_keyed_call(self: &Arc<Self>, id: Id, endpoint: &Endpoint, api: Api, caller: Caller, request: Request<Bytes>) {
+    async fn run_keyed_call(
+        self: &Arc<Self>,
+        id: Id,
+        endpoint: &Endpoint,
+        api: Api,
+        caller: Caller,
+        request: Request<Bytes>,
+    ) {
         let Some(progress) = self.shared.in_flight_keys.0.lock().get(&id).cloned() else { return };
         let in_flight = InFlightGuard(&self.shared.in_flight_keys, id);
         let key = format!("idempotency:{}", id.0);

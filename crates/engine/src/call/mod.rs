@@ -118,7 +118,9 @@ impl Engine {
         };
         match head.headers.remove(KEY_HEADER) {
             None => self.call_replying_early(endpoint, api, caller, Request::from_parts(head, body)).await,
-            Some(key) => Box::pin(self.call_idempotent(endpoint, api, caller, key, Request::from_parts(head, body))).await,
+            Some(key) => {
+                Box::pin(self.call_idempotent(endpoint, api, caller, key, Request::from_parts(head, body))).await
+            }
         }
     }
 
@@ -152,7 +154,8 @@ impl Engine {
             warning: None,
         };
         let outcome = {
-            let (mut running, mut leaving) = (pin!(call.run(head, &mut reporter)), pin!(self.shared.leaving.notified()));
+            let (mut running, mut leaving) =
+                (pin!(call.run(head, &mut reporter)), pin!(self.shared.leaving.notified()));
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
                     if !status.in_flight.load(Relaxed)
@@ -286,7 +289,9 @@ impl<'a> Call<'a> {
 
     /// Adapts an error reply so that the caller's SDK handles it correctly.
     fn adapt_error_reply(&self, class: Class, mut reply: Reply) -> Reply {
-        if let Some(refusal) = reply.extensions().get().and_then(|refusal| self.caller.with_non_retryable_status(refusal)) {
+        if let Some(refusal) =
+            reply.extensions().get().and_then(|refusal| self.caller.with_non_retryable_status(refusal))
+        {
             return refusal.reply(self.api.dialect());
         }
         // The Responses API reports failure in a `response.failed` event, and clients act on its error code.
@@ -329,7 +334,8 @@ impl<'a> Call<'a> {
                 Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay = Relay::new(stream, lease, reporter, self.retries, self.api, self.engine.clock, store_response);
+                let relay =
+                    Relay::new(stream, lease, reporter, self.retries, self.api, self.engine.clock, store_response);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay::UntilUsage(Some(relay)))))
             }
         }

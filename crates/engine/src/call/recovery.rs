@@ -137,7 +137,12 @@ impl Call<'_> {
     }
 
     /// Records what later attempts and calls need to know about a failure.
-    fn record_failure(&self, upstream: &mut UpstreamRequest, attempt_error: &AttemptError, reporter: &mut CallReporter) {
+    fn record_failure(
+        &self,
+        upstream: &mut UpstreamRequest,
+        attempt_error: &AttemptError,
+        reporter: &mut CallReporter,
+    ) {
         let (quirks, class) = (&self.engine.quirks, attempt_error.failure.class);
         if let Some(reply) =
             attempt_error.provider_reply().filter(|_| class == Class::QuotaExhausted && upstream.translator.is_none())

@@ -141,8 +141,11 @@ impl<'a> Call<'a> {
         observers: &Observers,
     ) -> Result<Lease, AdmissionError> {
         let has_fallback = limits.stop_waiting_at.is_some();
-        let mut breaker_wait =
-            BreakerWait { is_revisit: limits.is_revisit, has_fallback, ..BreakerWait::new(&self.caller.profile, retry) };
+        let mut breaker_wait = BreakerWait {
+            is_revisit: limits.is_revisit,
+            has_fallback,
+            ..BreakerWait::new(&self.caller.profile, retry)
+        };
         let (engine, target, demand) = (self.engine, &upstream.target, upstream.scan.demand);
         loop {
             let caller = &self.caller;
@@ -177,8 +180,14 @@ impl<'a> Call<'a> {
             let admitted = engine.limiter.admit(admission_request).await;
             self.retries.allowance.waited += engine.clock.now() - queued_at;
             let Err(AdmissionError::Breaker(breaker_error)) = admitted else { return admitted };
-            if !Box::pin(breaker_wait.wait_to_retry(breaker_error, engine, observers, &mut self.retries, upstream.body.len()))
-                .await
+            if !Box::pin(breaker_wait.wait_to_retry(
+                breaker_error,
+                engine,
+                observers,
+                &mut self.retries,
+                upstream.body.len(),
+            ))
+            .await
             {
                 return admitted;
             }
@@ -231,7 +240,9 @@ impl<'a> Call<'a> {
                 return self.target_error(upstream, last, refusal.retry_after, SdkAdvice::None);
             }
             (AdmissionError::Denied(Denial::KeyRejected), _) => reporter.mark_blameless(true),
-            (AdmissionError::Denied(Denial::NeverFits { limit, .. }), _) => reporter.mark_blameless(!limit.is_configured()),
+            (AdmissionError::Denied(Denial::NeverFits { limit, .. }), _) => {
+                reporter.mark_blameless(!limit.is_configured())
+            }
             _ => {}
         }
         engine.note_spent_budget(admission_error);

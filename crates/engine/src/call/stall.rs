@@ -41,7 +41,9 @@ impl<'a> Call<'a> {
         loop {
             sleep(Duration::from_secs_f64(wait)).await;
             wait = match (lease.is_stuck(timeout), fallbacks) {
-                (true, Some(fallbacks)) if Box::pin(self.has_available_fallback(fallbacks)).await => return lease.note_moved(),
+                (true, Some(fallbacks)) if Box::pin(self.has_available_fallback(fallbacks)).await => {
+                    return lease.note_moved();
+                }
                 (true, _) | (_, None) => RECHECK.1,
                 (false, Some(_)) => recheck,
             };
@@ -93,9 +95,9 @@ impl<'a> Call<'a> {
         }
         let attempted = match failed {
             Some(attempt_error) => Err(attempt_error),
-            None => {
-                timeout_at(engine.clock.instant(sent + LOSING_ATTEMPT_TIMEOUT_SECS), attempt).await.unwrap_or_else(|_| Err(timeout_error()))
-            }
+            None => timeout_at(engine.clock.instant(sent + LOSING_ATTEMPT_TIMEOUT_SECS), attempt)
+                .await
+                .unwrap_or_else(|_| Err(timeout_error())),
         };
         (attempted, retries)
     }

@@ -10,7 +10,7 @@ use tidegate_wire::{
     without_reasoning,
 };
 
-use super::{Call, invalid, scan_body, process_body};
+use super::{Call, invalid, process_body, scan_body};
 use crate::Refusal;
 use crate::config::{Deadlines, Kind, ModelPrice, Provider, Route, RouteTarget};
 use crate::credentials::{keep_only_protocol, strip_credentials};
@@ -219,7 +219,8 @@ impl<'a> Call<'a> {
                 };
                 let model = target.model.clone();
                 let translated =
-                    process_body(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body)).await?;
+                    process_body(&self.body, move |body| translate(&Translation { model: &model, ..plan }, body))
+                        .await?;
                 (translated.body, Some(translated.translator), translated.dropped)
             }
             Binding::Reasoning => {

@@ -219,10 +219,8 @@ impl Settings {
         }
         for kind in [Kind::OpenaiCompatible, Kind::Azure, Kind::Anthropic, Kind::Gemini] {
             if !self.serves(kind) {
-                self.providers.push(Provider {
-                    keeps_paths: true,
-                    ..Provider::implied("upstream", kind, upstream.clone())
-                });
+                self.providers
+                    .push(Provider { keeps_paths: true, ..Provider::implied("upstream", kind, upstream.clone()) });
             }
         }
     }

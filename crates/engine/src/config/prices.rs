@@ -56,7 +56,10 @@ impl Default for UnknownModels {
     /// Roughly the price of the vendors' most expensive mainstream models.
     fn default() -> UnknownModels {
         let tokens = Price { input: 10.0, cache_read: 1.0, cache_write: 12.5, output: 50.0, ..Price::default() };
-        UnknownModels { price: Price { long_cache_write: 25.0, per_search: DEFAULT_SEARCH_USD, ..tokens }, refuse: false }
+        UnknownModels {
+            price: Price { long_cache_write: 25.0, per_search: DEFAULT_SEARCH_USD, ..tokens },
+            refuse: false,
+        }
     }
 }
 

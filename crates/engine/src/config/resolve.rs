@@ -101,7 +101,9 @@ fn set_sizes(settings: &mut Settings, server: &file::Server) {
 /// The timeouts of one provider or profile.
 fn own_timeouts(given: &file::Timeouts) -> Result<Timeouts, SpanError> {
     match given.unread.as_ref().or(given.reservation.as_ref()) {
-        Some(misplaced) => Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]")),
+        Some(misplaced) => {
+            Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]"))
+        }
         None => Timeouts::read(given),
     }
 }
@@ -162,7 +164,9 @@ fn provider(
     let kind = given.kind;
     let base = match &given.base_url {
         Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| error_at(url, error))?,
-        None => kind.default_url().ok_or_else(|| error_at(name, format!("kind `{}` needs a `base_url`", kind.name())))?,
+        None => {
+            kind.default_url().ok_or_else(|| error_at(name, format!("kind `{}` needs a `base_url`", kind.name())))?
+        }
     };
     let exact_tokens = given.exact_tokens.filter(|exact| *exact.get_ref());
     if let Some(exact) = exact_tokens.as_ref().filter(|_| kind.dialect() != Dialect::OpenAi) {

@@ -65,7 +65,9 @@ impl Sources {
         }
         // The message leaves the URL out, since it may hold a password.
         if self.data_dir.as_ref().or(settings.data_dir.as_ref()).is_some_and(|dir| is_url(dir)) {
-            return Err(error_in("data_dir")("the data directory has to be a folder on this machine, not a URL".into()));
+            return Err(error_in("data_dir")(
+                "the data directory has to be a folder on this machine, not a URL".into(),
+            ));
         }
         let given = self.data_dir.as_ref().map(|given| std::path::absolute(locate(Path::new(""), given))).transpose();
         let given = given.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;

@@ -55,7 +55,8 @@ impl KeyEntry {
             return Err(format!("a key's name has 1 to {MAX_NAME_BYTES} ASCII letters, digits, `-`, `_`, `.` and `@`"));
         }
         let invalid = |what: &str| format!("the key `{}`: {what}", self.name);
-        let hash = blake3::Hash::from_hex(&self.blake3).map_err(|_| invalid("`blake3` must be 64 hexadecimal digits"))?;
+        let hash =
+            blake3::Hash::from_hex(&self.blake3).map_err(|_| invalid("`blake3` must be 64 hexadecimal digits"))?;
         if self.tokens == Some(0) || self.usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
             return Err(invalid("a budget must be above zero"));
         }

@@ -48,7 +48,10 @@ impl State {
             self.wake_budget_waiter(&budget.spender);
             self.limiter_state.spend().tally(&budget.spender).spent
         });
-        spent.enumerate().filter(|(index, spent)| spent.exceeds(budgets[*index].limit.times(1.0 - LOW_FRACTION))).collect()
+        spent
+            .enumerate()
+            .filter(|(index, spent)| spent.exceeds(budgets[*index].limit.times(1.0 - LOW_FRACTION)))
+            .collect()
     }
 }
 

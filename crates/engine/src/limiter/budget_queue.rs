@@ -123,8 +123,9 @@ impl Limiter {
             }
             match guard.as_ref().filter(|guard| guard.spender == spender) {
                 Some(guard) => {
-                    let _ = timeout_at(self.instant(waiter.deadline.min(self.now() + RECHECK_SECS)), guard.wake.notified())
-                        .await;
+                    let _ =
+                        timeout_at(self.instant(waiter.deadline.min(self.now() + RECHECK_SECS)), guard.wake.notified())
+                            .await;
                     renewed().into_iter().for_each(|renewed| *claim = renewed);
                 }
                 // Join, then check again before sleeping, in case a hold was settled just before joining.

@@ -89,8 +89,9 @@ impl Lease {
 
     /// Records that the conversation identified by `keys` is served by the target in `affinity`.
     pub fn set_affinity(&mut self, keys: Vec<u64>, affinity: Affinity) {
-        self.limiter
-            .with_state(|limiter_state, now| keys.iter().for_each(|key| limiter_state.record_affinity(*key, affinity, now)));
+        self.limiter.with_state(|limiter_state, now| {
+            keys.iter().for_each(|key| limiter_state.record_affinity(*key, affinity, now))
+        });
         self.affinity = (keys, affinity);
     }
 
@@ -165,7 +166,8 @@ impl Lease {
                 }
                 let levels =
                     state.limiter_state.pool(self.pool).into_iter().flat_map(|pool| pool.levels(self.account, now));
-                let low = levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW_FRACTION * limit.amount);
+                let low =
+                    levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW_FRACTION * limit.amount);
                 events.extend(low.map(|(limit, left)| LeaseEvent::QuotaLow(limit, left.max(0.0))));
                 let held = state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
                 events.extend(held.filter(|_| state.next_dispatch.contains_key(&self.pool)).map(LeaseEvent::Saturated));

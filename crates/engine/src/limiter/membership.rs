@@ -70,7 +70,8 @@ impl Replicator {
         };
         let (hello_at, give_up) = (limiter.now(), Instant::now() + HELLO_TIMEOUT);
         replicator.next_kind = BatchKind::Hello;
-        while replicator.exchange().await? || (!replicator.peers.all_heard_since(hello_at) && Instant::now() < give_up) {
+        while replicator.exchange().await? || (!replicator.peers.all_heard_since(hello_at) && Instant::now() < give_up)
+        {
             sleep(Duration::from_millis(10)).await;
         }
         replicator.has_joined = true;
@@ -124,7 +125,9 @@ impl Replicator {
         if is_in_fleet && (forced || (due && is_snapshot_writer)) {
             match self.save(if forced { Position::default() } else { position }, false).await {
                 Err(error) => self.note_failed_snapshot(&error),
-                Ok(()) if self.limiter.problems.clear(Problem::SnapshotFailed) => tracing::info!("snapshots work again"),
+                Ok(()) if self.limiter.problems.clear(Problem::SnapshotFailed) => {
+                    tracing::info!("snapshots work again")
+                }
                 Ok(()) => {}
             }
         }

@@ -307,7 +307,8 @@ impl Limiter {
 
     pub fn activity(&self) -> Activity {
         let state = self.lock();
-        let longest = state.next_dispatch.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
+        let longest =
+            state.next_dispatch.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
         let for_budgets: usize = state.budget_queues.values().map(BudgetQueue::len).sum();
         Activity {
             waiting: state.wait_slots.len() + for_budgets,

@@ -156,10 +156,12 @@ impl Replicator {
         if matches!(note, BatchKind::Announcing | BatchKind::Hello) {
             state.limiter_state.announce(now);
         }
-        let (admitted, pending_confirmations) = (state.limiter_state.admitted_since_journal(), std::mem::take(&mut state.pending_confirmations));
+        let (admitted, pending_confirmations) =
+            (state.limiter_state.admitted_since_journal(), std::mem::take(&mut state.pending_confirmations));
         let (entries, result) = (state.limiter_state.take_journal(), also(&state.limiter_state, now));
         let needs_heartbeats = state.health.replicas > 1 || state.in_flight + state.wait_slots.len() > 0;
-        let heartbeat_due = needs_heartbeats && self.connected_since.is_some() && now - self.last_write >= HEARTBEAT_SECS;
+        let heartbeat_due =
+            needs_heartbeats && self.connected_since.is_some() && now - self.last_write >= HEARTBEAT_SECS;
         if entries.is_empty() && pending_confirmations.is_empty() && note == BatchKind::Plain && !heartbeat_due {
             return result;
         }
@@ -171,7 +173,11 @@ impl Replicator {
         let body = LogBatch { at: now, note, entries }.encode();
         self.snapshots.logged_bytes += body.len();
         self.unsent.push_back(Batch { author: self.limiter.me, number: self.last_batch_number, body });
-        self.unconfirmed.push_back(UnconfirmedBatch { number: self.last_batch_number, admitted, pending_confirmations });
+        self.unconfirmed.push_back(UnconfirmedBatch {
+            number: self.last_batch_number,
+            admitted,
+            pending_confirmations,
+        });
         result
     }
 
@@ -222,7 +228,8 @@ impl Replicator {
 
     fn sync_clock(&mut self, requested_at: Time, store_time: Time) {
         let now = self.limiter.now();
-        let (behind, elapsed) = (store_time - (requested_at + (now - requested_at) / 2.0), now.since(self.last_exchange).min(10.0));
+        let (behind, elapsed) =
+            (store_time - (requested_at + (now - requested_at) / 2.0), now.since(self.last_exchange).min(10.0));
         self.last_exchange = now;
         // Never step the clock back: meters would stop refilling until it caught up.
         if store_time - now > CLOCK_STEP_SECS {
@@ -273,21 +280,26 @@ impl Replicator {
                     state.limiter_state.pool(pool).is_none_or(|pool| pool.is_still_valid(call, now))
                         && state.limiter_state.confirm_circuit(circuit, call)
                 });
-                let _ = reply.send(fits && claim.is_none_or(|claim| state.limiter_state.spend().is_still_valid(call, &claim)));
+                let _ = reply
+                    .send(fits && claim.is_none_or(|claim| state.limiter_state.spend().is_still_valid(call, &claim)));
             }
         }
     }
 
     fn apply_batch(&mut self, batch: &Batch, applied: &mut Applied) {
         let decoded = decode::<LogBatch>(&batch.body);
-        if let Some(ahead) =
-            decoded.as_ref().ok().map(|decoded| decoded.at - self.limiter.now()).filter(|ahead| *ahead > CLOCK_STEP_SECS)
+        if let Some(ahead) = decoded
+            .as_ref()
+            .ok()
+            .map(|decoded| decoded.at - self.limiter.now())
+            .filter(|ahead| *ahead > CLOCK_STEP_SECS)
         {
             self.step_clock(ahead);
         }
         let now = self.limiter.now();
         let written = decoded.as_ref().map_or(now, |decoded| decoded.at.min(now));
-        let BatchStatus::New { stranger, gap, unknown_past } = self.peers.record_batch(batch.author, batch.number, written)
+        let BatchStatus::New { stranger, gap, unknown_past } =
+            self.peers.record_batch(batch.author, batch.number, written)
         else {
             return;
         };

@@ -73,7 +73,9 @@ impl Origins {
         while is_open {
             is_open = timeout(REAP_INTERVAL, &mut closing).await.is_err();
             for origin in self.known.lock().values() {
-                origin.idle.lock().retain_mut(|(connection, since)| is_open && since.elapsed() < IDLE_TIMEOUT && connection.is_reusable());
+                origin.idle.lock().retain_mut(|(connection, since)| {
+                    is_open && since.elapsed() < IDLE_TIMEOUT && connection.is_reusable()
+                });
             }
         }
     }
@@ -109,7 +111,8 @@ impl Origin {
 
     fn keep(&self, connection: HttpConnection) {
         let (mut idle, now) = (self.idle.lock(), Instant::now());
-        while idle.len() >= MAX_IDLE_CONNECTIONS || idle.front().is_some_and(|(_, since)| now - *since >= IDLE_TIMEOUT) {
+        while idle.len() >= MAX_IDLE_CONNECTIONS || idle.front().is_some_and(|(_, since)| now - *since >= IDLE_TIMEOUT)
+        {
             idle.pop_front();
         }
         idle.push_back((connection, now));
@@ -139,7 +142,9 @@ impl Origin {
             // Only the connection wakes this task, so Tokio's cooperative budget must not defer a reply that is ready.
             let mut sending = pin!(unconstrained(connection.sender.try_send_request(request)));
             match poll_fn(|cx| connection.poll(cx, |cx| sending.as_mut().poll(cx))).await {
-                Ok(reply) => return Ok(reply.map(|body| Download { body, connection: Some(connection), origin: self.clone() })),
+                Ok(reply) => {
+                    return Ok(reply.map(|body| Download { body, connection: Some(connection), origin: self.clone() }));
+                }
                 Err(mut error) => match error.take_message() {
                     // The provider had closed an idle connection, and nothing was written to it.
                     Some(unsent) if reused => request = unsent,

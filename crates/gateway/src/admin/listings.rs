@@ -114,7 +114,7 @@ pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
         statuses.sort_by(|a, b| b.share().total_cmp(&a.share()));
         statuses.truncate(query.limit);
     };
-    for status in state.engine.standings(keys.as_deref()) {
+    for status in state.engine.budget_statuses(keys.as_deref()) {
         count += 1;
         statuses.push(status);
         if statuses.len() / 2 > query.limit {

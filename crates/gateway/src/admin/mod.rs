@@ -98,7 +98,7 @@ fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Resu
     Ok(match route {
         Route::Metrics => own_reply(
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
-            monitor.metrics(engine.standings(state.security.keys().as_deref())),
+            monitor.metrics(engine.budget_statuses(state.security.keys().as_deref())),
         ),
         Route::Status => listings::status(state, query(&request)?, grant_of(&request)),
         Route::Agents => listings::agents(state, query(&request)?),

@@ -12,7 +12,7 @@ use tidegate_policy::Class;
 use tidegate_tasks::sqlite::SqliteClient;
 use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
 
-use super::{body, percent_decode, grant_of, json_reply, query};
+use super::{body, grant_of, json_reply, percent_decode, query};
 use crate::server::GatewayState;
 
 const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;
@@ -128,7 +128,7 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
     // The SQLite store does not exist until a task has been run with this data directory.
     let store = match (&state.temporal, &state.engine.settings().data_dir) {
         (Some(client), _) => Some(RunStore::Temporal(client.clone())),
-        (None, Some(dir)) => SqliteClient::open(dir, wall_time).map_err(to_refusal)?.map(RunStore::Here),
+        (None, Some(dir)) => SqliteClient::open(dir, wall_time).map_err(to_refusal)?.map(RunStore::Sqlite),
         (None, None) => None,
     };
     let store_for = |run: &str| store.as_ref().ok_or_else(|| to_refusal(Error::NoSuchRun(run.into())));

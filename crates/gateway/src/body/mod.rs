@@ -104,7 +104,9 @@ impl Reader<'_> {
                     }
                     if arrived > self.reservation.bytes() {
                         let full = self.full_size(declared, arrived, is_compressed);
-                        rate.exclude_wait(self.reserve(if is_slow { full.min(arrived + arrived / 4) } else { full }).await?);
+                        rate.exclude_wait(
+                            self.reserve(if is_slow { full.min(arrived + arrived / 4) } else { full }).await?,
+                        );
                     }
                     if buffer.is_empty() && body.is_end_stream() {
                         return Ok(data);

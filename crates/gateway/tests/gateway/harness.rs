@@ -94,7 +94,7 @@ impl Rig {
             load_embedder: Some(letter_counts),
             seed,
         };
-        let security = ListenerSecurity::of(&settings).unwrap();
+        let security = ListenerSecurity::from_settings(&settings).unwrap();
         let engine = Engine::start(settings, dependencies).await.unwrap();
         Rig {
             gateway: Gateway::with(engine.clone(), security, Default::default(), None),

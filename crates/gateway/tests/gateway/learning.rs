@@ -101,7 +101,7 @@ async fn a_reset_lifts_a_pause_on_every_replica_and_keeps_spending() {
     assert_eq!(reset("").await.json()["pools"].as_array().unwrap().len(), 1);
     let got = held.await.unwrap();
     assert!(got.status == 200 && got.took < 2.0, "{got:?}");
-    assert_eq!(rigs[1].engine.standings(None).next().unwrap().spent.tokens, 715.0);
+    assert_eq!(rigs[1].engine.budget_statuses(None).next().unwrap().spent.tokens, 715.0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -27,7 +27,8 @@ pub(super) fn non_empty_variable(name: &str) -> Option<String> {
 }
 
 pub(super) fn otlp_variable(name: &str) -> Option<String> {
-    non_empty_variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or_else(|| non_empty_variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+    non_empty_variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or_else(|| non_empty_variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
 pub(super) fn processor(endpoint: String) -> Option<BatchSpanProcessor> {

@@ -18,7 +18,7 @@ use tidegate_engine::config::{Kind, Provider};
 use tidegate_wire::Api;
 
 use crate::timeline::{CallTimeline, MAX_MODEL_NAME_BYTES, State};
-use exporter::{otlp_variable, non_empty_variable};
+use exporter::{non_empty_variable, otlp_variable};
 
 #[derive(Clone)]
 pub struct Traces {

@@ -41,16 +41,28 @@ enum Mutation {
     Pool(PoolId, PoolChange),
     Spend(SpendChange),
     /// A rejected call's queue position was saved for its retry.
-    PlaceKept { fingerprint: u64, since: Time },
-    PlaceClaimed { fingerprint: u64, since: Time },
+    PlaceKept {
+        fingerprint: u64,
+        since: Time,
+    },
+    PlaceClaimed {
+        fingerprint: u64,
+        since: Time,
+    },
     Tripped(CircuitId),
     Probing(CircuitId, CallId),
     /// A conversation's affinity was set.
-    Settled { conversation: u64, home: Affinity },
+    Settled {
+        conversation: u64,
+        home: Affinity,
+    },
     /// A call ended, which is evidence for the guards.
     Behaved(CallEnd),
     /// The loop guard no longer counts a conversation's first `forgiven` repeated turns.
-    InRut { conversation: u64, forgiven: Option<u32> },
+    InRut {
+        conversation: u64,
+        forgiven: Option<u32>,
+    },
     Stopped(Stop),
     Reset(u64),
 }
@@ -113,7 +125,11 @@ impl LimiterState {
         spend.set_share(None);
         LimiterState {
             me,
-            pools: snapshot.pools.into_iter().map(|(id, pool_snapshot)| (id, (Pool::restore(me, pool_snapshot), false))).collect(),
+            pools: snapshot
+                .pools
+                .into_iter()
+                .map(|(id, pool_snapshot)| (id, (Pool::restore(me, pool_snapshot), false)))
+                .collect(),
             spend,
             places: KeptPositions::default(),
             tasks: Recent::default(),

@@ -147,7 +147,11 @@ impl Pool {
             }
             self.sync_scratch_meters(&request, now);
             if let Some(denial) = self.denial_for(&request, now) {
-                return if own { QueueHead::Decided(request.call, Decision::Deny(denial)) } else { QueueHead::OtherReplica };
+                return if own {
+                    QueueHead::Decided(request.call, Decision::Deny(denial))
+                } else {
+                    QueueHead::OtherReplica
+                };
             }
             // A wait for an account's own limits blocks only that account. A wait for a configured limit blocks all.
             let (wait, holds_all) = if let Some(wait) = self.reserved_wait(&request, now) {

@@ -37,8 +37,7 @@ impl Pool {
     /// A reason to refuse the call wherever it stands in the queue.
     pub(super) fn denial_for(&self, request: &Request, now: Time) -> Option<Denial> {
         let account_state = &self.accounts[&request.account];
-        if let Some(denial) = account_state.learned.hold.parked(request.demand.max_tokens(), request.demand.user, now)
-        {
+        if let Some(denial) = account_state.learned.hold.parked(request.demand.max_tokens(), request.demand.user, now) {
             return Some(denial);
         }
         let least = account_state.least_charges(&request.demand);
@@ -92,7 +91,8 @@ impl Pool {
     }
 
     pub(super) fn wait(&self, request: &Request, now: Time) -> Option<Wait> {
-        let waits = [self.account_wait(request, now), self.configured_wait(request, now), self.reserved_wait(request, now)];
+        let waits =
+            [self.account_wait(request, now), self.configured_wait(request, now), self.reserved_wait(request, now)];
         longest(waits.into_iter().flatten())
     }
 

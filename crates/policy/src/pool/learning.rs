@@ -131,7 +131,8 @@ impl AccountState {
             return Requeue::NeverFits;
         }
         let run = self.refusals.refused(sent.number, throttle.count == 1, now);
-        let is_count_sure = self.refusals.follows_no_refusal(sent.number) || self.in_flight == flight.running_before + 1;
+        let is_count_sure =
+            self.refusals.follows_no_refusal(sent.number) || self.in_flight == flight.running_before + 1;
         if is_count_sure && throttle.count == 1 {
             self.crowding.refused(flight.running_before);
         }

@@ -145,7 +145,8 @@ impl PauseState {
     /// The denial for a call of `tokens` from `user`, if parking applies to it.
     pub fn parked(&self, tokens: f64, user: u64, now: Time) -> Option<Denial> {
         let (probe, back) = self.parked.filter(|_| self.only_user == 0 || self.only_user == user)?;
-        let holds = now < probe.min(self.bout_began + MAX_UNTESTED_SECS) && tokens >= SMALLER_CALL_SHARE * self.smallest_refused;
+        let holds = now < probe.min(self.bout_began + MAX_UNTESTED_SECS)
+            && tokens >= SMALLER_CALL_SHARE * self.smallest_refused;
         holds.then(|| match self.key_rejected {
             true => Denial::KeyRejected,
             false => Denial::Parked { wait: back.map(|back| back.since(now)) },

@@ -52,7 +52,10 @@ fn a_call_reported_late_counts_unless_the_headers_include_it() {
             reset: None,
         };
         let answer = ProviderFeedback { readings: vec![reading], verdict: Verdict::Accepted };
-        assert!(is_admitted(&mut theirs, Replica(2).call(0), START + seconds) && is_admitted(&mut ours, me.call(0), START + 5.0));
+        assert!(
+            is_admitted(&mut theirs, Replica(2).call(0), START + seconds)
+                && is_admitted(&mut ours, me.call(0), START + 5.0)
+        );
         end(&mut ours, me.call(0), Some(answer), Settlement::Unknown, START + 5.5);
         let now = START + 10.0;
         assert!(is_admitted(&mut ours, me.call(1), now));

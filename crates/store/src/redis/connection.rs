@@ -76,8 +76,10 @@ impl Connection {
 
     async fn connection(&self) -> RedisResult<RedisConnection> {
         let state = &mut *self.state.lock().await;
-        if let Some(open) =
-            state.open.as_mut().filter(|open| self.address.primary.is_none() || open.checked.elapsed() < SENTINEL_RECHECK_INTERVAL)
+        if let Some(open) = state
+            .open
+            .as_mut()
+            .filter(|open| self.address.primary.is_none() || open.checked.elapsed() < SENTINEL_RECHECK_INTERVAL)
         {
             return Ok(open.connection.clone());
         }

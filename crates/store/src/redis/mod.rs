@@ -142,13 +142,7 @@ impl Store for Redis {
         self.0.query(cmd("GET").arg(record_key(key)), BULK_TIMEOUT).await
     }
 
-    async fn swap(
-        &self,
-        key: &str,
-        old: Option<&[u8]>,
-        new: Option<&[u8]>,
-        ttl: Duration,
-    ) -> Result<Swap, StoreError> {
+    async fn swap(&self, key: &str, old: Option<&[u8]>, new: Option<&[u8]>, ttl: Duration) -> Result<Swap, StoreError> {
         let mut command = script(SWAP, &[&record_key(key)]);
         command.arg(old.unwrap_or_default()).arg(new.unwrap_or_default()).arg((ttl.as_millis() as u64).max(1));
         let found: Option<Vec<u8>> = self.0.query(&command, BULK_TIMEOUT).await?;

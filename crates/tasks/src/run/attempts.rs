@@ -25,12 +25,13 @@ impl Run {
 
     pub(super) fn attempt(&mut self, index: usize) {
         let call = &self.calls[index];
-        let repeats_safely = call.options().zip(call.unsure_since).is_none_or(|(options, since)| match options.effect {
-            _ if call.acted => false,
-            Effect::None => true,
-            Effect::Idempotent => self.now - since <= options.key_ttl_secs(),
-            Effect::AtMostOnce => false,
-        });
+        let repeats_safely =
+            call.options().zip(call.unsure_since).is_none_or(|(options, since)| match options.effect {
+                _ if call.acted => false,
+                Effect::None => true,
+                Effect::Idempotent => self.now - since <= options.key_ttl_secs(),
+                Effect::AtMostOnce => false,
+            });
         match repeats_safely {
             true => self.execute(index, Event::Attempting { step: call.name.clone(), attempt: call.attempts + 1 }),
             false => self.doubt(index),

@@ -66,7 +66,8 @@ impl Run {
     }
 
     pub(super) fn close(&mut self) {
-        let Some(closing) = self.closing.as_ref().filter(|_| self.stage_counts.open == 0 && !self.state.is_final()) else {
+        let Some(closing) = self.closing.as_ref().filter(|_| self.stage_counts.open == 0 && !self.state.is_final())
+        else {
             return;
         };
         let (verdict, before) = (closing.verdict, closing.undone_from.min(self.calls.len()));

@@ -89,7 +89,9 @@ impl Call {
                 counts.postponements += 1;
                 counts.first_postponed.get_or_insert(at);
             }
-            FailureKind::NotStarted => (self.attempts, counts.not_started) = (self.attempts - 1, counts.not_started + 1),
+            FailureKind::NotStarted => {
+                (self.attempts, counts.not_started) = (self.attempts - 1, counts.not_started + 1)
+            }
             FailureKind::Error | FailureKind::Timeout => counts.failures += 1,
             FailureKind::Crash => (counts.failures, counts.crashes) = (counts.failures + 1, counts.crashes + 1),
             FailureKind::Refused | FailureKind::Stopped => {}

@@ -88,7 +88,8 @@ impl Call {
     /// effect, a person has to agree.
     fn can_become(&self, kind: &Kind) -> bool {
         let (Kind::Step(old), Kind::Step(new)) = (&self.kind, kind) else { return false };
-        let is_harmless = old.effect.max(new.effect) == Effect::None || (self.mismatch_allowed && self.unsure_since.is_none());
+        let is_harmless =
+            old.effect.max(new.effect) == Effect::None || (self.mismatch_allowed && self.unsure_since.is_none());
         is_harmless && !matches!(self.stage, Stage::Over(_) | Stage::Working { .. })
     }
 
@@ -287,7 +288,8 @@ impl Run {
             code.held.retain(|request| &*request.step != step);
         } else if let Some(&index) = self.by_name.get(step) {
             let call = &mut self.calls[index];
-            let is_undelivered = !matches!(call.stage, Stage::Over(_)) || code.undelivered.remove(&call.ended).is_some();
+            let is_undelivered =
+                !matches!(call.stage, Stage::Over(_)) || code.undelivered.remove(&call.ended).is_some();
             if !is_undelivered || !call.visited || std::mem::replace(&mut call.abandoned, true) {
                 return;
             }

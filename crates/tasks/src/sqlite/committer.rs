@@ -189,8 +189,10 @@ impl CommitState {
         let frees_room = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
         let polls = Instant::now() >= self.next_poll || frees_room || self.changes.iter().any(Change::sends_messages);
         let lost = if polls { self.membership.find_lost_workers(store)? } else { Vec::new() };
-        let must_write =
-            !self.changes.is_empty() || !self.starts.is_empty() || !lost.is_empty() || self.membership.is_heartbeat_due();
+        let must_write = !self.changes.is_empty()
+            || !self.starts.is_empty()
+            || !lost.is_empty()
+            || self.membership.is_heartbeat_due();
         if must_write || (polls && !self.due(store, 1)?.is_empty()) {
             self.commit(store, &lost, polls)?;
         }
@@ -229,7 +231,9 @@ impl CommitState {
             let read = |row: &rusqlite::Row| {
                 Ok((Time(row.get(0)?), (row.get(1)?, row.get(2)?, WorkerLoss::from_code(row.get(3)?))))
             };
-            for run in select.query_map(params![task, now.0, self.membership.id], read)?.take(max.min(free_capacity) + 1) {
+            for run in
+                select.query_map(params![task, now.0, self.membership.id], read)?.take(max.min(free_capacity) + 1)
+            {
                 due.push(run?);
             }
         }
@@ -266,7 +270,11 @@ impl CommitState {
             writing.prepare_cached(claim)?.execute([*number, self.membership.id])?;
         }
         // New runs do not overtake those that wait for room.
-        let free_capacity = if self.over_capacity || self.starts.is_empty() { 0 } else { self.free_capacity().saturating_sub(claimed.len()) };
+        let free_capacity = if self.over_capacity || self.starts.is_empty() {
+            0
+        } else {
+            self.free_capacity().saturating_sub(claimed.len())
+        };
         let (mut answers, mut created) = (Vec::new(), Vec::new());
         for (start, _) in &self.starts {
             let is_mine = created.len() < free_capacity && self.settings.tasks.contains(&start.origin.task);

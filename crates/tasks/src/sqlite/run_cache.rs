@@ -136,7 +136,8 @@ impl RunCache {
             }
         }
         cached.idle_since = run.is_idle().then(|| cached.idle_since.unwrap_or(now));
-        let leaves_at = cached.idle_since.map(|since| since + (LINGER_SECS + LINGER_SECS_PER_ENTRY * run.length() as f64));
+        let leaves_at =
+            cached.idle_since.map(|since| since + (LINGER_SECS + LINGER_SECS_PER_ENTRY * run.length() as f64));
         if !cached.leaving && run.is_idle() && (!run.has_code() || leaves_at <= Some(now)) {
             return self.unload(slot, now);
         }
@@ -146,7 +147,9 @@ impl RunCache {
         }
         self.timers.extend(timer.map(|timer| (timer, slot)));
         let is_done = cached.leaving && !run.is_working();
-        if (run.has_uncommitted_entries() || cached.mail_read > 0 || is_done) && !std::mem::replace(&mut cached.dirty, true) {
+        if (run.has_uncommitted_entries() || cached.mail_read > 0 || is_done)
+            && !std::mem::replace(&mut cached.dirty, true)
+        {
             self.dirty.push(slot);
         }
         self.urgent |= is_done || !self.gated.is_empty();
@@ -166,7 +169,9 @@ impl RunCache {
     /// Releases idle runs, to make room for others.
     pub fn make_room(&mut self, now: Time) {
         let idle = self.slots_where(|run| {
-            run.is_idle() && run.length() <= MAX_ENTRIES_TO_UNLOAD && run.next_timer().is_none_or(|due| due > now + MIN_WAIT_TO_UNLOAD_SECS)
+            run.is_idle()
+                && run.length() <= MAX_ENTRIES_TO_UNLOAD
+                && run.next_timer().is_none_or(|due| due > now + MIN_WAIT_TO_UNLOAD_SECS)
         });
         idle.into_iter().for_each(|slot| self.unload(slot, now));
     }

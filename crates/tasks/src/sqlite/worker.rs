@@ -87,7 +87,10 @@ impl Worker {
         value
     }
 
-    fn submit<T: Send + 'static>(&self, put: impl FnOnce(&mut Shared, Reply<T>)) -> oneshot::Receiver<Result<T, Error>> {
+    fn submit<T: Send + 'static>(
+        &self,
+        put: impl FnOnce(&mut Shared, Reply<T>),
+    ) -> oneshot::Receiver<Result<T, Error>> {
         let (reply, answer) = oneshot::channel();
         if self.is_inherited() {
             let _ = reply.send(Err(Error::Closed("these tasks belong to the process that this one was forked from")));
@@ -108,7 +111,9 @@ impl Worker {
     }
 
     pub async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error> {
-        self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Run(id, until, reply))).await.unwrap_or(Err(CLOSED))
+        self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Run(id, until, reply)))
+            .await
+            .unwrap_or(Err(CLOSED))
     }
 
     /// The position to pass to [`transitions`](Worker::transitions) to get only future ones.

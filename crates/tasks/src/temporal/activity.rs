@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, sleep_until, timeout};
 
 use super::TemporalWorker;
-use super::blob_store::{MAX_CONCURRENT_REQUESTS, BlobStore, PAGE_BYTES};
+use super::blob_store::{BlobStore, MAX_CONCURRENT_REQUESTS, PAGE_BYTES};
 use super::messages::{ActivityInput, ActivityWork, BlobRef, text};
 use crate::host::INTERRUPT_TIMEOUT;
 use crate::{AttemptOutcome, AttemptReport, Error, HostCommand, Item, Job, Name, RunMessage};

@@ -52,7 +52,12 @@ impl TemporalClient {
         &*self.server.api
     }
 
-    pub(super) async fn launch(&self, id: &Name, workflow_input: &WorkflowInput, replaces: bool) -> Result<bool, Error> {
+    pub(super) async fn launch(
+        &self,
+        id: &Name,
+        workflow_input: &WorkflowInput,
+        replaces: bool,
+    ) -> Result<bool, Error> {
         let task = &workflow_input.origin.task;
         let run = RunView::new(id, &workflow_input.origin, workflow_input.created_at);
         let launch = StartWorkflow {

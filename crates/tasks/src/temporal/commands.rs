@@ -91,7 +91,8 @@ impl TemporalClient {
         if self.read(id).await?.journal.lines.len() != length {
             return Ok(false);
         }
-        self.launch(id, &WorkflowInput { past, mail: vec![mail], errands: vec![], token: None, ..workflow_input }, true).await
+        self.launch(id, &WorkflowInput { past, mail: vec![mail], errands: vec![], token: None, ..workflow_input }, true)
+            .await
     }
 
     async fn tell(&self, id: &Name, command: &Command) -> Result<bool, Error> {

@@ -108,7 +108,8 @@ impl WorkflowDriver {
             let fresh = TurnInput { run: self.next_input.run.clone(), ..TurnInput::default() };
             let has_drained = is_long && !self.is_running(ActivityKind::Step);
             let handover = has_drained.then(|| self.running.values().cloned().collect());
-            self.current_input = TurnInput { draining: is_long, handover, ..std::mem::replace(&mut self.next_input, fresh) };
+            self.current_input =
+                TurnInput { draining: is_long, handover, ..std::mem::replace(&mut self.next_input, fresh) };
             return Some(self.turn_instruction(has_drained || self.current_input.token.is_none()));
         }
         let continues = matches!(self.end, Some(End::Continue(_)));

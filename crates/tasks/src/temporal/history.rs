@@ -53,12 +53,23 @@ impl JournalSegment {
     }
 
     /// Loads the run from this journal, or creates it if it has had no turn yet.
-    pub async fn run(&self, id: &Name, workflow_input: &WorkflowInput, blobs: &mut BlobStore) -> Result<(Run, Head), Error> {
+    pub async fn run(
+        &self,
+        id: &Name,
+        workflow_input: &WorkflowInput,
+        blobs: &mut BlobStore,
+    ) -> Result<(Run, Head), Error> {
         let mut head = Head::default();
         if let (InitialState::Input(input), []) = (&workflow_input.past, &self.lines[..]) {
             let input = blobs.unpack(input).await?;
             return Ok((
-                Run::create(id.clone(), workflow_input.origin.clone(), input, fastrand::u64(..), workflow_input.created_at),
+                Run::create(
+                    id.clone(),
+                    workflow_input.origin.clone(),
+                    input,
+                    fastrand::u64(..),
+                    workflow_input.created_at,
+                ),
                 head,
             ));
         }

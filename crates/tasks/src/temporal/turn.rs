@@ -24,8 +24,10 @@ impl TemporalWorker {
     /// The body of the local activity. Temporal retries it on an error.
     pub async fn turn(&self, input: &str) -> Result<String, Error> {
         let mut turn_input: TurnInput = serde_json::from_str(input)?;
-        let workflow_input = turn_input.history.as_ref().map(|(workflow_input, _)| WorkflowInput::read(workflow_input)).transpose()?;
-        let first = workflow_input.as_ref().filter(|_| turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty()));
+        let workflow_input =
+            turn_input.history.as_ref().map(|(workflow_input, _)| WorkflowInput::read(workflow_input)).transpose()?;
+        let first =
+            workflow_input.as_ref().filter(|_| turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty()));
         turn_input.token = turn_input.token.or(first.and_then(|workflow_input| workflow_input.token));
         let Some((slot, mut between)) = self.load_run(&turn_input, workflow_input.as_ref()).await? else {
             return Ok(text(&TurnOutput::default()));
@@ -49,8 +51,7 @@ impl TemporalWorker {
         // Two turns may have the same input, but only the one whose result was recorded counts.
         between.token = fastrand::u64(..);
         let errands = first.map(|workflow_input| workflow_input.errands.clone()).unwrap_or_default();
-        let output =
-            TurnOutput { token: (!evicts).then_some(between.token), start: errands, ..TurnOutput::default() };
+        let output = TurnOutput { token: (!evicts).then_some(between.token), start: errands, ..TurnOutput::default() };
         let output = self.build_output(output, decided, read, &turn_input, workflow_input, &mut between).await?;
         between.since = Instant::now();
         self.with_cache(|cache| match evicts {
@@ -70,10 +71,17 @@ impl TemporalWorker {
             let slot = *cache.slots.get(&turn_input.run)?;
             Some((
                 slot,
-                cache.cached_runs.get_mut(&slot)?.between_turns.take_if(|between| Some(between.token) == turn_input.token)?,
+                cache
+                    .cached_runs
+                    .get_mut(&slot)?
+                    .between_turns
+                    .take_if(|between| Some(between.token) == turn_input.token)?,
             ))
         });
-        let (None, Some((workflow_input, (_, turns)))) = (&kept, workflow_input.zip(turn_input.history.as_ref())) else { return Ok(kept) };
+        let (None, Some((workflow_input, (_, turns)))) = (&kept, workflow_input.zip(turn_input.history.as_ref()))
+        else {
+            return Ok(kept);
+        };
         let mut blobs = self.client.server.blobs(&turn_input.run);
         let journal = JournalSegment::from_history(workflow_input, turns, &mut blobs).await?;
         let (mut run, head) = journal.run(&turn_input.run, workflow_input, &mut blobs).await?;
@@ -118,7 +126,8 @@ impl TemporalWorker {
         for mail in mail {
             commands.extend(blobs.command(&mail).await?.map(|command| (mail.id, command)));
         }
-        commands.extend(turn_input.cancelled.then(|| (0, Command::Cancel(Signature::automatic("a request to Temporal")))));
+        commands
+            .extend(turn_input.cancelled.then(|| (0, Command::Cancel(Signature::automatic("a request to Temporal")))));
         let now = (self.client.clock)();
         let read = self.with_cache(|cache| {
             cache.with_cached(slot, |cached| {
@@ -166,7 +175,8 @@ impl TemporalWorker {
             })?;
             let Some(changed) = changed else { return Ok(()) };
             if timeout_at(deadline, changed.notified()).await.is_err() {
-                let why = format!("its code has waited for {} s for something that is not a step", CODE_TIMEOUT.as_secs());
+                let why =
+                    format!("its code has waited for {} s for something that is not a step", CODE_TIMEOUT.as_secs());
                 self.with_cache(|cache| {
                     cache.with_cached(slot, |cached| cached.run.stall(why, None, (self.client.clock)()))
                 });
@@ -177,7 +187,9 @@ impl TemporalWorker {
     fn publish_events(&self, TurnDecision { commit, view, .. }: &TurnDecision) {
         let flag = format!("--temporal {}", self.client.server.address);
         self.with_cache(|cache| {
-            cache.commands.extend(commit.items.iter().filter_map(|(_, item)| HostCommand::warning_for(item.as_ref()?, &flag)));
+            cache
+                .commands
+                .extend(commit.items.iter().filter_map(|(_, item)| HostCommand::warning_for(item.as_ref()?, &flag)));
             for entry in &commit.entries {
                 if let Event::Entered { state } = entry.event {
                     self.publish(

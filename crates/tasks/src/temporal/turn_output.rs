@@ -171,15 +171,10 @@ impl TemporalWorker {
                 JournalSegment { earlier: workflow_input.journal(), ..JournalSegment::from_turns(turns, blobs).await? };
             journal.extend(segment);
             (journal.read, journal.pages) = (Vec::new(), blobs.known.iter().cloned().collect());
-            let (mut notices, errands): (Vec<_>, Vec<_>) = errands
-                .iter()
-                .chain(&output.start)
-                .cloned()
-                .partition(|errand| errand.kind == ActivityKind::Notice);
-            let errands = errands
-                .into_iter()
-                .chain(notices.drain(notices.len().saturating_sub(MAX_CARRIED_NOTICES)..))
-                .collect();
+            let (mut notices, errands): (Vec<_>, Vec<_>) =
+                errands.iter().chain(&output.start).cloned().partition(|errand| errand.kind == ActivityKind::Notice);
+            let errands =
+                errands.into_iter().chain(notices.drain(notices.len().saturating_sub(MAX_CARRIED_NOTICES)..)).collect();
             let past = InitialState::Journal(blobs.pack(&journal, 0).await?);
             output.end = Some(End::Continue(text(&WorkflowInput {
                 past,

@@ -21,7 +21,8 @@ fn program(random: &mut Rng) -> Vec<Vec<Request>> {
         None => call(&name, Kind::Question { within: random.bool().then_some(HOUR), answer: None }),
         Some(&effect) => {
             let undo_effect = effects[random.usize(1..3)];
-            let undo = (effect != Effect::None && random.bool()).then(|| Undo(some_options(random, undo_effect).into()));
+            let undo =
+                (effect != Effect::None && random.bool()).then(|| Undo(some_options(random, undo_effect).into()));
             Request { undo, ..step(&name, some_options(random, effect)) }
         }
     };

@@ -99,7 +99,8 @@ fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
 #[test]
 fn reconcile_is_not_believed_while_a_frozen_worker_may_still_act() {
     for (loss, reruns) in [(WorkerLoss::Died, true), (WorkerLoss::Froze, false)] {
-        let (mut rig, pay) = (Rig::default(), step("a", StepOptions { reconciles: true, ..options(Effect::AtMostOnce) }));
+        let (mut rig, pay) =
+            (Rig::default(), step("a", StepOptions { reconciles: true, ..options(Effect::AtMostOnce) }));
         rig.request(pay.clone());
         rig.restart(loss);
         rig.request(pay);

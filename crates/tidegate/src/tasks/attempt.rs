@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use tidegate_engine::LONGEST_NAME;
+use tidegate_engine::MAX_NAME_BYTES;
 use tidegate_policy::Class;
 use tidegate_tasks::chain::sha256;
 use tidegate_tasks::{AttemptOutcome, AttemptReport, Job, Slot};
@@ -21,9 +21,9 @@ pub struct Attempt(Scope);
 impl Attempt {
     /// Creates the scope for `job`. The run's first model call makes its reservation.
     pub fn begin(job: &Job, slot: Slot, reservations: &mut Reservations) -> Attempt {
-        let task = match job.run.len() > LONGEST_NAME {
+        let task = match job.run.len() > MAX_NAME_BYTES {
             true => {
-                format!("{}#{:.16}", &job.run[..job.run.floor_char_boundary(LONGEST_NAME - 17)], sha256(&[&job.run]))
+                format!("{}#{:.16}", &job.run[..job.run.floor_char_boundary(MAX_NAME_BYTES - 17)], sha256(&[&job.run]))
                     .into()
             }
             false => job.run.clone(),

@@ -150,7 +150,8 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
             };
             let (index, backend, retry_failed) = (self.taken, self.backend.clone(), self.retry_failed);
             self.in_progress.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
-            self.running.spawn(async move { (index, async { run_until_halted(backend, start?, retry_failed).await }.await) });
+            self.running
+                .spawn(async move { (index, async { run_until_halted(backend, start?, retry_failed).await }.await) });
             self.taken += 1;
         }
         Ok(())

@@ -133,7 +133,11 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Step<I, O> {
         let function = erased(function, |result| report_result(&result));
-        Step { options: Arc::new(StepOptions::new(name.into(), effect)), functions: (function, None), types: PhantomData }
+        Step {
+            options: Arc::new(StepOptions::new(name.into(), effect)),
+            functions: (function, None),
+            types: PhantomData,
+        }
     }
 
     fn with(mut self, change: impl FnOnce(&mut StepOptions)) -> Self {
@@ -251,7 +255,9 @@ impl Program {
     pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), tidegate_tasks::Error> {
         task.origin.check()?;
         let other = self.tasks.insert(task.origin.task.clone(), task.code.clone());
-        other.filter(|other| !Arc::ptr_eq(other, &task.code)).map_or(Ok(()), |_| Err(duplicate_name_error(&task.origin.task)))
+        other
+            .filter(|other| !Arc::ptr_eq(other, &task.code))
+            .map_or(Ok(()), |_| Err(duplicate_name_error(&task.origin.task)))
     }
 
     pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), tidegate_tasks::Error> {

@@ -46,7 +46,8 @@ struct Host {
 pub fn host(worker: Arc<dyn WorkerHandle>, program: Arc<Program>, runtime: Handle) -> Result<(), Error> {
     let thread = std::thread::Builder::new().name("tidegate-tasks".into()).spawn(move || {
         let (run_senders, interrupts, reservations, spin_wait) = Default::default();
-        let mut host = Host { worker, program, runtime: runtime.clone(), run_senders, interrupts, reservations, spin_wait };
+        let mut host =
+            Host { worker, program, runtime: runtime.clone(), run_senders, interrupts, reservations, spin_wait };
         runtime.block_on(LocalSet::new().run_until(async {
             while let Some(commands) = poll_fn(|cx| host.poll_commands(cx)).await {
                 host.spin_wait.end_wait();
@@ -60,7 +61,7 @@ pub fn host(worker: Arc<dyn WorkerHandle>, program: Arc<Program>, runtime: Handl
 impl Host {
     fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
         loop {
-            match self.worker.poll_orders(cx) {
+            match self.worker.poll_commands(cx) {
                 Poll::Pending if self.spin_wait.stays_awake() => std::thread::yield_now(),
                 commands => return commands,
             }

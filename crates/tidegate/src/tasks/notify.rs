@@ -20,7 +20,7 @@ pub(super) async fn announce(webhook_client: &WebhookClient, item: &Item) -> Res
         "msg_{:.32}",
         tidegate_tasks::chain::sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)])
     );
-    webhook_client.tell(&id, "needs_person", &item.headline(), item).await
+    webhook_client.send_once(&id, "needs_person", &item.headline(), item).await
 }
 
 async fn announce_next(

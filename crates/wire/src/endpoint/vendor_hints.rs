@@ -76,7 +76,9 @@ impl VendorHints {
             Dialect::Anthropic => bearer.starts_with(b"sk-ant-") || headers.contains_key("x-api-key"),
             Dialect::Gemini => bearer.starts_with(b"AIza") || bearer.starts_with(b"ya29.") || has_parameter(uri, "key"),
         };
-        let certain = Vendors::matching(by_override).or_else(|| Vendors::matching(by_sdk)).or_else(|| Vendors::matching(by_header));
+        let certain = Vendors::matching(by_override)
+            .or_else(|| Vendors::matching(by_sdk))
+            .or_else(|| Vendors::matching(by_header));
         VendorHints {
             vendors: certain.or_else(|| Vendors::matching(by_key)).unwrap_or(Vendors::NONE),
             is_certain: certain.is_some(),

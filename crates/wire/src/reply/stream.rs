@@ -37,7 +37,11 @@ fn output_bytes(piece: &RawValue) -> usize {
     const WRAPPER_BYTES: usize = 32;
     // A larger piece is an image or audio, whose size says little about its tokens.
     const MAX_TEXT_BYTES: usize = 16 << 10;
-    piece.get().len().saturating_sub(if piece.get().starts_with('"') { 2 } else { WRAPPER_BYTES }).clamp(1, MAX_TEXT_BYTES)
+    piece
+        .get()
+        .len()
+        .saturating_sub(if piece.get().starts_with('"') { 2 } else { WRAPPER_BYTES })
+        .clamp(1, MAX_TEXT_BYTES)
 }
 
 /// How many bytes a chat delta holds besides its role.
@@ -279,8 +283,8 @@ impl StreamInspector {
             if choice.finish_reason.is_some_and(is_filled) {
                 self.finished |= bit;
             }
-            self.output_bytes +=
-                choice.delta.as_ref().map_or(0, |delta| delta.0) + choice.text.or(choice.content).map_or(0, output_bytes);
+            self.output_bytes += choice.delta.as_ref().map_or(0, |delta| delta.0)
+                + choice.text.or(choice.content).map_or(0, output_bytes);
             let fields = [choice.text, choice.content, choice.finish_reason];
             if matches!(choice.delta, Some(Delta(1..))) || fields.into_iter().flatten().any(is_filled) {
                 signal = Signal::Content;

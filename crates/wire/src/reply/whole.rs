@@ -74,7 +74,8 @@ struct Reply<'a> {
 }
 
 /// Finish reasons that mean the server aborted, so any output is incomplete.
-pub(super) const ABORTED_REASONS: &[&str] = &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
+pub(super) const ABORTED_REASONS: &[&str] =
+    &["error", "network_error", "insufficient_system_resource", "abort", "aborted"];
 /// Gemini's finish reasons for failures that a retry may fix. Its content filters use other reasons.
 const GEMINI_FAILURE_REASONS: &[&str] = &["malformed_function_call", "malformed_response", "other"];
 /// Metadata fields of a reply or an error, which never count as output.

@@ -57,7 +57,9 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
                 (b"role", b"user") if is_open => part = MessageKind::User,
                 (b"role", b"assistant" | b"model") if is_open => part = MessageKind::Answer,
                 (b"type", b"reasoning") if is_open => part = MessageKind::Reasoning,
-                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => part = MessageKind::ToolCall,
+                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => {
+                    part = MessageKind::ToolCall
+                }
                 (b"role", b"tool") if own => part = MessageKind::ToolResult,
                 (b"type", kind) if own && (kind == b"tool_result" || kind.ends_with(b"_call_output")) => {
                     part = MessageKind::ToolResult
@@ -82,7 +84,10 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
 
 /// Counts the latest turns that repeat earlier ones, in `messages` ordered newest first. Also returns the smallest
 /// digest among the repeated messages of `model_kind`, which identifies the loop.
-fn count_repeats(mut messages: impl Iterator<Item = (MessageKind, u64)>, model_kind: MessageKind) -> Option<(u32, u64)> {
+fn count_repeats(
+    mut messages: impl Iterator<Item = (MessageKind, u64)>,
+    model_kind: MessageKind,
+) -> Option<(u32, u64)> {
     let (mut seen, mut turns, mut least) = (vec![messages.next()?], 0, u64::MAX);
     for index in 0.. {
         let Some(&message) = seen.get(index) else { break };
@@ -151,14 +156,16 @@ impl<'a> History<'a> {
         let is_alike = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
         let mut alike = earlier.iter().rev().take(LOOK_BACK).filter(is_alike).peekable();
         alike.peek()?;
-        let newest = Some(self.read(last)).filter(|(part, _)| matches!(part, MessageKind::ToolResult | MessageKind::User))?;
+        let newest =
+            Some(self.read(last)).filter(|(part, _)| matches!(part, MessageKind::ToolResult | MessageKind::User))?;
         alike.find(|span| self.read(span) == newest)?;
         let messages = || {
             let all = self.messages.iter().rev().take(MAX_MESSAGES).map(|span| self.read(span));
             all.filter(|(part, _)| *part != MessageKind::Reasoning)
         };
         // Around a tool call the model's prose varies even when it is stuck.
-        if let Some((repeats, id)) = count_repeats(messages().filter(|(part, _)| *part != MessageKind::Answer), MessageKind::ToolCall)
+        if let Some((repeats, id)) =
+            count_repeats(messages().filter(|(part, _)| *part != MessageKind::Answer), MessageKind::ToolCall)
         {
             let polls = is_poll(&self.latest_text(MessageKind::ToolCall), &self.latest_text(MessageKind::ToolResult));
             return Some(RepeatedTurn { id, repeats, kind: if polls { TurnKind::Poll } else { TurnKind::ToolCall } });

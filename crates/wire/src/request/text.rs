@@ -84,7 +84,12 @@ impl TextCounts {
         let weigh = |terms: &[(u64, f64)]| terms.iter().map(|(count, weight)| *count as f64 * weight).sum();
         InputMix {
             words: weigh(&[(self.letters, 0.125), (self.words, 0.47), (self.case_changes, 1.0)]),
-            symbols: weigh(&[(self.digits, 0.3), (self.numbers, 1.4), (self.punctuation, 0.1), (self.punctuation_runs, 0.63)]),
+            symbols: weigh(&[
+                (self.digits, 0.3),
+                (self.numbers, 1.4),
+                (self.punctuation, 0.1),
+                (self.punctuation_runs, 0.63),
+            ]),
             non_ascii: weigh(&[(self.wide[0], 0.35), (self.wide[1], 0.42), (self.wide[2], 0.86), (self.wide[3], 2.3)]),
             ..InputMix::default()
         }

@@ -58,7 +58,8 @@ pub fn is_plain_answer(api: Api, body: &[u8], streamed: bool) -> bool {
 }
 
 fn stream_events(api: Api, body: &[u8]) -> Option<Vec<StreamEvent>> {
-    let (mut framer, mut inspector, mut decoder) = (Framer::default(), StreamInspector::new(api), ReplyDecoder::of(api));
+    let (mut framer, mut inspector, mut decoder) =
+        (Framer::default(), StreamInspector::new(api), ReplyDecoder::of(api));
     framer.push(body);
     let mut frames: Vec<_> = std::iter::from_fn(|| framer.next_event()).collect();
     frames.push(framer.finish());

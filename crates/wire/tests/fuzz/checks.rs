@@ -162,7 +162,8 @@ fn stream(target: Api, events: &[BytesMut]) {
         let translated = passed.iter().try_for_each(|event| stream_translator.event(event, &mut output));
         if translated.and_then(|()| stream_translator.finish(&mut output)).is_ok() {
             let mut inspector = StreamInspector::new(caller);
-            let mut signals = frames(&output, usize::MAX).into_iter().map(|bytes| inspector.inspect(&Event::parse(&bytes)));
+            let mut signals =
+                frames(&output, usize::MAX).into_iter().map(|bytes| inspector.inspect(&Event::parse(&bytes)));
             let is_faulty = signals.any(|signal| matches!(signal, Signal::Garbled | Signal::Error { .. }));
             assert!(!is_faulty && inspector.is_complete(), "{}", String::from_utf8_lossy(&output));
         }

@@ -1,4 +1,4 @@
-use tidegate_wire::{Binding, last_user_text, binding_of, without_reasoning};
+use tidegate_wire::{Binding, binding_of, last_user_text, without_reasoning};
 
 use super::*;
 

@@ -124,7 +124,8 @@ fn whole_replies_come_back_in_every_direction() {
 #[test]
 fn streams_come_back_in_every_direction_with_each_call_whole() {
     for (caller, target) in directions() {
-        let (inspector, events) = inspect_stream(caller, &translate_stream(&translator_for(caller, target), caller, &chunks(target)));
+        let (inspector, events) =
+            inspect_stream(caller, &translate_stream(&translator_for(caller, target), caller, &chunks(target)));
         assert_eq!(inspector.usage(), Some(Usage { input: 100, cache_read: 60, output: 30, ..Usage::default() }));
         let (index, arguments, first) = match caller {
             Api::Chat => ("/choices/0/delta/tool_calls/0/index", "/choices/0/delta/tool_calls/0/function/arguments", 0),

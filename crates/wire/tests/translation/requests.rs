@@ -97,7 +97,8 @@ fn untranslatable_requests_are_refused_with_a_reason() {
 
 #[test]
 fn hints_and_clamps_are_reported() {
-    let body = minimal_request(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
+    let body =
+        minimal_request(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
     let plan = Translation {
         max_output: Some(100),
         streamed: true,
@@ -125,7 +126,8 @@ fn signed_reasoning_translates_only_if_it_may_be_dropped() {
 
 #[test]
 fn a_ban_on_parallel_calls_survives() {
-    let body = minimal_request(Api::Chat, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}));
+    let body =
+        minimal_request(Api::Chat, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}));
     let there = parse(&translate_json(Api::Chat, Api::Messages, &body).body);
     assert_eq!(there["tool_choice"], json!({"type": "auto", "disable_parallel_tool_use": true}));
     assert_eq!(parse(&translate_json(Api::Messages, Api::Chat, &there).body)["parallel_tool_calls"], false);
@@ -154,7 +156,8 @@ fn names_and_ids_are_mapped_alike_every_turn_and_back() {
     contents.extend(round.clone());
     let first = translate_json(Api::Generate, Api::Chat, &json!({"contents": contents}));
     contents.extend(round);
-    let later = parse(&translate_json(Api::Generate, Api::Chat, &json!({"contents": contents})).body)["messages"].take();
+    let later =
+        parse(&translate_json(Api::Generate, Api::Chat, &json!({"contents": contents})).body)["messages"].take();
     assert_eq!(parse(&first.body)["messages"].as_array().unwrap(), &later.as_array().unwrap()[..4]);
     let calls = &later[1]["tool_calls"];
     assert_ne!(calls[0]["function"]["name"], calls[1]["function"]["name"]);
