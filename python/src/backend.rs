@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList};
-use tidegate::{BackendBuilder, Event, Need, Reply, Request, Stop, binding};
+use tidegate::{BackendBuilder, Event, Need, Request, binding};
 use tidegate_engine::config::Kind;
 
-use crate::errors::{exception, header_dict};
+use crate::errors::exception;
 use crate::pending::Pending;
+use crate::reply::Answer;
 use crate::scope::Scope;
 use crate::settings::{Fields, variables};
 
@@ -113,42 +113,5 @@ impl Call {
                 None => Poll::Ready(texts.into_py_any(py)),
             }
         }))
-    }
-}
-
-/// Converts to a Python `tidegate.Reply`.
-pub struct Answer(pub Reply);
-
-impl<'py> IntoPyObject<'py> for Answer {
-    type Target = PyAny;
-    type Output = Bound<'py, PyAny>;
-    type Error = PyErr;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        static MAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let reply = self.0;
-        let stop = match reply.stop {
-            Stop::Natural => "natural",
-            Stop::ToolCalls => "tool_calls",
-            Stop::Length => "length",
-            Stop::Refused => "refused",
-            Stop::Unknown => "unknown",
-        };
-        let usage =
-            reply.usage.map(|used| (used.input, used.output, used.cache_read, used.cache_write, used.reasoning));
-        MAKE.import(py, "tidegate._replies", "make_reply")?.call1((
-            reply.text,
-            reply.message.as_json(),
-            stop,
-            usage,
-            reply.cost,
-            reply.model,
-            reply.served_by,
-            reply.attempts,
-            reply.queued.as_secs_f64(),
-            reply.dropped,
-            header_dict(py, &reply.headers)?,
-            reply.cost_is_estimated,
-        ))
     }
 }

@@ -1,12 +1,11 @@
 //! Converts Rust errors to the package's Python exceptions.
 
-use http::HeaderMap;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
 use tidegate::Error;
 use tidegate::tasks::TasksError;
 
-use crate::backend::Answer;
+use crate::reply::{Answer, header_dict};
 
 pub fn invalid(field: &str, problem: &str) -> PyErr {
     raised("InvalidInputError", format!("`{field}`: {problem}"), |fields| fields.set_item("field", field))
@@ -19,14 +18,6 @@ fn raised(class: &str, message: String, fill: impl FnOnce(&Bound<PyDict>) -> PyR
         Ok(PyErr::from_value(py.import("tidegate._errors")?.getattr(class)?.call((message,), Some(&fields))?))
     })
     .unwrap_or_else(|error| error)
-}
-
-pub fn header_dict<'py>(py: Python<'py>, headers: &HeaderMap) -> PyResult<Bound<'py, PyDict>> {
-    let dict = PyDict::new(py);
-    for (name, value) in headers {
-        dict.set_item(name.as_str(), String::from_utf8_lossy(value.as_bytes()))?;
-    }
-    Ok(dict)
 }
 
 pub fn exception(error: Error) -> PyErr {

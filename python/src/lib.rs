@@ -11,6 +11,7 @@ mod log;
 mod loop_waker;
 mod pending;
 mod process;
+mod reply;
 mod retry;
 mod scope;
 mod service;

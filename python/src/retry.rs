@@ -13,6 +13,12 @@ use crate::settings::Fields;
 #[derive(Clone, Copy)]
 pub struct Policy(pub RetryPolicy);
 
+impl Fields<'_, '_> {
+    pub fn retry(&self) -> PyResult<Option<RetryPolicy>> {
+        Ok(self.get::<Policy>("retry", "a RetryPolicy")?.map(|policy| policy.0))
+    }
+}
+
 #[pymethods]
 impl Policy {
     #[new]

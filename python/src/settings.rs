@@ -62,10 +62,6 @@ impl<'py> Fields<'_, 'py> {
             self.read("headers", |value| pairs(value).map_err(|_| invalid("headers", "must map strings to strings")));
         Ok(headers?.unwrap_or_default())
     }
-
-    pub fn retry(&self) -> PyResult<Option<tidegate::RetryPolicy>> {
-        Ok(self.get::<crate::retry::Policy>("retry", "a RetryPolicy")?.map(|policy| policy.0))
-    }
 }
 
 /// Reads environment variables through a Python function, since `gateway()` may have overridden the real ones.

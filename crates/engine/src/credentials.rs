@@ -2,20 +2,19 @@
 
 use std::borrow::Cow;
 
-use base64::Engine as _;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use bytes::Bytes;
 use http::header::{self, HeaderName};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Uri};
-use serde_json::Value;
 
 use crate::config::Kind;
-use crate::keys::is_tidegate_key;
-use crate::route::short_hash;
+use crate::hash::short_hash;
+use crate::identity::holder_of;
 
 /// A shorter key is a placeholder, such as `none`, and redacting it would mangle ordinary words.
 const MIN_SECRET_BYTES: usize = 8;
+pub(crate) const TIDEGATE_KEY_PREFIX: &str = "tg-";
+pub(crate) const TIDEGATE_KEY_RANDOM_BYTES: usize = 24;
 pub(crate) static CREDENTIALS: [HeaderName; 4] = [
     header::AUTHORIZATION,
     HeaderName::from_static("x-api-key"),
@@ -43,24 +42,8 @@ pub(crate) fn presented_keys<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl I
     in_headers.chain(in_query.map(str::as_bytes)).map(after_scheme)
 }
 
-/// Identifies the subject of a JWT that expires. The signature is left for the provider to verify.
-fn subject_of(token: &[u8]) -> Option<Vec<u8>> {
-    let payload = token.strip_prefix(b"eyJ")?.split(|byte| *byte == b'.').nth(1)?;
-    let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
-    let has_subject = claims["sub"].is_string() || claims["oid"].is_string();
-    let subject = ["iss", "aud", "sub", "oid", "tid"].map(|claim| claims[claim].to_string());
-    (has_subject && claims["exp"].is_number()).then(|| subject.concat().into())
-}
-
-/// An identity that survives the refresh of a short-lived token. Any other secret is its own identity.
-fn holder_of(secret: &[u8]) -> Cow<'_, [u8]> {
-    // Anthropic's and Google's tokens are opaque, so only their prefix is stable.
-    let opaque = [&b"sk-ant-oat"[..], b"ya29."].into_iter().find(|prefix| secret.starts_with(prefix));
-    opaque.map(Cow::Borrowed).or_else(|| subject_of(secret).map(Cow::Owned)).unwrap_or(Cow::Borrowed(secret))
-}
-
-pub(crate) fn identity_of(secret: &[u8]) -> u64 {
-    short_hash([&holder_of(secret)[..]])
+pub(crate) fn is_tidegate_key(key: &[u8]) -> bool {
+    key.strip_prefix(TIDEGATE_KEY_PREFIX.as_bytes()).is_some_and(|rest| rest.len() == 2 * TIDEGATE_KEY_RANDOM_BYTES)
 }
 
 impl Secrets {

@@ -15,9 +15,10 @@ use tidegate_policy::Class;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use crate::call::Caller;
-use crate::config::size_text;
-use crate::{Engine, Refusal};
+use crate::Refusal;
+use crate::caller::Caller;
+use crate::config::{Settings, size_text};
+use crate::shutdown::Shutdown;
 
 const MAX_SMALL_BYTES: usize = 1 << 20;
 const RETRY_AFTER_SECS: f64 = 5.0;
@@ -226,25 +227,21 @@ impl Drop for WaitGuard<'_> {
     }
 }
 
-impl Engine {
-    pub fn memory(&self) -> &Arc<BodyMemory> {
-        &self.shared.memory
-    }
-
-    /// Grows `reservation` to `bytes`. Returns how long that took, and subtracts that from the `max_wait` in `head`.
-    pub async fn reserve_body(
+impl BodyMemory {
+    pub(crate) async fn grow_for_request(
         &self,
         reservation: &mut BodyReservation,
         bytes: usize,
         head: &mut Parts,
+        settings: &Settings,
+        shutdown: &Shutdown,
     ) -> Result<Duration, Refusal> {
-        let memory = self.memory();
-        let new = memory.size(bytes);
-        let may_skip_queue = new.large == 0 && memory.waiting[0].load(SeqCst) == 0;
+        let new = self.size(bytes);
+        let may_skip_queue = new.large == 0 && self.waiting[0].load(SeqCst) == 0;
         if bytes <= reservation.bytes() || (may_skip_queue && reservation.try_grow(new, Size::default())) {
             return Ok(Duration::ZERO);
         }
-        Box::pin(self.wait_for_memory(reservation, new, head)).await
+        Box::pin(self.wait_for_memory(reservation, new, head, settings, shutdown)).await
     }
 
     async fn wait_for_memory(
@@ -252,18 +249,20 @@ impl Engine {
         reservation: &mut BodyReservation,
         new: Size,
         head: &mut Parts,
+        settings: &Settings,
+        shutdown: &Shutdown,
     ) -> Result<Duration, Refusal> {
-        let max_wait = Duration::from_secs_f64(Caller::identify(&self.settings, head)?.allowance.max_wait());
-        let (started_at, leaving) = (Instant::now(), self.shared.leaving.notified());
-        if self.is_leaving() {
+        let max_wait = Duration::from_secs_f64(Caller::identify(settings, head)?.allowance.max_wait());
+        let (started_at, leaving) = (Instant::now(), shutdown.notified());
+        if shutdown.has_begun() {
             return Err(Refusal::shutting_down());
         }
         tokio::select! {
             biased;
             grown = timeout(max_wait, reservation.wait_to_grow(new)) => match grown {
                 Ok(true) => {}
-                Ok(false) => return Err(self.memory().refusal("too many others wait for room")),
-                Err(_) => return Err(self.memory().refusal("no room came for as long as this call may wait")),
+                Ok(false) => return Err(self.refusal("too many others wait for room")),
+                Err(_) => return Err(self.refusal("no room came for as long as this call may wait")),
             },
             () = leaving => return Err(Refusal::shutting_down()),
         }

@@ -117,3 +117,7 @@ impl Refusal {
         reply
     }
 }
+
+pub(crate) fn invalid(error: impl ToString) -> Refusal {
+    Refusal::new(Class::InvalidRequest, error.to_string())
+}

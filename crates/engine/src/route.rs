@@ -10,11 +10,12 @@ use http::{HeaderMap, HeaderValue, Method, Request, Uri};
 use tidegate_policy::{Account, CircuitId, Class, ConfiguredLimits, PoolId, PoolSpec, Tier};
 use tidegate_wire::{Dialect, Endpoint};
 
-use crate::config::{Key, Kind, LimitGroup, Provider};
+use crate::config::{Key, Kind, LimitGroup, Provider, Settings};
 use crate::credentials::{CREDENTIALS, QUOTA_SELECTORS, Secrets, with_query};
+use crate::hash::short_hash;
 use crate::keys::Grant;
 use crate::upstream::Origin;
-use crate::{Engine, Payload, Refusal};
+use crate::{Payload, Refusal};
 
 const MAX_MODEL_NAME_BYTES: usize = 512;
 
@@ -38,14 +39,6 @@ pub(crate) struct Target<'a> {
     method: Method,
     pub uri: Uri,
     pub headers: HeaderMap,
-}
-
-pub(crate) fn short_hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
-    let mut hasher = blake3::Hasher::new();
-    for part in parts {
-        hasher.update(part).update(b"\0");
-    }
-    hasher.finalize().as_bytes().first_chunk().map_or(0, |first| u64::from_le_bytes(*first))
 }
 
 /// Removes hop-by-hop headers and Tidegate's own.
@@ -94,7 +87,14 @@ pub(crate) fn set_api_key(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
     }
 }
 
-impl Engine {
+/// One version of the settings, with a connection pool for each of its providers.
+pub(crate) struct Router {
+    pub settings: Arc<Settings>,
+    /// In the order of `settings.providers`.
+    pub origins: Arc<[Arc<Origin>]>,
+}
+
+impl Router {
     /// The provider for `model`, and the model's name there.
     fn choose_provider<'m>(&'m self, endpoint: &Endpoint, model: &'m str) -> Result<(usize, &'m str), Refusal> {
         let providers = &self.settings.providers;

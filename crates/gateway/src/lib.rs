@@ -11,6 +11,7 @@ mod routes;
 mod security;
 mod server;
 mod socket;
+mod state;
 mod tls;
 mod websocket;
 

@@ -12,7 +12,7 @@ use tidegate_wire::{Dialect, Endpoint, Operation, Product};
 
 use crate::access::{self, Permission};
 use crate::admin::{self, Health, json_reply};
-use crate::server::GatewayState;
+use crate::state::GatewayState;
 use crate::{body, pages, websocket};
 
 pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {

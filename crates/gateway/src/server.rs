@@ -22,6 +22,7 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 
 use crate::socket::{Phase, Socket};
+use crate::state::GatewayState;
 use crate::{ListenerSecurity, routes};
 
 /// The time allowed for a request's headers, and also the idle timeout. It is longer than the SDKs' idle timeouts, so
@@ -38,15 +39,6 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
-}
-
-/// Everything needed to serve a request. A reload replaces it for later requests.
-pub(crate) struct GatewayState {
-    pub engine: Arc<Engine>,
-    pub security: ListenerSecurity,
-    pub monitor: Arc<Monitor>,
-    /// Set if tasks are stored on Temporal rather than in the data directory.
-    pub temporal: Option<TemporalClient>,
 }
 
 /// The HTTP server. Clones share the same state.

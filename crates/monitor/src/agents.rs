@@ -5,7 +5,6 @@ use std::hash::{BuildHasher, RandomState};
 use serde::{Deserialize, Serialize};
 use tidegate_policy::{Charge, FastHashMap, PoolId, Rolling, Time};
 
-use crate::Monitor;
 use crate::timeline::CallTimeline;
 
 /// When this many agents are tracked, the least recently seen half is evicted.
@@ -53,7 +52,7 @@ pub(crate) struct Agents {
     /// Keyed by a hash of the Tidegate key's name and the agent's name.
     by_name: FastHashMap<u64, Agent>,
     hasher: RandomState,
-    totals: Totals,
+    pub totals: Totals,
 }
 
 impl Totals {
@@ -77,6 +76,16 @@ impl Totals {
 }
 
 impl Agents {
+    pub fn top(&self, ranking: Ranking, limit: usize) -> (Vec<Agent>, usize) {
+        let usage = |agent: &Agent| match ranking {
+            Ranking::Tokens => agent.used.tokens() as f64,
+            Ranking::Usd => agent.used.usd,
+        };
+        let mut ranked: Vec<_> = self.by_name.values().collect();
+        ranked.sort_unstable_by(|a, b| usage(b).total_cmp(&usage(a)).then_with(|| a.name.cmp(&b.name)));
+        (ranked.iter().take(limit).copied().cloned().collect(), ranked.len())
+    }
+
     fn get_or_insert(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
         if self.by_name.len() >= MAX_AGENTS {
             let mut seen: Vec<Time> = self.by_name.values().map(|agent| agent.last_seen).collect();
@@ -124,23 +133,5 @@ impl Agents {
         entries
             .map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
             .filter(|(.., tokens)| *tokens > 0)
-    }
-}
-
-impl Monitor {
-    pub fn totals(&self) -> Totals {
-        self.agents.lock().totals
-    }
-
-    /// Returns the top `limit` agents by `ranking`, and the total number of agents.
-    pub fn agents(&self, ranking: Ranking, limit: usize) -> (Vec<Agent>, usize) {
-        let agents = self.agents.lock();
-        let usage = |agent: &Agent| match ranking {
-            Ranking::Tokens => agent.used.tokens() as f64,
-            Ranking::Usd => agent.used.usd,
-        };
-        let mut ranked: Vec<_> = agents.by_name.values().collect();
-        ranked.sort_unstable_by(|a, b| usage(b).total_cmp(&usage(a)).then_with(|| a.name.cmp(&b.name)));
-        (ranked.iter().take(limit).copied().cloned().collect(), ranked.len())
     }
 }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::Monitor;
-use crate::timeline::{CallTimeline, CallView};
+use crate::timeline::CallTimeline;
 
 /// How many ended calls are kept. The same number of troubled calls (see `CallTimeline::is_troubled`) is kept
 /// separately, because a busy gateway would soon evict them.
@@ -51,30 +50,8 @@ impl Calls {
         self.open.values().cloned().collect()
     }
 
-    fn all(&self) -> impl Iterator<Item = (u64, &SharedTimeline)> {
+    pub fn all(&self) -> impl Iterator<Item = (u64, &SharedTimeline)> {
         let ended = self.recent.iter().chain(&self.troubled).map(|(id, timeline)| (*id, timeline));
         ended.chain(self.open.iter().map(|(id, timeline)| (*id, timeline)))
-    }
-}
-
-impl Monitor {
-    /// Returns the calls that match `filter`, newest first.
-    pub fn calls(&self, filter: &CallFilter) -> Vec<CallView> {
-        let all: BTreeMap<_, _> = self.calls.lock().all().map(|(id, timeline)| (id, timeline.clone())).collect();
-        let now = self.engine.now();
-        let is_wanted = |timeline: &CallTimeline| {
-            let names = [timeline.names.agent.as_deref(), timeline.names.key.as_deref()];
-            (!filter.troubled || timeline.is_troubled(now)) && (filter.agent.is_none() || names.contains(&filter.agent))
-        };
-        let wanted = all.values().rev().map(|timeline| timeline.lock()).filter(|timeline| is_wanted(timeline));
-        wanted.take(filter.limit).map(|timeline| timeline.view(now)).collect()
-    }
-
-    pub fn call(&self, id: u64) -> Option<CallView> {
-        let timeline = self.calls.lock().all().find(|(call_id, _)| *call_id == id)?.1.clone();
-        let timeline = timeline.lock();
-        let mut view = timeline.view(self.engine.now());
-        view.prompt = Some(timeline.prompt.clone());
-        Some(view)
     }
 }

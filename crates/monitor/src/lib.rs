@@ -7,7 +7,9 @@ mod agents;
 mod calls;
 mod metrics;
 mod pools;
+mod queries;
 mod recorder;
+mod state;
 mod timeline;
 mod traces;
 
@@ -15,43 +17,17 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use agents::Agents;
 pub use agents::{Agent, Ranking, Totals};
 pub use calls::CallFilter;
-use calls::Calls;
 use http::request::Parts;
 use metrics::Metrics;
 use parking_lot::Mutex;
-use pools::History;
-pub use pools::{Binding, LimitView, PoolView, User};
+pub use pools::{Binding, LimitView, MAX_POOLS, PoolView, User};
 pub use recorder::CallRecorder;
+pub use state::{Monitor, Options};
 use tidegate_engine::{BudgetStatus, Engine, Refusal};
-use tidegate_policy::Time;
 pub use timeline::CallView;
 pub use traces::Traces;
-
-/// Only this many of the busiest pools are sampled, listed and exported as metrics.
-pub const MAX_POOLS: usize = 200;
-
-#[derive(Default)]
-pub struct Options {
-    /// Keeps each recent call's request in memory.
-    pub record_prompts: bool,
-    /// Logs a line for each call.
-    pub log_calls: bool,
-    pub traces: Option<Traces>,
-}
-
-/// Collects what the admin API, the dashboard and `/metrics` show.
-pub struct Monitor {
-    engine: Arc<Engine>,
-    pub options: Options,
-    pub started_at: Time,
-    calls: Mutex<Calls>,
-    agents: Mutex<Agents>,
-    history: Mutex<History>,
-    metrics: Metrics,
-}
 
 impl Monitor {
     pub fn new(engine: Arc<Engine>, options: Options) -> Arc<Monitor> {

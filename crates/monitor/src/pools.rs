@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use tidegate_engine::PoolStats;
 use tidegate_policy::{Blocker, BreakerState, Gauge, Period, PoolId, Resource, Source};
 
-use crate::timeline::State;
-use crate::{MAX_POOLS, Monitor};
+/// Only this many of the busiest pools are sampled, listed and exported as metrics.
+pub const MAX_POOLS: usize = 200;
 
 /// The length of each history, at one sample a second.
 const MAX_SAMPLES: usize = 300;
@@ -16,7 +16,7 @@ const MAX_USERS: usize = 5;
 
 type Series = VecDeque<f32>;
 /// For each pool, the longest wait in seconds among the calls that are waiting on this replica.
-type Waits = HashMap<PoolId, f64>;
+pub(crate) type Waits = HashMap<PoolId, f64>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QueueHistory {
@@ -87,6 +87,47 @@ fn push(series: &mut Series, value: f64) {
 }
 
 impl History {
+    pub fn view(
+        &self,
+        pool: PoolStats,
+        wait_seconds: f64,
+        users: HashMap<Option<Box<str>>, User>,
+        with_history: bool,
+    ) -> PoolView {
+        let past = self.0.get(&pool.id).filter(|_| with_history);
+        let limit_view = |gauge: &Gauge| {
+            let (resource, period, amount, source) = limit_parts(gauge.limit)?;
+            let series = past.and_then(|past| past.limits.iter().find(|(limit, _)| limit.is_like(&gauge.limit)));
+            Some(LimitView {
+                resource: resource.into(),
+                period: period.map(Into::into),
+                amount: amount.round(),
+                used: (gauge.share * amount).round(),
+                source: source.into(),
+                history: series.map(|(_, series)| series.clone()).unwrap_or_default(),
+            })
+        };
+        let mut users: Vec<_> = users.into_iter().map(|(name, user)| User { name, ..user }).collect();
+        users.sort_by(|a, b| (Reverse((a.tokens, a.waiting)), &a.name).cmp(&(Reverse((b.tokens, b.waiting)), &b.name)));
+        users.truncate(MAX_USERS);
+        PoolView {
+            id: format!("{:016x}", pool.id.0),
+            waiting: pool.waiting,
+            in_flight: pool.in_flight,
+            wait_seconds,
+            binding: binding(&pool),
+            breaker: pool.breaker,
+            paused_seconds: pool.usage.paused,
+            exhausted: pool.usage.exhausted,
+            key_rejected: pool.usage.key_rejected,
+            stalled: pool.stalled,
+            limits: pool.usage.gauges.iter().filter_map(limit_view).collect(),
+            history: past.map(|past| past.queue.clone()).unwrap_or_default(),
+            users,
+            name: pool.name,
+        }
+    }
+
     /// Appends one sample for each pool. The history of any pool or limit that is not in `pools` is dropped.
     pub fn add(&mut self, pools: &[PoolStats], waits: &Waits) {
         let mut before = std::mem::take(&mut self.0);
@@ -138,80 +179,4 @@ fn binding(pool: &PoolStats) -> Option<Binding> {
     let blocker = pool.blocker.or(fullest.map(|gauge| gauge.limit))?;
     let limit = gauges.iter().position(|gauge| gauge.limit.is_like(&blocker));
     Some(Binding { text: blocker.to_string(), holding: pool.waiting > 0, limit })
-}
-
-impl Monitor {
-    pub(crate) fn waits(&self) -> Waits {
-        let (open, now, mut waits) = (self.calls.lock().open_timelines(), self.engine.now(), Waits::new());
-        for timeline in open.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
-        {
-            if let Some(pool) = timeline.pool {
-                let longest = waits.entry(pool).or_default();
-                *longest = longest.max(timeline.waited(now));
-            }
-        }
-        waits
-    }
-
-    fn users(&self, pools: &[PoolStats]) -> HashMap<PoolId, HashMap<Option<Box<str>>, User>> {
-        let mut users: HashMap<_, HashMap<_, User>> = pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
-        let open = self.calls.lock().open_timelines();
-        for timeline in open.iter().map(|timeline| timeline.lock()) {
-            if let Some(users) = timeline.pool.and_then(|pool| users.get_mut(&pool)) {
-                users.entry(timeline.names.agent.clone()).or_default().waiting +=
-                    u64::from(timeline.state == State::Waiting);
-            }
-        }
-        for (pool, agent, tokens) in self.agents.lock().recent_tokens(self.engine.now()) {
-            if let Some(user) = users.get_mut(&pool).map(|users| users.entry(agent.name.clone()).or_default()) {
-                user.tokens = user.tokens.saturating_add(tokens);
-            }
-        }
-        users
-    }
-
-    /// Returns the `limit` busiest pools, and the total number of pools.
-    pub fn pools(&self, limit: usize, with_history: bool) -> (Vec<PoolView>, usize) {
-        let listing = self.engine.list_pools(limit.min(MAX_POOLS));
-        let (waits, mut users) = (self.waits(), self.users(&listing.pools));
-        let history = self.history.lock();
-        let view = |pool: PoolStats| {
-            let past = history.0.get(&pool.id).filter(|_| with_history);
-            let limit_view = |gauge: &Gauge| {
-                let (resource, period, amount, source) = limit_parts(gauge.limit)?;
-                let series = past.and_then(|past| past.limits.iter().find(|(limit, _)| limit.is_like(&gauge.limit)));
-                Some(LimitView {
-                    resource: resource.into(),
-                    period: period.map(Into::into),
-                    amount: amount.round(),
-                    used: (gauge.share * amount).round(),
-                    source: source.into(),
-                    history: series.map(|(_, series)| series.clone()).unwrap_or_default(),
-                })
-            };
-            let users = users.remove(&pool.id).into_iter().flatten();
-            let mut users: Vec<_> = users.map(|(name, user)| User { name, ..user }).collect();
-            users.sort_by(|a, b| {
-                (Reverse((a.tokens, a.waiting)), &a.name).cmp(&(Reverse((b.tokens, b.waiting)), &b.name))
-            });
-            users.truncate(MAX_USERS);
-            PoolView {
-                id: format!("{:016x}", pool.id.0),
-                waiting: pool.waiting,
-                in_flight: pool.in_flight,
-                wait_seconds: waits.get(&pool.id).copied().unwrap_or(0.0),
-                binding: binding(&pool),
-                breaker: pool.breaker,
-                paused_seconds: pool.usage.paused,
-                exhausted: pool.usage.exhausted,
-                key_rejected: pool.usage.key_rejected,
-                stalled: pool.stalled,
-                limits: pool.usage.gauges.iter().filter_map(limit_view).collect(),
-                history: past.map(|past| past.queue.clone()).unwrap_or_default(),
-                users,
-                name: pool.name,
-            }
-        };
-        (listing.pools.into_iter().map(view).collect(), listing.count)
-    }
 }

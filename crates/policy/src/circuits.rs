@@ -1,7 +1,6 @@
 //! The breakers and stall detectors for all providers and models, updated from the pools' journaled changes.
 
-use serde::{Deserialize, Serialize};
-
+use crate::CircuitId;
 use crate::breaker::{Breaker, BreakerRequest, CallOutcome, Permit};
 use crate::stall::{CallResult, StallDetector};
 use crate::{
@@ -10,10 +9,6 @@ use crate::{
 };
 
 const MAX_CIRCUITS: usize = 10_000;
-
-/// A hash of a provider's address and a model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct CircuitId(pub u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Transition {

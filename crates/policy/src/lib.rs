@@ -37,7 +37,6 @@ pub use budgets::{
     Budget, BudgetBalance, BudgetError, BudgetLedger, BudgetPeriod, BudgetRequest, Job, Scope, Spender, TaskReservation,
 };
 pub use charge::{Charge, Unreported, UsageReport, output_of_cut_call, usual_output_hold};
-pub use circuits::CircuitId;
 pub use demand::{Demand, Estimate, Extras, InputMix, Tier, Usage};
 pub use failure::{Class, Failure, MAX_THROTTLE_SECS, NamedLimit};
 pub use failure_history::{FailedAttempt, FailureHistory, RetryDecision, TargetHealth};
@@ -50,7 +49,7 @@ pub use limiter_state::{Affinity, Applied, Entry, LimiterState, PoolId, Snapshot
 pub use metering::{InputBasis, Metering, TokenRule};
 pub use peers::{BatchStatus, Peers};
 pub use pool::{
-    Account, Blocker, CallId, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolChange,
+    Account, Blocker, CallId, CircuitId, ConfiguredLimits, Decision, Denial, Dispatch, Gauge, Need, Pool, PoolChange,
     PoolSnapshot, PoolSpec, PoolUsage, ProviderFeedback, QueuePosition, Replica, Request, Requeue, Settlement,
     Throttle, Verdict,
 };

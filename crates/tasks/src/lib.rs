@@ -12,6 +12,7 @@ mod call;
 pub mod chain;
 mod command;
 mod delta;
+mod display;
 mod error;
 mod event;
 mod host;

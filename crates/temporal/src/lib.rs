@@ -11,6 +11,7 @@
 
 #![warn(missing_docs)]
 
+mod activities;
 mod client;
 mod connect;
 mod failure;

@@ -20,8 +20,8 @@ use tidegate_tasks::temporal::{
     ACTIVITY_TIMEOUT, Activity, Instruction, MAX_BACKOFF, MEMO, TURN_TIMEOUT, WorkflowDriver,
 };
 
+use crate::activities::Activities;
 use crate::payload::{raw, text};
-use crate::worker::Activities;
 
 type Performed = Result<RawValue, ActivityExecutionError>;
 type Pending<'a, T> = Pin<Box<dyn CancellableFuture<Output = T> + 'a>>;

@@ -1,19 +1,15 @@
 //! Backends: a model or route to call, with its retry and timeout settings.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::USER_AGENT;
-use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Method, Uri};
 use parking_lot::Mutex;
-use tidegate_engine::Engine;
 use tidegate_engine::config::environment::{self, Variables};
-use tidegate_engine::config::{BackendTarget, Kind, Settings};
+use tidegate_engine::config::{BackendTarget, Kind};
 use tidegate_policy::RetryPolicy;
-use tidegate_wire::{ANTHROPIC_VERSION, Api, Translation};
 
+use crate::bound::{Bound, Options};
 use crate::chat::Call;
 use crate::hub::{FOREVER, HubState};
 use crate::scope::checked_name;
@@ -28,27 +24,6 @@ struct Shared {
     options: Options,
     /// The binding used by the latest call. It is rebuilt when the hub changes.
     bound: Mutex<Option<Arc<Bound>>>,
-}
-
-#[derive(Default)]
-struct Options {
-    retry: Option<RetryPolicy>,
-    max_wait: Option<Duration>,
-    timeout: Option<Duration>,
-    headers: HeaderMap,
-    hub: Option<Hub>,
-}
-
-/// A backend resolved against one hub's settings.
-pub(crate) struct Bound {
-    hub_state: Weak<HubState>,
-    settings: Settings,
-    engine: OnceLock<Arc<Engine>>,
-    headers: HeaderMap,
-    /// The request paths: non-streaming, then streaming.
-    paths: [Uri; 2],
-    pub plan: Translation<'static>,
-    pub model: String,
 }
 
 /// Configures a backend.
@@ -172,73 +147,5 @@ impl Backend {
 impl fmt::Debug for Backend {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_tuple("Backend").field(&self.model()).finish()
-    }
-}
-
-fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    let gemini = |action: &str| {
-        let path = model.bytes().all(is_plain).then(|| format!("/v1beta/models/{model}:{action}").parse().ok());
-        path.flatten().ok_or_else(|| Error::invalid("model", "may hold only ASCII letters, digits, `-`, `_` and `.`"))
-    };
-    Ok(match api {
-        Api::Generate => [gemini("generateContent")?, gemini("streamGenerateContent?alt=sse")?],
-        Api::Messages => ["/v1/messages"; 2].map(Uri::from_static),
-        _ => ["/v1/chat/completions"; 2].map(Uri::from_static),
-    })
-}
-
-impl Bound {
-    fn new(hub_state: &Arc<HubState>, target: &BackendTarget, options: &Options) -> Result<Bound, Error> {
-        let mut settings = hub_state.settings().clone();
-        let (mut headers, plan) =
-            target.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
-        for (name, profile) in &mut settings.profiles {
-            *profile = hub_state.profile(name, options.retry, options.max_wait)?;
-        }
-        for name in settings.profiles.keys().filter(|_| options.timeout.is_some()) {
-            let timeouts = settings.profile_timeouts.entry(name.clone()).or_default();
-            [timeouts.reply, timeouts.first_content, timeouts.silence] = [options.timeout; 3];
-        }
-        headers.insert(USER_AGENT, HeaderValue::from_static(concat!("tidegate/", env!("CARGO_PKG_VERSION"))));
-        if plan.to == Api::Messages {
-            headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
-        }
-        headers.extend(options.headers.clone());
-        let (paths, model) = (paths(plan.to, &target.model)?, target.model.clone());
-        Ok(Bound {
-            hub_state: Arc::downgrade(hub_state),
-            settings,
-            engine: OnceLock::new(),
-            headers,
-            paths,
-            plan,
-            model,
-        })
-    }
-
-    /// The hub's engine, with this backend's settings.
-    pub fn engine(&self, shared: &Engine) -> &Arc<Engine> {
-        self.engine.get_or_init(|| shared.with_settings(self.settings.clone()))
-    }
-
-    pub fn max_body_bytes(&self) -> usize {
-        self.settings.max_body_bytes
-    }
-
-    /// The head of the HTTP request that a gateway would receive for this call.
-    pub fn head(&self, scope: &Scope, streamed: bool) -> Parts {
-        let mut head = http::Request::new(()).into_parts().0;
-        (head.method, head.uri, head.headers) =
-            (Method::POST, self.paths[usize::from(streamed)].clone(), self.headers.clone());
-        head.headers.extend(scope.headers());
-        head.extensions.insert(tidegate_engine::keys::LocalCaller);
-        head
-    }
-
-    /// Whether both backends call the same model at the same address, and so share a quota.
-    pub fn shares_quota_with(&self, other: &Bound) -> bool {
-        let address = |bound: &Bound| bound.settings.providers.first().map(|provider| provider.base.to_string());
-        std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))
     }
 }

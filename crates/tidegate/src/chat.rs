@@ -17,9 +17,9 @@ use tidegate_wire::direct::{self, EncodedRequest, ParseResult, ReplyParser};
 use tidegate_wire::{Endpoint, Translation, is_event_stream, status_of};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::backend::Bound;
+use crate::bound::Bound;
 use crate::hub::HubState;
-use crate::reservation::Reserved;
+use crate::reserved::Reserved;
 use crate::retry_class::RetryClass;
 use crate::runtime::Task;
 use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
@@ -71,7 +71,7 @@ impl Call {
         }
         let plan = Translation { model: &bound.model, streamed: request.streamed, ..bound.plan };
         let encoded = direct::request(&plan, &request.messages, &request.options)?;
-        let mut head = bound.head(&scope, request.streamed);
+        let mut head = bound.head(scope.headers(), request.streamed);
         head.headers.extend(request.headers);
         Ok(Call { hub_state, bound, scope, head, encoded })
     }
@@ -104,7 +104,7 @@ impl Call {
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
         let Call { bound, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
-        let reserved = Reserved::undeclared(&scope, Some(&bound));
+        let reserved = Reserved::undeclared(scope.reserved.as_deref(), Some(&bound));
         head.headers.extend(reserved.map(Reserved::header));
         head.extensions.insert(tracker.clone());
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);

@@ -25,12 +25,15 @@
 #![warn(missing_docs)]
 
 mod backend;
+mod bound;
 mod chat;
 mod error;
 mod hub;
+mod message;
 mod reply;
 mod request;
 mod reservation;
+mod reserved;
 mod retry;
 mod retry_class;
 mod runtime;
@@ -46,8 +49,9 @@ pub use error::{
     InvalidInput, OtherError, QuotaExhaustedError, RunFailed, StepFailed, StreamBrokenError, TimeoutError,
 };
 pub use hub::{Config, Hub, close, configure};
-pub use reply::{Event, Reply, Stop, ToolCall, Usage};
-pub use request::{Message, Request};
+pub use message::{Message, ToolCall};
+pub use reply::{Event, Reply, Stop, Usage};
+pub use request::Request;
 pub use reservation::{Need, Reservation};
 pub use retry::{with_retry, with_timeout};
 pub use scope::Scope;

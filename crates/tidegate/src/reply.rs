@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use http::HeaderMap;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tidegate_engine::Receipt;
 use tidegate_wire::direct;
 pub use tidegate_wire::neutral::{Stop, Tokens as Usage};
 
-use crate::Message;
+use crate::{Message, ToolCall};
 
 /// One piece of an answer.
 #[derive(Clone, Debug)]
@@ -21,25 +20,6 @@ pub enum Event {
     ToolCall(ToolCall),
     /// The last event, with the usage and the complete reply.
     End(Box<Reply>),
-}
-
-/// A model's request to run a tool.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ToolCall {
-    /// The id that the tool's result must refer to.
-    pub id: String,
-    /// The tool's name.
-    pub name: String,
-    /// The arguments, as a JSON object.
-    pub arguments: String,
-}
-
-impl ToolCall {
-    /// Deserializes the arguments.
-    pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
-        serde_json::from_str(&self.arguments)
-    }
 }
 
 /// A complete answer. Serializing it omits the headers.

@@ -1,50 +1,11 @@
 //! Messages and options, in OpenAI's chat format for every provider.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::json;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::RawValue;
 
-use crate::{Error, InvalidInput, ToolCall};
-
-/// One turn of a conversation. It is kept as JSON, so it can be stored and can hold a provider's own fields.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Message(pub(crate) Box<RawValue>);
-
-impl Message {
-    /// Instructions for the model.
-    pub fn system(text: impl AsRef<str>) -> Message {
-        json!({"role": "system", "content": text.as_ref()}).into()
-    }
-
-    /// A message from the user.
-    pub fn user(text: impl AsRef<str>) -> Message {
-        json!({"role": "user", "content": text.as_ref()}).into()
-    }
-
-    /// A message from the model. To append a reply that you just received, use
-    /// [`Reply::message`](crate::Reply::message).
-    pub fn assistant(text: impl AsRef<str>) -> Message {
-        json!({"role": "assistant", "content": text.as_ref()}).into()
-    }
-
-    /// The result of a tool call.
-    pub fn tool_result(call: &ToolCall, text: impl AsRef<str>) -> Message {
-        json!({"role": "tool", "tool_call_id": call.id, "content": text.as_ref()}).into()
-    }
-
-    /// The message as JSON.
-    pub fn as_json(&self) -> &str {
-        self.0.get()
-    }
-}
-
-impl From<serde_json::Value> for Message {
-    fn from(message: serde_json::Value) -> Message {
-        Message(to_raw_value(&message).expect("a JSON value always serialises"))
-    }
-}
+use crate::{Error, InvalidInput, Message};
 
 /// Messages and options for one call. A malformed request fails with [`Error::InvalidInput`] before it is queued.
 #[derive(Clone, Debug)]

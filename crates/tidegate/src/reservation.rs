@@ -1,14 +1,15 @@
 //! Reservations: checks a task's expected usage up front, then sets that capacity aside.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 
 use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
-use tidegate_engine::{Engine, ForecastRequest};
+use tidegate_engine::ForecastRequest;
 
-use crate::backend::Bound;
+use crate::bound::Bound;
 use crate::hub::HubState;
+use crate::reserved::{Holders, Reserved};
 use crate::{Backend, Error, Scope, runtime};
 
 /// A task's expected usage of one backend. An unset field is estimated from the task's first call.
@@ -24,19 +25,6 @@ pub struct Need {
 #[must_use = "calls draw on a reservation only inside its scope"]
 pub struct Reservation {
     scope: Scope,
-}
-
-pub(crate) struct Reserved {
-    need: HeaderValue,
-    /// `None` if the reservation is for whichever backend is called first.
-    bound: Option<(Arc<Bound>, Arc<HubState>)>,
-    generation: u64,
-    /// Set once a call has been admitted with this need. Declaring it again after its last call would reserve it twice.
-    declared: AtomicBool,
-    outer: Option<Arc<Reserved>>,
-    /// Where this reservation and its finished inner ones are held. A task's reservations can only be released
-    /// together, so inner ones wait for the outermost.
-    held_at: Mutex<Holders>,
 }
 
 impl Need {
@@ -67,7 +55,7 @@ impl Backend {
         let model = &bound.model;
         let forecast_request =
             ForecastRequest { dialect: Some(bound.plan.to.dialect()), model, calls: need.calls, tokens: need.tokens };
-        let forecast = engine.forecast(bound.head(&scope, false), &forecast_request);
+        let forecast = engine.forecast(bound.head(scope.headers(), false), &forecast_request);
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::from_refusal(refusal, 0));
         }
@@ -78,8 +66,6 @@ impl Backend {
         )))
     }
 }
-
-type Holders = Vec<(Arc<Bound>, Arc<Engine>)>;
 
 impl Scope {
     fn with_reservation(
@@ -133,34 +119,12 @@ impl Drop for Reservation {
         match (&reserved.outer, &self.scope.task) {
             (Some(outer), _) => outer.held_at.lock().append(&mut ended),
             (None, Some(task)) if reserved.generation == runtime::generation() => {
-                ended.iter().for_each(|(bound, engine)| drop(engine.release(&bound.head(&self.scope, false), task)));
+                ended
+                    .iter()
+                    .for_each(|(bound, engine)| drop(engine.release(&bound.head(self.scope.headers(), false), task)));
             }
             _ => {}
         }
-    }
-}
-
-impl Reserved {
-    /// The innermost reservation whose need still has to be declared, for `backend` if that is known.
-    pub(crate) fn undeclared<'a>(scope: &'a Scope, backend: Option<&Bound>) -> Option<&'a Reserved> {
-        let mut all = std::iter::successors(scope.reserved.as_deref(), |reserved| reserved.outer.as_deref());
-        all.find(|reserved| {
-            !reserved.declared.load(Relaxed)
-                && backend.zip(reserved.bound.as_ref()).is_none_or(|(bound, own)| bound.shares_quota_with(&own.0))
-        })
-    }
-
-    pub(crate) fn header(&self) -> (HeaderName, HeaderValue) {
-        (HeaderName::from_static("x-tidegate-reserve"), self.need.clone())
-    }
-
-    pub(crate) fn mark_declared_at(&self, bound: &Arc<Bound>, engine: &Arc<Engine>) {
-        self.mark_declared();
-        self.held_at.lock().extend(self.bound.is_none().then(|| (bound.clone(), engine.clone())));
-    }
-
-    fn mark_declared(&self) {
-        self.declared.store(true, Relaxed);
     }
 }
 
@@ -168,12 +132,12 @@ impl Scope {
     /// The header that declares a reservation, for a call that goes to a gateway through another client.
     #[doc(hidden)]
     pub fn need(&self) -> Option<(HeaderName, HeaderValue)> {
-        Reserved::undeclared(self, None).map(Reserved::header)
+        Reserved::undeclared(self.reserved.as_deref(), None).map(Reserved::header)
     }
 
     /// Records that a call with the header from `need` succeeded, so later calls omit it.
     #[doc(hidden)]
     pub fn note_reserved(&self) {
-        Reserved::undeclared(self, None).inspect(|reserved| reserved.mark_declared());
+        Reserved::undeclared(self.reserved.as_deref(), None).inspect(|reserved| reserved.mark_declared());
     }
 }

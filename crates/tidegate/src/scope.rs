@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tidegate_engine::MAX_NAME_BYTES;
 
 use crate::Error;
-use crate::reservation::Reserved;
+use crate::reserved::Reserved;
 
 tokio::task_local! {
     static CURRENT: Scope;

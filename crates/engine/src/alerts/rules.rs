@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidegate_policy::{Budget, BudgetPeriod, Class};
 
 use crate::Event;
-use crate::budgets::{amount_text, budget_text};
+use crate::budget_text::{amount_text, budget_text};
 use crate::guards::subject_text;
 
 const MINUTES_10: Duration = Duration::from_secs(600);

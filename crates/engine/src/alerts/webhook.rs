@@ -14,8 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use super::AlertDispatcher;
 use super::rules::Alert;
+use crate::codec::{decode, encode};
 use crate::config::Webhook;
-use crate::limiter::{decode, encode};
 use crate::upstream::{Origin, SendError};
 use crate::{Dial, Event, Payload};
 

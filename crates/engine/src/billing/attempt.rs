@@ -6,12 +6,13 @@ use tidegate_policy::{
 use tidegate_wire::{Scan, UsageSeen, reference_hash};
 
 use super::{Biller, NewJob};
-use crate::call::Caller;
+use crate::caller::Caller;
+use crate::limiter::Bill;
 use crate::route::Target;
 
 pub(crate) struct AttemptBill {
-    pub biller: Biller,
-    pub seen: UsageSeen,
+    biller: Biller,
+    seen: UsageSeen,
     pool_account: (PoolId, Account),
     demand: Demand,
     references: Option<u64>,
@@ -27,7 +28,7 @@ impl AttemptBill {
             pool_account: (target.pool, target.account),
             demand: scan.demand,
             references: scan.references,
-            sent: biller.engine.clock.now(),
+            sent: biller.billing.clock.now(),
             job: None,
             biller,
         });
@@ -35,17 +36,17 @@ impl AttemptBill {
             let Estimate { likely, most_input, .. } = bill.estimate(&scan.demand);
             let output = scan.demand.output_cap.map_or(bill.biller.price.largest_output(), |cap| cap as u64);
             let most = Usage { input: most_input + bill.remembered_input(), output, ..likely };
-            bill.job = Some(Box::new(NewJob::in_background(&bill.biller.engine, target, caller, most)));
+            bill.job = Some(Box::new(NewJob::in_background(&bill.biller.billing, target, caller, most)));
         }
         bill
     }
 
     fn estimate(&self, demand: &Demand) -> Estimate {
-        self.biller.engine.limiter.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
+        self.biller.billing.limiter.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
     }
 
     fn remembered_input(&self) -> u64 {
-        self.references.and_then(|names| self.biller.engine.limiter.limiter_state().hidden_input(names)).unwrap_or(0)
+        self.references.and_then(|names| self.biller.billing.limiter.limiter_state().hidden_input(names)).unwrap_or(0)
     }
 
     /// Records how many input tokens a later call adds by referring to the same stored items, or to this call's answer.
@@ -56,13 +57,21 @@ impl AttemptBill {
         let own = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), whole));
         let named = self.references.zip(visible).map(|(names, visible)| (names, whole.saturating_sub(visible)));
         for (names, tokens) in own.into_iter().chain(named) {
-            self.biller.engine.limiter.limiter_state().note_hidden_input(names, tokens);
+            self.biller.billing.limiter.limiter_state().note_hidden_input(names, tokens);
         }
     }
+}
 
-    /// Returns the attempt's charge. `None` if it cost nothing, or became a job that takes over `call`'s hold of
-    /// `held`.
-    pub fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
+impl Bill for AttemptBill {
+    fn note_usage(&mut self, seen: UsageSeen) {
+        self.seen = seen;
+    }
+
+    fn report(&self, charge: Charge, budgets: &[Budget]) {
+        self.biller.report(charge, budgets);
+    }
+
+    fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
         let UsageSeen { report, is_final, output_shown, id } = &self.seen;
         if let Some(report) = report.as_ref().filter(|_| *is_final) {
             self.record_hidden_input(&report.usage);
@@ -78,7 +87,7 @@ impl AttemptBill {
             let is_followed = id.as_ref().is_some_and(|id| job.open(id, &self.biller, call, budgets, most));
             return (!is_followed).then_some(worst);
         }
-        let cut_after = (!is_final).then(|| self.biller.engine.clock.now().since(self.sent));
+        let cut_after = (!is_final).then(|| self.biller.billing.clock.now().since(self.sent));
         let mut estimate = self.estimate(&self.demand);
         let hidden = self.remembered_input();
         (estimate.likely.input, estimate.most_input) =

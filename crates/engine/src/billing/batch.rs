@@ -58,7 +58,7 @@ impl BatchQuote {
 
     /// Quotes the batch that `body` creates at `path`.
     pub async fn of(biller: &Biller, connection: &Connection, path: &str, body: &[u8]) -> BatchQuote {
-        let (engine, mut quote) = (&*biller.engine, BatchQuote::default());
+        let (billing, mut quote) = (&*biller.billing, BatchQuote::default());
         match BatchInput::of(body) {
             Some(BatchInput::Inline(calls)) => {
                 for call in calls {
@@ -68,7 +68,7 @@ impl BatchQuote {
             }
             // Gemini does not return an uploaded file's content, only its size.
             Some(BatchInput::File(file)) if file.contains('/') && is_plain_id(&file) => {
-                let described = connection.get(engine, &format!("{}/{file}", root_of(path))).await;
+                let described = connection.get(billing, &format!("{}/{file}", root_of(path))).await;
                 described
                     .ok()
                     .and_then(|json| ReplySummary::of(&json).bytes)
@@ -77,7 +77,7 @@ impl BatchQuote {
             Some(BatchInput::File(file)) => {
                 if let Some(content) = content_path(path, &file) {
                     // If it cannot be read, the provider will most likely refuse the batch.
-                    let _ = connection.get_lines(engine, &content, |line| quote.add(biller, line)).await;
+                    let _ = connection.get_lines(billing, &content, |line| quote.add(biller, line)).await;
                 }
             }
             None => {}
@@ -113,7 +113,7 @@ pub(super) async fn cost_of_batch(
             results.iter().for_each(&mut add);
             Ok(())
         }
-        (None, Some(file)) => connection.get_lines(&biller.engine, &file, |line| add(&ReplySummary::of(line))).await,
+        (None, Some(file)) => connection.get_lines(&biller.billing, &file, |line| add(&ReplySummary::of(line))).await,
         (None, None) if batch.report.is_none() || batch.state == Some(WorkState::Failed) => Ok(()),
         (None, None) => Err(PollError(None)),
     };

@@ -5,12 +5,13 @@ use tidegate_policy::{
 };
 use tidegate_wire::Scan;
 
-use crate::budgets::budget_text;
-use crate::call::Caller;
+use super::Billing;
+use crate::budget_text::budget_text;
+use crate::caller::Caller;
 use crate::config::ModelPrice;
 use crate::limiter::AdmissionError;
 use crate::route::Target;
-use crate::{Engine, Event, Refusal};
+use crate::{Event, Refusal};
 
 /// The context window assumed for a model whose window is unknown.
 const UNKNOWN_MAX_INPUT: u64 = 200_000;
@@ -28,7 +29,7 @@ pub(super) fn applicable_budgets(mut budgets: Vec<Budget>, model_price: &ModelPr
     budgets
 }
 
-impl Engine {
+impl Billing {
     pub(crate) fn note_spent_budget(&self, admission_error: &AdmissionError) {
         // Alert only if over 90% is used. Refusing one oversized call or task does not mean that the budget is spent.
         if let AdmissionError::OverBudget { budget, left, .. } = admission_error

@@ -16,12 +16,15 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::Biller;
+use super::Billing;
 use super::batch::cost_of_batch;
 use super::poll::{Connection, PollError, StoredConnection, is_plain_id};
-use crate::call::{CallTracker, Caller};
+use crate::caller::Caller;
 use crate::event::Observers;
-use crate::route::{Target, label, short_hash};
-use crate::{CallInfo, CallObserver, Engine, Event};
+use crate::hash::short_hash;
+use crate::route::{Target, label};
+use crate::tracker::CallTracker;
+use crate::{CallInfo, CallObserver, Event};
 
 /// Beyond this many, a job is charged its worst case at once.
 const MAX_JOBS: usize = 100_000;
@@ -106,27 +109,27 @@ fn key_of(id: &str) -> u64 {
 }
 
 impl NewJob {
-    pub fn new(engine: &Engine, kind: JobKind, target: &Target, caller: &Caller, most: Usage) -> NewJob {
+    pub fn new(billing: &Billing, kind: JobKind, target: &Target, caller: &Caller, most: Usage) -> NewJob {
         let connection = Connection::to(target);
         let details = JobDetails {
             kind,
             provider: (target.provider.name.clone(), target.provider.kind.name().into()),
             model: target.model.clone(),
             path: target.uri.path().trim_end_matches('/').to_owned(),
-            connection: connection.stored(engine),
+            connection: connection.stored(billing),
             tenant: caller.tenant,
             credential: caller.credential,
             key: caller.grant.as_ref().map(|grant| grant.name.clone()),
             agent: caller.alias.clone().or(caller.agent.clone()),
             task: caller.task.clone(),
-            started: engine.limiter.now(),
+            started: billing.limiter.now(),
             most,
         };
         NewJob { details, connection }
     }
 
-    pub fn in_background(engine: &Engine, target: &Target, caller: &Caller, most: Usage) -> NewJob {
-        NewJob::new(engine, JobKind::Background, target, caller, most)
+    pub fn in_background(billing: &Billing, target: &Target, caller: &Caller, most: Usage) -> NewJob {
+        NewJob::new(billing, JobKind::Background, target, caller, most)
     }
 
     pub fn worst_case(&self) -> Usage {
@@ -147,7 +150,7 @@ impl NewJob {
 
     /// Replaces `call`'s budget hold with the job. Returns whether the job can be tracked.
     pub fn open(self, id: &str, biller: &Biller, call: CallId, budgets: &[Budget], most: Amount) -> bool {
-        let engine = &biller.engine;
+        let billing = &biller.billing;
         let model = biller.target.split_once('/').map_or("", |(_, model)| model).to_owned();
         let details = JobDetails { path: self.path_of(id), model, ..self.details };
         let job = Job {
@@ -155,11 +158,11 @@ impl NewJob {
             most,
             charged: Amount::default(),
             is_over: false,
-            expires: engine.limiter.now() + details.kind.ttl_and_poll_interval().0,
+            expires: billing.limiter.now() + details.kind.ttl_and_poll_interval().0,
             details: serde_json::to_string(&details).expect("plain data written to memory"),
         };
-        let opened = is_plain_id(id).then(|| engine.limiter.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
-        opened.map(|key| engine.follow_job(key, Some((biller.clone(), self.connection)))).is_some()
+        let opened = is_plain_id(id).then(|| billing.limiter.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
+        opened.map(|key| billing.follow_job(key, Some((biller.clone(), self.connection)))).is_some()
     }
 }
 
@@ -172,11 +175,7 @@ pub(crate) struct NamedJob {
     pub own_provider: Option<usize>,
 }
 
-impl Engine {
-    pub fn follow_jobs_with(&self, observer_factory: CallObserverFactory) {
-        *self.shared.jobs.observer_factory.lock() = Some(observer_factory);
-    }
-
+impl Billing {
     fn job(&self, key: u64) -> Option<(Job, JobDetails)> {
         let job = self.limiter.limiter_state().spend().job(key)?.clone();
         serde_json::from_str(&job.details).ok().map(|details| (job, details))
@@ -211,14 +210,14 @@ impl Engine {
             if let Some((_, details)) = self.job(key).filter(|(_, details)| details.connection.needs_callers_key)
                 && let Some(provider) = self.provider_of(&details)
             {
-                self.shared.jobs.keyless.lock().entry((details.credential, provider)).or_default().push(key);
+                self.jobs.keyless.lock().entry((details.credential, provider)).or_default().push(key);
             }
         }
     }
 
     /// Lets jobs that were waiting for this caller's API key since a restart be polled again.
     pub(crate) fn resume_jobs_with_key(self: &Arc<Self>, caller: &Caller, target: &Target) {
-        let waiting = self.shared.jobs.keyless.lock().remove(&(caller.credential, target.provider_index));
+        let waiting = self.jobs.keyless.lock().remove(&(caller.credential, target.provider_index));
         waiting.into_iter().flatten().for_each(|key| self.note_job_touched(key, target, true));
     }
 
@@ -226,15 +225,13 @@ impl Engine {
     /// results.
     pub(crate) async fn settle_jobs_before_deletion(self: &Arc<Self>, caller: &Caller, named: Option<&NamedJob>) {
         let mut keys: Vec<u64> = named.map(|job| job.key).into_iter().collect();
-        keys.extend(
-            self.shared.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key),
-        );
+        keys.extend(self.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
         let settle_all = async {
             for key in keys {
                 if let Some((_, details)) =
                     self.job(key).filter(|(job, details)| !job.is_over && details.tenant == caller.tenant)
                     && let Some((biller, Some(connection))) = self.biller_and_connection(key, &details)
-                    && let Ok(json) = connection.get(&biller.engine, &details.path).await
+                    && let Ok(json) = connection.get(&biller.billing, &details.path).await
                 {
                     let _ = self.settle_job(key, &ReplySummary::of(&json), true).await;
                 }
@@ -257,10 +254,10 @@ impl Engine {
             self.limiter.update_job(key, |_, _| Job { expires, ..job });
         }
         self.follow_job(key, None);
-        if let Some(tracked_job) = self.shared.jobs.tracked.lock().get_mut(&key) {
+        if let Some(tracked_job) = self.jobs.tracked.lock().get_mut(&key) {
             tracked_job.connection = Some(Connection::to(target));
             if let Some(biller) = &mut tracked_job.biller {
-                (biller.engine, biller.provider) = (self.clone(), target.provider_index);
+                (biller.billing, biller.provider) = (self.clone(), target.provider_index);
             }
             if is_new_work {
                 tracked_job.wake.notify_one();
@@ -270,24 +267,24 @@ impl Engine {
 
     fn follow_job(self: &Arc<Self>, key: u64, known: Option<(Biller, Connection)>) {
         let (wake, (biller, connection)) = (Arc::new(Notify::new()), known.unzip());
-        let mut tracked = self.shared.jobs.tracked.lock();
+        let mut tracked = self.jobs.tracked.lock();
         if tracked.contains_key(&key) {
             return;
         }
         tracked.insert(key, TrackedJob { biller, connection, wake: wake.clone(), has_unread_results: false });
-        let engine = self.clone();
+        let billing = self.clone();
         tokio::spawn(async move {
-            let leaving = engine.shared.leaving.notified();
-            if !engine.is_leaving() {
-                tokio::select! { _ = engine.poll_job(key, &wake) => {}, () = leaving => {} }
+            let leaving = billing.shutdown.notified();
+            if !billing.shutdown.has_begun() {
+                tokio::select! { _ = billing.poll_job(key, &wake) => {}, () = leaving => {} }
             }
-            engine.shared.jobs.tracked.lock().remove(&key);
+            billing.jobs.tracked.lock().remove(&key);
         });
     }
 
     /// The job's biller, and the connection for polling it if there is one.
     fn biller_and_connection(self: &Arc<Self>, key: u64, details: &JobDetails) -> Option<(Biller, Option<Connection>)> {
-        let mut tracked = self.shared.jobs.tracked.lock();
+        let mut tracked = self.jobs.tracked.lock();
         let tracked_job = tracked.get_mut(&key)?;
         if tracked_job.biller.is_none() {
             let index = self.provider_of(details)?;
@@ -295,7 +292,7 @@ impl Engine {
             let restored = || Connection::restore(&details.connection, self, index);
             tracked_job.connection = tracked_job.connection.take().or_else(restored);
             tracked_job.biller = Some(Biller {
-                engine: self.clone(),
+                billing: self.clone(),
                 provider: index,
                 target: label(&provider.name, &details.model),
                 price: self.settings.price_of(provider, &details.model),
@@ -328,7 +325,8 @@ impl Engine {
             }
             self.job(key).filter(|(job, _)| !job.is_over)?;
             let (biller, Some(connection)) = self.biller_and_connection(key, &details)? else { continue };
-            let polled = match connection.get(&biller.engine, &details.path).await.map(|json| ReplySummary::of(&json)) {
+            let polled = match connection.get(&biller.billing, &details.path).await.map(|json| ReplySummary::of(&json))
+            {
                 Ok(summary) => self.settle_job(key, &summary, true).await.map(|()| summary.state),
                 Err(error) => Err(error),
             };
@@ -377,7 +375,7 @@ impl Engine {
                 (cost_of_batch(&biller, &connection, &details.path, summary).await?, true)
             }
             (JobKind::Batch, ..) if has_ended => {
-                if let Some(tracked_job) = self.shared.jobs.tracked.lock().get_mut(&key) {
+                if let Some(tracked_job) = self.jobs.tracked.lock().get_mut(&key) {
                     tracked_job.has_unread_results = true;
                     tracked_job.wake.notify_one();
                 }
@@ -403,12 +401,7 @@ impl Engine {
         }
         if biller.observers.call_observer.is_none() {
             biller.observers.call_observer = self.observer_for(details, &biller.target);
-            self.shared
-                .jobs
-                .tracked
-                .lock()
-                .entry(key)
-                .and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
+            self.jobs.tracked.lock().entry(key).and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
         }
         biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
         Some(())
@@ -416,7 +409,7 @@ impl Engine {
 
     /// Creates an observer, and replays the start and end of the job's call to it.
     fn observer_for(&self, details: &JobDetails, target: &str) -> Option<Arc<dyn CallObserver>> {
-        let call_observer = self.shared.jobs.observer_factory.lock().as_ref()?()?;
+        let call_observer = self.jobs.observer_factory.lock().as_ref()?()?;
         call_observer.begin(&CallInfo {
             key: details.key.as_deref(),
             agent: details.agent.as_deref(),

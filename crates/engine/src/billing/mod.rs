@@ -2,6 +2,7 @@
 
 mod attempt;
 mod batch;
+mod budgets;
 mod claim;
 mod job;
 mod pass_through;
@@ -11,22 +12,40 @@ mod socket;
 use std::sync::Arc;
 
 pub(crate) use attempt::AttemptBill;
+pub use budgets::BudgetStatus;
 pub use job::CallObserverFactory;
 pub(crate) use job::{JobTracker, NamedJob, NewJob};
 pub(crate) use pass_through::{EventTap, PassThroughBill};
 pub use socket::SocketMeter;
 use tidegate_policy::{Budget, Charge, Usage, UsageReport};
 
-use crate::call::{CallTracker, Caller};
-use crate::config::ModelPrice;
+use crate::caller::Caller;
+use crate::clock::Clock;
+use crate::config::{ModelPrice, Settings};
 use crate::event::Observers;
+use crate::limiter::Limiter;
 use crate::route::Target;
-use crate::{Engine, Event, Observer};
+use crate::shutdown::Shutdown;
+use crate::tracker::CallTracker;
+use crate::upstream::Origin;
+use crate::{Event, Observer};
+
+/// What pricing, budgets and job tracking need, under one version of the settings.
+pub(crate) struct Billing {
+    pub settings: Arc<Settings>,
+    /// In the order of `settings.providers`.
+    pub origins: Arc<[Arc<Origin>]>,
+    pub limiter: Arc<Limiter>,
+    pub jobs: Arc<JobTracker>,
+    pub shutdown: Arc<Shutdown>,
+    pub observer: Arc<dyn Observer>,
+    pub clock: Clock,
+}
 
 /// Prices one request's usage at one target, and reports the charge to the tracker and the observers.
 #[derive(Clone)]
 pub(crate) struct Biller {
-    engine: Arc<Engine>,
+    billing: Arc<Billing>,
     provider: usize,
     target: Arc<str>,
     pub price: ModelPrice,
@@ -36,19 +55,19 @@ pub(crate) struct Biller {
 
 impl Biller {
     pub fn new(
-        engine: &Arc<Engine>,
+        billing: &Arc<Billing>,
         target: &Target,
         price: ModelPrice,
         caller: &Caller,
         tracker: CallTracker,
     ) -> Biller {
-        let observers = Observers { observer: engine.observer.clone(), call_observer: caller.call_observer.clone() };
+        let observers = Observers { observer: billing.observer.clone(), call_observer: caller.call_observer.clone() };
         let (provider, target) = (target.provider_index, target.label.clone());
-        Biller { engine: engine.clone(), provider, target, price, observers, tracker }
+        Biller { billing: billing.clone(), provider, target, price, observers, tracker }
     }
 
     fn price_of(&self, model: Option<&str>) -> ModelPrice {
-        let settings = &self.engine.settings;
+        let settings = &self.billing.settings;
         let other = model.map(|model| settings.price_of(&settings.providers[self.provider], model));
         // A reply may give the requested model a longer name that has no price.
         other.filter(|other| !other.is_unknown || self.price.is_unknown).unwrap_or(self.price)
@@ -57,7 +76,7 @@ impl Biller {
     /// Switches to the price and label of a model that is named only in a reply or a request body.
     fn set_model(&mut self, model: &str) {
         self.price = self.price_of(Some(model));
-        self.target = crate::route::label(&self.engine.settings.providers[self.provider].name, model);
+        self.target = crate::route::label(&self.billing.settings.providers[self.provider].name, model);
     }
 
     pub fn charge_for(&self, report: &UsageReport) -> Charge {
@@ -88,7 +107,7 @@ impl Biller {
         self.observers.observe(&Event::Charged { target: &self.target, charge });
         if charge.lacks_price && self.price.is_unknown && budgets.iter().any(|budget| budget.limit.usd.is_finite()) {
             let (input, output) = (self.price.price.input, self.price.price.output);
-            self.engine.observer.observe(&Event::PriceUnknown { target: &self.target, input, output });
+            self.billing.observer.observe(&Event::PriceUnknown { target: &self.target, input, output });
         }
     }
 }

@@ -10,15 +10,17 @@ use http_body::{Body, Frame};
 use tidegate_policy::{Amount, BudgetRequest, Charge, Tier, Usage};
 use tidegate_wire::{Event as SseEvent, Framer, PassThroughEstimate, Product, ReplySummary};
 
+use super::Billing;
 use super::batch::BatchQuote;
 use super::claim::applicable_budgets;
 use super::job::{JobKind, NewJob};
 use super::poll::Connection;
 use super::{Biller, SocketMeter};
-use crate::call::{CallTracker, Caller};
+use crate::Payload;
+use crate::caller::Caller;
 use crate::limiter::{AdmissionError, BudgetHold};
 use crate::route::Target;
-use crate::{Engine, Payload};
+use crate::tracker::CallTracker;
 
 /// The least that any request needs from a budget, so that a spent budget refuses even one of unknown size.
 pub(super) const MIN_HOLD: Amount = Amount { tokens: 1.0, usd: 1e-6 };
@@ -48,7 +50,7 @@ fn session_in(path: &str) -> Option<String> {
 impl PassThroughBill {
     /// Waits until the budgets have room for the request. `body` is `Err` with its size if it is too long to be read.
     pub async fn open(
-        engine: &Arc<Engine>,
+        billing: &Arc<Billing>,
         product: Product,
         target: &Target<'_>,
         caller: &Caller,
@@ -61,8 +63,8 @@ impl PassThroughBill {
             target.uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("model=")));
         let own = Some(&*target.model).filter(|model| !model.is_empty());
         let mut model = own.or(model.as_deref()).or(in_query).map(str::to_owned);
-        let price = engine.settings.price_of(target.provider, model.as_deref().unwrap_or_default());
-        let mut biller = Biller::new(engine, target, price, caller, tracker);
+        let price = billing.settings.price_of(target.provider, model.as_deref().unwrap_or_default());
+        let mut biller = Biller::new(billing, target, price, caller, tracker);
         let mut expected = None;
         if product == Product::Batch {
             let mut quote = BatchQuote::default();
@@ -75,7 +77,7 @@ impl PassThroughBill {
         }
         if let Some(model) = &model {
             biller.set_model(model);
-            engine.check_price(caller, &biller.target, &biller.price).map_err(AdmissionError::Refused)?;
+            billing.check_price(caller, &biller.target, &biller.price).map_err(AdmissionError::Refused)?;
         }
         if biller.price.is_unknown && !biller.price.price.is_free() {
             let is_video = product == Product::Video;
@@ -87,16 +89,16 @@ impl PassThroughBill {
         // Nothing can stop a batch halfway, so all of it has to fit.
         let least = if product == Product::Batch { most.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
-        let budgets = if is_interruption { Vec::new() } else { engine.budgets_of(caller) };
+        let budgets = if is_interruption { Vec::new() } else { billing.budgets_of(caller) };
         let budgets = if least.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
         let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
-        let hold = engine.limiter.hold_budgets(claim, caller, &biller.observers).await?;
+        let hold = billing.limiter.hold_budgets(claim, caller, &biller.observers).await?;
         let kind = match product {
             Product::Batch => Some(JobKind::Batch),
             Product::Session => Some(JobKind::Session),
             _ => None,
         };
-        let job = kind.map(|kind| NewJob::new(engine, kind, target, caller, expected.unwrap_or_default().usage));
+        let job = kind.map(|kind| NewJob::new(billing, kind, target, caller, expected.unwrap_or_default().usage));
         let id = session_in(target.uri.path()).filter(|_| product == Product::Session);
         let summary = ReplySummary { id, ..ReplySummary::default() };
         Ok(PassThroughBill { biller, product, hold: Some(hold), expected, job, summary })

@@ -9,9 +9,10 @@ use http_body_util::BodyExt;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+use super::Billing;
+use crate::Payload;
 use crate::credentials::{PROTOCOL_HEADERS, QUOTA_SELECTORS, Secrets, is_protocol_parameter, with_query};
 use crate::route::{Target, set_api_key};
-use crate::{Engine, Payload};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// The limit for a reply, or for one line of a file.
@@ -59,21 +60,21 @@ impl Connection {
         Connection { provider: target.provider_index, uri, headers }
     }
 
-    pub(super) fn stored(&self, engine: &Engine) -> StoredConnection {
+    pub(super) fn stored(&self, billing: &Billing) -> StoredConnection {
         let is_kept = |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|own| own == name);
         let kept = self.headers.iter().filter(|(name, _)| is_kept(name.as_str()));
         StoredConnection {
             query: with_query("/".into(), &self.uri, is_protocol_parameter).unwrap_or_default().to_string(),
             headers: kept.filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.into()))).collect(),
-            needs_callers_key: engine.settings.providers[self.provider].key.is_none()
+            needs_callers_key: billing.settings.providers[self.provider].key.is_none()
                 && Secrets::of(&self.headers, &self.uri).any(),
         }
     }
 
-    pub(super) fn restore(stored: &StoredConnection, engine: &Engine, provider: usize) -> Option<Connection> {
+    pub(super) fn restore(stored: &StoredConnection, billing: &Billing, provider: usize) -> Option<Connection> {
         let header = |(name, value): &(String, String)| Some((name.parse().ok()?, value.parse().ok()?));
         let mut headers: HeaderMap = stored.headers.iter().filter_map(header).collect();
-        headers.insert(HOST, engine.settings.providers[provider].base.authority().parse().ok()?);
+        headers.insert(HOST, billing.settings.providers[provider].base.authority().parse().ok()?);
         headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         (!stored.needs_callers_key).then_some(Connection { provider, uri: stored.query.parse().ok()?, headers })
     }
@@ -82,7 +83,7 @@ impl Connection {
     /// the buffer. Returns what is left.
     async fn read(
         &self,
-        engine: &Engine,
+        billing: &Billing,
         path: &str,
         mut take: impl FnMut(&mut BytesMut, usize),
     ) -> Result<Bytes, PollError> {
@@ -90,11 +91,11 @@ impl Connection {
         let query = self.uri.query().map(|query| [if path.contains('?') { "&" } else { "?" }, query].concat());
         let uri = [path, query.as_deref().unwrap_or_default()].concat().parse().map_err(|_| PollError(None))?;
         *request.headers_mut() = self.headers.clone();
-        if let Some(key) = &engine.settings.providers[self.provider].key {
+        if let Some(key) = &billing.settings.providers[self.provider].key {
             set_api_key(key, &uri, request.headers_mut());
         }
         *request.uri_mut() = uri;
-        let sent = timeout(READ_TIMEOUT, engine.origins[self.provider].send(request, || ())).await;
+        let sent = timeout(READ_TIMEOUT, billing.origins[self.provider].send(request, || ())).await;
         let (head, mut download) = sent.ok().and_then(Result::ok).ok_or(PollError(None))?.into_parts();
         if !head.status.is_success() {
             return Err(PollError(Some(head.status)));
@@ -111,14 +112,14 @@ impl Connection {
         Ok(unread.freeze())
     }
 
-    pub(super) async fn get(&self, engine: &Engine, path: &str) -> Result<Bytes, PollError> {
-        self.read(engine, path, |_, _| ()).await
+    pub(super) async fn get(&self, billing: &Billing, path: &str) -> Result<Bytes, PollError> {
+        self.read(billing, path, |_, _| ()).await
     }
 
     /// Calls `each` for every non-blank line. Buffers one line at a time, since a batch's files can be gigabytes.
     pub(super) async fn get_lines(
         &self,
-        engine: &Engine,
+        billing: &Billing,
         path: &str,
         mut each: impl FnMut(&[u8]),
     ) -> Result<(), PollError> {
@@ -131,7 +132,7 @@ impl Connection {
                 lines(&unread.split_to(seen + end + 1));
             }
         };
-        let last = self.read(engine, path, whole_lines).await?;
+        let last = self.read(billing, path, whole_lines).await?;
         lines(&last);
         Ok(())
     }

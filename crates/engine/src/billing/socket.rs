@@ -11,7 +11,8 @@ use super::Biller;
 use super::claim::applicable_budgets;
 use super::pass_through::MIN_HOLD;
 use crate::Refusal;
-use crate::call::{Caller, denial};
+use crate::caller::Caller;
+use crate::denial;
 
 /// An extension on a reply that opens a WebSocket. The relay must pass it every message, in both directions.
 #[derive(Clone)]
@@ -23,7 +24,7 @@ impl SocketMeter {
     }
 
     fn claim(&self, biller: &Biller) -> BudgetRequest {
-        let (budgets, none) = (biller.engine.budgets_of(&self.0.1), Amount::default());
+        let (budgets, none) = (biller.billing.budgets_of(&self.0.1), Amount::default());
         let budgets = applicable_budgets(budgets, &biller.price);
         BudgetRequest { budgets, task: self.0.1.task_hash, least: MIN_HOLD, presumed: none, most: none, promise: None }
     }
@@ -38,9 +39,9 @@ impl SocketMeter {
         {
             biller.set_model(&model);
         }
-        let fleet = &biller.engine.limiter;
-        let checked = fleet.check_budgets(&self.claim(&biller));
-        checked.map_err(|admission_error| denial::refusal(&admission_error, &biller.target, 0.0, fleet.now()))
+        let limiter = &biller.billing.limiter;
+        let checked = limiter.check_budgets(&self.claim(&biller));
+        checked.map_err(|admission_error| denial::refusal(&admission_error, &biller.target, 0.0, limiter.now()))
     }
 
     pub fn record_provider_message(&self, message: &[u8]) {
@@ -51,7 +52,7 @@ impl SocketMeter {
         model.inspect(|model| biller.set_model(model));
         if let Some(report) = report.filter(|_| state != Some(WorkState::Running)) {
             let (charge, claim) = (biller.charge_for(&report), self.claim(&biller));
-            biller.engine.limiter.charge_budgets(&claim, charge.amount());
+            biller.billing.limiter.charge_budgets(&claim, charge.amount());
             biller.report(charge, &claim.budgets);
         }
     }

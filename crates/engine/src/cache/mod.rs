@@ -3,37 +3,38 @@
 //! Only texts are stored, never vectors. A look-up embeds just the few candidates that pass a word-by-word check, so
 //! calls to a healthy provider cost no embedding at all.
 
-mod embedding;
 mod slot_table;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use embedding::{Embed, EmbedderLoader};
 use http::header::{AGE, CONTENT_TYPE};
 use http::{HeaderValue, Response};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use slot_table::SlotTable;
-use tidegate_policy::{may_mean_the_same, similarity};
 use tidegate_store::{Store, StoreError};
 use tidegate_wire::{Api, is_plain_answer, last_user_text};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::call::{CallTracker, Caller};
 use crate::config::{CacheMode, CacheSettings};
 use crate::limiter::Limiter;
 use crate::records::Records;
 use crate::reply::{CACHE, SERVED_BY};
-use crate::{Engine, Payload, Reply};
+use crate::{Payload, Reply};
 
 /// How many answers may wait to be stored. Further ones are dropped.
 const BACKLOG: usize = 64;
 /// The longest text that is matched semantically, and the total size of such texts kept for one context.
 const MAX_TEXT_BYTES: usize = 2000;
 const MAX_CONTEXT_TEXT_BYTES: usize = 64 << 10;
-const MAX_CANDIDATES: usize = 8;
+
+/// Embeds a text, blocking the thread. `None` if the text cannot be embedded whole.
+pub type Embed = Arc<dyn Fn(&str) -> Option<Vec<f32>> + Send + Sync>;
+/// Loads a model by name or from a folder, blocking the thread. The engine includes no loader, so that libraries stay
+/// small.
+pub type EmbedderLoader = fn(&str) -> Result<Embed, String>;
 
 /// The parts of a request that identify it in the cache.
 #[derive(Clone)]
@@ -54,7 +55,7 @@ struct CachedResponse {
 
 impl CacheKey {
     /// A hash of all that has to match exactly, and the last user text.
-    fn split(&self) -> (blake3::Hash, String) {
+    pub fn split(&self) -> (blake3::Hash, String) {
         let (text, span) =
             last_user_text(self.api, &self.body).map_or((String::new(), 0..0), |last| (last.text, last.span));
         let mut hasher = blake3::Hasher::new();
@@ -77,14 +78,14 @@ pub(crate) struct Cache {
     texts: SlotTable,
     ttl: Duration,
     records: Arc<Records>,
-    fleet: Arc<Limiter>,
+    limiter: Arc<Limiter>,
 }
 
 impl Cache {
     pub fn new(
         settings: &CacheSettings,
         records: Arc<Records>,
-        fleet: Arc<Limiter>,
+        limiter: Arc<Limiter>,
     ) -> (Arc<Cache>, mpsc::Receiver<(CacheKey, Vec<u8>)>) {
         let (writer, inbox) = mpsc::channel(BACKLOG);
         let [answers, texts] = ["cache", "cache-texts"].map(|name| SlotTable {
@@ -92,7 +93,7 @@ impl Cache {
             slots: settings.max_entries,
             records: records.clone(),
         });
-        (Arc::new(Cache { writer, answers, texts, ttl: settings.ttl, records, fleet }), inbox)
+        (Arc::new(Cache { writer, answers, texts, ttl: settings.ttl, records, limiter }), inbox)
     }
 
     pub async fn run(
@@ -113,7 +114,7 @@ impl Cache {
     }
 
     async fn store(&self, store: &dyn Store, cache_key: &CacheKey, body: Vec<u8>) -> Result<(), StoreError> {
-        let ((context, text), now) = (cache_key.split(), self.fleet.now());
+        let ((context, text), now) = (cache_key.split(), self.limiter.now());
         let answer = CachedResponse { streamed: cache_key.streamed, body: body.into() };
         self.answers.put(store, &answer_key(&context, &text), |_| answer, self.ttl, now).await?;
         if cache_key.mode == CacheMode::Exact || !(1..=MAX_TEXT_BYTES).contains(&text.len()) {
@@ -128,7 +129,21 @@ impl Cache {
         self.texts.put(store, &context, add, self.ttl, now).await
     }
 
-    async fn reply(&self, store: &dyn Store, context: &blake3::Hash, text: &str, how: &'static str) -> Option<Reply> {
+    /// The texts in this context that have an answer. Empty if `text` cannot be matched semantically.
+    pub async fn candidates(&self, store: &dyn Store, context: &blake3::Hash, text: &str) -> Vec<String> {
+        if !(1..=MAX_TEXT_BYTES).contains(&text.len()) {
+            return Vec::new();
+        }
+        self.texts.get(store, context).await.map(|found| found.value).unwrap_or_default()
+    }
+
+    pub async fn reply(
+        &self,
+        store: &dyn Store,
+        context: &blake3::Hash,
+        text: &str,
+        how: &'static str,
+    ) -> Option<Reply> {
         let found = self.answers.get::<CachedResponse>(store, &answer_key(context, text)).await?;
         let mut reply = Response::new(Payload::Whole(found.value.body.into_vec().into()));
         let kind = if found.value.streamed { "text/event-stream" } else { "application/json" };
@@ -136,53 +151,7 @@ impl Cache {
             [(CONTENT_TYPE, kind), (SERVED_BY, "cache"), (CACHE, how)]
                 .map(|(name, value)| (name, HeaderValue::from_static(value))),
         );
-        reply.headers_mut().insert(AGE, (self.fleet.now().since(found.at) as u64).into());
+        reply.headers_mut().insert(AGE, (self.limiter.now().since(found.at) as u64).into());
         Some(reply)
-    }
-}
-
-impl Engine {
-    pub(crate) async fn look_up_cache(
-        self: &Arc<Self>,
-        cache_key: &CacheKey,
-        caller: &Caller,
-        tracker: &CallTracker,
-    ) -> Option<Reply> {
-        let (cache, (context, text)) = (&self.cache, cache_key.split());
-        for store in self.records.shared().into_iter().chain(self.records.fallback_if_open()) {
-            if let Some(reply) = cache.reply(store, &context, &text, "exact").await {
-                return Some(reply);
-            }
-            if cache_key.mode == CacheMode::Semantic && (1..=MAX_TEXT_BYTES).contains(&text.len()) {
-                let known =
-                    cache.texts.get::<Vec<String>>(store, &context).await.map(|found| found.value).unwrap_or_default();
-                for like in self.most_similar(&text, known, (caller, tracker)).await.unwrap_or_default() {
-                    if let Some(reply) = cache.reply(store, &context, &like, "semantic").await {
-                        return Some(reply);
-                    }
-                }
-            }
-        }
-        None
-    }
-
-    /// Those of `known` that mean the same as `text`, closest first.
-    async fn most_similar(
-        self: &Arc<Self>,
-        text: &str,
-        known: Vec<String>,
-        payer: (&Caller, &CallTracker),
-    ) -> Option<Vec<String>> {
-        let mut texts: Vec<String> =
-            known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MAX_CANDIDATES).collect();
-        texts.first()?;
-        texts.push(text.to_owned());
-        let mut vectors = self.embed(texts.clone(), payer).await?;
-        let own = vectors.pop()??;
-        let scored =
-            texts.into_iter().zip(vectors).filter_map(|(text, vector)| Some((similarity(&own, &vector?), text)));
-        let mut close: Vec<_> = scored.filter(|(score, _)| *score >= self.settings.cache.similarity).collect();
-        close.sort_by(|a, b| b.0.total_cmp(&a.0));
-        Some(close.into_iter().map(|(_, text)| text).collect())
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 use tidegate_store::{Store, StoreError};
 
-use crate::limiter::{decode, encode};
+use crate::codec::{decode, encode};
 use crate::records::Records;
 
 #[derive(Serialize, Deserialize)]

@@ -62,13 +62,13 @@ impl Engine {
         endpoint: &Endpoint,
     ) -> Reply {
         let Some(job) = job.filter(|_| reply.status().is_success()) else { return reply };
-        self.note_job_touched(job.key, target, false);
+        self.billing.note_job_touched(job.key, target, false);
         if !job.is_asked_for {
             return reply;
         }
         let (reply, json) = self.read_json(reply, endpoint).await;
         if let Some(json) = json {
-            self.settle_job_from_reply(job.key, &ReplySummary::of(&json)).await;
+            self.billing.settle_job_from_reply(job.key, &ReplySummary::of(&json)).await;
         }
         reply
     }
@@ -86,13 +86,13 @@ impl Engine {
             Upload::Repeatable(bytes) | Upload::Once(Some(Payload::Whole(bytes))) => Ok(bytes.clone()),
             Upload::Once(body) => Err(body.as_ref().map_or(0, |body| body.size_hint().lower())),
         };
-        self.resume_jobs_with_key(&caller, target);
+        self.billing.resume_jobs_with_key(&caller, target);
         caller.report_start(None, target.uri.path(), None, &Bytes::new());
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
         let (mut finish_guard, tracker) =
             (FinishGuard { observers, target: target.label.clone(), outcome: None }, CallTracker::default());
         let opened = PassThroughBill::open(
-            self,
+            &self.billing,
             product,
             target,
             &caller,
@@ -102,7 +102,7 @@ impl Engine {
         let mut bill = match opened.await {
             Ok(bill) => bill,
             Err(admission_error) => {
-                self.note_spent_budget(&admission_error);
+                self.billing.note_spent_budget(&admission_error);
                 let refusal =
                     denial::refusal(&admission_error, &target.label, caller.allowance.max_wait(), self.limiter.now());
                 let (class, message) = (refusal.class, &*refusal.message);
@@ -125,7 +125,7 @@ impl Engine {
             bill.cancel();
         } else if let Some(job) = job.filter(|_| product == Product::Session) {
             bill.cancel();
-            self.note_job_touched(job.key, target, true);
+            self.billing.note_job_touched(job.key, target, true);
         } else if is_event_stream(reply.headers()) {
             return reply.map(|body| EventTap::on(body, bill));
         } else {

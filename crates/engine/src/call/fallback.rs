@@ -18,8 +18,8 @@ use super::upstream_request::UpstreamRequest;
 use super::{Call, CallOutcome, invalid};
 use crate::cache::CacheKey;
 use crate::config::{Route, RouteTarget};
+use crate::hash::short_hash;
 use crate::reply::{SHOULD_RETRY, TRIED};
-use crate::route::short_hash;
 use crate::{Event, Observer, Refusal};
 
 /// Seconds for which providers keep a prompt cache that is not used.
@@ -167,7 +167,7 @@ impl<'a> Call<'a> {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             CacheKey { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
         });
-        reporter.cache = cache_key.clone().map(|cache_key| (self.engine.cache.writer.clone(), cache_key));
+        reporter.cache = cache_key.clone().map(|cache_key| (self.engine.shared.cache.writer.clone(), cache_key));
         let allowance = &mut self.retries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
         self.try_targets(

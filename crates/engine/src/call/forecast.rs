@@ -4,8 +4,8 @@ use http::request::Parts;
 use tidegate_policy::{BudgetError, Demand, Denial, InputMix, Need, QueuePosition, Request};
 use tidegate_wire::{Dialect, Endpoint, Scan};
 
-use super::caller::task_hash;
 use super::{Caller, denial};
+use crate::caller::task_hash;
 use crate::limiter::AdmissionError;
 use crate::{Engine, Refusal};
 
@@ -40,7 +40,7 @@ impl Engine {
         let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
         let azure = head.headers.contains_key("api-key");
         let endpoint = Endpoint { azure, ..Endpoint::at(dialect) };
-        let target = self.target(&endpoint, head, Some(query.model), caller.credential)?;
+        let target = self.router.target(&endpoint, head, Some(query.model), caller.credential)?;
         caller.check(|grant| grant.check_route(query.model).and(grant.check_target(&target.label)))?;
         // A nominal call, a fifth of whose tokens are output. It sets how the task's tokens are split and priced.
         let demand = Demand {
@@ -54,8 +54,8 @@ impl Engine {
             reason: Some(refusal.message.clone()),
             refusal: Some(refusal),
         };
-        let claim = match self.check_price(&caller, &target.label, &price) {
-            Ok(()) => self.claim(&caller, &target, &price, &Scan::from_demand(demand)),
+        let claim = match self.billing.check_price(&caller, &target.label, &price) {
+            Ok(()) => self.billing.claim(&caller, &target, &price, &Scan::from_demand(demand)),
             Err(refusal) => return Ok(refused(refusal)),
         };
         let max_wait = caller.allowance.max_wait();

@@ -11,9 +11,9 @@ use tokio::time::timeout_at;
 
 use super::attempt::read_all;
 use super::attempt_error::{AttemptError, Delivery, SdkAdvice};
-use super::caller::Caller;
 use super::retry_state::RetryState;
 use super::{add_attempt_headers, scan_body};
+use crate::caller::Caller;
 use crate::route::{Target, strip_hop_headers};
 use crate::{Engine, Payload, Refusal, Reply};
 
@@ -36,13 +36,14 @@ impl Engine {
             let deletes = head.method == http::Method::DELETE;
             let opens_socket = endpoint.operation == Operation::Counted(Product::WebSocket);
             let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
-            let (job, results_origin) = (self.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
+            let (job, results_origin) =
+                (self.billing.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
             let own_provider = job.as_ref().and_then(|job| job.own_provider);
             // A job that was created through a route may be at a provider other than the default. The caller's API key
             // must not go there, so that provider needs a key of its own.
             let mut target = match own_provider.filter(|index| self.settings.providers[*index].key.is_some()) {
-                Some(index) => self.target_at(index, "", endpoint, head, caller.credential)?,
-                None => self.target(endpoint, head, None, caller.credential)?,
+                Some(index) => self.router.target_at(index, "", endpoint, head, caller.credential)?,
+                None => self.router.target(endpoint, head, None, caller.credential)?,
             };
             let asks_for_own_job = own_provider.is_some() && job.as_ref().is_some_and(|job| job.is_asked_for);
             caller.check(|grant| match lists_models || grant.passthrough || (asks_for_own_job && !opens_socket) {
@@ -59,7 +60,7 @@ impl Engine {
                 target.headers.insert(CONTENT_LENGTH, bytes.len().into());
             }
             if deletes {
-                self.settle_jobs_before_deletion(&caller, job.as_ref()).await;
+                self.billing.settle_jobs_before_deletion(&caller, job.as_ref()).await;
             }
             let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
             let reply = match endpoint.operation {
@@ -85,7 +86,7 @@ impl Engine {
             let scan = scan_body(api, &body).await?;
             let model = endpoint.model_in(&head.uri).or(scan.model.as_deref()).unwrap_or_default();
             caller.check(|grant| grant.check_route(model))?;
-            let mut target = self.target(endpoint, head, scan.model.as_deref(), caller.credential)?;
+            let mut target = self.router.target(endpoint, head, scan.model.as_deref(), caller.credential)?;
             caller.check(|grant| target.check_for(grant))?;
             target.headers.remove(CONTENT_LENGTH);
             let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };

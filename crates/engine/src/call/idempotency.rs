@@ -4,16 +4,14 @@
 //! arrives. Those on other replicas poll the store for its record. The answer is stored apart from that record, under a
 //! size cap, so a key stays used after its answer has been evicted.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tidegate_policy::Class;
@@ -24,7 +22,8 @@ use tokio::time::{Instant, sleep};
 
 use super::attempt::MAX_REPLY_BYTES;
 use super::{Caller, invalid};
-use crate::limiter::{decode, encode};
+use crate::codec::{decode, encode};
+use crate::in_flight_keys::{Id, InFlightGuard, PartialResponse};
 use crate::reply::{COST, COST_ESTIMATED, REPLAYED};
 use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 
@@ -74,38 +73,6 @@ struct StoredResponse {
     status: u16,
     headers: Vec<(String, ByteBuf)>,
     body: ByteBuf,
-}
-
-/// The part of a reply that has arrived so far.
-#[derive(Default)]
-struct PartialResponse {
-    head: Option<(StatusCode, HeaderMap)>,
-    chunks: Vec<Bytes>,
-    whole: bool,
-    /// The reply is replayed from the store.
-    repeated: bool,
-}
-
-type Id = (blake3::Hash, blake3::Hash);
-
-/// The calls with an idempotency key that are running on this replica.
-#[derive(Default)]
-pub(crate) struct InFlightKeys(Mutex<HashMap<Id, watch::Sender<PartialResponse>>>);
-
-impl InFlightKeys {
-    pub fn is_empty(&self) -> bool {
-        self.0.lock().is_empty()
-    }
-}
-
-/// Removes a call from `InFlightKeys` however its task ends. Otherwise its other callers and a drain would wait for
-/// ever.
-struct InFlightGuard<'a>(&'a InFlightKeys, Id);
-
-impl Drop for InFlightGuard<'_> {
-    fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
-    }
 }
 
 enum KeyClaim<'a> {
@@ -239,16 +206,16 @@ impl Engine {
 
     /// Stores the answer before the record, since a record without an answer means that the answer was evicted.
     async fn store_result(&self, store: &dyn Store, key: String, claim: &[u8], record: &[u8], answer: Option<&[u8]>) {
-        let mut in_shared_store = self.records.is_shared(store);
+        let mut in_shared_store = self.shared.records.is_shared(store);
         if let Some(answer) = answer {
-            in_shared_store &= store.put_capped(self.records.answers(), &key, answer, RECORD_TTL).await.is_ok();
+            in_shared_store &= store.put_capped(self.shared.records.answers(), &key, answer, RECORD_TTL).await.is_ok();
         }
         in_shared_store &= replace_claim(store, &key, claim, Some(record), RECORD_TTL).await;
-        self.records.keep_copy(key, record, answer, RECORD_TTL, in_shared_store).await;
+        self.shared.records.keep_copy(key, record, answer, RECORD_TTL, in_shared_store).await;
     }
 
     async fn stored_result(&self, key: &str) -> KeyClaim<'static> {
-        match self.records.find_answer(key).await.and_then(|found| found.as_deref().map(decode).transpose()) {
+        match self.shared.records.find_answer(key).await.and_then(|found| found.as_deref().map(decode).transpose()) {
             Ok(Some(answer)) => KeyClaim::Repeat(stored_reply(answer, self.memory())),
             Ok(None) => unprocessable(
                 "the first call under this Idempotency-Key was answered, but its result was too large to keep, \
@@ -271,11 +238,11 @@ impl Engine {
     ) -> KeyClaim<'_> {
         let deadline = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
         loop {
-            let mut found = match self.records.fallback_if_open() {
+            let mut found = match self.shared.records.fallback_if_open() {
                 Some(spare) => spare.get(key).await.unwrap_or_default(),
                 None => None,
             };
-            let mut stores = self.records.in_order();
+            let mut stores = self.shared.records.in_order();
             while found.is_none() {
                 let Some(store) = stores.next() else {
                     return KeyClaim::Refused(

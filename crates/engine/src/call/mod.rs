@@ -4,15 +4,15 @@
 mod attempt;
 mod attempt_error;
 mod breaker_wait;
-mod caller;
+mod cache_lookup;
 mod counted;
-pub(crate) mod denial;
 mod early_reply;
+mod embedding;
 mod fallback;
 mod forecast;
 mod forward;
+mod guard;
 mod idempotency;
-mod quirks;
 mod recovery;
 mod relay;
 mod reporter;
@@ -33,30 +33,29 @@ use std::task::Poll;
 use attempt::Success;
 use attempt_error::StreamedError;
 use bytes::Bytes;
-pub(crate) use caller::Caller;
-pub use caller::MAX_NAME_BYTES;
 use early_reply::CallStatus;
 pub use forecast::{Forecast, ForecastRequest};
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
-pub(crate) use idempotency::InFlightKeys;
 use idempotency::KEY_HEADER;
-pub(crate) use quirks::Quirks;
 use relay::Relay;
-pub(crate) use reporter::CallReporter;
-pub use reporter::CallTracker;
+use reporter::CallReporter;
 use retry::{TargetError, TargetLimits, TargetResponse};
-pub(crate) use retry_state::RetryState;
+use retry_state::RetryState;
 use tidegate_policy::{CallId, Class, ProviderFeedback, QueuePosition, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
 pub use tool::{ServiceRules, ToolCall, ToolError};
 use upstream_request::{AskUsage, UpstreamRequest};
 
+use crate::caller::Caller;
+use crate::denial;
 use crate::event::Observers;
 use crate::guards::GuardedCall;
+use crate::hash::short_hash;
+use crate::reply::invalid;
 use crate::reply::{ATTEMPTS, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING, set_cost};
-use crate::route::short_hash;
+use crate::tracker::CallTracker;
 use crate::{Engine, Event, Observer, Payload, Refusal, Reply};
 
 /// Bodies above this size are scanned and translated off the async workers.
@@ -85,10 +84,6 @@ enum CallOutcome<'a> {
     Answered(Box<(UpstreamRequest<'a>, TargetResponse)>),
     Cached(Reply),
     Failed(Box<TargetError>),
-}
-
-fn invalid(error: impl ToString) -> Refusal {
-    Refusal::new(Class::InvalidRequest, error.to_string())
 }
 
 /// Runs `work` on the body. A large body goes to a blocking thread, so that it does not hold up other calls.
@@ -155,7 +150,7 @@ impl Engine {
         };
         let outcome = {
             let (mut running, mut leaving) =
-                (pin!(call.run(head, &mut reporter)), pin!(self.shared.leaving.notified()));
+                (pin!(call.run(head, &mut reporter)), pin!(self.shared.shutdown.notified()));
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
                     if !status.in_flight.load(Relaxed)

@@ -10,6 +10,7 @@ use super::idempotency::StoreResponse;
 use super::reporter::CallReporter;
 use super::retry::{TargetError, TargetLimits};
 use super::upstream_request::{AskUsage, UpstreamRequest};
+use crate::denial::key_rejected_text;
 use crate::limiter::Lease;
 use crate::{Event, Observer};
 
@@ -187,10 +188,4 @@ impl Call<'_> {
         }
         Box::new(TargetError { class, why, retry_in, worth_waiting, can_fall_back, reply })
     }
-}
-
-pub(super) fn key_rejected_text(target: &str) -> String {
-    format!(
-        "the provider rejects the gateway's own key for {target}, not yours; whoever runs the gateway has to replace it"
-    )
 }

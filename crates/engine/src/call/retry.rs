@@ -66,7 +66,7 @@ impl<'a> Call<'a> {
     ) -> Result<TargetResponse, Box<TargetError>> {
         let engine = self.engine;
         reporter.set_target(&upstream.target);
-        engine.resume_jobs_with_key(&self.caller, &upstream.target);
+        engine.billing.resume_jobs_with_key(&self.caller, &upstream.target);
         if !upstream.has_failed {
             upstream.was_known_to_fail =
                 engine.quirks.has_failed(&upstream.target, || self.fingerprint(), engine.clock.now());
@@ -92,7 +92,8 @@ impl<'a> Call<'a> {
             let (number, sent) = (self.retries.allowance.attempts, engine.clock.now());
             reporter.observers.observe(&Event::Sent { target: &upstream.target.label, attempt: number });
             upstream.target.refresh_key();
-            let biller = Biller::new(engine, &upstream.target, upstream.price, &self.caller, reporter.tracker.clone());
+            let biller =
+                Biller::new(&engine.billing, &upstream.target, upstream.price, &self.caller, reporter.tracker.clone());
             lease.bill = Some(AttemptBill::new(biller, &upstream.target, &upstream.scan, &self.caller));
             // A provider finishes such a call, and bills it, whether or not anybody waits for it.
             let is_billed_anyway =
@@ -149,7 +150,7 @@ impl<'a> Call<'a> {
         let (engine, target, demand) = (self.engine, &upstream.target, upstream.scan.demand);
         loop {
             let caller = &self.caller;
-            let claim = || engine.claim(caller, target, &upstream.price, &upstream.scan);
+            let claim = || engine.billing.claim(caller, target, &upstream.price, &upstream.scan);
             let queued_at = engine.clock.now();
             let request = policy::Request {
                 call: self.id,
@@ -245,7 +246,7 @@ impl<'a> Call<'a> {
             }
             _ => {}
         }
-        engine.note_spent_budget(admission_error);
+        engine.billing.note_spent_budget(admission_error);
         let mut error = self.refused(&refusal);
         if let (AdmissionError::Denied(Denial::Parked { .. }), Some(exhaustion)) =
             (admission_error, engine.quirks.exhaustion(&upstream.target).filter(|_| upstream.translator.is_none()))

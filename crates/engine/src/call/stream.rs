@@ -13,10 +13,10 @@ use tokio::task::coop::unconstrained;
 use tokio::time::{Sleep, sleep_until};
 
 use super::attempt_error::{AttemptError, Delivery};
-use super::quirks::FinishReasons;
 use crate::Clock;
 use crate::config::Deadlines;
 use crate::credentials::Secrets;
+use crate::quirks::FinishReasons;
 use crate::upstream::{Download, describe};
 
 /// Generated images arrive as single events.

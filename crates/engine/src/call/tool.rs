@@ -10,8 +10,8 @@ use tidegate_policy::{
 use super::breaker_wait::BreakerWait;
 use super::{RetryState, denial};
 use crate::config::Kind;
+use crate::hash::short_hash;
 use crate::limiter::{AdmissionError, AdmissionRequest, Lease};
-use crate::route::short_hash;
 use crate::{Engine, Event, Refusal};
 
 /// A tool may run for any time. Its lease still ends when it is dropped, or when its replica dies.

@@ -84,7 +84,8 @@ fn path_of(api: Api, streamed: bool) -> &'static str {
 impl<'a> Call<'a> {
     /// Builds the request for a call that names no route.
     pub(super) async fn direct_request(&self, head: Parts) -> Result<UpstreamRequest<'a>, Refusal> {
-        let target = self.engine.target(self.endpoint, head, self.scan.model.as_deref(), self.caller.credential)?;
+        let target =
+            self.engine.router.target(self.endpoint, head, self.scan.model.as_deref(), self.caller.credential)?;
         self.build_request(target, self.api, self.body.clone(), self.scan.clone()).await
     }
 
@@ -114,7 +115,7 @@ impl<'a> Call<'a> {
             self.engine.settings.price_of(target.provider, &target.model),
             if asks { AskUsage::Yes } else { AskUsage::No },
         );
-        self.engine.check_price(&self.caller, &target.label, &price)?;
+        self.engine.billing.check_price(&self.caller, &target.label, &price)?;
         Ok(UpstreamRequest {
             deadlines: self.caller.deadlines(&self.engine.settings, target.provider),
             target,
@@ -188,7 +189,7 @@ impl<'a> Call<'a> {
             strip_credentials(&mut head);
             credential = 0;
         }
-        let mut target = self.engine.target_at(step.provider, &step.model, &endpoint, head, credential)?;
+        let mut target = self.engine.router.target_at(step.provider, &step.model, &endpoint, head, credential)?;
         target.renamed = endpoint.model.is_none()
             || self.scan.model.is_some() && api == self.api && api.dialect() == Dialect::OpenAi;
         Ok((target, api))

@@ -9,7 +9,7 @@ use super::prices::TABLE;
 use super::{
     BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, UnknownModels, size_text,
 };
-use crate::budgets::budget_text;
+use crate::budget_text::budget_text;
 use crate::wall_time;
 
 impl Display for Settings {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use http::{HeaderName, HeaderValue};
 
 use super::{Kind, WatchedFiles, read_text};
-use crate::credentials::identity_of;
-use crate::route::short_hash;
+use crate::hash::short_hash;
+use crate::identity::identity_of;
 
 /// The value is marked sensitive, so that `Debug` hides it.
 type Header = (HeaderName, HeaderValue);

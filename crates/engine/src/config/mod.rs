@@ -34,6 +34,7 @@ pub use kind::Kind;
 pub use prices::{ModelPrice, PriceRule, UnknownModels};
 pub use routes::{CacheMode, CacheSettings, Embedding, Route, RouteTarget};
 pub use sources::{SourceError, Sources};
+pub use spend::BudgetRule;
 pub use text::ConfigError;
 pub(crate) use text::{parse_toml, read_text};
 use tidegate_policy::{BreakerRules, ConfiguredLimits, GuardRules, Metering, Priority, Profile};
@@ -44,8 +45,6 @@ pub use units::size_text;
 pub use watched_files::WatchedFiles;
 pub use webhook::Webhook;
 use wildmatch::WildMatch;
-
-pub use crate::budgets::BudgetRule;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

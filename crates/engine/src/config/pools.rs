@@ -4,7 +4,7 @@ use tidegate_policy::{ConfiguredLimits, PoolId, PoolSpec};
 use wildmatch::WildMatch;
 
 use super::{Kind, LimitGroup, Provider, Settings};
-use crate::route::short_hash;
+use crate::hash::short_hash;
 
 impl Provider {
     pub(crate) fn place(&self) -> [&[u8]; 2] {

@@ -15,7 +15,7 @@ use super::environment::Variables;
 use super::text::{ConfigError, SpanError, error_at, parse_toml};
 use super::units::{ByteSize, Seconds};
 use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, breaker, file, guards, routes, spend};
-use crate::route::short_hash;
+use crate::hash::short_hash;
 
 impl Settings {
     /// `variable` looks up an environment variable. Relative paths in the text are resolved against `folder`.

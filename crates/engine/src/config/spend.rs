@@ -9,8 +9,24 @@ use super::resolve::secret_in;
 use super::text::{SpanError, error_at};
 use super::units::Dollars;
 use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
-use crate::budgets::{BudgetRule, tenant_name};
-use crate::credentials::identity_of;
+use crate::budget_text::tenant_name;
+use crate::identity::identity_of;
+use tidegate_policy::BudgetPeriod;
+
+#[derive(Clone, Debug)]
+pub struct BudgetRule {
+    pub scope: Scope,
+    /// Each matching name gets its own budget. An API key is named by its hash.
+    pub names: Vec<WildMatch>,
+    pub period: BudgetPeriod,
+    pub limit: Amount,
+}
+
+impl BudgetRule {
+    pub(crate) fn covers(&self, scope: Scope, name: &str) -> bool {
+        self.scope == scope && self.names.iter().any(|pattern| pattern.matches(name))
+    }
+}
 
 pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, SpanError> {
     let given = entry.get_ref();

@@ -8,9 +8,9 @@ use tidegate_wire::{Api, History, Scan, answer_digest, prompt_digest};
 use super::Warning;
 use super::subjects::Names;
 use crate::Event;
-use crate::call::Caller;
+use crate::caller::Caller;
+use crate::hash::short_hash;
 use crate::limiter::Limiter;
-use crate::route::short_hash;
 
 /// Dollars per token that the guards assume for a model with no known price.
 const UNPRICED_USD_PER_TOKEN: f64 = 5e-6;
@@ -48,7 +48,7 @@ impl GuardedCall {
     }
 
     /// Extracts what the guards need from the body, outside their lock.
-    pub(super) fn read(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
+    pub fn read(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
         let (call, now) = (&mut self.call, self.arrived);
         call.length = body.len() as u64;
         if let Some(user) = &scan.user {
@@ -73,7 +73,7 @@ impl GuardedCall {
     }
 
     /// Admits the call, perhaps with a warning, or returns the stop that blocks it.
-    pub(super) fn judge(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
+    pub fn judge(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
         let (call, replicas, mut tripped) = (&self.call, self.fleet.health().replicas, None);
         let judged = self.fleet.with_state(|limiter_state, now| {
             if let Some(stop) = limiter_state.guards().stop_for(call, now) {

@@ -3,8 +3,8 @@
 
 use tidegate_policy::{CallStart, Culprit, Reason, Subject};
 
-use crate::call::Caller;
-use crate::route::short_hash;
+use crate::caller::Caller;
+use crate::hash::short_hash;
 
 /// How much of a user's id is shown.
 const MAX_USER_CHARS: usize = 64;

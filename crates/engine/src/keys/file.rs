@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use tidegate_policy::{Amount, BudgetPeriod, Priority};
 use wildmatch::WildMatch;
 
-use super::{Grant, PREFIX, RANDOM_BYTES, Role};
+use super::{Grant, Role};
 use crate::config::{parse_toml, read_text};
-use crate::route::short_hash;
+use crate::credentials::{TIDEGATE_KEY_PREFIX, TIDEGATE_KEY_RANDOM_BYTES};
+use crate::hash::short_hash;
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -107,9 +108,9 @@ impl KeyFile {
 
     /// Generates a key, adds `entry` for it, and returns the key.
     pub fn create(&mut self, entry: KeyEntry) -> Result<String, String> {
-        let mut random = [0; RANDOM_BYTES];
+        let mut random = [0; TIDEGATE_KEY_RANDOM_BYTES];
         aws_lc_rs::rand::fill(&mut random).map_err(|_| "the system has no randomness to give")?;
-        let key = format!("{PREFIX}{}", hex::encode(random));
+        let key = format!("{TIDEGATE_KEY_PREFIX}{}", hex::encode(random));
         let (blake3, created) = (blake3::hash(key.as_bytes()).to_string(), format!("{:.0}", jiff::Timestamp::now()));
         self.keys.push(KeyEntry { blake3, created: Some(created), ..entry });
         self.grants().map(|_| key)

@@ -15,12 +15,10 @@ use tidegate_wire::Scan;
 use wildmatch::WildMatch;
 
 use crate::Refusal;
-use crate::credentials::{presented_keys, strip_credentials};
+use crate::credentials::{is_tidegate_key, presented_keys, strip_credentials};
 
 /// Carries the Tidegate key when the caller uses the usual header for an API key.
 const KEY_HEADER: HeaderName = HeaderName::from_static("x-tidegate-key");
-const PREFIX: &str = "tg-";
-const RANDOM_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -85,10 +83,6 @@ impl Grant {
             false => Ok(()),
         }
     }
-}
-
-pub(crate) fn is_tidegate_key(key: &[u8]) -> bool {
-    key.strip_prefix(PREFIX.as_bytes()).is_some_and(|rest| rest.len() == 2 * RANDOM_BYTES)
 }
 
 /// The keys of one file, by their hashes.

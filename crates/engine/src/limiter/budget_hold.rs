@@ -7,7 +7,7 @@ use tidegate_policy::{Amount, Budget, BudgetError, BudgetRequest, CallId, Job, Q
 use super::admission::CONFIRMATION_TIMEOUT;
 use super::budget_queue::Waiter;
 use super::{AdmissionError, Limiter, PendingConfirmation, State};
-use crate::call::Caller;
+use crate::caller::Caller;
 use crate::{Event, Observer};
 
 /// A daily quota or a budget is low when less than this fraction is left.

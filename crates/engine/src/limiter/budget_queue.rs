@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout_at;
 
 use super::{AdmissionError, Limiter, State};
-use crate::budgets::spender_text;
+use crate::budget_text::spender_text;
 use crate::{Event, Observer};
 
 /// How often a waiter checks without being woken, since a task's reservation expires with no notification.

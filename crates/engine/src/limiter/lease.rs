@@ -4,15 +4,26 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tidegate_policy::{
-    Account, Affinity, Amount, Budget, CallId, CircuitId, CounterReading, Limit, LimiterState, Period, Pool, PoolId,
-    ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Verdict,
+    Account, Affinity, Amount, Budget, CallId, Charge, CircuitId, CounterReading, Limit, LimiterState, Period, Pool,
+    PoolId, ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Verdict,
 };
 use tidegate_wire::UsageSeen;
 
 use super::budget_hold::LOW_FRACTION;
 use super::{AdmissionRequest, Limiter, State};
 use crate::Event;
-use crate::billing::AttemptBill;
+
+/// Prices the attempt that a lease was granted for.
+pub(crate) trait Bill: Send + Sync {
+    fn note_usage(&mut self, seen: UsageSeen);
+
+    /// Returns the attempt's charge. `None` if it cost nothing, or became a job that takes over `call`'s hold of
+    /// `held`.
+    fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge>;
+
+    /// Reports the charge, after it has been made to `budgets`.
+    fn report(&self, charge: Charge, budgets: &[Budget]);
+}
 
 /// An admitted call. Dropping it settles the call at its estimate, or as unsent if it was never sent.
 pub(crate) struct Lease {
@@ -28,7 +39,7 @@ pub(crate) struct Lease {
     /// The amount held in `budgets`.
     held: Amount,
     /// `None` for a tool call.
-    pub bill: Option<Box<AttemptBill>>,
+    pub bill: Option<Box<dyn Bill>>,
     /// Other replicas may be waiting for the capacity that this call releases.
     pub(super) near_limit: bool,
     is_sent: AtomicBool,
@@ -83,7 +94,7 @@ impl Lease {
     /// Records the usage that the reply reported, and returns the matching settlement for the pool.
     pub fn note_usage(&mut self, seen: UsageSeen) -> Settlement {
         let settlement = seen.usage().map_or(Settlement::Unknown, Settlement::Used);
-        self.bill.iter_mut().zip([seen]).for_each(|(bill, seen)| bill.seen = seen);
+        self.bill.iter_mut().zip([seen]).for_each(|(bill, seen)| bill.note_usage(seen));
         settlement
     }
 
@@ -174,7 +185,7 @@ impl Lease {
             },
         );
         if let Some((bill, charge)) = bill.zip(charge) {
-            bill.biller.report(charge, &self.budgets);
+            bill.report(charge, &self.budgets);
         }
         requeue
     }

@@ -1,11 +1,9 @@
-//! The formats of what replicas write to the store: MessagePack behind one byte that names the format.
+//! What replicas write to the shared log, and its snapshot.
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tidegate_policy::{Entry, Peers, Snapshot, Time};
-use tidegate_store::StoreError;
 
-const FORMAT: u8 = 1;
+use crate::codec::FORMAT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum BatchKind {
@@ -41,21 +39,4 @@ impl LogBatch {
         rmp_serde::encode::write(&mut bytes, self).expect("plain data written to memory");
         bytes
     }
-}
-
-/// Encodes fields by name, for long-lived data.
-pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    let mut bytes = vec![FORMAT];
-    rmp_serde::encode::write_named(&mut bytes, value).expect("plain data written to memory");
-    bytes
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, StoreError> {
-    let decoded = match bytes.split_first() {
-        Some((&FORMAT, rest)) => {
-            rmp_serde::from_slice(rest).map_err(|error| format!("the store holds damaged data: {error}"))
-        }
-        _ => Err("the store holds data written by a newer Tidegate".into()),
-    };
-    decoded.map_err(|message| StoreError { message, permanent: true })
 }

@@ -8,8 +8,9 @@ use tidegate_store::{Position, Store, StoreError};
 use tokio::time::{Instant, sleep};
 
 use super::Limiter;
-use super::log::{BatchKind, StoredSnapshot, decode, encode};
+use super::log::{BatchKind, StoredSnapshot};
 use super::replicator::Replicator;
+use crate::codec::{decode, encode};
 use crate::{Event, Problem};
 
 /// A snapshot is due after this many seconds, or this many bytes of log. The log is kept back to the previous snapshot.

@@ -9,10 +9,11 @@ use tidegate_store::{Batch, PAGE, Position, Store, StoreError, Tail};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::log::{BatchKind, LogBatch, decode};
+use super::log::{BatchKind, LogBatch};
 use super::membership::SnapshotState;
 use super::{Limiter, PendingConfirmation};
 use crate::background::catch_panic;
+use crate::codec::decode;
 use crate::{Event, Problem};
 
 /// How often the log is polled: while calls wait and other replicas exist, while the fleet is busy, and otherwise.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use tidegate_policy::{Blocker, BreakerState, PoolId, PoolUsage};
 
 use super::Limiter;
-use crate::Engine;
+use tidegate_policy::Stop;
 
 /// The state of one pool. The counts cover the whole fleet's calls.
 #[derive(Clone, Debug)]
@@ -55,15 +55,13 @@ impl Limiter {
     }
 }
 
-impl Engine {
-    /// Clears learned limits, pauses, breakers and stalls on every replica. Spending is kept. `name` selects a pool or
-    /// a provider, and `None` selects all. Returns the names of the pools that were reset.
+impl Limiter {
     pub fn reset_pools(&self, name: Option<&str>) -> Vec<String> {
         let is_match = |pool: &str, name: &str| {
             pool.strip_prefix(name)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('/') || rest.starts_with(" ("))
         };
-        self.limiter.change(|state, now| {
+        self.change(|state, now| {
             let matching = state
                 .limiter_state
                 .pools()
@@ -74,6 +72,25 @@ impl Engine {
             names.sort_unstable();
             names.dedup();
             names
+        })
+    }
+
+    pub fn stops(&self) -> Vec<(Stop, f64)> {
+        self.with_state(|limiter_state, now| {
+            let named = limiter_state.guards().stops(now).filter(|stop| stop.subject.name.is_some());
+            named.map(|stop| (stop.clone(), stop.until - now)).collect()
+        })
+    }
+
+    pub fn reset_guards(&self, name: &str) -> bool {
+        self.with_state(|limiter_state, now| {
+            let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);
+            let named = subjects.filter(|subject| {
+                subject.name.as_ref().is_some_and(|(_, own)| own == name || subject.under.as_deref() == Some(name))
+            });
+            let ids: Vec<u64> = named.map(|subject| subject.id).collect();
+            ids.iter().for_each(|id| limiter_state.reset(*id, now));
+            !ids.is_empty()
         })
     }
 }

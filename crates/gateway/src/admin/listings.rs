@@ -8,7 +8,7 @@ use tidegate_monitor::{CallFilter, PoolView, Ranking, Totals};
 use tidegate_policy::{Amount, Stop, Time};
 
 use super::json_reply;
-use crate::server::GatewayState;
+use crate::state::GatewayState;
 
 /// The query parameters of all listings. Each listing ignores those that do not apply to it.
 #[derive(Deserialize)]

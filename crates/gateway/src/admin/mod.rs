@@ -19,7 +19,7 @@ use tidegate_policy::Class;
 
 use crate::access::Permission;
 use crate::pages::own_reply;
-use crate::server::GatewayState;
+use crate::state::GatewayState;
 
 /// The limit on the body of an admin request.
 pub(crate) const MAX_BODY_BYTES: usize = 64 << 10;

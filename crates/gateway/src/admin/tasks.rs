@@ -13,7 +13,7 @@ use tidegate_tasks::sqlite::SqliteClient;
 use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
 
 use super::{body, grant_of, json_reply, percent_decode, query};
-use crate::server::GatewayState;
+use crate::state::GatewayState;
 
 const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;
 

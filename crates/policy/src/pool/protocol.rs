@@ -5,7 +5,11 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{CircuitId, CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source, Time, Usage};
+use crate::{CounterReading, Demand, Failure, Limit, NamedLimit, Priority, Source, Time, Usage};
+
+/// A hash of a provider's address and a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CircuitId(pub u64);
 
 /// Identifies one run of one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

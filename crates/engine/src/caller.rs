@@ -8,11 +8,11 @@ use http::{HeaderMap, HeaderValue};
 use tidegate_policy::{CallAllowance, Class, Need, Priority, Profile};
 use tidegate_wire::{Api, seconds_in};
 
-use super::invalid;
 use crate::config::{Deadlines, Provider, Settings};
 use crate::credentials::Secrets;
+use crate::hash::short_hash;
 use crate::keys::{Grant, LocalCaller};
-use crate::route::short_hash;
+use crate::reply::invalid;
 use crate::{CallInfo, CallObserver, Refusal};
 
 /// Where the official SDKs declare how long they will wait, in seconds.
@@ -119,7 +119,7 @@ fn profile_for(
 impl Caller {
     /// Changes the status of a final 429 for a client that would retry it whatever the headers say. Google's own API
     /// sends a 402 for spent credit.
-    pub(super) fn with_non_retryable_status(&self, refusal: &Refusal) -> Option<Refusal> {
+    pub(crate) fn with_non_retryable_status(&self, refusal: &Refusal) -> Option<Refusal> {
         use http::StatusCode;
         let status = if refusal.class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
         (self.ignores_retry_advice && refusal.is_final && refusal.status == StatusCode::TOO_MANY_REQUESTS)
@@ -159,7 +159,7 @@ impl Caller {
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
         let grant = head.extensions.get::<Arc<Grant>>().cloned();
         if grant.is_none() && head.extensions.get::<LocalCaller>().is_none() {
-            return Err(Refusal::new(Class::Auth, "this request has not been let in by any door"));
+            return Err(Refusal::new(Class::Auth, "this request has no Tidegate key and is not from a local caller"));
         }
         let (profile_name, profile) = profile_for(settings, text("x-tidegate-profile"), grant.as_deref())?;
         let not_seconds = || invalid("x-tidegate-max-wait must be a number of seconds");

@@ -1,31 +1,16 @@
-//! Finds the budgets that apply to a call, and formats budgets for messages.
+//! Finds the budgets that apply to a call.
 
 use std::collections::HashMap;
 
 use tidegate_policy::{Amount, Budget, BudgetPeriod, Scope, Spender};
-use wildmatch::WildMatch;
 
-use crate::Engine;
-use crate::call::Caller;
+use super::Billing;
+use crate::budget_text::tenant_name;
+use crate::caller::Caller;
 use crate::keys::{Grant, Keyring};
 
 /// How many balances a listing reads per lock of the limiter. The lock blocks calls.
 const LISTING_PAGE_SIZE: usize = 1000;
-
-#[derive(Clone, Debug)]
-pub struct BudgetRule {
-    pub scope: Scope,
-    /// Each matching name gets its own budget. An API key is named by its hash.
-    pub names: Vec<WildMatch>,
-    pub period: BudgetPeriod,
-    pub limit: Amount,
-}
-
-impl BudgetRule {
-    fn covers(&self, scope: Scope, name: &str) -> bool {
-        self.scope == scope && self.names.iter().any(|pattern| pattern.matches(name))
-    }
-}
 
 /// A budget that has been used in the current period.
 #[derive(Clone, Debug)]
@@ -45,37 +30,7 @@ impl BudgetStatus {
     }
 }
 
-pub(crate) fn tenant_name(tenant: u64) -> String {
-    format!("{tenant:016x}")
-}
-
-/// Formats `amount` in the units that `budget` limits.
-pub(crate) fn amount_text(amount: Amount, budget: &Budget) -> String {
-    let cents = (amount.usd * 100.0).fract() == 0.0 || amount.usd >= 1.0;
-    let usd = budget.limit.usd.is_finite().then(|| format!("${:.*}", if cents { 2 } else { 6 }, amount.usd));
-    let tokens = budget.limit.tokens.is_finite().then(|| format!("{:.0} tokens", amount.tokens));
-    usd.into_iter().chain(tokens).collect::<Vec<_>>().join(" and ")
-}
-
-pub(crate) fn spender_text(Spender { scope, name, .. }: &Spender) -> String {
-    match scope {
-        Scope::Fleet => "the fleet".into(),
-        Scope::Key => format!("key {name}"),
-        Scope::Agent => format!("agent {name:?}"),
-        Scope::Task => format!("task {name:?}"),
-    }
-}
-
-pub(crate) fn budget_text(budget: &Budget) -> String {
-    let period = match budget.spender.period {
-        BudgetPeriod::Hour => "an hour",
-        BudgetPeriod::Day => "a day",
-        BudgetPeriod::Month => "a month",
-    };
-    format!("the budget of {} {period} for {}", amount_text(budget.limit, budget), spender_text(&budget.spender))
-}
-
-impl Engine {
+impl Billing {
     /// The tightest of the rules that cover a spender.
     fn limit_for(&self, scope: Scope, name: &str, period: BudgetPeriod, grant: Option<&Grant>) -> Option<Amount> {
         let granted = grant.and_then(|grant| grant.budget).filter(|(own, _)| (scope, *own) == (Scope::Key, period));
@@ -114,7 +69,6 @@ impl Engine {
         budgets
     }
 
-    /// Lists every budget that has been used in its current period.
     pub fn budget_statuses<'a>(&'a self, keys: Option<&'a Keyring>) -> impl Iterator<Item = BudgetStatus> + 'a {
         let grants: HashMap<_, _> =
             keys.into_iter().flat_map(Keyring::grants).map(|grant| (&*grant.name, grant)).collect();

@@ -1,5 +1,7 @@
 //! The crate's error types.
 
+mod classify;
+
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;

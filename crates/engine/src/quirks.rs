@@ -31,7 +31,7 @@ pub(crate) struct Quirks {
 
 /// Whether a provider's chat streams give a finish reason. One stream that does outweighs any number that do not.
 #[derive(Clone, Default)]
-pub(super) struct FinishReasons(Arc<AtomicU8>);
+pub(crate) struct FinishReasons(Arc<AtomicU8>);
 
 impl FinishReasons {
     const LACKING: u8 = 1;
@@ -49,14 +49,14 @@ impl FinishReasons {
 impl Quirks {
     /// Whether the same request failed at this target recently. The fingerprint hashes the whole body, so it is
     /// computed only if it may match.
-    pub(super) fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
+    pub(crate) fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
         let is_recent = |at: Time| now - at < FAILED_REQUEST_TTL_SECS;
         let last_failure = *self.last_failure.lock();
         let key = last_failure.is_some_and(is_recent).then(|| (target.circuit, fingerprint()));
         key.and_then(|key| self.failed.lock().get(&key).copied()).is_some_and(is_recent)
     }
 
-    pub(super) fn note_failed_request(&self, target: &Target, request: u64, now: Time) {
+    pub(crate) fn note_failed_request(&self, target: &Target, request: u64, now: Time) {
         let mut failed = self.failed.lock();
         if failed.len() >= MAX_FAILED_REQUESTS {
             failed.clear();
@@ -65,25 +65,25 @@ impl Quirks {
         *self.last_failure.lock() = Some(now);
     }
 
-    pub(super) fn finish_reasons(&self, target: &Target) -> FinishReasons {
+    pub(crate) fn finish_reasons(&self, target: &Target) -> FinishReasons {
         self.finish_reasons.lock().entry(target.provider_index).or_default().clone()
     }
 
-    pub(super) fn refuses_usage(&self, target: &Target) -> bool {
+    pub(crate) fn refuses_usage(&self, target: &Target) -> bool {
         self.refuse_usage.read().contains(&target.provider_index)
     }
 
-    pub(super) fn note_refuses_usage(&self, target: &Target) {
+    pub(crate) fn note_refuses_usage(&self, target: &Target) {
         if !self.refuses_usage(target) {
             self.refuse_usage.write().push(target.provider_index);
         }
     }
 
-    pub(super) fn exhaustion(&self, target: &Target) -> Option<Response<Bytes>> {
+    pub(crate) fn exhaustion(&self, target: &Target) -> Option<Response<Bytes>> {
         self.exhausted.lock().get(&(target.pool, target.account)).cloned()
     }
 
-    pub(super) fn note_exhaustion(&self, target: &Target, reply: &Response<Bytes>) {
+    pub(crate) fn note_exhaustion(&self, target: &Target, reply: &Response<Bytes>) {
         let mut exhausted = self.exhausted.lock();
         if exhausted.len() >= MAX_EXHAUSTED_ACCOUNTS {
             exhausted.clear();

@@ -2,9 +2,8 @@
 
 use tidegate_policy::{Blocker, BreakerError, Class, Denial, MAX_THROTTLE_SECS, Time};
 
-use super::recovery::key_rejected_text;
 use crate::Refusal;
-use crate::budgets::{amount_text, budget_text, spender_text};
+use crate::budget_text::{amount_text, budget_text, spender_text};
 use crate::config::size_text;
 use crate::limiter::AdmissionError;
 
@@ -81,4 +80,10 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             Refusal::new(Class::Deadline, message).retry_after(retry_in)
         }
     }
+}
+
+pub(crate) fn key_rejected_text(target: &str) -> String {
+    format!(
+        "the provider rejects the gateway's own key for {target}, not yours; whoever runs the gateway has to replace it"
+    )
 }

@@ -9,19 +9,14 @@ use http::Request;
 use serde::Deserialize;
 use tidegate_wire::{Api, Endpoint};
 
-use crate::call::{CallTracker, Caller};
+use crate::caller::Caller;
 use crate::config::Embedding;
 use crate::keys::LocalCaller;
+use crate::tracker::CallTracker;
 use crate::{Engine, Event, Payload};
 
 /// Short, because the caller has already waited for the route's targets.
 const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// Embeds a text, blocking the thread. `None` if the text cannot be embedded whole.
-pub type Embed = Arc<dyn Fn(&str) -> Option<Vec<f32>> + Send + Sync>;
-/// Loads a model by name or from a folder, blocking the thread. The engine includes no loader, so that libraries stay
-/// small.
-pub type EmbedderLoader = fn(&str) -> Result<Embed, String>;
 
 type Vectors = Option<Vec<Option<Vec<f32>>>>;
 
@@ -44,7 +39,7 @@ impl Engine {
         payer: (&'a Caller, &'a CallTracker),
     ) -> Pin<Box<dyn Future<Output = Vectors> + Send + 'a>> {
         Box::pin(async move {
-            match (&self.settings.cache.embedding, self.local_model.clone()) {
+            match (&self.settings.cache.embedding, self.shared.local_model.clone()) {
                 (Embedding::Provider(model), _) => {
                     tokio::time::timeout(EMBED_TIMEOUT, self.embed_at(model, &texts, payer)).await.ok()?
                 }

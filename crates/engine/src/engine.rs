@@ -1,0 +1,300 @@
+//! Starts, reloads and stops an engine, and reports on it. The calls that it carries are in `call`.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::request::Parts;
+use parking_lot::Mutex;
+use tidegate_policy::{Replica, Stop, Time};
+use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
+
+use crate::alerts::{AlertDispatcher, Alerts};
+use crate::background::BackgroundTasks;
+use crate::billing::{Billing, BudgetStatus, CallObserverFactory, JobTracker};
+use crate::cache::{Cache, Embed, EmbedderLoader};
+use crate::clock::{Clock, wall_time};
+use crate::config::Settings;
+use crate::in_flight_keys::InFlightKeys;
+use crate::keys::Keyring;
+use crate::limiter::{Activity, Health, Limiter, PoolListing, Replicator};
+use crate::memory::{BodyMemory, BodyReservation};
+use crate::quirks::Quirks;
+use crate::records::Records;
+use crate::route::Router;
+use crate::shutdown::Shutdown;
+use crate::upstream::{Dial, Network, Origins};
+use crate::{Observer, Problem, Refusal};
+
+/// How long closing waits for the store and the webhook.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot use the store")]
+    Store(#[from] StoreError),
+    #[error("cannot load the embedding model: {0}")]
+    Model(String),
+}
+
+/// The network, clocks, store and other services that an engine uses. Tests can replace them.
+pub struct Dependencies {
+    pub dial: Arc<dyn Dial>,
+    pub observer: Arc<dyn Observer>,
+    pub clock: Clock,
+    /// The machine's time of day.
+    pub wall: WallClock,
+    /// Overrides the store that the settings name.
+    pub store: Option<Arc<dyn Store>>,
+    pub load_embedder: Option<EmbedderLoader>,
+    /// Seeds the jitter and the replica's id, so no two replicas may have the same.
+    pub seed: u64,
+}
+
+impl Dependencies {
+    /// The real network, time and randomness.
+    pub fn real(observer: Arc<dyn Observer>) -> Dependencies {
+        let (dial, wall) = (Arc::new(Network::from_env()), Arc::new(wall_time));
+        Dependencies {
+            dial,
+            observer,
+            clock: Clock::starting_at(wall()),
+            wall,
+            store: None,
+            load_embedder: None,
+            // A forked process inherits the state of every random generator, so mix in the process id.
+            seed: RandomState::new().hash_one(std::process::id()),
+        }
+    }
+}
+
+/// State that all versions of an engine share.
+pub(crate) struct Shared {
+    pub in_flight_keys: InFlightKeys,
+    pub shutdown: Arc<Shutdown>,
+    pub memory: Arc<BodyMemory>,
+    pub records: Arc<Records>,
+    pub cache: Arc<Cache>,
+    pub local_model: Option<Embed>,
+    connections: Arc<Origins>,
+    dispatcher: Arc<AlertDispatcher>,
+    jobs: Arc<JobTracker>,
+    tasks: Mutex<BackgroundTasks>,
+}
+
+/// Carries calls to providers, under one version of the settings.
+pub struct Engine {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) router: Router,
+    pub(crate) billing: Arc<Billing>,
+    pub(crate) quirks: Quirks,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) limiter: Arc<Limiter>,
+    pub(crate) observer: Arc<dyn Observer>,
+    pub(crate) clock: Clock,
+    pub(crate) random: Mutex<fastrand::Rng>,
+}
+
+impl Engine {
+    /// Starts an engine and joins the replicas that share its store. With neither Redis nor a data directory, the
+    /// engine runs alone and persists nothing. Its background tasks run on the current runtime.
+    pub async fn start(settings: Settings, dependencies: Dependencies) -> Result<Arc<Engine>, StartError> {
+        let Dependencies { dial, observer: listener, clock, wall, store, load_embedder, seed } = dependencies;
+        let local_model = match (settings.local_model().map(str::to_owned), load_embedder) {
+            (None, _) => None,
+            (Some(_), None) => return Err(StartError::Model("this program was built without one".into())),
+            (Some(name), Some(load)) => {
+                let loaded = tokio::task::spawn_blocking(move || load(&name)).await;
+                Some(loaded.unwrap_or_else(|error| Err(error.to_string())).map_err(StartError::Model)?)
+            }
+        };
+        let store = match (store, &settings.redis, &settings.data_dir) {
+            (Some(store), ..) => Some(store),
+            (None, Some(address), _) => Some(Arc::new(Redis::new(address.clone())) as Arc<dyn Store>),
+            (None, None, Some(dir)) => Some(Arc::new(Sqlite::open(Some(dir), wall.clone())?) as Arc<dyn Store>),
+            (None, None, None) => None,
+        };
+        let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), BackgroundTasks::default());
+        let (observer, alert_queue) = Alerts::new(listener.clone(), clock);
+        let limiter = Limiter::new(Replica(random.u32(..)), &settings, clock, observer.clone());
+        if let Some(store) = &store {
+            let replicator = Replicator::join(limiter.clone(), store.clone()).await?;
+            tasks.spawn(Replicator::TASK, &limiter.problems, |closing| replicator.run(closing));
+        }
+        let records = Records::new(store, wall, limiter.clone(), settings.max_stored_answers_bytes);
+        let (cache, answers) = Cache::new(&settings.cache, records.clone(), limiter.clone());
+        tasks.spawn("stores cached answers", &limiter.problems, |closing| cache.clone().run(answers, closing));
+        let dispatcher = Arc::new(AlertDispatcher {
+            records: records.clone(),
+            limiter: limiter.clone(),
+            observer: listener,
+            webhook_client: Mutex::default(),
+            alerts: observer.clone(),
+        });
+        dispatcher.configure(&settings, &dial);
+        tasks.spawn("sends alerts", &limiter.problems, |closing| dispatcher.clone().run(alert_queue, closing));
+        let connections = Arc::new(Origins::new(dial));
+        tasks.spawn("closes idle connections", &limiter.problems, |closing| connections.clone().reap(closing));
+        let shared = Arc::new(Shared {
+            connections,
+            memory: BodyMemory::new(settings.max_body_memory_bytes),
+            dispatcher,
+            in_flight_keys: InFlightKeys::default(),
+            jobs: Arc::default(),
+            shutdown: Arc::default(),
+            records,
+            cache,
+            local_model,
+            tasks: Mutex::new(tasks),
+        });
+        let engine = Engine::version(settings, shared, limiter, observer, clock, random);
+        engine.billing.resume_jobs();
+        Ok(engine)
+    }
+
+    fn version(
+        settings: Settings,
+        shared: Arc<Shared>,
+        limiter: Arc<Limiter>,
+        observer: Arc<dyn Observer>,
+        clock: Clock,
+        random: fastrand::Rng,
+    ) -> Arc<Engine> {
+        let router = Router { origins: shared.connections.of(&settings).into(), settings: Arc::new(settings) };
+        let settings = router.settings.clone();
+        let billing = Arc::new(Billing {
+            settings: settings.clone(),
+            origins: router.origins.clone(),
+            limiter: limiter.clone(),
+            jobs: shared.jobs.clone(),
+            shutdown: shared.shutdown.clone(),
+            observer: observer.clone(),
+            clock,
+        });
+        let (quirks, random) = (Quirks::default(), Mutex::new(random));
+        Arc::new(Engine { settings, router, billing, quirks, shared, limiter, observer, clock, random })
+    }
+
+    /// Returns a version of this engine with other providers, routes and profiles. All versions share pools, breakers,
+    /// budgets, records and connections. Closing one closes all.
+    pub fn with_settings(&self, settings: Settings) -> Arc<Engine> {
+        let random = self.random.lock().fork();
+        Engine::version(settings, self.shared.clone(), self.limiter.clone(), self.observer.clone(), self.clock, random)
+    }
+
+    /// Returns the version of the engine that new calls should use after a reload. Its limits, rules and webhook also
+    /// apply to calls in progress.
+    pub fn reloaded(&self, settings: Settings) -> Result<Arc<Engine>, &'static str> {
+        let old = &self.settings;
+        if (&settings.data_dir, &settings.redis) != (&old.data_dir, &old.redis) {
+            return Err("changing the data directory or Redis needs a restart");
+        }
+        if settings.cache != old.cache || (settings.local_model().is_some() && self.shared.local_model.is_none()) {
+            return Err("changing [cache], or adding the first semantic cache, needs a restart");
+        }
+        self.limiter.reconfigure(&settings);
+        self.shared.memory.set_cap(settings.max_body_memory_bytes);
+        self.shared.records.set_max_answer_bytes(settings.max_stored_answers_bytes);
+        self.shared.dispatcher.configure(&settings, &self.shared.connections.dial);
+        Ok(self.with_settings(settings))
+    }
+
+    /// Starts draining. Calls that would wait are refused, so that clients retry on another replica or after the
+    /// restart.
+    pub fn begin_leaving(&self) {
+        self.shared.shutdown.begin();
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.shared.shutdown.has_begun()
+    }
+
+    /// The time that all replicas agree on.
+    pub fn now(&self) -> Time {
+        self.limiter.now()
+    }
+
+    /// Lists the busiest pools, up to `max_pools`.
+    pub fn list_pools(&self, max_pools: usize) -> PoolListing {
+        self.limiter.list_pools(max_pools)
+    }
+
+    /// Clears learned limits, pauses, breakers and stalls on every replica. Spending is kept. `name` selects a pool or
+    /// a provider, and `None` selects all. Returns the names of the pools that were reset.
+    pub fn reset_pools(&self, name: Option<&str>) -> Vec<String> {
+        self.limiter.reset_pools(name)
+    }
+
+    /// Who is stopped now, and for how many more seconds.
+    pub fn stops(&self) -> Vec<(Stop, f64)> {
+        self.limiter.stops()
+    }
+
+    /// Lifts the stops on every subject of this name, and on every subject under an agent or Tidegate key of this name.
+    /// Returns whether there were any.
+    pub fn reset_guards(&self, name: &str) -> bool {
+        self.limiter.reset_guards(name)
+    }
+
+    /// Lists every budget that has been used in its current period.
+    pub fn budget_statuses<'a>(&'a self, keys: Option<&'a Keyring>) -> impl Iterator<Item = BudgetStatus> + 'a {
+        self.billing.budget_statuses(keys)
+    }
+
+    /// Sets who observes the jobs whose calls were made before a restart, or on another replica.
+    pub fn follow_jobs_with(&self, observer_factory: CallObserverFactory) {
+        *self.shared.jobs.observer_factory.lock() = Some(observer_factory);
+    }
+
+    pub fn memory(&self) -> &Arc<BodyMemory> {
+        &self.shared.memory
+    }
+
+    /// Grows `reservation` to `bytes`. Returns how long that took, and subtracts that from the `max_wait` in `head`.
+    pub async fn reserve_body(
+        &self,
+        reservation: &mut BodyReservation,
+        bytes: usize,
+        head: &mut Parts,
+    ) -> Result<Duration, Refusal> {
+        self.memory().grow_for_request(reservation, bytes, head, &self.settings, &self.shared.shutdown).await
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Counts this replica's waiting and running calls.
+    pub fn activity(&self) -> Activity {
+        self.limiter.activity()
+    }
+
+    pub fn health(&self) -> Health {
+        self.limiter.health()
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        self.limiter.problems.list()
+    }
+
+    /// Waits for all calls with an idempotency key, which keep running after their callers disconnect.
+    pub async fn keyed_calls_done(&self) {
+        while !self.shared.in_flight_keys.is_empty() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    /// Fails the waiting calls, flushes pending writes to the store and the webhook, and leaves the fleet. Returns
+    /// whether all spending reached the store.
+    pub async fn close(&self) -> bool {
+        self.begin_leaving();
+        self.limiter.close();
+        let tasks = std::mem::take(&mut *self.shared.tasks.lock());
+        tasks.finish(CLOSE_TIMEOUT).await;
+        let is_saved = self.limiter.is_saved();
+        if !is_saved {
+            tracing::error!("the store did not take the latest spending, so budgets and day counters will be low");
+        }
+        is_saved
+    }
+}

@@ -1,0 +1,84 @@
+//! Says how an [`Error`] is retried.
+
+use std::time::Duration;
+
+use http::{HeaderMap, StatusCode};
+
+use super::{Error, Interrupt, OtherError};
+use crate::retry_class::{FinalMarker, RetryClass};
+
+impl Error {
+    /// Wraps an error from a node or tool so that it is not retried.
+    pub fn permanent(error: impl Into<anyhow::Error>) -> Error {
+        Error::Other(OtherError { error: error.into(), retry_class: RetryClass::Final })
+    }
+
+    /// The error for a node or tool to return when its API rate-limits it.
+    pub fn throttled(retry_after: Option<Duration>) -> Error {
+        let retry_class = RetryClass::throttled(retry_after.map(|wait| wait.as_secs_f64()));
+        Error::Other(OtherError { error: anyhow::anyhow!("throttled"), retry_class })
+    }
+
+    /// Converts an HTTP error that a node or tool received. Its class and any stated wait decide how it is retried.
+    pub fn from_http(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Error {
+        let retry_class = RetryClass::from_reply(status, headers, body);
+        Error::Other(OtherError { error: anyhow::anyhow!("the API answered {status}"), retry_class })
+    }
+
+    /// Whether the error is final, meaning that [`with_retry`](crate::with_retry) does not retry it.
+    pub fn is_final(&self) -> bool {
+        !self.retry_class().failure().class.is_retryable()
+    }
+
+    /// The [`Interrupt`], if this error is one or wraps one.
+    pub fn interrupt(&self) -> Option<&Interrupt> {
+        match self {
+            Error::Interrupt(interrupt) => Some(interrupt),
+            Error::Other(other) => other.error.chain().find_map(|cause| cause.downcast_ref()),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn retry_class(&self) -> RetryClass {
+        match self {
+            Error::StreamBroken(error) => error.retry_class,
+            Error::Timeout(error) => error.retry_class,
+            Error::Other(error) => error.retry_class,
+            _ => self.transport().map_or(RetryClass::Final, |error| {
+                RetryClass::from_exhausted(error.class, self.retry_after().map(|wait| wait.as_secs_f64()))
+            }),
+        }
+    }
+
+    /// Marks the error as final, so that outer layers do not retry it too.
+    pub(crate) fn into_final(mut self) -> Error {
+        match &mut self {
+            Error::StreamBroken(error) => error.retry_class = RetryClass::Final,
+            Error::Timeout(error) => error.retry_class = RetryClass::Final,
+            Error::Other(error) if !matches!(error.retry_class, RetryClass::Later(_)) => {
+                error.retry_class = RetryClass::Final
+            }
+            _ => {}
+        }
+        self
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    /// Returns this crate's own errors unchanged. If one is wrapped or has added context, it still determines retries.
+    fn from(error: anyhow::Error) -> Error {
+        let outermost: &(dyn std::error::Error + 'static) = error.as_ref();
+        if outermost.is::<Error>() || outermost.is::<Interrupt>() {
+            return error
+                .downcast()
+                .or_else(|error| error.downcast().map(Error::Interrupt))
+                .unwrap_or_else(Error::permanent);
+        }
+        let known = error.chain().find_map(|cause| {
+            let is_final = cause.is::<FinalMarker>() || cause.is::<Interrupt>();
+            cause.downcast_ref().map(Error::retry_class).or(is_final.then_some(RetryClass::Final))
+        });
+        Error::Other(OtherError { error, retry_class: known.unwrap_or(RetryClass::UNKNOWN) })
+    }
+}
