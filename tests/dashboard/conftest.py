@@ -17,7 +17,7 @@ QUIET = [
     "--disable-component-update",
     "--disable-sync",
 ]
-PATIENCE_MS = 15_000
+TIMEOUT_MS = 15_000
 
 
 # Playwright keeps an event loop running in this thread, so it has to be gone before other tests start theirs.
@@ -25,7 +25,7 @@ PATIENCE_MS = 15_000
 def browser():
     chromium = shutil.which("chromium")
     assert chromium, "chromium is not on the PATH; scripts/setup installs it"
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
@@ -33,7 +33,7 @@ def browser():
 @pytest.fixture
 def context(browser):
     context = browser.new_context(viewport={"width": 1280, "height": 900})
-    context.set_default_timeout(PATIENCE_MS)
+    context.set_default_timeout(TIMEOUT_MS)
     yield context
     context.close()
 

@@ -42,7 +42,7 @@ import { key } from "./session.js";
  * @property {Pool[]} pools
  */
 
-const PATIENCE_MS = 8000;
+const REQUEST_TIMEOUT_MS = 8000;
 
 export class ApiError extends Error {
   /** @param {number} status 0 if there was no reply */
@@ -83,7 +83,7 @@ export async function send(method, path, body) {
   if (body) headers["content-type"] = "application/json";
   let reply, text;
   try {
-    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const signal = AbortSignal.timeout(REQUEST_TIMEOUT_MS);
     reply = await fetch(`tidegate/v1/${path}`, { method, headers, body, signal, cache: "no-store" });
     text = await reply.text();
   } catch {

@@ -7,7 +7,7 @@ import { counted } from "./format.js";
 import { stringify, withValue } from "./json.js";
 import { signature } from "./session.js";
 
-const MOST_AT_ONCE = 10_000;
+const MAX_BULK_ITEMS = 10_000;
 const CONCURRENCY = 4;
 const EXAMPLES = 3;
 
@@ -65,7 +65,7 @@ async function consequences(items, action) {
  */
 export async function decideAll(filter, action, status) {
   const choice = action === "Cancel" ? "abort" : action.toLowerCase();
-  const found = (await get("inbox", { ...filter, limit: MOST_AT_ONCE })).items;
+  const found = (await get("inbox", { ...filter, limit: MAX_BULK_ITEMS })).items;
   const items = found.filter((item) => item.choices.includes(choice));
   const lines = await consequences(items, action);
   const agreed = await confirm({

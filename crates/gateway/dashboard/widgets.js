@@ -8,7 +8,7 @@ import { DEFAULT_NAME, givenName } from "./session.js";
 
 /** @typedef {import("./dom.js").Child} Child */
 
-const LONGEST_TEXT = 70_000;
+const MAX_TEXT_CHARS = 70_000;
 const TONES = {
   good: ["answered", "completed"],
   busy: ["running", "queued", "sent"],
@@ -88,8 +88,8 @@ export function table(columns, rows, keyOf, id) {
 }
 
 export function textBlock(text) {
-  const cut = text.length - LONGEST_TEXT;
-  return h("pre", { tabindex: 0 }, text.slice(0, LONGEST_TEXT), cut > 0 && muted(`\n… ${whole(cut)} more characters`));
+  const cut = text.length - MAX_TEXT_CHARS;
+  return h("pre", { tabindex: 0 }, text.slice(0, MAX_TEXT_CHARS), cut > 0 && muted(`\n… ${whole(cut)} more characters`));
 }
 
 export const folded = (summary, text) => h("details", null, h("summary", null, summary), textBlock(text));
