@@ -35,8 +35,8 @@ impl AttemptBill {
         if scan.in_background {
             let Estimate { likely, most_input, .. } = bill.estimate(&scan.demand);
             let output = scan.demand.output_cap.map_or(bill.biller.price.largest_output(), |cap| cap as u64);
-            let most = Usage { input: most_input + bill.remembered_input(), output, ..likely };
-            bill.job = Some(Box::new(NewJob::in_background(&bill.biller.billing, target, caller, most)));
+            let worst_case = Usage { input: most_input + bill.known_hidden_input(), output, ..likely };
+            bill.job = Some(Box::new(NewJob::in_background(&bill.biller.billing, target, caller, worst_case)));
         }
         bill
     }
@@ -45,19 +45,20 @@ impl AttemptBill {
         self.biller.billing.limiter.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
     }
 
-    fn remembered_input(&self) -> u64 {
-        self.references.and_then(|names| self.biller.billing.limiter.limiter_state().hidden_input(names)).unwrap_or(0)
+    fn known_hidden_input(&self) -> u64 {
+        self.references.and_then(|references_hash| self.biller.billing.limiter.limiter_state().hidden_input(references_hash)).unwrap_or(0)
     }
 
-    /// Records how many input tokens a later call adds by referring to the same stored items, or to this call's answer.
+    /// Records the size of input that the provider stores: the items that this call refers to, and its own answer. It
+    /// is used to estimate later calls that refer to them.
     fn record_hidden_input(&self, usage: &Usage) {
         let visible =
             self.references.map(|_| self.estimate(&Demand { hidden_input: false, ..self.demand }).likely.input);
-        let whole = usage.input.saturating_add(usage.output);
-        let own = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), whole));
-        let named = self.references.zip(visible).map(|(names, visible)| (names, whole.saturating_sub(visible)));
-        for (names, tokens) in own.into_iter().chain(named) {
-            self.biller.billing.limiter.limiter_state().note_hidden_input(names, tokens);
+        let total_tokens = usage.input.saturating_add(usage.output);
+        let own_answer = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), total_tokens));
+        let referenced = self.references.zip(visible).map(|(references_hash, visible)| (references_hash, total_tokens.saturating_sub(visible)));
+        for (references_hash, tokens) in own_answer.into_iter().chain(referenced) {
+            self.biller.billing.limiter.limiter_state().note_hidden_input(references_hash, tokens);
         }
     }
 }
@@ -82,14 +83,14 @@ impl Bill for AttemptBill {
             return so_far.map(|usage| self.biller.guess(usage));
         }
         if let Some(job) = self.job.take().filter(|_| !is_final) {
-            let worst = self.biller.guess(job.worst_case());
-            let most = held.with(worst.amount(), f64::max);
-            let is_followed = id.as_ref().is_some_and(|id| job.open(id, &self.biller, call, budgets, most));
-            return (!is_followed).then_some(worst);
+            let worst_charge = self.biller.guess(job.worst_case());
+            let worst_case = held.with(worst_charge.amount(), f64::max);
+            let is_tracked = id.as_ref().is_some_and(|id| job.open(id, &self.biller, call, budgets, worst_case));
+            return (!is_tracked).then_some(worst_charge);
         }
         let cut_after = (!is_final).then(|| self.biller.billing.clock.now().since(self.sent));
         let mut estimate = self.estimate(&self.demand);
-        let hidden = self.remembered_input();
+        let hidden = self.known_hidden_input();
         (estimate.likely.input, estimate.most_input) =
             (estimate.likely.input.max(hidden), estimate.most_input + hidden);
         let unreported = Unreported { so_far, output_shown: *output_shown, cut_after };

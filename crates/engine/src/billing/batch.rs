@@ -6,19 +6,19 @@ use tidegate_wire::{BatchInput, ReplySummary, Scan, WorkState, scan_batch_call};
 use super::Biller;
 use super::poll::{Connection, PollError, is_plain_id};
 
-/// By how much a tokenizer can exceed the estimate of ordinary text.
+/// The factor by which a tokenizer's count can exceed the estimate for ordinary text.
 const INPUT_MARGIN: f64 = 1.5;
 /// Bytes per input token for calls that cannot be parsed. The same number of output tokens is assumed.
 const BYTES_PER_TOKEN: u64 = 3;
 
-/// The part of a batch's path that comes before the vendor's resources.
+/// The API's base path: the part of a batch's path before the resource name.
 fn root_of(path: &str) -> &str {
-    let after =
-        ["/messages/batches", "/batches", "/models/", "/tunedModels/"].into_iter().find_map(|own| path.rfind(own));
-    &path[..after.unwrap_or(path.len())]
+    let root_end =
+        ["/messages/batches", "/batches", "/models/", "/tunedModels/"].into_iter().find_map(|marker| path.rfind(marker));
+    &path[..root_end.unwrap_or(path.len())]
 }
 
-/// Gemini's names for files begin with their collection, and OpenAI's do not.
+/// The path from which to download `file`. Gemini's file ids begin with a collection (`files/`), and OpenAI's do not.
 fn content_path(path: &str, file: &str) -> Option<String> {
     let root = root_of(path);
     is_plain_id(file).then(|| match file.contains('/') {
@@ -27,7 +27,7 @@ fn content_path(path: &str, file: &str) -> Option<String> {
     })
 }
 
-/// The worst case of the calls that have been added so far, and the model of the first.
+/// A batch's worst-case cost, summed over the calls added so far, and the first call's model.
 #[derive(Default)]
 pub(super) struct BatchQuote {
     pub most: Option<Charge>,
@@ -37,19 +37,19 @@ pub(super) struct BatchQuote {
 impl BatchQuote {
     fn add(&mut self, biller: &Biller, json: &[u8]) {
         let Some(Scan { model, demand, .. }) = scan_batch_call(json) else {
-            return self.add_unread(biller, json.len() as u64);
+            return self.add_by_size(biller, json.len() as u64);
         };
         let model_price = biller.price_of(model.as_deref());
-        let uncapped = || usual_output_hold(model_price.largest_output(), None) * (1 + demand.more_choices as u64);
+        let default_output = || usual_output_hold(model_price.largest_output(), None) * (1 + demand.more_choices as u64);
         let (input, output) =
-            (INPUT_MARGIN * demand.input.total(), demand.output_cap.map_or_else(uncapped, |cap| cap as u64));
+            (INPUT_MARGIN * demand.input.total(), demand.output_cap.map_or_else(default_output, |cap| cap as u64));
         let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
         let passes = vec![(model.clone(), model_price.price.worst_case(usage, demand.cacheable))];
         biller.charge_for(&UsageReport { passes, ..UsageReport::default() }).add_to(&mut self.most);
         self.model = self.model.take().or(model);
     }
 
-    pub fn add_unread(&mut self, biller: &Biller, bytes: u64) {
+    pub fn add_by_size(&mut self, biller: &Biller, bytes: u64) {
         let tokens = bytes / BYTES_PER_TOKEN;
         let mut usage = Usage { input: tokens, output: tokens, tier: Tier::Batch, ..Usage::default() };
         usage.extras.is_total = true;
@@ -57,7 +57,7 @@ impl BatchQuote {
     }
 
     /// Quotes the batch that `body` creates at `path`.
-    pub async fn of(biller: &Biller, connection: &Connection, path: &str, body: &[u8]) -> BatchQuote {
+    pub async fn estimate(biller: &Biller, connection: &Connection, path: &str, body: &[u8]) -> BatchQuote {
         let (billing, mut quote) = (&*biller.billing, BatchQuote::default());
         match BatchInput::of(body) {
             Some(BatchInput::Inline(calls)) => {
@@ -68,15 +68,15 @@ impl BatchQuote {
             }
             // Gemini does not return an uploaded file's content, only its size.
             Some(BatchInput::File(file)) if file.contains('/') && is_plain_id(&file) => {
-                let described = connection.get(billing, &format!("{}/{file}", root_of(path))).await;
-                described
+                let metadata = connection.get(billing, &format!("{}/{file}", root_of(path))).await;
+                metadata
                     .ok()
                     .and_then(|json| ReplySummary::of(&json).bytes)
-                    .inspect(|bytes| quote.add_unread(biller, *bytes));
+                    .inspect(|bytes| quote.add_by_size(biller, *bytes));
             }
             Some(BatchInput::File(file)) => {
                 if let Some(content) = content_path(path, &file) {
-                    // If it cannot be read, the provider will most likely refuse the batch.
+                    // If we cannot read the input file, the provider will most likely reject the batch.
                     let _ = connection.get_lines(billing, &content, |line| quote.add(biller, line)).await;
                 }
             }
@@ -118,14 +118,14 @@ pub(super) async fn cost_of_batch(
         (None, None) => Err(PollError(None)),
     };
     // The batch's own total is less exact, since it does not show which calls had a long context.
-    let stated = batch.report.clone().map(|mut report| {
+    let reported = batch.report.clone().map(|mut report| {
         (report.usage.tier, report.usage.extras.is_total) = (Tier::Batch, true);
         report.passes = vec![(batch.model.clone(), report.usage)];
         biller.charge_for(&report)
     });
-    match (read, stated) {
-        (Ok(()), Some(stated)) if stated.amount().tokens > total.amount().tokens => Ok(stated),
+    match (read, reported) {
+        (Ok(()), Some(reported)) if reported.amount().tokens > total.amount().tokens => Ok(reported),
         (Ok(()), _) => Ok(total),
-        (Err(error), stated) => stated.ok_or(error),
+        (Err(error), reported) => reported.ok_or(error),
     }
 }

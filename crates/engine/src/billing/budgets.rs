@@ -31,9 +31,9 @@ impl BudgetStatus {
 }
 
 impl Billing {
-    /// The tightest of the rules that cover a spender.
+    /// The lowest limit among the budget rules that cover a spender.
     fn limit_for(&self, scope: Scope, name: &str, period: BudgetPeriod, grant: Option<&Grant>) -> Option<Amount> {
-        let granted = grant.and_then(|grant| grant.budget).filter(|(own, _)| (scope, *own) == (Scope::Key, period));
+        let granted = grant.and_then(|grant| grant.budget).filter(|(grant_period, _)| (scope, *grant_period) == (Scope::Key, period));
         let rules = self.settings.budgets.iter().filter(|rule| rule.period == period && rule.covers(scope, name));
         let limits = rules.map(|rule| rule.limit).chain(granted.map(|(_, limit)| limit));
         limits.reduce(|a, b| Amount { tokens: a.tokens.min(b.tokens), usd: a.usd.min(b.usd) })
@@ -74,8 +74,8 @@ impl Billing {
             keys.into_iter().flat_map(Keyring::grants).map(|grant| (&*grant.name, grant)).collect();
         let (mut after, now) = (None, self.limiter.now());
         let pages = std::iter::from_fn(move || {
-            let page: Vec<_> = self.limiter.with_state(|limiter_state, _| {
-                let page = limiter_state.spend().tallies_after(after.as_ref()).take(LISTING_PAGE_SIZE);
+            let page: Vec<_> = self.limiter.with_state(|state, _| {
+                let page = state.spend().tallies_after(after.as_ref()).take(LISTING_PAGE_SIZE);
                 page.map(|(spender, tally)| (spender.clone(), tally.spent, tally.held.plus(tally.promised))).collect()
             });
             after = Some(page.last()?.0.clone());
@@ -84,8 +84,8 @@ impl Billing {
         let current = pages.flatten().filter(move |(spender, ..)| now.0 < spender.ends as f64);
         current.filter_map(move |(spender, spent, set_aside)| {
             let grant = grants.get(&*spender.name).copied().filter(|_| spender.scope == Scope::Key);
-            let under_key = spender.name.split_once('/').filter(|(owner, _)| grants.contains_key(owner));
-            let name = under_key.map_or(&*spender.name, |(_, name)| name);
+            let key_prefixed = spender.name.split_once('/').filter(|(owner, _)| grants.contains_key(owner));
+            let name = key_prefixed.map_or(&*spender.name, |(_, name)| name);
             let limit = self.limit_for(spender.scope, name, spender.period, grant)?;
             Some(BudgetStatus { budget: Budget { spender, limit }, spent, set_aside, is_of_own_key: grant.is_some() })
         })

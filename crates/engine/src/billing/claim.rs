@@ -21,7 +21,7 @@ const MIN_INPUT_FRACTION: f64 = 0.9;
 /// The least output charged for a call with no output cap if its replica dies.
 const MIN_PRESUMED_OUTPUT: u64 = 4096;
 
-/// Lifts the dollar limits for a free model.
+/// Removes the budgets' dollar limits if the model is free.
 pub(super) fn applicable_budgets(mut budgets: Vec<Budget>, model_price: &ModelPrice) -> Vec<Budget> {
     if model_price.price.is_free() {
         budgets.iter_mut().for_each(|budget| budget.limit.usd = f64::INFINITY);
@@ -52,7 +52,7 @@ impl Billing {
         })
     }
 
-    /// `None` if no budget covers the call.
+    /// Computes the amounts to hold from the call's budgets. `None` if no budget covers the call.
     pub(crate) fn claim(
         &self,
         caller: &Caller,
@@ -62,10 +62,10 @@ impl Billing {
     ) -> Option<BudgetRequest> {
         let budgets = Some(self.budgets_of(caller)).filter(|budgets| !budgets.is_empty())?;
         let demand = &scan.demand;
-        let (Estimate { mut likely, most_input, peak_output }, visible, remembered) = {
-            let limiter_state = self.limiter.limiter_state();
+        let (Estimate { mut likely, most_input, peak_output }, visible, known_hidden) = {
+            let state = self.limiter.limiter_state();
             let estimate = |hidden_input| {
-                limiter_state.estimate(
+                state.estimate(
                     target.pool,
                     target.account,
                     &tidegate_policy::Demand { hidden_input, ..*demand },
@@ -75,25 +75,25 @@ impl Billing {
             (
                 estimate(demand.hidden_input),
                 visible,
-                scan.references.and_then(|names| limiter_state.hidden_input(names)),
+                scan.references.and_then(|references_hash| state.hidden_input(references_hash)),
             )
         };
         likely.extras.is_regional = scan.is_regional;
-        let input = visible.zip(remembered).map_or(most_input, |(visible, hidden)| visible.most_input + hidden);
-        // Provider-held input of unknown size could fill the context window. Near its limit, a budget admits only one
-        // such call, which reveals the size.
-        let is_unseen =
-            if visible.is_some() { remembered.is_none() } else { demand.hidden_input && peak_output.is_none() };
-        let worst_input = if is_unseen { input.max(model_price.max_input.unwrap_or(UNKNOWN_MAX_INPUT)) } else { input };
+        let input = visible.zip(known_hidden).map_or(most_input, |(visible, hidden)| visible.most_input + hidden);
+        // Provider-held input of unknown size could fill the context window, so assume that it does. A nearly spent
+        // budget then admits only one such call, whose usage reveals the size.
+        let is_size_unknown =
+            if visible.is_some() { known_hidden.is_none() } else { demand.hidden_input && peak_output.is_none() };
+        let worst_input = if is_size_unknown { input.max(model_price.max_input.unwrap_or(UNKNOWN_MAX_INPUT)) } else { input };
 
-        let largest = model_price.largest_output().saturating_mul(1 + demand.more_choices as u64);
+        let max_output = model_price.largest_output().saturating_mul(1 + demand.more_choices as u64);
         let (output, worst_output) = match demand.output_cap {
             Some(cap) => (cap as u64, cap as u64),
             None => {
-                let usual = usual_output_hold(largest, peak_output);
+                let usual = usual_output_hold(max_output, peak_output);
                 (
-                    usual.max(MIN_PRESUMED_OUTPUT).min(largest),
-                    if peak_output.is_none() || scan.in_background { largest } else { usual },
+                    usual.max(MIN_PRESUMED_OUTPUT).min(max_output),
+                    if peak_output.is_none() || scan.in_background { max_output } else { usual },
                 )
             }
         };
@@ -104,9 +104,9 @@ impl Billing {
                 .worst_case(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable),
         );
         let promise = |need: Need| {
-            let calls_like_this =
+            let call_count =
                 need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
-            TaskReservation { amount: cost(likely).times(calls_like_this), calls: need.calls, idle: need.idle }
+            TaskReservation { amount: cost(likely).times(call_count), calls: need.calls, idle: need.idle }
         };
         Some(BudgetRequest {
             budgets: applicable_budgets(budgets, model_price),

@@ -26,17 +26,17 @@ use crate::route::{Target, label};
 use crate::tracker::CallTracker;
 use crate::{CallInfo, CallObserver, Event};
 
-/// Beyond this many, a job is charged its worst case at once.
+/// Once this many jobs are tracked, a new job is charged its worst-case cost at once.
 const MAX_JOBS: usize = 100_000;
 /// Seconds until a job is first polled. Each later interval is a fifth of the job's age.
 const FIRST_POLL_SECS: f64 = 2.0;
-/// Seconds for which a provider may go on saying that it has no such job.
+/// Seconds for which a provider may report a job as not found before the job is charged its worst-case cost.
 const NOT_FOUND_TIMEOUT_SECS: f64 = 600.0;
-/// The limiter state expires a job without reporting a charge, so the poller closes it this many seconds earlier.
+/// The poller closes a job this many seconds before it expires, because expiry in the limiter reports no charge.
 const EXPIRY_MARGIN_SECS: f64 = 60.0;
 /// The longest that a deletion waits for jobs to be settled.
 const MAX_DELETION_DELAY: Duration = Duration::from_secs(30);
-const DAY: f64 = 86_400.0;
+const DAY_SECS: f64 = 86_400.0;
 
 /// Creates an observer for a job whose call was made before a restart, or on another replica.
 pub type CallObserverFactory = Box<dyn Fn() -> Option<Arc<dyn CallObserver>> + Send + Sync>;
@@ -52,9 +52,9 @@ impl JobKind {
     /// Seconds without new work after which a job expires, and the longest interval between polls.
     fn ttl_and_poll_interval(self) -> (f64, f64) {
         match self {
-            JobKind::Background => (DAY, 60.0),
-            JobKind::Batch => (3.0 * DAY, 300.0),
-            JobKind::Session => (30.0 * DAY, 60.0),
+            JobKind::Background => (DAY_SECS, 60.0),
+            JobKind::Batch => (3.0 * DAY_SECS, 300.0),
+            JobKind::Session => (30.0 * DAY_SECS, 60.0),
         }
     }
 }
@@ -62,7 +62,7 @@ impl JobKind {
 #[derive(Clone, Serialize, Deserialize)]
 struct JobDetails {
     kind: JobKind,
-    /// The provider's name and kind. The providers that `--upstream` implies share a name.
+    /// The provider's name and kind. The name is not enough, since all providers created by `--upstream` share one.
     provider: (String, String),
     model: String,
     /// The job's path at the provider.
@@ -91,7 +91,7 @@ struct TrackedJob {
     biller: Option<Biller>,
     connection: Option<Connection>,
     wake: Arc<Notify>,
-    /// It is a batch that has ended, and its results have yet to be read.
+    /// The job is a batch that has ended, and its results have not been read yet.
     has_unread_results: bool,
 }
 
@@ -99,18 +99,18 @@ struct TrackedJob {
 pub(crate) struct JobTracker {
     tracked: Mutex<HashMap<u64, TrackedJob>>,
     /// Jobs from before a restart that can be polled only with their caller's API key, by key hash and provider index.
-    keyless: Mutex<HashMap<(u64, usize), Vec<u64>>>,
+    awaiting_api_key: Mutex<HashMap<(u64, usize), Vec<u64>>>,
     pub observer_factory: Mutex<Option<CallObserverFactory>>,
 }
 
 /// Hashes the last segment of a job's id, since Gemini's ids begin with their collection.
-fn key_of(id: &str) -> u64 {
+fn job_key(id: &str) -> u64 {
     short_hash([id.rsplit('/').next().unwrap_or(id).as_bytes()])
 }
 
 impl NewJob {
     pub fn new(billing: &Billing, kind: JobKind, target: &Target, caller: &Caller, most: Usage) -> NewJob {
-        let connection = Connection::to(target);
+        let connection = Connection::for_target(target);
         let details = JobDetails {
             kind,
             provider: (target.provider.name.clone(), target.provider.kind.name().into()),
@@ -161,8 +161,8 @@ impl NewJob {
             expires: billing.limiter.now() + details.kind.ttl_and_poll_interval().0,
             details: serde_json::to_string(&details).expect("plain data written to memory"),
         };
-        let opened = is_plain_id(id).then(|| billing.limiter.open_job(call, key_of(id), job, MAX_JOBS)).flatten();
-        opened.map(|key| billing.follow_job(key, Some((biller.clone(), self.connection)))).is_some()
+        let opened = is_plain_id(id).then(|| billing.limiter.open_job(call, job_key(id), job, MAX_JOBS)).flatten();
+        opened.map(|key| billing.start_polling(key, Some((biller.clone(), self.connection)))).is_some()
     }
 }
 
@@ -170,8 +170,8 @@ impl NewJob {
 pub(crate) struct NamedJob {
     pub key: u64,
     /// The reply will describe the job itself, not a sub-resource of it.
-    pub is_asked_for: bool,
-    /// The provider that has it, if the job is the caller's own.
+    pub is_job_itself: bool,
+    /// The index of the provider that runs the job. `None` if the job belongs to another tenant.
     pub own_provider: Option<usize>,
 }
 
@@ -188,7 +188,7 @@ impl Billing {
     pub(crate) fn job_named_by(&self, path: &str, caller: &Caller) -> Option<NamedJob> {
         let mut segments = path.trim_end_matches('/').rsplit(['/', ':']).take(4).enumerate();
         let (position, key, details) =
-            segments.find_map(|(position, id)| Some((position, key_of(id), self.job(key_of(id))?.1)))?;
+            segments.find_map(|(position, id)| Some((position, job_key(id), self.job(job_key(id))?.1)))?;
         let collection = path.trim_end_matches('/').rsplit(['/', ':']).nth(position + 1);
         if collection != details.path.rsplit('/').nth(1) {
             return None;
@@ -196,7 +196,7 @@ impl Billing {
         let provider = self.provider_of(&details);
         Some(NamedJob {
             key,
-            is_asked_for: position == 0 || (position == 1 && path.ends_with("cancel")),
+            is_job_itself: position == 0 || (position == 1 && path.ends_with("cancel")),
             own_provider: provider.filter(|_| details.tenant == caller.tenant),
         })
     }
@@ -206,19 +206,19 @@ impl Billing {
         let open: Vec<_> =
             self.limiter.limiter_state().spend().jobs().filter(|(_, job)| !job.is_over).map(|(key, _)| key).collect();
         for key in open {
-            self.follow_job(key, None);
+            self.start_polling(key, None);
             if let Some((_, details)) = self.job(key).filter(|(_, details)| details.connection.needs_callers_key)
                 && let Some(provider) = self.provider_of(&details)
             {
-                self.jobs.keyless.lock().entry((details.credential, provider)).or_default().push(key);
+                self.jobs.awaiting_api_key.lock().entry((details.credential, provider)).or_default().push(key);
             }
         }
     }
 
     /// Lets jobs that were waiting for this caller's API key since a restart be polled again.
     pub(crate) fn resume_jobs_with_key(self: &Arc<Self>, caller: &Caller, target: &Target) {
-        let waiting = self.jobs.keyless.lock().remove(&(caller.credential, target.provider_index));
-        waiting.into_iter().flatten().for_each(|key| self.note_job_touched(key, target, true));
+        let waiting = self.jobs.awaiting_api_key.lock().remove(&(caller.credential, target.provider_index));
+        waiting.into_iter().flatten().for_each(|key| self.note_job_accessed(key, target, true));
     }
 
     /// Settles jobs before a DELETE, which may remove the only record of their cost: the job itself, or a batch's
@@ -240,9 +240,9 @@ impl Billing {
         let _ = timeout(MAX_DELETION_DELAY, settle_all).await;
     }
 
-    /// Notes that a caller has accessed the job. The job may have changed, and later polls use this caller's API key as
-    /// the most recent.
-    pub(crate) fn note_job_touched(self: &Arc<Self>, key: u64, target: &Target, is_new_work: bool) {
+    /// Notes that a caller has accessed the job, so that later polls use this caller's API key. If `is_new_work`, also
+    /// extends the job's expiry and wakes its poller.
+    pub(crate) fn note_job_accessed(self: &Arc<Self>, key: u64, target: &Target, is_new_work: bool) {
         let Some((job, details)) = self
             .job(key)
             .filter(|(job, details)| !job.is_over && self.provider_of(details) == Some(target.provider_index))
@@ -253,9 +253,9 @@ impl Billing {
             let expires = self.limiter.now() + details.kind.ttl_and_poll_interval().0;
             self.limiter.update_job(key, |_, _| Job { expires, ..job });
         }
-        self.follow_job(key, None);
+        self.start_polling(key, None);
         if let Some(tracked_job) = self.jobs.tracked.lock().get_mut(&key) {
-            tracked_job.connection = Some(Connection::to(target));
+            tracked_job.connection = Some(Connection::for_target(target));
             if let Some(biller) = &mut tracked_job.biller {
                 (biller.billing, biller.provider) = (self.clone(), target.provider_index);
             }
@@ -265,7 +265,7 @@ impl Billing {
         }
     }
 
-    fn follow_job(self: &Arc<Self>, key: u64, known: Option<(Biller, Connection)>) {
+    fn start_polling(self: &Arc<Self>, key: u64, known: Option<(Biller, Connection)>) {
         let (wake, (biller, connection)) = (Arc::new(Notify::new()), known.unzip());
         let mut tracked = self.jobs.tracked.lock();
         if tracked.contains_key(&key) {
@@ -274,9 +274,9 @@ impl Billing {
         tracked.insert(key, TrackedJob { biller, connection, wake: wake.clone(), has_unread_results: false });
         let billing = self.clone();
         tokio::spawn(async move {
-            let leaving = billing.shutdown.notified();
+            let shutdown = billing.shutdown.notified();
             if !billing.shutdown.has_begun() {
-                tokio::select! { _ = billing.poll_job(key, &wake) => {}, () = leaving => {} }
+                tokio::select! { _ = billing.poll_job(key, &wake) => {}, () = shutdown => {} }
             }
             billing.jobs.tracked.lock().remove(&key);
         });
@@ -361,8 +361,8 @@ impl Billing {
                 (biller.charge_for(&report), has_ended)
             }
             (JobKind::Background, report, _) if summary.state.is_some_and(|state| state != WorkState::Running) => {
-                let ran = self.limiter.now().since(details.started);
-                let output = output_of_cut_call(details.most.output as f64, 0, ran);
+                let elapsed = self.limiter.now().since(details.started);
+                let output = output_of_cut_call(details.most.output as f64, 0, elapsed);
                 (
                     report.map_or_else(
                         || biller.guess(Usage { output, ..details.most }),

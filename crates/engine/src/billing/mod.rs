@@ -68,9 +68,9 @@ impl Biller {
 
     fn price_of(&self, model: Option<&str>) -> ModelPrice {
         let settings = &self.billing.settings;
-        let other = model.map(|model| settings.price_of(&settings.providers[self.provider], model));
+        let named_price = model.map(|model| settings.price_of(&settings.providers[self.provider], model));
         // A reply may give the requested model a longer name that has no price.
-        other.filter(|other| !other.is_unknown || self.price.is_unknown).unwrap_or(self.price)
+        named_price.filter(|named_price| !named_price.is_unknown || self.price.is_unknown).unwrap_or(self.price)
     }
 
     /// Switches to the price and label of a model that is named only in a reply or a request body.
@@ -93,8 +93,8 @@ impl Biller {
         let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
         let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));
         // Some proxies report a cost of zero when they do not know it.
-        let stated = report.stated_usd.filter(|usd| *usd > 0.0 || charge.lacks_price);
-        stated.map_or(charge, |usd| Charge { usd, lacks_price: false, ..charge })
+        let reported_usd = report.stated_usd.filter(|usd| *usd > 0.0 || charge.lacks_price);
+        reported_usd.map_or(charge, |usd| Charge { usd, lacks_price: false, ..charge })
     }
 
     pub fn guess(&self, usage: Usage) -> Charge {

@@ -27,18 +27,18 @@ pub(super) const MIN_HOLD: Amount = Amount { tokens: 1.0, usd: 1e-6 };
 /// A longer event is passed on unread.
 const MAX_EVENT_BYTES: usize = 64 << 20;
 /// US dollars per second, for a model whose price is unknown.
-const UNKNOWN_VIDEO_SECOND: f64 = 0.5;
-const UNKNOWN_AUDIO_SECOND: f64 = 0.0002;
+const DEFAULT_VIDEO_USD_PER_SEC: f64 = 0.5;
+const DEFAULT_AUDIO_USD_PER_SEC: f64 = 0.0002;
 
 /// Dropping it settles the request: at the reported usage, or else at the expected cost.
 pub(crate) struct PassThroughBill {
     biller: Biller,
     product: Product,
-    /// Taken when it is settled.
+    /// `None` once the bill is settled.
     hold: Option<BudgetHold>,
     expected: Option<Charge>,
     job: Option<NewJob>,
-    /// What the reply has said so far.
+    /// The id, model and usage read from the reply so far.
     summary: ReplySummary,
 }
 
@@ -59,18 +59,18 @@ impl PassThroughBill {
     ) -> Result<PassThroughBill, AdmissionError> {
         let PassThroughEstimate { model, usage, only_stops } =
             body.map(|body| PassThroughEstimate::of(product, body)).unwrap_or_default();
-        let in_query =
+        let query_model =
             target.uri.query().and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("model=")));
-        let own = Some(&*target.model).filter(|model| !model.is_empty());
-        let mut model = own.or(model.as_deref()).or(in_query).map(str::to_owned);
+        let target_model = Some(&*target.model).filter(|model| !model.is_empty());
+        let mut model = target_model.or(model.as_deref()).or(query_model).map(str::to_owned);
         let price = billing.settings.price_of(target.provider, model.as_deref().unwrap_or_default());
         let mut biller = Biller::new(billing, target, price, caller, tracker);
         let mut expected = None;
         if product == Product::Batch {
             let mut quote = BatchQuote::default();
             match body {
-                Ok(body) => quote = BatchQuote::of(&biller, &Connection::to(target), target.uri.path(), body).await,
-                Err(bytes) => quote.add_unread(&biller, bytes),
+                Ok(body) => quote = BatchQuote::estimate(&biller, &Connection::for_target(target), target.uri.path(), body).await,
+                Err(bytes) => quote.add_by_size(&biller, bytes),
             }
             let one_call = Usage { output: price.largest_output(), tier: Tier::Batch, ..Usage::default() };
             (model, expected) = (model.or(quote.model), Some(quote.most.unwrap_or_else(|| biller.guess(one_call))));
@@ -81,12 +81,12 @@ impl PassThroughBill {
         }
         if biller.price.is_unknown && !biller.price.price.is_free() {
             let is_video = product == Product::Video;
-            biller.price.price.per_second = if is_video { UNKNOWN_VIDEO_SECOND } else { UNKNOWN_AUDIO_SECOND };
+            biller.price.price.per_second = if is_video { DEFAULT_VIDEO_USD_PER_SEC } else { DEFAULT_AUDIO_USD_PER_SEC };
         }
         let expected =
-            expected.or(usage.map(|usage| biller.guess(usage))).map(|own| Charge { lacks_usage: true, ..own });
+            expected.or(usage.map(|usage| biller.guess(usage))).map(|charge| Charge { lacks_usage: true, ..charge });
         let most = expected.map_or(Amount::default(), |charge| charge.amount());
-        // Nothing can stop a batch halfway, so all of it has to fit.
+        // A batch cannot be stopped halfway, so its whole cost must fit in the budgets.
         let least = if product == Product::Batch { most.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { billing.budgets_of(caller) };
@@ -129,8 +129,8 @@ impl PassThroughBill {
 
     fn charge(&mut self) -> Option<Charge> {
         let ReplySummary { model, report, seconds, .. } = std::mem::take(&mut self.summary);
-        let named = model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
-        named.inspect(|model| self.biller.set_model(model));
+        let reply_model = model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
+        reply_model.inspect(|model| self.biller.set_model(model));
         let Some(mut report) = report else {
             let mut usage = self.expected.filter(|_| self.product != Product::Batch).map(|charge| charge.usage);
             usage.iter_mut().zip(seconds).for_each(|(usage, seconds)| usage.extras.seconds = seconds);
@@ -144,7 +144,8 @@ impl PassThroughBill {
             _ => {}
         }
         let charge = self.biller.charge_for(&report);
-        // The reply may count in tokens what is priced in another unit.
+        // The reply may report tokens for a model that is priced in another unit. They cost zero, so charge the
+        // estimate.
         Some(self.expected.filter(|expected| charge.usd == 0.0 && expected.usd > 0.0).unwrap_or(charge))
     }
 }
@@ -172,7 +173,7 @@ pub(crate) struct EventTap {
 }
 
 impl EventTap {
-    pub fn on(body: Payload, bill: PassThroughBill) -> Payload {
+    pub fn wrap(body: Payload, bill: PassThroughBill) -> Payload {
         Payload::Arriving(Box::pin(EventTap { body, framer: Framer::default(), bill: Some(bill) }))
     }
 }

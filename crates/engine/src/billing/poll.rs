@@ -15,7 +15,7 @@ use crate::credentials::{PROTOCOL_HEADERS, QUOTA_SELECTORS, Secrets, is_protocol
 use crate::route::{Target, set_api_key};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
-/// The limit for a reply, or for one line of a file.
+/// The size limit for a reply, or for one line of a file.
 const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
 /// How to reach a provider as one caller did. It may hold that caller's API key, so it is never stored.
@@ -27,12 +27,12 @@ pub(crate) struct Connection {
     headers: HeaderMap,
 }
 
-/// The part of a [`Connection`] that is no secret.
+/// The non-secret part of a [`Connection`], which is stored with a job.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct StoredConnection {
     query: String,
     headers: Vec<(String, String)>,
-    /// The provider was called with a key that the configuration does not have.
+    /// The provider was called with the caller's API key, which the configuration does not have.
     pub needs_callers_key: bool,
 }
 
@@ -49,7 +49,7 @@ pub(super) fn is_plain_id(id: &str) -> bool {
 }
 
 impl Connection {
-    pub fn to(target: &Target) -> Connection {
+    pub fn for_target(target: &Target) -> Connection {
         let mut headers = target.headers.clone();
         for name in [CONTENT_LENGTH.as_str(), CONTENT_TYPE.as_str(), ACCEPT.as_str(), "idempotency-key", "traceparent"]
         {
@@ -61,7 +61,7 @@ impl Connection {
     }
 
     pub(super) fn stored(&self, billing: &Billing) -> StoredConnection {
-        let is_kept = |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|own| own == name);
+        let is_kept = |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|selector| selector == name);
         let kept = self.headers.iter().filter(|(name, _)| is_kept(name.as_str()));
         StoredConnection {
             query: with_query("/".into(), &self.uri, is_protocol_parameter).unwrap_or_default().to_string(),
@@ -79,13 +79,13 @@ impl Connection {
         (!stored.needs_callers_key).then_some(Connection { provider, uri: stored.query.parse().ok()?, headers })
     }
 
-    /// Downloads `path`. After each chunk, `take` gets the buffer and the offset of the new bytes, and may consume from
+    /// Downloads `path`. After each chunk, `on_chunk` gets the buffer and the offset of the new bytes, and may consume from
     /// the buffer. Returns what is left.
     async fn read(
         &self,
         billing: &Billing,
         path: &str,
-        mut take: impl FnMut(&mut BytesMut, usize),
+        mut on_chunk: impl FnMut(&mut BytesMut, usize),
     ) -> Result<Bytes, PollError> {
         let mut request = Request::new(Payload::Whole(Bytes::new()));
         let query = self.uri.query().map(|query| [if path.contains('?') { "&" } else { "?" }, query].concat());
@@ -100,36 +100,36 @@ impl Connection {
         if !head.status.is_success() {
             return Err(PollError(Some(head.status)));
         }
-        let mut unread = BytesMut::new();
+        let mut buffer = BytesMut::new();
         while let Some(frame) = timeout(READ_TIMEOUT, download.frame()).await.map_err(|_| PollError(None))? {
-            let seen = unread.len();
-            unread.extend_from_slice(&frame.map_err(|_| PollError(None))?.into_data().unwrap_or_default());
-            take(&mut unread, seen);
-            if unread.len() > MAX_DOCUMENT_BYTES {
+            let new_offset = buffer.len();
+            buffer.extend_from_slice(&frame.map_err(|_| PollError(None))?.into_data().unwrap_or_default());
+            on_chunk(&mut buffer, new_offset);
+            if buffer.len() > MAX_DOCUMENT_BYTES {
                 return Err(PollError(None));
             }
         }
-        Ok(unread.freeze())
+        Ok(buffer.freeze())
     }
 
     pub(super) async fn get(&self, billing: &Billing, path: &str) -> Result<Bytes, PollError> {
         self.read(billing, path, |_, _| ()).await
     }
 
-    /// Calls `each` for every non-blank line. Buffers one line at a time, since a batch's files can be gigabytes.
+    /// Calls `on_line` for every non-blank line. Buffers one line at a time, since a batch's files can be gigabytes.
     pub(super) async fn get_lines(
         &self,
         billing: &Billing,
         path: &str,
-        mut each: impl FnMut(&[u8]),
+        mut on_line: impl FnMut(&[u8]),
     ) -> Result<(), PollError> {
         let mut lines = |text: &[u8]| {
             let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-            text.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).for_each(&mut each);
+            text.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).for_each(&mut on_line);
         };
-        let whole_lines = |unread: &mut BytesMut, seen: usize| {
-            if let Some(end) = memchr::memrchr(b'\n', &unread[seen..]) {
-                lines(&unread.split_to(seen + end + 1));
+        let whole_lines = |buffer: &mut BytesMut, new_offset: usize| {
+            if let Some(end) = memchr::memrchr(b'\n', &buffer[new_offset..]) {
+                lines(&buffer.split_to(new_offset + end + 1));
             }
         };
         let last = self.read(billing, path, whole_lines).await?;

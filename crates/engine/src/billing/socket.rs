@@ -24,12 +24,12 @@ impl SocketMeter {
     }
 
     fn claim(&self, biller: &Biller) -> BudgetRequest {
-        let (budgets, none) = (biller.billing.budgets_of(&self.0.1), Amount::default());
+        let (budgets, zero) = (biller.billing.budgets_of(&self.0.1), Amount::default());
         let budgets = applicable_budgets(budgets, &biller.price);
-        BudgetRequest { budgets, task: self.0.1.task_hash, least: MIN_HOLD, presumed: none, most: none, promise: None }
+        BudgetRequest { budgets, task: self.0.1.task_hash, least: MIN_HOLD, presumed: zero, most: zero, promise: None }
     }
 
-    /// `Err` if a budget is spent, and the message must not be passed on.
+    /// Returns `Err` if a budget is spent, in which case the message must not be forwarded.
     pub fn check_client_message(&self, message: &[u8]) -> Result<(), Refusal> {
         let mut biller = self.0.0.lock();
         // Only in Gemini's protocol does the client name the model. That name never overrides a known price.

@@ -25,7 +25,7 @@ use crate::reply::{CACHE, SERVED_BY};
 use crate::{Payload, Reply};
 
 /// How many answers may wait to be stored. Further ones are dropped.
-const BACKLOG: usize = 64;
+const MAX_PENDING_WRITES: usize = 64;
 /// The longest text that is matched semantically, and the total size of such texts kept for one context.
 const MAX_TEXT_BYTES: usize = 2000;
 const MAX_CONTEXT_TEXT_BYTES: usize = 64 << 10;
@@ -54,7 +54,7 @@ struct CachedResponse {
 }
 
 impl CacheKey {
-    /// A hash of all that has to match exactly, and the last user text.
+    /// Splits the request into its context (a hash of everything that must match exactly) and its last user text.
     pub fn split(&self) -> (blake3::Hash, String) {
         let (text, span) =
             last_user_text(self.api, &self.body).map_or((String::new(), 0..0), |last| (last.text, last.span));
@@ -87,22 +87,22 @@ impl Cache {
         records: Arc<Records>,
         limiter: Arc<Limiter>,
     ) -> (Arc<Cache>, mpsc::Receiver<(CacheKey, Vec<u8>)>) {
-        let (writer, inbox) = mpsc::channel(BACKLOG);
+        let (writer, pending_writes) = mpsc::channel(MAX_PENDING_WRITES);
         let [answers, texts] = ["cache", "cache-texts"].map(|name| SlotTable {
             name,
             slots: settings.max_entries,
             records: records.clone(),
         });
-        (Arc::new(Cache { writer, answers, texts, ttl: settings.ttl, records, limiter }), inbox)
+        (Arc::new(Cache { writer, answers, texts, ttl: settings.ttl, records, limiter }), pending_writes)
     }
 
     pub async fn run(
         self: Arc<Self>,
-        mut inbox: mpsc::Receiver<(CacheKey, Vec<u8>)>,
-        mut closing: oneshot::Receiver<()>,
+        mut pending_writes: mpsc::Receiver<(CacheKey, Vec<u8>)>,
+        mut shutdown: oneshot::Receiver<()>,
     ) {
         while let Some((cache_key, body)) =
-            tokio::select! { biased; next = inbox.recv() => next, _ = &mut closing => None }
+            tokio::select! { biased; next = pending_writes.recv() => next, _ = &mut shutdown => None }
         {
             if let Some(store) =
                 self.records.in_order().next().filter(|_| is_plain_answer(cache_key.api, &body, cache_key.streamed))
@@ -121,9 +121,9 @@ impl Cache {
             return Ok(());
         }
         let add = |texts: Option<Vec<String>>| {
-            let (others, mut room) =
+            let (others, mut bytes_left) =
                 (texts.into_iter().flatten().filter(|other| *other != text), MAX_CONTEXT_TEXT_BYTES);
-            let fits = |text: &String| room.checked_sub(text.len()).map(|left| room = left).is_some();
+            let fits = |text: &String| bytes_left.checked_sub(text.len()).map(|left| bytes_left = left).is_some();
             [text.clone()].into_iter().chain(others).take_while(fits).collect()
         };
         self.texts.put(store, &context, add, self.ttl, now).await
@@ -142,13 +142,13 @@ impl Cache {
         store: &dyn Store,
         context: &blake3::Hash,
         text: &str,
-        how: &'static str,
+        match_kind: &'static str,
     ) -> Option<Reply> {
         let found = self.answers.get::<CachedResponse>(store, &answer_key(context, text)).await?;
         let mut reply = Response::new(Payload::Whole(found.value.body.into_vec().into()));
-        let kind = if found.value.streamed { "text/event-stream" } else { "application/json" };
+        let content_type = if found.value.streamed { "text/event-stream" } else { "application/json" };
         reply.headers_mut().extend(
-            [(CONTENT_TYPE, kind), (SERVED_BY, "cache"), (CACHE, how)]
+            [(CONTENT_TYPE, content_type), (SERVED_BY, "cache"), (CACHE, match_kind)]
                 .map(|(name, value)| (name, HeaderValue::from_static(value))),
         );
         reply.headers_mut().insert(AGE, (self.limiter.now().since(found.at) as u64).into());

@@ -57,12 +57,12 @@ impl SlotTable {
         None
     }
 
-    /// Stores the result of applying `value` to the key's current value. A race with another replica loses one entry.
+    /// Stores the result of applying `update` to the key's current value. A race with another replica loses one entry.
     pub async fn put<T: Serialize + DeserializeOwned>(
         &self,
         store: &dyn Store,
         key: &blake3::Hash,
-        value: impl FnOnce(Option<T>) -> T,
+        update: impl FnOnce(Option<T>) -> T,
         ttl: Duration,
         now: Time,
     ) -> Result<(), StoreError> {
@@ -71,13 +71,13 @@ impl SlotTable {
             let found = self.read::<T>(store, &slot).await?;
             slots.push((slot, found));
         }
-        let is_own = |found: &SlotEntry<T>| found.key == *key.as_bytes();
+        let has_same_key = |found: &SlotEntry<T>| found.key == *key.as_bytes();
         let choice = slots
             .into_iter()
-            .min_by_key(|(.., found)| (!found.as_ref().is_some_and(is_own), found.as_ref().map(|found| found.at)));
+            .min_by_key(|(.., found)| (!found.as_ref().is_some_and(has_same_key), found.as_ref().map(|found| found.at)));
         let Some((slot, found)) = choice else { return Ok(()) };
         let new =
-            SlotEntry { key: *key.as_bytes(), at: now, value: value(found.filter(is_own).map(|found| found.value)) };
+            SlotEntry { key: *key.as_bytes(), at: now, value: update(found.filter(has_same_key).map(|found| found.value)) };
         store.put_capped(self.records.cache(), &slot, &encode(&new), ttl).await
     }
 }

@@ -26,14 +26,15 @@ use crate::route::strip_hop_headers;
 use crate::upstream::{Download, describe};
 
 /// Seconds for which a stream's headers are held back, so that a quick failure still gets its own status.
-const HOLD_STREAM_HEADERS: f64 = 2.0;
-/// The same for a non-streamed reply whose provider sends its headers first, if the client declares no timeout.
-const HOLD_REPLY_HEADERS: f64 = 60.0;
-/// Seconds for which a stream's opening events are buffered until its first content: (without, with) a fallback. Once
-/// they are sent the call cannot be retried, but clients that count events give up after 300 s without one.
-const HOLD_OPENING: (f64, f64) = (10.0, 240.0);
-/// Pings less than this many seconds apart are reported to the other replicas as one.
-const PING_RESOLUTION: f64 = 0.25;
+const HOLD_STREAM_HEADERS_SECS: f64 = 2.0;
+/// Seconds for which a non-streamed reply's headers are held back, if the client declares no timeout. It applies to
+/// providers that send their headers before the answer is ready.
+const HOLD_REPLY_HEADERS_SECS: f64 = 60.0;
+/// Seconds for which a stream's opening events are buffered while it has no content: (without a fallback, with one).
+/// Sending them rules out a retry, but some clients give up after 300 s without an event.
+const HOLD_OPENING_SECS: (f64, f64) = (10.0, 240.0);
+/// Minimum time between lease renewals, so that frequent pings are not each reported to the other replicas.
+const MIN_RENEWAL_INTERVAL_SECS: f64 = 0.25;
 pub(super) const MAX_REPLY_BYTES: usize = 256 << 20;
 
 pub(super) enum Success {
@@ -41,13 +42,13 @@ pub(super) enum Success {
     Streaming(Box<Stream>),
 }
 
-fn unreadable(error: &(dyn std::error::Error + 'static)) -> AttemptError {
+fn read_error(error: &(dyn std::error::Error + 'static)) -> AttemptError {
     AttemptError::broken(format!("the provider's reply could not be read: {}", describe(error)))
 }
 
 pub(super) async fn read_all(download: Download) -> Result<Bytes, AttemptError> {
     let body = Limited::new(download, MAX_REPLY_BYTES).collect().await;
-    body.map(|body| body.to_bytes()).map_err(|error| unreadable(&*error))
+    body.map(|body| body.to_bytes()).map_err(|error| read_error(&*error))
 }
 
 /// Whether the body is compressed, although Tidegate did not ask for that.
@@ -98,7 +99,7 @@ impl Attempt<'_, '_> {
             let is_readable = head.status.is_success() && !is_encoded(&head);
             let mut start = Bytes::new();
             if is_readable && upstream.scan.demand.streamed && !is_event_stream(&head.headers) {
-                let frame = download.frame().await.transpose().map_err(|error| unreadable(&error))?;
+                let frame = download.frame().await.transpose().map_err(|error| read_error(&error))?;
                 start = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
                 // The SDKs ignore a stream's `Content-Type`, so a mislabelled stream has to work here too.
                 if looks_like_events(&start) {
@@ -128,7 +129,7 @@ impl Attempt<'_, '_> {
         readings: Vec<CounterReading>,
     ) -> Result<(Parts, Success), AttemptError> {
         let (upstream, engine) = (self.upstream, self.call.engine);
-        let (whole, has_ok_status) = (body.clone(), head.status.is_success());
+        let (raw_body, has_ok_status) = (body.clone(), head.status.is_success());
         let attempt_error = match read_reply(upstream.api, head.status, &head.headers, &body, engine.clock.now()) {
             Outcome::Answer { seen, blocked } => {
                 match upstream.translator.as_ref().map(|translator| translator.reply(&body, engine.limiter.now())) {
@@ -146,7 +147,7 @@ impl Attempt<'_, '_> {
             Outcome::Error(provider_error) => {
                 AttemptError::refused(provider_error, head, body, &upstream.target.secrets)
             }
-            // It has been paid for, and the caller can read it even if we cannot.
+            // We cannot read a compressed answer, but the caller can, and it has been paid for.
             Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
                 let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
                 return Ok((head, Success::Whole { body, seen: seen.into(), blocked: false, readings }));
@@ -155,7 +156,7 @@ impl Attempt<'_, '_> {
                 AttemptError::broken(format!("the provider replied {} with no answer and no error", head.status))
             }
         };
-        let report = ReplySummary::of(&whole).report;
+        let report = ReplySummary::of(&raw_body).report;
         let seen = UsageSeen { is_final: has_ok_status || report.is_some(), report, ..UsageSeen::default() };
         Err(attempt_error.with_readings(readings).with_usage(seen))
     }
@@ -177,7 +178,7 @@ impl Attempt<'_, '_> {
     /// Records activity from the provider and renews the lease. `renewed_at` is the time of the last renewal.
     fn note_alive(&self, renewed_at: &mut Time, lease_seconds: f64, now: Time) {
         self.call.status.note_alive();
-        if now - *renewed_at >= PING_RESOLUTION {
+        if now - *renewed_at >= MIN_RENEWAL_INTERVAL_SECS {
             *renewed_at = now;
             self.lease.renew(lease_seconds + LEASE_SLACK_SECS);
         }
@@ -191,12 +192,12 @@ impl Attempt<'_, '_> {
         start: Bytes,
     ) -> Result<Bytes, AttemptError> {
         let (call, clock) = (self.call, self.call.engine.clock);
-        let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS, |timeout| timeout / 2.0);
+        let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS_SECS, |timeout| timeout / 2.0);
         let (mut download, mut body, mut renewed_at) =
             (Limited::new(download, MAX_REPLY_BYTES), start.to_vec(), clock.now());
         loop {
-            // Headers restart the caller's timeout, so send them early only if the provider has sent data since the
-            // attempt began.
+            // Sending headers restarts the caller's timeout, so send them early only if the provider is still sending
+            // data.
             let is_alive = renewed_at - self.sent >= hold / 5.0;
             let due = self.headers_due(hold).filter(|_| is_alive && call.scan.replayable && !call.scan.demand.streamed);
             let frame = match due {
@@ -208,7 +209,7 @@ impl Attempt<'_, '_> {
                 Ok(None) => return Ok(body.into()),
                 Ok(Some(frame)) => {
                     body.extend_from_slice(
-                        &frame.map_err(|error| unreadable(&*error))?.into_data().unwrap_or_default(),
+                        &frame.map_err(|error| read_error(&*error))?.into_data().unwrap_or_default(),
                     );
                     self.note_alive(&mut renewed_at, self.upstream.reply_timeout(), clock.now());
                 }
@@ -237,24 +238,25 @@ impl Attempt<'_, '_> {
             finish_reasons: call.engine.quirks.finish_reasons(&upstream.target),
             start,
         };
-        let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS, |timeout| HOLD_STREAM_HEADERS.min(timeout / 4.0));
+        let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS_SECS, |timeout| HOLD_STREAM_HEADERS_SECS.min(timeout / 4.0));
         let (mut stream, mut renewed_at) = (Stream::new(download, setup), clock.now());
         let release_at = match (call.scan.replayable, self.has_fallback) {
             (false, _) => self.sent,
-            (true, false) => renewed_at + HOLD_OPENING.0,
-            (true, true) => renewed_at + HOLD_OPENING.1,
+            (true, false) => renewed_at + HOLD_OPENING_SECS.0,
+            (true, true) => renewed_at + HOLD_OPENING_SECS.1,
         };
         call.status.note_alive();
         poll_fn(|cx| {
-            let (now, previous_byte) = (clock.now(), stream.last_byte);
+            let (now, previous_byte_at) = (clock.now(), stream.last_byte);
             stream.pump(cx, now);
-            // Release buffered events only when the provider sends more, or they would restart the caller's timeout.
+            // Release buffered events only when the provider sends more. Otherwise they would restart the caller's
+            // timeout while the provider is silent.
             let is_due =
                 stream.last_byte >= release_at && now >= self.sent + hold && !self.lease.is_hedged.load(Relaxed);
             if stream.has_content || stream.end.is_some() || stream.is_full() || is_due {
                 return Poll::Ready(());
             }
-            if stream.last_byte > previous_byte {
+            if stream.last_byte > previous_byte_at {
                 self.note_alive(&mut renewed_at, stream.deadline().0.since(now), now);
             }
             if self.headers_due(hold).is_some_and(|due| now >= due) {

@@ -24,8 +24,8 @@ pub(super) enum SdkAdvice {
     RetryAfter(f64),
 }
 
-/// Extension on an error that arrived in a stream before any content: the stream's events, and whether the caller's SDK
-/// raises on them.
+/// A reply extension for an error that arrived in a stream before any content. Holds the stream's events, and whether
+/// the caller's SDK raises an exception for them.
 #[derive(Clone)]
 pub(super) struct StreamedError {
     pub events: Bytes,
@@ -55,7 +55,7 @@ pub(super) struct AttemptError {
     /// The provider had started to generate an answer.
     pub may_be_billed: bool,
     /// The provider may have acted on the request.
-    ambiguous: bool,
+    may_have_acted: bool,
     permanent: bool,
 }
 
@@ -71,15 +71,15 @@ impl AttemptError {
             reply: None,
             status: StatusCode::BAD_GATEWAY,
             may_be_billed: true,
-            ambiguous: true,
+            may_have_acted: true,
             permanent: false,
         }
     }
 
-    pub fn timed_out(what: &str, seconds: f64) -> AttemptError {
+    pub fn timed_out(description: &str, seconds: f64) -> AttemptError {
         AttemptError {
             status: StatusCode::GATEWAY_TIMEOUT,
-            ..AttemptError::broken(format!("the provider sent {what} {seconds} s"))
+            ..AttemptError::broken(format!("the provider sent {description} {seconds} s"))
         }
     }
 
@@ -87,7 +87,7 @@ impl AttemptError {
     pub fn refused(provider_error: ProviderError, mut head: Parts, mut body: Bytes, secrets: &Secrets) -> AttemptError {
         let has_ok_status = head.status.is_success();
         // Only a throttling status proves that the provider rejected the request without running it.
-        let ambiguous = !matches!(head.status.as_u16(), 429 | 498 | 529)
+        let may_have_acted = !matches!(head.status.as_u16(), 429 | 498 | 529)
             && (has_ok_status || provider_error.failure.class != Class::Throttled);
         let permanent = head.headers.get(SHOULD_RETRY).is_some_and(|value| value == "false");
         head.status = provider_error.status;
@@ -106,7 +106,7 @@ impl AttemptError {
             reply: Some(Box::new(Response::from_parts(head, body))),
             status: provider_error.status,
             may_be_billed: has_ok_status && provider_error.failure.class == Class::ServerError,
-            ambiguous,
+            may_have_acted,
             permanent,
         }
     }
@@ -189,14 +189,14 @@ impl AttemptError {
         self.reply.as_deref()
     }
 
-    pub fn can_succeed(&self, replayable: bool) -> bool {
-        self.failure.class.is_retryable() && !self.permanent && (replayable || !self.ambiguous)
+    pub fn is_retry_useful(&self, replayable: bool) -> bool {
+        self.failure.class.is_retryable() && !self.permanent && (replayable || !self.may_have_acted)
     }
 
     /// Whether the provider rejected the request as invalid, and its error mentions `field`.
-    pub fn is_about(&self, field: &[u8]) -> bool {
-        let names_it = |reply: &Response<Bytes>| memchr::memmem::find(reply.body(), field).is_some();
-        self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(names_it)
+    pub fn is_about_field(&self, field: &[u8]) -> bool {
+        let mentions_field = |reply: &Response<Bytes>| memchr::memmem::find(reply.body(), field).is_some();
+        self.failure.class == Class::InvalidRequest && self.provider_reply().is_some_and(mentions_field)
     }
 
     /// Converts an error that has no provider reply.
@@ -206,7 +206,7 @@ impl AttemptError {
 
     /// Builds the caller's reply. If no retry can succeed, the reply tells the SDK not to retry, whatever `advice` is.
     pub fn into_reply(self, dialect: Dialect, advice: SdkAdvice) -> Reply {
-        let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.can_succeed(true));
+        let (class, is_final) = (self.failure.class, matches!(advice, SdkAdvice::Stop) || !self.is_retry_useful(true));
         let Some(reply) = self.reply else {
             return Refusal { is_final, ..self.into_refusal() }.reply(dialect);
         };
@@ -228,7 +228,7 @@ impl From<SendError> for AttemptError {
                 AttemptError::broken(format!("the connection to the provider broke: {cause}"))
             }
             SendError::NotSent { cause, permanent } => {
-                AttemptError { delivery: Delivery::NotSent, ambiguous: false, permanent, ..AttemptError::broken(cause) }
+                AttemptError { delivery: Delivery::NotSent, may_have_acted: false, permanent, ..AttemptError::broken(cause) }
             }
         };
         AttemptError { may_be_billed: false, ..attempt_error }

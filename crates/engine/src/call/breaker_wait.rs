@@ -15,7 +15,7 @@ pub(super) struct BreakerWait {
     pub fixed_attempts: bool,
     /// The attempt follows a provider failure, so it draws on the retry budget.
     pub retry: bool,
-    /// The call waits only briefly, so that it can check its other targets' breakers too.
+    /// This is the route's second pass. The call waits only briefly, so that it can check its other targets' breakers.
     pub is_revisit: bool,
     pub has_fallback: bool,
     /// Seconds spent waiting at an open breaker.
@@ -57,9 +57,9 @@ impl BreakerWait {
         retries: &mut RetryState,
         body_bytes: usize,
     ) -> bool {
-        let next_chance = if let BreakerError::Open { wait, .. } = breaker_error { wait } else { 0.0 };
+        let breaker_wait_secs = if let BreakerError::Open { wait, .. } = breaker_error { wait } else { 0.0 };
         let wait = self.next_check(breaker_error, retries.allowance.attempts, engine.random());
-        let Some(wait) = wait.filter(|_| next_chance <= retries.allowance.wait_left()) else { return false };
+        let Some(wait) = wait.filter(|_| breaker_wait_secs <= retries.allowance.wait_left()) else { return false };
         // A call that has waited at an open breaker adds nothing to the provider's usual traffic, so it does not draw
         // on the retry budget.
         self.waited += if matches!(breaker_error, BreakerError::Open { .. }) { wait } else { 0.0 };

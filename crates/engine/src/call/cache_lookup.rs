@@ -24,9 +24,9 @@ impl Engine {
                 return Some(reply);
             }
             if cache_key.mode == CacheMode::Semantic {
-                let known = cache.candidates(store, &context, &text).await;
-                for like in self.most_similar(&text, known, (caller, tracker)).await.unwrap_or_default() {
-                    if let Some(reply) = cache.reply(store, &context, &like, "semantic").await {
+                let candidates = cache.candidates(store, &context, &text).await;
+                for similar_text in self.most_similar(&text, candidates, (caller, tracker)).await.unwrap_or_default() {
+                    if let Some(reply) = cache.reply(store, &context, &similar_text, "semantic").await {
                         return Some(reply);
                     }
                 }
@@ -35,23 +35,23 @@ impl Engine {
         None
     }
 
-    /// Those of `known` that mean the same as `text`, closest first.
+    /// The candidates that mean the same as `text`, most similar first.
     async fn most_similar(
         self: &Arc<Self>,
         text: &str,
-        known: Vec<String>,
+        candidates: Vec<String>,
         payer: (&Caller, &CallTracker),
     ) -> Option<Vec<String>> {
         let mut texts: Vec<String> =
-            known.into_iter().filter(|other| may_mean_the_same(text, other)).take(MAX_CANDIDATES).collect();
+            candidates.into_iter().filter(|other| may_mean_the_same(text, other)).take(MAX_CANDIDATES).collect();
         texts.first()?;
         texts.push(text.to_owned());
         let mut vectors = self.embed(texts.clone(), payer).await?;
-        let own = vectors.pop()??;
+        let query_vector = vectors.pop()??;
         let scored =
-            texts.into_iter().zip(vectors).filter_map(|(text, vector)| Some((similarity(&own, &vector?), text)));
-        let mut close: Vec<_> = scored.filter(|(score, _)| *score >= self.settings.cache.similarity).collect();
-        close.sort_by(|a, b| b.0.total_cmp(&a.0));
-        Some(close.into_iter().map(|(_, text)| text).collect())
+            texts.into_iter().zip(vectors).filter_map(|(text, vector)| Some((similarity(&query_vector, &vector?), text)));
+        let mut matches: Vec<_> = scored.filter(|(score, _)| *score >= self.settings.cache.similarity).collect();
+        matches.sort_by(|a, b| b.0.total_cmp(&a.0));
+        Some(matches.into_iter().map(|(_, text)| text).collect())
     }
 }

@@ -23,7 +23,7 @@ use crate::{Engine, Event, Observer, Payload, Receipt, Refusal, Reply};
 struct FinishGuard {
     observers: Observers,
     target: Arc<str>,
-    /// `None` until there is a reply. Then the class of its failure, if any.
+    /// `None` until there is a reply, then `Some(failure)`, where `failure` is `None` on success.
     outcome: Option<Option<Class>>,
 }
 
@@ -38,8 +38,8 @@ impl Drop for FinishGuard {
 impl Engine {
     /// Buffers a successful JSON reply and returns its body too. Any other reply is returned unread.
     pub(super) async fn read_json(&self, reply: Reply, endpoint: &Endpoint) -> (Reply, Option<Bytes>) {
-        let kind = reply.headers().get(CONTENT_TYPE).map_or(&[][..], |kind| kind.as_bytes());
-        let is_json = kind.strip_prefix(b"application/json").is_some_and(|rest| !rest.starts_with(b"l"));
+        let content_type = reply.headers().get(CONTENT_TYPE).map_or(&[][..], |content_type| content_type.as_bytes());
+        let is_json = content_type.strip_prefix(b"application/json").is_some_and(|rest| !rest.starts_with(b"l"));
         if !is_json || !reply.status().is_success() {
             return (reply, None);
         }
@@ -62,8 +62,8 @@ impl Engine {
         endpoint: &Endpoint,
     ) -> Reply {
         let Some(job) = job.filter(|_| reply.status().is_success()) else { return reply };
-        self.billing.note_job_touched(job.key, target, false);
-        if !job.is_asked_for {
+        self.billing.note_job_accessed(job.key, target, false);
+        if !job.is_job_itself {
             return reply;
         }
         let (reply, json) = self.read_json(reply, endpoint).await;
@@ -73,7 +73,7 @@ impl Engine {
         reply
     }
 
-    pub(super) async fn pass_counted(
+    pub(super) async fn forward_billed(
         self: &Arc<Self>,
         endpoint: &Endpoint,
         product: Product,
@@ -117,7 +117,7 @@ impl Engine {
             .iter()
             .for_each(|call_observer| call_observer.set_target(&finish_guard.target, None, target.provider));
         finish_guard.observers.observe(&Event::Sent { target: &finish_guard.target, attempt: 1 });
-        let (mut reply, may_have_acted) = self.pass(endpoint, &caller, target, upload).await;
+        let (mut reply, may_have_acted) = self.send_pass_through(endpoint, &caller, target, upload).await;
         finish_guard.outcome = Some(Receipt::of(reply.headers()).error);
         if reply.status() == StatusCode::SWITCHING_PROTOCOLS {
             reply.extensions_mut().insert(bill.into_socket_meter(caller));
@@ -125,9 +125,9 @@ impl Engine {
             bill.cancel();
         } else if let Some(job) = job.filter(|_| product == Product::Session) {
             bill.cancel();
-            self.billing.note_job_touched(job.key, target, true);
+            self.billing.note_job_accessed(job.key, target, true);
         } else if is_event_stream(reply.headers()) {
-            return reply.map(|body| EventTap::on(body, bill));
+            return reply.map(|body| EventTap::wrap(body, bill));
         } else {
             let json;
             (reply, json) = self.read_json(reply, endpoint).await;

@@ -70,10 +70,11 @@ impl CallStatus {
     }
 }
 
-/// A call that is cancelled when this is dropped, unless its attempt outlasts its caller.
-struct Running(Option<Pin<Box<dyn Future<Output = Reply> + Send>>>, Arc<CallStatus>);
+/// A call in progress. Dropping it cancels the call, unless `CallStatus::outlasts_caller` is set for the attempt in
+/// flight.
+struct RunningCall(Option<Pin<Box<dyn Future<Output = Reply> + Send>>>, Arc<CallStatus>);
 
-impl Running {
+impl RunningCall {
     fn poll(&mut self, cx: &mut Context) -> Poll<Reply> {
         let polled = self.0.as_mut().expect("polled after its end").as_mut().poll(cx);
         let handed_over = self.1.is_abandoned.load(Relaxed).then(|| self.1.handed_over.lock().take()).flatten();
@@ -83,15 +84,15 @@ impl Running {
                 self.0.take().map(tokio::spawn);
                 Poll::Ready(reply)
             }
-            (Poll::Ready(own), handed_over) => {
+            (Poll::Ready(reply), handed_over) => {
                 self.0 = None;
-                Poll::Ready(handed_over.unwrap_or(own))
+                Poll::Ready(handed_over.unwrap_or(reply))
             }
         }
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningCall {
     fn drop(&mut self) {
         let status = &self.1;
         if let Some(call) =
@@ -117,8 +118,8 @@ impl Engine {
         let status = Arc::new(CallStatus { may_reply_early, ..CallStatus::default() });
         request.extensions_mut().insert(status.clone());
         let (engine, endpoint) = (self.clone(), endpoint.clone());
-        let call = Box::pin(async move { engine.call_as(&endpoint, api, caller, request).await });
-        let mut running = Running(Some(call), status.clone());
+        let call = Box::pin(async move { engine.run_call(&endpoint, api, caller, request).await });
+        let mut running = RunningCall(Some(call), status.clone());
         let first = std::future::poll_fn(|cx| match running.poll(cx) {
             Poll::Ready(reply) => Poll::Ready(Ok(reply)),
             Poll::Pending => status.head.lock().take().map_or(Poll::Pending, |head| Poll::Ready(Err(head))),
@@ -126,45 +127,45 @@ impl Engine {
         first.await.unwrap_or_else(|head| {
             let mut ticks = interval(KEEP_ALIVE_INTERVAL);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            let stream_of = is_event_stream(&head.headers).then_some(api);
-            let body = EarlyBody { stage: Stage::Running(running), status, stream_of, ticks };
+            let stream_api = is_event_stream(&head.headers).then_some(api);
+            let body = EarlyBody { stage: Stage::Running(running), status, stream_api, ticks };
             Response::from_parts(head, Payload::Arriving(Box::pin(body)))
         })
     }
 }
 
 enum Stage {
-    Running(Running),
-    Decided(Payload),
+    Running(RunningCall),
+    Finished(Payload),
 }
 
 struct EarlyBody {
     stage: Stage,
     status: Arc<CallStatus>,
     /// `None` if the reply is not a stream.
-    stream_of: Option<Api>,
+    stream_api: Option<Api>,
     ticks: Interval,
 }
 
 /// Converts the final reply into the body of a response that has already been sent with status 200.
-fn remaining_body(reply: Reply, stream_of: Option<Api>) -> io::Result<Payload> {
+fn remaining_body(reply: Reply, stream_api: Option<Api>) -> io::Result<Payload> {
     let (head, body) = reply.into_parts();
     if head.status.is_success() {
         return Ok(body);
     }
     // A JSON body cannot report a late failure, so break the connection, which the SDKs retry.
-    let api = stream_of.ok_or_else(|| io::Error::other("the call failed after its headers had gone out"))?;
+    let api = stream_api.ok_or_else(|| io::Error::other("the call failed after its headers had gone out"))?;
     let class = Receipt::of(&head.headers).error.unwrap_or(Class::ServerError);
     let message = match &body {
         Payload::Whole(bytes) => classify(head.status, &head.headers, bytes, Default::default()).message,
         Payload::Arriving(_) => String::new(),
     };
     let message = if message.is_empty() { format!("Tidegate: the provider replied {}", head.status) } else { message };
-    let ending = error_event(api, class, &message);
+    let error_bytes = error_event(api, class, &message);
     Ok(Payload::Whole(match head.extensions.get::<StreamedError>() {
         Some(StreamedError { events, raises: true }) => events.clone(),
-        Some(StreamedError { events, .. }) => [&events[..], &ending].concat().into(),
-        None => ending,
+        Some(StreamedError { events, .. }) => [&events[..], &error_bytes].concat().into(),
+        None => error_bytes,
     }))
 }
 
@@ -176,12 +177,12 @@ impl Body for EarlyBody {
         let this = &mut *self;
         loop {
             let running = match &mut this.stage {
-                Stage::Decided(body) => return Pin::new(body).poll_frame(cx),
+                Stage::Finished(body) => return Pin::new(body).poll_frame(cx),
                 Stage::Running(running) => running,
             };
             if let Poll::Ready(reply) = running.poll(cx) {
-                this.stage = Stage::Decided(Payload::Whole(Bytes::new()));
-                this.stage = Stage::Decided(remaining_body(reply, this.stream_of)?);
+                this.stage = Stage::Finished(Payload::Whole(Bytes::new()));
+                this.stage = Stage::Finished(remaining_body(reply, this.stream_api)?);
                 continue;
             }
             // While an attempt is in flight, send a keep-alive only if the provider sent something.
@@ -191,8 +192,8 @@ impl Body for EarlyBody {
                 }
                 ready!(this.ticks.poll_tick(cx));
             }
-            let filler = this.stream_of.map_or(Bytes::from_static(b"\n"), |api| keep_alive(api.dialect()));
-            return Poll::Ready(Some(Ok(Frame::data(filler))));
+            let keep_alive_bytes = this.stream_api.map_or(Bytes::from_static(b"\n"), |api| keep_alive(api.dialect()));
+            return Poll::Ready(Some(Ok(Frame::data(keep_alive_bytes))));
         }
     }
 }

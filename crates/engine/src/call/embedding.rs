@@ -21,14 +21,14 @@ const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
 type Vectors = Option<Vec<Option<Vec<f32>>>>;
 
 #[derive(Deserialize)]
-struct Item {
+struct EmbeddingItem {
     index: usize,
     embedding: Vec<f32>,
 }
 
 #[derive(Deserialize)]
-struct Embeddings {
-    data: Vec<Item>,
+struct EmbeddingsReply {
+    data: Vec<EmbeddingItem>,
 }
 
 impl Engine {
@@ -41,7 +41,7 @@ impl Engine {
         Box::pin(async move {
             match (&self.settings.cache.embedding, self.shared.local_model.clone()) {
                 (Embedding::Provider(model), _) => {
-                    tokio::time::timeout(EMBED_TIMEOUT, self.embed_at(model, &texts, payer)).await.ok()?
+                    tokio::time::timeout(EMBED_TIMEOUT, self.embed_at_provider(model, &texts, payer)).await.ok()?
                 }
                 (Embedding::Local(_), embed) => {
                     let embed = embed?;
@@ -53,7 +53,7 @@ impl Engine {
 
     /// Embeds at a provider, with the gateway's own API key and permissions. The caller whose look-up needs it is
     /// charged.
-    async fn embed_at(
+    async fn embed_at_provider(
         self: &Arc<Self>,
         model: &str,
         texts: &[String],
@@ -61,19 +61,19 @@ impl Engine {
     ) -> Vectors {
         let body = Bytes::from(serde_json::json!({"model": model, "input": texts}).to_string());
         let (tracker, call_observer, target) = (tracker.clone(), payer.call_observer.clone(), model.to_owned());
-        let pass_on = CallTracker::with_charge_callback(move |&charge| {
+        let payer_tracker = CallTracker::with_charge_callback(move |&charge| {
             tracker.add(charge);
             call_observer
                 .iter()
                 .for_each(|call_observer| call_observer.observe(&Event::Charged { target: &target, charge }));
         });
         let request = Request::post("/v1/embeddings").header("x-tidegate-profile", "interactive");
-        let (head, body) = request.extension(LocalCaller).extension(pass_on).body(body).ok()?.into_parts();
+        let (head, body) = request.extension(LocalCaller).extension(payer_tracker).body(body).ok()?.into_parts();
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers)?;
         let caller = Caller { payer: Some(Box::new(payer.clone())), ..Caller::identify(&self.settings, &head).ok()? };
         let reply = self.call_replying_early(&endpoint, Api::Embeddings, caller, Request::from_parts(head, body)).await;
         let Payload::Whole(body) = reply.into_body() else { return None };
-        let mut items = serde_json::from_slice::<Embeddings>(&body).ok()?.data;
+        let mut items = serde_json::from_slice::<EmbeddingsReply>(&body).ok()?.data;
         items.sort_by_key(|item| item.index);
         (items.len() == texts.len()).then(|| items.into_iter().map(|item| Some(item.embedding)).collect())
     }

@@ -33,17 +33,17 @@ pub(super) struct VisitedTarget<'a> {
     pub error: Box<TargetError>,
 }
 
-/// A route's steps in the order in which one call tries them.
+/// One call's plan for a route. `steps` holds the route's targets in the order in which to try them.
 pub(super) struct RoutePlan<'s, 'a> {
     pub name: &'s str,
     pub route: &'a Route,
     pub head: &'s Parts,
     pub steps: Vec<&'a RouteTarget>,
     pub binding: Binding,
-    /// The conversation's reasoning has been dropped before.
+    /// An earlier turn of the conversation had its signed reasoning dropped.
     stripped: bool,
     /// The affinity key for later turns of the conversation.
-    key: Option<u64>,
+    conversation_key: Option<u64>,
     cache_key: Option<CacheKey>,
 }
 
@@ -54,7 +54,7 @@ impl<'a> VisitedTarget<'a> {
     }
 
     /// Seconds until the target may be available, or `None` if it is not worth waiting for.
-    fn due(&self) -> Option<f64> {
+    fn ready_in(&self) -> Option<f64> {
         (self.error.worth_waiting && self.upstream.is_some()).then_some(self.error.retry_in.unwrap_or(0.0))
     }
 
@@ -67,7 +67,7 @@ impl<'a> VisitedTarget<'a> {
     }
 }
 
-fn step_id(label: &str) -> u64 {
+fn target_id(label: &str) -> u64 {
     short_hash([label.as_bytes()])
 }
 
@@ -83,20 +83,20 @@ impl<'a> Call<'a> {
     /// The affinity key for later turns of this conversation, and where its previous turn was served.
     fn conversation(&self) -> (Option<u64>, Option<Affinity>) {
         let opening = History::of(self.api, &self.body, &self.scan, self.order.since).opening();
-        let key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
+        let conversation_key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
         let previous = self.scan.previous_response.as_ref().map(|id| self.affinity_key(id.as_bytes()));
-        let known_by = previous.or(key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
-        (key, known_by.and_then(|key| self.engine.limiter.limiter_state().affinity(key)))
+        let lookup_key = previous.or(conversation_key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
+        (conversation_key, lookup_key.and_then(|conversation_key| self.engine.limiter.limiter_state().affinity(conversation_key)))
     }
 
-    /// The steps in the order in which to try them.
-    fn plan(&self, head: &Parts, route: &'a Route, affinity: Option<Affinity>, is_bound: bool) -> Vec<&'a RouteTarget> {
+    /// The route's targets in the order in which to try them.
+    fn rank_targets(&self, head: &Parts, route: &'a Route, affinity: Option<Affinity>, is_bound: bool) -> Vec<&'a RouteTarget> {
         let now = self.engine.limiter.now();
         let rank = |step: &'a RouteTarget| {
-            let affinity = affinity.filter(|affinity| affinity.target == step_id(&self.label(step)));
+            let affinity = affinity.filter(|affinity| affinity.target == target_id(&self.label(step)));
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
-            // A conversation always keeps its target within a tier. It stays on a lower tier only if it is bound to
-            // that target, or has recently used its prompt cache.
+            // Within a tier, a conversation prefers the target of its previous turn. That target also outranks higher
+            // tiers if the call is bound to it, or has recently hit its prompt cache.
             let tier = if (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached) {
                 None
             } else {
@@ -105,19 +105,19 @@ impl<'a> Call<'a> {
             let mut target =
                 (route.steps.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
             target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
-            // A bound call is not load-balanced: without an affinity, its state is assumed to be at the tier's first
-            // target.
-            let (demoted, room) = target.map_or((false, 0.0), |(target, _)| {
-                let room = |limiter_state: &mut LimiterState, now| {
+            // A call that is bound to provider-held state is not load-balanced. If it has no affinity, that state is
+            // assumed to be at the tier's first target.
+            let (demoted, headroom) = target.map_or((false, 0.0), |(target, _)| {
+                let headroom = |state: &mut LimiterState, now| {
                     (
-                        limiter_state.is_demoted(target.circuit, now),
-                        limiter_state.headroom(target.pool, target.account, now),
+                        state.is_demoted(target.circuit, now),
+                        state.headroom(target.pool, target.summary, now),
                     )
                 };
-                let (demoted, room) = self.engine.limiter.with_state(room);
-                (demoted, room + 1e-9 * self.engine.random())
+                let (demoted, headroom) = self.engine.limiter.with_state(headroom);
+                (demoted, headroom + 1e-9 * self.engine.random())
             });
-            ((demoted, tier, recent.is_none(), -room), step)
+            ((demoted, tier, recent.is_none(), -headroom), step)
         };
         let mut ranked: Vec<_> = route.steps.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
@@ -135,17 +135,17 @@ impl<'a> Call<'a> {
         let model = |step: &'_ RouteTarget| {
             settings.providers[step.provider].model_of(&step.model).rsplit('/').next().map(str::to_owned)
         };
-        let window = |step: &RouteTarget| settings.price_of(&settings.providers[step.provider], &step.model).max_input;
+        let context_window = |step: &RouteTarget| settings.price_of(&settings.providers[step.provider], &step.model).max_input;
         if self.api.embeds() && first.is_some_and(|first| model(first) != model(step)) {
             return Some(invalid("another model's embeddings would not match"));
         }
-        let no_larger = |other: &VisitedTarget| {
+        let is_no_larger_than = |other: &VisitedTarget| {
             model(other.step) == model(step)
-                || window(step).zip(window(other.step)).is_some_and(|(own, its)| own <= its)
+                || context_window(step).zip(context_window(other.step)).is_some_and(|(this, that)| this <= that)
         };
-        let overflowed = earlier.iter().any(|other| other.error.class == Class::ContextLength && no_larger(other));
+        let overflowed = earlier.iter().any(|other| other.error.class == Class::ContextLength && is_no_larger_than(other));
         let too_long =
-            first.is_some() && window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
+            first.is_some() && context_window(step).is_some_and(|context_window| 0.8 * self.scan.demand.input.total() > context_window as f64);
         (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
     }
 
@@ -156,13 +156,13 @@ impl<'a> Call<'a> {
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let several = route.steps.len() > 1;
-        let (key, affinity) = if several { self.conversation() } else { (None, None) };
-        let binding = if several { binding_of(self.api, &self.body) } else { Binding::Free };
+        let has_fallbacks = route.steps.len() > 1;
+        let (conversation_key, affinity) = if has_fallbacks { self.conversation() } else { (None, None) };
+        let binding = if has_fallbacks { binding_of(self.api, &self.body) } else { Binding::Free };
         // Once reasoning has been dropped, no target can read all the reasoning in the history, so the call is not
         // bound to any.
         let stripped = affinity.is_some_and(|affinity| affinity.stripped) && matches!(binding, Binding::Reasoning);
-        let steps = self.plan(head, route, affinity, !matches!(binding, Binding::Free) && !stripped);
+        let steps = self.rank_targets(head, route, affinity, !matches!(binding, Binding::Free) && !stripped);
         let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             CacheKey { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
@@ -171,7 +171,7 @@ impl<'a> Call<'a> {
         let allowance = &mut self.retries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
         self.try_targets(
-            &RoutePlan { name, route, head, steps, binding, stripped, key, cache_key },
+            &RoutePlan { name, route, head, steps, binding, stripped, conversation_key, cache_key },
             0,
             Vec::new(),
             reporter,
@@ -197,7 +197,7 @@ impl<'a> Call<'a> {
         mut visited: Vec<VisitedTarget<'a>>,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let RoutePlan { name, route, head, ref steps, binding, stripped, key, ref cache_key } = *plan;
+        let RoutePlan { name, route, head, ref steps, binding, stripped, conversation_key, ref cache_key } = *plan;
         let fallback_after = (steps.len() > 1 || cache_key.is_some()).then_some(route.fallback_after.as_secs_f64());
         for (index, &step) in steps.iter().enumerate().skip(from) {
             let built = match self.skip_reason(step, visited.first().map(|visit| visit.step), &visited) {
@@ -217,13 +217,13 @@ impl<'a> Call<'a> {
             let limits = TargetLimits {
                 stop_waiting_at,
                 reserved_attempts: (steps.len() - fallbacks.next) as u32,
-                ..TargetLimits::ALL
+                ..TargetLimits::UNLIMITED
             };
-            self.tried = tried(&visited);
+            self.tried = tried_header(&visited);
             let (upstream, error) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
                 Ok(mut upstream) => match self.try_target(&mut upstream, limits, Some(&fallbacks), reporter).await {
-                    Ok(answered) => return self.accept_answer(upstream, step, answered, key),
+                    Ok(answered) => return self.accept_answer(upstream, step, answered, conversation_key),
                     Err(error) if !error.can_fall_back => return CallOutcome::Failed(error),
                     Err(error) => (fallback_after.map(|_| upstream), error),
                 },
@@ -233,26 +233,26 @@ impl<'a> Call<'a> {
             self.order.ahead = false;
             visited.push(VisitedTarget { step, label, upstream, error });
         }
-        match self.revisit_targets(&mut visited, cache_key.as_ref(), key, reporter).await {
+        match self.revisit_targets(&mut visited, cache_key.as_ref(), conversation_key, reporter).await {
             Some(outcome) => outcome,
             None => CallOutcome::Failed(self.route_error(name, visited)),
         }
     }
 
-    /// Retries the targets that may still answer, soonest first. Tries the cache once the next target is not merely
-    /// busy.
+    /// Retries the targets that may still answer, soonest first. Checks the cache once, unless the next target is only
+    /// busy and so worth waiting for.
     async fn revisit_targets(
         &mut self,
         visited: &mut Vec<VisitedTarget<'a>>,
         mut cache_key: Option<&CacheKey>,
-        key: Option<u64>,
+        conversation_key: Option<u64>,
         reporter: &mut CallReporter,
     ) -> Option<CallOutcome<'a>> {
         self.order.returning = true;
         loop {
             let allowance = self.retries.allowance;
-            let due = visited.iter().enumerate().filter_map(|(index, visit)| Some((index, visit.due()?)));
-            let next = due.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
+            let ready_in = visited.iter().enumerate().filter_map(|(index, visit)| Some((index, visit.ready_in()?)));
+            let next = ready_in.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
                 (allowance.attempts_left() > 0 || self.caller.profile.outlasts_outages()) && allowance.wait_left() > 0.0
             });
             let unavailable =
@@ -261,21 +261,21 @@ impl<'a> Call<'a> {
                 cache_key.take_if(|_| unavailable && !next.is_some_and(|(index, _)| visited[index].is_busy()))
                 && let Some(mut reply) = self.engine.look_up_cache(cache_key, &self.caller, &reporter.tracker).await
             {
-                reply.headers_mut().extend(tried(&*visited).map(|value| (TRIED, value)));
+                reply.headers_mut().extend(tried_header(&*visited).map(|value| (TRIED, value)));
                 return Some(CallOutcome::Cached(reply));
             }
-            let (index, due) = next?;
+            let (index, ready_in) = next?;
             let mut upstream = visited[index].upstream.take()?;
             let backs_off = visited[index].error.class.is_retryable();
-            self.tried = tried(visited.iter().filter(|visit| visit.label != visited[index].label));
-            if backs_off && !self.engine.wait(&mut self.retries, due, self.body.len()).await {
+            self.tried = tried_header(visited.iter().filter(|visit| visit.label != visited[index].label));
+            if backs_off && !self.engine.wait(&mut self.retries, ready_in, self.body.len()).await {
                 continue;
             }
             let error = match self
-                .try_target(&mut upstream, TargetLimits { is_revisit: true, ..TargetLimits::ALL }, None, reporter)
+                .try_target(&mut upstream, TargetLimits { is_revisit: true, ..TargetLimits::UNLIMITED }, None, reporter)
                 .await
             {
-                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].step, answered, key)),
+                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].step, answered, conversation_key)),
                 Err(error) if !error.can_fall_back => return Some(CallOutcome::Failed(error)),
                 Err(error) => error,
             };
@@ -283,7 +283,8 @@ impl<'a> Call<'a> {
             for visit in visited.iter_mut() {
                 visit.error.retry_in = visit.error.retry_in.map(|wait| (wait - waited).max(0.0));
             }
-            // A target that is down can be revisited again, if the call has been willing to wait for it.
+            // A target that is down may be revisited again. For an open breaker, that holds only if the call waited for
+            // it.
             let is_down = error.class.is_outage() || (error.class == Class::CircuitOpen && waited > 0.0);
             (visited[index].upstream, visited[index].error) = (is_down.then_some(upstream), error);
         }
@@ -294,32 +295,32 @@ impl<'a> Call<'a> {
         upstream: UpstreamRequest<'a>,
         step: &RouteTarget,
         mut answered: TargetResponse,
-        key: Option<u64>,
+        conversation_key: Option<u64>,
     ) -> CallOutcome<'a> {
-        let keys = key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
+        let keys = conversation_key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
         let affinity =
-            Affinity { target: step_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
+            Affinity { target: target_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
         answered.lease.set_affinity(keys.collect(), affinity);
         CallOutcome::Answered(Box::new((upstream, answered)))
     }
 
     fn route_error(&self, name: &str, mut visited: Vec<VisitedTarget>) -> Box<TargetError> {
-        let account =
+        let summary =
             visited.iter().map(|visit| format!("{}: {}", visit.label, visit.error.why)).collect::<Vec<_>>().join("; ");
         let (retry_in, header) =
-            (visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min), tried(&visited));
+            (visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min), tried_header(&visited));
         // Prefer a transient failure as the main error, since it tells the caller when to retry.
-        let (count, main) = (visited.len(), visited.iter().position(VisitedTarget::is_transient).unwrap_or(0));
-        let busy = visited[main].is_busy();
-        let mut error = visited.swap_remove(main).error;
-        let about_request =
+        let (count, primary) = (visited.len(), visited.iter().position(VisitedTarget::is_transient).unwrap_or(0));
+        let busy = visited[primary].is_busy();
+        let mut error = visited.swap_remove(primary).error;
+        let is_request_error =
             matches!(error.class, Class::InvalidRequest | Class::ContextLength | Class::TooLarge | Class::Budget);
-        if !about_request && !busy {
-            self.engine.observer.observe(&Event::ChainExhausted { route: name, account: &account });
+        if !is_request_error && !busy {
+            self.engine.observer.observe(&Event::ChainExhausted { route: name, account: &summary });
         }
         // An error about the request itself is passed on unchanged, because clients match on the provider's message.
-        if count > 1 && !about_request {
-            let refusal = Refusal::new(error.class, format!("no target of route `{name}` could answer. {account}"))
+        if count > 1 && !is_request_error {
+            let refusal = Refusal::new(error.class, format!("no target of route `{name}` could answer. {summary}"))
                 .with_status(error.reply.status());
             let is_final = error.reply.headers().contains_key(SHOULD_RETRY);
             let refusal = match retry_in.or(error.class.is_retryable().then_some(self.engine.settings.breaker.cooldown))
@@ -336,8 +337,8 @@ impl<'a> Call<'a> {
 }
 
 /// The header value that lists each skipped target with its failure class.
-fn tried<'s, 'a: 's>(visited: impl IntoIterator<Item = &'s VisitedTarget<'a>>) -> Option<HeaderValue> {
-    let each: Vec<_> =
+fn tried_header<'s, 'a: 's>(visited: impl IntoIterator<Item = &'s VisitedTarget<'a>>) -> Option<HeaderValue> {
+    let entries: Vec<_> =
         visited.into_iter().map(|visit| format!("{}={}", visit.label, visit.error.class.name())).collect();
-    each.first().and_then(|_| each.join(", ").try_into().ok())
+    entries.first().and_then(|_| entries.join(", ").try_into().ok())
 }

@@ -13,9 +13,9 @@ use crate::{Engine, Refusal};
 pub struct Forecast {
     /// Seconds until the task could start. `None` if no wait would help.
     pub wait: Option<f64>,
-    /// What it would wait for, or be refused for.
+    /// Why the task would wait or be refused.
     pub reason: Option<String>,
-    /// What its first call would get, unless that would be admitted within the caller's `max_wait`.
+    /// The refusal that the task's first call would get. `None` if it would be admitted within the caller's `max_wait`.
     pub refusal: Option<Refusal>,
 }
 
@@ -29,20 +29,20 @@ pub struct ForecastRequest<'a> {
 }
 
 impl Engine {
-    /// Predicts when a task could start, and reserves nothing. `head` has the headers that its calls would have.
+    /// Predicts when a task could start, and reserves nothing. `head` has the headers that the task's calls would send.
     pub fn forecast(&self, head: Parts, query: &ForecastRequest) -> Result<Forecast, Refusal> {
         let mut caller = Caller::identify(&self.settings, &head)?;
         let (calls, tokens) = (query.calls.map(|calls| calls as f64), query.tokens.map(|tokens| tokens as f64));
-        // No task has this hash, so the answer is about a new one.
+        // No existing task has this hash, so the forecast is for a new task.
         (caller.need, caller.task_hash) = (Some(Need { calls, tokens, idle: 0.0 }), u64::MAX);
-        let named = query.model.split_once('/').and_then(|(name, _)| self.settings.named_provider(name));
-        let dialect = query.dialect.or(named.map(|(_, provider)| provider.kind.dialect()));
+        let named_provider = query.model.split_once('/').and_then(|(name, _)| self.settings.named_provider(name));
+        let dialect = query.dialect.or(named_provider.map(|(_, provider)| provider.kind.dialect()));
         let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
         let azure = head.headers.contains_key("api-key");
         let endpoint = Endpoint { azure, ..Endpoint::at(dialect) };
         let target = self.router.target(&endpoint, head, Some(query.model), caller.credential)?;
         caller.check(|grant| grant.check_route(query.model).and(grant.check_target(&target.label)))?;
-        // A nominal call, a fifth of whose tokens are output. It sets how the task's tokens are split and priced.
+        // A sample call, whose tokens are one fifth output. It determines how the task's tokens are split and priced.
         let demand = Demand {
             input: InputMix { words: 3.0, ..InputMix::default() },
             output_cap: Some(1.0),
@@ -59,9 +59,9 @@ impl Engine {
             Err(refusal) => return Ok(refused(refusal)),
         };
         let max_wait = caller.allowance.max_wait();
-        let predicted = self.limiter.with_state(|limiter_state, now| {
+        let predicted = self.limiter.with_state(|state, now| {
             if let Some(Err(BudgetError::Spent { budget, left, need })) =
-                claim.map(|claim| limiter_state.check(&claim, now))
+                claim.map(|claim| state.check(&claim, now))
             {
                 return Err(AdmissionError::OverBudget { budget, left, need });
             }
@@ -80,8 +80,8 @@ impl Engine {
                 has_failed: false,
                 reasons_long: false,
             };
-            limiter_state.open(target.pool, || target.pool_spec(), now);
-            limiter_state
+            state.open(target.pool, || target.pool_spec(), now);
+            state
                 .with_pool(target.pool, now, |pool| pool.forecast(&request, now))
                 .unwrap_or(Ok(None))
                 .map_err(AdmissionError::Denied)

@@ -27,13 +27,13 @@ pub(super) enum Upload {
 }
 
 impl Engine {
-    /// Passes a request through. Only a request with no side effects is retried.
+    /// Forwards a request without queueing it. Only a request with no side effects is retried.
     pub async fn forward(self: &Arc<Self>, endpoint: &Endpoint, request: Request<Payload>) -> Reply {
         let forwarded = async {
             let (head, body) = request.into_parts();
             let caller = Caller::identify(&self.settings, &head)?;
             let repeatable = head.method.is_safe() && body.is_end_stream();
-            let deletes = head.method == http::Method::DELETE;
+            let is_delete = head.method == http::Method::DELETE;
             let opens_socket = endpoint.operation == Operation::Counted(Product::WebSocket);
             let lists_models = repeatable && !opens_socket && is_about_models(head.uri.path());
             let (job, results_origin) =
@@ -45,7 +45,7 @@ impl Engine {
                 Some(index) => self.router.target_at(index, "", endpoint, head, caller.credential)?,
                 None => self.router.target(endpoint, head, None, caller.credential)?,
             };
-            let asks_for_own_job = own_provider.is_some() && job.as_ref().is_some_and(|job| job.is_asked_for);
+            let asks_for_own_job = own_provider.is_some() && job.as_ref().is_some_and(|job| job.is_job_itself);
             caller.check(|grant| match lists_models || grant.passthrough || (asks_for_own_job && !opens_socket) {
                 true => target.check_for(grant),
                 false => {
@@ -59,19 +59,19 @@ impl Engine {
             } else if let Payload::Whole(bytes) = &body {
                 target.headers.insert(CONTENT_LENGTH, bytes.len().into());
             }
-            if deletes {
+            if is_delete {
                 self.billing.settle_jobs_before_deletion(&caller, job.as_ref()).await;
             }
             let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
             let reply = match endpoint.operation {
-                Operation::Counted(product) => self.pass_counted(endpoint, product, caller, &target, upload, job).await,
+                Operation::Counted(product) => self.forward_billed(endpoint, product, caller, &target, upload, job).await,
                 _ => {
-                    let reply = self.pass(endpoint, &caller, &target, upload).await.0;
+                    let reply = self.send_pass_through(endpoint, &caller, &target, upload).await.0;
                     self.settle_named_job(reply, job, &target, endpoint).await
                 }
             };
             Ok(match results_origin {
-                Some(origin) => self.point_results_here(reply, &origin, endpoint).await,
+                Some(origin) => self.rewrite_results_urls(reply, &origin, endpoint).await,
                 None => reply,
             })
         };
@@ -90,14 +90,14 @@ impl Engine {
             caller.check(|grant| target.check_for(grant))?;
             target.headers.remove(CONTENT_LENGTH);
             let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
-            Ok(self.pass(endpoint, &caller, &target, Upload::Repeatable(edits.apply(&body, &scan))).await.0)
+            Ok(self.send_pass_through(endpoint, &caller, &target, Upload::Repeatable(edits.apply(&body, &scan))).await.0)
         };
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
 
     /// Sends a pass-through request, with retries if it is repeatable. Also returns whether the provider may have acted
     /// on it.
-    pub(super) async fn pass(
+    pub(super) async fn send_pass_through(
         &self,
         endpoint: &Endpoint,
         caller: &Caller,
@@ -116,7 +116,7 @@ impl Engine {
                 }
             };
             let sending =
-                timeout_at(self.clock.instant(self.clock.now() + reply_timeout), self.pass_once(target, body));
+                timeout_at(self.clock.instant(self.clock.now() + reply_timeout), self.send_once(target, body));
             let attempt_error = match sending.await {
                 Ok(Ok(reply)) => break reply,
                 Ok(Err(attempt_error)) => attempt_error,
@@ -128,9 +128,9 @@ impl Engine {
                 break attempt_error.into_reply(endpoint.dialect, SdkAdvice::None);
             }
             let delay = retries.delay(&attempt_error.failure, retries.allowance.attempts, self.random());
-            let worth_it =
-                attempt_error.can_succeed(true) && !caller.is_sdk_retry && retries.allowance.attempts_left() > 0;
-            if !worth_it || !self.wait(&mut retries, delay, 0).await {
+            let should_retry =
+                attempt_error.is_retry_useful(true) && !caller.is_sdk_retry && retries.allowance.attempts_left() > 0;
+            if !should_retry || !self.wait(&mut retries, delay, 0).await {
                 let advice = if caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
                 break attempt_error.into_reply(endpoint.dialect, advice);
             }
@@ -139,7 +139,7 @@ impl Engine {
         (reply, may_have_acted)
     }
 
-    async fn pass_once(&self, target: &Target<'_>, body: Payload) -> Result<Reply, AttemptError> {
+    async fn send_once(&self, target: &Target<'_>, body: Payload) -> Result<Reply, AttemptError> {
         let (mut head, download) = target.origin.send(target.request(body), || ()).await?.into_parts();
         if head.status.is_client_error() || head.status.is_server_error() {
             let body = read_all(download).await?;
@@ -154,7 +154,7 @@ impl Engine {
     }
 }
 
-/// The list of models, one model, or the check that Claude Code makes at its start.
+/// Whether the path is the model list, one model, or the check that Claude Code makes at startup.
 fn is_about_models(path: &str) -> bool {
     let path = path.strip_prefix("/openai").unwrap_or(path);
     let segments: Vec<_> = path.split('/').skip(1).collect();

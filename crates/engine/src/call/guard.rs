@@ -15,11 +15,13 @@ use crate::{Engine, Event, Observer, Refusal};
 
 /// Seconds between checks of whether a stopped `batch` call may continue.
 const RECHECK_SECS: f64 = 0.5;
-/// The largest share of a call's remaining wait that pacing may use. That wait is at most half the client's timeout.
+/// The largest fraction of a call's remaining wait allowance that a guard's delay may use. The allowance is at most
+/// half the client's timeout.
 const MAX_PACED_SHARE: f64 = 0.1;
 
 impl Engine {
-    /// Slows a call that may be part of a runaway, and refuses one that is stopped. A `batch` call waits instead.
+    /// Delays a call from a suspected runaway agent, and refuses a call that a guard has stopped. A stopped `batch`
+    /// call waits instead.
     pub(crate) async fn guard(
         &self,
         CallReporter { guarded, observers, .. }: &mut CallReporter,
@@ -31,24 +33,24 @@ impl Engine {
     ) -> Result<(), Refusal> {
         let Some(guarded) = guarded else { return Ok(()) };
         guarded.read(caller, api, body, scan);
-        while let Err(stop) = guarded.judge(caller) {
-            let left = stop.until.since(self.limiter.now());
-            let waits = caller.profile.priority == Priority::Batch;
-            if waits {
+        while let Err(stop) = guarded.admit(caller) {
+            let secs_left = stop.until.since(self.limiter.now());
+            let is_batch = caller.profile.priority == Priority::Batch;
+            if is_batch {
                 observers.observe(&Event::Held { why: "a guard has stopped its caller" });
             }
-            if !waits
+            if !is_batch
                 || retries.allowance.wait_left() == 0.0
-                || !self.wait(retries, RECHECK_SECS.min(left).min(retries.allowance.wait_left()), body.len()).await
+                || !self.wait(retries, RECHECK_SECS.min(secs_left).min(retries.allowance.wait_left()), body.len()).await
             {
                 let message = format!(
-                    "{} is stopped for {left:.0} s more, for {}; the dashboard can lift that",
+                    "{} is stopped for {secs_left:.0} s more, for {}; the dashboard can lift that",
                     subject_text(&stop.subject),
                     stop.reason
                 );
                 // A `batch` caller should keep waiting, so its SDK is told to retry.
                 let refusal = Refusal::new(Class::Guard, message);
-                return Err(if waits { refusal.retry_after(left.min(1.0)) } else { refusal.not_before(left) });
+                return Err(if is_batch { refusal.retry_after(secs_left.min(1.0)) } else { refusal.not_before(secs_left) });
             }
         }
         if let Some(Warning { delay, .. }) = &mut guarded.warning {

@@ -30,12 +30,14 @@ use crate::{BodyMemory, Engine, Event, Payload, Refusal, Reply};
 pub(super) const KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 const MAX_KEY_BYTES: usize = 255;
 const RECORD_TTL: Duration = Duration::from_secs(24 * 3600);
-/// A claim lapses this soon after its replica dies, and is renewed three times as often.
+/// How long a replica's in-progress marker (its claim) on a key lasts without renewal. It is renewed every third of
+/// this time.
 const CLAIM_TTL: Duration = Duration::from_secs(9);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_STORED_BYTES: usize = 32 << 20;
 
-/// A reply extension: whether to store the reply and replay it to repeats. For a stream it is set on a successful end.
+/// A reply extension: whether to store the reply and replay it for repeated requests. For a stream, the flag is set
+/// when the stream ends successfully.
 #[derive(Clone, Default)]
 pub(super) struct StoreResponse(Arc<AtomicBool>);
 
@@ -63,7 +65,7 @@ enum RecordState {
     },
     /// Only version 0.1 writes this.
     Done(StoredResponse),
-    /// Stored under the name that tells version 0.1 not to send the call again.
+    /// The call has been answered. The stored name is one that version 0.1 reads as "do not send the call again".
     #[serde(rename = "TooLargeToKeep")]
     Answered,
 }
@@ -102,7 +104,7 @@ impl Engine {
             |first: &[u8], second: &[u8]| blake3::Hasher::new().update(first).update(b"\0").update(second).finalize();
         let id =
             (hash(&caller.tenant.to_le_bytes(), key.as_bytes()), hash(request.uri().path().as_bytes(), request.body()));
-        let mut first = false;
+        let mut is_first = false;
         let progress = self
             .shared
             .in_flight_keys
@@ -110,33 +112,33 @@ impl Engine {
             .lock()
             .entry(id)
             .or_insert_with(|| {
-                first = true;
+                is_first = true;
                 watch::Sender::default()
             })
             .subscribe();
-        if first {
+        if is_first {
             let (engine, endpoint) = (self.clone(), endpoint.clone());
             tokio::spawn(async move { engine.run_keyed_call(id, &endpoint, api, caller, request).await });
         }
-        self.await_reply(progress, !first)
+        self.await_reply(progress, !is_first)
             .await
             .unwrap_or_else(|| Refusal::new(Class::ServerError, "the call was stopped").reply(endpoint.dialect))
     }
 
-    async fn await_reply(&self, mut progress: watch::Receiver<PartialResponse>, joined: bool) -> Option<Reply> {
+    async fn await_reply(&self, mut progress: watch::Receiver<PartialResponse>, is_duplicate: bool) -> Option<Reply> {
         let (status, headers, whole, repeated) = {
-            let seen = progress.wait_for(|seen| seen.head.is_some()).await.ok()?;
-            let (status, headers) = seen.head.clone()?;
+            let partial = progress.wait_for(|partial| partial.head.is_some()).await.ok()?;
+            let (status, headers) = partial.head.clone()?;
             (
                 status,
                 headers,
-                seen.chunks.first().filter(|_| seen.whole && seen.chunks.len() == 1).cloned(),
-                seen.repeated,
+                partial.chunks.first().filter(|_| partial.whole && partial.chunks.len() == 1).cloned(),
+                partial.repeated,
             )
         };
         let mut reply = Response::new(whole.map_or_else(|| stream_chunks(progress), Payload::Whole));
         (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
-        if joined || repeated {
+        if is_duplicate || repeated {
             self.observer.observe(&Event::Replayed);
             reply.headers_mut().insert(REPLAYED, HeaderValue::from_static("true"));
             reply.headers_mut().remove(COST);
@@ -162,7 +164,7 @@ impl Engine {
             KeyClaim::Ours(store) => (Some(store), None),
             KeyClaim::Refused(refusal) => (None, Some(self.refuse(&refusal, endpoint.dialect))),
             KeyClaim::Repeat(reply) => {
-                progress.send_modify(|seen| seen.repeated = true);
+                progress.send_modify(|partial| partial.repeated = true);
                 (None, Some(reply))
             }
         };
@@ -198,9 +200,9 @@ impl Engine {
             }
         }
         drop(in_flight);
-        progress.send_modify(|seen| {
-            seen.chunks.push(last);
-            (seen.head, seen.whole) = (Some((head.status, head.headers)), true);
+        progress.send_modify(|partial| {
+            partial.chunks.push(last);
+            (partial.head, partial.whole) = (Some((head.status, head.headers)), true);
         });
     }
 
@@ -239,7 +241,7 @@ impl Engine {
         let deadline = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
         loop {
             let mut found = match self.shared.records.fallback_if_open() {
-                Some(spare) => spare.get(key).await.unwrap_or_default(),
+                Some(fallback_store) => fallback_store.get(key).await.unwrap_or_default(),
                 None => None,
             };
             let mut stores = self.shared.records.in_order();
@@ -275,7 +277,8 @@ impl Engine {
     }
 }
 
-/// Replaces our claim with `new`, even if an emptied store has lost the claim. Returns whether the store responded.
+/// Replaces our claim with `new`, even if the store was wiped and has lost the claim. Returns whether the store
+/// responded.
 async fn replace_claim(store: &dyn Store, key: &str, claim: &[u8], new: Option<&[u8]>, ttl: Duration) -> bool {
     match store.swap(key, Some(claim), new, ttl).await {
         Ok(Swap::Found(None)) => store.swap(key, None, new, ttl).await.is_ok(),
@@ -295,12 +298,12 @@ async fn publish_reply(
     if let Payload::Whole(bytes) = body {
         return Some((head, bytes));
     }
-    progress.send_modify(|seen| seen.head = Some((head.status, head.headers.clone())));
+    progress.send_modify(|partial| partial.head = Some((head.status, head.headers.clone())));
     let mut length = 0;
     while let Some(frame) = body.frame().await {
         let chunk = frame.ok()?.into_data().unwrap_or_default();
         length += chunk.len();
-        progress.send_modify(|seen| seen.chunks.push(memory.count(chunk)));
+        progress.send_modify(|partial| partial.chunks.push(memory.count(chunk)));
         if length > MAX_REPLY_BYTES {
             let message = format!(
                 "Tidegate: a stream under an Idempotency-Key is held whole, and may have {} MB",
@@ -316,8 +319,8 @@ fn stream_chunks(mut progress: watch::Receiver<PartialResponse>) -> Payload {
     let (mut sender, body) = Channel::new(1);
     tokio::spawn(async move {
         for index in 0.. {
-            let has_next = |seen: &PartialResponse| seen.whole || seen.chunks.len() > index;
-            let Ok(next) = progress.wait_for(has_next).await.map(|seen| seen.chunks.get(index).cloned()) else {
+            let has_next = |partial: &PartialResponse| partial.whole || partial.chunks.len() > index;
+            let Ok(next) = progress.wait_for(has_next).await.map(|partial| partial.chunks.get(index).cloned()) else {
                 return sender.abort(std::io::Error::other("the call was stopped"));
             };
             let Some(chunk) = next else { return };
@@ -329,7 +332,7 @@ fn stream_chunks(mut progress: watch::Receiver<PartialResponse>) -> Payload {
     Payload::Arriving(Box::pin(body))
 }
 
-/// `None` if it is too large to keep.
+/// Encodes a reply for the store. `None` if it is too large to store.
 fn encode_answer(head: &http::response::Parts, chunks: Vec<Bytes>) -> Option<Bytes> {
     let headers =
         head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();

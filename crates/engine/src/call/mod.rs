@@ -75,7 +75,7 @@ struct Call<'a> {
     /// The request came with a [`CallTracker`].
     tracked: bool,
     status: &'a CallStatus,
-    /// Reply headers: the targets that were skipped, and any warning from a guard.
+    /// Values for the reply's headers: the targets that were skipped or failed, and any warning from a guard.
     tried: Option<HeaderValue>,
     warning: Option<HeaderValue>,
 }
@@ -119,7 +119,7 @@ impl Engine {
         }
     }
 
-    async fn call_as(
+    async fn run_call(
         self: &Arc<Self>,
         endpoint: &Endpoint,
         api: Api,
@@ -149,12 +149,12 @@ impl Engine {
             warning: None,
         };
         let outcome = {
-            let (mut running, mut leaving) =
+            let (mut running, mut shutdown) =
                 (pin!(call.run(head, &mut reporter)), pin!(self.shared.shutdown.notified()));
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
                     if !status.in_flight.load(Relaxed)
-                        && (self.is_leaving() || leaving.as_mut().poll(cx).is_ready()) =>
+                        && (self.is_leaving() || shutdown.as_mut().poll(cx).is_ready()) =>
                 {
                     Poll::Ready(Err(Refusal::shutting_down()))
                 }
@@ -163,7 +163,7 @@ impl Engine {
             .await
         };
         let outcome = outcome.unwrap_or_else(|refusal| CallOutcome::Failed(call.refused(&refusal)));
-        call.settle(outcome, reporter)
+        call.finish(outcome, reporter)
     }
 
     /// Reports a request that was refused before it became a call, and builds its error reply.
@@ -206,7 +206,7 @@ impl<'a> Call<'a> {
             return Ok(Box::pin(self.run_route(name, route, &head, reporter)).await);
         }
         let mut upstream = self.direct_request(head).await?;
-        Ok(match self.try_target(&mut upstream, TargetLimits::ALL, None, reporter).await {
+        Ok(match self.try_target(&mut upstream, TargetLimits::UNLIMITED, None, reporter).await {
             Ok(answered) => CallOutcome::Answered(Box::new((upstream, answered))),
             Err(error) => CallOutcome::Failed(error),
         })
@@ -216,19 +216,19 @@ impl<'a> Call<'a> {
         self.endpoint.model_in(&head.uri).or(self.scan.model.as_deref()).unwrap_or_default()
     }
 
-    /// Sets the call's queue position from its task's start time. A call that was refused earlier and has come back
-    /// keeps its first arrival time.
+    /// Sets the call's queue position from its task's start time. If the client is retrying a call that was refused,
+    /// the call keeps its first arrival time.
     fn set_queue_position(&mut self) {
-        let (fleet, task) = (&self.engine.limiter, self.caller.task_hash);
-        // Hashing a body takes a while, so it is done outside the lock and only if it can match.
-        if fleet.limiter_state().keeps_places(self.order.since) {
+        let (limiter, task) = (&self.engine.limiter, self.caller.task_hash);
+        // Hashing a body is slow, so it is done outside the lock, and only if the limiter has saved queue positions.
+        if limiter.limiter_state().keeps_places(self.order.since) {
             let fingerprint = self.fingerprint();
-            if let Some(since) = fleet.with_state(|limiter_state, now| limiter_state.claim_place(fingerprint, now)) {
+            if let Some(since) = limiter.with_state(|state, now| state.claim_place(fingerprint, now)) {
                 self.order = QueuePosition { since, started: since, returning: true, ..self.order };
             }
         }
         if task != 0 {
-            self.order.started = fleet.limiter_state().task_started(task, self.order.since);
+            self.order.started = limiter.limiter_state().task_started(task, self.order.since);
         }
     }
 
@@ -248,7 +248,7 @@ impl<'a> Call<'a> {
         add_attempt_headers(headers, &self.retries, target);
     }
 
-    fn settle(&self, outcome: CallOutcome, reporter: CallReporter) -> Reply {
+    fn finish(&self, outcome: CallOutcome, reporter: CallReporter) -> Reply {
         let (engine, waited, target) = (self.engine, self.retries.allowance.waited, reporter.target.clone());
         let mut reply = match outcome {
             CallOutcome::Answered(answered) => return self.deliver(answered.0, answered.1, reporter),
@@ -271,7 +271,7 @@ impl<'a> Call<'a> {
                     let fingerprint = self.fingerprint();
                     engine
                         .limiter
-                        .with_state(|limiter_state, now| limiter_state.keep_place(fingerprint, self.order.since, now));
+                        .with_state(|state, now| state.keep_place(fingerprint, self.order.since, now));
                 }
                 let mut reply = self.adapt_error_reply(error.class, error.reply);
                 set_cost(reply.headers_mut(), reporter.finish(Some(error.class), waited));
@@ -290,8 +290,8 @@ impl<'a> Call<'a> {
             return refusal.reply(self.api.dialect());
         }
         // The Responses API reports failure in a `response.failed` event, and clients act on its error code.
-        let as_sent = self.api == Api::Responses && !class.is_retryable() && !self.tracked;
-        if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| as_sent).cloned() {
+        let keeps_events = self.api == Api::Responses && !class.is_retryable() && !self.tracked;
+        if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| keeps_events).cloned() {
             (*reply.status_mut(), *reply.body_mut()) = (StatusCode::OK, Payload::Whole(events));
             reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
         }

@@ -15,11 +15,11 @@ use crate::limiter::Lease;
 use crate::{Event, Observer};
 
 /// The SDKs finish their retries within this many seconds, so a call that has waited longer tells its SDK not to retry.
-const SDK_RETRIES_SPAN: f64 = 60.0;
+const SDK_RETRY_WINDOW_SECS: f64 = 60.0;
 /// A call with at least this many seconds of wait left shortens its backoff to fit in a last attempt.
 const MIN_LAST_WAIT_SECS: f64 = 1.0;
-/// When only one request is failing, it stays suspect for as long as it waited, and at least this many seconds. The
-/// next failure in that time is compared with it.
+/// If only one request is failing, the breaker suspects that request rather than the provider, and compares the next
+/// failure with it. The suspicion lasts as long as the call waited, and at least this many seconds.
 const MIN_SUSPECT_SECS: f64 = 5.0;
 
 impl UpstreamRequest<'_> {
@@ -63,13 +63,13 @@ impl Call<'_> {
         if requeue == Requeue::NeverFits {
             attempt_error.failure = Class::TooLarge.into();
         }
-        if upstream.ask_usage == AskUsage::Yes && attempt_error.is_about(b"stream_options") {
+        if upstream.ask_usage == AskUsage::Yes && attempt_error.is_about_field(b"stream_options") {
             // The provider rejected the `stream_options` that we added, so this attempt is not counted.
             upstream.ask_usage = AskUsage::Withdrawn;
             self.retries.allowance.grant_attempts(1);
             return Ok(attempt_error);
         }
-        if !attempt_error.can_succeed(self.scan.replayable) {
+        if !attempt_error.is_retry_useful(self.scan.replayable) {
             return Err(self.target_error(upstream, attempt_error, None, SdkAdvice::Stop));
         }
 
@@ -90,15 +90,15 @@ impl Call<'_> {
         let max_wait = if is_throttle { self.retries.allowance.max_wait() } else { self.caller.outage_wait };
         let decision = upstream.failures.judge(&profile, &attempt, &health, max_wait, now);
         let wait_left = self.wait_left(limits);
-        let is_last = limits.stop_waiting_at.is_none() && failure.wait.is_none() && !profile.fixed_attempts;
-        let delay = if is_last && wait_left >= MIN_LAST_WAIT_SECS { backoff.min(wait_left) } else { backoff };
-        let moves_on = limits.reserved_attempts > 0
+        let may_shorten_backoff = limits.stop_waiting_at.is_none() && failure.wait.is_none() && !profile.fixed_attempts;
+        let delay = if may_shorten_backoff && wait_left >= MIN_LAST_WAIT_SECS { backoff.min(wait_left) } else { backoff };
+        let should_fall_back = limits.reserved_attempts > 0
             && (attempts_left <= limits.reserved_attempts
                 || attempt_error.is_timeout()
                 || (failure.class.is_outage() && health.others_fail));
-        let takes_turns = limits.stop_waiting_at.is_some() && engine.limiter.limiter_state().is_open(circuit);
-        let leaves = moves_on || takes_turns || (limits.is_revisit && failure.class.is_outage());
-        if decision == RetryDecision::Retry && !leaves && delay <= wait_left {
+        let skips_open_breaker = limits.stop_waiting_at.is_some() && engine.limiter.limiter_state().is_open(circuit);
+        let leaves_target = should_fall_back || skips_open_breaker || (limits.is_revisit && failure.class.is_outage());
+        if decision == RetryDecision::Retry && !leaves_target && delay <= wait_left {
             reporter.observers.observe(&Event::Retrying { target: &upstream.target.label, delay });
             if engine.wait(&mut self.retries, delay, upstream.body.len()).await {
                 return Ok(attempt_error);
@@ -109,11 +109,11 @@ impl Call<'_> {
             engine.quirks.note_failed_request(&upstream.target, self.fingerprint(), engine.clock.now());
         }
         let (waited, has_status) = (self.retries.allowance.waited, attempt_error.provider_reply().is_some());
-        let may_be_the_request = has_status && (is_throttle || failure.class == Class::ServerError);
-        if may_be_the_request && decision == RetryDecision::Blame {
+        let may_be_request_fault = has_status && (is_throttle || failure.class == Class::ServerError);
+        if may_be_request_fault && decision == RetryDecision::Blame {
             engine.limiter.limiter_state().note_bad_request(circuit, upstream.failures.status(), now);
-        } else if may_be_the_request
-            && !leaves
+        } else if may_be_request_fault
+            && !leaves_target
             && !health.is_down
             && (upstream.was_known_to_fail || upstream.failures.is_alone())
         {
@@ -131,7 +131,7 @@ impl Call<'_> {
             _ if was_answered => SdkAdvice::Stop,
             _ if is_throttle && attempt.stray_share.is_none() => SdkAdvice::None,
             RetryDecision::Blame if !is_throttle => SdkAdvice::Stop,
-            _ if waited >= SDK_RETRIES_SPAN => SdkAdvice::Stop,
+            _ if waited >= SDK_RETRY_WINDOW_SECS => SdkAdvice::Stop,
             _ => SdkAdvice::None,
         };
         Err(self.target_error(upstream, attempt_error, (decision == RetryDecision::Retry).then_some(backoff), advice))
@@ -154,7 +154,8 @@ impl Call<'_> {
         reporter.mark_blameless(class == Class::Auth && upstream.target.provider.key.is_some());
     }
 
-    /// Builds the error for a target that the call gives up on. `retry_in` is set if it could be retried after a wait.
+    /// Builds the error for a target that the call gives up on. `retry_in` is set if the target could be retried after
+    /// a wait.
     pub(super) fn target_error(
         &self,
         upstream: &UpstreamRequest,
@@ -163,10 +164,10 @@ impl Call<'_> {
         advice: SdkAdvice,
     ) -> Box<TargetError> {
         let (class, dialect) = (attempt_error.failure.class, self.api.dialect());
-        let may_have_acted = attempt_error.can_succeed(true) && !attempt_error.can_succeed(self.scan.replayable);
+        let may_have_acted = attempt_error.is_retry_useful(true) && !attempt_error.is_retry_useful(self.scan.replayable);
         let can_fall_back = match class {
             _ if may_have_acted => false,
-            // After a translation, the fault may be ours.
+            // If the request was translated, the translation may be at fault.
             Class::InvalidRequest => upstream.translator.is_some(),
             Class::ContentFilter => false,
             Class::Auth => upstream.target.provider.key.is_some() || !upstream.target.secrets.any(),
@@ -182,7 +183,8 @@ impl Call<'_> {
             false => attempt_error,
         };
         let mut reply = attempt_error.into_reply(dialect, advice);
-        // Store the error: a repeat with the same idempotency key could repeat a side effect, or would only fail alike.
+        // Store the error under any idempotency key: sending the request again could repeat a side effect, or would
+        // fail in the same way.
         if may_have_acted || matches!(class, Class::InvalidRequest | Class::ContextLength | Class::ContentFilter) {
             StoreResponse::mark(&mut reply);
         }

@@ -1,4 +1,4 @@
-//! Relays a committed stream to the caller. From here nothing is retried: a failure becomes an error event.
+//! Relays a stream to the caller once it can no longer be retried. A failure becomes an error event.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -19,9 +19,9 @@ use crate::Clock;
 use crate::limiter::Lease;
 
 /// Seconds between a stream's lease renewals, and between its stall checks.
-const REPORT_INTERVAL: f64 = 5.0;
+const CHECK_INTERVAL_SECS: f64 = 5.0;
 /// Provider bytes that yield no event are relayed as a keep-alive comment, at most once in this many seconds.
-const KEEP_ALIVE_INTERVAL: f64 = 0.5;
+const KEEP_ALIVE_INTERVAL_SECS: f64 = 0.5;
 /// A caller that disconnects after this many seconds of silence has timed out, so its retry is not counted as a loop.
 const CALLER_TIMEOUT_SECS: f64 = 3.0;
 /// How long to keep reading a stream for its usage, after the caller has left with the whole answer.
@@ -32,7 +32,7 @@ pub(super) const LEASE_SLACK_SECS: f64 = 60.0;
 pub(super) struct Relay {
     stream: Box<Stream>,
     /// Taken when the call is settled.
-    open: Option<(Lease, CallReporter)>,
+    unsettled: Option<(Lease, CallReporter)>,
     store_response: StoreResponse,
     retries: RetryState,
     api: Api,
@@ -55,7 +55,7 @@ impl Relay {
         let now = clock.now();
         Relay {
             stream,
-            open: Some((lease, reporter)),
+            unsettled: Some((lease, reporter)),
             store_response,
             retries,
             api,
@@ -67,7 +67,7 @@ impl Relay {
     }
 
     fn close(&mut self) -> Option<(Lease, CallReporter, Settlement)> {
-        let (mut lease, mut reporter) = self.open.take()?;
+        let (mut lease, mut reporter) = self.unsettled.take()?;
         let settlement = lease.note_usage(self.stream.inspector.seen());
         if !self.stream.has_content {
             reporter.forget_answer();
@@ -97,12 +97,12 @@ impl Relay {
         self.stream.ready.extend_from_slice(&bytes);
         // Only our own error event is sure to make every Gemini client raise.
         if !raised || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
-            self.stream.ready.extend_from_slice(&break_event(self.api, class, attempt_error));
+            self.stream.ready.extend_from_slice(&own_error_event(self.api, class, attempt_error));
         }
     }
 }
 
-fn break_event(api: Api, class: Class, attempt_error: &AttemptError) -> Bytes {
+fn own_error_event(api: Api, class: Class, attempt_error: &AttemptError) -> Bytes {
     let message =
         attempt_error.provider_message().map_or_else(|| format!("Tidegate: {}", attempt_error.cause), str::to_owned);
     error_event(api, class, &message)
@@ -114,7 +114,7 @@ impl Body for Relay {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, std::io::Error>>> {
         let this = &mut *self;
-        if this.open.is_none() {
+        if this.unsettled.is_none() {
             return Poll::Ready(None);
         }
         let now = this.clock.now();
@@ -124,28 +124,28 @@ impl Body for Relay {
             Some(End::Failed { attempt_error, event }) => this.fail(&attempt_error, event),
             None => {}
         }
-        if let Some((lease, reporter)) = &mut this.open {
+        if let Some((lease, reporter)) = &mut this.unsettled {
             reporter.append_answer(&this.stream.ready);
             let last_byte = this.stream.last_byte;
-            if last_byte - this.last_renewal >= REPORT_INTERVAL {
+            if last_byte - this.last_renewal >= CHECK_INTERVAL_SECS {
                 this.last_renewal = now;
                 lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK_SECS);
             }
             this.next_stall_check = this.next_stall_check.max(last_byte + MIN_OVERDUE);
             if now >= this.next_stall_check {
-                this.next_stall_check = now + REPORT_INTERVAL;
+                this.next_stall_check = now + CHECK_INTERVAL_SECS;
                 // This call can no longer fall back, but detecting the stall lets later calls avoid the target.
                 lease.is_stuck(None);
             }
             // Send a keep-alive only if the provider sent something, so that the caller's own timeouts still work.
-            if this.stream.ready.is_empty() && last_byte - this.last_write >= KEEP_ALIVE_INTERVAL {
+            if this.stream.ready.is_empty() && last_byte - this.last_write >= KEEP_ALIVE_INTERVAL_SECS {
                 this.stream.ready.extend_from_slice(&keep_alive(this.api.dialect()));
             }
         }
         if !this.stream.ready.is_empty() {
             this.last_write = now;
             Poll::Ready(Some(Ok(Frame::data(this.stream.ready.split().freeze()))))
-        } else if this.open.is_none() {
+        } else if this.unsettled.is_none() {
             Poll::Ready(None)
         } else {
             this.stream.wake_by(this.next_stall_check, cx, now);
@@ -154,7 +154,7 @@ impl Body for Relay {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.open.is_none()
+        self.unsettled.is_none()
     }
 }
 
@@ -174,8 +174,8 @@ impl Drop for Relay {
     }
 }
 
-/// Keeps reading a dropped stream until its usage arrives. A chat stream's usage follows its finish reason, at which
-/// many clients disconnect.
+/// Keeps reading a stream after the caller disconnects, until its usage arrives. A chat stream sends its usage after
+/// the finish reason, and many clients disconnect at the finish reason.
 pub(super) struct UntilUsage(pub Option<Relay>);
 
 impl Body for UntilUsage {
@@ -194,7 +194,7 @@ impl Body for UntilUsage {
 impl Drop for UntilUsage {
     fn drop(&mut self) {
         let lacks_usage = |relay: &mut Relay| {
-            relay.open.is_some() && relay.stream.inspector.is_complete() && relay.stream.inspector.usage().is_none()
+            relay.unsettled.is_some() && relay.stream.inspector.is_complete() && relay.stream.inspector.usage().is_none()
         };
         if let Some((mut relay, runtime)) = self.0.take_if(lacks_usage).zip(tokio::runtime::Handle::try_current().ok())
         {

@@ -13,7 +13,7 @@ use crate::route::Target;
 use crate::tracker::{CallProgress, CallTracker};
 use crate::{Event, Observer};
 
-/// A longer answer is neither cached nor compared.
+/// A longer answer is neither cached nor compared for loop detection.
 const MAX_ANSWER_BYTES: usize = 512 << 10;
 
 pub(crate) struct CallReporter {
@@ -40,7 +40,8 @@ impl CallReporter {
         }
     }
 
-    /// Moves the reporter out and leaves a silent one, for an attempt that continues after the call has its answer.
+    /// Moves the reporter out and leaves one that reports nothing, for a hedged attempt that continues after the call
+    /// has its answer.
     pub(super) fn take(&mut self) -> CallReporter {
         let silent = Observers { observer: Arc::new(|_: &Event| ()), call_observer: None };
         CallReporter {
@@ -89,7 +90,7 @@ impl CallReporter {
         self.answer.iter_mut().for_each(|answer| answer.extend_from_slice(bytes));
     }
 
-    /// Discards the buffered answer, so that it is neither cached nor compared.
+    /// Discards the buffered answer, so that it is neither cached nor compared for loop detection.
     pub fn forget_answer(&mut self) {
         self.answer = None;
     }

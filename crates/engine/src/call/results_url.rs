@@ -14,14 +14,14 @@ impl Engine {
     /// The scheme and host to put in `results_url`, or `None` if this request's reply cannot have one.
     pub(super) fn results_origin(&self, head: &Parts) -> Option<String> {
         head.uri.path().strip_prefix(BATCHES).filter(|rest| !rest.ends_with("/results"))?;
-        let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
         // The SDKs get a bare path and prepend their own base URL, which works behind any proxy.
-        let host = text(HOST.as_str()).filter(|_| text("x-stainless-lang").is_none());
-        let is_secure = self.settings.tls.is_some() || text("x-forwarded-proto") == Some("https");
+        let host = header(HOST.as_str()).filter(|_| header("x-stainless-lang").is_none());
+        let is_secure = self.settings.tls.is_some() || header("x-forwarded-proto") == Some("https");
         Some(host.map(|host| format!("{}://{host}", if is_secure { "https" } else { "http" })).unwrap_or_default())
     }
 
-    pub(super) async fn point_results_here(&self, reply: Reply, origin: &str, endpoint: &Endpoint) -> Reply {
+    pub(super) async fn rewrite_results_urls(&self, reply: Reply, origin: &str, endpoint: &Endpoint) -> Reply {
         let (mut reply, json) = self.read_json(reply, endpoint).await;
         let Some(mut json) = json.and_then(|json| serde_json::from_slice::<Value>(&json).ok()) else { return reply };
         let is_list = json["data"].is_array();

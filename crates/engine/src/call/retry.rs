@@ -44,16 +44,17 @@ pub(super) struct TargetError {
 /// How much of the call's wait and attempts one target may use.
 #[derive(Clone, Copy)]
 pub(super) struct TargetLimits {
-    /// The call's total wait, in seconds, at which it moves on to another target or to the cache.
+    /// Once the call's total wait reaches this many seconds, it moves on to another target or to the cache.
     pub stop_waiting_at: Option<f64>,
-    /// Attempts that are kept for the targets after it.
+    /// Attempts reserved for the route's later targets.
     pub reserved_attempts: u32,
-    /// The call waits only briefly in an outage, so that it can check its other targets too.
+    /// This is the route's second pass. In an outage the call waits only briefly, so that it can check its other
+    /// targets too.
     pub is_revisit: bool,
 }
 
 impl TargetLimits {
-    pub const ALL: TargetLimits = TargetLimits { stop_waiting_at: None, reserved_attempts: 0, is_revisit: false };
+    pub const UNLIMITED: TargetLimits = TargetLimits { stop_waiting_at: None, reserved_attempts: 0, is_revisit: false };
 }
 
 impl<'a> Call<'a> {
@@ -81,12 +82,12 @@ impl<'a> Call<'a> {
         }
         let fallbacks =
             fallbacks.filter(|fallbacks| self.scan.replayable && fallbacks.next < fallbacks.plan.steps.len());
-        let mut last: Option<AttemptError> = None;
+        let mut last_error: Option<AttemptError> = None;
         loop {
-            let retry = last.as_ref().is_some_and(|last| last.failure.class.is_outage());
+            let retry = last_error.as_ref().is_some_and(|last_error| last_error.failure.class.is_outage());
             let mut lease = match self.admit(upstream, retry, limits, &reporter.observers).await {
                 Ok(lease) => lease,
-                Err(admission_error) => return Err(self.not_admitted(upstream, &admission_error, last, reporter)),
+                Err(admission_error) => return Err(self.not_admitted(upstream, &admission_error, last_error, reporter)),
             };
             self.retries.allowance.attempts += 1;
             let (number, sent) = (self.retries.allowance.attempts, engine.clock.now());
@@ -125,7 +126,7 @@ impl<'a> Call<'a> {
                 Err(attempt_error) => attempt_error,
             };
             reporter.attempt_failed(number, &attempt_error);
-            last = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
+            last_error = Some(Box::pin(self.recover(upstream, attempt_error, lease, limits, reporter)).await?);
         }
     }
 
@@ -211,7 +212,7 @@ impl<'a> Call<'a> {
         &self,
         upstream: &UpstreamRequest,
         admission_error: &AdmissionError,
-        last: Option<AttemptError>,
+        last_error: Option<AttemptError>,
         reporter: &mut CallReporter,
     ) -> Box<TargetError> {
         let engine = self.engine;
@@ -221,24 +222,24 @@ impl<'a> Call<'a> {
             self.retries.allowance.max_wait(),
             engine.limiter.now(),
         );
-        match (admission_error, last) {
+        match (admission_error, last_error) {
             // Prefer the provider's own error: it says more than ours, and clients match on it.
-            (_, Some(last)) if refusal.class == Class::Deadline && last.failure.class == Class::Throttled => {
+            (_, Some(last_error)) if refusal.class == Class::Deadline && last_error.failure.class == Class::Throttled => {
                 return self.target_error(
                     upstream,
-                    last,
+                    last_error,
                     refusal.retry_after,
                     refusal.retry_after.map_or(SdkAdvice::Stop, SdkAdvice::RetryAfter),
                 );
             }
-            (AdmissionError::Breaker(BreakerError::NoRetryLeft { .. }), Some(last)) => {
+            (AdmissionError::Breaker(BreakerError::NoRetryLeft { .. }), Some(last_error)) => {
                 let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
-                return self.target_error(upstream, last, Some(1.0), advice);
+                return self.target_error(upstream, last_error, Some(1.0), advice);
             }
-            (AdmissionError::Breaker(BreakerError::Open { .. }), Some(last))
+            (AdmissionError::Breaker(BreakerError::Open { .. }), Some(last_error))
                 if self.caller.profile.priority == Priority::Interactive =>
             {
-                return self.target_error(upstream, last, refusal.retry_after, SdkAdvice::None);
+                return self.target_error(upstream, last_error, refusal.retry_after, SdkAdvice::None);
             }
             (AdmissionError::Denied(Denial::KeyRejected), _) => reporter.mark_blameless(true),
             (AdmissionError::Denied(Denial::NeverFits { limit, .. }), _) => {

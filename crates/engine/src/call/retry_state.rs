@@ -17,12 +17,13 @@ impl RetryState {
         RetryState { allowance, policy, throttles: 0 }
     }
 
-    /// Seconds to wait after `attempts` at one target, the last of which has failed.
+    /// Seconds to back off after `attempts` failed attempts at one target.
     pub fn delay(&self, failure: &Failure, attempts: u32, random: f64) -> f64 {
         self.policy.delay(attempts, failure.wait, random)
     }
 
-    /// Notes that the same request failed in an earlier call, so a throttle of this one is no new evidence of a limit.
+    /// Notes that the same request failed in an earlier call, so throttling of this call is not new evidence of a rate
+    /// limit.
     pub fn note_repeat(&mut self) {
         self.throttles = self.throttles.max(1);
     }

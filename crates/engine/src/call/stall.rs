@@ -17,11 +17,11 @@ use super::{Call, CallOutcome};
 use crate::limiter::Lease;
 use crate::{Event, Observer};
 
-/// Seconds after it was sent for which an attempt that lost the race is still awaited. Only its answer can show that
-/// the target is merely slow, and what the attempt cost.
+/// How long to wait for an attempt that lost the race, counted from when it was sent. Only its answer can show that the
+/// target is merely slow, and what the attempt cost.
 const LOSING_ATTEMPT_TIMEOUT_SECS: f64 = 330.0;
-/// Seconds between checks of (whether a silent call has stalled, whether a stalled call has a fallback).
-const RECHECK: (f64, f64) = (1.0, 10.0);
+/// Intervals between checks: (of whether a silent call has stalled, of whether a stalled call has a fallback).
+const RECHECK_SECS: (f64, f64) = (1.0, 10.0);
 
 /// The targets of a route that have not been tried yet.
 pub(super) struct Fallbacks<'s, 'a> {
@@ -37,14 +37,14 @@ impl<'a> Call<'a> {
     pub(super) async fn until_stuck(&self, lease: &Lease, fallbacks: Option<&Fallbacks<'_, 'a>>) {
         let timeout = self.caller.timeout;
         let mut wait = timeout.map_or(MIN_OVERDUE, |timeout| MIN_OVERDUE.min(0.7 * timeout));
-        let recheck = RECHECK.0.min(wait / 8.0).max(0.05);
+        let recheck = RECHECK_SECS.0.min(wait / 8.0).max(0.05);
         loop {
             sleep(Duration::from_secs_f64(wait)).await;
             wait = match (lease.is_stuck(timeout), fallbacks) {
                 (true, Some(fallbacks)) if Box::pin(self.has_available_fallback(fallbacks)).await => {
                     return lease.note_moved();
                 }
-                (true, _) | (_, None) => RECHECK.1,
+                (true, _) | (_, None) => RECHECK_SECS.1,
                 (false, Some(_)) => recheck,
             };
         }
@@ -61,14 +61,14 @@ impl<'a> Call<'a> {
     ) -> (AttemptResult, RetryState) {
         let (engine, step) = (self.engine, plan.steps[next - 1]);
         let timeout_error = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
-        let mut other = Call { id: engine.limiter.new_call(), ..self.clone() };
-        let visit = VisitedTarget::new(step, other.label(step), other.refused(&timeout_error().into_refusal()));
+        let mut hedge_call = Call { id: engine.limiter.new_call(), ..self.clone() };
+        let visit = VisitedTarget::new(step, hedge_call.label(step), hedge_call.refused(&timeout_error().into_refusal()));
         let (route, class) = (plan.name, visit.error.class);
         reporter.observers.observe(&Event::PassedOver { route, target: &visit.label, class, why: &visit.error.why });
         lease.is_hedged.store(true, Relaxed);
         let mut failed = None;
         let raced = {
-            let mut other_targets = other.try_targets_boxed(plan, next, vec![visit], reporter);
+            let mut other_targets = hedge_call.try_targets_boxed(plan, next, vec![visit], reporter);
             loop {
                 tokio::select! {
                     biased;
@@ -80,7 +80,7 @@ impl<'a> Call<'a> {
                 }
             }
         };
-        let retries = other.retries;
+        let retries = hedge_call.retries;
         self.status.in_flight.store(true, Relaxed);
         let outcome = match (raced, &failed) {
             (Err(answer), _) => return (Ok(answer), retries),
@@ -91,7 +91,7 @@ impl<'a> Call<'a> {
             (Ok(outcome), _) => outcome,
         };
         if !self.status.is_abandoned.load(Relaxed) {
-            self.status.hand_over(other.settle(outcome, reporter.take()));
+            self.status.hand_over(hedge_call.finish(outcome, reporter.take()));
         }
         let attempted = match failed {
             Some(attempt_error) => Err(attempt_error),
@@ -107,8 +107,8 @@ impl<'a> Call<'a> {
         for step in steps[next..].iter().filter(|step| self.skip_reason(step, Some(steps[0]), &[]).is_none()) {
             let Ok(upstream) = self.route_request(head, route, step, binding).await else { continue };
             let target = &upstream.target;
-            if self.engine.limiter.with_state(|limiter_state, now| {
-                limiter_state.is_available(target.pool, target.account, target.circuit, now)
+            if self.engine.limiter.with_state(|state, now| {
+                state.is_available(target.pool, target.account, target.circuit, now)
             }) {
                 return true;
             }

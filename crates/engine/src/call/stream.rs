@@ -19,7 +19,7 @@ use crate::credentials::Secrets;
 use crate::quirks::FinishReasons;
 use crate::upstream::{Download, describe};
 
-/// Generated images arrive as single events.
+/// Large, because a generated image arrives as a single event.
 const MAX_EVENT_BYTES: usize = 64 << 20;
 /// Reading stops while this much is waiting for the caller.
 const MAX_BUFFERED_BYTES: usize = 64 << 10;
@@ -50,7 +50,7 @@ pub(super) struct Stream {
     /// Set if the caller speaks another dialect.
     translator: Option<StreamTranslator>,
     /// The translator has written its final event, so later provider events are dropped.
-    translated: bool,
+    translation_done: bool,
     secrets: Secrets,
     deadlines: Deadlines,
     clock: Clock,
@@ -88,7 +88,7 @@ impl Stream {
             closing: false,
             hide_usage,
             translator,
-            translated: false,
+            translation_done: false,
             secrets,
             deadlines,
             clock,
@@ -121,7 +121,7 @@ impl Stream {
                 Poll::Ready(None) => {
                     let mut rest = self.framer.finish();
                     if !rest.is_empty() {
-                        // Clients drop an event that no blank line ends.
+                        // Clients discard an event that does not end with a blank line.
                         rest.extend_from_slice(if rest.ends_with(b"\r\n\r") || rest.ends_with(b"\r\r") {
                             b""
                         } else {
@@ -132,9 +132,9 @@ impl Stream {
                     self.stop(AttemptError::broken("the provider's stream ended before its answer did".into()));
                 }
                 Poll::Pending => {
-                    let (deadline, what, seconds) = self.deadline();
+                    let (deadline, description, seconds) = self.deadline();
                     if now >= deadline {
-                        self.stop(AttemptError::timed_out(what, seconds));
+                        self.stop(AttemptError::timed_out(description, seconds));
                     }
                     return;
                 }
@@ -145,7 +145,7 @@ impl Stream {
     /// Sets the timer to wake the task at `latest`, or at the stream's deadline if that is sooner.
     pub fn wake_by(&mut self, latest: Time, cx: &mut Context, now: Time) {
         let (due, (at, task)) = (self.deadline().0.min(latest), &self.armed);
-        // Deadlines move on with every event. A timer that fires early costs less than resetting it each time.
+        // Every event extends the deadline. Letting the timer fire early costs less than resetting it each time.
         if now < *at && *at <= due && task.will_wake(cx.waker()) {
             return;
         }
@@ -159,7 +159,7 @@ impl Stream {
 
     /// The stream's next deadline, with the description and the seconds for its timeout message.
     pub fn deadline(&self) -> (Time, &'static str, f64) {
-        let after = |since: Time, what, seconds: f64| (since + seconds, what, seconds);
+        let after = |since: Time, description, seconds: f64| (since + seconds, description, seconds);
         let Deadlines { first_content, silence, no_progress, .. } = self.deadlines;
         // A model that is thinking sends pings, so it must not time out sooner than one that sends nothing.
         let (silence, no_progress) = match self.has_content {
@@ -201,7 +201,7 @@ impl Stream {
     fn handle_event(&mut self, bytes: BytesMut, now: Time) {
         let event = Event::parse(&bytes);
         match if self.closing { Signal::Idle } else { self.inspector.inspect(&event) } {
-            Signal::Idle if self.translated => return,
+            Signal::Idle if self.translation_done => return,
             Signal::Idle => {}
             Signal::UsageOnly if self.hide_usage => return,
             Signal::Opening | Signal::UsageOnly => self.last_progress = now,
@@ -213,8 +213,8 @@ impl Stream {
             Signal::Error { raised } => {
                 let (head, ()): (Parts, ()) = Response::new(()).into_parts();
                 let provider_error = classify(head.status, &HeaderMap::new(), &event.data, now);
-                let as_sent = raised.then(|| Bytes::copy_from_slice(&event.data));
-                let body = as_sent.or(provider_error.unwrapped.clone()).unwrap_or_default();
+                let raw_error = raised.then(|| Bytes::copy_from_slice(&event.data));
+                let body = raw_error.or(provider_error.unwrapped.clone()).unwrap_or_default();
                 let mut attempt_error = AttemptError::refused(provider_error, head, body, &self.secrets);
                 if self.has_content {
                     attempt_error.delivery = Delivery::Unknown;
@@ -227,14 +227,14 @@ impl Stream {
         }
         let Some(translator) = &mut self.translator else { return self.ready.unsplit(bytes) };
         let translated = translator.event(&event, &mut self.ready);
-        // The caller need not wait for the provider to hang up.
+        // Finish the translation at the last event, so that the caller need not wait for the provider to disconnect.
         if let Err(why) = translated.and_then(|()| if self.closing { self.finish_translation() } else { Ok(()) }) {
             self.end = Some(End::Failed { attempt_error: AttemptError::untranslatable(why), event: None });
         }
     }
 
     fn finish_translation(&mut self) -> Result<(), TranslateError> {
-        self.translated = self.translator.is_some() || self.translated;
+        self.translation_done = self.translator.is_some() || self.translation_done;
         self.translator.take().map_or(Ok(()), |mut translator| translator.finish(&mut self.ready))
     }
 }

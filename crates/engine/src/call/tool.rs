@@ -14,7 +14,8 @@ use crate::hash::short_hash;
 use crate::limiter::{AdmissionError, AdmissionRequest, Lease};
 use crate::{Engine, Event, Refusal};
 
-/// A tool may run for any time. Its lease still ends when it is dropped, or when its replica dies.
+/// Effectively unlimited, since a tool may run for any time. The lease still ends when it is dropped or its replica
+/// dies.
 const LEASE_SECS: f64 = 30.0 * 86_400.0;
 
 /// A service's limits and breaker rules. All calls under one name share a pool and a breaker.
@@ -45,8 +46,8 @@ pub enum ToolError {
     Failed,
 }
 
-/// Call [`begin`](ToolCall::begin), run the tool, and report by [`succeeded`](ToolCall::succeeded) or
-/// [`failed`](ToolCall::failed). Dropping it leaves the queue, or frees the tool's slot.
+/// Call [`begin`](ToolCall::begin), run the tool, then call [`succeeded`](ToolCall::succeeded) or
+/// [`failed`](ToolCall::failed). Dropping a `ToolCall` gives up its queue position or concurrency slot.
 pub struct ToolCall {
     engine: Arc<Engine>,
     service: Arc<ServiceRules>,
@@ -55,19 +56,19 @@ pub struct ToolCall {
     order: QueuePosition,
     retries: RetryState,
     lease: Option<Lease>,
-    last: Option<Class>,
+    last_failure: Option<Class>,
 }
 
 impl ToolCall {
-    /// The limit is shared fairly between agents, and `agent` names this call's.
+    /// `agent` names the agent that makes this call. The limit is shared fairly between agents.
     pub fn new(engine: Arc<Engine>, service: Arc<ServiceRules>, profile: &Profile, agent: &str) -> ToolCall {
-        let fleet = &engine.limiter;
-        fleet.with_state(|limiter_state, now| {
-            limiter_state.configure(PoolId(service.id), &service.pool, now);
-            limiter_state.set_breaker_rules(CircuitId(service.id), service.breaker);
+        let limiter = &engine.limiter;
+        limiter.with_state(|state, now| {
+            state.configure(PoolId(service.id), &service.pool, now);
+            state.set_breaker_rules(CircuitId(service.id), service.breaker);
         });
         let (id, order) =
-            (fleet.new_call(), QueuePosition::new(profile.priority, short_hash([agent.as_bytes()]), fleet.now()));
+            (limiter.new_call(), QueuePosition::new(profile.priority, short_hash([agent.as_bytes()]), limiter.now()));
         let retries = RetryState::new(CallAllowance::new(profile, None, None), profile.retry);
         ToolCall {
             engine,
@@ -77,7 +78,7 @@ impl ToolCall {
             order,
             retries,
             lease: None,
-            last: None,
+            last_failure: None,
         }
     }
 
@@ -88,7 +89,7 @@ impl ToolCall {
     /// Waits until the tool may run.
     pub async fn begin(&mut self) -> Result<(), ToolError> {
         let (engine, service) = (&*self.engine, &*self.service);
-        let mut breaker_wait = BreakerWait::new(&self.profile, self.last.is_some_and(Class::is_outage));
+        let mut breaker_wait = BreakerWait::new(&self.profile, self.last_failure.is_some_and(Class::is_outage));
         let admission_error = loop {
             let request = Request {
                 call: self.id,
@@ -141,15 +142,15 @@ impl ToolCall {
     }
 
     pub fn succeeded(&mut self) {
-        let answer = ProviderFeedback { readings: Vec::new(), verdict: Verdict::Accepted };
-        self.lease.take().map(|lease| lease.finish(Some(answer), Settlement::Used(Usage::default())));
+        let feedback = ProviderFeedback { readings: Vec::new(), verdict: Verdict::Accepted };
+        self.lease.take().map(|lease| lease.finish(Some(feedback), Settlement::Used(Usage::default())));
     }
 
     /// Tells the pool and the breaker of a failure, and waits until the tool may run again.
     pub async fn failed(&mut self, failure: Failure, may_repeat: bool) -> Result<(), ToolError> {
         let (engine, attempt, target) = (&*self.engine, self.attempts(), &*self.service.name);
         let Failure { class, .. } = failure;
-        self.last = Some(class);
+        self.last_failure = Some(class);
         // The tool's error message is left out, since it could contain anything.
         engine.observer.observe(&Event::AttemptFailed { target, attempt, class, status: None, cause: "" });
         let delay = self.retries.delay(&failure, attempt, engine.random());
@@ -161,8 +162,8 @@ impl ToolCall {
             .lease
             .take()
             .map(|lease| lease.fail(verdict, Vec::new(), Settlement::Rejected, delay, &mut self.order));
-        let worth_it = may_repeat && class.is_retryable() && self.retries.allowance.attempts_left() > 0;
-        if settled.is_some() && worth_it && delay <= self.retries.allowance.wait_left() {
+        let should_retry = may_repeat && class.is_retryable() && self.retries.allowance.attempts_left() > 0;
+        if settled.is_some() && should_retry && delay <= self.retries.allowance.wait_left() {
             engine.observer.observe(&Event::Retrying { target, delay });
             if engine.wait(&mut self.retries, delay, 0).await {
                 return self.begin().await;

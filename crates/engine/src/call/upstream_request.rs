@@ -27,11 +27,11 @@ pub(super) enum AskUsage {
 
 pub(super) struct UpstreamRequest<'a> {
     pub target: Target<'a>,
-    /// The API that the target is called in, with the body for it.
+    /// The API in which the target is called. `body` and `scan` are in this API's format.
     pub api: Api,
     pub body: Bytes,
     pub scan: Scan,
-    /// Turns a reply into the caller's dialect, if that is another.
+    /// Translates replies into the caller's dialect. `None` if no translation is needed.
     pub translator: Option<ResponseTranslator>,
     /// The fields that were dropped from the request for this target.
     pub dropped: Vec<String>,
@@ -39,7 +39,7 @@ pub(super) struct UpstreamRequest<'a> {
     pub stripped: bool,
     pub price: ModelPrice,
     pub ask_usage: AskUsage,
-    /// The caller reads the usage even if it has not asked for it.
+    /// The caller gets a stream's usage chunk even if it did not ask for it.
     pub shows_usage: bool,
     pub deadlines: Deadlines,
     pub failures: FailureHistory,
@@ -49,8 +49,8 @@ pub(super) struct UpstreamRequest<'a> {
     pub was_known_to_fail: bool,
 }
 
-/// The API that stands in for `api` at a provider of `kind`, if there is one.
-fn api_at(kind: Kind, api: Api) -> Option<Api> {
+/// The equivalent of `api` at a provider of `kind`, if there is one.
+fn equivalent_api(kind: Kind, api: Api) -> Option<Api> {
     match (api, kind.dialect()) {
         (Api::Responses, Dialect::OpenAi) if !kind.has_responses() => Some(Api::Chat),
         _ if api.dialect() == kind.dialect() => Some(api),
@@ -106,14 +106,14 @@ impl<'a> Call<'a> {
             let counted = tokio::task::spawn_blocking(move || counter.count(api, &body)).await;
             scan.demand.input = counted.map_err(invalid)?.map_err(invalid)?;
         }
-        let asks = matches!(api, Api::Chat | Api::Completions)
+        let asks_for_usage = matches!(api, Api::Chat | Api::Completions)
             && scan.demand.streamed
             && !scan.wants_usage
             && target.provider.kind.needs_asking_for_usage()
             && !self.engine.quirks.refuses_usage(&target);
         let (price, ask_usage) = (
             self.engine.settings.price_of(target.provider, &target.model),
-            if asks { AskUsage::Yes } else { AskUsage::No },
+            if asks_for_usage { AskUsage::Yes } else { AskUsage::No },
         );
         self.engine.billing.check_price(&self.caller, &target.label, &price)?;
         Ok(UpstreamRequest {
@@ -134,13 +134,14 @@ impl<'a> Call<'a> {
         })
     }
 
-    /// The provider that the caller's API key and headers are meant for: the route's first of the caller's vendor.
+    /// The provider that the caller's API key and headers are meant for: the first one in the route whose vendor
+    /// matches the caller's request.
     fn intended_provider(&self, route: &Route) -> Option<&'a Provider> {
         let mut providers = route.steps.iter().map(|step| &self.engine.settings.providers[step.provider]);
         providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
     }
 
-    /// Where a step would send the call, and in which API. `Err` is why it cannot.
+    /// Resolves a route's target to the address and API for this call. `Err` says why the call cannot go there.
     pub(super) fn route_target(
         &self,
         head: &Parts,
@@ -148,38 +149,38 @@ impl<'a> Call<'a> {
         step: &RouteTarget,
     ) -> Result<(Target<'a>, Api), Refusal> {
         let provider = &self.engine.settings.providers[step.provider];
-        let own_path = head.uri.path().ends_with("/compact")
+        let is_untranslatable_path = head.uri.path().ends_with("/compact")
             || (self.endpoint.streamed && !head.uri.query().is_some_and(|query| query.contains("alt=sse")));
-        // Gemini has paths in OpenAI's dialect too.
-        let is_own_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
-        let is_compatible = is_own_vendor && self.endpoint.dialect != provider.kind.dialect();
-        let api = if is_compatible { Some(self.api) } else { api_at(provider.kind, self.api) };
-        let api = api.filter(|api| *api == self.api || !own_path);
+        // Gemini also serves OpenAI-compatible paths, so the vendor and the dialect can differ.
+        let is_same_vendor = self.endpoint.vendor == Some(provider.kind.dialect());
+        let uses_compatible_path = is_same_vendor && self.endpoint.dialect != provider.kind.dialect();
+        let api = if uses_compatible_path { Some(self.api) } else { equivalent_api(provider.kind, self.api) };
+        let api = api.filter(|api| *api == self.api || !is_untranslatable_path);
         let api = api.ok_or_else(|| {
             invalid(format!("this operation has no counterpart at a `{}` provider", provider.kind.name()))
         })?;
         let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
-        if api != self.api || !is_own_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
+        if api != self.api || !is_same_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
             // The caller's path does not apply here. Keep only the key, user agent and trace headers.
-            let mut fresh =
+            let mut new_head =
                 Request::post(path_of(api, self.scan.demand.streamed)).body(()).map_err(invalid)?.into_parts().0;
             let kept = head.headers.iter().filter(|(name, _)| {
                 matches!(name.as_str(), "authorization" | "user-agent" | "traceparent" | "tracestate")
             });
-            fresh.headers.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
+            new_head.headers.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
             if api == Api::Messages {
-                fresh.headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
+                new_head.headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
             }
             endpoint =
-                Endpoint::of(&fresh.method, &fresh.uri, &fresh.headers).ok_or_else(|| invalid("no such operation"))?;
-            head = fresh;
+                Endpoint::of(&new_head.method, &new_head.uri, &new_head.headers).ok_or_else(|| invalid("no such operation"))?;
+            head = new_head;
         }
         let mut credential = self.caller.credential;
-        let intended_provider = self.intended_provider(route).filter(|first| is_same_service(first, provider));
+        let intended_provider = self.intended_provider(route).filter(|intended| is_same_service(intended, provider));
         if intended_provider.is_none() {
             keep_only_protocol(&mut head);
         }
-        if intended_provider.is_none_or(|first| first.key.is_some()) {
+        if intended_provider.is_none_or(|intended| intended.key.is_some()) {
             if provider.key.is_none() && provider.needs_key() {
                 return Err(Refusal::new(
                     Class::Auth,
@@ -195,7 +196,7 @@ impl<'a> Call<'a> {
         Ok((target, api))
     }
 
-    /// Builds the request for one step of a route. `binding` is what ties the call to a different target.
+    /// Builds the request for one target of a route. `binding` is whatever ties the call to a different target.
     pub(super) async fn route_request(
         &self,
         head: &Parts,

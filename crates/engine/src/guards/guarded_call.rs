@@ -16,14 +16,14 @@ use crate::limiter::Limiter;
 const UNPRICED_USD_PER_TOKEN: f64 = 5e-6;
 
 pub(crate) struct GuardedCall {
-    fleet: Arc<Limiter>,
+    limiter: Arc<Limiter>,
     call: CallStart,
     user: Option<String>,
     arrived: Time,
-    /// Set once the guards have admitted the call: whether its reply is to be compared with earlier ones.
-    compares: Option<bool>,
+    /// Whether the reply is compared with earlier ones to detect a loop. `None` until the guards admit the call.
+    compare_reply: Option<bool>,
     pub warning: Option<Warning>,
-    /// A failure of this call is the gateway's or the provider's fault, whatever its class.
+    /// If set, a failure is not counted against the caller, whatever its class.
     pub blameless: bool,
 }
 
@@ -32,19 +32,19 @@ fn combine<const N: usize>(parts: [u64; N]) -> u64 {
 }
 
 impl GuardedCall {
-    pub fn begin(fleet: &Arc<Limiter>, caller: &Caller) -> GuardedCall {
-        let names = Names::of(caller, None);
+    pub fn begin(limiter: &Arc<Limiter>, caller: &Caller) -> GuardedCall {
+        let names = Names::new(caller, None);
         let call = names.call_start(names.agent_id(), 0);
-        let arrived = fleet.with_state(|limiter_state, now| {
-            limiter_state.guards().count_running(call.agent, true);
+        let arrived = limiter.with_state(|state, now| {
+            state.guards().count_running(call.agent, true);
             now
         });
-        GuardedCall { fleet: fleet.clone(), call, user: None, arrived, compares: None, warning: None, blameless: false }
+        GuardedCall { limiter: limiter.clone(), call, user: None, arrived, compare_reply: None, warning: None, blameless: false }
     }
 
     /// Whether the answer has to be kept until the call ends.
     pub fn wants_answer(&self) -> bool {
-        self.compares == Some(true)
+        self.compare_reply == Some(true)
     }
 
     /// Extracts what the guards need from the body, outside their lock.
@@ -53,7 +53,7 @@ impl GuardedCall {
         call.length = body.len() as u64;
         if let Some(user) = &scan.user {
             self.user = Some(user.clone());
-            *call = Names::of(caller, Some(user)).call_start(call.agent, call.length);
+            *call = Names::new(caller, Some(user)).call_start(call.agent, call.length);
         }
         let (owner, history) = (call.caller, History::of(api, body, scan, now));
         let opening = || history.opening().map(|(digest, _)| digest);
@@ -61,9 +61,9 @@ impl GuardedCall {
             .repeated_turns()
             .filter(|turn| turn.repeats >= RepeatedTurn::MIN_REPEATS)
             .map(|turn| RepeatedTurn { id: combine([owner, opening().unwrap_or(0), turn.id]), ..turn });
-        let (prompt, conversation) = self.fleet.limiter_state().guards().needs(call, now);
-        call.prompt = prompt.then(|| combine([owner, prompt_digest(body, now)]));
-        if conversation {
+        let (needs_prompt, needs_conversation) = self.limiter.limiter_state().guards().needs(call, now);
+        call.prompt = needs_prompt.then(|| combine([owner, prompt_digest(body, now)]));
+        if needs_conversation {
             let model = short_hash([scan.model.as_deref().unwrap_or_default().as_bytes()]);
             call.conversation = opening().map(|opening| combine([owner, opening, model]));
             if call.spender == call.agent && !call.agent_is_one {
@@ -73,36 +73,36 @@ impl GuardedCall {
     }
 
     /// Admits the call, perhaps with a warning, or returns the stop that blocks it.
-    pub fn judge(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
-        let (call, replicas, mut tripped) = (&self.call, self.fleet.health().replicas, None);
-        let judged = self.fleet.with_state(|limiter_state, now| {
-            if let Some(stop) = limiter_state.guards().stop_for(call, now) {
+    pub fn admit(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
+        let (call, replicas, mut tripped) = (&self.call, self.limiter.health().replicas, None);
+        let result = self.limiter.with_state(|state, now| {
+            if let Some(stop) = state.guards().stop_for(call, now) {
                 return Err(Box::new(stop.clone()));
             }
-            let warning = match limiter_state.guards().advise(call, replicas, now) {
+            let warning = match state.guards().advise(call, replicas, now) {
                 None => None,
                 Some(GuardAction::Pace(reason, delay)) => Some(Warning { reason, delay }),
                 Some(GuardAction::Stop(reason, culprit)) => {
-                    let (subject, owner) = Names::of(caller, self.user.as_deref()).blame(call, culprit, reason);
+                    let (subject, owner) = Names::new(caller, self.user.as_deref()).blame(call, culprit, reason);
                     if let Some(turn) = call.turn.filter(|turn| culprit == Culprit::Conversation(turn.id)) {
-                        limiter_state.forgive_turns(turn, now);
+                        state.forgive_turns(turn, now);
                     }
                     if subject.name.is_some() {
-                        return Err(Box::new(tripped.insert(limiter_state.stop(subject, owner, reason, now)).clone()));
+                        return Err(Box::new(tripped.insert(state.stop(subject, owner, reason, now)).clone()));
                     }
                     // Anonymous callers cannot be told apart, so they raise the alert but are only slowed.
-                    if limiter_state.guards().stop_of(subject.id, now).is_none() {
-                        tripped = Some(limiter_state.stop(subject, owner, reason, now));
+                    if state.guards().stop_of(subject.id, now).is_none() {
+                        tripped = Some(state.stop(subject, owner, reason, now));
                     }
                     Some(Warning { reason, delay: GuardAction::MAX_DELAY })
                 }
             };
-            Ok((warning, limiter_state.guards().note_sent(call)))
+            Ok((warning, state.guards().note_sent(call)))
         });
         if let Some(stop) = &tripped {
-            self.fleet.observer.observe(&Event::GuardTripped { stop });
+            self.limiter.observer.observe(&Event::GuardTripped { stop });
         }
-        judged.map(|(warning, compares)| (self.warning, self.compares) = (warning, Some(compares)))
+        result.map(|(warning, compare_reply)| (self.warning, self.compare_reply) = (warning, Some(compare_reply)))
     }
 
     fn call_end(&self, Charge { usage, usd, lacks_price, .. }: Charge) -> CallEnd {
@@ -120,12 +120,12 @@ impl GuardedCall {
         if self.blameless || !(mistake || overflowed || matches!(failure, None | Some(Class::ContentFilter))) {
             return;
         }
-        let reply = || match failure {
+        let reply_digest = || match failure {
             Some(class) => Some(short_hash([class.name().as_bytes()])),
             None => answer.map(|answer| answer_digest(answer, self.arrived)),
         };
         let unauthorized = failure == Some(Class::Auth);
-        let exchange = self.exchange(reply).filter(|_| !unauthorized);
+        let exchange = self.loop_fingerprint(reply_digest).filter(|_| !unauthorized);
         let call_end = CallEnd {
             mistake,
             overflowed,
@@ -134,23 +134,25 @@ impl GuardedCall {
             turn: self.call.turn,
             ..self.call_end(spent.unwrap_or_default())
         };
-        self.fleet.with_state(|limiter_state, now| limiter_state.observe(call_end, now));
+        self.limiter.with_state(|state, now| state.observe(call_end, now));
     }
 
-    fn exchange(&self, reply: impl FnOnce() -> Option<u64>) -> Option<(u64, Option<(u64, u64)>)> {
-        Some((self.call.length, if self.compares? { Some((self.call.prompt?, reply()?)) } else { None }))
+    /// The request's length and, if replies are compared, the digests of its prompt and reply.
+    fn loop_fingerprint(&self, reply_digest: impl FnOnce() -> Option<u64>) -> Option<(u64, Option<(u64, u64)>)> {
+        Some((self.call.length, if self.compare_reply? { Some((self.call.prompt?, reply_digest()?)) } else { None }))
     }
 
-    /// Reports that the caller disconnected. The cost counts, but a retry is not a loop if the answer never began.
+    /// Reports that the caller disconnected, and records the cost. If no answer had begun, the call is left out of loop
+    /// detection, so that retrying it does not count as a repeat.
     pub fn abandon(&self, spent: Charge, answer: Option<&[u8]>) {
-        let exchange = answer.and_then(|answer| self.exchange(|| Some(answer_digest(answer, self.arrived))));
+        let exchange = answer.and_then(|answer| self.loop_fingerprint(|| Some(answer_digest(answer, self.arrived))));
         let call_end = CallEnd { exchange, ..self.call_end(spent) };
-        self.fleet.with_state(|limiter_state, now| limiter_state.observe(call_end, now));
+        self.limiter.with_state(|state, now| state.observe(call_end, now));
     }
 }
 
 impl Drop for GuardedCall {
     fn drop(&mut self) {
-        self.fleet.limiter_state().guards().count_running(self.call.agent, false);
+        self.limiter.limiter_state().guards().count_running(self.call.agent, false);
     }
 }

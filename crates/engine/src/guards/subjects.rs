@@ -1,5 +1,5 @@
-//! Decides whom a call is attributed to, and what a guard stops. A key is never stopped, since many callers may share
-//! it.
+//! Decides whom a call is attributed to, and what a guard stops. A guard never stops a whole key, since many callers
+//! may share it.
 
 use tidegate_policy::{CallStart, Culprit, Reason, Subject};
 
@@ -28,12 +28,12 @@ pub(super) struct Names<'a> {
 }
 
 impl<'a> Names<'a> {
-    pub fn of(caller: &'a Caller, user: Option<&'a str>) -> Names<'a> {
+    pub fn new(caller: &'a Caller, user: Option<&'a str>) -> Names<'a> {
         Names { caller, user }
     }
 
     fn id(&self, (kind, name): Name) -> u64 {
-        // Two agents' users are not the same people.
+        // The same user name under two agents means two different people.
         let agent = self.caller.agent.as_deref().filter(|_| kind == "user").map(str::as_bytes);
         let tenant = agent.map_or(self.caller.tenant, |agent| short_hash([&self.caller.tenant.to_le_bytes(), agent]));
         short_hash([&tenant.to_le_bytes(), kind.as_bytes(), name.as_bytes()])
@@ -53,7 +53,7 @@ impl<'a> Names<'a> {
 
     /// The task or user, if one identifies the caller more narrowly than its agent. A pinned Tidegate key's task is
     /// ignored, so that a new task name cannot evade loop detection.
-    fn narrower(&self) -> Option<Name<'a>> {
+    fn narrowest_name(&self) -> Option<Name<'a>> {
         self.task().filter(|_| !self.caller.is_pinned()).or(self.user())
     }
 
@@ -61,9 +61,9 @@ impl<'a> Names<'a> {
         self.task().or(self.user()).or(self.caller.alias.as_deref().map(|alias| ("user", alias)))
     }
 
-    fn agent_is_one(&self) -> bool {
+    fn is_single_agent(&self) -> bool {
         let is_key = self.caller.grant.as_ref().is_some_and(|grant| self.caller.agent.as_ref() == Some(&grant.name));
-        self.agent().is_some() && !is_key && self.narrower().is_none_or(|(kind, _)| kind != "user")
+        self.agent().is_some() && !is_key && self.narrowest_name().is_none_or(|(kind, _)| kind != "user")
     }
 
     pub fn agent_id(&self) -> u64 {
@@ -72,31 +72,32 @@ impl<'a> Names<'a> {
 
     pub fn call_start(&self, agent: u64, length: u64) -> CallStart {
         let id = |name: Option<Name>| name.map_or(agent, |name| self.id(name));
-        let (caller, spender) = (id(self.narrower()), id(self.spender()));
-        CallStart { agent, caller, spender, agent_is_one: self.agent_is_one(), length, ..CallStart::default() }
+        let (caller, spender) = (id(self.narrowest_name()), id(self.spender()));
+        CallStart { agent, caller, spender, agent_is_one: self.is_single_agent(), length, ..CallStart::default() }
     }
 
     fn subject(&self, id: u64, name: Option<Name>) -> Subject {
-        let shown = |(kind, name): Name| {
+        let display_name = |(kind, name): Name| {
             (kind.to_owned(), if kind == "user" { name.chars().take(MAX_USER_CHARS).collect() } else { name.into() })
         };
-        let is_own = matches!(name, Some(("agent" | "task", _)));
-        Subject { id, name: name.map(shown), under: self.caller.agent.clone().filter(|_| !is_own) }
+        let is_top_level = matches!(name, Some(("agent" | "task", _)));
+        Subject { id, name: name.map(display_name), under: self.caller.agent.clone().filter(|_| !is_top_level) }
     }
 
     /// Returns the subject to stop, and the id whose guard state holds the evidence.
     pub fn blame(&self, call: &CallStart, culprit: Culprit, reason: Reason) -> (Subject, u64) {
         let agent = self.agent().filter(|_| call.agent_is_one);
-        let caller = self.narrower().or(agent);
-        let unnamed = |kind, id: u64| self.subject(id, Some((kind, &format!("{id:016x}"))));
-        // A looping program is stopped entirely. One whose request keeps being rejected can still send a corrected one.
+        let caller = self.narrowest_name().or(agent);
+        let hash_subject = |kind, id: u64| self.subject(id, Some((kind, &format!("{id:016x}"))));
+        // A looping agent or task is stopped entirely. If its request keeps being rejected, only that prompt or
+        // conversation is stopped, so that it can send a corrected one.
         let is_rejected = matches!(reason, Reason::SameRejection { .. } | Reason::Overflow { .. });
         let program = caller.filter(|(kind, _)| *kind != "user" && !is_rejected);
         match (culprit, program) {
-            (Culprit::Prompt(id), None) => (unnamed("prompt", id), call.caller),
-            (Culprit::Conversation(id), None) => (unnamed("conversation", id), call.caller),
+            (Culprit::Prompt(id), None) => (hash_subject("prompt", id), call.caller),
+            (Culprit::Conversation(id), None) => (hash_subject("conversation", id), call.caller),
             (Culprit::Spender, _) => match self.spender() {
-                None => (unnamed("conversation", call.spender), call.agent),
+                None => (hash_subject("conversation", call.spender), call.agent),
                 name => (self.subject(call.spender, name), call.agent),
             },
             (Culprit::Agent, _) => (self.subject(call.agent, agent), call.agent),

@@ -20,7 +20,8 @@ const PARKED: u8 = 0;
 const DRIVING: u8 = 1;
 /// The connection has more to do.
 const WOKEN: u8 = 2;
-/// After this many rounds the task yields, since the wakes may be requests to let other tasks run.
+/// The task yields after driving the connection this many times, since hyper may be waking itself in order to let other
+/// tasks run.
 const MAX_ROUNDS: usize = 3;
 
 struct WakeSignal {

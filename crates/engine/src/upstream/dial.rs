@@ -1,4 +1,4 @@
-//! Opens connections: TCP, a tunnel through `HTTPS_PROXY`, and TLS against the system's roots.
+//! Opens connections: TCP, a tunnel through `HTTPS_PROXY`, and TLS verified by the system's root certificates.
 
 use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
@@ -31,7 +31,7 @@ pub trait Dial: Send + Sync {
 pub struct Network {
     tcp: HttpConnector,
     proxies: Matcher,
-    /// Reading the system's roots takes a while, and a local provider never needs them.
+    /// Built on first use: loading the system's root certificates is slow, and a local provider never needs them.
     tls: OnceLock<Result<TlsConnector, rustls::Error>>,
 }
 

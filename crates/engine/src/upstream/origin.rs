@@ -26,13 +26,13 @@ use super::dial::{Dial, is_untrusted};
 use crate::config::{Provider, Settings};
 use crate::{BoxError, Payload};
 
-/// Under the minute after which load balancers commonly close an idle connection.
+/// Load balancers commonly close an idle connection after a minute, so this is shorter.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(50);
 const REAP_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_FETCH_BYTES: usize = 64 << 20;
 const MAX_IDLE_CONNECTIONS: usize = 1024;
 /// Once this many origins are known, those that no provider uses are dropped.
-const MANY_ORIGINS: usize = 64;
+const ORIGIN_PRUNE_THRESHOLD: usize = 64;
 
 #[derive(Debug)]
 pub(crate) enum SendError {
@@ -68,10 +68,10 @@ impl Origins {
 
     /// Periodically closes connections that have idled too long or that the provider has closed. Closes all at
     /// shutdown.
-    pub async fn reap(self: Arc<Self>, mut closing: oneshot::Receiver<()>) {
+    pub async fn reap(self: Arc<Self>, mut shutdown: oneshot::Receiver<()>) {
         let mut is_open = true;
         while is_open {
-            is_open = timeout(REAP_INTERVAL, &mut closing).await.is_err();
+            is_open = timeout(REAP_INTERVAL, &mut shutdown).await.is_err();
             for origin in self.known.lock().values() {
                 origin.idle.lock().retain_mut(|(connection, since)| {
                     is_open && since.elapsed() < IDLE_TIMEOUT && connection.is_reusable()
@@ -80,10 +80,10 @@ impl Origins {
         }
     }
 
-    /// The origin of each provider, in their order.
-    pub fn of(&self, settings: &Settings) -> Vec<Arc<Origin>> {
+    /// Gets or creates each provider's origin, in the order of `settings.providers`. May drop unused origins.
+    pub fn for_providers(&self, settings: &Settings) -> Vec<Arc<Origin>> {
         let mut known = self.known.lock();
-        if known.len() >= MANY_ORIGINS {
+        if known.len() >= ORIGIN_PRUNE_THRESHOLD {
             known.retain(|_, origin| Arc::strong_count(origin) > 1);
         }
         let new = |(uri, timeout): &(Uri, Duration)| Origin::new(uri, self.dial.clone(), *timeout);
@@ -100,7 +100,7 @@ impl Origin {
         Arc::new(Origin { uri: uri.clone(), dial, connect_timeout, idle: Mutex::default() })
     }
 
-    fn reuse(&self) -> Option<HttpConnection> {
+    fn take_idle(&self) -> Option<HttpConnection> {
         loop {
             let (mut connection, since) = self.idle.lock().pop_back()?;
             if since.elapsed() < IDLE_TIMEOUT && connection.is_reusable() {
@@ -109,7 +109,7 @@ impl Origin {
         }
     }
 
-    fn keep(&self, connection: HttpConnection) {
+    fn put_idle(&self, connection: HttpConnection) {
         let (mut idle, now) = (self.idle.lock(), Instant::now());
         while idle.len() >= MAX_IDLE_CONNECTIONS || idle.front().is_some_and(|(_, since)| now - *since >= IDLE_TIMEOUT)
         {
@@ -120,8 +120,8 @@ impl Origin {
 
     async fn connect(&self) -> Result<HttpConnection, SendError> {
         let open = async { Ok::<_, BoxError>(HttpConnection::open(self.dial.dial(&self.uri).await?).await?) };
-        let late = || Err(format!("no connection within {:?}", self.connect_timeout).into());
-        timeout(self.connect_timeout, open).await.unwrap_or_else(|_| late()).map_err(|error| SendError::NotSent {
+        let timeout_error = || Err(format!("no connection within {:?}", self.connect_timeout).into());
+        timeout(self.connect_timeout, open).await.unwrap_or_else(|_| timeout_error()).map_err(|error| SendError::NotSent {
             cause: format!("could not connect to {}: {}", self.uri, describe(&*error)),
             permanent: is_untrusted(&error),
         })
@@ -134,12 +134,13 @@ impl Origin {
         mut on_connected: impl FnMut(),
     ) -> Result<Response<Download>, SendError> {
         loop {
-            let (mut connection, reused) = match self.reuse() {
+            let (mut connection, reused) = match self.take_idle() {
                 Some(connection) => (connection, true),
                 None => (Box::pin(self.connect()).await?, false),
             };
             on_connected();
-            // Only the connection wakes this task, so Tokio's cooperative budget must not defer a reply that is ready.
+            // If Tokio's cooperative budget deferred a ready reply, nothing would wake this task again, since only the
+            // connection wakes it. Hence `unconstrained`.
             let mut sending = pin!(unconstrained(connection.sender.try_send_request(request)));
             match poll_fn(|cx| connection.poll(cx, |cx| sending.as_mut().poll(cx))).await {
                 Ok(reply) => {
@@ -194,7 +195,7 @@ impl Body for Download {
             && let Some(mut connection) = this.connection.take()
             && connection.is_reusable()
         {
-            this.origin.keep(connection);
+            this.origin.put_idle(connection);
         }
         polled
     }
