@@ -86,7 +86,7 @@ impl<'a> Call<'a> {
         let conversation_key = opening.map(|(digest, _)| self.affinity_key(&digest.to_le_bytes()));
         let previous = self.scan.previous_response.as_ref().map(|id| self.affinity_key(id.as_bytes()));
         let lookup_key = previous.or(conversation_key.filter(|_| opening.is_some_and(|(_, continues)| continues)));
-        (conversation_key, lookup_key.and_then(|conversation_key| self.engine.limiter.limiter_state().affinity(conversation_key)))
+        (conversation_key, lookup_key.and_then(|key| self.engine.limiter.limiter_state().affinity(key)))
     }
 
     /// The route's targets in the order in which to try them.
@@ -108,13 +108,13 @@ impl<'a> Call<'a> {
             // A call that is bound to provider-held state is not load-balanced. If it has no affinity, that state is
             // assumed to be at the tier's first target.
             let (demoted, headroom) = target.map_or((false, 0.0), |(target, _)| {
-                let headroom = |state: &mut LimiterState, now| {
+                let read_load = |state: &mut LimiterState, now| {
                     (
                         state.is_demoted(target.circuit, now),
-                        state.headroom(target.pool, target.summary, now),
+                        state.headroom(target.pool, target.account, now),
                     )
                 };
-                let (demoted, headroom) = self.engine.limiter.with_state(headroom);
+                let (demoted, headroom) = self.engine.limiter.with_state(read_load);
                 (demoted, headroom + 1e-9 * self.engine.random())
             });
             ((demoted, tier, recent.is_none(), -headroom), step)
@@ -251,8 +251,8 @@ impl<'a> Call<'a> {
         self.order.returning = true;
         loop {
             let allowance = self.retries.allowance;
-            let ready_in = visited.iter().enumerate().filter_map(|(index, visit)| Some((index, visit.ready_in()?)));
-            let next = ready_in.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
+            let candidates = visited.iter().enumerate().filter_map(|(index, visit)| Some((index, visit.ready_in()?)));
+            let next = candidates.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
                 (allowance.attempts_left() > 0 || self.caller.profile.outlasts_outages()) && allowance.wait_left() > 0.0
             });
             let unavailable =
