@@ -25,13 +25,13 @@ const MAX_PROBE_SECONDS: f64 = 600.0;
 /// An open breaker expires if it is not probed for this long, or for three cooldowns if that is longer.
 const STALE_SECS: f64 = 60.0;
 /// The base retry budget: `(capacity, refill per second)`.
-const RETRY_RESERVE: (f64, f64) = (20.0, 1.0);
+const RETRY_BUDGET: (f64, f64) = (20.0, 1.0);
 /// `(retries earned per first attempt, retries earned per answer, seconds over which a surplus decays)`.
 const RETRY_EARNINGS: (f64, f64, f64) = (0.1, 4.0, 10.0);
 /// The rate limit on trials of an open breaker: `(burst, refill per second)`.
-const TRIALS: (f64, f64) = (3.0, 1.0);
+const TRIAL_RATE_LIMIT: (f64, f64) = (3.0, 1.0);
 /// Extra trials for requests that just arrived or cannot wait, since requests that arrived together may fail together.
-const TRIALS_FOR_NEWCOMERS: f64 = 2.0;
+const EXTRA_TRIALS: f64 = 2.0;
 /// A trial that has not failed within this many seconds is assumed to be succeeding.
 const TRIAL_SECONDS: f64 = 1.0;
 
@@ -84,10 +84,10 @@ pub enum BreakerError {
     NoRetryLeft { hopeful: bool },
 }
 
-/// The facts about a call that a breaker decides on.
+/// The properties of a call that determine whether a breaker lets it through.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BreakerRequest {
-    /// For a retry: what it has yet to take from the retry budget.
+    /// For a retry: the amount still to be charged to the retry budget.
     pub retries: Option<f64>,
     /// The request has not failed at this target.
     pub is_fresh: bool,
@@ -110,7 +110,7 @@ pub(crate) enum Permit {
 struct Probe {
     call: CallId,
     expires: Time,
-    /// Another replica's claim may yet turn out to be earlier.
+    /// The claim is unconfirmed: another replica's claim may precede it in the shared log.
     tentative: bool,
 }
 
@@ -121,7 +121,8 @@ struct Outage {
     until: Time,
     probe: Option<Probe>,
     /// Consecutive probes that timed out. Each doubles the next one's timeout, so that a slow model can still recover.
-    expired: i32,
+    #[serde(rename = "expired")]
+    timed_out_probes: i32,
     /// Some calls still succeed, so calls without a fallback are let through.
     partial: bool,
     /// The number of the call that opened the breaker. An answer to a later call closes it.
@@ -129,11 +130,12 @@ struct Outage {
     /// The total number of trials. `trials_spent` is the part not yet refilled, as of the given time.
     trials: u32,
     trials_spent: (f64, Time),
-    /// When the oldest trial was sent, of those since the last outcome.
-    trial_out: Option<Time>,
+    /// When the first trial since the last call outcome was sent.
+    #[serde(rename = "trial_out")]
+    oldest_trial_sent: Option<Time>,
 }
 
-/// A request that failed every attempt while no other failed. It is blamed if the next request succeeds.
+/// A request that failed every attempt while no other failed. If the next request succeeds, this one was at fault.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Suspect {
     pub status: u16,
@@ -175,13 +177,13 @@ pub(crate) struct Breaker {
     pub suspect: Option<Suspect>,
     /// This replica's probe call, if it lost to another replica's earlier claim.
     #[serde(skip)]
-    beaten: Option<CallId>,
+    lost_probe: Option<CallId>,
 }
 
 /// Returns `(failed, total)` over the calls that count as evidence.
 fn count_failures<'a>(calls: impl Iterator<Item = &'a SentCall>) -> (f64, f64) {
-    let judged = calls.filter(|sent| sent.is_evidence());
-    judged.fold((0.0, 0.0), |(failed, all), sent| (failed + f64::from(sent.outcome == CallOutcome::Failed), all + 1.0))
+    let evidence = calls.filter(|sent| sent.is_evidence());
+    evidence.fold((0.0, 0.0), |(failed, total), sent| (failed + f64::from(sent.outcome == CallOutcome::Failed), total + 1.0))
 }
 
 impl Outage {
@@ -190,7 +192,7 @@ impl Outage {
     }
 
     fn trials_spent(&self, now: Time) -> f64 {
-        (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIALS.1).max(0.0)
+        (self.trials_spent.0 - now.since(self.trials_spent.1) * TRIAL_RATE_LIMIT.1).max(0.0)
     }
 
     fn admits(&self, rules: &BreakerRules, call: &BreakerRequest, now: Time) -> Result<Permit, BreakerError> {
@@ -204,20 +206,20 @@ impl Outage {
         if now >= due && self.probe.is_none_or(|probe| now >= probe.expires) {
             return Ok(Permit::Probe);
         }
-        let is_under_way = self.trial_out.is_some_and(|since| now - since > TRIAL_SECONDS);
+        let trial_is_succeeding = self.oldest_trial_sent.is_some_and(|since| now - since > TRIAL_SECONDS);
         let has_trial = match call.can_be_rejected {
-            true => f64::from(self.trials) + 1.0 < TRIALS.0,
+            true => f64::from(self.trials) + 1.0 < TRIAL_RATE_LIMIT.0,
             false if call.just_arrived || !call.waits => {
-                is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0 + TRIALS_FOR_NEWCOMERS
+                trial_is_succeeding || self.trials_spent(now) + 1.0 <= TRIAL_RATE_LIMIT.0 + EXTRA_TRIALS
             }
-            false => is_under_way || self.trials_spent(now) + 1.0 <= TRIALS.0,
+            false => trial_is_succeeding || self.trials_spent(now) + 1.0 <= TRIAL_RATE_LIMIT.0,
         };
         match call.is_fresh {
             true if has_trial => Ok(Permit::Trial),
             true if !call.can_be_rejected => Err(BreakerError::Open {
                 wait: 0.0,
                 age,
-                in_doubt: self.trial_out.is_some() || age < rules.cooldown / 2.0,
+                in_doubt: self.oldest_trial_sent.is_some() || age < rules.cooldown / 2.0,
             }),
             _ => Err(BreakerError::Open { wait: due.since(now), age, in_doubt: false }),
         }
@@ -241,15 +243,15 @@ impl Breaker {
     pub fn health(&self, call: CallId) -> TargetHealth {
         let others =
             || self.calls.iter().rev().take(4 * SAMPLE_CALLS).filter(|sent| sent.call != call && sent.is_evidence());
-        let (failed, all) = count_failures(others().take(SAMPLE_CALLS));
+        let (failed, total) = count_failures(others().take(SAMPLE_CALLS));
         TargetHealth {
             is_down: self.outage.is_some_and(|outage| !outage.partial),
-            others_fail: others()
+            others_are_failing: others()
                 .next()
                 .is_some_and(|last| last.outcome == CallOutcome::Failed && last.at >= self.newest_answered),
             newest_answered: self.newest_answered,
             last_answer: self.last_answer,
-            failure_share: failed / (all + 2.0),
+            failure_share: failed / (total + 2.0),
             bad_requests: self.bad_requests,
         }
     }
@@ -257,7 +259,7 @@ impl Breaker {
     fn refill(&mut self, now: Time) {
         let elapsed = now.since(self.last_used);
         self.retries_spent = match self.retries_spent {
-            spent @ 0.0.. => (spent - elapsed * RETRY_RESERVE.1).max(0.0),
+            spent @ 0.0.. => (spent - elapsed * RETRY_BUDGET.1).max(0.0),
             surplus => surplus * (-elapsed / RETRY_EARNINGS.2).exp(),
         };
         self.last_used = self.last_used.max(now);
@@ -269,7 +271,7 @@ impl Breaker {
             return outage.admits(rules, call, now);
         }
         self.refill(now);
-        if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_RESERVE.0) {
+        if call.retries.is_some_and(|retries| self.retries_spent + retries > RETRY_BUDGET.0) {
             return Err(BreakerError::NoRetryLeft { hopeful: now - self.last_answer < rules.window });
         }
         Ok(Permit::Free)
@@ -278,21 +280,21 @@ impl Breaker {
     pub fn begin_trial(&mut self, now: Time) {
         if let Some(outage) = &mut self.outage {
             outage.trials = outage.trials.saturating_add(1);
-            outage.trials_spent = ((outage.trials_spent(now) + 1.0).min(TRIALS.0 + TRIALS_FOR_NEWCOMERS), now);
-            outage.trial_out.get_or_insert(now);
+            outage.trials_spent = ((outage.trials_spent(now) + 1.0).min(TRIAL_RATE_LIMIT.0 + EXTRA_TRIALS), now);
+            outage.oldest_trial_sent.get_or_insert(now);
         }
     }
 
-    /// Makes `call` the probe, unless an earlier claim stands.
+    /// Makes `call` the probe, unless another call holds a confirmed claim that has not expired.
     pub fn claim(&mut self, rules: &BreakerRules, call: CallId, tentative: bool, now: Time) {
         let Some(outage) = &mut self.outage else { return };
         match outage.probe {
-            Some(probe) if now >= probe.expires => outage.expired += 1,
+            Some(probe) if now >= probe.expires => outage.timed_out_probes += 1,
             Some(Probe { tentative: false, .. }) => return,
-            Some(Probe { call, .. }) => self.beaten = Some(call),
+            Some(Probe { call, .. }) => self.lost_probe = Some(call),
             None => {}
         }
-        let timeout = (2.0 * rules.cooldown * 2_f64.powi(outage.expired)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
+        let timeout = (2.0 * rules.cooldown * 2_f64.powi(outage.timed_out_probes)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
         outage.probe = Some(Probe { call, expires: now + timeout, tentative });
     }
 
@@ -300,7 +302,7 @@ impl Breaker {
     pub fn confirm(&mut self, call: CallId) -> bool {
         let probe = self.outage.as_mut().and_then(|outage| outage.probe.as_mut());
         probe.into_iter().filter(|probe| probe.call == call).for_each(|probe| probe.tentative = false);
-        self.beaten.take_if(|beaten| *beaten == call).is_none()
+        self.lost_probe.take_if(|lost_probe| *lost_probe == call).is_none()
     }
 
     /// Records a call that is about to be sent, and returns its sequence number.
@@ -366,9 +368,9 @@ impl Breaker {
         }
         if let Some(outage) = &mut self.outage {
             let is_probe = outage.probe.take_if(|probe| probe.call == call).is_some();
-            outage.trial_out.take_if(|_| outcome != CallOutcome::Pending);
+            outage.oldest_trial_sent.take_if(|_| outcome != CallOutcome::Pending);
             if is_probe && outcome == CallOutcome::Failed {
-                (outage.until, outage.expired) = (now + rules.cooldown, 0);
+                (outage.until, outage.timed_out_probes) = (now + rules.cooldown, 0);
             }
             let Outage { partial, opened_by, .. } = *outage;
             if outcome == CallOutcome::Answered
@@ -402,18 +404,18 @@ impl Breaker {
         let start = index - self.calls.range(..index).rev().take_while(is_in_run).count();
         let (failures, _) = count_failures(self.calls.range(start..).take_while(is_in_run));
         let first_in_window = self.calls.partition_point(|sent| now - sent.at > rules.window);
-        let for_traffic = ((self.calls.len() - first_in_window) / BUSY_CALLS)
+        let extra_for_traffic = ((self.calls.len() - first_in_window) / BUSY_CALLS)
             .checked_ilog2()
             .map_or(0, |doublings| doublings / 2 + 1);
-        let (failed, all) =
+        let (failed, total) =
             count_failures(self.calls.range(first_in_window.min(start)..start).rev().take(SAMPLE_CALLS));
-        let for_share =
-            if all < 10.0 { 0.0 } else { (UNLIKELY_RUN.0.ln() / (failed / (all + 1.0)).ln()).min(UNLIKELY_RUN.1) };
-        failures >= f64::from(rules.failures.saturating_add(for_traffic)).max(for_share)
+        let min_for_failure_rate =
+            if total < 10.0 { 0.0 } else { (UNLIKELY_RUN.0.ln() / (failed / (total + 1.0)).ln()).min(UNLIKELY_RUN.1) };
+        failures >= f64::from(rules.failures.saturating_add(extra_for_traffic)).max(min_for_failure_rate)
     }
 
     fn fails_often(&self, rules: &BreakerRules, now: Time) -> bool {
-        let (failed, all) = count_failures(self.calls.iter().rev().take_while(|sent| now - sent.at <= rules.window));
-        all >= f64::from(rules.min_calls) && failed >= rules.failure_rate * all
+        let (failed, total) = count_failures(self.calls.iter().rev().take_while(|sent| now - sent.at <= rules.window));
+        total >= f64::from(rules.min_calls) && failed >= rules.failure_rate * total
     }
 }

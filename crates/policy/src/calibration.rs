@@ -9,8 +9,8 @@ use crate::{Demand, Estimate, InputMix, Usage};
 
 /// The kinds of input, plus two preambles that providers add: one to every call, and one to calls that offer tools.
 const KINDS: usize = InputMix::KINDS + 2;
-/// Output expected of a call before any reply has been seen.
-const FIRST_OUTPUT: f64 = 512.0;
+/// Output tokens assumed for a call until the first reply is seen.
+const DEFAULT_OUTPUT_TOKENS: f64 = 512.0;
 /// Allows for overestimates: a call is rejected as too large only if this share of its estimate is still too large.
 const LOWER_BOUND_SHARE: f64 = 0.8;
 /// Variance of one call's real-to-estimated ratio around the fitted one.
@@ -44,13 +44,13 @@ impl Average {
 
     /// Adds a token count, capping huge samples. Restarts the mean if its first samples were far above this one.
     fn add_tokens(&mut self, tokens: f64) {
-        let is_far_below = OUTLIER_FACTOR * OUTLIER_FACTOR * (tokens + FIRST_OUTPUT) < self.mean;
+        let is_far_below = OUTLIER_FACTOR * OUTLIER_FACTOR * (tokens + DEFAULT_OUTPUT_TOKENS) < self.mean;
         if is_far_below && self.samples < 3 {
             *self = Average::default();
         }
-        let most =
-            self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + FIRST_OUTPUT));
-        self.add(tokens.min(most));
+        let cap =
+            self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + DEFAULT_OUTPUT_TOKENS));
+        self.add(tokens.min(cap));
     }
 
     fn above_mean(&self, deviations: f64) -> Option<f64> {
@@ -64,7 +64,8 @@ pub(crate) struct Calibration {
     weights: [f64; KINDS],
     covariance: [[f64; KINDS]; KINDS],
     /// The relative error of the input estimate.
-    miss: Average,
+    #[serde(rename = "miss")]
+    input_error: Average,
     hidden: Average,
     uncached_share: Average,
     output: Average,
@@ -78,17 +79,17 @@ pub(crate) struct Calibration {
 
 impl Default for Calibration {
     fn default() -> Calibration {
-        // The three kinds of text tend to be off together. Framing and media can be off by far more, on their own.
-        // A preamble is counted as one token, and can be hundreds.
-        let own = [0.05, 0.3, 0.3, 9.0, 25.0, 60.0 * 60.0, 600.0 * 600.0];
+        // Errors in the three kinds of text are correlated. Framing and media errors are independent, and larger.
+        // A preamble is first estimated at one token, but can have hundreds.
+        let variances = [0.05, 0.3, 0.3, 9.0, 25.0, 60.0 * 60.0, 600.0 * 600.0];
         let covariance = array::from_fn(|row| {
-            array::from_fn(|col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { own[row] } else { 0.0 })
+            array::from_fn(|col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { variances[row] } else { 0.0 })
         });
         let none = Average::default();
         Calibration {
             weights: [1.0; KINDS],
             covariance,
-            miss: none,
+            input_error: none,
             hidden: none,
             uncached_share: none,
             output: none,
@@ -114,25 +115,25 @@ impl Calibration {
 
     fn size(&self, demand: &Demand, caution: f64) -> Size {
         let hidden = if demand.hidden_input { self.hidden.above_mean(caution).unwrap_or(0.0) } else { 0.0 };
-        let input = self.visible_input(demand) * (1.0 + caution * self.miss.mean) + hidden;
+        let input = self.visible_input(demand) * (1.0 + caution * self.input_error.mean) + hidden;
         let uncached_share = self.uncached_share.above_mean(caution).filter(|_| demand.cacheable).unwrap_or(1.0);
-        let output = self.output.above_mean(caution).unwrap_or(FIRST_OUTPUT).min(demand.output_cap.unwrap_or(f64::MAX));
+        let output = self.output.above_mean(caution).unwrap_or(DEFAULT_OUTPUT_TOKENS).min(demand.output_cap.unwrap_or(f64::MAX));
         Size::new(demand, input, input * uncached_share.min(1.0), output)
     }
 
-    /// The best guess.
+    /// The call's most likely size.
     pub fn likely(&self, demand: &Demand) -> Size {
         self.size(demand, 0.0)
     }
 
-    /// What to reserve: the best guess plus its usual error.
+    /// The size to reserve: the most likely size plus the average estimation error.
     pub fn cautious(&self, demand: &Demand) -> Size {
         self.size(demand, 1.0)
     }
 
     /// A lower bound on the call's size, used to reject oversized calls. A rejected call reports no usage to correct
     /// the fit, so weights are capped at 1. Media is left out because its estimate is rough.
-    pub fn least(&self, demand: &Demand) -> Size {
+    pub fn minimum(&self, demand: &Demand) -> Size {
         let text = Demand { input: InputMix { media: 0.0, ..demand.input }, ..*demand };
         let input = dot(&self.weights.map(|weight| weight.min(1.0)), &parts(&text)) * LOWER_BOUND_SHARE;
         Size::new(&text, input, if demand.cacheable { 0.0 } else { input }, 0.0)
@@ -141,39 +142,39 @@ impl Calibration {
     pub fn estimate(&self, demand: &Demand) -> Estimate {
         let Size { input, output, .. } = self.cautious(demand);
         // The tokenizer is unknown until usage has been reported, so allow a wide margin.
-        let room = if self.miss.samples == 0 { 3.0 } else { 1.25 };
-        let most = self.size(demand, 3.0).input * room;
+        let margin = if self.input_error.samples == 0 { 3.0 } else { 1.25 };
+        let max_input = self.size(demand, 3.0).input * margin;
         let likely =
             Usage { input: input.ceil() as u64, output: output.ceil() as u64, tier: demand.tier, ..Usage::default() };
-        Estimate { likely, most_input: most.ceil() as u64, peak_output: self.peak_output.map(|peak| peak as u64) }
+        Estimate { likely, most_input: max_input.ceil() as u64, peak_output: self.peak_output.map(|peak| peak as u64) }
     }
 
     pub fn learn(&mut self, demand: &Demand, usage: &Usage) {
-        let (real, estimate) = (usage.input as f64, demand.input.total());
+        let (actual, estimate) = (usage.input as f64, demand.input.total());
         if demand.output_cap != Some(0.0) {
             self.output.add_tokens(usage.output as f64);
             self.peak_output = Some((PEAK_DECAY * self.peak_output.unwrap_or(0.0)).max(usage.output as f64));
         }
-        if real == 0.0 || estimate <= 0.0 {
+        if actual == 0.0 || estimate <= 0.0 {
             return;
         }
         if demand.cacheable {
-            self.uncached_share.add(Size::used(demand, usage).uncached / real);
+            self.uncached_share.add(Size::used(demand, usage).uncached / actual);
         }
         if demand.hidden_input {
-            self.hidden.add_tokens((real - self.visible_input(demand)).max(0.0));
-        } else if self.accept_sample(demand, real) {
-            // A short call says little: a few tokens swing its ratio.
+            self.hidden.add_tokens((actual - self.visible_input(demand)).max(0.0));
+        } else if self.accept_sample(demand, actual) {
+            // Short calls get less weight, since a few tokens change their ratio a lot.
             let noise = RATIO_NOISE + (10.0 / estimate).powi(2);
-            self.fit(parts(demand).map(|part| part / estimate), real / estimate, noise);
+            self.fit(parts(demand).map(|part| part / estimate), actual / estimate, noise);
         }
     }
 
-    /// Whether to learn from a call that had `real` input tokens. A single outlier is skipped. Two in a row mean that
+    /// Whether to learn from a call that had `actual` input tokens. A single outlier is skipped. Two in a row mean that
     /// the fit is wrong, so it is reset.
-    fn accept_sample(&mut self, demand: &Demand, real: f64) -> bool {
+    fn accept_sample(&mut self, demand: &Demand, actual: f64) -> bool {
         let expected = self.visible_input(demand);
-        let is_outlier = self.miss.samples > 0 && real.max(expected) > OUTLIER_FACTOR * real.min(expected) + 100.0;
+        let is_outlier = self.input_error.samples > 0 && actual.max(expected) > OUTLIER_FACTOR * actual.min(expected) + 100.0;
         let is_second = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
         if is_second {
             let Calibration { hidden, uncached_share, output, peak_output, .. } = *self;
@@ -196,7 +197,7 @@ impl Calibration {
             row[kind] += DRIFT;
         }
         // Only the part of the error that the fit could not have removed will recur.
-        self.miss.add((error.abs() / ratio * noise / variance).min(0.5));
+        self.input_error.add((error.abs() / ratio * noise / variance).min(0.5));
     }
 }
 
@@ -220,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn one_wild_usage_is_forgotten_within_two_calls() {
+    fn an_outlier_is_corrected_within_two_calls() {
         for calls_before in [0, 1, 50] {
             let (mut calibration, call) = (Calibration::default(), demand(1000.0, 0.0));
             (0..calls_before).for_each(|_| calibration.learn(&call, &usage(1000)));
@@ -232,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn scripts_sharing_a_pool_are_corrected_apart() {
+    fn ascii_and_non_ascii_text_are_corrected_separately() {
         let mut calibration = Calibration::default();
         for _ in 0..3 {
             calibration.learn(&demand(1000.0, 0.0), &usage(1000));
@@ -256,6 +257,6 @@ mod tests {
         calibration.learn(&Demand { offers_tools: true, ..demand(30.0, 0.0) }, &usage(1330));
         assert!(calibration.likely(&demand(12_000.0, 0.0)).input < 13_000.0);
         calibration.learn(&demand(100.0, 0.0), &usage(9000));
-        assert!(calibration.least(&demand(12_000.0, 0.0)).input < 12_000.0);
+        assert!(calibration.minimum(&demand(12_000.0, 0.0)).input < 12_000.0);
     }
 }

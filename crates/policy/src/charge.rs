@@ -5,7 +5,7 @@ use crate::{Amount, Demand, Estimate, Usage};
 /// A call with no output cap holds budget for at least its model's maximum output divided by this.
 const MIN_HOLD_DIVISOR: u64 = 32;
 /// An interrupted call is charged its whole output cap if the cap is at most this many tokens.
-const SMALL_CAP: f64 = 4096.0;
+const SMALL_CAP_TOKENS: f64 = 4096.0;
 /// The assumed generation speed while output or reasoning is not visible.
 const TOKENS_PER_SEC: f64 = 200.0;
 
@@ -79,9 +79,9 @@ pub fn usual_output_hold(max_output: u64, peak_output: Option<u64>) -> u64 {
     peak_output.unwrap_or(0).saturating_mul(2).clamp(max_output / MIN_HOLD_DIVISOR, max_output)
 }
 
-/// The output tokens to charge for a call interrupted after `seconds`, with `shown` tokens received.
-pub fn output_of_cut_call(cap: f64, shown: u64, seconds: f64) -> u64 {
-    (if cap <= SMALL_CAP { cap } else { cap.min(shown as f64 + TOKENS_PER_SEC * seconds) }) as u64
+/// The output tokens to charge for a call interrupted after `seconds`, with `received` tokens received.
+pub fn output_of_cut_call(cap: f64, received: u64, seconds: f64) -> u64 {
+    (if cap <= SMALL_CAP_TOKENS { cap } else { cap.min(received as f64 + TOKENS_PER_SEC * seconds) }) as u64
 }
 
 /// What was observed of a call whose final usage never arrived.
@@ -97,10 +97,10 @@ pub struct Unreported {
 impl Unreported {
     pub fn usage(&self, demand: &Demand, estimate: &Estimate, max_output: u64) -> Usage {
         let cap = demand.output_cap.unwrap_or(max_output as f64);
-        let shown = self.output_shown.max(self.so_far.map_or(0, |usage| usage.output));
+        let received = self.output_shown.max(self.so_far.map_or(0, |usage| usage.output));
         let (input, output) = match self.cut_after {
-            None => (estimate.likely.input, shown.min(cap as u64)),
-            Some(seconds) => (estimate.most_input, output_of_cut_call(cap, shown, seconds)),
+            None => (estimate.likely.input, received.min(cap as u64)),
+            Some(seconds) => (estimate.most_input, output_of_cut_call(cap, received, seconds)),
         };
         let usage = self.so_far.filter(|usage| usage.input > 0).unwrap_or(Usage { input, ..estimate.likely });
         // Even a complete reply hides its reasoning tokens.

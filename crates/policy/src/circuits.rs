@@ -29,7 +29,7 @@ struct InFlightCall {
 pub(crate) struct Circuits {
     pub rules: BreakerRules,
     /// Per-breaker overrides of `rules`.
-    pub own_rules: FastHashMap<CircuitId, BreakerRules>,
+    pub rule_overrides: FastHashMap<CircuitId, BreakerRules>,
     breakers: FastHashMap<CircuitId, Breaker>,
     stalls: FastHashMap<CircuitId, StallDetector>,
     in_flight: FastHashMap<CallId, InFlightCall>,
@@ -50,7 +50,7 @@ impl Circuits {
     }
 
     fn rules_of(&self, id: CircuitId) -> BreakerRules {
-        *self.own_rules.get(&id).unwrap_or(&self.rules)
+        *self.rule_overrides.get(&id).unwrap_or(&self.rules)
     }
 
     pub fn open_breakers(&self) -> Vec<(CircuitId, Breaker)> {
@@ -73,10 +73,10 @@ impl Circuits {
         self.stalls.get(&id)
     }
 
-    /// The detector that watches a call, and the call's number there.
-    pub fn watching(&mut self, call: CallId) -> Option<(&mut StallDetector, u64)> {
-        let flight = self.in_flight.get(&call)?;
-        Some((self.stalls.get_mut(&flight.id)?, flight.number))
+    /// The stall detector that tracks a call, and the call's sequence number in that detector.
+    pub fn stall_detector_for(&mut self, call: CallId) -> Option<(&mut StallDetector, u64)> {
+        let entry = self.in_flight.get(&call)?;
+        Some((self.stalls.get_mut(&entry.id)?, entry.number))
     }
 
     fn reset(&mut self, id: CircuitId) {
@@ -86,20 +86,20 @@ impl Circuits {
 
     pub fn breaker(&mut self, id: CircuitId) -> &mut Breaker {
         if self.breakers.len() >= MAX_CIRCUITS && !self.breakers.contains_key(&id) {
-            let mut uses: Vec<Time> = self.breakers.values().map(|breaker| breaker.last_used).collect();
-            let median = *uses.select_nth_unstable(MAX_CIRCUITS / 2).1;
+            let mut last_uses: Vec<Time> = self.breakers.values().map(|breaker| breaker.last_used).collect();
+            let median = *last_uses.select_nth_unstable(MAX_CIRCUITS / 2).1;
             self.breakers.retain(|_, breaker| breaker.last_used > median);
-            self.in_flight.retain(|_, flight| self.breakers.contains_key(&flight.id));
+            self.in_flight.retain(|_, entry| self.breakers.contains_key(&entry.id));
             self.stalls.retain(|id, _| self.breakers.contains_key(id));
-            self.own_rules.retain(|own, _| *own == id || self.breakers.contains_key(own));
+            self.rule_overrides.retain(|key, _| *key == id || self.breakers.contains_key(key));
         }
         self.breakers.entry(id).or_default()
     }
 
-    /// Checks the breaker and the retry budget. `retries` is what a retry has yet to take from the budget.
+    /// Checks the breaker and the retry budget. `retries` is the amount still to be charged to that budget.
     pub fn check(&mut self, request: &Request, retries: f64, now: Time) -> Result<Permit, BreakerError> {
         // A breaker with its own rules is one that the user put around a tool, so it is enforced exactly as configured.
-        let (rules, is_strict) = (self.rules_of(request.circuit), self.own_rules.contains_key(&request.circuit));
+        let (rules, is_strict) = (self.rules_of(request.circuit), self.rule_overrides.contains_key(&request.circuit));
         let call = BreakerRequest {
             retries: request.retry.then_some(retries),
             is_fresh: !request.has_failed && !is_strict,
@@ -120,62 +120,62 @@ impl Circuits {
         self.breaker(id).claim(&rules, call, tentative, now);
     }
 
-    fn watch_for_stalls(&mut self, change: &PoolChange, now: Time) -> Option<()> {
+    fn update_stall_detector(&mut self, change: &PoolChange, now: Time) -> Option<()> {
         let (PoolChange::Answered { call, .. } | PoolChange::Finished { call, .. } | PoolChange::Renewed { call, .. }) =
             change
         else {
             return None;
         };
-        let (detector, number) = self.watching(*call)?;
+        let (detector, number) = self.stall_detector_for(*call)?;
         let is_content = |answer: &ProviderFeedback| answer.verdict == Verdict::Accepted;
         match change {
-            PoolChange::Answered { answer, .. } if is_content(answer) => detector.content(number, now),
+            PoolChange::Answered { answer, .. } if is_content(answer) => detector.record_content(number, now),
             PoolChange::Finished { answer, ending, .. } => {
                 let end = match ending {
                     _ if answer.as_ref().is_some_and(is_content) => {
-                        detector.content(number, now);
+                        detector.record_content(number, now);
                         CallResult::Answered
                     }
                     Settlement::Used(_) => CallResult::Answered,
                     Settlement::Unknown => CallResult::Abandoned,
                     Settlement::Rejected | Settlement::NotSent => CallResult::Refused,
                 };
-                detector.ended(number, end, now);
+                detector.record_end(number, end, now);
             }
-            _ => detector.alive(number, matches!(change, PoolChange::Renewed { .. }), now),
+            _ => detector.record_activity(number, matches!(change, PoolChange::Renewed { .. }), now),
         }
         Some(())
     }
 
     /// Updates the breakers and stall detectors from a pool change. Returns the transition, if any.
     pub fn observe(&mut self, change: &PoolChange, now: Time) -> Option<Transition> {
-        self.watch_for_stalls(change, now);
+        self.update_stall_detector(change, now);
         let (call, InFlightCall { id, number, retry, .. }, outcome) = match change {
             PoolChange::Admitted { request, .. } => {
                 let (id, retry) = (request.circuit, request.retry);
                 let number = self.breaker(id).sent(request.call, retry, !request.has_failed, now);
-                if !self.own_rules.contains_key(&id) {
+                if !self.rule_overrides.contains_key(&id) {
                     self.stalls.entry(id).or_default().sent(number, request, now);
                 }
                 self.in_flight.insert(request.call, InFlightCall { id, number, retry, is_reported: false });
                 return None;
             }
             PoolChange::Answered { call, answer } if answer.verdict != Verdict::Pending => {
-                let flight = self.in_flight.get_mut(call)?;
-                flight.is_reported = true;
-                (*call, *flight, outcome_of(answer))
+                let entry = self.in_flight.get_mut(call)?;
+                entry.is_reported = true;
+                (*call, *entry, outcome_of(answer))
             }
             PoolChange::Finished { call, answer, ending } => {
-                let flight = self.in_flight.remove(call)?;
+                let entry = self.in_flight.remove(call)?;
                 let outcome = answer.as_ref().map_or(
                     if *ending == Settlement::NotSent { CallOutcome::NotSent } else { CallOutcome::Inconclusive },
                     outcome_of,
                 );
                 if matches!(ending, Settlement::Used(_)) && outcome != CallOutcome::Failed {
                     // A completed stream is also fresh evidence that the target works.
-                    self.breaker(flight.id).last_answer = now;
+                    self.breaker(entry.id).last_answer = now;
                 }
-                (!flight.is_reported || outcome == CallOutcome::Failed).then_some((*call, flight, outcome))?
+                (!entry.is_reported || outcome == CallOutcome::Failed).then_some((*call, entry, outcome))?
             }
             PoolChange::Reset { circuits } => {
                 circuits.iter().for_each(|id| self.reset(*id));

@@ -61,11 +61,11 @@ impl Demand {
     pub(crate) fn plausible(&self, usage: &Usage) -> Usage {
         // Hosted tools and media add input that the body does not show.
         let is_open_ended = self.hidden_input || self.offers_tools || self.input.media > 0.0;
-        let most_input = 8.0 * self.input.total() + if is_open_ended { 1_000_000.0 } else { 20_000.0 };
+        let max_input = 8.0 * self.input.total() + if is_open_ended { 1_000_000.0 } else { 20_000.0 };
         // Some providers leave reasoning out of the cap.
-        let most_output = self.output_cap.unwrap_or(0.0) + 4.0 * UNCAPPED_OUTPUT;
-        let [input, cache_read] = [usage.input, usage.cache_read].map(|tokens| tokens.min(most_input as u64));
-        Usage { input, cache_read, output: usage.output.min(most_output as u64), ..*usage }
+        let max_output = self.output_cap.unwrap_or(0.0) + 4.0 * UNCAPPED_OUTPUT;
+        let [input, cache_read] = [usage.input, usage.cache_read].map(|tokens| tokens.min(max_input as u64));
+        Usage { input, cache_read, output: usage.output.min(max_output as u64), ..*usage }
     }
 }
 

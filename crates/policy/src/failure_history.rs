@@ -21,12 +21,12 @@ const SUSPECT_PROBABILITY: f64 = 0.04;
 /// another one suspect.
 const KNOWN_FAULT: (f64, u32) = (1800.0, 2);
 
-/// A target's health, judged by other calls.
+/// A target's health, based on calls other than the one being retried.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TargetHealth {
     pub is_down: bool,
-    /// The latest other request has failed too.
-    pub others_fail: bool,
+    /// The most recent other request also failed.
+    pub others_are_failing: bool,
     /// When the newest answered call was sent.
     pub newest_answered: Time,
     pub last_answer: Time,
@@ -81,7 +81,7 @@ pub struct FailureHistory {
     first: Option<Time>,
     count: u32,
     /// Failures that occurred while other requests were not failing.
-    own: u32,
+    isolated_failures: u32,
     /// The request failed again after a later call succeeded.
     was_overtaken: bool,
     /// The latest status. A throttle does not overwrite an earlier status.
@@ -102,11 +102,11 @@ impl FailureHistory {
         if profile.fixed_attempts || profile.fixed_backoff {
             return policy.delay(retry, failure.wait, random);
         }
-        let own = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF);
+        let backoff = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF);
         match policy.usable(failure.wait) {
             // If the provider keeps stating short waits and failing, back off anyway.
-            Some(stated) if retry > policy.max_retries && failure.class != Class::Throttled => stated.max(own),
-            stated => stated.unwrap_or(own),
+            Some(stated) if retry > policy.max_retries && failure.class != Class::Throttled => stated.max(backoff),
+            stated => stated.unwrap_or(backoff),
         }
     }
 
@@ -121,38 +121,38 @@ impl FailureHistory {
     ) -> RetryDecision {
         let first = *self.first.get_or_insert(now);
         let is_throttle = attempt.failure.class == Class::Throttled;
-        let is_shared = if is_throttle { attempt.stray_share.is_none() } else { health.others_fail };
-        let is_general = health.is_down || (is_throttle && is_shared);
+        let is_shared = if is_throttle { attempt.stray_share.is_none() } else { health.others_are_failing };
+        let is_target_wide = health.is_down || (is_throttle && is_shared);
         self.count += 1;
-        self.own = if is_general { 0 } else { self.own + u32::from(!is_shared) };
+        self.isolated_failures = if is_target_wide { 0 } else { self.isolated_failures + u32::from(!is_shared) };
         if !is_throttle || self.status == 0 {
             self.status = attempt.status;
         }
 
         let is_known_fault = health.bad_requests.has_recent(self.status, now);
         let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
-        let may_be_own = !profile.fixed_attempts
-            && !is_general
+        let may_be_request_fault = !profile.fixed_attempts
+            && !is_target_wide
             && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first);
-        let outlasts = profile.outlasts_outages() && !attempt.may_be_billed;
-        let has_others_answered = health.newest_answered >= first;
-        self.was_overtaken |= has_others_answered && !is_general && !is_throttle;
-        let is_like_known = (attempt.is_repeat && by_chance(1) < 0.6)
+        let waits_out_outage = profile.outlasts_outages() && !attempt.may_be_billed;
+        let others_succeeded = health.newest_answered >= first;
+        self.was_overtaken |= others_succeeded && !is_target_wide && !is_throttle;
+        let matches_known_fault = (attempt.is_repeat && by_chance(1) < 0.6)
             || by_chance(self.count) < SUSPECT_PROBABILITY && self.count >= KNOWN_FAULT.1
             || !is_throttle && self.count > profile.retry.max_retries;
-        if may_be_own
-            && has_others_answered
-            && self.own > profile.retry.max_retries
-            && by_chance(self.own) < BLAME_PROBABILITY
+        if may_be_request_fault
+            && others_succeeded
+            && self.isolated_failures > profile.retry.max_retries
+            && by_chance(self.isolated_failures) < BLAME_PROBABILITY
         {
             RetryDecision::Blame
-        } else if may_be_own && is_known_fault && is_like_known {
+        } else if may_be_request_fault && is_known_fault && matches_known_fault {
             RetryDecision::Suspect
         } else if !profile.fixed_attempts && health.is_down && self.was_overtaken && attempt.attempts_left == 0 {
             // Good requests finish while bad ones keep retrying, so an apparent outage may consist only of bad
             // requests.
             RetryDecision::Suspect
-        } else if attempt.attempts_left > 0 || (outlasts && now - first < max_wait) {
+        } else if attempt.attempts_left > 0 || (waits_out_outage && now - first < max_wait) {
             RetryDecision::Retry
         } else {
             RetryDecision::GiveUp
@@ -164,9 +164,9 @@ impl FailureHistory {
         self.status
     }
 
-    /// Whether all its failures occurred while other requests were not failing.
+    /// Whether all of the request's failures occurred while other requests were not failing.
     pub fn is_alone(&self) -> bool {
-        self.own == self.count
+        self.isolated_failures == self.count
     }
 }
 

@@ -10,20 +10,20 @@ const MAX_POSITIONS: usize = 100_000;
 
 /// Saved positions, keyed by a hash of the call's account and body.
 #[derive(Default)]
-pub(crate) struct KeptPositions {
+pub(crate) struct SavedPositions {
     positions: BTreeMap<(u64, Time), Time>,
     /// The same positions with their expiry times, oldest first.
     expiries: VecDeque<(Time, u64, Time)>,
 }
 
-impl KeptPositions {
+impl SavedPositions {
     pub fn keep(&mut self, fingerprint: u64, since: Time, now: Time) {
-        self.any(now);
+        self.prune_and_has_any(now);
         self.positions.insert((fingerprint, since), now + RETENTION_SECS);
         self.expiries.push_back((now + RETENTION_SECS, fingerprint, since));
     }
 
-    pub fn any(&mut self, now: Time) -> bool {
+    pub fn prune_and_has_any(&mut self, now: Time) -> bool {
         while self.expiries.len() > MAX_POSITIONS
             || self.expiries.front().is_some_and(|(expiries, ..)| *expiries <= now)
         {

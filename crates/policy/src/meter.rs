@@ -40,17 +40,17 @@ impl Meter {
         }
     }
 
-    /// One of `ways` equal parts of this meter.
-    pub fn part(&self, ways: f64, now: Time) -> Meter {
+    /// One of `replicas` equal parts of this meter.
+    pub fn part(&self, replicas: f64, now: Time) -> Meter {
         let mut part = self.clone();
         match &mut part {
             Meter::Bucket { capacity, rate, level, at } => {
-                (*capacity, *rate, *level, *at) = (*capacity / ways, *rate / ways, self.level(now) / ways, now);
+                (*capacity, *rate, *level, *at) = (*capacity / replicas, *rate / replicas, self.level(now) / replicas, now);
             }
-            Meter::Window { capacity, level, .. } => (*capacity, *level) = (*capacity / ways, *level / ways),
+            Meter::Window { capacity, level, .. } => (*capacity, *level) = (*capacity / replicas, *level / replicas),
             Meter::Sliding { capacity, spent, .. } => {
-                *capacity /= ways;
-                spent.iter_mut().for_each(|(_, amount)| *amount /= ways);
+                *capacity /= replicas;
+                spent.iter_mut().for_each(|(_, amount)| *amount /= replicas);
             }
         }
         part
@@ -67,7 +67,7 @@ impl Meter {
             Meter::Window { level, ends, .. } if now < *ends => *level,
             Meter::Window { capacity, .. } => *capacity,
             Meter::Sliding { capacity, spent, .. } => {
-                capacity - spent.iter().filter(|(back, _)| now < *back).map(|(_, amount)| amount).sum::<f64>()
+                capacity - spent.iter().filter(|(expiry, _)| now < *expiry).map(|(_, amount)| amount).sum::<f64>()
             }
         }
     }
@@ -86,27 +86,27 @@ impl Meter {
 
     /// Seconds until calls costing `total` altogether can all have been sent.
     pub fn wait_for_total(&self, total: f64, now: Time) -> f64 {
-        let mut short = total - self.level(now);
+        let mut shortfall = total - self.level(now);
         // Allow for floating-point error.
-        if short <= 1e-6 {
+        if shortfall <= 1e-6 {
             return 0.0;
         }
         match self {
-            Meter::Bucket { rate, .. } => short / rate,
+            Meter::Bucket { rate, .. } => shortfall / rate,
             Meter::Window { capacity, period, ends, .. } => {
                 let first = if now < *ends { *ends - now } else { *period };
                 let overdraft = (-self.level(now)).max(0.0);
-                first + (((short - overdraft) / capacity).ceil() - 1.0).max(0.0) * period
+                first + (((shortfall - overdraft) / capacity).ceil() - 1.0).max(0.0) * period
             }
             Meter::Sliding { capacity, period, spent } => {
                 let later_periods = ((total / capacity).ceil() - 1.0).max(0.0);
-                short -= later_periods * capacity;
-                let mut live = spent.iter().filter(|(back, _)| now < *back);
+                shortfall -= later_periods * capacity;
+                let mut live = spent.iter().filter(|(expiry, _)| now < *expiry);
                 let enough = live.find(|(_, amount)| {
-                    short -= amount;
-                    short <= 1e-6
+                    shortfall -= amount;
+                    shortfall <= 1e-6
                 });
-                enough.map_or(0.0, |(back, _)| *back - now) + later_periods * period
+                enough.map_or(0.0, |(expiry, _)| *expiry - now) + later_periods * period
             }
         }
     }
@@ -123,19 +123,19 @@ impl Meter {
                 *level = left;
             }
             Meter::Sliding { period, spent, .. } => {
-                while spent.pop_front_if(|(back, _)| *back <= now).is_some() {}
+                while spent.pop_front_if(|(expiry, _)| *expiry <= now).is_some() {}
                 // Charges close in time share an entry, which bounds the list's length at any request rate.
-                let back = now + *period + WINDOW_LAG;
+                let expiry = now + *period + WINDOW_LAG;
                 match spent.back_mut() {
-                    Some((last, sum)) if *last >= back => *sum += amount,
-                    _ => spent.push_back((back + *period / 240.0, amount)),
+                    Some((last, sum)) if *last >= expiry => *sum += amount,
+                    _ => spent.push_back((expiry + *period / 240.0, amount)),
                 }
             }
         }
     }
 
-    /// Adjusts a charge made at `taken` by `extra`, which is negative for a refund.
-    pub fn correct(&mut self, extra: f64, taken: Time, now: Time) {
+    /// Adjusts a charge made at `charged_at` by `extra`, which is negative for a refund.
+    pub fn correct(&mut self, extra: f64, charged_at: Time, now: Time) {
         match self {
             _ if extra == 0.0 => {}
             Meter::Bucket { capacity, rate, level, at } => {
@@ -144,14 +144,14 @@ impl Meter {
                 *level = (before - extra.min(2.0 * capacity.max(60.0 * *rate))).min(*capacity);
                 *at = now.max(*at);
             }
-            Meter::Window { capacity, level, opened, .. } if taken >= *opened => {
+            Meter::Window { capacity, level, opened, .. } if charged_at >= *opened => {
                 *level = (*level - extra).min(*capacity);
             }
             Meter::Window { .. } => {}
             Meter::Sliding { period, spent, .. } => {
-                let back = taken + *period + WINDOW_LAG;
-                let index = spent.partition_point(|(entry, _)| *entry < back);
-                if let Some((_, sum)) = spent.get_mut(index).filter(|_| now < back) {
+                let expiry = charged_at + *period + WINDOW_LAG;
+                let index = spent.partition_point(|(entry, _)| *entry < expiry);
+                if let Some((_, sum)) = spent.get_mut(index).filter(|_| now < expiry) {
                     *sum = (*sum + extra).max(0.0);
                 }
             }
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_day_comes_back_at_midnight_and_yesterdays_refund_adds_nothing() {
+    fn a_daily_limit_resets_at_midnight_and_ignores_yesterdays_refund() {
         let mut day = meter(Period::Day, Refill::AtMidnight(Midnight::Utc));
         let midnight = Midnight::Utc.after(START);
         day.take(600.0, START);

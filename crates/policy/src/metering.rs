@@ -14,7 +14,7 @@ pub enum TokenRule {
     Larger,
     /// The input plus the output cap, with no refund.
     Sum,
-    /// The input plus the output really produced.
+    /// The input plus the actual output.
     Used,
     /// The input alone.
     Input,
@@ -56,7 +56,8 @@ impl Metering {
         }
     }
 
-    /// Every metering that could charge `resource` differently: `self` first, then the rest from most to least common.
+    /// The meterings that a provider might use for `resource`, without variations that do not affect its charge. `self`
+    /// comes first, then the rest from most to least common.
     pub(crate) fn candidates(self, resource: Resource) -> Vec<Metering> {
         let all_bases = [InputBasis::Tokens, InputBasis::Characters, InputBasis::Uncached];
         let (rules, bases): (&[TokenRule], &[InputBasis]) = match resource {
@@ -75,16 +76,16 @@ impl Metering {
 pub(crate) struct Charges([f64; 4]);
 
 impl Charges {
-    pub fn by(amount: impl FnMut(Resource) -> f64) -> Charges {
+    pub fn from_fn(amount: impl FnMut(Resource) -> f64) -> Charges {
         Charges(Resource::ALL.map(amount))
     }
 
     pub fn plus(&self, other: &Charges) -> Charges {
-        Charges::by(|resource| self[resource] + other[resource])
+        Charges::from_fn(|resource| self[resource] + other[resource])
     }
 
     pub fn minus(&self, other: &Charges) -> Charges {
-        Charges::by(|resource| self[resource] - other[resource])
+        Charges::from_fn(|resource| self[resource] - other[resource])
     }
 }
 

@@ -14,7 +14,8 @@ const DEAD_PEER_RETENTION_SECS: f64 = 3600.0;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Peer {
     batch: u64,
-    heard: Time,
+    #[serde(rename = "heard")]
+    last_seen: Time,
     alive: bool,
 }
 
@@ -37,7 +38,7 @@ impl Peers {
         if known.is_some_and(|peer| batch <= peer.batch) {
             return BatchStatus::Duplicate;
         }
-        self.0.insert(replica, Peer { batch, heard: at, alive: true });
+        self.0.insert(replica, Peer { batch, last_seen: at, alive: true });
         BatchStatus::New {
             stranger: known.is_none_or(|peer| !peer.alive),
             gap: known.is_some_and(|peer| batch > peer.batch + 1),
@@ -48,8 +49,8 @@ impl Peers {
     /// Merges the batch numbers from a snapshot that was just applied.
     pub fn absorb(&mut self, other: &Peers, me: Replica) {
         for (replica, theirs) in other.0.iter().filter(|(replica, _)| **replica != me) {
-            let own = self.0.entry(*replica).or_insert(*theirs);
-            *own = if theirs.batch > own.batch { *theirs } else { *own };
+            let ours = self.0.entry(*replica).or_insert(*theirs);
+            *ours = if theirs.batch > ours.batch { *theirs } else { *ours };
         }
     }
 
@@ -58,24 +59,25 @@ impl Peers {
     }
 
     pub fn all_heard_since(&self, time: Time) -> bool {
-        self.0.values().all(|peer| !peer.alive || peer.heard > time)
+        self.0.values().all(|peer| !peer.alive || peer.last_seen > time)
     }
 
     pub fn mark_departed(&mut self, replica: Replica) {
         self.0.entry(replica).and_modify(|peer| peer.alive = false);
     }
 
-    /// Marks replicas that missed their heartbeats as dead, and returns them. Time before `listening` does not count.
-    pub fn take_dead(&mut self, listening: Time, now: Time) -> Vec<Replica> {
-        self.0.retain(|_, peer| peer.alive || now - peer.heard < DEAD_PEER_RETENTION_SECS);
-        let silent = self
+    /// Marks replicas that missed their heartbeats as dead, and returns them. Silence before `listening_since`, when
+    /// this replica began reading the log, does not count.
+    pub fn take_dead(&mut self, listening_since: Time, now: Time) -> Vec<Replica> {
+        self.0.retain(|_, peer| peer.alive || now - peer.last_seen < DEAD_PEER_RETENTION_SECS);
+        let timed_out = self
             .0
             .iter_mut()
-            .filter(|(_, peer)| peer.alive && now - peer.heard.max(listening) > HEARTBEAT_TIMEOUT_SECS);
+            .filter(|(_, peer)| peer.alive && now - peer.last_seen.max(listening_since) > HEARTBEAT_TIMEOUT_SECS);
         let mark_dead = |(replica, peer): (&Replica, &mut Peer)| {
-            (peer.alive, peer.heard) = (false, now);
+            (peer.alive, peer.last_seen) = (false, now);
             *replica
         };
-        silent.map(mark_dead).collect()
+        timed_out.map(mark_dead).collect()
     }
 }

@@ -59,8 +59,8 @@ pub struct LongContext {
 
 /// The cost of `total` tokens, of which `parts` have prices of their own.
 fn cost_of(total: u64, price: f64, parts: &[(u64, Option<f64>)]) -> f64 {
-    let (rest, cost) = parts.iter().fold((total, 0.0), |(rest, cost), (tokens, own)| {
-        (rest.saturating_sub(*tokens), cost + rest.min(*tokens) as f64 * own.unwrap_or(price))
+    let (rest, cost) = parts.iter().fold((total, 0.0), |(rest, cost), (tokens, part_price)| {
+        (rest.saturating_sub(*tokens), cost + rest.min(*tokens) as f64 * part_price.unwrap_or(price))
     });
     cost + rest as f64 * price
 }

@@ -101,8 +101,8 @@ impl CallAllowance {
     /// Extends the wait by the time that two client retries would have added. For clients that do not retry when told
     /// to.
     pub fn wait_in_place_of_retries(&mut self, client_timeout: Option<f64>) {
-        let rounds = 3.0 * self.max_wait + 2.0 * 60.0;
-        self.max_wait = client_timeout.map_or(rounds, |timeout| rounds.min(0.75 * timeout));
+        let total_wait = 3.0 * self.max_wait + 2.0 * 60.0;
+        self.max_wait = client_timeout.map_or(total_wait, |timeout| total_wait.min(0.75 * timeout));
     }
 
     pub fn attempts_left(&self) -> u32 {

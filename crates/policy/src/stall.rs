@@ -17,7 +17,7 @@ const HISTORY_ANSWERS: u32 = 512;
 /// This many overdue calls, with no answer meanwhile, indicate a stall.
 const OVERDUE_CALLS: usize = 3;
 /// `(calls, seconds)`: this many calls abandoned after at least this much silence also indicate a stall.
-const SILENT_ENDS: (u32, f64) = (2, 3.0);
+const SILENT_ABANDONS: (u32, f64) = (2, 3.0);
 /// The timeout for a non-streamed reply when there is no other sign of a stall.
 const REPLY_TIMEOUT_SECS: f64 = 330.0;
 /// The minimum time that a stream must receive only pings before it is overdue.
@@ -26,7 +26,7 @@ const PINGS_ONLY_TIMEOUT_SECS: f64 = 150.0;
 const PROBE_INTERVAL_SECS: f64 = 50.0;
 /// A stall expires if its probe is overdue by this long.
 const STALE_SECS: f64 = 300.0;
-const MAX_CALLS_JUDGED: usize = 256;
+const MAX_CALLS_CHECKED: usize = 256;
 
 /// A group of calls with similar expected latency.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ enum CallShape {
 }
 
 impl CallShape {
-    fn of(request: &Request) -> CallShape {
+    fn for_request(request: &Request) -> CallShape {
         let size = |tokens: f64, steps: [f64; 2]| steps.iter().filter(|step| tokens > **step).count() as u8;
         let demand = &request.demand;
         let (input, output) = (
@@ -64,29 +64,29 @@ impl CallShape {
     }
 
     /// Seconds of silence after which a call is overdue.
-    fn timeout(self, usual: Slowest) -> f64 {
-        let (unknown, least, margin) = match self {
+    fn timeout(self, slowest: MaxLatency) -> f64 {
+        let (unknown, minimum, margin) = match self {
             CallShape::Stream { .. } => (55.0, MIN_OVERDUE, 4.0),
             CallShape::Reply { .. } => (90.0, 60.0, 2.0),
             CallShape::Gap => (90.0, 60.0, 4.0),
         };
-        let floor = if usual.is_known() { least } else { unknown };
-        f64::max(if self.is_long() { 3.0 * floor } else { floor }, margin * usual.seconds())
+        let floor = if slowest.is_known() { minimum } else { unknown };
+        f64::max(if self.is_long() { 3.0 * floor } else { floor }, margin * slowest.seconds())
     }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Slowest {
+struct MaxLatency {
     answers: u32,
     current: f64,
     previous: f64,
 }
 
-impl Slowest {
+impl MaxLatency {
     fn add(&mut self, seconds: f64) {
         self.answers += 1;
         if self.answers == 2 * HISTORY_ANSWERS {
-            *self = Slowest { answers: HISTORY_ANSWERS, current: 0.0, previous: self.current };
+            *self = MaxLatency { answers: HISTORY_ANSWERS, current: 0.0, previous: self.current };
         }
         self.current = self.current.max(seconds);
     }
@@ -102,11 +102,11 @@ impl Slowest {
 
 #[derive(Clone, Copy, Debug)]
 struct TimedCall {
-    kind: CallShape,
+    shape: CallShape,
     sent: Time,
     silent_since: Time,
     /// The longest silence that ended with data arriving.
-    longest: f64,
+    longest_silence: f64,
     has_pinged: bool,
     first_content: Option<Time>,
     is_probe: bool,
@@ -116,7 +116,7 @@ struct TimedCall {
 struct Stall {
     since: Time,
     next_probe: Time,
-    /// Streams begin, and stop later.
+    /// Streams start normally, then stall partway through.
     in_mid_stream: bool,
     /// If the stall was inferred from a single call: its shape and its seconds of silence.
     sole_evidence: Option<(CallShape, f64)>,
@@ -136,26 +136,26 @@ pub(crate) enum CallResult {
 pub(crate) struct StallDetector {
     /// Calls in flight, by sequence number.
     calls: BTreeMap<u64, TimedCall>,
-    usual: BTreeMap<CallShape, Slowest>,
+    slowest: BTreeMap<CallShape, MaxLatency>,
     last_content: Time,
     last_completion: Time,
-    silent_ends: u32,
-    /// Stalls inferred from a single call that ended at the next answer.
+    silent_abandons: u32,
+    /// The number of stalls that were inferred from a single call and then disproved by the next answer.
     false_alarms: u32,
     stall: Option<Stall>,
-    moved: BTreeMap<u64, TimedCall>,
+    failed_over: BTreeMap<u64, TimedCall>,
     /// The longest time to first content, including time with only pings.
-    thinking: Slowest,
+    time_to_content: MaxLatency,
 }
 
 impl StallDetector {
-    fn usual(&self, kind: CallShape) -> Slowest {
-        self.usual.get(&kind).copied().unwrap_or_default()
+    fn slowest(&self, shape: CallShape) -> MaxLatency {
+        self.slowest.get(&shape).copied().unwrap_or_default()
     }
 
     pub fn slowest_reply(&self) -> f64 {
-        let replies = self.usual.iter().filter(|(kind, _)| matches!(kind, CallShape::Reply { .. }));
-        replies.map(|(_, usual)| usual.seconds()).fold(0.0, f64::max)
+        let replies = self.slowest.iter().filter(|(shape, _)| matches!(shape, CallShape::Reply { .. }));
+        replies.map(|(_, slowest)| slowest.seconds()).fold(0.0, f64::max)
     }
 
     pub fn is_stalled(&self, now: Time) -> bool {
@@ -175,12 +175,12 @@ impl StallDetector {
         self.stall.take_if(|stall| now - stall.next_probe >= STALE_SECS);
         let probed = self.stall.as_mut().filter(|stall| now >= stall.next_probe);
         let is_probe = probed.map(|stall| stall.next_probe = now + REPLY_TIMEOUT_SECS + PROBE_INTERVAL_SECS).is_some();
-        let kind = CallShape::of(request);
+        let shape = CallShape::for_request(request);
         let call = TimedCall {
-            kind,
+            shape,
             sent: now,
             silent_since: now,
-            longest: 0.0,
+            longest_silence: 0.0,
             has_pinged: false,
             first_content: None,
             is_probe,
@@ -189,70 +189,70 @@ impl StallDetector {
     }
 
     /// Records the arrival of headers or, with `is_ping`, of any later bytes.
-    pub fn alive(&mut self, number: u64, is_ping: bool, now: Time) {
-        if let Some(call) = self.calls.get_mut(&number).or(self.moved.get_mut(&number)) {
-            call.longest = call.longest.max(now.since(call.silent_since));
+    pub fn record_activity(&mut self, number: u64, is_ping: bool, now: Time) {
+        if let Some(call) = self.calls.get_mut(&number).or(self.failed_over.get_mut(&number)) {
+            call.longest_silence = call.longest_silence.max(now.since(call.silent_since));
             (call.silent_since, call.has_pinged) = (now, call.has_pinged || is_ping);
         }
     }
 
     /// Notes a stream's first content, or the whole of any other reply.
-    pub fn content(&mut self, number: u64, now: Time) {
-        if let Some(call) = self.moved.remove(&number) {
+    pub fn record_content(&mut self, number: u64, now: Time) {
+        if let Some(call) = self.failed_over.remove(&number) {
             // The call was failed over, but was only slow.
             self.calls.insert(number, TimedCall { is_probe: false, ..call });
         }
-        self.alive(number, false, now);
+        self.record_activity(number, false, now);
         let Some(call) = self.calls.get_mut(&number).filter(|call| call.first_content.is_none()) else {
             return;
         };
-        self.usual.entry(call.kind).or_default().add(call.longest);
-        self.thinking.add(now.since(call.sent));
-        (call.kind, call.longest, call.first_content) = (CallShape::Gap, 0.0, Some(now));
+        self.slowest.entry(call.shape).or_default().add(call.longest_silence);
+        self.time_to_content.add(now.since(call.sent));
+        (call.shape, call.longest_silence, call.first_content) = (CallShape::Gap, 0.0, Some(now));
         self.last_content = now;
         if let Some(stall) = self.stall.take_if(|stall| !stall.in_mid_stream)
-            && let Some((kind, silence)) = stall.sole_evidence
+            && let Some((shape, silence)) = stall.sole_evidence
         {
             // The call that was failed over may only have been slow, but its latency will never be known.
             self.false_alarms += 1;
-            if self.false_alarms > 1 || self.usual(kind).answers < MIN_ANSWERS.1 {
-                self.usual.entry(kind).or_default().add(silence);
+            if self.false_alarms > 1 || self.slowest(shape).answers < MIN_ANSWERS.1 {
+                self.slowest.entry(shape).or_default().add(silence);
             }
         }
     }
 
-    pub fn ended(&mut self, number: u64, end: CallResult, now: Time) {
-        self.moved.remove(&number);
+    pub fn record_end(&mut self, number: u64, end: CallResult, now: Time) {
+        self.failed_over.remove(&number);
         let Some(call) = self.calls.remove(&number) else { return };
-        let (silence, usual) = (now.since(call.silent_since), self.usual(call.kind));
+        let (silence, slowest) = (now.since(call.silent_since), self.slowest(call.shape));
         // A stream reports its activity only every few seconds.
-        let least = if call.kind == CallShape::Gap { MIN_OVERDUE / 2.0 } else { SILENT_ENDS.1 };
-        let is_silent = end == CallResult::Abandoned && silence >= least.max(2.0 * usual.seconds());
+        let minimum = if call.shape == CallShape::Gap { MIN_OVERDUE / 2.0 } else { SILENT_ABANDONS.1 };
+        let is_silent = end == CallResult::Abandoned && silence >= minimum.max(2.0 * slowest.seconds());
         if let Some(stall) = self.stall.as_mut().filter(|_| call.is_probe) {
             stall.next_probe = if is_silent { now + PROBE_INTERVAL_SECS } else { now };
             stall.sole_evidence.take_if(|_| is_silent);
         }
-        if is_silent && self.last_progress(call.kind) <= call.silent_since + silence / 4.0 {
-            self.silent_ends += 1;
-            if self.silent_ends >= SILENT_ENDS.0 {
+        if is_silent && self.last_progress(call.shape) <= call.silent_since + silence / 4.0 {
+            self.silent_abandons += 1;
+            if self.silent_abandons >= SILENT_ABANDONS.0 {
                 self.declare_stall(&call, None, now);
             }
         } else if let Some(first_content) = call.first_content.filter(|_| !is_silent && end != CallResult::Refused) {
             if call.has_pinged || silence > 0.0 {
-                self.usual.entry(CallShape::Gap).or_default().add(call.longest.max(silence));
+                self.slowest.entry(CallShape::Gap).or_default().add(call.longest_silence.max(silence));
             }
-            (self.last_completion, self.silent_ends) = (now, 0);
-            self.stall.take_if(|stall| first_content > stall.since || call.longest > MIN_OVERDUE);
+            (self.last_completion, self.silent_abandons) = (now, 0);
+            self.stall.take_if(|stall| first_content > stall.since || call.longest_silence > MIN_OVERDUE);
         }
     }
 
-    /// When any call last completed the stage that a call of this `kind` is waiting on.
-    fn last_progress(&self, kind: CallShape) -> Time {
-        if kind == CallShape::Gap { self.last_completion } else { self.last_content }
+    /// When any call last completed the stage that a call of this `shape` is waiting on.
+    fn last_progress(&self, shape: CallShape) -> Time {
+        if shape == CallShape::Gap { self.last_completion } else { self.last_content }
     }
 
     fn declare_stall(&mut self, call: &TimedCall, sole_evidence: Option<(CallShape, f64)>, now: Time) {
-        let (since, in_mid_stream) = (call.silent_since, call.kind == CallShape::Gap);
+        let (since, in_mid_stream) = (call.silent_since, call.shape == CallShape::Gap);
         let stall = self.stall.get_or_insert(Stall {
             since,
             next_probe: now + PROBE_INTERVAL_SECS,
@@ -263,58 +263,58 @@ impl StallDetector {
     }
 
     /// Whether the target has answered nothing for most of the last `seconds`.
-    fn is_quiet(&self, kind: CallShape, seconds: f64, now: Time) -> bool {
-        now - self.last_progress(kind) >= 0.75 * seconds
+    fn is_quiet(&self, shape: CallShape, seconds: f64, now: Time) -> bool {
+        now - self.last_progress(shape) >= 0.75 * seconds
     }
 
     fn is_overdue(&self, call: &TimedCall, now: Time) -> bool {
-        let timeout = call.kind.timeout(self.usual(call.kind));
-        (now - call.silent_since >= timeout && self.is_quiet(call.kind, timeout, now)) || self.only_pings(call, now)
+        let timeout = call.shape.timeout(self.slowest(call.shape));
+        (now - call.silent_since >= timeout && self.is_quiet(call.shape, timeout, now)) || self.only_pings(call, now)
     }
 
     /// Whether a call has received only pings for far longer than usual, while no other call received content.
     fn only_pings(&self, call: &TimedCall, now: Time) -> bool {
-        let timeout = PINGS_ONLY_TIMEOUT_SECS.max(4.0 * self.thinking.seconds());
-        let is_judged = self.thinking.is_known() && call.kind != CallShape::Gap && !call.kind.is_long();
-        is_judged && call.has_pinged && now - call.sent >= timeout && self.is_quiet(call.kind, timeout, now)
+        let timeout = PINGS_ONLY_TIMEOUT_SECS.max(4.0 * self.time_to_content.seconds());
+        let is_checked = self.time_to_content.is_known() && call.shape != CallShape::Gap && !call.shape.is_long();
+        is_checked && call.has_pinged && now - call.sent >= timeout && self.is_quiet(call.shape, timeout, now)
     }
 
     /// Whether a silent call should fail over. Its client gives up after `client_timeout` seconds of silence.
     pub fn is_stuck(&mut self, number: u64, client_timeout: Option<f64>, now: Time) -> bool {
         let Some(call) = self.calls.get(&number).copied() else { return false };
         if self.stall.is_none() && self.is_overdue(&call, now) {
-            let judged = self.calls.values().take(MAX_CALLS_JUDGED);
-            if judged.filter(|other| self.is_overdue(other, now)).nth(OVERDUE_CALLS - 1).is_some() {
+            let checked = self.calls.values().take(MAX_CALLS_CHECKED);
+            if checked.filter(|other| self.is_overdue(other, now)).nth(OVERDUE_CALLS - 1).is_some() {
                 self.declare_stall(&call, None, now);
             }
         }
-        let (kind, usual, silence) = (call.kind, self.usual(call.kind), now.since(call.silent_since));
-        let timeout = kind.timeout(usual);
-        let is_last_chance = client_timeout.is_some_and(|seconds| silence >= 0.7 * seconds)
-            && (self.stall.is_some() || (usual.is_known() && silence >= 4.0 * usual.seconds()))
-            && self.is_quiet(kind, silence, now);
-        let limit = match (self.stall, kind) {
+        let (shape, slowest, silence) = (call.shape, self.slowest(call.shape), now.since(call.silent_since));
+        let timeout = shape.timeout(slowest);
+        let is_near_client_timeout = client_timeout.is_some_and(|seconds| silence >= 0.7 * seconds)
+            && (self.stall.is_some() || (slowest.is_known() && silence >= 4.0 * slowest.seconds()))
+            && self.is_quiet(shape, silence, now);
+        let limit = match (self.stall, shape) {
             (_, CallShape::Gap) => return false,
-            _ if is_last_chance || (self.stall.is_some() && self.only_pings(&call, now)) => return true,
+            _ if is_near_client_timeout || (self.stall.is_some() && self.only_pings(&call, now)) => return true,
             // Probes get longer as the stall ages, in case the target has only become slow.
             (Some(stall), _) if call.is_probe => {
                 let age = call.silent_since.since(stall.since);
-                let least =
-                    if usual.is_known() { MIN_OVERDUE.max(4.0 * usual.seconds()).min(timeout) } else { timeout };
-                least.max((age / if usual.is_known() { 20.0 } else { 2.0 }).min(REPLY_TIMEOUT_SECS))
+                let minimum =
+                    if slowest.is_known() { MIN_OVERDUE.max(4.0 * slowest.seconds()).min(timeout) } else { timeout };
+                minimum.max((age / if slowest.is_known() { 20.0 } else { 2.0 }).min(REPLY_TIMEOUT_SECS))
             }
-            (Some(_), _) if call.has_pinged || kind.is_long() => timeout,
-            (Some(_), _) => MIN_OVERDUE.max(2.0 * usual.seconds()),
-            (None, CallShape::Stream { .. }) if usual.answers >= MIN_ANSWERS.1 || self.is_quiet(kind, timeout, now) => {
+            (Some(_), _) if call.has_pinged || shape.is_long() => timeout,
+            (Some(_), _) => MIN_OVERDUE.max(2.0 * slowest.seconds()),
+            (None, CallShape::Stream { .. }) if slowest.answers >= MIN_ANSWERS.1 || self.is_quiet(shape, timeout, now) => {
                 timeout
             }
-            (None, _) => (REPLY_TIMEOUT_SECS * if kind.is_long() { 3.0 } else { 1.0 }).max(4.0 * usual.seconds()),
+            (None, _) => (REPLY_TIMEOUT_SECS * if shape.is_long() { 3.0 } else { 1.0 }).max(4.0 * slowest.seconds()),
         };
         silence >= limit
     }
 
     /// Records that a stuck call is also being sent to another target. After this, only its answer counts as evidence.
-    pub fn moved(&mut self, number: u64, now: Time) {
+    pub fn record_failover(&mut self, number: u64, now: Time) {
         let Some(call) = self.calls.get(&number).copied() else { return };
         let silence = now.since(call.silent_since);
         if self.only_pings(&call, now) {
@@ -323,15 +323,15 @@ impl StallDetector {
                 .filter(|_| call.is_probe)
                 .for_each(|stall| stall.next_probe = now + PROBE_INTERVAL_SECS);
             self.calls.remove(&number);
-        } else if self.is_quiet(call.kind, silence, now) {
-            let is_alone = self.calls.values().filter(|other| other.kind != CallShape::Gap).nth(1).is_none();
-            let is_unsure = is_alone || !self.usual(call.kind).is_known();
-            self.declare_stall(&call, is_unsure.then_some((call.kind, silence)), now);
+        } else if self.is_quiet(call.shape, silence, now) {
+            let is_alone = self.calls.values().filter(|other| other.shape != CallShape::Gap).nth(1).is_none();
+            let is_unsure = is_alone || !self.slowest(call.shape).is_known();
+            self.declare_stall(&call, is_unsure.then_some((call.shape, silence)), now);
         } else {
             // Other calls are answered, so this one may only be slow. Allow the next one more time.
-            self.usual.entry(call.kind).or_default().add(silence);
+            self.slowest.entry(call.shape).or_default().add(silence);
         }
-        self.ended(number, CallResult::Abandoned, now);
-        self.moved.insert(number, call);
+        self.record_end(number, CallResult::Abandoned, now);
+        self.failed_over.insert(number, call);
     }
 }

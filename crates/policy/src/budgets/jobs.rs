@@ -1,6 +1,6 @@
 //! Work that outlives its request: a background response, a batch or a hosted session.
 //!
-//! What a job has been charged only rises, so any replica may report its usage, any number of times.
+//! A job's total charge never decreases, so any replica may report its usage, any number of times.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use crate::{Amount, Replica, Time};
 /// How long a job is kept after it ends.
 const RETENTION_SECS: f64 = 86_400.0;
 /// A pseudo-replica under which the cost of evicted jobs is totalled.
-const FORGOTTEN_JOBS: Replica = Replica(u32::MAX);
+const EVICTED_JOBS: Replica = Replica(u32::MAX);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -65,19 +65,19 @@ impl BudgetLedger {
 
     pub(super) fn merge_job(&mut self, key: u64, update: &Job, at: Time) {
         let mut job = update.clone();
-        let mut more = job.charged;
+        let mut extra = job.charged;
         if let Some(old) = self.jobs.remove(&key) {
             if let Some(held) = old.held() {
-                self.update(&old.spenders, |balance| balance.give_back(held));
+                self.update(&old.spenders, |balance| balance.release_hold(held));
             }
-            more = job.charged.minus(old.charged);
-            job.charged = old.charged.plus(more);
+            extra = job.charged.minus(old.charged);
+            job.charged = old.charged.plus(extra);
             if old.is_over {
                 (job.is_over, job.expires) = (true, old.expires);
             }
         }
         self.update(&job.spenders, |balance| {
-            (balance.spent, balance.used) = (balance.spent.plus(more), at);
+            (balance.spent, balance.last_used) = (balance.spent.plus(extra), at);
             job.held().into_iter().for_each(|held| balance.hold(held, at));
         });
         self.jobs.insert(key, job);
@@ -92,14 +92,14 @@ impl BudgetLedger {
         {
             self.merge_job(key, &job, now);
         }
-        let forgotten: Vec<_> = self.jobs.extract_if(.., |_, job| job.expires <= now).map(|(_, job)| job).collect();
+        let evicted: Vec<_> = self.jobs.extract_if(.., |_, job| job.expires <= now).map(|(_, job)| job).collect();
         // Move the cost into the per-replica totals, since those are what a lagging replica merges from a snapshot.
-        for job in forgotten.iter().filter(|job| !job.is_open_ended()) {
+        for job in evicted.iter().filter(|job| !job.is_open_ended()) {
             for spender in &job.spenders {
-                let Some((_, totals)) = self.tallies.get_mut(spender) else { continue };
-                match totals.iter_mut().find(|(replica, _)| *replica == FORGOTTEN_JOBS) {
+                let Some((_, totals)) = self.balances.get_mut(spender) else { continue };
+                match totals.iter_mut().find(|(replica, _)| *replica == EVICTED_JOBS) {
                     Some((_, total)) => *total = total.plus(job.charged),
-                    None => totals.push((FORGOTTEN_JOBS, job.charged)),
+                    None => totals.push((EVICTED_JOBS, job.charged)),
                 }
             }
         }
@@ -122,8 +122,8 @@ mod tests {
         Job { spenders, most: usd(most), charged: usd(0.0), is_over: false, expires: Time(1000.0), details }
     }
 
-    fn spent_and_held(spend: &BudgetLedger, job: &Job) -> (f64, f64) {
-        let balance = spend.tally(&job.spenders[0]);
+    fn spent_and_held(ledger: &BudgetLedger, job: &Job) -> (f64, f64) {
+        let balance = ledger.tally(&job.spenders[0]);
         (balance.spent.usd, balance.held.usd)
     }
 
@@ -133,34 +133,34 @@ mod tests {
         let update = [opened.at_total(usd(1.0), false, Time(1.0)), opened.at_total(usd(2.0), true, Time(2.0))];
         let all = [&opened, &update[0], &update[1]];
         for order in 0..3_usize.pow(4) {
-            let mut spend = BudgetLedger::default();
-            (0..4).for_each(|place| spend.merge_job(1, all[order / 3_usize.pow(place) % 3], Time(3.0)));
-            spend.merge_job(1, &update[1], Time(3.0));
-            spend.merge_job(1, &opened, Time(3.0));
-            assert_eq!(spent_and_held(&spend, &opened), (2.0, 0.0), "{order}");
+            let mut ledger = BudgetLedger::default();
+            (0..4).for_each(|place| ledger.merge_job(1, all[order / 3_usize.pow(place) % 3], Time(3.0)));
+            ledger.merge_job(1, &update[1], Time(3.0));
+            ledger.merge_job(1, &opened, Time(3.0));
+            assert_eq!(spent_and_held(&ledger, &opened), (2.0, 0.0), "{order}");
         }
     }
 
     #[test]
-    fn a_job_never_heard_of_again_costs_its_worst_case_on_every_replica() {
-        let (opened, mut spend, mut newcomer) =
+    fn an_overdue_job_is_charged_its_maximum_on_every_replica() {
+        let (opened, mut ledger, mut newcomer) =
             (job(5.0, BudgetPeriod::Month), BudgetLedger::default(), BudgetLedger::default());
-        spend.merge_job(1, &opened, Time(0.0));
-        assert_eq!(spent_and_held(&spend, &opened), (0.0, 5.0));
+        ledger.merge_job(1, &opened, Time(0.0));
+        assert_eq!(spent_and_held(&ledger, &opened), (0.0, 5.0));
         for now in [2000.0, 3.0 * RETENTION_SECS] {
-            spend.sweep(Time(now));
-            newcomer.absorb(spend.clone());
-            assert_eq!([spent_and_held(&spend, &opened), spent_and_held(&newcomer, &opened)], [(5.0, 0.0); 2]);
+            ledger.sweep(Time(now));
+            newcomer.absorb(ledger.clone());
+            assert_eq!([spent_and_held(&ledger, &opened), spent_and_held(&newcomer, &opened)], [(5.0, 0.0); 2]);
         }
-        assert_eq!(spend.jobs().len(), 0);
+        assert_eq!(ledger.jobs().len(), 0);
     }
 
     #[test]
     fn a_session_is_charged_in_the_period_in_which_it_spends() {
-        let (first, mut spend) =
+        let (first, mut ledger) =
             (job(0.0, BudgetPeriod::Hour).at_total(usd(1.0), false, Time(1.0)), BudgetLedger::default());
         let second = first.at_total(usd(3.0), false, Time(4000.0));
-        [&first, &second].into_iter().for_each(|job| spend.merge_job(1, job, Time(1.0)));
-        assert_eq!([spent_and_held(&spend, &first), spent_and_held(&spend, &second)], [(1.0, 0.0), (2.0, 0.0)]);
+        [&first, &second].into_iter().for_each(|job| ledger.merge_job(1, job, Time(1.0)));
+        assert_eq!([spent_and_held(&ledger, &first), spent_and_held(&ledger, &second)], [(1.0, 0.0), (2.0, 0.0)]);
     }
 }

@@ -95,13 +95,13 @@ pub struct TaskReservation {
     pub idle: f64,
 }
 
-/// What a call asks of its budgets.
+/// The budgets that a call must fit, and the bounds of its cost.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BudgetRequest {
     pub budgets: Vec<Budget>,
     pub task: u64,
     pub least: Amount,
-    /// What it is charged if its replica dies.
+    /// The amount charged if the call's replica dies.
     pub presumed: Amount,
     pub most: Amount,
     pub promise: Option<TaskReservation>,
@@ -164,16 +164,18 @@ pub struct BudgetBalance {
     pub promised: Amount,
     holds: u32,
     /// What this replica has spent since it was cut off from the others.
-    alone: Amount,
-    used: Time,
+    #[serde(rename = "alone")]
+    spent_in_partition: Amount,
+    #[serde(rename = "used")]
+    last_used: Time,
 }
 
 impl BudgetBalance {
     fn hold(&mut self, amount: Amount, at: Time) {
-        (self.holds, self.held, self.used) = (self.holds + 1, self.held.plus(amount), at);
+        (self.holds, self.held, self.last_used) = (self.holds + 1, self.held.plus(amount), at);
     }
 
-    fn give_back(&mut self, amount: Amount) {
+    fn release_hold(&mut self, amount: Amount) {
         self.holds = self.holds.saturating_sub(1);
         self.held = if self.holds == 0 { Amount::default() } else { self.held.minus(amount) };
     }
@@ -183,22 +185,26 @@ impl BudgetBalance {
 struct ReservedAmount {
     spenders: Vec<Spender>,
     left: TaskReservation,
-    lapses: Time,
+    #[serde(rename = "lapses")]
+    expires: Time,
     begun: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct BudgetLedger {
     /// Each spender's balance, and each replica's cumulative part of its spending.
-    tallies: BTreeMap<Spender, (BudgetBalance, Vec<(Replica, Amount)>)>,
+    #[serde(rename = "tallies")]
+    balances: BTreeMap<Spender, (BudgetBalance, Vec<(Replica, Amount)>)>,
     /// Calls of dead replicas, charged at their estimates until a settlement arrives.
     presumed: BTreeMap<CallId, Hold>,
     /// Each hold, and the value of `holds_by_others` when it was made.
     holds: BTreeMap<CallId, (Hold, u64)>,
-    promises: BTreeMap<u64, ReservedAmount>,
+    #[serde(rename = "promises")]
+    reservations: BTreeMap<u64, ReservedAmount>,
     holds_by_others: u64,
-    /// While cut off from the other replicas: how many others there are.
-    others_unseen: u32,
+    /// During a partition, the number of other replicas. Otherwise zero.
+    #[serde(rename = "others_unseen")]
+    unreachable_peers: u32,
     next_sweep: Time,
     #[serde(default)]
     jobs: BTreeMap<u64, Job>,
@@ -206,41 +212,41 @@ pub struct BudgetLedger {
 
 impl BudgetLedger {
     pub fn tallies_after(&self, last: Option<&Spender>) -> impl Iterator<Item = (&Spender, &BudgetBalance)> {
-        self.tallies
+        self.balances
             .range((last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))
             .map(|(spender, (balance, _))| (spender, balance))
     }
 
     pub fn has_promised(&self, task: u64) -> bool {
-        self.promises.contains_key(&task)
+        self.reservations.contains_key(&task)
     }
 
     pub fn tally(&self, spender: &Spender) -> BudgetBalance {
-        self.tallies.get(spender).map(|(balance, _)| *balance).unwrap_or_default()
+        self.balances.get(spender).map(|(balance, _)| *balance).unwrap_or_default()
     }
 
     /// Checks a call against its budgets. `Spent` takes precedence over `Held`, which is temporary.
     pub fn check(&mut self, request: &BudgetRequest, now: Time) -> Result<(), BudgetError> {
         self.sweep(now);
-        let own = self.promises.get(&request.task);
+        let reservation = self.reservations.get(&request.task);
         let need = request
             .promise
-            .filter(|_| own.is_none())
+            .filter(|_| reservation.is_none())
             .map_or(request.least, |promise| promise.amount.with(request.least, f64::max));
-        let (others, mut held) = (f64::from(self.others_unseen), None);
+        let (others, mut held) = (f64::from(self.unreachable_peers), None);
         for budget in &request.budgets {
             let balance = self.tally(&budget.spender);
-            let own = own.filter(|own| own.spenders.contains(&budget.spender)).map(|own| own.left.amount);
+            let reservation = reservation.filter(|reservation| reservation.spenders.contains(&budget.spender)).map(|reservation| reservation.left.amount);
             // While partitioned, assume that each other replica spends as much as this one.
             let (spent, promised) =
-                (balance.spent.plus(balance.alone.times(others)), balance.promised.minus(own.unwrap_or_default()));
-            let (gone, starts_task) = (spent.plus(promised), request.promise.is_some() && own.is_none());
-            if (if starts_task { gone } else { spent }).plus(need).exceeds(budget.limit) {
-                return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(gone), need });
+                (balance.spent.plus(balance.spent_in_partition.times(others)), balance.promised.minus(reservation.unwrap_or_default()));
+            let (committed, starts_task) = (spent.plus(promised), request.promise.is_some() && reservation.is_none());
+            if (if starts_task { committed } else { spent }).plus(need).exceeds(budget.limit) {
+                return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(committed), need });
             }
-            let at_stake = balance.held.plus(request.most.with(need, f64::max)).times(others + 1.0);
-            let others_at_risk = budget.counts(balance.held) || (own.is_none() && budget.counts(promised));
-            if others_at_risk && gone.plus(at_stake).exceeds(budget.limit) {
+            let max_held = balance.held.plus(request.most.with(need, f64::max)).times(others + 1.0);
+            let others_at_risk = budget.counts(balance.held) || (reservation.is_none() && budget.counts(promised));
+            if others_at_risk && committed.plus(max_held).exceeds(budget.limit) {
                 held = Some(BudgetError::Held { spender: budget.spender.clone() });
             }
         }
@@ -267,40 +273,40 @@ impl BudgetLedger {
 
     pub fn settle(&mut self, call: CallId, cost: Option<Amount>, now: Time) -> Option<SpendChange> {
         let hold = self.holds.get(&call)?.0.clone();
-        let before = |spender| {
-            let totals = self.tallies.get(spender).map_or(&[][..], |(_, totals)| totals);
+        let previous_total = |spender| {
+            let totals = self.balances.get(spender).map_or(&[][..], |(_, totals)| totals);
             totals.iter().find(|(replica, _)| *replica == call.replica()).map(|(_, total)| *total).unwrap_or_default()
         };
-        let totals = hold.spenders.iter().map(|spender| before(spender).plus(cost.unwrap_or_default())).collect();
+        let totals = hold.spenders.iter().map(|spender| previous_total(spender).plus(cost.unwrap_or_default())).collect();
         let change = SpendChange::Settled { call, hold, cost, totals };
         self.apply(&change, false, now);
         Some(change)
     }
 
     pub fn release(&mut self, task: u64) -> Option<SpendChange> {
-        let promised = self.promises.remove(&task)?;
+        let promised = self.reservations.remove(&task)?;
         self.update(&promised.spenders, |balance| balance.promised = balance.promised.minus(promised.left.amount));
         Some(SpendChange::Released { task })
     }
 
     fn update(&mut self, spenders: &[Spender], change: impl Fn(&mut BudgetBalance)) {
         for spender in spenders {
-            match self.tallies.get_mut(spender) {
+            match self.balances.get_mut(spender) {
                 Some((balance, _)) => change(balance),
-                None => change(&mut self.tallies.entry(spender.clone()).or_default().0),
+                None => change(&mut self.balances.entry(spender.clone()).or_default().0),
             }
         }
     }
 
     fn raise_total(&mut self, spender: &Spender, replica: Replica, total: Amount) {
-        let (balance, totals) = self.tallies.entry(spender.clone()).or_default();
-        let index = totals.iter().position(|(own, _)| *own == replica).unwrap_or_else(|| {
+        let (balance, totals) = self.balances.entry(spender.clone()).or_default();
+        let index = totals.iter().position(|(id, _)| *id == replica).unwrap_or_else(|| {
             totals.reserve_exact(1);
             totals.push((replica, Amount::default()));
             totals.len() - 1
         });
-        let more = total.minus(totals[index].1);
-        (totals[index].1, balance.spent) = (totals[index].1.plus(more), balance.spent.plus(more));
+        let extra = total.minus(totals[index].1);
+        (totals[index].1, balance.spent) = (totals[index].1.plus(extra), balance.spent.plus(extra));
     }
 
     fn charge_estimate(&mut self, call: CallId, hold: Hold) {
@@ -310,7 +316,7 @@ impl BudgetLedger {
 
     fn drop_hold(&mut self, call: CallId) {
         if let Some((hold, _)) = self.holds.remove(&call) {
-            self.update(&hold.spenders, |balance| balance.give_back(hold.most));
+            self.update(&hold.spenders, |balance| balance.release_hold(hold.most));
         }
     }
 
@@ -321,25 +327,25 @@ impl BudgetLedger {
                 self.holds_by_others += u64::from(by_other);
                 self.update(&hold.spenders, |balance| balance.hold(hold.most, at));
                 self.holds.insert(*call, (hold.clone(), self.holds_by_others));
-                if let Some(left) = promise.filter(|_| !self.promises.contains_key(&hold.task)) {
+                if let Some(left) = promise.filter(|_| !self.reservations.contains_key(&hold.task)) {
                     self.update(&hold.spenders, |balance| balance.promised = balance.promised.plus(left.amount));
                     let promised =
-                        ReservedAmount { spenders: hold.spenders.clone(), left, lapses: at + left.idle, begun: false };
-                    self.promises.insert(hold.task, promised);
+                        ReservedAmount { spenders: hold.spenders.clone(), left, expires: at + left.idle, begun: false };
+                    self.reservations.insert(hold.task, promised);
                 }
             }
             SpendChange::Settled { call, hold, cost, totals } => {
                 self.drop_hold(*call);
                 let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
-                let alone = cost.filter(|_| self.others_unseen > 0 && !by_other).unwrap_or_default();
+                let spent_in_partition = cost.filter(|_| self.unreachable_peers > 0 && !by_other).unwrap_or_default();
                 self.update(&hold.spenders, |balance| {
-                    (balance.spent, balance.alone) = (balance.spent.minus(presumed), balance.alone.plus(alone))
+                    (balance.spent, balance.spent_in_partition) = (balance.spent.minus(presumed), balance.spent_in_partition.plus(spent_in_partition))
                 });
                 hold.spenders
                     .iter()
                     .zip(totals)
                     .for_each(|(spender, total)| self.raise_total(spender, call.replica(), *total));
-                self.draw(hold.task, *cost, at);
+                self.deduct_from_reservation(hold.task, *cost, at);
             }
             SpendChange::Released { task } => drop(self.release(*task)),
             SpendChange::Job { key, job } => self.merge_job(*key, job, at),
@@ -347,17 +353,17 @@ impl BudgetLedger {
     }
 
     /// Deducts a call's cost from its task's reservation.
-    fn draw(&mut self, task: u64, cost: Option<Amount>, at: Time) {
-        let Some(promised) = self.promises.get_mut(&task) else { return };
-        let drawn = cost.unwrap_or_default().with(promised.left.amount, f64::min);
-        promised.left.amount = promised.left.amount.minus(drawn);
+    fn deduct_from_reservation(&mut self, task: u64, cost: Option<Amount>, at: Time) {
+        let Some(promised) = self.reservations.get_mut(&task) else { return };
+        let deducted = cost.unwrap_or_default().with(promised.left.amount, f64::min);
+        promised.left.amount = promised.left.amount.minus(deducted);
         promised.left.calls = promised.left.calls.map(|calls| calls - f64::from(cost.is_some()));
-        (promised.lapses, promised.begun) = (at + promised.left.idle, promised.begun || cost.is_some());
-        let over =
+        (promised.expires, promised.begun) = (at + promised.left.idle, promised.begun || cost.is_some());
+        let is_finished =
             !promised.begun || promised.left.calls.map_or(promised.left.amount.tokens <= 0.0, |calls| calls < 0.5);
         let spenders = promised.spenders.clone();
-        self.update(&spenders, |balance| balance.promised = balance.promised.minus(drawn));
-        if over {
+        self.update(&spenders, |balance| balance.promised = balance.promised.minus(deducted));
+        if is_finished {
             self.release(task);
         }
     }
@@ -367,31 +373,31 @@ impl BudgetLedger {
         if now < self.next_sweep {
             return;
         }
-        self.next_sweep = now + 1.0 + (self.tallies.len() + self.jobs.len()) as f64 / 20_000.0;
+        self.next_sweep = now + 1.0 + (self.balances.len() + self.jobs.len()) as f64 / 20_000.0;
         self.expire_jobs(now);
         let running: std::collections::BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
-        let idle = self.promises.iter().filter(|(task, promised)| promised.lapses <= now && !running.contains(task));
+        let idle = self.reservations.iter().filter(|(task, promised)| promised.expires <= now && !running.contains(task));
         for task in idle.map(|(task, _)| *task).collect::<Vec<_>>() {
             self.release(task);
         }
-        let mut forgotten = None;
-        if self.tallies.len() > MAX_BALANCES {
-            let uses_in = |scope| {
-                let own = self.tallies.iter().filter(move |(spender, _)| spender.scope == scope);
-                (scope, own.map(|(_, (balance, _))| balance.used).collect::<Vec<_>>())
+        let mut eviction_cutoff = None;
+        if self.balances.len() > MAX_BALANCES {
+            let last_uses_in = |scope| {
+                let in_scope = self.balances.iter().filter(move |(spender, _)| spender.scope == scope);
+                (scope, in_scope.map(|(_, (balance, _))| balance.last_used).collect::<Vec<_>>())
             };
             let largest =
-                [Scope::Key, Scope::Agent, Scope::Task].map(uses_in).into_iter().max_by_key(|(_, uses)| uses.len());
-            forgotten = largest.map(|(scope, mut uses)| {
+                [Scope::Key, Scope::Agent, Scope::Task].map(last_uses_in).into_iter().max_by_key(|(_, uses)| uses.len());
+            eviction_cutoff = largest.map(|(scope, mut uses)| {
                 let middle = uses.len() / 2;
                 (scope, *uses.select_nth_unstable(middle).1)
             });
         }
-        self.tallies.retain(|spender, (balance, _)| {
-            let wanted = forgotten.is_none_or(|(scope, since)| spender.scope != scope || balance.used >= since);
-            balance.holds > 0 || (wanted && now.0 < spender.ends as f64)
+        self.balances.retain(|spender, (balance, _)| {
+            let keep = eviction_cutoff.is_none_or(|(scope, since)| spender.scope != scope || balance.last_used >= since);
+            balance.holds > 0 || (keep && now.0 < spender.ends as f64)
         });
-        self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.tallies.contains_key(spender)));
+        self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.balances.contains_key(spender)));
     }
 
     /// Charges a dead replica's calls in flight at their estimates.
@@ -399,15 +405,15 @@ impl BudgetLedger {
         for call in self.holds.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
             let hold = self.holds[&call].0.clone();
             self.drop_hold(call);
-            self.draw(hold.task, Some(hold.presumed), now);
+            self.deduct_from_reservation(hold.task, Some(hold.presumed), now);
             self.charge_estimate(call, hold);
         }
     }
 
-    /// Restricts this replica to one of `ways` equal shares of what is left. `None` lifts the restriction.
-    pub fn set_share(&mut self, ways: Option<u32>) {
-        self.others_unseen = ways.map_or(0, |ways| ways.saturating_sub(1));
-        self.tallies.values_mut().for_each(|(balance, _)| balance.alone = Amount::default());
+    /// Restricts this replica to one of `replicas` equal shares of what is left. `None` lifts the restriction.
+    pub fn set_share(&mut self, replicas: Option<u32>) {
+        self.unreachable_peers = replicas.map_or(0, |replicas| replicas.saturating_sub(1));
+        self.balances.values_mut().for_each(|(balance, _)| balance.spent_in_partition = Amount::default());
     }
 
     /// Merges the spending from another replica's snapshot.
@@ -417,7 +423,7 @@ impl BudgetLedger {
         for (key, job) in other.jobs.iter().filter(|(_, job)| job.expires > swept) {
             self.merge_job(*key, job, swept);
         }
-        for (spender, (_, totals)) in other.tallies {
+        for (spender, (_, totals)) in other.balances {
             totals.into_iter().for_each(|(replica, total)| self.raise_total(&spender, replica, total));
         }
         for (call, hold) in other.presumed {
@@ -427,10 +433,10 @@ impl BudgetLedger {
         }
     }
 
-    fn would_exceed(&self, request: &BudgetRequest, more: Amount) -> bool {
+    fn would_exceed(&self, request: &BudgetRequest, extra: Amount) -> bool {
         request.budgets.iter().any(|budget| {
             let balance = self.tally(&budget.spender);
-            balance.spent.plus(balance.held).plus(balance.promised).plus(more).exceeds(budget.limit)
+            balance.spent.plus(balance.held).plus(balance.promised).plus(extra).exceeds(budget.limit)
         })
     }
 

@@ -1,4 +1,4 @@
-//! Guards against calls that the provider rejects as the caller's fault.
+//! Detects callers whose requests the provider keeps rejecting as invalid.
 
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +18,11 @@ pub(super) struct ErrorStats {
 
 impl ErrorStats {
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
-        let goes_on = call_end.mistake && self.mistakes.sum(rules.window, now) > 0.0;
-        let most = if call_end.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
-        self.in_a_row = if goes_on { self.in_a_row.saturating_add(1).min(most) } else { call_end.mistake.into() };
+        let continues = call_end.is_caller_error && self.mistakes.sum(rules.window, now) > 0.0;
+        let max_streak = if call_end.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
+        self.in_a_row = if continues { self.in_a_row.saturating_add(1).min(max_streak) } else { call_end.is_caller_error.into() };
         self.calls.add(1.0, rules.window, now);
-        self.mistakes.add(f64::from(call_end.mistake), rules.window, now);
+        self.mistakes.add(f64::from(call_end.is_caller_error), rules.window, now);
     }
 
     /// Errors return sooner than answers, so the total includes `running` calls. Any success ends the pacing.
@@ -62,7 +62,7 @@ impl Overflows {
     }
 
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
-        let Some((length, _)) = call_end.exchange else { return };
+        let Some((length, _)) = call_end.loop_fingerprint else { return };
         if !call_end.overflowed {
             if call_end.conversation.is_some() && call_end.conversation == self.conversation {
                 *self = Overflows::default();

@@ -34,14 +34,14 @@ const MAX_SAVED: usize = 2000;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CallStart {
     pub agent: u64,
-    /// Its task, or else its user, or else its agent.
+    /// The ID of the call's task, or else of its user, or else of its agent.
     pub caller: u64,
     /// The most specific identity to which the call's cost can be attributed.
     pub spender: u64,
     /// The agent is a single program, not a Tidegate key or a service that many people share.
-    pub agent_is_one: bool,
+    pub is_single_agent: bool,
     pub length: u64,
-    /// The digests `prompt` and `conversation` are computed only if [`Guards::needs`] asks for them.
+    /// The digests `prompt` and `conversation` are computed only if [`Guards::digests_needed`] asks for them.
     pub prompt: Option<u64>,
     pub conversation: Option<u64>,
     pub turn: Option<RepeatedTurn>,
@@ -54,10 +54,12 @@ pub struct CallEnd {
     pub caller: u64,
     pub arrived: Time,
     pub cost: f64,
-    pub mistake: bool,
+    #[serde(rename = "mistake")]
+    pub is_caller_error: bool,
     /// If the call was answered or rejected: the request's length and, if computed, digests of the request and the
     /// reply.
-    pub exchange: Option<(u64, Option<(u64, u64)>)>,
+    #[serde(rename = "exchange")]
+    pub loop_fingerprint: Option<(u64, Option<(u64, u64)>)>,
     #[serde(default)]
     pub prompt: Option<u64>,
     #[serde(default)]
@@ -66,10 +68,10 @@ pub struct CallEnd {
     pub spender: u64,
     #[serde(default)]
     pub turn: Option<RepeatedTurn>,
-    /// It was rejected as too long.
+    /// The request was rejected for exceeding the context length.
     #[serde(default)]
     pub overflowed: bool,
-    /// The API key was rejected. It can be fixed at any moment, so this never causes a stop.
+    /// The API key was rejected. The key can be replaced at any moment, so this never causes a stop.
     #[serde(default)]
     pub unauthorized: bool,
 }
@@ -118,22 +120,23 @@ struct SubjectState {
     running: u32,
 }
 
-/// The evidence that outlives a restart.
+/// The guards' statistics that are saved in a snapshot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Evidence {
-    watches: Vec<(u64, SubjectState)>,
+    #[serde(rename = "watches")]
+    subjects: Vec<(u64, SubjectState)>,
     turns: Vec<(u64, TurnStats)>,
 }
 
 #[derive(Default)]
 pub struct Guards {
     pub rules: GuardRules,
-    watches: Recent<SubjectState, 20_000>,
+    subjects: Recent<SubjectState, 20_000>,
     turns: Recent<TurnStats, 5000>,
     stops: BTreeMap<u64, Stop>,
 }
 
-fn latest<'a, V: Clone + 'a>(all: impl Iterator<Item = (u64, &'a V)>, seen: impl Fn(&V) -> Time) -> Vec<(u64, V)> {
+fn most_recent<'a, V: Clone + 'a>(all: impl Iterator<Item = (u64, &'a V)>, seen: impl Fn(&V) -> Time) -> Vec<(u64, V)> {
     let mut all: Vec<_> = all.collect();
     if all.len() > MAX_SAVED {
         all.select_nth_unstable_by_key(MAX_SAVED, |(_, value)| std::cmp::Reverse(seen(value)));
@@ -145,66 +148,66 @@ impl Guards {
     pub(crate) fn restore(stops: Vec<Stop>, evidence: Evidence) -> Guards {
         let stops = stops.into_iter().map(|stop| (stop.subject.id, stop)).collect();
         let mut guards = Guards { stops, ..Guards::default() };
-        evidence.watches.into_iter().for_each(|(id, state)| *guards.state(id) = state);
+        evidence.subjects.into_iter().for_each(|(id, state)| *guards.state(id) = state);
         evidence.turns.into_iter().for_each(|(id, turns)| *guards.turns.entry(id, TurnStats::default) = turns);
         guards
     }
 
     pub(crate) fn evidence(&self, now: Time) -> Evidence {
-        let matters = |(_, state): &(u64, &SubjectState)| {
-            state.spending.has_usual() || Some(now) < state.partly_stopped || now - state.last_end < self.rules.window
+        let is_relevant = |(_, state): &(u64, &SubjectState)| {
+            state.spending.has_baseline() || Some(now) < state.partly_stopped || now - state.last_end < self.rules.window
         };
         Evidence {
-            watches: latest(self.watches.iter().filter(matters), |state| {
+            subjects: most_recent(self.subjects.iter().filter(is_relevant), |state| {
                 state.partly_stopped.unwrap_or(state.last_end)
             }),
-            turns: latest(self.turns.iter(), TurnStats::last_end),
+            turns: most_recent(self.turns.iter(), TurnStats::last_end),
         }
     }
 
     fn state(&mut self, id: u64) -> &mut SubjectState {
-        self.watches.entry(id, SubjectState::default)
+        self.subjects.entry(id, SubjectState::default)
     }
 
     pub fn stops(&self, now: Time) -> impl Iterator<Item = &Stop> {
         self.stops.values().filter(move |stop| now < stop.until)
     }
 
-    pub fn stop_of(&self, id: u64, now: Time) -> Option<&Stop> {
+    pub fn stop_by_subject(&self, id: u64, now: Time) -> Option<&Stop> {
         self.stops.get(&id).filter(|stop| now < stop.until)
     }
 
     /// The active stop on this call that ends last, if any.
-    pub fn stop_for(&self, call: &CallStart, now: Time) -> Option<&Stop> {
-        let narrow = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
-        let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow.into_iter().flatten());
-        ids.filter_map(|id| self.stop_of(id, now)).filter(|stop| stop.holds(call.length)).max_by_key(|stop| stop.until)
+    pub fn stop_blocking_call(&self, call: &CallStart, now: Time) -> Option<&Stop> {
+        let narrow_ids = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
+        let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow_ids.into_iter().flatten());
+        ids.filter_map(|id| self.stop_by_subject(id, now)).filter(|stop| stop.blocks(call.length)).max_by_key(|stop| stop.until)
     }
 
     /// Whether the guards need the call's `(prompt, conversation)` digests. Most calls need neither.
-    pub fn needs(&self, call: &CallStart, now: Time) -> (bool, bool) {
-        let (caller, agent) = (self.watches.get(call.caller), self.watches.get(call.agent));
+    pub fn digests_needed(&self, call: &CallStart, now: Time) -> (bool, bool) {
+        let (caller, agent) = (self.subjects.get(call.caller), self.subjects.get(call.agent));
         let stopped = caller.into_iter().chain(agent).any(|state| Some(now) < state.partly_stopped);
         let caller = caller.filter(|_| self.rules.loop_calls.is_some());
-        let alike = caller.is_some_and(|state| state.repeats.has_one_like(call.length));
+        let has_similar_prompt = caller.is_some_and(|state| state.repeats.has_similar_length(call.length));
         let overflowing = caller.is_some_and(|state| state.overflows.is_recent(&self.rules, now));
         let bursting = agent.is_some_and(|state| state.spending.in_burst());
-        (stopped || alike, stopped || overflowing || bursting)
+        (stopped || has_similar_prompt, stopped || overflowing || bursting)
     }
 
     /// Records a call being sent. Returns whether its reply should be compared with earlier ones.
     pub fn note_sent(&mut self, call: &CallStart) -> bool {
-        self.rules.loop_calls.is_some() && self.state(call.caller).repeats.note_asked(call.length, call.prompt)
+        self.rules.loop_calls.is_some() && self.state(call.caller).repeats.record_prompt(call.length, call.prompt)
     }
 
     /// The strictest action that any guard requires. The call must already be counted as running.
     pub fn advise(&mut self, call: &CallStart, replicas: usize, now: Time) -> Option<GuardAction> {
-        self.state(call.caller).end_lapsed_stop(now);
-        let (rules, caller, agent) = (&self.rules, self.watches.get(call.caller), self.watches.get(call.agent));
+        self.state(call.caller).end_expired_stop(now);
+        let (rules, caller, agent) = (&self.rules, self.subjects.get(call.caller), self.subjects.get(call.agent));
         let running = agent.map_or(0.0, |state| f64::from(state.running.saturating_sub(1)) * replicas as f64);
-        let share = || self.watches.get(call.spender).map(|state| state.share).unwrap_or_default();
-        let whole_agent = agent.filter(|_| call.agent_is_one && call.agent != call.caller);
-        let advice = [
+        let share = || self.subjects.get(call.spender).map(|state| state.share).unwrap_or_default();
+        let whole_agent = agent.filter(|_| call.is_single_agent && call.agent != call.caller);
+        let action = [
             call.turn.and_then(|turn| TurnStats::advise(self.turns.get(turn.id), turn, rules, now)),
             caller.and_then(|state| state.overflows.advise(call, rules, now)),
             caller.and_then(|state| state.repeats.advise(call.prompt?, rules, now)),
@@ -212,12 +215,12 @@ impl Guards {
             whole_agent.and_then(|state| state.errors.advise(Culprit::Agent, running, rules, now)),
             agent.and_then(|state| state.spending.advise(call, share, rules, now)),
         ];
-        let severity = |advice: &GuardAction| if let GuardAction::Pace(_, delay) = advice { *delay } else { f64::MAX };
-        advice.into_iter().flatten().rev().max_by(|a, b| severity(a).total_cmp(&severity(b)))
+        let severity = |action: &GuardAction| if let GuardAction::Pace(_, delay) = action { *delay } else { f64::MAX };
+        action.into_iter().flatten().rev().max_by(|a, b| severity(a).total_cmp(&severity(b)))
     }
 
     /// Increments the agent's count of local running calls if `begun`, and otherwise decrements it.
-    pub fn count_running(&mut self, agent: u64, begun: bool) {
+    pub fn update_running_count(&mut self, agent: u64, begun: bool) {
         let running = &mut self.state(agent).running;
         *running = if begun { *running + 1 } else { running.saturating_sub(1) };
     }
@@ -239,7 +242,7 @@ impl Guards {
             *self.turns.entry(turn.id, TurnStats::default) = turns;
         }
         let caller = self.state(call_end.caller);
-        caller.end_lapsed_stop(now);
+        caller.end_expired_stop(now);
         if call_end.caller != call_end.agent {
             caller.last_end = now;
             caller.errors.add(call_end, &rules, now);
@@ -251,8 +254,8 @@ impl Guards {
         caller.repeats.add(call_end, &rules, now) || call_end.turn.is_some() || call_end.overflowed
     }
 
-    /// The first `repeats` of a conversation no longer count against it.
-    pub(crate) fn forgive_turns(&mut self, id: u64, repeats: u32, now: Time) {
+    /// Makes the loop guard ignore a conversation's first `repeats` repeated turns.
+    pub(crate) fn reset_repeat_count(&mut self, id: u64, repeats: u32, now: Time) {
         *self.turns.entry(id, TurnStats::default) = TurnStats::forgiven(repeats, now);
     }
 
@@ -269,9 +272,9 @@ impl Guards {
             owner.spending.accept_burst(&rules, now);
         }
         match stop.owner {
-            // The evidence stays, so that the rest of a cycle is stopped too.
+            // Keep the evidence, so that the other prompts in the same cycle are stopped too.
             Some(_) => owner.partly_stopped = owner.partly_stopped.max(Some(stop.until)),
-            None if stop.subject.name.is_some() => owner.forgive(),
+            None if stop.subject.name.is_some() => owner.clear_evidence(),
             None => {}
         }
         self.stops.insert(stop.subject.id, stop);
@@ -279,18 +282,18 @@ impl Guards {
 
     pub(crate) fn reset(&mut self, id: u64) {
         let owner = self.stops.remove(&id).and_then(|stop| stop.owner);
-        self.state(owner.unwrap_or(id)).forgive();
+        self.state(owner.unwrap_or(id)).clear_evidence();
     }
 }
 
 impl SubjectState {
-    fn end_lapsed_stop(&mut self, now: Time) {
+    fn end_expired_stop(&mut self, now: Time) {
         if self.partly_stopped.take_if(|until| now >= *until).is_some() {
-            self.forgive();
+            self.clear_evidence();
         }
     }
 
-    fn forgive(&mut self) {
+    fn clear_evidence(&mut self) {
         (self.errors, self.overflows, self.repeats) = Default::default();
     }
 }

@@ -24,8 +24,8 @@ const REACTION_SECS: (f64, f64) = (0.02, 0.1);
 struct PromptKey(u64, Option<u64>);
 
 impl PromptKey {
-    fn may_be(self, length: u64, prompt: u64) -> bool {
-        self.1.map_or(self.0.abs_diff(length) <= LENGTH_SLACK, |own| own == prompt)
+    fn may_match(self, length: u64, prompt: u64) -> bool {
+        self.1.map_or(self.0.abs_diff(length) <= LENGTH_SLACK, |digest| digest == prompt)
     }
 }
 
@@ -57,16 +57,19 @@ struct NewExchange {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Repeats {
-    asked: VecDeque<PromptKey>,
+    #[serde(rename = "asked")]
+    prompts: VecDeque<PromptKey>,
     exchanges: VecDeque<Exchange>,
     ended: u64,
-    last_novel: NewExchange,
+    #[serde(rename = "last_novel")]
+    last_new: NewExchange,
     /// The number of the latest call that repeated an exchange, and when it ended.
     last_repeat: (u64, Time),
     #[serde(default)]
     last_repeat_arrived: Time,
     /// Calls in a row that repeated any exchange, and what they cost.
-    stale: u32,
+    #[serde(rename = "stale")]
+    repeats_in_a_row: u32,
     waste: f64,
 }
 
@@ -78,19 +81,19 @@ fn push_recent<T>(list: &mut VecDeque<T>, item: T) {
 }
 
 impl Exchange {
-    fn is_sure_loop(&self, limit: u32) -> bool {
+    fn is_certain_loop(&self, limit: u32) -> bool {
         let from_threads = self.rounds >= MIN_ROUNDS && self.calls <= self.rounds.saturating_mul(MAX_THREADS);
         self.rounds >= limit || (self.calls >= limit && from_threads)
     }
 
     /// Resets or halves the repeat counts if the caller paused or did other work in between.
     fn discount(&mut self, others: [NewExchange; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
-        let soon = (0.1 * (now - call_end.arrived)).clamp(REACTION_SECS.0, REACTION_SECS.1);
-        let (gap, since) = (call_end.arrived - self.last_end, others.map(|other| other.number > self.number));
+        let reaction_secs = (0.1 * (now - call_end.arrived)).clamp(REACTION_SECS.0, REACTION_SECS.1);
+        let (gap, is_newer) = (call_end.arrived - self.last_end, others.map(|other| other.number > self.number));
         let is_between = |other: &NewExchange| other.arrived >= self.last_end && other.ended <= call_end.arrived;
-        if others.iter().zip(since).any(|(other, since)| since && is_between(other)) || !rules.is_tight(gap) {
+        if others.iter().zip(is_newer).any(|(other, is_newer)| is_newer && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
-        } else if since.contains(&true) && !(call_end.follows(self.last_end) && gap < soon) {
+        } else if is_newer.contains(&true) && !(call_end.follows(self.last_end) && gap < reaction_secs) {
             // The other call overlapped this one, and may belong to another user.
             (self.calls, self.rounds) = (self.calls / 2, self.rounds / 2);
         }
@@ -98,33 +101,33 @@ impl Exchange {
 }
 
 impl Repeats {
-    pub fn has_one_like(&self, length: u64) -> bool {
-        self.asked.iter().any(|asked| asked.0.abs_diff(length) <= LENGTH_SLACK)
+    pub fn has_similar_length(&self, length: u64) -> bool {
+        self.prompts.iter().any(|key| key.0.abs_diff(length) <= LENGTH_SLACK)
     }
 
     /// Records a prompt. Returns whether it may have been sent before.
-    pub fn note_asked(&mut self, length: u64, prompt: Option<u64>) -> bool {
-        let seen = prompt.is_some_and(|prompt| self.asked.iter().any(|asked| asked.may_be(length, prompt)));
-        if let Some(index) = self.asked.iter().rposition(|asked| *asked == PromptKey(length, prompt)) {
-            self.asked.remove(index);
+    pub fn record_prompt(&mut self, length: u64, prompt: Option<u64>) -> bool {
+        let seen = prompt.is_some_and(|prompt| self.prompts.iter().any(|key| key.may_match(length, prompt)));
+        if let Some(index) = self.prompts.iter().rposition(|key| *key == PromptKey(length, prompt)) {
+            self.prompts.remove(index);
         }
-        push_recent(&mut self.asked, PromptKey(length, prompt));
+        push_recent(&mut self.prompts, PromptKey(length, prompt));
         seen
     }
 
     /// Records a finished call. Returns whether it brings a tight loop closer to being stopped.
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> bool {
-        let Some((length, digests)) = call_end.exchange else { return false };
-        let asked = PromptKey(length, call_end.prompt);
-        self.note_asked(length, call_end.prompt);
+        let Some((length, digests)) = call_end.loop_fingerprint else { return false };
+        let key = PromptKey(length, call_end.prompt);
+        self.record_prompt(length, call_end.prompt);
         self.ended += 1;
         let Some((prompt, reply)) = digests else {
             // The first of several concurrent calls has no reply digest, since nothing yet suggested a repeat.
-            let is_first_of =
-                |known: &&mut Exchange| asked.may_be(known.length, known.prompt) && !call_end.follows(known.first_end);
-            match self.exchanges.back_mut().filter(is_first_of) {
+            let is_first_call_of =
+                |known: &&mut Exchange| key.may_match(known.length, known.prompt) && !call_end.follows(known.first_end);
+            match self.exchanges.back_mut().filter(is_first_call_of) {
                 Some(exchange) => exchange.calls += 1,
-                None => self.note_novel(Some(asked), call_end, now),
+                None => self.record_new_exchange(Some(key), call_end, now),
             }
             return false;
         };
@@ -135,7 +138,7 @@ impl Repeats {
         };
         let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
         exchange.discount(
-            [self.last_novel, NewExchange { number, arrived, ended, uncompared: None }],
+            [self.last_new, NewExchange { number, arrived, ended, uncompared: None }],
             call_end,
             rules,
             now,
@@ -146,32 +149,32 @@ impl Repeats {
         (exchange.calls, exchange.last_end, exchange.number) = (exchange.calls + 1, now, self.ended);
         self.exchanges.push_back(exchange);
         if call_end.arrived - self.last_repeat.1 > rules.polling_gap {
-            (self.stale, self.waste) = (0, 0.0);
+            (self.repeats_in_a_row, self.waste) = (0, 0.0);
         }
-        // A sample that was sent before the first answer came is no waste.
+        // A call sent before the first answer arrived is parallel sampling, so it does not count as waste.
         if call_end.follows(exchange.first_end) {
-            (self.stale, self.waste) = (self.stale.saturating_add(1), self.waste + call_end.cost);
+            (self.repeats_in_a_row, self.waste) = (self.repeats_in_a_row.saturating_add(1), self.waste + call_end.cost);
         }
         (self.last_repeat, self.last_repeat_arrived) = ((self.ended, now), call_end.arrived);
-        self.stale as usize <= MAX_PROMPTS
+        self.repeats_in_a_row as usize <= MAX_PROMPTS
     }
 
-    fn note_novel(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
-        self.last_novel = NewExchange { number: self.ended, arrived: call_end.arrived, ended: now, uncompared };
-        (self.stale, self.waste) = (0, 0.0);
+    fn record_new_exchange(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
+        self.last_new = NewExchange { number: self.ended, arrived: call_end.arrived, ended: now, uncompared };
+        (self.repeats_in_a_row, self.waste) = (0, 0.0);
     }
 
     fn add_exchange(&mut self, prompt: u64, reply: u64, length: u64, call_end: &CallEnd, now: Time) {
-        // Another answer to one prompt shows that it is being sampled.
+        // A different reply to the same prompt indicates sampling, not a loop.
         for other in self.exchanges.iter_mut().filter(|other| other.prompt == prompt) {
             (other.calls, other.rounds) = (0, 0);
         }
-        let first = Some(self.last_novel).filter(|novel| novel.uncompared.is_some_and(|it| it.may_be(length, prompt)));
+        let first = Some(self.last_new).filter(|new| new.uncompared.is_some_and(|key| key.may_match(length, prompt)));
         let exchange = Exchange {
             prompt,
             reply,
             length,
-            rejected: call_end.mistake || call_end.overflowed,
+            rejected: call_end.is_caller_error || call_end.overflowed,
             first_end: now,
             last_end: now,
             number: self.ended,
@@ -180,7 +183,7 @@ impl Repeats {
             round_end: now,
         };
         push_recent(&mut self.exchanges, exchange);
-        self.note_novel(None, call_end, now);
+        self.record_new_exchange(None, call_end, now);
     }
 
     pub fn advise(&self, prompt: u64, rules: &GuardRules, now: Time) -> Option<GuardAction> {
@@ -189,12 +192,12 @@ impl Repeats {
         let limit = rules.loop_calls.filter(|_| paused <= rules.polling_gap)?;
         let in_a_run = exchange.rounds > 1
             && (exchange.number >= self.last_repeat.0 || self.last_repeat_arrived < exchange.last_end);
-        let in_the_cycle = exchange.number >= self.last_novel.number;
-        let (stale, waste) = if in_the_cycle { (self.stale, self.waste) } else { (0, 0.0) };
-        let calls = stale.max(if in_a_run { exchange.calls } else { 0 });
+        let in_the_cycle = exchange.number >= self.last_new.number;
+        let (repeats_in_a_row, waste) = if in_the_cycle { (self.repeats_in_a_row, self.waste) } else { (0, 0.0) };
+        let calls = repeats_in_a_row.max(if in_a_run { exchange.calls } else { 0 });
         let paced = rules.paced_repeats(calls)?;
         let reason = if exchange.rejected { Reason::SameRejection { calls } } else { Reason::SamePrompt { calls } };
-        Some(if in_a_run && exchange.is_sure_loop(limit) && rules.is_tight(paused) {
+        Some(if in_a_run && exchange.is_certain_loop(limit) && rules.is_tight(paused) {
             GuardAction::Stop(reason, Culprit::Prompt(prompt))
         } else if waste > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
             GuardAction::Stop(Reason::Waste { calls, usd: waste }, Culprit::Prompt(prompt))

@@ -50,7 +50,7 @@ impl GuardRules {
         gap < TIGHT_GAP_SECS.min(self.polling_gap)
     }
 
-    /// How many of `repeats` are past the point at which pacing starts, if it has.
+    /// How many of `repeats` are at or past the pacing threshold. `None` if pacing has not started.
     pub(super) fn paced_repeats(&self, repeats: u32) -> Option<u32> {
         Some(repeats.checked_sub(self.loop_calls?.div_ceil(2))? + 1)
     }

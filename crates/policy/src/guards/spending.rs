@@ -8,30 +8,30 @@ use crate::rolling::Rolling;
 
 /// Windows over which an agent's usual spending is averaged.
 const BASELINE_WINDOWS: f64 = 60.0;
-/// After a stop, an agent may spend this many times as fast as it did before it is paced again.
+/// After a stop, an agent is paced again only above this multiple of the spending rate that caused the stop.
 const ACCEPTED_FACTOR: f64 = 2.0;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Burst {
     began: Time,
-    /// Spent by calls that arrived after it began, and so were warned.
+    /// The cost of calls that arrived after the burst began, and so received a warning.
     usd: f64,
     /// The top spender in the burst, and its spending.
     top: (u64, f64),
 }
 
-/// One spender's part of the burst that began at this time.
+/// A burst's start time, and one spender's cost in that burst.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct BurstShare(Time, f64);
 
 impl BurstShare {
-    fn of(self, burst: Time) -> f64 {
+    fn spent_in(self, burst: Time) -> f64 {
         // Replicas date a burst by the same call, but their clocks differ a little.
         if (self.0 - burst).abs() < 1.0 { self.1 } else { 0.0 }
     }
 
     pub fn add(&mut self, burst: Time, cost: f64) -> f64 {
-        *self = BurstShare(burst, self.of(burst) + cost);
+        *self = BurstShare(burst, self.spent_in(burst) + cost);
         self.1
     }
 }
@@ -39,14 +39,14 @@ impl BurstShare {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct SpendRate {
     recent: Rolling,
-    /// The mean of the windows in which it spent anything, and how many there have been.
+    /// The baseline: the mean spending over windows with any spending. `windows` counts those windows.
     usual: f64,
     windows: f64,
     burst: Option<Burst>,
 }
 
 impl SpendRate {
-    pub fn has_usual(&self) -> bool {
+    pub fn has_baseline(&self) -> bool {
         self.windows > 0.0
     }
 
@@ -55,10 +55,10 @@ impl SpendRate {
     }
 
     /// The spending in the last window, if it exceeds the thresholds.
-    fn excessive(&self, rules: &GuardRules, now: Time) -> Option<f64> {
+    fn excessive_spending(&self, rules: &GuardRules, now: Time) -> Option<f64> {
         let spent = self.recent.sum(rules.window, now);
-        let warm = self.has_usual() && self.windows * rules.window >= rules.warm_up;
-        (warm && spent > rules.min_usd && spent > rules.velocity? * self.usual).then_some(spent)
+        let is_warmed_up = self.has_baseline() && self.windows * rules.window >= rules.warm_up;
+        (is_warmed_up && spent > rules.min_usd && spent > rules.velocity? * self.usual).then_some(spent)
     }
 
     /// Returns when the burst began, if the call counts toward one.
@@ -71,7 +71,7 @@ impl SpendRate {
         }
         let new = Burst { began: now, usd: 0.0, top: (0, 0.0) };
         let earlier = self.burst;
-        self.burst = self.excessive(rules, now).map(|_| earlier.unwrap_or(new));
+        self.burst = self.excessive_spending(rules, now).map(|_| earlier.unwrap_or(new));
         let burst = self.burst.as_mut().filter(|burst| earlier.is_some() && call_end.arrived >= burst.began)?;
         burst.usd += call_end.cost;
         Some(burst.began)
@@ -90,17 +90,17 @@ impl SpendRate {
         rules: &GuardRules,
         now: Time,
     ) -> Option<GuardAction> {
-        let (burst, spent) = (self.burst?, self.excessive(rules, now)?);
+        let (burst, spent) = (self.burst?, self.excessive_spending(rules, now)?);
         let reason = Reason::Spending { spent, usual: self.usual, window: rules.window };
         let main_spender = Some(burst.top.0).filter(|id| *id != call.agent && 2.0 * burst.top.1 > burst.usd);
-        let is_apart = call.caller != call.agent && (!call.agent_is_one || main_spender.is_some());
-        let own = if is_apart { share().of(burst.began) } else { burst.usd };
+        let is_paced_separately = call.caller != call.agent && (!call.is_single_agent || main_spender.is_some());
+        let own_usd = if is_paced_separately { share().spent_in(burst.began) } else { burst.usd };
         match main_spender {
             Some(id) if burst.usd > rules.waste_usd && id == call.spender => {
                 Some(GuardAction::Stop(reason, Culprit::Spender))
             }
             None if burst.usd > rules.waste_usd => Some(GuardAction::Stop(reason, Culprit::Agent)),
-            _ => (own > 0.0 || !is_apart).then(|| GuardAction::Pace(reason, rules.delay(1, own, 0.0))),
+            _ => (own_usd > 0.0 || !is_paced_separately).then(|| GuardAction::Pace(reason, rules.delay(1, own_usd, 0.0))),
         }
     }
 

@@ -76,14 +76,14 @@ pub struct Stop {
     pub subject: Subject,
     pub reason: Reason,
     pub until: Time,
-    /// Whose record holds the evidence, if not the subject's own.
+    /// The caller or agent whose statistics caused the stop, if that is not the subject itself.
     #[serde(default)]
     pub owner: Option<u64>,
 }
 
 impl Stop {
     /// Whether the stop blocks a request of this length. A context overflow stop allows shorter requests.
-    pub(super) fn holds(&self, length: u64) -> bool {
+    pub(super) fn blocks(&self, length: u64) -> bool {
         self.subject.name.is_some() && !matches!(self.reason, Reason::Overflow { bytes, .. } if length < bytes)
     }
 }

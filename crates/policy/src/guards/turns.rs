@@ -27,15 +27,16 @@ pub struct RepeatedTurn {
 }
 
 impl RepeatedTurn {
-    /// A conversation is watched from this many repeats.
+    /// A conversation is tracked once it has this many repeats.
     pub const MIN_REPEATS: u32 = 3;
 }
 
-/// What the history cannot show: how fast the turns came, and what they cost.
+/// The timing and cost of a conversation's repeated turns, which its message history does not show.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct TurnStats {
     repeats: u32,
-    forgiven: u32,
+    #[serde(rename = "forgiven")]
+    ignored_repeats: u32,
     /// Repeats in a row that came with no pause.
     tight: u32,
     waste: f64,
@@ -44,8 +45,8 @@ pub(super) struct TurnStats {
 }
 
 impl TurnStats {
-    pub fn forgiven(repeats: u32, now: Time) -> TurnStats {
-        TurnStats { repeats, forgiven: repeats, last_arrival: now, last_end: now, ..TurnStats::default() }
+    pub fn ignoring_repeats(repeats: u32, now: Time) -> TurnStats {
+        TurnStats { repeats, ignored_repeats: repeats, last_arrival: now, last_end: now, ..TurnStats::default() }
     }
 
     pub fn last_end(&self) -> Time {
@@ -53,52 +54,52 @@ impl TurnStats {
     }
 
     /// The stored stats, unless the conversation has started over.
-    fn relevant(known: Option<&TurnStats>, turn: RepeatedTurn) -> Option<TurnStats> {
-        known.copied().filter(|known| turn.repeats > RepeatedTurn::MIN_REPEATS || turn.repeats >= known.repeats)
+    fn unless_restarted(stored: Option<&TurnStats>, turn: RepeatedTurn) -> Option<TurnStats> {
+        stored.copied().filter(|stored| turn.repeats > RepeatedTurn::MIN_REPEATS || turn.repeats >= stored.repeats)
     }
 
-    fn on_arrival(known: Option<TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> TurnStats {
+    fn on_arrival(stored: Option<TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> TurnStats {
         let RepeatedTurn { repeats, kind, .. } = turn;
-        let Some(known) = known else {
+        let Some(stored) = stored else {
             return TurnStats {
                 repeats,
                 tight: if kind == TurnKind::ToolCall { repeats } else { 0 },
                 ..TurnStats::default()
             };
         };
-        let gap = now - known.last_end;
+        let gap = now - stored.last_end;
         let is_tight = match kind {
             TurnKind::ToolCall => rules.is_tight(gap),
-            TurnKind::Poll => now - known.last_arrival < MIN_POLL_PERIOD,
+            TurnKind::Poll => now - stored.last_arrival < MIN_POLL_PERIOD,
             TurnKind::Message => false,
         };
-        if gap > rules.polling_gap || repeats < known.repeats {
-            TurnStats::forgiven(repeats, now)
-        } else if repeats == known.repeats {
-            known
+        if gap > rules.polling_gap || repeats < stored.repeats {
+            TurnStats::ignoring_repeats(repeats, now)
+        } else if repeats == stored.repeats {
+            stored
         } else {
-            TurnStats { repeats, tight: if is_tight { known.tight + 1 } else { 0 }, ..known }
+            TurnStats { repeats, tight: if is_tight { stored.tight + 1 } else { 0 }, ..stored }
         }
     }
 
     /// The stats after a call ends. A turn counts once, even if it is retried or sent by several conversations at once.
     pub fn after(
-        known: Option<&TurnStats>,
+        stored: Option<&TurnStats>,
         turn: RepeatedTurn,
         call_end: &CallEnd,
         rules: &GuardRules,
         now: Time,
     ) -> TurnStats {
-        let known = TurnStats::relevant(known, turn);
-        known.filter(|known| turn.repeats <= known.repeats).unwrap_or_else(|| {
-            let turns = TurnStats::on_arrival(known, turn, rules, call_end.arrived);
+        let stored = TurnStats::unless_restarted(stored, turn);
+        stored.filter(|stored| turn.repeats <= stored.repeats).unwrap_or_else(|| {
+            let turns = TurnStats::on_arrival(stored, turn, rules, call_end.arrived);
             TurnStats { waste: turns.waste + call_end.cost, last_arrival: call_end.arrived, last_end: now, ..turns }
         })
     }
 
-    pub fn advise(known: Option<&TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> Option<GuardAction> {
-        let turns = TurnStats::on_arrival(TurnStats::relevant(known, turn), turn, rules, now);
-        let (calls, culprit) = (turns.repeats - turns.forgiven, Culprit::Conversation(turn.id));
+    pub fn advise(stored: Option<&TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> Option<GuardAction> {
+        let turns = TurnStats::on_arrival(TurnStats::unless_restarted(stored, turn), turn, rules, now);
+        let (calls, culprit) = (turns.repeats - turns.ignored_repeats, Culprit::Conversation(turn.id));
         let paced = rules.paced_repeats(calls)?;
         let reason = match turn.kind {
             TurnKind::Message => Reason::SameAnswer { turns: turn.repeats },

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Calls that must succeed per slot before one more slot is tried.
 const SUCCESSES_PER_SLOT: u32 = 30;
-const ENOUGH_EVIDENCE: u32 = 4;
+const MIN_EVIDENCE: u32 = 4;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ConcurrencyLimit {
@@ -26,7 +26,7 @@ impl ConcurrencyDetector {
         if self.evidence == 0 || running == 0 || (running < self.running && self.evidence <= 2) {
             *self = ConcurrencyDetector { running, evidence: (running > 0).into() };
         } else if running == self.running || (running == self.running + 1 && running > 2) {
-            self.evidence = (self.evidence + 1).min(2 * ENOUGH_EVIDENCE);
+            self.evidence = (self.evidence + 1).min(2 * MIN_EVIDENCE);
         } else if running < self.running {
             self.evidence -= 2;
         }
@@ -41,7 +41,7 @@ impl ConcurrencyDetector {
     }
 
     pub fn limit(&self) -> Option<u32> {
-        (self.evidence >= ENOUGH_EVIDENCE).then_some(self.running)
+        (self.evidence >= MIN_EVIDENCE).then_some(self.running)
     }
 }
 

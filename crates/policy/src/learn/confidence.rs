@@ -22,7 +22,7 @@ const MAX_DOUBLINGS: f64 = 8.0;
 struct LimitProbe {
     began: Time,
     latest: Time,
-    /// Calls that have gone beyond the limits.
+    /// The number of calls sent in excess of the limits.
     excess: u32,
 }
 
@@ -32,7 +32,8 @@ pub(crate) struct Confidence {
     confirmations: usize,
     confirmed: Time,
     enforced_until: Time,
-    test: Option<LimitProbe>,
+    #[serde(rename = "test")]
+    probe: Option<LimitProbe>,
 }
 
 impl Confidence {
@@ -43,41 +44,41 @@ impl Confidence {
 
     /// Whether inferred limits are reliable enough to reject a call.
     pub fn is_firm(&self) -> bool {
-        self.confirmations == TRUST_SECS.len() && self.test.is_none()
+        self.confirmations == TRUST_SECS.len() && self.probe.is_none()
     }
 
-    pub fn was_confirmed_lately(&self, now: Time) -> bool {
+    pub fn was_confirmed_recently(&self, now: Time) -> bool {
         now - self.confirmed < MAX_UNTESTED_SECS
     }
 
     fn active_probe(&self, now: Time) -> Option<LimitProbe> {
-        self.test.filter(|test| now - test.latest < MAX_UNTESTED_SECS)
+        self.probe.filter(|probe| now - probe.latest < MAX_UNTESTED_SECS)
     }
 
     /// Seconds until one more call may go beyond the limits.
     pub fn probe_wait(&self, now: Time) -> f64 {
-        self.active_probe(now).map_or(0.0, |test| {
-            let doublings = f64::from(test.excess + 1).log2().min(MAX_DOUBLINGS);
-            (test.began + doublings * DOUBLING_SECS).since(now)
+        self.active_probe(now).map_or(0.0, |probe| {
+            let doublings = f64::from(probe.excess + 1).log2().min(MAX_DOUBLINGS);
+            (probe.began + doublings * DOUBLING_SECS).since(now)
         })
     }
 
     /// Records a call that exceeds the limits, and returns the count of such calls in this probe.
     pub fn exceed(&mut self, now: Time) -> u32 {
-        let test = self.active_probe(now).unwrap_or(LimitProbe { began: now, latest: now, excess: 0 });
-        self.test.insert(LimitProbe { latest: now, excess: test.excess.saturating_add(1), ..test }).excess
+        let probe = self.active_probe(now).unwrap_or(LimitProbe { began: now, latest: now, excess: 0 });
+        self.probe.insert(LimitProbe { latest: now, excess: probe.excess.saturating_add(1), ..probe }).excess
     }
 
     /// Whether a refusal at this point matches a confirmed limit: a probe has only just exceeded it.
     pub fn predicts_refusal(&self, now: Time) -> bool {
-        self.confirmations > 0 && self.active_probe(now).is_some_and(|test| test.excess <= 2)
+        self.confirmations > 0 && self.active_probe(now).is_some_and(|probe| probe.excess <= 2)
     }
 
     /// Records that a refusal confirmed a limit. `proven` means that our own usage count agrees.
     pub fn confirm(&mut self, proven: bool, now: Time) {
-        let before = if now - self.confirmed < MAX_CONFIRMATION_GAP_SECS { self.confirmations } else { 0 };
-        self.confirmations = if proven { TRUST_SECS.len() } else { TRUST_SECS.len().min(before + 1) };
-        (self.until, self.confirmed, self.test) = (now + TRUST_SECS[self.confirmations - 1], now, None);
+        let previous = if now - self.confirmed < MAX_CONFIRMATION_GAP_SECS { self.confirmations } else { 0 };
+        self.confirmations = if proven { TRUST_SECS.len() } else { TRUST_SECS.len().min(previous + 1) };
+        (self.until, self.confirmed, self.probe) = (now + TRUST_SECS[self.confirmations - 1], now, None);
     }
 
     pub fn note_headers_enforced(&mut self, now: Time) {
@@ -91,7 +92,7 @@ impl Confidence {
     /// Postpones the next probe, unless one is in progress.
     pub fn renew(&mut self, now: Time) {
         if self.active_probe(now).is_none() {
-            (self.until, self.test) = (now + MAX_UNTESTED_SECS, None);
+            (self.until, self.probe) = (now + MAX_UNTESTED_SECS, None);
         }
     }
 

@@ -35,7 +35,8 @@ struct Checkpoint {
     meter: Meter,
     number: u64,
     at: Time,
-    crowd: f64,
+    #[serde(rename = "crowd")]
+    overtaken: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,7 +44,8 @@ pub(crate) struct QuotaEstimator {
     pub resource: Resource,
     named_period: Option<Period>,
     project: bool,
-    shape: RefillModel,
+    #[serde(rename = "shape")]
+    refill_model: RefillModel,
     anchor: Checkpoint,
     live: Meter,
     /// Each possible metering, with its accumulated prediction error.
@@ -55,14 +57,16 @@ pub(crate) struct QuotaEstimator {
     /// A safety margin added after a refusal that was not predicted, and when it was set.
     margin: (f64, Time),
     absences: u32,
-    /// Readings in a row that have given this limit.
+    /// Consecutive readings that reported the current limit.
     #[serde(default)]
-    agreeing: u32,
-    /// Set after an anomalous reading, to stop enforcing the counter. Holds when it was set or a call last exceeded it.
+    #[serde(rename = "agreeing")]
+    agreeing_readings: u32,
+    /// Set after an anomalous reading, to stop enforcing the counter. The time of that reading or the last excess call.
     #[serde(default)]
     doubted: Option<Time>,
     #[serde(default)]
-    proofs_owed: u8,
+    #[serde(rename = "proofs_owed")]
+    confirmations_needed: u8,
     /// The counter has appeared on a refusal. Some providers show it nowhere else.
     #[serde(default)]
     was_on_refusal: bool,
@@ -76,77 +80,77 @@ pub(crate) struct QuotaEstimator {
 impl QuotaEstimator {
     /// Creates an estimator for a new counter, assumed to be full before the unconfirmed calls.
     pub fn new(reading: &CounterReading, preset: Metering, at: Time) -> QuotaEstimator {
-        let mut shape = RefillModel::new();
-        let capacity = shape.meter(reading, 0.0, at).capacity();
-        let meter = shape.meter(reading, capacity, Time::default());
+        let mut refill_model = RefillModel::new();
+        let capacity = refill_model.meter(reading, 0.0, at).capacity();
+        let meter = refill_model.meter(reading, capacity, Time::default());
         QuotaEstimator {
             resource: reading.resource,
             named_period: reading.period,
             project: reading.project,
-            shape: RefillModel::new(),
+            refill_model: RefillModel::new(),
             live: meter.clone(),
-            anchor: Checkpoint { meter, number: 0, at: Time::default(), crowd: 0.0 },
+            anchor: Checkpoint { meter, number: 0, at: Time::default(), overtaken: 0.0 },
             candidates: preset.candidates(reading.resource).into_iter().map(|metering| (metering, 0.0)).collect(),
             metering: preset,
             usual_charge: Average::default(),
             foreign: (0.0, 0.0),
             margin: (0.0, at),
             absences: 0,
-            agreeing: 0,
+            agreeing_readings: 0,
             doubted: None,
-            proofs_owed: 0,
+            confirmations_needed: 0,
             was_on_refusal: false,
             changed: Time::default(),
             served_while_empty: 0,
         }
     }
 
-    pub fn shows(&self, reading: &CounterReading) -> bool {
+    pub fn matches_reading(&self, reading: &CounterReading) -> bool {
         (self.resource, self.named_period, self.project) == (reading.resource, reading.period, reading.project)
     }
 
     pub fn limit(&self) -> Limit {
-        Limit { resource: self.resource, period: self.shape.period, amount: self.shape.limit, source: Source::Headers }
+        Limit { resource: self.resource, period: self.refill_model.period, amount: self.refill_model.limit, source: Source::Headers }
     }
 
     /// The limit, if it is reliable enough to reject a larger call. It must be recent, since limits get raised.
-    pub fn sure_limit(&self, now: Time) -> Option<Limit> {
-        let is_sure = self.shape.declared && self.agreeing > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
-        is_sure.then(|| self.limit())
+    pub fn reliable_limit(&self, now: Time) -> Option<Limit> {
+        let is_reliable = self.refill_model.declared && self.agreeing_readings > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
+        is_reliable.then(|| self.limit())
     }
 
     /// Whether the headers contradict the limit that a refusal named.
-    pub fn overrules(&self, named: &Limit) -> bool {
-        let own = self.limit();
-        self.shape.declared
-            && (own.resource, own.period) == (named.resource, named.period)
-            && own.amount != named.amount
+    pub fn contradicts(&self, named: &Limit) -> bool {
+        let limit = self.limit();
+        self.refill_model.declared
+            && (limit.resource, limit.period) == (named.resource, named.period)
+            && limit.amount != named.amount
     }
 
     /// Whether the provider has served more in a minute than this counter allows.
     pub fn is_exceeded_by(&self, used: f64, now: Time) -> bool {
-        let refill = if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.shape.limit };
+        let refill = if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.refill_model.limit };
         // The usage count decays over two minutes, so it may include calls served under an earlier limit.
-        now - self.changed > 120.0 && used > 1.1 * (self.shape.limit + refill)
+        now - self.changed > 120.0 && used > 1.1 * (self.refill_model.limit + refill)
     }
 
     /// Records a successful call's reading, given what we `used` in the last minute. Returns whether the counter keeps
     /// showing as empty although our use cannot explain that.
     pub fn stays_empty(&mut self, reading: &CounterReading, used: f64) -> bool {
-        let missing = reading.reset.map_or(0.0, |reset| self.shape.limit * (reset.low / 60.0).min(1.0));
-        let is_odd = self.shape.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
-        self.served_while_empty = if is_odd { self.served_while_empty.saturating_add(1) } else { 0 };
+        let missing = reading.reset.map_or(0.0, |reset| self.refill_model.limit * (reset.low / 60.0).min(1.0));
+        let is_anomalous = self.refill_model.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
+        self.served_while_empty = if is_anomalous { self.served_while_empty.saturating_add(1) } else { 0 };
         self.served_while_empty >= MAX_SERVED_WHILE_EMPTY
     }
 
     /// Whether a refusal shows the counter as empty although neither our use nor earlier readings suggest it. Some
     /// providers put an empty counter on every refusal, whatever its cause.
-    pub fn is_empty_for_no_reason(&self, is_odd: bool, used: f64) -> bool {
-        (is_odd || self.absences > 0) && self.shape.period == Period::Minute && used < 0.2 * self.shape.limit
+    pub fn is_unexplained_empty(&self, is_anomalous: bool, used: f64) -> bool {
+        (is_anomalous || self.absences > 0) && self.refill_model.period == Period::Minute && used < 0.2 * self.refill_model.limit
     }
 
     pub fn doubt(&mut self, now: Time) {
-        (self.doubted, self.proofs_owed) = (Some(now), REQUIRED_CONFIRMATIONS);
+        (self.doubted, self.confirmations_needed) = (Some(now), REQUIRED_CONFIRMATIONS);
     }
 
     pub fn is_doubted(&self) -> bool {
@@ -155,7 +159,7 @@ impl QuotaEstimator {
 
     /// Whether a single refusal that shows this counter as empty justifies a pause.
     pub fn is_proven(&self) -> bool {
-        self.proofs_owed == 0
+        self.confirmations_needed == 0
     }
 
     /// Updates doubt as a call is sent. Doubt lasts for as long as calls keep exceeding this counter.
@@ -163,7 +167,7 @@ impl QuotaEstimator {
         if exceeded && !self.is_proven() {
             self.doubted = Some(now);
         } else if self.doubted.take_if(|since| now - *since > MAX_UNTESTED_SECS).is_some() {
-            self.proofs_owed = 0;
+            self.confirmations_needed = 0;
         }
     }
 
@@ -172,7 +176,7 @@ impl QuotaEstimator {
     }
 
     /// Whether the latest reading includes a call that was `sent` then.
-    pub fn has_shown(&self, sent: Time) -> bool {
+    pub fn reading_includes(&self, sent: Time) -> bool {
         sent <= self.anchor.at
     }
 
@@ -185,9 +189,9 @@ impl QuotaEstimator {
     }
 
     /// Records a successful reply. Returns whether the provider still reports this counter.
-    pub fn survives(&mut self, readings: &[CounterReading]) -> bool {
-        self.absences = if readings.iter().any(|reading| self.shows(reading)) { 0 } else { self.absences + 1 };
-        self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing.clamp(1, MAX_ABSENCES) }
+    pub fn is_still_reported(&mut self, readings: &[CounterReading]) -> bool {
+        self.absences = if readings.iter().any(|reading| self.matches_reading(reading)) { 0 } else { self.absences + 1 };
+        self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing_readings.clamp(1, MAX_ABSENCES) }
     }
 
     /// Folds the unconfirmed calls into the anchor, since they do not survive a restart.
@@ -196,7 +200,7 @@ impl QuotaEstimator {
     }
 
     /// Clears the use attributed to other clients after a partition ends, since it came from our own replicas.
-    pub fn forget_others(&mut self) {
+    pub fn clear_foreign_usage(&mut self) {
         (self.foreign, self.margin.0) = ((0.0, 0.0), 0.0);
     }
 
@@ -220,10 +224,10 @@ impl QuotaEstimator {
         };
         let charge = self.charge(size) * if self.resource == Resource::Requests { 1.0 } else { ESTIMATE_MARGIN };
         let (need, mut without_others) = (charge + unbilled + margin, self.live.clone());
-        if let (Meter::Bucket { rate, at, .. }, Meter::Bucket { rate: whole, .. }) =
+        if let (Meter::Bucket { rate, at, .. }, Meter::Bucket { rate: full_rate, .. }) =
             (&mut without_others, &self.anchor.meter)
         {
-            (*rate, *at) = (*whole, *at + MAX_FOREIGN_WAIT_SECS);
+            (*rate, *at) = (*full_rate, *at + MAX_FOREIGN_WAIT_SECS);
         }
         self.live.wait(need, now).min(without_others.wait(need, now))
     }
@@ -233,23 +237,23 @@ impl QuotaEstimator {
     }
 
     /// Replaces a reservation with the real size, unless a reading has already shown it.
-    pub fn settle(&mut self, sent: &UnconfirmedCall, reserved: &Size, real: &Size, now: Time) {
-        let shown = if sent.number > self.anchor.number {
+    pub fn settle(&mut self, sent: &UnconfirmedCall, reserved: &Size, actual: &Size, now: Time) {
+        let counted = if sent.number > self.anchor.number {
             *reserved
         } else if sent.demand.streamed {
             // Readings taken while it streamed have shown about half of its output.
-            Size { output: real.output / 2.0, ..*real }
+            Size { output: actual.output / 2.0, ..*actual }
         } else {
             return;
         };
-        self.live.correct(self.charge(real) - self.charge(&shown), sent.at, now);
+        self.live.correct(self.charge(actual) - self.charge(&counted), sent.at, now);
     }
 
     /// Notes a refusal by this counter, and widens the margin.
     pub fn confirm(&mut self, size: &Size, now: Time) {
-        (self.doubted, self.proofs_owed) = (None, self.proofs_owed.saturating_sub(1));
+        (self.doubted, self.confirmations_needed) = (None, self.confirmations_needed.saturating_sub(1));
         self.margin = ((2.0 * self.margin(now)).max(self.charge(size)).min(self.live.capacity()), now);
-        self.shape.doubt();
+        self.refill_model.doubt();
     }
 
     /// Records the reading from the reply to `sent`. Returns whether it is anomalous: far below the prediction, for a
@@ -260,7 +264,7 @@ impl QuotaEstimator {
         sent: &UnconfirmedCall,
         refused: bool,
         unconfirmed: &UnconfirmedCalls,
-        sizes: &Calibration,
+        calibration: &Calibration,
     ) -> bool {
         if sent.number <= self.anchor.number && !refused {
             return false;
@@ -268,21 +272,21 @@ impl QuotaEstimator {
         // A refusal's reading is always applied, even if a later call was answered first.
         let (number, at) = (sent.number.max(self.anchor.number), sent.at.max(self.anchor.at));
         let calls: Vec<(Time, Size)> =
-            unconfirmed.between(self.anchor.number, number).map(|call| (call.at, call.likely(sizes))).collect();
-        let rate = self.shape.limit / self.shape.period.seconds();
+            unconfirmed.between(self.anchor.number, number).map(|call| (call.at, call.likely(calibration))).collect();
+        let rate = self.refill_model.limit / self.refill_model.period.seconds();
         if !refused {
-            self.usual_charge.add(self.charge(&sent.likely(sizes)));
+            self.usual_charge.add(self.charge(&sent.likely(calibration)));
         }
-        let doubt = |crowd: f64| crowd * self.usual_charge.mean + rate * TRANSIT_JITTER_SECS;
-        let (own_doubt, both_doubts) = (doubt(sent.crowd), doubt(sent.crowd + self.anchor.crowd));
-        let comparable = reading.limit.is_none_or(|limit| limit == self.shape.limit || self.shape.limit == 0.0);
+        let uncertainty = |overtaken: f64| overtaken * self.usual_charge.mean + rate * TRANSIT_JITTER_SECS;
+        let (call_uncertainty, total_uncertainty) = (uncertainty(sent.overtaken), uncertainty(sent.overtaken + self.anchor.overtaken));
+        let comparable = reading.limit.is_none_or(|limit| limit == self.refill_model.limit || self.refill_model.limit == 0.0);
         if comparable && self.candidates.len() > 1 {
-            self.choose_metering(&calls, reading, both_doubts, at);
+            self.choose_metering(&calls, reading, total_uncertainty, at);
         }
 
         // Our own count is more precise than the rounded reading, so keep it if it is consistent with the reading.
         let predicted = self.predict(self.metering, &calls, at);
-        let lowest = reading.remaining.low - if refused { 0.0 } else { own_doubt };
+        let lowest = reading.remaining.low - if refused { 0.0 } else { call_uncertainty };
         // The more the prediction overshot, the lower in the rounding range the true level is assumed to be.
         let excess = (predicted - reading.remaining.high).max(0.0);
         let level = if excess > 0.0 {
@@ -292,36 +296,36 @@ impl QuotaEstimator {
         };
         let elapsed = at.since(self.anchor.at);
         if comparable && elapsed < 6.0 * FOREIGN_WINDOW_SECS {
-            let fade = (-elapsed / FOREIGN_WINDOW_SECS).exp();
-            self.foreign = (self.foreign.0 * fade + predicted - level, self.foreign.1 * fade + elapsed);
+            let decay = (-elapsed / FOREIGN_WINDOW_SECS).exp();
+            self.foreign = (self.foreign.0 * decay + predicted - level, self.foreign.1 * decay + elapsed);
         } else {
             self.foreign = (0.0, 0.0);
         }
         let before = self.limit();
-        self.anchor = Checkpoint { meter: self.shape.meter(reading, level, at), number, at, crowd: sent.crowd };
-        self.replay(unconfirmed, sizes);
+        self.anchor = Checkpoint { meter: self.refill_model.meter(reading, level, at), number, at, overtaken: sent.overtaken };
+        self.replay(unconfirmed, calibration);
         let is_first = before.amount == 0.0;
-        let is_same = comparable && before.period == self.shape.period;
+        let is_same = comparable && before.period == self.refill_model.period;
         self.was_on_refusal |= refused;
         if !comparable {
             self.changed = at;
         }
-        self.agreeing = if is_same { self.agreeing.saturating_add(1) } else { 1 };
+        self.agreeing_readings = if is_same { self.agreeing_readings.saturating_add(1) } else { 1 };
         match is_first {
-            true => excess > 0.0 && reading.remaining.high < 2.0 * self.charge(&sent.likely(sizes)),
-            false => !comparable || self.shape.period > before.period || excess > self.shape.limit / 2.0,
+            true => excess > 0.0 && reading.remaining.high < 2.0 * self.charge(&sent.likely(calibration)),
+            false => !comparable || self.refill_model.period > before.period || excess > self.refill_model.limit / 2.0,
         }
     }
 
     /// Rebuilds the live meter from the anchor and the calls sent since.
-    fn replay(&mut self, unconfirmed: &UnconfirmedCalls, sizes: &Calibration) {
+    fn replay(&mut self, unconfirmed: &UnconfirmedCalls, calibration: &Calibration) {
         let foreign = self.foreign_rate();
         self.live = self.anchor.meter.clone();
         if let Meter::Bucket { rate, .. } = &mut self.live {
             *rate -= foreign.min(*rate * MAX_FOREIGN_SHARE);
         }
         for call in unconfirmed.between(self.anchor.number, u64::MAX) {
-            self.take(&call.cautious(sizes), call.at);
+            self.take(&call.cautious(calibration), call.at);
         }
     }
 
@@ -333,19 +337,19 @@ impl QuotaEstimator {
         meter.level(at)
     }
 
-    fn choose_metering(&mut self, calls: &[(Time, Size)], reading: &CounterReading, doubt: f64, at: Time) {
-        let noise = 1.0 + doubt + 0.03 * calls.iter().map(|(_, size)| size.input).sum::<f64>();
+    fn choose_metering(&mut self, calls: &[(Time, Size)], reading: &CounterReading, uncertainty: f64, at: Time) {
+        let noise = 1.0 + uncertainty + 0.03 * calls.iter().map(|(_, size)| size.input).sum::<f64>();
         let mut best = (self.metering, f64::INFINITY);
         for rank in 0..self.candidates.len() {
-            let (metering, misfit) = self.candidates[rank];
+            let (metering, total_error) = self.candidates[rank];
             let predicted = self.predict(metering, calls, at);
             let error = predicted - predicted.clamp(reading.remaining.low, reading.remaining.high);
             // The logarithm keeps one wild reading from outvoting many good ones.
-            let misfit = misfit * 0.97 + (error / noise).powi(2).ln_1p();
-            self.candidates[rank].1 = misfit;
-            let handicap = if rank == 0 { 0.0 } else { 1.0 + 0.02 * rank as f64 };
-            if misfit + handicap < best.1 {
-                best = (metering, misfit + handicap);
+            let total_error = total_error * 0.97 + (error / noise).powi(2).ln_1p();
+            self.candidates[rank].1 = total_error;
+            let penalty = if rank == 0 { 0.0 } else { 1.0 + 0.02 * rank as f64 };
+            if total_error + penalty < best.1 {
+                best = (metering, total_error + penalty);
             }
         }
         self.metering = best.0;

@@ -60,17 +60,17 @@ impl InferredRate {
     }
 
     /// Refunds a call that got a stray refusal, since it used none of the limit.
-    pub fn give_back(&mut self, now: Time) {
+    pub fn refund(&mut self, now: Time) {
         self.span.0 = (self.span.0 - 1.0).max(0.0);
         self.meter.iter_mut().for_each(|meter| meter.correct(-1.0, now, now));
     }
 
-    /// Records the first refusal of a run. `too_late` counts the refused call and those sent after it.
-    pub fn refused(&mut self, too_late: u64, wait: f64, now: Time) {
-        let taken = (self.span.0 - too_late as f64).max(0.0);
+    /// Records the first refusal of a run. `refused_calls` counts the refused call and those sent after it.
+    pub fn refused(&mut self, refused_calls: u64, wait: f64, now: Time) {
+        let accepted = (self.span.0 - refused_calls as f64).max(0.0);
         match self.last_refusal {
             Some(last) if now - last < MAX_REFUSAL_GAP_SECS + wait => {
-                if taken == 0.0 {
+                if accepted == 0.0 {
                     // The same run of refusals continues, and its duration counts toward the next measurement.
                     (self.span.0, self.paused) = (0.0, wait);
                     if let Some(Meter::Bucket { capacity, rate, .. }) = &mut self.meter {
@@ -78,7 +78,7 @@ impl InferredRate {
                     }
                     return;
                 }
-                self.evidence = (self.evidence.0 * 0.6 + taken, self.evidence.1 * 0.6 + self.span.1);
+                self.evidence = (self.evidence.0 * 0.6 + accepted, self.evidence.1 * 0.6 + self.span.1);
                 let rate = self.measured_rate() * 0.95;
                 let meter = Meter::Bucket { capacity: 1.0 + rate * wait.max(1.0), rate, level: 0.0, at: now };
                 self.meter = (self.evidence.0 >= MIN_EVIDENCE_CALLS).then_some(meter);

@@ -18,7 +18,7 @@ pub(super) struct RefillModel {
     pub limit: f64,
     pub declared: bool,
     pub period: Period,
-    /// The most that has been seen available.
+    /// The highest remaining quota seen in any reading.
     peak: f64,
     /// While the allowance looks like a fixed window: when the current one ends.
     window_ends: Option<Time>,
@@ -40,13 +40,13 @@ impl RefillModel {
             self.peak = 0.0;
         }
         // Add back the request that produced this reading.
-        let own = if reading.resource == Resource::Requests { 1.0 } else { 0.0 };
-        self.peak = self.peak.max(reading.remaining.low + own).max(1.0);
+        let this_request = if reading.resource == Resource::Requests { 1.0 } else { 0.0 };
+        self.peak = self.peak.max(reading.remaining.low + this_request).max(1.0);
         self.limit = reading.limit.unwrap_or(self.limit.max(self.peak));
         self.declared = reading.limit.is_some();
         self.period = reading.period.unwrap_or(Period::Minute);
         let (Some(reset), Some(_)) = (reading.reset, reading.limit) else {
-            // Without a reset time, the safe burst size is the most that has been seen available.
+            // Without a reset time, the safe burst size is the highest remaining quota seen.
             let capacity = if self.peak < self.limit / 2.0 { self.peak } else { self.limit };
             return Meter::Bucket { capacity, rate: self.limit / self.period.seconds(), level, at };
         };
@@ -59,15 +59,15 @@ impl RefillModel {
             }
         }
         let implied_capacity = self.implied_capacity(reading, reset, self.period);
-        self.follow_window(implied_capacity.low > self.limit * 1.02 + 1.0, reset, at);
+        self.track_window_end(implied_capacity.low > self.limit * 1.02 + 1.0, reset, at);
         if let Some(ends) = self.window_ends {
             return Meter::window(self.limit, self.period.seconds(), level, at, ends + 2.0 * TRANSIT_JITTER_SECS);
         }
         let mut rate = self.limit / self.period.seconds();
-        let sliced = implied_capacity.high < self.limit * 0.9;
-        let capacity = if sliced { self.peak.max(implied_capacity.low).min(self.limit) } else { self.limit };
-        if sliced && capacity >= self.limit * 0.9 {
-            // It holds the whole limit, yet fills sooner than a minute limit would: its period is shorter.
+        let has_shorter_period = implied_capacity.high < self.limit * 0.9;
+        let capacity = if has_shorter_period { self.peak.max(implied_capacity.low).min(self.limit) } else { self.limit };
+        if has_shorter_period && capacity >= self.limit * 0.9 {
+            // The bucket holds the whole limit but fills sooner than a per-minute one would, so its period is shorter.
             rate = rate.max((capacity - reading.remaining.high) / reset.high.max(0.01));
         }
         Meter::Bucket { capacity, rate, level, at }
@@ -86,7 +86,7 @@ impl RefillModel {
 
     /// Tracks a fixed window's end. Late in a window the readings can resemble a bucket's, but a bucket's end keeps
     /// moving.
-    fn follow_window(&mut self, surely_window: bool, reset: Range, at: Time) {
+    fn track_window_end(&mut self, surely_window: bool, reset: Range, at: Time) {
         let ends = at + (reset.low + reset.high) / 2.0;
         self.window_ends = match self.window_ends {
             // A reading is taken some time after its call was sent, so the latest end seen is the most accurate.

@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Rolling, Time};
 
-/// The share of stray refusals is taken over about this many calls.
+/// The share of stray refusals is measured over about this many calls.
 const SAMPLE_CALLS: f64 = 200.0;
 /// The target interval between runs of stray refusals that are mistaken for a limit.
 const FALSE_RUN_INTERVAL_SECS: f64 = 300.0;
 const RATE_WINDOW: f64 = 5.0;
 /// `(consecutive refusals, calls per second)` from which a run cannot be just the retries of a few requests.
-const STORM: (u32, f64) = (20, 10.0);
+const REFUSAL_STORM: (u32, f64) = (20, 10.0);
 /// `(refusals, seconds)`: one request refused this often while others succeed shows that the provider always refuses
 /// some requests. Those accumulate, so for this long a run must contain that many distinct requests.
 const ALWAYS_REFUSED: (u32, f64) = (5, 1800.0);
@@ -32,17 +32,18 @@ pub(crate) struct RefusalStats {
     sent: f64,
     strays: f64,
     rate: Rolling,
-    last_stubborn: Option<Time>,
+    #[serde(rename = "last_stubborn")]
+    last_always_refused: Option<Time>,
 }
 
 /// A run of consecutive refusals, in send order.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RefusalStreak {
     calls: u128,
-    /// It is too long to be chance.
+    /// The run is too long to be chance.
     pub is_long: bool,
     /// Part of the run is already attributed to a limit.
-    pub goes_on: bool,
+    pub continues: bool,
 }
 
 impl RefusalStats {
@@ -51,8 +52,8 @@ impl RefusalStats {
         for mask in [&mut self.refused, &mut self.first_time, &mut self.at_limit] {
             *mask <<= 1;
         }
-        let fade = 1.0 - 1.0 / SAMPLE_CALLS;
-        (self.sent, self.strays) = (self.sent * fade + 1.0, self.strays * fade);
+        let decay = 1.0 - 1.0 / SAMPLE_CALLS;
+        (self.sent, self.strays) = (self.sent * decay + 1.0, self.strays * decay);
         self.rate.add(1.0, RATE_WINDOW, now);
     }
 
@@ -64,8 +65,8 @@ impl RefusalStats {
 
     /// Whether the call before `number` was not refused.
     pub fn follows_no_refusal(&self, number: u64) -> bool {
-        let place = u32::try_from(self.latest.saturating_sub(number) + 1).ok();
-        place.and_then(|place| self.refused.checked_shr(place)).is_none_or(|refused| refused & 1 == 0)
+        let bit = u32::try_from(self.latest.saturating_sub(number) + 1).ok();
+        bit.and_then(|bit| self.refused.checked_shr(bit)).is_none_or(|refused| refused & 1 == 0)
     }
 
     fn stray_share(&self) -> f64 {
@@ -74,7 +75,7 @@ impl RefusalStats {
 
     /// The share of recent requests that were refused, apart from one. Retries are left out, since a request that is
     /// always refused would make the share look high.
-    pub fn share_besides_one(&self) -> f64 {
+    pub fn share_excluding_one(&self) -> f64 {
         let others = (self.refused & self.first_time & !self.at_limit).count_ones().saturating_sub(1);
         let retries = u64::from((self.refused & !self.first_time).count_ones());
         let requests = self.latest.min(u128::BITS.into()).saturating_sub(retries).max(5);
@@ -92,34 +93,34 @@ impl RefusalStats {
 
     /// Records that call `number` was refused. It counts as a stray until [`blame_limit`](Self::blame_limit).
     pub fn refused(&mut self, number: u64, first_time: bool, now: Time) -> RefusalStreak {
-        let Some(place) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|place| *place < u128::BITS)
+        let Some(bit) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|bit| *bit < u128::BITS)
         else {
             // The call is too old for the masks, and newer calls are better evidence.
             self.strays += 1.0;
-            return RefusalStreak { calls: 0, is_long: false, goes_on: false };
+            return RefusalStreak { calls: 0, is_long: false, continues: false };
         };
-        self.refused |= 1 << place;
-        self.first_time |= u128::from(first_time) << place;
+        self.refused |= 1 << bit;
+        self.first_time |= u128::from(first_time) << bit;
         self.strays += f64::from(first_time);
-        let oldest = place + (self.refused >> place).trailing_ones();
+        let oldest = bit + (self.refused >> bit).trailing_ones();
         let length = (self.refused << (u128::BITS - oldest)).leading_ones();
         let calls = (u128::MAX >> (u128::BITS - length)) << (oldest - length);
         let requests = f64::from((calls & self.first_time).count_ones());
         let calls_a_second = (self.rate.sum(RATE_WINDOW, now) / RATE_WINDOW).max(2.0);
         let by_chance = self.share_without(requests).powf(requests) * calls_a_second * FALSE_RUN_INTERVAL_SECS;
-        let is_storm = length >= STORM.0 && calls_a_second >= STORM.1;
-        let least = if self.last_stubborn.is_some_and(|at| now - at < ALWAYS_REFUSED.1) { ALWAYS_REFUSED.0 } else { 2 };
+        let is_storm = length >= REFUSAL_STORM.0 && calls_a_second >= REFUSAL_STORM.1;
+        let min_requests = if self.last_always_refused.is_some_and(|at| now - at < ALWAYS_REFUSED.1) { ALWAYS_REFUSED.0 } else { 2 };
         RefusalStreak {
             calls,
-            is_long: (requests >= f64::from(least) && by_chance < 1.0) || is_storm,
-            goes_on: calls & self.at_limit != 0,
+            is_long: (requests >= f64::from(min_requests) && by_chance < 1.0) || is_storm,
+            continues: calls & self.at_limit != 0,
         }
     }
 
     /// Notes the `count`th refusal of one request, which no limit explains.
     pub fn note_stray(&mut self, count: u32, now: Time) {
         if count >= ALWAYS_REFUSED.0 && self.stray_share() < 0.1 {
-            self.last_stubborn = Some(now);
+            self.last_always_refused = Some(now);
         }
     }
 
@@ -146,12 +147,12 @@ mod tests {
     }
 
     #[test]
-    fn two_in_a_row_are_a_limit_where_there_were_none() {
+    fn two_consecutive_refusals_mean_a_limit_if_there_are_no_strays() {
         assert_eq!(long_runs(101, |number| number >= 100), [101]);
     }
 
     #[test]
-    fn noise_seldom_makes_a_run_and_a_limit_shows_through_it() {
+    fn a_limit_is_detected_among_stray_refusals() {
         for percent in [1, 5, 20, 50] {
             let mut state = 1_u64;
             let runs = long_runs(6030, |number| {

@@ -14,22 +14,23 @@ pub(crate) struct StatedLimit {
 }
 
 impl StatedLimit {
-    /// Updates the estimate from `before`, after a call costing `charge` was refused and told to `wait`.
-    pub fn after_refusal(before: Option<&StatedLimit>, limit: Limit, charge: f64, wait: f64, now: Time) -> StatedLimit {
+    /// Returns a new estimate, given the previous one and a refusal: the call cost `charge`, and the provider asked for
+    /// a wait of `wait` seconds.
+    pub fn after_refusal(previous: Option<&StatedLimit>, limit: Limit, charge: f64, wait: f64, now: Time) -> StatedLimit {
         let period = limit.period.seconds();
         let rate = limit.amount / period;
-        let mut burst = before.map_or(period, |before| before.burst);
+        let mut burst = previous.map_or(period, |previous| previous.burst);
         // A wait longer than a bucket needs to refill one call implies a window. Providers round waits up to the
         // second.
         let meter = if wait > 1.5 * charge / rate + 1.5 {
             // Fixed and sliding windows look alike here, and a sliding one is safe for both.
             Meter::Sliding { capacity: limit.amount, period, spent: [(now + wait, limit.amount)].into() }
-        } else if let Some(window) = before.filter(|before| before.is_window() && before.limit == limit) {
+        } else if let Some(window) = previous.filter(|previous| previous.is_window() && previous.limit == limit) {
             // A sliding window frees capacity call by call, so a short wait does not imply a bucket.
             window.meter.clone()
         } else {
-            let thought_roomy = |before: &StatedLimit| before.meter.level(now) > charge + before.meter.capacity() / 4.0;
-            if before.is_some_and(thought_roomy) {
+            let predicted_spare_capacity = |previous: &StatedLimit| previous.meter.level(now) > charge + previous.meter.capacity() / 4.0;
+            if previous.is_some_and(predicted_spare_capacity) {
                 burst = (burst / 8.0).max(1.0);
             }
             let level = (charge - wait * rate).max(0.0);

@@ -19,8 +19,9 @@ pub(crate) struct UnconfirmedCall {
     pub demand: Demand,
     /// The call's actual size, once known.
     pub settled: Option<Size>,
-    /// How many earlier calls this one may have overtaken.
-    pub crowd: f64,
+    /// How many earlier calls may have reached the provider after this one.
+    #[serde(rename = "crowd")]
+    pub overtaken: f64,
 }
 
 impl UnconfirmedCall {
@@ -39,7 +40,8 @@ pub(crate) struct UnconfirmedCalls {
     /// The number of the latest call. Numbers start at 1.
     latest: u64,
     latest_at: Time,
-    lately_sent: f64,
+    #[serde(rename = "lately_sent")]
+    recently_sent: f64,
 }
 
 impl UnconfirmedCalls {
@@ -48,11 +50,11 @@ impl UnconfirmedCalls {
     }
 
     pub fn record(&mut self, demand: Demand, in_flight: u32, now: Time) -> UnconfirmedCall {
-        self.lately_sent *= (-now.since(self.latest_at) / REORDER_WINDOW_SECS).exp();
+        self.recently_sent *= (-now.since(self.latest_at) / REORDER_WINDOW_SECS).exp();
         self.latest += 1;
-        let crowd = self.lately_sent.min(f64::from(in_flight));
-        let sent = UnconfirmedCall { number: self.latest, at: now, demand, settled: None, crowd };
-        (self.lately_sent, self.latest_at) = (self.lately_sent + 1.0, now);
+        let overtaken = self.recently_sent.min(f64::from(in_flight));
+        let sent = UnconfirmedCall { number: self.latest, at: now, demand, settled: None, overtaken };
+        (self.recently_sent, self.latest_at) = (self.recently_sent + 1.0, now);
         if self.entries.len() == MAX_ENTRIES {
             self.entries.pop_front();
         }

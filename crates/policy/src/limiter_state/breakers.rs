@@ -28,7 +28,7 @@ impl LimiterState {
     }
 
     pub fn set_breaker_rules(&mut self, circuit: CircuitId, rules: BreakerRules) {
-        self.circuits.own_rules.insert(circuit, rules);
+        self.circuits.rule_overrides.insert(circuit, rules);
     }
 
     pub fn is_open(&self, circuit: CircuitId) -> bool {
@@ -68,13 +68,13 @@ impl LimiterState {
 
     /// Whether a call that is receiving no data should fail over. May mark the target as stalled.
     pub fn is_stuck(&mut self, call: CallId, client_timeout: Option<f64>, now: Time) -> bool {
-        self.circuits.watching(call).is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
+        self.circuits.stall_detector_for(call).is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
     }
 
     /// Records that a stuck call is also being sent to another target.
     pub fn note_moved(&mut self, call: CallId, now: Time) {
-        if let Some((stalls, number)) = self.circuits.watching(call) {
-            stalls.moved(number, now);
+        if let Some((stalls, number)) = self.circuits.stall_detector_for(call) {
+            stalls.record_failover(number, now);
         }
     }
 
@@ -131,8 +131,8 @@ impl LimiterState {
         self.affinities.get(conversation).copied()
     }
 
-    pub(super) fn set_affinity(&mut self, conversation: u64, home: Affinity) {
-        *self.affinities.entry(conversation, || home) = home;
+    pub(super) fn set_affinity(&mut self, conversation: u64, affinity: Affinity) {
+        *self.affinities.entry(conversation, || affinity) = affinity;
     }
 
     pub fn record_affinity(&mut self, conversation: u64, home: Affinity, now: Time) {

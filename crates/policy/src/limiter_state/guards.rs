@@ -12,12 +12,12 @@ impl LimiterState {
     pub fn observe(&mut self, call_end: CallEnd, now: Time) {
         // Publish suspected loops at once, since a loop can move between replicas faster than the journal is flushed.
         let urgent = self.guards.observe(&call_end, now);
-        self.write(Mutation::Behaved(call_end), urgent, now);
+        self.write(Mutation::CallEnded(call_end), urgent, now);
     }
 
-    pub fn forgive_turns(&mut self, turn: RepeatedTurn, now: Time) {
-        self.guards.forgive_turns(turn.id, turn.repeats, now);
-        self.write(Mutation::InRut { conversation: turn.id, forgiven: Some(turn.repeats) }, false, now);
+    pub fn reset_repeat_count(&mut self, turn: RepeatedTurn, now: Time) {
+        self.guards.reset_repeat_count(turn.id, turn.repeats, now);
+        self.write(Mutation::RepeatsReset { conversation: turn.id, forgiven: Some(turn.repeats) }, false, now);
     }
 
     /// Stops `subject` for the cooldown. `owner` is the caller or agent whose record holds the evidence.

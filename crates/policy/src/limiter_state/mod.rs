@@ -16,7 +16,7 @@ use crate::breaker::Breaker;
 use crate::budgets::SpendChange;
 use crate::circuits::{Circuits, Transition};
 use crate::guards::Evidence;
-use crate::kept_positions::KeptPositions;
+use crate::kept_positions::SavedPositions;
 use crate::recent::Recent;
 use crate::{
     Account, Amount, BudgetError, BudgetLedger, BudgetRequest, CallId, Demand, Estimate, FastHashMap, Job, Pool,
@@ -57,9 +57,11 @@ enum Mutation {
         home: Affinity,
     },
     /// A call ended, which is evidence for the guards.
-    Behaved(CallEnd),
+    #[serde(rename = "Behaved")]
+    CallEnded(CallEnd),
     /// The loop guard no longer counts a conversation's first `forgiven` repeated turns.
-    InRut {
+    #[serde(rename = "InRut")]
+    RepeatsReset {
         conversation: u64,
         forgiven: Option<u32>,
     },
@@ -104,7 +106,7 @@ pub struct LimiterState {
     /// The flag is set once this replica has opened the pool, after which its own configuration applies.
     pools: FastHashMap<PoolId, (Pool, bool)>,
     spend: BudgetLedger,
-    places: KeptPositions,
+    saved_positions: SavedPositions,
     tasks: Recent<Time, 50_000>,
     affinities: Recent<Affinity, 50_000>,
     hidden_inputs: Recent<u64, 50_000>,
@@ -116,7 +118,7 @@ pub struct LimiterState {
     /// Calls admitted here since the journal was last taken.
     admitted: usize,
     /// While partitioned: the number of replicas that split each limit.
-    share: Option<u32>,
+    partition_replicas: Option<u32>,
 }
 
 impl LimiterState {
@@ -131,7 +133,7 @@ impl LimiterState {
                 .map(|(id, pool_snapshot)| (id, (Pool::restore(me, pool_snapshot), false)))
                 .collect(),
             spend,
-            places: KeptPositions::default(),
+            saved_positions: SavedPositions::default(),
             tasks: Recent::default(),
             affinities: Recent::default(),
             hidden_inputs: Recent::default(),
@@ -140,7 +142,7 @@ impl LimiterState {
             journal: shared.then(Vec::new),
             urgent: false,
             admitted: 0,
-            share: None,
+            partition_replicas: None,
         }
     }
 
@@ -155,7 +157,7 @@ impl LimiterState {
         }
     }
 
-    /// Merges a newer snapshot, to recover what it can of missed entries.
+    /// Merges a newer snapshot, which partly makes up for missed journal entries.
     pub fn absorb(&mut self, snapshot: Snapshot, now: Time) {
         for (id, pool_snapshot) in snapshot.pools {
             match self.pools.get_mut(&id) {
@@ -197,9 +199,9 @@ impl LimiterState {
 
     fn insert(&mut self, id: PoolId, spec: PoolSpec, now: Time) {
         if self.pools.len() >= MAX_POOLS && self.pools.len().is_multiple_of(MAX_POOLS / 4) {
-            let disposable =
+            let is_evictable =
                 |pool: &Pool| pool.waiting() + pool.in_flight() == 0 && pool.spec().ceiling.rates.is_empty();
-            let idle = self.pools.iter().filter(|(_, (pool, _))| disposable(pool));
+            let idle = self.pools.iter().filter(|(_, (pool, _))| is_evictable(pool));
             let mut idle: Vec<_> = idle.map(|(id, (pool, _))| (pool.last_used(), *id)).collect();
             idle.sort_unstable();
             for (_, id) in idle.iter().take(self.pools.len() / 2) {
@@ -207,37 +209,37 @@ impl LimiterState {
             }
         }
         let mut pool = Pool::new(self.me, spec, now);
-        pool.set_share(self.share);
+        pool.set_share(self.partition_replicas);
         self.pools.insert(id, (pool, false));
     }
 
     /// Creates the pool if needed, and applies this replica's configuration on first use.
     pub fn open(&mut self, id: PoolId, spec: impl FnOnce() -> PoolSpec, now: Time) {
-        if self.pools.get(&id).is_some_and(|(_, mine)| *mine) {
+        if self.pools.get(&id).is_some_and(|(_, is_configured_here)| *is_configured_here) {
             return;
         }
         let spec = spec();
         if !self.pools.contains_key(&id) {
             self.insert(id, spec.clone(), now);
         }
-        if let Some((pool, mine)) = self.pools.get_mut(&id) {
+        if let Some((pool, is_configured_here)) = self.pools.get_mut(&id) {
             pool.configure(spec.clone(), now);
-            *mine = true;
+            *is_configured_here = true;
         }
         self.write(Mutation::Opened(id, spec), false, now);
     }
 
     /// Updates a pool's limits if `spec` differs. Usage so far is kept.
     pub fn configure(&mut self, id: PoolId, spec: &PoolSpec, now: Time) {
-        if let Some((pool, mine)) = self.pools.get_mut(&id) {
-            *mine &= pool.spec() == spec;
+        if let Some((pool, is_configured_here)) = self.pools.get_mut(&id) {
+            *is_configured_here &= pool.spec() == spec;
         }
         self.open(id, || spec.clone(), now);
     }
 
     /// The pools that use this replica's configuration.
     pub fn own_specs(&self) -> Vec<(PoolId, PoolSpec)> {
-        self.pools.iter().filter(|(_, (_, mine))| *mine).map(|(id, (pool, _))| (*id, pool.spec().clone())).collect()
+        self.pools.iter().filter(|(_, (_, is_configured_here))| *is_configured_here).map(|(id, (pool, _))| (*id, pool.spec().clone())).collect()
     }
 
     pub fn pool(&self, id: PoolId) -> Option<&Pool> {
@@ -248,10 +250,10 @@ impl LimiterState {
         self.pools.iter().map(|(id, (pool, _))| (*id, pool))
     }
 
-    /// Runs `act` on a pool, then journals its changes and passes them to the breakers.
-    pub fn with_pool<T>(&mut self, id: PoolId, now: Time, act: impl FnOnce(&mut Pool) -> T) -> Option<T> {
+    /// Runs `action` on a pool, then journals its changes and passes them to the breakers.
+    pub fn with_pool<T>(&mut self, id: PoolId, now: Time, action: impl FnOnce(&mut Pool) -> T) -> Option<T> {
         let (pool, _) = self.pools.get_mut(&id)?;
-        let (contended, result) = (pool.waiting() > 0, act(pool));
+        let (contended, result) = (pool.waiting() > 0, action(pool));
         let mut transition = None;
         for change in pool.take_changes() {
             transition = self.circuits.observe(&change, now).or(transition);
@@ -309,11 +311,11 @@ impl LimiterState {
 
     /// Releases a task's reservations. Returns whether it had any.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
-        let mut any = self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
+        let mut released = self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
         for id in self.pools.keys().copied().collect::<Vec<_>>() {
-            any |= self.with_pool(id, now, |pool| pool.release(task, now)) == Some(true);
+            released |= self.with_pool(id, now, |pool| pool.release(task, now)) == Some(true);
         }
-        any
+        released
     }
 
     pub fn estimate(&self, id: PoolId, account: Account, demand: &Demand) -> Estimate {
@@ -330,17 +332,17 @@ impl LimiterState {
     }
 
     pub fn keep_place(&mut self, fingerprint: u64, since: Time, now: Time) {
-        self.places.keep(fingerprint, since, now);
+        self.saved_positions.keep(fingerprint, since, now);
         self.write(Mutation::PlaceKept { fingerprint, since }, true, now);
     }
 
     pub fn keeps_places(&mut self, now: Time) -> bool {
-        self.places.any(now)
+        self.saved_positions.prune_and_has_any(now)
     }
 
     /// Claims a retried call's saved queue position. Returns when the call first arrived.
     pub fn claim_place(&mut self, fingerprint: u64, now: Time) -> Option<Time> {
-        let since = self.places.claim(fingerprint)?;
+        let since = self.saved_positions.claim(fingerprint)?;
         self.write(Mutation::PlaceClaimed { fingerprint, since }, true, now);
         Some(since)
     }
@@ -373,16 +375,16 @@ impl LimiterState {
                 self.spend.apply(change, true, at);
                 applied.spenders.extend_from_slice(BudgetLedger::freed_by(change));
             }
-            Mutation::PlaceKept { fingerprint, since } => self.places.keep(*fingerprint, *since, at),
-            Mutation::PlaceClaimed { fingerprint, since } => self.places.remove(*fingerprint, *since),
+            Mutation::PlaceKept { fingerprint, since } => self.saved_positions.keep(*fingerprint, *since, at),
+            Mutation::PlaceClaimed { fingerprint, since } => self.saved_positions.remove(*fingerprint, *since),
             Mutation::Tripped(circuit) => self.circuits.trip(*circuit, at),
             Mutation::Probing(circuit, call) => self.circuits.claim(*circuit, *call, false, at),
             Mutation::Settled { conversation, home } => self.set_affinity(*conversation, *home),
-            Mutation::Behaved(call_end) => drop(self.guards.observe(call_end, at)),
-            Mutation::InRut { conversation, forgiven: Some(turns) } => {
-                self.guards.forgive_turns(*conversation, *turns, at)
+            Mutation::CallEnded(call_end) => drop(self.guards.observe(call_end, at)),
+            Mutation::RepeatsReset { conversation, forgiven: Some(turns) } => {
+                self.guards.reset_repeat_count(*conversation, *turns, at)
             }
-            Mutation::InRut { forgiven: None, .. } => {}
+            Mutation::RepeatsReset { forgiven: None, .. } => {}
             Mutation::Stopped(stop) => self.guards.stop(stop.clone(), at),
             Mutation::Reset(subject) => self.guards.reset(*subject),
         }
@@ -400,7 +402,7 @@ impl LimiterState {
         self.pools.values_mut().for_each(|(pool, _)| pool.postpone_leases(seconds));
     }
 
-    /// Frees all that a dead replica held.
+    /// Frees a dead replica's slots and queue positions, and charges its budget holds at their estimates.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         self.pools.values_mut().for_each(|(pool, _)| pool.forget(replica, now));
         self.spend.forget(replica, now);
@@ -414,22 +416,22 @@ impl LimiterState {
     /// Restricts this replica to an equal share of every limit and budget, because `others` are unreachable.
     pub fn enter_partition(&mut self, others: &[Replica]) {
         others.iter().for_each(|replica| self.forget_waiters_of(*replica));
-        if self.share.is_none() {
+        if self.partition_replicas.is_none() {
             self.set_share(Some(others.len() as u32 + 1));
         }
     }
 
     pub fn is_alone(&self) -> bool {
-        self.share.is_some()
+        self.partition_replicas.is_some()
     }
 
     pub fn rejoin(&mut self) {
         self.set_share(None);
     }
 
-    fn set_share(&mut self, ways: Option<u32>) {
-        self.share = ways;
-        self.pools.values_mut().for_each(|(pool, _)| pool.set_share(ways));
-        self.spend.set_share(ways);
+    fn set_share(&mut self, replicas: Option<u32>) {
+        self.partition_replicas = replicas;
+        self.pools.values_mut().for_each(|(pool, _)| pool.set_share(replicas));
+        self.spend.set_share(replicas);
     }
 }

@@ -24,7 +24,7 @@ impl Pool {
     pub fn request(&mut self, mut request: Request, now: Time) -> Option<Decision> {
         request.deadline = request.deadline.max(now + MIN_WAIT_SECS);
         self.open_account(request.account);
-        self.reservations.lapse(now);
+        self.reservations.expire(now);
         self.sync_scratch_meters(&request, now);
         if let Some(prepaid) = self.reservations.is_prepaid(request.task, request.account) {
             request.order.continuing = true;
@@ -56,23 +56,23 @@ impl Pool {
     pub fn dispatch(&mut self, now: Time) -> Dispatch {
         let mut dispatch = Dispatch::default();
         self.expire_leases(now);
-        self.reservations.lapse(now);
-        if std::mem::take(&mut self.newly_held) {
-            let own = self.queue.among(self.me.calls());
-            let ruled_out = own.filter_map(|waiter| Some((waiter.request, self.denial_for(&waiter.request, now)?)));
-            for (request, denial) in ruled_out.collect::<Vec<_>>() {
+        self.reservations.expire(now);
+        if std::mem::take(&mut self.newly_paused) {
+            let local = self.queue.in_range(self.me.calls());
+            let denied = local.filter_map(|waiter| Some((waiter.request, self.denial_for(&waiter.request, now)?)));
+            for (request, denial) in denied.collect::<Vec<_>>() {
                 self.decide(request.call, Decision::Deny(denial), &mut dispatch, now);
             }
         }
         while let Some(oldest) = self.oldest_own_waiter() {
-            let front = match self.front(now) {
+            let head = match self.examine_head(now) {
                 QueueHead::OtherReplica => self.pass_other_replica(&oldest, now),
-                front => {
-                    self.their_turn = None;
-                    front
+                head => {
+                    self.peer_turn_since = None;
+                    head
                 }
             };
-            match front {
+            match head {
                 QueueHead::Decided(call, decision) => self.decide(call, decision, &mut dispatch, now),
                 QueueHead::Waits(next) => {
                     dispatch.next = next.map(|(at, blocker)| (at, oldest.call, blocker));
@@ -102,21 +102,21 @@ impl Pool {
         self.cancel(call);
         let (backlog, blocker) = self.backlog(&request, now);
         let (wait, blocker) = match self.wait(&request, now) {
-            // A gradual start is our own caution, not the provider's limit.
+            // The ramp-up is Tidegate's own precaution, not a provider limit, so it never causes a rejection.
             None | Some((_, Blocker::Ramp)) if backlog == 0.0 => {
                 self.admit(&request, now);
                 return Some(Decision::Go);
             }
             // A retry keeps its queue position, so report only the call's own wait, without the backlog.
-            Some((_, own @ Blocker::Concurrency { .. })) => (1.0, own),
-            Some((wait, own)) if own != Blocker::Ramp => (if wait.is_finite() { wait } else { 1.0 }, own),
+            Some((_, call_blocker @ Blocker::Concurrency { .. })) => (1.0, call_blocker),
+            Some((wait, call_blocker)) if call_blocker != Blocker::Ramp => (if wait.is_finite() { wait } else { 1.0 }, call_blocker),
             _ => (backlog.min(1.0), blocker),
         };
         Some(Decision::Deny(Denial::TooLong { wait, blocker }))
     }
 
     fn oldest_own_waiter(&self) -> Option<Request> {
-        self.queue.among(self.me.calls()).next().map(|waiter| waiter.request)
+        self.queue.in_range(self.me.calls()).next().map(|waiter| waiter.request)
     }
 
     fn decide(&mut self, call: CallId, decision: Decision, dispatch: &mut Dispatch, now: Time) {
@@ -127,34 +127,34 @@ impl Pool {
         dispatch.decided.push((call, decision));
     }
 
-    /// When to look again at a call that has to `wait`.
-    fn due(&self, request: &Request, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
+    /// When to recheck a call that has to `wait`.
+    fn next_check(&self, request: &Request, (wait, blocker): Wait, now: Time) -> (Time, Blocker) {
         let at = if wait.is_finite() { now + wait } else { self.first_expiry.max(now + MIN_WAIT_SECS) };
-        let next_probe = self.accounts[&request.account].learned.trust.ends(now);
-        (self.reservations.first_lapse().into_iter().chain(next_probe).fold(at, Time::min), blocker)
+        let next_probe = self.accounts[&request.account].learned.confidence.ends(now);
+        (self.reservations.first_expiry().into_iter().chain(next_probe).fold(at, Time::min), blocker)
     }
 
-    fn front(&mut self, now: Time) -> QueueHead {
+    fn examine_head(&mut self, now: Time) -> QueueHead {
         let mut next: Option<(Time, Blocker)> = None;
         let (mut blocked, mut last) = (BTreeSet::new(), None);
         let mut new_work_waits = false;
         while let Some((rank, request)) = self.queue.head_after(last) {
             last = Some(rank);
-            let own = request.call.replica() == self.me;
+            let is_local = request.call.replica() == self.me;
             // A call blocked by other tasks' reservations does not block those tasks.
             if blocked.contains(&request.account) || (new_work_waits && !request.order.continuing) {
                 continue;
             }
             self.sync_scratch_meters(&request, now);
             if let Some(denial) = self.denial_for(&request, now) {
-                return if own {
+                return if is_local {
                     QueueHead::Decided(request.call, Decision::Deny(denial))
                 } else {
                     QueueHead::OtherReplica
                 };
             }
             // A wait for an account's own limits blocks only that account. A wait for a configured limit blocks all.
-            let (wait, holds_all) = if let Some(wait) = self.reserved_wait(&request, now) {
+            let (wait, blocks_all) = if let Some(wait) = self.reserved_wait(&request, now) {
                 new_work_waits = true;
                 (wait, false)
             } else if let Some(wait) = self.account_wait(&request, now) {
@@ -163,18 +163,18 @@ impl Pool {
             } else if let Some(wait) = self.configured_wait(&request, now) {
                 (wait, true)
             } else {
-                return if own { QueueHead::Decided(request.call, Decision::Go) } else { QueueHead::OtherReplica };
+                return if is_local { QueueHead::Decided(request.call, Decision::Go) } else { QueueHead::OtherReplica };
             };
-            let is_late = own && now + wait.0 > request.deadline;
+            let is_late = is_local && now + wait.0 > request.deadline;
             if is_late && self.is_firm(&request, wait.1, now) {
                 return QueueHead::Decided(
                     request.call,
                     Decision::Deny(Denial::TooLong { wait: wait.0, blocker: wait.1 }),
                 );
             }
-            let may_be_firm = (is_late && now < self.contested_until).then_some((self.contested_until, wait.1));
-            next = next.into_iter().chain([self.due(&request, wait, now)]).chain(may_be_firm).min_by_key(|(at, _)| *at);
-            if holds_all {
+            let recheck = (is_late && now < self.contested_until).then_some((self.contested_until, wait.1));
+            next = next.into_iter().chain([self.next_check(&request, wait, now)]).chain(recheck).min_by_key(|(at, _)| *at);
+            if blocks_all {
                 break;
             }
         }
@@ -183,14 +183,14 @@ impl Pool {
 
     /// Admits a local call out of turn if the whole queue fits, or if the other replica does not take its turn.
     fn pass_other_replica(&mut self, request: &Request, now: Time) -> QueueHead {
-        let overdue = *self.their_turn.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
+        let overdue = *self.peer_turn_since.get_or_insert(now) + PEER_TURN_TIMEOUT_SECS;
         if now < overdue && !self.has_room(request, &self.queue.total(), self.queue.len(), now) {
             return QueueHead::Waits(Some((overdue, self.backlog(request, now).1)));
         }
         self.sync_scratch_meters(request, now);
         match (self.denial_for(request, now), self.wait(request, now)) {
             (Some(denial), _) => QueueHead::Decided(request.call, Decision::Deny(denial)),
-            (None, Some(wait)) => QueueHead::Waits(Some(self.due(request, wait, now))),
+            (None, Some(wait)) => QueueHead::Waits(Some(self.next_check(request, wait, now))),
             (None, None) => QueueHead::Decided(request.call, Decision::Go),
         }
     }

@@ -29,24 +29,24 @@ impl Pool {
     }
 
     /// The whole task's need, if this call starts its reservation.
-    fn whole_need(&self, request: &Request) -> Option<Charges> {
+    fn task_need(&self, request: &Request) -> Option<Charges> {
         let need = request.need.filter(|_| self.reservations.is_prepaid(request.task, request.account).is_none())?;
         Some(task_charges(&need, &self.charges(request)))
     }
 
-    /// A reason to refuse the call wherever it stands in the queue.
+    /// A reason to reject the call regardless of its queue position.
     pub(super) fn denial_for(&self, request: &Request, now: Time) -> Option<Denial> {
-        let account_state = &self.accounts[&request.account];
-        if let Some(denial) = account_state.learned.hold.parked(request.demand.max_tokens(), request.demand.user, now) {
+        let state = &self.accounts[&request.account];
+        if let Some(denial) = state.learned.pause_state.parked_denial(request.demand.max_tokens(), request.demand.user, now) {
             return Some(denial);
         }
-        let least = account_state.least_charges(&request.demand);
-        if let Some(limit) = self.ceiling.too_small(&least).or_else(|| account_state.too_small(&least, now)) {
+        let minimum = state.min_charges(&request.demand);
+        if let Some(limit) = self.ceiling.limit_smaller_than(&minimum).or_else(|| state.limit_smaller_than(&minimum, now)) {
             return Some(Denial::NeverFits { limit, need: self.charges(request)[limit.resource] });
         }
-        if let Some(need) = self.whole_need(request) {
+        if let Some(need) = self.task_need(request) {
             let all = meters(&self.ceiling, &self.accounts, request.account)
-                .chain(self.reservations.shadow.of(request.account));
+                .chain(self.reservations.shadow.for_account(request.account));
             for (limit, meter) in all.filter(|(limit, _)| limit.period == Period::Day) {
                 let (need, wait) = (need[limit.resource], meter.wait(need[limit.resource], now));
                 if need > limit.amount || now + wait > request.deadline {
@@ -55,7 +55,7 @@ impl Pool {
                 }
             }
         }
-        let resumes = account_state.learned.hold.paused_until();
+        let resumes = state.learned.pause_state.paused_until();
         (resumes > request.deadline).then(|| Denial::TooLong { wait: resumes.since(now), blocker: Blocker::Pause })
     }
 
@@ -67,20 +67,20 @@ impl Pool {
     /// The wait for the configured limits and, while partitioned, for this replica's share of all limits.
     pub(super) fn configured_wait(&self, request: &Request, now: Time) -> Option<Wait> {
         let charges = self.charges(request);
-        let (ways, share) = self.alone.as_ref().map_or((1, None), |(ways, share)| (*ways, Some(share)));
-        let rates = self.ceiling.meters().chain(share.into_iter().flat_map(|share| share.of(request.account)));
+        let (replicas, share) = self.partition.as_ref().map_or((1, None), |(replicas, share)| (*replicas, Some(share)));
+        let rates = self.ceiling.meters().chain(share.into_iter().flat_map(|share| share.for_account(request.account)));
         longest(waits_for(rates, charges, now)).or_else(|| {
             let limit = self.spec.ceiling.concurrency?;
-            let running = if ways == 1 { self.leases.len() } else { self.leases.range(self.me.calls()).count() };
-            let full = running >= (limit / ways).max(1) as usize;
+            let running = if replicas == 1 { self.leases.len() } else { self.leases.range(self.me.calls()).count() };
+            let full = running >= (limit / replicas).max(1) as usize;
             full.then_some((f64::INFINITY, Blocker::Concurrency { limit, source: Source::Configuration }))
         })
     }
 
     /// The wait for capacity that other tasks have not reserved.
     pub(super) fn reserved_wait(&self, request: &Request, now: Time) -> Option<Wait> {
-        let shadow = self.reservations.shadow.of(request.account);
-        match self.whole_need(request) {
+        let shadow = self.reservations.shadow.for_account(request.account);
+        match self.task_need(request) {
             Some(need) => {
                 longest(waits_for(meters(&self.ceiling, &self.accounts, request.account).chain(shadow), need, now))
             }
@@ -101,10 +101,10 @@ impl Pool {
         match blocker {
             Blocker::Pause => true,
             Blocker::Ramp | Blocker::Concurrency { .. } => false,
-            Blocker::Limit(_) if !self.reservations.is_empty() || self.alone.is_some() => false,
+            Blocker::Limit(_) if !self.reservations.is_empty() || self.partition.is_some() => false,
             Blocker::Limit(_) if self.leases.is_empty() => true,
-            Blocker::Limit(limit) => self.ceiling.meters().filter(|(own, _)| *own == limit).any(|(_, meter)| {
-                let refunds = || self.leases.values().map(|lease| lease.flight.charges[limit.resource]).sum::<f64>();
+            Blocker::Limit(limit) => self.ceiling.meters().filter(|(configured, _)| *configured == limit).any(|(_, meter)| {
+                let refunds = || self.leases.values().map(|lease| lease.account_call.charges[limit.resource]).sum::<f64>();
                 let need = self.charges(request)[limit.resource].min(meter.capacity());
                 let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
                 match limit.resource {
@@ -118,12 +118,12 @@ impl Pool {
 
     /// Seconds until the limits allow everything queued ahead of a call, plus the call or its whole task.
     pub(super) fn backlog(&self, request: &Request, now: Time) -> Wait {
-        let (own, all) = self.queue.ahead_of(request);
-        let need = self.whole_need(request).unwrap_or_else(|| self.charges(request));
-        let every =
-            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.of(request.account));
-        let waits = every.map(|(limit, meter)| {
-            let ahead = if limit.is_configured() { &all } else { &own };
+        let (same_account, all) = self.queue.ahead_of(request);
+        let need = self.task_need(request).unwrap_or_else(|| self.charges(request));
+        let all_meters =
+            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.for_account(request.account));
+        let waits = all_meters.map(|(limit, meter)| {
+            let ahead = if limit.is_configured() { &all } else { &same_account };
             let total = ahead[limit.resource] + need[limit.resource].min(meter.capacity());
             (meter.wait_for_total(total, now), Blocker::Limit(limit))
         });
@@ -132,30 +132,30 @@ impl Pool {
 
     /// Whether `amount` more, over `calls` more calls, would fit right now.
     pub(super) fn has_room(&self, request: &Request, amount: &Charges, calls: usize, now: Time) -> bool {
-        let account_state = &self.accounts[&request.account];
-        let mut every =
-            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.of(request.account));
+        let state = &self.accounts[&request.account];
+        let mut all_meters =
+            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.for_account(request.account));
         let fits = |running: usize, limit: Option<u32>| limit.is_none_or(|limit| running + calls <= limit as usize);
-        every.all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
+        all_meters.all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
             && fits(self.leases.len(), self.spec.ceiling.concurrency)
             && fits(
-                account_state.in_flight as usize,
-                account_state.learned.concurrency().filter(|_| account_state.learned.trust.is_firm()),
+                state.in_flight as usize,
+                state.learned.concurrency().filter(|_| state.learned.confidence.is_firm()),
             )
     }
 
     /// A call's weight in fair queueing: its largest share of any per-minute limit, in billionths.
     pub(super) fn share_of(&self, request: &Request, charges: &Charges) -> u64 {
-        let every =
+        let all_meters =
             meters(&self.ceiling, &self.accounts, request.account).filter(|(limit, _)| limit.period == Period::Minute);
-        let largest = every.map(|(limit, _)| charges[limit.resource] / limit.amount).reduce(f64::max);
+        let largest = all_meters.map(|(limit, _)| charges[limit.resource] / limit.amount).reduce(f64::max);
         (largest.unwrap_or(0.001).min(1.0) * 1e9) as u64 + 1
     }
 
     /// Says how long a call would wait, without queueing it.
     pub fn forecast(&mut self, request: &Request, now: Time) -> Result<Option<Wait>, Denial> {
         self.open_account(request.account);
-        self.reservations.lapse(now);
+        self.reservations.expire(now);
         self.sync_scratch_meters(request, now);
         if let Some(denial) = self.denial_for(request, now) {
             return Err(denial);

@@ -19,11 +19,11 @@ pub(super) struct ConfiguredMeters {
 }
 
 impl ConfiguredMeters {
-    /// Meters for `ceiling` that carry over what `before` had spent.
-    pub fn new(ceiling: &ConfiguredLimits, before: &ConfiguredMeters, now: Time) -> ConfiguredMeters {
+    /// Meters for `ceiling` that carry over what `previous` had spent.
+    pub fn new(ceiling: &ConfiguredLimits, previous: &ConfiguredMeters, now: Time) -> ConfiguredMeters {
         let carry_over = |&(limit, refill): &(Limit, Refill)| {
             let mut meter = Meter::full(&limit, refill, now);
-            match before.rates.iter().find(|(old, ..)| (old.resource, old.period) == (limit.resource, limit.period)) {
+            match previous.rates.iter().find(|(old, ..)| (old.resource, old.period) == (limit.resource, limit.period)) {
                 Some((old_limit, old_refill, old)) if (limit, refill) == (*old_limit, *old_refill) => {
                     meter = old.clone();
                 }
@@ -39,8 +39,8 @@ impl ConfiguredMeters {
         self.rates.iter().map(|(limit, _, meter)| (*limit, meter))
     }
 
-    pub fn too_small(&self, least: &Charges) -> Option<Limit> {
-        self.meters().map(|(limit, _)| limit).find(|limit| least[limit.resource] > limit.amount)
+    pub fn limit_smaller_than(&self, minimum: &Charges) -> Option<Limit> {
+        self.meters().map(|(limit, _)| limit).find(|limit| minimum[limit.resource] > limit.amount)
     }
 
     /// Adopts another copy's usage wherever it is higher.
@@ -62,14 +62,14 @@ impl ConfiguredMeters {
     /// would have covered the call.
     pub fn take_late(&mut self, charges: &Charges, now: Time) {
         for (limit, _, meter) in &mut self.rates {
-            let most = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };
-            meter.take(charges[limit.resource].min(most), now);
+            let max_charge = if matches!(meter, Meter::Bucket { .. }) { meter.level(now).max(0.0) } else { f64::MAX };
+            meter.take(charges[limit.resource].min(max_charge), now);
         }
     }
 
-    pub fn correct(&mut self, extra: &Charges, taken: Time, now: Time) {
+    pub fn correct(&mut self, extra: &Charges, charged_at: Time, now: Time) {
         for (limit, _, meter) in &mut self.rates {
-            meter.correct(extra[limit.resource], taken, now);
+            meter.correct(extra[limit.resource], charged_at, now);
         }
     }
 }

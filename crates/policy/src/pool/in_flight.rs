@@ -9,9 +9,10 @@ use crate::Time;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Lease {
     pub request: Request,
-    pub flight: AccountCall,
+    #[serde(rename = "flight")]
+    pub account_call: AccountCall,
     pub expires: Time,
-    /// It drew on its task's reservation.
+    /// The call was charged to its task's reservation.
     pub reserved: bool,
     /// The lease was granted during a partition, and charged in full to this replica's share.
     from_share: bool,
@@ -23,10 +24,10 @@ impl Pool {
     pub(super) fn admit(&mut self, request: &Request, now: Time) {
         let waited = self.queue.get(request.call).map_or(0.0, |waiter| now.since(waiter.joined));
         let turn = self.queue.turn(request, self.share_of(request, &self.charges(request)));
-        self.queue.take_turn(request, turn);
+        self.queue.apply_advance(request, turn);
         self.start_call(request, Some(waited), now);
-        if let (Some((_, share)), Some(lease)) = (&mut self.alone, self.leases.get_mut(&request.call)) {
-            share.take(request.account, |limit, _| lease.flight.charges[limit.resource], now);
+        if let (Some((_, share)), Some(lease)) = (&mut self.partition, self.leases.get_mut(&request.call)) {
+            share.take(request.account, |limit, _| lease.account_call.charges[limit.resource], now);
             lease.from_share = true;
         }
         self.changes.push(PoolChange::Admitted { request: *request, waited, turn });
@@ -38,29 +39,29 @@ impl Pool {
         let Request { account, task, demand, .. } = *request;
         self.open_account(account);
         self.sync_scratch_meters(request, now);
-        let account_state = self.open_account(account);
-        account_state.learned.circuit = Some(request.circuit);
-        let flight = match waited {
-            Some(waited) => account_state.send(demand, waited, now),
-            None => account_state.adopt(demand, now),
+        let state = self.open_account(account);
+        state.learned.circuit = Some(request.circuit);
+        let account_call = match waited {
+            Some(waited) => state.send(demand, waited, now),
+            None => state.adopt(demand, now),
         };
         match waited {
-            Some(_) => self.ceiling.take(&flight.charges, now),
-            None => self.ceiling.take_late(&flight.charges, now),
+            Some(_) => self.ceiling.take(&account_call.charges, now),
+            None => self.ceiling.take_late(&account_call.charges, now),
         }
         if let Some(need) = request.need.filter(|_| self.reservations.is_prepaid(task, account).is_none()) {
-            self.reservations.open(task, account, &need, &flight.charges, now);
+            self.reservations.open(task, account, &need, &account_call.charges, now);
         }
-        let reserved = self.reservations.take(task, account, &flight.charges, now);
+        let reserved = self.reservations.take(task, account, &account_call.charges, now);
         self.latest = self.latest.max(now);
-        self.lease(request, flight, reserved, now);
+        self.lease(request, account_call, reserved, now);
     }
 
-    pub(super) fn lease(&mut self, request: &Request, flight: AccountCall, reserved: bool, now: Time) {
+    pub(super) fn lease(&mut self, request: &Request, account_call: AccountCall, reserved: bool, now: Time) {
         let expires = now + request.lease;
         self.first_expiry = if self.leases.is_empty() { expires } else { self.first_expiry.min(expires) };
         let others_before = self.admissions_by_others;
-        let lease = Lease { request: *request, flight, expires, reserved, from_share: false, others_before };
+        let lease = Lease { request: *request, account_call, expires, reserved, from_share: false, others_before };
         self.leases.insert(request.call, lease.into());
     }
 
@@ -89,21 +90,21 @@ impl Pool {
     }
 
     pub(super) fn apply_feedback(&mut self, call: CallId, answer: &ProviderFeedback, now: Time) -> Requeue {
-        let Some(Lease { request, flight, .. }) = self.leases.get_mut(&call).map(Box::as_mut) else {
+        let Some(Lease { request, account_call, .. }) = self.leases.get_mut(&call).map(Box::as_mut) else {
             return Requeue::Unchanged;
         };
         let account = request.account;
-        let Some(account_state) = self.accounts.get_mut(&account) else { return Requeue::Unchanged };
-        let paused_before = account_state.learned.hold.paused_until();
-        let requeue = account_state.answer(flight, answer, now);
-        let until = account_state.learned.hold.paused_until();
+        let Some(state) = self.accounts.get_mut(&account) else { return Requeue::Unchanged };
+        let paused_before = state.learned.pause_state.paused_until();
+        let requeue = state.answer(account_call, answer, now);
+        let until = state.learned.pause_state.paused_until();
         if until > paused_before {
             // Pause all of the pool's models for this API key. Other API keys have their own quotas.
             let same_credential = Account { model: 0, ..account }..=Account { model: u64::MAX, ..account };
             self.accounts
                 .range_mut(same_credential)
-                .for_each(|(_, account_state)| account_state.learned.hold.pause(until, now));
-            self.newly_held = true;
+                .for_each(|(_, state)| state.learned.pause_state.pause(until, now));
+            self.newly_paused = true;
         }
         requeue
     }
@@ -116,28 +117,28 @@ impl Pool {
         now: Time,
     ) -> Requeue {
         // Settle first: a header reading is more informative once the call's actual size is known.
-        if let Some(Lease { request, flight, reserved, from_share, .. }) = self.leases.get_mut(&call).map(Box::as_mut)
-            && let Some(account_state) = self.accounts.get_mut(&request.account)
+        if let Some(Lease { request, account_call, reserved, from_share, .. }) = self.leases.get_mut(&call).map(Box::as_mut)
+            && let Some(state) = self.accounts.get_mut(&request.account)
         {
-            let (account, before, sent) = (request.account, flight.charges, flight.sent.at);
-            account_state.settle(flight, ending, now);
-            let extra = flight.charges.minus(&before);
+            let (account, before, sent) = (request.account, account_call.charges, account_call.sent.at);
+            state.settle(account_call, ending, now);
+            let extra = account_call.charges.minus(&before);
             self.ceiling.correct(&extra, sent, now);
             let failed = matches!(ending, Settlement::Rejected | Settlement::NotSent);
             self.reservations.settle(reserved.then_some(request.task), account, &extra, failed, sent, now);
-            if let Some((ways, share)) = self.alone.as_mut().filter(|_| call.replica() == self.me) {
+            if let Some((replicas, share)) = self.partition.as_mut().filter(|_| call.replica() == self.me) {
                 // Other replicas never saw a call withdrawn as the partition began, so refund only this replica's share
                 // of it.
                 let withdrawn = !*from_share && *ending == Settlement::NotSent;
-                let part = if withdrawn { f64::from(*ways).recip() } else { 1.0 };
+                let part = if withdrawn { f64::from(*replicas).recip() } else { 1.0 };
                 share.correct(account, |limit, _| part * extra[limit.resource], sent, now);
             }
         }
         let requeue = answer.map_or(Requeue::Unchanged, |answer| self.apply_feedback(call, answer, now));
         if let Some(lease) = self.leases.remove(&call)
-            && let Some(account_state) = self.accounts.get_mut(&lease.request.account)
+            && let Some(state) = self.accounts.get_mut(&lease.request.account)
         {
-            account_state.release_slot(&lease.flight);
+            state.release_slot(&lease.account_call);
         }
         requeue
     }

@@ -75,19 +75,22 @@ pub struct Pool {
     leases: BTreeMap<CallId, Box<Lease>>,
     reservations: Reservations,
     /// While partitioned: the total number of replicas, and this replica's share of each meter.
-    alone: Option<(u32, ScratchMeters)>,
+    #[serde(rename = "alone")]
+    partition: Option<(u32, ScratchMeters)>,
     changes: Vec<PoolChange>,
     /// When a call was last admitted.
     latest: Time,
     admissions_by_others: u64,
     /// Until this time, another replica may withdraw an admission that raced with one earlier in the log.
     contested_until: Time,
-    /// Since when the head of the queue has been another replica's call that is ready to be decided.
-    their_turn: Option<Time>,
+    /// When this replica began waiting for another replica to decide the call at the head of the queue.
+    #[serde(rename = "their_turn")]
+    peer_turn_since: Option<Time>,
     /// No lease expires before this.
     first_expiry: Time,
     /// Some account was paused or parked since the last dispatch.
-    newly_held: bool,
+    #[serde(rename = "newly_held")]
+    newly_paused: bool,
 }
 
 impl Pool {
@@ -113,14 +116,14 @@ impl Pool {
             queue: Queue::default(),
             leases: BTreeMap::new(),
             reservations,
-            alone: None,
+            partition: None,
             changes: Vec::new(),
             latest,
             admissions_by_others: 0,
             contested_until: Time::default(),
-            their_turn: None,
+            peer_turn_since: None,
             first_expiry: latest,
-            newly_held: false,
+            newly_paused: false,
         }
     }
 
@@ -131,7 +134,7 @@ impl Pool {
             accounts: self
                 .accounts
                 .iter()
-                .map(|(account, account_state)| (*account, account_state.learned.clone()))
+                .map(|(account, state)| (*account, state.learned.clone()))
                 .collect(),
             reservations: self.reservations.clone(),
             latest: self.latest,
@@ -145,7 +148,7 @@ impl Pool {
     /// Changes the configured limits. Usage so far is kept.
     pub fn configure(&mut self, spec: PoolSpec, now: Time) {
         self.ceiling = ConfiguredMeters::new(&spec.ceiling, &self.ceiling, now);
-        self.accounts.values_mut().for_each(|account_state| account_state.preset = spec.preset);
+        self.accounts.values_mut().for_each(|state| state.preset = spec.preset);
         self.spec = spec;
     }
 
@@ -154,7 +157,7 @@ impl Pool {
         self.accounts
             .get(&account)
             .into_iter()
-            .flat_map(|account_state| account_state.learned.meters())
+            .flat_map(|state| state.learned.meters())
             .map(|(limit, _)| limit)
     }
 
@@ -164,7 +167,7 @@ impl Pool {
     }
 
     pub(crate) fn estimate(&self, account: Account, demand: &Demand) -> Option<Estimate> {
-        Some(self.accounts.get(&account)?.learned.sizes.estimate(demand))
+        Some(self.accounts.get(&account)?.learned.calibration.estimate(demand))
     }
 
     /// The share of the tightest limit left after serving the queue. Negative if calls have to wait.
@@ -176,7 +179,7 @@ impl Pool {
         let paused = self
             .accounts
             .get(&account)
-            .map_or(0.0, |account_state| account_state.learned.hold.paused_until().since(now));
+            .map_or(0.0, |state| state.learned.pause_state.paused_until().since(now));
         // The last term breaks ties, including when no limit is known, in favour of the less busy pool.
         shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
     }
@@ -184,12 +187,12 @@ impl Pool {
     pub(crate) fn is_parked(&self, account: Account, now: Time) -> bool {
         self.accounts
             .get(&account)
-            .is_some_and(|account_state| account_state.learned.hold.parked(f64::MAX, 0, now).is_some())
+            .is_some_and(|state| state.learned.pause_state.parked_denial(f64::MAX, 0, now).is_some())
     }
 
     /// Restarts the ramp-up, so that calls that waited out an outage are not all sent at once.
     pub(crate) fn start_cold(&mut self) {
-        self.accounts.values_mut().for_each(|account_state| account_state.learned.hold.start_cold());
+        self.accounts.values_mut().for_each(|state| state.learned.pause_state.start_cold());
     }
 
     /// The number of queued calls. Like [`in_flight`](Pool::in_flight), it covers all replicas.
@@ -225,10 +228,10 @@ impl Pool {
             && !self.accounts.contains_key(&account)
         {
             let mut last_uses: Vec<Time> =
-                self.accounts.values().map(|account_state| account_state.learned.last_sent).collect();
+                self.accounts.values().map(|state| state.learned.last_sent).collect();
             let median = *last_uses.select_nth_unstable(self.accounts.len() / 2).1;
-            self.accounts.retain(|account, account_state| {
-                account_state.learned.last_sent > median || account_state.in_flight > 0 || self.queue.has(*account)
+            self.accounts.retain(|account, state| {
+                state.learned.last_sent > median || state.in_flight > 0 || self.queue.has(*account)
             });
         }
         self.accounts
@@ -240,10 +243,10 @@ impl Pool {
     fn sync_scratch_meters(&mut self, request: &Request, now: Time) {
         let (account, ceiling, accounts) = (request.account, &self.ceiling, &self.accounts);
         if request.need.is_some() || !self.reservations.is_empty() {
-            self.reservations.follow(account, meters(ceiling, accounts, account), now);
+            self.reservations.sync(account, meters(ceiling, accounts, account), now);
         }
-        if let Some((ways, share)) = &mut self.alone {
-            share.follow(account, meters(ceiling, accounts, account), |_, meter| meter.part(f64::from(*ways), now));
+        if let Some((replicas, share)) = &mut self.partition {
+            share.sync(account, meters(ceiling, accounts, account), |_, meter| meter.part(f64::from(*replicas), now));
         }
     }
 }
@@ -255,5 +258,5 @@ fn meters<'a>(
 ) -> impl Iterator<Item = (Limit, &'a Meter)> {
     ceiling
         .meters()
-        .chain(accounts.get(&account).into_iter().flat_map(|account_state| account_state.learned.firm_meters()))
+        .chain(accounts.get(&account).into_iter().flat_map(|state| state.learned.firm_meters()))
 }

@@ -33,18 +33,19 @@ struct Ramp {
     /// Set by the first call.
     start: Option<Time>,
     /// Calls sent, less two for each that has been accepted.
-    unproven: f64,
+    #[serde(rename = "unproven")]
+    outstanding: f64,
 }
 
 impl Ramp {
     /// A provider without limits must not be slowed, so a cold start is over in 0.64 s.
-    const COLD: Ramp = Ramp { doubling: 0.08, start: None, unproven: 0.0 };
-    /// The first call goes alone, as the probe.
-    const AFTER_PAUSE: Ramp = Ramp { doubling: 0.2, start: None, unproven: 1.0 };
+    const COLD: Ramp = Ramp { doubling: 0.08, start: None, outstanding: 0.0 };
+    /// After a pause, the first call is sent alone as a probe.
+    const AFTER_PAUSE: Ramp = Ramp { doubling: 0.2, start: None, outstanding: 1.0 };
     const DOUBLINGS: f64 = 8.0;
 
     fn wait(&self, now: Time) -> f64 {
-        let doublings = ((self.unproven + 1.0) / 2.0).max(1.0).log2().min(Ramp::DOUBLINGS);
+        let doublings = ((self.outstanding + 1.0) / 2.0).max(1.0).log2().min(Ramp::DOUBLINGS);
         self.start.map_or(0.0, |start| (doublings * self.doubling - (now - start)).max(0.0))
     }
 }
@@ -55,30 +56,31 @@ pub(super) struct RefusalPeriod {
     began: Time,
     refused_probes: usize,
     /// Requests accepted in the minute before the period began.
-    taken: f64,
-    /// When a window that opened with the first of those would end.
+    #[serde(rename = "taken")]
+    accepted: f64,
+    /// When a one-minute window that opened with the first of those requests would end.
     window_ends: Option<Time>,
     /// The end time given by the provider's latest stated wait.
     stated_end: Option<Time>,
 }
 
 impl RefusalPeriod {
-    pub fn new(taken: f64, window_opened: Time, now: Time) -> RefusalPeriod {
-        let window_ends = Some(window_opened + 60.0).filter(|ends| now < *ends && taken >= WINDOW_REQUESTS.0);
-        RefusalPeriod { began: now, refused_probes: 0, taken, window_ends, stated_end: None }
+    pub fn new(accepted: f64, window_opened: Time, now: Time) -> RefusalPeriod {
+        let window_ends = Some(window_opened + 60.0).filter(|ends| now < *ends && accepted >= WINDOW_REQUESTS.0);
+        RefusalPeriod { began: now, refused_probes: 0, accepted, window_ends, stated_end: None }
     }
 
     /// Seconds until the next probe.
     fn next_probe(&mut self, throttle: &Throttle, explained: bool, now: Time) -> f64 {
         let stated = throttle.stated.then_some(throttle.delay);
-        let said_before = std::mem::replace(&mut self.stated_end, stated.map(|wait| now + wait));
+        let previous_end = std::mem::replace(&mut self.stated_end, stated.map(|wait| now + wait));
         // Trust a stated wait that counts down to a fixed time. One that is the same every time is only a guess.
         let counts_down = now - self.began > SHORT_WAIT_SECS
-            && said_before.zip(self.stated_end).is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
+            && previous_end.zip(self.stated_end).is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
         let gap = match self.window_ends.filter(|ends| now < *ends) {
             Some(ends) => {
                 let gap = WINDOW_PROBE_GAPS[self.refused_probes.min(WINDOW_PROBE_GAPS.len() - 1)];
-                (gap * (WINDOW_REQUESTS.1 / self.taken).min(1.0)).max(PROBE_GAPS.0).min(ends.since(now) + 0.25)
+                (gap * (WINDOW_REQUESTS.1 / self.accepted).min(1.0)).max(PROBE_GAPS.0).min(ends.since(now) + 0.25)
             }
             None => (now.since(self.began) / 3.0).clamp(PROBE_GAPS.0, PROBE_GAPS.1),
         };
@@ -94,7 +96,7 @@ impl RefusalPeriod {
     /// size.
     pub fn window(&self, now: Time) -> Option<f64> {
         let age = now.since(self.began);
-        (self.window_ends.is_some() && age > 3.0 && self.taken * age / 60.0 > 3.0).then_some(self.taken.round())
+        (self.window_ends.is_some() && age > 3.0 && self.accepted * age / 60.0 > 3.0).then_some(self.accepted.round())
     }
 }
 
@@ -103,8 +105,10 @@ impl RefusalPeriod {
 pub(crate) struct PauseState {
     paused_until: Time,
     /// When the latest pause began. Refusals of calls sent before then carry no new information.
-    bout_began: Time,
-    pub(super) stoppage: RefusalPeriod,
+    #[serde(rename = "bout_began")]
+    pause_began: Time,
+    #[serde(rename = "stoppage")]
+    pub(super) refusal_period: RefusalPeriod,
     /// While parked: when to probe next, and when the quota resets, if known.
     parked: Option<(Time, Option<Time>)>,
     parked_since: Time,
@@ -121,8 +125,8 @@ impl Default for PauseState {
     fn default() -> PauseState {
         PauseState {
             paused_until: Time::default(),
-            bout_began: Time::default(),
-            stoppage: RefusalPeriod::default(),
+            pause_began: Time::default(),
+            refusal_period: RefusalPeriod::default(),
             parked: None,
             parked_since: Time::default(),
             smallest_refused: 0.0,
@@ -139,23 +143,23 @@ impl PauseState {
     }
 
     pub fn paused_until(&self) -> Time {
-        self.paused_until.min(self.bout_began + MAX_UNTESTED_SECS)
+        self.paused_until.min(self.pause_began + MAX_UNTESTED_SECS)
     }
 
     /// The denial for a call of `tokens` from `user`, if parking applies to it.
-    pub fn parked(&self, tokens: f64, user: u64, now: Time) -> Option<Denial> {
-        let (probe, back) = self.parked.filter(|_| self.only_user == 0 || self.only_user == user)?;
-        let holds = now < probe.min(self.bout_began + MAX_UNTESTED_SECS)
+    pub fn parked_denial(&self, tokens: f64, user: u64, now: Time) -> Option<Denial> {
+        let (probe, resets) = self.parked.filter(|_| self.only_user == 0 || self.only_user == user)?;
+        let applies = now < probe.min(self.pause_began + MAX_UNTESTED_SECS)
             && tokens >= SMALLER_CALL_SHARE * self.smallest_refused;
-        holds.then(|| match self.key_rejected {
+        applies.then(|| match self.key_rejected {
             true => Denial::KeyRejected,
-            false => Denial::Parked { wait: back.map(|back| back.since(now)) },
+            false => Denial::Parked { wait: resets.map(|resets| resets.since(now)) },
         })
     }
 
     /// For display: `Some` if the account was recently parked, holding whether the cause was a rejected API key.
     pub fn parked_for_key(&self, now: Time) -> Option<bool> {
-        self.parked.filter(|_| now - self.bout_began < 5.0 * MAX_UNTESTED_SECS).map(|_| self.key_rejected)
+        self.parked.filter(|_| now - self.pause_began < 5.0 * MAX_UNTESTED_SECS).map(|_| self.key_rejected)
     }
 
     pub fn wait(&self, now: Time) -> (f64, Blocker) {
@@ -167,7 +171,7 @@ impl PauseState {
 
     pub fn sent(&mut self, now: Time) {
         self.ramp.take_if(|ramp| {
-            ramp.unproven += 1.0;
+            ramp.outstanding += 1.0;
             now - *ramp.start.get_or_insert(now) > Ramp::DOUBLINGS * ramp.doubling
         });
     }
@@ -176,7 +180,7 @@ impl PauseState {
         if self.is_new_evidence(sent) {
             self.parked = None;
             if let Some(ramp) = &mut self.ramp {
-                ramp.unproven -= 2.0;
+                ramp.outstanding -= 2.0;
             }
         }
     }
@@ -184,17 +188,17 @@ impl PauseState {
     /// Whether the call was sent after the latest pause, so that its outcome is new information.
     pub fn is_new_evidence(&self, sent: Time) -> bool {
         // Another replica may send during a pause that has not reached it yet.
-        sent > self.bout_began && self.paused_until() - sent < 0.001
+        sent > self.pause_began && self.paused_until() - sent < 0.001
     }
 
     /// Pauses the account until the next probe, and returns the pause in seconds. `explained` means that a usage count
     /// confirms the limit was reached.
     pub fn throttled(&mut self, sent: Time, throttle: &Throttle, explained: bool, now: Time) -> f64 {
         // A call that was already in flight does not count as a refused probe.
-        let mut stoppage = self.stoppage;
-        let pause = stoppage.next_probe(throttle, explained, now);
+        let mut refusal_period = self.refusal_period;
+        let pause = refusal_period.next_probe(throttle, explained, now);
         if self.is_new_evidence(sent) {
-            self.stoppage = RefusalPeriod { refused_probes: stoppage.refused_probes + 1, ..stoppage };
+            self.refusal_period = RefusalPeriod { refused_probes: refusal_period.refused_probes + 1, ..refusal_period };
         } else if !explained {
             return self.paused_until().since(now);
         }
@@ -202,9 +206,9 @@ impl PauseState {
         pause
     }
 
-    /// The longest pause wins.
+    /// Pauses the account until `until`, or until its current pause ends if that is later.
     pub fn pause(&mut self, until: Time, now: Time) {
-        (self.paused_until, self.bout_began) = (self.paused_until().max(until), now);
+        (self.paused_until, self.pause_began) = (self.paused_until().max(until), now);
         self.ramp = Some(Ramp::AFTER_PAUSE);
     }
 
@@ -224,13 +228,13 @@ impl PauseState {
         }
         self.key_rejected = quota.is_none();
         self.smallest_refused = if self.key_rejected { 0.0 } else { self.smallest_refused.min(tokens) };
-        let longest = if self.key_rejected { MAX_KEY_PROBE_GAP_SECS } else { MAX_UNTESTED_SECS };
-        let probe = now + (now.since(self.parked_since) * PARKED_PROBE_SHARE).clamp(1.0, longest);
-        let back = quota.and_then(|failure| match failure.named {
+        let max_gap = if self.key_rejected { MAX_KEY_PROBE_GAP_SECS } else { MAX_UNTESTED_SECS };
+        let probe = now + (now.since(self.parked_since) * PARKED_PROBE_SHARE).clamp(1.0, max_gap);
+        let resets = quota.and_then(|failure| match failure.named {
             Some(NamedLimit::PacificDay) => Some(Midnight::Pacific.after(now)),
             _ => failure.wait.map(|wait| now + wait),
         });
-        self.parked = Some((back.map_or(probe, |back| probe.min(back)), back));
+        self.parked = Some((resets.map_or(probe, |resets| probe.min(resets)), resets));
         self.pause(now, now);
     }
 }

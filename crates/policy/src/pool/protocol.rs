@@ -89,14 +89,14 @@ pub struct Request {
     pub retry: bool,
     /// The call has a fallback, so it should be rejected at once if it cannot be admitted by its deadline.
     pub has_fallback: bool,
-    /// When it stops waiting.
+    /// When the call stops waiting in the queue.
     pub deadline: Time,
     /// Seconds until the call's lease expires, unless renewed.
     pub lease: f64,
     /// The request recently failed at this target, so another failure says nothing new about the target.
     #[serde(default)]
     pub has_failed: bool,
-    /// It asks the model to reason at length before it answers.
+    /// The request asks for extended reasoning, so a long delay before the answer is expected.
     #[serde(default)]
     pub reasons_long: bool,
 }

@@ -15,7 +15,7 @@ use super::{Account, CallId, Replica, Request};
 use crate::Time;
 use crate::metering::Charges;
 
-/// By class: how many calls in a row may pass it before it gets a turn.
+/// For each priority class: how many calls of other classes may be served in a row before it gets a turn.
 const MAX_PASSED_OVER: [u32; 3] = [u32::MAX, 4, 9];
 
 /// A share of the pool, in billionths of a period's limit.
@@ -75,7 +75,7 @@ impl Load {
     /// Roughly the charges served while each agent takes `rounds` turns.
     fn within(&self, rounds: usize) -> Charges {
         let share = self.calls.min(rounds * self.agents) as f64 / self.calls.max(1) as f64;
-        Charges::by(|resource| self.total[resource] * share)
+        Charges::from_fn(|resource| self.total[resource] * share)
     }
 }
 
@@ -124,7 +124,7 @@ fn flow_of(request: &Request) -> FlowId {
     (LineId { account, class: order.priority as usize, continuing: order.continuing }, order.agent)
 }
 
-fn place_of(request: &Request) -> (bool, Time, CallId) {
+fn position_in_flow(request: &Request) -> (bool, Time, CallId) {
     (!request.order.ahead, request.order.since, request.call)
 }
 
@@ -137,7 +137,7 @@ impl Queue {
         self.waiters.get(&call).map(Box::as_ref)
     }
 
-    pub fn among(&self, calls: RangeInclusive<CallId>) -> impl Iterator<Item = &Waiter> {
+    pub fn in_range(&self, calls: RangeInclusive<CallId>) -> impl Iterator<Item = &Waiter> {
         self.waiters.range(calls).map(|(_, waiter)| &**waiter)
     }
 
@@ -177,14 +177,14 @@ impl Queue {
     pub fn tag_for(&self, request: &Request) -> VirtualTime {
         let id = flow_of(request);
         let (flow, round) = (self.flows.get(&id), self.round[id.0.class]);
-        let own = flow.map_or(0, |flow| flow.tag);
+        let flow_tag = flow.map_or(0, |flow| flow.tag);
         if flow.is_some_and(|flow| !flow.calls.is_empty()) {
-            return own;
+            return flow_tag;
         }
         // An idle agent accumulates no credit. A call that returns after a rejection may rejoin at the front of its
         // line.
         let front = self.lines.get(&id.0).and_then(|line| line.heads.first()).map_or(round, |rank| rank.tag.min(round));
-        own.max(if request.order.returning { front } else { round })
+        flow_tag.max(if request.order.returning { front } else { round })
     }
 
     pub fn push(&mut self, request: Request, tag: VirtualTime, charges: Charges, now: Time) {
@@ -195,7 +195,7 @@ impl Queue {
         self.waiters.insert(request.call, Waiter { request, joined: now, charges }.into());
         self.edit(id, |flow| {
             flow.tag = flow.tag.max(tag);
-            flow.calls.insert(place_of(&request));
+            flow.calls.insert(position_in_flow(&request));
         });
     }
 
@@ -203,7 +203,7 @@ impl Queue {
         let request = self.waiters.get(&call)?.request;
         let id = flow_of(&request);
         self.edit(id, |flow| {
-            flow.calls.remove(&place_of(&request));
+            flow.calls.remove(&position_in_flow(&request));
         });
         let (waiter, line) = (self.waiters.remove(&call)?, self.lines.get_mut(&id.0)?);
         line.load.remove(&waiter.charges);
@@ -240,7 +240,7 @@ impl Queue {
         QueueAdvance { tag: start.saturating_add(share), round, passed_over }
     }
 
-    pub fn take_turn(&mut self, request: &Request, turn: QueueAdvance) {
+    pub fn apply_advance(&mut self, request: &Request, turn: QueueAdvance) {
         let id = flow_of(request);
         self.remove(request.call);
         self.round[id.0.class] = self.round[id.0.class].max(turn.round);
@@ -274,7 +274,7 @@ impl Queue {
     /// Estimates the charges queued ahead of `request`: from its own account, and from all accounts.
     pub fn ahead_of(&self, request: &Request) -> (Charges, Charges) {
         let own_flow = flow_of(request);
-        // Within its class, it waits one round of the agents for each of its own agent's calls.
+        // Within its class, the call waits one round-robin pass over all agents for each queued call of its agent.
         let rounds = self.flows.get(&own_flow).map_or(0, |flow| flow.calls.len()) + 1;
         let add = |sum: Charges, (class, load): (usize, &Load)| match class.cmp(&own_flow.0.class) {
             Ordering::Less => sum.plus(&load.total),

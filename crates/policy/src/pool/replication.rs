@@ -10,7 +10,7 @@ use crate::{CircuitId, Time};
 
 /// An admission reported this late may already be included in the provider's headers.
 const LATE_SECS: f64 = 1.0;
-/// The time within which a replica withdraws an admission that lost a race. It waits no longer than this for the store.
+/// The time within which a replica withdraws an admission that lost a race. It also bounds the wait for the store.
 const WITHDRAW_TIMEOUT_SECS: f64 = 1.0;
 
 /// A change that a replica made to a pool.
@@ -86,20 +86,20 @@ impl Pool {
             PoolChange::Left { call } => drop(self.queue.remove(*call)),
             PoolChange::Admitted { request, waited, turn } => {
                 self.end_lease(request.call, None, &Settlement::Unknown, in_order);
-                self.queue.take_turn(request, *turn);
+                self.queue.apply_advance(request, *turn);
                 let late = in_order - at >= LATE_SECS;
                 self.start_call(request, (!late).then_some(*waited), in_order);
                 if late {
-                    self.open_account(request.account).charge_unless_shown(&request.demand, at, in_order);
+                    self.open_account(request.account).charge_unless_in_headers(&request.demand, at, in_order);
                 }
                 self.contested_until = self.contested_until.max(at + WITHDRAW_TIMEOUT_SECS);
-                (self.admissions_by_others, self.their_turn) = (self.admissions_by_others + 1, None);
+                (self.admissions_by_others, self.peer_turn_since) = (self.admissions_by_others + 1, None);
             }
             PoolChange::Running { request, expires } => {
                 if !self.leases.contains_key(&request.call) {
                     self.queue.remove(request.call);
-                    let flight = self.open_account(request.account).adopt(request.demand, at);
-                    self.lease(request, flight, false, at);
+                    let account_call = self.open_account(request.account).adopt(request.demand, at);
+                    self.lease(request, account_call, false, at);
                 }
                 self.extend(request.call, *expires);
             }
@@ -107,13 +107,13 @@ impl Pool {
             PoolChange::Finished { call, answer, ending } => drop(self.end_lease(*call, answer.as_ref(), ending, at)),
             PoolChange::Renewed { call, expires } => self.extend(*call, *expires),
             PoolChange::Released { task } => drop(self.reservations.release(*task, in_order)),
-            PoolChange::Reset { .. } => self.accounts.values_mut().for_each(|account_state| account_state.reset()),
+            PoolChange::Reset { .. } => self.accounts.values_mut().for_each(|state| state.reset()),
         }
     }
 
     /// Publishes all of this replica's queued and running calls again.
     pub fn announce(&mut self) {
-        for waiter in self.queue.among(self.me.calls()) {
+        for waiter in self.queue.in_range(self.me.calls()) {
             self.changes.push(PoolChange::Queued { request: waiter.request, tag: self.queue.tag_for(&waiter.request) });
         }
         let running = self.leases.range(self.me.calls()).map(|(_, lease)| lease);
@@ -127,12 +127,12 @@ impl Pool {
     }
 
     pub fn forget_waiters_of(&mut self, replica: Replica) {
-        for call in self.queue.among(replica.calls()).map(|waiter| waiter.request.call).collect::<Vec<_>>() {
+        for call in self.queue.in_range(replica.calls()).map(|waiter| waiter.request.call).collect::<Vec<_>>() {
             self.queue.remove(call);
         }
     }
 
-    /// Frees all that a dead replica held. Its calls in flight stay charged.
+    /// Frees a dead replica's slots and queue positions. Its calls in flight stay charged.
     pub fn forget(&mut self, replica: Replica, now: Time) {
         self.forget_waiters_of(replica);
         for call in self.leases.range(replica.calls()).map(|(call, _)| *call).collect::<Vec<_>>() {
@@ -140,18 +140,18 @@ impl Pool {
         }
     }
 
-    /// Restricts this replica to one of `ways` equal shares of every limit. `None` lifts the restriction.
-    pub fn set_share(&mut self, ways: Option<u32>) {
-        if self.alone.is_some() {
-            self.accounts.values_mut().for_each(|account_state| account_state.learned.forget_others());
+    /// Restricts this replica to one of `replicas` equal shares of every limit. `None` lifts the restriction.
+    pub fn set_share(&mut self, replicas: Option<u32>) {
+        if self.partition.is_some() {
+            self.accounts.values_mut().for_each(|state| state.learned.clear_foreign_usage());
         }
-        self.alone = ways.filter(|ways| *ways > 1).map(|ways| (ways, ScratchMeters::default()));
+        self.partition = replicas.filter(|replicas| *replicas > 1).map(|replicas| (replicas, ScratchMeters::default()));
     }
 
     /// Whether a newly admitted call could exceed a limit if other replicas have admitted `unseen` similar calls.
     pub fn is_near_limit(&self, call: CallId, unseen: usize, now: Time) -> bool {
         self.leases.get(&call).is_some_and(|lease| {
-            let amount = Charges::by(|resource| lease.flight.charges[resource] * unseen as f64);
+            let amount = Charges::from_fn(|resource| lease.account_call.charges[resource] * unseen as f64);
             let starts_task = lease.request.need.is_some() && !lease.request.order.continuing;
             starts_task || !self.has_room(&lease.request, &amount, unseen, now)
         })

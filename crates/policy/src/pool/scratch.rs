@@ -17,43 +17,43 @@ pub(super) struct ScratchMeters {
 }
 
 impl ScratchMeters {
-    /// Copies each of an account's `real` meters that has no copy yet, and drops copies of limits that are gone.
-    pub fn follow<'a>(
+    /// Copies each of an account's `actual` meters that has no copy yet, and drops copies of limits that are gone.
+    pub fn sync<'a>(
         &mut self,
         account: Account,
-        real: impl Iterator<Item = (Limit, &'a Meter)>,
+        actual: impl Iterator<Item = (Limit, &'a Meter)>,
         copy: impl Fn(&Limit, &Meter) -> Meter,
     ) {
-        let real: Vec<_> = real.collect();
-        self.meters.retain(|(whose, limit, _)| {
-            *whose != owner(limit, account) || real.iter().any(|(still, _)| still == limit)
+        let actual: Vec<_> = actual.collect();
+        self.meters.retain(|(holder, limit, _)| {
+            *holder != owner(limit, account) || actual.iter().any(|(current, _)| current == limit)
         });
-        for (limit, meter) in real {
-            if !self.of(account).any(|(known, _)| known == limit) {
+        for (limit, meter) in actual {
+            if !self.for_account(account).any(|(known, _)| known == limit) {
                 self.meters.push((owner(&limit, account), limit, copy(&limit, meter)));
             }
         }
     }
 
-    pub fn of(&self, account: Account) -> impl Iterator<Item = (Limit, &Meter)> {
-        let own = self.meters.iter().filter(move |(whose, limit, _)| *whose == owner(limit, account));
+    pub fn for_account(&self, account: Account) -> impl Iterator<Item = (Limit, &Meter)> {
+        let own = self.meters.iter().filter(move |(holder, limit, _)| *holder == owner(limit, account));
         own.map(|(_, limit, meter)| (*limit, meter))
     }
 
-    fn of_mut(&mut self, account: Account) -> impl Iterator<Item = &mut (Option<Account>, Limit, Meter)> {
-        self.meters.iter_mut().filter(move |(whose, limit, _)| *whose == owner(limit, account))
+    fn for_account_mut(&mut self, account: Account) -> impl Iterator<Item = &mut (Option<Account>, Limit, Meter)> {
+        self.meters.iter_mut().filter(move |(holder, limit, _)| *holder == owner(limit, account))
     }
 
     /// Charges each meter the `amount` computed from its limit and capacity.
     pub fn take(&mut self, account: Account, amount: impl Fn(&Limit, f64) -> f64, now: Time) {
-        for (_, limit, meter) in self.of_mut(account) {
+        for (_, limit, meter) in self.for_account_mut(account) {
             meter.take(amount(limit, meter.capacity()), now);
         }
     }
 
-    pub fn correct(&mut self, account: Account, extra: impl Fn(&Limit, f64) -> f64, taken: Time, now: Time) {
-        for (_, limit, meter) in self.of_mut(account) {
-            meter.correct(extra(limit, meter.capacity()), taken, now);
+    pub fn correct(&mut self, account: Account, extra: impl Fn(&Limit, f64) -> f64, charged_at: Time, now: Time) {
+        for (_, limit, meter) in self.for_account_mut(account) {
+            meter.correct(extra(limit, meter.capacity()), charged_at, now);
         }
     }
 }

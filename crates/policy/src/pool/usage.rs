@@ -39,13 +39,13 @@ impl Blocker {
 impl Gauge {
     /// Takes the higher of the last minute's use and the meter's depletion. A bucket under steady use stays nearly
     /// full, while use by other clients shows only in its level.
-    fn of_rate(limit: Limit, meter: &Meter, last_minute: f64, now: Time) -> Gauge {
-        let drawn = if limit.period == Period::Minute { last_minute / limit.amount } else { 0.0 };
-        let share = drawn.max(1.0 - meter.level(now) / meter.capacity());
+    fn for_rate(limit: Limit, meter: &Meter, last_minute: f64, now: Time) -> Gauge {
+        let used = if limit.period == Period::Minute { last_minute / limit.amount } else { 0.0 };
+        let share = used.max(1.0 - meter.level(now) / meter.capacity());
         Gauge { limit: Blocker::Limit(limit), share: share.clamp(0.0, 1.0) }
     }
 
-    fn of_slots(limit: u32, source: Source, running: f64) -> Gauge {
+    fn for_concurrency(limit: u32, source: Source, running: f64) -> Gauge {
         Gauge { limit: Blocker::Concurrency { limit, source }, share: (running / f64::from(limit)).min(1.0) }
     }
 }
@@ -60,24 +60,24 @@ impl Pool {
         };
         for (limit, meter) in self.ceiling.meters() {
             let last_minute =
-                self.accounts.values().map(|account_state| account_state.last_minute(limit.resource, now)).sum();
-            add(Gauge::of_rate(limit, meter, last_minute, now));
+                self.accounts.values().map(|state| state.charged_in_last_minute(limit.resource, now)).sum();
+            add(Gauge::for_rate(limit, meter, last_minute, now));
         }
         if let Some(limit) = self.spec.ceiling.concurrency {
-            add(Gauge::of_slots(limit, Source::Configuration, self.in_flight() as f64));
+            add(Gauge::for_concurrency(limit, Source::Configuration, self.in_flight() as f64));
         }
-        for (account, account_state) in &self.accounts {
-            for (limit, meter) in self.reservations.shadow.of(*account).filter(|_| !self.reservations.is_empty()) {
-                add(Gauge::of_rate(limit, meter, 0.0, now));
+        for (account, state) in &self.accounts {
+            for (limit, meter) in self.reservations.shadow.for_account(*account).filter(|_| !self.reservations.is_empty()) {
+                add(Gauge::for_rate(limit, meter, 0.0, now));
             }
-            for (limit, meter) in account_state.learned.meters() {
-                add(Gauge::of_rate(limit, meter, account_state.last_minute(limit.resource, now), now));
+            for (limit, meter) in state.learned.meters() {
+                add(Gauge::for_rate(limit, meter, state.charged_in_last_minute(limit.resource, now), now));
             }
-            if let Some(limit) = account_state.learned.concurrency() {
-                add(Gauge::of_slots(limit, Source::Refusals, f64::from(account_state.in_flight)));
+            if let Some(limit) = state.learned.concurrency() {
+                add(Gauge::for_concurrency(limit, Source::Refusals, f64::from(state.in_flight)));
             }
-            usage.paused = usage.paused.max(account_state.learned.hold.paused_until().since(now));
-            let parked_for_key = account_state.learned.hold.parked_for_key(now);
+            usage.paused = usage.paused.max(state.learned.pause_state.paused_until().since(now));
+            let parked_for_key = state.learned.pause_state.parked_for_key(now);
             usage.exhausted |= parked_for_key == Some(false);
             usage.key_rejected |= parked_for_key == Some(true);
         }
@@ -85,6 +85,6 @@ impl Pool {
     }
 
     pub(crate) fn circuits(&self) -> impl Iterator<Item = CircuitId> {
-        self.accounts.values().filter_map(|account_state| account_state.learned.circuit)
+        self.accounts.values().filter_map(|state| state.learned.circuit)
     }
 }

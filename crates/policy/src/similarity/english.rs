@@ -29,7 +29,7 @@ pub(super) const LEAD_INS: Phrases = "tell me|explain to me|explain|describe|sho
 
 pub(super) const QUESTION_WORDS: Phrases = "what|which|who|why|how|when|where";
 pub(super) const PLACE_PREPOSITIONS: Phrases = "in|on|for|with|at|using";
-pub(super) const POINTING_WORDS: Phrases = "the|this|that|these|those|my|your|our|his|her|their|its|it";
+pub(super) const DEMONSTRATIVES_AND_POSSESSIVES: Phrases = "the|this|that|these|those|my|your|our|his|her|their|its|it";
 
 /// After one of these, "a" or "the" is a real article, not a label like the "a" of "vitamin a".
 pub(super) const BEFORE_ARTICLE: Phrases =

@@ -32,7 +32,7 @@ fn phrasing_may_differ() {
 }
 
 #[test]
-fn content_and_its_order_may_not() {
+fn content_and_word_order_must_match() {
     let pairs = [
         ("Why does it boot?", "Why doesn't it boot?"),
         ("Is the moon waxing?", "Is the moon waning?"),
@@ -64,7 +64,7 @@ fn a_rewrite_holds_only_where_it_keeps_the_meaning() {
 }
 
 #[test]
-fn code_and_quotations_match_to_the_letter() {
+fn code_and_quotations_must_match_exactly() {
     let pairs = [
         ("Explain `a  b`", "Explain `a b`"),
         ("Fix this\nif x:\n    y\n    z", "Fix this\nif x:\n    y\nz"),

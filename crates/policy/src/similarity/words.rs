@@ -37,8 +37,8 @@ pub(super) fn clauses(text: &str, keep_names: bool) -> Vec<Clause> {
         }
         let word = without_punctuation(piece);
         let may_be_unit = words.last().is_some_and(|last| last.ends_with(char::is_numeric)) && word.len() <= 4;
-        let folds = word == "I" || starts_sentence || (!keep_names && !may_be_unit && word.len() > 2);
-        words.push(if folds { without_first_capital(word) } else { word.to_owned() }.replace('’', "'"));
+        let should_lowercase = word == "I" || starts_sentence || (!keep_names && !may_be_unit && word.len() > 2);
+        words.push(if should_lowercase { without_first_capital(word) } else { word.to_owned() }.replace('’', "'"));
         let ends_in_comma = piece.ends_with(',');
         starts_sentence = word.len() < piece.len() && !ends_in_comma;
         if word.len() < piece.len() {

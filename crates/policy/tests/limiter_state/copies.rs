@@ -6,7 +6,7 @@ use crate::{POOL, START, request, spec};
 
 const ACCOUNT: Account = Account { credential: 1, model: 0 };
 
-fn copies(spec: PoolSpec) -> [LimiterState; 2] {
+fn replicas(spec: PoolSpec) -> [LimiterState; 2] {
     [1, 2].map(|id| {
         let mut state = LimiterState::new(Replica(id), Snapshot::default(), true);
         state.open(POOL, || spec.clone(), START);
@@ -29,7 +29,7 @@ fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
     let limit =
         Limit { resource: Resource::Requests, period: Period::Day, amount: 12.0, source: Source::Configuration };
     let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(Midnight::Utc))], concurrency: None };
-    let ([mut state, _], me) = (copies(PoolSpec { ceiling, ..spec(None) }), Replica(1));
+    let ([mut state, _], me) = (replicas(PoolSpec { ceiling, ..spec(None) }), Replica(1));
     assert!((0..6).all(|number| is_admitted(&mut state, me.call(number), START + f64::from(number))));
     let now = START + 10.0;
     state.enter_partition(&[Replica(2)]);
@@ -41,8 +41,8 @@ fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
 
 #[test]
 fn a_call_reported_late_counts_unless_the_headers_include_it() {
-    let left_after_hearing_of_one_at = |seconds: f64| {
-        let ([mut ours, mut theirs], me) = (copies(spec(None)), Replica(1));
+    let left_if_peer_sent_at = |seconds: f64| {
+        let ([mut ours, mut theirs], me) = (replicas(spec(None)), Replica(1));
         let reading = CounterReading {
             resource: Resource::Requests,
             period: Some(Period::Day),
@@ -62,12 +62,12 @@ fn a_call_reported_late_counts_unless_the_headers_include_it() {
         theirs.take_journal().iter().for_each(|entry| ours.apply(entry, &mut Applied::default(), now));
         ours.pool(POOL).unwrap().levels(ACCOUNT, now).next().unwrap().1.round()
     };
-    assert_eq!([3.0, 7.0].map(left_after_hearing_of_one_at), [49.0, 48.0]);
+    assert_eq!([3.0, 7.0].map(left_if_peer_sent_at), [49.0, 48.0]);
 }
 
 #[test]
 fn calls_from_just_before_a_clock_jump_keep_their_slots() {
-    let ([mut ours, mut theirs], jump) = (copies(spec(Some(2))), 7200.0);
+    let ([mut ours, mut theirs], jump) = (replicas(spec(Some(2))), 7200.0);
     assert!(is_admitted(&mut ours, Replica(1).call(0), START) && is_admitted(&mut theirs, Replica(2).call(0), START));
     let now = START + jump + 0.1;
     ours.postpone_leases(jump);
