@@ -32,7 +32,7 @@ pub struct Keys {
 #[derive(Subcommand)]
 enum Action {
     /// Make a key and print it. It cannot be shown again
-    Create(New),
+    Create(CreateArgs),
     /// List the keys and what each may do
     List,
     /// Remove a key. Running gateways refuse it within a second
@@ -42,15 +42,15 @@ enum Action {
 #[derive(Args)]
 #[group(skip)]
 #[command(group = clap::ArgGroup::new("budget").args(["usd", "tokens"]).multiple(true))]
-struct New {
+struct CreateArgs {
     name: String,
     /// agent calls models, viewer reads the dashboard and metrics, admin also decides and resets
     #[arg(long, default_value = "agent", value_parser = parse_variant::<Role>)]
     role: Role,
-    /// A route or model that it may ask for, with * and ?. Repeat it for more [default: all]
+    /// A route or model that the key may use; * and ? are wildcards. Can be repeated [default: all]
     #[arg(long = "route", value_name = "PATTERN")]
     routes: Vec<String>,
-    /// A provider/model that it never reaches, as a fallback either
+    /// A provider/model that the key may never use, even as a fallback
     #[arg(long, value_name = "PATTERN")]
     except: Vec<String>,
     /// Its highest profile: interactive, standard or batch [default: interactive]
@@ -65,7 +65,7 @@ struct New {
     /// The budget's period: hour, day or month [default: day]
     #[arg(long, requires = "budget", value_parser = parse_variant::<BudgetPeriod>)]
     period: Option<BudgetPeriod>,
-    /// Trust its callers' own names for agents' budgets and guards. Otherwise the key is one agent
+    /// Apply budgets and guards to each agent name that callers send. Otherwise the key counts as one agent
     #[arg(long)]
     shared: bool,
     /// Also allow files, batches, images, audio and WebSockets, which no budget counts
@@ -77,7 +77,7 @@ fn parse_variant<T: DeserializeOwned>(name: &str) -> serde_json::Result<T> {
     serde_json::from_value(name.into())
 }
 
-fn row(key: &KeyEntry) -> [String; 7] {
+fn key_row(key: &KeyEntry) -> [String; 7] {
     let routes = if key.routes.is_empty() { "*".into() } else { key.routes.join(", ") };
     let except = key.except.iter().map(|target| format!(", not {target}")).collect::<String>();
     let amounts =
@@ -107,7 +107,7 @@ impl Keys {
                 .context("name the file with --keys")?,
         };
         match self.action {
-            Action::Create(New {
+            Action::Create(CreateArgs {
                 name,
                 role,
                 routes,
@@ -139,10 +139,10 @@ impl Keys {
             }
             Action::List => {
                 let file = path.exists().then(|| KeyFile::read(&path)).transpose().map_err(anyhow::Error::msg)?;
-                let heads = ["NAME", "ROLE", "ROUTES", "PROFILE", "BUDGET", "CREATED", ""];
+                let headings = ["NAME", "ROLE", "ROUTES", "PROFILE", "BUDGET", "CREATED", ""];
                 print(self.json, &file.unwrap_or_default().keys, |keys| match &keys[..] {
                     [] => format!("There are no keys in {}. `tidegate keys create NAME` makes one.", path.display()),
-                    keys => table(heads, keys.iter().map(row)),
+                    keys => table(headings, keys.iter().map(key_row)),
                 })
             }
             Action::Revoke { name } => {

@@ -24,7 +24,7 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser, Subcommand};
 pub use engine::{allow_many_connections, load_embedder};
-use options::Serving;
+use options::ServeOptions;
 pub use tasks::{Connect, Connecting, connect};
 
 /// Keeps a fleet of LLM agents working under provider rate limits and outages.
@@ -44,8 +44,8 @@ enum Command {
     /// Run a command with its SDKs pointed at a gateway of its own
     Run(run::Arguments),
     /// Print the effective settings, or point at the faulty line
-    Check(Serving),
-    /// Show which limits bind at a running gateway, who uses them, and what needs a person
+    Check(ServeOptions),
+    /// Show a running gateway's limits and bottlenecks, who uses them, and what needs a person
     Status(status::Arguments),
     /// Forget what was learned about limits, and lift pauses and breakers. Spending stays
     Reset(reset::Arguments),

@@ -5,7 +5,8 @@ use std::io::IsTerminal;
 use clap::ValueEnum;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-/// Lines are dropped beyond this many, so that a stuck reader neither blocks calls nor fills memory.
+/// When this many lines are buffered, new ones are dropped, so that a stuck log reader neither blocks calls nor fills
+/// memory.
 const BUFFERED_LINES: usize = 4096;
 
 #[derive(Clone, Copy, Default, ValueEnum)]

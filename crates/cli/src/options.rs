@@ -14,7 +14,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// An address and port. Any but loopback needs keys [default: 127.0.0.1:8787; for `run`, any free port]
-    #[arg(long, value_name = "ADDR", value_parser = address)]
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<SocketAddr>,
     /// Send every dialect to this one server
     #[arg(long, value_name = "URL")]
@@ -27,7 +27,7 @@ pub struct Options {
     redis: Option<String>,
 }
 
-pub fn address(text: &str) -> Result<SocketAddr, String> {
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let port = text.strip_prefix("localhost:").or(text.strip_prefix(':')).unwrap_or(text).parse::<u16>();
     let local = port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
     local.or_else(|_| text.parse()).map_err(|_| "expected an address and port, such as 127.0.0.1:8787".into())
@@ -47,7 +47,7 @@ impl Options {
 
 /// The flags of `serve` and `check`.
 #[derive(Args)]
-pub struct Serving {
+pub struct ServeOptions {
     #[command(flatten)]
     options: Options,
     /// The file of Tidegate's own keys [default: `keys.toml` in the data directory, if it is there]
@@ -55,7 +55,7 @@ pub struct Serving {
     keys: Option<PathBuf>,
 }
 
-impl Serving {
+impl ServeOptions {
     /// Reads the settings. The built-in vendors are added only if no provider is configured.
     pub fn settings(&self) -> anyhow::Result<Settings> {
         let mut settings = self.options.settings()?;

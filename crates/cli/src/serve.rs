@@ -10,7 +10,7 @@ use tidegate_monitor::{Options, Traces};
 use tidegate_tasks::temporal::TemporalClient;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::options::Serving;
+use crate::options::ServeOptions;
 use crate::signals::StopSignals;
 use crate::{Connect, engine, log};
 
@@ -20,7 +20,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
-    serving: Serving,
+    serving: ServeOptions,
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]
     log_format: log::Format,
     /// Log a line for every call, not only for trouble
@@ -49,7 +49,7 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
     let _log = log::start(log_format);
     let traces = Traces::from_env();
     engine::allow_many_connections();
-    let (engine, listener) = engine::open(settings, Arc::new(tidegate_engine::log::write)).await?;
+    let (engine, listener) = engine::start_and_bind(settings, Arc::new(tidegate_engine::log::write)).await?;
     let address = listener.local_addr()?;
     let keys = security.keys_file().map(|path| path.display().to_string());
     tracing::info!(keys, "listening on {}://{address} and showing its dashboard there", security.scheme());

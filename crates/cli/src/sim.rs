@@ -11,7 +11,7 @@ use crate::{engine, options};
 #[derive(Args)]
 pub struct Arguments {
     /// A loopback address and port
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8788", value_parser = options::address)]
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8788", value_parser = options::parse_address)]
     listen: SocketAddr,
     #[command(flatten)]
     spec: Spec,

@@ -10,7 +10,7 @@ use tidegate_monitor::{Agent, PoolView};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
-use crate::text::{print, relative, sanitize, table, variant_name};
+use crate::text::{print, relative_time, sanitize, table, variant_name};
 
 const BAR_WIDTH: f64 = 20.0;
 
@@ -19,7 +19,7 @@ const BAR_WIDTH: f64 = 20.0;
 pub struct Arguments {
     #[command(flatten)]
     url: GatewayUrl,
-    /// How many of each kind of thing to show
+    /// The maximum number of rows in each section
     #[arg(long, default_value_t = 10)]
     limit: usize,
     /// Print JSON
@@ -37,12 +37,12 @@ struct Overview {
     inbox: Vec<Value>,
 }
 
-fn pool(pool: &PoolView) -> String {
+fn format_pool(pool: &PoolView) -> String {
     let waited = (pool.wait_seconds >= 1.0).then(|| format!("the longest for {:.0} s", pool.wait_seconds));
-    let facts = [
+    let details = [
         Some(format!("{} running, {} waiting", pool.in_flight, pool.waiting)),
         waited,
-        pool.binding.as_ref().filter(|binding| binding.holding).map(|binding| format!("held by {}", binding.text)),
+        pool.binding.as_ref().filter(|b| b.holding).map(|b| format!("held by {}", b.text)),
         (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", variant_name(pool.breaker))),
         (pool.paused_seconds >= 1.0).then(|| format!("paused for {:.0} s more", pool.paused_seconds)),
         pool.exhausted.then(|| "quota or credit used up".into()),
@@ -50,13 +50,13 @@ fn pool(pool: &PoolView) -> String {
         pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
     ];
     let mut text =
-        format!("{}: {}\n", sanitize(&pool.name), facts.into_iter().flatten().collect::<Vec<_>>().join(", "));
+        format!("{}: {}\n", sanitize(&pool.name), details.into_iter().flatten().collect::<Vec<_>>().join(", "));
     for (index, limit) in pool.limits.iter().enumerate() {
-        let (share, binds) =
-            (limit.used / limit.amount.max(1.0), pool.binding.as_ref().and_then(|binding| binding.limit));
+        let (share, bottleneck_index) =
+            (limit.used / limit.amount.max(1.0), pool.binding.as_ref().and_then(|b| b.limit));
         text += &format!(
             "  {} [{:20}] {:3.0}% of {} {} ({})\n",
-            if binds == Some(index) { ">" } else { " " },
+            if bottleneck_index == Some(index) { ">" } else { " " },
             "#".repeat((share.min(1.0) * BAR_WIDTH).round() as usize),
             share * 100.0,
             HumanCount(limit.amount as u64),
@@ -64,16 +64,16 @@ fn pool(pool: &PoolView) -> String {
             limit.source,
         );
     }
-    let users = pool.users.iter().map(|user| format!("{} {}", name(&user.name), HumanCount(user.tokens)));
+    let users = pool.users.iter().map(|user| format!("{} {}", display_name(&user.name), HumanCount(user.tokens)));
     let users = users.collect::<Vec<_>>().join(", ");
     if users.is_empty() { text } else { text + &format!("    tokens in the last minute: {}\n", sanitize(&users)) }
 }
 
-fn name(name: &Option<Box<str>>) -> String {
+fn display_name(name: &Option<Box<str>>) -> String {
     name.as_deref().unwrap_or("(no name)").into()
 }
 
-fn amount(amount: &Value, limit: &Value) -> String {
+fn format_amount(amount: &Value, limit: &Value) -> String {
     let usd = limit["usd"].as_f64().and(amount["usd"].as_f64()).map(|usd| format!("${usd:.2}"));
     let tokens = limit["tokens"]
         .as_f64()
@@ -84,12 +84,12 @@ fn amount(amount: &Value, limit: &Value) -> String {
 
 fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> String {
     let (totals, text) = (status.totals, |value: &Value| value.as_str().unwrap_or_default().to_owned());
-    let head = format!(
+    let header = format!(
         "Tidegate {}: {}, replicas {}, started {}\n{} running, {} waiting; {} calls, {} failed, {} tokens, ${:.2}\n",
         sanitize(&status.version),
         sanitize(&status.health.status),
         status.health.replicas,
-        relative(status.started_at),
+        relative_time(status.started_at),
         status.in_flight,
         status.waiting,
         HumanCount(totals.calls),
@@ -97,35 +97,35 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
         HumanCount(totals.tokens()),
         totals.usd
     );
-    let agent = |Agent { name: own, key, used, .. }: &Agent| {
+    let agent_row = |Agent { name: agent_name, key, used, .. }: &Agent| {
         let [calls, failed, tokens] =
             [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
         let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
-        [name(own), calls, failed, tokens, usd, key.as_deref().map_or(String::new(), |key| format!("key {key}"))]
+        [display_name(agent_name), calls, failed, tokens, usd, key.as_deref().map_or(String::new(), |key| format!("key {key}"))]
     };
-    let budget = |budget: &Value| {
-        let (whose, limit) = (format!("{} {}", text(&budget["scope"]), text(&budget["name"])), &budget["limit"]);
-        [whose, amount(&budget["spent"], limit), amount(limit, limit), text(&budget["period"])]
+    let budget_row = |budget: &Value| {
+        let (owner, limit) = (format!("{} {}", text(&budget["scope"]), text(&budget["name"])), &budget["limit"]);
+        [owner, format_amount(&budget["spent"], limit), format_amount(limit, limit), text(&budget["period"])]
     };
-    let stop = |stop: &Value| [format!("{} {}", text(&stop["kind"]), text(&stop["name"])), text(&stop["why"])];
-    let item = |item: &Value| ["run", "step", "reason"].map(|field| text(&item[field]));
-    let more = status.pool_count - status.pools.len();
+    let stop_row = |stop: &Value| [format!("{} {}", text(&stop["kind"]), text(&stop["name"])), text(&stop["why"])];
+    let item_row = |item: &Value| ["run", "step", "reason"].map(|field| text(&item[field]));
+    let hidden_pools = status.pool_count - status.pools.len();
     let sections = [
-        (!inbox.is_empty()).then(|| table(["NEEDS A PERSON", "STEP", "REASON"], inbox.iter().map(item))),
-        (!stopped.is_empty()).then(|| table(["STOPPED", "FOR"], stopped.iter().map(stop))),
-        (!status.pools.is_empty()).then(|| status.pools.iter().map(pool).collect()),
+        (!inbox.is_empty()).then(|| table(["NEEDS A PERSON", "STEP", "REASON"], inbox.iter().map(item_row))),
+        (!stopped.is_empty()).then(|| table(["STOPPED", "FOR"], stopped.iter().map(stop_row))),
+        (!status.pools.is_empty()).then(|| status.pools.iter().map(format_pool).collect()),
         (status.pool_count == 0).then(|| "No call has come through yet.\n".into()),
-        (more > 0).then(|| format!("There are {more} more pools; see --limit.\n")),
+        (hidden_pools > 0).then(|| format!("There are {hidden_pools} more pools; see --limit.\n")),
         (!agents.is_empty())
-            .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "COST", ""], agents.iter().map(agent))),
-        (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER"], budgets.iter().map(budget))),
+            .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "COST", ""], agents.iter().map(agent_row))),
+        (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER"], budgets.iter().map(budget_row))),
     ];
-    [head].into_iter().chain(sections.into_iter().flatten()).collect::<Vec<_>>().join("\n")
+    [header].into_iter().chain(sections.into_iter().flatten()).collect::<Vec<_>>().join("\n")
 }
 
 pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()> {
     let api = AdminApi::new(url)?;
-    let mut all = api.get(&format!("status?limit={limit}")).await?;
+    let mut combined = api.get(&format!("status?limit={limit}")).await?;
     let lists = [
         ("agents", "agents", "agents"),
         ("budgets", "budgets", "budgets"),
@@ -133,9 +133,9 @@ pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()
         ("inbox", "items", "inbox"),
     ];
     for (path, field, name) in lists {
-        all[name] = api.get(&format!("{path}?limit={limit}")).await?[field].take();
+        combined[name] = api.get(&format!("{path}?limit={limit}")).await?[field].take();
     }
     let overview =
-        Overview::deserialize(&all).with_context(|| format!("{} is another version of Tidegate", api.base))?;
-    print(json, &all, |_| describe(&overview))
+        Overview::deserialize(&combined).with_context(|| format!("{} is another version of Tidegate", api.base))?;
+    print(json, &combined, |_| describe(&overview))
 }

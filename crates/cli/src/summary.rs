@@ -72,10 +72,10 @@ impl Display for RunSummary {
         }
         let plural = if calls == 1 { "" } else { "s" };
         write!(f, "tidegate: {calls} call{plural}: {} answered, {failed} failed", self.answered)?;
-        for (count, how) in
+        for (count, label) in
             [(self.replayed, "replayed"), (self.abandoned, "abandoned")].into_iter().filter(|(count, _)| *count > 0)
         {
-            write!(f, ", {count} {how}")?;
+            write!(f, ", {count} {label}")?;
         }
         writeln!(
             f,
@@ -84,10 +84,10 @@ impl Display for RunSummary {
         )?;
         let Charge { usage, usd, lacks_usage, lacks_price } = self.charged;
         write!(f, "  tokens {} in, {} out; ${usd:.4}", HumanCount(usage.input), HumanCount(usage.output))?;
-        let lacking = [(lacks_usage, "a call's usage"), (lacks_price, "a model's price")];
-        match lacking.into_iter().filter_map(|(lacks, what)| lacks.then_some(what)).collect::<Vec<_>>().join(" and ") {
-            nothing if nothing.is_empty() => writeln!(f),
-            what => writeln!(f, ", of which ${:.4} is estimated, for want of {what}", self.estimated_usd),
+        let unknowns = [(lacks_usage, "a call's usage"), (lacks_price, "a model's price")];
+        match unknowns.into_iter().filter_map(|(lacks, missing)| lacks.then_some(missing)).collect::<Vec<_>>().join(" and ") {
+            missing if missing.is_empty() => writeln!(f),
+            missing => writeln!(f, ", of which ${:.4} is estimated, for want of {missing}", self.estimated_usd),
         }?;
         for ((target, ..), limit) in &self.limits {
             writeln!(f, "  {target}: {limit}")?;

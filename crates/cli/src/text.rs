@@ -13,12 +13,12 @@ pub fn sanitize(text: &str) -> String {
     text.chars().map(|c| if needs_escape(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
 }
 
-pub fn clipped(text: &str, max_chars: usize) -> String {
+pub fn truncate(text: &str, max_chars: usize) -> String {
     text.char_indices().nth(max_chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 /// Formats a time relative to the present, such as `5 min ago` or `in 2 h`.
-pub fn relative(time: Time) -> String {
+pub fn relative_time(time: Time) -> String {
     let seconds = time - wall_time();
     let units = [(86_400.0, "days"), (3600.0, "h"), (60.0, "min")];
     let (size, unit) = units.into_iter().find(|(size, _)| seconds.abs() >= 2.0 * size).unwrap_or((1.0, "s"));
@@ -26,9 +26,9 @@ pub fn relative(time: Time) -> String {
     if seconds > 0.0 { format!("in {amount} {unit}") } else { format!("{amount} {unit} ago") }
 }
 
-pub fn table<const N: usize>(heads: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> =
-        [heads.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| sanitize(&cell))).collect();
+        [headings.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| sanitize(&cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line =

@@ -14,7 +14,8 @@ use tidegate_policy::Class;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Permission {
-    /// Call models, and use the endpoints about the caller's own work (`fit` and reservations).
+    /// Call models, ask whether a task would fit the limits (`/tidegate/v1/fit`), and release the caller's own
+    /// reservations.
     Call,
     /// Read the admin API and the metrics.
     Read,
@@ -39,13 +40,13 @@ fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(),
     if host.is_some_and(|host| !is_loopback(host)) {
         return forbid("the Host header must be localhost or a loopback address, since this gateway has no keys");
     }
-    let is_own_origin = |origin: &[u8]| {
+    let is_dashboard_origin = |origin: &[u8]| {
         required != Permission::Call
-            && origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://")).is_some_and(|own| Some(own) == host)
+            && origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://")).is_some_and(|authority| Some(authority) == host)
     };
     let is_allowed_site = |site: &[u8]| site == b"none" || (required != Permission::Call && site == b"same-origin");
     // Browsers omit `Origin` from a plain GET, such as for an image, but still send `Sec-Fetch-Site`.
-    if headers.get(ORIGIN).is_some_and(|origin| !is_own_origin(origin.as_bytes()))
+    if headers.get(ORIGIN).is_some_and(|origin| !is_dashboard_origin(origin.as_bytes()))
         || headers.get("sec-fetch-site").is_some_and(|site| !is_allowed_site(site.as_bytes()))
     {
         return forbid("requests from web pages are refused, and this one has an Origin or Sec-Fetch-Site header");
@@ -53,8 +54,8 @@ fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(),
     Ok(())
 }
 
-/// Authorizes a request, and returns the grant of its Tidegate key if keys are configured. With keys, the check for web
-/// pages is not needed, because a browser never adds a key by itself.
+/// Authorizes a request. If keys are configured, returns the name and permissions (`Grant`) of its Tidegate key. The
+/// check for web pages is then skipped, because a browser never adds a key by itself.
 pub(crate) fn check(
     keys: Option<&Keyring>,
     head: &mut Parts,

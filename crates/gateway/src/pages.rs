@@ -10,7 +10,7 @@ static DASHBOARD: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard");
 const CSP: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 /// Builds a reply that the gateway itself serves, with headers that forbid caching, framing and MIME sniffing.
-pub(crate) fn own_reply(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
+pub(crate) fn local_reply(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Payload::Whole(body.into()));
     let headers = [
         (CONTENT_TYPE, content_type),
@@ -25,7 +25,7 @@ pub(crate) fn own_reply(content_type: &'static str, body: impl Into<Bytes>) -> R
 
 pub(crate) fn static_file(path: &str) -> Option<Reply> {
     if path == "/tidegate/v1/openapi.json" {
-        return Some(own_reply("application/json", include_str!("openapi.json")));
+        return Some(local_reply("application/json", include_str!("openapi.json")));
     }
     let name = if path == "/" { "index.html" } else { path.strip_prefix("/tidegate/assets/")? };
     let content_type = match name.rsplit_once('.')?.1 {
@@ -35,5 +35,5 @@ pub(crate) fn static_file(path: &str) -> Option<Reply> {
         "svg" => "image/svg+xml",
         _ => return None,
     };
-    Some(own_reply(content_type, DASHBOARD.get_file(name)?.contents()))
+    Some(local_reply(content_type, DASHBOARD.get_file(name)?.contents()))
 }

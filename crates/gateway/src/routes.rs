@@ -17,10 +17,10 @@ use crate::{body, pages, websocket};
 
 pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
     let (mut head, body) = request.into_parts();
-    // The name of the key's header identifies the vendor on a shared path, so this runs before authentication removes
-    // that header.
+    // If several vendors use this path, the header that carries the key tells which one is meant. Authentication
+    // removes that header, so find the endpoint first.
     let Some(endpoint) = Endpoint::of(&head.method, &head.uri, &head.headers) else {
-        return Box::pin(handle_own_path(state, head, body)).await;
+        return Box::pin(handle_local(state, head, body)).await;
     };
     let engine = &state.engine;
     let grant = match access::check(state.security.keys().as_deref(), &mut head, Permission::Call) {
@@ -34,7 +34,7 @@ pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>)
     let proxied = proxy(engine, &endpoint, Request::from_parts(head, body)).await;
     let reply = proxied.unwrap_or_else(|refusal| engine.refuse(&refusal, endpoint.dialect));
     if let Some((recorder, refusal)) = recorder.zip(reply.extensions().get()) {
-        recorder.note_refusal(grant.as_ref().map(|grant| &*grant.name), refusal);
+        recorder.record_refusal(grant.as_ref().map(|grant| &*grant.name), refusal);
     }
     reply
 }
@@ -46,7 +46,7 @@ fn reject(state: &GatewayState, refusal: &Refusal, dialect: Dialect, body: Incom
 }
 
 /// Serves the gateway's own paths: the health checks, the dashboard and the admin API.
-async fn handle_own_path(state: Arc<GatewayState>, mut head: Parts, body: Incoming) -> Reply {
+async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming) -> Reply {
     let (path, dialect) = (head.uri.path(), Dialect::of_caller(&head.uri, &head.headers));
     if matches!(path, "/healthz" | "/readyz") {
         // A replica that cannot reach the shared store still serves its share of the limits, so it stays ready.
@@ -68,11 +68,11 @@ async fn handle_own_path(state: Arc<GatewayState>, mut head: Parts, body: Incomi
         return reject(&state, &refusal, dialect, body);
     }
     let request = Request::from_parts(head, body);
-    let answer = async {
+    let result = async {
         let request = body::read(&state.engine, request, admin::MAX_BODY_BYTES).await?;
         admin::handle(state, route, request).await
     };
-    answer.await.unwrap_or_else(|refusal| refusal.reply(dialect))
+    result.await.unwrap_or_else(|refusal| refusal.reply(dialect))
 }
 
 fn unknown_route(head: &Parts) -> Refusal {
@@ -94,21 +94,21 @@ async fn proxy(engine: &Arc<Engine>, endpoint: &Endpoint, request: Request<Incom
 }
 
 async fn forward(engine: &Arc<Engine>, endpoint: &Endpoint, mut request: Request<Incoming>) -> Result<Reply, Refusal> {
-    let (caller_side, cap) = (hyper::upgrade::on(&mut request), engine.settings().max_body_bytes);
+    let (caller_upgrade, max_bytes) = (hyper::upgrade::on(&mut request), engine.settings().max_body_bytes);
     // A billable request is buffered to find its model and size, unless it may be an arbitrarily long upload.
     let is_buffered = match (endpoint.operation, request.body().size_hint().exact()) {
         (Operation::Counted(Product::WebSocket), _) | (Operation::Counted(Product::Other), None) => false,
-        (Operation::Counted(_), length) => length.is_none_or(|length| length <= cap as u64),
+        (Operation::Counted(_), length) => length.is_none_or(|length| length <= max_bytes as u64),
         _ => false,
     };
     let request = if is_buffered {
-        body::read(engine, request, cap).await?.map(Payload::Whole)
+        body::read(engine, request, max_bytes).await?.map(Payload::Whole)
     } else {
         request.map(Payload::arriving)
     };
     let mut reply = engine.forward(endpoint, request).await;
     if let Some(meter) = reply.extensions_mut().remove() {
-        tokio::spawn(websocket::relay(caller_side, hyper::upgrade::on(&mut reply), meter, cap));
+        tokio::spawn(websocket::relay(caller_upgrade, hyper::upgrade::on(&mut reply), meter, max_bytes));
     }
     Ok(reply)
 }

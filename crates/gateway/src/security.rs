@@ -11,8 +11,8 @@ use tokio_rustls::rustls::ServerConfig;
 
 use crate::tls;
 
-/// The Tidegate keys and the TLS certificate, reloaded when their files change. The default has neither, and is only
-/// for loopback addresses.
+/// The Tidegate keys and the TLS certificate, reloaded when their files change. The default value has no keys and no
+/// TLS, so use it only on a loopback address.
 #[derive(Default)]
 pub struct ListenerSecurity {
     keys: Option<WatchedFiles<Option<Arc<Keyring>>>>,
@@ -23,9 +23,9 @@ impl ListenerSecurity {
     /// Loads the keys and the certificate. If the settings name no keys file, the one in the data directory takes
     /// effect as soon as it exists.
     pub fn from_settings(settings: &Settings) -> Result<ListenerSecurity, String> {
-        let is_named = settings.keys.is_some();
+        let is_configured = settings.keys.is_some();
         let watch = |path: PathBuf| {
-            let may_be_missing = AtomicBool::new(!is_named);
+            let may_be_missing = AtomicBool::new(!is_configured);
             WatchedFiles::open(vec![path.clone()], move || {
                 if may_be_missing.load(Relaxed) && path.try_exists().is_ok_and(|exists| !exists) {
                     return Ok(None);

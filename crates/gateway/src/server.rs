@@ -26,12 +26,12 @@ use crate::state::GatewayState;
 use crate::{ListenerSecurity, routes};
 
 /// The time allowed for a request's headers, and also the idle timeout. It is longer than the SDKs' idle timeouts, so
-/// that they close the connection first.
+/// that the client closes an idle connection before the gateway does.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a drain waits for the rest of a request's head.
 const DRAIN_HEADER_TIMEOUT: Duration = Duration::from_secs(1);
-/// Large, because a whole fleet of agents may connect at once.
+/// The listen backlog. It is large because a whole fleet of agents may connect at once.
 const BACKLOG: u32 = 4096;
 
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
@@ -94,7 +94,7 @@ impl Gateway {
             let stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
                 Err(error) => {
-                    // Usually out of file descriptors, which finishing calls will free.
+                    // The usual cause is running out of file descriptors. Calls free some as they finish.
                     tracing::warn!("could not accept a connection: {error}");
                     tokio::time::sleep(Duration::from_millis(250)).await;
                     continue;
@@ -117,16 +117,17 @@ impl Gateway {
     /// Serves one connection on its own task. If the caller disconnects, its call is cancelled.
     pub fn accept(&self, io: impl Io + 'static) {
         let socket = Socket::new(io, self.state().engine.settings().unread_timeout);
-        // A connection accepted during the drain does not subscribe: it is told of the shutdown, but does not delay it.
+        // A connection accepted during the drain does not subscribe to `draining`, so it cannot delay the shutdown. It
+        // is still served, so that its caller learns of the shutdown.
         let (state, mut draining) = (self.state.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
         tokio::spawn(async move {
-            let served = socket.clone();
+            let service_socket = socket.clone();
             let service = service_fn(move |request| {
-                let (state, socket) = (state.read().clone(), served.clone());
-                socket.enter(Phase::Handling);
+                let (state, socket) = (state.read().clone(), service_socket.clone());
+                socket.set_phase(Phase::Handling);
                 async move {
                     let reply = routes::handle(state, request).await;
-                    socket.enter(Phase::Replied);
+                    socket.set_phase(Phase::Replied);
                     Ok::<_, Infallible>(reply)
                 }
             });

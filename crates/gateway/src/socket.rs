@@ -1,5 +1,5 @@
-//! Wraps a caller's connection to detect that the caller has disconnected or stopped reading. Otherwise its call would
-//! keep its concurrency slot.
+//! Wraps a caller's connection to detect that the caller has disconnected or stopped reading. Without this, an
+//! abandoned call would keep its concurrency slot.
 //!
 //! A half-closed connection looks the same as a closed one until something is written to it. So the socket probes it by
 //! sending the bytes that start every reply (`HTTP/1.`) early, one at a time. A closed connection answers the first
@@ -35,13 +35,13 @@ struct State<T> {
     unread_timeout: Duration,
     /// Counts down `unread_timeout` while a write is blocked.
     write_timer: Option<Pin<Box<Sleep>>>,
-    /// Set from a write until the next flush, while hyper may have more of a reply to write.
+    /// True between a write and the next flush, when hyper may still have part of a reply to write.
     unflushed: bool,
     /// A byte that was read while checking for the end of the input. The next read returns it.
     peeked: Option<u8>,
     half_closed: bool,
     /// How many bytes of `REPLY_PREFIX` have been sent as probes.
-    probed: usize,
+    probe_bytes: usize,
     /// How many of those bytes have since been dropped from hyper's reply, so that they are not sent twice.
     skipped: usize,
     next_probe: Option<Pin<Box<Sleep>>>,
@@ -66,7 +66,7 @@ impl<T: Io> Socket<T> {
             unflushed: false,
             peeked: None,
             half_closed: false,
-            probed: 0,
+            probe_bytes: 0,
             skipped: 0,
             next_probe: None,
         })))
@@ -76,11 +76,11 @@ impl<T: Io> Socket<T> {
         self.0.lock().phase
     }
 
-    pub fn enter(&self, phase: Phase) {
+    pub fn set_phase(&self, phase: Phase) {
         self.0.lock().phase = phase;
     }
 
-    /// Ready once the caller has disconnected. Poll it after hyper's connection, whenever that is pending.
+    /// Ready once the caller has disconnected. Poll this each time that polling hyper's connection returns `Pending`.
     pub fn poll_disconnect(&self, cx: &mut Context) -> Poll<()> {
         let state = &mut *self.0.lock();
         // A blocked write needs no check here, because it fails or times out by itself.
@@ -111,15 +111,15 @@ impl<T: Io> State<T> {
     fn poll_probes(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         while self.phase == Phase::Handling && self.skipped == 0 {
             ready!(Pin::new(&mut self.io).poll_flush(cx))?;
-            let Some(&delay) = PROBE_DELAYS_MS.get(self.probed) else { break };
+            let Some(&delay) = PROBE_DELAYS_MS.get(self.probe_bytes) else { break };
             if delay > 0 {
                 let timer = self.next_probe.get_or_insert_with(|| Box::pin(sleep(Duration::from_millis(delay))));
                 ready!(timer.as_mut().poll(cx));
             }
-            if ready!(Pin::new(&mut self.io).poll_write(cx, &REPLY_PREFIX[self.probed..][..1]))? == 0 {
+            if ready!(Pin::new(&mut self.io).poll_write(cx, &REPLY_PREFIX[self.probe_bytes..][..1]))? == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            (self.probed, self.next_probe) = (self.probed + 1, None);
+            (self.probe_bytes, self.next_probe) = (self.probe_bytes + 1, None);
         }
         Poll::Pending
     }
@@ -146,13 +146,13 @@ impl<T: Io> AsyncWrite for Socket<T> {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let State { io, unread_timeout, write_timer, unflushed, probed, skipped, next_probe, .. } = &mut *self.0.lock();
+        let State { io, unread_timeout, write_timer, unflushed, probe_bytes, skipped, next_probe, .. } = &mut *self.0.lock();
         *unflushed = true;
-        if *probed > 0 {
-            let count = parts.iter().map(|part| part.len()).sum::<usize>().min(*probed - *skipped);
+        if *probe_bytes > 0 {
+            let count = parts.iter().map(|part| part.len()).sum::<usize>().min(*probe_bytes - *skipped);
             *skipped += count;
-            if skipped == probed {
-                (*probed, *skipped, *next_probe) = (0, 0, None);
+            if skipped == probe_bytes {
+                (*probe_bytes, *skipped, *next_probe) = (0, 0, None);
             }
             return Poll::Ready(Ok(count));
         }

@@ -1,4 +1,4 @@
-//! What a request is served with.
+//! The state that request handlers share.
 
 use crate::ListenerSecurity;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use tidegate_engine::Engine;
 use tidegate_monitor::Monitor;
 use tidegate_tasks::temporal::TemporalClient;
 
-/// Everything needed to serve a request. A reload replaces it for later requests.
+/// Everything needed to serve a request. A configuration reload builds a new one, which only later requests use.
 pub(crate) struct GatewayState {
     pub engine: Arc<Engine>,
     pub security: ListenerSecurity,

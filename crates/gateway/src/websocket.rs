@@ -1,4 +1,5 @@
-//! Relays WebSocket messages between the caller and the provider, and passes each to a `SocketMeter`.
+//! Relays WebSocket messages between the caller and the provider. A `SocketMeter` sees each one, to record usage and to
+//! refuse a caller's message.
 
 use futures_util::{SinkExt, StreamExt};
 use hyper::upgrade::OnUpgrade;

@@ -36,7 +36,8 @@ pub struct Agent {
     pub last_seen: Time,
     /// Rolling token counts for the pools that the agent used most recently, oldest first.
     #[serde(skip)]
-    lately: Vec<(PoolId, Rolling)>,
+    #[serde(rename = "lately")]
+    recent_usage: Vec<(PoolId, Rolling)>,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -88,19 +89,19 @@ impl Agents {
 
     fn get_or_insert(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
         if self.by_name.len() >= MAX_AGENTS {
-            let mut seen: Vec<Time> = self.by_name.values().map(|agent| agent.last_seen).collect();
-            let median = *seen.select_nth_unstable(MAX_AGENTS / 2).1;
+            let mut times: Vec<Time> = self.by_name.values().map(|agent| agent.last_seen).collect();
+            let median = *times.select_nth_unstable(MAX_AGENTS / 2).1;
             self.by_name.retain(|_, agent| agent.last_seen > median);
         }
-        let (key, name) = (&timeline.names.key, &timeline.names.agent);
-        let new = || Agent {
+        let (key, name) = (&timeline.labels.key, &timeline.labels.agent);
+        let create = || Agent {
             name: name.clone(),
             key: key.clone(),
             used: Totals::default(),
             last_seen: now,
-            lately: Vec::new(),
+            recent_usage: Vec::new(),
         };
-        let agent = self.by_name.entry(self.hasher.hash_one((key, name))).or_insert_with(new);
+        let agent = self.by_name.entry(self.hasher.hash_one((key, name))).or_insert_with(create);
         agent.last_seen = now;
         agent
     }
@@ -115,12 +116,12 @@ impl Agents {
         let agent = self.get_or_insert(timeline, now);
         agent.used.add_charge(charge);
         if let Some(pool) = timeline.pool {
-            let known = agent.lately.iter().position(|(id, _)| *id == pool);
-            let oldest = (agent.lately.len() == MAX_POOLS_PER_AGENT).then_some(0);
-            let removed = known.or(oldest).map(|index| agent.lately.remove(index).1);
-            let mut tokens = removed.filter(|_| known.is_some()).unwrap_or_default();
+            let existing = agent.recent_usage.iter().position(|(id, _)| *id == pool);
+            let oldest = (agent.recent_usage.len() == MAX_POOLS_PER_AGENT).then_some(0);
+            let removed = existing.or(oldest).map(|index| agent.recent_usage.remove(index).1);
+            let mut tokens = removed.filter(|_| existing.is_some()).unwrap_or_default();
             tokens.add(charge.amount().tokens, RECENT_WINDOW_SECS, now);
-            agent.lately.push((pool, tokens));
+            agent.recent_usage.push((pool, tokens));
         }
     }
 
@@ -129,7 +130,7 @@ impl Agents {
         let entries = self
             .by_name
             .values()
-            .flat_map(|agent| agent.lately.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
+            .flat_map(|agent| agent.recent_usage.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
         entries
             .map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
             .filter(|(.., tokens)| *tokens > 0)

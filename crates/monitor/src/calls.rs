@@ -7,21 +7,22 @@ use parking_lot::Mutex;
 
 use crate::timeline::CallTimeline;
 
-/// How many ended calls are kept. The same number of troubled calls (see `CallTimeline::is_troubled`) is kept
-/// separately, because a busy gateway would soon evict them.
+/// How many ended calls are kept. Troubled calls (see `CallTimeline::is_troubled`) also go in a second buffer of this
+/// size, so that a flood of successful calls does not evict them.
 const MAX_RECENT_CALLS: usize = 1000;
 
 pub(crate) type SharedTimeline = Arc<Mutex<CallTimeline>>;
 
 #[derive(Default)]
 pub(crate) struct Calls {
-    count: u64,
-    open: BTreeMap<u64, SharedTimeline>,
+    last_id: u64,
+    active: BTreeMap<u64, SharedTimeline>,
     recent: VecDeque<(u64, SharedTimeline)>,
     troubled: VecDeque<(u64, SharedTimeline)>,
 }
 
 pub struct CallFilter<'a> {
+    /// Only calls that did not succeed promptly on the first attempt.
     pub troubled: bool,
     /// The name of an agent or of a Tidegate key.
     pub agent: Option<&'a str>,
@@ -30,14 +31,14 @@ pub struct CallFilter<'a> {
 
 impl Calls {
     /// Registers a call in progress, and returns its id.
-    pub fn open(&mut self, timeline: SharedTimeline) -> u64 {
-        self.count += 1;
-        self.open.insert(self.count, timeline);
-        self.count
+    pub fn start(&mut self, timeline: SharedTimeline) -> u64 {
+        self.last_id += 1;
+        self.active.insert(self.last_id, timeline);
+        self.last_id
     }
 
-    pub fn close(&mut self, id: u64, is_troubled: bool) {
-        let Some(timeline) = self.open.remove(&id) else { return };
+    pub fn end(&mut self, id: u64, is_troubled: bool) {
+        let Some(timeline) = self.active.remove(&id) else { return };
         for ring in [Some(&mut self.recent), is_troubled.then_some(&mut self.troubled)].into_iter().flatten() {
             if ring.len() == MAX_RECENT_CALLS {
                 ring.pop_front();
@@ -46,12 +47,12 @@ impl Calls {
         }
     }
 
-    pub fn open_timelines(&self) -> Vec<SharedTimeline> {
-        self.open.values().cloned().collect()
+    pub fn active_timelines(&self) -> Vec<SharedTimeline> {
+        self.active.values().cloned().collect()
     }
 
     pub fn all(&self) -> impl Iterator<Item = (u64, &SharedTimeline)> {
         let ended = self.recent.iter().chain(&self.troubled).map(|(id, timeline)| (*id, timeline));
-        ended.chain(self.open.iter().map(|(id, timeline)| (*id, timeline)))
+        ended.chain(self.active.iter().map(|(id, timeline)| (*id, timeline)))
     }
 }

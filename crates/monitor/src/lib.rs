@@ -22,7 +22,7 @@ pub use calls::CallFilter;
 use http::request::Parts;
 use metrics::Metrics;
 use parking_lot::Mutex;
-pub use pools::{Binding, LimitView, MAX_POOLS, PoolView, User};
+pub use pools::{Bottleneck, LimitView, MAX_POOLS, PoolView, AgentUsage};
 pub use recorder::CallRecorder;
 pub use state::{Monitor, Options};
 use tidegate_engine::{BudgetStatus, Engine, Refusal};
@@ -58,11 +58,11 @@ impl Monitor {
 
     /// Samples the pools every second, for as long as it is polled.
     pub async fn sample(&self) -> Infallible {
-        let mut seconds = tokio::time::interval(Duration::from_secs(1));
-        seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+        let mut ticker = tokio::time::interval(Duration::from_secs(1));
+        ticker.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
         loop {
-            seconds.tick().await;
-            let (listing, waits) = (self.engine.list_pools(MAX_POOLS), self.waits());
+            ticker.tick().await;
+            let (listing, waits) = (self.engine.list_pools(MAX_POOLS), self.longest_waits());
             self.history.lock().add(&listing.pools, &waits);
         }
     }

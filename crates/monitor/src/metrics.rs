@@ -27,7 +27,7 @@ type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 type Gauges = Family<Labels, Gauge<f64, AtomicU64>>;
 
 /// One model's series, cached so that a successful call needs no further lookups.
-struct Series {
+struct ModelSeries {
     label: String,
     answered: Counter,
     /// Input tokens, the part of them read from the provider's cache, and output tokens.
@@ -39,12 +39,12 @@ struct Series {
 
 pub(crate) struct Metrics {
     registry: Registry,
-    models: Mutex<FastHashMap<Box<str>, Arc<Series>>>,
-    /// The pools that have a label of their own.
+    models: Mutex<FastHashMap<Box<str>, Arc<ModelSeries>>>,
+    /// The pools that are exported under their own name. The rest share the label `other`.
     pools: Mutex<HashSet<String>>,
     calls: Family<Labels, Counter>,
     failed_attempts: Family<Labels, Counter>,
-    passed_over: Family<Labels, Counter>,
+    skipped_targets: Family<Labels, Counter>,
     tokens: Family<Labels, Counter>,
     estimated: Family<Labels, Counter>,
     usd: Family<Labels, Counter<f64>>,
@@ -59,26 +59,26 @@ fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
 impl Metrics {
     pub fn new() -> Metrics {
         fn add<M: prometheus_client::registry::Metric + Clone>(
-            to: &mut Registry,
+            reg: &mut Registry,
             name: &str,
             help: &str,
             metric: M,
         ) -> M {
-            to.register(name, help, metric.clone());
+            reg.register(name, help, metric.clone());
             metric
         }
         let (mut registry, histograms) =
             (Registry::with_prefix("tidegate"), || Histograms::new_with_constructor(|| Histogram::new(BUCKETS_SECS)));
-        let to = &mut registry;
+        let reg = &mut registry;
         Metrics {
-            calls: add(to, "calls", "Calls that have ended", Family::default()),
-            failed_attempts: add(to, "failed_attempts", "Attempts that failed", Family::default()),
-            passed_over: add(to, "passed_over", "Times that a route went on from a target", Family::default()),
-            tokens: add(to, "tokens", "Tokens that calls used", Family::default()),
-            estimated: add(to, "estimated_calls", "Calls whose tokens and cost are estimates", Family::default()),
-            usd: add(to, "cost_usd", "What calls cost, with estimates", Family::default()),
-            duration: add(to, "call_seconds", "From a call's arrival to its end", histograms()),
-            wait: add(to, "wait_seconds", "Time that a call spent waiting", histograms()),
+            calls: add(reg, "calls", "Calls that have ended", Family::default()),
+            failed_attempts: add(reg, "failed_attempts", "Attempts that failed", Family::default()),
+            skipped_targets: add(reg, "passed_over", "Times that a route went on from a target", Family::default()),
+            tokens: add(reg, "tokens", "Tokens that calls used", Family::default()),
+            estimated: add(reg, "estimated_calls", "Calls whose tokens and cost are estimates", Family::default()),
+            usd: add(reg, "cost_usd", "What calls cost, with estimates", Family::default()),
+            duration: add(reg, "call_seconds", "From a call's arrival to its end", histograms()),
+            wait: add(reg, "wait_seconds", "Time that a call spent waiting", histograms()),
             registry,
             models: Mutex::default(),
             pools: Mutex::default(),
@@ -87,26 +87,26 @@ impl Metrics {
 
     /// Returns the model's series. A model gets its own label only once it is known to exist, so that mistyped names do
     /// not use up `MAX_MODELS`. The rest share the label `other`.
-    fn series(&self, model: &str, exists: bool) -> Arc<Series> {
+    fn series(&self, model: &str, exists: bool) -> Arc<ModelSeries> {
         let mut models = self.models.lock();
         if let Some(series) = models.get(model) {
             return series.clone();
         }
         let model = if model.is_empty() || (exists && models.len() < MAX_MODELS) { model } else { "other" };
-        let new = || {
-            let with = |name, value| labels([("model", model), (name, value)]);
+        let create = || {
+            let labels_with = |name, value| labels([("model", model), (name, value)]);
             let base_labels = labels([("model", model)]);
-            Arc::new(Series {
+            Arc::new(ModelSeries {
                 label: model.to_owned(),
-                answered: self.calls.get_or_create_owned(&with("outcome", "answered")),
+                answered: self.calls.get_or_create_owned(&labels_with("outcome", "answered")),
                 tokens: ["input", "cache_read", "output"]
-                    .map(|kind| self.tokens.get_or_create_owned(&with("type", kind))),
+                    .map(|kind| self.tokens.get_or_create_owned(&labels_with("type", kind))),
                 usd: self.usd.get_or_create_owned(&base_labels),
                 duration: self.duration.get_or_create_owned(&base_labels),
                 wait: self.wait.get_or_create_owned(&base_labels),
             })
         };
-        models.entry(model.into()).or_insert_with(new).clone()
+        models.entry(model.into()).or_insert_with(create).clone()
     }
 
     pub fn count_call(&self, model: &str, outcome: &str) {
@@ -129,7 +129,7 @@ impl Metrics {
             Event::PassedOver { route, target, class, .. } => {
                 let model = &self.series(target, true).label;
                 let labels = labels([("route", route), ("model", model), ("class", class.name())]);
-                self.passed_over.get_or_create(&labels).inc();
+                self.skipped_targets.get_or_create(&labels).inc();
             }
             _ => {}
         }
@@ -161,7 +161,7 @@ impl Metrics {
     /// Builds a registry with the current values of the gauges.
     fn current_gauges(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> Registry {
         let mut registry = Registry::with_prefix("tidegate");
-        let mut gauges = |name: &str, help: &str| {
+        let mut add_gauge = |name: &str, help: &str| {
             let family = Gauges::default();
             registry.register(name, help, family.clone());
             // Pools that differ only in their API key share a name, so the gauge reports the highest value.
@@ -170,20 +170,20 @@ impl Metrics {
                 gauge.set(gauge.get().max(value));
             }
         };
-        let (activity, health, none) = (engine.activity(), engine.health(), &Labels::new());
-        gauges("waiting", "Calls that queue on this replica")(none, activity.waiting as f64);
-        gauges("in_flight", "Calls that this replica has at providers")(none, activity.in_flight as f64);
-        gauges("queued_bytes", "What waiting calls hold of max_queue")(none, activity.queued_bytes as f64);
-        gauges("replicas", "Replicas that are known to be alive")(none, health.replicas as f64);
-        gauges("store_up", "Whether the shared store answers")(none, f64::from(health.store_reachable));
-        gauges("stopped", "Agents and tasks that guards have stopped")(none, engine.stops().len() as f64);
+        let (activity, health, no_labels) = (engine.activity(), engine.health(), &Labels::new());
+        add_gauge("waiting", "Calls that queue on this replica")(no_labels, activity.waiting as f64);
+        add_gauge("in_flight", "Calls that this replica has at providers")(no_labels, activity.in_flight as f64);
+        add_gauge("queued_bytes", "What waiting calls hold of max_queue")(no_labels, activity.queued_bytes as f64);
+        add_gauge("replicas", "Replicas that are known to be alive")(no_labels, health.replicas as f64);
+        add_gauge("store_up", "Whether the shared store answers")(no_labels, f64::from(health.store_reachable));
+        add_gauge("stopped", "Agents and tasks that guards have stopped")(no_labels, engine.stops().len() as f64);
 
-        let waiting = gauges("pool_waiting", "The fleet's calls that queue for a pool");
-        let in_flight = gauges("pool_in_flight", "The fleet's calls that a pool has let through");
-        let open = gauges("breaker_open", "Whether a breaker of the pool is open");
-        let stalled = gauges("pool_stalled", "Whether a model of the pool takes calls and answers none");
-        let (amounts, shares) =
-            (gauges("limit", "A limit's size"), gauges("limit_used_ratio", "The share of a limit in use"));
+        let waiting = add_gauge("pool_waiting", "The fleet's calls that queue for a pool");
+        let in_flight = add_gauge("pool_in_flight", "The fleet's calls that a pool has let through");
+        let breaker_open = add_gauge("breaker_open", "Whether a breaker of the pool is open");
+        let stalled = add_gauge("pool_stalled", "Whether a model of the pool takes calls and answers none");
+        let (limits, used_ratios) =
+            (add_gauge("limit", "A limit's size"), add_gauge("limit_used_ratio", "The share of a limit in use"));
         for pool in engine.list_pools(MAX_POOLS).pools {
             let known = self.models.lock().contains_key(&*pool.name) || !pool.usage.gauges.is_empty();
             let mut pools = self.pools.lock();
@@ -196,27 +196,27 @@ impl Metrics {
             let base_labels = labels([("pool", name)]);
             waiting(&base_labels, pool.waiting as f64);
             in_flight(&base_labels, pool.in_flight as f64);
-            open(&base_labels, f64::from(pool.breaker != BreakerState::Closed));
+            breaker_open(&base_labels, f64::from(pool.breaker != BreakerState::Closed));
             stalled(&base_labels, f64::from(pool.stalled));
             for gauge in &pool.usage.gauges {
                 let Some((resource, period, amount, source)) = limit_parts(gauge.limit) else { continue };
                 let period = period.unwrap_or_default();
                 let labels = labels([("pool", name), ("resource", resource), ("period", period), ("source", source)]);
-                amounts(&labels, amount);
-                shares(&labels, gauge.share);
+                limits(&labels, amount);
+                used_ratios(&labels, gauge.share);
             }
         }
 
         let spent =
-            gauges("budget_used_ratio", "The share of a budget that is spent; for a scope's name `*`, the highest");
-        let mut fullest = FastHashMap::<_, f64>::default();
+            add_gauge("budget_used_ratio", "The share of a budget that is spent; for a scope's name `*`, the highest");
+        let mut max_ratios = FastHashMap::<_, f64>::default();
         for status in budgets {
             let (share, Spender { scope, name, period, .. }) = (status.share(), status.budget.spender);
-            let is_named = scope == Scope::Fleet || (status.is_of_own_key && fullest.len() < MAX_BUDGETS);
-            let highest = fullest.entry((scope, is_named.then_some(name), period)).or_default();
+            let has_own_label = scope == Scope::Fleet || (status.is_of_own_key && max_ratios.len() < MAX_BUDGETS);
+            let highest = max_ratios.entry((scope, has_own_label.then_some(name), period)).or_default();
             *highest = highest.max(share);
         }
-        for ((scope, name, period), share) in fullest {
+        for ((scope, name, period), share) in max_ratios {
             let [scope, period] = [format!("{scope:?}"), format!("{period:?}")].map(|word| word.to_lowercase());
             spent(&labels([("scope", &scope), ("name", name.as_deref().unwrap_or("*")), ("period", &period)]), share);
         }

@@ -12,11 +12,11 @@ pub const MAX_POOLS: usize = 200;
 
 /// The length of each history, at one sample a second.
 const MAX_SAMPLES: usize = 300;
-const MAX_USERS: usize = 5;
+const MAX_AGENTS_SHOWN: usize = 5;
 
 type Series = VecDeque<f32>;
 /// For each pool, the longest wait in seconds among the calls that are waiting on this replica.
-pub(crate) type Waits = HashMap<PoolId, f64>;
+pub(crate) type LongestWaits = HashMap<PoolId, f64>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QueueHistory {
@@ -45,17 +45,17 @@ pub struct LimitView {
 
 /// A pool's bottleneck: what blocks its queue, or else its fullest limit.
 #[derive(Serialize, Deserialize)]
-pub struct Binding {
+pub struct Bottleneck {
     pub text: String,
-    /// Whether calls are waiting for it. If not, it is only the fullest limit.
+    /// Whether the bottleneck is blocking calls. If false, it is merely the fullest limit.
     pub holding: bool,
-    /// Its index in the pool's limits. `None` if it is not a limit, such as a pause.
+    /// The bottleneck's index in `PoolView::limits`. `None` if the bottleneck is not a limit (a pause, for example).
     pub limit: Option<usize>,
 }
 
 /// One agent's use of a pool.
 #[derive(Default, Serialize, Deserialize)]
-pub struct User {
+pub struct AgentUsage {
     pub name: Option<Box<str>>,
     pub tokens: u64,
     pub waiting: u64,
@@ -68,7 +68,7 @@ pub struct PoolView {
     pub waiting: usize,
     pub in_flight: usize,
     pub wait_seconds: f64,
-    pub binding: Option<Binding>,
+    pub binding: Option<Bottleneck>,
     pub breaker: BreakerState,
     pub paused_seconds: f64,
     pub exhausted: bool,
@@ -76,10 +76,10 @@ pub struct PoolView {
     pub stalled: bool,
     pub limits: Vec<LimitView>,
     history: QueueHistory,
-    pub users: Vec<User>,
+    pub users: Vec<AgentUsage>,
 }
 
-fn push(series: &mut Series, value: f64) {
+fn push_sample(series: &mut Series, value: f64) {
     if series.len() == MAX_SAMPLES {
         series.pop_front();
     }
@@ -91,13 +91,13 @@ impl History {
         &self,
         pool: PoolStats,
         wait_seconds: f64,
-        users: HashMap<Option<Box<str>>, User>,
+        users: HashMap<Option<Box<str>>, AgentUsage>,
         with_history: bool,
     ) -> PoolView {
-        let past = self.0.get(&pool.id).filter(|_| with_history);
+        let history = self.0.get(&pool.id).filter(|_| with_history);
         let limit_view = |gauge: &Gauge| {
             let (resource, period, amount, source) = limit_parts(gauge.limit)?;
-            let series = past.and_then(|past| past.limits.iter().find(|(limit, _)| limit.is_like(&gauge.limit)));
+            let series = history.and_then(|history| history.limits.iter().find(|(limit, _)| limit.is_like(&gauge.limit)));
             Some(LimitView {
                 resource: resource.into(),
                 period: period.map(Into::into),
@@ -107,38 +107,38 @@ impl History {
                 history: series.map(|(_, series)| series.clone()).unwrap_or_default(),
             })
         };
-        let mut users: Vec<_> = users.into_iter().map(|(name, user)| User { name, ..user }).collect();
+        let mut users: Vec<_> = users.into_iter().map(|(name, user)| AgentUsage { name, ..user }).collect();
         users.sort_by(|a, b| (Reverse((a.tokens, a.waiting)), &a.name).cmp(&(Reverse((b.tokens, b.waiting)), &b.name)));
-        users.truncate(MAX_USERS);
+        users.truncate(MAX_AGENTS_SHOWN);
         PoolView {
             id: format!("{:016x}", pool.id.0),
             waiting: pool.waiting,
             in_flight: pool.in_flight,
             wait_seconds,
-            binding: binding(&pool),
+            binding: bottleneck(&pool),
             breaker: pool.breaker,
             paused_seconds: pool.usage.paused,
             exhausted: pool.usage.exhausted,
             key_rejected: pool.usage.key_rejected,
             stalled: pool.stalled,
             limits: pool.usage.gauges.iter().filter_map(limit_view).collect(),
-            history: past.map(|past| past.queue.clone()).unwrap_or_default(),
+            history: history.map(|history| history.queue.clone()).unwrap_or_default(),
             users,
             name: pool.name,
         }
     }
 
     /// Appends one sample for each pool. The history of any pool or limit that is not in `pools` is dropped.
-    pub fn add(&mut self, pools: &[PoolStats], waits: &Waits) {
-        let mut before = std::mem::take(&mut self.0);
+    pub fn add(&mut self, pools: &[PoolStats], waits: &LongestWaits) {
+        let mut previous = std::mem::take(&mut self.0);
         for pool in pools {
-            let PoolHistory { mut queue, mut limits } = before.remove(&pool.id).unwrap_or_default();
-            push(&mut queue.waiting, pool.waiting as f64);
-            push(&mut queue.wait_seconds, waits.get(&pool.id).copied().unwrap_or(0.0));
+            let PoolHistory { mut queue, mut limits } = previous.remove(&pool.id).unwrap_or_default();
+            push_sample(&mut queue.waiting, pool.waiting as f64);
+            push_sample(&mut queue.wait_seconds, waits.get(&pool.id).copied().unwrap_or(0.0));
             let extend = |gauge: &Gauge| {
                 let index = limits.iter().position(|(limit, _)| limit.is_like(&gauge.limit));
                 let mut series = index.map(|index| limits.swap_remove(index).1).unwrap_or_default();
-                push(&mut series, gauge.share);
+                push_sample(&mut series, gauge.share);
                 (gauge.limit, series)
             };
             self.0.insert(pool.id, PoolHistory { queue, limits: pool.usage.gauges.iter().map(extend).collect() });
@@ -173,10 +173,10 @@ pub(crate) fn limit_parts(limit: Blocker) -> Option<(&'static str, Option<&'stat
     Some((resource, period, amount, source))
 }
 
-fn binding(pool: &PoolStats) -> Option<Binding> {
+fn bottleneck(pool: &PoolStats) -> Option<Bottleneck> {
     let gauges = &pool.usage.gauges;
     let fullest = gauges.iter().max_by(|a, b| a.share.total_cmp(&b.share));
     let blocker = pool.blocker.or(fullest.map(|gauge| gauge.limit))?;
     let limit = gauges.iter().position(|gauge| gauge.limit.is_like(&blocker));
-    Some(Binding { text: blocker.to_string(), holding: pool.waiting > 0, limit })
+    Some(Bottleneck { text: blocker.to_string(), holding: pool.waiting > 0, limit })
 }

@@ -1,4 +1,4 @@
-//! Answers the admin API: agents, calls and pools.
+//! The queries behind the admin API's lists of agents, calls and pools.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -7,7 +7,7 @@ use tidegate_policy::PoolId;
 
 use crate::agents::{Agent, Ranking, Totals};
 use crate::calls::CallFilter;
-use crate::pools::{MAX_POOLS, PoolView, User, Waits};
+use crate::pools::{MAX_POOLS, PoolView, AgentUsage, LongestWaits};
 use crate::state::Monitor;
 use crate::timeline::{CallTimeline, CallView, State};
 
@@ -25,12 +25,12 @@ impl Monitor {
     pub fn calls(&self, filter: &CallFilter) -> Vec<CallView> {
         let all: BTreeMap<_, _> = self.calls.lock().all().map(|(id, timeline)| (id, timeline.clone())).collect();
         let now = self.engine.now();
-        let is_wanted = |timeline: &CallTimeline| {
-            let names = [timeline.names.agent.as_deref(), timeline.names.key.as_deref()];
+        let matches_filter = |timeline: &CallTimeline| {
+            let names = [timeline.labels.agent.as_deref(), timeline.labels.key.as_deref()];
             (!filter.troubled || timeline.is_troubled(now)) && (filter.agent.is_none() || names.contains(&filter.agent))
         };
-        let wanted = all.values().rev().map(|timeline| timeline.lock()).filter(|timeline| is_wanted(timeline));
-        wanted.take(filter.limit).map(|timeline| timeline.view(now)).collect()
+        let matching = all.values().rev().map(|timeline| timeline.lock()).filter(|timeline| matches_filter(timeline));
+        matching.take(filter.limit).map(|timeline| timeline.view(now)).collect()
     }
 
     pub fn call(&self, id: u64) -> Option<CallView> {
@@ -41,9 +41,9 @@ impl Monitor {
         Some(view)
     }
 
-    pub(crate) fn waits(&self) -> Waits {
-        let (open, now, mut waits) = (self.calls.lock().open_timelines(), self.engine.now(), Waits::new());
-        for timeline in open.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
+    pub(crate) fn longest_waits(&self) -> LongestWaits {
+        let (active, now, mut waits) = (self.calls.lock().active_timelines(), self.engine.now(), LongestWaits::new());
+        for timeline in active.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
         {
             if let Some(pool) = timeline.pool {
                 let longest = waits.entry(pool).or_default();
@@ -53,12 +53,12 @@ impl Monitor {
         waits
     }
 
-    fn users(&self, pools: &[PoolStats]) -> HashMap<PoolId, HashMap<Option<Box<str>>, User>> {
-        let mut users: HashMap<_, HashMap<_, User>> = pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
-        let open = self.calls.lock().open_timelines();
-        for timeline in open.iter().map(|timeline| timeline.lock()) {
+    fn usage_by_agent(&self, pools: &[PoolStats]) -> HashMap<PoolId, HashMap<Option<Box<str>>, AgentUsage>> {
+        let mut users: HashMap<_, HashMap<_, AgentUsage>> = pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
+        let active = self.calls.lock().active_timelines();
+        for timeline in active.iter().map(|timeline| timeline.lock()) {
             if let Some(users) = timeline.pool.and_then(|pool| users.get_mut(&pool)) {
-                users.entry(timeline.names.agent.clone()).or_default().waiting +=
+                users.entry(timeline.labels.agent.clone()).or_default().waiting +=
                     u64::from(timeline.state == State::Waiting);
             }
         }
@@ -73,7 +73,7 @@ impl Monitor {
     /// Returns the `limit` busiest pools, and the total number of pools.
     pub fn pools(&self, limit: usize, with_history: bool) -> (Vec<PoolView>, usize) {
         let listing = self.engine.list_pools(limit.min(MAX_POOLS));
-        let (waits, mut users) = (self.waits(), self.users(&listing.pools));
+        let (waits, mut users) = (self.longest_waits(), self.usage_by_agent(&listing.pools));
         let history = self.history.lock();
         let view = |pool: PoolStats| {
             let (wait_seconds, users) = (waits.get(&pool.id).copied(), users.remove(&pool.id));

@@ -9,7 +9,7 @@ use tidegate_policy::PoolId;
 
 use crate::Monitor;
 use crate::calls::SharedTimeline;
-use crate::timeline::{CallTimeline, Names, excerpt};
+use crate::timeline::{CallTimeline, CallLabels, excerpt};
 use crate::traces::CallSpan;
 
 /// The observer of one call.
@@ -32,16 +32,16 @@ impl CallRecorder {
         Arc::new(CallRecorder { monitor, timeline: SharedTimeline::default(), span })
     }
 
-    fn open(&self, names: Names) {
+    fn start_timeline(&self, labels: CallLabels) {
         let mut timeline = self.timeline.lock();
-        let id = self.monitor.calls.lock().open(self.timeline.clone());
-        *timeline = CallTimeline::new(id, names, self.monitor.engine.now());
+        let id = self.monitor.calls.lock().start(self.timeline.clone());
+        *timeline = CallTimeline::new(id, labels, self.monitor.engine.now());
     }
 
     /// Records a refusal that came before the engine began the call, such as for a body that is too large.
-    pub fn note_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
+    pub fn record_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
         if self.timeline.lock().id == 0 {
-            self.open(Names { key: key.map(Into::into), agent: key.map(Into::into), ..Names::default() });
+            self.start_timeline(CallLabels { key: key.map(Into::into), agent: key.map(Into::into), ..CallLabels::default() });
             self.observe(&Event::Refused { target: "", class: *class, message });
             self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
         }
@@ -50,7 +50,7 @@ impl CallRecorder {
 
 impl CallObserver for CallRecorder {
     fn begin(&self, info: &CallInfo) {
-        self.open(Names::from_call(info));
+        self.start_timeline(CallLabels::from_call(info));
         if self.monitor.options.record_prompts {
             self.timeline.lock().prompt = Some(excerpt(info.body));
         }
@@ -82,18 +82,18 @@ impl Observer for CallRecorder {
         } else if timeline.ended.is_none() {
             return;
         }
-        monitor.calls.lock().close(timeline.id, timeline.is_troubled(now));
+        monitor.calls.lock().end(timeline.id, timeline.is_troubled(now));
         monitor.agents.lock().add_call(&timeline, now);
         monitor.metrics.record_ended_call(&timeline, now);
         if let Some(span) = &self.span {
             span.end(&timeline);
         }
         if monitor.options.log_calls {
-            let (names, usage) = (&timeline.names, timeline.charge.map(|charge| charge.usage));
+            let (labels, usage) = (&timeline.labels, timeline.charge.map(|charge| charge.usage));
             tracing::info!(
-                key = names.key.as_deref(),
-                agent = names.agent.as_deref(),
-                task = names.task.as_deref(),
+                key = labels.key.as_deref(),
+                agent = labels.agent.as_deref(),
+                task = labels.task.as_deref(),
                 model = timeline.target.as_deref(),
                 outcome = timeline.outcome(),
                 attempts = timeline.attempts,

@@ -6,11 +6,11 @@ use serde::Serialize;
 use tidegate_engine::{CallInfo, Event};
 use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
-/// When a timeline is full, its first half is kept, and the oldest step after that is dropped for each new one.
+/// A full timeline keeps its first half. Each new step evicts the oldest step of the second half.
 const MAX_STEPS: usize = 64;
 /// Model names come from the caller unvalidated, so they are truncated to this length.
 pub(crate) const MAX_MODEL_NAME_BYTES: usize = 200;
-/// How many bytes of a long request are kept from its start and from its end, where the newest messages are.
+/// How many bytes of a long request are kept: (from the start, from the end). The end has the newest messages.
 const PROMPT_KEPT_BYTES: (usize, usize) = (4 << 10, 12 << 10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -32,7 +32,7 @@ enum TimelineEvent {
     Sent(u32),
     Failed(Box<str>),
     Backoff(f64),
-    PassedOver(Box<str>),
+    TargetSkipped(Box<str>),
     Cached,
     Refused(Box<str>),
     Ended(State, Option<Class>),
@@ -42,12 +42,12 @@ enum TimelineEvent {
 struct Step {
     at: Time,
     target: Option<Arc<str>>,
-    what: TimelineEvent,
+    entry: TimelineEvent,
 }
 
 /// Identifies the caller and the requested profile and model.
 #[derive(Clone, Default, Serialize)]
-pub(crate) struct Names {
+pub(crate) struct CallLabels {
     pub key: Option<Box<str>>,
     pub agent: Option<Box<str>>,
     pub task: Option<Box<str>>,
@@ -58,7 +58,7 @@ pub(crate) struct Names {
 #[derive(Default)]
 pub(crate) struct CallTimeline {
     pub id: u64,
-    pub names: Names,
+    pub labels: CallLabels,
     pub started: Time,
     pub ended: Option<Time>,
     pub state: State,
@@ -69,7 +69,7 @@ pub(crate) struct CallTimeline {
     /// Seconds spent waiting, not counting the current wait, which began at `waiting_since`.
     waited: f64,
     waiting_since: Option<Time>,
-    /// The total for all attempts.
+    /// The tokens and cost of all attempts together.
     pub charge: Option<Charge>,
     pub prompt: Option<String>,
     steps: Vec<Step>,
@@ -92,7 +92,7 @@ pub struct CallView {
     state: State,
     error: Option<Class>,
     #[serde(flatten)]
-    names: Names,
+    names: CallLabels,
     target: Option<Arc<str>>,
     attempts: u32,
     waited_seconds: f64,
@@ -110,19 +110,19 @@ pub(crate) fn excerpt(body: &[u8]) -> String {
     let text = String::from_utf8_lossy;
     match body.len().checked_sub(PROMPT_KEPT_BYTES.0 + PROMPT_KEPT_BYTES.1) {
         None | Some(0) => text(body).into(),
-        Some(cut) => {
+        Some(omitted) => {
             format!(
-                "{} [{cut} bytes left out] {}",
+                "{} [{omitted} bytes left out] {}",
                 text(&body[..PROMPT_KEPT_BYTES.0]),
-                text(&body[PROMPT_KEPT_BYTES.0 + cut..])
+                text(&body[PROMPT_KEPT_BYTES.0 + omitted..])
             )
         }
     }
 }
 
-impl Names {
-    pub fn from_call(info: &CallInfo) -> Names {
-        Names {
+impl CallLabels {
+    pub fn from_call(info: &CallInfo) -> CallLabels {
+        CallLabels {
             key: info.key.map(Into::into),
             agent: info.agent.map(Into::into),
             task: info.task.map(Into::into),
@@ -142,7 +142,7 @@ impl TimelineEvent {
             TimelineEvent::Failed(why) => ("failed", why.to_string()),
             TimelineEvent::Backoff(0.0) => ("backoff", "tries again when the pool lets it".into()),
             TimelineEvent::Backoff(delay) => ("backoff", format!("tries again in {delay:.2} s")),
-            TimelineEvent::PassedOver(why) => ("passed_over", why.to_string()),
+            TimelineEvent::TargetSkipped(why) => ("passed_over", why.to_string()),
             TimelineEvent::Cached => ("cached", "no target could answer, so the cache did".into()),
             TimelineEvent::Refused(why) => ("refused", why.to_string()),
             TimelineEvent::Ended(State::Abandoned, _) => ("ended", "the caller left".into()),
@@ -153,8 +153,8 @@ impl TimelineEvent {
 }
 
 impl CallTimeline {
-    pub fn new(id: u64, names: Names, now: Time) -> CallTimeline {
-        CallTimeline { id, names, started: now, steps: Vec::with_capacity(2), ..CallTimeline::default() }
+    pub fn new(id: u64, labels: CallLabels, now: Time) -> CallTimeline {
+        CallTimeline { id, labels, started: now, steps: Vec::with_capacity(2), ..CallTimeline::default() }
     }
 
     pub fn waited(&self, now: Time) -> f64 {
@@ -170,20 +170,21 @@ impl CallTimeline {
         self.error.map_or(if self.state == State::Abandoned { "abandoned" } else { "answered" }, Class::name)
     }
 
-    /// Whether the call has failed, been held, retried or abandoned, fallen back, or waited a second or more.
+    /// Whether the call did anything but succeed promptly: it failed, was held back, retried or abandoned, fell back to
+    /// another target, or waited a second or more.
     pub fn is_troubled(&self, now: Time) -> bool {
-        let is_trouble = |step: &Step| {
+        let is_problem = |step: &Step| {
             !matches!(
-                step.what,
+                step.entry,
                 TimelineEvent::Queued(_) | TimelineEvent::Sent(_) | TimelineEvent::Ended(State::Answered, _)
             )
         };
-        self.waited(now) >= 1.0 || self.steps.iter().any(is_trouble)
+        self.waited(now) >= 1.0 || self.steps.iter().any(is_problem)
     }
 
     pub fn record_event(&mut self, event: &Event, now: Time) {
         let mut target = self.target.clone();
-        let (what, state) = match *event {
+        let (entry, state) = match *event {
             Event::Queued { blocker, .. } => (TimelineEvent::Queued(blocker), State::Waiting),
             Event::Held { why } => (TimelineEvent::Held(why.into()), State::Waiting),
             Event::Retrying { delay, .. } => (TimelineEvent::Backoff(delay), State::Waiting),
@@ -196,9 +197,9 @@ impl CallTimeline {
                 let colon = if cause.is_empty() { "" } else { ": " };
                 (TimelineEvent::Failed(format!("{}{status}{colon}{cause}", class.name()).into()), State::Running)
             }
-            Event::PassedOver { target: passed, why, .. } => {
-                target = Some(passed.into());
-                (TimelineEvent::PassedOver(why.into()), self.state)
+            Event::PassedOver { target: skipped, why, .. } => {
+                target = Some(skipped.into());
+                (TimelineEvent::TargetSkipped(why.into()), self.state)
             }
             Event::Cached => {
                 (self.target, self.pool, target) = (Some("cache".into()), None, None);
@@ -218,20 +219,20 @@ impl CallTimeline {
             _ => return,
         };
         (self.waited, self.waiting_since) = (self.waited(now), (state == State::Waiting).then_some(now));
-        (self.state, self.ended) = (state, matches!(what, TimelineEvent::Ended(..)).then_some(now));
+        (self.state, self.ended) = (state, matches!(entry, TimelineEvent::Ended(..)).then_some(now));
         // The engine reports a wait again each time it rechecks, so consecutive duplicates are skipped.
-        if self.steps.last().is_some_and(|last| last.what == what && last.target == target) {
+        if self.steps.last().is_some_and(|last| last.entry == entry && last.target == target) {
             return;
         }
         if self.steps.len() == MAX_STEPS {
             self.steps.remove(MAX_STEPS / 2);
         }
-        self.steps.push(Step { at: now, target, what });
+        self.steps.push(Step { at: now, target, entry });
     }
 
-    pub fn timeline(&self) -> impl Iterator<Item = StepView> {
-        self.steps.iter().map(|Step { at, target, what }| {
-            let (kind, text) = what.describe();
+    pub fn step_views(&self) -> impl Iterator<Item = StepView> {
+        self.steps.iter().map(|Step { at, target, entry }| {
+            let (kind, text) = entry.describe();
             StepView { at: at.since(self.started), kind, target: target.clone(), text }
         })
     }
@@ -243,7 +244,7 @@ impl CallTimeline {
             seconds: self.ended.unwrap_or(now).since(self.started),
             state: self.state,
             error: self.error,
-            names: self.names.clone(),
+            names: self.labels.clone(),
             target: self.target.clone(),
             attempts: self.attempts,
             waited_seconds: self.waited(now),
@@ -251,7 +252,7 @@ impl CallTimeline {
             output_tokens: self.charge.map(|charge| charge.usage.output),
             usd: self.charge.map(|charge| charge.usd),
             estimated: self.is_estimated(),
-            timeline: self.timeline().collect(),
+            timeline: self.step_views().collect(),
             prompt: None,
         }
     }

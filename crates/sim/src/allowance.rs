@@ -4,16 +4,17 @@ use std::collections::VecDeque;
 
 use crate::Refill;
 
-/// The parameters of one limit. See `Spec` for `burst` and `others`.
+/// The parameters of one limit. With continuous refill, `burst` is how many seconds' worth can be spent at once, and
+/// `others` is the fraction of the limit that other clients use.
 #[derive(Clone, Copy)]
-pub(crate) struct Rules {
+pub(crate) struct LimitRules {
     pub limit: f64,
     pub refill: Refill,
     pub burst: f64,
     pub others: f64,
 }
 
-impl Rules {
+impl LimitRules {
     pub fn capacity(&self) -> f64 {
         if self.refill == Refill::Continuous { (self.limit * self.burst / 60.0).max(1.0) } else { self.limit }
     }
@@ -27,32 +28,32 @@ impl Rules {
     }
 }
 
-/// The current usage of one limit. It is separate from `Rules`, so that the rules can change during a run.
+/// The current usage of one limit. It is separate from `LimitRules`, so that the rules can change during a run.
 #[derive(Default)]
 pub(crate) struct Allowance {
     used: f64,
-    at: f64,
+    updated_at: f64,
     /// Pairs of a time and the amount of `used` that is freed then. Not used with continuous refill.
     refills: VecDeque<(f64, f64)>,
 }
 
 impl Allowance {
-    pub fn advance(&mut self, rules: &Rules, now: f64) {
+    pub fn advance(&mut self, rules: &LimitRules, now: f64) {
         if rules.refill == Refill::Continuous {
-            self.used -= (now - self.at) * rules.limit / 60.0 * (1.0 - rules.others);
+            self.used -= (now - self.updated_at) * rules.limit / 60.0 * (1.0 - rules.others);
         }
         while let Some((_, amount)) = self.refills.pop_front_if(|(due, _)| *due <= now) {
             self.used -= amount;
         }
-        (self.used, self.at) = (self.used.clamp(0.0, rules.capacity()), now);
+        (self.used, self.updated_at) = (self.used.clamp(0.0, rules.capacity()), now);
     }
 
-    pub fn remaining(&self, rules: &Rules) -> f64 {
+    pub fn remaining(&self, rules: &LimitRules) -> f64 {
         (rules.capacity() - self.used).max(0.0)
     }
 
-    /// The wait that the provider would report for `cost`. It ignores what other clients will use meanwhile.
-    pub fn wait(&self, rules: &Rules, cost: f64) -> f64 {
+    /// The seconds until `cost` fits, as the provider would report them. Ignores what other clients will use meanwhile.
+    pub fn wait(&self, rules: &LimitRules, cost: f64) -> f64 {
         let mut shortfall = cost - self.remaining(rules);
         if shortfall <= 1e-9 {
             return 0.0;
@@ -60,20 +61,20 @@ impl Allowance {
         if rules.refill == Refill::Continuous {
             return shortfall * 60.0 / rules.limit;
         }
-        let enough = self.refills.iter().find(|(_, amount)| {
+        let sufficient_refill = self.refills.iter().find(|(_, amount)| {
             shortfall -= amount;
             shortfall <= 1e-9
         });
-        enough.map_or(60.0, |(due, _)| due - self.at)
+        sufficient_refill.map_or(60.0, |(due, _)| due - self.updated_at)
     }
 
-    pub fn take(&mut self, rules: &Rules, cost: f64) {
+    pub fn take(&mut self, rules: &LimitRules, cost: f64) {
         let cost = cost.min(self.remaining(rules));
         self.used += cost;
         match (rules.refill, self.refills.front_mut()) {
             (Refill::Continuous, _) => {}
             (Refill::Window, Some((_, amount))) => *amount += cost,
-            _ => self.refills.push_back((self.at + 60.0, cost)),
+            _ => self.refills.push_back((self.updated_at + 60.0, cost)),
         }
     }
 }

@@ -27,48 +27,47 @@ impl Api {
 pub(crate) struct SimRequest {
     pub api: Api,
     pub model: String,
-    /// Input tokens.
-    pub input: u64,
+    pub input_tokens: u64,
     /// The request's limit on output tokens.
-    pub cap: Option<u64>,
+    pub max_output: Option<u64>,
     pub streamed: bool,
     pub wants_usage: bool,
     /// The tool to call: the request's first tool, unless the conversation ends with a tool result.
     pub tool: Option<String>,
     /// How many texts are to be embedded.
-    pub inputs: usize,
+    pub input_count: usize,
 }
 
-fn characters(value: &Value) -> usize {
+fn count_chars(value: &Value) -> usize {
     match value {
         Value::String(text) => text.chars().count(),
-        Value::Array(items) => items.iter().map(characters).sum(),
+        Value::Array(items) => items.iter().map(count_chars).sum(),
         Value::Object(fields) => fields
             .iter()
             .filter(|(key, _)| !matches!(key.as_str(), "role" | "type"))
-            .map(|(_, value)| characters(value))
+            .map(|(_, value)| count_chars(value))
             .sum(),
         _ => 0,
     }
 }
 
 impl SimRequest {
-    pub fn read(api: Api, path: &str, body: &Value, chars_per_token: f64) -> SimRequest {
-        let first =
+    pub fn parse(api: Api, path: &str, body: &Value, chars_per_token: f64) -> SimRequest {
+        let first_present =
             |pointers: &[&str]| pointers.iter().find_map(|pointer| body.pointer(pointer)).unwrap_or(&Value::Null);
-        let conversation = first(&["/messages", "/input", "/contents"]);
+        let conversation = first_present(&["/messages", "/input", "/contents"]);
         let messages = conversation.as_array().map_or(std::slice::from_ref(conversation), Vec::as_slice);
-        let others =
+        let extra_parts =
             ["system", "instructions", "systemInstruction", "tools"].into_iter().filter_map(|key| body.get(key));
-        let tokens = |part: &Value| 4 + (characters(part) as f64 / chars_per_token).ceil() as u64;
-        let tool = first(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"]).as_str();
-        let has_result = |last: &Value| {
+        let tokens = |part: &Value| 4 + (count_chars(part) as f64 / chars_per_token).ceil() as u64;
+        let tool = first_present(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"]).as_str();
+        let is_tool_result = |last: &Value| {
             last["role"] == "tool"
                 || last["type"] == "function_call_output"
                 || last["content"][0]["type"] == "tool_result"
                 || last["parts"][0].get("functionResponse").is_some()
         };
-        let cap = first(&[
+        let max_output = first_present(&[
             "/max_tokens",
             "/max_completion_tokens",
             "/max_output_tokens",
@@ -77,12 +76,12 @@ impl SimRequest {
         SimRequest {
             api,
             model: body["model"].as_str().unwrap_or("sim").to_owned(),
-            input: messages.iter().chain(others).map(tokens).sum(),
-            cap: if api == Api::Embeddings { Some(0) } else { cap.as_u64() },
+            input_tokens: messages.iter().chain(extra_parts).map(tokens).sum(),
+            max_output: if api == Api::Embeddings { Some(0) } else { max_output.as_u64() },
             streamed: body["stream"] == true || path.ends_with(":streamGenerateContent"),
             wants_usage: body["stream_options"]["include_usage"] == true,
-            tool: tool.filter(|_| !messages.last().is_some_and(has_result)).map(str::to_owned),
-            inputs: messages.len(),
+            tool: tool.filter(|_| !messages.last().is_some_and(is_tool_result)).map(str::to_owned),
+            input_count: messages.len(),
         }
     }
 }

@@ -27,16 +27,16 @@ pub struct Fleet {
     pub agents: u64,
     /// Whether each agent sends its name in `x-tidegate-agent`.
     pub named: bool,
-    /// Calls in a task. Each carries the conversation so far.
+    /// Calls per task. Each call sends the whole conversation so far.
     pub calls: u64,
     /// Tasks that each agent does, one after another.
     pub tasks: u64,
-    /// Mean characters that each call adds.
+    /// The mean number of characters that each call adds to the conversation.
     pub step_chars: usize,
     pub max_tokens: u64,
     pub streamed: bool,
     /// Mean seconds that an agent spends between calls.
-    pub thinking: f64,
+    pub think_time_secs: f64,
     pub seed: u64,
 }
 
@@ -62,7 +62,7 @@ struct Agent<C> {
     number: u64,
     connect: C,
     sender: Option<SendRequest<Full<Bytes>>>,
-    random: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Fleet {
@@ -76,7 +76,7 @@ impl Fleet {
         step_chars: 1600,
         max_tokens: 200,
         streamed: false,
-        thinking: 0.0,
+        think_time_secs: 0.0,
         seed: 1,
     };
 
@@ -91,7 +91,7 @@ impl Fleet {
         let mut agents = JoinSet::new();
         for number in 1..=self.agents {
             let mut agent =
-                Agent { fleet: self.clone(), number, connect: connect.clone(), sender: None, random: seeds.fork() };
+                Agent { fleet: self.clone(), number, connect: connect.clone(), sender: None, rng: seeds.fork() };
             let progress = progress.clone();
             agents.spawn(async move {
                 for _ in 0..agent.fleet.tasks {
@@ -121,33 +121,33 @@ impl Fleet {
             };
             (path, json!({"contents": contents, "generationConfig": {"maxOutputTokens": self.max_tokens}}))
         } else {
-            let (path, list, cap) = match self.api {
+            let (path, input_field, limit_field) = match self.api {
                 Api::Messages => ("/v1/messages", "messages", "max_tokens"),
                 Api::Responses => ("/v1/responses", "input", "max_output_tokens"),
                 Api::Embeddings => ("/v1/embeddings", "input", "dimensions"),
                 _ => ("/v1/chat/completions", "messages", "max_tokens"),
             };
             let messages: Value = turns.map(|(index, text)| json!({"role": role(index), "content": text})).collect();
-            (path, json!({"model": self.model, list: messages, cap: self.max_tokens, "stream": self.streamed}))
+            (path, json!({"model": self.model, input_field: messages, limit_field: self.max_tokens, "stream": self.streamed}))
         };
         (path, body.to_string().into())
     }
 }
 
-fn seconds_in(headers: &HeaderMap, name: &str) -> Option<f64> {
+fn header_number(headers: &HeaderMap, name: &str) -> Option<f64> {
     headers.get(name)?.to_str().ok()?.parse().ok()
 }
 
 impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
     async fn run_task(&mut self, progress: &Progress) {
         // A separate generator, so that the task's text does not depend on how many retries drew random numbers.
-        let mut text_random = self.random.fork();
+        let mut text_rng = self.rng.fork();
         let mut conversation = Vec::new();
         for done in 0..self.fleet.calls {
-            let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * text_random.f64())) as usize;
+            let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * text_rng.f64())) as usize;
             let mut text = String::new();
             while text.len() < length {
-                text.extend([WORDS[text_random.usize(..WORDS.len())], " "]);
+                text.extend([WORDS[text_rng.usize(..WORDS.len())], " "]);
             }
             conversation.push(text);
             let (path, body) = self.fleet.request(&conversation);
@@ -158,8 +158,8 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
             }
             progress.calls_done.fetch_add(1, Relaxed);
             conversation.push("Noted; the figures agree so far. ".repeat(7));
-            if self.fleet.thinking > 0.0 {
-                sleep(Duration::from_secs_f64(2.0 * self.fleet.thinking * text_random.f64())).await;
+            if self.fleet.think_time_secs > 0.0 {
+                sleep(Duration::from_secs_f64(2.0 * self.fleet.think_time_secs * text_rng.f64())).await;
             }
         }
         progress.tasks_done.fetch_add(1, Relaxed);
@@ -179,10 +179,10 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
                     return false;
                 }
                 retry_after =
-                    seconds_in(headers, "retry-after-ms").map(|ms| ms / 1000.0).or(seconds_in(headers, "retry-after"));
+                    header_number(headers, "retry-after-ms").map(|ms| ms / 1000.0).or(header_number(headers, "retry-after"));
             }
             if retry < SDK_RETRIES {
-                let backoff = 0.5 * f64::from(1 << retry) * (1.0 - 0.25 * self.random.f64());
+                let backoff = 0.5 * f64::from(1 << retry) * (1.0 - 0.25 * self.rng.f64());
                 sleep(Duration::from_secs_f64(
                     retry_after.filter(|wait| (0.0..=SDK_MAX_WAIT_SECS).contains(wait)).unwrap_or(backoff),
                 ))

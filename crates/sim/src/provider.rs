@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::allowance::{Allowance, Rules};
+use crate::allowance::{Allowance, LimitRules};
 use crate::api::SimRequest;
 use crate::spec::LIMIT_NAMES;
 use crate::{Api, Charge, Fault, HeaderStyle, Spec, errors};
@@ -32,7 +32,7 @@ struct ProviderState {
     /// The total admitted so far, for each limit.
     admitted: [f64; 4],
     stats: Stats,
-    random: fastrand::Rng,
+    rng: fastrand::Rng,
     /// How many times each request with an `x-sim-fault` header has been seen, by its hash.
     fault_counters: HashMap<u64, u64>,
 }
@@ -50,11 +50,11 @@ pub(crate) enum Admission {
     Admitted { output: u64, latency: f64, fault: Option<Fault>, slot: Slot },
 }
 
-/// A call in flight.
+/// Counts a call as in flight until it is dropped.
 pub(crate) struct Slot(Provider);
 
 impl Slot {
-    pub fn served(self) {
+    pub fn mark_served(self) {
         self.0.state.lock().stats.served += 1;
     }
 }
@@ -65,10 +65,10 @@ impl Drop for Slot {
     }
 }
 
-fn rules(spec: &Spec) -> impl Iterator<Item = (usize, Rules)> + use<> {
+fn limit_rules(spec: &Spec) -> impl Iterator<Item = (usize, LimitRules)> + use<> {
     let Spec { refill, burst, others, .. } = *spec;
     let rules = move |(index, limit): (usize, Option<u64>)| {
-        Some((index, Rules { limit: limit? as f64, refill, burst: if index == 0 { burst } else { 60.0 }, others }))
+        Some((index, LimitRules { limit: limit? as f64, refill, burst: if index == 0 { burst } else { 60.0 }, others }))
     };
     spec.limits().into_iter().enumerate().filter_map(rules)
 }
@@ -76,7 +76,7 @@ fn rules(spec: &Spec) -> impl Iterator<Item = (usize, Rules)> + use<> {
 impl Provider {
     pub fn new(spec: Spec) -> Provider {
         let state = ProviderState {
-            random: fastrand::Rng::with_seed(spec.seed),
+            rng: fastrand::Rng::with_seed(spec.seed),
             spec,
             allowances: Default::default(),
             admitted: [0.0; 4],
@@ -90,15 +90,15 @@ impl Provider {
         self.state.lock().stats
     }
 
-    /// Changes the limits or the faults while it runs.
+    /// Changes the limits or the faults of a running provider.
     pub fn change(&self, change: impl FnOnce(&mut Spec)) {
         change(&mut self.state.lock().spec);
     }
 
     /// A lower bound, in seconds, on the time to serve all the calls admitted so far under the current limits.
-    pub fn floor(&self) -> f64 {
+    pub fn min_seconds(&self) -> f64 {
         let state = self.state.lock();
-        rules(&state.spec).map(|(index, rules)| rules.min_seconds(state.admitted[index])).fold(0.0, f64::max)
+        limit_rules(&state.spec).map(|(index, rules)| rules.min_seconds(state.admitted[index])).fold(0.0, f64::max)
             + state.spec.latency
     }
 
@@ -106,7 +106,7 @@ impl Provider {
         self.state.lock().spec.chars_per_token
     }
 
-    /// Counts the request with this hash, and returns whether it had been seen fewer than `times` times before.
+    /// Counts one more occurrence of the request with this hash. Returns true for its first `times` occurrences.
     pub(crate) fn is_among_first(&self, request: u64, times: u64) -> bool {
         let counters = &mut self.state.lock().fault_counters;
         if counters.len() >= MAX_FAULT_COUNTERS {
@@ -120,7 +120,7 @@ impl Provider {
     pub(crate) fn admit(&self, request: &SimRequest, requested_fault: Option<Fault>) -> (Admission, Headers) {
         let elapsed = self.started.0.elapsed();
         let state = &mut *self.state.lock();
-        for (index, rules) in rules(&state.spec) {
+        for (index, rules) in limit_rules(&state.spec) {
             state.allowances[index].advance(&rules, elapsed.as_secs_f64());
         }
         state.stats.requests += 1;
@@ -131,8 +131,8 @@ impl Provider {
         if let Some((status, body)) = error.and_then(|fault| errors::for_fault(request.api, fault)) {
             return (Admission::Refused { status, body }, headers);
         }
-        let output = state.random.u64(state.spec.reply_tokens.div_ceil(2)..=state.spec.reply_tokens * 3 / 2);
-        let output = output.min(request.cap.unwrap_or(u64::MAX));
+        let output = state.rng.u64(state.spec.reply_tokens.div_ceil(2)..=state.spec.reply_tokens * 3 / 2);
+        let output = output.min(request.max_output.unwrap_or(u64::MAX));
         let admission = match state.charge(request, output, &mut headers) {
             Err(body) => {
                 state.stats.throttled += 1;
@@ -141,7 +141,7 @@ impl Provider {
             Ok(()) => {
                 state.stats.in_flight += 1;
                 state.stats.most_in_flight = state.stats.most_in_flight.max(state.stats.in_flight);
-                let latency = state.spec.latency * (0.5 + state.random.f64());
+                let latency = state.spec.latency * (0.5 + state.rng.f64());
                 Admission::Admitted { output, latency, fault, slot: Slot(self.clone()) }
             }
         };
@@ -158,30 +158,30 @@ impl ProviderState {
         if (outage..outage + self.spec.outage_for.unwrap_or(0.0)).contains(&elapsed) {
             return Some(Fault::Overloaded);
         }
-        let drawn = self.random.f64() < self.spec.fault_rate;
-        drawn.then(|| self.random.choice(&self.spec.faults).copied().unwrap_or(Fault::Error))
+        let is_fault = self.rng.f64() < self.spec.fault_rate;
+        is_fault.then(|| self.rng.choice(&self.spec.faults).copied().unwrap_or(Fault::Error))
     }
 
     /// Charges the call to every limit. If any limit refuses it, charges nothing and returns the body of the 429.
     fn charge(&mut self, request: &SimRequest, output: u64, headers: &mut Headers) -> Result<(), Value> {
-        let cap = request.cap.unwrap_or(output);
+        let max_output = request.max_output.unwrap_or(output);
         let tokens = match self.spec.charge {
-            Charge::Larger => request.input.max(cap),
-            Charge::Sum => request.input + cap,
-            Charge::Used => request.input + output,
+            Charge::Larger => request.input_tokens.max(max_output),
+            Charge::Sum => request.input_tokens + max_output,
+            Charge::Used => request.input_tokens + output,
         };
-        let costs = [1, tokens, request.input, output].map(|cost| cost as f64);
-        if let Some((index, rules)) = rules(&self.spec).find(|(index, rules)| costs[*index] > rules.limit) {
+        let costs = [1, tokens, request.input_tokens, output].map(|cost| cost as f64);
+        if let Some((index, rules)) = limit_rules(&self.spec).find(|(index, rules)| costs[*index] > rules.limit) {
             return Err(errors::too_large(request.api, LIMIT_NAMES[index], rules.limit as u64, costs[index]));
         }
         if self.spec.concurrency.is_some_and(|limit| self.stats.in_flight >= limit) {
             return Err(errors::error(request.api, 429, "rate_limit_exceeded", "Too many concurrent requests."));
         }
         let waits =
-            rules(&self.spec).map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
+            limit_rules(&self.spec).map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
         let Some((wait, index, rules)) = waits.filter(|(wait, ..)| *wait > 0.0).max_by(|a, b| a.0.total_cmp(&b.0))
         else {
-            for (index, rules) in rules(&self.spec) {
+            for (index, rules) in limit_rules(&self.spec) {
                 self.allowances[index].take(&rules, costs[index]);
                 self.admitted[index] += costs[index];
             }
@@ -203,17 +203,17 @@ impl ProviderState {
     }
 
     fn add_limit_headers(&self, api: Api, now: SystemTime, headers: &mut Headers) {
-        for (index, rules) in rules(&self.spec) {
+        for (index, rules) in limit_rules(&self.spec) {
             let (allowance, name) = (&self.allowances[index], LIMIT_NAMES[index]);
-            let (left, full_in) = (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
-            let (left, reset) = if api == Api::Messages {
-                let full = jiff::Timestamp::try_from(now + Duration::from_secs_f64(full_in.ceil())).unwrap_or_default();
-                (if index == 0 { left } else { (left / 1000.0).round() * 1000.0 }, format!("{full:.0}"))
+            let (remaining, reset_secs) = (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
+            let (remaining, reset) = if api == Api::Messages {
+                let reset_at = jiff::Timestamp::try_from(now + Duration::from_secs_f64(reset_secs.ceil())).unwrap_or_default();
+                (if index == 0 { remaining } else { (remaining / 1000.0).round() * 1000.0 }, format!("{reset_at:.0}"))
             } else {
-                (left, format!("{}ms", (full_in * 1000.0).ceil()))
+                (remaining, format!("{}ms", (reset_secs * 1000.0).ceil()))
             };
             for (field, value) in
-                [("limit", rules.limit.to_string()), ("remaining", left.to_string()), ("reset", reset)]
+                [("limit", rules.limit.to_string()), ("remaining", remaining.to_string()), ("reset", reset)]
             {
                 let header = match api {
                     Api::Messages => format!("anthropic-ratelimit-{name}-{field}"),

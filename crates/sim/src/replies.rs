@@ -6,8 +6,8 @@ use crate::Api;
 use crate::api::SimRequest;
 
 const WORD: &str = "ok. ";
-const ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
-const PIECES: u64 = 4;
+const TOOL_ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
+const STREAM_CHUNKS: u64 = 4;
 
 pub(crate) struct Answer<'a> {
     pub request: &'a SimRequest,
@@ -24,16 +24,16 @@ impl Answer<'_> {
         WORD.repeat(self.output as usize)
     }
 
-    fn pieces(&self) -> Vec<String> {
+    fn chunks(&self) -> Vec<String> {
         if self.request.tool.is_some() {
-            return ARGUMENTS.map(str::to_owned).into();
+            return TOOL_ARGUMENTS.map(str::to_owned).into();
         }
-        let words = |piece| self.output * (piece + 1) / PIECES - self.output * piece / PIECES;
-        (0..PIECES).map(|piece| WORD.repeat(words(piece) as usize)).filter(|piece| !piece.is_empty()).collect()
+        let words = |piece| self.output * (piece + 1) / STREAM_CHUNKS - self.output * piece / STREAM_CHUNKS;
+        (0..STREAM_CHUNKS).map(|piece| WORD.repeat(words(piece) as usize)).filter(|piece| !piece.is_empty()).collect()
     }
 
     fn usage(&self) -> Value {
-        let (input, output, total) = (self.request.input, self.output, self.request.input + self.output);
+        let (input, output, total) = (self.request.input_tokens, self.output, self.request.input_tokens + self.output);
         match self.request.api {
             Api::Chat | Api::Embeddings => {
                 json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": total})
@@ -49,7 +49,7 @@ impl Answer<'_> {
 
     pub fn whole(&self) -> Value {
         let (model, tool, usage) = (&self.request.model, self.request.tool.as_deref(), self.usage());
-        let (text, arguments, input) = (self.text(), ARGUMENTS.concat(), json!({"query": "tide"}));
+        let (text, arguments, input) = (self.text(), TOOL_ARGUMENTS.concat(), json!({"query": "tide"}));
         match self.request.api {
             Api::Chat => {
                 let call = |name| json!({"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}});
@@ -76,7 +76,7 @@ impl Answer<'_> {
             }
             Api::Embeddings => {
                 let vector = |index| json!({"object": "embedding", "index": index, "embedding": [0.6, 0.8]});
-                json!({"object": "list", "model": model, "data": (0..self.request.inputs).map(vector).collect::<Value>(), "usage": usage})
+                json!({"object": "list", "model": model, "data": (0..self.request.input_count).map(vector).collect::<Value>(), "usage": usage})
             }
             Api::Messages => {
                 let (block, reason) = match tool {
@@ -100,7 +100,7 @@ impl Answer<'_> {
         }
     }
 
-    /// The stream in parts: what comes before any content, each piece of content, and the end.
+    /// The streamed answer, one string per write: the opening events, each content event, then the closing events.
     pub fn stream(&self) -> Vec<String> {
         let (opening, content, closing) = match self.request.api {
             Api::Chat | Api::Embeddings => self.chat_events(),
@@ -133,32 +133,32 @@ impl Answer<'_> {
             closing[1]["usage"] = self.usage();
         }
         let opening = delta(json!({"role": "assistant", "content": ""}), &Value::Null);
-        (vec![opening], self.pieces().into_iter().enumerate().map(piece).collect(), closing)
+        (vec![opening], self.chunks().into_iter().enumerate().map(piece).collect(), closing)
     }
 
     fn response_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
         let whole = self.whole();
         let (mut started, mut item) = (whole.clone(), whole["output"][0].clone());
         (started["status"], started["output"], started["usage"]) = (json!("in_progress"), json!([]), Value::Null);
-        let about_item = |kind: &str, field: &str, value: Value| json!({"type": format!("response.{kind}"), "item_id": "item_1", "output_index": 0, "content_index": 0, field: value});
-        let (emptied, empty, delta) = match self.request.tool {
+        let item_event = |kind: &str, field: &str, value: Value| json!({"type": format!("response.{kind}"), "item_id": "item_1", "output_index": 0, "content_index": 0, field: value});
+        let (cleared_field, empty, delta) = match self.request.tool {
             Some(_) => ("arguments", json!(""), "function_call_arguments.delta"),
             None => ("content", json!([]), "output_text.delta"),
         };
-        item[emptied] = empty;
+        item[cleared_field] = empty;
         let mut opening = vec![
             json!({"type": "response.created", "response": started}),
-            about_item("output_item.added", "item", item),
+            item_event("output_item.added", "item", item),
         ];
         if self.request.tool.is_none() {
-            opening.push(about_item(
+            opening.push(item_event(
                 "content_part.added",
                 "part",
                 json!({"type": "output_text", "text": "", "annotations": []}),
             ));
         }
-        let content = self.pieces().into_iter().map(|text| about_item(delta, "delta", json!(text))).collect();
-        let done = about_item("output_item.done", "item", whole["output"][0].clone());
+        let content = self.chunks().into_iter().map(|text| item_event(delta, "delta", json!(text))).collect();
+        let done = item_event("output_item.done", "item", whole["output"][0].clone());
         (opening, content, vec![done, json!({"type": "response.completed", "response": whole})])
     }
 
@@ -166,11 +166,11 @@ impl Answer<'_> {
         let mut message = self.whole();
         let (mut block, reason) = (message["content"][0].take(), message["stop_reason"].take());
         (message["content"], message["usage"]["output_tokens"]) = (json!([]), json!(1));
-        let (emptied, empty, delta, field) = match self.request.tool {
+        let (cleared_field, empty, delta, field) = match self.request.tool {
             Some(_) => ("input", json!({}), "input_json_delta", "partial_json"),
             None => ("text", json!(""), "text_delta", "text"),
         };
-        block[emptied] = empty;
+        block[cleared_field] = empty;
         let piece = |text| json!({"type": "content_block_delta", "index": 0, "delta": {"type": delta, field: text}});
         let opening = vec![
             json!({"type": "message_start", "message": message}),
@@ -182,7 +182,7 @@ impl Answer<'_> {
             json!({"type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": null}, "usage": {"output_tokens": self.output}}),
             json!({"type": "message_stop"}),
         ];
-        (opening, self.pieces().into_iter().map(piece).collect(), closing)
+        (opening, self.chunks().into_iter().map(piece).collect(), closing)
     }
 
     fn gemini_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
@@ -191,7 +191,7 @@ impl Answer<'_> {
         let part = std::mem::replace(&mut last["candidates"][0]["content"]["parts"][0], json!({"text": ""}));
         let content = match self.request.tool {
             Some(_) => vec![chunk(part)],
-            None => self.pieces().into_iter().map(|text| chunk(json!({"text": text}))).collect(),
+            None => self.chunks().into_iter().map(|text| chunk(json!({"text": text}))).collect(),
         };
         (Vec::new(), content, vec![last])
     }

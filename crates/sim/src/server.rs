@@ -29,8 +29,8 @@ const MAX_BODY_BYTES: usize = 64 << 20;
 /// How long a stalled reply hangs if the caller never disconnects.
 const STALL_DURATION: Duration = Duration::from_secs(3600);
 
-fn reply(status: u16, headers: Headers, kind: &str, body: Either<Full<Bytes>, Channel<Bytes>>) -> Reply {
-    let builder = Response::builder().status(status).header("content-type", kind);
+fn reply(status: u16, headers: Headers, content_type: &str, body: Either<Full<Bytes>, Channel<Bytes>>) -> Reply {
+    let builder = Response::builder().status(status).header("content-type", content_type);
     let builder = headers.into_iter().fold(builder, |builder, (name, value)| builder.header(name, value));
     builder.body(body).expect("the simulator's own headers are valid")
 }
@@ -83,7 +83,7 @@ impl Provider {
         let Ok(requested_fault) = self.requested_fault(&head, &bytes) else {
             return invalid("x-sim-fault takes a fault from `tidegate sim --help`, then optionally `*` and a count.");
         };
-        let parsed = SimRequest::read(api, path, &json, self.chars_per_token());
+        let parsed = SimRequest::parse(api, path, &json, self.chars_per_token());
         let (output, latency, fault, slot, headers) = match self.admit(&parsed, requested_fault) {
             (Admission::Refused { status, body }, headers) => return json_reply(status, headers, body),
             (Admission::Admitted { output, latency, fault, slot }, headers) => (output, latency, fault, slot, headers),
@@ -98,7 +98,7 @@ impl Provider {
         let mut text = answer.whole().to_string();
         match fault {
             Some(_) => text.truncate(text.floor_char_boundary(text.len() / 2)),
-            None => slot.served(),
+            None => slot.mark_served(),
         }
         json_reply(200, headers, text)
     }
@@ -125,7 +125,7 @@ async fn stream(
     fault: Option<Fault>,
     slot: Slot,
 ) {
-    let gap = latency / (parts.len() as u32 - 1);
+    let interval = latency / (parts.len() as u32 - 1);
     match fault.map(|fault| errors::for_fault(api, fault)) {
         Some(Some((_, error))) => parts = vec![parts.swap_remove(0), event(&error)],
         Some(None) => parts.truncate(2),
@@ -133,7 +133,7 @@ async fn stream(
     }
     for (index, part) in parts.into_iter().enumerate() {
         if index > 0 {
-            sleep(gap).await;
+            sleep(interval).await;
         }
         if sender.send_data(part.into()).await.is_err() {
             return;
@@ -150,6 +150,6 @@ async fn stream(
             }
         }
         Some(_) => {}
-        None => slot.served(),
+        None => slot.mark_served(),
     }
 }

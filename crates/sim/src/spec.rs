@@ -15,7 +15,7 @@ pub enum Charge {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Refill {
-    /// All the time
+    /// Continuously, as a token bucket does
     Continuous,
     /// All at once, a minute after the first call
     Window,
@@ -83,7 +83,7 @@ pub struct Spec {
     /// What counts against --tpm
     #[arg(long, value_enum, default_value_t = Spec::DEFAULT.charge)]
     pub charge: Charge,
-    /// How an allowance comes back
+    /// How a limit refills
     #[arg(long, value_enum, default_value_t = Spec::DEFAULT.refill)]
     pub refill: Refill,
     /// Seconds' worth of --rpm that can be spent at once, with continuous refill

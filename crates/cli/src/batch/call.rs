@@ -38,7 +38,7 @@ async fn send(engine: Arc<Engine>, request: Request) -> Result<Response, Error> 
 }
 
 /// Marks the error as a definite failure if the request was never sent or got a 4xx refusal. The provider did not act
-/// on it, so the step is not in doubt.
+/// on such a request, so no person needs to check whether it took effect.
 fn mark_failed_if_refused(error: Error) -> Error {
     match error.transport() {
         Some(failure) if failure.attempts == 0 || failure.status.is_client_error() && !failure.class.is_outage() => {
@@ -49,11 +49,11 @@ fn mark_failed_if_refused(error: Error) -> Error {
 }
 
 /// Registers the batch task. A request that is not safe to repeat uses a step that runs at most once.
-pub fn define(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, Task<Request, Response>) {
-    let (first, second) = (engine.clone(), engine.clone());
-    let call = Step::new("call", Effect::None, move |_, request| send(first.clone(), request)).fail_without_asking();
+pub fn register(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, Task<Request, Response>) {
+    let (call_engine, once_engine) = (engine.clone(), engine.clone());
+    let call = Step::new("call", Effect::None, move |_, request| send(call_engine.clone(), request)).fail_without_asking();
     let call_once = Step::new("call_once", Effect::AtMostOnce, move |_, request| {
-        let sending = send(second.clone(), request);
+        let sending = send(once_engine.clone(), request);
         async { sending.await.map_err(mark_failed_if_refused) }
     });
     let builder = builder.step(&call).step(&call_once);

@@ -38,9 +38,9 @@ pub struct Request {
 
 impl Request {
     pub fn endpoint(&self) -> anyhow::Result<(Uri, Endpoint, Api)> {
-        // Azure's batch files leave the version out.
-        let is_bare = ["/chat/completions", "/completions", "/responses", "/embeddings"].contains(&self.url.as_str());
-        let uri = format!("{}{}", if is_bare { "/v1" } else { "" }, self.url)
+        // Azure's batch files omit the `/v1` prefix.
+        let lacks_version = ["/chat/completions", "/completions", "/responses", "/embeddings"].contains(&self.url.as_str());
+        let uri = format!("{}{}", if lacks_version { "/v1" } else { "" }, self.url)
             .parse::<Uri>()
             .ok()
             .filter(|uri| uri.authority().is_none());
@@ -66,16 +66,16 @@ impl Request {
     }
 }
 
-fn parse(line: &[u8]) -> anyhow::Result<Option<Request>> {
-    let start = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
-    ensure!(!start.starts_with(b"["), "it is a JSON array; write one request on each line, as `jq -c '.[]'` does");
-    let has_cr_between_requests = start.windows(3).any(|bytes| bytes == b"}\r{" || bytes == b"}\r\r");
+fn parse_line(line: &[u8]) -> anyhow::Result<Option<Request>> {
+    let trimmed = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    ensure!(!trimmed.starts_with(b"["), "it is a JSON array; write one request on each line, as `jq -c '.[]'` does");
+    let has_cr_between_requests = trimmed.windows(3).any(|bytes| bytes == b"}\r{" || bytes == b"}\r\r");
     ensure!(
         !has_cr_between_requests,
         "its lines end in a carriage return alone; save the file with LF or CRLF line ends"
     );
     ensure!(line.len() <= MAX_VALUE_BYTES - 100, "it has over {} MB", MAX_VALUE_BYTES >> 20);
-    let text = std::str::from_utf8(start).ok().filter(|text| !text.contains('\0'));
+    let text = std::str::from_utf8(trimmed).ok().filter(|text| !text.contains('\0'));
     let text = text.context("the file has to be UTF-8")?.trim();
     let request = (!text.is_empty()).then(|| serde_json::from_str(text)).transpose();
     request.context("each line has to be one JSON object with `custom_id`, `url` and `body`")
@@ -117,7 +117,7 @@ impl Input {
         };
         let mut has_failed = false;
         let lines = std::iter::from_fn(move || match read_line() {
-            Ok(line) => (!line.is_empty()).then(|| parse(&line)),
+            Ok(line) => (!line.is_empty()).then(|| parse_line(&line)),
             Err(error) => (!std::mem::replace(&mut has_failed, true)).then(|| Err(error.into())),
         });
         Ok((1..).zip(lines).filter_map(|(number, request)| Some((number, request.transpose()?))))

@@ -23,7 +23,7 @@ use crate::options::Options;
 use crate::signals::StopSignals;
 use crate::text::sanitize;
 
-/// Further failures appear only in the errors file.
+/// How many failures are printed. The rest appear only in the errors file.
 const MAX_FAILURES_SHOWN: u64 = 10;
 const MAX_BAD_LINES_SHOWN: usize = 50;
 
@@ -32,7 +32,7 @@ pub struct Arguments {
     /// Requests in OpenAI's batch format, one to a line
     #[arg(value_name = "IN.jsonl")]
     input: PathBuf,
-    /// Answers are added here as they come. Those that it has already are not asked for again
+    /// Answers are appended here as they arrive. Requests already answered in this file are skipped
     #[arg(value_name = "OUT.jsonl")]
     output: PathBuf,
     /// The most requests that are under way at one time
@@ -43,17 +43,17 @@ pub struct Arguments {
 }
 
 #[derive(Default)]
-struct Count {
+struct Counts {
     total: u64,
     /// Answered by an earlier run of the command.
-    earlier: u64,
+    already_done: u64,
     answered: u64,
     failed: u64,
 }
 
 /// Validates the whole input before anything is sent. Returns the counts and the ids of the unanswered requests.
-fn check(input: &Input, done: &KeyCounter) -> anyhow::Result<(Count, KeyCounter)> {
-    let (seen, pending, mut count) = (KeyCounter::new()?, KeyCounter::new()?, Count::default());
+fn validate_input(input: &Input, done: &KeyCounter) -> anyhow::Result<(Counts, KeyCounter)> {
+    let (seen, pending, mut count) = (KeyCounter::new()?, KeyCounter::new()?, Counts::default());
     let (mut problems, mut bad_lines) = (String::new(), 0);
     for (line, request) in input.requests()? {
         let mut check = |request: Request| {
@@ -62,7 +62,7 @@ fn check(input: &Input, done: &KeyCounter) -> anyhow::Result<(Count, KeyCounter)
             ensure!(seen.add(custom_id)? == 1, "the custom_id {custom_id:?} is used twice");
             count.total += 1;
             if done.contains(&id)? {
-                count.earlier += 1;
+                count.already_done += 1;
             } else {
                 let is_new = !done.contains(&format!(" {custom_id}"))?;
                 ensure!(
@@ -93,14 +93,14 @@ struct BatchJob<'a> {
     input: Input,
     output: Output,
     pending: KeyCounter,
-    count: Count,
-    state: PathBuf,
+    count: Counts,
+    state_dir: PathBuf,
 }
 
 impl BatchJob<'_> {
-    /// Cancels unfinished runs whose request has since been removed or edited, so that it is not sent.
+    /// Cancels unfinished runs whose request was removed from the input or edited, so that the old request is not sent.
     async fn cancel_stale_runs(&self) -> anyhow::Result<()> {
-        let tasks = Tasks::builder().data_dir(&self.state).open().await?;
+        let tasks = Tasks::builder().data_dir(&self.state_dir).open().await?;
         for state in [State::Running, State::Sleeping] {
             for run in tasks.list(Filter { state: Some(state), limit: Some(u32::MAX), ..Filter::default() }).await? {
                 if !self.pending.contains(&run.id.replace('/', "_"))? {
@@ -118,34 +118,34 @@ impl BatchJob<'_> {
         let (pending, count) = (&self.pending, &mut self.count);
         let requests = self.input.requests()?.filter_map(|(_, request)| request.ok());
         let requests = requests.filter(|request| pending.contains(&request.id()).unwrap_or(false));
-        let batch = tasks.map(task, requests).id("batch_req").total(count.total - count.earlier);
+        let batch = tasks.map(task, requests).id("batch_req").total(count.total - count.already_done);
         let mut batch = batch.concurrency(self.arguments.concurrency).retry_failed();
-        let mut shown = String::new();
+        let mut failure_lines = String::new();
         while let Some(finished) = batch.next().await? {
             let message = match finished.result {
                 Ok(response) => {
-                    self.output.answered(&finished.item, response)?;
+                    self.output.write_response(&finished.item, response)?;
                     count.answered += 1;
                     continue;
                 }
                 Err(_) if finished.state == State::NeedsPerson => {
                     format!(
                         "the provider may have acted on it; see `tidegate inbox --data-dir {}`",
-                        self.state.display()
+                        self.state_dir.display()
                     )
                 }
                 Err(Error::RunFailed(failure)) => failure.message,
                 Err(error) => error.to_string(),
             };
-            self.output.failed(&finished.item, &finished.state.to_string(), &message)?;
+            self.output.write_failure(&finished.item, &finished.state.to_string(), &message)?;
             count.failed += 1;
             if count.failed <= MAX_FAILURES_SHOWN {
-                shown += &format!("{}: {}\n", sanitize(&finished.item.custom_id.to_string()), sanitize(&message));
+                failure_lines += &format!("{}: {}\n", sanitize(&finished.item.custom_id.to_string()), sanitize(&message));
             }
         }
-        eprint!("{shown}");
+        eprint!("{failure_lines}");
         ensure!(
-            count.earlier + count.answered + count.failed == count.total,
+            count.already_done + count.answered + count.failed == count.total,
             "the input has changed meanwhile; run this again"
         );
         Ok(())
@@ -155,8 +155,8 @@ impl BatchJob<'_> {
     async fn run(&mut self, engine: &Arc<Engine>) -> anyhow::Result<bool> {
         let mut stop = StopSignals::catch()?;
         self.cancel_stale_runs().await?;
-        let builder = Tasks::builder().data_dir(&self.state).concurrency(self.arguments.concurrency.get());
-        let (builder, task) = call::define(builder, engine);
+        let builder = Tasks::builder().data_dir(&self.state_dir).concurrency(self.arguments.concurrency.get());
+        let (builder, task) = call::register(builder, engine);
         let tasks = builder.open().await?;
         let sent = tokio::select! { sent = self.send_all(&tasks, &task) => sent.map(|()| true), () = stop.requested() => Ok(false) };
         if let Ok(false) = sent {
@@ -186,24 +186,24 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
         |path: &Path| path.canonicalize().is_ok_and(|path| input.path.canonicalize().is_ok_and(|input| path == input));
     ensure!(!is_input(&arguments.output), "the output has to be another file than the input");
     let (output, done) = Output::open(&arguments.output)?;
-    let (count, pending) = check(&input, &done)?;
+    let (count, pending) = validate_input(&input, &done)?;
     output.clear_failures()?;
     allow_many_connections();
     let engine = start_engine(settings, Arc::new(show_alert)).await?;
     let mut job =
-        BatchJob { arguments, input, output, pending, count, state: arguments.output.with_added_extension("state") };
-    let ran = job.run(&engine).await;
+        BatchJob { arguments, input, output, pending, count, state_dir: arguments.output.with_added_extension("state") };
+    let result = job.run(&engine).await;
     engine.close().await;
     job.output.sync()?;
-    let (is_complete, Count { total, earlier, answered, failed }) = (ran?, job.count);
-    eprintln!("tidegate: {} of {total} answered, {earlier} of them earlier", earlier + answered);
+    let (is_complete, Counts { total, already_done, answered, failed }) = (result?, job.count);
+    eprintln!("tidegate: {} of {total} answered, {already_done} of them earlier", already_done + answered);
     if failed > 0 {
         eprintln!(
             "tidegate: {failed} failed, as listed in {}; run this again to retry them",
             job.output.errors_path.display()
         );
     } else if is_complete {
-        tidegate_tasks::sqlite::remove_store(&job.state)?;
+        tidegate_tasks::sqlite::remove_store(&job.state_dir)?;
     }
     Ok(if is_complete { u8::from(failed > 0) } else { 130 })
 }

@@ -35,7 +35,7 @@ struct Line<'a> {
 }
 
 #[derive(Deserialize)]
-struct Written {
+struct LineIds {
     id: String,
     custom_id: CustomId,
 }
@@ -53,8 +53,8 @@ fn append(file: &mut File, path: &Path, line: &Line) -> anyhow::Result<()> {
 }
 
 impl Output {
-    /// Opens and locks the output. Also returns the set of answered requests, which has two entries for each: its id,
-    /// and its custom id prefixed with a space.
+    /// Opens and locks the output. Also returns a set with two keys for each answered request: its id, and its custom
+    /// id prefixed with a space (so that the two kinds cannot collide).
     pub fn open(path: &Path) -> anyhow::Result<(Output, KeyCounter)> {
         let (name, done) = (path.display(), KeyCounter::new()?);
         let file = OpenOptions::new().read(true).append(true).create(true).open(path);
@@ -71,10 +71,10 @@ impl Output {
                 break;
             }
             let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-            match serde_json::from_slice::<Written>(text) {
-                Ok(written) => {
-                    done.add(&written.id)?;
-                    done.add(&format!(" {}", written.custom_id))?;
+            match serde_json::from_slice::<LineIds>(text) {
+                Ok(ids) => {
+                    done.add(&ids.id)?;
+                    done.add(&format!(" {}", ids.custom_id))?;
                 }
                 Err(_) if text.is_empty() => {}
                 // The process was killed while writing this line. The answer is still in the task store.
@@ -98,23 +98,23 @@ impl Output {
 
     /// Deletes the previous run's errors file, because those requests are about to be retried.
     pub fn clear_failures(&self) -> anyhow::Result<()> {
-        let first = File::open(&self.errors_path).map(|file| BufReader::new(file).fill_buf().map(<[u8]>::to_vec));
-        let Ok(first) = first else { return Ok(()) };
-        let first = first?;
+        let head = File::open(&self.errors_path).map(|file| BufReader::new(file).fill_buf().map(<[u8]>::to_vec));
+        let Ok(head) = head else { return Ok(()) };
+        let head = head?;
         anyhow::ensure!(
-            first.is_empty() || first.starts_with(LINE_PREFIX),
+            head.is_empty() || head.starts_with(LINE_PREFIX),
             "{} is in the way",
             self.errors_path.display()
         );
         Ok(std::fs::remove_file(&self.errors_path)?)
     }
 
-    pub fn answered(&mut self, request: &Request, response: Response) -> anyhow::Result<()> {
+    pub fn write_response(&mut self, request: &Request, response: Response) -> anyhow::Result<()> {
         let line = Line { id: request.id(), custom_id: &request.custom_id, response: Some(response), error: None };
         append(&mut self.answers, &self.path, &line)
     }
 
-    pub fn failed(&mut self, request: &Request, code: &str, message: &str) -> anyhow::Result<()> {
+    pub fn write_failure(&mut self, request: &Request, code: &str, message: &str) -> anyhow::Result<()> {
         let line = Line {
             id: request.id(),
             custom_id: &request.custom_id,

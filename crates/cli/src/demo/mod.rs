@@ -20,11 +20,11 @@ use crate::{engine, options};
 
 const TPM: u64 = 200_000;
 const RPM: u64 = 500;
-/// Sized to need about a third more than one minute's tokens, so that the demo takes about 20 s.
+/// The fleet needs about a third more tokens than `TPM` allows in one minute, so the demo takes about 20 s.
 const FLEET: Fleet = Fleet { step_chars: 1180, model: "gpt-5.4-mini", named: true, ..Fleet::DEFAULT };
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
-const LIMITED: Spec = {
+const PROVIDER_SPEC: Spec = {
     let mut spec = Spec::DEFAULT;
     (spec.rpm, spec.tpm) = (Some(RPM), Some(TPM));
     spec
@@ -36,7 +36,7 @@ pub struct Arguments {
     #[arg(long)]
     dashboard: bool,
     /// A loopback address and port for the dashboard [default: any free port]
-    #[arg(long, value_name = "ADDR", requires = "dashboard", value_parser = options::address)]
+    #[arg(long, value_name = "ADDR", requires = "dashboard", value_parser = options::parse_address)]
     listen: Option<SocketAddr>,
 }
 
@@ -50,7 +50,7 @@ fn start_provider(spec: Spec) -> anyhow::Result<(Provider, SocketAddr)> {
 
 async fn start_gateway(settings: Settings) -> anyhow::Result<SocketAddr> {
     ListenerSecurity::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
-    let (engine, listener) = engine::open(settings, Arc::new(|_: &Event| ())).await?;
+    let (engine, listener) = engine::start_and_bind(settings, Arc::new(|_: &Event| ())).await?;
     let address = listener.local_addr()?;
     tokio::spawn(async move { Gateway::new(engine).serve(listener).await });
     Ok(address)
@@ -75,7 +75,7 @@ async fn run_fleet(address: SocketAddr, provider: &Provider, bar: ProgressBar) -
 }
 
 pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<()> {
-    let (proxied, upstream) = start_provider(LIMITED)?;
+    let (proxied, upstream) = start_provider(PROVIDER_SPEC)?;
     let listen = listen.unwrap_or(ANY_PORT.into());
     if !dashboard {
         let mut settings = Settings { listen, ..Settings::default() };
@@ -96,8 +96,8 @@ pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<(
         Ok(())
     };
     tokio::select! {
-        ended = fleets => ended,
-        ended = scenes::play(gateway, data_dir.path()) => ended,
+        result = fleets => result,
+        result = scenes::run(gateway, data_dir.path()) => result,
         () = stop.requested() => Ok(()),
     }
 }
@@ -107,7 +107,7 @@ async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> 
     println!("{agents} agents make {calls} calls each to a simulated provider that allows {} tokens", HumanCount(TPM));
     println!("and {RPM} requests a minute. Both fleets retry as the official SDKs do. Tidegate is");
     println!("told nothing about the limits. This takes about 20 seconds.\n");
-    let (direct, direct_address) = start_provider(LIMITED)?;
+    let (direct, direct_address) = start_provider(PROVIDER_SPEC)?;
 
     let bars = MultiProgress::new();
     let bar = |name: &'static str, colour: &str| -> anyhow::Result<ProgressBar> {
@@ -115,7 +115,7 @@ async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> 
             ProgressStyle::with_template(&format!("{{prefix:<14}}{{bar:22.{colour}}} {{pos:>3}}/{{len}} {{msg}}"))?;
         Ok(bars.add(ProgressBar::new(agents * calls).with_style(style).with_prefix(name)))
     };
-    let (plain, governed) = tokio::join!(
+    let (baseline, with_gateway) = tokio::join!(
         run_fleet(direct_address, &direct, bar("Plain retries", "red")?),
         run_fleet(gateway, proxied, bar("With Tidegate", "green")?),
     );
@@ -130,10 +130,10 @@ async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> 
     };
     let labels = ["Tasks finished", "429s from the provider", "Calls paid for in failed tasks", "Time"];
     println!("\n\n{:<32}{:>15}{:>15}", "", "Plain retries", "With Tidegate");
-    for (label, (plain, governed)) in labels.iter().zip(column(plain, &direct).iter().zip(column(governed, proxied))) {
-        println!("{label:<32}{plain:>15}{governed:>15}");
+    for (label, (baseline, with_gateway)) in labels.iter().zip(column(without, &direct).iter().zip(column(with_gateway, proxied))) {
+        println!("{label:<32}{baseline:>15}{with_gateway:>15}");
     }
-    println!("\nThe provider's limits allow all the work in {:.1} s at best.", proxied.floor());
+    println!("\nThe provider's limits allow all the work in {:.1} s at best.", proxied.min_seconds());
     println!("Try it on your own program: tidegate run -- python agent.py");
     Ok(())
 }

@@ -39,14 +39,14 @@ async fn call(gateway: SocketAddr, agent: &str, body: Value) -> anyhow::Result<(
 }
 
 /// Simulates two agents. One uses a route whose first target often fails. The other is stuck repeating a tool call.
-async fn agents(gateway: SocketAddr) -> anyhow::Result<()> {
+async fn run_agents(gateway: SocketAddr) -> anyhow::Result<()> {
     let turn = [
         json!({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "run_tests", "arguments": "{}"}}]}),
         json!({"role": "tool", "tool_call_id": "1", "content": "1 failed"}),
     ];
-    let stuck =
+    let looping_history =
         [json!({"role": "user", "content": "Fix the build."})].into_iter().chain(turn.into_iter().cycle().take(50));
-    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": stuck.collect::<Value>()})).await?;
+    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": looping_history.collect::<Value>()})).await?;
     for ticket in 1_u64.. {
         let messages = json!([{"role": "user", "content": format!("Answer ticket {ticket}.{}", " Be kind.".repeat(ticket as usize % 90))}]);
         call(gateway, "support", json!({"model": "smart", "messages": messages, "max_tokens": 200})).await?;
@@ -56,7 +56,7 @@ async fn agents(gateway: SocketAddr) -> anyhow::Result<()> {
 }
 
 /// Runs invoice tasks one at a time. Each waits for approval, and the next starts after the decision.
-async fn invoices(data_dir: &Path) -> anyhow::Result<()> {
+async fn run_invoices(data_dir: &Path) -> anyhow::Result<()> {
     let pay = Step::new("pay", Effect::AtMostOnce, async |step: StepInfo, _: Value| {
         anyhow::Ok(format!("receipt for {}", step.run))
     });
@@ -75,6 +75,6 @@ async fn invoices(data_dir: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub async fn play(gateway: SocketAddr, data_dir: &Path) -> anyhow::Result<()> {
-    tokio::try_join!(agents(gateway), invoices(data_dir)).map(drop)
+pub async fn run(gateway: SocketAddr, data_dir: &Path) -> anyhow::Result<()> {
+    tokio::try_join!(run_agents(gateway), run_invoices(data_dir)).map(drop)
 }

@@ -17,19 +17,19 @@ const FORWARDED_SIGNALS: [Signal; 6] =
 /// child runs.
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
-/// A bit mask of the signals that this process ignores, as under `nohup`. They must not be caught, or the child would
-/// not inherit ignoring them.
-fn ignored() -> Option<u64> {
+/// A bit mask of the signals that this process ignores, as under `nohup`. Do not catch these: a child inherits an
+/// ignored signal, but a caught one is reset to its default action.
+fn ignored_signals() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     u64::from_str_radix(status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?.trim(), 16).ok()
 }
 
 impl Signals {
     pub fn catch() -> io::Result<Signals> {
-        let ignored = ignored().unwrap_or(0);
-        let wanted =
+        let ignored = ignored_signals().unwrap_or(0);
+        let to_catch =
             FORWARDED_SIGNALS.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
-        let (mut caught, (sender, receiver)) = (SignalsInfo::<WithOrigin>::new(wanted)?, mpsc::unbounded_channel());
+        let (mut caught, (sender, receiver)) = (SignalsInfo::<WithOrigin>::new(to_catch)?, mpsc::unbounded_channel());
         std::thread::spawn(move || {
             for origin in caught.forever() {
                 // The terminal already sends Ctrl-C to the child, and a second signal would interrupt its cleanup.

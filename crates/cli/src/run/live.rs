@@ -13,11 +13,11 @@ const TICKS_BEFORE_SHOWING: u32 = 4;
 const TICKS_BETWEEN_LINES: u32 = 60;
 
 /// Clears the line when dropped.
-struct Line {
+struct StatusLine {
     shown: bool,
 }
 
-impl Line {
+impl StatusLine {
     /// Draws the line and returns the cursor to its start, so that the command's own output overwrites it.
     fn show(&mut self, text: &str) {
         let columns = rustix::termios::tcgetwinsize(std::io::stderr()).map_or(0, |size| usize::from(size.ws_col));
@@ -33,7 +33,7 @@ impl Line {
     }
 }
 
-impl Drop for Line {
+impl Drop for StatusLine {
     fn drop(&mut self) {
         self.clear();
     }
@@ -45,7 +45,7 @@ fn describe(activity: &Activity) -> String {
 }
 
 pub async fn show(engine: &Engine) -> Infallible {
-    let (mut line, mut ticks, on_terminal) = (Line { shown: false }, 0_u32, std::io::stderr().is_terminal());
+    let (mut line, mut ticks, on_terminal) = (StatusLine { shown: false }, 0_u32, std::io::stderr().is_terminal());
     loop {
         tokio::time::sleep(TICK).await;
         let activity = engine.activity();

@@ -52,8 +52,8 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
     }
     environment::adopt_upstreams(&mut settings, &variable)?;
     let summary = Arc::new(Mutex::new(RunSummary::default()));
-    let observed = summary.clone();
-    let (engine, listener) = engine::open(settings, Arc::new(move |event: &Event| observed.lock().add(event))).await?;
+    let shared_summary = summary.clone();
+    let (engine, listener) = engine::start_and_bind(settings, Arc::new(move |event: &Event| shared_summary.lock().add(event))).await?;
 
     let signals = Signals::catch()?;
     let variables = environment::pointing_at(listener.local_addr()?, &variable);
@@ -65,7 +65,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
             return Ok(if error.kind() == ErrorKind::NotFound { 127 } else { 126 });
         }
     };
-    // Raised after the spawn, so that the child does not inherit the higher limit on open files.
+    // Raise the limit on open files after the spawn, so that the child does not inherit the higher limit.
     engine::allow_many_connections();
     let gateway = Gateway::new(engine.clone());
     let status = tokio::select! {

@@ -23,7 +23,7 @@ pub struct Audit {
 enum Action {
     /// Check that no entry has been changed, removed or reordered. It exits with 1 if one has
     Verify {
-        /// An earlier export, which also shows a chain that has been written anew
+        /// An earlier export to compare with, which also detects a rewritten hash chain
         #[arg(long, value_name = "FILE")]
         against: Option<PathBuf>,
     },

@@ -1,12 +1,12 @@
-//! `tidegate inbox`: lists and decides the items that need a person.
+//! `tidegate inbox`: lists the inbox items (runs that wait for a person), and records decisions on them.
 
 use anyhow::bail;
 use clap::{Args, Subcommand};
 use tidegate_tasks::{Answer, Choice, Command, Item, ItemFilter, Json, Name, Reason, RunStore};
 
-use super::send::{DecisionArgs, Planned};
+use super::send::{DecisionArgs, PlannedCommand};
 use super::{Connect, StoreArgs};
-use crate::text::{clipped, relative, sanitize};
+use crate::text::{truncate, relative_time, sanitize};
 
 #[derive(Args)]
 pub struct Inbox {
@@ -25,7 +25,7 @@ pub struct Inbox {
     search: Option<String>,
     #[arg(long, default_value_t = 100, global = true)]
     limit: u32,
-    /// How many of the oldest items to leave out
+    /// How many of the oldest items to skip
     #[arg(long, default_value_t = 0, global = true)]
     offset: u32,
 }
@@ -34,7 +34,7 @@ pub struct Inbox {
 struct ItemSelection {
     #[arg(required_unless_present = "all")]
     run: Option<String>,
-    /// It can be left out if the run has one item
+    /// The step. Optional if the run has only one item
     step: Option<String>,
     /// Every item that takes this choice and matches --task, --reason and --search
     #[arg(long, conflicts_with_all = ["run", "entry"])]
@@ -73,43 +73,43 @@ enum Action {
     Abort(ItemSelection),
 }
 
-/// Parses an answer as JSON. A bare word is taken as a string, unless the question also accepts true and false, because
-/// a program would treat the string "no" as true.
-fn value_for(item: Option<&Item>, text: &str) -> anyhow::Result<Json> {
-    let takes_text = item.is_some_and(|item| !item.choices.contains(&Choice::Approve));
+/// Parses an answer as JSON. Unquoted text is taken as a string, unless the question also accepts true and false:
+/// there, the task's code would treat the string "no" as true.
+fn parse_answer(item: Option<&Item>, text: &str) -> anyhow::Result<Json> {
+    let accepts_text = item.is_some_and(|item| !item.choices.contains(&Choice::Approve));
     match Json::parse(text.into()) {
         Ok(json) => Ok(json),
-        Err(_) if takes_text && !text.trim_start().starts_with(['{', '[', '"', '\'']) => {
+        Err(_) if accepts_text && !text.trim_start().starts_with(['{', '[', '"', '\'']) => {
             Json::of(text).map_err(anyhow::Error::msg)
         }
         Err(problem) => bail!("the value {problem}. Write true, false, a number, or text as '\"text\"'"),
     }
 }
 
-pub(super) fn indented(text: &str) -> String {
+pub(super) fn indent(text: &str) -> String {
     text.lines().map(|line| format!("    {}\n", sanitize(line))).collect()
 }
 
 /// Formats an inbox item. Pass `false` for `with_traceback` if the same traceback has just been shown.
-pub(super) fn item(item: &Item, with_traceback: bool) -> String {
-    let deadline = item.deadline.map_or(String::new(), |deadline| format!(", deadline {}", relative(deadline)));
-    let head =
-        [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative(item.opened_at))].map(sanitize);
+pub(super) fn format_item(item: &Item, with_traceback: bool) -> String {
+    let deadline = item.deadline.map_or(String::new(), |deadline| format!(", deadline {}", relative_time(deadline)));
+    let heading =
+        [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative_time(item.opened_at))].map(sanitize);
     let value = item.value.as_ref().map(Json::as_str).or(item.excerpt.as_deref());
     let schema = item.schema.as_ref().filter(|schema| !schema.is_boolean()).and_then(|schema| Json::of(schema).ok());
     let lines = [
         Some(item.message.clone()),
-        value.map(|value| clipped(value, 2000)),
-        schema.map(|schema| format!("The answer has to fit {}", clipped(schema.as_str(), 2000))),
+        value.map(|value| truncate(value, 2000)),
+        schema.map(|schema| format!("The answer has to fit {}", truncate(schema.as_str(), 2000))),
     ];
     let lines: String = lines.into_iter().flatten().map(|line| format!("  {}\n", sanitize(&line))).collect();
     let details: String =
-        item.diff.iter().chain(item.traceback.iter().filter(|_| with_traceback)).map(|text| indented(text)).collect();
+        item.diff.iter().chain(item.traceback.iter().filter(|_| with_traceback)).map(|text| indent(text)).collect();
     let choices = item.choices.iter().map(ToString::to_string).collect::<Vec<_>>().join(" | ");
-    format!("{}\n{lines}{details}  {choices}\n", head.join("  "))
+    format!("{}\n{lines}{details}  {choices}\n", heading.join("  "))
 }
 
-fn listing(items: &[Item], count: u32) -> String {
+fn format_list(items: &[Item], count: u32) -> String {
     if items.is_empty() {
         return "Nothing needs a person.".into();
     }
@@ -117,9 +117,9 @@ fn listing(items: &[Item], count: u32) -> String {
         true => format!("\nThese are {} of {count} items; see --limit and --offset.", items.len()),
         false => String::new(),
     };
-    let is_new = |index: usize| index == 0 || items[index - 1].traceback != items[index].traceback;
-    let shown: Vec<String> = items.iter().enumerate().map(|(index, open)| item(open, is_new(index))).collect();
-    format!("{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}", shown.join("\n"))
+    let is_new_traceback = |index: usize| index == 0 || items[index - 1].traceback != items[index].traceback;
+    let formatted: Vec<String> = items.iter().enumerate().map(|(index, item)| format_item(item, is_new_traceback(index))).collect();
+    format!("{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}", formatted.join("\n"))
 }
 
 impl ItemSelection {
@@ -138,7 +138,7 @@ impl ItemSelection {
         run: &str,
         choice: Choice,
         value: Option<&str>,
-    ) -> anyhow::Result<Planned> {
+    ) -> anyhow::Result<PlannedCommand> {
         let detail = store.show(run).await?;
         let is_selected = |item: &&Item| {
             self.step.as_ref().is_none_or(|step| *step == *item.step)
@@ -148,21 +148,22 @@ impl ItemSelection {
         let item = selected.next().filter(|_| selected.next().is_none());
         let warning =
             if choice == Choice::Abort { detail.on_cancel.clone() } else { item.and_then(|item| item.risk_of(choice)) };
-        let value = value.map(|text| value_for(item, text)).transpose()?;
-        Ok(Planned { run: run.into(), command: self.command(choice, item, value)?, warning })
+        let value = value.map(|text| parse_answer(item, text)).transpose()?;
+        Ok(PlannedCommand { run: run.into(), command: self.command(choice, item, value)?, warning })
     }
 
-    /// Plans `choice` for every matching item. Steps in doubt are retried only with an explicit `--reason in_doubt`.
-    async fn plan_all(&self, store: &RunStore, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<Planned>> {
+    /// Plans `choice` for every matching item. A step in doubt may already have taken effect, so it is retried only
+    /// with an explicit `--reason in_doubt`.
+    async fn plan_all(&self, store: &RunStore, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<PlannedCommand>> {
         let filter = ItemFilter { limit: Some(u32::MAX), offset: 0, ..filter };
-        let mut plan: Vec<Planned> = Vec::new();
+        let mut plan: Vec<PlannedCommand> = Vec::new();
         for item in store.inbox(&filter).await?.items {
-            let is_doubt = (item.reason, choice, filter.reason) == (Reason::InDoubt, Choice::Retry, None);
-            let is_aborted = choice == Choice::Abort && plan.iter().any(|planned| planned.run == item.run);
-            if item.choices.contains(&choice) && !is_doubt && !is_aborted {
+            let is_unsafe_retry = (item.reason, choice, filter.reason) == (Reason::InDoubt, Choice::Retry, None);
+            let already_aborted = choice == Choice::Abort && plan.iter().any(|planned| planned.run == item.run);
+            if item.choices.contains(&choice) && !is_unsafe_retry && !already_aborted {
                 let warning =
                     if choice == Choice::Abort { store.show(&item.run).await?.on_cancel } else { item.risk_of(choice) };
-                plan.push(Planned { command: self.command(choice, Some(&item), None)?, run: item.run, warning });
+                plan.push(PlannedCommand { command: self.command(choice, Some(&item), None)?, run: item.run, warning });
             }
         }
         Ok(plan)
@@ -177,7 +178,7 @@ impl Inbox {
         let (choice, selection, value) = match action.unwrap_or(Action::List) {
             Action::List => {
                 let inbox = store.inbox(&filter).await?;
-                return place.print(&inbox.items, |items| listing(items, inbox.count));
+                return place.print(&inbox.items, |items| format_list(items, inbox.count));
             }
             Action::Answer { run, mut words, entry, signed } => {
                 let value = words.pop();

@@ -51,17 +51,17 @@ impl StoreArgs {
                 address,
                 wall_time,
             )),
-            None => RunStore::Sqlite(self.client()?),
+            None => RunStore::Sqlite(self.open_sqlite()?),
         })
     }
 
-    fn client(&self) -> anyhow::Result<SqliteClient> {
+    fn open_sqlite(&self) -> anyhow::Result<SqliteClient> {
         let settings =
             Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None }.read_places()?;
-        let folder = settings.data_dir.unwrap_or_default();
-        let client = SqliteClient::open(&folder, wall_time)?;
+        let dir = settings.data_dir.unwrap_or_default();
+        let client = SqliteClient::open(&dir, wall_time)?;
         client.with_context(|| {
-            format!("no task has been run with {}; name the program's directory with --data-dir", folder.display())
+            format!("no task has been run with {}; name the program's directory with --data-dir", dir.display())
         })
     }
 

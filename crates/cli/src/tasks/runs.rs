@@ -3,10 +3,10 @@
 use clap::{Args, Subcommand};
 use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State, StepView};
 
-use super::inbox::{indented, item};
-use super::send::{DecisionArgs, Planned};
+use super::inbox::{format_item, indent};
+use super::send::{DecisionArgs, PlannedCommand};
 use super::{Connect, StoreArgs};
-use crate::text::{clipped, relative, sanitize, table};
+use crate::text::{truncate, relative_time, sanitize, table};
 
 #[derive(Args)]
 pub struct Runs {
@@ -65,16 +65,16 @@ enum Action {
     /// Delete the journals and results of runs that have ended. Their ids are kept, so they cannot run again
     Prune {
         /// How long ago they ended, such as 30d or 12h
-        #[arg(long, value_name = "AGE", default_value = "30d", value_parser = age)]
+        #[arg(long, value_name = "AGE", default_value = "30d", value_parser = parse_age)]
         older_than: f64,
         #[command(flatten)]
         signed: DecisionArgs,
     },
 }
 
-/// Parses an age into seconds. Any number but zero needs a unit, because it could mean days or seconds, and pruning
+/// Parses an age into seconds. A bare number other than zero is rejected: it could mean days or seconds, and pruning
 /// cannot be undone.
-fn age(text: &str) -> Result<f64, &'static str> {
+fn parse_age(text: &str) -> Result<f64, &'static str> {
     let has_unit = text.parse::<f64>().ok().is_none_or(|number| number == 0.0);
     tidegate_wire::seconds_in(text).filter(|_| has_unit).ok_or("expected a duration with its unit, such as 30d or 12h")
 }
@@ -87,11 +87,11 @@ impl RunFilterArgs {
 }
 
 impl RunSelection {
-    async fn send(&self, store: &RunStore, place: &StoreArgs, command: Command) -> anyhow::Result<()> {
-        let (cancels, mut runs) = (matches!(command, Command::Cancel(_)), self.runs.clone());
+    async fn send(&self, store: &RunStore, args: &StoreArgs, command: Command) -> anyhow::Result<()> {
+        let (is_cancel, mut runs) = (matches!(command, Command::Cancel(_)), self.runs.clone());
         if self.all {
             // Cancelled runs are retried only with an explicit `--state cancelled`.
-            let states: &[State] = match cancels {
+            let states: &[State] = match is_cancel {
                 true => &[State::Running, State::Sleeping, State::NeedsPerson],
                 false => &[State::NeedsPerson, State::Failed],
             };
@@ -103,24 +103,24 @@ impl RunSelection {
         let mut plan = Vec::new();
         for run in runs {
             let RunDetail { on_cancel, retry_refusal, .. } = store.show(&run).await?;
-            let is_applicable = if cancels { on_cancel.is_some() } else { retry_refusal.is_none() };
+            let is_applicable = if is_cancel { on_cancel.is_some() } else { retry_refusal.is_none() };
             if is_applicable || !self.all {
-                plan.push(Planned { run, command: command.clone(), warning: on_cancel.filter(|_| cancels) });
+                plan.push(PlannedCommand { run, command: command.clone(), warning: on_cancel.filter(|_| is_cancel) });
             }
         }
-        place.send(store, plan, &self.signed, self.all).await
+        args.send(store, plan, &self.signed, self.all).await
     }
 }
 
-fn state_of(run: &RunView) -> String {
+fn format_state(run: &RunView) -> String {
     let waiting = if run.waiting_for_worker { ", waiting for a worker" } else { "" };
     format!("{}{waiting}", run.state)
 }
 
-fn listing(runs: &[RunView], limit: u32) -> String {
+fn format_list(runs: &[RunView], limit: u32) -> String {
     let row = |run: &RunView| {
-        let note = if run.pruned { "pruned".into() } else { clipped(run.error.as_deref().unwrap_or_default(), 80) };
-        [run.id.to_string(), run.task.to_string(), state_of(run), relative(run.updated_at), note]
+        let note = if run.pruned { "pruned".into() } else { truncate(run.error.as_deref().unwrap_or_default(), 80) };
+        [run.id.to_string(), run.task.to_string(), format_state(run), relative_time(run.updated_at), note]
     };
     let more = if runs.len() == limit as usize { "There may be more; see --limit and --after." } else { "" };
     if runs.is_empty() {
@@ -131,63 +131,63 @@ fn listing(runs: &[RunView], limit: u32) -> String {
 }
 
 fn step_row(step: &StepView) -> [String; 5] {
-    let status = step.due.map_or(step.status.clone(), |due| format!("{}, due {}", step.status, relative(due)));
+    let status = step.due.map_or(step.status.clone(), |due| format!("{}, due {}", step.status, relative_time(due)));
     let outcome = step.result.as_ref().map(|result| result.as_str()).or(step.error.as_deref()).unwrap_or_default();
-    let what = step.function.as_ref().map_or(step.kind.clone(), |function| format!("{} {function}", step.kind));
+    let kind = step.function.as_ref().map_or(step.kind.clone(), |function| format!("{} {function}", step.kind));
     let attempts = if step.attempts == 0 { String::new() } else { step.attempts.to_string() };
-    [step.step.to_string(), what, status, attempts, clipped(outcome, 80)]
+    [step.step.to_string(), kind, status, attempts, truncate(outcome, 80)]
 }
 
-fn detail(RunDetail { run, input, result, steps, items, stopping, .. }: &RunDetail) -> String {
+fn format_detail(RunDetail { run, input, result, steps, items, stopping, .. }: &RunDetail) -> String {
     let cost = steps.iter().filter_map(|step| step.cost).reduce(|sum, cost| sum + cost);
-    let facts = [
+    let fields = [
         ("run", Some(run.id.to_string())),
         ("task", Some(run.task.to_string())),
         ("parent", run.parent.as_ref().map(ToString::to_string)),
-        ("state", Some(format!("{}{}", state_of(run), if run.pruned { ", and pruned" } else { "" }))),
+        ("state", Some(format!("{}{}", format_state(run), if run.pruned { ", and pruned" } else { "" }))),
         ("stopping", stopping.clone()),
-        ("started", Some(relative(run.created_at))),
+        ("started", Some(relative_time(run.created_at))),
         ("cost", cost.map(|cost| format!("${cost:.4}"))),
-        ("input", (!run.pruned).then(|| clipped(input.as_str(), 300))),
-        ("result", result.as_ref().map(|result| clipped(result.as_str(), 300))),
+        ("input", (!run.pruned).then(|| truncate(input.as_str(), 300))),
+        ("result", result.as_ref().map(|result| truncate(result.as_str(), 300))),
         ("error", run.error.clone()),
     ];
-    let facts = facts.into_iter().filter_map(|(name, fact)| Some(format!("{name:9}{}\n", sanitize(&fact?)))).collect();
+    let fields = fields.into_iter().filter_map(|(name, value)| Some(format!("{name:9}{}\n", sanitize(&value?)))).collect();
     let failed = steps.iter().filter(|step| step.status == "failed");
     let tracebacks =
-        failed.filter_map(|step| Some(format!("{}\n{}", sanitize(&step.step), indented(step.traceback.as_ref()?))));
+        failed.filter_map(|step| Some(format!("{}\n{}", sanitize(&step.step), indent(step.traceback.as_ref()?))));
     let table =
         (!steps.is_empty()).then(|| table(["STEP", "KIND", "STATUS", "ATTEMPTS", ""], steps.iter().map(step_row)));
-    [facts]
+    [fields]
         .into_iter()
         .chain(table)
         .chain(tracebacks)
-        .chain(items.iter().map(|open| item(open, true)))
+        .chain(items.iter().map(|item| format_item(item, true)))
         .collect::<Vec<String>>()
         .join("\n")
 }
 
 impl Runs {
     pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
-        let (store, place) = (self.place.open(connect).await?, self.place);
+        let (store, args) = (self.place.open(connect).await?, self.place);
         match self.action {
             Action::List { matching, limit, after } => {
                 let filter = Filter { after: after.map(Into::into), ..matching.filter(limit) };
-                place.print(&store.list(filter).await?, |runs| listing(runs, limit))
+                args.print(&store.list(filter).await?, |runs| format_list(runs, limit))
             }
-            Action::Show { run } => place.print(&store.show(&run).await?, detail),
+            Action::Show { run } => args.print(&store.show(&run).await?, format_detail),
             Action::Retry(selection) => {
-                selection.send(&store, &place, Command::Retry(selection.signed.signature()?)).await
+                selection.send(&store, &args, Command::Retry(selection.signed.signature()?)).await
             }
             Action::Cancel(selection) => {
-                selection.send(&store, &place, Command::Cancel(selection.signed.signature()?)).await
+                selection.send(&store, &args, Command::Cancel(selection.signed.signature()?)).await
             }
             Action::Prune { older_than, signed } => {
                 let RunStore::Sqlite(client) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")
                 };
                 let count = client.prune(older_than, &signed.signature()?)?;
-                place.print(&serde_json::json!({"pruned": count}), |_| format!("Pruned {count} of the runs."))
+                args.print(&serde_json::json!({"pruned": count}), |_| format!("Pruned {count} of the runs."))
             }
         }
     }

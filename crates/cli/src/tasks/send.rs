@@ -1,4 +1,4 @@
-//! Sends commands to one or more runs, after confirming those that could repeat or undo an effect.
+//! Sends commands to one or more runs. Asks for confirmation first if a command could repeat or undo a side effect.
 
 use std::io::IsTerminal;
 
@@ -36,16 +36,16 @@ impl DecisionArgs {
     }
 }
 
-pub(super) struct Planned {
+pub(super) struct PlannedCommand {
     pub run: Name,
     pub command: Command,
     /// Describes what the command may repeat or undo.
     pub warning: Option<String>,
 }
 
-/// Prints the plan's warnings, and asks for confirmation on a terminal. Without a terminal, named runs go ahead, but
-/// `--all` needs `--yes`, because the script has not seen which runs match.
-fn confirm(plan: &[Planned], signed: &DecisionArgs, is_all: bool) -> anyhow::Result<()> {
+/// Prints the plan's warnings, and asks for confirmation on a terminal. Without a terminal, commands for runs given by
+/// id are sent, but `--all` needs `--yes`, because a script cannot review which runs match.
+fn confirm(plan: &[PlannedCommand], args: &DecisionArgs, is_all: bool) -> anyhow::Result<()> {
     let warnings: Vec<_> = plan.iter().filter_map(|planned| Some((&planned.run, planned.warning.as_ref()?))).collect();
     for (run, warning) in warnings.iter().take(MAX_WARNINGS_SHOWN) {
         eprintln!("{}: {}", sanitize(run), sanitize(&warning.replace('\n', " ")));
@@ -53,7 +53,7 @@ fn confirm(plan: &[Planned], signed: &DecisionArgs, is_all: bool) -> anyhow::Res
     if warnings.len() > MAX_WARNINGS_SHOWN {
         eprintln!("There are {} more like these.", warnings.len() - MAX_WARNINGS_SHOWN);
     }
-    if warnings.is_empty() || signed.yes {
+    if warnings.is_empty() || args.yes {
         return Ok(());
     }
     if !std::io::stdin().is_terminal() {
@@ -80,18 +80,18 @@ impl StoreArgs {
     pub(super) async fn send(
         &self,
         store: &RunStore,
-        plan: Vec<Planned>,
-        signed: &DecisionArgs,
+        plan: Vec<PlannedCommand>,
+        args: &DecisionArgs,
         is_all: bool,
     ) -> anyhow::Result<()> {
-        confirm(&plan, signed, is_all)?;
-        if let ([Planned { run, command, .. }], false) = (&plan[..], is_all) {
+        confirm(&plan, args, is_all)?;
+        if let ([PlannedCommand { run, command, .. }], false) = (&plan[..], is_all) {
             return self.print(&store.command(run, command.clone()).await?, describe);
         }
         let (count, mut receipts) = (plan.len(), Vec::new());
-        let send = async |Planned { run, command, .. }| (store.command(&run, command).await, run);
-        let mut sending = stream::iter(plan).map(send).buffered(CONCURRENCY);
-        while let Some((sent, run)) = sending.next().await {
+        let send = async |PlannedCommand { run, command, .. }| (store.command(&run, command).await, run);
+        let mut results = stream::iter(plan).map(send).buffered(CONCURRENCY);
+        while let Some((sent, run)) = results.next().await {
             match sent {
                 Ok(receipt) => receipts.push(receipt),
                 Err(error) => eprintln!("{}", sanitize(&format!("{run}: {error}"))),

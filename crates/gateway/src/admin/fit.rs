@@ -7,7 +7,7 @@ use serde_json::json;
 use tidegate_engine::{Engine, ForecastRequest, Refusal, Reply};
 use tidegate_wire::Dialect;
 
-use super::{body, json_reply};
+use super::{parse_body, json_reply};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -27,7 +27,7 @@ struct Fit {
 }
 
 pub(super) fn handle(engine: &Engine, request: Request<Bytes>) -> Result<Reply, Refusal> {
-    let Fit { model, calls, tokens, dialect } = body(&request)?;
+    let Fit { model, calls, tokens, dialect } = parse_body(&request)?;
     let dialect = dialect.map(|name| match name {
         DialectName::Openai => Dialect::OpenAi,
         DialectName::Anthropic => Dialect::Anthropic,

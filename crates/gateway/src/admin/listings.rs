@@ -103,14 +103,14 @@ pub(super) fn calls(state: &GatewayState, ListQuery { limit, troubled, agent, ..
     json_reply(&json!({"calls": state.monitor.calls(&CallFilter { troubled, agent: agent.as_deref(), limit })}))
 }
 
-fn amount(amount: Amount) -> Value {
+fn amount_json(amount: Amount) -> Value {
     // An unlimited amount is infinite, which serializes as null.
     json!({"tokens": amount.tokens.round(), "usd": amount.usd})
 }
 
 pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
     let (mut statuses, mut count, keys) = (Vec::new(), 0, state.security.keys());
-    let keep_fullest = |statuses: &mut Vec<BudgetStatus>| {
+    let keep_most_used = |statuses: &mut Vec<BudgetStatus>| {
         statuses.sort_by(|a, b| b.share().total_cmp(&a.share()));
         statuses.truncate(query.limit);
     };
@@ -118,15 +118,15 @@ pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
         count += 1;
         statuses.push(status);
         if statuses.len() / 2 > query.limit {
-            keep_fullest(&mut statuses);
+            keep_most_used(&mut statuses);
         }
     }
-    keep_fullest(&mut statuses);
+    keep_most_used(&mut statuses);
     let view = |BudgetStatus { budget, spent, set_aside, .. }: &BudgetStatus| {
         let spender = &budget.spender;
         json!({
             "scope": spender.scope, "name": spender.name, "period": spender.period, "resets_at": spender.ends,
-            "limit": amount(budget.limit), "spent": amount(*spent), "set_aside": amount(*set_aside),
+            "limit": amount_json(budget.limit), "spent": amount_json(*spent), "set_aside": amount_json(*set_aside),
         })
     };
     json_reply(&json!({"count": count, "budgets": statuses.iter().map(view).collect::<Value>()}))

@@ -18,10 +18,10 @@ use tidegate_engine::{Refusal, Reply};
 use tidegate_policy::Class;
 
 use crate::access::Permission;
-use crate::pages::own_reply;
+use crate::pages::local_reply;
 use crate::state::GatewayState;
 
-/// The limit on the body of an admin request.
+/// The size limit for the body of an admin request.
 pub(crate) const MAX_BODY_BYTES: usize = 64 << 10;
 
 pub(crate) enum Route {
@@ -74,54 +74,54 @@ fn percent_decode(segment: &str) -> String {
     percent_decode_str(segment).decode_utf8_lossy().into()
 }
 
-fn query<T: DeserializeOwned>(request: &Request<Bytes>) -> Result<T, Refusal> {
+fn parse_query<T: DeserializeOwned>(request: &Request<Bytes>) -> Result<T, Refusal> {
     serde_urlencoded::from_str(request.uri().query().unwrap_or_default())
         .map_err(|error| Refusal::new(Class::InvalidRequest, format!("query: {error}")))
 }
 
-fn body<T: DeserializeOwned>(request: &Request<Bytes>) -> Result<T, Refusal> {
+fn parse_body<T: DeserializeOwned>(request: &Request<Bytes>) -> Result<T, Refusal> {
     serde_json::from_slice(if request.body().is_empty() { b"{}" } else { request.body() })
         .map_err(|error| Refusal::new(Class::InvalidRequest, format!("body: {error}")))
 }
 
-fn grant_of(request: &Request<Bytes>) -> Option<&Grant> {
+fn request_grant(request: &Request<Bytes>) -> Option<&Grant> {
     request.extensions().get::<Arc<Grant>>().map(|grant| &**grant)
 }
 
 pub(crate) fn json_reply(value: &impl Serialize) -> Reply {
-    own_reply("application/json", serde_json::to_vec(value).expect("every key is text"))
+    local_reply("application/json", serde_json::to_vec(value).expect("every key is text"))
 }
 
 /// Runs the route's handler. Blocks the thread.
 fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let (engine, monitor) = (&state.engine, &state.monitor);
     Ok(match route {
-        Route::Metrics => own_reply(
+        Route::Metrics => local_reply(
             "application/openmetrics-text; version=1.0.0; charset=utf-8",
             monitor.metrics(engine.budget_statuses(state.security.keys().as_deref())),
         ),
-        Route::Status => listings::status(state, query(&request)?, grant_of(&request)),
-        Route::Agents => listings::agents(state, query(&request)?),
-        Route::Calls => listings::calls(state, query(&request)?),
+        Route::Status => listings::status(state, parse_query(&request)?, request_grant(&request)),
+        Route::Agents => listings::agents(state, parse_query(&request)?),
+        Route::Calls => listings::calls(state, parse_query(&request)?),
         Route::Call(id) => json_reply(
             &monitor.call(id).ok_or(Refusal::new(Class::NotFound, "this call is not among the recent ones"))?,
         ),
-        Route::Budgets => listings::budgets(state, query(&request)?),
-        Route::Guards => listings::guards(state, query(&request)?),
+        Route::Budgets => listings::budgets(state, parse_query(&request)?),
+        Route::Guards => listings::guards(state, parse_query(&request)?),
         Route::ResetGuards(name) => {
             let reset = engine.reset_guards(&name);
             if reset {
-                tracing::info!(name, by = grant_of(&request).map(|grant| &*grant.name), "guards reset");
+                tracing::info!(name, by = request_grant(&request).map(|grant| &*grant.name), "guards reset");
             }
             json_reply(&json!({"reset": reset}))
         }
         Route::ResetPools => {
-            let ResetRequest { pool } = body(&request)?;
+            let ResetRequest { pool } = parse_body(&request)?;
             let pools = engine.reset_pools(pool.as_deref());
             if let Some(name) = pool.filter(|_| pools.is_empty()) {
                 return Err(Refusal::new(Class::NotFound, format!("no pool or provider is called `{name}`")));
             }
-            tracing::info!(pools = pools.len(), by = grant_of(&request).map(|grant| &*grant.name), "pools reset");
+            tracing::info!(pools = pools.len(), by = request_grant(&request).map(|grant| &*grant.name), "pools reset");
             json_reply(&json!({"pools": pools}))
         }
         Route::Fit => fit::handle(engine, request)?,

@@ -12,7 +12,7 @@ use tidegate_policy::Class;
 use tidegate_tasks::sqlite::SqliteClient;
 use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
 
-use super::{body, grant_of, json_reply, percent_decode, query};
+use super::{parse_body, request_grant, json_reply, percent_decode, parse_query};
 use crate::state::GatewayState;
 
 const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;
@@ -45,7 +45,7 @@ impl Route {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Page {
+struct PageQuery {
     limit: Option<u32>,
     #[serde(default)]
     offset: u32,
@@ -72,10 +72,10 @@ struct Decision {
 }
 
 impl SignatureFields {
-    /// Builds the signature for the audit trail. The Tidegate key's name comes first, because it is authenticated and
-    /// `by` is not.
+    /// Builds the record of who decided and why, for the audit trail. The Tidegate key's name comes first, because it
+    /// is authenticated and `by` is not.
     fn signature(self, request: &Request<Bytes>) -> Result<Signature, Refusal> {
-        let by = match (grant_of(request), self.by) {
+        let by = match (request_grant(request), self.by) {
             (Some(grant), Some(by)) if by != grant.name => format!("{}, for {by}", grant.name),
             (Some(grant), _) => grant.name.clone(),
             (None, by) => by.unwrap_or("admin API".into()),
@@ -84,7 +84,8 @@ impl SignatureFields {
     }
 }
 
-/// A writer that collects one page of entries from an audit export. It skips the large values between the entries.
+/// A writer that collects one page of entries from an audit export. It skips the lines that hold large values, which
+/// the export writes between entries.
 #[derive(Default, Serialize)]
 struct AuditPage {
     count: u32,
@@ -134,27 +135,27 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
     let store_for = |run: &str| store.as_ref().ok_or_else(|| to_refusal(Error::NoSuchRun(run.into())));
     let (run, command) = match route {
         Route::List => {
-            let filter = query(request)?;
+            let filter = parse_query(request)?;
             let runs = if let Some(store) = &store { store.list(filter).await } else { Ok(vec![]) };
             return Ok(json_reply(&BTreeMap::from([("runs", runs.map_err(to_refusal)?)])));
         }
         Route::Inbox => {
-            let filter = query(request)?;
+            let filter = parse_query(request)?;
             let inbox = if let Some(store) = &store { store.inbox(&filter).await } else { Ok(Inbox::default()) };
             return Ok(json_reply(&inbox.map_err(to_refusal)?));
         }
         Route::Show(run) => return Ok(json_reply(&store_for(&run)?.show(&run).await.map_err(to_refusal)?)),
         Route::Audit(run) => {
-            let Page { limit, offset } = query(request)?;
+            let PageQuery { limit, offset } = parse_query(request)?;
             let wanted = offset..offset.saturating_add(limit.unwrap_or(DEFAULT_AUDIT_PAGE_SIZE));
             let mut page = AuditPage { wanted, ..AuditPage::default() };
             store_for(&run)?.export(Some(&run), &mut page).await.map_err(to_refusal)?;
             return Ok(json_reply(&page));
         }
-        Route::Cancel(run) => (run, Command::Cancel(body::<SignatureFields>(request)?.signature(request)?)),
-        Route::Retry(run) => (run, Command::Retry(body::<SignatureFields>(request)?.signature(request)?)),
+        Route::Cancel(run) => (run, Command::Cancel(parse_body::<SignatureFields>(request)?.signature(request)?)),
+        Route::Retry(run) => (run, Command::Retry(parse_body::<SignatureFields>(request)?.signature(request)?)),
         Route::Answer => {
-            let Decision { run, step, entry, choice, value, by, why } = body(request)?;
+            let Decision { run, step, entry, choice, value, by, why } = parse_body(request)?;
             let signature = SignatureFields { by, why }.signature(request)?;
             (run, Command::Answer(Answer { in_time: false, step, entry, choice, value, signature }))
         }

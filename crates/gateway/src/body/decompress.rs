@@ -33,12 +33,12 @@ impl Encoding {
             Encoding::Deflate => Box::new(ZlibDecoder::new(bytes)),
             Encoding::Zstd => Box::new(zstd::Decoder::new(bytes)?),
         };
-        let mut plain = Vec::new();
-        decoder.by_ref().take(limit as u64).read_to_end(&mut plain)?;
+        let mut decoded = Vec::new();
+        decoder.by_ref().take(limit as u64).read_to_end(&mut decoded)?;
         if decoder.read(&mut [0])? > 0 {
             return Ok(None);
         }
-        plain.shrink_to_fit();
-        Ok(Some(plain))
+        decoded.shrink_to_fit();
+        Ok(Some(decoded))
     }
 }

@@ -22,17 +22,18 @@ use upload_rate::{RateVerdict, UploadRate};
 /// Memory for a body's declared length is reserved only after this much has arrived. Until then, only the bytes
 /// received are reserved.
 const MIN_BYTES_TO_RESERVE: usize = 64 << 10;
-/// How long the rest of a refused body is read and discarded. A client that is still writing would not read the reply.
+/// How long the rest of a refused body is read and discarded. Without this, a client that is still uploading would
+/// never read the error reply.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(20);
 /// Discarding stops early if no data arrives for this long.
 const DISCARD_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-fn too_large(cap: usize) -> Refusal {
-    let message = format!("the request body is over the limit of {}, which `max_body` sets", size_text(cap));
+fn too_large(max_bytes: usize) -> Refusal {
+    let message = format!("the request body is over the limit of {}, which `max_body` sets", size_text(max_bytes));
     Refusal::new(Class::TooLarge, message)
 }
 
-fn unreadable(why: &str) -> Refusal {
+fn invalid_body(why: &str) -> Refusal {
     Refusal::new(Class::InvalidRequest, format!("the request body {why}"))
 }
 
@@ -47,22 +48,22 @@ struct Reader<'a> {
     engine: &'a Engine,
     head: &'a mut Parts,
     reservation: BodyReservation,
-    cap: usize,
+    max_bytes: usize,
 }
 
-pub(crate) async fn read(engine: &Engine, request: Request<Incoming>, cap: usize) -> Result<Request<Bytes>, Refusal> {
+pub(crate) async fn read(engine: &Engine, request: Request<Incoming>, max_bytes: usize) -> Result<Request<Bytes>, Refusal> {
     let (mut head, mut body) = request.into_parts();
     let encoding = match Encoding::from_header(head.headers.remove(CONTENT_ENCODING)) {
-        Ok(encoding) if body.size_hint().lower() <= cap as u64 => encoding,
+        Ok(encoding) if body.size_hint().lower() <= max_bytes as u64 => encoding,
         refused => {
             // A client that sent `Expect` has not sent its body yet, and reading would trigger `100 Continue`.
             if !head.headers.contains_key(EXPECT) {
                 discard(body);
             }
-            return Err(refused.err().unwrap_or_else(|| too_large(cap)));
+            return Err(refused.err().unwrap_or_else(|| too_large(max_bytes)));
         }
     };
-    let mut reader = Reader { engine, head: &mut head, reservation: engine.memory().reservation(), cap };
+    let mut reader = Reader { engine, head: &mut head, reservation: engine.memory().reservation(), max_bytes };
     let collected = reader.collect(&mut body, encoding.is_some()).await;
     discard(body);
     let bytes = match encoding {
@@ -77,16 +78,16 @@ impl Reader<'_> {
         self.engine.reserve_body(&mut self.reservation, bytes, self.head).await
     }
 
-    /// The most memory that the body may need. Reserving it all at once prevents a deadlock in which several bodies
-    /// each hold a part and wait for more.
-    fn full_size(&self, declared: Option<usize>, arrived: usize, is_compressed: bool) -> usize {
-        let small = self.engine.memory().max_small_bytes();
+    /// How much memory to reserve. A large body reserves all that it may need at once, which prevents a deadlock in
+    /// which several bodies each hold a part and wait for more.
+    fn bytes_to_reserve(&self, declared: Option<usize>, received: usize, is_compressed: bool) -> usize {
+        let max_small = self.engine.memory().max_small_bytes();
         match declared {
-            _ if arrived < MIN_BYTES_TO_RESERVE => arrived,
-            Some(length) if is_compressed && length > small => length + self.cap,
+            _ if received < MIN_BYTES_TO_RESERVE => received,
+            Some(length) if is_compressed && length > max_small => length + self.max_bytes,
             Some(length) => length,
-            None if arrived > small => self.cap,
-            None => arrived,
+            None if received > max_small => self.max_bytes,
+            None => received,
         }
     }
 
@@ -97,15 +98,15 @@ impl Reader<'_> {
             match timeout_at(rate.next_check(), body.frame()).await {
                 Ok(None) => break,
                 Ok(Some(frame)) => {
-                    let Ok(data) = frame.map_err(|_| unreadable("was cut short"))?.into_data() else { continue };
-                    let arrived = buffer.len() + data.len();
-                    if arrived > self.cap {
-                        return Err(too_large(self.cap));
+                    let Ok(data) = frame.map_err(|_| invalid_body("was cut short"))?.into_data() else { continue };
+                    let received = buffer.len() + data.len();
+                    if received > self.max_bytes {
+                        return Err(too_large(self.max_bytes));
                     }
-                    if arrived > self.reservation.bytes() {
-                        let full = self.full_size(declared, arrived, is_compressed);
+                    if received > self.reservation.bytes() {
+                        let needed = self.bytes_to_reserve(declared, received, is_compressed);
                         rate.exclude_wait(
-                            self.reserve(if is_slow { full.min(arrived + arrived / 4) } else { full }).await?,
+                            self.reserve(if is_slow { needed.min(received + received / 4) } else { needed }).await?,
                         );
                     }
                     if buffer.is_empty() && body.is_end_stream() {
@@ -126,31 +127,31 @@ impl Reader<'_> {
                     is_slow = true;
                 }
                 RateVerdict::BlocksOthers => return Err(memory.refusal("this one came too slowly while others waited")),
-                RateVerdict::TooSlow => return Err(unreadable("stopped arriving, or came too slowly")),
+                RateVerdict::TooSlow => return Err(invalid_body("stopped arriving, or came too slowly")),
             }
         }
         buffer.shrink_to_fit();
         Ok(buffer.into())
     }
 
-    /// Decompresses the body. The first try uses the size limit for small bodies, so that a small one does not wait for
-    /// memory behind large ones.
+    /// Decompresses the body. The first try reserves only enough memory for a small body, so that small bodies do not
+    /// queue behind large ones. If the result does not fit, the second try reserves `max_bytes`.
     async fn decompress(mut self, encoding: Encoding, compressed: Bytes) -> Result<Bytes, Refusal> {
-        let (length, cap) = (compressed.len(), self.cap);
-        let as_small = self.engine.memory().max_small_bytes().checked_sub(length).filter(|limit| *limit < cap);
-        for limit in as_small.into_iter().chain([cap]) {
+        let (length, max_bytes) = (compressed.len(), self.max_bytes);
+        let small_limit = self.engine.memory().max_small_bytes().checked_sub(length).filter(|limit| *limit < max_bytes);
+        for limit in small_limit.into_iter().chain([max_bytes]) {
             self.reserve(length + limit).await?;
             // The blocking thread keeps running if the caller disconnects, so it has to own the reservation.
             let (compressed, reservation) = (compressed.clone(), self.reservation);
-            let work = tokio::task::spawn_blocking(move || (encoding.decode(&compressed, limit), reservation));
+            let job = tokio::task::spawn_blocking(move || (encoding.decode(&compressed, limit), reservation));
             let decoded;
             (decoded, self.reservation) =
-                work.await.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?;
-            match decoded.map_err(|error| unreadable(&format!("does not decompress: {error}")))? {
-                Some(plain) => return Ok(self.reservation.attach(plain.into())),
+                job.await.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?;
+            match decoded.map_err(|error| invalid_body(&format!("does not decompress: {error}")))? {
+                Some(bytes) => return Ok(self.reservation.attach(bytes.into())),
                 None => self.reservation.resize(length),
             }
         }
-        Err(too_large(cap))
+        Err(too_large(max_bytes))
     }
 }

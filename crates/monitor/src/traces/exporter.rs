@@ -69,19 +69,19 @@ fn otlp_exporter(endpoint: &str) -> Result<opentelemetry_otlp::SpanExporter, Exp
 /// Reads the `OTEL_BSP_` variables and clamps them. The SDK accepts values that would make it busy-loop or run out of
 /// memory.
 fn batch_config() -> BatchConfig {
-    let bounded = |name: &str, max: u64| {
-        let given = non_empty_variable(name)?.parse::<u64>().ok()?;
-        if !(1..=max).contains(&given) {
+    let read_clamped = |name: &str, max: u64| {
+        let value = non_empty_variable(name)?.parse::<u64>().ok()?;
+        if !(1..=max).contains(&value) {
             warn!("{name} is not from 1 to {max}, so the nearest of those is used");
         }
-        Some(given.clamp(1, max))
+        Some(value.clamp(1, max))
     };
-    let queue = bounded("OTEL_BSP_MAX_QUEUE_SIZE", MAX_QUEUED_SPANS).unwrap_or(2048);
-    let batch = bounded("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", MAX_QUEUED_SPANS).unwrap_or(512);
+    let queue = read_clamped("OTEL_BSP_MAX_QUEUE_SIZE", MAX_QUEUED_SPANS).unwrap_or(2048);
+    let batch = read_clamped("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", MAX_QUEUED_SPANS).unwrap_or(512);
     BatchConfigBuilder::default()
         .with_max_queue_size(queue as usize)
         .with_max_export_batch_size(batch.min(queue) as usize)
-        .with_scheduled_delay(Duration::from_millis(bounded("OTEL_BSP_SCHEDULE_DELAY", MAX_DELAY_MS).unwrap_or(5000)))
+        .with_scheduled_delay(Duration::from_millis(read_clamped("OTEL_BSP_SCHEDULE_DELAY", MAX_DELAY_MS).unwrap_or(5000)))
         .build()
 }
 

@@ -30,8 +30,8 @@ impl Traces {
     /// Configures tracing from the standard `OTEL_` variables. Returns `None` unless they name an endpoint. An invalid
     /// value is only logged, because these variables are often set for a whole cluster.
     pub fn from_env() -> Option<Traces> {
-        let is = |name, word| non_empty_variable(name).is_some_and(|value| value.eq_ignore_ascii_case(word));
-        if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
+        let var_is = |name, word| non_empty_variable(name).is_some_and(|value| value.eq_ignore_ascii_case(word));
+        if var_is("OTEL_SDK_DISABLED", "true") || var_is("OTEL_TRACES_EXPORTER", "none") {
             return None;
         }
         let processor = exporter::processor(otlp_variable("ENDPOINT")?)?;
@@ -53,7 +53,8 @@ impl Traces {
         let _ = tokio::task::spawn_blocking(move || provider.shutdown()).await;
     }
 
-    /// Starts a span as a child of the trace context in `headers`, and writes the new context back for the provider.
+    /// Starts a span as a child of the trace context in `headers`. Writes the new span's context into `headers`, so
+    /// that the provider receives it.
     pub(crate) fn start(&self, headers: &mut HeaderMap) -> CallSpan {
         let (propagator, started) = (TraceContextPropagator::new(), SystemTime::now());
         let parent = propagator.extract(&HeaderExtractor(headers));
@@ -68,7 +69,7 @@ impl Traces {
 pub(crate) struct CallSpan {
     context: Context,
     started: SystemTime,
-    /// The kind and the address of the latest target.
+    /// The kind and address of the provider that the call tried last.
     provider: Mutex<Option<(Kind, Uri)>>,
 }
 
@@ -96,7 +97,7 @@ impl CallSpan {
     }
 
     pub fn end(&self, timeline: &CallTimeline) {
-        let (span, names, text) = (self.context.span(), &timeline.names, |text: &str| text.to_owned());
+        let (span, labels, text) = (self.context.span(), &timeline.labels, |text: &str| text.to_owned());
         if let Some((kind, origin)) = self.provider.lock().take() {
             let name = match kind {
                 Kind::Azure => "azure.ai.openai",
@@ -112,15 +113,15 @@ impl CallSpan {
             self.set("server.port", Some(i64::from(origin.port_u16().unwrap_or(default_port))));
         }
         let usage = timeline.charge.map(|charge| charge.usage);
-        let served = timeline.target.as_deref().filter(|_| timeline.state == State::Answered);
-        self.set("gen_ai.response.model", served.and_then(|target| Some(text(target.split_once('/')?.1))));
+        let served_by = timeline.target.as_deref().filter(|_| timeline.state == State::Answered);
+        self.set("gen_ai.response.model", served_by.and_then(|target| Some(text(target.split_once('/')?.1))));
         self.set("gen_ai.usage.input_tokens", usage.map(|usage| usage.input as i64));
         self.set("gen_ai.usage.output_tokens", usage.map(|usage| usage.output as i64));
         self.set("gen_ai.usage.cache_read.input_tokens", usage.map(|usage| usage.cache_read as i64));
-        self.set("gen_ai.agent.name", names.agent.as_deref().map(text));
-        self.set("tidegate.key", names.key.as_deref().map(text));
-        self.set("tidegate.task", names.task.as_deref().map(text));
-        self.set("tidegate.served_by", served.map(text));
+        self.set("gen_ai.agent.name", labels.agent.as_deref().map(text));
+        self.set("tidegate.key", labels.key.as_deref().map(text));
+        self.set("tidegate.task", labels.task.as_deref().map(text));
+        self.set("tidegate.served_by", served_by.map(text));
         self.set("tidegate.attempts", Some(i64::from(timeline.attempts)));
         self.set("tidegate.waited_seconds", timeline.ended.map(|ended| timeline.waited(ended)));
         self.set("tidegate.usage_estimated", timeline.is_estimated().then_some(true));
@@ -129,7 +130,7 @@ impl CallSpan {
             self.set("error.type", Some(timeline.outcome()));
             span.set_status(Status::error(timeline.outcome()));
         }
-        for step in timeline.timeline().filter(|step| step.kind != "ended") {
+        for step in timeline.step_views().filter(|step| step.kind != "ended") {
             let target = step.target.map(|target| KeyValue::new("tidegate.target", target));
             let attributes = target.into_iter().chain([KeyValue::new("tidegate.reason", step.text)]).collect();
             let at = self.started + Duration::from_secs_f64(step.at);
