@@ -73,11 +73,11 @@ impl Metrics {
         Metrics {
             calls: add(reg, "calls", "Calls that have ended", Family::default()),
             failed_attempts: add(reg, "failed_attempts", "Attempts that failed", Family::default()),
-            skipped_targets: add(reg, "passed_over", "Times that a route went on from a target", Family::default()),
+            skipped_targets: add(reg, "passed_over", "Times that a route skipped a target or fell back from it", Family::default()),
             tokens: add(reg, "tokens", "Tokens that calls used", Family::default()),
             estimated: add(reg, "estimated_calls", "Calls whose tokens and cost are estimates", Family::default()),
-            usd: add(reg, "cost_usd", "What calls cost, with estimates", Family::default()),
-            duration: add(reg, "call_seconds", "From a call's arrival to its end", histograms()),
+            usd: add(reg, "cost_usd", "Total cost of calls in USD, including estimated costs", Family::default()),
+            duration: add(reg, "call_seconds", "Time from a call's arrival to its end", histograms()),
             wait: add(reg, "wait_seconds", "Time that a call spent waiting", histograms()),
             registry,
             models: Mutex::default(),
@@ -171,19 +171,19 @@ impl Metrics {
             }
         };
         let (activity, health, no_labels) = (engine.activity(), engine.health(), &Labels::new());
-        add_gauge("waiting", "Calls that queue on this replica")(no_labels, activity.waiting as f64);
-        add_gauge("in_flight", "Calls that this replica has at providers")(no_labels, activity.in_flight as f64);
-        add_gauge("queued_bytes", "What waiting calls hold of max_queue")(no_labels, activity.queued_bytes as f64);
+        add_gauge("waiting", "Calls queued on this replica")(no_labels, activity.waiting as f64);
+        add_gauge("in_flight", "Calls in flight from this replica to providers")(no_labels, activity.in_flight as f64);
+        add_gauge("queued_bytes", "Bytes held by queued calls, counted against max_queue")(no_labels, activity.queued_bytes as f64);
         add_gauge("replicas", "Replicas that are known to be alive")(no_labels, health.replicas as f64);
-        add_gauge("store_up", "Whether the shared store answers")(no_labels, f64::from(health.store_reachable));
+        add_gauge("store_up", "Whether the shared store is reachable")(no_labels, f64::from(health.store_reachable));
         add_gauge("stopped", "Agents and tasks that guards have stopped")(no_labels, engine.stops().len() as f64);
 
-        let waiting = add_gauge("pool_waiting", "The fleet's calls that queue for a pool");
-        let in_flight = add_gauge("pool_in_flight", "The fleet's calls that a pool has let through");
-        let breaker_open = add_gauge("breaker_open", "Whether a breaker of the pool is open");
-        let stalled = add_gauge("pool_stalled", "Whether a model of the pool takes calls and answers none");
+        let waiting = add_gauge("pool_waiting", "Calls queued for a pool, across all replicas");
+        let in_flight = add_gauge("pool_in_flight", "Calls in flight in a pool, across all replicas");
+        let breaker_open = add_gauge("breaker_open", "Whether one of the pool's circuit breakers is open");
+        let stalled = add_gauge("pool_stalled", "Whether a model in the pool accepts calls but answers none");
         let (limits, used_ratios) =
-            (add_gauge("limit", "A limit's size"), add_gauge("limit_used_ratio", "The share of a limit in use"));
+            (add_gauge("limit", "A limit's size"), add_gauge("limit_used_ratio", "Fraction of a limit in use"));
         for pool in engine.list_pools(MAX_POOLS).pools {
             let known = self.models.lock().contains_key(&*pool.name) || !pool.usage.gauges.is_empty();
             let mut pools = self.pools.lock();
@@ -208,7 +208,7 @@ impl Metrics {
         }
 
         let spent =
-            add_gauge("budget_used_ratio", "The share of a budget that is spent; for a scope's name `*`, the highest");
+            add_gauge("budget_used_ratio", "Fraction of a budget spent. The name `*` gives the highest among a scope's budgets with no series of their own");
         let mut max_ratios = FastHashMap::<_, f64>::default();
         for status in budgets {
             let (share, Spender { scope, name, period, .. }) = (status.share(), status.budget.spender);
