@@ -256,7 +256,7 @@ impl Guards {
 
     /// Makes the loop guard ignore a conversation's first `repeats` repeated turns.
     pub(crate) fn reset_repeat_count(&mut self, id: u64, repeats: u32, now: Time) {
-        *self.turns.entry(id, TurnStats::default) = TurnStats::forgiven(repeats, now);
+        *self.turns.entry(id, TurnStats::default) = TurnStats::ignoring_repeats(repeats, now);
     }
 
     pub(crate) fn stop(&mut self, stop: Stop, now: Time) {
