@@ -14,9 +14,9 @@ const NAMES: [(&str, Tier); 7] = [
 
 /// Reads the JSON value of a `service_tier` field, or of Anthropic's `speed`, which is billed in the same way.
 pub(crate) fn read_tier(json: &[u8]) -> Tier {
-    let given = json.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or_default();
+    let value = json.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or_default();
     NAMES
         .into_iter()
-        .find(|(name, _)| given.eq_ignore_ascii_case(name.as_bytes()))
+        .find(|(name, _)| value.eq_ignore_ascii_case(name.as_bytes()))
         .map_or(Tier::Standard, |(_, tier)| tier)
 }

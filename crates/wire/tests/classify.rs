@@ -120,7 +120,7 @@ fn assert_messages(class: Class, cases: &[(u16, &str)]) {
 }
 
 #[test]
-fn a_failed_response_goes_by_its_code() {
+fn a_failed_response_is_classified_by_its_code() {
     let callers = "invalid_prompt data_residency_mismatch invalid_image invalid_image_format invalid_base64_image \
         invalid_image_url image_too_large image_too_small image_parse_error invalid_image_mode image_file_too_large \
         unsupported_image_media_type empty_image_file failed_to_download_image image_file_not_found invalid_request";
@@ -147,7 +147,7 @@ fn a_failed_response_goes_by_its_code() {
 }
 
 #[test]
-fn a_code_can_say_more_than_its_status() {
+fn an_error_code_can_override_the_status() {
     let detailed = |kind, code| json!({"error": {"type": kind, "details": {"error_code": code}}});
     let both = json!({"error": {"type": "internal_error", "code": "invalid_request_error"}});
     let relayed = |raw: Value| json!({"error": {"code": 400, "message": "Provider returned error", "metadata": {"raw": raw.to_string()}}});
@@ -172,7 +172,7 @@ fn a_code_can_say_more_than_its_status() {
 }
 
 #[test]
-fn an_empty_balance_is_known_by_its_words() {
+fn an_empty_balance_is_detected_from_the_message() {
     assert_messages(
         QuotaExhausted,
         &[
@@ -238,7 +238,7 @@ fn a_request_above_the_whole_limit_is_too_large() {
 }
 
 #[test]
-fn an_overlong_prompt_is_known_by_its_words() {
+fn an_overlong_prompt_is_detected_from_the_message() {
     assert_messages(
         ContextLength,
         &[
@@ -265,7 +265,7 @@ fn an_overlong_prompt_is_known_by_its_words() {
 }
 
 #[test]
-fn a_bad_key_an_unknown_model_and_a_filter_are_known_by_their_words() {
+fn bad_keys_unknown_models_and_filters_are_detected_from_the_message() {
     assert_messages(
         Auth,
         &[(400, "Incorrect API key provided: xa***12."), (400, "API key expired."), (200, "invalid api key")],
@@ -346,7 +346,7 @@ fn a_quoted_prompt_does_not_affect_the_class() {
 }
 
 #[test]
-fn the_wait_is_read_in_every_spelling_and_in_order() {
+fn the_retry_delay_is_read_in_every_format_by_precedence() {
     let (plain, date) = (with_message("Slow down."), ("date", "Fri, 15 Jan 2027 07:00:00 GMT"));
     let echoed = json!({"error": {"metadata": {"headers": {"X-RateLimit-Reset": "1800000042000"}}}});
     let cases = [
@@ -382,7 +382,7 @@ fn the_wait_is_read_in_every_spelling_and_in_order() {
 }
 
 #[test]
-fn a_refusal_can_name_its_limit() {
+fn a_rate_limit_error_can_name_its_limit() {
     let rate = |resource, period, limit| NamedLimit::Rate { resource, period, limit };
     for (body, named) in [
         (

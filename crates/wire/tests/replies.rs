@@ -53,7 +53,7 @@ fn each_vendors_limit_headers_are_read() {
 }
 
 #[test]
-fn unknown_and_absurd_counts_are_no_reading() {
+fn unknown_and_out_of_range_counts_are_ignored() {
     for left in ["-1", "NaN", "inf", "1e300", "many", ""] {
         assert_eq!(limits(&[("x-ratelimit-limit-tokens", "100"), ("x-ratelimit-remaining-tokens", left)]), []);
     }
@@ -61,7 +61,7 @@ fn unknown_and_absurd_counts_are_no_reading() {
 }
 
 #[test]
-fn usage_is_whole_in_every_dialect() {
+fn usage_is_fully_counted_in_every_dialect() {
     let all = Usage { input: 100, cache_read: 60, output: 30, ..Usage::default() };
     for (api, body) in [
         (
@@ -99,7 +99,7 @@ fn finished(reason: &str, content: Option<&str>) -> serde_json::Value {
 }
 
 #[test]
-fn a_200_in_which_the_model_failed_is_no_answer() {
+fn a_200_in_which_the_model_failed_is_not_an_answer() {
     let thought = json!({"parts": [{"text": "Hm.", "thought": true}, {"text": ""}]});
     for (api, body) in [
         (Api::Chat, json!({"choices": [finished("error", None)], "usage": {"prompt_tokens": 9}})),
@@ -170,7 +170,7 @@ fn inspect(inspector: &mut StreamInspector, data: serde_json::Value) -> Signal {
 }
 
 #[test]
-fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
+fn cumulative_usage_is_counted_once_and_only_for_a_complete_stream() {
     let mut inspector = StreamInspector::new(Api::Messages);
     inspect(
         &mut inspector,
@@ -184,7 +184,7 @@ fn cumulative_usage_is_counted_once_and_only_for_a_whole_stream() {
 }
 
 #[test]
-fn a_stream_says_how_it_is_billed() {
+fn billing_details_are_read_from_a_stream() {
     let billed = |api, chunks: &[serde_json::Value]| {
         let mut inspector = StreamInspector::new(api);
         for chunk in chunks {
@@ -214,7 +214,7 @@ fn a_stream_says_how_it_is_billed() {
 }
 
 #[test]
-fn a_stream_is_whole_only_when_every_choice_has_finished() {
+fn a_stream_is_complete_only_when_every_choice_has_finished() {
     let mut inspector = StreamInspector::new(Api::Chat);
     let text = "{\"error\": \"only quoted\"}";
     assert_eq!(

@@ -43,7 +43,7 @@ fn estimates_are_within_a_fifth_of_the_real_count() {
 }
 
 #[test]
-fn escaped_text_counts_as_the_text_that_it_spells() {
+fn escaped_text_counts_the_same_as_decoded_text() {
     let plain = scan(Api::Chat, r#"{"messages":[{"content":"潮の門 é 😀 \\u \"q\"\n"}]}"#.as_bytes()).unwrap();
     let escaped =
         scan(Api::Chat, br#"{"messages":[{"content":"\u6f6e\u306e\u9580 \u00e9 \ud83d\ude00 \\u \"q\"\n"}]}"#).unwrap();
@@ -62,13 +62,13 @@ fn tool_schemas_are_counted() {
 }
 
 #[test]
-fn inline_media_is_priced_as_media_wherever_it_stands() {
+fn inline_media_is_priced_as_media_in_any_position() {
     let data = "QUJD".repeat(700_000);
     let url = format!("data:image/png;base64,{data}");
     let anthropic =
         |kind: &str| json!({"type": "image", "source": {"data": data, "type": "base64", "media_type": kind}});
     let gemini = |kind: &str| json!({"inlineData": {"mimeType": kind, "data": data}});
-    for (api, body, most) in [
+    for (api, body, max) in [
         (Api::Chat, user_request(json!([{"type": "image_url", "image_url": {"url": url}}])), 2000.0),
         (
             Api::Chat,
@@ -102,7 +102,7 @@ fn inline_media_is_priced_as_media_wherever_it_stands() {
         (Api::Generate, json!({"contents": [{"parts": [gemini("video/mp4")]}]}), 5000.0),
     ] {
         let input = scanned(api, &body).demand.input;
-        assert!(input.media >= 500.0 && input.total() < most, "{api:?}: {input:?}");
+        assert!(input.media >= 500.0 && input.total() < max, "{api:?}: {input:?}");
     }
 }
 

@@ -25,7 +25,7 @@ impl Dialect {
 
     /// Infers the caller's dialect from its headers and query. Defaults to OpenAI.
     pub fn of_caller(uri: &Uri, headers: &HeaderMap) -> Dialect {
-        VendorHints::of(uri, headers).vendors.only().unwrap_or(Dialect::OpenAi)
+        VendorHints::from_request(uri, headers).vendors.single().unwrap_or(Dialect::OpenAi)
     }
 }
 
@@ -85,9 +85,9 @@ pub enum Product {
 pub enum Operation {
     /// A model call, which is queued and rate-limited.
     Governed(Api),
-    /// Takes the body of `Api`, but only counts its tokens.
+    /// Takes a request body for this API, and returns its token count without running the model.
     CountTokens(Api),
-    /// Can cost money, so budgets apply.
+    /// A pass-through request that can cost money, so budgets apply.
     Counted(Product),
     Free,
 }
@@ -108,9 +108,9 @@ pub struct Endpoint {
 
 /// Whether the path has `.` or `..` segments, which could let it escape its prefix on the server.
 fn has_dot_segments(path: &str) -> bool {
-    let plain =
+    let decoded =
         if path.contains('%') { &path.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/") } else { path };
-    plain.split(['/', '\\']).any(|segment| segment == "." || segment == "..")
+    decoded.split(['/', '\\']).any(|segment| segment == "." || segment == "..")
 }
 
 impl Endpoint {
@@ -128,30 +128,30 @@ impl Endpoint {
             let start = part.as_ptr() as usize - path.as_ptr() as usize;
             start..start + part.len()
         };
-        let of = |vendor, operation| Endpoint { operation, ..Endpoint::at(vendor) };
+        let build = |vendor, operation| Endpoint { operation, ..Endpoint::at(vendor) };
         let after_version = || rest.split_once('/').map_or("", |(_, rest)| rest);
         let model_call = table::gemini_model_call(rest).filter(|_| matches!(root, "v1" | "v1beta" | "v1alpha"));
         let mut endpoint = match (root, model_call) {
             (_, Some((model, operation))) => Endpoint {
                 model: Some(span(model)),
                 streamed: rest.ends_with(":streamGenerateContent"),
-                ..of(Dialect::Gemini, operation)
+                ..build(Dialect::Gemini, operation)
             },
             ("v1beta" | "v1alpha", _) => match rest.strip_prefix("openai/") {
                 Some(rest) => Endpoint {
                     dialect: Dialect::OpenAi,
-                    ..of(Dialect::Gemini, table::operation(rest, Dialect::OpenAi))
+                    ..build(Dialect::Gemini, table::operation(rest, Dialect::OpenAi))
                 },
-                None => of(Dialect::Gemini, table::operation(rest, Dialect::Gemini)),
+                None => build(Dialect::Gemini, table::operation(rest, Dialect::Gemini)),
             },
             ("upload" | "download" | "ws", _) => {
-                of(Dialect::Gemini, table::operation(after_version(), Dialect::Gemini))
+                build(Dialect::Gemini, table::operation(after_version(), Dialect::Gemini))
             }
-            ("api", _) if rest == "hello" => of(Dialect::Anthropic, Operation::Free),
+            ("api", _) if rest == "hello" => build(Dialect::Anthropic, Operation::Free),
             ("v1" | "openai", _) => {
                 let rest = if root == "openai" { rest.strip_prefix("v1/").unwrap_or(rest) } else { rest };
                 let deployment = rest.strip_prefix("deployments/").and_then(|rest| rest.split_once('/'));
-                // Anthropic has deployments too, with other operations below them.
+                // Anthropic also has `deployments/` paths. Only an OpenAI operation makes this an Azure deployment.
                 let deployment =
                     deployment.filter(|(_, rest)| root == "openai" || table::owners(rest).has(Dialect::OpenAi));
                 let rest = deployment.map_or(rest, |(_, rest)| rest);
@@ -163,7 +163,7 @@ impl Endpoint {
                     vendor,
                     azure: has_azure_path || (vendor == Some(Dialect::OpenAi) && has_azure_hint()),
                     model: deployment.map(|(name, _)| span(name)),
-                    ..of(dialect, table::operation(rest, dialect))
+                    ..build(dialect, table::operation(rest, dialect))
                 }
             }
             _ => return None,
@@ -188,11 +188,11 @@ fn vendor_of(method: &Method, path: &str, uri: &Uri, headers: &HeaderMap) -> Opt
     if let Some(vendor) = table::sole_vendor_of_call(path).filter(|_| method == Method::POST) {
         return Some(vendor);
     }
-    let (owners, VendorHints { vendors: hinted, is_certain }) = (table::owners(path), VendorHints::of(uri, headers));
-    let certain = hinted.only().filter(|_| is_certain || owners == Vendors::NONE);
+    let (owners, VendorHints { vendors: hinted, is_certain }) = (table::owners(path), VendorHints::from_request(uri, headers));
+    let certain = hinted.single().filter(|_| is_certain || owners == Vendors::NONE);
     // Anthropic and Gemini require their own headers, so a request with no hints is for OpenAI.
     let unhinted = (hinted == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);
-    certain.or(owners.and(hinted).only()).or(owners.only()).or(unhinted)
+    certain.or(owners.and(hinted).single()).or(owners.single()).or(unhinted)
 }
 
 #[cfg(test)]
@@ -221,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn shared_paths_go_by_the_callers_headers() {
+    fn headers_decide_the_vendor_of_shared_paths() {
         for (uri, header, dialect, azure) in [
             ("/v1/models", "authorization", Dialect::OpenAi, false),
             ("/v1/models", "anthropic-version", Dialect::Anthropic, false),
@@ -236,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn a_path_goes_to_its_vendor_or_to_none() {
+    fn the_vendor_is_inferred_unless_ambiguous() {
         use Dialect::*;
         for (uri, header, vendor) in [
             ("/v1/oauth/token", "anthropic-beta", Some(Anthropic)),

@@ -33,7 +33,7 @@ const TABLE: &[(&str, Vendors, Operation)] = &[
     ("videos/characters", OPENAI, MAY_COST),
     ("videos/**", OPENAI, Counted(Product::Video)),
     ("voices/**", GEMINI, MAY_COST),
-    // Batches and other long work.
+    // Batches and other long-running jobs.
     ("batches", OPENAI, Counted(Product::Batch)),
     ("batches/**", OPENAI.or(GEMINI), Free),
     ("messages/batches", ANTHROPIC, Counted(Product::Batch)),
@@ -133,32 +133,32 @@ const TABLE: &[(&str, Vendors, Operation)] = &[
 fn matches(pattern: &str, path: &str) -> bool {
     // Google puts an action after a colon.
     let mut segments = path.split(['/', ':']).filter(|segment| !segment.is_empty());
-    for wanted in pattern.split('/') {
-        if wanted == "**" {
+    for expected in pattern.split('/') {
+        if expected == "**" {
             return true;
-        } else if !segments.next().is_some_and(|segment| wanted == "*" || segment == wanted) {
+        } else if !segments.next().is_some_and(|segment| expected == "*" || segment == expected) {
             return false;
         }
     }
     segments.next().is_none()
 }
 
-fn rows(path: &str) -> impl Iterator<Item = (Vendors, Operation)> {
+fn matching_rows(path: &str) -> impl Iterator<Item = (Vendors, Operation)> {
     TABLE.iter().filter(|(pattern, ..)| matches(pattern, path)).map(|(_, vendors, operation)| (*vendors, *operation))
 }
 
 pub(super) fn owners(path: &str) -> Vendors {
-    rows(path).fold(Vendors::NONE, |all, (vendors, _)| all.or(vendors))
+    matching_rows(path).fold(Vendors::NONE, |all, (vendors, _)| all.or(vendors))
 }
 
 pub(super) fn operation(path: &str, vendor: Dialect) -> Operation {
-    rows(path).find(|(vendors, _)| vendors.has(vendor)).map_or(MAY_COST, |(_, operation)| operation)
+    matching_rows(path).find(|(vendors, _)| vendors.has(vendor)).map_or(MAY_COST, |(_, operation)| operation)
 }
 
 /// The vendor of a model-call path, if exactly one vendor has that path.
 pub(super) fn sole_vendor_of_call(path: &str) -> Option<Dialect> {
     let calls = TABLE.iter().take_while(|(.., operation)| matches!(operation, Governed(_) | CountTokens(_)));
-    calls.filter(|(own, ..)| *own == path).fold(Vendors::NONE, |all, (_, vendors, _)| all.or(*vendors)).only()
+    calls.filter(|(pattern, ..)| *pattern == path).fold(Vendors::NONE, |all, (_, vendors, _)| all.or(*vendors)).single()
 }
 
 /// The model and the operation of a path such as `models/NAME:generateContent`.
@@ -172,7 +172,7 @@ pub(super) fn gemini_model_call(path: &str) -> Option<(&str, Operation)> {
         "predictLongRunning" => Counted(Product::Video),
         "batchGenerateContent" | "asyncBatchEmbedContent" => Counted(Product::Batch),
         "generateAnswer" | "generateText" | "generateMessage" | "embedText" | "batchEmbedText" => MAY_COST,
-        // The names of other vendors' models can have colons in them.
+        // Not a Gemini action: the colon may be part of another vendor's model name.
         _ => return None,
     };
     Some((model, operation))

@@ -30,7 +30,7 @@ impl Vendors {
         self.and(Vendors::of(vendor)) != Vendors::NONE
     }
 
-    pub fn only(self) -> Option<Dialect> {
+    pub fn single(self) -> Option<Dialect> {
         ALL_VENDORS.into_iter().find(|vendor| self == Vendors::of(*vendor))
     }
 
@@ -41,7 +41,8 @@ impl Vendors {
 
 pub(super) struct VendorHints {
     pub vendors: Vendors,
-    /// The evidence is stronger than how the key was sent. Compatible servers accept keys in all sorts of headers.
+    /// The hint is an override, an SDK's user agent or a vendor's own header. The API key's format or header is weaker
+    /// evidence, because compatible servers accept keys in many headers.
     pub is_certain: bool,
 }
 
@@ -50,15 +51,15 @@ pub(super) fn has_parameter(uri: &Uri, name: &str) -> bool {
 }
 
 impl VendorHints {
-    pub fn of(uri: &Uri, headers: &HeaderMap) -> VendorHints {
+    pub fn from_request(uri: &Uri, headers: &HeaderMap) -> VendorHints {
         let value = |name: &str| headers.get(name).map_or(&[][..], HeaderValue::as_bytes);
-        let client = value(USER_AGENT.as_str());
-        let client = client.strip_prefix(b"Async").unwrap_or(client);
+        let user_agent = value(USER_AGENT.as_str());
+        let user_agent = user_agent.strip_prefix(b"Async").unwrap_or(user_agent);
         let by_override = |vendor: Dialect| value("x-tidegate-vendor").eq_ignore_ascii_case(vendor.name().as_bytes());
         let by_sdk = |vendor| match vendor {
-            Dialect::OpenAi => client.starts_with(b"OpenAI/") || client.starts_with(b"AzureOpenAI/"),
-            Dialect::Anthropic => client.starts_with(b"Anthropic"),
-            Dialect::Gemini => client.starts_with(b"google-genai"),
+            Dialect::OpenAi => user_agent.starts_with(b"OpenAI/") || user_agent.starts_with(b"AzureOpenAI/"),
+            Dialect::Anthropic => user_agent.starts_with(b"Anthropic"),
+            Dialect::Gemini => user_agent.starts_with(b"google-genai"),
         };
         let by_header = |vendor| {
             let prefix = match vendor {

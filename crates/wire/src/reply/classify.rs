@@ -23,27 +23,27 @@ pub struct ProviderError {
     pub status: StatusCode,
     /// The provider's own message.
     pub message: String,
-    /// The error alone, in a plain envelope, if it came inside a 200.
+    /// If the error came inside a 200, the error alone as `{"error": ...}`.
     pub unwrapped: Option<Bytes>,
 }
 
 /// Classifies an error reply, or with a status of 200, an error found inside a reply or a stream.
 pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> ProviderError {
-    let error = Envelope::of(body);
-    let hidden = status.is_success();
-    let code = if hidden { error.status() } else { Some(status.as_u16()) };
-    let stated = stated_wait(headers, &error, now);
-    let (class, waits) = class_of(code, &error, stated);
+    let error = Envelope::parse(body);
+    let inside_200 = status.is_success();
+    let code = if inside_200 { error.status() } else { Some(status.as_u16()) };
+    let wait_secs = stated_wait(headers, &error, now);
+    let (class, keep_wait) = class_of(code, &error, wait_secs);
     let named = match class {
         Class::Throttled => named_limit(&error),
         Class::QuotaExhausted if is_daily(&error) => Some(NamedLimit::PacificDay),
         _ => None,
     };
     ProviderError {
-        failure: Failure { class, wait: stated.filter(|_| waits || class.is_retryable()), named },
-        status: if hidden { status_of(class) } else { status },
-        unwrapped: hidden.then(|| error.wrapped().into()),
-        message: error.wording,
+        failure: Failure { class, wait: wait_secs.filter(|_| keep_wait || class.is_retryable()), named },
+        status: if inside_200 { status_of(class) } else { status },
+        unwrapped: inside_200.then(|| error.to_json().into()),
+        message: error.raw_message,
     }
 }
 
@@ -52,61 +52,61 @@ fn is_daily(error: &Envelope) -> bool {
 }
 
 /// Returns the class, and whether to keep the stated wait even though the class is not retryable.
-fn class_of(status: Option<u16>, error: &Envelope, stated: Option<f64>) -> (Class, bool) {
-    let is = |wanted: u16| status == Some(wanted);
+fn class_of(status: Option<u16>, error: &Envelope, wait_secs: Option<f64>) -> (Class, bool) {
+    let status_is = |code: u16| status == Some(code);
     // An error inside a stream has no status, and providers use these statuses for errors of every kind.
-    let vague = matches!(status, None | Some(400 | 412 | 422 | 500));
+    let ambiguous = matches!(status, None | Some(400 | 412 | 422 | 500));
     let denied = matches!(status, Some(401 | 403));
-    let says = Wording::new(&error.message, vague);
-    let about_input = error.is_about_input();
-    let limited = is(429)
-        || (matches!(status, None | Some(400 | 403)) && error.is(codes::THROTTLED))
-        || (status.is_none() && !error.is(codes::INVALID_REQUEST) && says.throttled());
-    let no_credit = (error.is(codes::NO_CREDIT) && !(error.is(&["insufficient_quota"]) && says.short_period()))
-        || ((vague || denied || limited) && !about_input && says.no_credit());
-    // llama.cpp sends this as a 500 to every call in flight when together they fill its cache.
-    let cache_full = !is(400) && error.message.starts_with("context size has been exceeded");
-    let too_long = error.is(codes::CONTEXT_LENGTH) || (vague && !limited && !cache_full && says.context_length());
+    let wording = Wording::new(&error.message, ambiguous);
+    let about_input = error.param_is_prompt();
+    let rate_limited = status_is(429)
+        || (matches!(status, None | Some(400 | 403)) && error.has_code(codes::THROTTLED))
+        || (status.is_none() && !error.has_code(codes::INVALID_REQUEST) && wording.throttled());
+    let no_credit = (error.has_code(codes::NO_CREDIT) && !(error.has_code(&["insufficient_quota"]) && wording.short_period()))
+        || ((ambiguous || denied || rate_limited) && !about_input && wording.no_credit());
+    // When concurrent calls fill its KV cache, llama.cpp fails them all with this 500. No one prompt is too long.
+    let cache_full = !status_is(400) && error.message.starts_with("context size has been exceeded");
+    let too_long = error.has_code(codes::CONTEXT_LENGTH) || (ambiguous && !rate_limited && !cache_full && wording.context_length());
 
-    let class = if is(402) {
-        if error.is(&["in_flight_budget_exhausted"]) { Class::Throttled } else { Class::QuotaExhausted }
+    let class = if status_is(402) {
+        if error.has_code(&["in_flight_budget_exhausted"]) { Class::Throttled } else { Class::QuotaExhausted }
     } else if no_credit {
         Class::QuotaExhausted
-    } else if is(413)
-        || (vague && error.is(codes::TOO_LARGE))
-        || ((limited || (vague && !too_long)) && says.above_whole_limit())
-        || (error.message.contains("token rate limit") && stated == Some(86_400.0))
+    } else if status_is(413)
+        || (ambiguous && error.has_code(codes::TOO_LARGE))
+        || ((rate_limited || (ambiguous && !too_long)) && wording.request_exceeds_limit())
+        || (error.message.contains("token rate limit") && wait_secs == Some(86_400.0))
     {
         Class::TooLarge
-    } else if is(429) && (is_daily(error) || says.zero_limit()) {
+    } else if status_is(429) && (is_daily(error) || wording.zero_limit()) {
         Class::QuotaExhausted
-    } else if is(429) && error.has_quota_failure() {
+    } else if status_is(429) && error.has_quota_failure() {
         Class::Throttled
     } else if too_long {
         Class::ContextLength
-    } else if error.is(codes::FILTERED)
-        || (is(403) && (error.has_metadata("reasons") || error.has_metadata("flagged_input")))
-        || (vague && says.filtered())
+    } else if error.has_code(codes::FILTERED)
+        || (status_is(403) && (error.has_metadata("reasons") || error.has_metadata("flagged_input")))
+        || (ambiguous && wording.filtered())
     {
         Class::ContentFilter
     } else if matches!(status, Some(503 | 529 | 498))
-        || error.is(codes::OVERLOADED)
-        || ((limited || status.is_none()) && (error.is(codes::NO_CAPACITY) || says.overloaded()))
+        || error.has_code(codes::OVERLOADED)
+        || ((rate_limited || status.is_none()) && (error.has_code(codes::NO_CAPACITY) || wording.overloaded()))
     {
         Class::Overloaded
-    } else if limited {
-        if stated.map_or_else(|| says.long_period(), |wait| wait > MAX_THROTTLE_SECS) {
+    } else if rate_limited {
+        if wait_secs.map_or_else(|| wording.long_period(), |wait| wait > MAX_THROTTLE_SECS) {
             return (Class::QuotaExhausted, true);
         }
         Class::Throttled
-    } else if (vague || is(403)) && error.is(codes::INVALID_INPUT) {
+    } else if (ambiguous || status_is(403)) && error.has_code(codes::INVALID_INPUT) {
         Class::InvalidRequest
-    } else if denied || error.is(codes::AUTH) || (vague && !about_input && says.bad_key()) {
+    } else if denied || error.has_code(codes::AUTH) || (ambiguous && !about_input && wording.bad_key()) {
         Class::Auth
-    } else if is(404) || error.is(codes::NOT_FOUND) || (vague && !about_input && says.unknown_model()) {
+    } else if status_is(404) || error.has_code(codes::NOT_FOUND) || (ambiguous && !about_input && wording.unknown_model()) {
         Class::NotFound
-    } else if (vague && says.unusable_input())
-        || (status.is_none() && error.is(codes::INVALID_REQUEST) && !error.is(codes::SERVER_ERROR))
+    } else if (ambiguous && wording.unsupported_input())
+        || (status.is_none() && error.has_code(codes::INVALID_REQUEST) && !error.has_code(codes::SERVER_ERROR))
     {
         Class::InvalidRequest
     } else if matches!(status, None | Some(408 | 409 | 424 | 500..)) {

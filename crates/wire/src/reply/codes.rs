@@ -133,7 +133,7 @@ pub(super) const INVALID_INPUT: &[&str] = &[
     "template_error",
 ];
 
-/// Some vendors put one of these on every error, so they count only where no status contradicts them.
+/// Some vendors put one of these on every error, so they are used only for errors that have no HTTP status.
 pub(super) const INVALID_REQUEST: &[&str] = &[
     "invalid_request",
     "invalid_request_error",

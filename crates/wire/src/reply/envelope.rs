@@ -6,11 +6,11 @@ use serde_json::Value;
 pub(super) struct Envelope {
     error: Value,
     /// The message as the provider wrote it.
-    pub wording: String,
+    pub raw_message: String,
     /// The message in lower case.
     pub message: String,
     /// Every code, type, status and reason, in lower case and without punctuation.
-    names: Vec<String>,
+    codes: Vec<String>,
 }
 
 fn text_of(value: &Value) -> Option<String> {
@@ -21,15 +21,15 @@ fn text_of(value: &Value) -> Option<String> {
     }
 }
 
-fn letters(name: &str) -> impl Iterator<Item = char> {
+fn normalized(name: &str) -> impl Iterator<Item = char> {
     name.chars().filter(|c| c.is_alphanumeric()).map(|c| c.to_ascii_lowercase())
 }
 
-fn wording_of(error: &Value) -> Option<&str> {
+fn message_of(error: &Value) -> Option<&str> {
     error.as_str().or_else(|| ["message", "detail", "msg", "status_msg"].iter().find_map(|field| error[field].as_str()))
 }
 
-fn names_of(error: &Value) -> Vec<String> {
+fn codes_of(error: &Value) -> Vec<String> {
     let fields = [
         "/code",
         "/type",
@@ -41,12 +41,12 @@ fn names_of(error: &Value) -> Vec<String> {
         "/metadata/reason",
     ];
     let reasons = error["details"].as_array().into_iter().flatten().map(|detail| &detail["reason"]);
-    let names = fields.iter().filter_map(|field| error.pointer(field)).chain(reasons);
-    names.filter_map(text_of).map(|name| letters(&name).collect()).collect()
+    let codes = fields.iter().filter_map(|field| error.pointer(field)).chain(reasons);
+    codes.filter_map(text_of).map(|name| normalized(&name).collect()).collect()
 }
 
 impl Envelope {
-    pub fn of(body: &[u8]) -> Envelope {
+    pub fn parse(body: &[u8]) -> Envelope {
         let root = match serde_json::from_slice(body) {
             Ok(Value::Array(items)) => {
                 let failed = items.iter().position(|item| !item["error"].is_null()).unwrap_or(0);
@@ -57,37 +57,37 @@ impl Envelope {
             Err(_) if body.len() <= 512 && !body.contains(&b'<') => Value::from(String::from_utf8_lossy(body)),
             Err(_) => Value::Null,
         };
-        let places = ["/error", "/response/error", "/choices/0/error", "/x_groq/error", "/base_resp"];
-        let nested = places.iter().filter_map(|place| root.pointer(place)).find(|error| !error.is_null());
+        let pointers = ["/error", "/response/error", "/choices/0/error", "/x_groq/error", "/base_resp"];
+        let nested = pointers.iter().filter_map(|pointer| root.pointer(pointer)).find(|error| !error.is_null());
         let error = nested.or(root.get("detail").filter(|detail| detail.is_object())).unwrap_or(&root).clone();
-        let wording = wording_of(&error).or(wording_of(&root)).unwrap_or_default().to_owned();
-        let mut names = names_of(&error);
+        let raw_message = message_of(&error).or(message_of(&root)).unwrap_or_default().to_owned();
+        let mut codes = codes_of(&error);
         if error.is_string() && root.get("error").is_some() {
-            names.extend(names_of(&root));
+            codes.extend(codes_of(&root));
         }
-        let mut message = wording.to_lowercase();
-        // OpenRouter keeps its upstream's error here. Prefix it as a complaint about the input, so that remarks about
-        // OpenRouter's own upstream account are ignored.
+        let mut message = raw_message.to_lowercase();
+        // OpenRouter puts its upstream's error here. The "invalid input" prefix makes `Wording` ignore any phrase about
+        // credit or API keys in it, which would concern OpenRouter's account and not the caller's.
         if let Some(raw) = error["metadata"]["raw"].as_str().filter(|_| error["code"] == 400) {
             let upstream = serde_json::from_str::<Value>(raw).unwrap_or_default();
-            let upstream = wording_of(&upstream["error"]).or(wording_of(&upstream)).unwrap_or(raw);
+            let upstream = message_of(&upstream["error"]).or(message_of(&upstream)).unwrap_or(raw);
             message = format!("{message}. invalid input: {}", upstream.to_lowercase());
         }
-        Envelope { message, wording, names, error }
+        Envelope { message, raw_message, codes, error }
     }
 
-    pub fn is(&self, names: &[&str]) -> bool {
-        self.names.iter().any(|own| names.iter().any(|name| letters(name).eq(own.chars())))
+    pub fn has_code(&self, codes: &[&str]) -> bool {
+        self.codes.iter().any(|code| codes.iter().any(|name| normalized(name).eq(code.chars())))
     }
 
     /// Whether the code and message only report success. Some servers attach such an `error` to every answer.
-    pub fn is_blank(&self) -> bool {
+    pub fn reports_success(&self) -> bool {
         let is_success = |text: &str| matches!(text, "" | "0" | "200" | "ok" | "success");
-        !self.names.is_empty() && is_success(&self.message) && self.names.iter().all(|name| is_success(name))
+        !self.codes.is_empty() && is_success(&self.message) && self.codes.iter().all(|name| is_success(name))
     }
 
     /// Whether the error's `param` names a part of the prompt.
-    pub fn is_about_input(&self) -> bool {
+    pub fn param_is_prompt(&self) -> bool {
         let param = self.error["param"].as_str().unwrap_or_default();
         ["messages", "input", "prompt", "contents", "tools"].iter().any(|field| param.starts_with(field))
     }
@@ -128,8 +128,8 @@ impl Envelope {
         })
     }
 
-    /// The error in the plain envelope that every SDK reads.
-    pub fn wrapped(&self) -> String {
+    /// The error as `{"error": ...}`, which every SDK can read.
+    pub fn to_json(&self) -> String {
         serde_json::json!({"error": self.error}).to_string()
     }
 }

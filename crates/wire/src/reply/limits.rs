@@ -7,7 +7,7 @@ use super::{provider_time, seconds_in};
 
 /// The headers of one counter, as they were sent.
 #[derive(Default)]
-struct Counter<'a> {
+struct CounterHeaders<'a> {
     name: &'a str,
     anthropic: bool,
     limit: Option<&'a str>,
@@ -17,7 +17,7 @@ struct Counter<'a> {
 
 /// Reads the rate-limit counters in the headers of a reply that took `latency` seconds.
 pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<CounterReading> {
-    let mut counters: Vec<Counter> = Vec::new();
+    let mut counters: Vec<CounterHeaders> = Vec::new();
     for (header, value) in headers {
         let openai_style = header.as_str().strip_prefix("x-ratelimit-").and_then(|rest| rest.split_once('-'));
         let anthropic_style = || header.as_str().strip_prefix("anthropic-ratelimit-")?.rsplit_once('-');
@@ -27,7 +27,7 @@ pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<CounterR
         let anthropic = openai_style.is_none();
         let known = counters.iter().position(|counter| (counter.name, counter.anthropic) == (name, anthropic));
         let index = known.unwrap_or_else(|| {
-            counters.push(Counter { name, anthropic, ..Counter::default() });
+            counters.push(CounterHeaders { name, anthropic, ..CounterHeaders::default() });
             counters.len() - 1
         });
         let (counter, value) = (&mut counters[index], value.to_str().ok().map(str::trim));
@@ -41,12 +41,12 @@ pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<CounterR
     counters.iter().filter_map(|counter| counter.reading(headers, latency, now)).collect()
 }
 
-/// A negative count means that the provider does not know.
-fn count(text: Option<&str>) -> Option<f64> {
+/// `None` for a negative count, which providers send when the count is unknown.
+fn parse_count(text: Option<&str>) -> Option<f64> {
     text?.parse().ok().filter(|count| (0.0..1e15).contains(count))
 }
 
-impl Counter<'_> {
+impl CounterHeaders<'_> {
     fn reading(&self, headers: &HeaderMap, latency: f64, now: Time) -> Option<CounterReading> {
         let (name, period) = match self.name.rsplit_once('-') {
             Some((name, "minute")) => (name, Some(Period::Minute)),
@@ -61,7 +61,7 @@ impl Counter<'_> {
             "output-tokens" => Resource::OutputTokens,
             _ => return None,
         };
-        let (limit, left) = (count(self.limit), count(self.remaining)?);
+        let (limit, left) = (parse_count(self.limit), parse_count(self.remaining)?);
         if limit.is_some_and(|limit| limit < 1.0) {
             return None;
         }
@@ -72,14 +72,14 @@ impl Counter<'_> {
         };
         let reset = self.reset.and_then(|text| {
             match text.parse().ok().filter(|epoch| (1e9..1e10).contains(epoch)).or(seconds_in(text)) {
-                Some(seconds @ 1e9..) => Some(absolute(Time(seconds), headers, latency, now)),
+                Some(seconds @ 1e9..) => Some(seconds_until(Time(seconds), headers, latency, now)),
                 Some(seconds) => {
                     let rounding = if seconds.fract() == 0.0 && !text.ends_with("ms") { 1.0 } else { 0.001 };
                     Some(Range { low: (seconds - rounding).max(0.0), high: seconds + rounding })
                 }
                 None => {
-                    let full = Time(text.parse::<jiff::Timestamp>().ok()?.as_millisecond() as f64 / 1000.0);
-                    Some(absolute(full, headers, latency, now))
+                    let reset_at = Time(text.parse::<jiff::Timestamp>().ok()?.as_millisecond() as f64 / 1000.0);
+                    Some(seconds_until(reset_at, headers, latency, now))
                 }
             }
         });
@@ -89,7 +89,7 @@ impl Counter<'_> {
 
 /// Converts an absolute reset time to a range of seconds from now. The range allows for both timestamps being rounded
 /// to the second, and for the counter being read at any point during the call.
-fn absolute(full: Time, headers: &HeaderMap, latency: f64, now: Time) -> Range {
-    let seconds = full - provider_time(headers, now);
+fn seconds_until(reset_at: Time, headers: &HeaderMap, latency: f64, now: Time) -> Range {
+    let seconds = reset_at - provider_time(headers, now);
     Range { low: (seconds - 2.0).max(0.0), high: (seconds + 1.0 + latency).max(0.0) }
 }

@@ -35,13 +35,13 @@ fn http_date(text: &str) -> Option<Time> {
     Some(Time(httpdate::parse_http_date(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64()))
 }
 
-/// The provider's current time, from its `Date` header. Its absolute timestamps are compared with this.
+/// The provider's current time, from its `Date` header. Comparing its timestamps with this avoids clock skew.
 fn provider_time(headers: &HeaderMap, now: Time) -> Time {
     header(headers, "date").and_then(http_date).unwrap_or(now)
 }
 
 /// Whether a value is anything other than null, false or empty.
-fn is_filled(value: &RawValue) -> bool {
+fn is_non_empty(value: &RawValue) -> bool {
     match value.get().as_bytes() {
         b"null" | b"false" | b"\"\"" => false,
         [b'[' | b'{', inside @ .., _] => !inside.trim_ascii().is_empty(),

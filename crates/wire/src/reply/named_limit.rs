@@ -13,11 +13,11 @@ fn pattern(text: &str) -> Regex {
 
 pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
     const WHAT: &str = r"((?:input |output )?tokens|requests) per (min|hour|day)";
-    static AFTER: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"{WHAT}[^:.]*: limit (\d[\d,]*)")));
-    static BEFORE: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {WHAT}")));
-    let rate = |what: &str, period: &str, limit: f64| {
-        let resource = match (what.contains("token"), what.contains("input"), what.contains("output")) {
-            (false, ..) => what.contains("request").then_some(Resource::Requests)?,
+    static LIMIT_AFTER_UNIT: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"{WHAT}[^:.]*: limit (\d[\d,]*)")));
+    static LIMIT_BEFORE_UNIT: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {WHAT}")));
+    let rate = |unit: &str, period: &str, limit: f64| {
+        let resource = match (unit.contains("token"), unit.contains("input"), unit.contains("output")) {
+            (false, ..) => unit.contains("request").then_some(Resource::Requests)?,
             (true, true, _) => Resource::InputTokens,
             (true, _, true) => Resource::OutputTokens,
             _ => Resource::Tokens,
@@ -26,13 +26,13 @@ pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
         let (_, period) = periods.into_iter().find(|(name, _)| period.contains(name))?;
         (1.0..1e15).contains(&limit).then_some(NamedLimit::Rate { resource, period, limit })
     };
-    let in_message = |pattern: &Regex, [what, period, limit]: [usize; 3]| {
+    let in_message = |pattern: &Regex, [unit, period, limit]: [usize; 3]| {
         let found = pattern.captures(&error.message)?;
-        rate(&found[what], &found[period], found[limit].replace(',', "").parse().ok()?)
+        rate(&found[unit], &found[period], found[limit].replace(',', "").parse().ok()?)
     };
     let quota = error.quotas().find_map(|(id, value)| rate(&id, id.contains("perminute").then_some("min")?, value?));
     quota
-        .or_else(|| in_message(&AFTER, [1, 2, 3]))
-        .or_else(|| in_message(&BEFORE, [2, 3, 1]))
+        .or_else(|| in_message(&LIMIT_AFTER_UNIT, [1, 2, 3]))
+        .or_else(|| in_message(&LIMIT_BEFORE_UNIT, [2, 3, 1]))
         .or_else(|| error.message.contains("concurren").then_some(NamedLimit::Concurrency))
 }

@@ -20,7 +20,7 @@ pub fn looks_like_events(start: &[u8]) -> bool {
 pub struct Framer {
     buffer: BytesMut,
     /// Where the line being read starts, and how far it has been searched.
-    line: usize,
+    line_start: usize,
     searched: usize,
 }
 
@@ -44,13 +44,13 @@ impl Framer {
             let end = self.searched + offset;
             self.searched = end;
             // A CR may be the start of CRLF, so wait for the next byte.
-            let pair = self.buffer[end] == b'\r' && *self.buffer.get(end + 1)? == b'\n';
-            let (blank, next) = (end == self.line, end + 1 + usize::from(pair));
-            if blank {
-                (self.line, self.searched) = (0, 0);
+            let is_crlf = self.buffer[end] == b'\r' && *self.buffer.get(end + 1)? == b'\n';
+            let (is_blank_line, next) = (end == self.line_start, end + 1 + usize::from(is_crlf));
+            if is_blank_line {
+                (self.line_start, self.searched) = (0, 0);
                 return Some(self.buffer.split_to(next));
             }
-            (self.line, self.searched) = (next, next);
+            (self.line_start, self.searched) = (next, next);
         }
     }
 

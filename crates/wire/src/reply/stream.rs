@@ -8,21 +8,21 @@ use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 use tidegate_policy::{Usage, UsageReport};
 
-use super::usage::{UsageContext, UsageSeen, parse, read_usage, searches_in};
-use super::whole::{ABORTED_REASONS, PromptFeedback, is_among};
-use super::{Event, WorkState, as_strict_json, is_filled};
+use super::usage::{UsageContext, UsageSeen, parse, read_usage, count_searches};
+use super::whole::{ABORTED_REASONS, PromptFeedback, is_one_of};
+use super::{Event, WorkState, as_strict_json, is_non_empty};
 use crate::{Api, Dialect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Signal {
     /// A comment or a ping.
     Idle,
-    /// Carries no output yet, so holding it back keeps a retry possible.
+    /// An event that carries no output. Buffering it, instead of forwarding it, keeps a retry possible.
     Opening,
     Content,
     /// The chunk that `include_usage` adds.
     UsageOnly,
-    /// Nothing follows.
+    /// The stream's final event.
     End,
     /// `raised` means that the caller's SDK raises on this event without any rewriting.
     Error {
@@ -60,7 +60,7 @@ impl<'de> Deserialize<'de> for Delta {
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Delta, A::Error> {
                 let mut bytes = 0;
                 while let Some((key, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-                    if key.get() != "\"role\"" && is_filled(value) {
+                    if key.get() != "\"role\"" && is_non_empty(value) {
                         bytes += output_bytes(value);
                     }
                 }
@@ -131,12 +131,12 @@ pub struct StreamInspector {
     id: Option<String>,
     searches: u64,
     /// Bit sets of the choices that have begun, and of those that have finished.
-    begun: u128,
+    started: u128,
     finished: u128,
     has_content: bool,
     output_bytes: usize,
     ended: bool,
-    /// The server never gives a finish reason, so `[DONE]` is all that can end its answers.
+    /// Set this for a server that never sends a finish reason, so that `[DONE]` alone completes an answer.
     pub ends_without_reason: bool,
     /// The stream sent content and then `[DONE]`, with no finish reason.
     pub lacks_reason: bool,
@@ -150,7 +150,7 @@ impl StreamInspector {
             failed_with_usage: false,
             id: None,
             searches: 0,
-            begun: 0,
+            started: 0,
             finished: 0,
             has_content: false,
             output_bytes: 0,
@@ -176,17 +176,17 @@ impl StreamInspector {
 
     /// Whether the answer would be complete if the stream ended here.
     pub fn is_complete(&self) -> bool {
-        self.ended || (self.begun != 0 && self.finished == self.begun)
+        self.ended || (self.started != 0 && self.finished == self.started)
     }
 
     /// A proxy can append `[DONE]` to a broken stream, so require a finish reason, or content and usage.
-    fn has_answered(&self) -> bool {
+    fn can_accept_done(&self) -> bool {
         self.is_complete() || (self.has_content && self.report.is_some())
     }
 
     pub fn inspect(&mut self, event: &Event) -> Signal {
         let signal = match event.data.trim_ascii() {
-            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.has_answered() => Signal::End,
+            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.can_accept_done() => Signal::End,
             b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) => {
                 self.lacks_reason = self.has_content;
                 if self.has_content && self.ends_without_reason { Signal::End } else { Signal::Garbled }
@@ -218,16 +218,16 @@ impl StreamInspector {
         let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
         let kind = parse::<&str>(chunk.event_type).map_or(kind, str::as_bytes);
         let failed_choice =
-            |choice: &Choice| choice.error.is_some_and(is_filled) || is_among(choice.finish_reason, ABORTED_REASONS);
-        let nested = chunk.error.is_some_and(is_filled);
-        if nested
+            |choice: &Choice| choice.error.is_some_and(is_non_empty) || is_one_of(choice.finish_reason, ABORTED_REASONS);
+        let has_error_field = chunk.error.is_some_and(is_non_empty);
+        if has_error_field
             || name == b"error"
             || chunk.object.is_some_and(|object| object.get() == "\"error\"")
             || matches!(kind, b"error" | b"response.failed")
-            || inner.error.is_some_and(is_filled)
+            || inner.error.is_some_and(is_non_empty)
             || choices.iter().any(failed_choice)
         {
-            let raised = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { nested };
+            let raised = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { has_error_field };
             self.failed_with_usage = has_usage;
             return Signal::Error { raised };
         }
@@ -242,9 +242,9 @@ impl StreamInspector {
             (Api::Interactions, b"interaction.completed") => Signal::End,
             (Api::Interactions, b"interaction.created" | b"interaction.status_update") => {
                 // If the interaction is waiting for the caller, the stream may end here.
-                let state = chunk.status.or(inner.status).and_then(WorkState::of);
+                let state = chunk.status.or(inner.status).and_then(WorkState::from_status);
                 let has_stopped = state.is_some_and(|state| state != WorkState::Running);
-                (self.begun, self.finished) = (1, has_stopped.into());
+                (self.started, self.finished) = (1, has_stopped.into());
                 if has_stopped { Signal::Content } else { Signal::Opening }
             }
             (Api::Interactions, b"step.start") => Signal::Opening,
@@ -260,7 +260,7 @@ impl StreamInspector {
         if self.id.is_none() && self.api.stores_answers() {
             self.id = parse(inner.id);
         }
-        self.searches = self.searches.max(choices.iter().map(|choice| searches_in(choice.grounding)).sum());
+        self.searches = self.searches.max(choices.iter().map(|choice| count_searches(choice.grounding)).sum());
         let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) else { return false };
         let (tier, Wrapper { tool_usage, tools, output, .. }) = (chunk.service_tier.or(inner.service_tier), *inner);
         let context = UsageContext {
@@ -279,14 +279,14 @@ impl StreamInspector {
         let mut signal = Signal::Opening;
         for choice in choices {
             let bit = 1 << (choice.index.unwrap_or(0) % 128);
-            self.begun |= bit;
-            if choice.finish_reason.is_some_and(is_filled) {
+            self.started |= bit;
+            if choice.finish_reason.is_some_and(is_non_empty) {
                 self.finished |= bit;
             }
             self.output_bytes += choice.delta.as_ref().map_or(0, |delta| delta.0)
                 + choice.text.or(choice.content).map_or(0, output_bytes);
             let fields = [choice.text, choice.content, choice.finish_reason];
-            if matches!(choice.delta, Some(Delta(1..))) || fields.into_iter().flatten().any(is_filled) {
+            if matches!(choice.delta, Some(Delta(1..))) || fields.into_iter().flatten().any(is_non_empty) {
                 signal = Signal::Content;
             }
         }

@@ -4,11 +4,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tidegate_policy::UsageReport;
 
-use super::is_filled;
-use super::usage::{UsageContext, parse, read_usage, searches_in};
+use super::is_non_empty;
+use super::usage::{UsageContext, parse, read_usage, count_searches};
 
 /// The deepest nesting of a result in any API. Gemini's batches nest the deepest.
-const MAX_WRAPPING: usize = 4;
+const MAX_NESTING: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkState {
@@ -20,7 +20,7 @@ pub enum WorkState {
 }
 
 impl WorkState {
-    pub(super) fn of(status: &RawValue) -> Option<WorkState> {
+    pub(super) fn from_status(status: &RawValue) -> Option<WorkState> {
         Some(match parse::<&str>(Some(status))? {
             "idle" | "requires_action" | "requires_continuation" | "budget_reached" => WorkState::Idle,
             "failed" => WorkState::Failed,
@@ -97,44 +97,44 @@ fn number(json: Option<&RawValue>) -> Option<u64> {
 
 impl ReplySummary {
     pub fn of(json: &[u8]) -> ReplySummary {
-        ReplySummary::within(json, MAX_WRAPPING)
+        ReplySummary::parse_nested(json, MAX_NESTING)
     }
 
-    fn within(json: &[u8], depth: usize) -> ReplySummary {
+    fn parse_nested(json: &[u8], depth: usize) -> ReplySummary {
         let object = Some(json).filter(|json| json.trim_ascii_start().starts_with(b"{"));
-        let Some(own) = object.and_then(|json| serde_json::from_slice::<Object>(json).ok()) else {
+        let Some(outer) = object.and_then(|json| serde_json::from_slice::<Object>(json).ok()) else {
             return ReplySummary::default();
         };
         let read =
-            |json: &RawValue| depth.checked_sub(1).map(|depth| ReplySummary::within(json.get().as_bytes(), depth));
-        let wrappers = [own.response, own.interaction, own.session, own.result, own.message, own.body, own.setup];
+            |json: &RawValue| depth.checked_sub(1).map(|depth| ReplySummary::parse_nested(json.get().as_bytes(), depth));
+        let wrappers = [outer.response, outer.interaction, outer.session, outer.result, outer.message, outer.body, outer.setup];
         let inner = wrappers.into_iter().flatten().find(|json| json.get().starts_with('{'));
         let inner = inner.and_then(read).unwrap_or_default();
-        let candidates: Vec<Candidate> = parse(own.candidates).unwrap_or_default();
+        let candidates: Vec<Candidate> = parse(outer.candidates).unwrap_or_default();
         let context = UsageContext {
             model: None,
-            tier: own.service_tier,
-            tool_usage: own.tool_usage,
-            tools: own.tools,
-            output: own.output,
-            searches: candidates.iter().map(|candidate| searches_in(candidate.grounding)).sum(),
+            tier: outer.service_tier,
+            tool_usage: outer.tool_usage,
+            tools: outer.tools,
+            output: outer.output,
+            searches: candidates.iter().map(|candidate| count_searches(candidate.grounding)).sum(),
         };
-        let done = if own.error.is_some_and(is_filled) { WorkState::Failed } else { WorkState::Ended };
-        let listed = parse::<Vec<&RawValue>>(own.inlined).map(|results| results.into_iter().filter_map(read).collect());
+        let done = if outer.error.is_some_and(is_non_empty) { WorkState::Failed } else { WorkState::Ended };
+        let inline_results = parse::<Vec<&RawValue>>(outer.inlined).map(|results| results.into_iter().filter_map(read).collect());
         ReplySummary {
-            id: parse(own.session_id).or_else(|| parse(own.id)).or(inner.id).or_else(|| parse(own.name)),
-            // A session names its model in its agent, and Anthropic's does so in an object.
-            model: (parse(own.model).or_else(|| read(own.model?)?.id))
+            id: parse(outer.session_id).or_else(|| parse(outer.id)).or(inner.id).or_else(|| parse(outer.name)),
+            // A session's model is under `agent`. Anthropic gives it as an object with an `id`.
+            model: (parse(outer.model).or_else(|| read(outer.model?)?.id))
                 .or(inner.model)
-                .or_else(|| read(own.agent?)?.model),
-            state: (own.status.and_then(WorkState::of))
-                .or((parse(own.done) == Some(true)).then_some(done))
+                .or_else(|| read(outer.agent?)?.model),
+            state: (outer.status.and_then(WorkState::from_status))
+                .or((parse(outer.done) == Some(true)).then_some(done))
                 .or(inner.state),
-            report: own.usage.and_then(|json| read_usage(json, context, None)).or(inner.report),
-            results_file: parse(own.output_file_id).or(inner.results_file),
-            results: listed.or_else(|| read(own.inlined?)?.results).or(inner.results),
-            seconds: number(own.seconds),
-            bytes: number(own.bytes),
+            report: outer.usage.and_then(|json| read_usage(json, context, None)).or(inner.report),
+            results_file: parse(outer.output_file_id).or(inner.results_file),
+            results: inline_results.or_else(|| read(outer.inlined?)?.results).or(inner.results),
+            seconds: number(outer.seconds),
+            bytes: number(outer.bytes),
         }
     }
 }

@@ -16,7 +16,7 @@ pub(crate) const TOKENS_PER_IMAGE: u64 = 6500;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UsageSeen {
     pub report: Option<UsageReport>,
-    /// The provider has finished, so nothing is missing from the report, if there is one.
+    /// The provider has finished, so `report` will not change.
     pub is_final: bool,
     /// An estimate of the output tokens received so far.
     pub output_shown: u64,
@@ -138,7 +138,7 @@ fn sum<const N: usize>(parts: [Option<u64>; N]) -> u64 {
     parts.into_iter().flatten().fold(0, u64::saturating_add)
 }
 
-/// The audio, image and video tokens in one of Gemini's lists.
+/// The audio, image and video tokens in one of Gemini's lists of tokens by modality.
 fn by_modality(json: Option<&RawValue>) -> [Option<u64>; 3] {
     #[derive(Deserialize)]
     struct Count<'a> {
@@ -152,7 +152,7 @@ fn by_modality(json: Option<&RawValue>) -> [Option<u64>; 3] {
 }
 
 /// How many searches Gemini made for a candidate, given its `groundingMetadata`.
-pub(super) fn searches_in(grounding: Option<&RawValue>) -> u64 {
+pub(super) fn count_searches(grounding: Option<&RawValue>) -> u64 {
     items(&value(grounding)["webSearchQueries"]).filter(|query| *query != "").count() as u64
 }
 
@@ -229,16 +229,17 @@ impl Fields<'_> {
         stated.filter(|usd| usd.is_finite() && *usd >= 0.0)
     }
 
-    /// Splits usage by model pass. Anthropic's totals omit compaction, advisors and models replaced by a fallback.
-    fn passes(&self, whole: Usage) -> Option<Vec<(Option<String>, Usage)>> {
+    /// Splits usage into one entry for each model run in Anthropic's `iterations`. Its totals omit compaction, advisors
+    /// and models replaced by a fallback.
+    fn passes(&self, total: Usage) -> Option<Vec<(Option<String>, Usage)>> {
         let iterations = parse::<Vec<Fields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
-        let extras = Extras { is_regional: whole.extras.is_regional, ..Extras::default() };
-        let shared = Usage { tier: whole.tier, extras, ..Usage::default() };
+        let extras = Extras { is_regional: total.extras.is_regional, ..Extras::default() };
+        let shared = Usage { tier: total.tier, extras, ..Usage::default() };
         let mut passes: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(shared))).collect();
         if iterations.iter().any(|pass| matches!(parse(pass.kind), Some("message" | "fallback_message"))) {
-            passes[0].1.extras.searches = whole.extras.searches;
+            passes[0].1.extras.searches = total.extras.searches;
         } else {
-            passes.push((None, whole));
+            passes.push((None, total));
         }
         Some(passes)
     }
@@ -252,9 +253,9 @@ impl UsageContext<'_> {
     }
 
     fn reported_images(tool_usage: &Value) -> Option<Usage> {
-        let drawn = Some(&tool_usage["image_gen"]).filter(|drawn| drawn["output_tokens"].as_u64() > Some(0))?;
-        let mut usage = serde_json::from_str::<Fields>(&drawn.to_string()).ok()?.usage(Usage::default());
-        if drawn["output_tokens_details"].is_null() {
+        let image_usage = Some(&tool_usage["image_gen"]).filter(|image_usage| image_usage["output_tokens"].as_u64() > Some(0))?;
+        let mut usage = serde_json::from_str::<Fields>(&image_usage.to_string()).ok()?.usage(Usage::default());
+        if image_usage["output_tokens_details"].is_null() {
             usage.extras.image_output = usage.output;
         }
         Some(usage)
@@ -274,10 +275,10 @@ impl UsageContext<'_> {
     }
 }
 
-/// Reads a usage object. What it leaves out is kept from `before`.
-pub(super) fn read_usage(json: &RawValue, context: UsageContext, before: Option<UsageReport>) -> Option<UsageReport> {
-    let Some(fields) = parse::<Fields>(Some(json)) else { return before };
-    let old = before.unwrap_or_default();
+/// Reads a usage object. Counts that it omits are kept from `previous`.
+pub(super) fn read_usage(json: &RawValue, context: UsageContext, previous: Option<UsageReport>) -> Option<UsageReport> {
+    let Some(fields) = parse::<Fields>(Some(json)) else { return previous };
+    let old = previous.unwrap_or_default();
     let (mut usage, tool_usage) = (fields.usage(old.usage), value(context.tool_usage));
     usage.extras.searches = usage.extras.searches.max(context.searches(&tool_usage));
     // Only batch results are billed at the batch tier, so ignore a reply that echoes that tier.

@@ -12,7 +12,7 @@ use super::{header, http_date, provider_time};
 /// A wait beyond ten years is an overflow or a mistake.
 const MAX_WAIT_SECS: f64 = 10.0 * 365.0 * 86_400.0;
 
-fn usable(seconds: f64) -> Option<f64> {
+fn valid_wait(seconds: f64) -> Option<f64> {
     (0.0..=MAX_WAIT_SECS).contains(&seconds).then_some(seconds)
 }
 
@@ -20,7 +20,7 @@ fn usable(seconds: f64) -> Option<f64> {
 pub fn seconds_in(text: &str) -> Option<f64> {
     let mut rest = text.trim();
     if let Ok(seconds) = rest.parse() {
-        return usable(seconds);
+        return valid_wait(seconds);
     }
     let mut total = None;
     while !rest.is_empty() {
@@ -40,10 +40,10 @@ pub fn seconds_in(text: &str) -> Option<f64> {
         total = Some(total.unwrap_or(0.0) + number.parse::<f64>().ok()? * scale);
         rest = after.trim_start();
     }
-    usable(total?)
+    valid_wait(total?)
 }
 
-fn in_prose(message: &str) -> Option<f64> {
+fn wait_in_message(message: &str) -> Option<f64> {
     static HINT: LazyLock<Regex> = LazyLock::new(|| {
         let unit = r"(?:milliseconds?|seconds?|secs?|minutes?|mins?|hours?|hrs?|days?|ms|us|µs|[smhd])";
         Regex::new(&format!(
@@ -57,9 +57,9 @@ fn in_prose(message: &str) -> Option<f64> {
 /// Seconds until a reset, which is given as a delay in seconds or as a Unix time in seconds or milliseconds.
 fn until_reset(text: &str, now: Time) -> Option<f64> {
     match text.parse::<f64>().ok()? {
-        milliseconds @ 1e12.. => usable(Time(milliseconds / 1000.0).since(now)),
-        seconds @ 1e9.. => usable(Time(seconds).since(now)),
-        seconds => usable(seconds),
+        milliseconds @ 1e12.. => valid_wait(Time(milliseconds / 1000.0).since(now)),
+        seconds @ 1e9.. => valid_wait(Time(seconds).since(now)),
+        seconds => valid_wait(seconds),
     }
 }
 
@@ -70,14 +70,14 @@ pub fn wait_in(headers: &HeaderMap, now: Time) -> Option<f64> {
 
 pub(super) fn stated_wait(headers: &HeaderMap, error: &Envelope, now: Time) -> Option<f64> {
     let now = provider_time(headers, now);
-    let milliseconds = |name| usable(header(headers, name)?.parse::<f64>().ok()? / 1000.0);
+    let milliseconds = |name| valid_wait(header(headers, name)?.parse::<f64>().ok()? / 1000.0);
     let retry_after = || {
         let text = header(headers, "retry-after")?;
-        seconds_in(text).or_else(|| usable(http_date(text)?.since(now)))
+        seconds_in(text).or_else(|| valid_wait(http_date(text)?.since(now)))
     };
-    // Google rounds its `retryDelay` down, so the longer hint is the true one.
+    // Google rounds its `retryDelay` down, so take the longer of that and the delay in the message.
     let in_body =
-        || error.retry_delay().and_then(seconds_in).into_iter().chain(in_prose(&error.message)).reduce(f64::max);
+        || error.retry_delay().and_then(seconds_in).into_iter().chain(wait_in_message(&error.message)).reduce(f64::max);
     let reset = || {
         let from_header = header(headers, "x-ratelimit-reset").map(str::to_owned);
         until_reset(&from_header.or_else(|| error.echoed_header("x-ratelimit-reset"))?, now)

@@ -9,8 +9,8 @@ use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
 use super::envelope::Envelope;
-use super::usage::{UsageContext, UsageSeen, parse, read_usage, searches_in};
-use super::{ProviderError, WorkState, as_strict_json, classify, is_filled};
+use super::usage::{UsageContext, UsageSeen, parse, read_usage, count_searches};
+use super::{ProviderError, WorkState, as_strict_json, classify, is_non_empty};
 use crate::Api;
 
 #[derive(Debug, PartialEq)]
@@ -105,32 +105,32 @@ const METADATA: &[&str] = &[
     "createTime",
 ];
 
-pub(super) fn is_among(reason: Option<&RawValue>, reasons: &[&str]) -> bool {
+pub(super) fn is_one_of(reason: Option<&RawValue>, reasons: &[&str]) -> bool {
     reason.is_some_and(|reason| reasons.iter().any(|known| reason.get().trim_matches('"').eq_ignore_ascii_case(known)))
 }
 
 fn is_error(error: &RawValue) -> bool {
-    is_filled(error) && !Envelope::of(error.get().as_bytes()).is_blank()
+    is_non_empty(error) && !Envelope::parse(error.get().as_bytes()).reports_success()
 }
 
 impl Candidate<'_> {
-    fn gave_up(&self) -> bool {
+    fn failed_without_output(&self) -> bool {
         let has_output = |content: &RawValue| {
             let content = serde_json::from_str::<Value>(content.get()).unwrap_or_default();
             content["parts"].as_array().into_iter().flatten().any(|part| part["thought"] != true && part["text"] != "")
         };
-        is_among(self.finish_reason, GEMINI_FAILURE_REASONS) && !self.content.is_some_and(has_output)
+        is_one_of(self.finish_reason, GEMINI_FAILURE_REASONS) && !self.content.is_some_and(has_output)
     }
 }
 
 impl Reply<'_> {
     fn failed(&self) -> bool {
         let choices = self.choices.iter().flatten().map(|choice| choice.error);
-        choices.chain([self.error]).flatten().any(is_error) || is_among(self.status, &["failed"])
+        choices.chain([self.error]).flatten().any(is_error) || is_one_of(self.status, &["failed"])
     }
 
     fn usage_context(&self) -> UsageContext<'_> {
-        let searches = self.candidates.iter().flatten().map(|candidate| searches_in(candidate.grounding)).sum();
+        let searches = self.candidates.iter().flatten().map(|candidate| count_searches(candidate.grounding)).sum();
         UsageContext {
             model: self.model,
             tier: self.service_tier,
@@ -146,24 +146,24 @@ impl Reply<'_> {
     }
 
     /// Whether the reply holds an answer. `None` if it lacks the API's answer field.
-    fn answers(&self, api: Api) -> Option<bool> {
+    fn has_answer(&self, api: Api) -> Option<bool> {
         match api {
-            Api::Generate => Some(self.candidates.as_ref()?.iter().any(|candidate| !candidate.gave_up())),
+            Api::Generate => Some(self.candidates.as_ref()?.iter().any(|candidate| !candidate.failed_without_output())),
             Api::Chat | Api::Completions => {
-                Some(self.choices.as_ref()?.iter().any(|choice| !is_among(choice.finish_reason, ABORTED_REASONS)))
+                Some(self.choices.as_ref()?.iter().any(|choice| !is_one_of(choice.finish_reason, ABORTED_REASONS)))
             }
-            Api::Decisions | Api::GeminiDecisions => self.answers.map(is_filled),
+            Api::Decisions | Api::GeminiDecisions => self.answers.map(is_non_empty),
             Api::Responses | Api::Interactions => {
-                self.output.or(self.status).map(|_| !is_among(self.status, ABORTED_REASONS))
+                self.output.or(self.status).map(|_| !is_one_of(self.status, ABORTED_REASONS))
             }
-            Api::Messages if is_among(self.stop_reason, &["refusal"]) => Some(true),
-            Api::Messages => self.content.map(|_| !is_among(self.stop_reason, ABORTED_REASONS)),
-            Api::Embeddings | Api::GeminiEmbeddings => self.data.or(self.embedding).or(self.embeddings).map(is_filled),
+            Api::Messages if is_one_of(self.stop_reason, &["refusal"]) => Some(true),
+            Api::Messages => self.content.map(|_| !is_one_of(self.stop_reason, ABORTED_REASONS)),
+            Api::Embeddings | Api::GeminiEmbeddings => self.data.or(self.embedding).or(self.embeddings).map(is_non_empty),
         }
     }
 }
 
-/// Without `alt=sse`, Gemini streams an array of replies. Empty if the body has another shape.
+/// Parses one reply, or the array of replies that Gemini streams without `alt=sse`. Empty if parsing fails.
 fn parse_all<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Vec<T> {
     if body.trim_ascii_start().starts_with(b"[") {
         serde_json::from_slice(body).unwrap_or_default()
@@ -185,9 +185,9 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         return provider_error();
     }
     let blocked = replies.iter().any(Reply::blocked);
-    let answers = replies.iter().filter_map(|reply| reply.answers(api)).max();
+    let has_answer = replies.iter().filter_map(|reply| reply.has_answer(api)).max();
     let seen = |report| UsageSeen { report, is_final: true, output_shown: body.len() as u64 / 4, id: None };
-    if blocked || answers == Some(true) {
+    if blocked || has_answer == Some(true) {
         let mut seen = seen(
             replies
                 .iter()
@@ -196,7 +196,7 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
         );
         if let Some(reply) = replies.first().filter(|_| api.stores_answers()) {
             seen.id = parse(reply.id);
-            seen.is_final = reply.status.and_then(WorkState::of) != Some(WorkState::Running);
+            seen.is_final = reply.status.and_then(WorkState::from_status) != Some(WorkState::Running);
         }
         return Outcome::Answer { seen, blocked };
     }
@@ -204,17 +204,17 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
     // Not the API's usual answer: an error in a vendor's own envelope, or an answer of a shape that we do not know.
     let objects = parse_all::<BTreeMap<String, &RawValue>>(body);
     let field = |name: &str| objects.iter().rev().find_map(|object| object.get(name).copied());
-    let error = Envelope::of(body);
-    let has_message = !error.wording.is_empty() && !error.is_blank();
+    let error = Envelope::parse(body);
+    let has_message = !error.raw_message.is_empty() && !error.reports_success();
     // A string next to an error message is a trace id or similar, not output.
     let is_output = |value: &RawValue| {
-        is_filled(value) && (value.get().starts_with(['{', '[']) || (!has_message && value.get().starts_with('"')))
+        is_non_empty(value) && (value.get().starts_with(['{', '[']) || (!has_message && value.get().starts_with('"')))
     };
     let has_output =
         objects.iter().flatten().any(|(name, value)| !METADATA.contains(&name.as_str()) && is_output(value));
     if field("error").is_some_and(is_error) {
         provider_error()
-    } else if answers.is_none() && has_output && error.status().is_none() {
+    } else if has_answer.is_none() && has_output && error.status().is_none() {
         let usage = field("usage").or(field("usageMetadata"));
         let context = UsageContext { tier: field("service_tier"), ..UsageContext::default() };
         Outcome::Answer { seen: seen(usage.and_then(|json| read_usage(json, context, None))), blocked: false }

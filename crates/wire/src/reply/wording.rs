@@ -1,13 +1,13 @@
 //! Matches error messages against phrases that vendors and self-hosted servers commonly use.
 //!
-//! A message can quote the prompt, which can contain any phrase. So quoted text is ignored, as is a phrase about the
-//! account that follows a complaint about the input.
+//! A message can quote the prompt, which can contain any phrase. So quoted text is ignored. A phrase about the
+//! account, such as "invalid API key", is also ignored if earlier words blame the input, since it may be an echo.
 
 use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-/// The reason comes first in a message, and what follows it can be megabytes of echoed input.
+/// Only this much of a message is read. The reason comes first, and megabytes of echoed input may follow.
 const MAX_MESSAGE_BYTES: usize = 2000;
 
 /// A pattern that matches any of these.
@@ -23,7 +23,7 @@ static QUOTATION: Pattern =
     any_of![r#""(?:\\.|[^"\\])*(?:"|$)"#, r"`[^`]*(?:`|$)", r"\B'(?s:.*?)(?:'\B|$)", r"“[^”]*”"];
 /// Matches the start of an upstream message nested in a proxy's, in JSON or as Python prints it.
 static INNER_MESSAGE: Pattern = any_of![r#"['"]message['"]: ?['"]"#];
-static COMPLAINT: Pattern = any_of![
+static INPUT_ERROR: Pattern = any_of![
     r"\b(?:invalid|unsupported|unknown|unrecognized|unexpected|expected|malformed|validation|parse|parsing|got)\b",
     r"\b(?:messages|contents?|input|prompt|tools?|function|schema|template|mcp|image|url)\b",
 ];
@@ -62,7 +62,7 @@ static FILTERED: Pattern = any_of![
     r"(?:inappropriate|sensitive|unsafe) content|敏感内容",
 ];
 /// Input that a model or its chat template does not support, which self-hosted servers report as a 500.
-static UNUSABLE_INPUT: Pattern = any_of![
+static UNSUPPORTED_INPUT: Pattern = any_of![
     r"jinja exception|templateerror|template error|error rendering prompt|roles must alternate",
     r"(?:image|audio|video) input is not supported|not a multimodal model|does not support (?:tools|images|vision)",
     r"requires --jinja|failed to parse (?:messages|tools)",
@@ -72,7 +72,8 @@ static OVERLOADED: Pattern = any_of![
     r"resource (?:has been )?exhausted",
 ];
 static THROTTLED: Pattern = any_of![r"rate limit|too many requests|throttl|concurren"];
-/// Alibaba's per-minute limit error has the same text as OpenAI's empty-balance error, except for its link's anchor.
+/// A limit per minute or second. `#token-limit` is from a link in Alibaba's per-minute error, whose text is otherwise
+/// the same as OpenAI's out-of-credit error.
 static SHORT_PERIOD: Pattern = any_of![r"(?:per[ -]|/ ?)(?:min|minute|sec|second)\b|\b[rtq]p[ms]\b|#token-limit"];
 static LONG_PERIOD: Pattern = any_of![
     r"(?:per[ -]|/ ?)(?:hour|day|week|month)\b|\b[rt]p[hd]\b",
@@ -91,8 +92,8 @@ pub(super) struct Wording<'a> {
     may_echo: bool,
 }
 
-fn complains(text: &str) -> bool {
-    COMPLAINT.is_match(&text.replace("invalid request", ""))
+fn blames_input(text: &str) -> bool {
+    INPUT_ERROR.is_match(&text.replace("invalid request", ""))
 }
 
 fn number(digits: &str) -> Option<u64> {
@@ -102,38 +103,38 @@ fn number(digits: &str) -> Option<u64> {
 impl<'a> Wording<'a> {
     pub fn new(message: &'a str, may_echo: bool) -> Wording<'a> {
         let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
-        let inner = INNER_MESSAGE.find(message).filter(|found| !complains(&message[..found.start()]));
-        let own = &message[inner.map_or(0, |found| found.end())..];
+        let inner = INNER_MESSAGE.find(message).filter(|found| !blames_input(&message[..found.start()]));
+        let inner_message = &message[inner.map_or(0, |found| found.end())..];
         // Keep a single quoted word: it is a name, and too short to match a phrase.
-        let unquoted = QUOTATION.replace_all(own, |found: &regex_lite::Captures| {
+        let unquoted = QUOTATION.replace_all(inner_message, |found: &regex_lite::Captures| {
             if found[0].bytes().all(|byte| byte.is_ascii_graphic()) { found[0].to_owned() } else { "''".to_owned() }
         });
         Wording { message, unquoted: unquoted.into_owned(), may_echo }
     }
 
-    fn claims(&self, pattern: &Regex) -> bool {
-        pattern.find(&self.unquoted).is_some_and(|found| !(self.may_echo && complains(&self.unquoted[..found.start()])))
+    fn matches_outside_echo(&self, pattern: &Regex) -> bool {
+        pattern.find(&self.unquoted).is_some_and(|found| !(self.may_echo && blames_input(&self.unquoted[..found.start()])))
     }
 
-    /// A throttle that advises buying credit is still a throttle.
+    /// Whether the account is out of credit. False for a rate-limit error that merely suggests buying credit.
     pub fn no_credit(&self) -> bool {
-        self.claims(&NO_CREDIT) && !self.throttled() && !self.short_period()
+        self.matches_outside_echo(&NO_CREDIT) && !self.throttled() && !self.short_period()
     }
 
     pub fn bad_key(&self) -> bool {
-        self.claims(&BAD_KEY)
+        self.matches_outside_echo(&BAD_KEY)
     }
 
     pub fn unknown_model(&self) -> bool {
-        self.claims(&UNKNOWN_MODEL)
+        self.matches_outside_echo(&UNKNOWN_MODEL)
     }
 
     pub fn throttled(&self) -> bool {
-        self.claims(&THROTTLED)
+        self.matches_outside_echo(&THROTTLED)
     }
 
     pub fn overloaded(&self) -> bool {
-        self.claims(&OVERLOADED)
+        self.matches_outside_echo(&OVERLOADED)
     }
 
     pub fn context_length(&self) -> bool {
@@ -145,8 +146,8 @@ impl<'a> Wording<'a> {
     }
 
     /// Includes quoted text, because a template's error follows a truncated excerpt of the template's source.
-    pub fn unusable_input(&self) -> bool {
-        UNUSABLE_INPUT.is_match(self.message)
+    pub fn unsupported_input(&self) -> bool {
+        UNSUPPORTED_INPUT.is_match(self.message)
     }
 
     pub fn short_period(&self) -> bool {
@@ -163,10 +164,10 @@ impl<'a> Wording<'a> {
     }
 
     /// Whether the request alone is larger than every limit that is named, so that no wait would help.
-    pub fn above_whole_limit(&self) -> bool {
+    pub fn request_exceeds_limit(&self) -> bool {
         let text = &self.unquoted;
         let Some(requested) = REQUESTED.captures(text).and_then(|found| number(&found[1])) else { return false };
-        // A figure with a multiplier, or one that counts requests, cannot be compared.
+        // Skip limits such as "30k" or "60 requests", which cannot be compared with a plain token count.
         let limits = LIMIT.captures_iter(text).filter(|found| found.get(2).is_none());
         text.contains("request too large")
             || limits.filter_map(|found| number(&found[1])).max().is_some_and(|limit| (1..requested).contains(&limit))

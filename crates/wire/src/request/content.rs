@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
 use super::ScanError;
-use super::media::{Media, is_encoded};
+use super::media::{Media, is_base64};
 use super::text::TextCounts;
 use super::tokens::{Token, Tokens};
 use crate::Dialect;
@@ -29,12 +29,12 @@ struct Frame<'a> {
     key: &'a [u8],
     start: usize,
     media: Option<Media>,
-    encoded: usize,
+    base64_bytes: usize,
     is_image: bool,
 }
 
 impl Frame<'_> {
-    /// An image is a few thousand tokens at most. Any other file can fill the context.
+    /// Whether this may be a file that fills the context window. An image is a few thousand tokens at most.
     fn may_be_long(&self) -> bool {
         !self.is_image && !matches!(self.media, Some(Media::Image))
     }
@@ -69,11 +69,11 @@ fn is_structure(key: &[u8]) -> bool {
     matches!(
         key,
         b"content" | b"text" | b"parts" | b"source" | b"data" | b"url" | b"image_url" | b"inlineData" | b"inline_data"
-    ) || is_label(key)
+    ) || is_metadata(key)
 }
 
 /// Whether the model reads neither this key nor its value.
-fn is_label(key: &[u8]) -> bool {
+fn is_metadata(key: &[u8]) -> bool {
     matches!(
         key,
         b"role" | b"type" | b"id" | b"status" | b"detail" | b"call_id" | b"tool_call_id" | b"tool_use_id" | b"model"
@@ -98,11 +98,11 @@ impl<'a> Content<'a> {
                 Token::Open => self.frames.push(Frame { key, start: span.start, ..Frame::default() }),
                 Token::Close => self.close(section, dialect, span.end),
                 _ if section == Section::Settings => {}
-                Token::Key(name) => self.key(name, section, tokens),
-                Token::String(text) if section == Section::Conversation => self.string(key, text, dialect, tokens),
+                Token::Key(name) => self.read_key(name, section, tokens),
+                Token::String(text) if section == Section::Conversation => self.read_string(key, text, dialect, tokens),
                 Token::String(text) => {
                     if section == Section::Tools && key == b"type" && self.frames.len() == 2 {
-                        self.tool(text);
+                        self.note_tool(text);
                     }
                     self.count(text, tokens);
                 }
@@ -127,55 +127,55 @@ impl<'a> Content<'a> {
 
     fn close(&mut self, section: Section, dialect: Dialect, end: usize) {
         let Some(frame) = self.frames.pop() else { return };
-        if frame.encoded > 0 {
-            let by_place = if matches!(frame.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
-            self.media += frame.media.unwrap_or(by_place).tokens(frame.encoded, dialect);
+        if frame.base64_bytes > 0 {
+            let implied_by_key = if matches!(frame.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
+            self.media += frame.media.unwrap_or(implied_by_key).tokens(frame.base64_bytes, dialect);
         }
         if section == Section::Conversation && self.frames.len() == 1 {
             self.messages.push(frame.start..end);
         }
     }
 
-    fn key(&mut self, name: &[u8], section: Section, tokens: &Tokens) {
+    fn read_key(&mut self, name: &[u8], section: Section, tokens: &Tokens) {
         if name == b"cache_control" {
             self.cacheable = true;
         } else if section != Section::Conversation || !is_structure(name) {
             if section == Section::Tools && self.frames.len() == 2 {
-                self.tool(name);
+                self.note_tool(name);
             }
             self.symbols += 1.5;
             self.count(name, tokens);
         }
     }
 
-    /// Notes a tool that the provider runs itself, given its type or, for Gemini, its key.
-    fn tool(&mut self, kind: &[u8]) {
+    /// Records whether a provider-run tool has side effects or adds input. `kind` is its type, or its key for Gemini.
+    fn note_tool(&mut self, kind: &[u8]) {
         let is_any = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix.as_bytes()));
-        let acts = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
-        let reads = is_any(&["web_", "file_search", "fileSearch", "google", "url_context", "urlContext"]);
-        self.has_effects |= acts;
-        self.hidden_input |= acts || reads;
+        let has_effects = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
+        let adds_input = is_any(&["web_", "file_search", "fileSearch", "google", "url_context", "urlContext"]);
+        self.has_effects |= has_effects;
+        self.hidden_input |= has_effects || adds_input;
     }
 
-    fn string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, tokens: &Tokens) {
+    fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, tokens: &Tokens) {
         let Some(frame) = self.frames.last_mut() else { return self.count(text, tokens) };
         match (key, text) {
             (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,
             (b"type", b"item_reference") => self.hidden_input = true,
             (b"type", b"input_image" | b"image") => frame.is_image = true,
-            // Skip labels and the fields of `cache_control`.
-            _ if frame.key == b"cache_control" || is_label(key) => {}
-            (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::of_mime(text),
+            // Skip metadata and the fields of `cache_control`.
+            _ if frame.key == b"cache_control" || is_metadata(key) => {}
+            (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::from_mime(text),
             (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
-                self.media += Media::of_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
+                self.media += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
             }
-            (b"data" | b"file_data", _) if is_encoded(text) && !frame.key.is_empty() => frame.encoded += text.len(),
-            (b"result", _) if is_encoded(text) && text.len() > 10_000 => {
+            (b"data" | b"file_data", _) if is_base64(text) && !frame.key.is_empty() => frame.base64_bytes += text.len(),
+            (b"result", _) if is_base64(text) && text.len() > 10_000 => {
                 self.media += Media::Image.tokens(text.len(), dialect);
             }
             // Encrypted reasoning: only the provider knows how many tokens it expands to.
             (b"signature" | b"data" | b"encrypted_content" | b"thoughtSignature" | b"thought_signature", _)
-                if is_encoded(text) =>
+                if is_base64(text) =>
             {
                 self.hidden_input = true;
             }

@@ -7,7 +7,7 @@ use tidegate_policy::Time;
 use super::tokens::{Token, Tokens};
 use super::tool_result::without_noise;
 
-/// Longer tool results are compared without removing noise, which is several times faster.
+/// Request ids and durations are removed only from tool results up to this size. Skipping that is several times faster.
 pub(super) const MAX_CLEANED_BYTES: usize = 16 << 10;
 const ATTEMPT_WORDS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
 
@@ -15,9 +15,9 @@ const ATTEMPT_WORDS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries"
 const BYTE_HASHES: [u64; 256] = {
     let (mut table, mut byte) = ([0; 256], 0);
     while byte < table.len() {
-        let spread = ((byte as u8).to_ascii_lowercase() as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        let spread = (spread ^ spread >> 31).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        table[byte] = spread ^ spread >> 29;
+        let hash = ((byte as u8).to_ascii_lowercase() as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let hash = (hash ^ hash >> 31).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        table[byte] = hash ^ hash >> 29;
         byte += 1;
     }
     table
@@ -25,7 +25,7 @@ const BYTE_HASHES: [u64; 256] = {
 
 struct Digest {
     hash: u64,
-    after_counter: bool,
+    after_attempt_word: bool,
     /// Keeps timestamps more than two days from now in the digest: they are content, not the time of writing.
     keeps_other_days: bool,
     now: Time,
@@ -53,7 +53,7 @@ fn is_time(number: &[u8], now: Time) -> bool {
 
 impl Digest {
     fn new(now: Time) -> Digest {
-        Digest { hash: 0, after_counter: false, keeps_other_days: false, now }
+        Digest { hash: 0, after_attempt_word: false, keeps_other_days: false, now }
     }
 
     fn mix(&mut self, bytes: &[u8]) {
@@ -66,11 +66,11 @@ impl Digest {
 
     fn add(&mut self, mut text: &[u8]) {
         while !text.is_empty() {
-            let (plain, rest) = text.split_at(before_number_or_escape(text));
+            let (plain, rest) = text.split_at(find_digit_or_escape(text));
             self.mix(plain);
             if let Some(last) = plain.iter().rposition(u8::is_ascii_alphabetic) {
                 let word = plain[..=last].rsplit(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
-                self.after_counter = ATTEMPT_WORDS.iter().any(|counter| counter.eq_ignore_ascii_case(word));
+                self.after_attempt_word = ATTEMPT_WORDS.iter().any(|known| known.eq_ignore_ascii_case(word));
             }
             let is_in_number = |byte: &u8| byte.is_ascii_digit() || b":.-/+TZ".contains(byte);
             let length = match rest {
@@ -87,7 +87,7 @@ impl Digest {
                     self.mix(piece);
                     self.mix(&text[..text.len().min(1 + time)]);
                 }
-                [b'0'..=b'9', ..] if std::mem::take(&mut self.after_counter) || is_time(piece, self.now) => {}
+                [b'0'..=b'9', ..] if std::mem::take(&mut self.after_attempt_word) || is_time(piece, self.now) => {}
                 _ => self.mix(piece),
             }
         }
@@ -100,13 +100,13 @@ pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
     digest.hash
 }
 
-fn before_number_or_escape(text: &[u8]) -> usize {
-    let is_either = |byte: &u8| byte.is_ascii_digit() | (*byte == b'\\');
+fn find_digit_or_escape(text: &[u8]) -> usize {
+    let is_digit_or_escape = |byte: &u8| byte.is_ascii_digit() | (*byte == b'\\');
     // A fold has no early exit, so the compiler can vectorise it.
-    let steps =
-        text.as_chunks::<16>().0.iter().take_while(|step| !step.iter().fold(false, |any, byte| any | is_either(byte)));
-    let clear = 16 * steps.count();
-    text[clear..].iter().position(is_either).map_or(text.len(), |at| clear + at)
+    let chunks =
+        text.as_chunks::<16>().0.iter().take_while(|chunk| !chunk.iter().fold(false, |any, byte| any | is_digit_or_escape(byte)));
+    let skipped = 16 * chunks.count();
+    text[skipped..].iter().position(is_digit_or_escape).map_or(text.len(), |at| skipped + at)
 }
 
 /// Whether a string is a provider-generated id, which differs on every call.
@@ -124,7 +124,7 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
                 key = name;
                 digest.add(name);
             }
-            // With `previous_response_id`, a tool's result is all that a prompt holds.
+            // With `previous_response_id`, the prompt may be just a tool result, so remove its ids and durations.
             Token::String(value) if key == b"output" && value.len() <= MAX_CLEANED_BYTES => {
                 digest.add(&without_noise(value))
             }
@@ -140,22 +140,22 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
 
 /// A digest of the model's output in a reply or a whole stream. It does not depend on how the stream is chunked.
 pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
-    let (mut digest, mut key, mut depth, mut arguments_at) = (Digest::new(now), &b""[..], 0_usize, None);
+    let (mut digest, mut key, mut depth, mut arguments_depth) = (Digest::new(now), &b""[..], 0_usize, None);
     for token in Tokens::new(reply) {
         let is_output =
             matches!(key, b"content" | b"text" | b"delta" | b"name" | b"arguments" | b"partial_json" | b"input");
         let is_media = matches!(key, b"data" | b"result" | b"url");
         match token {
             Token::Open => {
-                arguments_at =
-                    arguments_at.or(matches!(key, b"input" | b"args" | b"action" | b"operation").then_some(depth));
+                arguments_depth =
+                    arguments_depth.or(matches!(key, b"input" | b"args" | b"action" | b"operation").then_some(depth));
                 depth += 1;
             }
             Token::Close => {
                 depth = depth.saturating_sub(1);
-                arguments_at.take_if(|at| *at == depth);
+                arguments_depth.take_if(|at| *at == depth);
             }
-            Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_at.is_some() => digest.add(text),
+            Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_depth.is_some() => digest.add(text),
             Token::String(text) if is_output || is_media => digest.add(text),
             _ => {}
         }

@@ -22,13 +22,13 @@ impl Edits<'_> {
             (Some(model), Some(span)) => splices.push((span.clone(), model.to_string())),
             // A call to an Azure deployment need not name a model.
             (Some(model), None) => {
-                let comma = if body[scan.first_field..].trim_ascii_start().starts_with(b"}") { "" } else { "," };
-                splices.push((scan.first_field..scan.first_field, format!("\"model\":{model}{comma}")));
+                let comma = if body[scan.fields_start..].trim_ascii_start().starts_with(b"}") { "" } else { "," };
+                splices.push((scan.fields_start..scan.fields_start, format!("\"model\":{model}{comma}")));
             }
             (None, _) => {}
         }
         if self.include_usage {
-            splices.push(ask_for_usage(body, scan));
+            splices.push(include_usage_splice(body, scan));
         }
         if splices.is_empty() {
             return body.clone();
@@ -45,9 +45,9 @@ impl Edits<'_> {
     }
 }
 
-fn ask_for_usage(body: &[u8], scan: &Scan) -> (Range<usize>, String) {
+fn include_usage_splice(body: &[u8], scan: &Scan) -> (Range<usize>, String) {
     let Some(options) = scan.stream_options.clone() else {
-        return (scan.first_field..scan.first_field, r#""stream_options":{"include_usage":true},"#.into());
+        return (scan.fields_start..scan.fields_start, r#""stream_options":{"include_usage":true},"#.into());
     };
     let json = &body[options.clone()];
     if let Some(value) = field_at(json, &["include_usage"]) {

@@ -1,4 +1,4 @@
-//! Exact token counts for OpenAI's models. About a hundred times the cost of an estimate.
+//! Exact token counts for OpenAI's models. Counting takes about a hundred times as long as estimating.
 
 use tidegate_policy::InputMix;
 use tiktoken_rs::CoreBPE;
@@ -16,7 +16,7 @@ const MAX_PIECE_BYTES: usize = 8192;
 pub struct ExactCounter(fn() -> &'static CoreBPE);
 
 impl ExactCounter {
-    /// Models that the tokenizer's table does not list, and Azure's deployment names, get the current encoding.
+    /// Unknown models and Azure deployment names get the latest encoding, `o200k_base`.
     pub fn for_model(model: &str) -> ExactCounter {
         match get_tokenizer(model) {
             Some(Tokenizer::Cl100kBase) => ExactCounter(tiktoken_rs::cl100k_base_singleton),

@@ -12,7 +12,7 @@ use crate::Api;
 
 /// How many earlier messages each message is compared with.
 const LOOK_BACK: usize = 64;
-/// How many of the latest messages are examined in all.
+/// Only this many of the latest messages are examined.
 const MAX_MESSAGES: usize = 2000;
 /// Messages whose lengths differ by more bytes than this are not nearly identical.
 const LENGTH_SLACK: usize = 64;
@@ -30,41 +30,41 @@ enum MessageKind {
 /// Returns a message's kind, and the pieces of it that stay the same when a conversation is stuck in a loop.
 fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
     // Keys below this depth belong to tool arguments or results, and must not be read as the message's own.
-    let own_depth = if api == Api::Generate { 4 } else { 3 };
+    let max_own_depth = if api == Api::Generate { 4 } else { 3 };
     // Pieces of prose or reasoning are tagged with their JSON key. Other pieces have `None`.
-    let (mut pieces, mut part) = (Vec::<(Option<&[u8]>, &[u8])>::new(), MessageKind::System);
-    let (mut depth, mut key, mut marker): (usize, &[u8], _) = (0, b"", None);
+    let (mut pieces, mut kind) = (Vec::<(Option<&[u8]>, &[u8])>::new(), MessageKind::System);
+    let (mut depth, mut key, mut skip_depth): (usize, &[u8], _) = (0, b"", None);
     for token in Tokens::new(json) {
-        let (own, is_open) = (depth <= own_depth, depth == 1 && part == MessageKind::System);
+        let (is_own_key, kind_is_unset) = (depth <= max_own_depth, depth == 1 && kind == MessageKind::System);
         match token {
             Token::Open => depth += 1,
             Token::Close => {
                 depth -= 1;
-                marker.take_if(|at| *at == depth);
+                skip_depth.take_if(|at| *at == depth);
             }
-            _ if marker.is_some() => {}
-            Token::Key(b"cache_control") => marker = Some(depth),
+            _ if skip_depth.is_some() => {}
+            Token::Key(b"cache_control") => skip_depth = Some(depth),
             Token::Key(name) => {
                 key = name;
                 match name {
-                    b"functionCall" | b"function" | b"custom" if own => part = MessageKind::ToolCall,
-                    b"functionResponse" if own => part = MessageKind::ToolResult,
-                    _ if !own => pieces.push((None, name)),
+                    b"functionCall" | b"function" | b"custom" if is_own_key => kind = MessageKind::ToolCall,
+                    b"functionResponse" if is_own_key => kind = MessageKind::ToolResult,
+                    _ if !is_own_key => pieces.push((None, name)),
                     _ => {}
                 }
             }
             Token::String(value) | Token::Literal(value) => match (key, value) {
-                (b"role", b"user") if is_open => part = MessageKind::User,
-                (b"role", b"assistant" | b"model") if is_open => part = MessageKind::Answer,
-                (b"type", b"reasoning") if is_open => part = MessageKind::Reasoning,
-                (b"type", kind) if own && (kind == b"tool_use" || kind.ends_with(b"_call")) => {
-                    part = MessageKind::ToolCall
+                (b"role", b"user") if kind_is_unset => kind = MessageKind::User,
+                (b"role", b"assistant" | b"model") if kind_is_unset => kind = MessageKind::Answer,
+                (b"type", b"reasoning") if kind_is_unset => kind = MessageKind::Reasoning,
+                (b"type", tag) if is_own_key && (tag == b"tool_use" || tag.ends_with(b"_call")) => {
+                    kind = MessageKind::ToolCall
                 }
-                (b"role", b"tool") if own => part = MessageKind::ToolResult,
-                (b"type", kind) if own && (kind == b"tool_result" || kind.ends_with(b"_call_output")) => {
-                    part = MessageKind::ToolResult
+                (b"role", b"tool") if is_own_key => kind = MessageKind::ToolResult,
+                (b"type", tag) if is_own_key && (tag == b"tool_result" || tag.ends_with(b"_call_output")) => {
+                    kind = MessageKind::ToolResult
                 }
-                (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if own => {}
+                (b"role" | b"type" | b"id" | b"call_id" | b"tool_call_id" | b"tool_use_id", _) if is_own_key => {}
                 (b"content" | b"text" | b"thinking" | b"reasoning_content" | b"signature" | b"thoughtSignature", _)
                     if depth <= 3 =>
                 {
@@ -74,12 +74,12 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
             },
         }
     }
-    let counts = |prose: Option<&[u8]>| match part {
-        MessageKind::ToolCall => prose.is_none(),
-        MessageKind::Answer => matches!(prose, None | Some(b"content" | b"text")),
+    let is_compared = |prose_key: Option<&[u8]>| match kind {
+        MessageKind::ToolCall => prose_key.is_none(),
+        MessageKind::Answer => matches!(prose_key, None | Some(b"content" | b"text")),
         _ => true,
     };
-    (part, pieces.into_iter().filter(|(prose, _)| counts(*prose)).map(|(_, piece)| piece).collect())
+    (kind, pieces.into_iter().filter(|(prose_key, _)| is_compared(*prose_key)).map(|(_, piece)| piece).collect())
 }
 
 /// Counts the latest turns that repeat earlier ones, in `messages` ordered newest first. Also returns the smallest
@@ -88,7 +88,7 @@ fn count_repeats(
     mut messages: impl Iterator<Item = (MessageKind, u64)>,
     model_kind: MessageKind,
 ) -> Option<(u32, u64)> {
-    let (mut seen, mut turns, mut least) = (vec![messages.next()?], 0, u64::MAX);
+    let (mut seen, mut turns, mut min_digest) = (vec![messages.next()?], 0, u64::MAX);
     for index in 0.. {
         let Some(&message) = seen.get(index) else { break };
         let mut found = seen[index + 1..].contains(&message);
@@ -105,10 +105,10 @@ fn count_repeats(
         if message.0 == model_kind {
             // Parallel tool calls can be separate messages, but count as one turn.
             turns += u32::from(index == 0 || seen[index - 1].0 != model_kind);
-            least = least.min(message.1);
+            min_digest = min_digest.min(message.1);
         }
     }
-    (turns > 0).then_some((turns, least))
+    (turns > 0).then_some((turns, min_digest))
 }
 
 /// The messages of a request that has been scanned.
@@ -128,47 +128,47 @@ impl<'a> History<'a> {
         read_message(self.api, &self.body[span.clone()])
     }
 
-    fn read(&self, span: &Range<usize>) -> (MessageKind, u64) {
-        let (part, pieces) = self.pieces(span);
-        if part == MessageKind::ToolResult && span.len() <= MAX_CLEANED_BYTES {
-            return (part, text_digest(&[&without_noise(&pieces.join(&b' '))], self.now));
+    fn digest(&self, span: &Range<usize>) -> (MessageKind, u64) {
+        let (kind, pieces) = self.pieces(span);
+        if kind == MessageKind::ToolResult && span.len() <= MAX_CLEANED_BYTES {
+            return (kind, text_digest(&[&without_noise(&pieces.join(&b' '))], self.now));
         }
-        (part, text_digest(&pieces, self.now))
+        (kind, text_digest(&pieces, self.now))
     }
 
     /// Returns a digest of the first user message, which every turn shares, and whether more messages follow it.
     pub fn opening(&self) -> Option<(u64, bool)> {
-        let mut messages = self.messages.iter().map(|span| self.read(span)).enumerate().take(LOOK_BACK);
+        let mut messages = self.messages.iter().map(|span| self.digest(span)).enumerate().take(LOOK_BACK);
         messages
-            .find(|(_, (part, _))| *part == MessageKind::User)
+            .find(|(_, (kind, _))| *kind == MessageKind::User)
             .map(|(index, (_, digest))| (digest, index + 1 < self.messages.len()))
     }
 
     fn latest_text(&self, wanted: MessageKind) -> Vec<u8> {
         let mut messages = self.messages.iter().rev().take(LOOK_BACK).map(|span| self.pieces(span));
-        messages.find(|(part, _)| *part == wanted).map(|(_, pieces)| pieces.join(&b' ')).unwrap_or_default()
+        messages.find(|(kind, _)| *kind == wanted).map(|(_, pieces)| pieces.join(&b' ')).unwrap_or_default()
     }
 
     /// The turns at the end that repeat an earlier tool call and its result, or an earlier message and its answer.
     pub fn repeated_turns(&self) -> Option<RepeatedTurn> {
         let (last, earlier) = self.messages.split_last()?;
         // Comparing lengths first rules out most conversations with few digests or none.
-        let is_alike = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
-        let mut alike = earlier.iter().rev().take(LOOK_BACK).filter(is_alike).peekable();
-        alike.peek()?;
+        let is_similar = |span: &&Range<usize>| span.len().abs_diff(last.len()) <= LENGTH_SLACK;
+        let mut similar = earlier.iter().rev().take(LOOK_BACK).filter(is_similar).peekable();
+        similar.peek()?;
         let newest =
-            Some(self.read(last)).filter(|(part, _)| matches!(part, MessageKind::ToolResult | MessageKind::User))?;
-        alike.find(|span| self.read(span) == newest)?;
+            Some(self.digest(last)).filter(|(kind, _)| matches!(kind, MessageKind::ToolResult | MessageKind::User))?;
+        similar.find(|span| self.digest(span) == newest)?;
         let messages = || {
-            let all = self.messages.iter().rev().take(MAX_MESSAGES).map(|span| self.read(span));
-            all.filter(|(part, _)| *part != MessageKind::Reasoning)
+            let all = self.messages.iter().rev().take(MAX_MESSAGES).map(|span| self.digest(span));
+            all.filter(|(kind, _)| *kind != MessageKind::Reasoning)
         };
-        // Around a tool call the model's prose varies even when it is stuck.
+        // Ignore the model's prose between tool calls, because it varies even when the calls repeat.
         if let Some((repeats, id)) =
-            count_repeats(messages().filter(|(part, _)| *part != MessageKind::Answer), MessageKind::ToolCall)
+            count_repeats(messages().filter(|(kind, _)| *kind != MessageKind::Answer), MessageKind::ToolCall)
         {
-            let polls = is_poll(&self.latest_text(MessageKind::ToolCall), &self.latest_text(MessageKind::ToolResult));
-            return Some(RepeatedTurn { id, repeats, kind: if polls { TurnKind::Poll } else { TurnKind::ToolCall } });
+            let is_polling = is_poll(&self.latest_text(MessageKind::ToolCall), &self.latest_text(MessageKind::ToolResult));
+            return Some(RepeatedTurn { id, repeats, kind: if is_polling { TurnKind::Poll } else { TurnKind::ToolCall } });
         }
         count_repeats(messages(), MessageKind::Answer).map(|(repeats, id)| RepeatedTurn {
             id,

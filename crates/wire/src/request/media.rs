@@ -12,7 +12,7 @@ pub(super) enum Media {
 }
 
 impl Media {
-    pub fn of_mime(mime: &[u8]) -> Option<Media> {
+    pub fn from_mime(mime: &[u8]) -> Option<Media> {
         let kinds: [(&[u8], Media); 5] = [
             (b"image", Media::Image),
             (b"audio", Media::Audio),
@@ -34,7 +34,7 @@ impl Media {
             (Media::Audio, _) => (bytes / 750.0).max(32.0),
             // About 300 KB a second, at 300 tokens a second.
             (Media::Video, _) => (bytes / 1000.0).max(300.0),
-            // About 100 KB a page. Gemini takes each page as a picture; the others add its text.
+            // About 100 KB a page. Gemini bills each page as an image. The others also bill its text.
             (Media::Pdf, Dialect::Gemini) => (bytes / 100_000.0).ceil() * 560.0,
             (Media::Pdf, _) => (bytes / 100_000.0).ceil() * 1500.0,
             (Media::Text, _) => bytes / 4.0,
@@ -43,7 +43,7 @@ impl Media {
 }
 
 /// Whether a string looks like base64 rather than text.
-pub(super) fn is_encoded(text: &[u8]) -> bool {
-    let encoding = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_=\\".contains(byte);
-    text.len() >= 64 && text.iter().take(256).all(encoding)
+pub(super) fn is_base64(text: &[u8]) -> bool {
+    let is_base64_byte = |byte: &u8| byte.is_ascii_alphanumeric() || b"+/-_=\\".contains(byte);
+    text.len() >= 64 && text.iter().take(256).all(is_base64_byte)
 }

@@ -11,7 +11,7 @@ use crate::{Api, Product};
 
 /// The byte rate of compressed speech. Other audio has a higher rate, so its duration is overestimated.
 const AUDIO_BYTES_PER_SECOND: u64 = 4000;
-/// Speech in an Ogg or WebM file, which is most often Opus.
+/// The byte rate of speech in an Ogg or WebM file, which is most often Opus.
 const OPUS_BYTES_PER_SECOND: u64 = 1000;
 const AUDIO_TOKENS_PER_SECOND: u64 = 20;
 const SPOKEN_CHARACTERS_PER_SECOND: u64 = 12;
@@ -55,7 +55,7 @@ fn form_field(body: &[u8], name: &str) -> Value {
     text().into()
 }
 
-fn count(value: &Value) -> Option<u64> {
+fn parse_count(value: &Value) -> Option<u64> {
     value.as_u64().or_else(|| value.as_str()?.parse().ok()).map(|count| count.clamp(1, 10_000))
 }
 
@@ -67,17 +67,17 @@ impl PassThroughEstimate {
         } else {
             serde_json::from_slice(body).unwrap_or_default()
         };
-        let number = count(&fields.n).or(count(&fields.parameters["sampleCount"])).unwrap_or(1);
+        let outputs = parse_count(&fields.n).or(parse_count(&fields.parameters["sampleCount"])).unwrap_or(1);
         let characters = fields.input.map_or(0, |text| text.get().chars().count().saturating_sub(2) as u64);
-        let (text, none) = (characters.div_ceil(4), Extras::default());
-        let guess = match product {
+        let (text, no_extras) = (characters.div_ceil(4), Extras::default());
+        let estimate = match product {
             Product::Images => {
-                let image_tokens = number * TOKENS_PER_IMAGE;
-                Some((text, image_tokens, Extras { images: number, image_output: image_tokens, ..none }))
+                let image_tokens = outputs * TOKENS_PER_IMAGE;
+                Some((text, image_tokens, Extras { images: outputs, image_output: image_tokens, ..no_extras }))
             }
             Product::Speech => {
                 let speech_tokens = characters * AUDIO_TOKENS_PER_SECOND / SPOKEN_CHARACTERS_PER_SECOND;
-                Some((text, speech_tokens, Extras { characters, audio_output: speech_tokens, ..none }))
+                Some((text, speech_tokens, Extras { characters, audio_output: speech_tokens, ..no_extras }))
             }
             Product::Transcription => {
                 let starts_file = |magic: &[u8]| memchr::memmem::find(body, &[b"\r\n\r\n", magic].concat()).is_some();
@@ -85,19 +85,19 @@ impl PassThroughEstimate {
                 let seconds =
                     (body.len() as u64).div_ceil(if is_opus { OPUS_BYTES_PER_SECOND } else { AUDIO_BYTES_PER_SECOND });
                 let audio_tokens = seconds * AUDIO_TOKENS_PER_SECOND;
-                Some((audio_tokens, audio_tokens / 4, Extras { seconds, audio_input: audio_tokens, ..none }))
+                Some((audio_tokens, audio_tokens / 4, Extras { seconds, audio_input: audio_tokens, ..no_extras }))
             }
             Product::Video => {
-                let seconds = count(&fields.seconds).or(count(&fields.parameters["durationSeconds"]));
-                Some((0, 0, Extras { seconds: number * seconds.unwrap_or(DEFAULT_VIDEO_SECONDS), ..none }))
+                let seconds = parse_count(&fields.seconds).or(parse_count(&fields.parameters["durationSeconds"]));
+                Some((0, 0, Extras { seconds: outputs * seconds.unwrap_or(DEFAULT_VIDEO_SECONDS), ..no_extras }))
             }
             Product::Batch | Product::Session | Product::WebSocket | Product::Other => None,
         };
-        let stops = |event: &SessionEvent| event.kind.ends_with(".interrupt") || event.kind.ends_with(".cancel");
+        let is_stop = |event: &SessionEvent| event.kind.ends_with(".interrupt") || event.kind.ends_with(".cancel");
         PassThroughEstimate {
-            only_stops: product == Product::Session && !fields.events.is_empty() && fields.events.iter().all(stops),
+            only_stops: product == Product::Session && !fields.events.is_empty() && fields.events.iter().all(is_stop),
             model: fields.model.as_str().map(str::to_owned),
-            usage: guess.map(|(input, output, extras)| Usage { input, output, extras, ..Usage::default() }),
+            usage: estimate.map(|(input, output, extras)| Usage { input, output, extras, ..Usage::default() }),
         }
     }
 }
@@ -109,19 +109,19 @@ pub enum BatchInput<'a> {
 }
 
 /// Returns the value at `path`. Each step lists the alternative spellings of one key.
-fn descend<'a>(json: &'a [u8], path: &[&[&str]]) -> Option<&'a [u8]> {
+fn value_at<'a>(json: &'a [u8], path: &[&[&str]]) -> Option<&'a [u8]> {
     path.iter().try_fold(json, |json, names| Some(&json[super::tokens::field_at(json, names)?]))
 }
 
 impl BatchInput<'_> {
     pub fn of(body: &[u8]) -> Option<BatchInput<'_>> {
         serde_json::from_slice::<&RawValue>(body).ok()?;
-        let config = descend(body, &[&["batch"], &["inputConfig", "input_config"]]).unwrap_or(body);
-        if let Some(file) = descend(config, &[&["input_file_id", "fileName", "file_name"]]) {
+        let config = value_at(body, &[&["batch"], &["inputConfig", "input_config"]]).unwrap_or(body);
+        if let Some(file) = value_at(config, &[&["input_file_id", "fileName", "file_name"]]) {
             return serde_json::from_slice(file).ok().map(BatchInput::File);
         }
-        let requests = descend(config, &[&["requests"]])?;
-        let requests = if requests.starts_with(b"{") { descend(requests, &[&["requests"]])? } else { requests };
+        let requests = value_at(config, &[&["requests"]])?;
+        let requests = if requests.starts_with(b"{") { value_at(requests, &[&["requests"]])? } else { requests };
         serde_json::from_slice(requests).ok().map(BatchInput::Inline)
     }
 }

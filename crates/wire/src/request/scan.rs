@@ -51,7 +51,7 @@ pub struct Scan {
     pub(super) model_span: Option<Range<usize>>,
     pub(super) stream_options: Option<Range<usize>>,
     /// The offset just after the opening brace.
-    pub(super) first_field: usize,
+    pub(super) fields_start: usize,
 }
 
 impl Scan {
@@ -65,7 +65,7 @@ fn field<'a>(json: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
     field_at(json, names).map(|span| &json[span])
 }
 
-fn name(json: &[u8]) -> Option<String> {
+fn non_empty_string(json: &[u8]) -> Option<String> {
     serde_json::from_slice::<String>(json).ok().filter(|name| !name.is_empty())
 }
 
@@ -73,7 +73,7 @@ fn unquoted(json: &[u8]) -> &[u8] {
     json.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\"")).unwrap_or(json)
 }
 
-fn positive(json: &[u8]) -> Option<f64> {
+fn positive_number(json: &[u8]) -> Option<f64> {
     serde_json::from_slice::<f64>(json).ok().filter(|number| *number >= 1.0).map(|number| number.min(1e9))
 }
 
@@ -104,7 +104,7 @@ fn section_of(key: &[u8], api: Api) -> Section {
 
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
     let mut tokens = Tokens::validating(body);
-    let walked = match body.trim_ascii_start() {
+    let result = match body.trim_ascii_start() {
         [b'{', ..] => walk(api, body, &mut tokens, &mut Content::default()),
         _ => Err(ScanError::NotAnObject),
     };
@@ -112,7 +112,7 @@ pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
         // Parse the original body, so that the error's position refers to it and not to the skeleton.
         serde_json::from_slice::<IgnoredAny>(body)?;
     }
-    walked
+    result
 }
 
 /// Reads the top-level fields of `body`. `tokens` must be positioned before its opening brace.
@@ -123,8 +123,8 @@ pub(super) fn walk<'a>(
     content: &mut Content<'a>,
 ) -> Result<Scan, ScanError> {
     tokens.next();
-    let mut scan = Scan { first_field: tokens.span().end, ..Scan::default() };
-    let (mut caps, mut choices, mut framed, mut has_model) = ([None; 4], 1.0_f64, 0, false);
+    let mut scan = Scan { fields_start: tokens.span().end, ..Scan::default() };
+    let (mut caps, mut choices, mut message_count, mut has_model) = ([None; 4], 1.0_f64, 0, false);
     while let Some(Token::Key(key)) = tokens.next() {
         let key = &*unescaped(key);
         if key.eq_ignore_ascii_case(b"model") && std::mem::replace(&mut has_model, true) {
@@ -133,7 +133,7 @@ pub(super) fn walk<'a>(
         let section = section_of(key, api);
         let span = content.read(tokens, section, api.dialect())?;
         let value = &body[span.clone()];
-        let parts = std::mem::take(&mut content.messages);
+        let messages = std::mem::take(&mut content.messages);
         match key {
             b"stream_options" => {
                 scan.wants_usage = field(value, &["include_usage"]) == Some(b"true");
@@ -141,32 +141,32 @@ pub(super) fn walk<'a>(
             }
             b"model" => (scan.model, scan.model_span) = (serde_json::from_slice(value).ok(), Some(span)),
             b"stream" => scan.demand.streamed = value == b"true",
-            b"max_tokens" => caps[0] = positive(value),
-            b"max_completion_tokens" => caps[1] = positive(value),
-            b"max_output_tokens" => caps[2] = positive(value),
+            b"max_tokens" => caps[0] = positive_number(value),
+            b"max_completion_tokens" => caps[1] = positive_number(value),
+            b"max_output_tokens" => caps[2] = positive_number(value),
             _ if value == b"null" => {}
-            b"safety_identifier" => scan.user = name(value).or(scan.user),
-            b"user" => scan.user = scan.user.or_else(|| name(value)),
-            b"metadata" => scan.user = scan.user.or_else(|| field(value, &["user_id"]).and_then(name)),
+            b"safety_identifier" => scan.user = non_empty_string(value).or(scan.user),
+            b"user" => scan.user = scan.user.or_else(|| non_empty_string(value)),
+            b"metadata" => scan.user = scan.user.or_else(|| field(value, &["user_id"]).and_then(non_empty_string)),
             b"speed" if api == Api::Messages => scan.demand.tier = read_tier(value),
             b"service_tier" | b"serviceTier" if api != Api::Messages => scan.demand.tier = read_tier(value),
             b"reasoning_effort" => scan.reasons_long |= is_high_effort(value),
             b"reasoning" | b"output_config" => {
                 scan.reasons_long |= field(value, &["effort"]).is_some_and(is_high_effort)
             }
-            b"n" | b"best_of" => choices = choices.max(positive(value).unwrap_or(1.0)),
+            b"n" | b"best_of" => choices = choices.max(positive_number(value).unwrap_or(1.0)),
             b"generationConfig" | b"generation_config" if api.dialect() == Dialect::Gemini => {
-                caps[3] = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive);
+                caps[3] = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive_number);
                 scan.reasons_long |=
                     api == Api::Interactions && field(value, &["thinking_level"]).is_some_and(is_high_effort);
-                choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive).unwrap_or(1.0);
+                choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive_number).unwrap_or(1.0);
             }
             b"messages" | b"input" | b"contents" => {
-                framed += parts.len().max(1);
-                scan.messages = parts;
+                message_count += messages.len().max(1);
+                scan.messages = messages;
             }
             b"tools" | b"functions" => scan.demand.offers_tools = value != b"[]",
-            _ if section == Section::Conversation => framed += 1,
+            _ if section == Section::Conversation => message_count += 1,
             b"models" | b"fallbacks" => scan.has_fallbacks = value != b"[]",
             b"cache_control" => content.cacheable = true,
             b"background" if value == b"true" => (content.has_effects, scan.in_background) = (true, true),
@@ -175,7 +175,7 @@ pub(super) fn walk<'a>(
             b"agent" if api == Api::Interactions => {
                 (content.has_effects, content.hidden_input) = (true, true);
                 if scan.model.is_none() {
-                    (scan.model, scan.model_span) = (name(value), Some(span));
+                    (scan.model, scan.model_span) = (non_empty_string(value), Some(span));
                 }
             }
             b"environment" if api == Api::Interactions => content.has_effects = true,
@@ -188,7 +188,7 @@ pub(super) fn walk<'a>(
                 content.add_named_reference(unquoted(field(value, &["id"]).unwrap_or(value)));
             }
             b"previous_response_id" | b"previous_interaction_id" => {
-                scan.previous_response = name(value);
+                scan.previous_response = non_empty_string(value);
                 content.add_named_reference(unquoted(value));
             }
             b"prompt" | b"cachedContent" | b"cached_content" => {
@@ -200,7 +200,7 @@ pub(super) fn walk<'a>(
     // If several output caps are given, the provider may use any of them, so budgets must reserve for the highest.
     let cap = caps.into_iter().flatten().reduce(f64::max);
     let text = content.text.estimate();
-    let framing = if api.embeds() { 0.0 } else { FRAMING_TOKENS * framed as f64 };
+    let framing = if api.embeds() { 0.0 } else { FRAMING_TOKENS * message_count as f64 };
     scan.references = content.references;
     // A request cannot select the batch tier for itself.
     scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
@@ -209,7 +209,7 @@ pub(super) fn walk<'a>(
         input: InputMix { symbols: text.symbols + content.symbols, framing, media: content.media, ..text },
         characters: content.text.characters() + 4.0 * content.symbols,
         output_cap: if api.embeds() { Some(0.0) } else { cap.map(|cap| cap * choices) },
-        // The other providers cache prompts without being asked.
+        // Only Anthropic needs `cache_control`. The other providers cache prompts automatically.
         cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
         more_choices: choices - 1.0,
         hidden_input: content.hidden_input,

@@ -12,7 +12,7 @@ use super::string::read_string;
 pub(super) struct TextCounts {
     pub bytes: u64,
     /// Bytes that add no character: UTF-8 continuation bytes and the backslashes of escapes.
-    pub trailing: u64,
+    pub extra_bytes: u64,
     pub letters: u64,
     pub words: u64,
     /// Upper-case letters directly after a lower-case one, as in identifiers and base64.
@@ -22,20 +22,20 @@ pub(super) struct TextCounts {
     pub punctuation: u64,
     /// Runs of punctuation, which mostly merge into one token.
     pub punctuation_runs: u64,
-    /// Characters of two bytes (accented Latin, Cyrillic, Arabic), of three (Indic, Thai), CJK, and emoji.
-    pub wide: [u64; 4],
+    /// Characters in four groups: two-byte (accented Latin, Cyrillic, Arabic), three-byte (Indic, Thai), CJK, emoji.
+    pub multibyte: [u64; 4],
     /// The text has `\uXXXX` escapes, which were counted without decoding them.
-    pub has_code_points: bool,
+    pub has_unicode_escapes: bool,
 }
 
 impl TextCounts {
     /// Adds `counts`, which must have been computed from `text`.
     pub fn add(&mut self, counts: &TextCounts, text: &[u8]) {
-        if counts.has_code_points {
+        if counts.has_unicode_escapes {
             return self.add_escaped(text);
         }
         self.bytes += counts.bytes;
-        self.trailing += counts.trailing;
+        self.extra_bytes += counts.extra_bytes;
         self.letters += counts.letters;
         self.words += counts.words;
         self.case_changes += counts.case_changes;
@@ -43,18 +43,18 @@ impl TextCounts {
         self.numbers += counts.numbers;
         self.punctuation += counts.punctuation;
         self.punctuation_runs += counts.punctuation_runs;
-        self.wide = std::array::from_fn(|kind| self.wide[kind] + counts.wide[kind]);
+        self.multibyte = std::array::from_fn(|kind| self.multibyte[kind] + counts.multibyte[kind]);
     }
 
     /// Decodes `\uXXXX` escapes and counts the result.
     fn add_escaped(&mut self, text: &[u8]) {
-        let mut plain = Vec::with_capacity(text.len());
+        let mut decoded = Vec::with_capacity(text.len());
         let mut rest = text;
         while let Some(at) = if rest.starts_with(b"\\") { Some(0) } else { memchr::memchr(b'\\', rest) } {
-            plain.extend_from_slice(&rest[..at]);
+            decoded.extend_from_slice(&rest[..at]);
             let hex = rest.get(at + 2..at + 6).filter(|_| rest[at + 1] == b'u');
             let Some(unit) = hex.and_then(|hex| u32::from_str_radix(str::from_utf8(hex).ok()?, 16).ok()) else {
-                plain.extend_from_slice(&rest[at..at + 2]);
+                decoded.extend_from_slice(&rest[at..at + 2]);
                 rest = &rest[at + 2..];
                 continue;
             };
@@ -66,18 +66,18 @@ impl TextCounts {
                 _ => char::from_u32(unit),
             };
             if let Some(character) = character {
-                plain.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
+                decoded.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
             }
             rest = &rest[at + 6..];
         }
-        plain.extend(rest.iter().chain(b"\""));
+        decoded.extend(rest.iter().chain(b"\""));
         let mut counts = TextCounts::default();
-        read_string(&plain, &mut counts);
+        read_string(&decoded, &mut counts);
         self.add(&counts, &[]);
     }
 
     pub fn characters(&self) -> f64 {
-        (self.bytes - self.trailing) as f64
+        (self.bytes - self.extra_bytes) as f64
     }
 
     pub fn estimate(&self) -> InputMix {
@@ -90,7 +90,7 @@ impl TextCounts {
                 (self.punctuation, 0.1),
                 (self.punctuation_runs, 0.63),
             ]),
-            non_ascii: weigh(&[(self.wide[0], 0.35), (self.wide[1], 0.42), (self.wide[2], 0.86), (self.wide[3], 2.3)]),
+            non_ascii: weigh(&[(self.multibyte[0], 0.35), (self.multibyte[1], 0.42), (self.multibyte[2], 0.86), (self.multibyte[3], 2.3)]),
             ..InputMix::default()
         }
     }

@@ -1,4 +1,4 @@
-//! A JSON tokenizer that does not decode strings. Invalid JSON yields meaningless tokens, or ends them early.
+//! A JSON tokenizer that does not decode strings. On invalid JSON, it yields meaningless tokens or stops early.
 //!
 //! A deserialiser would copy every string that has an escape, and would reject half a surrogate pair, which providers
 //! accept.
@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 use super::string::read_string;
 use super::text::TextCounts;
 
-/// Strings of up to this length are not worth removing from the skeleton.
+/// Strings up to this length are not worth emptying in `Tokens::skeleton`, the copy that is parsed for validation.
 const MAX_SHORT_STRING_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl<'a> Tokens<'a> {
         self.start..self.end
     }
 
-    fn first_from(&self, from: usize, wanted: impl Fn(u8) -> bool) -> usize {
+    fn find_from(&self, from: usize, wanted: impl Fn(u8) -> bool) -> usize {
         self.json[from..].iter().position(|&byte| wanted(byte)).map_or(self.json.len(), |offset| from + offset)
     }
 
@@ -81,18 +81,18 @@ impl<'a> Iterator for Tokens<'a> {
     type Item = Token<'a>;
 
     fn next(&mut self) -> Option<Token<'a>> {
-        self.start = self.first_from(self.end, |byte| byte > b' ' && byte != b',' && byte != b':');
+        self.start = self.find_from(self.end, |byte| byte > b' ' && byte != b',' && byte != b':');
         self.end = (self.start + 1).min(self.json.len());
         Some(match self.json.get(self.start)? {
             b'{' | b'[' => Token::Open,
             b'}' | b']' => Token::Close,
             b'"' => {
                 let text = self.string()?;
-                let follows = self.json.get(self.first_from(self.end, |byte| byte > b' '));
-                if follows == Some(&b':') { Token::Key(text) } else { Token::String(text) }
+                let next_byte = self.json.get(self.find_from(self.end, |byte| byte > b' '));
+                if next_byte == Some(&b':') { Token::Key(text) } else { Token::String(text) }
             }
             _ => {
-                self.end = self.first_from(self.end, |byte| byte <= b' ' || matches!(byte, b',' | b'}' | b']'));
+                self.end = self.find_from(self.end, |byte| byte <= b' ' || matches!(byte, b',' | b'}' | b']'));
                 Token::Literal(&self.json[self.span()])
             }
         })

@@ -6,19 +6,19 @@ const ID_LABELS: [&str; 6] = ["requestid", "reqid", "traceid", "spanid", "correl
 const DURATION_LABELS: [&str; 4] = ["duration", "elapsed", "latency", "took"];
 const DURATION_ENDINGS: [&str; 5] = ["_ms", "Ms", "_seconds", "_secs", "_time"];
 const UNITS: [&str; 10] = ["ns", "us", "ms", "s", "sec", "secs", "second", "seconds", "millis", "milliseconds"];
-const FAILURES: [&str; 7] = ["error", "fail", "exception", "denied", "refused", "unavailable", "timed out"];
-const WAITING: [&str; 10] =
+const FAILURE_WORDS: [&str; 7] = ["error", "fail", "exception", "denied", "refused", "unavailable", "timed out"];
+const WAITING_WORDS: [&str; 10] =
     ["pending", "running", "progress", "queued", "wait", "building", "processing", "starting", "not ready", "not yet"];
-const POLLING: [&str; 4] = ["status", "poll", "sleep", "wait"];
+const POLLING_WORDS: [&str; 4] = ["status", "poll", "sleep", "wait"];
 
 fn mentions(text: &[u8], words: &[&str]) -> bool {
     let text = text.to_ascii_lowercase();
     words.iter().any(|word| memchr::memmem::find(&text, word.as_bytes()).is_some())
 }
 
-/// Whether a tool call, or its result, reads like waiting for something to finish.
+/// Whether the words in a tool call or its result suggest that the agent is polling for a job to finish.
 pub(super) fn is_poll(call: &[u8], result: &[u8]) -> bool {
-    (mentions(call, &POLLING) || mentions(result, &WAITING)) && !mentions(result, &FAILURES)
+    (mentions(call, &POLLING_WORDS) || mentions(result, &WAITING_WORDS)) && !mentions(result, &FAILURE_WORDS)
 }
 
 /// Byte ranges of the words in JSON-escaped text. An id or a decimal number is one word.
@@ -58,31 +58,31 @@ fn is_id_label([first, second]: [&[u8]; 2]) -> bool {
 
 fn is_duration_label(word: &[u8]) -> bool {
     let starts_with =
-        |label: &&str| word.get(..label.len()).is_some_and(|it| it.eq_ignore_ascii_case(label.as_bytes()));
+        |label: &&str| word.get(..label.len()).is_some_and(|head| head.eq_ignore_ascii_case(label.as_bytes()));
     DURATION_LABELS.iter().any(starts_with) || DURATION_ENDINGS.iter().any(|ending| word.ends_with(ending.as_bytes()))
 }
 
 /// Removes durations and request ids. An unlabelled hex id may identify a new item of work, so it is removed only from
 /// text that reports a failure.
 pub(super) fn without_noise(text: &[u8]) -> Vec<u8> {
-    let failed = std::cell::LazyCell::new(|| mentions(text, &FAILURES));
-    let (mut kept, mut copied, mut before) = (Vec::with_capacity(text.len()), 0, [&b""[..]; 2]);
+    let failed = std::cell::LazyCell::new(|| mentions(text, &FAILURE_WORDS));
+    let (mut kept, mut copied, mut previous) = (Vec::with_capacity(text.len()), 0, [&b""[..]; 2]);
     let mut words = words(text).peekable();
     while let Some(span) = words.next() {
         let word = &text[span.clone()];
         let next = words.peek().filter(|next| next.start == span.end + 1).map(|next| &text[next.clone()]);
         let is_duration = word[0].is_ascii_digit()
             && match is_number(word) {
-                true => is_duration_label(before[1]) || UNITS.iter().any(|unit| next == Some(unit.as_bytes())),
+                true => is_duration_label(previous[1]) || UNITS.iter().any(|unit| next == Some(unit.as_bytes())),
                 false => has_unit(word),
             };
-        let is_id = is_id_label(before)
+        let is_id = is_id_label(previous)
             || ((word.starts_with(b"req_") || word.starts_with(b"req-")) && word.iter().any(u8::is_ascii_digit))
             || (is_hex_id(word) && text.get(span.end) != Some(&b':') && *failed);
         if is_duration || is_id {
             kept.extend_from_slice(&text[std::mem::replace(&mut copied, span.end)..span.start]);
         }
-        before = [before[1], word];
+        previous = [previous[1], word];
     }
     kept.extend_from_slice(&text[copied..]);
     kept

@@ -4,14 +4,14 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use super::generate::read::repeated;
+use super::generate::read::take_objects;
 use super::node::{Fields, Node};
 use crate::Api;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binding {
     Free,
-    /// Stored ids, files, server state or provider-run tools, which only their issuer can serve.
+    /// Stored ids, files, server state or provider-run tools, which only the original account can use.
     Account(&'static str),
     /// Signed or encrypted reasoning.
     Reasoning,
@@ -38,25 +38,26 @@ const GEMINI_TOOLS: &[&str] = &[
     "mcpServers",
 ];
 
-/// Builds searchers that match JSON strings exactly (`whole`) or by prefix (`starts`).
-fn finders(whole: &[&[&str]], starts: &[&str]) -> Vec<Finder<'static>> {
-    let whole = whole.concat().into_iter().map(|word| format!("\"{word}\""));
-    whole.chain(starts.iter().map(|word| format!("\"{word}"))).map(|word| Finder::new(&word).into_owned()).collect()
+/// Builds searchers that match JSON strings exactly or by prefix.
+fn finders(exact: &[&[&str]], prefixes: &[&str]) -> Vec<Finder<'static>> {
+    let exact = exact.concat().into_iter().map(|word| format!("\"{word}\""));
+    exact.chain(prefixes.iter().map(|word| format!("\"{word}"))).map(|word| Finder::new(&word).into_owned()).collect()
 }
 
-type BindingHints = LazyLock<Vec<Finder<'static>>>;
-static CHAT_HINTS: BindingHints =
-    BindingHints::new(|| finders(&[&CHAT_SIGNATURES, &["file_id", "audio", "web_search_options"]], &[]));
-static RESPONSES_HINTS: BindingHints = BindingHints::new(|| {
+/// Strings that a bound request must contain. A body with none of them is not parsed.
+type Markers = LazyLock<Vec<Finder<'static>>>;
+static CHAT_MARKERS: Markers =
+    Markers::new(|| finders(&[&CHAT_SIGNATURES, &["file_id", "audio", "web_search_options"]], &[]));
+static RESPONSES_MARKERS: Markers = Markers::new(|| {
     finders(&[RESPONSES_STATE, &["id", "file_id", "encrypted_content", "environment"]], RESPONSES_TOOLS)
 });
-static MESSAGES_HINTS: BindingHints = BindingHints::new(|| {
+static MESSAGES_MARKERS: Markers = Markers::new(|| {
     let blocks = ["file_id", "signature", "redacted_thinking", "compaction", "server_tool_use", "mcp_tool_use"];
     finders(&[MESSAGES_STATE, &blocks], MESSAGES_TOOLS)
 });
-static INTERACTIONS_HINTS: BindingHints =
-    BindingHints::new(|| finders(&[&["previous_interaction_id", "continuation_token", "cached_content", "uri"]], &[]));
-static GEMINI_HINTS: BindingHints = BindingHints::new(|| {
+static INTERACTIONS_MARKERS: Markers =
+    Markers::new(|| finders(&[&["previous_interaction_id", "continuation_token", "cached_content", "uri"]], &[]));
+static GEMINI_MARKERS: Markers = Markers::new(|| {
     finders(
         &[&["retrieval", "codeExecution", "code_execution"]],
         &["cached", "file", "google", "url", "mcp", "thought"],
@@ -67,15 +68,15 @@ static GEMINI_HINTS: BindingHints = BindingHints::new(|| {
 type BindingResult = Result<bool, &'static str>;
 
 pub fn binding_of(api: Api, body: &[u8]) -> Binding {
-    let (hints, inspect): (&BindingHints, fn(Fields) -> BindingResult) = match api {
-        Api::Chat => (&CHAT_HINTS, chat),
-        Api::Responses => (&RESPONSES_HINTS, responses),
-        Api::Messages => (&MESSAGES_HINTS, messages),
-        Api::Generate => (&GEMINI_HINTS, generate),
-        Api::Interactions => (&INTERACTIONS_HINTS, |_| Err("an earlier interaction or an uploaded file")),
+    let (markers, inspect): (&Markers, fn(Fields) -> BindingResult) = match api {
+        Api::Chat => (&CHAT_MARKERS, chat),
+        Api::Responses => (&RESPONSES_MARKERS, responses),
+        Api::Messages => (&MESSAGES_MARKERS, messages),
+        Api::Generate => (&GEMINI_MARKERS, generate),
+        Api::Interactions => (&INTERACTIONS_MARKERS, |_| Err("an earlier interaction or an uploaded file")),
         _ => return Binding::Free,
     };
-    if !hints.iter().any(|hint| hint.find(body).is_some()) {
+    if !markers.iter().any(|marker| marker.find(body).is_some()) {
         return Binding::Free;
     }
     match Node::parse(body).and_then(Node::fields).map_or(Ok(false), inspect) {
@@ -89,12 +90,12 @@ fn bound_if(found: bool, what: &'static str) -> Result<(), &'static str> {
     if found { Err(what) } else { Ok(()) }
 }
 
-fn stateless(request: &Fields, names: &[&'static str]) -> Result<(), &'static str> {
+fn bound_if_any_field(request: &Fields, names: &[&'static str]) -> Result<(), &'static str> {
     names.iter().try_for_each(|name| bound_if(request.has(name), name))
 }
 
-fn has_kind(fields: &Fields, prefixes: &[&str]) -> bool {
-    let kind = fields.label("type");
+fn has_type_prefix(fields: &Fields, prefixes: &[&str]) -> bool {
+    let kind = fields.str_or_empty("type");
     prefixes.iter().any(|prefix| kind.starts_with(prefix))
 }
 
@@ -111,18 +112,18 @@ fn chat(request: Fields) -> BindingResult {
 }
 
 fn responses(request: Fields) -> BindingResult {
-    stateless(&request, RESPONSES_STATE)?;
+    bound_if_any_field(&request, RESPONSES_STATE)?;
     for tool in request.objects("tools") {
         let in_container = tool.at(&["environment", "type"]).is_some_and(|kind| kind.raw().contains("container"));
-        bound_if(in_container || has_kind(&tool, RESPONSES_TOOLS), HOSTED_TOOL)?;
+        bound_if(in_container || has_type_prefix(&tool, RESPONSES_TOOLS), HOSTED_TOOL)?;
     }
     let mut signed = false;
     for item in request.objects("input") {
-        match item.label("type").as_str() {
+        match item.str_or_empty("type").as_str() {
             "reasoning" if item.has("encrypted_content") => signed = true,
             "reasoning" | "item_reference" | "" => bound_if(item.has("id") && !item.has("role"), "a stored item")?,
             "compaction" => return Err(COMPACTION),
-            _ => bound_if(has_kind(&item, RESPONSES_TOOLS), HOSTED_TOOL)?,
+            _ => bound_if(has_type_prefix(&item, RESPONSES_TOOLS), HOSTED_TOOL)?,
         }
         let mut parts = item.objects("content").into_iter().chain(item.objects("output"));
         bound_if(parts.any(|part| part.has("file_id")) || item.at(&["output", "file_id"]).is_some(), FILE)?;
@@ -131,38 +132,38 @@ fn responses(request: Fields) -> BindingResult {
 }
 
 pub(super) fn is_signed_block(block: &Fields) -> bool {
-    let kind = block.label("type");
+    let kind = block.str_or_empty("type");
     kind == "redacted_thinking" || (kind == "thinking" && block.has("signature"))
 }
 
 fn messages(request: Fields) -> BindingResult {
-    stateless(&request, MESSAGES_STATE)?;
-    bound_if(request.objects("tools").iter().any(|tool| has_kind(tool, MESSAGES_TOOLS)), HOSTED_TOOL)?;
+    bound_if_any_field(&request, MESSAGES_STATE)?;
+    bound_if(request.objects("tools").iter().any(|tool| has_type_prefix(tool, MESSAGES_TOOLS)), HOSTED_TOOL)?;
     let is_file = |block: &Fields| block.has("file_id") || block.at(&["source", "file_id"]).is_some();
     let mut signed = false;
     for block in request.objects("messages").iter().flat_map(|message| message.objects("content")) {
         bound_if(is_file(&block) || block.objects("content").iter().any(is_file), FILE)?;
-        bound_if(has_kind(&block, &["server_tool_use", "mcp_tool_use"]), HOSTED_TOOL)?;
-        bound_if(has_kind(&block, &["compaction"]), COMPACTION)?;
+        bound_if(has_type_prefix(&block, &["server_tool_use", "mcp_tool_use"]), HOSTED_TOOL)?;
+        bound_if(has_type_prefix(&block, &["compaction"]), COMPACTION)?;
         signed |= is_signed_block(&block);
     }
     Ok(signed)
 }
 
 fn generate(request: Fields) -> BindingResult {
-    let mut request = request.camel();
-    stateless(&request, &["cachedContent"])?;
-    for tool in repeated(&mut request, "tools").unwrap_or_default() {
+    let mut request = request.camel_cased();
+    bound_if_any_field(&request, &["cachedContent"])?;
+    for tool in take_objects(&mut request, "tools").unwrap_or_default() {
         bound_if(GEMINI_TOOLS.iter().any(|name| tool.has(name)), HOSTED_TOOL)?;
     }
     let is_upload = |part: &Fields| {
-        let uri = part.clone().object("fileData").unwrap_or_default().camel().label("fileUri");
+        let uri = part.clone().object("fileData").unwrap_or_default().camel_cased().str_or_empty("fileUri");
         !uri.is_empty() && (!uri.starts_with("http") || uri.contains("generativelanguage.googleapis.com"))
     };
     let mut signed = false;
     for name in ["systemInstruction", "contents"] {
-        for mut content in repeated(&mut request, name).unwrap_or_default() {
-            for part in repeated(&mut content, "parts").unwrap_or_default() {
+        for mut content in take_objects(&mut request, name).unwrap_or_default() {
+            for part in take_objects(&mut content, "parts").unwrap_or_default() {
                 bound_if(is_upload(&part), FILE)?;
                 signed |= part.has("thoughtSignature");
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::generate::read::repeated;
+use super::generate::read::take_objects;
 use super::neutral::{Answer, Output, Stop, StreamEvent};
 use super::node::{Fields, Node};
 use super::response::ReplyDecoder;
@@ -24,9 +24,9 @@ pub fn last_user_text(api: Api, body: &[u8]) -> Option<LastText> {
             .get("input")
             .and_then(|input| Some(input).filter(|input| input.is_text()).or_else(|| message_text(input)))?,
         Api::Generate => {
-            let mut content = repeated(&mut request, "contents").ok()?.pop()?;
-            let parts = repeated(&mut content, "parts").ok()?;
-            last_text(&parts).filter(|_| matches!(content.label("role").as_str(), "" | "user"))?
+            let mut content = take_objects(&mut request, "contents").ok()?.pop()?;
+            let parts = take_objects(&mut content, "parts").ok()?;
+            last_text(&parts).filter(|_| matches!(content.str_or_empty("role").as_str(), "" | "user"))?
         }
         _ => return None,
     };
@@ -37,19 +37,19 @@ pub fn last_user_text(api: Api, body: &[u8]) -> Option<LastText> {
 
 fn message_text(messages: Node) -> Option<Node> {
     let message = messages.list().ok()?.pop()?.fields().ok()?;
-    let content = message.get("content").filter(|_| message.label("role") == "user")?;
+    let content = message.get("content").filter(|_| message.str_or_empty("role") == "user")?;
     if content.is_text() { Some(content) } else { last_text(&message.objects("content")) }
 }
 
 fn last_text<'a>(parts: &[Fields<'a>]) -> Option<Node<'a>> {
     let is_text =
-        |part: &Fields| part.get("text").is_some() && matches!(part.label("type").as_str(), "" | "text" | "input_text");
+        |part: &Fields| part.get("text").is_some() && matches!(part.str_or_empty("type").as_str(), "" | "text" | "input_text");
     parts.last()?.get("text").filter(|_| parts.iter().all(is_text))
 }
 
-/// Whether a whole reply, or a whole stream, is text that stopped naturally and nothing else.
+/// Whether a complete reply or stream holds only text, and was neither truncated nor refused.
 pub fn is_plain_answer(api: Api, body: &[u8], streamed: bool) -> bool {
-    let events = if streamed { stream_events(api, body) } else { ReplyDecoder::of(api).whole(body).ok() };
+    let events = if streamed { stream_events(api, body) } else { ReplyDecoder::new(api).whole(body).ok() };
     let mut answer = Answer::default();
     for event in events.into_iter().flatten() {
         answer.apply(event);
@@ -59,7 +59,7 @@ pub fn is_plain_answer(api: Api, body: &[u8], streamed: bool) -> bool {
 
 fn stream_events(api: Api, body: &[u8]) -> Option<Vec<StreamEvent>> {
     let (mut framer, mut inspector, mut decoder) =
-        (Framer::default(), StreamInspector::new(api), ReplyDecoder::of(api));
+        (Framer::default(), StreamInspector::new(api), ReplyDecoder::new(api));
     framer.push(body);
     let mut frames: Vec<_> = std::iter::from_fn(|| framer.next_event()).collect();
     frames.push(framer.finish());

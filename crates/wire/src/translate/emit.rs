@@ -49,7 +49,7 @@ impl Json {
     }
 
     /// Wraps `text`, which the caller has already validated.
-    pub(super) fn checked(text: &str) -> Json {
+    pub(super) fn from_validated(text: &str) -> Json {
         Json(text.to_owned())
     }
 
@@ -108,7 +108,7 @@ pub(super) trait WriteJson {
     }
 }
 
-/// Reserves a little extra, or the bracket after a large value would double and copy the buffer.
+/// Reserves a little extra. Otherwise the closing bracket after a large value would reallocate the buffer.
 fn reserve_with_slack(out: &mut String, length: usize) {
     out.reserve(length + length / 64 + 16);
 }
@@ -126,7 +126,7 @@ emit_by_serde!(bool, i32, u64, usize, f64);
 
 impl WriteJson for str {
     fn emit(&self, out: &mut String) {
-        // Keys and media need no escaping, and this fold checks that with vector instructions.
+        // Keys and base64 media need no escaping. A fold has no early exit, so this check is vectorised.
         if self.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
             return out.push_str(&serde_json::to_string(self).expect("text always serializes"));
         }
@@ -149,7 +149,7 @@ impl WriteJson for Json {
 }
 
 impl WriteJson for Node<'_> {
-    /// Leaves out the space between tokens, since a line break would cut an event short.
+    /// Omits white space between tokens, because a line break would split an SSE event.
     fn emit(&self, out: &mut String) {
         let (mut quoted, mut escaped) = (false, false);
         out.extend(self.raw().chars().filter(|&c| {

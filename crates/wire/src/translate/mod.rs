@@ -84,17 +84,17 @@ struct DroppedFields {
 }
 
 impl DroppedFields {
-    fn note(&mut self, field: &str) {
+    fn add(&mut self, field: &str) {
         if !self.fields.iter().any(|known| known == field) {
             self.fields.push(field.to_owned());
         }
     }
 
-    fn signed_reasoning(&mut self, field: &str) -> Result<()> {
+    fn drop_signed_reasoning(&mut self, field: &str) -> Result<()> {
         if !self.may_drop_reasoning {
             return refuse("the history holds signed reasoning");
         }
-        self.note(field);
+        self.add(field);
         Ok(())
     }
 }
@@ -125,7 +125,7 @@ pub fn translate(plan: &Translation, body: &[u8]) -> Result<Translated> {
     }
     if plan.max_output.is_some_and(|limit| conversation.max_output.is_some_and(|cap| cap > limit)) {
         conversation.max_output = plan.max_output;
-        dropped.note(match plan.from {
+        dropped.add(match plan.from {
             Api::Responses => "max_output_tokens",
             Api::Generate => "maxOutputTokens",
             _ => "max_tokens",

@@ -1,4 +1,4 @@
-//! Pairs tool calls with their results, and gives them ids and names that the target takes.
+//! Pairs tool calls with their results, and gives them ids and names that the target accepts.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
@@ -6,7 +6,7 @@ use super::neutral::{Conversation, Part, Role, ToolChoice};
 use super::{Result, refuse};
 use crate::Api;
 
-/// OpenAI's limit, which is the strictest. Using it for every target keeps ids valid if a conversation moves again.
+/// OpenAI's limit, which is the strictest. Using it for every target keeps ids valid if the provider changes again.
 const MAX_ID_BYTES: usize = 40;
 const MAX_NAME_BYTES: usize = 64;
 
@@ -20,7 +20,7 @@ pub(super) fn digest(text: &str) -> String {
     format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
 }
 
-fn substitute(readable: &str, unique: &str, max_bytes: usize) -> String {
+fn hashed_name(readable: &str, unique: &str, max_bytes: usize) -> String {
     let suffix = digest(unique);
     let safe = readable.chars().map(|c| if is_safe(c) { c } else { '_' });
     format!("{}_{suffix}", safe.take(max_bytes - suffix.len() - 1).collect::<String>())
@@ -32,10 +32,10 @@ pub(super) fn sanitize_id(id: &str, seen: usize) -> String {
     if seen == 0 && (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(is_safe) {
         return id.to_owned();
     }
-    substitute(if id.is_empty() { "call" } else { id }, &format!("{seen}:{id}"), MAX_ID_BYTES)
+    hashed_name(if id.is_empty() { "call" } else { id }, &format!("{seen}:{id}"), MAX_ID_BYTES)
 }
 
-struct OpenCall {
+struct PendingCall {
     id: String,
     sanitized: String,
     name: String,
@@ -43,35 +43,35 @@ struct OpenCall {
 
 /// Reorders each user turn to start with one result for each preceding tool call, in call order.
 pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
-    let (mut uses, mut taken) = (HashMap::<String, usize>::new(), HashSet::new());
-    let mut open = Vec::<OpenCall>::new();
+    let (mut uses, mut used_ids) = (HashMap::<String, usize>::new(), HashSet::new());
+    let mut pending = Vec::<PendingCall>::new();
     for turn in &mut conversation.turns {
-        let mut unplaced = VecDeque::from(std::mem::take(&mut turn.parts));
-        for call in open.drain(..) {
-            let answers = |part: &Part| match part {
+        let mut remaining = VecDeque::from(std::mem::take(&mut turn.parts));
+        for call in pending.drain(..) {
+            let is_its_result = |part: &Part| match part {
                 Part::Result(result) if result.call_id.is_empty() || call.id.is_empty() => result.name == call.name,
                 Part::Result(result) => result.call_id == call.id,
                 _ => false,
             };
-            let found = unplaced.iter().position(answers).filter(|_| turn.role == Role::User);
-            let Some(Part::Result(mut result)) = found.and_then(|index| unplaced.remove(index)) else {
+            let found = remaining.iter().position(is_its_result).filter(|_| turn.role == Role::User);
+            let Some(Part::Result(mut result)) = found.and_then(|index| remaining.remove(index)) else {
                 return refuse("a tool call is not followed by its result");
             };
             (result.call_id, result.name) = (call.sanitized, call.name);
             turn.parts.push(Part::Result(result));
         }
-        for mut part in unplaced {
+        for mut part in remaining {
             match (&mut part, turn.role) {
                 (Part::Text(_) | Part::Native(_), _) | (Part::Image(_), Role::User) => {}
                 (Part::Call(call), Role::Assistant) => {
                     let seen = uses.entry(call.id.clone()).or_default();
                     let mut sanitized = sanitize_id(&call.id, *seen);
                     *seen += 1;
-                    while !taken.insert(sanitized.clone()) {
+                    while !used_ids.insert(sanitized.clone()) {
                         sanitized = sanitize_id(&sanitized, 1);
                     }
                     let id = std::mem::replace(&mut call.id, sanitized.clone());
-                    open.push(OpenCall { id, sanitized, name: call.name.clone() });
+                    pending.push(PendingCall { id, sanitized, name: call.name.clone() });
                 }
                 (Part::Result(_), _) => return refuse("a tool result has no call"),
                 _ => return refuse("an image or a tool call is in a role that cannot hold it"),
@@ -84,14 +84,14 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
 
 fn sanitize_name(name: &str, target: Api) -> String {
     let gemini = target == Api::Generate;
-    let starts_well = !gemini || name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+    let has_valid_start = !gemini || name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
     let allowed = |c| is_safe(c) || (gemini && matches!(c, '.' | ':'));
-    if !starts_well {
-        substitute(&format!("_{name}"), name, MAX_NAME_BYTES)
+    if !has_valid_start {
+        hashed_name(&format!("_{name}"), name, MAX_NAME_BYTES)
     } else if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
         name.to_owned()
     } else {
-        substitute(name, name, MAX_NAME_BYTES)
+        hashed_name(name, name, MAX_NAME_BYTES)
     }
 }
 

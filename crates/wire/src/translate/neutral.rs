@@ -16,7 +16,7 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    /// Adds parts, to the last turn if that has the same role. Empty text is left out.
+    /// Appends parts to the last turn if it has the same role, or else as a new turn. Empty text is left out.
     pub fn push(&mut self, role: Role, mut parts: Vec<Part>) {
         parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
         match self.turns.last_mut() {
@@ -74,7 +74,7 @@ pub enum Image {
 pub struct ToolCall {
     pub id: String,
     pub name: String,
-    /// JSON text as the model wrote it, which may be cut or invalid.
+    /// JSON text as the model wrote it, which may be truncated or invalid.
     pub arguments: String,
     /// Gemini's signature of the reasoning behind the call, which the next request must include.
     pub signature: Option<String>,
@@ -159,7 +159,7 @@ impl Output {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stop {
-    /// The model was done, or met a stop sequence.
+    /// The model finished its answer, or reached a stop sequence.
     Natural,
     ToolCalls,
     Length,
@@ -212,9 +212,9 @@ impl Answer {
     pub fn apply(&mut self, event: StreamEvent) {
         match event {
             StreamEvent::Identity { id, model } => {
-                for (known, stated) in [(&mut self.id, id), (&mut self.model, model)] {
-                    if known.is_empty() {
-                        *known = stated;
+                for (field, value) in [(&mut self.id, id), (&mut self.model, model)] {
+                    if field.is_empty() {
+                        *field = value;
                     }
                 }
             }
@@ -230,7 +230,7 @@ impl Answer {
                     call.arguments.push_str(&text);
                 }
             }
-            // OpenAI follows a refusal with an ordinary finish reason.
+            // Keep `Refused`: OpenAI sends an ordinary finish reason after a refusal.
             StreamEvent::Stop(_) if self.stop == Stop::Refused => {}
             StreamEvent::Stop(stop) => self.stop = stop,
             StreamEvent::Tokens(tokens) => self.tokens = tokens,

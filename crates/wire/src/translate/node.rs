@@ -11,7 +11,7 @@ use super::{DroppedFields, Result, TranslateError, refuse, unsupported};
 #[derive(Clone, Copy)]
 pub(super) struct Node<'a>(&'a RawValue);
 
-// Serde's own messages quote the value, which may be prompt text.
+// Replaces serde's error message, which quotes the value and so could leak prompt text.
 fn expected<E>(what: &'static str) -> impl Fn(E) -> TranslateError {
     move |_| TranslateError(format!("malformed body: expected {what}"))
 }
@@ -54,8 +54,8 @@ impl<'a> Node<'a> {
     /// Decodes a string. Half a surrogate pair becomes U+FFFD.
     pub fn text(self) -> Result<String> {
         let inside = self.raw().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        if let Some(plain) = inside.filter(|inside| !inside.contains('\\')) {
-            return Ok(plain.to_owned());
+        if let Some(unescaped) = inside.filter(|inside| !inside.contains('\\')) {
+            return Ok(unescaped.to_owned());
         }
         serde_json::Deserializer::from_str(self.raw()).deserialize_bytes(LossyText).map_err(expected("a string"))
     }
@@ -66,7 +66,7 @@ impl<'a> Node<'a> {
     }
 
     pub fn fields(self) -> Result<Fields<'a>> {
-        serde_json::Deserializer::from_str(self.raw()).deserialize_map(Entries).map_err(expected("an object"))
+        serde_json::Deserializer::from_str(self.raw()).deserialize_map(FieldsVisitor).map_err(expected("an object"))
     }
 }
 
@@ -86,7 +86,7 @@ impl Visitor<'_> for LossyText {
         let mut text = String::with_capacity(bytes.len());
         for chunk in bytes.utf8_chunks() {
             text.push_str(chunk.valid());
-            // A surrogate arrives as three invalid bytes, of which this is the first.
+            // A surrogate arrives as three invalid bytes, and 0xED is the first.
             if chunk.invalid().starts_with(&[0xED]) {
                 text.push(char::REPLACEMENT_CHARACTER);
             }
@@ -95,15 +95,15 @@ impl Visitor<'_> for LossyText {
     }
 }
 
-struct Entries;
+struct FieldsVisitor;
 
 impl<'a> Deserialize<'a> for Fields<'a> {
     fn deserialize<D: Deserializer<'a>>(deserializer: D) -> std::result::Result<Fields<'a>, D::Error> {
-        deserializer.deserialize_map(Entries)
+        deserializer.deserialize_map(FieldsVisitor)
     }
 }
 
-impl<'a> Visitor<'a> for Entries {
+impl<'a> Visitor<'a> for FieldsVisitor {
     type Value = Fields<'a>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -135,7 +135,7 @@ pub(super) fn camel_case(key: &str) -> String {
 
 impl<'a> Fields<'a> {
     /// Converts keys to camel case, because Gemini also accepts every field name in snake case.
-    pub fn camel(mut self) -> Fields<'a> {
+    pub fn camel_cased(mut self) -> Fields<'a> {
         for (key, _) in self.0.iter_mut().filter(|(key, _)| key.contains('_')) {
             *key = camel_case(key);
         }
@@ -155,11 +155,11 @@ impl<'a> Fields<'a> {
     }
 
     /// A string field. Empty if the field is missing or is not a string.
-    pub fn label(&self, name: &str) -> String {
+    pub fn str_or_empty(&self, name: &str) -> String {
         self.get(name).and_then(|node| node.text().ok()).unwrap_or_default()
     }
 
-    /// The objects in a list field, for inspection that must not fail.
+    /// The objects in a list field. Skips anything malformed, and does not consume the field.
     pub fn objects(&self, name: &str) -> Vec<Fields<'a>> {
         let items = self.get(name).filter(|node| node.is_list()).and_then(|node| node.list().ok());
         items.into_iter().flatten().filter_map(|item| item.fields().ok()).collect()
@@ -176,20 +176,20 @@ impl<'a> Fields<'a> {
         node
     }
 
-    pub fn text(&mut self, name: &str) -> Result<Option<String>> {
+    pub fn take_string(&mut self, name: &str) -> Result<Option<String>> {
         self.take(name).map(Node::text).transpose()
     }
 
-    pub fn required(&mut self, name: &str) -> Result<String> {
-        self.text(name)?.ok_or_else(|| TranslateError(format!("malformed body: `{name}` is missing")))
+    pub fn take_required(&mut self, name: &str) -> Result<String> {
+        self.take_string(name)?.ok_or_else(|| TranslateError(format!("malformed body: `{name}` is missing")))
     }
 
     pub fn list(&mut self, name: &str) -> Result<Vec<Node<'a>>> {
         self.take(name).map_or(Ok(Vec::new()), Node::list)
     }
 
-    /// A string, or a list of them.
-    pub fn texts(&mut self, name: &str) -> Result<Vec<String>> {
+    /// Consumes a field that is a string or a list of strings.
+    pub fn take_strings(&mut self, name: &str) -> Result<Vec<String>> {
         match self.take(name) {
             None => Ok(Vec::new()),
             Some(one) if one.is_text() => Ok(vec![one.text()?]),
@@ -201,7 +201,7 @@ impl<'a> Fields<'a> {
         self.take(name).map_or(Ok(Fields::default()), Node::fields)
     }
 
-    /// A number or a boolean.
+    /// Consumes a field that is a number or a boolean.
     pub fn scalar<T: std::str::FromStr>(&mut self, name: &str) -> Result<Option<T>> {
         let parsed = self.take(name).map(|node| node.raw().parse()).transpose();
         parsed.or_else(|_| refuse(format!("malformed body: `{name}` has the wrong type")))
@@ -222,11 +222,11 @@ impl<'a> Fields<'a> {
         self.0.retain(|(key, _)| !names.contains(&key.as_str()));
     }
 
-    /// Handles the unconsumed fields: reports those in `hints` as dropped, and rejects any other that is not blank.
-    pub fn finish(self, hints: &[&str], dropped: &mut DroppedFields) -> Result<()> {
+    /// Handles the unconsumed fields: reports those in `droppable` as dropped, and rejects any other that is not blank.
+    pub fn finish(self, droppable: &[&str], dropped: &mut DroppedFields) -> Result<()> {
         for (key, node) in self.0.iter().filter(|(_, node)| !node.is_blank() || node.raw() == "false") {
-            if hints.contains(&key.as_str()) {
-                dropped.note(key);
+            if droppable.contains(&key.as_str()) {
+                dropped.add(key);
             } else if !node.is_blank() {
                 return unsupported("field", key);
             }

@@ -34,7 +34,7 @@ pub(super) trait ReplyWriter: Send {
 pub(super) struct ReplyDecoder(Box<dyn ReplyReader>);
 
 impl ReplyDecoder {
-    pub fn of(api: Api) -> ReplyDecoder {
+    pub fn new(api: Api) -> ReplyDecoder {
         ReplyDecoder(match api {
             Api::Messages => Box::new(messages::answer::Reader::default()),
             Api::Generate => Box::new(generate::answer::Reader),
@@ -106,7 +106,7 @@ pub(super) struct AnswerBuilder {
 
 impl AnswerBuilder {
     pub fn new(translator: ResponseTranslator, now: Time) -> AnswerBuilder {
-        AnswerBuilder { decoder: ReplyDecoder::of(translator.target), translator, now, answer: Answer::default() }
+        AnswerBuilder { decoder: ReplyDecoder::new(translator.target), translator, now, answer: Answer::default() }
     }
 
     pub fn apply(&mut self, mut event: StreamEvent) {
@@ -125,13 +125,13 @@ impl AnswerBuilder {
         self.answer.apply(event);
     }
 
-    fn identify(&mut self) {
+    fn default_id_and_model(&mut self) {
         let id = format!("tidegate-{}", digest(&self.now.0.to_string()));
         self.answer.apply(StreamEvent::Identity { id, model: self.translator.model.clone() });
     }
 
     pub fn finalize(&mut self) -> Result<()> {
-        self.identify();
+        self.default_id_and_model();
         let answer = &mut self.answer;
         if matches!(answer.stop, Stop::Length | Stop::Refused) {
             return Ok(());
@@ -184,22 +184,22 @@ impl StreamTranslator {
             let index = self.current;
             if self.sent.is_none() {
                 if index == 0 {
-                    self.builder.identify();
+                    self.builder.default_id_and_model();
                     self.writer.step(Step::Begin, &self.builder.answer, out);
                 }
                 self.writer.step(Step::Open(index), &self.builder.answer, out);
             }
             let output = &self.builder.answer.outputs[index];
             let text = output.streamed();
-            let fresh = &text[self.sent.replace(text.len()).unwrap_or(0)..];
-            if !fresh.is_empty() {
-                self.writer.step(Step::Extend(index, fresh), &self.builder.answer, out);
+            let unsent = &text[self.sent.replace(text.len()).unwrap_or(0)..];
+            if !unsent.is_empty() {
+                self.writer.step(Step::Extend(index, unsent), &self.builder.answer, out);
             }
-            let is_whole = || match output {
+            let is_complete = || match output {
                 Output::Text(_) => true,
                 Output::Call(call) => text.trim_end().ends_with('}') && call.input().is_some(),
             };
-            if !(ended || (index + 1 < self.builder.answer.outputs.len() && is_whole())) {
+            if !(ended || (index + 1 < self.builder.answer.outputs.len() && is_complete())) {
                 return;
             }
             self.writer.step(Step::Close(index), &self.builder.answer, out);

@@ -1,4 +1,4 @@
-//! Adapts JSON Schemas to what each dialect takes, keeping the order of their keys.
+//! Adapts JSON Schemas to what each dialect accepts, keeping the order of their keys.
 
 use super::emit::Json;
 use super::neutral::Tool;
@@ -10,7 +10,7 @@ const MAX_DEPTH: usize = 64;
 type Rewrite = fn(Node, usize) -> Result<Json>;
 
 /// Applies `rewrite` to the schemas that a keyword holds, and copies any other value.
-fn descend(keyword: &str, value: Node, depth: usize, rewrite: Rewrite) -> Result<Json> {
+fn rewrite_subschemas(keyword: &str, value: Node, depth: usize, rewrite: Rewrite) -> Result<Json> {
     if depth > MAX_DEPTH {
         return refuse("a schema is nested too deeply");
     }
@@ -37,9 +37,9 @@ fn describes_object(schema: &Fields) -> bool {
 
 /// Turns Gemini's OpenAPI form into JSON Schema.
 pub(super) fn from_openapi(node: Node, depth: usize) -> Result<Json> {
-    let mut fields = node.fields()?.camel();
-    let nullable = fields.scalar("nullable")? == Some(true);
-    let order = fields.texts("propertyOrdering")?;
+    let mut fields = node.fields()?.camel_cased();
+    let nullable = fields.take_scalar("nullable")? == Some(true);
+    let order = fields.take_strings("propertyOrdering")?;
     let mut schema = object! {};
     for (key, value) in fields.0.iter().filter(|(_, value)| value.raw() != "null") {
         schema = match key.as_str() {
@@ -51,18 +51,18 @@ pub(super) fn from_openapi(node: Node, depth: usize) -> Result<Json> {
                 let mut properties = value.fields()?.0;
                 properties.sort_by_key(|(name, _)| order.iter().position(|next| next == name).unwrap_or(usize::MAX));
                 let add = |all: Json, (name, node): (String, Node)| {
-                    Ok(all.with(&name, descend("items", node, depth, from_openapi)?))
+                    Ok(all.with(&name, rewrite_subschemas("items", node, depth, from_openapi)?))
                 };
                 schema.with(key, properties.into_iter().try_fold(object! {}, add)?)
             }
             "ref" => schema.with("$ref", value.text()?.replacen("#/defs/", "#/$defs/", 1)),
-            "defs" => schema.with("$defs", descend("$defs", *value, depth, from_openapi)?),
+            "defs" => schema.with("$defs", rewrite_subschemas("$defs", *value, depth, from_openapi)?),
             "example" => schema.with("examples", [value]),
             // Protobuf writes its 64-bit integers as strings.
             _ if value.is_text() && (key.starts_with("min") || key.starts_with("max")) => {
                 schema.with(key, value.text()?.parse::<u64>().or_else(|_| refuse("a schema has a malformed bound"))?)
             }
-            _ => schema.with(key, descend(key, *value, depth, from_openapi)?),
+            _ => schema.with(key, rewrite_subschemas(key, *value, depth, from_openapi)?),
         };
     }
     Ok(if nullable {
@@ -72,7 +72,7 @@ pub(super) fn from_openapi(node: Node, depth: usize) -> Result<Json> {
     })
 }
 
-/// A tool's parameters, with the `type` that providers insist on.
+/// A tool's parameters, with `type` added if it is missing, because providers require it.
 pub(super) fn parameters(tool: &Tool) -> Result<Json> {
     let Some(schema) = &tool.parameters else { return Ok(object! {"type": "object", "properties": object! {}}) };
     Ok(if root(schema)?.fields()?.has("type") { schema.clone() } else { schema.clone().with("type", "object") })
@@ -82,11 +82,11 @@ pub(super) fn is_for_object(schema: &Json) -> Result<bool> {
     Ok(describes_object(&root(schema)?.fields()?))
 }
 
-/// Copies a schema with its objects closed to other properties, as constrained decoding needs.
-fn closed(fields: &Fields, depth: usize, rewrite: Rewrite) -> Result<Json> {
+/// Copies a schema, setting `additionalProperties: false` on its objects, as constrained decoding requires.
+fn forbid_extra_properties(fields: &Fields, depth: usize, rewrite: Rewrite) -> Result<Json> {
     let mut schema = object! {};
     for (key, value) in &fields.0 {
-        schema = schema.with(key, descend(key, *value, depth, rewrite)?);
+        schema = schema.with(key, rewrite_subschemas(key, *value, depth, rewrite)?);
     }
     match fields.get("additionalProperties") {
         Some(others) if others.raw() == "false" => Ok(schema),
@@ -100,7 +100,7 @@ fn reject_keywords(fields: &Fields, keywords: &[&str]) -> Result<()> {
     keywords.iter().find(|key| fields.has(key)).map_or(Ok(()), |key| unsupported("schema keyword", key))
 }
 
-/// The schema as Anthropic can enforce it.
+/// Rewrites a schema for Anthropic's strict mode. Fails if Anthropic cannot enforce it.
 pub(super) fn strict_for_anthropic(schema: &Json) -> Result<Json> {
     fn rewrite(node: Node, depth: usize) -> Result<Json> {
         let fields = node.fields()?;
@@ -109,21 +109,21 @@ pub(super) fn strict_for_anthropic(schema: &Json) -> Result<Json> {
         if fields.integer(&["minItems"]) > 1 {
             return unsupported("schema keyword", "minItems");
         }
-        closed(&fields, depth, rewrite)
+        forbid_extra_properties(&fields, depth, rewrite)
     }
     rewrite(root(schema)?, 0)
 }
 
-/// The schema as OpenAI can enforce it, if it can.
+/// Rewrites a schema for OpenAI's strict mode. `None` if OpenAI cannot enforce it.
 pub(super) fn strict_for_openai(schema: &Json) -> Option<Json> {
     fn rewrite(node: Node, depth: usize) -> Result<Json> {
         let fields = node.fields()?;
         reject_keywords(&fields, &["allOf", "oneOf", "not", "if", "uniqueItems", "patternProperties"])?;
-        let required = fields.clone().texts("required")?;
+        let required = fields.clone().take_strings("required")?;
         if !fields.clone().object("properties")?.0.iter().all(|(name, _)| required.contains(name)) {
             return refuse("a property is optional");
         }
-        closed(&fields, depth, rewrite)
+        forbid_extra_properties(&fields, depth, rewrite)
     }
     rewrite(root(schema).ok()?, 0).ok()
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::binding::{CHAT_SIGNATURES, is_signed_block};
 use super::emit::Json;
-use super::generate::read::repeated;
+use super::generate::read::take_objects;
 use super::node::{Fields, Node};
 use super::{Result, refuse};
 use crate::Api;
@@ -12,10 +12,10 @@ use crate::Api;
 pub fn without_reasoning(api: Api, body: &[u8]) -> Result<Bytes> {
     let request = Node::parse(body)?.fields()?;
     let stripped = match api {
-        Api::Chat => edit_list(&request, "messages", chat_message)?,
+        Api::Chat => filter_map_list(&request, "messages", chat_message)?,
         Api::Responses => responses(&request)?,
-        Api::Messages => edit_list(&request, "messages", |message| {
-            edit_list(&message, "content", |block| Ok((!is_signed_block(&block)).then(|| rebuild(&block))))
+        Api::Messages => filter_map_list(&request, "messages", |message| {
+            filter_map_list(&message, "content", |block| Ok((!is_signed_block(&block)).then(|| rebuild(&block))))
         })?,
         Api::Generate => generate(&request)?,
         _ => Some(rebuild(&request)),
@@ -27,14 +27,14 @@ fn rebuild(fields: &Fields) -> Json {
     fields.0.iter().fold(object! {}, |object, (key, value)| object.with(key, value))
 }
 
-/// Copies `holder` with each object of one list edited or removed. `None` if that empties the list.
-fn edit_list(
-    holder: &Fields,
+/// Copies `parent`, with `edit` replacing or removing each object in its list `name`. `None` if that empties the list.
+fn filter_map_list(
+    parent: &Fields,
     name: &str,
     mut edit: impl FnMut(Fields) -> Result<Option<Json>>,
 ) -> Result<Option<Json>> {
     let mut object = object! {};
-    for (key, value) in &holder.0 {
+    for (key, value) in &parent.0 {
         if key != name || !value.is_list() || value.is_blank() {
             object = object.with(key, value);
             continue;
@@ -53,7 +53,7 @@ fn edit_list(
 
 fn chat_message(mut message: Fields) -> Result<Option<Json>> {
     message.skip(&CHAT_SIGNATURES);
-    edit_list(&message, "tool_calls", |mut call| {
+    filter_map_list(&message, "tool_calls", |mut call| {
         call.skip(&CHAT_SIGNATURES);
         Ok(Some(rebuild(&call)))
     })
@@ -61,8 +61,8 @@ fn chat_message(mut message: Fields) -> Result<Option<Json>> {
 
 fn responses(request: &Fields) -> Result<Option<Json>> {
     let mut follows_reasoning = false;
-    edit_list(request, "input", |mut item| {
-        let (kind, role) = (item.label("type"), item.label("role"));
+    filter_map_list(request, "input", |mut item| {
+        let (kind, role) = (item.str_or_empty("type"), item.str_or_empty("role"));
         if kind == "reasoning" {
             follows_reasoning = true;
             return Ok(None);
@@ -77,20 +77,20 @@ fn responses(request: &Fields) -> Result<Option<Json>> {
 }
 
 fn generate(request: &Fields) -> Result<Option<Json>> {
-    for mut content in repeated(&mut request.clone(), "contents")?.into_iter().rev() {
-        let parts = repeated(&mut content, "parts")?;
-        if content.label("role") != "model" && !parts.iter().any(|part| part.has("functionResponse")) {
+    for mut content in take_objects(&mut request.clone(), "contents")?.into_iter().rev() {
+        let parts = take_objects(&mut content, "parts")?;
+        if content.str_or_empty("role") != "model" && !parts.iter().any(|part| part.has("functionResponse")) {
             break;
         } else if parts.iter().any(|part| part.has("functionCall") && part.has("thoughtSignature")) {
             return refuse("Gemini needs the signatures on the tool calls of the current turn");
         }
     }
-    edit_list(request, "contents", |content| {
-        edit_list(&content, "parts", |mut part| {
-            let fields = part.0.len();
+    filter_map_list(request, "contents", |content| {
+        filter_map_list(&content, "parts", |mut part| {
+            let old_len = part.0.len();
             part.skip(&["thoughtSignature", "thought_signature"]);
             let only_reasoning = part.has("thought") || part.0.iter().all(|(_, value)| value.is_blank());
-            Ok((part.0.len() == fields || !only_reasoning).then(|| rebuild(&part)))
+            Ok((part.0.len() == old_len || !only_reasoning).then(|| rebuild(&part)))
         })
     })
 }

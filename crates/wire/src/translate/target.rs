@@ -30,14 +30,14 @@ pub(super) fn choice(conversation: &Conversation) -> Result<Option<&ToolChoice>>
     }
 }
 
-pub(super) fn input(call: &ToolCall) -> Result<Json> {
+pub(super) fn tool_input(call: &ToolCall) -> Result<Json> {
     call.input().ok_or_else(|| TranslateError("a tool call's arguments are not a JSON object".into()))
 }
 
 /// Collects all system parts, for targets that accept only one system prompt, ahead of the conversation.
 pub(super) fn system_parts<'a>(conversation: &'a Conversation, dropped: &mut DroppedFields) -> Vec<&'a Part> {
     if conversation.turns.iter().skip(1).any(|turn| turn.role == Role::System) {
-        dropped.note("system_position");
+        dropped.add("system_position");
     }
     let turns = conversation.turns.iter().filter(|turn| turn.role == Role::System);
     turns.flat_map(|turn| &turn.parts).filter(|part| !part.is_blank()).collect()
@@ -51,7 +51,7 @@ pub(super) fn sampling(
 ) -> (Option<f64>, Option<f64>) {
     let mut keep = |name, value: Option<f64>| {
         if value.is_some() && !is_accepted {
-            dropped.note(name);
+            dropped.add(name);
         }
         value.filter(|_| is_accepted)
     };

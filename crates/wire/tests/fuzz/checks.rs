@@ -13,13 +13,13 @@ const TARGETS: [Api; 3] = [Api::Chat, Api::Messages, Api::Generate];
 
 /// Reads `input` as a request, a reply, a stream, headers and a path.
 pub fn all(input: &[u8]) {
-    CALLERS.into_iter().chain([Api::Embeddings]).for_each(|api| request(api, input));
-    let events = framing(input);
+    CALLERS.into_iter().chain([Api::Embeddings]).for_each(|api| check_request(api, input));
+    let events = check_framing(input);
     for target in TARGETS {
-        reply(target, input);
-        stream(target, &events);
+        check_reply(target, input);
+        check_stream(target, &events);
     }
-    headers(input);
+    check_headers(input);
 }
 
 fn plan(from: Api, to: Api) -> Translation<'static> {
@@ -45,7 +45,7 @@ fn assert_scans(api: Api, body: &[u8]) {
     }
 }
 
-fn request(api: Api, body: &[u8]) {
+fn check_request(api: Api, body: &[u8]) {
     if let Ok(written) = direct::request(&plan(Api::Chat, api), &String::from_utf8_lossy(body), &[]) {
         assert_scans(api, &written.body);
     }
@@ -106,7 +106,7 @@ fn assert_sane(error: &ProviderError) {
     assert!(error.unwrapped.as_deref().is_none_or(is_json), "{error:?}");
 }
 
-fn reply(target: Api, body: &[u8]) {
+fn check_reply(target: Api, body: &[u8]) {
     let _ = (answer_digest(body, NOW), ReplySummary::of(body), is_plain_answer(target, body, false));
     let _ = (PassThroughEstimate::of(Product::Images, body), BatchInput::of(body), scan_batch_call(body));
     let _ = is_plain_answer(target, body, true);
@@ -124,7 +124,7 @@ fn reply(target: Api, body: &[u8]) {
     }
 }
 
-fn frames(bytes: &[u8], piece: usize) -> Vec<BytesMut> {
+fn split_events(bytes: &[u8], piece: usize) -> Vec<BytesMut> {
     let (mut framer, mut events) = (Framer::default(), Vec::new());
     for piece in bytes.chunks(piece) {
         framer.push(piece);
@@ -134,20 +134,20 @@ fn frames(bytes: &[u8], piece: usize) -> Vec<BytesMut> {
     events
 }
 
-fn framing(bytes: &[u8]) -> Vec<BytesMut> {
-    let events = frames(bytes, usize::MAX);
+fn check_framing(bytes: &[u8]) -> Vec<BytesMut> {
+    let events = split_events(bytes, usize::MAX);
     assert_eq!(events.concat(), bytes);
-    assert_eq!(frames(bytes, 1 + bytes.len() % 7), events);
+    assert_eq!(split_events(bytes, 1 + bytes.len() % 7), events);
     events
 }
 
-fn stream(target: Api, events: &[BytesMut]) {
-    let (mut inspector, mut passed) = (StreamInspector::new(target), Vec::new());
+fn check_stream(target: Api, events: &[BytesMut]) {
+    let (mut inspector, mut forwarded) = (StreamInspector::new(target), Vec::new());
     for event in events.iter().map(|bytes| Event::parse(bytes)) {
         match inspector.inspect(&event) {
             Signal::Garbled | Signal::Error { .. } => return,
             signal => {
-                passed.push(event);
+                forwarded.push(event);
                 if signal == Signal::End {
                     break;
                 }
@@ -159,11 +159,11 @@ fn stream(target: Api, events: &[BytesMut]) {
     }
     for (caller, translator) in translators_from(target) {
         let (mut stream_translator, mut output) = (translator.stream(NOW), BytesMut::new());
-        let translated = passed.iter().try_for_each(|event| stream_translator.event(event, &mut output));
+        let translated = forwarded.iter().try_for_each(|event| stream_translator.event(event, &mut output));
         if translated.and_then(|()| stream_translator.finish(&mut output)).is_ok() {
             let mut inspector = StreamInspector::new(caller);
             let mut signals =
-                frames(&output, usize::MAX).into_iter().map(|bytes| inspector.inspect(&Event::parse(&bytes)));
+                split_events(&output, usize::MAX).into_iter().map(|bytes| inspector.inspect(&Event::parse(&bytes)));
             let is_faulty = signals.any(|signal| matches!(signal, Signal::Garbled | Signal::Error { .. }));
             assert!(!is_faulty && inspector.is_complete(), "{}", String::from_utf8_lossy(&output));
         }
@@ -171,7 +171,7 @@ fn stream(target: Api, events: &[BytesMut]) {
 }
 
 /// Lines of `name: value` come first, and the rest is a body.
-fn headers(input: &[u8]) {
+fn check_headers(input: &[u8]) {
     let (mut headers, mut rest) = (HeaderMap::new(), input);
     while let Some((line, after)) = rest.iter().position(|byte| *byte == b'\n').map(|end| rest.split_at(end))
         && let Some((name, value)) = line.iter().position(|byte| *byte == b':').map(|end| line.split_at(end))

@@ -17,7 +17,7 @@ fn the_corpus_passes() {
 }
 
 #[test]
-fn changes_to_the_corpus_pass() {
+fn mutations_of_the_corpus_pass() {
     let (corpus, mut random) = (corpus(), fastrand::Rng::with_seed(1));
     for _ in 0..3000 {
         let mut input = random.choice(&corpus).unwrap().clone();

@@ -47,14 +47,14 @@ fn value_at(json: &[u8], start: usize) -> Option<Range<usize>> {
 }
 
 /// Picks a random field, and returns the byte ranges of its key and value.
-fn any_field(json: &[u8], random: &mut Rng) -> Option<(Range<usize>, Range<usize>)> {
+fn random_field(json: &[u8], random: &mut Rng) -> Option<(Range<usize>, Range<usize>)> {
     let colon = random.choice(memchr::memmem::find_iter(json, b"\":").collect::<Vec<_>>())? + 1;
     Some((memchr::memrchr(b'"', &json[..colon - 1])?..colon, value_at(json, colon + 1)?))
 }
 
 /// Replaces, adds or repeats one field.
 pub fn mutate(json: &mut Vec<u8>, random: &mut Rng) -> Option<()> {
-    let ((key, old), (_, other)) = (any_field(json, random)?, any_field(json, random)?);
+    let ((key, old), (_, other)) = (random_field(json, random)?, random_field(json, random)?);
     let word = |random: &mut Rng| WORDS[random.usize(..WORDS.len())].as_bytes().to_vec();
     let value = match random.u8(..4) {
         0 => word(random),

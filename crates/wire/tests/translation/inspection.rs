@@ -3,7 +3,7 @@ use tidegate_wire::{Binding, binding_of, last_user_text, without_reasoning};
 use super::*;
 
 #[test]
-fn state_files_and_hosted_tools_tie_a_call_to_its_account() {
+fn state_files_and_hosted_tools_bind_a_call_to_its_account() {
     let file = json!([{"role": "user", "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}]}]);
     let lookalike = json!([{"name": "f", "input_schema": {"properties": {"file_id": {}, "container": {}}}}]);
     for (api, fields, binding) in [

@@ -107,14 +107,14 @@ fn inspect_stream(api: Api, stream: &[u8]) -> (StreamInspector, Vec<Value>) {
 }
 
 #[test]
-fn whole_replies_come_back_in_every_direction() {
+fn non_streamed_replies_translate_in_every_direction() {
     for (caller, target) in directions() {
         let reply = parse(&translator_for(caller, target).reply(&bytes(&whole(target)), NOW).unwrap());
         if caller == Api::Responses {
             assert_eq!([&reply["usage"], &reply["model"]], [&usage(caller), &json!("real")]);
             let output = &reply["output"];
-            let said = [&output[0]["content"][0]["text"], &output[1]["arguments"], &output[2]["call_id"]];
-            assert_eq!(said, ["Hi", "{\"n\":1}", "b"]);
+            let actual = [&output[0]["content"][0]["text"], &output[1]["arguments"], &output[2]["call_id"]];
+            assert_eq!(actual, ["Hi", "{\"n\":1}", "b"]);
         } else {
             assert_eq!(reply, whole(caller), "{caller:?} from {target:?}");
         }
@@ -122,7 +122,7 @@ fn whole_replies_come_back_in_every_direction() {
 }
 
 #[test]
-fn streams_come_back_in_every_direction_with_each_call_whole() {
+fn streams_translate_in_every_direction_without_interleaving_calls() {
     for (caller, target) in directions() {
         let (inspector, events) =
             inspect_stream(caller, &translate_stream(&translator_for(caller, target), caller, &chunks(target)));
@@ -140,8 +140,8 @@ fn streams_come_back_in_every_direction_with_each_call_whole() {
         let index_of = |event: &Value| event.pointer(index).and_then(Value::as_u64);
         assert!(events.iter().filter_map(index_of).is_sorted());
         let joined = |wanted| -> String {
-            let of_call = events.iter().filter(|event| index_of(event) == Some(wanted));
-            of_call.filter_map(|event| event.pointer(arguments)?.as_str()).collect()
+            let call_events = events.iter().filter(|event| index_of(event) == Some(wanted));
+            call_events.filter_map(|event| event.pointer(arguments)?.as_str()).collect()
         };
         assert_eq!([joined(first), joined(first + 1)], ["{\"n\":1}", "{}"], "{caller:?} from {target:?}");
     }
@@ -178,7 +178,7 @@ fn only_text_that_stopped_naturally_is_plain() {
 }
 
 #[test]
-fn broken_arguments_fail_unless_the_answer_was_cut() {
+fn invalid_arguments_fail_unless_the_answer_was_truncated() {
     let (translator, mut reply) = (translator_for(Api::Messages, Api::Chat), whole(Api::Chat));
     reply["choices"][0]["message"]["tool_calls"][1]["function"]["arguments"] = json!("{\"n");
     assert!(translator.reply(&bytes(&reply), NOW).is_err());

@@ -96,7 +96,7 @@ fn untranslatable_requests_are_refused_with_a_reason() {
 }
 
 #[test]
-fn hints_and_clamps_are_reported() {
+fn dropped_and_clamped_fields_are_reported() {
     let body =
         minimal_request(Api::Messages, json!({"max_tokens": 9000, "metadata": {"user_id": "u"}, "temperature": 0}));
     let plan = Translation {
@@ -125,12 +125,12 @@ fn signed_reasoning_translates_only_if_it_may_be_dropped() {
 }
 
 #[test]
-fn a_ban_on_parallel_calls_survives() {
+fn disabling_parallel_calls_is_translated() {
     let body =
         minimal_request(Api::Chat, json!({"tools": [{"function": {"name": "f"}}], "parallel_tool_calls": false}));
-    let there = parse(&translate_json(Api::Chat, Api::Messages, &body).body);
-    assert_eq!(there["tool_choice"], json!({"type": "auto", "disable_parallel_tool_use": true}));
-    assert_eq!(parse(&translate_json(Api::Messages, Api::Chat, &there).body)["parallel_tool_calls"], false);
+    let as_messages = parse(&translate_json(Api::Chat, Api::Messages, &body).body);
+    assert_eq!(as_messages["tool_choice"], json!({"type": "auto", "disable_parallel_tool_use": true}));
+    assert_eq!(parse(&translate_json(Api::Messages, Api::Chat, &as_messages).body)["parallel_tool_calls"], false);
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn key_order_and_half_surrogates_survive() {
 }
 
 #[test]
-fn names_and_ids_are_mapped_alike_every_turn_and_back() {
+fn tool_names_and_ids_map_consistently_and_are_restored() {
     let call = |name| json!({"functionCall": {"name": name, "args": {}}});
     let result = |name, response| json!({"functionResponse": {"name": name, "response": response}});
     let mut contents = vec![json!({"parts": [{"text": "Hi"}]})];

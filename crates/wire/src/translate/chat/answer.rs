@@ -26,15 +26,15 @@ impl ReplyReader for Reader {
 }
 
 impl Reader {
-    fn read(&mut self, mut reply: Fields, holder: &str, events: &mut Vec<StreamEvent>) -> Result<()> {
-        events.push(StreamEvent::Identity { id: reply.label("id"), model: reply.label("model") });
+    fn read(&mut self, mut reply: Fields, message_key: &str, events: &mut Vec<StreamEvent>) -> Result<()> {
+        events.push(StreamEvent::Identity { id: reply.str_or_empty("id"), model: reply.str_or_empty("model") });
         for choice in reply.list("choices")? {
             let mut choice = choice.fields()?;
             if choice.integer(&["index"]) > 0 {
                 return refuse("the reply has several choices");
             }
-            self.message(choice.object(holder)?, events)?;
-            events.push(StreamEvent::Stop(match choice.label("finish_reason").as_str() {
+            self.message(choice.object(message_key)?, events)?;
+            events.push(StreamEvent::Stop(match choice.str_or_empty("finish_reason").as_str() {
                 "" => continue,
                 "stop" => Stop::Natural,
                 "tool_calls" => Stop::ToolCalls,
@@ -54,19 +54,19 @@ impl Reader {
         if let Some(name) = ["audio", "function_call", "images"].into_iter().find(|name| message.has(name)) {
             return unsupported("output", name);
         }
-        events.push(StreamEvent::Text(message.label("content")));
+        events.push(StreamEvent::Text(message.str_or_empty("content")));
         // Mistral's reasoning models answer in parts.
-        events.extend(message.objects("content").iter().map(|part| StreamEvent::Text(part.label("text"))));
+        events.extend(message.objects("content").iter().map(|part| StreamEvent::Text(part.str_or_empty("text"))));
         if message.has("refusal") {
-            events.extend([StreamEvent::Text(message.label("refusal")), StreamEvent::Stop(Stop::Refused)]);
+            events.extend([StreamEvent::Text(message.str_or_empty("refusal")), StreamEvent::Stop(Stop::Refused)]);
         }
         for call in message.list("tool_calls")? {
             let mut call = call.fields()?;
-            let (index, id, function) = (call.scalar("index")?, call.label("id"), call.object("function")?);
-            let name = function.label("name");
+            let (index, id, function) = (call.take_scalar("index")?, call.str_or_empty("id"), call.object("function")?);
+            let name = function.str_or_empty("name");
             let arguments = match function.get("arguments") {
                 Some(node) if node.is_object() => node.raw().to_owned(),
-                _ => function.label("arguments"),
+                _ => function.str_or_empty("arguments"),
             };
             // Some servers leave the index out, and some give every call the same one.
             let continues = |(known_index, known_id): &(Option<u64>, String)| match index {

@@ -1,4 +1,4 @@
-//! Reads a chat request. Responses shares its shapes for roles, images, tools and formats.
+//! Reads a chat request. The Responses reader reuses its parsers for roles, images, tools and formats.
 
 use super::signature_in;
 use crate::Api;
@@ -7,7 +7,7 @@ use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, T
 use crate::translate::node::{Fields, Node};
 use crate::translate::{DroppedFields, Result, refuse, unsupported};
 
-pub const HINTS: &[&str] = &[
+pub const DROPPABLE: &[&str] = &[
     "frequency_penalty",
     "metadata",
     "prediction",
@@ -26,20 +26,20 @@ pub const HINTS: &[&str] = &[
     "user",
     "verbosity",
 ];
-pub const PART_HINTS: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
+pub const DROPPABLE_IN_PART: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
 
 pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
     request.require_default("n", "1")?;
     request.require_default("modalities", r#"["text"]"#)?;
     request.require_default("logit_bias", "{}")?;
-    let older_cap = request.scalar("max_tokens")?;
+    let legacy_cap = request.take_scalar("max_tokens")?;
     let mut format = request.object("response_format")?;
     let schema = format.object("json_schema")?;
     format.0.extend(schema.0);
     let mut conversation = Conversation {
-        max_output: request.scalar("max_completion_tokens")?.or(older_cap),
-        stop_sequences: request.texts("stop")?,
+        max_output: request.take_scalar("max_completion_tokens")?.or(legacy_cap),
+        stop_sequences: request.take_strings("stop")?,
         format: self::format(format, dropped)?,
         ..settings(&mut request, dropped)?
     };
@@ -47,7 +47,7 @@ pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conve
         let (role, parts) = message(node.fields()?, dropped)?;
         conversation.push(role, parts);
     }
-    request.finish(HINTS, dropped)?;
+    request.finish(DROPPABLE, dropped)?;
     Ok(conversation)
 }
 
@@ -62,22 +62,22 @@ pub fn settings(request: &mut Fields, dropped: &mut DroppedFields) -> Result<Con
             "required" => ToolChoice::Required,
             other => return unsupported("tool choice", other),
         },
-        Some(node) => ToolChoice::Named(function(node, "tool choice")?.required("name")?),
+        Some(node) => ToolChoice::Named(function(node, "tool choice")?.take_required("name")?),
     };
     Ok(Conversation {
         tools: request.list("tools")?.into_iter().map(|node| tool(node, dropped)).collect::<Result<_>>()?,
         tool_choice,
-        forbids_parallel_calls: request.scalar("parallel_tool_calls")? == Some(false),
-        temperature: request.scalar("temperature")?,
-        top_p: request.scalar("top_p")?,
+        forbids_parallel_calls: request.take_scalar("parallel_tool_calls")? == Some(false),
+        temperature: request.take_scalar("temperature")?,
+        top_p: request.take_scalar("top_p")?,
         ..Conversation::default()
     })
 }
 
-/// A function's fields, which chat nests and Responses does not.
+/// A function's fields. Chat nests them under `function`, and Responses has them at the top level.
 fn function<'a>(node: Node<'a>, what: &str) -> Result<Fields<'a>> {
     let mut fields = node.fields()?;
-    if let Some(kind) = fields.text("type")?.filter(|kind| kind != "function") {
+    if let Some(kind) = fields.take_string("type")?.filter(|kind| kind != "function") {
         return unsupported(what, &kind);
     }
     let nested = fields.object("function")?;
@@ -89,10 +89,10 @@ fn tool(node: Node, dropped: &mut DroppedFields) -> Result<Tool> {
     let mut fields = function(node, "tool")?;
     fields.require_default("allowed_callers", r#"["direct"]"#)?;
     let tool = Tool {
-        name: fields.required("name")?,
-        description: fields.text("description")?,
+        name: fields.take_required("name")?,
+        description: fields.take_string("description")?,
         parameters: fields.take("parameters").map(Json::of),
-        strict: fields.scalar("strict")? == Some(true),
+        strict: fields.take_scalar("strict")? == Some(true),
     };
     fields.finish(&["cache_control", "output_schema"], dropped)?;
     Ok(tool)
@@ -100,15 +100,15 @@ fn tool(node: Node, dropped: &mut DroppedFields) -> Result<Tool> {
 
 pub fn format(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Format> {
     fields.skip(&["name"]);
-    let format = match (fields.text("type")?.as_deref(), fields.take("schema")) {
+    let format = match (fields.take_string("type")?.as_deref(), fields.take("schema")) {
         (None | Some("text"), None) => Format::Text,
         (Some("json_object" | "json_schema"), None) => Format::AnyJson,
         (Some("json_schema"), Some(node)) => {
             // The other dialects have a place for a description only inside the schema.
-            let is_described = node.fields()?.get("description").is_some();
-            let description = if is_described { None } else { fields.text("description")? };
+            let has_description = node.fields()?.get("description").is_some();
+            let description = if has_description { None } else { fields.take_string("description")? };
             let schema = Json::of(node).with("description", description);
-            Format::Schema { schema, strict: fields.scalar("strict")? == Some(true) }
+            Format::Schema { schema, strict: fields.take_scalar("strict")? == Some(true) }
         }
         (other, _) => return unsupported("output format", other.unwrap_or_default()),
     };
@@ -126,29 +126,29 @@ pub fn role(name: &str) -> Result<Role> {
 }
 
 fn message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Role, Vec<Part>)> {
-    let speaker = message.required("role")?;
+    let role_name = message.take_required("role")?;
     let mut parts = content(message.take("content"), dropped)?;
-    if speaker == "tool" {
-        let result = ToolResult { call_id: message.required("tool_call_id")?, content: parts, ..Default::default() };
+    if role_name == "tool" {
+        let result = ToolResult { call_id: message.take_required("tool_call_id")?, content: parts, ..Default::default() };
         message.skip(&["name"]);
-        message.finish(PART_HINTS, dropped)?;
+        message.finish(DROPPABLE_IN_PART, dropped)?;
         return Ok((Role::User, vec![Part::Result(result)]));
     }
-    parts.extend(message.text("refusal")?.map(Part::Text));
+    parts.extend(message.take_string("refusal")?.map(Part::Text));
     for node in message.list("tool_calls")? {
         let mut call = function(node, "tool call")?;
-        let arguments = call.text("arguments")?.unwrap_or_default();
+        let arguments = call.take_string("arguments")?.unwrap_or_default();
         let signature = signature_in(&call).filter(|_| dropped.native_api == Some(Api::Generate));
         signature.as_ref().and_then(|_| call.take("extra_content"));
         parts.push(Part::Call(ToolCall {
-            id: call.required("id")?,
-            name: call.required("name")?,
+            id: call.take_required("id")?,
+            name: call.take_required("name")?,
             arguments,
             signature,
         }));
         call.skip(&["index", "parsed_arguments"]);
         take_signatures(&mut call, dropped)?;
-        call.finish(PART_HINTS, dropped)?;
+        call.finish(DROPPABLE_IN_PART, dropped)?;
     }
     if dropped.native_api == Some(Api::Messages) {
         parts.splice(..0, message.list("thinking_blocks")?.into_iter().map(|block| Part::Native(Json::of(block))));
@@ -156,13 +156,13 @@ fn message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Role, Ve
     message.skip(&["parsed"]);
     take_signatures(&mut message, dropped)?;
     message.finish(&["annotations", "cache_control", "name", "reasoning", "reasoning_content"], dropped)?;
-    Ok((role(&speaker)?, parts))
+    Ok((role(&role_name)?, parts))
 }
 
 fn take_signatures(fields: &mut Fields, dropped: &mut DroppedFields) -> Result<()> {
     for name in super::super::binding::CHAT_SIGNATURES {
         if fields.take(name).is_some_and(|node| !node.is_blank()) {
-            dropped.signed_reasoning(name)?;
+            dropped.drop_signed_reasoning(name)?;
         }
     }
     Ok(())
@@ -178,26 +178,26 @@ pub fn content(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Vec<Pa
 
 fn part(node: Node, dropped: &mut DroppedFields) -> Result<Part> {
     let mut fields = node.fields()?;
-    let is_native = |api| match fields.label("type").as_str() {
+    let is_native = |api| match fields.str_or_empty("type").as_str() {
         "text" => api == Api::Messages && fields.has("cache_control"),
         kind => !matches!(kind, "image_url" | "refusal"),
     };
     if dropped.native_api.is_some_and(is_native) {
         return Ok(Part::Native(Json::of(node)));
     }
-    let part = match fields.required("type")?.as_str() {
-        "text" | "input_text" | "output_text" => Part::Text(fields.required("text")?),
-        "refusal" => Part::Text(fields.required("refusal")?),
-        "input_image" => image(fields.required("image_url")?)?,
+    let part = match fields.take_required("type")?.as_str() {
+        "text" | "input_text" | "output_text" => Part::Text(fields.take_required("text")?),
+        "refusal" => Part::Text(fields.take_required("refusal")?),
+        "input_image" => image(fields.take_required("image_url")?)?,
         "image_url" => {
             let nested = fields.object("image_url")?;
             fields.0.extend(nested.0);
-            image(fields.required("url")?)?
+            image(fields.take_required("url")?)?
         }
         other => return unsupported("content", other),
     };
     fields.skip(&["parsed"]);
-    fields.finish(PART_HINTS, dropped)?;
+    fields.finish(DROPPABLE_IN_PART, dropped)?;
     Ok(part)
 }
 

@@ -7,14 +7,14 @@ use crate::translate::target::{COMMON_IMAGES, check_image, choice, is_openai_rea
 use crate::translate::{DroppedFields, Result, Translation, refuse, schema};
 
 const MAX_STOP_SEQUENCES: usize = 4;
-const MAX_OFFICIAL_TOOLS: usize = 128;
+const MAX_OPENAI_TOOLS: usize = 128;
 
 pub fn request(conversation: &Conversation, plan: &Translation, dropped: &mut DroppedFields) -> Result<Json> {
     let is_reasoning_model = plan.official_openai && is_openai_reasoning_model(plan.model);
     if conversation.stop_sequences.len() > if is_reasoning_model { 0 } else { MAX_STOP_SEQUENCES } {
         return refuse("the target cannot take these stop sequences");
     }
-    if plan.official_openai && conversation.tools.len() > MAX_OFFICIAL_TOOLS {
+    if plan.official_openai && conversation.tools.len() > MAX_OPENAI_TOOLS {
         return refuse("the target cannot take so many tools");
     }
     let mut messages = Vec::new();
@@ -94,17 +94,17 @@ fn tool_message(result: &ToolResult) -> Result<Json> {
 }
 
 /// The schema to send, with the `strict` flag if OpenAI can enforce it.
-fn enforced(schema: Json, strict: bool, dropped: &mut DroppedFields) -> (Json, Option<bool>) {
+fn strict_if_possible(schema: Json, strict: bool, dropped: &mut DroppedFields) -> (Json, Option<bool>) {
     match strict.then(|| schema::strict_for_openai(&schema)) {
         Some(Some(closed)) => return (closed, Some(true)),
-        Some(None) => dropped.note("strict"),
+        Some(None) => dropped.add("strict"),
         None => {}
     }
     (schema, None)
 }
 
 fn tool(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
-    let (parameters, strict) = enforced(schema::parameters(tool)?, tool.strict, dropped);
+    let (parameters, strict) = strict_if_possible(schema::parameters(tool)?, tool.strict, dropped);
     let function =
         object! {"name": tool.name, "description": tool.description, "parameters": parameters, "strict": strict};
     Ok(object! {"type": "function", "function": function})
@@ -118,7 +118,7 @@ fn format(format: &Format, dropped: &mut DroppedFields) -> Result<Option<Json>> 
             return refuse("the target's structured output must be an object");
         }
         Format::Schema { schema, strict } => {
-            let (schema, strict) = enforced(schema.clone(), *strict, dropped);
+            let (schema, strict) = strict_if_possible(schema.clone(), *strict, dropped);
             let named = object! {"name": "response", "schema": schema, "strict": strict};
             Some(object! {"type": "json_schema", "json_schema": named})
         }

@@ -20,8 +20,8 @@ impl ValidationError {
 
 type Checked<T = ()> = Result<T, ValidationError>;
 
-fn require(holds: bool, field: &str, problem: &str) -> Checked {
-    if holds { Ok(()) } else { Err(ValidationError::new(field, problem)) }
+fn require(is_ok: bool, field: &str, problem: &str) -> Checked {
+    if is_ok { Ok(()) } else { Err(ValidationError::new(field, problem)) }
 }
 
 fn text(fields: &Fields, name: &str) -> Checked {
@@ -44,7 +44,7 @@ fn object(node: Option<Node>, path: impl Fn() -> String, check: impl Fn(&Fields)
 }
 
 /// Checks a list of objects, and returns its length.
-fn each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> Checked<usize> {
+fn each_object(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> Checked<usize> {
     let items = list
         .map(Node::list)
         .transpose()
@@ -63,29 +63,29 @@ pub(super) fn messages(json: &str, api: Api) -> Checked {
         return Ok(());
     }
     let list = Node::parse(json.as_bytes()).map_err(|_| ValidationError::new("messages", "must be JSON"))?;
-    require(each(Some(list), "messages", |fields| message(fields, api))? > 0, "messages", "must not be empty")
+    require(each_object(Some(list), "messages", |fields| message(fields, api))? > 0, "messages", "must not be empty")
 }
 
 fn message(message: &Fields, api: Api) -> Checked {
-    let role = message.label("role");
+    let role = message.str_or_empty("role");
     require(ROLES.contains(&role.as_str()), "role", "must be system, developer, user, assistant or tool")?;
     if role == "tool" {
         name(message, "tool_call_id")?;
     }
-    each(message.get("tool_calls"), "tool_calls", |call| {
+    each_object(message.get("tool_calls"), "tool_calls", |call| {
         name(call, "id")?;
         function(call, |function| text(function, "arguments"))
     })?;
     match message.get("content") {
         Some(content) if content.is_text() => Ok(()),
-        Some(content) if content.is_list() => each(Some(content), "content", |fields| part(fields, api)).map(drop),
+        Some(content) if content.is_list() => each_object(Some(content), "content", |fields| part(fields, api)).map(drop),
         None if role == "assistant" && (message.has("tool_calls") || message.has("refusal")) => Ok(()),
         _ => Err(ValidationError::new("content", "must be a string or a list of parts")),
     }
 }
 
 fn part(part: &Fields, api: Api) -> Checked {
-    match part.label("type").as_str() {
+    match part.str_or_empty("type").as_str() {
         "text" => text(part, "text"),
         "image_url" => object(part.get("image_url"), || "image_url".into(), |image| name(image, "url")),
         // Gemini's own parts have no type.
@@ -95,12 +95,12 @@ fn part(part: &Fields, api: Api) -> Checked {
 }
 
 /// Checks a tool or tool call of type `function`. Other types are left for the provider to validate.
-fn function(holder: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
-    if holder.has("type") && holder.label("type") != "function" {
+fn function(parent: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
+    if parent.has("type") && parent.str_or_empty("type") != "function" {
         return Ok(());
     }
     object(
-        holder.get("function"),
+        parent.get("function"),
         || "function".into(),
         |function| name(function, "name").and_then(|()| check(function)),
     )
@@ -109,7 +109,7 @@ fn function(holder: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
 pub(super) fn options(options: &Fields) -> Checked {
     for (name, value) in &options.0 {
         let number = value.raw().parse::<f64>().unwrap_or(f64::NAN);
-        let (holds, problem) = match name.as_str() {
+        let (is_ok, problem) = match name.as_str() {
             "model" | "messages" | "stream" => (false, "is set by the backend"),
             "n" => (number == 1.0, "must be 1; make one call for each answer"),
             "temperature" => (number >= 0.0, "must be a number, and not negative"),
@@ -121,7 +121,7 @@ pub(super) fn options(options: &Fields) -> Checked {
             "stop" => (value.is_text() || value.is_list(), "must be a string or a list of them"),
             _ => continue,
         };
-        require(holds, name, problem)?;
+        require(is_ok, name, problem)?;
     }
-    each(options.get("tools"), "tools", |tool| function(tool, |_| Ok(()))).map(drop)
+    each_object(options.get("tools"), "tools", |tool| function(tool, |_| Ok(()))).map(drop)
 }

@@ -19,7 +19,7 @@ use super::{DroppedFields, ResponseTranslator, TranslateError, Translation, chat
 use crate::Api;
 
 /// The options that mean the same to every provider.
-const PORTABLE: [&str; 9] = [
+const PORTABLE_OPTIONS: [&str; 9] = [
     "tools",
     "tool_choice",
     "parallel_tool_calls",
@@ -57,11 +57,11 @@ pub fn request(
         Api::Chat => (native_chat_body(plan, messages, options), HashMap::new()),
         _ => {
             let (mut portable, native): (Vec<_>, _) =
-                options.0.into_iter().partition(|(name, _)| PORTABLE.contains(&name.as_str()));
+                options.0.into_iter().partition(|(name, _)| PORTABLE_OPTIONS.contains(&name.as_str()));
             portable.push(parse("messages", messages)?);
             let written = chat::read::request(Fields(portable), dropped)
                 .and_then(|conversation| write(conversation, plan, dropped));
-            let (body, names) = written.map_err(|TranslateError(why)| ValidationError::new("request", why))?;
+            let (body, names) = written.map_err(|TranslateError(reason)| ValidationError::new("request", reason))?;
             (merged(body, native), names)
         }
     };
@@ -72,9 +72,9 @@ pub fn request(
 
 fn native_chat_body(plan: &Translation, messages: &str, options: Fields) -> Json {
     let body =
-        object! {"model": plan.model, "messages": Json::checked(messages), "stream": plan.streamed.then_some(true)};
+        object! {"model": plan.model, "messages": Json::from_validated(messages), "stream": plan.streamed.then_some(true)};
     options.0.iter().fold(body, |body, (name, value)| {
-        // OpenAI's reasoning models refuse the older name.
+        // OpenAI's reasoning models reject `max_tokens`.
         let renamed = plan.official_openai && name == "max_tokens" && !options.has("max_completion_tokens");
         body.with(if renamed { "max_completion_tokens" } else { name }, Json::verbatim(*value))
     })
@@ -85,14 +85,14 @@ fn merged(object: Json, extra: Vec<(String, Node)>) -> Json {
     if extra.is_empty() {
         return object;
     }
-    let mut own = Node::parse(object.as_str().as_bytes()).and_then(Node::fields).unwrap_or_default();
+    let mut base = Node::parse(object.as_str().as_bytes()).and_then(Node::fields).unwrap_or_default();
     let mut added = object! {};
     for (name, value) in extra {
-        let value = match (own.take(&name).filter(|own| own.is_object()), value.fields()) {
-            (Some(own), Ok(fields)) => merged(Json::verbatim(own), fields.0),
+        let value = match (base.take(&name).filter(|base| base.is_object()), value.fields()) {
+            (Some(base), Ok(fields)) => merged(Json::verbatim(base), fields.0),
             _ => Json::verbatim(value),
         };
         added = added.with(&name, value);
     }
-    own.0.iter().fold(object! {}, |object, (name, value)| object.with(name, Json::verbatim(*value))).and(&added)
+    base.0.iter().fold(object! {}, |object, (name, value)| object.with(name, Json::verbatim(*value))).and(&added)
 }

@@ -35,7 +35,7 @@ pub struct ReplyParser {
     now: Time,
 }
 
-fn unreadable(why: TranslateError) -> (Class, String) {
+fn to_server_error(why: TranslateError) -> (Class, String) {
     (Class::ServerError, format!("the answer cannot be used: {why}"))
 }
 
@@ -54,7 +54,7 @@ impl ReplyParser {
     /// Parses a non-streamed reply, and adds its text to `texts`.
     pub fn whole(&mut self, body: &[u8], texts: &mut Vec<String>) -> ParseResult {
         self.inspector = None;
-        let events = self.builder.decoder.whole(body).map_err(unreadable)?;
+        let events = self.builder.decoder.whole(body).map_err(to_server_error)?;
         self.apply_events(body, events, texts);
         Ok(())
     }
@@ -78,7 +78,7 @@ impl ReplyParser {
                 return Err((error.failure.class, error.message));
             }
             _ => {
-                let events = self.builder.decoder.event(&event).map_err(unreadable)?;
+                let events = self.builder.decoder.event(&event).map_err(to_server_error)?;
                 self.apply_events(&event.data, events, texts);
             }
         }
@@ -102,18 +102,18 @@ impl ReplyParser {
         if self.inspector.as_ref().is_some_and(|inspector| !inspector.is_complete()) {
             return Err((Class::ServerError, "the stream ended before its answer did".into()));
         }
-        self.builder.finalize().map_err(unreadable)
+        self.builder.finalize().map_err(to_server_error)
     }
 
     pub fn reply(&self) -> Reply {
         let answer = &self.builder.answer;
         let texts = answer.outputs.iter().filter(|output| matches!(output, Output::Text(_)));
         let text: String = texts.map(Output::streamed).collect();
-        let is_whole = |call: &&ToolCall| !call.arguments.trim().is_empty() && call.input().is_some();
-        let calls: Vec<_> = answer.calls().filter(is_whole).cloned().collect();
-        let written: Vec<_> = calls.iter().map(chat::signed_tool_call).collect();
+        let is_complete = |call: &&ToolCall| !call.arguments.trim().is_empty() && call.input().is_some();
+        let calls: Vec<_> = answer.calls().filter(is_complete).cloned().collect();
+        let call_objects: Vec<_> = calls.iter().map(chat::signed_tool_call).collect();
         let content = Json::of(Some(&text).filter(|text| !text.is_empty() || calls.is_empty()));
-        let message = object! {"role": "assistant", "content": content, "tool_calls": non_empty(&written)};
+        let message = object! {"role": "assistant", "content": content, "tool_calls": non_empty(&call_objects)};
         let tokens = Some(answer.tokens).filter(|tokens| tokens.total() > 0);
         let message = message.and(&self.reasoning.fields());
         Reply { model: answer.model.clone(), text, calls, stop: answer.stop, tokens, message }

@@ -25,28 +25,28 @@ pub(super) struct ReasoningBuffer {
 impl ReasoningBuffer {
     /// Collects reasoning from a whole reply, or from one event of a stream.
     pub fn collect(&mut self, json: &[u8]) {
-        static HINTS: LazyLock<[Finder; 3]> =
+        static MARKERS: LazyLock<[Finder; 3]> =
             LazyLock::new(|| ["thinking\"", "\"signature\"", "\"reasoning_"].map(Finder::new));
-        if !HINTS.iter().any(|hint| hint.find(json).is_some()) {
+        if !MARKERS.iter().any(|marker| marker.find(json).is_some()) {
             return;
         }
         let Ok(reply) = Node::parse(json).and_then(Node::fields) else { return };
-        let inner = |holder: &Fields<'_>, names: [&str; 2], each: &mut dyn FnMut(Node)| {
-            names.into_iter().filter_map(|name| holder.get(name)).for_each(each);
+        let visit_fields = |parent: &Fields<'_>, names: [&str; 2], visit: &mut dyn FnMut(Node)| {
+            names.into_iter().filter_map(|name| parent.get(name)).for_each(visit);
         };
-        inner(&reply, ["content_block", "delta"], &mut |node| self.collect_block(node));
+        visit_fields(&reply, ["content_block", "delta"], &mut |node| self.collect_block(node));
         for block in reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default() {
             self.collect_block(block);
         }
         for choice in reply.objects("choices") {
-            inner(&choice, ["message", "delta"], &mut |node| self.collect_message(node));
+            visit_fields(&choice, ["message", "delta"], &mut |node| self.collect_message(node));
         }
     }
 
     fn collect_block(&mut self, node: Node) {
         let block = node.fields().unwrap_or_default();
-        let (more_text, more_signature) = (block.label("thinking"), block.label("signature"));
-        match (block.label("type").as_str(), self.blocks.last_mut()) {
+        let (more_text, more_signature) = (block.str_or_empty("thinking"), block.str_or_empty("signature"));
+        match (block.str_or_empty("type").as_str(), self.blocks.last_mut()) {
             ("thinking", _) => self.blocks.push(Block::Thinking { text: more_text, signature: more_signature }),
             ("redacted_thinking", _) => self.blocks.push(Block::Redacted(Json::of(node))),
             ("thinking_delta" | "signature_delta", Some(Block::Thinking { text, signature })) => {
@@ -59,7 +59,7 @@ impl ReasoningBuffer {
 
     fn collect_message(&mut self, node: Node) {
         let mut message = node.fields().unwrap_or_default();
-        self.content.push_str(&message.label("reasoning_content"));
+        self.content.push_str(&message.str_or_empty("reasoning_content"));
         self.details.extend(message.list("reasoning_details").unwrap_or_default().into_iter().map(Json::of));
     }
 

@@ -1,6 +1,6 @@
 //! Reads a `generateContent` reply.
 
-use super::read::{call, repeated};
+use super::read::{call, take_objects};
 use crate::translate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
 use crate::translate::node::Fields;
 use crate::translate::response::ReplyReader;
@@ -45,29 +45,29 @@ impl ReplyReader for Reader {
     }
 
     fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
-        events.push(StreamEvent::Identity { id: chunk.label("responseId"), model: chunk.label("modelVersion") });
+        events.push(StreamEvent::Identity { id: chunk.str_or_empty("responseId"), model: chunk.str_or_empty("modelVersion") });
         if chunk.at(&["promptFeedback", "blockReason"]).is_some() {
             events.push(StreamEvent::Stop(Stop::Refused));
         }
-        for mut candidate in repeated(&mut chunk, "candidates")? {
+        for mut candidate in take_objects(&mut chunk, "candidates")? {
             if candidate.integer(&["index"]) > 0 {
                 return refuse("the reply has several candidates");
             }
-            for mut part in repeated(&mut candidate.object("content")?, "parts")? {
-                let foreign = ["inlineData", "fileData", "executableCode", "codeExecutionResult", "toolCall"];
+            for mut part in take_objects(&mut candidate.object("content")?, "parts")? {
+                let unsupported_parts = ["inlineData", "fileData", "executableCode", "codeExecutionResult", "toolCall"];
                 if part.has("thought") {
                     continue;
-                } else if let Some(name) = foreign.into_iter().find(|name| part.has(name)) {
+                } else if let Some(name) = unsupported_parts.into_iter().find(|name| part.has(name)) {
                     return unsupported("output", name);
                 }
-                events.push(StreamEvent::Text(part.label("text")));
+                events.push(StreamEvent::Text(part.str_or_empty("text")));
                 if part.has("functionCall") {
-                    let signature = part.text("thoughtSignature")?;
+                    let signature = part.take_string("thoughtSignature")?;
                     events.push(StreamEvent::Call(ToolCall { signature, ..call(&mut part.object("functionCall")?)? }));
                 }
             }
             if candidate.has("finishReason") {
-                events.push(StreamEvent::Stop(stop(&candidate.label("finishReason"))?));
+                events.push(StreamEvent::Stop(stop(&candidate.str_or_empty("finishReason"))?));
             }
         }
         let tokens = tokens(&chunk.object("usageMetadata")?);

@@ -6,34 +6,34 @@ use crate::translate::node::{Fields, Node};
 use crate::translate::schema::from_openapi;
 use crate::translate::{DroppedFields, Result, refuse, unsupported};
 
-const CONFIG_HINTS: &[&str] =
+const DROPPABLE_IN_CONFIG: &[&str] =
     &["frequencyPenalty", "mediaResolution", "presencePenalty", "seed", "thinkingConfig", "topK"];
 
 pub fn request(request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
-    let mut request = request.camel();
+    let mut request = request.camel_cased();
     request.skip(&["model"]);
-    let mut config = request.object("generationConfig")?.camel();
+    let mut config = request.object("generationConfig")?.camel_cased();
     config.require_default("candidateCount", "1")?;
     config.require_default("responseModalities", r#"["text"]"#)?;
     let mut conversation = Conversation {
         format: format(&mut config)?,
-        stop_sequences: config.texts("stopSequences")?,
-        temperature: config.scalar("temperature")?,
-        top_p: config.scalar("topP")?,
-        max_output: config.scalar("maxOutputTokens")?,
+        stop_sequences: config.take_strings("stopSequences")?,
+        temperature: config.take_scalar("temperature")?,
+        top_p: config.take_scalar("topP")?,
+        max_output: config.take_scalar("maxOutputTokens")?,
         ..Conversation::default()
     };
-    config.finish(CONFIG_HINTS, dropped)?;
-    for mut group in repeated(&mut request, "tools")? {
-        for declaration in repeated(&mut group, "functionDeclarations")? {
+    config.finish(DROPPABLE_IN_CONFIG, dropped)?;
+    for mut group in take_objects(&mut request, "tools")? {
+        for declaration in take_objects(&mut group, "functionDeclarations")? {
             conversation.tools.push(tool(declaration, dropped)?);
         }
         group.finish(&[], dropped)?;
     }
-    choose_tools(request.object("toolConfig")?.camel(), &mut conversation, dropped)?;
+    choose_tools(request.object("toolConfig")?.camel_cased(), &mut conversation, dropped)?;
     conversation.push(Role::System, parts(&mut request.object("systemInstruction")?, dropped)?);
-    for mut content in repeated(&mut request, "contents")? {
-        let role = match content.text("role")?.as_deref() {
+    for mut content in take_objects(&mut request, "contents")? {
+        let role = match content.take_string("role")?.as_deref() {
             None | Some("" | "user" | "function" | "tool") => Role::User,
             Some("model") => Role::Assistant,
             Some(other) => return unsupported("role", other),
@@ -46,22 +46,22 @@ pub fn request(request: Fields, dropped: &mut DroppedFields) -> Result<Conversat
 }
 
 /// Consumes a list of objects. Gemini also accepts a single object in place of the list.
-pub fn repeated<'a>(holder: &mut Fields<'a>, name: &str) -> Result<Vec<Fields<'a>>> {
-    let nodes = match holder.take(name) {
+pub fn take_objects<'a>(parent: &mut Fields<'a>, name: &str) -> Result<Vec<Fields<'a>>> {
+    let nodes = match parent.take(name) {
         None => Vec::new(),
         Some(one) if one.is_object() => vec![one],
         Some(many) => many.list()?,
     };
-    nodes.into_iter().map(|node| node.fields().map(Fields::camel)).collect()
+    nodes.into_iter().map(|node| node.fields().map(Fields::camel_cased)).collect()
 }
 
-fn schema(holder: &mut Fields, openapi: &str, json_schema: &str) -> Result<Option<Json>> {
-    let converted = holder.take(openapi).map(|node| from_openapi(node, 0)).transpose()?;
-    Ok(holder.take(json_schema).map(Json::of).or(converted))
+fn schema(parent: &mut Fields, openapi: &str, json_schema: &str) -> Result<Option<Json>> {
+    let converted = parent.take(openapi).map(|node| from_openapi(node, 0)).transpose()?;
+    Ok(parent.take(json_schema).map(Json::of).or(converted))
 }
 
 fn format(config: &mut Fields) -> Result<Format> {
-    match (config.text("responseMimeType")?.as_deref(), schema(config, "responseSchema", "responseJsonSchema")?) {
+    match (config.take_string("responseMimeType")?.as_deref(), schema(config, "responseSchema", "responseJsonSchema")?) {
         (None | Some("text/plain"), None) => Ok(Format::Text),
         (Some("application/json"), None) => Ok(Format::AnyJson),
         (None | Some("application/json"), Some(schema)) => Ok(Format::Schema { schema, strict: true }),
@@ -71,8 +71,8 @@ fn format(config: &mut Fields) -> Result<Format> {
 
 fn tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
     let tool = Tool {
-        name: fields.required("name")?,
-        description: fields.text("description")?,
+        name: fields.take_required("name")?,
+        description: fields.take_string("description")?,
         parameters: schema(&mut fields, "parameters", "parametersJsonSchema")?,
         strict: false,
     };
@@ -81,9 +81,9 @@ fn tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
 }
 
 fn choose_tools(mut config: Fields, conversation: &mut Conversation, dropped: &mut DroppedFields) -> Result<()> {
-    let mut calling = config.object("functionCallingConfig")?.camel();
-    let allowed = calling.texts("allowedFunctionNames")?;
-    let mode = calling.text("mode")?.unwrap_or_default().to_ascii_uppercase();
+    let mut calling = config.object("functionCallingConfig")?.camel_cased();
+    let allowed = calling.take_strings("allowedFunctionNames")?;
+    let mode = calling.take_string("mode")?.unwrap_or_default().to_ascii_uppercase();
     conversation.tool_choice = match (mode.as_str(), allowed.as_slice()) {
         ("" | "MODE_UNSPECIFIED" | "AUTO" | "VALIDATED", _) => ToolChoice::Auto,
         ("NONE", _) => ToolChoice::None,
@@ -103,15 +103,15 @@ fn choose_tools(mut config: Fields, conversation: &mut Conversation, dropped: &m
 
 fn parts(content: &mut Fields, dropped: &mut DroppedFields) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
-    for mut part in repeated(content, "parts")? {
+    for mut part in take_objects(content, "parts")? {
         if part.take("thoughtSignature").is_some_and(|signature| !signature.is_blank()) {
-            dropped.signed_reasoning("thoughtSignature")?;
+            dropped.drop_signed_reasoning("thoughtSignature")?;
         }
         if part.take("thought").is_some_and(Node::is_true) {
-            dropped.note("thought");
+            dropped.add("thought");
             continue;
         }
-        parts.extend(part.text("text")?.map(Part::Text));
+        parts.extend(part.take_string("text")?.map(Part::Text));
         parts.extend(image(&mut part)?);
         if let Some(node) = part.take("functionCall") {
             let mut fields = node.fields()?;
@@ -129,8 +129,8 @@ fn parts(content: &mut Fields, dropped: &mut DroppedFields) -> Result<Vec<Part>>
 pub fn call(fields: &mut Fields) -> Result<ToolCall> {
     let arguments = fields.take("args").map_or(object! {}, Json::of).as_str().to_owned();
     Ok(ToolCall {
-        id: fields.text("id")?.unwrap_or_default(),
-        name: fields.required("name")?,
+        id: fields.take_string("id")?.unwrap_or_default(),
+        name: fields.take_required("name")?,
         arguments,
         signature: None,
     })
@@ -138,14 +138,14 @@ pub fn call(fields: &mut Fields) -> Result<ToolCall> {
 
 fn image(part: &mut Fields) -> Result<Option<Part>> {
     let image = if let Some(node) = part.take("inlineData") {
-        let mut blob = node.fields()?.camel();
-        // Google's SDK writes the URL-safe alphabet, which the other vendors reject.
-        let mut base64 = blob.required("data")?.replace('-', "+").replace('_', "/");
+        let mut blob = node.fields()?.camel_cased();
+        // Google's SDK writes URL-safe base64, which the other vendors reject.
+        let mut base64 = blob.take_required("data")?.replace('-', "+").replace('_', "/");
         base64.push_str(&"=".repeat(base64.len().next_multiple_of(4) - base64.len()));
-        Image::Inline { media_type: blob.required("mimeType")?, base64 }
+        Image::Inline { media_type: blob.take_required("mimeType")?, base64 }
     } else if let Some(node) = part.take("fileData") {
-        let mut file = node.fields()?.camel();
-        Image::Url { url: file.required("fileUri")?, media_type: Some(file.required("mimeType")?) }
+        let mut file = node.fields()?.camel_cased();
+        Image::Url { url: file.take_required("fileUri")?, media_type: Some(file.take_required("mimeType")?) }
     } else {
         return Ok(None);
     };
@@ -154,18 +154,18 @@ fn image(part: &mut Fields) -> Result<Option<Part>> {
 
 fn result(mut fields: Fields, dropped: &mut DroppedFields) -> Result<ToolResult> {
     let Some(response) = fields.take("response") else { return refuse("a function response is empty") };
-    // By convention a lone key wraps the output or the error.
+    // By convention, a response with the single key `output`, `result` or `error` wraps the real value.
     let (value, is_error) = match response.fields()?.0.as_slice() {
         [(key, value)] if key == "output" || key == "result" => (*value, false),
         [(key, value)] if key == "error" && !value.is_blank() => (*value, true),
         _ => (response, false),
     };
     let mut content = vec![Part::Text(if value.is_text() { value.text()? } else { Json::of(value).as_str().into() })];
-    for mut part in repeated(&mut fields, "parts")? {
+    for mut part in take_objects(&mut fields, "parts")? {
         content.extend(image(&mut part)?);
         part.finish(&[], dropped)?;
     }
-    let (call_id, name) = (fields.text("id")?.unwrap_or_default(), fields.required("name")?);
+    let (call_id, name) = (fields.take_string("id")?.unwrap_or_default(), fields.take_required("name")?);
     fields.finish(&[], dropped)?;
     Ok(ToolResult { call_id, name, content, is_error })
 }

@@ -48,7 +48,7 @@ impl ReplyWriter for Writer {
             Step::Extend(index, text) if is_text(index) => Some(object! {"text": text}),
             // Gemini sends a call in one piece.
             Step::Close(index) if !is_text(index) => part(&answer.outputs[index]),
-            // Google's SDK leaves a turn out of its chat history if any chunk has no parts.
+            // Send an empty text part: Google's SDK drops a turn from its chat history if any chunk has no parts.
             Step::End => Some(object! {"text": ""}),
             _ => None,
         };

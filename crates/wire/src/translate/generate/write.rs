@@ -59,7 +59,7 @@ pub fn request(conversation: &Conversation, dropped: &mut DroppedFields) -> Resu
 
 fn declaration(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
     if tool.strict {
-        dropped.note("strict");
+        dropped.add("strict");
     }
     Ok(object! {"name": tool.name, "description": tool.description, "parametersJsonSchema": schema::parameters(tool)?})
 }
@@ -67,8 +67,8 @@ fn declaration(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
 fn part(part: &Part) -> Result<Json> {
     match part {
         Part::Text(text) => Ok(object! {"text": text}),
-        Part::Image(picture) => image(picture),
-        Part::Call(call) => Ok(function_call(call, target::input(call)?).with("thoughtSignature", &call.signature)),
+        Part::Image(source) => image(source),
+        Part::Call(call) => Ok(function_call(call, target::tool_input(call)?).with("thoughtSignature", &call.signature)),
         Part::Native(part) => Ok(part.clone()),
         Part::Result(result) => function_response(result),
     }

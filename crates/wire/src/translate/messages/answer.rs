@@ -15,18 +15,18 @@ pub struct Reader {
 
 struct CallBlock {
     index: u64,
-    /// The input that the block opened with, which stands unless deltas replace it.
-    opening_input: Option<String>,
+    /// The tool input from `content_block_start`. It is used only if no deltas follow.
+    initial_input: Option<String>,
 }
 
 fn block(mut block: Fields) -> Result<Option<StreamEvent>> {
-    Ok(Some(match block.label("type").as_str() {
-        "text" => StreamEvent::Text(block.label("text")),
+    Ok(Some(match block.str_or_empty("type").as_str() {
+        "text" => StreamEvent::Text(block.str_or_empty("text")),
         "tool_use" => {
             let arguments = block.get("input").map_or(object! {}, Json::of).as_str().to_owned();
             StreamEvent::Call(ToolCall {
-                id: block.label("id"),
-                name: block.required("name")?,
+                id: block.str_or_empty("id"),
+                name: block.take_required("name")?,
                 arguments,
                 signature: None,
             })
@@ -36,8 +36,8 @@ fn block(mut block: Fields) -> Result<Option<StreamEvent>> {
     }))
 }
 
-fn stop(holder: &Fields) -> Result<Option<StreamEvent>> {
-    Ok(Some(StreamEvent::Stop(match holder.label("stop_reason").as_str() {
+fn stop(parent: &Fields) -> Result<Option<StreamEvent>> {
+    Ok(Some(StreamEvent::Stop(match parent.str_or_empty("stop_reason").as_str() {
         "" => return Ok(None),
         "end_turn" | "stop_sequence" => Stop::Natural,
         "tool_use" => Stop::ToolCalls,
@@ -50,28 +50,28 @@ fn stop(holder: &Fields) -> Result<Option<StreamEvent>> {
 
 impl Reader {
     /// Counts are cumulative, and a later event may leave some out.
-    fn count(&mut self, usage: &Fields) -> StreamEvent {
+    fn update_tokens(&mut self, usage: &Fields) -> StreamEvent {
         let tokens = &mut self.tokens;
-        for (known, path) in [
+        for (current, path) in [
             (&mut self.uncached, &["input_tokens"][..]),
             (&mut tokens.cache_read, &["cache_read_input_tokens"]),
             (&mut tokens.cache_write, &["cache_creation_input_tokens"]),
             (&mut tokens.output, &["output_tokens"]),
             (&mut tokens.reasoning, &["output_tokens_details", "thinking_tokens"]),
         ] {
-            *known = Some(usage.integer(path)).filter(|&stated| stated > 0).unwrap_or(*known);
+            *current = Some(usage.integer(path)).filter(|&count| count > 0).unwrap_or(*current);
         }
         tokens.input = self.uncached.saturating_add(tokens.cache_read).saturating_add(tokens.cache_write);
         StreamEvent::Tokens(*tokens)
     }
 
     fn message(&mut self, mut message: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
-        events.push(StreamEvent::Identity { id: message.label("id"), model: message.label("model") });
+        events.push(StreamEvent::Identity { id: message.str_or_empty("id"), model: message.str_or_empty("model") });
         for node in message.list("content")? {
             events.extend(block(node.fields()?)?);
         }
         events.extend(stop(&message)?);
-        events.push(self.count(&message.object("usage")?));
+        events.push(self.update_tokens(&message.object("usage")?));
         Ok(())
     }
 }
@@ -87,26 +87,26 @@ impl ReplyReader for Reader {
     fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
         let (index, delta) = (chunk.integer(&["index"]), chunk.object("delta")?);
         let call = self.calls.iter().rposition(|call| call.index == index);
-        match (chunk.label("type").as_str(), call) {
+        match (chunk.str_or_empty("type").as_str(), call) {
             ("message_start", _) => self.message(chunk.object("message")?, events)?,
             ("content_block_start", _) => {
                 let mut event = block(chunk.object("content_block")?)?;
                 if let Some(StreamEvent::Call(call)) = &mut event {
-                    self.calls.push(CallBlock { index, opening_input: Some(std::mem::take(&mut call.arguments)) });
+                    self.calls.push(CallBlock { index, initial_input: Some(std::mem::take(&mut call.arguments)) });
                 }
                 events.extend(event);
             }
             ("content_block_delta", Some(call)) if delta.has("partial_json") => {
-                self.calls[call].opening_input = None;
-                events.push(StreamEvent::Arguments { call, text: delta.label("partial_json") });
+                self.calls[call].initial_input = None;
+                events.push(StreamEvent::Arguments { call, text: delta.str_or_empty("partial_json") });
             }
-            ("content_block_delta", _) => events.push(StreamEvent::Text(delta.label("text"))),
+            ("content_block_delta", _) => events.push(StreamEvent::Text(delta.str_or_empty("text"))),
             ("content_block_stop", Some(call)) => {
-                events.extend(self.calls[call].opening_input.take().map(|text| StreamEvent::Arguments { call, text }));
+                events.extend(self.calls[call].initial_input.take().map(|text| StreamEvent::Arguments { call, text }));
             }
             ("message_delta", _) => {
                 events.extend(stop(&delta)?);
-                events.push(self.count(&chunk.object("usage")?));
+                events.push(self.update_tokens(&chunk.object("usage")?));
             }
             _ => {}
         }

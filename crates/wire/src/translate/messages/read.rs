@@ -5,7 +5,7 @@ use crate::translate::neutral::{Conversation, Format, Image, Part, Role, Tool, T
 use crate::translate::node::{Fields, Node};
 use crate::translate::{DroppedFields, Result, refuse, unsupported};
 
-const HINTS: &[&str] = &[
+const DROPPABLE: &[&str] = &[
     "cache_control",
     "context_management",
     "diagnostics",
@@ -26,26 +26,26 @@ pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conve
     let mut conversation = Conversation {
         turns: Vec::new(),
         tools: request.list("tools")?.into_iter().map(|node| tool(node.fields()?, dropped)).collect::<Result<_>>()?,
-        tool_choice: match choice.text("type")?.as_deref() {
+        tool_choice: match choice.take_string("type")?.as_deref() {
             None | Some("auto") => ToolChoice::Auto,
             Some("none") => ToolChoice::None,
             Some("any") => ToolChoice::Required,
-            Some("tool") => ToolChoice::Named(choice.required("name")?),
+            Some("tool") => ToolChoice::Named(choice.take_required("name")?),
             Some(other) => return unsupported("tool choice", other),
         },
-        forbids_parallel_calls: choice.scalar("disable_parallel_tool_use")? == Some(true),
+        forbids_parallel_calls: choice.take_scalar("disable_parallel_tool_use")? == Some(true),
         format: format(output.take("format").or(request.take("output_format")), dropped)?,
-        stop_sequences: request.texts("stop_sequences")?,
-        temperature: request.scalar("temperature")?,
-        top_p: request.scalar("top_p")?,
-        max_output: request.scalar("max_tokens")?,
+        stop_sequences: request.take_strings("stop_sequences")?,
+        temperature: request.take_scalar("temperature")?,
+        top_p: request.take_scalar("top_p")?,
+        max_output: request.take_scalar("max_tokens")?,
     };
     choice.finish(&[], dropped)?;
     output.finish(&["effort"], dropped)?;
     conversation.push(Role::System, content(request.take("system"), false, dropped)?);
     for message in request.list("messages")? {
         let mut message = message.fields()?;
-        let role = match message.required("role")?.as_str() {
+        let role = match message.take_required("role")?.as_str() {
             "system" => Role::System,
             "user" => Role::User,
             "assistant" => Role::Assistant,
@@ -54,7 +54,7 @@ pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conve
         conversation.push(role, content(message.take("content"), false, dropped)?);
         message.finish(&["cache_control"], dropped)?;
     }
-    request.finish(HINTS, dropped)?;
+    request.finish(DROPPABLE, dropped)?;
     Ok(conversation)
 }
 
@@ -67,15 +67,15 @@ fn format(node: Option<Node>, dropped: &mut DroppedFields) -> Result<Format> {
 }
 
 fn tool(mut fields: Fields, dropped: &mut DroppedFields) -> Result<Tool> {
-    if let Some(kind) = fields.text("type")?.filter(|kind| kind != "custom") {
+    if let Some(kind) = fields.take_string("type")?.filter(|kind| kind != "custom") {
         return unsupported("tool", &kind);
     }
     fields.require_default("allowed_callers", r#"["direct"]"#)?;
     let tool = Tool {
-        name: fields.required("name")?,
-        description: fields.text("description")?,
+        name: fields.take_required("name")?,
+        description: fields.take_string("description")?,
         parameters: fields.take("input_schema").map(Json::of),
-        strict: fields.scalar("strict")? == Some(true),
+        strict: fields.take_scalar("strict")? == Some(true),
     };
     fields.finish(&["cache_control", "eager_input_streaming", "input_examples"], dropped)?;
     Ok(tool)
@@ -91,37 +91,37 @@ fn content(node: Option<Node>, in_result: bool, dropped: &mut DroppedFields) -> 
 
 fn block(node: Node, in_result: bool, dropped: &mut DroppedFields) -> Result<Option<Part>> {
     let mut block = node.fields()?;
-    let part = match block.required("type")?.as_str() {
-        "text" => Part::Text(block.required("text")?),
+    let part = match block.take_required("type")?.as_str() {
+        "text" => Part::Text(block.take_required("text")?),
         "image" => Part::Image(image(block.object("source")?)?),
         "tool_use" if !in_result => {
             block.require_default("caller", r#"{"type":"direct"}"#)?;
             let arguments = block.take("input").map_or(object! {}, Json::of).as_str().to_owned();
             Part::Call(ToolCall {
-                id: block.required("id")?,
-                name: block.required("name")?,
+                id: block.take_required("id")?,
+                name: block.take_required("name")?,
                 arguments,
                 signature: None,
             })
         }
         "tool_result" if !in_result => {
-            let failed = match block.text("status")?.as_deref() {
+            let failed = match block.take_string("status")?.as_deref() {
                 None | Some("completed") => false,
                 Some("failed") => true,
                 Some(other) => return unsupported("tool status", other),
             };
             Part::Result(ToolResult {
-                call_id: block.required("tool_use_id")?,
+                call_id: block.take_required("tool_use_id")?,
                 name: String::new(),
                 content: content(block.take("content"), true, dropped)?,
-                is_error: block.scalar("is_error")? == Some(true) || failed,
+                is_error: block.take_scalar("is_error")? == Some(true) || failed,
             })
         }
         "thinking" if !block.has("signature") => {
-            dropped.note("thinking");
+            dropped.add("thinking");
             return Ok(None);
         }
-        kind @ ("thinking" | "redacted_thinking") => return dropped.signed_reasoning(kind).map(|()| None),
+        kind @ ("thinking" | "redacted_thinking") => return dropped.drop_signed_reasoning(kind).map(|()| None),
         other => return unsupported("content", other),
     };
     block.skip(&["parsed_output"]);
@@ -130,9 +130,9 @@ fn block(node: Node, in_result: bool, dropped: &mut DroppedFields) -> Result<Opt
 }
 
 fn image(mut source: Fields) -> Result<Image> {
-    match source.required("type")?.as_str() {
-        "base64" => Ok(Image::Inline { media_type: source.required("media_type")?, base64: source.required("data")? }),
-        "url" => Ok(Image::Url { url: source.required("url")?, media_type: None }),
+    match source.take_required("type")?.as_str() {
+        "base64" => Ok(Image::Inline { media_type: source.take_required("media_type")?, base64: source.take_required("data")? }),
+        "url" => Ok(Image::Url { url: source.take_required("url")?, media_type: None }),
         other => unsupported("image source", other),
     }
 }

@@ -8,7 +8,7 @@ use crate::translate::response::{ReplyWriter, Step};
 
 pub struct Writer;
 
-fn ending(stop: Option<Stop>) -> Json {
+fn stop_fields(stop: Option<Stop>) -> Json {
     let reason = stop.map(|stop| match stop {
         Stop::Natural | Stop::Unknown => "end_turn",
         Stop::ToolCalls => "tool_use",
@@ -30,7 +30,7 @@ fn usage(tokens: Tokens) -> Json {
 
 fn message(answer: &Answer, content: &[Json], stop: Option<Stop>) -> Json {
     let head = object! {"id": answer.id, "type": "message", "role": "assistant", "model": answer.model};
-    head.with("content", content).and(&ending(stop)).with("usage", usage(answer.tokens))
+    head.with("content", content).and(&stop_fields(stop)).with("usage", usage(answer.tokens))
 }
 
 fn tool_use(call: &ToolCall, input: Json) -> Json {
@@ -69,7 +69,7 @@ impl ReplyWriter for Writer {
             }
             Step::Close(index) => send("content_block_stop", object! {"index": index}),
             Step::End => {
-                send("message_delta", object! {"delta": ending(Some(answer.stop)), "usage": usage(answer.tokens)});
+                send("message_delta", object! {"delta": stop_fields(Some(answer.stop)), "usage": usage(answer.tokens)});
                 send("message_stop", object! {});
             }
         }

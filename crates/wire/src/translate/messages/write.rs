@@ -25,12 +25,12 @@ pub fn request(conversation: &Conversation, plan: &Translation, dropped: &mut Dr
         }
     }
     let tools = conversation.tools.iter().map(|tool| self::tool(tool, dropped)).collect::<Result<Vec<_>>>()?;
-    let ban = object! {"disable_parallel_tool_use": conversation.forbids_parallel_calls.then_some(true)};
+    let no_parallel = object! {"disable_parallel_tool_use": conversation.forbids_parallel_calls.then_some(true)};
     let tool_choice = target::choice(conversation)?.and_then(|choice| match choice {
-        ToolChoice::Auto => conversation.forbids_parallel_calls.then(|| object! {"type": "auto"}.and(&ban)),
+        ToolChoice::Auto => conversation.forbids_parallel_calls.then(|| object! {"type": "auto"}.and(&no_parallel)),
         ToolChoice::None => Some(object! {"type": "none"}),
-        ToolChoice::Required => Some(object! {"type": "any"}.and(&ban)),
-        ToolChoice::Named(name) => Some(object! {"type": "tool", "name": name}.and(&ban)),
+        ToolChoice::Required => Some(object! {"type": "any"}.and(&no_parallel)),
+        ToolChoice::Named(name) => Some(object! {"type": "tool", "name": name}.and(&no_parallel)),
     });
     let format = match &conversation.format {
         Format::Text => None,
@@ -40,12 +40,12 @@ pub fn request(conversation: &Conversation, plan: &Translation, dropped: &mut Dr
         }
     };
     let (temperature, top_p) = target::sampling(conversation, anthropic_model_accepts_sampling(plan.model), dropped);
-    // Anthropic's scale ends at 1, and it takes only one of the two settings.
+    // Anthropic's maximum temperature is 1, and it rejects `temperature` and `top_p` together.
     if temperature.is_some_and(|temperature| temperature > 1.0) {
-        dropped.note("temperature");
+        dropped.add("temperature");
     }
     if temperature.and(top_p).is_some() {
-        dropped.note("top_p");
+        dropped.add("top_p");
     }
     let default_cap = plan.default_max_tokens.min(plan.max_output.unwrap_or(u64::MAX));
     Ok(object! {
@@ -83,7 +83,7 @@ fn block(part: &Part) -> Result<Json> {
         }
         Part::Native(block) => block.clone(),
         Part::Call(call) => {
-            object! {"type": "tool_use", "id": call.id, "name": call.name, "input": target::input(call)?}
+            object! {"type": "tool_use", "id": call.id, "name": call.name, "input": target::tool_input(call)?}
         }
         Part::Result(result) => {
             let content = blocks(&result.content)?;
@@ -99,14 +99,14 @@ fn block(part: &Part) -> Result<Json> {
 
 fn tool(tool: &Tool, dropped: &mut DroppedFields) -> Result<Json> {
     let parameters = schema::parameters(tool)?;
-    let enforced = tool.strict.then(|| schema::strict_for_anthropic(&parameters).ok()).flatten();
-    if tool.strict && enforced.is_none() {
-        dropped.note("strict");
+    let strict_schema = tool.strict.then(|| schema::strict_for_anthropic(&parameters).ok()).flatten();
+    if tool.strict && strict_schema.is_none() {
+        dropped.add("strict");
     }
     Ok(object! {
         "name": tool.name,
         "description": tool.description,
-        "input_schema": enforced.as_ref().unwrap_or(&parameters),
-        "strict": enforced.is_some().then_some(true),
+        "input_schema": strict_schema.as_ref().unwrap_or(&parameters),
+        "strict": strict_schema.is_some().then_some(true),
     })
 }

@@ -9,11 +9,11 @@ use crate::translate::{Result, unsupported};
 pub struct Reader;
 
 fn read_item(item: &Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
-    match item.label("type").as_str() {
+    match item.str_or_empty("type").as_str() {
         "reasoning" => {}
-        "message" => events.extend(item.objects("content").iter().map(|part| match part.label("type").as_str() {
+        "message" => events.extend(item.objects("content").iter().map(|part| match part.str_or_empty("type").as_str() {
             "refusal" => StreamEvent::Stop(Stop::Refused),
-            _ => StreamEvent::Text(part.label("text")),
+            _ => StreamEvent::Text(part.str_or_empty("text")),
         })),
         other => return unsupported("output", other),
     }
@@ -23,7 +23,7 @@ fn read_item(item: &Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
 impl ReplyReader for Reader {
     fn whole(&mut self, reply: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
         reply.objects("output").iter().try_for_each(|item| read_item(item, events))?;
-        events.push(StreamEvent::Stop(if reply.label("status") == "completed" {
+        events.push(StreamEvent::Stop(if reply.str_or_empty("status") == "completed" {
             Stop::Natural
         } else {
             Stop::Unknown
@@ -33,7 +33,7 @@ impl ReplyReader for Reader {
 
     /// The last event repeats the whole reply, but some servers leave its output empty.
     fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
-        match chunk.label("type").as_str() {
+        match chunk.str_or_empty("type").as_str() {
             "response.output_item.done" => read_item(&chunk.object("item")?, events),
             "response.completed" => self.whole(chunk.object("response")?, events),
             _ => Ok(()),

@@ -1,6 +1,6 @@
 //! Reads a Responses request.
 
-use crate::translate::chat::read::{HINTS, content, format, role, settings};
+use crate::translate::chat::read::{DROPPABLE, content, format, role, settings};
 use crate::translate::neutral::{Conversation, Part, Role, ToolCall, ToolResult};
 use crate::translate::node::Fields;
 use crate::translate::{DroppedFields, Result, unsupported};
@@ -12,7 +12,7 @@ pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conve
     }
     let mut text = request.object("text")?;
     let mut conversation = Conversation {
-        max_output: request.scalar("max_output_tokens")?,
+        max_output: request.take_scalar("max_output_tokens")?,
         format: format(text.object("format")?, dropped)?,
         ..settings(&mut request, dropped)?
     };
@@ -26,26 +26,26 @@ pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conve
         }
         text => conversation.push(Role::User, content(text, dropped)?),
     }
-    request.finish(&[HINTS, &["client_metadata", "include", "max_tool_calls", "truncation"]].concat(), dropped)?;
+    request.finish(&[DROPPABLE, &["client_metadata", "include", "max_tool_calls", "truncation"]].concat(), dropped)?;
     Ok(conversation)
 }
 
 fn add_item(mut item: Fields, conversation: &mut Conversation, dropped: &mut DroppedFields) -> Result<()> {
     item.skip(&["id", "status", "parsed_arguments"]);
     item.require_default("caller", r#"{"type":"direct"}"#)?;
-    match item.text("type")?.as_deref().unwrap_or("message") {
-        "message" => conversation.push(role(&item.required("role")?)?, content(item.take("content"), dropped)?),
+    match item.take_string("type")?.as_deref().unwrap_or("message") {
+        "message" => conversation.push(role(&item.take_required("role")?)?, content(item.take("content"), dropped)?),
         "function_call" => {
-            let (id, name) = (item.required("call_id")?, item.required("name")?);
-            let call = ToolCall { id, name, arguments: item.required("arguments")?, signature: None };
+            let (id, name) = (item.take_required("call_id")?, item.take_required("name")?);
+            let call = ToolCall { id, name, arguments: item.take_required("arguments")?, signature: None };
             conversation.push(Role::Assistant, vec![Part::Call(call)]);
         }
         "function_call_output" => {
             item.skip(&["name"]);
-            let (call_id, content) = (item.required("call_id")?, content(item.take("output"), dropped)?);
+            let (call_id, content) = (item.take_required("call_id")?, content(item.take("output"), dropped)?);
             conversation.push(Role::User, vec![Part::Result(ToolResult { call_id, content, ..Default::default() })]);
         }
-        "reasoning" => return dropped.signed_reasoning("reasoning"),
+        "reasoning" => return dropped.drop_signed_reasoning("reasoning"),
         other => return unsupported("input item", other),
     }
     item.finish(&["phase"], dropped)
