@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::Json;
 
-/// How many of an answer's faults are named.
+/// The maximum number of validation errors to report.
 const MAX_FAULTS: usize = 5;
 
 /// A JSON Schema. It is in the journal, so that an answer can be checked while no worker is running.
@@ -31,7 +31,7 @@ impl AnswerSchema {
             let is_boolean = matches!(answer.as_str(), "true" | "false");
             return if is_boolean { Ok(()) } else { Err("this question takes true or false".into()) };
         }
-        // Python's types also take times that have no zone, and other ways to write a duration.
+        // Relax the time formats, since Python's types accept times with no zone and other notations for durations.
         let options = jsonschema::options()
             .should_validate_formats(true)
             .with_format("date-time", |text| {
@@ -39,7 +39,8 @@ impl AnswerSchema {
             })
             .with_format("time", |_| true)
             .with_format("duration", |_| true);
-        // Accept what cannot be checked here. The task's code asks again if it cannot read the answer.
+        // If the answer cannot be validated here, accept it. The question is asked again if the task's code cannot
+        // decode it.
         let (Ok(validator), Ok(answer)) = (options.build(&self.0), answer.read::<Value>()) else { return Ok(()) };
         let describe = |fault: jsonschema::ValidationError| match fault.instance_path().as_str() {
             "" => fault.masked_with("the answer").to_string(),

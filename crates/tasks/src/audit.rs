@@ -21,7 +21,7 @@ pub struct AuditReport {
 
 /// A line of an export: an entry, or else a value that the next entry refers to.
 #[derive(Deserialize)]
-struct Exported<'a> {
+struct ExportLine<'a> {
     hash: String,
     #[serde(borrow)]
     entry: Option<&'a RawValue>,
@@ -49,7 +49,7 @@ pub(crate) fn export(
 
 impl AuditReport {
     /// Records damage as a fault, and passes any other error on.
-    pub(crate) fn note(&mut self, checked: Result<(), Error>) -> Result<(), Error> {
+    pub(crate) fn record_damage(&mut self, checked: Result<(), Error>) -> Result<(), Error> {
         match checked {
             Err(Error::Damaged(fault)) => self.require(false, || fault),
             other => return other,
@@ -57,15 +57,16 @@ impl AuditReport {
         Ok(())
     }
 
-    pub(crate) fn require(&mut self, holds: bool, fault: impl FnOnce() -> String) {
-        self.fault_count += u64::from(!holds);
-        self.faults.extend((!holds && self.faults.len() < MAX_LISTED_FAULTS).then(fault));
+    /// Records a fault unless `is_ok`.
+    pub(crate) fn require(&mut self, is_ok: bool, fault: impl FnOnce() -> String) {
+        self.fault_count += u64::from(!is_ok);
+        self.faults.extend((!is_ok && self.faults.len() < MAX_LISTED_FAULTS).then(fault));
     }
 
-    /// Records whether the store still has an exported chain. `holds` is `None` if the store lacks the run.
-    pub(crate) fn compare(&mut self, run: &str, exported: &Head, holds: Option<bool>) {
-        self.require(holds.is_some(), || format!("the exported run {run:?} is missing"));
-        self.require(holds != Some(false), || damaged(run, exported.entries, "is not as it was exported").to_string());
+    /// Records a fault unless the store still has the exported hash chain. `is_intact` is `None` if the run is missing.
+    pub(crate) fn record_comparison(&mut self, run: &str, exported: &Head, is_intact: Option<bool>) {
+        self.require(is_intact.is_some(), || format!("the exported run {run:?} is missing"));
+        self.require(is_intact != Some(false), || damaged(run, exported.entries, "is not as it was exported").to_string());
     }
 
     /// Verifies the hash chains within an export, and returns the head of each.
@@ -79,10 +80,10 @@ impl AuditReport {
             if text.trim().is_empty() {
                 continue;
             }
-            let Exported { hash, entry, value } = serde_json::from_str(text).map_err(|error| unreadable(&error))?;
+            let ExportLine { hash, entry, value } = serde_json::from_str(text).map_err(|error| unreadable(&error))?;
             let Some(entry) = entry.map(RawValue::get) else {
-                let is_whole = value.is_some_and(|value| sha256(&[value.get()]) == hash);
-                self.require(is_whole, || format!("line {number} of the export is altered"));
+                let matches_hash = value.is_some_and(|value| sha256(&[value.get()]) == hash);
+                self.require(matches_hash, || format!("line {number} of the export is altered"));
                 continue;
             };
             let line: Line = serde_json::from_str(entry).map_err(|error| unreadable(&error))?;

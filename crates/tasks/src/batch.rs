@@ -10,8 +10,8 @@ use crate::{Error, Json, Name, checked_name, checked_run_id};
 
 /// How often progress is written where there is no terminal.
 const LINE_INTERVAL: Duration = Duration::from_secs(15);
-/// The time constant, in seconds, of the moving average behind the time left. Rate limits allow a minute's worth of
-/// calls at the start, so an overall average would mislead.
+/// The time constant of the moving average that estimates the time left. Rate limits allow a burst of a minute's worth
+/// of calls at the start, so an overall average would be too optimistic.
 const RATE_WINDOW_SECS: f64 = 30.0;
 
 /// Counts the occurrences of each key, in a temporary file so that memory stays bounded.
@@ -54,7 +54,7 @@ pub struct Progress {
     failed: u64,
     started: Instant,
     /// An exponentially decayed count of the items that this process has run.
-    recent: f64,
+    recent_items: f64,
     last_item: Instant,
     /// When the last progress line was written. `None` on a terminal.
     last_line: Option<Instant>,
@@ -67,14 +67,15 @@ impl Progress {
         bar.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
         let now = Instant::now();
         let last_line = (!std::io::stderr().is_terminal()).then_some(now);
-        Progress { bar, total, done: 0, failed: 0, started: now, recent: 0.0, last_item: now, last_line }
+        Progress { bar, total, done: 0, failed: 0, started: now, recent_items: 0.0, last_item: now, last_line }
     }
 
-    /// Counts one finished item. One that had finished `earlier` is left out of the estimate of the time left.
-    pub fn advance(&mut self, failed: bool, earlier: bool) {
+    /// Counts one finished item. An item that an earlier process completed does not affect the estimate of the time
+    /// left.
+    pub fn advance(&mut self, failed: bool, was_already_done: bool) {
         let now = Instant::now();
-        self.recent =
-            self.recent * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp() + f64::from(!earlier);
+        self.recent_items =
+            self.recent_items * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp() + f64::from(!was_already_done);
         (self.done, self.failed, self.last_item) = (self.done + 1, self.failed + u64::from(failed), now);
         if self.last_line.is_none() {
             self.bar.set_message(self.describe());
@@ -87,12 +88,12 @@ impl Progress {
 
     fn describe(&self) -> String {
         let span = RATE_WINDOW_SECS * (1.0 - (-self.started.elapsed().as_secs_f64() / RATE_WINDOW_SECS).exp());
-        let left = self.total.and_then(|total| {
-            Duration::try_from_secs_f64(total.saturating_sub(self.done) as f64 * span / self.recent).ok()
+        let time_left = self.total.and_then(|total| {
+            Duration::try_from_secs_f64(total.saturating_sub(self.done) as f64 * span / self.recent_items).ok()
         });
         let total = self.total.map_or(String::new(), |total| format!(" of {total}"));
-        let left = left.map_or(String::new(), |left| format!(", {} left", FormattedDuration(left)));
-        format!("{}{total} done, {} failed{left}", self.done, self.failed)
+        let time_left = time_left.map_or(String::new(), |time_left| format!(", {} left", FormattedDuration(time_left)));
+        format!("{}{total} done, {} failed{time_left}", self.done, self.failed)
     }
 }
 

@@ -11,9 +11,9 @@ use crate::{AnswerSchema, Error, Json, Name};
 const MAX_NAME_BYTES: usize = 200;
 /// Longer than a name, because a child's id is its parent's id plus its step's name.
 pub(crate) const MAX_RUN_ID_BYTES: usize = 900;
-const DAY: f64 = 86_400.0;
+const DAY_SECS: f64 = 86_400.0;
 
-fn checked(field: &'static str, name: &str, max_bytes: usize) -> Result<Name, Error> {
+fn check_identifier(field: &'static str, name: &str, max_bytes: usize) -> Result<Name, Error> {
     if name.is_empty() || name.len() > max_bytes || name.contains(char::is_control) || name.trim() != name {
         let rule = format!("must have 1 to {max_bytes} bytes, with no control character and no space at either end");
         return Err(Error::invalid(field, rule));
@@ -22,11 +22,11 @@ fn checked(field: &'static str, name: &str, max_bytes: usize) -> Result<Name, Er
 }
 
 pub fn checked_name(field: &'static str, name: &str) -> Result<Name, Error> {
-    checked(field, name, MAX_NAME_BYTES)
+    check_identifier(field, name, MAX_NAME_BYTES)
 }
 
 pub fn checked_run_id(id: &str) -> Result<Name, Error> {
-    checked("id", id, MAX_RUN_ID_BYTES)
+    check_identifier("id", id, MAX_RUN_ID_BYTES)
 }
 
 /// What running a step twice would do.
@@ -63,7 +63,7 @@ pub struct StepOptions {
     /// When its retries run out, the error is raised in the task's code instead of going to a person.
     #[serde(default, skip_serializing_if = "is_default")]
     pub raises: bool,
-    /// Whether undoing it needs a person's approval. Unless set, it does if the step is `AtMostOnce`.
+    /// Whether undoing the step needs a person's approval. The default is `true` only for an `AtMostOnce` step.
     #[serde(default, skip_serializing_if = "is_default")]
     pub approve_undo: Option<bool>,
 }
@@ -88,24 +88,24 @@ impl StepOptions {
         self.retry
             .validate()
             .map_err(|setting| Error::invalid(setting.field, format!("must be {}", setting.must_be)))?;
-        let faults = [
+        let checks = [
             (self.timeout == Some(0.0), "timeout", "must be above zero"),
             (self.key_ttl == Some(0.0), "key_ttl", "must be above zero"),
             (self.key_ttl.is_some() && self.effect != Effect::Idempotent, "key_ttl", "is for an idempotent step"),
             (self.reconciles && self.effect == Effect::None, "reconcile", "is for a step that has an effect"),
         ];
-        faults
+        checks
             .into_iter()
-            .find(|fault| fault.0)
+            .find(|check| check.0)
             .map_or(Ok(()), |(_, field, problem)| Err(Error::invalid(field, problem)))
     }
 
     pub(crate) fn key_ttl_secs(&self) -> f64 {
-        self.key_ttl.unwrap_or(DAY)
+        self.key_ttl.unwrap_or(DAY_SECS)
     }
 }
 
-/// The step that undoes a step or a child task. It gets the same input.
+/// The step that undoes a step or a child task. It gets the same input as the call that it undoes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Undo(pub Arc<StepOptions>);
@@ -190,7 +190,7 @@ impl Kind {
     pub(crate) fn function(&self) -> Option<&Name> {
         match self {
             Kind::Step(options) => Some(&options.function),
-            Kind::Child(origin) => Some(&origin.task),
+            Kind::Child(run_options) => Some(&run_options.task),
             Kind::Sleep { .. } | Kind::Question { .. } => None,
         }
     }
@@ -199,7 +199,7 @@ impl Kind {
     pub(crate) fn describe(&self) -> String {
         match self {
             Kind::Step(options) => format!("the function {}", options.function),
-            Kind::Child(origin) => format!("the task {}", origin.task),
+            Kind::Child(run_options) => format!("the task {}", run_options.task),
             Kind::Sleep { .. } => "a sleep".into(),
             Kind::Question { .. } => "a question".into(),
         }
@@ -214,7 +214,7 @@ pub struct Request {
     pub undo: Option<Undo>,
 }
 
-/// What the code gets for a request.
+/// The result that the task's code receives for a [`Request`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
@@ -240,9 +240,10 @@ pub struct Undone {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub run: Name,
-    pub origin: Arc<RunOptions>,
+    #[serde(rename = "origin")]
+    pub run_options: Arc<RunOptions>,
     pub step: Name,
-    /// The journal entry that records the attempt's intent.
+    /// The number of the `Attempting` or `Reconciling` journal entry that was recorded for this attempt.
     pub entry: u64,
     pub function: Name,
     pub effect: Effect,
@@ -252,12 +253,13 @@ pub struct Job {
     pub idempotency_key: String,
     pub input: Json,
     pub undone: Option<Undone>,
-    /// The task's need, until a model call has declared it.
+    /// The calls and tokens to reserve for the task. `None` once the run has called a model.
     pub need: Option<Need>,
     pub timeout: Option<f64>,
-    /// The run's next step may be on another machine, so its reservation is left to expire.
+    /// The run's next step may be on another machine, so its capacity reservation is left to expire instead of being
+    /// released.
     #[serde(skip)]
-    pub roams: bool,
+    pub may_change_worker: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -273,19 +275,22 @@ pub enum AttemptOutcome {
     Failed { error: String, retryable: bool, wait: Option<f64> },
     /// A limit blocks the step for `wait` seconds.
     Postponed { error: String, wait: f64 },
-    /// It was interrupted, or lost with its worker. One that is `lingering` may still be running.
-    Cut { lingering: bool },
+    /// The attempt was interrupted, or its worker was lost. If `lingering` is set, it may still be running.
+    #[serde(rename = "cut")]
+    Interrupted { lingering: bool },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttemptReport {
-    pub ending: AttemptOutcome,
-    /// How many of its model calls were answered, and what all of them cost in US dollars.
+    #[serde(rename = "ending")]
+    pub outcome: AttemptOutcome,
+    /// How many of the attempt's model calls were answered.
     pub calls: u32,
+    /// The cost of all its model calls, in US dollars.
     pub cost: Option<f64>,
     /// A tool call in the attempt began a side effect that has no durable idempotency key.
     pub acted: bool,
-    /// The worker that made it is closing.
+    /// The worker that ran the attempt is shutting down.
     pub closing: bool,
     /// The error is a programming error, which goes to a person and never fails the run by itself.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -295,14 +300,14 @@ pub struct AttemptReport {
 }
 
 impl From<AttemptOutcome> for AttemptReport {
-    fn from(ending: AttemptOutcome) -> AttemptReport {
-        AttemptReport { ending, calls: 0, cost: None, acted: false, closing: false, is_bug: false, traceback: None }
+    fn from(outcome: AttemptOutcome) -> AttemptReport {
+        AttemptReport { outcome, calls: 0, cost: None, acted: false, closing: false, is_bug: false, traceback: None }
     }
 }
 
 impl AttemptReport {
     /// Reports a programming error, which retrying cannot fix.
-    pub fn of_bug(error: String, traceback: Option<String>) -> AttemptReport {
+    pub fn from_bug(error: String, traceback: Option<String>) -> AttemptReport {
         AttemptReport {
             is_bug: true,
             traceback,

@@ -7,7 +7,7 @@ use tidegate_policy::Time;
 use crate::json::present;
 use crate::{Entry, Error, Event, Json, Name};
 
-/// A larger value is stored by reference.
+/// A larger value is stored separately, and its line holds only a [`Reference`] to it.
 const MAX_INLINE_BYTES: usize = 2048;
 
 /// The SHA-256 of the concatenated parts, in hexadecimal.
@@ -39,12 +39,12 @@ pub struct Line<E = Event> {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
     pub entries: u64,
-    /// The hash of the previous hash followed by the last line. Empty before the first line.
+    /// SHA-256 of the previous hash concatenated with the last line. Empty before the first line.
     pub hash: String,
 }
 
-pub fn damaged(run: &str, entry: u64, what: &str) -> Error {
-    Error::Damaged(format!("entry {entry} of the run {run:?} {what}"))
+pub fn damaged(run: &str, entry: u64, problem: &str) -> Error {
+    Error::Damaged(format!("entry {entry} of the run {run:?} {problem}"))
 }
 
 impl Head {

@@ -8,7 +8,7 @@ use tidegate_policy::Time;
 use crate::json::present;
 use crate::{AnswerSchema, Error, Json, Name, Outcome, checked_name};
 
-/// How long a command's sender waits to see it applied. It is stored either way.
+/// How long a sender waits for its command to be applied. The command stays stored after a timeout.
 pub(crate) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_WHY_BYTES: usize = 4000;
 
@@ -36,17 +36,17 @@ pub enum Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Choice {
-    /// A question's answer, or a step's result. For a step in doubt, it took effect.
+    /// Supplies a question's answer or a step's result. For a step in doubt, confirms that the step took effect.
     Answer,
-    /// `true` for a question. An undo runs.
+    /// Answers a question with `true`, or allows an undo to run.
     Approve,
-    /// `false` for a question. An undo does not run.
+    /// Answers a question with `false`, or prevents an undo from running.
     Reject,
-    /// For a step in doubt, it did not take effect.
+    /// Tries again. For a step in doubt, confirms that the step did not take effect.
     Retry,
     /// Gives up an undo, or lets a parked run go on with its new code.
     Skip,
-    /// The run is compensated, and fails.
+    /// Undoes the run's steps, and then fails the run.
     Abort,
 }
 
@@ -66,7 +66,7 @@ pub struct Item {
     pub reason: Reason,
     /// What happened, in words.
     pub message: String,
-    /// The question, or the step's input. Missing if it has over 64 KB.
+    /// The question, or the step's input. Missing if it is larger than 64 KB.
     pub value: Option<Json>,
     /// The decisions that it accepts.
     pub choices: Vec<Choice>,
@@ -74,7 +74,7 @@ pub struct Item {
     pub opened_at: Time,
     /// When it will be decided without a person.
     pub deadline: Option<Time>,
-    /// The start of a value that has over 64 KB.
+    /// The start of the value, if the value is larger than 64 KB.
     #[serde(default)]
     pub excerpt: Option<String>,
     /// The JSON Schema that a question's answer has to fit.
@@ -83,7 +83,7 @@ pub struct Item {
     /// Where the error was raised.
     #[serde(default)]
     pub traceback: Option<String>,
-    /// What the journal has, after `-`, and what the code has now, after `+`.
+    /// A diff of the journal (`-`) against the current code (`+`).
     #[serde(default)]
     pub diff: Option<String>,
     /// Which effects `skip` may repeat.
@@ -157,7 +157,7 @@ impl Signature {
 pub struct Answer {
     /// Optional if the run has only one open item.
     pub step: Option<Name>,
-    /// The item's `entry`. If set, the answer cannot apply to a later item of the same step.
+    /// The item's `entry`. Setting it keeps the answer from applying to a later item of the same step.
     pub entry: Option<u64>,
     pub choice: Choice,
     #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
@@ -180,7 +180,7 @@ impl Command {
 pub enum Command {
     Answer(Answer),
     Cancel(Signature),
-    /// Retries what has failed, but nothing that is in doubt.
+    /// Retries whatever has failed. Steps in doubt are not retried.
     Retry(Signature),
     ChildEnded {
         step: Name,

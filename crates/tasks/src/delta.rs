@@ -8,8 +8,8 @@ const MAX_DELTA_BYTES: usize = 64 << 10;
 const CONTEXT_BYTES: usize = 60;
 const MAX_SHOWN_BYTES: usize = 2000;
 
-/// A text, stored as its difference from an earlier one. Each step gets the whole conversation as its input, so deltas
-/// keep the journal's size proportional to the conversation's.
+/// A text, stored as its difference from an earlier one. A model step's input is typically the whole conversation so
+/// far, so without deltas the journal would grow quadratically.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Delta {
     /// Bytes shared at the start.
@@ -20,7 +20,7 @@ pub struct Delta {
 }
 
 /// The lengths of the common prefix and suffix.
-fn shared_ends(old: &str, new: &str) -> (usize, usize) {
+fn common_affix_lens(old: &str, new: &str) -> (usize, usize) {
     const BLOCK: usize = 256;
     let is_same = |(old, new): &(&[u8; BLOCK], &[u8; BLOCK])| old == new;
     let (left, right) = (old.as_bytes(), new.as_bytes());
@@ -34,7 +34,7 @@ fn shared_ends(old: &str, new: &str) -> (usize, usize) {
 
 impl Delta {
     pub(crate) fn between(base: &str, text: &str) -> Option<Delta> {
-        let (prefix, suffix) = shared_ends(base, text);
+        let (prefix, suffix) = common_affix_lens(base, text);
         let middle = &text[prefix..text.len() - suffix];
         (middle.len() <= MAX_DELTA_BYTES).then(|| Delta { prefix, middle: middle.into(), suffix })
     }
@@ -49,15 +49,15 @@ impl Delta {
 fn excerpt(text: &str, (prefix, suffix): (usize, usize)) -> String {
     let start = text.floor_char_boundary(prefix.saturating_sub(CONTEXT_BYTES));
     let end = text.ceil_char_boundary((text.len() - suffix + CONTEXT_BYTES).min(start + MAX_SHOWN_BYTES));
-    let dots = |is_cut| if is_cut { "..." } else { "" };
+    let dots = |is_truncated| if is_truncated { "..." } else { "" };
     format!("{}{}{}", dots(start > 0), &text[start..end], dots(end < text.len()))
 }
 
 /// Two lines: `-` with the recorded input, if it is known, and `+` with the code's current input.
-pub(crate) fn diff(recorded: Option<&str>, now: &str) -> String {
-    let ends = shared_ends(recorded.unwrap_or_default(), now);
+pub(crate) fn diff(recorded: Option<&str>, current: &str) -> String {
+    let ends = common_affix_lens(recorded.unwrap_or_default(), current);
     let recorded = recorded.map_or("(not stored)".into(), |recorded| excerpt(recorded, ends));
-    format!("- {recorded}\n+ {}", excerpt(now, ends))
+    format!("- {recorded}\n+ {}", excerpt(current, ends))
 }
 
 #[cfg(test)]

@@ -92,7 +92,7 @@ pub enum Event {
         step: Name,
         undoes: Name,
     },
-    /// The intent, which is stored before the attempt starts.
+    /// An attempt is about to start. This write-ahead record (the attempt's intent) is stored first.
     Attempting {
         step: Name,
         attempt: u32,
@@ -111,7 +111,7 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "is_default")]
         traceback: Option<String>,
     },
-    /// The model calls of the attempt that ends next. `cost` is in US dollars.
+    /// The model calls that an attempt made, recorded just before its outcome. `cost` is in US dollars.
     Spent {
         step: Name,
         calls: u32,
@@ -151,7 +151,7 @@ pub enum Event {
     Withdrawn {
         step: Name,
     },
-    /// A child is told to stop.
+    /// A cancel command is sent to a child.
     Recalled {
         step: Name,
     },
@@ -168,7 +168,8 @@ pub enum Event {
     Parked(ParkCause),
     /// The code agrees with the journal again.
     Unparked,
-    /// `step` is empty for a parked run. If no item is open, the entry's value is an early answer.
+    /// An inbox item was decided. `step` is empty for a parked run. If no item is open, the entry's value answers a
+    /// question that has not been asked yet.
     Answered {
         step: Name,
         choice: Choice,
@@ -179,7 +180,7 @@ pub enum Event {
     Ignored {
         why: String,
     },
-    /// The run is to end in the state `verdict`. The entry's value is the result.
+    /// The run has begun to end, and `verdict` will be its final state. The entry's value is the result.
     Closing {
         verdict: State,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -192,8 +193,9 @@ pub enum Event {
     },
     /// The run was resumed after its worker was lost.
     Recovered,
+    /// A failed or cancelled run is retried.
     Reopened(Signature),
-    /// All earlier entries were deleted. `after` is the hash of the last.
+    /// All earlier entries were deleted. `after` is the hash of the last deleted entry.
     Pruned {
         after: String,
         #[serde(flatten)]

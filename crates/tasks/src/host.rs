@@ -27,7 +27,7 @@ pub enum HostCommand {
         step: Name,
         outcome: Outcome,
     },
-    /// Run the code until it blocks, then call [`WorkerHandle::settle`].
+    /// Run the code until it blocks, then call [`WorkerHandle::report_blocked`].
     Probe {
         slot: Slot,
         probe: u64,
@@ -43,7 +43,7 @@ pub enum HostCommand {
         slot: Slot,
         entry: u64,
     },
-    /// For the program's log.
+    /// A warning for the application's log.
     Warn(String),
 }
 
@@ -52,7 +52,7 @@ impl HostCommand {
         Some(match action {
             Action::Sync => return None,
             Action::Start(input) => {
-                HostCommand::Start { slot, run: run.id().clone(), task: run.origin().task.clone(), input }
+                HostCommand::Start { slot, run: run.id().clone(), task: run.run_options().task.clone(), input }
             }
             Action::Resolve(step, outcome) => HostCommand::Resolve { slot, step, outcome },
             Action::Drop => HostCommand::Drop { slot },
@@ -61,8 +61,8 @@ impl HostCommand {
         })
     }
 
-    /// The warning for an item other than a question, without which a program that waits for the run would hang
-    /// silently. `flag` is the command-line option that selects the run's store.
+    /// A log warning for an inbox item other than a question. Without it, an application that waits for the run would
+    /// hang silently. `flag` is the command-line option that selects the run's store.
     pub(crate) fn warning_for(item: &crate::Item, flag: &str) -> Option<HostCommand> {
         (item.reason != crate::Reason::Question).then(|| {
             let details: String = item.traceback.iter().chain(&item.diff).map(|text| format!("\n{text}")).collect();
@@ -79,9 +79,11 @@ pub trait WorkerHandle: Send + Sync {
     /// Applies `change` to the run. Does nothing if the run has been unloaded.
     fn with_run(&self, slot: Slot, change: &mut dyn FnMut(&mut Run, Time));
 
-    fn settle(&self, slot: Slot, probe: u64);
+    /// Replies to a [`HostCommand::Probe`]: the task's code is blocked. `probe` is the value from that command.
+    fn report_blocked(&self, slot: Slot, probe: u64);
 
-    fn ended(&self, slot: Slot, entry: u64, report: AttemptReport);
+    /// Reports how an attempt ended. `entry` is its [`Job::entry`].
+    fn report_attempt(&self, slot: Slot, entry: u64, report: AttemptReport);
 
     /// Lets attempts continue for `grace`, interrupts the rest, and releases all runs to other workers.
     fn close(&self, grace: Duration);
@@ -91,10 +93,11 @@ pub trait WorkerHandle: Send + Sync {
 }
 
 impl dyn WorkerHandle {
-    /// Reports to a run what its code has done. Returns `None` if the run has been unloaded.
-    pub fn tell<T>(&self, slot: Slot, tell: impl FnOnce(&mut Run, Time) -> T) -> Option<T> {
-        let (mut tell, mut value) = (Some(tell), None);
-        self.with_run(slot, &mut |run, now| value = tell.take().map(|tell| tell(run, now)));
+    /// Like [`with_run`](WorkerHandle::with_run), but returns the closure's result. `None` if the run has been
+    /// unloaded.
+    pub fn update_run<T>(&self, slot: Slot, update: impl FnOnce(&mut Run, Time) -> T) -> Option<T> {
+        let (mut update, mut value) = (Some(update), None);
+        self.with_run(slot, &mut |run, now| value = update.take().map(|update| update(run, now)));
         value
     }
 }

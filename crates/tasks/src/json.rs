@@ -9,7 +9,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
-/// In bytes of JSON.
 pub const MAX_VALUE_BYTES: usize = 16 << 20;
 /// Objects nested deeper than this are hashed as written, so the order of their keys affects the digest.
 const MAX_SORTED_DEPTH: usize = 16;
@@ -27,7 +26,7 @@ impl Json {
         }
         let raw = RawValue::from_string(text).map_err(|error| format!("is not JSON: {error}"))?;
         match memchr::memchr2(b'\n', b'\r', raw.get().as_bytes()).is_some() {
-            // In valid JSON these can only be white space.
+            // In valid JSON, raw line breaks can only be white space.
             true => Json::parse(raw.get().replace(['\n', '\r'], " ")),
             false => Ok(Json(raw.into())),
         }

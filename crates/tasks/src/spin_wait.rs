@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 const MAX_SPIN: Duration = Duration::from_micros(250);
 
-/// Tracks one thread's waits. It never spins while they are long.
+/// Tracks how long one thread waits. The thread spins only if its last wait was short.
 #[derive(Default)]
 pub struct SpinWait {
     since: Option<Instant>,
@@ -18,7 +18,7 @@ impl SpinWait {
     }
 
     /// Whether to yield and check again instead of sleeping.
-    pub fn stays_awake(&self) -> bool {
+    pub fn should_spin(&self) -> bool {
         self.was_short && self.since.is_some_and(|since| since.elapsed() < MAX_SPIN)
     }
 

@@ -11,16 +11,16 @@ pub(crate) const DEFAULT_PAGE_SIZE: u32 = 100;
 /// A run to create, unless its id is already taken.
 pub struct Start {
     pub id: Name,
-    pub origin: RunOptions,
+    pub run_options: RunOptions,
     pub input: Json,
 }
 
 impl Start {
     /// Fails unless the existing run `view`, whose input has `digest`, has the same task, parent and input.
     pub(crate) fn check_matches(&self, view: &RunView, digest: &str) -> Result<(), Error> {
-        let parent = self.origin.parent.as_ref().map(|parent| &parent.run);
+        let parent = self.run_options.parent.as_ref().map(|parent| &parent.run);
         let difference = match view {
-            view if view.task != self.origin.task => format!("is of the task {}", view.task),
+            view if view.task != self.run_options.task => format!("is of the task {}", view.task),
             view if parent.is_some() && view.parent.as_ref() != parent => "is not this run's child".into(),
             _ if digest != self.input.digest() => "has another input".into(),
             _ => return Ok(()),
@@ -30,7 +30,7 @@ impl Start {
 }
 
 /// A run, with its result if it has completed.
-pub type Ended = (RunView, Option<Json>);
+pub type RunWithResult = (RunView, Option<Json>);
 
 /// A run in a listing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,17 +49,17 @@ pub struct RunView {
     pub updated_at: Time,
     /// Why it failed or was cancelled.
     pub error: Option<String>,
-    /// Its journal has been deleted, leaving only its id and its state.
+    /// The run's journal has been deleted, leaving only its id and its state.
     pub pruned: bool,
-    /// It has something to do, and no worker has taken it.
+    /// The run is ready to execute, but no worker has claimed it.
     #[serde(default)]
     pub waiting_for_worker: bool,
 }
 
 impl RunView {
-    pub(crate) fn new(id: &Name, origin: &RunOptions, created_at: Time) -> RunView {
+    pub(crate) fn new(id: &Name, run_options: &RunOptions, created_at: Time) -> RunView {
         let (id, task, parent) =
-            (id.clone(), origin.task.clone(), origin.parent.as_ref().map(|parent| parent.run.clone()));
+            (id.clone(), run_options.task.clone(), run_options.parent.as_ref().map(|parent| parent.run.clone()));
         RunView {
             id,
             task,
@@ -80,7 +80,7 @@ impl Run {
             state: self.state(),
             updated_at,
             error: self.error(),
-            ..RunView::new(self.id(), self.origin(), created_at)
+            ..RunView::new(self.id(), self.run_options(), created_at)
         }
     }
 
@@ -107,7 +107,8 @@ pub struct RunDetail {
     pub closed_items: Vec<ClosedItem>,
     /// Why it is being stopped. Set only until it has ended.
     pub stopping: Option<String>,
-    /// What a cancel or an abort would and would not undo, in words. Missing if it is too late for either.
+    /// A description, for people, of which steps cancelling or aborting would undo. Missing if the run has ended or is
+    /// already being stopped.
     pub on_cancel: Option<String>,
     /// Why it cannot be retried. Missing if it can.
     pub retry_refusal: Option<String>,
@@ -122,7 +123,7 @@ impl RunDetail {
             _ if view.state.is_final() && run.is_none_or(|run| !run.state().is_final()) => {
                 (None, Some("it cannot go on from its journal".into()))
             }
-            Some(run) => (run.on_cancel(), run.check_retry(false).err().map(|refusal| refusal.to_string())),
+            Some(run) => (run.cancel_preview(), run.check_retry(false).err().map(|refusal| refusal.to_string())),
             None => (Some("Nothing is undone, because its journal cannot be read.".into()), None),
         };
         let closed_items = run.map(Run::closed_items).unwrap_or_default();
@@ -143,7 +144,7 @@ pub struct Filter {
     pub search: Option<String>,
     /// Only the children of this run.
     pub parent: Option<Name>,
-    /// Only those that come after this run: the last of the previous page.
+    /// For paging: the id of the last run on the previous page.
     pub after: Option<Name>,
     /// 100 unless set.
     pub limit: Option<u32>,
@@ -181,7 +182,7 @@ pub struct Transition {
     pub task: Name,
     /// The state.
     pub state: State,
-    /// When.
+    /// When the run entered the state.
     pub at: Time,
 }
 
@@ -192,9 +193,9 @@ pub struct Receipt {
     pub run: Name,
     /// Its state now.
     pub state: State,
-    /// The command answers a question that has not been asked yet, and is kept until it is.
+    /// The command answers a question that has not been asked yet. The answer is kept until the run asks.
     pub early: bool,
-    /// The run goes on only once a worker takes it.
+    /// The run cannot continue until a worker claims it.
     pub waiting_for_worker: bool,
 }
 

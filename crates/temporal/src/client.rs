@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use temporalio_client::Client;
 use temporalio_client::grpc::WorkflowService;
-use temporalio_client::tonic::{Code, IntoRequest, Response, Status as Refusal};
+use temporalio_client::tonic::{Code, IntoRequest, Response, Status as GrpcError};
 use temporalio_common::protos::temporal::api::common::v1::{Memo, Payloads, WorkflowExecution, WorkflowType};
 use temporalio_common::protos::temporal::api::enums::v1::{
     HistoryEventFilterType, PendingActivityState, PendingWorkflowTaskState, TaskQueueType, WorkflowExecutionStatus,
@@ -30,16 +30,16 @@ pub struct SdkClient {
     pub namespace: String,
 }
 
-/// `None` if the server answers with `expected`.
-fn unless<T>(expected: Code, answer: Result<Response<T>, Refusal>) -> Result<Option<T>, String> {
-    match answer {
-        Ok(answer) => Ok(Some(answer.into_inner())),
-        Err(refusal) if refusal.code() == expected => Ok(None),
-        Err(refusal) => Err(refusal.message().into()),
+/// Unwraps a gRPC response. The error code `expected` becomes `None`.
+fn none_on_code<T>(expected: Code, response: Result<Response<T>, GrpcError>) -> Result<Option<T>, String> {
+    match response {
+        Ok(response) => Ok(Some(response.into_inner())),
+        Err(error) if error.code() == expected => Ok(None),
+        Err(error) => Err(error.message().into()),
     }
 }
 
-fn latest(id: &str) -> Option<WorkflowExecution> {
+fn latest_execution(id: &str) -> Option<WorkflowExecution> {
     Some(WorkflowExecution { workflow_id: id.into(), run_id: String::new() })
 }
 
@@ -59,14 +59,14 @@ fn execution(info: WorkflowExecutionInfo) -> Execution {
     Execution { id: info.execution.unwrap_or_default().workflow_id, status, memo, waiting_for_worker: false }
 }
 
-fn first(payloads: Option<&Payloads>) -> Option<String> {
+fn first_payload(payloads: Option<&Payloads>) -> Option<String> {
     text(&payloads?.payloads)
 }
 
 impl SdkClient {
     pub async fn check_namespace(&self) -> Result<(), String> {
         let request = DescribeNamespaceRequest { namespace: self.namespace.clone(), ..Default::default() };
-        let found = unless(Code::NotFound, self.client.clone().describe_namespace(request.into_request()).await)?;
+        let found = none_on_code(Code::NotFound, self.client.clone().describe_namespace(request.into_request()).await)?;
         found.map(drop).ok_or_else(|| format!("it has no namespace {:?}", self.namespace))
     }
 
@@ -77,9 +77,9 @@ impl SdkClient {
         request: GetWorkflowExecutionHistoryRequest,
     ) -> Result<Option<(Vec<Attributes>, Vec<u8>)>, String> {
         let request =
-            GetWorkflowExecutionHistoryRequest { namespace: self.namespace.clone(), execution: latest(id), ..request };
+            GetWorkflowExecutionHistoryRequest { namespace: self.namespace.clone(), execution: latest_execution(id), ..request };
         let page =
-            unless(Code::NotFound, self.client.clone().get_workflow_execution_history(request.into_request()).await)?;
+            none_on_code(Code::NotFound, self.client.clone().get_workflow_execution_history(request.into_request()).await)?;
         Ok(page.map(|page| {
             (
                 page.history.unwrap_or_default().events.into_iter().filter_map(|event| event.attributes).collect(),
@@ -111,20 +111,20 @@ impl TemporalApi for SdkClient {
             workflow_start_delay: launch.delay.and_then(|seconds| Duration::from_secs(seconds).try_into().ok()),
             ..Default::default()
         };
-        Ok(unless(Code::AlreadyExists, self.client.clone().start_workflow_execution(request.into_request()).await)?
+        Ok(none_on_code(Code::AlreadyExists, self.client.clone().start_workflow_execution(request.into_request()).await)?
             .is_some())
     }
 
     async fn signal(&self, id: &str, json: String) -> Result<bool, String> {
         let request = SignalWorkflowExecutionRequest {
             namespace: self.namespace.clone(),
-            workflow_execution: latest(id),
+            workflow_execution: latest_execution(id),
             signal_name: SIGNAL.into(),
             input: payloads(json),
             request_id: request_id(),
             ..Default::default()
         };
-        Ok(unless(Code::NotFound, self.client.clone().signal_workflow_execution(request.into_request()).await)?
+        Ok(none_on_code(Code::NotFound, self.client.clone().signal_workflow_execution(request.into_request()).await)?
             .is_some())
     }
 
@@ -132,18 +132,18 @@ impl TemporalApi for SdkClient {
         let (namespace, reason) = (self.namespace.clone(), "its run has ended".into());
         let request = TerminateWorkflowExecutionRequest {
             namespace,
-            workflow_execution: latest(id),
+            workflow_execution: latest_execution(id),
             reason,
             ..Default::default()
         };
-        Ok(unless(Code::NotFound, self.client.clone().terminate_workflow_execution(request.into_request()).await)?
+        Ok(none_on_code(Code::NotFound, self.client.clone().terminate_workflow_execution(request.into_request()).await)?
             .is_some())
     }
 
     async fn describe(&self, id: &str) -> Result<Option<Execution>, String> {
-        let request = DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest(id) };
+        let request = DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
         let found =
-            unless(Code::NotFound, self.client.clone().describe_workflow_execution(request.into_request()).await)?;
+            none_on_code(Code::NotFound, self.client.clone().describe_workflow_execution(request.into_request()).await)?;
         let Some(found) = found else { return Ok(None) };
         let waiting_for_worker =
             found.pending_workflow_task.is_some_and(|task| task.state() == PendingWorkflowTaskState::Scheduled)
@@ -157,13 +157,13 @@ impl TemporalApi for SdkClient {
     async fn heartbeat(&self, task_token: Vec<u8>) -> Result<bool, String> {
         let (namespace, details) = (self.namespace.clone(), payloads("true".into()));
         let request = RecordActivityTaskHeartbeatRequest { namespace, task_token, details, ..Default::default() };
-        let answer = self.client.clone().record_activity_task_heartbeat(request.into_request()).await;
-        Ok(unless(Code::NotFound, answer)?.is_some())
+        let response = self.client.clone().record_activity_task_heartbeat(request.into_request()).await;
+        Ok(none_on_code(Code::NotFound, response)?.is_some())
     }
 
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
-        let request = ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest(id) };
-        Ok(unless(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?.is_some())
+        let request = ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
+        Ok(none_on_code(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?.is_some())
     }
 
     async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String> {
@@ -173,7 +173,7 @@ impl TemporalApi for SdkClient {
             task_queue_type: TaskQueueType::Workflow.into(),
             ..Default::default()
         };
-        let found = unless(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
+        let found = none_on_code(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
         let pollers = found.unwrap_or_default().pollers.into_iter();
         Ok(pollers.filter_map(|poller| Some(poller.last_access_time?.seconds as f64)).collect())
     }
@@ -189,13 +189,13 @@ impl TemporalApi for SdkClient {
             let Some((events, next)) = self.events(id, request).await? else { return Ok(None) };
             records.extend(events.into_iter().filter_map(|event| match event {
                 Attributes::WorkflowExecutionStartedEventAttributes(start) => {
-                    first(start.input.as_ref()).map(Record::Input)
+                    first_payload(start.input.as_ref()).map(Record::Input)
                 }
                 Attributes::WorkflowExecutionSignaledEventAttributes(signal) if signal.signal_name == SIGNAL => {
-                    first(signal.input.as_ref()).map(Record::Signal)
+                    first_payload(signal.input.as_ref()).map(Record::Signal)
                 }
                 Attributes::MarkerRecordedEventAttributes(marker) => {
-                    first(marker.details.get("result")).map(Record::Marker)
+                    first_payload(marker.details.get("result")).map(Record::Marker)
                 }
                 _ => None,
             }));
@@ -217,7 +217,7 @@ impl TemporalApi for SdkClient {
             .await
             .unwrap_or(Ok(None))?;
         Ok(match closing.unwrap_or_default().0.pop() {
-            Some(Attributes::WorkflowExecutionCompletedEventAttributes(end)) => first(end.result.as_ref()),
+            Some(Attributes::WorkflowExecutionCompletedEventAttributes(end)) => first_payload(end.result.as_ref()),
             _ => None,
         })
     }
@@ -230,7 +230,7 @@ impl TemporalApi for SdkClient {
             query: query.into(),
         };
         let page = self.client.clone().list_workflow_executions(request.into_request()).await;
-        let page = page.map_err(|refusal| refusal.message().to_owned())?.into_inner();
+        let page = page.map_err(|error| error.message().to_owned())?.into_inner();
         Ok((page.executions.into_iter().map(execution).collect(), page.next_page_token))
     }
 }

@@ -56,9 +56,9 @@ impl Temporal {
         }
         let options = ConnectionOptions::try_from(profile).map_err(|error| error.to_string())?;
         let connection = Connection::connect(options).await?;
-        let port = SdkClient { client: Client::new(connection, ClientOptions::new(&namespace).build())?, namespace };
-        port.check_namespace().await?;
-        Ok(port)
+        let sdk = SdkClient { client: Client::new(connection, ClientOptions::new(&namespace).build())?, namespace };
+        sdk.check_namespace().await?;
+        Ok(sdk)
     }
 
     async fn client(&self) -> Result<SdkClient, TasksError> {
@@ -77,9 +77,9 @@ impl Temporal {
 
     /// Use this instead of [`TasksBuilder::open`]. It fails if the cluster is unreachable or lacks the namespace.
     pub async fn open(&self, builder: TasksBuilder) -> Result<Tasks, Error> {
-        let ((options, program), port) = (builder.into_parts()?, self.client().await?);
-        let (client, runtime) = (port.client.clone(), tokio::runtime::Handle::current());
-        let backend = TemporalBackend::new(&options, program.tasks(), Arc::new(port), &self.address)?;
+        let ((options, program), sdk) = (builder.into_parts()?, self.client().await?);
+        let (client, runtime) = (sdk.client.clone(), tokio::runtime::Handle::current());
+        let backend = TemporalBackend::new(&options, program.tasks(), Arc::new(sdk), &self.address)?;
         worker::spawn(client, backend.0.clone(), runtime.clone())?;
         host(backend.0.clone(), program, runtime)?;
         Ok(Tasks::at(Arc::new(backend), options.grace()))

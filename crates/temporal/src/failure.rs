@@ -4,8 +4,9 @@ use temporalio_sdk::ApplicationFailure;
 use temporalio_sdk::activities::ActivityError;
 use tidegate::Error;
 
-/// For `map_err` in an activity. Temporal does not retry an error that is permanent or has used up its retries. It
-/// retries a limit or an outage after the stated wait. The failure's type is the error's class, such as `throttled`.
+/// Converts an error, for `map_err` in an activity. Temporal does not retry an error that is permanent or has used up
+/// its retries. It retries a rate limit or an outage after the wait that the error gives. The failure's type is the
+/// error's class, such as `throttled`.
 pub fn activity_error(error: Error) -> ActivityError {
     let (may_succeed, wait) = error.retry_class().retry_advice();
     let kind = error.transport().map_or("tidegate", |failure| failure.class.name()).to_owned();
@@ -21,13 +22,13 @@ mod tests {
 
     #[test]
     fn a_final_error_is_not_retried_and_a_stated_wait_is_kept() {
-        let outlook = |error| match activity_error(error) {
+        let retry_settings = |error| match activity_error(error) {
             ActivityError::Application(failure) => (failure.is_non_retryable(), failure.next_retry_delay()),
             other => panic!("{other:?}"),
         };
         let hour = Some(Duration::from_secs(3600));
-        assert_eq!(outlook(Error::throttled(hour)), (false, hour));
-        assert_eq!(outlook(Error::permanent(anyhow::anyhow!("no"))), (true, None));
-        assert_eq!(outlook(anyhow::anyhow!("perhaps").into()), (false, None));
+        assert_eq!(retry_settings(Error::throttled(hour)), (false, hour));
+        assert_eq!(retry_settings(Error::permanent(anyhow::anyhow!("no"))), (true, None));
+        assert_eq!(retry_settings(anyhow::anyhow!("perhaps").into()), (false, None));
     }
 }

@@ -23,7 +23,7 @@ use tidegate_tasks::temporal::{
 use crate::activities::Activities;
 use crate::payload::{raw, text};
 
-type Performed = Result<RawValue, ActivityExecutionError>;
+type ActivityResult = Result<RawValue, ActivityExecutionError>;
 type Pending<'a, T> = Pin<Box<dyn CancellableFuture<Output = T> + 'a>>;
 
 #[workflow]
@@ -33,27 +33,27 @@ pub struct TaskRun {
 }
 
 /// A token that the workflow's cancellation does not trigger, since a cancelled run still has steps to undo.
-fn detached() -> WorkflowCancellationToken {
+fn detached_token() -> WorkflowCancellationToken {
     WorkflowCancellationToken::new()
 }
 
-fn retries(attempts: u32) -> RetryPolicy {
+fn retry_policy(attempts: u32) -> RetryPolicy {
     RetryPolicy::builder().maximum_attempts(attempts).maximum_interval(MAX_BACKOFF).build()
 }
 
-fn perform(context: &WorkflowContext<TaskRun>, activity: Activity) -> Pending<'_, Performed> {
+fn perform(context: &WorkflowContext<TaskRun>, activity: Activity) -> Pending<'_, ActivityResult> {
     let options = ActivityOptions::with_start_to_close_timeout(ACTIVITY_TIMEOUT)
         .activity_id(activity.id)
         .summary(activity.summary)
         .heartbeat_timeout(Duration::from_secs_f64(activity.lease))
-        .retry_policy(retries(activity.attempts))
+        .retry_policy(retry_policy(activity.attempts))
         .cancellation_type(ActivityCancellationType::WaitCancellationCompleted)
-        .cancellation_token(detached());
+        .cancellation_token(detached_token());
     Box::pin(context.execute_activity(Activities::perform, raw(activity.payload), options.build()))
 }
 
-fn report(performed: Performed) -> Option<String> {
-    match performed.as_ref().map_err(ActivityExecutionError::cause) {
+fn report(result: ActivityResult) -> Option<String> {
+    match result.as_ref().map_err(ActivityExecutionError::cause) {
         Ok(result) => text(&result.payloads),
         Err(Some(IncomingError::Application(failure))) => text(failure.raw_details()?),
         Err(_) => None,
@@ -71,7 +71,7 @@ impl TaskRun {
     pub async fn run(context: &mut WorkflowContext<Self>, workflow_input: RawValue) -> WorkflowResult<RawValue> {
         let context = &*context;
         let mut driver = WorkflowDriver::new(context.workflow_id(), text(&workflow_input.payloads).unwrap_or_default());
-        let (mut activities, mut timer) = (BTreeMap::<String, Pending<Performed>>::new(), None::<Pending<TimerResult>>);
+        let (mut activities, mut timer) = (BTreeMap::<String, Pending<ActivityResult>>::new(), None::<Pending<TimerResult>>);
         let mut cancellation = pin!(context.cancelled().fuse());
         loop {
             if context.state(|run| !run.mail.is_empty()) {
@@ -83,13 +83,13 @@ impl TaskRun {
             match driver.next(context.continue_as_new_suggested()) {
                 Some(Instruction::Turn(turn_input)) => {
                     let options =
-                        LocalActivityOptions::builder().start_to_close_timeout(TURN_TIMEOUT).retry_policy(retries(0));
+                        LocalActivityOptions::builder().start_to_close_timeout(TURN_TIMEOUT).retry_policy(retry_policy(0));
                     let turn = context.execute_local_activity(
                         Activities::turn,
                         raw(turn_input),
-                        options.cancellation_token(detached()).build(),
+                        options.cancellation_token(detached_token()).build(),
                     );
-                    if let Err(error) = driver.turned(text(&turn.await?.payloads).unwrap_or_default()) {
+                    if let Err(error) = driver.turn_completed(text(&turn.await?.payloads).unwrap_or_default()) {
                         context.force_task_fail(error);
                         std::future::pending::<()>().await;
                     }
@@ -102,7 +102,7 @@ impl TaskRun {
                     timer.take().into_iter().for_each(|timer| timer.cancel());
                     if let Some(seconds) = seconds {
                         let options =
-                            TimerOptions::builder(Duration::from_secs_f64(seconds)).cancellation_token(detached());
+                            TimerOptions::builder(Duration::from_secs_f64(seconds)).cancellation_token(detached_token());
                         timer = Some(Box::pin(context.timer(options.build())));
                     }
                 }
@@ -119,18 +119,18 @@ impl TaskRun {
                         .into());
                 }
                 None => {
-                    let options = WaitConditionOptions::builder().cancellation_token(detached()).build();
+                    let options = WaitConditionOptions::builder().cancellation_token(detached_token()).build();
                     let mut mail = pin!(context.wait_condition_with_options(|run| !run.mail.is_empty(), options));
                     poll_fn(|cx| {
                         let before = activities.len();
                         activities.retain(|id, activity| {
-                            activity.poll_unpin(cx).map(|done| driver.ended(id, report(done))).is_pending()
+                            activity.poll_unpin(cx).map(|done| driver.activity_ended(id, report(done))).is_pending()
                         });
                         let fired =
                             timer.take_if(|timer| timer.poll_unpin(cx).is_ready()).map(|_| driver.timer_fired());
                         let cancelled = cancellation.poll_unpin(cx).map(|_| driver.cancelled());
-                        let has_news = activities.len() < before || fired.is_some() || cancelled.is_ready();
-                        if has_news { Poll::Ready(()) } else { mail.poll_unpin(cx).map(drop) }
+                        let has_events = activities.len() < before || fired.is_some() || cancelled.is_ready();
+                        if has_events { Poll::Ready(()) } else { mail.poll_unpin(cx).map(drop) }
                     })
                     .await;
                 }

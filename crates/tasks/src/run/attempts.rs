@@ -2,16 +2,17 @@
 
 use tidegate_policy::Time;
 
-use super::{Action, Run, Stage, WorkerMode, shortened, shortened_traceback};
+use super::{Action, Run, Stage, WorkerMode, truncate_error, truncate_traceback};
 use crate::chain::sha256;
 use crate::{AttemptOutcome, AttemptReport, Effect, Event, FailureKind, Job, Outcome, Reason, Undone};
 
 /// A crash counts as an attempt but says little about the step, so crashes have a limit of their own.
 const MAX_CRASHES: u32 = 5;
-/// How often a step that a worker cannot start is offered to the other workers, and the delay in between.
+/// How many times a step that a worker cannot start is offered to other workers, and the delay between offers.
 const MAX_NOT_STARTED: u32 = 16;
 const NOT_STARTED_DELAY_SECS: f64 = 0.1;
-/// The backoff after hitting a limit starts at a second and doubles up to this. A longer stated wait is honoured.
+/// The backoff after hitting a limit starts at a second and doubles up to this. If the limit's own wait is longer, that
+/// wait is used.
 const MAX_LIMIT_BACKOFF_SECS: f64 = 300.0;
 /// A step gives up once limits have postponed it for this long, and more than twice.
 const MAX_POSTPONEMENT_SECS: f64 = 7.0 * 86_400.0;
@@ -19,14 +20,14 @@ const MAX_POSTPONEMENT_SECS: f64 = 7.0 * 86_400.0;
 const GRACE_SECS: f64 = 30.0;
 
 impl Run {
-    fn key(&self, index: usize) -> String {
+    fn idempotency_key(&self, index: usize) -> String {
         format!("tidegate-{:.32}", sha256(&[&self.id, "\n", &self.calls[index].name]))
     }
 
     pub(super) fn attempt(&mut self, index: usize) {
         let call = &self.calls[index];
         let repeats_safely =
-            call.options().zip(call.unsure_since).is_none_or(|(options, since)| match options.effect {
+            call.options().zip(call.maybe_applied_since).is_none_or(|(options, since)| match options.effect {
                 _ if call.acted => false,
                 Effect::None => true,
                 Effect::Idempotent => self.now - since <= options.key_ttl_secs(),
@@ -34,7 +35,7 @@ impl Run {
             });
         match repeats_safely {
             true => self.execute(index, Event::Attempting { step: call.name.clone(), attempt: call.attempts + 1 }),
-            false => self.doubt(index),
+            false => self.mark_in_doubt(index),
         }
     }
 
@@ -45,9 +46,9 @@ impl Run {
         let call = &self.calls[index];
         let Some(options) = call.options() else { return };
         let undone = call.undoes.map(|undone| Undone {
-            idempotency_key: self.key(undone),
+            idempotency_key: self.idempotency_key(undone),
             function: self.calls[undone].kind.function().cloned(),
-            result: if let Stage::Over(Outcome::Done(result)) = &self.calls[undone].stage {
+            result: if let Stage::Finished(Outcome::Done(result)) = &self.calls[undone].stage {
                 Some(result.clone())
             } else {
                 None
@@ -55,29 +56,29 @@ impl Run {
         });
         self.actions.push(Action::Execute(Box::new(Job {
             run: self.id.clone(),
-            origin: self.origin.clone(),
+            run_options: self.run_options.clone(),
             step: call.name.clone(),
             entry: self.entries,
             function: options.function.clone(),
             effect: options.effect,
             reconcile,
             attempt: call.attempts,
-            idempotency_key: self.key(index),
+            idempotency_key: self.idempotency_key(index),
             input: call.input.clone().unwrap_or_default(),
-            need: self.origin.need.filter(|_| !self.has_called_a_model && undone.is_none()),
+            need: self.run_options.need.filter(|_| !self.has_called_a_model && undone.is_none()),
             undone,
             timeout: options.timeout,
-            roams: false,
+            may_change_worker: false,
         })));
     }
 
     /// Interrupts an attempt whose time is up, or else returns its deadline.
-    pub(super) fn supervise(&mut self, index: usize, entry: u64, since: Time) -> Option<Time> {
+    pub(super) fn enforce_deadline(&mut self, index: usize, entry: u64, since: Time) -> Option<Time> {
         let call = &self.calls[index];
         let options = call.options().filter(|_| call.interrupted.is_none())?;
         // Interrupting a side effect would leave its outcome unknown, so it gets a grace period.
         let stop = match options.effect {
-            _ if !self.is_unwanted(index) => None,
+            _ if !self.is_abandoned_or_closing(index) => None,
             Effect::None => Some(self.now),
             _ => self.closing.as_ref().map(|closing| closing.since.max(since) + GRACE_SECS),
         };
@@ -95,24 +96,23 @@ impl Run {
     }
 
     /// Records the end of the job that `entry` began. A duplicate report is ignored.
-    pub fn ended(&mut self, entry: u64, report: AttemptReport, now: Time) {
-        let Some(&index) = self.working.get(&entry) else { return };
+    pub fn report_attempt(&mut self, entry: u64, report: AttemptReport, now: Time) {
+        let Some(&index) = self.in_flight.get(&entry) else { return };
         self.now = now;
         if report.calls > 0 {
             self.record(Event::Spent { step: self.calls[index].name.clone(), calls: report.calls, cost: report.cost });
         }
-        // Store such a result before the code sees it: it was paid for or cannot be repeated, so a crash must not lose
-        // it.
-        let is_once_only = self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
-        if is_once_only || report.acted || report.calls > 0 {
+        // A result that cost money or cannot be reproduced must survive a crash, so store it before the code sees it.
+        let is_at_most_once = self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
+        if is_at_most_once || report.acted || report.calls > 0 {
             self.actions.push(Action::Sync);
         }
         match self.calls[index].stage {
-            Stage::Working { reconciling: true, .. } => self.reconciled(index, report.ending),
-            _ => self.attempted(index, report),
+            Stage::Attempting { reconciling: true, .. } => self.record_reconcile(index, report.outcome),
+            _ => self.record_attempt(index, report),
         }
-        self.review(index);
-        self.proceed();
+        self.process_call(index);
+        self.make_progress();
     }
 
     fn interruption_cause(&self, index: usize, closing: bool) -> (FailureKind, String) {
@@ -121,34 +121,34 @@ impl Run {
         match call.interrupted {
             Some(FailureKind::Timeout) => (FailureKind::Timeout, format!("it timed out after {timeout} s")),
             Some(_) => (FailureKind::Stopped, "it was stopped".into()),
-            None if closing || self.mode == WorkerMode::Ending => {
+            None if closing || self.mode == WorkerMode::Draining => {
                 (FailureKind::Stopped, "its worker was closed".into())
             }
             None => (FailureKind::Crash, "its worker was lost".into()),
         }
     }
 
-    fn attempted(&mut self, index: usize, report: AttemptReport) {
+    fn record_attempt(&mut self, index: usize, report: AttemptReport) {
         let step = self.calls[index].name.clone();
-        let lingering = matches!(report.ending, AttemptOutcome::Cut { lingering: true });
-        let ((how, error), retryable, wait) = match report.ending {
+        let lingering = matches!(report.outcome, AttemptOutcome::Interrupted { lingering: true });
+        let ((how, error), retryable, wait) = match report.outcome {
             AttemptOutcome::Done(result) => return self.record_with(Event::Completed { step }, Some(result)),
             AttemptOutcome::Refused(error) => ((FailureKind::Refused, error), false, None),
             AttemptOutcome::NotStarted(error) => ((FailureKind::NotStarted, error), true, None),
             AttemptOutcome::Failed { error, retryable, wait } => ((FailureKind::Error, error), retryable, wait),
             AttemptOutcome::Postponed { error, wait } => ((FailureKind::Limit, error), true, Some(wait)),
-            AttemptOutcome::Cut { .. } => (self.interruption_cause(index, report.closing), true, None),
+            AttemptOutcome::Interrupted { .. } => (self.interruption_cause(index, report.closing), true, None),
         };
-        let once_only =
+        let at_most_once =
             report.acted || self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
-        let how = if once_only && how == FailureKind::Limit { FailureKind::Error } else { how };
-        let (error, traceback) = (shortened(error), report.traceback.map(shortened_traceback));
+        let how = if at_most_once && how == FailureKind::Limit { FailureKind::Error } else { how };
+        let (error, traceback) = (truncate_error(error), report.traceback.map(truncate_traceback));
         let is_bug = report.is_bug || how == FailureKind::NotStarted;
         self.record(Event::AttemptFailed { step, how, error, lingering, acted: report.acted, is_bug, traceback });
         match how {
             FailureKind::Refused => self.give_up(index, true),
             FailureKind::NotStarted => self.retry(index, true, None),
-            _ if once_only => self.doubt(index),
+            _ if at_most_once => self.mark_in_doubt(index),
             _ => self.retry(index, retryable, wait),
         }
     }
@@ -156,18 +156,18 @@ impl Run {
     fn retry(&mut self, index: usize, retryable: bool, wait: Option<f64>) {
         let (call, random) = (&self.calls[index], self.random.f64());
         let (Some(options), Some((how, _)), counts) = (call.options(), &call.last_failure, call.counts) else { return };
-        let held_back_for = counts.first_postponed.map_or(0.0, |first| self.now - first);
+        let postponed_secs = counts.first_postponed.map_or(0.0, |first| self.now - first);
         let delay = match how {
-            _ if self.is_unwanted(index) => return,
+            _ if self.is_abandoned_or_closing(index) => return,
             FailureKind::Stopped => Some(0.0),
             FailureKind::NotStarted => {
                 (self.has_other_workers && counts.not_started < MAX_NOT_STARTED).then_some(NOT_STARTED_DELAY_SECS)
             }
             FailureKind::Crash => (counts.crashes < MAX_CRASHES).then_some(0.0),
-            FailureKind::Limit if counts.postponements > 2 && held_back_for > MAX_POSTPONEMENT_SECS => None,
+            FailureKind::Limit if counts.postponements > 2 && postponed_secs > MAX_POSTPONEMENT_SECS => None,
             FailureKind::Limit => {
-                let own = 2_f64.powf(f64::from(counts.postponements) - 1.0).min(MAX_LIMIT_BACKOFF_SECS);
-                Some(own.max(wait.filter(|wait| wait.is_finite()).unwrap_or_default()))
+                let backoff = 2_f64.powf(f64::from(counts.postponements) - 1.0).min(MAX_LIMIT_BACKOFF_SECS);
+                Some(backoff.max(wait.filter(|wait| wait.is_finite()).unwrap_or_default()))
             }
             _ if retryable && counts.failures <= options.retry.max_retries => {
                 Some(options.retry.delay(counts.failures, wait, random))
@@ -184,16 +184,16 @@ impl Run {
         self.calls[index].last_failure.as_ref().map_or("", |(_, error)| error)
     }
 
-    fn give_up(&mut self, index: usize, in_code: bool) {
+    fn give_up(&mut self, index: usize, raise_in_code: bool) {
         let (call, error) = (&self.calls[index], self.last_error(index).to_owned());
         match call.undoes {
             Some(_) => self.ask(index, Reason::UndoFailed, format!("the undo failed: {error}"), None),
-            None if in_code && !call.is_bug => self.record(Event::Failed { step: call.name.clone(), error }),
+            None if raise_in_code && !call.is_bug => self.record(Event::Failed { step: call.name.clone(), error }),
             None => self.ask(index, Reason::Failed, format!("attempt {} failed: {error}", call.attempts.max(1)), None),
         }
     }
 
-    fn doubt(&mut self, index: usize) {
+    fn mark_in_doubt(&mut self, index: usize) {
         let call = &self.calls[index];
         match call.options().is_some_and(|options| options.reconciles) {
             true => self.record(Event::Doubted { step: call.name.clone(), due: self.now }),
@@ -201,49 +201,49 @@ impl Run {
         }
     }
 
-    fn ask_about_doubt(&mut self, index: usize, more: &str) {
+    fn ask_about_doubt(&mut self, index: usize, detail: &str) {
         let call = &self.calls[index];
         let is_stale = |(options, since): (&std::sync::Arc<crate::StepOptions>, Time)| {
             options.effect == Effect::Idempotent && self.now - since > options.key_ttl_secs()
         };
         let stale =
-            if call.options().zip(call.unsure_since).is_some_and(is_stale) { ", and its key has expired" } else { "" };
+            if call.options().zip(call.maybe_applied_since).is_some_and(is_stale) { ", and its key has expired" } else { "" };
         let lingering = if call.lingering { "; it may still be running" } else { "" };
         let message =
-            format!("it may or may not have taken effect: {}{stale}{lingering}{more}", self.last_error(index));
+            format!("it may or may not have taken effect: {}{stale}{lingering}{detail}", self.last_error(index));
         self.ask(index, Reason::InDoubt, message, None);
     }
 
-    fn reconciled(&mut self, index: usize, ending: AttemptOutcome) {
+    fn record_reconcile(&mut self, index: usize, outcome: AttemptOutcome) {
         let step = self.calls[index].name.clone();
-        let finding = |took_effect, error: Option<String>| Event::Reconciled {
+        let reconciled_event = |took_effect, error: Option<String>| Event::Reconciled {
             step: step.clone(),
             took_effect,
-            error: error.map(shortened),
+            error: error.map(truncate_error),
         };
-        let (error, retryable, wait) = match ending {
+        let (error, retryable, wait) = match outcome {
             AttemptOutcome::Done(result) => {
-                self.record(finding(Some(true), None));
+                self.record(reconciled_event(Some(true), None));
                 return self.record_with(Event::Completed { step }, Some(result));
             }
             AttemptOutcome::Refused(_) if self.calls[index].lingering => {
                 ("it has not taken effect so far".into(), false, None)
             }
             AttemptOutcome::Refused(_) => {
-                self.record(finding(Some(false), None));
+                self.record(reconciled_event(Some(false), None));
                 return self.retry(index, true, None);
             }
             AttemptOutcome::NotStarted(error) => (error, true, None),
             AttemptOutcome::Failed { error, retryable, wait } => (error, retryable, wait),
             AttemptOutcome::Postponed { error, wait } => (error, true, Some(wait)),
-            AttemptOutcome::Cut { .. } => (self.interruption_cause(index, false).1, true, None),
+            AttemptOutcome::Interrupted { .. } => (self.interruption_cause(index, false).1, true, None),
         };
-        self.record(finding(None, Some(error.clone())));
+        self.record(reconciled_event(None, Some(error.clone())));
         let (call, random) = (&self.calls[index], self.random.f64());
-        let checks = call.counts.checks;
-        match call.options().map(|options| options.retry).filter(|retry| retryable && checks <= retry.max_retries) {
-            Some(retry) => self.record(Event::Doubted { step, due: self.now + retry.delay(checks, wait, random) }),
-            None => self.ask_about_doubt(index, &format!("; reconcile: {}", shortened(error))),
+        let tries = call.counts.reconcile_attempts;
+        match call.options().map(|options| options.retry).filter(|retry| retryable && tries <= retry.max_retries) {
+            Some(retry) => self.record(Event::Doubted { step, due: self.now + retry.delay(tries, wait, random) }),
+            None => self.ask_about_doubt(index, &format!("; reconcile: {}", truncate_error(error))),
         }
     }
 }

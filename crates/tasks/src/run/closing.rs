@@ -4,10 +4,11 @@
 use tidegate_policy::Time;
 
 use super::replay::UNDO_SUFFIX;
-use super::{Call, Run, RunMessage, Stage, listed};
+use super::{Call, Run, RunMessage, Stage, format_names};
 use crate::{Command, Effect, Entry, Event, Json, Name, Outcome, Reason, Signature, State};
 
 pub(super) struct Closing {
+    /// The final state in which the run will end.
     pub verdict: State,
     error: Option<String>,
     pub signature: Option<Signature>,
@@ -25,19 +26,19 @@ impl Closing {
 
 impl Call {
     fn may_have_taken_effect(&self) -> bool {
-        self.kind.has_effect() && (self.unsure_since.is_some() || matches!(self.stage, Stage::Over(Outcome::Done(_))))
+        self.kind.has_effect() && (self.maybe_applied_since.is_some() || matches!(self.stage, Stage::Finished(Outcome::Done(_))))
     }
 
     fn needs_approval_to_undo(&self) -> bool {
         self.options().is_some_and(|options| {
-            let once_only = options.effect == Effect::AtMostOnce;
-            options.approve_undo.unwrap_or(once_only) || ((once_only || self.lingering) && self.unsure_since.is_some())
+            let at_most_once = options.effect == Effect::AtMostOnce;
+            options.approve_undo.unwrap_or(at_most_once) || ((at_most_once || self.lingering) && self.maybe_applied_since.is_some())
         })
     }
 }
 
 impl Run {
-    /// Begins to end the run. One that is already being compensated keeps its first verdict.
+    /// Begins to end the run. A run that is already undoing its steps keeps the final state that was chosen first.
     pub(super) fn begin_closing(
         &mut self,
         verdict: State,
@@ -49,12 +50,12 @@ impl Run {
             self.drop_code();
             self.record_with(Event::Closing { verdict, error, signature }, result);
             if self.stage_counts.open > 0 {
-                self.review_all();
+                self.process_all_calls();
             }
         }
     }
 
-    pub(super) fn recall(&mut self, index: usize) {
+    pub(super) fn cancel_child(&mut self, index: usize) {
         let step = self.calls[index].name.clone();
         let command = Command::Cancel(Signature::of_parent());
         self.commit.messages.push(RunMessage::Tell { id: self.child_id(&step), command });
@@ -71,15 +72,15 @@ impl Run {
             return;
         };
         let (verdict, before) = (closing.verdict, closing.undone_from.min(self.calls.len()));
-        let is_left = |index: &usize| {
+        let needs_undo = |index: &usize| {
             let call = &self.calls[*index];
             call.undo.is_some() && call.may_have_taken_effect() && !self.by_name.contains_key(&self.undo_name(*index))
         };
-        match (0..before).rev().take_while(|_| verdict != State::Completed).find(is_left) {
+        match (0..before).rev().take_while(|_| verdict != State::Completed).find(needs_undo) {
             Some(index) => self.undo(index),
             None => {
                 self.record(Event::Entered { state: verdict });
-                if let Some((parent, outcome)) = self.origin.parent.clone().zip(self.outcome()) {
+                if let Some((parent, outcome)) = self.run_options.parent.clone().zip(self.outcome()) {
                     let command = Command::ChildEnded { step: parent.step, outcome };
                     self.commit.messages.push(RunMessage::Tell { id: parent.run, command });
                 }
@@ -93,13 +94,13 @@ impl Run {
         self.record(Event::Undoing { step: self.undo_name(undone), undoes: undoes.clone() });
         let call = &self.calls[undone];
         if call.needs_approval_to_undo() {
-            let unknown = if call.unsure_since.is_some() { ", which may or may not have taken effect" } else { "" };
+            let unknown = if call.maybe_applied_since.is_some() { ", which may or may not have taken effect" } else { "" };
             let cause = self.closing.as_ref().and_then(|closing| closing.error.as_deref()).unwrap_or_default();
             let function = call.undo.as_ref().map_or("", |undo| &undo.0.function);
             let message = format!("run {function} to undo {undoes:?}{unknown}? The run ends with: {cause}");
             self.ask(index, Reason::UndoApproval, message, None);
         }
-        self.review(index);
+        self.process_call(index);
     }
 
     /// Why the run is being stopped. `None` once it has ended.
@@ -108,7 +109,7 @@ impl Run {
     }
 
     /// Describes what cancelling the run now would do to its side effects.
-    pub fn on_cancel(&self) -> Option<String> {
+    pub fn cancel_preview(&self) -> Option<String> {
         if self.state.is_final() || self.stopping().is_some() {
             return None;
         }
@@ -126,15 +127,15 @@ impl Run {
                 has_acted && has_undo && !call.needs_approval_to_undo(),
                 has_acted && has_undo && call.needs_approval_to_undo(),
                 has_acted && !has_undo,
-                has_acted && call.unsure_since.is_some(),
-                matches!(call.stage, Stage::Awaiting { .. }),
+                has_acted && call.maybe_applied_since.is_some(),
+                matches!(call.stage, Stage::AwaitingChild { .. }),
             ];
             for ((_, names), _) in groups.iter_mut().zip(belongs).filter(|(_, belongs)| *belongs) {
                 names.push(call.name.clone());
             }
         }
         let groups = groups.iter().filter(|(_, names)| !names.is_empty());
-        let lines: Vec<String> = groups.map(|(title, names)| format!("{title}: {}.", listed(names))).collect();
+        let lines: Vec<String> = groups.map(|(title, names)| format!("{title}: {}.", format_names(names))).collect();
         Some(if lines.is_empty() {
             "No step has had an effect, so there is nothing to undo.".into()
         } else {
@@ -151,16 +152,16 @@ impl Run {
         let is_undone = |index: usize| {
             self.by_name
                 .get(&self.undo_name(index))
-                .is_some_and(|undo| matches!(self.calls[*undo].stage, Stage::Over(_)))
+                .is_some_and(|undo| matches!(self.calls[*undo].stage, Stage::Finished(_)))
         };
-        let stands = |(index, call): &(usize, &Call)| {
-            let is_of_note = call.undo.is_some() || call.unsure_since.is_some();
-            call.undoes.is_none() && is_of_note && call.may_have_taken_effect() && !is_undone(*index)
+        let remains_applied = |(index, call): &(usize, &Call)| {
+            let is_reportable = call.undo.is_some() || call.maybe_applied_since.is_some();
+            call.undoes.is_none() && is_reportable && call.may_have_taken_effect() && !is_undone(*index)
         };
-        let standing: Vec<&str> = self.calls.iter().enumerate().filter(stands).map(|(_, call)| &*call.name).collect();
-        Some(Outcome::Failed(match standing.is_empty() {
+        let not_undone: Vec<&str> = self.calls.iter().enumerate().filter(remains_applied).map(|(_, call)| &*call.name).collect();
+        Some(Outcome::Failed(match not_undone.is_empty() {
             true => error.clone(),
-            false => format!("{error}; not undone: {}", super::shortened(standing.join(", "))),
+            false => format!("{error}; not undone: {}", super::truncate_error(not_undone.join(", "))),
         }))
     }
 }

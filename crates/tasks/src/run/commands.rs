@@ -2,7 +2,7 @@
 
 use tidegate_policy::Time;
 
-use super::{Call, Parking, Run, Stage, shortened};
+use super::{Call, Parking, Run, Stage, truncate_error};
 use crate::{
     Answer, AnswerSchema, Choice, Command, Error, Event, Item, Json, Kind, Name, Outcome, Reason, Signature, State,
 };
@@ -49,15 +49,15 @@ impl Run {
             deadline,
             schema: call.kind.answer_schema().cloned(),
             traceback: call.traceback.clone(),
-            ..Item::new(&self.id, &self.origin.task, self.entries, reason, message, self.now)
+            ..Item::new(&self.id, &self.run_options.task, self.entries, reason, message, self.now)
         };
         self.commit.items.push((step, Some(item)));
     }
 
-    /// Opens an item. One for a programming error has no deadline, since an abort would undo good work because of a
-    /// bug.
+    /// Opens an inbox item. An item for a programming error has no deadline, since an automatic abort would undo valid
+    /// steps because of a bug.
     pub(super) fn ask(&mut self, index: usize, reason: Reason, message: String, within: Option<f64>) {
-        let within = within.or(self.origin.answer_within).filter(|_| !self.calls[index].is_bug);
+        let within = within.or(self.run_options.answer_within).filter(|_| !self.calls[index].is_bug);
         self.open_item(index, reason, message, within.map(|seconds| self.now + seconds));
     }
 
@@ -66,7 +66,7 @@ impl Run {
         let early = self.early_answers.get(&call.name).map(|answer| call.check_answer(answer).map(|()| answer.clone()));
         let message = match early {
             Some(Ok(answer)) => return self.record_with(Event::Completed { step: call.name.clone() }, Some(answer)),
-            Some(Err(fault)) => shortened(format!("the early answer could not be used: {fault}")),
+            Some(Err(fault)) => truncate_error(format!("the early answer could not be used: {fault}")),
             None => WAITS_FOR_ANSWER.into(),
         };
         self.ask(index, Reason::Question, message, within);
@@ -74,21 +74,21 @@ impl Run {
 
     /// Reports that the code cannot decode the result that it has just been given. If a person gave that result and no
     /// call has begun since, the person is asked again and the request stays open. Otherwise the run is parked.
-    pub fn misfit(&mut self, step: &str, error: &str, now: Time) {
+    pub fn report_undecodable(&mut self, step: &str, error: &str, now: Time) {
         self.now = now;
-        let is_fresh = |index: &usize| {
-            self.calls[*index].answered_for.is_some()
-                && self.calls.last().is_some_and(|last| last.began < self.calls[*index].ended)
+        let can_ask_again = |index: &usize| {
+            self.calls[*index].answer_reason.is_some()
+                && self.calls.last().is_some_and(|last| last.began_entry < self.calls[*index].ended_entry)
         };
-        match self.by_name.get(step).copied().filter(is_fresh).zip(self.code.as_mut()) {
+        match self.by_name.get(step).copied().filter(can_ask_again).zip(self.code.as_mut()) {
             Some((index, code)) => {
                 code.expect_again();
                 let within = if let Kind::Question { within, .. } = self.calls[index].kind { within } else { None };
-                let reason = self.calls[index].answered_for.unwrap_or(Reason::Question);
-                self.ask(index, reason, shortened(format!("the last answer could not be used: {error}")), within);
-                self.review(index);
+                let reason = self.calls[index].answer_reason.unwrap_or(Reason::Question);
+                self.ask(index, reason, truncate_error(format!("the last answer could not be used: {error}")), within);
+                self.process_call(index);
             }
-            None => self.stall(
+            None => self.park_for_bug(
                 format!("the recorded result of {step:?} does not have the type that its code expects: {error}"),
                 None,
                 now,
@@ -104,18 +104,18 @@ impl Run {
         let call = &self.calls[index];
         match call.kind {
             Kind::Question { .. } => self.record(Event::Unanswered { step: call.name.clone() }),
-            _ if call.undoes.is_some() => self.decide(index, Choice::Skip, None, Signature::automatic("deadline")),
-            _ => self.decide(index, Choice::Abort, None, Signature::automatic("deadline")),
+            _ if call.undoes.is_some() => self.apply_choice(index, Choice::Skip, None, Signature::automatic("deadline")),
+            _ => self.apply_choice(index, Choice::Abort, None, Signature::automatic("deadline")),
         }
         None
     }
 
-    /// Applies a command. If it is refused, the only change is that timers that were due have fired.
+    /// Applies a command. A refused command changes nothing, although timers that are due still fire.
     pub fn command(&mut self, command: Command, now: Time) -> Result<(), Error> {
         self.now = now;
         let is_in_time = matches!(command, Command::Answer(Answer { in_time: true, .. }));
         if !is_in_time {
-            self.catch_up();
+            self.fire_due_timers();
         }
         match command {
             Command::Retry(signature) if self.state.is_final() => self.retry_ended(signature),
@@ -132,13 +132,13 @@ impl Run {
                 Ok(())
             }
         }?;
-        self.proceed();
+        self.make_progress();
         Ok(())
     }
 
-    fn catch_up(&mut self) {
+    fn fire_due_timers(&mut self) {
         if !self.is_resumed() {
-            self.review_all();
+            self.process_all_calls();
         }
         self.tick(self.now);
     }
@@ -152,17 +152,17 @@ impl Run {
     }
 
     fn child_ended(&mut self, step: Name, outcome: Outcome) {
-        let awaited = |index: &usize| matches!(self.calls[*index].stage, Stage::Awaiting { .. });
+        let awaited = |index: &usize| matches!(self.calls[*index].stage, Stage::AwaitingChild { .. });
         let Some(index) = self.by_name.get(&step).copied().filter(awaited) else { return };
         match outcome {
             Outcome::Done(result) => self.record_with(Event::Completed { step }, Some(result)),
             Outcome::Failed(error) => self.record(Event::Failed { step, error }),
             Outcome::Unanswered => self.record(Event::Unanswered { step }),
         }
-        self.review(index);
+        self.process_call(index);
     }
 
-    /// Each open item: its call, its entry and its reason.
+    /// The call index (`None` for a parked run), entry number and reason of each open item.
     fn items(&self) -> impl Iterator<Item = (Option<usize>, u64, Reason)> {
         let calls = (0..self.calls.len()).filter_map(|index| self.item_of(index));
         self.parking.iter().map(|parking| (None, parking.entry, Reason::Parked)).chain(calls)
@@ -190,7 +190,7 @@ impl Run {
         };
         let call = index.map(|index| &self.calls[index]);
         if let Some((call, answer)) = call.zip(as_answer(choice, value.clone())) {
-            call.check_answer(&answer).map_err(|fault| Error::invalid("value", shortened(fault)))?;
+            call.check_answer(&answer).map_err(|fault| Error::invalid("value", truncate_error(fault)))?;
         }
         let takes_boolean = reason == Reason::UndoApproval
             || call.and_then(|call| call.kind.answer_schema()).is_some_and(AnswerSchema::is_boolean);
@@ -207,8 +207,8 @@ impl Run {
         }
         match index {
             Some(index) => {
-                self.decide(index, choice, value, signature);
-                self.review(index);
+                self.apply_choice(index, choice, value, signature);
+                self.process_call(index);
             }
             None => self.decide_parking(choice, signature),
         }
@@ -227,7 +227,7 @@ impl Run {
             !step.is_empty()
                 && !step.ends_with(super::replay::UNDO_SUFFIX)
                 && call.is_none_or(|call| {
-                    matches!(call.kind, Kind::Question { .. }) && !matches!(call.stage, Stage::Over(_))
+                    matches!(call.kind, Kind::Question { .. }) && !matches!(call.stage, Stage::Finished(_))
                 })
         };
         match step.clone().filter(may_be_asked).zip(as_answer(choice, value)).filter(|_| self.closing.is_none()) {
@@ -251,7 +251,7 @@ impl Run {
         }
     }
 
-    fn decide(&mut self, index: usize, choice: Choice, value: Option<Json>, signature: Signature) {
+    fn apply_choice(&mut self, index: usize, choice: Choice, value: Option<Json>, signature: Signature) {
         let Some((_, _, reason)) = self.item_of(index) else { return };
         let step = self.calls[index].name.clone();
         self.record(Event::Answered { step: step.clone(), choice, signature: signature.clone() });
@@ -285,11 +285,11 @@ impl Run {
                 false => Ok(()),
             };
         }
-        let is_done = |call: &Call| matches!(call.stage, Stage::Over(Outcome::Done(_)));
-        let undos = self.calls.iter().filter(|call| is_done(call) || call.unsure_since.is_some());
+        let is_done = |call: &Call| matches!(call.stage, Stage::Finished(Outcome::Done(_)));
+        let attempted_calls = self.calls.iter().filter(|call| is_done(call) || call.maybe_applied_since.is_some());
         let undone =
-            undos.filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo)))).max_by_key(|it| it.1);
-        match (undone, self.origin.parent.as_ref().filter(|_| !by_parent)) {
+            attempted_calls.filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo)))).max_by_key(|it| it.1);
+        match (undone, self.run_options.parent.as_ref().filter(|_| !by_parent)) {
             _ if self.state == State::Completed => conflict(format!("the run {id:?} has completed")),
             (Some((step, true)), _) => {
                 conflict(format!("the step {step:?} of the run {id:?} has been undone; start a run with a new id"))
@@ -308,8 +308,8 @@ impl Run {
         for (index, ..) in self.failed_items() {
             match index {
                 Some(index) => {
-                    self.decide(index, Choice::Retry, None, signature.clone());
-                    self.review(index);
+                    self.apply_choice(index, Choice::Retry, None, signature.clone());
+                    self.process_call(index);
                 }
                 None => self.decide_parking(Choice::Retry, signature.clone()),
             }
@@ -320,7 +320,7 @@ impl Run {
     fn retry_ended(&mut self, signature: Signature) -> Result<(), Error> {
         self.check_retry(&*signature.by == Signature::PARENT)?;
         // A message from the parent may be delivered twice.
-        if self.origin.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature) {
+        if self.run_options.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature) {
             return conflict(self.error().unwrap_or_default());
         }
         self.record(Event::Reopened(signature));

@@ -44,22 +44,22 @@ impl Call {
             undo: None,
             undoes: None,
             called_at: entry.at,
-            began: entry.number,
-            ended: 0,
+            began_entry: entry.number,
+            ended_entry: 0,
             stage: Stage::Withdrawn,
             attempts: 0,
             counts: RetryCounts::default(),
-            unsure_since: None,
+            maybe_applied_since: None,
             last_failure: None,
             traceback: None,
             is_bug: false,
             lingering: false,
             acted: false,
-            answered_for: matches!(kind, Kind::Question { .. }).then_some(Reason::Question),
+            answer_reason: matches!(kind, Kind::Question { .. }).then_some(Reason::Question),
             kind,
             cost: None,
             mismatch_allowed: false,
-            visited: false,
+            requested: false,
             abandoned: false,
             interrupted: None,
             timer: None,
@@ -69,13 +69,13 @@ impl Call {
     /// Frees a completed call's input, unless it is still needed: for an undo, to ask again, or to show how edited code
     /// differs.
     pub(super) fn release_input(&mut self) {
-        self.input.take_if(|_| self.visited && self.undo.is_none() && self.answered_for.is_none());
+        self.input.take_if(|_| self.requested && self.undo.is_none() && self.answer_reason.is_none());
     }
 
     fn first_stage(&self) -> Stage {
         match self.kind {
             Kind::Sleep { seconds } => Stage::Due(self.called_at + seconds),
-            Kind::Child(_) => Stage::Awaiting { recalled: false },
+            Kind::Child(_) => Stage::AwaitingChild { cancel_sent: false },
             Kind::Step(_) | Kind::Question { .. } => Stage::Due(Time::default()),
         }
     }
@@ -98,21 +98,21 @@ impl Call {
         }
         // This attempt had no effect, but that does not clear the doubt about an earlier one.
         if matches!(how, FailureKind::Refused | FailureKind::NotStarted) {
-            self.unsure_since.take_if(|first| matches!(self.stage, Stage::Working { since, .. } if since == *first));
+            self.maybe_applied_since.take_if(|first| matches!(self.stage, Stage::Attempting { since, .. } if since == *first));
         }
     }
 
     /// Applies an event to the call. Returns its next stage, if that changes.
     fn fold(&mut self, entry: &Entry) -> Option<Stage> {
-        let (working, due) = (
-            |reconciling| Stage::Working { entry: entry.number, since: entry.at, reconciling },
+        let (attempting, due) = (
+            |reconciling| Stage::Attempting { entry: entry.number, since: entry.at, reconciling },
             Stage::Due(Time::default()),
         );
         Some(match &entry.event {
             Event::Attempting { attempt, .. } => {
-                (self.attempts, self.counts.checks) = (*attempt, 0);
-                self.unsure_since.get_or_insert(entry.at);
-                working(false)
+                (self.attempts, self.counts.reconcile_attempts) = (*attempt, 0);
+                self.maybe_applied_since.get_or_insert(entry.at);
+                attempting(false)
             }
             Event::AttemptFailed { how, error, lingering, acted, is_bug, traceback, .. } => {
                 (self.is_bug, self.traceback) = (*is_bug, traceback.clone());
@@ -131,37 +131,37 @@ impl Call {
             Event::Scheduled { due, .. } => Stage::Due(*due),
             Event::Doubted { due, .. } => Stage::Doubted(*due),
             Event::Reconciling { .. } => {
-                self.counts.checks += 1;
-                working(true)
+                self.counts.reconcile_attempts += 1;
+                attempting(true)
             }
             Event::Reconciled { took_effect, .. } => {
-                self.unsure_since.take_if(|_| *took_effect == Some(false));
+                self.maybe_applied_since.take_if(|_| *took_effect == Some(false));
                 due
             }
             Event::Completed { .. } => {
-                self.unsure_since = None;
+                self.maybe_applied_since = None;
                 self.traceback = None;
                 self.release_input();
-                Stage::Over(Outcome::Done(entry.value.clone().unwrap_or_default()))
+                Stage::Finished(Outcome::Done(entry.value.clone().unwrap_or_default()))
             }
-            Event::Failed { error, .. } => Stage::Over(Outcome::Failed(error.clone())),
-            Event::Unanswered { .. } => Stage::Over(Outcome::Unanswered),
+            Event::Failed { error, .. } => Stage::Finished(Outcome::Failed(error.clone())),
+            Event::Unanswered { .. } => Stage::Finished(Outcome::Unanswered),
             Event::Withdrawn { .. } => Stage::Withdrawn,
-            Event::Recalled { .. } => Stage::Awaiting { recalled: true },
+            Event::Recalled { .. } => Stage::AwaitingChild { cancel_sent: true },
             Event::Revived { .. } => {
                 self.counts = RetryCounts::default();
                 self.first_stage()
             }
             Event::Asked { reason, deadline, .. } => {
                 if *reason == Reason::InDoubt {
-                    self.unsure_since.get_or_insert(entry.at);
+                    self.maybe_applied_since.get_or_insert(entry.at);
                 }
                 Stage::Asking { entry: entry.number, reason: *reason, deadline: *deadline }
             }
             Event::Answered { choice, .. } => {
                 let Stage::Asking { reason, .. } = self.stage else { return None };
-                self.unsure_since.take_if(|_| (reason, *choice) == (Reason::InDoubt, Choice::Retry));
-                self.answered_for = (*choice != Choice::Retry).then_some(reason);
+                self.maybe_applied_since.take_if(|_| (reason, *choice) == (Reason::InDoubt, Choice::Retry));
+                self.answer_reason = (*choice != Choice::Retry).then_some(reason);
                 self.counts = RetryCounts::default();
                 due
             }
@@ -174,24 +174,24 @@ impl Run {
     pub(super) fn fold(&mut self, entry: &Entry) {
         self.entries = entry.number;
         let index = entry.event.step().and_then(|step| self.by_name.get(step).copied());
-        let items_before = self.open_entries(index);
+        let items_before = self.open_item_entries(index);
         let has_item = items_before[0].is_some();
         if !matches!(entry.event, Event::Recovered | Event::Entered { .. } | Event::Parked(_)) {
             self.recoveries = 0;
         }
         match &entry.event {
-            Event::Created(origin) => {
-                (self.origin, self.input) = (Arc::new(origin.clone()), entry.value.clone().unwrap_or_default())
+            Event::Created(run_options) => {
+                (self.run_options, self.input) = (Arc::new(run_options.clone()), entry.value.clone().unwrap_or_default())
             }
             Event::Called { step, kind, digest, undo, delta } => {
                 let call = Call::new(step, kind.clone(), entry);
-                self.add(Call { digest: digest.clone(), undo: undo.clone(), delta: delta.clone(), ..call });
+                self.add_call(Call { digest: digest.clone(), undo: undo.clone(), delta: delta.clone(), ..call });
             }
             Event::Undoing { step, undoes } => {
                 let undoes = self.by_name.get(undoes).copied();
                 if let Some(Call { undo: Some(undo), input, .. }) = undoes.map(|index| &self.calls[index]) {
                     let call = Call::new(step, Kind::Step(undo.0.clone()), entry);
-                    self.add(Call { undoes, input: input.clone(), visited: true, ..call });
+                    self.add_call(Call { undoes, input: input.clone(), requested: true, ..call });
                 }
             }
             Event::Parked(cause) => {
@@ -201,9 +201,9 @@ impl Run {
             Event::Completed { step } | Event::Asked { step, .. } if !self.early_answers.is_empty() => {
                 self.early_answers.remove(step);
             }
-            Event::Unparked => (self.parking, self.disagrees) = (None, false),
+            Event::Unparked => (self.parking, self.has_mismatch) = (None, false),
             Event::Answered { step, choice, .. } if step.is_empty() => {
-                self.disagrees = false;
+                self.has_mismatch = false;
                 let parking = self.parking.take().filter(|_| *choice == Choice::Skip);
                 for step in parking.iter().flat_map(|parking| &parking.steps) {
                     self.by_name.get(step).into_iter().for_each(|index| self.calls[*index].mismatch_allowed = true);
@@ -214,7 +214,7 @@ impl Run {
             }
             Event::Closing { verdict, error, signature } => {
                 self.closing = Some(Closing::new(*verdict, error.clone(), signature.clone(), entry));
-                (self.parking, self.declined, self.disagrees) = (None, None, false);
+                (self.parking, self.declined, self.has_mismatch) = (None, None, false);
             }
             Event::Entered { state } => self.state = *state,
             Event::Recovered => self.recoveries += 1,
@@ -228,22 +228,22 @@ impl Run {
         if let Some(index) = index
             && let Some(stage) = self.calls[index].fold(entry)
         {
-            self.calls[index].ended = entry.number;
+            self.calls[index].ended_entry = entry.number;
             self.set_stage(index, stage);
         }
-        for (before, after) in items_before.into_iter().zip(self.open_entries(index)) {
+        for (before, after) in items_before.into_iter().zip(self.open_item_entries(index)) {
             let closed = before.filter(|_| before != after);
             self.closed_items.extend(closed.map(|opened| ClosedItem::new(opened, entry, self.closing.as_ref())));
         }
     }
 
-    /// The entries that opened a call's item and the whole run's.
-    fn open_entries(&self, index: Option<usize>) -> [Option<u64>; 2] {
-        let of_call = index.and_then(|index| self.item_of(index)).map(|(_, entry, _)| entry);
-        [of_call, self.parking.as_ref().map(|parking| parking.entry)]
+    /// The numbers of the entries that opened the call's inbox item and the parked run's item, if they are open.
+    fn open_item_entries(&self, index: Option<usize>) -> [Option<u64>; 2] {
+        let call_item = index.and_then(|index| self.item_of(index)).map(|(_, entry, _)| entry);
+        [call_item, self.parking.as_ref().map(|parking| parking.entry)]
     }
 
-    fn add(&mut self, call: Call) {
+    fn add_call(&mut self, call: Call) {
         let (index, stage) = (self.calls.len(), call.first_stage());
         self.by_name.insert(call.name.clone(), index);
         self.calls.push(call);
@@ -257,30 +257,31 @@ impl Run {
             let count = |count: &mut usize| *count = count.wrapping_add_signed(change);
             match stage {
                 Stage::Asking { .. } => count(&mut stage_counts.asking),
-                Stage::Awaiting { .. } => count(&mut stage_counts.awaiting),
+                Stage::AwaitingChild { .. } => count(&mut stage_counts.awaiting),
                 _ => {}
             }
             if stage.is_open() {
                 count(&mut stage_counts.open);
             }
         }
-        if let Stage::Working { entry, .. } = old {
-            self.working.remove(&entry);
+        if let Stage::Attempting { entry, .. } = old {
+            self.in_flight.remove(&entry);
         }
         match (&call.stage, &mut self.code) {
-            (Stage::Working { entry, .. }, _) => drop(self.working.insert(*entry, index)),
-            (Stage::Over(_), Some(code)) => code.note_outcome(index, call),
+            (Stage::Attempting { entry, .. }, _) => drop(self.in_flight.insert(*entry, index)),
+            (Stage::Finished(_), Some(code)) => code.note_outcome(index, call),
             _ => {}
         }
     }
 
-    /// Clears, for a retry, the failures after which no call began. The code has already handled the others.
+    /// Prepares an ended run for a retry by clearing its trailing failures. If another call began after a failure, the
+    /// code handled that failure, so it is kept.
     fn reopen(&mut self) {
         self.closing = None;
         self.by_name.retain(|_, index| self.calls[*index].undoes.is_none());
-        let last_began = self.calls.iter().rfind(|call| call.undoes.is_none()).map_or(0, |call| call.began);
-        for call in self.calls.iter_mut().filter(|call| call.ended > last_began) {
-            if matches!(call.stage, Stage::Over(Outcome::Failed(_) | Outcome::Unanswered)) {
+        let last_began = self.calls.iter().rfind(|call| call.undoes.is_none()).map_or(0, |call| call.began_entry);
+        for call in self.calls.iter_mut().filter(|call| call.ended_entry > last_began) {
+            if matches!(call.stage, Stage::Finished(Outcome::Failed(_) | Outcome::Unanswered)) {
                 call.stage = Stage::Withdrawn;
             }
         }
@@ -290,10 +291,10 @@ impl Run {
     pub(super) fn take_outcome(&mut self, index: usize) -> Option<Outcome> {
         let call = &mut self.calls[index];
         match &mut call.stage {
-            Stage::Over(Outcome::Done(result)) if call.undo.is_none() => {
+            Stage::Finished(Outcome::Done(result)) if call.undo.is_none() => {
                 Some(Outcome::Done(std::mem::take::<Json>(result)))
             }
-            Stage::Over(outcome) => Some(outcome.clone()),
+            Stage::Finished(outcome) => Some(outcome.clone()),
             _ => None,
         }
     }

@@ -1,10 +1,10 @@
 //! One run, as a state machine.
 //!
-//! Every decision is an [`Event`], and only `fold` changes what is durable, so a run that is loaded from its journal is
-//! the run that wrote it. Inputs come through [`request`](Run::request), [`abandon`](Run::abandon),
-//! [`finish`](Run::finish) and [`settle`](Run::settle) from the code, [`ended`](Run::ended) from an attempt,
-//! [`command`](Run::command) from outside and [`tick`](Run::tick) from the clock. After each,
-//! [`actions`](Run::actions) has what to do, and [`commit`](Run::commit) what to store.
+//! Every decision is an [`Event`], and only `fold`, which applies events, changes durable state. Loading a journal
+//! therefore restores the run exactly. The task's code calls [`request`](Run::request), [`abandon`](Run::abandon),
+//! [`finish`](Run::finish) and [`report_blocked`](Run::report_blocked). The other inputs are
+//! [`report_attempt`](Run::report_attempt), [`command`](Run::command) and [`tick`](Run::tick). After each input,
+//! [`actions`](Run::actions) returns what to do, and [`commit`](Run::commit) what to store.
 
 mod attempts;
 mod closing;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use closing::Closing;
 use parking::Parking;
-use replay::Code;
+use replay::ReplayState;
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 pub use view::{ClosedItem, StepView};
@@ -29,7 +29,7 @@ use crate::{
     Reason, RunOptions, Signature, State, StepOptions, Undo,
 };
 
-/// A run is parked after this many lost workers with no progress in between, since it may be what kills them.
+/// A run is parked after losing this many workers with no progress in between, since its code may be crashing them.
 const MAX_RECOVERIES: u32 = 20;
 const MAX_ERROR_BYTES: usize = 2000;
 const MAX_LISTED_NAMES: usize = 10;
@@ -44,22 +44,24 @@ pub enum Action {
     Sync,
     /// Stops the code. Nothing that it does afterwards counts.
     Drop,
-    /// To be taken only once the next commit is stored.
+    /// Runs an attempt, but only after the next commit is stored.
     Execute(Box<Job>),
     /// Interrupts the job that this entry began. The job must still be reported as ended.
     Interrupt(u64),
 }
 
-/// A message to another run. It is sent in the commit's transaction, or else at least once.
+/// A message to another run. SQLite sends it in the commit's transaction, and Temporal at least once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunMessage {
-    /// Starts a child. If `again` is set, to the entry that asks for the retry, a failed child is retried.
+    /// Starts a child. If `retry_entry` is set, a failed child is retried; it is the parent's entry that asks for this.
     Start {
         id: Name,
-        origin: RunOptions,
+        #[serde(rename = "origin")]
+        run_options: RunOptions,
         input: Json,
-        again: Option<u64>,
+        #[serde(rename = "again")]
+        retry_entry: Option<u64>,
     },
     Tell {
         id: Name,
@@ -89,36 +91,38 @@ pub enum WorkerLoss {
 enum Stage {
     /// The call's next attempt, its question or the end of its sleep is due at this time.
     Due(Time),
-    Working {
+    Attempting {
         entry: u64,
         since: Time,
         reconciling: bool,
     },
+    /// The step is in doubt, and its `reconcile` function is due at this time.
     Doubted(Time),
+    /// The call has an open inbox item, which the journal entry `entry` opened.
     Asking {
         entry: u64,
         reason: Reason,
         deadline: Option<Time>,
     },
-    Awaiting {
-        recalled: bool,
+    AwaitingChild {
+        cancel_sent: bool,
     },
     Withdrawn,
-    Over(Outcome),
+    Finished(Outcome),
 }
 
 impl Stage {
     fn is_open(&self) -> bool {
-        !matches!(self, Stage::Withdrawn | Stage::Over(_))
+        !matches!(self, Stage::Withdrawn | Stage::Finished(_))
     }
 }
 
-/// Counted since a person last said to retry.
+/// A call's retry counters. They are reset when a person decides its item, or when a withdrawn call is requested again.
 #[derive(Clone, Copy, Default)]
 struct RetryCounts {
     failures: u32,
     crashes: u32,
-    checks: u32,
+    reconcile_attempts: u32,
     not_started: u32,
     postponements: u32,
     first_postponed: Option<Time>,
@@ -134,26 +138,26 @@ struct Call {
     undo: Option<Undo>,
     undoes: Option<usize>,
     called_at: Time,
-    /// The entries that began and ended it.
-    began: u64,
-    ended: u64,
+    /// The numbers of the call's first journal entry, and of the last one that set its stage.
+    began_entry: u64,
+    ended_entry: u64,
     stage: Stage,
     attempts: u32,
     counts: RetryCounts,
     /// When the first attempt that may have taken effect started.
-    unsure_since: Option<Time>,
+    maybe_applied_since: Option<Time>,
     last_failure: Option<(FailureKind, String)>,
     traceback: Option<String>,
     is_bug: bool,
     lingering: bool,
     acted: bool,
-    /// Set if the result comes from a person, with the reason why they were asked.
-    answered_for: Option<Reason>,
+    /// Why a person was asked, if the result comes from a person.
+    answer_reason: Option<Reason>,
     cost: Option<f64>,
     /// A person has allowed the code to contradict or skip this call.
     mismatch_allowed: bool,
     // The remaining fields are in memory only, and are not in the journal.
-    visited: bool,
+    requested: bool,
     abandoned: bool,
     interrupted: Option<FailureKind>,
     timer: Option<Time>,
@@ -176,40 +180,41 @@ struct StageCounts {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum WorkerMode {
     /// No worker owns the run, so nothing can start.
-    Off,
-    On,
+    Unowned,
+    Active,
     /// The worker lets running attempts finish, and starts no more.
-    Ending,
+    Draining,
 }
 
 pub struct Run {
     id: Name,
-    origin: Arc<RunOptions>,
+    run_options: Arc<RunOptions>,
     input: Json,
     state: State,
     entries: u64,
     calls: Vec<Call>,
     by_name: HashMap<Name, usize>,
     stage_counts: StageCounts,
-    /// The calls that are being attempted, by the entry of their intent.
-    working: BTreeMap<u64, usize>,
+    /// The calls that are being attempted, by the number of the journal entry that started each attempt.
+    in_flight: BTreeMap<u64, usize>,
     early_answers: HashMap<Name, Json>,
     closed_items: Vec<ClosedItem>,
     parking: Option<Parking>,
-    /// Other workers may have other code, so a mismatch with the journal is kept in `declined`, not recorded.
+    /// Another worker's code may match the journal. If set, a mismatch is kept in `declined` instead of parking the
+    /// run.
     has_other_workers: bool,
     declined: Option<ParkCause>,
     /// This worker's code does not match the journal.
-    disagrees: bool,
+    has_mismatch: bool,
     closing: Option<Closing>,
     recoveries: u32,
     reopened_by: Option<Signature>,
     has_called_a_model: bool,
     mode: WorkerMode,
-    /// The limit on concurrent attempts. Calls over it wait in `held_back`.
+    /// The limit on concurrent attempts. Calls over it wait in `over_capacity`.
     capacity: usize,
-    held_back: BTreeSet<usize>,
-    code: Option<Code>,
+    over_capacity: BTreeSet<usize>,
+    code: Option<ReplayState>,
     timers: BTreeSet<(Time, usize)>,
     random: fastrand::Rng,
     now: Time,
@@ -217,7 +222,7 @@ pub struct Run {
     actions: Vec<Action>,
 }
 
-pub(crate) fn shortened(mut text: String) -> String {
+pub(crate) fn truncate_error(mut text: String) -> String {
     if text.len() > MAX_ERROR_BYTES {
         text.truncate(text.floor_char_boundary(MAX_ERROR_BYTES));
         text.push_str("...");
@@ -226,7 +231,7 @@ pub(crate) fn shortened(mut text: String) -> String {
 }
 
 /// The first few names in quotes, and how many more there are.
-fn listed(names: &[Name]) -> String {
+fn format_names(names: &[Name]) -> String {
     let shown: Vec<String> = names.iter().take(MAX_LISTED_NAMES).map(|name| format!("{name:?}")).collect();
     match names.len() - shown.len() {
         0 => shown.join(", "),
@@ -235,7 +240,7 @@ fn listed(names: &[Name]) -> String {
 }
 
 /// Keeps both ends, since the frame that matters is last in Python and first in Rust.
-fn shortened_traceback(text: String) -> String {
+fn truncate_traceback(text: String) -> String {
     if text.len() <= MAX_TRACEBACK_BYTES {
         return text;
     }
@@ -244,30 +249,30 @@ fn shortened_traceback(text: String) -> String {
 }
 
 impl Run {
-    fn blank(id: Name, seed: u64, now: Time) -> Run {
+    fn empty(id: Name, seed: u64, now: Time) -> Run {
         Run {
             id,
-            origin: Arc::default(),
+            run_options: Arc::default(),
             input: Json::default(),
             state: State::Running,
             entries: 0,
             calls: Vec::new(),
             by_name: HashMap::new(),
             stage_counts: StageCounts::default(),
-            working: BTreeMap::new(),
+            in_flight: BTreeMap::new(),
             early_answers: HashMap::new(),
             closed_items: Vec::new(),
             parking: None,
             has_other_workers: false,
             declined: None,
-            disagrees: false,
+            has_mismatch: false,
             closing: None,
             recoveries: 0,
             reopened_by: None,
             has_called_a_model: false,
-            mode: WorkerMode::Off,
+            mode: WorkerMode::Unowned,
             capacity: usize::MAX,
-            held_back: BTreeSet::new(),
+            over_capacity: BTreeSet::new(),
             code: None,
             timers: BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
@@ -278,15 +283,15 @@ impl Run {
     }
 
     /// `seed` is for the jitter of its retries.
-    pub fn create(id: Name, origin: RunOptions, input: Json, seed: u64, now: Time) -> Run {
-        let mut run = Run::blank(id, seed, now);
-        run.record_with(Event::Created(origin), Some(input));
+    pub fn create(id: Name, run_options: RunOptions, input: Json, seed: u64, now: Time) -> Run {
+        let mut run = Run::empty(id, seed, now);
+        run.record_with(Event::Created(run_options), Some(input));
         run.record(Event::Entered { state: State::Running });
         run
     }
 
     pub fn load(id: Name, journal: impl IntoIterator<Item = Result<Entry, Error>>, seed: u64) -> Result<Run, Error> {
-        let mut run = Run::blank(id, seed, Time::default());
+        let mut run = Run::empty(id, seed, Time::default());
         for entry in journal {
             run.fold(&entry?);
         }
@@ -295,14 +300,14 @@ impl Run {
 
     /// Starts executing the run. Call it once, after `create` or `load`.
     pub fn resume(&mut self, loss: WorkerLoss, now: Time) {
-        (self.now, self.mode) = (now, WorkerMode::On);
+        (self.now, self.mode) = (now, WorkerMode::Active);
         if self.state.is_final() {
             return;
         }
         if loss != WorkerLoss::None {
             self.record(Event::Recovered);
             for entry in self.jobs() {
-                self.ended(entry, AttemptOutcome::Cut { lingering: loss == WorkerLoss::Froze }.into(), now);
+                self.report_attempt(entry, AttemptOutcome::Interrupted { lingering: loss == WorkerLoss::Froze }.into(), now);
             }
         }
         if self.recoveries >= MAX_RECOVERIES && self.closing.is_none() {
@@ -311,17 +316,17 @@ impl Run {
         } else if self.closing.is_none() {
             self.start_code();
         }
-        self.review_all();
-        self.proceed();
+        self.process_all_calls();
+        self.make_progress();
     }
 
     /// Stops the code and starts no more attempts, because the worker is about to release the run.
     pub fn wind_down(&mut self) {
-        self.mode = WorkerMode::Ending;
+        self.mode = WorkerMode::Draining;
         self.drop_code();
     }
 
-    /// Limits concurrent attempts, starting with the next input.
+    /// Limits concurrent attempts. The limit takes effect when the run next processes an event.
     pub fn limit_attempts(&mut self, max: usize) {
         self.capacity = max;
     }
@@ -329,9 +334,9 @@ impl Run {
     pub fn tick(&mut self, now: Time) {
         self.now = now;
         while let Some(&(_, index)) = self.timers.first().filter(|(due, _)| *due <= now) {
-            self.review(index);
+            self.process_call(index);
         }
-        self.proceed();
+        self.make_progress();
     }
 
     pub fn actions(&mut self) -> Vec<Action> {
@@ -340,20 +345,20 @@ impl Run {
 
     /// Takes the changes since the last commit. A state that was entered and left in between is not recorded.
     pub fn commit(&mut self) -> Commit {
-        let state = self.present_state();
+        let state = self.current_state();
         if state != self.state && !self.commit.entries.is_empty() {
             self.record(Event::Entered { state });
         }
         std::mem::take(&mut self.commit)
     }
 
-    fn present_state(&self) -> State {
+    fn current_state(&self) -> State {
         let StageCounts { open, asking, awaiting } = self.stage_counts;
         match &self.closing {
             _ if self.state.is_final() => self.state,
             _ if asking > 0 || self.parking.is_some() => State::NeedsPerson,
             Some(closing) if closing.verdict != State::Completed => State::Compensating,
-            _ if open > 0 && !self.is_working() && open == self.timers.len() + awaiting => State::Sleeping,
+            _ if open > 0 && !self.has_running_attempts() && open == self.timers.len() + awaiting => State::Sleeping,
             _ => State::Running,
         }
     }
@@ -362,8 +367,8 @@ impl Run {
         &self.id
     }
 
-    pub fn origin(&self) -> &Arc<RunOptions> {
-        &self.origin
+    pub fn run_options(&self) -> &Arc<RunOptions> {
+        &self.run_options
     }
 
     pub fn state(&self) -> State {
@@ -379,7 +384,7 @@ impl Run {
     }
 
     pub fn is_resumed(&self) -> bool {
-        self.mode != WorkerMode::Off
+        self.mode != WorkerMode::Unowned
     }
 
     pub fn is_closing(&self) -> bool {
@@ -390,8 +395,8 @@ impl Run {
         self.code.is_some()
     }
 
-    pub fn is_working(&self) -> bool {
-        !self.working.is_empty()
+    pub fn has_running_attempts(&self) -> bool {
+        !self.in_flight.is_empty()
     }
 
     /// When [`tick`](Run::tick) is next needed.
@@ -401,7 +406,7 @@ impl Run {
 
     /// Whether the run can be unloaded: it only waits for a time, a person or a child, or for its code to start.
     pub fn is_idle(&self) -> bool {
-        !self.is_working() && self.code.as_ref().is_none_or(Code::is_waiting)
+        !self.has_running_attempts() && self.code.as_ref().is_none_or(ReplayState::is_waiting)
     }
 
     /// When a worker must load the run again if it is released now. `None` means that only a command wakes it.
@@ -412,14 +417,14 @@ impl Run {
         };
         match self.state.is_final() {
             true => None,
-            false if waits && self.mode == WorkerMode::On && !self.is_working() => self.next_timer(),
+            false if waits && self.mode == WorkerMode::Active && !self.has_running_attempts() => self.next_timer(),
             false => Some(self.now),
         }
     }
 
     /// The entries of the attempts that have not been reported as ended.
     pub fn jobs(&self) -> Vec<u64> {
-        self.working.keys().copied().collect()
+        self.in_flight.keys().copied().collect()
     }
 
     fn record(&mut self, event: Event) {
@@ -442,18 +447,18 @@ impl Run {
         self.commit.entries.push(entry);
     }
 
-    fn review_all(&mut self) {
-        (0..self.calls.len()).for_each(|index| self.review(index));
+    fn process_all_calls(&mut self) {
+        (0..self.calls.len()).for_each(|index| self.process_call(index));
     }
 
     /// Whether nothing waits for the call any more.
-    fn is_unwanted(&self, index: usize) -> bool {
+    fn is_abandoned_or_closing(&self, index: usize) -> bool {
         let call = &self.calls[index];
         call.undoes.is_none() && (call.abandoned || self.closing.is_some())
     }
 
     /// Does whatever is due for one call, and sets its timer.
-    fn review(&mut self, index: usize) {
+    fn process_call(&mut self, index: usize) {
         let timer = loop {
             let before = self.entries;
             let timer = self.advance(index);
@@ -469,36 +474,36 @@ impl Run {
 
     /// Advances one call by a stage, or returns the time at which it can advance.
     fn advance(&mut self, index: usize) -> Option<Time> {
-        let (call, unwanted) = (&self.calls[index], self.is_unwanted(index));
-        let (step, is_active) = (call.name.clone(), self.mode == WorkerMode::On);
-        let may_go = call.undoes.is_some() || (call.visited && self.code.is_some() && self.parking.is_none());
+        let (call, unwanted) = (&self.calls[index], self.is_abandoned_or_closing(index));
+        let (step, is_active) = (call.name.clone(), self.mode == WorkerMode::Active);
+        let can_start = call.undoes.is_some() || (call.requested && self.code.is_some() && self.parking.is_none());
         match (&call.stage, &call.kind) {
             (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire(index, *deadline),
             (Stage::Due(_) | Stage::Asking { .. }, _) if unwanted => self.record(Event::Withdrawn { step }),
             (Stage::Asking { deadline, .. }, _) => return self.expire(index, *deadline),
             (Stage::Due(due) | Stage::Doubted(due), _) if *due > self.now => return Some(*due),
             (Stage::Due(_), Kind::Sleep { .. }) => self.record(Event::Completed { step }),
-            (Stage::Due(_), Kind::Question { within, .. }) if may_go => self.ask_question(index, *within),
-            (Stage::Due(_) | Stage::Doubted(_), Kind::Step(_)) if self.working.len() >= self.capacity => {
-                self.held_back.insert(index);
+            (Stage::Due(_), Kind::Question { within, .. }) if can_start => self.ask_question(index, *within),
+            (Stage::Due(_) | Stage::Doubted(_), Kind::Step(_)) if self.in_flight.len() >= self.capacity => {
+                self.over_capacity.insert(index);
             }
-            (Stage::Due(_), Kind::Step(_)) if may_go && is_active => self.attempt(index),
+            (Stage::Due(_), Kind::Step(_)) if can_start && is_active => self.attempt(index),
             (Stage::Doubted(_), _) if is_active => self.execute(index, Event::Reconciling { step }),
-            (Stage::Working { entry, since, .. }, _) if self.mode != WorkerMode::Off => {
-                return self.supervise(index, *entry, *since);
+            (Stage::Attempting { entry, since, .. }, _) if self.mode != WorkerMode::Unowned => {
+                return self.enforce_deadline(index, *entry, *since);
             }
-            (Stage::Awaiting { recalled: false }, _) if unwanted => self.recall(index),
+            (Stage::AwaitingChild { cancel_sent: false }, _) if unwanted => self.cancel_child(index),
             _ => {}
         }
         None
     }
 
     /// Runs after every input: starts held-back attempts, delivers outcomes to the code, and continues closing.
-    fn proceed(&mut self) {
-        while self.working.len() < self.capacity
-            && let Some(index) = self.held_back.pop_first()
+    fn make_progress(&mut self) {
+        while self.in_flight.len() < self.capacity
+            && let Some(index) = self.over_capacity.pop_first()
         {
-            self.review(index);
+            self.process_call(index);
         }
         self.deliver_outcomes();
         self.close();

@@ -2,12 +2,13 @@
 
 use tidegate_policy::Time;
 
-use super::{Run, shortened, shortened_traceback};
+use super::{Run, truncate_error, truncate_traceback};
 use crate::{Choice, Event, Item, Name, ParkCause, Reason, Signature, State};
 
 pub(super) struct Parking {
     pub entry: u64,
     pub message: String,
+    /// The recorded steps that the code contradicts or skips.
     pub steps: Vec<Name>,
 }
 
@@ -22,12 +23,12 @@ impl Parking {
 
 impl Run {
     /// Parks the run because its code has a programming error.
-    pub fn stall(&mut self, why: String, traceback: Option<String>, now: Time) {
+    pub fn park_for_bug(&mut self, why: String, traceback: Option<String>, now: Time) {
         self.now = now;
         if self.code.is_some() {
             self.drop_code();
-            let traceback = traceback.map(shortened_traceback);
-            self.park(ParkCause { message: shortened(why), traceback, ..ParkCause::default() });
+            let traceback = traceback.map(truncate_traceback);
+            self.park(ParkCause { message: truncate_error(why), traceback, ..ParkCause::default() });
         }
     }
 
@@ -37,9 +38,9 @@ impl Run {
         self.has_other_workers = exist;
     }
 
-    /// Whether this worker's code cannot go on from the journal.
-    pub fn disagrees(&self) -> bool {
-        self.disagrees
+    /// Whether this worker's code has a bug or does not match the journal.
+    pub fn has_mismatch(&self) -> bool {
+        self.has_mismatch
     }
 
     pub fn is_parked(&self) -> bool {
@@ -52,7 +53,7 @@ impl Run {
     }
 
     pub(super) fn park(&mut self, cause: ParkCause) {
-        self.disagrees = true;
+        self.has_mismatch = true;
         if self.has_other_workers {
             self.drop_code();
             self.declined = Some(cause);
@@ -61,8 +62,8 @@ impl Run {
         }
     }
 
-    /// Parks the run: no attempt starts until the code matches the journal or a person decides. The item has no
-    /// deadline, since an abort would undo good work because of a bug.
+    /// Parks the run: no attempt starts until the code matches the journal or a person decides. The inbox item has no
+    /// deadline, since an automatic abort would undo valid steps because of a bug.
     pub(super) fn record_parking(&mut self, cause: ParkCause) {
         if self.parking.as_ref().is_some_and(|parking| parking.steps == cause.steps && parking.message == cause.message)
         {
@@ -70,7 +71,7 @@ impl Run {
         }
         self.record(Event::Parked(cause.clone()));
         let ParkCause { message, traceback, diff, warning, .. } = cause;
-        let item = Item::new(&self.id, &self.origin.task, self.entries, Reason::Parked, message, self.now);
+        let item = Item::new(&self.id, &self.run_options.task, self.entries, Reason::Parked, message, self.now);
         let choices = self.parking.as_ref().map(Parking::choices).unwrap_or_default();
         self.commit.items.push((Name::default(), Some(Item { choices, traceback, diff, warning, ..item })));
     }

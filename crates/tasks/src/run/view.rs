@@ -21,7 +21,7 @@ pub struct StepView {
     /// `waiting`, `running`, `interrupted` (its worker has died), `in_doubt`, `needs_person`, `completed`, `failed`,
     /// `unanswered` or `withdrawn`.
     pub status: String,
-    /// How often it was started.
+    /// How many times it was started.
     pub attempts: u32,
     /// When its retry, its deadline or the end of its sleep is due.
     pub due: Option<Time>,
@@ -29,7 +29,7 @@ pub struct StepView {
     pub result: Option<Json>,
     /// Its latest error.
     pub error: Option<String>,
-    /// Where that was raised.
+    /// Where the latest error was raised.
     pub traceback: Option<String>,
     /// What its model calls cost, in US dollars.
     pub cost: Option<f64>,
@@ -80,16 +80,16 @@ impl Call {
             Stage::Due(due) => ("waiting", Some(*due).filter(|due| *due != Time::default())),
             Stage::Doubted(due) => ("in_doubt", Some(*due)),
             Stage::Asking { reason: Reason::InDoubt, deadline, .. } => ("in_doubt", *deadline),
-            Stage::Working { reconciling: true, .. } => ("in_doubt", None),
-            Stage::Working { .. } | Stage::Awaiting { .. } => ("running", None),
+            Stage::Attempting { reconciling: true, .. } => ("in_doubt", None),
+            Stage::Attempting { .. } | Stage::AwaitingChild { .. } => ("running", None),
             Stage::Asking { deadline, .. } => ("needs_person", *deadline),
             Stage::Withdrawn => ("withdrawn", None),
-            Stage::Over(Outcome::Unanswered) => ("unanswered", None),
-            Stage::Over(Outcome::Failed(last)) => {
+            Stage::Finished(Outcome::Unanswered) => ("unanswered", None),
+            Stage::Finished(Outcome::Failed(last)) => {
                 error = Some(last.clone());
                 ("failed", None)
             }
-            Stage::Over(Outcome::Done(value)) => {
+            Stage::Finished(Outcome::Done(value)) => {
                 result = Some(value.clone());
                 ("completed", None)
             }

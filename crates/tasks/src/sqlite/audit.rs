@@ -36,8 +36,8 @@ fn check_run(store: &Connection, Row { number, view, .. }: &Row, entries: &mut u
     }
 }
 
-/// Whether a run still has the chain that an export had.
-fn holds(store: &Connection, row: Row, exported: &Head) -> Result<bool, Error> {
+/// Whether the run's stored hash chain still includes the exported head.
+fn is_intact(store: &Connection, row: Row, exported: &Head) -> Result<bool, Error> {
     let mut select = store.prepare_cached("SELECT line FROM entries WHERE run = ?1 AND (hash = ?2 OR ?3)")?;
     let line: Option<String> =
         select.query_row(params![row.number, exported.hash, row.view.pruned], |row| row.get(0)).optional()?;
@@ -53,18 +53,18 @@ impl SqliteClient {
     /// Writes the entries of one run or of all, as lines of JSON.
     pub fn export(&self, run: Option<&str>, output: &mut dyn Write) -> Result<(), Error> {
         self.store.with(|store| {
-            let reading = store.transaction()?;
-            let mut select = reading.prepare("SELECT hash, line FROM entries WHERE run = ?1 ORDER BY position")?;
+            let tx = store.transaction()?;
+            let mut select = tx.prepare("SELECT hash, line FROM entries WHERE run = ?1 ORDER BY position")?;
             let mut export = |row: Row| {
                 for entry in select.query_map([row.number], |row| Ok((row.get(0)?, row.get(1)?)))? {
                     let (hash, line): (String, String) = entry?;
-                    audit::export(output, &hash, &line, |sha256| journal::stored_value(&reading, row.number, sha256))?;
+                    audit::export(output, &hash, &line, |sha256| journal::stored_value(&tx, row.number, sha256))?;
                 }
                 Ok(())
             };
             match run {
-                Some(id) => export(journal::get(&reading, id)?),
-                None => each_run(&reading, export),
+                Some(id) => export(journal::get(&tx, id)?),
+                None => each_run(&tx, export),
             }
         })
     }
@@ -72,23 +72,23 @@ impl SqliteClient {
     /// Checks every chain, and that those of an earlier export are still there.
     pub fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         self.store.with(|store| {
-            let (reading, mut last) = (store.transaction()?, 0);
-            let file: String = reading.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+            let (tx, mut last) = (store.transaction()?, 0);
+            let file: String = tx.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
             report.require(file == "ok", || file.clone());
-            each_run(&reading, |row| {
+            each_run(&tx, |row| {
                 let gap = row.number - std::mem::replace(&mut last, row.number) - 1;
                 report.require(gap == 0, || format!("{gap} runs before {:?} are missing", row.view.id));
                 report.runs += 1;
-                let checked = check_run(&reading, &row, &mut report.entries);
-                report.note(checked)
+                let checked = check_run(&tx, &row, &mut report.entries);
+                report.record_damage(checked)
             })?;
-            let orphans = reading.prepare("SELECT 1 FROM entries WHERE run > ?1")?.exists([last])?;
+            let orphans = tx.prepare("SELECT 1 FROM entries WHERE run > ?1")?.exists([last])?;
             report.require(!orphans, || "the latest runs are missing, but have entries".into());
             for (run, head) in exported {
-                report.compare(
+                report.record_comparison(
                     run,
                     head,
-                    journal::find(&reading, run)?.map(|row| holds(&reading, row, head)).transpose()?,
+                    journal::find(&tx, run)?.map(|row| is_intact(&tx, row, head)).transpose()?,
                 );
             }
             Ok(())

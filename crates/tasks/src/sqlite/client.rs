@@ -30,10 +30,10 @@ fn load(store: &Connection, row: &Row) -> Result<Run, Error> {
     }
 }
 
-/// Applies a command, or queues it if a worker owns the run. Returns its position if it was queued, and whether it is
-/// an early answer.
+/// Applies a command, or queues it if a worker owns the run. Returns the queue position, if any, and whether the
+/// command answers a question that has not been asked yet.
 fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Result<(Option<i64>, bool), Error> {
-    let mut run = match (load(store, row), damaged::canceller(&command)) {
+    let mut run = match (load(store, row), damaged::cancel_signature(&command)) {
         (Err(Error::Damaged(_)), Some(signature)) if row.owner.is_none() && !row.view.state.is_final() => {
             return damaged::cancel(store, row, signature, now).map(|()| (None, false));
         }
@@ -44,26 +44,26 @@ fn apply(store: &Connection, row: &Row, mut command: Command, now: Time) -> Resu
         match &command {
             Command::Retry(_) => return Ok((None, false)),
             Command::Answer(answer) if answer.choice == Choice::Retry => return Ok((None, false)),
-            _ => command = damaged::canceller(&command).cloned().map_or(command, Command::Cancel),
+            _ => command = damaged::cancel_signature(&command).cloned().map_or(command, Command::Cancel),
         }
     }
-    let mut mail_read = 0;
+    let mut mail_position = 0;
     for (position, earlier) in journal::mail(store, row.number)? {
         run.deliver(earlier, now);
-        mail_read = position;
+        mail_position = position;
     }
     let early_before = run.early_answers();
     run.command(command.clone(), now)?;
-    let posted = row.owner.map(|_| journal::post(store, row.number, &command.accepted())).transpose()?;
-    if posted.is_none() {
+    let queued_at = row.owner.map(|_| journal::post(store, row.number, &command.accepted())).transpose()?;
+    if queued_at.is_none() {
         // Writing resets `loss`, but the next worker still needs to know how the last one was lost.
         let loss: u8 = store.query_row("SELECT loss FROM runs WHERE number = ?1", [row.number], |row| row.get(0))?;
         let mut change = Change::take_unowned(row.number, &mut run);
-        change.mail_read = mail_read;
+        change.mail_position = mail_position;
         journal::write(store, &change, now)?;
         store.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![row.number, loss])?;
     }
-    Ok((posted, run.early_answers() > early_before))
+    Ok((queued_at, run.early_answers() > early_before))
 }
 
 impl SqliteClient {
@@ -77,16 +77,16 @@ impl SqliteClient {
     /// Sends a command, or fails if the run's state does not allow it. It is applied exactly once: now, or when the
     /// run's worker reads it.
     pub fn command(&self, id: &str, command: Command) -> Result<Receipt, Error> {
-        let (posted, early) = self.store.with(|store| {
-            let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            membership::free_runs_of_dead(&writing, &self.data_dir)?;
-            let applied = apply(&writing, &journal::get(&writing, id)?, command, (self.clock)())?;
-            writing.commit()?;
+        let (queued_at, early) = self.store.with(|store| {
+            let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            membership::free_dead_workers_runs(&tx, &self.data_dir)?;
+            let applied = apply(&tx, &journal::get(&tx, id)?, command, (self.clock)())?;
+            tx.commit()?;
             Ok(applied)
         })?;
-        let (deadline, unread) = (Instant::now() + DELIVERY_TIMEOUT, "SELECT 1 FROM mail WHERE position = ?1");
+        let (deadline, select_queued) = (Instant::now() + DELIVERY_TIMEOUT, "SELECT 1 FROM mail WHERE position = ?1");
         while Instant::now() < deadline
-            && self.store.with(|store| Ok(store.prepare_cached(unread)?.exists([posted])?))?
+            && self.store.with(|store| Ok(store.prepare_cached(select_queued)?.exists([queued_at])?))?
         {
             std::thread::sleep(Duration::from_millis(5));
         }
@@ -102,7 +102,7 @@ impl SqliteClient {
         loop {
             let pruned = self.store.with(|store| {
                 store.pragma_update(None, "secure_delete", true)?;
-                let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+                let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
                 let select = format!(
                     "SELECT {COLUMNS} FROM runs AS run NOT INDEXED
                      WHERE number > ?1 AND NOT pruned AND owner IS NULL AND updated <= ?2 AND state IN (?3, ?4, ?5)
@@ -111,9 +111,9 @@ impl SqliteClient {
                 );
                 let values = params![after, now.0 - age, State::Completed, State::Failed, State::Cancelled];
                 let rows: Vec<Row> =
-                    writing.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
-                rows.iter().try_for_each(|row| prune(&writing, row, signature, now))?;
-                writing.commit()?;
+                    tx.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
+                rows.iter().try_for_each(|row| prune(&tx, row, signature, now))?;
+                tx.commit()?;
                 Ok(rows)
             })?;
             let Some(last) = pruned.last() else { return Ok(count) };

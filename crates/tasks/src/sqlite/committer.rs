@@ -12,16 +12,16 @@ use super::journal::{self, Change};
 use super::membership::{self, Membership};
 use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
-use super::worker::{CLOSED, Settings, Shared, WorkerShared};
+use super::worker::{CLOSED, Settings, WorkerState, WorkerInner};
 use super::{damaged, routing};
 use crate::host::INTERRUPT_TIMEOUT;
 use crate::{Error, HostCommand, Item, Name, Run, SpinWait, Start, WorkerLoss};
 
 /// How often the store is polled for changes by other processes.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How long a step's result waits to share a commit with the next step's intent.
+/// How long a step's result is held, so that it can share a commit with the start of the next step.
 const FLUSH_DELAY: Duration = Duration::from_millis(2);
-/// How long a failing store is retried, with results kept in memory, before the worker stops.
+/// How long to retry a failing store before the worker stops. Results are kept in memory meanwhile.
 const STORE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 const MAX_CLAIM_BATCH: usize = 200;
@@ -34,11 +34,11 @@ pub(super) struct Committer {
 /// Pending writes and claimed runs. They stay here until the store operation succeeds, so that it can be retried.
 struct CommitState {
     settings: Settings,
-    inner: Arc<WorkerShared>,
+    inner: Arc<WorkerInner>,
     membership: Membership,
     watchers: Watchers,
     changes: Vec<Change>,
-    gated: Vec<HostCommand>,
+    after_commit: Vec<HostCommand>,
     starts: Vec<(Start, Reply<bool>)>,
     claimed: Vec<(i64, Name, WorkerLoss)>,
     next_poll: Instant,
@@ -49,7 +49,7 @@ struct CommitState {
 }
 
 impl Committer {
-    pub fn open(settings: Settings, inner: Arc<WorkerShared>) -> Result<Committer, Error> {
+    pub fn open(settings: Settings, inner: Arc<WorkerInner>) -> Result<Committer, Error> {
         let (store, mut watchers) = (Store::open(&settings.data_dir)?, Watchers::default());
         let membership = store.with(|store| {
             // This worker may have the code that a parked run has been waiting for.
@@ -59,15 +59,15 @@ impl Committer {
             watchers.position = last_position(store)?;
             Membership::join(store, &settings)
         })?;
-        inner.shared.lock().position = watchers.position;
-        let (changes, gated, starts, claimed, next_poll) = (vec![], vec![], vec![], vec![], Instant::now());
+        inner.state.lock().position = watchers.position;
+        let (changes, after_commit, starts, claimed, next_poll) = (vec![], vec![], vec![], vec![], Instant::now());
         let state = CommitState {
             settings,
             inner,
             membership,
             watchers,
             changes,
-            gated,
+            after_commit,
             starts,
             claimed,
             next_poll,
@@ -80,15 +80,15 @@ impl Committer {
 
     pub fn run(mut self) {
         let mut failing_since = None;
-        let ending = loop {
-            let is_over = self.state.wait_for_work(failing_since.is_some());
+        let result = loop {
+            let is_drained = self.state.wait_for_work(failing_since.is_some());
             match self.store.with(|store| self.state.run_cycle(store)) {
-                Ok(()) if is_over && self.state.is_empty() => break self.store.with(|store| self.state.leave(store)),
+                Ok(()) if is_drained && self.state.is_empty() => break self.store.with(|store| self.state.leave(store)),
                 Ok(()) => failing_since = None,
                 Err(error) => {
                     let is_first = failing_since.is_none();
                     let has_timed_out = failing_since.get_or_insert_with(Instant::now).elapsed() > STORE_RETRY_TIMEOUT;
-                    if has_timed_out || self.state.interrupted || is_over || !matches!(error, Error::Store(_)) {
+                    if has_timed_out || self.state.interrupted || is_drained || !matches!(error, Error::Store(_)) {
                         break Err(error);
                     }
                     self.state.fail_waiters(&error, is_first);
@@ -97,18 +97,19 @@ impl Committer {
             }
         };
         let inner = self.state.inner.clone();
-        inner.shared.lock().stopped = Some(ending.clone().err().unwrap_or(CLOSED));
-        self.state.fail_waiters(ending.as_ref().err().unwrap_or(&CLOSED), ending.is_err());
-        // While an attempt may still be running, this worker must not look dead.
-        if inner.shared.lock().runs.jobs().is_empty() {
+        inner.state.lock().stopped = Some(result.clone().err().unwrap_or(CLOSED));
+        self.state.fail_waiters(result.as_ref().err().unwrap_or(&CLOSED), result.is_err());
+        // If an attempt may still be running, keep the lock file locked so that others do not take this worker for
+        // dead.
+        if inner.state.lock().runs.jobs().is_empty() {
             drop(self)
         } else {
             std::mem::forget(self.state.membership)
         }
-        let mut shared = inner.shared.lock();
+        let mut shared = inner.state.lock();
         shared.runs.clear();
-        inner.ended.send_replace(Some(ending));
-        shared.host.take().into_iter().for_each(Waker::wake);
+        inner.exit_result.send_replace(Some(result));
+        shared.host_waker.take().into_iter().for_each(Waker::wake);
     }
 }
 
@@ -117,29 +118,29 @@ impl CommitState {
         (self.settings.clock)()
     }
 
-    fn with_shared<T>(&self, change: impl FnOnce(&mut Shared) -> T) -> T {
-        let mut shared = self.inner.shared.lock();
+    fn with_state<T>(&self, change: impl FnOnce(&mut WorkerState) -> T) -> T {
+        let mut shared = self.inner.state.lock();
         let value = change(&mut shared);
         if shared.closing.is_some() {
             shared.runs.wind_down(self.now());
         }
         let has_commands = !shared.runs.ready.is_empty();
-        let host = shared.host.take_if(|_| has_commands);
+        let host_waker = shared.host_waker.take_if(|_| has_commands);
         drop(shared);
-        host.into_iter().for_each(Waker::wake);
+        host_waker.into_iter().for_each(Waker::wake);
         value
     }
 
     fn is_empty(&self) -> bool {
-        self.claimed.is_empty() && self.with_shared(|shared| shared.runs.len() == 0)
+        self.claimed.is_empty() && self.with_state(|shared| shared.runs.len() == 0)
     }
 
     /// Waits for work and collects it. Returns whether the worker is closing and has no runs left.
-    fn wait_for_work(&mut self, at_once: bool) -> bool {
+    fn wait_for_work(&mut self, skip_wait: bool) -> bool {
         let inner = self.inner.clone();
         self.spin.begin_wait();
-        let (mut shared, mut dirty_since) = (inner.shared.lock(), None);
-        while !(at_once || shared.runs.urgent || std::mem::take(&mut shared.wake_requested))
+        let (mut shared, mut dirty_since) = (inner.state.lock(), None);
+        while !(skip_wait || shared.runs.urgent || std::mem::take(&mut shared.wake_requested))
             && shared.starts.is_empty()
             && shared.watch_requests.is_empty()
         {
@@ -150,9 +151,9 @@ impl CommitState {
             if due <= now {
                 break;
             }
-            match self.spin.stays_awake() {
+            match self.spin.should_spin() {
                 true => MutexGuard::unlocked(&mut shared, std::thread::yield_now),
-                false => _ = inner.work.wait_until(&mut shared, due),
+                false => _ = inner.wakeup.wait_until(&mut shared, due),
             }
         }
         self.spin.end_wait();
@@ -165,18 +166,18 @@ impl CommitState {
                 shared.runs.abandon_jobs(now);
             }
         }
-        let (changes, gated) = shared.runs.take();
+        let (changes, after_commit) = shared.runs.take();
         self.changes.extend(changes);
-        self.gated.extend(gated);
+        self.after_commit.extend(after_commit);
         self.starts.append(&mut shared.starts);
         shared.closing.is_some() && shared.runs.len() == 0
     }
 
     /// Fails every waiting caller with `error`. The runs' uncommitted changes are kept for a retry.
-    fn fail_waiters(&mut self, error: &Error, warns: bool) {
-        let (starts, watch_requests) = self.with_shared(|shared| {
+    fn fail_waiters(&mut self, error: &Error, should_warn: bool) {
+        let (starts, watch_requests) = self.with_state(|shared| {
             shared.runs.ready.extend(
-                warns.then(|| HostCommand::Warn(format!("no step can start, because the store fails: {error}"))),
+                should_warn.then(|| HostCommand::Warn(format!("no step can start, because the store fails: {error}"))),
             );
             (std::mem::take(&mut shared.starts), std::mem::take(&mut shared.watch_requests))
         });
@@ -186,42 +187,42 @@ impl CommitState {
     }
 
     fn run_cycle(&mut self, store: &mut Connection) -> Result<(), Error> {
-        let frees_room = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
-        let polls = Instant::now() >= self.next_poll || frees_room || self.changes.iter().any(Change::sends_messages);
-        let lost = if polls { self.membership.find_lost_workers(store)? } else { Vec::new() };
+        let frees_capacity = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
+        let should_poll = Instant::now() >= self.next_poll || frees_capacity || self.changes.iter().any(Change::sends_messages);
+        let lost = if should_poll { self.membership.find_lost_workers(store)? } else { Vec::new() };
         let must_write = !self.changes.is_empty()
             || !self.starts.is_empty()
             || !lost.is_empty()
             || self.membership.is_heartbeat_due();
-        if must_write || (polls && !self.due(store, 1)?.is_empty()) {
-            self.commit(store, &lost, polls)?;
+        if must_write || (should_poll && !self.due_runs(store, 1)?.is_empty()) {
+            self.commit(store, &lost, should_poll)?;
         }
-        let gated = std::mem::take(&mut self.gated);
-        let watch_requests = self.with_shared(|shared| {
-            shared.runs.release(gated);
+        let after_commit = std::mem::take(&mut self.after_commit);
+        let watch_requests = self.with_state(|shared| {
+            shared.runs.release(after_commit);
             std::mem::take(&mut shared.watch_requests)
         });
         watch_requests.into_iter().for_each(|request| self.watchers.add(store, request));
-        if polls {
+        if should_poll {
             self.next_poll =
                 Instant::now() + if self.claimed.len() == MAX_CLAIM_BATCH { Duration::ZERO } else { POLL_INTERVAL };
             self.read_mail(store)?;
         }
         self.load_claimed(store)?;
         self.watchers.catch_up(store)?;
-        self.with_shared(|shared| shared.position = self.watchers.position);
+        self.with_state(|shared| shared.position = self.watchers.position);
         Ok(())
     }
 
     fn free_capacity(&self) -> usize {
-        self.with_shared(|shared| match shared.closing {
+        self.with_state(|shared| match shared.closing {
             Some(_) => 0,
             None => self.settings.concurrency.saturating_sub(shared.runs.len() + self.claimed.len()),
         })
     }
 
     /// The longest-waiting due runs, up to the free capacity. If more are due, idle runs are unloaded.
-    fn due(&mut self, store: &Connection, max: usize) -> Result<Vec<(i64, Name, WorkerLoss)>, Error> {
+    fn due_runs(&mut self, store: &Connection, max: usize) -> Result<Vec<(i64, Name, WorkerLoss)>, Error> {
         let (now, free_capacity, mut due) = (self.now(), self.free_capacity(), Vec::new());
         let mut select = store.prepare_cached(
             "SELECT wake, number, id, loss FROM runs INDEXED BY runs_by_wake WHERE task = ?1 AND wake <= ?2
@@ -239,37 +240,37 @@ impl CommitState {
         }
         self.over_capacity = due.len() > free_capacity;
         if self.over_capacity {
-            self.with_shared(|shared| shared.runs.make_room(now));
+            self.with_state(|shared| shared.runs.make_room(now));
         }
         due.sort_by_key(|(wake, _)| *wake);
         Ok(due.into_iter().take(max.min(free_capacity)).map(|(_, run)| run).collect())
     }
 
-    fn commit(&mut self, store: &mut Connection, lost: &[(i64, i64, WorkerLoss)], claims: bool) -> Result<(), Error> {
-        let (writing, now) = (store.transaction_with_behavior(TransactionBehavior::Immediate)?, self.now());
-        if !self.membership.is_member(&writing)? {
-            drop(writing);
+    fn commit(&mut self, store: &mut Connection, lost: &[(i64, i64, WorkerLoss)], should_claim: bool) -> Result<(), Error> {
+        let (tx, now) = (store.transaction_with_behavior(TransactionBehavior::Immediate)?, self.now());
+        if !self.membership.is_member(&tx)? {
+            drop(tx);
             return self.rejoin(store);
         }
         if self.membership.is_heartbeat_due() {
-            self.membership.beat(&writing)?;
+            self.membership.beat(&tx)?;
             self.watchers.sweep();
         }
-        lost.iter().try_for_each(|(id, beat, loss)| membership::remove_worker(&writing, *id, Some(*beat), *loss))?;
+        lost.iter().try_for_each(|(id, beat, loss)| membership::remove_worker(&tx, *id, Some(*beat), *loss))?;
         for change in &self.changes {
-            journal::write(&writing, change, now)?;
+            journal::write(&tx, change, now)?;
             match change.release {
-                Some(_) if change.disagrees => routing::decline(&writing, change.number, self.membership.id)?,
-                Some(_) if change.has_ended => routing::forget(&writing, change.number)?,
+                Some(_) if change.has_mismatch => routing::decline(&tx, change.number, self.membership.id)?,
+                Some(_) if change.has_ended => routing::clear_declines(&tx, change.number)?,
                 _ => {}
             }
         }
-        let claimed = if claims { self.due(&writing, MAX_CLAIM_BATCH)? } else { Vec::new() };
+        let claimed = if should_claim { self.due_runs(&tx, MAX_CLAIM_BATCH)? } else { Vec::new() };
         for (number, ..) in &claimed {
             let claim = "UPDATE runs SET owner = ?2, wake = NULL WHERE number = ?1";
-            writing.prepare_cached(claim)?.execute([*number, self.membership.id])?;
+            tx.prepare_cached(claim)?.execute([*number, self.membership.id])?;
         }
-        // New runs do not overtake those that wait for room.
+        // Do not claim new runs while older ones are waiting for capacity.
         let free_capacity = if self.over_capacity || self.starts.is_empty() {
             0
         } else {
@@ -277,47 +278,47 @@ impl CommitState {
         };
         let (mut answers, mut created) = (Vec::new(), Vec::new());
         for (start, _) in &self.starts {
-            let is_mine = created.len() < free_capacity && self.settings.tasks.contains(&start.origin.task);
-            answers.push(match journal::find(&writing, &start.id)? {
+            let is_mine = created.len() < free_capacity && self.settings.tasks.contains(&start.run_options.task);
+            answers.push(match journal::find(&tx, &start.id)? {
                 Some(row) => row.check_matches(start).map(|()| false),
                 None => {
-                    let (number, run) = journal::create(&writing, start, is_mine.then_some(self.membership.id), now)?;
+                    let (number, run) = journal::create(&tx, start, is_mine.then_some(self.membership.id), now)?;
                     if is_mine {
-                        created.push((number, self.with_peers(&writing, number, run)?));
+                        created.push((number, self.with_other_workers(&tx, number, run)?));
                     }
                     Ok(true)
                 }
             });
         }
-        writing.commit()?;
+        tx.commit()?;
         lost.iter()
             .filter(|(.., loss)| *loss == WorkerLoss::Died)
             .for_each(|(id, ..)| self.membership.remove_file(*id));
         self.claimed.extend(claimed);
-        self.with_shared(|shared| {
+        self.with_state(|shared| {
             created
                 .into_iter()
                 .for_each(|(number, run)| shared.runs.admit(number, run, WorkerLoss::None, Vec::new(), now))
         });
         self.starts.drain(..).zip(answers).for_each(|((_, reply), answer)| drop(reply.send(answer)));
         let changes = std::mem::take(&mut self.changes);
-        changes.iter().flat_map(Change::opened_items).for_each(|item| self.warn_of(item));
+        changes.iter().flat_map(Change::opened_items).for_each(|item| self.warn_about(item));
         Ok(())
     }
 
-    fn with_peers(&self, store: &Connection, number: i64, mut run: Run) -> Result<Run, Error> {
+    fn with_other_workers(&self, store: &Connection, number: i64, mut run: Run) -> Result<Run, Error> {
         run.set_other_workers(routing::has_untried_worker(store, number, self.membership.id)?);
         Ok(run)
     }
 
-    fn warn_of(&mut self, item: &Item) {
-        self.gated.extend(HostCommand::warning_for(item, &format!("--data-dir {}", self.settings.data_dir.display())));
+    fn warn_about(&mut self, item: &Item) {
+        self.after_commit.extend(HostCommand::warning_for(item, &format!("--data-dir {}", self.settings.data_dir.display())));
     }
 
     /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.
     fn rejoin(&mut self, store: &mut Connection) -> Result<(), Error> {
-        (self.changes, self.gated, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
-        self.with_shared(|shared| {
+        (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
+        self.with_state(|shared| {
             shared.runs.clear();
             shared
                 .runs
@@ -337,7 +338,7 @@ impl CommitState {
         for number in select.query_map([self.membership.id], |row| row.get(0))? {
             let (number, now) = (number?, self.now());
             let mail = journal::mail(store, number)?;
-            self.with_shared(|shared| {
+            self.with_state(|shared| {
                 mail.into_iter().for_each(|(position, command)| shared.runs.deliver(number, position, command, now))
             });
         }
@@ -349,19 +350,19 @@ impl CommitState {
         while let Some((number, id, loss)) = self.claimed.last().cloned() {
             match journal::load(store, number, &id).and_then(|run| Ok((run, journal::mail(store, number)?))) {
                 Ok((run, mail)) => {
-                    let (row, run) = (journal::get(store, &id)?, self.with_peers(store, number, run)?);
+                    let (row, run) = (journal::get(store, &id)?, self.with_other_workers(store, number, run)?);
                     if row.is_marked_damaged() {
                         damaged::restore(store, &row, &run)?;
                     }
-                    self.with_shared(|shared| shared.runs.admit(number, run, loss, mail, self.now()));
+                    self.with_state(|shared| shared.runs.admit(number, run, loss, mail, self.now()));
                 }
                 // One damaged run must not stop the others.
                 Err(Error::Damaged(cause)) => {
-                    let writing = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-                    let item = damaged::mark_damaged(&writing, &journal::get(&writing, &id)?, &cause, self.now())?;
-                    writing.commit()?;
+                    let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+                    let item = damaged::mark_damaged(&tx, &journal::get(&tx, &id)?, &cause, self.now())?;
+                    tx.commit()?;
                     if let Some(item) = item {
-                        self.warn_of(&item);
+                        self.warn_about(&item);
                         self.watchers.fail_run(&id, &Error::Damaged(item.message));
                     }
                 }
@@ -373,9 +374,9 @@ impl CommitState {
     }
 
     fn leave(&self, store: &mut Connection) -> Result<(), Error> {
-        let leaving = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        membership::remove_worker(&leaving, self.membership.id, None, WorkerLoss::Died)?;
-        leaving.commit()?;
+        let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        membership::remove_worker(&tx, self.membership.id, None, WorkerLoss::Died)?;
+        tx.commit()?;
         self.membership.remove_file(self.membership.id);
         Ok(())
     }

@@ -14,7 +14,7 @@ impl Row {
 }
 
 /// The sender's signature, if `command` cancels or aborts the run.
-pub(super) fn canceller(command: &Command) -> Option<&Signature> {
+pub(super) fn cancel_signature(command: &Command) -> Option<&Signature> {
     match command {
         Command::Cancel(signature) => Some(signature),
         Command::Answer(answer) if answer.choice == Choice::Abort => Some(&answer.signature),
@@ -26,7 +26,7 @@ pub(super) fn canceller(command: &Command) -> Option<&Signature> {
 /// case it is repaired.
 pub(super) fn mark_damaged(store: &Connection, row: &Row, cause: &str, now: Time) -> Result<Option<Item>, Error> {
     let mail = journal::mail(store, row.number).unwrap_or_default();
-    if let Some(signature) = mail.iter().find_map(|(_, command)| canceller(command)) {
+    if let Some(signature) = mail.iter().find_map(|(_, command)| cancel_signature(command)) {
         return cancel(store, row, signature, now).map(|()| None);
     }
     let (message, entries) = (format!("its journal is damaged: {cause}"), journal::head(store, row.number)?.entries);
@@ -64,9 +64,9 @@ pub(super) fn cancel(store: &Connection, row: &Row, signature: &Signature, now: 
     store.execute("DELETE FROM mail WHERE run = ?1", [number])?;
     for child in store.prepare("SELECT id FROM runs WHERE parent = ?1")?.query_map([&view.id], |row| row.get(0))? {
         let child: String = child?;
-        journal::tell(store, &child, &Command::Cancel(Signature::of_parent()))?;
+        journal::post_if_active(store, &child, &Command::Cancel(Signature::of_parent()))?;
     }
     let Some(parent) = &view.parent else { return Ok(()) };
     let step = view.id.get(parent.len() + 1..).unwrap_or_default().into();
-    journal::tell(store, parent, &Command::ChildEnded { step, outcome: Outcome::Failed(error) })
+    journal::post_if_active(store, parent, &Command::ChildEnded { step, outcome: Outcome::Failed(error) })
 }

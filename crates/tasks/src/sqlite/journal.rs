@@ -5,7 +5,7 @@ use tidegate_policy::Time;
 
 use crate::chain::{Head, Line, damaged};
 use crate::{
-    Command, Commit, Ended, Entry, Error, Event, Item, Name, Outcome, Run, RunMessage, RunView, Signature, Start, State,
+    Command, Commit, RunWithResult, Entry, Error, Event, Item, Name, Outcome, Run, RunMessage, RunView, Signature, Start, State,
 };
 
 pub(super) const COLUMNS: &str =
@@ -27,18 +27,18 @@ pub(super) struct Change {
     error: Option<String>,
     /// Set if the worker releases the run, with the time at which it must be loaded again.
     pub release: Option<Option<Time>>,
-    /// The run has read its mail up to this position.
-    pub mail_read: i64,
+    /// The run has applied its queued commands up to this position.
+    pub mail_position: i64,
     /// The worker's code does not match the run's journal.
-    pub disagrees: bool,
+    pub has_mismatch: bool,
     pub has_ended: bool,
 }
 
 impl Change {
     pub fn take(number: i64, run: &mut Run) -> Change {
         let commit = run.commit();
-        let (error, disagrees, has_ended) = (run.error(), run.disagrees(), run.state().is_final());
-        Change { number, id: run.id().clone(), commit, error, release: None, mail_read: 0, disagrees, has_ended }
+        let (error, has_mismatch, has_ended) = (run.error(), run.has_mismatch(), run.state().is_final());
+        Change { number, id: run.id().clone(), commit, error, release: None, mail_position: 0, has_mismatch, has_ended }
     }
 
     /// Takes the changes of a run that no worker owns.
@@ -96,7 +96,7 @@ pub(super) fn stored_value(store: &Connection, number: i64, sha256: &str) -> Res
     Ok(select.query_row(params![number, sha256], |row| row.get(0)).optional()?)
 }
 
-/// Gives a run's entries to `read`, checking each against the chain, and the last against the run's head.
+/// Passes a run's entries to `read`. Verifies each entry's hash, and that the chain ends at the run's stored head.
 pub(super) fn with_entries<T>(
     store: &Connection,
     number: i64,
@@ -104,14 +104,14 @@ pub(super) fn with_entries<T>(
     read: impl FnOnce(&mut dyn Iterator<Item = Result<Entry, Error>>) -> Result<T, Error>,
 ) -> Result<T, Error> {
     let mut select = store.prepare_cached("SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position")?;
-    let mut reached = Head::default();
+    let mut verified = Head::default();
     let value = read(&mut select.query_and_then([number], |row| {
-        let line = reached.follow(id, &row.get::<_, String>(0)?, &row.get::<_, String>(1)?)?;
+        let line = verified.follow(id, &row.get::<_, String>(0)?, &row.get::<_, String>(1)?)?;
         line.into_entry(|sha256| stored_value(store, number, sha256))
     })?)?;
-    match reached == head(store, number)? {
+    match verified == head(store, number)? {
         true => Ok(value),
-        false => Err(damaged(id, reached.entries + 1, "is missing")),
+        false => Err(damaged(id, verified.entries + 1, "is missing")),
     }
 }
 
@@ -119,8 +119,9 @@ pub(super) fn load(store: &Connection, number: i64, id: &Name) -> Result<Run, Er
     with_entries(store, number, id, |entries| Run::load(id.clone(), entries, fastrand::u64(..)))
 }
 
-/// The run with its result, if it has completed. Reads the journal backwards, so a long run costs no more.
-pub(super) fn ended(store: &Connection, Row { number, view, .. }: Row) -> Result<Ended, Error> {
+/// The run, with its result if it has completed. Reads the journal from the end, so the cost does not grow with its
+/// length.
+pub(super) fn with_result(store: &Connection, Row { number, view, .. }: Row) -> Result<RunWithResult, Error> {
     if view.state != State::Completed || view.pruned {
         return Ok((view, None));
     }
@@ -142,11 +143,11 @@ pub(super) fn ended(store: &Connection, Row { number, view, .. }: Row) -> Result
 pub(super) fn create(store: &Connection, start: &Start, owner: Option<i64>, now: Time) -> Result<(i64, Run), Error> {
     let insert = "INSERT INTO runs (id, task, digest, parent, state, created, updated, owner, wake)
                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)";
-    let Start { id, origin, input } = start;
-    let (parent, wake) = (origin.parent.as_ref().map(|parent| &parent.run), owner.is_none().then_some(now.0));
-    let row = params![id, origin.task, input.digest(), parent, State::Running, now.0, owner, wake];
+    let Start { id, run_options, input } = start;
+    let (parent, wake) = (run_options.parent.as_ref().map(|parent| &parent.run), owner.is_none().then_some(now.0));
+    let row = params![id, run_options.task, input.digest(), parent, State::Running, now.0, owner, wake];
     let number = store.prepare_cached(insert)?.insert(row)?;
-    let mut run = Run::create(id.clone(), origin.clone(), input.clone(), fastrand::u64(..), now);
+    let mut run = Run::create(id.clone(), run_options.clone(), input.clone(), fastrand::u64(..), now);
     write(store, &Change::take(number, &mut run), now)?;
     Ok((number, run))
 }
@@ -175,14 +176,14 @@ pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entr
 }
 
 pub(super) fn write(store: &Connection, change: &Change, now: Time) -> Result<(), Error> {
-    let Change { number, id, commit, error, release, mail_read, .. } = change;
+    let Change { number, id, commit, error, release, mail_position, .. } = change;
     if let Some(state) = append(store, *number, id, &commit.entries)? {
         let update = "UPDATE runs SET state = ?2, error = ?3 WHERE number = ?1";
         store.prepare_cached(update)?.execute(params![number, state, error])?;
     }
     commit.items.iter().try_for_each(|(step, item)| set_item(store, *number, step, item.as_ref()))?;
-    if *mail_read > 0 {
-        store.prepare_cached("DELETE FROM mail WHERE run = ?1 AND position <= ?2")?.execute([number, mail_read])?;
+    if *mail_position > 0 {
+        store.prepare_cached("DELETE FROM mail WHERE run = ?1 AND position <= ?2")?.execute([number, mail_position])?;
     }
     if let Some(wake) = release {
         let update = "UPDATE runs SET owner = NULL, wake = iif(EXISTS (SELECT 1 FROM mail WHERE run = ?1), 0, ?2)
@@ -222,33 +223,33 @@ pub(super) fn has_mail(store: &Connection, id: &str) -> bool {
     select.and_then(|mut select| select.exists([id])).unwrap_or(false)
 }
 
-pub(super) fn tell(store: &Connection, id: &str, command: &Command) -> Result<(), Error> {
-    let listener = find(store, id)?.filter(|row| !row.view.state.is_final());
-    listener.map_or(Ok(()), |row| post(store, row.number, command).map(drop))
+pub(super) fn post_if_active(store: &Connection, id: &str, command: &Command) -> Result<(), Error> {
+    let active = find(store, id)?.filter(|row| !row.view.state.is_final());
+    active.map_or(Ok(()), |row| post(store, row.number, command).map(drop))
 }
 
 fn send(store: &Connection, message: &RunMessage, now: Time) -> Result<(), Error> {
     let start = match message.clone() {
-        RunMessage::Tell { id, command } => return tell(store, &id, &command),
-        RunMessage::Start { id, origin, input, .. } => Start { id, origin, input },
+        RunMessage::Tell { id, command } => return post_if_active(store, &id, &command),
+        RunMessage::Start { id, run_options, input, .. } => Start { id, run_options, input },
     };
     let Some(row) = find(store, &start.id)? else { return create(store, &start, None, now).map(drop) };
-    let outcome = match row.check_matches(&start).and_then(|()| start_again(store, row, now)) {
+    let outcome = match row.check_matches(&start).and_then(|()| restart_child(store, row, now)) {
         Ok(outcome) => outcome,
         Err(error @ Error::Store(_)) => return Err(error),
         Err(refusal) => Some(Outcome::Failed(refusal.to_string())),
     };
-    let ended = start.origin.parent.zip(outcome);
+    let ended = start.run_options.parent.zip(outcome);
     ended.map_or(Ok(()), |(parent, outcome)| {
-        tell(store, &parent.run, &Command::ChildEnded { step: parent.step, outcome })
+        post_if_active(store, &parent.run, &Command::ChildEnded { step: parent.step, outcome })
     })
 }
 
 /// Restarts an existing child whose parent has been retried. `None` means that the child will report its own end.
-fn start_again(store: &Connection, row: Row, now: Time) -> Result<Option<Outcome>, Error> {
+fn restart_child(store: &Connection, row: Row, now: Time) -> Result<Option<Outcome>, Error> {
     match row.view.state {
         _ if row.view.pruned => Err(Error::Conflict(format!("the run {:?} has been pruned", row.view.id))),
-        State::Completed => Ok(ended(store, row)?.1.map(Outcome::Done)),
+        State::Completed => Ok(with_result(store, row)?.1.map(Outcome::Done)),
         State::Failed | State::Cancelled => {
             let mut run = load(store, row.number, &row.view.id)?;
             run.command(Command::Retry(Signature::of_parent()), now)?;

@@ -13,14 +13,14 @@ use crate::{Error, Filter, Inbox, Item, ItemFilter, Name, Run, RunDetail, RunVie
 /// The live workers, with their tasks.
 type Workers = HashMap<i64, HashSet<Name>>;
 
-/// A run as it will be once it has read its mail.
+/// A run as it will be once its queued commands have been applied.
 struct ProjectedRun {
     run: Run,
     items: Vec<Item>,
 }
 
-fn items(store: &Connection, rest: &str, parameters: impl rusqlite::Params) -> Result<Vec<Item>, Error> {
-    let mut select = store.prepare_cached(&format!("SELECT item FROM items {rest}"))?;
+fn items(store: &Connection, clauses: &str, parameters: impl rusqlite::Params) -> Result<Vec<Item>, Error> {
+    let mut select = store.prepare_cached(&format!("SELECT item FROM items {clauses}"))?;
     select.query_and_then(parameters, |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))?.collect()
 }
 
@@ -74,7 +74,7 @@ impl SqliteClient {
             let store = &store.transaction()?;
             let before =
                 filter.after.as_ref().map_or(Ok(i64::MAX), |id| journal::get(store, id).map(|row| row.number))?;
-            // Each condition has two forms, since SQLite would not use its indexes for a generic one.
+            // Use different SQL when a filter is unset, since SQLite would not use an index for `:x IS NULL OR x = :x`.
             let state = if filter.state.is_some() { "state = :state" } else { ":state IS NULL" };
             let parent = if filter.parent.is_some() { "parent = :parent" } else { ":parent IS NULL" };
             let task = match (&filter.task, filter.state) {
@@ -108,9 +108,9 @@ impl SqliteClient {
                     let workers = membership::live_workers(store, &self.data_dir)?;
                     let mut detail = RunDetail::new(view, Some(&run), items);
                     if row.owner.is_none_or(|owner| !workers.contains_key(&owner)) {
-                        let cut =
+                        let interrupted =
                             detail.steps.iter_mut().filter(|step| step.status == "running" && step.kind != "child");
-                        cut.for_each(|step| step.status = "interrupted".into());
+                        interrupted.for_each(|step| step.status = "interrupted".into());
                     }
                     Ok(detail)
                 }
@@ -123,7 +123,7 @@ impl SqliteClient {
         })
     }
 
-    /// The run and the entry of each item that unread mail decides, as JSON.
+    /// The items that queued commands will close, as a JSON array of `[run, entry]` pairs.
     fn decided_items(&self, store: &Connection) -> Result<String, Error> {
         let mut select = store.prepare_cached(&format!(
             "SELECT {COLUMNS} FROM runs WHERE number IN (SELECT run FROM mail) AND number IN (SELECT run FROM items)"

@@ -53,11 +53,11 @@ pub(super) fn live_workers(store: &Connection, data_dir: &Path) -> Result<HashMa
     Ok(live)
 }
 
-/// Removes a worker and frees its runs, unless its heartbeat has advanced past `beat`. It can then no longer commit.
+/// Removes a worker and frees its runs, unless its heartbeat has advanced past `beat`. A removed worker cannot commit.
 pub(super) fn remove_worker(store: &Connection, id: i64, beat: Option<i64>, loss: WorkerLoss) -> Result<(), Error> {
     if store.execute("DELETE FROM workers WHERE id = ?1 AND beat = coalesce(?2, beat)", params![id, beat])? > 0 {
         free_runs(store, id, loss)?;
-        routing::forget_all(store)?;
+        routing::clear_all_declines(store)?;
     }
     Ok(())
 }
@@ -68,9 +68,9 @@ fn free_runs(store: &Connection, id: i64, loss: WorkerLoss) -> Result<(), Error>
     Ok(())
 }
 
-/// Frees the runs of dead workers, so that a command applies at once. The next worker removes their rows and lock
-/// files.
-pub(super) fn free_runs_of_dead(store: &Connection, data_dir: &Path) -> Result<(), Error> {
+/// Frees the runs of dead workers, so that a command applies at once. The dead workers' rows and lock files are left
+/// for a live worker to remove.
+pub(super) fn free_dead_workers_runs(store: &Connection, data_dir: &Path) -> Result<(), Error> {
     let mut select = store.prepare_cached("SELECT id FROM workers")?;
     let ids: Vec<i64> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
     ids.into_iter().filter(|id| is_dead(data_dir, *id)).try_for_each(|id| free_runs(store, id, WorkerLoss::Died))
@@ -82,9 +82,9 @@ impl Membership {
         Settings { data_dir, tasks, lease, .. }: &Settings,
     ) -> Result<Membership, Error> {
         let folder = data_dir.join("workers");
-        // Others see the row only once the lock is held.
-        let joining = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let id = joining.prepare("INSERT INTO workers (tasks) VALUES (?1)")?.insert([serde_json::to_string(tasks)?])?;
+        // Commit the row only after taking the lock, or others would take this worker for dead.
+        let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let id = tx.prepare("INSERT INTO workers (tasks) VALUES (?1)")?.insert([serde_json::to_string(tasks)?])?;
         let lock = || -> std::io::Result<File> {
             std::fs::create_dir_all(&folder)?;
             let file = File::create(lock_file(data_dir, id))?;
@@ -93,7 +93,7 @@ impl Membership {
         };
         let _lock =
             lock().map_err(|error| Error::Store(format!("cannot lock a file in {}: {error}", folder.display())))?;
-        joining.commit()?;
+        tx.commit()?;
         Ok(Membership {
             id,
             data_dir: data_dir.clone(),

@@ -18,7 +18,7 @@ pub struct PendingNotification {
 
 impl SqliteClient {
     /// Claims the next item of `tasks` whose notification is due.
-    pub fn next_announcement(&self, tasks: &[crate::Name]) -> Result<Option<PendingNotification>, Error> {
+    pub fn claim_next_notification(&self, tasks: &[crate::Name]) -> Result<Option<PendingNotification>, Error> {
         let (now, tasks) = ((self.clock)(), serde_json::to_string(tasks)?);
         self.store.with(|store| {
             let mut select = store.prepare_cached(
@@ -28,14 +28,15 @@ impl SqliteClient {
             let next = select.query_row(params![now.0, tasks], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)));
             let Some((position, tries, item)): Option<(i64, i32, String)> = next.optional()? else { return Ok(None) };
             let claim = "UPDATE items SET announce = ?3, tries = tries + 1 WHERE position = ?1 AND tries = ?2";
-            let is_mine = store.execute(claim, params![position, tries, now.0 + CLAIM_SECS])? > 0;
-            is_mine.then(|| Ok(PendingNotification { item: serde_json::from_str(&item)?, position, tries })).transpose()
+            let is_claimed = store.execute(claim, params![position, tries, now.0 + CLAIM_SECS])? > 0;
+            is_claimed.then(|| Ok(PendingNotification { item: serde_json::from_str(&item)?, position, tries })).transpose()
         })
     }
 
-    pub fn announced(&self, notification: &PendingNotification, delivered: bool) -> Result<(), Error> {
-        let again = (!delivered).then(|| (self.clock)().0 + 2_f64.powi(notification.tries).min(MAX_BACKOFF_SECS));
+    /// Marks the notification as delivered, or else schedules a retry.
+    pub fn record_delivery_attempt(&self, notification: &PendingNotification, delivered: bool) -> Result<(), Error> {
+        let retry_at = (!delivered).then(|| (self.clock)().0 + 2_f64.powi(notification.tries).min(MAX_BACKOFF_SECS));
         let update = "UPDATE items SET announce = ?2 WHERE position = ?1";
-        self.store.with(|store| Ok(store.execute(update, params![notification.position, again]).map(drop)?))
+        self.store.with(|store| Ok(store.execute(update, params![notification.position, retry_at]).map(drop)?))
     }
 }

@@ -17,21 +17,22 @@ pub(super) fn has_untried_worker(store: &Connection, run: i64, worker: i64) -> R
 /// Offers the other workers a run that `worker` has just released because its code does not match.
 pub(super) fn decline(store: &Connection, run: i64, worker: i64) -> Result<(), Error> {
     if !has_untried_worker(store, run, worker)? {
-        // Some worker has to be able to take it when a timer or a command is due.
-        return forget(store, run);
+        // Every worker has declined. Clear the declines, so that one can claim the run when a timer or a command is
+        // due.
+        return clear_declines(store, run);
     }
     store.prepare_cached("INSERT OR IGNORE INTO declined VALUES (?1, ?2)")?.execute([run, worker])?;
     store.prepare_cached("UPDATE runs SET wake = 0 WHERE number = ?1")?.execute([run])?;
     Ok(())
 }
 
-pub(super) fn forget(store: &Connection, run: i64) -> Result<(), Error> {
+pub(super) fn clear_declines(store: &Connection, run: i64) -> Result<(), Error> {
     store.prepare_cached("DELETE FROM declined WHERE run = ?1")?.execute([run])?;
     Ok(())
 }
 
-/// Clears all declines when a worker leaves, since it may have been some run's last candidate.
-pub(super) fn forget_all(store: &Connection) -> Result<(), Error> {
+/// Clears all declines when a worker leaves, since it may have been the only one that had not declined some run.
+pub(super) fn clear_all_declines(store: &Connection) -> Result<(), Error> {
     store.execute("DELETE FROM declined", [])?;
     Ok(())
 }

@@ -7,12 +7,13 @@ use tidegate_policy::Time;
 use super::journal::Change;
 use crate::{Action, AttemptOutcome, Command, HostCommand, Run, Slot, WorkerLoss};
 
-/// How long an idle run stays in memory. A long run stays longer, so that replay is a small part of its time.
+/// How long an idle run stays in memory. A run with more entries stays longer, since replaying it costs more.
 const LINGER_SECS: f64 = 5.0;
 const LINGER_SECS_PER_ENTRY: f64 = 0.01;
 /// A run whose next timer is this close is not unloaded to make room for others.
 const MIN_WAIT_TO_UNLOAD_SECS: f64 = 0.25;
-/// A run with more entries is not unloaded to make room, or a parent would be replayed for each of its children.
+/// A run with more entries is not unloaded to make room. Otherwise a large parent would be replayed every time one of
+/// its children ends.
 const MAX_ENTRIES_TO_UNLOAD: u64 = 300;
 
 struct CachedRun {
@@ -21,12 +22,12 @@ struct CachedRun {
     timer: Option<Time>,
     idle_since: Option<Time>,
     probing: bool,
-    mail_read: i64,
+    mail_position: i64,
     dirty: bool,
     /// The run's code gets no commands until the commit with this number is stored.
-    held_until: u64,
+    held_until_commit: u64,
     /// The run is released as soon as no attempt is running.
-    leaving: bool,
+    unloading: bool,
     /// The run's wake time, saved before its code was dropped.
     wake: Option<Option<Time>>,
 }
@@ -39,13 +40,13 @@ pub(super) struct RunCache {
     timers: BTreeSet<(Time, Slot)>,
     dirty: Vec<Slot>,
     /// Host commands that wait for the next commit.
-    gated: Vec<HostCommand>,
+    after_commit: Vec<HostCommand>,
     /// How many commits have been taken, and how many of them are stored.
-    taken: u64,
-    stored: u64,
+    commits_taken: u64,
+    commits_stored: u64,
     pub ready: Vec<HostCommand>,
-    /// Something waits for the next commit. A step's result alone is not urgent: it can share a commit with the next
-    /// step's intent.
+    /// The next commit must not be delayed. A step's result alone is not urgent: it can share a commit with the start
+    /// of the next step.
     pub urgent: bool,
 }
 
@@ -63,10 +64,10 @@ impl RunCache {
     }
 
     pub fn admit(&mut self, number: i64, mut run: Run, loss: WorkerLoss, mail: Vec<(i64, Command)>, now: Time) {
-        let mut mail_read = 0;
+        let mut mail_position = 0;
         for (position, command) in mail {
             run.deliver(command, now);
-            mail_read = position;
+            mail_position = position;
         }
         run.resume(loss, now);
         self.last_slot += 1;
@@ -76,11 +77,11 @@ impl RunCache {
             timer: None,
             idle_since: None,
             probing: false,
-            mail_read,
+            mail_position,
             dirty: false,
             // Store the recovery before the code starts, so that it is counted even if the code kills the worker.
-            held_until: if loss == WorkerLoss::None { 0 } else { self.taken + 1 },
-            leaving: false,
+            held_until_commit: if loss == WorkerLoss::None { 0 } else { self.commits_taken + 1 },
+            unloading: false,
             wake: None,
         };
         self.cached_runs.insert(self.last_slot, cached);
@@ -95,15 +96,15 @@ impl RunCache {
         Some(value)
     }
 
-    pub fn settle(&mut self, slot: Slot, probe: u64, now: Time) {
+    pub fn report_blocked(&mut self, slot: Slot, probe: u64, now: Time) {
         self.cached_runs.get_mut(&slot).into_iter().for_each(|cached| cached.probing = false);
-        self.with_run(slot, now, |run| run.settle(probe, now));
+        self.with_run(slot, now, |run| run.report_blocked(probe, now));
     }
 
     pub fn deliver(&mut self, number: i64, position: i64, command: Command, now: Time) {
         let Some(&slot) = self.slots.get(&number) else { return };
-        if let Some(cached) = self.cached_runs.get_mut(&slot).filter(|cached| cached.mail_read < position) {
-            (cached.mail_read, cached.wake) = (position, None);
+        if let Some(cached) = self.cached_runs.get_mut(&slot).filter(|cached| cached.mail_position < position) {
+            (cached.mail_position, cached.wake) = (position, None);
             self.with_run(slot, now, |run| run.deliver(command, now));
         }
     }
@@ -114,7 +115,7 @@ impl RunCache {
         let mut commands = Vec::new();
         for action in run.actions() {
             if matches!(action, Action::Sync) {
-                cached.held_until = self.taken + 1;
+                cached.held_until_commit = self.commits_taken + 1;
             }
             commands.extend(HostCommand::from_action(action, slot, run));
         }
@@ -124,40 +125,40 @@ impl RunCache {
         }
         for command in commands {
             match command {
-                HostCommand::Execute { .. } | HostCommand::Interrupt { .. } => self.gated.push(command),
+                HostCommand::Execute { .. } | HostCommand::Interrupt { .. } => self.after_commit.push(command),
                 HostCommand::Start { .. } | HostCommand::Resolve { .. } | HostCommand::Probe { .. }
-                    if cached.held_until > self.stored =>
+                    if cached.held_until_commit > self.commits_stored =>
                 {
                     // Later commands must not overtake this one.
-                    cached.held_until = self.taken + 1;
-                    self.gated.push(command);
+                    cached.held_until_commit = self.commits_taken + 1;
+                    self.after_commit.push(command);
                 }
                 _ => self.ready.push(command),
             }
         }
         cached.idle_since = run.is_idle().then(|| cached.idle_since.unwrap_or(now));
-        let leaves_at =
+        let unload_at =
             cached.idle_since.map(|since| since + (LINGER_SECS + LINGER_SECS_PER_ENTRY * run.length() as f64));
-        if !cached.leaving && run.is_idle() && (!run.has_code() || leaves_at <= Some(now)) {
+        if !cached.unloading && run.is_idle() && (!run.has_code() || unload_at <= Some(now)) {
             return self.unload(slot, now);
         }
-        let timer = run.next_timer().into_iter().chain(leaves_at.filter(|_| !cached.leaving)).min();
+        let timer = run.next_timer().into_iter().chain(unload_at.filter(|_| !cached.unloading)).min();
         if let Some(old) = std::mem::replace(&mut cached.timer, timer) {
             self.timers.remove(&(old, slot));
         }
         self.timers.extend(timer.map(|timer| (timer, slot)));
-        let is_done = cached.leaving && !run.is_working();
-        if (run.has_uncommitted_entries() || cached.mail_read > 0 || is_done)
+        let is_done = cached.unloading && !run.has_running_attempts();
+        if (run.has_uncommitted_entries() || cached.mail_position > 0 || is_done)
             && !std::mem::replace(&mut cached.dirty, true)
         {
             self.dirty.push(slot);
         }
-        self.urgent |= is_done || !self.gated.is_empty();
+        self.urgent |= is_done || !self.after_commit.is_empty();
     }
 
     fn unload(&mut self, slot: Slot, now: Time) {
-        if let Some(cached) = self.cached_runs.get_mut(&slot).filter(|cached| !cached.leaving) {
-            (cached.leaving, cached.wake) = (true, cached.run.is_idle().then(|| cached.run.wake_at()));
+        if let Some(cached) = self.cached_runs.get_mut(&slot).filter(|cached| !cached.unloading) {
+            (cached.unloading, cached.wake) = (true, cached.run.is_idle().then(|| cached.run.wake_at()));
             self.with_run(slot, now, Run::wind_down);
         }
     }
@@ -189,13 +190,13 @@ impl RunCache {
 
     pub fn interrupt_all(&mut self) {
         let jobs = self.jobs();
-        self.gated.extend(jobs.into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
+        self.after_commit.extend(jobs.into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
     }
 
     /// Reports as lost the attempts that did not stop when interrupted.
     pub fn abandon_jobs(&mut self, now: Time) {
         for (slot, entry) in self.jobs() {
-            self.with_run(slot, now, |run| run.ended(entry, AttemptOutcome::Cut { lingering: true }.into(), now));
+            self.with_run(slot, now, |run| run.report_attempt(entry, AttemptOutcome::Interrupted { lingering: true }.into(), now));
         }
     }
 
@@ -218,13 +219,13 @@ impl RunCache {
 
     /// Takes the changes to store, and the host commands that wait for them.
     pub fn take(&mut self) -> (Vec<Change>, Vec<HostCommand>) {
-        (self.urgent, self.taken) = (false, self.taken + 1);
+        (self.urgent, self.commits_taken) = (false, self.commits_taken + 1);
         let mut changes = Vec::with_capacity(self.dirty.len());
         for slot in std::mem::take(&mut self.dirty) {
             let Some(cached) = self.cached_runs.get_mut(&slot) else { continue };
             let mut change = Change::take(cached.number, &mut cached.run);
-            (cached.dirty, change.mail_read) = (false, std::mem::take(&mut cached.mail_read));
-            if cached.leaving && !cached.run.is_working() {
+            (cached.dirty, change.mail_position) = (false, std::mem::take(&mut cached.mail_position));
+            if cached.unloading && !cached.run.has_running_attempts() {
                 change.release =
                     Some(cached.wake.filter(|_| !cached.run.state().is_final()).unwrap_or(cached.run.wake_at()));
                 self.timers.remove(&(cached.timer.unwrap_or_default(), slot));
@@ -233,14 +234,14 @@ impl RunCache {
             }
             changes.push(change);
         }
-        (changes, std::mem::take(&mut self.gated))
+        (changes, std::mem::take(&mut self.after_commit))
     }
 
     /// Hands the host the commands whose commit has been stored.
     pub fn release(&mut self, mut commands: Vec<HostCommand>) {
         let has_code = |slot: &Slot| self.cached_runs.get(slot).is_some_and(|cached| cached.run.has_code());
         commands.retain(|command| if let HostCommand::Start { slot, .. } = command { has_code(slot) } else { true });
-        self.stored = self.taken;
+        self.commits_stored = self.commits_taken;
         self.ready.append(&mut commands);
     }
 }

@@ -1,4 +1,5 @@
-//! Callers that wait for a run, or for any transition. They see what is stored, whichever process stored it.
+//! Callers that wait for a run, or for any state transition. They are answered from the store, so they also see the
+//! changes of other processes.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,17 +9,17 @@ use tokio::sync::oneshot;
 
 use super::journal;
 use crate::chain::Line;
-use crate::{Ended, Error, Name, State, Transition, Until};
+use crate::{RunWithResult, Error, Name, State, Transition, Until};
 
-const PAGE: usize = 1000;
+const PAGE_SIZE: usize = 1000;
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T, Error>>;
 /// Transitions, and the position after them.
-pub(super) type Page = (Vec<Transition>, i64);
+pub(super) type TransitionPage = (Vec<Transition>, i64);
 
 pub(super) enum WatchRequest {
-    Run(Name, Until, Reply<Ended>),
-    Transitions(i64, Reply<Page>),
+    Run(Name, Until, Reply<RunWithResult>),
+    Transitions(i64, Reply<TransitionPage>),
 }
 
 impl WatchRequest {
@@ -33,17 +34,18 @@ impl WatchRequest {
 #[derive(Default)]
 pub(super) struct Watchers {
     pub position: i64,
-    runs: HashMap<Name, Vec<(Until, Reply<Ended>)>>,
-    /// Runs that seem to need a person but have unread mail. They are polled, since the mail may cause no transition.
+    runs: HashMap<Name, Vec<(Until, Reply<RunWithResult>)>>,
+    /// Runs in `NeedsPerson` that have queued commands. They are polled, since applying a command may cause no
+    /// transition.
     with_mail: HashSet<Name>,
-    followers: Vec<(i64, Reply<Page>)>,
+    subscribers: Vec<(i64, Reply<TransitionPage>)>,
 }
 
 pub(super) fn last_position(store: &Connection) -> Result<i64, Error> {
     Ok(store.prepare_cached("SELECT coalesce(max(position), 0) FROM entries")?.query_row([], |row| row.get(0))?)
 }
 
-fn transitions(store: &Connection, after: i64, last: i64) -> Result<Page, Error> {
+fn transitions(store: &Connection, after: i64, last: i64) -> Result<TransitionPage, Error> {
     let mut select = store.prepare_cached(
         "SELECT position, id, task, entries.state, line FROM entries CROSS JOIN runs ON number = run
          WHERE position > ?1 AND position <= ?2 AND entries.state IS NOT NULL ORDER BY position",
@@ -53,7 +55,7 @@ fn transitions(store: &Connection, after: i64, last: i64) -> Result<Page, Error>
         let line = serde_json::from_str::<Line>(&row.get::<_, String>(4)?);
         let at = line.map_or(Time::default(), |line| line.at);
         page.push(Transition { run: row.get(1)?, task: row.get(2)?, state: row.get(3)?, at });
-        if page.len() == PAGE {
+        if page.len() == PAGE_SIZE {
             return Ok((page, row.get(0)?));
         }
     }
@@ -65,19 +67,19 @@ impl Watchers {
         match request {
             WatchRequest::Run(id, until, reply) => {
                 self.runs.entry(id.clone()).or_default().push((until, reply));
-                self.answer(store, &id);
+                self.reply_if_ready(store, &id);
             }
-            WatchRequest::Transitions(after, reply) => self.followers.push((after, reply)),
+            WatchRequest::Transitions(after, reply) => self.subscribers.push((after, reply)),
         }
     }
 
-    fn answer(&mut self, store: &Connection, id: &Name) {
+    fn reply_if_ready(&mut self, store: &Connection, id: &Name) {
         let Some(mut waiting) = self.runs.remove(id) else { return };
         // Check the mail before the state, since another process may apply the mail between the two reads.
         let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal::has_mail(store, id);
         let found = journal::get(store, id).and_then(|row| match &row.view.error {
             Some(error) if row.is_marked_damaged() => Err(Error::Damaged(error.clone())),
-            _ => journal::ended(store, row),
+            _ => journal::with_result(store, row),
         });
         let may_be_answered = has_mail && found.as_ref().is_ok_and(|(view, _)| view.state == State::NeedsPerson);
         self.with_mail.extend(may_be_answered.then(|| id.clone()));
@@ -100,14 +102,14 @@ impl Watchers {
             let (page, position) = transitions(store, self.position, last)?;
             page.iter()
                 .filter(|entered| Until::Halted.is_met_by(entered.state))
-                .for_each(|entered| self.answer(store, &entered.run));
+                .for_each(|entered| self.reply_if_ready(store, &entered.run));
             self.position = position;
         }
         self.position = last;
-        std::mem::take(&mut self.with_mail).iter().for_each(|id| self.answer(store, id));
-        for (after, reply) in std::mem::take(&mut self.followers) {
+        std::mem::take(&mut self.with_mail).iter().for_each(|id| self.reply_if_ready(store, id));
+        for (after, reply) in std::mem::take(&mut self.subscribers) {
             match transitions(store, after, last) {
-                Ok((page, position)) if page.is_empty() => self.followers.push((position, reply)),
+                Ok((page, position)) if page.is_empty() => self.subscribers.push((position, reply)),
                 found => drop(reply.send(found)),
             }
         }
@@ -120,12 +122,12 @@ impl Watchers {
 
     pub fn fail_all(&mut self, error: &Error) {
         self.runs.drain().flat_map(|(_, waiting)| waiting).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
-        self.followers.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+        self.subscribers.drain(..).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
     }
 
     /// Drops watchers that have stopped waiting.
     pub fn sweep(&mut self) {
-        self.followers.retain(|(_, reply)| !reply.is_closed());
+        self.subscribers.retain(|(_, reply)| !reply.is_closed());
         self.runs.retain(|_, waiting| {
             waiting.retain(|(_, reply)| !reply.is_closed());
             !waiting.is_empty()

@@ -1,4 +1,5 @@
-//! The SQLite worker's interface to its host and to the program.
+//! The SQLite worker's API, for the language runtime that runs task code (the host) and for the application that starts
+//! and watches runs.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,8 +12,8 @@ use tokio::sync::{oneshot, watch};
 
 use super::committer::Committer;
 use super::run_cache::RunCache;
-use super::watchers::{Page, Reply, WatchRequest};
-use crate::{AttemptReport, Ended, Error, HostCommand, Name, Run, Slot, Start, Until, WorkerHandle};
+use super::watchers::{TransitionPage, Reply, WatchRequest};
+use crate::{AttemptReport, RunWithResult, Error, HostCommand, Name, Run, Slot, Start, Until, WorkerHandle};
 
 pub(super) const CLOSED: Error = Error::Closed("these tasks have been closed");
 
@@ -23,14 +24,14 @@ pub struct Settings {
     pub tasks: Vec<Name>,
     /// The most runs to keep in memory.
     pub concurrency: usize,
-    /// How long another worker may be frozen before its runs are taken.
+    /// How long another worker may be unresponsive before this one takes over its runs.
     pub lease: Duration,
     pub clock: fn() -> Time,
 }
 
 /// State shared between the host's threads and the committer's.
 #[derive(Default)]
-pub(super) struct Shared {
+pub(super) struct WorkerState {
     pub runs: RunCache,
     pub starts: Vec<(Start, Reply<bool>)>,
     pub watch_requests: Vec<WatchRequest>,
@@ -40,31 +41,31 @@ pub(super) struct Shared {
     pub closing: Option<Instant>,
     /// Why the worker accepts no more requests.
     pub stopped: Option<Error>,
-    pub host: Option<Waker>,
+    pub host_waker: Option<Waker>,
     /// The position of the store's last entry when the committer last checked.
     pub position: i64,
 }
 
-pub(super) struct WorkerShared {
-    pub shared: Mutex<Shared>,
-    pub work: Condvar,
+pub(super) struct WorkerInner {
+    pub state: Mutex<WorkerState>,
+    pub wakeup: Condvar,
     /// Set when the committer has stopped, with its error if it had one.
-    pub ended: watch::Sender<Option<Result<(), Error>>>,
+    pub exit_result: watch::Sender<Option<Result<(), Error>>>,
 }
 
 /// A handle to a worker. Cloning it is cheap.
 #[derive(Clone)]
 pub struct Worker {
-    inner: Arc<WorkerShared>,
+    inner: Arc<WorkerInner>,
     clock: fn() -> Time,
     process: u32,
 }
 
 impl Worker {
-    /// Opens the store and starts to claim runs. It blocks.
+    /// Opens the store, blocking meanwhile, and starts to claim runs.
     pub fn open(settings: Settings) -> Result<Worker, Error> {
         let inner =
-            Arc::new(WorkerShared { shared: Mutex::default(), work: Condvar::new(), ended: watch::Sender::new(None) });
+            Arc::new(WorkerInner { state: Mutex::default(), wakeup: Condvar::new(), exit_result: watch::Sender::new(None) });
         let (clock, committer) = (settings.clock, Committer::open(settings, inner.clone())?);
         let thread = std::thread::Builder::new().name("tidegate-store".into()).spawn(|| committer.run());
         thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;
@@ -72,37 +73,37 @@ impl Worker {
     }
 
     fn change<T>(&self, change: impl FnOnce(&mut RunCache, Time) -> T) -> T {
-        let mut shared = self.inner.shared.lock();
+        let mut shared = self.inner.state.lock();
         let runs = &mut shared.runs;
-        let needs = |runs: &RunCache| (runs.urgent, runs.is_dirty(), runs.next_timer());
-        let before = needs(runs);
+        let wake_state = |runs: &RunCache| (runs.urgent, runs.is_dirty(), runs.next_timer());
+        let before = wake_state(runs);
         let value = change(runs, (self.clock)());
-        let (wakes_committer, has_commands) = (needs(runs) != before, !runs.ready.is_empty());
-        let host = shared.host.take_if(|_| has_commands);
+        let (wakes_committer, has_commands) = (wake_state(runs) != before, !runs.ready.is_empty());
+        let host_waker = shared.host_waker.take_if(|_| has_commands);
         drop(shared);
         if wakes_committer {
-            self.inner.work.notify_one();
+            self.inner.wakeup.notify_one();
         }
-        host.into_iter().for_each(Waker::wake);
+        host_waker.into_iter().for_each(Waker::wake);
         value
     }
 
     fn submit<T: Send + 'static>(
         &self,
-        put: impl FnOnce(&mut Shared, Reply<T>),
+        enqueue: impl FnOnce(&mut WorkerState, Reply<T>),
     ) -> oneshot::Receiver<Result<T, Error>> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, receiver) = oneshot::channel();
         if self.is_inherited() {
             let _ = reply.send(Err(Error::Closed("these tasks belong to the process that this one was forked from")));
-            return answer;
+            return receiver;
         }
-        let mut shared = self.inner.shared.lock();
+        let mut shared = self.inner.state.lock();
         match shared.stopped.clone() {
             Some(error) => drop(reply.send(Err(error))),
-            None => put(&mut shared, reply),
+            None => enqueue(&mut shared, reply),
         }
-        self.inner.work.notify_one();
-        answer
+        self.inner.wakeup.notify_one();
+        receiver
     }
 
     /// Creates a run, and returns once it is stored. Returns whether it is new.
@@ -110,19 +111,20 @@ impl Worker {
         self.submit(|shared, reply| shared.starts.push((start, reply))).await.unwrap_or(Err(CLOSED))
     }
 
-    pub async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error> {
+    pub async fn watch(&self, id: Name, until: Until) -> Result<RunWithResult, Error> {
         self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Run(id, until, reply)))
             .await
             .unwrap_or(Err(CLOSED))
     }
 
-    /// The position to pass to [`transitions`](Worker::transitions) to get only future ones.
+    /// The current end of the store's log. Pass it to [`transitions`](Worker::transitions) to receive only later
+    /// transitions.
     pub fn position(&self) -> i64 {
-        self.inner.shared.lock().position
+        self.inner.state.lock().position
     }
 
     /// The next transitions, and the position after them.
-    pub async fn transitions(&self, after: i64) -> Result<Page, Error> {
+    pub async fn transitions(&self, after: i64) -> Result<TransitionPage, Error> {
         self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Transitions(after, reply)))
             .await
             .unwrap_or(Err(CLOSED))
@@ -133,8 +135,8 @@ impl Worker {
         if self.is_inherited() {
             return Ok(());
         }
-        let mut ended = self.inner.ended.subscribe();
-        ended.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone()).unwrap_or(Ok(()))
+        let mut exit_result = self.inner.exit_result.subscribe();
+        exit_result.wait_for(Option::is_some).await.ok().and_then(|exit_result| exit_result.clone()).unwrap_or(Ok(()))
     }
 }
 
@@ -144,28 +146,28 @@ impl WorkerHandle for Worker {
     }
 
     fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
-        let mut shared = self.inner.shared.lock();
+        let mut shared = self.inner.state.lock();
         if !shared.runs.ready.is_empty() {
             return Poll::Ready(Some(std::mem::take(&mut shared.runs.ready)));
         }
-        if self.inner.ended.borrow().is_some() {
+        if self.inner.exit_result.borrow().is_some() {
             return Poll::Ready(None);
         }
-        shared.host = Some(cx.waker().clone());
+        shared.host_waker = Some(cx.waker().clone());
         Poll::Pending
     }
 
-    fn settle(&self, slot: Slot, probe: u64) {
-        self.change(|runs, now| runs.settle(slot, probe, now));
+    fn report_blocked(&self, slot: Slot, probe: u64) {
+        self.change(|runs, now| runs.report_blocked(slot, probe, now));
     }
 
     fn close(&self, grace: Duration) {
         if !self.is_inherited() {
-            let (mut shared, deadline) = (self.inner.shared.lock(), Instant::now() + grace);
+            let (mut shared, deadline) = (self.inner.state.lock(), Instant::now() + grace);
             (shared.closing, shared.wake_requested) = (shared.closing.into_iter().chain([deadline]).min(), true);
             drop(shared);
             self.change(RunCache::wind_down);
-            self.inner.work.notify_one();
+            self.inner.wakeup.notify_one();
         }
     }
 
@@ -173,7 +175,7 @@ impl WorkerHandle for Worker {
         self.change(|runs, now| runs.with_run(slot, now, |run| change(run, now)));
     }
 
-    fn ended(&self, slot: Slot, entry: u64, report: AttemptReport) {
-        self.change(|runs, now| runs.with_run(slot, now, |run| run.ended(entry, report, now)));
+    fn report_attempt(&self, slot: Slot, entry: u64, report: AttemptReport) {
+        self.change(|runs, now| runs.with_run(slot, now, |run| run.report_attempt(entry, report, now)));
     }
 }

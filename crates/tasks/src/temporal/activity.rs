@@ -1,4 +1,4 @@
-//! The body of every regular activity: an attempt at a step, or an errand that follows from a commit.
+//! The body of every regular activity: an attempt at a step, or a follow-up to a commit.
 
 use std::future::pending;
 use std::pin::pin;
@@ -63,14 +63,14 @@ impl TemporalWorker {
         });
         let needs_claim = matches!(work, ActivityWork::ClaimedStep { .. });
         let (ActivityWork::Step { job, input } | ActivityWork::ClaimedStep { job, input }) = work else {
-            let done = tokio::select! { done = self.run_errand(&run, work, &mut blobs) => done, () = stop => Err(Error::Closed("it was stopped")) };
+            let done = tokio::select! { done = self.run_follow_up(&run, work, &mut blobs) => done, () = stop => Err(Error::Closed("it was stopped")) };
             return Ok(done.map(|()| "null".into())?);
         };
         let report = if delivery.was_claimed {
-            AttemptOutcome::Cut { lingering: true }.into()
+            AttemptOutcome::Interrupted { lingering: true }.into()
         } else {
             let prepare = async {
-                let job = fetch(&job, &input, &mut blobs).await?;
+                let job = load_job(&job, &input, &mut blobs).await?;
                 Ok::<_, Error>((!needs_claim || self.claim(&delivery).await).then_some(job))
             };
             match tokio::select! { biased; job = prepare => job?, () = &mut stop => None } {
@@ -86,17 +86,17 @@ impl TemporalWorker {
                 packed => break packed?,
             }
         });
-        let (kind, message, is_final) = match report.ending {
+        let (kind, message, is_final) = match report.outcome {
             AttemptOutcome::Done(_) => return Ok(packed),
             AttemptOutcome::Refused(error) => ("StepFailed", error, true),
             AttemptOutcome::Failed { error, retryable, .. } => ("Error", error, !retryable),
             AttemptOutcome::NotStarted(error) => ("NotStarted", error, false),
             AttemptOutcome::Postponed { error, .. } => ("Postponed", error, false),
-            AttemptOutcome::Cut { .. } => ("Interrupted", "it was interrupted".into(), false),
+            AttemptOutcome::Interrupted { .. } => ("Interrupted", "it was interrupted".into(), false),
         };
         Err(Failure {
             kind,
-            message: crate::run::shortened(message),
+            message: crate::run::truncate_error(message),
             is_final: is_final || needs_claim,
             details: Some(packed),
         })
@@ -106,23 +106,23 @@ impl TemporalWorker {
     async fn claim(&self, delivery: &Delivery) -> bool {
         loop {
             match self.client.server.request(self.client.api().heartbeat(delivery.task_token.clone())).await {
-                Ok(is_ours) => return is_ours,
+                Ok(still_owned) => return still_owned,
                 Err(_) => sleep(RETRY_DELAY).await,
             }
         }
     }
 
     async fn attempt(&self, job: Job, stop: impl Future<Output = ()>) -> AttemptReport {
-        let ((sender, mut report), entry, limit) = (oneshot::channel(), job.entry, job.timeout);
+        let ((sender, mut report), entry, timeout_secs) = (oneshot::channel(), job.entry, job.timeout);
         let slot = self.with_cache(|cache| {
             let slot = cache.new_slot();
             cache.attempts.insert(slot, sender);
-            cache.commands.push(HostCommand::Execute { slot, job: Box::new(Job { roams: true, ..job }) });
+            cache.commands.push(HostCommand::Execute { slot, job: Box::new(Job { may_change_worker: true, ..job }) });
             slot
         });
         // Enforce the timeout here, since the run's cancellation would arrive only with the next heartbeat.
         let time_up = async {
-            if let Some(limit) = limit { sleep(Duration::from_secs_f64(limit)).await } else { pending().await }
+            if let Some(timeout_secs) = timeout_secs { sleep(Duration::from_secs_f64(timeout_secs)).await } else { pending().await }
         };
         let interrupt = Interrupt { worker: self, slot, entry };
         tokio::select! {
@@ -135,32 +135,32 @@ impl TemporalWorker {
             .await
             .ok()
             .and_then(Result::ok)
-            .unwrap_or(AttemptOutcome::Cut { lingering: true }.into())
+            .unwrap_or(AttemptOutcome::Interrupted { lingering: true }.into())
     }
 
-    async fn run_errand(&self, run: &Name, work: ActivityWork, blobs: &mut BlobStore) -> Result<(), Error> {
+    async fn run_follow_up(&self, run: &Name, work: ActivityWork, blobs: &mut BlobStore) -> Result<(), Error> {
         match (work, &self.settings.announce) {
-            (ActivityWork::Letters(messages), _) => {
+            (ActivityWork::SendMessages(messages), _) => {
                 let (starts, rest): (Vec<_>, Vec<_>) = blobs
                     .unpack::<Vec<RunMessage>>(&messages)
                     .await?
                     .into_iter()
                     .partition(|message| matches!(message, RunMessage::Start { .. }));
                 for messages in [starts, rest] {
-                    let sendings: Vec<_> = messages.into_iter().map(|message| self.client.send(message)).collect();
-                    stream::iter(sendings).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<()>().await?;
+                    let sends: Vec<_> = messages.into_iter().map(|message| self.client.send(message)).collect();
+                    stream::iter(sends).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<()>().await?;
                 }
             }
-            (ActivityWork::Announce(items), Some(announce)) => {
+            (ActivityWork::CallWebhook(items), Some(announce)) => {
                 for item in blobs.unpack::<Vec<Item>>(&items).await? {
                     announce(item).await.map_err(|cause| Error::Store(format!("the webhook failed: {cause}")))?;
                 }
             }
-            (ActivityWork::Announce(_), None) => return Err(Error::Closed("this worker has no webhook")),
+            (ActivityWork::CallWebhook(_), None) => return Err(Error::Closed("this worker has no webhook")),
             (ActivityWork::Release(pages), _) => {
                 let pages: Vec<String> = blobs.unpack(&pages).await?;
                 blobs.release(&pages).await?;
-                blobs.release(&blobs.fresh).await?;
+                blobs.release(&blobs.new_pages).await?;
             }
             (ActivityWork::Move, _) => self.client.offer(run).await?,
             (ActivityWork::Step { .. } | ActivityWork::ClaimedStep { .. }, _) => {}
@@ -185,8 +185,8 @@ impl Drop for Interrupt<'_> {
     }
 }
 
-/// Loads a job. Store errors are retried, since failing would put a step in doubt that has not started.
-async fn fetch(job: &BlobRef, input: &BlobRef, blobs: &mut BlobStore) -> Result<Job, Error> {
+/// Loads a job. Store errors are retried, since a failure here would put the step in doubt although it never started.
+async fn load_job(job: &BlobRef, input: &BlobRef, blobs: &mut BlobStore) -> Result<Job, Error> {
     loop {
         match async { Ok(Job { input: blobs.unpack(input).await?, ..blobs.unpack(job).await? }) }.await {
             Err(Error::Store(_)) => sleep(RETRY_DELAY).await,

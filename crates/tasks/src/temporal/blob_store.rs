@@ -1,8 +1,8 @@
 //! Stores large values in Temporal, but outside the run's history.
 //!
-//! A value is split into pages. Each page is the input of a workflow whose start is delayed by a century, so it is kept
-//! until its run terminates it. Pages are addressed by content, so a conversation that grows by appending stores each
-//! part once.
+//! A value is split into pages. Each page is the input of a workflow whose start is delayed by a century, so Temporal
+//! keeps the page until the run terminates that workflow. Pages are addressed by content, so a conversation that grows
+//! by appending stores each part once.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -31,8 +31,8 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub async fn with_timeout<T>(&self, extra: f64, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
-        let answer = tokio::time::timeout(REQUEST_TIMEOUT + Duration::from_secs_f64(extra), call).await;
+    pub async fn with_timeout<T>(&self, extra_secs: f64, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
+        let answer = tokio::time::timeout(REQUEST_TIMEOUT + Duration::from_secs_f64(extra_secs), call).await;
         answer
             .unwrap_or(Err("no answer in time".into()))
             .map_err(|cause| Error::Store(format!("Temporal at {}: {cause}", self.address)))
@@ -43,7 +43,7 @@ impl Server {
     }
 
     pub fn blobs(&self, run: &Name) -> BlobStore {
-        BlobStore { server: self.clone(), run: run.clone(), known: BTreeSet::new(), fresh: Vec::new() }
+        BlobStore { server: self.clone(), run: run.clone(), known: BTreeSet::new(), new_pages: Vec::new() }
     }
 }
 
@@ -52,8 +52,8 @@ pub(super) struct BlobStore {
     server: Server,
     run: Name,
     pub known: BTreeSet<String>,
-    /// The pages added to `known` since this was last taken.
-    pub fresh: Vec<String>,
+    /// The pages added to `known` that the journal does not list yet.
+    pub new_pages: Vec<String>,
 }
 
 impl BlobStore {
@@ -61,8 +61,8 @@ impl BlobStore {
         format!("tidegate.page/{:.16}/{page}", sha256(&[&self.run]))
     }
 
-    fn learn(&mut self, pages: &[String]) {
-        self.fresh.extend(pages.iter().filter(|page| self.known.insert((*page).clone())).cloned());
+    fn track_pages(&mut self, pages: &[String]) {
+        self.new_pages.extend(pages.iter().filter(|page| self.known.insert((*page).clone())).cloned());
     }
 
     /// Serializes `value`. At most `inline` bytes stay in the message, and the rest is stored in pages.
@@ -91,7 +91,7 @@ impl BlobStore {
         let server = &self.server;
         let launches: Vec<_> = launches.into_iter().map(|launch| server.request(server.api.launch(launch))).collect();
         stream::iter(launches).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await?;
-        self.learn(&pages);
+        self.track_pages(&pages);
         Ok(BlobRef::Paged { pages, tail: rest.into() })
     }
 
@@ -113,7 +113,7 @@ impl BlobStore {
         };
         let reads: Vec<_> = pages.iter().map(|page| self.read_page(page)).collect();
         let json: String = stream::iter(reads).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await?;
-        self.learn(pages);
+        self.track_pages(pages);
         Ok(serde_json::from_str(&(json + tail))?)
     }
 
@@ -129,7 +129,7 @@ impl BlobStore {
     /// Terminates the pages' workflows. They are then retained for as long as the run's history is.
     pub async fn release(&self, pages: &[String]) -> Result<(), Error> {
         let (server, ids): (_, Vec<_>) = (&self.server, pages.iter().map(|page| self.id(page)).collect());
-        let endings: Vec<_> = ids.iter().map(|id| server.request(server.api.terminate(id))).collect();
-        stream::iter(endings).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await.map(drop)
+        let terminations: Vec<_> = ids.iter().map(|id| server.request(server.api.terminate(id))).collect();
+        stream::iter(terminations).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<Vec<_>>().await.map(drop)
     }
 }

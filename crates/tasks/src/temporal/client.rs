@@ -8,7 +8,7 @@ use tidegate_policy::Time;
 use super::blob_store::{PAGE_BYTES, Server};
 use super::messages::{FORMAT, InitialState, JournalSegment, Mail, Memo, WorkflowInput, summary, text};
 use super::{Execution, Record, StartWorkflow, Status, TemporalApi, WORKFLOW, task_queue};
-use crate::{Ended, Error, Item, Name, Run, RunDetail, RunView, Start, State, Until};
+use crate::{RunWithResult, Error, Item, Name, Run, RunDetail, RunView, Start, State, Until};
 
 #[derive(Clone)]
 pub struct TemporalClient {
@@ -20,7 +20,8 @@ pub struct TemporalClient {
 pub(super) struct RunHistory {
     pub workflow_input: WorkflowInput,
     pub journal: JournalSegment,
-    pub unread: Vec<Mail>,
+    /// Commands (signals) that no worker has processed yet.
+    pub pending_mail: Vec<Mail>,
 }
 
 impl Execution {
@@ -36,7 +37,7 @@ impl Execution {
 }
 
 impl RunView {
-    /// Takes the state and error from `projected`, since a memo does not reflect unread mail.
+    /// Takes the state and error from `projected`, since the memo does not reflect commands that are still pending.
     pub(super) fn updated_by(self, projected: &Run) -> RunView {
         RunView { state: projected.state(), error: projected.error(), ..self }
     }
@@ -58,8 +59,8 @@ impl TemporalClient {
         workflow_input: &WorkflowInput,
         replaces: bool,
     ) -> Result<bool, Error> {
-        let task = &workflow_input.origin.task;
-        let run = RunView::new(id, &workflow_input.origin, workflow_input.created_at);
+        let task = &workflow_input.run_options.task;
+        let run = RunView::new(id, &workflow_input.run_options, workflow_input.created_at);
         let launch = StartWorkflow {
             id: id.to_string(),
             workflow: WORKFLOW,
@@ -82,19 +83,20 @@ impl TemporalClient {
 
     /// Creates a run, and returns once it is stored. Returns whether it is new.
     pub async fn start(&self, start: Start) -> Result<bool, Error> {
-        // Pages that are stored again for a run that has ended would never be released.
+        // A large input is stored as blob pages, which are freed when the run ends. Check first that the run does not
+        // exist, or a repeated start would leak them.
         let is_large = start.input.as_str().len() > PAGE_BYTES;
         if !is_large || self.server.request(self.api().describe(&start.id)).await?.is_none() {
-            let past = InitialState::Input(self.server.blobs(&start.id).pack(&start.input, PAGE_BYTES).await?);
-            let (origin, digest, created_at) = (start.origin.clone(), start.input.digest(), (self.clock)());
+            let initial_state = InitialState::Input(self.server.blobs(&start.id).pack(&start.input, PAGE_BYTES).await?);
+            let (run_options, digest, created_at) = (start.run_options.clone(), start.input.digest(), (self.clock)());
             let workflow_input = WorkflowInput {
                 format: FORMAT,
-                origin,
+                run_options,
                 digest,
                 created_at,
-                past,
+                initial_state,
                 mail: vec![],
-                errands: vec![],
+                follow_ups: vec![],
                 token: None,
             };
             if self.launch(&start.id, &workflow_input, false).await? {
@@ -102,7 +104,7 @@ impl TemporalClient {
             }
         }
         let (found, _) = self.records(&start.id, false).await?;
-        start.check_matches(&RunView::new(&start.id, &found.origin, found.created_at), &found.digest).map(|()| false)
+        start.check_matches(&RunView::new(&start.id, &found.run_options, found.created_at), &found.digest).map(|()| false)
     }
 
     pub(super) async fn describe(&self, id: &Name) -> Result<(Status, RunView), Error> {
@@ -112,15 +114,15 @@ impl TemporalClient {
             .ok_or_else(|| Error::NoSuchRun(id.clone()))
     }
 
-    pub async fn watch(&self, id: &Name, until: Until) -> Result<Ended, Error> {
+    pub async fn watch(&self, id: &Name, until: Until) -> Result<RunWithResult, Error> {
         let mut pause: f64 = 0.05;
         loop {
             let (status, view) = self.describe(id).await?;
             let has_result = view.state == State::Completed;
             let is_answered = (until, view.state) == (Until::Halted, State::NeedsPerson)
                 && self.project(id, &self.read(id).await?).await?.0.state() != State::NeedsPerson;
-            let result_is_due = has_result && matches!(status, Status::Running | Status::Completed);
-            if until.is_met_by(view.state) && !is_answered && !result_is_due {
+            let must_fetch_result = has_result && matches!(status, Status::Running | Status::Completed);
+            if until.is_met_by(view.state) && !is_answered && !must_fetch_result {
                 return Ok((view, None));
             }
             // Temporal can long-poll for the workflow's end but not for a memo change, so other states are polled.
@@ -134,28 +136,28 @@ impl TemporalClient {
 
     pub(super) async fn read(&self, id: &Name) -> Result<RunHistory, Error> {
         let (workflow_input, records) = self.records(id, true).await?;
-        let (mut unread, mut turns) = (workflow_input.mail.clone(), Vec::new());
+        let (mut pending_mail, mut turns) = (workflow_input.mail.clone(), Vec::new());
         for record in records {
             match record {
-                Record::Signal(signal) => unread.extend(serde_json::from_str(&signal)),
+                Record::Signal(signal) => pending_mail.extend(serde_json::from_str(&signal)),
                 Record::Marker(turn) => turns.push(turn),
                 Record::Input(_) => {}
             }
         }
         let journal = JournalSegment::from_history(&workflow_input, &turns, &mut self.server.blobs(id)).await?;
-        let read: HashSet<u64> = journal.read.iter().map(|(id, _)| *id).collect();
-        unread.retain(|mail| !read.contains(&mail.id));
-        Ok(RunHistory { workflow_input, journal, unread })
+        let processed_ids: HashSet<u64> = journal.processed_mail.iter().map(|(id, _)| *id).collect();
+        pending_mail.retain(|mail| !processed_ids.contains(&mail.id));
+        Ok(RunHistory { workflow_input, journal, pending_mail })
     }
 
-    /// The run and its items as they will be once a worker has read its mail.
-    pub(super) async fn project(&self, id: &Name, read: &RunHistory) -> Result<(Run, Vec<Item>), Error> {
+    /// The run and its items as they will be once a worker has applied the pending commands.
+    pub(super) async fn project(&self, id: &Name, history: &RunHistory) -> Result<(Run, Vec<Item>), Error> {
         let mut blobs = self.server.blobs(id);
-        let (mut run, _) = read.journal.run(id, &read.workflow_input, &mut blobs).await?;
-        for mail in &read.unread {
+        let (mut run, _) = history.journal.run(id, &history.workflow_input, &mut blobs).await?;
+        for mail in &history.pending_mail {
             blobs.command(mail).await?.and_then(|command| run.deliver(command, (self.clock)()));
         }
-        let items: BTreeMap<_, _> = read.journal.items.iter().cloned().chain(run.commit().items).collect();
+        let items: BTreeMap<_, _> = history.journal.items.iter().cloned().chain(run.commit().items).collect();
         let mut items: Vec<Item> = items.into_values().flatten().collect();
         items.sort_by_key(|item| item.entry);
         Ok((run, items))

@@ -31,8 +31,8 @@ impl TemporalClient {
         if let (Status::Other, view) = self.describe(id).await? {
             return Err(Error::Conflict(format!("the run {id:?} has ended: {}", view.error.unwrap_or_default())));
         }
-        let read = self.read(id).await?;
-        let (mut run, items) = self.project(id, &read).await?;
+        let history = self.read(id).await?;
+        let (mut run, items) = self.project(id, &history).await?;
         let (had_ended, early_before) = (run.state().is_final(), run.early_answers());
         run.command(command.clone(), (self.clock)())?;
         let early = run.early_answers() > early_before;
@@ -44,30 +44,30 @@ impl TemporalClient {
         }
         let mail = self.mail(id, Some(&command.accepted())).await?;
         let is_stored =
-            if had_ended { self.reopen(id, read, mail.clone()).await? } else { self.signal(id, &mail).await? };
+            if had_ended { self.reopen(id, history, mail.clone()).await? } else { self.signal(id, &mail).await? };
         if !is_stored {
             return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
         }
-        let (deadline, mut pause, mut is_read) = (Instant::now() + DELIVERY_TIMEOUT, Duration::from_millis(25), false);
+        let (deadline, mut pause, mut is_applied) = (Instant::now() + DELIVERY_TIMEOUT, Duration::from_millis(25), false);
         while Instant::now() < deadline {
             sleep(pause).await;
             // The command is stored, so an error here must not look like a refusal.
-            let Ok(read) = self.read(id).await else { break };
-            if let Some((_, Some(refusal))) = read.journal.read.iter().find(|(read, _)| *read == mail.id) {
+            let Ok(history) = self.read(id).await else { break };
+            if let Some((_, Some(refusal))) = history.journal.processed_mail.iter().find(|(mail_id, _)| *mail_id == mail.id) {
                 return Err(Error::Conflict(refusal.clone()));
             }
-            if read.unread.iter().all(|unread| unread.id != mail.id) {
-                run = self.project(id, &read).await.map_or(run, |(run, _)| run);
-                is_read = true;
+            if history.pending_mail.iter().all(|pending| pending.id != mail.id) {
+                run = self.project(id, &history).await.map_or(run, |(run, _)| run);
+                is_applied = true;
                 break;
             }
             pause = (pause * 2).min(DELIVERY_TIMEOUT / 4);
         }
         run.commit();
-        Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_read })
+        Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_applied })
     }
 
-    /// Restarts an ended run in a new execution. Its pages have been released, so the whole journal is stored again.
+    /// Restarts an ended run in a new execution. Its blob pages have been freed, so the whole journal is stored again.
     async fn reopen(
         &self,
         id: &Name,
@@ -84,42 +84,42 @@ impl TemporalClient {
             self.server.with_timeout(1.0, self.api().result(id, 1.0)).await?;
         }
         let length = journal.lines.len();
-        let past = InitialState::Journal(
-            self.server.blobs(id).pack(&JournalSegment { read: vec![], pages: vec![], ..journal }, 0).await?,
+        let initial_state = InitialState::Journal(
+            self.server.blobs(id).pack(&JournalSegment { processed_mail: vec![], pages: vec![], ..journal }, 0).await?,
         );
-        // Another retry may have come and gone meanwhile, and its entries must not be lost.
+        // If another retry has run meanwhile, give up, or its entries would be lost.
         if self.read(id).await?.journal.lines.len() != length {
             return Ok(false);
         }
-        self.launch(id, &WorkflowInput { past, mail: vec![mail], errands: vec![], token: None, ..workflow_input }, true)
+        self.launch(id, &WorkflowInput { initial_state, mail: vec![mail], follow_ups: vec![], token: None, ..workflow_input }, true)
             .await
     }
 
-    async fn tell(&self, id: &Name, command: &Command) -> Result<bool, Error> {
+    async fn send_command(&self, id: &Name, command: &Command) -> Result<bool, Error> {
         self.signal(id, &self.mail(id, Some(command)).await?).await
     }
 
     /// Cancels a child. A terminated child never reports its own end, so this reports it to the parent. A child that
     /// does not exist yet is an error, so that the activity is retried.
-    async fn recall(&self, id: &Name, command: &Command) -> Result<(), Error> {
-        if !self.tell(id, command).await?
+    async fn cancel_child(&self, id: &Name, command: &Command) -> Result<(), Error> {
+        if !self.send_command(id, command).await?
             && let (Status::Other, RunView { parent: Some(parent), error, .. }) = self.describe(id).await?
         {
             let (step, outcome) =
                 (id.get(parent.len() + 1..).unwrap_or_default().into(), Outcome::Failed(error.unwrap_or_default()));
-            self.tell(&parent, &Command::ChildEnded { step, outcome }).await?;
+            self.send_command(&parent, &Command::ChildEnded { step, outcome }).await?;
         }
         Ok(())
     }
 
     /// Delivers a message to another run. It may be called more than once for the same message.
     pub(super) async fn send(&self, message: RunMessage) -> Result<(), Error> {
-        let (start, again) = match message {
-            RunMessage::Tell { id, command: command @ Command::Cancel(_) } => return self.recall(&id, &command).await,
-            RunMessage::Tell { id, command } => return self.tell(&id, &command).await.map(drop),
-            RunMessage::Start { id, origin, input, again } => (Start { id, origin, input }, again),
+        let (start, retry_entry) = match message {
+            RunMessage::Tell { id, command: command @ Command::Cancel(_) } => return self.cancel_child(&id, &command).await,
+            RunMessage::Tell { id, command } => return self.send_command(&id, &command).await.map(drop),
+            RunMessage::Start { id, run_options, input, retry_entry } => (Start { id, run_options, input }, retry_entry),
         };
-        let (id, parent) = (start.id.clone(), start.origin.parent.clone());
+        let (id, parent) = (start.id.clone(), start.run_options.parent.clone());
         let started = async {
             if self.start(start).await? {
                 return Ok(None);
@@ -127,7 +127,7 @@ impl TemporalClient {
             match self.watch(&id, Until::Now).await? {
                 (_, Some(result)) => Ok(Some(Outcome::Done(result))),
                 (view, _) if !view.state.is_final() => Ok(None),
-                _ if let Some(entry) = again => {
+                _ if let Some(entry) = retry_entry => {
                     let signature = Signature { why: Some(format!("its entry {entry}")), ..Signature::of_parent() };
                     self.command(&id, Command::Retry(signature)).await.map(|_| None)
                 }
@@ -139,6 +139,6 @@ impl TemporalClient {
             started => started?,
         };
         let Some((parent, outcome)) = parent.zip(outcome) else { return Ok(()) };
-        self.tell(&parent.run, &Command::ChildEnded { step: parent.step, outcome }).await.map(drop)
+        self.send_command(&parent.run, &Command::ChildEnded { step: parent.step, outcome }).await.map(drop)
     }
 }

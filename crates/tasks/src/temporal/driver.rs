@@ -12,7 +12,7 @@ use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, text};
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
-    /// Run the local activity with this input, and pass its result to [`turned`](WorkflowDriver::turned) before any
+    /// Run the local activity with this input, and pass its result to [`turn_completed`](WorkflowDriver::turn_completed) before any
     /// other call.
     Turn(String),
     Start(Activity),
@@ -33,7 +33,7 @@ pub struct WorkflowDriver {
     turns: Vec<String>,
     /// The events collected for the next turn.
     next_input: TurnInput,
-    is_due: bool,
+    is_turn_due: bool,
     /// The input of the turn that is being taken.
     current_input: TurnInput,
     running: BTreeMap<String, Activity>,
@@ -51,7 +51,7 @@ impl WorkflowDriver {
             workflow_input,
             turns,
             next_input,
-            is_due: true,
+            is_turn_due: true,
             current_input,
             running,
             timer: None,
@@ -61,25 +61,26 @@ impl WorkflowDriver {
         }
     }
 
+    /// Queues a signal's payload for the next turn.
     pub fn signalled(&mut self, mail: String) {
         self.next_input.mail.push(mail);
-        self.is_due = true;
+        self.is_turn_due = true;
     }
 
     /// Cancellation has been requested through Temporal itself.
     pub fn cancelled(&mut self) {
-        (self.next_input.cancelled, self.is_due) = (true, true);
+        (self.next_input.cancelled, self.is_turn_due) = (true, true);
     }
 
     pub fn timer_fired(&mut self) {
-        (self.timer, self.is_due) = (None, true);
+        (self.timer, self.is_turn_due) = (None, true);
     }
 
     /// `report` is the activity's result, or the details of its failure.
-    pub fn ended(&mut self, id: &str, report: Option<String>) {
+    pub fn activity_ended(&mut self, id: &str, report: Option<String>) {
         if self.running.remove(id).is_some_and(|activity| activity.kind == ActivityKind::Step) {
             self.next_input.ended.push((id.into(), report));
-            self.is_due = true;
+            self.is_turn_due = true;
         }
     }
 
@@ -99,21 +100,21 @@ impl WorkflowDriver {
         self.instructions.push_back(Instruction::Start(activity));
     }
 
-    /// The next instruction, or `None` to wait for an event. `is_long` is Temporal's suggestion to continue as new.
-    pub fn next(&mut self, is_long: bool) -> Option<Instruction> {
+    /// The next instruction, or `None` to wait for an event. `history_is_long` is Temporal's suggestion to continue as new.
+    pub fn next(&mut self, history_is_long: bool) -> Option<Instruction> {
         if let Some(instruction) = self.instructions.pop_front() {
             return Some(instruction);
         }
-        if std::mem::take(&mut self.is_due) {
-            let fresh = TurnInput { run: self.next_input.run.clone(), ..TurnInput::default() };
-            let has_drained = is_long && !self.is_running(ActivityKind::Step);
-            let handover = has_drained.then(|| self.running.values().cloned().collect());
+        if std::mem::take(&mut self.is_turn_due) {
+            let empty = TurnInput { run: self.next_input.run.clone(), ..TurnInput::default() };
+            let can_continue_as_new = history_is_long && !self.is_running(ActivityKind::Step);
+            let handover = can_continue_as_new.then(|| self.running.values().cloned().collect());
             self.current_input =
-                TurnInput { draining: is_long, handover, ..std::mem::replace(&mut self.next_input, fresh) };
-            return Some(self.turn_instruction(has_drained || self.current_input.token.is_none()));
+                TurnInput { draining: history_is_long, handover, ..std::mem::replace(&mut self.next_input, empty) };
+            return Some(self.turn_instruction(can_continue_as_new || self.current_input.token.is_none()));
         }
         let continues = matches!(self.end, Some(End::Continue(_)));
-        if self.end.is_none() || (!continues && self.is_running(ActivityKind::Errand)) {
+        if self.end.is_none() || (!continues && self.is_running(ActivityKind::FollowUp)) {
             return None;
         }
         if let Some(release) = self.release.take() {
@@ -127,11 +128,11 @@ impl WorkflowDriver {
         })
     }
 
-    pub fn turned(&mut self, result: String) -> Result<(), serde_json::Error> {
-        let TurnOutput { leaf, token, start, cancel, wake, memo, end, release } = serde_json::from_str(&result)?;
-        if leaf.is_none() {
-            let again = self.turn_instruction(true);
-            self.instructions.push_back(again);
+    pub fn turn_completed(&mut self, result: String) -> Result<(), serde_json::Error> {
+        let TurnOutput { segment, token, start, cancel, wake, memo, end, release } = serde_json::from_str(&result)?;
+        if segment.is_none() {
+            let retry = self.turn_instruction(true);
+            self.instructions.push_back(retry);
             return Ok(());
         }
         self.turns.push(result);
@@ -140,7 +141,7 @@ impl WorkflowDriver {
         start.into_iter().for_each(|activity| self.start(activity));
         self.instructions
             .extend(cancel.into_iter().filter(|id| self.running.contains_key(id)).map(Instruction::Cancel));
-        self.is_due |= wake.is_some_and(|(_, seconds)| seconds <= 0.0);
+        self.is_turn_due |= wake.is_some_and(|(_, seconds)| seconds <= 0.0);
         let wake = wake.filter(|(_, seconds)| *seconds > 0.0);
         if std::mem::replace(&mut self.timer, wake.map(|(due, _)| due)) != self.timer {
             self.instructions.push_back(Instruction::Timer(wake.map(|(_, seconds)| seconds)));

@@ -10,7 +10,7 @@ impl JournalSegment {
         self.lines.extend(later.lines);
         self.values.extend(later.values);
         self.items.extend(later.items);
-        self.read.extend(later.read);
+        self.processed_mail.extend(later.processed_mail);
         self.pages.extend(later.pages);
         match later.declined_by.is_empty() {
             true => self.declined_by.clear(),
@@ -22,7 +22,7 @@ impl JournalSegment {
     pub async fn from_turns(turns: &[String], blobs: &mut BlobStore) -> Result<JournalSegment, Error> {
         let mut all = JournalSegment::default();
         for turn in turns {
-            if let Some(segment) = serde_json::from_str::<TurnOutput>(turn)?.leaf {
+            if let Some(segment) = serde_json::from_str::<TurnOutput>(turn)?.segment {
                 all.extend(blobs.unpack(&segment).await?);
             }
         }
@@ -60,12 +60,12 @@ impl JournalSegment {
         blobs: &mut BlobStore,
     ) -> Result<(Run, Head), Error> {
         let mut head = Head::default();
-        if let (InitialState::Input(input), []) = (&workflow_input.past, &self.lines[..]) {
+        if let (InitialState::Input(input), []) = (&workflow_input.initial_state, &self.lines[..]) {
             let input = blobs.unpack(input).await?;
             return Ok((
                 Run::create(
                     id.clone(),
-                    workflow_input.origin.clone(),
+                    workflow_input.run_options.clone(),
                     input,
                     fastrand::u64(..),
                     workflow_input.created_at,
@@ -83,6 +83,6 @@ impl JournalSegment {
 
 impl WorkflowInput {
     pub fn journal(&self) -> Option<super::messages::BlobRef> {
-        if let InitialState::Journal(journal) = &self.past { Some(journal.clone()) } else { None }
+        if let InitialState::Journal(journal) = &self.initial_state { Some(journal.clone()) } else { None }
     }
 }

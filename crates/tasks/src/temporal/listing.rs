@@ -13,7 +13,7 @@ use crate::view::DEFAULT_PAGE_SIZE;
 use crate::{AuditReport, Error, Filter, Inbox, ItemFilter, Name, Reason, RunView, State, audit};
 
 impl TemporalClient {
-    /// Open runs come first. Temporal's listing can be a moment behind.
+    /// Returns up to `max` matching runs, open ones first. Temporal's listing is eventually consistent.
     async fn find(
         &self,
         state: Option<State>,
@@ -31,7 +31,7 @@ impl TemporalClient {
         loop {
             let (page, next) = self.server.request(self.api().list(&query, token)).await?;
             for execution in page.into_iter().filter(|execution| seen.insert(execution.id.clone())) {
-                // It may have been retried since.
+                // A failed run may have been retried since the listing was updated.
                 let latest = match (execution.status, state) {
                     (Status::Failed, Some(_)) => self.server.request(self.api().describe(&execution.id)).await?,
                     _ => Some(execution),
@@ -71,12 +71,12 @@ impl TemporalClient {
             let last = self.describe(&after).await?.1.created_at;
             found = self.find(state, limit, |Memo { run, .. }| run.created_at < last && matches(run)).await?;
         }
-        let views: Vec<_> = found.into_iter().map(|memo| self.current(memo.run)).collect();
+        let views: Vec<_> = found.into_iter().map(|memo| self.with_pending_commands(memo.run)).collect();
         stream::iter(views).buffered(MAX_CONCURRENT_REQUESTS).try_collect().await
     }
 
-    /// A listed run, with its unread commands applied.
-    async fn current(&self, listed: RunView) -> Result<RunView, Error> {
+    /// A listed run, with its pending commands applied.
+    async fn with_pending_commands(&self, listed: RunView) -> Result<RunView, Error> {
         let view = if listed.state.is_final() { listed } else { self.describe(&listed.id).await?.1 };
         if !view.waiting_for_worker {
             return Ok(view);
@@ -85,7 +85,8 @@ impl TemporalClient {
         Ok(view.updated_by(&run))
     }
 
-    /// Only the runs of this page are read. Each of the others is counted as one item.
+    /// Lists inbox items. Reads histories only until the page is full, so `count` assumes one item for each remaining
+    /// run.
     pub async fn inbox(&self, ItemFilter { task, reason, search, limit, offset }: &ItemFilter) -> Result<Inbox, Error> {
         let (limit, offset) = (limit.unwrap_or(DEFAULT_PAGE_SIZE) as usize, *offset as usize);
         let matches = |Memo { run, parked }: &Memo| {
@@ -96,23 +97,23 @@ impl TemporalClient {
         let mut waiting = self.find(Some(State::NeedsPerson), usize::MAX, matches).await?;
         waiting.sort_by_key(|memo| memo.run.updated_at);
         let items_of = async |id: Name| self.project(&id, &self.read(&id).await?).await.map(|(_, items)| items);
-        let readings: Vec<_> = waiting.into_iter().map(|memo| items_of(memo.run.id)).collect();
-        let (mut unread, mut items) = (readings.len(), Vec::new());
-        let mut readings = stream::iter(readings).buffered(MAX_CONCURRENT_REQUESTS);
+        let fetches: Vec<_> = waiting.into_iter().map(|memo| items_of(memo.run.id)).collect();
+        let (mut unfetched_runs, mut items) = (fetches.len(), Vec::new());
+        let mut fetches = stream::iter(fetches).buffered(MAX_CONCURRENT_REQUESTS);
         while items.len() < offset + limit
-            && let Some(more) = readings.try_next().await?
+            && let Some(more) = fetches.try_next().await?
         {
             items.extend(more.into_iter().filter(|item| reason.is_none_or(|reason| reason == item.reason)));
-            unread -= 1;
+            unfetched_runs -= 1;
         }
-        let count = (items.len() + unread) as u32;
+        let count = (items.len() + unfetched_runs) as u32;
         Ok(Inbox { items: items.into_iter().skip(offset).take(limit).collect(), count })
     }
 
     pub(super) async fn wake_parked(&self, tasks: &[Name]) -> Result<(), Error> {
-        let is_mine = |memo: &Memo| memo.parked && tasks.contains(&memo.run.task);
+        let has_task = |memo: &Memo| memo.parked && tasks.contains(&memo.run.task);
         for Memo { run, .. } in
-            self.find(Some(State::NeedsPerson), if tasks.is_empty() { 0 } else { usize::MAX }, is_mine).await?
+            self.find(Some(State::NeedsPerson), if tasks.is_empty() { 0 } else { usize::MAX }, has_task).await?
         {
             self.offer(&run.id).await?;
         }
@@ -141,15 +142,15 @@ impl TemporalClient {
             let checked = async { self.project(&id, &self.read(&id).await?).await }.await;
             report.runs += 1;
             report.entries += checked.as_ref().map_or(0, |(run, _)| run.length());
-            report.note(checked.map(drop))?;
+            report.record_damage(checked.map(drop))?;
         }
         for (id, head) in exported {
-            let holds = match self.read(id).await {
+            let is_intact = match self.read(id).await {
                 Err(Error::NoSuchRun(_)) => None,
                 Err(Error::Damaged(_)) => Some(false),
                 read => Some(read?.journal.lines.iter().any(|(hash, _)| *hash == head.hash)),
             };
-            report.compare(id, head, holds);
+            report.record_comparison(id, head, is_intact);
         }
         Ok(())
     }

@@ -32,16 +32,19 @@ pub(super) enum BlobRef {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct WorkflowInput {
     pub format: u32,
-    pub origin: RunOptions,
+    #[serde(rename = "origin")]
+    pub run_options: RunOptions,
     pub digest: String,
     pub created_at: Time,
     /// The run's input, or the [`JournalSegment`] that earlier executions recorded.
-    pub past: InitialState,
+    #[serde(rename = "past")]
+    pub initial_state: InitialState,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mail: Vec<Mail>,
-    /// Errands that the previous execution had not finished.
+    /// Follow-up activities that the previous execution had not finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub errands: Vec<Activity>,
+    #[serde(rename = "errands")]
+    pub follow_ups: Vec<Activity>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<u64>,
 }
@@ -80,7 +83,7 @@ pub(super) struct Mail {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct JournalSegment {
-    /// The part before it, if that is from an earlier execution.
+    /// The preceding segment, if an earlier workflow execution recorded it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub earlier: Option<BlobRef>,
     /// Each entry's hash and line.
@@ -89,13 +92,14 @@ pub(super) struct JournalSegment {
     pub values: BTreeMap<String, Json>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub items: Vec<(Name, Option<Item>)>,
-    /// The ids of the mail that the run has read, each with the reason if it was refused.
+    /// The ids of the signals that the run has processed, each with the reason if its command was refused.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub read: Vec<(u64, Option<String>)>,
+    #[serde(rename = "read")]
+    pub processed_mail: Vec<(u64, Option<String>)>,
     /// The blob pages that the run has started to use.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub pages: Vec<String>,
-    /// The workers whose code did not match the journal, one for each of the latest turns.
+    /// The workers whose code did not match the journal: one for each consecutive turn that declined the run.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub declined_by: Vec<u64>,
 }
@@ -112,24 +116,26 @@ pub enum ActivityKind {
     /// Temporal does not retry it, since the state machine decides on further attempts.
     Step,
     /// It is retried until it succeeds.
-    Errand,
+    #[serde(rename = "errand")]
+    FollowUp,
     /// It is retried for about a day, and its run does not wait for it.
-    Notice,
+    #[serde(rename = "notice")]
+    Webhook,
 }
 
 impl ActivityKind {
     pub(super) fn attempts(self) -> u32 {
         match self {
             ActivityKind::Step => 1,
-            ActivityKind::Errand => 0,
-            ActivityKind::Notice => 1440,
+            ActivityKind::FollowUp => 0,
+            ActivityKind::Webhook => 1440,
         }
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Activity {
-    /// For a step, the number of the entry that records its intent.
+    /// For a step, the number of the journal entry that started the attempt.
     pub id: String,
     pub kind: ActivityKind,
     pub summary: String,
@@ -161,8 +167,10 @@ pub(super) enum ActivityWork {
         job: BlobRef,
         input: BlobRef,
     },
-    Letters(BlobRef),
-    Announce(BlobRef),
+    #[serde(rename = "letters")]
+    SendMessages(BlobRef),
+    #[serde(rename = "announce")]
+    CallWebhook(BlobRef),
     Release(BlobRef),
     /// Offers the run's next turn to any worker.
     Move,
@@ -172,7 +180,7 @@ pub(super) enum ActivityWork {
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct TurnInput {
     pub run: Name,
-    /// The previous turn's token. A worker that has the run cached under this token needs no history.
+    /// The random token that the previous turn returned. A worker that has the run cached under it needs no history.
     pub token: Option<u64>,
     /// The workflow's input, and the results of its turns.
     pub history: Option<(String, Vec<String>)>,
@@ -182,7 +190,7 @@ pub(super) struct TurnInput {
     pub cancelled: bool,
     /// The history is getting long, so no step may start.
     pub draining: bool,
-    /// Set once no step is running, so that the workflow can continue as new. Holds the errands in progress.
+    /// Set once no step is running, so that the workflow can continue as new. Holds the follow-ups in progress.
     pub handover: Option<Vec<Activity>>,
 }
 
@@ -191,7 +199,8 @@ pub(super) struct TurnInput {
 #[serde(default)]
 pub(super) struct TurnOutput {
     /// The turn's [`JournalSegment`]. Missing if the worker needs the history first.
-    pub leaf: Option<BlobRef>,
+    #[serde(rename = "leaf")]
+    pub segment: Option<BlobRef>,
     pub token: Option<u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub start: Vec<Activity>,
@@ -204,7 +213,7 @@ pub(super) struct TurnOutput {
     pub memo: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end: Option<End>,
-    /// The errand that releases the run's blob pages, just before the workflow ends.
+    /// The follow-up that releases the run's blob pages, just before the workflow ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<Activity>,
 }

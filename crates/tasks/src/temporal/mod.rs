@@ -3,7 +3,7 @@
 //! A run is one workflow, whose code is the [`WorkflowDriver`] and does not depend on the task's code. After every
 //! event, the workflow has a [`TemporalWorker`] take a *turn* in a local activity: the run's state machine and its code
 //! advance until they block, and the turn's result is the commit. Each attempt at a step is an activity, and so is each
-//! *errand*: follow-up work such as a message to another run. Commands arrive as signals, called *mail*. A
+//! *follow-up* to a commit, such as a message to another run. Commands arrive as signals, called *mail*. A
 //! [`TemporalClient`] starts runs, reads their histories and sends commands, with or without a worker.
 
 mod activity;
@@ -39,7 +39,7 @@ pub const MEMO: &str = "tidegate";
 /// Temporal requires timeouts for turns and activities. The state machine enforces a step's own timeout.
 pub const TURN_TIMEOUT: Duration = Duration::from_secs(600);
 pub const ACTIVITY_TIMEOUT: Duration = Duration::from_secs(365 * 86_400);
-/// The longest delay between retries of a turn or an errand.
+/// The longest delay between retries of a turn or a follow-up.
 pub const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 /// Each task has its own queue, so that a worker gets only runs that it has the code for.

@@ -17,7 +17,7 @@ impl TemporalWorker {
     /// Whether a run that this worker declines is worth offering again. `declined_by` lists the earlier declines.
     pub(super) async fn has_untried_worker(&self, task: &str, declined_by: &[u64]) -> bool {
         let client = &self.client;
-        // Without the list, the run is parked, and a person can retry it.
+        // If listing the pollers fails, assume that there are none. The run is parked, and a person can retry it.
         let polls = client.server.request(client.api().pollers(&task_queue(task))).await.unwrap_or_default();
         let workers = polls.iter().filter(|polled| (client.clock)().0 - **polled < POLLER_TIMEOUT_SECS).count();
         let tried: HashSet<&u64> = declined_by.iter().chain([&self.id]).collect();

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::blob_store::BlobStore;
 use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, text};
 use super::turn_output::TurnDecision;
-use super::worker::{BetweenTurns, TemporalWorker, TurnRun};
+use super::worker::{BetweenTurns, TemporalWorker, CachedRun};
 use crate::{
     AttemptOutcome, AttemptReport, Command, Error, Event, HostCommand, Signature, Slot, Transition, WorkerLoss,
 };
@@ -29,34 +29,35 @@ impl TemporalWorker {
         let first =
             workflow_input.as_ref().filter(|_| turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty()));
         turn_input.token = turn_input.token.or(first.and_then(|workflow_input| workflow_input.token));
-        let Some((slot, mut between)) = self.load_run(&turn_input, workflow_input.as_ref()).await? else {
+        let Some((slot, mut saved)) = self.load_run(&turn_input, workflow_input.as_ref()).await? else {
             return Ok(text(&TurnOutput::default()));
         };
 
-        let carried = first.map(|workflow_input| workflow_input.mail.clone()).unwrap_or_default();
-        let read = self.apply_input(slot, &turn_input, carried, &mut between.blobs).await?;
-        self.let_code_run(slot).await?;
-        let moves = self.move_or_park(slot, &std::mem::take(&mut between.declined_by)).await?;
+        let initial_mail = first.map(|workflow_input| workflow_input.mail.clone()).unwrap_or_default();
+        let processed_mail = self.apply_input(slot, &turn_input, initial_mail, &mut saved.blobs).await?;
+        self.run_code_until_blocked(slot).await?;
+        let should_reassign = self.reassign_or_park(slot, &std::mem::take(&mut saved.declined_by)).await?;
         let now = (self.client.clock)();
-        let decided = self.with_cache(|cache| {
+        let decision = self.with_cache(|cache| {
             cache.with_cached(slot, |cached| {
                 let (jobs, interrupts) = (std::mem::take(&mut cached.jobs), std::mem::take(&mut cached.interrupts));
-                TurnDecision::take(&mut cached.run, jobs, interrupts, moves, between.created_at, now)
+                TurnDecision::take(&mut cached.run, jobs, interrupts, should_reassign, saved.created_at, now)
             })
         });
-        let decided = decided.ok_or(REPLACED)?;
-        let evicts = decided.evicts;
-        self.publish_events(&decided);
+        let decision = decision.ok_or(REPLACED)?;
+        let should_evict = decision.should_evict;
+        self.publish_events(&decision);
 
-        // Two turns may have the same input, but only the one whose result was recorded counts.
-        between.token = fastrand::u64(..);
-        let errands = first.map(|workflow_input| workflow_input.errands.clone()).unwrap_or_default();
-        let output = TurnOutput { token: (!evicts).then_some(between.token), start: errands, ..TurnOutput::default() };
-        let output = self.build_output(output, decided, read, &turn_input, workflow_input, &mut between).await?;
-        between.since = Instant::now();
-        self.with_cache(|cache| match evicts {
+        // A turn may be repeated with the same input. A random token identifies the repetition whose result was
+        // recorded.
+        saved.token = fastrand::u64(..);
+        let follow_ups = first.map(|workflow_input| workflow_input.follow_ups.clone()).unwrap_or_default();
+        let output = TurnOutput { token: (!should_evict).then_some(saved.token), start: follow_ups, ..TurnOutput::default() };
+        let output = self.build_output(output, decision, processed_mail, &turn_input, workflow_input, &mut saved).await?;
+        saved.since = Instant::now();
+        self.with_cache(|cache| match should_evict {
             true => cache.evict(slot),
-            false => cache.with_cached(slot, |cached| cached.between_turns = Some(between)).unwrap_or_default(),
+            false => cache.with_cached(slot, |cached| cached.between_turns = Some(saved)).unwrap_or_default(),
         });
         Ok(text(&output))
     }
@@ -67,7 +68,7 @@ impl TemporalWorker {
         turn_input: &TurnInput,
         workflow_input: Option<&WorkflowInput>,
     ) -> Result<Option<(Slot, BetweenTurns)>, Error> {
-        let kept = self.with_cache(|cache| {
+        let cached_entry = self.with_cache(|cache| {
             let slot = *cache.slots.get(&turn_input.run)?;
             Some((
                 slot,
@@ -75,12 +76,12 @@ impl TemporalWorker {
                     .cached_runs
                     .get_mut(&slot)?
                     .between_turns
-                    .take_if(|between| Some(between.token) == turn_input.token)?,
+                    .take_if(|saved| Some(saved.token) == turn_input.token)?,
             ))
         });
-        let (None, Some((workflow_input, (_, turns)))) = (&kept, workflow_input.zip(turn_input.history.as_ref()))
+        let (None, Some((workflow_input, (_, turns)))) = (&cached_entry, workflow_input.zip(turn_input.history.as_ref()))
         else {
-            return Ok(kept);
+            return Ok(cached_entry);
         };
         let mut blobs = self.client.server.blobs(&turn_input.run);
         let journal = JournalSegment::from_history(workflow_input, turns, &mut blobs).await?;
@@ -92,16 +93,16 @@ impl TemporalWorker {
     }
 
     /// If the code does not match the journal, parks the run or returns `true` to offer it to another worker.
-    async fn move_or_park(&self, slot: Slot, declined_by: &[u64]) -> Result<bool, Error> {
+    async fn reassign_or_park(&self, slot: Slot, declined_by: &[u64]) -> Result<bool, Error> {
         let task = self.with_cache(|cache| {
-            cache.with_cached(slot, |TurnRun { run, .. }| run.disagrees().then(|| run.origin().task.clone()))
+            cache.with_cached(slot, |CachedRun { run, .. }| run.has_mismatch().then(|| run.run_options().task.clone()))
         });
         let Some(task) = task.ok_or(REPLACED)? else { return Ok(false) };
-        let moves = self.has_untried_worker(&task, declined_by).await;
-        if !moves {
+        let should_reassign = self.has_untried_worker(&task, declined_by).await;
+        if !should_reassign {
             self.with_cache(|cache| cache.with_cached(slot, |cached| cached.run.park_declined()));
         }
-        Ok(moves)
+        Ok(should_reassign)
     }
 
     /// Applies mail and attempt reports to the run. Returns the id of each mail, with the reason if it was refused.
@@ -119,7 +120,7 @@ impl TemporalWorker {
             let report = match report.as_deref().map(serde_json::from_str) {
                 Some(Ok(report)) => blobs.unpack(&report).await?,
                 // A dead worker cannot be told apart from one that is disconnected and still running.
-                _ => AttemptOutcome::Cut { lingering: true }.into(),
+                _ => AttemptOutcome::Interrupted { lingering: true }.into(),
             };
             reports.extend(id.parse().ok().map(|entry| (entry, report)));
         }
@@ -129,42 +130,43 @@ impl TemporalWorker {
         commands
             .extend(turn_input.cancelled.then(|| (0, Command::Cancel(Signature::automatic("a request to Temporal")))));
         let now = (self.client.clock)();
-        let read = self.with_cache(|cache| {
+        let processed_mail = self.with_cache(|cache| {
             cache.with_cached(slot, |cached| {
                 let run = &mut cached.run;
                 run.limit_attempts(if turn_input.draining { 0 } else { MAX_CONCURRENT_ATTEMPTS });
-                // Apply answers first, since a deadline may have passed while they waited for a worker. A cancel keeps
-                // its order among them, since a later answer may be for an item that it opens.
+                // Apply answers before timers fire, since a deadline may have passed while the answers waited for a
+                // worker. Cancels keep their order among the answers, since a later answer may be for an item that a
+                // cancel opens.
                 let end = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
                 let answers = commands.extract_if(..end.map_or(0, |last| last + 1), |(_, command)| {
                     matches!(command, Command::Answer(_) | Command::Cancel(_))
                 });
-                let mut read: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
+                let mut processed_mail: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
                 if !run.is_resumed() {
                     run.resume(WorkerLoss::None, now);
                 }
                 run.tick(now);
-                reports.into_iter().for_each(|(entry, report)| run.ended(entry, report, now));
+                reports.into_iter().for_each(|(entry, report)| run.report_attempt(entry, report, now));
                 cached.blocked = false;
-                read.extend(commands.into_iter().map(|(id, command)| match command {
+                processed_mail.extend(commands.into_iter().map(|(id, command)| match command {
                     // The run's pages are being released, so it can be retried only in a new execution.
                     Command::Retry(_) if run.state().is_final() && !is_reopened => {
                         (id, Some("the run has just ended; try again".into()))
                     }
                     command => (id, run.deliver(command, now)),
                 }));
-                read
+                processed_mail
             })
         });
-        read.ok_or(REPLACED)
+        processed_mail.ok_or(REPLACED)
     }
 
-    async fn let_code_run(&self, slot: Slot) -> Result<(), Error> {
+    async fn run_code_until_blocked(&self, slot: Slot) -> Result<(), Error> {
         let deadline = Instant::now() + CODE_TIMEOUT;
         loop {
             let changed = self.with_cache(|cache| {
                 let cached = cache.cached_runs.get_mut(&slot).ok_or(REPLACED)?;
-                let Some(probe) = cached.run.given().filter(|_| !(cached.blocked && cached.run.code_awaits_calls()))
+                let Some(probe) = cached.run.delivery_count().filter(|_| !(cached.blocked && cached.run.code_awaits_calls()))
                 else {
                     return Ok(None);
                 };
@@ -178,7 +180,7 @@ impl TemporalWorker {
                 let why =
                     format!("its code has waited for {} s for something that is not a step", CODE_TIMEOUT.as_secs());
                 self.with_cache(|cache| {
-                    cache.with_cached(slot, |cached| cached.run.stall(why, None, (self.client.clock)()))
+                    cache.with_cached(slot, |cached| cached.run.park_for_bug(why, None, (self.client.clock)()))
                 });
             }
         }

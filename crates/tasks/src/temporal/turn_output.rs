@@ -11,14 +11,15 @@ use super::messages::{
 use super::worker::{BetweenTurns, TemporalWorker};
 use crate::{Commit, Effect, Error, Event, Job, Outcome, Run, RunView, State};
 
-/// How many bytes of a turn's journal segment, of all its steps' inputs, and of an errand stay in the history.
+/// Bytes kept inline in the history for a turn's journal segment, for all its steps' inputs, and for any other activity
+/// payload. The rest goes to blob pages.
 const INLINE_SEGMENT_BYTES: usize = 32 << 10;
 const INLINE_INPUT_BYTES: usize = 256 << 10;
-const INLINE_ERRAND_BYTES: usize = 8 << 10;
+const INLINE_PAYLOAD_BYTES: usize = 8 << 10;
 /// How many times Temporal may deliver a claimed step.
 const MAX_DELIVERIES: u32 = 5;
 /// The most webhook calls carried over on continue-as-new, so that an outage cannot fill the workflow's input.
-const MAX_CARRIED_NOTICES: usize = 50;
+const MAX_CARRIED_WEBHOOKS: usize = 50;
 /// A longer wait is split into timers of at most this length.
 const MAX_TIMER_SECS: f64 = 365.0 * 86_400.0;
 
@@ -31,10 +32,10 @@ pub(super) struct TurnDecision {
     outcome: Option<Outcome>,
     parked: bool,
     /// The run is to be offered to another worker.
-    moves: bool,
+    should_reassign: bool,
     wake: Option<Time>,
     /// The run cannot continue from its state in memory, so it is evicted from the cache.
-    pub evicts: bool,
+    pub should_evict: bool,
 }
 
 impl TurnDecision {
@@ -42,13 +43,13 @@ impl TurnDecision {
         run: &mut Run,
         jobs: Vec<Job>,
         interrupts: Vec<u64>,
-        moves: bool,
+        should_reassign: bool,
         created_at: Time,
         now: Time,
     ) -> TurnDecision {
         let (commit, view) = (run.commit(), run.view(created_at, now));
-        let evicts = view.state.is_final() || !(run.has_code() || run.is_closing());
-        let restarts = evicts && !view.state.is_final() && !run.is_parked() && !moves;
+        let should_evict = view.state.is_final() || !(run.has_code() || run.is_closing());
+        let restarts = should_evict && !view.state.is_final() && !run.is_parked() && !should_reassign;
         let wake = if restarts { Some(now) } else { run.next_timer() };
         TurnDecision {
             commit,
@@ -57,9 +58,9 @@ impl TurnDecision {
             view,
             outcome: run.outcome(),
             parked: run.is_parked(),
-            moves,
+            should_reassign,
             wake,
-            evicts,
+            should_evict,
         }
     }
 }
@@ -80,44 +81,44 @@ impl TemporalWorker {
 
     async fn activities(
         &self,
-        decided: &mut TurnDecision,
+        decision: &mut TurnDecision,
         blobs: &mut BlobStore,
         number: u64,
     ) -> Result<Vec<Activity>, Error> {
-        let (run, mut activities, mut room) = (&decided.view.id, Vec::new(), INLINE_INPUT_BYTES);
-        for mut job in std::mem::take(&mut decided.jobs) {
-            let input = blobs.pack(&std::mem::take(&mut job.input), room.min(PAGE_BYTES)).await?;
+        let (run, mut activities, mut inline_budget) = (&decision.view.id, Vec::new(), INLINE_INPUT_BYTES);
+        for mut job in std::mem::take(&mut decision.jobs) {
+            let input = blobs.pack(&std::mem::take(&mut job.input), inline_budget.min(PAGE_BYTES)).await?;
             let summary = format!("{}{}", summary(&job.step), if job.reconcile { " (reconcile)" } else { "" });
-            let (is_claimed, packed) = (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_ERRAND_BYTES).await?);
+            let (is_claimed, packed) = (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_PAYLOAD_BYTES).await?);
             let work = match is_claimed {
                 true => ActivityWork::ClaimedStep { job: packed, input },
                 false => ActivityWork::Step { job: packed, input },
             };
             let activity = self.activity(job.entry.to_string(), ActivityKind::Step, summary, run, work);
-            room = room.saturating_sub(activity.payload.len()).max(1024);
+            inline_budget = inline_budget.saturating_sub(activity.payload.len()).max(1024);
             activities.push(activity);
         }
-        let Commit { messages, items, .. } = &decided.commit;
+        let Commit { messages, items, .. } = &decision.commit;
         if !messages.is_empty() {
-            let work = ActivityWork::Letters(blobs.pack(messages, INLINE_ERRAND_BYTES).await?);
+            let work = ActivityWork::SendMessages(blobs.pack(messages, INLINE_PAYLOAD_BYTES).await?);
             activities.push(self.activity(
                 format!("letters-{number}"),
-                ActivityKind::Errand,
+                ActivityKind::FollowUp,
                 "Tell children or parent".into(),
                 run,
                 work,
             ));
         }
-        if decided.moves {
+        if decision.should_reassign {
             let (id, summary) = (format!("move-{:x}", fastrand::u64(..)), "Offer the run to another worker".into());
-            activities.push(self.activity(id, ActivityKind::Errand, summary, run, ActivityWork::Move));
+            activities.push(self.activity(id, ActivityKind::FollowUp, summary, run, ActivityWork::Move));
         }
         let opened: Vec<_> = items.iter().filter_map(|(_, item)| item.as_ref()).collect();
         if !opened.is_empty() && self.settings.announce.is_some() {
-            let work = ActivityWork::Announce(blobs.pack(&opened, INLINE_ERRAND_BYTES).await?);
+            let work = ActivityWork::CallWebhook(blobs.pack(&opened, INLINE_PAYLOAD_BYTES).await?);
             activities.push(self.activity(
                 format!("webhook-{number}"),
-                ActivityKind::Notice,
+                ActivityKind::Webhook,
                 "Call the webhook".into(),
                 run,
                 work,
@@ -129,24 +130,24 @@ impl TemporalWorker {
     pub(super) async fn build_output(
         &self,
         mut output: TurnOutput,
-        mut decided: TurnDecision,
-        read: Vec<(u64, Option<String>)>,
+        mut decision: TurnDecision,
+        processed_mail: Vec<(u64, Option<String>)>,
         turn_input: &TurnInput,
         workflow_input: Option<WorkflowInput>,
         BetweenTurns { head, blobs, .. }: &mut BetweenTurns,
     ) -> Result<TurnOutput, Error> {
         let mut segment = JournalSegment {
-            read,
-            declined_by: decided.moves.then_some(self.id).into_iter().collect(),
+            processed_mail,
+            declined_by: decision.should_reassign.then_some(self.id).into_iter().collect(),
             ..JournalSegment::default()
         };
-        for entry in &decided.commit.entries {
+        for entry in &decision.commit.entries {
             let (line, stored) = head.append(&turn_input.run, entry);
             segment.lines.push((head.hash.clone(), RawValue::from_string(line)?));
             segment.values.extend(stored.zip(entry.value.clone()));
         }
-        output.start.extend(self.activities(&mut decided, blobs, head.entries).await?);
-        let TurnDecision { commit, interrupts, view, outcome, parked, wake, .. } = decided;
+        output.start.extend(self.activities(&mut decision, blobs, head.entries).await?);
+        let TurnDecision { commit, interrupts, view, outcome, parked, wake, .. } = decision;
         output.cancel = interrupts.iter().map(u64::to_string).collect();
         output.wake = wake.map(|due| (due, (due - (self.client.clock)()).min(MAX_TIMER_SECS)));
         output.end = match outcome {
@@ -157,38 +158,38 @@ impl TemporalWorker {
             }
             _ => None,
         };
-        let is_news = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked(_) | Event::Unparked);
-        // Continuing as new brings back the memo that the run was started with.
+        let changes_memo = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked(_) | Event::Unparked);
+        // Continuing as new resets the memo to its initial value, so an execution's first turn always writes it.
         let is_first = turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty());
-        output.memo = (is_first || commit.entries.iter().any(|entry| is_news(&entry.event)))
+        output.memo = (is_first || commit.entries.iter().any(|entry| changes_memo(&entry.event)))
             .then(|| text(&Memo { run: view, parked }));
-        (segment.items, segment.pages) = (commit.items, std::mem::take(&mut blobs.fresh));
-        output.leaf = Some(blobs.pack(&segment, INLINE_SEGMENT_BYTES).await?);
+        (segment.items, segment.pages) = (commit.items, std::mem::take(&mut blobs.new_pages));
+        output.segment = Some(blobs.pack(&segment, INLINE_SEGMENT_BYTES).await?);
 
         let handover = turn_input.handover.as_ref().zip(workflow_input).zip(turn_input.history.as_ref());
-        if let Some(((errands, workflow_input), (_, turns))) = handover.filter(|_| output.end.is_none()) {
+        if let Some(((follow_ups, workflow_input), (_, turns))) = handover.filter(|_| output.end.is_none()) {
             let mut journal =
                 JournalSegment { earlier: workflow_input.journal(), ..JournalSegment::from_turns(turns, blobs).await? };
             journal.extend(segment);
-            (journal.read, journal.pages) = (Vec::new(), blobs.known.iter().cloned().collect());
-            let (mut notices, errands): (Vec<_>, Vec<_>) =
-                errands.iter().chain(&output.start).cloned().partition(|errand| errand.kind == ActivityKind::Notice);
-            let errands =
-                errands.into_iter().chain(notices.drain(notices.len().saturating_sub(MAX_CARRIED_NOTICES)..)).collect();
-            let past = InitialState::Journal(blobs.pack(&journal, 0).await?);
+            (journal.processed_mail, journal.pages) = (Vec::new(), blobs.known.iter().cloned().collect());
+            let (mut webhooks, follow_ups): (Vec<_>, Vec<_>) =
+                follow_ups.iter().chain(&output.start).cloned().partition(|follow_up| follow_up.kind == ActivityKind::Webhook);
+            let follow_ups =
+                follow_ups.into_iter().chain(webhooks.drain(webhooks.len().saturating_sub(MAX_CARRIED_WEBHOOKS)..)).collect();
+            let initial_state = InitialState::Journal(blobs.pack(&journal, 0).await?);
             output.end = Some(End::Continue(text(&WorkflowInput {
-                past,
+                initial_state,
                 mail: Vec::new(),
-                errands,
+                follow_ups,
                 token: output.token,
                 ..workflow_input
             })));
             output.wake = None;
         } else if output.end.is_some() && !blobs.known.is_empty() {
-            let work = ActivityWork::Release(blobs.pack(&blobs.known.clone(), INLINE_ERRAND_BYTES).await?);
+            let work = ActivityWork::Release(blobs.pack(&blobs.known.clone(), INLINE_PAYLOAD_BYTES).await?);
             output.release = Some(self.activity(
                 "release".into(),
-                ActivityKind::Errand,
+                ActivityKind::FollowUp,
                 "Release large values".into(),
                 &turn_input.run,
                 work,

@@ -26,6 +26,7 @@ pub struct Settings {
     pub tasks: Vec<Name>,
     /// The most runs to keep in memory.
     pub concurrency: usize,
+    /// How long an activity may go without a heartbeat before its worker counts as lost.
     pub lease: Duration,
     pub announce: Option<NotifyFn>,
 }
@@ -37,9 +38,9 @@ impl Settings {
     }
 }
 
-pub(super) struct TurnRun {
+pub(super) struct CachedRun {
     pub run: Run,
-    /// Taken during a turn, so that a failed turn forces a reload from the history.
+    /// Set to `None` during a turn, so that a failed turn forces a reload from the history.
     pub between_turns: Option<BetweenTurns>,
     pub jobs: Vec<Job>,
     pub interrupts: Vec<u64>,
@@ -49,6 +50,7 @@ pub(super) struct TurnRun {
     pub changed: Arc<Notify>,
 }
 
+/// What a worker keeps from one turn of a run for the next.
 pub(super) struct BetweenTurns {
     pub token: u64,
     pub since: Instant,
@@ -60,7 +62,7 @@ pub(super) struct BetweenTurns {
 
 #[derive(Default)]
 pub(super) struct TurnCache {
-    pub cached_runs: HashMap<Slot, TurnRun>,
+    pub cached_runs: HashMap<Slot, CachedRun>,
     pub slots: HashMap<Name, Slot>,
     pub last_slot: Slot,
     pub commands: Vec<HostCommand>,
@@ -77,7 +79,7 @@ pub struct TemporalWorker {
     cache: Mutex<TurnCache>,
     /// Set once the worker is closing, to the time at which attempts are interrupted.
     pub(super) closing: watch::Sender<Option<Instant>>,
-    ended: watch::Sender<Option<Result<(), Error>>>,
+    exit_result: watch::Sender<Option<Result<(), Error>>>,
     /// How many transitions this worker has published.
     position: watch::Sender<i64>,
     process: u32,
@@ -90,7 +92,7 @@ impl TurnCache {
     }
 
     /// Applies `change` to the run and collects its actions. Does nothing if the run has been evicted.
-    pub fn with_cached<T>(&mut self, slot: Slot, change: impl FnOnce(&mut TurnRun) -> T) -> Option<T> {
+    pub fn with_cached<T>(&mut self, slot: Slot, change: impl FnOnce(&mut CachedRun) -> T) -> Option<T> {
         let cached = self.cached_runs.get_mut(&slot)?;
         let value = change(cached);
         for action in cached.run.actions() {
@@ -112,17 +114,17 @@ impl TurnCache {
     }
 
     /// Caches a run. Evicts its earlier copy or else, if the cache is full, the run that has been idle longest.
-    pub fn admit(&mut self, run: Run, room: usize) -> Slot {
+    pub fn admit(&mut self, run: Run, capacity: usize) -> Slot {
         let waiting =
             self.cached_runs.iter().filter_map(|(slot, cached)| Some((cached.between_turns.as_ref()?.since, *slot)));
-        let oldest = (self.cached_runs.len() >= room).then(|| waiting.min()).flatten().map(|(_, slot)| slot);
+        let oldest = (self.cached_runs.len() >= capacity).then(|| waiting.min()).flatten().map(|(_, slot)| slot);
         self.slots.get(run.id()).copied().or(oldest).into_iter().for_each(|slot| self.evict(slot));
         let slot = self.new_slot();
         self.slots.insert(run.id().clone(), slot);
         let (jobs, interrupts, changed) = Default::default();
         self.cached_runs.insert(
             slot,
-            TurnRun { run, between_turns: None, jobs, interrupts, probing: false, blocked: false, changed },
+            CachedRun { run, between_turns: None, jobs, interrupts, probing: false, blocked: false, changed },
         );
         slot
     }
@@ -130,14 +132,14 @@ impl TurnCache {
 
 impl TemporalWorker {
     pub fn new(client: TemporalClient, settings: Settings) -> TemporalWorker {
-        let (cache, closing, ended, position) = Default::default();
+        let (cache, closing, exit_result, position) = Default::default();
         TemporalWorker {
             client,
             settings,
             id: fastrand::u64(..),
             cache,
             closing,
-            ended,
+            exit_result,
             position,
             process: std::process::id(),
         }
@@ -146,8 +148,8 @@ impl TemporalWorker {
     pub(super) fn with_cache<T>(&self, change: impl FnOnce(&mut TurnCache) -> T) -> T {
         let mut cache = self.cache.lock();
         let value = change(&mut cache);
-        let has_news = !cache.commands.is_empty() || self.ended.borrow().is_some();
-        let host = cache.host.take_if(|_| has_news);
+        let has_events = !cache.commands.is_empty() || self.exit_result.borrow().is_some();
+        let host = cache.host.take_if(|_| has_events);
         drop(cache);
         host.into_iter().for_each(Waker::wake);
         value
@@ -190,18 +192,18 @@ impl TemporalWorker {
         self.close(Duration::ZERO);
         self.with_cache(|cache| {
             cache.slots.values().copied().collect::<Vec<_>>().into_iter().for_each(|slot| cache.evict(slot));
-            self.ended.send_replace(Some(
+            self.exit_result.send_replace(Some(
                 failure.map_or(Ok(()), |cause| Err(Error::Store(format!("the Temporal worker failed: {cause}")))),
             ));
         });
     }
 
     pub async fn closed(&self) -> Result<(), Error> {
-        let mut ended = self.ended.subscribe();
-        ended.wait_for(Option::is_some).await.ok().and_then(|ended| ended.clone()).unwrap_or(Ok(()))
+        let mut exit_result = self.exit_result.subscribe();
+        exit_result.wait_for(Option::is_some).await.ok().and_then(|exit_result| exit_result.clone()).unwrap_or(Ok(()))
     }
 
-    fn update_and_notify(&self, slot: Slot, change: impl FnOnce(&mut TurnRun, Time)) {
+    fn update_and_notify(&self, slot: Slot, change: impl FnOnce(&mut CachedRun, Time)) {
         self.with_cache(|cache| {
             cache.with_cached(slot, |cached| {
                 change(cached, (self.client.clock)());
@@ -214,7 +216,7 @@ impl TemporalWorker {
 impl WorkerHandle for TemporalWorker {
     fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
         let mut cache = self.cache.lock();
-        if !cache.commands.is_empty() || self.ended.borrow().is_some() {
+        if !cache.commands.is_empty() || self.exit_result.borrow().is_some() {
             return Poll::Ready(Some(std::mem::take(&mut cache.commands)).filter(|commands| !commands.is_empty()));
         }
         cache.host = Some(cx.waker().clone());
@@ -228,14 +230,14 @@ impl WorkerHandle for TemporalWorker {
         });
     }
 
-    fn settle(&self, slot: Slot, probe: u64) {
+    fn report_blocked(&self, slot: Slot, probe: u64) {
         self.update_and_notify(slot, |cached, now| {
-            cached.run.settle(probe, now);
-            (cached.probing, cached.blocked) = (false, cached.run.given() == Some(probe));
+            cached.run.report_blocked(probe, now);
+            (cached.probing, cached.blocked) = (false, cached.run.delivery_count() == Some(probe));
         });
     }
 
-    fn ended(&self, slot: Slot, _: u64, report: AttemptReport) {
+    fn report_attempt(&self, slot: Slot, _: u64, report: AttemptReport) {
         self.with_cache(|cache| cache.attempts.remove(&slot)).map(|attempt| attempt.send(report));
     }
 

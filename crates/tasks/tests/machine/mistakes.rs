@@ -28,7 +28,7 @@ fn answer_with(text: &str) -> Command {
 fn a_programming_error_has_no_deadline_and_its_item_follows_the_latest_code() {
     let mut rig = booked();
     for message in ["a typo", "a typo", "another typo"] {
-        rig.apply(|run, now| run.stall(message.into(), Some("line 7".into()), now));
+        rig.apply(|run, now| run.park_for_bug(message.into(), Some("line 7".into()), now));
         assert_eq!((&*rig.inbox[""].message, rig.run.next_timer()), (message, None));
         assert_eq!(rig.inbox[""].traceback.as_deref(), Some("line 7"));
         rig.restart(WorkerLoss::None);
@@ -42,13 +42,13 @@ fn a_programming_error_has_no_deadline_and_its_item_follows_the_latest_code() {
 #[test]
 fn a_steps_programming_error_goes_to_a_person_although_the_step_raises() {
     for (effect, report) in [
-        (Effect::None, AttemptReport::of_bug("a typo".into(), None)),
+        (Effect::None, AttemptReport::from_bug("a typo".into(), None)),
         (Effect::AtMostOnce, AttemptOutcome::NotStarted("no such function".into()).into()),
     ] {
         let mut rig = booked();
         rig.request(step("a", StepOptions { raises: true, ..options(effect) }));
         let entry = rig.jobs[0].entry;
-        rig.apply(|run, now| run.ended(entry, report, now));
+        rig.apply(|run, now| run.report_attempt(entry, report, now));
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::Failed], None));
         assert_eq!(rig.names_resolved(), ["book"]);
     }
@@ -61,7 +61,7 @@ fn a_disagreement_is_not_recorded_while_another_worker_may_agree() {
     rig.run.set_other_workers(true);
     let before = rig.lines.len();
     rig.request(Request { input: json("5"), ..book() });
-    assert_eq!((rig.run.disagrees(), rig.run.has_code(), rig.lines.len()), (true, false, before));
+    assert_eq!((rig.run.has_mismatch(), rig.run.has_code(), rig.lines.len()), (true, false, before));
     rig.apply(|run, _| run.park_declined());
     assert_eq!(rig.inbox[""].diff.as_deref(), Some("- 1\n+ 5"));
 }
@@ -123,7 +123,7 @@ fn only_a_paid_or_unrepeatable_result_waits_for_its_commit() {
         let mut rig = Rig::default();
         rig.request(step("a", options(effect)));
         let entry = rig.jobs[0].entry;
-        rig.apply(|run, now| run.ended(entry, AttemptReport { calls, ..AttemptOutcome::Done(json("1")).into() }, now));
+        rig.apply(|run, now| run.report_attempt(entry, AttemptReport { calls, ..AttemptOutcome::Done(json("1")).into() }, now));
         assert_eq!(rig.syncs, syncs);
     }
 }

@@ -39,32 +39,32 @@ struct World {
     keys: HashMap<String, String>,
     undone: Vec<String>,
     /// How many groups the code has requested since it last started, and whether it has ended.
-    asked: usize,
+    groups_requested: usize,
     ended: bool,
 }
 
 impl World {
     fn run_code(&mut self, program: &[Vec<Request>]) {
         let rig = &mut self.rig;
-        while rig.run.has_code() && !self.ended && rig.resolved.len() == program[..self.asked].iter().flatten().count()
+        while rig.run.has_code() && !self.ended && rig.resolved.len() == program[..self.groups_requested].iter().flatten().count()
         {
             let failed = rig.resolved.iter().any(|(_, outcome)| !matches!(outcome, Outcome::Done(_)));
-            match program.get(self.asked).filter(|_| !failed) {
+            match program.get(self.groups_requested).filter(|_| !failed) {
                 Some(group) => {
-                    group.iter().for_each(|request| rig.tell(|run, now| run.request(request.clone(), now)).unwrap())
+                    group.iter().for_each(|request| rig.apply_uncommitted(|run, now| run.request(request.clone(), now)).unwrap())
                 }
                 None => {
                     self.ended = true;
-                    return rig.tell(|run, now| {
+                    return rig.apply_uncommitted(|run, now| {
                         run.finish(if failed { Err("a step failed".into()) } else { Ok(json("1")) }, now)
                     });
                 }
             }
-            self.asked += 1;
+            self.groups_requested += 1;
         }
     }
 
-    fn act(&mut self, job: &Job) {
+    fn apply_effect(&mut self, job: &Job) {
         let count = self.effects.entry(job.step.to_string()).or_default();
         *count += 1;
         assert!(*count == 1 || job.effect != Effect::AtMostOnce, "{job:?}");
@@ -74,10 +74,10 @@ impl World {
         let job = self.rig.jobs.remove(random.usize(..self.rig.jobs.len()));
         let has_acted = self.effects.contains_key(&*job.step);
         assert_eq!(*self.keys.entry(job.step.to_string()).or_insert(job.idempotency_key.clone()), job.idempotency_key);
-        assert!(self.rig.loaded().steps().iter().all(|step| step.step != job.step || step.status != "completed"));
+        assert!(self.rig.reload().steps().iter().all(|step| step.step != job.step || step.status != "completed"));
         self.undone.extend(job.undone.as_ref().map(|_| job.step.to_string()));
-        let ending = match random.u8(..8) {
-            0 => AttemptOutcome::Cut { lingering: false },
+        let outcome = match random.u8(..8) {
+            0 => AttemptOutcome::Interrupted { lingering: false },
             1 => failure(),
             2 => AttemptOutcome::Postponed { error: "a limit".into(), wait: random.f64() * 30.0 * HOUR },
             3 if !has_acted => AttemptOutcome::Refused("declined".into()),
@@ -85,12 +85,12 @@ impl World {
             _ => AttemptOutcome::Done(json("2")),
         };
         if !job.reconcile
-            && (matches!(ending, AttemptOutcome::Done(_))
-                || (!matches!(ending, AttemptOutcome::Refused(_)) && random.bool()))
+            && (matches!(outcome, AttemptOutcome::Done(_))
+                || (!matches!(outcome, AttemptOutcome::Refused(_)) && random.bool()))
         {
-            self.act(&job);
+            self.apply_effect(&job);
         }
-        self.rig.tell(|run, now| run.ended(job.entry, ending.into(), now));
+        self.rig.apply_uncommitted(|run, now| run.report_attempt(job.entry, outcome.into(), now));
     }
 
     fn answer_an_item(&mut self, random: &mut Rng) {
@@ -106,9 +106,9 @@ impl World {
     }
 
     fn restart(&mut self, loss: WorkerLoss, random: &mut Rng) {
-        self.rig.jobs.clone().iter().filter(|job| !job.reconcile && random.bool()).for_each(|job| self.act(job));
+        self.rig.jobs.clone().iter().filter(|job| !job.reconcile && random.bool()).for_each(|job| self.apply_effect(job));
         self.rig.restart(loss);
-        (self.asked, self.ended) = (0, false);
+        (self.groups_requested, self.ended) = (0, false);
     }
 
     fn turn(&mut self, program: &[Vec<Request>], random: &mut Rng) {
@@ -118,7 +118,7 @@ impl World {
         }
         self.rig.commit();
         assert_eq!(self.rig.run.state() == State::NeedsPerson, !self.rig.inbox.is_empty());
-        self.rig.settle();
+        self.rig.report_blocked();
         match random.u8(..40) {
             _ if self.rig.run.state().is_final() => {}
             0 => self.rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap(),
@@ -134,7 +134,7 @@ impl World {
 
 #[test]
 fn every_run_ends_with_no_effect_repeated_and_all_undone_in_reverse() {
-    let mut endings = BTreeSet::new();
+    let mut final_states = BTreeSet::new();
     for seed in 0..1000 {
         println!("seed {seed}");
         let (random, mut world) = (&mut Rng::with_seed(seed), World::default());
@@ -144,7 +144,7 @@ fn every_run_ends_with_no_effect_repeated_and_all_undone_in_reverse() {
             !world.rig.run.has_uncommitted_entries() && world.rig.run.state().is_final()
         });
         assert!(has_ended && world.rig.inbox.is_empty() && world.rig.jobs.is_empty());
-        assert_eq!(world.rig.loaded().outcome(), world.rig.run.outcome());
+        assert_eq!(world.rig.reload().outcome(), world.rig.run.outcome());
         assert!(world.undone.is_sorted_by(|earlier, later| earlier >= later), "{:?}", world.undone);
         let state = world.rig.run.state();
         for request in program
@@ -158,7 +158,7 @@ fn every_run_ends_with_no_effect_repeated_and_all_undone_in_reverse() {
                 "{request:?}"
             );
         }
-        endings.insert(state);
+        final_states.insert(state);
     }
-    assert_eq!(endings.len(), 3);
+    assert_eq!(final_states.len(), 3);
 }

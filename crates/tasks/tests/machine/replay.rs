@@ -40,7 +40,7 @@ fn a_race_has_the_same_winner_again() {
 fn steps_can_be_reordered_and_reads_added_and_removed() {
     let mut rig = after([read("gone"), write("a"), write("b")]);
     rig.complete(read("new"));
-    rig.settle();
+    rig.report_blocked();
     rig.request(write("b"));
     rig.request(write("a"));
     assert_eq!(rig.names_resolved(), ["new", "b", "a"]);
@@ -52,7 +52,7 @@ fn steps_can_be_reordered_and_reads_added_and_removed() {
 fn a_new_effect_waits_until_other_branches_have_caught_up_however_late() {
     let mut rig = after([write("a")]);
     rig.request(write("new"));
-    rig.settle();
+    rig.report_blocked();
     assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::Parked], 0));
     rig.request(write("a"));
     assert_eq!((rig.inbox.len(), &*rig.jobs[0].step), (0, "new"));
@@ -60,10 +60,10 @@ fn a_new_effect_waits_until_other_branches_have_caught_up_however_late() {
 
 #[test]
 fn code_that_ends_before_a_recorded_effect_is_parked_and_undoes_nothing() {
-    for ending in [Ok(json("1")), Err("a typo".to_owned())] {
+    for outcome in [Ok(json("1")), Err("a typo".to_owned())] {
         let mut rig = after([Request { undo: Some(Undo(options(Effect::Idempotent).into())), ..write("a") }]);
-        rig.apply(|run, now| run.finish(ending, now));
-        rig.settle();
+        rig.apply(|run, now| run.finish(outcome, now));
+        rig.report_blocked();
         assert_eq!((rig.reasons(), rig.jobs.len(), rig.run.wake_at()), (vec![Reason::Parked], 0, None));
     }
 }
@@ -100,12 +100,12 @@ fn a_question_that_lost_a_race_is_not_asked_again_unless_the_code_now_waits_for_
         rig.request(question.clone());
         rig.apply(|run, now| run.abandon("ask", now));
         rig.request(call("rest", Kind::Sleep { seconds: HOUR }));
-        rig.settle();
+        rig.report_blocked();
         assert_eq!((rig.inbox.len(), rig.run.state()), (0, State::Sleeping));
         rig.restart(WorkerLoss::None);
     }
     rig.request(question);
-    rig.settle();
+    rig.report_blocked();
     assert_eq!(rig.reasons(), [Reason::Question]);
 }
 
@@ -123,7 +123,7 @@ fn a_step_that_is_edited_to_at_most_once_is_not_repeated() {
 #[test]
 fn parked_code_resumes_once_it_is_fixed() {
     let mut rig = Rig::default();
-    rig.apply(|run, now| run.stall("it panicked".into(), None, now));
+    rig.apply(|run, now| run.park_for_bug("it panicked".into(), None, now));
     rig.restart(WorkerLoss::None);
     rig.request(write("a"));
     assert_eq!((rig.inbox.len(), rig.jobs.len()), (0, 1));

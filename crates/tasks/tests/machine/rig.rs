@@ -49,7 +49,7 @@ pub struct Rig {
     head: Head,
     pub inbox: BTreeMap<String, Item>,
     /// Jobs whose intent is not committed yet, and those that have started.
-    gated: Vec<Job>,
+    after_commit: Vec<Job>,
     pub jobs: Vec<Job>,
     pub interrupted: Vec<u64>,
     pub resolved: Vec<(String, Outcome)>,
@@ -57,22 +57,22 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new(origin: RunOptions) -> Rig {
+    pub fn new(run_options: RunOptions) -> Rig {
         let now = Time(1e9);
-        let run = Run::create("run".into(), origin, json("0"), 1, now);
-        let (lines, head, inbox, gated, jobs, interrupted, resolved) = Default::default();
-        let mut rig = Rig { run, now, lines, head, inbox, gated, jobs, interrupted, resolved, syncs: 0 };
+        let run = Run::create("run".into(), run_options, json("0"), 1, now);
+        let (lines, head, inbox, after_commit, jobs, interrupted, resolved) = Default::default();
+        let mut rig = Rig { run, now, lines, head, inbox, after_commit, jobs, interrupted, resolved, syncs: 0 };
         rig.apply(|run, now| run.resume(WorkerLoss::None, now));
         rig
     }
 
     /// Gives the run an input, without committing.
-    pub fn tell<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
+    pub fn apply_uncommitted<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
         let value = input(&mut self.run, self.now);
         for action in self.run.actions() {
             match action {
                 Action::Resolve(step, outcome) => self.resolved.push((step.to_string(), outcome)),
-                Action::Execute(job) => self.gated.push(*job),
+                Action::Execute(job) => self.after_commit.push(*job),
                 Action::Interrupt(entry) => self.interrupted.push(entry),
                 Action::Sync => self.syncs += 1,
                 Action::Start(_) | Action::Drop => self.resolved.clear(),
@@ -91,24 +91,24 @@ impl Rig {
             self.inbox.remove(&*step);
             self.inbox.extend(item.map(|item| (step.to_string(), item)));
         }
-        self.jobs.append(&mut self.gated);
+        self.jobs.append(&mut self.after_commit);
     }
 
     pub fn apply<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
-        let value = self.tell(input);
+        let value = self.apply_uncommitted(input);
         self.commit();
         value
     }
 
-    pub fn loaded(&self) -> Run {
+    pub fn reload(&self) -> Run {
         let mut head = Head::default();
         let entries = self.lines.iter().map(|(line, hash)| head.follow("run", line, hash)?.into_entry(|_| Ok(None)));
         Run::load("run".into(), entries, 1).unwrap()
     }
 
     pub fn restart(&mut self, loss: WorkerLoss) {
-        self.run = self.loaded();
-        (self.gated, self.jobs, self.interrupted, self.resolved) = Default::default();
+        self.run = self.reload();
+        (self.after_commit, self.jobs, self.interrupted, self.resolved) = Default::default();
         self.apply(|run, now| run.resume(loss, now));
     }
 
@@ -116,16 +116,16 @@ impl Rig {
         self.apply(|run, now| run.request(request, now)).unwrap();
     }
 
-    pub fn settle(&mut self) {
+    pub fn report_blocked(&mut self) {
         while let Some(probe) = self.run.probe() {
-            self.apply(|run, now| run.settle(probe, now));
+            self.apply(|run, now| run.report_blocked(probe, now));
         }
     }
 
     /// Ends the oldest job.
-    pub fn end(&mut self, ending: AttemptOutcome) -> Job {
+    pub fn end(&mut self, outcome: AttemptOutcome) -> Job {
         let job = self.jobs.remove(0);
-        self.apply(|run, now| run.ended(job.entry, ending.into(), now));
+        self.apply(|run, now| run.report_attempt(job.entry, outcome.into(), now));
         job
     }
 

@@ -29,7 +29,7 @@ fn a_long_limit_is_slept_through_and_spends_no_attempt_but_not_for_ever() {
     rig.request(step("a", options(Effect::None)));
     for _ in 0..8 {
         assert_eq!(rig.end(postponed(24.0 * HOUR)).attempt, 1);
-        rig.settle();
+        rig.report_blocked();
         assert_eq!((rig.run.state(), rig.run.is_idle()), (State::Sleeping, true));
         assert_eq!(rig.wait(), 24.0 * HOUR);
     }
@@ -51,10 +51,10 @@ fn an_idempotent_step_is_in_doubt_once_its_key_has_expired() {
 
 #[test]
 fn a_failed_at_most_once_step_is_in_doubt_unless_it_refused() {
-    for ending in [failure(), postponed(1.0), AttemptOutcome::Cut { lingering: false }] {
+    for outcome in [failure(), postponed(1.0), AttemptOutcome::Interrupted { lingering: false }] {
         let mut rig = Rig::default();
         rig.request(step("a", StepOptions { raises: true, ..options(Effect::AtMostOnce) }));
-        rig.end(ending);
+        rig.end(outcome);
         assert_eq!((rig.reasons(), rig.run.next_timer()), (vec![Reason::InDoubt], None));
         assert!(rig.command(Command::Retry(Signature::new("test", None).unwrap())).is_err());
     }
@@ -65,14 +65,14 @@ fn a_tools_unkeyed_effect_puts_any_step_in_doubt() {
     let mut rig = Rig::default();
     rig.request(step("a", options(Effect::None)));
     let entry = rig.jobs[0].entry;
-    rig.apply(|run, now| run.ended(entry, AttemptReport { acted: true, ..failure().into() }, now));
+    rig.apply(|run, now| run.report_attempt(entry, AttemptReport { acted: true, ..failure().into() }, now));
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
     rig.command(answer("a", Choice::Abort)).unwrap();
     rig.command(Command::Retry(Signature::new("test", None).unwrap())).unwrap();
     rig.restart(WorkerLoss::None);
     rig.jobs.clear();
     rig.request(step("a", options(Effect::None)));
-    rig.settle();
+    rig.report_blocked();
     assert_eq!((rig.reasons(), rig.jobs.len()), (vec![Reason::InDoubt], 0));
 }
 
@@ -88,7 +88,7 @@ fn an_undo_follows_any_attempt_that_may_have_acted_but_does_not_overtake_one() {
         rig.wait();
         rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
         rig.end(if lingering {
-            AttemptOutcome::Cut { lingering }
+            AttemptOutcome::Interrupted { lingering }
         } else {
             AttemptOutcome::Refused("a bad key".into())
         });
@@ -147,10 +147,10 @@ fn cancelling_interrupts_a_read_at_once_and_an_effect_only_after_a_grace() {
     rig.request(step("read", options(Effect::None)));
     rig.request(step("pay", options(Effect::AtMostOnce)));
     rig.command(Command::Cancel(Signature::new("test", None).unwrap())).unwrap();
-    let read = rig.end(AttemptOutcome::Cut { lingering: false });
+    let read = rig.end(AttemptOutcome::Interrupted { lingering: false });
     assert_eq!(rig.interrupted, [read.entry]);
     assert_eq!((rig.run.state(), rig.wait(), rig.interrupted.len()), (State::Compensating, 30.0, 2));
-    rig.end(AttemptOutcome::Cut { lingering: false });
+    rig.end(AttemptOutcome::Interrupted { lingering: false });
     assert_eq!(rig.reasons(), [Reason::InDoubt]);
     rig.command(answer("pay", Choice::Retry)).unwrap();
     assert_eq!((rig.run.state(), rig.jobs.len()), (State::Cancelled, 0));
