@@ -27,8 +27,8 @@ impl ModelFiles {
             return Self::locate_each(|file| Ok(folder.join(file)));
         }
         let (name, revision) =
-            name_or_folder.split_once('@').map_or((name_or_folder, None), |(name, at)| (name, Some(at)));
-        let found = hub_name(name).filter(|_| revision.is_none_or(is_plain));
+            name_or_folder.split_once('@').map_or((name_or_folder, None), |(name, revision)| (name, Some(revision)));
+        let found = split_hub_name(name).filter(|_| revision.is_none_or(is_safe_name_part));
         let (owner, model) = found.ok_or_else(|| EmbedError::NoSuchModel(name_or_folder.into()))?;
         Self::from_hub(owner, model, revision)
             .map_err(|cause| EmbedError::Download { name: name_or_folder.into(), cause })
@@ -43,9 +43,9 @@ impl ModelFiles {
         let revision = revision.unwrap_or(if is_default { DEFAULT_REVISION } else { "main" });
         Self::locate_each(|name| {
             let sha256 = DEFAULT_SHA256.into_iter().find(|(file, _)| is_default && *file == name).map(|(_, sum)| sum);
-            let (path, wanted) = (folder.join(name), HubFile { name, revision, sha256 });
-            if !path.is_file() || !wanted.matches(&path)? {
-                hub.download(&model, &wanted, &folder).map_err(|cause| format!("{}: {cause}", path.display()))?;
+            let (path, hub_file) = (folder.join(name), HubFile { name, revision, sha256 });
+            if !path.is_file() || !hub_file.checksum_matches(&path)? {
+                hub.download(&model, &hub_file, &folder).map_err(|cause| format!("{}: {cause}", path.display()))?;
             }
             Ok(path)
         })
@@ -62,16 +62,16 @@ impl ModelFiles {
 
 /// Whether `part` is safe in a cache folder's name. A separator could escape the cache, and `--` could collide with
 /// another model.
-fn is_plain(part: &str) -> bool {
+fn is_safe_name_part(part: &str) -> bool {
     part.starts_with(char::is_alphanumeric)
         && !part.contains("--")
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 /// Splits a Hugging Face name into owner and model. Returns `None` for anything else, such as a mistyped path.
-fn hub_name(name: &str) -> Option<(&str, &str)> {
+fn split_hub_name(name: &str) -> Option<(&str, &str)> {
     name.split_once('/')
-        .filter(|(owner, model)| is_plain(owner) && is_plain(model))
+        .filter(|(owner, model)| is_safe_name_part(owner) && is_safe_name_part(model))
         .or_else(|| DEFAULT_MODEL.split_once('/').filter(|(_, model)| *model == name))
 }
 
@@ -81,9 +81,9 @@ mod tests {
 
     #[test]
     fn a_name_stays_in_its_own_folder() {
-        assert_eq!(hub_name("an-owner/model_v1.5"), Some(("an-owner", "model_v1.5")));
+        assert_eq!(split_hub_name("an-owner/model_v1.5"), Some(("an-owner", "model_v1.5")));
         for name in ["../b", "a/..", "a/b/../../c", r"a/b\..\..\c", "C:a/b", "/b", "a/", "a/%2e%2e", "a--b/c"] {
-            assert_eq!(hub_name(name), None, "{name}");
+            assert_eq!(split_hub_name(name), None, "{name}");
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::error::Cause;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-/// For each read, not the whole file, so that a slow link still finishes.
+/// The timeout applies to each read, not to the whole file, so that a slow download still finishes.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct HubFile<'a> {
@@ -24,8 +24,8 @@ pub(crate) struct HubFile<'a> {
 }
 
 impl HubFile<'_> {
-    pub fn matches(&self, path: &Path) -> io::Result<bool> {
-        self.sha256.map_or(Ok(true), |wanted| Ok(hex::encode(digest(&SHA256, &fs::read(path)?)) == wanted))
+    pub fn checksum_matches(&self, path: &Path) -> io::Result<bool> {
+        self.sha256.map_or(Ok(true), |sum| Ok(hex::encode(digest(&SHA256, &fs::read(path)?)) == sum))
     }
 }
 
@@ -56,9 +56,9 @@ impl Hub {
         Self { agent: config.into(), endpoint: endpoint.trim_end_matches('/').into() }
     }
 
-    /// `model` is `owner/name`. A file that does not have the SHA-256 that `wanted` gives is not kept.
-    pub fn download(&self, model: &str, wanted: &HubFile, folder: &Path) -> Result<(), Cause> {
-        let HubFile { name: file, revision, sha256 } = wanted;
+    /// Downloads one file of `model` (`owner/name`) into `folder`. Discards it if its SHA-256 is not the expected one.
+    pub fn download(&self, model: &str, hub_file: &HubFile, folder: &Path) -> Result<(), Cause> {
+        let HubFile { name: file, revision, sha256 } = hub_file;
         let url = format!("{}/{model}/resolve/{revision}/{file}", self.endpoint);
         let response = self.agent.get(url).call()?;
         // Other successes, such as 204 and 206, do not carry the whole file.
@@ -69,7 +69,7 @@ impl Hub {
         // Download to a temporary file first, so that a partial download is never mistaken for a cached file.
         let mut partial = NamedTempFile::new_in(folder)?;
         io::copy(&mut response.into_body().into_reader(), &mut partial)?;
-        if !wanted.matches(partial.path())? {
+        if !hub_file.checksum_matches(partial.path())? {
             return Err(format!("what was downloaded does not have the SHA-256 {}", sha256.unwrap_or_default()).into());
         }
         partial.as_file().sync_all()?;
@@ -92,15 +92,15 @@ mod tests {
         sha256: Some("44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"),
     };
 
-    /// A mock hub on loopback. It replies to each request line with `answer`, and then disconnects unless it `stalls`.
-    fn mock(stalls: bool, answer: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
+    /// A mock hub on loopback. It replies to each request line with `response`, and then disconnects unless it `stalls`.
+    fn mock(stalls: bool, response: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());
         thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
                 let lines = BufReader::new(&stream).lines().map(Result::unwrap);
                 let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-                stream.write_all(answer(&head[0]).as_bytes()).unwrap();
+                stream.write_all(response(&head[0]).as_bytes()).unwrap();
                 if stalls {
                     let _ = io::copy(&mut stream, &mut io::sink());
                 }
@@ -128,7 +128,7 @@ mod tests {
     #[test]
     fn a_failed_download_leaves_no_file() {
         let cut_short = "HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{}";
-        for (stalls, answer, complaint) in [
+        for (stalls, response, expected_error) in [
             (false, "HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n", "404"),
             (false, "HTTP/1.1 204 No Content\r\n\r\n", "204"),
             (false, "HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n[]", "SHA-256"),
@@ -137,9 +137,9 @@ mod tests {
             (true, "", "timeout"),
         ] {
             let folder = tempfile::tempdir().unwrap();
-            let hub = mock(stalls, move |_| answer);
+            let hub = mock(stalls, move |_| response);
             let error = hub.download("owner/model", &CONFIG, folder.path()).unwrap_err();
-            assert!(error.to_string().contains(complaint), "{error}");
+            assert!(error.to_string().contains(expected_error), "{error}");
             assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
         }
     }

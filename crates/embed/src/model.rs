@@ -11,7 +11,7 @@ use tokenizers::{EncodeOptions, Override, Tokenizer};
 use crate::error::{Cause, EmbedError};
 use crate::files::ModelFiles;
 
-/// Far above the average of any real text. It lets a huge text be refused without tokenizing it.
+/// Far above the bytes per token of any real text. Used to reject a huge text without tokenizing it.
 const MAX_BYTES_PER_TOKEN: usize = 64;
 
 pub struct LocalModel {
@@ -40,16 +40,16 @@ impl LocalModel {
             return Ok(None);
         }
         // The tokenizer file's settings would silently truncate a long text, and pad a short one.
-        let whole = EncodeOptions::default().with_padding(Override::Off).with_truncation(Override::Off);
-        let encodings = self.tokenizer.encode(text, &whole).wait().map_err(EmbedError::Inference)?;
+        let options = EncodeOptions::default().with_padding(Override::Off).with_truncation(Override::Off);
+        let encodings = self.tokenizer.encode(text, &options).wait().map_err(EmbedError::Inference)?;
         let tokens = encodings[0].ids();
         if tokens.len() > self.max_tokens {
             return Ok(None);
         }
-        self.unit_mean(tokens).map(Some).map_err(|cause| EmbedError::Inference(cause.into()))
+        self.normalized_mean_embedding(tokens).map(Some).map_err(|cause| EmbedError::Inference(cause.into()))
     }
 
-    fn unit_mean(&self, token_ids: &[u32]) -> candle_core::Result<Vec<f32>> {
+    fn normalized_mean_embedding(&self, token_ids: &[u32]) -> candle_core::Result<Vec<f32>> {
         let batch = Tensor::new(token_ids, &Device::Cpu)?.unsqueeze(0)?;
         let mean = self.bert.forward(&batch, &batch.zeros_like()?, None)?.squeeze(0)?.mean(0)?;
         mean.broadcast_div(&mean.sqr()?.sum_all()?.sqrt()?)?.to_vec1()

@@ -41,13 +41,13 @@ fn a_folder_and_the_short_name_give_the_same_model() {
 }
 
 #[test]
-fn a_bad_folder_names_the_file_at_fault() {
+fn load_error_names_the_bad_file() {
     let folder = tempfile::tempdir().unwrap();
     let config = folder.path().join("config.json");
-    let complaint = || LocalModel::load(folder.path().to_str().unwrap()).err().unwrap().to_string();
-    assert!(complaint().contains(config.to_str().unwrap()));
+    let load_error = || LocalModel::load(folder.path().to_str().unwrap()).err().unwrap().to_string();
+    assert!(load_error().contains(config.to_str().unwrap()));
     fs::write(&config, "{}").unwrap();
-    assert!(complaint().contains("config.json: missing field"));
+    assert!(load_error().contains("config.json: missing field"));
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_missing_folder_is_not_taken_for_a_name_to_download() {
 }
 
 #[test]
-fn a_text_is_read_whole_or_not_at_all() {
+fn long_text_is_rejected_instead_of_truncated() {
     // With the start and end tokens, 510 words fill the model's 512 positions.
     let filler = "word ".repeat(509);
     let ending_in_yes = vector(&format!("{filler}yes"));

@@ -23,12 +23,12 @@ impl HitCounts {
 
     fn print(&self, title: &str) {
         let Self { pairs, similar, served } = *self;
-        let (alone, both) = (self.percent(similar), self.percent(served));
-        println!("{title} of {pairs}: threshold alone {similar} ({alone:.1}%), both checks {served} ({both:.1}%)");
+        let (similar_pct, served_pct) = (self.percent(similar), self.percent(served));
+        println!("{title} of {pairs}: threshold alone {similar} ({similar_pct:.1}%), both checks {served} ({served_pct:.1}%)");
     }
 }
 
-fn check(set: &str, table: &str, min_hit_percent: f64) {
+fn check_hit_rates(set: &str, table: &str, min_hit_percent: f64) {
     let model = &*MODEL;
     let vector = |text| model.embed(text).unwrap().unwrap();
     let (mut paraphrases, mut near_misses) = (HitCounts::default(), HitCounts::default());
@@ -55,10 +55,10 @@ fn check(set: &str, table: &str, min_hit_percent: f64) {
 
 #[test]
 fn held_out_pairs() {
-    check("held out", include_str!("held_out.tsv"), 30.0);
+    check_hit_rates("held out", include_str!("held_out.tsv"), 30.0);
 }
 
 #[test]
 fn tuning_pairs() {
-    check("tuning", include_str!("tuning.tsv"), 50.0);
+    check_hit_rates("tuning", include_str!("tuning.tsv"), 50.0);
 }

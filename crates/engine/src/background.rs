@@ -29,29 +29,29 @@ pub(crate) async fn catch_panic<T>(work: impl Future<Output = T>) -> Result<T, S
 #[derive(Default)]
 pub(crate) struct BackgroundTasks {
     running: JoinSet<()>,
-    closers: Vec<oneshot::Sender<()>>,
+    shutdown_senders: Vec<oneshot::Sender<()>>,
 }
 
 impl BackgroundTasks {
-    /// `does` describes the task in error messages, after the words "the task that".
+    /// `description` describes the task in error messages, after the words "the task that".
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(
         &mut self,
-        does: &'static str,
+        description: &'static str,
         problems: &Arc<Problems>,
         task: impl FnOnce(oneshot::Receiver<()>) -> F,
     ) {
-        let (closer, closing) = oneshot::channel();
+        let (sender, closing) = oneshot::channel();
         let (task, problems) = (task(closing), problems.clone());
-        self.closers.push(closer);
+        self.shutdown_senders.push(sender);
         self.running.spawn(async move {
             if let Err(cause) = catch_panic(task).await {
-                problems.report(Problem::Panicked(does), &cause);
+                problems.report(Problem::Panicked(description), &cause);
             }
         });
     }
 
-    pub async fn finish(self, within: Duration) {
-        drop(self.closers);
-        let _ = tokio::time::timeout(within, self.running.join_all()).await;
+    pub async fn finish(self, timeout_after: Duration) {
+        drop(self.shutdown_senders);
+        let _ = tokio::time::timeout(timeout_after, self.running.join_all()).await;
     }
 }

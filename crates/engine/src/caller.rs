@@ -1,4 +1,4 @@
-//! Who is calling, and what their headers ask for.
+//! Identifies the caller of a request, and parses the options in its headers.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use crate::keys::{Grant, LocalCaller};
 use crate::reply::invalid;
 use crate::{CallInfo, CallObserver, Refusal};
 
-/// Where the official SDKs declare how long they will wait, in seconds.
+/// The headers in which the official SDKs send their client timeout, in seconds.
 const TIMEOUT_HEADERS: [&str; 3] = ["x-stainless-read-timeout", "x-stainless-timeout", "x-server-timeout"];
-/// The longest name of an agent or a task.
+/// The maximum length of an agent's or a task's name.
 pub const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone)]
@@ -30,9 +30,9 @@ pub(crate) struct Caller {
     /// Seconds for which the call waits for an outage to end.
     pub outage_wait: f64,
     pub timeout: Option<f64>,
-    /// Its SDK has sent this request before.
+    /// The request is a retry by the caller's SDK.
     pub is_sdk_retry: bool,
-    /// Google's SDKs retry nothing by default, and otherwise go by the status alone.
+    /// The SDK ignores retry headers. Google's SDKs do not retry by default. With retries on, they use only the status.
     pub ignores_retry_advice: bool,
     /// A hash of the API key that the caller presented, if any.
     pub credential: u64,
@@ -45,8 +45,9 @@ pub(crate) struct Caller {
     pub task: Option<String>,
     /// The unit of fair queueing: a hash of the agent, or else the task, or else the tenant.
     pub agent_hash: u64,
-    /// Zero for a caller with no name.
+    /// A hash of the tenant and the task's name, or else the agent's name. Zero if the caller gives neither.
     pub task_hash: u64,
+    /// The capacity to reserve for the task, from `x-tidegate-reserve`.
     pub need: Option<Need>,
     /// The caller whose budgets pay, if Tidegate makes this call on another caller's behalf.
     pub payer: Option<Box<Caller>>,
@@ -56,7 +57,7 @@ pub(crate) struct Caller {
 struct ExtensionHeaders<'a>(Vec<(&'a str, &'a HeaderValue)>);
 
 impl<'a> ExtensionHeaders<'a> {
-    fn of(headers: &'a HeaderMap) -> ExtensionHeaders<'a> {
+    fn new(headers: &'a HeaderMap) -> ExtensionHeaders<'a> {
         ExtensionHeaders(
             headers
                 .iter()
@@ -66,8 +67,8 @@ impl<'a> ExtensionHeaders<'a> {
         )
     }
 
-    fn get(&self, wanted: &str) -> Option<&'a HeaderValue> {
-        self.0.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value)
+    fn get(&self, header: &str) -> Option<&'a HeaderValue> {
+        self.0.iter().find(|(name, _)| *name == header).map(|(_, value)| *value)
     }
 }
 
@@ -79,8 +80,8 @@ fn parse_name(headers: &ExtensionHeaders, header: &str) -> Result<Option<String>
     }
 }
 
-/// `calls=6, tokens=20000`, or either alone.
-fn parse_need(text: &str, idle: f64) -> Option<Need> {
+/// Parses `calls=6, tokens=20000`. Either part may be left out.
+fn parse_reserve_header(text: &str, idle: f64) -> Option<Need> {
     let mut need = Need { calls: None, tokens: None, idle };
     for part in text.split([',', ';']).filter(|part| !part.trim().is_empty()) {
         let (name, count) = part.split_once('=')?;
@@ -99,26 +100,27 @@ pub(crate) fn task_hash(tenant: u64, task: &str) -> u64 {
     short_hash([&tenant.to_le_bytes()[..], task.as_bytes()])
 }
 
-/// Resolves the caller's profile. A Tidegate key's `max_profile` is also its default, if lower than the usual default.
+/// Resolves the caller's profile. If the request names none, uses the default profile, capped at the Tidegate key's
+/// `max_profile`.
 fn profile_for(
     settings: &Settings,
-    asked: Option<&str>,
+    requested: Option<&str>,
     grant: Option<&Grant>,
 ) -> Result<(Arc<str>, Profile), Refusal> {
     let (name, profile) =
-        settings.profiles.get_key_value(asked.unwrap_or(&settings.default_profile)).ok_or_else(|| {
+        settings.profiles.get_key_value(requested.unwrap_or(&settings.default_profile)).ok_or_else(|| {
             invalid(format!("x-tidegate-profile names no profile; there are: {}", settings.profile_names()))
         })?;
     match grant.filter(|grant| profile.priority < grant.max_profile) {
         None => Ok((name.clone(), *profile)),
-        Some(grant) if asked.is_none() => profile_for(settings, Some(grant.max_profile.name()), Some(grant)),
+        Some(grant) if requested.is_none() => profile_for(settings, Some(grant.max_profile.name()), Some(grant)),
         Some(grant) => Err(grant.forbid(&format!("use a profile above `{}`", grant.max_profile.name()))),
     }
 }
 
 impl Caller {
-    /// Changes the status of a final 429 for a client that would retry it whatever the headers say. Google's own API
-    /// sends a 402 for spent credit.
+    /// Replaces the 429 status of a non-retryable refusal if the client would retry it regardless of the headers. Uses
+    /// 400 for a guard, and otherwise 402, which Google's API sends when credit runs out.
     pub(crate) fn with_non_retryable_status(&self, refusal: &Refusal) -> Option<Refusal> {
         use http::StatusCode;
         let status = if refusal.class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
@@ -150,27 +152,28 @@ impl Caller {
         });
     }
 
+    /// Applies `rule` to the Tidegate key's permissions. A caller without a Tidegate key always passes.
     pub fn check(&self, rule: impl FnOnce(&Grant) -> Result<(), Refusal>) -> Result<(), Refusal> {
         self.grant.as_deref().map_or(Ok(()), rule)
     }
 
     pub fn identify(settings: &Settings, head: &Parts) -> Result<Caller, Refusal> {
-        let headers = &ExtensionHeaders::of(&head.headers);
+        let headers = &ExtensionHeaders::new(&head.headers);
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default().trim());
         let grant = head.extensions.get::<Arc<Grant>>().cloned();
         if grant.is_none() && head.extensions.get::<LocalCaller>().is_none() {
             return Err(Refusal::new(Class::Auth, "this request has no Tidegate key and is not from a local caller"));
         }
         let (profile_name, profile) = profile_for(settings, text("x-tidegate-profile"), grant.as_deref())?;
-        let not_seconds = || invalid("x-tidegate-max-wait must be a number of seconds");
-        let asked = text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(not_seconds)).transpose()?;
-        let declared = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
-        let timeout = declared.filter(|seconds| *seconds > 0.0).reduce(f64::min);
+        let bad_max_wait = || invalid("x-tidegate-max-wait must be a number of seconds");
+        let requested = text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(bad_max_wait)).transpose()?;
+        let timeouts = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
+        let timeout = timeouts.filter(|seconds| *seconds > 0.0).reduce(f64::min);
         let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0");
         let ignores_retry_advice = text("x-goog-api-client").is_some_and(|client| client.contains("google-genai-sdk"));
-        let mut allowance = CallAllowance::new(&profile, asked, timeout);
+        let mut allowance = CallAllowance::new(&profile, requested, timeout);
         let outage_wait = allowance.max_wait();
-        if ignores_retry_advice && asked.is_none() {
+        if ignores_retry_advice && requested.is_none() {
             allowance.wait_in_place_of_retries(timeout);
         }
         // The SDK's first request has already used the profile's attempts, and its retries must not multiply them.
@@ -179,8 +182,8 @@ impl Caller {
         }
 
         let session = parse_name(headers, "x-claude-code-session-id")?;
-        let named = parse_name(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
-        let agent = named.or(parse_name(headers, "x-claude-code-agent-id")?).or_else(|| session.clone());
+        let agent_header = parse_name(headers, "x-tidegate-agent")?.or_else(|| settings.default_agent.clone());
+        let agent = agent_header.or(parse_name(headers, "x-claude-code-agent-id")?).or_else(|| session.clone());
         let task = parse_name(headers, "x-tidegate-task")?.or(session);
         let (agent, alias) = match &grant {
             Some(grant) if !grant.shared || agent.is_none() => (Some(grant.name.clone()), agent),
@@ -193,7 +196,7 @@ impl Caller {
         let malformed =
             || invalid("x-tidegate-reserve must look like `calls=6, tokens=20000`, with whole numbers above zero");
         let idle = settings.reservation_idle.as_secs_f64();
-        let need = text("x-tidegate-reserve").map(|text| parse_need(text, idle).ok_or_else(malformed)).transpose()?;
+        let need = text("x-tidegate-reserve").map(|text| parse_reserve_header(text, idle).ok_or_else(malformed)).transpose()?;
         if need.is_some() && task_hash == 0 {
             return Err(invalid("x-tidegate-reserve needs x-tidegate-task, by which the task's later calls are known"));
         }

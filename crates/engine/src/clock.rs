@@ -1,4 +1,4 @@
-//! The local clock, which timeouts use.
+//! This process's clock, used for timeouts.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -12,22 +12,22 @@ pub fn wall_time() -> Time {
 /// Wall time at the start, advanced by the runtime's monotonic clock. It never jumps, and tests can pause it.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
-    start: Time,
-    started: Instant,
+    start_time: Time,
+    start_instant: Instant,
 }
 
 impl Clock {
-    pub fn starting_at(start: Time) -> Clock {
-        Clock { start, started: Instant::now() }
+    pub fn starting_at(start_time: Time) -> Clock {
+        Clock { start_time, start_instant: Instant::now() }
     }
 
     pub fn now(&self) -> Time {
-        self.start + self.started.elapsed().as_secs_f64()
+        self.start_time + self.start_instant.elapsed().as_secs_f64()
     }
 
     pub(crate) fn instant(&self, time: Time) -> Instant {
         const CENTURY: f64 = 100.0 * 365.0 * 86_400.0;
         // Round up, so that a timer never fires before `now` reaches `time`.
-        self.started + Duration::from_secs_f64(time.since(self.start).min(CENTURY)) + Duration::from_micros(2)
+        self.start_instant + Duration::from_secs_f64(time.since(self.start_time).min(CENTURY)) + Duration::from_micros(2)
     }
 }

@@ -1,4 +1,4 @@
-//! The format of what is written to the store: MessagePack behind one byte that names the format.
+//! The encoding of stored data: one byte for the format version, followed by MessagePack.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -1,4 +1,4 @@
-//! Finds keys in requests, keeps them from the wrong provider, and redacts them from replies.
+//! Finds API keys and Tidegate keys in requests, strips them before forwarding, and redacts them from replies.
 
 use std::borrow::Cow;
 
@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue, Uri};
 
 use crate::config::Kind;
 use crate::hash::short_hash;
-use crate::identity::holder_of;
+use crate::identity::stable_identity;
 
 /// A shorter key is a placeholder, such as `none`, and redacting it would mangle ordinary words.
 const MIN_SECRET_BYTES: usize = 8;
@@ -38,8 +38,8 @@ pub(crate) fn presented_keys<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> impl I
     let in_headers = CREDENTIALS.iter().flat_map(|name| headers.get_all(name)).map(HeaderValue::as_bytes);
     let in_query =
         uri.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.strip_prefix("key="));
-    let after_scheme = |value: &'a [u8]| memchr::memrchr(b' ', value).map_or(value, |space| &value[space + 1..]);
-    in_headers.chain(in_query.map(str::as_bytes)).map(after_scheme)
+    let strip_scheme = |value: &'a [u8]| memchr::memrchr(b' ', value).map_or(value, |space| &value[space + 1..]);
+    in_headers.chain(in_query.map(str::as_bytes)).map(strip_scheme)
 }
 
 pub(crate) fn is_tidegate_key(key: &[u8]) -> bool {
@@ -51,11 +51,12 @@ impl Secrets {
         Secrets(presented_keys(headers, uri).map(Bytes::copy_from_slice).collect())
     }
 
-    /// Identifies the holder of these keys. Duplicates are ignored, since a client may send one key in two headers.
+    /// A hash that identifies the owner of these keys. Duplicates are ignored, since a client may send one key in two
+    /// headers.
     pub fn hash(&self) -> u64 {
         let distinct = self.0.iter().enumerate().filter(|(index, secret)| !self.0[..*index].contains(secret));
-        let holders: Vec<_> = distinct.map(|(_, secret)| holder_of(secret)).collect();
-        if self.any() { short_hash(holders.iter().map(|holder| &holder[..])) } else { 0 }
+        let identities: Vec<_> = distinct.map(|(_, secret)| stable_identity(secret)).collect();
+        if self.any() { short_hash(identities.iter().map(|identity| &identity[..])) } else { 0 }
     }
 
     /// The vendors that issued the keys, judged by their prefixes.
@@ -77,15 +78,15 @@ impl Secrets {
             if memchr::memmem::find(&text, secret).is_none() {
                 continue;
             }
-            let (mut clean, mut copied) = (Vec::new(), 0);
+            let (mut redacted, mut copied) = (Vec::new(), 0);
             for at in memchr::memmem::find_iter(&text, secret) {
-                clean.extend_from_slice(&text[copied..at]);
-                clean.extend_from_slice(b"[redacted]");
+                redacted.extend_from_slice(&text[copied..at]);
+                redacted.extend_from_slice(b"[redacted]");
                 copied = at + secret.len();
             }
             if copied > 0 {
-                clean.extend_from_slice(&text[copied..]);
-                text = Cow::Owned(clean);
+                redacted.extend_from_slice(&text[copied..]);
+                text = Cow::Owned(redacted);
             }
         }
         text
@@ -97,16 +98,16 @@ impl Secrets {
 
     pub fn redact_headers(&self, headers: &mut HeaderMap) {
         for value in headers.values_mut() {
-            if let Cow::Owned(clean) = self.redact(value.as_bytes()) {
-                *value = HeaderValue::try_from(clean).unwrap_or(HeaderValue::from_static(""));
+            if let Cow::Owned(redacted) = self.redact(value.as_bytes()) {
+                *value = HeaderValue::try_from(redacted).unwrap_or(HeaderValue::from_static(""));
             }
         }
     }
 
     pub fn redact_reply(&self, headers: &mut HeaderMap, body: &mut Bytes) {
         self.redact_headers(headers);
-        if let Cow::Owned(clean) = self.redact(body) {
-            *body = clean.into();
+        if let Cow::Owned(redacted) = self.redact(body) {
+            *body = redacted.into();
             headers.remove(header::CONTENT_LENGTH);
         }
     }
@@ -122,7 +123,7 @@ pub(crate) fn strip_credentials(head: &mut Parts) {
     }
 }
 
-/// The headers that the provider APIs need. Any other header or parameter could be a credential for a proxy.
+/// The headers that the provider APIs need. Any other header could carry a credential meant for a proxy.
 pub(crate) const PROTOCOL_HEADERS: [&str; 9] = [
     "content-type",
     "accept",

@@ -7,11 +7,11 @@ use crate::budget_text::{amount_text, budget_text, spender_text};
 use crate::config::size_text;
 use crate::limiter::AdmissionError;
 
-/// SDKs ignore a longer `Retry-After`, or give up when they see one. A call that returns early just queues again.
+/// SDKs ignore a longer `Retry-After`, or give up when they see one. A retry that comes too early is queued again.
 const MAX_RETRY_AFTER_SECS: f64 = 60.0;
-/// Long enough for every replica to learn that the call's queue position is kept.
+/// Long enough for every replica to learn the call's saved queue position before the retry arrives.
 const MIN_RETRY_AFTER_SECS: f64 = 0.25;
-const QUEUE_FULL_WAIT: f64 = 5.0;
+const QUEUE_FULL_RETRY_AFTER_SECS: f64 = 5.0;
 
 pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: f64, now: Time) -> Refusal {
     match *admission_error {
@@ -26,16 +26,16 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
         AdmissionError::QueueFull { cap } => {
             let message =
                 format!("the queue is full: waiting calls already hold the {} of `max_queue`", size_text(cap));
-            Refusal::new(Class::Throttled, message).retry_after(QUEUE_FULL_WAIT)
+            Refusal::new(Class::Throttled, message).retry_after(QUEUE_FULL_RETRY_AFTER_SECS)
         }
         AdmissionError::OverBudget { ref budget, left, need } => {
             let (left, needed) = (amount_text(left, budget), amount_text(need, budget));
             // If the call's size is unknown, `need` is only a placeholder.
             let needs = if need.tokens > 1.0 { format!(", and this needs {needed}") } else { String::new() };
             let message = format!("{} has {left} left{needs}", budget_text(budget));
-            let resets = Time(budget.spender.ends as f64).since(now);
+            let resets_in = Time(budget.spender.ends as f64).since(now);
             Refusal {
-                retry_after: (!need.exceeds(budget.limit)).then_some(resets),
+                retry_after: (!need.exceeds(budget.limit)).then_some(resets_in),
                 ..Refusal::new(Class::Budget, message)
             }
         }
@@ -44,15 +44,15 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             Refusal::new(Class::Deadline, message).retry_after(1.0)
         }
         AdmissionError::Denied(Denial::BeyondTheDay { limit, need, left, wait }) => {
-            let what = limit.resource.name();
+            let resource = limit.resource.name();
             let message =
-                format!("this task needs {need:.0} {what}, and {left:.0} are left of {target}'s limit of {limit}");
+                format!("this task needs {need:.0} {resource}, and {left:.0} are left of {target}'s limit of {limit}");
             Refusal { retry_after: wait, ..Refusal::new(Class::QuotaExhausted, message) }
         }
         AdmissionError::Denied(Denial::NeverFits { limit, need }) => {
-            let what = limit.resource.name();
+            let resource = limit.resource.name();
             let message = format!(
-                "this call counts as about {need:.0} {what}, so it can never fit {target}'s limit of {limit}; \
+                "this call counts as about {need:.0} {resource}, so it can never fit {target}'s limit of {limit}; \
                  shorten the prompt or lower the output cap"
             );
             Refusal::new(Class::TooLarge, message)

@@ -1,4 +1,4 @@
-//! Starts, reloads and stops an engine, and reports on it. The calls that it carries are in `call`.
+//! Starts, reloads and stops an engine, and reports on it. The `call` module handles requests.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -26,7 +26,7 @@ use crate::shutdown::Shutdown;
 use crate::upstream::{Dial, Network, Origins};
 use crate::{Observer, Problem, Refusal};
 
-/// How long closing waits for the store and the webhook.
+/// How long `close` waits for pending writes to the store and the webhook.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
@@ -42,12 +42,12 @@ pub struct Dependencies {
     pub dial: Arc<dyn Dial>,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
-    /// The machine's time of day.
+    /// The system's wall clock.
     pub wall: WallClock,
     /// Overrides the store that the settings name.
     pub store: Option<Arc<dyn Store>>,
     pub load_embedder: Option<EmbedderLoader>,
-    /// Seeds the jitter and the replica's id, so no two replicas may have the same.
+    /// The random seed for retry jitter and the replica's id. It must differ between replicas.
     pub seed: u64,
 }
 
@@ -82,7 +82,7 @@ pub(crate) struct Shared {
     tasks: Mutex<BackgroundTasks>,
 }
 
-/// Carries calls to providers, under one version of the settings.
+/// Sends calls to providers. An `Engine` holds one version of the settings, and a reload creates a new one.
 pub struct Engine {
     pub(crate) settings: Arc<Settings>,
     pub(crate) router: Router,
@@ -99,7 +99,7 @@ impl Engine {
     /// Starts an engine and joins the replicas that share its store. With neither Redis nor a data directory, the
     /// engine runs alone and persists nothing. Its background tasks run on the current runtime.
     pub async fn start(settings: Settings, dependencies: Dependencies) -> Result<Arc<Engine>, StartError> {
-        let Dependencies { dial, observer: listener, clock, wall, store, load_embedder, seed } = dependencies;
+        let Dependencies { dial, observer: app_observer, clock, wall, store, load_embedder, seed } = dependencies;
         let local_model = match (settings.local_model().map(str::to_owned), load_embedder) {
             (None, _) => None,
             (Some(_), None) => return Err(StartError::Model("this program was built without one".into())),
@@ -115,7 +115,7 @@ impl Engine {
             (None, None, None) => None,
         };
         let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), BackgroundTasks::default());
-        let (observer, alert_queue) = Alerts::new(listener.clone(), clock);
+        let (observer, alert_queue) = Alerts::new(app_observer.clone(), clock);
         let limiter = Limiter::new(Replica(random.u32(..)), &settings, clock, observer.clone());
         if let Some(store) = &store {
             let replicator = Replicator::join(limiter.clone(), store.clone()).await?;
@@ -127,7 +127,7 @@ impl Engine {
         let dispatcher = Arc::new(AlertDispatcher {
             records: records.clone(),
             limiter: limiter.clone(),
-            observer: listener,
+            observer: app_observer,
             webhook_client: Mutex::default(),
             alerts: observer.clone(),
         });
@@ -147,12 +147,12 @@ impl Engine {
             local_model,
             tasks: Mutex::new(tasks),
         });
-        let engine = Engine::version(settings, shared, limiter, observer, clock, random);
+        let engine = Engine::new_version(settings, shared, limiter, observer, clock, random);
         engine.billing.resume_jobs();
         Ok(engine)
     }
 
-    fn version(
+    fn new_version(
         settings: Settings,
         shared: Arc<Shared>,
         limiter: Arc<Limiter>,
@@ -179,11 +179,11 @@ impl Engine {
     /// budgets, records and connections. Closing one closes all.
     pub fn with_settings(&self, settings: Settings) -> Arc<Engine> {
         let random = self.random.lock().fork();
-        Engine::version(settings, self.shared.clone(), self.limiter.clone(), self.observer.clone(), self.clock, random)
+        Engine::new_version(settings, self.shared.clone(), self.limiter.clone(), self.observer.clone(), self.clock, random)
     }
 
-    /// Returns the version of the engine that new calls should use after a reload. Its limits, rules and webhook also
-    /// apply to calls in progress.
+    /// Returns the version of the engine that new calls should use after a reload. The new limits, breaker and guard
+    /// rules, and webhook also apply to calls in progress.
     pub fn reloaded(&self, settings: Settings) -> Result<Arc<Engine>, &'static str> {
         let old = &self.settings;
         if (&settings.data_dir, &settings.redis) != (&old.data_dir, &old.redis) {
@@ -201,11 +201,11 @@ impl Engine {
 
     /// Starts draining. Calls that would wait are refused, so that clients retry on another replica or after the
     /// restart.
-    pub fn begin_leaving(&self) {
+    pub fn begin_shutdown(&self) {
         self.shared.shutdown.begin();
     }
 
-    pub fn is_leaving(&self) -> bool {
+    pub fn is_shutting_down(&self) -> bool {
         self.shared.shutdown.has_begun()
     }
 
@@ -225,13 +225,13 @@ impl Engine {
         self.limiter.reset_pools(name)
     }
 
-    /// Who is stopped now, and for how many more seconds.
+    /// The callers that guards have stopped, each with the seconds until its stop ends.
     pub fn stops(&self) -> Vec<(Stop, f64)> {
         self.limiter.stops()
     }
 
-    /// Lifts the stops on every subject of this name, and on every subject under an agent or Tidegate key of this name.
-    /// Returns whether there were any.
+    /// Lifts the guard stops on every subject called `name`, and on every subject that belongs to an agent or Tidegate
+    /// key called `name`. Returns whether any stop was lifted.
     pub fn reset_guards(&self, name: &str) -> bool {
         self.limiter.reset_guards(name)
     }
@@ -241,7 +241,8 @@ impl Engine {
         self.billing.budget_statuses(keys)
     }
 
-    /// Sets who observes the jobs whose calls were made before a restart, or on another replica.
+    /// Sets the factory of observers for jobs (such as provider batches) that were started before a restart or on
+    /// another replica.
     pub fn follow_jobs_with(&self, observer_factory: CallObserverFactory) {
         *self.shared.jobs.observer_factory.lock() = Some(observer_factory);
     }
@@ -250,7 +251,8 @@ impl Engine {
         &self.shared.memory
     }
 
-    /// Grows `reservation` to `bytes`. Returns how long that took, and subtracts that from the `max_wait` in `head`.
+    /// Grows `reservation` to `bytes`. Returns the time spent waiting for memory, and subtracts that time from the
+    /// request's maximum wait by setting `x-tidegate-max-wait` in `head`.
     pub async fn reserve_body(
         &self,
         reservation: &mut BodyReservation,
@@ -287,7 +289,7 @@ impl Engine {
     /// Fails the waiting calls, flushes pending writes to the store and the webhook, and leaves the fleet. Returns
     /// whether all spending reached the store.
     pub async fn close(&self) -> bool {
-        self.begin_leaving();
+        self.begin_shutdown();
         self.limiter.close();
         let tasks = std::mem::take(&mut *self.shared.tasks.lock());
         tasks.finish(CLOSE_TIMEOUT).await;

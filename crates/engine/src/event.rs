@@ -9,10 +9,10 @@ use tidegate_wire::Api;
 
 use crate::config::Provider;
 
-/// `target` is `provider/model`. No event holds a key or a prompt.
+/// `target` is `provider/model`. No event holds an API key, a Tidegate key or a prompt.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Event<'a> {
-    /// `blocker` is what the front of the queue waits for.
+    /// The call joined a queue. `blocker` is what the first call in that queue waits for.
     Queued {
         target: &'a str,
         blocker: Option<Blocker>,
@@ -25,7 +25,7 @@ pub enum Event<'a> {
         target: &'a str,
         attempt: u32,
     },
-    /// `status` is `None` if the provider never answered. `cause` never quotes the provider.
+    /// `status` is `None` if the provider never answered. `cause` never contains text from the provider's reply.
     AttemptFailed {
         target: &'a str,
         attempt: u32,
@@ -44,6 +44,7 @@ pub enum Event<'a> {
         class: Class,
         why: &'a str,
     },
+    /// Every target of a route failed. `account` describes what happened at each.
     ChainExhausted {
         route: &'a str,
         account: &'a str,
@@ -91,7 +92,7 @@ pub enum Event<'a> {
     Abandoned {
         target: &'a str,
     },
-    /// No target could answer, so the cache did.
+    /// No target could answer, so the reply came from the cache.
     Cached,
     /// A repeated request with an idempotency key got the stored result.
     Replayed,
@@ -99,7 +100,8 @@ pub enum Event<'a> {
         target: &'a str,
         limit: Limit,
     },
-    /// `QuotaLow`, `BudgetLow` and `Saturated` repeat at every settlement while their condition lasts.
+    /// `QuotaLow`, `BudgetLow` and `Saturated` are emitted again each time a call ends, for as long as their condition
+    /// holds.
     QuotaLow {
         target: &'a str,
         limit: Limit,
@@ -121,7 +123,7 @@ pub enum Event<'a> {
         cause: &'a str,
     },
     StoreBack,
-    /// The store has come back without its data.
+    /// The store is reachable, but has lost its data.
     StoreEmptied {
         epoch: u64,
     },

@@ -1,4 +1,4 @@
-//! Identifies who holds an API key or a token, in a way that survives the refresh of a token.
+//! Derives a caller's identity from an API key or a token. The identity stays the same when a token is refreshed.
 
 use std::borrow::Cow;
 
@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use crate::hash::short_hash;
 
-/// Identifies the subject of a JWT that expires. The signature is left for the provider to verify.
-fn subject_of(token: &[u8]) -> Option<Vec<u8>> {
+/// The identity claims of a JWT, if it has a subject and an expiry. The signature is left for the provider to verify.
+fn jwt_subject(token: &[u8]) -> Option<Vec<u8>> {
     let payload = token.strip_prefix(b"eyJ")?.split(|byte| *byte == b'.').nth(1)?;
     let claims: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(payload).ok()?).ok()?;
     let has_subject = claims["sub"].is_string() || claims["oid"].is_string();
@@ -17,13 +17,13 @@ fn subject_of(token: &[u8]) -> Option<Vec<u8>> {
     (has_subject && claims["exp"].is_number()).then(|| subject.concat().into())
 }
 
-/// An identity that survives the refresh of a short-lived token. Any other secret is its own identity.
-pub(crate) fn holder_of(secret: &[u8]) -> Cow<'_, [u8]> {
+/// For a short-lived token, returns the part that stays the same after a refresh. Returns any other secret unchanged.
+pub(crate) fn stable_identity(secret: &[u8]) -> Cow<'_, [u8]> {
     // Anthropic's and Google's tokens are opaque, so only their prefix is stable.
     let opaque = [&b"sk-ant-oat"[..], b"ya29."].into_iter().find(|prefix| secret.starts_with(prefix));
-    opaque.map(Cow::Borrowed).or_else(|| subject_of(secret).map(Cow::Owned)).unwrap_or(Cow::Borrowed(secret))
+    opaque.map(Cow::Borrowed).or_else(|| jwt_subject(secret).map(Cow::Owned)).unwrap_or(Cow::Borrowed(secret))
 }
 
-pub(crate) fn identity_of(secret: &[u8]) -> u64 {
-    short_hash([&holder_of(secret)[..]])
+pub(crate) fn identity_hash(secret: &[u8]) -> u64 {
+    short_hash([&stable_identity(secret)[..]])
 }

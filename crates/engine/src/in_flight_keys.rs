@@ -28,8 +28,8 @@ impl InFlightKeys {
     }
 }
 
-/// Removes a call from `InFlightKeys` however its task ends. Otherwise its other callers and a drain would wait for
-/// ever.
+/// Removes a call from `InFlightKeys` however its task ends. Otherwise requests with the same idempotency key, and a
+/// graceful shutdown, would wait for ever.
 pub(crate) struct InFlightGuard<'a>(pub &'a InFlightKeys, pub Id);
 
 impl Drop for InFlightGuard<'_> {

@@ -4,7 +4,7 @@ use tracing::{info, warn};
 
 use crate::Event;
 
-/// A call that simply succeeds is not logged.
+/// Logs failures, refusals, alerts and recoveries. A call that succeeds is not logged.
 pub fn write(event: &Event) {
     match *event {
         Event::AttemptFailed { target, attempt, class, status, cause } => {

@@ -1,6 +1,7 @@
 //! Caps the total memory that bodies use, and queues requests until there is room.
 //!
-//! Large bodies may use only half of the cap, so that small ones always find room. Each size has its own queue.
+//! Large bodies may use only half of the cap, so that small ones always find room. Small and large bodies have separate
+//! queues.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +29,8 @@ pub struct BodyMemory {
     used: AtomicUsize,
     /// The part of `used` that large bodies hold.
     used_by_large: AtomicUsize,
-    /// The lengths of the small and the large queue. They avoid taking the lock when both are empty.
+    /// The lengths of the small and the large queue. Kept outside the lock, so that no lock is taken when both queues
+    /// are empty.
     waiting: [AtomicUsize; 2],
     queues: Mutex<WaitQueues>,
 }
@@ -39,8 +41,8 @@ type Rank = (Instant, u64);
 #[derive(Default)]
 struct WaitQueues {
     waiters: [BTreeMap<Rank, Arc<Notify>>; 2],
-    joined: u64,
-    /// The memory held by partly read bodies that wait for more. Waiting will not free it.
+    next_ticket: u64,
+    /// The memory held by queued requests whose bodies are partly read. It is not freed while they wait.
     held: Size,
 }
 
@@ -146,30 +148,30 @@ impl BodyReservation {
         Bytes::from_owner(CountedBody { bytes, _reservation: self })
     }
 
-    /// Grows if the new size fits. Also grows if no more than `stuck` is in use, since waiting would free nothing. For
-    /// a large body, the caller must hold the queues' lock.
-    fn try_grow(&mut self, new: Size, stuck: Size) -> bool {
+    /// Grows the reservation if the new size fits. Also grows it if only queued requests hold memory, since waiting
+    /// would then free nothing. For a large body, the caller must hold the queues' lock.
+    fn try_grow(&mut self, new: Size, held_by_waiters: Size) -> bool {
         let (memory, old) = (&self.memory, self.size);
-        let (cap, more, more_large) = (memory.cap.load(SeqCst), new.all - old.all, new.large.wrapping_sub(old.large));
-        let large_fits = |used: usize| used.wrapping_add(more_large) <= cap / 2 || used <= stuck.large;
-        let take = |used: usize| (used + more <= cap || used <= stuck.all).then_some(used + more);
+        let (cap, extra, extra_large) = (memory.cap.load(SeqCst), new.all - old.all, new.large.wrapping_sub(old.large));
+        let large_fits = |used: usize| used.wrapping_add(extra_large) <= cap / 2 || used <= held_by_waiters.large;
+        let try_add = |used: usize| (used + extra <= cap || used <= held_by_waiters.all).then_some(used + extra);
         let fits = (new.large == 0 || large_fits(memory.used_by_large.load(SeqCst)))
-            && memory.used.try_update(SeqCst, SeqCst, take).is_ok();
+            && memory.used.try_update(SeqCst, SeqCst, try_add).is_ok();
         if fits {
             self.size = new;
-            if more_large != 0 {
-                memory.used_by_large.fetch_add(more_large, SeqCst);
+            if extra_large != 0 {
+                memory.used_by_large.fetch_add(extra_large, SeqCst);
             }
         }
         fits
     }
 
-    /// Waits in the queue, and returns whether the reservation grew. Gives up at once if partly read bodies hold so
-    /// much that the queues would barely move.
+    /// Waits in the queue, and returns whether the reservation grew. Gives up at once if this body is partly read and
+    /// queued bodies already hold over a quarter of the cap, since the queues would barely move.
     async fn wait_to_grow(&mut self, new: Size) -> bool {
         let memory = self.memory.clone();
         let guard = WaitGuard::join(&memory, self, usize::from(new.large > 0));
-        let mut is_new = true;
+        let mut is_first_pass = true;
         loop {
             {
                 let queues = memory.queues.lock();
@@ -177,8 +179,8 @@ impl BodyReservation {
                 if is_first && self.try_grow(new, queues.held) {
                     return true;
                 }
-                let crowded = guard.held.all > 0 && queues.held.all > guard.held.all.max(memory.cap.load(SeqCst) / 4);
-                if std::mem::take(&mut is_new) && crowded {
+                let waiters_hold_too_much = guard.held.all > 0 && queues.held.all > guard.held.all.max(memory.cap.load(SeqCst) / 4);
+                if std::mem::take(&mut is_first_pass) && waiters_hold_too_much {
                     return false;
                 }
             }
@@ -205,9 +207,9 @@ struct WaitGuard<'a> {
 impl<'a> WaitGuard<'a> {
     fn join(memory: &'a BodyMemory, reservation: &BodyReservation, queue: usize) -> WaitGuard<'a> {
         let (mut queues, held) = (memory.queues.lock(), reservation.size);
-        queues.joined += 1;
+        queues.next_ticket += 1;
         queues.held = Size { all: queues.held.all + held.all, large: queues.held.large + held.large };
-        let rank = (reservation.started_at, queues.joined);
+        let rank = (reservation.started_at, queues.next_ticket);
         let wake = queues.waiters[queue].entry(rank).or_default().clone();
         memory.waiting[queue].fetch_add(1, SeqCst);
         drop(queues);
@@ -253,7 +255,7 @@ impl BodyMemory {
         shutdown: &Shutdown,
     ) -> Result<Duration, Refusal> {
         let max_wait = Duration::from_secs_f64(Caller::identify(settings, head)?.allowance.max_wait());
-        let (started_at, leaving) = (Instant::now(), shutdown.notified());
+        let (started_at, shutdown_signal) = (Instant::now(), shutdown.notified());
         if shutdown.has_begun() {
             return Err(Refusal::shutting_down());
         }
@@ -264,7 +266,7 @@ impl BodyMemory {
                 Ok(false) => return Err(self.refusal("too many others wait for room")),
                 Err(_) => return Err(self.refusal("no room came for as long as this call may wait")),
             },
-            () = leaving => return Err(Refusal::shutting_down()),
+            () = shutdown_signal => return Err(Refusal::shutting_down()),
         }
         let waited = started_at.elapsed();
         if waited.as_millis() > 0 {

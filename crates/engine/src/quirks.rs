@@ -13,42 +13,44 @@ use crate::route::Target;
 
 const MAX_EXHAUSTED_ACCOUNTS: usize = 1000;
 const MAX_FAILED_REQUESTS: usize = 10_000;
-/// Seconds for which a request is remembered to have failed.
+/// How long a failed request is remembered.
 const FAILED_REQUEST_TTL_SECS: f64 = 60.0;
 
 #[derive(Default)]
 pub(crate) struct Quirks {
     /// The providers that reject `stream_options`, by index.
-    refuse_usage: RwLock<Vec<usize>>,
-    /// The provider's latest quota-exhausted reply, which calls get while the account is parked.
+    rejects_stream_options: RwLock<Vec<usize>>,
+    /// Each account's latest quota-exhausted reply. It is returned to callers while calls to that account are
+    /// suspended.
     exhausted: Mutex<HashMap<(PoolId, Account), Response<Bytes>>>,
-    /// When a request last failed for good at a provider, keyed by circuit and request fingerprint.
+    /// When a request last failed with no retries left at a provider, keyed by circuit and request fingerprint.
     failed: Mutex<HashMap<(CircuitId, u64), Time>>,
     last_failure: Mutex<Option<Time>>,
     /// By the provider's index.
     finish_reasons: Mutex<HashMap<usize, FinishReasons>>,
 }
 
-/// Whether a provider's chat streams give a finish reason. One stream that does outweighs any number that do not.
+/// Whether a provider's chat streams give a finish reason. Once one stream has given one, the provider is assumed to
+/// always do so.
 #[derive(Clone, Default)]
 pub(crate) struct FinishReasons(Arc<AtomicU8>);
 
 impl FinishReasons {
-    const LACKING: u8 = 1;
+    const MISSING: u8 = 1;
     const GIVEN: u8 = 2;
 
     pub fn are_never_given(&self) -> bool {
-        self.0.load(Relaxed) == FinishReasons::LACKING
+        self.0.load(Relaxed) == FinishReasons::MISSING
     }
 
     pub fn note(&self, was_given: bool) {
-        self.0.fetch_max(if was_given { FinishReasons::GIVEN } else { FinishReasons::LACKING }, Relaxed);
+        self.0.fetch_max(if was_given { FinishReasons::GIVEN } else { FinishReasons::MISSING }, Relaxed);
     }
 }
 
 impl Quirks {
     /// Whether the same request failed at this target recently. The fingerprint hashes the whole body, so it is
-    /// computed only if it may match.
+    /// computed only if some request failed recently.
     pub(crate) fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
         let is_recent = |at: Time| now - at < FAILED_REQUEST_TTL_SECS;
         let last_failure = *self.last_failure.lock();
@@ -70,12 +72,12 @@ impl Quirks {
     }
 
     pub(crate) fn refuses_usage(&self, target: &Target) -> bool {
-        self.refuse_usage.read().contains(&target.provider_index)
+        self.rejects_stream_options.read().contains(&target.provider_index)
     }
 
     pub(crate) fn note_refuses_usage(&self, target: &Target) {
         if !self.refuses_usage(target) {
-            self.refuse_usage.write().push(target.provider_index);
+            self.rejects_stream_options.write().push(target.provider_index);
         }
     }
 

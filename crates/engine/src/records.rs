@@ -36,7 +36,7 @@ impl Records {
         self.max_answer_bytes.store(bytes, Relaxed);
     }
 
-    /// The table of stored answers for idempotency records. It uses the records' keys.
+    /// The table of answers stored for idempotent calls. An answer has the same key as its idempotency record.
     pub fn answers(&self) -> CappedTable {
         CappedTable { name: "answers", max_bytes: self.max_answer_bytes.load(Relaxed) }
     }
@@ -77,8 +77,8 @@ impl Records {
         self.shared.as_deref().is_some_and(|shared| std::ptr::addr_eq(shared, store))
     }
 
-    /// Copies a record and its answer to the fallback store, in case of an outage. Unless `is_in_shared`, they are also
-    /// written to the shared store once it is reachable.
+    /// Copies a record and its answer to the fallback store, in case of an outage. If `is_in_shared` is false, they are
+    /// also written to the shared store once it is reachable.
     pub async fn keep_copy(
         self: &Arc<Self>,
         key: String,
@@ -116,8 +116,8 @@ impl Records {
             match shared.swap(&key, None, Some(&record), ttl).await {
                 Ok(Swap::Done) if has_answer => return Some(()),
                 Ok(Swap::Found(Some(found))) if has_answer && found == record => return Some(()),
-                // The conflict may be this replica's own claim, about to expire. If it outlasts the retries, it is
-                // another replica's result.
+                // The key may still hold this replica's in-progress marker, which expires soon. A value that is still
+                // there after the retries is another replica's result, so give up.
                 Ok(_) => retries.next().map(drop)?,
                 Err(_) => {}
             }
@@ -125,7 +125,7 @@ impl Records {
     }
 
     /// The stores to write to, in the order in which to try them.
-    pub fn in_order(&self) -> impl Iterator<Item = &dyn Store> {
+    pub fn stores_for_writing(&self) -> impl Iterator<Item = &dyn Store> {
         self.shared().into_iter().chain(std::iter::once_with(|| self.fallback()).flatten())
     }
 }

@@ -23,8 +23,8 @@ pub(crate) const ERROR: HeaderName = HeaderName::from_static("x-tidegate-error")
 pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 
-/// Sets the error class header. A final error also tells the caller's SDK not to retry, since its retries would
-/// multiply Tidegate's.
+/// Sets the error class header. If `is_final`, also tells the caller's SDK not to retry, since each of its retries
+/// would repeat all of Tidegate's.
 pub(crate) fn mark_error(headers: &mut HeaderMap, class: Class, is_final: bool) {
     headers.insert(ERROR, HeaderValue::from_static(class.name()));
     if is_final {

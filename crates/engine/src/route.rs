@@ -1,4 +1,4 @@
-//! Decides where a request goes, with which key, and against whose quota.
+//! Chooses a request's provider, API key and rate-limit pool.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -75,7 +75,7 @@ pub(crate) fn set_api_key(key: &Key, uri: &Uri, headers: &mut HeaderMap) {
         headers.remove(name);
     }
     let (name, value) = key.header();
-    // Gemini takes the same key as a bearer token on its paths in OpenAI's dialect.
+    // On its OpenAI-compatible paths, Gemini expects the API key as a bearer token.
     if name == "x-goog-api-key"
         && uri.path().contains("/openai/")
         && let Ok(mut bearer) = HeaderValue::from_bytes(&[b"Bearer ", value.as_bytes()].concat())
@@ -101,11 +101,11 @@ impl Router {
         if self.settings.sole_provider {
             return Ok((0, model));
         }
-        let is_like = |one: &Provider, other: &Provider| {
-            one.kind.dialect() == other.kind.dialect() || one.place() == other.place()
+        let is_same_vendor = |one: &Provider, other: &Provider| {
+            one.kind.dialect() == other.kind.dialect() || one.address() == other.address()
         };
         let sole_dialect = || {
-            let first = providers.first().filter(|first| providers.iter().all(|other| is_like(first, other)));
+            let first = providers.first().filter(|first| providers.iter().all(|other| is_same_vendor(first, other)));
             first.map(|first| first.kind.dialect())
         };
         let dialect = endpoint.vendor.or_else(sole_dialect).ok_or_else(|| {
@@ -114,17 +114,17 @@ impl Router {
             Refusal::new(Class::NotFound, message)
         })?;
         // A request that cannot fall back, such as a token count, goes to the route's first target in its dialect.
-        let mut steps = self.settings.routes.get(model).into_iter().flat_map(|route| &route.steps);
-        if let Some(step) = steps.find(|step| providers[step.provider].kind.dialect() == dialect) {
-            return Ok((step.provider, &step.model));
+        let mut targets = self.settings.routes.get(model).into_iter().flat_map(|route| &route.targets);
+        if let Some(target) = targets.find(|target| providers[target.provider].kind.dialect() == dialect) {
+            return Ok((target.provider, &target.model));
         }
         if let Some((name, rest)) = model.split_once('/')
             && let Some((index, _)) = self.settings.named_provider(name)
         {
-            let speaks = providers[index].kind.dialect();
-            if speaks != dialect {
-                let (speaks, asked) = (speaks.name(), dialect.name());
-                let message = format!("provider `{name}` speaks the {speaks} dialect, and this is a call in {asked}'s");
+            let provider_dialect = providers[index].kind.dialect();
+            if provider_dialect != dialect {
+                let (provider_dialect, requested) = (provider_dialect.name(), dialect.name());
+                let message = format!("provider `{name}` speaks the {provider_dialect} dialect, and this is a call in {requested}'s");
                 return Err(Refusal::new(Class::InvalidRequest, message));
             }
             return Ok((index, rest));
@@ -154,16 +154,16 @@ impl Router {
         credential: u64,
     ) -> Result<Target<'_>, Refusal> {
         let uri = head.uri.clone();
-        let asked = endpoint.model_in(&uri).or(body_model).unwrap_or_default();
-        if asked.len() > MAX_MODEL_NAME_BYTES {
+        let requested = endpoint.model_in(&uri).or(body_model).unwrap_or_default();
+        if requested.len() > MAX_MODEL_NAME_BYTES {
             return Err(Refusal::new(
                 Class::InvalidRequest,
                 format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes"),
             ));
         }
-        let (provider_index, model) = self.choose_provider(endpoint, asked)?;
+        let (provider_index, model) = self.choose_provider(endpoint, requested)?;
         Ok(Target {
-            renamed: endpoint.model.is_none() && model != asked,
+            renamed: endpoint.model.is_none() && model != requested,
             ..self.target_at(provider_index, model, endpoint, head, credential)?
         })
     }
@@ -186,9 +186,9 @@ impl Router {
         if let Some(rest) =
             uri.path().strip_prefix("/v1/").filter(|_| provider.kind == Kind::Azure && !provider.keeps_paths)
         {
-            let dated =
+            let is_versioned_by_date =
                 rest.starts_with("deployments/") || uri.query().is_some_and(|query| query.contains("api-version=2"));
-            path = [if dated { "/openai/" } else { "/openai/v1/" }, rest].concat().into();
+            path = [if is_versioned_by_date { "/openai/" } else { "/openai/v1/" }, rest].concat().into();
         }
         let path = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
         let invalid = |what: &str| Refusal::new(Class::InvalidRequest, format!("the {what} is not valid in a request"));
@@ -210,8 +210,8 @@ impl Router {
             let message = "this is a Tidegate key, and this gateway has none, so it was not sent to the provider";
             return Err(Refusal::new(Class::Auth, message));
         }
-        let foreign = secrets.issuers().find(|issuer| *issuer != provider.kind);
-        if let Some(issuer) = foreign.filter(|_| {
+        let other_issuer = secrets.issuers().find(|issuer| *issuer != provider.kind);
+        if let Some(issuer) = other_issuer.filter(|_| {
             (provider.kind != Kind::Azure && provider.needs_key())
                 || (provider.configured && provider.kind == Kind::Azure)
         }) {
@@ -222,23 +222,23 @@ impl Router {
         let key = provider.key.as_ref().map_or(credential, |key| key.identity);
         let selectors = || QUOTA_SELECTORS.iter().filter_map(|name| headers.get(name)).map(HeaderValue::as_bytes);
         let credential = match provider.kind {
-            // The quota belongs to the deployment, and Entra tokens change by the hour.
+            // Ignore the credential: Azure's quota belongs to the deployment, and Entra tokens change every hour.
             Kind::Azure => 0,
             _ => selectors().fold(key, |hash, selector| short_hash([&hash.to_le_bytes()[..], selector])),
         };
         let account = Account { credential, model: short_hash([model.as_bytes()]) };
         let group = provider.limits.iter().find(|group| group.covers(model));
         let pool = match group {
-            Some(group) => provider.pool_of(group),
+            Some(group) => provider.group_pool_id(group),
             None => provider.pool([account.credential, account.model]),
         };
-        // Leave out an implied provider's name. It differs between the gateway and the library, which must share a
-        // breaker.
-        let given_name = if provider.configured { &*provider.name } else { "" };
+        // Leave out the name of a provider that is not in the configuration file. The gateway and the library name it
+        // differently, and they must share a breaker.
+        let configured_name = if provider.configured { &*provider.name } else { "" };
         Ok(Target {
             pool,
             circuit: CircuitId(short_hash(
-                provider.place().into_iter().chain([given_name.as_bytes(), model.as_bytes()]).chain(selectors()),
+                provider.address().into_iter().chain([configured_name.as_bytes(), model.as_bytes()]).chain(selectors()),
             )),
             group,
             tier: Tier::Standard,
@@ -276,8 +276,8 @@ impl Target<'_> {
             Tier::Standard => self.label.to_string(),
             tier => format!("{} ({})", self.label, tier.name()),
         };
-        let own = || PoolSpec { name, ceiling: ConfiguredLimits::default(), preset: self.provider.metering };
-        self.group.map_or_else(own, |group| self.provider.spec_of(group))
+        let per_model_spec = || PoolSpec { name, ceiling: ConfiguredLimits::default(), preset: self.provider.metering };
+        self.group.map_or_else(per_model_spec, |group| self.provider.group_pool_spec(group))
     }
 
     /// Sets the API key again, since its file may have been rotated while the call waited.

@@ -21,7 +21,8 @@ impl Shutdown {
         self.has_begun.load(SeqCst)
     }
 
-    /// Completes at the next `begin`. Call it before `has_begun`, so that no `begin` is missed between the two.
+    /// Completes at the next `begin`. Create this future before checking `has_begun`, so that a `begin` in between is
+    /// not missed.
     pub fn notified(&self) -> Notified<'_> {
         self.notify.notified()
     }

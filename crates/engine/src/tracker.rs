@@ -5,8 +5,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tidegate_policy::Charge;
 
-/// A request extension through which an in-process caller reads a call's attempts and cost, which the reply does not
-/// show, or not yet. With it, a stream keeps the usage chunk that Tidegate requested.
+/// A request extension that lets an in-process caller read a call's attempts and cost when the reply does not carry
+/// them, or has not arrived. If it is present, the usage chunk that Tidegate requested is left in a streamed reply.
 #[derive(Clone, Default)]
 pub struct CallTracker(pub(crate) Arc<Mutex<(CallProgress, Option<OnCharge>)>>);
 

@@ -11,14 +11,14 @@ use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 use crate::StoreError;
 use crate::fork::{self, Slot};
 
-/// How long to wait for another process's write, unless the file is `synced`.
+/// How long to wait for another process's write. A `synced` database uses `retry_when_busy` instead.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 pub struct Schema {
     /// The statements that upgrade each format to the next. A file's format number is the count of migrations applied.
     pub migrations: &'static [&'static str],
-    /// A commit survives a power cut. Otherwise it only survives a killed process.
+    /// If set, commits are synced to disk and survive a power cut. Otherwise a commit only survives a killed process.
     pub synced: bool,
 }
 
@@ -31,8 +31,8 @@ pub struct Database {
 
 type Cause = Box<dyn std::error::Error>;
 
-/// A busy handler that retries for about 10 s. SQLite's own backs off so far that it would seldom find a gap between a
-/// busy worker's commits.
+/// A busy handler that retries for about 10 s. SQLite's default handler sleeps so long that it would seldom get the
+/// lock between a busy worker's commits.
 fn retry_when_busy(tries: i32) -> bool {
     std::thread::sleep(Duration::from_micros(400));
     tries < 20_000
@@ -42,14 +42,14 @@ fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause
     let pending = |connection: &Connection| -> Result<_, Cause> {
         let (format, latest) =
             (connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))?, migrations.len());
-        let newer = || format!("written by a newer Tidegate (format {format}; this one reads up to {latest})").into();
-        migrations.get(format as usize..).ok_or_else(newer)
+        let too_new_error = || format!("written by a newer Tidegate (format {format}; this one reads up to {latest})").into();
+        migrations.get(format as usize..).ok_or_else(too_new_error)
     };
     if !pending(connection)?.is_empty() {
-        let migrating = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        pending(&migrating)?.iter().try_for_each(|migration| migrating.execute_batch(migration))?;
-        migrating.pragma_update(None, "user_version", migrations.len() as u32)?;
-        migrating.commit()?;
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        pending(&transaction)?.iter().try_for_each(|migration| transaction.execute_batch(migration))?;
+        transaction.pragma_update(None, "user_version", migrations.len() as u32)?;
+        transaction.commit()?;
     }
     Ok(())
 }
@@ -76,7 +76,8 @@ fn connect(path: &Path, schema: Schema) -> Result<Connection, Cause> {
     let mut connection = Connection::open(path)?;
     if schema.synced { connection.busy_handler(Some(retry_when_busy)) } else { connection.busy_timeout(BUSY_TIMEOUT) }?;
     connection.set_prepared_statement_cache_capacity(64);
-    // SQLite does not apply its busy timeout to this switch, and processes that start together race for it.
+    // Retry by hand: processes that start together race to switch to WAL mode, and SQLite's busy timeout does not cover
+    // it.
     let mut tries = 0..100;
     while let Err(error) = connection.pragma_update(None, "journal_mode", "WAL") {
         if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || tries.next().is_none() {

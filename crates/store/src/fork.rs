@@ -25,15 +25,15 @@ pub(crate) fn block_forks() -> RwLockReadGuard<'static, ()> {
 /// Wraps a connection, and registers it for closing before a fork if it is `shared`. A private temporary database is
 /// not shared: it takes no locks, and closing it would lose its data.
 pub(crate) fn slot(connection: Connection, shared: bool) -> Slot {
-    let (slot, mut files) = (Arc::new(Mutex::new(Some(connection))), SHARED_CONNECTIONS.lock());
-    files.retain(|file| file.strong_count() > 0);
-    files.extend(shared.then(|| Arc::downgrade(&slot)));
+    let (slot, mut slots) = (Arc::new(Mutex::new(Some(connection))), SHARED_CONNECTIONS.lock());
+    slots.retain(|weak| weak.strong_count() > 0);
+    slots.extend(shared.then(|| Arc::downgrade(&slot)));
     slot
 }
 
 /// Waits for all work on SQLite to end, and closes every shared file.
 pub fn close_for_fork() -> SqlitePause {
-    let closed = SqlitePause(FORK_LOCK.write().unwrap_or_else(PoisonError::into_inner));
+    let pause = SqlitePause(FORK_LOCK.write().unwrap_or_else(PoisonError::into_inner));
     SHARED_CONNECTIONS.lock().iter().filter_map(Weak::upgrade).for_each(|slot| *slot.lock() = None);
-    closed
+    pause
 }

@@ -19,10 +19,10 @@ pub use crate::fork::{SqlitePause, close_for_fork};
 pub use crate::redis::{Redis, RedisAddress};
 pub use crate::sqlite::{Sqlite, WallClock};
 
-/// The most batches that one exchange returns.
-pub const PAGE: usize = 256;
+/// The maximum number of batches that one exchange returns.
+pub const MAX_BATCHES_PER_READ: usize = 256;
 
-/// The size that each entry of a capped table counts for besides its body, to cover its key and indexes.
+/// Bytes added to the size of each entry in a capped table, to account for its key and indexes.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 /// A failed store operation. The message never holds a password.
@@ -42,10 +42,11 @@ pub struct Position(pub u64, pub u64);
 pub struct Batch {
     pub author: Replica,
     pub number: u64,
-    /// Empty when it is read back by its author.
+    /// Empty when the replica that wrote the batch reads it back.
     pub body: Vec<u8>,
 }
 
+/// The result of an exchange: the batches after a position in the log.
 #[derive(Debug)]
 pub struct Tail {
     /// Changes when the store has lost its data.
@@ -56,7 +57,7 @@ pub struct Tail {
     /// The log ends before the position that was asked for, as it can after a failover.
     pub rewound: bool,
     /// The log was trimmed past the position that was asked for. The snapshot covers the missing part.
-    pub cut: bool,
+    pub trimmed: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -82,17 +83,17 @@ impl CappedTable {
 /// A shared store. Every method returns within a few seconds, even if the store hangs.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Whether the store is on this machine, so that stored data is always readable.
+    /// Whether the store is on this machine, and so cannot become unreachable.
     fn is_local(&self) -> bool {
         false
     }
 
-    /// Appends `batches`, and then reads up to [`PAGE`] batches that follow the position `after`.
+    /// Appends `batches`, and then reads up to [`MAX_BATCHES_PER_READ`] batches that follow the position `after`.
     async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError>;
 
     async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError>;
 
-    /// Stores a snapshot as of `at` unless there is a later one, and drops the log before `keep_from`.
+    /// Stores a snapshot taken at position `at`, unless a later one is stored. Trims the log before `keep_from`.
     async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError>;
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
@@ -102,6 +103,6 @@ pub trait Store: Send + Sync {
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
 
-    /// Adds or replaces an entry, unless the table cannot hold it.
+    /// Adds or replaces an entry, unless the entry alone exceeds the table's cap.
     async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], ttl: Duration) -> Result<(), StoreError>;
 }

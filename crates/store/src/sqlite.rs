@@ -9,7 +9,7 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
 use crate::{
-    Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, PAGE, Position, Schema, Store, StoreError, Swap, Tail,
+    Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, MAX_BATCHES_PER_READ, Position, Schema, Store, StoreError, Swap, Tail,
 };
 
 const FILE_NAME: &str = "tidegate.db";
@@ -19,7 +19,8 @@ const SCHEMA: &str = "
     CREATE TABLE records (key TEXT PRIMARY KEY, expires REAL, body BLOB);
     CREATE INDEX records_by_expiry ON records (expires);
 ";
-/// Created outside the migrations, so that a process that does not know these tables can still share the file.
+/// These tables are created outside the migrations, so that the format number stays the same and an older Tidegate can
+/// still open the file.
 const CAPPED_TABLES: &str = "
     CREATE TABLE IF NOT EXISTS capped (name TEXT, key TEXT, expires REAL, size INTEGER, body BLOB, PRIMARY KEY (name, key));
     CREATE INDEX IF NOT EXISTS capped_by_expiry ON capped (name, expires);
@@ -77,15 +78,15 @@ impl Store for Sqlite {
             }
             // The limit is inlined: as a parameter, it would make SQLite plan the query again on every run.
             let mut select = connection.prepare_cached(&format!(
-                "SELECT position, author, number, iif(author = ?1, x'', body) FROM log WHERE position > ?2 ORDER BY position LIMIT {PAGE}",
+                "SELECT position, author, number, iif(author = ?1, x'', body) FROM log WHERE position > ?2 ORDER BY position LIMIT {MAX_BATCHES_PER_READ}",
             ))?;
             let rows = select.query_map(params![me.0, after.0 as i64], |row| {
                 let batch = Batch { author: Replica(row.get(1)?), number: row.get::<_, i64>(2)? as u64, body: row.get(3)? };
                 Ok((Position(row.get::<_, i64>(0)? as u64, 0), batch))
             })?;
             let batches: Vec<_> = rows.collect::<Result<_, _>>()?;
-            let cut = batches.first().is_some_and(|(first, _)| first.0 > after.0 + 1);
-            Ok(Tail { epoch: 0, now, batches, rewound: false, cut })
+            let trimmed = batches.first().is_some_and(|(first, _)| first.0 > after.0 + 1);
+            Ok(Tail { epoch: 0, now, batches, rewound: false, trimmed })
         })
         .await
     }

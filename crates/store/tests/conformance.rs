@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tidegate_policy::{Replica, Time};
-use tidegate_store::{Batch, CappedTable, PAGE, Position, Redis, Sqlite, Store, Swap};
+use tidegate_store::{Batch, CappedTable, MAX_BATCHES_PER_READ, Position, Redis, Sqlite, Store, Swap};
 
-const LONG: Duration = Duration::from_secs(60);
+const LONG_TTL: Duration = Duration::from_secs(60);
 
 fn wall() -> Time {
     Time(SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64())
@@ -18,23 +18,23 @@ fn batches(author: u32, count: u64) -> Vec<Batch> {
 }
 
 /// `one` and `other` are two connections to the same store.
-async fn conforms(one: &dyn Store, other: &dyn Store) {
+async fn check_conformance(one: &dyn Store, other: &dyn Store) {
     let (a, b, start) = (Replica(u32::MAX), Replica(2), Position::default());
     let own = one.exchange(a, &batches(a.0, 2), start).await.unwrap();
     assert!((own.now - wall()).abs() < 5.0 && !own.rewound);
     assert!(own.batches.len() == 2 && own.batches.iter().all(|(_, batch)| batch.author == a && batch.body.is_empty()));
     let (first, second) = (own.batches[0].0, own.batches[1].0);
 
-    let page = other.exchange(b, &batches(b.0, PAGE as u64), start).await.unwrap();
-    assert_eq!((page.batches.len(), page.epoch), (PAGE, own.epoch));
+    let page = other.exchange(b, &batches(b.0, MAX_BATCHES_PER_READ as u64), start).await.unwrap();
+    assert_eq!((page.batches.len(), page.epoch), (MAX_BATCHES_PER_READ, own.epoch));
     assert_eq!(page.batches[..2], [first, second].into_iter().zip(batches(a.0, 2)).collect::<Vec<_>>());
-    let rest = one.exchange(a, &[], page.batches[PAGE - 1].0).await.unwrap();
+    let rest = one.exchange(a, &[], page.batches[MAX_BATCHES_PER_READ - 1].0).await.unwrap();
     assert_eq!(
         rest.batches.iter().map(|(_, batch)| batch.clone()).collect::<Vec<_>>(),
-        batches(b.0, PAGE as u64)[PAGE - 2..]
+        batches(b.0, MAX_BATCHES_PER_READ as u64)[MAX_BATCHES_PER_READ - 2..]
     );
     let end = one.exchange(a, &[], rest.batches[1].0).await.unwrap();
-    assert!(end.batches.is_empty() && !end.rewound && !end.cut && !rest.cut);
+    assert!(end.batches.is_empty() && !end.rewound && !end.trimmed && !rest.trimmed);
 
     assert_eq!(one.snapshot().await.unwrap(), None);
     one.save_snapshot(second, b"newer".into(), second).await.unwrap();
@@ -43,13 +43,13 @@ async fn conforms(one: &dyn Store, other: &dyn Store) {
     assert_eq!(other.exchange(b, &[], start).await.unwrap().batches[0].0, second);
 
     one.save_snapshot(rest.batches[1].0, b"last".into(), rest.batches[1].0).await.unwrap();
-    assert!(other.exchange(b, &[], second).await.unwrap().cut);
+    assert!(other.exchange(b, &[], second).await.unwrap().trimmed);
 
-    assert_eq!(one.swap("k", None, Some(b"\0one"), LONG).await.unwrap(), Swap::Done);
-    assert_eq!(other.swap("k", None, Some(b"two"), LONG).await.unwrap(), Swap::Found(Some(b"\0one".into())));
-    assert_eq!(other.swap("k", Some(b"\0one"), None, LONG).await.unwrap(), Swap::Done);
-    assert_eq!(one.swap("k", Some(b"\0one"), Some(b"three"), LONG).await.unwrap(), Swap::Found(None));
-    one.swap("kept", None, Some(b"x"), LONG).await.unwrap();
+    assert_eq!(one.swap("k", None, Some(b"\0one"), LONG_TTL).await.unwrap(), Swap::Done);
+    assert_eq!(other.swap("k", None, Some(b"two"), LONG_TTL).await.unwrap(), Swap::Found(Some(b"\0one".into())));
+    assert_eq!(other.swap("k", Some(b"\0one"), None, LONG_TTL).await.unwrap(), Swap::Done);
+    assert_eq!(one.swap("k", Some(b"\0one"), Some(b"three"), LONG_TTL).await.unwrap(), Swap::Found(None));
+    one.swap("kept", None, Some(b"x"), LONG_TTL).await.unwrap();
     one.swap("brief", None, Some(b"x"), Duration::from_millis(20)).await.unwrap();
     tokio::time::sleep(Duration::from_millis(50)).await;
     assert_eq!((other.get("kept").await.unwrap(), other.get("brief").await.unwrap()), (Some(b"x".into()), None));
@@ -58,7 +58,7 @@ async fn conforms(one: &dyn Store, other: &dyn Store) {
 
 async fn capped_tables_conform(one: &dyn Store, other: &dyn Store) {
     let [table, neighbour] = ["table", "neighbour"].map(|name| CappedTable { name, max_bytes: 35_000 });
-    let kept = async || {
+    let stored_keys = async || {
         let mut keys = String::new();
         for key in ["a", "b", "c", "d", "e", "f"] {
             if let Some(body) = other.get_capped(table, key).await.unwrap() {
@@ -68,7 +68,7 @@ async fn capped_tables_conform(one: &dyn Store, other: &dyn Store) {
         }
         keys
     };
-    one.put_capped(neighbour, "a", &[0; 30_000], LONG).await.unwrap();
+    one.put_capped(neighbour, "a", &[0; 30_000], LONG_TTL).await.unwrap();
     for (store, key, size, expected) in [
         (one, "a", 10_000, "a"),
         (other, "b", 10_000, "ab"),
@@ -78,19 +78,19 @@ async fn capped_tables_conform(one: &dyn Store, other: &dyn Store) {
         (other, "e", 35_000, "bcd"),
         (other, "e", 20_000, "de"),
     ] {
-        store.put_capped(table, key, key.repeat(size).as_bytes(), LONG).await.unwrap();
-        assert_eq!(kept().await, expected);
+        store.put_capped(table, key, key.repeat(size).as_bytes(), LONG_TTL).await.unwrap();
+        assert_eq!(stored_keys().await, expected);
     }
     one.put_capped(table, "f", b"f", Duration::from_millis(20)).await.unwrap();
     tokio::time::sleep(Duration::from_millis(50)).await;
-    assert_eq!((kept().await, one.get_capped(neighbour, "a").await.unwrap()), ("de".into(), Some(vec![0; 30_000])));
+    assert_eq!((stored_keys().await, one.get_capped(neighbour, "a").await.unwrap()), ("de".into(), Some(vec![0; 30_000])));
 }
 
 #[tokio::test]
 async fn sqlite_conforms() {
     let dir = tempfile::tempdir().unwrap();
     let open = || Sqlite::open(Some(dir.path()), Arc::new(wall)).unwrap();
-    conforms(&open(), &open()).await;
+    check_conformance(&open(), &open()).await;
 }
 
 struct Server(Child);
@@ -116,6 +116,6 @@ async fn redis_conforms() {
         }
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
-    conforms(&one, &open()).await;
+    check_conformance(&one, &open()).await;
     assert!(one.exchange(Replica(1), &[], Position(u64::MAX >> 1, 0)).await.unwrap().rewound);
 }

@@ -29,17 +29,17 @@ pub(crate) struct Alerts {
     next: Arc<dyn Observer>,
     saturated_after: Mutex<Duration>,
     clock: Clock,
-    /// For each alert key, the time until which this replica does not raise it again.
+    /// Maps an alert's key to the time at which this replica may raise that alert again.
     muted_until: Mutex<HashMap<String, Time>>,
     sender: mpsc::Sender<Alert>,
 }
 
 impl Alerts {
     pub fn new(next: Arc<dyn Observer>, clock: Clock) -> (Arc<Alerts>, mpsc::Receiver<Alert>) {
-        let (sender, inbox) = mpsc::channel(MAX_QUEUED_ALERTS);
+        let (sender, receiver) = mpsc::channel(MAX_QUEUED_ALERTS);
         (
             Arc::new(Alerts { next, saturated_after: Mutex::default(), clock, muted_until: Mutex::default(), sender }),
-            inbox,
+            receiver,
         )
     }
 }
@@ -82,38 +82,39 @@ impl AlertDispatcher {
             settings.webhook.clone().map(|webhook| Arc::new(WebhookClient::new(webhook, dial.clone())));
     }
 
-    pub async fn run(self: Arc<Self>, mut inbox: mpsc::Receiver<Alert>, mut closing: oneshot::Receiver<()>) {
-        let posted = Notify::new();
-        let announce = async {
-            // Alerts that were queued before closing are still announced.
-            while let Some(alert) = tokio::select! { biased; alert = inbox.recv() => alert, _ = &mut closing => None } {
-                self.announce(alert).await;
-                posted.notify_one();
+    pub async fn run(self: Arc<Self>, mut receiver: mpsc::Receiver<Alert>, mut closing: oneshot::Receiver<()>) {
+        let enqueued = Notify::new();
+        let publish = async {
+            // Alerts that were queued before shutdown are still published.
+            while let Some(alert) = tokio::select! { biased; alert = receiver.recv() => alert, _ = &mut closing => None } {
+                self.publish(alert).await;
+                enqueued.notify_one();
             }
         };
         let deliver = async {
             loop {
                 match self.webhook_client() {
                     Some(webhook_client) => {
-                        drop(timeout(webhook_client.deliver_due(&self).await, posted.notified()).await)
+                        drop(timeout(webhook_client.deliver_due(&self).await, enqueued.notified()).await)
                     }
-                    None => posted.notified().await,
+                    None => enqueued.notified().await,
                 }
             }
         };
         let mut deliver = std::pin::pin!(deliver);
-        tokio::select! { () = announce => {}, () = &mut deliver => {} }
+        tokio::select! { () = publish => {}, () = &mut deliver => {} }
         if let Some(webhook_client) = self.webhook_client() {
             // Keep delivering during shutdown. Undelivered alerts stay in the store for the next start.
             tokio::select! { () = webhook_client.until_delivered(&self) => {}, () = deliver => {} }
         }
     }
 
-    async fn announce(&self, alert: Alert) {
+    /// Logs the alert and queues it for the webhook, unless a replica has already done so within its cooldown.
+    async fn publish(&self, alert: Alert) {
         let webhook_client = self.webhook_client();
         let destination = webhook_client.as_deref().map_or("log", WebhookClient::url_hash);
         let key = format!("alert:{destination}:{}", blake3::hash(alert.key.as_bytes()));
-        for store in self.records.in_order() {
+        for store in self.records.stores_for_writing() {
             match store.swap(&key, None, Some(b"told"), alert.cooldown).await {
                 Ok(Swap::Found(_)) => return,
                 Ok(Swap::Done) => break,
@@ -122,7 +123,7 @@ impl AlertDispatcher {
         }
         self.observer.observe(&Event::Alert { kind: alert.kind, text: &alert.text });
         if let Some(webhook_client) = webhook_client {
-            webhook_client.post(&alert, self).await;
+            webhook_client.enqueue(&alert, self).await;
         }
     }
 }

@@ -15,7 +15,7 @@ const HALF_DAY: Duration = Duration::from_secs(12 * 3600);
 
 pub(crate) struct Alert {
     pub kind: &'static str,
-    /// The same alert has the same key on every replica.
+    /// Used to deduplicate alerts. It is the same on every replica.
     pub key: String,
     /// The minimum time before the alert repeats.
     pub cooldown: Duration,
@@ -26,7 +26,7 @@ fn provider(target: &str) -> &str {
     target.split('/').next().unwrap_or(target)
 }
 
-fn period(budget: &Budget) -> Duration {
+fn period_length(budget: &Budget) -> Duration {
     Duration::from_secs(86_400 * if budget.spender.period == BudgetPeriod::Month { 31 } else { 1 })
 }
 
@@ -35,10 +35,10 @@ impl Alert {
         let (kind, subject, cooldown, text) = match *event {
             Event::QuotaLow { target, limit, left } => {
                 // A configured limit can span models, so alert once per provider.
-                let whose = if limit.is_configured() { provider(target) } else { target };
+                let owner = if limit.is_configured() { provider(target) } else { target };
                 (
                     "quota_low",
-                    format!("{whose} {limit}"),
+                    format!("{owner} {limit}"),
                     HALF_DAY,
                     format!("{target} has {left:.0} left of its {limit}."),
                 )
@@ -46,12 +46,12 @@ impl Alert {
             Event::BudgetLow { budget, spent } => {
                 let text =
                     format!("Under 10% is left of {}: {} is spent.", budget_text(budget), amount_text(spent, budget));
-                ("budget_low", format!("{budget:?}"), period(budget), text)
+                ("budget_low", format!("{budget:?}"), period_length(budget), text)
             }
             Event::BudgetSpent { budget } => (
                 "budget_spent",
                 format!("{budget:?}"),
-                period(budget),
+                period_length(budget),
                 format!("Calls are being refused by {}.", budget_text(budget)),
             ),
             Event::PriceUnknown { target, input, output } => (
@@ -97,7 +97,7 @@ impl Alert {
                 format!("No target of route {route} could answer. {account}"),
             ),
             Event::GuardTripped { stop } => {
-                let (who, done) = (
+                let (caller, outcome) = (
                     subject_text(&stop.subject),
                     if stop.subject.name.is_some() { "was stopped" } else { "would have been stopped" },
                 );
@@ -106,7 +106,7 @@ impl Alert {
                     "guard",
                     key,
                     Duration::from_secs(if stop.subject.name.is_some() { 60 } else { 3600 }),
-                    format!("Guard: {who} {done} for {}.", stop.reason),
+                    format!("Guard: {caller} {outcome} for {}.", stop.reason),
                 )
             }
             Event::StoreDown { cause } => (

@@ -20,13 +20,13 @@ use crate::upstream::{Origin, SendError};
 use crate::{Dial, Event, Payload};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long other replicas leave a delivery to the replica that started it.
+/// After a replica starts a delivery, other replicas do not attempt it for this long.
 const CLAIM_SECS: f64 = 15.0;
 /// The retry delay starts at one second and doubles up to this. Retries end after `RETENTION`.
 const MAX_BACKOFF_SECS: f64 = 300.0;
 const RETENTION: Duration = Duration::from_secs(86_400);
 const MAX_PENDING: usize = 500;
-/// How often to look for alerts that another replica has left behind.
+/// How often to check the outbox for alerts that another replica queued but did not deliver.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -41,12 +41,12 @@ struct PendingWebhook {
 pub struct WebhookClient {
     webhook: Webhook,
     origin: Arc<Origin>,
-    /// Keeps apart the alerts of different configurations that share a store.
+    /// Part of the outbox's key, so that configurations with different webhooks can share a store.
     url_hash: String,
 }
 
 /// Escapes Slack's markup characters. Otherwise an agent's name could ping a whole channel.
-fn as_plain_text(text: &str) -> String {
+fn escape_slack_markup(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
@@ -61,7 +61,7 @@ fn body<T: Serialize>(id: &str, kind: &str, text: &str, now: Time, data: Option<
         data: Option<T>,
     }
     let timestamp = jiff::Timestamp::from_second(now.0 as i64).unwrap_or_default().to_string();
-    let text = format!("Tidegate: {}", as_plain_text(text));
+    let text = format!("Tidegate: {}", escape_slack_markup(text));
     serde_json::to_string(&Body { text, r#type: kind, timestamp, id, data }).expect("a message always serialises")
 }
 
@@ -76,7 +76,7 @@ impl WebhookClient {
     }
 
     /// Changes the stored outbox by compare-and-swap, retrying if another replica changed it first.
-    async fn edit<T>(
+    async fn update_outbox<T>(
         &self,
         store: &dyn Store,
         change: impl Fn(&mut Vec<PendingWebhook>) -> T,
@@ -97,7 +97,7 @@ impl WebhookClient {
         }
     }
 
-    pub(super) async fn post(&self, alert: &Alert, dispatcher: &AlertDispatcher) {
+    pub(super) async fn enqueue(&self, alert: &Alert, dispatcher: &AlertDispatcher) {
         let (now, id) = (dispatcher.limiter.now(), format!("msg_{:032x}", fastrand::u128(..)));
         let body = body(&id, alert.kind, &alert.text, now, None::<()>);
         let pending = PendingWebhook { id, body, raised: now, attempts: 0, due: now };
@@ -105,8 +105,8 @@ impl WebhookClient {
             outbox.drain(..outbox.len().saturating_sub(MAX_PENDING - 1));
             outbox.push(pending.clone());
         };
-        for store in dispatcher.records.in_order() {
-            if self.edit(store, add).await.is_ok() {
+        for store in dispatcher.records.stores_for_writing() {
+            if self.update_outbox(store, add).await.is_ok() {
                 return;
             }
         }
@@ -128,7 +128,7 @@ impl WebhookClient {
     /// Waits until the outbox is empty.
     pub(super) async fn until_delivered(&self, dispatcher: &AlertDispatcher) {
         for store in self.stores(dispatcher) {
-            while self.edit(store, |outbox| outbox.is_empty()).await.is_ok_and(|empty| !empty) {
+            while self.update_outbox(store, |outbox| outbox.is_empty()).await.is_ok_and(|empty| !empty) {
                 sleep(Duration::from_millis(20)).await;
             }
         }
@@ -146,7 +146,7 @@ impl WebhookClient {
                     Duration::from_secs_f64((pending.due - now).min(MAX_BACKOFF_SECS))
                 })),
             };
-            let pending = match self.edit(store, claim).await? {
+            let pending = match self.update_outbox(store, claim).await? {
                 Ok(pending) => pending,
                 Err(next_poll) => return Ok(next_poll),
             };
@@ -156,11 +156,11 @@ impl WebhookClient {
                 dispatcher.observer.observe(&Event::WebhookFailed { cause, given_up });
             }
             let due = dispatcher.limiter.now() + 2_f64.powi(pending.attempts - 1).min(MAX_BACKOFF_SECS);
-            let settle = |outbox: &mut Vec<PendingWebhook>| {
+            let record_attempt = |outbox: &mut Vec<PendingWebhook>| {
                 outbox.retain(|other| other.id != pending.id || !(sent.is_ok() || given_up));
                 outbox.iter_mut().filter(|other| other.id == pending.id).for_each(|other| other.due = due);
             };
-            self.edit(store, settle).await?;
+            self.update_outbox(store, record_attempt).await?;
         }
     }
 

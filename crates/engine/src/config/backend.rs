@@ -1,4 +1,5 @@
-//! The settings of a library's backend: which provider it calls, and with which key.
+//! The settings of a backend that a program creates through the library: which provider it calls, and with which API
+//! key.
 
 use http::HeaderMap;
 use tidegate_wire::{Api, Dialect, Translation};
@@ -19,7 +20,7 @@ pub struct BackendTarget {
     /// The base URL comes from the SDK's environment variable, so the SDK's API key may be sent to it.
     base_from_environment: bool,
     key: Option<String>,
-    /// Each vendor's key from the environment.
+    /// Each vendor's API key from the environment.
     env_keys: Vec<(Kind, String)>,
 }
 
@@ -35,49 +36,50 @@ impl BackendTarget {
         key: Option<&str>,
         variables: Variables,
     ) -> Result<BackendTarget, FieldError> {
-        // Falling back to another API key would bill another account.
+        // Reject an empty API key: treating it as unset would use another key, and bill another account.
         if key.is_some_and(|key| key.trim().is_empty()) {
             return Err(("api_key", "must not be empty; leave it out for a server that needs none".into()));
         }
-        let given = base_url.map(str::parse::<BaseUrl>).transpose().map_err(|error| ("base_url", error.to_string()))?;
-        let base = match (vendor, given) {
+        let explicit_base = base_url.map(str::parse::<BaseUrl>).transpose().map_err(|error| ("base_url", error.to_string()))?;
+        let base = match (vendor, explicit_base) {
             (None, Some(_)) => return Err(("base_url", "a route's addresses are in the configuration".into())),
             (Some(vendor), None) => {
-                environment::base_url(vendor, variables).map_err(|bad| (bad.0, bad.1.to_string()))?
+                environment::base_url(vendor, variables).map_err(|error| (error.0, error.1.to_string()))?
             }
             (Some(Kind::Openai), Some(base)) if !base.path().is_empty() => Some(base.as_openai_base()),
             (_, base) => base,
         };
         let vendors = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter();
-        let wanted = vendors.filter(|kind| vendor.is_none_or(|vendor| vendor == *kind));
+        let needed = vendors.filter(|kind| vendor.is_none_or(|vendor| vendor == *kind));
         Ok(BackendTarget {
             vendor,
             model: model.to_owned(),
             base,
             base_from_environment: base_url.is_none(),
             key: key.map(str::to_owned),
-            env_keys: wanted.filter_map(|kind| Some((kind, environment::key(kind, variables)?))).collect(),
+            env_keys: needed.filter_map(|kind| Some((kind, environment::key(kind, variables)?))).collect(),
         })
     }
 
-    /// Returns the configured provider at the backend's address, so that its limits apply, or else an implied provider.
+    /// Returns the configured provider at the backend's address, so that its limits apply. If there is none, creates a
+    /// provider with default settings.
     fn provider(&self, vendor: Kind, settings: &Settings) -> Result<Provider, FieldError> {
         let base = self.base.clone().or_else(|| vendor.default_url()).ok_or(("base_url", "it is missing".into()))?;
-        let is_there = |provider: &&Provider| {
+        let has_same_address = |provider: &&Provider| {
             provider.kind.dialect() == vendor.dialect()
                 && (provider.base.origin(), provider.base.path()) == (base.origin(), base.path())
         };
         let has_other_key = |provider: &&Provider| {
-            let own = self.key.as_deref().and_then(|key| Key::new(provider.kind, "", key.trim()));
-            provider.key.as_ref().zip(own).is_some_and(|(configured, own)| configured.header() != own.header())
+            let backend_key = self.key.as_deref().and_then(|key| Key::new(provider.kind, "", key.trim()));
+            provider.key.as_ref().zip(backend_key).is_some_and(|(configured, backend_key)| configured.header() != backend_key.header())
         };
-        let configured = settings.providers.iter().filter(is_there).min_by_key(has_other_key);
+        let configured = settings.providers.iter().filter(has_same_address).min_by_key(has_other_key);
         let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
         Ok(configured.cloned().unwrap_or_else(|| Provider::implied(kind.name(), kind, base)))
     }
 
-    /// Narrows `settings` to what the backend calls. Returns the headers that carry its API key, and the translation
-    /// for its requests.
+    /// Restricts `settings` to the backend's provider, unless the backend calls a route. Returns the headers that carry
+    /// its API key, and the translation for its requests.
     pub fn narrow(&self, settings: &mut Settings) -> Result<(HeaderMap, Translation<'static>), FieldError> {
         let (index, model) = match (self.vendor, settings.routes.get(&self.model)) {
             (Some(vendor), _) => {
@@ -85,40 +87,41 @@ impl BackendTarget {
                 settings.routes.clear();
                 (0, self.model.clone())
             }
-            (None, Some(route)) => (route.steps[0].provider, route.steps[0].model.clone()),
+            (None, Some(route)) => (route.targets[0].provider, route.targets[0].model.clone()),
             (None, None) if settings.routes.is_empty() => {
                 return Err(("route", "there are no routes; configure a file that has them first".into()));
             }
             (None, None) => {
-                let known = settings.routes.keys().cloned().collect::<Vec<_>>().join(", ");
-                return Err(("route", format!("no route has this name; there are: {known}")));
+                let route_names = settings.routes.keys().cloned().collect::<Vec<_>>().join(", ");
+                return Err(("route", format!("no route has this name; there are: {route_names}")));
             }
         };
-        let plan = settings.plan_for(&settings.providers[index], &model, Api::Chat);
+        let translation = settings.translation_for(&settings.providers[index], &model, Api::Chat);
         let key = self.key_for(&settings.providers[index])?;
         // An API key from the program overrides the configured one.
-        if let Some((configured, own)) = settings.providers[index].key.as_mut().zip(key.clone())
-            && configured.header() != own.header()
+        if let Some((configured, backend_key)) = settings.providers[index].key.as_mut().zip(key.clone())
+            && configured.header() != backend_key.header()
         {
-            *configured = own;
+            *configured = backend_key;
         }
-        let presented = key.or_else(|| settings.providers[index].key.clone());
-        Ok((presented.map(|key| key.header()).into_iter().collect(), plan))
+        let key_to_send = key.or_else(|| settings.providers[index].key.clone());
+        Ok((key_to_send.map(|key| key.header()).into_iter().collect(), translation))
     }
 
-    /// `None` if the provider has a key of its own, or needs none.
+    /// The API key that the backend supplies: the program's, or else the environment's. `None` if the program gave none
+    /// and the provider has a configured key or needs none.
     fn key_for(&self, provider: &Provider) -> Result<Option<Key>, FieldError> {
         let vendor = self.vendor.unwrap_or(provider.kind);
-        let at_vendor = vendor.default_url().is_some_and(|url| url.origin() == provider.base.origin());
-        let meant_for_it = at_vendor || (self.base_from_environment && self.vendor.is_some());
+        let is_vendor_url = vendor.default_url().is_some_and(|url| url.origin() == provider.base.origin());
+        let may_use_env_key = is_vendor_url || (self.base_from_environment && self.vendor.is_some());
         let env_key = self.env_keys.iter().find(|(kind, _)| *kind == vendor).map(|(_, key)| key);
-        let secret = self.key.as_ref().or(env_key.filter(|_| meant_for_it && provider.key.is_none()));
+        let secret = self.key.as_ref().or(env_key.filter(|_| may_use_env_key && provider.key.is_none()));
         match (secret, environment::key_names(vendor)) {
             (Some(secret), _) => match Key::new(provider.kind, "", secret.trim()) {
                 None => Err(("api_key", "it holds a line break or control character".into())),
                 key => Ok(key),
             },
-            (None, [.., name]) if at_vendor && provider.key.is_none() => {
+            (None, [.., name]) if is_vendor_url && provider.key.is_none() => {
                 Err(("api_key", format!("it is missing, and {name} is not set")))
             }
             (None, _) => Ok(None),
@@ -128,7 +131,7 @@ impl BackendTarget {
 
 impl Settings {
     /// The translation of a request in the API `from` for `model` at `provider`.
-    pub(crate) fn plan_for(&self, provider: &Provider, model: &str, from: Api) -> Translation<'static> {
+    pub(crate) fn translation_for(&self, provider: &Provider, model: &str, from: Api) -> Translation<'static> {
         Translation {
             from,
             to: match provider.kind.dialect() {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use http::Uri;
 use http::uri::Scheme;
 
-/// No variant repeats the URL, which may hold a password.
+/// No message includes the URL, because it may contain a password.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BaseUrlError {
     #[error("a URL must start with http:// or https:// and name a host")]
@@ -23,7 +23,7 @@ pub struct BaseUrl {
     origin: Uri,
     /// Has no trailing slash.
     path: String,
-    /// The path replaces `/v1` in OpenAI calls, even if it does not look like a version.
+    /// In OpenAI calls, `path` replaces the request's `/v1` prefix, even if `path` has no version segment.
     versioned: bool,
     default: bool,
 }
@@ -63,7 +63,7 @@ impl fmt::Display for BaseUrl {
 }
 
 impl BaseUrl {
-    /// Reads the URL as the OpenAI SDKs do: `/chat/completions` comes straight after it.
+    /// Treats the URL as the OpenAI SDKs do, by appending `/chat/completions` without adding `/v1`.
     pub fn as_openai_base(self) -> BaseUrl {
         BaseUrl { versioned: true, ..self }
     }
@@ -90,7 +90,7 @@ impl BaseUrl {
         self.origin.authority().map_or("", |authority| authority.as_str())
     }
 
-    /// The provider's path for a caller's `path`. `openai` says that the call is in that dialect.
+    /// The provider's path for a caller's `path`. `openai` is true if the call is in the OpenAI dialect.
     pub(crate) fn join(&self, path: &str, openai: bool) -> String {
         let root = self.path();
         match path.strip_prefix("/v1/") {

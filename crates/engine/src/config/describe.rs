@@ -1,4 +1,4 @@
-//! The effective settings in words, for `tidegate check`.
+//! Formats the effective settings for `tidegate check`.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -106,12 +106,12 @@ impl Settings {
     fn describe_routes_and_guards(&self, f: &mut Formatter) -> fmt::Result {
         for (name, route) in &self.routes {
             writeln!(f, "route {name}")?;
-            for step in &route.steps {
-                let (provider, model) = (&self.providers[step.provider], &step.model);
+            for target in &route.targets {
+                let (provider, model) = (&self.providers[target.provider], &target.model);
                 writeln!(
                     f,
                     "  target {:<8}{}/{model}{}",
-                    step.tier + 1,
+                    target.tier + 1,
                     provider.name,
                     self.target_note(provider, model)
                 )?;

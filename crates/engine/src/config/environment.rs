@@ -1,4 +1,4 @@
-//! The variables that the official SDKs take their addresses and keys from.
+//! The environment variables from which the official SDKs read their base URLs and API keys.
 
 use std::net::SocketAddr;
 
@@ -54,7 +54,7 @@ pub(super) fn key(vendor: Kind, variables: Variables) -> Option<String> {
     first_set(key_names(vendor), variables).map(|(_, key)| key)
 }
 
-/// The header with the key that an SDK would present at `endpoint`.
+/// The header, with the API key from the environment, that an SDK would send to `endpoint`.
 pub fn key_for(endpoint: &Endpoint, variables: Variables) -> Option<(http::HeaderName, http::HeaderValue)> {
     let vendor = match endpoint.dialect {
         Dialect::OpenAi if endpoint.azure => Kind::Azure,
@@ -65,7 +65,7 @@ pub fn key_for(endpoint: &Endpoint, variables: Variables) -> Option<(http::Heade
     Key::new(vendor, "", key(vendor, variables)?.trim()).map(|key| key.header())
 }
 
-/// Makes each base URL that is already set the upstream of its own dialect. The rest go to their vendors.
+/// Sends each dialect's calls to the base URL that the environment sets for it, or else to its vendor's default URL.
 pub fn adopt_upstreams(settings: &mut Settings, variables: Variables) -> Result<(), VariableError> {
     for (vendor, ..) in BASE_URLS {
         if let Some(base) = base_url(vendor, variables)? {
@@ -80,30 +80,31 @@ pub fn adopt_upstreams(settings: &mut Settings, variables: Variables) -> Result<
 pub fn pointing_at(gateway: SocketAddr, variables: Variables) -> Vec<(&'static str, String)> {
     let variable = |name| first_set(&[name], variables).map(|(_, value)| value);
     let uses_azure = variable("AZURE_OPENAI_ENDPOINT").is_some();
-    let mut pointed = vec![("TIDEGATE_URL", format!("http://{gateway}"))];
+    let mut overrides = vec![("TIDEGATE_URL", format!("http://{gateway}"))];
     for (vendor, names, path) in BASE_URLS {
-        let set_anyway = match vendor {
+        let set_if_missing = match vendor {
             Kind::Azure => false,
             // The Node SDK's Azure client refuses to start with both an endpoint and this base URL.
             Kind::Openai => !uses_azure || variable("OPENAI_API_KEY").is_some(),
             _ => true,
         };
-        // Leave alone a variable that holds a different address, or its API key would be sent to the wrong upstream.
+        // Override only the variables that hold the upstream's address. If a variable with a different address were
+        // overridden, its client's API key would be sent to the wrong upstream.
         let address = |name| variable(name).map(|url| url.trim().trim_end_matches('/').to_owned());
         let upstream = names.iter().find_map(|name| address(*name));
-        let wanted = names.iter().enumerate().filter(|(index, name)| match &upstream {
+        let to_override = names.iter().enumerate().filter(|(index, name)| match &upstream {
             Some(_) => address(**name) == upstream,
-            None => *index == 0 && set_anyway,
+            None => *index == 0 && set_if_missing,
         });
-        pointed.extend(wanted.map(|(_, name)| (*name, format!("http://{gateway}{path}"))));
+        overrides.extend(to_override.map(|(_, name)| (*name, format!("http://{gateway}{path}"))));
     }
     // Bypass any HTTP proxy, since it cannot reach this machine's loopback address.
     if ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"].into_iter().any(|name| variable(name).is_some()) {
-        let exempt = variable("no_proxy").or(variable("NO_PROXY"));
-        if exempt.as_deref() != Some("*") {
-            let list = exempt.into_iter().chain([gateway.ip().to_string()]).collect::<Vec<_>>().join(",");
-            pointed.extend([("NO_PROXY", list.clone()), ("no_proxy", list)]);
+        let no_proxy = variable("no_proxy").or(variable("NO_PROXY"));
+        if no_proxy.as_deref() != Some("*") {
+            let list = no_proxy.into_iter().chain([gateway.ip().to_string()]).collect::<Vec<_>>().join(",");
+            overrides.extend([("NO_PROXY", list.clone()), ("no_proxy", list)]);
         }
     }
-    pointed
+    overrides
 }

@@ -158,7 +158,7 @@ pub(super) struct Alerts {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Route {
-    /// Each is a target, or a list of equal ones.
+    /// Each entry is one target, or a list of targets with equal priority.
     pub targets: Spanned<Vec<Spanned<toml::Value>>>,
     pub fallback_after: Option<Seconds>,
     #[serde(default)]

@@ -36,28 +36,28 @@ pub(super) struct Guards {
     pub waste_usd: Option<Dollars>,
 }
 
-pub(super) fn rules(given: &Guards) -> Result<GuardRules, SpanError> {
+pub(super) fn rules(raw: &Guards) -> Result<GuardRules, SpanError> {
     let default = GuardRules::default();
-    if let Some(factor) = given.cost_factor.as_ref().filter(|factor| !(1.5..1e6).contains(factor.get_ref())) {
+    if let Some(factor) = raw.cost_factor.as_ref().filter(|factor| !(1.5..1e6).contains(factor.get_ref())) {
         return Err(error_at(factor, "`cost_factor` must be at least 1.5"));
     }
-    let on = |guard| !given.off.contains(&guard);
+    let is_on = |guard| !raw.off.contains(&guard);
     Ok(GuardRules {
-        cooldown: seconds(&given.cooldown, default.cooldown)?,
-        window: seconds(&given.window, default.window)?,
-        loop_calls: count(given.loop_calls).or(default.loop_calls).filter(|_| on(Guard::Loop)),
-        polling_gap: seconds(&given.polling_gap, default.polling_gap)?,
-        error_rate: fraction(&given.error_rate)?.or(default.error_rate).filter(|_| on(Guard::ErrorRate)),
-        min_calls: count(given.min_calls).unwrap_or(default.min_calls),
-        velocity: given
+        cooldown: seconds(&raw.cooldown, default.cooldown)?,
+        window: seconds(&raw.window, default.window)?,
+        loop_calls: count(raw.loop_calls).or(default.loop_calls).filter(|_| is_on(Guard::Loop)),
+        polling_gap: seconds(&raw.polling_gap, default.polling_gap)?,
+        error_rate: fraction(&raw.error_rate)?.or(default.error_rate).filter(|_| is_on(Guard::ErrorRate)),
+        min_calls: count(raw.min_calls).unwrap_or(default.min_calls),
+        velocity: raw
             .cost_factor
             .as_ref()
             .map(|factor| *factor.get_ref())
             .or(default.velocity)
-            .filter(|_| on(Guard::CostVelocity)),
-        warm_up: seconds(&given.warm_up, default.warm_up)?,
-        min_usd: given.min_usd.map_or(default.min_usd, |usd| usd.0),
-        waste_usd: given.waste_usd.map_or(default.waste_usd, |usd| usd.0),
+            .filter(|_| is_on(Guard::CostVelocity)),
+        warm_up: seconds(&raw.warm_up, default.warm_up)?,
+        min_usd: raw.min_usd.map_or(default.min_usd, |usd| usd.0),
+        waste_usd: raw.waste_usd.map_or(default.waste_usd, |usd| usd.0),
     })
 }
 

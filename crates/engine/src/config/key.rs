@@ -7,9 +7,9 @@ use http::{HeaderName, HeaderValue};
 
 use super::{Kind, WatchedFiles, read_text};
 use crate::hash::short_hash;
-use crate::identity::identity_of;
+use crate::identity::identity_hash;
 
-/// The value is marked sensitive, so that `Debug` hides it.
+/// The header that carries an API key. Its value is marked sensitive, so that `Debug` hides it.
 type Header = (HeaderName, HeaderValue);
 
 #[derive(Clone, Debug)]
@@ -44,12 +44,13 @@ fn header(kind: Kind, secret: &str) -> Option<Header> {
 impl Key {
     /// `None` if the secret is not a valid header value.
     pub fn new(kind: Kind, source: &str, secret: &str) -> Option<Key> {
-        let identity = identity_of(secret.as_bytes());
+        let identity = identity_hash(secret.as_bytes());
         Some(Key { source: source.to_owned(), identity, secret: Secret::Fixed(header(kind, secret)?) })
     }
 
-    /// `written` is the path as the configuration has it, which is the same on every replica.
-    pub(super) fn in_file(kind: Kind, written: &str, path: PathBuf) -> Result<Key, String> {
+    /// Reads the API key from a file. `configured_path` is the unresolved path in the configuration, which is the same
+    /// on every replica.
+    pub(super) fn in_file(kind: Kind, configured_path: &str, path: PathBuf) -> Result<Key, String> {
         let (source, paths) = (path.display().to_string(), vec![path.clone()]);
         let load = move || {
             let text = read_text(&path)?;
@@ -60,7 +61,7 @@ impl Key {
                 .ok_or_else(|| format!("{} must hold the key and nothing else", path.display()))
         };
         let secret = Secret::InFile(Arc::new(WatchedFiles::open(paths, load)?));
-        Ok(Key { source, identity: short_hash([b"file", written.as_bytes()]), secret })
+        Ok(Key { source, identity: short_hash([b"file", configured_path.as_bytes()]), secret })
     }
 
     pub(crate) fn rotates(&self) -> bool {

@@ -1,4 +1,4 @@
-//! What is assumed of each kind of provider until its headers show otherwise.
+//! The kinds of provider and their default behaviour, which applies until response headers show otherwise.
 
 use serde::Deserialize;
 use tidegate_policy::{InputBasis, Metering, Midnight, Period, Refill, Resource, TokenRule};
@@ -61,7 +61,7 @@ impl Kind {
     }
 
     /// Whether both kinds accept the same paths and the same type of API key.
-    pub(super) fn serves_like(self, other: Kind) -> bool {
+    pub(super) fn has_same_api(self, other: Kind) -> bool {
         self.dialect() == other.dialect() && (self == Kind::Azure) == (other == Kind::Azure)
     }
 
@@ -92,7 +92,7 @@ impl Kind {
     }
 
     /// Whether a chat stream reports usage only when asked.
-    pub(crate) fn needs_asking_for_usage(self) -> bool {
+    pub(crate) fn needs_stream_usage_option(self) -> bool {
         !matches!(self, Kind::Groq | Kind::Openrouter | Kind::Mistral | Kind::Cerebras)
     }
 

@@ -49,7 +49,7 @@ use wildmatch::WildMatch;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub listen: SocketAddr,
-    /// The file of Tidegate's own keys.
+    /// The file of Tidegate keys.
     pub keys: Option<PathBuf>,
     /// A certificate chain and its private key.
     pub tls: Option<(PathBuf, PathBuf)>,
@@ -63,7 +63,7 @@ pub struct Settings {
     /// The cap on stored answers to idempotent calls. The cache has a separate cap of the same size.
     pub max_stored_answers_bytes: usize,
     pub timeouts: Timeouts,
-    /// Timeouts by profile. They override a provider's, which override `timeouts`.
+    /// Timeouts by profile. A profile's timeout overrides a provider's, and a provider's overrides `timeouts`.
     pub profile_timeouts: BTreeMap<Arc<str>, Timeouts>,
     /// How long a caller may leave its reply unread while the connection's buffer is full.
     pub unread_timeout: Duration,
@@ -75,7 +75,7 @@ pub struct Settings {
     /// The profile for calls whose headers name none.
     pub default_profile: String,
     pub default_agent: Option<String>,
-    /// How long a task may make no call before its reservation is given back.
+    /// A task's reservation is released after this long without a call.
     pub reservation_idle: Duration,
     pub budgets: Vec<BudgetRule>,
     /// In the order of the file. The first match applies.
@@ -95,7 +95,7 @@ pub struct Provider {
     pub name: String,
     /// Whether the provider comes from the file. Only then can a model name select it, as `provider/model`.
     pub configured: bool,
-    /// The provider is one server for every dialect, so paths are not rewritten to Azure's form.
+    /// One server handles every dialect (`--upstream`), so request paths are not rewritten to Azure's form.
     pub(crate) keeps_paths: bool,
     pub kind: Kind,
     pub base: BaseUrl,
@@ -113,6 +113,7 @@ pub struct Provider {
 #[derive(Clone, Debug)]
 pub struct LimitGroup {
     pub models: Vec<WildMatch>,
+    /// The rate and concurrency limits that the file sets for these models.
     pub ceiling: ConfiguredLimits,
     /// A hash of the provider's name and the model patterns.
     pub(crate) name_hash: u64,
@@ -134,6 +135,7 @@ impl Provider {
         self.kind == Kind::Azure || (self.base.is_default() && self.kind != Kind::Ollama)
     }
 
+    /// A provider that is not in the configuration file, with the defaults of its kind.
     fn implied(name: &str, kind: Kind, base: BaseUrl) -> Provider {
         let (name, metering) = (name.to_owned(), kind.metering());
         Provider {
@@ -224,23 +226,23 @@ impl Settings {
         }
     }
 
-    /// Sends the dialect of `vendor` to `base`, unless the file has given it an address.
+    /// Sends the dialect of `vendor` to `base`, unless the configuration file sets its address.
     pub fn send_dialect_to(&mut self, vendor: Kind, base: BaseUrl) {
-        let unaddressed = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
+        let has_default_url = |provider: &&mut Provider| provider.kind == vendor && provider.base.is_default();
         // A provider of another vendor with no API key of its own must not take these calls: it would be sent the
         // caller's key, which was meant for `base`.
-        let takes_over = |provider: &Provider| {
+        let may_take_calls = |provider: &Provider| {
             let is_other_vendor =
                 ![vendor, Kind::at(&base), Kind::OpenaiCompatible, Kind::Ollama].contains(&provider.kind);
-            provider.kind.serves_like(vendor) && (provider.key.is_some() || !is_other_vendor || provider.base == base)
+            provider.kind.has_same_api(vendor) && (provider.key.is_some() || !is_other_vendor || provider.base == base)
         };
-        let is_taken_over =
-            self.providers.iter().find(|provider| provider.kind.serves_like(vendor)).is_some_and(takes_over);
-        if let Some(provider) = self.providers.iter_mut().find(unaddressed) {
+        let has_provider =
+            self.providers.iter().find(|provider| provider.kind.has_same_api(vendor)).is_some_and(may_take_calls);
+        if let Some(provider) = self.providers.iter_mut().find(has_default_url) {
             provider.base = base;
-        } else if !is_taken_over {
+        } else if !has_provider {
             let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };
-            // Insert first, or an Azure entry would take these calls and their API keys.
+            // Put this provider first in the list, or an Azure provider would receive these calls and their API keys.
             self.providers.insert(0, Provider::implied(vendor.name(), kind, base));
         }
     }
@@ -256,11 +258,12 @@ impl Settings {
 
     /// Whether some provider accepts the calls that `kind` accepts.
     fn serves(&self, kind: Kind) -> bool {
-        // Azure also takes plain OpenAI calls, but only if it is configured, since they carry another vendor's key.
-        let takes = |provider: &Provider| {
-            provider.kind.serves_like(kind)
+        // Azure also accepts plain OpenAI calls, but only if the file configures it, because those calls carry another
+        // vendor's API key.
+        let accepts = |provider: &Provider| {
+            provider.kind.has_same_api(kind)
                 || (provider.configured && provider.kind == Kind::Azure && kind.dialect() == provider.kind.dialect())
         };
-        self.providers.iter().any(takes)
+        self.providers.iter().any(accepts)
     }
 }

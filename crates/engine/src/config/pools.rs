@@ -7,38 +7,38 @@ use super::{Kind, LimitGroup, Provider, Settings};
 use crate::hash::short_hash;
 
 impl Provider {
-    pub(crate) fn place(&self) -> [&[u8]; 2] {
+    pub(crate) fn address(&self) -> [&[u8]; 2] {
         [self.base.authority().as_bytes(), self.base.path().as_bytes()]
     }
 
-    pub(crate) fn pool(&self, whose: [u64; 2]) -> PoolId {
-        PoolId(short_hash(self.place().into_iter().chain([whose.map(u64::to_le_bytes).as_flattened()])))
+    pub(crate) fn pool(&self, owner_hashes: [u64; 2]) -> PoolId {
+        PoolId(short_hash(self.address().into_iter().chain([owner_hashes.map(u64::to_le_bytes).as_flattened()])))
     }
 
-    pub(crate) fn pool_of(&self, group: &LimitGroup) -> PoolId {
+    pub(crate) fn group_pool_id(&self, group: &LimitGroup) -> PoolId {
         // Include the API key: unrelated configurations can share a data directory and both name a provider `main`.
         let key = self.key.as_ref().filter(|_| self.kind != Kind::Azure).map_or(0, |key| key.identity);
         self.pool([group.name_hash, key])
     }
 
-    pub(crate) fn spec_of(&self, group: &LimitGroup) -> PoolSpec {
+    pub(crate) fn group_pool_spec(&self, group: &LimitGroup) -> PoolSpec {
         let name = format!("{}/{}", self.name, group.name());
         PoolSpec { name, ceiling: group.ceiling.clone(), preset: self.metering }
     }
 }
 
 impl Settings {
-    /// Returns updated specs for the pools of earlier settings, followed by the specs of all configured limits.
-    pub(crate) fn revised_pool_specs(&self, earlier: Vec<(PoolId, PoolSpec)>) -> Vec<(PoolId, PoolSpec)> {
-        let revised = earlier.into_iter().filter_map(|(id, spec)| {
+    /// For a reload: returns `old_specs` updated to these settings, followed by the specs of all configured limits.
+    pub(crate) fn revised_pool_specs(&self, old_specs: Vec<(PoolId, PoolSpec)>) -> Vec<(PoolId, PoolSpec)> {
+        let revised = old_specs.into_iter().filter_map(|(id, spec)| {
             let (name, models) = spec.name.split_once('/')?;
             let (_, provider) = self.named_provider(name)?;
             // If a new limit covers some of the same models, calls waiting in the old pool keep the old limit.
             let overlaps = |group: &LimitGroup| {
-                let is_in = |old: &str| {
+                let overlaps_pattern = |old: &str| {
                     group.covers(old) || group.name().split(", ").any(|new| WildMatch::new(old).matches(new))
                 };
-                models.split(", ").any(is_in)
+                models.split(", ").any(overlaps_pattern)
             };
             let ceiling =
                 if provider.limits.iter().any(overlaps) { spec.ceiling.clone() } else { ConfiguredLimits::default() };
@@ -46,6 +46,6 @@ impl Settings {
         });
         let groups =
             self.providers.iter().flat_map(|provider| provider.limits.iter().map(move |group| (provider, group)));
-        revised.chain(groups.map(|(provider, group)| (provider.pool_of(group), provider.spec_of(group)))).collect()
+        revised.chain(groups.map(|(provider, group)| (provider.group_pool_id(group), provider.group_pool_spec(group)))).collect()
     }
 }

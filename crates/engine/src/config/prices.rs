@@ -19,9 +19,9 @@ const DEFAULT_GEMINI_SEARCH_USD: f64 = 0.035;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct ModelPrice {
     pub price: Price,
-    /// The most that a call with no output cap can produce.
+    /// The maximum output tokens of a call that sets no output cap.
     pub max_output: Option<u64>,
-    /// Its context window.
+    /// The context window, in tokens.
     pub max_input: Option<u64>,
     /// The price is not published, so a similar model's price or a cautious default is used.
     #[serde(default)]
@@ -32,7 +32,7 @@ pub struct ModelPrice {
 }
 
 impl ModelPrice {
-    pub(crate) fn largest_output(&self) -> u64 {
+    pub(crate) fn max_output_or_default(&self) -> u64 {
         self.max_output.unwrap_or(UNKNOWN_MAX_OUTPUT)
     }
 }
@@ -82,15 +82,15 @@ pub(super) struct PriceTable {
 pub(super) static TABLE: LazyLock<PriceTable> =
     LazyLock::new(|| serde_json::from_str(include_str!("prices.json")).expect("a test reads the table"));
 
-/// A snapshot's name without its date: `-2025-04-14` or `-20250414`.
-fn undated(model: &str) -> Option<&str> {
+/// Removes a date suffix (`-2025-04-14` or `-20250414`) from a model's name. `None` if it has none.
+fn strip_date(model: &str) -> Option<&str> {
     let is_date = |suffix: &str| suffix.starts_with("-20") && suffix.bytes().filter(u8::is_ascii_digit).count() == 8;
     let split = |length| model.split_at_checked(model.len().checked_sub(length)?).filter(|(_, suffix)| is_date(suffix));
     split(11).or(split(9)).map(|(name, _)| name)
 }
 
 /// The table's name for a model that a reseller or fine-tuning has renamed.
-fn plain_name(model: &str) -> Cow<'_, str> {
+fn canonical_name(model: &str) -> Cow<'_, str> {
     // A fine-tuned model is `ft:BASE:OWNER:SUFFIX:ID`, and OpenRouter appends a routing variant after a colon.
     let end = model.match_indices(':').nth(model.starts_with("ft:").into()).map_or(model.len(), |(at, _)| at);
     match &model[..end] {
@@ -105,29 +105,29 @@ impl PriceTable {
     }
 
     fn find(&self, kind: Kind, model: &str) -> Option<&Row> {
-        let (own, model) = ([kind.name()], model.strip_prefix("models/").unwrap_or(model));
+        let (own_vendor, model) = ([kind.name()], model.strip_prefix("models/").unwrap_or(model));
         let (vendors, model): (&[&str], _) = match kind {
             // These resell the big vendors' models, at about their prices.
             Kind::Azure | Kind::Openrouter | Kind::OpenaiCompatible => {
                 (&["openai", "anthropic", "gemini"], model.rsplit('/').next()?)
             }
-            _ => (&own, model),
+            _ => (&own_vendor, model),
         };
         let find = |name: &str| vendors.iter().find_map(|vendor| self.models.get(*vendor)?.get(name));
         find(model).or_else(|| {
-            let plain = plain_name(model);
-            find(&plain).or_else(|| find(undated(&plain)?))
+            let canonical = canonical_name(model);
+            find(&canonical).or_else(|| find(strip_date(&canonical)?))
         })
     }
 
-    /// The day on which its vendor shuts a model down, and the model that it recommends.
+    /// The date on which the vendor shuts the model down, and the replacement that the vendor recommends.
     pub fn retirement(&self, kind: Kind, model: &str) -> Option<(&str, Option<&str>)> {
         let row = self.find(kind, model)?;
         Some((row.retires.as_deref()?, row.successor.as_deref()))
     }
 }
 
-fn listed(kind: Kind, model: &str) -> Option<ModelPrice> {
+fn table_price(kind: Kind, model: &str) -> Option<ModelPrice> {
     let is_free = match kind {
         Kind::Ollama => !model.ends_with("cloud"),
         _ => model.ends_with(":free"),
@@ -154,17 +154,17 @@ impl Settings {
                 .iter()
                 .any(|name| rule.models.matches(name) || rule.models.matches(&format!("{}/{name}", provider.name)))
         };
-        match (self.prices.iter().find(covers).map(|rule| rule.price), listed(provider.kind, model)) {
-            (Some(mut own), Some(listed)) => {
-                (own.price.factors, own.price.long_context) = (listed.price.factors, listed.price.long_context);
-                own.price.per_search = if own.price.is_free() { 0.0 } else { listed.price.per_search };
+        match (self.prices.iter().find(covers).map(|rule| rule.price), table_price(provider.kind, model)) {
+            (Some(mut configured), Some(table_price)) => {
+                (configured.price.factors, configured.price.long_context) = (table_price.price.factors, table_price.price.long_context);
+                configured.price.per_search = if configured.price.is_free() { 0.0 } else { table_price.price.per_search };
                 // Keep the vendor's ratio of the long-lived cache write price to the input price.
-                if own.price.cache_write > own.price.input && listed.price.long_cache_write > listed.price.input {
-                    own.price.long_cache_write = own.price.input * listed.price.long_cache_write / listed.price.input;
+                if configured.price.cache_write > configured.price.input && table_price.price.long_cache_write > table_price.price.input {
+                    configured.price.long_cache_write = configured.price.input * table_price.price.long_cache_write / table_price.price.input;
                 }
                 let (max_output, max_input) =
-                    (own.max_output.or(listed.max_output), own.max_input.or(listed.max_input));
-                ModelPrice { max_output, max_input, ..own }
+                    (configured.max_output.or(table_price.max_output), configured.max_input.or(table_price.max_input));
+                ModelPrice { max_output, max_input, ..configured }
             }
             (Some(known), None) | (None, Some(known)) => known,
             (None, None) => ModelPrice {
@@ -195,13 +195,13 @@ mod tests {
             (Kind::Gemini, "models/gemini-3.8-flash", Kind::Gemini, "gemini-3.8-flash"),
             (Kind::Openai, "ft:gpt-4.1-2025-04-14:acme::B7x", Kind::Openai, "ft:gpt-4.1-2025-04-14"),
         ] {
-            assert_eq!(listed(kind, name).expect(name), listed(vendor, same).expect(same));
+            assert_eq!(table_price(kind, name).expect(name), table_price(vendor, same).expect(same));
         }
-        assert_ne!(listed(Kind::Openai, "ft:gpt-4.1-2025-04-14:acme::B7x"), listed(Kind::Openai, "gpt-4.1"));
-        assert_ne!(listed(Kind::Openai, "gpt-4o-2024-05-13"), listed(Kind::Openai, "gpt-4o"));
-        assert_eq!(listed(Kind::Openai, "gpt-5.4-ultra"), None);
+        assert_ne!(table_price(Kind::Openai, "ft:gpt-4.1-2025-04-14:acme::B7x"), table_price(Kind::Openai, "gpt-4.1"));
+        assert_ne!(table_price(Kind::Openai, "gpt-4o-2024-05-13"), table_price(Kind::Openai, "gpt-4o"));
+        assert_eq!(table_price(Kind::Openai, "gpt-5.4-ultra"), None);
         for (kind, name) in [(Kind::Ollama, "gpt-oss:20b"), (Kind::Openrouter, "openai/gpt-5.4:free")] {
-            assert!(listed(kind, name).unwrap().price.is_free());
+            assert!(table_price(kind, name).unwrap().price.is_free());
         }
     }
 }

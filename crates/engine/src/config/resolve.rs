@@ -27,7 +27,8 @@ impl Settings {
         resolve(parse_toml(text)?, folder, &variable).map_err(|error| error.located(text))
     }
 
-    /// Reads only the paths of the key file and the data directory, so no secret needs to be set.
+    /// Reads only the paths of the Tidegate key file and the data directory, so it works when the environment variables
+    /// for secrets are not set.
     pub(super) fn paths_from_toml(text: &str, folder: &Path) -> Result<Settings, ConfigError> {
         Ok(resolve_paths(&parse_toml::<file::File>(text)?.server, folder))
     }
@@ -57,32 +58,32 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
     };
     let redis = spend::text_or_variable(&redis, &redis_env, variable)?;
     settings.redis = redis.map(|url| url.get_ref().parse().map_err(|error| error_at(&url, error))).transpose()?;
-    let given = file.timeouts;
-    settings.timeouts = Timeouts::read(&given)?;
-    settings.unread_timeout = above_zero(&given.unread)?.unwrap_or(settings.unread_timeout);
-    settings.reservation_idle = above_zero(&given.reservation)?.unwrap_or(settings.reservation_idle);
+    let raw = file.timeouts;
+    settings.timeouts = Timeouts::read(&raw)?;
+    settings.unread_timeout = above_zero(&raw.unread)?.unwrap_or(settings.unread_timeout);
+    settings.reservation_idle = above_zero(&raw.reservation)?.unwrap_or(settings.reservation_idle);
     settings.saturated_after = above_zero(&file.alerts.saturated_after)?.unwrap_or(settings.saturated_after);
     settings.webhook = spend::webhook(&file.alerts, variable)?;
     settings.budgets = file.budgets.iter().map(|entry| spend::budget(entry, variable)).collect::<Result<_, _>>()?;
     settings.unknown_models = spend::unknown_models(&file.unknown_models);
     settings.prices =
-        in_order(file.prices).iter().map(|(models, given)| spend::price(models.get_ref(), given)).collect();
-    for (name, given) in in_order(file.providers) {
-        settings.providers.push(provider(&name, given, folder, variable)?);
+        in_file_order(file.prices).iter().map(|(models, raw)| spend::price(models.get_ref(), raw)).collect();
+    for (name, raw) in in_file_order(file.providers) {
+        settings.providers.push(provider(&name, raw, folder, variable)?);
     }
-    for (name, given) in &file.routes {
-        settings.routes.insert(plain_name(name)?, routes::route(given, &settings.providers)?);
+    for (name, raw) in &file.routes {
+        settings.routes.insert(validate_name(name)?, routes::route(raw, &settings.providers)?);
     }
     settings.cache = routes::cache(&file.cache, &settings.providers)?;
     (settings.breaker, settings.guards) = (breaker::breaker(&file.breaker)?, guards::rules(&file.guards)?);
-    for (name, given) in file.profiles {
-        let name = plain_name(&name)?;
+    for (name, raw) in file.profiles {
+        let name = validate_name(&name)?;
         let built_in = settings.profiles.get(&*name).map(|profile| profile.priority);
-        if let Some(connect) = &given.timeouts.connect {
+        if let Some(connect) = &raw.timeouts.connect {
             return Err(error_at(connect, "profiles share their connections, so set `connect` for the provider"));
         }
-        settings.profile_timeouts.insert(name.as_str().into(), own_timeouts(&given.timeouts)?);
-        settings.profiles.insert(name.into(), profile(built_in, &given)?);
+        settings.profile_timeouts.insert(name.as_str().into(), timeout_overrides(&raw.timeouts)?);
+        settings.profiles.insert(name.into(), profile(built_in, &raw)?);
     }
     Ok(settings)
 }
@@ -90,7 +91,7 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
 /// Caps the queue at four fifths of the body memory, which leaves room for calls that need not wait. If
 /// `max_body_memory` is not set, it grows with `max_queue` and `max_body`.
 fn set_sizes(settings: &mut Settings, server: &file::Server) {
-    let or = |given: Option<ByteSize>, default| given.map_or(default, |size| size.0);
+    let or = |raw: Option<ByteSize>, default| raw.map_or(default, |size| size.0);
     let (body, queue) = (or(server.max_body, settings.max_body_bytes), or(server.max_queue, settings.max_queue_bytes));
     let memory = or(server.max_body_memory, settings.max_body_memory_bytes.max(queue + queue / 4).max(4 * body));
     (settings.max_body_bytes, settings.max_body_memory_bytes) = (body, memory);
@@ -99,81 +100,81 @@ fn set_sizes(settings: &mut Settings, server: &file::Server) {
 }
 
 /// The timeouts of one provider or profile.
-fn own_timeouts(given: &file::Timeouts) -> Result<Timeouts, SpanError> {
-    match given.unread.as_ref().or(given.reservation.as_ref()) {
+fn timeout_overrides(raw: &file::Timeouts) -> Result<Timeouts, SpanError> {
+    match raw.unread.as_ref().or(raw.reservation.as_ref()) {
         Some(misplaced) => {
             Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]"))
         }
-        None => Timeouts::read(given),
+        None => Timeouts::read(raw),
     }
 }
 
-fn in_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)> {
+fn in_file_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)> {
     let mut entries: Vec<_> = table.into_iter().collect();
     entries.sort_by_key(|(name, _)| name.span().start);
     entries
 }
 
-pub(super) fn above_zero(given: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, SpanError> {
-    match given {
+pub(super) fn above_zero(raw: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, SpanError> {
+    match raw {
         Some(seconds) if seconds.get_ref().0.is_zero() => Err(error_at(seconds, "this duration must be above zero")),
-        _ => Ok(given.as_ref().map(|seconds| seconds.get_ref().0)),
+        _ => Ok(raw.as_ref().map(|seconds| seconds.get_ref().0)),
     }
 }
 
 /// Validates a name, which must be safe in headers and model names.
-fn plain_name(name: &Spanned<String>) -> Result<String, SpanError> {
-    let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
-    if name.get_ref().is_empty() || !name.get_ref().chars().all(is_plain) {
+fn validate_name(name: &Spanned<String>) -> Result<String, SpanError> {
+    let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-_.".contains(character);
+    if name.get_ref().is_empty() || !name.get_ref().chars().all(is_allowed) {
         return Err(error_at(name, "a name may hold only ASCII letters, digits, `-`, `_` and `.`"));
     }
     Ok(name.get_ref().clone())
 }
 
-fn profile(built_in: Option<Priority>, given: &file::Profile) -> Result<Profile, SpanError> {
-    let base = Profile::of(built_in.or(given.queue).unwrap_or(Priority::Standard));
-    let or = |given: Option<Seconds>, default| given.map_or(default, |seconds| seconds.0);
+fn profile(built_in: Option<Priority>, raw: &file::Profile) -> Result<Profile, SpanError> {
+    let base = Profile::of(built_in.or(raw.queue).unwrap_or(Priority::Standard));
+    let or = |raw: Option<Seconds>, default| raw.map_or(default, |seconds| seconds.0);
     let retry = RetryPolicy {
-        max_retries: given.max_retries.unwrap_or(base.retry.max_retries),
-        backoff: or(given.backoff, base.retry.backoff),
-        factor: given.factor.as_ref().map_or(base.retry.factor, |factor| *factor.get_ref()),
-        max_backoff: or(given.max_backoff, base.retry.max_backoff),
-        jitter: or(given.jitter, base.retry.jitter),
-        respect_retry_after: given.respect_retry_after.unwrap_or(base.retry.respect_retry_after),
+        max_retries: raw.max_retries.unwrap_or(base.retry.max_retries),
+        backoff: or(raw.backoff, base.retry.backoff),
+        factor: raw.factor.as_ref().map_or(base.retry.factor, |factor| *factor.get_ref()),
+        max_backoff: or(raw.max_backoff, base.retry.max_backoff),
+        jitter: or(raw.jitter, base.retry.jitter),
+        respect_retry_after: raw.respect_retry_after.unwrap_or(base.retry.respect_retry_after),
     };
-    if let (Err(error), Some(factor)) = (retry.validate(), &given.factor) {
+    if let (Err(error), Some(factor)) = (retry.validate(), &raw.factor) {
         return Err(error_at(factor, error));
     }
-    let priority = given.queue.unwrap_or(base.priority);
-    let fixed_backoff = given.backoff.or(given.max_backoff).is_some() || given.factor.is_some();
+    let priority = raw.queue.unwrap_or(base.priority);
+    let fixed_backoff = raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some();
     Ok(Profile {
         priority,
         retry,
-        max_wait: or(given.max_wait, base.max_wait),
-        fixed_attempts: given.max_retries.is_some(),
+        max_wait: or(raw.max_wait, base.max_wait),
+        fixed_attempts: raw.max_retries.is_some(),
         fixed_backoff,
     })
 }
 
 fn provider(
     name: &Spanned<String>,
-    given: file::Provider,
+    raw: file::Provider,
     folder: &Path,
     variable: Variables,
 ) -> Result<Provider, SpanError> {
-    let kind = given.kind;
-    let base = match &given.base_url {
+    let kind = raw.kind;
+    let base = match &raw.base_url {
         Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| error_at(url, error))?,
         None => {
             kind.default_url().ok_or_else(|| error_at(name, format!("kind `{}` needs a `base_url`", kind.name())))?
         }
     };
-    let exact_tokens = given.exact_tokens.filter(|exact| *exact.get_ref());
+    let exact_tokens = raw.exact_tokens.filter(|exact| *exact.get_ref());
     if let Some(exact) = exact_tokens.as_ref().filter(|_| kind.dialect() != Dialect::OpenAi) {
         return Err(error_at(exact, "only OpenAI's tokenizers are public, so this provider's counts stay estimates"));
     }
     let mut limits: Vec<LimitGroup> = Vec::new();
-    for entry in &given.limits {
+    for entry in &raw.limits {
         let group = limit_group(entry, name.get_ref(), kind)?;
         let covered = |pattern: &&WildMatch| limits.iter().any(|earlier| earlier.covers(&pattern.to_string()));
         if let Some(pattern) = group.models.iter().find(covered) {
@@ -182,7 +183,7 @@ fn provider(
         }
         limits.push(group);
     }
-    let key = match (&given.api_key_env, &given.api_key_file) {
+    let key = match (&raw.api_key_env, &raw.api_key_file) {
         (Some(_), Some(path)) => return Err(error_at(path, "this provider has both `api_key_env` and `api_key_file`")),
         (Some(name), None) => Some(key(name, kind, variable)?),
         (None, Some(path)) => Some(key_in_file(path, kind, folder)?),
@@ -190,25 +191,25 @@ fn provider(
     };
     let preset = kind.metering();
     Ok(Provider {
-        name: plain_name(name)?,
+        name: validate_name(name)?,
         configured: true,
         keeps_paths: false,
         kind,
         base,
         key,
         metering: Metering {
-            rule: given.charges.unwrap_or(preset.rule),
-            input: given.counts_input_as.unwrap_or(preset.input),
-            output_weight: given.output_weight.map_or(preset.output_weight, Into::into),
+            rule: raw.charges.unwrap_or(preset.rule),
+            input: raw.counts_input_as.unwrap_or(preset.input),
+            output_weight: raw.output_weight.map_or(preset.output_weight, Into::into),
         },
         exact_tokens: exact_tokens.is_some(),
         limits,
-        timeouts: own_timeouts(&given.timeouts)?,
-        deployments: given.deployments,
+        timeouts: timeout_overrides(&raw.timeouts)?,
+        deployments: raw.deployments,
     })
 }
 
-pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<String, SpanError> {
+pub(super) fn secret_from_env(name: &Spanned<String>, variable: Variables) -> Result<String, SpanError> {
     let secret = variable(name.get_ref()).map(|secret| secret.trim().to_owned()).filter(|secret| !secret.is_empty());
     secret.ok_or_else(|| {
         // Do not echo a value that does not look like a variable's name: it may be the API key itself.
@@ -221,43 +222,43 @@ pub(super) fn secret_in(name: &Spanned<String>, variable: Variables) -> Result<S
 }
 
 fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, SpanError> {
-    Key::new(kind, &format!("${}", name.get_ref()), &secret_in(name, variable)?)
+    Key::new(kind, &format!("${}", name.get_ref()), &secret_from_env(name, variable)?)
         .ok_or_else(|| error_at(name, format!("the key in {} holds a line break or control character", name.get_ref())))
 }
 
-fn key_in_file(written: &Spanned<String>, kind: Kind, folder: &Path) -> Result<Key, SpanError> {
-    let path = locate(folder, written.get_ref());
+fn key_in_file(configured_path: &Spanned<String>, kind: Kind, folder: &Path) -> Result<Key, SpanError> {
+    let path = locate(folder, configured_path.get_ref());
     if !path.exists() {
         // Do not echo the value: it may be the API key itself.
-        return Err(error_at(written, "there is no such file; this takes a path, not a key"));
+        return Err(error_at(configured_path, "there is no such file; this takes a path, not a key"));
     }
-    Key::in_file(kind, written.get_ref(), path).map_err(|message| error_at(written, message))
+    Key::in_file(kind, configured_path.get_ref(), path).map_err(|message| error_at(configured_path, message))
 }
 
 fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Result<LimitGroup, SpanError> {
-    let given = entry.get_ref();
-    let models = match &given.models {
+    let raw = entry.get_ref();
+    let models = match &raw.models {
         Some(models) if models.get_ref().is_empty() => {
             return Err(error_at(models, "this list names no model; leave it out to cover them all"));
         }
         Some(models) => models.get_ref().iter().map(|pattern| WildMatch::new(pattern.trim())).collect(),
         None => vec![WildMatch::new("*")],
     };
-    let burst = above_zero(&given.burst)?.map(|burst| burst.as_secs_f64());
-    if let Some(at) = &given.burst
-        && (given.refill == Some(file::Refill::Window) || burst.is_some_and(|burst| !(0.1..=60.0).contains(&burst)))
+    let burst = above_zero(&raw.burst)?.map(|burst| burst.as_secs_f64());
+    if let Some(at) = &raw.burst
+        && (raw.refill == Some(file::Refill::Window) || burst.is_some_and(|burst| !(0.1..=60.0).contains(&burst)))
     {
         return Err(error_at(at, "`burst` is from 0.1 to 60 s, and only for `refill = \"continuous\"`"));
     }
-    let refill = |resource, period| match (period, given.refill, burst) {
-        (Period::Day, ..) => given.midnight.map_or(kind.refill(resource, period), Refill::AtMidnight),
+    let refill = |resource, period| match (period, raw.refill, burst) {
+        (Period::Day, ..) => raw.midnight.map_or(kind.refill(resource, period), Refill::AtMidnight),
         (_, Some(file::Refill::Window), _) => Refill::Window,
         (_, None, None) => kind.refill(resource, period),
         (_, _, burst) => Refill::Continuous { burst: burst.unwrap_or(60.0) },
     };
     let by_period = [
-        (Period::Minute, [given.rpm, given.tpm, given.input_tpm, given.output_tpm]),
-        (Period::Day, [given.rpd, given.tpd, given.input_tpd, given.output_tpd]),
+        (Period::Minute, [raw.rpm, raw.tpm, raw.input_tpm, raw.output_tpm]),
+        (Period::Day, [raw.rpd, raw.tpd, raw.input_tpd, raw.output_tpd]),
     ];
     let mut ceiling = ConfiguredLimits::default();
     for (period, counts) in by_period {
@@ -267,7 +268,7 @@ fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Res
             ceiling.rates.extend(limit.map(|limit| (limit, refill(resource, period))));
         }
     }
-    ceiling.concurrency = given.concurrency.map(|count| u32::try_from(count.0).unwrap_or(u32::MAX));
+    ceiling.concurrency = raw.concurrency.map(|count| u32::try_from(count.0).unwrap_or(u32::MAX));
     let mut group = LimitGroup { models, ceiling, name_hash: 0 };
     group.name_hash = short_hash([provider.as_bytes(), group.name().as_bytes()]);
     Ok(group)

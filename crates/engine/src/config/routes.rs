@@ -31,7 +31,7 @@ pub enum CacheMode {
 
 #[derive(Clone, Debug)]
 pub struct Route {
-    pub steps: Vec<RouteTarget>,
+    pub targets: Vec<RouteTarget>,
     /// How long a call waits for one target while there is another to try.
     pub fallback_after: Duration,
     pub drop_reasoning: bool,
@@ -66,16 +66,16 @@ impl Default for CacheSettings {
     }
 }
 
-fn provider_of<'a>(target: &'a str, providers: &[Provider]) -> Option<(usize, &'a str)> {
+fn parse_target<'a>(target: &'a str, providers: &[Provider]) -> Option<(usize, &'a str)> {
     let (name, model) = target.trim().split_once('/').filter(|(_, model)| !model.is_empty())?;
     Some((providers.iter().position(|provider| provider.name == name)?, model))
 }
 
-pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route, SpanError> {
-    let mut steps: Vec<RouteTarget> = Vec::new();
-    for (tier, entry) in given.targets.get_ref().iter().enumerate() {
+pub(super) fn route(raw: &file::Route, providers: &[Provider]) -> Result<Route, SpanError> {
+    let mut targets: Vec<RouteTarget> = Vec::new();
+    for (tier, entry) in raw.targets.get_ref().iter().enumerate() {
         for target in entry.get_ref().as_array().map_or(std::slice::from_ref(entry.get_ref()), Vec::as_slice) {
-            let Some((provider, model)) = target.as_str().and_then(|target| provider_of(target, providers)) else {
+            let Some((provider, model)) = target.as_str().and_then(|target| parse_target(target, providers)) else {
                 let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
                 return Err(error_at(
                     entry,
@@ -84,31 +84,31 @@ pub(super) fn route(given: &file::Route, providers: &[Provider]) -> Result<Route
                     ),
                 ));
             };
-            if steps.iter().any(|step| (step.provider, &*step.model) == (provider, model)) {
+            if targets.iter().any(|other| (other.provider, &*other.model) == (provider, model)) {
                 return Err(error_at(entry, "this target is in the route twice"));
             }
-            steps.push(RouteTarget { provider, model: model.to_owned(), tier });
+            targets.push(RouteTarget { provider, model: model.to_owned(), tier });
         }
     }
-    if steps.is_empty() {
-        return Err(error_at(&given.targets, "a route needs a target"));
+    if targets.is_empty() {
+        return Err(error_at(&raw.targets, "a route needs a target"));
     }
-    let fallback_after = given.fallback_after.map_or(DEFAULT_FALLBACK_AFTER, |seconds| seconds.0);
-    Ok(Route { steps, fallback_after, drop_reasoning: given.drop_reasoning, cache: given.cache })
+    let fallback_after = raw.fallback_after.map_or(DEFAULT_FALLBACK_AFTER, |seconds| seconds.0);
+    Ok(Route { targets, fallback_after, drop_reasoning: raw.drop_reasoning, cache: raw.cache })
 }
 
-pub(super) fn fraction(given: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
-    match given {
+pub(super) fn fraction(raw: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
+    match raw {
         Some(fraction) if !(*fraction.get_ref() > 0.0 && *fraction.get_ref() <= 1.0) => {
             Err(error_at(fraction, "expected a share above 0 and up to 1, such as 0.2"))
         }
-        _ => Ok(given.as_ref().map(|fraction| *fraction.get_ref())),
+        _ => Ok(raw.as_ref().map(|fraction| *fraction.get_ref())),
     }
 }
 
-pub(super) fn cache(given: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, SpanError> {
+pub(super) fn cache(raw: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, SpanError> {
     let default = CacheSettings::default();
-    let embedding = match given.embedding_model.as_ref().map(|name| (name, provider_of(name.get_ref(), providers))) {
+    let embedding = match raw.embedding_model.as_ref().map(|name| (name, parse_target(name.get_ref(), providers))) {
         None => default.embedding,
         Some((name, None)) => Embedding::Local(name.get_ref().trim().into()),
         Some((name, Some((provider, _)))) if providers[provider].kind.dialect() == Dialect::OpenAi => {
@@ -117,9 +117,9 @@ pub(super) fn cache(given: &file::Cache, providers: &[Provider]) -> Result<Cache
         Some((name, _)) => return Err(error_at(name, "embeddings come from a provider of the OpenAI dialect")),
     };
     Ok(CacheSettings {
-        max_entries: given.max_entries.map_or(default.max_entries, |count| count.0),
-        ttl: above_zero(&given.ttl)?.unwrap_or(default.ttl),
-        similarity: fraction(&given.similarity)?.map_or(default.similarity, |fraction| fraction as f32),
+        max_entries: raw.max_entries.map_or(default.max_entries, |count| count.0),
+        ttl: above_zero(&raw.ttl)?.unwrap_or(default.ttl),
+        similarity: fraction(&raw.similarity)?.map_or(default.similarity, |fraction| fraction as f32),
         embedding,
     })
 }

@@ -1,4 +1,4 @@
-//! Loads the settings from the file and overrides that a command or a program gives.
+//! Loads the settings from a configuration file, with overrides from the command line or the library.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,8 @@ use super::{ConfigError, Embedding, Settings, environment, read_text};
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Sources {
     pub file: Option<PathBuf>,
-    /// This and `redis` override the file. With neither, state is kept in the user's data directory.
+    /// `data_dir` and `redis` override the file. If neither is set anywhere, state is kept in the user's data
+    /// directory.
     pub data_dir: Option<PathBuf>,
     pub redis: Option<String>,
 }
@@ -36,7 +37,7 @@ fn read_file(path: &Path, parse: Parse) -> Result<Settings, String> {
     Ok(settings)
 }
 
-/// Matches `:/`, since Python's `Path` collapses the two slashes after a scheme.
+/// Looks for `:/` instead of `://`, because Python's `Path` collapses the two slashes.
 fn is_url(path: &Path) -> bool {
     path.to_string_lossy().contains(":/")
 }
@@ -46,8 +47,8 @@ impl Sources {
         self.read_with(|text, folder| Settings::from_toml(text, folder, environment::variable))
     }
 
-    /// For commands that need only the data directory or the file of keys.
-    pub fn read_places(&self) -> Result<Settings, SourceError> {
+    /// Reads only the paths of the data directory and the Tidegate key file, for commands that need nothing else.
+    pub fn read_paths(&self) -> Result<Settings, SourceError> {
         self.read_with(Settings::paths_from_toml)
     }
 
@@ -69,10 +70,10 @@ impl Sources {
                 "the data directory has to be a folder on this machine, not a URL".into(),
             ));
         }
-        let given = self.data_dir.as_ref().map(|given| std::path::absolute(locate(Path::new(""), given))).transpose();
-        let given = given.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;
+        let override_dir = self.data_dir.as_ref().map(|override_dir| std::path::absolute(locate(Path::new(""), override_dir))).transpose();
+        let override_dir = override_dir.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;
         let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
-        settings.data_dir = given.or(settings.data_dir.take()).or_else(default_dir);
+        settings.data_dir = override_dir.or(settings.data_dir.take()).or_else(default_dir);
         if settings.data_dir.is_none() && settings.redis.is_none() {
             return Err(error_in("data_dir")(
                 "this user has no home directory, so a data directory has to be named".into(),

@@ -5,18 +5,18 @@ use toml::Spanned;
 use wildmatch::WildMatch;
 
 use super::environment::Variables;
-use super::resolve::secret_in;
+use super::resolve::secret_from_env;
 use super::text::{SpanError, error_at};
 use super::units::Dollars;
 use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
 use crate::budget_text::tenant_name;
-use crate::identity::identity_of;
+use crate::identity::identity_hash;
 use tidegate_policy::BudgetPeriod;
 
 #[derive(Clone, Debug)]
 pub struct BudgetRule {
     pub scope: Scope,
-    /// Each matching name gets its own budget. An API key is named by its hash.
+    /// Each matching name gets its own budget. For an API key, the name is its hash.
     pub names: Vec<WildMatch>,
     pub period: BudgetPeriod,
     pub limit: Amount,
@@ -29,14 +29,14 @@ impl BudgetRule {
 }
 
 pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Result<BudgetRule, SpanError> {
-    let given = entry.get_ref();
-    if given.usd.is_none() && given.tokens.is_none() {
+    let raw = entry.get_ref();
+    if raw.usd.is_none() && raw.tokens.is_none() {
         return Err(error_at(entry, "a budget needs `usd` or `tokens`"));
     }
-    let names = match (given.scope, &given.names, &given.key_env) {
+    let names = match (raw.scope, &raw.names, &raw.key_env) {
         (_, None, None) => vec![WildMatch::new("*")],
         (Scope::Key, None, Some(name)) => {
-            vec![WildMatch::new(&tenant_name(identity_of(secret_in(name, variable)?.as_bytes())))]
+            vec![WildMatch::new(&tenant_name(identity_hash(secret_from_env(name, variable)?.as_bytes())))]
         }
         (Scope::Agent | Scope::Task | Scope::Key, Some(names), None) if !names.is_empty() => {
             names.iter().map(|name| WildMatch::new(name.trim())).collect()
@@ -48,12 +48,12 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
             ));
         }
     };
-    if let Some(usd) = given.usd.as_ref().filter(|usd| usd.get_ref().0 == 0.0) {
+    if let Some(usd) = raw.usd.as_ref().filter(|usd| usd.get_ref().0 == 0.0) {
         return Err(error_at(usd, "a budget must be above zero"));
     }
-    let tokens = given.tokens.map_or(f64::INFINITY, |count| count.0 as f64);
-    let limit = Amount { tokens, usd: given.usd.as_ref().map_or(f64::INFINITY, |usd| usd.get_ref().0) };
-    Ok(BudgetRule { scope: given.scope, names, period: given.period, limit })
+    let tokens = raw.tokens.map_or(f64::INFINITY, |count| count.0 as f64);
+    let limit = Amount { tokens, usd: raw.usd.as_ref().map_or(f64::INFINITY, |usd| usd.get_ref().0) };
+    Ok(BudgetRule { scope: raw.scope, names, period: raw.period, limit })
 }
 
 fn token_prices(input: f64, output: f64, cache_read: Option<Dollars>, cache_write: Option<Dollars>) -> Price {
@@ -62,26 +62,27 @@ fn token_prices(input: f64, output: f64, cache_read: Option<Dollars>, cache_writ
     Price { input, cache_read, cache_write, long_cache_write, output, ..Price::default() }
 }
 
-pub(super) fn price(models: &str, given: &file::Price) -> PriceRule {
+pub(super) fn price(models: &str, raw: &file::Price) -> PriceRule {
     PriceRule {
         models: WildMatch::new(models.trim()),
         price: ModelPrice {
-            price: token_prices(given.input.0, given.output.0, given.cache_read, given.cache_write),
-            max_output: given.max_output.map(|count| count.0),
-            max_input: given.max_input.map(|count| count.0),
+            price: token_prices(raw.input.0, raw.output.0, raw.cache_read, raw.cache_write),
+            max_output: raw.max_output.map(|count| count.0),
+            max_input: raw.max_input.map(|count| count.0),
             ..ModelPrice::default()
         },
     }
 }
 
-pub(super) fn unknown_models(given: &file::UnknownModels) -> UnknownModels {
-    let usual = UnknownModels::default().price;
-    let output = given.output.map_or(usual.output, |usd| usd.0);
-    let price = given.input.map_or(Price { output, ..usual }, |input| token_prices(input.0, output, None, None));
-    UnknownModels { price, refuse: given.refuse }
+pub(super) fn unknown_models(raw: &file::UnknownModels) -> UnknownModels {
+    let default = UnknownModels::default().price;
+    let output = raw.output.map_or(default.output, |usd| usd.0);
+    let price = raw.input.map_or(Price { output, ..default }, |input| token_prices(input.0, output, None, None));
+    UnknownModels { price, refuse: raw.refuse }
 }
 
-/// Reads a setting that is given either as text or, because it may hold a password, as a variable's name.
+/// Reads a setting that is given either directly or as the name of an environment variable, since it may contain a
+/// password.
 pub(super) fn text_or_variable(
     text: &Option<Spanned<String>>,
     name: &Option<Spanned<String>>,
@@ -89,13 +90,13 @@ pub(super) fn text_or_variable(
 ) -> Result<Option<Spanned<String>>, SpanError> {
     match (text, name) {
         (Some(_), Some(name)) => Err(error_at(name, "this is given both as text and as a variable")),
-        (None, Some(name)) => Ok(Some(Spanned::new(name.span(), secret_in(name, variable)?))),
+        (None, Some(name)) => Ok(Some(Spanned::new(name.span(), secret_from_env(name, variable)?))),
         (text, None) => Ok(text.clone()),
     }
 }
 
-pub(super) fn webhook(given: &file::Alerts, variable: Variables) -> Result<Option<Webhook>, SpanError> {
-    let secret = given.secret_env.as_ref().map(|name| secret_in(name, variable)).transpose()?;
-    let url = text_or_variable(&given.webhook, &given.webhook_env, variable)?;
+pub(super) fn webhook(raw: &file::Alerts, variable: Variables) -> Result<Option<Webhook>, SpanError> {
+    let secret = raw.secret_env.as_ref().map(|name| secret_from_env(name, variable)).transpose()?;
+    let url = text_or_variable(&raw.webhook, &raw.webhook_env, variable)?;
     url.map(|url| Webhook::new(url.get_ref(), secret.as_deref()).map_err(|error| error_at(&url, error))).transpose()
 }

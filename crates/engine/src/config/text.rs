@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use toml::Spanned;
 
-/// An error with its position. It never quotes the line, where someone may have pasted a key.
+/// An error with its position. It never quotes the line, because the line may contain an API key.
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}, column {column}: {message}")]
 pub struct ConfigError {
@@ -44,13 +44,13 @@ pub(crate) fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, ConfigErr
     })
 }
 
-fn explain(message: &str, line: &str, at_fault: &str) -> String {
+fn explain(message: &str, line: &str, bad_text: &str) -> String {
     let code = line.split('#').next().unwrap_or_default().trim();
     let has_grouped_digits = code.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b',', b'0'..=b'9']));
     if message.starts_with("unknown field `api_key`") {
         "keys do not belong in this file; name the variable that holds the key in `api_key_env`".into()
     } else if message == "duplicate key" {
-        format!("`{at_fault}` is given twice")
+        format!("`{bad_text}` is given twice")
     } else if code.contains(['“', '”', '‘', '’']) {
         "this line has curly quotes; use straight ones".into()
     } else if line.contains('\u{a0}') {
@@ -60,7 +60,7 @@ fn explain(message: &str, line: &str, at_fault: &str) -> String {
     } else if has_grouped_digits && !code.contains(['"', '\'', '[']) {
         "a number has no commas; write it as 200_000 or 2.5".into()
     } else if let Some((before, quoted)) = message.split_once(" string \"") {
-        // The value may be a key in the wrong place.
+        // Leave the string out of the message, since it may be a misplaced API key.
         format!("{before} string{}", quoted.rsplit_once('"').map_or("", |(_, after)| after))
     } else {
         message.trim().into()

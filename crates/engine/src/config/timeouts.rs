@@ -23,7 +23,7 @@ pub struct Timeouts {
 /// The effective timeouts of one call, in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadlines {
-    /// The limit on a whole non-streamed reply.
+    /// The maximum time for a whole non-streamed reply.
     pub reply: f64,
     /// The longest gap between bytes before a stream has content.
     pub first_content: f64,
@@ -34,13 +34,13 @@ pub(crate) struct Deadlines {
 }
 
 impl Timeouts {
-    pub(super) fn read(given: &file::Timeouts) -> Result<Timeouts, SpanError> {
+    pub(super) fn read(raw: &file::Timeouts) -> Result<Timeouts, SpanError> {
         Ok(Timeouts {
-            connect: above_zero(&given.connect)?,
-            reply: above_zero(&given.reply)?,
-            first_content: above_zero(&given.first_content)?,
-            silence: above_zero(&given.silence)?,
-            no_progress: above_zero(&given.no_progress)?,
+            connect: above_zero(&raw.connect)?,
+            reply: above_zero(&raw.reply)?,
+            first_content: above_zero(&raw.first_content)?,
+            silence: above_zero(&raw.silence)?,
+            no_progress: above_zero(&raw.no_progress)?,
         })
     }
 
@@ -59,7 +59,8 @@ impl Timeouts {
         self.connect.unwrap_or(DEFAULT_CONNECT)
     }
 
-    /// Fills in the defaults. Each default is raised to `client_timeout`, so that it never ends a call early.
+    /// Fills in the defaults. Each default is at least `client_timeout`, so that the gateway does not time out before
+    /// the client does.
     pub(crate) fn deadlines(&self, client_timeout: Option<f64>) -> Deadlines {
         let seconds = |set: Option<Duration>, default: f64| {
             set.map_or(default.max(client_timeout.unwrap_or(0.0)), |set| set.as_secs_f64())

@@ -1,4 +1,4 @@
-//! Durations, sizes and counts as people write them.
+//! Parses the durations, sizes, counts and dollar amounts in the configuration file.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ pub(super) struct Seconds(pub Duration);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ByteSize(pub usize);
 
-/// A limit. Zero is refused, since it could mean either nothing or no limit.
+/// A positive count. Zero is rejected, because it could mean either "allow nothing" or "no limit".
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Count(pub u64);
 

@@ -13,8 +13,8 @@ use tokio::time::Instant;
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 type Load<T> = Box<dyn Fn() -> Result<T, String> + Send + Sync>;
-/// Each file's inode, size and time of change.
-type Stamps = Vec<Option<(u64, u64, i64, i64)>>;
+/// Each file's inode, size and change time (seconds and nanoseconds).
+type FileVersions = Vec<Option<(u64, u64, i64, i64)>>;
 
 /// If the files become unreadable or invalid, the last good value stays in use.
 pub struct WatchedFiles<T> {
@@ -25,15 +25,15 @@ pub struct WatchedFiles<T> {
 
 struct Latest<T> {
     value: Arc<T>,
-    stamps: Stamps,
-    checked: Instant,
+    versions: FileVersions,
+    checked_at: Instant,
     /// Why the last load failed. The failure may be temporary, so the next check loads again.
     error: Option<String>,
 }
 
-fn stamps(paths: &[PathBuf]) -> Stamps {
-    let stamp = |file: std::fs::Metadata| (file.ino(), file.size(), file.ctime(), file.ctime_nsec());
-    paths.iter().map(|path| path.metadata().ok().map(stamp)).collect()
+fn versions(paths: &[PathBuf]) -> FileVersions {
+    let version = |file: std::fs::Metadata| (file.ino(), file.size(), file.ctime(), file.ctime_nsec());
+    paths.iter().map(|path| path.metadata().ok().map(version)).collect()
 }
 
 impl<T> WatchedFiles<T> {
@@ -41,8 +41,8 @@ impl<T> WatchedFiles<T> {
         paths: Vec<PathBuf>,
         load: impl Fn() -> Result<T, String> + Send + Sync + 'static,
     ) -> Result<WatchedFiles<T>, String> {
-        let stamps = stamps(&paths);
-        let latest = Mutex::new(Latest { value: Arc::new(load()?), stamps, checked: Instant::now(), error: None });
+        let versions = versions(&paths);
+        let latest = Mutex::new(Latest { value: Arc::new(load()?), versions, checked_at: Instant::now(), error: None });
         Ok(WatchedFiles { paths, load: Box::new(load), latest })
     }
 
@@ -52,9 +52,9 @@ impl<T> WatchedFiles<T> {
 
     pub fn current(&self) -> Arc<T> {
         let latest = &mut *self.latest.lock();
-        if latest.checked.elapsed() >= RECHECK_INTERVAL {
-            latest.checked = Instant::now();
-            if std::mem::replace(&mut latest.stamps, stamps(&self.paths)) != latest.stamps || latest.error.is_some() {
+        if latest.checked_at.elapsed() >= RECHECK_INTERVAL {
+            latest.checked_at = Instant::now();
+            if std::mem::replace(&mut latest.versions, versions(&self.paths)) != latest.versions || latest.error.is_some() {
                 let error = (self.load)().map(|new| latest.value = Arc::new(new)).err();
                 if let Some(cause) = error.as_ref().filter(|_| error != latest.error) {
                     tracing::warn!(cause, "a changed file is ignored, and what it held before stays in force");

@@ -1,4 +1,4 @@
-//! Where alerts go.
+//! The URL and signing secret of the alert webhook.
 
 use std::fmt;
 

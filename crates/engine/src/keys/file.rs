@@ -1,4 +1,4 @@
-//! The file of Tidegate keys. It holds only their hashes, and a key is too random to be guessed from its hash.
+//! The file of Tidegate keys. It stores only their hashes. The keys are random enough that a hash cannot be reversed.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{DirBuilder, File};
@@ -51,8 +51,8 @@ pub struct KeyFile {
 
 impl KeyEntry {
     fn grant(&self) -> Result<(blake3::Hash, Grant), String> {
-        let is_plain = |character: char| character.is_ascii_alphanumeric() || "-_.@".contains(character);
-        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) || !self.name.chars().all(is_plain) {
+        let is_allowed = |character: char| character.is_ascii_alphanumeric() || "-_.@".contains(character);
+        if !(1..=MAX_NAME_BYTES).contains(&self.name.len()) || !self.name.chars().all(is_allowed) {
             return Err(format!("a key's name has 1 to {MAX_NAME_BYTES} ASCII letters, digits, `-`, `_`, `.` and `@`"));
         }
         let invalid = |what: &str| format!("the key `{}`: {what}", self.name);
@@ -70,8 +70,8 @@ impl KeyEntry {
             (None, false) => None,
             _ => return Err(invalid("a budget needs a `period`, and `usd` or `tokens`")),
         };
-        let is_narrowed = !(self.routes.is_empty() && self.except.is_empty() && self.max_profile.is_none());
-        if self.role != Role::Agent && (is_narrowed || budget.is_some() || self.shared || self.passthrough) {
+        let is_restricted = !(self.routes.is_empty() && self.except.is_empty() && self.max_profile.is_none());
+        if self.role != Role::Agent && (is_restricted || budget.is_some() || self.shared || self.passthrough) {
             return Err(invalid("only an agent's key calls models, so only that has routes, a profile or a budget"));
         }
         let patterns = |texts: &[String]| texts.iter().map(|text| WildMatch::new(text.trim())).collect();
@@ -118,36 +118,36 @@ impl KeyFile {
 
     /// Changes the file, creating it if needed. A lock serialises writers, and the file is replaced atomically.
     pub fn edit<T>(path: &Path, change: impl FnOnce(&mut KeyFile) -> Result<T, String>) -> Result<T, String> {
-        let unwritable = |error: std::io::Error| format!("cannot write {}: {error}", path.display());
+        let write_error = |error: std::io::Error| format!("cannot write {}: {error}", path.display());
         // Resolve symlinks, so that the rename replaces the target and not the link.
-        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(unwritable)?;
+        let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(write_error)?;
         let folder = path.with_file_name("");
-        // Keep the folder private: it may be the data directory, which holds answers.
+        // Keep the folder private: it may be the data directory, which holds stored model replies.
         let folder_lock = DirBuilder::new()
             .recursive(true)
             .mode(0o700)
             .create(&folder)
             .and_then(|()| File::open(&folder))
-            .map_err(unwritable)?;
-        folder_lock.lock().map_err(unwritable)?;
+            .map_err(write_error)?;
+        folder_lock.lock().map_err(write_error)?;
         let old = path.metadata().ok();
         let mut file = if old.is_some() { KeyFile::read(&path)? } else { KeyFile::default() };
         let result = change(&mut file)?;
         let text = toml::to_string(&file).map_err(|error| error.to_string())?;
         let replace = || {
             let temp_path = path.with_added_extension("new");
-            let mut written = File::create(&temp_path)?;
+            let mut temp_file = File::create(&temp_path)?;
             if let Some(old) = old {
                 // Keep the owner, so that the gateway can still read the file after root edits it. Only root may change
                 // owners, so a failure is ignored.
-                let _ = fchown(&written, Some(old.uid()), Some(old.gid()));
-                written.set_permissions(old.permissions())?;
+                let _ = fchown(&temp_file, Some(old.uid()), Some(old.gid()));
+                temp_file.set_permissions(old.permissions())?;
             }
-            written.write_all(text.as_bytes())?;
-            written.sync_all()?;
+            temp_file.write_all(text.as_bytes())?;
+            temp_file.sync_all()?;
             std::fs::rename(temp_path, &path)?;
             folder_lock.sync_all()
         };
-        replace().map(|()| result).map_err(unwritable)
+        replace().map(|()| result).map_err(write_error)
     }
 }

@@ -17,7 +17,7 @@ use wildmatch::WildMatch;
 use crate::Refusal;
 use crate::credentials::{is_tidegate_key, presented_keys, strip_credentials};
 
-/// Carries the Tidegate key when the caller uses the usual header for an API key.
+/// Carries the Tidegate key when the standard authentication header already holds the caller's API key.
 const KEY_HEADER: HeaderName = HeaderName::from_static("x-tidegate-key");
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub enum Role {
     Agent,
     /// Reads the dashboard, the admin API and the metrics.
     Viewer,
-    /// Also answers the inbox and resets guards.
+    /// Can do all that a viewer can, and also answer inbox items and reset guards.
     Admin,
 }
 
@@ -57,7 +57,7 @@ impl Grant {
         Refusal::new(Class::Auth, format!("the key `{}` may not {what}", self.name)).with_status(StatusCode::FORBIDDEN)
     }
 
-    /// `model` is as the caller wrote it.
+    /// Checks that the key may request `model`, which is the name in the caller's request.
     pub(crate) fn check_route(&self, model: &str) -> Result<(), Refusal> {
         if self.routes.is_empty() || self.routes.iter().any(|pattern| pattern.matches(model)) {
             return Ok(());
@@ -73,7 +73,7 @@ impl Grant {
         }
     }
 
-    /// `target` is `provider/model`.
+    /// Checks that the key may reach `target`, which is `provider/model`.
     pub(crate) fn check_target(&self, target: &str) -> Result<(), Refusal> {
         let model = target.split_once('/').map_or(target, |(_, model)| model);
         // Refuse `%`: the provider would decode the name, and could serve a model that `except` forbids.
@@ -102,12 +102,12 @@ impl Keyring {
     /// Removes the Tidegate key from a request, so that no provider sees it, and adds its grant to the extensions.
     pub fn authenticate(&self, head: &mut Parts) -> Result<Arc<Grant>, Refusal> {
         let find = |key: &[u8]| self.0.get(&blake3::hash(key)).cloned();
-        let own = head.headers.remove(KEY_HEADER);
-        let usual = presented_keys(&head.headers, &head.uri).find(|key| is_tidegate_key(key)).map(find);
-        if usual.is_some() {
+        let in_key_header = head.headers.remove(KEY_HEADER);
+        let in_auth_header = presented_keys(&head.headers, &head.uri).find(|key| is_tidegate_key(key)).map(find);
+        if in_auth_header.is_some() {
             strip_credentials(head);
         }
-        let message = match own.map(|key| find(key.as_bytes())).or(usual) {
+        let message = match in_key_header.map(|key| find(key.as_bytes())).or(in_auth_header) {
             Some(Some(grant)) => {
                 head.extensions.insert(grant.clone());
                 return Ok(grant);

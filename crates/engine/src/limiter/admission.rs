@@ -1,6 +1,7 @@
 //! Queues calls until their pool admits them.
 //!
-//! A pool has no task of its own. Code that changes a pool also dispatches it, and one of its waiters holds the timer.
+//! A pool has no background task. Any code that changes a pool also dispatches it (admits the waiting calls that fit).
+//! One waiting call runs the timer for the pool's next dispatch.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -20,9 +21,10 @@ use super::budget_queue::Waiter;
 use super::{Lease, Limiter, PendingConfirmation, State, WaitSlot};
 use crate::{Event, Observer, Refusal};
 
-/// A limit with room for fewer calls than this always counts as near, even when the fleet is idle.
+/// If a limit has room for fewer calls than this, admissions need confirmation from the log, even when the fleet is
+/// idle.
 const MIN_MARGIN_CALLS: usize = 32;
-/// How long an admission waits for the store's confirmation. It exceeds the replicator's timeout for the store.
+/// How long an admission waits for the store's confirmation. It is longer than the replicator's own store timeout.
 pub(super) const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a call got no lease.
@@ -39,7 +41,7 @@ pub(crate) enum AdmissionError {
         left: Amount,
         need: Amount,
     },
-    /// Calls in flight held the rest of a budget until this call's deadline.
+    /// The call's deadline passed while calls in flight held all that was left of a budget.
     BudgetHeld(Spender),
 }
 
@@ -50,6 +52,7 @@ pub(crate) struct AdmissionRequest<'a> {
     /// Called only if the pool is new.
     pub spec: &'a (dyn Fn() -> PoolSpec + Sync),
     pub request: Request,
+    /// The budgets that apply to the call, and the amount to hold against them.
     pub claim: Option<BudgetRequest>,
     /// Recomputes `claim` after a wait.
     pub renewed_claim: &'a (dyn Fn() -> Option<BudgetRequest> + Sync),
@@ -84,38 +87,38 @@ impl State {
         Err(due(self).unwrap_or(now + 1.0))
     }
 
-    /// Holds the call's cost in its budgets and passes its breaker. If another replica could take the same capacity,
-    /// returns a receiver for the log's confirmation.
+    /// Holds the call's estimated cost against its budgets, and checks the breaker. If another replica could take the
+    /// same capacity, returns a receiver for the log's confirmation.
     fn reserve(&mut self, admission: &AdmissionRequest, now: Time) -> Result<Option<oneshot::Receiver<bool>>, ()> {
         let (pool, call, claim) = (admission.pool, admission.request.call, admission.claim.as_ref());
         claim.map(|claim| self.limiter_state.hold(call, claim, now)).transpose().map_err(drop)?;
-        let contested = self.health.replicas > 1 && self.health.store_reachable;
-        let probes = self.limiter_state.pass_circuit(&admission.request, contested, now).map_err(drop)?;
-        if !contested {
+        let has_peers = self.health.replicas > 1 && self.health.store_reachable;
+        let is_probe = self.limiter_state.pass_circuit(&admission.request, has_peers, now).map_err(drop)?;
+        if !has_peers {
             return Ok(None);
         }
         // Each other replica may have as many unconfirmed admissions as this one. Double that for safety.
-        let unseen =
+        let margin_calls =
             2 * (self.health.replicas - 1) * (self.unconfirmed + self.limiter_state.admitted_since_journal()).max(1);
-        let unseen = unseen.max(MIN_MARGIN_CALLS);
-        let near = probes
-            || self.limiter_state.pool(pool).is_some_and(|pool| pool.is_near_limit(call, unseen, now))
-            || claim.is_some_and(|claim| self.limiter_state.spend().is_near_limit(claim, unseen));
-        Ok(near.then(|| {
-            let (reply, verdict) = oneshot::channel();
+        let margin_calls = margin_calls.max(MIN_MARGIN_CALLS);
+        let is_near_limit = is_probe
+            || self.limiter_state.pool(pool).is_some_and(|pool| pool.is_near_limit(call, margin_calls, now))
+            || claim.is_some_and(|claim| self.limiter_state.spend().is_near_limit(claim, margin_calls));
+        Ok(is_near_limit.then(|| {
+            let (reply, confirmation) = oneshot::channel();
             self.pending_confirmations.push(PendingConfirmation {
                 pool_and_circuit: Some((pool, admission.request.circuit)),
                 call,
                 claim: claim.cloned(),
                 reply,
             });
-            verdict
+            confirmation
         }))
     }
 }
 
 impl Limiter {
-    /// Waits until the call may be sent. Dropping the future takes it out of the queue.
+    /// Waits until the call may be sent. Dropping the future takes the call out of the queue.
     pub async fn admit(self: &Arc<Self>, mut admission: AdmissionRequest<'_>) -> Result<Lease, AdmissionError> {
         loop {
             self.change(|state, now| {
@@ -133,12 +136,12 @@ impl Limiter {
             let mut lease = Lease::new(self, &admission);
             match self.change(|state, now| state.reserve(&admission, now)) {
                 Ok(None) => return Ok(lease),
-                Ok(Some(verdict)) => {
+                Ok(Some(confirmation)) => {
                     lease.near_limit = true;
                     self.wake_replicator.notify_one();
                     // If the store goes down, the replicator drops the sender and the call retries within this
                     // replica's share.
-                    match Box::pin(timeout(CONFIRMATION_TIMEOUT, verdict)).await {
+                    match Box::pin(timeout(CONFIRMATION_TIMEOUT, confirmation)).await {
                         Ok(Ok(true)) => return Ok(lease),
                         Err(_) if self.now() >= admission.request.deadline => {
                             let message = "the store did not confirm in time that there is room for this call";
@@ -158,7 +161,7 @@ impl Limiter {
 
     async fn enter_pool(&self, admission: &mut AdmissionRequest<'_>) -> Result<Decision, AdmissionError> {
         let (pool, request) = (admission.pool, admission.request);
-        let at_once = self.change(|state, now| {
+        let immediate = self.change(|state, now| {
             state.limiter_state.open(pool, admission.spec, now);
             let decision = state.limiter_state.with_pool(pool, now, |pool| pool.request(request, now)).flatten();
             if decision.is_none() {
@@ -167,7 +170,7 @@ impl Limiter {
             }
             decision
         });
-        if let Some(decision) = at_once {
+        if let Some(decision) = immediate {
             return Ok(decision);
         }
         let decision = Box::pin(self.wait_in_queue(admission)).await;
@@ -179,7 +182,7 @@ impl Limiter {
         let (pool, call) = (admission.pool, admission.request.call);
         let (queued, _waiting) = (self.count_queued(admission.body_bytes), WaitGuard { limiter: self, pool, call });
         let mut timer = pin!(sleep_until(self.instant(self.now())));
-        let mut announced = false;
+        let mut reported_queued = false;
         poll_fn(|cx| {
             loop {
                 let recheck_at = match self
@@ -191,7 +194,7 @@ impl Limiter {
                     }
                     Err(recheck_at) => recheck_at,
                 };
-                if !std::mem::replace(&mut announced, true) {
+                if !std::mem::replace(&mut reported_queued, true) {
                     let blocker = self.lock().next_dispatch.get(&pool).map(|due| due.blocker);
                     admission.observers.observe(&Event::Queued { target: admission.label, blocker });
                 }

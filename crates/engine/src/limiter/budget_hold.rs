@@ -13,7 +13,7 @@ use crate::{Event, Observer};
 /// A daily quota or a budget is low when less than this fraction is left.
 pub(super) const LOW_FRACTION: f64 = 0.1;
 
-/// An amount held in budgets. Dropping it releases the amount.
+/// An amount held against budgets. Dropping the hold releases the amount.
 pub(crate) struct BudgetHold {
     limiter: Arc<Limiter>,
     pub call: CallId,
@@ -34,7 +34,7 @@ impl Drop for BudgetHold {
 }
 
 impl State {
-    /// Settles a call's hold. Returns the index in `budgets` and the spending of each budget that is low.
+    /// Settles a call's hold. For each budget that is running low, returns its index in `budgets` and the amount spent.
     pub(super) fn settle_budgets(
         &mut self,
         call: CallId,
@@ -76,21 +76,21 @@ impl Limiter {
             let hold = BudgetHold { limiter: self.clone(), call: waiter.call, budgets: claim.budgets.clone() };
             let held = self.change(|state, now| {
                 state.limiter_state.hold(hold.call, &claim, now)?;
-                let is_contested = state.health.replicas > 1 && state.health.store_reachable;
-                Ok::<_, BudgetError>(is_contested.then(|| {
-                    let (reply, verdict) = tokio::sync::oneshot::channel();
+                let has_peers = state.health.replicas > 1 && state.health.store_reachable;
+                Ok::<_, BudgetError>(has_peers.then(|| {
+                    let (reply, confirmation) = tokio::sync::oneshot::channel();
                     state.pending_confirmations.push(PendingConfirmation {
                         pool_and_circuit: None,
                         call: hold.call,
                         claim: Some(claim.clone()),
                         reply,
                     });
-                    verdict
+                    confirmation
                 }))
             });
             self.wake_replicator.notify_one();
             let is_confirmed = match held {
-                Ok(Some(verdict)) => tokio::time::timeout(CONFIRMATION_TIMEOUT, verdict).await == Ok(Ok(true)),
+                Ok(Some(confirmation)) => tokio::time::timeout(CONFIRMATION_TIMEOUT, confirmation).await == Ok(Ok(true)),
                 held => held.is_ok(),
             };
             if is_confirmed {
@@ -100,7 +100,7 @@ impl Limiter {
         Ok(BudgetHold { limiter: self.clone(), call: self.new_call(), budgets: Vec::new() })
     }
 
-    /// `Err` if one of the budgets is spent.
+    /// Fails if one of the budgets is used up. Holds nothing.
     pub fn check_budgets(&self, claim: &BudgetRequest) -> Result<(), AdmissionError> {
         match self.with_state(|limiter_state, now| limiter_state.check(claim, now)) {
             Err(BudgetError::Spent { budget, left, need }) => Err(AdmissionError::OverBudget { budget, left, need }),
@@ -121,8 +121,8 @@ impl Limiter {
         self.report_low_budgets(&claim.budgets, low.unwrap_or_default());
     }
 
-    /// Turns `call`'s hold into a job. Returns the job's key, which is the first free one from `key` up, or `None` if
-    /// there are `max_jobs` already.
+    /// Turns `call`'s hold into a job. Returns the job's key, which is the first unused number at or above `key`.
+    /// Returns `None` if there are `max_jobs` jobs already.
     pub fn open_job(&self, call: CallId, key: u64, job: Job, max_jobs: usize) -> Option<u64> {
         self.change(|state, now| {
             let spend = state.limiter_state.spend();

@@ -1,4 +1,4 @@
-//! Queues calls that wait for others to release their holds on a budget. The order is by priority, and then round-robin
+//! Queues calls until other calls release their holds on a budget. Calls are ordered by priority, and then round-robin
 //! by agent.
 
 use std::collections::{BTreeMap, HashMap};
@@ -13,7 +13,8 @@ use super::{AdmissionError, Limiter, State};
 use crate::budget_text::spender_text;
 use crate::{Event, Observer};
 
-/// How often a waiter checks without being woken, since a task's reservation expires with no notification.
+/// How often a waiting call checks the budget again. Polling is needed because nothing wakes it when a task's
+/// reservation expires.
 const RECHECK_SECS: f64 = 1.0;
 
 /// Lower ranks go first. The `u64` is the call's round in the round-robin of agents.
@@ -47,10 +48,10 @@ impl BudgetQueue {
     }
 
     fn join(&mut self, waiter: &Waiter) -> (Rank, Arc<Notify>) {
-        let class = waiter.order.priority;
-        let current = self.waiters.keys().find(|(other, ..)| *other == class).map_or(0, |(_, round, _)| *round);
+        let priority = waiter.order.priority;
+        let current = self.waiters.keys().find(|(other, ..)| *other == priority).map_or(0, |(_, round, _)| *round);
         let next = self.next_round.entry(waiter.order.agent).or_default();
-        let rank = (class, current.max(*next), waiter.call);
+        let rank = (priority, current.max(*next), waiter.call);
         *next = rank.1 + 1;
         (rank, self.waiters.entry(rank).or_default().clone())
     }
@@ -84,14 +85,14 @@ impl State {
         waiter: &Waiter,
         guard: Option<&BudgetQueueGuard>,
     ) -> Option<Spender> {
-        let behind = |spender: &&Spender| {
-            let own = guard.filter(|guard| guard.spender == **spender).map(|guard| guard.rank);
-            let rank = own.unwrap_or((waiter.order.priority, u64::MAX, waiter.call));
+        let has_waiter_ahead = |spender: &&Spender| {
+            let own_rank = guard.filter(|guard| guard.spender == **spender).map(|guard| guard.rank);
+            let rank = own_rank.unwrap_or((waiter.order.priority, u64::MAX, waiter.call));
             self.budget_queues.get(spender).is_some_and(|queue| queue.has_waiter_before(rank))
         };
-        let drawn_on = claim.budgets.iter().filter(|budget| budget.counts(claim.least.with(claim.most, f64::max)));
-        let mut spenders = guard.map(|guard| &guard.spender).into_iter().chain(drawn_on.map(|budget| &budget.spender));
-        spenders.find(behind).filter(|_| !self.limiter_state.spend().has_promised(claim.task)).cloned()
+        let affected = claim.budgets.iter().filter(|budget| budget.counts(claim.least.with(claim.most, f64::max)));
+        let mut spenders = guard.map(|guard| &guard.spender).into_iter().chain(affected.map(|budget| &budget.spender));
+        spenders.find(has_waiter_ahead).filter(|_| !self.limiter_state.spend().has_promised(claim.task)).cloned()
     }
 }
 

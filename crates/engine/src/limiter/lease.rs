@@ -1,4 +1,4 @@
-//! A call's right to be in flight, and its settlement.
+//! The lease that an admitted call holds while it is in flight, and the settlement of its usage and cost when it ends.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,15 +17,15 @@ use crate::Event;
 pub(crate) trait Bill: Send + Sync {
     fn note_usage(&mut self, seen: UsageSeen);
 
-    /// Returns the attempt's charge. `None` if it cost nothing, or became a job that takes over `call`'s hold of
-    /// `held`.
+    /// Returns the attempt's charge. Returns `None` if the attempt cost nothing, or if it started a job. The job then
+    /// takes over the amount `held` for `call`.
     fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge>;
 
-    /// Reports the charge, after it has been made to `budgets`.
+    /// Reports the charge. Called after it has been applied to `budgets`.
     fn report(&self, charge: Charge, budgets: &[Budget]);
 }
 
-/// An admitted call. Dropping it settles the call at its estimate, or as unsent if it was never sent.
+/// An admitted call. Dropping the lease settles the call at its estimated usage, or at no usage if it was never sent.
 pub(crate) struct Lease {
     limiter: Arc<Limiter>,
     pool: PoolId,
@@ -48,7 +48,7 @@ pub(crate) struct Lease {
     is_settled: bool,
 }
 
-/// An event found under the limiter's lock, and reported after the lock is released.
+/// An event that is collected while the limiter is locked, and reported after the lock is released.
 enum LeaseEvent {
     Learned(Limit),
     QuotaLow(Limit, f64),
@@ -106,14 +106,16 @@ impl Lease {
         self.affinity = (keys, affinity);
     }
 
+    /// Extends the lease to `seconds` from now.
     pub fn renew(&self, seconds: f64) {
         self.limiter.with_state(|limiter_state, now| {
             limiter_state.with_pool(self.pool, now, |pool| pool.renew(self.call, now + seconds))
         });
     }
 
+    /// Applies the provider's response status and rate-limit headers while the call is still in flight.
     pub fn answer(&self, feedback: ProviderFeedback) {
-        self.act(|pool, now| pool.answer(self.call, feedback, now), |_, _, _| ());
+        self.update_pool(|pool, now| pool.answer(self.call, feedback, now), |_, _, _| ());
     }
 
     pub fn finish(mut self, feedback: Option<ProviderFeedback>, settlement: Settlement) -> Requeue {
@@ -138,18 +140,19 @@ impl Lease {
         requeue
     }
 
-    /// Whether the call has had no response for so long that another target would do better.
+    /// Whether the call has waited so long for a response that another target should be tried.
     pub fn is_stuck(&self, client_timeout: Option<f64>) -> bool {
-        self.watch_stall(|limiter_state, now| limiter_state.is_stuck(self.call, client_timeout, now))
+        self.update_stall_state(|limiter_state, now| limiter_state.is_stuck(self.call, client_timeout, now))
     }
 
+    /// Records that this stuck call is also being sent to another target.
     pub fn note_moved(&self) {
-        self.watch_stall(|limiter_state, now| limiter_state.note_moved(self.call, now));
+        self.update_stall_state(|limiter_state, now| limiter_state.note_moved(self.call, now));
     }
 
-    fn watch_stall<T>(&self, act: impl FnOnce(&mut LimiterState, Time) -> T) -> T {
+    fn update_stall_state<T>(&self, update: impl FnOnce(&mut LimiterState, Time) -> T) -> T {
         let (result, became_stalled) = self.limiter.with_state(|limiter_state, now| {
-            let (before, result) = (limiter_state.is_stalled(self.circuit, now), act(limiter_state, now));
+            let (before, result) = (limiter_state.is_stalled(self.circuit, now), update(limiter_state, now));
             (result, limiter_state.is_stalled(self.circuit, now) && !before)
         });
         if became_stalled {
@@ -161,7 +164,7 @@ impl Lease {
     fn settle(&mut self, feedback: Option<ProviderFeedback>, settlement: Settlement) -> Option<Requeue> {
         let mut bill = self.bill.take();
         let charge = bill.as_mut().and_then(|bill| bill.close(settlement, self.call, &self.budgets, self.held));
-        let requeue = self.act(
+        let requeue = self.update_pool(
             |pool, now| pool.finish(self.call, feedback, settlement, now),
             |state, events, now| {
                 state.in_flight -= 1;
@@ -180,8 +183,8 @@ impl Lease {
                 let low =
                     levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW_FRACTION * limit.amount);
                 events.extend(low.map(|(limit, left)| LeaseEvent::QuotaLow(limit, left.max(0.0))));
-                let held = state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
-                events.extend(held.filter(|_| state.next_dispatch.contains_key(&self.pool)).map(LeaseEvent::Saturated));
+                let saturated_secs = state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
+                events.extend(saturated_secs.filter(|_| state.next_dispatch.contains_key(&self.pool)).map(LeaseEvent::Saturated));
             },
         );
         if let Some((bill, charge)) = bill.zip(charge) {
@@ -190,11 +193,11 @@ impl Lease {
         requeue
     }
 
-    /// Runs `act` on the pool, admits waiters that then fit, runs `then`, and reports the resulting events.
-    fn act<T>(
+    /// Runs `update` on the pool, admits waiters that then fit, runs `after_dispatch`, and reports the resulting events.
+    fn update_pool<T>(
         &self,
-        act: impl FnOnce(&mut Pool, Time) -> T,
-        then: impl FnOnce(&mut State, &mut Vec<LeaseEvent>, Time),
+        update: impl FnOnce(&mut Pool, Time) -> T,
+        after_dispatch: impl FnOnce(&mut State, &mut Vec<LeaseEvent>, Time),
     ) -> Option<T> {
         let mut events = Vec::new();
         let result = self.limiter.change(|state, now| {
@@ -202,7 +205,7 @@ impl Lease {
                 (state.limiter_state.is_open(self.circuit), state.limiter_state.is_stalled(self.circuit, now));
             let result = state.limiter_state.with_pool(self.pool, now, |pool| {
                 let before: Vec<_> = pool.learned_limits(self.account).collect();
-                let result = act(pool, now);
+                let result = update(pool, now);
                 events.extend(
                     pool.learned_limits(self.account).filter(|limit| !before.contains(limit)).map(LeaseEvent::Learned),
                 );
@@ -215,11 +218,11 @@ impl Lease {
             let stalled = state.limiter_state.is_stalled(self.circuit, now);
             events.extend((stalled != was_stalled).then_some(LeaseEvent::Stalled { stalled }));
             state.dispatch(self.pool, now);
-            then(state, &mut events, now);
+            after_dispatch(state, &mut events, now);
             result
         });
         if self.near_limit {
-            self.limiter.hurry();
+            self.limiter.flush_soon();
         }
         for event in events {
             let target = &*self.target;

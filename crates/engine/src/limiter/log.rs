@@ -9,17 +9,19 @@ use crate::codec::FORMAT;
 pub(super) enum BatchKind {
     /// An ordinary batch. With no entries, it is a heartbeat.
     Plain,
-    /// The entries list all of the author's calls.
+    /// The entries list all current calls of the replica that wrote the batch.
     Announcing,
     /// Like `Announcing`, and asks the other replicas to announce their calls too.
     Hello,
+    /// The last batch of a replica that is shutting down.
     Goodbye,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct LogBatch {
     pub at: Time,
-    pub note: BatchKind,
+    #[serde(rename = "note")]
+    pub kind: BatchKind,
     pub entries: Vec<Entry>,
 }
 
@@ -28,7 +30,7 @@ pub(super) struct StoredSnapshot {
     pub at: Time,
     #[serde(rename = "books")]
     pub limiter_state: Snapshot,
-    /// Records which batches the snapshot includes, whatever their position in the log.
+    /// Records, by batch number for each replica, which batches the snapshot includes. Log positions play no part.
     pub peers: Peers,
 }
 

@@ -13,7 +13,8 @@ use super::replicator::Replicator;
 use crate::codec::{decode, encode};
 use crate::{Event, Problem};
 
-/// A snapshot is due after this many seconds, or this many bytes of log. The log is kept back to the previous snapshot.
+/// A snapshot is due after this many seconds, or this many bytes of log. Saving one trims the log up to the previous
+/// snapshot.
 const SNAPSHOT_AFTER: (f64, usize) = (30.0, 32 << 20);
 /// The delay before a failed snapshot is retried.
 const SNAPSHOT_RETRY_SECS: f64 = 5.0;
@@ -31,9 +32,9 @@ pub(super) struct SnapshotState {
     saved: (Time, Position),
     forced: bool,
     retry_at: Option<Time>,
-    /// After missed entries, the stored snapshot is polled to recover them. Holds when polling ends and when to poll
-    /// next.
-    absorbing: Option<(Time, Time)>,
+    /// After missed entries, the stored snapshot is polled to recover them. The pair is the time at which polling ends,
+    /// and the time of the next poll.
+    merge_polling: Option<(Time, Time)>,
 }
 
 impl SnapshotState {
@@ -44,12 +45,12 @@ impl SnapshotState {
             saved: (now, Position::default()),
             forced: false,
             retry_at: None,
-            absorbing: None,
+            merge_polling: None,
         }
     }
 
-    pub fn absorb_soon(&mut self, now: Time) {
-        self.absorbing = Some((now + 5.0, now));
+    pub fn merge_soon(&mut self, now: Time) {
+        self.merge_polling = Some((now + 5.0, now));
     }
 
     /// Forces a snapshot, because the store may have lost state that this replica still has.
@@ -61,17 +62,17 @@ impl SnapshotState {
 impl Replicator {
     /// Loads the limiter state from the store, and announces this replica to the others.
     pub async fn join(limiter: Arc<Limiter>, store: Arc<dyn Store>) -> Result<Replicator, StoreError> {
-        let give_up = Instant::now() + STARTUP_TIMEOUT;
+        let deadline = Instant::now() + STARTUP_TIMEOUT;
         let mut replicator = loop {
             match Replicator::load(&limiter, &store).await {
                 Ok(Some(replicator)) => break replicator,
-                Err(error) if error.permanent || Instant::now() > give_up => return Err(error),
+                Err(error) if error.permanent || Instant::now() > deadline => return Err(error),
                 Ok(None) | Err(_) => sleep(Duration::from_millis(200)).await,
             }
         };
-        let (hello_at, give_up) = (limiter.now(), Instant::now() + HELLO_TIMEOUT);
+        let (hello_at, deadline) = (limiter.now(), Instant::now() + HELLO_TIMEOUT);
         replicator.next_kind = BatchKind::Hello;
-        while replicator.exchange().await? || (!replicator.peers.all_heard_since(hello_at) && Instant::now() < give_up)
+        while replicator.exchange().await? || (!replicator.peers.all_heard_since(hello_at) && Instant::now() < deadline)
         {
             sleep(Duration::from_millis(10)).await;
         }
@@ -102,7 +103,7 @@ impl Replicator {
     }
 
     async fn read_history(&mut self) -> Result<bool, StoreError> {
-        // Do not reply to old batches: their authors may be gone.
+        // Do not answer a `Hello` in the log's history: its replica may have left.
         self.next_kind = BatchKind::Plain;
         self.exchange().await
     }
@@ -112,9 +113,9 @@ impl Replicator {
         if std::mem::take(&mut self.snapshots.missed_entries) {
             self.limiter.observer.observe(&Event::EntriesMissed);
         }
-        if let Some((until, _)) = self.snapshots.absorbing.filter(|(_, next)| now >= *next) {
-            self.snapshots.absorbing = (now < until).then_some((until, now + 0.25));
-            if let Err(error) = self.absorb_snapshot().await {
+        if let Some((until, _)) = self.snapshots.merge_polling.filter(|(_, next)| now >= *next) {
+            self.snapshots.merge_polling = (now < until).then_some((until, now + 0.25));
+            if let Err(error) = self.merge_stored_snapshot().await {
                 self.note_failed_snapshot(&error);
             }
         }
@@ -140,32 +141,33 @@ impl Replicator {
     }
 
     /// Merges the stored snapshot into the local state, and returns which replicas' batches it includes.
-    pub(super) async fn absorb_snapshot(&self) -> Result<Peers, StoreError> {
+    pub(super) async fn merge_stored_snapshot(&self) -> Result<Peers, StoreError> {
         let Some((_, bytes)) = self.store.snapshot().await? else { return Ok(Peers::default()) };
-        let StoredSnapshot { limiter_state: theirs, peers, .. } = decode(&bytes)?;
-        self.limiter.with_state(|limiter_state, now| limiter_state.absorb(theirs, now));
+        let StoredSnapshot { limiter_state: stored, peers, .. } = decode(&bytes)?;
+        self.limiter.with_state(|limiter_state, now| limiter_state.absorb(stored, now));
         Ok(peers)
     }
 
     async fn save(&mut self, keep_from: Position, leaving: bool) -> Result<(), StoreError> {
-        if self.snapshots.forced || self.snapshots.absorbing.is_some() {
+        if self.snapshots.forced || self.snapshots.merge_polling.is_some() {
             // The stored snapshot may hold state that this replica lacks, so merge it before replacing it.
-            self.absorb_snapshot().await?;
+            self.merge_stored_snapshot().await?;
         }
-        let (limiter_state, at) = self.seal(|limiter_state, now| (limiter_state.snapshot(now), now));
+        let (limiter_state, at) = self.batch_journal(|limiter_state, now| (limiter_state.snapshot(now), now));
         let mut peers = self.peers.clone();
         peers.record_batch(self.limiter.me, self.last_batch_number, at);
         if leaving {
             peers.mark_departed(self.limiter.me);
         }
         (self.snapshots.logged_bytes, self.snapshots.saved, self.snapshots.forced) = (0, (at, self.position), false);
-        // The copy of the state is large. Encoding drops it before the store makes its own copies.
+        // The copy of the state is large, so it is moved here and dropped once encoded, before the store copies the
+        // bytes.
         let bytes = encode(&StoredSnapshot { at, limiter_state, peers });
         self.store.save_snapshot(self.position, bytes, keep_from).await
     }
 
     pub(super) async fn leave(mut self) {
-        let goodbye = async {
+        let final_exchange = async {
             while self.exchange().await? {}
             self.next_kind = BatchKind::Goodbye;
             self.exchange().await?;
@@ -181,7 +183,7 @@ impl Replicator {
             }
             Ok::<_, StoreError>(())
         };
-        if let Err(error) = goodbye.await {
+        if let Err(error) = final_exchange.await {
             self.limiter.observer.observe(&Event::StoreDown { cause: &error.message });
         }
     }

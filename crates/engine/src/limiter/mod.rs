@@ -43,7 +43,7 @@ pub struct Activity {
     pub waiting: usize,
     pub in_flight: usize,
     pub queued_bytes: usize,
-    /// What the longest queue waits for.
+    /// The limit or pause that blocks the longest queue.
     pub blocker: Option<Blocker>,
 }
 
@@ -81,7 +81,8 @@ struct State {
     limiter_state: LimiterState,
     wait_slots: FastHashMap<CallId, WaitSlot>,
     next_dispatch: FastHashMap<PoolId, NextDispatch>,
-    /// For each pool blocked by a per-minute limit: when that began, and the earliest that it can end.
+    /// For each pool blocked by a per-minute limit or a pause: when the blocking began, and the earliest time it can
+    /// end.
     saturated: FastHashMap<PoolId, (Time, Time)>,
     budget_queues: FastHashMap<Spender, BudgetQueue>,
     pending_confirmations: Vec<PendingConfirmation>,
@@ -144,7 +145,7 @@ pub(crate) struct Limiter {
     state: Mutex<State>,
     clock: Clock,
     /// Seconds by which the store's clock is ahead of ours, as the bits of an `f64`.
-    offset: AtomicU64,
+    clock_offset: AtomicU64,
     pub observer: Arc<dyn Observer>,
     pub problems: Arc<Problems>,
     rules: Mutex<(BreakerRules, GuardRules)>,
@@ -154,7 +155,7 @@ pub(crate) struct Limiter {
     max_queue_bytes: AtomicUsize,
 }
 
-/// Counts a call's bytes against the queue's cap while it lives.
+/// Counts a call's bytes against `max_queue` until this value is dropped.
 pub(crate) struct QueuedBytes<'a> {
     limiter: &'a Limiter,
     bytes: usize,
@@ -187,7 +188,7 @@ impl Limiter {
             me,
             state: Mutex::new(state),
             clock,
-            offset: AtomicU64::new(0),
+            clock_offset: AtomicU64::new(0),
             observer,
             problems: Arc::default(),
             wake_replicator: Notify::new(),
@@ -220,21 +221,21 @@ impl Limiter {
         });
     }
 
-    fn offset(&self) -> f64 {
-        f64::from_bits(self.offset.load(Relaxed))
+    fn clock_offset(&self) -> f64 {
+        f64::from_bits(self.clock_offset.load(Relaxed))
     }
 
     /// The time that all replicas agree on.
     pub fn now(&self) -> Time {
-        self.clock.now() + self.offset()
+        self.clock.now() + self.clock_offset()
     }
 
     fn shift_clock(&self, seconds: f64) {
-        self.offset.store((self.offset() + seconds).to_bits(), Relaxed);
+        self.clock_offset.store((self.clock_offset() + seconds).to_bits(), Relaxed);
     }
 
     fn instant(&self, time: Time) -> Instant {
-        self.clock.instant(time + -self.offset())
+        self.clock.instant(time + -self.clock_offset())
     }
 
     pub fn new_call(&self) -> CallId {
@@ -250,8 +251,8 @@ impl Limiter {
         let mut state = self.lock();
         let before = state.limiter_state.unwritten();
         let result = change(&mut state, self.now());
-        let (any, urgent) = state.limiter_state.unwritten();
-        if (any && !before.0) || (urgent && !before.1 && state.health.replicas > 1) {
+        let (has_entries, urgent) = state.limiter_state.unwritten();
+        if (has_entries && !before.0) || (urgent && !before.1 && state.health.replicas > 1) {
             self.wake_replicator.notify_one();
         }
         result
@@ -262,8 +263,8 @@ impl Limiter {
         MutexGuard::map(self.lock(), |state| &mut state.limiter_state)
     }
 
-    pub fn with_state<T>(&self, act: impl FnOnce(&mut LimiterState, Time) -> T) -> T {
-        self.change(|state, now| act(&mut state.limiter_state, now))
+    pub fn with_state<T>(&self, update: impl FnOnce(&mut LimiterState, Time) -> T) -> T {
+        self.change(|state, now| update(&mut state.limiter_state, now))
     }
 
     pub fn count_queued(&self, body_bytes: usize) -> QueuedBytes<'_> {
@@ -275,13 +276,14 @@ impl Limiter {
     /// Releases a task's reservations. Returns whether it had any.
     pub fn release(&self, task: u64) -> bool {
         self.change(|state, now| {
-            let any = state.limiter_state.release(task, now);
+            let had_reservation = state.limiter_state.release(task, now);
             state.dispatch_all(now);
-            any
+            had_reservation
         })
     }
 
-    /// Fails all waiting and future calls. Once the replicator stops, they would never learn of freed capacity.
+    /// Fails all waiting and future calls. Without this, once the replicator stops, waiting calls would never learn of
+    /// freed capacity.
     pub fn close(&self) {
         let mut state = self.lock();
         state.is_closed = true;
@@ -294,7 +296,7 @@ impl Limiter {
         }
     }
 
-    /// Whether all of this replica's journal has reached the store, if there is one.
+    /// Whether this replica has no journal entries left to write to the store.
     pub fn is_saved(&self) -> bool {
         let state = self.lock();
         state.has_left || !(state.has_unsent || state.limiter_state.unwritten().0)
@@ -308,9 +310,9 @@ impl Limiter {
         let state = self.lock();
         let longest =
             state.next_dispatch.iter().max_by_key(|(pool, _)| state.limiter_state.pool(**pool).map(Pool::waiting));
-        let for_budgets: usize = state.budget_queues.values().map(BudgetQueue::len).sum();
+        let budget_waiters: usize = state.budget_queues.values().map(BudgetQueue::len).sum();
         Activity {
-            waiting: state.wait_slots.len() + for_budgets,
+            waiting: state.wait_slots.len() + budget_waiters,
             in_flight: state.in_flight,
             queued_bytes: self.queued_bytes.load(Relaxed),
             blocker: longest.map(|(_, due)| due.blocker),

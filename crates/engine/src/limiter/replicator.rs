@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_policy::{Applied, BatchStatus, Peers, Time};
-use tidegate_store::{Batch, PAGE, Position, Store, StoreError, Tail};
+use tidegate_store::{Batch, MAX_BATCHES_PER_READ, Position, Store, StoreError, Tail};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -25,12 +25,13 @@ const BUSY_WINDOW_SECS: f64 = 10.0;
 const HEARTBEAT_SECS: f64 = 1.0;
 const RESEND_WINDOW_SECS: f64 = 2.0;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-/// The most that is buffered while the store is unreachable, and the most that one exchange sends.
+/// The maximum bytes buffered while the store is unreachable, and the maximum sent in one exchange.
 const MAX_UNSENT_BYTES: usize = 64 << 20;
 const MAX_EXCHANGE_BYTES: usize = 2 << 20;
 /// After an outage, a replica keeps to its share of limits for this long, or until all the others have reported.
 const REJOIN_TIMEOUT_SECS: f64 = 3.0;
-/// A clock that lags the store's by more than this jumps forward. Any other gap closes at `SLEW_RATE` seconds a second.
+/// If the local clock lags the store's by more than this, it jumps forward. Any other difference is corrected
+/// gradually, by `SLEW_RATE` seconds per second.
 const CLOCK_STEP_SECS: f64 = 2.0;
 const SLEW_RATE: f64 = 0.01;
 
@@ -50,11 +51,11 @@ pub(crate) struct Replicator {
     pub(super) last_batch_number: u64,
     /// The kind of the next batch to be written.
     pub(super) next_kind: BatchKind,
-    /// Since when the store has been reachable. `None` during an outage.
+    /// When the store last became reachable. `None` during an outage.
     pub(super) connected_since: Option<Time>,
     pub(super) has_joined: bool,
     /// When the clock last jumped, and by how many seconds.
-    jump: Option<(Time, f64)>,
+    last_clock_jump: Option<(Time, f64)>,
     epoch: Option<u64>,
     unsent: VecDeque<Batch>,
     /// Batches that were stored but that other replicas may not have read yet. They are resent after a failure.
@@ -67,7 +68,7 @@ pub(crate) struct Replicator {
 
 impl Limiter {
     /// Marks the journal as urgent, so that it is sent at once.
-    pub(super) fn hurry(&self) {
+    pub(super) fn flush_soon(&self) {
         self.with_state(|limiter_state, _| limiter_state.mark_urgent());
     }
 }
@@ -76,7 +77,7 @@ impl Replicator {
     pub const TASK: &str = "shares limits and spending";
 
     pub(super) fn new(limiter: Arc<Limiter>, store: Arc<dyn Store>, peers: Peers, position: Position) -> Replicator {
-        let long_ago = Time::default();
+        let time_zero = Time::default();
         Replicator {
             snapshots: SnapshotState::new(limiter.now()),
             limiter,
@@ -85,40 +86,40 @@ impl Replicator {
             position,
             last_batch_number: 0,
             next_kind: BatchKind::Plain,
-            connected_since: Some(long_ago),
+            connected_since: Some(time_zero),
             has_joined: false,
-            jump: None,
+            last_clock_jump: None,
             epoch: None,
             unsent: VecDeque::new(),
             recent: VecDeque::new(),
             unconfirmed: VecDeque::new(),
-            last_write: long_ago,
-            last_entry: long_ago,
-            last_exchange: long_ago,
+            last_write: time_zero,
+            last_entry: time_zero,
+            last_exchange: time_zero,
         }
     }
 
     pub async fn run(mut self, mut closing: oneshot::Receiver<()>) {
         loop {
             // Calls depend on this task, so it treats a panic as an outage and keeps running.
-            let round = catch_panic(self.exchange_and_maintain()).await.unwrap_or_else(|message| {
+            let result = catch_panic(self.exchange_and_maintain()).await.unwrap_or_else(|message| {
                 self.limiter.problems.report(Problem::Panicked(Replicator::TASK), &message);
                 Err(StoreError { message, permanent: false })
             });
-            let more = round.inspect_err(|error| self.handle_outage(error)).unwrap_or(false);
+            let has_more = result.inspect_err(|error| self.handle_outage(error)).unwrap_or(false);
             tokio::select! {
                 biased;
                 _ = &mut closing => return self.leave().await,
-                () = self.wait_for_work(), if !more => {}
-                () = std::future::ready(()), if more => {}
+                () = self.wait_for_work(), if !has_more => {}
+                () = std::future::ready(()), if has_more => {}
             }
         }
     }
 
     async fn exchange_and_maintain(&mut self) -> Result<bool, StoreError> {
-        let more = self.exchange().await?;
+        let has_more = self.exchange().await?;
         self.maintain_snapshots().await;
-        Ok(more)
+        Ok(has_more)
     }
 
     /// Waits until there is something urgent to write, or the next poll is due.
@@ -130,12 +131,12 @@ impl Replicator {
         loop {
             let interval = {
                 let state = self.limiter.lock();
-                let ((any, urgent), others) = (state.limiter_state.unwritten(), state.health.replicas > 1);
-                if self.next_kind != BatchKind::Plain || !state.pending_confirmations.is_empty() || (urgent && others) {
+                let ((has_entries, urgent), has_peers) = (state.limiter_state.unwritten(), state.health.replicas > 1);
+                if self.next_kind != BatchKind::Plain || !state.pending_confirmations.is_empty() || (urgent && has_peers) {
                     return;
-                } else if others && !(state.wait_slots.is_empty() && state.budget_queues.is_empty()) {
+                } else if has_peers && !(state.wait_slots.is_empty() && state.budget_queues.is_empty()) {
                     POLL_INTERVAL_WAITING
-                } else if any || (others && self.limiter.now() - self.last_entry < BUSY_WINDOW_SECS) {
+                } else if has_entries || (has_peers && self.limiter.now() - self.last_entry < BUSY_WINDOW_SECS) {
                     POLL_INTERVAL_BUSY
                 } else {
                     POLL_INTERVAL_IDLE
@@ -149,21 +150,21 @@ impl Replicator {
         }
     }
 
-    /// Moves the journal into a batch, and calls `also` on the state under the same lock.
-    pub(super) fn seal<T>(&mut self, also: impl FnOnce(&tidegate_policy::LimiterState, Time) -> T) -> T {
-        let note = std::mem::replace(&mut self.next_kind, BatchKind::Plain);
+    /// Moves the journal into a batch, and calls `read_state` on the state under the same lock.
+    pub(super) fn batch_journal<T>(&mut self, read_state: impl FnOnce(&tidegate_policy::LimiterState, Time) -> T) -> T {
+        let kind = std::mem::replace(&mut self.next_kind, BatchKind::Plain);
         let mut state = self.limiter.lock();
         let now = self.limiter.now();
-        if matches!(note, BatchKind::Announcing | BatchKind::Hello) {
+        if matches!(kind, BatchKind::Announcing | BatchKind::Hello) {
             state.limiter_state.announce(now);
         }
         let (admitted, pending_confirmations) =
             (state.limiter_state.admitted_since_journal(), std::mem::take(&mut state.pending_confirmations));
-        let (entries, result) = (state.limiter_state.take_journal(), also(&state.limiter_state, now));
+        let (entries, result) = (state.limiter_state.take_journal(), read_state(&state.limiter_state, now));
         let needs_heartbeats = state.health.replicas > 1 || state.in_flight + state.wait_slots.len() > 0;
         let heartbeat_due =
             needs_heartbeats && self.connected_since.is_some() && now - self.last_write >= HEARTBEAT_SECS;
-        if entries.is_empty() && pending_confirmations.is_empty() && note == BatchKind::Plain && !heartbeat_due {
+        if entries.is_empty() && pending_confirmations.is_empty() && kind == BatchKind::Plain && !heartbeat_due {
             return result;
         }
         state.unconfirmed += admitted;
@@ -171,7 +172,7 @@ impl Replicator {
         drop(state);
         (self.last_batch_number, self.last_write) = (self.last_batch_number + 1, now);
         self.last_entry = if entries.is_empty() { self.last_entry } else { now };
-        let body = LogBatch { at: now, note, entries }.encode();
+        let body = LogBatch { at: now, kind, entries }.encode();
         self.snapshots.logged_bytes += body.len();
         self.unsent.push_back(Batch { author: self.limiter.me, number: self.last_batch_number, body });
         self.unconfirmed.push_back(UnconfirmedBatch {
@@ -184,18 +185,18 @@ impl Replicator {
 
     /// Sends pending batches and reads new ones in one round trip. Returns whether there is more to send or read.
     pub(super) async fn exchange(&mut self) -> Result<bool, StoreError> {
-        self.seal(|_, _| ());
+        self.batch_journal(|_, _| ());
         let sizes =
             self.unsent.iter().scan(0, |before, batch| Some(std::mem::replace(before, *before + batch.body.len())));
-        let count = sizes.take_while(|before| *before < MAX_EXCHANGE_BYTES).take(PAGE).count();
+        let count = sizes.take_while(|before| *before < MAX_EXCHANGE_BYTES).take(MAX_BATCHES_PER_READ).count();
         let requested_at = self.limiter.now();
         let tail = self.store.exchange(self.limiter.me, &self.unsent.make_contiguous()[..count], self.position).await?;
         self.recent.extend(self.unsent.drain(..count).map(|batch| (requested_at, batch)));
         if count > 0 && self.unsent.is_empty() {
             self.limiter.lock().has_unsent = false;
         }
-        let kept_for = if self.peers.alive().next().is_some() { RESEND_WINDOW_SECS } else { -1.0 };
-        while self.recent.pop_front_if(|(sent, _)| requested_at - *sent > kept_for).is_some() {}
+        let resend_window = if self.peers.alive().next().is_some() { RESEND_WINDOW_SECS } else { -1.0 };
+        while self.recent.pop_front_if(|(sent, _)| requested_at - *sent > resend_window).is_some() {}
         self.sync_clock(requested_at, tail.now);
         if self.connected_since.is_none() {
             (self.connected_since, self.next_kind) = (Some(self.limiter.now()), BatchKind::Hello);
@@ -213,30 +214,30 @@ impl Replicator {
             self.snapshots.save_soon();
             return Ok(true);
         }
-        if tail.cut {
+        if tail.trimmed {
             // The log was trimmed past this replica's position while it was idle or suspended.
-            let peers = self.absorb_snapshot().await?;
+            let peers = self.merge_stored_snapshot().await?;
             self.peers.absorb(&peers, self.limiter.me);
             self.next_kind = BatchKind::Hello;
         }
-        let more = tail.batches.len() == PAGE || !self.unsent.is_empty();
+        let has_more = tail.batches.len() == MAX_BATCHES_PER_READ || !self.unsent.is_empty();
         self.apply_tail(tail);
-        if !more {
-            self.review_peers();
+        if !has_more {
+            self.check_peer_liveness();
         }
-        Ok(more)
+        Ok(has_more)
     }
 
     fn sync_clock(&mut self, requested_at: Time, store_time: Time) {
         let now = self.limiter.now();
-        let (behind, elapsed) =
+        let (lag, elapsed) =
             (store_time - (requested_at + (now - requested_at) / 2.0), now.since(self.last_exchange).min(10.0));
         self.last_exchange = now;
-        // Never step the clock back: meters would stop refilling until it caught up.
+        // Never step the clock back: rate-limit buckets would stop refilling until it caught up.
         if store_time - now > CLOCK_STEP_SECS {
             self.step_clock(store_time - now);
         } else if now - requested_at < 0.25 {
-            self.limiter.shift_clock(behind.clamp(-SLEW_RATE * elapsed, SLEW_RATE * elapsed));
+            self.limiter.shift_clock(lag.clamp(-SLEW_RATE * elapsed, SLEW_RATE * elapsed));
         }
     }
 
@@ -247,7 +248,7 @@ impl Replicator {
         state.limiter_state.postpone_leases(seconds);
         if self.has_joined {
             let now = self.limiter.now();
-            (self.connected_since, self.jump) = (self.connected_since.map(|_| now), Some((now, seconds)));
+            (self.connected_since, self.last_clock_jump) = (self.connected_since.map(|_| now), Some((now, seconds)));
         }
     }
 
@@ -298,45 +299,45 @@ impl Replicator {
             self.step_clock(ahead);
         }
         let now = self.limiter.now();
-        let written = decoded.as_ref().map_or(now, |decoded| decoded.at.min(now));
+        let written_at = decoded.as_ref().map_or(now, |decoded| decoded.at.min(now));
         let BatchStatus::New { stranger, gap, unknown_past } =
-            self.peers.record_batch(batch.author, batch.number, written)
+            self.peers.record_batch(batch.author, batch.number, written_at)
         else {
             return;
         };
         self.snapshots.missed_entries |= gap || decoded.is_err();
         if gap || unknown_past {
-            self.snapshots.absorb_soon(now);
+            self.snapshots.merge_soon(now);
         }
-        let Ok(LogBatch { note, mut entries, .. }) = decoded else { return };
-        if let Some((at, seconds)) = self.jump.filter(|(at, _)| now - *at < BUSY_WINDOW_SECS) {
+        let Ok(LogBatch { kind, mut entries, .. }) = decoded else { return };
+        if let Some((at, seconds)) = self.last_clock_jump.filter(|(at, _)| now - *at < BUSY_WINDOW_SECS) {
             entries.iter_mut().for_each(|entry| entry.follow_jump(at, seconds));
         }
-        let reply = match note {
+        let reply = match kind {
             BatchKind::Goodbye => BatchKind::Plain,
             _ if stranger || gap => BatchKind::Hello,
             BatchKind::Hello => BatchKind::Announcing,
             BatchKind::Plain | BatchKind::Announcing => BatchKind::Plain,
         };
         self.next_kind = self.next_kind.max(reply);
-        self.last_entry = if entries.is_empty() && note == BatchKind::Plain { self.last_entry } else { now };
+        self.last_entry = if entries.is_empty() && kind == BatchKind::Plain { self.last_entry } else { now };
         let mut state = self.limiter.lock();
-        if matches!(note, BatchKind::Announcing | BatchKind::Hello) {
+        if matches!(kind, BatchKind::Announcing | BatchKind::Hello) {
             state.limiter_state.forget_waiters_of(batch.author);
         }
         entries.iter().for_each(|entry| state.limiter_state.apply(entry, applied, now));
-        if note == BatchKind::Goodbye {
+        if kind == BatchKind::Goodbye {
             self.peers.mark_departed(batch.author);
             state.limiter_state.forget(batch.author, now);
         }
-        if note != BatchKind::Plain {
+        if kind != BatchKind::Plain {
             applied.pools.extend(state.next_dispatch.keys());
         }
     }
 
     /// Drops replicas that missed their heartbeats. After an outage, restores full limits once the others have
     /// reported.
-    fn review_peers(&mut self) {
+    fn check_peer_liveness(&mut self) {
         let Some(connected_since) = self.connected_since else { return };
         self.limiter.change(|state, now| {
             let dead = self.peers.take_dead(connected_since, now);
@@ -358,10 +359,10 @@ impl Replicator {
         if self.connected_since.take().is_some() {
             self.limiter.observer.observe(&Event::StoreDown { cause: &error.message });
         }
-        let others: Vec<_> = self.peers.alive().collect();
+        let live_peers: Vec<_> = self.peers.alive().collect();
         self.limiter.change(|state, now| {
             (state.health.store_reachable, state.unconfirmed) = (false, 0);
-            state.limiter_state.enter_partition(&others);
+            state.limiter_state.enter_partition(&live_peers);
             state.pending_confirmations.clear();
             state.dispatch_all(now);
         });
@@ -369,9 +370,9 @@ impl Replicator {
         self.recent.drain(..).rev().for_each(|(_, batch)| self.unsent.push_front(batch));
         // Drop the oldest batches over the cap. The other replicas see the gap in the numbers, and recover from this
         // replica's next snapshot.
-        let mut kept: usize = self.unsent.iter().map(|batch| batch.body.len()).sum();
-        while let Some(dropped) = self.unsent.pop_front_if(|_| kept > MAX_UNSENT_BYTES) {
-            kept -= dropped.body.len();
+        let mut unsent_bytes: usize = self.unsent.iter().map(|batch| batch.body.len()).sum();
+        while let Some(dropped) = self.unsent.pop_front_if(|_| unsent_bytes > MAX_UNSENT_BYTES) {
+            unsent_bytes -= dropped.body.len();
         }
     }
 }

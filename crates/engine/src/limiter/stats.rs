@@ -14,7 +14,7 @@ pub struct PoolStats {
     pub name: String,
     pub waiting: usize,
     pub in_flight: usize,
-    /// What this replica's calls wait for.
+    /// The limit or pause that blocks this replica's waiting calls.
     pub blocker: Option<Blocker>,
     pub breaker: BreakerState,
     /// One of the pool's models accepts calls but answers none.
@@ -86,7 +86,7 @@ impl Limiter {
         self.with_state(|limiter_state, now| {
             let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);
             let named = subjects.filter(|subject| {
-                subject.name.as_ref().is_some_and(|(_, own)| own == name || subject.under.as_deref() == Some(name))
+                subject.name.as_ref().is_some_and(|(_, subject_name)| subject_name == name || subject.under.as_deref() == Some(name))
             });
             let ids: Vec<u64> = named.map(|subject| subject.id).collect();
             ids.iter().for_each(|id| limiter_state.reset(*id, now));

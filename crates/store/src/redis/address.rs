@@ -6,7 +6,7 @@ use std::str::FromStr;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use redis::IntoConnectionInfo;
 
-const FORMS: &str = "expected redis://[user:password@]host[:port][/db], rediss:// for TLS, \
+const FORMAT_ERROR: &str = "expected redis://[user:password@]host[:port][/db], rediss:// for TLS, \
                      or redis+sentinel://[user:password@]host:port,host:port/name";
 
 /// `Debug` and `Display` leave the password out.
@@ -16,7 +16,7 @@ pub struct RedisAddress {
     /// `user:password@`, or empty.
     login: String,
     pub(super) hosts: Vec<String>,
-    /// The primary's name at the sentinels. If it is set, `hosts` are sentinels.
+    /// The name by which the sentinels know the primary. If it is set, `hosts` are sentinels.
     pub(super) primary: Option<String>,
     database: String,
 }
@@ -25,12 +25,12 @@ impl FromStr for RedisAddress {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<RedisAddress, &'static str> {
-        let (scheme, rest) = text.trim().split_once("://").ok_or(FORMS)?;
+        let (scheme, rest) = text.trim().split_once("://").ok_or(FORMAT_ERROR)?;
         let (scheme, sentinel) = scheme.strip_suffix("+sentinel").map_or((scheme, false), |scheme| (scheme, true));
         let scheme = match scheme {
             "redis" | "valkey" => "redis",
             "rediss" | "valkeys" => "rediss",
-            _ => return Err(FORMS),
+            _ => return Err(FORMAT_ERROR),
         };
         let (login, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         // Generated passwords can hold slashes, and people paste them without escaping.
@@ -45,11 +45,11 @@ impl FromStr for RedisAddress {
         let with_port =
             |host: &str| if sentinel && !host.contains(':') { format!("{host}:26379") } else { host.to_owned() };
         let hosts = parts.next().unwrap_or_default().split(',').map(with_port).collect();
-        let primary = if sentinel { Some(parts.next().ok_or(FORMS)?.to_owned()) } else { None };
+        let primary = if sentinel { Some(parts.next().ok_or(FORMAT_ERROR)?.to_owned()) } else { None };
         let address =
             RedisAddress { scheme, login, hosts, primary, database: parts.next().unwrap_or_default().to_owned() };
         let valid = address.hosts.iter().all(|host| address.url(host).into_connection_info().is_ok());
-        (valid && parts.next().is_none() && !rest.contains(['?', '#'])).then_some(address).ok_or(FORMS)
+        (valid && parts.next().is_none() && !rest.contains(['?', '#'])).then_some(address).ok_or(FORMAT_ERROR)
     }
 }
 
@@ -58,7 +58,7 @@ impl RedisAddress {
         format!("{}://{}{host}/{}", self.scheme, self.login, self.database)
     }
 
-    /// A sentinel may have the primary's password, or none.
+    /// The sentinel's URL with and without the login, since a sentinel may use the primary's password or none.
     pub(super) fn sentinel_urls(&self, host: &str) -> [String; 2] {
         [&self.login, ""].map(|login| format!("{}://{login}{host}", self.scheme))
     }
@@ -82,7 +82,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_password_is_taken_as_typed_and_never_shown() {
+    fn a_password_needs_no_escaping_and_is_never_displayed() {
         for text in ["rediss://me:p/w@rd@h:1/2", "valkeys://me:p%2Fw%40rd@h:1/2/"] {
             let address: RedisAddress = text.parse().unwrap();
             assert_eq!(

@@ -27,14 +27,14 @@ enum RedisConnection {
 struct OpenConnection {
     connection: RedisConnection,
     host: String,
-    checked: Instant,
+    checked_at: Instant,
 }
 
 #[derive(Default)]
 struct State {
     open: Option<OpenConnection>,
     sentinel: Option<MultiplexedConnection>,
-    /// Counts attempts to connect, so that each starts at another host.
+    /// Counts connection attempts, so that successive attempts rotate through the hosts.
     connect_attempts: usize,
 }
 
@@ -58,13 +58,13 @@ impl Connection {
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd, time_limit: Duration) -> Result<T, StoreError> {
-        let ask = async {
+        let run = async {
             match self.connection().await? {
                 RedisConnection::Single(mut connection) => command.query_async(&mut connection).await,
                 RedisConnection::Cluster(mut connection) => command.query_async(&mut connection).await,
             }
         };
-        timeout(time_limit, ask).await.unwrap_or_else(|_| Err(timed_out())).map_err(|error| {
+        timeout(time_limit, run).await.unwrap_or_else(|_| Err(timed_out())).map_err(|error| {
             if let Ok(mut state) = self.state.try_lock() {
                 (state.open, state.sentinel) = (None, None);
             }
@@ -79,15 +79,15 @@ impl Connection {
         if let Some(open) = state
             .open
             .as_mut()
-            .filter(|open| self.address.primary.is_none() || open.checked.elapsed() < SENTINEL_RECHECK_INTERVAL)
+            .filter(|open| self.address.primary.is_none() || open.checked_at.elapsed() < SENTINEL_RECHECK_INTERVAL)
         {
             return Ok(open.connection.clone());
         }
         state.connect_attempts += 1;
         let mut host = self.address.hosts[state.connect_attempts % self.address.hosts.len()].clone();
         if let Some(name) = &self.address.primary {
-            let named = timeout(HOST_TIMEOUT, self.primary(&mut state.sentinel, &host, name)).await;
-            host = match (named.unwrap_or_else(|_| Err(timed_out())), &state.open) {
+            let lookup = timeout(HOST_TIMEOUT, self.primary(&mut state.sentinel, &host, name)).await;
+            host = match (lookup.unwrap_or_else(|_| Err(timed_out())), &state.open) {
                 (Ok(primary), _) => primary,
                 // Keep a working primary even if the sentinel fails.
                 (Err(_), Some(open)) => open.host.clone(),
@@ -98,16 +98,16 @@ impl Connection {
             Some(open) => open.connection,
             None => self.open(&host).await?,
         };
-        state.open = Some(OpenConnection { connection: connection.clone(), host, checked: Instant::now() });
+        state.open = Some(OpenConnection { connection: connection.clone(), host, checked_at: Instant::now() });
         Ok(connection)
     }
 
     async fn primary(&self, cached: &mut Option<MultiplexedConnection>, host: &str, name: &str) -> RedisResult<String> {
-        let [with_login, without] = self.address.sentinel_urls(host);
+        let [with_login, without_login] = self.address.sentinel_urls(host);
         let mut sentinel = match cached.take() {
             Some(sentinel) => sentinel,
             None => match connect(&with_login).await {
-                Err(error) if !error.is_io_error() => connect(&without).await?,
+                Err(error) if !error.is_io_error() => connect(&without_login).await?,
                 other => other?,
             },
         };

@@ -11,14 +11,14 @@ use connection::Connection;
 use redis::{Cmd, cmd};
 use tidegate_policy::{Replica, Time};
 
-use crate::{Batch, CappedTable, ENTRY_OVERHEAD_BYTES, PAGE, Position, Store, StoreError, Swap, Tail};
+use crate::{Batch, CappedTable, ENTRY_OVERHEAD_BYTES, MAX_BATCHES_PER_READ, Position, Store, StoreError, Swap, Tail};
 
 // The hash tag keeps these keys in one slot of a cluster.
 const LOG: &str = "{tidegate}:log";
 const EPOCH: &str = "{tidegate}:epoch";
 const SNAPSHOT: &str = "{tidegate}:snapshot";
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(1);
-/// For snapshots and stored answers, which can be megabytes.
+/// The timeout for snapshots and stored answers, which can be megabytes.
 const BULK_TIMEOUT: Duration = Duration::from_secs(3);
 
 const EXCHANGE: &str = "
@@ -40,7 +40,8 @@ const SWAP: &str = "
     local found = redis.call('GET', KEYS[1]) or ''
     if found ~= ARGV[1] then return found end
     if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end";
-// A capped table is a hash of bodies, with their total size under the empty name, and a sorted set of their expiries.
+// A capped table is a Redis hash of bodies plus a sorted set of their expiry times. The hash's field "" holds the total
+// size.
 const GET_CAPPED: &str = "
     local time = redis.call('TIME')
     if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[1]) or 0) > time[1] * 1e6 + time[2] then
@@ -74,7 +75,7 @@ const PUT_CAPPED: &str = "
 pub struct Redis(Connection);
 
 impl Redis {
-    /// Connects at the first call.
+    /// Connects lazily, on the first operation.
     pub fn new(address: RedisAddress) -> Redis {
         Redis(Connection::new(address))
     }
@@ -91,11 +92,11 @@ fn table_script(text: &str, table: CappedTable) -> Cmd {
     script(text, &[&bodies, &expiries])
 }
 
-fn id_of(position: Position) -> String {
+fn stream_id(position: Position) -> String {
     format!("{}-{}", position.0, position.1)
 }
 
-fn position_of(id: &str) -> Position {
+fn parse_stream_id(id: &str) -> Position {
     let (time, count) = id.split_once('-').unwrap_or_default();
     Position(time.parse().unwrap_or(0), count.parse().unwrap_or(0))
 }
@@ -109,7 +110,7 @@ impl Store for Redis {
     async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
         let mut command = script(EXCHANGE, &[LOG, EPOCH]);
         // The range includes the last entry read. If that entry is missing, the log was trimmed or rewound.
-        command.arg(fastrand::u64(1..)).arg(me.0).arg(id_of(after)).arg(PAGE + 1);
+        command.arg(fastrand::u64(1..)).arg(me.0).arg(stream_id(after)).arg(MAX_BATCHES_PER_READ + 1);
         for batch in batches {
             command.arg(batch.number).arg(&batch.body);
         }
@@ -117,24 +118,24 @@ impl Store for Redis {
         let (epoch, (seconds, micros), entries): (u64, (f64, f64), Vec<Entry>) =
             self.0.query(&command, EXCHANGE_TIMEOUT).await?;
         let rewound = entries.is_empty() && after != Position::default();
-        let cut = after != Position::default() && entries.first().is_some_and(|(id, ..)| position_of(id) > after);
+        let trimmed = after != Position::default() && entries.first().is_some_and(|(id, ..)| parse_stream_id(id) > after);
         let read =
-            |(id, author, number, body): Entry| (position_of(&id), Batch { author: Replica(author), number, body });
-        let batches = entries.into_iter().map(read).filter(|(position, _)| *position > after).take(PAGE).collect();
-        Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound, cut })
+            |(id, author, number, body): Entry| (parse_stream_id(&id), Batch { author: Replica(author), number, body });
+        let batches = entries.into_iter().map(read).filter(|(position, _)| *position > after).take(MAX_BATCHES_PER_READ).collect();
+        Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound, trimmed })
     }
 
     async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
         let mut command = cmd("HMGET");
         command.arg(SNAPSHOT).arg("position").arg("body");
         let (position, body): (Option<String>, Option<Vec<u8>>) = self.0.query(&command, BULK_TIMEOUT).await?;
-        Ok(position.as_deref().map(position_of).zip(body))
+        Ok(position.as_deref().map(parse_stream_id).zip(body))
     }
 
     async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
         let mut command = script(SAVE_SNAPSHOT, &[LOG, SNAPSHOT]);
         // Padded, so that positions compare as text.
-        command.arg(format!("{:020}-{:020}", at.0, at.1)).arg(body).arg(id_of(keep_from));
+        command.arg(format!("{:020}-{:020}", at.0, at.1)).arg(body).arg(stream_id(keep_from));
         self.0.query(&command, BULK_TIMEOUT).await
     }
 
