@@ -13,9 +13,9 @@ use pyo3::types::{PyDict, PyList};
 use tidegate::{BackendBuilder, Event, Need, Request, binding};
 use tidegate_engine::config::Kind;
 
-use crate::errors::exception;
+use crate::errors::to_exception;
 use crate::pending::Pending;
-use crate::reply::Answer;
+use crate::reply::PyReply;
 use crate::scope::Scope;
 use crate::settings::{Fields, variables};
 
@@ -25,7 +25,7 @@ pub struct Backend(tidegate::Backend);
 #[pymethods]
 impl Backend {
     #[new]
-    fn new(vendor: &str, fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<Backend> {
+    fn new(vendor: &str, fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<Backend> {
         let fields = Fields(fields);
         let vendor = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter().find(|kind| kind.name() == vendor);
         let mut builder = BackendBuilder::new(vendor, &fields.text("model")?.unwrap_or_default(), identity);
@@ -35,7 +35,7 @@ impl Backend {
         builder = fields.duration("max_wait")?.into_iter().fold(builder, BackendBuilder::max_wait);
         builder = fields.duration("timeout")?.into_iter().fold(builder, BackendBuilder::timeout);
         builder = fields.headers()?.into_iter().fold(builder, |builder, (name, value)| builder.header(name, value));
-        builder.build_in(&variables(look_up)).map(Backend).map_err(exception)
+        builder.build_in(&variables(get_env)).map(Backend).map_err(to_exception)
     }
 
     fn prepare(
@@ -53,13 +53,13 @@ impl Backend {
         if fields.get("stream", "True or False")? == Some(false) {
             request = request.unstreamed();
         }
-        Ok(Call(Mutex::new(Some(scope.0.clone().enter(|| self.0.prepare(request)).map_err(exception)?))))
+        Ok(Call(Mutex::new(Some(scope.0.clone().enter(|| self.0.prepare(request)).map_err(to_exception)?))))
     }
 
     fn reserve(&self, scope: &Scope, need: &Bound<PyDict>) -> PyResult<Pending> {
         let need = Need { calls: Fields(need).count("calls")?, tokens: Fields(need).count("tokens")? };
         let backend = self.0.clone();
-        Ok(Pending::one(scope.0.clone().run(async move { Ok(Reservation(Some(backend.reserve(need).await?))) })))
+        Ok(Pending::from_future(scope.0.clone().run(async move { Ok(Reservation(Some(backend.reserve(need).await?))) })))
     }
 }
 
@@ -90,25 +90,25 @@ impl Call {
 impl Call {
     fn complete(&self) -> PyResult<Pending> {
         let call = self.take()?;
-        Ok(Pending::one(async { call.complete().await.map(Answer) }))
+        Ok(Pending::from_future(async { call.complete().await.map(PyReply) }))
     }
 
     /// Yields lists of the text chunks received since the last poll, and finally the reply.
     fn chat(&self) -> PyResult<Pending> {
         let (mut chat, mut outcome) = (self.take()?.chat(), None);
-        Ok(Pending::many(move |py, cx| {
+        Ok(Pending::from_poll_fn(move |py, cx| {
             let texts = PyList::empty(py);
             while outcome.is_none() {
                 match Pin::new(&mut chat).poll_next(cx) {
                     Poll::Ready(Some(Ok(Event::Text(text)))) => texts.append(text)?,
                     Poll::Ready(Some(Ok(Event::ToolCall(_)))) => {}
-                    Poll::Ready(Some(Ok(Event::End(reply)))) => outcome = Some(Ok(Answer(*reply))),
+                    Poll::Ready(Some(Ok(Event::End(reply)))) => outcome = Some(Ok(PyReply(*reply))),
                     Poll::Ready(Some(Err(error))) => outcome = Some(Err(error)),
                     Poll::Ready(None) | Poll::Pending => break,
                 }
             }
             match outcome.take_if(|_| texts.is_empty()) {
-                Some(outcome) => Poll::Ready(outcome.map_err(exception)?.into_py_any(py)),
+                Some(outcome) => Poll::Ready(outcome.map_err(to_exception)?.into_py_any(py)),
                 None if texts.is_empty() => Poll::Pending,
                 None => Poll::Ready(texts.into_py_any(py)),
             }

@@ -5,22 +5,22 @@ use pyo3::types::{PyBytes, PyDict};
 use tidegate::Error;
 use tidegate::tasks::TasksError;
 
-use crate::reply::{Answer, header_dict};
+use crate::reply::{PyReply, header_dict};
 
 pub fn invalid(field: &str, problem: &str) -> PyErr {
-    raised("InvalidInputError", format!("`{field}`: {problem}"), |fields| fields.set_item("field", field))
+    new_exception("InvalidInputError", format!("`{field}`: {problem}"), |fields| fields.set_item("field", field))
 }
 
-fn raised(class: &str, message: String, fill: impl FnOnce(&Bound<PyDict>) -> PyResult<()>) -> PyErr {
+fn new_exception(class: &str, message: String, set_fields: impl FnOnce(&Bound<PyDict>) -> PyResult<()>) -> PyErr {
     Python::attach(|py| {
         let fields = PyDict::new(py);
-        fill(&fields)?;
+        set_fields(&fields)?;
         Ok(PyErr::from_value(py.import("tidegate._errors")?.getattr(class)?.call((message,), Some(&fields))?))
     })
     .unwrap_or_else(|error| error)
 }
 
-pub fn exception(error: Error) -> PyErr {
+pub fn to_exception(error: Error) -> PyErr {
     let class = match &error {
         Error::InvalidInput(input) => return invalid(&input.field, &input.problem),
         Error::Transport(_) => "BackendTransportError",
@@ -31,7 +31,7 @@ pub fn exception(error: Error) -> PyErr {
         Error::Budget(_) => "BudgetError",
         Error::StreamBroken(_) => "StreamBrokenError",
         Error::RunFailed(failure) => {
-            return raised("RunFailed", error.to_string(), |fields| {
+            return new_exception("RunFailed", error.to_string(), |fields| {
                 fields.set_item("id", &*failure.id)?;
                 fields.set_item("state", failure.state.to_string())
             });
@@ -41,7 +41,7 @@ pub fn exception(error: Error) -> PyErr {
         Error::Tasks(TasksError::Store(_) | TasksError::Damaged(_)) => "StoreError",
         _ => "TidegateError",
     };
-    raised(class, error.to_string(), |fields| {
+    new_exception(class, error.to_string(), |fields| {
         let (py, Some(transport)) = (fields.py(), error.transport()) else { return Ok(()) };
         fields.set_item("kind", transport.class.name())?;
         fields.set_item("status", transport.status.as_u16())?;
@@ -52,7 +52,7 @@ pub fn exception(error: Error) -> PyErr {
             fields.set_item("retry_after", wait.as_secs_f64())?;
         }
         if let Error::StreamBroken(broken) = &error {
-            fields.set_item("partial", Answer(broken.partial.clone()))?;
+            fields.set_item("partial", PyReply(broken.partial.clone()))?;
             fields.set_item("final", error.is_final())?;
         }
         Ok(())

@@ -9,7 +9,7 @@ use tidegate::{Error, Hub};
 use tidegate_engine::config::{BaseUrl, environment};
 use tokio::sync::oneshot;
 
-use crate::errors::{exception, invalid};
+use crate::errors::{to_exception, invalid};
 use crate::pending::Pending;
 use crate::settings::{Fields, variables};
 
@@ -20,20 +20,20 @@ pub struct Gateway {
 }
 
 #[pyfunction]
-pub fn open_gateway(fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<Pending> {
+pub fn open_gateway(fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<Pending> {
     let (fields, hub_state) = (Fields(fields), Hub::global().state());
     let mut settings = hub_state.settings().clone();
     if let Some(upstream) = fields.text("upstream")? {
         settings.send_all_to(&upstream.parse::<BaseUrl>().map_err(|error| invalid("upstream", &error.to_string()))?);
     }
-    environment::adopt_upstreams(&mut settings, &variables(look_up))
-        .map_err(|bad| invalid(bad.0, &bad.1.to_string()))?;
-    let wanted = SocketAddr::from((Ipv4Addr::LOCALHOST, fields.count("port")?.unwrap_or(0)));
+    environment::adopt_upstreams(&mut settings, &variables(get_env))
+        .map_err(|error| invalid(error.0, &error.1.to_string()))?;
+    let requested = SocketAddr::from((Ipv4Addr::LOCALHOST, fields.count("port")?.unwrap_or(0)));
     tidegate_cli::allow_many_connections();
     let opening = hub_state.clone().spawn(async move |engine| {
-        let bound = tidegate_gateway::bind(wanted).and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let bound = tidegate_gateway::bind(requested).and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) =
-            bound.map_err(|error| Error::Engine(format!("cannot listen on {wanted}: {error}")))?;
+            bound.map_err(|error| Error::Engine(format!("cannot listen on {requested}: {error}")))?;
         let (gateway, (stop, stopped)) =
             (tidegate_gateway::Gateway::new(engine.with_settings(settings)), oneshot::channel());
         let serving = hub_state.clone().spawn(async move |_| {
@@ -41,25 +41,25 @@ pub fn open_gateway(fields: &Bound<PyDict>, look_up: &Bound<PyAny>) -> PyResult<
                 never = gateway.serve(listener) => match never {},
                 _ = stopped => {}
             }
-            // Other threads may still be waiting for their answers.
+            // Let calls in flight finish in the background, since other threads may be waiting for them.
             tokio::spawn(async move { (gateway.drain().await, hub_state) });
             Ok(())
         });
         Ok(Gateway { address, serving: Some((stop, serving?)) })
     });
-    opening.map(Pending::one).map_err(exception)
+    opening.map(Pending::from_future).map_err(to_exception)
 }
 
 #[pymethods]
 impl Gateway {
-    fn variables(&self, look_up: &Bound<PyAny>) -> Vec<(&'static str, String)> {
-        environment::pointing_at(self.address, &variables(look_up))
+    fn env_vars(&self, get_env: &Bound<PyAny>) -> Vec<(&'static str, String)> {
+        environment::pointing_at(self.address, &variables(get_env))
     }
 
     /// Stops the gateway. Completes once the port is free.
     fn close(&mut self) -> Pending {
         let serving = self.serving.take().map(|(_stop, serving)| serving);
-        Pending::one(async {
+        Pending::from_future(async {
             match serving.filter(|serving| !serving.is_inherited()) {
                 Some(serving) => serving.await,
                 None => Ok(()),

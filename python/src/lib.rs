@@ -1,7 +1,7 @@
 //! The native module of the Python package: PyO3 wrappers around the `tidegate` crate. Start with
 //! `python/tidegate/_native.pyi`, which lists its API, and `pending.rs`, through which Python waits for Rust futures.
 //!
-//! Tidegate's threads never call Python, so they never hold the GIL or get caught by interpreter shutdown.
+//! Tidegate's threads never call Python, so they never hold the GIL and are safe during interpreter shutdown.
 
 mod backend;
 mod errors;
@@ -47,7 +47,7 @@ mod _native {
     #[pymodule_export]
     use crate::tasks::{
         AttemptReport, BatchProgress, Command, Job, RunOptions, StepOptions, TaskBackend, TemporalApi, TemporalWorker,
-        Worker, WorkflowDriver, new_run_id, open_remote, open_tasks, result_of,
+        Worker, WorkflowDriver, new_run_id, open_temporal, open_sqlite, result_of,
     };
 
     #[pymodule_init]

@@ -20,29 +20,29 @@ type Entry = (bool, String);
 static LINES: Mutex<(Vec<Entry>, Option<Waker>)> = Mutex::new((Vec::new(), None));
 
 #[derive(Default)]
-struct Line {
-    warning: bool,
+struct LineWriter {
+    is_warning: bool,
 }
 
-impl MakeWriter<'_> for Line {
-    type Writer = Line;
+impl MakeWriter<'_> for LineWriter {
+    type Writer = LineWriter;
 
-    fn make_writer(&self) -> Line {
-        Line::default()
+    fn make_writer(&self) -> LineWriter {
+        LineWriter::default()
     }
 
-    fn make_writer_for(&self, event: &Metadata) -> Line {
-        Line { warning: *event.level() <= Level::WARN }
+    fn make_writer_for(&self, event: &Metadata) -> LineWriter {
+        LineWriter { is_warning: *event.level() <= Level::WARN }
     }
 }
 
-impl Write for Line {
+impl Write for LineWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let (lines, reader) = &mut *LINES.lock();
+        let (lines, waker) = &mut *LINES.lock();
         if lines.len() < MAX_BUFFERED_LINES {
-            lines.push((self.warning, String::from_utf8_lossy(line.trim_ascii()).into()));
+            lines.push((self.is_warning, String::from_utf8_lossy(line.trim_ascii()).into()));
         }
-        reader.take().into_iter().for_each(Waker::wake);
+        waker.take().into_iter().for_each(Waker::wake);
         Ok(line.len())
     }
 
@@ -51,7 +51,7 @@ impl Write for Line {
     }
 }
 
-pub fn forget_lines() {
+pub fn clear_buffer() {
     *LINES.lock() = (Vec::new(), None);
 }
 
@@ -59,8 +59,8 @@ pub fn forget_lines() {
 pub fn log_lines() -> Pending {
     let log = tracing_subscriber::fmt().with_ansi(false).without_time().with_level(false).with_target(false);
     // After a fork, the subscriber is already installed.
-    let _ = log.with_writer(Line::default()).try_init();
-    Pending::many(|py, cx| {
+    let _ = log.with_writer(LineWriter::default()).try_init();
+    Pending::from_poll_fn(|py, cx| {
         let (lines, _) = std::mem::replace(&mut *LINES.lock(), (Vec::new(), Some(cx.waker().clone())));
         if lines.is_empty() { Poll::Pending } else { Poll::Ready(lines.into_py_any(py)) }
     })

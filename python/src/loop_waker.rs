@@ -5,28 +5,28 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 pub struct LoopWaker {
-    watched: UnixStream,
-    written: UnixStream,
+    reader: UnixStream,
+    writer: UnixStream,
 }
 
 impl LoopWaker {
     pub fn new() -> io::Result<LoopWaker> {
-        let (watched, written) = UnixStream::pair()?;
-        watched.set_nonblocking(true)?;
-        written.set_nonblocking(true)?;
-        Ok(LoopWaker { watched, written })
+        let (reader, writer) = UnixStream::pair()?;
+        reader.set_nonblocking(true)?;
+        writer.set_nonblocking(true)?;
+        Ok(LoopWaker { reader, writer })
     }
 
     pub fn fileno(&self) -> RawFd {
-        self.watched.as_raw_fd()
+        self.reader.as_raw_fd()
     }
 
     /// Makes the socket readable. A failed write is harmless, since a full socket is already readable.
     pub fn send(&self) {
-        let _ = (&self.written).write(&[0]);
+        let _ = (&self.writer).write(&[0]);
     }
 
     pub fn clear(&self) {
-        let _ = (&self.watched).read(&mut [0; 64]);
+        let _ = (&self.reader).read(&mut [0; 64]);
     }
 }

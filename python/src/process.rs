@@ -20,7 +20,7 @@ thread_local! {
 #[pyfunction]
 pub fn configure(fields: &Bound<PyDict>) -> PyResult<Pending> {
     let fields = Fields(fields);
-    Ok(Pending::one(tidegate::configure(Config {
+    Ok(Pending::from_future(tidegate::configure(Config {
         file: fields.get("config", "a path")?,
         data_dir: fields.get("data_dir", "a path")?,
         redis: fields.text("redis")?,
@@ -30,7 +30,7 @@ pub fn configure(fields: &Bound<PyDict>) -> PyResult<Pending> {
 
 #[pyfunction]
 pub fn close() -> Pending {
-    Pending::one(async {
+    Pending::from_future(async {
         tidegate::close().await;
         Ok(())
     })
@@ -46,7 +46,7 @@ pub fn before_fork(py: Python) {
 pub fn after_fork(in_child: bool) {
     if let Some(guard) = FORKING.take().filter(|_| in_child) {
         guard.in_child();
-        log::forget_lines();
+        log::clear_buffer();
     }
 }
 

@@ -7,15 +7,15 @@ use pyo3::types::PyDict;
 use tidegate::{Reply, Stop};
 
 /// Converts to a Python `tidegate.Reply`.
-pub struct Answer(pub Reply);
+pub struct PyReply(pub Reply);
 
-impl<'py> IntoPyObject<'py> for Answer {
+impl<'py> IntoPyObject<'py> for PyReply {
     type Target = PyAny;
     type Output = Bound<'py, PyAny>;
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        static MAKE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static MAKE_REPLY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let reply = self.0;
         let stop = match reply.stop {
             Stop::Natural => "natural",
@@ -25,8 +25,8 @@ impl<'py> IntoPyObject<'py> for Answer {
             Stop::Unknown => "unknown",
         };
         let usage =
-            reply.usage.map(|used| (used.input, used.output, used.cache_read, used.cache_write, used.reasoning));
-        MAKE.import(py, "tidegate._replies", "make_reply")?.call1((
+            reply.usage.map(|usage| (usage.input, usage.output, usage.cache_read, usage.cache_write, usage.reasoning));
+        MAKE_REPLY.import(py, "tidegate._replies", "make_reply")?.call1((
             reply.text,
             reply.message.as_json(),
             stop,

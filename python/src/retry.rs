@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tidegate::{Class, RetryPolicy, binding};
 
-use crate::errors::exception;
+use crate::errors::to_exception;
 use crate::scope::Scope;
 use crate::settings::Fields;
 
@@ -34,12 +34,12 @@ impl Policy {
                 .get("respect_retry_after", "True or False")?
                 .unwrap_or(defaults.respect_retry_after),
         };
-        policy.validate().map_err(|error| exception(error.into()))?;
+        policy.validate().map_err(|error| to_exception(error.into()))?;
         Ok(Policy(policy))
     }
 
     fn begin(&self, scope: &Scope) -> PyResult<NodeRetries> {
-        Ok(NodeRetries(binding::NodeRetries::new(self.0, scope.0.clone()).map_err(exception)?))
+        Ok(NodeRetries(binding::NodeRetries::new(self.0, scope.0.clone()).map_err(to_exception)?))
     }
 }
 
@@ -52,8 +52,8 @@ impl NodeRetries {
         Scope(self.0.scope())
     }
 
-    fn after(&mut self, trouble: &RetryClass) -> Option<f64> {
-        Some(self.0.next_delay(trouble.0)?.as_secs_f64())
+    fn next_delay(&mut self, retry_class: &RetryClass) -> Option<f64> {
+        Some(self.0.next_delay(retry_class.0)?.as_secs_f64())
     }
 
     fn finish(&mut self) {
@@ -78,12 +78,12 @@ impl RetryClass {
         matches!(self.0, binding::RetryClass::Final | binding::RetryClass::Later(_))
     }
 
-    fn outlook(&self) -> (bool, Option<std::time::Duration>) {
+    fn retry_advice(&self) -> (bool, Option<std::time::Duration>) {
         self.0.retry_advice()
     }
 
     #[staticmethod]
-    fn spent(kind: &str, seconds: Option<f64>) -> RetryClass {
+    fn from_exhausted(kind: &str, seconds: Option<f64>) -> RetryClass {
         RetryClass(
             Class::named(kind)
                 .map_or(binding::RetryClass::Final, |class| binding::RetryClass::from_exhausted(class, seconds)),
@@ -96,7 +96,7 @@ impl RetryClass {
     }
 
     #[staticmethod]
-    fn of_reply(status: u16, headers: Vec<(String, String)>, body: &[u8]) -> RetryClass {
+    fn from_reply(status: u16, headers: Vec<(String, String)>, body: &[u8]) -> RetryClass {
         let header =
             |(name, value): (String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
         let headers: HeaderMap = headers.into_iter().filter_map(header).collect();

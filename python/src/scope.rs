@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::errors::exception;
+use crate::errors::to_exception;
 use crate::settings::Fields;
 
 #[pyclass(frozen, module = "tidegate._native")]
@@ -16,12 +16,12 @@ impl Scope {
         Scope(tidegate::Scope::default())
     }
 
-    fn named(&self, names: &Bound<PyDict>) -> PyResult<Scope> {
+    fn with_names(&self, names: &Bound<PyDict>) -> PyResult<Scope> {
         let setters = [tidegate::Scope::agent, tidegate::Scope::task, tidegate::Scope::profile];
         let mut scope = self.0.clone();
         for (field, set) in ["agent", "task", "profile"].into_iter().zip(setters) {
             if let Some(name) = Fields(names).text(field)? {
-                scope = set(scope, &name).map_err(exception)?;
+                scope = set(scope, &name).map_err(to_exception)?;
             }
         }
         Ok(Scope(scope))
@@ -32,7 +32,7 @@ impl Scope {
         headers.map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into())).collect()
     }
 
-    fn note_reserved(&self) {
-        self.0.note_reserved();
+    fn mark_reservation_declared(&self) {
+        self.0.mark_reservation_declared();
     }
 }

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tidegate::{Effect, binding};
 
-use crate::errors::exception;
+use crate::errors::to_exception;
 use crate::pending::Pending;
 use crate::retry::RetryClass;
 use crate::scope::Scope;
@@ -28,7 +28,7 @@ impl Service {
             .cooldown(fields.duration("cooldown")?)
             .retry(fields.retry()?)
             .max_wait(fields.duration("max_wait")?);
-        builder.build().map(Service).map_err(exception)
+        builder.build().map(Service).map_err(to_exception)
     }
 
     fn begin(&self, effect: &str, key: Option<String>, scope: &Scope) -> Pending {
@@ -37,8 +37,8 @@ impl Service {
             "idempotent" => key.map_or(Effect::Idempotent, Effect::Keyed),
             _ => Effect::AtMostOnce,
         };
-        let turn = self.0.clone().begin(effect, scope.0.clone());
-        Pending::one(async { Ok(ToolRun::new(turn.await?)) })
+        let admission = self.0.clone().begin(effect, scope.0.clone());
+        Pending::from_future(async { Ok(ToolRun::new(admission.await?)) })
     }
 }
 
@@ -63,9 +63,9 @@ impl ToolRun {
         }
     }
 
-    fn failed(&mut self, trouble: &RetryClass) -> PyResult<Pending> {
-        let next = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?.failed(trouble.0);
-        Ok(Pending::one(async { Ok(next.await?.map(ToolRun::new)) }))
+    fn failed(&mut self, retry_class: &RetryClass) -> PyResult<Pending> {
+        let next = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?.failed(retry_class.0);
+        Ok(Pending::from_future(async { Ok(next.await?.map(ToolRun::new)) }))
     }
 
     fn close(&mut self) {

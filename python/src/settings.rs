@@ -65,6 +65,6 @@ impl<'py> Fields<'_, 'py> {
 }
 
 /// Reads environment variables through a Python function, since `gateway()` may have overridden the real ones.
-pub fn variables<'a>(look_up: &'a Bound<PyAny>) -> impl Fn(&str) -> Option<String> + 'a {
-    |name| look_up.call1((name,)).and_then(|value| value.extract()).ok().flatten()
+pub fn variables<'a>(get_env: &'a Bound<PyAny>) -> impl Fn(&str) -> Option<String> + 'a {
+    |name| get_env.call1((name,)).and_then(|value| value.extract()).ok().flatten()
 }

@@ -1,4 +1,4 @@
-"""LLM calls and tools that queue for their quota, retry only what can succeed, and fall back."""
+"""Calls LLMs and tools within their rate limits, with retries and fallbacks, and runs durable tasks."""
 
 import importlib
 from typing import TYPE_CHECKING

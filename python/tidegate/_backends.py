@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 from . import _native
 from ._chat import Chat
-from ._gateway import original_variable
+from ._gateway import original_env_var
 from ._json import encode
 from ._policy import RetryPolicy, native_policy
-from ._process import start_log
+from ._process import start_log_forwarding
 from ._replies import Reply
 from ._scope import SCOPE
 from ._tasks.definitions import Step, StepInfo, step
-from ._waiting import block, wait
+from ._waiting import wait, wait_sync
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -62,7 +62,7 @@ class Backend:
             "timeout": timeout,
             "headers": headers,
         }
-        self._native = _native.Backend(self._vendor, fields, original_variable)
+        self._native = _native.Backend(self._vendor, fields, original_env_var)
 
     def __deepcopy__(self, memo: object) -> Backend:
         return self
@@ -74,10 +74,10 @@ class Backend:
         return f"{type(self).__name__}({self.model!r})"
 
     def _prepare(self, messages: Sequence[Message], options: dict[str, Any]) -> _native.Call:
-        start_log()
-        own = {"stream": options.pop("stream", None), "headers": options.pop("headers", None)}
+        start_log_forwarding()
+        call_fields = {"stream": options.pop("stream", None), "headers": options.pop("headers", None)}
         encoded = [(name, encode(name, value)) for name, value in options.items()]
-        return self._native.prepare(SCOPE.get(), encode("messages", messages), encoded, own)
+        return self._native.prepare(SCOPE.get(), encode("messages", messages), encoded, call_fields)
 
     def chat(self, messages: Sequence[Message], **options: Any) -> Chat:
         """Streams the answer as `Text`, `ToolCall` and `End` events. Iterate with `async for` or `for`."""
@@ -89,7 +89,7 @@ class Backend:
 
     def complete_sync(self, messages: Sequence[Message], **options: Any) -> Reply:
         """Returns the complete answer, blocking this thread until it arrives."""
-        return block(self._prepare(messages, options).complete())
+        return wait_sync(self._prepare(messages, options).complete())
 
     def step(self, name: str) -> Step[Any, dict[str, Any]]:
         """Creates a durable step that makes one model call, so that a recorded answer is never paid for again.

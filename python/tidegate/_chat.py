@@ -7,7 +7,7 @@ from collections import deque
 from . import _native
 from ._errors import TidegateError
 from ._replies import End, Event, Reply, Text
-from ._waiting import block, wait
+from ._waiting import wait, wait_sync
 
 
 class Chat:
@@ -21,22 +21,22 @@ class Chat:
         self._ready: deque[Event] = deque()
         self._ended = False
         # The error message to raise if more events are requested in the current state.
-        self._blocked_reason: str | None = None
+        self._read_error: str | None = None
 
-    def _may_fetch(self) -> bool:
+    def _begin_fetch(self) -> bool:
         if self._ended:
             return False
-        if self._blocked_reason:
-            raise TidegateError(self._blocked_reason)
-        self._blocked_reason = "this stream is being read elsewhere, or has failed or been cancelled"
+        if self._read_error:
+            raise TidegateError(self._read_error)
+        self._read_error = "this stream is being read elsewhere, or has failed or been cancelled"
         return True
 
-    def _buffer(self, arrived: list[str] | Reply) -> None:
-        self._blocked_reason = None
-        if isinstance(arrived, list):
-            self._ready.extend(map(Text, arrived))
+    def _buffer(self, received: list[str] | Reply) -> None:
+        self._read_error = None
+        if isinstance(received, list):
+            self._ready.extend(map(Text, received))
         else:
-            self._ready.extend([*arrived.tool_calls, End(arrived.usage, arrived)])
+            self._ready.extend([*received.tool_calls, End(received.usage, received)])
             self._ended = True
 
     def __aiter__(self) -> Chat:
@@ -44,7 +44,7 @@ class Chat:
 
     async def __anext__(self) -> Event:
         if not self._ready:
-            if not self._may_fetch():
+            if not self._begin_fetch():
                 raise StopAsyncIteration
             self._buffer(await wait(self._pending))
         return self._ready.popleft()
@@ -54,14 +54,14 @@ class Chat:
 
     def __next__(self) -> Event:
         if not self._ready:
-            if not self._may_fetch():
+            if not self._begin_fetch():
                 raise StopIteration
-            self._buffer(block(self._pending))
+            self._buffer(wait_sync(self._pending))
         return self._ready.popleft()
 
     def close(self) -> None:
         """Cancels the call, unless it has ended."""
-        self._blocked_reason = "this stream was closed before its end"
+        self._read_error = "this stream was closed before its end"
         self._pending.close()
 
     async def aclose(self) -> None:

@@ -17,8 +17,8 @@ from typing import Any
 
 from ._scope import SCOPE
 
-# The module, its class, and whether that class is the request itself.
-_SENDERS = [
+# Each entry is a module, a class with a `send` method, and whether that class is a request rather than a client.
+_PATCH_TARGETS = [
     ("httpx", "Client", False),
     ("httpx", "AsyncClient", False),
     ("httpx2", "Client", False),
@@ -27,16 +27,16 @@ _SENDERS = [
     ("aiohttp", "ClientRequest", True),
 ]
 
-_gateways: tuple[str, ...] = ()
-_installing = threading.Lock()
+_gateway_prefixes: tuple[str, ...] = ()
+_patch_lock = threading.Lock()
 
 
 def _add_scope_headers(request: Any, takes_bytes: bool) -> bool:
     """Adds the scope's headers to a gateway request. Returns whether the request declares a reservation."""
     headers = SCOPE.get().headers()
-    if not headers or not str(request.url).startswith(_gateways):
+    if not headers or not str(request.url).startswith(_gateway_prefixes):
         return False
-    # httpx picks an encoding from the headers that it has seen so far.
+    # httpx may have chosen ASCII from the existing headers, but scope names can hold any character.
     if getattr(request.headers, "encoding", None) == "ascii":
         request.headers.encoding = "utf-8"
     for name, value in headers:
@@ -45,9 +45,9 @@ def _add_scope_headers(request: Any, takes_bytes: bool) -> bool:
     return "x-tidegate-reserve" in request.headers
 
 
-def _note_reserved(response: Any) -> None:
+def _mark_declared_if_ok(response: Any) -> None:
     if getattr(response, "status_code", 200) < 400:
-        SCOPE.get().note_reserved()
+        SCOPE.get().mark_reservation_declared()
 
 
 def _wrap(send: Callable[..., Any], is_request: bool) -> Callable[..., Any]:
@@ -55,35 +55,35 @@ def _wrap(send: Callable[..., Any], is_request: bool) -> Callable[..., Any]:
         request = arguments[0] if is_request else arguments[1] if len(arguments) > 1 else keywords["request"]
         return _add_scope_headers(request, takes_bytes=not is_request)
 
-    def blocking(*arguments: Any, **keywords: Any) -> Any:
-        reserves = add_headers(arguments, keywords)
+    def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        declares_reservation = add_headers(arguments, keywords)
         response = send(*arguments, **keywords)
-        if reserves:
-            _note_reserved(response)
+        if declares_reservation:
+            _mark_declared_if_ok(response)
         return response
 
-    async def awaiting(*arguments: Any, **keywords: Any) -> Any:
-        reserves = add_headers(arguments, keywords)
+    async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        declares_reservation = add_headers(arguments, keywords)
         response = await send(*arguments, **keywords)
-        if reserves:
-            _note_reserved(response)
+        if declares_reservation:
+            _mark_declared_if_ok(response)
         return response
 
-    return functools.wraps(send)(awaiting if inspect.iscoroutinefunction(send) else blocking)
+    return functools.wraps(send)(async_wrapper if inspect.iscoroutinefunction(send) else sync_wrapper)
 
 
 def send_scope_headers_to(url: str) -> None:
-    global _gateways
+    global _gateway_prefixes
     prefix = url.strip().rstrip("/").removesuffix("/v1") + "/"
-    if prefix in _gateways:
+    if prefix in _gateway_prefixes:
         return
-    with _installing:
-        if not _gateways:
+    with _patch_lock:
+        if not _gateway_prefixes:
             wrapped = set()
-            for module, class_name, is_request in _SENDERS:
+            for module, class_name, is_request in _PATCH_TARGETS:
                 with contextlib.suppress(ImportError, AttributeError):
                     sender = getattr(importlib.import_module(module), class_name)
                     if sender not in wrapped:
                         sender.send = _wrap(sender.send, is_request)
                         wrapped.add(sender)
-        _gateways = (*_gateways, prefix)
+        _gateway_prefixes = (*_gateway_prefixes, prefix)

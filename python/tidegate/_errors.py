@@ -109,11 +109,11 @@ class CircuitOpenError(_RetryAfterError):
 
 
 class GuardError(_RetryAfterError):
-    """A guard has stopped the agent or the task."""
+    """A guard against runaway agents, such as loop detection, has stopped the agent or the task."""
 
 
 class BudgetError(_RetryAfterError):
-    """A budget cannot cover the call or its task."""
+    """A budget has too little left for the call, or for its task's reservation."""
 
 
 class StreamBrokenError(BackendTransportError):
@@ -137,9 +137,9 @@ class StreamBrokenError(BackendTransportError):
 
 
 class StepFailed(TidegateError):
-    """Raise it from a step that definitely had no effect and should not be retried.
+    """Raise this from a step that definitely had no effect and should not be retried.
 
-    A task's code receives it when a step or child task has failed permanently. `step` is the name of that call.
+    A task's code receives this exception when a step or child task has failed permanently. `step` names that call.
     """
 
     def __init__(self, message: object = "", *, step: str | None = None) -> None:
@@ -152,7 +152,7 @@ class Unanswered(TidegateError, TimeoutError):
 
 
 class RunFailed(TidegateError):
-    """A run failed or was cancelled. In a batch, it may also be waiting for a person."""
+    """A run failed or was cancelled. A batch also reports this for a run that is waiting for a person."""
 
     def __init__(self, message: str = "", *, id: str = "", state: str = "failed") -> None:
         super().__init__(message)
@@ -173,9 +173,7 @@ class StoreError(TidegateError):
 
 
 class Interrupt(Exception):
-    """Raise it from a function under `with_retry` to pause for a person. It is never retried or counted as a
-    failure.
-    """
+    """Raise this under `with_retry` to pause for human input. It is never retried or counted as a failure."""
 
     def __init__(self, value: object = None) -> None:
         super().__init__(value)
@@ -183,7 +181,7 @@ class Interrupt(Exception):
 
 
 class Throttled(Exception):
-    """Raise it from a tool or retried function that was rate-limited. `retry_after` is the wait the API asked for."""
+    """Raise this from a tool or retried function on a rate limit. `retry_after` is the wait that the API asked for."""
 
     def __init__(self, retry_after: float | timedelta | None = None) -> None:
         super().__init__(retry_after)

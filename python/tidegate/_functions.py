@@ -12,12 +12,12 @@ from ._errors import invalid
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def wrap(function: F, field: str, awaiting: Callable[..., Any], blocking: Callable[..., Any]) -> F:
-    """Picks `awaiting` or `blocking` to match `function`, and gives it that function's name and signature."""
+def wrap_like(function: F, field: str, async_wrapper: Callable[..., Any], sync_wrapper: Callable[..., Any]) -> F:
+    """Returns the async or the sync wrapper, whichever matches `function`, with `function`'s name and signature."""
     if not callable(function):
         raise invalid(field, "must be a function")
-    bodies = (function, type(function).__call__)
-    if any(inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body) for body in bodies):
+    callables = (function, type(function).__call__)
+    if any(inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body) for body in callables):
         raise invalid(field, "is a generator, whose output cannot be taken back; wrap the function that consumes it")
-    is_async = any(map(inspect.iscoroutinefunction, bodies))
-    return cast(F, functools.wraps(function)(awaiting if is_async else blocking))
+    is_async = any(map(inspect.iscoroutinefunction, callables))
+    return cast(F, functools.wraps(function)(async_wrapper if is_async else sync_wrapper))

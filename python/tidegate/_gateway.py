@@ -6,34 +6,34 @@ import os
 import threading
 
 from . import _native
-from ._process import start_log
-from ._scope import Block
-from ._waiting import block
+from ._process import start_log_forwarding
+from ._scope import DualContextManager
+from ._waiting import wait_sync
 
 # The environment variables that each open gateway sets, and their values before the first one opened.
-_open: list[dict[str, str]] = []
+_open_gateways: list[dict[str, str]] = []
 _originals: dict[str, str | None] = {}
-_changing = threading.RLock()
+_env_lock = threading.RLock()
 
 
-def original_variable(name: str) -> str | None:
+def original_env_var(name: str) -> str | None:
     """An environment variable as it would be with no gateway open."""
     return _originals.get(name, os.environ.get(name))
 
 
-def _point_at_latest() -> None:
-    latest = _open[-1] if _open else {}
-    _originals.update({name: original_variable(name) for name in latest})
+def _update_environment() -> None:
+    latest = _open_gateways[-1] if _open_gateways else {}
+    _originals.update({name: original_env_var(name) for name in latest})
     for name, value in (_originals | latest).items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-    if not _open:
+    if not _open_gateways:
         _originals.clear()
 
 
-class Gateway(Block["Gateway"]):
+class Gateway(DualContextManager["Gateway"]):
     """An in-process gateway, as returned by `gateway()`."""
 
     url: str
@@ -50,24 +50,24 @@ class Gateway(Block["Gateway"]):
 
         if self._server is not None:
             raise RuntimeError("this gateway is open already")
-        start_log()
-        self._server = block(_native.open_gateway(self._fields, original_variable))
-        self._variables = dict(self._server.variables(original_variable))
-        self.url = self._variables["TIDEGATE_URL"]
+        start_log_forwarding()
+        self._server = wait_sync(_native.open_gateway(self._fields, original_env_var))
+        self._env_vars = dict(self._server.env_vars(original_env_var))
+        self.url = self._env_vars["TIDEGATE_URL"]
         self.base_url = self.url + "/v1"
         send_scope_headers_to(self.url)
-        with _changing:
-            _open.append(self._variables)
-            _point_at_latest()
+        with _env_lock:
+            _open_gateways.append(self._env_vars)
+            _update_environment()
         return self
 
     def __exit__(self, *error: object) -> None:
         server, self._server = self._server, None
         if server is not None:
-            with _changing:
-                _open.remove(self._variables)
-                _point_at_latest()
-            block(server.close())
+            with _env_lock:
+                _open_gateways.remove(self._env_vars)
+                _update_environment()
+            wait_sync(server.close())
 
 
 def gateway(*, upstream: str | None = None, port: int | None = None) -> Gateway:

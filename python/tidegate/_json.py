@@ -9,7 +9,7 @@ from ._errors import invalid
 from ._native import plain_json
 
 
-def _plain(value: object) -> object:
+def _to_plain_json(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     # The SDKs' own message objects.
@@ -18,14 +18,14 @@ def _plain(value: object) -> object:
     raise TypeError
 
 
-_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_plain).encode
-_NOT_JSON = (TypeError, ValueError, RecursionError)
+_encode = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_to_plain_json).encode
+_ENCODE_ERRORS = (TypeError, ValueError, RecursionError)
 
 
 def encode(field: str, value: object, depth: int = 0) -> str:
     try:
         return plain_json(value) or _encode(value)
-    except _NOT_JSON:
+    except _ENCODE_ERRORS:
         pass
     # Find the innermost part that cannot be encoded. The depth limit stops at cycles.
     if depth < 8 and isinstance(value, Mapping):

@@ -9,10 +9,10 @@ import threading
 from functools import partial
 
 from . import _native
-from ._waiting import block
+from ._waiting import wait_sync
 
-_starting = threading.Lock()
-_logging = False
+_log_start_lock = threading.Lock()
+_is_log_started = False
 
 
 def configure(
@@ -26,22 +26,22 @@ def configure(
     With no arguments, state stays in memory. Otherwise it is shared through `redis` if given, else `data_dir`, else the
     gateway's own location. Backends and tools use the new settings from their next call.
     """
-    start_log()
-    block(_native.configure({"config": config, "data_dir": data_dir, "redis": redis}))
+    start_log_forwarding()
+    wait_sync(_native.configure({"config": config, "data_dir": data_dir, "redis": redis}))
 
 
 def close() -> None:
     """Flushes pending writes to the store and the webhook. It is called automatically when the interpreter exits."""
-    block(_native.close())
+    wait_sync(_native.close())
 
 
-def _relay(lines: _native.Pending[list[tuple[bool, str]]]) -> None:
+def _forward_log(lines: _native.Pending[list[tuple[bool, str]]]) -> None:
     while True:
         if (batch := lines.wait(3600)) is not ...:
-            _write(batch)
+            _write_log(batch)
 
 
-def _write(lines: list[tuple[bool, str]]) -> None:
+def _write_log(lines: list[tuple[bool, str]]) -> None:
     import logging
 
     logger = logging.getLogger("tidegate")
@@ -51,28 +51,28 @@ def _write(lines: list[tuple[bool, str]]) -> None:
             logger.log(logging.WARNING if is_warning else logging.INFO, "%s", text)
 
 
-def start_log() -> None:
+def start_log_forwarding() -> None:
     """Starts forwarding the engine's log to the `tidegate` logger."""
-    global _logging
-    if not _logging and _starting.acquire(blocking=False):
-        _logging = True
+    global _is_log_started
+    if not _is_log_started and _log_start_lock.acquire(blocking=False):
+        _is_log_started = True
         # No thread can start once the interpreter is exiting.
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=_relay, args=(_native.log_lines(),), name="tidegate-log", daemon=True).start()
+            threading.Thread(target=_forward_log, args=(_native.log_lines(),), name="tidegate-log", daemon=True).start()
 
 
 def _after_fork_in_child() -> None:
-    global _logging, _starting
+    global _is_log_started, _log_start_lock
     _native.after_fork(True)
-    _logging, _starting = False, threading.Lock()
+    _is_log_started, _log_start_lock = False, threading.Lock()
 
 
 @atexit.register
 def _at_exit() -> None:
-    if _logging:
+    if _is_log_started:
         close()
         if (batch := _native.log_lines().wait(0)) is not ...:
-            _write(batch)
+            _write_log(batch)
 
 
 os.register_at_fork(

@@ -99,7 +99,19 @@ def make_reply(
         ToolCall(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
         for call in message.get("tool_calls", ())
     ]
-    used = None if usage is None else Usage(*usage)
+    tokens = None if usage is None else Usage(*usage)
     return Reply(
-        text, calls, stop, used, cost, model, served_by, attempts, queued, dropped, message, Headers(headers), estimated
+        text,
+        calls,
+        stop,
+        tokens,
+        cost,
+        model,
+        served_by,
+        attempts,
+        queued,
+        dropped,
+        message,
+        Headers(headers),
+        estimated,
     )

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from ._backends import Backend
 from ._errors import invalid
-from ._process import start_log
-from ._scope import SCOPE, Block, enter, restore
-from ._waiting import block
+from ._process import start_log_forwarding
+from ._scope import SCOPE, DualContextManager, enter_scope, reset_var
+from ._waiting import wait_sync
 
 
-class reserve(Block[None]):
+class reserve(DualContextManager[None]):
     """Reserves `calls` and `tokens` of `llm`'s capacity for the calls made inside the block.
 
-    Entering raises immediately if a budget or the daily quota cannot cover the amount, or if the task could not start
-    within its maximum wait. Entering never waits for capacity. The first call waits until the whole amount is
-    available, and later calls go ahead of other work. Leaving releases what is unused.
+    Entering the block raises immediately if a budget or the daily quota cannot cover the amount, or if the task could
+    not start within its maximum wait. Entering never waits for capacity: the first call does, until the whole amount is
+    available. Later calls go ahead of other work. Leaving the block releases the unused capacity.
     """
 
     def __init__(self, llm: Backend, *, calls: int | None = None, tokens: int | None = None) -> None:
@@ -27,11 +27,11 @@ class reserve(Block[None]):
     def __enter__(self) -> None:
         if self._in_use:
             raise RuntimeError("this reservation is in use; call tidegate.reserve() for each block")
-        start_log()
-        self._reservation = block(self._llm._native.reserve(SCOPE.get(), self._need))
-        self._token, self._in_use = enter(self._reservation.scope()), True
+        start_log_forwarding()
+        self._reservation = wait_sync(self._llm._native.reserve(SCOPE.get(), self._need))
+        self._token, self._in_use = enter_scope(self._reservation.scope()), True
 
     def __exit__(self, *error: object) -> None:
         self._reservation.release()
-        restore(SCOPE, self._token)
+        reset_var(SCOPE, self._token)
         self._in_use = False

@@ -8,11 +8,11 @@ from time import monotonic_ns
 from typing import Any, overload
 
 from . import _native
-from ._functions import F, wrap
+from ._functions import F, wrap_like
 from ._policy import RetryPolicy, native_policy
 from ._retry_class import BUGS, RetryOn, as_filter, classify, is_control_flow, mark_final
-from ._scope import SCOPE, restore
-from ._waiting import pause
+from ._scope import SCOPE, reset_var
+from ._waiting import sleep_sync
 
 
 @overload
@@ -27,60 +27,62 @@ def with_retry(  # type: ignore[misc]
     Final errors are not retried: those that a backend, a gateway, a tool or an inner `with_retry` has given up on, and
     HTTP errors that a retry cannot fix. If a stream breaks, the whole function runs again, unless it has started a side
     effect that has no caller-supplied idempotency key. `Interrupt`, LangGraph's interrupt and cancellation pass through
-    unchanged. `retry_on` narrows what is retried.
+    unchanged. `retry_on` limits retries to an exception class, a tuple of them, or the errors that a predicate accepts.
     """
     if node is None or isinstance(node, RetryPolicy):
         as_filter(retry_on)
         return lambda function: with_retry(function, node or policy, retry_on=retry_on)
-    begin = native_policy(RetryPolicy() if policy is None else policy, "policy").begin
+    new_retries = native_policy(RetryPolicy() if policy is None else policy, "policy").begin
     retry_filter = as_filter(retry_on)
 
-    def delay_after(error: Exception, retries: _native.NodeRetries, since: int) -> float | None:
+    def delay_after(error: Exception, retries: _native.NodeRetries, started_ns: int) -> float | None:
         if is_control_flow(error):
             return None
-        retry_class = classify(error, since, retry_filter, BUGS)
-        delay = retries.after(retry_class)
+        retry_class = classify(error, started_ns, retry_filter, BUGS)
+        delay = retries.next_delay(retry_class)
         # Only mark errors that this layer would have retried. An outer layer may still retry the others.
         if delay is None and not retry_class.is_final:
             mark_final(error)
         return delay
 
-    async def run(retries: _native.NodeRetries, first: Awaitable[Any] | None, arguments: Any, keywords: Any) -> Any:
+    async def run(
+        retries: _native.NodeRetries, first_attempt: Awaitable[Any] | None, arguments: Any, keywords: Any
+    ) -> Any:
         while True:
-            since, token = monotonic_ns(), SCOPE.set(retries.scope())
+            started_ns, token = monotonic_ns(), SCOPE.set(retries.scope())
             try:
-                result = await (node(*arguments, **keywords) if first is None else first)
+                result = await (node(*arguments, **keywords) if first_attempt is None else first_attempt)
                 retries.finish()
                 return result
             except Exception as error:
-                if (delay := delay_after(error, retries, since)) is None:
+                if (delay := delay_after(error, retries, started_ns)) is None:
                     raise
             finally:
-                restore(SCOPE, token)
+                reset_var(SCOPE, token)
             import asyncio
 
-            first = None
+            first_attempt = None
             await asyncio.sleep(delay)
 
-    async def awaiting(*arguments: Any, **keywords: Any) -> Any:
-        return await run(begin(SCOPE.get()), None, arguments, keywords)
+    async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        return await run(new_retries(SCOPE.get()), None, arguments, keywords)
 
-    def blocking(*arguments: Any, **keywords: Any) -> Any:
-        retries = begin(SCOPE.get())
+    def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        retries = new_retries(SCOPE.get())
         while True:
-            since, token = monotonic_ns(), SCOPE.set(retries.scope())
+            started_ns, token = monotonic_ns(), SCOPE.set(retries.scope())
             try:
                 result = node(*arguments, **keywords)
-                # Such as a lambda around an async function.
+                # A sync function may return an awaitable, as a lambda around an async function does.
                 if isawaitable(result):
                     return run(retries, result, arguments, keywords)
                 retries.finish()
                 return result
             except Exception as error:
-                if (delay := delay_after(error, retries, since)) is None:
+                if (delay := delay_after(error, retries, started_ns)) is None:
                     raise
             finally:
-                restore(SCOPE, token)
-            pause(delay)
+                reset_var(SCOPE, token)
+            sleep_sync(delay)
 
-    return wrap(node, "node", awaiting, blocking)
+    return wrap_like(node, "node", async_wrapper, sync_wrapper)

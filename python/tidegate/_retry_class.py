@@ -32,51 +32,54 @@ def as_filter(retry_on: RetryOn | None) -> Filter | None:
 
 def with_causes(error: BaseException) -> Iterator[BaseException]:
     """Yields the error, its chain of causes, and the members of exception groups."""
-    unseen, seen = [error], set()
-    while unseen:
-        error = unseen.pop()
+    stack, seen = [error], set()
+    while stack:
+        error = stack.pop()
         if id(error) not in seen:
             seen.add(id(error))
             yield error
             members = getattr(error, "exceptions", None)
             inner = [*(members if isinstance(members, tuple) else ()), error.__cause__]
-            unseen += [cause for cause in inner if isinstance(cause, BaseException)]
+            stack += [cause for cause in inner if isinstance(cause, BaseException)]
 
 
 def is_control_flow(error: Exception) -> bool:
-    foreign = (getattr(sys.modules.get(module), name, Interrupt) for module, name in _CONTROL_FLOW)
-    kinds = (Interrupt, *foreign)
+    third_party = (getattr(sys.modules.get(module), name, Interrupt) for module, name in _CONTROL_FLOW)
+    kinds = (Interrupt, *third_party)
     return any(isinstance(cause, kinds) for cause in with_causes(error))
 
 
 def mark_final(error: Exception) -> None:
-    """Marks `error` as final for the layers now running. Uses a timestamp, as the object may be raised again later."""
+    """Stops enclosing retry layers from retrying `error`.
+
+    The mark is a timestamp, so it does not affect a later attempt that raises the same exception object.
+    """
     vars(error)["_tidegate_settled_at"] = time.monotonic_ns()
 
 
 def _classify_http_error(error: BaseException) -> RetryClass | None:
     """Reads the errors of httpx, requests, aiohttp, urllib and the providers' SDKs."""
     response: Any = getattr(error, "response", None)
-    places = [(response, "status_code"), (error, "status_code"), (error, "status"), (error, "code")]
-    statuses = (getattr(holder, name, None) for holder, name in places)
+    candidates = [(response, "status_code"), (error, "status_code"), (error, "status"), (error, "code")]
+    statuses = (getattr(holder, name, None) for holder, name in candidates)
     status = next((status for status in statuses if isinstance(status, int) and 400 <= status < 600), None)
     if status is None:
         return None
     headers, body = [], b""
     with contextlib.suppress(Exception):
-        found = getattr(response, "headers", None) or getattr(error, "headers", {})
-        headers = [(str(name), str(value)) for name, value in found.items()]
+        raw_headers = getattr(response, "headers", None) or getattr(error, "headers", {})
+        headers = [(str(name), str(value)) for name, value in raw_headers.items()]
         body = bytes(response.content)
-    return RetryClass.of_reply(status, headers, body)
+    return RetryClass.from_reply(status, headers, body)
 
 
-def _classify_known(error: BaseException, since: int) -> RetryClass | None:
-    if vars(error).get("_tidegate_settled_at", -1) >= since:
+def _classify_known(error: BaseException, started_ns: int) -> RetryClass | None:
+    if vars(error).get("_tidegate_settled_at", -1) >= started_ns:
         return RetryClass.FINAL
     if isinstance(error, NodeTimeoutError):
         return RetryClass.TIMED_OUT
     if isinstance(error, BackendTransportError) and error.final:
-        return RetryClass.spent(error.kind, getattr(error, "retry_after", None))
+        return RetryClass.from_exhausted(error.kind, getattr(error, "retry_after", None))
     if isinstance(error, TidegateError):
         return RetryClass.FINAL if error.final else RetryClass.UNKNOWN
     if isinstance(error, Throttled):
@@ -85,13 +88,13 @@ def _classify_known(error: BaseException, since: int) -> RetryClass | None:
 
 
 def classify(
-    error: Exception, since: int, retry_filter: Filter | None, non_retryable: tuple[type[Exception], ...]
+    error: Exception, started_ns: int, retry_filter: Filter | None, non_retryable: tuple[type[Exception], ...]
 ) -> RetryClass:
-    """Classifies `error` for an attempt that began at `since`.
+    """Classifies `error` for an attempt that began at `started_ns`.
 
     `retry_filter` decides which non-final errors are retried. Without a filter, `non_retryable` types are final.
     """
-    known = [retry_class for cause in with_causes(error) if (retry_class := _classify_known(cause, since))]
+    known = [retry_class for cause in with_causes(error) if (retry_class := _classify_known(cause, started_ns))]
     if final := next((retry_class for retry_class in known if retry_class.is_final), None):
         return final
     if retry_filter and not retry_filter(error):

@@ -14,15 +14,16 @@ T = TypeVar("T")
 SCOPE: ContextVar[_native.Scope] = ContextVar("tidegate.scope", default=_native.Scope())  # noqa: B039
 
 
-def restore(variable: ContextVar[T], token: Token[T]) -> None:
+def reset_var(variable: ContextVar[T], token: Token[T]) -> None:
     try:  # noqa: SIM105
         variable.reset(token)
     except ValueError:
-        # A generator or a coroutine that was left unfinished is closed in whichever context collects it.
+        # The token belongs to another context. This happens when an unfinished generator or coroutine is
+        # garbage-collected.
         pass
 
 
-class Block(ABC, Generic[T]):
+class DualContextManager(ABC, Generic[T]):
     """A context manager that never blocks for long, so it works with both `with` and `async with`."""
 
     @abstractmethod
@@ -38,7 +39,7 @@ class Block(ABC, Generic[T]):
         self.__exit__()
 
 
-def enter(inner: _native.Scope) -> Token[_native.Scope]:
+def enter_scope(inner: _native.Scope) -> Token[_native.Scope]:
     if url := os.environ.get("TIDEGATE_URL"):
         from ._clients import send_scope_headers_to
 
@@ -46,7 +47,7 @@ def enter(inner: _native.Scope) -> Token[_native.Scope]:
     return SCOPE.set(inner)
 
 
-class scope(Block[None]):
+class scope(DualContextManager[None]):
     """Sets the agent, task and profile of the calls made inside the block.
 
     It applies to backends, tools, and SDKs that go through a gateway. It is a context variable: asyncio tasks inherit
@@ -56,16 +57,16 @@ class scope(Block[None]):
     def __init__(self, *, agent: str | None = None, task: str | None = None, profile: str | None = None) -> None:
         self._names = {"agent": agent, "task": task, "profile": profile}
         self._token: Token[_native.Scope] | None = None
-        _native.Scope().named(self._names)
+        _native.Scope().with_names(self._names)
 
     def __enter__(self) -> None:
         if self._token is not None:
             raise RuntimeError("this scope is in use; call tidegate.scope() for each block")
-        self._token = enter(SCOPE.get().named(self._names))
+        self._token = enter_scope(SCOPE.get().with_names(self._names))
 
     def __exit__(self, *error: object) -> None:
         if self._token is not None:
-            restore(SCOPE, self._token)
+            reset_var(SCOPE, self._token)
         self._token = None
 
 

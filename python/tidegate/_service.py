@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from . import _native
 from ._errors import TidegateError, invalid
-from ._functions import F, wrap
+from ._functions import F, wrap_like
 from ._policy import RetryPolicy, native_policy
-from ._process import start_log
+from ._process import start_log_forwarding
 from ._retry_class import BUGS, RetryOn, as_filter, classify, is_control_flow, mark_final
-from ._scope import SCOPE, restore
-from ._waiting import block, pause, wait
+from ._scope import SCOPE, reset_var
+from ._waiting import sleep_sync, wait, wait_sync
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -48,8 +48,8 @@ class Service:
     """An API that tools call. Services with the same name share rate limits and a circuit breaker.
 
     `rpm` and `rpd` limit the attempts in any minute and any 24 hours. With `burst`, `rpm` is spread evenly instead,
-    allowing a burst of at most that many seconds' share. After `failures` consecutive failures, the breaker opens for
-    `cooldown`.
+    and a burst is limited to that many seconds' worth of attempts. After `failures` consecutive failures, the breaker
+    opens for `cooldown`.
     """
 
     def __init__(
@@ -94,57 +94,63 @@ class Service:
         retry_filter = as_filter(retry_on)
 
         def begin(arguments: Any, keywords: Any) -> _native.Pending[_native.ToolRun]:
-            start_log()
-            own_key = key(*arguments, **keywords) if key else None
-            if key and not isinstance(own_key, str):
+            start_log_forwarding()
+            caller_key = key(*arguments, **keywords) if key else None
+            if key and not isinstance(caller_key, str):
                 raise invalid("key", "must return a string")
-            return self._native.begin(effect, own_key, SCOPE.get())
+            return self._native.begin(effect, caller_key, SCOPE.get())
 
-        def next_attempt(run: _native.ToolRun, error: Exception, since: int) -> _native.Pending[_native.ToolRun | None]:
-            retry_class = classify(error, since, retry_filter, _NON_RETRYABLE)
+        def next_attempt(
+            run: _native.ToolRun, error: Exception, started_ns: int
+        ) -> _native.Pending[_native.ToolRun | None]:
+            retry_class = classify(error, started_ns, retry_filter, _NON_RETRYABLE)
             # Leave final errors unmarked: an enclosing node may still succeed by passing other arguments.
             if not retry_class.is_final:
                 mark_final(error)
             return run.failed(retry_class)
 
         def decorate(function: F) -> F:
-            async def awaiting(*arguments: Any, **keywords: Any) -> Any:
+            async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
                 run = await wait(begin(arguments, keywords))
                 token = _KEY.set(run.idempotency_key)
                 try:
                     while True:
-                        since = monotonic_ns()
+                        started_ns = monotonic_ns()
                         try:
                             result = await function(*arguments, **keywords)
                         except Exception as error:
                             with _caused_by(error):
-                                again = None if is_control_flow(error) else await wait(next_attempt(run, error, since))
-                            if not again:
+                                next_run = (
+                                    None if is_control_flow(error) else await wait(next_attempt(run, error, started_ns))
+                                )
+                            if not next_run:
                                 raise
-                            run = again
+                            run = next_run
                         else:
                             run.succeeded()
                             return result
                 finally:
                     run.close()
-                    restore(_KEY, token)
+                    reset_var(_KEY, token)
 
-            def blocking(*arguments: Any, **keywords: Any) -> Any:
-                run = block(begin(arguments, keywords))
+            def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
+                run = wait_sync(begin(arguments, keywords))
                 token = _KEY.set(run.idempotency_key)
                 try:
                     while True:
-                        # The caller may have timed out just as this attempt was admitted.
-                        pause(0)
-                        since = monotonic_ns()
+                        # Raises if the caller timed out while this attempt was being admitted.
+                        sleep_sync(0)
+                        started_ns = monotonic_ns()
                         try:
                             result = function(*arguments, **keywords)
                         except Exception as error:
                             with _caused_by(error):
-                                again = None if is_control_flow(error) else block(next_attempt(run, error, since))
-                            if not again:
+                                next_run = (
+                                    None if is_control_flow(error) else wait_sync(next_attempt(run, error, started_ns))
+                                )
+                            if not next_run:
                                 raise
-                            run = again
+                            run = next_run
                         else:
                             if iscoroutine(result):
                                 result.close()
@@ -153,8 +159,8 @@ class Service:
                             return result
                 finally:
                     run.close()
-                    restore(_KEY, token)
+                    reset_var(_KEY, token)
 
-            return wrap(function, "function", awaiting, blocking)
+            return wrap_like(function, "function", async_wrapper, sync_wrapper)
 
         return decorate

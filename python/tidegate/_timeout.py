@@ -1,4 +1,4 @@
-"""A time limit around any function."""
+"""Timeouts for async and blocking functions."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 from . import _native
 from ._errors import NodeTimeoutError, invalid
-from ._functions import F, wrap
-from ._waiting import DEADLINE, UNWIND_TIMEOUT_SECS, Abandoned, Deadline
+from ._functions import F, wrap_like
+from ._waiting import DEADLINE, UNWIND_TIMEOUT_SECS, Deadline, DeadlineExpired
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -42,7 +42,7 @@ async def _cancel_after(limit: float, work: Awaitable[Any], message: str) -> Any
         raise
 
 
-def _abandon_after(limit: float, work: Callable[[], Any], message: str) -> Any:
+def _run_on_thread(limit: float, work: Callable[[], Any], message: str) -> Any:
     deadline = Deadline(time.monotonic() + limit, DEADLINE.get())
     results: list[Any] = []
     errors: list[BaseException] = []
@@ -60,10 +60,10 @@ def _abandon_after(limit: float, work: Callable[[], Any], message: str) -> Any:
         thread.join(limit)
     finally:
         deadline.at = 0
-    thread.join(UNWIND_TIMEOUT_SECS if deadline.in_tidegate else 0)
+    thread.join(UNWIND_TIMEOUT_SECS if deadline.is_waiting_in_tidegate else 0)
     if results:
         return results[0]
-    if errors and not isinstance(errors[0], Abandoned):
+    if errors and not isinstance(errors[0], DeadlineExpired):
         raise errors.pop()
     raise NodeTimeoutError(message)
 
@@ -78,20 +78,20 @@ def with_timeout(node: Any = None, /, seconds: float | timedelta | None = None) 
     An async function is cancelled. A blocking one runs on its own thread, which cannot be cancelled: it keeps running
     in the background, and is stopped at its next call to a backend or a tool.
     """
-    decorates = not callable(node) and (node is None or seconds is None)
-    limit = _native.seconds("seconds", node if decorates and node is not None else seconds)
+    is_decorator = not callable(node) and (node is None or seconds is None)
+    limit = _native.seconds("seconds", node if is_decorator and node is not None else seconds)
     if limit == 0:
         raise invalid("seconds", "must be above zero")
-    if decorates:
+    if is_decorator:
         return lambda function: with_timeout(function, limit)
     message = f"{getattr(node, '__name__', 'the function')} timed out after {limit:g} s"
 
-    async def awaiting(*arguments: Any, **keywords: Any) -> Any:
+    async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
         return await _cancel_after(limit, node(*arguments, **keywords), message)
 
-    def blocking(*arguments: Any, **keywords: Any) -> Any:
-        result = _abandon_after(limit, lambda: node(*arguments, **keywords), message)
-        # Such as a lambda around an async function.
+    def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
+        result = _run_on_thread(limit, lambda: node(*arguments, **keywords), message)
+        # A sync function may return an awaitable, as a lambda around an async function does.
         return _cancel_after(limit, result, message) if isawaitable(result) else result
 
-    return wrap(node, "node", awaiting, blocking)
+    return wrap_like(node, "node", async_wrapper, sync_wrapper)

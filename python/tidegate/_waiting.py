@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Seconds between chances for signal handlers to run.
+# A blocking wait returns to Python this often, so that signal handlers can run.
 _WAIT_SLICE_SECS = 0.05
 UNWIND_TIMEOUT_SECS = 1.0
-"""Seconds that an abandoned blocking function gets to unwind."""
+"""Seconds that a blocking function gets to exit after its caller has stopped waiting for it."""
 
 
-class Abandoned(BaseException):
+class DeadlineExpired(BaseException):
     """Unwinds a blocking function whose caller has stopped waiting for it."""
 
 
@@ -33,57 +33,57 @@ class Deadline:
     def __init__(self, at: float, outer: Deadline | None) -> None:
         self.at = at
         self.outer = outer
-        self.in_tidegate = False
+        self.is_waiting_in_tidegate = False
 
-    def left(self) -> float:
-        return min(self.at - time.monotonic(), self.outer.left() if self.outer else math.inf)
+    def remaining(self) -> float:
+        return min(self.at - time.monotonic(), self.outer.remaining() if self.outer else math.inf)
 
 
 DEADLINE: ContextVar[Deadline | None] = ContextVar("tidegate.deadline", default=None)
 
 
-def _next_slice(deadline: Deadline | None) -> float:
+def _next_wait_secs(deadline: Deadline | None) -> float:
     if deadline is None:
         return _WAIT_SLICE_SECS
-    deadline.in_tidegate = True
-    left = deadline.left()
-    if left <= 0:
-        raise Abandoned
-    return min(left, _WAIT_SLICE_SECS)
+    deadline.is_waiting_in_tidegate = True
+    remaining = deadline.remaining()
+    if remaining <= 0:
+        raise DeadlineExpired
+    return min(remaining, _WAIT_SLICE_SECS)
 
 
-def block(pending: _native.Pending[T]) -> T:
+def wait_sync(pending: _native.Pending[T]) -> T:
     deadline = DEADLINE.get()
     try:
-        while (value := pending.wait(_next_slice(deadline))) is ...:
+        while (value := pending.wait(_next_wait_secs(deadline))) is ...:
             pass
     except BaseException:
         pending.close()
         raise
     if deadline:
-        deadline.in_tidegate = False
+        deadline.is_waiting_in_tidegate = False
     return value
 
 
-def pause(seconds: float) -> None:
-    """Sleeps, unless the caller stops waiting first."""
+def sleep_sync(seconds: float) -> None:
+    """Sleeps. Raises `DeadlineExpired` if the current deadline passes first."""
     deadline, end = DEADLINE.get(), time.monotonic() + seconds
-    while (wait := min(_next_slice(deadline), end - time.monotonic())) > 0:
+    while (wait := min(_next_wait_secs(deadline), end - time.monotonic())) > 0:
         time.sleep(wait)
     if deadline:
-        deadline.in_tidegate = False
+        deadline.is_waiting_in_tidegate = False
 
 
 class _LoopWaiters:
-    """Wakes the waits of one event loop."""
+    """The futures that wait for the engine on one event loop."""
 
     def __init__(self) -> None:
         self.ready_queue = _native.ReadyQueue()
-        self.waits: dict[int, asyncio.Future[None]] = {}
+        self.futures: dict[int, asyncio.Future[None]] = {}
 
     def wake_ready(self) -> None:
-        for token in self.ready_queue.rung():
-            future = self.waits.get(token)
+        for token in self.ready_queue.take_ready():
+            future = self.futures.get(token)
             if future is not None and not future.done():
                 future.set_result(None)
 
@@ -93,10 +93,10 @@ _tokens = itertools.count()
 os.register_at_fork(after_in_child=_waiters_by_loop.clear)
 
 
-def _raise_if_abandoned(deadline: Deadline | None) -> None:
+def _raise_if_expired(deadline: Deadline | None) -> None:
     """Checks the deadline in async code too, since a blocking function may run its own event loop."""
-    if deadline and deadline.left() <= 0:
-        raise Abandoned
+    if deadline and deadline.remaining() <= 0:
+        raise DeadlineExpired
 
 
 async def wait(pending: _native.Pending[T]) -> T:
@@ -104,23 +104,23 @@ async def wait(pending: _native.Pending[T]) -> T:
     import asyncio
 
     loop = asyncio.get_running_loop()
-    known = _waiters_by_loop.get(loop)
-    waiters = known() if known else None
+    waiters_ref = _waiters_by_loop.get(loop)
+    waiters = waiters_ref() if waiters_ref else None
     if waiters is None:
         waiters = _LoopWaiters()
-        # Only the loop holds a strong reference, so both are freed together even if a wait is left over.
+        # Only the loop holds a strong reference, so `waiters` is freed with it even if a wait never finished.
         loop.add_reader(waiters.ready_queue.fileno(), waiters.wake_ready)
         _waiters_by_loop[loop] = ref(waiters)
     token, deadline = next(_tokens), DEADLINE.get()
     try:
-        _raise_if_abandoned(deadline)
+        _raise_if_expired(deadline)
         while (value := pending.poll(waiters.ready_queue, token)) is ...:
-            future = waiters.waits[token] = loop.create_future()
+            future = waiters.futures[token] = loop.create_future()
             await future
-            _raise_if_abandoned(deadline)
+            _raise_if_expired(deadline)
     except BaseException:
         pending.close()
         raise
     finally:
-        waiters.waits.pop(token, None)
+        waiters.futures.pop(token, None)
     return value

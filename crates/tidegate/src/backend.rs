@@ -9,7 +9,7 @@ use tidegate_engine::config::environment::{self, Variables};
 use tidegate_engine::config::{BackendTarget, Kind};
 use tidegate_policy::RetryPolicy;
 
-use crate::bound::{Bound, Options};
+use crate::bound::{ResolvedBackend, BackendOptions};
 use crate::chat::Call;
 use crate::hub::{FOREVER, HubState};
 use crate::scope::checked_name;
@@ -17,13 +17,13 @@ use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
 
 /// The methods shared by all backends, such as [`OpenAIBackend`](crate::OpenAIBackend). Cloning it is cheap.
 #[derive(Clone)]
-pub struct Backend(Arc<Shared>);
+pub struct Backend(Arc<BackendInner>);
 
-struct Shared {
+struct BackendInner {
     target: BackendTarget,
-    options: Options,
-    /// The binding used by the latest call. It is rebuilt when the hub changes.
-    bound: Mutex<Option<Arc<Bound>>>,
+    options: BackendOptions,
+    /// This backend resolved against the hub of its latest call. It is rebuilt when the hub changes.
+    resolved: Mutex<Option<Arc<ResolvedBackend>>>,
 }
 
 /// Configures a backend.
@@ -33,23 +33,23 @@ pub struct BackendBuilder<B> {
     base_url: Option<String>,
     api_key: Option<String>,
     headers: Vec<(String, String)>,
-    options: Options,
+    options: BackendOptions,
     wrap: fn(Backend) -> B,
 }
 
 impl<B> BackendBuilder<B> {
     #[doc(hidden)]
     pub fn new(vendor: Option<Kind>, model: &str, wrap: fn(Backend) -> B) -> BackendBuilder<B> {
-        let (model, options) = (model.to_owned(), Options::default());
+        let (model, options) = (model.to_owned(), BackendOptions::default());
         BackendBuilder { vendor, model, base_url: None, api_key: None, headers: Vec::new(), options, wrap }
     }
 
-    /// Sets the API key. Defaults to the configured provider's key, or the one in the vendor's environment variable.
+    /// Sets the API key. Defaults to the configured provider's API key, or else the vendor's environment variable.
     pub fn api_key(self, key: impl Into<String>) -> Self {
         BackendBuilder { api_key: Some(key.into()), ..self }
     }
 
-    /// Sends calls to another server. The API key in the vendor's environment variable is not sent to it.
+    /// Sets the server to call. The API key in the vendor's environment variable is not sent to that server.
     pub fn base_url(self, url: impl Into<String>) -> Self {
         BackendBuilder { base_url: Some(url.into()), ..self }
     }
@@ -102,8 +102,8 @@ impl<B> BackendBuilder<B> {
         let target =
             BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
         let target = target.map_err(|(field, problem)| Error::invalid(field, problem))?;
-        let backend = Backend(Arc::new(Shared { target, options: self.options, bound: Mutex::default() }));
-        backend.bind()?;
+        let backend = Backend(Arc::new(BackendInner { target, options: self.options, resolved: Mutex::default() }));
+        backend.resolve()?;
         Ok((self.wrap)(backend))
     }
 }
@@ -129,18 +129,18 @@ impl Backend {
 
     #[doc(hidden)]
     pub fn prepare(&self, request: Request) -> Result<Call, Error> {
-        let (hub_state, bound) = self.bind()?;
-        Call::new(hub_state, bound, Scope::current(), request)
+        let (hub_state, resolved) = self.resolve()?;
+        Call::new(hub_state, resolved, Scope::current(), request)
     }
 
-    pub(crate) fn bind(&self) -> Result<(Arc<HubState>, Arc<Bound>), Error> {
+    pub(crate) fn resolve(&self) -> Result<(Arc<HubState>, Arc<ResolvedBackend>), Error> {
         let hub_state = self.0.options.hub.as_ref().map_or_else(|| Hub::global().state(), Hub::state);
-        let mut latest = self.0.bound.lock();
-        let bound = match &*latest {
-            Some(bound) if bound.hub_state.as_ptr() == Arc::as_ptr(&hub_state) => bound,
-            _ => latest.insert(Arc::new(Bound::new(&hub_state, &self.0.target, &self.0.options)?)),
+        let mut cached = self.0.resolved.lock();
+        let resolved = match &*cached {
+            Some(resolved) if resolved.hub_state.as_ptr() == Arc::as_ptr(&hub_state) => resolved,
+            _ => cached.insert(Arc::new(ResolvedBackend::new(&hub_state, &self.0.target, &self.0.options)?)),
         };
-        Ok((hub_state, bound.clone()))
+        Ok((hub_state, resolved.clone()))
     }
 }
 

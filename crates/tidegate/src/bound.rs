@@ -14,7 +14,7 @@ use crate::hub::HubState;
 use crate::{Error, Hub};
 
 #[derive(Default)]
-pub(crate) struct Options {
+pub(crate) struct BackendOptions {
     pub retry: Option<RetryPolicy>,
     pub max_wait: Option<Duration>,
     pub timeout: Option<Duration>,
@@ -23,34 +23,34 @@ pub(crate) struct Options {
 }
 
 /// A backend resolved against one hub's settings.
-pub(crate) struct Bound {
+pub(crate) struct ResolvedBackend {
     pub hub_state: Weak<HubState>,
     settings: Settings,
     engine: OnceLock<Arc<Engine>>,
     headers: HeaderMap,
     /// The request paths: non-streaming, then streaming.
     paths: [Uri; 2],
-    pub plan: Translation<'static>,
+    pub translation: Translation<'static>,
     pub model: String,
 }
 
 fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-    let gemini = |action: &str| {
-        let path = model.bytes().all(is_plain).then(|| format!("/v1beta/models/{model}:{action}").parse().ok());
+    let is_path_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let gemini_path = |action: &str| {
+        let path = model.bytes().all(is_path_safe).then(|| format!("/v1beta/models/{model}:{action}").parse().ok());
         path.flatten().ok_or_else(|| Error::invalid("model", "may hold only ASCII letters, digits, `-`, `_` and `.`"))
     };
     Ok(match api {
-        Api::Generate => [gemini("generateContent")?, gemini("streamGenerateContent?alt=sse")?],
+        Api::Generate => [gemini_path("generateContent")?, gemini_path("streamGenerateContent?alt=sse")?],
         Api::Messages => ["/v1/messages"; 2].map(Uri::from_static),
         _ => ["/v1/chat/completions"; 2].map(Uri::from_static),
     })
 }
 
-impl Bound {
-    pub fn new(hub_state: &Arc<HubState>, target: &BackendTarget, options: &Options) -> Result<Bound, Error> {
+impl ResolvedBackend {
+    pub fn new(hub_state: &Arc<HubState>, target: &BackendTarget, options: &BackendOptions) -> Result<ResolvedBackend, Error> {
         let mut settings = hub_state.settings().clone();
-        let (mut headers, plan) =
+        let (mut headers, translation) =
             target.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
         for (name, profile) in &mut settings.profiles {
             *profile = hub_state.profile(name, options.retry, options.max_wait)?;
@@ -60,32 +60,32 @@ impl Bound {
             [timeouts.reply, timeouts.first_content, timeouts.silence] = [options.timeout; 3];
         }
         headers.insert(USER_AGENT, HeaderValue::from_static(concat!("tidegate/", env!("CARGO_PKG_VERSION"))));
-        if plan.to == Api::Messages {
+        if translation.to == Api::Messages {
             headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
         }
         headers.extend(options.headers.clone());
-        let (paths, model) = (paths(plan.to, &target.model)?, target.model.clone());
-        Ok(Bound {
+        let (paths, model) = (paths(translation.to, &target.model)?, target.model.clone());
+        Ok(ResolvedBackend {
             hub_state: Arc::downgrade(hub_state),
             settings,
             engine: OnceLock::new(),
             headers,
             paths,
-            plan,
+            translation,
             model,
         })
     }
 
     /// The hub's engine, with this backend's settings.
-    pub fn engine(&self, shared: &Engine) -> &Arc<Engine> {
-        self.engine.get_or_init(|| shared.with_settings(self.settings.clone()))
+    pub fn engine(&self, hub_engine: &Engine) -> &Arc<Engine> {
+        self.engine.get_or_init(|| hub_engine.with_settings(self.settings.clone()))
     }
 
     pub fn max_body_bytes(&self) -> usize {
         self.settings.max_body_bytes
     }
 
-    /// The head of the HTTP request that a gateway would receive for this call.
+    /// The method, path and headers of the HTTP request that a gateway would receive for this call.
     pub fn head(&self, scope_headers: impl Iterator<Item = (HeaderName, HeaderValue)>, streamed: bool) -> Parts {
         let mut head = http::Request::new(()).into_parts().0;
         (head.method, head.uri, head.headers) =
@@ -96,8 +96,8 @@ impl Bound {
     }
 
     /// Whether both backends call the same model at the same address, and so share a quota.
-    pub fn shares_quota_with(&self, other: &Bound) -> bool {
-        let address = |bound: &Bound| bound.settings.providers.first().map(|provider| provider.base.to_string());
+    pub fn shares_quota_with(&self, other: &ResolvedBackend) -> bool {
+        let address = |resolved: &ResolvedBackend| resolved.settings.providers.first().map(|provider| provider.base.to_string());
         std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))
     }
 }

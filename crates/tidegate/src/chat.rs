@@ -17,27 +17,27 @@ use tidegate_wire::direct::{self, EncodedRequest, ParseResult, ReplyParser};
 use tidegate_wire::{Endpoint, Translation, is_event_stream, status_of};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::bound::Bound;
+use crate::bound::ResolvedBackend;
 use crate::hub::HubState;
-use crate::reserved::Reserved;
+use crate::reserved::ReservationState;
 use crate::retry_class::RetryClass;
 use crate::runtime::Task;
 use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
 
-/// The whole answer is buffered, so an endless stream has to be cut off.
+/// Caps the size of a streamed answer, since all of it is kept in memory.
 const MAX_STREAM_BYTES: usize = 256 << 20;
 
 /// A validated call that has not started.
 pub struct Call {
     hub_state: Arc<HubState>,
-    bound: Arc<Bound>,
+    resolved: Arc<ResolvedBackend>,
     scope: Scope,
     head: Parts,
     encoded: EncodedRequest,
 }
 
-/// Held by the caller. On drop, tells enclosing `with_retry` layers whether the call may have had a side effect, and
-/// whether it was cancelled while retrying.
+/// Lives as long as the caller waits for the call. On drop, tells enclosing `with_retry` layers whether the call may
+/// have had a side effect, and whether it was cancelled while retrying.
 struct CallGuard {
     scope: Scope,
     tracker: CallTracker,
@@ -48,10 +48,10 @@ impl Drop for CallGuard {
     fn drop(&mut self) {
         let progress = self.tracker.progress();
         if progress.once_only {
-            self.scope.note_effect();
+            self.scope.record_side_effect();
         }
         if progress.failed_attempts > 0 && !self.ended {
-            self.scope.count_retrying(1);
+            self.scope.add_retrying(1);
         }
     }
 }
@@ -59,26 +59,26 @@ impl Drop for CallGuard {
 impl Call {
     pub(crate) fn new(
         hub_state: Arc<HubState>,
-        bound: Arc<Bound>,
+        resolved: Arc<ResolvedBackend>,
         scope: Scope,
         mut request: Request,
     ) -> Result<Call, Error> {
         request.check()?;
         hub_state.profile(scope.profile_name(), None, None)?;
-        let cap = bound.max_body_bytes();
-        if request.options.iter().map(|(_, json)| json.len()).sum::<usize>() + request.messages.len() > cap {
-            return Err(Error::invalid("messages", format!("the request is over the {cap} bytes of `max_body`")));
+        let max_bytes = resolved.max_body_bytes();
+        if request.options.iter().map(|(_, json)| json.len()).sum::<usize>() + request.messages.len() > max_bytes {
+            return Err(Error::invalid("messages", format!("the request is over the {max_bytes} bytes of `max_body`")));
         }
-        let plan = Translation { model: &bound.model, streamed: request.streamed, ..bound.plan };
-        let encoded = direct::request(&plan, &request.messages, &request.options)?;
-        let mut head = bound.head(scope.headers(), request.streamed);
+        let translation = Translation { model: &resolved.model, streamed: request.streamed, ..resolved.translation };
+        let encoded = direct::request(&translation, &request.messages, &request.options)?;
+        let mut head = resolved.head(scope.headers(), request.streamed);
         head.headers.extend(request.headers);
-        Ok(Call { hub_state, bound, scope, head, encoded })
+        Ok(Call { hub_state, resolved, scope, head, encoded })
     }
 
     fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, CallGuard), Error> {
         let scope = self.scope.clone();
-        let tracker = CallTracker::with_charge_callback(move |charge| scope.note_cost(charge.usd));
+        let tracker = CallTracker::with_charge_callback(move |charge| scope.record_cost(charge.usd));
         let guard = CallGuard { scope: self.scope.clone(), tracker, ended: false };
         let tracker = guard.tracker.clone();
         Ok((self.hub_state.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, guard))
@@ -99,30 +99,30 @@ impl Call {
 
     async fn run(
         self,
-        shared: Arc<Engine>,
+        hub_engine: Arc<Engine>,
         tracker: CallTracker,
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
-        let Call { bound, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
-        let reserved = Reserved::undeclared(scope.reserved.as_deref(), Some(&bound));
-        head.headers.extend(reserved.map(Reserved::header));
+        let Call { resolved, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
+        let reserved = ReservationState::undeclared(scope.reserved.as_deref(), Some(&resolved));
+        head.headers.extend(reserved.map(ReservationState::header));
         head.extensions.insert(tracker.clone());
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);
         let endpoint = endpoint.ok_or_else(|| Error::invalid("model", "is not valid in a path"))?;
-        let engine = bound.engine(&shared);
-        let reply = engine.call(&endpoint, bound.plan.to, http::Request::from_parts(head, body)).await;
+        let engine = resolved.engine(&hub_engine);
+        let reply = engine.call(&endpoint, resolved.translation.to, http::Request::from_parts(head, body)).await;
         if tracker.progress().once_only {
-            scope.note_effect();
+            scope.record_side_effect();
         }
         let (head, body) = reply.into_parts();
         if !head.status.is_success() {
             return Err(Error::from_reply(head, collect_body(body).await));
         }
-        reserved.inspect(|reserved| reserved.mark_declared_at(&bound, engine));
+        reserved.inspect(|reserved| reserved.mark_declared_at(&resolved, engine));
         let mut parser = ReplyParser::new(translator, wall_time());
         let parsed = read_reply(&mut parser, &head.headers, body, on_texts).await;
         let reply = Reply::new(parser.reply(), head.headers, dropped, tracker.progress().charge);
-        scope.note_answer();
+        scope.record_reply();
         match parsed {
             Ok(()) => Ok(reply),
             Err((class, message)) => Err(stream_broken_error(class, message, reply)),
@@ -140,9 +140,9 @@ async fn read_reply(
     mut body: Payload,
     mut on_texts: impl FnMut(Vec<String>),
 ) -> ParseResult {
-    let mut parse_with = |step: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
+    let mut parse_with = |parse: &mut dyn FnMut(&mut Vec<String>) -> ParseResult| {
         let mut texts = Vec::new();
-        let parsed = step(&mut texts);
+        let parsed = parse(&mut texts);
         if !texts.is_empty() {
             on_texts(texts);
         }
@@ -170,7 +170,7 @@ fn stream_broken_error(class: Class, message: String, partial: Reply) -> Error {
         format!("the answer from {} broke off: {}", partial.served_by, message.trim_start_matches("Tidegate: "));
     let (status, headers, attempts) = (status_of(class), partial.headers.clone(), partial.attempts);
     let transport = BackendTransportError { class, message, status, headers, body: Bytes::new(), attempts };
-    // A throttle has already paused the pool, so the retry needs no delay of its own.
+    // If a rate limit broke the stream, the engine has already paused the pool, so no wait is passed on.
     let retry_class = if class.is_retryable() { RetryClass::UNKNOWN } else { RetryClass::Final };
     Error::StreamBroken(Box::new(StreamBrokenError { partial, transport, retry_class }))
 }

@@ -23,13 +23,13 @@ static GLOBAL: Mutex<Option<Hub>> = Mutex::new(None);
 /// Where settings come from, and where state is kept. With nothing set, state stays in memory.
 #[derive(Clone, Default)]
 pub struct Config {
-    /// The gateway's TOML file. With it, state is kept where the gateway would keep it.
+    /// The gateway's TOML file. If set, state is stored where a gateway with this file would store it.
     pub file: Option<PathBuf>,
-    /// Shares state with the processes and gateways of this machine that use the same directory.
+    /// The directory that stores state. Processes and gateways on this machine that use it share their state.
     pub data_dir: Option<PathBuf>,
-    /// Shares state with those on other machines too.
+    /// A Redis URL, to share state with processes and gateways on other machines too.
     pub redis: Option<String>,
-    /// Loads the local model, if a route has a semantic cache that needs one.
+    /// Loads the local embedding model, if a route's semantic cache needs one.
     pub embedder: Option<EmbedderLoader>,
 }
 
@@ -43,7 +43,7 @@ pub struct Hub(Arc<Mutex<Arc<HubState>>>);
 pub struct HubState {
     settings: Settings,
     embedder: Option<EmbedderLoader>,
-    /// Set if the engine was started elsewhere.
+    /// The engine's runtime, if the engine was passed to [`Hub::around`] rather than started by this hub.
     runtime: Option<Handle>,
     engine: OnceCell<Arc<Engine>>,
     generation: u64,
@@ -56,8 +56,8 @@ pub async fn configure(config: Config) -> Result<(), Error> {
     Ok(())
 }
 
-/// Flushes pending writes to the store and the webhook, and fails the calls that are waiting. Call it before exiting if
-/// the program uses a store or a webhook.
+/// Flushes pending writes to the store and the webhook, and fails the calls that are waiting. If the program uses a
+/// store or a webhook, call this before exiting.
 pub async fn close() {
     Hub::global().close().await;
 }
@@ -95,7 +95,7 @@ impl Hub {
     pub fn state(&self) -> Arc<HubState> {
         let mut hub_state = self.0.lock();
         if hub_state.generation != runtime::generation() {
-            *hub_state = hub_state.successor();
+            *hub_state = hub_state.fresh_copy();
         }
         hub_state.clone()
     }
@@ -104,7 +104,7 @@ impl Hub {
     pub async fn close(&self) {
         let hub_state = self.state();
         if hub_state.engine.initialized() {
-            *self.0.lock() = hub_state.successor();
+            *self.0.lock() = hub_state.fresh_copy();
             let closing = hub_state.spawn(async |engine| {
                 engine.close().await;
                 Ok(())
@@ -121,7 +121,7 @@ impl HubState {
         HubState { settings, embedder, runtime: None, engine: OnceCell::new(), generation: runtime::generation() }
     }
 
-    fn successor(&self) -> Arc<HubState> {
+    fn fresh_copy(&self) -> Arc<HubState> {
         Arc::new(HubState::new(self.settings.clone(), self.embedder))
     }
 
@@ -130,28 +130,28 @@ impl HubState {
         &self.settings
     }
 
-    /// Looks up a profile, applies the library's defaults to what the file left unset, then the caller's overrides.
+    /// Looks up a profile. Applies the library's defaults where the file sets nothing, and then the caller's overrides.
     pub(crate) fn profile(
         &self,
         name: &str,
         retry: Option<RetryPolicy>,
         max_wait: Option<Duration>,
     ) -> Result<Profile, Error> {
-        let unknown = || {
+        let unknown_profile = || {
             Error::invalid("profile", format!("no profile has this name; there are: {}", self.settings.profile_names()))
         };
-        let mut profile = *self.settings.profiles.get(name).ok_or_else(unknown)?;
+        let mut profile = *self.settings.profiles.get(name).ok_or_else(unknown_profile)?;
         let built_in = Profile::of(profile.priority);
         match profile.priority {
             Priority::Standard if name == "standard" && profile.retry == built_in.retry => {
                 profile.retry = RetryPolicy::default()
             }
-            // There is no HTTP client timeout to stay under, unlike in the gateway.
+            // The gateway caps this wait to stay under its clients' timeouts. The library has no HTTP client waiting.
             Priority::Batch if name == "batch" && profile.max_wait == built_in.max_wait => profile.max_wait = FOREVER,
             _ => {}
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
-        // In the library, the policy's retry count is exact.
+        // `fixed_attempts` makes the policy's retry count a hard limit.
         Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, fixed_attempts: true, ..profile })
     }
 
@@ -186,7 +186,7 @@ impl HubState {
         let Some(engine) = self.engine.get() else { return self.spawn(work)?.await };
         let (runtime, mut work) = (self.runtime()?, Box::pin(work(engine.clone())));
         let polled = {
-            let _timers = runtime.enter();
+            let _runtime_guard = runtime.enter();
             work.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         };
         match polled {

@@ -1,6 +1,7 @@
-//! LLM calls and tools that queue for their quota, retry only what can succeed, and fall back.
+//! Calls LLMs and tools within their rate limits, retries the failures that a retry can fix, and falls back to other
+//! models.
 //!
-//! This is the engine behind the Tidegate gateway, with no server. All backends in a process share its rate limits.
+//! This is the engine behind the Tidegate gateway, with no server. All backends in a process share rate limits.
 //!
 //! Start with [`Backend`] to call a model, [`Service`] to rate-limit a tool, [`with_retry`] to retry your own code, and
 //! [`tasks`] for work that must survive a crash. [`configure`] loads the gateway's settings file.

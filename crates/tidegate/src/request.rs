@@ -53,7 +53,7 @@ impl Request {
 
     /// Like [`set`](Request::set), for a value that is JSON already.
     pub fn set_json(mut self, name: &str, json: String) -> Request {
-        self.options.retain(|(earlier, _)| earlier != name);
+        self.options.retain(|(existing, _)| existing != name);
         self.options.push((name.to_owned(), json));
         self
     }
@@ -75,7 +75,7 @@ impl Request {
 
     /// Offers the model a function. `parameters` is a JSON Schema.
     pub fn tool(self, name: &str, description: &str, parameters: impl Serialize) -> Request {
-        // Written as text, because the order of a schema's keys is the order in which a model fills them in.
+        // Serialize straight to text to keep the schema's key order, since a model fills in fields in that order.
         let parameters = match serde_json::to_string(&parameters) {
             Ok(json) => json,
             Err(error) => {
@@ -86,9 +86,9 @@ impl Request {
         let tool = format!(
             r#"{{"type":"function","function":{{"name":{name},"description":{description},"parameters":{parameters}}}}}"#
         );
-        let earlier = self.options.iter().find(|(name, _)| name == "tools");
+        let existing = self.options.iter().find(|(name, _)| name == "tools");
         let mut tools: Vec<&RawValue> =
-            earlier.and_then(|(_, json)| serde_json::from_str(json).ok()).unwrap_or_default();
+            existing.and_then(|(_, json)| serde_json::from_str(json).ok()).unwrap_or_default();
         tools.extend(serde_json::from_str::<&RawValue>(&tool));
         let tools = serde_json::to_string(&tools).expect("JSON always serialises");
         self.set_json("tools", tools)
@@ -105,7 +105,7 @@ impl Request {
         }
     }
 
-    /// Requests a non-streaming response. If it breaks off in transit, the call can be retried transparently.
+    /// Requests a non-streaming response. The call can then be retried even if the response is cut off partway.
     pub fn unstreamed(self) -> Request {
         Request { streamed: false, ..self }
     }

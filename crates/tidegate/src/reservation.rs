@@ -7,17 +7,17 @@ use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
 use tidegate_engine::ForecastRequest;
 
-use crate::bound::Bound;
+use crate::bound::ResolvedBackend;
 use crate::hub::HubState;
-use crate::reserved::{Holders, Reserved};
+use crate::reserved::{ReservedBackends, ReservationState};
 use crate::{Backend, Error, Scope, runtime};
 
 /// A task's expected usage of one backend. An unset field is estimated from the task's first call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Need {
-    /// How many calls it makes.
+    /// How many calls the task makes.
     pub calls: Option<u64>,
-    /// How many tokens they take, input and output together.
+    /// How many tokens those calls use, input and output together.
     pub tokens: Option<u64>,
 }
 
@@ -48,21 +48,21 @@ impl Backend {
         let header = need.header()?;
         let mut scope = Scope::current();
         scope.task.get_or_insert_with(|| format!("task-{:016x}", fastrand::u64(..)).into());
-        let (hub_state, bound) = self.bind()?;
+        let (hub_state, resolved) = self.resolve()?;
         hub_state.profile(scope.profile_name(), None, None)?;
         let engine = hub_state.run(async |engine| Ok(engine)).await?;
-        let engine = bound.engine(&engine).clone();
-        let model = &bound.model;
+        let engine = resolved.engine(&engine).clone();
+        let model = &resolved.model;
         let forecast_request =
-            ForecastRequest { dialect: Some(bound.plan.to.dialect()), model, calls: need.calls, tokens: need.tokens };
-        let forecast = engine.forecast(bound.head(scope.headers(), false), &forecast_request);
+            ForecastRequest { dialect: Some(resolved.translation.to.dialect()), model, calls: need.calls, tokens: need.tokens };
+        let forecast = engine.forecast(resolved.head(scope.headers(), false), &forecast_request);
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::from_refusal(refusal, 0));
         }
         Ok(Reservation::from_scope(scope.with_reservation(
             header,
-            Some((bound.clone(), hub_state)),
-            vec![(bound, engine)],
+            Some((resolved.clone(), hub_state)),
+            vec![(resolved, engine)],
         )))
     }
 }
@@ -71,25 +71,25 @@ impl Scope {
     fn with_reservation(
         mut self,
         need: HeaderValue,
-        bound: Option<(Arc<Bound>, Arc<HubState>)>,
-        held_at: Holders,
+        resolved: Option<(Arc<ResolvedBackend>, Arc<HubState>)>,
+        backends: ReservedBackends,
     ) -> Scope {
         let (generation, declared, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
         Scope {
-            reserved: Some(Arc::new(Reserved {
+            reserved: Some(Arc::new(ReservationState {
                 need,
-                bound,
+                resolved,
                 generation,
                 declared,
                 outer,
-                held_at: Mutex::new(held_at),
+                backends: Mutex::new(backends),
             })),
             ..self
         }
     }
 
-    /// Adds a reservation that the scope's first call declares, whichever model it goes to.
-    pub(crate) fn with_need(self, need: Need) -> Scope {
+    /// Adds a reservation that is made by the scope's first call, for whichever model that call uses.
+    pub(crate) fn with_lazy_reservation(self, need: Need) -> Scope {
         need.header().into_iter().fold(self, |scope, header| scope.with_reservation(header, None, Vec::new()))
     }
 }
@@ -100,7 +100,7 @@ impl Reservation {
         Reservation { scope }
     }
 
-    /// Runs `task` in the reservation's scope, then releases what it did not use.
+    /// Runs `task` in the reservation's scope, then releases the unused capacity.
     pub async fn run<F: Future>(self, task: F) -> F::Output {
         self.scope().run(task).await
     }
@@ -115,13 +115,13 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         let Some(reserved) = &self.scope.reserved else { return };
         reserved.mark_declared();
-        let mut ended = std::mem::take(&mut *reserved.held_at.lock());
+        let mut backends = std::mem::take(&mut *reserved.backends.lock());
         match (&reserved.outer, &self.scope.task) {
-            (Some(outer), _) => outer.held_at.lock().append(&mut ended),
+            (Some(outer), _) => outer.backends.lock().append(&mut backends),
             (None, Some(task)) if reserved.generation == runtime::generation() => {
-                ended
+                backends
                     .iter()
-                    .for_each(|(bound, engine)| drop(engine.release(&bound.head(self.scope.headers(), false), task)));
+                    .for_each(|(resolved, engine)| drop(engine.release(&resolved.head(self.scope.headers(), false), task)));
             }
             _ => {}
         }
@@ -132,12 +132,12 @@ impl Scope {
     /// The header that declares a reservation, for a call that goes to a gateway through another client.
     #[doc(hidden)]
     pub fn need(&self) -> Option<(HeaderName, HeaderValue)> {
-        Reserved::undeclared(self.reserved.as_deref(), None).map(Reserved::header)
+        ReservationState::undeclared(self.reserved.as_deref(), None).map(ReservationState::header)
     }
 
-    /// Records that a call with the header from `need` succeeded, so later calls omit it.
+    /// Records that a call with the header from `need` succeeded, so later calls omit the header.
     #[doc(hidden)]
-    pub fn note_reserved(&self) {
-        Reserved::undeclared(self.reserved.as_deref(), None).inspect(|reserved| reserved.mark_declared());
+    pub fn mark_reservation_declared(&self) {
+        ReservationState::undeclared(self.reserved.as_deref(), None).inspect(|reserved| reserved.mark_declared());
     }
 }

@@ -1,6 +1,6 @@
 //! The state of one reservation, which a scope carries to its calls.
 
-use crate::bound::Bound;
+use crate::bound::ResolvedBackend;
 use crate::hub::HubState;
 use http::{HeaderName, HeaderValue};
 use parking_lot::Mutex;
@@ -8,28 +8,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tidegate_engine::Engine;
 
-pub(crate) struct Reserved {
+pub(crate) struct ReservationState {
     pub need: HeaderValue,
     /// `None` if the reservation is for whichever backend is called first.
-    pub bound: Option<(Arc<Bound>, Arc<HubState>)>,
+    pub resolved: Option<(Arc<ResolvedBackend>, Arc<HubState>)>,
     pub generation: u64,
-    /// Set once a call has been admitted with this need. Declaring it again after its last call would reserve it twice.
+    /// Set once a call with the `x-tidegate-reserve` header has been admitted. Later calls omit the header, since
+    /// sending it after the reservation is used up would reserve the capacity again.
     pub declared: AtomicBool,
-    pub outer: Option<Arc<Reserved>>,
-    /// Where this reservation and its finished inner ones are held. A task's reservations can only be released
-    /// together, so inner ones wait for the outermost.
-    pub held_at: Mutex<Holders>,
+    pub outer: Option<Arc<ReservationState>>,
+    /// The backends on which this reservation, and nested ones that have ended, hold capacity. A task's reservations
+    /// can only be released together, so nested ones are released with the outermost.
+    pub backends: Mutex<ReservedBackends>,
 }
 
-pub(crate) type Holders = Vec<(Arc<Bound>, Arc<Engine>)>;
+pub(crate) type ReservedBackends = Vec<(Arc<ResolvedBackend>, Arc<Engine>)>;
 
-impl Reserved {
-    /// The innermost reservation whose need still has to be declared, for `backend` if that is known.
-    pub(crate) fn undeclared<'a>(innermost: Option<&'a Reserved>, backend: Option<&Bound>) -> Option<&'a Reserved> {
-        let mut all = std::iter::successors(innermost, |reserved| reserved.outer.as_deref());
-        all.find(|reserved| {
+impl ReservationState {
+    /// The innermost reservation whose header has yet to be sent. If `backend` is given, skips those for other quotas.
+    pub(crate) fn undeclared<'a>(innermost: Option<&'a ReservationState>, backend: Option<&ResolvedBackend>) -> Option<&'a ReservationState> {
+        let mut reservations = std::iter::successors(innermost, |reserved| reserved.outer.as_deref());
+        reservations.find(|reserved| {
             !reserved.declared.load(Relaxed)
-                && backend.zip(reserved.bound.as_ref()).is_none_or(|(bound, own)| bound.shares_quota_with(&own.0))
+                && backend.zip(reserved.resolved.as_ref()).is_none_or(|(resolved, target)| resolved.shares_quota_with(&target.0))
         })
     }
 
@@ -37,9 +38,9 @@ impl Reserved {
         (HeaderName::from_static("x-tidegate-reserve"), self.need.clone())
     }
 
-    pub(crate) fn mark_declared_at(&self, bound: &Arc<Bound>, engine: &Arc<Engine>) {
+    pub(crate) fn mark_declared_at(&self, resolved: &Arc<ResolvedBackend>, engine: &Arc<Engine>) {
         self.mark_declared();
-        self.held_at.lock().extend(self.bound.is_none().then(|| (bound.clone(), engine.clone())));
+        self.backends.lock().extend(self.resolved.is_none().then(|| (resolved.clone(), engine.clone())));
     }
 
     pub(crate) fn mark_declared(&self) {

@@ -34,7 +34,7 @@ where
     }
 }
 
-/// Cancels `work` and returns [`Error::Timeout`] if it takes longer than `limit`. It needs a Tokio runtime.
+/// Cancels `work` and returns [`Error::Timeout`] if it takes longer than `limit`. Requires a Tokio runtime.
 pub async fn with_timeout<T, E: Into<anyhow::Error>>(
     limit: Duration,
     work: impl IntoFuture<Output = Result<T, E>>,
@@ -58,7 +58,7 @@ impl NodeRetries {
     /// `outer` is the scope that the node is called in.
     pub fn new(policy: RetryPolicy, outer: Scope) -> Result<NodeRetries, Error> {
         policy.validate()?;
-        Ok(NodeRetries { policy, inner: outer.with_new_run(), outer, failures: 0, is_retrying: false })
+        Ok(NodeRetries { policy, inner: outer.with_new_attempt(), outer, failures: 0, is_retrying: false })
     }
 
     /// The scope to run the node in.
@@ -68,14 +68,15 @@ impl NodeRetries {
 
     /// Records a failure. Returns the delay before the next attempt, or `None` to give up.
     pub fn next_delay(&mut self, retry_class: RetryClass) -> Option<Duration> {
-        let ended = std::mem::replace(&mut self.inner, self.outer.with_new_run()).run?;
+        let failed_attempt = std::mem::replace(&mut self.inner, self.outer.with_new_attempt()).attempt?;
         let (failure, timed_out_mid_retry) =
-            (retry_class.failure(), retry_class == RetryClass::TimedOut && ended.retrying.load(SeqCst) > 0);
+            (retry_class.failure(), retry_class == RetryClass::TimedOut && failed_attempt.retrying.load(SeqCst) > 0);
         let may_retry = !timed_out_mid_retry && failure.class.is_retryable() && self.failures < self.policy.max_retries;
-        // A tool sets `acted` before it reads `superseded`, so the tool and the retry never both go ahead.
-        ended.superseded.store(may_retry, SeqCst);
-        let will_retry = may_retry && !ended.acted.load(SeqCst);
-        self.outer.note_retrying(&mut self.is_retrying, will_retry);
+        // A tool sets `has_side_effect` and then reads `superseded`. This code does the reverse, so a tool left over
+        // from the failed attempt and the retry never both run.
+        failed_attempt.superseded.store(may_retry, SeqCst);
+        let will_retry = may_retry && !failed_attempt.has_side_effect.load(SeqCst);
+        self.outer.set_retrying(&mut self.is_retrying, will_retry);
         self.failures = self.failures.saturating_add(1);
         let delay = self.policy.delay(self.failures, failure.wait, fastrand::f64());
         will_retry.then(|| Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX))
@@ -83,6 +84,6 @@ impl NodeRetries {
 
     /// Records that the node has finished, so it no longer counts as retrying.
     pub fn finish(&mut self) {
-        self.outer.note_retrying(&mut self.is_retrying, false);
+        self.outer.set_retrying(&mut self.is_retrying, false);
     }
 }

@@ -12,7 +12,7 @@ use tidegate_wire::{classify, wait_in};
 pub enum RetryClass {
     /// A retry cannot succeed, or a lower layer has already used up its retries.
     Final,
-    /// Final for now, but the rate limit or outage should end in about this many seconds.
+    /// Not retried here, but the rate limit or outage should end in about this many seconds.
     Later(f64),
     /// The work was cancelled by a timeout.
     TimedOut,
@@ -36,7 +36,7 @@ impl RetryClass {
     /// An unrecognized error, which is retried like a server error.
     pub const UNKNOWN: RetryClass = RetryClass::Failed(Failure { class: Class::ServerError, wait: None, named: None });
 
-    /// Classifies a throttle that asked for a wait of `wait` seconds.
+    /// Classifies a rate-limit error that asked for a wait of `wait` seconds.
     pub fn throttled(wait: Option<f64>) -> RetryClass {
         let class = if wait > Some(MAX_THROTTLE_SECS) { Class::QuotaExhausted } else { Class::Throttled };
         RetryClass::Failed(Failure { class, wait, named: None })
@@ -64,8 +64,8 @@ impl RetryClass {
             return RetryClass::Final;
         }
         // GitHub throttles with a 403.
-        let throttles = headers.contains_key("retry-after") || has_header("x-ratelimit-remaining", "0");
-        let status = if status == StatusCode::FORBIDDEN && throttles { StatusCode::TOO_MANY_REQUESTS } else { status };
+        let is_throttled = headers.contains_key("retry-after") || has_header("x-ratelimit-remaining", "0");
+        let status = if status == StatusCode::FORBIDDEN && is_throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
         RetryClass::Failed(classify(status, headers, body, wall_time()).failure)
     }
 

@@ -1,7 +1,7 @@
 //! The thread that calls run on.
 //!
-//! A queued call drives its pool's timer, and a stream holds a concurrency slot. A dedicated thread keeps both making
-//! progress whatever the caller does, and outlives any of the program's own runtimes.
+//! A call that is not polled would block others: a queued call runs its pool's timer, and a stream holds a concurrency
+//! slot. So calls run on a dedicated thread, which always polls them and outlives the program's own runtimes.
 
 use std::future::pending;
 use std::pin::Pin;
@@ -17,13 +17,13 @@ use tokio::task::JoinHandle;
 use crate::Error;
 
 static RUNTIME: Mutex<Option<Handle>> = Mutex::new(None);
-static FORKS: AtomicU64 = AtomicU64::new(0);
+static FORK_COUNT: AtomicU64 = AtomicU64::new(0);
 static FORKING: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
 /// The fork count, which tells a forked child from its parent. Values from an earlier generation must be neither used
 /// nor dropped, since their sockets still belong to the parent.
 pub(crate) fn generation() -> u64 {
-    FORKS.load(Relaxed)
+    FORK_COUNT.load(Relaxed)
 }
 
 pub(crate) fn handle() -> Result<Handle, Error> {
@@ -40,7 +40,7 @@ pub(crate) fn handle() -> Result<Handle, Error> {
     Ok(slot.insert(start().map_err(|error| Error::Engine(format!("cannot start Tidegate's thread: {error}")))?).clone())
 }
 
-/// Runs `work` on the engine's thread, where there are timers, without starting an engine.
+/// Runs `work` on the engine's thread, where Tokio's timers are available. Does not start an engine.
 pub fn spawn<T: Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Result<Task<T>, Error> {
@@ -75,8 +75,8 @@ impl<T> Future for Task<T> {
                 "this call belongs to the process that this one was forked from".into(),
             )));
         }
-        let ended = ready!(Pin::new(&mut self.work).poll(cx));
-        Poll::Ready(ended.unwrap_or_else(|error| Err(Error::Engine(format!("the engine stopped: {error}")))))
+        let joined = ready!(Pin::new(&mut self.work).poll(cx));
+        Poll::Ready(joined.unwrap_or_else(|error| Err(Error::Engine(format!("the engine stopped: {error}")))))
     }
 }
 
@@ -90,14 +90,14 @@ impl<T> Drop for Task<T> {
 
 /// Keeps the engine's thread paused at a point where it holds no lock. The parent drops it after the fork.
 pub struct ForkGuard {
-    _closed: SqlitePause,
+    _sqlite_pause: SqlitePause,
     _resume: mpsc::Sender<()>,
-    _one_at_a_time: MutexGuard<'static, ()>,
+    _fork_lock: MutexGuard<'static, ()>,
 }
 
 /// Call just before `fork`. Blocks until the engine's thread has paused between tasks.
 pub fn before_fork() -> ForkGuard {
-    let one_at_a_time = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
+    let fork_lock = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
     let ((resume, resumed), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
     let runtime = RUNTIME.lock().clone();
     if let Some(runtime) = runtime {
@@ -107,13 +107,13 @@ pub fn before_fork() -> ForkGuard {
         });
         let _ = stopped.recv();
     }
-    ForkGuard { _closed: close_for_fork(), _resume: resume, _one_at_a_time: one_at_a_time }
+    ForkGuard { _sqlite_pause: close_for_fork(), _resume: resume, _fork_lock: fork_lock }
 }
 
 impl ForkGuard {
     /// Abandons the parent's engine. The child's next call starts a new one.
     pub fn in_child(self) {
-        FORKS.fetch_add(1, Relaxed);
+        FORK_COUNT.fetch_add(1, Relaxed);
         std::mem::forget((RUNTIME.lock().take(), self._resume));
         fastrand::seed(fastrand::u64(..) ^ u64::from(std::process::id()));
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tidegate_engine::MAX_NAME_BYTES;
 
 use crate::Error;
-use crate::reserved::Reserved;
+use crate::reserved::ReservationState;
 
 tokio::task_local! {
     static CURRENT: Scope;
@@ -16,29 +16,29 @@ tokio::task_local! {
 
 /// Sets the agent, task and profile of the calls made inside [`run`](Scope::run).
 ///
-/// A spawned task does not inherit it. Pass it on with `tokio::spawn(Scope::current().run(work))`.
+/// A spawned Tokio task does not inherit the scope. Pass it on with `tokio::spawn(Scope::current().run(work))`.
 #[derive(Clone, Default)]
 pub struct Scope {
     pub(crate) agent: Option<Arc<str>>,
     pub(crate) task: Option<Arc<str>>,
     pub(crate) profile: Option<Arc<str>>,
     /// The innermost of the task's reservations.
-    pub(crate) reserved: Option<Arc<Reserved>>,
-    pub(crate) run: Option<Arc<Run>>,
+    pub(crate) reserved: Option<Arc<ReservationState>>,
+    pub(crate) attempt: Option<Arc<NodeAttempt>>,
 }
 
-/// One attempt of a node under `with_retry`. Tracks the events that rule out a retry.
+/// One attempt of a node under `with_retry`. Tracks its usage, and anything that makes a retry unsafe.
 #[derive(Default)]
-pub(crate) struct Run {
-    outer: Option<Arc<Run>>,
-    /// A side effect has started without an idempotency key that a retry of the node would reuse.
-    pub acted: AtomicBool,
+pub(crate) struct NodeAttempt {
+    outer: Option<Arc<NodeAttempt>>,
+    /// A side effect has started that a retry of the node would repeat, since it has no stable idempotency key.
+    pub has_side_effect: AtomicBool,
     /// The node is being retried, so work left over from this attempt must not start a side effect.
     pub superseded: AtomicBool,
     /// How many inner calls, tools and nodes are in the middle of their own retries.
     pub retrying: AtomicI32,
     /// The number of answered model calls, and the cost in US dollars of all their attempts.
-    pub spent: Mutex<(u32, Option<f64>)>,
+    pub usage: Mutex<(u32, Option<f64>)>,
 }
 
 pub(crate) fn checked_name(field: &str, name: &str) -> Result<Arc<str>, Error> {
@@ -79,7 +79,7 @@ impl Scope {
         CURRENT.scope(self, work)
     }
 
-    /// Calls `work` in this scope.
+    /// Calls the synchronous function `work` in this scope.
     pub fn enter<T>(self, work: impl FnOnce() -> T) -> T {
         CURRENT.sync_scope(self, work)
     }
@@ -97,38 +97,38 @@ impl Scope {
         self.profile.as_deref().unwrap_or("standard")
     }
 
-    pub(crate) fn with_new_run(&self) -> Scope {
-        Scope { run: Some(Arc::new(Run { outer: self.run.clone(), ..Run::default() })), ..self.clone() }
+    pub(crate) fn with_new_attempt(&self) -> Scope {
+        Scope { attempt: Some(Arc::new(NodeAttempt { outer: self.attempt.clone(), ..NodeAttempt::default() })), ..self.clone() }
     }
 
-    fn runs(&self) -> impl Iterator<Item = &Run> {
-        std::iter::successors(self.run.as_deref(), |run| run.outer.as_deref())
+    fn attempts(&self) -> impl Iterator<Item = &NodeAttempt> {
+        std::iter::successors(self.attempt.as_deref(), |attempt| attempt.outer.as_deref())
     }
 
-    pub(crate) fn note_effect(&self) {
-        self.runs().for_each(|run| run.acted.store(true, SeqCst));
+    pub(crate) fn record_side_effect(&self) {
+        self.attempts().for_each(|attempt| attempt.has_side_effect.store(true, SeqCst));
     }
 
-    pub(crate) fn note_answer(&self) {
-        self.runs().for_each(|run| run.spent.lock().0 += 1);
+    pub(crate) fn record_reply(&self) {
+        self.attempts().for_each(|attempt| attempt.usage.lock().0 += 1);
     }
 
-    pub(crate) fn note_cost(&self, usd: f64) {
-        self.runs().for_each(|run| *run.spent.lock().1.get_or_insert_default() += usd);
+    pub(crate) fn record_cost(&self, usd: f64) {
+        self.attempts().for_each(|attempt| *attempt.usage.lock().1.get_or_insert_default() += usd);
     }
 
     pub(crate) fn is_superseded(&self) -> bool {
-        self.runs().any(|run| run.superseded.load(SeqCst))
+        self.attempts().any(|attempt| attempt.superseded.load(SeqCst))
     }
 
-    /// Sets `is_retrying` to `now`. If it changed, updates the count in the enclosing attempts.
-    pub(crate) fn note_retrying(&self, is_retrying: &mut bool, now: bool) {
-        if std::mem::replace(is_retrying, now) != now {
-            self.count_retrying(if now { 1 } else { -1 });
+    /// Sets `is_retrying` to `value`. If it changed, updates the count in the enclosing attempts.
+    pub(crate) fn set_retrying(&self, is_retrying: &mut bool, value: bool) {
+        if std::mem::replace(is_retrying, value) != value {
+            self.add_retrying(if value { 1 } else { -1 });
         }
     }
 
-    pub(crate) fn count_retrying(&self, change: i32) {
-        self.runs().for_each(|run| _ = run.retrying.fetch_add(change, SeqCst));
+    pub(crate) fn add_retrying(&self, change: i32) {
+        self.attempts().for_each(|attempt| _ = attempt.retrying.fetch_add(change, SeqCst));
     }
 }

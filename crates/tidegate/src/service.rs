@@ -31,7 +31,7 @@ pub enum Effect {
 pub struct Attempt {
     /// The attempt number, starting at 1.
     pub number: u32,
-    /// The same for every attempt of one call.
+    /// The key to send to the API. It is the same for every attempt of one call.
     pub idempotency_key: String,
 }
 
@@ -75,7 +75,8 @@ impl ServiceBuilder {
         rpm: u32,
         /// The maximum number of attempts in any 24 hours.
         rpd: u32,
-        /// Spreads `rpm` evenly over the minute, allowing a burst of at most this duration's share.
+        /// Spreads `rpm` evenly over the minute, and limits a burst to this much time's worth of attempts. With an
+        /// `rpm` of 600, a `burst` of 1 s allows 10 attempts at once.
         burst: Duration,
         /// The maximum number of concurrent attempts.
         concurrency: u32,
@@ -115,9 +116,9 @@ impl ServiceBuilder {
                 refill,
             ))
         };
-        let by_minute =
+        let per_minute =
             rate(self.rpm, Period::Minute, burst.map_or(Refill::Window, |burst| Refill::Continuous { burst }));
-        let rates = by_minute.into_iter().chain(rate(self.rpd, Period::Day, Refill::Window)).collect();
+        let rates = per_minute.into_iter().chain(rate(self.rpd, Period::Day, Refill::Window)).collect();
         let defaults = BreakerRules::default();
         let failures = self.failures.unwrap_or(defaults.failures);
         let breaker = BreakerRules {
@@ -157,7 +158,7 @@ impl Service {
                 Err(error) => Error::from(error.into()),
             };
             match run.failed(error.retry_class()).await? {
-                Some(again) => run = again,
+                Some(next_attempt) => run = next_attempt,
                 None => return Err(error.into_final()),
             }
         }
@@ -182,7 +183,7 @@ impl Service {
         });
         let call = admission.await?;
         if matches!(effect, Effect::Idempotent | Effect::AtMostOnce) {
-            scope.note_effect();
+            scope.record_side_effect();
             if scope.is_superseded() {
                 return Err(Error::Engine(
                     "the tool was not run, because the node that called it is being run again".into(),
@@ -220,25 +221,25 @@ impl ToolRun {
 
     /// Records a success and ends the call.
     pub fn succeeded(mut self) {
-        self.scope.note_retrying(&mut self.is_retrying, false);
+        self.scope.set_retrying(&mut self.is_retrying, false);
         self.call.succeeded();
     }
 
-    /// Records a failure and waits until a retry is admitted. `None` means no retry: return the tool's own error.
+    /// Records a failure and waits until a retry is admitted. On `None`, the caller returns the tool's error.
     pub async fn failed(mut self, retry_class: RetryClass) -> Result<Option<ToolRun>, Error> {
         let (mut call, failure, may_repeat) = (self.call, retry_class.failure(), self.may_repeat);
-        self.scope.note_retrying(&mut self.is_retrying, true);
-        let waited = self.hub_state.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
-        let (tool_error, call) = match waited? {
+        self.scope.set_retrying(&mut self.is_retrying, true);
+        let admission = self.hub_state.run(async move |_| Ok((call.failed(failure, may_repeat).await, call))).await;
+        let (tool_error, call) = match admission? {
             (Ok(()), call) => return Ok(Some(ToolRun { call, ..self })),
             (Err(tool_error), call) => (tool_error, call),
         };
-        self.scope.note_retrying(&mut self.is_retrying, false);
+        self.scope.set_retrying(&mut self.is_retrying, false);
         let refusal = match (tool_error, failure.class) {
             (ToolError::Refused(refusal), _) => refusal,
             (ToolError::Failed, class @ (Class::Throttled | Class::QuotaExhausted)) => {
-                let what = if class == Class::Throttled { "is throttled" } else { "has used up its quota" };
-                Refusal { retry_after: failure.wait, ..Refusal::new(class, format!("{} {what}", self.rules.name())) }
+                let problem = if class == Class::Throttled { "is throttled" } else { "has used up its quota" };
+                Refusal { retry_after: failure.wait, ..Refusal::new(class, format!("{} {problem}", self.rules.name())) }
             }
             _ => return Ok(None),
         };

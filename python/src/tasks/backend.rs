@@ -9,8 +9,8 @@ use serde::Serialize;
 use tidegate::tasks::binding::{self, Options, SqliteBackend};
 use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Start, Until, checked_run_id};
 
-use super::{RunOptions, Worker, json, raised};
-use crate::errors::{exception, invalid};
+use super::{RunOptions, Worker, json, task_exception};
+use crate::errors::{to_exception, invalid};
 use crate::pending::Pending;
 use crate::settings::Fields;
 
@@ -18,7 +18,7 @@ use crate::settings::Fields;
 pub struct TaskBackend {
     backend: Arc<dyn binding::TaskBackend>,
     grace: Duration,
-    needs_timers: bool,
+    needs_tokio: bool,
 }
 
 pub(super) fn options(fields: &Fields) -> PyResult<Options> {
@@ -33,9 +33,9 @@ pub(super) fn options(fields: &Fields) -> PyResult<Options> {
 }
 
 #[pyfunction]
-pub fn open_tasks(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pending> {
+pub fn open_sqlite(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pending> {
     let options = options(&Fields(fields))?;
-    Ok(Pending::one(async move {
+    Ok(Pending::from_future(async move {
         let backend = Arc::new(SqliteBackend::open(&options, tasks.into_iter().map(Name::from).collect()).await?);
         let worker = Worker::new(Arc::new(backend.worker.clone()))
             .map_err(|error| tidegate::Error::Engine(error.to_string()))?;
@@ -51,9 +51,9 @@ pub fn new_run_id(task: &str) -> String {
 /// Takes the output of `watch`, and returns the run's result or raises its exception.
 #[pyfunction]
 pub fn result_of(view: &str, result: Option<String>) -> PyResult<String> {
-    let view = serde_json::from_str(view).map_err(|error| raised(error.into()))?;
+    let view = serde_json::from_str(view).map_err(|error| task_exception(error.into()))?;
     let result = result.map(|result| json("result", result)).transpose()?;
-    Ok(tidegate::Error::unless_completed((view, result)).map_err(exception)?.as_str().to_owned())
+    Ok(tidegate::Error::result_of_run((view, result)).map_err(to_exception)?.as_str().to_owned())
 }
 
 #[pyclass(frozen, module = "tidegate._native")]
@@ -65,7 +65,7 @@ impl Command {
     #[new]
     fn new(kind: &str, fields: &Bound<PyDict>) -> PyResult<Command> {
         let fields = Fields(fields);
-        let signature = Signature::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(raised)?;
+        let signature = Signature::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(task_exception)?;
         Ok(Command(match kind {
             "cancel" => tidegate_tasks::Command::Cancel(signature),
             "retry" => tidegate_tasks::Command::Retry(signature),
@@ -86,15 +86,15 @@ impl Command {
 }
 
 impl TaskBackend {
-    pub(super) fn new(backend: Arc<dyn binding::TaskBackend>, grace: Duration, needs_timers: bool) -> TaskBackend {
-        TaskBackend { backend, grace, needs_timers }
+    pub(super) fn new(backend: Arc<dyn binding::TaskBackend>, grace: Duration, needs_tokio: bool) -> TaskBackend {
+        TaskBackend { backend, grace, needs_tokio }
     }
 
     fn pending<T: for<'py> IntoPyObject<'py> + Send + 'static>(
         &self,
         work: impl Future<Output = Result<T, tidegate::Error>> + Send + 'static,
     ) -> Pending {
-        if self.needs_timers { Pending::on_tokio(work) } else { Pending::one(work) }
+        if self.needs_tokio { Pending::on_tokio(work) } else { Pending::from_future(work) }
     }
 
     fn as_json<T: Serialize, F: Future<Output = Result<T, Error>> + Send + 'static>(
@@ -108,9 +108,9 @@ impl TaskBackend {
 
 #[pymethods]
 impl TaskBackend {
-    fn start(&self, id: &str, origin: &RunOptions, input: String) -> PyResult<Pending> {
+    fn start(&self, id: &str, options: &RunOptions, input: String) -> PyResult<Pending> {
         let start =
-            Start { id: checked_run_id(id).map_err(raised)?, origin: origin.0.clone(), input: json("input", input)? };
+            Start { id: checked_run_id(id).map_err(task_exception)?, origin: options.0.clone(), input: json("input", input)? };
         let backend = self.backend.clone();
         Ok(self.pending(async move { Ok(backend.start(start).await?) }))
     }

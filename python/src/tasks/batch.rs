@@ -4,7 +4,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tidegate_tasks::{KeyCounter, Name, Progress, batch_run_id, checked_name};
 
-use super::{json, raised};
+use super::{json, task_exception};
 
 #[pyclass(module = "tidegate._native")]
 pub struct BatchProgress {
@@ -17,7 +17,7 @@ pub struct BatchProgress {
 impl BatchProgress {
     #[new]
     fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<BatchProgress> {
-        let (name, key_counter) = (checked_name("id", name).map_err(raised)?, KeyCounter::new().map_err(raised)?);
+        let (name, key_counter) = (checked_name("id", name).map_err(task_exception)?, KeyCounter::new().map_err(task_exception)?);
         Ok(BatchProgress {
             name,
             key_counter: Mutex::new(key_counter),
@@ -26,11 +26,11 @@ impl BatchProgress {
     }
 
     fn run_id(&self, item: String) -> PyResult<String> {
-        Ok(batch_run_id(&self.name, &json("item", item)?, &self.key_counter.lock()).map_err(raised)?.to_string())
+        Ok(batch_run_id(&self.name, &json("item", item)?, &self.key_counter.lock()).map_err(task_exception)?.to_string())
     }
 
-    fn advance(&mut self, failed: bool, earlier: bool) {
-        self.progress.iter_mut().for_each(|progress| progress.advance(failed, earlier));
+    fn advance(&mut self, failed: bool, was_already_done: bool) {
+        self.progress.iter_mut().for_each(|progress| progress.advance(failed, was_already_done));
     }
 
     fn close(&mut self) {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tidegate_tasks::Need;
 
-use super::raised;
+use super::task_exception;
 use crate::errors::invalid;
 use crate::settings::Fields;
 
@@ -19,7 +19,7 @@ impl StepOptions {
     fn new(fields: &Bound<PyDict>) -> PyResult<StepOptions> {
         let fields = Fields(fields);
         let effect = fields.text("effect")?.and_then(|effect| effect.parse().ok());
-        let rules = tidegate_tasks::StepOptions {
+        let options = tidegate_tasks::StepOptions {
             function: fields.text("name")?.unwrap_or_default().into(),
             effect: effect.ok_or_else(|| invalid("effect", r#"must be "none", "idempotent" or "at_most_once""#))?,
             retry: fields.retry()?.unwrap_or_default(),
@@ -33,8 +33,8 @@ impl StepOptions {
             },
             approve_undo: fields.get("approve_undo", "True or False")?,
         };
-        rules.check().map_err(raised)?;
-        Ok(StepOptions(rules.into()))
+        options.check().map_err(task_exception)?;
+        Ok(StepOptions(options.into()))
     }
 }
 
@@ -47,20 +47,20 @@ impl RunOptions {
     fn new(fields: &Bound<PyDict>) -> PyResult<RunOptions> {
         let fields = Fields(fields);
         let need = Need { calls: fields.count("calls")?, tokens: fields.count("tokens")? };
-        let origin = tidegate_tasks::RunOptions {
+        let options = tidegate_tasks::RunOptions {
             task: fields.text("name")?.unwrap_or_default().into(),
             need: (need != Need::default()).then_some(need),
             answer_within: fields.seconds("answer_within")?,
             ..Default::default()
         };
-        origin.check().map_err(raised)?;
-        Ok(RunOptions(origin))
+        options.check().map_err(task_exception)?;
+        Ok(RunOptions(options))
     }
 
     /// Returns a copy with the scope's agent and profile. `profile` is the fallback if the scope has none.
-    fn within(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> RunOptions {
-        let mut origin = scope.0.stamp(self.0.clone());
-        origin.profile = origin.profile.or(profile.map(Into::into));
-        RunOptions(origin)
+    fn with_scope(&self, scope: &crate::scope::Scope, profile: Option<&str>) -> RunOptions {
+        let mut options = scope.0.apply_to(self.0.clone());
+        options.profile = options.profile.or(profile.map(Into::into));
+        RunOptions(options)
     }
 }

@@ -10,21 +10,21 @@ use tidegate_tasks::temporal;
 use tokio::sync::Notify;
 
 use super::backend::options;
-use super::{TaskBackend, TemporalApi, Worker, raised};
+use super::{TaskBackend, TemporalApi, Worker, task_exception};
 use crate::pending::Pending;
 use crate::settings::Fields;
 
 #[pyfunction]
-pub fn open_remote(
+pub fn open_temporal(
     fields: &Bound<PyDict>,
     tasks: Vec<String>,
-    port: &TemporalApi,
+    api: &TemporalApi,
     address: &str,
 ) -> PyResult<(TaskBackend, Worker, TemporalWorker)> {
     let options = options(&Fields(fields))?;
     let backend =
-        TemporalBackend::new(&options, tasks.into_iter().map(Into::into).collect(), port.bridge.clone(), address)
-            .map_err(raised)?;
+        TemporalBackend::new(&options, tasks.into_iter().map(Into::into).collect(), api.bridge.clone(), address)
+            .map_err(task_exception)?;
     let worker = backend.0.clone();
     Ok((
         TaskBackend::new(Arc::new(backend), options.grace(), true),
@@ -56,22 +56,22 @@ impl TemporalWorker {
         self.0.settings.concurrency
     }
 
-    fn beat(&self) -> f64 {
+    fn heartbeat_secs(&self) -> f64 {
         self.0.settings.beat().as_secs_f64()
     }
 
-    fn turn(&self, news: String) -> Pending {
+    fn run_turn(&self, input: String) -> Pending {
         let worker = self.0.clone();
-        Pending::on_tokio(async move { Ok(worker.turn(&news).await?) })
+        Pending::on_tokio(async move { Ok(worker.turn(&input).await?) })
     }
 
     /// Runs an activity. Yields `(result, failure)` as JSON, one of which is `None`.
-    fn perform(&self, assignment: String, task_token: Vec<u8>, was_claimed: bool) -> (Pending, Cancel) {
+    fn run_activity(&self, input: String, task_token: Vec<u8>, was_claimed: bool) -> (Pending, Cancel) {
         let delivery = temporal::Delivery { task_token, was_claimed };
         let (worker, cancel) = (self.0.clone(), Arc::new(Notify::new()));
         let cancelled = cancel.clone();
         let work = async move {
-            Ok(match worker.perform(&assignment, delivery, cancelled.notified()).await {
+            Ok(match worker.perform(&input, delivery, cancelled.notified()).await {
                 Ok(result) => (Some(result), None),
                 Err(failure) => (None, serde_json::to_string(&failure).ok()),
             })
@@ -87,12 +87,12 @@ impl TemporalWorker {
         })
     }
 
-    fn end(&self, failure: Option<String>) {
+    fn mark_stopped(&self, failure: Option<String>) {
         self.0.end(failure);
     }
 }
 
-/// Needs a mutex because the SDK may run a workflow on any of its threads.
+/// Decides what one Temporal workflow does next. It has a mutex because the SDK may call it from any thread.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct WorkflowDriver(Mutex<temporal::WorkflowDriver>);
 
@@ -116,32 +116,32 @@ impl WorkflowDriver {
     const MAX_BACKOFF: std::time::Duration = temporal::MAX_BACKOFF;
 
     #[new]
-    fn new(run: &str, opening: String) -> WorkflowDriver {
-        WorkflowDriver(Mutex::new(temporal::WorkflowDriver::new(run, opening)))
+    fn new(run: &str, input: String) -> WorkflowDriver {
+        WorkflowDriver(Mutex::new(temporal::WorkflowDriver::new(run, input)))
     }
 
-    fn signalled(&self, mail: String) {
-        self.0.lock().signalled(mail);
+    fn on_signal(&self, payload: String) {
+        self.0.lock().signalled(payload);
     }
 
-    fn cancelled(&self) {
+    fn on_cancel(&self) {
         self.0.lock().cancelled();
     }
 
-    fn timer_fired(&self) {
+    fn on_timer(&self) {
         self.0.lock().timer_fired();
     }
 
-    fn ended(&self, id: &str, report: Option<String>) {
+    fn on_activity_end(&self, id: &str, report: Option<String>) {
         self.0.lock().ended(id, report);
     }
 
     /// The workflow's next action, as JSON.
-    fn next(&self, is_long: bool) -> PyResult<String> {
-        serde_json::to_string(&self.0.lock().next(is_long)).map_err(|error| raised(error.into()))
+    fn next_action(&self, should_continue_as_new: bool) -> PyResult<String> {
+        serde_json::to_string(&self.0.lock().next(should_continue_as_new)).map_err(|error| task_exception(error.into()))
     }
 
-    fn turned(&self, result: String) -> PyResult<()> {
-        self.0.lock().turned(result).map_err(|error| raised(error.into()))
+    fn on_turn_end(&self, result: String) -> PyResult<()> {
+        self.0.lock().turned(result).map_err(|error| task_exception(error.into()))
     }
 }

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::pending::Pending;
 
-const CLOSED: &str = "its client has been closed";
+const CLIENT_CLOSED: &str = "its client has been closed";
 
 pub struct PythonTemporalApi(mpsc::UnboundedSender<Call>);
 
@@ -56,7 +56,7 @@ impl TemporalApi {
     /// Yields each call, and finally `None`.
     fn calls(&self) -> Pending {
         let mut calls = self.calls.lock().take();
-        Pending::many(move |py, cx| {
+        Pending::from_poll_fn(move |py, cx| {
             Poll::Ready(ready!(calls.as_mut().map_or(Poll::Ready(None), |calls| calls.poll_recv(cx))).into_py_any(py))
         })
     }
@@ -65,8 +65,8 @@ impl TemporalApi {
 impl PythonTemporalApi {
     async fn call<T: DeserializeOwned>(&self, method: &'static str, arguments: Value) -> Result<T, String> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Call { method, arguments: arguments.to_string(), reply: Some(reply) }).map_err(|_| CLOSED)?;
-        serde_json::from_str(&answer.await.map_err(|_| CLOSED)??).map_err(|error| error.to_string())
+        self.0.send(Call { method, arguments: arguments.to_string(), reply: Some(reply) }).map_err(|_| CLIENT_CLOSED)?;
+        serde_json::from_str(&answer.await.map_err(|_| CLIENT_CLOSED)??).map_err(|error| error.to_string())
     }
 }
 
@@ -88,8 +88,8 @@ impl temporal::TemporalApi for PythonTemporalApi {
         self.call("describe", json!([id])).await
     }
 
-    async fn history(&self, id: &str, whole: bool) -> Result<Option<Vec<Record>>, String> {
-        self.call("history", json!([id, whole])).await
+    async fn history(&self, id: &str, all_pages: bool) -> Result<Option<Vec<Record>>, String> {
+        self.call("history", json!([id, all_pages])).await
     }
 
     async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String> {

@@ -13,7 +13,7 @@ use tidegate_tasks::{
     AnswerSchema, HostCommand, Json, Kind, Outcome, Request, Run, Slot, Undo, WorkerHandle, checked_name,
 };
 
-use super::{RunOptions, StepOptions, json, raised};
+use super::{RunOptions, StepOptions, json, task_exception};
 use crate::errors::invalid;
 use crate::loop_waker::LoopWaker;
 use crate::retry::RetryClass;
@@ -33,7 +33,8 @@ impl Wake for CommandWaker {
     }
 }
 
-/// Each reporting method returns the commands that are ready, as tuples that start with the command's name.
+/// Methods that report to the worker return the commands that Python must execute next. A command is a tuple that
+/// starts with its name.
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct Worker {
     worker: Arc<dyn WorkerHandle>,
@@ -55,12 +56,12 @@ impl Worker {
                 ("start", slot, &*run, &*task, input.as_str()).into_py_any(py)
             }
             HostCommand::Resolve { slot, step, outcome } => {
-                let (how, text) = match &outcome {
+                let (status, text) = match &outcome {
                     Outcome::Done(result) => ("done", result.as_str()),
                     Outcome::Failed(error) => ("failed", error.as_str()),
                     Outcome::Unanswered => ("unanswered", ""),
                 };
-                ("resolve", slot, &*step, how, text).into_py_any(py)
+                ("resolve", slot, &*step, status, text).into_py_any(py)
             }
             HostCommand::Probe { slot, probe } => ("probe", slot, probe).into_py_any(py),
             HostCommand::Drop { slot } => {
@@ -88,7 +89,7 @@ impl Worker {
         let changed = change(&self.worker);
         self.command_waker.muted.store(false, SeqCst);
         let waker = Waker::from(self.command_waker.clone());
-        changed.inspect_err(|_| waker.wake_by_ref()).map_err(raised)?;
+        changed.inspect_err(|_| waker.wake_by_ref()).map_err(task_exception)?;
         let mut commands = Vec::new();
         while let Poll::Ready(Some(more)) = self.worker.poll_commands(&mut Context::from_waker(&waker)) {
             commands.extend(more);
@@ -96,9 +97,9 @@ impl Worker {
         commands.into_iter().map(|command| self.command_to_py(py, command)).collect()
     }
 
-    fn tell(&self, py: Python, slot: Slot, tell: impl FnOnce(&mut Run, tidegate_policy::Time)) -> HostCommands {
+    fn update_run(&self, py: Python, slot: Slot, update: impl FnOnce(&mut Run, tidegate_policy::Time)) -> HostCommands {
         self.apply_and_poll(py, |worker| {
-            worker.tell(slot, tell);
+            worker.tell(slot, update);
             Ok(())
         })
     }
@@ -112,7 +113,7 @@ impl Worker {
         input: Json,
         undo: Option<&StepOptions>,
     ) -> HostCommands {
-        let (step, undo) = (checked_name("name", name).map_err(raised)?, undo.map(|undo| Undo(undo.0.clone())));
+        let (step, undo) = (checked_name("name", name).map_err(task_exception)?, undo.map(|undo| Undo(undo.0.clone())));
         self.apply_and_poll(py, |worker| {
             worker.tell(slot, |run, now| run.request(Request { step, kind, input, undo }, now)).unwrap_or(Ok(()))
         })
@@ -126,7 +127,7 @@ impl Worker {
         self.command_waker.loop_waker.fileno()
     }
 
-    fn orders(&self, py: Python) -> HostCommands {
+    fn take_commands(&self, py: Python) -> HostCommands {
         self.apply_and_poll(py, |_| {
             self.command_waker.loop_waker.clear();
             Ok(())
@@ -138,11 +139,11 @@ impl Worker {
         py: Python,
         slot: Slot,
         name: &str,
-        rules: &StepOptions,
+        options: &StepOptions,
         input: String,
         undo: Option<&StepOptions>,
     ) -> HostCommands {
-        self.request(py, slot, name, Kind::Step(rules.0.clone()), json("input", input)?, undo)
+        self.request(py, slot, name, Kind::Step(options.0.clone()), json("input", input)?, undo)
     }
 
     fn child(
@@ -150,11 +151,11 @@ impl Worker {
         py: Python,
         slot: Slot,
         name: &str,
-        origin: &RunOptions,
+        options: &RunOptions,
         input: String,
         undo: Option<&StepOptions>,
     ) -> HostCommands {
-        self.request(py, slot, name, Kind::Child(origin.0.clone().into()), json("input", input)?, undo)
+        self.request(py, slot, name, Kind::Child(options.0.clone().into()), json("input", input)?, undo)
     }
 
     fn sleep(&self, py: Python, slot: Slot, name: &str, seconds: f64) -> HostCommands {
@@ -176,44 +177,44 @@ impl Worker {
         self.request(py, slot, name, Kind::Question { within, answer }, json("question", question)?, None)
     }
 
-    fn abandon(&self, py: Python, slot: Slot, name: &str) -> HostCommands {
-        self.tell(py, slot, |run, now| run.abandon(name, now))
+    fn cancel_call(&self, py: Python, slot: Slot, name: &str) -> HostCommands {
+        self.update_run(py, slot, |run, now| run.abandon(name, now))
     }
 
     fn finish(&self, py: Python, slot: Slot, result: String) -> HostCommands {
         match Json::parse(result) {
-            Ok(result) => self.tell(py, slot, |run, now| run.finish(Ok(result), now)),
-            Err(problem) => self.stall(py, slot, format!("its result {problem}"), None),
+            Ok(result) => self.update_run(py, slot, |run, now| run.finish(Ok(result), now)),
+            Err(problem) => self.park(py, slot, format!("its result {problem}"), None),
         }
     }
 
     fn fail(&self, py: Python, slot: Slot, error: String) -> HostCommands {
-        self.tell(py, slot, |run, now| run.finish(Err(error), now))
+        self.update_run(py, slot, |run, now| run.finish(Err(error), now))
     }
 
-    fn stall(&self, py: Python, slot: Slot, why: String, traceback: Option<String>) -> HostCommands {
-        self.tell(py, slot, |run, now| run.stall(why, traceback, now))
+    fn park(&self, py: Python, slot: Slot, message: String, traceback: Option<String>) -> HostCommands {
+        self.update_run(py, slot, |run, now| run.stall(message, traceback, now))
     }
 
-    fn misfit(&self, py: Python, slot: Slot, name: &str, error: &str) -> HostCommands {
-        self.tell(py, slot, |run, now| run.misfit(name, error, now))
+    fn reject_result(&self, py: Python, slot: Slot, name: &str, error: &str) -> HostCommands {
+        self.update_run(py, slot, |run, now| run.misfit(name, error, now))
     }
 
-    fn settle(&self, py: Python, slot: Slot, probe: u64) -> HostCommands {
+    fn report_idle(&self, py: Python, slot: Slot, probe: u64) -> HostCommands {
         self.apply_and_poll(py, |worker| {
             worker.settle(slot, probe);
             Ok(())
         })
     }
 
-    fn ended(&self, py: Python, slot: Slot, job: &Job, ending: &AttemptReport) -> HostCommands {
+    fn report_attempt(&self, py: Python, slot: Slot, job: &Job, report: &AttemptReport) -> HostCommands {
         self.apply_and_poll(py, |worker| {
-            worker.ended(slot, job.job.entry, job.attempt.complete(ending.0.clone()));
+            worker.ended(slot, job.job.entry, job.attempt.add_usage_to(report.0.clone()));
             Ok(())
         })
     }
 
-    /// Starts nothing more, and interrupts what is running.
+    /// Stops starting attempts, and interrupts those that are running.
     fn stop(&self) {
         self.worker.close(std::time::Duration::ZERO);
     }
@@ -257,7 +258,7 @@ impl Job {
         self.job.undone.as_ref()?.function.as_deref()
     }
 
-    /// The fields of `StepInfo`, with the last still as JSON.
+    /// The fields of `StepInfo`, in order. `undone_result` is JSON text.
     fn info(&self) -> (&str, u32, &str, &str, Option<&str>, Option<&str>) {
         let (job, undone) = (&self.job, self.job.undone.as_ref());
         let result = undone.and_then(|undone| undone.result.as_ref()).map(Json::as_str);
@@ -276,14 +277,14 @@ pub struct AttemptReport(tidegate_tasks::AttemptReport);
 impl AttemptReport {
     #[staticmethod]
     fn done(result: String) -> AttemptReport {
-        let too_large = |problem| tidegate_tasks::AttemptReport::of_bug(format!("its result {problem}"), None);
+        let invalid_result = |problem| tidegate_tasks::AttemptReport::of_bug(format!("its result {problem}"), None);
         AttemptReport(
-            Json::parse(result).map_or_else(too_large, |result| tidegate_tasks::AttemptOutcome::Done(result).into()),
+            Json::parse(result).map_or_else(invalid_result, |result| tidegate_tasks::AttemptOutcome::Done(result).into()),
         )
     }
 
     #[staticmethod]
-    fn refused(error: String, traceback: Option<String>) -> AttemptReport {
+    fn no_effect(error: String, traceback: Option<String>) -> AttemptReport {
         AttemptReport(tidegate_tasks::AttemptReport {
             traceback,
             ..tidegate_tasks::AttemptOutcome::Refused(error).into()
@@ -296,12 +297,12 @@ impl AttemptReport {
     }
 
     #[staticmethod]
-    fn failed(error: String, trouble: &RetryClass, is_bug: bool, traceback: Option<String>) -> AttemptReport {
-        AttemptReport(tidegate_tasks::AttemptReport { is_bug, traceback, ..trouble.0.into_outcome(error).into() })
+    fn failed(error: String, retry_class: &RetryClass, is_bug: bool, traceback: Option<String>) -> AttemptReport {
+        AttemptReport(tidegate_tasks::AttemptReport { is_bug, traceback, ..retry_class.0.into_outcome(error).into() })
     }
 
     #[staticmethod]
-    fn cut(lingering: bool) -> AttemptReport {
+    fn interrupted(lingering: bool) -> AttemptReport {
         AttemptReport(tidegate_tasks::AttemptOutcome::Cut { lingering }.into())
     }
 }

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 _NUMBER = "-0123456789"
 # The characters that a value of each type can start with in JSON.
-_STARTS: dict[object, str] = {
+_START_CHARS: dict[object, str] = {
     type(None): "n",
     bool: "tf",
     int: _NUMBER + "tf",
@@ -26,10 +26,10 @@ _STARTS: dict[object, str] = {
     collections.abc.MutableSequence: "[",
     collections.abc.Iterable: '[{"',
 }
-ANY_START = 'ntf"[{' + _NUMBER
+ANY_START_CHARS = 'ntf"[{' + _NUMBER
 
 
-def local_names() -> dict[str, Any]:
+def caller_locals() -> dict[str, Any]:
     """The locals of the function that is defining a step or task, which its annotations may refer to."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("tidegate."):
@@ -38,14 +38,14 @@ def local_names() -> dict[str, Any]:
 
 
 def resolve(annotation: object, function: Callable[..., Any], names: Mapping[str, Any]) -> Any:
-    """Resolves one annotation alone, since another parameter's type may be imported only for type checkers."""
+    """Resolves a single annotation. Resolving them all fails if any type is imported only under `TYPE_CHECKING`."""
     if annotation is inspect.Parameter.empty:
         return Any
     module = sys.modules.get(getattr(function, "__module__", ""))
     scope = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
     hint = typing.get_type_hints(holder, scope, dict(names), include_extras=True)["value"]
-    # Such as a lambda or a wrapper around an async function.
+    # A wrapper around an async function is annotated as returning an awaitable. Use the awaited type.
     is_awaitable = get_origin(hint) in (collections.abc.Awaitable, collections.abc.Coroutine)
     return get_args(hint)[-1] if is_awaitable else hint
 
@@ -57,27 +57,29 @@ def _field_types(typed_dict: type) -> list[object]:
         return []
 
 
-def plain_starts(hint: Any, seen: set[int] | None = None) -> str | None:
+def json_start_chars(hint: Any, seen: set[int] | None = None) -> str | None:
     """If `hint` is a plain JSON type, returns the characters that its JSON can start with. Otherwise `None`."""
     seen = set() if seen is None else seen
     origin, arguments = get_origin(hint) or hint, get_args(hint)
 
     def are_plain(hints: collections.abc.Iterable[object]) -> bool:
-        return all(plain_starts(inner, seen) for inner in hints)
+        return all(json_start_chars(inner, seen) for inner in hints)
 
     if hint in (Any, object) or isinstance(hint, typing.TypeVar | typing.ForwardRef | str) or id(hint) in seen:
-        return ANY_START
+        return ANY_START_CHARS
     if origin is Annotated or getattr(origin, "_name", None) in ("Required", "NotRequired", "ReadOnly"):
-        return plain_starts(arguments[0], seen)
+        return json_start_chars(arguments[0], seen)
     if origin in (typing.Union, types.UnionType, Literal):
-        starts = [plain_starts(type(inner) if origin is Literal else inner, seen) for inner in arguments]
+        starts = [json_start_chars(type(inner) if origin is Literal else inner, seen) for inner in arguments]
         return "".join(filter(None, starts)) if all(starts) else None
     # A NewType or a `type` statement.
-    if not isinstance(origin, type) and (meant := getattr(origin, "__supertype__", getattr(origin, "__value__", None))):
-        return plain_starts(meant, seen | {id(hint)})
+    if not isinstance(origin, type) and (
+        aliased := getattr(origin, "__supertype__", getattr(origin, "__value__", None))
+    ):
+        return json_start_chars(aliased, seen | {id(hint)})
     if isinstance(origin, type) and issubclass(origin, dict) and hasattr(origin, "__total__"):
         seen.add(id(hint))
         return "{" if are_plain(_field_types(origin)) else None
-    start = _STARTS.get(origin)
-    has_text_keys = start != "{" or not arguments or plain_starts(arguments[0], seen) in ('"', ANY_START)
+    start = _START_CHARS.get(origin)
+    has_text_keys = start != "{" or not arguments or json_start_chars(arguments[0], seen) in ('"', ANY_START_CHARS)
     return start if has_text_keys and are_plain(arguments) else None

@@ -15,21 +15,21 @@ from typing import Any
 from .._errors import InvalidInputError, StepFailed
 from .._native import AttemptReport, Job, RetryClass
 from .._retry_class import BUGS, classify, is_control_flow
-from .._scope import enter
+from .._scope import enter_scope
 from .._waiting import DEADLINE, UNWIND_TIMEOUT_SECS, Deadline
-from .calls import ON_UNAWAITED, Site
+from .calls import ON_UNAWAITED, CallSite
 from .definitions import Happened, NotHappened, Program, Step, StepInfo
 from .mistakes import describe, format_traceback, is_programming_error
 from .values import ValueChangedError, encode_any
 
 
-class _Lingering(BaseException):
+class _StillRunning(BaseException):
     """A cancelled blocking step is still running on its thread."""
 
 
 async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
     loop, deadline = asyncio.get_running_loop(), Deadline(math.inf, None)
-    ended: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+    finished: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
     def run() -> None:
         DEADLINE.set(deadline)
@@ -39,48 +39,49 @@ async def _on_thread(function: Callable[..., Any], *arguments: object) -> Any:
         except BaseException as error:
             outcome = None, error
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(ended.set_result, outcome)
+            loop.call_soon_threadsafe(finished.set_result, outcome)
 
     threading.Thread(target=contextvars.copy_context().run, args=(run,), name="tidegate-step", daemon=True).start()
     try:
-        await asyncio.shield(ended)
+        await asyncio.shield(finished)
     except asyncio.CancelledError:
         deadline.at = 0
         with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([ended], timeout=UNWIND_TIMEOUT_SECS)
-        if not ended.done():
-            raise _Lingering from None
-        if ended.result()[1]:
+            await asyncio.wait([finished], timeout=UNWIND_TIMEOUT_SECS)
+        if not finished.done():
+            raise _StillRunning from None
+        if finished.result()[1]:
             raise
-    result, error = ended.result()
+    result, error = finished.result()
     if error:
         raise error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")
-    # Such as a lambda around an async function.
+    # A sync function may return an awaitable, as a lambda around an async function does.
     return await result if inspect.isawaitable(result) else result
 
 
-def _done(step: Step[Any, Any], result: object) -> AttemptReport:
+def _report_result(step: Step[Any, Any], result: object) -> AttemptReport:
     try:
         return AttemptReport.done(step._result.encode("result", result))
     except InvalidInputError as error:
-        # The step has run, so store a result that only mismatches its annotation. The run parks until that is fixed.
+        # The step has already run, so store its result even if it does not match the annotation. The run is then
+        # parked until the annotation is fixed.
         with contextlib.suppress(InvalidInputError):
-            if step._result.is_decoded and not isinstance(error, ValueChangedError):
+            if step._result.uses_pydantic and not isinstance(error, ValueChangedError):
                 return AttemptReport.done(encode_any("result", result))
         return AttemptReport.failed(f"it has run, but {error}", RetryClass.FINAL, True, None)
 
 
 def _report_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
     if isinstance(finding, Happened):
-        return _done(step, finding.result)
+        return _report_result(step, finding.result)
     if isinstance(finding, NotHappened):
-        return AttemptReport.refused("", None)
+        return AttemptReport.no_effect("", None)
     return AttemptReport.failed("it returned neither Happened(result) nor NotHappened()", RetryClass.FINAL, True, None)
 
 
 async def attempt(program: Program, job: Job) -> AttemptReport:
     """Runs one attempt. Cancellation interrupts the step, and is returned as a report instead of raised."""
-    step = program.step_named(job.function, job.task)
+    step = program.find_step(job.function, job.task)
     function = step and (step.reconcile if job.reconcile else step.function)
     if step is None or function is None:
         return AttemptReport.not_started(f"this worker has no such function for {job.function!r}; give it to `Tasks`")
@@ -90,9 +91,9 @@ async def attempt(program: Program, job: Job) -> AttemptReport:
         arguments = StepInfo(key, number, run, name, undone_key, undone_result), step._input.decode("input", job.input)
     except Exception as error:
         return AttemptReport.not_started(describe(error))
-    since = time.monotonic_ns()
-    enter(job.scope())
-    unawaited: list[Site] = []
+    started_ns = time.monotonic_ns()
+    enter_scope(job.scope())
+    unawaited: list[CallSite] = []
     ON_UNAWAITED.set(unawaited.append)
     try:
         result = await (
@@ -101,11 +102,11 @@ async def attempt(program: Program, job: Job) -> AttemptReport:
         if unawaited:
             message, traceback = unawaited[0].describe(" is never awaited")
             return AttemptReport.failed(message, RetryClass.FINAL, True, traceback)
-        return _report_finding(step, result) if job.reconcile else _done(step, result)
-    except (asyncio.CancelledError, _Lingering) as cut:
-        return AttemptReport.cut(isinstance(cut, _Lingering))
+        return _report_finding(step, result) if job.reconcile else _report_result(step, result)
+    except (asyncio.CancelledError, _StillRunning) as interruption:
+        return AttemptReport.interrupted(isinstance(interruption, _StillRunning))
     except Exception as error:
         if isinstance(error, StepFailed) and not job.reconcile:
-            return AttemptReport.refused(describe(error), format_traceback(error))
-        retry_class = RetryClass.FINAL if is_control_flow(error) else classify(error, since, None, BUGS)
+            return AttemptReport.no_effect(describe(error), format_traceback(error))
+        retry_class = RetryClass.FINAL if is_control_flow(error) else classify(error, started_ns, None, BUGS)
         return AttemptReport.failed(describe(error), retry_class, is_programming_error(error), format_traceback(error))

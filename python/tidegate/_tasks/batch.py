@@ -1,4 +1,4 @@
-"""One task over any number of items, in bounded memory."""
+"""Runs one task for each of any number of items, in bounded memory."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ ResultT = TypeVar("ResultT")
 
 @dataclass(slots=True)
 class Finished(Generic[ItemT, ResultT]):
-    """An item whose run has ended or needs a person. It has an `error` unless it has a `result`."""
+    """An item whose run has ended or needs a person. `result` is set on success, and `error` otherwise."""
 
     index: int
     item: ItemT
@@ -76,7 +76,7 @@ class Batch(Generic[ItemT, ResultT]):
                     summary.failed.append(finished)
         return summary
 
-    async def _each_item(self) -> AsyncGenerator[ItemT, None]:
+    async def _iter_items(self) -> AsyncGenerator[ItemT, None]:
         if isinstance(self._items, AsyncIterable):
             async for item in self._items:
                 yield item
@@ -85,45 +85,48 @@ class Batch(Generic[ItemT, ResultT]):
                 yield item
 
     async def _run_until_halted(self, id: str, input: str) -> tuple[bool, tuple[str, str | None]]:
-        """Starts a run and waits until it halts. Returns whether it had halted before this batch, and its outcome."""
+        """Starts a run and waits until it halts: it ends or needs a person.
+
+        Returns whether the run had already halted before this batch, and the run's outcome.
+        """
         backend = self._backend
         if not await wait(backend.start(id, self._run_options, input)):
-            found = await wait(backend.watch(id, "now"))
-            state = json.loads(found[0])["state"]
+            existing = await wait(backend.watch(id, "now"))
+            state = json.loads(existing[0])["state"]
             if self._retry_failed and state in ("failed", "cancelled", "needs_person"):
                 with contextlib.suppress(ConflictError):
                     await wait(backend.command(id, _native.Command("retry", {"by": "batch"})))
                     state = "running"
             if state not in ("running", "sleeping", "compensating"):
-                return True, found
+                return True, existing
         return False, await wait(backend.watch(id, "halted"))
 
     async def _finish_item(
         self, finished: Finished[ItemT, ResultT], tracker: _native.BatchProgress, input: str | None
     ) -> Finished[ItemT, ResultT]:
-        earlier = True
+        was_already_done = True
         try:
             if finished.id and input:
-                earlier, (view, result) = await self._run_until_halted(finished.id, input)
+                was_already_done, (view, result) = await self._run_until_halted(finished.id, input)
                 finished.state = json.loads(view)["state"]
                 finished.result = self._result.decode("result", _native.result_of(view, result))
         except (RunFailed, ConflictError, InvalidInputError) as error:
             finished.error = error.with_traceback(None)
-        tracker.advance(finished.state != "completed", earlier)
+        tracker.advance(finished.state != "completed", was_already_done)
         return finished
 
     async def __aiter__(self) -> AsyncGenerator[Finished[ItemT, ResultT], None]:
         tracker = _native.BatchProgress(self._id, self._total, self._progress)
         running: set[asyncio.Task[Finished[ItemT, ResultT]]] = set()
-        ended: asyncio.Queue[asyncio.Task[Finished[ItemT, ResultT]]] = asyncio.Queue()
+        done: asyncio.Queue[asyncio.Task[Finished[ItemT, ResultT]]] = asyncio.Queue()
 
         async def next_finished() -> Finished[ItemT, ResultT]:
-            running.remove(task := await ended.get())
+            running.remove(task := await done.get())
             return task.result()
 
         try:
             index = 0
-            async for item in self._each_item():
+            async for item in self._iter_items():
                 finished: Finished[ItemT, ResultT] = Finished(index, item)
                 index, input = index + 1, None
                 try:
@@ -132,8 +135,8 @@ class Batch(Generic[ItemT, ResultT]):
                 except InvalidInputError as error:
                     finished.error = error.with_traceback(None)
                 running.add(task := asyncio.create_task(self._finish_item(finished, tracker, input)))
-                task.add_done_callback(ended.put_nowait)
-                while len(running) >= self._concurrency or not ended.empty():
+                task.add_done_callback(done.put_nowait)
+                while len(running) >= self._concurrency or not done.empty():
                     yield await next_finished()
             while running:
                 yield await next_finished()

@@ -20,11 +20,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from .mistakes import is_user_code
 
-ON_UNAWAITED: ContextVar[Callable[[Site], None] | None] = ContextVar("tidegate.on_unawaited", default=None)
+ON_UNAWAITED: ContextVar[Callable[[CallSite], None] | None] = ContextVar("tidegate.on_unawaited", default=None)
 """Called when a task or a step drops a coroutine without awaiting it."""
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """The source location of a call."""
 
     call: str
@@ -47,7 +47,7 @@ class Call(Coroutine[Any, Any, Any]):
 
     __slots__ = ("__weakref__", "_coroutine", "_make", "_unawaited", "site")
 
-    def __init__(self, site: Site, make: Callable[[], Coroutine[Any, Any, Any]], unawaited: Unawaited) -> None:
+    def __init__(self, site: CallSite, make: Callable[[], Coroutine[Any, Any, Any]], unawaited: UnawaitedCalls) -> None:
         self.site, self._make, self._unawaited = site, make, unawaited
         self._coroutine: Coroutine[Any, Any, Any] | None = None
         unawaited.add(self)
@@ -74,35 +74,35 @@ class Call(Coroutine[Any, Any, Any]):
         """A stable hash: `asyncio.as_completed` starts calls in set order, which must be the same on replay."""
         return zlib.crc32(str(self.site.name).encode(errors="replace"))
 
-    def _misused(self, *_: object) -> NoReturn:
+    def _park_on_misuse(self, *_: object) -> NoReturn:
         self._unawaited.park(self.site, " is used without `await`")
 
-    __bool__ = __str__ = __format__ = __getitem__ = __iter__ = __len__ = _misused
+    __bool__ = __str__ = __format__ = __getitem__ = __iter__ = __len__ = _park_on_misuse
 
 
 _is_collecting = False
 
 
-def _note_collection(phase: str, _: object) -> None:
+def _track_gc_phase(phase: str, _: object) -> None:
     global _is_collecting
     _is_collecting = phase == "start"
 
 
 @functools.cache
-def watch_coroutines() -> None:
+def install_unawaited_hook() -> None:
     """Hooks the function behind Python's "never awaited" warning, since a filter could hide the warning itself."""
     warn = vars(warnings)["_warn_unawaited_coroutine"]
 
-    def tell_and_warn(coroutine: CoroutineType[Any, Any, Any]) -> None:
+    def report_and_warn(coroutine: CoroutineType[Any, Any, Any]) -> None:
         # The garbage collector frees other code's coroutines too.
-        if (tell := ON_UNAWAITED.get()) and not _is_collecting:
+        if (on_unawaited := ON_UNAWAITED.get()) and not _is_collecting:
             frame = sys._getframe(1)
             if is_user_code(frame.f_code.co_filename):
-                tell(Site(coroutine.__qualname__, None, frame.f_code, frame.f_lineno))
+                on_unawaited(CallSite(coroutine.__qualname__, None, frame.f_code, frame.f_lineno))
         warn(coroutine)
 
-    vars(warnings)["_warn_unawaited_coroutine"] = tell_and_warn
-    gc.callbacks.append(_note_collection)
+    vars(warnings)["_warn_unawaited_coroutine"] = report_and_warn
+    gc.callbacks.append(_track_gc_phase)
 
 
 @functools.lru_cache(maxsize=64)
@@ -115,7 +115,7 @@ def _functions_in(source: str) -> list[ast.AsyncFunctionDef]:
 
 @functools.lru_cache(maxsize=1024)
 def _never_awaited_variables(file: str, code: CodeType) -> dict[str, int]:
-    """Maps to its line each variable that is assigned a call's value and then only tested or returned."""
+    """Finds variables that are assigned a call's value and then only tested or returned. Maps each to its line."""
     functions = _functions_in("".join(linecache.getlines(file)))
     starts = [((node.decorator_list[0] if node.decorator_list else node).lineno, node) for node in functions]
     nodes = [node for line, function in starts if line == code.co_firstlineno for node in ast.walk(function)]
@@ -128,15 +128,19 @@ def _never_awaited_variables(file: str, code: CodeType) -> dict[str, int]:
             ):
                 variables[name] = line
     tests = [node.test for node in nodes if isinstance(node, ast.If | ast.While)]
-    parts = [list(ast.walk(part)) for part in (*tests, *(it for it in nodes if isinstance(it, ast.Return | ast.Raise)))]
-    harmless = {id(node) for part in parts if not any(isinstance(node, ast.Await) for node in part) for node in part}
+    parts = [
+        list(ast.walk(part)) for part in (*tests, *(node for node in nodes if isinstance(node, ast.Return | ast.Raise)))
+    ]
+    non_awaiting_uses = {
+        id(node) for part in parts if not any(isinstance(node, ast.Await) for node in part) for node in part
+    }
     for node in nodes:
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and id(node) not in harmless:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and id(node) not in non_awaiting_uses:
             variables.pop(node.id, None)
     return variables
 
 
-def _forgotten_in(frame: FrameType) -> Site | None:
+def _find_unawaited_local(frame: FrameType) -> CallSite | None:
     """Finds a call that is held in a local variable and that the function never awaits."""
     for name, line in _never_awaited_variables(frame.f_code.co_filename, frame.f_code).items():
         value = frame.f_locals.get(name)
@@ -144,51 +148,51 @@ def _forgotten_in(frame: FrameType) -> Site | None:
         if isinstance(value, Call) and value._coroutine is None:
             return value.site
         if inspect.iscoroutine(value) and inspect.getcoroutinestate(value) == inspect.CORO_CREATED:
-            return Site(value.__qualname__, None, frame.f_code, line)
+            return CallSite(value.__qualname__, None, frame.f_code, line)
     return None
 
 
-class Unawaited:
+class UnawaitedCalls:
     """Tracks a run's calls that have not started. `park` receives a misused call and a description of the problem."""
 
-    def __init__(self, park: Callable[[Site, str], NoReturn]) -> None:
+    def __init__(self, park: Callable[[CallSite, str], NoReturn]) -> None:
         self.park = park
-        self._calls: dict[int, tuple[Site, weakref.ref[Call]]] = {}
-        self._lost: Site | None = None
-        self.is_excused = False
+        self._calls: dict[int, tuple[CallSite, weakref.ref[Call]]] = {}
+        self._first_unawaited: CallSite | None = None
+        self.ignores_dropped = False
         """True from a failure until a later call succeeds. Dropped coroutines are ignored meanwhile."""
 
-    def note_dropped(self, site: Site) -> None:
-        if not self.is_excused:
-            self._lost = self._lost or site
+    def record_dropped(self, site: CallSite) -> None:
+        if not self.ignores_dropped:
+            self._first_unawaited = self._first_unawaited or site
 
-    def look_in(self, frame: FrameType | None) -> None:
+    def scan_frames(self, frame: FrameType | None) -> None:
         """Looks for unawaited calls in the calling function, and in the functions that await it."""
         while (
             frame and frame.f_code.co_flags & inspect.CO_COROUTINE and frame.f_globals.get("__package__") != __package__
         ):
-            self._lost = self._lost or _forgotten_in(frame)
+            self._first_unawaited = self._first_unawaited or _find_unawaited_local(frame)
             frame = frame.f_back
 
     def add(self, call: Call) -> None:
         site = call.site
 
-        def lost(_: object) -> None:
-            self._lost = self._lost or site
+        def on_collected(_: object) -> None:
+            self._first_unawaited = self._first_unawaited or site
 
-        self._calls[id(call)] = site, weakref.ref(call, lost)
+        self._calls[id(call)] = site, weakref.ref(call, on_collected)
 
     def remove(self, call: Call) -> None:
         self._calls.pop(id(call), None)
 
-    def excuse(self) -> None:
+    def reset_after_failure(self) -> None:
         """Resets tracking after a call fails or is cancelled, since the code may then skip others on purpose."""
         self._calls.clear()
-        self._lost, self.is_excused = None, True
+        self._first_unawaited, self.ignores_dropped = None, True
 
     def check(self, *, has_ended: bool) -> None:
-        """Parks the run if a call was never awaited, before it does anything that should have followed that call."""
-        site = self._lost
+        """Parks the run if a call was never awaited, so that the code cannot go on as if the call had finished."""
+        site = self._first_unawaited
         if site is None and self._calls and has_ended:
             site = next(iter(self._calls.values()))[0]
         if site:

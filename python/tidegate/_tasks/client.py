@@ -1,4 +1,4 @@
-"""Starting runs, waiting for them, and answering them."""
+"""The API for starting runs, waiting for their results and answering their inbox items."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, overload
 from .. import _native
 from .._errors import TidegateError, invalid
 from .._json import encode
-from .._process import start_log
+from .._process import start_log_forwarding
 from .._scope import SCOPE
 from .._waiting import wait
 from . import signals
@@ -35,7 +35,7 @@ class _Startable(Protocol[P, Out]):
     def _start_arguments(self, *args: P.args, **kwargs: P.kwargs) -> Out: ...
 
 
-def _user() -> str:
+def _os_user() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -43,7 +43,7 @@ def _user() -> str:
 
 
 class Tasks:
-    """Opens a store of durable runs and a worker on it, inside an `async with` block.
+    """Opens a store of durable runs, and a worker that executes them. Use it with `async with`.
 
     The worker executes the unfinished runs of `tasks`, whichever process started them, at most `concurrency` (500) at a
     time. On leaving the block, SIGTERM or Ctrl-C, running steps get `grace` (10 s) to finish, and unfinished runs are
@@ -80,14 +80,14 @@ class Tasks:
     async def __aenter__(self) -> Tasks:
         if self._open:
             raise RuntimeError("these tasks are open already")
-        start_log()
+        start_log_forwarding()
         fields, tasks = {**self._fields, **self._limits}, list(self._program.tasks)
         if self._temporal is None:
-            backend, worker = await wait(_native.open_tasks(fields, tasks))
+            backend, worker = await wait(_native.open_sqlite(fields, tasks))
         else:
             from ..temporal._worker import open_tasks
 
-            backend, worker, self._workers = await open_tasks(fields, tasks, self._temporal, self._connection)
+            backend, worker, self._temporal_task = await open_tasks(fields, tasks, self._temporal, self._connection)
         self._open = backend, Host(worker, self._program)
         self._listener = signals.Listener(asyncio.get_running_loop(), self._drain)
         signals.add(self._listener)
@@ -110,7 +110,7 @@ class Tasks:
             try:
                 await wait(backend.closed())
             except TidegateError:
-                # The store's failure has most likely been raised already.
+                # If the block is already raising, do not replace its exception, which is probably the same failure.
                 if kind is None:
                     raise
             finally:
@@ -127,8 +127,8 @@ class Tasks:
     def _run_options(self, task: Task[Any, Any], profile: str | None) -> _native.RunOptions:
         if not isinstance(task, Task):
             raise invalid("task", "must be a function under @tidegate.task")
-        self._program.adopt(task)
-        return task._run_options.within(SCOPE.get(), profile)
+        self._program.update_task(task)
+        return task._run_options.with_scope(SCOPE.get(), profile)
 
     @overload
     async def start(self, task: Task[None, Out], *, id: str | None = None) -> Run[Out]: ...
@@ -200,15 +200,16 @@ class Tasks:
     async def inbox(
         self, *, task: str | None = None, reason: Reason | None = None, limit: int = 100, offset: int = 0
     ) -> list[Item]:
-        """Lists open inbox items, oldest first."""
+        """Lists open inbox items (questions and failures that wait for a person), oldest first."""
         filters = encode("filter", {"task": task, "reason": reason, "limit": limit, "offset": offset})
         return [Item(**item) for item in json.loads(await wait(self._backend.inbox(filters)))]
 
     async def decide(
         self, item: Item, choice: Choice, value: Any = None, *, by: str | None = None, why: str | None = None
     ) -> State:
-        """Decides an inbox item with one of its `choices`, unless already decided. The choice `answer` takes
-        `value`.
+        """Applies `choice`, one of `item.choices`, to an inbox item that is still open.
+
+        `value` is the answer to give when `choice` is `"answer"`.
         """
         given = encode_any("value", value) if choice == "answer" or value is not None else None
         return await self.run(item.run)._command(
@@ -249,7 +250,7 @@ class Run(Generic[Out]):
         return f"<run {self.id}>"
 
     async def result(self) -> Out:
-        """Waits for the run to end, including any time it needs a person, and returns its result.
+        """Waits for the run to end, even while it waits for a person, and returns its result.
 
         Raises `RunFailed` if the run failed or was cancelled.
         """
@@ -277,7 +278,7 @@ class Run(Generic[Out]):
         return dict(json.loads(await wait(self._tasks._backend.show(self.id))))
 
     async def _command(self, kind: str, by: str | None, why: str | None, **fields: object) -> State:
-        command = _native.Command(kind, fields | {"by": _user() if by is None else by, "why": why})
+        command = _native.Command(kind, fields | {"by": _os_user() if by is None else by, "why": why})
         state: State = json.loads(await wait(self._tasks._backend.command(self.id, command)))["state"]
         return state
 

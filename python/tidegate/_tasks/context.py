@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from .. import _native
 from .._errors import invalid
-from .calls import Call, Site
+from .calls import Call, CallSite
 from .definitions import Out, P, Step, Task
 from .values import PLAIN, Codec, encode_any
 
@@ -46,8 +46,8 @@ class Context:
 
     def _call(self, method: str, name: str, prepare: Callable[[], Request]) -> Call:
         caller, execution = sys._getframe(2), self._execution
-        execution.unawaited.look_in(caller)
-        site = Site(f"ctx.{method}", name, caller.f_code, caller.f_lineno)
+        execution.unawaited.scan_frames(caller)
+        site = CallSite(f"ctx.{method}", name, caller.f_code, caller.f_lineno)
         return Call(site, lambda: execution.call(site, prepare), execution.unawaited)
 
     def _arguments(
@@ -70,7 +70,7 @@ class Context:
     def step(self, name: str, step: Any, input: Any = None, *, undo: Any = None) -> Any:  # type: ignore[misc]
         """Runs `step` with `input`, or returns its recorded result on replay. May raise `StepFailed`.
 
-        `undo` is the step that reverses this one if the run fails or is cancelled. It receives the same input.
+        `undo` is the step that reverses this one if the run fails or is cancelled. It gets the same `input`.
         """
 
         def prepare() -> Request:
@@ -119,7 +119,7 @@ class Context:
     def ask(
         self, name: str, question: Any = None, *, answer: object = bool, timeout: float | timedelta | None = None
     ) -> Any:
-        """Puts `question` in the inbox, and returns a person's answer. It raises `Unanswered` after `timeout`.
+        """Puts `question` in the inbox, and returns a person's answer. Raises `Unanswered` after `timeout`.
 
         The answer is a `bool`, unless `answer` gives another type. The inbox rejects an answer of the wrong type.
         """

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, Ty
 from .. import _native
 from .._errors import InvalidInputError, invalid
 from .._policy import RetryPolicy, native_policy
-from .annotations import local_names, resolve
+from .annotations import caller_locals, resolve
 from .values import PLAIN, Codec
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ Out = TypeVar("Out", covariant=True)
 P = ParamSpec("P")
 
 RUNNER: ContextVar[Runner | None] = ContextVar("tidegate.runner", default=None)
-"""Set in a task's code."""
+"""The current run's `Runner` while a task's code is running, and `None` elsewhere."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,15 +67,15 @@ def _name_of(function: object, name: str | None) -> object:
 def _codecs(field: str, function: Callable[..., Any], parameters: str) -> tuple[Codec, Codec]:
     """Returns the input and result codecs. Rejects a wrong signature up front, before a run depends on it."""
     try:
-        called = inspect.signature(function, follow_wrapped=False)
+        outer_signature = inspect.signature(function, follow_wrapped=False)
     except (ValueError, NameError):
         return PLAIN, PLAIN
     try:
-        called.bind(None, None)
+        outer_signature.bind(None, None)
     except TypeError as error:
-        hint = "; for a method, pass the bound method" if "self" in called.parameters else ""
+        hint = "; for a method, pass the bound method" if "self" in outer_signature.parameters else ""
         raise invalid(field, f"must take two arguments, {parameters}: {error}{hint}") from None
-    signature, names = inspect.signature(function), local_names()
+    signature, names = inspect.signature(function), caller_locals()
     declared = [parameter for parameter in signature.parameters.values() if parameter.kind < parameter.VAR_POSITIONAL]
 
     def input_hint() -> Any:
@@ -85,8 +85,9 @@ def _codecs(field: str, function: Callable[..., Any], parameters: str) -> tuple[
     return Codec(input_hint), Codec(lambda: resolve(signature.return_annotation, function, names))
 
 
-# The latest step of each name in each module. An undo may be due when its task's code is not running.
-_DEFINED: dict[str, dict[str, Step[Any, Any]]] = {}
+# Every defined step, by name and then by module. A worker may have to undo a run without running the task's code, so it
+# cannot rely on `ctx.step` to register the undo step.
+_STEPS_BY_NAME: dict[str, dict[str, Step[Any, Any]]] = {}
 
 
 class Step(Generic[In, Out]):
@@ -104,7 +105,7 @@ class Step(Generic[In, Out]):
         self._input, self._result = _codecs("function", function, "`step` and one input")
         if reconcile is not None:
             _codecs("reconcile", reconcile, "`step` and the step's input")
-        _DEFINED.setdefault(self.name, {})[self.__module__] = self
+        _STEPS_BY_NAME.setdefault(self.name, {})[self.__module__] = self
 
     if TYPE_CHECKING:
 
@@ -142,14 +143,14 @@ class Task(Generic[In, Out]):
     else:
 
         def __call__(self, *_: object) -> NoReturn:
-            way = 'ctx.child("name", ' if RUNNER.get() else "tasks.start("
-            raise InvalidInputError(f"to run a task, write `await {way}{self.name}, input)`")
+            call_prefix = 'ctx.child("name", ' if RUNNER.get() else "tasks.start("
+            raise InvalidInputError(f"to run a task, write `await {call_prefix}{self.name}, input)`")
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"
 
 
-class _StepMaker:
+class _StepDecorator:
     def __init__(self, reconcile: Callable[..., Any] | None, fields: dict[str, Any]) -> None:
         self._reconcile, self._fields = reconcile, fields
 
@@ -171,7 +172,7 @@ def step(
     reconcile: Callable[[StepInfo, Any], Any] | None = None,
     on_failure: Literal["ask", "raise"] = "ask",
     approve_undo: bool | None = None,
-) -> _StepMaker:
+) -> _StepDecorator:
     """Decorates an async or blocking function as a step. The function takes a `StepInfo` and one input.
 
     `effect` determines whether the step is safe to repeat. After a crash or a timeout, a `none` or `idempotent` step
@@ -184,7 +185,7 @@ def step(
     """
     fields = {"effect": effect, "name": name, "timeout": timeout, "key_ttl": key_ttl, "on_failure": on_failure}
     policy = None if retry is None else native_policy(retry)
-    return _StepMaker(reconcile, fields | {"retry": policy, "approve_undo": approve_undo})
+    return _StepDecorator(reconcile, fields | {"retry": policy, "approve_undo": approve_undo})
 
 
 @overload
@@ -210,9 +211,11 @@ def task(
 
     After a restart or a long wait, the function is replayed from the start with the recorded step results. It must
     therefore await only its context's calls, and leave clocks, randomness and all I/O to steps. An exception that it
-    raises undoes the run's steps and fails the run. A programming error parks the run until the code is fixed.
+    raises undoes the run's steps and fails the run. A programming error parks the run: it is paused, with nothing
+    undone, until the code is fixed.
 
-    A run's first model call reserves `calls` and `tokens`. `answer_within` is the deadline for its inbox items.
+    A run's first model call reserves `calls` and `tokens`. `answer_within` is how long a person has to answer
+    each of the run's inbox items.
     """
     fields = {"name": name, "calls": calls, "tokens": tokens, "answer_within": answer_within}
     return (lambda function: Task(function, fields)) if function is None else Task(function, fields)
@@ -239,13 +242,14 @@ class Program:
             raise invalid(field, "must be a function under @tidegate.step")
         known = self._steps.setdefault(step.name, step)
         if known is not step:
-            # A notebook's cell may be run again, but two closures would be mixed up.
+            # Allow a redefinition, as when a notebook cell is run again. Reject closures and steps from other
+            # modules, which are different functions with the same name.
             if known.__module__ != step.__module__ or getattr(step.function, "__closure__", True):
                 raise invalid(field, f"two steps are named {step.name!r}; define each once, with a `name=` of its own")
             self._steps[step.name] = step
         return step._step_options
 
-    def task_named(self, name: str) -> Task[Any, Any]:
+    def find_task(self, name: str) -> Task[Any, Any]:
         """Looks up a task, preferring a newer definition in its module, as when a notebook cell is run again."""
         function = inspect.unwrap(self.tasks[name].function)
         latest = getattr(function, "__globals__", {}).get(getattr(function, "__qualname__", None))
@@ -253,17 +257,17 @@ class Program:
             self.tasks[name] = latest
         return self.tasks[name]
 
-    def adopt(self, task: Task[Any, Any]) -> None:
-        """Registers this definition of a task being started, so its run does not get other code of the same name."""
+    def update_task(self, task: Task[Any, Any]) -> None:
+        """Replaces the registered task of the same name, so that a new run executes the definition passed in."""
         if task.name in self.tasks:
             self.tasks[task.name] = task
 
     def result_codec(self, function: str | None, task: str) -> Codec:
         """Returns the codec for the result of a step or child that `task` calls."""
-        found = function and (self.step_named(function, task) or self.tasks.get(function))
+        found = function and (self.find_step(function, task) or self.tasks.get(function))
         return found._result if found else PLAIN
 
-    def step_named(self, name: str, task: str) -> Step[Any, Any] | None:
-        defined = _DEFINED.get(name, {})
-        only = next(iter(defined.values())) if len(defined) == 1 else None
-        return self._steps.get(name) or only or defined.get(self.tasks[task].__module__)
+    def find_step(self, name: str, task: str) -> Step[Any, Any] | None:
+        defined = _STEPS_BY_NAME.get(name, {})
+        sole_definition = next(iter(defined.values())) if len(defined) == 1 else None
+        return self._steps.get(name) or sole_definition or defined.get(self.tasks[task].__module__)

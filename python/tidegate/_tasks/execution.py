@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from .._errors import InvalidInputError, StepFailed, Unanswered, invalid
-from .calls import ON_UNAWAITED, Site, Unawaited
+from .calls import ON_UNAWAITED, CallSite, UnawaitedCalls
 from .context import Context
 from .definitions import RUNNER, Task
 from .loop import Runner, Timer
-from .mistakes import describe, format_traceback, is_always_bug, is_deliberate
+from .mistakes import describe, format_traceback, is_always_bug, is_deliberate_failure
 from .values import PLAIN, Codec
 
 if TYPE_CHECKING:
@@ -30,22 +30,22 @@ _log = logging.getLogger("tidegate")
 class Execution:
     def __init__(self, host: Host, slot: int, run: str, task: Task[Any, Any], input: str) -> None:
         self.host, self._slot = host, slot
-        self.unawaited = Unawaited(self._park_call)
+        self.unawaited = UnawaitedCalls(self._park_call)
         self._runner = Runner(host.code_loop, run, self._on_idle, self._park_if_bug)
-        self._waits: dict[str, asyncio.Future[tuple[str, str]]] = {}
+        self._waiters: dict[str, asyncio.Future[tuple[str, str]]] = {}
         self._outcomes: deque[tuple[str, str, str]] = deque()
         self._probe: int | None = None
         self._is_dropped = False
         # The names of the calls started since the last outcome was delivered.
-        self._new_names: list[str] = []
+        self._new_call_names: list[str] = []
         self._timer_counts: Counter[str] = Counter()
-        variables = host.variables.copy()
-        variables.run(RUNNER.set, self._runner)
-        variables.run(ON_UNAWAITED.set, self.unawaited.note_dropped)
-        variables.run(host.code_loop.create_task, self._run(Context(self, run), task, input))
+        context_vars = host.context_vars.copy()
+        context_vars.run(RUNNER.set, self._runner)
+        context_vars.run(ON_UNAWAITED.set, self.unawaited.record_dropped)
+        context_vars.run(host.code_loop.create_task, self._run(Context(self, run), task, input))
 
-    def resolve(self, name: str, how: str, text: str) -> None:
-        self._outcomes.append((name, how, text))
+    def resolve(self, name: str, status: str, text: str) -> None:
+        self._outcomes.append((name, status, text))
         self._runner.wake()
 
     def probe(self, probe: int) -> None:
@@ -63,20 +63,23 @@ class Execution:
             self.host.handle_commands(method(self._slot, *arguments))
 
     def _on_idle(self) -> bool:
-        """Delivers the next outcome or answers a probe when the code is idle. Returns whether it did anything."""
+        """Called when the code is idle. Returns whether it did anything.
+
+        Delivers the next outcome. If there is none, answers the worker's probe, which asks whether the code is idle.
+        """
         if self._runner.timers and self._start_timers():
             return True
         if self._outcomes:
-            self._new_names.clear()
-            name, how, text = self._outcomes.popleft()
-            outcome = self._waits.pop(name, None)
+            self._new_call_names.clear()
+            name, status, text = self._outcomes.popleft()
+            outcome = self._waiters.pop(name, None)
             if outcome is not None and not outcome.done():
-                outcome.set_result((how, text))
+                outcome.set_result((status, text))
             return True
         if self._probe is None or self.host.is_shutting_down():
             return False
         probe, self._probe = self._probe, None
-        self.host.handle_commands(self.host.worker.settle(self._slot, probe))
+        self.host.handle_commands(self.host.worker.report_idle(self._slot, probe))
         return True
 
     def _start_timers(self) -> bool:
@@ -85,18 +88,20 @@ class Execution:
         A timer must be recorded while the run waits for a call, since the run may then be unloaded from memory.
         """
         loop, timers = self.host.code_loop, list(self._runner.timers.values())
-        if self._is_dropped or not self._waits:
+        if self._is_dropped or not self._waiters:
             for timer in timers:
-                timer.backing = timer.backing or loop.outer.call_at(timer.when(), timer.fire)
+                timer.underlying = timer.underlying or loop.outer.call_at(timer.when(), timer.fire)
             return False
         self._runner.timers.clear()
         # The timer's name must not depend on the order in which the calls started.
-        base = min(self._new_names or self._waits)[:40]
+        prefix = min(self._new_call_names or self._waiters)[:40]
         for timer in timers:
-            if timer.backing:
-                timer.backing.cancel()
-            self._timer_counts[base] += 1
-            timer.backing = loop.create_task(self._sleep_until(timer, f"{base}:timer-{self._timer_counts[base]}"))
+            if timer.underlying:
+                timer.underlying.cancel()
+            self._timer_counts[prefix] += 1
+            timer.underlying = loop.create_task(
+                self._sleep_until(timer, f"{prefix}:timer-{self._timer_counts[prefix]}")
+            )
         return True
 
     async def _sleep_until(self, timer: Timer, name: str) -> None:
@@ -105,10 +110,10 @@ class Execution:
         timer.fire()
 
     def _park(self, message: str, traceback: str) -> None:
-        self._report(self.host.worker.stall, message, traceback)
+        self._report(self.host.worker.park, message, traceback)
         self.drop()
 
-    def _park_call(self, site: Site, problem: str) -> NoReturn:
+    def _park_call(self, site: CallSite, problem: str) -> NoReturn:
         """Parks the run and cancels its code, which could catch an ordinary error and turn it into a failure."""
         self._park(*site.describe(problem))
         raise asyncio.CancelledError
@@ -127,7 +132,7 @@ class Execution:
         except (Exception, asyncio.CancelledError) as error:
             if self._is_dropped:
                 return
-            if not is_deliberate(error):
+            if not is_deliberate_failure(error):
                 return self._park(describe(error), format_traceback(error))
             with contextlib.suppress(asyncio.CancelledError):
                 self.unawaited.check(has_ended=True)
@@ -135,41 +140,41 @@ class Execution:
                 _log.info("its traceback is:\n%s", format_traceback(error))
                 self._report(worker.fail, describe(error))
 
-    async def call(self, site: Site, prepare: Callable[[], Request]) -> Any:
+    async def call(self, site: CallSite, prepare: Callable[[], Request]) -> Any:
         self._park_if_bug(sys.exc_info()[1])
         self.unawaited.check(has_ended=False)
         try:
             if not isinstance(site.name, str):
                 raise invalid("name", "must be a string, and comes first")
-            self._new_names.append(site.name)
-            was_excused = self.unawaited.is_excused
+            self._new_call_names.append(site.name)
+            was_ignoring = self.unawaited.ignores_dropped
             result = await self._request(site.name, prepare())
-            self.unawaited.is_excused &= not was_excused
+            self.unawaited.ignores_dropped &= not was_ignoring
             return result
         except InvalidInputError as error:
             self._park_call(site, f": {error}")
         except (StepFailed, Unanswered, asyncio.CancelledError):
-            self.unawaited.excuse()
+            self.unawaited.reset_after_failure()
             raise
 
     async def _request(self, name: str, request: Request) -> Any:
         method, arguments, codec = request
         self._report(method, name, *arguments)
         while not self._is_dropped:
-            outcome = self._waits[name] = self.host.code_loop.create_future()
+            outcome = self._waiters[name] = self.host.code_loop.create_future()
             try:
-                how, text = await outcome
+                status, text = await outcome
             except asyncio.CancelledError:
-                if self._waits.pop(name, None):
-                    self._report(self.host.worker.abandon, name)
+                if self._waiters.pop(name, None):
+                    self._report(self.host.worker.cancel_call, name)
                 raise
-            if how == "failed":
+            if status == "failed":
                 raise StepFailed(text, step=name)
-            if how == "unanswered":
+            if status == "unanswered":
                 raise Unanswered(f"the question {name!r} was not answered in time")
             try:
                 return codec.decode("result", text)
             except InvalidInputError as error:
-                # If a person supplied this value, they are asked again.
-                self._report(self.host.worker.misfit, name, str(error))
+                # The result does not have the expected type. If a person supplied it, they are asked again.
+                self._report(self.host.worker.reject_result, name, str(error))
         raise asyncio.CancelledError

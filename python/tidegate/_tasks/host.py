@@ -10,7 +10,7 @@ from typing import Any
 
 from .. import _native
 from .attempts import attempt
-from .calls import watch_coroutines
+from .calls import install_unawaited_hook
 from .definitions import Program
 from .execution import Execution
 from .loop import CodeLoop
@@ -22,8 +22,8 @@ class Host:
     def __init__(self, worker: _native.Worker, program: Program) -> None:
         self.worker, self.program = worker, program
         self.loop = asyncio.get_running_loop()
-        self.variables = contextvars.copy_context()
-        watch_coroutines()
+        self.context_vars = contextvars.copy_context()
+        install_unawaited_hook()
         self.code_loop = CodeLoop(self.loop)
         self._executions: dict[int, Execution] = {}
         self._jobs: dict[tuple[int, int], asyncio.Task[None]] = {}
@@ -37,14 +37,14 @@ class Host:
             "interrupt": self._interrupt,
             "warn": lambda text: _log.warning("%s", text),
         }
-        self._alive: asyncio.Future[None] = self.loop.create_future()
+        self._shutdown: asyncio.Future[None] = self.loop.create_future()
         self._spawn(self._stop_on_shutdown())
         self.loop.add_reader(worker.fileno(), self._poll_commands)
         self._poll_commands()
 
     async def _stop_on_shutdown(self) -> None:
         try:
-            await self._alive
+            await self._shutdown
         finally:
             self.worker.stop()
             for slot in list(self._executions):
@@ -52,22 +52,22 @@ class Host:
 
     def is_shutting_down(self) -> bool:
         """Whether all the loop's tasks are being cancelled, as when `asyncio.run` ends. That must not fail any run."""
-        if self._alive.cancelled():
+        if self._shutdown.cancelled():
             self.worker.stop()
-        return self._alive.done()
+        return self._shutdown.done()
 
     async def close(self) -> None:
         self.worker.stop()
         self._poll_commands()
-        if not self._alive.done():
-            self._alive.set_result(None)
+        if not self._shutdown.done():
+            self._shutdown.set_result(None)
         try:
-            await asyncio.wait(self._running or [self._alive], timeout=1)
+            await asyncio.wait(self._running or [self._shutdown], timeout=1)
         finally:
             self.loop.remove_reader(self.worker.fileno())
 
     def _poll_commands(self) -> None:
-        self.handle_commands(self.worker.orders())
+        self.handle_commands(self.worker.take_commands())
 
     def handle_commands(self, commands: list[tuple[Any, ...]]) -> None:
         for command in commands:
@@ -75,17 +75,17 @@ class Host:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
-        task = self.variables.run(asyncio.Task, work, loop=self.loop)
+        task = self.context_vars.run(asyncio.Task, work, loop=self.loop)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
 
     def _start(self, slot: int, run: str, task: str, input: str) -> None:
-        self._executions[slot] = Execution(self, slot, run, self.program.task_named(task), input)
+        self._executions[slot] = Execution(self, slot, run, self.program.find_task(task), input)
 
-    def _resolve(self, slot: int, name: str, how: str, text: str) -> None:
+    def _resolve(self, slot: int, name: str, status: str, text: str) -> None:
         if execution := self._executions.get(slot):
-            execution.resolve(name, how, text)
+            execution.resolve(name, status, text)
 
     def _drop(self, slot: int) -> None:
         if execution := self._executions.pop(slot, None):
@@ -95,23 +95,23 @@ class Host:
         if execution := self._executions.get(slot):
             execution.probe(probe)
         else:
-            self.handle_commands(self.worker.settle(slot, probe))
+            self.handle_commands(self.worker.report_idle(slot, probe))
 
     def _execute(self, slot: int, job: _native.Job) -> None:
         self._jobs[slot, job.entry] = self._spawn(self._run_job(slot, job))
 
     async def _run_job(self, slot: int, job: _native.Job) -> None:
-        report = _native.AttemptReport.cut(False)
+        report = _native.AttemptReport.interrupted(False)
         try:
             report = await attempt(self.program, job)
         except BaseException:
-            # Such as KeyboardInterrupt, which is about to end the loop.
+            # An exception such as KeyboardInterrupt is about to end the event loop.
             self.worker.stop()
             raise
         finally:
             del self._jobs[slot, job.entry]
             self.is_shutting_down()
-            self.handle_commands(self.worker.ended(slot, job, report))
+            self.handle_commands(self.worker.report_attempt(slot, job, report))
 
     def _interrupt(self, slot: int, entry: int) -> None:
         if job := self._jobs.get((slot, entry)):

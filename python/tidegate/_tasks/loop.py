@@ -26,7 +26,7 @@ class Timer(asyncio.TimerHandle):
     """A timer in task code. `Execution` backs it with either a real timer or a durable sleep."""
 
     runner: Runner
-    backing: asyncio.TimerHandle | asyncio.Future[Any] | None = None
+    underlying: asyncio.TimerHandle | asyncio.Future[Any] | None = None
 
     def fire(self) -> None:
         self.runner.timers.pop(id(self), None)
@@ -35,8 +35,8 @@ class Timer(asyncio.TimerHandle):
     def cancel(self) -> None:
         super().cancel()
         self.runner.timers.pop(id(self), None)
-        if self.backing:
-            self.backing.cancel()
+        if self.underlying:
+            self.underlying.cancel()
 
 
 class _Task(asyncio.Task[Any]):
@@ -61,15 +61,15 @@ class Runner:
         self.tasks: set[asyncio.Task[Any]] = set()
         self._loop, self._on_idle, self._on_error = loop, on_idle, on_error
         self._ready: deque[asyncio.Handle] = deque()
-        self._is_awake = False
+        self._is_scheduled = False
 
     def add(self, handle: asyncio.Handle) -> None:
         self._ready.append(handle)
         self.wake()
 
     def wake(self) -> None:
-        if not self._is_awake and not self._loop.outer.is_closed():
-            self._is_awake = True
+        if not self._is_scheduled and not self._loop.outer.is_closed():
+            self._is_scheduled = True
             self._loop.outer.call_soon(self._run)
 
     def task_ended(self, task: asyncio.Task[Any]) -> None:
@@ -91,12 +91,12 @@ class Runner:
                     break
         finally:
             asyncio._set_running_loop(loop.outer)
-            loop.running, self._is_awake = None, False
+            loop.running, self._is_scheduled = None, False
             if not is_idle:
                 self.wake()
 
 
-def _refuse_io(*_: object, **__: object) -> NoReturn:
+def _reject_io(*_: object, **__: object) -> NoReturn:
     raise InvalidInputError("a task's code is run again on replay, so it cannot do I/O; do that in a step")
 
 
@@ -106,7 +106,7 @@ class _Unsupported(asyncio.AbstractEventLoop):
 
 for _name in dir(asyncio.AbstractEventLoop):
     if not _name.startswith("_"):
-        setattr(_Unsupported, _name, _refuse_io)
+        setattr(_Unsupported, _name, _reject_io)
 
 _Base: Any = _Unsupported
 
@@ -117,12 +117,12 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer
         self.running: Runner | None = None
-        self._unowned = Runner(self, "", lambda: False, lambda _: None)
+        self._fallback_runner = Runner(self, "", lambda: False, lambda _: None)
         self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
         self.call_exception_handler = outer.call_exception_handler
 
     def _runner(self, context: contextvars.Context | None) -> Runner:
-        return (RUNNER.get() if context is None else context.get(RUNNER)) or self.running or self._unowned
+        return (RUNNER.get() if context is None else context.get(RUNNER)) or self.running or self._fallback_runner
 
     def get_debug(self) -> bool:
         return False
@@ -164,7 +164,7 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:
         future = self.create_future()
 
-        def pass_on(done: asyncio.Future[Any]) -> None:
+        def copy_outcome(done: asyncio.Future[Any]) -> None:
             if done.cancelled() or future.done():
                 future.cancel()
             elif error := done.exception():
@@ -172,5 +172,5 @@ class CodeLoop(_Base):  # type: ignore[misc]
             else:
                 future.set_result(done.result())
 
-        self.outer.run_in_executor(executor, function, *args).add_done_callback(pass_on)
+        self.outer.run_in_executor(executor, function, *args).add_done_callback(copy_outcome)
         return future

@@ -12,25 +12,25 @@ from types import TracebackType
 from .._errors import InvalidInputError, StepFailed, TidegateError
 from .._retry_class import BUGS, with_causes
 
-_PACKAGE = str(Path(__file__).parent.parent) + "/"
+_PACKAGE_DIR = str(Path(__file__).parent.parent) + "/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_RAISES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
+_RAISE_OPCODES = (dis.opmap["RAISE_VARARGS"], dis.opmap["RERAISE"])
 
-# Code may catch these and go on, but never means to raise them.
+# These errors count as bugs even if the code catches them or raises them explicitly.
 _ALWAYS_BUGS = (*BUGS, AttributeError, InvalidInputError)
 _PROGRAMMING_ERRORS = (*_ALWAYS_BUGS, TypeError, LookupError, ArithmeticError, AssertionError)
 
 
-def _is_installed(file: str) -> bool:
+def _is_third_party(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file
 
 
-def _is_standard(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not _is_installed(file)
+def _is_stdlib(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not _is_third_party(file)
 
 
 def is_user_code(file: str) -> bool:
-    return not (file.startswith(_PACKAGE) or _is_installed(file) or _is_standard(file))
+    return not (file.startswith(_PACKAGE_DIR) or _is_third_party(file) or _is_stdlib(file))
 
 
 def is_always_bug(error: BaseException | None) -> bool:
@@ -45,14 +45,14 @@ def is_programming_error(error: BaseException) -> bool:
     return isinstance(error, _PROGRAMMING_ERRORS)
 
 
-def is_deliberate(error: BaseException) -> bool:
+def is_deliberate_failure(error: BaseException) -> bool:
     """Whether a task's code failed on purpose: a call failed or timed out, or the code ran a `raise` statement.
 
     An error that Python raises itself, as for `int("x")`, is a bug whatever its type.
     """
     members = getattr(error, "exceptions", None)
     if isinstance(members, tuple):
-        return all(map(is_deliberate, members))
+        return all(map(is_deliberate_failure, members))
     if any(map(is_always_bug, (*with_causes(error), error.__context__))):
         return False
     if isinstance(error, TidegateError | TimeoutError | asyncio.TimeoutError):
@@ -63,7 +63,7 @@ def is_deliberate(error: BaseException) -> bool:
     if last is None or isinstance(error, asyncio.CancelledError):
         return False
     code, library = last.tb_frame.f_code, last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
-    if code.co_code[last.tb_lasti] not in _RAISES or _is_standard(code.co_filename) or library == "pydantic":
+    if code.co_code[last.tb_lasti] not in _RAISE_OPCODES or _is_stdlib(code.co_filename) or library == "pydantic":
         return False
     # A custom exception class counts as deliberate, whatever it derives from.
     return type(error).__module__ != "builtins" or not is_programming_error(error)
@@ -78,16 +78,16 @@ def describe(error: BaseException) -> str:
     if isinstance(error, StepFailed):
         return _printable(str(error) if error.step is None else f"the step {error.step!r} failed: {error}")
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    frames = [(file, line) for file, line in frames if not file.startswith(_PACKAGE) and not _is_standard(file)]
-    own = [(file, line) for file, line in frames if not _is_installed(file)] or frames
-    place = "".join(f" ({Path(file).name}:{line})" for file, line in own[-1:])
+    frames = [(file, line) for file, line in frames if not file.startswith(_PACKAGE_DIR) and not _is_stdlib(file)]
+    user_frames = [(file, line) for file, line in frames if not _is_third_party(file)] or frames
+    location = "".join(f" ({Path(file).name}:{line})" for file, line in user_frames[-1:])
     if isinstance(error, TidegateError):
-        return _printable(f"{error}{place if isinstance(error, InvalidInputError) else ''}")
-    return _printable(f"{type(error).__name__}: {error}".removesuffix(": ") + place)
+        return _printable(f"{error}{location if isinstance(error, InvalidInputError) else ''}")
+    return _printable(f"{type(error).__name__}: {error}".removesuffix(": ") + location)
 
 
 def format_traceback(error: BaseException) -> str:
     first: TracebackType | None = error.__traceback__
-    while first and first.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while first and first.tb_frame.f_code.co_filename.startswith(_PACKAGE_DIR):
         first = first.tb_next
     return _printable("".join(traceback.format_exception(type(error), error, first)).rstrip())

@@ -19,7 +19,7 @@ from .._process import close
 
 # Seconds that a program may keep running after `serve` has returned on SIGTERM.
 _EXIT_GRACE_SECS = 5
-_DEFAULTS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
+_DEFAULT_HANDLERS: dict[int, Any] = {signal.SIGTERM: signal.SIG_DFL, signal.SIGINT: signal.default_int_handler}
 
 
 @dataclass(eq=False)
@@ -35,23 +35,23 @@ _listeners: set[Listener] = set()
 _received: list[int] = []
 
 
-def _restore() -> None:
+def _restore_handlers() -> None:
     if threading.current_thread() is threading.main_thread():
-        for number, default in _DEFAULTS.items():
-            if signal.getsignal(number) is _handle:
-                signal.signal(number, default)
+        for signum, default in _DEFAULT_HANDLERS.items():
+            if signal.getsignal(signum) is _handle:
+                signal.signal(signum, default)
 
 
-def _run_default_action(number: int) -> None:
-    _restore()
-    os.kill(os.getpid(), number)
+def _run_default_action(signum: int) -> None:
+    _restore_handlers()
+    os.kill(os.getpid(), signum)
 
 
-def _handle(number: int, _: object) -> None:
+def _handle(signum: int, _: object) -> None:
     running = [listener for listener in _listeners if listener.loop.is_running()]
     if _received or not running:
-        return _run_default_action(number)
-    _received.append(number)
+        return _run_default_action(signum)
+    _received.append(signum)
     _listeners.intersection_update(running)
     for listener in running:
         listener.loop.call_soon_threadsafe(listener.drain)
@@ -60,10 +60,10 @@ def _handle(number: int, _: object) -> None:
 def add(listener: Listener) -> None:
     _listeners.add(listener)
     if threading.current_thread() is threading.main_thread():
-        for number, default in _DEFAULTS.items():
+        for signum, default in _DEFAULT_HANDLERS.items():
             # In a notebook, Ctrl-C should interrupt only the current cell.
-            if signal.getsignal(number) == default and not (number == signal.SIGINT and "ipykernel" in sys.modules):
-                signal.signal(number, _handle)
+            if signal.getsignal(signum) == default and not (signum == signal.SIGINT and "ipykernel" in sys.modules):
+                signal.signal(signum, _handle)
 
 
 def remove(listener: Listener) -> None:
@@ -73,19 +73,19 @@ def remove(listener: Listener) -> None:
     _listeners.remove(listener)
     if _listeners:
         return
-    _restore()
-    number = _received.pop() if _received else None
-    if number == signal.SIGTERM and listener.is_serving:
-        listener.loop.call_later(_EXIT_GRACE_SECS, _run_default_action, number)
-    elif number:
+    _restore_handlers()
+    signum = _received.pop() if _received else None
+    if signum == signal.SIGTERM and listener.is_serving:
+        listener.loop.call_later(_EXIT_GRACE_SECS, _run_default_action, signum)
+    elif signum:
         close()
-        _run_default_action(number)
+        _run_default_action(signum)
 
 
-def _forget() -> None:
+def _reset_after_fork() -> None:
     _listeners.clear()
     _received.clear()
-    _restore()
+    _restore_handlers()
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,7 +1,7 @@
 """Encodes inputs, results and answers as JSON, and decodes them according to their annotations.
 
-Code always gets the decoded value, so it sees the same on the first run and on replay. Pydantic is imported only for a
-type that is not plain JSON.
+Code always gets the decoded value, so the first execution and a replay see the same value. Pydantic is imported only
+for a type that is not plain JSON.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import InvalidInputError, invalid
 from .._json import encode
-from .annotations import ANY_START, plain_starts
+from .annotations import ANY_START_CHARS, json_start_chars
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-_MASK = '"**********"'
+_SECRET_MASK = '"**********"'
 _MAX_ERRORS_SHOWN = 5
 
 
@@ -32,8 +32,10 @@ def _describe(error: Exception) -> str:
 
     if not isinstance(error, ValidationError):
         return str(error)
-    faults = error.errors(include_input=False)[:_MAX_ERRORS_SHOWN]
-    return "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".removeprefix(": ") for fault in faults)
+    problems = error.errors(include_input=False)[:_MAX_ERRORS_SHOWN]
+    return "; ".join(
+        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": ") for problem in problems
+    )
 
 
 def _has_secret(value: object) -> bool:
@@ -47,8 +49,8 @@ def _has_secret(value: object) -> bool:
     return any(_has_secret(getattr(value, name, None)) for name in fields)
 
 
-def _refuse_secrets(field: str, value: object, text: str) -> str:
-    if _MASK in text and _has_secret(value):
+def _reject_secrets(field: str, value: object, text: str) -> str:
+    if _SECRET_MASK in text and _has_secret(value):
         raise invalid(field, "has a secret, and the journal is not encrypted; pass its name, and read it in the step")
     return text
 
@@ -79,14 +81,14 @@ def _is_same(given: Any, decoded: Any) -> bool:
     return all(_is_same(getattr(given, name, None), getattr(decoded, name, None)) for name in names)
 
 
-def _without_unknown_fields(schema: Any) -> Any:
+def _forbid_unknown_fields(schema: Any) -> Any:
     """Forbids unknown fields, so that a misspelt optional field does not silently get its default."""
     if isinstance(schema, list):
-        return list(map(_without_unknown_fields, schema))
+        return list(map(_forbid_unknown_fields, schema))
     if not isinstance(schema, dict):
         return schema
-    closed = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
-    return closed | {name: _without_unknown_fields(part) for name, part in schema.items()}
+    strict = {"additionalProperties": False} if schema.get("type") == "object" and "properties" in schema else {}
+    return strict | {name: _forbid_unknown_fields(part) for name, part in schema.items()}
 
 
 def _dump(adapter: TypeAdapter[Any], value: object, *, exclude_none: bool = False) -> str:
@@ -99,37 +101,37 @@ def encode_any(field: str, value: object) -> str:
     """Encodes a value that has no annotation to decode it by: a question, or an answer sent by a program."""
     try:
         text = encode(field, value)
-    except InvalidInputError as refusal:
+    except InvalidInputError as error:
         from pydantic import TypeAdapter
 
         try:
             text = _dump(TypeAdapter(Any), value)
         except ValueError:
-            raise refusal from None
-    return _refuse_secrets(field, value, text)
+            raise error from None
+    return _reject_secrets(field, value, text)
 
 
 class Codec:
-    """Encodes and decodes one type. `hint` returns the type, and is called on first use, once its names exist."""
+    """Encodes and decodes one type. `hint` returns the type, and is called lazily to allow forward references."""
 
     def __init__(self, hint: Callable[[], Any]) -> None:
         self._get_hint = hint
-        self._advice = "annotate it with its type to have it stored"
+        self._fix_hint = "annotate it with its type to have it stored"
 
     @cached_property
     def _hint(self) -> Any:
         try:
             return self._get_hint()
         except (NameError, AttributeError, TypeError, SyntaxError) as error:
-            self._advice = f"its annotation cannot be read: {error}"
+            self._fix_hint = f"its annotation cannot be read: {error}"
             return Any
 
     @cached_property
-    def _starts(self) -> str | None:
-        return plain_starts(self._hint)
+    def _start_chars(self) -> str | None:
+        return json_start_chars(self._hint)
 
     @cached_property
-    def _any_adapter(self) -> TypeAdapter[Any]:
+    def _type_adapter(self) -> TypeAdapter[Any]:
         from pydantic import TypeAdapter
 
         return TypeAdapter(self._hint)
@@ -137,52 +139,52 @@ class Codec:
     @cached_property
     def _adapter(self) -> TypeAdapter[Any] | None:
         """The Pydantic adapter, or `None` for values that are stored and returned as plain JSON."""
-        if self._starts:
+        if self._start_chars:
             return None
         from pydantic import PydanticUserError
 
         try:
-            return self._any_adapter
+            return self._type_adapter
         except PydanticUserError as error:
-            self._advice = f"its annotation cannot be used: {error.message}"
+            self._fix_hint = f"its annotation cannot be used: {error.message}"
             return None
 
     @property
-    def is_decoded(self) -> bool:
+    def uses_pydantic(self) -> bool:
         return self._adapter is not None
 
-    def _name(self) -> str:
+    def _type_name(self) -> str:
         return self._hint.__name__ if isinstance(self._hint, type) else str(self._hint)
 
-    def _misfit(self, field: str, error: Exception) -> InvalidInputError:
-        return invalid(field, f"does not fit {self._name()}: {_describe(error)}")
+    def _type_mismatch_error(self, field: str, error: Exception) -> InvalidInputError:
+        return invalid(field, f"does not fit {self._type_name()}: {_describe(error)}")
 
     def encode(self, field: str, value: object) -> str:
         if (adapter := self._adapter) is None:
             try:
-                return _refuse_secrets(field, value, encode(field, value))
+                return _reject_secrets(field, value, encode(field, value))
             except InvalidInputError as error:
                 if str(error).endswith("as JSON"):
-                    raise InvalidInputError(f"{error}; {self._advice}", field=error.field) from None
+                    raise InvalidInputError(f"{error}; {self._fix_hint}", field=error.field) from None
                 raise
         try:
             value = adapter.validate_python(value, by_name=True)
             text = _dump(adapter, value)
         except ValueError as error:
-            raise self._misfit(field, error) from None
-        _refuse_secrets(field, value, text)
+            raise self._type_mismatch_error(field, error) from None
+        _reject_secrets(field, value, text)
         # Omit nulls, so that adding an optional field to a model does not change its recorded inputs.
-        if ":null" in text and self._restores(shorter := _dump(adapter, value, exclude_none=True), value):
-            return shorter
-        if self._restores(text, value):
+        if ":null" in text and self._round_trips(without_nulls := _dump(adapter, value, exclude_none=True), value):
+            return without_nulls
+        if self._round_trips(text, value):
             return text
         raise ValueChangedError(
-            f"`{field}`: would not be the same once it is read back as {self._name()}. Look for a validator that"
+            f"`{field}`: would not be the same once it is read back as {self._type_name()}. Look for a validator that"
             " changes a valid value, a subclass, a union of like types, or a field that is excluded, private or Any",
             field=field,
         )
 
-    def _restores(self, text: str, value: object) -> bool:
+    def _round_trips(self, text: str, value: object) -> bool:
         try:
             return _is_same(value, self.decode("value", text))
         except InvalidInputError:
@@ -192,8 +194,8 @@ class Codec:
         """Validates an encoded input before it is used. For plain JSON, only the outermost type is checked."""
         if self._adapter:
             self.decode(field, text)
-        elif self._hint is not type(None) and text[0] not in (self._starts or ANY_START):
-            raise invalid(field, f"does not fit {self._name()}")
+        elif self._hint is not type(None) and text[0] not in (self._start_chars or ANY_START_CHARS):
+            raise invalid(field, f"does not fit {self._type_name()}")
         return text
 
     def decode(self, field: str, text: str) -> Any:
@@ -202,7 +204,7 @@ class Codec:
         try:
             return self._adapter.validate_json(text, by_name=True)
         except ValueError as error:
-            raise self._misfit(field, error) from None
+            raise self._type_mismatch_error(field, error) from None
 
     @cached_property
     def schema(self) -> str:
@@ -212,7 +214,7 @@ class Codec:
         from pydantic import PydanticUserError
 
         try:
-            return json.dumps(_without_unknown_fields(self._any_adapter.json_schema(by_alias=False)))
+            return json.dumps(_forbid_unknown_fields(self._type_adapter.json_schema(by_alias=False)))
         except PydanticUserError as error:
             raise invalid("answer", f"must be a type that Pydantic can check: {error.message}") from None
 

@@ -54,7 +54,7 @@ def text_of(payload: Payload) -> str:
     return payload.data.decode(errors="replace")
 
 
-def _first(payloads: Payloads) -> str:
+def _first_text(payloads: Payloads) -> str:
     return text_of(payloads.payloads[0]) if payloads.payloads else ""
 
 
@@ -81,7 +81,7 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
     # Workers are counted by their identities, and a process may have several.
     settings.setdefault("identity", f"{os.getpid()}@{socket.gethostname()}/{uuid4().hex[:8]}")
 
-    async def check() -> Client:
+    async def connect_and_check() -> Client:
         client = await Client.connect(**settings)
         request = api.DescribeNamespaceRequest(namespace=client.namespace)
         if await _none_on_status(RPCStatusCode.NOT_FOUND, client.workflow_service.describe_namespace(request)) is None:
@@ -89,12 +89,12 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
         return client
 
     try:
-        return await asyncio.wait_for(check(), _CONNECT_TIMEOUT_SECS)
+        return await asyncio.wait_for(connect_and_check(), _CONNECT_TIMEOUT_SECS)
     except (RuntimeError, ValueError, RPCError, asyncio.TimeoutError) as error:
         raise StoreError(f"cannot use Temporal at {address}: {str(error) or 'no answer in time'}") from None
 
 
-def _execution(info: WorkflowExecutionInfo) -> dict[str, Any]:
+def _execution_summary(info: WorkflowExecutionInfo) -> dict[str, Any]:
     memo = info.memo.fields.get(WorkflowDriver.MEMO)
     return {
         "id": info.execution.workflow_id,
@@ -103,7 +103,7 @@ def _execution(info: WorkflowExecutionInfo) -> dict[str, Any]:
     }
 
 
-class Calls:
+class TemporalCalls:
     """The methods of `tidegate_tasks::temporal::TemporalApi`."""
 
     def __init__(self, client: Client) -> None:
@@ -159,19 +159,19 @@ class Calls:
         request = api.DescribeWorkflowExecutionRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
         )
-        found = await _none_on_status(
+        response = await _none_on_status(
             RPCStatusCode.NOT_FOUND, self._service.describe_workflow_execution(request, retry=True)
         )
-        if found is None:
+        if response is None:
             return None
         waiting = (
-            found.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
+            response.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
             or any(
                 activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and activity.attempt <= 1
-                for activity in found.pending_activities
+                for activity in response.pending_activities
             )
         )
-        return _execution(found.workflow_execution_info) | {"waiting_for_worker": waiting}
+        return _execution_summary(response.workflow_execution_info) | {"waiting_for_worker": waiting}
 
     async def heartbeat(self, task_token: list[int]) -> bool:
         request = api.RecordActivityTaskHeartbeatRequest(
@@ -195,30 +195,32 @@ class Calls:
             task_queue=TaskQueue(name=task_queue),
             task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
         )
-        found = await self._service.describe_task_queue(request, retry=True)
-        return [poller.last_access_time.seconds for poller in found.pollers]
+        response = await self._service.describe_task_queue(request, retry=True)
+        return [poller.last_access_time.seconds for poller in response.pollers]
 
-    async def _events(self, id: str, **more: Any) -> api.GetWorkflowExecutionHistoryResponse | None:
+    async def _events(self, id: str, **options: Any) -> api.GetWorkflowExecutionHistoryResponse | None:
         request = api.GetWorkflowExecutionHistoryRequest(
-            namespace=self._namespace, execution=WorkflowExecution(workflow_id=id), **more
+            namespace=self._namespace, execution=WorkflowExecution(workflow_id=id), **options
         )
         return await _none_on_status(
             RPCStatusCode.NOT_FOUND, self._service.get_workflow_execution_history(request, retry=True)
         )
 
-    async def history(self, id: str, whole: bool) -> list[dict[str, str]] | None:
+    async def history(self, id: str, all_pages: bool) -> list[dict[str, str]] | None:
         records, token = [], b""
-        while (page := await self._events(id, next_page_token=token, maximum_page_size=0 if whole else 1)) is not None:
+        while (
+            page := await self._events(id, next_page_token=token, maximum_page_size=0 if all_pages else 1)
+        ) is not None:
             for event in page.history.events:
                 if event.HasField("workflow_execution_started_event_attributes"):
-                    records.append({"input": _first(event.workflow_execution_started_event_attributes.input)})
+                    records.append({"input": _first_text(event.workflow_execution_started_event_attributes.input)})
                 elif (
                     signal := event.workflow_execution_signaled_event_attributes
                 ).signal_name == WorkflowDriver.SIGNAL:
-                    records.append({"signal": _first(signal.input)})
+                    records.append({"signal": _first_text(signal.input)})
                 elif "result" in (details := event.marker_recorded_event_attributes.details):
-                    records.append({"marker": _first(details["result"])})
-            if not (whole and (token := page.next_page_token)):
+                    records.append({"marker": _first_text(details["result"])})
+            if not (all_pages and (token := page.next_page_token)):
                 return records
         return None
 
@@ -232,7 +234,8 @@ class Calls:
             return None
         events = [] if page is None else page.history.events
         return (
-            next((_first(event.workflow_execution_completed_event_attributes.result) for event in events), "") or None
+            next((_first_text(event.workflow_execution_completed_event_attributes.result) for event in events), "")
+            or None
         )
 
     async def page(self, query: str, token: list[int]) -> tuple[list[dict[str, Any]], list[int]]:
@@ -240,12 +243,12 @@ class Calls:
             namespace=self._namespace, page_size=1000, next_page_token=bytes(token), query=query
         )
         page = await self._service.list_workflow_executions(request, retry=True)
-        return [_execution(info) for info in page.executions], list(page.next_page_token)
+        return [_execution_summary(info) for info in page.executions], list(page.next_page_token)
 
 
 async def serve(temporal_api: _native.TemporalApi, client: Client) -> None:
     """Executes the API calls that the Rust side requests, until cancelled."""
-    calls, pending = Calls(client), temporal_api.calls()
+    calls, pending = TemporalCalls(client), temporal_api.calls()
     running: set[asyncio.Task[None]] = set()
 
     async def answer(call: _native.PortCall) -> None:

@@ -17,7 +17,7 @@ def as_failure(error: TidegateError | Throttled) -> ApplicationError:
     Temporal does not retry an error that cannot succeed or that has used up its retries. It retries a rate limit or an
     outage after the stated wait.
     """
-    may_succeed, wait = classify(error, 0, None, ()).outlook()
+    may_succeed, wait = classify(error, 0, None, ()).retry_advice()
     return ApplicationError(
         str(error), type=getattr(error, "kind", "tidegate"), non_retryable=not may_succeed, next_retry_delay=wait
     )

@@ -1,4 +1,4 @@
-//! Says how an [`Error`] is retried.
+//! Decides whether and when an [`Error`] is retried.
 
 use std::time::Duration;
 
@@ -13,13 +13,13 @@ impl Error {
         Error::Other(OtherError { error: error.into(), retry_class: RetryClass::Final })
     }
 
-    /// The error for a node or tool to return when its API rate-limits it.
+    /// The error that a node or tool should return when the API that it calls reports a rate limit.
     pub fn throttled(retry_after: Option<Duration>) -> Error {
         let retry_class = RetryClass::throttled(retry_after.map(|wait| wait.as_secs_f64()));
         Error::Other(OtherError { error: anyhow::anyhow!("throttled"), retry_class })
     }
 
-    /// Converts an HTTP error that a node or tool received. Its class and any stated wait decide how it is retried.
+    /// Converts an HTTP error that a node or tool received. The response decides whether and when to retry.
     pub fn from_http(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Error {
         let retry_class = RetryClass::from_reply(status, headers, body);
         Error::Other(OtherError { error: anyhow::anyhow!("the API answered {status}"), retry_class })
@@ -66,7 +66,8 @@ impl Error {
 }
 
 impl From<anyhow::Error> for Error {
-    /// Returns this crate's own errors unchanged. If one is wrapped or has added context, it still determines retries.
+    /// Returns this crate's own errors unchanged. Any other error becomes [`Error::Other`]. If its chain of causes
+    /// holds one of this crate's errors, that cause decides whether it is retried.
     fn from(error: anyhow::Error) -> Error {
         let outermost: &(dyn std::error::Error + 'static) = error.as_ref();
         if outermost.is::<Error>() || outermost.is::<Interrupt>() {
@@ -75,10 +76,10 @@ impl From<anyhow::Error> for Error {
                 .or_else(|error| error.downcast().map(Error::Interrupt))
                 .unwrap_or_else(Error::permanent);
         }
-        let known = error.chain().find_map(|cause| {
+        let retry_class = error.chain().find_map(|cause| {
             let is_final = cause.is::<FinalMarker>() || cause.is::<Interrupt>();
             cause.downcast_ref().map(Error::retry_class).or(is_final.then_some(RetryClass::Final))
         });
-        Error::Other(OtherError { error, retry_class: known.unwrap_or(RetryClass::UNKNOWN) })
+        Error::Other(OtherError { error, retry_class: retry_class.unwrap_or(RetryClass::UNKNOWN) })
     }
 }

@@ -29,15 +29,15 @@ pub enum Error {
     QuotaExhausted(Box<QuotaExhaustedError>),
     /// The provider's circuit breaker is open after repeated failures, so the call was not sent.
     CircuitOpen(Box<CircuitOpenError>),
-    /// A guard has stopped the agent or the task.
+    /// A guard against runaway agents, such as loop detection, has stopped the agent or the task.
     Guard(Box<GuardError>),
-    /// A budget cannot cover the call or its task.
+    /// A budget has too little left for the call, or for its task's reservation.
     Budget(Box<BudgetError>),
     /// The answer started to arrive, then failed before its end.
     StreamBroken(Box<StreamBrokenError>),
     /// The time given to [`with_timeout`](crate::with_timeout) ran out.
     Timeout(TimeoutError),
-    /// The program has paused for a person.
+    /// Your code returned an [`Interrupt`] to pause for human input.
     Interrupt(Interrupt),
     /// A setting or a message is malformed. Nothing was sent.
     InvalidInput(InvalidInput),
@@ -47,7 +47,7 @@ pub enum Error {
     StepFailed(StepFailed),
     /// The question with this name was not answered before its deadline.
     Unanswered(Arc<str>),
-    /// A run failed or was cancelled. In a batch, it may also be waiting for a person.
+    /// A run failed or was cancelled. A batch also returns this for a run that is waiting for a person.
     RunFailed(RunFailed),
     /// A run does not exist, its state does not allow the command, or the task store failed.
     Tasks(tidegate_tasks::Error),
@@ -208,7 +208,8 @@ impl Error {
         }
     }
 
-    /// Returned by a step that definitely had no effect and should not be retried. The task's code receives this error.
+    /// The error that a step should return if it definitely had no effect and must not be retried. The task's code then
+    /// receives [`Error::StepFailed`].
     pub fn step_failed(message: impl ToString) -> Error {
         Error::StepFailed(StepFailed { step: None, message: message.to_string() })
     }
@@ -231,7 +232,7 @@ impl Error {
         }
     }
 
-    /// Converts the engine's response to a failed call.
+    /// Builds the error for a failed call from the engine's response.
     #[doc(hidden)]
     pub fn from_reply(head: http::response::Parts, body: Bytes) -> Error {
         let (now, receipt) = (wall_time(), Receipt::of(&head.headers));
@@ -287,7 +288,8 @@ impl std::error::Error for Error {
         match self {
             Error::Other(other) => other.error.source(),
             Error::Interrupt(interrupt) => Some(interrupt),
-            // A transparent wrapper hides this error from the chain but keeps its source, so the source marks it final.
+            // An `#[error(transparent)]` wrapper hides this error from the chain of causes, but forwards `source`. The
+            // marker shows that the error is final even then.
             _ => self.is_final().then_some(&FinalMarker),
         }
     }

@@ -12,7 +12,7 @@ use tidegate_tasks::{AttemptOutcome, AttemptReport, Job, Slot};
 use crate::retry_class::RetryClass;
 use crate::{Need, Reservation, Scope};
 
-/// The reservations of the runs in memory. Each is released when its run's code is dropped.
+/// The reservations of the runs in memory. Each is released when its run is unloaded.
 pub type Reservations = HashMap<Slot, Reservation>;
 
 /// The scope of one step attempt. It labels the attempt's model and tool calls, and tracks their cost and effects.
@@ -31,11 +31,11 @@ impl Attempt {
         let (agent, profile) = (job.origin.agent.clone(), job.origin.profile.clone());
         let scope = Scope { agent, profile, task: Some(task), ..Scope::default() };
         let need = job.need.map(|need| Need { calls: need.calls, tokens: need.tokens });
-        let scope = need.into_iter().fold(scope, Scope::with_need);
+        let scope = need.into_iter().fold(scope, Scope::with_lazy_reservation);
         if need.is_some() && !job.roams {
             reservations.entry(slot).or_insert_with(|| Reservation::from_scope(scope.clone()));
         }
-        Attempt(reservations.get(&slot).map_or(scope, Reservation::scope).with_new_run())
+        Attempt(reservations.get(&slot).map_or(scope, Reservation::scope).with_new_attempt())
     }
 
     /// The scope to run the step in.
@@ -44,10 +44,10 @@ impl Attempt {
     }
 
     /// Adds the attempt's model call count, cost and side-effect flag to `report`.
-    pub fn complete(&self, report: AttemptReport) -> AttemptReport {
-        let Some(run) = &self.0.run else { return report };
-        let (calls, cost) = *run.spent.lock();
-        AttemptReport { calls, cost, acted: run.acted.load(SeqCst), ..report }
+    pub fn add_usage_to(&self, report: AttemptReport) -> AttemptReport {
+        let Some(attempt) = &self.0.attempt else { return report };
+        let (calls, cost) = *attempt.usage.lock();
+        AttemptReport { calls, cost, acted: attempt.has_side_effect.load(SeqCst), ..report }
     }
 }
 
@@ -77,7 +77,7 @@ impl RetryClass {
 impl Scope {
     /// Copies this scope's agent and profile into the options of a new run.
     #[doc(hidden)]
-    pub fn stamp(&self, origin: tidegate_tasks::RunOptions) -> tidegate_tasks::RunOptions {
-        tidegate_tasks::RunOptions { agent: self.agent.clone(), profile: self.profile.clone(), ..origin }
+    pub fn apply_to(&self, options: tidegate_tasks::RunOptions) -> tidegate_tasks::RunOptions {
+        tidegate_tasks::RunOptions { agent: self.agent.clone(), profile: self.profile.clone(), ..options }
     }
 }

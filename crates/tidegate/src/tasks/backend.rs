@@ -7,7 +7,7 @@ use tidegate_tasks::{
     Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
 };
 
-/// A store of runs, with this process's worker on it.
+/// A store of runs, and the worker that executes them in this process.
 #[async_trait]
 pub trait TaskBackend: Send + Sync {
     /// Starts a run and returns once it is stored. Returns whether the run is new.
@@ -28,7 +28,7 @@ pub trait TaskBackend: Send + Sync {
     /// Lists inbox items, oldest first.
     async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error>;
 
-    /// The current position in the log of state transitions.
+    /// The current end of the log of state transitions. Pass it to `transitions` to get only later ones.
     fn position(&self) -> i64;
 
     /// Waits for transitions past `after`, and returns them with the new position.

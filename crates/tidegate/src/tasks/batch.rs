@@ -1,4 +1,4 @@
-//! One task over any number of items, in bounded memory.
+//! Runs one task for each of any number of items, in bounded memory.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub struct Finished<I, O> {
     pub id: Option<Name>,
     /// `Completed`, `Failed`, `Cancelled` or `NeedsPerson`.
     pub state: State,
-    /// Its result, or why it has none.
+    /// The run's result, or the reason why there is none.
     pub result: Result<O, Error>,
 }
 
@@ -44,7 +44,7 @@ pub struct Summary<I, O> {
 #[must_use = "it does nothing until `next` or `run` is called"]
 pub struct Batch<Items: Iterator, O> {
     backend: Arc<dyn TaskBackend>,
-    origin: RunOptions,
+    options: RunOptions,
     items: std::iter::Fuse<Items>,
     name: String,
     concurrency: usize,
@@ -53,7 +53,7 @@ pub struct Batch<Items: Iterator, O> {
     shows_progress: bool,
     progress: Option<Progress>,
     key_counter: Option<KeyCounter>,
-    taken: u64,
+    next_index: u64,
     in_progress: std::collections::HashMap<u64, (Items::Item, Option<Name>)>,
     running: JoinSet<(u64, ItemOutcome)>,
     result: std::marker::PhantomData<fn() -> O>,
@@ -64,21 +64,21 @@ impl Tasks {
     /// so repeating a batch runs only the unfinished items. Model calls use the `batch` profile, unless the scope sets
     /// another.
     pub fn map<Items: IntoIterator, O>(&self, task: &Task<Items::Item, O>, items: Items) -> Batch<Items::IntoIter, O> {
-        let (items, mut origin) = (items.into_iter(), Scope::current().stamp(task.origin.clone()));
-        origin.profile.get_or_insert("batch".into());
-        let (least, most) = items.size_hint();
+        let (items, mut options) = (items.into_iter(), Scope::current().apply_to(task.options.clone()));
+        options.profile.get_or_insert("batch".into());
+        let (lower, upper) = items.size_hint();
         Batch {
             backend: self.backend.clone(),
-            name: origin.task.to_string(),
-            origin,
+            name: options.task.to_string(),
+            options,
             items: items.fuse(),
             concurrency: 500,
             retry_failed: false,
-            total: (most == Some(least)).then_some(least as u64),
+            total: (upper == Some(lower)).then_some(lower as u64),
             shows_progress: true,
             progress: None,
             key_counter: None,
-            taken: 0,
+            next_index: 0,
             in_progress: Default::default(),
             running: JoinSet::new(),
             result: Default::default(),
@@ -86,22 +86,22 @@ impl Tasks {
     }
 }
 
-/// Whether the run had already halted before this batch, and its outcome.
+/// Whether the run had ended or needed a person before this batch started, and the run's outcome.
 type ItemOutcome = Result<(bool, Ended), TasksError>;
 
 async fn run_until_halted(backend: Arc<dyn TaskBackend>, start: Start, retry_failed: bool) -> ItemOutcome {
     let id = start.id.clone();
     if !backend.start(start).await? {
-        let found = backend.watch(id.clone(), Until::Now).await?;
-        let has_failed = matches!(found.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
+        let existing = backend.watch(id.clone(), Until::Now).await?;
+        let has_failed = matches!(existing.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
         let retried = retry_failed
             && has_failed
             && match backend.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
                 Err(TasksError::Conflict(_)) => false,
                 sent => sent.map(|_| true)?,
             };
-        if !retried && Until::Halted.is_met_by(found.0.state) {
-            return Ok((true, found));
+        if !retried && Until::Halted.is_met_by(existing.0.state) {
+            return Ok((true, existing));
         }
     }
     Ok((false, backend.watch(id, Until::Halted).await?))
@@ -118,7 +118,8 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
         Batch { concurrency: items.get(), ..self }
     }
 
-    /// Retries items that failed or were cancelled in an earlier batch, unless they are in doubt or have been undone.
+    /// Retries items that failed or were cancelled in an earlier batch, unless their steps have been undone or a step
+    /// is in doubt (it may or may not have taken effect).
     pub fn retry_failed(self) -> Self {
         Batch { retry_failed: true, ..self }
     }
@@ -133,8 +134,8 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
         Batch { shows_progress: false, ..self }
     }
 
-    fn fill(&mut self) -> Result<(), Error> {
-        self.origin.check()?;
+    fn start_items(&mut self) -> Result<(), Error> {
+        self.options.check()?;
         let key_counter = match &mut self.key_counter {
             Some(key_counter) => key_counter,
             none => none.insert(KeyCounter::new()?),
@@ -144,38 +145,38 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
         {
             let start = match Json::of(&item) {
                 Ok(input) => {
-                    Ok(Start { id: batch_run_id(&self.name, &input, key_counter)?, origin: self.origin.clone(), input })
+                    Ok(Start { id: batch_run_id(&self.name, &input, key_counter)?, origin: self.options.clone(), input })
                 }
                 Err(problem) => Err(TasksError::invalid("item", problem)),
             };
-            let (index, backend, retry_failed) = (self.taken, self.backend.clone(), self.retry_failed);
+            let (index, backend, retry_failed) = (self.next_index, self.backend.clone(), self.retry_failed);
             self.in_progress.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
             self.running
                 .spawn(async move { (index, async { run_until_halted(backend, start?, retry_failed).await }.await) });
-            self.taken += 1;
+            self.next_index += 1;
         }
         Ok(())
     }
 
     /// Waits for the next item to finish. `Err` means that the store failed; an item's own error is in its `result`.
     pub async fn next(&mut self) -> Result<Option<Finished<Items::Item, O>>, Error> {
-        if self.shows_progress && self.taken == 0 {
+        if self.shows_progress && self.next_index == 0 {
             self.progress = Some(Progress::new(self.total));
         }
-        self.fill()?;
+        self.start_items()?;
         let Some(joined) = self.running.join_next().await else {
             self.progress = None;
             return Ok(None);
         };
         let (index, ended) = joined.map_err(|error| Error::Engine(error.to_string()))?;
-        let (earlier, state, result) = match ended {
-            Ok((earlier, ended)) => (earlier, ended.0.state, result_of(ended)),
+        let (was_already_done, state, result) = match ended {
+            Ok((was_already_done, ended)) => (was_already_done, ended.0.state, result_of(ended)),
             Err(error @ (TasksError::Invalid { .. } | TasksError::Conflict(_))) => {
                 (true, State::Failed, Err(error.into()))
             }
             Err(error) => return Err(error.into()),
         };
-        self.progress.iter_mut().for_each(|progress| progress.advance(state != State::Completed, earlier));
+        self.progress.iter_mut().for_each(|progress| progress.advance(state != State::Completed, was_already_done));
         Ok(self.in_progress.remove(&index).map(|(item, id)| Finished { index, item, id, state, result }))
     }
 

@@ -1,4 +1,4 @@
-//! Starting runs, waiting for them, and answering them.
+//! The API for starting runs, waiting for their results and answering their inbox items.
 
 use std::collections::VecDeque;
 use std::marker::PhantomData;
@@ -37,10 +37,10 @@ pub struct Options {
 #[allow(missing_docs)]
 impl Options {
     pub fn webhook(&self) -> Result<Option<Webhook>, TasksError> {
-        let own = self.webhook.as_ref().map(|url| Webhook::new(url, self.webhook_secret.as_deref()));
-        match own.transpose().map_err(|problem| TasksError::invalid("webhook", problem))? {
+        let webhook = self.webhook.as_ref().map(|url| Webhook::new(url, self.webhook_secret.as_deref()));
+        match webhook.transpose().map_err(|problem| TasksError::invalid("webhook", problem))? {
             None if self.webhook_secret.is_some() => Err(TasksError::invalid("webhook_secret", "needs `webhook`")),
-            own => Ok(own.or_else(|| Hub::global().state().settings().webhook.clone())),
+            webhook => Ok(webhook.or_else(|| Hub::global().state().settings().webhook.clone())),
         }
     }
 
@@ -82,15 +82,16 @@ impl TasksBuilder {
         self
     }
 
-    /// Registers a step. Register every step and undo, because an undo may be due when its task's code is not running.
+    /// Registers a step. Register every step, including undo steps: a worker may have to undo a run without running
+    /// the task's code.
     pub fn step<I, O>(mut self, step: &Step<I, O>) -> Self {
         self.setup_error = self.setup_error.or(self.program.add_step(step).err());
         self
     }
 
     /// Sets the directory that stores runs. Defaults to the configured directory, or else the gateway's default.
-    pub fn data_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.options.data_dir = Some(folder.into());
+    pub fn data_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.options.data_dir = Some(path.into());
         self
     }
 
@@ -124,7 +125,7 @@ impl TasksBuilder {
         let runtime = tokio::runtime::Handle::try_current().map_err(|error| Error::Engine(error.to_string()))?;
         let backend = SqliteBackend::open(&options, program.tasks()).await?;
         host(Arc::new(backend.worker.clone()), program, runtime)?;
-        Ok(Tasks::at(Arc::new(backend), options.grace()))
+        Ok(Tasks::from_backend(Arc::new(backend), options.grace()))
     }
 
     #[doc(hidden)]
@@ -156,7 +157,7 @@ impl Decision {
     }
 }
 
-/// A store of runs, and this process's worker on it. Cloning it is cheap.
+/// A store of runs, and the worker that executes them in this process. Cloning it is cheap.
 #[derive(Clone)]
 pub struct Tasks {
     pub(super) backend: Arc<dyn TaskBackend>,
@@ -170,18 +171,18 @@ impl Tasks {
     }
 
     #[doc(hidden)]
-    pub fn at(backend: Arc<dyn TaskBackend>, grace: Duration) -> Tasks {
+    pub fn from_backend(backend: Arc<dyn TaskBackend>, grace: Duration) -> Tasks {
         Tasks { backend, grace }
     }
 
     /// Starts a run and returns once it is stored. Reusing an `id` attaches to the existing run, or fails if the input
     /// differs. The run's model calls use the agent and profile of the current [`Scope`].
     pub async fn start<I: Serialize, O>(&self, task: &Task<I, O>, input: &I, id: &str) -> Result<Run<O>, Error> {
-        task.origin.check()?;
+        task.options.check()?;
         let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
         let id = checked_run_id(id)?;
         self.backend
-            .start(Start { id: id.clone(), origin: Scope::current().stamp(task.origin.clone()), input })
+            .start(Start { id: id.clone(), origin: Scope::current().apply_to(task.options.clone()), input })
             .await?;
         Ok(self.run(&id))
     }
@@ -196,12 +197,12 @@ impl Tasks {
         Ok(self.backend.list(filter).await?)
     }
 
-    /// Lists open inbox items, oldest first.
+    /// Lists open inbox items (questions and failures that wait for a person), oldest first.
     pub async fn inbox(&self, limit: u32) -> Result<Vec<Item>, Error> {
         Ok(self.backend.inbox(ItemFilter { limit: Some(limit), ..ItemFilter::default() }).await?)
     }
 
-    /// Decides an inbox item, unless it is already decided. For [`Choice::Answer`], use [`Run::answer`] instead.
+    /// Applies `choice` to an inbox item that is still open. For [`Choice::Answer`], use [`Run::answer`] instead.
     pub async fn decide(&self, item: &Item, choice: Choice, decision: Decision) -> Result<Receipt, Error> {
         let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
         Ok(self
@@ -220,13 +221,13 @@ impl Tasks {
 
     /// Runs the worker until it is closed, its store fails permanently, or the process gets `SIGTERM` or Ctrl-C.
     ///
-    /// On a signal, running steps get their grace period to finish; a second signal cuts it short. These signals no
-    /// longer end the process by themselves afterwards, so exit once this returns.
+    /// On a signal, running steps get their grace period to finish; a second signal cuts it short. The signal handlers
+    /// stay installed, so these signals will not end the process: exit once this returns.
     pub async fn serve(&self) -> Result<(), Error> {
         let tasks = self.clone();
         let _signals = runtime::spawn(async move {
-            let catch = |kind| signal(kind).map_err(|error| Error::Engine(error.to_string()));
-            let (mut terminate, mut interrupt) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+            let listen = |kind| signal(kind).map_err(|error| Error::Engine(error.to_string()));
+            let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
             for grace in [tasks.grace, Duration::ZERO] {
                 tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
                 tasks.backend.close(grace);
@@ -273,7 +274,7 @@ pub struct Run<O> {
 impl Error {
     /// A run's result, or why it has none.
     #[doc(hidden)]
-    pub fn unless_completed((view, result): Ended) -> Result<Json, Error> {
+    pub fn result_of_run((view, result): Ended) -> Result<Json, Error> {
         let RunView { id, state, error, .. } = view;
         match result {
             Some(result) => Ok(result),
@@ -286,7 +287,7 @@ impl Error {
 }
 
 pub(super) fn result_of<O: DeserializeOwned>(ended: Ended) -> Result<O, Error> {
-    Error::unless_completed(ended)?.read().map_err(|error| Error::invalid("result", error))
+    Error::result_of_run(ended)?.read().map_err(|error| Error::invalid("result", error))
 }
 
 impl<O> Run<O> {
@@ -295,7 +296,7 @@ impl<O> Run<O> {
         &self.id
     }
 
-    /// Waits for the run to end, including any time it needs a person, and returns its result. Returns
+    /// Waits for the run to end, even while it waits for a person, and returns its result. Returns
     /// [`Error::RunFailed`] if the run failed or was cancelled.
     pub async fn result(&self) -> Result<O, Error>
     where
@@ -323,7 +324,8 @@ impl<O> Run<O> {
         Ok(self.tasks.backend.command(self.id.clone(), command).await?)
     }
 
-    /// Answers a question, even before it is asked, or supplies the result of a step that has failed or is in doubt.
+    /// Answers the question named `step`, even before it is asked. Also supplies the result of a step that has failed
+    /// or is in doubt (it may or may not have taken effect).
     pub async fn answer(&self, step: &str, value: &impl Serialize, decision: Decision) -> Result<Receipt, Error> {
         let value = Some(Json::of(value).map_err(|problem| Error::invalid("value", problem))?);
         let (step, signature) = (Some(step.into()), decision.signature()?);

@@ -16,7 +16,7 @@ use serde_json::json;
 use tidegate_tasks::{AnswerSchema, Json, Kind, Name, Outcome, Request, Slot, Undo, WorkerHandle, checked_name};
 use tokio::sync::oneshot;
 
-use super::definitions::{CodeEnd, Program, seconds};
+use super::definitions::{TaskOutcome, Program, seconds};
 use super::panics::Bug;
 use super::{Step, Task};
 use crate::{Error, StepFailed};
@@ -26,7 +26,7 @@ pub(super) struct Execution {
     pub slot: Slot,
     pub run: Name,
     pub program: Arc<Program>,
-    waits: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
+    waiters: RefCell<HashMap<Name, oneshot::Sender<Outcome>>>,
     /// How many calls have failed or been dropped. After either, the code may leave other calls unawaited on purpose.
     interruptions: Cell<u64>,
     /// The source location of a call that was dropped without being awaited.
@@ -35,25 +35,25 @@ pub(super) struct Execution {
 
 impl Execution {
     pub fn new(worker: Arc<dyn WorkerHandle>, slot: Slot, run: Name, program: Arc<Program>) -> Execution {
-        let (waits, interruptions, unawaited) = Default::default();
-        Execution { worker, slot, run, program, waits, interruptions, unawaited }
+        let (waiters, interruptions, unawaited) = Default::default();
+        Execution { worker, slot, run, program, waiters, interruptions, unawaited }
     }
 
     pub fn resolve(&self, step: &str, outcome: Outcome) {
         self.interruptions.update(|count| count + u64::from(!matches!(outcome, Outcome::Done(_))));
-        let resolve = self.waits.borrow_mut().remove(step);
-        drop(resolve.map(|resolve| resolve.send(outcome)));
+        let sender = self.waiters.borrow_mut().remove(step);
+        drop(sender.map(|sender| sender.send(outcome)));
     }
 
     fn check_awaited(&self) -> Result<(), String> {
-        self.unawaited.take().map_or(Ok(()), |place| Err(format!("the call at {place} is never awaited")))
+        self.unawaited.take().map_or(Ok(()), |location| Err(format!("the call at {location} is never awaited")))
     }
 
     fn park(&self, Bug { message, traceback }: Bug) {
         self.worker.tell(self.slot, |run, now| run.stall(message, traceback, now));
     }
 
-    pub fn finish(&self, end: CodeEnd) {
+    pub fn finish(&self, end: TaskOutcome) {
         let checked = if matches!(end, Ok(Ok(_))) { self.check_awaited() } else { Ok(()) };
         match checked.map_err(Bug::from).and(end) {
             Ok(result) => drop(self.worker.tell(self.slot, |run, now| run.finish(result, now))),
@@ -74,10 +74,10 @@ fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
         ("object", "{}"),
         ("null", "null"),
     ];
-    let is_refused =
+    let is_wrong_type =
         |sample| serde_json::from_str::<O>(sample).is_err_and(|error| error.to_string().starts_with("invalid type"));
     let kinds: Vec<&str> =
-        samples.into_iter().filter(|(_, sample)| !is_refused(sample)).map(|(kind, _)| kind).collect();
+        samples.into_iter().filter(|(_, sample)| !is_wrong_type(sample)).map(|(kind, _)| kind).collect();
     AnswerSchema::new(match kinds[..] {
         [kind] => json!({"type": kind}),
         _ if kinds.is_empty() || kinds.len() == samples.len() => json!({}),
@@ -91,25 +91,25 @@ fn schema_of<O: DeserializeOwned>() -> AnswerSchema {
 #[derive(Clone)]
 pub struct Ctx(pub(super) Rc<Execution>);
 
-/// A call that is made when it is awaited.
+/// A step, child run, sleep or question from [`Ctx`]. It starts when it is awaited.
 #[must_use = "it does nothing unless it is awaited"]
 pub struct Pending<I, O> {
-    unsent: Unsent,
+    guard: UnawaitedGuard,
     request: Result<Request, Error>,
     types: PhantomData<fn(I) -> O>,
 }
 
 /// Detects a call that is dropped before it is awaited.
-struct Unsent {
+struct UnawaitedGuard {
     execution: Rc<Execution>,
-    place: Option<&'static Location<'static>>,
+    location: Option<&'static Location<'static>>,
     interruptions: u64,
 }
 
-impl Drop for Unsent {
+impl Drop for UnawaitedGuard {
     fn drop(&mut self) {
-        if self.place.is_some() && self.interruptions == self.execution.interruptions.get() {
-            self.execution.unawaited.set(self.place);
+        if self.location.is_some() && self.interruptions == self.execution.interruptions.get() {
+            self.execution.unawaited.set(self.location);
         }
     }
 }
@@ -126,12 +126,12 @@ impl Ctx {
             let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
             Ok(Request { step: checked_name("name", name)?, kind: kind?, input, undo: None })
         };
-        let unsent = Unsent {
+        let guard = UnawaitedGuard {
             execution: self.0.clone(),
-            place: Some(Location::caller()),
+            location: Some(Location::caller()),
             interruptions: self.0.interruptions.get(),
         };
-        Pending { unsent, request: request(), types: PhantomData }
+        Pending { guard, request: request(), types: PhantomData }
     }
 
     /// Runs `step`, or returns its recorded result on replay. A failure is an [`Error::StepFailed`].
@@ -144,8 +144,8 @@ impl Ctx {
     /// A failure is an [`Error::StepFailed`].
     #[track_caller]
     pub fn child<I: Serialize, O>(&self, name: &str, task: &Task<I, O>, input: &I) -> Pending<I, O> {
-        let is_known = self.0.program.tasks.contains_key(&task.origin.task);
-        let kind = is_known.then(|| Kind::Child(task.origin.clone().into()));
+        let is_registered = self.0.program.tasks.contains_key(&task.options.task);
+        let kind = is_registered.then(|| Kind::Child(task.options.clone().into()));
         self.call(name, kind.ok_or_else(|| Error::invalid("task", "has not been given to `TasksBuilder::task`")), input)
     }
 
@@ -175,20 +175,20 @@ impl Ctx {
 }
 
 impl<I, O> Pending<I, O> {
-    /// Sets the step that undoes this call if the run fails or is cancelled. It receives the same input.
+    /// Sets the step that undoes this call if the run fails or is cancelled. `undo` receives the same input.
     pub fn undo<U>(self, undo: &Step<I, U>) -> Self {
-        let undo = self.unsent.execution.program.check_registered(undo).map(|()| Some(Undo(undo.options.clone())));
+        let undo = self.guard.execution.program.check_registered(undo).map(|()| Some(Undo(undo.options.clone())));
         Pending { request: self.request.and_then(|request| Ok(Request { undo: undo?, ..request })), ..self }
     }
 }
 
-struct Waiting(Rc<Execution>, Name);
+struct CancelGuard(Rc<Execution>, Name);
 
-impl Drop for Waiting {
+impl Drop for CancelGuard {
     fn drop(&mut self) {
-        let Waiting(execution, step) = self;
+        let CancelGuard(execution, step) = self;
         // A panic does not cancel the call, since the run resumes once its code is fixed.
-        if execution.waits.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
+        if execution.waiters.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
             execution.interruptions.update(|count| count + 1);
             execution.worker.tell(execution.slot, |run, now| run.abandon(step, now));
         }
@@ -200,7 +200,7 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
     type IntoFuture = Pin<Box<dyn Future<Output = Result<O, Error>>>>;
 
     fn into_future(mut self) -> Self::IntoFuture {
-        let (execution, place, request) = (self.unsent.execution.clone(), self.unsent.place.take(), self.request);
+        let (execution, location, request) = (self.guard.execution.clone(), self.guard.location.take(), self.request);
         Box::pin(async move {
             let send = || -> Result<Name, Error> {
                 let request = request?;
@@ -208,19 +208,19 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
                 execution.worker.tell(execution.slot, |run, now| run.request(request, now)).transpose()?;
                 Ok(step)
             };
-            let misuse = |error| format!("{error}{}", place.map_or(String::new(), |place| format!(" ({place})")));
-            let step = match execution.check_awaited().and_then(|()| send().map_err(misuse)) {
+            let with_location = |error| format!("{error}{}", location.map_or(String::new(), |location| format!(" ({location})")));
+            let step = match execution.check_awaited().and_then(|()| send().map_err(with_location)) {
                 Ok(step) => step,
-                // Park the run instead of returning the error, which `?` would turn into a failure and an undo.
+                // Park the run. If the error were returned, `?` in the task would fail the run and undo its steps.
                 Err(message) => {
                     execution.park(message.into());
                     pending().await
                 }
             };
-            let _waiting = Waiting(execution.clone(), step.clone());
+            let _cancel_guard = CancelGuard(execution.clone(), step.clone());
             loop {
-                let (resolve, outcome) = oneshot::channel();
-                execution.waits.borrow_mut().insert(step.clone(), resolve);
+                let (sender, outcome) = oneshot::channel();
+                execution.waiters.borrow_mut().insert(step.clone(), sender);
                 match outcome.await {
                     Ok(Outcome::Done(result)) => match result.read() {
                         Ok(result) => return Ok(result),

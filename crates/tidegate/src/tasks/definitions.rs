@@ -18,10 +18,10 @@ use crate::retry_class::FinalMarker;
 use crate::{Error, Need, RetryPolicy};
 
 type StepFn = Arc<dyn Fn(&Job) -> Pin<Box<dyn Future<Output = AttemptReport> + Send>> + Send + Sync>;
-type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = CodeEnd>>> + Send + Sync>;
+type TaskFn = Arc<dyn Fn(Ctx, Json) -> Pin<Box<dyn Future<Output = TaskOutcome>>> + Send + Sync>;
 
 /// What a task's code returned. The outer `Err` is a programming error, which does not undo the run's steps.
-pub(super) type CodeEnd = Result<Result<Json, String>, Bug>;
+pub(super) type TaskOutcome = Result<Result<Json, String>, Bug>;
 
 pub(super) fn seconds(duration: Duration) -> f64 {
     duration.min(FOREVER).as_secs_f64()
@@ -92,7 +92,7 @@ fn report_error(error: anyhow::Error) -> AttemptReport {
     AttemptReport { traceback, ..outcome.into() }
 }
 
-fn erased<
+fn erase_types<
     I: DeserializeOwned,
     T: 'static,
     E: Into<anyhow::Error>,
@@ -132,7 +132,7 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         effect: Effect,
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Step<I, O> {
-        let function = erased(function, |result| report_result(&result));
+        let function = erase_types(function, |result| report_result(&result));
         Step {
             options: Arc::new(StepOptions::new(name.into(), effect)),
             functions: (function, None),
@@ -145,7 +145,7 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         self
     }
 
-    /// Sets the function that checks whether the step took effect when it is in doubt.
+    /// Sets a function that finds out whether the step took effect, for when an attempt leaves that in doubt.
     pub fn reconcile<E: Into<anyhow::Error>, F: Future<Output = Result<Finding<O>, E>> + Send + 'static>(
         mut self,
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
@@ -155,7 +155,7 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
             let work = function(info, input);
             async { work.await.map_err(|error| anyhow::anyhow!(describe(&error.into()))) }
         };
-        self.functions.1 = Some(erased(function, |finding| match finding {
+        self.functions.1 = Some(erase_types(function, |finding| match finding {
             Finding::Happened(result) => report_result(&result),
             Finding::NotHappened => AttemptOutcome::Refused(String::new()).into(),
         }));
@@ -193,20 +193,20 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
 /// After a restart or a long wait, the code is replayed from the start with the recorded step results. It must
 /// therefore await only [`Ctx`] calls, and leave clocks, randomness and all I/O to steps.
 pub struct Task<I, O> {
-    pub(super) origin: RunOptions,
+    pub(super) options: RunOptions,
     code: TaskFn,
     types: PhantomData<fn(I) -> O>,
 }
 
 impl<I, O> Clone for Task<I, O> {
     fn clone(&self) -> Self {
-        Task { origin: self.origin.clone(), code: self.code.clone(), types: PhantomData }
+        Task { options: self.options.clone(), code: self.code.clone(), types: PhantomData }
     }
 }
 
 impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> {
     /// Defines a task. An error from `code` undoes the run's steps and fails the run. A panic or a misuse of [`Ctx`]
-    /// parks the run until the code is fixed.
+    /// parks the run: it is paused, with nothing undone, until the code is fixed.
     pub fn new<E: Into<anyhow::Error>>(
         name: &str,
         code: impl AsyncFn(Ctx, I) -> Result<O, E> + Send + Sync + 'static,
@@ -223,19 +223,19 @@ impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned> Task<I, O> 
                 })
             })
         });
-        Task { origin: RunOptions { task: name.into(), ..RunOptions::default() }, code, types: PhantomData }
+        Task { options: RunOptions { task: name.into(), ..RunOptions::default() }, code, types: PhantomData }
     }
 
-    /// Reserves capacity for each run. Its first model call waits until all of `need` is available, and its later calls
-    /// to that model go ahead of other work.
+    /// Reserves capacity for each run. A run's first model call waits until all of `need` is available, and its later
+    /// calls to that model go ahead of other work.
     pub fn reserve(mut self, need: Need) -> Self {
-        self.origin.need = Some(tidegate_tasks::Need { calls: need.calls, tokens: need.tokens });
+        self.options.need = Some(tidegate_tasks::Need { calls: need.calls, tokens: need.tokens });
         self
     }
 
-    /// Sets the deadline for each of the task's inbox items. There is none by default.
+    /// Sets how long a person has to answer each of the task's inbox items. There is no limit by default.
     pub fn answer_within(mut self, time: Duration) -> Self {
-        self.origin.answer_within = Some(seconds(time));
+        self.options.answer_within = Some(seconds(time));
         self
     }
 }
@@ -253,18 +253,18 @@ fn duplicate_name_error(name: &str) -> tidegate_tasks::Error {
 
 impl Program {
     pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), tidegate_tasks::Error> {
-        task.origin.check()?;
-        let other = self.tasks.insert(task.origin.task.clone(), task.code.clone());
-        other
-            .filter(|other| !Arc::ptr_eq(other, &task.code))
-            .map_or(Ok(()), |_| Err(duplicate_name_error(&task.origin.task)))
+        task.options.check()?;
+        let previous = self.tasks.insert(task.options.task.clone(), task.code.clone());
+        previous
+            .filter(|previous| !Arc::ptr_eq(previous, &task.code))
+            .map_or(Ok(()), |_| Err(duplicate_name_error(&task.options.task)))
     }
 
     pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), tidegate_tasks::Error> {
         step.options.check()?;
-        let other = self.steps.insert(step.options.function.clone(), step.functions.clone());
-        other
-            .filter(|other| !Arc::ptr_eq(&other.0, &step.functions.0))
+        let previous = self.steps.insert(step.options.function.clone(), step.functions.clone());
+        previous
+            .filter(|previous| !Arc::ptr_eq(&previous.0, &step.functions.0))
             .map_or(Ok(()), |_| Err(duplicate_name_error(&step.options.function)))
     }
 
@@ -276,12 +276,12 @@ impl Program {
         }
     }
 
-    /// The names of its tasks.
+    /// The names of the registered tasks.
     pub fn tasks(&self) -> Vec<Name> {
         self.tasks.keys().cloned().collect()
     }
 
-    /// Runs one attempt.
+    /// Runs one attempt at a step, or at its `reconcile` function.
     pub async fn execute(&self, job: &Job) -> AttemptReport {
         let functions = self.steps.get(&job.function);
         match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {

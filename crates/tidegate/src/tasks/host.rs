@@ -69,7 +69,7 @@ impl Host {
     }
 
     fn handle_command(&mut self, command: HostCommand) {
-        let send = |slot, message| self.run_senders.get(&slot).map(|code| code.send(message));
+        let send = |slot, message| self.run_senders.get(&slot).map(|sender| sender.send(message));
         match command {
             HostCommand::Start { slot, run, task, input } => {
                 let (worker, program, (sender, messages)) =
@@ -94,14 +94,14 @@ impl Host {
             self.reservations.remove(&slot);
         }
         let (worker, interrupts) = (self.worker.clone(), self.interrupts.clone());
-        let running = Running { worker, interrupts, slot, entry: job.entry, attempt, report: None };
+        let guard = AttemptGuard { worker, interrupts, slot, entry: job.entry, attempt, report: None };
         if self.run_senders.len() == 1 {
             self.spin_wait.begin_wait();
         }
         self.runtime.spawn(async move {
-            let mut running = running;
-            let work = running.attempt.scope().run(program.execute(&job));
-            running.report = Some(
+            let mut guard = guard;
+            let work = guard.attempt.scope().run(program.execute(&job));
+            guard.report = Some(
                 tokio::select! { biased; report = work => report, _ = interrupted => AttemptOutcome::Cut { lingering: false }.into() },
             );
         });
@@ -109,7 +109,7 @@ impl Host {
 }
 
 /// Reports the attempt's outcome on drop, however it ended.
-struct Running {
+struct AttemptGuard {
     worker: Arc<dyn WorkerHandle>,
     interrupts: Interrupts,
     slot: Slot,
@@ -118,7 +118,7 @@ struct Running {
     report: Option<AttemptReport>,
 }
 
-impl Drop for Running {
+impl Drop for AttemptGuard {
     fn drop(&mut self) {
         self.interrupts.lock().remove(&(self.slot, self.entry));
         let report = self.report.take().unwrap_or_else(|| {
@@ -126,19 +126,19 @@ impl Drop for Running {
             self.worker.close(Duration::ZERO);
             AttemptOutcome::Cut { lingering: false }.into()
         });
-        self.worker.ended(self.slot, self.entry, self.attempt.complete(report));
+        self.worker.ended(self.slot, self.entry, self.attempt.add_usage_to(report));
     }
 }
 
 /// A waker that records that the task's code needs polling, and forwards the wake-up.
-struct Woken {
-    is_set: AtomicBool,
+struct FlagWaker {
+    was_woken: AtomicBool,
     outer: Waker,
 }
 
-impl Wake for Woken {
-    fn wake(self: Arc<Woken>) {
-        self.is_set.store(true, SeqCst);
+impl Wake for FlagWaker {
+    fn wake(self: Arc<FlagWaker>) {
+        self.was_woken.store(true, SeqCst);
         self.outer.wake_by_ref();
     }
 }
@@ -155,14 +155,14 @@ async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut message
         std::future::pending::<()>().await;
     }));
     let outer = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let woken = Arc::new(Woken { is_set: AtomicBool::new(true), outer });
-    let waker = Waker::from(woken.clone());
+    let flag = Arc::new(FlagWaker { was_woken: AtomicBool::new(true), outer });
+    let waker = Waker::from(flag.clone());
     poll_fn(|cx| {
         while !messages.is_closed() {
-            if woken.is_set.swap(false, SeqCst) {
+            if flag.was_woken.swap(false, SeqCst) {
                 let _ = code.as_mut().poll(&mut Context::from_waker(&waker));
             }
-            if woken.is_set.load(SeqCst) {
+            if flag.was_woken.load(SeqCst) {
                 return Poll::Pending;
             }
             match std::task::ready!(messages.poll_recv(cx)) {

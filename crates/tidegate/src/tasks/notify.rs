@@ -15,7 +15,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long closing waits for the webhook.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(super) async fn announce(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
+pub(super) async fn send_notification(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
     let id = format!(
         "msg_{:.32}",
         tidegate_tasks::chain::sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)])
@@ -23,7 +23,7 @@ pub(super) async fn announce(webhook_client: &WebhookClient, item: &Item) -> Res
     webhook_client.send_once(&id, "needs_person", &item.headline(), item).await
 }
 
-async fn announce_next(
+async fn notify_next(
     webhook_client: &WebhookClient,
     client: &Arc<SqliteClient>,
     tasks: &[Name],
@@ -31,7 +31,7 @@ async fn announce_next(
     let (reader, writer, tasks) = (client.clone(), client.clone(), tasks.to_vec());
     let Some(next) = blocking(move || reader.next_announcement(&tasks)).await? else { return Ok(false) };
     let sent =
-        announce(webhook_client, &next.item).await.inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
+        send_notification(webhook_client, &next.item).await.inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
     blocking(move || writer.announced(&next, sent.is_ok())).await.map(|()| true)
 }
 
@@ -44,21 +44,21 @@ pub(super) async fn run(
     _done: tokio::sync::watch::Sender<()>,
 ) {
     let webhook_client = WebhookClient::new(webhook, Arc::new(Network::from_env()));
-    let announce_all = async || -> Result<(), Error> {
-        while announce_next(&webhook_client, &client, &tasks).await? {}
+    let notify_all = async || -> Result<(), Error> {
+        while notify_next(&webhook_client, &client, &tasks).await? {}
         Ok(())
     };
     let watch = async {
-        let (mut is_closed, mut last) = (false, Ok(()));
+        let (mut is_closed, mut previous) = (false, Ok(()));
         loop {
-            let announced = announce_all().await;
-            if let (Err(error), Ok(())) = (&announced, &last) {
+            let result = notify_all().await;
+            if let (Err(error), Ok(())) = (&result, &previous) {
                 tracing::warn!("the webhook is not told of new items, because the store fails: {error}");
             }
             if is_closed {
                 return;
             }
-            (last, is_closed) = (announced, timeout(POLL_INTERVAL, worker.closed()).await.is_ok());
+            (previous, is_closed) = (result, timeout(POLL_INTERVAL, worker.closed()).await.is_ok());
         }
     };
     let close_deadline = async {

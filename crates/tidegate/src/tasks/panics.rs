@@ -26,9 +26,9 @@ thread_local! {
 }
 
 fn describe(panic: &PanicHookInfo) -> Bug {
-    let place = panic.location().map_or(String::new(), |place| format!(" at {place}"));
+    let location = panic.location().map_or(String::new(), |location| format!(" at {location}"));
     let cause = panic.payload_as_str().map_or(String::new(), |cause| format!(": {cause}"));
-    Bug { message: format!("panicked{place}{cause}"), traceback: Some(Backtrace::force_capture().to_string()) }
+    Bug { message: format!("panicked{location}{cause}"), traceback: Some(Backtrace::force_capture().to_string()) }
 }
 
 /// Installs a panic hook, the only way to get a panic's location. The program's own hook still runs.

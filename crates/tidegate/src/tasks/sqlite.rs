@@ -24,7 +24,7 @@ pub struct SqliteBackend {
     pub worker: Worker,
     client: Arc<SqliteClient>,
     /// The sender is dropped when webhook delivery has stopped.
-    announcing: watch::Receiver<()>,
+    notifier_done: watch::Receiver<()>,
 }
 
 /// Runs `work` on the engine runtime's blocking pool, so the caller can use any executor.
@@ -40,21 +40,21 @@ impl SqliteBackend {
     pub async fn open(options: &Options, tasks: Vec<Name>) -> Result<SqliteBackend, Error> {
         let (webhook, concurrency) = (options.webhook()?, options.concurrency()?);
         let configured = options.data_dir.clone().or_else(|| Hub::global().state().settings().data_dir.clone());
-        let found = Sources { data_dir: configured, ..Sources::default() }.read();
-        let data_dir = found.map_err(|error| Error::invalid("data_dir", error))?.data_dir.unwrap_or_default();
+        let resolved = Sources { data_dir: configured, ..Sources::default() }.read();
+        let data_dir = resolved.map_err(|error| Error::invalid("data_dir", error))?.data_dir.unwrap_or_default();
         let settings =
             Settings { data_dir, tasks: tasks.clone(), concurrency, lease: options.lease()?, clock: wall_time };
-        let (announced, announcing) = watch::channel(());
+        let (done_sender, notifier_done) = watch::channel(());
         let opening = blocking(move || {
             let worker = Worker::open(settings.clone())?;
             let client = SqliteClient::open(&settings.data_dir, wall_time)
                 .and_then(|client| client.ok_or(Error::Store("the store has vanished".into())));
             let client = client.inspect_err(|_| worker.close(Duration::ZERO))?;
-            Ok(SqliteBackend { worker, client: Arc::new(client), announcing })
+            Ok(SqliteBackend { worker, client: Arc::new(client), notifier_done })
         });
         let backend = opening.await?;
         if let Some((webhook, runtime)) = webhook.zip(runtime::handle().ok()) {
-            runtime.spawn(notify::run(webhook, backend.client.clone(), backend.worker.clone(), tasks, announced));
+            runtime.spawn(notify::run(webhook, backend.client.clone(), backend.worker.clone(), tasks, done_sender));
         }
         Ok(backend)
     }
@@ -113,10 +113,10 @@ impl TaskBackend for SqliteBackend {
     }
 
     async fn closed(&self) -> Result<(), Error> {
-        let ended = self.worker.closed().await;
+        let result = self.worker.closed().await;
         if !self.worker.is_inherited() {
-            let _ = self.announcing.clone().changed().await;
+            let _ = self.notifier_done.clone().changed().await;
         }
-        ended
+        result
     }
 }

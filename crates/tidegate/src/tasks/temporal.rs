@@ -13,11 +13,11 @@ use tidegate_tasks::{
 
 use super::backend::TaskBackend;
 use super::client::Options;
-use super::notify::announce;
+use super::notify::send_notification;
 
 /// Stores runs in Temporal. Its futures need Tokio.
 pub struct TemporalBackend(
-    /// The host executes this worker's commands, and the adapter passes it turns and activities.
+    /// The worker. The host thread executes its commands, and the SDK adapter passes Temporal's activities to it.
     pub Arc<TemporalWorker>,
 );
 
@@ -36,7 +36,7 @@ impl TemporalBackend {
             let webhook_client = Arc::new(WebhookClient::new(webhook, Arc::new(Network::from_env())));
             Arc::new(move |item| {
                 let webhook_client = webhook_client.clone();
-                Box::pin(async move { announce(&webhook_client, &item).await })
+                Box::pin(async move { send_notification(&webhook_client, &item).await })
             })
         });
         let settings = Settings { tasks, concurrency: options.concurrency()?, lease: options.lease()?, announce };
