@@ -59,7 +59,9 @@ impl Backend {
     fn reserve(&self, scope: &Scope, need: &Bound<PyDict>) -> PyResult<Pending> {
         let need = Need { calls: Fields(need).count("calls")?, tokens: Fields(need).count("tokens")? };
         let backend = self.0.clone();
-        Ok(Pending::from_future(scope.0.clone().run(async move { Ok(Reservation(Some(backend.reserve(need).await?))) })))
+        Ok(Pending::from_future(
+            scope.0.clone().run(async move { Ok(Reservation(Some(backend.reserve(need).await?))) }),
+        ))
     }
 }
 

@@ -9,7 +9,7 @@ use tidegate::{Error, Hub};
 use tidegate_engine::config::{BaseUrl, environment};
 use tokio::sync::oneshot;
 
-use crate::errors::{to_exception, invalid};
+use crate::errors::{invalid, to_exception};
 use crate::pending::Pending;
 use crate::settings::{Fields, variables};
 

@@ -47,7 +47,7 @@ mod _native {
     #[pymodule_export]
     use crate::tasks::{
         AttemptReport, BatchProgress, Command, Job, RunOptions, StepOptions, TaskBackend, TemporalApi, TemporalWorker,
-        Worker, WorkflowDriver, new_run_id, open_temporal, open_sqlite, result_of,
+        Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal, result_of,
     };
 
     #[pymodule_init]

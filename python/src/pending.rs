@@ -74,7 +74,9 @@ pub struct Pending {
 }
 
 impl Pending {
-    pub fn from_poll_fn(poll_fn: impl FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> + Send + 'static) -> Pending {
+    pub fn from_poll_fn(
+        poll_fn: impl FnMut(Python, &mut Context) -> Poll<PyResult<Py<PyAny>>> + Send + 'static,
+    ) -> Pending {
         Pending { poll_fn: Mutex::new(Some(Box::new(poll_fn))), last_waker: Mutex::default() }
     }
 
@@ -99,7 +101,9 @@ impl Pending {
         // Call `poll_fn` outside the lock: building a value runs Python code, which may switch threads.
         let taken = self.poll_fn.lock().take();
         let mut poll_fn = taken.ok_or_else(|| {
-            to_exception(tidegate::Error::Engine("this call was closed before its end, or is being read elsewhere".into()))
+            to_exception(tidegate::Error::Engine(
+                "this call was closed before its end, or is being read elsewhere".into(),
+            ))
         })?;
         let polled = poll_fn(py, &mut Context::from_waker(&waker));
         let value = if let Poll::Ready(value) = polled { value? } else { py.Ellipsis() };

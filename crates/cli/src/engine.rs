@@ -21,7 +21,10 @@ pub async fn start_engine(settings: Settings, observer: Arc<dyn Observer>) -> an
 }
 
 /// Starts an engine and binds its listen address.
-pub async fn start_and_bind(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
+pub async fn start_and_bind(
+    settings: Settings,
+    observer: Arc<dyn Observer>,
+) -> anyhow::Result<(Arc<Engine>, TcpListener)> {
     let address = settings.listen;
     let engine = start_engine(settings, observer).await?;
     match bind(address) {

@@ -102,7 +102,7 @@ impl Keys {
         let path = match self.keys {
             Some(path) => path,
             None => Sources { file: self.config, data_dir: self.data_dir, redis: None }
-                .read_places()?
+                .read_paths()?
                 .keys_file()
                 .context("name the file with --keys")?,
         };

@@ -71,7 +71,7 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
     let stopping = async {
         stop.requested().await;
         tracing::info!("finishing the calls in flight; signal again to stop at once");
-        engine.begin_leaving();
+        engine.begin_shutdown();
         tokio::select! { _ = tokio::time::timeout(DRAIN_TIMEOUT, gateway.drain()) => {}, () = stop.requested() => {} }
     };
     tokio::select! { never = gateway.serve(listener) => match never {}, () = reloading => {}, () = stopping => {} }

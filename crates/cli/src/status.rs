@@ -101,7 +101,14 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
         let [calls, failed, tokens] =
             [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
         let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
-        [display_name(agent_name), calls, failed, tokens, usd, key.as_deref().map_or(String::new(), |key| format!("key {key}"))]
+        [
+            display_name(agent_name),
+            calls,
+            failed,
+            tokens,
+            usd,
+            key.as_deref().map_or(String::new(), |key| format!("key {key}")),
+        ]
     };
     let budget_row = |budget: &Value| {
         let (owner, limit) = (format!("{} {}", text(&budget["scope"]), text(&budget["name"])), &budget["limit"]);

@@ -85,7 +85,12 @@ impl Display for RunSummary {
         let Charge { usage, usd, lacks_usage, lacks_price } = self.charged;
         write!(f, "  tokens {} in, {} out; ${usd:.4}", HumanCount(usage.input), HumanCount(usage.output))?;
         let unknowns = [(lacks_usage, "a call's usage"), (lacks_price, "a model's price")];
-        match unknowns.into_iter().filter_map(|(lacks, missing)| lacks.then_some(missing)).collect::<Vec<_>>().join(" and ") {
+        match unknowns
+            .into_iter()
+            .filter_map(|(lacks, missing)| lacks.then_some(missing))
+            .collect::<Vec<_>>()
+            .join(" and ")
+        {
             missing if missing.is_empty() => writeln!(f),
             missing => writeln!(f, ", of which ${:.4} is estimated, for want of {missing}", self.estimated_usd),
         }?;

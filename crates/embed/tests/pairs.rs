@@ -24,7 +24,9 @@ impl HitCounts {
     fn print(&self, title: &str) {
         let Self { pairs, similar, served } = *self;
         let (similar_pct, served_pct) = (self.percent(similar), self.percent(served));
-        println!("{title} of {pairs}: threshold alone {similar} ({similar_pct:.1}%), both checks {served} ({served_pct:.1}%)");
+        println!(
+            "{title} of {pairs}: threshold alone {similar} ({similar_pct:.1}%), both checks {served} ({served_pct:.1}%)"
+        );
     }
 }
 

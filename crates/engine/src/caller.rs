@@ -166,7 +166,8 @@ impl Caller {
         }
         let (profile_name, profile) = profile_for(settings, text("x-tidegate-profile"), grant.as_deref())?;
         let bad_max_wait = || invalid("x-tidegate-max-wait must be a number of seconds");
-        let requested = text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(bad_max_wait)).transpose()?;
+        let requested =
+            text("x-tidegate-max-wait").map(|text| seconds_in(text).ok_or_else(bad_max_wait)).transpose()?;
         let timeouts = TIMEOUT_HEADERS.into_iter().filter_map(text).filter_map(seconds_in);
         let timeout = timeouts.filter(|seconds| *seconds > 0.0).reduce(f64::min);
         let is_sdk_retry = text("x-stainless-retry-count").is_some_and(|count| count != "0");
@@ -196,7 +197,9 @@ impl Caller {
         let malformed =
             || invalid("x-tidegate-reserve must look like `calls=6, tokens=20000`, with whole numbers above zero");
         let idle = settings.reservation_idle.as_secs_f64();
-        let need = text("x-tidegate-reserve").map(|text| parse_reserve_header(text, idle).ok_or_else(malformed)).transpose()?;
+        let need = text("x-tidegate-reserve")
+            .map(|text| parse_reserve_header(text, idle).ok_or_else(malformed))
+            .transpose()?;
         if need.is_some() && task_hash == 0 {
             return Err(invalid("x-tidegate-reserve needs x-tidegate-task, by which the task's later calls are known"));
         }

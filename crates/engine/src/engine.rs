@@ -160,7 +160,8 @@ impl Engine {
         clock: Clock,
         random: fastrand::Rng,
     ) -> Arc<Engine> {
-        let router = Router { origins: shared.connections.of(&settings).into(), settings: Arc::new(settings) };
+        let router =
+            Router { origins: shared.connections.for_providers(&settings).into(), settings: Arc::new(settings) };
         let settings = router.settings.clone();
         let billing = Arc::new(Billing {
             settings: settings.clone(),
@@ -179,7 +180,14 @@ impl Engine {
     /// budgets, records and connections. Closing one closes all.
     pub fn with_settings(&self, settings: Settings) -> Arc<Engine> {
         let random = self.random.lock().fork();
-        Engine::new_version(settings, self.shared.clone(), self.limiter.clone(), self.observer.clone(), self.clock, random)
+        Engine::new_version(
+            settings,
+            self.shared.clone(),
+            self.limiter.clone(),
+            self.observer.clone(),
+            self.clock,
+            random,
+        )
     }
 
     /// Returns the version of the engine that new calls should use after a reload. The new limits, breaker and guard

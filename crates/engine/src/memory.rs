@@ -179,7 +179,8 @@ impl BodyReservation {
                 if is_first && self.try_grow(new, queues.held) {
                     return true;
                 }
-                let waiters_hold_too_much = guard.held.all > 0 && queues.held.all > guard.held.all.max(memory.cap.load(SeqCst) / 4);
+                let waiters_hold_too_much =
+                    guard.held.all > 0 && queues.held.all > guard.held.all.max(memory.cap.load(SeqCst) / 4);
                 if std::mem::take(&mut is_first_pass) && waiters_hold_too_much {
                     return false;
                 }

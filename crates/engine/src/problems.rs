@@ -16,7 +16,9 @@ pub enum Problem {
 impl Display for Problem {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Problem::Panicked(description) => write!(f, "the task that {description} has panicked; restart this process"),
+            Problem::Panicked(description) => {
+                write!(f, "the task that {description} has panicked; restart this process")
+            }
             Problem::SnapshotFailed => f.write_str("a snapshot or the trimming of the store's log has failed"),
         }
     }

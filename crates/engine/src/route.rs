@@ -124,7 +124,9 @@ impl Router {
             let provider_dialect = providers[index].kind.dialect();
             if provider_dialect != dialect {
                 let (provider_dialect, requested) = (provider_dialect.name(), dialect.name());
-                let message = format!("provider `{name}` speaks the {provider_dialect} dialect, and this is a call in {requested}'s");
+                let message = format!(
+                    "provider `{name}` speaks the {provider_dialect} dialect, and this is a call in {requested}'s"
+                );
                 return Err(Refusal::new(Class::InvalidRequest, message));
             }
             return Ok((index, rest));

@@ -42,7 +42,10 @@ fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(),
     }
     let is_dashboard_origin = |origin: &[u8]| {
         required != Permission::Call
-            && origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://")).is_some_and(|authority| Some(authority) == host)
+            && origin
+                .strip_prefix(b"http://")
+                .or(origin.strip_prefix(b"https://"))
+                .is_some_and(|authority| Some(authority) == host)
     };
     let is_allowed_site = |site: &[u8]| site == b"none" || (required != Permission::Call && site == b"same-origin");
     // Browsers omit `Origin` from a plain GET, such as for an image, but still send `Sec-Fetch-Site`.

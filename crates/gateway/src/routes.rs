@@ -24,7 +24,7 @@ pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>)
     };
     let engine = &state.engine;
     let grant = match access::check(state.security.keys().as_deref(), &mut head, Permission::Call) {
-        Ok(grant) if !engine.is_leaving() => grant,
+        Ok(grant) if !engine.is_shutting_down() => grant,
         rejected => {
             return reject(&state, &rejected.err().unwrap_or_else(Refusal::shutting_down), endpoint.dialect, body);
         }
@@ -51,7 +51,7 @@ async fn handle_local(state: Arc<GatewayState>, mut head: Parts, body: Incoming)
     if matches!(path, "/healthz" | "/readyz") {
         // A replica that cannot reach the shared store still serves its share of the limits, so it stays ready.
         let mut reply = json_reply(&Health::from_engine(&state.engine));
-        if path == "/readyz" && state.engine.is_leaving() {
+        if path == "/readyz" && state.engine.is_shutting_down() {
             *reply.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
         }
         return reply;

@@ -146,7 +146,8 @@ impl<T: Io> AsyncWrite for Socket<T> {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let State { io, unread_timeout, write_timer, unflushed, probe_bytes, skipped, next_probe, .. } = &mut *self.0.lock();
+        let State { io, unread_timeout, write_timer, unflushed, probe_bytes, skipped, next_probe, .. } =
+            &mut *self.0.lock();
         *unflushed = true;
         if *probe_bytes > 0 {
             let count = parts.iter().map(|part| part.len()).sum::<usize>().min(*probe_bytes - *skipped);

@@ -36,7 +36,6 @@ pub struct Agent {
     pub last_seen: Time,
     /// Rolling token counts for the pools that the agent used most recently, oldest first.
     #[serde(skip)]
-    #[serde(rename = "lately")]
     recent_usage: Vec<(PoolId, Rolling)>,
 }
 

@@ -22,7 +22,7 @@ pub use calls::CallFilter;
 use http::request::Parts;
 use metrics::Metrics;
 use parking_lot::Mutex;
-pub use pools::{Bottleneck, LimitView, MAX_POOLS, PoolView, AgentUsage};
+pub use pools::{AgentUsage, Bottleneck, LimitView, MAX_POOLS, PoolView};
 pub use recorder::CallRecorder;
 pub use state::{Monitor, Options};
 use tidegate_engine::{BudgetStatus, Engine, Refusal};

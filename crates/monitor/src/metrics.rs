@@ -73,7 +73,12 @@ impl Metrics {
         Metrics {
             calls: add(reg, "calls", "Calls that have ended", Family::default()),
             failed_attempts: add(reg, "failed_attempts", "Attempts that failed", Family::default()),
-            skipped_targets: add(reg, "passed_over", "Times that a route skipped a target or fell back from it", Family::default()),
+            skipped_targets: add(
+                reg,
+                "passed_over",
+                "Times that a route skipped a target or fell back from it",
+                Family::default(),
+            ),
             tokens: add(reg, "tokens", "Tokens that calls used", Family::default()),
             estimated: add(reg, "estimated_calls", "Calls whose tokens and cost are estimates", Family::default()),
             usd: add(reg, "cost_usd", "Total cost of calls in USD, including estimated costs", Family::default()),
@@ -173,7 +178,10 @@ impl Metrics {
         let (activity, health, no_labels) = (engine.activity(), engine.health(), &Labels::new());
         add_gauge("waiting", "Calls queued on this replica")(no_labels, activity.waiting as f64);
         add_gauge("in_flight", "Calls in flight from this replica to providers")(no_labels, activity.in_flight as f64);
-        add_gauge("queued_bytes", "Bytes held by queued calls, counted against max_queue")(no_labels, activity.queued_bytes as f64);
+        add_gauge("queued_bytes", "Bytes held by queued calls, counted against max_queue")(
+            no_labels,
+            activity.queued_bytes as f64,
+        );
         add_gauge("replicas", "Replicas that are known to be alive")(no_labels, health.replicas as f64);
         add_gauge("store_up", "Whether the shared store is reachable")(no_labels, f64::from(health.store_reachable));
         add_gauge("stopped", "Agents and tasks that guards have stopped")(no_labels, engine.stops().len() as f64);
@@ -207,8 +215,10 @@ impl Metrics {
             }
         }
 
-        let spent =
-            add_gauge("budget_used_ratio", "Fraction of a budget spent. The name `*` gives the highest among a scope's budgets with no series of their own");
+        let spent = add_gauge(
+            "budget_used_ratio",
+            "Fraction of a budget spent. The name `*` gives the highest among a scope's budgets with no series of their own",
+        );
         let mut max_ratios = FastHashMap::<_, f64>::default();
         for status in budgets {
             let (share, Spender { scope, name, period, .. }) = (status.share(), status.budget.spender);

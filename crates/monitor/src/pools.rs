@@ -97,7 +97,8 @@ impl History {
         let history = self.0.get(&pool.id).filter(|_| with_history);
         let limit_view = |gauge: &Gauge| {
             let (resource, period, amount, source) = limit_parts(gauge.limit)?;
-            let series = history.and_then(|history| history.limits.iter().find(|(limit, _)| limit.is_like(&gauge.limit)));
+            let series =
+                history.and_then(|history| history.limits.iter().find(|(limit, _)| limit.is_like(&gauge.limit)));
             Some(LimitView {
                 resource: resource.into(),
                 period: period.map(Into::into),

@@ -7,7 +7,7 @@ use tidegate_policy::PoolId;
 
 use crate::agents::{Agent, Ranking, Totals};
 use crate::calls::CallFilter;
-use crate::pools::{MAX_POOLS, PoolView, AgentUsage, LongestWaits};
+use crate::pools::{AgentUsage, LongestWaits, MAX_POOLS, PoolView};
 use crate::state::Monitor;
 use crate::timeline::{CallTimeline, CallView, State};
 
@@ -43,7 +43,8 @@ impl Monitor {
 
     pub(crate) fn longest_waits(&self) -> LongestWaits {
         let (active, now, mut waits) = (self.calls.lock().active_timelines(), self.engine.now(), LongestWaits::new());
-        for timeline in active.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
+        for timeline in
+            active.iter().map(|timeline| timeline.lock()).filter(|timeline| timeline.state == State::Waiting)
         {
             if let Some(pool) = timeline.pool {
                 let longest = waits.entry(pool).or_default();
@@ -54,7 +55,8 @@ impl Monitor {
     }
 
     fn usage_by_agent(&self, pools: &[PoolStats]) -> HashMap<PoolId, HashMap<Option<Box<str>>, AgentUsage>> {
-        let mut users: HashMap<_, HashMap<_, AgentUsage>> = pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
+        let mut users: HashMap<_, HashMap<_, AgentUsage>> =
+            pools.iter().map(|pool| (pool.id, HashMap::new())).collect();
         let active = self.calls.lock().active_timelines();
         for timeline in active.iter().map(|timeline| timeline.lock()) {
             if let Some(users) = timeline.pool.and_then(|pool| users.get_mut(&pool)) {

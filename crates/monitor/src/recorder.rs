@@ -9,7 +9,7 @@ use tidegate_policy::PoolId;
 
 use crate::Monitor;
 use crate::calls::SharedTimeline;
-use crate::timeline::{CallTimeline, CallLabels, excerpt};
+use crate::timeline::{CallLabels, CallTimeline, excerpt};
 use crate::traces::CallSpan;
 
 /// The observer of one call.
@@ -41,7 +41,11 @@ impl CallRecorder {
     /// Records a refusal that came before the engine began the call, such as for a body that is too large.
     pub fn record_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
         if self.timeline.lock().id == 0 {
-            self.start_timeline(CallLabels { key: key.map(Into::into), agent: key.map(Into::into), ..CallLabels::default() });
+            self.start_timeline(CallLabels {
+                key: key.map(Into::into),
+                agent: key.map(Into::into),
+                ..CallLabels::default()
+            });
             self.observe(&Event::Refused { target: "", class: *class, message });
             self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
         }

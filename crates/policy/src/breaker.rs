@@ -183,7 +183,9 @@ pub(crate) struct Breaker {
 /// Returns `(failed, total)` over the calls that count as evidence.
 fn count_failures<'a>(calls: impl Iterator<Item = &'a SentCall>) -> (f64, f64) {
     let evidence = calls.filter(|sent| sent.is_evidence());
-    evidence.fold((0.0, 0.0), |(failed, total), sent| (failed + f64::from(sent.outcome == CallOutcome::Failed), total + 1.0))
+    evidence.fold((0.0, 0.0), |(failed, total), sent| {
+        (failed + f64::from(sent.outcome == CallOutcome::Failed), total + 1.0)
+    })
 }
 
 impl Outage {
@@ -294,7 +296,8 @@ impl Breaker {
             Some(Probe { call, .. }) => self.lost_probe = Some(call),
             None => {}
         }
-        let timeout = (2.0 * rules.cooldown * 2_f64.powi(outage.timed_out_probes)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
+        let timeout =
+            (2.0 * rules.cooldown * 2_f64.powi(outage.timed_out_probes)).min(MAX_PROBE_SECONDS.max(rules.cooldown));
         outage.probe = Some(Probe { call, expires: now + timeout, tentative });
     }
 

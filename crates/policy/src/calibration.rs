@@ -48,8 +48,9 @@ impl Average {
         if is_far_below && self.samples < 3 {
             *self = Average::default();
         }
-        let cap =
-            self.above_mean(1.0).map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + DEFAULT_OUTPUT_TOKENS));
+        let cap = self
+            .above_mean(1.0)
+            .map_or(f64::MAX, |usual| OUTLIER_FACTOR * OUTLIER_FACTOR * (usual + DEFAULT_OUTPUT_TOKENS));
         self.add(tokens.min(cap));
     }
 
@@ -83,7 +84,9 @@ impl Default for Calibration {
         // A preamble is first estimated at one token, but can have hundreds.
         let variances = [0.05, 0.3, 0.3, 9.0, 25.0, 60.0 * 60.0, 600.0 * 600.0];
         let covariance = array::from_fn(|row| {
-            array::from_fn(|col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { variances[row] } else { 0.0 })
+            array::from_fn(
+                |col| if row < 3 && col < 3 { 0.5 } else { 0.0 } + if row == col { variances[row] } else { 0.0 },
+            )
         });
         let none = Average::default();
         Calibration {
@@ -117,7 +120,8 @@ impl Calibration {
         let hidden = if demand.hidden_input { self.hidden.above_mean(caution).unwrap_or(0.0) } else { 0.0 };
         let input = self.visible_input(demand) * (1.0 + caution * self.input_error.mean) + hidden;
         let uncached_share = self.uncached_share.above_mean(caution).filter(|_| demand.cacheable).unwrap_or(1.0);
-        let output = self.output.above_mean(caution).unwrap_or(DEFAULT_OUTPUT_TOKENS).min(demand.output_cap.unwrap_or(f64::MAX));
+        let output =
+            self.output.above_mean(caution).unwrap_or(DEFAULT_OUTPUT_TOKENS).min(demand.output_cap.unwrap_or(f64::MAX));
         Size::new(demand, input, input * uncached_share.min(1.0), output)
     }
 
@@ -174,7 +178,8 @@ impl Calibration {
     /// the fit is wrong, so it is reset.
     fn accept_sample(&mut self, demand: &Demand, actual: f64) -> bool {
         let expected = self.visible_input(demand);
-        let is_outlier = self.input_error.samples > 0 && actual.max(expected) > OUTLIER_FACTOR * actual.min(expected) + 100.0;
+        let is_outlier =
+            self.input_error.samples > 0 && actual.max(expected) > OUTLIER_FACTOR * actual.min(expected) + 100.0;
         let is_second = std::mem::replace(&mut self.after_outlier, is_outlier) && is_outlier;
         if is_second {
             let Calibration { hidden, uncached_share, output, peak_output, .. } = *self;

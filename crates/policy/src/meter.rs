@@ -45,7 +45,8 @@ impl Meter {
         let mut part = self.clone();
         match &mut part {
             Meter::Bucket { capacity, rate, level, at } => {
-                (*capacity, *rate, *level, *at) = (*capacity / replicas, *rate / replicas, self.level(now) / replicas, now);
+                (*capacity, *rate, *level, *at) =
+                    (*capacity / replicas, *rate / replicas, self.level(now) / replicas, now);
             }
             Meter::Window { capacity, level, .. } => (*capacity, *level) = (*capacity / replicas, *level / replicas),
             Meter::Sliding { capacity, spent, .. } => {

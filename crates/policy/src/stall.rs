@@ -305,7 +305,9 @@ impl StallDetector {
             }
             (Some(_), _) if call.has_pinged || shape.is_long() => timeout,
             (Some(_), _) => MIN_OVERDUE.max(2.0 * slowest.seconds()),
-            (None, CallShape::Stream { .. }) if slowest.answers >= MIN_ANSWERS.1 || self.is_quiet(shape, timeout, now) => {
+            (None, CallShape::Stream { .. })
+                if slowest.answers >= MIN_ANSWERS.1 || self.is_quiet(shape, timeout, now) =>
+            {
                 timeout
             }
             (None, _) => (REPLY_TIMEOUT_SECS * if shape.is_long() { 3.0 } else { 1.0 }).max(4.0 * slowest.seconds()),

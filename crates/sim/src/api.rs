@@ -60,7 +60,8 @@ impl SimRequest {
         let extra_parts =
             ["system", "instructions", "systemInstruction", "tools"].into_iter().filter_map(|key| body.get(key));
         let tokens = |part: &Value| 4 + (count_chars(part) as f64 / chars_per_token).ceil() as u64;
-        let tool = first_present(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"]).as_str();
+        let tool = first_present(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"])
+            .as_str();
         let is_tool_result = |last: &Value| {
             last["role"] == "tool"
                 || last["type"] == "function_call_output"

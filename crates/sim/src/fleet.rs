@@ -128,7 +128,10 @@ impl Fleet {
                 _ => ("/v1/chat/completions", "messages", "max_tokens"),
             };
             let messages: Value = turns.map(|(index, text)| json!({"role": role(index), "content": text})).collect();
-            (path, json!({"model": self.model, input_field: messages, limit_field: self.max_tokens, "stream": self.streamed}))
+            (
+                path,
+                json!({"model": self.model, input_field: messages, limit_field: self.max_tokens, "stream": self.streamed}),
+            )
         };
         (path, body.to_string().into())
     }
@@ -178,8 +181,9 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
                 {
                     return false;
                 }
-                retry_after =
-                    header_number(headers, "retry-after-ms").map(|ms| ms / 1000.0).or(header_number(headers, "retry-after"));
+                retry_after = header_number(headers, "retry-after-ms")
+                    .map(|ms| ms / 1000.0)
+                    .or(header_number(headers, "retry-after"));
             }
             if retry < SDK_RETRIES {
                 let backoff = 0.5 * f64::from(1 << retry) * (1.0 - 0.25 * self.rng.f64());

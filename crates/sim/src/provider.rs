@@ -177,8 +177,8 @@ impl ProviderState {
         if self.spec.concurrency.is_some_and(|limit| self.stats.in_flight >= limit) {
             return Err(errors::error(request.api, 429, "rate_limit_exceeded", "Too many concurrent requests."));
         }
-        let waits =
-            limit_rules(&self.spec).map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
+        let waits = limit_rules(&self.spec)
+            .map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
         let Some((wait, index, rules)) = waits.filter(|(wait, ..)| *wait > 0.0).max_by(|a, b| a.0.total_cmp(&b.0))
         else {
             for (index, rules) in limit_rules(&self.spec) {
@@ -205,9 +205,11 @@ impl ProviderState {
     fn add_limit_headers(&self, api: Api, now: SystemTime, headers: &mut Headers) {
         for (index, rules) in limit_rules(&self.spec) {
             let (allowance, name) = (&self.allowances[index], LIMIT_NAMES[index]);
-            let (remaining, reset_secs) = (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
+            let (remaining, reset_secs) =
+                (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
             let (remaining, reset) = if api == Api::Messages {
-                let reset_at = jiff::Timestamp::try_from(now + Duration::from_secs_f64(reset_secs.ceil())).unwrap_or_default();
+                let reset_at =
+                    jiff::Timestamp::try_from(now + Duration::from_secs_f64(reset_secs.ceil())).unwrap_or_default();
                 (if index == 0 { remaining } else { (remaining / 1000.0).round() * 1000.0 }, format!("{reset_at:.0}"))
             } else {
                 (remaining, format!("{}ms", (reset_secs * 1000.0).ceil()))

@@ -42,7 +42,8 @@ fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause
     let pending = |connection: &Connection| -> Result<_, Cause> {
         let (format, latest) =
             (connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))?, migrations.len());
-        let too_new_error = || format!("written by a newer Tidegate (format {format}; this one reads up to {latest})").into();
+        let too_new_error =
+            || format!("written by a newer Tidegate (format {format}; this one reads up to {latest})").into();
         migrations.get(format as usize..).ok_or_else(too_new_error)
     };
     if !pending(connection)?.is_empty() {

@@ -9,7 +9,8 @@ use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
 use crate::{
-    Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, MAX_BATCHES_PER_READ, Position, Schema, Store, StoreError, Swap, Tail,
+    Batch, CappedTable, Database, ENTRY_OVERHEAD_BYTES, MAX_BATCHES_PER_READ, Position, Schema, Store, StoreError,
+    Swap, Tail,
 };
 
 const FILE_NAME: &str = "tidegate.db";

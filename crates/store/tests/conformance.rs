@@ -83,7 +83,10 @@ async fn capped_tables_conform(one: &dyn Store, other: &dyn Store) {
     }
     one.put_capped(table, "f", b"f", Duration::from_millis(20)).await.unwrap();
     tokio::time::sleep(Duration::from_millis(50)).await;
-    assert_eq!((stored_keys().await, one.get_capped(neighbour, "a").await.unwrap()), ("de".into(), Some(vec![0; 30_000])));
+    assert_eq!(
+        (stored_keys().await, one.get_capped(neighbour, "a").await.unwrap()),
+        ("de".into(), Some(vec![0; 30_000]))
+    );
 }
 
 #[tokio::test]

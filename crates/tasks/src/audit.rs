@@ -66,7 +66,9 @@ impl AuditReport {
     /// Records a fault unless the store still has the exported hash chain. `is_intact` is `None` if the run is missing.
     pub(crate) fn record_comparison(&mut self, run: &str, exported: &Head, is_intact: Option<bool>) {
         self.require(is_intact.is_some(), || format!("the exported run {run:?} is missing"));
-        self.require(is_intact != Some(false), || damaged(run, exported.entries, "is not as it was exported").to_string());
+        self.require(is_intact != Some(false), || {
+            damaged(run, exported.entries, "is not as it was exported").to_string()
+        });
     }
 
     /// Verifies the hash chains within an export, and returns the head of each.

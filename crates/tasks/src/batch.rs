@@ -74,8 +74,8 @@ impl Progress {
     /// left.
     pub fn advance(&mut self, failed: bool, was_already_done: bool) {
         let now = Instant::now();
-        self.recent_items =
-            self.recent_items * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp() + f64::from(!was_already_done);
+        self.recent_items = self.recent_items * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp()
+            + f64::from(!was_already_done);
         (self.done, self.failed, self.last_item) = (self.done + 1, self.failed + u64::from(failed), now);
         if self.last_line.is_none() {
             self.bar.set_message(self.describe());

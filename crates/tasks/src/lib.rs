@@ -40,7 +40,7 @@ pub use json::{Json, MAX_VALUE_BYTES, present};
 pub use run::{Action, ClosedItem, Commit, Run, RunMessage, StepView, WorkerLoss};
 pub use run_store::RunStore;
 pub use spin_wait::SpinWait;
-pub use view::{RunWithResult, Filter, Inbox, ItemFilter, Receipt, RunDetail, RunView, Start, Transition, Until};
+pub use view::{Filter, Inbox, ItemFilter, Receipt, RunDetail, RunView, RunWithResult, Start, Transition, Until};
 
 /// The name of a task, a step or a function, or the id of a run.
 pub type Name = std::sync::Arc<str>;

@@ -76,10 +76,15 @@ impl SdkClient {
         id: &str,
         request: GetWorkflowExecutionHistoryRequest,
     ) -> Result<Option<(Vec<Attributes>, Vec<u8>)>, String> {
-        let request =
-            GetWorkflowExecutionHistoryRequest { namespace: self.namespace.clone(), execution: latest_execution(id), ..request };
-        let page =
-            none_on_code(Code::NotFound, self.client.clone().get_workflow_execution_history(request.into_request()).await)?;
+        let request = GetWorkflowExecutionHistoryRequest {
+            namespace: self.namespace.clone(),
+            execution: latest_execution(id),
+            ..request
+        };
+        let page = none_on_code(
+            Code::NotFound,
+            self.client.clone().get_workflow_execution_history(request.into_request()).await,
+        )?;
         Ok(page.map(|page| {
             (
                 page.history.unwrap_or_default().events.into_iter().filter_map(|event| event.attributes).collect(),
@@ -111,8 +116,11 @@ impl TemporalApi for SdkClient {
             workflow_start_delay: launch.delay.and_then(|seconds| Duration::from_secs(seconds).try_into().ok()),
             ..Default::default()
         };
-        Ok(none_on_code(Code::AlreadyExists, self.client.clone().start_workflow_execution(request.into_request()).await)?
-            .is_some())
+        Ok(none_on_code(
+            Code::AlreadyExists,
+            self.client.clone().start_workflow_execution(request.into_request()).await,
+        )?
+        .is_some())
     }
 
     async fn signal(&self, id: &str, json: String) -> Result<bool, String> {
@@ -136,14 +144,20 @@ impl TemporalApi for SdkClient {
             reason,
             ..Default::default()
         };
-        Ok(none_on_code(Code::NotFound, self.client.clone().terminate_workflow_execution(request.into_request()).await)?
-            .is_some())
+        Ok(none_on_code(
+            Code::NotFound,
+            self.client.clone().terminate_workflow_execution(request.into_request()).await,
+        )?
+        .is_some())
     }
 
     async fn describe(&self, id: &str) -> Result<Option<Execution>, String> {
-        let request = DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
-        let found =
-            none_on_code(Code::NotFound, self.client.clone().describe_workflow_execution(request.into_request()).await)?;
+        let request =
+            DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
+        let found = none_on_code(
+            Code::NotFound,
+            self.client.clone().describe_workflow_execution(request.into_request()).await,
+        )?;
         let Some(found) = found else { return Ok(None) };
         let waiting_for_worker =
             found.pending_workflow_task.is_some_and(|task| task.state() == PendingWorkflowTaskState::Scheduled)
@@ -162,8 +176,10 @@ impl TemporalApi for SdkClient {
     }
 
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
-        let request = ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
-        Ok(none_on_code(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?.is_some())
+        let request =
+            ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
+        Ok(none_on_code(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?
+            .is_some())
     }
 
     async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String> {
@@ -173,7 +189,8 @@ impl TemporalApi for SdkClient {
             task_queue_type: TaskQueueType::Workflow.into(),
             ..Default::default()
         };
-        let found = none_on_code(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
+        let found =
+            none_on_code(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
         let pollers = found.unwrap_or_default().pollers.into_iter();
         Ok(pollers.filter_map(|poller| Some(poller.last_access_time?.seconds as f64)).collect())
     }

@@ -82,6 +82,6 @@ impl Temporal {
         let backend = TemporalBackend::new(&options, program.tasks(), Arc::new(sdk), &self.address)?;
         worker::spawn(client, backend.0.clone(), runtime.clone())?;
         host(backend.0.clone(), program, runtime)?;
-        Ok(Tasks::at(Arc::new(backend), options.grace()))
+        Ok(Tasks::from_backend(Arc::new(backend), options.grace()))
     }
 }

@@ -71,7 +71,8 @@ impl TaskRun {
     pub async fn run(context: &mut WorkflowContext<Self>, workflow_input: RawValue) -> WorkflowResult<RawValue> {
         let context = &*context;
         let mut driver = WorkflowDriver::new(context.workflow_id(), text(&workflow_input.payloads).unwrap_or_default());
-        let (mut activities, mut timer) = (BTreeMap::<String, Pending<ActivityResult>>::new(), None::<Pending<TimerResult>>);
+        let (mut activities, mut timer) =
+            (BTreeMap::<String, Pending<ActivityResult>>::new(), None::<Pending<TimerResult>>);
         let mut cancellation = pin!(context.cancelled().fuse());
         loop {
             if context.state(|run| !run.mail.is_empty()) {
@@ -82,8 +83,9 @@ impl TaskRun {
             }
             match driver.next(context.continue_as_new_suggested()) {
                 Some(Instruction::Turn(turn_input)) => {
-                    let options =
-                        LocalActivityOptions::builder().start_to_close_timeout(TURN_TIMEOUT).retry_policy(retry_policy(0));
+                    let options = LocalActivityOptions::builder()
+                        .start_to_close_timeout(TURN_TIMEOUT)
+                        .retry_policy(retry_policy(0));
                     let turn = context.execute_local_activity(
                         Activities::turn,
                         raw(turn_input),
@@ -101,8 +103,8 @@ impl TaskRun {
                 Some(Instruction::Timer(seconds)) => {
                     timer.take().into_iter().for_each(|timer| timer.cancel());
                     if let Some(seconds) = seconds {
-                        let options =
-                            TimerOptions::builder(Duration::from_secs_f64(seconds)).cancellation_token(detached_token());
+                        let options = TimerOptions::builder(Duration::from_secs_f64(seconds))
+                            .cancellation_token(detached_token());
                         timer = Some(Box::pin(context.timer(options.build())));
                     }
                 }

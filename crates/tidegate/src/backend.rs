@@ -9,7 +9,7 @@ use tidegate_engine::config::environment::{self, Variables};
 use tidegate_engine::config::{BackendTarget, Kind};
 use tidegate_policy::RetryPolicy;
 
-use crate::bound::{ResolvedBackend, BackendOptions};
+use crate::bound::{BackendOptions, ResolvedBackend};
 use crate::chat::Call;
 use crate::hub::{FOREVER, HubState};
 use crate::scope::checked_name;

@@ -48,7 +48,11 @@ fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
 }
 
 impl ResolvedBackend {
-    pub fn new(hub_state: &Arc<HubState>, target: &BackendTarget, options: &BackendOptions) -> Result<ResolvedBackend, Error> {
+    pub fn new(
+        hub_state: &Arc<HubState>,
+        target: &BackendTarget,
+        options: &BackendOptions,
+    ) -> Result<ResolvedBackend, Error> {
         let mut settings = hub_state.settings().clone();
         let (mut headers, translation) =
             target.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
@@ -97,7 +101,8 @@ impl ResolvedBackend {
 
     /// Whether both backends call the same model at the same address, and so share a quota.
     pub fn shares_quota_with(&self, other: &ResolvedBackend) -> bool {
-        let address = |resolved: &ResolvedBackend| resolved.settings.providers.first().map(|provider| provider.base.to_string());
+        let address =
+            |resolved: &ResolvedBackend| resolved.settings.providers.first().map(|provider| provider.base.to_string());
         std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))
     }
 }

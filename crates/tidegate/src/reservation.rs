@@ -9,7 +9,7 @@ use tidegate_engine::ForecastRequest;
 
 use crate::bound::ResolvedBackend;
 use crate::hub::HubState;
-use crate::reserved::{ReservedBackends, ReservationState};
+use crate::reserved::{ReservationState, ReservedBackends};
 use crate::{Backend, Error, Scope, runtime};
 
 /// A task's expected usage of one backend. An unset field is estimated from the task's first call.
@@ -53,8 +53,12 @@ impl Backend {
         let engine = hub_state.run(async |engine| Ok(engine)).await?;
         let engine = resolved.engine(&engine).clone();
         let model = &resolved.model;
-        let forecast_request =
-            ForecastRequest { dialect: Some(resolved.translation.to.dialect()), model, calls: need.calls, tokens: need.tokens };
+        let forecast_request = ForecastRequest {
+            dialect: Some(resolved.translation.to.dialect()),
+            model,
+            calls: need.calls,
+            tokens: need.tokens,
+        };
         let forecast = engine.forecast(resolved.head(scope.headers(), false), &forecast_request);
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::from_refusal(refusal, 0));
@@ -119,9 +123,9 @@ impl Drop for Reservation {
         match (&reserved.outer, &self.scope.task) {
             (Some(outer), _) => outer.backends.lock().append(&mut backends),
             (None, Some(task)) if reserved.generation == runtime::generation() => {
-                backends
-                    .iter()
-                    .for_each(|(resolved, engine)| drop(engine.release(&resolved.head(self.scope.headers(), false), task)));
+                backends.iter().for_each(|(resolved, engine)| {
+                    drop(engine.release(&resolved.head(self.scope.headers(), false), task))
+                });
             }
             _ => {}
         }

@@ -26,11 +26,16 @@ pub(crate) type ReservedBackends = Vec<(Arc<ResolvedBackend>, Arc<Engine>)>;
 
 impl ReservationState {
     /// The innermost reservation whose header has yet to be sent. If `backend` is given, skips those for other quotas.
-    pub(crate) fn undeclared<'a>(innermost: Option<&'a ReservationState>, backend: Option<&ResolvedBackend>) -> Option<&'a ReservationState> {
+    pub(crate) fn undeclared<'a>(
+        innermost: Option<&'a ReservationState>,
+        backend: Option<&ResolvedBackend>,
+    ) -> Option<&'a ReservationState> {
         let mut reservations = std::iter::successors(innermost, |reserved| reserved.outer.as_deref());
         reservations.find(|reserved| {
             !reserved.declared.load(Relaxed)
-                && backend.zip(reserved.resolved.as_ref()).is_none_or(|(resolved, target)| resolved.shares_quota_with(&target.0))
+                && backend
+                    .zip(reserved.resolved.as_ref())
+                    .is_none_or(|(resolved, target)| resolved.shares_quota_with(&target.0))
         })
     }
 

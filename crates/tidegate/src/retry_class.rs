@@ -65,7 +65,8 @@ impl RetryClass {
         }
         // GitHub throttles with a 403.
         let is_throttled = headers.contains_key("retry-after") || has_header("x-ratelimit-remaining", "0");
-        let status = if status == StatusCode::FORBIDDEN && is_throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
+        let status =
+            if status == StatusCode::FORBIDDEN && is_throttled { StatusCode::TOO_MANY_REQUESTS } else { status };
         RetryClass::Failed(classify(status, headers, body, wall_time()).failure)
     }
 

@@ -98,7 +98,10 @@ impl Scope {
     }
 
     pub(crate) fn with_new_attempt(&self) -> Scope {
-        Scope { attempt: Some(Arc::new(NodeAttempt { outer: self.attempt.clone(), ..NodeAttempt::default() })), ..self.clone() }
+        Scope {
+            attempt: Some(Arc::new(NodeAttempt { outer: self.attempt.clone(), ..NodeAttempt::default() })),
+            ..self.clone()
+        }
     }
 
     fn attempts(&self) -> impl Iterator<Item = &NodeAttempt> {

@@ -10,7 +10,7 @@ use tidegate::tasks::binding::{self, Options, SqliteBackend};
 use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Start, Until, checked_run_id};
 
 use super::{RunOptions, Worker, json, task_exception};
-use crate::errors::{to_exception, invalid};
+use crate::errors::{invalid, to_exception};
 use crate::pending::Pending;
 use crate::settings::Fields;
 
@@ -65,7 +65,8 @@ impl Command {
     #[new]
     fn new(kind: &str, fields: &Bound<PyDict>) -> PyResult<Command> {
         let fields = Fields(fields);
-        let signature = Signature::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(task_exception)?;
+        let signature =
+            Signature::new(&fields.text("by")?.unwrap_or_default(), fields.text("why")?).map_err(task_exception)?;
         Ok(Command(match kind {
             "cancel" => tidegate_tasks::Command::Cancel(signature),
             "retry" => tidegate_tasks::Command::Retry(signature),
@@ -109,8 +110,11 @@ impl TaskBackend {
 #[pymethods]
 impl TaskBackend {
     fn start(&self, id: &str, options: &RunOptions, input: String) -> PyResult<Pending> {
-        let start =
-            Start { id: checked_run_id(id).map_err(task_exception)?, origin: options.0.clone(), input: json("input", input)? };
+        let start = Start {
+            id: checked_run_id(id).map_err(task_exception)?,
+            run_options: options.0.clone(),
+            input: json("input", input)?,
+        };
         let backend = self.backend.clone();
         Ok(self.pending(async move { Ok(backend.start(start).await?) }))
     }

@@ -17,7 +17,8 @@ pub struct BatchProgress {
 impl BatchProgress {
     #[new]
     fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<BatchProgress> {
-        let (name, key_counter) = (checked_name("id", name).map_err(task_exception)?, KeyCounter::new().map_err(task_exception)?);
+        let (name, key_counter) =
+            (checked_name("id", name).map_err(task_exception)?, KeyCounter::new().map_err(task_exception)?);
         Ok(BatchProgress {
             name,
             key_counter: Mutex::new(key_counter),
@@ -26,7 +27,9 @@ impl BatchProgress {
     }
 
     fn run_id(&self, item: String) -> PyResult<String> {
-        Ok(batch_run_id(&self.name, &json("item", item)?, &self.key_counter.lock()).map_err(task_exception)?.to_string())
+        Ok(batch_run_id(&self.name, &json("item", item)?, &self.key_counter.lock())
+            .map_err(task_exception)?
+            .to_string())
     }
 
     fn advance(&mut self, failed: bool, was_already_done: bool) {

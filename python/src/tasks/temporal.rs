@@ -133,7 +133,7 @@ impl WorkflowDriver {
     }
 
     fn on_activity_end(&self, id: &str, report: Option<String>) {
-        self.0.lock().ended(id, report);
+        self.0.lock().activity_ended(id, report);
     }
 
     /// The workflow's next action, as JSON.
@@ -142,6 +142,6 @@ impl WorkflowDriver {
     }
 
     fn on_turn_end(&self, result: String) -> PyResult<()> {
-        self.0.lock().turned(result).map_err(|error| task_exception(error.into()))
+        self.0.lock().turn_completed(result).map_err(|error| task_exception(error.into()))
     }
 }

@@ -65,7 +65,9 @@ impl TemporalApi {
 impl PythonTemporalApi {
     async fn call<T: DeserializeOwned>(&self, method: &'static str, arguments: Value) -> Result<T, String> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Call { method, arguments: arguments.to_string(), reply: Some(reply) }).map_err(|_| CLIENT_CLOSED)?;
+        self.0
+            .send(Call { method, arguments: arguments.to_string(), reply: Some(reply) })
+            .map_err(|_| CLIENT_CLOSED)?;
         serde_json::from_str(&answer.await.map_err(|_| CLIENT_CLOSED)??).map_err(|error| error.to_string())
     }
 }

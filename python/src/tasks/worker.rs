@@ -99,7 +99,7 @@ impl Worker {
 
     fn update_run(&self, py: Python, slot: Slot, update: impl FnOnce(&mut Run, tidegate_policy::Time)) -> HostCommands {
         self.apply_and_poll(py, |worker| {
-            worker.tell(slot, update);
+            worker.update_run(slot, update);
             Ok(())
         })
     }
@@ -115,7 +115,7 @@ impl Worker {
     ) -> HostCommands {
         let (step, undo) = (checked_name("name", name).map_err(task_exception)?, undo.map(|undo| Undo(undo.0.clone())));
         self.apply_and_poll(py, |worker| {
-            worker.tell(slot, |run, now| run.request(Request { step, kind, input, undo }, now)).unwrap_or(Ok(()))
+            worker.update_run(slot, |run, now| run.request(Request { step, kind, input, undo }, now)).unwrap_or(Ok(()))
         })
     }
 }
@@ -193,23 +193,23 @@ impl Worker {
     }
 
     fn park(&self, py: Python, slot: Slot, message: String, traceback: Option<String>) -> HostCommands {
-        self.update_run(py, slot, |run, now| run.stall(message, traceback, now))
+        self.update_run(py, slot, |run, now| run.park_for_bug(message, traceback, now))
     }
 
     fn reject_result(&self, py: Python, slot: Slot, name: &str, error: &str) -> HostCommands {
-        self.update_run(py, slot, |run, now| run.misfit(name, error, now))
+        self.update_run(py, slot, |run, now| run.report_undecodable(name, error, now))
     }
 
     fn report_idle(&self, py: Python, slot: Slot, probe: u64) -> HostCommands {
         self.apply_and_poll(py, |worker| {
-            worker.settle(slot, probe);
+            worker.report_blocked(slot, probe);
             Ok(())
         })
     }
 
     fn report_attempt(&self, py: Python, slot: Slot, job: &Job, report: &AttemptReport) -> HostCommands {
         self.apply_and_poll(py, |worker| {
-            worker.ended(slot, job.job.entry, job.attempt.add_usage_to(report.0.clone()));
+            worker.report_attempt(slot, job.job.entry, job.attempt.add_usage_to(report.0.clone()));
             Ok(())
         })
     }
@@ -235,7 +235,7 @@ impl Job {
 
     #[getter]
     fn task(&self) -> &str {
-        &self.job.origin.task
+        &self.job.run_options.task
     }
 
     #[getter]
@@ -277,9 +277,10 @@ pub struct AttemptReport(tidegate_tasks::AttemptReport);
 impl AttemptReport {
     #[staticmethod]
     fn done(result: String) -> AttemptReport {
-        let invalid_result = |problem| tidegate_tasks::AttemptReport::of_bug(format!("its result {problem}"), None);
+        let invalid_result = |problem| tidegate_tasks::AttemptReport::from_bug(format!("its result {problem}"), None);
         AttemptReport(
-            Json::parse(result).map_or_else(invalid_result, |result| tidegate_tasks::AttemptOutcome::Done(result).into()),
+            Json::parse(result)
+                .map_or_else(invalid_result, |result| tidegate_tasks::AttemptOutcome::Done(result).into()),
         )
     }
 
@@ -303,6 +304,6 @@ impl AttemptReport {
 
     #[staticmethod]
     fn interrupted(lingering: bool) -> AttemptReport {
-        AttemptReport(tidegate_tasks::AttemptOutcome::Cut { lingering }.into())
+        AttemptReport(tidegate_tasks::AttemptOutcome::Interrupted { lingering }.into())
     }
 }

@@ -51,7 +51,8 @@ fn mark_failed_if_refused(error: Error) -> Error {
 /// Registers the batch task. A request that is not safe to repeat uses a step that runs at most once.
 pub fn register(builder: TasksBuilder, engine: &Arc<Engine>) -> (TasksBuilder, Task<Request, Response>) {
     let (call_engine, once_engine) = (engine.clone(), engine.clone());
-    let call = Step::new("call", Effect::None, move |_, request| send(call_engine.clone(), request)).fail_without_asking();
+    let call =
+        Step::new("call", Effect::None, move |_, request| send(call_engine.clone(), request)).fail_without_asking();
     let call_once = Step::new("call_once", Effect::AtMostOnce, move |_, request| {
         let sending = send(once_engine.clone(), request);
         async { sending.await.map_err(mark_failed_if_refused) }

@@ -39,7 +39,8 @@ pub struct Request {
 impl Request {
     pub fn endpoint(&self) -> anyhow::Result<(Uri, Endpoint, Api)> {
         // Azure's batch files omit the `/v1` prefix.
-        let lacks_version = ["/chat/completions", "/completions", "/responses", "/embeddings"].contains(&self.url.as_str());
+        let lacks_version =
+            ["/chat/completions", "/completions", "/responses", "/embeddings"].contains(&self.url.as_str());
         let uri = format!("{}{}", if lacks_version { "/v1" } else { "" }, self.url)
             .parse::<Uri>()
             .ok()

@@ -140,7 +140,8 @@ impl BatchJob<'_> {
             self.output.write_failure(&finished.item, &finished.state.to_string(), &message)?;
             count.failed += 1;
             if count.failed <= MAX_FAILURES_SHOWN {
-                failure_lines += &format!("{}: {}\n", sanitize(&finished.item.custom_id.to_string()), sanitize(&message));
+                failure_lines +=
+                    &format!("{}: {}\n", sanitize(&finished.item.custom_id.to_string()), sanitize(&message));
             }
         }
         eprint!("{failure_lines}");
@@ -190,8 +191,14 @@ pub async fn run(arguments: &Arguments) -> anyhow::Result<u8> {
     output.clear_failures()?;
     allow_many_connections();
     let engine = start_engine(settings, Arc::new(show_alert)).await?;
-    let mut job =
-        BatchJob { arguments, input, output, pending, count, state_dir: arguments.output.with_added_extension("state") };
+    let mut job = BatchJob {
+        arguments,
+        input,
+        output,
+        pending,
+        count,
+        state_dir: arguments.output.with_added_extension("state"),
+    };
     let result = job.run(&engine).await;
     engine.close().await;
     job.output.sync()?;

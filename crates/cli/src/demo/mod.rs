@@ -130,7 +130,9 @@ async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> 
     };
     let labels = ["Tasks finished", "429s from the provider", "Calls paid for in failed tasks", "Time"];
     println!("\n\n{:<32}{:>15}{:>15}", "", "Plain retries", "With Tidegate");
-    for (label, (baseline, with_gateway)) in labels.iter().zip(column(baseline, &direct).iter().zip(column(with_gateway, proxied))) {
+    for (label, (baseline, with_gateway)) in
+        labels.iter().zip(column(baseline, &direct).iter().zip(column(with_gateway, proxied)))
+    {
         println!("{label:<32}{baseline:>15}{with_gateway:>15}");
     }
     println!("\nThe provider's limits allow all the work in {:.1} s at best.", proxied.min_seconds());

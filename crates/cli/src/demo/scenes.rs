@@ -46,7 +46,8 @@ async fn run_agents(gateway: SocketAddr) -> anyhow::Result<()> {
     ];
     let looping_history =
         [json!({"role": "user", "content": "Fix the build."})].into_iter().chain(turn.into_iter().cycle().take(50));
-    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": looping_history.collect::<Value>()})).await?;
+    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": looping_history.collect::<Value>()}))
+        .await?;
     for ticket in 1_u64.. {
         let messages = json!([{"role": "user", "content": format!("Answer ticket {ticket}.{}", " Be kind.".repeat(ticket as usize % 90))}]);
         call(gateway, "support", json!({"model": "smart", "messages": messages, "max_tokens": 200})).await?;

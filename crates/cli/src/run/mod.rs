@@ -53,7 +53,8 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
     environment::adopt_upstreams(&mut settings, &variable)?;
     let summary = Arc::new(Mutex::new(RunSummary::default()));
     let shared_summary = summary.clone();
-    let (engine, listener) = engine::start_and_bind(settings, Arc::new(move |event: &Event| shared_summary.lock().add(event))).await?;
+    let (engine, listener) =
+        engine::start_and_bind(settings, Arc::new(move |event: &Event| shared_summary.lock().add(event))).await?;
 
     let signals = Signals::catch()?;
     let variables = environment::pointing_at(listener.local_addr()?, &variable);

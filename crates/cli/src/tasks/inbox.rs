@@ -6,7 +6,7 @@ use tidegate_tasks::{Answer, Choice, Command, Item, ItemFilter, Json, Name, Reas
 
 use super::send::{DecisionArgs, PlannedCommand};
 use super::{Connect, StoreArgs};
-use crate::text::{truncate, relative_time, sanitize};
+use crate::text::{relative_time, sanitize, truncate};
 
 #[derive(Args)]
 pub struct Inbox {
@@ -93,8 +93,8 @@ pub(super) fn indent(text: &str) -> String {
 /// Formats an inbox item. Pass `false` for `with_traceback` if the same traceback has just been shown.
 pub(super) fn format_item(item: &Item, with_traceback: bool) -> String {
     let deadline = item.deadline.map_or(String::new(), |deadline| format!(", deadline {}", relative_time(deadline)));
-    let heading =
-        [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative_time(item.opened_at))].map(sanitize);
+    let heading = [&*item.run, &item.step, &format!("[{}, {}{deadline}]", item.reason, relative_time(item.opened_at))]
+        .map(sanitize);
     let value = item.value.as_ref().map(Json::as_str).or(item.excerpt.as_deref());
     let schema = item.schema.as_ref().filter(|schema| !schema.is_boolean()).and_then(|schema| Json::of(schema).ok());
     let lines = [
@@ -118,8 +118,12 @@ fn format_list(items: &[Item], count: u32) -> String {
         false => String::new(),
     };
     let is_new_traceback = |index: usize| index == 0 || items[index - 1].traceback != items[index].traceback;
-    let formatted: Vec<String> = items.iter().enumerate().map(|(index, item)| format_item(item, is_new_traceback(index))).collect();
-    format!("{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}", formatted.join("\n"))
+    let formatted: Vec<String> =
+        items.iter().enumerate().map(|(index, item)| format_item(item, is_new_traceback(index))).collect();
+    format!(
+        "{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}",
+        formatted.join("\n")
+    )
 }
 
 impl ItemSelection {
@@ -154,7 +158,12 @@ impl ItemSelection {
 
     /// Plans `choice` for every matching item. A step in doubt may already have taken effect, so it is retried only
     /// with an explicit `--reason in_doubt`.
-    async fn plan_all(&self, store: &RunStore, filter: ItemFilter, choice: Choice) -> anyhow::Result<Vec<PlannedCommand>> {
+    async fn plan_all(
+        &self,
+        store: &RunStore,
+        filter: ItemFilter,
+        choice: Choice,
+    ) -> anyhow::Result<Vec<PlannedCommand>> {
         let filter = ItemFilter { limit: Some(u32::MAX), offset: 0, ..filter };
         let mut plan: Vec<PlannedCommand> = Vec::new();
         for item in store.inbox(&filter).await?.items {

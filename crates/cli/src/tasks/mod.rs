@@ -57,7 +57,7 @@ impl StoreArgs {
 
     fn open_sqlite(&self) -> anyhow::Result<SqliteClient> {
         let settings =
-            Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None }.read_places()?;
+            Sources { file: self.config.clone(), data_dir: self.data_dir.clone(), redis: None }.read_paths()?;
         let dir = settings.data_dir.unwrap_or_default();
         let client = SqliteClient::open(&dir, wall_time)?;
         client.with_context(|| {

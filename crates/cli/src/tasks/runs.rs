@@ -6,7 +6,7 @@ use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State,
 use super::inbox::{format_item, indent};
 use super::send::{DecisionArgs, PlannedCommand};
 use super::{Connect, StoreArgs};
-use crate::text::{truncate, relative_time, sanitize, table};
+use crate::text::{relative_time, sanitize, table, truncate};
 
 #[derive(Args)]
 pub struct Runs {
@@ -152,7 +152,8 @@ fn format_detail(RunDetail { run, input, result, steps, items, stopping, .. }: &
         ("result", result.as_ref().map(|result| truncate(result.as_str(), 300))),
         ("error", run.error.clone()),
     ];
-    let fields = fields.into_iter().filter_map(|(name, value)| Some(format!("{name:9}{}\n", sanitize(&value?)))).collect();
+    let fields =
+        fields.into_iter().filter_map(|(name, value)| Some(format!("{name:9}{}\n", sanitize(&value?)))).collect();
     let failed = steps.iter().filter(|step| step.status == "failed");
     let tracebacks =
         failed.filter_map(|step| Some(format!("{}\n{}", sanitize(&step.step), indent(step.traceback.as_ref()?))));

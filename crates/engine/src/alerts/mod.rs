@@ -86,7 +86,9 @@ impl AlertDispatcher {
         let enqueued = Notify::new();
         let publish = async {
             // Alerts that were queued before shutdown are still published.
-            while let Some(alert) = tokio::select! { biased; alert = receiver.recv() => alert, _ = &mut closing => None } {
+            while let Some(alert) =
+                tokio::select! { biased; alert = receiver.recv() => alert, _ = &mut closing => None }
+            {
                 self.publish(alert).await;
                 enqueued.notify_one();
             }

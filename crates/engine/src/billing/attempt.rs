@@ -34,7 +34,7 @@ impl AttemptBill {
         });
         if scan.in_background {
             let Estimate { likely, most_input, .. } = bill.estimate(&scan.demand);
-            let output = scan.demand.output_cap.map_or(bill.biller.price.largest_output(), |cap| cap as u64);
+            let output = scan.demand.output_cap.map_or(bill.biller.price.max_output_or_default(), |cap| cap as u64);
             let worst_case = Usage { input: most_input + bill.known_hidden_input(), output, ..likely };
             bill.job = Some(Box::new(NewJob::in_background(&bill.biller.billing, target, caller, worst_case)));
         }
@@ -46,7 +46,9 @@ impl AttemptBill {
     }
 
     fn known_hidden_input(&self) -> u64 {
-        self.references.and_then(|references_hash| self.biller.billing.limiter.limiter_state().hidden_input(references_hash)).unwrap_or(0)
+        self.references
+            .and_then(|references_hash| self.biller.billing.limiter.limiter_state().hidden_input(references_hash))
+            .unwrap_or(0)
     }
 
     /// Records the size of input that the provider stores: the items that this call refers to, and its own answer. It
@@ -56,7 +58,10 @@ impl AttemptBill {
             self.references.map(|_| self.estimate(&Demand { hidden_input: false, ..self.demand }).likely.input);
         let total_tokens = usage.input.saturating_add(usage.output);
         let own_answer = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), total_tokens));
-        let referenced = self.references.zip(visible).map(|(references_hash, visible)| (references_hash, total_tokens.saturating_sub(visible)));
+        let referenced = self
+            .references
+            .zip(visible)
+            .map(|(references_hash, visible)| (references_hash, total_tokens.saturating_sub(visible)));
         for (references_hash, tokens) in own_answer.into_iter().chain(referenced) {
             self.biller.billing.limiter.limiter_state().note_hidden_input(references_hash, tokens);
         }
@@ -94,6 +99,6 @@ impl Bill for AttemptBill {
         (estimate.likely.input, estimate.most_input) =
             (estimate.likely.input.max(hidden), estimate.most_input + hidden);
         let unreported = Unreported { so_far, output_shown: *output_shown, cut_after };
-        Some(self.biller.guess(unreported.usage(&self.demand, &estimate, self.biller.price.largest_output())))
+        Some(self.biller.guess(unreported.usage(&self.demand, &estimate, self.biller.price.max_output_or_default())))
     }
 }

@@ -13,8 +13,9 @@ const BYTES_PER_TOKEN: u64 = 3;
 
 /// The API's base path: the part of a batch's path before the resource name.
 fn root_of(path: &str) -> &str {
-    let root_end =
-        ["/messages/batches", "/batches", "/models/", "/tunedModels/"].into_iter().find_map(|marker| path.rfind(marker));
+    let root_end = ["/messages/batches", "/batches", "/models/", "/tunedModels/"]
+        .into_iter()
+        .find_map(|marker| path.rfind(marker));
     &path[..root_end.unwrap_or(path.len())]
 }
 
@@ -40,7 +41,8 @@ impl BatchQuote {
             return self.add_by_size(biller, json.len() as u64);
         };
         let model_price = biller.price_of(model.as_deref());
-        let default_output = || usual_output_hold(model_price.largest_output(), None) * (1 + demand.more_choices as u64);
+        let default_output =
+            || usual_output_hold(model_price.max_output_or_default(), None) * (1 + demand.more_choices as u64);
         let (input, output) =
             (INPUT_MARGIN * demand.input.total(), demand.output_cap.map_or_else(default_output, |cap| cap as u64));
         let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };

@@ -33,7 +33,9 @@ impl BudgetStatus {
 impl Billing {
     /// The lowest limit among the budget rules that cover a spender.
     fn limit_for(&self, scope: Scope, name: &str, period: BudgetPeriod, grant: Option<&Grant>) -> Option<Amount> {
-        let granted = grant.and_then(|grant| grant.budget).filter(|(grant_period, _)| (scope, *grant_period) == (Scope::Key, period));
+        let granted = grant
+            .and_then(|grant| grant.budget)
+            .filter(|(grant_period, _)| (scope, *grant_period) == (Scope::Key, period));
         let rules = self.settings.budgets.iter().filter(|rule| rule.period == period && rule.covers(scope, name));
         let limits = rules.map(|rule| rule.limit).chain(granted.map(|(_, limit)| limit));
         limits.reduce(|a, b| Amount { tokens: a.tokens.min(b.tokens), usd: a.usd.min(b.usd) })

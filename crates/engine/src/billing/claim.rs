@@ -65,11 +65,7 @@ impl Billing {
         let (Estimate { mut likely, most_input, peak_output }, visible, known_hidden) = {
             let state = self.limiter.limiter_state();
             let estimate = |hidden_input| {
-                state.estimate(
-                    target.pool,
-                    target.account,
-                    &tidegate_policy::Demand { hidden_input, ..*demand },
-                )
+                state.estimate(target.pool, target.account, &tidegate_policy::Demand { hidden_input, ..*demand })
             };
             let visible = scan.references.map(|_| estimate(false));
             (
@@ -84,9 +80,10 @@ impl Billing {
         // budget then admits only one such call, whose usage reveals the size.
         let is_size_unknown =
             if visible.is_some() { known_hidden.is_none() } else { demand.hidden_input && peak_output.is_none() };
-        let worst_input = if is_size_unknown { input.max(model_price.max_input.unwrap_or(UNKNOWN_MAX_INPUT)) } else { input };
+        let worst_input =
+            if is_size_unknown { input.max(model_price.max_input.unwrap_or(UNKNOWN_MAX_INPUT)) } else { input };
 
-        let max_output = model_price.largest_output().saturating_mul(1 + demand.more_choices as u64);
+        let max_output = model_price.max_output_or_default().saturating_mul(1 + demand.more_choices as u64);
         let (output, worst_output) = match demand.output_cap {
             Some(cap) => (cap as u64, cap as u64),
             None => {

@@ -69,10 +69,13 @@ impl PassThroughBill {
         if product == Product::Batch {
             let mut quote = BatchQuote::default();
             match body {
-                Ok(body) => quote = BatchQuote::estimate(&biller, &Connection::for_target(target), target.uri.path(), body).await,
+                Ok(body) => {
+                    quote =
+                        BatchQuote::estimate(&biller, &Connection::for_target(target), target.uri.path(), body).await
+                }
                 Err(bytes) => quote.add_by_size(&biller, bytes),
             }
-            let one_call = Usage { output: price.largest_output(), tier: Tier::Batch, ..Usage::default() };
+            let one_call = Usage { output: price.max_output_or_default(), tier: Tier::Batch, ..Usage::default() };
             (model, expected) = (model.or(quote.model), Some(quote.most.unwrap_or_else(|| biller.guess(one_call))));
         }
         if let Some(model) = &model {
@@ -81,7 +84,8 @@ impl PassThroughBill {
         }
         if biller.price.is_unknown && !biller.price.price.is_free() {
             let is_video = product == Product::Video;
-            biller.price.price.per_second = if is_video { DEFAULT_VIDEO_USD_PER_SEC } else { DEFAULT_AUDIO_USD_PER_SEC };
+            biller.price.price.per_second =
+                if is_video { DEFAULT_VIDEO_USD_PER_SEC } else { DEFAULT_AUDIO_USD_PER_SEC };
         }
         let expected =
             expected.or(usage.map(|usage| biller.guess(usage))).map(|charge| Charge { lacks_usage: true, ..charge });
@@ -129,7 +133,8 @@ impl PassThroughBill {
 
     fn charge(&mut self) -> Option<Charge> {
         let ReplySummary { model, report, seconds, .. } = std::mem::take(&mut self.summary);
-        let reply_model = model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
+        let reply_model =
+            model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
         reply_model.inspect(|model| self.biller.set_model(model));
         let Some(mut report) = report else {
             let mut usage = self.expected.filter(|_| self.product != Product::Batch).map(|charge| charge.usage);

@@ -61,7 +61,8 @@ impl Connection {
     }
 
     pub(super) fn stored(&self, billing: &Billing) -> StoredConnection {
-        let is_kept = |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|selector| selector == name);
+        let is_kept =
+            |name: &str| PROTOCOL_HEADERS.contains(&name) || QUOTA_SELECTORS.iter().any(|selector| selector == name);
         let kept = self.headers.iter().filter(|(name, _)| is_kept(name.as_str()));
         StoredConnection {
             query: with_query("/".into(), &self.uri, is_protocol_parameter).unwrap_or_default().to_string(),

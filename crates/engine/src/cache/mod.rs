@@ -104,8 +104,11 @@ impl Cache {
         while let Some((cache_key, body)) =
             tokio::select! { biased; next = pending_writes.recv() => next, _ = &mut shutdown => None }
         {
-            if let Some(store) =
-                self.records.in_order().next().filter(|_| is_plain_answer(cache_key.api, &body, cache_key.streamed))
+            if let Some(store) = self
+                .records
+                .stores_for_writing()
+                .next()
+                .filter(|_| is_plain_answer(cache_key.api, &body, cache_key.streamed))
             {
                 // A failed write only causes a later cache miss.
                 let _ = self.store(store, &cache_key, body).await;

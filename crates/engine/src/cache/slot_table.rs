@@ -72,12 +72,15 @@ impl SlotTable {
             slots.push((slot, found));
         }
         let has_same_key = |found: &SlotEntry<T>| found.key == *key.as_bytes();
-        let choice = slots
-            .into_iter()
-            .min_by_key(|(.., found)| (!found.as_ref().is_some_and(has_same_key), found.as_ref().map(|found| found.at)));
+        let choice = slots.into_iter().min_by_key(|(.., found)| {
+            (!found.as_ref().is_some_and(has_same_key), found.as_ref().map(|found| found.at))
+        });
         let Some((slot, found)) = choice else { return Ok(()) };
-        let new =
-            SlotEntry { key: *key.as_bytes(), at: now, value: update(found.filter(has_same_key).map(|found| found.value)) };
+        let new = SlotEntry {
+            key: *key.as_bytes(),
+            at: now,
+            value: update(found.filter(has_same_key).map(|found| found.value)),
+        };
         store.put_capped(self.records.cache(), &slot, &encode(&new), ttl).await
     }
 }

@@ -238,7 +238,8 @@ impl Attempt<'_, '_> {
             finish_reasons: call.engine.quirks.finish_reasons(&upstream.target),
             start,
         };
-        let hold = call.caller.timeout.map_or(HOLD_STREAM_HEADERS_SECS, |timeout| HOLD_STREAM_HEADERS_SECS.min(timeout / 4.0));
+        let hold =
+            call.caller.timeout.map_or(HOLD_STREAM_HEADERS_SECS, |timeout| HOLD_STREAM_HEADERS_SECS.min(timeout / 4.0));
         let (mut stream, mut renewed_at) = (Stream::new(download, setup), clock.now());
         let release_at = match (call.scan.replayable, self.has_fallback) {
             (false, _) => self.sent,

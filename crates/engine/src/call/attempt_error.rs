@@ -227,9 +227,12 @@ impl From<SendError> for AttemptError {
             SendError::Broken { cause } => {
                 AttemptError::broken(format!("the connection to the provider broke: {cause}"))
             }
-            SendError::NotSent { cause, permanent } => {
-                AttemptError { delivery: Delivery::NotSent, may_have_acted: false, permanent, ..AttemptError::broken(cause) }
-            }
+            SendError::NotSent { cause, permanent } => AttemptError {
+                delivery: Delivery::NotSent,
+                may_have_acted: false,
+                permanent,
+                ..AttemptError::broken(cause)
+            },
         };
         AttemptError { may_be_billed: false, ..attempt_error }
     }

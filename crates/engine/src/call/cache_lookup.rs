@@ -48,8 +48,10 @@ impl Engine {
         texts.push(text.to_owned());
         let mut vectors = self.embed(texts.clone(), payer).await?;
         let query_vector = vectors.pop()??;
-        let scored =
-            texts.into_iter().zip(vectors).filter_map(|(text, vector)| Some((similarity(&query_vector, &vector?), text)));
+        let scored = texts
+            .into_iter()
+            .zip(vectors)
+            .filter_map(|(text, vector)| Some((similarity(&query_vector, &vector?), text)));
         let mut matches: Vec<_> = scored.filter(|(score, _)| *score >= self.settings.cache.similarity).collect();
         matches.sort_by(|a, b| b.0.total_cmp(&a.0));
         Some(matches.into_iter().map(|(_, text)| text).collect())

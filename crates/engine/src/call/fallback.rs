@@ -90,7 +90,13 @@ impl<'a> Call<'a> {
     }
 
     /// The route's targets in the order in which to try them.
-    fn rank_targets(&self, head: &Parts, route: &'a Route, affinity: Option<Affinity>, is_bound: bool) -> Vec<&'a RouteTarget> {
+    fn rank_targets(
+        &self,
+        head: &Parts,
+        route: &'a Route,
+        affinity: Option<Affinity>,
+        is_bound: bool,
+    ) -> Vec<&'a RouteTarget> {
         let now = self.engine.limiter.now();
         let rank = |step: &'a RouteTarget| {
             let affinity = affinity.filter(|affinity| affinity.target == target_id(&self.label(step)));
@@ -103,23 +109,20 @@ impl<'a> Call<'a> {
                 Some(step.tier)
             };
             let mut target =
-                (route.steps.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
+                (route.targets.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
             target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
             // A call that is bound to provider-held state is not load-balanced. If it has no affinity, that state is
             // assumed to be at the tier's first target.
             let (demoted, headroom) = target.map_or((false, 0.0), |(target, _)| {
                 let read_load = |state: &mut LimiterState, now| {
-                    (
-                        state.is_demoted(target.circuit, now),
-                        state.headroom(target.pool, target.account, now),
-                    )
+                    (state.is_demoted(target.circuit, now), state.headroom(target.pool, target.account, now))
                 };
                 let (demoted, headroom) = self.engine.limiter.with_state(read_load);
                 (demoted, headroom + 1e-9 * self.engine.random())
             });
             ((demoted, tier, recent.is_none(), -headroom), step)
         };
-        let mut ranked: Vec<_> = route.steps.iter().map(rank).collect();
+        let mut ranked: Vec<_> = route.targets.iter().map(rank).collect();
         ranked.sort_by(|a, b| a.0.partial_cmp(&b.0).unwrap_or(Ordering::Equal));
         ranked.into_iter().map(|(_, step)| step).collect()
     }
@@ -135,7 +138,8 @@ impl<'a> Call<'a> {
         let model = |step: &'_ RouteTarget| {
             settings.providers[step.provider].model_of(&step.model).rsplit('/').next().map(str::to_owned)
         };
-        let context_window = |step: &RouteTarget| settings.price_of(&settings.providers[step.provider], &step.model).max_input;
+        let context_window =
+            |step: &RouteTarget| settings.price_of(&settings.providers[step.provider], &step.model).max_input;
         if self.api.embeds() && first.is_some_and(|first| model(first) != model(step)) {
             return Some(invalid("another model's embeddings would not match"));
         }
@@ -143,9 +147,11 @@ impl<'a> Call<'a> {
             model(other.step) == model(step)
                 || context_window(step).zip(context_window(other.step)).is_some_and(|(this, that)| this <= that)
         };
-        let overflowed = earlier.iter().any(|other| other.error.class == Class::ContextLength && is_no_larger_than(other));
-        let too_long =
-            first.is_some() && context_window(step).is_some_and(|context_window| 0.8 * self.scan.demand.input.total() > context_window as f64);
+        let overflowed =
+            earlier.iter().any(|other| other.error.class == Class::ContextLength && is_no_larger_than(other));
+        let too_long = first.is_some()
+            && context_window(step)
+                .is_some_and(|context_window| 0.8 * self.scan.demand.input.total() > context_window as f64);
         (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
     }
 
@@ -156,7 +162,7 @@ impl<'a> Call<'a> {
         head: &Parts,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let has_fallbacks = route.steps.len() > 1;
+        let has_fallbacks = route.targets.len() > 1;
         let (conversation_key, affinity) = if has_fallbacks { self.conversation() } else { (None, None) };
         let binding = if has_fallbacks { binding_of(self.api, &self.body) } else { Binding::Free };
         // Once reasoning has been dropped, no target can read all the reasoning in the history, so the call is not
@@ -275,7 +281,9 @@ impl<'a> Call<'a> {
                 .try_target(&mut upstream, TargetLimits { is_revisit: true, ..TargetLimits::UNLIMITED }, None, reporter)
                 .await
             {
-                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].step, answered, conversation_key)),
+                Ok(answered) => {
+                    return Some(self.accept_answer(upstream, visited[index].step, answered, conversation_key));
+                }
                 Err(error) if !error.can_fall_back => return Some(CallOutcome::Failed(error)),
                 Err(error) => error,
             };
@@ -297,7 +305,8 @@ impl<'a> Call<'a> {
         mut answered: TargetResponse,
         conversation_key: Option<u64>,
     ) -> CallOutcome<'a> {
-        let keys = conversation_key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
+        let keys =
+            conversation_key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
         let affinity =
             Affinity { target: target_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
         answered.lease.set_affinity(keys.collect(), affinity);

@@ -60,9 +60,7 @@ impl Engine {
         };
         let max_wait = caller.allowance.max_wait();
         let predicted = self.limiter.with_state(|state, now| {
-            if let Some(Err(BudgetError::Spent { budget, left, need })) =
-                claim.map(|claim| state.check(&claim, now))
-            {
+            if let Some(Err(BudgetError::Spent { budget, left, need })) = claim.map(|claim| state.check(&claim, now)) {
                 return Err(AdmissionError::OverBudget { budget, left, need });
             }
             let request = Request {

@@ -64,7 +64,9 @@ impl Engine {
             }
             let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
             let reply = match endpoint.operation {
-                Operation::Counted(product) => self.forward_billed(endpoint, product, caller, &target, upload, job).await,
+                Operation::Counted(product) => {
+                    self.forward_billed(endpoint, product, caller, &target, upload, job).await
+                }
                 _ => {
                     let reply = self.send_pass_through(endpoint, &caller, &target, upload).await.0;
                     self.settle_named_job(reply, job, &target, endpoint).await
@@ -90,7 +92,10 @@ impl Engine {
             caller.check(|grant| target.check_for(grant))?;
             target.headers.remove(CONTENT_LENGTH);
             let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
-            Ok(self.send_pass_through(endpoint, &caller, &target, Upload::Repeatable(edits.apply(&body, &scan))).await.0)
+            Ok(self
+                .send_pass_through(endpoint, &caller, &target, Upload::Repeatable(edits.apply(&body, &scan)))
+                .await
+                .0)
         };
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }

@@ -50,7 +50,11 @@ impl Engine {
                 );
                 // A `batch` caller should keep waiting, so its SDK is told to retry.
                 let refusal = Refusal::new(Class::Guard, message);
-                return Err(if is_batch { refusal.retry_after(secs_left.min(1.0)) } else { refusal.not_before(secs_left) });
+                return Err(if is_batch {
+                    refusal.retry_after(secs_left.min(1.0))
+                } else {
+                    refusal.not_before(secs_left)
+                });
             }
         }
         if let Some(Warning { delay, .. }) = &mut guarded.warning {
@@ -67,6 +71,6 @@ impl Engine {
     /// ends it early.
     async fn pace(&self, mut retries: RetryState, seconds: f64, body_bytes: usize) {
         let mut waiting = pin!(self.wait(&mut retries, seconds, body_bytes));
-        poll_fn(|cx| if self.is_leaving() { Poll::Ready(false) } else { waiting.as_mut().poll(cx) }).await;
+        poll_fn(|cx| if self.is_shutting_down() { Poll::Ready(false) } else { waiting.as_mut().poll(cx) }).await;
     }
 }

@@ -244,7 +244,7 @@ impl Engine {
                 Some(fallback_store) => fallback_store.get(key).await.unwrap_or_default(),
                 None => None,
             };
-            let mut stores = self.shared.records.in_order();
+            let mut stores = self.shared.records.stores_for_writing();
             while found.is_none() {
                 let Some(store) = stores.next() else {
                     return KeyClaim::Refused(

@@ -154,7 +154,7 @@ impl Engine {
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
                     if !status.in_flight.load(Relaxed)
-                        && (self.is_leaving() || shutdown.as_mut().poll(cx).is_ready()) =>
+                        && (self.is_shutting_down() || shutdown.as_mut().poll(cx).is_ready()) =>
                 {
                     Poll::Ready(Err(Refusal::shutting_down()))
                 }
@@ -269,9 +269,7 @@ impl<'a> Call<'a> {
                 }
                 if matches!(error.class, Class::Deadline | Class::Throttled) && error.retry_in.is_some() {
                     let fingerprint = self.fingerprint();
-                    engine
-                        .limiter
-                        .with_state(|state, now| state.keep_place(fingerprint, self.order.since, now));
+                    engine.limiter.with_state(|state, now| state.keep_place(fingerprint, self.order.since, now));
                 }
                 let mut reply = self.adapt_error_reply(error.class, error.reply);
                 set_cost(reply.headers_mut(), reporter.finish(Some(error.class), waited));

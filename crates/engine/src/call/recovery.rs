@@ -91,11 +91,12 @@ impl Call<'_> {
         let decision = upstream.failures.judge(&profile, &attempt, &health, max_wait, now);
         let wait_left = self.wait_left(limits);
         let may_shorten_backoff = limits.stop_waiting_at.is_none() && failure.wait.is_none() && !profile.fixed_attempts;
-        let delay = if may_shorten_backoff && wait_left >= MIN_LAST_WAIT_SECS { backoff.min(wait_left) } else { backoff };
+        let delay =
+            if may_shorten_backoff && wait_left >= MIN_LAST_WAIT_SECS { backoff.min(wait_left) } else { backoff };
         let should_fall_back = limits.reserved_attempts > 0
             && (attempts_left <= limits.reserved_attempts
                 || attempt_error.is_timeout()
-                || (failure.class.is_outage() && health.others_fail));
+                || (failure.class.is_outage() && health.others_are_failing));
         let skips_open_breaker = limits.stop_waiting_at.is_some() && engine.limiter.limiter_state().is_open(circuit);
         let leaves_target = should_fall_back || skips_open_breaker || (limits.is_revisit && failure.class.is_outage());
         if decision == RetryDecision::Retry && !leaves_target && delay <= wait_left {
@@ -164,7 +165,8 @@ impl Call<'_> {
         advice: SdkAdvice,
     ) -> Box<TargetError> {
         let (class, dialect) = (attempt_error.failure.class, self.api.dialect());
-        let may_have_acted = attempt_error.is_retry_useful(true) && !attempt_error.is_retry_useful(self.scan.replayable);
+        let may_have_acted =
+            attempt_error.is_retry_useful(true) && !attempt_error.is_retry_useful(self.scan.replayable);
         let can_fall_back = match class {
             _ if may_have_acted => false,
             // If the request was translated, the translation may be at fault.

@@ -194,7 +194,9 @@ impl Body for UntilUsage {
 impl Drop for UntilUsage {
     fn drop(&mut self) {
         let lacks_usage = |relay: &mut Relay| {
-            relay.unsettled.is_some() && relay.stream.inspector.is_complete() && relay.stream.inspector.usage().is_none()
+            relay.unsettled.is_some()
+                && relay.stream.inspector.is_complete()
+                && relay.stream.inspector.usage().is_none()
         };
         if let Some((mut relay, runtime)) = self.0.take_if(lacks_usage).zip(tokio::runtime::Handle::try_current().ok())
         {

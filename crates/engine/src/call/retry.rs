@@ -87,7 +87,9 @@ impl<'a> Call<'a> {
             let retry = last_error.as_ref().is_some_and(|last_error| last_error.failure.class.is_outage());
             let mut lease = match self.admit(upstream, retry, limits, &reporter.observers).await {
                 Ok(lease) => lease,
-                Err(admission_error) => return Err(self.not_admitted(upstream, &admission_error, last_error, reporter)),
+                Err(admission_error) => {
+                    return Err(self.not_admitted(upstream, &admission_error, last_error, reporter));
+                }
             };
             self.retries.allowance.attempts += 1;
             let (number, sent) = (self.retries.allowance.attempts, engine.clock.now());
@@ -224,7 +226,9 @@ impl<'a> Call<'a> {
         );
         match (admission_error, last_error) {
             // Prefer the provider's own error: it says more than ours, and clients match on it.
-            (_, Some(last_error)) if refusal.class == Class::Deadline && last_error.failure.class == Class::Throttled => {
+            (_, Some(last_error))
+                if refusal.class == Class::Deadline && last_error.failure.class == Class::Throttled =>
+            {
                 return self.target_error(
                     upstream,
                     last_error,

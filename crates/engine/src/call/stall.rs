@@ -62,7 +62,8 @@ impl<'a> Call<'a> {
         let (engine, step) = (self.engine, plan.steps[next - 1]);
         let timeout_error = || AttemptError::timed_out("no answer within", (engine.clock.now() - sent).round());
         let mut hedge_call = Call { id: engine.limiter.new_call(), ..self.clone() };
-        let visit = VisitedTarget::new(step, hedge_call.label(step), hedge_call.refused(&timeout_error().into_refusal()));
+        let visit =
+            VisitedTarget::new(step, hedge_call.label(step), hedge_call.refused(&timeout_error().into_refusal()));
         let (route, class) = (plan.name, visit.error.class);
         reporter.observers.observe(&Event::PassedOver { route, target: &visit.label, class, why: &visit.error.why });
         lease.is_hedged.store(true, Relaxed);
@@ -107,9 +108,11 @@ impl<'a> Call<'a> {
         for step in steps[next..].iter().filter(|step| self.skip_reason(step, Some(steps[0]), &[]).is_none()) {
             let Ok(upstream) = self.route_request(head, route, step, binding).await else { continue };
             let target = &upstream.target;
-            if self.engine.limiter.with_state(|state, now| {
-                state.is_available(target.pool, target.account, target.circuit, now)
-            }) {
+            if self
+                .engine
+                .limiter
+                .with_state(|state, now| state.is_available(target.pool, target.account, target.circuit, now))
+            {
                 return true;
             }
         }

@@ -109,7 +109,7 @@ impl<'a> Call<'a> {
         let asks_for_usage = matches!(api, Api::Chat | Api::Completions)
             && scan.demand.streamed
             && !scan.wants_usage
-            && target.provider.kind.needs_asking_for_usage()
+            && target.provider.kind.needs_stream_usage_option()
             && !self.engine.quirks.refuses_usage(&target);
         let (price, ask_usage) = (
             self.engine.settings.price_of(target.provider, &target.model),
@@ -137,7 +137,7 @@ impl<'a> Call<'a> {
     /// The provider that the caller's API key and headers are meant for: the first one in the route whose vendor
     /// matches the caller's request.
     fn intended_provider(&self, route: &Route) -> Option<&'a Provider> {
-        let mut providers = route.steps.iter().map(|step| &self.engine.settings.providers[step.provider]);
+        let mut providers = route.targets.iter().map(|step| &self.engine.settings.providers[step.provider]);
         providers.find(|provider| Some(provider.kind.dialect()) == self.endpoint.vendor)
     }
 
@@ -171,8 +171,8 @@ impl<'a> Call<'a> {
             if api == Api::Messages {
                 new_head.headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
             }
-            endpoint =
-                Endpoint::of(&new_head.method, &new_head.uri, &new_head.headers).ok_or_else(|| invalid("no such operation"))?;
+            endpoint = Endpoint::of(&new_head.method, &new_head.uri, &new_head.headers)
+                .ok_or_else(|| invalid("no such operation"))?;
             head = new_head;
         }
         let mut credential = self.caller.credential;
@@ -217,7 +217,7 @@ impl<'a> Call<'a> {
                     to: api,
                     streamed: self.scan.demand.streamed,
                     drop_reasoning: route.drop_reasoning,
-                    ..self.engine.settings.plan_for(target.provider, &target.model, self.api)
+                    ..self.engine.settings.translation_for(target.provider, &target.model, self.api)
                 };
                 let model = target.model.clone();
                 let translated =

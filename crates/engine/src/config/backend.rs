@@ -40,7 +40,8 @@ impl BackendTarget {
         if key.is_some_and(|key| key.trim().is_empty()) {
             return Err(("api_key", "must not be empty; leave it out for a server that needs none".into()));
         }
-        let explicit_base = base_url.map(str::parse::<BaseUrl>).transpose().map_err(|error| ("base_url", error.to_string()))?;
+        let explicit_base =
+            base_url.map(str::parse::<BaseUrl>).transpose().map_err(|error| ("base_url", error.to_string()))?;
         let base = match (vendor, explicit_base) {
             (None, Some(_)) => return Err(("base_url", "a route's addresses are in the configuration".into())),
             (Some(vendor), None) => {
@@ -71,7 +72,11 @@ impl BackendTarget {
         };
         let has_other_key = |provider: &&Provider| {
             let backend_key = self.key.as_deref().and_then(|key| Key::new(provider.kind, "", key.trim()));
-            provider.key.as_ref().zip(backend_key).is_some_and(|(configured, backend_key)| configured.header() != backend_key.header())
+            provider
+                .key
+                .as_ref()
+                .zip(backend_key)
+                .is_some_and(|(configured, backend_key)| configured.header() != backend_key.header())
         };
         let configured = settings.providers.iter().filter(has_same_address).min_by_key(has_other_key);
         let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };

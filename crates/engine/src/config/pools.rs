@@ -46,6 +46,8 @@ impl Settings {
         });
         let groups =
             self.providers.iter().flat_map(|provider| provider.limits.iter().map(move |group| (provider, group)));
-        revised.chain(groups.map(|(provider, group)| (provider.group_pool_id(group), provider.group_pool_spec(group)))).collect()
+        revised
+            .chain(groups.map(|(provider, group)| (provider.group_pool_id(group), provider.group_pool_spec(group))))
+            .collect()
     }
 }

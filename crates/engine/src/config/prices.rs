@@ -156,11 +156,16 @@ impl Settings {
         };
         match (self.prices.iter().find(covers).map(|rule| rule.price), table_price(provider.kind, model)) {
             (Some(mut configured), Some(table_price)) => {
-                (configured.price.factors, configured.price.long_context) = (table_price.price.factors, table_price.price.long_context);
-                configured.price.per_search = if configured.price.is_free() { 0.0 } else { table_price.price.per_search };
+                (configured.price.factors, configured.price.long_context) =
+                    (table_price.price.factors, table_price.price.long_context);
+                configured.price.per_search =
+                    if configured.price.is_free() { 0.0 } else { table_price.price.per_search };
                 // Keep the vendor's ratio of the long-lived cache write price to the input price.
-                if configured.price.cache_write > configured.price.input && table_price.price.long_cache_write > table_price.price.input {
-                    configured.price.long_cache_write = configured.price.input * table_price.price.long_cache_write / table_price.price.input;
+                if configured.price.cache_write > configured.price.input
+                    && table_price.price.long_cache_write > table_price.price.input
+                {
+                    configured.price.long_cache_write =
+                        configured.price.input * table_price.price.long_cache_write / table_price.price.input;
                 }
                 let (max_output, max_input) =
                     (configured.max_output.or(table_price.max_output), configured.max_input.or(table_price.max_input));

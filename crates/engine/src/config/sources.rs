@@ -70,8 +70,13 @@ impl Sources {
                 "the data directory has to be a folder on this machine, not a URL".into(),
             ));
         }
-        let override_dir = self.data_dir.as_ref().map(|override_dir| std::path::absolute(locate(Path::new(""), override_dir))).transpose();
-        let override_dir = override_dir.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;
+        let override_dir = self
+            .data_dir
+            .as_ref()
+            .map(|override_dir| std::path::absolute(locate(Path::new(""), override_dir)))
+            .transpose();
+        let override_dir =
+            override_dir.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;
         let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
         settings.data_dir = override_dir.or(settings.data_dir.take()).or_else(default_dir);
         if settings.data_dir.is_none() && settings.redis.is_none() {

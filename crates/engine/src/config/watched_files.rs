@@ -54,7 +54,9 @@ impl<T> WatchedFiles<T> {
         let latest = &mut *self.latest.lock();
         if latest.checked_at.elapsed() >= RECHECK_INTERVAL {
             latest.checked_at = Instant::now();
-            if std::mem::replace(&mut latest.versions, versions(&self.paths)) != latest.versions || latest.error.is_some() {
+            if std::mem::replace(&mut latest.versions, versions(&self.paths)) != latest.versions
+                || latest.error.is_some()
+            {
                 let error = (self.load)().map(|new| latest.value = Arc::new(new)).err();
                 if let Some(cause) = error.as_ref().filter(|_| error != latest.error) {
                     tracing::warn!(cause, "a changed file is ignored, and what it held before stays in force");

@@ -36,10 +36,18 @@ impl GuardedCall {
         let names = Names::new(caller, None);
         let call = names.call_start(names.agent_id(), 0);
         let arrived = limiter.with_state(|state, now| {
-            state.guards().count_running(call.agent, true);
+            state.guards().update_running_count(call.agent, true);
             now
         });
-        GuardedCall { limiter: limiter.clone(), call, user: None, arrived, compare_reply: None, warning: None, blameless: false }
+        GuardedCall {
+            limiter: limiter.clone(),
+            call,
+            user: None,
+            arrived,
+            compare_reply: None,
+            warning: None,
+            blameless: false,
+        }
     }
 
     /// Whether the answer has to be kept until the call ends.
@@ -61,12 +69,12 @@ impl GuardedCall {
             .repeated_turns()
             .filter(|turn| turn.repeats >= RepeatedTurn::MIN_REPEATS)
             .map(|turn| RepeatedTurn { id: combine([owner, opening().unwrap_or(0), turn.id]), ..turn });
-        let (needs_prompt, needs_conversation) = self.limiter.limiter_state().guards().needs(call, now);
+        let (needs_prompt, needs_conversation) = self.limiter.limiter_state().guards().digests_needed(call, now);
         call.prompt = needs_prompt.then(|| combine([owner, prompt_digest(body, now)]));
         if needs_conversation {
             let model = short_hash([scan.model.as_deref().unwrap_or_default().as_bytes()]);
             call.conversation = opening().map(|opening| combine([owner, opening, model]));
-            if call.spender == call.agent && !call.agent_is_one {
+            if call.spender == call.agent && !call.is_single_agent {
                 call.spender = call.conversation.unwrap_or(call.agent);
             }
         }
@@ -76,7 +84,7 @@ impl GuardedCall {
     pub fn admit(&mut self, caller: &Caller) -> Result<(), Box<Stop>> {
         let (call, replicas, mut tripped) = (&self.call, self.limiter.health().replicas, None);
         let result = self.limiter.with_state(|state, now| {
-            if let Some(stop) = state.guards().stop_for(call, now) {
+            if let Some(stop) = state.guards().stop_blocking_call(call, now) {
                 return Err(Box::new(stop.clone()));
             }
             let warning = match state.guards().advise(call, replicas, now) {
@@ -85,13 +93,13 @@ impl GuardedCall {
                 Some(GuardAction::Stop(reason, culprit)) => {
                     let (subject, owner) = Names::new(caller, self.user.as_deref()).blame(call, culprit, reason);
                     if let Some(turn) = call.turn.filter(|turn| culprit == Culprit::Conversation(turn.id)) {
-                        state.forgive_turns(turn, now);
+                        state.reset_repeat_count(turn, now);
                     }
                     if subject.name.is_some() {
                         return Err(Box::new(tripped.insert(state.stop(subject, owner, reason, now)).clone()));
                     }
                     // Anonymous callers cannot be told apart, so they raise the alert but are only slowed.
-                    if state.guards().stop_of(subject.id, now).is_none() {
+                    if state.guards().stop_by_subject(subject.id, now).is_none() {
                         tripped = Some(state.stop(subject, owner, reason, now));
                     }
                     Some(Warning { reason, delay: GuardAction::MAX_DELAY })
@@ -114,10 +122,11 @@ impl GuardedCall {
     }
 
     pub fn end(&self, failure: Option<Class>, spent: Option<Charge>, answer: Option<&[u8]>) {
-        let mistake = matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge));
+        let is_caller_error =
+            matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge));
         let overflowed = matches!(failure, Some(Class::ContextLength | Class::TooLarge));
         // Any other failure is the provider's or our own.
-        if self.blameless || !(mistake || overflowed || matches!(failure, None | Some(Class::ContentFilter))) {
+        if self.blameless || !(is_caller_error || overflowed || matches!(failure, None | Some(Class::ContentFilter))) {
             return;
         }
         let reply_digest = || match failure {
@@ -125,12 +134,12 @@ impl GuardedCall {
             None => answer.map(|answer| answer_digest(answer, self.arrived)),
         };
         let unauthorized = failure == Some(Class::Auth);
-        let exchange = self.loop_fingerprint(reply_digest).filter(|_| !unauthorized);
+        let loop_fingerprint = self.loop_fingerprint(reply_digest).filter(|_| !unauthorized);
         let call_end = CallEnd {
-            mistake,
+            is_caller_error,
             overflowed,
             unauthorized,
-            exchange,
+            loop_fingerprint,
             turn: self.call.turn,
             ..self.call_end(spent.unwrap_or_default())
         };
@@ -145,14 +154,15 @@ impl GuardedCall {
     /// Reports that the caller disconnected, and records the cost. If no answer had begun, the call is left out of loop
     /// detection, so that retrying it does not count as a repeat.
     pub fn abandon(&self, spent: Charge, answer: Option<&[u8]>) {
-        let exchange = answer.and_then(|answer| self.loop_fingerprint(|| Some(answer_digest(answer, self.arrived))));
-        let call_end = CallEnd { exchange, ..self.call_end(spent) };
+        let loop_fingerprint =
+            answer.and_then(|answer| self.loop_fingerprint(|| Some(answer_digest(answer, self.arrived))));
+        let call_end = CallEnd { loop_fingerprint, ..self.call_end(spent) };
         self.limiter.with_state(|state, now| state.observe(call_end, now));
     }
 }
 
 impl Drop for GuardedCall {
     fn drop(&mut self) {
-        self.limiter.limiter_state().guards().count_running(self.call.agent, false);
+        self.limiter.limiter_state().guards().update_running_count(self.call.agent, false);
     }
 }

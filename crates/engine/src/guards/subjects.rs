@@ -73,7 +73,7 @@ impl<'a> Names<'a> {
     pub fn call_start(&self, agent: u64, length: u64) -> CallStart {
         let id = |name: Option<Name>| name.map_or(agent, |name| self.id(name));
         let (caller, spender) = (id(self.narrowest_name()), id(self.spender()));
-        CallStart { agent, caller, spender, agent_is_one: self.is_single_agent(), length, ..CallStart::default() }
+        CallStart { agent, caller, spender, is_single_agent: self.is_single_agent(), length, ..CallStart::default() }
     }
 
     fn subject(&self, id: u64, name: Option<Name>) -> Subject {
@@ -86,7 +86,7 @@ impl<'a> Names<'a> {
 
     /// Returns the subject to stop, and the id whose guard state holds the evidence.
     pub fn blame(&self, call: &CallStart, culprit: Culprit, reason: Reason) -> (Subject, u64) {
-        let agent = self.agent().filter(|_| call.agent_is_one);
+        let agent = self.agent().filter(|_| call.is_single_agent);
         let caller = self.narrowest_name().or(agent);
         let hash_subject = |kind, id: u64| self.subject(id, Some((kind, &format!("{id:016x}"))));
         // A looping agent or task is stopped entirely. If its request keeps being rejected, only that prompt or

@@ -90,7 +90,9 @@ impl Limiter {
             });
             self.wake_replicator.notify_one();
             let is_confirmed = match held {
-                Ok(Some(confirmation)) => tokio::time::timeout(CONFIRMATION_TIMEOUT, confirmation).await == Ok(Ok(true)),
+                Ok(Some(confirmation)) => {
+                    tokio::time::timeout(CONFIRMATION_TIMEOUT, confirmation).await == Ok(Ok(true))
+                }
                 held => held.is_ok(),
             };
             if is_confirmed {

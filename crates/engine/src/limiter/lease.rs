@@ -183,8 +183,11 @@ impl Lease {
                 let low =
                     levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW_FRACTION * limit.amount);
                 events.extend(low.map(|(limit, left)| LeaseEvent::QuotaLow(limit, left.max(0.0))));
-                let saturated_secs = state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
-                events.extend(saturated_secs.filter(|_| state.next_dispatch.contains_key(&self.pool)).map(LeaseEvent::Saturated));
+                let saturated_secs =
+                    state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
+                events.extend(
+                    saturated_secs.filter(|_| state.next_dispatch.contains_key(&self.pool)).map(LeaseEvent::Saturated),
+                );
             },
         );
         if let Some((bill, charge)) = bill.zip(charge) {

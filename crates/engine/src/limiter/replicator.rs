@@ -132,7 +132,10 @@ impl Replicator {
             let interval = {
                 let state = self.limiter.lock();
                 let ((has_entries, urgent), has_peers) = (state.limiter_state.unwritten(), state.health.replicas > 1);
-                if self.next_kind != BatchKind::Plain || !state.pending_confirmations.is_empty() || (urgent && has_peers) {
+                if self.next_kind != BatchKind::Plain
+                    || !state.pending_confirmations.is_empty()
+                    || (urgent && has_peers)
+                {
                     return;
                 } else if has_peers && !(state.wait_slots.is_empty() && state.budget_queues.is_empty()) {
                     POLL_INTERVAL_WAITING

@@ -86,7 +86,10 @@ impl Limiter {
         self.with_state(|limiter_state, now| {
             let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);
             let named = subjects.filter(|subject| {
-                subject.name.as_ref().is_some_and(|(_, subject_name)| subject_name == name || subject.under.as_deref() == Some(name))
+                subject
+                    .name
+                    .as_ref()
+                    .is_some_and(|(_, subject_name)| subject_name == name || subject.under.as_deref() == Some(name))
             });
             let ids: Vec<u64> = named.map(|subject| subject.id).collect();
             ids.iter().for_each(|id| limiter_state.reset(*id, now));

@@ -121,9 +121,11 @@ impl Origin {
     async fn connect(&self) -> Result<HttpConnection, SendError> {
         let open = async { Ok::<_, BoxError>(HttpConnection::open(self.dial.dial(&self.uri).await?).await?) };
         let timeout_error = || Err(format!("no connection within {:?}", self.connect_timeout).into());
-        timeout(self.connect_timeout, open).await.unwrap_or_else(|_| timeout_error()).map_err(|error| SendError::NotSent {
-            cause: format!("could not connect to {}: {}", self.uri, describe(&*error)),
-            permanent: is_untrusted(&error),
+        timeout(self.connect_timeout, open).await.unwrap_or_else(|_| timeout_error()).map_err(|error| {
+            SendError::NotSent {
+                cause: format!("could not connect to {}: {}", self.uri, describe(&*error)),
+                permanent: is_untrusted(&error),
+            }
         })
     }
 

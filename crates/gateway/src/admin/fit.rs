@@ -7,7 +7,7 @@ use serde_json::json;
 use tidegate_engine::{Engine, ForecastRequest, Refusal, Reply};
 use tidegate_wire::Dialect;
 
-use super::{parse_body, json_reply};
+use super::{json_reply, parse_body};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -60,7 +60,7 @@ pub struct Status {
 impl Health {
     pub(crate) fn from_engine(engine: &Engine) -> Health {
         let (health, problems) = (engine.health(), engine.problems());
-        let status = match (engine.is_leaving(), health.store_reachable && problems.is_empty()) {
+        let status = match (engine.is_shutting_down(), health.store_reachable && problems.is_empty()) {
             (true, _) => "draining",
             (false, true) => "ok",
             (false, false) => "degraded",

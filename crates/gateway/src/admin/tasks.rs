@@ -12,7 +12,7 @@ use tidegate_policy::Class;
 use tidegate_tasks::sqlite::SqliteClient;
 use tidegate_tasks::{Answer, Choice, Command, Error, Inbox, Json, Name, RunStore, Signature};
 
-use super::{parse_body, request_grant, json_reply, percent_decode, parse_query};
+use super::{json_reply, parse_body, parse_query, percent_decode, request_grant};
 use crate::state::GatewayState;
 
 const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;

@@ -51,7 +51,11 @@ struct Reader<'a> {
     max_bytes: usize,
 }
 
-pub(crate) async fn read(engine: &Engine, request: Request<Incoming>, max_bytes: usize) -> Result<Request<Bytes>, Refusal> {
+pub(crate) async fn read(
+    engine: &Engine,
+    request: Request<Incoming>,
+    max_bytes: usize,
+) -> Result<Request<Bytes>, Refusal> {
     let (mut head, mut body) = request.into_parts();
     let encoding = match Encoding::from_header(head.headers.remove(CONTENT_ENCODING)) {
         Ok(encoding) if body.size_hint().lower() <= max_bytes as u64 => encoding,
@@ -115,7 +119,7 @@ impl Reader<'_> {
                     buffer.reserve(declared.map_or(0, |length| length.min(self.reservation.bytes()) - buffer.len()));
                     buffer.extend_from_slice(&data);
                 }
-                Err(_) if self.engine.is_leaving() => return Err(Refusal::shutting_down()),
+                Err(_) if self.engine.is_shutting_down() => return Err(Refusal::shutting_down()),
                 Err(_) => {}
             }
             let memory = self.engine.memory();

@@ -75,7 +75,7 @@ async fn half_a_request_does_not_hold_up_a_drain() {
         let _pipe = send(&rig, sent).await;
         pause(1.0).await;
         let began = Instant::now();
-        rig.engine.begin_leaving();
+        rig.engine.begin_shutdown();
         rig.gateway.drain().await;
         assert!(began.elapsed().as_secs_f64() < seconds, "{sent}: {:?}", began.elapsed());
     }

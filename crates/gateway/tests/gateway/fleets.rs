@@ -28,7 +28,7 @@ async fn run(provider: &Provider, fleet: &Fleet, toml: &str) -> Outcome {
     Outcome {
         failed: report.tasks_failed,
         refused: provider.stats().throttled as f64 / (fleet.agents * fleet.tasks * fleet.calls) as f64,
-        over_floor: report.seconds / provider.floor(),
+        over_floor: report.seconds / provider.min_seconds(),
         seconds: report.seconds,
     }
 }
@@ -219,7 +219,7 @@ async fn faults_and_other_users_of_the_key_lose_no_task() {
 
 #[tokio::test(start_paused = true)]
 async fn an_hour_of_traffic_runs_at_the_limit() {
-    let hour = |fleet: Fleet, tasks| Fleet { tasks, thinking: 2.0, ..fleet };
+    let hour = |fleet: Fleet, tasks| Fleet { tasks, think_time_secs: 2.0, ..fleet };
     let cases = vec![
         ("tokens", Spec { latency: 3.0, fault_rate: 0.02, ..tokens() }, hour(FLEET, 37), 0.002, 1.01),
         (

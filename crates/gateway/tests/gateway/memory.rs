@@ -108,7 +108,7 @@ async fn a_wait_for_room_is_in_order_and_ends_at_max_wait_or_at_a_shutdown() {
     assert!(refused.body.contains("16 MB of `max_body_memory`") && (7.0..7.1).contains(&refused.took));
     pause(1.0).await;
     assert_eq!(mock.times(), [0.0, 1.0, 9.0]);
-    rig.engine.begin_leaving();
+    rig.engine.begin_shutdown();
     let last = calls.pop().unwrap().await.unwrap();
     assert!(last.status == 503 && last.took < 6.1, "{last:?}");
 }

@@ -88,7 +88,7 @@ async fn leaving_finishes_calls_in_flight_and_sends_every_waiter_away_to_retry()
         pause(0.01).await;
     }
     pause(2.5).await;
-    rig.engine.begin_leaving();
+    rig.engine.begin_shutdown();
     calls.push(chat("is late").spawn(&rig));
     assert_eq!((get("/readyz").to(&rig).await.status, get("/healthz").to(&rig).await.status), (503, 200));
     rig.gateway.drain().await;

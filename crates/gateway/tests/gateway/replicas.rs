@@ -19,7 +19,7 @@ async fn run_fleet(rigs: &[Rig; 3], provider: &Provider) -> (f64, f64) {
     let report =
         Fleet::DEFAULT.run(move || ready(Ok(rigs[next.fetch_add(1, Relaxed) % 3].connect())), Arc::default()).await;
     assert_eq!(report.tasks_done, 50);
-    (provider.stats().throttled as f64 / 250.0, report.seconds / provider.floor())
+    (provider.stats().throttled as f64 / 250.0, report.seconds / provider.min_seconds())
 }
 
 fn most_in_any(seconds: f64, times: &[f64]) -> usize {

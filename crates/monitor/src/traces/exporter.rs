@@ -81,7 +81,9 @@ fn batch_config() -> BatchConfig {
     BatchConfigBuilder::default()
         .with_max_queue_size(queue as usize)
         .with_max_export_batch_size(batch.min(queue) as usize)
-        .with_scheduled_delay(Duration::from_millis(read_clamped("OTEL_BSP_SCHEDULE_DELAY", MAX_DELAY_MS).unwrap_or(5000)))
+        .with_scheduled_delay(Duration::from_millis(
+            read_clamped("OTEL_BSP_SCHEDULE_DELAY", MAX_DELAY_MS).unwrap_or(5000),
+        ))
         .build()
 }
 

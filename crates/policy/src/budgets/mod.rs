@@ -236,10 +236,14 @@ impl BudgetLedger {
         let (others, mut held) = (f64::from(self.unreachable_peers), None);
         for budget in &request.budgets {
             let balance = self.tally(&budget.spender);
-            let reservation = reservation.filter(|reservation| reservation.spenders.contains(&budget.spender)).map(|reservation| reservation.left.amount);
+            let reservation = reservation
+                .filter(|reservation| reservation.spenders.contains(&budget.spender))
+                .map(|reservation| reservation.left.amount);
             // While partitioned, assume that each other replica spends as much as this one.
-            let (spent, promised) =
-                (balance.spent.plus(balance.spent_in_partition.times(others)), balance.promised.minus(reservation.unwrap_or_default()));
+            let (spent, promised) = (
+                balance.spent.plus(balance.spent_in_partition.times(others)),
+                balance.promised.minus(reservation.unwrap_or_default()),
+            );
             let (committed, starts_task) = (spent.plus(promised), request.promise.is_some() && reservation.is_none());
             if (if starts_task { committed } else { spent }).plus(need).exceeds(budget.limit) {
                 return Err(BudgetError::Spent { budget: budget.clone(), left: budget.limit.minus(committed), need });
@@ -277,7 +281,8 @@ impl BudgetLedger {
             let totals = self.balances.get(spender).map_or(&[][..], |(_, totals)| totals);
             totals.iter().find(|(replica, _)| *replica == call.replica()).map(|(_, total)| *total).unwrap_or_default()
         };
-        let totals = hold.spenders.iter().map(|spender| previous_total(spender).plus(cost.unwrap_or_default())).collect();
+        let totals =
+            hold.spenders.iter().map(|spender| previous_total(spender).plus(cost.unwrap_or_default())).collect();
         let change = SpendChange::Settled { call, hold, cost, totals };
         self.apply(&change, false, now);
         Some(change)
@@ -339,7 +344,8 @@ impl BudgetLedger {
                 let presumed = self.presumed.remove(call).map(|hold| hold.presumed).unwrap_or_default();
                 let spent_in_partition = cost.filter(|_| self.unreachable_peers > 0 && !by_other).unwrap_or_default();
                 self.update(&hold.spenders, |balance| {
-                    (balance.spent, balance.spent_in_partition) = (balance.spent.minus(presumed), balance.spent_in_partition.plus(spent_in_partition))
+                    (balance.spent, balance.spent_in_partition) =
+                        (balance.spent.minus(presumed), balance.spent_in_partition.plus(spent_in_partition))
                 });
                 hold.spenders
                     .iter()
@@ -376,7 +382,8 @@ impl BudgetLedger {
         self.next_sweep = now + 1.0 + (self.balances.len() + self.jobs.len()) as f64 / 20_000.0;
         self.expire_jobs(now);
         let running: std::collections::BTreeSet<u64> = self.holds.values().map(|(hold, _)| hold.task).collect();
-        let idle = self.reservations.iter().filter(|(task, promised)| promised.expires <= now && !running.contains(task));
+        let idle =
+            self.reservations.iter().filter(|(task, promised)| promised.expires <= now && !running.contains(task));
         for task in idle.map(|(task, _)| *task).collect::<Vec<_>>() {
             self.release(task);
         }
@@ -386,15 +393,18 @@ impl BudgetLedger {
                 let in_scope = self.balances.iter().filter(move |(spender, _)| spender.scope == scope);
                 (scope, in_scope.map(|(_, (balance, _))| balance.last_used).collect::<Vec<_>>())
             };
-            let largest =
-                [Scope::Key, Scope::Agent, Scope::Task].map(last_uses_in).into_iter().max_by_key(|(_, uses)| uses.len());
+            let largest = [Scope::Key, Scope::Agent, Scope::Task]
+                .map(last_uses_in)
+                .into_iter()
+                .max_by_key(|(_, uses)| uses.len());
             eviction_cutoff = largest.map(|(scope, mut uses)| {
                 let middle = uses.len() / 2;
                 (scope, *uses.select_nth_unstable(middle).1)
             });
         }
         self.balances.retain(|spender, (balance, _)| {
-            let keep = eviction_cutoff.is_none_or(|(scope, since)| spender.scope != scope || balance.last_used >= since);
+            let keep =
+                eviction_cutoff.is_none_or(|(scope, since)| spender.scope != scope || balance.last_used >= since);
             balance.holds > 0 || (keep && now.0 < spender.ends as f64)
         });
         self.presumed.retain(|_, hold| hold.spenders.iter().any(|spender| self.balances.contains_key(spender)));

@@ -20,7 +20,8 @@ impl ErrorStats {
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) {
         let continues = call_end.is_caller_error && self.mistakes.sum(rules.window, now) > 0.0;
         let max_streak = if call_end.unauthorized { rules.min_calls.saturating_mul(STOP_FACTOR - 1) } else { u32::MAX };
-        self.in_a_row = if continues { self.in_a_row.saturating_add(1).min(max_streak) } else { call_end.is_caller_error.into() };
+        self.in_a_row =
+            if continues { self.in_a_row.saturating_add(1).min(max_streak) } else { call_end.is_caller_error.into() };
         self.calls.add(1.0, rules.window, now);
         self.mistakes.add(f64::from(call_end.is_caller_error), rules.window, now);
     }

@@ -155,7 +155,9 @@ impl Guards {
 
     pub(crate) fn evidence(&self, now: Time) -> Evidence {
         let is_relevant = |(_, state): &(u64, &SubjectState)| {
-            state.spending.has_baseline() || Some(now) < state.partly_stopped || now - state.last_end < self.rules.window
+            state.spending.has_baseline()
+                || Some(now) < state.partly_stopped
+                || now - state.last_end < self.rules.window
         };
         Evidence {
             subjects: most_recent(self.subjects.iter().filter(is_relevant), |state| {
@@ -181,7 +183,9 @@ impl Guards {
     pub fn stop_blocking_call(&self, call: &CallStart, now: Time) -> Option<&Stop> {
         let narrow_ids = [call.prompt, call.conversation, call.turn.map(|turn| turn.id)];
         let ids = [call.agent, call.caller, call.spender].into_iter().chain(narrow_ids.into_iter().flatten());
-        ids.filter_map(|id| self.stop_by_subject(id, now)).filter(|stop| stop.blocks(call.length)).max_by_key(|stop| stop.until)
+        ids.filter_map(|id| self.stop_by_subject(id, now))
+            .filter(|stop| stop.blocks(call.length))
+            .max_by_key(|stop| stop.until)
     }
 
     /// Whether the guards need the call's `(prompt, conversation)` digests. Most calls need neither.

@@ -100,7 +100,9 @@ impl SpendRate {
                 Some(GuardAction::Stop(reason, Culprit::Spender))
             }
             None if burst.usd > rules.waste_usd => Some(GuardAction::Stop(reason, Culprit::Agent)),
-            _ => (own_usd > 0.0 || !is_paced_separately).then(|| GuardAction::Pace(reason, rules.delay(1, own_usd, 0.0))),
+            _ => {
+                (own_usd > 0.0 || !is_paced_separately).then(|| GuardAction::Pace(reason, rules.delay(1, own_usd, 0.0)))
+            }
         }
     }
 

@@ -97,7 +97,12 @@ impl TurnStats {
         })
     }
 
-    pub fn advise(stored: Option<&TurnStats>, turn: RepeatedTurn, rules: &GuardRules, now: Time) -> Option<GuardAction> {
+    pub fn advise(
+        stored: Option<&TurnStats>,
+        turn: RepeatedTurn,
+        rules: &GuardRules,
+        now: Time,
+    ) -> Option<GuardAction> {
         let turns = TurnStats::on_arrival(TurnStats::unless_restarted(stored, turn), turn, rules, now);
         let (calls, culprit) = (turns.repeats - turns.ignored_repeats, Culprit::Conversation(turn.id));
         let paced = rules.paced_repeats(calls)?;

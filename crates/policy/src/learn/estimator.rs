@@ -110,12 +110,18 @@ impl QuotaEstimator {
     }
 
     pub fn limit(&self) -> Limit {
-        Limit { resource: self.resource, period: self.refill_model.period, amount: self.refill_model.limit, source: Source::Headers }
+        Limit {
+            resource: self.resource,
+            period: self.refill_model.period,
+            amount: self.refill_model.limit,
+            source: Source::Headers,
+        }
     }
 
     /// The limit, if it is reliable enough to reject a larger call. It must be recent, since limits get raised.
     pub fn reliable_limit(&self, now: Time) -> Option<Limit> {
-        let is_reliable = self.refill_model.declared && self.agreeing_readings > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
+        let is_reliable =
+            self.refill_model.declared && self.agreeing_readings > 1 && now - self.anchor.at < MAX_UNTESTED_SECS;
         is_reliable.then(|| self.limit())
     }
 
@@ -129,7 +135,8 @@ impl QuotaEstimator {
 
     /// Whether the provider has served more in a minute than this counter allows.
     pub fn is_exceeded_by(&self, used: f64, now: Time) -> bool {
-        let refill = if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.refill_model.limit };
+        let refill =
+            if let Meter::Bucket { rate, .. } = self.anchor.meter { 60.0 * rate } else { self.refill_model.limit };
         // The usage count decays over two minutes, so it may include calls served under an earlier limit.
         now - self.changed > 120.0 && used > 1.1 * (self.refill_model.limit + refill)
     }
@@ -138,7 +145,8 @@ impl QuotaEstimator {
     /// showing as empty although our use cannot explain that.
     pub fn stays_empty(&mut self, reading: &CounterReading, used: f64) -> bool {
         let missing = reading.reset.map_or(0.0, |reset| self.refill_model.limit * (reset.low / 60.0).min(1.0));
-        let is_anomalous = self.refill_model.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
+        let is_anomalous =
+            self.refill_model.period == Period::Minute && reading.remaining.low < 1.0 && used < 0.2 * missing;
         self.served_while_empty = if is_anomalous { self.served_while_empty.saturating_add(1) } else { 0 };
         self.served_while_empty >= MAX_SERVED_WHILE_EMPTY
     }
@@ -146,7 +154,9 @@ impl QuotaEstimator {
     /// Whether a refusal shows the counter as empty although neither our use nor earlier readings suggest it. Some
     /// providers put an empty counter on every refusal, whatever its cause.
     pub fn is_unexplained_empty(&self, is_anomalous: bool, used: f64) -> bool {
-        (is_anomalous || self.absences > 0) && self.refill_model.period == Period::Minute && used < 0.2 * self.refill_model.limit
+        (is_anomalous || self.absences > 0)
+            && self.refill_model.period == Period::Minute
+            && used < 0.2 * self.refill_model.limit
     }
 
     pub fn doubt(&mut self, now: Time) {
@@ -190,7 +200,8 @@ impl QuotaEstimator {
 
     /// Records a successful reply. Returns whether the provider still reports this counter.
     pub fn is_still_reported(&mut self, readings: &[CounterReading]) -> bool {
-        self.absences = if readings.iter().any(|reading| self.matches_reading(reading)) { 0 } else { self.absences + 1 };
+        self.absences =
+            if readings.iter().any(|reading| self.matches_reading(reading)) { 0 } else { self.absences + 1 };
         self.absences < if self.was_on_refusal { MAX_ABSENCES } else { self.agreeing_readings.clamp(1, MAX_ABSENCES) }
     }
 
@@ -278,8 +289,10 @@ impl QuotaEstimator {
             self.usual_charge.add(self.charge(&sent.likely(calibration)));
         }
         let uncertainty = |overtaken: f64| overtaken * self.usual_charge.mean + rate * TRANSIT_JITTER_SECS;
-        let (call_uncertainty, total_uncertainty) = (uncertainty(sent.overtaken), uncertainty(sent.overtaken + self.anchor.overtaken));
-        let comparable = reading.limit.is_none_or(|limit| limit == self.refill_model.limit || self.refill_model.limit == 0.0);
+        let (call_uncertainty, total_uncertainty) =
+            (uncertainty(sent.overtaken), uncertainty(sent.overtaken + self.anchor.overtaken));
+        let comparable =
+            reading.limit.is_none_or(|limit| limit == self.refill_model.limit || self.refill_model.limit == 0.0);
         if comparable && self.candidates.len() > 1 {
             self.choose_metering(&calls, reading, total_uncertainty, at);
         }
@@ -302,7 +315,8 @@ impl QuotaEstimator {
             self.foreign = (0.0, 0.0);
         }
         let before = self.limit();
-        self.anchor = Checkpoint { meter: self.refill_model.meter(reading, level, at), number, at, overtaken: sent.overtaken };
+        self.anchor =
+            Checkpoint { meter: self.refill_model.meter(reading, level, at), number, at, overtaken: sent.overtaken };
         self.replay(unconfirmed, calibration);
         let is_first = before.amount == 0.0;
         let is_same = comparable && before.period == self.refill_model.period;

@@ -65,7 +65,8 @@ impl RefillModel {
         }
         let mut rate = self.limit / self.period.seconds();
         let has_shorter_period = implied_capacity.high < self.limit * 0.9;
-        let capacity = if has_shorter_period { self.peak.max(implied_capacity.low).min(self.limit) } else { self.limit };
+        let capacity =
+            if has_shorter_period { self.peak.max(implied_capacity.low).min(self.limit) } else { self.limit };
         if has_shorter_period && capacity >= self.limit * 0.9 {
             // The bucket holds the whole limit but fills sooner than a per-minute one would, so its period is shorter.
             rate = rate.max((capacity - reading.remaining.high) / reset.high.max(0.01));

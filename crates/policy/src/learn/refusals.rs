@@ -93,8 +93,7 @@ impl RefusalStats {
 
     /// Records that call `number` was refused. It counts as a stray until [`blame_limit`](Self::blame_limit).
     pub fn refused(&mut self, number: u64, first_time: bool, now: Time) -> RefusalStreak {
-        let Some(bit) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|bit| *bit < u128::BITS)
-        else {
+        let Some(bit) = u32::try_from(self.latest.saturating_sub(number)).ok().filter(|bit| *bit < u128::BITS) else {
             // The call is too old for the masks, and newer calls are better evidence.
             self.strays += 1.0;
             return RefusalStreak { calls: 0, is_long: false, continues: false };
@@ -109,7 +108,8 @@ impl RefusalStats {
         let calls_a_second = (self.rate.sum(RATE_WINDOW, now) / RATE_WINDOW).max(2.0);
         let by_chance = self.share_without(requests).powf(requests) * calls_a_second * FALSE_RUN_INTERVAL_SECS;
         let is_storm = length >= REFUSAL_STORM.0 && calls_a_second >= REFUSAL_STORM.1;
-        let min_requests = if self.last_always_refused.is_some_and(|at| now - at < ALWAYS_REFUSED.1) { ALWAYS_REFUSED.0 } else { 2 };
+        let min_requests =
+            if self.last_always_refused.is_some_and(|at| now - at < ALWAYS_REFUSED.1) { ALWAYS_REFUSED.0 } else { 2 };
         RefusalStreak {
             calls,
             is_long: (requests >= f64::from(min_requests) && by_chance < 1.0) || is_storm,

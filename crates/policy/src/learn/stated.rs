@@ -16,7 +16,13 @@ pub(crate) struct StatedLimit {
 impl StatedLimit {
     /// Returns a new estimate, given the previous one and a refusal: the call cost `charge`, and the provider asked for
     /// a wait of `wait` seconds.
-    pub fn after_refusal(previous: Option<&StatedLimit>, limit: Limit, charge: f64, wait: f64, now: Time) -> StatedLimit {
+    pub fn after_refusal(
+        previous: Option<&StatedLimit>,
+        limit: Limit,
+        charge: f64,
+        wait: f64,
+        now: Time,
+    ) -> StatedLimit {
         let period = limit.period.seconds();
         let rate = limit.amount / period;
         let mut burst = previous.map_or(period, |previous| previous.burst);
@@ -29,7 +35,8 @@ impl StatedLimit {
             // A sliding window frees capacity call by call, so a short wait does not imply a bucket.
             window.meter.clone()
         } else {
-            let predicted_spare_capacity = |previous: &StatedLimit| previous.meter.level(now) > charge + previous.meter.capacity() / 4.0;
+            let predicted_spare_capacity =
+                |previous: &StatedLimit| previous.meter.level(now) > charge + previous.meter.capacity() / 4.0;
             if previous.is_some_and(predicted_spare_capacity) {
                 burst = (burst / 8.0).max(1.0);
             }

@@ -68,7 +68,9 @@ impl LimiterState {
 
     /// Whether a call that is receiving no data should fail over. May mark the target as stalled.
     pub fn is_stuck(&mut self, call: CallId, client_timeout: Option<f64>, now: Time) -> bool {
-        self.circuits.stall_detector_for(call).is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
+        self.circuits
+            .stall_detector_for(call)
+            .is_some_and(|(stalls, number)| stalls.is_stuck(number, client_timeout, now))
     }
 
     /// Records that a stuck call is also being sent to another target.

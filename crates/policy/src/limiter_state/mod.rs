@@ -239,7 +239,11 @@ impl LimiterState {
 
     /// The pools that use this replica's configuration.
     pub fn own_specs(&self) -> Vec<(PoolId, PoolSpec)> {
-        self.pools.iter().filter(|(_, (_, is_configured_here))| *is_configured_here).map(|(id, (pool, _))| (*id, pool.spec().clone())).collect()
+        self.pools
+            .iter()
+            .filter(|(_, (_, is_configured_here))| *is_configured_here)
+            .map(|(id, (pool, _))| (*id, pool.spec().clone()))
+            .collect()
     }
 
     pub fn pool(&self, id: PoolId) -> Option<&Pool> {
@@ -311,7 +315,8 @@ impl LimiterState {
 
     /// Releases a task's reservations. Returns whether it had any.
     pub fn release(&mut self, task: u64, now: Time) -> bool {
-        let mut released = self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
+        let mut released =
+            self.spend.release(task).map(|change| self.write(Mutation::Spend(change), true, now)).is_some();
         for id in self.pools.keys().copied().collect::<Vec<_>>() {
             released |= self.with_pool(id, now, |pool| pool.release(task, now)) == Some(true);
         }

@@ -239,8 +239,8 @@ impl AccountState {
         if !self.learned.knows_limits() {
             return false;
         }
-        let is_probe =
-            self.learned.confidence.ends(now).is_none() || self.learned.estimators.iter().any(QuotaEstimator::is_doubted);
+        let is_probe = self.learned.confidence.ends(now).is_none()
+            || self.learned.estimators.iter().any(QuotaEstimator::is_doubted);
         let exceeds = is_probe && self.learned_waits(demand, now).any(|(wait, ..)| wait > NO_WAIT_SECS);
         let last_minute = self.charged_in_last_minute(Resource::Requests, now);
         let learned = &mut self.learned;
@@ -249,7 +249,9 @@ impl AccountState {
         }
         if exceeds {
             let excess = f64::from(learned.confidence.exceed(now));
-            if excess > DISPROOF_THRESHOLDS.0.max(DISPROOF_THRESHOLDS.1 * last_minute) && learned.confidence.ends(now).is_none() {
+            if excess > DISPROOF_THRESHOLDS.0.max(DISPROOF_THRESHOLDS.1 * last_minute)
+                && learned.confidence.ends(now).is_none()
+            {
                 (learned.stated, learned.inferred_rate, learned.slots) = Default::default();
                 learned.confidence.forget();
             }
@@ -282,7 +284,11 @@ impl AccountState {
         for StatedLimit { limit, meter, .. } in &mut learned.stated {
             meter.take(charge_for(meter, charges[limit.resource]), now);
         }
-        learned.inferred_rate.take(learned.inferred_rate.meter.as_ref().map_or(1.0, |meter| charge_for(meter, 1.0)), waited, now);
+        learned.inferred_rate.take(
+            learned.inferred_rate.meter.as_ref().map_or(1.0, |meter| charge_for(meter, 1.0)),
+            waited,
+            now,
+        );
         add_charges(&mut self.charged, &charges, now);
         let sent = self.unconfirmed.record(demand, self.in_flight, now);
         self.refusals.sent(sent.number, now);

@@ -109,7 +109,9 @@ impl Pool {
             }
             // A retry keeps its queue position, so report only the call's own wait, without the backlog.
             Some((_, call_blocker @ Blocker::Concurrency { .. })) => (1.0, call_blocker),
-            Some((wait, call_blocker)) if call_blocker != Blocker::Ramp => (if wait.is_finite() { wait } else { 1.0 }, call_blocker),
+            Some((wait, call_blocker)) if call_blocker != Blocker::Ramp => {
+                (if wait.is_finite() { wait } else { 1.0 }, call_blocker)
+            }
             _ => (backlog.min(1.0), blocker),
         };
         Some(Decision::Deny(Denial::TooLong { wait, blocker }))
@@ -173,7 +175,8 @@ impl Pool {
                 );
             }
             let recheck = (is_late && now < self.contested_until).then_some((self.contested_until, wait.1));
-            next = next.into_iter().chain([self.next_check(&request, wait, now)]).chain(recheck).min_by_key(|(at, _)| *at);
+            next =
+                next.into_iter().chain([self.next_check(&request, wait, now)]).chain(recheck).min_by_key(|(at, _)| *at);
             if blocks_all {
                 break;
             }

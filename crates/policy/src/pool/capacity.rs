@@ -37,11 +37,15 @@ impl Pool {
     /// A reason to reject the call regardless of its queue position.
     pub(super) fn denial_for(&self, request: &Request, now: Time) -> Option<Denial> {
         let state = &self.accounts[&request.account];
-        if let Some(denial) = state.learned.pause_state.parked_denial(request.demand.max_tokens(), request.demand.user, now) {
+        if let Some(denial) =
+            state.learned.pause_state.parked_denial(request.demand.max_tokens(), request.demand.user, now)
+        {
             return Some(denial);
         }
         let minimum = state.min_charges(&request.demand);
-        if let Some(limit) = self.ceiling.limit_smaller_than(&minimum).or_else(|| state.limit_smaller_than(&minimum, now)) {
+        if let Some(limit) =
+            self.ceiling.limit_smaller_than(&minimum).or_else(|| state.limit_smaller_than(&minimum, now))
+        {
             return Some(Denial::NeverFits { limit, need: self.charges(request)[limit.resource] });
         }
         if let Some(need) = self.task_need(request) {
@@ -103,16 +107,19 @@ impl Pool {
             Blocker::Ramp | Blocker::Concurrency { .. } => false,
             Blocker::Limit(_) if !self.reservations.is_empty() || self.partition.is_some() => false,
             Blocker::Limit(_) if self.leases.is_empty() => true,
-            Blocker::Limit(limit) => self.ceiling.meters().filter(|(configured, _)| *configured == limit).any(|(_, meter)| {
-                let refunds = || self.leases.values().map(|lease| lease.account_call.charges[limit.resource]).sum::<f64>();
-                let need = self.charges(request)[limit.resource].min(meter.capacity());
-                let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
-                match limit.resource {
-                    // A request is refunded only if its admission is withdrawn.
-                    Resource::Requests => now >= self.contested_until || !is_late(need),
-                    _ => is_late(need - refunds()),
-                }
-            }),
+            Blocker::Limit(limit) => {
+                self.ceiling.meters().filter(|(configured, _)| *configured == limit).any(|(_, meter)| {
+                    let refunds =
+                        || self.leases.values().map(|lease| lease.account_call.charges[limit.resource]).sum::<f64>();
+                    let need = self.charges(request)[limit.resource].min(meter.capacity());
+                    let is_late = |need| now + meter.wait_for_total(need, now) > request.deadline;
+                    match limit.resource {
+                        // A request is refunded only if its admission is withdrawn.
+                        Resource::Requests => now >= self.contested_until || !is_late(need),
+                        _ => is_late(need - refunds()),
+                    }
+                })
+            }
         }
     }
 
@@ -120,8 +127,8 @@ impl Pool {
     pub(super) fn backlog(&self, request: &Request, now: Time) -> Wait {
         let (same_account, all) = self.queue.ahead_of(request);
         let need = self.task_need(request).unwrap_or_else(|| self.charges(request));
-        let all_meters =
-            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.for_account(request.account));
+        let all_meters = meters(&self.ceiling, &self.accounts, request.account)
+            .chain(self.reservations.shadow.for_account(request.account));
         let waits = all_meters.map(|(limit, meter)| {
             let ahead = if limit.is_configured() { &all } else { &same_account };
             let total = ahead[limit.resource] + need[limit.resource].min(meter.capacity());
@@ -133,8 +140,8 @@ impl Pool {
     /// Whether `amount` more, over `calls` more calls, would fit right now.
     pub(super) fn has_room(&self, request: &Request, amount: &Charges, calls: usize, now: Time) -> bool {
         let state = &self.accounts[&request.account];
-        let mut all_meters =
-            meters(&self.ceiling, &self.accounts, request.account).chain(self.reservations.shadow.for_account(request.account));
+        let mut all_meters = meters(&self.ceiling, &self.accounts, request.account)
+            .chain(self.reservations.shadow.for_account(request.account));
         let fits = |running: usize, limit: Option<u32>| limit.is_none_or(|limit| running + calls <= limit as usize);
         all_meters.all(|(limit, meter)| meter.level(now) - amount[limit.resource] > -1e-6)
             && fits(self.leases.len(), self.spec.ceiling.concurrency)

@@ -101,9 +101,7 @@ impl Pool {
         if until > paused_before {
             // Pause all of the pool's models for this API key. Other API keys have their own quotas.
             let same_credential = Account { model: 0, ..account }..=Account { model: u64::MAX, ..account };
-            self.accounts
-                .range_mut(same_credential)
-                .for_each(|(_, state)| state.learned.pause_state.pause(until, now));
+            self.accounts.range_mut(same_credential).for_each(|(_, state)| state.learned.pause_state.pause(until, now));
             self.newly_paused = true;
         }
         requeue
@@ -117,7 +115,8 @@ impl Pool {
         now: Time,
     ) -> Requeue {
         // Settle first: a header reading is more informative once the call's actual size is known.
-        if let Some(Lease { request, account_call, reserved, from_share, .. }) = self.leases.get_mut(&call).map(Box::as_mut)
+        if let Some(Lease { request, account_call, reserved, from_share, .. }) =
+            self.leases.get_mut(&call).map(Box::as_mut)
             && let Some(state) = self.accounts.get_mut(&request.account)
         {
             let (account, before, sent) = (request.account, account_call.charges, account_call.sent.at);

@@ -42,15 +42,17 @@ impl AccountState {
             if estimators.is_empty() {
                 confidence.renew(now);
             }
-            let index = estimators.iter().position(|estimator| estimator.matches_reading(reading)).unwrap_or_else(|| {
-                estimators.push(QuotaEstimator::new(reading, self.preset, sent.at));
-                estimators.len() - 1
-            });
+            let index =
+                estimators.iter().position(|estimator| estimator.matches_reading(reading)).unwrap_or_else(|| {
+                    estimators.push(QuotaEstimator::new(reading, self.preset, sent.at));
+                    estimators.len() - 1
+                });
             let estimator = &mut estimators[index];
             let is_anomalous = estimator.observe(reading, sent, refused, &self.unconfirmed, calibration);
             let stays_empty = !refused && estimator.stays_empty(reading, charged);
             let is_unexplained = refused && estimator.is_unexplained_empty(is_anomalous, charged);
-            if (is_anomalous && !is_short_wait) || stays_empty || is_unexplained || estimator.is_exceeded_by(used, now) {
+            if (is_anomalous && !is_short_wait) || stays_empty || is_unexplained || estimator.is_exceeded_by(used, now)
+            {
                 estimator.doubt(now);
             }
         }
@@ -136,13 +138,14 @@ impl AccountState {
         if is_count_reliable && throttle.count == 1 {
             self.concurrency_detector.refused(call.running_before);
         }
-        let concurrency_limit = self.concurrency_detector.limit().filter(|limit| named.is_none() && call.running_before >= *limit);
+        let concurrency_limit =
+            self.concurrency_detector.limit().filter(|limit| named.is_none() && call.running_before >= *limit);
         let size = self.learned.calibration.cautious(&sent.demand);
         // The size estimate may be low, so a counter with little more than that left also counts as the cause.
         let is_empty = |estimator: &QuotaEstimator| {
-            readings
-                .iter()
-                .any(|reading| estimator.matches_reading(reading) && reading.remaining.low < 1.5 * estimator.charge(&size))
+            readings.iter().any(|reading| {
+                estimator.matches_reading(reading) && reading.remaining.low < 1.5 * estimator.charge(&size)
+            })
         };
         let in_headers = self.learned.estimators.iter().any(|estimator| estimator.is_proven() && is_empty(estimator));
         let explained =
@@ -174,7 +177,9 @@ impl AccountState {
             Some(NamedLimit::Concurrency) => self.learned.concurrency().max(Some(running)),
             _ => {
                 let has_risen = |slots: ConcurrencyLimit| named.is_none() && running > slots.limit;
-                concurrency_limit.or(self.learned.slots.is_some_and(has_risen).then_some(running)).filter(|_| !explained)
+                concurrency_limit
+                    .or(self.learned.slots.is_some_and(has_risen).then_some(running))
+                    .filter(|_| !explained)
             }
         };
         if let Some(slots) = slots.filter(|slots| *slots > 0) {
@@ -226,7 +231,9 @@ impl AccountState {
         let named = named.filter(|limit| {
             // Ignore a named limit that contradicts the headers or the traffic that the provider has accepted.
             let is_contradicted = self.learned.estimators.iter().any(|estimator| estimator.contradicts(limit));
-            !is_contradicted && (limit.period != Period::Minute || self.accepted_in_last_minute(limit.resource, now) <= 2.2 * limit.amount)
+            !is_contradicted
+                && (limit.period != Period::Minute
+                    || self.accepted_in_last_minute(limit.resource, now) <= 2.2 * limit.amount)
         });
         let learned = &mut self.learned;
         let is_full =

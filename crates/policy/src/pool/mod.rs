@@ -131,11 +131,7 @@ impl Pool {
         PoolSnapshot {
             spec: self.spec.clone(),
             ceiling: self.ceiling.clone(),
-            accounts: self
-                .accounts
-                .iter()
-                .map(|(account, state)| (*account, state.learned.clone()))
-                .collect(),
+            accounts: self.accounts.iter().map(|(account, state)| (*account, state.learned.clone())).collect(),
             reservations: self.reservations.clone(),
             latest: self.latest,
         }
@@ -154,11 +150,7 @@ impl Pool {
 
     /// The limits learned from the provider for `account`.
     pub fn learned_limits(&self, account: Account) -> impl Iterator<Item = Limit> {
-        self.accounts
-            .get(&account)
-            .into_iter()
-            .flat_map(|state| state.learned.meters())
-            .map(|(limit, _)| limit)
+        self.accounts.get(&account).into_iter().flat_map(|state| state.learned.meters()).map(|(limit, _)| limit)
     }
 
     /// Every limit on `account`, with what is left of it.
@@ -176,10 +168,8 @@ impl Pool {
         let shares = meters(&self.ceiling, &self.accounts, account)
             .map(|(limit, meter)| (meter.level(now) - queued[limit.resource]) / meter.capacity());
         let slots = self.spec.ceiling.concurrency.map(|limit| 1.0 - busy / f64::from(limit));
-        let paused = self
-            .accounts
-            .get(&account)
-            .map_or(0.0, |state| state.learned.pause_state.paused_until().since(now));
+        let paused =
+            self.accounts.get(&account).map_or(0.0, |state| state.learned.pause_state.paused_until().since(now));
         // The last term breaks ties, including when no limit is known, in favour of the less busy pool.
         shares.chain(slots).fold(if paused > 0.0 { -paused / 60.0 } else { 1.0 }, f64::min) - busy * 1e-6
     }
@@ -227,8 +217,7 @@ impl Pool {
             && self.accounts.len().is_power_of_two()
             && !self.accounts.contains_key(&account)
         {
-            let mut last_uses: Vec<Time> =
-                self.accounts.values().map(|state| state.learned.last_sent).collect();
+            let mut last_uses: Vec<Time> = self.accounts.values().map(|state| state.learned.last_sent).collect();
             let median = *last_uses.select_nth_unstable(self.accounts.len() / 2).1;
             self.accounts.retain(|account, state| {
                 state.learned.last_sent > median || state.in_flight > 0 || self.queue.has(*account)
@@ -256,7 +245,5 @@ fn meters<'a>(
     accounts: &'a BTreeMap<Account, Box<AccountState>>,
     account: Account,
 ) -> impl Iterator<Item = (Limit, &'a Meter)> {
-    ceiling
-        .meters()
-        .chain(accounts.get(&account).into_iter().flat_map(|state| state.learned.firm_meters()))
+    ceiling.meters().chain(accounts.get(&account).into_iter().flat_map(|state| state.learned.firm_meters()))
 }

@@ -76,7 +76,9 @@ impl RefusalPeriod {
         let previous_end = std::mem::replace(&mut self.stated_end, stated.map(|wait| now + wait));
         // Trust a stated wait that counts down to a fixed time. One that is the same every time is only a guess.
         let counts_down = now - self.began > SHORT_WAIT_SECS
-            && previous_end.zip(self.stated_end).is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
+            && previous_end
+                .zip(self.stated_end)
+                .is_some_and(|(before, end)| now < before && (end - before).abs() < 1.5);
         let gap = match self.window_ends.filter(|ends| now < *ends) {
             Some(ends) => {
                 let gap = WINDOW_PROBE_GAPS[self.refused_probes.min(WINDOW_PROBE_GAPS.len() - 1)];

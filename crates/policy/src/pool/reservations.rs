@@ -131,14 +131,21 @@ impl Reservations {
         charged_at: Time,
         now: Time,
     ) {
-        let Some((task, reservation)) = reserved_task.and_then(|task| Some((task, self.by_task.get_mut(&(task, account))?))) else {
+        let Some((task, reservation)) =
+            reserved_task.and_then(|task| Some((task, self.by_task.get_mut(&(task, account))?)))
+        else {
             return self.shadow.correct(account, |limit, _| extra[limit.resource], charged_at, now);
         };
         let mut extra = *extra;
         if failed {
             extra[Resource::Requests] = -1.0;
         }
-        self.shadow.correct(account, |limit, capacity| reservation.not_prepaid(&extra, limit, capacity), charged_at, now);
+        self.shadow.correct(
+            account,
+            |limit, capacity| reservation.not_prepaid(&extra, limit, capacity),
+            charged_at,
+            now,
+        );
         (reservation.used, reservation.in_flight, reservation.expires) =
             (reservation.used.plus(&extra), reservation.in_flight.saturating_sub(1), now + reservation.idle);
         let last = if reservation.declares_calls { Resource::Requests } else { Resource::Tokens };
@@ -151,7 +158,12 @@ impl Reservations {
     /// Ends a reservation and refunds the unused part.
     fn close(&mut self, key: (u64, Account), now: Time) {
         if let Some(reservation) = self.by_task.remove(&key) {
-            self.shadow.correct(key.1, |limit, capacity| -reservation.unused(limit, capacity), reservation.created, now);
+            self.shadow.correct(
+                key.1,
+                |limit, capacity| -reservation.unused(limit, capacity),
+                reservation.created,
+                now,
+            );
         }
         if self.by_task.is_empty() {
             self.shadow = ScratchMeters::default();
@@ -159,7 +171,8 @@ impl Reservations {
     }
 
     fn close_where(&mut self, ended: impl Fn(u64, &Reservation) -> bool, now: Time) -> bool {
-        let keys: Vec<_> = self.by_task.iter().filter(|(key, reservation)| ended(key.0, reservation)).map(|(key, _)| *key).collect();
+        let keys: Vec<_> =
+            self.by_task.iter().filter(|(key, reservation)| ended(key.0, reservation)).map(|(key, _)| *key).collect();
         keys.iter().for_each(|key| self.close(*key, now));
         !keys.is_empty()
     }
@@ -171,7 +184,9 @@ impl Reservations {
     pub fn expire(&mut self, now: Time) {
         if self.first_expiry().is_some_and(|first| first <= now) {
             self.close_where(|_, reservation| reservation.in_flight == 0 && reservation.expires <= now, now);
-            let expires = |reservation: &Reservation| if reservation.in_flight > 0 { now + reservation.idle } else { reservation.expires };
+            let expires = |reservation: &Reservation| {
+                if reservation.in_flight > 0 { now + reservation.idle } else { reservation.expires }
+            };
             self.first_expiry = self.by_task.values().map(expires).min().unwrap_or(now);
         }
     }

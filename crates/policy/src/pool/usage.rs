@@ -67,7 +67,9 @@ impl Pool {
             add(Gauge::for_concurrency(limit, Source::Configuration, self.in_flight() as f64));
         }
         for (account, state) in &self.accounts {
-            for (limit, meter) in self.reservations.shadow.for_account(*account).filter(|_| !self.reservations.is_empty()) {
+            for (limit, meter) in
+                self.reservations.shadow.for_account(*account).filter(|_| !self.reservations.is_empty())
+            {
                 add(Gauge::for_rate(limit, meter, 0.0, now));
             }
             for (limit, meter) in state.learned.meters() {

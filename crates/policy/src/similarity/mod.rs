@@ -32,5 +32,6 @@ pub fn may_mean_the_same(a: &str, b: &str) -> bool {
     // Capitals distinguish "Turkey" from "turkey" only if both texts use capitals.
     let keep_names = [a, b].iter().all(|text| text.contains(char::is_uppercase));
     let (a, b) = (words::clauses(a, keep_names), words::clauses(b, keep_names));
-    a == b || (plain::is_safe_to_normalize(&a) && plain::is_safe_to_normalize(&b) && plain::match_when_normalized(&a, &b))
+    a == b
+        || (plain::is_safe_to_normalize(&a) && plain::is_safe_to_normalize(&b) && plain::match_when_normalized(&a, &b))
 }

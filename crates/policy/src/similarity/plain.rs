@@ -20,7 +20,8 @@ pub(super) fn match_when_normalized(a: &[Clause], b: &[Clause]) -> bool {
 fn is_direct_form_of(direct: &[&str], indirect: &[&str]) -> bool {
     match (direct, indirect) {
         ([question_word, "does", subject @ .., verb], [same_question_word, same_subject @ .., verb_with_s]) => {
-            (question_word, subject) == (same_question_word, same_subject) && verb_with_s.strip_suffix('s') == Some(verb)
+            (question_word, subject) == (same_question_word, same_subject)
+                && verb_with_s.strip_suffix('s') == Some(verb)
         }
         _ => false,
     }

@@ -118,10 +118,16 @@ impl Store for Redis {
         let (epoch, (seconds, micros), entries): (u64, (f64, f64), Vec<Entry>) =
             self.0.query(&command, EXCHANGE_TIMEOUT).await?;
         let rewound = entries.is_empty() && after != Position::default();
-        let trimmed = after != Position::default() && entries.first().is_some_and(|(id, ..)| parse_stream_id(id) > after);
+        let trimmed =
+            after != Position::default() && entries.first().is_some_and(|(id, ..)| parse_stream_id(id) > after);
         let read =
             |(id, author, number, body): Entry| (parse_stream_id(&id), Batch { author: Replica(author), number, body });
-        let batches = entries.into_iter().map(read).filter(|(position, _)| *position > after).take(MAX_BATCHES_PER_READ).collect();
+        let batches = entries
+            .into_iter()
+            .map(read)
+            .filter(|(position, _)| *position > after)
+            .take(MAX_BATCHES_PER_READ)
+            .collect();
         Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound, trimmed })
     }
 

@@ -206,8 +206,11 @@ impl Run {
         let is_stale = |(options, since): (&std::sync::Arc<crate::StepOptions>, Time)| {
             options.effect == Effect::Idempotent && self.now - since > options.key_ttl_secs()
         };
-        let stale =
-            if call.options().zip(call.maybe_applied_since).is_some_and(is_stale) { ", and its key has expired" } else { "" };
+        let stale = if call.options().zip(call.maybe_applied_since).is_some_and(is_stale) {
+            ", and its key has expired"
+        } else {
+            ""
+        };
         let lingering = if call.lingering { "; it may still be running" } else { "" };
         let message =
             format!("it may or may not have taken effect: {}{stale}{lingering}{detail}", self.last_error(index));

@@ -26,13 +26,15 @@ impl Closing {
 
 impl Call {
     fn may_have_taken_effect(&self) -> bool {
-        self.kind.has_effect() && (self.maybe_applied_since.is_some() || matches!(self.stage, Stage::Finished(Outcome::Done(_))))
+        self.kind.has_effect()
+            && (self.maybe_applied_since.is_some() || matches!(self.stage, Stage::Finished(Outcome::Done(_))))
     }
 
     fn needs_approval_to_undo(&self) -> bool {
         self.options().is_some_and(|options| {
             let at_most_once = options.effect == Effect::AtMostOnce;
-            options.approve_undo.unwrap_or(at_most_once) || ((at_most_once || self.lingering) && self.maybe_applied_since.is_some())
+            options.approve_undo.unwrap_or(at_most_once)
+                || ((at_most_once || self.lingering) && self.maybe_applied_since.is_some())
         })
     }
 }
@@ -94,7 +96,8 @@ impl Run {
         self.record(Event::Undoing { step: self.undo_name(undone), undoes: undoes.clone() });
         let call = &self.calls[undone];
         if call.needs_approval_to_undo() {
-            let unknown = if call.maybe_applied_since.is_some() { ", which may or may not have taken effect" } else { "" };
+            let unknown =
+                if call.maybe_applied_since.is_some() { ", which may or may not have taken effect" } else { "" };
             let cause = self.closing.as_ref().and_then(|closing| closing.error.as_deref()).unwrap_or_default();
             let function = call.undo.as_ref().map_or("", |undo| &undo.0.function);
             let message = format!("run {function} to undo {undoes:?}{unknown}? The run ends with: {cause}");
@@ -158,7 +161,8 @@ impl Run {
             let is_reportable = call.undo.is_some() || call.maybe_applied_since.is_some();
             call.undoes.is_none() && is_reportable && call.may_have_taken_effect() && !is_undone(*index)
         };
-        let not_undone: Vec<&str> = self.calls.iter().enumerate().filter(remains_applied).map(|(_, call)| &*call.name).collect();
+        let not_undone: Vec<&str> =
+            self.calls.iter().enumerate().filter(remains_applied).map(|(_, call)| &*call.name).collect();
         Some(Outcome::Failed(match not_undone.is_empty() {
             true => error.clone(),
             false => format!("{error}; not undone: {}", super::truncate_error(not_undone.join(", "))),

@@ -104,7 +104,9 @@ impl Run {
         let call = &self.calls[index];
         match call.kind {
             Kind::Question { .. } => self.record(Event::Unanswered { step: call.name.clone() }),
-            _ if call.undoes.is_some() => self.apply_choice(index, Choice::Skip, None, Signature::automatic("deadline")),
+            _ if call.undoes.is_some() => {
+                self.apply_choice(index, Choice::Skip, None, Signature::automatic("deadline"))
+            }
             _ => self.apply_choice(index, Choice::Abort, None, Signature::automatic("deadline")),
         }
         None
@@ -287,8 +289,9 @@ impl Run {
         }
         let is_done = |call: &Call| matches!(call.stage, Stage::Finished(Outcome::Done(_)));
         let attempted_calls = self.calls.iter().filter(|call| is_done(call) || call.maybe_applied_since.is_some());
-        let undone =
-            attempted_calls.filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo)))).max_by_key(|it| it.1);
+        let undone = attempted_calls
+            .filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo))))
+            .max_by_key(|it| it.1);
         match (undone, self.run_options.parent.as_ref().filter(|_| !by_parent)) {
             _ if self.state == State::Completed => conflict(format!("the run {id:?} has completed")),
             (Some((step, true)), _) => {
@@ -320,7 +323,8 @@ impl Run {
     fn retry_ended(&mut self, signature: Signature) -> Result<(), Error> {
         self.check_retry(&*signature.by == Signature::PARENT)?;
         // A message from the parent may be delivered twice.
-        if self.run_options.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature) {
+        if self.run_options.parent.is_some() && signature.why.is_some() && self.reopened_by.as_ref() == Some(&signature)
+        {
             return conflict(self.error().unwrap_or_default());
         }
         self.record(Event::Reopened(signature));

@@ -98,7 +98,8 @@ impl Call {
         }
         // This attempt had no effect, but that does not clear the doubt about an earlier one.
         if matches!(how, FailureKind::Refused | FailureKind::NotStarted) {
-            self.maybe_applied_since.take_if(|first| matches!(self.stage, Stage::Attempting { since, .. } if since == *first));
+            self.maybe_applied_since
+                .take_if(|first| matches!(self.stage, Stage::Attempting { since, .. } if since == *first));
         }
     }
 
@@ -181,7 +182,8 @@ impl Run {
         }
         match &entry.event {
             Event::Created(run_options) => {
-                (self.run_options, self.input) = (Arc::new(run_options.clone()), entry.value.clone().unwrap_or_default())
+                (self.run_options, self.input) =
+                    (Arc::new(run_options.clone()), entry.value.clone().unwrap_or_default())
             }
             Event::Called { step, kind, digest, undo, delta } => {
                 let call = Call::new(step, kind.clone(), entry);

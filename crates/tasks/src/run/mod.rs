@@ -307,7 +307,11 @@ impl Run {
         if loss != WorkerLoss::None {
             self.record(Event::Recovered);
             for entry in self.jobs() {
-                self.report_attempt(entry, AttemptOutcome::Interrupted { lingering: loss == WorkerLoss::Froze }.into(), now);
+                self.report_attempt(
+                    entry,
+                    AttemptOutcome::Interrupted { lingering: loss == WorkerLoss::Froze }.into(),
+                    now,
+                );
             }
         }
         if self.recoveries >= MAX_RECOVERIES && self.closing.is_none() {

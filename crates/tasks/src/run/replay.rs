@@ -216,7 +216,8 @@ impl Run {
                 let has_other_input = call.digest != request.input.digest();
                 let recorded = call.recorded_input(base.as_ref());
                 let diff = has_other_input.then(|| diff(recorded.as_ref().map(Json::as_str), request.input.as_str()));
-                let message = truncate_error(format!("its code contradicts its journal: the step {step:?} {difference}"));
+                let message =
+                    truncate_error(format!("its code contradicts its journal: the step {step:?} {difference}"));
                 self.drop_code();
                 return self.park(ParkCause { message, steps: vec![step], diff, ..ParkCause::default() });
             }
@@ -376,12 +377,16 @@ impl Run {
         }
         // Hold an outcome back until the code has made every call that preceded it in the journal, so that races have
         // the same winner on replay.
-        let first_unrequested_entry =
-            self.calls.get(code.first_unrequested).filter(|_| !code.unordered).map_or(u64::MAX, |call| call.began_entry);
+        let first_unrequested_entry = self
+            .calls
+            .get(code.first_unrequested)
+            .filter(|_| !code.unordered)
+            .map_or(u64::MAX, |call| call.began_entry);
         let later = code.undelivered.split_off(&first_unrequested_entry);
         let ready = std::mem::replace(&mut code.undelivered, later);
         if !ready.is_empty() {
-            (code.outstanding, code.delivery_count, code.blocked) = (code.outstanding - ready.len(), code.delivery_count + 1, false);
+            (code.outstanding, code.delivery_count, code.blocked) =
+                (code.outstanding - ready.len(), code.delivery_count + 1, false);
         }
         let has_caught_up = code.unreplayed_effects == 0;
         for index in ready.into_values() {
@@ -396,7 +401,8 @@ impl Run {
     fn finish_replay(&mut self) {
         if let Some(parking) = &self.parking {
             let is_requested = |step: &Name| self.by_name.get(step).is_some_and(|index| self.calls[*index].requested);
-            let has_progressed = |code: &ReplayState| code.result.is_some() || !code.held.is_empty() || code.is_waiting();
+            let has_progressed =
+                |code: &ReplayState| code.result.is_some() || !code.held.is_empty() || code.is_waiting();
             if !parking.steps.iter().all(is_requested)
                 || (parking.steps.is_empty() && !self.code.as_ref().is_some_and(has_progressed))
             {

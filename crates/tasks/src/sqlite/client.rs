@@ -110,8 +110,7 @@ impl SqliteClient {
                      ORDER BY number LIMIT {PRUNE_BATCH}"
                 );
                 let values = params![after, now.0 - age, State::Completed, State::Failed, State::Cancelled];
-                let rows: Vec<Row> =
-                    tx.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
+                let rows: Vec<Row> = tx.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
                 rows.iter().try_for_each(|row| prune(&tx, row, signature, now))?;
                 tx.commit()?;
                 Ok(rows)

@@ -12,7 +12,7 @@ use super::journal::{self, Change};
 use super::membership::{self, Membership};
 use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
-use super::worker::{CLOSED, Settings, WorkerState, WorkerInner};
+use super::worker::{CLOSED, Settings, WorkerInner, WorkerState};
 use super::{damaged, routing};
 use crate::host::INTERRUPT_TIMEOUT;
 use crate::{Error, HostCommand, Item, Name, Run, SpinWait, Start, WorkerLoss};
@@ -83,7 +83,9 @@ impl Committer {
         let result = loop {
             let is_drained = self.state.wait_for_work(failing_since.is_some());
             match self.store.with(|store| self.state.run_cycle(store)) {
-                Ok(()) if is_drained && self.state.is_empty() => break self.store.with(|store| self.state.leave(store)),
+                Ok(()) if is_drained && self.state.is_empty() => {
+                    break self.store.with(|store| self.state.leave(store));
+                }
                 Ok(()) => failing_since = None,
                 Err(error) => {
                     let is_first = failing_since.is_none();
@@ -188,7 +190,8 @@ impl CommitState {
 
     fn run_cycle(&mut self, store: &mut Connection) -> Result<(), Error> {
         let frees_capacity = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
-        let should_poll = Instant::now() >= self.next_poll || frees_capacity || self.changes.iter().any(Change::sends_messages);
+        let should_poll =
+            Instant::now() >= self.next_poll || frees_capacity || self.changes.iter().any(Change::sends_messages);
         let lost = if should_poll { self.membership.find_lost_workers(store)? } else { Vec::new() };
         let must_write = !self.changes.is_empty()
             || !self.starts.is_empty()
@@ -246,7 +249,12 @@ impl CommitState {
         Ok(due.into_iter().take(max.min(free_capacity)).map(|(_, run)| run).collect())
     }
 
-    fn commit(&mut self, store: &mut Connection, lost: &[(i64, i64, WorkerLoss)], should_claim: bool) -> Result<(), Error> {
+    fn commit(
+        &mut self,
+        store: &mut Connection,
+        lost: &[(i64, i64, WorkerLoss)],
+        should_claim: bool,
+    ) -> Result<(), Error> {
         let (tx, now) = (store.transaction_with_behavior(TransactionBehavior::Immediate)?, self.now());
         if !self.membership.is_member(&tx)? {
             drop(tx);
@@ -312,7 +320,8 @@ impl CommitState {
     }
 
     fn warn_about(&mut self, item: &Item) {
-        self.after_commit.extend(HostCommand::warning_for(item, &format!("--data-dir {}", self.settings.data_dir.display())));
+        self.after_commit
+            .extend(HostCommand::warning_for(item, &format!("--data-dir {}", self.settings.data_dir.display())));
     }
 
     /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.

@@ -5,7 +5,8 @@ use tidegate_policy::Time;
 
 use crate::chain::{Head, Line, damaged};
 use crate::{
-    Command, Commit, RunWithResult, Entry, Error, Event, Item, Name, Outcome, Run, RunMessage, RunView, Signature, Start, State,
+    Command, Commit, Entry, Error, Event, Item, Name, Outcome, Run, RunMessage, RunView, RunWithResult, Signature,
+    Start, State,
 };
 
 pub(super) const COLUMNS: &str =

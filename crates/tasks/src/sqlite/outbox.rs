@@ -29,7 +29,9 @@ impl SqliteClient {
             let Some((position, tries, item)): Option<(i64, i32, String)> = next.optional()? else { return Ok(None) };
             let claim = "UPDATE items SET announce = ?3, tries = tries + 1 WHERE position = ?1 AND tries = ?2";
             let is_claimed = store.execute(claim, params![position, tries, now.0 + CLAIM_SECS])? > 0;
-            is_claimed.then(|| Ok(PendingNotification { item: serde_json::from_str(&item)?, position, tries })).transpose()
+            is_claimed
+                .then(|| Ok(PendingNotification { item: serde_json::from_str(&item)?, position, tries }))
+                .transpose()
         })
     }
 

@@ -196,7 +196,9 @@ impl RunCache {
     /// Reports as lost the attempts that did not stop when interrupted.
     pub fn abandon_jobs(&mut self, now: Time) {
         for (slot, entry) in self.jobs() {
-            self.with_run(slot, now, |run| run.report_attempt(entry, AttemptOutcome::Interrupted { lingering: true }.into(), now));
+            self.with_run(slot, now, |run| {
+                run.report_attempt(entry, AttemptOutcome::Interrupted { lingering: true }.into(), now)
+            });
         }
     }
 

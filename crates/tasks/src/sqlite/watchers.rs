@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use super::journal;
 use crate::chain::Line;
-use crate::{RunWithResult, Error, Name, State, Transition, Until};
+use crate::{Error, Name, RunWithResult, State, Transition, Until};
 
 const PAGE_SIZE: usize = 1000;
 

@@ -12,8 +12,8 @@ use tokio::sync::{oneshot, watch};
 
 use super::committer::Committer;
 use super::run_cache::RunCache;
-use super::watchers::{TransitionPage, Reply, WatchRequest};
-use crate::{AttemptReport, RunWithResult, Error, HostCommand, Name, Run, Slot, Start, Until, WorkerHandle};
+use super::watchers::{Reply, TransitionPage, WatchRequest};
+use crate::{AttemptReport, Error, HostCommand, Name, Run, RunWithResult, Slot, Start, Until, WorkerHandle};
 
 pub(super) const CLOSED: Error = Error::Closed("these tasks have been closed");
 
@@ -64,8 +64,11 @@ pub struct Worker {
 impl Worker {
     /// Opens the store, blocking meanwhile, and starts to claim runs.
     pub fn open(settings: Settings) -> Result<Worker, Error> {
-        let inner =
-            Arc::new(WorkerInner { state: Mutex::default(), wakeup: Condvar::new(), exit_result: watch::Sender::new(None) });
+        let inner = Arc::new(WorkerInner {
+            state: Mutex::default(),
+            wakeup: Condvar::new(),
+            exit_result: watch::Sender::new(None),
+        });
         let (clock, committer) = (settings.clock, Committer::open(settings, inner.clone())?);
         let thread = std::thread::Builder::new().name("tidegate-store".into()).spawn(|| committer.run());
         thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;

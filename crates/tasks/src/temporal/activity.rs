@@ -122,7 +122,11 @@ impl TemporalWorker {
         });
         // Enforce the timeout here, since the run's cancellation would arrive only with the next heartbeat.
         let time_up = async {
-            if let Some(timeout_secs) = timeout_secs { sleep(Duration::from_secs_f64(timeout_secs)).await } else { pending().await }
+            if let Some(timeout_secs) = timeout_secs {
+                sleep(Duration::from_secs_f64(timeout_secs)).await
+            } else {
+                pending().await
+            }
         };
         let interrupt = Interrupt { worker: self, slot, entry };
         tokio::select! {

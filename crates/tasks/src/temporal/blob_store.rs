@@ -31,7 +31,11 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub async fn with_timeout<T>(&self, extra_secs: f64, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {
+    pub async fn with_timeout<T>(
+        &self,
+        extra_secs: f64,
+        call: impl Future<Output = Result<T, String>>,
+    ) -> Result<T, Error> {
         let answer = tokio::time::timeout(REQUEST_TIMEOUT + Duration::from_secs_f64(extra_secs), call).await;
         answer
             .unwrap_or(Err("no answer in time".into()))

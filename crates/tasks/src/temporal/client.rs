@@ -8,7 +8,7 @@ use tidegate_policy::Time;
 use super::blob_store::{PAGE_BYTES, Server};
 use super::messages::{FORMAT, InitialState, JournalSegment, Mail, Memo, WorkflowInput, summary, text};
 use super::{Execution, Record, StartWorkflow, Status, TemporalApi, WORKFLOW, task_queue};
-use crate::{RunWithResult, Error, Item, Name, Run, RunDetail, RunView, Start, State, Until};
+use crate::{Error, Item, Name, Run, RunDetail, RunView, RunWithResult, Start, State, Until};
 
 #[derive(Clone)]
 pub struct TemporalClient {
@@ -104,7 +104,9 @@ impl TemporalClient {
             }
         }
         let (found, _) = self.records(&start.id, false).await?;
-        start.check_matches(&RunView::new(&start.id, &found.run_options, found.created_at), &found.digest).map(|()| false)
+        start
+            .check_matches(&RunView::new(&start.id, &found.run_options, found.created_at), &found.digest)
+            .map(|()| false)
     }
 
     pub(super) async fn describe(&self, id: &Name) -> Result<(Status, RunView), Error> {

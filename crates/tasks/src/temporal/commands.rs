@@ -48,12 +48,15 @@ impl TemporalClient {
         if !is_stored {
             return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
         }
-        let (deadline, mut pause, mut is_applied) = (Instant::now() + DELIVERY_TIMEOUT, Duration::from_millis(25), false);
+        let (deadline, mut pause, mut is_applied) =
+            (Instant::now() + DELIVERY_TIMEOUT, Duration::from_millis(25), false);
         while Instant::now() < deadline {
             sleep(pause).await;
             // The command is stored, so an error here must not look like a refusal.
             let Ok(history) = self.read(id).await else { break };
-            if let Some((_, Some(refusal))) = history.journal.processed_mail.iter().find(|(mail_id, _)| *mail_id == mail.id) {
+            if let Some((_, Some(refusal))) =
+                history.journal.processed_mail.iter().find(|(mail_id, _)| *mail_id == mail.id)
+            {
                 return Err(Error::Conflict(refusal.clone()));
             }
             if history.pending_mail.iter().all(|pending| pending.id != mail.id) {
@@ -91,8 +94,12 @@ impl TemporalClient {
         if self.read(id).await?.journal.lines.len() != length {
             return Ok(false);
         }
-        self.launch(id, &WorkflowInput { initial_state, mail: vec![mail], follow_ups: vec![], token: None, ..workflow_input }, true)
-            .await
+        self.launch(
+            id,
+            &WorkflowInput { initial_state, mail: vec![mail], follow_ups: vec![], token: None, ..workflow_input },
+            true,
+        )
+        .await
     }
 
     async fn send_command(&self, id: &Name, command: &Command) -> Result<bool, Error> {
@@ -115,9 +122,13 @@ impl TemporalClient {
     /// Delivers a message to another run. It may be called more than once for the same message.
     pub(super) async fn send(&self, message: RunMessage) -> Result<(), Error> {
         let (start, retry_entry) = match message {
-            RunMessage::Tell { id, command: command @ Command::Cancel(_) } => return self.cancel_child(&id, &command).await,
+            RunMessage::Tell { id, command: command @ Command::Cancel(_) } => {
+                return self.cancel_child(&id, &command).await;
+            }
             RunMessage::Tell { id, command } => return self.send_command(&id, &command).await.map(drop),
-            RunMessage::Start { id, run_options, input, retry_entry } => (Start { id, run_options, input }, retry_entry),
+            RunMessage::Start { id, run_options, input, retry_entry } => {
+                (Start { id, run_options, input }, retry_entry)
+            }
         };
         let (id, parent) = (start.id.clone(), start.run_options.parent.clone());
         let started = async {

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 use super::blob_store::BlobStore;
 use super::messages::{JournalSegment, Mail, TurnInput, TurnOutput, WorkflowInput, text};
 use super::turn_output::TurnDecision;
-use super::worker::{BetweenTurns, TemporalWorker, CachedRun};
+use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
 use crate::{
     AttemptOutcome, AttemptReport, Command, Error, Event, HostCommand, Signature, Slot, Transition, WorkerLoss,
 };
@@ -52,8 +52,10 @@ impl TemporalWorker {
         // recorded.
         saved.token = fastrand::u64(..);
         let follow_ups = first.map(|workflow_input| workflow_input.follow_ups.clone()).unwrap_or_default();
-        let output = TurnOutput { token: (!should_evict).then_some(saved.token), start: follow_ups, ..TurnOutput::default() };
-        let output = self.build_output(output, decision, processed_mail, &turn_input, workflow_input, &mut saved).await?;
+        let output =
+            TurnOutput { token: (!should_evict).then_some(saved.token), start: follow_ups, ..TurnOutput::default() };
+        let output =
+            self.build_output(output, decision, processed_mail, &turn_input, workflow_input, &mut saved).await?;
         saved.since = Instant::now();
         self.with_cache(|cache| match should_evict {
             true => cache.evict(slot),
@@ -79,7 +81,8 @@ impl TemporalWorker {
                     .take_if(|saved| Some(saved.token) == turn_input.token)?,
             ))
         });
-        let (None, Some((workflow_input, (_, turns)))) = (&cached_entry, workflow_input.zip(turn_input.history.as_ref()))
+        let (None, Some((workflow_input, (_, turns)))) =
+            (&cached_entry, workflow_input.zip(turn_input.history.as_ref()))
         else {
             return Ok(cached_entry);
         };
@@ -166,7 +169,8 @@ impl TemporalWorker {
         loop {
             let changed = self.with_cache(|cache| {
                 let cached = cache.cached_runs.get_mut(&slot).ok_or(REPLACED)?;
-                let Some(probe) = cached.run.delivery_count().filter(|_| !(cached.blocked && cached.run.code_awaits_calls()))
+                let Some(probe) =
+                    cached.run.delivery_count().filter(|_| !(cached.blocked && cached.run.code_awaits_calls()))
                 else {
                     return Ok(None);
                 };

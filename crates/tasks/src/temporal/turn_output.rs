@@ -89,7 +89,8 @@ impl TemporalWorker {
         for mut job in std::mem::take(&mut decision.jobs) {
             let input = blobs.pack(&std::mem::take(&mut job.input), inline_budget.min(PAGE_BYTES)).await?;
             let summary = format!("{}{}", summary(&job.step), if job.reconcile { " (reconcile)" } else { "" });
-            let (is_claimed, packed) = (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_PAYLOAD_BYTES).await?);
+            let (is_claimed, packed) =
+                (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_PAYLOAD_BYTES).await?);
             let work = match is_claimed {
                 true => ActivityWork::ClaimedStep { job: packed, input },
                 false => ActivityWork::Step { job: packed, input },
@@ -172,10 +173,15 @@ impl TemporalWorker {
                 JournalSegment { earlier: workflow_input.journal(), ..JournalSegment::from_turns(turns, blobs).await? };
             journal.extend(segment);
             (journal.processed_mail, journal.pages) = (Vec::new(), blobs.known.iter().cloned().collect());
-            let (mut webhooks, follow_ups): (Vec<_>, Vec<_>) =
-                follow_ups.iter().chain(&output.start).cloned().partition(|follow_up| follow_up.kind == ActivityKind::Webhook);
-            let follow_ups =
-                follow_ups.into_iter().chain(webhooks.drain(webhooks.len().saturating_sub(MAX_CARRIED_WEBHOOKS)..)).collect();
+            let (mut webhooks, follow_ups): (Vec<_>, Vec<_>) = follow_ups
+                .iter()
+                .chain(&output.start)
+                .cloned()
+                .partition(|follow_up| follow_up.kind == ActivityKind::Webhook);
+            let follow_ups = follow_ups
+                .into_iter()
+                .chain(webhooks.drain(webhooks.len().saturating_sub(MAX_CARRIED_WEBHOOKS)..))
+                .collect();
             let initial_state = InitialState::Journal(blobs.pack(&journal, 0).await?);
             output.end = Some(End::Continue(text(&WorkflowInput {
                 initial_state,

@@ -123,7 +123,9 @@ fn only_a_paid_or_unrepeatable_result_waits_for_its_commit() {
         let mut rig = Rig::default();
         rig.request(step("a", options(effect)));
         let entry = rig.jobs[0].entry;
-        rig.apply(|run, now| run.report_attempt(entry, AttemptReport { calls, ..AttemptOutcome::Done(json("1")).into() }, now));
+        rig.apply(|run, now| {
+            run.report_attempt(entry, AttemptReport { calls, ..AttemptOutcome::Done(json("1")).into() }, now)
+        });
         assert_eq!(rig.syncs, syncs);
     }
 }

@@ -46,13 +46,15 @@ struct World {
 impl World {
     fn run_code(&mut self, program: &[Vec<Request>]) {
         let rig = &mut self.rig;
-        while rig.run.has_code() && !self.ended && rig.resolved.len() == program[..self.groups_requested].iter().flatten().count()
+        while rig.run.has_code()
+            && !self.ended
+            && rig.resolved.len() == program[..self.groups_requested].iter().flatten().count()
         {
             let failed = rig.resolved.iter().any(|(_, outcome)| !matches!(outcome, Outcome::Done(_)));
             match program.get(self.groups_requested).filter(|_| !failed) {
-                Some(group) => {
-                    group.iter().for_each(|request| rig.apply_uncommitted(|run, now| run.request(request.clone(), now)).unwrap())
-                }
+                Some(group) => group
+                    .iter()
+                    .for_each(|request| rig.apply_uncommitted(|run, now| run.request(request.clone(), now)).unwrap()),
                 None => {
                     self.ended = true;
                     return rig.apply_uncommitted(|run, now| {
@@ -106,7 +108,12 @@ impl World {
     }
 
     fn restart(&mut self, loss: WorkerLoss, random: &mut Rng) {
-        self.rig.jobs.clone().iter().filter(|job| !job.reconcile && random.bool()).for_each(|job| self.apply_effect(job));
+        self.rig
+            .jobs
+            .clone()
+            .iter()
+            .filter(|job| !job.reconcile && random.bool())
+            .for_each(|job| self.apply_effect(job));
         self.rig.restart(loss);
         (self.groups_requested, self.ended) = (0, false);
     }

@@ -28,11 +28,11 @@ impl Attempt {
             }
             false => job.run.clone(),
         };
-        let (agent, profile) = (job.origin.agent.clone(), job.origin.profile.clone());
+        let (agent, profile) = (job.run_options.agent.clone(), job.run_options.profile.clone());
         let scope = Scope { agent, profile, task: Some(task), ..Scope::default() };
         let need = job.need.map(|need| Need { calls: need.calls, tokens: need.tokens });
         let scope = need.into_iter().fold(scope, Scope::with_lazy_reservation);
-        if need.is_some() && !job.roams {
+        if need.is_some() && !job.may_change_worker {
             reservations.entry(slot).or_insert_with(|| Reservation::from_scope(scope.clone()));
         }
         Attempt(reservations.get(&slot).map_or(scope, Reservation::scope).with_new_attempt())

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tidegate_tasks::{
-    Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
+    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, RunWithResult, Start, Transition,
+    Until,
 };
 
 /// A store of runs, and the worker that executes them in this process.
@@ -14,7 +15,7 @@ pub trait TaskBackend: Send + Sync {
     async fn start(&self, start: Start) -> Result<bool, Error>;
 
     /// Waits until the run's state satisfies `until`.
-    async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error>;
+    async fn watch(&self, id: Name, until: Until) -> Result<RunWithResult, Error>;
 
     /// Stores a command, or rejects it if the run's state does not allow it.
     async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error>;

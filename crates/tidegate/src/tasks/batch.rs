@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_tasks::{
-    Command, Ended, Json, KeyCounter, Name, Progress, RunOptions, Signature, Start, State, Until, batch_run_id,
+    Command, Json, KeyCounter, Name, Progress, RunOptions, RunWithResult, Signature, Start, State, Until, batch_run_id,
 };
 use tokio::task::JoinSet;
 
@@ -87,7 +87,7 @@ impl Tasks {
 }
 
 /// Whether the run had ended or needed a person before this batch started, and the run's outcome.
-type ItemOutcome = Result<(bool, Ended), TasksError>;
+type ItemOutcome = Result<(bool, RunWithResult), TasksError>;
 
 async fn run_until_halted(backend: Arc<dyn TaskBackend>, start: Start, retry_failed: bool) -> ItemOutcome {
     let id = start.id.clone();
@@ -144,9 +144,11 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
             && let Some(item) = self.items.next()
         {
             let start = match Json::of(&item) {
-                Ok(input) => {
-                    Ok(Start { id: batch_run_id(&self.name, &input, key_counter)?, origin: self.options.clone(), input })
-                }
+                Ok(input) => Ok(Start {
+                    id: batch_run_id(&self.name, &input, key_counter)?,
+                    run_options: self.options.clone(),
+                    input,
+                }),
                 Err(problem) => Err(TasksError::invalid("item", problem)),
             };
             let (index, backend, retry_failed) = (self.next_index, self.backend.clone(), self.retry_failed);

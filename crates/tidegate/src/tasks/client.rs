@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_engine::config::Webhook;
 use tidegate_tasks::{
-    Answer, Choice, Command, Ended, Filter, Item, ItemFilter, Json, Name, Receipt, RunDetail, RunView, Signature,
-    Start, State, Transition, Until, checked_run_id,
+    Answer, Choice, Command, Filter, Item, ItemFilter, Json, Name, Receipt, RunDetail, RunView, RunWithResult,
+    Signature, Start, State, Transition, Until, checked_run_id,
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -182,7 +182,7 @@ impl Tasks {
         let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
         let id = checked_run_id(id)?;
         self.backend
-            .start(Start { id: id.clone(), origin: Scope::current().apply_to(task.options.clone()), input })
+            .start(Start { id: id.clone(), run_options: Scope::current().apply_to(task.options.clone()), input })
             .await?;
         Ok(self.run(&id))
     }
@@ -274,7 +274,7 @@ pub struct Run<O> {
 impl Error {
     /// A run's result, or why it has none.
     #[doc(hidden)]
-    pub fn result_of_run((view, result): Ended) -> Result<Json, Error> {
+    pub fn result_of_run((view, result): RunWithResult) -> Result<Json, Error> {
         let RunView { id, state, error, .. } = view;
         match result {
             Some(result) => Ok(result),
@@ -286,7 +286,7 @@ impl Error {
     }
 }
 
-pub(super) fn result_of<O: DeserializeOwned>(ended: Ended) -> Result<O, Error> {
+pub(super) fn result_of<O: DeserializeOwned>(ended: RunWithResult) -> Result<O, Error> {
     Error::result_of_run(ended)?.read().map_err(|error| Error::invalid("result", error))
 }
 

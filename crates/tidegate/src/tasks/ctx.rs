@@ -16,7 +16,7 @@ use serde_json::json;
 use tidegate_tasks::{AnswerSchema, Json, Kind, Name, Outcome, Request, Slot, Undo, WorkerHandle, checked_name};
 use tokio::sync::oneshot;
 
-use super::definitions::{TaskOutcome, Program, seconds};
+use super::definitions::{Program, TaskOutcome, seconds};
 use super::panics::Bug;
 use super::{Step, Task};
 use crate::{Error, StepFailed};
@@ -50,13 +50,13 @@ impl Execution {
     }
 
     fn park(&self, Bug { message, traceback }: Bug) {
-        self.worker.tell(self.slot, |run, now| run.stall(message, traceback, now));
+        self.worker.update_run(self.slot, |run, now| run.park_for_bug(message, traceback, now));
     }
 
     pub fn finish(&self, end: TaskOutcome) {
         let checked = if matches!(end, Ok(Ok(_))) { self.check_awaited() } else { Ok(()) };
         match checked.map_err(Bug::from).and(end) {
-            Ok(result) => drop(self.worker.tell(self.slot, |run, now| run.finish(result, now))),
+            Ok(result) => drop(self.worker.update_run(self.slot, |run, now| run.finish(result, now))),
             Err(bug) => self.park(bug),
         }
     }
@@ -190,7 +190,7 @@ impl Drop for CancelGuard {
         // A panic does not cancel the call, since the run resumes once its code is fixed.
         if execution.waiters.borrow_mut().remove(step).is_some() && !std::thread::panicking() {
             execution.interruptions.update(|count| count + 1);
-            execution.worker.tell(execution.slot, |run, now| run.abandon(step, now));
+            execution.worker.update_run(execution.slot, |run, now| run.abandon(step, now));
         }
     }
 }
@@ -205,10 +205,11 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
             let send = || -> Result<Name, Error> {
                 let request = request?;
                 let step = request.step.clone();
-                execution.worker.tell(execution.slot, |run, now| run.request(request, now)).transpose()?;
+                execution.worker.update_run(execution.slot, |run, now| run.request(request, now)).transpose()?;
                 Ok(step)
             };
-            let with_location = |error| format!("{error}{}", location.map_or(String::new(), |location| format!(" ({location})")));
+            let with_location =
+                |error| format!("{error}{}", location.map_or(String::new(), |location| format!(" ({location})")));
             let step = match execution.check_awaited().and_then(|()| send().map_err(with_location)) {
                 Ok(step) => step,
                 // Park the run. If the error were returned, `?` in the task would fail the run and undo its steps.
@@ -224,9 +225,9 @@ impl<I, O: DeserializeOwned + 'static> IntoFuture for Pending<I, O> {
                 match outcome.await {
                     Ok(Outcome::Done(result)) => match result.read() {
                         Ok(result) => return Ok(result),
-                        Err(error) => {
-                            execution.worker.tell(execution.slot, |run, now| run.misfit(&step, &error.to_string(), now))
-                        }
+                        Err(error) => execution.worker.update_run(execution.slot, |run, now| {
+                            run.report_undecodable(&step, &error.to_string(), now)
+                        }),
                     },
                     Ok(Outcome::Failed(message)) => {
                         return Err(Error::StepFailed(StepFailed { step: Some(step), message }));

@@ -69,7 +69,7 @@ impl<I, O> Clone for Step<I, O> {
 
 fn report_result<O: Serialize + DeserializeOwned>(result: &O) -> AttemptReport {
     result_json(result)
-        .map_or_else(|error| AttemptReport::of_bug(error, None), |json| AttemptOutcome::Done(json).into())
+        .map_or_else(|error| AttemptReport::from_bug(error, None), |json| AttemptOutcome::Done(json).into())
 }
 
 /// Serializes a result and checks that it reads back (NaN does not), since otherwise every replay would fail.
@@ -287,7 +287,7 @@ impl Program {
         match functions.and_then(|(step, reconcile)| if job.reconcile { reconcile.as_ref() } else { Some(step) }) {
             Some(function) => panics::catch("it", async { function(job).await })
                 .await
-                .unwrap_or_else(|bug| AttemptReport::of_bug(bug.message, bug.traceback)),
+                .unwrap_or_else(|bug| AttemptReport::from_bug(bug.message, bug.traceback)),
             None => {
                 AttemptOutcome::NotStarted(format!("this worker has no such function for {:?}", job.function)).into()
             }

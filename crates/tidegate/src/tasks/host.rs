@@ -62,7 +62,7 @@ impl Host {
     fn poll_commands(&self, cx: &mut Context) -> Poll<Option<Vec<HostCommand>>> {
         loop {
             match self.worker.poll_commands(cx) {
-                Poll::Pending if self.spin_wait.stays_awake() => std::thread::yield_now(),
+                Poll::Pending if self.spin_wait.should_spin() => std::thread::yield_now(),
                 commands => return commands,
             }
         }
@@ -102,7 +102,7 @@ impl Host {
             let mut guard = guard;
             let work = guard.attempt.scope().run(program.execute(&job));
             guard.report = Some(
-                tokio::select! { biased; report = work => report, _ = interrupted => AttemptOutcome::Cut { lingering: false }.into() },
+                tokio::select! { biased; report = work => report, _ = interrupted => AttemptOutcome::Interrupted { lingering: false }.into() },
             );
         });
     }
@@ -124,9 +124,9 @@ impl Drop for AttemptGuard {
         let report = self.report.take().unwrap_or_else(|| {
             // The runtime is shutting down.
             self.worker.close(Duration::ZERO);
-            AttemptOutcome::Cut { lingering: false }.into()
+            AttemptOutcome::Interrupted { lingering: false }.into()
         });
-        self.worker.ended(self.slot, self.entry, self.attempt.add_usage_to(report));
+        self.worker.report_attempt(self.slot, self.entry, self.attempt.add_usage_to(report));
     }
 }
 
@@ -167,7 +167,7 @@ async fn run_code(execution: Rc<Execution>, task: Name, input: Json, mut message
             }
             match std::task::ready!(messages.poll_recv(cx)) {
                 Some(Message::Resolve(step, outcome)) => execution.resolve(&step, outcome),
-                Some(Message::Probe(probe)) => execution.worker.settle(execution.slot, probe),
+                Some(Message::Probe(probe)) => execution.worker.report_blocked(execution.slot, probe),
                 None => break,
             }
         }

@@ -29,10 +29,11 @@ async fn notify_next(
     tasks: &[Name],
 ) -> Result<bool, Error> {
     let (reader, writer, tasks) = (client.clone(), client.clone(), tasks.to_vec());
-    let Some(next) = blocking(move || reader.next_announcement(&tasks)).await? else { return Ok(false) };
-    let sent =
-        send_notification(webhook_client, &next.item).await.inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
-    blocking(move || writer.announced(&next, sent.is_ok())).await.map(|()| true)
+    let Some(next) = blocking(move || reader.claim_next_notification(&tasks)).await? else { return Ok(false) };
+    let sent = send_notification(webhook_client, &next.item)
+        .await
+        .inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
+    blocking(move || writer.record_delivery_attempt(&next, sent.is_ok())).await.map(|()| true)
 }
 
 /// Delivers notifications until the worker closes. Undelivered ones stay in the store.

@@ -8,8 +8,8 @@ use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
 use tidegate_tasks::sqlite::{Settings, SqliteClient, Worker};
 use tidegate_tasks::{
-    Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
-    WorkerHandle,
+    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, RunWithResult, Start, Transition,
+    Until, WorkerHandle,
 };
 use tokio::sync::watch;
 
@@ -80,7 +80,7 @@ impl TaskBackend for SqliteBackend {
         self.worker.start(start).await
     }
 
-    async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error> {
+    async fn watch(&self, id: Name, until: Until) -> Result<RunWithResult, Error> {
         self.worker.watch(id, until).await
     }
 

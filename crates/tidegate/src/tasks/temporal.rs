@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use tidegate_engine::{Network, WebhookClient, wall_time};
 use tidegate_tasks::temporal::{NotifyFn, Settings, TemporalApi, TemporalClient, TemporalWorker};
 use tidegate_tasks::{
-    Command, Ended, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, Start, Transition, Until,
-    WorkerHandle,
+    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, RunWithResult, Start, Transition,
+    Until, WorkerHandle,
 };
 
 use super::backend::TaskBackend;
@@ -56,7 +56,7 @@ impl TaskBackend for TemporalBackend {
         self.0.client.start(start).await
     }
 
-    async fn watch(&self, id: Name, until: Until) -> Result<Ended, Error> {
+    async fn watch(&self, id: Name, until: Until) -> Result<RunWithResult, Error> {
         self.0.client.watch(&id, until).await
     }
 

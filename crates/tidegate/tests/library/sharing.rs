@@ -96,9 +96,9 @@ async fn a_fleet_finishes_in_the_least_time_that_the_token_limit_allows() {
     let provider = Provider::new(Spec { rpm: Some(500), tpm: Some(200_000), ..Spec::DEFAULT });
     let (hub, start) = (hub(to_sim(&provider), "").await, Instant::now());
     (0..50).map(|agent| five_calls(built(openai(&hub)), agent)).collect::<JoinSet<_>>().join_all().await;
-    let over_floor = start.elapsed().as_secs_f64() / provider.floor();
+    let over_floor = start.elapsed().as_secs_f64() / provider.min_seconds();
     assert!(
-        provider.floor() > 20.0 && over_floor < 1.03 && provider.stats().throttled <= 2,
+        provider.min_seconds() > 20.0 && over_floor < 1.03 && provider.stats().throttled <= 2,
         "{over_floor} {:?}",
         provider.stats()
     );

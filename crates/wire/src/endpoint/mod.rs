@@ -188,7 +188,8 @@ fn vendor_of(method: &Method, path: &str, uri: &Uri, headers: &HeaderMap) -> Opt
     if let Some(vendor) = table::sole_vendor_of_call(path).filter(|_| method == Method::POST) {
         return Some(vendor);
     }
-    let (owners, VendorHints { vendors: hinted, is_certain }) = (table::owners(path), VendorHints::from_request(uri, headers));
+    let (owners, VendorHints { vendors: hinted, is_certain }) =
+        (table::owners(path), VendorHints::from_request(uri, headers));
     let certain = hinted.single().filter(|_| is_certain || owners == Vendors::NONE);
     // Anthropic and Gemini require their own headers, so a request with no hints is for OpenAI.
     let unhinted = (hinted == Vendors::NONE && owners.has(Dialect::OpenAi)).then_some(Dialect::OpenAi);

@@ -62,11 +62,13 @@ fn class_of(status: Option<u16>, error: &Envelope, wait_secs: Option<f64>) -> (C
     let rate_limited = status_is(429)
         || (matches!(status, None | Some(400 | 403)) && error.has_code(codes::THROTTLED))
         || (status.is_none() && !error.has_code(codes::INVALID_REQUEST) && wording.throttled());
-    let no_credit = (error.has_code(codes::NO_CREDIT) && !(error.has_code(&["insufficient_quota"]) && wording.short_period()))
+    let no_credit = (error.has_code(codes::NO_CREDIT)
+        && !(error.has_code(&["insufficient_quota"]) && wording.short_period()))
         || ((ambiguous || denied || rate_limited) && !about_input && wording.no_credit());
     // When concurrent calls fill its KV cache, llama.cpp fails them all with this 500. No one prompt is too long.
     let cache_full = !status_is(400) && error.message.starts_with("context size has been exceeded");
-    let too_long = error.has_code(codes::CONTEXT_LENGTH) || (ambiguous && !rate_limited && !cache_full && wording.context_length());
+    let too_long = error.has_code(codes::CONTEXT_LENGTH)
+        || (ambiguous && !rate_limited && !cache_full && wording.context_length());
 
     let class = if status_is(402) {
         if error.has_code(&["in_flight_budget_exhausted"]) { Class::Throttled } else { Class::QuotaExhausted }
@@ -103,7 +105,10 @@ fn class_of(status: Option<u16>, error: &Envelope, wait_secs: Option<f64>) -> (C
         Class::InvalidRequest
     } else if denied || error.has_code(codes::AUTH) || (ambiguous && !about_input && wording.bad_key()) {
         Class::Auth
-    } else if status_is(404) || error.has_code(codes::NOT_FOUND) || (ambiguous && !about_input && wording.unknown_model()) {
+    } else if status_is(404)
+        || error.has_code(codes::NOT_FOUND)
+        || (ambiguous && !about_input && wording.unknown_model())
+    {
         Class::NotFound
     } else if (ambiguous && wording.unsupported_input())
         || (status.is_none() && error.has_code(codes::INVALID_REQUEST) && !error.has_code(codes::SERVER_ERROR))

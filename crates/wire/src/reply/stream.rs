@@ -8,7 +8,7 @@ use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 use tidegate_policy::{Usage, UsageReport};
 
-use super::usage::{UsageContext, UsageSeen, parse, read_usage, count_searches};
+use super::usage::{UsageContext, UsageSeen, count_searches, parse, read_usage};
 use super::whole::{ABORTED_REASONS, PromptFeedback, is_one_of};
 use super::{Event, WorkState, as_strict_json, is_non_empty};
 use crate::{Api, Dialect};
@@ -217,8 +217,9 @@ impl StreamInspector {
         self.output_bytes += chunk.delta.map_or(0, output_bytes);
         let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
         let kind = parse::<&str>(chunk.event_type).map_or(kind, str::as_bytes);
-        let failed_choice =
-            |choice: &Choice| choice.error.is_some_and(is_non_empty) || is_one_of(choice.finish_reason, ABORTED_REASONS);
+        let failed_choice = |choice: &Choice| {
+            choice.error.is_some_and(is_non_empty) || is_one_of(choice.finish_reason, ABORTED_REASONS)
+        };
         let has_error_field = chunk.error.is_some_and(is_non_empty);
         if has_error_field
             || name == b"error"

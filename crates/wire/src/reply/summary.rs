@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use tidegate_policy::UsageReport;
 
 use super::is_non_empty;
-use super::usage::{UsageContext, parse, read_usage, count_searches};
+use super::usage::{UsageContext, count_searches, parse, read_usage};
 
 /// The deepest nesting of a result in any API. Gemini's batches nest the deepest.
 const MAX_NESTING: usize = 4;
@@ -105,9 +105,11 @@ impl ReplySummary {
         let Some(outer) = object.and_then(|json| serde_json::from_slice::<Object>(json).ok()) else {
             return ReplySummary::default();
         };
-        let read =
-            |json: &RawValue| depth.checked_sub(1).map(|depth| ReplySummary::parse_nested(json.get().as_bytes(), depth));
-        let wrappers = [outer.response, outer.interaction, outer.session, outer.result, outer.message, outer.body, outer.setup];
+        let read = |json: &RawValue| {
+            depth.checked_sub(1).map(|depth| ReplySummary::parse_nested(json.get().as_bytes(), depth))
+        };
+        let wrappers =
+            [outer.response, outer.interaction, outer.session, outer.result, outer.message, outer.body, outer.setup];
         let inner = wrappers.into_iter().flatten().find(|json| json.get().starts_with('{'));
         let inner = inner.and_then(read).unwrap_or_default();
         let candidates: Vec<Candidate> = parse(outer.candidates).unwrap_or_default();
@@ -120,7 +122,8 @@ impl ReplySummary {
             searches: candidates.iter().map(|candidate| count_searches(candidate.grounding)).sum(),
         };
         let done = if outer.error.is_some_and(is_non_empty) { WorkState::Failed } else { WorkState::Ended };
-        let inline_results = parse::<Vec<&RawValue>>(outer.inlined).map(|results| results.into_iter().filter_map(read).collect());
+        let inline_results =
+            parse::<Vec<&RawValue>>(outer.inlined).map(|results| results.into_iter().filter_map(read).collect());
         ReplySummary {
             id: parse(outer.session_id).or_else(|| parse(outer.id)).or(inner.id).or_else(|| parse(outer.name)),
             // A session's model is under `agent`. Anthropic gives it as an object with an `id`.

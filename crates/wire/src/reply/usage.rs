@@ -253,7 +253,8 @@ impl UsageContext<'_> {
     }
 
     fn reported_images(tool_usage: &Value) -> Option<Usage> {
-        let image_usage = Some(&tool_usage["image_gen"]).filter(|image_usage| image_usage["output_tokens"].as_u64() > Some(0))?;
+        let image_usage =
+            Some(&tool_usage["image_gen"]).filter(|image_usage| image_usage["output_tokens"].as_u64() > Some(0))?;
         let mut usage = serde_json::from_str::<Fields>(&image_usage.to_string()).ok()?.usage(Usage::default());
         if image_usage["output_tokens_details"].is_null() {
             usage.extras.image_output = usage.output;

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use tidegate_policy::Time;
 
 use super::envelope::Envelope;
-use super::usage::{UsageContext, UsageSeen, parse, read_usage, count_searches};
+use super::usage::{UsageContext, UsageSeen, count_searches, parse, read_usage};
 use super::{ProviderError, WorkState, as_strict_json, classify, is_non_empty};
 use crate::Api;
 
@@ -158,7 +158,9 @@ impl Reply<'_> {
             }
             Api::Messages if is_one_of(self.stop_reason, &["refusal"]) => Some(true),
             Api::Messages => self.content.map(|_| !is_one_of(self.stop_reason, ABORTED_REASONS)),
-            Api::Embeddings | Api::GeminiEmbeddings => self.data.or(self.embedding).or(self.embeddings).map(is_non_empty),
+            Api::Embeddings | Api::GeminiEmbeddings => {
+                self.data.or(self.embedding).or(self.embeddings).map(is_non_empty)
+            }
         }
     }
 }

@@ -113,7 +113,9 @@ impl<'a> Wording<'a> {
     }
 
     fn matches_outside_echo(&self, pattern: &Regex) -> bool {
-        pattern.find(&self.unquoted).is_some_and(|found| !(self.may_echo && blames_input(&self.unquoted[..found.start()])))
+        pattern
+            .find(&self.unquoted)
+            .is_some_and(|found| !(self.may_echo && blames_input(&self.unquoted[..found.start()])))
     }
 
     /// Whether the account is out of credit. False for a rate-limit error that merely suggests buying credit.

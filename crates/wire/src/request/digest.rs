@@ -103,8 +103,11 @@ pub(super) fn text_digest(pieces: &[&[u8]], now: Time) -> u64 {
 fn find_digit_or_escape(text: &[u8]) -> usize {
     let is_digit_or_escape = |byte: &u8| byte.is_ascii_digit() | (*byte == b'\\');
     // A fold has no early exit, so the compiler can vectorise it.
-    let chunks =
-        text.as_chunks::<16>().0.iter().take_while(|chunk| !chunk.iter().fold(false, |any, byte| any | is_digit_or_escape(byte)));
+    let chunks = text
+        .as_chunks::<16>()
+        .0
+        .iter()
+        .take_while(|chunk| !chunk.iter().fold(false, |any, byte| any | is_digit_or_escape(byte)));
     let skipped = 16 * chunks.count();
     text[skipped..].iter().position(is_digit_or_escape).map_or(text.len(), |at| skipped + at)
 }
@@ -155,7 +158,9 @@ pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
                 depth = depth.saturating_sub(1);
                 arguments_depth.take_if(|at| *at == depth);
             }
-            Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_depth.is_some() => digest.add(text),
+            Token::Key(text) | Token::String(text) | Token::Literal(text) if arguments_depth.is_some() => {
+                digest.add(text)
+            }
             Token::String(text) if is_output || is_media => digest.add(text),
             _ => {}
         }

@@ -167,8 +167,13 @@ impl<'a> History<'a> {
         if let Some((repeats, id)) =
             count_repeats(messages().filter(|(kind, _)| *kind != MessageKind::Answer), MessageKind::ToolCall)
         {
-            let is_polling = is_poll(&self.latest_text(MessageKind::ToolCall), &self.latest_text(MessageKind::ToolResult));
-            return Some(RepeatedTurn { id, repeats, kind: if is_polling { TurnKind::Poll } else { TurnKind::ToolCall } });
+            let is_polling =
+                is_poll(&self.latest_text(MessageKind::ToolCall), &self.latest_text(MessageKind::ToolResult));
+            return Some(RepeatedTurn {
+                id,
+                repeats,
+                kind: if is_polling { TurnKind::Poll } else { TurnKind::ToolCall },
+            });
         }
         count_repeats(messages(), MessageKind::Answer).map(|(repeats, id)| RepeatedTurn {
             id,

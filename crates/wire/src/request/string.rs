@@ -64,7 +64,9 @@ fn read<S: Simd>(simd: S, json: &[u8], result: &mut TextCounts) -> Option<usize>
         while rare_escapes != 0 {
             match &json[at + rare_escapes.trailing_zeros() as usize..] {
                 [b'r' | b'b' | b'f' | b'/', ..] => {}
-                [b'u', rest @ ..] if rest.get(..4)?.iter().all(u8::is_ascii_hexdigit) => counts.has_unicode_escapes = true,
+                [b'u', rest @ ..] if rest.get(..4)?.iter().all(u8::is_ascii_hexdigit) => {
+                    counts.has_unicode_escapes = true
+                }
                 _ => return None,
             }
             rare_escapes &= rare_escapes - 1;

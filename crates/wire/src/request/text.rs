@@ -90,7 +90,12 @@ impl TextCounts {
                 (self.punctuation, 0.1),
                 (self.punctuation_runs, 0.63),
             ]),
-            non_ascii: weigh(&[(self.multibyte[0], 0.35), (self.multibyte[1], 0.42), (self.multibyte[2], 0.86), (self.multibyte[3], 2.3)]),
+            non_ascii: weigh(&[
+                (self.multibyte[0], 0.35),
+                (self.multibyte[1], 0.42),
+                (self.multibyte[2], 0.86),
+                (self.multibyte[3], 2.3),
+            ]),
             ..InputMix::default()
         }
     }

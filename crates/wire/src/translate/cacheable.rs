@@ -42,8 +42,9 @@ fn message_text(messages: Node) -> Option<Node> {
 }
 
 fn last_text<'a>(parts: &[Fields<'a>]) -> Option<Node<'a>> {
-    let is_text =
-        |part: &Fields| part.get("text").is_some() && matches!(part.str_or_empty("type").as_str(), "" | "text" | "input_text");
+    let is_text = |part: &Fields| {
+        part.get("text").is_some() && matches!(part.str_or_empty("type").as_str(), "" | "text" | "input_text")
+    };
     parts.last()?.get("text").filter(|_| parts.iter().all(is_text))
 }
 

@@ -202,7 +202,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Consumes a field that is a number or a boolean.
-    pub fn scalar<T: std::str::FromStr>(&mut self, name: &str) -> Result<Option<T>> {
+    pub fn take_scalar<T: std::str::FromStr>(&mut self, name: &str) -> Result<Option<T>> {
         let parsed = self.take(name).map(|node| node.raw().parse()).transpose();
         parsed.or_else(|_| refuse(format!("malformed body: `{name}` has the wrong type")))
     }

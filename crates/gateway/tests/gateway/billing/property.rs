@@ -108,7 +108,7 @@ async fn run(seed: u64, may_be_silent: bool, are_capped: bool) -> (f64, f64, f64
                 site.kill(replica);
                 calls.drain(..).for_each(|call| call.abort());
             }
-            rig.engine.begin_leaving();
+            rig.engine.begin_shutdown();
             while !may_be_silent && rig.engine.activity().in_flight > 0 {
                 pause(0.1).await;
             }

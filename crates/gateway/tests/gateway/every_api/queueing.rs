@@ -99,7 +99,7 @@ async fn a_reload_keeps_counters_and_waiters_and_a_shutdown_finishes_what_has_go
         rig.gateway.reload(settings(&way.limited("rpd = 3\nconcurrency = 2"))).unwrap();
         pause(1.0).await;
         assert_eq!((mock.seen().len(), rig.engine.activity().waiting), (2, 1));
-        rig.engine.begin_leaving();
+        rig.engine.begin_shutdown();
         let mut replies = Vec::new();
         for call in calls {
             replies.push(call.await.unwrap());

@@ -26,7 +26,8 @@ pub const DROPPABLE: &[&str] = &[
     "user",
     "verbosity",
 ];
-pub const DROPPABLE_IN_PART: &[&str] = &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
+pub const DROPPABLE_IN_PART: &[&str] =
+    &["annotations", "cache_control", "detail", "logprobs", "prompt_cache_breakpoint"];
 
 pub fn request(mut request: Fields, dropped: &mut DroppedFields) -> Result<Conversation> {
     request.skip(&["model", "stream", "stream_options"]);
@@ -129,7 +130,8 @@ fn message(mut message: Fields, dropped: &mut DroppedFields) -> Result<(Role, Ve
     let role_name = message.take_required("role")?;
     let mut parts = content(message.take("content"), dropped)?;
     if role_name == "tool" {
-        let result = ToolResult { call_id: message.take_required("tool_call_id")?, content: parts, ..Default::default() };
+        let result =
+            ToolResult { call_id: message.take_required("tool_call_id")?, content: parts, ..Default::default() };
         message.skip(&["name"]);
         message.finish(DROPPABLE_IN_PART, dropped)?;
         return Ok((Role::User, vec![Part::Result(result)]));

@@ -78,7 +78,9 @@ fn message(message: &Fields, api: Api) -> Checked {
     })?;
     match message.get("content") {
         Some(content) if content.is_text() => Ok(()),
-        Some(content) if content.is_list() => each_object(Some(content), "content", |fields| part(fields, api)).map(drop),
+        Some(content) if content.is_list() => {
+            each_object(Some(content), "content", |fields| part(fields, api)).map(drop)
+        }
         None if role == "assistant" && (message.has("tool_calls") || message.has("refusal")) => Ok(()),
         _ => Err(ValidationError::new("content", "must be a string or a list of parts")),
     }

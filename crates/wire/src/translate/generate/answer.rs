@@ -45,7 +45,10 @@ impl ReplyReader for Reader {
     }
 
     fn chunk(&mut self, mut chunk: Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
-        events.push(StreamEvent::Identity { id: chunk.str_or_empty("responseId"), model: chunk.str_or_empty("modelVersion") });
+        events.push(StreamEvent::Identity {
+            id: chunk.str_or_empty("responseId"),
+            model: chunk.str_or_empty("modelVersion"),
+        });
         if chunk.at(&["promptFeedback", "blockReason"]).is_some() {
             events.push(StreamEvent::Stop(Stop::Refused));
         }

@@ -61,7 +61,8 @@ fn schema(parent: &mut Fields, openapi: &str, json_schema: &str) -> Result<Optio
 }
 
 fn format(config: &mut Fields) -> Result<Format> {
-    match (config.take_string("responseMimeType")?.as_deref(), schema(config, "responseSchema", "responseJsonSchema")?) {
+    match (config.take_string("responseMimeType")?.as_deref(), schema(config, "responseSchema", "responseJsonSchema")?)
+    {
         (None | Some("text/plain"), None) => Ok(Format::Text),
         (Some("application/json"), None) => Ok(Format::AnyJson),
         (None | Some("application/json"), Some(schema)) => Ok(Format::Schema { schema, strict: true }),

@@ -68,7 +68,9 @@ fn part(part: &Part) -> Result<Json> {
     match part {
         Part::Text(text) => Ok(object! {"text": text}),
         Part::Image(source) => image(source),
-        Part::Call(call) => Ok(function_call(call, target::tool_input(call)?).with("thoughtSignature", &call.signature)),
+        Part::Call(call) => {
+            Ok(function_call(call, target::tool_input(call)?).with("thoughtSignature", &call.signature))
+        }
         Part::Native(part) => Ok(part.clone()),
         Part::Result(result) => function_response(result),
     }

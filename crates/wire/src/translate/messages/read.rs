@@ -131,7 +131,9 @@ fn block(node: Node, in_result: bool, dropped: &mut DroppedFields) -> Result<Opt
 
 fn image(mut source: Fields) -> Result<Image> {
     match source.take_required("type")?.as_str() {
-        "base64" => Ok(Image::Inline { media_type: source.take_required("media_type")?, base64: source.take_required("data")? }),
+        "base64" => {
+            Ok(Image::Inline { media_type: source.take_required("media_type")?, base64: source.take_required("data")? })
+        }
         "url" => Ok(Image::Url { url: source.take_required("url")?, media_type: None }),
         other => unsupported("image source", other),
     }

@@ -11,10 +11,12 @@ pub struct Reader;
 fn read_item(item: &Fields, events: &mut Vec<StreamEvent>) -> Result<()> {
     match item.str_or_empty("type").as_str() {
         "reasoning" => {}
-        "message" => events.extend(item.objects("content").iter().map(|part| match part.str_or_empty("type").as_str() {
-            "refusal" => StreamEvent::Stop(Stop::Refused),
-            _ => StreamEvent::Text(part.str_or_empty("text")),
-        })),
+        "message" => {
+            events.extend(item.objects("content").iter().map(|part| match part.str_or_empty("type").as_str() {
+                "refusal" => StreamEvent::Stop(Stop::Refused),
+                _ => StreamEvent::Text(part.str_or_empty("text")),
+            }))
+        }
         other => return unsupported("output", other),
     }
     Ok(())
