@@ -22,6 +22,7 @@ NOT_RUN = {
     ("libraries.md", "use tidegate::"): "Rust",
     ("temporal.md", "tidegate_temporal::Temporal"): "Rust; the crate's doctest compiles the same line",
     ("benchmarks.md", "--test gateway fleets"): "runs other tests",
+    ("benchmarks.md", "SEEDS="): "runs other tests",
     ("benchmarks.md", "--kills"): "runs other tests",
     ("benchmarks.md", "--test pairs"): "runs other tests",
     ("deploying.md", "docker build"): "needs a Docker engine",

@@ -92,7 +92,8 @@ mod tests {
         sha256: Some("44136fa355b3678a1146ad16f7e8649e94fb4fc21fe77e8310c060f61caaff8a"),
     };
 
-    /// A mock hub on loopback. It replies to each request line with `response`, and then disconnects unless it `stalls`.
+    /// A mock hub on loopback. It replies to each request line with `response`, and then disconnects unless it
+    /// `stalls`.
     fn mock(stalls: bool, response: impl Fn(&str) -> &'static str + Send + 'static) -> Hub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());

@@ -80,8 +80,8 @@ impl Connection {
         (!stored.needs_callers_key).then_some(Connection { provider, uri: stored.query.parse().ok()?, headers })
     }
 
-    /// Downloads `path`. After each chunk, `on_chunk` gets the buffer and the offset of the new bytes, and may consume from
-    /// the buffer. Returns what is left.
+    /// Downloads `path`. After each chunk, `on_chunk` gets the buffer and the offset of the new bytes, and may consume
+    /// from the buffer. Returns what is left.
     async fn read(
         &self,
         billing: &Billing,

@@ -1,8 +1,9 @@
 //! Waits for an open breaker to close, or for a spent retry budget to refill.
 
-use tidegate_policy::{BreakerError, Priority, Profile};
+use tidegate_policy::{BreakerError, CallAllowance, Priority, Profile};
 
 use super::RetryState;
+use crate::limiter::{AdmissionError, AdmissionRequest, Lease};
 use crate::{Engine, Event, Observer};
 
 /// Seconds for which an `interactive` call waits for a suspected outage to be confirmed or ruled out.
@@ -48,8 +49,28 @@ impl BreakerWait {
         }
     }
 
+    /// Requests admission, and again after each wait. `request` gets the call's allowance, and whether the attempt
+    /// draws on the retry budget.
+    pub async fn admit<'r>(
+        mut self,
+        engine: &Engine,
+        retries: &mut RetryState,
+        request: impl Fn(&CallAllowance, bool) -> AdmissionRequest<'r>,
+    ) -> Result<Lease, AdmissionError> {
+        loop {
+            let (queued_at, request) = (engine.clock.now(), request(&retries.allowance, self.retry));
+            let (observers, body_bytes) = (request.observers, request.body_bytes);
+            let admitted = engine.limiter.admit(request).await;
+            retries.allowance.waited += engine.clock.now() - queued_at;
+            let Err(AdmissionError::Breaker(error)) = admitted else { return admitted };
+            if !Box::pin(self.wait_to_retry(error, engine, observers, retries, body_bytes)).await {
+                return admitted;
+            }
+        }
+    }
+
     /// Sleeps until the next check. Returns whether to request admission again.
-    pub async fn wait_to_retry(
+    async fn wait_to_retry(
         &mut self,
         breaker_error: BreakerError,
         engine: &Engine,

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use http::response::Parts;
-use tidegate_policy::{self as policy, BreakerError, Class, Denial, Priority};
+use tidegate_policy::{self as policy, BreakerError, CallAllowance, Class, Denial, Priority};
 use tidegate_wire::Api;
 
 use super::attempt::{Attempt, Success};
@@ -55,6 +55,10 @@ pub(super) struct TargetLimits {
 
 impl TargetLimits {
     pub const UNLIMITED: TargetLimits = TargetLimits { stop_waiting_at: None, reserved_attempts: 0, is_revisit: false };
+
+    fn wait_left(self, allowance: &CallAllowance) -> f64 {
+        self.stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
+    }
 }
 
 impl<'a> Call<'a> {
@@ -133,8 +137,7 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn wait_left(&self, limits: TargetLimits) -> f64 {
-        let allowance = &self.retries.allowance;
-        limits.stop_waiting_at.map_or(f64::MAX, |at| (at - allowance.waited).max(0.0)).min(allowance.wait_left())
+        limits.wait_left(&self.retries.allowance)
     }
 
     async fn admit(
@@ -145,16 +148,15 @@ impl<'a> Call<'a> {
         observers: &Observers,
     ) -> Result<Lease, AdmissionError> {
         let has_fallback = limits.stop_waiting_at.is_some();
-        let mut breaker_wait = BreakerWait {
+        let breaker_wait = BreakerWait {
             is_revisit: limits.is_revisit,
             has_fallback,
             ..BreakerWait::new(&self.caller.profile, retry)
         };
         let (engine, target, demand) = (self.engine, &upstream.target, upstream.scan.demand);
-        loop {
-            let caller = &self.caller;
-            let claim = || engine.billing.claim(caller, target, &upstream.price, &upstream.scan);
-            let queued_at = engine.clock.now();
+        let claim = || engine.billing.claim(&self.caller, target, &upstream.price, &upstream.scan);
+        let spec = || target.pool_spec();
+        let request = |allowance: &CallAllowance, retry| {
             let request = policy::Request {
                 call: self.id,
                 account: target.account,
@@ -163,39 +165,26 @@ impl<'a> Call<'a> {
                 order: self.order,
                 task: self.caller.task_hash,
                 need: self.caller.need,
-                retry: breaker_wait.retry,
+                retry,
                 has_fallback,
-                deadline: engine.limiter.now() + self.wait_left(limits),
+                deadline: engine.limiter.now() + limits.wait_left(allowance),
                 lease: upstream.reply_timeout() + LEASE_SLACK_SECS,
                 has_failed: upstream.has_failed || upstream.was_known_to_fail,
                 // Anthropic's streams ping while the model thinks.
                 reasons_long: upstream.scan.reasons_long && !(demand.streamed && upstream.api == Api::Messages),
             };
-            let admission_request = AdmissionRequest {
+            AdmissionRequest {
                 label: &target.label,
                 observers,
                 pool: target.pool,
-                spec: &|| target.pool_spec(),
+                spec: &spec,
                 request,
                 claim: claim(),
                 renewed_claim: &claim,
                 body_bytes: upstream.body.len(),
-            };
-            let admitted = engine.limiter.admit(admission_request).await;
-            self.retries.allowance.waited += engine.clock.now() - queued_at;
-            let Err(AdmissionError::Breaker(breaker_error)) = admitted else { return admitted };
-            if !Box::pin(breaker_wait.wait_to_retry(
-                breaker_error,
-                engine,
-                observers,
-                &mut self.retries,
-                upstream.body.len(),
-            ))
-            .await
-            {
-                return admitted;
             }
-        }
+        };
+        breaker_wait.admit(engine, &mut self.retries, request).await
     }
 
     pub(super) fn refused(&self, refusal: &Refusal) -> Box<TargetError> {

@@ -89,8 +89,9 @@ impl ToolCall {
     /// Waits until the tool may run.
     pub async fn begin(&mut self) -> Result<(), ToolError> {
         let (engine, service) = (&*self.engine, &*self.service);
-        let mut breaker_wait = BreakerWait::new(&self.profile, self.last_failure.is_some_and(Class::is_outage));
-        let admission_error = loop {
+        let breaker_wait = BreakerWait::new(&self.profile, self.last_failure.is_some_and(Class::is_outage));
+        let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
+        let request = |allowance: &CallAllowance, retry| {
             let request = Request {
                 call: self.id,
                 account: Account { credential: 0, model: 0 },
@@ -99,17 +100,15 @@ impl ToolCall {
                 order: self.order,
                 task: 0,
                 need: None,
-                retry: breaker_wait.retry,
+                retry,
                 has_fallback: false,
-                deadline: engine.limiter.now() + self.retries.allowance.wait_left(),
+                deadline: engine.limiter.now() + allowance.wait_left(),
                 lease: LEASE_SECS,
                 has_failed: false,
                 reasons_long: false,
             };
-            let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
-            let queued_at = engine.clock.now();
             let observers = &*engine.observer;
-            let admission_request = AdmissionRequest {
+            AdmissionRequest {
                 label,
                 observers,
                 pool,
@@ -118,21 +117,17 @@ impl ToolCall {
                 claim: None,
                 renewed_claim: &|| None,
                 body_bytes: 0,
-            };
-            let admitted = engine.limiter.admit(admission_request).await;
-            self.retries.allowance.waited += engine.clock.now() - queued_at;
-            match admitted {
-                Ok(lease) => {
-                    self.lease.insert(lease).mark_sent();
-                    self.retries.allowance.attempts += 1;
-                    engine.observer.observe(&Event::Sent { target: label, attempt: self.attempts() });
-                    return Ok(());
-                }
-                Err(AdmissionError::Breaker(breaker_error))
-                    if breaker_wait.wait_to_retry(breaker_error, engine, observers, &mut self.retries, 0).await => {}
-                Err(AdmissionError::Breaker(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
-                Err(admission_error) => break admission_error,
             }
+        };
+        let admission_error = match breaker_wait.admit(engine, &mut self.retries, request).await {
+            Ok(lease) => {
+                self.lease.insert(lease).mark_sent();
+                self.retries.allowance.attempts += 1;
+                engine.observer.observe(&Event::Sent { target: label, attempt: self.attempts() });
+                return Ok(());
+            }
+            Err(AdmissionError::Breaker(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
+            Err(admission_error) => admission_error,
         };
         let refusal =
             denial::refusal(&admission_error, &service.name, self.retries.allowance.max_wait(), engine.limiter.now());

@@ -196,7 +196,8 @@ impl Lease {
         requeue
     }
 
-    /// Runs `update` on the pool, admits waiters that then fit, runs `after_dispatch`, and reports the resulting events.
+    /// Runs `update` on the pool, admits waiters that then fit, runs `after_dispatch`, and reports the resulting
+    /// events.
     fn update_pool<T>(
         &self,
         update: impl FnOnce(&mut Pool, Time) -> T,

@@ -319,7 +319,8 @@ impl Run {
         (is_stuck || (!self.has_running_attempts() && code.awaits_calls())).then_some(code.delivery_count)
     }
 
-    /// The value to pass to [`report_blocked`](Run::report_blocked), even when [`probe`](Run::probe) does not ask for it.
+    /// The value to pass to [`report_blocked`](Run::report_blocked), even when [`probe`](Run::probe) does not ask for
+    /// it.
     pub fn delivery_count(&self) -> Option<u64> {
         self.code.as_ref().map(|code| code.delivery_count)
     }

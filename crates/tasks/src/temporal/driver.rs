@@ -12,8 +12,8 @@ use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, text};
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
-    /// Run the local activity with this input, and pass its result to [`turn_completed`](WorkflowDriver::turn_completed) before any
-    /// other call.
+    /// Run the local activity with this input, and pass its result to
+    /// [`turn_completed`](WorkflowDriver::turn_completed) before any other call.
     Turn(String),
     Start(Activity),
     Cancel(String),
@@ -100,7 +100,8 @@ impl WorkflowDriver {
         self.instructions.push_back(Instruction::Start(activity));
     }
 
-    /// The next instruction, or `None` to wait for an event. `history_is_long` is Temporal's suggestion to continue as new.
+    /// The next instruction, or `None` to wait for an event. `history_is_long` is Temporal's suggestion to continue as
+    /// new.
     pub fn next(&mut self, history_is_long: bool) -> Option<Instruction> {
         if let Some(instruction) = self.instructions.pop_front() {
             return Some(instruction);

@@ -112,7 +112,8 @@ fn run(scenario: &Scenario, through_tidegate: bool, is_traced: bool) -> Tally {
             .map(|caller| run_caller(shared.clone(), dial.clone(), caller, tally.clone()))
             .collect();
         pause(scenario.duration()).await;
-        // The first poison request may be alone, look like an outage, and be waited out on purpose. Neither run pays for it.
+        // The first poison request may be alone, look like an outage, and be waited out on purpose. Neither run pays
+        // for it.
         let first_poison = tally.lock().unwrap().first_poison;
         pause(first_poison.unwrap_or(0.0) / scenario.callers as f64).await;
         *tally.lock().unwrap()

@@ -225,8 +225,8 @@ impl Scenario {
         scenario
     }
 
-    /// Seconds for which the program runs. It is longer where some loss is by design: a limit that has been raised may go
-    /// unnoticed for a minute, and a target that is very slow from the start is taken for a stalled one.
+    /// Seconds for which the program runs. It is longer where some loss is by design: a limit that has been raised may
+    /// go unnoticed for a minute, and a target that is very slow from the start is taken for a stalled one.
     pub fn duration(&self) -> f64 {
         let seconds = |fault: &Fault| match fault {
             Fault::Limit { .. } => 1800.0,
