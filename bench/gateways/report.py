@@ -29,12 +29,12 @@ def cpu_table(results: dict[str, Overhead], versions: dict[str, str]) -> str:
     ours = results[OURS]
     rows = []
     for name, result in results.items():
-        memory = f"{result.idle_megabytes:.0f} MB" + (f" (bar {MEMORY_BAR})" if name == OURS else "")
+        memory = f"{result.idle_megabytes:.0f} MB" + (f" (goal {MEMORY_BAR})" if name == OURS else "")
         rows.append([f"{name} {versions.get(name, '')}".strip(), *map(duration, result.cpu.values()), memory])
     for name, bars in BARS.items():
         if peer := results.get(name):
             ratios = [
-                f"{cost / peer.cpu[case]:.2f}" + (f" (bar {bars[case]})" if case in bars else "")
+                f"{cost / peer.cpu[case]:.2f}" + (f" (goal {bars[case]})" if case in bars else "")
                 for case, cost in ours.cpu.items()
             ]
             rows.append([f"**{OURS} ÷ {name}**", *ratios, f"{ours.idle_megabytes / peer.idle_megabytes:.2f}"])
@@ -53,7 +53,7 @@ def latency_table(results: dict[str, Overhead]) -> str:
 
 def fleet_table(outcomes: dict[str, Outcome]) -> str:
     head = ["", f"Tasks done, of {AGENTS}", "429s at the provider", "Peak retries a second"]
-    head += ["Tokens spent on failed tasks", "Time", "Time over the floor"]
+    head += ["Tokens spent on failed tasks", "Time", "Time ÷ the least possible"]
     rows = (
         [
             name,

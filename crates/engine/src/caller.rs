@@ -178,7 +178,7 @@ impl Caller {
             allowance.wait_in_place_of_retries(timeout);
         }
         // The SDK's first request has already used the profile's attempts, and its retries must not multiply them.
-        if is_sdk_retry && profile.priority == Priority::Interactive && !profile.fixed_attempts {
+        if is_sdk_retry && profile.priority == Priority::Interactive && !profile.attempts_configured {
             allowance.limit_attempts(1);
         }
 

@@ -89,7 +89,7 @@ pub fn output_of_cut_call(cap: f64, received: u64, seconds: f64) -> u64 {
 pub struct Unreported {
     /// Partial usage that the provider reported before the call ended.
     pub so_far: Option<Usage>,
-    pub output_shown: u64,
+    pub streamed_output_tokens: u64,
     /// Seconds until the call was interrupted, or `None` if the reply is complete.
     pub cut_after: Option<f64>,
 }
@@ -97,7 +97,7 @@ pub struct Unreported {
 impl Unreported {
     pub fn usage(&self, demand: &Demand, estimate: &Estimate, max_output: u64) -> Usage {
         let cap = demand.output_cap.unwrap_or(max_output as f64);
-        let received = self.output_shown.max(self.so_far.map_or(0, |usage| usage.output));
+        let received = self.streamed_output_tokens.max(self.so_far.map_or(0, |usage| usage.output));
         let (input, output) = match self.cut_after {
             None => (estimate.likely.input, received.min(cap as u64)),
             Some(seconds) => (estimate.most_input, output_of_cut_call(cap, received, seconds)),

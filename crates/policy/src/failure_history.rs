@@ -92,14 +92,14 @@ impl FailureHistory {
     /// Seconds to wait after one more `failure`. `random` is in `0..1`.
     pub fn delay(&self, profile: &Profile, failure: &Failure, health: &TargetHealth, random: f64, now: Time) -> f64 {
         let (retry, mut policy) = (self.count + 1, profile.retry);
-        if !profile.fixed_backoff
-            && !profile.fixed_attempts
+        if !profile.backoff_configured
+            && !profile.attempts_configured
             && !health.is_down
             && now - health.last_answer < ANSWERING_SECS
         {
             policy = RetryPolicy { backoff: QUICK_BACKOFF, ..policy };
         }
-        if profile.fixed_attempts || profile.fixed_backoff {
+        if profile.attempts_configured || profile.backoff_configured {
             return policy.delay(retry, failure.wait, random);
         }
         let backoff = policy.delay(retry, None, random).min(MAX_OUTAGE_BACKOFF);
@@ -131,7 +131,7 @@ impl FailureHistory {
 
         let is_known_fault = health.bad_requests.has_recent(self.status, now);
         let by_chance = |failures: u32| attempt.stray_share.unwrap_or(health.failure_share).powf(f64::from(failures));
-        let may_be_request_fault = !profile.fixed_attempts
+        let may_be_request_fault = !profile.attempts_configured
             && !is_target_wide
             && (attempt.is_repeat || health.last_answer + ANSWERING_SECS > first);
         let waits_out_outage = profile.outlasts_outages() && !attempt.may_be_billed;
@@ -148,7 +148,7 @@ impl FailureHistory {
             RetryDecision::Blame
         } else if may_be_request_fault && is_known_fault && matches_known_fault {
             RetryDecision::Suspect
-        } else if !profile.fixed_attempts && health.is_down && self.was_overtaken && attempt.attempts_left == 0 {
+        } else if !profile.attempts_configured && health.is_down && self.was_overtaken && attempt.attempts_left == 0 {
             // Good requests finish while bad ones keep retrying, so an apparent outage may consist only of bad
             // requests.
             RetryDecision::Suspect

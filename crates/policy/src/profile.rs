@@ -32,15 +32,15 @@ pub struct Profile {
     pub retry: RetryPolicy,
     pub max_wait: Duration,
     /// The user set the number of retries. Otherwise a non-interactive call keeps retrying through an outage.
-    pub fixed_attempts: bool,
+    pub attempts_configured: bool,
     /// The user set the backoff. Otherwise it is shortened while the target answers other calls.
-    pub fixed_backoff: bool,
+    pub backoff_configured: bool,
 }
 
 impl Profile {
     /// Whether only `max_wait` bounds the retries while a target fails for everyone.
     pub fn outlasts_outages(&self) -> bool {
-        !self.fixed_attempts && self.priority != Priority::Interactive
+        !self.attempts_configured && self.priority != Priority::Interactive
     }
 
     /// The built-in profile for a priority class.
@@ -53,7 +53,7 @@ impl Profile {
                 (RetryPolicy { max_retries: 7, backoff: secs(2), max_backoff: secs(120), ..base }, secs(240))
             }
         };
-        Profile { priority, retry, max_wait, fixed_attempts: false, fixed_backoff: false }
+        Profile { priority, retry, max_wait, attempts_configured: false, backoff_configured: false }
     }
 }
 

@@ -54,8 +54,8 @@ impl CallShape {
             size(demand.output_cap.unwrap_or(4096.0), [1024.0, 16_384.0]),
         );
         match demand.streamed {
-            true => CallShape::Stream { input, is_long: request.reasons_long },
-            false => CallShape::Reply { input, output, is_long: request.reasons_long || output == 2 },
+            true => CallShape::Stream { input, is_long: request.expects_long_reasoning },
+            false => CallShape::Reply { input, output, is_long: request.expects_long_reasoning || output == 2 },
         }
     }
 

@@ -152,7 +152,7 @@ impl HubState {
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
         // `fixed_attempts` makes the policy's retry count a hard limit.
-        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, fixed_attempts: true, ..profile })
+        Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, attempts_configured: true, ..profile })
     }
 
     fn runtime(&self) -> Result<Handle, Error> {

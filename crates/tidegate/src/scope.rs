@@ -27,7 +27,7 @@ pub struct Scope {
     pub(crate) attempt: Option<Arc<NodeAttempt>>,
 }
 
-/// One attempt of a node under `with_retry`. Tracks its usage, and anything that makes a retry unsafe.
+/// One attempt of a function wrapped in `with_retry`. Tracks its usage, and anything that makes a retry unsafe.
 #[derive(Default)]
 pub(crate) struct NodeAttempt {
     outer: Option<Arc<NodeAttempt>>,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 State: TypeAlias = Literal["running", "sleeping", "needs_person", "compensating", "completed", "failed", "cancelled"]
+# "parked" means that the task's code has a bug, or no longer matches the run's journal.
 Reason: TypeAlias = Literal["question", "failed", "in_doubt", "undo_approval", "undo_failed", "parked", "damaged"]
 Choice: TypeAlias = Literal["answer", "approve", "reject", "retry", "skip", "abort"]
 

@@ -78,7 +78,7 @@ impl Bill for AttemptBill {
     }
 
     fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
-        let UsageSeen { report, is_final, output_shown, id } = &self.seen;
+        let UsageSeen { report, is_final, streamed_output_tokens, id } = &self.seen;
         if let Some(report) = report.as_ref().filter(|_| *is_final) {
             self.record_hidden_input(&report.usage);
             return Some(self.biller.charge_for(report));
@@ -98,7 +98,7 @@ impl Bill for AttemptBill {
         let hidden = self.known_hidden_input();
         (estimate.likely.input, estimate.most_input) =
             (estimate.likely.input.max(hidden), estimate.most_input + hidden);
-        let unreported = Unreported { so_far, output_shown: *output_shown, cut_after };
+        let unreported = Unreported { so_far, streamed_output_tokens: *streamed_output_tokens, cut_after };
         Some(self.biller.guess(unreported.usage(&self.demand, &estimate, self.biller.price.max_output_or_default())))
     }
 }

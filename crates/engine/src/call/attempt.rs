@@ -149,7 +149,8 @@ impl Attempt<'_, '_> {
             }
             // We cannot read a compressed answer, but the caller can, and it has been paid for.
             Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
-                let seen = UsageSeen { is_final: true, output_shown: body.len() as u64, ..UsageSeen::default() };
+                let seen =
+                    UsageSeen { is_final: true, streamed_output_tokens: body.len() as u64, ..UsageSeen::default() };
                 return Ok((head, Success::Whole { body, seen: seen.into(), blocked: false, readings }));
             }
             Outcome::Empty => {

@@ -13,7 +13,7 @@ const RECHECK_SECS: f64 = 0.1;
 
 pub(super) struct BreakerWait {
     pub priority: Priority,
-    pub fixed_attempts: bool,
+    pub attempts_configured: bool,
     /// The attempt follows a provider failure, so it draws on the retry budget.
     pub retry: bool,
     /// This is the route's second pass. The call waits only briefly, so that it can check its other targets' breakers.
@@ -25,8 +25,8 @@ pub(super) struct BreakerWait {
 
 impl BreakerWait {
     pub fn new(profile: &Profile, retry: bool) -> BreakerWait {
-        let Profile { priority, fixed_attempts, .. } = *profile;
-        BreakerWait { priority, fixed_attempts, retry, is_revisit: false, has_fallback: false, waited: 0.0 }
+        let Profile { priority, attempts_configured, .. } = *profile;
+        BreakerWait { priority, attempts_configured, retry, is_revisit: false, has_fallback: false, waited: 0.0 }
     }
 
     /// Seconds until the next check, or `None` if the call gives up.
@@ -35,7 +35,7 @@ impl BreakerWait {
             _ if self.has_fallback => None,
             (BreakerError::Open { in_doubt: true, .. }, _) if self.waited < IN_DOUBT_TIMEOUT_SECS => Some(RECHECK_SECS),
             (_, Priority::Interactive) => None,
-            (BreakerError::NoRetryLeft { hopeful: false }, _) if self.fixed_attempts || self.is_revisit => None,
+            (BreakerError::NoRetryLeft { hopeful: false }, _) if self.attempts_configured || self.is_revisit => None,
             (BreakerError::Open { .. }, _) if self.is_revisit && self.waited > 0.0 => None,
             // Calls with more attempts left wake first, so they become the probes.
             (BreakerError::Open { wait, .. }, _) => Some(match wait {

@@ -76,7 +76,7 @@ impl Engine {
                 deadline: now + max_wait,
                 lease: 0.0,
                 has_failed: false,
-                reasons_long: false,
+                expects_long_reasoning: false,
             };
             state.open(target.pool, || target.pool_spec(), now);
             state

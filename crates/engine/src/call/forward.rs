@@ -136,7 +136,7 @@ impl Engine {
             let should_retry =
                 attempt_error.is_retry_useful(true) && !caller.is_sdk_retry && retries.allowance.attempts_left() > 0;
             if !should_retry || !self.wait(&mut retries, delay, 0).await {
-                let advice = if caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
+                let advice = if caller.profile.attempts_configured { SdkAdvice::Stop } else { SdkAdvice::None };
                 break attempt_error.into_reply(endpoint.dialect, advice);
             }
         };

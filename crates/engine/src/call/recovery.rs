@@ -90,7 +90,8 @@ impl Call<'_> {
         let max_wait = if is_throttle { self.retries.allowance.max_wait() } else { self.caller.outage_wait };
         let decision = upstream.failures.judge(&profile, &attempt, &health, max_wait, now);
         let wait_left = self.wait_left(limits);
-        let may_shorten_backoff = limits.stop_waiting_at.is_none() && failure.wait.is_none() && !profile.fixed_attempts;
+        let may_shorten_backoff =
+            limits.stop_waiting_at.is_none() && failure.wait.is_none() && !profile.attempts_configured;
         let delay =
             if may_shorten_backoff && wait_left >= MIN_LAST_WAIT_SECS { backoff.min(wait_left) } else { backoff };
         let should_fall_back = limits.reserved_attempts > 0
@@ -127,7 +128,7 @@ impl Call<'_> {
         }
         let advice = match decision {
             RetryDecision::Retry if is_throttle => SdkAdvice::RetryAfter(backoff),
-            _ if profile.fixed_attempts => SdkAdvice::Stop,
+            _ if profile.attempts_configured => SdkAdvice::Stop,
             // The provider answered, so without a gateway the SDK would not retry, and each retry is billed.
             _ if was_answered => SdkAdvice::Stop,
             _ if is_throttle && attempt.stray_share.is_none() => SdkAdvice::None,

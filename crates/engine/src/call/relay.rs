@@ -93,10 +93,10 @@ impl Relay {
             reporter.attempt_failed(self.retries.allowance.attempts, attempt_error);
             reporter.finish(Some(class), self.retries.allowance.waited);
         }
-        let (bytes, raised) = event.unwrap_or_default();
+        let (bytes, sdk_raises) = event.unwrap_or_default();
         self.stream.ready.extend_from_slice(&bytes);
         // Only our own error event is sure to make every Gemini client raise.
-        if !raised || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
+        if !sdk_raises || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
             self.stream.ready.extend_from_slice(&own_error_event(self.api, class, attempt_error));
         }
     }

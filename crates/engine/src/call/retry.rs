@@ -171,7 +171,8 @@ impl<'a> Call<'a> {
                 lease: upstream.reply_timeout() + LEASE_SLACK_SECS,
                 has_failed: upstream.has_failed || upstream.was_known_to_fail,
                 // Anthropic's streams ping while the model thinks.
-                reasons_long: upstream.scan.reasons_long && !(demand.streamed && upstream.api == Api::Messages),
+                expects_long_reasoning: upstream.scan.expects_long_reasoning
+                    && !(demand.streamed && upstream.api == Api::Messages),
             };
             AdmissionRequest {
                 label: &target.label,
@@ -226,7 +227,7 @@ impl<'a> Call<'a> {
                 );
             }
             (AdmissionError::Breaker(BreakerError::NoRetryLeft { .. }), Some(last_error)) => {
-                let advice = if self.caller.profile.fixed_attempts { SdkAdvice::Stop } else { SdkAdvice::None };
+                let advice = if self.caller.profile.attempts_configured { SdkAdvice::Stop } else { SdkAdvice::None };
                 return self.target_error(upstream, last_error, Some(1.0), advice);
             }
             (AdmissionError::Breaker(BreakerError::Open { .. }), Some(last_error))

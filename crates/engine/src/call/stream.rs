@@ -210,17 +210,19 @@ impl Stream {
             Signal::Garbled => {
                 return self.stop(AttemptError::broken("the provider's stream was cut short or garbled".into()));
             }
-            Signal::Error { raised } => {
+            Signal::Error { sdk_raises } => {
                 let (head, ()): (Parts, ()) = Response::new(()).into_parts();
                 let provider_error = classify(head.status, &HeaderMap::new(), &event.data, now);
-                let raw_error = raised.then(|| Bytes::copy_from_slice(&event.data));
+                let raw_error = sdk_raises.then(|| Bytes::copy_from_slice(&event.data));
                 let body = raw_error.or(provider_error.unwrapped.clone()).unwrap_or_default();
                 let mut attempt_error = AttemptError::refused(provider_error, head, body, &self.secrets);
                 if self.has_content {
                     attempt_error.delivery = Delivery::Unknown;
                 }
-                let event =
-                    self.translator.is_none().then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), raised));
+                let event = self
+                    .translator
+                    .is_none()
+                    .then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), sdk_raises));
                 self.end = Some(End::Failed { attempt_error, event });
                 return;
             }

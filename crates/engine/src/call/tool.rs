@@ -74,7 +74,7 @@ impl ToolCall {
             engine,
             service,
             id,
-            profile: Profile { fixed_attempts: true, ..*profile },
+            profile: Profile { attempts_configured: true, ..*profile },
             order,
             retries,
             lease: None,
@@ -105,7 +105,7 @@ impl ToolCall {
                 deadline: engine.limiter.now() + allowance.wait_left(),
                 lease: LEASE_SECS,
                 has_failed: false,
-                reasons_long: false,
+                expects_long_reasoning: false,
             };
             let observers = &*engine.observer;
             AdmissionRequest {

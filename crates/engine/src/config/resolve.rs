@@ -146,13 +146,13 @@ fn profile(built_in: Option<Priority>, raw: &file::Profile) -> Result<Profile, S
         return Err(error_at(factor, error));
     }
     let priority = raw.queue.unwrap_or(base.priority);
-    let fixed_backoff = raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some();
+    let backoff_configured = raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some();
     Ok(Profile {
         priority,
         retry,
         max_wait: or(raw.max_wait, base.max_wait),
-        fixed_attempts: raw.max_retries.is_some(),
-        fixed_backoff,
+        attempts_configured: raw.max_retries.is_some(),
+        backoff_configured,
     })
 }
 

@@ -154,7 +154,10 @@ impl Replicator {
     }
 
     /// Moves the journal into a batch, and calls `read_state` on the state under the same lock.
-    pub(super) fn batch_journal<T>(&mut self, read_state: impl FnOnce(&tidegate_policy::LimiterState, Time) -> T) -> T {
+    pub(super) fn flush_journal_and_read<T>(
+        &mut self,
+        read_state: impl FnOnce(&tidegate_policy::LimiterState, Time) -> T,
+    ) -> T {
         let kind = std::mem::replace(&mut self.next_kind, BatchKind::Plain);
         let mut state = self.limiter.lock();
         let now = self.limiter.now();
@@ -188,7 +191,7 @@ impl Replicator {
 
     /// Sends pending batches and reads new ones in one round trip. Returns whether there is more to send or read.
     pub(super) async fn exchange(&mut self) -> Result<bool, StoreError> {
-        self.batch_journal(|_, _| ());
+        self.flush_journal_and_read(|_, _| ());
         let sizes =
             self.unsent.iter().scan(0, |before, batch| Some(std::mem::replace(before, *before + batch.body.len())));
         let count = sizes.take_while(|before| *before < MAX_EXCHANGE_BYTES).take(MAX_BATCHES_PER_READ).count();

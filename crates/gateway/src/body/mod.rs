@@ -21,7 +21,7 @@ use upload_rate::{RateVerdict, UploadRate};
 
 /// Memory for a body's declared length is reserved only after this much has arrived. Until then, only the bytes
 /// received are reserved.
-const MIN_BYTES_TO_RESERVE: usize = 64 << 10;
+const FULL_RESERVATION_AFTER_BYTES: usize = 64 << 10;
 /// How long the rest of a refused body is read and discarded. Without this, a client that is still uploading would
 /// never read the error reply.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(20);
@@ -87,7 +87,7 @@ impl Reader<'_> {
     fn bytes_to_reserve(&self, declared: Option<usize>, received: usize, is_compressed: bool) -> usize {
         let max_small = self.engine.memory().max_small_bytes();
         match declared {
-            _ if received < MIN_BYTES_TO_RESERVE => received,
+            _ if received < FULL_RESERVATION_AFTER_BYTES => received,
             Some(length) if is_compressed && length > max_small => length + self.max_bytes,
             Some(length) => length,
             None if received > max_small => self.max_bytes,

@@ -72,7 +72,7 @@ fn batch_config() -> BatchConfig {
     let read_clamped = |name: &str, max: u64| {
         let value = non_empty_variable(name)?.parse::<u64>().ok()?;
         if !(1..=max).contains(&value) {
-            warn!("{name} is not from 1 to {max}, so the nearest of those is used");
+            warn!("{name} is outside the range 1 to {max}, so it is clamped");
         }
         Some(value.clamp(1, max))
     };

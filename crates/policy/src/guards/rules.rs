@@ -2,7 +2,7 @@
 
 use super::GuardAction;
 
-/// A caller that pauses this long after an answer may be polling, so its loop is not certain to be a runaway.
+/// A loop is tight if the caller pauses for less than this after each answer. A slower loop may be polling.
 const TIGHT_GAP_SECS: f64 = 3.0;
 /// Seconds of delay added per repeat or rejection, up to `MAX_COUNT_DELAY`.
 const DELAY_STEP: f64 = 0.02;
@@ -13,7 +13,7 @@ const MAX_COUNT_DELAY: f64 = 1.0;
 pub struct GuardRules {
     pub cooldown: f64,
     pub window: f64,
-    /// Calls in a row without progress that stop a tight loop. Any loop is paced from half as many.
+    /// A tight loop is stopped after this many calls without progress. Any loop is slowed after half as many.
     pub loop_calls: Option<u32>,
     /// Calls further apart than this do not count as a loop.
     pub polling_gap: f64,

@@ -98,7 +98,8 @@ pub struct Request {
     pub has_failed: bool,
     /// The request asks for extended reasoning, so a long delay before the answer is expected.
     #[serde(default)]
-    pub reasons_long: bool,
+    #[serde(rename = "reasons_long")]
+    pub expects_long_reasoning: bool,
 }
 
 /// What a call waits for.

@@ -30,8 +30,8 @@ pub fn may_mean_the_same(a: &str, b: &str) -> bool {
         return false;
     }
     // Capitals distinguish "Turkey" from "turkey" only if both texts use capitals.
-    let keep_names = [a, b].iter().all(|text| text.contains(char::is_uppercase));
-    let (a, b) = (words::clauses(a, keep_names), words::clauses(b, keep_names));
+    let keep_capitals = [a, b].iter().all(|text| text.contains(char::is_uppercase));
+    let (a, b) = (words::clauses(a, keep_capitals), words::clauses(b, keep_capitals));
     a == b
         || (plain::is_safe_to_normalize(&a) && plain::is_safe_to_normalize(&b) && plain::match_when_normalized(&a, &b))
 }

@@ -10,8 +10,8 @@ pub(super) struct Clause {
     pub ends_in_comma: bool,
 }
 
-/// Splits a text into the request and the material that it is about. The material starts at the first word that is
-/// quoted, is code, or follows a colon or a line break.
+/// Splits a prompt into its instruction and its material: the rest, which must match exactly. The material starts at
+/// the first word that is quoted, is code, or follows a colon or a line break.
 pub(super) fn split_off_material(text: &str) -> (&str, &str) {
     let mut start = 0;
     for piece in text.split_inclusive(char::is_whitespace) {
@@ -26,7 +26,7 @@ pub(super) fn split_off_material(text: &str) -> (&str, &str) {
     text.split_at(start)
 }
 
-pub(super) fn clauses(text: &str, keep_names: bool) -> Vec<Clause> {
+pub(super) fn clauses(text: &str, keep_capitals: bool) -> Vec<Clause> {
     let mut clauses = Vec::new();
     let mut words: Vec<String> = Vec::new();
     let mut starts_sentence = true;
@@ -37,7 +37,7 @@ pub(super) fn clauses(text: &str, keep_names: bool) -> Vec<Clause> {
         }
         let word = without_punctuation(piece);
         let may_be_unit = words.last().is_some_and(|last| last.ends_with(char::is_numeric)) && word.len() <= 4;
-        let should_lowercase = word == "I" || starts_sentence || (!keep_names && !may_be_unit && word.len() > 2);
+        let should_lowercase = word == "I" || starts_sentence || (!keep_capitals && !may_be_unit && word.len() > 2);
         words.push(if should_lowercase { without_first_capital(word) } else { word.to_owned() }.replace('’', "'"));
         let ends_in_comma = piece.ends_with(',');
         starts_sentence = word.len() < piece.len() && !ends_in_comma;

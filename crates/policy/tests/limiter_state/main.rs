@@ -29,7 +29,7 @@ fn request(replica: Replica, number: u32, name: u64, priority: Priority, now: Ti
         deadline: now + 1e6,
         lease: 1e6,
         has_failed: false,
-        reasons_long: false,
+        expects_long_reasoning: false,
     }
 }
 

@@ -24,9 +24,9 @@ pub enum Signal {
     UsageOnly,
     /// The stream's final event.
     End,
-    /// `raised` means that the caller's SDK raises on this event without any rewriting.
+    /// `sdk_raises` means that the caller's SDK raises on this event as it is, so it need not be rewritten.
     Error {
-        raised: bool,
+        sdk_raises: bool,
     },
     /// A truncated event, invalid JSON, or a premature end marker.
     Garbled,
@@ -169,7 +169,7 @@ impl StreamInspector {
         UsageSeen {
             report: self.report.clone(),
             is_final: self.is_complete() || self.failed_with_usage,
-            output_shown: self.output_bytes as u64 / 4,
+            streamed_output_tokens: self.output_bytes as u64 / 4,
             id: self.id.clone(),
         }
     }
@@ -198,7 +198,7 @@ impl StreamInspector {
                 Err(_) if let Some(strict) = as_strict_json(data) => {
                     return self.inspect(&Event { name: event.name, data: strict.into() });
                 }
-                Err(_) if event.name == b"error" => Signal::Error { raised: false },
+                Err(_) if event.name == b"error" => Signal::Error { sdk_raises: false },
                 // Pass on valid JSON of an unknown shape, and plain text in a named event, for the caller to handle.
                 Err(error) if error.is_data() || !(event.name.is_empty() || error.is_eof()) => Signal::Content,
                 Err(_) => Signal::Garbled,
@@ -228,9 +228,9 @@ impl StreamInspector {
             || inner.error.is_some_and(is_non_empty)
             || choices.iter().any(failed_choice)
         {
-            let raised = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { has_error_field };
+            let sdk_raises = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { has_error_field };
             self.failed_with_usage = has_usage;
-            return Signal::Error { raised };
+            return Signal::Error { sdk_raises };
         }
         match (self.api, kind) {
             (_, b"ping" | b"keepalive") => Signal::Idle,

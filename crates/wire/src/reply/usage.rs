@@ -19,7 +19,7 @@ pub struct UsageSeen {
     /// The provider has finished, so `report` will not change.
     pub is_final: bool,
     /// An estimate of the output tokens received so far.
-    pub output_shown: u64,
+    pub streamed_output_tokens: u64,
     /// The id under which the provider stores the answer.
     pub id: Option<String>,
 }

@@ -188,7 +188,7 @@ pub fn read_reply(api: Api, status: StatusCode, headers: &HeaderMap, body: &[u8]
     }
     let blocked = replies.iter().any(Reply::blocked);
     let has_answer = replies.iter().filter_map(|reply| reply.has_answer(api)).max();
-    let seen = |report| UsageSeen { report, is_final: true, output_shown: body.len() as u64 / 4, id: None };
+    let seen = |report| UsageSeen { report, is_final: true, streamed_output_tokens: body.len() as u64 / 4, id: None };
     if blocked || has_answer == Some(true) {
         let mut seen = seen(
             replies

@@ -47,7 +47,7 @@ pub struct Scan {
     /// The caller has asked for usage at the end of its stream.
     pub wants_usage: bool,
     /// The request asks for high reasoning effort.
-    pub reasons_long: bool,
+    pub expects_long_reasoning: bool,
     pub(super) model_span: Option<Range<usize>>,
     pub(super) stream_options: Option<Range<usize>>,
     /// The offset just after the opening brace.
@@ -150,14 +150,14 @@ pub(super) fn walk<'a>(
             b"metadata" => scan.user = scan.user.or_else(|| field(value, &["user_id"]).and_then(non_empty_string)),
             b"speed" if api == Api::Messages => scan.demand.tier = read_tier(value),
             b"service_tier" | b"serviceTier" if api != Api::Messages => scan.demand.tier = read_tier(value),
-            b"reasoning_effort" => scan.reasons_long |= is_high_effort(value),
+            b"reasoning_effort" => scan.expects_long_reasoning |= is_high_effort(value),
             b"reasoning" | b"output_config" => {
-                scan.reasons_long |= field(value, &["effort"]).is_some_and(is_high_effort)
+                scan.expects_long_reasoning |= field(value, &["effort"]).is_some_and(is_high_effort)
             }
             b"n" | b"best_of" => choices = choices.max(positive_number(value).unwrap_or(1.0)),
             b"generationConfig" | b"generation_config" if api.dialect() == Dialect::Gemini => {
                 caps[3] = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive_number);
-                scan.reasons_long |=
+                scan.expects_long_reasoning |=
                     api == Api::Interactions && field(value, &["thinking_level"]).is_some_and(is_high_effort);
                 choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive_number).unwrap_or(1.0);
             }
