@@ -95,10 +95,9 @@ async def attempt(program: Program, job: Job) -> AttemptReport:
     enter_scope(job.scope())
     unawaited: list[CallSite] = []
     ON_UNAWAITED.set(unawaited.append)
+    is_async = inspect.iscoroutinefunction(function) if job.reconcile else step._is_async
     try:
-        result = await (
-            function(*arguments) if inspect.iscoroutinefunction(function) else _on_thread(function, *arguments)
-        )
+        result = await (function(*arguments) if is_async else _on_thread(function, *arguments))
         if unawaited:
             message, traceback = unawaited[0].describe(" is never awaited")
             return AttemptReport.failed(message, RetryClass.FINAL, True, traceback)

@@ -102,6 +102,7 @@ class Step(Generic[In, Out]):
         self.function, self.reconcile = function, reconcile
         self.name = str(name := _name_of(function, fields["name"]))
         self._step_options = _native.StepOptions(fields | {"name": name, "reconcile": reconcile is not None})
+        self._is_async = inspect.iscoroutinefunction(function)
         self._input, self._result = _codecs("function", function, "`step` and one input")
         if reconcile is not None:
             _codecs("reconcile", reconcile, "`step` and the step's input")
@@ -268,6 +269,8 @@ class Program:
         return found._result if found else PLAIN
 
     def find_step(self, name: str, task: str) -> Step[Any, Any] | None:
+        if step := self._steps.get(name):
+            return step
         defined = _STEPS_BY_NAME.get(name, {})
         sole_definition = next(iter(defined.values())) if len(defined) == 1 else None
-        return self._steps.get(name) or sole_definition or defined.get(self.tasks[task].__module__)
+        return sole_definition or defined.get(self.tasks[task].__module__)

@@ -27,7 +27,6 @@ class Host:
         self.code_loop = CodeLoop(self.loop)
         self._executions: dict[int, Execution] = {}
         self._jobs: dict[tuple[int, int], asyncio.Task[None]] = {}
-        self._running: set[asyncio.Task[None]] = set()
         self._handlers: dict[str, Callable[..., None]] = {
             "start": self._start,
             "resolve": self._resolve,
@@ -38,7 +37,7 @@ class Host:
             "warn": lambda text: _log.warning("%s", text),
         }
         self._shutdown: asyncio.Future[None] = self.loop.create_future()
-        self._spawn(self._stop_on_shutdown())
+        self._shutdown_task = self._spawn(self._stop_on_shutdown())
         self.loop.add_reader(worker.fileno(), self._poll_commands)
         self._poll_commands()
 
@@ -62,7 +61,7 @@ class Host:
         if not self._shutdown.done():
             self._shutdown.set_result(None)
         try:
-            await asyncio.wait(self._running or [self._shutdown], timeout=1)
+            await asyncio.wait([self._shutdown_task, *self._jobs.values()], timeout=1)
         finally:
             self.loop.remove_reader(self.worker.fileno())
 
@@ -75,10 +74,7 @@ class Host:
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
-        task = self.context_vars.run(asyncio.Task, work, loop=self.loop)
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
-        return task
+        return self.context_vars.run(asyncio.Task, work, loop=self.loop)
 
     def _start(self, slot: int, run: str, task: str, input: str) -> None:
         self._executions[slot] = Execution(self, slot, run, self.program.find_task(task), input)

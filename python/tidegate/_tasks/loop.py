@@ -68,19 +68,17 @@ class Runner:
         self.wake()
 
     def wake(self) -> None:
-        if not self._is_scheduled and not self._loop.outer.is_closed():
+        if not self._is_scheduled:
             self._is_scheduled = True
-            self._loop.outer.call_soon(self._run)
+            self._loop.schedule(self)
 
     def task_ended(self, task: asyncio.Task[Any]) -> None:
         self.tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_error(error)
 
-    def _run(self) -> None:
-        loop, ready, is_idle = self._loop, self._ready, False
-        asyncio._set_running_loop(loop)
-        loop.running = self
+    def run(self) -> None:
+        ready, is_idle = self._ready, False
         try:
             for _ in range(_MAX_CALLBACKS):
                 if ready:
@@ -90,8 +88,7 @@ class Runner:
                     is_idle = True
                     break
         finally:
-            asyncio._set_running_loop(loop.outer)
-            loop.running, self._is_scheduled = None, False
+            self._is_scheduled = False
             if not is_idle:
                 self.wake()
 
@@ -117,12 +114,35 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer
         self.running: Runner | None = None
+        self._scheduled: deque[Runner] = deque()
+        self._has_callback = False
         self._fallback_runner = Runner(self, "", lambda: False, lambda _: None)
         self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
         self.call_exception_handler = outer.call_exception_handler
 
     def _runner(self, context: contextvars.Context | None) -> Runner:
         return (RUNNER.get() if context is None else context.get(RUNNER)) or self.running or self._fallback_runner
+
+    def schedule(self, runner: Runner) -> None:
+        self._scheduled.append(runner)
+        self._request_callback()
+
+    def _request_callback(self) -> None:
+        if self._scheduled and not self._has_callback and not self.outer.is_closed():
+            self._has_callback = True
+            self.outer.call_soon(self._run_scheduled)
+
+    def _run_scheduled(self) -> None:
+        """Runs all scheduled runs in one callback of the program's loop, which costs less than a callback each."""
+        asyncio._set_running_loop(self)
+        try:
+            for _ in range(len(self._scheduled)):
+                self.running = self._scheduled.popleft()
+                self.running.run()
+        finally:
+            asyncio._set_running_loop(self.outer)
+            self.running, self._has_callback = None, False
+            self._request_callback()
 
     def get_debug(self) -> bool:
         return False

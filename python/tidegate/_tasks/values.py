@@ -18,6 +18,8 @@ from .annotations import ANY_START_CHARS, json_start_chars
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
+# Skips the checks of `json.loads`, since all stored text is valid JSON.
+_raw_decode = json.JSONDecoder().raw_decode
 _SECRET_MASK = '"**********"'
 _MAX_ERRORS_SHOWN = 5
 
@@ -200,7 +202,7 @@ class Codec:
 
     def decode(self, field: str, text: str) -> Any:
         if self._adapter is None:
-            return json.loads(text)
+            return _raw_decode(text.lstrip())[0]
         try:
             return self._adapter.validate_json(text, by_name=True)
         except ValueError as error:
