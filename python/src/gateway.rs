@@ -53,7 +53,7 @@ pub fn open_gateway(fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<
 #[pymethods]
 impl Gateway {
     fn env_vars(&self, get_env: &Bound<PyAny>) -> Vec<(&'static str, String)> {
-        environment::pointing_at(self.address, &variables(get_env))
+        environment::gateway_env_overrides(self.address, &variables(get_env))
     }
 
     /// Stops the gateway. Completes once the port is free.

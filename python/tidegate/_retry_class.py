@@ -54,7 +54,7 @@ def mark_final(error: Exception) -> None:
 
     The mark is a timestamp, so it does not affect a later attempt that raises the same exception object.
     """
-    vars(error)["_tidegate_settled_at"] = time.monotonic_ns()
+    vars(error)["_tidegate_marked_final_at"] = time.monotonic_ns()
 
 
 def _classify_http_error(error: BaseException) -> RetryClass | None:
@@ -74,7 +74,7 @@ def _classify_http_error(error: BaseException) -> RetryClass | None:
 
 
 def _classify_known(error: BaseException, started_ns: int) -> RetryClass | None:
-    if vars(error).get("_tidegate_settled_at", -1) >= started_ns:
+    if vars(error).get("_tidegate_marked_final_at", -1) >= started_ns:
         return RetryClass.FINAL
     if isinstance(error, NodeTimeoutError):
         return RetryClass.TIMED_OUT

@@ -10,10 +10,11 @@ use tidegate_gateway::ListenerSecurity;
 
 #[derive(Args)]
 pub struct Options {
-    /// A TOML file of providers, limits and profiles. None is needed
+    /// An optional TOML file of providers, limits and profiles
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// An address and port. Any but loopback needs keys [default: 127.0.0.1:8787; for `run`, any free port]
+    /// An address and port. One other than loopback needs Tidegate keys [default: 127.0.0.1:8787; for `run`, any free
+    /// port]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<SocketAddr>,
     /// Send every dialect to this one server

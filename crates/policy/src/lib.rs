@@ -59,7 +59,7 @@ pub use retry::{InvalidSetting, RetryPolicy};
 pub use rolling::Rolling;
 pub use similarity::{DEFAULT_SIMILARITY, may_mean_the_same, similarity};
 pub use stall::MIN_OVERDUE;
-pub use time::{Midnight, Time};
+pub use time::{ResetTimeZone, Time};
 
 /// A hash map with a fast hasher, for lookups made on every call.
 pub type FastHashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;

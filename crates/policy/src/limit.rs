@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Midnight;
+use crate::ResetTimeZone;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Resource {
@@ -54,7 +54,7 @@ pub enum Refill {
     },
     /// As a sliding window, which is safe wherever the provider's own window starts.
     Window,
-    AtMidnight(Midnight),
+    AtMidnight(ResetTimeZone),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Limit, Midnight, Refill, Time};
+use crate::{Limit, ResetTimeZone, Refill, Time};
 
 /// Seconds by which network delay can bunch calls together. Buckets keep this much refill as a margin.
 pub(crate) const TRANSIT_JITTER_SECS: f64 = 0.05;
@@ -16,7 +16,7 @@ pub(crate) enum Meter {
     /// A token bucket that refills at `rate` per second. `level` is as of `at`, and is negative after an overdraft.
     Bucket { capacity: f64, rate: f64, level: f64, at: Time },
     /// A fixed window that resets at `ends`. The next window starts with its first call.
-    Window { capacity: f64, period: f64, level: f64, opened: Time, ends: Time, midnight: Option<Midnight> },
+    Window { capacity: f64, period: f64, level: f64, opened: Time, ends: Time, midnight: Option<ResetTimeZone> },
     /// A sliding window: each charge expires after one period. Entries are `(expiry, amount)`.
     Sliding { capacity: f64, period: f64, spent: VecDeque<(Time, f64)> },
 }
@@ -215,8 +215,8 @@ mod tests {
 
     #[test]
     fn a_daily_limit_resets_at_midnight_and_ignores_yesterdays_refund() {
-        let mut day = meter(Period::Day, Refill::AtMidnight(Midnight::Utc));
-        let midnight = Midnight::Utc.after(START);
+        let mut day = meter(Period::Day, Refill::AtMidnight(ResetTimeZone::Utc));
+        let midnight = ResetTimeZone::Utc.after(START);
         day.take(600.0, START);
         assert_eq!(day.wait(1.0, START), midnight - START);
         day.take(500.0, midnight);

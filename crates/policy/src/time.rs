@@ -65,17 +65,17 @@ impl Time {
 /// The time zone in which a provider's daily quota resets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Midnight {
+pub enum ResetTimeZone {
     Utc,
     Pacific,
 }
 
-impl Midnight {
+impl ResetTimeZone {
     pub fn after(self, now: Time) -> Time {
         // A POSIX rule follows daylight saving without a time zone database on the machine.
         let rule = match self {
-            Midnight::Utc => return Time(((now.0 / 86_400.0).floor() + 1.0) * 86_400.0),
-            Midnight::Pacific => "PST8PDT,M3.2.0,M11.1.0",
+            ResetTimeZone::Utc => return Time(((now.0 / 86_400.0).floor() + 1.0) * 86_400.0),
+            ResetTimeZone::Pacific => "PST8PDT,M3.2.0,M11.1.0",
         };
         let next = || -> Result<Timestamp, jiff::Error> {
             let local = Timestamp::from_second(now.0 as i64)?.to_zoned_datetime(TimeZone::posix(rule)?);
@@ -95,9 +95,9 @@ mod tests {
 
     #[test]
     fn pacific_midnight_follows_daylight_saving() {
-        assert_eq!(Midnight::Pacific.after(at("2027-01-02T12:00:00Z")), at("2027-01-03T08:00:00Z"));
-        assert_eq!(Midnight::Pacific.after(at("2027-07-02T06:59:59Z")), at("2027-07-02T07:00:00Z"));
-        assert_eq!(Midnight::Utc.after(at("2027-01-02T00:00:00Z")), at("2027-01-03T00:00:00Z"));
+        assert_eq!(ResetTimeZone::Pacific.after(at("2027-01-02T12:00:00Z")), at("2027-01-03T08:00:00Z"));
+        assert_eq!(ResetTimeZone::Pacific.after(at("2027-07-02T06:59:59Z")), at("2027-07-02T07:00:00Z"));
+        assert_eq!(ResetTimeZone::Utc.after(at("2027-01-02T00:00:00Z")), at("2027-01-03T00:00:00Z"));
         assert_eq!(at("2027-12-31T23:59:59Z").next_month(), at("2028-01-01T00:00:00Z"));
     }
 }

@@ -59,7 +59,7 @@ class Execution:
 
     def _report(self, method: Callable[..., list[tuple[Any, ...]]], *arguments: object) -> None:
         """Reports to the worker, unless the code is being stopped: what it does in a `finally` is not recorded."""
-        if not self._is_dropped and not self.host.is_shutting_down():
+        if not self._is_dropped and not self.host.stop_if_shutting_down():
             self.host.handle_commands(method(self._slot, *arguments))
 
     def _on_idle(self) -> bool:
@@ -76,7 +76,7 @@ class Execution:
             if outcome is not None and not outcome.done():
                 outcome.set_result((status, text))
             return True
-        if self._probe is None or self.host.is_shutting_down():
+        if self._probe is None or self.host.stop_if_shutting_down():
             return False
         probe, self._probe = self._probe, None
         self.host.handle_commands(self.host.worker.report_idle(self._slot, probe))

@@ -49,8 +49,11 @@ class Host:
             for slot in list(self._executions):
                 self._drop(slot)
 
-    def is_shutting_down(self) -> bool:
-        """Whether all the loop's tasks are being cancelled, as when `asyncio.run` ends. That must not fail any run."""
+    def stop_if_shutting_down(self) -> bool:
+        """Returns whether the host is shutting down.
+
+        If all the loop's tasks are being cancelled, as when `asyncio.run` ends, it stops the worker so no run fails.
+        """
         if self._shutdown.cancelled():
             self.worker.stop()
         return self._shutdown.done()
@@ -106,7 +109,7 @@ class Host:
             raise
         finally:
             del self._jobs[slot, job.entry]
-            self.is_shutting_down()
+            self.stop_if_shutting_down()
             self.handle_commands(self.worker.report_attempt(slot, job, report))
 
     def _interrupt(self, slot: int, entry: int) -> None:

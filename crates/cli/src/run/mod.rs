@@ -57,7 +57,7 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
         engine::start_and_bind(settings, Arc::new(move |event: &Event| shared_summary.lock().add(event))).await?;
 
     let signals = Signals::catch()?;
-    let variables = environment::pointing_at(listener.local_addr()?, &variable);
+    let variables = environment::gateway_env_overrides(listener.local_addr()?, &variable);
     let mut child = match Command::new(&command[0]).args(&command[1..]).envs(variables).spawn() {
         Ok(child) => child,
         Err(error) => {

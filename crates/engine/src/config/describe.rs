@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use jiff::civil::date;
-use tidegate_policy::{BreakerRules, Budget, InputBasis, Midnight, Price, Refill, Spender, TokenRule};
+use tidegate_policy::{BreakerRules, Budget, InputBasis, ResetTimeZone, Price, Refill, Spender, TokenRule};
 
 use super::prices::TABLE;
 use super::{
@@ -191,8 +191,8 @@ impl Display for LimitGroup {
                     writeln!(f, "    {limit}, refilled continuously, {burst}s' worth at once")
                 }
                 Refill::Window => writeln!(f, "    {limit}, in any 60s"),
-                Refill::AtMidnight(Midnight::Utc) => writeln!(f, "    {limit}, from midnight UTC"),
-                Refill::AtMidnight(Midnight::Pacific) => writeln!(f, "    {limit}, from midnight Pacific time"),
+                Refill::AtMidnight(ResetTimeZone::Utc) => writeln!(f, "    {limit}, from midnight UTC"),
+                Refill::AtMidnight(ResetTimeZone::Pacific) => writeln!(f, "    {limit}, from midnight Pacific time"),
             }?;
         }
         self.ceiling.concurrency.map_or(Ok(()), |limit| writeln!(f, "    {limit} calls at once"))

@@ -77,7 +77,7 @@ pub fn adopt_upstreams(settings: &mut Settings, variables: Variables) -> Result<
 }
 
 /// The variables that point the SDKs, and the Python package's `scope`, at a gateway.
-pub fn pointing_at(gateway: SocketAddr, variables: Variables) -> Vec<(&'static str, String)> {
+pub fn gateway_env_overrides(gateway: SocketAddr, variables: Variables) -> Vec<(&'static str, String)> {
     let variable = |name| first_set(&[name], variables).map(|(_, value)| value);
     let uses_azure = variable("AZURE_OPENAI_ENDPOINT").is_some();
     let mut overrides = vec![("TIDEGATE_URL", format!("http://{gateway}"))];

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::Deserialize;
-use tidegate_policy::{BudgetPeriod, InputBasis, Midnight, Priority, Scope, TokenRule};
+use tidegate_policy::{BudgetPeriod, InputBasis, ResetTimeZone, Priority, Scope, TokenRule};
 use toml::Spanned;
 
 use super::Kind;
@@ -97,7 +97,7 @@ pub(super) struct Limits {
     pub concurrency: Option<Count>,
     pub refill: Option<Refill>,
     pub burst: Option<Spanned<Seconds>>,
-    pub midnight: Option<Midnight>,
+    pub midnight: Option<ResetTimeZone>,
 }
 
 #[derive(Deserialize)]

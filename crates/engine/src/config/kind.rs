@@ -1,7 +1,7 @@
 //! The kinds of provider and their default behaviour, which applies until response headers show otherwise.
 
 use serde::Deserialize;
-use tidegate_policy::{InputBasis, Metering, Midnight, Period, Refill, Resource, TokenRule};
+use tidegate_policy::{InputBasis, Metering, ResetTimeZone, Period, Refill, Resource, TokenRule};
 use tidegate_wire::Dialect;
 
 use super::BaseUrl;
@@ -79,8 +79,8 @@ impl Kind {
 
     pub(super) fn refill(self, resource: Resource, period: Period) -> Refill {
         match (self, resource, period) {
-            (Kind::Gemini, _, Period::Day) => Refill::AtMidnight(Midnight::Pacific),
-            (_, _, Period::Day) => Refill::AtMidnight(Midnight::Utc),
+            (Kind::Gemini, _, Period::Day) => Refill::AtMidnight(ResetTimeZone::Pacific),
+            (_, _, Period::Day) => Refill::AtMidnight(ResetTimeZone::Utc),
             (Kind::Azure, Resource::Requests, _) => Refill::Continuous { burst: 1.0 },
             (Kind::Azure | Kind::Gemini | Kind::Mistral | Kind::Openrouter, ..) => Refill::Window,
             _ => Refill::Continuous { burst: 60.0 },

@@ -51,8 +51,8 @@ impl<'a> Names<'a> {
         self.caller.agent.as_deref().map(|name| ("agent", name)).or(self.task())
     }
 
-    /// The task or user, if one identifies the caller more narrowly than its agent. A pinned Tidegate key's task is
-    /// ignored, so that a new task name cannot evade loop detection.
+    /// The task or user, if one identifies the caller more narrowly than its agent. The task name is ignored if the
+    /// caller uses a Tidegate key that is not `--shared`, so that it cannot evade loop detection by changing the name.
     fn narrowest_name(&self) -> Option<Name<'a>> {
         self.task().filter(|_| !self.caller.is_pinned()).or(self.user())
     }

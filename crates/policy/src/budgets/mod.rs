@@ -12,7 +12,7 @@ use std::ops::Bound;
 pub use jobs::Job;
 use serde::{Deserialize, Serialize};
 
-use crate::{Amount, CallId, Midnight, Replica, Time};
+use crate::{Amount, CallId, ResetTimeZone, Replica, Time};
 
 /// Above this many balances, the least recently used half of the largest scope is evicted. A flood of new task names
 /// therefore does not reset the spending of an agent or a Tidegate key.
@@ -42,7 +42,7 @@ impl BudgetPeriod {
     pub fn end(self, now: Time) -> Time {
         match self {
             BudgetPeriod::Hour => Time(((now.0 / 3600.0).floor() + 1.0) * 3600.0),
-            BudgetPeriod::Day => Midnight::Utc.after(now),
+            BudgetPeriod::Day => ResetTimeZone::Utc.after(now),
             BudgetPeriod::Month => now.next_month(),
         }
     }

@@ -14,7 +14,7 @@ const LENGTH_SLACK: u64 = 64;
 /// The sequential repeats needed to treat concurrent calls as a loop. Fewer may be deliberate sampling.
 const MIN_ROUNDS: u32 = 2;
 /// More identical calls at once than this are treated as sampling.
-const MAX_THREADS: u32 = 16;
+const MAX_CALLS_PER_ROUND: u32 = 16;
 /// A call that arrives soon after an answer counts as a reaction to it, even amid other traffic. "Soon" is a tenth of
 /// the call's duration, clamped to these bounds in seconds.
 const REACTION_SECS: (f64, f64) = (0.02, 0.1);
@@ -48,7 +48,7 @@ struct Exchange {
 
 /// A call with a new prompt or reply, or whose reply was not compared.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct NewExchange {
+struct CallRecord {
     number: u64,
     arrived: Time,
     ended: Time,
@@ -62,7 +62,7 @@ pub(super) struct Repeats {
     exchanges: VecDeque<Exchange>,
     ended: u64,
     #[serde(rename = "last_novel")]
-    last_new: NewExchange,
+    last_new: CallRecord,
     /// The number of the latest call that repeated an exchange, and when it ended.
     last_repeat: (u64, Time),
     #[serde(default)]
@@ -82,15 +82,15 @@ fn push_recent<T>(list: &mut VecDeque<T>, item: T) {
 
 impl Exchange {
     fn is_certain_loop(&self, limit: u32) -> bool {
-        let from_threads = self.rounds >= MIN_ROUNDS && self.calls <= self.rounds.saturating_mul(MAX_THREADS);
-        self.rounds >= limit || (self.calls >= limit && from_threads)
+        let is_concurrent_loop = self.rounds >= MIN_ROUNDS && self.calls <= self.rounds.saturating_mul(MAX_CALLS_PER_ROUND);
+        self.rounds >= limit || (self.calls >= limit && is_concurrent_loop)
     }
 
     /// Resets or halves the repeat counts if the caller paused or did other work in between.
-    fn discount(&mut self, others: [NewExchange; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
+    fn discount(&mut self, others: [CallRecord; 2], call_end: &CallEnd, rules: &GuardRules, now: Time) {
         let reaction_secs = (0.1 * (now - call_end.arrived)).clamp(REACTION_SECS.0, REACTION_SECS.1);
         let (gap, is_newer) = (call_end.arrived - self.last_end, others.map(|other| other.number > self.number));
-        let is_between = |other: &NewExchange| other.arrived >= self.last_end && other.ended <= call_end.arrived;
+        let is_between = |other: &CallRecord| other.arrived >= self.last_end && other.ended <= call_end.arrived;
         if others.iter().zip(is_newer).any(|(other, is_newer)| is_newer && is_between(other)) || !rules.is_tight(gap) {
             (self.calls, self.rounds) = (0, 0);
         } else if is_newer.contains(&true) && !(call_end.follows(self.last_end) && gap < reaction_secs) {
@@ -115,7 +115,8 @@ impl Repeats {
         seen
     }
 
-    /// Records a finished call. Returns whether it brings a tight loop closer to being stopped.
+    /// Records a finished call. Returns true if the call repeated a known exchange, unless the streak of repeats is
+    /// already longer than `MAX_PROMPTS`.
     pub fn add(&mut self, call_end: &CallEnd, rules: &GuardRules, now: Time) -> bool {
         let Some((length, digests)) = call_end.loop_fingerprint else { return false };
         let key = PromptKey(length, call_end.prompt);
@@ -138,7 +139,7 @@ impl Repeats {
         };
         let ((number, ended), arrived) = (self.last_repeat, self.last_repeat_arrived);
         exchange.discount(
-            [self.last_new, NewExchange { number, arrived, ended, uncompared: None }],
+            [self.last_new, CallRecord { number, arrived, ended, uncompared: None }],
             call_end,
             rules,
             now,
@@ -160,7 +161,7 @@ impl Repeats {
     }
 
     fn record_new_exchange(&mut self, uncompared: Option<PromptKey>, call_end: &CallEnd, now: Time) {
-        self.last_new = NewExchange { number: self.ended, arrived: call_end.arrived, ended: now, uncompared };
+        self.last_new = CallRecord { number: self.ended, arrived: call_end.arrived, ended: now, uncompared };
         (self.repeats_in_a_row, self.waste) = (0, 0.0);
     }
 
@@ -190,14 +191,14 @@ impl Repeats {
         let exchange = self.exchanges.iter().rfind(|known| known.prompt == prompt)?;
         let paused = now.since(self.last_repeat.1.max(exchange.last_end));
         let limit = rules.loop_calls.filter(|_| paused <= rules.polling_gap)?;
-        let in_a_run = exchange.rounds > 1
+        let repeats_back_to_back = exchange.rounds > 1
             && (exchange.number >= self.last_repeat.0 || self.last_repeat_arrived < exchange.last_end);
-        let in_the_cycle = exchange.number >= self.last_new.number;
-        let (repeats_in_a_row, waste) = if in_the_cycle { (self.repeats_in_a_row, self.waste) } else { (0, 0.0) };
-        let calls = repeats_in_a_row.max(if in_a_run { exchange.calls } else { 0 });
+        let seen_since_new_exchange = exchange.number >= self.last_new.number;
+        let (repeats_in_a_row, waste) = if seen_since_new_exchange { (self.repeats_in_a_row, self.waste) } else { (0, 0.0) };
+        let calls = repeats_in_a_row.max(if repeats_back_to_back { exchange.calls } else { 0 });
         let paced = rules.paced_repeats(calls)?;
         let reason = if exchange.rejected { Reason::SameRejection { calls } } else { Reason::SamePrompt { calls } };
-        Some(if in_a_run && exchange.is_certain_loop(limit) && rules.is_tight(paused) {
+        Some(if repeats_back_to_back && exchange.is_certain_loop(limit) && rules.is_tight(paused) {
             GuardAction::Stop(reason, Culprit::Prompt(prompt))
         } else if waste > rules.waste_usd && rules.paced_repeats(calls - 1).is_some() {
             GuardAction::Stop(Reason::Waste { calls, usd: waste }, Culprit::Prompt(prompt))

@@ -25,7 +25,7 @@ impl Pool {
         request.deadline = request.deadline.max(now + MIN_WAIT_SECS);
         self.open_account(request.account);
         self.reservations.expire(now);
-        self.sync_scratch_meters(&request, now);
+        self.sync_derived_meters(&request, now);
         if let Some(prepaid) = self.reservations.is_prepaid(request.task, request.account) {
             request.order.continuing = true;
             request.order.ahead |= prepaid;
@@ -147,7 +147,7 @@ impl Pool {
             if blocked.contains(&request.account) || (new_work_waits && !request.order.continuing) {
                 continue;
             }
-            self.sync_scratch_meters(&request, now);
+            self.sync_derived_meters(&request, now);
             if let Some(denial) = self.denial_for(&request, now) {
                 return if is_local {
                     QueueHead::Decided(request.call, Decision::Deny(denial))
@@ -190,7 +190,7 @@ impl Pool {
         if now < overdue && !self.has_room(request, &self.queue.total(), self.queue.len(), now) {
             return QueueHead::Waits(Some((overdue, self.backlog(request, now).1)));
         }
-        self.sync_scratch_meters(request, now);
+        self.sync_derived_meters(request, now);
         match (self.denial_for(request, now), self.wait(request, now)) {
             (Some(denial), _) => QueueHead::Decided(request.call, Decision::Deny(denial)),
             (None, Some(wait)) => QueueHead::Waits(Some(self.next_check(request, wait, now))),

@@ -163,7 +163,7 @@ impl Pool {
     pub fn forecast(&mut self, request: &Request, now: Time) -> Result<Option<Wait>, Denial> {
         self.open_account(request.account);
         self.reservations.expire(now);
-        self.sync_scratch_meters(request, now);
+        self.sync_derived_meters(request, now);
         if let Some(denial) = self.denial_for(request, now) {
             return Err(denial);
         }

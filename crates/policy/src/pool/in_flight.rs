@@ -33,12 +33,12 @@ impl Pool {
         self.changes.push(PoolChange::Admitted { request: *request, waited, turn });
     }
 
-    /// Charges a call and grants its lease. `waited` is `None` if the admission was reported so late that the
-    /// provider's headers may include it.
+    /// Charges a call and grants its lease. `waited` is the time spent queued. It is `None` if another replica reported
+    /// the call so late that the provider's rate-limit headers may already count it.
     pub(super) fn start_call(&mut self, request: &Request, waited: Option<f64>, now: Time) {
         let Request { account, task, demand, .. } = *request;
         self.open_account(account);
-        self.sync_scratch_meters(request, now);
+        self.sync_derived_meters(request, now);
         let state = self.open_account(account);
         state.learned.circuit = Some(request.circuit);
         let account_call = match waited {
@@ -126,8 +126,8 @@ impl Pool {
             let failed = matches!(ending, Settlement::Rejected | Settlement::NotSent);
             self.reservations.settle(reserved.then_some(request.task), account, &extra, failed, sent, now);
             if let Some((replicas, share)) = self.partition.as_mut().filter(|_| call.replica() == self.me) {
-                // Other replicas never saw a call withdrawn as the partition began, so refund only this replica's share
-                // of it.
+                // This call was admitted before the partition and then not sent. Its charge was split among the
+                // replicas' shares, and the others cannot see the withdrawal, so refund only 1/replicas of it.
                 let withdrawn = !*from_share && *ending == Settlement::NotSent;
                 let part = if withdrawn { f64::from(*replicas).recip() } else { 1.0 };
                 share.correct(account, |limit, _| part * extra[limit.resource], sent, now);

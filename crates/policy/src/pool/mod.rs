@@ -229,7 +229,7 @@ impl Pool {
     }
 
     /// Updates the reservation meters and the partition share to the limits known for the request's account.
-    fn sync_scratch_meters(&mut self, request: &Request, now: Time) {
+    fn sync_derived_meters(&mut self, request: &Request, now: Time) {
         let (account, ceiling, accounts) = (request.account, &self.ceiling, &self.accounts);
         if request.need.is_some() || !self.reservations.is_empty() {
             self.reservations.sync(account, meters(ceiling, accounts, account), now);

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Blocker, Denial, Throttle};
 use crate::learn::MAX_UNTESTED_SECS;
-use crate::{Demand, Failure, Midnight, NamedLimit, Time};
+use crate::{Demand, Failure, ResetTimeZone, NamedLimit, Time};
 
 /// Seconds between probes of a pause: a third of its age, within these bounds.
 const PROBE_GAPS: (f64, f64) = (0.4, 5.0);
@@ -233,7 +233,7 @@ impl PauseState {
         let max_gap = if self.key_rejected { MAX_KEY_PROBE_GAP_SECS } else { MAX_UNTESTED_SECS };
         let probe = now + (now.since(self.parked_since) * PARKED_PROBE_SHARE).clamp(1.0, max_gap);
         let resets = quota.and_then(|failure| match failure.named {
-            Some(NamedLimit::PacificDay) => Some(Midnight::Pacific.after(now)),
+            Some(NamedLimit::PacificDay) => Some(ResetTimeZone::Pacific.after(now)),
             _ => failure.wait.map(|wait| now + wait),
         });
         self.parked = Some((resets.map_or(probe, |resets| probe.min(resets)), resets));

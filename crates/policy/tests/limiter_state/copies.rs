@@ -28,7 +28,7 @@ fn end(state: &mut LimiterState, call: CallId, answer: Option<ProviderFeedback>,
 fn calls_withdrawn_as_the_store_is_lost_do_not_enlarge_a_share() {
     let limit =
         Limit { resource: Resource::Requests, period: Period::Day, amount: 12.0, source: Source::Configuration };
-    let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(Midnight::Utc))], concurrency: None };
+    let ceiling = ConfiguredLimits { rates: vec![(limit, Refill::AtMidnight(ResetTimeZone::Utc))], concurrency: None };
     let ([mut state, _], me) = (replicas(PoolSpec { ceiling, ..spec(None) }), Replica(1));
     assert!((0..6).all(|number| is_admitted(&mut state, me.call(number), START + f64::from(number))));
     let now = START + 10.0;

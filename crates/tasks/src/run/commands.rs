@@ -82,7 +82,7 @@ impl Run {
         };
         match self.by_name.get(step).copied().filter(can_ask_again).zip(self.code.as_mut()) {
             Some((index, code)) => {
-                code.expect_again();
+                code.add_outstanding_request();
                 let within = if let Kind::Question { within, .. } = self.calls[index].kind { within } else { None };
                 let reason = self.calls[index].answer_reason.unwrap_or(Reason::Question);
                 self.ask(index, reason, truncate_error(format!("the last answer could not be used: {error}")), within);

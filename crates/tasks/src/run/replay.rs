@@ -19,14 +19,16 @@ const MAX_CALLS: usize = 100_000;
 /// The replay state of the task's code, while that is running.
 #[derive(Default)]
 pub(super) struct ReplayState {
-    /// Calls whose outcomes the code has requested but not yet received, by the entry that recorded each outcome.
+    /// Finished calls whose outcomes the code is still waiting for. Maps the outcome's journal entry number to the
+    /// call's index.
     undelivered: BTreeMap<u64, usize>,
     /// The index of the first call that the code has not requested yet.
     first_unrequested: usize,
     /// The code has been edited, so outcomes are delivered without regard to the journal's order.
     unordered: bool,
     unreplayed_effects: usize,
-    /// New requests that are held until all recorded side effects have been replayed. `result` is held for as long.
+    /// New requests that are held until all recorded side effects have been replayed. The task's `result` is also held
+    /// until then.
     held: Vec<Request>,
     held_names: HashSet<Name>,
     /// The latest input of each function with no effect. The next one is recorded as a delta against it.
@@ -46,14 +48,14 @@ pub(super) struct ReplayState {
 
 impl ReplayState {
     pub fn is_waiting(&self) -> bool {
-        self.blocked && self.awaits_calls()
+        self.blocked && self.has_requests_or_result()
     }
 
-    fn awaits_calls(&self) -> bool {
+    fn has_requests_or_result(&self) -> bool {
         self.outstanding > 0 || self.result.is_some()
     }
 
-    pub fn expect_again(&mut self) {
+    pub fn add_outstanding_request(&mut self) {
         (self.outstanding, self.blocked) = (self.outstanding + 1, false);
     }
 
@@ -113,7 +115,7 @@ impl Call {
     }
 }
 
-/// The cause of parking for code that has moved on without requesting every recorded side effect.
+/// Explains why the run is parked when its code skips a step with a side effect that the journal has recorded.
 fn skipped_steps_cause(calls: &[Call], code: &ReplayState) -> ParkCause {
     let next = code.held.iter().find(|held| held.kind.has_effect());
     let skipped: Vec<&Call> = calls.iter().filter(|call| call.awaits_replay()).collect();
@@ -186,7 +188,7 @@ impl Run {
         self.now = now;
         self.code.as_ref().map_or(Ok(()), |code| self.check(&request, code))?;
         let Some(code) = &mut self.code else { return Ok(()) };
-        code.expect_again();
+        code.add_outstanding_request();
         match self.by_name.get(&request.step) {
             Some(&index) => self.replay_call(index, request),
             None if self.parking.is_some() || (request.kind.has_effect() && code.unreplayed_effects > 0) => {
@@ -316,7 +318,7 @@ impl Run {
     pub fn probe(&self) -> Option<u64> {
         let code = self.code.as_ref().filter(|code| !code.blocked)?;
         let is_stuck = !code.undelivered.is_empty() || (!code.to_revive.is_empty() && self.parking.is_none());
-        (is_stuck || (!self.has_running_attempts() && code.awaits_calls())).then_some(code.delivery_count)
+        (is_stuck || (!self.has_running_attempts() && code.has_requests_or_result())).then_some(code.delivery_count)
     }
 
     /// The value to pass to [`report_blocked`](Run::report_blocked), even when [`probe`](Run::probe) does not ask for
@@ -325,8 +327,8 @@ impl Run {
         self.code.as_ref().map(|code| code.delivery_count)
     }
 
-    pub fn code_awaits_calls(&self) -> bool {
-        self.code.as_ref().is_some_and(ReplayState::awaits_calls)
+    pub fn code_has_requests_or_result(&self) -> bool {
+        self.code.as_ref().is_some_and(ReplayState::has_requests_or_result)
     }
 
     pub fn report_blocked(&mut self, probe: u64, now: Time) {

@@ -69,7 +69,7 @@ impl SqliteClient {
         })
     }
 
-    /// Checks every chain, and that those of an earlier export are still there.
+    /// Verifies each run's hash chain, and checks that the store still contains each chain head in `exported`.
     pub fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         self.store.with(|store| {
             let (tx, mut last) = (store.transaction()?, 0);

@@ -68,8 +68,8 @@ fn free_runs(store: &Connection, id: i64, loss: WorkerLoss) -> Result<(), Error>
     Ok(())
 }
 
-/// Frees the runs of dead workers, so that a command applies at once. The dead workers' rows and lock files are left
-/// for a live worker to remove.
+/// Frees the runs of dead workers, so that a client's command (such as cancel) is applied now instead of being queued
+/// for a dead owner. The dead workers' rows and lock files are left for a live worker to remove.
 pub(super) fn free_dead_workers_runs(store: &Connection, data_dir: &Path) -> Result<(), Error> {
     let mut select = store.prepare_cached("SELECT id FROM workers")?;
     let ids: Vec<i64> = select.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;

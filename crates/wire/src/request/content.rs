@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::ScanError;
 use super::media::{Media, is_base64};
 use super::text::TextCounts;
-use super::tokens::{Token, Tokens};
+use super::tokens::{Token, JsonLexer};
 use crate::Dialect;
 
 pub(super) const MAX_DEPTH: usize = 256;
@@ -51,12 +51,13 @@ pub fn reference_hash(name: &[u8]) -> u64 {
 pub(super) struct Content<'a> {
     pub text: TextCounts,
     /// Tokens known without counting text: JSON's own punctuation, and token ids.
-    pub symbols: f64,
+    pub non_text_tokens: f64,
     pub media: f64,
     pub messages: Vec<Range<usize>>,
     /// Byte ranges of the counted strings. Collected only for exact counting.
     pub strings: Option<Vec<Range<usize>>>,
     pub cacheable: bool,
+    /// The provider will add input whose size the request does not show.
     pub hidden_input: bool,
     /// A hash of the ids of stored content that the provider will add to the input.
     pub references: Option<u64>,
@@ -84,7 +85,7 @@ impl<'a> Content<'a> {
     /// Reads the next JSON value and returns its byte range.
     pub fn read(
         &mut self,
-        tokens: &mut Tokens<'a>,
+        tokens: &mut JsonLexer<'a>,
         section: Section,
         dialect: Dialect,
     ) -> Result<Range<usize>, ScanError> {
@@ -107,7 +108,7 @@ impl<'a> Content<'a> {
                     self.count(text, tokens);
                 }
                 Token::Literal(b"null") => {}
-                Token::Literal(_) => self.symbols += 1.0,
+                Token::Literal(_) => self.non_text_tokens += 1.0,
             }
             key = if let Token::Key(name) = token { name } else { b"" };
             if self.frames.is_empty() {
@@ -118,7 +119,7 @@ impl<'a> Content<'a> {
     }
 
     /// Adds `text` to the counts. It must be the token that `tokens` returned last.
-    fn count(&mut self, text: &[u8], tokens: &Tokens) {
+    fn count(&mut self, text: &[u8], tokens: &JsonLexer) {
         self.text.add(&tokens.counts, text);
         if let Some(strings) = &mut self.strings {
             strings.push(tokens.span());
@@ -136,14 +137,14 @@ impl<'a> Content<'a> {
         }
     }
 
-    fn read_key(&mut self, name: &[u8], section: Section, tokens: &Tokens) {
+    fn read_key(&mut self, name: &[u8], section: Section, tokens: &JsonLexer) {
         if name == b"cache_control" {
             self.cacheable = true;
         } else if section != Section::Conversation || !is_structure(name) {
             if section == Section::Tools && self.frames.len() == 2 {
                 self.note_tool(name);
             }
-            self.symbols += 1.5;
+            self.non_text_tokens += 1.5;
             self.count(name, tokens);
         }
     }
@@ -157,7 +158,7 @@ impl<'a> Content<'a> {
         self.hidden_input |= has_effects || adds_input;
     }
 
-    fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, tokens: &Tokens) {
+    fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, tokens: &JsonLexer) {
         let Some(frame) = self.frames.last_mut() else { return self.count(text, tokens) };
         match (key, text) {
             (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,

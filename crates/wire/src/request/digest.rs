@@ -4,7 +4,7 @@
 use jiff::civil::{Date, date};
 use tidegate_policy::Time;
 
-use super::tokens::{Token, Tokens};
+use super::tokens::{Token, JsonLexer};
 use super::tool_result::without_noise;
 
 /// Request ids and durations are removed only from tool results up to this size. Skipping that is several times faster.
@@ -121,7 +121,7 @@ fn is_generated_id(key: &[u8], value: &[u8]) -> bool {
 
 pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
     let (mut digest, mut key) = (Digest { keeps_other_days: true, ..Digest::new(now) }, &b""[..]);
-    for token in Tokens::new(body) {
+    for token in JsonLexer::new(body) {
         match token {
             Token::Key(name) => {
                 key = name;
@@ -144,7 +144,7 @@ pub fn prompt_digest(body: &[u8], now: Time) -> u64 {
 /// A digest of the model's output in a reply or a whole stream. It does not depend on how the stream is chunked.
 pub fn answer_digest(reply: &[u8], now: Time) -> u64 {
     let (mut digest, mut key, mut depth, mut arguments_depth) = (Digest::new(now), &b""[..], 0_usize, None);
-    for token in Tokens::new(reply) {
+    for token in JsonLexer::new(reply) {
         let is_output =
             matches!(key, b"content" | b"text" | b"delta" | b"name" | b"arguments" | b"partial_json" | b"input");
         let is_media = matches!(key, b"data" | b"result" | b"url");

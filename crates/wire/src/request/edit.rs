@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Scan;
-use super::tokens::{Token, Tokens, field_at};
+use super::tokens::{Token, JsonLexer, field_at};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Edits<'a> {
@@ -52,7 +52,7 @@ fn include_usage_splice(body: &[u8], scan: &Scan) -> (Range<usize>, String) {
     let json = &body[options.clone()];
     if let Some(value) = field_at(json, &["include_usage"]) {
         (options.start + value.start..options.start + value.end, "true".into())
-    } else if json.starts_with(b"{") && matches!(Tokens::new(json).nth(1), Some(Token::Key(_))) {
+    } else if json.starts_with(b"{") && matches!(JsonLexer::new(json).nth(1), Some(Token::Key(_))) {
         (options.start + 1..options.start + 1, r#""include_usage":true,"#.into())
     } else {
         (options, r#"{"include_usage":true}"#.into())

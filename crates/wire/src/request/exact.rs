@@ -6,7 +6,7 @@ use tiktoken_rs::tokenizer::{Tokenizer, get_tokenizer};
 
 use super::content::Content;
 use super::scan::{ScanError, walk};
-use super::tokens::Tokens;
+use super::tokens::JsonLexer;
 use crate::Api;
 
 /// Text is counted in pieces, because the tokenizer takes superlinear time on long runs of similar characters.
@@ -28,7 +28,7 @@ impl ExactCounter {
     pub fn count(self, api: Api, body: &[u8]) -> Result<InputMix, ScanError> {
         let mut content = Content::default();
         content.strings = Some(Vec::new());
-        let estimate = walk(api, body, &mut Tokens::new(body), &mut content)?.demand.input;
+        let estimate = walk(api, body, &mut JsonLexer::new(body), &mut content)?.demand.input;
         let count_string = |json: &[u8]| match serde_json::from_slice::<String>(json) {
             Ok(text) => self.count_text(&text),
             // A string with half a surrogate pair cannot be decoded, so estimate it.

@@ -6,7 +6,7 @@ use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
 use super::digest::{MAX_CLEANED_BYTES, text_digest};
-use super::tokens::{Token, Tokens};
+use super::tokens::{Token, JsonLexer};
 use super::tool_result::{is_poll, without_noise};
 use crate::Api;
 
@@ -34,7 +34,7 @@ fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
     // Pieces of prose or reasoning are tagged with their JSON key. Other pieces have `None`.
     let (mut pieces, mut kind) = (Vec::<(Option<&[u8]>, &[u8])>::new(), MessageKind::System);
     let (mut depth, mut key, mut skip_depth): (usize, &[u8], _) = (0, b"", None);
-    for token in Tokens::new(json) {
+    for token in JsonLexer::new(json) {
         let (is_own_key, kind_is_unset) = (depth <= max_own_depth, depth == 1 && kind == MessageKind::System);
         match token {
             Token::Open => depth += 1,

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use tidegate_policy::{Demand, InputMix, Tier};
 
 use super::content::{Content, MAX_DEPTH, Section, reference_hash};
-use super::tokens::{Token, Tokens, field_at, unescaped};
+use super::tokens::{Token, JsonLexer, field_at, unescaped};
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
 
@@ -103,7 +103,7 @@ fn section_of(key: &[u8], api: Api) -> Section {
 }
 
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
-    let mut tokens = Tokens::validating(body);
+    let mut tokens = JsonLexer::validating(body);
     let result = match body.trim_ascii_start() {
         [b'{', ..] => walk(api, body, &mut tokens, &mut Content::default()),
         _ => Err(ScanError::NotAnObject),
@@ -119,7 +119,7 @@ pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
 pub(super) fn walk<'a>(
     api: Api,
     body: &'a [u8],
-    tokens: &mut Tokens<'a>,
+    tokens: &mut JsonLexer<'a>,
     content: &mut Content<'a>,
 ) -> Result<Scan, ScanError> {
     tokens.next();

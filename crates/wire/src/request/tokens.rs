@@ -26,7 +26,7 @@ pub(super) enum Token<'a> {
     Literal(&'a [u8]),
 }
 
-pub(super) struct Tokens<'a> {
+pub(super) struct JsonLexer<'a> {
     json: &'a [u8],
     start: usize,
     end: usize,
@@ -36,14 +36,14 @@ pub(super) struct Tokens<'a> {
     skeleton: Option<(Vec<u8>, usize)>,
 }
 
-impl<'a> Tokens<'a> {
-    pub fn new(json: &'a [u8]) -> Tokens<'a> {
-        Tokens { json, start: 0, end: 0, counts: TextCounts::default(), skeleton: None }
+impl<'a> JsonLexer<'a> {
+    pub fn new(json: &'a [u8]) -> JsonLexer<'a> {
+        JsonLexer { json, start: 0, end: 0, counts: TextCounts::default(), skeleton: None }
     }
 
-    /// Like `new`, but also builds the skeleton that [`finish_validation`](Tokens::finish_validation) parses.
-    pub fn validating(json: &'a [u8]) -> Tokens<'a> {
-        Tokens { skeleton: Some((Vec::with_capacity(512), 0)), ..Tokens::new(json) }
+    /// Like `new`, but also builds the skeleton that [`finish_validation`](JsonLexer::finish_validation) parses.
+    pub fn validating(json: &'a [u8]) -> JsonLexer<'a> {
+        JsonLexer { skeleton: Some((Vec::with_capacity(512), 0)), ..JsonLexer::new(json) }
     }
 
     /// Byte range of the last token, quotes included.
@@ -77,7 +77,7 @@ impl<'a> Tokens<'a> {
     }
 }
 
-impl<'a> Iterator for Tokens<'a> {
+impl<'a> Iterator for JsonLexer<'a> {
     type Item = Token<'a>;
 
     fn next(&mut self) -> Option<Token<'a>> {
@@ -107,7 +107,7 @@ pub(super) fn unescaped(key: &[u8]) -> Cow<'_, [u8]> {
 
 /// Byte range of the value for any of `names` in the object `json`. As in most parsers, the last duplicate wins.
 pub(super) fn field_at(json: &[u8], names: &[&str]) -> Option<Range<usize>> {
-    let (mut tokens, mut depth, mut found) = (Tokens::new(json), 0, None::<Range<usize>>);
+    let (mut tokens, mut depth, mut found) = (JsonLexer::new(json), 0, None::<Range<usize>>);
     let (mut is_wanted, mut start) = (false, 0);
     while let Some(token) = tokens.next() {
         if depth == 1 {
