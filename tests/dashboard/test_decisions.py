@@ -97,6 +97,7 @@ def test_an_item_closed_elsewhere_moves_no_other(serve, visit, orders, context):
 
     [waiting] = get(gateway, "/tidegate/v1/inbox")["items"]
     abort.click()
+    expect(page.get_by_role("dialog")).to_be_visible()
     page.keyboard.press("Escape")
     expect(abort).to_be_focused()
     assert not events(gateway, "second", "answered")

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Limit, ResetTimeZone, Refill, Time};
+use crate::{Limit, Refill, ResetTimeZone, Time};
 
 /// Seconds by which network delay can bunch calls together. Buckets keep this much refill as a margin.
 pub(crate) const TRANSIT_JITTER_SECS: f64 = 0.05;

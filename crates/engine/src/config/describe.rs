@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use jiff::civil::date;
-use tidegate_policy::{BreakerRules, Budget, InputBasis, ResetTimeZone, Price, Refill, Spender, TokenRule};
+use tidegate_policy::{BreakerRules, Budget, InputBasis, Price, Refill, ResetTimeZone, Spender, TokenRule};
 
 use super::prices::TABLE;
 use super::{

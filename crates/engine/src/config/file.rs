@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::Deserialize;
-use tidegate_policy::{BudgetPeriod, InputBasis, ResetTimeZone, Priority, Scope, TokenRule};
+use tidegate_policy::{BudgetPeriod, InputBasis, Priority, ResetTimeZone, Scope, TokenRule};
 use toml::Spanned;
 
 use super::Kind;

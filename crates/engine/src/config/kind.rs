@@ -1,7 +1,7 @@
 //! The kinds of provider and their default behaviour, which applies until response headers show otherwise.
 
 use serde::Deserialize;
-use tidegate_policy::{InputBasis, Metering, ResetTimeZone, Period, Refill, Resource, TokenRule};
+use tidegate_policy::{InputBasis, Metering, Period, Refill, ResetTimeZone, Resource, TokenRule};
 use tidegate_wire::Dialect;
 
 use super::BaseUrl;

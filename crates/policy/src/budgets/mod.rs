@@ -12,7 +12,7 @@ use std::ops::Bound;
 pub use jobs::Job;
 use serde::{Deserialize, Serialize};
 
-use crate::{Amount, CallId, ResetTimeZone, Replica, Time};
+use crate::{Amount, CallId, Replica, ResetTimeZone, Time};
 
 /// Above this many balances, the least recently used half of the largest scope is evicted. A flood of new task names
 /// therefore does not reset the spending of an agent or a Tidegate key.

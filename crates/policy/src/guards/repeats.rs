@@ -82,7 +82,8 @@ fn push_recent<T>(list: &mut VecDeque<T>, item: T) {
 
 impl Exchange {
     fn is_certain_loop(&self, limit: u32) -> bool {
-        let is_concurrent_loop = self.rounds >= MIN_ROUNDS && self.calls <= self.rounds.saturating_mul(MAX_CALLS_PER_ROUND);
+        let is_concurrent_loop =
+            self.rounds >= MIN_ROUNDS && self.calls <= self.rounds.saturating_mul(MAX_CALLS_PER_ROUND);
         self.rounds >= limit || (self.calls >= limit && is_concurrent_loop)
     }
 
@@ -194,7 +195,8 @@ impl Repeats {
         let repeats_back_to_back = exchange.rounds > 1
             && (exchange.number >= self.last_repeat.0 || self.last_repeat_arrived < exchange.last_end);
         let seen_since_new_exchange = exchange.number >= self.last_new.number;
-        let (repeats_in_a_row, waste) = if seen_since_new_exchange { (self.repeats_in_a_row, self.waste) } else { (0, 0.0) };
+        let (repeats_in_a_row, waste) =
+            if seen_since_new_exchange { (self.repeats_in_a_row, self.waste) } else { (0, 0.0) };
         let calls = repeats_in_a_row.max(if repeats_back_to_back { exchange.calls } else { 0 });
         let paced = rules.paced_repeats(calls)?;
         let reason = if exchange.rejected { Reason::SameRejection { calls } } else { Reason::SamePrompt { calls } };

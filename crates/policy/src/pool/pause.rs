@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Blocker, Denial, Throttle};
 use crate::learn::MAX_UNTESTED_SECS;
-use crate::{Demand, Failure, ResetTimeZone, NamedLimit, Time};
+use crate::{Demand, Failure, NamedLimit, ResetTimeZone, Time};
 
 /// Seconds between probes of a pause: a third of its age, within these bounds.
 const PROBE_GAPS: (f64, f64) = (0.4, 5.0);

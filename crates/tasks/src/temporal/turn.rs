@@ -169,8 +169,10 @@ impl TemporalWorker {
         loop {
             let changed = self.with_cache(|cache| {
                 let cached = cache.cached_runs.get_mut(&slot).ok_or(REPLACED)?;
-                let Some(probe) =
-                    cached.run.delivery_count().filter(|_| !(cached.blocked && cached.run.code_has_requests_or_result()))
+                let Some(probe) = cached
+                    .run
+                    .delivery_count()
+                    .filter(|_| !(cached.blocked && cached.run.code_has_requests_or_result()))
                 else {
                     return Ok(None);
                 };

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::ScanError;
 use super::media::{Media, is_base64};
 use super::text::TextCounts;
-use super::tokens::{Token, JsonLexer};
+use super::tokens::{JsonLexer, Token};
 use crate::Dialect;
 
 pub(super) const MAX_DEPTH: usize = 256;

@@ -4,7 +4,7 @@
 use jiff::civil::{Date, date};
 use tidegate_policy::Time;
 
-use super::tokens::{Token, JsonLexer};
+use super::tokens::{JsonLexer, Token};
 use super::tool_result::without_noise;
 
 /// Request ids and durations are removed only from tool results up to this size. Skipping that is several times faster.

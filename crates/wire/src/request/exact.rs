@@ -35,7 +35,7 @@ impl ExactCounter {
             Err(_) => json.len() / 3,
         };
         let words: usize = content.strings.iter().flatten().map(|span| count_string(&body[span.clone()])).sum();
-        Ok(InputMix { words: words as f64, symbols: content.symbols, non_ascii: 0.0, ..estimate })
+        Ok(InputMix { words: words as f64, symbols: content.non_text_tokens, non_ascii: 0.0, ..estimate })
     }
 
     fn count_text(self, mut text: &str) -> usize {

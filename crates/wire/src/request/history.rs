@@ -6,7 +6,7 @@ use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
 use super::digest::{MAX_CLEANED_BYTES, text_digest};
-use super::tokens::{Token, JsonLexer};
+use super::tokens::{JsonLexer, Token};
 use super::tool_result::{is_poll, without_noise};
 use crate::Api;
 

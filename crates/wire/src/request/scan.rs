@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use tidegate_policy::{Demand, InputMix, Tier};
 
 use super::content::{Content, MAX_DEPTH, Section, reference_hash};
-use super::tokens::{Token, JsonLexer, field_at, unescaped};
+use super::tokens::{JsonLexer, Token, field_at, unescaped};
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
 
@@ -206,8 +206,8 @@ pub(super) fn walk<'a>(
     scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
     scan.replayable = !content.has_effects;
     scan.demand = Demand {
-        input: InputMix { symbols: text.symbols + content.symbols, framing, media: content.media, ..text },
-        characters: content.text.characters() + 4.0 * content.symbols,
+        input: InputMix { symbols: text.symbols + content.non_text_tokens, framing, media: content.media, ..text },
+        characters: content.text.characters() + 4.0 * content.non_text_tokens,
         output_cap: if api.embeds() { Some(0.0) } else { cap.map(|cap| cap * choices) },
         // Only Anthropic needs `cache_control`. The other providers cache prompts automatically.
         cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
