@@ -1,6 +1,7 @@
 """Workers come and go with other code, in either language and on either store."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -29,7 +30,8 @@ def test_a_programming_error_parks_the_run_until_it_is_fixed(site, mistake, said
     item = site.item("parked")
     assert said in item["message"] and item["choices"] == ["retry", "abort"]
     assert said in worker.log.read_text() or "python" not in worker.process.args[0]
-    assert "perform" in (item["traceback"] or "") or mistake["do"] != "bug"
+    if mistake["do"] == "bug":
+        assert re.search(r'worker\.py", line \d+|workers/script\.rs:\d+', item["traceback"])
     worker.close()
     code(site, "code", book, ship)
     assert site.worker().result() == ["book", "ship"]
