@@ -1,5 +1,4 @@
 //! Fast JSON encoding of plain Python values. Python's own encoder is too slow for long conversations.
-//! CPU time.
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString};

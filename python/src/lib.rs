@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::pending::{Pending, ReadyQueue};
     #[pymodule_export]
-    use crate::process::{after_fork, before_fork, close, configure, main};
+    use crate::process::{after_fork, before_fork, close, configure, gateway_url, main};
     #[pymodule_export]
     use crate::retry::{NodeRetries, Policy, RetryClass};
     #[pymodule_export]
@@ -46,8 +46,8 @@ mod _native {
     use crate::settings::seconds;
     #[pymodule_export]
     use crate::tasks::{
-        AttemptReport, BatchProgress, Command, Job, RunOptions, StepOptions, TaskBackend, TemporalApi, TemporalWorker,
-        Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal, result_of,
+        AttemptReport, BatchProgress, Command, ContextCall, Handle, Job, RunOptions, Runner, StepOptions, TaskBackend,
+        TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal, result_of,
     };
 
     #[pymodule_init]

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::OsString;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -15,6 +16,13 @@ use crate::tasks::TemporalApi;
 
 thread_local! {
     static FORKING: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
+}
+
+static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
+
+/// Changes in a forked child. Reading it costs less than asking for the process id.
+pub fn fork_depth() -> u32 {
+    FORK_DEPTH.load(Relaxed)
 }
 
 #[pyfunction]
@@ -44,6 +52,7 @@ pub fn before_fork(py: Python) {
 
 #[pyfunction]
 pub fn after_fork(in_child: bool) {
+    FORK_DEPTH.fetch_add(in_child.into(), Relaxed);
     if let Some(guard) = FORKING.take().filter(|_| in_child) {
         guard.in_child();
         log::clear_buffer();
@@ -65,4 +74,10 @@ pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
         Box::pin(async { Ok(api? as _) })
     };
     py.detach(|| tidegate_cli::main(arguments, &connect))
+}
+
+/// The value of `TIDEGATE_URL`. Each step reads it, and `os.environ` is slow for a variable that is not set.
+#[pyfunction]
+pub fn gateway_url() -> Option<String> {
+    std::env::var("TIDEGATE_URL").ok()
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from contextvars import ContextVar, Token
 from typing import Generic, TypeVar
@@ -40,7 +39,7 @@ class DualContextManager(ABC, Generic[T]):
 
 
 def enter_scope(inner: _native.Scope) -> Token[_native.Scope]:
-    if url := os.environ.get("TIDEGATE_URL"):
+    if url := _native.gateway_url():
         from ._clients import send_scope_headers_to
 
         send_scope_headers_to(url)

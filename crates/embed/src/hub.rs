@@ -25,7 +25,7 @@ pub(crate) struct HubFile<'a> {
 
 impl HubFile<'_> {
     pub fn checksum_matches(&self, path: &Path) -> io::Result<bool> {
-        self.sha256.map_or(Ok(true), |sum| Ok(hex::encode(digest(&SHA256, &fs::read(path)?)) == sum))
+        self.sha256.map_or(Ok(true), |sum| Ok(const_hex::encode(digest(&SHA256, &fs::read(path)?)) == sum))
     }
 }
 

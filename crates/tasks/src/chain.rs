@@ -14,7 +14,7 @@ const MAX_INLINE_BYTES: usize = 2048;
 pub fn sha256(parts: &[&str]) -> String {
     let mut hash = Context::new(&SHA256);
     parts.iter().for_each(|part| hash.update(part.as_bytes()));
-    hex::encode(hash.finish())
+    const_hex::encode(hash.finish())
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -48,7 +48,7 @@ impl Json {
     pub fn digest(&self) -> String {
         let mut hash = Context::new(&SHA256);
         digest_into(&mut hash, self.as_str(), 0);
-        hex::encode(&hash.finish().as_ref()[..16])
+        const_hex::encode(&hash.finish().as_ref()[..16])
     }
 }
 

@@ -2,19 +2,28 @@
 
 mod backend;
 mod batch;
+mod call;
 mod definitions;
+mod handle;
+mod job;
+mod runner;
 mod temporal;
 mod temporal_api;
+mod unawaited;
 mod worker;
 
 pub use backend::{Command, TaskBackend, new_run_id, open_sqlite, result_of};
 pub use batch::BatchProgress;
+pub use call::ContextCall;
 pub use definitions::{RunOptions, StepOptions};
+pub use handle::Handle;
+pub use job::{AttemptReport, Job};
 use pyo3::PyErr;
+pub use runner::Runner;
 pub use temporal::{TemporalWorker, WorkflowDriver, open_temporal};
 pub use temporal_api::TemporalApi;
 use tidegate_tasks::Json;
-pub use worker::{AttemptReport, Job, Worker};
+pub use worker::Worker;
 
 fn task_exception(error: tidegate_tasks::Error) -> PyErr {
     crate::errors::to_exception(error.into())

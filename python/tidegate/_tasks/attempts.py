@@ -17,9 +17,9 @@ from .._native import AttemptReport, Job, RetryClass
 from .._retry_class import BUGS, classify, is_control_flow
 from .._scope import enter_scope
 from .._waiting import DEADLINE, UNWIND_TIMEOUT_SECS, Deadline
-from .calls import ON_UNAWAITED, CallSite
 from .definitions import Happened, NotHappened, Program, Step, StepInfo
 from .mistakes import describe, format_traceback, is_programming_error
+from .unawaited import ON_UNAWAITED, CallSite
 from .values import ValueChangedError, encode_any
 
 
@@ -81,31 +81,32 @@ def _report_finding(step: Step[Any, Any], finding: object) -> AttemptReport:
 
 async def attempt(program: Program, job: Job) -> AttemptReport:
     """Runs one attempt. Cancellation interrupts the step, and is returned as a report instead of raised."""
-    step = program.find_step(job.function, job.task)
-    function = step and (step.reconcile if job.reconcile else step.function)
+    task, function_name, is_reconcile, input, scope = job.call()
+    step = program.find_step(function_name, task)
+    function = step and (step.reconcile if is_reconcile else step.function)
     if step is None or function is None:
-        return AttemptReport.not_started(f"this worker has no such function for {job.function!r}; give it to `Tasks`")
+        return AttemptReport.not_started(f"this worker has no such function for {function_name!r}; give it to `Tasks`")
     key, number, run, name, undone_key, undone = job.info()
     try:
-        undone_result = undone and program.result_codec(job.undone_function, job.task).decode("undone_result", undone)
-        arguments = StepInfo(key, number, run, name, undone_key, undone_result), step._input.decode("input", job.input)
+        undone_result = undone and program.result_codec(job.undone_function, task).decode("undone_result", undone)
+        arguments = StepInfo(key, number, run, name, undone_key, undone_result), step._input.decode("input", input)
     except Exception as error:
         return AttemptReport.not_started(describe(error))
     started_ns = time.monotonic_ns()
-    enter_scope(job.scope())
+    enter_scope(scope)
     unawaited: list[CallSite] = []
     ON_UNAWAITED.set(unawaited.append)
-    is_async = inspect.iscoroutinefunction(function) if job.reconcile else step._is_async
+    is_async = inspect.iscoroutinefunction(function) if is_reconcile else step._is_async
     try:
         result = await (function(*arguments) if is_async else _on_thread(function, *arguments))
         if unawaited:
             message, traceback = unawaited[0].describe(" is never awaited")
             return AttemptReport.failed(message, RetryClass.FINAL, True, traceback)
-        return _report_finding(step, result) if job.reconcile else _report_result(step, result)
+        return _report_finding(step, result) if is_reconcile else _report_result(step, result)
     except (asyncio.CancelledError, _StillRunning) as interruption:
         return AttemptReport.interrupted(isinstance(interruption, _StillRunning))
     except Exception as error:
-        if isinstance(error, StepFailed) and not job.reconcile:
+        if isinstance(error, StepFailed) and not is_reconcile:
             return AttemptReport.no_effect(describe(error), format_traceback(error))
         retry_class = RetryClass.FINAL if is_control_flow(error) else classify(error, started_ns, None, BUGS)
         return AttemptReport.failed(describe(error), retry_class, is_programming_error(error), format_traceback(error))

@@ -143,7 +143,7 @@ class Tasks:
         options = self._run_options(task, None)
         run = self.run(_native.new_run_id(task.name) if id is None else id)
         run._codec = task._result
-        await wait(self._backend.start(run.id, options, task._input.check("input", task._input.encode("input", input))))
+        await wait(self._backend.start(run.id, options, task._input.encode_input(input)))
         return run
 
     def run(self, id: str) -> Run[Any]:

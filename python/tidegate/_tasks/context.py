@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, overload
 
 from .. import _native
 from .._errors import invalid
-from .calls import Call, CallSite
+from .._native import ContextCall
 from .definitions import Out, P, Step, Task
 from .values import PLAIN, Codec, encode_any
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from .execution import Execution, Request
+    from .execution import Execution
 
 T = TypeVar("T")
 
@@ -42,24 +42,12 @@ class Context:
     def __init__(self, execution: Execution, id: str) -> None:
         self.id = id
         self._execution = execution
-        self._program, self._worker = execution.host.program, execution.host.worker
+        self._program = execution.host.program
 
-    def _call(self, method: str, name: str, prepare: Callable[[], Request]) -> Call:
-        caller, execution = sys._getframe(2), self._execution
-        execution.unawaited.scan_frames(caller)
-        site = CallSite(f"ctx.{method}", name, caller.f_code, caller.f_lineno)
-        return Call(site, lambda: execution.call(site, prepare), execution.unawaited)
-
-    def _arguments(
-        self, codec: Codec, input: object, undo: Step[Any, Any] | None
-    ) -> tuple[str, _native.StepOptions | None]:
-        if isinstance(input, Call):
-            raise invalid("input", f"is {input.site.call}({input.site.name!r}) without `await`")
-        text = codec.check("input", codec.encode("input", input))
-        if undo is None:
-            return text, None
+    def _undo_options(self, undo: Step[Any, Any], input: str) -> _native.StepOptions:
         options = self._program.register_step("undo", undo)
-        return undo._input.check("undo", text), options
+        undo._input.check("undo", input)
+        return options
 
     @overload
     def step(
@@ -73,11 +61,12 @@ class Context:
         `undo` is the step that reverses this one if the run fails or is cancelled. It gets the same `input`.
         """
 
-        def prepare() -> Request:
-            options = self._program.register_step("step", step)
-            return self._worker.step, (options, *self._arguments(step._input, input, undo)), step._result
+        def request() -> Codec:
+            options, text = self._program.register_step("step", step), step._input.encode_input(input)
+            self._execution.step(name, options, text, None if undo is None else self._undo_options(undo, text))
+            return step._result
 
-        return self._call("step", name, prepare)
+        return ContextCall(self._execution, "ctx.step", name, sys._getframe(1), request)
 
     @overload
     def child(
@@ -93,16 +82,23 @@ class Context:
         The child is cancelled if this run ends first.
         """
 
-        def prepare() -> Request:
+        def request() -> Codec:
             if not isinstance(task, Task) or task.name not in self._program.tasks:
                 raise invalid("task", "must be among those given to `Tasks`")
-            return self._worker.child, (task._run_options, *self._arguments(task._input, input, undo)), task._result
+            options, text = task._run_options, task._input.encode_input(input)
+            self._execution.child(name, options, text, None if undo is None else self._undo_options(undo, text))
+            return task._result
 
-        return self._call("child", name, prepare)
+        return ContextCall(self._execution, "ctx.child", name, sys._getframe(1), request)
 
     def sleep(self, name: str, seconds: float | timedelta) -> Coroutine[Any, Any, None]:
         """Sleeps durably, across restarts. During a long sleep, the run is unloaded from memory."""
-        return self._call("sleep", name, lambda: (self._worker.sleep, (_native.seconds("seconds", seconds),), PLAIN))
+
+        def request() -> Codec:
+            self._execution.sleep(name, _native.seconds("seconds", seconds))
+            return PLAIN
+
+        return ContextCall(self._execution, "ctx.sleep", name, sys._getframe(1), request)
 
     @overload
     def ask(
@@ -124,8 +120,9 @@ class Context:
         The answer is a `bool`, unless `answer` gives another type. The inbox rejects an answer of the wrong type.
         """
 
-        def prepare() -> Request:
+        def request() -> Codec:
             within, codec = None if timeout is None else _native.seconds("timeout", timeout), _answer_codec(answer)
-            return self._worker.ask, (encode_any("question", question), within, codec.schema), codec
+            self._execution.ask(name, encode_any("question", question), within, codec.schema)
+            return codec
 
-        return self._call("ask", name, prepare)
+        return ContextCall(self._execution, "ctx.ask", name, sys._getframe(1), request)

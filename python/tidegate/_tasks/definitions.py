@@ -20,17 +20,18 @@ if TYPE_CHECKING:
 
     from .._service import Effect
     from .context import Context
-    from .loop import Runner
+    from .execution import Execution
 
 In = TypeVar("In", contravariant=True)
 Out = TypeVar("Out", covariant=True)
 P = ParamSpec("P")
 
-RUNNER: ContextVar[Runner | None] = ContextVar("tidegate.runner", default=None)
-"""The current run's `Runner` while a task's code is running, and `None` elsewhere."""
+EXECUTION: ContextVar[Execution | None] = ContextVar("tidegate.execution", default=None)
+"""The current run's `Execution` while a task's code is running, and `None` elsewhere."""
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, since a frozen dataclass takes five times as long to create.
+@dataclass(slots=True, unsafe_hash=True)
 class StepInfo:
     """Information about the current attempt, passed to a step."""
 
@@ -116,7 +117,7 @@ class Step(Generic[In, Out]):
     else:
 
         def __call__(self, *arguments: object) -> Any:
-            if RUNNER.get():
+            if EXECUTION.get():
                 raise InvalidInputError(f'to have it recorded, write `await ctx.step("name", {self.name}, input)`')
             return self.function(*arguments)
 
@@ -144,7 +145,7 @@ class Task(Generic[In, Out]):
     else:
 
         def __call__(self, *_: object) -> NoReturn:
-            call_prefix = 'ctx.child("name", ' if RUNNER.get() else "tasks.start("
+            call_prefix = 'ctx.child("name", ' if EXECUTION.get() else "tasks.start("
             raise InvalidInputError(f"to run a task, write `await {call_prefix}{self.name}, input)`")
 
     def __repr__(self) -> str:

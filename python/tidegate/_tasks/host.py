@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import logging
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 from .. import _native
 from .attempts import attempt
-from .calls import install_unawaited_hook
 from .definitions import Program
 from .execution import Execution
 from .loop import CodeLoop
+from .unawaited import install_unawaited_hook
 
 _log = logging.getLogger("tidegate")
+_INTERRUPTED = _native.AttemptReport.interrupted(False)
 
 
 class Host:
@@ -25,82 +25,49 @@ class Host:
         self.context_vars = contextvars.copy_context()
         install_unawaited_hook()
         self.code_loop = CodeLoop(self.loop)
-        self._executions: dict[int, Execution] = {}
-        self._jobs: dict[tuple[int, int], asyncio.Task[None]] = {}
-        self._handlers: dict[str, Callable[..., None]] = {
-            "start": self._start,
-            "resolve": self._resolve,
-            "probe": self._probe,
-            "drop": self._drop,
-            "execute": self._execute,
-            "interrupt": self._interrupt,
-            "warn": lambda text: _log.warning("%s", text),
-        }
-        self._shutdown: asyncio.Future[None] = self.loop.create_future()
+        self.code_loop.default = Execution(self, 0)
+        self.executions: dict[int, Execution] = {}
+        self._attempts: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self.shutdown: asyncio.Future[None] = self.loop.create_future()
+        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
+        self._spawn = functools.partial(self.context_vars.run, asyncio.Task, loop=self.loop)
         self._shutdown_task = self._spawn(self._stop_on_shutdown())
-        self.loop.add_reader(worker.fileno(), self._poll_commands)
-        self._poll_commands()
+        self.loop.add_reader(worker.fileno(), worker.execute_commands, self)
+        worker.execute_commands(self)
 
     async def _stop_on_shutdown(self) -> None:
         try:
-            await self._shutdown
+            await self.shutdown
         finally:
             self.worker.stop()
-            for slot in list(self._executions):
-                self._drop(slot)
-
-    def stop_if_shutting_down(self) -> bool:
-        """Returns whether the host is shutting down.
-
-        If all the loop's tasks are being cancelled, as when `asyncio.run` ends, it stops the worker so no run fails.
-        """
-        if self._shutdown.cancelled():
-            self.worker.stop()
-        return self._shutdown.done()
+            for slot in list(self.executions):
+                self.drop_run(slot)
 
     async def close(self) -> None:
         self.worker.stop()
-        self._poll_commands()
-        if not self._shutdown.done():
-            self._shutdown.set_result(None)
+        self.worker.execute_commands(self)
+        if not self.shutdown.done():
+            self.shutdown.set_result(None)
         try:
-            await asyncio.wait([self._shutdown_task, *self._jobs.values()], timeout=1)
+            await asyncio.wait([self._shutdown_task, *self._attempts.values()], timeout=1)
         finally:
             self.loop.remove_reader(self.worker.fileno())
 
-    def _poll_commands(self) -> None:
-        self.handle_commands(self.worker.take_commands())
+    # The worker calls the methods below to execute its commands.
 
-    def handle_commands(self, commands: list[tuple[Any, ...]]) -> None:
-        for command in commands:
-            self._handlers[command[0]](*command[1:])
+    def start_run(self, slot: int, run: str, task: str, input: str) -> None:
+        execution = self.executions[slot] = Execution(self, slot)
+        self.context_vars.copy().run(execution.start, run, self.program.find_task(task), input)
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
-        return self.context_vars.run(asyncio.Task, work, loop=self.loop)
-
-    def _start(self, slot: int, run: str, task: str, input: str) -> None:
-        self._executions[slot] = Execution(self, slot, run, self.program.find_task(task), input)
-
-    def _resolve(self, slot: int, name: str, status: str, text: str) -> None:
-        if execution := self._executions.get(slot):
-            execution.resolve(name, status, text)
-
-    def _drop(self, slot: int) -> None:
-        if execution := self._executions.pop(slot, None):
+    def drop_run(self, slot: int) -> None:
+        if execution := self.executions.pop(slot, None):
             execution.drop()
 
-    def _probe(self, slot: int, probe: int) -> None:
-        if execution := self._executions.get(slot):
-            execution.probe(probe)
-        else:
-            self.handle_commands(self.worker.report_idle(slot, probe))
+    def start_attempt(self, id: tuple[int, int], job: _native.Job) -> None:
+        self._attempts[id] = self._spawn(self._run_attempt(id, job))
 
-    def _execute(self, slot: int, job: _native.Job) -> None:
-        self._jobs[slot, job.entry] = self._spawn(self._run_job(slot, job))
-
-    async def _run_job(self, slot: int, job: _native.Job) -> None:
-        report = _native.AttemptReport.interrupted(False)
+    async def _run_attempt(self, id: tuple[int, int], job: _native.Job) -> None:
+        report = _INTERRUPTED
         try:
             report = await attempt(self.program, job)
         except BaseException:
@@ -108,11 +75,13 @@ class Host:
             self.worker.stop()
             raise
         finally:
-            del self._jobs[slot, job.entry]
-            self.stop_if_shutting_down()
-            self.handle_commands(self.worker.report_attempt(slot, job, report))
+            del self._attempts[id]
+            self.worker.report_attempt(self, job, report)
 
-    def _interrupt(self, slot: int, entry: int) -> None:
-        if job := self._jobs.get((slot, entry)):
+    def interrupt_attempt(self, id: tuple[int, int]) -> None:
+        if task := self._attempts.get(id):
             # Cancel later, since a task cancelled before it starts could not report its outcome.
-            self.loop.call_soon(job.cancel)
+            self.loop.call_soon(task.cancel)
+
+    def warn(self, text: str) -> None:
+        _log.warning("%s", text)

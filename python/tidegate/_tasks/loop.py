@@ -9,32 +9,31 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
-import itertools
-import zlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._errors import InvalidInputError
-from .definitions import RUNNER
+from .definitions import EXECUTION
 
-# How many callbacks one run may execute before yielding to the program's loop.
-_MAX_CALLBACKS = 1000
+if TYPE_CHECKING:
+    from .._native import Handle
+    from .execution import Execution
 
 
 class Timer(asyncio.TimerHandle):
     """A timer in task code. `Execution` backs it with either a real timer or a durable sleep."""
 
-    runner: Runner
+    execution: Execution
     underlying: asyncio.TimerHandle | asyncio.Future[Any] | None = None
 
     def fire(self) -> None:
-        self.runner.timers.pop(id(self), None)
-        self.runner.add(self)
+        self.execution.timers.pop(id(self), None)
+        self.execution.add_callback(contextvars.Context(), (lambda: self.cancelled() or self._run(),))
 
     def cancel(self) -> None:
         super().cancel()
-        self.runner.timers.pop(id(self), None)
+        self.execution.timers.pop(id(self), None)
         if self.underlying:
             self.underlying.cancel()
 
@@ -48,49 +47,6 @@ class _Task(asyncio.Task[Any]):
 
     def __hash__(self) -> int:
         return self._number
-
-
-class Runner:
-    """One run's callback queue. `on_idle` is called when it is empty, and returns whether it did anything."""
-
-    def __init__(
-        self, loop: CodeLoop, run: str, on_idle: Callable[[], bool], on_error: Callable[[BaseException], None]
-    ) -> None:
-        self.timers: dict[int, Timer] = {}
-        self.task_numbers = itertools.count(zlib.crc32(run.encode()))
-        self.tasks: set[asyncio.Task[Any]] = set()
-        self._loop, self._on_idle, self._on_error = loop, on_idle, on_error
-        self._ready: deque[asyncio.Handle] = deque()
-        self._is_scheduled = False
-
-    def add(self, handle: asyncio.Handle) -> None:
-        self._ready.append(handle)
-        self.wake()
-
-    def wake(self) -> None:
-        if not self._is_scheduled:
-            self._is_scheduled = True
-            self._loop.schedule(self)
-
-    def task_ended(self, task: asyncio.Task[Any]) -> None:
-        self.tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._on_error(error)
-
-    def run(self) -> None:
-        ready, is_idle = self._ready, False
-        try:
-            for _ in range(_MAX_CALLBACKS):
-                if ready:
-                    if not (handle := ready.popleft()).cancelled():
-                        handle._run()
-                elif not self._on_idle():
-                    is_idle = True
-                    break
-        finally:
-            self._is_scheduled = False
-            if not is_idle:
-                self.wake()
 
 
 def _reject_io(*_: object, **__: object) -> NoReturn:
@@ -111,24 +67,26 @@ _Base: Any = _Unsupported
 class CodeLoop(_Base):  # type: ignore[misc]
     """The loop for task code. All runs of a worker share one, so that they can share a lock or a semaphore."""
 
+    get_debug = bool
+
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer
-        self.running: Runner | None = None
-        self._scheduled: deque[Runner] = deque()
+        self.running: Execution | None = None
+        self.default: Execution
+        """Runs the callbacks that belong to no run."""
+        self._scheduled: deque[Execution] = deque()
         self._has_callback = False
-        self._fallback_runner = Runner(self, "", lambda: False, lambda _: None)
         self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
+        self.create_future = functools.partial(asyncio.Future, loop=self)
         self.call_exception_handler = outer.call_exception_handler
 
-    def _runner(self, context: contextvars.Context | None) -> Runner:
-        return (RUNNER.get() if context is None else context.get(RUNNER)) or self.running or self._fallback_runner
-
-    def schedule(self, runner: Runner) -> None:
-        self._scheduled.append(runner)
-        self._request_callback()
+    def schedule(self, execution: Execution) -> None:
+        self._scheduled.append(execution)
+        if not self._has_callback:
+            self._request_callback()
 
     def _request_callback(self) -> None:
-        if self._scheduled and not self._has_callback and not self.outer.is_closed():
+        if self._scheduled and not self.outer.is_closed():
             self._has_callback = True
             self.outer.call_soon(self._run_scheduled)
 
@@ -144,8 +102,8 @@ class CodeLoop(_Base):  # type: ignore[misc]
             self.running, self._has_callback = None, False
             self._request_callback()
 
-    def get_debug(self) -> bool:
-        return False
+    def report_callback_error(self, error: BaseException) -> None:
+        self.call_exception_handler({"message": "Exception in a callback of a task's code", "exception": error})
 
     def get_task_factory(self) -> None:
         return None
@@ -153,9 +111,9 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
         pass
 
-    def call_soon(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> asyncio.Handle:
-        self._runner(context).add(handle := asyncio.Handle(callback, args, self, context))
-        return handle
+    def call_soon(self, *call: object, context: contextvars.Context | None = None) -> Handle:
+        context = contextvars.copy_context() if context is None else context
+        return (context.get(EXECUTION) or self.running or self.default).add_callback(context, call)
 
     def call_soon_threadsafe(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Any:
         return self.outer.call_soon_threadsafe(functools.partial(self.call_soon, callback, *args, context=context))
@@ -164,21 +122,19 @@ class CodeLoop(_Base):  # type: ignore[misc]
         return self.call_at(self.time() + delay, callback, *args, context=context)
 
     def call_at(self, when: float, callback: Any, *args: object, context: Any = None) -> Timer:
+        context = contextvars.copy_context() if context is None else context
         timer = Timer(when, callback, args, self, context)
-        timer.runner = self._runner(context)
-        timer.runner.timers[id(timer)] = timer
-        timer.runner.wake()
+        timer.execution = context.get(EXECUTION) or self.running or self.default
+        timer.execution.timers[id(timer)] = timer
+        timer.execution.wake()
         return timer
 
-    def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
-
     def create_task(self, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-        given = {name: value for name, value in options.items() if value is not None}
-        runner = self._runner(None)
-        task = _Task(coroutine, next(runner.task_numbers), loop=self, **given)
-        runner.tasks.add(task)
-        task.add_done_callback(runner.task_ended)
+        given = options and {name: value for name, value in options.items() if value is not None}
+        execution = EXECUTION.get() or self.running or self.default
+        task = _Task(coroutine, next(execution.task_numbers), loop=self, **given)
+        execution.tasks[id(task)] = task
+        task.add_done_callback(execution.task_ended)
         return task
 
     def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:

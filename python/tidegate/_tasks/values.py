@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import InvalidInputError, invalid
 from .._json import encode
+from .._native import ContextCall, plain_json
 from .annotations import ANY_START_CHARS, json_start_chars
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
-# Skips the checks of `json.loads`, since all stored text is valid JSON.
-_raw_decode = json.JSONDecoder().raw_decode
+# Skips the checks of `json.loads`, since all stored text is valid JSON with no white space around it.
+_scan_json = vars(json.JSONDecoder())["scan_once"]
 _SECRET_MASK = '"**********"'
 _MAX_ERRORS_SHOWN = 5
 
@@ -164,7 +165,7 @@ class Codec:
     def encode(self, field: str, value: object) -> str:
         if (adapter := self._adapter) is None:
             try:
-                return _reject_secrets(field, value, encode(field, value))
+                return plain_json(value) or _reject_secrets(field, value, encode(field, value))
             except InvalidInputError as error:
                 if str(error).endswith("as JSON"):
                     raise InvalidInputError(f"{error}; {self._fix_hint}", field=error.field) from None
@@ -186,6 +187,14 @@ class Codec:
             field=field,
         )
 
+    def encode_input(self, value: object) -> str:
+        """Encodes and checks the input of a step or a task."""
+        if (start_chars := self._start_chars) and (text := plain_json(value)) and text[0] in start_chars:
+            return text
+        if isinstance(value, ContextCall):
+            raise invalid("input", f"is {value.site[0]}({value.site[1]!r}) without `await`")
+        return self.check("input", self.encode("input", value))
+
     def _round_trips(self, text: str, value: object) -> bool:
         try:
             return _is_same(value, self.decode("value", text))
@@ -202,7 +211,7 @@ class Codec:
 
     def decode(self, field: str, text: str) -> Any:
         if self._adapter is None:
-            return _raw_decode(text.lstrip())[0]
+            return _scan_json(text, 0)[0]
         try:
             return self._adapter.validate_json(text, by_name=True)
         except ValueError as error:

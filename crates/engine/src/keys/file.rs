@@ -110,7 +110,7 @@ impl KeyFile {
     pub fn create(&mut self, entry: KeyEntry) -> Result<String, String> {
         let mut random = [0; TIDEGATE_KEY_RANDOM_BYTES];
         aws_lc_rs::rand::fill(&mut random).map_err(|_| "the system has no randomness to give")?;
-        let key = format!("{TIDEGATE_KEY_PREFIX}{}", hex::encode(random));
+        let key = format!("{TIDEGATE_KEY_PREFIX}{}", const_hex::encode(random));
         let (blake3, created) = (blake3::hash(key.as_bytes()).to_string(), format!("{:.0}", jiff::Timestamp::now()));
         self.keys.push(KeyEntry { blake3, created: Some(created), ..entry });
         self.grants().map(|_| key)

@@ -201,18 +201,18 @@ impl CommitState {
             self.commit(store, &lost, should_poll)?;
         }
         let after_commit = std::mem::take(&mut self.after_commit);
-        let watch_requests = self.with_state(|shared| {
-            shared.runs.release(after_commit);
-            std::mem::take(&mut shared.watch_requests)
-        });
-        watch_requests.into_iter().for_each(|request| self.watchers.add(store, request));
+        self.with_state(|shared| shared.runs.release(after_commit));
         if should_poll {
             self.next_poll =
                 Instant::now() + if self.claimed.len() == MAX_CLAIM_BATCH { Duration::ZERO } else { POLL_INTERVAL };
             self.read_mail(store)?;
         }
         self.load_claimed(store)?;
-        self.watchers.catch_up(store)?;
+        // In one transaction, all the reads share one lock on the file.
+        let snapshot = store.transaction()?;
+        let watch_requests = self.with_state(|shared| std::mem::take(&mut shared.watch_requests));
+        watch_requests.into_iter().for_each(|request| self.watchers.add(&snapshot, request));
+        self.watchers.catch_up(&snapshot)?;
         self.with_state(|shared| shared.position = self.watchers.position);
         Ok(())
     }

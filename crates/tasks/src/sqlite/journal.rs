@@ -160,16 +160,27 @@ pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entr
     if head.entries + entries.len() as u64 != last.number {
         return Err(damaged(id, head.entries, "was not written by the worker that has the run"));
     }
-    let mut insert = store.prepare_cached("INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)")?;
-    for entry in entries {
-        let (line, stored) = head.append(id, entry);
-        if let Some((sha256, value)) = stored.zip(entry.value.as_ref()) {
-            let mut insert = store.prepare_cached("INSERT OR IGNORE INTO stored VALUES (?1, ?2, ?3)")?;
-            insert.execute(params![number, sha256, value.as_str()])?;
+    // One statement costs far less than one for each entry. `OR FAIL` spares SQLite a journal for the statement.
+    const INSERT: &str = "INSERT OR FAIL INTO entries (run, state, hash, line) \
+                          VALUES (?1, ?, ?, ?),(?1, ?, ?, ?),(?1, ?, ?, ?),(?1, ?, ?, ?)";
+    const MAX_ROWS: usize = 4;
+    for entries in entries.chunks(MAX_ROWS) {
+        let unused_bytes = (MAX_ROWS - entries.len()) * ",(?1, ?, ?, ?)".len();
+        let mut insert = store.prepare_cached(&INSERT[..INSERT.len() - unused_bytes])?;
+        insert.raw_bind_parameter(1, number)?;
+        for (entry, first) in entries.iter().zip((2..).step_by(3)) {
+            let (line, stored) = head.append(id, entry);
+            if let Some((sha256, value)) = stored.zip(entry.value.as_ref()) {
+                let mut insert = store.prepare_cached("INSERT OR IGNORE INTO stored VALUES (?1, ?2, ?3)")?;
+                insert.execute(params![number, sha256, value.as_str()])?;
+            }
+            let state = if let Event::Entered { state } = entry.event { Some(state) } else { None };
+            insert.raw_bind_parameter(first, state)?;
+            insert.raw_bind_parameter(first + 1, &head.hash)?;
+            insert.raw_bind_parameter(first + 2, line)?;
+            entered = state.or(entered);
         }
-        let state = if let Event::Entered { state } = entry.event { Some(state) } else { None };
-        insert.execute(params![number, state, head.hash, line])?;
-        entered = state.or(entered);
+        insert.raw_execute()?;
     }
     let update = "UPDATE runs SET entries = ?2, head = ?3, updated = ?4, loss = 0 WHERE number = ?1";
     store.prepare_cached(update)?.execute(params![number, head.entries as i64, head.hash, last.at.0])?;

@@ -1,0 +1,84 @@
+//! Tracks the calls that a run's code has made and has not awaited.
+
+use std::collections::BTreeMap;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+
+/// The fields of Python's `CallSite`.
+pub type Site = Py<PyTuple>;
+
+#[derive(Default)]
+pub struct Unawaited {
+    not_started: BTreeMap<u64, Site>,
+    last_number: u64,
+    first_dropped: Option<Site>,
+    /// True from a failure until a later call succeeds. Dropped coroutines are ignored meanwhile.
+    pub is_after_failure: bool,
+}
+
+impl Unawaited {
+    /// Returns the number that identifies the call.
+    pub fn add(&mut self, site: Site) -> u64 {
+        self.last_number += 1;
+        self.not_started.insert(self.last_number, site);
+        self.last_number
+    }
+
+    pub fn mark_started(&mut self, number: u64) {
+        self.not_started.remove(&number);
+    }
+
+    pub fn mark_dropped(&mut self, number: u64) {
+        if let Some(site) = self.not_started.remove(&number) {
+            self.record_dropped(site);
+        }
+    }
+
+    pub fn record_dropped(&mut self, site: Site) {
+        self.first_dropped.get_or_insert(site);
+    }
+
+    pub fn has_dropped(&self) -> bool {
+        self.first_dropped.is_some()
+    }
+
+    /// Starts afresh after a call fails or is cancelled, since the code may then skip other calls on purpose.
+    pub fn reset_after_failure(&mut self) -> Unawaited {
+        std::mem::replace(
+            self,
+            Unawaited { last_number: self.last_number, is_after_failure: true, ..Unawaited::default() },
+        )
+    }
+
+    /// A call that was dropped without `await`. Once the code has ended, any call that never started.
+    pub fn find(&self, has_ended: bool) -> Option<&Site> {
+        self.first_dropped.as_ref().or(self.not_started.values().next().filter(|_| has_ended))
+    }
+}
+
+/// Looks for an unawaited call in the local variables of `frame`, and of the functions that await it.
+pub fn find_in_locals(mut frame: Bound<PyAny>) -> PyResult<Option<Site>> {
+    const MODULE: &str = "tidegate._tasks.unawaited";
+    static ANALYSED: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let py = frame.py();
+    while !frame.is_none() {
+        let code_id = frame.getattr(intern!(py, "f_code"))?.as_ptr().addr();
+        let variables = match ANALYSED.import(py, MODULE, "ANALYSED")?.get_item(code_id)? {
+            Some(variables) => variables,
+            None => py.import(MODULE)?.call_method1("analyse", (&frame,))?,
+        };
+        if variables.is_none() {
+            break;
+        }
+        if variables.is_truthy()?
+            && let Some(site) = py.import(MODULE)?.call_method1("find_in_frame", (&frame, variables))?.extract()?
+        {
+            return Ok(Some(site));
+        }
+        frame = frame.getattr(intern!(py, "f_back"))?;
+    }
+    Ok(None)
+}
