@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::Connection;
 
 use super::SqliteClient;
 use super::journal::{self, COLUMNS, Row};
@@ -38,10 +38,12 @@ fn check_run(store: &Connection, Row { number, view, .. }: &Row, entries: &mut u
 
 /// Whether the run's stored hash chain still includes the exported head.
 fn is_intact(store: &Connection, row: Row, exported: &Head) -> Result<bool, Error> {
-    let mut select = store.prepare_cached("SELECT line FROM entries WHERE run = ?1 AND (hash = ?2 OR ?3)")?;
-    let line: Option<String> =
-        select.query_row(params![row.number, exported.hash, row.view.pruned], |row| row.get(0)).optional()?;
-    Ok(match line.and_then(|line| serde_json::from_str::<Line>(&line).ok()) {
+    let found = journal::with_stored_entries(store, row.number, true, |mut entries| {
+        (&mut entries)
+            .find(|entry| row.view.pruned || !matches!(entry, Ok((_, hash)) if *hash != exported.hash))
+            .transpose()
+    })?;
+    Ok(match found.and_then(|(line, _)| serde_json::from_str::<Line>(&line).ok()) {
         Some(Line { event: Event::Pruned { after, .. }, entry, .. }) => {
             entry != exported.entries + 1 || after == exported.hash
         }
@@ -54,13 +56,14 @@ impl SqliteClient {
     pub fn export(&self, run: Option<&str>, output: &mut dyn Write) -> Result<(), Error> {
         self.store.with(|store| {
             let tx = store.transaction()?;
-            let mut select = tx.prepare("SELECT hash, line FROM entries WHERE run = ?1 ORDER BY position")?;
             let mut export = |row: Row| {
-                for entry in select.query_map([row.number], |row| Ok((row.get(0)?, row.get(1)?)))? {
-                    let (hash, line): (String, String) = entry?;
-                    audit::export(output, &hash, &line, |sha256| journal::stored_value(&tx, row.number, sha256))?;
-                }
-                Ok(())
+                journal::with_stored_entries(&tx, row.number, false, |entries| {
+                    for entry in entries {
+                        let (line, hash) = entry?;
+                        audit::export(output, &hash, &line, |sha256| journal::stored_value(&tx, row.number, sha256))?;
+                    }
+                    Ok(())
+                })
             };
             match run {
                 Some(id) => export(journal::get(&tx, id)?),

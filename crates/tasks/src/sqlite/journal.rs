@@ -12,6 +12,10 @@ use crate::{
 pub(super) const COLUMNS: &str =
     "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
 
+/// A row of `entries` holds consecutive entries of one commit, one to a line, since each row has a cost. An entry that
+/// enters a state ends its row.
+const MAX_ROW_ENTRIES: usize = 8;
+
 pub(super) struct Row {
     pub number: i64,
     pub view: RunView,
@@ -97,6 +101,32 @@ pub(super) fn stored_value(store: &Connection, number: i64, sha256: &str) -> Res
     Ok(select.query_row(params![number, sha256], |row| row.get(0)).optional()?)
 }
 
+/// An entry's line and its hash, as stored.
+pub(super) type StoredEntry = (String, String);
+
+/// Passes a run's stored entries to `read`, without verifying them.
+pub(super) fn with_stored_entries<T>(
+    store: &Connection,
+    number: i64,
+    newest_first: bool,
+    read: impl FnOnce(&mut dyn Iterator<Item = Result<StoredEntry, Error>>) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let mut select = store.prepare_cached(match newest_first {
+        true => "SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position DESC",
+        false => "SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position",
+    })?;
+    let rows = select.query_map([number], |row| {
+        let hashes = row.get_ref(1)?.as_str()?.split('\n').chain(std::iter::repeat(""));
+        let entries = row.get_ref(0)?.as_str()?.split('\n').zip(hashes);
+        let mut entries: Vec<_> = entries.map(|(line, hash)| Ok((line.to_owned(), hash.to_owned()))).collect();
+        if newest_first {
+            entries.reverse();
+        }
+        Ok(entries)
+    })?;
+    read(&mut rows.flat_map(|row| row.unwrap_or_else(|error| vec![Err(error.into())])))
+}
+
 /// Passes a run's entries to `read`. Verifies each entry's hash, and that the chain ends at the run's stored head.
 pub(super) fn with_entries<T>(
     store: &Connection,
@@ -104,12 +134,13 @@ pub(super) fn with_entries<T>(
     id: &str,
     read: impl FnOnce(&mut dyn Iterator<Item = Result<Entry, Error>>) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    let mut select = store.prepare_cached("SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position")?;
     let mut verified = Head::default();
-    let value = read(&mut select.query_and_then([number], |row| {
-        let line = verified.follow(id, &row.get::<_, String>(0)?, &row.get::<_, String>(1)?)?;
-        line.into_entry(|sha256| stored_value(store, number, sha256))
-    })?)?;
+    let value = with_stored_entries(store, number, false, |entries| {
+        read(&mut entries.map(|entry| {
+            let (line, hash) = entry?;
+            verified.follow(id, &line, &hash)?.into_entry(|sha256| stored_value(store, number, sha256))
+        }))
+    })?;
     match verified == head(store, number)? {
         true => Ok(value),
         false => Err(damaged(id, verified.entries + 1, "is missing")),
@@ -126,18 +157,19 @@ pub(super) fn with_result(store: &Connection, Row { number, view, .. }: Row) -> 
     if view.state != State::Completed || view.pruned {
         return Ok((view, None));
     }
-    let mut select = store.prepare_cached("SELECT line, hash FROM entries WHERE run = ?1 ORDER BY position DESC")?;
-    let mut rows = select.query([number])?;
-    while let Some(row) = rows.next()? {
-        let (text, hash): (String, String) = (row.get(0)?, row.get(1)?);
-        let line: Line = serde_json::from_str(&text)?;
-        if let Event::Closing { .. } = line.event {
-            let previous = rows.next()?.map(|row| row.get(1)).transpose()?.unwrap_or_default();
-            let line = Head { entries: line.entry.saturating_sub(1), hash: previous }.follow(&view.id, &text, &hash)?;
-            return Ok((view, line.into_entry(|sha256| stored_value(store, number, sha256))?.value));
+    let result = with_stored_entries(store, number, true, |entries| {
+        while let Some((text, hash)) = entries.next().transpose()? {
+            let line: Line = serde_json::from_str(&text)?;
+            if let Event::Closing { .. } = line.event {
+                let (_, previous) = entries.next().transpose()?.unwrap_or_default();
+                let line =
+                    Head { entries: line.entry.saturating_sub(1), hash: previous }.follow(&view.id, &text, &hash)?;
+                return Ok(line.into_entry(|sha256| stored_value(store, number, sha256))?.value);
+            }
         }
-    }
-    Err(Error::Damaged(format!("the result of the run {:?} is missing", view.id)))
+        Err(Error::Damaged(format!("the result of the run {:?} is missing", view.id)))
+    })?;
+    Ok((view, result))
 }
 
 /// Creates a run. With no `owner`, any worker that has the task may claim it.
@@ -160,27 +192,22 @@ pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entr
     if head.entries + entries.len() as u64 != last.number {
         return Err(damaged(id, head.entries, "was not written by the worker that has the run"));
     }
-    // One statement costs far less than one for each entry. `OR FAIL` spares SQLite a journal for the statement.
-    const INSERT: &str = "INSERT OR FAIL INTO entries (run, state, hash, line) \
-                          VALUES (?1, ?, ?, ?),(?1, ?, ?, ?),(?1, ?, ?, ?),(?1, ?, ?, ?)";
-    const MAX_ROWS: usize = 4;
-    for entries in entries.chunks(MAX_ROWS) {
-        let unused_bytes = (MAX_ROWS - entries.len()) * ",(?1, ?, ?, ?)".len();
-        let mut insert = store.prepare_cached(&INSERT[..INSERT.len() - unused_bytes])?;
-        insert.raw_bind_parameter(1, number)?;
-        for (entry, first) in entries.iter().zip((2..).step_by(3)) {
+    let mut insert = store.prepare_cached("INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)")?;
+    let state_of = |entry: &Entry| if let Event::Entered { state } = entry.event { Some(state) } else { None };
+    for row in entries.split_inclusive(|entry| state_of(entry).is_some()).flat_map(|row| row.chunks(MAX_ROW_ENTRIES)) {
+        let (mut lines, mut hashes) = (Vec::with_capacity(row.len()), Vec::with_capacity(row.len()));
+        for entry in row {
             let (line, stored) = head.append(id, entry);
             if let Some((sha256, value)) = stored.zip(entry.value.as_ref()) {
                 let mut insert = store.prepare_cached("INSERT OR IGNORE INTO stored VALUES (?1, ?2, ?3)")?;
                 insert.execute(params![number, sha256, value.as_str()])?;
             }
-            let state = if let Event::Entered { state } = entry.event { Some(state) } else { None };
-            insert.raw_bind_parameter(first, state)?;
-            insert.raw_bind_parameter(first + 1, &head.hash)?;
-            insert.raw_bind_parameter(first + 2, line)?;
-            entered = state.or(entered);
+            lines.push(line);
+            hashes.push(head.hash.clone());
         }
-        insert.raw_execute()?;
+        let state = row.last().and_then(state_of);
+        insert.execute(params![number, state, hashes.join("\n"), lines.join("\n")])?;
+        entered = state.or(entered);
     }
     let update = "UPDATE runs SET entries = ?2, head = ?3, updated = ?4, loss = 0 WHERE number = ?1";
     store.prepare_cached(update)?.execute(params![number, head.entries as i64, head.hash, last.at.0])?;

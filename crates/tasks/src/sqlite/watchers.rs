@@ -52,7 +52,7 @@ fn transitions(store: &Connection, after: i64, last: i64) -> Result<TransitionPa
     )?;
     let (mut rows, mut page) = (select.query([after, last])?, Vec::new());
     while let Some(row) = rows.next()? {
-        let line = serde_json::from_str::<Line>(&row.get::<_, String>(4)?);
+        let line = serde_json::from_str::<Line>(row.get::<_, String>(4)?.lines().next_back().unwrap_or_default());
         let at = line.map_or(Time::default(), |line| line.at);
         page.push(Transition { run: row.get(1)?, task: row.get(2)?, state: row.get(3)?, at });
         if page.len() == PAGE_SIZE {
