@@ -46,8 +46,8 @@ mod _native {
     use crate::settings::seconds;
     #[pymodule_export]
     use crate::tasks::{
-        AttemptReport, BatchProgress, Command, ContextCall, Handle, Job, RunOptions, Runner, StepOptions, TaskBackend,
-        TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal, result_of,
+        AttemptReport, BatchDriver, Command, ContextCall, Handle, Job, RunOptions, Runner, StepOptions, TaskBackend,
+        TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal,
     };
 
     #[pymodule_init]

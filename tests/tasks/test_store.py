@@ -86,7 +86,7 @@ def finished(embedded):
     ("tampering", "finding"),
     [
         ("UPDATE entries SET line = replace(line, '\"pay\"', '\"pax\"') WHERE run = 1", "does not match its hash"),
-        ("DELETE FROM entries WHERE run = 1 AND line LIKE '%\"entry\":4,%'", "entry 4"),
+        ("DELETE FROM entries WHERE run = 1 AND line LIKE '%\"entry\":3,%'", "entry 3"),
         ("DELETE FROM entries WHERE position = (SELECT max(position) FROM entries WHERE run = 1)", "is missing"),
         ("UPDATE stored SET value = '\"other\"'", "missing or altered"),
         ("UPDATE runs SET state = 'failed' WHERE number = 1", "is listed as failed"),

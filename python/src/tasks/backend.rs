@@ -10,13 +10,13 @@ use tidegate::tasks::binding::{self, Options, SqliteBackend};
 use tidegate_tasks::{Answer, Error, Filter, Name, Signature, Start, Until, checked_run_id};
 
 use super::{RunOptions, Worker, json, task_exception};
-use crate::errors::{invalid, to_exception};
+use crate::errors::invalid;
 use crate::pending::Pending;
 use crate::settings::Fields;
 
 #[pyclass(frozen, module = "tidegate._native")]
 pub struct TaskBackend {
-    backend: Arc<dyn binding::TaskBackend>,
+    pub(super) backend: Arc<dyn binding::TaskBackend>,
     grace: Duration,
     needs_tokio: bool,
 }
@@ -46,14 +46,6 @@ pub fn open_sqlite(fields: &Bound<PyDict>, tasks: Vec<String>) -> PyResult<Pendi
 #[pyfunction]
 pub fn new_run_id(task: &str) -> String {
     binding::new_run_id(task)
-}
-
-/// Takes the output of `watch`, and returns the run's result or raises its exception.
-#[pyfunction]
-pub fn result_of(view: &str, result: Option<String>) -> PyResult<String> {
-    let view = serde_json::from_str(view).map_err(|error| task_exception(error.into()))?;
-    let result = result.map(|result| json("result", result)).transpose()?;
-    Ok(tidegate::Error::result_of_run((view, result)).map_err(to_exception)?.as_str().to_owned())
 }
 
 #[pyclass(frozen, module = "tidegate._native")]
@@ -119,18 +111,18 @@ impl TaskBackend {
         Ok(self.pending(async move { Ok(backend.start(start).await?) }))
     }
 
-    /// `until` is `now`, `halted` or `ended`.
-    fn watch(&self, id: &str, until: &str) -> Pending {
-        let until = match until {
-            "now" => Until::Now,
-            "halted" => Until::Halted,
-            _ => Until::Ended,
-        };
+    /// Waits for the run to end. Gives its task's name and its result, or raises its exception.
+    fn result(&self, id: &str) -> Pending {
         let (backend, id) = (self.backend.clone(), id.into());
         self.pending(async move {
-            let (view, result) = backend.watch(id, until).await?;
-            Ok((serde_json::to_string(&view).map_err(Error::from)?, result.map(|result| result.as_str().to_owned())))
+            let ended = backend.watch(id, Until::Ended).await?;
+            Ok((ended.0.task.to_string(), tidegate::Error::result_of_run(ended)?.as_str().to_owned()))
         })
+    }
+
+    fn state(&self, id: String, until_halted: bool) -> Pending {
+        let until = if until_halted { Until::Halted } else { Until::Now };
+        self.as_json(async move |backend| Ok(backend.watch(id.into(), until).await?.0.state))
     }
 
     fn command(&self, id: String, command: &Command) -> Pending {

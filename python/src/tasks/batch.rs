@@ -1,42 +1,60 @@
-//! Run ids and the progress bar for a batch.
+//! The batch driver as Python sees it.
+
+use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use tidegate_tasks::{KeyCounter, Name, Progress, batch_run_id, checked_name};
+use tidegate::tasks::binding::{self, BatchOptions};
+use tidegate_tasks::Json;
 
-use super::{json, task_exception};
+use super::{RunOptions, TaskBackend};
+use crate::errors::to_exception;
+use crate::pending::Pending;
 
-#[pyclass(module = "tidegate._native")]
-pub struct BatchProgress {
-    name: Name,
-    key_counter: Mutex<KeyCounter>,
-    progress: Option<Progress>,
-}
+/// Holds `None` once it is closed.
+#[pyclass(frozen, module = "tidegate._native")]
+pub struct BatchDriver(Arc<Mutex<Option<binding::BatchDriver>>>);
 
 #[pymethods]
-impl BatchProgress {
+impl BatchDriver {
     #[new]
-    fn new(name: &str, total: Option<u64>, shows_progress: bool) -> PyResult<BatchProgress> {
-        let (name, key_counter) =
-            (checked_name("id", name).map_err(task_exception)?, KeyCounter::new().map_err(task_exception)?);
-        Ok(BatchProgress {
-            name,
-            key_counter: Mutex::new(key_counter),
-            progress: shows_progress.then(|| Progress::new(total)),
+    fn new(
+        backend: &TaskBackend,
+        options: &RunOptions,
+        id: String,
+        retry_failed: bool,
+        total: Option<u64>,
+        shows_progress: bool,
+    ) -> PyResult<BatchDriver> {
+        let options = BatchOptions { id, run_options: options.0.clone(), retry_failed, total, shows_progress };
+        let driver = binding::BatchDriver::new(backend.backend.clone(), options).map_err(to_exception)?;
+        Ok(BatchDriver(Arc::new(Mutex::new(Some(driver)))))
+    }
+
+    fn add(&self, index: u64, input: String) -> PyResult<()> {
+        let added = self.0.lock().as_mut().map_or(Ok(()), |driver| driver.add(index, Json::parse(input)));
+        added.map_err(to_exception)
+    }
+
+    /// Gives an item's index, run id, state, and result or exception. Without `should_wait`, gives `None` if no item
+    /// has halted yet.
+    fn next(&self, should_wait: bool) -> Pending {
+        let driver = self.0.clone();
+        Pending::from_poll_fn(move |py, cx| {
+            let polled = driver.lock().as_mut().map_or(Poll::Ready(Ok(None)), |driver| driver.poll_next(cx));
+            let item = if polled.is_pending() && !should_wait { None } else { ready!(polled).map_err(to_exception)? };
+            let Some(item) = item else { return Poll::Ready(Ok(py.None())) };
+            let result = match item.result {
+                Ok(result) => result.as_str().into_py_any(py)?,
+                Err(error) => to_exception(error).into_value(py).into_any(),
+            };
+            Poll::Ready((item.index, item.id.as_deref(), item.state.to_string(), result).into_py_any(py))
         })
     }
 
-    fn run_id(&self, item: String) -> PyResult<String> {
-        Ok(batch_run_id(&self.name, &json("item", item)?, &self.key_counter.lock())
-            .map_err(task_exception)?
-            .to_string())
-    }
-
-    fn advance(&mut self, failed: bool, was_already_done: bool) {
-        self.progress.iter_mut().for_each(|progress| progress.advance(failed, was_already_done));
-    }
-
-    fn close(&mut self) {
-        self.progress = None;
+    fn close(&self) {
+        self.0.lock().take();
     }
 }

@@ -12,8 +12,8 @@ mod temporal_api;
 mod unawaited;
 mod worker;
 
-pub use backend::{Command, TaskBackend, new_run_id, open_sqlite, result_of};
-pub use batch::BatchProgress;
+pub use backend::{Command, TaskBackend, new_run_id, open_sqlite};
+pub use batch::BatchDriver;
 pub use call::ContextCall;
 pub use definitions::{RunOptions, StepOptions};
 pub use handle::Handle;

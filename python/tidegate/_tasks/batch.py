@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
+import functools
+import itertools
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sized
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from .. import _native
-from .._errors import ConflictError, InvalidInputError, RunFailed, TidegateError, invalid
+from .._errors import InvalidInputError, TidegateError, invalid
 from .._waiting import wait
 from .definitions import Task
 from .views import State
@@ -58,10 +59,9 @@ class Batch(Generic[ItemT, ResultT]):
             raise invalid("items", "must be an iterable of inputs")
         if not isinstance(concurrency, int) or concurrency < 1:
             raise invalid("concurrency", "must be a whole number above zero")
-        self._backend, self._run_options, self._items, self._id = backend, options, items, id
-        self._input, self._result = task._input, task._result
-        self._concurrency, self._retry_failed, self._progress = concurrency, retry_failed, progress
-        self._total = len(items) if total is None and isinstance(items, Sized) else total
+        total = len(items) if total is None and isinstance(items, Sized) else total
+        self._new_driver = functools.partial(_native.BatchDriver, backend, options, id, retry_failed, total, progress)
+        self._task, self._items, self._concurrency = task, items, concurrency
 
     def __await__(self) -> Generator[Any, None, Summary[ItemT, ResultT]]:
         return self._summarise().__await__()
@@ -84,64 +84,42 @@ class Batch(Generic[ItemT, ResultT]):
             for item in self._items:
                 yield item
 
-    async def _run_until_halted(self, id: str, input: str) -> tuple[bool, tuple[str, str | None]]:
-        """Starts a run and waits until it halts: it ends or needs a person.
-
-        Returns whether the run had already halted before this batch, and the run's outcome.
-        """
-        backend = self._backend
-        if not await wait(backend.start(id, self._run_options, input)):
-            existing = await wait(backend.watch(id, "now"))
-            state = json.loads(existing[0])["state"]
-            if self._retry_failed and state in ("failed", "cancelled", "needs_person"):
-                with contextlib.suppress(ConflictError):
-                    await wait(backend.command(id, _native.Command("retry", {"by": "batch"})))
-                    state = "running"
-            if state not in ("running", "sleeping", "compensating"):
-                return True, existing
-        return False, await wait(backend.watch(id, "halted"))
-
-    async def _finish_item(
-        self, finished: Finished[ItemT, ResultT], tracker: _native.BatchProgress, input: str | None
-    ) -> Finished[ItemT, ResultT]:
-        was_already_done = True
+    def _record(self, finished: Finished[ItemT, ResultT], result: str | TidegateError) -> None:
         try:
-            if finished.id and input:
-                was_already_done, (view, result) = await self._run_until_halted(finished.id, input)
-                finished.state = json.loads(view)["state"]
-                finished.result = self._result.decode("result", _native.result_of(view, result))
-        except (RunFailed, ConflictError, InvalidInputError) as error:
+            if isinstance(result, str):
+                finished.result = self._task._result.decode("result", result)
+            else:
+                finished.error = finished.error or result
+        except InvalidInputError as error:
             finished.error = error.with_traceback(None)
-        tracker.advance(finished.state != "completed", was_already_done)
-        return finished
 
     async def __aiter__(self) -> AsyncGenerator[Finished[ItemT, ResultT], None]:
-        tracker = _native.BatchProgress(self._id, self._total, self._progress)
-        running: set[asyncio.Task[Finished[ItemT, ResultT]]] = set()
-        done: asyncio.Queue[asyncio.Task[Finished[ItemT, ResultT]]] = asyncio.Queue()
+        in_progress: dict[int, Finished[ItemT, ResultT]] = {}
 
-        async def next_finished() -> Finished[ItemT, ResultT]:
-            running.remove(task := await done.get())
-            return task.result()
+        async def next_finished(should_wait: bool) -> Finished[ItemT, ResultT] | None:
+            if (halted := await wait(driver.next(should_wait))) is None:
+                return None
+            finished = in_progress.pop(halted[0])
+            _, finished.id, finished.state, result = halted
+            self._record(finished, result)
+            return finished
 
-        try:
-            index = 0
+        with contextlib.closing(self._new_driver()) as driver:
+            indexes = itertools.count()
             async for item in self._iter_items():
-                finished: Finished[ItemT, ResultT] = Finished(index, item)
-                index, input = index + 1, None
+                added: Finished[ItemT, ResultT] = Finished(next(indexes), item)
+                in_progress[added.index], input = added, ""
                 try:
                     # Encode immediately, since the program may reuse the object for its next item.
-                    finished.id = tracker.run_id(input := self._input.check("item", self._input.encode("item", item)))
+                    input = self._task._input.check("item", self._task._input.encode("item", item))
                 except InvalidInputError as error:
-                    finished.error = error.with_traceback(None)
-                running.add(task := asyncio.create_task(self._finish_item(finished, tracker, input)))
-                task.add_done_callback(done.put_nowait)
-                while len(running) >= self._concurrency or not done.empty():
-                    yield await next_finished()
-            while running:
-                yield await next_finished()
-        finally:
-            tracker.close()
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+                    # The driver fails the item, since an empty input is not JSON.
+                    added.error = error.with_traceback(None)
+                driver.add(added.index, input)
+                if added.index % 100 == 0:
+                    # Items that are already done may never make the batch wait, and the program's loop must run.
+                    await asyncio.sleep(0)
+                while finished := await next_finished(len(in_progress) >= self._concurrency):
+                    yield finished
+            while finished := await next_finished(True):
+                yield finished

@@ -20,7 +20,7 @@ from . import signals
 from .batch import Batch, ItemT, ResultT
 from .definitions import Out, P, Program, Step, Task
 from .host import Host
-from .values import PLAIN, Codec, encode_any
+from .values import PLAIN, encode_any
 from .views import Choice, Item, Reason, RunInfo, State, Transition
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ class Tasks:
         """
         options = self._run_options(task, None)
         run = self.run(_native.new_run_id(task.name) if id is None else id)
-        run._codec = task._result
+        run._task = task
         await wait(self._backend.start(run.id, options, task._input.encode_input(input)))
         return run
 
@@ -244,7 +244,7 @@ class Run(Generic[Out]):
     def __init__(self, tasks: Tasks, id: str) -> None:
         self.id = id
         self._tasks = tasks
-        self._codec: Codec | None = None
+        self._task: Task[Any, Any] | None = None
 
     def __repr__(self) -> str:
         return f"<run {self.id}>"
@@ -254,24 +254,21 @@ class Run(Generic[Out]):
 
         Raises `RunFailed` if the run failed or was cancelled.
         """
-        view, text = await wait(self._tasks._backend.watch(self.id, "ended"))
-        codec = self._codec
-        if codec is None:
-            task = self._tasks._program.tasks.get(json.loads(view)["task"])
-            codec = task._result if task else PLAIN
-        result: Out = codec.decode("result", _native.result_of(view, text))
+        task_name, text = await wait(self._tasks._backend.result(self.id))
+        task = self._task or self._tasks._program.tasks.get(task_name)
+        result: Out = (task._result if task else PLAIN).decode("result", text)
         return result
 
-    async def _state(self, until: str) -> State:
-        view, _ = await wait(self._tasks._backend.watch(self.id, until))
-        return RunInfo(**json.loads(view)).state
+    async def _state(self, until_halted: bool) -> State:
+        state: State = json.loads(await wait(self._tasks._backend.state(self.id, until_halted)))
+        return state
 
     async def wait(self) -> State:
         """Waits until the run has ended or needs a person."""
-        return await self._state("halted")
+        return await self._state(until_halted=True)
 
     async def state(self) -> State:
-        return await self._state("now")
+        return await self._state(until_halted=False)
 
     async def show(self) -> dict[str, Any]:
         """Returns the run's input, result, steps and inbox items, as in `tidegate tasks show --json`."""

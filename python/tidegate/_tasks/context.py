@@ -61,7 +61,7 @@ class Context:
         `undo` is the step that reverses this one if the run fails or is cancelled. It gets the same `input`.
         """
 
-        def request() -> Codec:
+        def request() -> Any:
             options, text = self._program.register_step("step", step), step._input.encode_input(input)
             self._execution.step(name, options, text, None if undo is None else self._undo_options(undo, text))
             return step._result

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import functools
 import logging
+from collections.abc import Coroutine
+from typing import Any
 
 from .. import _native
 from .attempts import attempt
@@ -29,8 +30,6 @@ class Host:
         self.executions: dict[int, Execution] = {}
         self._attempts: dict[tuple[int, int], asyncio.Task[None]] = {}
         self.shutdown: asyncio.Future[None] = self.loop.create_future()
-        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
-        self._spawn = functools.partial(self.context_vars.run, asyncio.Task, loop=self.loop)
         self._shutdown_task = self._spawn(self._stop_on_shutdown())
         self.loop.add_reader(worker.fileno(), worker.execute_commands, self)
         worker.execute_commands(self)
@@ -52,6 +51,10 @@ class Host:
             await asyncio.wait([self._shutdown_task, *self._attempts.values()], timeout=1)
         finally:
             self.loop.remove_reader(self.worker.fileno())
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        # Bypass the task factory: an eager one would run the task in the middle of a batch of commands.
+        return self.context_vars.run(asyncio.Task, work, loop=self.loop)
 
     # The worker calls the methods below to execute its commands.
 

@@ -29,7 +29,11 @@ class Timer(asyncio.TimerHandle):
 
     def fire(self) -> None:
         self.execution.timers.pop(id(self), None)
-        self.execution.add_callback(contextvars.Context(), (lambda: self.cancelled() or self._run(),))
+        self.execution.add_callback(contextvars.Context(), (self._run_unless_cancelled,))
+
+    def _run_unless_cancelled(self) -> None:
+        if not self.cancelled():
+            self._run()
 
     def cancel(self) -> None:
         super().cancel()
@@ -138,7 +142,7 @@ class CodeLoop(_Base):  # type: ignore[misc]
         return task
 
     def run_in_executor(self, executor: Any, function: Callable[..., Any], *args: object) -> asyncio.Future[Any]:
-        future = self.create_future()
+        future: asyncio.Future[Any] = self.create_future()
 
         def copy_outcome(done: asyncio.Future[Any]) -> None:
             if done.cancelled() or future.done():

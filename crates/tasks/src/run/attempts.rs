@@ -21,7 +21,7 @@ const GRACE_SECS: f64 = 30.0;
 
 impl Run {
     fn idempotency_key(&self, index: usize) -> String {
-        format!("tidegate-{:.32}", sha256(&[&self.id, "\n", &self.calls[index].name]))
+        ["tidegate-", &sha256(&[&self.id, "\n", &self.calls[index].name])[..32]].concat()
     }
 
     pub(super) fn attempt(&mut self, index: usize) {

@@ -123,10 +123,11 @@ impl SqliteClient {
 }
 
 fn prune(store: &Connection, Row { number, view, .. }: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
-    let head = journal::head(store, *number)?;
-    let event = Event::Pruned { after: head.hash, signature: signature.clone() };
+    let mut head = journal::head(store, *number)?;
+    let event = Event::Pruned { after: head.hash.clone(), signature: signature.clone() };
     // Append before deleting, so that SQLite never reuses a position.
-    journal::append(store, *number, &view.id, &[Entry { number: head.entries + 1, at: now, event, value: None }])?;
+    let entry = Entry { number: head.entries + 1, at: now, event, value: None };
+    journal::append(store, *number, &view.id, &mut head, &[entry])?;
     for statement in [
         "UPDATE runs SET pruned = 1, error = NULL, wake = NULL WHERE number = ?1",
         "DELETE FROM entries WHERE run = ?1 AND position < (SELECT max(position) FROM entries WHERE run = ?1)",

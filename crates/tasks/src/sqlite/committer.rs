@@ -1,5 +1,6 @@
 //! The thread that commits the changes of all of a worker's runs in batches, and claims the runs that are due.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use super::schema::Store;
 use super::watchers::{Reply, Watchers, last_position};
 use super::worker::{CLOSED, Settings, WorkerInner, WorkerState};
 use super::{damaged, routing};
+use crate::chain::Head;
 use crate::host::INTERRUPT_TIMEOUT;
 use crate::{Error, HostCommand, Item, Name, Run, SpinWait, Start, WorkerLoss};
 
@@ -37,6 +39,8 @@ struct CommitState {
     inner: Arc<WorkerInner>,
     membership: Membership,
     watchers: Watchers,
+    /// Where the journals of the runs in memory end, by run number.
+    heads: HashMap<i64, Head>,
     changes: Vec<Change>,
     after_commit: Vec<HostCommand>,
     starts: Vec<(Start, Reply<bool>)>,
@@ -66,6 +70,7 @@ impl Committer {
             inner,
             membership,
             watchers,
+            heads: HashMap::new(),
             changes,
             after_commit,
             starts,
@@ -256,6 +261,8 @@ impl CommitState {
         should_claim: bool,
     ) -> Result<(), Error> {
         let (tx, now) = (store.transaction_with_behavior(TransactionBehavior::Immediate)?, self.now());
+        // Put back only on success, since a failure rolls the journals back.
+        let mut heads = std::mem::take(&mut self.heads);
         if !self.membership.is_member(&tx)? {
             drop(tx);
             return self.rejoin(store);
@@ -266,7 +273,9 @@ impl CommitState {
         }
         lost.iter().try_for_each(|(id, beat, loss)| membership::remove_worker(&tx, *id, Some(*beat), *loss))?;
         for change in &self.changes {
-            journal::write(&tx, change, now)?;
+            let mut head = heads.remove(&change.number).map_or_else(|| journal::head(&tx, change.number), Ok)?;
+            journal::write_at(&tx, change, &mut head, now)?;
+            heads.extend(change.release.is_none().then_some((change.number, head)));
             match change.release {
                 Some(_) if change.has_mismatch => routing::decline(&tx, change.number, self.membership.id)?,
                 Some(_) if change.has_ended => routing::clear_declines(&tx, change.number)?,
@@ -299,6 +308,7 @@ impl CommitState {
             });
         }
         tx.commit()?;
+        self.heads = heads;
         lost.iter()
             .filter(|(.., loss)| *loss == WorkerLoss::Died)
             .for_each(|(id, ..)| self.membership.remove_file(*id));

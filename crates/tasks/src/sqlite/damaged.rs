@@ -49,7 +49,8 @@ pub(super) fn restore(store: &Connection, row: &Row, run: &Run) -> Result<(), Er
 pub(super) fn cancel(store: &Connection, row: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
     let Row { number, view, .. } = row;
     let error = format!("cancelled by {}; nothing was undone, because its journal is damaged", signature.describe());
-    let (verdict, before) = (State::Cancelled, journal::head(store, *number)?.entries);
+    let mut head = journal::head(store, *number)?;
+    let (verdict, before) = (State::Cancelled, head.entries);
     let closing = Event::Closing { verdict, error: Some(error.clone()), signature: Some(signature.clone()) };
     let entries = [(1, closing), (2, Event::Entered { state: verdict })].map(|(count, event)| Entry {
         number: before + count,
@@ -57,7 +58,7 @@ pub(super) fn cancel(store: &Connection, row: &Row, signature: &Signature, now: 
         event,
         value: None,
     });
-    journal::append(store, *number, &view.id, &entries)?;
+    journal::append(store, *number, &view.id, &mut head, &entries)?;
     let update = "UPDATE runs SET owner = NULL, wake = NULL, state = ?2, error = ?3 WHERE number = ?1";
     store.execute(update, params![number, verdict, error])?;
     store.execute("DELETE FROM items WHERE run = ?1", [number])?;

@@ -181,17 +181,20 @@ pub(super) fn create(store: &Connection, start: &Start, owner: Option<i64>, now:
     let row = params![id, run_options.task, input.digest(), parent, State::Running, now.0, owner, wake];
     let number = store.prepare_cached(insert)?.insert(row)?;
     let mut run = Run::create(id.clone(), run_options.clone(), input.clone(), fastrand::u64(..), now);
-    write(store, &Change::take(number, &mut run), now)?;
+    write_at(store, &Change::take(number, &mut run), &mut Head::default(), now)?;
     Ok((number, run))
 }
 
-/// Appends entries to the journal. Returns the last state that they enter, if any.
-pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entry]) -> Result<Option<State>, Error> {
+/// Appends entries to the journal that ends at `head`, and advances `head`. Returns the last state that they enter.
+pub(super) fn append(
+    store: &Connection,
+    number: i64,
+    id: &Name,
+    head: &mut Head,
+    entries: &[Entry],
+) -> Result<Option<State>, Error> {
     let Some(last) = entries.last() else { return Ok(None) };
-    let (mut head, mut entered) = (head(store, number)?, None);
-    if head.entries + entries.len() as u64 != last.number {
-        return Err(damaged(id, head.entries, "was not written by the worker that has the run"));
-    }
+    let (before, mut entered) = (last.number - entries.len() as u64, None);
     let mut insert = store.prepare_cached("INSERT INTO entries (run, state, hash, line) VALUES (?1, ?2, ?3, ?4)")?;
     let state_of = |entry: &Entry| if let Event::Entered { state } = entry.event { Some(state) } else { None };
     for row in entries.split_inclusive(|entry| state_of(entry).is_some()).flat_map(|row| row.chunks(MAX_ROW_ENTRIES)) {
@@ -209,14 +212,27 @@ pub(super) fn append(store: &Connection, number: i64, id: &Name, entries: &[Entr
         insert.execute(params![number, state, hashes.join("\n"), lines.join("\n")])?;
         entered = state.or(entered);
     }
-    let update = "UPDATE runs SET entries = ?2, head = ?3, updated = ?4, loss = 0 WHERE number = ?1";
-    store.prepare_cached(update)?.execute(params![number, head.entries as i64, head.hash, last.at.0])?;
-    Ok(entered)
+    let update = "UPDATE runs SET entries = ?2, head = ?3, updated = ?4, loss = 0 WHERE number = ?1 AND entries = ?5";
+    match store.prepare_cached(update)?.execute(params![
+        number,
+        head.entries as i64,
+        head.hash,
+        last.at.0,
+        before as i64
+    ])? {
+        0 => Err(damaged(id, before + 1, "was not written by the worker that has the run")),
+        _ => Ok(entered),
+    }
 }
 
 pub(super) fn write(store: &Connection, change: &Change, now: Time) -> Result<(), Error> {
+    write_at(store, change, &mut head(store, change.number)?, now)
+}
+
+/// Like `write`, for a caller that knows the run's `head`.
+pub(super) fn write_at(store: &Connection, change: &Change, head: &mut Head, now: Time) -> Result<(), Error> {
     let Change { number, id, commit, error, release, mail_position, .. } = change;
-    if let Some(state) = append(store, *number, id, &commit.entries)? {
+    if let Some(state) = append(store, *number, id, head, &commit.entries)? {
         let update = "UPDATE runs SET state = ?2, error = ?3 WHERE number = ?1";
         store.prepare_cached(update)?.execute(params![number, state, error])?;
     }

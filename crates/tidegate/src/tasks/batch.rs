@@ -1,17 +1,16 @@
 //! Runs one task for each of any number of items, in bounded memory.
 
+use std::collections::HashMap;
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidegate_tasks::{
-    Command, Json, KeyCounter, Name, Progress, RunOptions, RunWithResult, Signature, Start, State, Until, batch_run_id,
-};
-use tokio::task::JoinSet;
+use tidegate_tasks::{Json, Name, State};
 
 use super::backend::TaskBackend;
-use super::client::result_of;
-use super::{Task, Tasks, TasksError};
+use super::batch_driver::{BatchDriver, BatchOptions, HaltedItem};
+use super::{Task, Tasks};
 use crate::{Error, Scope};
 
 /// An item whose run has ended or needs a person.
@@ -44,18 +43,11 @@ pub struct Summary<I, O> {
 #[must_use = "it does nothing until `next` or `run` is called"]
 pub struct Batch<Items: Iterator, O> {
     backend: Arc<dyn TaskBackend>,
-    options: RunOptions,
-    items: std::iter::Fuse<Items>,
-    name: String,
+    options: BatchOptions,
+    items: std::iter::Fuse<std::iter::Enumerate<Items>>,
     concurrency: usize,
-    retry_failed: bool,
-    total: Option<u64>,
-    shows_progress: bool,
-    progress: Option<Progress>,
-    key_counter: Option<KeyCounter>,
-    next_index: u64,
-    in_progress: std::collections::HashMap<u64, (Items::Item, Option<Name>)>,
-    running: JoinSet<(u64, ItemOutcome)>,
+    driver: Option<BatchDriver>,
+    in_progress: HashMap<u64, Items::Item>,
     result: std::marker::PhantomData<fn() -> O>,
 }
 
@@ -64,53 +56,26 @@ impl Tasks {
     /// so repeating a batch runs only the unfinished items. Model calls use the `batch` profile, unless the scope sets
     /// another.
     pub fn map<Items: IntoIterator, O>(&self, task: &Task<Items::Item, O>, items: Items) -> Batch<Items::IntoIter, O> {
-        let (items, mut options) = (items.into_iter(), Scope::current().apply_to(task.options.clone()));
-        options.profile.get_or_insert("batch".into());
+        let (items, mut run_options) = (items.into_iter(), Scope::current().apply_to(task.options.clone()));
+        run_options.profile.get_or_insert("batch".into());
         let (lower, upper) = items.size_hint();
+        let (id, total) = (run_options.task.to_string(), (upper == Some(lower)).then_some(lower as u64));
         Batch {
             backend: self.backend.clone(),
-            name: options.task.to_string(),
-            options,
-            items: items.fuse(),
+            options: BatchOptions { id, run_options, retry_failed: false, total, shows_progress: true },
+            items: items.enumerate().fuse(),
             concurrency: 500,
-            retry_failed: false,
-            total: (upper == Some(lower)).then_some(lower as u64),
-            shows_progress: true,
-            progress: None,
-            key_counter: None,
-            next_index: 0,
-            in_progress: Default::default(),
-            running: JoinSet::new(),
+            driver: None,
+            in_progress: HashMap::new(),
             result: Default::default(),
         }
     }
 }
 
-/// Whether the run had ended or needed a person before this batch started, and the run's outcome.
-type ItemOutcome = Result<(bool, RunWithResult), TasksError>;
-
-async fn run_until_halted(backend: Arc<dyn TaskBackend>, start: Start, retry_failed: bool) -> ItemOutcome {
-    let id = start.id.clone();
-    if !backend.start(start).await? {
-        let existing = backend.watch(id.clone(), Until::Now).await?;
-        let has_failed = matches!(existing.0.state, State::Failed | State::Cancelled | State::NeedsPerson);
-        let retried = retry_failed
-            && has_failed
-            && match backend.command(id.clone(), Command::Retry(Signature::new("batch", None)?)).await {
-                Err(TasksError::Conflict(_)) => false,
-                sent => sent.map(|_| true)?,
-            };
-        if !retried && Until::Halted.is_met_by(existing.0.state) {
-            return Ok((true, existing));
-        }
-    }
-    Ok((false, backend.watch(id, Until::Halted).await?))
-}
-
 impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
     /// Sets the batch id. Batches with the same id share their runs. Defaults to the task's name.
     pub fn id(self, id: &str) -> Self {
-        Batch { name: id.into(), ..self }
+        Batch { options: BatchOptions { id: id.into(), ..self.options }, ..self }
     }
 
     /// Limits how many items are in progress at once. Defaults to 500.
@@ -121,65 +86,37 @@ impl<Items: Iterator<Item: Serialize>, O: DeserializeOwned> Batch<Items, O> {
     /// Retries items that failed or were cancelled in an earlier batch, unless their steps have been undone or a step
     /// is in doubt (it may or may not have taken effect).
     pub fn retry_failed(self) -> Self {
-        Batch { retry_failed: true, ..self }
+        Batch { options: BatchOptions { retry_failed: true, ..self.options }, ..self }
     }
 
     /// Sets the item count, if the iterator does not report it. The progress bar uses it to estimate the time left.
     pub fn total(self, items: u64) -> Self {
-        Batch { total: Some(items), ..self }
+        Batch { options: BatchOptions { total: Some(items), ..self.options }, ..self }
     }
 
     /// Hides the progress bar.
     pub fn quiet(self) -> Self {
-        Batch { shows_progress: false, ..self }
-    }
-
-    fn start_items(&mut self) -> Result<(), Error> {
-        self.options.check()?;
-        let key_counter = match &mut self.key_counter {
-            Some(key_counter) => key_counter,
-            none => none.insert(KeyCounter::new()?),
-        };
-        while self.running.len() < self.concurrency
-            && let Some(item) = self.items.next()
-        {
-            let start = match Json::of(&item) {
-                Ok(input) => Ok(Start {
-                    id: batch_run_id(&self.name, &input, key_counter)?,
-                    run_options: self.options.clone(),
-                    input,
-                }),
-                Err(problem) => Err(TasksError::invalid("item", problem)),
-            };
-            let (index, backend, retry_failed) = (self.next_index, self.backend.clone(), self.retry_failed);
-            self.in_progress.insert(index, (item, start.as_ref().ok().map(|start| start.id.clone())));
-            self.running
-                .spawn(async move { (index, async { run_until_halted(backend, start?, retry_failed).await }.await) });
-            self.next_index += 1;
-        }
-        Ok(())
+        Batch { options: BatchOptions { shows_progress: false, ..self.options }, ..self }
     }
 
     /// Waits for the next item to finish. `Err` means that the store failed; an item's own error is in its `result`.
     pub async fn next(&mut self) -> Result<Option<Finished<Items::Item, O>>, Error> {
-        if self.shows_progress && self.next_index == 0 {
-            self.progress = Some(Progress::new(self.total));
+        let driver = match &mut self.driver {
+            Some(driver) => driver,
+            none => none.insert(BatchDriver::new(self.backend.clone(), self.options.clone())?),
+        };
+        while self.in_progress.len() < self.concurrency
+            && let Some((index, item)) = self.items.next()
+        {
+            driver.add(index as u64, Json::of(&item))?;
+            self.in_progress.insert(index as u64, item);
         }
-        self.start_items()?;
-        let Some(joined) = self.running.join_next().await else {
-            self.progress = None;
+        let Some(HaltedItem { index, id, state, result }) = poll_fn(|cx| driver.poll_next(cx)).await? else {
+            self.driver = None;
             return Ok(None);
         };
-        let (index, ended) = joined.map_err(|error| Error::Engine(error.to_string()))?;
-        let (was_already_done, state, result) = match ended {
-            Ok((was_already_done, ended)) => (was_already_done, ended.0.state, result_of(ended)),
-            Err(error @ (TasksError::Invalid { .. } | TasksError::Conflict(_))) => {
-                (true, State::Failed, Err(error.into()))
-            }
-            Err(error) => return Err(error.into()),
-        };
-        self.progress.iter_mut().for_each(|progress| progress.advance(state != State::Completed, was_already_done));
-        Ok(self.in_progress.remove(&index).map(|(item, id)| Finished { index, item, id, state, result }))
+        let result = result.and_then(|result| result.read().map_err(|error| Error::invalid("result", error)));
+        Ok(self.in_progress.remove(&index).map(|item| Finished { index, item, id, state, result }))
     }
 
     /// Processes all items. The summary keeps only those that did not complete.

@@ -19,6 +19,7 @@
 mod attempt;
 mod backend;
 mod batch;
+mod batch_driver;
 mod client;
 mod ctx;
 mod definitions;
@@ -43,6 +44,7 @@ pub use tidegate_tasks::{
 pub mod binding {
     pub use super::attempt::{Attempt, Reservations};
     pub use super::backend::TaskBackend;
+    pub use super::batch_driver::{BatchDriver, BatchOptions, HaltedItem};
     pub use super::client::{Options, new_run_id};
     pub use super::definitions::Program;
     pub use super::host::host;
