@@ -1,16 +1,16 @@
-//! People are told once, and the word gets through.
+//! Each alert is sent once, and is retried until the webhook accepts it.
 
 use serde_json::Value;
 
 use crate::budgets::budget;
 use crate::client::{all, chat, spread};
-use crate::mock::{Mock, Script, Seen, pause};
+use crate::mock::{Mock, ReceivedRequest, Script, pause};
 use crate::queueing::{limited, one_a_second};
 use crate::site::Site;
 
 const HOOK: &str = "[alerts]\nwebhook = 'http://hooks.test/secret/path'\nsecret_env = 'KEY'\n";
 
-fn is_hook(seen: &Seen) -> bool {
+fn is_hook(seen: &ReceivedRequest) -> bool {
     seen.host == "hooks.test"
 }
 
@@ -38,7 +38,7 @@ async fn each_alert_is_sent_once_by_the_whole_fleet_and_not_again_after_a_restar
         let rigs = site.three(&toml).await;
         spread(&rigs, vec![ask.clone(); calls]).await;
         pause(20.0).await;
-        assert_eq!(rigs.iter().map(|rig| rig.told("Alert").len()).sum::<usize>(), 1, "{kind}");
+        assert_eq!(rigs.iter().map(|rig| rig.events_starting_with("Alert").len()).sum::<usize>(), 1, "{kind}");
         for rig in rigs {
             rig.engine.close().await;
         }
@@ -50,17 +50,17 @@ async fn each_alert_is_sent_once_by_the_whole_fleet_and_not_again_after_a_restar
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_short_queue_and_a_quota_with_room_are_no_alert() {
+async fn a_short_queue_and_an_unspent_quota_raise_no_alert() {
     let rig = Mock::playing([Script::ok()]).behind(&limited("rpm = 60\nburst = 1\nrpd = 100")).await;
     for _ in 0..2 {
         all(&rig, vec![chat("hi"); 44]).await;
         pause(30.0).await;
     }
-    assert_eq!(rig.told("Alert"), [""; 0]);
+    assert_eq!(rig.events_starting_with("Alert"), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_alert_is_retried_across_a_kill_until_the_receiver_takes_it() {
+async fn an_alert_is_retried_after_a_replica_dies_until_the_webhook_accepts_it() {
     let mock = Mock::new(|_, seen| match (is_hook(seen), seen.at) {
         (true, 20.0..) => Script::status(204, ""),
         (true, _) => Script::status(503, ""),

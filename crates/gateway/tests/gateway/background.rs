@@ -1,4 +1,4 @@
-//! Failures of the work that no caller waits for, and the end of that work.
+//! Failures in background tasks, and closing the engine.
 
 use serde_json::{Value, json};
 
@@ -27,7 +27,7 @@ async fn a_failed_snapshot_shows_in_health_until_one_succeeds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_panic_in_the_link_shows_in_health_and_loses_no_call_or_count() {
+async fn a_panic_in_replication_shows_in_health_and_loses_no_call_or_count() {
     let site = Site::new(Mock::playing([Script::ok()]).dial());
     let [rig, other] = [site.replica(&limited("rpd = 4")).await, site.replica(&limited("rpd = 4")).await];
     site.inject(Some(Fault::ExchangesPanic));
@@ -43,7 +43,7 @@ async fn a_panic_in_the_link_shows_in_health_and_loses_no_call_or_count() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_panic_in_another_task_shows_in_health() {
+async fn a_panic_in_the_alert_task_shows_in_health() {
     let site = Site::new(Mock::playing([Script::error(401, "")]).dial());
     let rig = site.replica("").await;
     site.inject(Some(Fault::SwapsPanic));
@@ -60,7 +60,7 @@ async fn a_panic_in_another_task_shows_in_health() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn closing_says_whether_spending_was_saved() {
+async fn close_returns_whether_spending_was_saved() {
     for (calls, frozen, is_saved) in [(1, false, true), (0, true, true), (1, true, false)] {
         let site = Site::new(Mock::playing([Script::ok()]).dial());
         let rig = site.replica("").await;
@@ -73,7 +73,7 @@ async fn closing_says_whether_spending_was_saved() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wait_for_confirmation_ends_at_the_calls_deadline_or_at_closing() {
+async fn a_wait_for_the_store_ends_at_the_calls_deadline_or_when_the_engine_closes() {
     let mock = Mock::playing([Script::ok()]);
     let site = Site::new(mock.dial());
     let [rig, ..] = &site.three(&limited("rpd = 5")).await;

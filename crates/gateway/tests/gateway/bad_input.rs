@@ -17,7 +17,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_fault_is_named() {
+async fn each_bad_request_gets_an_error_that_names_its_cause() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind(&format!("[server]\nmax_body = '1MB'\n{}", limited("tpm = 5000"))).await;
     let big = format!("{{\"pad\":\"{}\"}}", " ".repeat(2 << 20));
@@ -51,7 +51,7 @@ async fn each_fault_is_named() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn errors_come_in_the_callers_dialect() {
+async fn errors_use_the_format_of_the_callers_api() {
     let rig = Mock::playing([Script::ok()]).behind("").await;
     let anthropic = post("/v1/messages", "{").to(&rig).await.json();
     assert_eq!((&anthropic["type"], &anthropic["error"]["type"]), (&json!("error"), &json!("invalid_request_error")));
@@ -62,7 +62,7 @@ async fn errors_come_in_the_callers_dialect() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_compressed_body_goes_on_decompressed() {
+async fn a_compressed_body_is_forwarded_decompressed() {
     let mock = Mock::playing([Script::ok()]);
     let (rig, body) = (mock.behind("").await, r#"{"model":"m"}"#);
     post(CHAT, gzip(body.as_bytes())).header("content-encoding", "GZIP").to(&rig).await;
@@ -74,7 +74,7 @@ async fn a_compressed_body_goes_on_decompressed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_full_queue_refuses_at_once_and_says_when_to_return() {
+async fn a_full_queue_refuses_at_once_with_retry_after() {
     let rig = Mock::playing([Script::ok()])
         .behind(&format!("[server]\nmax_queue = '1MB'\n{}", limited("rpm = 60\nburst = 1")))
         .await;
@@ -90,14 +90,14 @@ async fn a_full_queue_refuses_at_once_and_says_when_to_return() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_models_name_stays_text_in_headers_and_events() {
+async fn a_model_name_cannot_inject_a_response_header() {
     let rig = Mock::playing([Script::ok()]).behind("").await;
     let got = chat_with("hi", json!({"model": "m\r\nx-evil: 1"})).to(&rig).await;
     assert_eq!((got.header("x-tidegate-served-by"), got.header("x-evil")), ("upstream/m%0D%0Ax-evil:%201", ""));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_body_that_is_dripped_is_refused_in_the_end() {
+async fn a_body_sent_very_slowly_is_refused_after_a_minute() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let rig = Mock::playing([Script::ok()]).behind("").await;
     let ((mut reading, mut writing), began) = (tokio::io::split(rig.connect()), tokio::time::Instant::now());

@@ -1,4 +1,4 @@
-//! A failure holds back only the request, tier, workspace or key that explains it.
+//! A failure delays only the request, tier, workspace or API key that caused it.
 
 use serde_json::json;
 
@@ -15,7 +15,7 @@ fn failing_on(word: &'static str, failure: Script) -> Mock {
 }
 
 #[tokio::test(start_paused = true)]
-async fn poison_calls_fail_quickly_and_cost_good_calls_nothing() {
+async fn requests_that_always_fail_end_quickly_and_do_not_delay_other_calls() {
     for (poisons, head_start) in [(5, 0.0), (5, 0.3), (5, 5.0), (1, 20.0), (30, 1.0)] {
         let mock = failing_on("poison", Script::error(500, "").after(0.05));
         let rig = mock.behind("").await;
@@ -39,7 +39,7 @@ async fn poison_calls_fail_quickly_and_cost_good_calls_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lone_call_outlasts_an_outage_in_few_attempts() {
+async fn a_single_call_waits_out_an_outage_with_few_attempts() {
     for failure in [Script::error(500, ""), Script::error(503, ""), Script::error(529, ""), Script::hang_up()] {
         let mock = Mock::new(move |_, seen| if seen.at < 120.0 { failure.clone() } else { Script::ok() });
         let got = chat("hi").to(&mock.behind("").await).await;
@@ -48,7 +48,7 @@ async fn a_lone_call_outlasts_an_outage_in_few_attempts() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quota_that_one_call_does_not_fit_still_serves_smaller_ones() {
+async fn a_quota_error_for_a_large_call_does_not_block_smaller_calls() {
     for failure in [
         error_saying(402, "This request requires more credits, or fewer max_tokens. You can only afford 4000."),
         error_saying(429, "Rate limit reached on tokens per day (TPD): Limit 100000, Used 50000, Requested 90000.")
@@ -89,8 +89,8 @@ async fn a_tier_or_a_workspace_has_its_own_pauses_and_breaker() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_revoked_key_of_the_gateways_is_named_and_blamed_on_no_caller() {
-    let revoked = |_: usize, seen: &crate::mock::Seen| match seen.host == "b" && seen.at < 100.0 {
+async fn a_revoked_configured_api_key_is_reported_and_trips_no_callers_guard() {
+    let revoked = |_: usize, seen: &crate::mock::ReceivedRequest| match seen.host == "b" && seen.at < 100.0 {
         true => Script::error(401, "invalid_api_key"),
         false => Script::ok(),
     };
@@ -108,7 +108,7 @@ async fn a_revoked_key_of_the_gateways_is_named_and_blamed_on_no_caller() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_response_that_fails_by_the_callers_fault_is_sent_once_and_passed_on_as_it_came() {
+async fn a_stream_that_fails_on_bad_input_is_sent_once_and_relayed_unchanged() {
     for code in ["invalid_image", "context_length_exceeded"] {
         let failed = json!({"type": "response.failed", "response": {"error": {"code": code, "message": "No."}}});
         let events = format!("event: response.failed\ndata: {failed}\n\n");
@@ -120,7 +120,7 @@ async fn a_response_that_fails_by_the_callers_fault_is_sent_once_and_passed_on_a
 }
 
 #[tokio::test(start_paused = true)]
-async fn googles_sdk_is_not_sent_away_to_wait_nor_left_to_repeat_a_final_refusal() {
+async fn googles_sdk_has_throttles_waited_out_for_it_and_gets_402_for_a_spent_budget() {
     let generate = |text: &str| {
         post("/v1beta/models/m:generateContent", json!({"contents": [{"parts": [{"text": text}]}]}).to_string())
             .header("x-goog-api-client", "google-genai-sdk/2.0 gl-python/3.14")
@@ -132,7 +132,7 @@ async fn googles_sdk_is_not_sent_away_to_wait_nor_left_to_repeat_a_final_refusal
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_users_quota_does_not_stop_the_others() {
+async fn one_users_exhausted_quota_does_not_block_other_users() {
     let mock =
         Mock::new(
             |_, seen| if seen.body.contains("spent") { Script::error(429, "insufficient_quota") } else { Script::ok() },

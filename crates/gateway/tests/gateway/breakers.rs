@@ -1,4 +1,4 @@
-//! A provider that is down gets only probes, and one that is merely unwell is left alone.
+//! A provider that is down gets only probes. Occasional failures do not open the breaker.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ async fn trip(rig: &Rig) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn failures_across_the_fleet_open_it_everywhere_and_an_answer_closes_it() {
+async fn failures_across_replicas_open_the_breaker_on_all_and_a_success_closes_it() {
     let mock = Mock::new(|_, seen| {
         if seen.at < 25.0 && !seen.body.contains("other") { down().after(0.5) } else { Script::ok().after(0.5) }
     });
@@ -44,14 +44,20 @@ async fn failures_across_the_fleet_open_it_everywhere_and_an_answer_closes_it() 
     );
     assert_eq!(answered(&spread(&rigs, vec![chat("hi"); 60]).await), 60);
     assert!(mock.times().iter().filter(|at| (10.0..25.0).contains(*at)).count() <= 3 * 16, "{:?}", mock.times());
-    assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).filter(|alert| alert.contains("circuit_open")).count(), 1);
+    assert_eq!(
+        rigs.iter()
+            .flat_map(|rig| rig.events_starting_with("Alert"))
+            .filter(|alert| alert.contains("circuit_open"))
+            .count(),
+        1
+    );
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failure_rate_opens_it_without_a_run() {
+async fn a_high_failure_rate_opens_the_breaker_without_a_failure_streak() {
     let mock = Mock::new(|index, _| if index % 4 == 0 { Script::ok() } else { down() });
     let rig = mock.behind(ONCE).await;
-    while rig.told("CircuitOpened").is_empty() {
+    while rig.events_starting_with("CircuitOpened").is_empty() {
         chat(&mock.seen().len().to_string()).profile("once").to(&rig).await;
     }
     assert_eq!(mock.seen().len(), 20);
@@ -60,7 +66,7 @@ async fn a_failure_rate_opens_it_without_a_run() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn throttles_mistakes_impatience_and_background_failures_never_open_it() {
+async fn throttles_client_errors_cancellations_and_occasional_failures_never_open_the_breaker() {
     for script in
         [Script::throttle("0.1"), Script::error(400, "bad"), Script::error(401, ""), Script::ok().after(100.0)]
     {
@@ -70,25 +76,25 @@ async fn throttles_mistakes_impatience_and_background_failures_never_open_it() {
             pause(0.5).await;
             call.abort();
         }
-        assert_eq!(rig.told("CircuitOpened"), [""; 0]);
+        assert_eq!(rig.events_starting_with("CircuitOpened"), [""; 0]);
     }
-    // The failures of a burst all come back before its first answer.
+    // In a burst, all the failures arrive before the first answer.
     let provider = Provider::new(Spec { fault_rate: 0.05, latency: 5.0, ..Spec::DEFAULT });
     let rig = Rig::new(settings(""), to_sim(&provider)).await;
     let (gateway, fleet) = (rig.clone(), Fleet { agents: 400, tasks: 4, step_chars: 50, ..Fleet::DEFAULT });
     assert_eq!(fleet.run(move || ready(Ok(gateway.connect())), Arc::default()).await.tasks_failed, 0);
-    assert_eq!(rig.told("CircuitOpened"), [""; 0]);
+    assert_eq!(rig.events_starting_with("CircuitOpened"), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_outcome_of_a_probe_leaves_it_stuck() {
+async fn the_breaker_recovers_whatever_the_outcome_of_a_probe() {
     for (probe, leaves, recovered_by) in [
         (Script::error(400, "bad"), false, 10.5),
         (Script::throttle("1"), false, 11.5),
         (Script::ok().after(1000.0), true, 11.5),
         (Script::ok().after(1000.0), false, 30.5),
         (Script::stream().wait(0.1), false, 20.5),
-        // It is taken for lost, and its late failure changes nothing.
+        // The probe is assumed lost, so its late failure is ignored.
         (down().after(25.0), false, 30.5),
     ] {
         let mock = Mock::playing([&vec![down(); 5][..], &[probe, Script::ok()]].concat());
@@ -109,12 +115,12 @@ async fn no_outcome_of_a_probe_leaves_it_stuck() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_model_slower_than_a_probes_patience_still_recovers() {
+async fn the_breaker_closes_for_a_model_slower_than_the_probe_timeout() {
     let mock = Mock::playing([&vec![down(); 5][..], &[Script::ok().after(35.0)]].concat());
     let rig = mock.behind(ONCE).await;
     trip(&rig).await;
     assert_eq!(answered(&all(&rig, vec![chat("hi"); 20]).await), 20);
-    assert_eq!(rig.told("CircuitClosed").len(), 1);
+    assert_eq!(rig.events_starting_with("CircuitClosed").len(), 1);
 }
 
 #[tokio::test(start_paused = true)]
@@ -147,12 +153,12 @@ async fn with_no_fallback_a_twenty_second_outage_loses_no_task() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failing_provider_sees_little_more_than_normal_traffic() {
+async fn retries_add_little_traffic_to_a_failing_provider() {
     let mock = Mock::playing([down()]);
     all(&mock.behind("[breaker]\nenabled = false").await, vec![chat("hi"); 500]).await;
     assert!(mock.seen().len() <= 500 + 50 + 20 + 240, "{}", mock.seen().len());
 
-    // One that still answers most calls is retried more slowly, and no call is lost.
+    // A provider that still answers most calls is retried more slowly, and no call fails.
     let provider = Provider::new(Spec { fault_rate: 0.3, ..Spec::DEFAULT });
     let rig =
         Rig::new(settings("[profiles.standard]\nmax_retries = 9\n[breaker]\nenabled = false"), to_sim(&provider)).await;

@@ -1,4 +1,4 @@
-//! What calls cost, and budgets that hold.
+//! Pricing calls and enforcing budgets.
 
 use serde_json::json;
 
@@ -7,7 +7,7 @@ use crate::harness::{KEY, Rig};
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
 
-/// Each call of `Script::using(1000, 1000)` costs a cent.
+/// At these prices, each call answered by `Script::using(1000, 1000)` costs a cent.
 pub const PRICES: &str = "[prices.m]\ninput = 2\noutput = 8\n";
 
 pub fn budget(fields: &str) -> String {
@@ -20,7 +20,7 @@ pub async fn spent(rig: &Rig) -> f64 {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_is_priced_by_its_model_with_cached_tokens_as_such() {
+async fn a_call_is_priced_by_its_model_and_cached_tokens_at_the_cache_rate() {
     let usage = json!({"prompt_tokens": 1_000_000, "completion_tokens": 100_000, "prompt_tokens_details": {"cached_tokens": 400_000}});
     let mock = Mock::playing([Script::status(200, &json!({"choices": [{}], "usage": usage}).to_string())]);
     let toml = "
@@ -49,7 +49,7 @@ async fn a_call_is_priced_by_the_tier_that_served_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_budget_holds_against_calls_that_cost_more_than_the_base_price() {
+async fn a_budget_is_enforced_for_calls_that_cost_more_than_the_base_price() {
     let text = "word ".repeat(900);
     let priority = json!({"choices": [{}], "service_tier": "priority", "usage": {"prompt_tokens": 1000}});
     let split = json!({"ephemeral_1h_input_tokens": 1000});
@@ -115,7 +115,7 @@ async fn each_key_agent_and_task_has_its_own_budget() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_budget_comes_back_with_its_period() {
+async fn a_budget_resets_when_its_period_ends() {
     for (period, seconds) in [("day", 57_600), ("month", 57_600 + 16 * 86_400)] {
         let rig = Mock::playing([Script::using(1000, 1000)])
             .behind(&budget(&format!("scope = 'fleet'\nperiod = '{period}'\nusd = 0.01")))
@@ -130,7 +130,7 @@ async fn a_budget_comes_back_with_its_period() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refused_call_costs_nothing_and_one_of_unknown_usage_costs_its_estimate() {
+async fn a_rejected_call_costs_nothing_and_a_call_with_unknown_usage_costs_its_estimate() {
     let content = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
     let mock = Mock::playing([Script::error(400, "bad"), Script::stream().send(content).wait(100.0)]);
     let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 1")).await;
@@ -163,7 +163,7 @@ async fn spending_survives_restarts_and_a_kill() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn spending_is_not_lost_on_a_replica_that_slept_through_it_or_joined_an_emptied_store() {
+async fn spending_reaches_a_replica_that_was_suspended_or_joined_an_emptied_store() {
     let site = Site::new(Mock::playing([Script::using(1000, 1000)]).dial());
     let toml =
         format!("{}{}", budget("scope = 'fleet'\nperiod = 'day'\nusd = 1"), crate::queueing::limited("rpd = 12"));
@@ -190,7 +190,7 @@ async fn spending_is_not_lost_on_a_replica_that_slept_through_it_or_joined_an_em
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_replica_wrongly_taken_for_dead_is_charged_what_its_calls_really_cost() {
+async fn a_replica_wrongly_presumed_dead_is_charged_the_real_cost_of_its_calls() {
     let site = Site::new(Mock::playing([Script::using(1000, 1000).after(3.0)]).dial());
     let rigs = site.three(&budget("scope = 'fleet'\nperiod = 'day'\nusd = 100")).await;
     let call = chat_with(&"word ".repeat(50_000), json!({})).spawn(&rigs[0]);
@@ -204,7 +204,7 @@ async fn a_replica_wrongly_taken_for_dead_is_charged_what_its_calls_really_cost(
 }
 
 #[tokio::test(start_paused = true)]
-async fn calls_that_wait_for_a_budget_go_by_class_and_agent() {
+async fn calls_waiting_for_a_budget_are_ordered_by_priority_and_agent() {
     let mock = Mock::playing([Script::ok().after(1.0)]);
     let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\ntokens = 30_000")).await;
     let _flood: Vec<_> =
@@ -218,14 +218,14 @@ async fn calls_that_wait_for_a_budget_go_by_class_and_agent() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn every_choice_of_a_call_with_no_cap_is_held() {
+async fn an_uncapped_call_reserves_budget_for_each_of_its_n_choices() {
     let mock = Mock::playing([Script::using(10, 4 * 16_384).after(1.0)]);
     let rig = mock.behind(&budget("scope = 'fleet'\nperiod = 'day'\ntokens = 100_000")).await;
     assert_eq!(answered(&all(&rig, vec![chat_with("hi", json!({"n": 4})); 10]).await), 2);
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_answer_with_no_usage_costs_what_it_has_shown_but_no_more_than_it_can_have() {
+async fn an_answer_with_no_usage_is_charged_by_its_length_up_to_the_output_cap() {
     let text = |bytes| json!({"choices": [{"delta": {"content": "x".repeat(bytes)}}]}).to_string();
     for (script, cap, tokens) in [
         (Script::status(200, &text(40_000)), 20_000, 10_000.0),

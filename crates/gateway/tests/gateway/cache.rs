@@ -1,11 +1,11 @@
-//! The cache answers only when no target can, and only what was really asked.
+//! The cache answers only when no target can, and only for a matching request.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value, json};
 
-use crate::client::{Ask, chat_with};
+use crate::client::{TestRequest, chat_with};
 use crate::mock::{Mock, Script, pause};
 use crate::routes::{route, smart};
 use crate::site::Site;
@@ -28,7 +28,7 @@ fn streamed(ending: &str) -> Script {
         .send(ending)
 }
 
-/// A provider that plays `script` until the switch is thrown, and then has no credit.
+/// A provider that plays `script` until the returned flag is set, and then reports that it has no credit.
 fn failing_later(script: Script) -> (Mock, Arc<AtomicBool>) {
     let down = Arc::new(AtomicBool::new(false));
     let switch = down.clone();
@@ -47,7 +47,7 @@ fn cached(mode: &str) -> String {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_is_a_last_resort_that_says_so_outlives_a_restart_and_expires() {
+async fn the_cache_is_a_labelled_last_resort_that_survives_a_restart_and_expires() {
     let end = "data: {\"choices\":[{\"index\":0,\"delta\":{},\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
     for (ask, script) in
         [(smart(QUESTION), text()), (chat_with(QUESTION, json!({"model": "smart", "stream": true})), streamed(end))]
@@ -77,7 +77,7 @@ async fn it_is_a_last_resort_that_says_so_outlives_a_restart_and_expires() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_outage_is_answered_from_it_without_waiting_the_outage_out() {
+async fn the_cache_answers_during_an_outage_without_waiting_for_it_to_end() {
     let mock = Mock::playing([text(), Script::error(503, "")]);
     let rig = mock.behind(&cached("exact")).await;
     for most_seconds in [0.1, 4.0, 4.0, 4.0] {
@@ -87,8 +87,8 @@ async fn an_outage_is_answered_from_it_without_waiting_the_outage_out() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn all_but_the_last_user_text_must_match_and_that_must_mean_the_same() {
-    let within = |mut messages: Vec<Value>, last: &str, more: Value| -> Ask {
+async fn a_cache_hit_needs_the_same_context_and_an_equivalent_last_user_message() {
+    let within = |mut messages: Vec<Value>, last: &str, more: Value| -> TestRequest {
         messages.push(json!({"role": "user", "content": last}));
         let mut fields = json!({"model": "smart", "messages": messages});
         fields.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
@@ -121,7 +121,7 @@ async fn all_but_the_last_user_text_must_match_and_that_must_mean_the_same() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_tool_call_an_error_and_an_empty_or_cut_answer_are_never_kept() {
+async fn tool_calls_errors_and_empty_or_truncated_answers_are_never_cached() {
     let call = json!({"role": "assistant", "content": "Looking.", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}]});
     for (stream, script) in [
         (false, whole(call, "tool_calls")),
@@ -141,7 +141,7 @@ async fn a_tool_call_an_error_and_an_empty_or_cut_answer_are_never_kept() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_holds_no_more_than_it_may() {
+async fn the_cache_keeps_at_most_max_entries() {
     let (mock, down) = failing_later(text());
     let rig = mock.behind(&format!("{}[cache]\nmax_entries = 20", cached("exact"))).await;
     for question in 0..100 {
@@ -157,7 +157,7 @@ async fn it_holds_no_more_than_it_may() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn nothing_in_disguise_is_kept_no_caller_loosens_the_match_and_a_tool_result_is_a_new_question() {
+async fn the_cache_misses_on_failed_200s_caller_set_similarity_and_tool_results() {
     let asked = json!({"role": "user", "content": QUESTION});
     let call = json!({"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", "arguments": "{}"}}]});
     let result = json!({"role": "tool", "tool_call_id": "a", "content": "Oslo"});
@@ -179,7 +179,7 @@ async fn nothing_in_disguise_is_kept_no_caller_loosens_the_match_and_a_tool_resu
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_oldest_answers_make_room_under_the_cap() {
+async fn the_oldest_cached_answers_are_evicted_at_the_size_limit() {
     let (mock, down) = failing_later(whole(json!({"role": "assistant", "content": "a".repeat(100 << 10)}), "stop"));
     let site = Site::new(mock.dial());
     let rig = site.replica(&format!("{}[server]\nmax_stored_answers = '250KB'", cached("exact"))).await;

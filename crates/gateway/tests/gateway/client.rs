@@ -1,4 +1,4 @@
-//! A caller.
+//! An HTTP client for the gateway under test.
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request};
@@ -13,78 +13,78 @@ use crate::harness::Rig;
 pub const CHAT: &str = "/v1/chat/completions";
 
 #[derive(Clone)]
-pub struct Ask(Request<Bytes>);
+pub struct TestRequest(Request<Bytes>);
 
 #[derive(Debug)]
-pub struct Got {
+pub struct TestResponse {
     pub status: u16,
     pub headers: HeaderMap,
     pub body: String,
-    /// Seconds until the headers, and until the end.
+    /// Seconds until the response headers arrived. `took` is the seconds until the body ended.
     pub began: f64,
     pub took: f64,
-    /// The most seconds in which nothing came.
+    /// The longest time without data, in seconds.
     pub longest_silence: f64,
 }
 
-pub fn post(path: &str, body: impl Into<Bytes>) -> Ask {
-    Ask(Request::post(path).header("host", "localhost:8787").body(body.into()).unwrap())
+pub fn post(path: &str, body: impl Into<Bytes>) -> TestRequest {
+    TestRequest(Request::post(path).header("host", "localhost:8787").body(body.into()).unwrap())
         .header("authorization", "Bearer sk-callers-own")
 }
 
-pub fn get(path: &str) -> Ask {
+pub fn get(path: &str) -> TestRequest {
     post(path, "").method(Method::GET)
 }
 
-/// A chat call whose body has `fields` too.
-pub fn chat_with(text: &str, fields: Value) -> Ask {
+/// A chat request with `fields` added to its body.
+pub fn chat_with(text: &str, fields: Value) -> TestRequest {
     let mut body = json!({"model": "m", "messages": [{"role": "user", "content": text}]});
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     post(CHAT, body.to_string())
 }
 
-pub fn chat(text: &str) -> Ask {
+pub fn chat(text: &str) -> TestRequest {
     chat_with(text, json!({}))
 }
 
-impl Ask {
-    pub fn header(mut self, name: &'static str, value: &str) -> Ask {
+impl TestRequest {
+    pub fn header(mut self, name: &'static str, value: &str) -> TestRequest {
         self.0.headers_mut().insert(name, value.parse().unwrap());
         self
     }
 
-    pub fn without(mut self, name: &str) -> Ask {
+    pub fn without(mut self, name: &str) -> TestRequest {
         self.0.headers_mut().remove(name);
         self
     }
 
-    pub fn key(self, key: &str) -> Ask {
+    pub fn key(self, key: &str) -> TestRequest {
         self.header("authorization", &format!("Bearer {key}"))
     }
 
-    pub fn profile(self, name: &str) -> Ask {
+    pub fn profile(self, name: &str) -> TestRequest {
         self.header("x-tidegate-profile", name)
     }
 
-    pub fn agent(self, name: &str) -> Ask {
+    pub fn agent(self, name: &str) -> TestRequest {
         self.header("x-tidegate-agent", name)
     }
 
-    pub fn task(self, name: &str) -> Ask {
+    pub fn task(self, name: &str) -> TestRequest {
         self.header("x-tidegate-task", name)
     }
 
-    pub fn method(mut self, method: Method) -> Ask {
+    pub fn method(mut self, method: Method) -> TestRequest {
         *self.0.method_mut() = method;
         self
     }
 
-    pub fn max_wait(self, seconds: &str) -> Ask {
+    pub fn max_wait(self, seconds: &str) -> TestRequest {
         self.header("x-tidegate-max-wait", seconds)
     }
 
-    /// Dropping the future hangs up.
-    pub async fn to(self, rig: &Rig) -> Got {
+    /// Sends the request and reads the whole response. Dropping the future closes the connection.
+    pub async fn to(self, rig: &Rig) -> TestResponse {
         let started = Instant::now();
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(rig.connect())).await.unwrap();
@@ -98,7 +98,7 @@ impl Ask {
                 (longest_silence, took) = (longest_silence.max(now - took), now);
             }
             let (body, took) = (String::from_utf8(bytes).unwrap(), started.elapsed().as_secs_f64());
-            Got { status: head.status.as_u16(), headers: head.headers, body, began, took, longest_silence }
+            TestResponse { status: head.status.as_u16(), headers: head.headers, body, began, took, longest_silence }
         };
         let drive = async {
             let _ = connection.await;
@@ -107,22 +107,22 @@ impl Ask {
         tokio::select! { got = exchange => got, never = drive => never }
     }
 
-    pub fn spawn(self, rig: &Rig) -> JoinHandle<Got> {
+    pub fn spawn(self, rig: &Rig) -> JoinHandle<TestResponse> {
         let rig = rig.clone();
         tokio::spawn(async move { self.to(&rig).await })
     }
 }
 
-pub async fn all(rig: &Rig, asks: impl IntoIterator<Item = Ask>) -> Vec<Got> {
+pub async fn all(rig: &Rig, asks: impl IntoIterator<Item = TestRequest>) -> Vec<TestResponse> {
     spread(std::slice::from_ref(rig), asks).await
 }
 
-pub fn answered(replies: &[Got]) -> usize {
+pub fn answered(replies: &[TestResponse]) -> usize {
     replies.iter().filter(|got| got.status == 200).count()
 }
 
-/// Sends them all at once, to each replica in turn.
-pub async fn spread(rigs: &[Rig], asks: impl IntoIterator<Item = Ask>) -> Vec<Got> {
+/// Sends all the requests at once, round-robin across the replicas.
+pub async fn spread(rigs: &[Rig], asks: impl IntoIterator<Item = TestRequest>) -> Vec<TestResponse> {
     let mut replies = Vec::new();
     for call in asks.into_iter().zip(rigs.iter().cycle()).map(|(ask, rig)| ask.spawn(rig)).collect::<Vec<_>>() {
         replies.push(call.await.unwrap());
@@ -130,8 +130,8 @@ pub async fn spread(rigs: &[Rig], asks: impl IntoIterator<Item = Ask>) -> Vec<Go
     replies
 }
 
-impl Got {
-    /// Empty if it is missing.
+impl TestResponse {
+    /// Returns an empty string if the header is missing.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
@@ -140,7 +140,7 @@ impl Got {
         serde_json::from_str(&self.body).unwrap()
     }
 
-    /// The status, the class, and what the SDK is told about retrying.
+    /// Returns the status and the `x-tidegate-error` and `x-should-retry` headers.
     pub fn verdict(&self) -> (u16, &str, &str) {
         (self.status, self.header("x-tidegate-error"), self.header("x-should-retry"))
     }

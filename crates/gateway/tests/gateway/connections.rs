@@ -68,7 +68,7 @@ async fn a_caller_that_half_closes_and_then_leaves_cancels_its_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn half_a_request_does_not_hold_up_a_drain() {
+async fn an_incomplete_request_does_not_delay_draining() {
     let whole = request();
     for (sent, seconds) in [("", 0.1), ("POST /v1/ch", 1.1), (whole.trim_end_matches('}'), 2.5)] {
         let rig = Mock::playing([Script::ok()]).behind("").await;
@@ -82,7 +82,7 @@ async fn half_a_request_does_not_hold_up_a_drain() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_idle_connection_to_a_provider_is_closed_with_no_further_call() {
+async fn an_idle_provider_connection_is_closed_without_waiting_for_another_call() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind("").await;
     chat("hi").to(&rig).await;

@@ -1,8 +1,8 @@
-//! Who goes next.
+//! The order in which queued calls are admitted.
 
 use serde_json::json;
 
-use crate::client::{Ask, all, chat, chat_with};
+use crate::client::{TestRequest, all, chat, chat_with};
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::{limited, one_a_second};
 use crate::site::Site;
@@ -15,7 +15,7 @@ fn order(mock: &Mock) -> Vec<String> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn behind_a_thousand_calls_of_one_agent_another_takes_one_of_the_next_two_places_on_any_replica() {
+async fn another_caller_gets_one_of_the_next_two_turns_despite_a_large_backlog_on_any_replica() {
     let mock = Mock::playing([Script::ok()]);
     let rigs = Site::new(mock.dial()).three(&one_a_second()).await;
     let _flood: Vec<_> = (0..1000).map(|call| chat("flood").agent("greedy").spawn(&rigs[call % 2])).collect();
@@ -48,7 +48,7 @@ async fn agents_share_the_binding_limit_equally_whatever_the_size_of_their_calls
 }
 
 #[tokio::test(start_paused = true)]
-async fn between_equal_claims_the_oldest_task_goes_first() {
+async fn the_oldest_task_goes_first_among_agents_with_equal_shares() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind(&one_a_second()).await;
     let of = |name: &str| chat(name).agent(name).task(name);
@@ -65,7 +65,7 @@ async fn between_equal_claims_the_oldest_task_goes_first() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn ever_new_agents_do_not_starve_an_old_one() {
+async fn a_stream_of_new_agents_does_not_starve_an_old_one() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind(&one_a_second()).await;
     let newcomers = async {
@@ -79,11 +79,11 @@ async fn ever_new_agents_do_not_starve_an_old_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_backlog_twice_max_wait_drains_in_order_through_sdk_retries_on_any_replica() {
+async fn calls_keep_their_queue_position_across_sdk_retries_and_replicas() {
     for named in [false, true] {
         let mock = Mock::playing([Script::ok()]);
         let rigs = Site::new(mock.dial()).three(&format!("{}[profiles.standard]\nmax_wait = 20", one_a_second())).await;
-        let name = |ask: Ask, call: usize| if named { ask.agent(&call.to_string()) } else { ask };
+        let name = |ask: TestRequest, call: usize| if named { ask.agent(&call.to_string()) } else { ask };
         let mut calls = Vec::new();
         for call in 0..40 {
             let (rigs, ask) = (rigs.clone(), name(chat(&format!("{call:02}")), call));
@@ -99,7 +99,7 @@ async fn a_backlog_twice_max_wait_drains_in_order_through_sdk_retries_on_any_rep
             }));
             pause(0.02).await;
         }
-        // These would be ahead of any call that had lost its place.
+        // These later calls would overtake any call that had lost its place in the queue.
         pause(15.0).await;
         let _later: Vec<_> = (100..130).map(|call| name(chat("later"), call).spawn(&rigs[call % 3])).collect();
         for call in calls {

@@ -13,7 +13,7 @@ use crate::harness::{Rig, settings, to_sim};
 #[derive(Debug)]
 struct Outcome {
     failed: u64,
-    /// 429s, as a share of calls.
+    /// The number of 429s, as a share of calls.
     refused: f64,
     over_floor: f64,
     seconds: f64,
@@ -33,16 +33,16 @@ async fn run(provider: &Provider, fleet: &Fleet, toml: &str) -> Outcome {
     }
 }
 
-/// Each case finishes every task, within its share of 429s and its time over the floor, on every seed.
+/// Asserts that every case finishes all tasks on every seed, within its bounds on 429s and on time over the minimum.
 async fn check(cases: Vec<(&str, Spec, Fleet, f64, f64)>, seeds: u64) {
     let mut misses = Vec::new();
-    for (name, spec, fleet, most_refused, most_over_floor) in cases {
+    for (name, spec, fleet, max_refused, max_over_floor) in cases {
         for seed in 1..=seeds {
             let outcome =
                 run(&Provider::new(Spec { seed, ..spec.clone() }), &Fleet { seed, ..fleet.clone() }, "").await;
             let line = format!("{name}, seed {seed}: {outcome:.3?}");
             println!("{line}");
-            if outcome.failed > 0 || outcome.refused > most_refused || outcome.over_floor > most_over_floor {
+            if outcome.failed > 0 || outcome.refused > max_refused || outcome.over_floor > max_over_floor {
                 misses.push(line);
             }
         }
@@ -66,7 +66,7 @@ fn anthropic() -> Spec {
 }
 
 #[tokio::test(start_paused = true)]
-async fn headers_teach_the_limit_and_how_tokens_are_metered() {
+async fn the_limit_and_token_counting_rule_are_learned_from_headers() {
     let big_cap = Fleet { max_tokens: 2000, ..SHORT };
     let messages = Fleet { api: Api::Messages, ..FLEET };
     let cases = vec![
@@ -129,7 +129,7 @@ async fn headers_teach_the_limit_and_how_tokens_are_metered() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn headers_teach_how_the_allowance_comes_back() {
+async fn the_refill_pattern_is_learned_from_headers() {
     let sliced = |burst| Spec { burst, ..requests(600, Refill::Continuous, HeaderStyle::Headers) };
     let many_calls = Fleet { agents: 40, calls: 10, step_chars: 200, ..FLEET };
     let cases = vec![
@@ -158,7 +158,7 @@ async fn headers_teach_how_the_allowance_comes_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn refusals_teach_the_limit_when_there_are_no_headers() {
+async fn the_limit_is_learned_from_429s_when_there_are_no_headers() {
     let gemini = Fleet { api: Api::Gemini, ..SHORT };
     let silent_tokens =
         |refill| Spec { input_tpm: Some(130_000), refill, says: HeaderStyle::Refusals, ..Spec::DEFAULT };
@@ -192,7 +192,7 @@ async fn refusals_teach_the_limit_when_there_are_no_headers() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn faults_and_other_users_of_the_key_lose_no_task() {
+async fn no_task_fails_with_provider_faults_or_other_users_of_the_api_key() {
     let faults = vec![Fault::Error, Fault::Overloaded, Fault::StreamError];
     let cases = vec![
         ("flaky", Spec { fault_rate: 0.05, faults: faults.clone(), ..tokens() }, FLEET, 0.01, 1.08),
@@ -274,7 +274,7 @@ async fn a_concurrency_limit_is_learned_from_refusals() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_configured_limit_spares_even_the_first_refusal() {
+async fn a_configured_limit_avoids_all_429s() {
     let toml = "[providers.g]\nkind = 'gemini'\n[[providers.g.limits]]\nrpm = 100\nconcurrency = 30";
     let provider = Provider::new(requests(100, Refill::Window, HeaderStyle::Nothing));
     let outcome = run(&provider, &Fleet { api: Api::Gemini, ..SHORT }, toml).await;

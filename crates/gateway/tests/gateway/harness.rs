@@ -1,4 +1,4 @@
-//! A gateway whose every connection stays in memory.
+//! A gateway whose connections are all in memory.
 
 use std::sync::{Arc, Mutex};
 
@@ -18,7 +18,7 @@ pub const KEY: &str = "sk-configured-secret";
 pub const NO_LOOP_GUARD: &str = "\n[guards]\noff = ['loop']\n";
 const PIPE: usize = 1 << 16;
 
-/// Hands the far end of each connection to a function, which may refuse it.
+/// Dials in-memory connections. The function receives the server end of each, and may refuse it.
 pub struct Pipes<F>(pub F);
 
 impl<F: Fn(&Uri, DuplexStream) -> Result<(), &'static str> + Send + Sync> Dial for Pipes<F> {
@@ -37,7 +37,7 @@ pub fn to_sim(provider: &Provider) -> Arc<dyn Dial> {
     }))
 }
 
-/// The settings of `toml`, with every dialect sent to one server if it names no provider.
+/// Parses `toml`. If it names no provider, every API is sent to `provider.test`.
 pub fn settings(toml: &str) -> Settings {
     let mut settings = Settings::from_toml(toml, "".as_ref(), |name| (name == "KEY").then(|| KEY.to_owned())).unwrap();
     if settings.providers.is_empty() {
@@ -46,7 +46,7 @@ pub fn settings(toml: &str) -> Settings {
     settings
 }
 
-/// Stands in for an embedding model. The real one is tested in its own crate and through the command.
+/// A fake embedding model. The real one is tested in its own crate and through the `tidegate` command.
 fn letter_counts(_: &str) -> Result<Embed, String> {
     Ok(Arc::new(|text| Some(('a'..='z').map(|letter| text.to_lowercase().matches(letter).count() as f32).collect())))
 }
@@ -63,7 +63,7 @@ impl Rig {
         Rig::on(Clock::starting_at(START), settings, dial, None).await
     }
 
-    /// `wall` is the true time. The replica's own clock starts hours off, since none may be trusted.
+    /// `wall` is the true time. Most replicas' own clocks start hours off, to check that nothing relies on them.
     pub async fn on(wall: Clock, settings: Settings, dial: Arc<dyn Dial>, store: Option<(Arc<dyn Store>, u64)>) -> Rig {
         let events = Arc::new(Mutex::new(Vec::new()));
         let seen = events.clone();
@@ -71,7 +71,7 @@ impl Rig {
         Rig { events, ..Rig::start(wall, settings, dial, store, observer).await }
     }
 
-    /// It keeps no events.
+    /// Starts a gateway that sends its events to `observer` instead of recording them.
     pub async fn observed(settings: Settings, dial: Arc<dyn Dial>, observer: Arc<dyn Observer>) -> Rig {
         Rig::start(Clock::starting_at(START), settings, dial, None, observer).await
     }
@@ -104,7 +104,7 @@ impl Rig {
     }
 
     /// The events so far that start with `prefix`.
-    pub fn told(&self, prefix: &str) -> Vec<String> {
+    pub fn events_starting_with(&self, prefix: &str) -> Vec<String> {
         self.events.lock().unwrap().iter().filter(|event| event.starts_with(prefix)).cloned().collect()
     }
 

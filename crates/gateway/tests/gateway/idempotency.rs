@@ -1,21 +1,21 @@
-//! One upstream call for each key.
+//! Each idempotency key makes one call to the provider.
 
 use serde_json::json;
 
-use crate::client::{Ask, chat, chat_with, post, spread};
+use crate::client::{TestRequest, chat, chat_with, post, spread};
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
 
 const CONTENT: &str = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
 const END: &str = "data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n";
 
-fn keyed(ask: Ask) -> Ask {
+fn keyed(ask: TestRequest) -> TestRequest {
     ask.header("idempotency-key", "order-17")
 }
 
 #[tokio::test(start_paused = true)]
 async fn repeats_during_and_after_a_call_get_its_result_on_any_replica_and_after_a_restart() {
-    // Longer than a claim lasts unless it is renewed.
+    // 30 s is longer than a replica's claim on an idempotency key lasts without renewal.
     for script in [
         Script::ok().header("x-request-id", "r1").after(30.0),
         Script::stream().header("x-request-id", "r1").send(CONTENT).wait(30.0).send(END),
@@ -49,7 +49,7 @@ async fn repeats_during_and_after_a_call_get_its_result_on_any_replica_and_after
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_keyed_call_outlives_its_caller_and_a_stream_can_be_joined_as_it_runs() {
+async fn a_call_with_an_idempotency_key_outlives_its_caller_and_its_stream_can_be_rejoined() {
     let mock = Mock::playing([Script::stream().send(CONTENT).wait(10.0).send(END)]);
     let rig = mock.behind("").await;
     let first = keyed(chat("hi")).spawn(&rig);
@@ -62,7 +62,7 @@ async fn a_keyed_call_outlives_its_caller_and_a_stream_can_be_joined_as_it_runs(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_belongs_to_one_tenant_and_one_request() {
+async fn an_idempotency_key_belongs_to_one_tenant_and_one_request() {
     let mock = Mock::playing([Script::ok().after(1.0)]);
     let rig = mock.behind("[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'").await;
     let first = keyed(chat("hi")).spawn(&rig);
@@ -95,7 +95,7 @@ async fn only_a_failure_that_would_recur_or_must_not_be_repeated_is_replayed() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_key_of_a_dead_replica_is_taken_over_and_a_lost_store_still_keeps_one_call_per_replica() {
+async fn idempotency_keys_work_after_a_replica_dies_and_while_the_store_is_down() {
     let mock = Mock::playing([Script::ok().after(1000.0), Script::ok()]);
     let site = Site::new(mock.dial());
     let [dying, living, third] = site.three("").await;
@@ -117,7 +117,7 @@ async fn the_key_of_a_dead_replica_is_taken_over_and_a_lost_store_still_keeps_on
 }
 
 #[tokio::test(start_paused = true)]
-async fn old_answers_make_room_across_replicas_restarts_and_outages_and_their_keys_stay_used() {
+async fn old_answers_are_evicted_at_the_size_limit_and_their_idempotency_keys_stay_used() {
     let toml = "[server]\nmax_stored_answers = '350KB'";
     let answer = json!({"choices": [{}], "pad": " ".repeat(100 << 10)}).to_string();
     let ask = |number: usize| chat(&format!("question {number}")).header("idempotency-key", &number.to_string());

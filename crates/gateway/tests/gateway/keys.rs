@@ -1,4 +1,4 @@
-//! Tidegate's own keys: who gets in, and what no header gets them out of.
+//! Tidegate keys: authentication, and restrictions that no request header can bypass.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use serde_json::json;
 use tidegate_engine::keys::{KeyEntry, KeyFile, Role};
 use tidegate_policy::{BudgetPeriod, Priority};
 
-use crate::client::{Ask, CHAT, chat, chat_with, get, post};
+use crate::client::{CHAT, TestRequest, chat, chat_with, get, post};
 use crate::harness::{KEY, Rig};
 use crate::mock::{Mock, Script, pause};
 
@@ -37,12 +37,12 @@ impl Keys {
     }
 }
 
-fn asking(model: &str) -> Ask {
+fn asking(model: &str) -> TestRequest {
     chat_with("hi", json!({"model": model}))
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_is_taken_wherever_an_sdk_puts_it_and_never_reaches_a_provider() {
+async fn a_tidegate_key_is_accepted_wherever_an_sdk_puts_it_and_never_reaches_a_provider() {
     let (keys, mock) = (Keys::new(), Mock::playing([Script::ok()]));
     let key = keys.create("crawler", |_| ());
     let rig = keys.before(&mock, "").await;
@@ -70,7 +70,7 @@ async fn a_key_is_taken_wherever_an_sdk_puts_it_and_never_reaches_a_provider() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_role_has_only_its_own_paths_however_they_are_asked_for() {
+async fn each_role_can_access_only_its_own_paths() {
     let (keys, mock) = (Keys::new(), Mock::playing([Script::ok()]));
     let roles = [Role::Agent, Role::Viewer, Role::Admin];
     let [agent, viewer, admin] = roles.map(|role| keys.create(&format!("{role:?}"), |entry| entry.role = role));
@@ -103,10 +103,10 @@ async fn each_role_has_only_its_own_paths_however_they_are_asked_for() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn without_keys_only_the_dashboards_own_page_may_administer() {
+async fn without_tidegate_keys_the_admin_api_refuses_other_origins() {
     let rig = Mock::playing([Script::ok()]).behind("").await;
     let reset = || get("/tidegate/v1/guards/x").method(Method::DELETE);
-    let from = |ask: Ask, origin, site| ask.header("origin", origin).header("sec-fetch-site", site);
+    let from = |ask: TestRequest, origin, site| ask.header("origin", origin).header("sec-fetch-site", site);
     for (ask, status) in [
         (from(reset(), "http://localhost:8787", "same-origin"), 200),
         (from(chat("hi"), "http://localhost:8787", "same-origin"), 403),
@@ -137,7 +137,7 @@ async fn a_request_cannot_name_its_own_upstream() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_keeps_to_its_routes_its_profile_and_the_governed_paths() {
+async fn a_tidegate_key_is_restricted_to_its_routes_its_profile_and_governed_paths() {
     let keys = Keys::new();
     let key = keys.create("intern", |entry| {
         (entry.routes, entry.except) = (vec!["cheap*".into(), "smart".into()], vec!["main/dear".into()]);
@@ -176,8 +176,8 @@ async fn a_key_keeps_to_its_routes_its_profile_and_the_governed_paths() {
     assert_eq!(get("/tidegate/v1/calls").key(&admin).to(&rig).await.json()["calls"][0]["profile"], "batch");
 }
 
-/// Calls under ever-new names until one is refused, and says how many went and why it was.
-async fn under_new_names(rig: &Rig, ask: Ask) -> (usize, String) {
+/// Calls under a new agent and task name each time. Returns how many calls preceded the first 429, and its error class.
+async fn under_new_names(rig: &Rig, ask: TestRequest) -> (usize, String) {
     for call in 0..100 {
         let name = format!("name-{call}");
         let got = ask.clone().agent(&name).task(&name).header("x-claude-code-session-id", &name).to(rig).await;
@@ -189,7 +189,7 @@ async fn under_new_names(rig: &Rig, ask: Ask) -> (usize, String) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn new_names_escape_no_budget_and_no_guard() {
+async fn changing_agent_and_task_names_bypasses_no_budget_or_guard() {
     let keys = Keys::new();
     let own = keys.create("own", |entry| (entry.tokens, entry.period) = (Some(5000), Some(BudgetPeriod::Day)));
     let [capped, looping, failing] = ["capped", "looping", "failing"].map(|name| keys.create(name, |_| ()));
@@ -221,7 +221,7 @@ async fn new_names_escape_no_budget_and_no_guard() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_file_is_followed_and_losing_it_opens_nothing() {
+async fn key_file_changes_apply_and_a_broken_or_missing_file_keeps_the_last_keys() {
     let (keys, mock) = (Keys::new(), Mock::playing([Script::ok()]));
     let toml = format!("[server]\ndata_dir = {:?}\n", keys.0.path());
     let rig = crate::site::Site::new(mock.dial()).replica(&toml).await;
@@ -243,7 +243,7 @@ async fn the_file_is_followed_and_losing_it_opens_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_key_reaches_nothing_of_anothers() {
+async fn tidegate_keys_share_no_task_budget_idempotency_key_or_cache_entry() {
     let keys = Keys::new();
     let [one, other] = ["one", "other"].map(|name| keys.create(name, |entry| entry.shared = true));
     let answer = json!({"choices": [{"message": {"content": "Oslo."}, "finish_reason": "stop"}],
@@ -266,7 +266,7 @@ async fn one_key_reaches_nothing_of_anothers() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn hanging_up_before_the_usage_escapes_no_budget_and_no_guard() {
+async fn disconnecting_before_usage_arrives_bypasses_no_budget_or_guard() {
     let keys = Keys::new();
     let capped = keys.create("capped", |entry| (entry.tokens, entry.period) = (Some(9000), Some(BudgetPeriod::Day)));
     let (looping, admin) = (keys.create("looping", |_| ()), keys.create("admin", |entry| entry.role = Role::Admin));

@@ -1,4 +1,4 @@
-//! What is learned or paused is tested, and yields to newer evidence.
+//! Learned limits and pauses are probed, and are corrected by newer replies.
 
 use serde_json::json;
 use tokio::task::JoinSet;
@@ -18,7 +18,7 @@ fn throttle_saying(message: &str) -> Script {
     Script::status(429, &json!({"error": {"code": "rate_limit_exceeded", "message": message}}).to_string())
 }
 
-/// Each sends one call after another until the set is dropped.
+/// Starts callers that each send one call after another until the returned set is dropped.
 fn callers(rig: &Rig) -> JoinSet<()> {
     let caller = |number| {
         let rig = rig.clone();
@@ -69,7 +69,7 @@ async fn full_speed_returns_within_a_minute_of_any_one_odd_reply() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn throttles_that_come_whatever_the_rate_slow_nobody_else() {
+async fn random_throttles_do_not_slow_other_calls() {
     for (percent, has_headers) in [(1, false), (5, false), (5, true), (20, false)] {
         let mock = Mock::new(move |index, _| {
             let is_noise = fastrand::Rng::with_seed(index as u64).usize(..100) < percent;
@@ -79,7 +79,8 @@ async fn throttles_that_come_whatever_the_rate_slow_nobody_else() {
         let rig = mock.behind("").await;
         let _callers = callers(&rig);
         pause(90.0).await;
-        let answers = rig.told("Finished").iter().filter(|event| event.contains("failure: None")).count();
+        let answers =
+            rig.events_starting_with("Finished").iter().filter(|event| event.contains("failure: None")).count();
         assert!(answers as f64 >= (19.0 - 0.1 * percent as f64) * 90.0, "{percent}%: {answers}");
     }
 }
@@ -105,7 +106,7 @@ async fn a_reset_lifts_a_pause_on_every_replica_and_keeps_spending() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_empty_counter_on_stray_refusals_does_not_slow_the_rest() {
+async fn random_throttles_that_report_no_quota_left_do_not_slow_other_calls() {
     let answers = async |has_headers: bool| {
         let mock = Mock::new(move |index, _| match fastrand::Rng::with_seed(index as u64).u32(..5) {
             0 if has_headers => Script::error(429, "rate_limit_exceeded").requests_left((10_000.0, 0.0, 1.0)),
@@ -122,7 +123,7 @@ async fn an_empty_counter_on_stray_refusals_does_not_slow_the_rest() {
             });
         }
         pause(120.0).await;
-        rig.told("Finished").len() as f64
+        rig.events_starting_with("Finished").len() as f64
     };
     let (with, without) = (answers(true).await, answers(false).await);
     assert!(with > 0.93 * without, "{with} of {without}");

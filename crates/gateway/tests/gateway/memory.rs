@@ -1,4 +1,4 @@
-//! One cap on all bodies in flight.
+//! The limit on the total memory of bodies in flight.
 
 use std::io::Write;
 
@@ -7,12 +7,12 @@ use flate2::write::GzEncoder;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 
-use crate::client::{Ask, CHAT, all, answered, chat, post};
+use crate::client::{CHAT, TestRequest, all, answered, chat, post};
 use crate::harness::{Rig, settings};
 use crate::mock::{Mock, Script, pause};
 
 const MB: usize = 1 << 20;
-/// Large bodies get 8 MB.
+/// With these settings, large bodies share 8 MB.
 const CAP: &str = "[server]\nmax_body = '4MB'\nmax_body_memory = '16MB'\n[guards]\noff = ['loop', 'error_rate']";
 
 fn body(bytes: usize) -> Vec<u8> {
@@ -21,11 +21,11 @@ fn body(bytes: usize) -> Vec<u8> {
     body
 }
 
-fn sized(bytes: usize) -> Ask {
+fn sized(bytes: usize) -> TestRequest {
     post(CHAT, body(bytes))
 }
 
-fn gzipped(bytes: usize, level: u32) -> Ask {
+fn gzipped(bytes: usize, level: u32) -> TestRequest {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::new(level));
     encoder.write_all(&body(bytes)).unwrap();
     post(CHAT, encoder.finish().unwrap()).header("content-encoding", "gzip")
@@ -50,7 +50,7 @@ fn most_in_a_second(mock: &Mock) -> usize {
 }
 
 #[tokio::test(start_paused = true)]
-async fn large_bodies_take_turns_however_they_are_encoded_and_small_ones_pass_them() {
+async fn large_bodies_wait_for_memory_in_any_encoding_and_small_ones_do_not() {
     for ask in [sized(3 * MB), gzipped(3 * MB, 1), gzipped(3 * MB, 0)] {
         let mock = Mock::new(|_, seen| Script::ok().after(if seen.body.len() > MB { 10.0 } else { 0.0 }));
         let rig = mock.behind(CAP).await;
@@ -73,7 +73,7 @@ async fn bodies_of_unknown_length_do_not_deadlock() {
     let mock = Mock::playing([Script::ok().after(10.0)]);
     let rig = mock.behind(CAP).await;
     let send = |rig: Rig| async move {
-        // The SDKs come back after a 429.
+        // The SDKs retry after a 429.
         for _ in 0..3 {
             let mut pipe = begin(&rig, "transfer-encoding: chunked").await;
             for chunk in body(3 * MB).chunks(MB / 4).chain([&[][..]]) {
@@ -95,7 +95,7 @@ async fn bodies_of_unknown_length_do_not_deadlock() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wait_for_room_is_in_order_and_ends_at_max_wait_or_at_a_shutdown() {
+async fn a_wait_for_memory_is_in_order_and_ends_at_max_wait_or_at_a_shutdown() {
     let mock = Mock::playing([Script::ok().after(100.0)]);
     let rig = mock.behind(CAP).await;
     let mut calls = Vec::new();
@@ -114,7 +114,7 @@ async fn a_wait_for_room_is_in_order_and_ends_at_max_wait_or_at_a_shutdown() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn senders_that_stall_give_their_room_back_and_can_still_finish() {
+async fn stalled_uploads_release_their_memory_and_can_still_finish() {
     let rig = Mock::playing([Script::ok()]).behind(CAP).await;
     let (whole, mut stalled) = (body(4 * MB), Vec::new());
     for sent in [0, 10, 70_000, 70_000, 70_000, 70_000] {
@@ -132,7 +132,7 @@ async fn senders_that_stall_give_their_room_back_and_can_still_finish() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_sender_that_drips_its_last_bytes_is_refused_only_once_it_is_in_the_way() {
+async fn a_very_slow_upload_is_refused_only_when_another_call_needs_its_memory() {
     let rig = Mock::playing([Script::ok()]).behind(CAP).await;
     let mut calls = Vec::new();
     for _ in 0..2 {
@@ -159,7 +159,7 @@ async fn a_sender_that_drips_its_last_bytes_is_refused_only_once_it_is_in_the_wa
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_counted_reply_holds_back_large_requests_for_as_long_as_a_clone_lives() {
+async fn a_reply_in_memory_delays_large_requests_until_its_last_clone_is_dropped() {
     let rig = Mock::playing([Script::ok()]).behind(CAP).await;
     let slice = rig.engine.memory().count(vec![0; 9 * MB].into()).slice(..1);
     let large = sized(2 * MB).spawn(&rig);
@@ -170,14 +170,14 @@ async fn a_counted_reply_holds_back_large_requests_for_as_long_as_a_clone_lives(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_body_over_the_cap_goes_alone() {
+async fn a_body_larger_than_the_memory_limit_is_sent_alone() {
     let mock = Mock::playing([Script::ok().after(10.0)]);
     let rig = mock.behind("[server]\nmax_body_memory = '2MB'").await;
     assert_eq!((answered(&all(&rig, vec![sized(3 * MB); 3]).await), mock.times()), (3, vec![0.0, 10.0, 20.0]));
 }
 
 #[test]
-fn the_cap_and_the_queue_follow_each_other() {
+fn max_body_memory_and_max_queue_default_from_each_other() {
     for (line, memory, queue) in [
         ("", 640, 512),
         ("max_queue = '1MB'", 640, 1),

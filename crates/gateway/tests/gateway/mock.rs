@@ -1,4 +1,4 @@
-//! A provider that follows a script, and notes what it was sent.
+//! A provider that follows a script and records the requests that it receives.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -23,7 +23,7 @@ pub async fn pause(seconds: f64) {
 }
 
 #[derive(Clone, Debug)]
-pub struct Seen {
+pub struct ReceivedRequest {
     pub at: f64,
     pub host: String,
     pub uri: String,
@@ -75,8 +75,8 @@ impl Script {
         Script::error(429, "rate_limit_exceeded").header("retry-after", wait)
     }
 
-    /// An answer, and then a throttle that its headers explain.
-    pub fn up_to_a_limit(answer: Script, wait: f64) -> [Script; 2] {
+    /// An answer that reports two requests left, and then a 429 that reports none left.
+    pub fn answer_then_throttle(answer: Script, wait: f64) -> [Script; 2] {
         let throttle = Script::throttle(&wait.to_string()).requests_left((1000.0, 0.0, 60.0));
         [answer.requests_left((1000.0, 2.0, 59.9)), throttle]
     }
@@ -158,19 +158,19 @@ impl Script {
 
 /// When a connection was opened, and when it closed.
 type Lifetime = (f64, Option<f64>);
-type Playbook = dyn Fn(usize, &Seen) -> Script + Send + Sync;
+type Playbook = dyn Fn(usize, &ReceivedRequest) -> Script + Send + Sync;
 
 #[derive(Clone)]
 pub struct Mock {
     playbook: Arc<Playbook>,
     started: Instant,
-    seen: Arc<Mutex<Vec<Seen>>>,
+    seen: Arc<Mutex<Vec<ReceivedRequest>>>,
     pub connections: Arc<Mutex<Vec<Lifetime>>>,
 }
 
 impl Mock {
-    /// `playbook` gets the number of requests before this one.
-    pub fn new(playbook: impl Fn(usize, &Seen) -> Script + Send + Sync + 'static) -> Mock {
+    /// `playbook` gets each request and its index, and returns the reply.
+    pub fn new(playbook: impl Fn(usize, &ReceivedRequest) -> Script + Send + Sync + 'static) -> Mock {
         Mock {
             playbook: Arc::new(playbook),
             started: Instant::now(),
@@ -185,7 +185,7 @@ impl Mock {
         Mock::new(move |index, _| scripts[index.min(scripts.len() - 1)].clone())
     }
 
-    pub fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<ReceivedRequest> {
         self.seen.lock().unwrap().clone()
     }
 
@@ -201,7 +201,7 @@ impl Mock {
     async fn answer(self, host: String, request: Request<Incoming>) -> io::Result<Response<Channel<Bytes, io::Error>>> {
         let (head, body) = request.into_parts();
         let body = String::from_utf8_lossy(&body.collect().await.map_err(io::Error::other)?.to_bytes()).into_owned();
-        let seen = Seen { at: self.now(), host, uri: head.uri.to_string(), headers: head.headers, body };
+        let seen = ReceivedRequest { at: self.now(), host, uri: head.uri.to_string(), headers: head.headers, body };
         let script = {
             let mut all = self.seen.lock().unwrap();
             all.push(seen.clone());

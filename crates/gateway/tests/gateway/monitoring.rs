@@ -1,4 +1,4 @@
-//! What an operator is shown.
+//! What the admin API and the metrics report.
 
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ fn column<'a>(rows: &'a Value, field: &str) -> Vec<&'a Value> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_limit_that_binds_is_named_with_who_uses_it_and_every_replica_sees_the_pool() {
+async fn status_names_the_binding_limit_and_its_users_and_every_replica_reports_the_pool() {
     let site = Site::new(Mock::playing([Script::using(10, 990)]).dial());
     let [rig, other, _] = site.three(&limited("rpm = 500\ntpm = 10_000")).await;
     let ask = |agent, number: usize| chat_with(&"hi ".repeat(number), json!({"max_tokens": 1000})).agent(agent);
@@ -49,7 +49,7 @@ async fn the_limit_that_binds_is_named_with_who_uses_it_and_every_replica_sees_t
 }
 
 #[tokio::test(start_paused = true)]
-async fn steady_use_of_a_bucket_that_stays_full_shows_as_use() {
+async fn steady_use_is_reported_even_when_the_bucket_stays_full() {
     let rig = Mock::playing([Script::ok()]).behind(&(limited("rpm = 120") + NO_LOOP_GUARD)).await;
     for _ in 0..150 {
         chat("hi").to(&rig).await;
@@ -60,7 +60,7 @@ async fn steady_use_of_a_bucket_that_stays_full_shows_as_use() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_timeline_gives_each_decision_outlasts_quiet_calls_and_holds_no_prompt() {
+async fn a_troubled_calls_timeline_lists_each_decision_is_retained_and_has_no_prompt() {
     let quoting = json!({"error": {"message": "Cannot read: the secret prompt"}}).to_string();
     let mock =
         Mock::new(move |_, seen| if seen.host == "a.test" { Script::status(500, &quoting) } else { Script::ok() });
@@ -84,7 +84,7 @@ async fn a_timeline_gives_each_decision_outlasts_quiet_calls_and_holds_no_prompt
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_caller_can_add_series_without_end() {
+async fn callers_cannot_create_unbounded_metric_series() {
     let mock = Mock::new(|_, seen| if seen.body.contains("typo") { Script::error(404, "") } else { Script::ok() });
     let rig = mock.behind("").await;
     let call = |model: String| post(crate::client::CHAT, json!({"model": model}).to_string()).agent(&model).key(&model);
@@ -100,7 +100,7 @@ async fn no_caller_can_add_series_without_end() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn ever_new_agents_are_forgotten_and_a_pools_users_outlast_its_recent_calls() {
+async fn the_agent_list_is_bounded_and_a_pools_users_outlast_the_recent_calls() {
     let rig = Mock::playing([Script::ok()]).behind("").await;
     chat_with("hi", json!({"model": "quiet"})).agent("alone").to(&rig).await;
     for number in 0..10_500 {

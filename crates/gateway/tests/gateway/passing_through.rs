@@ -1,4 +1,4 @@
-//! Where a request goes, with which key, and what survives the trip.
+//! Which provider a request goes to, with which API key, and what is forwarded unchanged.
 
 use serde_json::json;
 
@@ -13,7 +13,7 @@ async fn with_vendors(mock: &Mock) -> Rig {
 }
 
 #[tokio::test(start_paused = true)]
-async fn bytes_and_unknown_headers_survive_both_ways_and_ours_do_not_leak() {
+async fn bodies_and_unknown_headers_pass_unchanged_and_tidegate_headers_are_not_forwarded() {
     let body = "{ \"z\":1.0e0, \"model\" : \"m\",\n\"new_field\":{\"b\":1,\"a\":2},\"messages\":[{\"content\":\"half \\ud83d pair\"}]}";
     let answer = " {\"z\":1,\"choices\":[{\"message\":{\"content\":\"\\udc00\"}}]}";
     let mock = Mock::playing([Script::status(200, answer).header("x-request-id", "r1")]);
@@ -32,7 +32,7 @@ async fn bytes_and_unknown_headers_survive_both_ways_and_ours_do_not_leak() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_dialect_goes_to_its_own_vendor_and_no_key_to_another() {
+async fn each_api_goes_to_its_own_vendor_and_no_api_key_goes_to_another_vendor() {
     let mock = Mock::playing([Script::ok()]);
     let rig = with_vendors(&mock).await;
     for (ask, host) in [
@@ -82,7 +82,7 @@ async fn a_model_can_name_its_provider_and_gets_that_providers_key() {
 
 #[tokio::test(start_paused = true)]
 async fn an_azure_deployment_is_one_pool_whichever_token_calls_it() {
-    let mock = Mock::playing([&Script::up_to_a_limit(Script::ok(), 9.0)[..], &[Script::ok()]].concat());
+    let mock = Mock::playing([&Script::answer_then_throttle(Script::ok(), 9.0)[..], &[Script::ok()]].concat());
     let rig = mock.behind("[providers.az]\nkind = 'azure'\nbase_url = 'https://team.azure.test/openai/v1/'").await;
     let path = |deployment| format!("/openai/deployments/{deployment}/chat/completions?api-version=2024-10-21");
     for _ in 0..2 {
@@ -98,7 +98,7 @@ async fn an_azure_deployment_is_one_pool_whichever_token_calls_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn other_paths_are_replayed_only_if_they_change_nothing() {
+async fn ungoverned_paths_are_retried_only_if_they_have_no_side_effects() {
     let cases =
         [(get("/v1/models"), 2), (post("/v1/messages/count_tokens", "{}"), 2), (post("/v1/batches", "not JSON"), 1)];
     for (ask, sends) in cases {
@@ -110,7 +110,7 @@ async fn other_paths_are_replayed_only_if_they_change_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn twenty_megabytes_go_through_with_retries_and_uploads_have_no_cap() {
+async fn a_twenty_megabyte_body_is_retried_and_uploads_have_no_size_limit() {
     let image =
         json!([{"type": "image_url", "image_url": {"url": format!("data:image/png;base64,{}", "A".repeat(20 << 20))}}]);
     let body = json!({"model": "m", "messages": [{"role": "user", "content": image}]}).to_string();
@@ -124,7 +124,7 @@ async fn twenty_megabytes_go_through_with_retries_and_uploads_have_no_cap() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_that_the_provider_echoes_reaches_no_caller_and_no_event() {
+async fn an_api_key_that_the_provider_echoes_is_redacted_from_replies_and_events() {
     let echo = json!({"error": {"code": "insufficient_quota", "message": format!("No credit on {KEY}.")}}).to_string();
     let content = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n";
     for (ask, script) in [
@@ -155,7 +155,7 @@ async fn a_prompt_that_gemini_blocks_is_relayed_as_it_is() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn fields_named_like_our_options_are_the_providers_and_so_is_its_refusal_to_answer() {
+async fn body_fields_named_like_tidegate_options_and_model_refusals_pass_unchanged() {
     let refusal = r#"{"content":[],"stop_reason":"refusal"}"#;
     let mock = Mock::playing([Script::error(500, ""), Script::status(200, refusal).header("x-debug", KEY)]);
     let rig = mock.behind("[providers.main]\nkind = 'anthropic'\napi_key_env = 'KEY'").await;

@@ -1,4 +1,4 @@
-//! Configured limits, the order of the queue, and leaving it.
+//! Configured limits, queue order and cancellation.
 
 use serde_json::json;
 use tidegate_engine::Activity;
@@ -20,13 +20,13 @@ pub fn one_a_second() -> String {
 #[tokio::test(start_paused = true)]
 async fn a_provider_with_no_limit_never_holds_a_call_for_a_second() {
     let rig = Mock::playing([Script::ok().after(30.0)]).behind("").await;
-    let queued = |got: &crate::client::Got| got.header("x-tidegate-queued-ms").parse::<u64>().unwrap();
+    let queued = |got: &crate::client::TestResponse| got.header("x-tidegate-queued-ms").parse::<u64>().unwrap();
     assert!(all(&rig, vec![chat("cold"); 400]).await.iter().all(|got| got.status == 200 && queued(got) < 700));
     assert!(all(&rig, vec![chat("warm"); 2000]).await.iter().all(|got| queued(got) == 0));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_gradual_start_is_no_reason_to_refuse() {
+async fn ramping_up_does_not_refuse_calls_with_a_max_wait_of_zero() {
     let rig = Mock::playing([Script::ok().after(5.0)]).behind("").await;
     assert!(all(&rig, vec![chat("hi").max_wait("0"); 100]).await.iter().all(|got| got.status == 200));
 }
@@ -51,8 +51,8 @@ async fn a_configured_limit_spans_keys_and_the_models_listed_together() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_keys_trouble_does_not_block_others_under_a_shared_limit() {
-    let broke = |seen: &crate::mock::Seen| seen.headers["authorization"] == "paused";
+async fn a_throttled_api_key_does_not_block_others_under_a_shared_limit() {
+    let broke = |seen: &crate::mock::ReceivedRequest| seen.headers["authorization"] == "paused";
     let mock = Mock::new(move |_, seen| if broke(seen) { Script::throttle("100") } else { Script::ok() });
     let rig = mock.behind(&limited("rpm = 600")).await;
     let _stuck = chat("hi").header("authorization", "paused").spawn(&rig);
@@ -91,7 +91,7 @@ async fn a_large_call_is_not_starved_by_small_ones() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_deep_queue_refuses_interactive_at_once_and_keeps_the_place_of_others() {
+async fn a_long_queue_refuses_interactive_calls_at_once_and_others_keep_their_place_on_retry() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind(&one_a_second()).await;
     let replies = all(&rig, vec![chat("hi").profile("interactive"); 40]).await;
@@ -114,7 +114,7 @@ async fn a_deep_queue_refuses_interactive_at_once_and_keeps_the_place_of_others(
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_caller_that_leaves_the_queue_is_never_sent_and_blocks_nobody() {
+async fn a_call_cancelled_in_the_queue_is_never_sent_and_blocks_no_other_call() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind(&one_a_second()).await;
     chat("first").to(&rig).await;
@@ -128,7 +128,7 @@ async fn a_caller_that_leaves_the_queue_is_never_sent_and_blocks_nobody() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_caller_that_leaves_cancels_its_call_and_its_retries_and_frees_its_slot() {
+async fn disconnecting_cancels_the_call_and_its_retries_and_frees_its_slot() {
     for script in [Script::ok().after(500.0), Script::stream().wait(500.0), Script::error(500, "")] {
         let mock = Mock::playing([script]);
         let rig = mock.behind(&limited("concurrency = 1")).await;
@@ -149,7 +149,7 @@ async fn a_caller_that_leaves_cancels_its_call_and_its_retries_and_frees_its_slo
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_spent_day_is_refused_until_midnight() {
+async fn a_spent_daily_limit_refuses_calls_until_midnight() {
     let mock = Mock::playing([Script::ok()]);
     let rig = mock.behind(&limited("rpd = 3")).await;
     let replies = all(&rig, vec![chat("hi"); 5]).await;
@@ -177,7 +177,7 @@ async fn cache_reads_do_not_count_against_anthropics_input_limit() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_too_large_for_the_rest_of_the_day_blocks_nobody() {
+async fn a_call_too_large_for_the_remaining_daily_quota_is_refused_at_once() {
     let mock = Mock::playing([Script::using(12_000, 1), Script::ok().after(15.0)]);
     let rig = mock.behind(&limited("tpd = 20_000")).await;
     let large = chat(&"word ".repeat(11_000));
@@ -189,7 +189,7 @@ async fn a_call_too_large_for_the_rest_of_the_day_blocks_nobody() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn output_can_weigh_more_than_input() {
+async fn output_weight_multiplies_output_tokens_against_the_limit() {
     let mock = Mock::playing([Script::using(100, 100)]);
     let rig = mock.behind(&limited("tpd = 3100").replace("base_url", "output_weight = 5\nbase_url")).await;
     while chat_with("hi", json!({"max_tokens": 100})).to(&rig).await.status == 200 {}
@@ -197,7 +197,7 @@ async fn output_can_weigh_more_than_input() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_surprise_in_the_headers_does_not_hold_a_slow_pool_for_minutes() {
+async fn one_unexpected_quota_header_does_not_pause_a_quiet_pool_for_minutes() {
     let showing = |left: u64| {
         let counter = Script::using(10, 5).header("x-ratelimit-limit-tokens", "6000");
         let reset = format!("{}ms", (6000 - left) * 10);

@@ -1,4 +1,4 @@
-//! Changing the configuration, rotating a provider's key and shutting down, with calls under way.
+//! Changing the configuration, rotating an API key and shutting down, with calls in flight.
 
 use crate::client::{all, answered, chat, get};
 use crate::harness::settings;
@@ -6,7 +6,7 @@ use crate::mock::{Mock, Script, pause};
 use crate::queueing::{limited, one_a_second};
 
 #[tokio::test(start_paused = true)]
-async fn a_reload_keeps_what_is_spent_and_frees_waiters_in_their_order() {
+async fn a_reload_keeps_used_quota_and_admits_waiting_calls_in_order() {
     let mock = Mock::playing([Script::ok().after(100.0)]);
     let rig = mock.behind(&limited("rpd = 7\nconcurrency = 1")).await;
     let mut calls = Vec::new();
@@ -25,7 +25,7 @@ async fn a_reload_keeps_what_is_spent_and_frees_waiters_in_their_order() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reload_keeps_keyed_calls_and_takes_on_rules_and_the_webhook() {
+async fn a_reload_keeps_idempotent_calls_and_applies_new_breaker_and_webhook_settings() {
     let mock = Mock::new(|index, _| if index == 0 { Script::ok().after(5.0) } else { Script::error(500, "") });
     let (rig, keyed) = (mock.behind("").await, chat("hi").header("idempotency-key", "one"));
     let first = keyed.clone().spawn(&rig);
@@ -39,7 +39,7 @@ async fn a_reload_keeps_keyed_calls_and_takes_on_rules_and_the_webhook() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_needs_a_restart_changes_nothing() {
+async fn a_reload_that_needs_a_restart_is_refused_and_changes_nothing() {
     let rig = Mock::playing([Script::ok()]).behind(&limited("rpd = 1")).await;
     for more in ["[server]\nlisten = '127.0.0.1:1'", "[server]\nredis = 'redis://elsewhere.test'", "[cache]\nttl = 5"] {
         let refused = rig.gateway.reload(settings(&format!("{}\n{more}", limited("rpd = 9"))));
@@ -49,7 +49,7 @@ async fn what_needs_a_restart_changes_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rotated_key_reaches_queued_calls_and_keeps_the_counters() {
+async fn a_rotated_api_key_applies_to_queued_calls_and_keeps_the_counters() {
     let (folder, mock) = (tempfile::tempdir().unwrap(), Mock::playing([Script::ok().after(5.0)]));
     let file = folder.path().join("key");
     std::fs::write(&file, "\u{feff}sk-the-first\r\n").unwrap();
@@ -68,7 +68,7 @@ async fn a_rotated_key_reaches_queued_calls_and_keeps_the_counters() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn leaving_finishes_calls_in_flight_and_sends_every_waiter_away_to_retry() {
+async fn shutdown_finishes_calls_in_flight_and_tells_waiting_calls_to_retry() {
     let content = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"},\"finish_reason\":\"stop\"}]}\n\n";
     let mock = Mock::new(move |index, _| match index {
         0 => Script::stream().send(content).wait(40.0).send("data: [DONE]\n\n"),
@@ -107,7 +107,7 @@ async fn leaving_finishes_calls_in_flight_and_sends_every_waiter_away_to_retry()
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_limit_that_is_removed_frees_its_waiters_and_an_open_stream_goes_on() {
+async fn removing_a_limit_admits_its_waiting_calls_and_leaves_open_streams_running() {
     let content = "data: {\"choices\":[{\"delta\":{\"content\":\"a\"},\"finish_reason\":\"stop\"}]}\n\n";
     let mock = Mock::playing([Script::stream().send(content).wait(30.0).send("data: [DONE]\n\n"), Script::ok()]);
     let toml = limited("concurrency = 1");

@@ -1,4 +1,4 @@
-//! Several gateways, each with a wrong clock, on one quota.
+//! Several gateways with skewed clocks that share one quota.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
 use crate::site::Site;
 
-/// Runs the default fleet over `rigs`, and returns its share of 429s and its time over the floor.
+/// Runs the default fleet over `rigs`. Returns its share of 429s, and its time divided by the minimum possible.
 async fn run_fleet(rigs: &[Rig; 3], provider: &Provider) -> (f64, f64) {
     let (rigs, next) = (rigs.clone(), Arc::new(AtomicUsize::new(0)));
     let report =
@@ -27,7 +27,7 @@ fn most_in_any(seconds: f64, times: &[f64]) -> usize {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_one_replica_learns_paces_them_all() {
+async fn a_limit_learned_by_one_replica_paces_all_replicas() {
     let tokens = Spec { rpm: Some(500), tpm: Some(200_000), ..Spec::DEFAULT };
     for spec in [
         tokens.clone(),
@@ -69,7 +69,7 @@ async fn simultaneous_calls_never_overdraw_a_configured_limit() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn replicas_that_race_for_the_last_of_a_day_refuse_no_call_that_fits() {
+async fn replicas_that_race_for_the_last_daily_quota_refuse_no_call_that_fits() {
     for (left, calls) in [(6, [4, 4, 4]), (6, [2, 5, 5]), (6, [1, 9, 9]), (3, [1, 3, 3]), (12, [10, 10, 10])] {
         let mock = Mock::playing([Script::ok(), Script::ok().after(30.0)]);
         let rigs = Site::new(mock.dial()).three(&limited(&format!("rpd = {}", left + 1))).await;
@@ -84,7 +84,7 @@ async fn replicas_that_race_for_the_last_of_a_day_refuse_no_call_that_fits() {
 
 #[tokio::test(start_paused = true)]
 async fn a_throttle_on_one_replica_pauses_the_others() {
-    let mock = Mock::playing([&Script::up_to_a_limit(Script::ok(), 8.0)[..], &[Script::ok()]].concat());
+    let mock = Mock::playing([&Script::answer_then_throttle(Script::ok(), 8.0)[..], &[Script::ok()]].concat());
     let rigs = Site::new(mock.dial()).three("").await;
     chat("early").to(&rigs[0]).await;
     chat("hi").max_wait("0").to(&rigs[0]).await;
@@ -116,7 +116,7 @@ async fn far_from_a_limit_no_call_waits_for_the_store() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_killed_replicas_slots_and_places_come_back() {
+async fn a_killed_replicas_slots_and_queue_positions_are_released() {
     let mock = Mock::new(|_, seen| Script::ok().after(if seen.body.contains("doomed") { 500.0 } else { 0.1 }));
     let site = Site::new(mock.dial());
     let [dying, living, _third] = site.three(&limited("concurrency = 2")).await;
@@ -154,7 +154,7 @@ async fn without_the_store_each_replica_keeps_to_its_share_stays_ready_and_rejoi
     assert!(*mock.times().last().unwrap() < 64.0, "{:?}", mock.times());
     for rig in &rigs {
         assert_eq!(get("/healthz").to(rig).await.json()["status"], "ok");
-        assert!(rig.told("Alert")[0].contains("store_down"));
+        assert!(rig.events_starting_with("Alert")[0].contains("store_down"));
     }
 }
 
@@ -179,7 +179,13 @@ async fn a_store_that_comes_back_empty_is_refilled_and_reported() {
     pause(1.0).await;
     site.empty();
     pause(1.0).await;
-    assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).filter(|alert| alert.contains("records_lost")).count(), 1);
+    assert_eq!(
+        rigs.iter()
+            .flat_map(|rig| rig.events_starting_with("Alert"))
+            .filter(|alert| alert.contains("records_lost"))
+            .count(),
+        1
+    );
     let newcomer = site.replica(&toml).await;
     assert_eq!((spent(&newcomer).await, answered(&all(&newcomer, vec![chat("hi"); 9]).await)), (0.06, 4));
 }

@@ -1,15 +1,15 @@
-//! A task starts only when all its calls fit.
+//! Reservations: a task starts only when the limits have room for all its calls.
 
 use http::Method;
 use serde_json::{Value, json};
 
-use crate::client::{Ask, all, answered, chat, chat_with, get, post};
+use crate::client::{TestRequest, all, answered, chat, chat_with, get, post};
 use crate::harness::Rig;
 use crate::mock::{Mock, Script, pause};
 use crate::queueing::limited;
 use crate::site::Site;
 
-fn reserving(task: &str, need: &str) -> Ask {
+fn reserving(task: &str, need: &str) -> TestRequest {
     chat(task).task(task).header("x-tidegate-reserve", need)
 }
 
@@ -17,8 +17,8 @@ async fn fit(rig: &Rig, question: Value) -> Value {
     post("/tidegate/v1/fit", question.to_string()).to(rig).await.json()
 }
 
-/// Seconds until the first call was answered, and the longest that any later one took.
-async fn run_task(rigs: Vec<Rig>, ask: Ask, calls: usize) -> (f64, f64) {
+/// Makes `calls` calls in sequence. Returns the seconds that the first took, and that the slowest later one took.
+async fn run_task(rigs: Vec<Rig>, ask: TestRequest, calls: usize) -> (f64, f64) {
     let mut took = Vec::new();
     for rig in rigs.iter().cycle().take(calls) {
         let got = ask.clone().to(rig).await;
@@ -52,7 +52,7 @@ async fn a_task_that_has_started_never_waits_again_on_any_replica() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_need_larger_than_a_window_is_served_at_the_pools_rate() {
+async fn a_reservation_larger_than_a_window_is_served_at_the_pools_rate() {
     let mock = Mock::playing([Script::ok().after(0.1)]);
     let rig = mock.behind(&limited("rpm = 10\n[guards]\noff = ['loop']")).await;
     let huge = tokio::spawn(run_task(vec![rig.clone()], reserving("huge", "calls=30"), 30));
@@ -64,7 +64,7 @@ async fn a_need_larger_than_a_window_is_served_at_the_pools_rate() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_the_day_or_the_budget_cannot_cover_is_refused_before_the_first_call() {
+async fn a_reservation_over_the_daily_quota_or_budget_is_refused_before_the_first_call() {
     let budget = "[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 10_400";
     for (toml, class) in [(limited("tpd = 10_400"), "quota_exhausted"), (budget.into(), "budget")] {
         let mock = Mock::playing([Script::using(900, 100)]);
@@ -89,7 +89,7 @@ async fn what_the_day_or_the_budget_cannot_cover_is_refused_before_the_first_cal
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_is_unused_released_or_abandoned_comes_back() {
+async fn unused_released_and_abandoned_reservations_return_their_quota() {
     let budget = "[[budgets]]\nscope = 'fleet'\nperiod = 'day'\ntokens = 10_000";
     for toml in [limited("tpd = 10_000"), budget.into()] {
         let rig = Mock::playing([Script::ok()]).behind(&toml).await;
@@ -117,7 +117,7 @@ async fn what_is_unused_released_or_abandoned_comes_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_forecast_says_when_a_task_could_start() {
+async fn the_fit_endpoint_predicts_when_a_task_could_start() {
     let rig = Mock::playing([Script::ok()]).behind(&limited("rpm = 10")).await;
     let question = json!({"model": "main/m", "calls": 6});
     assert_eq!(fit(&rig, question.clone()).await, json!({"fits": true, "wait_seconds": 0.0, "reason": null}));
@@ -129,7 +129,7 @@ async fn the_forecast_says_when_a_task_could_start() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_malformed_reservation_is_named() {
+async fn a_malformed_reservation_gets_an_error_that_explains_it() {
     let rig = Mock::playing([Script::ok()]).behind("").await;
     for need in ["", "calls", "calls=0", "calls=-1", "calls=1, calls=2", "tokens=20,000", "dollars=1"] {
         let got = reserving("t", need).to(&rig).await;

@@ -1,4 +1,4 @@
-//! What outlives the process.
+//! State that survives a restart.
 
 use crate::client::{all, chat};
 use crate::harness::KEY;

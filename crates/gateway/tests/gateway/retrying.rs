@@ -1,4 +1,4 @@
-//! What is tried again, when, and who else has to wait.
+//! Which failures are retried, after what delay, and which other calls have to wait.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ async fn a_profile_with_max_retries_backs_off_by_its_policy_and_then_tells_the_s
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_cannot_succeed_is_sent_once_and_returned_unchanged() {
+async fn permanent_failures_are_sent_once_and_returned_unchanged() {
     for (status, code, class) in [
         (429, "insufficient_quota", "quota_exhausted"),
         (401, "invalid_api_key", "auth"),
@@ -69,7 +69,7 @@ async fn failures_that_look_like_answers_are_retried() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_with_effects_is_replayed_only_if_it_was_surely_turned_away() {
+async fn a_call_with_side_effects_is_retried_only_if_the_provider_certainly_refused_it() {
     for fields in [
         json!({"conversation": "conv_1"}),
         json!({"background": true}),
@@ -98,7 +98,7 @@ async fn an_unreachable_provider_is_retried_even_for_a_call_with_effects() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reply_that_never_comes_is_given_up_and_max_wait_never_cuts_one_that_does() {
+async fn the_reply_timeout_ends_an_attempt_and_max_wait_does_not() {
     let mock = Mock::playing([Script::ok().after(1000.0), Script::ok().after(25.0)]);
     let rig = mock.behind(&format!("{NO_JITTER}[timeouts]\nreply = '30s'")).await;
     let got = chat("hi").profile("interactive").to(&rig).await;
@@ -106,7 +106,7 @@ async fn a_reply_that_never_comes_is_given_up_and_max_wait_never_cuts_one_that_d
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_run_of_throttles_pauses_everyone_and_the_restart_is_gradual() {
+async fn a_streak_of_throttles_pauses_all_calls_and_they_resume_gradually() {
     let mock = Mock::new(|_, seen| match seen.at {
         ..7.0 => Script::throttle(&format!("{:.0}", 7.5 - seen.at)).after(0.05),
         _ => Script::ok().after(5.0),
@@ -132,7 +132,7 @@ async fn a_throttle_leaves_other_models_and_other_keys_alone() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_throttle_that_keeps_hitting_one_request_holds_back_only_it() {
+async fn a_request_that_is_always_throttled_delays_no_other_call() {
     let mock =
         Mock::new(|_, seen| if seen.body.contains("cursed") { Script::throttle("5") } else { Script::ok().after(0.2) });
     let rig = mock.behind("").await;
@@ -148,8 +148,8 @@ async fn a_throttle_that_keeps_hitting_one_request_holds_back_only_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stated_wait_past_the_deadline_is_refused_at_once_with_that_wait() {
-    let mock = Mock::playing([&Script::up_to_a_limit(Script::ok(), 45.0)[..], &[Script::ok()]].concat());
+async fn a_retry_after_past_the_deadline_is_returned_at_once() {
+    let mock = Mock::playing([&Script::answer_then_throttle(Script::ok(), 45.0)[..], &[Script::ok()]].concat());
     let rig = mock.behind("").await;
     chat("early").to(&rig).await;
     let first = chat("hi").profile("interactive").to(&rig).await;
@@ -161,7 +161,7 @@ async fn a_stated_wait_past_the_deadline_is_refused_at_once_with_that_wait() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wait_of_days_is_passed_on_and_parks_the_pool_only_until_the_next_probe() {
+async fn a_retry_after_of_days_is_returned_and_pauses_the_pool_only_until_the_next_probe() {
     let mock = Mock::playing([Script::throttle("259200"), Script::throttle("259200"), Script::ok()]);
     let rig = mock.behind("").await;
     for call in 0..3 {
@@ -173,7 +173,7 @@ async fn a_wait_of_days_is_passed_on_and_parks_the_pool_only_until_the_next_prob
 }
 
 #[tokio::test(start_paused = true)]
-async fn exhausted_credit_is_not_hammered_and_a_top_up_needs_no_restart() {
+async fn exhausted_credit_is_probed_sparingly_and_a_top_up_needs_no_restart() {
     let mock =
         Mock::new(|_, seen| if seen.at < 100.0 { Script::error(429, "insufficient_quota") } else { Script::ok() });
     let rig = mock.behind("").await;
@@ -189,7 +189,7 @@ async fn exhausted_credit_is_not_hammered_and_a_top_up_needs_no_restart() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_oversized_request_worded_as_a_throttle_fails_at_once_and_pauses_nobody() {
+async fn a_429_for_an_oversized_request_fails_at_once_and_pauses_no_other_call() {
     let limited = Script::throttle("20")
         .header("x-ratelimit-limit-tokens", "1000")
         .header("x-ratelimit-remaining-tokens", "1000");
@@ -214,7 +214,7 @@ async fn stray_throttles_do_not_slow_a_provider_for_long() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stated_wait_that_is_always_too_short_costs_no_call_its_attempts() {
+async fn a_retry_after_that_is_always_too_short_does_not_use_up_retries() {
     let mock =
         Mock::new(|index, seen| if index >= 20 && seen.at < 50.0 { Script::throttle("1") } else { Script::ok() });
     assert!(all(&mock.behind("").await, vec![chat("hi"); 40]).await.iter().all(|got| got.status == 200));
@@ -222,7 +222,7 @@ async fn a_stated_wait_that_is_always_too_short_costs_no_call_its_attempts() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_call_between_two_throttles_is_not_taken_for_a_rate() {
+async fn no_limit_is_learned_from_one_call_between_two_throttles() {
     let mock = Mock::new(|index, _| if [0, 2].contains(&index) { Script::throttle("10") } else { Script::ok() });
     let rig = mock.behind("").await;
     for _ in 0..2 {
@@ -232,7 +232,7 @@ async fn one_call_between_two_throttles_is_not_taken_for_a_rate() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_answer_compressed_against_our_wishes_is_passed_on_and_not_bought_again() {
+async fn an_unexpectedly_compressed_answer_is_relayed_and_not_retried() {
     let mock = Mock::playing([Script::status(200, "opaque").header("content-encoding", "br")]);
     let got = chat("hi").to(&mock.behind("").await).await;
     assert_eq!((got.status, got.header("content-encoding"), mock.seen().len()), (200, "br", 1));

@@ -1,10 +1,10 @@
-//! A call moves on when it must, and only to where it can be served faithfully.
+//! A call falls back when its target cannot serve it, and only to a target that supports the request.
 
 use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::client::{Ask, all, answered, chat_with, post};
+use crate::client::{TestRequest, all, answered, chat_with, post};
 use crate::harness::KEY;
 use crate::mock::{Mock, Script, pause};
 
@@ -21,7 +21,7 @@ pub fn route(targets: &str) -> String {
     format!("{PROVIDERS}[routes.smart]\ntargets = {targets}\n")
 }
 
-pub fn smart(text: &str) -> Ask {
+pub fn smart(text: &str) -> TestRequest {
     chat_with(text, json!({"model": "smart"}))
 }
 
@@ -43,7 +43,7 @@ fn hosts(mock: &Mock) -> String {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_moves_on_when_its_target_is_down_spent_too_small_or_slow_to_admit() {
+async fn a_call_falls_back_when_its_target_is_down_out_of_quota_too_small_or_throttled() {
     for (script, tried, class, took) in [
         (Script::error(500, ""), "a a a b", "server_error", 3.0),
         (Script::error(429, "insufficient_quota"), "a b", "quota_exhausted", 0.0),
@@ -64,7 +64,7 @@ async fn a_call_moves_on_when_its_target_is_down_spent_too_small_or_slow_to_admi
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_callers_own_fault_and_a_call_that_may_have_acted_go_nowhere_else() {
+async fn client_errors_and_calls_that_may_have_had_side_effects_do_not_fall_back() {
     let with_effects = post("/v1/responses", r#"{"model":"smart","background":true}"#);
     for (ask, script) in [
         (smart("hi"), Script::error(400, "bad")),
@@ -99,7 +99,7 @@ async fn a_primary_known_to_be_down_is_skipped_and_traffic_returns_by_itself() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_budget_of_attempts_covers_the_chain_and_the_failure_says_what_was_tried() {
+async fn max_retries_covers_the_whole_route_and_the_error_lists_the_targets_tried() {
     let mock = Mock::playing([Script::error(503, "")]);
     let rig = mock.behind(&route("['a/1', 'b/2', 'groq/3', 'local/4']").replace("jitter = 0", "max_retries = 4")).await;
     let got = smart("hi").to(&rig).await;
@@ -107,11 +107,11 @@ async fn one_budget_of_attempts_covers_the_chain_and_the_failure_says_what_was_t
     assert_eq!(got.header("x-tidegate-tried"), "a/1=overloaded, b/2=overloaded, groq/3=auth, local/4=overloaded");
     assert!(got.body.contains("groq/3: it has no key of its own") && !got.header("retry-after").is_empty(), "{got:?}");
     pause(1.0).await;
-    assert!(rig.told("Alert")[0].contains("chain_exhausted"));
+    assert!(rig.events_starting_with("Alert")[0].contains("chain_exhausted"));
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_callers_key_goes_only_where_it_was_meant_to() {
+async fn the_callers_api_key_and_headers_are_not_sent_to_other_providers() {
     let mock = Mock::playing([Script::error(404, "")]);
     let ask = smart("hi").header("openai-organization", "org-mine").header("helicone-auth", "for-my-proxy");
     ask.to(&mock.behind(&route("['a/1', 'a/2', 'b/3', 'local/4', 'claude/5']")).await).await;
@@ -133,7 +133,7 @@ async fn a_busy_primary_is_waited_for_when_nothing_else_can_answer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_deep_queue_spills_over_at_once_and_equals_share_by_what_they_have_left() {
+async fn a_long_queue_falls_back_at_once_and_equal_targets_share_by_remaining_quota() {
     let limits = "[[providers.a.limits]]\nrpm = 30\n[[providers.b.limits]]\nrpm = 90\n";
     for (targets, calls, at_a) in [("['a/m', 'b/m']", 100, 31..=33), ("[['a/m', 'b/m']]", 80, 19..=22)] {
         let mock = Mock::playing([Script::ok().after(0.1)]);
@@ -143,7 +143,7 @@ async fn a_deep_queue_spills_over_at_once_and_equals_share_by_what_they_have_lef
     }
 }
 
-fn turn(opening: &str, turns: usize, more: Value) -> Ask {
+fn turn(opening: &str, turns: usize, more: Value) -> TestRequest {
     let mut messages = vec![json!({"role": "user", "content": opening})];
     for number in 0..turns {
         messages.extend([
@@ -157,7 +157,7 @@ fn turn(opening: &str, turns: usize, more: Value) -> Ask {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_conversation_stays_where_its_cache_is_warm() {
+async fn a_conversation_stays_on_the_target_that_has_its_prompt_cached() {
     let rig = Mock::playing([Script::ok()]).behind(&route("[['a/m', 'b/m']]")).await;
     let mut homes = Vec::new();
     for conversation in 0..12 {
@@ -184,7 +184,7 @@ async fn a_conversation_stays_where_its_cache_is_warm() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stored_response_goes_back_to_its_issuer_and_nowhere_else() {
+async fn a_previous_response_id_goes_only_to_the_target_that_issued_it() {
     let stored = Script::status(200, r#"{"id":"resp_7","output":[]}"#);
     let mock = Mock::playing([Script::error(404, ""), stored.clone(), stored, Script::error(404, "")]);
     let rig = mock.behind(&route("['a/m', 'b/m']")).await;
@@ -196,7 +196,7 @@ async fn a_stored_response_goes_back_to_its_issuer_and_nowhere_else() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn signed_reasoning_moves_only_if_the_route_says_that_it_may_be_dropped() {
+async fn a_call_with_signed_reasoning_falls_back_only_with_drop_reasoning() {
     let thought = json!({"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2VhbGVk".repeat(20)});
     let input = json!([{"role": "user", "content": "hi"}, thought, {"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]);
     let ask = post("/v1/responses", json!({"model": "smart", "input": input}).to_string());
@@ -207,14 +207,14 @@ async fn signed_reasoning_moves_only_if_the_route_says_that_it_may_be_dropped() 
         let moved = ask.clone().to(&dropping).await;
         assert!(moved.status == 200 && moved.header("x-tidegate-dropped").contains("reasoning"), "{moved:?}");
         assert!(!mock.seen()[2].body.contains("c2VhbGVk"));
-        // The next turn still holds it. It is neither sent to the fallback, nor a reason to stay there.
+        // The next turn still has the reasoning. It tries the primary first, and is sent to the fallback without it.
         ask.clone().to(&dropping).await;
         assert!(mock.seen()[3].host == "a" && !mock.seen()[4].body.contains("c2VhbGVk"));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_target_that_cannot_serve_the_call_is_skipped_unasked() {
+async fn a_target_that_cannot_serve_the_call_is_skipped_without_an_attempt() {
     let embedding = post("/v1/embeddings", r#"{"model":"smart","input":"hi"}"#);
     let overflow = Script::error(400, "context_length_exceeded");
     for (ask, script, targets, tried) in [
@@ -231,7 +231,7 @@ async fn a_target_that_cannot_serve_the_call_is_skipped_unasked() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn another_vendor_answers_in_the_callers_dialect_and_under_its_own_name() {
+async fn a_reply_from_another_vendor_is_translated_and_keeps_its_model_name() {
     let mock = with_primary(Script::error(404, ""));
     let rig = mock.behind(&route("['a/m', 'claude/haiku']")).await;
     for ask in [
@@ -268,11 +268,11 @@ async fn a_primary_that_callers_keep_giving_up_on_is_tried_last_for_a_while() {
     assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), "b/small");
     pause(51.0).await;
     assert_eq!(smart("hi").to(&rig).await.header("x-tidegate-served-by"), "a/big");
-    assert_eq!(rig.told("CircuitOpened"), [""; 0]);
+    assert_eq!(rig.events_starting_with("CircuitOpened"), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn with_every_target_down_the_first_to_recover_takes_all_who_wait() {
+async fn with_every_target_down_the_first_to_recover_serves_all_waiting_calls() {
     for back in ["a", "b"] {
         let mock = Mock::new(
             move |_, seen| if seen.host == back && seen.at > 15.0 { Script::ok() } else { Script::error(503, "") },
@@ -283,7 +283,7 @@ async fn with_every_target_down_the_first_to_recover_takes_all_who_wait() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_failure_in_disguise_opens_the_breaker_and_falls_back_but_a_refusal_to_answer_does_not() {
+async fn html_empty_and_error_bodies_open_the_breaker_but_model_refusals_do_not() {
     let refusal = json!({"choices": [{"message": {"content": null, "refusal": "No."}, "finish_reason": "stop"}]});
     for (script, served_by, requests) in [
         (Script::status(502, "<html><h1>Bad Gateway</h1></html>"), "b/m", 4),

@@ -1,4 +1,4 @@
-//! A credential goes only where it was meant to go, and a prompt into no log.
+//! Credentials go only to their own provider, and prompts are never logged.
 
 use bytes::Bytes;
 use http::Request;
@@ -57,7 +57,7 @@ async fn the_results_of_a_batch_are_fetched_through_the_gateway() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_keys_holder_does_not_choose_whose_account_pays() {
+async fn a_tidegate_keys_holder_cannot_choose_the_billed_account() {
     let (keys, mock) = (Keys::new(), Mock::playing([Script::ok()]));
     let key = keys.create("crawler", |entry| entry.passthrough = true);
     let rig = keys.before(&mock, "").await;
@@ -84,7 +84,7 @@ async fn an_error_that_quotes_the_prompt_reaches_only_its_caller() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_engine_refuses_a_call_that_no_door_has_let_in() {
+async fn the_engine_refuses_a_call_that_has_not_been_authenticated() {
     let mock = Mock::playing([Script::ok()]);
     let request = Request::post(CHAT).body(Bytes::from_static(b"{}")).unwrap();
     let endpoint = Endpoint::of(request.method(), request.uri(), request.headers()).unwrap();

@@ -1,4 +1,4 @@
-//! Replicas that share one store, which can be made to misbehave.
+//! A cluster of replicas that share one store, with faults that can be injected into it.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -26,13 +26,13 @@ struct Shared {
     exchanges: AtomicU64,
 }
 
-/// One replica's way to the store.
-struct Wire {
+/// One replica's connection to the store.
+struct StoreConnection {
     shared: Arc<Shared>,
     cut: Arc<AtomicBool>,
 }
 
-impl Wire {
+impl StoreConnection {
     fn has(&self, fault: Fault) -> bool {
         *self.shared.fault.lock().unwrap() == Some(fault)
     }
@@ -50,33 +50,33 @@ impl Wire {
     }
 }
 
-/// SQLite works on other threads. Waiting for them here keeps their timing out of the order of events.
-fn in_step<T>(work: impl Future<Output = T>) -> T {
+/// Blocks until `work` is done. SQLite runs on other threads, whose timing would otherwise affect the order of events.
+fn block_on_store<T>(work: impl Future<Output = T>) -> T {
     futures_executor::block_on(tokio::task::unconstrained(work))
 }
 
 #[async_trait]
-impl Store for Wire {
+impl Store for StoreConnection {
     async fn exchange(&self, me: Replica, batches: &[Batch], after: Position) -> Result<Tail, StoreError> {
         let (store, epoch) = self.reach().await?;
         assert!(!self.has(Fault::ExchangesPanic), "as scripted");
         self.shared.exchanges.fetch_add(1, Relaxed);
-        Ok(Tail { epoch, ..in_step(store.exchange(me, batches, after))? })
+        Ok(Tail { epoch, ..block_on_store(store.exchange(me, batches, after))? })
     }
 
     async fn snapshot(&self) -> Result<Option<(Position, Vec<u8>)>, StoreError> {
-        in_step(self.reach().await?.0.snapshot())
+        block_on_store(self.reach().await?.0.snapshot())
     }
 
     async fn save_snapshot(&self, at: Position, body: Vec<u8>, keep_from: Position) -> Result<(), StoreError> {
         if self.has(Fault::SnapshotsFail) {
             return Err(StoreError { message: "no room".into(), permanent: false });
         }
-        in_step(self.reach().await?.0.save_snapshot(at, body, keep_from))
+        block_on_store(self.reach().await?.0.save_snapshot(at, body, keep_from))
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        in_step(self.reach().await?.0.get(key))
+        block_on_store(self.reach().await?.0.get(key))
     }
 
     async fn swap(
@@ -87,15 +87,15 @@ impl Store for Wire {
         keep: Duration,
     ) -> Result<Swap, StoreError> {
         assert!(!self.has(Fault::SwapsPanic), "as scripted");
-        in_step(self.reach().await?.0.swap(key, old, new, keep))
+        block_on_store(self.reach().await?.0.swap(key, old, new, keep))
     }
 
     async fn get_capped(&self, table: CappedTable, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        in_step(self.reach().await?.0.get_capped(table, key))
+        block_on_store(self.reach().await?.0.get_capped(table, key))
     }
 
     async fn put_capped(&self, table: CappedTable, key: &str, body: &[u8], keep: Duration) -> Result<(), StoreError> {
-        in_step(self.reach().await?.0.put_capped(table, key, body, keep))
+        block_on_store(self.reach().await?.0.put_capped(table, key, body, keep))
     }
 }
 
@@ -123,8 +123,9 @@ impl Site {
     pub async fn replica(&self, toml: &str) -> Rig {
         let cut = Arc::new(AtomicBool::new(false));
         self.cuts.lock().unwrap().push(cut.clone());
-        let (wire, number) = (Wire { shared: self.shared.clone(), cut }, self.cuts.lock().unwrap().len() as u64);
-        Rig::on(self.wall, settings(toml), self.dial.clone(), Some((Arc::new(wire), number))).await
+        let (connection, number) =
+            (StoreConnection { shared: self.shared.clone(), cut }, self.cuts.lock().unwrap().len() as u64);
+        Rig::on(self.wall, settings(toml), self.dial.clone(), Some((Arc::new(connection), number))).await
     }
 
     pub async fn three(&self, toml: &str) -> [Rig; 3] {
@@ -134,7 +135,7 @@ impl Site {
         rigs
     }
 
-    /// To the others, the replica that was started as number `index` dies without a word.
+    /// Cuts replica `index` (in start order) off from the store, so that the other replicas see it as dead.
     pub fn kill(&self, index: usize) {
         self.suspend(index, true);
     }

@@ -1,8 +1,8 @@
-//! A target that has stopped answering is left, and one that is only slow is not.
+//! Calls fall back from a target that has stopped answering, but not from one that is only slow.
 
 use serde_json::json;
 
-use crate::client::{Ask, Got, chat_with, get};
+use crate::client::{TestRequest, TestResponse, chat_with, get};
 use crate::harness::Rig;
 use crate::mock::{Mock, Script, pause};
 use crate::routes::route;
@@ -13,7 +13,7 @@ const END: &str = "data: {\"choices\":[{\"delta\":{},\"finish_reason\":\"stop\"}
 const PING: &str = ": ping\n\n";
 const FOR_EVER: f64 = 100_000.0;
 
-fn ask(call: usize, streamed: bool) -> Ask {
+fn ask(call: usize, streamed: bool) -> TestRequest {
     chat_with(&call.to_string(), json!({"model": "smart", "stream": streamed}))
         .header("x-stainless-read-timeout", "600")
 }
@@ -26,25 +26,25 @@ fn answer(streamed: bool, after: f64) -> Script {
     }
 }
 
-fn thought(seconds: usize, ping_interval: usize) -> Script {
+fn thinking_with_pings(seconds: usize, ping_interval: usize) -> Script {
     let pings = 0..seconds / ping_interval;
     pings.fold(Script::stream(), |script, _| script.wait(ping_interval as f64).send(PING)).send(CONTENT).send(END)
 }
 
-/// The primary plays `primary`, which gets the number of its requests so far.
+/// A gateway with a primary and a healthy fallback. `primary` gets the request's index and returns the primary's reply.
 async fn with_fallback(streamed: bool, primary: impl Fn(usize) -> Script + Send + Sync + 'static) -> (Mock, Rig) {
     let mock = Mock::new(move |index, seen| if seen.host == "a" { primary(index) } else { answer(streamed, 1.0) });
     let rig = mock.behind(&route("['a/big', 'b/small']")).await;
     (mock, rig)
 }
 
-fn is_from_fallback(got: &Got, streamed: bool) -> bool {
+fn is_from_fallback(got: &TestResponse, streamed: bool) -> bool {
     got.status == 200
         && if streamed { got.body.ends_with(END) } else { got.header("x-tidegate-served-by") == "b/small" }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_stream_moves_and_later_calls_go_straight_to_the_fallback() {
+async fn a_silent_stream_falls_back_and_later_calls_go_straight_to_the_fallback() {
     let stalls = [
         Script::stream().after(FOR_EVER),
         Script::stream().wait(FOR_EVER),
@@ -67,13 +67,13 @@ async fn a_silent_stream_moves_and_later_calls_go_straight_to_the_fallback() {
             let stalled: Vec<_> =
                 status["pools"].as_array().unwrap().iter().filter(|it| it["stalled"] == true).collect();
             assert_eq!((stalled.len(), &stalled[0]["name"]), (1, &json!("a/big")));
-            assert_eq!(rig.told("Alert").iter().filter(|alert| alert.contains("stalled")).count(), 1);
+            assert_eq!(rig.events_starting_with("Alert").iter().filter(|alert| alert.contains("stalled")).count(), 1);
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn unstreamed_calls_move_once_several_are_overdue_and_return_when_the_target_does() {
+async fn unstreamed_calls_fall_back_once_several_are_overdue_and_return_when_the_target_recovers() {
     for known in [0, 10] {
         let is_hanging = move |index| (known..known + 30).contains(&index);
         let (_, rig) =
@@ -97,7 +97,7 @@ async fn unstreamed_calls_move_once_several_are_overdue_and_return_when_the_targ
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_target_whose_replies_take_a_second_to_five_minutes_is_seldom_asked_twice() {
+async fn widely_varying_reply_times_rarely_cause_a_duplicate_call() {
     let spreads: [fn(f64) -> f64; 3] = [
         |random| 300_f64.powf(random),
         |random| 1.0 + 299.0 * random,
@@ -119,8 +119,9 @@ async fn a_target_whose_replies_take_a_second_to_five_minutes_is_seldom_asked_tw
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_long_thought_with_pings_finishes_and_its_caller_hears_the_pings() {
-    let (mock, rig) = with_fallback(true, |index| if index < 30 { answer(true, 1.0) } else { thought(900, 15) }).await;
+async fn long_thinking_with_pings_finishes_and_the_pings_reach_the_caller() {
+    let (mock, rig) =
+        with_fallback(true, |index| if index < 30 { answer(true, 1.0) } else { thinking_with_pings(900, 15) }).await;
     for call in 0..30 {
         ask(call, true).to(&rig).await;
     }
@@ -128,13 +129,13 @@ async fn a_long_thought_with_pings_finishes_and_its_caller_hears_the_pings() {
     assert!(got.body.ends_with(END) && mock.seen().len() == 31, "{got:?}");
     assert!(got.began <= 2.1 && got.longest_silence <= 15.5, "{got:?}");
 
-    let (mock, rig) = with_fallback(true, |_| thought(8, 1)).await;
+    let (mock, rig) = with_fallback(true, |_| thinking_with_pings(8, 1)).await;
     let got = ask(0, true).header("x-stainless-read-timeout", "5").to(&rig).await;
     assert!(got.body.ends_with(END) && got.longest_silence < 2.0 && mock.seen().len() == 1, "{got:?}");
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dead_stream_is_not_made_to_look_alive() {
+async fn no_pings_are_added_to_a_silent_stream() {
     for sent in [OPENING, CONTENT] {
         let rig = Mock::playing([Script::stream().send(sent).wait(100.0).then_break()]).behind("").await;
         let got = ask(0, true).header("x-stainless-read-timeout", "20").to(&rig).await;
@@ -143,7 +144,7 @@ async fn a_dead_stream_is_not_made_to_look_alive() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_timeout_of_a_providers_own_moves_the_call_after_one_try() {
+async fn a_per_provider_timeout_falls_back_after_one_attempt() {
     let mock = Mock::new(|_, seen| answer(false, if seen.host == "a" { FOR_EVER } else { 15.0 }));
     let rig = mock.behind(&(route("['a/big', 'b/small']") + "[providers.a.timeouts]\nreply = '10s'")).await;
     assert!(is_from_fallback(&ask(0, false).to(&rig).await, false));
@@ -183,8 +184,9 @@ async fn a_target_that_has_only_become_slow_gets_its_calls_back() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quick_target_that_sends_only_pings_is_left() {
-    let (_, rig) = with_fallback(true, |index| if index < 5 { answer(true, 1.0) } else { thought(3000, 3) }).await;
+async fn calls_fall_back_from_a_usually_fast_target_that_sends_only_pings() {
+    let (_, rig) =
+        with_fallback(true, |index| if index < 5 { answer(true, 1.0) } else { thinking_with_pings(3000, 3) }).await;
     let mut calls = Vec::new();
     for call in 0..40 {
         calls.push(ask(call, true).spawn(&rig));

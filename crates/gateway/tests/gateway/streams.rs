@@ -1,15 +1,15 @@
-//! A stream is retried unseen until its first content, and never after.
+//! A stream is retried transparently before its first content, and never after it.
 
 use serde_json::{Value, json};
 use tidegate_engine::Activity;
 use tokio::io::AsyncWriteExt;
 
-use crate::client::{Ask, CHAT, chat, chat_with, post};
+use crate::client::{CHAT, TestRequest, chat, chat_with, post};
 use crate::harness::NO_LOOP_GUARD;
 use crate::mock::{Mock, Script, pause};
 
 struct Dialect {
-    ask: Ask,
+    ask: TestRequest,
     opening: &'static str,
     content: &'static str,
     ending: &'static str,
@@ -83,7 +83,7 @@ async fn a_failure_before_content_is_retried_and_the_caller_sees_one_opening() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_error_inside_a_stream_that_never_began_gets_its_own_status() {
+async fn a_stream_error_before_any_content_is_returned_as_an_http_error() {
     for dialect in dialects() {
         let mock =
             Mock::playing([Script::stream().header("x-request-id", "r1").send(dialect.opening).send(dialect.error)]);
@@ -131,7 +131,7 @@ async fn the_output_is_the_same_wherever_the_network_splits_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_long_silent_think_gets_its_headers_early_and_finishes() {
+async fn a_stream_with_long_silent_thinking_gets_its_headers_early_and_finishes() {
     for dialect in dialects() {
         let script =
             Script::stream().send(dialect.opening).wait(400.0).send(dialect.content).wait(200.0).send(dialect.ending);
@@ -164,7 +164,7 @@ async fn first_content_silence_and_no_progress_each_have_a_deadline() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn usage_is_asked_for_and_kept_from_a_caller_that_did_not_ask() {
+async fn stream_usage_is_requested_and_hidden_from_a_caller_that_did_not_request_it() {
     let [dialect, ..] = dialects();
     let usage = "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":77,\"completion_tokens\":3}}\n\n";
     let with_usage = dialect.whole().replace("data: [DONE]", &format!("{usage}data: [DONE]"));
@@ -172,12 +172,12 @@ async fn usage_is_asked_for_and_kept_from_a_caller_that_did_not_ask() {
     let rig = mock.behind("").await;
     assert_eq!(chat_with("hi", json!({"stream": true})).to(&rig).await.body, dialect.whole());
     assert!(mock.seen()[0].body.contains(r#""stream_options":{"include_usage":true}"#));
-    assert!(rig.told("Charged")[0].contains("input: 77"));
+    assert!(rig.events_starting_with("Charged")[0].contains("input: 77"));
     assert_eq!(dialect.ask.to(&rig).await.body, with_usage);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_provider_that_rejects_the_request_for_usage_gets_the_callers_own_body() {
+async fn a_provider_that_rejects_stream_options_gets_the_callers_original_body() {
     let whole = dialects()[0].whole();
     let mock = Mock::new(move |_, seen| match seen.body.contains("stream_options") {
         true => {
@@ -203,7 +203,7 @@ async fn throttles_in_the_middle_of_streams_pause_the_pool() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_caller_that_leaves_a_stream_closes_the_providers() {
+async fn disconnecting_from_a_stream_closes_the_provider_connection() {
     let [dialect, ..] = dialects();
     let mock = Mock::playing([dialect.begun().wait(100.0)]);
     let rig = mock.behind("").await;
@@ -232,7 +232,7 @@ async fn a_slow_reader_holds_back_the_provider_instead_of_filling_memory() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_answer_that_the_sdk_can_read_is_not_thrown_away_for_its_form() {
+async fn a_nonstandard_answer_that_the_sdk_can_parse_is_relayed() {
     let chunk = |more: &str| {
         format!("data: {{\"choices\":[{{\"delta\":{{\"content\":\"a\"}},\"finish_reason\":\"stop\"{more}}}]}}\n\n")
     };
@@ -250,7 +250,7 @@ async fn an_answer_that_the_sdk_can_read_is_not_thrown_away_for_its_form() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn done_alone_ends_a_stream_only_at_a_server_that_never_gives_a_finish_reason() {
+async fn done_without_a_finish_reason_is_accepted_only_from_a_provider_that_never_sends_one() {
     let bare = Script::stream().send("data: {\"choices\":[{\"delta\":{\"content\":\"a\"}}]}\n\n");
     let whole = bare.clone().send("data: {\"choices\":[{\"finish_reason\":\"stop\"}]}\n\ndata: [DONE]\n\n");
     let bare = bare.send("data: [DONE]\n\n");

@@ -1,4 +1,4 @@
-//! Events, whole replies, and streams that break.
+//! Stream events, complete replies and broken streams.
 
 use serde_json::json;
 use tidegate::{AnthropicBackend, Backend, Error, Event, GeminiBackend, Message, Request, Stop};
@@ -8,7 +8,7 @@ use crate::harness::to_sim;
 use crate::mock::{Script, pause};
 use crate::support::*;
 
-async fn all_three(provider: &Provider) -> [Backend; 3] {
+async fn vendor_backends(provider: &Provider) -> [Backend; 3] {
     let hub = hub(to_sim(provider), "").await;
     [
         built(openai(&hub)),
@@ -17,13 +17,13 @@ async fn all_three(provider: &Provider) -> [Backend; 3] {
     ]
 }
 
-fn either_way(request: Request) -> [Request; 2] {
+fn streamed_and_unstreamed(request: Request) -> [Request; 2] {
     [request.clone(), request.unstreamed()]
 }
 
 #[tokio::test(start_paused = true)]
 async fn every_backend_streams_text_and_ends_with_usage() {
-    for llm in all_three(&Provider::new(Spec::DEFAULT)).await {
+    for llm in vendor_backends(&Provider::new(Spec::DEFAULT)).await {
         let (mut chat, mut pieces, mut ends) = (llm.chat(hello()), Vec::new(), Vec::new());
         while let Some(event) = chat.next().await {
             match event.unwrap() {
@@ -44,8 +44,8 @@ async fn every_backend_streams_text_and_ends_with_usage() {
 async fn every_backend_carries_a_tool_call_and_its_result() {
     let with_tool =
         |messages: &[Message]| Request::new(messages).tool("tides", "Tide times", json!({"type": "object"}));
-    for llm in all_three(&Provider::new(Spec::DEFAULT)).await {
-        for request in either_way(with_tool(&hello())) {
+    for llm in vendor_backends(&Provider::new(Spec::DEFAULT)).await {
+        for request in streamed_and_unstreamed(with_tool(&hello())) {
             let asked = llm.complete(request).await.unwrap();
             let [call] = &asked.tool_calls[..] else { panic!("{asked:?}") };
             assert_eq!((&*call.name, asked.stop), ("tides", Stop::ToolCalls));
@@ -60,14 +60,14 @@ async fn every_backend_carries_a_tool_call_and_its_result() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cut_stream_is_never_a_success_on_any_backend() {
-    for llm in all_three(&Provider::new(Spec::DEFAULT)).await {
+    for llm in vendor_backends(&Provider::new(Spec::DEFAULT)).await {
         let error = llm.complete(Request::new(&hello()).header("x-sim-fault", "cut")).await.unwrap_err();
         assert!(error.transport().is_some_and(|error| error.status == 502), "{llm:?}: {error:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_broken_stream_gives_its_text_and_then_an_error_with_what_had_arrived() {
+async fn a_broken_stream_yields_its_text_and_then_an_error_with_the_partial_reply() {
     let overloaded = json!({"error": {"type": "overloaded_error", "message": "Busy"}});
     let breaks = [
         saying("High ").then_break(),
@@ -76,7 +76,7 @@ async fn a_broken_stream_gives_its_text_and_then_an_error_with_what_had_arrived(
         events(saying("High "), &[overloaded]),
     ];
     for script in breaks {
-        let (mock, llm) = scripted([script], exactly(3)).await;
+        let (mock, llm) = scripted([script], retries_without_jitter(3)).await;
         let mut chat = llm.chat(hello());
         assert!(matches!(chat.next().await, Some(Ok(Event::Text(text))) if text == "High "));
         let error = chat.next().await.unwrap().unwrap_err();
@@ -87,7 +87,7 @@ async fn a_broken_stream_gives_its_text_and_then_an_error_with_what_had_arrived(
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_tool_call_comes_out_of_an_answer_that_is_not_whole() {
+async fn incomplete_tool_calls_are_never_returned() {
     let call = |index, arguments| {
         delta(
             json!({"tool_calls": [{"index": index, "id": format!("functions.pay:{index}"), "function": {"name": "pay", "arguments": arguments}}]}),
@@ -96,7 +96,7 @@ async fn no_tool_call_comes_out_of_an_answer_that_is_not_whole() {
     let begun = events(Script::stream(), &[call(0, "{}"), call(1, r#"{"amount": 1"#)]);
     let (_, llm) = scripted(
         [begun.clone().then_break(), ending(begun.clone(), "tool_calls"), ending(begun, "length")],
-        exactly(0),
+        retries_without_jitter(0),
     )
     .await;
     for _ in 0..2 {
@@ -108,7 +108,7 @@ async fn no_tool_call_comes_out_of_an_answer_that_is_not_whole() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_streamed_reply_has_its_cost_and_a_server_that_will_not_stream_is_understood() {
+async fn a_streamed_reply_has_its_cost_and_an_unstreamed_response_is_accepted() {
     let whole = json!({"choices": [{"message": {"content": "Whole"}, "finish_reason": "stop"}]});
     let mock = crate::mock::Mock::playing([answer("Hi"), Script::status(200, &whole.to_string())]);
     let llm = built(openai(&hub(mock.dial(), "[prices]\n'gpt-4o-mini' = {input = 1, output = 10}").await));
@@ -117,8 +117,9 @@ async fn a_streamed_reply_has_its_cost_and_a_server_that_will_not_stream_is_unde
 }
 
 #[tokio::test(start_paused = true)]
-async fn dropping_a_call_hangs_up_and_stops_its_retries() {
-    let (mock, llm) = scripted([saying("High ").wait(100.0), Script::error(500, "oops")], exactly(3)).await;
+async fn dropping_a_call_closes_its_connection_and_stops_its_retries() {
+    let (mock, llm) =
+        scripted([saying("High ").wait(100.0), Script::error(500, "oops")], retries_without_jitter(3)).await;
     let mut chat = llm.chat(hello());
     chat.next().await.unwrap().unwrap();
     drop(chat);

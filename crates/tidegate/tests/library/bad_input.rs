@@ -1,4 +1,4 @@
-//! What is malformed is refused before anything is sent, by the name of its field.
+//! Malformed input is refused before anything is sent, with an error that names the field.
 
 use serde_json::{Value, json};
 use tidegate::{
@@ -16,8 +16,8 @@ fn field<T>(result: Result<T, Error>) -> String {
 }
 
 #[tokio::test(start_paused = true)]
-async fn malformed_messages_and_options() {
-    let (mock, llm) = scripted([answer("Hi")], exactly(0)).await;
+async fn malformed_messages_and_options_are_refused_with_the_field_name() {
+    let (mock, llm) = scripted([answer("Hi")], retries_without_jitter(0)).await;
     let after_hello = |message: Value| Request::new(&[Message::user("Hello"), message.into()]);
     let plain = || Request::new(&hello());
     for (request, name) in [
@@ -61,7 +61,7 @@ async fn malformed_messages_and_options() {
 }
 
 #[test]
-fn malformed_settings() {
+fn malformed_settings_are_refused_with_the_field_name() {
     let (unset, nan) = (&|_: &str| None, RetryPolicy { factor: f64::NAN, ..RetryPolicy::default() });
     let local = || OpenAIBackend::builder("m").base_url(URL);
     assert_eq!(field(local().retry(nan).build_in(unset)), "factor");

@@ -1,4 +1,4 @@
-//! Closing a hub under calls that wait.
+//! Closing a hub while calls are queued.
 
 use tidegate::{Effect, Service};
 
@@ -6,12 +6,13 @@ use crate::mock::{Mock, pause};
 use crate::support::*;
 
 #[tokio::test(start_paused = true)]
-async fn queued_calls_and_tools_fail_and_those_in_flight_finish() {
+async fn closing_fails_queued_calls_and_tools_and_finishes_those_in_flight() {
     let mock = Mock::playing([answer("Hi").after(100.0)]);
     let toml = format!("[providers.main]\nkind = 'openai'\nbase_url = '{URL}'\nlimits = [{{concurrency = 1}}]");
     let hub = hub(mock.dial(), &toml).await;
-    let llm = built(openai(&hub).retry(exactly(0)));
-    let search = Service::builder("search").hub(hub.clone()).retry(exactly(0)).concurrency(1).build().unwrap();
+    let llm = built(openai(&hub).retry(retries_without_jitter(0)));
+    let search =
+        Service::builder("search").hub(hub.clone()).retry(retries_without_jitter(0)).concurrency(1).build().unwrap();
     let began = tokio::time::Instant::now();
     let call = async |delay| {
         pause(delay).await;

@@ -14,23 +14,23 @@ async fn without_jitter_the_delays_are_exactly_the_documented_ones() {
         Script::error(429, "rate_limit_exceeded"),
         Script::hang_up(),
     ] {
-        let (mock, llm) = scripted([failure], exactly(4)).await;
+        let (mock, llm) = scripted([failure], retries_without_jitter(4)).await;
         let error = llm.complete(hello()).await.unwrap_err();
         let times: Vec<_> = mock.seen().iter().map(|seen| seen.at).collect();
         let delays: Vec<_> = times.windows(2).map(|pair| ((pair[1] - pair[0]) * 100.0).round() / 100.0).collect();
         assert_eq!(delays, [0.5, 1.0, 2.0, 4.0], "{error}");
         assert_eq!(error.transport().unwrap().attempts, 5);
     }
-    let capped = RetryPolicy { backoff: secs(2.0), factor: 3.0, max_backoff: secs(10.0), ..exactly(3) };
+    let capped = RetryPolicy { backoff: secs(2.0), factor: 3.0, max_backoff: secs(10.0), ..retries_without_jitter(3) };
     let (mock, llm) = scripted([Script::error(500, "oops")], capped).await;
     llm.complete(hello()).await.unwrap_err();
     assert_eq!(mock.times(), [0.0, 2.0, 8.0, 18.0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn no_retries_sends_once_and_the_default_three_times() {
+async fn zero_retries_sends_once_and_the_default_policy_sends_three_times() {
     for failure in [Script::error(500, "oops"), Script::throttle("1"), Script::hang_up()] {
-        let (mock, llm) = scripted([failure], exactly(0)).await;
+        let (mock, llm) = scripted([failure], retries_without_jitter(0)).await;
         llm.complete(hello()).await.unwrap_err();
         assert_eq!(mock.seen().len(), 1);
     }
@@ -40,9 +40,9 @@ async fn no_retries_sends_once_and_the_default_three_times() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stated_wait_replaces_the_delay_unless_the_policy_says_not_to() {
+async fn retry_after_replaces_the_backoff_unless_the_policy_ignores_it() {
     for (respect_retry_after, second) in [(true, 45.0), (false, 0.5)] {
-        let policy = RetryPolicy { respect_retry_after, ..exactly(1) };
+        let policy = RetryPolicy { respect_retry_after, ..retries_without_jitter(1) };
         let (mock, llm) = scripted([Script::throttle("45"), answer("Hi")], policy).await;
         assert_eq!(llm.complete(hello()).await.unwrap().attempts, 2);
         assert_eq!(mock.times(), [0.0, second]);
@@ -50,18 +50,19 @@ async fn a_stated_wait_replaces_the_delay_unless_the_policy_says_not_to() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_throttle_that_outlives_the_policy_has_its_wait_status_and_headers() {
-    let (_, llm) = scripted([Script::throttle("7").header("x-request-id", "req-1")], exactly(1)).await;
+async fn a_rate_limit_error_has_its_retry_after_status_and_headers() {
+    let (_, llm) = scripted([Script::throttle("7").header("x-request-id", "req-1")], retries_without_jitter(1)).await;
     let Err(Error::RateLimit(error)) = llm.complete(hello()).await else { panic!() };
     assert_eq!((error.retry_after, error.status.as_u16(), error.attempts), (Some(secs(7.0)), 429, 2));
     assert_eq!(error.headers["x-request-id"], "req-1");
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_cannot_succeed_is_sent_once_and_never_shows_the_key() {
+async fn permanent_failures_are_sent_once_and_never_show_the_api_key() {
     let echo = json!({"error": {"message": "Incorrect API key: sk-callers-own"}}).to_string();
     let (mock, llm) =
-        scripted([Script::status(401, &echo), Script::error(429, "insufficient_quota")], exactly(3)).await;
+        scripted([Script::status(401, &echo), Script::error(429, "insufficient_quota")], retries_without_jitter(3))
+            .await;
     let error = llm.complete(hello()).await.unwrap_err();
     assert!(matches!(&error, Error::Transport(error) if error.class == Class::Auth && error.status == 401));
     assert!(
@@ -75,8 +76,8 @@ async fn what_cannot_succeed_is_sent_once_and_never_shows_the_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_open_circuit_a_budget_and_a_guard_each_have_their_type() {
-    let (_, llm) = scripted([Script::error(500, "oops")], exactly(0)).await;
+async fn an_open_circuit_a_budget_and_a_guard_each_have_their_own_error_type() {
+    let (_, llm) = scripted([Script::error(500, "oops")], retries_without_jitter(0)).await;
     for cap in 1..5 {
         llm.complete(tidegate::Request::new(&hello()).max_tokens(cap)).await.unwrap_err();
     }
@@ -100,7 +101,7 @@ async fn an_open_circuit_a_budget_and_a_guard_each_have_their_type() {
 #[tokio::test(start_paused = true)]
 async fn a_silent_provider_is_timed_out_and_tried_again() {
     let mock = Mock::playing([answer("Late").after(100.0), answer("Hi")]);
-    let llm = built(openai(&hub(mock.dial(), "").await).timeout(secs(5.0)).retry(exactly(1)));
+    let llm = built(openai(&hub(mock.dial(), "").await).timeout(secs(5.0)).retry(retries_without_jitter(1)));
     assert_eq!(llm.complete(hello()).await.unwrap().text, "Hi");
     assert_eq!(mock.times(), [0.0, 5.5]);
 }

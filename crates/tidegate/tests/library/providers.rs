@@ -1,4 +1,4 @@
-//! What reaches each provider: its own fields, its signatures, and only the key that was meant for it.
+//! What each provider receives: its own fields, its reasoning signatures, and only its own API key.
 
 use serde_json::{Value, json};
 use tidegate::{AnthropicBackend, GeminiBackend, Message, OpenAIBackend, Request, RouteBackend};
@@ -84,7 +84,8 @@ async fn a_compatible_server_gets_the_request_as_written_and_its_reasoning_back(
     let call = json!({"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}});
     let pieces =
         [json!({"reasoning_content": "Let me "}), json!({"reasoning_content": "see."}), json!({"tool_calls": [call]})];
-    let (mock, llm) = scripted([ending(events(Script::stream(), &pieces.map(delta)), "tool_calls")], exactly(0)).await;
+    let (mock, llm) =
+        scripted([ending(events(Script::stream(), &pieces.map(delta)), "tool_calls")], retries_without_jitter(0)).await;
     let schema = serde_json::value::RawValue::from_string(r#"{"properties":{"z":{},"a":{}}}"#.into()).unwrap();
     let request = Request::new(&hello()).max_tokens(5).set("seed", 1).tool("f", "", &schema).tool("g", "", json!({}));
     let reply = llm.complete(request).await.unwrap();
@@ -100,7 +101,7 @@ async fn a_compatible_server_gets_the_request_as_written_and_its_reasoning_back(
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_key_in_the_environment_goes_only_where_its_sdk_would_send_it_unasked() {
+async fn an_api_key_from_the_environment_goes_only_to_the_sdks_default_base_url() {
     let mock = Mock::playing([answer("Hi")]);
     let hub = hub(mock.dial(), "").await;
     for (given, in_variable, host, has_key) in [
@@ -137,7 +138,7 @@ async fn a_configured_key_is_used_unless_the_backend_has_its_own() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_route_speaks_its_first_targets_dialect_and_falls_back_across_vendors() {
+async fn a_route_uses_its_first_targets_api_and_falls_back_across_vendors() {
     let toml = "[providers.claude]\nkind = 'anthropic'\nbase_url = 'http://claude.test'\napi_key_env = 'KEY'\n\
                 [providers.local]\nkind = 'ollama'\nbase_url = 'http://local.test'\n\
                 [routes.smart]\ntargets = ['claude/haiku', 'local/llama']";

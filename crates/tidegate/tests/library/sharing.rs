@@ -1,4 +1,4 @@
-//! Pools that backends share, reservations, and a fleet.
+//! Pools shared between backends, reservations, and a fleet of agents.
 
 use tidegate::{Backend, Error, Message, Need, Request, Scope};
 use tidegate_sim::{Provider, Spec};
@@ -19,17 +19,17 @@ const fn calls(count: u64) -> Need {
 
 #[tokio::test(start_paused = true)]
 async fn backends_share_a_pause_and_a_connection() {
-    let mock = Mock::playing([&Script::up_to_a_limit(answer("Hi"), 30.0)[..], &[answer("Hi")]].concat());
+    let mock = Mock::playing([&Script::answer_then_throttle(answer("Hi"), 30.0)[..], &[answer("Hi")]].concat());
     let hub = hub(mock.dial(), "").await;
     built(openai(&hub)).complete(hello()).await.unwrap();
-    built(openai(&hub).retry(exactly(0))).complete(hello()).await.unwrap_err();
+    built(openai(&hub).retry(retries_without_jitter(0))).complete(hello()).await.unwrap_err();
     built(openai(&hub).api_key("sk-another-account")).complete(hello()).await.unwrap();
     assert!(built(openai(&hub)).complete(hello()).await.unwrap().queued > secs(29.0));
     assert_eq!((mock.times(), mock.connections.lock().unwrap().len()), (vec![0.0, 0.0, 0.0, 30.0], 1));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_batch_call_waits_as_long_as_it_takes() {
+async fn a_batch_call_waits_for_the_daily_quota_to_reset() {
     let mock = Mock::playing([answer("Hi")]);
     let llm = built(openai(&hub(mock.dial(), &limited("rpd = 1")).await));
     llm.complete(hello()).await.unwrap();
@@ -39,7 +39,7 @@ async fn a_batch_call_waits_as_long_as_it_takes() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_task_that_the_day_cannot_cover_is_refused_before_its_first_call() {
+async fn a_reservation_over_the_daily_quota_is_refused_before_the_first_call() {
     let mock = Mock::playing([answer("Hi")]);
     let llm = built(openai(&hub(mock.dial(), &limited("rpd = 5")).await));
     assert!(matches!(llm.reserve(calls(6)).await, Err(Error::QuotaExhausted(_))));
@@ -48,7 +48,7 @@ async fn a_task_that_the_day_cannot_cover_is_refused_before_its_first_call() {
     let first = llm.reserve(calls(4)).await.unwrap();
     first.scope().run(llm.complete(hello())).await.unwrap();
     assert!(llm.reserve(calls(2)).await.is_err());
-    // An inner reservation's end leaves the outer one standing.
+    // Dropping an inner reservation does not release the outer one.
     drop(first.scope().run(llm.reserve(calls(1))).await.unwrap());
     assert!(llm.reserve(calls(2)).await.is_err());
     drop(first);
@@ -56,7 +56,7 @@ async fn a_task_that_the_day_cannot_cover_is_refused_before_its_first_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reserved_task_waits_once_and_then_runs_through() {
+async fn a_task_with_a_reservation_waits_only_before_its_first_call() {
     let mock = Mock::playing([answer("Hi")]);
     let llm = built(openai(&hub(mock.dial(), &limited("rpm = 6")).await));
     for _ in 0..6 {
@@ -72,7 +72,7 @@ async fn a_reserved_task_waits_once_and_then_runs_through() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_that_nobody_polls_holds_nobody_up() {
+async fn a_stream_that_is_not_polled_does_not_block_other_calls() {
     let mock = Mock::playing([answer("Hi")]);
     let llm = built(openai(&hub(mock.dial(), &limited("concurrency = 1")).await));
     let mut unread = llm.chat(hello());

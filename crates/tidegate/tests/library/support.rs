@@ -14,7 +14,7 @@ pub fn secs(seconds: f64) -> Duration {
     Duration::from_secs_f64(seconds)
 }
 
-pub fn exactly(max_retries: u32) -> RetryPolicy {
+pub fn retries_without_jitter(max_retries: u32) -> RetryPolicy {
     RetryPolicy { max_retries, jitter: Duration::ZERO, ..RetryPolicy::default() }
 }
 
@@ -26,7 +26,7 @@ pub async fn hub(dial: Arc<dyn Dial>, toml: &str) -> Hub {
     Hub::around(Rig::new(settings(toml), dial).await.engine)
 }
 
-/// No test sees this process's variables.
+/// Builds the backend with an empty environment, so that no test reads this process's variables.
 pub fn built<B: Into<Backend>>(builder: BackendBuilder<B>) -> Backend {
     builder.build_in(&|_| None).unwrap().into()
 }
@@ -53,7 +53,7 @@ pub fn delta(delta: Value) -> Value {
     json!({"model": "m", "choices": [{"index": 0, "delta": delta}]})
 }
 
-/// A stream that has said `text` so far.
+/// An unfinished stream whose content so far is `text`.
 pub fn saying(text: &str) -> Script {
     events(Script::stream(), &[delta(json!({"content": text}))])
 }

@@ -1,4 +1,4 @@
-//! What is Rust's own in durable tasks. `tests/tasks` has what both languages share.
+//! Rust-specific behaviour of durable tasks. `tests/tasks` covers what Rust and Python share.
 
 use std::num::NonZeroUsize;
 use std::rc::Rc;
@@ -31,7 +31,7 @@ async fn a_task_need_not_be_send_and_its_transitions_can_be_followed() {
 }
 
 #[tokio::test]
-async fn a_panic_or_a_result_that_cannot_be_read_back_goes_to_a_person() {
+async fn a_panic_or_a_result_that_cannot_be_deserialized_goes_to_the_inbox() {
     let dir = tempfile::tempdir().unwrap();
     let divide = Step::new("divide", Effect::None, async |_, by: u32| {
         anyhow::Ok(f64::from(1 / (by - 1).min(1)) / f64::from(by - 2))
@@ -54,7 +54,7 @@ async fn a_panic_or_a_result_that_cannot_be_read_back_goes_to_a_person() {
 }
 
 #[tokio::test]
-async fn a_batch_lists_its_failures_and_run_again_does_only_what_is_left() {
+async fn a_batch_lists_its_failures_and_a_rerun_does_only_the_remaining_items() {
     let (dir, calls) = (tempfile::tempdir().unwrap(), Arc::new(AtomicU32::new(0)));
     let counter = calls.clone();
     let halve = Step::new("halve", Effect::AtMostOnce, move |_, number: u32| {
@@ -74,7 +74,7 @@ async fn a_batch_lists_its_failures_and_run_again_does_only_what_is_left() {
 }
 
 #[tokio::test]
-async fn an_answer_that_misfits_inside_is_asked_for_again() {
+async fn an_answer_with_an_invalid_nested_value_is_asked_for_again() {
     let dir = tempfile::tempdir().unwrap();
     let task = Task::new("ask", async |ctx, (): ()| ctx.ask::<Vec<u8>>("sizes", &()).await);
     let tasks = Tasks::builder().data_dir(dir.path()).task(&task).open().await.unwrap();

@@ -1,4 +1,4 @@
-//! The program's own hub, on its own thread and real sockets.
+//! A hub that runs on its own thread, with real sockets.
 
 use tidegate::{Config, Error, Hub, OpenAIBackend, Request};
 use tidegate_sim::{Provider, Spec};
@@ -14,7 +14,7 @@ fn provider() -> (Runtime, String) {
     (runtime, url)
 }
 
-/// On a new runtime with neither timers nor sockets.
+/// Runs `work` on a new runtime that has neither timers nor I/O.
 fn block_on<T>(work: impl Future<Output = T>) -> T {
     Builder::new_current_thread().build().unwrap().block_on(work)
 }
@@ -29,7 +29,7 @@ fn a_backend_outlives_the_runtimes_that_call_it() {
 }
 
 #[test]
-fn a_budget_outlasts_its_hub() {
+fn spending_is_kept_after_the_hub_closes() {
     let ((_provider, url), dir) = (provider(), tempfile::tempdir().unwrap());
     let file = dir.path().join("tidegate.toml");
     std::fs::write(&file, "[server]\ndata_dir = 'state'\n[[budgets]]\nscope = 'fleet'\nperiod = 'month'\ntokens = 500")

@@ -14,14 +14,14 @@ use crate::mock::{Mock, pause};
 use crate::support::*;
 
 async fn service() -> ServiceBuilder {
-    Service::builder("search").hub(hub(Mock::playing([]).dial(), "").await).retry(exactly(2))
+    Service::builder("search").hub(hub(Mock::playing([]).dial(), "").await).retry(retries_without_jitter(2))
 }
 
 async fn failing(_: Attempt) -> anyhow::Result<()> {
     Err(anyhow!("connection reset"))
 }
 
-/// When each of `count` calls that take `seconds` began, in whole seconds.
+/// Makes `count` parallel calls that each take `seconds`. Returns when each started, in whole seconds.
 async fn starts(service: &Service, count: usize, seconds: f64) -> Vec<u64> {
     let (start, times) = (Instant::now(), Arc::new(Mutex::new(Vec::new())));
     let calls = (0..count).map(|_| {
@@ -40,15 +40,15 @@ async fn starts(service: &Service, count: usize, seconds: f64) -> Vec<u64> {
 }
 
 #[tokio::test(start_paused = true)]
-async fn calls_wait_for_the_rate_and_for_a_slot() {
-    // A window is kept a moment longer than the API's own.
+async fn tool_calls_wait_for_rate_and_concurrency_limits() {
+    // Tidegate's window is slightly longer than the API's minute.
     assert_eq!(starts(&service().await.rpm(2).build().unwrap(), 5, 0.0).await, [0, 0, 61, 61, 121]);
     assert_eq!(starts(&service().await.rpm(6).burst(secs(10.0)).build().unwrap(), 3, 0.0).await, [0, 10, 20]);
     assert_eq!(starts(&service().await.concurrency(2).build().unwrap(), 5, 7.0).await, [0, 0, 7, 7, 14]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn services_of_one_name_share_a_limit_and_a_wait_too_long_is_a_typed_error() {
+async fn services_with_the_same_name_share_a_limit_and_exceeding_max_wait_is_a_typed_error() {
     let hub = hub(Mock::playing([]).dial(), "").await;
     let named = |name, rpm| Service::builder(name).hub(hub.clone()).rpm(rpm).max_wait(secs(5.0)).build().unwrap();
     let call = async |service: Service| service.call(Effect::None, |_| async { anyhow::Ok(()) }).await;
@@ -59,7 +59,7 @@ async fn services_of_one_name_share_a_limit_and_a_wait_too_long_is_a_typed_error
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_throttle_pauses_every_call_and_is_never_a_result() {
+async fn a_throttle_pauses_every_call_and_is_retried_or_returned_as_a_typed_error() {
     let (service, start, times) = (service().await.build().unwrap(), Instant::now(), RefCell::new(Vec::new()));
     let headers = HeaderMap::from_iter([(http::header::RETRY_AFTER, "20".parse().unwrap())]);
     let tool = |_| async {
@@ -87,7 +87,7 @@ async fn a_throttle_pauses_every_call_and_is_never_a_result() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_side_effect_is_retried_only_under_a_key() {
+async fn a_side_effect_is_retried_only_with_an_idempotency_key() {
     for (effect, runs, distinct) in
         [(Effect::AtMostOnce, 2, 2), (Effect::Idempotent, 6, 2), (Effect::Keyed("order-17".into()), 6, 1)]
     {
@@ -106,7 +106,7 @@ async fn a_side_effect_is_retried_only_under_a_key() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_node_is_not_run_again_after_a_side_effect_that_has_no_lasting_key() {
+async fn a_node_is_not_rerun_after_a_side_effect_without_a_stable_idempotency_key() {
     let cases = [(Effect::None, 3), (Effect::Keyed("k".into()), 3), (Effect::Idempotent, 1), (Effect::AtMostOnce, 1)];
     for ((effect, expected), seconds) in cases.into_iter().flat_map(|case| [(case.clone(), 0.0), (case, 100.0)]) {
         let (service, runs) = (service().await.concurrency(1).build().unwrap(), Cell::new(0));
@@ -119,14 +119,14 @@ async fn a_node_is_not_run_again_after_a_side_effect_that_has_no_lasting_key() {
             service.call(effect.clone(), tool).await?;
             Err::<(), _>(anyhow!("what came next failed"))
         };
-        with_retry(exactly(2), || with_timeout(secs(1.0), node())).await.unwrap_err();
+        with_retry(retries_without_jitter(2), || with_timeout(secs(1.0), node())).await.unwrap_err();
         assert_eq!(runs.get(), expected, "{effect:?}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn failures_open_the_breaker_and_mistakes_and_interrupts_do_not() {
-    let service = service().await.failures(2).cooldown(secs(30.0)).retry(exactly(0)).build().unwrap();
+async fn failures_open_the_breaker_but_client_errors_and_interrupts_do_not() {
+    let service = service().await.failures(2).cooldown(secs(30.0)).retry(retries_without_jitter(0)).build().unwrap();
     let hurried = || Scope::default().profile("interactive").unwrap();
     for _ in 0..3 {
         let mistakes = [Error::from_http(StatusCode::NOT_FOUND, &HeaderMap::new(), b""), Interrupt(json!(1)).into()];

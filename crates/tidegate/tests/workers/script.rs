@@ -1,4 +1,4 @@
-//! The Rust twin of `tests/tasks/worker.py`, which describes the scripts.
+//! The Rust equivalent of `tests/tasks/worker.py`, whose docstring describes the scripts.
 
 use std::io::Write;
 use std::sync::LazyLock;

@@ -1,10 +1,10 @@
-//! A budget holds, and does not get in the way.
+//! Budgets are enforced, without needlessly delaying calls.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde_json::json;
 
-use super::{agreed_total, fleet_budget, json_reply};
+use super::{checked_total_usd, fleet_budget, json_reply};
 use crate::budgets::{budget, spent};
 use crate::client::{all, answered, chat, chat_with, get, post};
 use crate::mock::{Mock, Script, pause};
@@ -21,7 +21,7 @@ async fn fifty_calls_with_no_cap_run_side_by_side() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn calls_with_no_cap_that_all_run_long_stay_within_the_stated_bound() {
+async fn uncapped_calls_with_long_replies_overspend_by_no_more_than_the_documented_bound() {
     let mock = Mock::new(|index, _| Script::using(10, if index == 0 { 10 } else { 16_384 }).after(3.0));
     let rig = mock.behind(&fleet_budget(0.1)).await;
     chat("first").to(&rig).await;
@@ -30,7 +30,7 @@ async fn calls_with_no_cap_that_all_run_long_stay_within_the_stated_bound() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_free_model_passes_a_spent_budget() {
+async fn a_free_model_is_served_after_the_budget_is_spent() {
     let toml = fleet_budget(0.005) + "[prices.local]\ninput = 0\noutput = 0";
     let rig = Mock::playing([Script::using(1000, 1000)]).behind(&toml).await;
     assert_eq!(answered(&all(&rig, vec![chat("hi"); 2]).await), 1);
@@ -38,7 +38,7 @@ async fn a_free_model_passes_a_spent_budget() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn input_that_a_request_does_not_show_is_remembered_or_found_out() {
+async fn input_stored_at_the_provider_counts_against_the_budget() {
     let reply = |id: usize| json!({"id": format!("r{id}"), "status": "completed", "usage": {"input_tokens": 125_000}});
     let file = json!([{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]);
     for (field, value, is_known) in [
@@ -60,7 +60,7 @@ async fn input_that_a_request_does_not_show_is_remembered_or_found_out() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_call_that_its_caller_leaves_is_charged_what_the_provider_bills() {
+async fn an_abandoned_call_is_charged_what_the_provider_bills() {
     let mock = Mock::playing([Script::using(10, 16_000).after(10.0)]);
     let rig = mock.behind(&fleet_budget(1.0)).await;
     for call in 0..100 {
@@ -70,12 +70,12 @@ async fn a_call_that_its_caller_leaves_is_charged_what_the_provider_bills() {
     }
     pause(20.0).await;
     let bill = super::rounded(mock.seen().len() as f64 * 0.12802);
-    assert!(agreed_total(&rig).await == bill && bill < 1.0 + 0.13, "{bill}");
+    assert!(checked_total_usd(&rig).await == bill && bill < 1.0 + 0.13, "{bill}");
     assert_eq!(rig.engine.activity(), Default::default());
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_refreshed_token_keeps_its_budget_and_its_pool() {
+async fn a_refreshed_auth_token_keeps_its_budget_and_its_pool() {
     let jwt = |who: &str, issued: u32| {
         let claims = json!({"iss": "i", "sub": who, "exp": issued + 3600}).to_string();
         format!("eyJhbGciOiJSUzI1NiJ9.{}.signed{issued}", URL_SAFE_NO_PAD.encode(claims))

@@ -1,23 +1,23 @@
-//! Work that outlives its request holds its worst case, and is charged once.
+//! A job (work that outlives its request) reserves its maximum cost, and is charged once.
 
 use serde_json::json;
 
-use super::{agreed_total, events, fleet_budget, json_reply, set_aside};
+use super::{checked_total_usd, events, fleet_budget, json_reply, set_aside};
 use crate::budgets::spent;
-use crate::client::{Ask, all, answered, get, post};
+use crate::client::{TestRequest, all, answered, get, post};
 use crate::keys::Keys;
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
 
 const OWN_KEY: &str = "[providers.main]\nkind = 'openai'\napi_key_env = 'KEY'\n";
 
-fn background(streamed: bool) -> Ask {
+fn background(streamed: bool) -> TestRequest {
     let body =
         json!({"model": "m", "input": "hi", "background": true, "stream": streamed, "max_output_tokens": 50_000});
     post("/v1/responses", body.to_string())
 }
 
-/// Each of its responses costs 32 cents, and is done at the time `done_at`.
+/// A provider whose background responses each cost 32 cents and finish at `done_at`.
 fn background_provider(done_at: f64) -> Mock {
     Mock::new(move |index, seen| {
         let queued = json!({"id": format!("resp_{index}"), "status": "queued", "usage": null});
@@ -48,12 +48,12 @@ async fn a_background_response_is_charged_once_whether_it_is_polled_often_or_nev
             pause(3.0).await;
         }
         pause(60.0).await;
-        assert_eq!((agreed_total(&rig).await, set_aside(&rig).await), (0.32, 0.0));
+        assert_eq!((checked_total_usd(&rig).await, set_aside(&rig).await), (0.32, 0.0));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_dollar_admits_a_dollar_of_background_responses() {
+async fn a_budget_limits_how_many_background_responses_start() {
     let rig = background_provider(30.0).behind(&fleet_budget(1.0)).await;
     assert_eq!(answered(&all(&rig, vec![background(false); 100]).await), 4);
     pause(60.0).await;
@@ -61,7 +61,7 @@ async fn a_dollar_admits_a_dollar_of_background_responses() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_job_is_held_across_a_restart_and_settled_after_it() {
+async fn a_jobs_reservation_survives_a_restart_and_is_settled_afterwards() {
     for (providers, is_killed) in [(OWN_KEY, true), (OWN_KEY, false), ("", true)] {
         let (site, toml) = (Site::new(background_provider(100.0).dial()), fleet_budget(5.0) + providers);
         let first = site.replica(&toml).await;
@@ -76,16 +76,16 @@ async fn a_job_is_held_across_a_restart_and_settled_after_it() {
         assert!(spent(&second).await == 0.0 && set_aside(&second).await >= 0.4);
         pause(200.0).await;
         if providers.is_empty() {
-            // The caller's key was never stored, so it has to come again.
+            // The caller's API key is never stored, so the job is settled only when the caller sends it again.
             assert_eq!(spent(&second).await, 0.0);
             all(&second, vec![get("/v1/responses/resp_0"); 2]).await;
         }
-        assert_eq!((agreed_total(&second).await, set_aside(&second).await), (0.32, 0.0));
+        assert_eq!((checked_total_usd(&second).await, set_aside(&second).await), (0.32, 0.0));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn replicas_that_hear_of_one_job_at_once_charge_it_once() {
+async fn a_job_polled_on_several_replicas_at_once_is_charged_once() {
     let rigs = Site::new(background_provider(0.0).dial()).three(&fleet_budget(5.0)).await;
     background(false).to(&rigs[0]).await;
     pause(1.0).await;
@@ -97,17 +97,17 @@ async fn replicas_that_hear_of_one_job_at_once_charge_it_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_job_that_the_provider_forgets_costs_its_worst_case() {
+async fn a_job_that_the_provider_loses_is_charged_its_maximum_cost() {
     let mock = Mock::playing([json_reply(json!({"id": "resp_0", "status": "queued"})), Script::error(404, "")]);
     let rig = mock.behind(&fleet_budget(5.0)).await;
     background(false).to(&rig).await;
     let held = set_aside(&rig).await;
     pause(1000.0).await;
-    assert_eq!((agreed_total(&rig).await, set_aside(&rig).await), (held, 0.0));
+    assert_eq!((checked_total_usd(&rig).await, set_aside(&rig).await), (held, 0.0));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_key_may_ask_for_its_own_job_and_no_other() {
+async fn a_tidegate_key_can_fetch_only_its_own_jobs() {
     let (keys, mock) = (Keys::new(), background_provider(30.0));
     let [own, other] = ["own", "other"].map(|name| keys.create(name, |_| ()));
     let rig = keys.before(&mock, "").await;
@@ -122,7 +122,7 @@ async fn a_key_may_ask_for_its_own_job_and_no_other() {
     }
 }
 
-/// Each of its batches has ten calls, which cost half a cent each.
+/// A provider whose batches each have ten calls, at half a cent per call.
 fn batch_provider() -> Mock {
     let usage = json!({"input_tokens": 1000, "output_tokens": 1000});
     let lines = |line: serde_json::Value| Script::status(200, &format!("{line}\r\n").repeat(10));
@@ -147,7 +147,7 @@ fn batch_provider() -> Mock {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_batch_has_to_fit_whole_and_is_charged_by_its_results() {
+async fn a_batch_must_fit_the_budget_up_front_and_is_charged_by_its_results() {
     let anthropic = json!({"requests": vec![json!({"params": {"model": "m", "max_tokens": 5000}}); 10]});
     let calls = vec![json!({"request": {"generationConfig": {"maxOutputTokens": 5000}}}); 10];
     let gemini = json!({"batch": {"inputConfig": {"requests": {"requests": calls}}}});
@@ -162,12 +162,12 @@ async fn a_batch_has_to_fit_whole_and_is_charged_by_its_results() {
         assert_eq!(ask.to(&rig).await.status, 200);
         assert!((0.2..0.21).contains(&set_aside(&rig).await));
         pause(200.0).await;
-        assert_eq!((agreed_total(&rig).await, set_aside(&rig).await), (0.05, 0.0));
+        assert_eq!((checked_total_usd(&rig).await, set_aside(&rig).await), (0.05, 0.0));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_session_is_charged_as_it_runs_and_gets_no_more_work_from_a_spent_budget() {
+async fn a_session_is_charged_as_it_runs_and_refused_new_turns_once_the_budget_is_spent() {
     let mock = Mock::new(|_, seen| {
         let cents = if seen.at < 500.0 { "60" } else { "150" };
         let usage = json!({"input_tokens": 1, "list_cost": {"amount": cents, "currency": "USD"}});
@@ -177,15 +177,15 @@ async fn a_session_is_charged_as_it_runs_and_gets_no_more_work_from_a_spent_budg
     let turn = post("/v1/sessions/s1/events", "{}");
     post("/v1/sessions", "{}").to(&rig).await;
     pause(600.0).await;
-    assert!(agreed_total(&rig).await == 0.6 && mock.seen().len() < 10, "an idle session is left alone");
+    assert!(checked_total_usd(&rig).await == 0.6 && mock.seen().len() < 10, "an idle session is left alone");
     assert_eq!(turn.clone().to(&rig).await.status, 200);
     pause(60.0).await;
-    assert_eq!((agreed_total(&rig).await, turn.to(&rig).await.status), (1.5, 429));
+    assert_eq!((checked_total_usd(&rig).await, turn.to(&rig).await.status), (1.5, 429));
     assert_eq!(post("/v1/sessions/s1/events", r#"{"events":[{"type":"user.interrupt"}]}"#).to(&rig).await.status, 200);
 }
 
 #[tokio::test(start_paused = true)]
-async fn after_a_restart_any_call_with_the_callers_key_gets_its_jobs_settled() {
+async fn after_a_restart_any_call_with_the_callers_api_key_settles_its_jobs() {
     let (site, toml) = (Site::new(background_provider(10.0).dial()), fleet_budget(1.0));
     let first = site.replica(&toml).await;
     all(&first, vec![background(false); 2]).await;

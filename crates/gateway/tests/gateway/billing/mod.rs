@@ -1,4 +1,4 @@
-//! Every dollar is counted, once, and the same wherever it is shown.
+//! Every cost is counted once, and is the same wherever it is reported.
 
 mod holds;
 mod jobs;
@@ -12,7 +12,7 @@ use crate::client::get;
 use crate::harness::Rig;
 use crate::mock::Script;
 
-/// A cent for a thousand tokens of each, as in `budgets::PRICES`, at every vendor.
+/// A monthly fleet budget, with the prices in `budgets::PRICES`.
 fn fleet_budget(usd: f64) -> String {
     crate::budgets::budget(&format!("scope = 'fleet'\nperiod = 'month'\nusd = {usd}"))
 }
@@ -33,8 +33,8 @@ async fn set_aside(rig: &Rig) -> f64 {
     rounded(get("/tidegate/v1/budgets").to(rig).await.json()["budgets"][0]["set_aside"]["usd"].as_f64().unwrap())
 }
 
-/// What the budget, the agents, the list of calls and the metrics say has been spent, which has to be one figure.
-async fn agreed_total(rig: &Rig) -> f64 {
+/// Asserts that the budget, the agent list, the call list and the metrics report the same total, and returns it.
+async fn checked_total_usd(rig: &Rig) -> f64 {
     let listed = async |path: &str, name: &str| {
         let listing = get(path).to(rig).await.json();
         rounded(listing[name].as_array().unwrap().iter().filter_map(|item| item["usd"].as_f64()).sum())

@@ -1,13 +1,13 @@
-//! Images, sound and video are counted, and refused by a spent budget.
+//! Image, audio and video calls are charged, and are refused once the budget is spent.
 
 use serde_json::json;
 
-use super::{agreed_total, events, fleet_budget, json_reply};
+use super::{checked_total_usd, events, fleet_budget, json_reply};
 use crate::client::{all, answered, get, post};
 use crate::mock::{Mock, Script};
 
 #[tokio::test(start_paused = true)]
-async fn media_is_charged_by_its_reply_or_else_by_its_request() {
+async fn media_calls_are_charged_by_reported_usage_or_else_by_an_estimate() {
     let image = || post("/v1/images/generations", r#"{"model":"gpt-image-2","prompt":"a tide"}"#);
     let usage = json!({"input_tokens": 1000, "output_tokens": 1000, "input_tokens_details": {"image_tokens": 0}});
     let form = "--b\r\nContent-Disposition: form-data; name=\"model\"\r\n\r\nwhisper-1\r\n--b--";
@@ -26,14 +26,14 @@ async fn media_is_charged_by_its_reply_or_else_by_its_request() {
         for status in [400, 200, 429] {
             assert_eq!(ask.clone().to(&rig).await.status, status);
         }
-        assert_eq!((agreed_total(&rig).await, mock.seen().len()), (usd, 2));
+        assert_eq!((checked_total_usd(&rig).await, mock.seen().len()), (usd, 2));
         assert_eq!(get("/tidegate/v1/calls/2").to(&rig).await.json()["estimated"], is_estimated);
         assert_eq!(post("/v1/batches/b/cancel", "").to(&rig).await.status, 200, "what is free still passes");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn images_made_at_once_overshoot_a_budget_by_at_most_one() {
+async fn parallel_image_calls_overshoot_a_budget_by_at_most_one_call() {
     let mock = Mock::playing([json_reply(json!({"usage": {"input_tokens": 0, "output_tokens": 5000}})).after(10.0)]);
     let rigs = crate::site::Site::new(mock.dial()).three(&fleet_budget(1.0)).await;
     let ask = post("/v1/images/generations", r#"{"model":"gpt-image-2"}"#);

@@ -1,16 +1,16 @@
-//! What one call is charged.
+//! The price of a single call.
 
 use serde_json::{Value, json};
 
-use super::{agreed_total, events, fleet_budget, json_reply};
-use crate::client::{Ask, all, answered, chat, chat_with, get, post};
+use super::{checked_total_usd, events, fleet_budget, json_reply};
+use crate::client::{TestRequest, all, answered, chat, chat_with, get, post};
 use crate::mock::{Mock, Script, pause};
 use crate::routes::route;
 
 const COST: &str = "x-tidegate-cost-usd";
 const ESTIMATED: &str = "x-tidegate-cost-estimated";
 
-fn asking(path: &str, model: &str) -> Ask {
+fn asking(path: &str, model: &str) -> TestRequest {
     post(path, json!({"model": model, "max_tokens": 10, "input": "hi", "messages": []}).to_string())
 }
 
@@ -68,7 +68,7 @@ async fn every_field_of_usage_is_priced() {
         let rig = Mock::playing([json_reply(reply.clone())]).behind(&fleet_budget(100.0)).await;
         let got = ask.to(&rig).await;
         assert_eq!((got.header(COST), got.header(ESTIMATED)), (&*format!("{usd:.8}"), ""), "{reply}");
-        assert_eq!(agreed_total(&rig).await, super::rounded(usd));
+        assert_eq!(checked_total_usd(&rig).await, super::rounded(usd));
     }
 }
 
@@ -79,51 +79,51 @@ async fn attempts_that_failed_or_came_back_empty_are_part_of_the_cost() {
     let mock = Mock::playing([Script::error(500, ""), empty, Script::using(1000, 1000)]);
     let rig = mock.behind(&fleet_budget(5.0)).await;
     assert_eq!(chat("hi").to(&rig).await.header(COST), "0.02000000");
-    assert_eq!(agreed_total(&rig).await, 0.02);
+    assert_eq!(checked_total_usd(&rig).await, 0.02);
 
     let failed = json!({"error": {"code": "server_error", "message": "x"}, "usage": {"input_tokens": 1000, "output_tokens": 1000}});
     let rig = Mock::playing([events([json!({"type": "response.failed", "response": failed})])])
         .behind(&fleet_budget(5.0))
         .await;
     let got = post("/v1/responses", r#"{"model":"m","stream":true}"#).profile("interactive").to(&rig).await;
-    assert_eq!((got.header(COST), agreed_total(&rig).await), ("0.03000000", 0.03));
+    assert_eq!((got.header(COST), checked_total_usd(&rig).await), ("0.03000000", 0.03));
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_cut_reply_costs_the_same_everywhere() {
+async fn a_truncated_stream_has_the_same_estimated_cost_in_every_report() {
     let chunk = json!({"choices": [{"delta": {"content": "word".repeat(1000)}}]});
     let rig = Mock::playing([events(vec![chunk; 50]).then_break()]).behind(&fleet_budget(5.0)).await;
     chat_with("hi", json!({"stream": true, "max_tokens": 60_000})).to(&rig).await;
-    assert!((0.4..0.41).contains(&agreed_total(&rig).await));
+    assert!((0.4..0.41).contains(&checked_total_usd(&rig).await));
     assert_eq!(get("/tidegate/v1/calls/1").to(&rig).await.json()["estimated"], true);
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_unknown_model_is_counted_at_a_cautious_price_and_alerted_once() {
+async fn an_unknown_model_is_charged_a_default_price_and_raises_one_alert() {
     for (more, usd) in [("", "0.06000000"), ("[unknown_models]\ninput = 1\noutput = 2", "0.00300000")] {
         let rig = Mock::playing([Script::using(1000, 1000)]).behind(&(fleet_budget(5.0) + more)).await;
         for got in all(&rig, vec![asking("/v1/chat/completions", "new"); 3]).await {
             assert_eq!((got.status, got.header(COST), got.header(ESTIMATED)), (200, usd, "true"));
         }
         pause(1.0).await;
-        assert_eq!(rig.told("Alert").iter().filter(|alert| alert.contains("price_unknown")).count(), 1);
+        assert_eq!(rig.events_starting_with("Alert").iter().filter(|alert| alert.contains("price_unknown")).count(), 1);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_models_of_coding_agents_are_answered_and_counted() {
+async fn models_used_by_coding_agents_have_known_prices() {
     for model in ["claude-opus-5-6", "claude-sonnet-5-6", "codex-auto-review"] {
         let rig = Mock::playing([Script::using(1000, 1000)])
             .behind(&(fleet_budget(5.0) + "[unknown_models]\nrefuse = true"))
             .await;
         let path = if model.starts_with("claude") { "/v1/messages" } else { "/v1/responses" };
         assert_eq!(asking(path, model).to(&rig).await.status, 200);
-        assert!(agreed_total(&rig).await > 0.01);
+        assert!(checked_total_usd(&rig).await > 0.01);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn googles_other_paths_and_decisions_are_held_to_limits_and_budgets() {
+async fn interactions_decisions_and_gemini_compatible_calls_obey_limits_and_budgets() {
     let usage = json!({"total_input_tokens": 1000, "total_output_tokens": 400, "total_thought_tokens": 600});
     let interaction = json!({"id": "i", "status": "completed", "usage": usage});
     let stream = events([
@@ -145,14 +145,14 @@ async fn googles_other_paths_and_decisions_are_held_to_limits_and_budgets() {
         let rig = mock.behind(&(fleet_budget(0.03) + providers)).await;
         let ask = post(path, r#"{"model":"m","input":"hi"}"#).header("x-goog-api-key", "k");
         assert_eq!(answered(&all(&rig, vec![ask; 5]).await), 3, "{path}");
-        assert!(mock.times()[2] >= 60.0 && agreed_total(&rig).await == 0.03, "{path}");
+        assert!(mock.times()[2] >= 60.0 && checked_total_usd(&rig).await == 0.03, "{path}");
         let headers = &mock.seen()[0].headers;
         assert_eq!(headers.contains_key("authorization"), path.contains("openai"), "{path}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_semantic_cache_embeds_at_the_callers_expense() {
+async fn semantic_cache_embeddings_are_charged_to_the_caller() {
     let embedded = json!({"data": [{"index": 0, "embedding": [1]}, {"index": 1, "embedding": [1]}], "usage": {"prompt_tokens": 5000}});
     let message = json!({"role": "assistant", "content": "Oslo"});
     let answer = json!({"choices": [{"message": message, "finish_reason": "stop"}], "usage": {"prompt_tokens": 1000}});
@@ -169,11 +169,11 @@ async fn the_semantic_cache_embeds_at_the_callers_expense() {
     pause(1.0).await;
     let got = ask("What's the capital of Norway?").to(&rig).await;
     assert_eq!((got.header("x-tidegate-cache"), got.header(COST)), ("semantic", "0.01000000"));
-    assert_eq!(agreed_total(&rig).await, 0.012);
+    assert_eq!(checked_total_usd(&rig).await, 0.012);
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_only_the_reply_shows_is_charged() {
+async fn tool_use_model_and_input_size_reported_by_the_reply_set_the_price() {
     let usage = json!({"input_tokens": 1000, "output_tokens": 1000});
     let discount = "[prices.'gpt-5.4']\ninput = 2.0\noutput = 12.0\n";
     for (model, toml, reply, usd, is_estimate) in [
@@ -193,7 +193,7 @@ async fn what_only_the_reply_shows_is_charged() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_caller_that_leaves_at_the_finish_reason_is_charged_the_usage_that_follows() {
+async fn a_caller_that_disconnects_at_the_finish_reason_is_charged_the_usage_that_follows() {
     let usage = json!({"choices": [], "usage": {"prompt_tokens": 0, "completion_tokens": 40_000}});
     let finished = events([json!({"choices": [{"delta": {"content": "Ah"}, "finish_reason": "stop"}]})]);
     let mock = Mock::playing([finished.wait(2.0).send(format!("data: {usage}\n\ndata: [DONE]\n\n"))]);
@@ -202,5 +202,5 @@ async fn a_caller_that_leaves_at_the_finish_reason_is_charged_the_usage_that_fol
     crate::mock::pause(1.0).await;
     call.abort();
     crate::mock::pause(10.0).await;
-    assert_eq!(agreed_total(&rig).await, 0.32);
+    assert_eq!(checked_total_usd(&rig).await, 0.32);
 }

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{events, fleet_budget, json_reply, set_aside};
 use crate::budgets::spent;
-use crate::client::{Ask, chat_with, get, post};
-use crate::mock::{Mock, Script, Seen, pause};
+use crate::client::{TestRequest, chat_with, get, post};
+use crate::mock::{Mock, ReceivedRequest, Script, pause};
 use crate::routes::route;
 use crate::site::Site;
 
@@ -26,7 +26,7 @@ fn usd(input: u64, output: u64) -> f64 {
 
 struct Provider {
     random: Rng,
-    /// It may bill a call without saying so.
+    /// Whether some calls are billed without their usage being reported.
     may_be_silent: bool,
     bill: f64,
     /// When each background response is done, and its usage.
@@ -34,7 +34,7 @@ struct Provider {
 }
 
 impl Provider {
-    fn reply(&mut self, index: usize, seen: &Seen) -> Script {
+    fn reply(&mut self, index: usize, seen: &ReceivedRequest) -> Script {
         if let Some((done_at, usage)) = seen.uri.rsplit('/').next().and_then(|id| self.jobs.get(id)) {
             let done = json!({"status": "completed", "usage": usage});
             return json_reply(if seen.at < *done_at { json!({"status": "in_progress"}) } else { done });
@@ -64,8 +64,8 @@ impl Provider {
     }
 }
 
-/// A call, and whether it is a stream.
-fn draw_call(random: &mut Rng, number: usize, are_capped: bool) -> (Ask, bool) {
+/// Returns a random call, and whether it is streamed.
+fn draw_call(random: &mut Rng, number: usize, are_capped: bool) -> (TestRequest, bool) {
     let text = format!("{number} {}", "word ".repeat(random.usize(1..MAX_INPUT as usize)));
     let cap = (are_capped || random.bool()).then(|| random.u64(1..=2000));
     if random.u32(..6) == 0 {
@@ -76,7 +76,7 @@ fn draw_call(random: &mut Rng, number: usize, are_capped: bool) -> (Ask, bool) {
     (chat_with(&text, json!({"model": "smart", "stream": streamed, "max_tokens": cap})), streamed)
 }
 
-/// Returns the budget, our total and the provider's.
+/// Returns the budget, Tidegate's total and the provider's bill, in USD.
 async fn run(seed: u64, may_be_silent: bool, are_capped: bool) -> (f64, f64, f64) {
     let mut random = Rng::with_seed(seed);
     let provider = Provider { random: random.fork(), may_be_silent, bill: 0.0, jobs: HashMap::new() };
@@ -89,7 +89,7 @@ async fn run(seed: u64, may_be_silent: bool, are_capped: bool) -> (f64, f64, f64
     for number in 0..80 {
         let (ask, streamed) = draw_call(&mut random, number, are_capped);
         let call = ask.spawn(&rig);
-        // A stream that is left never reports its usage.
+        // An abandoned stream never reports its usage.
         if random.u32(..5) == 0 && (may_be_silent || !streamed) {
             let (call, after) = (call.abort_handle(), 5.0 * random.f64());
             tokio::spawn(async move {
@@ -123,7 +123,7 @@ async fn run(seed: u64, may_be_silent: bool, are_capped: bool) -> (f64, f64, f64
 }
 
 #[test]
-fn the_total_is_the_providers_bill_or_above_it_and_keeps_to_the_budget() {
+fn recorded_spending_covers_the_providers_bill_and_the_bill_stays_within_bounds() {
     let (mut highest_ratio, mut worst_overshoot) = (1.0_f64, 0.0_f64);
     for seed in 0..std::env::var("SEEDS").map_or(SEEDS_IN_CI, |count| count.parse().unwrap()) {
         let (may_be_silent, are_capped) = (seed % 2 == 0, seed % 4 < 2);

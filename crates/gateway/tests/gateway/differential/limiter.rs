@@ -1,16 +1,16 @@
-//! A provider's limit, and what it says of it.
+//! The simulated provider's rate limit, and the headers and errors that report it.
 
 use serde_json::json;
 
-use super::scenario::{LimitKind, Scenario, Voice};
+use super::scenario::{LimitKind, LimitReporting, Scenario};
 use crate::mock::Script;
 
-/// All prompts are equally long, or a client would get more answers from a token limit by losing its long ones.
+/// All prompts have this length. Otherwise a client could get more answers under a token limit by failing long ones.
 pub const PROMPT_TOKENS: f64 = 150.0;
 
 pub struct Limiter {
     kind: LimitKind,
-    voice: Voice,
+    reporting: LimitReporting,
     amounts: (f64, f64),
     changes_at: f64,
     used: f64,
@@ -20,7 +20,13 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn new(scenario: &Scenario, kind: LimitKind, voice: Voice, room: (f64, f64), changes_at: f64) -> Limiter {
+    pub fn new(
+        scenario: &Scenario,
+        kind: LimitKind,
+        reporting: LimitReporting,
+        room: (f64, f64),
+        changes_at: f64,
+    ) -> Limiter {
         let (demand, least) = match kind {
             LimitKind::RequestBucket | LimitKind::RequestWindow => (60.0 * scenario.demand(), 3.0),
             LimitKind::TokenBucket => (60.0 * scenario.demand() * PROMPT_TOKENS, 4.0 * PROMPT_TOKENS),
@@ -28,14 +34,14 @@ impl Limiter {
         };
         let amount = |room: f64| (room * demand).ceil().max(least);
         let amounts = (amount(room.0), amount(room.1));
-        Limiter { kind, voice, amounts, changes_at, used: 0.0, since: -60.0, running_until: Vec::new() }
+        Limiter { kind, reporting, amounts, changes_at, used: 0.0, since: -60.0, running_until: Vec::new() }
     }
 
     fn amount(&self, now: f64) -> f64 {
         if now < self.changes_at { self.amounts.0 } else { self.amounts.1 }
     }
 
-    /// Seconds until `short` more has come back.
+    /// Seconds until the limit has `short` more units available.
     fn wait(&self, short: f64, now: f64) -> f64 {
         match self.kind {
             LimitKind::RequestWindow => self.since + 60.0 - now,
@@ -44,7 +50,7 @@ impl Limiter {
         }
     }
 
-    /// Charges a call that will run for `seconds`, or gives its refusal.
+    /// Charges a call that will run for `seconds` against the limit, or returns a 429 if the call does not fit.
     pub fn refusal(&mut self, tokens: f64, seconds: f64, now: f64) -> Option<Script> {
         let amount = self.amount(now);
         match self.kind {
@@ -71,15 +77,15 @@ impl Limiter {
                 wait + 0.001
             )
         };
-        let message = match (self.voice, self.kind) {
-            (Voice::RetryAfter | Voice::Nothing, _) => "Too many requests.".into(),
+        let message = match (self.reporting, self.kind) {
+            (LimitReporting::RetryAfter | LimitReporting::Nothing, _) => "Too many requests.".into(),
             (_, LimitKind::Concurrency) => "Too many concurrent requests.".into(),
             (_, LimitKind::TokenBucket) => named("tokens per min (TPM)"),
             _ => named("requests per min (RPM)"),
         };
         let body = json!({"error": {"code": "rate_limit_exceeded", "message": message}});
         let refusal = Script::status(429, &body.to_string());
-        Some(if self.voice == Voice::Nothing {
+        Some(if self.reporting == LimitReporting::Nothing {
             refusal
         } else {
             refusal.header("retry-after", &wait.ceil().to_string())
@@ -87,7 +93,7 @@ impl Limiter {
     }
 
     pub fn with_headers(&self, reply: Script, now: f64) -> Script {
-        if self.voice != Voice::Headers || self.kind == LimitKind::Concurrency {
+        if self.reporting != LimitReporting::Headers || self.kind == LimitKind::Concurrency {
             return reply;
         }
         let amount = self.amount(now);

@@ -22,7 +22,7 @@ use crate::harness::{Pipes, Rig, settings};
 use crate::mock::{Mock, pause};
 
 const SEEDS_IN_CI: &str = "0..120";
-/// A program pauses for a second after a failure, and twice as long after each further one, up to this many seconds.
+/// The longest pause after a failure, in seconds. The pause starts at one second and doubles with each failure.
 const MAX_PAUSE: f64 = 16.0;
 const PRIMARY: &str = "[providers.primary]\nkind = 'openai-compatible'\nbase_url = 'http://primary.test/v1'\n";
 const FALLBACK: &str = "[providers.fallback]\nkind = 'openai-compatible'\nbase_url = 'http://fallback.test/v1'\n\
@@ -31,11 +31,11 @@ const FALLBACK: &str = "[providers.fallback]\nkind = 'openai-compatible'\nbase_u
 #[derive(Clone, Copy, Debug, Default)]
 struct Tally {
     answers: u32,
-    /// Questions at which the program saw a failure.
+    /// Requests that failed at least once after the SDK's retries.
     failures: u32,
-    /// The SDK raised nothing, and the answer was not whole.
-    false_answers: u32,
-    /// Seconds that poison requests took, from the first until the next that was none.
+    /// Incomplete answers for which the SDK raised no error.
+    incomplete_answers: u32,
+    /// Seconds from the first poison request until the same caller's next normal request.
     first_poison: Option<f64>,
 }
 
@@ -45,11 +45,11 @@ impl Tally {
     }
 }
 
-/// Asks each question until it has the answer, unless it is poison. A program that skipped what failed would get more
-/// answers by failing at its slowest calls.
+/// Repeats each request until it is answered, unless it is a poison request (one that always fails). A caller that
+/// skipped failed requests would get more answers by failing its slowest calls.
 async fn run_caller(scenario: Arc<Scenario>, dial: Arc<dyn Dial>, caller: u64, tally: Arc<Mutex<Tally>>) {
     let mut sdk = Sdk::new(scenario.clone(), dial, caller);
-    pause(scenario.work * scenario.luck([102, caller, 0])).await;
+    pause(scenario.work * scenario.random_for([102, caller, 0])).await;
     let mut poisoned_since = None;
     for request in caller * 100_000..u64::MAX {
         if scenario.poison(request).is_some() {
@@ -64,16 +64,17 @@ async fn run_caller(scenario: Arc<Scenario>, dial: Arc<dyn Dial>, caller: u64, t
                     tally.lock().unwrap().answers += 1;
                     break;
                 }
-                Some(_) => tally.lock().unwrap().false_answers += 1,
+                Some(_) => tally.lock().unwrap().incomplete_answers += 1,
                 None => {}
             }
             tally.lock().unwrap().failures += u32::from(failures == 0);
-            pause(2_f64.powi(failures).min(MAX_PAUSE) * (0.5 + scenario.luck([106, request, failures as u64]))).await;
+            pause(2_f64.powi(failures).min(MAX_PAUSE) * (0.5 + scenario.random_for([106, request, failures as u64])))
+                .await;
             if scenario.poison(request).is_some() {
                 break;
             }
         }
-        pause(2.0 * scenario.work * scenario.luck([104, request, 0])).await;
+        pause(2.0 * scenario.work * scenario.random_for([104, request, 0])).await;
     }
 }
 
@@ -112,8 +113,8 @@ fn run(scenario: &Scenario, through_tidegate: bool, is_traced: bool) -> Tally {
             .map(|caller| run_caller(shared.clone(), dial.clone(), caller, tally.clone()))
             .collect();
         pause(scenario.duration()).await;
-        // The first poison request may be alone, look like an outage, and be waited out on purpose. Neither run pays
-        // for it.
+        // With no other traffic, the first poison request looks like an outage, which Tidegate waits out on purpose.
+        // Both runs are extended by the time that it took.
         let first_poison = tally.lock().unwrap().first_poison;
         pause(first_poison.unwrap_or(0.0) / scenario.callers as f64).await;
         *tally.lock().unwrap()
@@ -133,10 +134,10 @@ impl Comparison {
     }
 
     fn is_met(&self) -> bool {
-        // Far beyond a limit, most questions meet a failure either way.
+        // Far over a limit, most requests fail at least once with or without Tidegate.
         let fails_no_more =
             self.scenario.has_limit() || self.tidegate.success_rate() >= 0.95 * self.direct.success_rate();
-        self.share() >= 0.95 && fails_no_more && self.tidegate.false_answers == 0
+        self.share() >= 0.95 && fails_no_more && self.tidegate.incomplete_answers == 0
     }
 }
 
@@ -157,7 +158,7 @@ fn compare(seeds: Vec<u64>) -> Vec<Comparison> {
 }
 
 #[test]
-fn tidegate_gets_the_answers_that_the_sdk_gets_alone() {
+fn tidegate_gets_about_as_many_answers_as_the_sdk_alone_or_more() {
     let range = |text: &str| match text.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => text.parse().unwrap()..text.parse::<u64>().unwrap() + 1,
@@ -177,8 +178,8 @@ fn tidegate_gets_the_answers_that_the_sdk_gets_alone() {
         total(|one| one.tidegate.answers),
         total(|one| one.direct.failures),
         total(|one| one.tidegate.failures),
-        total(|one| one.direct.false_answers),
-        total(|one| one.tidegate.false_answers),
+        total(|one| one.direct.incomplete_answers),
+        total(|one| one.tidegate.incomplete_answers),
     );
     let missed: Vec<_> = all.iter().filter(|one| !one.is_met()).map(|one| one.scenario.seed).collect();
     assert!(missed.is_empty(), "{} seeds: {missed:?}", missed.len());

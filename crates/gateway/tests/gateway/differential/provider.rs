@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use super::limiter::{Limiter, PROMPT_TOKENS};
 use super::scenario::{Failure, Fault, OddReply, Scenario, Stage, WrongHeaders};
-use crate::mock::{Script, Seen};
+use crate::mock::{ReceivedRequest, Script};
 
-/// An answer is whole if it has both.
+/// A complete answer has both of these parts.
 pub const ANSWER: [&str; 2] = ["It begins", " and it ends."];
 const FOR_EVER: f64 = 100_000.0;
 const HEADERS_AFTER: f64 = 0.1;
@@ -17,13 +17,13 @@ const PING_INTERVAL: f64 = 5.0;
 pub struct Provider {
     scenario: Scenario,
     limiter: Option<Limiter>,
-    /// How often each request has been seen.
+    /// The number of attempts received for each request.
     attempts: HashMap<u64, u64>,
     stalled: HashSet<u64>,
     has_been_odd: bool,
 }
 
-/// An answer in the making.
+/// The parameters from which a reply is built.
 struct Answer {
     streamed: bool,
     tokens: f64,
@@ -119,8 +119,8 @@ impl Answer {
 impl Provider {
     pub fn new(scenario: &Scenario) -> Provider {
         let limiter = scenario.faults.iter().find_map(|fault| match *fault {
-            Fault::Limit { kind, voice, room, changes_at } => {
-                Some(Limiter::new(scenario, kind, voice, room, changes_at))
+            Fault::Limit { kind, reporting, room, changes_at } => {
+                Some(Limiter::new(scenario, kind, reporting, room, changes_at))
             }
             _ => None,
         });
@@ -133,23 +133,23 @@ impl Provider {
         }
     }
 
-    pub fn reply(&mut self, seen: &Seen) -> Script {
+    pub fn reply(&mut self, seen: &ReceivedRequest) -> Script {
         let (scenario, now) = (&self.scenario, seen.at);
         let request: u64 = seen.body.split('#').nth(1).unwrap().parse().unwrap();
         let attempt = *self.attempts.entry(request).and_modify(|count| *count += 1).or_insert(1);
         let mut answer = Answer {
             streamed: scenario.streamed,
             tokens: PROMPT_TOKENS,
-            latency: scenario.latency * (0.5 + scenario.luck([100, request, 0])),
+            latency: scenario.latency * (0.5 + scenario.random_for([100, request, 0])),
             thinking: 0.0,
             pings: false,
         };
         let (mut failure, mut refusal, mut odd, mut headers) = (None, None, None, None);
         for (number, fault) in (0..).zip(&scenario.faults) {
             let (of_request, of_attempt) =
-                (scenario.luck([number, request, 0]), scenario.luck([number, request, attempt]));
+                (scenario.random_for([number, request, 0]), scenario.random_for([number, request, attempt]));
             match *fault {
-                // A request takes as much thought wherever it goes.
+                // A request's thinking time is the same on the primary and the fallback.
                 Fault::Thinking { share, seconds, pings } if of_request < share => {
                     (answer.thinking, answer.pings) = (seconds * (0.5 + of_request / share), pings);
                 }
@@ -160,7 +160,7 @@ impl Provider {
                 Fault::Headers(wrong) => headers = Some(wrong),
                 Fault::Odd { reply, at } if now >= at && !self.has_been_odd => odd = Some(reply),
                 Fault::Poison { .. } => failure = scenario.poison(request).map(Failure::Status).or(failure),
-                // A stall costs so much that it must not depend on how often the request was refused first.
+                // A stall is costly, so it is drawn per request and does not depend on the number of earlier attempts.
                 Fault::Flaky { share, failure: stall @ Failure::Stall(_) } => {
                     failure = failure.or((of_request < share && !self.stalled.contains(&request)).then_some(stall));
                 }

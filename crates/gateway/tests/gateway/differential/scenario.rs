@@ -1,4 +1,4 @@
-//! What a seed stands for: a program, and what goes wrong at its provider.
+//! The scenario that a seed generates: a client program, and its provider's faults.
 
 use std::ops::Range;
 
@@ -12,9 +12,9 @@ pub enum LimitKind {
     Concurrency,
 }
 
-/// How much a provider says about its limit.
+/// How much a provider reveals about its limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Voice {
+pub enum LimitReporting {
     Headers,
     NamesIt,
     RetryAfter,
@@ -23,11 +23,11 @@ pub enum Voice {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WrongHeaders {
-    /// Plenty is left, whatever happens.
+    /// Always reports plenty of quota left.
     Roomy,
-    /// A small limit that is never enforced.
+    /// Reports a small limit that is never enforced.
     TooLow,
-    /// Nothing is left, ever.
+    /// Always reports no quota left.
     AlwaysEmpty,
 }
 
@@ -59,22 +59,22 @@ pub enum Stage {
 pub enum Failure {
     Status(u16),
     HangUp,
-    /// The reply ends, in good order, halfway through the answer.
+    /// The response ends cleanly halfway through the answer.
     Cut,
     Stall(Stage),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
-    /// 429s that come whatever the rate.
+    /// Random 429s, unrelated to the request rate.
     Noise {
         share: f64,
         retry_after: Option<u32>,
     },
-    /// `room` is the share of the program's demand that fits, before and after the change.
+    /// `room` is the share of the program's demand that the limit allows, before and after `changes_at`.
     Limit {
         kind: LimitKind,
-        voice: Voice,
+        reporting: LimitReporting,
         room: (f64, f64),
         changes_at: f64,
     },
@@ -83,7 +83,7 @@ pub enum Fault {
         reply: OddReply,
         at: f64,
     },
-    /// Requests that always draw this status.
+    /// A share of requests that fail with `status` on every attempt.
     Poison {
         share: f64,
         status: u16,
@@ -107,7 +107,7 @@ pub enum Fault {
 pub struct Scenario {
     pub seed: u64,
     pub callers: u64,
-    /// Mean seconds that a reply takes, and that a caller works between calls.
+    /// Mean seconds per reply. `work` is the mean seconds that a caller spends between calls.
     pub latency: f64,
     pub work: f64,
     pub streamed: bool,
@@ -115,7 +115,7 @@ pub struct Scenario {
     pub timeout: f64,
     pub interactive: bool,
     pub named: bool,
-    /// The gateway has the provider's key.
+    /// Whether the gateway is configured with the provider's API key.
     pub has_key: bool,
     pub has_fallback: bool,
     pub faults: Vec<Fault>,
@@ -139,7 +139,10 @@ fn draw_fault(kind: u8, random: &mut Rng) -> Fault {
         },
         1 => Fault::Limit {
             kind: pick(random, [RequestBucket, RequestWindow, TokenBucket, Concurrency]),
-            voice: pick(random, [Voice::Headers, Voice::NamesIt, Voice::RetryAfter, Voice::Nothing]),
+            reporting: pick(
+                random,
+                [LimitReporting::Headers, LimitReporting::NamesIt, LimitReporting::RetryAfter, LimitReporting::Nothing],
+            ),
             room: pick(random, [(0.5, 0.5), (0.9, 0.9), (0.2, 2.0), (0.3, 0.8), (2.0, 0.3), (0.8, 0.4)]),
             changes_at: at,
         },
@@ -199,18 +202,18 @@ impl Scenario {
             has_fallback,
             faults: kinds[..random.usize(1..=3)].iter().map(|kind| draw_fault(*kind, random)).collect(),
         };
-        // With few slots and long thoughts, the count of answers is luck: it depends on which calls get the slots.
+        // With a concurrency limit and long thinking times, the answer count depends on which calls get the slots.
         if scenario.faults.iter().any(|fault| matches!(fault, Fault::Limit { kind: LimitKind::Concurrency, .. })) {
             scenario.faults.retain(|fault| !matches!(fault, Fault::Thinking { .. }));
         }
-        // A lone caller's first poison request is waited out, and an odd reply would land in that wait.
+        // A single caller's first poison request is waited out, and an odd reply would arrive during that wait.
         if callers == 1 && scenario.faults.iter().any(|fault| matches!(fault, Fault::Poison { .. })) {
             scenario.faults.retain(|fault| !matches!(fault, Fault::Odd { .. }));
         }
-        // A program's timeout allows for the silence that its own calls cause.
+        // A real program sets its timeout long enough for its model's silent thinking.
         let is_silent =
             |fault: &Fault| matches!(fault, Fault::Thinking { pings, .. } if !(*pings && scenario.streamed));
-        // A stall with no way out costs each caller that it catches a whole timeout, and who is caught is luck.
+        // A stall that cannot fall back costs each affected caller a full timeout, and chance decides who is affected.
         let is_trap = |fault: &Fault| match fault {
             Fault::Outage { failure: Failure::Stall(stage), .. }
             | Fault::Flaky { failure: Failure::Stall(stage), .. } => !has_fallback || *stage == Stage::MidAnswer,
@@ -225,8 +228,8 @@ impl Scenario {
         scenario
     }
 
-    /// Seconds for which the program runs. It is longer where some loss is by design: a limit that has been raised may
-    /// go unnoticed for a minute, and a target that is very slow from the start is taken for a stalled one.
+    /// How long the program runs, in seconds. Runs are longer where Tidegate loses some time by design: a raised limit
+    /// may go unnoticed for a minute, and a target that is very slow from the start is treated as stalled.
     pub fn duration(&self) -> f64 {
         let seconds = |fault: &Fault| match fault {
             Fault::Limit { .. } => 1800.0,
@@ -241,21 +244,21 @@ impl Scenario {
         self.faults.iter().any(|fault| matches!(fault, Fault::Limit { .. }))
     }
 
-    /// The status that a request always draws from the primary.
+    /// The status with which the primary always fails this request, if it is a poison request.
     pub fn poison(&self, request: u64) -> Option<u16> {
         self.faults.iter().find_map(|fault| match *fault {
-            Fault::Poison { share, status } if self.luck([105, request, 0]) < share => Some(status),
+            Fault::Poison { share, status } if self.random_for([105, request, 0]) < share => Some(status),
             _ => None,
         })
     }
 
-    /// Calls a second, when nothing goes wrong.
+    /// Calls per second when nothing fails.
     pub fn demand(&self) -> f64 {
         self.callers as f64 / (self.latency + self.work)
     }
 
-    /// A number in `0..1` that depends only on the seed and on what it is for, so that both runs have the same luck.
-    pub fn luck(&self, purpose: [u64; 3]) -> f64 {
+    /// A random number in `0..1` that depends only on the seed and `purpose`, so that both runs draw the same one.
+    pub fn random_for(&self, purpose: [u64; 3]) -> f64 {
         let mix = |seed: u64, part: u64| Rng::with_seed(seed ^ part).u64(..);
         Rng::with_seed(purpose.into_iter().fold(Rng::with_seed(self.seed).u64(..), mix)).f64()
     }

@@ -17,7 +17,7 @@ use super::scenario::Scenario;
 use crate::client::CHAT;
 use crate::mock::pause;
 
-/// A longer `Retry-After` ends its retries.
+/// The SDK stops retrying if `Retry-After` exceeds this many seconds.
 const MAX_RETRY_AFTER: f64 = 120.0;
 
 pub struct Sdk {
@@ -38,7 +38,7 @@ fn is_retried(head: &Parts) -> bool {
     matches!(head.status.as_u16(), 408 | 409 | 429 | 500..) && !is_too_long && !is_forbidden
 }
 
-/// The text that the program gets, unless the SDK raises.
+/// Returns the answer's text, or `None` if the SDK would raise an error.
 fn text_of(body: &str, streamed: bool) -> Option<String> {
     let text = |part: &Value| part["content"].as_str().unwrap_or_default().to_owned();
     if !streamed {
@@ -54,7 +54,7 @@ impl Sdk {
         Sdk { scenario, dial, agent: format!("agent-{caller}"), connection: None }
     }
 
-    /// `None` if it raises.
+    /// Returns the answer's text, or `None` if the SDK would raise an error.
     pub async fn complete(&mut self, request: u64, prompt: &str) -> Option<String> {
         let scenario = self.scenario.clone();
         let messages = json!([{"role": "user", "content": prompt}]);
@@ -62,7 +62,7 @@ impl Sdk {
         for retry in 0..=scenario.max_retries {
             let mut stated = None;
             match self.send(body.to_string(), retry).await {
-                // A stream is not sent again once it has begun.
+                // A stream is not retried once it has begun.
                 Some((head, body)) if head.status.is_success() && (scenario.streamed || body.is_some()) => {
                     return text_of(&body?, scenario.streamed);
                 }
@@ -71,17 +71,17 @@ impl Sdk {
                 None => {}
             }
             if retry < scenario.max_retries {
-                let jitter = 1.0 - 0.25 * scenario.luck([101, request, retry.into()]);
+                let jitter = 1.0 - 0.25 * scenario.random_for([101, request, retry.into()]);
                 pause(stated.unwrap_or((0.5 * f64::from(1 << retry)).min(8.0) * jitter)).await;
             } else if retry == 0 {
-                // A program that does its own retrying heeds a stated wait too.
+                // A program that does its own retries also honours `Retry-After`.
                 pause(stated.unwrap_or(0.0)).await;
             }
         }
         None
     }
 
-    /// The timeout is for each read. The body is missing if it broke off or timed out.
+    /// Makes one attempt. The timeout applies to each read. The body is `None` if reading it failed or timed out.
     async fn send(&mut self, body: String, retry: u32) -> Option<(Parts, Option<String>)> {
         let (scenario, patience) = (&self.scenario, Duration::from_secs_f64(self.scenario.timeout));
         let mut sender = match self.connection.take().filter(|sender| !sender.is_closed()) {

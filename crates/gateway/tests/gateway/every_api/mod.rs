@@ -1,4 +1,4 @@
-//! What must hold however a call is made, tried on each API, streamed and not.
+//! Behaviour that is checked on every API, streamed and unstreamed.
 
 mod failures;
 mod queueing;
@@ -8,11 +8,11 @@ mod spending;
 use serde_json::{Value, json};
 use tidegate_sim::Api;
 
-use crate::client::{Ask, Got, post};
+use crate::client::{TestRequest, TestResponse, post};
 use crate::mock::Script;
 
 const ANSWER: &str = "Oslo.";
-/// A provider for each dialect, twice over. Those whose names end in 2 have keys of their own.
+/// Two providers for each vendor. Those whose names end in 2 have a configured API key.
 const PROVIDERS: &str = "
     [profiles.standard]\njitter = 0
     [providers.openai]\nkind = 'openai'\nbase_url = 'http://first'
@@ -24,21 +24,22 @@ const PROVIDERS: &str = "
 ";
 
 #[derive(Clone, Copy, Debug)]
-struct Way {
+struct ApiVariant {
     api: Api,
     streamed: bool,
 }
 
-/// The ways that produce text. Each is printed as it begins, so that a failure says which it was.
-fn writing_ways() -> impl Iterator<Item = Way> {
+/// The variants that generate text. Each is printed as it starts, to show which one a test failed on.
+fn text_variants() -> impl Iterator<Item = ApiVariant> {
     let apis = [Api::Chat, Api::Responses, Api::Messages, Api::Gemini];
     apis.into_iter()
-        .flat_map(|api| [false, true].map(|streamed| Way { api, streamed }))
+        .flat_map(|api| [false, true].map(|streamed| ApiVariant { api, streamed }))
         .inspect(|way| println!("{way:?}"))
 }
 
-fn ways() -> impl Iterator<Item = Way> {
-    writing_ways().chain([Way { api: Api::Embeddings, streamed: false }].into_iter().inspect(|way| println!("{way:?}")))
+fn variants() -> impl Iterator<Item = ApiVariant> {
+    text_variants()
+        .chain([ApiVariant { api: Api::Embeddings, streamed: false }].into_iter().inspect(|way| println!("{way:?}")))
 }
 
 fn events(data: &[Value]) -> String {
@@ -48,7 +49,7 @@ fn events(data: &[Value]) -> String {
     data.iter().map(event).collect()
 }
 
-impl Way {
+impl ApiVariant {
     fn provider(self) -> &'static str {
         match self.api {
             Api::Messages => "anthropic",
@@ -69,8 +70,8 @@ impl Way {
         )
     }
 
-    /// A call for at most 1,000 tokens.
-    fn ask_model(self, model: &str, text: &str) -> Ask {
+    /// A request with an output cap of 1,000 tokens.
+    fn ask_model(self, model: &str, text: &str) -> TestRequest {
         let (messages, stream) = (json!([{"role": "user", "content": text}]), self.streamed);
         let action = if stream { "streamGenerateContent?alt=sse" } else { "generateContent" };
         let (path, body) = match self.api {
@@ -94,12 +95,12 @@ impl Way {
         self.with_key(post(path, body.to_string()).without("authorization"), "sk-callers-own")
     }
 
-    fn ask(self, text: &str) -> Ask {
+    fn ask(self, text: &str) -> TestRequest {
         self.ask_model("m", text)
     }
 
-    /// Puts `key` where this API's SDK does.
-    fn with_key(self, ask: Ask, key: &str) -> Ask {
+    /// Sets `key` in the header that this API's SDK uses.
+    fn with_key(self, ask: TestRequest, key: &str) -> TestRequest {
         match self.api {
             Api::Messages => ask.header("x-api-key", key),
             Api::Gemini => ask.header("x-goog-api-key", key),
@@ -131,8 +132,8 @@ impl Way {
         }
     }
 
-    /// A stream up to its content, and the rest of it.
-    fn halves(self, input: u64, output: u64) -> [String; 2] {
+    /// A stream in two parts: the events up to and including the content, and the remaining events.
+    fn stream_halves(self, input: u64, output: u64) -> [String; 2] {
         let whole = self.whole(input, output);
         match self.api {
             Api::Chat | Api::Embeddings => [
@@ -170,7 +171,7 @@ impl Way {
     /// An answer that ends after `seconds`. A stream's content comes at once.
     fn answer_using(self, input: u64, output: u64, seconds: f64) -> Script {
         if self.streamed {
-            let [content, ending] = self.halves(input, output);
+            let [content, ending] = self.stream_halves(input, output);
             Script::stream().send(content).wait(seconds).send(ending)
         } else {
             Script::status(200, &self.whole(input, output).to_string()).after(seconds)
@@ -181,8 +182,8 @@ impl Way {
         self.answer_using(10, 5, seconds)
     }
 
-    /// Whether `got` is one of Tidegate's errors, in the shape that this API's SDK reads.
-    fn reads_error(self, got: &Got) -> bool {
+    /// Whether `got` is an error in the format that this API's SDK parses.
+    fn is_sdk_readable_error(self, got: &TestResponse) -> bool {
         let body = got.json();
         let in_shape = match self.api {
             Api::Messages => body["type"] == "error" && body["error"]["type"].is_string(),

@@ -1,9 +1,9 @@
-//! Rejected calls.
+//! Guards on calls that the provider rejects.
 
 use serde_json::{Value, json};
 
 use super::stopped_at;
-use crate::client::{Ask, all, chat, chat_with};
+use crate::client::{TestRequest, all, chat, chat_with};
 use crate::mock::{Mock, Script, pause};
 
 const NO_RETRIES: &str = "[profiles.standard]\nmax_retries = 0\n[breaker]\nenabled = false";
@@ -13,7 +13,7 @@ fn rejecting_bad() -> Mock {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fifth_of_calls_rejected_slows_an_agent_but_only_for_its_own_mistakes() {
+async fn an_agent_is_warned_of_a_high_error_rate_only_for_its_own_errors() {
     for (every, error, slowed) in [
         (4, Script::error(400, "bad"), true),
         (4, Script::error(404, ""), true),
@@ -31,17 +31,17 @@ async fn a_fifth_of_calls_rejected_slows_an_agent_but_only_for_its_own_mistakes(
         }
         assert_eq!(warned, slowed);
     }
-    // The rejections of a burst come back before its answers.
+    // In a burst, the rejections arrive before the answers.
     let rig = Mock::new(|index, _| if index % 10 == 0 { Script::error(400, "bad") } else { Script::ok().after(9.0) })
         .behind("")
         .await;
     all(&rig, (0..400).map(|call| chat(&call.to_string()).agent("a"))).await;
-    assert_eq!(rig.told("GuardTripped"), [""; 0]);
+    assert_eq!(rig.events_starting_with("GuardTripped"), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn hundreds_of_rejections_in_a_row_stop_only_a_caller_with_a_name() {
-    type From = fn(&str) -> Ask;
+async fn hundreds_of_consecutive_rejections_stop_only_a_named_caller() {
+    type From = fn(&str) -> TestRequest;
     let callers: [(From, u16); 3] = [
         (|text| chat(text).agent("a"), 429),
         (|text| chat_with(text, json!({"user": "ada"})).agent("service"), 429),
@@ -52,25 +52,25 @@ async fn hundreds_of_rejections_in_a_row_stop_only_a_caller_with_a_name() {
         assert_eq!(stopped_at(&rig, 0.0, |call| from(&format!("bad {call}"))).await, None);
         assert_eq!(from("good").to(&rig[0]).await.status, status);
         pause(0.1).await;
-        assert_eq!(rig[0].told("Alert").len(), 1);
+        assert_eq!(rig[0].events_starting_with("Alert").len(), 1);
         let other = chat_with("good", json!({"user": "grace"})).agent("service").to(&rig[0]).await;
         assert_eq!((other.status, other.header("x-tidegate-warning")), (200, ""));
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_rejected_prompt_in_a_loop_is_stopped_and_a_mended_one_goes() {
+async fn a_rejected_prompt_in_a_loop_is_stopped_and_a_corrected_one_is_sent() {
     let rig = [rejecting_bad().behind("").await];
     assert_eq!(stopped_at(&rig, 0.0, |_| chat("bad").agent("a")).await, Some(20));
     assert_eq!(chat("good").agent("a").to(&rig[0]).await.status, 200);
 }
 
 #[tokio::test(start_paused = true)]
-async fn retrying_a_call_that_the_provider_failed_is_no_loop() {
+async fn retrying_after_provider_failures_is_not_treated_as_a_loop() {
     for failure in [Script::error(500, ""), Script::error(529, ""), Script::throttle("0.01"), Script::hang_up()] {
         let rig = [Mock::playing([failure]).behind(NO_RETRIES).await];
         assert_eq!(stopped_at(&rig, 0.1, |_| chat("Again.").agent("a")).await, None);
-        assert_eq!(rig[0].told("GuardTripped"), [""; 0]);
+        assert_eq!(rig[0].events_starting_with("GuardTripped"), [""; 0]);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Runaways are stopped, and honest work never is.
+//! Guards stop runaway agents and never stop legitimate work.
 
 mod errors;
 mod pacing;
@@ -9,7 +9,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::budgets::PRICES;
-use crate::client::{Ask, all, answered, chat, get, post};
+use crate::client::{TestRequest, all, answered, chat, get, post};
 use crate::harness::Rig;
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
@@ -23,12 +23,12 @@ fn saying(text: &str, id: usize) -> Script {
     .after(0.2)
 }
 
-fn stubborn() -> Mock {
+fn same_answer_provider() -> Mock {
     Mock::new(|index, _| saying("Let me try again.", index))
 }
 
-/// Makes up to 200 calls in turn, `gap` seconds apart, and says at which one it was stopped.
-async fn stopped_at(rigs: &[Rig], gap: f64, ask: impl Fn(usize) -> Ask) -> Option<usize> {
+/// Makes up to 200 calls in sequence, `gap` seconds apart. Returns the index of the first that a guard refused.
+async fn stopped_at(rigs: &[Rig], gap: f64, ask: impl Fn(usize) -> TestRequest) -> Option<usize> {
     for call in 0..200 {
         let got = ask(call).to(&rigs[call % rigs.len()]).await;
         if got.header("x-tidegate-error") == "guard" {
@@ -44,8 +44,8 @@ fn clock(call: usize) -> String {
     format!("2027-01-15T08:{:02}:{:02}.{call}Z", call / 60, call % 60)
 }
 
-/// A conversation after `turns` tool calls, in each dialect. Ids and the model's prose always vary.
-fn conversations(turns: usize, step: &dyn Fn(usize) -> (Value, String)) -> [Ask; 4] {
+/// A conversation after `turns` tool calls, in each of the four APIs. The ids and the model's text vary by turn.
+fn conversations(turns: usize, step: &dyn Fn(usize) -> (Value, String)) -> [TestRequest; 4] {
     let build = |path: &str, list: &str, first: Value, pair: &dyn Fn(String, Value, String) -> Vec<Value>| {
         let pairs = (0..turns).flat_map(|turn| pair(format!("call_{turn}"), step(turn).0, step(turn).1));
         post(path, json!({"model": "m", list: std::iter::once(first).chain(pairs).collect::<Value>()}).to_string())
@@ -99,7 +99,7 @@ async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
         |call| format!("Fix the build. (Attempt {call})"),
     ];
     for prompt in prompts {
-        let rigs = Site::new(stubborn().dial()).three("").await;
+        let rigs = Site::new(same_answer_provider().dial()).three("").await;
         let at = stopped_at(&rigs, 0.05, |call| chat(&prompt(call)).agent("worker").task("stuck")).await;
         assert!(at.is_some_and(|at| (20..30).contains(&at)), "{}: {at:?}", prompt(1));
         pause(0.1).await;
@@ -107,7 +107,7 @@ async fn a_repeated_prompt_is_stopped_within_thirty_calls_across_the_fleet() {
             assert!(chat("Something new.").task("stuck").to(rig).await.body.contains("repeated a prompt"));
             assert_eq!(chat(&prompt(0)).agent("worker").task("another").to(rig).await.status, 200);
         }
-        assert_eq!(rigs.iter().flat_map(|rig| rig.told("Alert")).count(), 1);
+        assert_eq!(rigs.iter().flat_map(|rig| rig.events_starting_with("Alert")).count(), 1);
     }
 }
 
@@ -137,7 +137,7 @@ async fn a_conversation_that_repeats_a_tool_call_is_stopped_even_with_no_name() 
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_conversation_that_gets_somewhere_or_polls_patiently_is_never_stopped() {
+async fn a_conversation_that_makes_progress_or_polls_slowly_is_never_stopped() {
     type Step = fn(usize) -> (Value, String);
     let cases: [(Step, f64); 11] = [
         (|turn| (json!({"queue": "next"}), format!("{:08x}-9b1d-4c2e", turn * 104_729)), 0.1),
@@ -165,7 +165,7 @@ async fn a_conversation_that_gets_somewhere_or_polls_patiently_is_never_stopped(
 #[tokio::test(start_paused = true)]
 async fn samples_batches_and_polls_are_never_stopped() {
     let named = |text: String| chat(&text).agent("a");
-    let rig = [stubborn().behind(PRICES).await];
+    let rig = [same_answer_provider().behind(PRICES).await];
     for _ in 0..3 {
         assert_eq!(answered(&all(&rig[0], vec![named("Sample.".into()); 64]).await), 64);
     }
@@ -195,14 +195,16 @@ async fn samples_batches_and_polls_are_never_stopped() {
     assert_eq!(stopped_at(&creative, 0.0, |_| named("Write a poem.".into())).await, None);
     let costly = [Mock::playing([Script::using(100_000, 10_000).after(5.0)]).behind(PRICES).await];
     assert_eq!(stopped_at(&costly, 0.0, |item| named(format!("Item {item}")).profile("batch")).await, None);
-    let refused = [stubborn().behind(&crate::queueing::limited("rpd = 1")).await];
+    let refused = [same_answer_provider().behind(&crate::queueing::limited("rpd = 1")).await];
     assert_eq!(stopped_at(&refused, 0.0, |_| named("Again.".into())).await, None);
-    assert!([&rig, &creative, &costly, &refused].iter().all(|[rig]| rig.told("GuardTripped").is_empty()));
+    assert!(
+        [&rig, &creative, &costly, &refused].iter().all(|[rig]| rig.events_starting_with("GuardTripped").is_empty())
+    );
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stop_is_warned_of_lapses_can_be_reset_and_makes_batch_wait() {
-    let rig = [stubborn().behind("").await];
+async fn a_loop_stop_follows_warnings_expires_can_be_reset_and_delays_batch_calls() {
+    let rig = [same_answer_provider().behind("").await];
     let stuck = || chat("Again.").agent("looper");
     let mut warned = 0;
     while let got = stuck().to(&rig[0]).await
@@ -234,7 +236,7 @@ async fn the_fleets_spending_can_be_capped_by_the_hour() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_loop_is_seen_through_new_ids_and_however_its_answer_is_chunked() {
+async fn a_loop_is_detected_despite_new_ids_and_different_chunking() {
     let chunk = |text: &str| {
         format!("data: {}\n\n", json!({"type": "response.output_text.delta", "item_id": text, "delta": text}))
     };
@@ -251,7 +253,7 @@ async fn a_loop_is_seen_through_new_ids_and_however_its_answer_is_chunked() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn giving_up_on_a_slow_model_again_and_again_is_no_loop() {
+async fn repeatedly_cancelling_a_slow_call_is_not_treated_as_a_loop() {
     let opening = "data: {\"choices\":[{\"delta\":{\"role\":\"assistant\"}}]}\n\n";
     let content = "data: {\"choices\":[{\"delta\":{\"content\":\"Well,\"}}]}\n\n";
     let stalling = |events: &str| Script::stream().send(events).wait(100.0);
@@ -263,5 +265,5 @@ async fn giving_up_on_a_slow_model_again_and_again_is_no_loop() {
         call.abort();
         pause(0.1).await;
     }
-    assert_eq!((mock.seen().len(), rig.told("GuardTripped").len()), (8, 0));
+    assert_eq!((mock.seen().len(), rig.events_starting_with("GuardTripped").len()), (8, 0));
 }

@@ -1,10 +1,10 @@
-//! What may be honest is slowed a little, and stopped only once it has wasted real money.
+//! Repetition that may be legitimate is slowed a little, and is stopped only after it has wasted `waste_usd`.
 
 use serde_json::{Value, json};
 
-use super::{conversations, saying, stopped_at, stubborn};
+use super::{conversations, same_answer_provider, saying, stopped_at};
 use crate::budgets::PRICES;
-use crate::client::{Ask, all, answered, chat, chat_with};
+use crate::client::{TestRequest, all, answered, chat, chat_with};
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
 
@@ -13,11 +13,11 @@ fn costly() -> Mock {
     Mock::playing([Script::using(100_000, 0).after(2.0)])
 }
 
-fn cycle(call: usize) -> Ask {
+fn cycle(call: usize) -> TestRequest {
     chat(&format!("Question {}", call % 5))
 }
 
-fn nagging(turns: usize, answer: fn(usize) -> String) -> Ask {
+fn try_again_conversation(turns: usize, answer: fn(usize) -> String) -> TestRequest {
     let pair = |turn| {
         [json!({"role": "assistant", "content": answer(turn)}), json!({"role": "user", "content": "Wrong. Try again."})]
     };
@@ -26,8 +26,8 @@ fn nagging(turns: usize, answer: fn(usize) -> String) -> Ask {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_eval_finishes_and_is_told_that_it_was_slowed() {
-    let rig = stubborn().behind("").await;
+async fn an_eval_that_repeats_prompts_finishes_with_a_slowed_warning() {
+    let rig = same_answer_provider().behind("").await;
     let (mut held, mut slowed) = (0.0, 0);
     for call in 0..50 {
         let got = cycle(call).agent("eval").to(&rig).await;
@@ -39,12 +39,12 @@ async fn an_eval_finishes_and_is_told_that_it_was_slowed() {
     for call in 0..100 {
         assert_eq!(chat(&format!("Block {}", call / 20)).agent("eval").to(&rig).await.status, 200);
     }
-    assert_eq!(rig.told("GuardTripped"), [""; 0]);
+    assert_eq!(rig.events_starting_with("GuardTripped"), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
-async fn pacing_fails_no_call() {
-    let rig = [stubborn().behind("").await];
+async fn pacing_never_makes_a_call_fail() {
+    let rig = [same_answer_provider().behind("").await];
     assert_eq!(stopped_at(&rig, 0.0, cycle).await, None);
     let [rig] = rig;
     let usual = cycle(0).to(&rig).await;
@@ -60,12 +60,12 @@ async fn pacing_fails_no_call() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn less_sure_loops_are_stopped_after_a_few_dollars() {
-    type Prompts = fn(usize) -> Ask;
+async fn suspected_loops_are_stopped_after_a_few_dollars() {
+    type Prompts = fn(usize) -> TestRequest;
     let loops: [(Prompts, f64); 4] = [
         (cycle, 0.0),
         (|_| chat("Any news?"), 5.0),
-        (|turns| nagging(turns, |_| "It is 42.".into()), 0.0),
+        (|turns| try_again_conversation(turns, |_| "It is 42.".into()), 0.0),
         (|turns| conversations(turns, &|_| (json!({"job": 7}), "running".into()))[0].clone(), 5.0),
     ];
     for (index, (ask, gap)) in loops.into_iter().enumerate() {
@@ -86,7 +86,7 @@ async fn waste_is_counted_across_restarts() {
     for turns in [0..15, 15..30, 30..45] {
         let rig = site.replica(PRICES).await;
         for _ in turns {
-            nagging(mock.seen().len(), |_| "It is 42.".into()).to(&rig).await;
+            try_again_conversation(mock.seen().len(), |_| "It is 42.".into()).to(&rig).await;
         }
         rig.engine.close().await;
     }
@@ -94,9 +94,9 @@ async fn waste_is_counted_across_restarts() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn what_brings_something_new_is_never_slowed_whatever_it_costs() {
-    let asks: [fn(usize) -> Ask; 3] = [
-        |turns| nagging(turns, |turn| format!("It is {turn}.")),
+async fn calls_with_new_prompts_or_answers_are_never_slowed_whatever_they_cost() {
+    let asks: [fn(usize) -> TestRequest; 3] = [
+        |turns| try_again_conversation(turns, |turn| format!("It is {turn}.")),
         |item| chat(&format!("Is order {:08x}-9b1d-4c2e an error?", item * 104_729)),
         |item| chat(&format!("Is a latency of {item}ms acceptable?")),
     ];

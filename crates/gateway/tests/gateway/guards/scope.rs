@@ -1,15 +1,15 @@
-//! A tight loop is stopped however it is run, and nobody else is.
+//! A tight loop is stopped however it is run, and other callers are unaffected.
 
 use http::Method;
 use serde_json::json;
 
-use super::{conversations, stopped_at, stubborn};
-use crate::client::{Ask, chat, chat_with, get};
+use super::{conversations, same_answer_provider, stopped_at};
+use crate::client::{TestRequest, chat, chat_with, get};
 use crate::harness::Rig;
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
 
-fn looping(rig: &Rig, ask: Ask) -> tokio::task::JoinHandle<Option<usize>> {
+fn looping(rig: &Rig, ask: TestRequest) -> tokio::task::JoinHandle<Option<usize>> {
     let rig = [rig.clone()];
     tokio::spawn(async move { stopped_at(&rig, 0.0, |_| ask.clone()).await })
 }
@@ -20,7 +20,7 @@ async fn threads_in_a_loop_are_stopped_within_thirty_calls_with_or_without_a_nam
         [1, 2, 4, 8, 10].into_iter().flat_map(|n| [(n, chat("Again.")), (n, chat("Again.").agent("a"))])
     {
         for spread in [0.0, 0.013] {
-            let mock = stubborn();
+            let mock = same_answer_provider();
             let rig = mock.behind("").await;
             let mut running = Vec::new();
             for _ in 0..threads {
@@ -31,14 +31,14 @@ async fn threads_in_a_loop_are_stopped_within_thirty_calls_with_or_without_a_nam
                 assert!(thread.await.unwrap().is_some());
             }
             assert!((20..=30).contains(&mock.seen().len()), "{threads} threads, {spread}: {}", mock.seen().len());
-            assert_eq!(rig.told("GuardTripped").len(), 1);
+            assert_eq!(rig.events_starting_with("GuardTripped").len(), 1);
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_loop_among_a_keys_other_users_stops_only_its_prompt() {
-    let rig = [stubborn().behind("").await];
+async fn an_unnamed_loop_on_a_shared_key_stops_only_its_prompt() {
+    let rig = [same_answer_provider().behind("").await];
     let looper = looping(&rig[0], chat("Again."));
     pause(0.07).await;
     assert_eq!(stopped_at(&rig, 0.0, |item| chat(&format!("Question {item}"))).await, None);
@@ -57,7 +57,7 @@ async fn one_user_of_a_service_does_not_stop_the_others() {
     let ids: [fn(&str) -> serde_json::Value; 3] =
         [|id| json!({"user": id}), |id| json!({"safety_identifier": id}), |id| json!({"metadata": {"user_id": id}})];
     for id in ids {
-        let rig = [stubborn().behind("").await];
+        let rig = [same_answer_provider().behind("").await];
         let from = |user: &str| chat_with("Hello", id(user)).agent("service");
         assert_eq!(stopped_at(&rig, 0.0, |user| from(&format!("user-{user}"))).await, None);
         assert!(stopped_at(&rig, 0.0, |_| from("ada")).await.is_some_and(|at| at < 30));
@@ -68,8 +68,8 @@ async fn one_user_of_a_service_does_not_stop_the_others() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn workers_that_share_one_prompt_between_real_work_go_on() {
-    let rig = stubborn().behind("").await;
+async fn workers_that_repeat_one_prompt_between_distinct_calls_are_not_stopped() {
+    let rig = same_answer_provider().behind("").await;
     let mut workers = Vec::new();
     for worker in 0..6 {
         let rig = [rig.clone()];
@@ -82,8 +82,8 @@ async fn workers_that_share_one_prompt_between_real_work_go_on() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stopped_prompt_goes_again_after_even_a_short_cooldown() {
-    let rig = [stubborn().behind("[guards]\ncooldown = '1s'").await];
+async fn a_stopped_prompt_is_allowed_again_after_a_short_cooldown() {
+    let rig = [same_answer_provider().behind("[guards]\ncooldown = '1s'").await];
     for _ in 0..2 {
         assert_eq!(stopped_at(&rig, 0.0, |_| chat("Again.")).await, Some(20));
         pause(1.0).await;
@@ -92,7 +92,7 @@ async fn a_stopped_prompt_goes_again_after_even_a_short_cooldown() {
 
 #[tokio::test(start_paused = true)]
 async fn restarts_neither_hide_a_loop_nor_lift_its_stop() {
-    let mock = stubborn();
+    let mock = same_answer_provider();
     let site = Site::new(mock.dial());
     for _ in 0..5 {
         let rig = site.replica("").await;
@@ -117,7 +117,7 @@ async fn a_restart_does_not_turn_polling_into_a_loop() {
         }
         rig.engine.close().await;
     }
-    // With nothing stored, the history's own words decide.
+    // With no stored state, the text of the tool results decides whether this is polling.
     let fresh = mock.behind("").await;
     assert_eq!(poll(60, "still running").to(&fresh).await.status, 200);
     let failing = conversations(60, &|_| (json!({"command": "make"}), "error 2".into()))[0].clone();
@@ -141,7 +141,7 @@ async fn two_loops_side_by_side_are_both_stopped() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn questions_about_other_days_are_no_loop() {
+async fn prompts_that_ask_about_different_times_are_not_treated_as_a_loop() {
     let rig = Mock::playing([Script::status(200, r#"{"choices":[{"message":{"content":"No."}}]}"#).after(0.2)])
         .behind("")
         .await;

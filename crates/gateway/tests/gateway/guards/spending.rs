@@ -1,15 +1,15 @@
-//! Spending far above the usual.
+//! The guard on spending far above a caller's usual rate.
 
 use serde_json::json;
 
 use super::stopped_at;
 use crate::budgets::PRICES;
-use crate::client::{Ask, all, answered, chat, chat_with, get};
+use crate::client::{TestRequest, all, answered, chat, chat_with, get};
 use crate::harness::Rig;
 use crate::mock::{Mock, Script, pause};
 use crate::site::Site;
 
-/// A calm call costs $0.002, a fanned-out one $0.025, and a wild one $0.20.
+/// A call costs $0.20 if its prompt has "Wild", $0.025 if it has "Fan", and $0.002 otherwise.
 fn provider() -> Mock {
     Mock::new(|_, seen| {
         let prices = [("Wild", 100_000), ("Fan", 12_500), ("", 1000)];
@@ -17,19 +17,19 @@ fn provider() -> Mock {
     })
 }
 
-async fn calm_for(minutes: usize, rig: &Rig, from: impl Fn(&str) -> Ask) {
+async fn calm_for(minutes: usize, rig: &Rig, from: impl Fn(&str) -> TestRequest) {
     for call in 0..minutes * 6 {
         from(&format!("Calm {call}")).to(rig).await;
         pause(10.0).await;
     }
 }
 
-fn agent(text: &str) -> Ask {
+fn agent(text: &str) -> TestRequest {
     chat(text).agent("a")
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_fan_out_after_a_quiet_spell_finishes() {
+async fn a_fan_out_after_a_quiet_period_is_not_stopped() {
     for width in [1, 10, 100] {
         let rig = provider().behind(PRICES).await;
         calm_for(11, &rig, agent).await;
@@ -38,12 +38,12 @@ async fn a_fan_out_after_a_quiet_spell_finishes() {
             assert!(answered(&replies) == width && replies.iter().all(|got| got.took < 1.6));
         }
         assert!(agent("Sum up.").to(&rig).await.header("x-tidegate-warning").contains("its cost velocity"));
-        assert_eq!(rig.told("GuardTripped"), [""; 0]);
+        assert_eq!(rig.events_starting_with("GuardTripped"), [""; 0]);
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_burst_is_stopped_once_after_a_few_dollars_if_there_is_a_usual_even_from_before_a_restart() {
+async fn a_spending_burst_is_stopped_once_given_a_baseline_that_survives_restarts() {
     for (minutes, stopped) in [(11, true), (2, false)] {
         let site = Site::new(provider().dial());
         let before = site.replica(PRICES).await;
@@ -60,8 +60,8 @@ async fn a_burst_is_stopped_once_after_a_few_dollars_if_there_is_a_usual_even_fr
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_burst_stops_the_task_user_or_conversation_behind_it() {
-    type From = fn(&str, &str) -> Ask;
+async fn a_spending_burst_stops_only_the_task_user_or_conversation_that_caused_it() {
+    type From = fn(&str, &str) -> TestRequest;
     let callers: [(From, &str); 3] = [
         (|who, text| agent(text).task(who), "task"),
         (|who, text| chat_with(text, json!({"user": who})).agent("service"), "user"),
@@ -88,9 +88,9 @@ async fn a_burst_stops_the_task_user_or_conversation_behind_it() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_burst_that_is_nobodys_in_particular_raises_the_alert_and_goes_on() {
+async fn a_spending_burst_with_no_identifiable_caller_raises_an_alert_and_is_not_stopped() {
     let rig = [provider().behind(PRICES).await];
     calm_for(11, &rig[0], chat).await;
     assert_eq!(stopped_at(&rig, 0.0, |call| chat(&format!("Wild {call}"))).await, None);
-    assert!(matches!(&rig[0].told("Alert")[..], [alert] if alert.contains("would have been stopped")));
+    assert!(matches!(&rig[0].events_starting_with("Alert")[..], [alert] if alert.contains("would have been stopped")));
 }
