@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart():
-    """Under `nohup` or in the background these are ignored, and the programs under test would inherit that."""
+    """Restores signals that `nohup` or a background shell ignores, since the programs under test would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 

@@ -9,7 +9,7 @@ import urllib.request
 from urllib.parse import urlsplit
 
 MESSAGES = [{"role": "user", "content": "When is high water?"}]
-# Below the range that the system gives out and apart for each worker, so that none is taken while it lies idle.
+# Ports are below the ephemeral range and distinct for each pytest worker, so that nothing else takes an idle one.
 WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 PORTS = iter(random.sample(range(10_000 + WORKER % 20, 32_000, 20), 1100))
 
@@ -42,7 +42,7 @@ def fault(name):
 
 
 def chat(server, headers=None, **fields):
-    """A plain HTTP call with no retries: its status, headers and body."""
+    """Makes one HTTP chat call with no retries. Returns its status, headers and body."""
     connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=30)
     try:
         body = json.dumps({"model": "sim", "messages": MESSAGES} | fields)

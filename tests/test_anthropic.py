@@ -16,7 +16,7 @@ def test_a_throttled_message_is_answered(client):
     assert raw.headers["x-tidegate-attempts"] == "2" and int(raw.headers["x-tidegate-queued-ms"]) >= 990
 
 
-def test_a_streamed_tool_call_and_its_result(client):
+def test_a_streamed_tool_call_and_its_result_round_trip(client):
     ask = ASK | {"tools": [{"name": "look_up", "input_schema": {"type": "object"}}]}
     with client.messages.stream(**ask, extra_headers=fault("stream-error*2")) as stream:
         assert [event.type for event in stream].count("message_start") == 1
@@ -30,7 +30,7 @@ def test_a_streamed_tool_call_and_its_result(client):
 @pytest.mark.parametrize(
     ("name", "status", "sends"), [("no-credit", 402, 1), ("bad-key", 401, 1), ("overloaded", 529, 5)]
 )
-def test_errors_keep_their_status_and_are_not_multiplied(client, sim, name, status, sends):
+def test_errors_keep_their_status_and_the_sdk_adds_no_retries(client, sim, name, status, sends):
     with pytest.raises(anthropic.APIStatusError, match="simulated") as raised:
         client.messages.create(**ASK, extra_headers=fault(name))
     assert (raised.value.status_code, stats(sim)["requests"]) == (status, sends)

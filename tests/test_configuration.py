@@ -1,4 +1,4 @@
-"""A configuration file as people save it, and as they get it wrong."""
+"""Configuration files with varied formatting, encodings and common mistakes."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -55,7 +55,7 @@ def assert_refused(done, line, words):
     assert f"tidegate.toml:{line}:" in done.stderr and words in done.stderr, done.stderr
 
 
-def test_check_prints_what_was_written_and_the_defaults_beside_it(load):
+def test_check_prints_configured_values_and_defaults(load):
     printed = " ".join(load(CLEAN).stdout.split())
     for value in (
         "500 requests a minute (configured)",
@@ -85,7 +85,7 @@ def test_check_prints_what_was_written_and_the_defaults_beside_it(load):
         "space after a URL": edited('/v1"', '/v1 "'),
     },
 )
-def test_another_spelling_gives_the_same_settings(load, content):
+def test_formatting_variants_give_the_same_settings(load, content):
     done = load(content)
     assert done.returncode == 0, done.stderr
     assert done.stdout == load(CLEAN).stdout
@@ -99,7 +99,7 @@ def test_another_spelling_gives_the_same_settings(load, content):
         "Latin-1 comment": (CLEAN.encode("latin-1"), "UTF-8"),
     },
 )
-def test_another_encoding_is_read_or_named(load, content, words):
+def test_a_non_utf8_file_is_read_or_refused_with_its_encoding(load, content, words):
     done = load(content)
     if done.returncode == 0:
         assert done.stdout == load(CLEAN).stdout
@@ -123,7 +123,7 @@ def test_another_encoding_is_read_or_named(load, content, words):
         "URL of an operation": (edited("/v1", "/v1/chat/completions"), 4, "leave out the `/chat/completions`"),
     },
 )
-def test_a_slip_is_refused_with_its_cause(load, content, line, words):
+def test_a_syntax_or_value_mistake_is_refused_with_its_cause(load, content, line, words):
     assert_refused(load(content), line, words)
 
 
@@ -156,7 +156,7 @@ def test_a_call_arrives_at_the_same_path_however_the_url_ends(start, serve_http,
         "limit that nothing reaches": (limited("rpm = 5\n[[providers.main.limits]]\ntpm = 9"), 6, "already covers"),
     },
 )
-def test_a_mistake_stops_both_commands_at_its_line(load, command, content, line, words):
+def test_a_mistake_stops_check_and_serve_with_its_line_number(load, command, content, line, words):
     assert_refused(load(content, *command), line, words)
 
 
@@ -175,14 +175,14 @@ def test_a_limit_of_zero_is_refused(load, content):
 
 
 @pytest.mark.parametrize("limit", ["rpm = 1", "rpd = 1", "tpm = 300", "tpd = 300", "input_tpm = 300"])
-def test_writing_a_limit_down_is_enough_and_a_wait_of_zero_is_none(start, sim, limit):
+def test_a_configured_limit_is_enforced_and_max_wait_zero_never_queues(start, sim, limit):
     gateway = start("serve", config=limited(limit, sim.url) + "[profiles.standard]\nmax_wait = 0")
     two_hundred_tokens = [{"role": "user", "content": "tide " * 170}]
     assert [chat(gateway, messages=two_hundred_tokens, max_tokens=8)[0] for _ in range(2)] == [200, 429]
     assert stats(sim)["requests"] == 1
 
 
-def test_writing_a_concurrency_down_is_enough(start):
+def test_a_configured_concurrency_limit_is_enforced(start):
     sim = start("sim", "--latency", "0.3")
     gateway = start("serve", config=limited("concurrency = 1", sim.url))
     with ThreadPoolExecutor() as pool:

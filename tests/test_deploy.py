@@ -1,4 +1,4 @@
-"""The Kubernetes manifests, with processes in the place of pods."""
+"""The Kubernetes manifests, with local processes in place of pods."""
 
 import re
 import subprocess
@@ -27,13 +27,13 @@ POD = DEPLOYMENT["template"]["spec"]
 
 
 @pytest.mark.parametrize("each", MANIFESTS, ids=lambda each: f"{each['kind']}/{each['metadata']['name']}")
-def test_a_manifest_fits_the_schema_which_knows_a_stray_field(each):
+def test_each_manifest_passes_strict_schema_validation(each):
     kubernetes_validate.validate(each, "1.34", strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(each | {"stray": 1}, "1.34", strict=True)
 
 
-def test_services_lead_to_their_pods_and_the_image_agrees():
+def test_services_select_their_pods_and_the_manifests_match_the_image():
     for kind, name in (("Deployment", "tidegate"), ("StatefulSet", "tidegate-redis")):
         service, pod = manifest("Service", name)["spec"], manifest(kind, name)["spec"]["template"]
         [port], [exposed] = service["ports"], pod["spec"]["containers"][0]["ports"]
@@ -58,7 +58,7 @@ def environment(container, secrets):
 
 
 def mount(folder, files):
-    """Writes or updates a volume as the kubelet does, by turning one link to a new folder."""
+    """Writes or updates a volume as the kubelet does, by switching one symlink to a new folder."""
     version = folder / f"..{time.monotonic_ns()}"
     version.mkdir(parents=True)
     for name, text in files.items():
@@ -111,7 +111,7 @@ def cluster(start, redis, serve_http, tmp_path):
 
     def pods():
         variables = {name: local(value) for name, value in environment(GATEWAY, secrets).items()}
-        # Each has a disk of its own, so whatever they share goes through Redis.
+        # Each pod has its own data directory, so pods share state only through Redis.
         started = [
             start(*map(local, GATEWAY["args"]), env=variables | {"XDG_DATA_HOME": f"{tmp_path}/{time.monotonic_ns()}"})
             for _ in range(DEPLOYMENT["replicas"])
@@ -124,7 +124,7 @@ def cluster(start, redis, serve_http, tmp_path):
     return SimpleNamespace(pods=pods, key=key, heard=heard, store=store, paths=paths)
 
 
-def test_three_replicas_want_a_key_and_share_a_limit_that_outlives_them(cluster):
+def test_three_replicas_require_a_key_and_share_a_limit_that_survives_restarts(cluster):
     pods = cluster.pods()
     assert len(pods) == 3 and "NOAUTH" in cluster.store.ask("ping")
     for pod in pods:
@@ -143,13 +143,13 @@ def test_three_replicas_want_a_key_and_share_a_limit_that_outlives_them(cluster)
     assert [chat(pod, bearer(cluster.key))[0] for pod in cluster.pods()] == [429] * 3
 
 
-def test_updated_secrets_take_hold_without_a_restart(cluster, tmp_path):
+def test_updated_secrets_apply_without_a_restart(cluster, tmp_path):
     pods = cluster.pods()
     keys(tmp_path / "keys.toml", "revoke", "research")
     new = keys(tmp_path / "keys.toml", "create", "support")
     mount(cluster.paths["providers"], {"openai": "sk-second\n"})
     mount(cluster.paths["keys"], {"keys.toml": (tmp_path / "keys.toml").read_text()})
-    # A malformed call shows whether its key is known, and spends none of the limit.
+    # A malformed call shows whether its Tidegate key is accepted, without using any quota.
     until(lambda: all(chat(pod, bearer(cluster.key) | {"x-tidegate-profile": "none"})[0] == 401 for pod in pods))
     time.sleep(1)
     assert [chat(pod, bearer(new))[0] for pod in pods] == [200] * 3

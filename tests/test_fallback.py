@@ -1,4 +1,4 @@
-"""Outages, through the official SDKs."""
+"""Fallbacks during provider outages, through the official SDKs."""
 
 import json
 import time
@@ -20,7 +20,7 @@ def routed(primary_kind, primary, fallback_kind, fallback, more=""):
 
 
 def tool_conversation(client, opening):
-    """A streamed tool call and the answer to its result. Returns who served each."""
+    """Streams a tool call and then the answer to its result. Returns the model that served each."""
     messages, tools, models = [{"role": "user", "content": opening}], [{"type": "function", "function": TOOL}], []
     for _ in range(2):
         with client.chat.completions.stream(model="smart", messages=messages, tools=tools) as stream:
@@ -34,7 +34,7 @@ def tool_conversation(client, opening):
     return models
 
 
-def test_a_fleet_rides_out_thirty_seconds_without_its_primary(start):
+def test_a_fleet_falls_back_during_a_thirty_second_outage_and_then_returns(start):
     primary = start("sim", "--latency", "0.3", "--outage-after", "5", "--outage-for", "30")
     fallback = start("sim", "--latency", "0.3")
     gateway = start("serve", config=routed("openai", primary.url, "anthropic", fallback.url))
@@ -65,19 +65,19 @@ def test_a_fleet_rides_out_thirty_seconds_without_its_primary(start):
 
 
 @pytest.fixture
-def moving(start, sim):
-    """A gateway whose primary has no credit, so that every call moves."""
+def fallback_gateway(start, sim):
+    """A gateway whose primary has no credit, so that every call falls back."""
 
-    def moving(primary_kind, fallback_kind):
+    def fallback_gateway(primary_kind, fallback_kind):
         broke = start("sim", "--fault-rate", "1", "--faults", "no-credit")
         return start("serve", config=routed(primary_kind, broke.url, fallback_kind, sim.url))
 
-    return moving
+    return fallback_gateway
 
 
 @pytest.mark.parametrize("fallback", ["anthropic", "gemini"])
-def test_openai_callers(moving, fallback):
-    client = openai.OpenAI(base_url=f"{moving('openai', fallback).url}/v1", api_key="sk-test")
+def test_openai_sdk_calls_fall_back_to_other_vendors(fallback_gateway, fallback):
+    client = openai.OpenAI(base_url=f"{fallback_gateway('openai', fallback).url}/v1", api_key="sk-test")
     assert client.chat.completions.create(model="smart", messages=MESSAGES).usage.completion_tokens > 0
     with client.chat.completions.stream(
         model="smart", messages=MESSAGES, tools=[{"type": "function", "function": TOOL}]
@@ -89,8 +89,8 @@ def test_openai_callers(moving, fallback):
 
 
 @pytest.mark.parametrize("fallback", ["openai", "gemini"])
-def test_anthropic_callers(moving, fallback):
-    client = anthropic.Anthropic(base_url=moving("anthropic", fallback).url, api_key="sk-test")
+def test_anthropic_sdk_calls_fall_back_to_other_vendors(fallback_gateway, fallback):
+    client = anthropic.Anthropic(base_url=fallback_gateway("anthropic", fallback).url, api_key="sk-test")
     ask = {"model": "smart", "max_tokens": 100, "messages": MESSAGES, "system": "Be brief."}
     assert client.messages.create(**ask).content[0].text.startswith("ok.")
     with client.messages.stream(**ask, tools=[{"name": "look_up", "input_schema": {"type": "object"}}]) as stream:
@@ -99,8 +99,10 @@ def test_anthropic_callers(moving, fallback):
 
 
 @pytest.mark.parametrize("fallback", ["openai", "anthropic"])
-def test_gemini_callers(moving, fallback):
-    with genai.Client(api_key="test-key", http_options={"base_url": moving("gemini", fallback).url}) as client:
+def test_gemini_sdk_calls_fall_back_to_other_vendors(fallback_gateway, fallback):
+    with genai.Client(
+        api_key="test-key", http_options={"base_url": fallback_gateway("gemini", fallback).url}
+    ) as client:
         assert client.models.generate_content(model="smart", contents="Hello").text.startswith("ok.")
         config = {"tools": [{"function_declarations": [{"name": "look_up"}]}]}
         chunks = client.models.generate_content_stream(model="smart", contents="Hello", config=config)
@@ -116,7 +118,7 @@ def test_a_translated_stream_that_is_cut_raises(start, serve_http):
         list(client.messages.create(model="smart", max_tokens=100, messages=MESSAGES, stream=True))
 
 
-def test_the_semantic_cache_with_the_real_model(start, sim):
+def test_the_semantic_cache_matches_a_paraphrase_with_the_real_embedding_model(start, sim):
     config = routed("openai", sim.url, "openai", sim.url, "cache = 'semantic'")
     gateway = start("serve", config=config)
 

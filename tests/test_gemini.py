@@ -24,7 +24,7 @@ def test_failures_are_retried_although_the_sdk_never_would(models):
     assert "".join(chunk.text for chunk in chunks).startswith("ok. ok.") and chunks[-1].usage_metadata
 
 
-def test_a_streamed_tool_call(models):
+def test_a_streamed_tool_call_arrives_complete(models):
     chunks = models.generate_content_stream(**ask(tools=[{"function_declarations": [{"name": "look_up"}]}]))
     (call,) = [call for chunk in chunks for call in chunk.function_calls or []]
     assert (call.name, call.args) == ("look_up", {"query": "tide"})

@@ -20,12 +20,12 @@ def check(tmp_path, root, a, b):
         ("use a::A;\npub struct Root(A);", "fn f(_: crate::Root) {}"),
     ],
 )
-def test_a_circle_is_reported(tmp_path, root, b):
+def test_an_import_cycle_is_reported(tmp_path, root, b):
     result = check(tmp_path, root, "use crate::b::B;", b)
     assert result.returncode == 1
     assert "a imports b" in result.stderr
 
 
-def test_comments_and_unit_tests_may_name_anything(tmp_path):
+def test_imports_in_comments_and_unit_tests_are_ignored(tmp_path):
     b = "/// See [`crate::a::A`].\nuse super::B;\n#[cfg(test)]\nmod tests {\n    use crate::a::A;\n}"
     assert check(tmp_path, "", "use crate::b::B;", b).returncode == 0

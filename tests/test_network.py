@@ -13,7 +13,7 @@ from helpers import chat, respond
 
 @pytest.fixture
 def secure(serve_http, tmp_path):
-    """A provider behind TLS: its URL, and the environment that trusts it."""
+    """A provider behind TLS. Returns its URL and the environment variables that make it trusted."""
     authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("localhost").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "roots.pem")
@@ -21,7 +21,7 @@ def secure(serve_http, tmp_path):
     return f"https://localhost:{port}", {"SSL_CERT_FILE": str(tmp_path / "roots.pem")}
 
 
-def test_tls_goes_by_the_systems_roots_and_distrust_is_not_retried(start, secure):
+def test_tls_uses_the_system_roots_and_an_untrusted_certificate_is_not_retried(start, secure):
     url, trust = secure
     assert chat(start("serve", "--upstream", url, env=trust))[0] == 200
     status, headers, body = chat(start("serve", "--upstream", url))

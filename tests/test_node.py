@@ -4,7 +4,7 @@ import subprocess
 from conftest import BINARY, QUICK_RETRIES, ROOT
 
 
-def test_the_node_sdks(sim, tmp_path):
+def test_the_node_sdks_work_through_the_gateway(sim, tmp_path):
     config = tmp_path / "tidegate.toml"
     config.write_text(QUICK_RETRIES)
     command = [

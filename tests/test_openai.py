@@ -13,7 +13,7 @@ def client(gateway):
     return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="sk-test")
 
 
-def test_chat_embeddings_and_models(client):
+def test_chat_embeddings_and_model_listing_work_through_the_gateway(client):
     raw = client.chat.completions.with_raw_response.create(model="sim", messages=MESSAGES)
     assert raw.parse().choices[0].message.content.startswith("ok.")
     assert raw.headers["x-tidegate-served-by"] == "upstream/sim"
@@ -29,7 +29,7 @@ def test_a_stream_has_a_usage_chunk_only_if_asked(client, asks_for_usage):
     assert sum(not chunk.choices for chunk in chunks) == asks_for_usage
 
 
-def test_a_streamed_tool_call_and_its_result(client):
+def test_a_streamed_tool_call_and_its_result_round_trip(client):
     tools = [{"type": "function", "function": TOOL}]
     headers = fault("stream-error*2")
     with client.chat.completions.stream(model="sim", messages=MESSAGES, tools=tools, extra_headers=headers) as stream:
@@ -40,7 +40,7 @@ def test_a_streamed_tool_call_and_its_result(client):
     assert client.chat.completions.create(model="sim", messages=history, tools=tools).choices[0].finish_reason == "stop"
 
 
-def test_responses(client):
+def test_the_responses_api_works_streamed_and_unstreamed(client):
     assert client.responses.create(model="sim", input="Hello", extra_headers=fault("error*1")).output_text
     with client.responses.stream(model="sim", input="Hello", tools=[{"type": "function", **TOOL}]) as stream:
         assert stream.get_final_response().output[0].name == "look_up"
@@ -56,7 +56,7 @@ def test_responses(client):
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_sdks_retries_do_not_multiply_ours(client, sim, name, error, sends, stream):
+def test_the_sdk_adds_no_retries_to_the_gateways(client, sim, name, error, sends, stream):
     with pytest.raises(error, match="simulated"):
         client.chat.completions.create(model="sim", messages=MESSAGES, stream=stream, extra_headers=fault(name))
     assert stats(sim)["requests"] == sends
@@ -71,13 +71,13 @@ def test_a_cut_stream_raises(client, sim):
 
 
 @pytest.mark.parametrize("credential", [{"api_key": "azure-key"}, {"azure_ad_token": "eyJ-entra"}])
-def test_azure(gateway, credential):
+def test_the_azure_client_works_with_an_api_key_or_an_entra_token(gateway, credential):
     client = openai.AzureOpenAI(azure_endpoint=gateway.url, api_version="2024-10-21", **credential)
     raw = client.chat.completions.with_raw_response.create(model="prod", messages=MESSAGES)
     assert raw.parse().choices and raw.headers["x-tidegate-served-by"] == "upstream/prod"
 
 
-def test_a_fleet_finishes_at_a_limit_that_nobody_configured(start):
+def test_a_fleet_finishes_under_a_learned_limit_with_few_429s(start):
     sim = start("sim", "--rpm", "1200", "--burst", "1", "--latency", "0.1")
     gateway = start("serve", "--upstream", sim.url)
 

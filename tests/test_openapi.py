@@ -1,4 +1,4 @@
-"""The admin API's OpenAPI document, held against a gateway with traffic and tasks."""
+"""Checks the admin API's OpenAPI document against a gateway with traffic and tasks."""
 
 import asyncio
 import http.client
@@ -41,7 +41,7 @@ loop_calls = 5
 
 
 def closed(schema):
-    """The document leaves room for new fields. Here, one that it lacks is a failure."""
+    """Forbids extra fields, which the document allows, so that an undocumented field fails the test."""
     if isinstance(schema, list):
         return [closed(each) for each in schema]
     if not isinstance(schema, dict):
@@ -114,8 +114,8 @@ def api(start, tmp_path):
     return api
 
 
-async def leave_runs(data_dir, provider):
-    """Runs that have ended in each way, and some that need a person."""
+async def create_runs(data_dir, provider):
+    """Creates runs that completed or were undone, and runs that need a person."""
     ask = tidegate.OpenAIBackend("gpt-4o-mini", base_url=provider + "/v1", api_key="sk-test").step("ask")
 
     @tidegate.step(effect="idempotent", retry=tidegate.RetryPolicy(max_retries=1, backoff=0.01, jitter=0), timeout=30)
@@ -213,17 +213,17 @@ def use_tasks(api):
     assert any("stored" in each for each in entries)
 
 
-def test_the_document_is_openapi():
+def test_the_document_is_valid_openapi():
     assert not list(OpenAPIV31SpecValidator(DOCUMENT).iter_errors())
 
 
-def test_the_gateway_serves_the_same_paths(gateway):
+def test_the_gateway_serves_a_document_with_the_same_paths(gateway):
     assert get(gateway, "/tidegate/v1/openapi.json").get("paths", {}).keys() == DOCUMENT["paths"].keys()
 
 
 def test_every_operation_answers_as_described(api, tmp_path):
     use_calls(api)
-    asyncio.run(leave_runs(tmp_path / "state", api.sim.url))
+    asyncio.run(create_runs(tmp_path / "state", api.sim.url))
     use_tasks(api)
     assert api("health") == api("readiness") == {"status": "ok", "replicas": 1}
     assert api("metrics").endswith("# EOF\n")
@@ -233,7 +233,7 @@ def test_every_operation_answers_as_described(api, tmp_path):
     assert api.parameters == described
 
 
-def test_every_operation_wants_the_roles_that_it_names(api):
+def test_every_operation_requires_its_documented_roles(api):
     for id, (_, _, operation) in OPERATIONS.items():
         if allowed := roles(operation):
             inside = {each["name"]: 1 for each in operation.get("parameters", []) if each["in"] == "path"}

@@ -75,7 +75,7 @@ def test_keys_are_created_listed_used_by_the_sdks_and_revoked(start, sim, tmp_pa
         (["revoke", "absent"], "no key of this name"),
     ],
 )
-def test_a_bad_change_to_the_keys_loses_nothing(arguments, words, tmp_path):
+def test_an_invalid_keys_command_leaves_the_key_file_unchanged(arguments, words, tmp_path):
     file = tmp_path / "keys.toml"
     new_key("taken", "--keys", file)
     before, done = file.read_text(), tidegate("keys", *arguments, "--keys", file)
@@ -118,7 +118,7 @@ def test_tls_is_served_and_its_certificate_can_be_replaced(start, sim, tmp_path)
     gateway.wait_for("stays in force.*tls_key")
 
 
-def test_sighup_frees_a_waiter_and_a_bad_file_changes_nothing(start, sim, tmp_path):
+def test_sighup_applies_new_limits_to_a_waiting_call_and_ignores_an_invalid_file(start, sim, tmp_path):
     gateway = start("serve", config=limited(sim, "rpm = 1\nrpd = 2"))
     config = gateway.log.with_suffix(".toml")
     assert chat(gateway)[0] == 200
@@ -135,7 +135,7 @@ def test_sighup_frees_a_waiter_and_a_bad_file_changes_nothing(start, sim, tmp_pa
     assert chat(gateway)[1]["x-tidegate-error"] == "quota_exhausted"
 
 
-def test_sigterm_finishes_a_stream_and_sends_a_queued_call_away(start):
+def test_sigterm_finishes_a_stream_and_tells_a_queued_call_to_retry(start):
     sim = start("sim", "--latency", "3")
     gateway = start("serve", config=limited(sim, "concurrency = 1"))
     with ThreadPoolExecutor() as pool:
@@ -150,7 +150,7 @@ def test_sigterm_finishes_a_stream_and_sends_a_queued_call_away(start):
     assert gateway.process.wait(10) == 0 and stats(sim)["requests"] == 1
 
 
-def test_status_names_the_binding_limit_and_callers_text_stays_text(start, sim):
+def test_status_names_the_binding_limit_and_escapes_caller_supplied_text(start, sim):
     admin, agent = new_key("root", "--role", "admin"), new_key("crawler", "--usd", "5")
     gateway = start("serve", "--log-calls", config=limited(sim, "rpm = 500\ntpm = 100"))
     headers = bearer(agent) | {"x-tidegate-agent": HOSTILE.encode()}
@@ -243,7 +243,7 @@ def test_no_secret_shows_when_connections_fail(start, redis, tmp_path):
     assert not [secret for secret in secrets if secret in "".join(shown)]
 
 
-def test_completions_complete():
+def test_bash_completions_complete_a_subcommand():
     script = tidegate("completions", "bash").stdout
     ask = "COMP_WORDS=(tidegate keys rev); COMP_CWORD=2; _tidegate tidegate rev keys; echo $COMPREPLY"
     assert subprocess.run(["bash"], input=f"{script}\n{ask}", capture_output=True, text=True).stdout == "revoke\n"

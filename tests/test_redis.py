@@ -38,7 +38,7 @@ def answered(gateways, calls, **more):
         )
 
 
-def test_tls_and_a_password(redis, replicas, tmp_path):
+def test_replicas_share_a_limit_over_tls_with_a_password(redis, replicas, tmp_path):
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(tmp_path / "roots.pem")
     authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
@@ -65,7 +65,7 @@ def test_two_hundred_calls_overshoot_a_nearly_spent_budget_by_at_most_one(redis,
     assert 85 < spent <= 100 + 21
 
 
-def test_one_call_for_an_idempotency_key_across_replicas_and_a_kill(redis, replicas, start, sim):
+def test_an_idempotency_key_makes_one_call_across_replicas_and_restarts(redis, replicas, start, sim):
     url, key = redis().url, {"Idempotency-Key": "once"}
     gateways = replicas(url)
     assert answered(gateways, 30, headers=key, stream=True) == 30
@@ -75,7 +75,7 @@ def test_one_call_for_an_idempotency_key_across_replicas_and_a_kill(redis, repli
     assert (headers["x-tidegate-replayed"], stats(sim)["requests"]) == ("true", 1) and body.endswith("[DONE]\n\n")
 
 
-def test_frozen_and_then_emptied(redis, replicas, serve_http):
+def test_replicas_keep_to_a_limit_and_alert_when_redis_freezes_or_loses_its_data(redis, replicas, serve_http):
     alerts = []
 
     def hook(request):
@@ -100,7 +100,7 @@ def test_frozen_and_then_emptied(redis, replicas, serve_http):
     assert answered(gateways, 30) == 8 and alerts.count("records_lost") == 1
 
 
-def test_a_killed_replicas_slot_comes_back(redis, replicas, sim):
+def test_a_killed_replicas_slot_is_released(redis, replicas, sim):
     dying, living = replicas(redis().url, DAY_OF_12 + "concurrency = 1", count=2)
     with ThreadPoolExecutor() as pool:
         pool.submit(chat, dying, {"x-sim-fault": "stall"})
@@ -110,7 +110,7 @@ def test_a_killed_replicas_slot_comes_back(redis, replicas, sim):
     assert chat(living, {"x-tidegate-max-wait": "15"})[0] == 200
 
 
-def test_sentinel_failover(redis, replicas):
+def test_a_limit_survives_a_sentinel_failover(redis, replicas):
     primary = redis("repl-diskless-sync-delay 0")
     standby = redis(f"replicaof 127.0.0.1 {primary.port}")
     until(lambda: "master_link_status:up" in standby.ask("info", "replication"))
@@ -125,7 +125,7 @@ def test_sentinel_failover(redis, replicas):
     assert answered(gateways, 30) == 6
 
 
-def test_cluster_failover(redis, replicas):
+def test_a_limit_survives_a_cluster_failover(redis, replicas):
     def node():
         bus = free_port()
         return redis(

@@ -1,4 +1,4 @@
-"""`tidegate run`."""
+"""Tests of `tidegate run`."""
 
 import json
 import os
@@ -28,18 +28,18 @@ def run(program, *flags, env=None):
     )
 
 
-def test_the_commands_output_and_exit_code_are_its_own_and_a_summary_follows(sim):
+def test_the_commands_output_and_exit_code_pass_through_and_a_summary_follows(sim):
     done = run(CALL_OPENAI + "ask(); ask(); print('mine'); raise SystemExit(7)", "--upstream", sim.url)
     assert (done.returncode, done.stdout) == (7, "mine\n")
     assert "2 calls: 2 answered, 0 failed" in done.stderr
 
 
-def test_a_missing_command_is_127():
+def test_a_missing_command_exits_with_127():
     done = subprocess.run([BINARY, "run", "--", "no-such-command"], capture_output=True, text=True)
     assert done.returncode == 127 and "no-such-command" in done.stderr
 
 
-def test_each_base_url_already_set_is_the_upstream_of_its_own_dialect(serve_http):
+def test_each_preset_base_url_becomes_the_upstream_for_its_api(serve_http):
     seen = []
 
     def handle(request):
@@ -95,7 +95,7 @@ def test_a_signal_is_passed_on_and_the_gateway_outlives_the_clean_up(sim, number
         assert process.wait(20) == 5 and b"1 answered" in process.stderr.read()
 
 
-def test_a_command_killed_by_a_signal_gives_the_shells_code():
+def test_a_command_killed_by_a_signal_exits_with_128_plus_the_signal():
     assert run("import os; os.kill(os.getpid(), 15)").returncode == 143
 
 
@@ -109,7 +109,7 @@ def test_under_nohup_the_command_survives_a_hangup():
         assert process.wait(20) == 0
 
 
-def test_flags_name_a_program_that_sets_no_headers(sim, tmp_path):
+def test_the_agent_and_profile_flags_apply_to_a_program_that_sets_no_headers(sim, tmp_path):
     config = tmp_path / "tidegate.toml"
     config.write_text(
         "[[budgets]]\nscope = 'agent'\nnames = ['scout']\nperiod = 'day'\ntokens = 3\n[profiles.once]\nmax_retries = 0"
@@ -177,7 +177,7 @@ list(ThreadPoolExecutor({threads}).map(lambda _: ask(), range(150)))
     assert 20 <= len(seen) <= 30
 
 
-def test_a_key_goes_only_to_the_address_that_its_variable_named(serve_http, tmp_path):
+def test_an_api_key_goes_only_to_the_base_url_that_its_client_used(serve_http, tmp_path):
     heard = []
 
     def provider(name):

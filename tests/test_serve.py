@@ -46,7 +46,7 @@ def test_a_day_counter_survives_being_killed(start, sim):
     assert [chat(second)[0] for _ in range(2)] == [200, 429]
 
 
-def test_a_key_is_in_no_log_reply_or_file(start, serve_http, tmp_path):
+def test_an_api_key_appears_in_no_log_reply_or_file(start, serve_http, tmp_path):
     def echo(request):
         respond(request, {"error": {"code": "insufficient_quota", "message": request.headers["authorization"]}}, 429)
 
@@ -67,20 +67,20 @@ def test_a_stuck_log_sink_stops_no_call(sim):
     ) as process:
         try:
             gateway = SimpleNamespace(url=re.search(r"http://\S+", process.stderr.readline())[0])
-            # Far more log than the pipe, which nobody reads any more, can hold.
+            # This logs far more than the unread pipe can buffer.
             assert all(chat(gateway, {"x-tidegate-profile": "none"})[0] == 400 for _ in range(1500))
             assert chat(gateway)[0] == 200
         finally:
             process.kill()
 
 
-def test_a_client_that_is_still_sending_too_much_hears_why(start, sim):
+def test_a_client_still_uploading_an_oversized_body_receives_the_413(start, sim):
     gateway = start("serve", "--upstream", sim.url)
     status, _, body = chat(gateway, padding="x" * (65 << 20))
     assert status == 413 and "64 MB" in body
 
 
-def test_exact_counts_decide_what_can_never_fit(start, sim, tmp_path):
+def test_exact_tokens_refuses_a_call_that_the_estimate_would_admit(start, sim, tmp_path):
     rare_characters = [{"role": "user", "content": "龘靐齉" * 200}]
     for exact, status in (("false", 200), ("true", 413)):
         config = provider(sim.url, f"exact_tokens = {exact}\n[[providers.main.limits]]\ntpm = 600")

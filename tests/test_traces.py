@@ -1,4 +1,4 @@
-"""OTLP's protocols, and `OTEL_` variables that make no sense."""
+"""Trace export over each OTLP protocol, and invalid `OTEL_` variables."""
 
 import json
 import subprocess
@@ -7,7 +7,7 @@ import pytest
 from helpers import chat, free_port
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-# Prints its port, and then each request. Python has no HTTP/2 of its own.
+# A Node collector, since Python has no built-in HTTP/2. It prints its port and then each request.
 GRPC_COLLECTOR = """
 const server = require("node:http2").createServer(async (request, response) => {
   const message = Buffer.concat(await request.toArray()).subarray(5);
@@ -21,7 +21,7 @@ server.listen(0, "127.0.0.1", () => console.log(`${server.address().port}`));
 
 @pytest.fixture
 def trace_a_call(start, sim):
-    """Returns the gateway's log."""
+    """Makes one call with the given `OTEL_` variables, stops the gateway and returns its log."""
 
     def trace_a_call(port, **variables):
         variables = {"EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"} | variables
@@ -46,7 +46,7 @@ def http_collector(serve_http):
     return serve_http(collect), exports
 
 
-def test_grpc(trace_a_call):
+def test_traces_are_exported_over_grpc(trace_a_call):
     with subprocess.Popen(["node", "-e", GRPC_COLLECTOR], stdout=subprocess.PIPE, text=True) as collector:
         try:
             port = int(collector.stdout.readline())
@@ -59,7 +59,7 @@ def test_grpc(trace_a_call):
     assert group.scope_spans[0].spans[0].name == "chat sim" and "tidegate" in str(group.resource) and "WARN" not in log
 
 
-def test_json(trace_a_call, http_collector):
+def test_traces_are_exported_as_json(trace_a_call, http_collector):
     port, exports = http_collector
     trace_a_call(port, EXPORTER_OTLP_PROTOCOL="http/json")
     [(kind, body)] = exports
@@ -77,14 +77,14 @@ def test_json(trace_a_call, http_collector):
     ],
     ids=lambda variables: next(iter(variables)),
 )
-def test_a_setting_that_cannot_be_followed_is_passed_over(variables, trace_a_call, http_collector):
+def test_an_invalid_or_unsupported_otel_setting_is_ignored(variables, trace_a_call, http_collector):
     port, exports = http_collector
     trace_a_call(port, **variables)
     assert [kind for kind, _ in exports] == ["application/x-protobuf"]
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
-def test_a_useless_endpoint_is_logged_and_calls_are_served(protocol, trace_a_call):
+def test_an_unreachable_or_invalid_collector_is_logged_and_calls_are_served(protocol, trace_a_call):
     port = free_port()
     for scheme in ("http", "https"):
         log = trace_a_call(port, EXPORTER_OTLP_PROTOCOL=protocol, EXPORTER_OTLP_ENDPOINT=f"{scheme}://127.0.0.1:{port}")

@@ -8,7 +8,7 @@ from helpers import respond
 
 VENDORS = ("openai", "anthropic", "gemini")
 USAGE = {"input_tokens": 1000, "output_tokens": 1000}
-# An answer in every API.
+# A reply body that is valid in every API.
 ANSWER = {"status": "completed", "usage": USAGE} | {
     field: [{}] for field in ("choices", "candidates", "content", "data", "answers")
 }
@@ -28,7 +28,7 @@ def send(gateway, method, path, body=None, headers=None):
 
 @pytest.fixture
 def vendors(serve_http, start, tmp_path):
-    """A server for each vendor, which notes what it is sent and answers with `reply(request)`."""
+    """A server for each vendor, which records its requests and answers with `reply(request)`."""
     own = SimpleNamespace(seen=[], reply=lambda request: ANSWER, gateways=0)
 
     def serve(vendor):

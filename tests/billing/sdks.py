@@ -1,4 +1,4 @@
-"""Reads the endpoints and the models that the vendors' Python SDKs name out of their source."""
+"""Extracts endpoints and model names from the source of the vendors' Python SDKs."""
 
 import ast
 import re
@@ -13,7 +13,7 @@ ROOTS = {
     "anthropic": Path(anthropic.__file__).parent,
     "gemini": Path(genai.__file__).parent,
 }
-# What the placeholders in the paths of Google's older resources stand for.
+# Example values for the placeholders in the paths of Google's older resources.
 GEMINI_NAMES = {
     "model": "models/x",
     "models_url": "models",
@@ -45,7 +45,7 @@ def generated_endpoints(vendor, prefix):
 
 
 def outside_vertex(node):
-    """Every node but those that run only on Vertex."""
+    """Yields every AST node except those that run only on Vertex."""
     yield node
     is_vertex = isinstance(node, ast.If) and ast.unparse(node.test) == "self._api_client.vertexai"
     for child in node.orelse if is_vertex else ast.iter_child_nodes(node):
@@ -67,7 +67,7 @@ def older_gemini_endpoints(file):
 def gemini_endpoints():
     for file in (ROOTS["gemini"] / "_gaos").glob("*.py"):
         for verb, path in re.findall(r'method="(\w+)",\s+path="([^"]+)"', file.read_text()):
-            # A client can choose either version, and the other vendors have paths under the second.
+            # A client can choose either version, and `/v1` is shared with the other vendors.
             yield from ((verb, plain(path.replace("{api_version}", version))) for version in ("v1beta", "v1"))
     for file in ROOTS["gemini"].glob("[a-z]*.py"):
         if "/ws/google.ai" in (source := file.read_text()):
@@ -77,7 +77,7 @@ def gemini_endpoints():
 
 
 def endpoints():
-    """Each as its vendor, its method and its path."""
+    """Returns every endpoint as (vendor, method, path)."""
     login = re.findall(r'TOKEN_ENDPOINT = "(.+)"', (ROOTS["anthropic"] / "lib/credentials/_constants.py").read_text())
     each = {
         "openai": generated_endpoints("openai", "/v1"),
@@ -88,7 +88,7 @@ def endpoints():
 
 
 def models():
-    """Each as its vendor and its name. Moderation is free."""
+    """Returns every model as (vendor, name), except moderation models, which are free."""
     files = {
         "openai": [*ROOTS["openai"].glob("types/**/*_model.py"), ROOTS["openai"] / "types/shared/all_models.py"],
         "anthropic": [ROOTS["anthropic"] / "types/model.py"],

@@ -1,4 +1,4 @@
-"""Every endpoint and every model of the vendors' SDKs. One that a newer SDK adds fails here until it is classed."""
+"""Checks every endpoint and model in the vendors' SDKs. A new one fails here until it is classified or priced."""
 
 import json
 from pathlib import Path
@@ -14,8 +14,8 @@ NO_GUARDS = "[guards]\noff = ['loop', 'error_rate']\n"
 CALLS = {"openai": "/v1/chat/completions", "anthropic": "/v1/messages", "gemini": "/v1beta/interactions"}
 
 
-def classed():
-    """Each line has a vendor, a path, and for each of its methods whether that is governed, counted or free."""
+def expected_kinds():
+    """Reads `endpoints.txt`: each line has a vendor, a path, and each method's kind (governed, counted or free)."""
     lines = (line.split() for line in Path(__file__).with_name("endpoints.txt").read_text().splitlines())
     return {
         (vendor, method, path): kind
@@ -39,7 +39,7 @@ def headers_of_sdks():
 
 
 def observe(vendors, endpoints):
-    """For each endpoint, the vendor that gets it and how it is handled."""
+    """Yields each endpoint with the vendor that received it and how the gateway handled it."""
     headers = headers_of_sdks()
 
     def destination(gateway, vendor, method, path):
@@ -63,8 +63,8 @@ def observe(vendors, endpoints):
         yield endpoint, (reached, kinds.get(tuple(map(bool, passes))))
 
 
-def test_every_endpoint_reaches_its_vendor_and_is_handled_as_it_is_classed(vendors):
-    expected, endpoints = classed(), sdks.endpoints()
+def test_every_endpoint_reaches_its_vendor_and_is_handled_as_classified(vendors):
+    expected, endpoints = expected_kinds(), sdks.endpoints()
     assert endpoints == set(expected), "class these in endpoints.txt, and in the table of crates/wire"
     assert dict(observe(vendors, endpoints)) == {endpoint: (endpoint[0], kind) for endpoint, kind in expected.items()}
 

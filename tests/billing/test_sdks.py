@@ -1,4 +1,4 @@
-"""Money and keys, through the vendors' own SDKs."""
+"""Billing and key handling, through the vendors' own SDKs."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def spent(gateway):
     ("more", "each", "refusal"),
     [(budget(0.02), "", "budget of"), (budget(5), "limits = [{ rpd = 2 }]", "limit of 2")],
 )
-def test_interactions_are_held_to_a_budget_and_to_a_limit(vendors, more, each, refusal):
+def test_interactions_obey_budgets_and_limits(vendors, more, each, refusal):
     usage = {"total_input_tokens": 1000, "total_output_tokens": 400, "total_thought_tokens": 600}
     steps = [{"type": "model_output", "content": [{"type": "text", "text": "Ahoy"}]}]
     vendors.reply = lambda _: {"id": "i", "status": "completed", "steps": steps, "usage": usage}
@@ -58,7 +58,7 @@ def test_a_cut_interaction_ends_in_an_error_event(start, serve_http):
     assert [event.event_type for event in events] == ["step.delta", "error"]
 
 
-def test_fifty_calls_with_no_cap_overlap_under_a_small_budget(vendors):
+def test_fifty_uncapped_calls_overlap_under_a_small_budget(vendors):
     running, most, lock = 0, 0, threading.Lock()
 
     def slowly(_):
@@ -78,7 +78,7 @@ def test_fifty_calls_with_no_cap_overlap_under_a_small_budget(vendors):
     assert most >= 17
 
 
-def test_a_background_response_is_charged_though_nobody_asks_for_it(vendors):
+def test_a_background_response_is_charged_even_if_the_caller_never_polls_it(vendors):
     vendors.reply = lambda request: {"id": "resp_1", "status": "queued"} if request.command == "POST" else ANSWER
     gateway = vendors.behind(PRICES + budget(5))
     openai.OpenAI(api_key="key", base_url=gateway.url + "/v1").responses.create(model="m", input="hi", background=True)
@@ -86,7 +86,7 @@ def test_a_background_response_is_charged_though_nobody_asks_for_it(vendors):
     assert vendors.seen[-1][2] == "/v1/responses/resp_1" and vendors.seen[-1][3]["authorization"] == "Bearer key"
 
 
-def test_a_websocket_is_counted_and_closed_by_a_spent_budget(start):
+def test_a_websocket_is_charged_and_is_closed_when_the_budget_is_spent(start):
     def answer(socket):
         for _ in socket:
             socket.send(json.dumps({"type": "response.done", "response": {"status": "completed", "usage": USAGE}}))
@@ -108,7 +108,7 @@ def test_a_websocket_is_counted_and_closed_by_a_spent_budget(start):
     assert spent(gateway) == 0.02
 
 
-def test_an_identity_token_goes_to_anthropic_under_run(vendors, tmp_path):
+def test_tidegate_run_sends_an_identity_token_only_to_anthropic(vendors, tmp_path):
     message = ANSWER | {"content": [{"type": "text", "text": "Ahoy"}]}
     token = {"access_token": "sk-ant-oat01-x", "token_type": "Bearer", "expires_in": 3600}
     vendors.reply = lambda request: token if "oauth" in request.path else message
@@ -129,7 +129,7 @@ def test_an_identity_token_goes_to_anthropic_under_run(vendors, tmp_path):
     ]
 
 
-def test_the_results_of_a_batch_never_take_a_tidegate_key_to_anthropic(vendors, tmp_path):
+def test_fetching_batch_results_never_sends_a_tidegate_key_to_anthropic(vendors, tmp_path):
     def reply(request):
         address = vendors.urls["anthropic"] + "/v1/messages/batches/b1/results"
         ended = {"id": "b1", "processing_status": "ended", "results_url": address}
@@ -145,7 +145,7 @@ def test_the_results_of_a_batch_never_take_a_tidegate_key_to_anthropic(vendors, 
     assert [headers["x-api-key"] for *_, headers in vendors.seen] == ["the-providers"] * 2
 
 
-def test_stored_files_are_the_owners_alone_in_a_folder_that_is_not(start, sim, tmp_path):
+def test_database_files_are_private_even_in_a_world_readable_folder(start, sim, tmp_path):
     folder = tmp_path / "shared"
     folder.mkdir(mode=0o755)
     (folder / "tidegate.db").touch(mode=0o644)
@@ -156,7 +156,7 @@ def test_stored_files_are_the_owners_alone_in_a_folder_that_is_not(start, sim, t
     assert {"tidegate.db", "tidegate.db-wal", "tasks.db"} <= set(modes) and set(modes.values()) == {0o600}
 
 
-def test_check_says_how_old_the_prices_are_and_which_models_shut_down(tmp_path):
+def test_check_reports_the_age_of_the_prices_and_retiring_models(tmp_path):
     (tmp_path / "c.toml").write_text("[providers.a]\nkind = 'openai'\n[routes.r]\ntargets = ['a/gpt-4o', 'a/new']")
     said = subprocess.run([BINARY, "check", "--config", tmp_path / "c.toml"], capture_output=True, text=True).stdout
     renewed = json.loads((ROOT / "crates/engine/src/config/prices.json").read_text())["renewed"]

@@ -1,4 +1,4 @@
-"""The table of prices, and the script that renews it."""
+"""The price table, and the script that renews it."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from conftest import ROOT
 TABLE = json.loads((ROOT / "crates/engine/src/config/prices.json").read_text())["models"]
 
 
-def test_a_renewal_takes_the_prices_in_force_and_keeps_what_the_source_has_dropped():
+def test_renewing_takes_current_prices_and_keeps_models_that_the_source_dropped():
     models = json.loads(json.dumps(TABLE))
     changes = [
         {"effective_at": "2027-01-01T00:00:00Z", "input_cost_per_token": 2e-6},
@@ -29,7 +29,7 @@ def test_a_renewal_takes_the_prices_in_force_and_keeps_what_the_source_has_dropp
     assert models["anthropic"] == TABLE["anthropic"]
 
 
-def test_the_manual_and_the_examples_name_no_model_that_is_to_shut_down():
+def test_the_docs_and_examples_name_no_retiring_model():
     retiring = {name for rows in TABLE.values() for name, row in rows.items() if "retires" in row}
     pages = ["README.md", "docs/*.md", "examples/*.py", "crates/tidegate/examples/*", "crates/cli/src/demo/*"]
     text = " ".join(file.read_text() for pattern in pages for file in ROOT.glob(pattern))

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from . import workload
 
-# Without these, Chromium calls its maker's servers.
+# Without these flags, Chromium contacts Google's servers.
 QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -20,7 +20,7 @@ QUIET = [
 TIMEOUT_MS = 15_000
 
 
-# Playwright keeps an event loop running in this thread, so it has to be gone before other tests start theirs.
+# Playwright runs an event loop in this thread. Module scope stops it before other tests start their own loops.
 @pytest.fixture(scope="module")
 def browser():
     chromium = shutil.which("chromium")
@@ -40,7 +40,7 @@ def context(browser):
 
 @pytest.fixture
 def visit(context):
-    """Opens a view. The test fails if its page throws, breaks its security policy, or asks another origin."""
+    """Opens a view. The test fails if the page throws, violates its security policy, or requests another origin."""
     faults = []
 
     def visit(gateway, view="", width=None):

@@ -1,4 +1,4 @@
-"""Tasks, the inbox, and who may decide."""
+"""The Tasks and Inbox pages, and which roles may make decisions."""
 
 import re
 
@@ -22,7 +22,7 @@ def sign_in(page, key):
     page.keyboard.press("Enter")
 
 
-def test_only_an_admin_decides_and_the_key_names_them(serve, visit, orders, keys):
+def test_only_an_admin_can_decide_and_the_audit_trail_records_the_keys_name(serve, visit, orders, keys):
     agent, viewer, admin = keys.create("bot", "agent"), keys.create("vic", "viewer"), keys.create("ada", "admin")
     orders({"order-1": "rope"})
     page = visit(serve(*keys.flags), "inbox")
@@ -45,7 +45,7 @@ def test_only_an_admin_decides_and_the_key_names_them(serve, visit, orders, keys
     expect(answered).to_contain_text(re.compile("by ada.*why within budget"))
 
 
-def test_an_answer_by_keyboard_alone_keeps_every_digit(serve, visit, orders):
+def test_an_item_can_be_answered_by_keyboard_and_large_integers_stay_exact(serve, visit, orders):
     orders({"order-1": {"account": HUGE}})
     gateway = serve()
     page = visit(gateway)
@@ -81,7 +81,7 @@ def test_an_answer_by_keyboard_alone_keeps_every_digit(serve, visit, orders):
     assert get(gateway, "/tidegate/v1/tasks/order-1")["steps"][1]["result"] == {"receipt": HUGE + 2}
 
 
-def test_an_item_closed_elsewhere_moves_no_other(serve, visit, orders, context):
+def test_an_item_closed_elsewhere_does_not_shift_other_items_on_the_page(serve, visit, orders, context):
     orders({"first": "rope"})
     orders({"second": "tar"})
     gateway = serve()

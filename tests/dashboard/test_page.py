@@ -1,4 +1,4 @@
-"""What holds for every view."""
+"""Behaviour that every dashboard view shares."""
 
 from urllib.parse import quote
 
@@ -11,7 +11,7 @@ from .workload import call, trip_guard
 MARKUP = "<img src=x onerror=alert(1)><b>" + "W" * 90
 
 
-def test_callers_text_stays_text_and_fits_a_narrow_screen(serve, visit, orders):
+def test_caller_supplied_text_is_escaped_and_fits_a_narrow_screen(serve, visit, orders):
     gateway = serve("--record-prompts", config="[[budgets]]\nscope = 'agent'\nperiod = 'day'\ntokens = 900_000\n")
     trip_guard(gateway, MARKUP)
     assert call(gateway, "other", MARKUP, model=MARKUP) == 200
@@ -31,7 +31,7 @@ def test_callers_text_stays_text_and_fits_a_narrow_screen(serve, visit, orders):
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, view
 
 
-def test_it_says_when_the_gateway_is_unreachable_and_recovers(serve, visit, orders, context):
+def test_the_page_reports_an_unreachable_gateway_and_recovers(serve, visit, orders, context):
     orders({"order-1": "rope"})
     page = visit(serve(), "inbox")
     page.get_by_label("Reason").fill("half a thou")
@@ -43,10 +43,10 @@ def test_it_says_when_the_gateway_is_unreachable_and_recovers(serve, visit, orde
     expect(page.get_by_label("Reason")).to_be_focused()
 
 
-def test_it_asks_only_for_its_view_and_not_while_hidden(serve, visit):
+def test_the_page_polls_only_for_its_view_and_not_while_hidden(serve, visit):
     page = visit(serve(), "calls")
     expect(page.get_by_text("No calls yet")).to_be_visible()
-    # A headless page is never hidden.
+    # A headless page is never hidden, so this fakes it.
     hide = """hidden => {
         Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
         document.dispatchEvent(new Event("visibilitychange"));
@@ -55,7 +55,7 @@ def test_it_asks_only_for_its_view_and_not_while_hidden(serve, visit):
     asked = []
     page.on("request", lambda request: asked.append(request.url.rsplit("/", 1)[1]))
     page.wait_for_timeout(1300)
-    # A poll that was under way may finish, but none begins.
+    # A poll in flight may finish, but no new one starts.
     assert not any(path.startswith("status") for path in asked)
     with page.expect_response("**/calls?*"):
         page.evaluate(hide, False)
@@ -64,7 +64,7 @@ def test_it_asks_only_for_its_view_and_not_while_hidden(serve, visit):
 
 @pytest.fixture
 def neighbour(serve_http, context):
-    """A page from another port of this machine."""
+    """A page from another origin: a different port on this machine."""
 
     def blank(request):
         request.send_response(200)
@@ -84,7 +84,7 @@ def test_another_origin_cannot_act_or_frame_the_page(serve, orders, neighbour):
     attempt = "([url, options]) => fetch(url, options).then(reply => reply.type, () => 'blocked')"
     api = f"{gateway.url}/tidegate/v1"
     assert neighbour.evaluate(attempt, [f"{api}/guards/looper", {"method": "DELETE"}]) == "blocked"
-    # This one needs no preflight, so it does reach the gateway.
+    # This request needs no CORS preflight, so it reaches the gateway.
     approval = {"method": "POST", "mode": "no-cors", "body": '{"run": "order-1", "choice": "approve"}'}
     neighbour.evaluate(attempt, [f"{api}/inbox", approval])
     assert get(gateway, "/tidegate/v1/guards")["count"] == len(get(gateway, "/tidegate/v1/inbox")["items"]) == 1

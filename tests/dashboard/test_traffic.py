@@ -1,4 +1,4 @@
-"""Pools, agents and calls."""
+"""The dashboard's views of pools, agents and calls."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ def test_empty_views_say_what_to_do(serve, visit):
         expect(page.get_by_role("main")).to_contain_text(text)
 
 
-def test_the_binding_limit_is_named_as_it_begins_to_bind(start, visit):
+def test_the_overview_names_the_limit_that_is_delaying_calls(start, visit):
     sim = start("sim", "--latency", "0.02", "--rpm", "500", "--tpm", "6000")
     gateway = start("serve", "--upstream", sim.url)
     page = visit(gateway)
@@ -27,7 +27,7 @@ def test_the_binding_limit_is_named_as_it_begins_to_bind(start, visit):
     assert call(gateway, "light") == 200
     expect(verdict).to_contain_text("No limit is holding calls back")
 
-    # The first takes most of the minute's tokens, so the second waits for half a minute.
+    # The first call uses most of the minute's tokens, so the second waits for half a minute.
     report = "tide " * 3600
     assert call(gateway, "heavy", report, max_tokens=10) == 200
     with ThreadPoolExecutor(1) as caller:
@@ -43,7 +43,7 @@ def test_the_binding_limit_is_named_as_it_begins_to_bind(start, visit):
             gateway.kill()
 
 
-def test_a_timeline_explains_a_fallback_and_stays_open(start, sim, visit):
+def test_a_timeline_shows_a_fallback_and_stays_open_when_new_calls_arrive(start, sim, visit):
     broke = start("sim", "--fault-rate", "1", "--faults", "no-credit")
     urls = {"main": broke.url, "spare": sim.url}
     config = "".join(f"[providers.{name}]\nkind = 'openai'\nbase_url = '{url}'\n" for name, url in urls.items())
@@ -77,7 +77,7 @@ def test_a_timeline_explains_a_fallback_and_stays_open(start, sim, visit):
     expect(rows).to_have_text([re.compile("later")])
 
 
-def test_a_tripped_guard_is_reset(serve, visit):
+def test_a_tripped_guard_can_be_reset_from_the_dashboard(serve, visit):
     gateway = serve(config="[[budgets]]\nscope = 'fleet'\nperiod = 'month'\ntokens = 2_000_000\n")
     trip_guard(gateway, "team/looper #1")
     page = visit(gateway)
@@ -89,7 +89,7 @@ def test_a_tripped_guard_is_reset(serve, visit):
     assert call(gateway, "team/looper #1") == 200
 
 
-def test_the_demo_has_all_three_answers(start, visit):
+def test_the_demo_shows_a_binding_limit_an_inbox_item_and_a_tripped_guard(start, visit):
     page = visit(start("demo", "--dashboard"))
     expect(page.get_by_role("region", name="What binds")).to_contain_text("Tokens per minute is holding calls back")
     expect(page.get_by_role("region", name="Needs a person")).to_contain_text(re.compile("inbox item.*tripped guard"))

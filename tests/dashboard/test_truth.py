@@ -1,4 +1,4 @@
-"""The Tasks and Inbox pages tell the truth about real workers, on SQLite and on Temporal."""
+"""The Tasks and Inbox pages show the true state of real workers' runs, on SQLite and on Temporal."""
 
 import json
 
@@ -63,7 +63,7 @@ def test_a_decision_and_a_cancel_show_after_the_worker_was_killed(site, show):
     assert site.steps("effect")[3:] == ["pay:undo", "book:undo"]
 
 
-def test_no_click_repeats_a_charge_without_saying_so(site, show):
+def test_rerunning_a_step_in_doubt_needs_confirmation(site, show):
     worker = site.worker()
     for id in ("happened", "did-not"):
         worker.start(op("at_most_once", "pay", plan=["fail", "ok"]), id=id)
@@ -92,7 +92,7 @@ def test_no_click_repeats_a_charge_without_saying_so(site, show):
     assert worker.result("did-not") == ["pay"]
 
 
-def test_parked_runs_show_the_difference_and_are_decided_together(site, show):
+def test_parked_runs_show_the_code_difference_and_can_be_cancelled_together(site, show):
     file, worker = site.folder / "code.json", site.worker()
     file.write_text(json.dumps({"ops": [op("at_most_once", "pay"), op("ask", "go")]}))
     for number in range(3):
@@ -116,7 +116,7 @@ def test_parked_runs_show_the_difference_and_are_decided_together(site, show):
     assert site.steps("begin") == ["pay"] * 3
 
 
-def test_runs_are_found_by_id_by_task_and_by_family(site, show):
+def test_runs_can_be_found_by_id_task_and_parent(site, show):
     worker = site.worker()
     worker.start(op("child", "kid", op("ask", "go", question="tide " * 20_000)), id="order-17")
     worker.start(op("none", "a"), id="order-28", task="reserving")

@@ -1,4 +1,4 @@
-"""What gives the dashboard something to show."""
+"""Creates calls and runs for the dashboard to show."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +24,7 @@ def place_orders(data_dir, inputs):
             for run in [await tasks.start(order, goods, id=id) for id, goods in inputs.items()]:
                 assert await run.wait() == "needs_person"
 
-    # Playwright's event loop has this thread.
+    # Playwright's event loop occupies this thread.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(asyncio.run, place()).result()
 
@@ -35,5 +35,5 @@ def call(gateway, agent, text="When is high water?", headers=None, **fields):
 
 
 def trip_guard(gateway, agent):
-    # Capped, so that every answer is the same.
+    # `max_tokens=1` makes every answer the same.
     assert any(call(gateway, agent, max_tokens=1) == 429 for _ in range(10))

@@ -20,7 +20,7 @@ if started := eval(compile(sys.stdin.read(), "example", "exec", ast.PyCF_ALLOW_T
     asyncio.run(started)
 """
 
-# A reader gives a server its own terminal, and goes on once it listens.
+# Runs servers in the background and waits until they listen, as a reader would with a second terminal.
 SHELL_PRELUDE = """
 tidegate() {
   case $1 in
@@ -35,7 +35,7 @@ tidegate() {
 
 
 class Reader:
-    """Someone who tries the examples in an empty folder, with the simulator as every provider."""
+    """Runs the examples as a reader would: in an empty folder, with the simulator as every provider."""
 
     def __init__(self, folder, sim):
         self.folder, self.shells = folder, []
@@ -44,7 +44,7 @@ class Reader:
             "PATH": os.pathsep.join([str(Path(BINARY).parent), str(Path(sys.executable).parent), os.environ["PATH"]]),
             "HOME": str(folder),
             "OPENAI_BASE_URL": sim.url + "/v1",
-            # An example that falls back on a vendor's own address gets no further than this.
+            # Keeps an example that uses a vendor's real address from leaving this machine.
             "HTTPS_PROXY": sim.url,
             "NO_PROXY": "127.0.0.1,localhost",
         }
@@ -66,7 +66,7 @@ class Reader:
         return done.stdout
 
     def sh(self, script):
-        # Files, since a server that the script leaves running would hold a pipe open.
+        # Output goes to files, since a server that the script leaves running would hold a pipe open.
         out, err = (self.folder / f"shell-{len(self.shells)}.{name}" for name in ("out", "err"))
         command = ["bash", "-euo", "pipefail", "-c", SHELL_PRELUDE + self.here(script)]
         env = self.env | {"GATEWAY": self.gateway, "SIM": self.sim}
@@ -91,5 +91,5 @@ def reader(tmp_path, sim):
 
 @pytest.fixture
 def block(request):
-    """The text of the block that the test's `runs` names."""
+    """The text of the code block that the test's `@runs` decorator selects."""
     return find(*request.function.runs).text

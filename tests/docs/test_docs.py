@@ -32,7 +32,7 @@ RUN = []
 
 
 def runs(page, words):
-    """Gives a test, as `block`, the one block of the page that has these words."""
+    """Selects the page's one code block that contains `words`. The test gets its text as the `block` fixture."""
 
     def mark(test):
         RUN.append((page, words))
@@ -47,7 +47,7 @@ CONFIGURATIONS = [block for block in BLOCKS if block.language == "toml" and "~/.
 
 def test_every_block_is_run_or_excused():
     known = {find(*name) for name in [*RUN, *NOT_RUN]} | set(CONFIGURATIONS)
-    # The others show data or output.
+    # Blocks in these languages show data or output, not code.
     code = [block for block in BLOCKS if block.language not in ("", "text", "json", "mermaid")]
     assert not [str(block) for block in code if block not in known]
 
@@ -76,7 +76,7 @@ def test_every_configuration_in_the_docs_is_valid(example, tmp_path, monkeypatch
 
 
 def each_option(synopsis, values):
-    """A synopsis as commands: one with none of its options, and one with each."""
+    """Expands a synopsis into commands: one with no options, and one for each option."""
     synopsis = " ".join(synopsis.split())
     option = r"\[(--[\w-]+) (\w+)\]"
     yield re.sub(option, "", synopsis)
@@ -92,12 +92,12 @@ def options(sim, redis, tmp_path):
 
 @pytest.fixture
 def agent(tmp_path):
-    """The reader's own `agent.py`."""
+    """Copies the example `agent.py` into the reader's folder."""
     shutil.copy(ROOT / "examples" / "agent.py", tmp_path)
 
 
 def documents(output):
-    """The JSON values in the output of several curls."""
+    """Yields each JSON value in concatenated output."""
     decoder = json.JSONDecoder()
     while output := output.strip():
         value, end = decoder.raw_decode(output)
@@ -116,7 +116,7 @@ def test_the_readme_runs_an_agent_and_a_gateway(block, reader, agent, sim):
 
 
 @runs("README.md", "examples/invoice.py")
-def test_the_readmes_task_goes_on_when_it_is_approved(block, reader):
+def test_the_readmes_task_resumes_when_it_is_approved(block, reader):
     shutil.copytree(ROOT / "examples", reader.folder / "examples")
     program, approval = (line.split("#")[0] for line in block.replace("8790", "0").splitlines())
     script = f"{program} > said & until grep -qs waiting said; do sleep 0.05; done; {approval}; wait $!; cat said"
@@ -124,7 +124,7 @@ def test_the_readmes_task_goes_on_when_it_is_approved(block, reader):
 
 
 @runs("dashboard.md", "tidegate keys create")
-def test_the_dashboards_key_opens_its_api(block, reader):
+def test_the_documented_admin_key_can_read_the_admin_api(block, reader):
     ask = 'curl -fH "Authorization: Bearer $(cat key)" http://127.0.0.1:8787/tidegate/v1/status'
     assert json.loads(reader.sh(block.replace("FILE", "FILE > key", 1) + ask))["you"] == {
         "name": "ada",
@@ -153,7 +153,7 @@ def test_batch_answers_the_example_request_with_each_of_its_options(block, reade
 
 
 @runs("simulator.md", "tidegate sim")
-def test_an_agent_is_rehearsed_against_the_simulator(block, reader, agent):
+def test_an_agent_runs_against_the_simulator(block, reader, agent):
     output = reader.sh(block.replace("tidegate sim", "tidegate sim --latency 0.02").replace(" &\n", "\n"))
     assert "verdict: ok" in output and json.loads(output.splitlines()[-1])["served"] >= 4
 
@@ -167,7 +167,7 @@ def test_fit_says_whether_a_task_would_start(block, reader, start, sim):
 
 
 @runs("guards.md", "curl")
-def test_a_stopped_agent_is_listed_and_let_go(block, reader, start, sim):
+def test_a_stopped_agent_is_listed_and_reset(block, reader, start, sim):
     reader.use(gateway := start("serve", "--upstream", sim.url, config="[guards]\nloop_calls = 3"))
     name = {"x-tidegate-agent": "research-7"}
     until(lambda: chat(gateway, name)[0] == 429)
@@ -207,7 +207,7 @@ def test_reset_names_the_pools(block, reader, gateway):
 
 
 @runs("operations.md", "tidegate completions")
-def test_bash_takes_the_completions(block, reader):
+def test_bash_loads_the_completions(block, reader):
     assert "tidegate" in reader.sh(block + "source tidegate.bash; complete -p tidegate")
 
 
@@ -229,7 +229,7 @@ def test_each_sdk_reaches_the_gateway(block, reader, gateway, sim):
 
 @pytest.fixture
 def named(start, sim, reader):
-    """A gateway with keys and the providers' keys. Returns who has spent tokens there."""
+    """Starts a gateway with Tidegate keys and API keys. Returns a function that fetches its budgets."""
     key = reader.sh("tidegate keys create team --shared --keys keys.toml").strip()
     viewer = reader.sh("tidegate keys create viewer --role viewer --keys keys.toml").strip()
     reader.env |= dict.fromkeys(("TIDEGATE_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"), key)
@@ -243,7 +243,7 @@ def named(start, sim, reader):
 
 
 @runs("clients.md", "ChatAnthropic")
-def test_langchain_calls_under_its_names(block, reader, named, sim):
+def test_langchain_calls_carry_the_agent_and_task_names(block, reader, named, sim):
     calls = """
         for model in (gpt, claude):
             print(model.invoke("Hello").text, any(chunk.usage_metadata for chunk in model.stream("Hi")))
@@ -253,8 +253,8 @@ def test_langchain_calls_under_its_names(block, reader, named, sim):
 
 
 @runs("clients.md", "ANTHROPIC_AUTH_TOKEN")
-def test_a_call_made_from_claude_codes_variables_is_named(block, reader, named):
-    """The program is too large to install here, so curl sends what it would."""
+def test_claude_codes_documented_variables_name_its_calls(block, reader, named):
+    """Claude Code is too large to install here, so curl sends the same request."""
     call = json.dumps({"model": "sim", "max_tokens": 9, "messages": MESSAGES})
     headers = '-H "authorization: Bearer $ANTHROPIC_AUTH_TOKEN" -H "$ANTHROPIC_CUSTOM_HEADERS"'
     claude = f"claude() {{ curl -f $ANTHROPIC_BASE_URL/v1/messages?beta=true {headers} -d '{call}'; }}\n"
@@ -262,8 +262,8 @@ def test_a_call_made_from_claude_codes_variables_is_named(block, reader, named):
 
 
 @runs("clients.md", "~/.codex")
-def test_a_call_made_from_codexs_settings_is_named(block, reader, named):
-    """As for Claude Code."""
+def test_codexs_documented_settings_name_its_calls(block, reader, named):
+    """Codex is not installed here, so curl sends the same request."""
     settings = tomllib.loads(block)
     provider = settings["model_providers"][settings["model_provider"]]
     headers = provider["http_headers"] | {name: f"${value}" for name, value in provider["env_http_headers"].items()}
@@ -275,7 +275,7 @@ def test_a_call_made_from_codexs_settings_is_named(block, reader, named):
 
 
 @runs("sharing.md", "x-tidegate-reserve")
-def test_a_reservation_is_granted_or_refused_whole(block, reader, start, sim):
+def test_a_reservation_is_granted_in_full_or_refused(block, reader, start, sim):
     config = "[providers.main]\nkind = 'openai'\n[[providers.main.limits]]\nrpd = 8"
     reader.use(start("serve", "--upstream", sim.url, config=config))
     before = f"import openai\nclient, messages = openai.OpenAI(base_url='http://127.0.0.1:8787/v1'), {MESSAGES}"
@@ -289,7 +289,7 @@ LLM = f"llm, messages = tidegate.OpenAIBackend('gpt-5.4-mini'), {MESSAGES}"
 
 
 @runs("python.md", "except BackendRateLimitError")
-def test_a_stream_is_printed_and_so_is_an_error(block, reader, serve_http):
+def test_the_streaming_example_prints_its_answer_or_its_error(block, reader, serve_http):
     assert reader.python(block).startswith("ok")
     port = serve_http(lambda request: respond(request, {"error": {"message": "No such model."}}, 404))
     reader.env["OPENAI_BASE_URL"] = f"http://127.0.0.1:{port}/v1"
@@ -297,7 +297,7 @@ def test_a_stream_is_printed_and_so_is_an_error(block, reader, serve_http):
 
 
 @runs("python.md", "@payments.tool")
-def test_a_tool_is_retried_under_its_key(block, reader, serve_http):
+def test_a_tool_is_retried_with_the_same_idempotency_key(block, reader, serve_http):
     keys = []
 
     def pay(request):
@@ -368,7 +368,7 @@ ORDERS = """
 
 
 @runs("inbox.md", "tidegate inbox approve")
-def test_a_person_answers_a_question_and_settles_a_doubt(block, reader):
+def test_the_inbox_commands_answer_a_question_and_resolve_a_step_in_doubt(block, reader):
     assert reader.python(ORDERS % "wait") == "needs_person\n" * 2
     assert "in_doubt" in reader.sh(block).replace("in doubt", "in_doubt")
     assert reader.python(ORDERS % "result") == "True\n{'receipt': 88}\n"
@@ -381,7 +381,7 @@ def test_many_runs_are_cancelled_together(block, reader):
 
 
 @runs("tasks.md", "pydantic.BaseModel")
-def test_a_step_gets_its_model(block, reader):
+def test_a_tasks_input_is_parsed_into_its_pydantic_model(block, reader):
     after = """
         @tidegate.task
         async def job(ctx, order: Order):
@@ -452,7 +452,7 @@ def test_a_worker_serves_a_run_on_temporal(block, reader, redis, temporal):
 
 
 @runs("temporal.md", "@activity.defn")
-def test_an_activity_answers_or_fails_for_good(block, reader):
+def test_a_temporal_activity_returns_an_answer_or_a_non_retryable_error(block, reader):
     after = """
         from temporalio.exceptions import ApplicationError
         from temporalio.testing import ActivityEnvironment

@@ -21,5 +21,5 @@ def serve(start, provider):
 
 @pytest.fixture(params=["directory", "redis"])
 def store(request):
-    """The flags that choose it."""
+    """The command-line flags that select the store."""
     return ["--redis", request.getfixturevalue("redis")().url] if request.param == "redis" else []

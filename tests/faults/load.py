@@ -1,4 +1,4 @@
-"""Steady mixed load, and what has to hold during and after it."""
+"""A steady mixed load, and the invariants that must hold during and after it."""
 
 import http.client
 import json
@@ -40,7 +40,7 @@ jitter = 0
 [breaker]
 cooldown = "100ms"
 """
-# Seven, so that each kind meets every caller, both ways of replying and every replica.
+# The length is seven so that each kind is combined with every agent, streamed and unstreamed, and every replica.
 KINDS = ["plain", "keyed", "scarce", "plain", "keyed", "thrifty", "plain"]
 SPENT = {("scarce", "quota_exhausted"), ("thrifty", "budget")}
 
@@ -48,7 +48,7 @@ Call = namedtuple("Call", "name kind fault stream outcome")
 
 
 def outcome_of(status, headers, body):
-    """`answered`, an error's class, or `broken` for an error event. Anything else fails the test."""
+    """Returns `answered`, the error's class, or `broken` for an error event. Anything else fails the test."""
     if status != 200:
         assert headers["x-tidegate-error"], (status, body)
         return headers["x-tidegate-error"]
@@ -64,7 +64,7 @@ def outcome_of(status, headers, body):
 
 
 def counters(gateway):
-    """Those that are not zero."""
+    """Returns the gateway's waiting, in-flight and reserved counters that are not zero."""
     status = get(gateway, "/tidegate/v1/status")
     found = {name: status[name] for name in ("waiting", "in_flight")}
     found |= {(pool["id"], name): pool[name] for pool in status["pools"] for name in ("waiting", "in_flight")}
@@ -76,7 +76,7 @@ def counters(gateway):
 
 
 class Load:
-    """Callers that keep calling for as long as this is entered. There are more of them than slots."""
+    """A context manager whose callers keep calling until it exits. There are more callers than concurrency slots."""
 
     def __init__(self, provider, gateways):
         self.provider, self.gateways = provider, list(gateways)
@@ -109,13 +109,13 @@ class Load:
     def until_degraded(self):
         self.until(lambda: all(get(gateway, "/readyz")["status"] == "degraded" for gateway in self.gateways))
 
-    def go_on(self, answers=40):
-        """Phases are counted in answers, so that a busy machine only makes them longer."""
+    def wait_for_answers(self, answers=40):
+        """Waits for `answers` more answers. Counting answers, not time, keeps the tests valid on a busy machine."""
         start = len(self.calls)
         self.until(lambda: sum(call.outcome == "answered" for call in self.calls[start:]) >= answers)
 
     def inject(self, faults):
-        """Every third call meets one of them at each attempt, until each has been met, streamed and not."""
+        """Makes every third call fail with one of `faults`, until each has occurred both streamed and unstreamed."""
         wanted = [(fault, stream) for fault in faults for stream in (False, True)]
         self.faults = cycle(wanted)
         self.until(lambda: self.provider.faults_met >= set(wanted))
@@ -156,20 +156,20 @@ class Load:
         return outcome
 
     def failures(self):
-        """How calls failed, other than by a fault of their own or for a spent allowance."""
+        """Counts failures by class, except those caused by an injected fault or by a spent quota or budget."""
         innocent = [call for call in self.calls if not call.fault and (call.kind, call.outcome) not in SPENT]
         return Counter(call.outcome for call in innocent if call.outcome != "answered")
 
-    def check_at_rest(self):
+    def check_idle(self):
         deadline = time.monotonic() + 20
         while left := [found for found in map(counters, self.gateways) if found]:
             assert time.monotonic() < deadline, left
             time.sleep(0.1)
 
     def check_recovery(self, extra_slots=0, extra_calls=0):
-        """Nothing is left held, calls are answered, and what remains of the allowances is no more than is due."""
+        """Asserts that nothing is still reserved, that calls are answered, and that no limit or budget was exceeded."""
         self.until_healthy()
-        self.check_at_rest()
+        self.check_idle()
         for kind in ("plain", "keyed"):
             assert [self.call(kind, next(self.numbers), n > 1) for n in range(4)] == ["answered"] * 4
         for kind, refusal in SPENT:
@@ -177,5 +177,5 @@ class Load:
             assert next((outcome for outcome in outcomes if outcome != "answered"), None) == refusal
         assert 0 < len(self.provider.answered("scarce")) <= DAILY_CALLS + extra_calls
         assert 0 < len(self.provider.answered("thrifty")) <= BUDGETED_CALLS + 1 + extra_calls
-        assert self.provider.most_at_once(but="scarce") <= SLOTS + extra_slots
-        self.check_at_rest()
+        assert self.provider.peak_concurrency(but="scarce") <= SLOTS + extra_slots
+        self.check_idle()

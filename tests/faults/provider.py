@@ -1,4 +1,4 @@
-"""A provider that misbehaves as each request's text tells it to, and keeps an account of what it answered."""
+"""A provider that fails as each request's text tells it to, and records the calls that it answered."""
 
 import contextlib
 import http.client
@@ -29,7 +29,7 @@ def event(data):
 
 
 def healthy(stream):
-    """A reply in two halves, of which the first has content."""
+    """Returns a valid reply in two halves. The first half already has content."""
     kind = b"text/event-stream" if stream else b"application/json"
     head = OK + b"content-type: %s\r\ntransfer-encoding: chunked\r\n\r\n" % kind
     if stream:
@@ -57,7 +57,7 @@ def endless(data, gap=0.05):
 
 
 HALF = object()
-# Each is bytes to send, the first half of a healthy reply, and things to do. Then the provider goes quiet.
+# Each fault is a list of steps: bytes to send, `HALF` (the first half of a valid reply) or a function. Silence follows.
 FAULTS = {
     "resets": {
         "reset at once": [reset],
@@ -110,7 +110,7 @@ class Handler(socketserver.StreamRequestHandler):
     def answer(self, name, first, last):
         began = time.monotonic()
         self.request.sendall(first)
-        # A call that the gateway has dropped holds no slot, however late this thread hears of it.
+        # A call that the gateway has dropped is not recorded, since its slot is free even if this thread notices late.
         if not select.select([self.request], [], [], 0.03)[0]:
             ended = time.monotonic()
             if not select.select([self.request], [], [], 0)[0]:
@@ -123,7 +123,7 @@ class Handler(socketserver.StreamRequestHandler):
         try:
             for step in SCRIPTS[fault]:
                 if callable(step):
-                    # So that the gateway has usually passed on what came before.
+                    # Gives the gateway time to relay the bytes sent so far.
                     time.sleep(0.02)
                     if step is reset:
                         self.rfile.close()
@@ -148,7 +148,7 @@ class Provider(socketserver.ThreadingTCPServer):
     def answered(self, kind):
         return [name for name, *_ in self.answers if name.startswith(kind)]
 
-    def most_at_once(self, but):
+    def peak_concurrency(self, but):
         spans = [span for name, *span in self.answers if not name.startswith(but)]
         changes = sorted(change for began, ended in spans for change in ((began, 1), (ended, -1)))
         return max(accumulate(change for _, change in changes))

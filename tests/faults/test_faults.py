@@ -1,4 +1,4 @@
-"""Faults under load, on real processes: every call ends in an answer or a typed error, and nothing is left held."""
+"""Faults under load, on real processes: every call ends in an answer or a typed error, and nothing stays reserved."""
 
 import contextlib
 import http.client
@@ -36,48 +36,48 @@ def unread_call(gateway, headers, text="When is high water?"):
 
 
 @pytest.mark.parametrize("family", FAULTS)
-def test_the_provider_misbehaves(family, provider, serve):
+def test_the_gateway_recovers_from_provider_faults(family, provider, serve):
     with Load(provider, [serve(config=SHORT_TIMEOUTS)]) as load:
-        load.go_on(20)
+        load.wait_for_answers(20)
         load.inject(FAULTS[family])
-        load.go_on()
+        load.wait_for_answers()
     assert not [call for call in load.calls if call.fault and call.outcome == "answered"]
     until(lambda: not provider.misbehaving)
     load.check_recovery()
 
 
 @pytest.mark.parametrize("frozen", [True, False], ids=["freezes", "restarts"])
-def test_redis(frozen, provider, serve, redis):
+def test_no_call_fails_when_redis_freezes_or_restarts(frozen, provider, serve, redis):
     server = redis()
     with Load(provider, [serve("--redis", server.url) for _ in range(2)]) as load:
-        load.go_on()
+        load.wait_for_answers()
         server.process.send_signal(signal.SIGSTOP) if frozen else server.kill()
         load.until_degraded()
-        load.go_on()
+        load.wait_for_answers()
         server.process.send_signal(signal.SIGCONT) if frozen else server.start()
         load.until_healthy()
-        load.go_on()
+        load.wait_for_answers()
     assert not load.failures()
-    # Each replica may have admitted a call that the other never heard of.
+    # Each replica may have admitted one call that the other never saw.
     load.check_recovery(extra_slots=2, extra_calls=2)
 
 
-def test_a_replica_is_killed_and_replaced(store, provider, serve):
+def test_killing_a_replica_fails_only_its_own_calls(store, provider, serve):
     dying, living = serve(*store), serve(*store)
     with Load(provider, [dying, living]) as load:
-        load.go_on()
+        load.wait_for_answers()
         load.until(lambda: get(dying, "/tidegate/v1/status")["in_flight"])
         load.kill(dying)
         load.until_healthy()
         load.gateways = [living, serve(*store)]
-        load.go_on()
+        load.wait_for_answers()
     assert set(load.failures()) <= {"cut off"}
     load.check_recovery(extra_calls=1)
 
 
 @contextlib.contextmanager
 def full_disk(process, room=0):
-    """No file of the process can be written past `room` bytes."""
+    """Simulates a full disk: the process cannot write any file past `room` bytes."""
     before = resource.prlimit(process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (room, before[1]))
     yield
@@ -85,22 +85,22 @@ def full_disk(process, room=0):
 
 
 @linux_only
-def test_the_gateways_disk_fills(provider, serve):
+def test_a_full_disk_fails_no_call_and_loses_no_spending(provider, serve):
     gateway = serve("--log-calls")
     with Load(provider, [gateway]) as load:
-        load.go_on()
+        load.wait_for_answers()
         with full_disk(gateway.process):
             load.until_degraded()
             logged = gateway.log.stat().st_size
-            load.go_on()
+            load.wait_for_answers()
             assert gateway.log.stat().st_size == logged
         load.until_healthy()
-        load.go_on()
+        load.wait_for_answers()
         load.until(lambda: gateway.log.stat().st_size > logged)
     assert not load.failures()
     load.check_recovery()
 
-    # What was spent meanwhile has reached the disk.
+    # The spending from while the disk was full has since been saved.
     def spent(gateway):
         return {one["scope"]: one["spent"]["tokens"] for one in get(gateway, "/tidegate/v1/budgets")["budgets"]}
 
@@ -114,7 +114,7 @@ def site(tmp_path):
 
 
 @linux_only
-def test_a_workers_disk_fills(site):
+def test_a_full_disk_on_a_worker_loses_no_accepted_run_and_repeats_no_effect(site):
     worker, ids, started, refused = site.worker(), map("run-{}".format, count()), [], []
     steps = [op(effect, f"{effect}-{n}", pause=0.02) for n in range(3) for effect in ("at_most_once", "idempotent")]
 
@@ -125,7 +125,7 @@ def test_a_workers_disk_fills(site):
             (started if reply == id else refused).append(id)
 
     start_runs(20)
-    # Less than the store has, and more than the steps' ledger needs.
+    # Too small for the store to grow, but large enough for the steps' ledger.
     with full_disk(worker.process, room=(site.folder / "state" / "tasks.db-wal").stat().st_size):
         until(lambda: start_runs(1) or len(refused) >= 10)
     until(lambda: start_runs(1) or started[-1] not in started[:20])
@@ -138,7 +138,7 @@ def test_a_workers_disk_fills(site):
 
 
 class WallClock:
-    """That of the processes which get `env`. It starts at noon, so that no jump begins a new day's allowances."""
+    """A fake wall clock for processes started with `env`. It starts at noon, so that no jump resets daily quotas."""
 
     def __init__(self, folder):
         libraries = [
@@ -163,15 +163,15 @@ class WallClock:
 
 @linux_only
 @pytest.mark.parametrize("hours", [3, -3], ids=["forward", "back"])
-def test_the_wall_clock_jumps_and_is_put_right(hours, store, provider, serve, tmp_path):
+def test_no_call_fails_when_the_wall_clock_jumps_and_is_corrected(hours, store, provider, serve, tmp_path):
     clock = WallClock(tmp_path)
     gateways = [serve(*store, "--log-calls", env=clock.env) for _ in range(2)]
     with Load(provider, gateways) as load:
-        load.go_on(20)
+        load.wait_for_answers(20)
         for error in (hours, 0):
             clock.set(error)
             load.until(lambda: all(map(clock.shows_in_the_log_of, gateways)))
-            load.go_on()
+            load.wait_for_answers()
     assert not load.failures()
     load.check_recovery()
 

@@ -1,4 +1,4 @@
-"""What the process may take of memory, disk and sockets, and how it ends when it is short of them."""
+"""The gateway's use of memory, disk and sockets, and how it exits when it runs short of them."""
 
 import contextlib
 import gzip
@@ -49,7 +49,7 @@ def raw_call(headers=None):
     ("count", "size", "model", "encoding"),
     [(100, 20, "m", "identity"), (40, 60, "m", "gzip"), (100, 20, "translated", "identity")],
 )
-def test_large_bodies_stay_under_the_manifests_limit(count, size, model, encoding, start, serve_http):
+def test_large_bodies_keep_memory_under_the_kubernetes_manifests_limit(count, size, model, encoding, start, serve_http):
     def provide(request):
         length = int(request.headers["content-length"])
         time.sleep(2 * (length > MB))
@@ -100,7 +100,7 @@ def test_stored_answers_stay_under_their_cap(store, start, serve_http):
     config = "server.max_stored_answers = '8MB'\nguards.off = ['loop', 'error_rate']"
     gateway = start("serve", "--upstream", f"http://127.0.0.1:{serve_http(provide)}", *store, config=config)
     assert [ask(number) for number in range(60)] == [200] * 60
-    # The spare copy is a file with no name, so files are found through the process.
+    # The fallback store is an unlinked file, so files are found through the process's descriptors.
     files = [path for path in Path(f"/proc/{gateway.process.pid}/fd").glob("*") if path.is_file()]
     assert 5 * MB < sum(path.stat().st_size for path in files) < 16 * MB
     if store:
@@ -111,7 +111,7 @@ def test_stored_answers_stay_under_their_cap(store, start, serve_http):
 
 
 @pytest.mark.parametrize("room_returns", [True, False])
-def test_spending_on_a_full_disk_is_kept_or_the_exit_fails(room_returns, start, sim):
+def test_spending_on_a_full_disk_is_saved_at_exit_or_the_exit_code_is_1(room_returns, start, sim):
     config = "budgets = [{scope = 'fleet', period = 'month', tokens = 1_000_000}]"
 
     def spent(gateway):
@@ -134,7 +134,7 @@ def test_spending_on_a_full_disk_is_kept_or_the_exit_fails(room_returns, start, 
         assert gateway.process.wait(10) == 1 and "spending could not be written" in gateway.log.read_text()
 
 
-def test_half_a_request_line_does_not_hold_up_the_exit(gateway):
+def test_an_incomplete_request_line_does_not_delay_the_exit(gateway):
     with connect(gateway) as caller:
         caller.sendall(b"POST /v1/ch")
         assert chat(gateway)[0] == 200
@@ -155,7 +155,7 @@ def test_a_half_close_is_answered_and_a_hang_up_cancels(gateway, sim):
     until(lambda: not stats(sim)["in_flight"], seconds=1)
 
 
-def test_a_connection_that_the_provider_has_closed_is_given_up(start, serve_http):
+def test_a_connection_that_the_provider_has_closed_is_dropped_from_the_pool(start, serve_http):
     def provide(request):
         request.protocol_version = "HTTP/1.1"
         respond(request, ANSWER)

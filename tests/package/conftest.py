@@ -25,7 +25,7 @@ def configure(tmp_path):
 
 
 class Provider:
-    """Plays its scripts in order, and repeats the last. A script is a status with headers, or a list of texts."""
+    """Plays its scripts in order and repeats the last. A script is `(status, headers)` or a list of stream pieces."""
 
     def __init__(self, serve_http, scripts):
         self.scripts, self.times, self.headers = scripts, [], []
@@ -62,7 +62,7 @@ def provider(serve_http):
 
 @pytest.fixture
 def python(sim, monkeypatch):
-    """Starts a program in an interpreter of its own, with `llm` pointed at the simulator."""
+    """Starts a program in a new interpreter, with `llm` pointed at the simulator."""
     monkeypatch.setenv("OPENAI_BASE_URL", sim.url + "/v1")
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test")
     prelude = (

@@ -21,7 +21,7 @@ async def collect(stream):
 
 @pytest.mark.parametrize("kind", BACKENDS)
 @pytest.mark.parametrize("stream", [True, False])
-def test_every_form_gives_text_and_usage(sim, kind, stream):
+def test_streaming_and_complete_return_text_and_usage_sync_and_async(sim, kind, stream):
     llm = kind("sim", base_url=sim.url, api_key="k")
     for events in (asyncio.run(collect(llm.chat(MESSAGES, stream=stream))), list(llm.chat(MESSAGES, stream=stream))):
         *texts, end = events
@@ -33,14 +33,14 @@ def test_every_form_gives_text_and_usage(sim, kind, stream):
 
 
 @pytest.mark.parametrize("kind", BACKENDS)
-def test_a_tool_call_goes_round(sim, kind):
+def test_a_tool_call_and_its_result_round_trip(sim, kind):
     llm = kind("sim", base_url=sim.url)
     call, end = llm.chat(MESSAGES, tools=TOOLS)
     assert (call.name, call.arguments, end.reply.stop) == ("tides", {"query": "tide"}, "tool_calls")
     assert llm.complete_sync([*MESSAGES, end.reply.message, call.result({"high": "06:12"})], tools=TOOLS).text
 
 
-def test_the_sdks_own_messages_and_any_text_can_be_sent(provider):
+def test_openai_sdk_messages_and_lone_surrogates_can_be_sent(provider):
     said = openai.types.chat.ChatCompletionMessage(role="assistant", content="潮 \ud83d")
     assert provider(["Yes", None]).backend().complete_sync((*MESSAGES, said, *MESSAGES)).text == "Yes"
 
@@ -61,7 +61,7 @@ def test_the_readme_example_sees_a_rate_limit_and_other_failures(provider):
     assert (asyncio.run(outcome(refusing)), len(refusing.times)) == ((401, "r1", "auth"), 1)
 
 
-def test_retries_keep_to_the_policy(provider):
+def test_retries_follow_the_policy(provider):
     server = provider((500, {}))
     for policy, sends in [(RetryPolicy(max_retries=0), 1), (RetryPolicy(backoff=timedelta(seconds=0.1), jitter=0), 4)]:
         with pytest.raises(BackendTransportError):
@@ -153,7 +153,7 @@ def local(**settings):
     return OpenAIBackend("m", base_url="http://127.0.0.1:9", **settings)
 
 
-def test_a_key_is_never_shown_or_pickled():
+def test_an_api_key_is_never_shown_or_pickled():
     llm = local(api_key="sk-very-secret")
     assert "secret" not in repr(llm) + repr(vars(llm)) and copy.deepcopy(llm) is llm
     with pytest.raises(TypeError, match="key"):
@@ -183,7 +183,7 @@ def test_backends_share_a_limit_with_a_gateway_through_redis(start, sim, redis, 
     tidegate.close()
 
 
-def test_a_reservation_is_checked_up_front_and_given_back(sim, configure):
+def test_a_reservation_is_checked_up_front_and_released(sim, configure):
     configure(f"[providers.main]\nkind = 'openai'\nbase_url = '{sim.url}'\n[[providers.main.limits]]\ntpd = 30_000\n")
     llm = OpenAIBackend("sim", base_url=sim.url)
 

@@ -41,7 +41,7 @@ def test_concurrent_runs_on_one_client_keep_their_own_names(sim, configure):
     asyncio.run(main())
 
 
-def test_every_sdk_and_client_is_pointed_at_it_and_named(sim, configure):
+def test_every_sdk_and_http_client_reaches_the_gateway_with_its_agent_name(sim, configure):
     configure(BUDGETS)
 
     async def with_aiohttp(url, json):
@@ -65,7 +65,7 @@ def test_every_sdk_and_client_is_pointed_at_it_and_named(sim, configure):
         assert spenders(gateway.url).keys() == calls.keys()
 
 
-def test_names_go_to_no_other_server(sim, provider):
+def test_scope_headers_are_sent_only_to_the_gateway(sim, provider):
     other = provider((200, {}))
     with tidegate.gateway(upstream=sim.url), tidegate.scope(agent="ada", task="t"):
         httpx.get(other.url)
@@ -73,7 +73,7 @@ def test_names_go_to_no_other_server(sim, provider):
     assert "x-tidegate-agent" not in other.headers[0] and tidegate.headers() == {}
 
 
-def test_it_shares_pools_with_backends_and_leaves_things_as_they_were(sim, monkeypatch, configure):
+def test_the_gateway_shares_pools_with_backends_and_restores_the_environment(sim, monkeypatch, configure):
     configure(f"[providers.main]\nkind = 'openai'\nbase_url = '{sim.url}'\n[[providers.main.limits]]\nrpd = 2\n")
     monkeypatch.setenv("OPENAI_BASE_URL", sim.url + "/v1")
     before = dict(os.environ)

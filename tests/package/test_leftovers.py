@@ -1,4 +1,4 @@
-"""What is still running after its node has failed, timed out or been closed."""
+"""Work that is still running after its node has failed, timed out or been closed."""
 
 import asyncio
 import threading
@@ -10,7 +10,7 @@ from helpers import MESSAGES, until
 QUICK = tidegate.RetryPolicy(backoff=0.01, jitter=0)
 
 
-def test_a_queued_effect_does_not_run_beside_that_of_the_rerun():
+def test_a_failed_attempts_queued_side_effect_does_not_run_when_the_node_is_retried():
     service, charges, leftovers = tidegate.Service("payments", concurrency=1), [], []
 
     @service.tool(effect="at_most_once")
@@ -36,7 +36,7 @@ def test_a_queued_effect_does_not_run_beside_that_of_the_rerun():
     assert charges == [1]
 
 
-def test_an_abandoned_thread_is_stopped_at_an_async_tool():
+def test_a_timed_out_thread_cannot_call_an_async_tool():
     release, ended, reads = threading.Event(), [], []
 
     @tidegate.Service("almanac").tool(effect="none")

@@ -21,7 +21,7 @@ ORDERS = [
 
 @pytest.fixture(params=["async", "blocking", "lambda"])
 def run(request):
-    """Wraps a blocking body in one of the forms that a node can have, and calls it."""
+    """Makes a node (async, blocking or a lambda) from a blocking function, wraps it and calls it."""
 
     def run(wrap, body):
         async def node():
@@ -39,7 +39,7 @@ def run(request):
 
 
 def failing(*errors):
-    """Raises each error in turn, and the last for ever. `None` is a success."""
+    """Returns a function that raises each error in turn and repeats the last. `None` means success."""
 
     def body():
         body.runs += 1
@@ -52,7 +52,7 @@ def failing(*errors):
 
 
 @pytest.mark.parametrize("wrap", ORDERS)
-def test_a_node_is_retried_once_over_and_its_own_error_comes_back(run, wrap):
+def test_nested_wrappers_do_not_multiply_retries_and_the_nodes_own_error_is_raised(run, wrap):
     assert run(wrap, failing(ConnectionError(), TimeoutError(), None)) == "done"
     error = ValueError("not JSON")
     for _ in range(2):
@@ -90,7 +90,7 @@ def test_a_backends_retries_are_not_multiplied_and_a_broken_stream_reruns_the_no
     assert run(wrap, lambda: [llm.complete_sync(MESSAGES).text for _ in range(2)]) == ["Plan", "Summary"]
 
 
-def test_a_gateways_final_error_is_final_through_an_sdk(provider, configure):
+def test_a_gateways_final_error_raised_by_an_sdk_is_not_retried(provider, configure):
     configure("[profiles.standard]\nmax_retries = 1\nbackoff = 0")
     down = provider((500, {}))
     with tidegate.gateway(upstream=down.url), pytest.raises(openai.InternalServerError):
@@ -101,7 +101,7 @@ def test_a_gateways_final_error_is_final_through_an_sdk(provider, configure):
 @pytest.mark.parametrize(
     "post", [lambda url: httpx.post(url).raise_for_status(), lambda url: urllib.request.urlopen(url, b"")]
 )
-def test_http_errors_are_told_apart(provider, post):
+def test_http_429_is_retried_after_its_wait_and_404_is_not_retried(provider, post):
     server = provider((429, {"retry-after": "0.3"}), (404, {}))
     with pytest.raises(Exception, match="404"):
         with_retry(post, QUICK)(server.url)
@@ -109,7 +109,7 @@ def test_http_errors_are_told_apart(provider, post):
     assert second - first >= 0.3
 
 
-def test_retry_on_narrows_but_never_overrules_what_is_final(provider):
+def test_retry_on_narrows_retries_but_never_retries_a_final_error(provider):
     for errors, runs in [((KeyError(), OSError()), 2), ((tidegate.GuardError(),), 1)]:
         body = failing(*errors)
         with pytest.raises(type(errors[-1])):
@@ -152,7 +152,7 @@ def test_a_timeout_is_retried_unless_it_cut_a_backends_own_retries_short(provide
     assert len(down.times) == 1
 
 
-def test_a_nodes_own_timeout_error_is_not_ours():
+def test_a_nodes_own_timeout_error_does_not_become_a_node_timeout_error():
     async def node():
         await asyncio.wait_for(asyncio.sleep(30), 0.01)
 
@@ -161,7 +161,7 @@ def test_a_nodes_own_timeout_error_is_not_ours():
     assert not isinstance(caught.value, NodeTimeoutError)
 
 
-def test_a_blocking_node_that_was_left_behind_spends_nothing_more(provider):
+def test_a_blocking_node_that_timed_out_makes_no_further_calls(provider):
     server, ended = provider(["Hi", ""]), []
 
     def node():

@@ -41,7 +41,7 @@ def one_slot(sim, configure):
         "tidegate.with_retry(tidegate.with_timeout(llm.complete_sync, 600))(HELLO, **STALL)",
     ],
 )
-def test_ctrl_c_ends_a_wait_and_the_engine_goes_on(python, sim, waiting):
+def test_ctrl_c_interrupts_a_call_and_the_engine_keeps_working(python, sim, waiting):
     process = python(f"try: {waiting}\nexcept KeyboardInterrupt: print(llm.complete_sync(HELLO).attempts)")
     until(lambda: stats(sim)["requests"] == 1)
     process.send_signal(signal.SIGINT)
@@ -64,7 +64,7 @@ def test_cancelled_and_dropped_calls_free_their_slot_and_are_never_sent(sim, one
     assert run(main()).text and stats(sim)["requests"] == 3
 
 
-def test_a_blocked_event_loop_holds_nobody_up(one_slot):
+def test_a_blocked_event_loop_does_not_block_other_calls(one_slot):
     async def main():
         waiting = [asyncio.ensure_future(one_slot.complete(MESSAGES)) for _ in range(3)]
         await asyncio.sleep(0)
@@ -73,7 +73,7 @@ def test_a_blocked_event_loop_holds_nobody_up(one_slot):
     assert all(reply.text for reply in asyncio.run(main()))
 
 
-def test_threads_wait_together_without_the_interpreters_lock(serve_http, provider):
+def test_waiting_threads_release_the_gil(serve_http, provider):
     # The server is Python too, and answers only once all eight calls have reached it.
     server, together = provider(["Hi", ""]), threading.Barrier(8, timeout=20)
     port = serve_http(lambda request: (together.wait(), server.handle(request)))
@@ -124,7 +124,7 @@ def test_children_forked_under_load_work_and_share_the_parents_store(python, tmp
     assert output(process) == ["2", "1", "12"]
 
 
-def test_a_child_leaves_its_parents_stream_and_gateway_alone(python):
+def test_a_forked_child_does_not_disturb_its_parents_stream_or_gateway(python):
     process = python("""
         import openai
         with tidegate.gateway():
@@ -165,7 +165,7 @@ def test_spending_is_stored_at_exit(python, tmp_path):
     assert [output(python(program)) for _ in range(2)] == [["1"], ["spent"]]
 
 
-def test_a_notebook_awaits_blocks_and_interrupts(sim):
+def test_a_notebook_can_await_block_on_and_interrupt_calls(sim):
     with run_kernel() as kernel:
 
         def cell(code, **options):
@@ -191,7 +191,7 @@ def test_importing_starts_nothing_and_loads_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "1 set()\n"
 
 
-def test_the_package_has_the_command(tmp_path):
+def test_the_package_installs_the_tidegate_command(tmp_path):
     version = subprocess.run([COMMAND, "--version"], capture_output=True, text=True).stdout
     assert version == f"tidegate {tidegate.__version__}\n"
     assert subprocess.run([COMMAND, "run", "--", "sh", "-c", "exit 7"], capture_output=True).returncode == 7

@@ -12,7 +12,7 @@ QUICK = RetryPolicy(backoff=0.01, jitter=0)
 
 @pytest.fixture(params=["async", "blocking"])
 def tool(request):
-    """Protects a blocking body in either form, and returns a blocking way to call it."""
+    """Makes a blocking or async tool from a blocking function, and returns a blocking function that calls it."""
 
     def tool(service, body, **options):
         if request.param == "blocking":
@@ -76,7 +76,7 @@ def test_a_throttled_tool_waits_or_raises_a_typed_error(tool, provider):
     ],
 )
 @pytest.mark.parametrize("error", [ConnectionError, tidegate.Throttled])
-def test_a_side_effect_is_retried_only_under_one_key(tool, options, runs, error):
+def test_a_side_effect_is_retried_only_if_idempotent_and_with_the_same_key(tool, options, runs, error):
     keys = []
 
     def charge(order):
@@ -102,7 +102,7 @@ def test_a_node_is_not_run_again_after_a_side_effect(tool, provider):
     assert charges == [17]
 
 
-def test_only_the_apis_own_failures_open_its_breaker(tool):
+def test_only_a_services_own_failures_open_its_breaker(tool):
     runs = []
 
     def fail(error):

@@ -1,4 +1,4 @@
-"""What each release stored, and tests that today's code opens it whole.
+"""Data stored by each release, and tests that the current code reads all of it.
 
 A folder `format-N` is made once, by `make.py` under the release that it is for, and never changed afterwards.
 """

@@ -16,7 +16,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 from temporalio.client import Client, WorkflowHistory
 
-# The command that leads to each event. They name their fields alike.
+# The command that produces each event. A command and its event use the same field names.
 COMMANDS = {
     "marker_recorded": "record_marker",
     "activity_task_scheduled": "schedule_activity_task",
@@ -34,7 +34,7 @@ def export_histories(place, path):
         return {one.workflow_id: json.loads(one.to_json(), object_hook=anonymous) async for one in histories}
 
     def anonymous(fields):
-        """These name the machine and its paths."""
+        """Drops the fields that contain the machine's name and paths."""
         return {name: value for name, value in fields.items() if name not in ("identity", "stackTrace")}
 
     path.write_bytes(gzip.compress(json.dumps(asyncio.run(fetch()), indent=1).encode(), mtime=0))
@@ -44,7 +44,7 @@ def import_histories(place, path):
     async def play_all():
         client = await Client.connect(place["temporal"], namespace=place["namespace"])
         histories = [WorkflowHistory.from_json(*one) for one in json.loads(gzip.decompress(path.read_bytes())).items()]
-        # What is left on the task queue would be polled in the next history's place, so it is left as late as can be.
+        # Histories that leave an activity queued go last, or a poll for the next history would receive that activity.
         histories.sort(key=leaves_an_activity)
         for history in histories:
             await play(client, history, history.events[: unread_from(history)])
@@ -71,13 +71,13 @@ def leaves_an_activity(history):
 
 
 def unread_from(history):
-    """The place of a last signal that no worker has read, or else the end."""
+    """The index of a final signal that no worker has read, or else the number of events."""
     unread = kinds_of(history)[-2:] == ["workflow_execution_signaled", "workflow_task_scheduled"]
     return len(history.events) - 2 * unread
 
 
 def copied(source, target):
-    """`target` with the fields that `source` has too."""
+    """Copies into `target` the fields that it shares with `source`, and returns it."""
     fields = target.DESCRIPTOR.fields_by_name
     target.MergeFrom(
         type(target)(**{field.name: value for field, value in source.ListFields() if field.name in fields})

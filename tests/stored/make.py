@@ -35,7 +35,7 @@ KEYS = {
     "admin": "--role admin",
     "revoked": "",
 }
-# The variants that a killed gateway's log has to hold. MessagePack has them by name.
+# The entry variants that a killed gateway's log must contain. MessagePack stores them by name.
 ENTRY_KINDS = """Opened Queued Left Admitted Running Answered Finished Renewed Released Held Settled PlaceKept
     PlaceClaimed Tripped Probing Behaved InRut Stopped Reset Announcing Hello Goodbye Pending Accepted Throttled Failed
     Used Unknown Rejected"""
@@ -47,7 +47,7 @@ def write_json(path, value):
 
 
 def copy_store(source, target):
-    """With each database's write-ahead log folded in, which changes no row and saves megabytes."""
+    """Copies a store with each write-ahead log merged into its database, which changes no row and saves megabytes."""
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.db", "*.db-*"))
     for path in source.rglob("*.db"):
         with contextlib.closing(sqlite3.connect(path)) as database:
@@ -101,7 +101,7 @@ def trip_breaker_and_guards(gateway, provider):
 
 
 def make_gateway_state(fixture, scratch, name, store, clock, kill):
-    """A first gateway leaves a snapshot. After a kill, all that the next two did is only in the log."""
+    """The first gateway leaves a snapshot. If `kill` is set, the next two gateways' work is only in the log."""
     with Provider(scratch, "then") as provider, ThreadPoolExecutor() as pool:
         provider.faults = {"alerts": "down", "Slow": "slow"}
 
@@ -180,7 +180,7 @@ def make_tasks(fixture, scratch):
         "in-doubt": {"charge": "error"},
         "running": {"ship": "hang"},
         "charging": {"charge": "hang"},
-        # These waits outlast the making, and are over before any test.
+        # These waits are still pending when the fixture is saved, and have expired before any test reads it.
         "sleeping": {"sleep": 60},
         "held": {"ship": "limit"},
     }

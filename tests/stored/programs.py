@@ -1,4 +1,4 @@
-"""Runs Tidegate's programs, for those who make the fixtures and those who open them."""
+"""Runs Tidegate's programs, both to make the fixtures and to test them."""
 
 import contextlib
 import http.client
@@ -20,7 +20,7 @@ MADE_AT = datetime.fromisoformat("2026-12-10T12:05:00+00:00").timestamp()
 
 
 def clock_at(moment):
-    """The environment of a process whose wall clock shows `moment` now."""
+    """Returns the environment for a process whose wall clock starts at `moment`."""
     paths = (path for lib in ("lib*", "lib/*") for path in Path("/usr").glob(f"{lib}/faketime/libfaketimeMT.so.1"))
     library = next(paths, None)
     assert library, "libfaketime is missing; scripts/setup installs it"
@@ -30,7 +30,7 @@ def clock_at(moment):
 
 @contextlib.contextmanager
 def running(command, env):
-    """The process is killed at the end."""
+    """Runs a process, and kills it when the block exits."""
     with subprocess.Popen(list(map(str, command)), env=os.environ | env, stdout=subprocess.DEVNULL) as process:
         try:
             yield process
@@ -40,7 +40,7 @@ def running(command, env):
 
 @contextlib.contextmanager
 def redis_in(folder, clock):
-    """Gives the port of a server that loads and saves `redis.rdb`. Replicas go by its clock."""
+    """Yields the port of a Redis server that loads and saves `redis.rdb`. Replicas use its clock."""
     port = str(free_port())
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", folder, "--dbfilename", "redis.rdb"]
     # Redis's own allocator reads the clock while libfaketime is starting, and hangs. The C library's does not.
@@ -50,7 +50,7 @@ def redis_in(folder, clock):
 
 
 class Gateway(Server):
-    """With the configuration and the keys in `fixture`."""
+    """A gateway that uses the configuration and the Tidegate keys in `fixture`."""
 
     def __init__(self, program, fixture, store, log, env):
         self.keys = json.loads((fixture / "callers.json").read_text())
@@ -73,7 +73,7 @@ class Gateway(Server):
             return reply.status, json.loads(reply.read() or "null")
 
     def shown(self):
-        """What it says of its spending, its limits and its guards."""
+        """Returns the spending, limits and guard stops that the gateway reports."""
         budgets, pools = self.admin("budgets")[1]["budgets"], self.admin("status")[1]["pools"]
         limits = {
             f"{pool['name']}: {limit['resource']} per {limit['period']}, from {limit['source']}": limit
@@ -91,7 +91,7 @@ class Gateway(Server):
 
 
 class Runs:
-    """A store of runs, at `place`: the settings of `Tasks` that name it."""
+    """A store of runs. `place` holds the `Tasks` settings that locate it."""
 
     def __init__(self, program, fixture, place, ledger):
         self.program, self.fixture, self.place, self.ledger = program, fixture, place, ledger
@@ -120,7 +120,7 @@ class Runs:
         until(lambda: any((item["run"], item["reason"]) == (run, reason) for item in self.json("inbox")))
 
     def attempts(self):
-        """The run, the step and the idempotency key of each."""
+        """Returns the run, the step and the idempotency key of each attempt."""
         return [line.split() for line in self.ledger.read_text().splitlines()]
 
 

@@ -84,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Provider(ThreadingHTTPServer):
-    """An answer is its prompt and `era`, unless `faults` has the prompt. Programs get to it with `env`."""
+    """Answers with the prompt followed by `era`, unless the prompt is in `faults`. Programs reach it through `env`."""
 
     def __init__(self, folder, era):
         super().__init__(("127.0.0.1", 0), Handler)

@@ -1,4 +1,4 @@
-"""A gateway starts on a release's `keys.toml`, and its `tidegate.db` or its Redis."""
+"""A gateway starts from a release's stored `keys.toml`, and its `tidegate.db` or Redis dump."""
 
 import contextlib
 import json
@@ -27,13 +27,13 @@ def start_gateway(fixture, store, provider, tmp_path):
         yield lambda: stack.enter_context(Gateway([BINARY], fixture, flags, tmp_path / "log", provider.env | clock))
 
 
-def test_it_opens_whole_and_is_whole_when_stored_again(fixture, store, provider, start_gateway):
+def test_stored_state_is_fully_restored_and_survives_another_restart(fixture, store, provider, start_gateway):
     stored = json.loads((fixture / f"{store}.json").read_text())
     for _ in range(2):
         gateway = start_gateway()
         shown = gateway.shown()
         for name, spent in stored["spent"].items():
-            # One stream was under way at the kill, and may be charged its estimate.
+            # One stream was in flight when the gateway was killed, and may be charged its estimate.
             unsettled = name == "fleet " and store != "closed"
             assert 0 <= shown["spent"][name]["tokens"] - spent["tokens"] <= (50 if unsettled else 0), name
             assert -1e-9 < shown["spent"][name]["usd"] - spent["usd"] < (0.01 if unsettled else 1e-9), name
@@ -42,11 +42,11 @@ def test_it_opens_whole_and_is_whole_when_stored_again(fixture, store, provider,
         until(lambda: {alert["id"] for alert in provider.alerts} >= set(stored["alerts"]))
         gateway.process.terminate()
         assert gateway.process.wait(30) == 0
-        # A journal entry that cannot be read is skipped, and only this tells of it.
+        # An unreadable log entry is skipped, and this alert is the only sign of that.
         assert "records_lost" not in gateway.log.read_text()
 
 
-def test_limits_budgets_and_stops_still_hold(start_gateway):
+def test_stored_limits_budgets_and_guard_stops_still_apply(start_gateway):
     gateway = start_gateway()
 
     def outcome(*arguments, agent="reader", **more):
@@ -82,7 +82,7 @@ def test_stored_answers_are_served(start_gateway, provider):
 
 
 @pytest.mark.parametrize("store", ["closed"])
-def test_each_key_may_do_what_it_might(start_gateway):
+def test_stored_tidegate_keys_keep_their_permissions(start_gateway):
     gateway = start_gateway()
     statuses = {key: gateway.call("Hello", key=key)[0] for key in gateway.keys}
     assert statuses == {"fleet": 200, "capped": 429, "uploader": 200, "viewer": 403, "admin": 403, "revoked": 401}

@@ -1,4 +1,4 @@
-"""A release's runs go on: in `tasks.db`, on Temporal and in a batch. A step says whether it ran `then` or `now`."""
+"""A release's runs resume: in `tasks.db`, on Temporal and in a batch. Steps report whether they ran `then` or `now`."""
 
 import gzip
 import json
@@ -16,23 +16,23 @@ SHIPPED = ["quote then", "charge then", "ship now"]
 
 
 def stored_states(runs, name):
-    """A listing takes an answer into account that no worker has read yet."""
+    """Returns the stored states. `answered` is listed as running, because listings include answers not yet applied."""
     return json.loads((runs.fixture / f"{name}.json").read_text())["states"] | {"answered": "running"}
 
 
-def assert_whole(runs, name):
+def assert_fully_restored(runs, name):
     assert runs.states() == stored_states(runs, name)
-    assert_trail_stands(runs, name)
+    assert_audit_trail_intact(runs, name)
 
 
-def assert_trail_stands(runs, name):
+def assert_audit_trail_intact(runs, name):
     trail = runs.fixture / "trail.jsonl"
     trail.write_bytes(gzip.decompress((runs.fixture / f"{name}.audit.jsonl.gz").read_bytes()))
     assert runs.json("audit", "verify", "--against", trail)["fault_count"] == 0
 
 
 def assert_ended(runs, name, endings):
-    """`endings` has each run's result or else its state, and the steps that were run now."""
+    """`endings` maps each run to its result (or else its state) and the steps that ran in this test."""
     runs.until_states({id: end if isinstance(end, str) else "completed" for id, (end, _) in endings.items()})
     keys = {(run, step): key for run, step, key in json.loads((runs.fixture / f"{name}.json").read_text())["attempts"]}
     steps = defaultdict(list)
@@ -43,12 +43,12 @@ def assert_ended(runs, name, endings):
         assert steps.pop(id, []) == ran, id
         assert isinstance(end, str) or runs.json("tasks", "show", id)["result"] == end
     assert not steps and runs.json("inbox") == []
-    assert_trail_stands(runs, name)
+    assert_audit_trail_intact(runs, name)
 
 
-def test_runs_in_every_state_go_on(fixture, provider, tmp_path):
+def test_stored_runs_in_every_state_resume(fixture, provider, tmp_path):
     runs = Runs([BINARY], fixture, {"data_dir": str(fixture / "tasks")}, tmp_path / "ledger")
-    assert_whole(runs, "tasks")
+    assert_fully_restored(runs, "tasks")
     assert {item["run"]: item["reason"] for item in runs.json("inbox")}.items() >= {
         "question": "question",
         "parent/part": "question",
@@ -93,12 +93,12 @@ def temporal(tmp_path):
     server.stop()
 
 
-def test_runs_on_temporal_go_on(fixture, provider, temporal, tmp_path):
+def test_stored_runs_on_temporal_resume(fixture, provider, temporal, tmp_path):
     place = {"temporal": temporal.address, "namespace": temporal.new_namespace()}
     import_histories(place, fixture / "temporal.histories.json.gz")
     runs = Runs([BINARY], fixture, place, tmp_path / "ledger")
     runs.until_states(stored_states(runs, "temporal"))
-    assert_whole(runs, "temporal")
+    assert_fully_restored(runs, "temporal")
     with runs.worker(provider.env):
         for id in ("question", "paged"):
             runs.command("inbox", "approve", id)
@@ -116,7 +116,7 @@ def test_runs_on_temporal_go_on(fixture, provider, temporal, tmp_path):
     assert provider.prompts == []
 
 
-def test_a_killed_batch_does_only_what_is_left(fixture, provider, monkeypatch):
+def test_a_stored_interrupted_batch_does_only_the_remaining_items(fixture, provider, monkeypatch):
     for name, value in provider.env.items():
         monkeypatch.setenv(name, value)
     done = subprocess.run(batch_command([BINARY], fixture / "batch"), capture_output=True, text=True, timeout=60)

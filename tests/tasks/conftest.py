@@ -58,7 +58,7 @@ class Worker:
 
 
 class Site:
-    """One store, its workers, the ledger that their steps write to, and the command."""
+    """One task store, with its workers, the ledger that their steps write to, and helpers to run the CLI on it."""
 
     def __init__(self, folder, command, server):
         self.folder, self.command, self.server, self.workers = folder, command, server, []
@@ -152,7 +152,7 @@ def open_site(folder, language, server=None):
 
 @pytest.fixture
 def within(tmp_path):
-    """Does `work` with tasks that are open in this process."""
+    """Opens `Tasks` in this process and runs `work(tasks)`."""
 
     def within(definitions, work, **settings):
         async def main():
@@ -190,7 +190,7 @@ def local(language, tmp_path):
 
 @pytest.fixture
 def embedded(tmp_path):
-    """For what does not depend on the worker's language."""
+    """A Python worker on SQLite, for tests that do not depend on the worker's language."""
     yield from open_site(tmp_path, "python")
 
 
@@ -201,7 +201,7 @@ def remote(language, tmp_path, temporal):
 
 @pytest.fixture
 def remote_alone(language, tmp_path):
-    """With a server that can be killed."""
+    """A site with its own Temporal server, which the test may kill."""
     server = Temporal(tmp_path)
     yield from open_site(tmp_path, language, server)
     server.stop()

@@ -1,4 +1,4 @@
-"""The task that `test_mutations.py` plants mistakes in. `EFFECTS` is given by the test."""
+"""The task into which `test_mutations.py` inserts mistakes. The test supplies `EFFECTS`."""
 
 import asyncio
 import json

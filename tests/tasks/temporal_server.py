@@ -1,4 +1,4 @@
-"""A real Temporal server on loopback, and a TLS front for it."""
+"""A real Temporal server on loopback, and a TLS proxy for it."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ class Temporal:
 
 
 class TlsFront:
-    """Ends TLS in front of a port, and notes the `authorization` header of every request."""
+    """A TLS-terminating proxy that records the `authorization` header of every request."""
 
     def __init__(self, port, folder):
         authority, self.target, self.heard = trustme.CA(), port, set()

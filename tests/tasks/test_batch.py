@@ -1,4 +1,4 @@
-"""`tidegate batch`. `--items 20000 -s` is the long version."""
+"""Tests of `tidegate batch`. Run with `--items 20000 -s` for the long version."""
 
 import json
 import signal
@@ -45,7 +45,7 @@ def files(tmp_path):
     return Files(tmp_path)
 
 
-def test_killed_twice_it_has_every_item_exactly_once(files, start, request):
+def test_a_batch_killed_twice_outputs_every_item_exactly_once(files, start, request):
     items = request.config.getoption("--items")
     rpm = 24_000
     sim = start("sim", "--rpm", str(rpm), "--burst", "1", "--latency", "0.05", "--reply-tokens", "8")
@@ -105,7 +105,7 @@ def test_failures_are_listed_and_tried_again_unless_the_provider_may_have_acted(
     assert (provider.asked.count("Item 2"), provider.keys) == (1, {"Bearer sk-kept-out-of-files"})
 
 
-def test_ctrl_c_keeps_what_has_been_paid_for(files, provider):
+def test_ctrl_c_saves_the_answers_of_calls_in_flight(files, provider):
     provider.statuses = {"Item 0": "slow"}
     files.write(line(0))
     with subprocess.Popen(files.command(provider.url), stderr=subprocess.DEVNULL) as process:
@@ -126,7 +126,7 @@ def test_a_request_that_was_removed_after_a_kill_is_not_sent(files, provider):
     assert (files.run(provider.url).returncode, provider.asked) == (0, ["Item 0", "Item 1"])
 
 
-def test_a_file_as_windows_saves_it_is_the_same_batch(files, provider):
+def test_an_input_file_with_a_bom_and_crlf_is_the_same_batch(files, provider):
     files.write(line(0), line(1))
     files.run(provider.url)
     files.input.write_bytes(f"\ufeff{line(1)}\r\n\r\n  {line(0)}\r\n{line(2)}".encode())
@@ -150,7 +150,7 @@ def test_a_bad_line_is_named_before_anything_is_sent(files, provider, second, me
     assert (done.returncode, provider.asked) == (1, [])
 
 
-def test_it_neither_spoils_another_file_nor_passes_off_an_old_answer(files, provider):
+def test_an_unrelated_output_file_or_an_answer_to_a_changed_request_is_refused(files, provider):
     files.write(line(0))
     files.output.write_text("precious")
     assert "not a line of a batch's output" in files.run(provider.url).stderr
@@ -161,7 +161,7 @@ def test_it_neither_spoils_another_file_nor_passes_off_an_old_answer(files, prov
     assert "an answer to another request" in files.run(provider.url).stderr
 
 
-def test_every_bad_line_is_named_at_once_and_so_is_a_file_in_another_form(files, provider):
+def test_all_bad_lines_are_reported_together_and_other_file_formats_are_named(files, provider):
     files.write(*(text for number in range(6) for text in (line(number), line(number).replace("url", "uri"))))
     said = files.run(provider.url).stderr
     assert all(f"in.jsonl:{number}: " in said for number in range(2, 13, 2)) and "6 lines" in said
@@ -171,7 +171,7 @@ def test_every_bad_line_is_named_at_once_and_so_is_a_file_in_another_form(files,
     assert provider.asked == []
 
 
-def test_a_pipe_with_azures_path_and_a_numeric_id_is_taken(files, provider):
+def test_piped_input_with_an_azure_path_and_a_numeric_id_is_accepted(files, provider):
     text = line(0).replace("/v1/", "/").replace('"item-0"', "17")
     for _ in range(2):
         command = [BINARY, "batch", "/dev/stdin", files.output, "--upstream", provider.url]

@@ -1,6 +1,6 @@
-"""How tasks behave, whichever language they are written in and wherever they are kept.
+"""Task behaviour that is the same in Python and Rust, on SQLite and on Temporal.
 
-The command does what a person would.
+The tests make a person's decisions through the `tidegate` command.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from standardwebhooks import Webhook
 from .conftest import op
 
 
-def test_steps_run_in_order_or_side_by_side_and_an_id_runs_once(site):
+def test_steps_run_in_order_or_in_parallel_and_each_run_id_runs_once(site):
     worker = site.worker()
     both = op("all", None, op("none", "slow", pause=0.5), op("idempotent", "quick"))
     ops = op("at_most_once", "pay"), both, op("sleep", "rest", seconds=0.1), op("none", "large", size=3_000_000)
@@ -31,7 +31,7 @@ def test_steps_run_in_order_or_side_by_side_and_an_id_runs_once(site):
 
 
 @pytest.mark.parametrize("effect", ["none", "idempotent"])
-def test_after_a_crash_only_the_cut_step_runs_again_with_its_key(site, effect):
+def test_after_a_crash_only_the_interrupted_step_reruns_with_the_same_idempotency_key(site, effect):
     site.worker().start(op("at_most_once", "pay"), op(effect, "cut", plan=["hang", "ok"]))
     site.until_ledger("effect", "cut")
     assert site.restart().result() == ["pay", "cut"]
@@ -44,7 +44,7 @@ def test_after_a_crash_only_the_cut_step_runs_again_with_its_key(site, effect):
     ("choice", "result", "effects"),
     [(["answer", "run", "pay", '"by hand"'], ["by hand"], 1), (["retry", "run"], ["pay"], 2)],
 )
-def test_a_cut_step_that_must_not_run_twice_waits_for_a_person(site, choice, result, effects):
+def test_an_interrupted_at_most_once_step_waits_for_a_person(site, choice, result, effects):
     site.worker().start(op("at_most_once", "pay", plan=["hang", "ok"]))
     site.until_ledger("effect", "pay")
     site.workers[0].kill()
@@ -59,19 +59,19 @@ def test_a_cut_step_that_must_not_run_twice_waits_for_a_person(site, choice, res
 
 
 @pytest.mark.parametrize(("cut", "seen", "result"), [("hang", "effect", "found"), ("stall", "begin", "pay")])
-def test_reconcile_settles_doubt(site, cut, seen, result):
+def test_reconcile_resolves_a_step_in_doubt(site, cut, seen, result):
     site.worker().start(op("reconciled", "pay", plan=[cut, "ok"]))
     site.until_ledger(seen, "pay")
     worker = site.restart()
     if site.server and cut == "stall":
-        # There, a lost worker may only be cut off, and still at work.
+        # On Temporal, a lost worker may be merely disconnected and still running the step.
         assert "not taken effect so far" in site.item("in_doubt")["message"]
         site.cli("inbox", "retry", "run")
     assert worker.result() == [result]
     assert site.steps("effect") == site.steps("reconcile") == ["pay"]
 
 
-def test_timeouts_are_retried_or_leave_doubt(site):
+def test_a_timed_out_step_is_retried_if_idempotent_and_otherwise_is_in_doubt(site):
     worker = site.worker()
     worker.start(
         op("timed", "a", plan=["hang", "ok"]),
@@ -84,7 +84,7 @@ def test_timeouts_are_retried_or_leave_doubt(site):
     assert site.steps("begin") == ["a", "a", "b", "b", "b", "c"]
 
 
-def test_spent_retries_ask_a_person_who_retries_and_then_aborts(site):
+def test_a_step_with_no_retries_left_goes_to_the_inbox_and_can_be_retried_or_aborted(site):
     worker = site.worker()
     worker.start(op("none", "flaky", plan=["fail"]))
     assert "as planned" in site.item("failed")["message"]
@@ -96,7 +96,7 @@ def test_spent_retries_ask_a_person_who_retries_and_then_aborts(site):
     assert [line["attempt"] for line in site.ledger("begin")] == [1, 2, 3, 4, 5, 6]
 
 
-def test_a_stated_wait_is_slept_through_across_a_restart_and_spends_no_attempt(site):
+def test_a_retry_after_wait_survives_a_restart_and_uses_no_attempt(site):
     site.worker().start(op("none", "limited", plan=["throttle", "ok"], wait=4))
     site.until_state("sleeping")
     due = site.show()["steps"][0]["due"]
@@ -132,7 +132,7 @@ def test_an_answer_in_time_counts_however_late_a_worker_reads_it(site):
 
 
 @pytest.mark.parametrize(("questions", "state"), [(["go"], "completed"), (["go", "other"], "needs_person")])
-def test_a_wait_does_not_end_for_a_question_whose_answer_is_on_its_way(site, questions, state):
+def test_wait_does_not_report_a_question_whose_answer_is_queued(site, questions, state):
     site.worker().start(op("all", None, *(op("ask", name) for name in questions)))
     until(lambda: len(site.cli("inbox")) == len(questions))
     site.workers[0].kill()
@@ -161,7 +161,7 @@ def test_a_question_that_loses_a_race_leaves_the_inbox_for_good(site):
     assert [entry["event"]["step"] for entry in site.trail() if entry["event"]["type"] == "asked"] == ["late", "last"]
 
 
-def test_undo_goes_in_reverse_through_a_crash_an_approval_and_a_failure(site):
+def test_undo_runs_in_reverse_order_through_a_crash_an_approval_and_a_failure(site):
     site.worker().start(
         op("idempotent", "book", undo="idempotent", undo_plan=["fail", "fail", "fail", "ok"]),
         op("at_most_once", "pay", undo="idempotent"),
@@ -193,7 +193,7 @@ def test_undo_waits_for_a_step_in_doubt(site):
     assert site.steps("effect") == ["book", "pay:undo", "book:undo"]
 
 
-def test_cancelling_stops_steps_and_children_and_sees_an_effect_out(site):
+def test_cancelling_stops_steps_and_children_but_lets_a_side_effect_finish(site):
     worker = site.worker()
     child = op("child", "kid", op("idempotent", "inner", undo="idempotent"), op("sleep", "long", seconds=86400))
     worker.start(
@@ -223,7 +223,7 @@ def test_a_failed_run_is_retried_from_where_it_failed_with_its_child(site):
 
 @pytest.fixture
 def edit(site):
-    """Starts a run that has paid and waits, and returns what restarts its worker with other code."""
+    """Starts a run that pays and then waits. Returns a function that restarts its worker with edited code."""
     file = site.folder / "code.json"
 
     def edit(*ops):
@@ -237,7 +237,7 @@ def edit(site):
     return edit
 
 
-def test_edited_code_keeps_its_runs(site, edit):
+def test_runs_continue_after_a_compatible_code_edit(site, edit):
     worker = edit(op("none", "added"), op("at_most_once", "pay"))
     site.cli("inbox", "approve", "run", "go")
     assert worker.result() == ["added", "pay", True, "ship"]
@@ -252,7 +252,7 @@ def test_edited_code_keeps_its_runs(site, edit):
         (op("idempotent", "pay"), "is now"),
     ],
 )
-def test_code_that_contradicts_its_journal_is_parked_until_it_is_mended(site, edit, changed, message):
+def test_a_run_whose_code_contradicts_its_journal_is_parked_until_the_code_is_fixed(site, edit, changed, message):
     edit(op("none", "plan"), changed)
     site.cli("inbox", "approve", "run", "go")
     assert message in site.item("parked")["message"]
@@ -260,7 +260,7 @@ def test_code_that_contradicts_its_journal_is_parked_until_it_is_mended(site, ed
     assert edit(op("none", "plan"), op("at_most_once", "pay")).result() == ["plan", "pay", True, "ship"]
 
 
-def test_a_person_can_let_new_code_go_on(site, edit):
+def test_skipping_a_parked_run_continues_it_with_the_new_code(site, edit):
     worker = edit(op("idempotent", "notify"), op("at_most_once", "pay"))
     site.cli("inbox", "approve", "run", "go")
     site.item("parked")
@@ -269,7 +269,7 @@ def test_a_person_can_let_new_code_go_on(site, edit):
     assert site.steps("effect") == ["plan", "pay", "notify", "ship"]
 
 
-def test_a_duplicate_name_or_a_huge_result_is_named_and_not_retried(site):
+def test_a_duplicate_step_name_or_an_oversized_result_is_reported_and_not_retried(site):
     worker = site.worker()
     worker.start(op("none", "a"), op("none", "a"))
     assert 'has a step "a" already' in site.item("parked")["message"]
@@ -278,7 +278,7 @@ def test_a_duplicate_name_or_a_huge_result_is_named_and_not_retried(site):
     assert site.steps("begin") == ["a", "huge"]
 
 
-def test_closing_lets_a_step_finish_and_the_next_worker_goes_on(site):
+def test_closing_lets_a_step_finish_and_the_next_worker_resumes_the_run(site):
     worker = site.worker()
     worker.start(
         op("all", None, op("at_most_once", "pay", pause=0.4), op("none", "read", plan=["hang", "ok"])),
@@ -291,7 +291,7 @@ def test_closing_lets_a_step_finish_and_the_next_worker_goes_on(site):
     assert sorted(site.steps("begin")) == ["last", "pay", "read", "read"]
 
 
-def test_a_recorded_answer_is_not_paid_for_again(site, sim):
+def test_a_recorded_model_call_is_not_repeated_after_a_restart(site, sim):
     site.worker(provider=sim.url).start(op("model", "chat", turns=3), op("none", "cut", plan=["hang", "ok"]))
     site.until_ledger("begin", "cut")
     assert site.restart(provider=sim.url).result() == [6, "cut"]
@@ -299,7 +299,7 @@ def test_a_recorded_answer_is_not_paid_for_again(site, sim):
     assert all(step["cost"] > 0 for step in site.show()["steps"][:3])
 
 
-def test_a_task_sleeps_until_the_days_quota_can_cover_its_need(site, sim):
+def test_a_task_sleeps_until_the_daily_quota_covers_its_reservation(site, sim):
     config = site.folder / "tidegate.toml"
     config.write_text(f"[providers.sim]\nkind = 'openai'\nbase_url = '{sim.url}'\n[[providers.sim.limits]]\nrpd = 6\n")
     worker = site.worker(provider=sim.url, config=str(config))
@@ -317,7 +317,7 @@ def test_a_final_error_is_not_retried_by_the_step(site, start):
     assert stats(sim)["faults"] == 3
 
 
-def test_the_webhook_hears_of_an_item_until_it_has_taken_it(site, serve_http):
+def test_an_inbox_item_is_sent_to_the_webhook_until_it_is_accepted(site, serve_http):
     secret, heard = "whsec_" + base64.b64encode(b"a secret of some length").decode(), []
 
     def receive(request):

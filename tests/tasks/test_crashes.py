@@ -1,4 +1,4 @@
-"""Workers are killed at random points. `--kills 500 -s` is the long version, and prints what it saw."""
+"""Kills workers at random points. Run with `--kills 500 -s` for the long version, which prints statistics."""
 
 import random
 import statistics
@@ -44,7 +44,7 @@ def test_no_effect_is_repeated_and_no_run_is_lost(local, request):
     assert len({(line["run"], line["step"], line["key"]) for line in begun}) == len({line["key"] for line in begun})
     assert len({line["key"] for line in begun}) == len({(line["run"], line["step"]) for line in begun})
 
-    # Every attempt in the ledger had its intent stored, and none came after the step's result.
+    # Every attempt in the ledger was first recorded in the journal, and none came after its step completed.
     intents, completed, delays = set(), set(), []
     for id in ids:
         for entry in site.trail(id):

@@ -1,4 +1,4 @@
-"""Workers come and go with other code, in either language and on either store."""
+"""Deploying changed task code while runs are in flight, in both languages and on both stores."""
 
 import json
 import re
@@ -38,7 +38,7 @@ def test_a_programming_error_parks_the_run_until_it_is_fixed(site, mistake, said
     assert site.steps("begin") == ["book", "ship"]
 
 
-def test_only_true_or_false_answers_a_question_that_declares_nothing_else(site):
+def test_a_boolean_question_accepts_only_true_or_false(site):
     site.worker().start(op("ask", "approve", boolean=True))
     assert site.item("question")["choices"] == ["approve", "reject", "abort"]
     site.workers[0].kill()
@@ -50,7 +50,7 @@ def test_only_true_or_false_answers_a_question_that_declares_nothing_else(site):
     assert site.worker().result() == [False]
 
 
-def test_old_runs_finish_on_the_worker_whose_code_agrees(site):
+def test_old_runs_finish_on_a_worker_whose_code_matches_their_journal(site):
     rest = op("ask", "go"), op("at_most_once", "ship")
     old_code = code(site, "old", op("none", "plan", prompt="Be terse."), *rest)
     new_code = code(site, "new", op("none", "plan", prompt="Be kind."), *rest)
@@ -68,7 +68,7 @@ def test_old_runs_finish_on_the_worker_whose_code_agrees(site):
     } or site.server
 
 
-def test_where_no_code_agrees_the_difference_is_shown_and_runs_are_decided_together(site):
+def test_runs_that_no_workers_code_matches_show_the_difference_and_can_be_decided_together(site):
     rest = op("at_most_once", "pay"), op("ask", "go")
     file, worker = code(site, "code", op("none", "plan", prompt="Be terse."), *rest), site.worker()
     for id in ("a-1", "a-2", "b-1", "b-2"):
@@ -90,7 +90,7 @@ def test_where_no_code_agrees_the_difference_is_shown_and_runs_are_decided_toget
     assert "cancelled" in worker.result("b-1")["error"] and len(site.ledger("begin")) == 8
 
 
-def test_what_can_repeat_an_effect_is_said_first(embedded):
+def test_a_command_that_could_repeat_a_side_effect_warns_first(embedded):
     site, ask = embedded, op("ask", "go")
     worker = site.worker()
     worker.start(file=code(site, "code", op("at_most_once", "pay"), ask))
@@ -123,7 +123,7 @@ def test_a_rolling_restart_leaves_no_effect_in_doubt(site, number):
     assert len(site.ledger("begin")) == 2 * runs
 
 
-def test_a_page_follows_a_run_that_has_left_the_filter(site):
+def test_paging_continues_after_a_run_that_no_longer_matches_the_filter(site):
     worker = site.worker()
     for id in "abc":
         worker.start(op("ask", "go"), id=id)
@@ -134,7 +134,7 @@ def test_a_page_follows_a_run_that_has_left_the_filter(site):
     assert [run["id"] for run in site.cli("tasks", "list", "--state", "needs_person", "--after", "c")] == ["b", "a"]
 
 
-def test_a_run_whose_undo_was_given_up_says_so(embedded):
+def test_a_run_whose_undo_was_skipped_reports_the_step_as_not_undone(embedded):
     worker = embedded.worker()
     worker.start(op("idempotent", "pay", undo="idempotent", undo_plan=["fail"]), op("raise", "refused"))
     embedded.item("undo_failed")

@@ -1,4 +1,4 @@
-"""Everyday mistakes are deployed while runs are in flight. None undoes or repeats an effect."""
+"""Deploys common coding mistakes while runs are in flight. None may undo or repeat a side effect."""
 
 import asyncio
 import linecache
@@ -16,7 +16,7 @@ APPROVE = 'if not await ctx.ask("approve", {"price": order.price}):'
 SHIP = 'label = await ctx.step("ship", ship, Parcel(address=address, grams=grams))'
 MAIL = 'await ctx.step("mail", mail, "on its way")'
 
-# What is replaced, by what, and what the inbox then says.
+# Each entry has the text to replace, its replacement, and text that the inbox item must contain.
 MISTAKES = [
     ("log.info(", "loger.info(", "NameError"),
     ("log.info(", "log.inf(", "AttributeError"),
@@ -93,7 +93,7 @@ def deploy(source, effects, folder):
     return module.fulfil
 
 
-async def plant(old, new, said, place, folder, id):
+async def check_mistake(old, new, said, place, folder, id):
     effects, ids = [], [f"{id}-{number}" for number in range(2)]
     assert SOURCE.count(old) == 1
     async with tidegate.Tasks([task := deploy(SOURCE, effects, folder)], **place) as tasks:
@@ -117,12 +117,12 @@ async def plant(old, new, said, place, folder, id):
 
 @pytest.mark.filterwarnings("ignore:coroutine.*never awaited")
 @pytest.mark.parametrize(("old", "new", "said"), MISTAKES)
-def test_a_mistake_harms_nothing_and_restored_code_goes_on(old, new, said, tmp_path):
-    asyncio.run(asyncio.wait_for(plant(old, new, said, {"data_dir": tmp_path / "state"}, tmp_path, "run"), 60))
+def test_a_coding_mistake_pauses_runs_safely_until_the_code_is_restored_on_sqlite(old, new, said, tmp_path):
+    asyncio.run(asyncio.wait_for(check_mistake(old, new, said, {"data_dir": tmp_path / "state"}, tmp_path, "run"), 60))
 
 
-def test_so_it_is_on_temporal(temporal, tmp_path, request):
-    """`--kills 500`, as for the long version of the crash test, plants all of them."""
+def test_a_coding_mistake_pauses_runs_safely_until_the_code_is_restored_on_temporal(temporal, tmp_path, request):
+    """Tries every tenth mistake, or all of them with `--kills 500` (the crash test's long version)."""
     place = {"temporal": temporal.address, "namespace": temporal.new_namespace(), "lease": 3}
     for number, mistake in enumerate(MISTAKES[:: 1 if request.config.getoption("--kills") >= 500 else 10]):
-        asyncio.run(asyncio.wait_for(plant(*mistake, place, tmp_path, number), 90))
+        asyncio.run(asyncio.wait_for(check_mistake(*mistake, place, tmp_path, number), 90))

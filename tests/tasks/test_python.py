@@ -1,4 +1,4 @@
-"""What is Python's own in durable tasks."""
+"""Python-specific behaviour of durable tasks."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from conftest import BINARY, ROOT
 from helpers import stats
 
 
-def test_a_result_that_is_not_json_goes_to_a_person_with_nothing_undone(within, caplog):
+def test_a_result_that_is_not_json_goes_to_the_inbox_with_nothing_undone(within, caplog):
     calls = []
 
     @tidegate.step(effect="idempotent")
@@ -42,7 +42,7 @@ def test_a_result_that_is_not_json_goes_to_a_person_with_nothing_undone(within, 
     assert "needs a person" in caplog.text
 
 
-def test_a_blocking_step_that_outlives_its_timeout_is_not_run_beside_itself(within):
+def test_a_blocking_step_that_outlives_its_timeout_is_not_rerun_while_it_runs(within):
     release, calls = threading.Event(), []
 
     @tidegate.step(effect="at_most_once", timeout=0.1, reconcile=lambda step, _: tidegate.NotHappened())
@@ -62,7 +62,7 @@ def test_a_blocking_step_that_outlives_its_timeout_is_not_run_beside_itself(with
     release.set()
 
 
-def test_stopping_the_code_runs_no_step_and_fails_no_run(tmp_path, within):
+def test_shutting_down_runs_no_step_in_a_finally_block_and_fails_no_run(tmp_path, within):
     calls = []
 
     @tidegate.step(effect="at_most_once")
@@ -95,7 +95,7 @@ def test_stopping_the_code_runs_no_step_and_fails_no_run(tmp_path, within):
     assert calls == ["first", "second"]
 
 
-def test_a_step_has_its_runs_names_and_transitions_can_be_followed(within):
+def test_a_step_inherits_its_runs_agent_and_task_and_transitions_can_be_followed(within):
     @tidegate.step(effect="none")
     async def names(step, _):
         return tidegate.headers()
@@ -117,7 +117,7 @@ def test_a_step_has_its_runs_names_and_transitions_can_be_followed(within):
 
 
 @pytest.mark.parametrize("depth", [0, 4, 60])
-def test_a_race_has_the_journals_winner_however_deep_its_branches(within, depth):
+def test_a_race_has_the_same_winner_on_replay_however_deep_its_branches(within, depth):
     winners = []
 
     async def nested(call, depth):
@@ -174,7 +174,7 @@ def test_asyncios_own_timeouts_fire_across_a_restart(within):
     assert within([job], answer) == "in time"
 
 
-def test_what_goes_by_a_sets_order_is_the_same_on_replay(within):
+def test_asyncio_wait_and_as_completed_give_the_same_order_on_replay(within):
     seen = {}
 
     async def rest(ctx, name, seconds):
@@ -207,7 +207,7 @@ def test_what_goes_by_a_sets_order_is_the_same_on_replay(within):
     assert all(first == again and first[-2:] == ["quick", "timeout"] for first, again in seen.values())
 
 
-def test_an_exception_of_the_programs_own_fails_the_run_whatever_it_derives_from(within):
+def test_a_user_defined_exception_fails_the_run_whatever_its_base_class(within):
     class NoRoom(LookupError):
         pass
 
@@ -221,7 +221,7 @@ def test_an_exception_of_the_programs_own_fails_the_run_whatever_it_derives_from
     assert within([job], work) == "failed"
 
 
-def test_calls_may_be_awaited_late_limited_or_left_after_a_failure(within):
+def test_steps_may_be_awaited_late_under_a_semaphore_or_not_at_all_after_a_failure(within):
     @tidegate.step(effect="idempotent")
     async def double(step, number):
         if number < 0:
@@ -275,7 +275,7 @@ def test_a_steps_failure_and_a_programming_error_have_their_tracebacks(within, c
     assert parked.traceback.endswith("KeyError: 'missing'") and parked.traceback in caplog.text
 
 
-def test_a_task_that_is_defined_anew_replaces_the_old_one(within):
+def test_a_redefined_task_replaces_the_old_definition(within):
     cell = "@tidegate.task\nasync def job(ctx, _): return {}"
     notebook = {"tidegate": tidegate}
     exec(cell.format("mispelt"), notebook)
@@ -289,7 +289,7 @@ def test_a_task_that_is_defined_anew_replaces_the_old_one(within):
     assert within([notebook["job"]], work) == ("fixed", "fixed")
 
 
-def test_a_charge_and_a_models_answer_are_on_disk_before_the_code_has_them(within, tmp_path, sim):
+def test_at_most_once_and_model_results_are_on_disk_before_the_task_sees_them(within, tmp_path, sim):
     model = tidegate.OpenAIBackend("m", base_url=sim.url).step("model")
     charge = tidegate.step(effect="at_most_once", name="charge")(nothing)
 
@@ -329,7 +329,7 @@ asyncio.new_event_loop().run_until_complete(main())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_ends_any_program_once_its_effects_have_finished(within, tmp_path, number):
+def test_a_signal_ends_the_program_after_running_side_effects_finish(within, tmp_path, number):
     with subprocess.Popen([sys.executable, "-c", WAITS_FOR_A_RESULT], cwd=tmp_path, stdout=subprocess.PIPE) as program:
         program.stdout.readline()
         program.send_signal(number)
@@ -337,7 +337,7 @@ def test_a_signal_ends_any_program_once_its_effects_have_finished(within, tmp_pa
     assert within([], lambda tasks: tasks.run("run").show())["steps"][0]["status"] == "completed"
 
 
-def test_the_data_directory_is_a_folder(tmp_path, monkeypatch):
+def test_data_dir_expands_a_tilde_and_rejects_a_url(tmp_path, monkeypatch):
     async def open_at(data_dir):
         async with tidegate.Tasks(data_dir=data_dir):
             pass
@@ -352,7 +352,7 @@ def test_the_data_directory_is_a_folder(tmp_path, monkeypatch):
     assert os.listdir() == ["home"] and (tmp_path / "home/state/tasks.db").exists()
 
 
-def test_waiting_parents_make_room_for_their_children(within):
+def test_waiting_parents_free_their_slots_for_their_children(within):
     @tidegate.task
     async def tree(ctx, depth):
         return 1 + sum(await asyncio.gather(*(ctx.child(f"{n}", tree, depth - 1) for n in range(3 if depth else 0))))
@@ -363,7 +363,7 @@ def test_waiting_parents_make_room_for_their_children(within):
     assert within([tree], work, concurrency=2) == 40
 
 
-def test_a_batch_takes_items_as_there_is_room_and_does_only_what_is_left(within):
+def test_map_reads_items_lazily_and_a_rerun_does_only_the_remaining_items(within):
     taken, calls = [], []
 
     @tidegate.step(effect="at_most_once")

@@ -1,4 +1,4 @@
-"""The store of one machine: shared, frozen, full, damaged, tampered with and pruned."""
+"""The SQLite task store when it is shared, frozen, full, damaged, tampered with or pruned."""
 
 import contextlib
 import hashlib
@@ -21,7 +21,7 @@ def sql(site, script):
         store.executescript(script)
 
 
-def test_a_living_worker_takes_over_from_a_killed_one_and_from_no_other(embedded):
+def test_a_worker_takes_over_runs_only_from_a_dead_worker(embedded):
     first, second = embedded.worker(), embedded.worker()
     for number in range(20):
         (first, second)[number % 2].start(
@@ -49,7 +49,7 @@ def test_a_worker_that_lost_its_lease_cannot_commit(embedded):
     assert embedded.steps("begin") == ["pay", "ship"]
 
 
-def test_a_step_that_outlives_the_lease_keeps_it(embedded):
+def test_the_lease_is_renewed_during_a_long_step(embedded):
     worker = embedded.worker(lease=1)
     embedded.worker(lease=1)
     worker.start(op("at_most_once", "slow", pause=1.5))
@@ -57,7 +57,7 @@ def test_a_step_that_outlives_the_lease_keeps_it(embedded):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="another process's limits can be set only on Linux")
-def test_a_full_disk_is_an_error_and_a_result_waits_for_room(embedded):
+def test_a_full_disk_is_an_error_and_a_result_is_saved_once_there_is_space(embedded):
     worker = embedded.worker()
     worker.start(op("at_most_once", "pay", pause=0.3), op("none", "next"))
     embedded.until_ledger("begin", "pay")
@@ -73,7 +73,7 @@ def test_a_full_disk_is_an_error_and_a_result_waits_for_room(embedded):
 
 @pytest.fixture
 def finished(embedded):
-    """A completed run, and one that waits, with no worker."""
+    """A store with one completed run and one run waiting for an answer, and no worker."""
     worker = embedded.worker()
     worker.start(op("at_most_once", "pay"), op("none", "large", size=5000), id="done")
     worker.start(op("at_most_once", "pay"), op("ask", "go"))
@@ -93,7 +93,7 @@ def finished(embedded):
         ("DELETE FROM entries WHERE run = 1; DELETE FROM runs WHERE number = 1", "runs before"),
     ],
 )
-def test_tampering_shows(finished, tampering, finding):
+def test_audit_verify_detects_tampering(finished, tampering, finding):
     with pytest.raises(sqlite3.IntegrityError, match="append-only"):
         sql(finished, "DELETE FROM entries")
     sql(finished, "DROP TRIGGER entries_stay; DROP TRIGGER entries_go_by_pruning;" + tampering)
@@ -101,7 +101,7 @@ def test_tampering_shows(finished, tampering, finding):
     assert verified.returncode == 1 and finding in verified.stdout
 
 
-def test_an_export_can_be_checked_without_tidegate_and_shows_what_has_gone_since(finished):
+def test_an_export_can_be_verified_without_tidegate_and_reveals_deleted_runs(finished):
     export, heads = finished.folder / "trail.jsonl", {}
     export.write_text(finished.run("audit", "export").stdout)
     for line in export.read_text().splitlines():
@@ -120,7 +120,7 @@ def test_an_export_can_be_checked_without_tidegate_and_shows_what_has_gone_since
     assert 'the exported run "run" is missing' in finished.run("audit", "verify", "--against", export).stdout
 
 
-def test_a_pruned_run_is_gone_but_never_runs_again(finished):
+def test_a_pruned_run_is_deleted_and_its_id_never_runs_again(finished):
     assert finished.cli("tasks", "prune") == {"pruned": 0}
     assert "with its unit" in finished.refused("tasks", "prune", "--older-than", "30")
     assert finished.cli("tasks", "prune", "--older-than", "0s") == {"pruned": 1}
@@ -131,7 +131,7 @@ def test_a_pruned_run_is_gone_but_never_runs_again(finished):
     assert len(finished.ledger("begin")) == 3 and finished.show()["steps"]
 
 
-def test_a_damaged_run_is_set_aside_and_the_others_go_on(finished):
+def test_a_damaged_run_goes_to_the_inbox_and_other_runs_continue(finished):
     finished.cli("inbox", "approve", "run")
     sql(
         finished,
@@ -191,7 +191,7 @@ def test_a_newer_or_corrupt_store_is_refused_and_left_alone(finished, fault):
     assert file.read_bytes() == before
 
 
-def test_the_command_shows_a_callers_text_as_text_and_names_what_is_wrong(embedded):
+def test_the_cli_escapes_caller_supplied_text_and_explains_its_errors(embedded):
     assert "no task has been run" in embedded.refused("tasks", "list")
     embedded.worker().start(op("raise", "\x1b[2J\nforged"), id="failed")
     embedded.workers[0].start(op("none", "a"), op("ask", "go", question="\x9b2J"))
@@ -206,7 +206,7 @@ def test_the_command_shows_a_callers_text_as_text_and_names_what_is_wrong(embedd
     assert [run["id"] for run in embedded.cli("tasks", "list", "--after", "run")] == ["failed"]
 
 
-def test_the_admin_api_lists_and_answers(embedded, start):
+def test_the_admin_api_lists_answers_and_cancels_runs(embedded, start):
     gateway = start("serve", "--upstream", "http://127.0.0.1:9", "--data-dir", embedded.place["data_dir"])
 
     def post(path, **body):

@@ -1,4 +1,4 @@
-"""What is Temporal's own. `test_conformance.py` runs there too."""
+"""Temporal-specific behaviour. `test_conformance.py` also runs on Temporal."""
 
 import asyncio
 import json
@@ -87,7 +87,7 @@ def test_a_long_conversation_stays_within_the_payload_and_history_limits(remote,
     until(lambda: remote.server.ask(*running).strip() == "Total: 0")
 
 
-def test_a_wide_run_is_drained_and_continued_with_each_step_run_once(remote):
+def test_a_run_with_many_parallel_steps_continues_as_new_and_runs_each_step_once(remote):
     worker, names = remote.worker(lease=30), [str(number) for number in range(1500)]
     worker.start(op("all", None, op("ask", "go"), *(op("at_most_once", name) for name in names)))
     until(lambda: len(remote.ledger("effect")) == len(names), seconds=240)
@@ -98,7 +98,7 @@ def test_a_wide_run_is_drained_and_continued_with_each_step_run_once(remote):
     assert attributes(history(remote), "workflowExecutionStarted")[0]["continuedExecutionRunId"]
 
 
-def test_temporals_own_cancel_undoes_the_run_and_its_terminate_shows(remote):
+def test_cancelling_in_temporal_undoes_the_run_and_terminating_is_reported(remote):
     worker = remote.worker()
     for id, command in (("run", "cancel"), ("other", "terminate")):
         worker.start(op("idempotent", "book", undo="idempotent"), op("ask", "go"), id=id)
@@ -145,7 +145,7 @@ def test_tls_and_the_api_key_reach_the_server(remote, tls_front, monkeypatch):
     assert not any("a-secret-key" in log.read_text() for log in remote.folder.glob("*.log"))
 
 
-def test_the_packages_command_and_batches_work_there(temporal):
+def test_the_packages_cli_and_map_work_on_temporal(temporal):
     namespace = temporal.new_namespace()
 
     @tidegate.task
@@ -176,7 +176,7 @@ class Own:
         return await workflow.execute_activity("summarise", fault, start_to_close_timeout=timedelta(seconds=30))
 
 
-def test_typed_errors_become_the_right_failures_in_a_programs_own_activity(temporal, sim):
+def test_tidegate_errors_become_temporal_failures_in_a_user_defined_activity(temporal, sim):
     namespace, attempts = temporal.new_namespace(), []
     llm = tidegate.OpenAIBackend("sim", base_url=sim.url, retry=tidegate.RetryPolicy(max_retries=0))
 

@@ -1,4 +1,4 @@
-"""Inputs, results and answers come back as their annotations say, and mypy checks a step's arguments."""
+"""Inputs, results and answers are restored to their annotated types, and mypy checks a step's arguments."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ ORDER = Order(due=DUE, lines=[Line(Size.LARGE, Decimal("0.10"))], note=None, tag
         (Loose, {"text": "kept", "more": 1}),
     ],
 )
-def test_a_value_is_the_same_everywhere_and_on_replay(within, kind, value):
+def test_a_value_round_trips_through_steps_results_and_replay(within, kind, value):
     seen = []
 
     @tidegate.step(effect="idempotent")
@@ -118,7 +118,7 @@ class Gift(Order):
         (Order, Gift(due=DUE, lines=[], wrapping="red")),
     ],
 )
-def test_a_value_that_would_come_back_as_another_is_refused(within, kind, value):
+def test_a_value_that_would_not_round_trip_is_refused(within, kind, value):
     @tidegate.task
     async def job(ctx, given: kind): ...
 
@@ -142,7 +142,7 @@ def test_a_secret_is_refused_and_never_masked(within):
     within([typed, untyped], work)
 
 
-def test_an_annotation_that_cannot_be_read_leaves_json_as_it_is(within):
+def test_an_unresolvable_annotation_passes_json_values_unchanged(within):
     @tidegate.task
     async def job(ctx, share: Fraction):
         return share
@@ -176,7 +176,7 @@ def test_an_answer_of_the_wrong_shape_is_refused_with_the_reason(within):
     assert within([job], work) == ORDER.lines[0]
 
 
-def test_a_set_is_stored_alike_by_every_process(tmp_path):
+def test_a_set_is_serialized_the_same_way_by_every_process(tmp_path):
     program = f"""
 import asyncio, tidegate
 @tidegate.task

@@ -1,9 +1,9 @@
-"""A worker that runs scripts, and takes orders on standard input. Its argument is its settings as JSON.
+"""A worker that runs scripts and reads commands from standard input. Its argument is its settings as JSON.
 
 A script is a list of operations. `do` is the name of a step function, or `sleep`, `ask`, `child`, `model`, `all`,
 `race`, `raise`, `bug` or `unawaited`. A step's `plan` says what each of its attempts does, and every attempt
 writes to a ledger that is outside the store. A script in a `file` can be edited, as code can. A worker with the
-setting `code` reads that file instead, and one with `serve` takes no orders.
+setting `code` reads that file instead, and one with `serve` reads no commands.
 """
 
 import asyncio
@@ -125,7 +125,7 @@ async def script(ctx, input):
 TASKS = {"script": tidegate.task(script), "reserving": tidegate.task(name="reserving", calls=4)(script)}
 
 
-async def obey(tasks, order):
+async def run_command(tasks, order):
     if order["do"] == "start":
         return (await tasks.start(TASKS[order["task"]], order["input"], id=order["id"])).id
     run = tasks.run(order["id"])
@@ -148,7 +148,7 @@ async def main():
             return await tasks.serve()
         while line := await asyncio.to_thread(sys.stdin.readline):
             try:
-                print(json.dumps(await obey(tasks, json.loads(line))), flush=True)
+                print(json.dumps(await run_command(tasks, json.loads(line))), flush=True)
             except tidegate.TidegateError as error:
                 print(json.dumps({"error": str(error)}), flush=True)
 
