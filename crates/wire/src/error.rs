@@ -44,9 +44,8 @@ pub fn error_body(dialect: Dialect, status: StatusCode, class: Class, message: &
 
 /// Encodes a mid-stream error in the form that all of the API's SDKs recognise as an error.
 pub fn error_event(api: Api, class: Class, message: &str) -> Bytes {
-    if api == Api::Interactions {
-        let event = json!({"event_type": "error", "error": {"code": class.name(), "message": message}});
-        return format!("event: error\ndata: {event}\n\n").into();
+    if let Some(encode) = api.protocol().error_event {
+        return encode(class, message);
     }
     let dialect = api.dialect();
     let body = error_body(dialect, status_of(class), class, message);

@@ -5,17 +5,24 @@
 //!
 //! Start with [`Endpoint`], which identifies the API that a request is for, and [`scan`], which reads its body.
 //! [`read_reply`] and [`StreamInspector`] read the provider's reply, [`classify`] classifies its errors, and
-//! [`translate()`] converts a call to another dialect.
+//! [`translate()`] converts a call to another dialect. What is particular to each API is in `apis/`.
 
+#[macro_use]
+mod json;
+
+mod apis;
 mod endpoint;
 mod error;
+pub mod neutral;
 mod reply;
 mod request;
 mod tier;
 mod translate;
 
-pub use endpoint::{Api, Dialect, Endpoint, Operation, Product};
+pub use apis::{ANTHROPIC_VERSION, Api, Dialect, Translation};
+pub use endpoint::{Endpoint, Operation, Product};
 pub use error::{error_body, error_event, keep_alive, status_of};
+pub use json::TranslateError;
 pub use reply::{
     Event, Framer, Outcome, ProviderError, ReplySummary, Signal, StreamInspector, UsageSeen, WorkState, classify,
     is_event_stream, looks_like_events, read_limits, read_reply, seconds_in, wait_in,
@@ -25,7 +32,6 @@ pub use request::{
     reference_hash, scan, scan_batch_call,
 };
 pub use translate::{
-    ANTHROPIC_VERSION, Binding, LastText, ResponseTranslator, StreamTranslator, TranslateError, Translated,
-    Translation, direct, neutral,
+    Binding, LastText, ResponseTranslator, StreamTranslator, Translated, binding_of, direct, is_plain_answer,
+    last_user_text, translate, without_reasoning,
 };
-pub use translate::{binding_of, is_plain_answer, last_user_text, translate, without_reasoning};

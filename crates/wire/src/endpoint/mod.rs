@@ -7,65 +7,7 @@ use http::header::UPGRADE;
 use http::{HeaderMap, Method, Uri};
 use vendor_hints::{VendorHints, Vendors, has_parameter};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Dialect {
-    OpenAi,
-    Anthropic,
-    Gemini,
-}
-
-impl Dialect {
-    pub fn name(self) -> &'static str {
-        match self {
-            Dialect::OpenAi => "OpenAI",
-            Dialect::Anthropic => "Anthropic",
-            Dialect::Gemini => "Gemini",
-        }
-    }
-
-    /// Infers the caller's dialect from its headers and query. Defaults to OpenAI.
-    pub fn of_caller(uri: &Uri, headers: &HeaderMap) -> Dialect {
-        VendorHints::from_request(uri, headers).vendors.single().unwrap_or(Dialect::OpenAi)
-    }
-}
-
-/// An operation that spends a model's quota.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Api {
-    Chat,
-    Completions,
-    Responses,
-    Embeddings,
-    Decisions,
-    Messages,
-    Generate,
-    Interactions,
-    GeminiEmbeddings,
-    GeminiDecisions,
-}
-
-impl Api {
-    pub fn dialect(self) -> Dialect {
-        match self {
-            Api::Chat | Api::Completions | Api::Responses | Api::Embeddings | Api::Decisions => Dialect::OpenAi,
-            Api::Messages => Dialect::Anthropic,
-            Api::Generate | Api::Interactions | Api::GeminiEmbeddings | Api::GeminiDecisions => Dialect::Gemini,
-        }
-    }
-
-    pub fn embeds(self) -> bool {
-        matches!(self, Api::Embeddings | Api::GeminiEmbeddings)
-    }
-
-    /// Whether the provider stores its answers, so that later calls can refer to them by id.
-    pub fn stores_answers(self) -> bool {
-        matches!(self, Api::Responses | Api::Interactions)
-    }
-
-    pub fn can_be_translated(self) -> bool {
-        matches!(self, Api::Chat | Api::Responses | Api::Messages | Api::Generate)
-    }
-}
+use crate::{Api, Dialect};
 
 /// The kind of paid work in a request that is passed through without queueing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

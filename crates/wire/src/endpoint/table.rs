@@ -147,6 +147,7 @@ fn matching_rows(path: &str) -> impl Iterator<Item = (Vendors, Operation)> {
     TABLE.iter().filter(|(pattern, ..)| matches(pattern, path)).map(|(_, vendors, operation)| (*vendors, *operation))
 }
 
+/// The vendors that have this path.
 pub(super) fn owners(path: &str) -> Vendors {
     matching_rows(path).fold(Vendors::NONE, |all, (vendors, _)| all.or(vendors))
 }

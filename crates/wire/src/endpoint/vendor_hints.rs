@@ -42,7 +42,7 @@ impl Vendors {
 pub(super) struct VendorHints {
     pub vendors: Vendors,
     /// The hint is an override, an SDK's user agent or a vendor's own header. The API key's format or header is weaker
-    /// evidence, because compatible servers accept keys in many headers.
+    /// evidence, because compatible servers accept API keys in many headers.
     pub is_certain: bool,
 }
 
@@ -84,5 +84,12 @@ impl VendorHints {
             vendors: certain.or_else(|| Vendors::matching(by_key)).unwrap_or(Vendors::NONE),
             is_certain: certain.is_some(),
         }
+    }
+}
+
+impl Dialect {
+    /// Infers the caller's dialect from its headers and query. Defaults to OpenAI.
+    pub fn of_caller(uri: &Uri, headers: &HeaderMap) -> Dialect {
+        VendorHints::from_request(uri, headers).vendors.single().unwrap_or(Dialect::OpenAi)
     }
 }

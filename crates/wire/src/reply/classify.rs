@@ -27,13 +27,13 @@ pub struct ProviderError {
     pub unwrapped: Option<Bytes>,
 }
 
-/// Classifies an error reply, or with a status of 200, an error found inside a reply or a stream.
+/// Classifies an error reply. If `status` is 200, classifies an error found inside a reply or a stream.
 pub fn classify(status: StatusCode, headers: &HeaderMap, body: &[u8], now: Time) -> ProviderError {
     let error = Envelope::parse(body);
     let inside_200 = status.is_success();
-    let code = if inside_200 { error.status() } else { Some(status.as_u16()) };
+    let stated_status = if inside_200 { error.status() } else { Some(status.as_u16()) };
     let wait_secs = stated_wait(headers, &error, now);
-    let (class, keep_wait) = class_of(code, &error, wait_secs);
+    let (class, keep_wait) = class_of(stated_status, &error, wait_secs);
     let named = match class {
         Class::Throttled => named_limit(&error),
         Class::QuotaExhausted if is_daily(&error) => Some(NamedLimit::PacificDay),

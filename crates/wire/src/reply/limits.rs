@@ -9,7 +9,7 @@ use super::{provider_time, seconds_in};
 #[derive(Default)]
 struct CounterHeaders<'a> {
     name: &'a str,
-    anthropic: bool,
+    is_anthropic: bool,
     limit: Option<&'a str>,
     remaining: Option<&'a str>,
     reset: Option<&'a str>,
@@ -24,10 +24,10 @@ pub fn read_limits(headers: &HeaderMap, latency: f64, now: Time) -> Vec<CounterR
         let Some((field, name)) = openai_style.or_else(|| anthropic_style().map(|(name, field)| (field, name))) else {
             continue;
         };
-        let anthropic = openai_style.is_none();
-        let known = counters.iter().position(|counter| (counter.name, counter.anthropic) == (name, anthropic));
-        let index = known.unwrap_or_else(|| {
-            counters.push(CounterHeaders { name, anthropic, ..CounterHeaders::default() });
+        let is_anthropic = openai_style.is_none();
+        let existing = counters.iter().position(|counter| (counter.name, counter.is_anthropic) == (name, is_anthropic));
+        let index = existing.unwrap_or_else(|| {
+            counters.push(CounterHeaders { name, is_anthropic, ..CounterHeaders::default() });
             counters.len() - 1
         });
         let (counter, value) = (&mut counters[index], value.to_str().ok().map(str::trim));
@@ -65,7 +65,7 @@ impl CounterHeaders<'_> {
         if limit.is_some_and(|limit| limit < 1.0) {
             return None;
         }
-        let remaining = if self.anthropic && resource != Resource::Requests && left % 1000.0 == 0.0 {
+        let remaining = if self.is_anthropic && resource != Resource::Requests && left % 1000.0 == 0.0 {
             Range { low: left - 500.0, high: left + 500.0 }
         } else {
             Range { low: left, high: left + 1.0 }

@@ -8,9 +8,9 @@ mod named_limit;
 mod sse;
 mod stream;
 mod summary;
+mod unstreamed;
 mod usage;
 mod wait;
-mod whole;
 mod wording;
 
 pub use classify::{ProviderError, classify};
@@ -18,10 +18,10 @@ pub use limits::read_limits;
 pub use sse::{Event, Framer, is_event_stream, looks_like_events};
 pub use stream::{Signal, StreamInspector};
 pub use summary::{ReplySummary, WorkState};
+pub use unstreamed::{Outcome, read_reply};
 pub(crate) use usage::TOKENS_PER_IMAGE;
 pub use usage::UsageSeen;
 pub use wait::{seconds_in, wait_in};
-pub use whole::{Outcome, read_reply};
 
 use http::HeaderMap;
 use serde_json::value::RawValue;
@@ -35,7 +35,7 @@ fn http_date(text: &str) -> Option<Time> {
     Some(Time(httpdate::parse_http_date(text).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs_f64()))
 }
 
-/// The provider's current time, from its `Date` header. Comparing its timestamps with this avoids clock skew.
+/// The provider's current time, from its `Date` header. Using it with the provider's timestamps avoids clock skew.
 fn provider_time(headers: &HeaderMap, now: Time) -> Time {
     header(headers, "date").and_then(http_date).unwrap_or(now)
 }

@@ -12,10 +12,11 @@ fn pattern(text: &str) -> Regex {
 }
 
 pub(super) fn named_limit(error: &Envelope) -> Option<NamedLimit> {
-    const WHAT: &str = r"((?:input |output )?tokens|requests) per (min|hour|day)";
-    static LIMIT_AFTER_UNIT: LazyLock<Regex> = LazyLock::new(|| pattern(&format!(r"{WHAT}[^:.]*: limit (\d[\d,]*)")));
+    const RATE_UNIT: &str = r"((?:input |output )?tokens|requests) per (min|hour|day)";
+    static LIMIT_AFTER_UNIT: LazyLock<Regex> =
+        LazyLock::new(|| pattern(&format!(r"{RATE_UNIT}[^:.]*: limit (\d[\d,]*)")));
     static LIMIT_BEFORE_UNIT: LazyLock<Regex> =
-        LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {WHAT}")));
+        LazyLock::new(|| pattern(&format!(r"limit[^:.]* of (\d[\d,]*) {RATE_UNIT}")));
     let rate = |unit: &str, period: &str, limit: f64| {
         let resource = match (unit.contains("token"), unit.contains("input"), unit.contains("output")) {
             (false, ..) => unit.contains("request").then_some(Resource::Requests)?,

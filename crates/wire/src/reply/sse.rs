@@ -19,8 +19,8 @@ pub fn looks_like_events(start: &[u8]) -> bool {
 #[derive(Default)]
 pub struct Framer {
     buffer: BytesMut,
-    /// Where the line being read starts, and how far it has been searched.
     line_start: usize,
+    /// The offset up to which the buffer has been searched for a line break.
     searched: usize,
 }
 

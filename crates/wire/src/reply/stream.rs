@@ -8,9 +8,10 @@ use serde::de::{MapAccess, Visitor};
 use serde_json::value::RawValue;
 use tidegate_policy::{Usage, UsageReport};
 
+use super::unstreamed::{ABORTED_REASONS, PromptFeedback, is_one_of};
 use super::usage::{UsageContext, UsageSeen, count_searches, parse, read_usage};
-use super::whole::{ABORTED_REASONS, PromptFeedback, is_one_of};
 use super::{Event, WorkState, as_strict_json, is_non_empty};
+use crate::apis::StreamFormat;
 use crate::{Api, Dialect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub enum Signal {
     UsageOnly,
     /// The stream's final event.
     End,
-    /// `sdk_raises` means that the caller's SDK raises on this event as it is, so it need not be rewritten.
+    /// `sdk_raises` means that the caller's SDK raises on this event, so the event need not be rewritten.
     Error {
         sdk_raises: bool,
     },
@@ -86,7 +87,7 @@ struct Choice<'a> {
 }
 
 /// An object that a chunk wraps its usage or its error in.
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 struct Wrapper<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
@@ -123,19 +124,23 @@ struct Chunk<'a> {
     feedback: Option<PromptFeedback<'a>>,
 }
 
+#[derive(Default)]
 pub struct StreamInspector {
-    api: Api,
+    format: StreamFormat,
+    stores_answers: bool,
+    /// The SDK recognises an error by the event's name, rather than by its `error` field.
+    sdk_raises_by_name: bool,
     report: Option<UsageReport>,
     /// The error event also reported usage.
     failed_with_usage: bool,
     id: Option<String>,
     searches: u64,
     /// Bit sets of the choices that have begun, and of those that have finished.
-    started: u128,
-    finished: u128,
+    started_choices: u128,
+    finished_choices: u128,
     has_content: bool,
     output_bytes: usize,
-    ended: bool,
+    has_end_event: bool,
     /// Set this for a server that never sends a finish reason, so that `[DONE]` alone completes an answer.
     pub ends_without_reason: bool,
     /// The stream sent content and then `[DONE]`, with no finish reason.
@@ -145,18 +150,10 @@ pub struct StreamInspector {
 impl StreamInspector {
     pub fn new(api: Api) -> StreamInspector {
         StreamInspector {
-            api,
-            report: None,
-            failed_with_usage: false,
-            id: None,
-            searches: 0,
-            started: 0,
-            finished: 0,
-            has_content: false,
-            output_bytes: 0,
-            ended: false,
-            ends_without_reason: false,
-            lacks_reason: false,
+            format: api.protocol().stream_format,
+            stores_answers: api.stores_answers(),
+            sdk_raises_by_name: api.dialect() == Dialect::Anthropic,
+            ..StreamInspector::default()
         }
     }
 
@@ -176,7 +173,7 @@ impl StreamInspector {
 
     /// Whether the answer would be complete if the stream ended here.
     pub fn is_complete(&self) -> bool {
-        self.ended || (self.started != 0 && self.finished == self.started)
+        self.has_end_event || (self.started_choices != 0 && self.finished_choices == self.started_choices)
     }
 
     /// A proxy can append `[DONE]` to a broken stream, so require a finish reason, or content and usage.
@@ -185,9 +182,10 @@ impl StreamInspector {
     }
 
     pub fn inspect(&mut self, event: &Event) -> Signal {
+        let expects_done = matches!(self.format, StreamFormat::ChoicesThenDone);
         let signal = match event.data.trim_ascii() {
-            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) && self.can_accept_done() => Signal::End,
-            b"[DONE]" if matches!(self.api, Api::Chat | Api::Completions) => {
+            b"[DONE]" if expects_done && self.can_accept_done() => Signal::End,
+            b"[DONE]" if expects_done => {
                 self.lacks_reason = self.has_content;
                 if self.has_content && self.ends_without_reason { Signal::End } else { Signal::Garbled }
             }
@@ -205,15 +203,16 @@ impl StreamInspector {
             },
         };
         self.has_content |= signal == Signal::Content;
-        self.ended |= signal == Signal::End;
+        self.has_end_event |= signal == Signal::End;
         signal
     }
 
     fn inspect_chunk(&mut self, name: &[u8], chunk: &Chunk) -> Signal {
-        let inner = chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok()).unwrap_or_default();
-        let choices = if self.api == Api::Generate { &chunk.candidates } else { &chunk.choices };
+        let wrapper =
+            chunk.message.and_then(|json| serde_json::from_str::<Wrapper>(json.get()).ok()).unwrap_or_default();
+        let choices = if matches!(self.format, StreamFormat::Candidates) { &chunk.candidates } else { &chunk.choices };
         let choices = choices.as_deref().unwrap_or_default();
-        let has_usage = self.record_usage(chunk, &inner, choices);
+        let has_usage = self.record_usage(chunk, &wrapper, choices);
         self.output_bytes += chunk.delta.map_or(0, output_bytes);
         let kind = if chunk.kind.is_empty() { name } else { chunk.kind.as_bytes() };
         let kind = parse::<&str>(chunk.event_type).map_or(kind, str::as_bytes);
@@ -225,51 +224,44 @@ impl StreamInspector {
             || name == b"error"
             || chunk.object.is_some_and(|object| object.get() == "\"error\"")
             || matches!(kind, b"error" | b"response.failed")
-            || inner.error.is_some_and(is_non_empty)
+            || wrapper.error.is_some_and(is_non_empty)
             || choices.iter().any(failed_choice)
         {
-            let sdk_raises = if self.api.dialect() == Dialect::Anthropic { name == b"error" } else { has_error_field };
+            let sdk_raises = if self.sdk_raises_by_name { name == b"error" } else { has_error_field };
             self.failed_with_usage = has_usage;
             return Signal::Error { sdk_raises };
         }
-        match (self.api, kind) {
-            (_, b"ping" | b"keepalive") => Signal::Idle,
-            (Api::Messages, b"message_stop") | (Api::Responses, b"response.completed" | b"response.incomplete") => {
-                Signal::End
-            }
-            (Api::Messages, b"message_start" | b"content_block_start") => Signal::Opening,
-            (Api::Responses, b"response.created" | b"response.queued" | b"response.in_progress") => Signal::Opening,
-            (Api::Responses, _) if kind.ends_with(b".added") => Signal::Opening,
-            (Api::Interactions, b"interaction.completed") => Signal::End,
-            (Api::Interactions, b"interaction.created" | b"interaction.status_update") => {
-                // If the interaction is waiting for the caller, the stream may end here.
-                let state = chunk.status.or(inner.status).and_then(WorkState::from_status);
+        match &self.format {
+            _ if matches!(kind, b"ping" | b"keepalive") => Signal::Idle,
+            StreamFormat::Events(types) if types.end.contains(&kind) => Signal::End,
+            StreamFormat::Events(types) if types.is_opening(kind) => Signal::Opening,
+            StreamFormat::Events(types) if types.status.contains(&kind) => {
+                // If the work is waiting for the caller, the stream may end here.
+                let state = chunk.status.or(wrapper.status).and_then(WorkState::from_status);
                 let has_stopped = state.is_some_and(|state| state != WorkState::Running);
-                (self.started, self.finished) = (1, has_stopped.into());
+                (self.started_choices, self.finished_choices) = (1, has_stopped.into());
                 if has_stopped { Signal::Content } else { Signal::Opening }
             }
-            (Api::Interactions, b"step.start") => Signal::Opening,
-            (Api::Messages | Api::Responses | Api::Interactions, _) => Signal::Content,
+            StreamFormat::Events(_) => Signal::Content,
             _ if chunk.feedback.as_ref().is_some_and(|feedback| feedback.block_reason.is_some()) => Signal::End,
-            (Api::Chat | Api::Completions, _) if choices.is_empty() && chunk.usage.is_some() => Signal::UsageOnly,
+            StreamFormat::ChoicesThenDone if choices.is_empty() && chunk.usage.is_some() => Signal::UsageOnly,
             _ => self.inspect_choices(choices),
         }
     }
 
     /// Records the chunk's usage, and returns whether it had any.
-    fn record_usage(&mut self, chunk: &Chunk, inner: &Wrapper, choices: &[Choice]) -> bool {
-        if self.id.is_none() && self.api.stores_answers() {
-            self.id = parse(inner.id);
+    fn record_usage(&mut self, chunk: &Chunk, wrapper: &Wrapper, choices: &[Choice]) -> bool {
+        if self.id.is_none() && self.stores_answers {
+            self.id = parse(wrapper.id);
         }
         self.searches = self.searches.max(choices.iter().map(|choice| count_searches(choice.grounding)).sum());
-        let Some(json) = chunk.usage.or(chunk.usage_metadata).or(inner.usage) else { return false };
-        let (tier, Wrapper { tool_usage, tools, output, .. }) = (chunk.service_tier.or(inner.service_tier), *inner);
+        let Some(json) = chunk.usage.or(chunk.usage_metadata).or(wrapper.usage) else { return false };
         let context = UsageContext {
-            model: chunk.model.or(inner.model),
-            tier,
-            tool_usage,
-            tools,
-            output,
+            model: chunk.model.or(wrapper.model),
+            tier: chunk.service_tier.or(wrapper.service_tier),
+            tool_usage: wrapper.tool_usage,
+            tools: wrapper.tools,
+            output: wrapper.output,
             searches: self.searches,
         };
         self.report = read_usage(json, context, self.report.take());
@@ -280,9 +272,9 @@ impl StreamInspector {
         let mut signal = Signal::Opening;
         for choice in choices {
             let bit = 1 << (choice.index.unwrap_or(0) % 128);
-            self.started |= bit;
+            self.started_choices |= bit;
             if choice.finish_reason.is_some_and(is_non_empty) {
-                self.finished |= bit;
+                self.finished_choices |= bit;
             }
             self.output_bytes += choice.delta.as_ref().map_or(0, |delta| delta.0)
                 + choice.text.or(choice.content).map_or(0, output_bytes);

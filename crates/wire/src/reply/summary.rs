@@ -100,13 +100,13 @@ impl ReplySummary {
         ReplySummary::parse_nested(json, MAX_NESTING)
     }
 
-    fn parse_nested(json: &[u8], depth: usize) -> ReplySummary {
+    fn parse_nested(json: &[u8], levels_left: usize) -> ReplySummary {
         let object = Some(json).filter(|json| json.trim_ascii_start().starts_with(b"{"));
         let Some(outer) = object.and_then(|json| serde_json::from_slice::<Object>(json).ok()) else {
             return ReplySummary::default();
         };
         let read = |json: &RawValue| {
-            depth.checked_sub(1).map(|depth| ReplySummary::parse_nested(json.get().as_bytes(), depth))
+            levels_left.checked_sub(1).map(|levels_left| ReplySummary::parse_nested(json.get().as_bytes(), levels_left))
         };
         let wrappers =
             [outer.response, outer.interaction, outer.session, outer.result, outer.message, outer.body, outer.setup];
@@ -121,7 +121,7 @@ impl ReplySummary {
             output: outer.output,
             searches: candidates.iter().map(|candidate| count_searches(candidate.grounding)).sum(),
         };
-        let done = if outer.error.is_some_and(is_non_empty) { WorkState::Failed } else { WorkState::Ended };
+        let state_if_done = if outer.error.is_some_and(is_non_empty) { WorkState::Failed } else { WorkState::Ended };
         let inline_results =
             parse::<Vec<&RawValue>>(outer.inlined).map(|results| results.into_iter().filter_map(read).collect());
         ReplySummary {
@@ -131,7 +131,7 @@ impl ReplySummary {
                 .or(inner.model)
                 .or_else(|| read(outer.agent?)?.model),
             state: (outer.status.and_then(WorkState::from_status))
-                .or((parse(outer.done) == Some(true)).then_some(done))
+                .or((parse(outer.done) == Some(true)).then_some(state_if_done))
                 .or(inner.state),
             report: outer.usage.and_then(|json| read_usage(json, context, None)).or(inner.report),
             results_file: parse(outer.output_file_id).or(inner.results_file),

@@ -32,7 +32,7 @@ impl UsageSeen {
 }
 
 /// Fields outside the usage object that also affect billing.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct UsageContext<'a> {
     pub model: Option<&'a RawValue>,
     pub tier: Option<&'a RawValue>,
@@ -229,13 +229,13 @@ impl Fields<'_> {
         stated.filter(|usd| usd.is_finite() && *usd >= 0.0)
     }
 
-    /// Splits usage into one entry for each model run in Anthropic's `iterations`. Its totals omit compaction, advisors
-    /// and models replaced by a fallback.
+    /// Splits usage into one entry for each model run in Anthropic's `iterations`. The top-level counts omit
+    /// compaction, advisors and models replaced by a fallback.
     fn passes(&self, total: Usage) -> Option<Vec<(Option<String>, Usage)>> {
         let iterations = parse::<Vec<Fields>>(self.iterations).filter(|iterations| !iterations.is_empty())?;
         let extras = Extras { is_regional: total.extras.is_regional, ..Extras::default() };
-        let shared = Usage { tier: total.tier, extras, ..Usage::default() };
-        let mut passes: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(shared))).collect();
+        let base = Usage { tier: total.tier, extras, ..Usage::default() };
+        let mut passes: Vec<_> = iterations.iter().map(|pass| (parse(pass.model), pass.usage(base))).collect();
         if iterations.iter().any(|pass| matches!(parse(pass.kind), Some("message" | "fallback_message"))) {
             passes[0].1.extras.searches = total.extras.searches;
         } else {

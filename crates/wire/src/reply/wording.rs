@@ -1,7 +1,7 @@
 //! Matches error messages against phrases that vendors and self-hosted servers commonly use.
 //!
 //! A message can quote the prompt, which can contain any phrase. So quoted text is ignored. A phrase about the
-//! account, such as "invalid API key", is also ignored if earlier words blame the input, since it may be an echo.
+//! account, such as "invalid API key", is also ignored if earlier words blame the input: the phrase may be an echo.
 
 use std::sync::LazyLock;
 

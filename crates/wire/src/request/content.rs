@@ -4,9 +4,9 @@ use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 
 use super::ScanError;
+use super::lexer::{JsonLexer, Token};
 use super::media::{Media, is_base64};
 use super::text::TextCounts;
-use super::tokens::{JsonLexer, Token};
 use crate::Dialect;
 
 pub(super) const MAX_DEPTH: usize = 256;
@@ -52,7 +52,7 @@ pub(super) struct Content<'a> {
     pub text: TextCounts,
     /// Tokens known without counting text: JSON's own punctuation, and token ids.
     pub non_text_tokens: f64,
-    pub media: f64,
+    pub media_tokens: f64,
     pub messages: Vec<Range<usize>>,
     /// Byte ranges of the counted strings. Collected only for exact counting.
     pub strings: Option<Vec<Range<usize>>>,
@@ -61,6 +61,7 @@ pub(super) struct Content<'a> {
     pub hidden_input: bool,
     /// A hash of the ids of stored content that the provider will add to the input.
     pub references: Option<u64>,
+    /// The request has side effects at the provider.
     pub has_effects: bool,
     frames: Vec<Frame<'a>>,
 }
@@ -85,27 +86,27 @@ impl<'a> Content<'a> {
     /// Reads the next JSON value and returns its byte range.
     pub fn read(
         &mut self,
-        tokens: &mut JsonLexer<'a>,
+        lexer: &mut JsonLexer<'a>,
         section: Section,
         dialect: Dialect,
     ) -> Result<Range<usize>, ScanError> {
         let mut key: &[u8] = b"";
         let mut start = None;
-        while let Some(token) = tokens.next() {
-            let span = tokens.span();
+        while let Some(token) = lexer.next() {
+            let span = lexer.span();
             let start = *start.get_or_insert(span.start);
             match token {
                 Token::Open if self.frames.len() == MAX_DEPTH => return Err(ScanError::TooDeep),
                 Token::Open => self.frames.push(Frame { key, start: span.start, ..Frame::default() }),
                 Token::Close => self.close(section, dialect, span.end),
                 _ if section == Section::Settings => {}
-                Token::Key(name) => self.read_key(name, section, tokens),
-                Token::String(text) if section == Section::Conversation => self.read_string(key, text, dialect, tokens),
+                Token::Key(name) => self.read_key(name, section, lexer),
+                Token::String(text) if section == Section::Conversation => self.read_string(key, text, dialect, lexer),
                 Token::String(text) => {
                     if section == Section::Tools && key == b"type" && self.frames.len() == 2 {
                         self.note_tool(text);
                     }
-                    self.count(text, tokens);
+                    self.count(text, lexer);
                 }
                 Token::Literal(b"null") => {}
                 Token::Literal(_) => self.non_text_tokens += 1.0,
@@ -118,11 +119,11 @@ impl<'a> Content<'a> {
         Ok(0..0)
     }
 
-    /// Adds `text` to the counts. It must be the token that `tokens` returned last.
-    fn count(&mut self, text: &[u8], tokens: &JsonLexer) {
-        self.text.add(&tokens.counts, text);
+    /// Adds `text` to the counts. It must be the token that `lexer` returned last.
+    fn count(&mut self, text: &[u8], lexer: &JsonLexer) {
+        self.text.add(&lexer.counts, text);
         if let Some(strings) = &mut self.strings {
-            strings.push(tokens.span());
+            strings.push(lexer.span());
         }
     }
 
@@ -130,14 +131,14 @@ impl<'a> Content<'a> {
         let Some(frame) = self.frames.pop() else { return };
         if frame.base64_bytes > 0 {
             let implied_by_key = if matches!(frame.key, b"input_audio" | b"audio") { Media::Audio } else { Media::Pdf };
-            self.media += frame.media.unwrap_or(implied_by_key).tokens(frame.base64_bytes, dialect);
+            self.media_tokens += frame.media.unwrap_or(implied_by_key).tokens(frame.base64_bytes, dialect);
         }
         if section == Section::Conversation && self.frames.len() == 1 {
             self.messages.push(frame.start..end);
         }
     }
 
-    fn read_key(&mut self, name: &[u8], section: Section, tokens: &JsonLexer) {
+    fn read_key(&mut self, name: &[u8], section: Section, lexer: &JsonLexer) {
         if name == b"cache_control" {
             self.cacheable = true;
         } else if section != Section::Conversation || !is_structure(name) {
@@ -145,11 +146,11 @@ impl<'a> Content<'a> {
                 self.note_tool(name);
             }
             self.non_text_tokens += 1.5;
-            self.count(name, tokens);
+            self.count(name, lexer);
         }
     }
 
-    /// Records whether a provider-run tool has side effects or adds input. `kind` is its type, or its key for Gemini.
+    /// Records whether a provider-run tool has side effects or adds input. `kind` is its `type`, or Gemini's key.
     fn note_tool(&mut self, kind: &[u8]) {
         let is_any = |prefixes: &[&str]| prefixes.iter().any(|prefix| kind.starts_with(prefix.as_bytes()));
         let has_effects = is_any(&["mcp", "code_interpreter", "code_execution", "codeExecution", "shell"]);
@@ -158,8 +159,8 @@ impl<'a> Content<'a> {
         self.hidden_input |= has_effects || adds_input;
     }
 
-    fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, tokens: &JsonLexer) {
-        let Some(frame) = self.frames.last_mut() else { return self.count(text, tokens) };
+    fn read_string(&mut self, key: &[u8], text: &[u8], dialect: Dialect, lexer: &JsonLexer) {
+        let Some(frame) = self.frames.last_mut() else { return self.count(text, lexer) };
         match (key, text) {
             (b"type", b"compaction") if dialect == Dialect::Anthropic => self.has_effects = true,
             (b"type", b"item_reference") => self.hidden_input = true,
@@ -168,11 +169,11 @@ impl<'a> Content<'a> {
             _ if frame.key == b"cache_control" || is_metadata(key) => {}
             (b"media_type" | b"mime_type" | b"mimeType", _) => frame.media = Media::from_mime(text),
             (b"url" | b"image_url" | b"file_data", [b'd', b'a', b't', b'a', b':', mime @ ..]) => {
-                self.media += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
+                self.media_tokens += Media::from_mime(mime).unwrap_or(Media::Image).tokens(text.len(), dialect);
             }
             (b"data" | b"file_data", _) if is_base64(text) && !frame.key.is_empty() => frame.base64_bytes += text.len(),
             (b"result", _) if is_base64(text) && text.len() > 10_000 => {
-                self.media += Media::Image.tokens(text.len(), dialect);
+                self.media_tokens += Media::Image.tokens(text.len(), dialect);
             }
             // Encrypted reasoning: only the provider knows how many tokens it expands to.
             (b"signature" | b"data" | b"encrypted_content" | b"thoughtSignature" | b"thought_signature", _)
@@ -190,7 +191,7 @@ impl<'a> Content<'a> {
                 self.add_named_reference(text);
             }
             (b"url", _) if matches!(frame.key, b"image_url" | b"source") => self.add_referenced_media(),
-            _ => self.count(text, tokens),
+            _ => self.count(text, lexer),
         }
     }
 
@@ -200,7 +201,7 @@ impl<'a> Content<'a> {
     }
 
     fn add_referenced_media(&mut self) {
-        self.media += REFERENCED_MEDIA_TOKENS;
+        self.media_tokens += REFERENCED_MEDIA_TOKENS;
         self.hidden_input = true;
     }
 }

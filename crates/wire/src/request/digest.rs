@@ -4,10 +4,10 @@
 use jiff::civil::{Date, date};
 use tidegate_policy::Time;
 
-use super::tokens::{JsonLexer, Token};
+use super::lexer::{JsonLexer, Token};
 use super::tool_result::without_noise;
 
-/// Request ids and durations are removed only from tool results up to this size. Skipping that is several times faster.
+/// Request ids and durations are removed only from tool results up to this size. Skipping the removal is much faster.
 pub(super) const MAX_CLEANED_BYTES: usize = 16 << 10;
 const ATTEMPT_WORDS: [&[u8]; 5] = [b"attempt", b"attempts", b"retry", b"retries", b"try"];
 
@@ -41,8 +41,8 @@ fn is_time(number: &[u8], now: Time) -> bool {
     if number.len() < "0:00:00".len() {
         return false;
     }
-    let whole = number.split(|byte| *byte == b'.').next().unwrap_or_default();
-    let seconds = whole.get(..10).filter(|_| matches!(whole.len(), 10 | 13 | 16 | 19));
+    let integer_part = number.split(|byte| *byte == b'.').next().unwrap_or_default();
+    let seconds = integer_part.get(..10).filter(|_| matches!(integer_part.len(), 10 | 13 | 16 | 19));
     let seconds = seconds.and_then(|digits| str::from_utf8(digits).ok()?.parse::<f64>().ok());
     let is_clock = |part: &[u8]| {
         matches!(part, [_, b':', _, _, b':', _, _] | [b'0'..=b'2', _, b':', b'0'..=b'5', _, b':', b'0'..=b'5', _])
@@ -83,9 +83,9 @@ impl Digest {
                 br"\n" | br"\r" | br"\t" => {}
                 [b'0'..=b'9', ..] if self.keeps_other_days && is_on_another_day(piece, self.now) => {
                     // A space may separate the date from its time.
-                    let time = text.iter().skip(1).take_while(|byte| is_in_number(byte)).count();
+                    let time_bytes = text.iter().skip(1).take_while(|byte| is_in_number(byte)).count();
                     self.mix(piece);
-                    self.mix(&text[..text.len().min(1 + time)]);
+                    self.mix(&text[..text.len().min(1 + time_bytes)]);
                 }
                 [b'0'..=b'9', ..] if std::mem::take(&mut self.after_attempt_word) || is_time(piece, self.now) => {}
                 _ => self.mix(piece),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Scan;
-use super::tokens::{JsonLexer, Token, field_at};
+use super::lexer::{JsonLexer, Token, field_at};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Edits<'a> {

@@ -5,8 +5,8 @@ use tiktoken_rs::CoreBPE;
 use tiktoken_rs::tokenizer::{Tokenizer, get_tokenizer};
 
 use super::content::Content;
+use super::lexer::JsonLexer;
 use super::scan::{ScanError, walk};
-use super::tokens::JsonLexer;
 use crate::Api;
 
 /// Text is counted in pieces, because the tokenizer takes superlinear time on long runs of similar characters.

@@ -6,7 +6,7 @@ use tidegate_policy::{RepeatedTurn, Time, TurnKind};
 
 use super::Scan;
 use super::digest::{MAX_CLEANED_BYTES, text_digest};
-use super::tokens::{JsonLexer, Token};
+use super::lexer::{JsonLexer, Token};
 use super::tool_result::{is_poll, without_noise};
 use crate::Api;
 
@@ -27,10 +27,9 @@ enum MessageKind {
     System,
 }
 
-/// Returns a message's kind, and the pieces of it that stay the same when a conversation is stuck in a loop.
+/// Returns a message's kind, and the message's pieces that stay the same when a conversation is stuck in a loop.
 fn read_message(api: Api, json: &[u8]) -> (MessageKind, Vec<&[u8]>) {
-    // Keys below this depth belong to tool arguments or results, and must not be read as the message's own.
-    let max_own_depth = if api == Api::Generate { 4 } else { 3 };
+    let max_own_depth = api.protocol().message_key_depth;
     // Pieces of prose or reasoning are tagged with their JSON key. Other pieces have `None`.
     let (mut pieces, mut kind) = (Vec::<(Option<&[u8]>, &[u8])>::new(), MessageKind::System);
     let (mut depth, mut key, mut skip_depth): (usize, &[u8], _) = (0, b"", None);
@@ -88,23 +87,23 @@ fn count_repeats(
     mut messages: impl Iterator<Item = (MessageKind, u64)>,
     model_kind: MessageKind,
 ) -> Option<(u32, u64)> {
-    let (mut seen, mut turns, mut min_digest) = (vec![messages.next()?], 0, u64::MAX);
+    let (mut loaded, mut turns, mut min_digest) = (vec![messages.next()?], 0, u64::MAX);
     for index in 0.. {
-        let Some(&message) = seen.get(index) else { break };
-        let mut found = seen[index + 1..].contains(&message);
-        while !found
-            && seen.len() <= index + LOOK_BACK
+        let Some(&message) = loaded.get(index) else { break };
+        let mut is_repeat = loaded[index + 1..].contains(&message);
+        while !is_repeat
+            && loaded.len() <= index + LOOK_BACK
             && let Some(older) = messages.next()
         {
-            found = older == message;
-            seen.push(older);
+            is_repeat = older == message;
+            loaded.push(older);
         }
-        if !found {
+        if !is_repeat {
             break;
         }
         if message.0 == model_kind {
             // Parallel tool calls can be separate messages, but count as one turn.
-            turns += u32::from(index == 0 || seen[index - 1].0 != model_kind);
+            turns += u32::from(index == 0 || loaded[index - 1].0 != model_kind);
             min_digest = min_digest.min(message.1);
         }
     }
@@ -136,7 +135,7 @@ impl<'a> History<'a> {
         (kind, text_digest(&pieces, self.now))
     }
 
-    /// Returns a digest of the first user message, which every turn shares, and whether more messages follow it.
+    /// Returns a digest of the first user message, which every turn shares, and whether later messages exist.
     pub fn opening(&self) -> Option<(u64, bool)> {
         let mut messages = self.messages.iter().map(|span| self.digest(span)).enumerate().take(LOOK_BACK);
         messages

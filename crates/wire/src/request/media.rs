@@ -23,9 +23,9 @@ impl Media {
         kinds.into_iter().find(|(prefix, _)| mime.starts_with(prefix)).map(|(_, media)| media)
     }
 
-    /// Tokens for `encoded` bytes of base64.
-    pub fn tokens(self, encoded: usize, dialect: Dialect) -> f64 {
-        let bytes = encoded as f64 * 0.75;
+    /// Tokens for media that takes `base64_bytes` when encoded.
+    pub fn tokens(self, base64_bytes: usize, dialect: Dialect) -> f64 {
+        let bytes = base64_bytes as f64 * 0.75;
         match (self, dialect) {
             // Providers scale images down, so a larger file costs no more.
             (Media::Image, Dialect::Anthropic) => (bytes / 60.0).clamp(100.0, 1600.0),
@@ -34,7 +34,7 @@ impl Media {
             (Media::Audio, _) => (bytes / 750.0).max(32.0),
             // About 300 KB a second, at 300 tokens a second.
             (Media::Video, _) => (bytes / 1000.0).max(300.0),
-            // About 100 KB a page. Gemini bills each page as an image. The others also bill its text.
+            // About 100 KB a page. Gemini bills each page as an image. Other vendors also bill the text.
             (Media::Pdf, Dialect::Gemini) => (bytes / 100_000.0).ceil() * 560.0,
             (Media::Pdf, _) => (bytes / 100_000.0).ceil() * 1500.0,
             (Media::Text, _) => bytes / 4.0,

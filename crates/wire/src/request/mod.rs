@@ -5,12 +5,12 @@ mod digest;
 mod edit;
 mod exact;
 mod history;
+mod lexer;
 mod media;
 mod pass_through;
 mod scan;
 mod string;
 mod text;
-mod tokens;
 mod tool_result;
 
 pub use content::reference_hash;

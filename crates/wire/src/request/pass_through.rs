@@ -5,11 +5,12 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tidegate_policy::{Extras, Usage};
 
+use super::lexer::field;
 use super::{Scan, scan};
 use crate::reply::TOKENS_PER_IMAGE;
 use crate::{Api, Product};
 
-/// The byte rate of compressed speech. Other audio has a higher rate, so its duration is overestimated.
+/// The byte rate of compressed speech. Other audio has a higher rate, so this overestimates its duration.
 const AUDIO_BYTES_PER_SECOND: u64 = 4000;
 /// The byte rate of speech in an Ogg or WebM file, which is most often Opus.
 const OPUS_BYTES_PER_SECOND: u64 = 1000;
@@ -110,7 +111,7 @@ pub enum BatchInput<'a> {
 
 /// Returns the value at `path`. Each step lists the alternative spellings of one key.
 fn value_at<'a>(json: &'a [u8], path: &[&[&str]]) -> Option<&'a [u8]> {
-    path.iter().try_fold(json, |json, names| Some(&json[super::tokens::field_at(json, names)?]))
+    path.iter().try_fold(json, |json, names| field(json, names))
 }
 
 impl BatchInput<'_> {
@@ -137,12 +138,12 @@ pub fn scan_batch_call(json: &[u8]) -> Option<Scan> {
         request: Option<&'a RawValue>,
     }
     let call: Call = serde_json::from_slice(json).ok()?;
-    let openai = match call.url.as_deref().and_then(|url| url.split_once("v1/")) {
+    let openai_api = match call.url.as_deref().and_then(|url| url.split_once("v1/")) {
         Some((_, "embeddings")) => Api::Embeddings,
         Some((_, "completions")) => Api::Completions,
         _ => Api::Chat,
     };
-    let wrapped = [(call.body, openai), (call.params, Api::Messages), (call.request, Api::Generate)];
+    let wrapped = [(call.body, openai_api), (call.params, Api::Messages), (call.request, Api::Generate)];
     let (body, api) = wrapped.into_iter().find_map(|(body, api)| Some((body?, api)))?;
     scan(api, body.get().as_bytes()).ok()
 }

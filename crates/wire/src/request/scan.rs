@@ -6,7 +6,8 @@ use serde::de::IgnoredAny;
 use tidegate_policy::{Demand, InputMix, Tier};
 
 use super::content::{Content, MAX_DEPTH, Section, reference_hash};
-use super::tokens::{JsonLexer, Token, field_at, unescaped};
+use super::lexer::{JsonLexer, Token, field, unescaped};
+use crate::apis::Protocol;
 use crate::tier::read_tier;
 use crate::{Api, Dialect};
 
@@ -61,10 +62,6 @@ impl Scan {
     }
 }
 
-fn field<'a>(json: &'a [u8], names: &[&str]) -> Option<&'a [u8]> {
-    field_at(json, names).map(|span| &json[span])
-}
-
 fn non_empty_string(json: &[u8]) -> Option<String> {
     serde_json::from_slice::<String>(json).ok().filter(|name| !name.is_empty())
 }
@@ -81,7 +78,7 @@ fn is_high_effort(json: &[u8]) -> bool {
     matches!(json, b"\"high\"" | b"\"xhigh\"" | b"\"max\"")
 }
 
-fn section_of(key: &[u8], api: Api) -> Section {
+fn section_of(key: &[u8], protocol: &Protocol) -> Section {
     match key {
         b"messages"
         | b"input"
@@ -94,7 +91,7 @@ fn section_of(key: &[u8], api: Api) -> Section {
         | b"questions"
         | b"systemInstruction"
         | b"system_instruction" => Section::Conversation,
-        b"prompt" if api == Api::Completions => Section::Conversation,
+        b"prompt" if protocol.prompt_is_text => Section::Conversation,
         b"tools" => Section::Tools,
         b"functions" | b"response_format" | b"text" | b"output_config" | b"output_format" | b"generationConfig"
         | b"generation_config" => Section::Schema,
@@ -103,35 +100,36 @@ fn section_of(key: &[u8], api: Api) -> Section {
 }
 
 pub fn scan(api: Api, body: &[u8]) -> Result<Scan, ScanError> {
-    let mut tokens = JsonLexer::validating(body);
+    let mut lexer = JsonLexer::validating(body);
     let result = match body.trim_ascii_start() {
-        [b'{', ..] => walk(api, body, &mut tokens, &mut Content::default()),
+        [b'{', ..] => walk(api, body, &mut lexer, &mut Content::default()),
         _ => Err(ScanError::NotAnObject),
     };
-    if !tokens.finish_validation() {
+    if !lexer.finish_validation() {
         // Parse the original body, so that the error's position refers to it and not to the skeleton.
         serde_json::from_slice::<IgnoredAny>(body)?;
     }
     result
 }
 
-/// Reads the top-level fields of `body`. `tokens` must be positioned before its opening brace.
+/// Reads the top-level fields of `body`. `lexer` must be positioned before its opening brace.
 pub(super) fn walk<'a>(
     api: Api,
     body: &'a [u8],
-    tokens: &mut JsonLexer<'a>,
+    lexer: &mut JsonLexer<'a>,
     content: &mut Content<'a>,
 ) -> Result<Scan, ScanError> {
-    tokens.next();
-    let mut scan = Scan { fields_start: tokens.span().end, ..Scan::default() };
+    let protocol = api.protocol();
+    lexer.next();
+    let mut scan = Scan { fields_start: lexer.span().end, ..Scan::default() };
     let (mut caps, mut choices, mut message_count, mut has_model) = ([None; 4], 1.0_f64, 0, false);
-    while let Some(Token::Key(key)) = tokens.next() {
+    while let Some(Token::Key(key)) = lexer.next() {
         let key = &*unescaped(key);
         if key.eq_ignore_ascii_case(b"model") && std::mem::replace(&mut has_model, true) {
             return Err(ScanError::TwoModels);
         }
-        let section = section_of(key, api);
-        let span = content.read(tokens, section, api.dialect())?;
+        let section = section_of(key, protocol);
+        let span = content.read(lexer, section, protocol.dialect)?;
         let value = &body[span.clone()];
         let messages = std::mem::take(&mut content.messages);
         match key {
@@ -148,17 +146,17 @@ pub(super) fn walk<'a>(
             b"safety_identifier" => scan.user = non_empty_string(value).or(scan.user),
             b"user" => scan.user = scan.user.or_else(|| non_empty_string(value)),
             b"metadata" => scan.user = scan.user.or_else(|| field(value, &["user_id"]).and_then(non_empty_string)),
-            b"speed" if api == Api::Messages => scan.demand.tier = read_tier(value),
-            b"service_tier" | b"serviceTier" if api != Api::Messages => scan.demand.tier = read_tier(value),
+            b"speed" if protocol.speed_selects_tier => scan.demand.tier = read_tier(value),
+            b"service_tier" | b"serviceTier" if !protocol.speed_selects_tier => scan.demand.tier = read_tier(value),
             b"reasoning_effort" => scan.expects_long_reasoning |= is_high_effort(value),
             b"reasoning" | b"output_config" => {
                 scan.expects_long_reasoning |= field(value, &["effort"]).is_some_and(is_high_effort)
             }
             b"n" | b"best_of" => choices = choices.max(positive_number(value).unwrap_or(1.0)),
-            b"generationConfig" | b"generation_config" if api.dialect() == Dialect::Gemini => {
+            b"generationConfig" | b"generation_config" if protocol.dialect == Dialect::Gemini => {
                 caps[3] = field(value, &["maxOutputTokens", "max_output_tokens"]).and_then(positive_number);
                 scan.expects_long_reasoning |=
-                    api == Api::Interactions && field(value, &["thinking_level"]).is_some_and(is_high_effort);
+                    protocol.has_thinking_level && field(value, &["thinking_level"]).is_some_and(is_high_effort);
                 choices = field(value, &["candidateCount", "candidate_count"]).and_then(positive_number).unwrap_or(1.0);
             }
             b"messages" | b"input" | b"contents" => {
@@ -172,13 +170,13 @@ pub(super) fn walk<'a>(
             b"background" if value == b"true" => (content.has_effects, scan.in_background) = (true, true),
             b"inference_geo" => scan.is_regional = value != b"\"global\"",
             // A Google agent takes the place of a model, and may have any side effect.
-            b"agent" if api == Api::Interactions => {
+            b"agent" if protocol.runs_agents => {
                 (content.has_effects, content.hidden_input) = (true, true);
                 if scan.model.is_none() {
                     (scan.model, scan.model_span) = (non_empty_string(value), Some(span));
                 }
             }
-            b"environment" if api == Api::Interactions => content.has_effects = true,
+            b"environment" if protocol.runs_agents => content.has_effects = true,
             b"mcp_servers" if value == b"[]" => {}
             b"container" | b"resumption" | b"fallback_credit_token" | b"mcp_servers" => {
                 (content.has_effects, content.hidden_input) = (true, true);
@@ -200,17 +198,22 @@ pub(super) fn walk<'a>(
     // If several output caps are given, the provider may use any of them, so budgets must reserve for the highest.
     let cap = caps.into_iter().flatten().reduce(f64::max);
     let text = content.text.estimate();
-    let framing = if api.embeds() { 0.0 } else { FRAMING_TOKENS * message_count as f64 };
+    let framing = if protocol.embeds { 0.0 } else { FRAMING_TOKENS * message_count as f64 };
     scan.references = content.references;
     // A request cannot select the batch tier for itself.
     scan.demand.tier = if scan.demand.tier == Tier::Batch { Tier::Standard } else { scan.demand.tier };
     scan.replayable = !content.has_effects;
     scan.demand = Demand {
-        input: InputMix { symbols: text.symbols + content.non_text_tokens, framing, media: content.media, ..text },
+        input: InputMix {
+            symbols: text.symbols + content.non_text_tokens,
+            framing,
+            media: content.media_tokens,
+            ..text
+        },
         characters: content.text.characters() + 4.0 * content.non_text_tokens,
-        output_cap: if api.embeds() { Some(0.0) } else { cap.map(|cap| cap * choices) },
+        output_cap: if protocol.embeds { Some(0.0) } else { cap.map(|cap| cap * choices) },
         // Only Anthropic needs `cache_control`. The other providers cache prompts automatically.
-        cacheable: content.cacheable || api.dialect() != Dialect::Anthropic,
+        cacheable: content.cacheable || protocol.dialect != Dialect::Anthropic,
         more_choices: choices - 1.0,
         hidden_input: content.hidden_input,
         user: scan.user.as_ref().map_or(0, |user| reference_hash(user.as_bytes())),

@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::neutral::{Conversation, Part, Role, ToolChoice};
-use super::{Result, refuse};
-use crate::Api;
+use crate::apis::Protocol;
+use crate::apis::common::digest;
+use crate::json::{Result, refuse};
+use crate::neutral::{Conversation, Part, Role, ToolChoice};
 
 /// OpenAI's limit, which is the strictest. Using it for every target keeps ids valid if the provider changes again.
 const MAX_ID_BYTES: usize = 40;
@@ -14,25 +15,19 @@ fn is_safe(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_' || c == '-'
 }
 
-/// FNV-1a, which unlike the standard hasher is the same in every build and replica.
-pub(super) fn digest(text: &str) -> String {
-    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    format!("{:016x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
-}
-
 fn hashed_name(readable: &str, unique: &str, max_bytes: usize) -> String {
     let suffix = digest(unique);
     let safe = readable.chars().map(|c| if is_safe(c) { c } else { '_' });
     format!("{}_{suffix}", safe.take(max_bytes - suffix.len() - 1).collect::<String>())
 }
 
-/// Makes a tool call id valid for every target. `seen` counts earlier uses of `id`, because some servers give every
-/// call the same id and Gemini may give none.
-pub(super) fn sanitize_id(id: &str, seen: usize) -> String {
-    if seen == 0 && (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(is_safe) {
+/// Makes a tool call id valid for every target. `earlier_uses` keeps ids distinct, because some servers give every call
+/// the same id and Gemini may give none.
+pub(super) fn sanitize_id(id: &str, earlier_uses: usize) -> String {
+    if earlier_uses == 0 && (1..=MAX_ID_BYTES).contains(&id.len()) && id.chars().all(is_safe) {
         return id.to_owned();
     }
-    hashed_name(if id.is_empty() { "call" } else { id }, &format!("{seen}:{id}"), MAX_ID_BYTES)
+    hashed_name(if id.is_empty() { "call" } else { id }, &format!("{earlier_uses}:{id}"), MAX_ID_BYTES)
 }
 
 struct PendingCall {
@@ -64,9 +59,9 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
             match (&mut part, turn.role) {
                 (Part::Text(_) | Part::Native(_), _) | (Part::Image(_), Role::User) => {}
                 (Part::Call(call), Role::Assistant) => {
-                    let seen = uses.entry(call.id.clone()).or_default();
-                    let mut sanitized = sanitize_id(&call.id, *seen);
-                    *seen += 1;
+                    let earlier_uses = uses.entry(call.id.clone()).or_default();
+                    let mut sanitized = sanitize_id(&call.id, *earlier_uses);
+                    *earlier_uses += 1;
                     while !used_ids.insert(sanitized.clone()) {
                         sanitized = sanitize_id(&sanitized, 1);
                     }
@@ -82,10 +77,10 @@ pub(super) fn pair_calls(conversation: &mut Conversation) -> Result<()> {
     Ok(())
 }
 
-fn sanitize_name(name: &str, target: Api) -> String {
-    let gemini = target == Api::Generate;
-    let has_valid_start = !gemini || name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
-    let allowed = |c| is_safe(c) || (gemini && matches!(c, '.' | ':'));
+fn sanitize_name(name: &str, target: &Protocol) -> String {
+    let has_valid_start =
+        !target.tool_name_starts_with_letter || name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
+    let allowed = |c| is_safe(c) || target.tool_name_punctuation.contains(&c);
     if !has_valid_start {
         hashed_name(&format!("_{name}"), name, MAX_NAME_BYTES)
     } else if (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(allowed) {
@@ -96,7 +91,7 @@ fn sanitize_name(name: &str, target: Api) -> String {
 }
 
 /// Rewrites tool names so that the target accepts them. Returns a map from each new name to the original.
-pub(super) fn sanitize_names(conversation: &mut Conversation, target: Api) -> Result<HashMap<String, String>> {
+pub(super) fn sanitize_names(conversation: &mut Conversation, target: &Protocol) -> Result<HashMap<String, String>> {
     let used = conversation.turns.iter_mut().flat_map(|turn| &mut turn.parts).filter_map(|part| match part {
         Part::Call(call) => Some(&mut call.name),
         Part::Result(result) => Some(&mut result.name),

@@ -1,7 +1,7 @@
 //! Validates a library request before it is sent, and names the invalid field.
 
 use crate::Api;
-use crate::translate::node::{Fields, Node};
+use crate::json::{Fields, Node};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
@@ -24,88 +24,82 @@ fn require(is_ok: bool, field: &str, problem: &str) -> Checked {
     if is_ok { Ok(()) } else { Err(ValidationError::new(field, problem)) }
 }
 
-fn text(fields: &Fields, name: &str) -> Checked {
+fn require_string(fields: &Fields, name: &str) -> Checked {
     require(fields.get(name).is_some_and(Node::is_text), name, "must be a string")
 }
 
-fn name(fields: &Fields, name: &str) -> Checked {
-    require(
-        fields.get(name).is_some_and(|node| node.is_text() && !node.is_blank()),
-        name,
-        "must be a string that is not empty",
-    )
+fn require_name(fields: &Fields, name: &str) -> Checked {
+    let is_name = fields.get(name).is_some_and(|node| node.is_text() && !node.is_blank());
+    require(is_name, name, "must be a string that is not empty")
 }
 
 /// Checks the object `node`, and prefixes the field name in any error with `path`.
-fn object(node: Option<Node>, path: impl Fn() -> String, check: impl Fn(&Fields) -> Checked) -> Checked {
+fn check_object(node: Option<Node>, path: impl Fn() -> String, check: impl Fn(&Fields) -> Checked) -> Checked {
     let fields =
         node.and_then(|node| node.fields().ok()).ok_or_else(|| ValidationError::new(path(), "must be an object"))?;
     check(&fields).map_err(|error| ValidationError { field: format!("{}.{}", path(), error.field), ..error })
 }
 
 /// Checks a list of objects, and returns its length.
-fn each_object(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> Checked<usize> {
-    let items = list
-        .map(Node::list)
-        .transpose()
-        .map_err(|_| ValidationError::new(field, "must be a list"))?
-        .unwrap_or_default();
+fn check_each(list: Option<Node>, field: &str, check: impl Fn(&Fields) -> Checked) -> Checked<usize> {
+    let items = list.map_or(Ok(Vec::new()), Node::list).map_err(|_| ValidationError::new(field, "must be a list"))?;
     for (index, item) in items.iter().enumerate() {
-        object(Some(*item), || format!("{field}[{index}]"), &check)?;
+        check_object(Some(*item), || format!("{field}[{index}]"), &check)?;
     }
     Ok(items.len())
 }
 
 pub(super) fn messages(json: &str, api: Api) -> Checked {
     // A conversation can be long, so parse it again only to locate an error.
-    let is_valid = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| message(fields, api).is_ok());
+    let is_valid = |list: Vec<Fields>| !list.is_empty() && list.iter().all(|fields| check_message(fields, api).is_ok());
     if serde_json::from_str(json).is_ok_and(is_valid) {
         return Ok(());
     }
     let list = Node::parse(json.as_bytes()).map_err(|_| ValidationError::new("messages", "must be JSON"))?;
-    require(each_object(Some(list), "messages", |fields| message(fields, api))? > 0, "messages", "must not be empty")
+    require(
+        check_each(Some(list), "messages", |fields| check_message(fields, api))? > 0,
+        "messages",
+        "must not be empty",
+    )
 }
 
-fn message(message: &Fields, api: Api) -> Checked {
+fn check_message(message: &Fields, api: Api) -> Checked {
     let role = message.str_or_empty("role");
     require(ROLES.contains(&role.as_str()), "role", "must be system, developer, user, assistant or tool")?;
     if role == "tool" {
-        name(message, "tool_call_id")?;
+        require_name(message, "tool_call_id")?;
     }
-    each_object(message.get("tool_calls"), "tool_calls", |call| {
-        name(call, "id")?;
-        function(call, |function| text(function, "arguments"))
+    check_each(message.get("tool_calls"), "tool_calls", |call| {
+        require_name(call, "id")?;
+        check_function(call, |function| require_string(function, "arguments"))
     })?;
     match message.get("content") {
         Some(content) if content.is_text() => Ok(()),
         Some(content) if content.is_list() => {
-            each_object(Some(content), "content", |fields| part(fields, api)).map(drop)
+            check_each(Some(content), "content", |fields| check_part(fields, api)).map(drop)
         }
         None if role == "assistant" && (message.has("tool_calls") || message.has("refusal")) => Ok(()),
         _ => Err(ValidationError::new("content", "must be a string or a list of parts")),
     }
 }
 
-fn part(part: &Fields, api: Api) -> Checked {
+fn check_part(part: &Fields, api: Api) -> Checked {
     match part.str_or_empty("type").as_str() {
-        "text" => text(part, "text"),
-        "image_url" => object(part.get("image_url"), || "image_url".into(), |image| name(image, "url")),
+        "text" => require_string(part, "text"),
+        "image_url" => check_object(part.get("image_url"), || "image_url".into(), |image| require_name(image, "url")),
         // Gemini's own parts have no type.
         _ if api == Api::Generate => Ok(()),
-        _ => name(part, "type"),
+        _ => require_name(part, "type"),
     }
 }
 
 /// Checks a tool or tool call of type `function`. Other types are left for the provider to validate.
-fn function(parent: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
+fn check_function(parent: &Fields, check: impl Fn(&Fields) -> Checked) -> Checked {
     if parent.has("type") && parent.str_or_empty("type") != "function" {
         return Ok(());
     }
-    object(
-        parent.get("function"),
-        || "function".into(),
-        |function| name(function, "name").and_then(|()| check(function)),
-    )
+    let check_fields = |function: &Fields| require_name(function, "name").and_then(|()| check(function));
+    check_object(parent.get("function"), || "function".into(), check_fields)
 }
 
 pub(super) fn options(options: &Fields) -> Checked {
@@ -125,5 +119,5 @@ pub(super) fn options(options: &Fields) -> Checked {
         };
         require(is_ok, name, problem)?;
     }
-    each_object(options.get("tools"), "tools", |tool| function(tool, |_| Ok(()))).map(drop)
+    check_each(options.get("tools"), "tools", |tool| check_function(tool, |_| Ok(()))).map(drop)
 }

@@ -9,14 +9,14 @@ mod reasoning;
 
 use std::collections::HashMap;
 
-use bytes::Bytes;
 pub use check::ValidationError;
 pub use parse::{ParseResult, Reply, ReplyParser};
 
-use super::emit::Json;
-use super::node::{Fields, Node};
-use super::{DroppedFields, ResponseTranslator, TranslateError, Translation, chat, write};
+pub use super::Translated as EncodedRequest;
+use super::{ResponseTranslator, write};
 use crate::Api;
+use crate::apis::{DroppedFields, ReplyOptions, Translation, chat};
+use crate::json::{Fields, Json, Node, TranslateError};
 
 /// The options that mean the same to every provider.
 const PORTABLE_OPTIONS: [&str; 9] = [
@@ -30,14 +30,6 @@ const PORTABLE_OPTIONS: [&str; 9] = [
     "top_p",
     "stop",
 ];
-
-#[derive(Debug)]
-pub struct EncodedRequest {
-    pub body: Bytes,
-    /// The fields left out because the provider has no equivalent.
-    pub dropped: Vec<String>,
-    pub translator: ResponseTranslator,
-}
 
 /// Writes the request for `plan.to`. `messages` is a JSON list, and each option is a name and its JSON value.
 pub fn request(
@@ -59,14 +51,15 @@ pub fn request(
             let (mut portable, native): (Vec<_>, _) =
                 options.0.into_iter().partition(|(name, _)| PORTABLE_OPTIONS.contains(&name.as_str()));
             portable.push(parse("messages", messages)?);
-            let written = chat::read::request(Fields(portable), dropped)
+            let written = chat::read_request::read(Fields(portable), dropped)
                 .and_then(|conversation| write(conversation, plan, dropped));
             let (body, names) = written.map_err(|TranslateError(reason)| ValidationError::new("request", reason))?;
             (merged(body, native), names)
         }
     };
-    let (caller, model, echo) = (Api::Chat, plan.model.to_owned(), object! {});
-    let translator = ResponseTranslator { caller, target: plan.to, model, names, wants_usage: true, echo };
+    let options = ReplyOptions { wants_usage: true, echo: object! {} };
+    let translator =
+        ResponseTranslator { caller: Api::Chat, target: plan.to, model: plan.model.to_owned(), names, options };
     Ok(EncodedRequest { body: body.into(), dropped: std::mem::take(&mut dropped.fields), translator })
 }
 

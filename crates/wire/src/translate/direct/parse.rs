@@ -3,10 +3,11 @@
 use tidegate_policy::{Class, Time};
 
 use super::reasoning::ReasoningBuffer;
-use crate::translate::emit::{Json, non_empty};
-use crate::translate::neutral::{Output, Stop, StreamEvent, Tokens, ToolCall};
-use crate::translate::response::AnswerBuilder;
-use crate::translate::{ResponseTranslator, TranslateError, chat};
+use crate::apis::chat;
+use crate::json::{Json, TranslateError, non_empty};
+use crate::neutral::{Stop, StreamEvent, Tokens, ToolCall};
+use crate::translate::ResponseTranslator;
+use crate::translate::reply::AnswerBuilder;
 use crate::{Event, Framer, Signal, StreamInspector, classify};
 
 /// An answer, or as much of one as has arrived.
@@ -35,8 +36,8 @@ pub struct ReplyParser {
     now: Time,
 }
 
-fn to_server_error(why: TranslateError) -> (Class, String) {
-    (Class::ServerError, format!("the answer cannot be used: {why}"))
+fn to_server_error(error: TranslateError) -> (Class, String) {
+    (Class::ServerError, format!("the answer cannot be used: {error}"))
 }
 
 impl ReplyParser {
@@ -54,7 +55,7 @@ impl ReplyParser {
     /// Parses a non-streamed reply, and adds its text to `texts`.
     pub fn whole(&mut self, body: &[u8], texts: &mut Vec<String>) -> ParseResult {
         self.inspector = None;
-        let events = self.builder.decoder.whole(body).map_err(to_server_error)?;
+        let events = self.builder.decoder.unstreamed(body).map_err(to_server_error)?;
         self.apply_events(body, events, texts);
         Ok(())
     }
@@ -107,8 +108,7 @@ impl ReplyParser {
 
     pub fn reply(&self) -> Reply {
         let answer = &self.builder.answer;
-        let texts = answer.outputs.iter().filter(|output| matches!(output, Output::Text(_)));
-        let text: String = texts.map(Output::streamed).collect();
+        let text = answer.text();
         let is_complete = |call: &&ToolCall| !call.arguments.trim().is_empty() && call.input().is_some();
         let calls: Vec<_> = answer.calls().filter(is_complete).cloned().collect();
         let call_objects: Vec<_> = calls.iter().map(chat::signed_tool_call).collect();

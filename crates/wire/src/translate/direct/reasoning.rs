@@ -4,8 +4,7 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use crate::translate::emit::{Json, non_empty};
-use crate::translate::node::{Fields, Node};
+use crate::json::{Json, Node, non_empty};
 
 enum Block {
     Thinking { text: String, signature: String },
@@ -31,15 +30,15 @@ impl ReasoningBuffer {
             return;
         }
         let Ok(reply) = Node::parse(json).and_then(Node::fields) else { return };
-        let visit_fields = |parent: &Fields<'_>, names: [&str; 2], visit: &mut dyn FnMut(Node)| {
-            names.into_iter().filter_map(|name| parent.get(name)).for_each(visit);
-        };
-        visit_fields(&reply, ["content_block", "delta"], &mut |node| self.collect_block(node));
-        for block in reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default() {
+        let in_event = [reply.get("content_block"), reply.get("delta")].into_iter().flatten();
+        let in_reply = reply.get("content").and_then(|content| content.list().ok()).unwrap_or_default();
+        for block in in_event.chain(in_reply) {
             self.collect_block(block);
         }
         for choice in reply.objects("choices") {
-            visit_fields(&choice, ["message", "delta"], &mut |node| self.collect_message(node));
+            for message in [choice.get("message"), choice.get("delta")].into_iter().flatten() {
+                self.collect_message(message);
+            }
         }
     }
 
@@ -60,7 +59,7 @@ impl ReasoningBuffer {
     fn collect_message(&mut self, node: Node) {
         let mut message = node.fields().unwrap_or_default();
         self.content.push_str(&message.str_or_empty("reasoning_content"));
-        self.details.extend(message.list("reasoning_details").unwrap_or_default().into_iter().map(Json::of));
+        self.details.extend(message.take_list("reasoning_details").unwrap_or_default().into_iter().map(Json::of));
     }
 
     /// The collected reasoning, as fields of a chat message.

@@ -1,0 +1,92 @@
+//! Writes a chat reply.
+
+use bytes::BytesMut;
+
+use super::tool_call;
+use crate::apis::{ReplyOptions, ReplyWriter, Step};
+use crate::json::{Json, non_empty};
+use crate::neutral::{Answer, Output, Stop, Tokens};
+
+struct Writer {
+    created: u64,
+    wants_usage: bool,
+    calls_closed: usize,
+}
+
+pub fn writer(options: &ReplyOptions, created: u64) -> Box<dyn ReplyWriter> {
+    Box::new(Writer { created, wants_usage: options.wants_usage, calls_closed: 0 })
+}
+
+fn finish_reason(stop: Stop) -> &'static str {
+    match stop {
+        Stop::Natural | Stop::Unknown => "stop",
+        Stop::ToolCalls => "tool_calls",
+        Stop::Length => "length",
+        Stop::Refused => "content_filter",
+    }
+}
+
+fn usage(tokens: Tokens) -> Json {
+    object! {
+        "prompt_tokens": tokens.input,
+        "completion_tokens": tokens.output,
+        "total_tokens": tokens.total(),
+        "prompt_tokens_details": object! {"cached_tokens": tokens.cache_read, "cache_write_tokens": tokens.cache_write},
+        "completion_tokens_details": object! {"reasoning_tokens": tokens.reasoning},
+    }
+}
+
+impl Writer {
+    fn envelope(&self, kind: &str, answer: &Answer, choices: &[Json]) -> Json {
+        object! {"id": answer.id, "object": kind, "created": self.created, "model": answer.model, "choices": choices}
+    }
+
+    fn send(&self, answer: &Answer, delta: Json, reason: Option<&str>, out: &mut BytesMut) {
+        let choice = object! {"index": 0, "delta": delta, "finish_reason": Json::of(reason)};
+        self.envelope("chat.completion.chunk", answer, &[choice]).write_event(None, out);
+    }
+
+    fn call_delta(&self, fields: Json) -> Json {
+        object! {"tool_calls": [object! {"index": self.calls_closed}.and(&fields)]}
+    }
+}
+
+impl ReplyWriter for Writer {
+    fn unstreamed(&self, answer: &Answer) -> Json {
+        let text = answer.text();
+        let calls: Vec<_> = answer.calls().map(|call| tool_call(call, &call.arguments)).collect();
+        let content = Json::of(Some(text).filter(|text| !text.is_empty() || calls.is_empty()));
+        let message =
+            object! {"role": "assistant", "content": content, "refusal": Json::null(), "tool_calls": non_empty(&calls)};
+        let reason = finish_reason(answer.stop);
+        let choice = object! {"index": 0, "message": message, "logprobs": Json::null(), "finish_reason": reason};
+        self.envelope("chat.completion", answer, &[choice]).with("usage", usage(answer.tokens))
+    }
+
+    fn step(&mut self, step: Step, answer: &Answer, out: &mut BytesMut) {
+        match step {
+            Step::Begin => self.send(answer, object! {"role": "assistant", "content": ""}, None, out),
+            Step::Open(index) => {
+                if let Output::Call(call) = &answer.outputs[index] {
+                    self.send(answer, self.call_delta(tool_call(call, "")), None, out);
+                }
+            }
+            Step::Extend(index, text) => {
+                let delta = match answer.outputs[index] {
+                    Output::Text(_) => object! {"content": text},
+                    Output::Call(_) => self.call_delta(object! {"function": object! {"arguments": text}}),
+                };
+                self.send(answer, delta, None, out);
+            }
+            Step::Close(index) => self.calls_closed += usize::from(matches!(answer.outputs[index], Output::Call(_))),
+            Step::End => {
+                self.send(answer, object! {}, Some(finish_reason(answer.stop)), out);
+                if self.wants_usage {
+                    let chunk = self.envelope("chat.completion.chunk", answer, &[]);
+                    chunk.with("usage", usage(answer.tokens)).write_event(None, out);
+                }
+                out.extend_from_slice(b"data: [DONE]\n\n");
+            }
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! Writes JSON with keys in the given order, and can embed raw values unchanged.
+
+use bytes::{Bytes, BytesMut};
+
+use super::Node;
+
+/// Valid JSON on one line. It is kept as text, so key order, numbers and escapes survive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Json(String);
+
+/// Builds a JSON object. A field whose value is `None` is left out.
+macro_rules! object {
+    ($($key:literal: $value:expr),* $(,)?) => {
+        $crate::json::Json::empty_object()$(.with($key, &$value))*
+    };
+}
+
+impl Json {
+    /// `None` unless `text` is one JSON object.
+    pub fn parse_object(text: &str) -> Option<Json> {
+        Node::parse(text.as_bytes()).ok().filter(|node| node.is_object()).map(Json::of)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub(crate) fn empty_object() -> Json {
+        Json("{}".into())
+    }
+
+    pub(crate) fn null() -> Json {
+        Json("null".into())
+    }
+
+    pub(crate) fn empty_list() -> Json {
+        Json("[]".into())
+    }
+
+    pub(crate) fn of(value: impl WriteJson) -> Json {
+        let mut text = String::new();
+        value.emit(&mut text);
+        Json(text)
+    }
+
+    /// Copies `node` with its line breaks. Use it only in requests: a line break would split an SSE event.
+    pub(crate) fn verbatim(node: Node) -> Json {
+        Json(node.raw().to_owned())
+    }
+
+    /// Wraps `text`, which the caller has already validated.
+    pub(crate) fn from_validated(text: &str) -> Json {
+        Json(text.to_owned())
+    }
+
+    /// Adds a field to an object.
+    pub(crate) fn with(mut self, key: &str, value: impl WriteJson) -> Json {
+        if !value.is_absent() {
+            self.0.pop();
+            if self.0.len() > 1 {
+                self.0.push(',');
+            }
+            key.emit(&mut self.0);
+            self.0.push(':');
+            value.emit(&mut self.0);
+            self.0.push('}');
+        }
+        self
+    }
+
+    /// Adds the fields of another object.
+    pub(crate) fn and(mut self, other: &Json) -> Json {
+        if other.0.len() > 2 {
+            self.0.pop();
+            if self.0.len() > 1 {
+                self.0.push(',');
+            }
+            self.0.push_str(&other.0[1..]);
+        }
+        self
+    }
+
+    /// Writes this value as a server-sent event.
+    pub(crate) fn write_event(&self, name: Option<&str>, out: &mut BytesMut) {
+        let name = name.map(|name| ["event: ", name, "\n"]);
+        for piece in name.into_iter().flatten().chain(["data: ", &self.0, "\n\n"]) {
+            out.extend_from_slice(piece.as_bytes());
+        }
+    }
+}
+
+impl From<Json> for Bytes {
+    fn from(json: Json) -> Bytes {
+        json.0.into()
+    }
+}
+
+/// `None` for an empty list, which providers often reject.
+pub(crate) fn non_empty<T>(items: &[T]) -> Option<&[T]> {
+    Some(items).filter(|items| !items.is_empty())
+}
+
+pub(crate) trait WriteJson {
+    fn emit(&self, out: &mut String);
+
+    fn is_absent(&self) -> bool {
+        false
+    }
+}
+
+/// Reserves a little extra. Otherwise the closing bracket after a large value would reallocate the buffer.
+fn reserve_with_slack(out: &mut String, length: usize) {
+    out.reserve(length + length / 64 + 16);
+}
+
+macro_rules! emit_by_serde {
+    ($($kind:ty),*) => {$(
+        impl WriteJson for $kind {
+            fn emit(&self, out: &mut String) {
+                out.push_str(&serde_json::to_string(self).expect("scalars always serialize"));
+            }
+        }
+    )*};
+}
+emit_by_serde!(bool, i32, u64, usize, f64);
+
+impl WriteJson for str {
+    fn emit(&self, out: &mut String) {
+        // Keys and base64 media need no escaping. A fold has no early exit, so this check is vectorised.
+        if self.bytes().fold(false, |any, byte| any | (byte < b' ') | (byte == b'"') | (byte == b'\\')) {
+            return out.push_str(&serde_json::to_string(self).expect("text always serializes"));
+        }
+        reserve_with_slack(out, self.len());
+        out.extend(["\"", self, "\""]);
+    }
+}
+
+impl WriteJson for String {
+    fn emit(&self, out: &mut String) {
+        self.as_str().emit(out);
+    }
+}
+
+impl WriteJson for Json {
+    fn emit(&self, out: &mut String) {
+        reserve_with_slack(out, self.0.len());
+        out.push_str(&self.0);
+    }
+}
+
+impl WriteJson for Node<'_> {
+    /// Omits white space between tokens, because a line break would split an SSE event.
+    fn emit(&self, out: &mut String) {
+        let (mut quoted, mut escaped) = (false, false);
+        out.extend(self.raw().chars().filter(|&c| {
+            quoted ^= c == '"' && !escaped;
+            escaped = c == '\\' && !escaped;
+            quoted || !c.is_ascii_whitespace()
+        }));
+    }
+}
+
+impl<T: WriteJson + ?Sized> WriteJson for &T {
+    fn emit(&self, out: &mut String) {
+        (**self).emit(out);
+    }
+
+    fn is_absent(&self) -> bool {
+        (**self).is_absent()
+    }
+}
+
+impl<T: WriteJson> WriteJson for Option<T> {
+    fn emit(&self, out: &mut String) {
+        match self {
+            Some(value) => value.emit(out),
+            None => out.push_str("null"),
+        }
+    }
+
+    fn is_absent(&self) -> bool {
+        self.is_none()
+    }
+}
+
+impl<T: WriteJson> WriteJson for [T] {
+    fn emit(&self, out: &mut String) {
+        out.push('[');
+        for (index, item) in self.iter().enumerate() {
+            if index > 0 {
+                out.push(',');
+            }
+            item.emit(out);
+        }
+        out.push(']');
+    }
+}
+
+impl<T: WriteJson, const N: usize> WriteJson for [T; N] {
+    fn emit(&self, out: &mut String) {
+        self.as_slice().emit(out);
+    }
+}
+
+impl<T: WriteJson> WriteJson for Vec<T> {
+    fn emit(&self, out: &mut String) {
+        self.as_slice().emit(out);
+    }
+}

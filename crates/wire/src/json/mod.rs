@@ -1,0 +1,26 @@
+//! Reads and writes JSON for translation, keeping key order, numbers and escapes.
+
+#[macro_use]
+mod emit;
+mod node;
+
+pub use emit::Json;
+pub(crate) use emit::non_empty;
+pub(crate) use node::{Fields, Node};
+
+/// Why a request or a reply cannot be translated. It never quotes prompt text.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct TranslateError(pub String);
+
+pub(crate) type Result<T> = std::result::Result<T, TranslateError>;
+
+pub(crate) fn refuse<T>(reason: impl Into<String>) -> Result<T> {
+    Err(TranslateError(reason.into()))
+}
+
+/// Rejects an unsupported feature. `name` is untrusted, so the error quotes it only if it is an identifier.
+pub(crate) fn unsupported<T>(feature: &str, name: &str) -> Result<T> {
+    let is_identifier = (1..=48).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
+    refuse(if is_identifier { format!("{feature} `{name}` has no equivalent") } else { format!("unknown {feature}") })
+}

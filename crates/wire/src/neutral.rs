@@ -1,0 +1,243 @@
+//! Dialect-neutral types for a conversation, an answer and stream events.
+
+pub use crate::json::Json;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Conversation {
+    pub turns: Vec<Turn>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    pub forbids_parallel_calls: bool,
+    pub format: Format,
+    pub stop_sequences: Vec<String>,
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    pub max_output: Option<u64>,
+}
+
+impl Conversation {
+    /// Appends parts to the last turn if it has the same role, or else as a new turn. Empty text is left out.
+    pub fn push(&mut self, role: Role, mut parts: Vec<Part>) {
+        parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
+        match self.turns.last_mut() {
+            _ if parts.is_empty() => {}
+            Some(last) if last.role == role => last.parts.append(&mut parts),
+            _ => self.turns.push(Turn { role, parts }),
+        }
+    }
+
+    pub fn parts(&self) -> impl DoubleEndedIterator<Item = &Part> {
+        self.turns.iter().flat_map(|turn| &turn.parts)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Turn {
+    pub role: Role,
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Text(String),
+    Image(Image),
+    Call(ToolCall),
+    Result(ToolResult),
+    /// Content that is already in the target API's format.
+    Native(Json),
+}
+
+impl Part {
+    pub fn is_blank(&self) -> bool {
+        self.text().is_some_and(|text| text.trim().is_empty())
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        if let Part::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Image {
+    Inline { media_type: String, base64: String },
+    Url { url: String, media_type: Option<String> },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    /// JSON text as the model wrote it, which may be truncated or invalid.
+    pub arguments: String,
+    /// Gemini's signature of the reasoning behind the call, which the next request must include.
+    pub signature: Option<String>,
+}
+
+impl ToolCall {
+    /// The arguments, if they are a JSON object. Blank arguments count as an empty object.
+    pub fn input(&self) -> Option<Json> {
+        Json::parse_object(if self.arguments.trim().is_empty() { "{}" } else { &self.arguments })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ToolResult {
+    pub call_id: String,
+    pub name: String,
+    /// Text and images.
+    pub content: Vec<Part>,
+    pub is_error: bool,
+}
+
+impl ToolResult {
+    pub fn text(&self) -> String {
+        self.content.iter().filter_map(Part::text).collect::<Vec<_>>().join("\n")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// A JSON Schema.
+    pub parameters: Option<Json>,
+    pub strict: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Format {
+    #[default]
+    Text,
+    AnyJson,
+    Schema {
+        schema: Json,
+        strict: bool,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Answer {
+    pub id: String,
+    pub model: String,
+    pub outputs: Vec<Output>,
+    pub stop: Stop,
+    pub tokens: Tokens,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Output {
+    Text(String),
+    Call(ToolCall),
+}
+
+impl Output {
+    /// The part that a stream delivers incrementally: the text, or a call's arguments.
+    pub fn streamed(&self) -> &str {
+        match self {
+            Output::Text(text) => text,
+            Output::Call(call) => &call.arguments,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    /// The model finished its answer, or reached a stop sequence.
+    Natural,
+    ToolCalls,
+    Length,
+    Refused,
+    #[default]
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Tokens {
+    /// All input, cached or not.
+    pub input: u64,
+    pub cache_read: u64,
+    pub cache_write: u64,
+    /// All output, reasoning included.
+    pub output: u64,
+    pub reasoning: u64,
+}
+
+impl Tokens {
+    pub fn total(self) -> u64 {
+        self.input.saturating_add(self.output)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum StreamEvent {
+    /// The reply's id and model. Each is empty if the provider has not given it.
+    Identity {
+        id: String,
+        model: String,
+    },
+    Text(String),
+    Call(ToolCall),
+    /// More arguments for a call. Calls are numbered from zero as they begin.
+    Arguments {
+        call: usize,
+        text: String,
+    },
+    Stop(Stop),
+    /// Counts so far, which replace earlier ones.
+    Tokens(Tokens),
+}
+
+impl Answer {
+    pub(crate) fn text(&self) -> String {
+        self.outputs.iter().filter(|output| matches!(output, Output::Text(_))).map(Output::streamed).collect()
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.outputs.iter().filter_map(|output| if let Output::Call(call) = output { Some(call) } else { None })
+    }
+
+    pub fn apply(&mut self, event: StreamEvent) {
+        match event {
+            StreamEvent::Identity { id, model } => {
+                for (field, value) in [(&mut self.id, id), (&mut self.model, model)] {
+                    if field.is_empty() {
+                        *field = value;
+                    }
+                }
+            }
+            StreamEvent::Text(text) => match self.outputs.last_mut() {
+                _ if text.is_empty() => {}
+                Some(Output::Text(last)) => last.push_str(&text),
+                _ => self.outputs.push(Output::Text(text)),
+            },
+            StreamEvent::Call(call) => self.outputs.push(Output::Call(call)),
+            StreamEvent::Arguments { call, text } => {
+                let mut calls = self.outputs.iter_mut().filter(|output| matches!(output, Output::Call(_)));
+                if let Some(Output::Call(call)) = calls.nth(call) {
+                    call.arguments.push_str(&text);
+                }
+            }
+            // Keep `Refused`: OpenAI sends an ordinary finish reason after a refusal.
+            StreamEvent::Stop(_) if self.stop == Stop::Refused => {}
+            StreamEvent::Stop(stop) => self.stop = stop,
+            StreamEvent::Tokens(tokens) => self.tokens = tokens,
+        }
+    }
+}
