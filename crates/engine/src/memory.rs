@@ -15,11 +15,11 @@ use parking_lot::Mutex;
 use tidegate_policy::Class;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::Refusal;
 use crate::caller::Caller;
 use crate::config::{Settings, size_text};
-use crate::shutdown::Shutdown;
 
 const MAX_SMALL_BYTES: usize = 1 << 20;
 const RETRY_AFTER_SECS: f64 = 5.0;
@@ -237,7 +237,7 @@ impl BodyMemory {
         bytes: usize,
         head: &mut Parts,
         settings: &Settings,
-        shutdown: &Shutdown,
+        shutdown: &CancellationToken,
     ) -> Result<Duration, Refusal> {
         let new = self.size(bytes);
         let may_skip_queue = new.large == 0 && self.waiting[0].load(SeqCst) == 0;
@@ -253,11 +253,11 @@ impl BodyMemory {
         new: Size,
         head: &mut Parts,
         settings: &Settings,
-        shutdown: &Shutdown,
+        shutdown: &CancellationToken,
     ) -> Result<Duration, Refusal> {
         let max_wait = Duration::from_secs_f64(Caller::identify(settings, head)?.allowance.max_wait());
-        let (started_at, shutdown_signal) = (Instant::now(), shutdown.notified());
-        if shutdown.has_begun() {
+        let (started_at, shutdown_signal) = (Instant::now(), shutdown.cancelled());
+        if shutdown.is_cancelled() {
             return Err(Refusal::shutting_down());
         }
         tokio::select! {

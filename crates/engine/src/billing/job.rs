@@ -274,10 +274,7 @@ impl Billing {
         tracked.insert(key, TrackedJob { biller, connection, wake: wake.clone(), has_unread_results: false });
         let billing = self.clone();
         tokio::spawn(async move {
-            let shutdown = billing.shutdown.notified();
-            if !billing.shutdown.has_begun() {
-                tokio::select! { _ = billing.poll_job(key, &wake) => {}, () = shutdown => {} }
-            }
+            billing.shutdown.run_until_cancelled(billing.poll_job(key, &wake)).await;
             billing.jobs.tracked.lock().remove(&key);
         });
     }

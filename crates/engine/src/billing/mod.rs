@@ -18,6 +18,7 @@ pub(crate) use job::{JobTracker, NamedJob, NewJob};
 pub(crate) use pass_through::{EventTap, PassThroughBill};
 pub use socket::SocketMeter;
 use tidegate_policy::{Budget, Charge, Usage, UsageReport};
+use tokio_util::sync::CancellationToken;
 
 use crate::caller::Caller;
 use crate::clock::Clock;
@@ -25,7 +26,6 @@ use crate::config::{ModelPrice, Settings};
 use crate::event::Observers;
 use crate::limiter::Limiter;
 use crate::route::Target;
-use crate::shutdown::Shutdown;
 use crate::tracker::CallTracker;
 use crate::upstream::Origin;
 use crate::{Event, Observer};
@@ -37,7 +37,7 @@ pub(crate) struct Billing {
     pub origins: Arc<[Arc<Origin>]>,
     pub limiter: Arc<Limiter>,
     pub jobs: Arc<JobTracker>,
-    pub shutdown: Arc<Shutdown>,
+    pub shutdown: CancellationToken,
     pub observer: Arc<dyn Observer>,
     pub clock: Clock,
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tidegate_policy::{Applied, BatchStatus, Peers, Time};
 use tidegate_store::{Batch, MAX_BATCHES_PER_READ, Position, Store, StoreError, Tail};
-use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::log::{BatchKind, LogBatch};
 use super::membership::SnapshotState;
@@ -99,7 +99,7 @@ impl Replicator {
         }
     }
 
-    pub async fn run(mut self, mut closing: oneshot::Receiver<()>) {
+    pub async fn run(mut self, closing: CancellationToken) {
         loop {
             // Calls depend on this task, so it treats a panic as an outage and keeps running.
             let result = catch_panic(self.exchange_and_maintain()).await.unwrap_or_else(|message| {
@@ -109,7 +109,7 @@ impl Replicator {
             let has_more = result.inspect_err(|error| self.handle_outage(error)).unwrap_or(false);
             tokio::select! {
                 biased;
-                _ = &mut closing => return self.leave().await,
+                () = closing.cancelled() => return self.leave().await,
                 () = self.wait_for_work(), if !has_more => {}
                 () = std::future::ready(()), if has_more => {}
             }
