@@ -1,35 +1,28 @@
 //! The engine's background tasks. A panic in one is logged and reported as a [`Problem`].
 
-use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
+use futures_util::FutureExt;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 use crate::problems::{Problem, Problems};
 
 /// Runs `work`, and returns the message as `Err` if it panics.
 pub(crate) async fn catch_panic<T>(work: impl Future<Output = T>) -> Result<T, String> {
-    let mut work = pin!(work);
-    let caught = poll_fn(|cx| match catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx))) {
-        Ok(polled) => polled.map(Ok),
-        Err(panic) => Poll::Ready(Err(panic)),
-    });
-    caught.await.map_err(|panic| match panic.downcast::<String>() {
+    AssertUnwindSafe(work).catch_unwind().await.map_err(|panic| match panic.downcast::<String>() {
         Ok(message) => *message,
         Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or("a panic").to_owned(),
     })
 }
 
-/// The running tasks and their shutdown signals. Dropping this aborts them.
+/// Dropping this aborts the tasks.
 #[derive(Default)]
 pub(crate) struct BackgroundTasks {
     running: JoinSet<()>,
-    shutdown_senders: Vec<oneshot::Sender<()>>,
+    closing: CancellationToken,
 }
 
 impl BackgroundTasks {
@@ -38,11 +31,9 @@ impl BackgroundTasks {
         &mut self,
         description: &'static str,
         problems: &Arc<Problems>,
-        task: impl FnOnce(oneshot::Receiver<()>) -> F,
+        task: impl FnOnce(CancellationToken) -> F,
     ) {
-        let (sender, closing) = oneshot::channel();
-        let (task, problems) = (task(closing), problems.clone());
-        self.shutdown_senders.push(sender);
+        let (task, problems) = (task(self.closing.clone()), problems.clone());
         self.running.spawn(async move {
             if let Err(cause) = catch_panic(task).await {
                 problems.report(Problem::Panicked(description), &cause);
@@ -50,8 +41,9 @@ impl BackgroundTasks {
         });
     }
 
-    pub async fn finish(self, timeout_after: Duration) {
-        drop(self.shutdown_senders);
-        let _ = tokio::time::timeout(timeout_after, self.running.join_all()).await;
+    /// Tells the tasks to finish, and aborts those that are still running after `time_limit`.
+    pub async fn finish(self, time_limit: Duration) {
+        self.closing.cancel();
+        let _ = tokio::time::timeout(time_limit, self.running.join_all()).await;
     }
 }

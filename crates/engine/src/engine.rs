@@ -8,6 +8,7 @@ use http::request::Parts;
 use parking_lot::Mutex;
 use tidegate_policy::{Replica, Stop, Time};
 use tidegate_store::{Redis, Sqlite, Store, StoreError, WallClock};
+use tokio_util::sync::CancellationToken;
 
 use crate::alerts::{AlertDispatcher, Alerts};
 use crate::background::BackgroundTasks;
@@ -22,7 +23,6 @@ use crate::memory::{BodyMemory, BodyReservation};
 use crate::quirks::Quirks;
 use crate::records::Records;
 use crate::route::Router;
-use crate::shutdown::Shutdown;
 use crate::upstream::{Dial, Network, Origins};
 use crate::{Observer, Problem, Refusal};
 
@@ -71,7 +71,8 @@ impl Dependencies {
 /// State that all versions of an engine share.
 pub(crate) struct Shared {
     pub in_flight_keys: InFlightKeys,
-    pub shutdown: Arc<Shutdown>,
+    /// Cancelled when the engine starts draining.
+    pub shutdown: CancellationToken,
     pub memory: Arc<BodyMemory>,
     pub records: Arc<Records>,
     pub cache: Arc<Cache>,
@@ -141,7 +142,7 @@ impl Engine {
             dispatcher,
             in_flight_keys: InFlightKeys::default(),
             jobs: Arc::default(),
-            shutdown: Arc::default(),
+            shutdown: CancellationToken::new(),
             records,
             cache,
             local_model,
@@ -210,11 +211,11 @@ impl Engine {
     /// Starts draining. Calls that would wait are refused, so that clients retry on another replica or after the
     /// restart.
     pub fn begin_shutdown(&self) {
-        self.shared.shutdown.begin();
+        self.shared.shutdown.cancel();
     }
 
     pub fn is_shutting_down(&self) -> bool {
-        self.shared.shutdown.has_begun()
+        self.shared.shutdown.is_cancelled()
     }
 
     /// The time that all replicas agree on.

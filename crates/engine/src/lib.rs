@@ -34,7 +34,6 @@ mod quirks;
 mod records;
 mod reply;
 mod route;
-mod shutdown;
 mod tracker;
 mod upstream;
 

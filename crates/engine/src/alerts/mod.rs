@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use rules::Alert;
 use tidegate_policy::Time;
 use tidegate_store::Swap;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, mpsc};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 pub use webhook::WebhookClient;
 
 use crate::config::Settings;
@@ -82,12 +83,12 @@ impl AlertDispatcher {
             settings.webhook.clone().map(|webhook| Arc::new(WebhookClient::new(webhook, dial.clone())));
     }
 
-    pub async fn run(self: Arc<Self>, mut receiver: mpsc::Receiver<Alert>, mut closing: oneshot::Receiver<()>) {
+    pub async fn run(self: Arc<Self>, mut receiver: mpsc::Receiver<Alert>, closing: CancellationToken) {
         let enqueued = Notify::new();
         let publish = async {
             // Alerts that were queued before shutdown are still published.
             while let Some(alert) =
-                tokio::select! { biased; alert = receiver.recv() => alert, _ = &mut closing => None }
+                tokio::select! { biased; alert = receiver.recv() => alert, () = closing.cancelled() => None }
             {
                 self.publish(alert).await;
                 enqueued.notify_one();

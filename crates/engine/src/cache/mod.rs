@@ -16,7 +16,8 @@ use serde_bytes::ByteBuf;
 use slot_table::SlotTable;
 use tidegate_store::{Store, StoreError};
 use tidegate_wire::{Api, is_plain_answer, last_user_text};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use crate::config::{CacheMode, CacheSettings};
 use crate::limiter::Limiter;
@@ -99,10 +100,10 @@ impl Cache {
     pub async fn run(
         self: Arc<Self>,
         mut pending_writes: mpsc::Receiver<(CacheKey, Vec<u8>)>,
-        mut shutdown: oneshot::Receiver<()>,
+        closing: CancellationToken,
     ) {
         while let Some((cache_key, body)) =
-            tokio::select! { biased; next = pending_writes.recv() => next, _ = &mut shutdown => None }
+            tokio::select! { biased; next = pending_writes.recv() => next, () = closing.cancelled() => None }
         {
             if let Some(store) = self
                 .records

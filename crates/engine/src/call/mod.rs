@@ -150,11 +150,11 @@ impl Engine {
         };
         let outcome = {
             let (mut running, mut shutdown) =
-                (pin!(call.run(head, &mut reporter)), pin!(self.shared.shutdown.notified()));
+                (pin!(call.run(head, &mut reporter)), pin!(self.shared.shutdown.cancelled()));
             poll_fn(|cx| match running.as_mut().poll(cx) {
                 Poll::Pending
                     if !status.in_flight.load(Relaxed)
-                        && (self.is_shutting_down() || shutdown.as_mut().poll(cx).is_ready()) =>
+                        && shutdown.as_mut().poll(cx).is_ready() =>
                 {
                     Poll::Ready(Err(Refusal::shutting_down()))
                 }

@@ -17,9 +17,9 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::connection::HttpConnection;
 use super::dial::{Dial, is_untrusted};
@@ -68,10 +68,10 @@ impl Origins {
 
     /// Periodically closes connections that have idled too long or that the provider has closed. Closes all at
     /// shutdown.
-    pub async fn reap(self: Arc<Self>, mut shutdown: oneshot::Receiver<()>) {
+    pub async fn reap(self: Arc<Self>, closing: CancellationToken) {
         let mut is_open = true;
         while is_open {
-            is_open = timeout(REAP_INTERVAL, &mut shutdown).await.is_err();
+            is_open = timeout(REAP_INTERVAL, closing.cancelled()).await.is_err();
             for origin in self.known.lock().values() {
                 origin.idle.lock().retain_mut(|(connection, since)| {
                     is_open && since.elapsed() < IDLE_TIMEOUT && connection.is_reusable()
