@@ -37,7 +37,7 @@ mod route;
 mod tracker;
 mod upstream;
 
-pub use alerts::WebhookClient;
+pub use alerts::{ClaimedMessage, Outbox, WebhookClient, WebhookMessage};
 pub use billing::{BudgetStatus, CallObserverFactory, SocketMeter};
 pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, ForecastRequest, ServiceRules, ToolCall, ToolError};

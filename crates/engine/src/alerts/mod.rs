@@ -1,5 +1,6 @@
 //! Turns events into deduplicated alerts, and sends them to the log and a webhook.
 
+mod outbox;
 mod rules;
 mod webhook;
 
@@ -7,14 +8,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use outbox::{AlertOutbox, IDLE_POLL_INTERVAL};
 use parking_lot::Mutex;
 use rules::Alert;
 use tidegate_policy::Time;
 use tidegate_store::Swap;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-pub use webhook::WebhookClient;
+pub use webhook::{ClaimedMessage, Outbox, WebhookClient, WebhookMessage};
 
 use crate::config::Settings;
 use crate::limiter::Limiter;
@@ -38,10 +40,8 @@ pub(crate) struct Alerts {
 impl Alerts {
     pub fn new(next: Arc<dyn Observer>, clock: Clock) -> (Arc<Alerts>, mpsc::Receiver<Alert>) {
         let (sender, receiver) = mpsc::channel(MAX_QUEUED_ALERTS);
-        (
-            Arc::new(Alerts { next, saturated_after: Mutex::default(), clock, muted_until: Mutex::default(), sender }),
-            receiver,
-        )
+        let alerts = Alerts { next, saturated_after: Mutex::default(), clock, muted_until: Mutex::default(), sender };
+        (Arc::new(alerts), receiver)
     }
 }
 
@@ -63,6 +63,7 @@ impl Observer for Alerts {
     }
 }
 
+/// Publishes the queued alerts, as a background task.
 pub(crate) struct AlertDispatcher {
     pub records: Arc<Records>,
     pub limiter: Arc<Limiter>,
@@ -97,9 +98,7 @@ impl AlertDispatcher {
         let deliver = async {
             loop {
                 match self.webhook_client() {
-                    Some(webhook_client) => {
-                        drop(timeout(webhook_client.deliver_due(&self).await, enqueued.notified()).await)
-                    }
+                    Some(client) => drop(timeout(self.deliver_due(&client).await, enqueued.notified()).await),
                     None => enqueued.notified().await,
                 }
             }
@@ -108,14 +107,14 @@ impl AlertDispatcher {
         tokio::select! { () = publish => {}, () = &mut deliver => {} }
         if let Some(webhook_client) = self.webhook_client() {
             // Keep delivering during shutdown. Undelivered alerts stay in the store for the next start.
-            tokio::select! { () = webhook_client.until_delivered(&self) => {}, () = deliver => {} }
+            tokio::select! { () = self.until_delivered(&webhook_client) => {}, () = deliver => {} }
         }
     }
 
     /// Logs the alert and queues it for the webhook, unless a replica has already done so within its cooldown.
     async fn publish(&self, alert: Alert) {
         let webhook_client = self.webhook_client();
-        let destination = webhook_client.as_deref().map_or("log", WebhookClient::url_hash);
+        let destination = webhook_client.as_deref().map_or("log", |client| &client.url_hash);
         let key = format!("alert:{destination}:{}", blake3::hash(alert.key.as_bytes()));
         for store in self.records.stores_for_writing() {
             match store.swap(&key, None, Some(b"told"), alert.cooldown).await {
@@ -125,8 +124,38 @@ impl AlertDispatcher {
             }
         }
         self.observer.observe(&Event::Alert { kind: alert.kind, text: &alert.text });
-        if let Some(webhook_client) = webhook_client {
-            webhook_client.enqueue(&alert, self).await;
+        let Some(client) = webhook_client else { return };
+        let id = format!("msg_{:032x}", fastrand::u128(..));
+        let message = WebhookMessage::new(id, alert.kind, &alert.text, None::<()>, self.limiter.now());
+        for store in self.records.stores_for_writing() {
+            if AlertOutbox::new(self, store, &client).push(&message).await.is_ok() {
+                return;
+            }
+        }
+    }
+
+    fn outboxes(&self, client: &WebhookClient) -> Vec<AlertOutbox<'_>> {
+        let stores = self.records.fallback_if_open().into_iter().chain(self.records.shared());
+        stores.map(|store| AlertOutbox::new(self, store, client)).collect()
+    }
+
+    /// Delivers the alerts that are due, and returns how long to wait before the next check.
+    async fn deliver_due(&self, client: &WebhookClient) -> Duration {
+        let mut next_poll = IDLE_POLL_INTERVAL;
+        for mut outbox in self.outboxes(client) {
+            if client.deliver(&mut outbox).await.is_ok() {
+                next_poll = next_poll.min(outbox.next_poll);
+            }
+        }
+        next_poll
+    }
+
+    /// Waits until each outbox is empty or cannot be read.
+    async fn until_delivered(&self, client: &WebhookClient) {
+        for outbox in self.outboxes(client) {
+            while let Ok(false) = outbox.is_empty().await {
+                sleep(Duration::from_millis(20)).await;
+            }
         }
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_engine::config::Webhook;
-use tidegate_engine::{Network, WebhookClient};
-use tidegate_tasks::sqlite::{SqliteClient, Worker};
+use tidegate_engine::{ClaimedMessage, Network, Outbox, WebhookClient, WebhookMessage, wall_time};
+use tidegate_tasks::chain::sha256;
+use tidegate_tasks::sqlite::{PendingNotification, SqliteClient, Worker};
 use tidegate_tasks::{Error, Item, Name};
 use tokio::time::{sleep, timeout};
 
@@ -15,25 +16,40 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long closing waits for the webhook.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(super) async fn send_notification(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
-    let id = format!(
-        "msg_{:.32}",
-        tidegate_tasks::chain::sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)])
-    );
-    webhook_client.send_once(&id, "needs_person", &item.headline(), item).await
+fn notification(item: &Item) -> WebhookMessage {
+    let id = format!("msg_{:.32}", sha256(&[&item.run, &format!("\n{} {}", item.entry, item.opened_at.0)]));
+    WebhookMessage::new(id, "needs_person", &item.headline(), Some(item), wall_time())
 }
 
-async fn notify_next(
-    webhook_client: &WebhookClient,
-    client: &Arc<SqliteClient>,
-    tasks: &[Name],
-) -> Result<bool, Error> {
-    let (reader, writer, tasks) = (client.clone(), client.clone(), tasks.to_vec());
-    let Some(next) = blocking(move || reader.claim_next_notification(&tasks)).await? else { return Ok(false) };
-    let sent = send_notification(webhook_client, &next.item)
-        .await
-        .inspect_err(|cause| tracing::warn!("the webhook failed: {cause}"));
-    blocking(move || writer.record_delivery_attempt(&next, sent.is_ok())).await.map(|()| true)
+/// Makes one delivery attempt. Temporal does the retrying.
+#[cfg(feature = "temporal")]
+pub(super) async fn send_notification(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
+    webhook_client.send(notification(item)).await
+}
+
+/// The inbox items of `tasks` that the webhook has not accepted yet.
+struct ItemOutbox {
+    client: Arc<SqliteClient>,
+    tasks: Vec<Name>,
+}
+
+impl Outbox for ItemOutbox {
+    type Entry = PendingNotification;
+    type Error = Error;
+
+    async fn claim(&mut self, claim_secs: f64) -> Result<Option<ClaimedMessage<Self::Entry>>, Error> {
+        let (client, tasks) = (self.client.clone(), self.tasks.clone());
+        let Some(entry) = blocking(move || client.claim_notification(&tasks, claim_secs)).await? else { return Ok(None) };
+        Ok(Some(ClaimedMessage { message: notification(&entry.item), earlier_attempts: entry.tries, entry }))
+    }
+
+    async fn finish(&mut self, entry: Self::Entry, sent: Result<(), String>, retry_secs: f64) -> Result<(), Error> {
+        if let Err(cause) = &sent {
+            tracing::warn!("the webhook failed: {cause}");
+        }
+        let client = self.client.clone();
+        blocking(move || client.finish_notification(&entry, sent.is_err().then_some(retry_secs))).await
+    }
 }
 
 /// Delivers notifications until the worker closes. Undelivered ones stay in the store.
@@ -45,21 +61,19 @@ pub(super) async fn run(
     _done: tokio::sync::watch::Sender<()>,
 ) {
     let webhook_client = WebhookClient::new(webhook, Arc::new(Network::from_env()));
-    let notify_all = async || -> Result<(), Error> {
-        while notify_next(&webhook_client, &client, &tasks).await? {}
-        Ok(())
-    };
+    let mut outbox = ItemOutbox { client, tasks };
     let watch = async {
         let (mut is_closed, mut previous) = (false, Ok(()));
         loop {
-            let result = notify_all().await;
+            let result = webhook_client.deliver(&mut outbox).await;
             if let (Err(error), Ok(())) = (&result, &previous) {
                 tracing::warn!("the webhook is not told of new items, because the store fails: {error}");
             }
             if is_closed {
                 return;
             }
-            (previous, is_closed) = (result, timeout(POLL_INTERVAL, worker.closed()).await.is_ok());
+            previous = result;
+            is_closed = timeout(POLL_INTERVAL, worker.closed()).await.is_ok();
         }
     };
     let close_deadline = async {
