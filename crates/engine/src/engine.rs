@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use http::request::Parts;
@@ -73,6 +74,8 @@ pub(crate) struct Shared {
     pub in_flight_keys: InFlightKeys,
     /// Cancelled when the engine starts draining.
     pub shutdown: CancellationToken,
+    /// The same as `shutdown.is_cancelled()`, which takes a lock. The gateway checks this for every request.
+    is_shutting_down: AtomicBool,
     pub memory: Arc<BodyMemory>,
     pub records: Arc<Records>,
     pub cache: Arc<Cache>,
@@ -116,8 +119,8 @@ impl Engine {
             (None, None, None) => None,
         };
         let (mut random, mut tasks) = (fastrand::Rng::with_seed(seed), BackgroundTasks::default());
-        let (observer, alert_queue) = Alerts::new(app_observer.clone(), clock);
-        let limiter = Limiter::new(Replica(random.u32(..)), &settings, clock, observer.clone());
+        let (alerts, alert_queue) = Alerts::new(app_observer.clone(), clock);
+        let limiter = Limiter::new(Replica(random.u32(..)), &settings, clock, alerts.clone());
         if let Some(store) = &store {
             let replicator = Replicator::join(limiter.clone(), store.clone()).await?;
             tasks.spawn(Replicator::TASK, &limiter.problems, |closing| replicator.run(closing));
@@ -130,7 +133,7 @@ impl Engine {
             limiter: limiter.clone(),
             observer: app_observer,
             webhook_client: Mutex::default(),
-            alerts: observer.clone(),
+            alerts,
         });
         dispatcher.configure(&settings, &dial);
         tasks.spawn("sends alerts", &limiter.problems, |closing| dispatcher.clone().run(alert_queue, closing));
@@ -143,12 +146,13 @@ impl Engine {
             in_flight_keys: InFlightKeys::default(),
             jobs: Arc::default(),
             shutdown: CancellationToken::new(),
+            is_shutting_down: AtomicBool::new(false),
             records,
             cache,
             local_model,
             tasks: Mutex::new(tasks),
         });
-        let engine = Engine::new_version(settings, shared, limiter, observer, clock, random);
+        let engine = Engine::new_version(settings, shared, limiter, clock, random);
         engine.billing.resume_jobs();
         Ok(engine)
     }
@@ -157,13 +161,12 @@ impl Engine {
         settings: Settings,
         shared: Arc<Shared>,
         limiter: Arc<Limiter>,
-        observer: Arc<dyn Observer>,
         clock: Clock,
         random: fastrand::Rng,
     ) -> Arc<Engine> {
         let router =
             Router { origins: shared.connections.for_providers(&settings).into(), settings: Arc::new(settings) };
-        let settings = router.settings.clone();
+        let (settings, observer) = (router.settings.clone(), limiter.observer.clone());
         let billing = Arc::new(Billing {
             settings: settings.clone(),
             origins: router.origins.clone(),
@@ -181,14 +184,7 @@ impl Engine {
     /// budgets, records and connections. Closing one closes all.
     pub fn with_settings(&self, settings: Settings) -> Arc<Engine> {
         let random = self.random.lock().fork();
-        Engine::new_version(
-            settings,
-            self.shared.clone(),
-            self.limiter.clone(),
-            self.observer.clone(),
-            self.clock,
-            random,
-        )
+        Engine::new_version(settings, self.shared.clone(), self.limiter.clone(), self.clock, random)
     }
 
     /// Returns the version of the engine that new calls should use after a reload. The new limits, breaker and guard
@@ -211,11 +207,12 @@ impl Engine {
     /// Starts draining. Calls that would wait are refused, so that clients retry on another replica or after the
     /// restart.
     pub fn begin_shutdown(&self) {
+        self.shared.is_shutting_down.store(true, SeqCst);
         self.shared.shutdown.cancel();
     }
 
     pub fn is_shutting_down(&self) -> bool {
-        self.shared.shutdown.is_cancelled()
+        self.shared.is_shutting_down.load(SeqCst)
     }
 
     /// The time that all replicas agree on.

@@ -31,7 +31,7 @@ pub(super) struct AlertOutbox<'a> {
     dispatcher: &'a AlertDispatcher,
     store: &'a dyn Store,
     key: String,
-    /// The time until the next alert is due. Set when `claim` finds none that is due yet.
+    /// How long to wait before the next `claim`. It is updated when the earliest alert is not due yet.
     pub next_poll: Duration,
 }
 
@@ -98,7 +98,12 @@ impl Outbox for AlertOutbox<'_> {
         Ok(Some(ClaimedMessage { message, earlier_attempts: attempts, entry }))
     }
 
-    async fn finish(&mut self, entry: Self::Entry, sent: Result<(), String>, retry_secs: f64) -> Result<(), StoreError> {
+    async fn finish(
+        &mut self,
+        entry: Self::Entry,
+        sent: Result<(), String>,
+        retry_secs: f64,
+    ) -> Result<(), StoreError> {
         let (id, is_last_attempt) = entry;
         if let Err(cause) = &sent {
             self.dispatcher.observer.observe(&Event::WebhookFailed { cause, given_up: is_last_attempt });

@@ -37,8 +37,8 @@ impl Alert {
             Event::QuotaLow { target, limit, left } => {
                 // A configured limit can span models, so alert once per provider.
                 let owner = if limit.is_configured() { provider(target) } else { target };
-let text = format!("{target} has {left:.0} left of its {limit}.");
-("quota_low", format!("{owner} {limit}"), HALF_DAY, text)
+                let text = format!("{target} has {left:.0} left of its {limit}.");
+                ("quota_low", format!("{owner} {limit}"), HALF_DAY, text)
             }
             Event::BudgetLow { budget, spent } => {
                 let text =
@@ -46,9 +46,9 @@ let text = format!("{target} has {left:.0} left of its {limit}.");
                 ("budget_low", format!("{budget:?}"), period_length(budget), text)
             }
             Event::BudgetSpent { budget } => {
-let text = format!("Calls are being refused by {}.", budget_text(budget));
-("budget_spent", format!("{budget:?}"), period_length(budget), text)
-}
+                let text = format!("Calls are being refused by {}.", budget_text(budget));
+                ("budget_spent", format!("{budget:?}"), period_length(budget), text)
+            }
             Event::PriceUnknown { target, input, output } => {
                 let text = format!(
                     "{target} has no known price, so budgets count it at ${input} for a million tokens of input and \
@@ -57,49 +57,51 @@ let text = format!("Calls are being refused by {}.", budget_text(budget));
                 ("price_unknown", target.into(), YEAR, text)
             }
             Event::Saturated { target, seconds } if seconds >= saturated_after => {
-let text = format!("Calls to {target} have been queueing at its minute limit for {seconds:.0} s.");
-("saturated", target.into(), HOUR, text)
-}
+                let text = format!("Calls to {target} have been queueing at its minute limit for {seconds:.0} s.");
+                ("saturated", target.into(), HOUR, text)
+            }
             Event::AttemptFailed { target, class: Class::QuotaExhausted, .. } => {
-let text = format!("The credit or quota for {target} is used up.");
-("quota_exhausted", provider(target).into(), HOUR, text)
-}
+                let text = format!("The credit or quota for {target} is used up.");
+                ("quota_exhausted", provider(target).into(), HOUR, text)
+            }
             Event::AttemptFailed { target, class: Class::Auth, .. } => {
                 ("key_rejected", provider(target).into(), HOUR, format!("The provider rejected a key for {target}."))
             }
             Event::CircuitOpened { target } => {
-let text = format!("{target} keeps failing, so it gets only probes until it recovers.");
-("circuit_open", target.into(), TEN_MINUTES, text)
-}
+                let text = format!("{target} keeps failing, so it gets only probes until it recovers.");
+                ("circuit_open", target.into(), TEN_MINUTES, text)
+            }
             Event::Stalled { target } => {
-let text = format!("{target} takes calls and does not answer them. Routes try their other targets first.");
-("stalled", target.into(), TEN_MINUTES, text)
-}
+                let text =
+                    format!("{target} takes calls and does not answer them. Routes try their other targets first.");
+                ("stalled", target.into(), TEN_MINUTES, text)
+            }
             Event::ChainExhausted { route, account } => {
-let text = format!("No target of route {route} could answer. {account}");
-("chain_exhausted", route.into(), TEN_MINUTES, text)
-}
+                let text = format!("No target of route {route} could answer. {account}");
+                ("chain_exhausted", route.into(), TEN_MINUTES, text)
+            }
             Event::GuardTripped { stop } => {
-let (outcome, cooldown) = match stop.subject.name {
-Some(_) => ("was stopped", MINUTE),
-None => ("would have been stopped", HOUR),
-};
-let text = format!("Guard: {} {outcome} for {}.", subject_text(&stop.subject), stop.reason);
-("guard", format!("{} {}", stop.subject.id, stop.reason.guard()), cooldown, text)
+                let (outcome, cooldown) = match stop.subject.name {
+                    Some(_) => ("was stopped", MINUTE),
+                    None => ("would have been stopped", HOUR),
+                };
+                let text = format!("Guard: {} {outcome} for {}.", subject_text(&stop.subject), stop.reason);
+                ("guard", format!("{} {}", stop.subject.id, stop.reason.guard()), cooldown, text)
             }
             Event::StoreDown { cause } => {
-let text = format!("The store is out of reach, so this replica keeps to its share of each limit. {cause}");
-("store_down", String::new(), TEN_MINUTES, text)
-}
+                let text =
+                    format!("The store is out of reach, so this replica keeps to its share of each limit. {cause}");
+                ("store_down", String::new(), TEN_MINUTES, text)
+            }
             Event::StoreEmptied { epoch } => {
                 let text = "The store came back empty. Counters and spend records are restored as far as the running \
                             replicas knew them; idempotency records are lost.";
                 ("records_lost", epoch.to_string(), HOUR, text.into())
             }
             Event::EntriesMissed => {
-let text = "Spend records of another replica were lost, so budgets and day counters may be low.".into();
-("records_lost", String::new(), TEN_MINUTES, text)
-}
+                let text = "Spend records of another replica were lost, so budgets and day counters may be low.".into();
+                ("records_lost", String::new(), TEN_MINUTES, text)
+            }
             _ => return None,
         };
         Some(Alert { kind, key: format!("{kind} {subject}"), cooldown, text })

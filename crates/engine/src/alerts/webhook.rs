@@ -41,13 +41,19 @@ pub trait Outbox {
     type Entry;
     type Error;
 
-    /// Reserves the next message that is due for `claim_secs`. Returns `None` if none is due.
-    fn claim(&mut self, claim_secs: f64)
-    -> impl Future<Output = Result<Option<ClaimedMessage<Self::Entry>>, Self::Error>> + Send;
+    /// Claims the next due message, so that other processes skip it for `claim_secs`. Returns `None` if none is due.
+    fn claim(
+        &mut self,
+        claim_secs: f64,
+    ) -> impl Future<Output = Result<Option<ClaimedMessage<Self::Entry>>, Self::Error>> + Send;
 
     /// Records the result of sending a claimed message. If that failed, the message is due again in `retry_secs`.
-    fn finish(&mut self, entry: Self::Entry, sent: Result<(), String>, retry_secs: f64)
-    -> impl Future<Output = Result<(), Self::Error>> + Send;
+    fn finish(
+        &mut self,
+        entry: Self::Entry,
+        sent: Result<(), String>,
+        retry_secs: f64,
+    ) -> impl Future<Output = Result<(), Self::Error>> + Send;
 }
 
 pub struct WebhookClient {
@@ -63,21 +69,21 @@ fn escape_slack_markup(text: &str) -> String {
 }
 
 impl WebhookMessage {
-pub fn new<T: Serialize>(id: String, kind: &str, text: &str, data: Option<T>, now: Time) -> WebhookMessage {
-    #[derive(Serialize)]
-    struct Body<'a, T> {
-        text: String,
-        r#type: &'a str,
-        timestamp: String,
-        id: &'a str,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        data: Option<T>,
+    pub fn new<T: Serialize>(id: String, kind: &str, text: &str, data: Option<T>, now: Time) -> WebhookMessage {
+        #[derive(Serialize)]
+        struct Body<'a, T> {
+            text: String,
+            r#type: &'a str,
+            timestamp: String,
+            id: &'a str,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            data: Option<T>,
+        }
+        let timestamp = jiff::Timestamp::from_second(now.0 as i64).unwrap_or_default().to_string();
+        let text = format!("Tidegate: {}", escape_slack_markup(text));
+        let body = serde_json::to_string(&Body { text, r#type: kind, timestamp, id: &id, data });
+        WebhookMessage { body: body.expect("a message always serialises"), id, signed_at: now }
     }
-    let timestamp = jiff::Timestamp::from_second(now.0 as i64).unwrap_or_default().to_string();
-    let text = format!("Tidegate: {}", escape_slack_markup(text));
-    let body = serde_json::to_string(&Body { text, r#type: kind, timestamp, id: &id, data });
-    WebhookMessage { body: body.expect("a message always serialises"), id, signed_at: now }
-}
 }
 
 impl WebhookClient {

@@ -69,8 +69,10 @@ fn answer_key(context: &blake3::Hash, text: &str) -> blake3::Hash {
     blake3::keyed_hash(context.as_bytes(), text.as_bytes())
 }
 
+/// A request, and the body of its answer.
+type PendingWrite = (CacheKey, Vec<u8>);
 /// Queues answers to be stored in the background.
-pub(crate) type CacheWriter = mpsc::Sender<(CacheKey, Vec<u8>)>;
+pub(crate) type CacheWriter = mpsc::Sender<PendingWrite>;
 
 pub(crate) struct Cache {
     pub writer: CacheWriter,
@@ -87,29 +89,19 @@ impl Cache {
         settings: &CacheSettings,
         records: Arc<Records>,
         limiter: Arc<Limiter>,
-    ) -> (Arc<Cache>, mpsc::Receiver<(CacheKey, Vec<u8>)>) {
+    ) -> (Arc<Cache>, mpsc::Receiver<PendingWrite>) {
         let (writer, pending_writes) = mpsc::channel(MAX_PENDING_WRITES);
-        let [answers, texts] = ["cache", "cache-texts"].map(|name| SlotTable {
-            name,
-            slots: settings.max_entries,
-            records: records.clone(),
-        });
+        let table = |name| SlotTable { name, slots: settings.max_entries, records: records.clone() };
+        let (answers, texts) = (table("cache"), table("cache-texts"));
         (Arc::new(Cache { writer, answers, texts, ttl: settings.ttl, records, limiter }), pending_writes)
     }
 
-    pub async fn run(
-        self: Arc<Self>,
-        mut pending_writes: mpsc::Receiver<(CacheKey, Vec<u8>)>,
-        closing: CancellationToken,
-    ) {
+    pub async fn run(self: Arc<Self>, mut pending_writes: mpsc::Receiver<PendingWrite>, closing: CancellationToken) {
         while let Some((cache_key, body)) =
             tokio::select! { biased; next = pending_writes.recv() => next, () = closing.cancelled() => None }
         {
-            if let Some(store) = self
-                .records
-                .stores_for_writing()
-                .next()
-                .filter(|_| is_plain_answer(cache_key.api, &body, cache_key.streamed))
+            if let Some(store) = self.records.stores_for_writing().next()
+                && is_plain_answer(cache_key.api, &body, cache_key.streamed)
             {
                 // A failed write only causes a later cache miss.
                 let _ = self.store(store, &cache_key, body).await;
@@ -125,10 +117,10 @@ impl Cache {
             return Ok(());
         }
         let add = |texts: Option<Vec<String>>| {
-            let (others, mut bytes_left) =
-                (texts.into_iter().flatten().filter(|other| *other != text), MAX_CONTEXT_TEXT_BYTES);
+            let older_texts = texts.into_iter().flatten().filter(|other| *other != text);
+            let mut bytes_left = MAX_CONTEXT_TEXT_BYTES;
             let fits = |text: &String| bytes_left.checked_sub(text.len()).map(|left| bytes_left = left).is_some();
-            [text.clone()].into_iter().chain(others).take_while(fits).collect()
+            [text.clone()].into_iter().chain(older_texts).take_while(fits).collect()
         };
         self.texts.put(store, &context, add, self.ttl, now).await
     }
@@ -151,10 +143,9 @@ impl Cache {
         let found = self.answers.get::<CachedResponse>(store, &answer_key(context, text)).await?;
         let mut reply = Response::new(Payload::Whole(found.value.body.into_vec().into()));
         let content_type = if found.value.streamed { "text/event-stream" } else { "application/json" };
-        reply.headers_mut().extend(
-            [(CONTENT_TYPE, content_type), (SERVED_BY, "cache"), (CACHE, match_kind)]
-                .map(|(name, value)| (name, HeaderValue::from_static(value))),
-        );
+        for (name, value) in [(CONTENT_TYPE, content_type), (SERVED_BY, "cache"), (CACHE, match_kind)] {
+            reply.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
         reply.headers_mut().insert(AGE, (self.limiter.now().since(found.at) as u64).into());
         Some(reply)
     }

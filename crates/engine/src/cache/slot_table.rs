@@ -26,12 +26,8 @@ pub(super) struct SlotTable {
 
 impl SlotTable {
     fn slots_of(&self, key: &blake3::Hash) -> impl Iterator<Item = String> {
-        key.as_bytes()
-            .as_chunks()
-            .0
-            .iter()
-            .take(2)
-            .map(|part| format!("{}:{}", self.name, u64::from_le_bytes(*part) % self.slots))
+        let (parts, _) = key.as_bytes().as_chunks();
+        parts.iter().take(2).map(|part| format!("{}:{}", self.name, u64::from_le_bytes(*part) % self.slots))
     }
 
     async fn read<T: DeserializeOwned>(
@@ -72,15 +68,13 @@ impl SlotTable {
             slots.push((slot, found));
         }
         let has_same_key = |found: &SlotEntry<T>| found.key == *key.as_bytes();
+        // Prefer the slot that holds this key, then an empty slot, then the older entry.
         let choice = slots.into_iter().min_by_key(|(.., found)| {
             (!found.as_ref().is_some_and(has_same_key), found.as_ref().map(|found| found.at))
         });
         let Some((slot, found)) = choice else { return Ok(()) };
-        let new = SlotEntry {
-            key: *key.as_bytes(),
-            at: now,
-            value: update(found.filter(has_same_key).map(|found| found.value)),
-        };
+        let value = update(found.filter(has_same_key).map(|found| found.value));
+        let new = SlotEntry { key: *key.as_bytes(), at: now, value };
         store.put_capped(self.records.cache(), &slot, &encode(&new), ttl).await
     }
 }

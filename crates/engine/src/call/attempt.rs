@@ -16,9 +16,9 @@ use tidegate_wire::{
 use tokio::time::timeout_at;
 
 use super::Call;
-use super::attempt_error::AttemptError;
+use super::attempt_error::{AttemptError, StreamedError};
 use super::relay::LEASE_SLACK_SECS;
-use super::stream::{End, Stream, StreamSetup};
+use super::stream::{End, Stream};
 use super::upstream_request::{AskUsage, UpstreamRequest};
 use crate::Payload;
 use crate::limiter::Lease;
@@ -30,16 +30,25 @@ const HOLD_STREAM_HEADERS_SECS: f64 = 2.0;
 /// Seconds for which a non-streamed reply's headers are held back, if the client declares no timeout. It applies to
 /// providers that send their headers before the answer is ready.
 const HOLD_REPLY_HEADERS_SECS: f64 = 60.0;
-/// Seconds for which a stream's opening events are buffered while it has no content: (without a fallback, with one).
-/// Sending them rules out a retry, but some clients give up after 300 s without an event.
-const HOLD_OPENING_SECS: (f64, f64) = (10.0, 240.0);
+/// Seconds for which a stream's opening events are buffered while it has no content. Sending them rules out a retry.
+const HOLD_OPENING_SECS: f64 = 10.0;
+/// The same, for a call that has a fallback. Some clients give up after 300 s without an event.
+const HOLD_OPENING_WITH_FALLBACK_SECS: f64 = 240.0;
 /// Minimum time between lease renewals, so that frequent pings are not each reported to the other replicas.
 const MIN_RENEWAL_INTERVAL_SECS: f64 = 0.25;
 pub(super) const MAX_REPLY_BYTES: usize = 256 << 20;
 
+pub(super) type AttemptResult = Result<(Parts, Success), AttemptError>;
+
 pub(super) enum Success {
-    Whole { body: Bytes, seen: Box<UsageSeen>, blocked: bool, readings: Vec<CounterReading> },
+    Whole { body: Bytes, usage: Box<UsageSeen>, is_filtered: bool, readings: Vec<CounterReading> },
     Streaming(Box<Stream>),
+}
+
+enum ReplyBody {
+    Whole(Bytes),
+    /// An event stream, and the bytes that have already been read from it.
+    Events(Download, Bytes),
 }
 
 fn read_error(error: &(dyn std::error::Error + 'static)) -> AttemptError {
@@ -60,7 +69,7 @@ impl Success {
     /// The id under which the provider stores the answer.
     pub fn stored_id(&self) -> Option<String> {
         match self {
-            Success::Whole { seen, .. } => seen.id.clone(),
+            Success::Whole { usage, .. } => usage.id.clone(),
             Success::Streaming(stream) => stream.inspector.seen().id,
         }
     }
@@ -83,7 +92,7 @@ pub(super) struct Attempt<'s, 'a> {
 }
 
 impl Attempt<'_, '_> {
-    pub async fn run(&self) -> Result<(Parts, Success), AttemptError> {
+    pub async fn run(&self) -> AttemptResult {
         let (upstream, clock, reply_timeout) = (self.upstream, self.call.engine.clock, self.upstream.reply_timeout());
         let exchange = async {
             let model = upstream.target.renamed.then_some(upstream.target.model.as_str());
@@ -107,39 +116,36 @@ impl Attempt<'_, '_> {
                 }
             }
             let body = match is_readable {
-                true if is_event_stream(&head.headers) => Err((download, start)),
+                true if is_event_stream(&head.headers) => ReplyBody::Events(download, start),
                 true if !head.headers.contains_key(CONTENT_LENGTH) || !start.is_empty() => {
-                    Ok(Box::pin(self.read_with_keep_alives(&head, download, start)).await?)
+                    ReplyBody::Whole(Box::pin(self.read_with_keep_alives(&head, download, start)).await?)
                 }
-                _ => Ok(read_all(download).await?),
+                _ => ReplyBody::Whole(read_all(download).await?),
             };
             Ok::<_, AttemptError>((head, readings, body))
         };
         let exchanged = timeout_at(clock.instant(self.sent + reply_timeout), exchange).await;
-        match exchanged.map_err(|_| AttemptError::timed_out("no reply within", reply_timeout))?? {
-            (head, readings, Ok(body)) => self.classify_reply(head, body, readings),
-            (head, readings, Err((download, start))) => self.open_stream(head, download, start, readings).await,
+        let (head, readings, body) =
+            exchanged.map_err(|_| AttemptError::timed_out("no reply within", reply_timeout))??;
+        match body {
+            ReplyBody::Whole(body) => self.classify_reply(head, body, readings),
+            ReplyBody::Events(download, start) => self.open_stream(head, download, start, readings).await,
         }
     }
 
-    fn classify_reply(
-        &self,
-        mut head: Parts,
-        body: Bytes,
-        readings: Vec<CounterReading>,
-    ) -> Result<(Parts, Success), AttemptError> {
+    fn classify_reply(&self, mut head: Parts, body: Bytes, readings: Vec<CounterReading>) -> AttemptResult {
         let (upstream, engine) = (self.upstream, self.call.engine);
         let (raw_body, has_ok_status) = (body.clone(), head.status.is_success());
         let attempt_error = match read_reply(upstream.api, head.status, &head.headers, &body, engine.clock.now()) {
-            Outcome::Answer { seen, blocked } => {
+            Outcome::Answer { seen: usage, blocked: is_filtered } => {
                 match upstream.translator.as_ref().map(|translator| translator.reply(&body, engine.limiter.now())) {
-                    None => return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings })),
+                    None => return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered, readings })),
                     Some(Ok(_)) if upstream.scan.demand.streamed => {
                         AttemptError::broken("the provider did not stream its answer".into())
                     }
                     Some(Ok(body)) => {
                         head.headers.remove(CONTENT_LENGTH);
-                        return Ok((head, Success::Whole { body, seen: seen.into(), blocked, readings }));
+                        return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered, readings }));
                     }
                     Some(Err(why)) => AttemptError::untranslatable(why),
                 }
@@ -149,23 +155,23 @@ impl Attempt<'_, '_> {
             }
             // We cannot read a compressed answer, but the caller can, and it has been paid for.
             Outcome::Empty if is_encoded(&head) && upstream.translator.is_none() => {
-                let seen =
+                let usage =
                     UsageSeen { is_final: true, streamed_output_tokens: body.len() as u64, ..UsageSeen::default() };
-                return Ok((head, Success::Whole { body, seen: seen.into(), blocked: false, readings }));
+                return Ok((head, Success::Whole { body, usage: usage.into(), is_filtered: false, readings }));
             }
             Outcome::Empty => {
                 AttemptError::broken(format!("the provider replied {} with no answer and no error", head.status))
             }
         };
         let report = ReplySummary::of(&raw_body).report;
-        let seen = UsageSeen { is_final: has_ok_status || report.is_some(), report, ..UsageSeen::default() };
-        Err(attempt_error.with_readings(readings).with_usage(seen))
+        let usage = UsageSeen { is_final: has_ok_status || report.is_some(), report, ..UsageSeen::default() };
+        Err(attempt_error.with_readings_and_usage(readings, usage))
     }
 
     /// When headers must go to the caller. `None` if they have been sent, or the caller needs no early reply.
     fn headers_due(&self, hold: f64) -> Option<Time> {
         let status = self.call.status;
-        (status.may_reply_early && !status.has_replied()).then_some(self.sent + hold)
+        (!status.is_tracked && !status.has_replied()).then_some(self.sent + hold)
     }
 
     fn reply_early(&self, head: &Parts) {
@@ -194,8 +200,8 @@ impl Attempt<'_, '_> {
     ) -> Result<Bytes, AttemptError> {
         let (call, clock) = (self.call, self.call.engine.clock);
         let hold = call.caller.timeout.map_or(HOLD_REPLY_HEADERS_SECS, |timeout| timeout / 2.0);
-        let (mut download, mut body, mut renewed_at) =
-            (Limited::new(download, MAX_REPLY_BYTES), start.to_vec(), clock.now());
+        let mut download = Limited::new(download, MAX_REPLY_BYTES);
+        let (mut body, mut renewed_at) = (start.to_vec(), clock.now());
         loop {
             // Sending headers restarts the caller's timeout, so send them early only if the provider is still sending
             // data.
@@ -209,9 +215,8 @@ impl Attempt<'_, '_> {
                 Err(_) => self.reply_early(head),
                 Ok(None) => return Ok(body.into()),
                 Ok(Some(frame)) => {
-                    body.extend_from_slice(
-                        &frame.map_err(|error| read_error(&*error))?.into_data().unwrap_or_default(),
-                    );
+                    let frame = frame.map_err(|error| read_error(&*error))?;
+                    body.extend_from_slice(&frame.into_data().unwrap_or_default());
                     self.note_alive(&mut renewed_at, self.upstream.reply_timeout(), clock.now());
                 }
             }
@@ -225,40 +230,29 @@ impl Attempt<'_, '_> {
         download: Download,
         start: Bytes,
         readings: Vec<CounterReading>,
-    ) -> Result<(Parts, Success), AttemptError> {
-        let (call, upstream, clock) = (self.call, self.upstream, self.call.engine.clock);
+    ) -> AttemptResult {
+        let (call, clock) = (self.call, self.call.engine.clock);
         self.lease.answer(ProviderFeedback { readings: readings.clone(), verdict: Verdict::Pending });
-        let setup = StreamSetup {
-            api: upstream.api,
-            translator: upstream.translator.as_ref().map(|translator| translator.stream(call.engine.limiter.now())),
-            hide_usage: upstream.ask_usage == AskUsage::Yes && !upstream.shows_usage,
-            secrets: upstream.target.secrets.clone(),
-            deadlines: upstream.deadlines,
-            clock,
-            sent: self.sent,
-            finish_reasons: call.engine.quirks.finish_reasons(&upstream.target),
-            start,
-        };
         let hold =
             call.caller.timeout.map_or(HOLD_STREAM_HEADERS_SECS, |timeout| HOLD_STREAM_HEADERS_SECS.min(timeout / 4.0));
-        let (mut stream, mut renewed_at) = (Stream::new(download, setup), clock.now());
+        let (mut stream, mut renewed_at) = (Stream::new(self, download, start), clock.now());
         let release_at = match (call.scan.replayable, self.has_fallback) {
             (false, _) => self.sent,
-            (true, false) => renewed_at + HOLD_OPENING_SECS.0,
-            (true, true) => renewed_at + HOLD_OPENING_SECS.1,
+            (true, false) => renewed_at + HOLD_OPENING_SECS,
+            (true, true) => renewed_at + HOLD_OPENING_WITH_FALLBACK_SECS,
         };
         call.status.note_alive();
         poll_fn(|cx| {
-            let (now, previous_byte_at) = (clock.now(), stream.last_byte);
-            stream.pump(cx, now);
+            let (now, previous_byte_at) = (clock.now(), stream.last_byte_at);
+            stream.read_available(cx, now);
             // Release buffered events only when the provider sends more. Otherwise they would restart the caller's
             // timeout while the provider is silent.
             let is_due =
-                stream.last_byte >= release_at && now >= self.sent + hold && !self.lease.is_hedged.load(Relaxed);
+                stream.last_byte_at >= release_at && now >= self.sent + hold && !self.lease.is_hedged.load(Relaxed);
             if stream.has_content || stream.end.is_some() || stream.is_full() || is_due {
                 return Poll::Ready(());
             }
-            if stream.last_byte > previous_byte_at {
+            if stream.last_byte_at > previous_byte_at {
                 self.note_alive(&mut renewed_at, stream.deadline().0.since(now), now);
             }
             if self.headers_due(hold).is_some_and(|due| now >= due) {
@@ -270,12 +264,11 @@ impl Attempt<'_, '_> {
         })
         .await;
         head.headers.remove(CONTENT_LENGTH);
-        if let Some(End::Failed { attempt_error, event }) = stream.end.take_if(|_| !stream.has_content) {
-            let event = event.map(|(event, raises)| ([&stream.ready[..], &event].concat().into(), raises));
-            return Err(attempt_error
-                .in_stream(head.headers, event)
-                .with_readings(readings)
-                .with_usage(stream.inspector.seen()));
+        if let Some(End::Failed(attempt_error, streamed)) = stream.end.take_if(|_| !stream.has_content) {
+            let streamed = streamed
+                .map(|error| StreamedError { events: [&stream.ready[..], &error.events].concat().into(), ..error });
+            let attempt_error = attempt_error.in_stream(head.headers, streamed);
+            return Err(attempt_error.with_readings_and_usage(readings, stream.inspector.seen()));
         }
         self.lease.answer(ProviderFeedback { readings, verdict: Verdict::Accepted });
         Ok((head, Success::Streaming(stream)))

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use tidegate_policy::{Class, CounterReading, Failure, Settlement};
+use tidegate_policy::{Class, CounterReading, Failure, Profile, Settlement};
 use tidegate_wire::{Dialect, ProviderError, TranslateError, UsageSeen, error_body};
 
 use crate::credentials::Secrets;
@@ -24,12 +24,20 @@ pub(super) enum SdkAdvice {
     RetryAfter(f64),
 }
 
-/// A reply extension for an error that arrived in a stream before any content. Holds the stream's events, and whether
-/// the caller's SDK raises an exception for them.
-#[derive(Clone)]
+impl SdkAdvice {
+    /// If the number of attempts was configured, the SDK must not add retries of its own.
+    pub fn after_last_attempt(profile: &Profile) -> SdkAdvice {
+        if profile.attempts_configured { SdkAdvice::Stop } else { SdkAdvice::None }
+    }
+}
+
+/// An error that the provider sent inside a stream. If it came before any content, it is an extension of the reply.
+#[derive(Clone, Default)]
 pub(super) struct StreamedError {
+    /// The events to pass on to the caller. The last is the error.
     pub events: Bytes,
-    pub raises: bool,
+    /// The caller's SDK raises an exception for these events.
+    pub sdk_raises: bool,
 }
 
 /// How far a failed attempt got.
@@ -46,7 +54,7 @@ pub(super) struct AttemptError {
     pub delivery: Delivery,
     pub readings: Vec<CounterReading>,
     /// Any usage that the provider reported despite the failure.
-    pub seen: Option<Box<UsageSeen>>,
+    pub usage: Option<Box<UsageSeen>>,
     /// The provider's message, or our own description if it sent none.
     pub cause: String,
     /// The provider's error, if it sent one.
@@ -56,6 +64,7 @@ pub(super) struct AttemptError {
     pub may_be_billed: bool,
     /// The provider may have acted on the request.
     may_have_acted: bool,
+    /// A retry would fail in the same way, whatever the class of the failure.
     permanent: bool,
 }
 
@@ -66,7 +75,7 @@ impl AttemptError {
             failure: Class::ServerError.into(),
             delivery: Delivery::Unknown,
             readings: Vec::new(),
-            seen: None,
+            usage: None,
             cause,
             reply: None,
             status: StatusCode::BAD_GATEWAY,
@@ -77,10 +86,8 @@ impl AttemptError {
     }
 
     pub fn timed_out(description: &str, seconds: f64) -> AttemptError {
-        AttemptError {
-            status: StatusCode::GATEWAY_TIMEOUT,
-            ..AttemptError::broken(format!("the provider sent {description} {seconds} s"))
-        }
+        let cause = format!("the provider sent {description} {seconds} s");
+        AttemptError { status: StatusCode::GATEWAY_TIMEOUT, ..AttemptError::broken(cause) }
     }
 
     /// The provider replied with the error in `body`.
@@ -101,7 +108,7 @@ impl AttemptError {
             failure: provider_error.failure,
             delivery: Delivery::Rejected,
             readings: Vec::new(),
-            seen: None,
+            usage: None,
             cause: secrets.redact_text(&provider_error.message).chars().take(1000).collect(),
             reply: Some(Box::new(Response::from_parts(head, body))),
             status: provider_error.status,
@@ -119,30 +126,22 @@ impl AttemptError {
         }
     }
 
-    pub fn with_readings(self, readings: Vec<CounterReading>) -> AttemptError {
-        AttemptError { readings, ..self }
-    }
-
-    pub fn with_usage(self, seen: UsageSeen) -> AttemptError {
-        AttemptError { seen: Some(Box::new(seen)), ..self }
+    pub fn with_readings_and_usage(self, readings: Vec<CounterReading>, usage: UsageSeen) -> AttemptError {
+        AttemptError { readings, usage: Some(Box::new(usage)), ..self }
     }
 
     /// Adds the stream's headers, such as the provider's request id, to an error that arrived inside the stream.
-    pub fn in_stream(mut self, mut headers: HeaderMap, events: Option<(Bytes, bool)>) -> AttemptError {
+    pub fn in_stream(mut self, mut headers: HeaderMap, streamed: Option<StreamedError>) -> AttemptError {
         if let Some(reply) = &mut self.reply {
             headers.extend(std::mem::take(reply.headers_mut()));
             *reply.headers_mut() = headers;
-            events.map(|(events, raises)| reply.extensions_mut().insert(StreamedError { events, raises }));
+            streamed.map(|streamed| reply.extensions_mut().insert(streamed));
         }
         self
     }
 
     pub fn is_timeout(&self) -> bool {
         self.reply.is_none() && self.status == StatusCode::GATEWAY_TIMEOUT
-    }
-
-    pub fn prefixed(self, prefix: &str) -> AttemptError {
-        AttemptError { cause: [prefix, &self.cause].concat(), ..self }
     }
 
     /// The cause, safe for logs. The provider's message is left out because it could quote the prompt.
@@ -155,34 +154,24 @@ impl AttemptError {
     }
 
     pub fn summary(&self) -> String {
-        let status =
-            self.reply.as_ref().map(|reply| format!("{} ({})", self.failure.class.name(), reply.status().as_u16()));
-        status
-            .as_deref()
-            .into_iter()
-            .chain([&*self.cause_for_log()])
-            .filter(|part| !part.is_empty())
-            .collect::<Vec<_>>()
-            .join(": ")
+        let cause = self.cause_for_log();
+        let Some(reply) = &self.reply else { return cause.into() };
+        let separator = if cause.is_empty() { "" } else { ": " };
+        format!("{} ({}){separator}{cause}", self.failure.class.name(), reply.status().as_u16())
     }
 
     /// Rewrites the provider's error body in `dialect`'s error format.
-    pub fn in_dialect(mut self, dialect: Dialect) -> AttemptError {
+    pub fn rewrite_body(&mut self, dialect: Dialect) {
         if let Some(reply) = &mut self.reply {
             reply.extensions_mut().remove::<StreamedError>();
             *reply.body_mut() = error_body(dialect, self.status, self.failure.class, &self.cause);
             reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         }
-        self
     }
 
     /// The provider answered, but its answer cannot be put in the caller's dialect.
     pub fn untranslatable(why: TranslateError) -> AttemptError {
         AttemptError { permanent: true, ..AttemptError::broken(format!("the answer cannot be translated: {why}")) }
-    }
-
-    pub fn provider_message(&self) -> Option<&str> {
-        self.reply.as_ref().map(|_| self.cause.as_str())
     }
 
     pub fn provider_reply(&self) -> Option<&Response<Bytes>> {

@@ -12,7 +12,7 @@ use crate::{CallTracker, Engine, Reply};
 const MAX_CANDIDATES: usize = 8;
 
 impl Engine {
-    pub(crate) async fn look_up_cache(
+    pub(super) async fn look_up_cache(
         self: &Arc<Self>,
         cache_key: &CacheKey,
         caller: &Caller,
@@ -44,7 +44,9 @@ impl Engine {
     ) -> Option<Vec<String>> {
         let mut texts: Vec<String> =
             candidates.into_iter().filter(|other| may_mean_the_same(text, other)).take(MAX_CANDIDATES).collect();
-        texts.first()?;
+        if texts.is_empty() {
+            return None;
+        }
         texts.push(text.to_owned());
         let mut vectors = self.embed(texts.clone(), payer).await?;
         let query_vector = vectors.pop()??;

@@ -82,23 +82,16 @@ impl Engine {
         upload: Upload,
         job: Option<NamedJob>,
     ) -> Reply {
-        let body = match &upload {
-            Upload::Repeatable(bytes) | Upload::Once(Some(Payload::Whole(bytes))) => Ok(bytes.clone()),
-            Upload::Once(body) => Err(body.as_ref().map_or(0, |body| body.size_hint().lower())),
+        let body_or_length = match &upload {
+            Upload::Repeatable(bytes) | Upload::Once(Payload::Whole(bytes)) => Ok(bytes),
+            Upload::Once(body) => Err(body.size_hint().lower()),
         };
         self.billing.resume_jobs_with_key(&caller, target);
         caller.report_start(None, target.uri.path(), None, &Bytes::new());
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
-        let (mut finish_guard, tracker) =
-            (FinishGuard { observers, target: target.label.clone(), outcome: None }, CallTracker::default());
-        let opened = PassThroughBill::open(
-            &self.billing,
-            product,
-            target,
-            &caller,
-            body.as_ref().map_err(|bytes| *bytes),
-            tracker.clone(),
-        );
+        let mut finish_guard = FinishGuard { observers, target: target.label.clone(), outcome: None };
+        let tracker = CallTracker::default();
+        let opened = PassThroughBill::open(&self.billing, product, target, &caller, body_or_length, tracker.clone());
         let mut bill = match opened.await {
             Ok(bill) => bill,
             Err(admission_error) => {
@@ -112,10 +105,9 @@ impl Engine {
             }
         };
         finish_guard.target = bill.target().clone();
-        caller
-            .call_observer
-            .iter()
-            .for_each(|call_observer| call_observer.set_target(&finish_guard.target, None, target.provider));
+        if let Some(call_observer) = &caller.call_observer {
+            call_observer.set_target(&finish_guard.target, None, target.provider);
+        }
         finish_guard.observers.observe(&Event::Sent { target: &finish_guard.target, attempt: 1 });
         let (mut reply, may_have_acted) = self.send_pass_through(endpoint, &caller, target, upload).await;
         finish_guard.outcome = Some(Receipt::of(reply.headers()).error);

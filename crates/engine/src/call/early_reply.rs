@@ -31,8 +31,8 @@ const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 /// State shared by a call and its early reply. One task polls both, so no waker is needed.
 #[derive(Default)]
 pub(super) struct CallStatus {
-    /// The caller reads the reply over a connection, so it may time out.
-    pub may_reply_early: bool,
+    /// The request came with a [`CallTracker`], so its caller is in this process and needs no early reply.
+    pub is_tracked: bool,
     /// An attempt is in flight at a provider.
     pub in_flight: AtomicBool,
     /// The attempt runs to completion even if the caller leaves, since only the full reply gives its cost.
@@ -43,6 +43,7 @@ pub(super) struct CallStatus {
     has_replied: AtomicBool,
     head: Mutex<Option<Parts>>,
     handed_over: Mutex<Option<Reply>>,
+    /// The provider has sent something since the last keep-alive.
     is_alive: AtomicBool,
 }
 
@@ -72,20 +73,24 @@ impl CallStatus {
 
 /// A call in progress. Dropping it cancels the call, unless `CallStatus::outlasts_caller` is set for the attempt in
 /// flight.
-struct RunningCall(Option<Pin<Box<dyn Future<Output = Reply> + Send>>>, Arc<CallStatus>);
+struct RunningCall {
+    future: Option<Pin<Box<dyn Future<Output = Reply> + Send>>>,
+    status: Arc<CallStatus>,
+}
 
 impl RunningCall {
     fn poll(&mut self, cx: &mut Context) -> Poll<Reply> {
-        let polled = self.0.as_mut().expect("polled after its end").as_mut().poll(cx);
-        let handed_over = self.1.is_abandoned.load(Relaxed).then(|| self.1.handed_over.lock().take()).flatten();
+        let polled = self.future.as_mut().expect("polled after its end").as_mut().poll(cx);
+        let handed_over =
+            self.status.is_abandoned.load(Relaxed).then(|| self.status.handed_over.lock().take()).flatten();
         match (polled, handed_over) {
             (Poll::Pending, None) => Poll::Pending,
             (Poll::Pending, Some(reply)) => {
-                self.0.take().map(tokio::spawn);
+                self.future.take().map(tokio::spawn);
                 Poll::Ready(reply)
             }
             (Poll::Ready(reply), handed_over) => {
-                self.0 = None;
+                self.future = None;
                 Poll::Ready(handed_over.unwrap_or(reply))
             }
         }
@@ -94,12 +99,11 @@ impl RunningCall {
 
 impl Drop for RunningCall {
     fn drop(&mut self) {
-        let status = &self.1;
-        if let Some(call) =
-            self.0.take().filter(|_| status.in_flight.load(Relaxed) && status.outlasts_caller.load(Relaxed))
+        let must_finish = self.status.in_flight.load(Relaxed) && self.status.outlasts_caller.load(Relaxed);
+        if let Some(call) = self.future.take().filter(|_| must_finish)
             && let Ok(runtime) = Handle::try_current()
         {
-            status.is_abandoned.store(true, Relaxed);
+            self.status.is_abandoned.store(true, Relaxed);
             runtime.spawn(call);
         }
     }
@@ -107,28 +111,27 @@ impl Drop for RunningCall {
 
 impl Engine {
     /// Runs a call, and returns as soon as there are headers for the caller.
-    pub(crate) async fn call_replying_early(
+    pub(super) async fn call_replying_early(
         self: &Arc<Self>,
         endpoint: &Endpoint,
         api: Api,
         caller: Caller,
-        mut request: Request<Bytes>,
+        request: Request<Bytes>,
     ) -> Reply {
-        let may_reply_early = request.extensions().get::<CallTracker>().is_none();
-        let status = Arc::new(CallStatus { may_reply_early, ..CallStatus::default() });
-        request.extensions_mut().insert(status.clone());
-        let (engine, endpoint) = (self.clone(), endpoint.clone());
-        let call = Box::pin(async move { engine.run_call(&endpoint, api, caller, request).await });
-        let mut running = RunningCall(Some(call), status.clone());
-        let first = std::future::poll_fn(|cx| match running.poll(cx) {
+        let is_tracked = request.extensions().get::<CallTracker>().is_some();
+        let status = Arc::new(CallStatus { is_tracked, ..CallStatus::default() });
+        let (engine, endpoint, call_status) = (self.clone(), endpoint.clone(), status.clone());
+        let call = Box::pin(async move { engine.run_call(&endpoint, api, caller, request, &call_status).await });
+        let mut running = RunningCall { future: Some(call), status: status.clone() };
+        let reply_or_early_head = std::future::poll_fn(|cx| match running.poll(cx) {
             Poll::Ready(reply) => Poll::Ready(Ok(reply)),
             Poll::Pending => status.head.lock().take().map_or(Poll::Pending, |head| Poll::Ready(Err(head))),
         });
-        first.await.unwrap_or_else(|head| {
+        reply_or_early_head.await.unwrap_or_else(|head| {
             let mut ticks = interval(KEEP_ALIVE_INTERVAL);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             let stream_api = is_event_stream(&head.headers).then_some(api);
-            let body = EarlyBody { stage: Stage::Running(running), status, stream_api, ticks };
+            let body = EarlyBody { stage: Stage::Running(running), stream_api, ticks };
             Response::from_parts(head, Payload::Arriving(Box::pin(body)))
         })
     }
@@ -141,7 +144,6 @@ enum Stage {
 
 struct EarlyBody {
     stage: Stage,
-    status: Arc<CallStatus>,
     /// `None` if the reply is not a stream.
     stream_api: Option<Api>,
     ticks: Interval,
@@ -163,7 +165,7 @@ fn remaining_body(reply: Reply, stream_api: Option<Api>) -> io::Result<Payload> 
     let message = if message.is_empty() { format!("Tidegate: the provider replied {}", head.status) } else { message };
     let error_bytes = error_event(api, class, &message);
     Ok(Payload::Whole(match head.extensions.get::<StreamedError>() {
-        Some(StreamedError { events, raises: true }) => events.clone(),
+        Some(StreamedError { events, sdk_raises: true }) => events.clone(),
         Some(StreamedError { events, .. }) => [&events[..], &error_bytes].concat().into(),
         None => error_bytes,
     }))
@@ -181,13 +183,14 @@ impl Body for EarlyBody {
                 Stage::Running(running) => running,
             };
             if let Poll::Ready(reply) = running.poll(cx) {
+                // The first assignment ends the body if `remaining_body` fails.
                 this.stage = Stage::Finished(Payload::Whole(Bytes::new()));
                 this.stage = Stage::Finished(remaining_body(reply, this.stream_api)?);
                 continue;
             }
             // While an attempt is in flight, send a keep-alive only if the provider sent something.
-            if !this.status.is_alive.swap(false, Relaxed) {
-                if this.status.in_flight.load(Relaxed) {
+            if !running.status.is_alive.swap(false, Relaxed) {
+                if running.status.in_flight.load(Relaxed) {
                     return Poll::Pending;
                 }
                 ready!(this.ticks.poll_tick(cx));

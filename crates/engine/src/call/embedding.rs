@@ -18,6 +18,7 @@ use crate::{Engine, Event, Payload};
 /// Short, because the caller has already waited for the route's targets.
 const EMBED_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// `None` if embedding failed. An element is `None` if its text cannot be embedded.
 type Vectors = Option<Vec<Option<Vec<f32>>>>;
 
 #[derive(Deserialize)]
@@ -63,9 +64,9 @@ impl Engine {
         let (tracker, call_observer, target) = (tracker.clone(), payer.call_observer.clone(), model.to_owned());
         let payer_tracker = CallTracker::with_charge_callback(move |&charge| {
             tracker.add(charge);
-            call_observer
-                .iter()
-                .for_each(|call_observer| call_observer.observe(&Event::Charged { target: &target, charge }));
+            if let Some(call_observer) = &call_observer {
+                call_observer.observe(&Event::Charged { target: &target, charge });
+            }
         });
         let request = Request::post("/v1/embeddings").header("x-tidegate-profile", "interactive");
         let (head, body) = request.extension(LocalCaller).extension(payer_tracker).body(body).ok()?.into_parts();

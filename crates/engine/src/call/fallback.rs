@@ -11,11 +11,12 @@ use http::request::Parts;
 use tidegate_policy::{Affinity, Class, LimiterState};
 use tidegate_wire::{Binding, History, binding_of};
 
+use super::admission::TargetLimits;
 use super::reporter::CallReporter;
-use super::retry::{TargetError, TargetLimits, TargetResponse};
+use super::retry::{TargetError, TargetResponse};
 use super::stall::Fallbacks;
 use super::upstream_request::UpstreamRequest;
-use super::{Call, CallOutcome, invalid};
+use super::{Call, CallOutcome, invalid, list_header};
 use crate::cache::CacheKey;
 use crate::config::{Route, RouteTarget};
 use crate::hash::short_hash;
@@ -28,7 +29,7 @@ const PROMPT_CACHE_TTL_SECS: f64 = 300.0;
 pub(super) struct VisitedTarget<'a> {
     step: &'a RouteTarget,
     pub label: String,
-    /// `None` if the call cannot be sent there.
+    /// `None` if the call cannot be sent to this target again.
     upstream: Option<UpstreamRequest<'a>>,
     pub error: Box<TargetError>,
 }
@@ -41,7 +42,7 @@ pub(super) struct RoutePlan<'s, 'a> {
     pub steps: Vec<&'a RouteTarget>,
     pub binding: Binding,
     /// An earlier turn of the conversation had its signed reasoning dropped.
-    stripped: bool,
+    reasoning_dropped: bool,
     /// The affinity key for later turns of the conversation.
     conversation_key: Option<u64>,
     cache_key: Option<CacheKey>,
@@ -103,11 +104,8 @@ impl<'a> Call<'a> {
             let recent = affinity.filter(|affinity| now - affinity.at < PROMPT_CACHE_TTL_SECS);
             // Within a tier, a conversation prefers the target of its previous turn. That target also outranks higher
             // tiers if the call is bound to it, or has recently hit its prompt cache.
-            let tier = if (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached) {
-                None
-            } else {
-                Some(step.tier)
-            };
+            let outranks_tiers = (is_bound && affinity.is_some()) || recent.is_some_and(|affinity| affinity.cached);
+            let tier = (!outranks_tiers).then_some(step.tier);
             let mut target =
                 (route.targets.len() > 1 && !is_bound).then(|| self.route_target(head, route, step).ok()).flatten();
             target.iter_mut().for_each(|(target, _)| target.narrow_to(self.scan.demand.tier));
@@ -150,8 +148,7 @@ impl<'a> Call<'a> {
         let overflowed =
             earlier.iter().any(|other| other.error.class == Class::ContextLength && is_no_larger_than(other));
         let too_long = first.is_some()
-            && context_window(step)
-                .is_some_and(|context_window| 0.8 * self.scan.demand.input.total() > context_window as f64);
+            && context_window(step).is_some_and(|window| 0.8 * self.scan.demand.input.total() > window as f64);
         (overflowed || too_long).then(|| Refusal::new(Class::ContextLength, "its context window is too small"))
     }
 
@@ -167,8 +164,8 @@ impl<'a> Call<'a> {
         let binding = if has_fallbacks { binding_of(self.api, &self.body) } else { Binding::Free };
         // Once reasoning has been dropped, no target can read all the reasoning in the history, so the call is not
         // bound to any.
-        let stripped = affinity.is_some_and(|affinity| affinity.stripped) && matches!(binding, Binding::Reasoning);
-        let steps = self.rank_targets(head, route, affinity, !matches!(binding, Binding::Free) && !stripped);
+        let reasoning_dropped = affinity.is_some_and(|affinity| affinity.stripped) && binding == Binding::Reasoning;
+        let steps = self.rank_targets(head, route, affinity, binding != Binding::Free && !reasoning_dropped);
         let cache_key = route.cache.filter(|_| self.scan.replayable && self.api.can_be_translated()).map(|mode| {
             let scope = short_hash([&self.caller.tenant.to_le_bytes(), name.as_bytes(), head.uri.path().as_bytes()]);
             CacheKey { mode, api: self.api, streamed: self.scan.demand.streamed, scope, body: self.body.clone() }
@@ -176,13 +173,8 @@ impl<'a> Call<'a> {
         reporter.cache = cache_key.clone().map(|cache_key| (self.engine.shared.cache.writer.clone(), cache_key));
         let allowance = &mut self.retries.allowance;
         allowance.grant_attempts((steps.len() as u32).saturating_sub(allowance.attempts_left()));
-        self.try_targets(
-            &RoutePlan { name, route, head, steps, binding, stripped, conversation_key, cache_key },
-            0,
-            Vec::new(),
-            reporter,
-        )
-        .await
+        let plan = RoutePlan { name, route, head, steps, binding, reasoning_dropped, conversation_key, cache_key };
+        self.try_targets(&plan, 0, Vec::new(), reporter).await
     }
 
     /// Boxed because of recursion: `try_targets` can hedge, and a hedge calls `try_targets`.
@@ -203,33 +195,24 @@ impl<'a> Call<'a> {
         mut visited: Vec<VisitedTarget<'a>>,
         reporter: &mut CallReporter,
     ) -> CallOutcome<'a> {
-        let RoutePlan { name, route, head, ref steps, binding, stripped, conversation_key, ref cache_key } = *plan;
+        let RoutePlan { name, route, head, ref steps, ref cache_key, .. } = *plan;
         let fallback_after = (steps.len() > 1 || cache_key.is_some()).then_some(route.fallback_after.as_secs_f64());
         for (index, &step) in steps.iter().enumerate().skip(from) {
+            // The first target is assumed to hold whatever the call is bound to.
+            let binding = if index == 0 && !plan.reasoning_dropped { Binding::Free } else { plan.binding };
             let built = match self.skip_reason(step, visited.first().map(|visit| visit.step), &visited) {
                 Some(refusal) => Err(refusal),
-                None => {
-                    self.route_request(
-                        head,
-                        route,
-                        step,
-                        if index == 0 && !stripped { &Binding::Free } else { &binding },
-                    )
-                    .await
-                }
+                None => self.route_request(head, route, step, binding).await,
             };
             let fallbacks = Fallbacks { plan, next: index + 1 };
             let stop_waiting_at = fallback_after.map(|wait| self.retries.allowance.waited + wait);
-            let limits = TargetLimits {
-                stop_waiting_at,
-                reserved_attempts: (steps.len() - fallbacks.next) as u32,
-                ..TargetLimits::UNLIMITED
-            };
+            let reserved_attempts = (steps.len() - fallbacks.next) as u32;
+            let limits = TargetLimits { stop_waiting_at, reserved_attempts, is_revisit: false };
             self.tried = tried_header(&visited);
             let (upstream, error) = match built {
                 Err(refusal) => (None, self.refused(&refusal)),
-                Ok(mut upstream) => match self.try_target(&mut upstream, limits, Some(&fallbacks), reporter).await {
-                    Ok(answered) => return self.accept_answer(upstream, step, answered, conversation_key),
+                Ok(mut upstream) => match self.try_target(&mut upstream, limits, Some(fallbacks), reporter).await {
+                    Ok(answered) => return self.accept_answer(upstream, step, answered, plan),
                     Err(error) if !error.can_fall_back => return CallOutcome::Failed(error),
                     Err(error) => (fallback_after.map(|_| upstream), error),
                 },
@@ -239,7 +222,7 @@ impl<'a> Call<'a> {
             self.order.ahead = false;
             visited.push(VisitedTarget { step, label, upstream, error });
         }
-        match self.revisit_targets(&mut visited, cache_key.as_ref(), conversation_key, reporter).await {
+        match self.revisit_targets(plan, &mut visited, reporter).await {
             Some(outcome) => outcome,
             None => CallOutcome::Failed(self.route_error(name, visited)),
         }
@@ -249,22 +232,22 @@ impl<'a> Call<'a> {
     /// busy and so worth waiting for.
     async fn revisit_targets(
         &mut self,
-        visited: &mut Vec<VisitedTarget<'a>>,
-        mut cache_key: Option<&CacheKey>,
-        conversation_key: Option<u64>,
+        plan: &RoutePlan<'_, 'a>,
+        visited: &mut [VisitedTarget<'a>],
         reporter: &mut CallReporter,
     ) -> Option<CallOutcome<'a>> {
         self.order.returning = true;
+        let mut cache_key = plan.cache_key.as_ref();
         loop {
             let allowance = self.retries.allowance;
             let candidates = visited.iter().enumerate().filter_map(|(index, visit)| Some((index, visit.ready_in()?)));
             let next = candidates.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|_| {
                 (allowance.attempts_left() > 0 || self.caller.profile.outlasts_outages()) && allowance.wait_left() > 0.0
             });
-            let unavailable =
+            let any_unavailable =
                 visited.iter().any(|visit| visit.is_transient() || visit.error.class == Class::QuotaExhausted);
             if let Some(cache_key) =
-                cache_key.take_if(|_| unavailable && !next.is_some_and(|(index, _)| visited[index].is_busy()))
+                cache_key.take_if(|_| any_unavailable && !next.is_some_and(|(index, _)| visited[index].is_busy()))
                 && let Some(mut reply) = self.engine.look_up_cache(cache_key, &self.caller, &reporter.tracker).await
             {
                 reply.headers_mut().extend(tried_header(&*visited).map(|value| (TRIED, value)));
@@ -274,16 +257,12 @@ impl<'a> Call<'a> {
             let mut upstream = visited[index].upstream.take()?;
             let backs_off = visited[index].error.class.is_retryable();
             self.tried = tried_header(visited.iter().filter(|visit| visit.label != visited[index].label));
-            if backs_off && !self.engine.wait(&mut self.retries, ready_in, self.body.len()).await {
+            if backs_off && !self.retries.wait(self.engine, ready_in, self.body.len()).await {
                 continue;
             }
-            let error = match self
-                .try_target(&mut upstream, TargetLimits { is_revisit: true, ..TargetLimits::UNLIMITED }, None, reporter)
-                .await
-            {
-                Ok(answered) => {
-                    return Some(self.accept_answer(upstream, visited[index].step, answered, conversation_key));
-                }
+            let limits = TargetLimits { is_revisit: true, ..TargetLimits::default() };
+            let error = match self.try_target(&mut upstream, limits, None, reporter).await {
+                Ok(answered) => return Some(self.accept_answer(upstream, visited[index].step, answered, plan)),
                 Err(error) if !error.can_fall_back => return Some(CallOutcome::Failed(error)),
                 Err(error) => error,
             };
@@ -294,30 +273,33 @@ impl<'a> Call<'a> {
             // A target that is down may be revisited again. For an open breaker, that holds only if the call waited for
             // it.
             let is_down = error.class.is_outage() || (error.class == Class::CircuitOpen && waited > 0.0);
-            (visited[index].upstream, visited[index].error) = (is_down.then_some(upstream), error);
+            visited[index].upstream = is_down.then_some(upstream);
+            visited[index].error = error;
         }
     }
 
+    /// Records which target answered, so that the conversation's later turns prefer it.
     fn accept_answer(
         &self,
         upstream: UpstreamRequest<'a>,
         step: &RouteTarget,
         mut answered: TargetResponse,
-        conversation_key: Option<u64>,
+        plan: &RoutePlan,
     ) -> CallOutcome<'a> {
-        let keys =
-            conversation_key.into_iter().chain(answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes())));
-        let affinity =
-            Affinity { target: target_id(&self.label(step)), stripped: upstream.stripped, ..Affinity::default() };
+        let stored_answer_key = answered.success.stored_id().map(|id| self.affinity_key(id.as_bytes()));
+        let keys = plan.conversation_key.into_iter().chain(stored_answer_key);
+        let target = target_id(&self.label(step));
+        let affinity = Affinity { target, stripped: upstream.reasoning_dropped, ..Affinity::default() };
         answered.lease.set_affinity(keys.collect(), affinity);
         CallOutcome::Answered(Box::new((upstream, answered)))
     }
 
+    /// The error for a route on which no target answered.
     fn route_error(&self, name: &str, mut visited: Vec<VisitedTarget>) -> Box<TargetError> {
         let summary =
             visited.iter().map(|visit| format!("{}: {}", visit.label, visit.error.why)).collect::<Vec<_>>().join("; ");
-        let (retry_in, header) =
-            (visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min), tried_header(&visited));
+        let retry_in = visited.iter().filter_map(|visit| visit.error.retry_in).reduce(f64::min);
+        let header = tried_header(&visited);
         // Prefer a transient failure as the main error, since it tells the caller when to retry.
         let (count, primary) = (visited.len(), visited.iter().position(VisitedTarget::is_transient).unwrap_or(0));
         let busy = visited[primary].is_busy();
@@ -332,8 +314,8 @@ impl<'a> Call<'a> {
             let refusal = Refusal::new(error.class, format!("no target of route `{name}` could answer. {summary}"))
                 .with_status(error.reply.status());
             let is_final = error.reply.headers().contains_key(SHOULD_RETRY);
-            let refusal = match retry_in.or(error.class.is_retryable().then_some(self.engine.settings.breaker.cooldown))
-            {
+            let cooldown = error.class.is_retryable().then_some(self.engine.settings.breaker.cooldown);
+            let refusal = match retry_in.or(cooldown) {
                 Some(wait) if is_final => refusal.not_before(wait),
                 Some(wait) => refusal.retry_after(wait),
                 None => refusal,
@@ -349,5 +331,5 @@ impl<'a> Call<'a> {
 fn tried_header<'s, 'a: 's>(visited: impl IntoIterator<Item = &'s VisitedTarget<'a>>) -> Option<HeaderValue> {
     let entries: Vec<_> =
         visited.into_iter().map(|visit| format!("{}={}", visit.label, visit.error.class.name())).collect();
-    entries.first().and_then(|_| entries.join(", ").try_into().ok())
+    list_header(&entries)
 }

@@ -4,6 +4,7 @@ use http::request::Parts;
 use tidegate_policy::{BudgetError, Demand, Denial, InputMix, Need, QueuePosition, Request};
 use tidegate_wire::{Dialect, Endpoint, Scan};
 
+use super::admission::pool_request;
 use super::{Caller, denial};
 use crate::caller::task_hash;
 use crate::limiter::AdmissionError;
@@ -33,8 +34,9 @@ impl Engine {
     pub fn forecast(&self, head: Parts, query: &ForecastRequest) -> Result<Forecast, Refusal> {
         let mut caller = Caller::identify(&self.settings, &head)?;
         let (calls, tokens) = (query.calls.map(|calls| calls as f64), query.tokens.map(|tokens| tokens as f64));
+        caller.need = Some(Need { calls, tokens, idle: 0.0 });
         // No existing task has this hash, so the forecast is for a new task.
-        (caller.need, caller.task_hash) = (Some(Need { calls, tokens, idle: 0.0 }), u64::MAX);
+        caller.task_hash = u64::MAX;
         let named_provider = query.model.split_once('/').and_then(|(name, _)| self.settings.named_provider(name));
         let dialect = query.dialect.or(named_provider.map(|(_, provider)| provider.kind.dialect()));
         let dialect = dialect.unwrap_or_else(|| Dialect::of_caller(&head.uri, &head.headers));
@@ -43,11 +45,8 @@ impl Engine {
         let target = self.router.target(&endpoint, head, Some(query.model), caller.credential)?;
         caller.check(|grant| grant.check_route(query.model).and(grant.check_target(&target.label)))?;
         // A sample call, whose tokens are one fifth output. It determines how the task's tokens are split and priced.
-        let demand = Demand {
-            input: InputMix { words: 3.0, ..InputMix::default() },
-            output_cap: Some(1.0),
-            ..Demand::default()
-        };
+        let input = InputMix { words: 3.0, ..InputMix::default() };
+        let demand = Demand { input, output_cap: Some(1.0), ..Demand::default() };
         let price = self.settings.price_of(target.provider, &target.model);
         let refused = |refusal: Refusal| Forecast {
             wait: refusal.retry_after,
@@ -63,26 +62,16 @@ impl Engine {
             if let Some(Err(BudgetError::Spent { budget, left, need })) = claim.map(|claim| state.check(&claim, now)) {
                 return Err(AdmissionError::OverBudget { budget, left, need });
             }
+            let order = QueuePosition::new(caller.profile.priority, caller.agent_hash, now);
             let request = Request {
-                call: self.limiter.new_call(),
-                account: target.account,
-                circuit: target.circuit,
-                demand,
-                retry: false,
-                has_fallback: false,
-                order: QueuePosition::new(caller.profile.priority, caller.agent_hash, now),
                 task: caller.task_hash,
                 need: caller.need,
                 deadline: now + max_wait,
-                lease: 0.0,
-                has_failed: false,
-                expects_long_reasoning: false,
+                ..pool_request(self.limiter.new_call(), target.account, target.circuit, demand, order)
             };
             state.open(target.pool, || target.pool_spec(), now);
-            state
-                .with_pool(target.pool, now, |pool| pool.forecast(&request, now))
-                .unwrap_or(Ok(None))
-                .map_err(AdmissionError::Denied)
+            let forecast = state.with_pool(target.pool, now, |pool| pool.forecast(&request, now));
+            forecast.unwrap_or(Ok(None)).map_err(AdmissionError::Denied)
         });
         let refusal = |admission_error: &AdmissionError| {
             denial::refusal(admission_error, &target.label, max_wait, self.limiter.now())

@@ -15,7 +15,7 @@ use super::retry_state::RetryState;
 use super::{add_attempt_headers, scan_body};
 use crate::caller::Caller;
 use crate::route::{Target, strip_hop_headers};
-use crate::{Engine, Payload, Refusal, Reply};
+use crate::{Engine, Event, Payload, Refusal, Reply};
 
 /// Seconds allowed for a request whose body streams through. Uploads can be gigabytes.
 const UPLOAD_TIMEOUT_SECS: f64 = 3600.0;
@@ -23,7 +23,7 @@ const UPLOAD_TIMEOUT_SECS: f64 = 3600.0;
 pub(super) enum Upload {
     /// Safe to send again.
     Repeatable(Bytes),
-    Once(Option<Payload>),
+    Once(Payload),
 }
 
 impl Engine {
@@ -40,7 +40,7 @@ impl Engine {
                 (self.billing.job_named_by(head.uri.path(), &caller), self.results_origin(&head));
             let own_provider = job.as_ref().and_then(|job| job.own_provider);
             // A job that was created through a route may be at a provider other than the default. The caller's API key
-            // must not go there, so that provider needs a key of its own.
+            // must not go there, so that provider needs an API key of its own.
             let mut target = match own_provider.filter(|index| self.settings.providers[*index].key.is_some()) {
                 Some(index) => self.router.target_at(index, "", endpoint, head, caller.credential)?,
                 None => self.router.target(endpoint, head, None, caller.credential)?,
@@ -62,7 +62,7 @@ impl Engine {
             if is_delete {
                 self.billing.settle_jobs_before_deletion(&caller, job.as_ref()).await;
             }
-            let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(Some(body)) };
+            let upload = if repeatable { Upload::Repeatable(Bytes::new()) } else { Upload::Once(body) };
             let reply = match endpoint.operation {
                 Operation::Counted(product) => {
                     self.forward_billed(endpoint, product, caller, &target, upload, job).await
@@ -92,10 +92,8 @@ impl Engine {
             caller.check(|grant| target.check_for(grant))?;
             target.headers.remove(CONTENT_LENGTH);
             let edits = Edits { model: target.renamed.then_some(target.model.as_str()), include_usage: false };
-            Ok(self
-                .send_pass_through(endpoint, &caller, &target, Upload::Repeatable(edits.apply(&body, &scan)))
-                .await
-                .0)
+            let upload = Upload::Repeatable(edits.apply(&body, &scan));
+            Ok(self.send_pass_through(endpoint, &caller, &target, upload).await.0)
         };
         counted.await.unwrap_or_else(|refusal: Refusal| self.refuse(&refusal, endpoint.dialect))
     }
@@ -107,44 +105,46 @@ impl Engine {
         endpoint: &Endpoint,
         caller: &Caller,
         target: &Target<'_>,
-        mut upload: Upload,
+        upload: Upload,
     ) -> (Reply, bool) {
-        let mut may_have_acted = true;
         let mut retries = RetryState::new(caller.allowance, caller.profile.retry);
         let reply_timeout = caller.deadlines(&self.settings, target.provider).reply;
-        let mut reply = loop {
-            retries.allowance.attempts += 1;
-            let (body, reply_timeout) = match &mut upload {
-                Upload::Repeatable(bytes) => (Payload::Whole(bytes.clone()), reply_timeout),
-                Upload::Once(body) => {
-                    (body.take().unwrap_or(Payload::Whole(Bytes::new())), reply_timeout.max(UPLOAD_TIMEOUT_SECS))
+        // Attempts are not reported. `forward_billed` reports the whole request as one.
+        let unobserved = |_: &Event| ();
+        retries.start_attempt(&unobserved, &target.label);
+        let (mut reply, may_have_acted) = match upload {
+            Upload::Once(body) => match self.send_once(target, body, reply_timeout.max(UPLOAD_TIMEOUT_SECS)).await {
+                Ok(reply) => (reply, true),
+                Err(error) => {
+                    let may_have_acted = error.delivery == Delivery::Unknown;
+                    // Tidegate has not retried, so the caller's SDK decides whether to.
+                    (error.into_reply(endpoint.dialect, SdkAdvice::None), may_have_acted)
                 }
-            };
-            let sending =
-                timeout_at(self.clock.instant(self.clock.now() + reply_timeout), self.send_once(target, body));
-            let attempt_error = match sending.await {
-                Ok(Ok(reply)) => break reply,
-                Ok(Err(attempt_error)) => attempt_error,
-                Err(_) => AttemptError::timed_out("no reply within", reply_timeout),
-            };
-            if matches!(upload, Upload::Once(_)) {
-                may_have_acted = attempt_error.delivery == Delivery::Unknown;
-                // We have not retried, so the caller's SDK is left to do as it would without us.
-                break attempt_error.into_reply(endpoint.dialect, SdkAdvice::None);
-            }
-            let delay = retries.delay(&attempt_error.failure, retries.allowance.attempts, self.random());
-            let should_retry =
-                attempt_error.is_retry_useful(true) && !caller.is_sdk_retry && retries.allowance.attempts_left() > 0;
-            if !should_retry || !self.wait(&mut retries, delay, 0).await {
-                let advice = if caller.profile.attempts_configured { SdkAdvice::Stop } else { SdkAdvice::None };
-                break attempt_error.into_reply(endpoint.dialect, advice);
-            }
+            },
+            Upload::Repeatable(body) => loop {
+                let error = match self.send_once(target, Payload::Whole(body.clone()), reply_timeout).await {
+                    Ok(reply) => break (reply, true),
+                    Err(error) => error,
+                };
+                let delay = retries.backoff_secs(self, &error.failure);
+                let should_retry = error.is_retry_useful(true) && !caller.is_sdk_retry && retries.has_attempts_left();
+                if !should_retry || !retries.back_off(self, &unobserved, &target.label, delay, 0).await {
+                    break (error.into_reply(endpoint.dialect, SdkAdvice::after_last_attempt(&caller.profile)), true);
+                }
+                retries.start_attempt(&unobserved, &target.label);
+            },
         };
         add_attempt_headers(reply.headers_mut(), &retries, &target.label);
         (reply, may_have_acted)
     }
 
-    async fn send_once(&self, target: &Target<'_>, body: Payload) -> Result<Reply, AttemptError> {
+    async fn send_once(&self, target: &Target<'_>, body: Payload, timeout_secs: f64) -> Result<Reply, AttemptError> {
+        let deadline = self.clock.instant(self.clock.now() + timeout_secs);
+        let sent = timeout_at(deadline, self.exchange(target, body)).await;
+        sent.map_err(|_| AttemptError::timed_out("no reply within", timeout_secs))?
+    }
+
+    async fn exchange(&self, target: &Target<'_>, body: Payload) -> Result<Reply, AttemptError> {
         let (mut head, download) = target.origin.send(target.request(body), || ()).await?.into_parts();
         if head.status.is_client_error() || head.status.is_server_error() {
             let body = read_all(download).await?;

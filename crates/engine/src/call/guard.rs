@@ -1,17 +1,10 @@
 //! Applies what the guards decide about a call: delays it, holds it or refuses it.
 
-use std::future::poll_fn;
-use std::pin::pin;
-use std::task::Poll;
-
-use bytes::Bytes;
 use tidegate_policy::{Class, Priority};
-use tidegate_wire::{Api, Scan};
 
-use super::{CallReporter, RetryState};
-use crate::caller::Caller;
-use crate::guards::{Warning, subject_text};
-use crate::{Engine, Event, Observer, Refusal};
+use super::{Call, CallReporter};
+use crate::guards::subject_text;
+use crate::{Event, Observer, Refusal};
 
 /// Seconds between checks of whether a stopped `batch` call may continue.
 const RECHECK_SECS: f64 = 0.5;
@@ -19,58 +12,41 @@ const RECHECK_SECS: f64 = 0.5;
 /// half the client's timeout.
 const MAX_PACED_SHARE: f64 = 0.1;
 
-impl Engine {
+impl Call<'_> {
     /// Delays a call from a suspected runaway agent, and refuses a call that a guard has stopped. A stopped `batch`
     /// call waits instead.
-    pub(crate) async fn guard(
-        &self,
-        CallReporter { guarded, observers, .. }: &mut CallReporter,
-        caller: &Caller,
-        api: Api,
-        body: &Bytes,
-        scan: &Scan,
-        retries: &mut RetryState,
-    ) -> Result<(), Refusal> {
-        let Some(guarded) = guarded else { return Ok(()) };
-        guarded.read(caller, api, body, scan);
+    pub(super) async fn guard(&mut self, reporter: &mut CallReporter) -> Result<(), Refusal> {
+        let Call { engine, caller, body, retries, .. } = self;
+        let Some(guarded) = &mut reporter.guarded else { return Ok(()) };
+        guarded.read_body(caller, self.api, body, &self.scan);
         while let Err(stop) = guarded.admit(caller) {
-            let secs_left = stop.until.since(self.limiter.now());
+            let secs_left = stop.until.since(engine.limiter.now());
             let is_batch = caller.profile.priority == Priority::Batch;
             if is_batch {
-                observers.observe(&Event::Held { why: "a guard has stopped its caller" });
+                reporter.observers.observe(&Event::Held { why: "a guard has stopped its caller" });
+                let wait_left = retries.allowance.wait_left();
+                if wait_left != 0.0
+                    && retries.wait(engine, RECHECK_SECS.min(secs_left).min(wait_left), body.len()).await
+                {
+                    continue;
+                }
             }
-            if !is_batch
-                || retries.allowance.wait_left() == 0.0
-                || !self.wait(retries, RECHECK_SECS.min(secs_left).min(retries.allowance.wait_left()), body.len()).await
-            {
-                let message = format!(
-                    "{} is stopped for {secs_left:.0} s more, for {}; the dashboard can lift that",
-                    subject_text(&stop.subject),
-                    stop.reason
-                );
-                // A `batch` caller should keep waiting, so its SDK is told to retry.
-                let refusal = Refusal::new(Class::Guard, message);
-                return Err(if is_batch {
-                    refusal.retry_after(secs_left.min(1.0))
-                } else {
-                    refusal.not_before(secs_left)
-                });
-            }
+            let (subject, reason) = (subject_text(&stop.subject), stop.reason);
+            let message =
+                format!("{subject} is stopped for {secs_left:.0} s more, for {reason}; the dashboard can lift that");
+            let refusal = Refusal::new(Class::Guard, message);
+            // A `batch` caller should keep waiting, so its SDK is told to retry.
+            return Err(if is_batch { refusal.retry_after(secs_left.min(1.0)) } else { refusal.not_before(secs_left) });
         }
-        if let Some(Warning { delay, .. }) = &mut guarded.warning {
-            *delay = delay.min(MAX_PACED_SHARE * retries.allowance.wait_left());
-            if *delay > 0.0 {
-                observers.observe(&Event::Held { why: "a guard is slowing its caller" });
-                Box::pin(self.pace(*retries, *delay, body.len())).await;
-            }
+        let Some(warning) = &mut guarded.warning else { return Ok(()) };
+        warning.delay = warning.delay.min(MAX_PACED_SHARE * retries.allowance.wait_left());
+        if warning.delay > 0.0 {
+            reporter.observers.observe(&Event::Held { why: "a guard is slowing its caller" });
+            // The delay never fails the call: it uses a copy of the allowance, and a full queue or a shutdown ends it.
+            let mut retries = *retries;
+            Box::pin(engine.shared.shutdown.run_until_cancelled(retries.wait(engine, warning.delay, body.len()))).await;
         }
+        self.warning = warning.to_string().try_into().ok();
         Ok(())
-    }
-
-    /// Delays a call but never fails it: the delay uses a copy of the call's allowance, and a full queue or a shutdown
-    /// ends it early.
-    async fn pace(&self, mut retries: RetryState, seconds: f64, body_bytes: usize) {
-        let mut waiting = pin!(self.wait(&mut retries, seconds, body_bytes));
-        poll_fn(|cx| if self.is_shutting_down() { Poll::Ready(false) } else { waiting.as_mut().poll(cx) }).await;
     }
 }

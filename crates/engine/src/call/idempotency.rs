@@ -4,11 +4,13 @@
 //! arrives. Those on other replicas poll the store for its record. The answer is stored apart from that record, under a
 //! size cap, so a key stays used after its answer has been evicted.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::response::Parts;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use http_body_util::channel::Channel;
@@ -49,6 +51,10 @@ impl StoreResponse {
     pub fn confirm(&self) {
         self.0.store(true, Relaxed);
     }
+
+    fn is_confirmed(&self) -> bool {
+        self.0.load(Relaxed)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,13 +84,14 @@ struct StoredResponse {
 }
 
 enum KeyClaim<'a> {
+    /// This replica has claimed the key in this store, and must make the call.
     Ours(&'a dyn Store),
+    /// The key has been used, and this is its stored reply.
     Repeat(Reply),
-    Refused(Refusal),
 }
 
-fn unprocessable(message: &str) -> KeyClaim<'static> {
-    KeyClaim::Refused(invalid(message).with_status(StatusCode::UNPROCESSABLE_ENTITY))
+fn unprocessable(message: &str) -> Refusal {
+    invalid(message).with_status(StatusCode::UNPROCESSABLE_ENTITY)
 }
 
 impl Engine {
@@ -97,48 +104,34 @@ impl Engine {
         request: Request<Bytes>,
     ) -> Reply {
         if key.is_empty() || key.len() > MAX_KEY_BYTES {
-            return self
-                .refuse(&invalid(format!("Idempotency-Key must have 1 to {MAX_KEY_BYTES} bytes")), endpoint.dialect);
+            let refusal = invalid(format!("Idempotency-Key must have 1 to {MAX_KEY_BYTES} bytes"));
+            return self.refuse(&refusal, endpoint.dialect);
         }
         let hash =
             |first: &[u8], second: &[u8]| blake3::Hasher::new().update(first).update(b"\0").update(second).finalize();
-        let id =
-            (hash(&caller.tenant.to_le_bytes(), key.as_bytes()), hash(request.uri().path().as_bytes(), request.body()));
-        let mut is_first = false;
-        let progress = self
-            .shared
-            .in_flight_keys
-            .0
-            .lock()
-            .entry(id)
-            .or_insert_with(|| {
-                is_first = true;
-                watch::Sender::default()
-            })
-            .subscribe();
+        let key_hash = hash(&caller.tenant.to_le_bytes(), key.as_bytes());
+        let id = (key_hash, hash(request.uri().path().as_bytes(), request.body()));
+        let (progress, is_first) = match self.shared.in_flight_keys.0.lock().entry(id) {
+            Entry::Occupied(running) => (running.get().subscribe(), false),
+            Entry::Vacant(entry) => (entry.insert(watch::Sender::default()).subscribe(), true),
+        };
         if is_first {
             let (engine, endpoint) = (self.clone(), endpoint.clone());
             tokio::spawn(async move { engine.run_keyed_call(id, &endpoint, api, caller, request).await });
         }
-        self.await_reply(progress, !is_first)
-            .await
-            .unwrap_or_else(|| Refusal::new(Class::ServerError, "the call was stopped").reply(endpoint.dialect))
+        let reply = self.await_reply(progress, !is_first).await;
+        reply.unwrap_or_else(|| Refusal::new(Class::ServerError, "the call was stopped").reply(endpoint.dialect))
     }
 
     async fn await_reply(&self, mut progress: watch::Receiver<PartialResponse>, is_duplicate: bool) -> Option<Reply> {
-        let (status, headers, whole, repeated) = {
+        let ((status, headers), whole_body, is_from_store) = {
             let partial = progress.wait_for(|partial| partial.head.is_some()).await.ok()?;
-            let (status, headers) = partial.head.clone()?;
-            (
-                status,
-                headers,
-                partial.chunks.first().filter(|_| partial.whole && partial.chunks.len() == 1).cloned(),
-                partial.repeated,
-            )
+            let whole_body = partial.chunks.first().filter(|_| partial.whole && partial.chunks.len() == 1);
+            (partial.head.clone()?, whole_body.cloned(), partial.repeated)
         };
-        let mut reply = Response::new(whole.map_or_else(|| stream_chunks(progress), Payload::Whole));
+        let mut reply = Response::new(whole_body.map_or_else(|| stream_chunks(progress), Payload::Whole));
         (*reply.status_mut(), *reply.headers_mut()) = (status, headers);
-        if is_duplicate || repeated {
+        if is_duplicate || is_from_store {
             self.observer.observe(&Event::Replayed);
             reply.headers_mut().insert(REPLAYED, HeaderValue::from_static("true"));
             reply.headers_mut().remove(COST);
@@ -160,46 +153,37 @@ impl Engine {
         let key = format!("idempotency:{}", id.0);
         let record = |state| encode(&IdempotencyRecord { request: *id.1.as_bytes(), state });
         let claim = record(RecordState::Running { claim: fastrand::u64(..) });
-        let (store, reply) = match self.claim_key(&key, &claim, id.1, &caller, &progress).await {
-            KeyClaim::Ours(store) => (Some(store), None),
-            KeyClaim::Refused(refusal) => (None, Some(self.refuse(&refusal, endpoint.dialect))),
-            KeyClaim::Repeat(reply) => {
+        let publish = |reply| publish_reply(reply, &progress, api, self.memory());
+        let published = match self.claim_key(&key, &claim, id.1, &caller, &progress).await {
+            Err(refusal) => publish(self.refuse(&refusal, endpoint.dialect)).await,
+            Ok(KeyClaim::Repeat(reply)) => {
                 progress.send_modify(|partial| partial.repeated = true);
-                (None, Some(reply))
+                publish(reply).await
             }
-        };
-        let work = async {
-            let reply = match reply {
-                Some(reply) => reply,
-                None => self.call_replying_early(endpoint, api, caller, request).await,
-            };
-            publish_reply(reply, &progress, api, self.memory()).await
-        };
-        let renew = async {
-            loop {
-                sleep(CLAIM_TTL / 3).await;
-                if let Some(store) = store {
-                    replace_claim(store, &key, &claim, Some(&claim), CLAIM_TTL).await;
+            Ok(KeyClaim::Ours(store)) => {
+                let call = async { publish(self.call_replying_early(endpoint, api, caller, request).await).await };
+                let renew_claim = async {
+                    loop {
+                        sleep(CLAIM_TTL / 3).await;
+                        replace_claim(store, &key, &claim, Some(&claim), CLAIM_TTL).await;
+                    }
+                };
+                let published = tokio::select! { published = call => published, never = renew_claim => never };
+                // Store the result before replying, so that an immediate repeat finds it on any replica.
+                if let Some((head, last)) = &published
+                    && head.extensions.get().is_some_and(StoreResponse::is_confirmed)
+                {
+                    let answer = encode_answer(head, progress.borrow().chunks.iter().chain([last]).cloned().collect());
+                    let answer = answer.map(|answer| self.memory().count(answer));
+                    self.store_result(store, key, &claim, &record(RecordState::Answered), answer.as_deref()).await;
+                } else {
+                    replace_claim(store, &key, &claim, None, RECORD_TTL).await;
                 }
+                published
             }
         };
-        let Some((head, last)) = (tokio::select! { done = work => done, never = renew => never }) else {
-            if let Some(store) = store {
-                replace_claim(store, &key, &claim, None, RECORD_TTL).await;
-            }
-            return;
-        };
-        if let Some(store) = store {
-            // Store the result before replying, so that an immediate repeat finds it on any replica.
-            if head.extensions.get::<StoreResponse>().is_some_and(|store_response| store_response.0.load(Relaxed)) {
-                let answer = encode_answer(&head, progress.borrow().chunks.iter().chain([&last]).cloned().collect());
-                let answer = answer.map(|answer| self.memory().count(answer));
-                self.store_result(store, key, &claim, &record(RecordState::Answered), answer.as_deref()).await;
-            } else {
-                replace_claim(store, &key, &claim, None, RECORD_TTL).await;
-            }
-        }
         drop(in_flight);
+        let Some((head, last)) = published else { return };
         progress.send_modify(|partial| {
             partial.chunks.push(last);
             (partial.head, partial.whole) = (Some((head.status, head.headers)), true);
@@ -216,16 +200,16 @@ impl Engine {
         self.shared.records.keep_copy(key, record, answer, RECORD_TTL, in_shared_store).await;
     }
 
-    async fn stored_result(&self, key: &str) -> KeyClaim<'static> {
+    async fn stored_result(&self, key: &str) -> Result<Reply, Refusal> {
         match self.shared.records.find_answer(key).await.and_then(|found| found.as_deref().map(decode).transpose()) {
-            Ok(Some(answer)) => KeyClaim::Repeat(stored_reply(answer, self.memory())),
-            Ok(None) => unprocessable(
+            Ok(Some(answer)) => Ok(stored_reply(answer, self.memory())),
+            Ok(None) => Err(unprocessable(
                 "the first call under this Idempotency-Key was answered, but its result was too large to keep, \
                  or has made room for newer ones under `max_stored_answers`",
-            ),
+            )),
             Err(_) => {
                 let message = "the result under this Idempotency-Key cannot be read from the store";
-                KeyClaim::Refused(Refusal::new(Class::Overloaded, message).retry_after(1.0))
+                Err(Refusal::new(Class::Overloaded, message).retry_after(1.0))
             }
         }
     }
@@ -237,7 +221,7 @@ impl Engine {
         request: blake3::Hash,
         caller: &Caller,
         progress: &watch::Sender<PartialResponse>,
-    ) -> KeyClaim<'_> {
+    ) -> Result<KeyClaim<'_>, Refusal> {
         let deadline = Instant::now() + Duration::from_secs_f64(caller.allowance.max_wait());
         loop {
             let mut found = match self.shared.records.fallback_if_open() {
@@ -247,29 +231,27 @@ impl Engine {
             let mut stores = self.shared.records.stores_for_writing();
             while found.is_none() {
                 let Some(store) = stores.next() else {
-                    return KeyClaim::Refused(
-                        Refusal::new(Class::Overloaded, "idempotency records cannot be stored").retry_after(1.0),
+                    return Err(
+                        Refusal::new(Class::Overloaded, "idempotency records cannot be stored").retry_after(1.0)
                     );
                 };
                 match store.swap(key, None, Some(claim), CLAIM_TTL).await {
-                    Ok(Swap::Done) => return KeyClaim::Ours(store),
+                    Ok(Swap::Done) => return Ok(KeyClaim::Ours(store)),
                     Ok(Swap::Found(record)) => found = record,
                     Err(_) => {}
                 }
             }
-            let record = match decode::<IdempotencyRecord>(&found.unwrap_or_default()) {
-                Ok(record) => record,
-                Err(error) => return KeyClaim::Refused(Refusal::new(Class::ServerError, error.message)),
-            };
+            let record: IdempotencyRecord =
+                decode(&found.unwrap_or_default()).map_err(|error| Refusal::new(Class::ServerError, error.message))?;
             match record.state {
                 _ if record.request != *request.as_bytes() => {
-                    return unprocessable("this Idempotency-Key has been used with another request");
+                    return Err(unprocessable("this Idempotency-Key has been used with another request"));
                 }
-                RecordState::Done(answer) => return KeyClaim::Repeat(stored_reply(answer, self.memory())),
-                RecordState::Answered => return self.stored_result(key).await,
+                RecordState::Done(answer) => return Ok(KeyClaim::Repeat(stored_reply(answer, self.memory()))),
+                RecordState::Answered => return self.stored_result(key).await.map(KeyClaim::Repeat),
                 RecordState::Running { .. } if Instant::now() >= deadline || progress.receiver_count() == 0 => {
                     let message = "the first call under this Idempotency-Key is still running";
-                    return KeyClaim::Refused(Refusal::new(Class::Deadline, message).retry_after(1.0));
+                    return Err(Refusal::new(Class::Deadline, message).retry_after(1.0));
                 }
                 RecordState::Running { .. } => sleep(POLL_INTERVAL).await,
             }
@@ -293,7 +275,7 @@ async fn publish_reply(
     progress: &watch::Sender<PartialResponse>,
     api: Api,
     memory: &Arc<BodyMemory>,
-) -> Option<(http::response::Parts, Bytes)> {
+) -> Option<(Parts, Bytes)> {
     let (head, mut body) = reply.into_parts();
     if let Payload::Whole(bytes) = body {
         return Some((head, bytes));
@@ -333,7 +315,7 @@ fn stream_chunks(mut progress: watch::Receiver<PartialResponse>) -> Payload {
 }
 
 /// Encodes a reply for the store. `None` if it is too large to store.
-fn encode_answer(head: &http::response::Parts, chunks: Vec<Bytes>) -> Option<Bytes> {
+fn encode_answer(head: &Parts, chunks: Vec<Bytes>) -> Option<Bytes> {
     let headers =
         head.headers.iter().map(|(name, value)| (name.to_string(), ByteBuf::from(value.as_bytes()))).collect();
     let fits = chunks.iter().map(Bytes::len).sum::<usize>() <= MAX_STORED_BYTES;

@@ -1,9 +1,8 @@
-//! The path of a call: identify the caller, scan the body, run the guards, try each target until one answers, and
-//! report the outcome. Start reading at `Engine::call`.
+//! The path of a call: identify, scan, guard, route, admit, send, relay and settle. Start reading at `Call::run`.
 
+mod admission;
 mod attempt;
 mod attempt_error;
-mod breaker_wait;
 mod cache_lookup;
 mod counted;
 mod early_reply;
@@ -25,11 +24,12 @@ mod tool;
 mod upstream_request;
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
+use admission::TargetLimits;
 use attempt::Success;
 use attempt_error::StreamedError;
 use bytes::Bytes;
@@ -41,7 +41,7 @@ use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use idempotency::KEY_HEADER;
 use relay::Relay;
 use reporter::CallReporter;
-use retry::{TargetError, TargetLimits, TargetResponse};
+use retry::{TargetError, TargetResponse};
 use retry_state::RetryState;
 use tidegate_policy::{CallId, Class, ProviderFeedback, QueuePosition, Verdict};
 use tidegate_wire::{Api, Dialect, Endpoint, Scan, scan};
@@ -53,8 +53,7 @@ use crate::denial;
 use crate::event::Observers;
 use crate::guards::GuardedCall;
 use crate::hash::short_hash;
-use crate::reply::invalid;
-use crate::reply::{ATTEMPTS, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING, set_cost};
+use crate::reply::{ATTEMPTS, DROPPED, ERROR, QUEUED_MS, SERVED_BY, TRIED, WARNING, invalid, set_cost};
 use crate::tracker::CallTracker;
 use crate::{Engine, Event, Observer, Payload, Refusal, Reply};
 
@@ -72,11 +71,10 @@ struct Call<'a> {
     scan: Scan,
     order: QueuePosition,
     retries: RetryState,
-    /// The request came with a [`CallTracker`].
-    tracked: bool,
     status: &'a CallStatus,
-    /// Values for the reply's headers: the targets that were skipped or failed, and any warning from a guard.
+    /// The header that lists the targets that were skipped or failed.
     tried: Option<HeaderValue>,
+    /// The header that holds a guard's warning.
     warning: Option<HeaderValue>,
 }
 
@@ -111,11 +109,11 @@ impl Engine {
             Ok(caller) => caller,
             Err(refusal) => return self.refuse(&refusal, endpoint.dialect),
         };
-        match head.headers.remove(KEY_HEADER) {
-            None => self.call_replying_early(endpoint, api, caller, Request::from_parts(head, body)).await,
-            Some(key) => {
-                Box::pin(self.call_idempotent(endpoint, api, caller, key, Request::from_parts(head, body))).await
-            }
+        let key = head.headers.remove(KEY_HEADER);
+        let request = Request::from_parts(head, body);
+        match key {
+            None => self.call_replying_early(endpoint, api, caller, request).await,
+            Some(key) => Box::pin(self.call_idempotent(endpoint, api, caller, key, request)).await,
         }
     }
 
@@ -125,14 +123,12 @@ impl Engine {
         api: Api,
         caller: Caller,
         request: Request<Bytes>,
+        status: &CallStatus,
     ) -> Reply {
         let (mut head, body) = request.into_parts();
-        let tracker: Option<CallTracker> = head.extensions.remove();
-        let tracked = tracker.is_some();
+        let tracker: CallTracker = head.extensions.remove().unwrap_or_default();
         let observers = Observers { observer: self.observer.clone(), call_observer: caller.call_observer.clone() };
-        let status: Arc<CallStatus> = head.extensions.remove().unwrap_or_default();
-        let mut reporter =
-            CallReporter::new(observers, GuardedCall::begin(&self.limiter, &caller), tracker.unwrap_or_default());
+        let reporter = CallReporter::new(observers, GuardedCall::begin(&self.limiter, &caller), tracker);
         let mut call = Call {
             engine: self,
             id: self.limiter.new_call(),
@@ -143,27 +139,11 @@ impl Engine {
             order: QueuePosition::new(caller.profile.priority, caller.agent_hash, self.limiter.now()),
             retries: RetryState::new(caller.allowance, caller.profile.retry),
             caller,
-            tracked,
-            status: &status,
+            status,
             tried: None,
             warning: None,
         };
-        let outcome = {
-            let (mut running, mut shutdown) =
-                (pin!(call.run(head, &mut reporter)), pin!(self.shared.shutdown.cancelled()));
-            poll_fn(|cx| match running.as_mut().poll(cx) {
-                Poll::Pending
-                    if !status.in_flight.load(Relaxed)
-                        && shutdown.as_mut().poll(cx).is_ready() =>
-                {
-                    Poll::Ready(Err(Refusal::shutting_down()))
-                }
-                polled => polled,
-            })
-            .await
-        };
-        let outcome = outcome.unwrap_or_else(|refusal| CallOutcome::Failed(call.refused(&refusal)));
-        call.finish(outcome, reporter)
+        call.run(head, reporter).await
     }
 
     /// Reports a request that was refused before it became a call, and builds its error reply.
@@ -186,30 +166,62 @@ fn add_attempt_headers(headers: &mut HeaderMap, retries: &RetryState, target: &s
     }
 }
 
-impl<'a> Call<'a> {
-    async fn run(&mut self, head: Parts, reporter: &mut CallReporter) -> Result<CallOutcome<'a>, Refusal> {
-        let engine = self.engine;
+/// A header value that lists `items`, or `None` if there are none.
+fn list_header(items: &[String]) -> Option<HeaderValue> {
+    if items.is_empty() { None } else { items.join(", ").try_into().ok() }
+}
+
+/// Runs `work`, but refuses the call if the engine starts draining while no attempt is in flight.
+async fn refuse_on_shutdown<T>(
+    engine: &Engine,
+    status: &CallStatus,
+    mut work: Pin<&mut impl Future<Output = Result<T, Refusal>>>,
+) -> Result<T, Refusal> {
+    let mut shutdown = pin!(engine.shared.shutdown.cancelled());
+    poll_fn(|cx| match work.as_mut().poll(cx) {
+        Poll::Pending if !status.in_flight.load(Relaxed) && shutdown.as_mut().poll(cx).is_ready() => {
+            Poll::Ready(Err(Refusal::shutting_down()))
+        }
+        polled => polled,
+    })
+    .await
+}
+
+impl Call<'_> {
+    /// The path of a call, once `Engine::call` has identified its caller.
+    async fn run(&mut self, head: Parts, mut reporter: CallReporter) -> Reply {
+        let (engine, status) = (self.engine, self.status);
+        let outcome = {
+            let find_answer = pin!(async {
+                self.scan_request(&head, &reporter).await?;
+                self.guard(&mut reporter).await?;
+                self.set_queue_position();
+                // Route. A route calls `try_target` for each of its targets in turn.
+                if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
+                    return Ok(Box::pin(self.run_route(name, route, &head, &mut reporter)).await);
+                }
+                let mut upstream = self.direct_request(head).await?;
+                // Admit and send, with retries.
+                Ok(match self.try_target(&mut upstream, TargetLimits::default(), None, &mut reporter).await {
+                    Ok(answered) => CallOutcome::Answered(Box::new((upstream, answered))),
+                    Err(error) => CallOutcome::Failed(error),
+                })
+            });
+            refuse_on_shutdown(engine, status, find_answer).await
+        };
+        let outcome = outcome.unwrap_or_else(|refusal| CallOutcome::Failed(self.refused(&refusal)));
+        self.relay_and_settle(outcome, reporter)
+    }
+
+    /// Scans the body, reports the call's start, and checks that the caller may use the model.
+    async fn scan_request(&mut self, head: &Parts, reporter: &CallReporter) -> Result<(), Refusal> {
         let scanned = scan_body(self.api, &self.body).await.map(|scan| self.scan = scan);
-        self.caller.report_start(Some(self.api), self.model(&head), self.scan.demand.output_cap, &self.body);
+        self.caller.report_start(Some(self.api), self.model(head), self.scan.demand.output_cap, &self.body);
         scanned?;
-        self.caller.check(|grant| grant.check_route(self.model(&head)))?;
+        self.caller.check(|grant| grant.check_route(self.model(head)))?;
         self.scan.demand.streamed |= self.endpoint.streamed;
         reporter.track(|progress| progress.once_only = !self.scan.replayable);
-        engine.guard(reporter, &self.caller, self.api, &self.body, &self.scan, &mut self.retries).await?;
-        self.warning = reporter
-            .guarded
-            .as_ref()
-            .and_then(|guarded| guarded.warning)
-            .and_then(|reason| reason.to_string().try_into().ok());
-        self.set_queue_position();
-        if let Some((name, route)) = engine.settings.routes.get_key_value(self.model(&head)) {
-            return Ok(Box::pin(self.run_route(name, route, &head, reporter)).await);
-        }
-        let mut upstream = self.direct_request(head).await?;
-        Ok(match self.try_target(&mut upstream, TargetLimits::UNLIMITED, None, reporter).await {
-            Ok(answered) => CallOutcome::Answered(Box::new((upstream, answered))),
-            Err(error) => CallOutcome::Failed(error),
-        })
+        Ok(())
     }
 
     fn model<'h>(&'h self, head: &'h Parts) -> &'h str {
@@ -239,16 +251,15 @@ impl<'a> Call<'a> {
     /// Adds Tidegate's own headers. `upstream` is the request that was answered, if any.
     fn add_headers(&self, headers: &mut HeaderMap, upstream: Option<&UpstreamRequest>, target: &str) {
         if let Some(upstream) = upstream {
-            headers.extend(
-                upstream.dropped.first().and_then(|_| Some((DROPPED, upstream.dropped.join(", ").try_into().ok()?))),
-            );
+            headers.extend(list_header(&upstream.dropped).map(|dropped| (DROPPED, dropped)));
             headers.extend(self.tried.clone().map(|tried| (TRIED, tried)));
         }
         headers.extend(self.warning.clone().map(|warning| (WARNING, warning)));
         add_attempt_headers(headers, &self.retries, target);
     }
 
-    fn finish(&self, outcome: CallOutcome, reporter: CallReporter) -> Reply {
+    /// Builds the caller's reply and settles the call. A stream is settled later, when its `Relay` ends.
+    fn relay_and_settle(&self, outcome: CallOutcome, reporter: CallReporter) -> Reply {
         let (engine, waited, target) = (self.engine, self.retries.allowance.waited, reporter.target.clone());
         let mut reply = match outcome {
             CallOutcome::Answered(answered) => return self.deliver(answered.0, answered.1, reporter),
@@ -260,19 +271,16 @@ impl<'a> Call<'a> {
                 reply
             }
             CallOutcome::Failed(error) => {
-                if error.reply.extensions().get::<Refusal>().is_some() {
-                    reporter.observers.observe(&Event::Refused {
-                        target: &target,
-                        class: error.class,
-                        message: &error.why,
-                    });
+                let TargetError { class, why, retry_in, reply, .. } = *error;
+                if reply.extensions().get::<Refusal>().is_some() {
+                    reporter.observers.observe(&Event::Refused { target: &target, class, message: &why });
                 }
-                if matches!(error.class, Class::Deadline | Class::Throttled) && error.retry_in.is_some() {
+                if matches!(class, Class::Deadline | Class::Throttled) && retry_in.is_some() {
                     let fingerprint = self.fingerprint();
                     engine.limiter.with_state(|state, now| state.keep_place(fingerprint, self.order.since, now));
                 }
-                let mut reply = self.adapt_error_reply(error.class, error.reply);
-                set_cost(reply.headers_mut(), reporter.finish(Some(error.class), waited));
+                let mut reply = self.adapt_error_reply(class, reply);
+                set_cost(reply.headers_mut(), reporter.finish(Some(class), waited));
                 reply
             }
         };
@@ -288,7 +296,7 @@ impl<'a> Call<'a> {
             return refusal.reply(self.api.dialect());
         }
         // The Responses API reports failure in a `response.failed` event, and clients act on its error code.
-        let keeps_events = self.api == Api::Responses && !class.is_retryable() && !self.tracked;
+        let keeps_events = self.api == Api::Responses && !class.is_retryable() && !self.status.is_tracked;
         if let Some(StreamedError { events, .. }) = reply.extensions().get().filter(|_| keeps_events).cloned() {
             (*reply.status_mut(), *reply.body_mut()) = (StatusCode::OK, Payload::Whole(events));
             reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
@@ -306,7 +314,7 @@ impl<'a> Call<'a> {
             self.engine.quirks.note_refuses_usage(&upstream.target);
         }
         self.add_headers(&mut head.headers, Some(&upstream), &upstream.target.label);
-        let store_response = self.status.store_response.clone();
+        let store_response = &self.status.store_response;
         head.extensions.insert(store_response.clone());
         if !self.scan.replayable || matches!(success, Success::Whole { .. }) {
             store_response.confirm();
@@ -314,8 +322,8 @@ impl<'a> Call<'a> {
         // Nobody reads an abandoned reply, so it is not recorded as the call's answer.
         let is_abandoned = self.status.is_abandoned.load(Relaxed);
         match success {
-            Success::Whole { body, seen, blocked, readings } => {
-                let (failure, settlement) = (blocked.then_some(Class::ContentFilter), lease.note_usage(*seen));
+            Success::Whole { body, usage, is_filtered, readings } => {
+                let (failure, settlement) = (is_filtered.then_some(Class::ContentFilter), lease.note_usage(*usage));
                 lease.finish(Some(ProviderFeedback { readings, verdict: Verdict::Accepted }), settlement);
                 if is_abandoned {
                     reporter.forget_answer();
@@ -327,8 +335,7 @@ impl<'a> Call<'a> {
                 Response::from_parts(head, Payload::Whole(body))
             }
             Success::Streaming(stream) => {
-                let relay =
-                    Relay::new(stream, lease, reporter, self.retries, self.api, self.engine.clock, store_response);
+                let relay = Relay::new(self, stream, lease, reporter);
                 Response::from_parts(head, Payload::Arriving(Box::pin(relay::UntilUsage(Some(relay)))))
             }
         }

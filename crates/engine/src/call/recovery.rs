@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use tidegate_policy::{Class, FailedAttempt, Requeue, RetryDecision, Verdict};
 
 use super::Call;
+use super::admission::TargetLimits;
 use super::attempt_error::{AttemptError, SdkAdvice};
 use super::idempotency::StoreResponse;
 use super::reporter::CallReporter;
-use super::retry::{TargetError, TargetLimits};
+use super::retry::TargetError;
 use super::upstream_request::{AskUsage, UpstreamRequest};
 use crate::denial::key_rejected_text;
 use crate::limiter::Lease;
-use crate::{Event, Observer};
 
 /// The SDKs finish their retries within this many seconds, so a call that has waited longer tells its SDK not to retry.
 const SDK_RETRY_WINDOW_SECS: f64 = 60.0;
@@ -41,7 +41,15 @@ impl Call<'_> {
     ) -> Result<AttemptError, Box<TargetError>> {
         let (engine, failure, profile) = (self.engine, attempt_error.failure, self.caller.profile);
         let (id, circuit, now) = (self.id, upstream.target.circuit, engine.limiter.now());
-        self.record_failure(upstream, &attempt_error, reporter);
+        if failure.class == Class::QuotaExhausted
+            && upstream.translator.is_none()
+            && let Some(reply) = attempt_error.provider_reply()
+        {
+            engine.quirks.note_exhaustion(&upstream.target, reply);
+        }
+        upstream.has_failed |= failure.class.is_outage();
+        reporter.mark_blameless(failure.class == Class::Auth && upstream.target.provider.key.is_some());
+
         let health = || engine.limiter.limiter_state().health(circuit, id);
         let backoff = upstream.failures.delay(&profile, &failure, &health(), engine.random(), now);
         let verdict = match upstream.is_key_rejected(&attempt_error) {
@@ -49,16 +57,15 @@ impl Call<'_> {
             false => self.retries.verdict(&failure, backoff),
         };
         let readings = std::mem::take(&mut attempt_error.readings);
-        let was_answered =
-            attempt_error.provider_reply().is_none() && attempt_error.seen.as_ref().is_some_and(|seen| seen.is_final);
-        attempt_error.seen.take().map(|seen| lease.note_usage(*seen));
+        let was_answered = attempt_error.provider_reply().is_none()
+            && attempt_error.usage.as_ref().is_some_and(|usage| usage.is_final);
+        attempt_error.usage.take().map(|usage| lease.note_usage(*usage));
         let requeue = lease.fail(verdict, readings, attempt_error.settlement(), backoff, &mut self.order);
         reporter.track(|progress| progress.last_charge = None);
         if self.status.is_abandoned.load(Relaxed) {
-            return Err(Box::new(TargetError {
-                can_fall_back: false,
-                ..*self.target_error(upstream, attempt_error, None, SdkAdvice::Stop)
-            }));
+            let mut error = self.target_error(upstream, attempt_error, None, SdkAdvice::Stop);
+            error.can_fall_back = false;
+            return Err(error);
         }
         if requeue == Requeue::NeverFits {
             attempt_error.failure = Class::TooLarge.into();
@@ -89,20 +96,19 @@ impl Call<'_> {
         let is_throttle = failure.class == Class::Throttled;
         let max_wait = if is_throttle { self.retries.allowance.max_wait() } else { self.caller.outage_wait };
         let decision = upstream.failures.judge(&profile, &attempt, &health, max_wait, now);
-        let wait_left = self.wait_left(limits);
-        let may_shorten_backoff =
-            limits.stop_waiting_at.is_none() && failure.wait.is_none() && !profile.attempts_configured;
+        let wait_left = limits.wait_left(&self.retries.allowance);
+        let may_shorten_backoff = !limits.has_fallback() && failure.wait.is_none() && !profile.attempts_configured;
         let delay =
             if may_shorten_backoff && wait_left >= MIN_LAST_WAIT_SECS { backoff.min(wait_left) } else { backoff };
         let should_fall_back = limits.reserved_attempts > 0
             && (attempts_left <= limits.reserved_attempts
                 || attempt_error.is_timeout()
                 || (failure.class.is_outage() && health.others_are_failing));
-        let skips_open_breaker = limits.stop_waiting_at.is_some() && engine.limiter.limiter_state().is_open(circuit);
+        let skips_open_breaker = limits.has_fallback() && engine.limiter.limiter_state().is_open(circuit);
         let leaves_target = should_fall_back || skips_open_breaker || (limits.is_revisit && failure.class.is_outage());
         if decision == RetryDecision::Retry && !leaves_target && delay <= wait_left {
-            reporter.observers.observe(&Event::Retrying { target: &upstream.target.label, delay });
-            if engine.wait(&mut self.retries, delay, upstream.body.len()).await {
+            let (target, body_bytes) = (&upstream.target.label, upstream.body.len());
+            if self.retries.back_off(engine, &reporter.observers, target, delay, body_bytes).await {
                 return Ok(attempt_error);
             }
         }
@@ -119,12 +125,8 @@ impl Call<'_> {
             && !health.is_down
             && (upstream.was_known_to_fail || upstream.failures.is_alone())
         {
-            engine.limiter.limiter_state().note_suspect_request(
-                circuit,
-                upstream.failures.status(),
-                waited.max(MIN_SUSPECT_SECS),
-                now,
-            );
+            let suspect_secs = waited.max(MIN_SUSPECT_SECS);
+            engine.limiter.limiter_state().note_suspect_request(circuit, upstream.failures.status(), suspect_secs, now);
         }
         let advice = match decision {
             RetryDecision::Retry if is_throttle => SdkAdvice::RetryAfter(backoff),
@@ -139,29 +141,12 @@ impl Call<'_> {
         Err(self.target_error(upstream, attempt_error, (decision == RetryDecision::Retry).then_some(backoff), advice))
     }
 
-    /// Records what later attempts and calls need to know about a failure.
-    fn record_failure(
-        &self,
-        upstream: &mut UpstreamRequest,
-        attempt_error: &AttemptError,
-        reporter: &mut CallReporter,
-    ) {
-        let (quirks, class) = (&self.engine.quirks, attempt_error.failure.class);
-        if let Some(reply) =
-            attempt_error.provider_reply().filter(|_| class == Class::QuotaExhausted && upstream.translator.is_none())
-        {
-            quirks.note_exhaustion(&upstream.target, reply);
-        }
-        upstream.has_failed |= class.is_outage();
-        reporter.mark_blameless(class == Class::Auth && upstream.target.provider.key.is_some());
-    }
-
     /// Builds the error for a target that the call gives up on. `retry_in` is set if the target could be retried after
     /// a wait.
     pub(super) fn target_error(
         &self,
         upstream: &UpstreamRequest,
-        attempt_error: AttemptError,
+        mut attempt_error: AttemptError,
         retry_in: Option<f64>,
         advice: SdkAdvice,
     ) -> Box<TargetError> {
@@ -178,13 +163,12 @@ impl Call<'_> {
         };
         let (why, worth_waiting) = (attempt_error.summary(), retry_in.is_some());
         let retry_in = retry_in.or(attempt_error.failure.wait);
-        let attempt_error = match upstream.is_key_rejected(&attempt_error) && !self.tracked {
-            true => attempt_error
-                .prefixed(&format!("Tidegate: {}. ", key_rejected_text(&upstream.target.label)))
-                .in_dialect(dialect),
-            false if upstream.translator.is_some() => attempt_error.in_dialect(dialect),
-            false => attempt_error,
-        };
+        if upstream.is_key_rejected(&attempt_error) && !self.status.is_tracked {
+            attempt_error.cause.insert_str(0, &format!("Tidegate: {}. ", key_rejected_text(&upstream.target.label)));
+            attempt_error.rewrite_body(dialect);
+        } else if upstream.translator.is_some() {
+            attempt_error.rewrite_body(dialect);
+        }
         let mut reply = attempt_error.into_reply(dialect, advice);
         // Store the error under any idempotency key: sending the request again could repeat a side effect, or would
         // fail in the same way.

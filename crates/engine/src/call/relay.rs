@@ -7,10 +7,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Body, Frame};
 use http_body_util::BodyExt;
-use tidegate_policy::{Class, MIN_OVERDUE, ProviderFeedback, Settlement, Time};
+use tidegate_policy::{MIN_OVERDUE, ProviderFeedback, Settlement, Time};
 use tidegate_wire::{Api, Dialect, error_event, keep_alive};
 
-use super::attempt_error::AttemptError;
+use super::Call;
+use super::attempt_error::{AttemptError, StreamedError};
 use super::idempotency::StoreResponse;
 use super::reporter::CallReporter;
 use super::retry_state::RetryState;
@@ -37,36 +38,29 @@ pub(super) struct Relay {
     retries: RetryState,
     api: Api,
     clock: Clock,
-    last_write: Time,
-    last_renewal: Time,
-    next_stall_check: Time,
+    last_write_at: Time,
+    last_renewal_at: Time,
+    next_stall_check_at: Time,
 }
 
 impl Relay {
-    pub fn new(
-        stream: Box<Stream>,
-        lease: Lease,
-        reporter: CallReporter,
-        retries: RetryState,
-        api: Api,
-        clock: Clock,
-        store_response: StoreResponse,
-    ) -> Relay {
-        let now = clock.now();
+    pub fn new(call: &Call, stream: Box<Stream>, lease: Lease, reporter: CallReporter) -> Relay {
+        let now = call.engine.clock.now();
         Relay {
             stream,
             unsettled: Some((lease, reporter)),
-            store_response,
-            retries,
-            api,
-            clock,
-            last_write: now,
-            last_renewal: now,
-            next_stall_check: now,
+            store_response: call.status.store_response.clone(),
+            retries: call.retries,
+            api: call.api,
+            clock: call.engine.clock,
+            last_write_at: now,
+            last_renewal_at: now,
+            next_stall_check_at: now,
         }
     }
 
-    fn close(&mut self) -> Option<(Lease, CallReporter, Settlement)> {
+    /// Notes the usage so far, and takes what is needed to settle the call. Returns `None` if it is already settled.
+    fn take_unsettled(&mut self) -> Option<(Lease, CallReporter, Settlement)> {
         let (mut lease, mut reporter) = self.unsettled.take()?;
         let settlement = lease.note_usage(self.stream.inspector.seen());
         if !self.stream.has_content {
@@ -76,7 +70,7 @@ impl Relay {
     }
 
     fn complete(&mut self) {
-        if let Some((lease, mut reporter, settlement)) = self.close() {
+        if let Some((lease, mut reporter, settlement)) = self.take_unsettled() {
             reporter.append_answer(&self.stream.ready);
             self.store_response.confirm();
             lease.finish(None, settlement);
@@ -84,28 +78,23 @@ impl Relay {
         }
     }
 
-    fn fail(&mut self, attempt_error: &AttemptError, event: Option<(Bytes, bool)>) {
+    fn fail(&mut self, attempt_error: &AttemptError, streamed: Option<StreamedError>) {
         let class = attempt_error.failure.class;
-        if let Some((lease, reporter, _)) = self.close() {
-            let verdict =
-                self.retries.verdict(&attempt_error.failure, self.retries.delay(&attempt_error.failure, 1, 0.0));
+        if let Some((lease, reporter, _)) = self.take_unsettled() {
+            let verdict = self.retries.final_verdict(&attempt_error.failure);
             lease.finish(Some(ProviderFeedback { readings: Vec::new(), verdict }), attempt_error.settlement());
             reporter.attempt_failed(self.retries.allowance.attempts, attempt_error);
             reporter.finish(Some(class), self.retries.allowance.waited);
         }
-        let (bytes, sdk_raises) = event.unwrap_or_default();
-        self.stream.ready.extend_from_slice(&bytes);
+        let StreamedError { events, sdk_raises } = streamed.unwrap_or_default();
+        self.stream.ready.extend_from_slice(&events);
         // Only our own error event is sure to make every Gemini client raise.
         if !sdk_raises || (self.api.dialect() == Dialect::Gemini && self.api != Api::Interactions) {
-            self.stream.ready.extend_from_slice(&own_error_event(self.api, class, attempt_error));
+            let prefix = if attempt_error.provider_reply().is_some() { "" } else { "Tidegate: " };
+            let message = format!("{prefix}{}", attempt_error.cause);
+            self.stream.ready.extend_from_slice(&error_event(self.api, class, &message));
         }
     }
-}
-
-fn own_error_event(api: Api, class: Class, attempt_error: &AttemptError) -> Bytes {
-    let message =
-        attempt_error.provider_message().map_or_else(|| format!("Tidegate: {}", attempt_error.cause), str::to_owned);
-    error_event(api, class, &message)
 }
 
 impl Body for Relay {
@@ -118,37 +107,37 @@ impl Body for Relay {
             return Poll::Ready(None);
         }
         let now = this.clock.now();
-        this.stream.pump(cx, now);
+        this.stream.read_available(cx, now);
         match this.stream.end.take() {
             Some(End::Complete) => this.complete(),
-            Some(End::Failed { attempt_error, event }) => this.fail(&attempt_error, event),
+            Some(End::Failed(attempt_error, streamed)) => this.fail(&attempt_error, streamed),
             None => {}
         }
         if let Some((lease, reporter)) = &mut this.unsettled {
             reporter.append_answer(&this.stream.ready);
-            let last_byte = this.stream.last_byte;
-            if last_byte - this.last_renewal >= CHECK_INTERVAL_SECS {
-                this.last_renewal = now;
+            let last_byte_at = this.stream.last_byte_at;
+            if last_byte_at - this.last_renewal_at >= CHECK_INTERVAL_SECS {
+                this.last_renewal_at = now;
                 lease.renew(this.stream.deadline().0.since(now) + LEASE_SLACK_SECS);
             }
-            this.next_stall_check = this.next_stall_check.max(last_byte + MIN_OVERDUE);
-            if now >= this.next_stall_check {
-                this.next_stall_check = now + CHECK_INTERVAL_SECS;
+            this.next_stall_check_at = this.next_stall_check_at.max(last_byte_at + MIN_OVERDUE);
+            if now >= this.next_stall_check_at {
+                this.next_stall_check_at = now + CHECK_INTERVAL_SECS;
                 // This call can no longer fall back, but detecting the stall lets later calls avoid the target.
                 lease.is_stuck(None);
             }
             // Send a keep-alive only if the provider sent something, so that the caller's own timeouts still work.
-            if this.stream.ready.is_empty() && last_byte - this.last_write >= KEEP_ALIVE_INTERVAL_SECS {
+            if this.stream.ready.is_empty() && last_byte_at - this.last_write_at >= KEEP_ALIVE_INTERVAL_SECS {
                 this.stream.ready.extend_from_slice(&keep_alive(this.api.dialect()));
             }
         }
         if !this.stream.ready.is_empty() {
-            this.last_write = now;
+            this.last_write_at = now;
             Poll::Ready(Some(Ok(Frame::data(this.stream.ready.split().freeze()))))
         } else if this.unsettled.is_none() {
             Poll::Ready(None)
         } else {
-            this.stream.wake_by(this.next_stall_check, cx, now);
+            this.stream.wake_by(this.next_stall_check_at, cx, now);
             Poll::Pending
         }
     }
@@ -164,10 +153,10 @@ impl Drop for Relay {
         if self.stream.inspector.is_complete() {
             self.complete();
         }
-        if let Some((lease, mut reporter, _)) = self.close() {
+        if let Some((lease, mut reporter, _)) = self.take_unsettled() {
             // Drop the lease first: that charges the call, and the reporter reports the charge.
             drop(lease);
-            if self.clock.now() - self.stream.last_byte >= CALLER_TIMEOUT_SECS {
+            if self.clock.now() - self.stream.last_byte_at >= CALLER_TIMEOUT_SECS {
                 reporter.forget_answer();
             }
         }
@@ -194,11 +183,11 @@ impl Body for UntilUsage {
 impl Drop for UntilUsage {
     fn drop(&mut self) {
         let lacks_usage = |relay: &mut Relay| {
-            relay.unsettled.is_some()
-                && relay.stream.inspector.is_complete()
-                && relay.stream.inspector.usage().is_none()
+            let inspector = &relay.stream.inspector;
+            relay.unsettled.is_some() && inspector.is_complete() && inspector.usage().is_none()
         };
-        if let Some((mut relay, runtime)) = self.0.take_if(lacks_usage).zip(tokio::runtime::Handle::try_current().ok())
+        if let Some(mut relay) = self.0.take_if(lacks_usage)
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn(tokio::time::timeout(USAGE_TIMEOUT, async move { while relay.frame().await.is_some() {} }));
         }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
 use tidegate_policy::{Charge, Class};
 
 use super::attempt_error::AttemptError;
@@ -16,7 +15,7 @@ use crate::{Event, Observer};
 /// A longer answer is neither cached nor compared for loop detection.
 const MAX_ANSWER_BYTES: usize = 512 << 10;
 
-pub(crate) struct CallReporter {
+pub(super) struct CallReporter {
     pub tracker: CallTracker,
     pub observers: Observers,
     /// The latest target. Empty until there is one.
@@ -30,19 +29,13 @@ pub(crate) struct CallReporter {
 
 impl CallReporter {
     pub fn new(observers: Observers, guarded: GuardedCall, tracker: CallTracker) -> CallReporter {
-        CallReporter {
-            tracker,
-            observers,
-            target: Arc::default(),
-            guarded: Some(guarded),
-            cache: None,
-            answer: Some(Vec::new()),
-        }
+        let answer = Some(Vec::new());
+        CallReporter { tracker, observers, target: Arc::default(), guarded: Some(guarded), cache: None, answer }
     }
 
     /// Moves the reporter out and leaves one that reports nothing, for a hedged attempt that continues after the call
     /// has its answer.
-    pub(super) fn take(&mut self) -> CallReporter {
+    pub fn take(&mut self) -> CallReporter {
         let silent = Observers { observer: Arc::new(|_: &Event| ()), call_observer: None };
         CallReporter {
             tracker: self.tracker.clone(),
@@ -55,11 +48,11 @@ impl CallReporter {
     }
 
     /// If `is_blameless`, the guards will not count this call's failure against its caller.
-    pub(super) fn mark_blameless(&mut self, is_blameless: bool) {
+    pub fn mark_blameless(&mut self, is_blameless: bool) {
         self.guarded.iter_mut().for_each(|guarded| guarded.blameless |= is_blameless);
     }
 
-    pub(super) fn set_target(&mut self, target: &Target) {
+    pub fn set_target(&mut self, target: &Target) {
         self.target = target.label.clone();
         if let Some(call_observer) = &self.observers.call_observer {
             call_observer.set_target(&target.label, Some(target.pool), target.provider);
@@ -70,17 +63,12 @@ impl CallReporter {
         change(&mut self.tracker.0.lock().0);
     }
 
-    pub(super) fn attempt_failed(&self, attempt: u32, attempt_error: &AttemptError) {
+    pub fn attempt_failed(&self, attempt: u32, attempt_error: &AttemptError) {
         self.track(|progress| progress.failed_attempts += 1);
-        let status: Option<StatusCode> = attempt_error.provider_reply().map(|reply| reply.status());
+        let status = attempt_error.provider_reply().map(|reply| reply.status());
         let (target, class) = (&*self.target, attempt_error.failure.class);
-        self.observers.observe(&Event::AttemptFailed {
-            target,
-            attempt,
-            class,
-            status,
-            cause: &attempt_error.cause_for_log(),
-        });
+        let cause = &attempt_error.cause_for_log();
+        self.observers.observe(&Event::AttemptFailed { target, attempt, class, status, cause });
     }
 
     /// Buffers the next part of the answer, as the caller receives it.

@@ -1,5 +1,5 @@
 //! Rewrites a batch's `results_url` to point at the gateway. Anthropic returns an absolute URL, and its SDKs send their
-//! key to it.
+//! API key to it.
 
 use http::header::{CONTENT_LENGTH, HOST};
 use http::request::Parts;
@@ -24,13 +24,10 @@ impl Engine {
     pub(super) async fn rewrite_results_urls(&self, reply: Reply, origin: &str, endpoint: &Endpoint) -> Reply {
         let (mut reply, json) = self.read_json(reply, endpoint).await;
         let Some(mut json) = json.and_then(|json| serde_json::from_slice::<Value>(&json).ok()) else { return reply };
-        let is_list = json["data"].is_array();
-        let batches = if is_list {
-            json["data"].as_array_mut().map(|list| &mut list[..])
-        } else {
-            Some(std::slice::from_mut(&mut json))
+        let batches = match json.get_mut("data") {
+            Some(Value::Array(list)) => list.as_mut_slice(),
+            _ => std::slice::from_mut(&mut json),
         };
-        let batches = batches.unwrap_or_default();
         for batch in batches.iter_mut().filter(|batch| batch["results_url"].is_string()) {
             batch["results_url"] =
                 format!("{origin}{BATCHES}/{}/results", batch["id"].as_str().unwrap_or_default()).into();

@@ -4,15 +4,16 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Bytes, BytesMut};
-use http::response::Parts;
 use http::{HeaderMap, Response};
 use http_body::Body;
 use tidegate_policy::Time;
-use tidegate_wire::{Api, Event, Framer, Signal, StreamInspector, StreamTranslator, TranslateError, classify};
+use tidegate_wire::{Event, Framer, Signal, StreamInspector, StreamTranslator, TranslateError, classify};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Sleep, sleep_until};
 
-use super::attempt_error::{AttemptError, Delivery};
+use super::attempt::Attempt;
+use super::attempt_error::{AttemptError, Delivery, StreamedError};
+use super::upstream_request::AskUsage;
 use crate::Clock;
 use crate::config::Deadlines;
 use crate::credentials::Secrets;
@@ -28,11 +29,8 @@ const CLOSE_TIMEOUT_SECS: f64 = 1.0;
 
 pub(super) enum End {
     Complete,
-    /// `event` is the provider's own error event, and whether the caller's SDK raises on it.
-    Failed {
-        attempt_error: AttemptError,
-        event: Option<(Bytes, bool)>,
-    },
+    /// Also holds the provider's own error event, if there is one that the caller can read.
+    Failed(AttemptError, Option<StreamedError>),
 }
 
 pub(super) struct Stream {
@@ -43,9 +41,8 @@ pub(super) struct Stream {
     pub ready: BytesMut,
     pub end: Option<End>,
     pub has_content: bool,
-    /// The last event has been seen.
-    closing: bool,
-    /// The usage chunk was asked for by us, not by the caller.
+    has_last_event: bool,
+    /// Only Tidegate needs the usage chunk, so it is not passed on.
     hide_usage: bool,
     /// Set if the caller speaks another dialect.
     translator: Option<StreamTranslator>,
@@ -57,46 +54,35 @@ pub(super) struct Stream {
     timer: Pin<Box<Sleep>>,
     /// When the timer fires, and the task that it wakes.
     armed: (Time, Waker),
-    pub last_byte: Time,
-    last_progress: Time,
+    pub last_byte_at: Time,
+    /// When the latest event other than a ping arrived.
+    last_progress_at: Time,
     finish_reasons: FinishReasons,
 }
 
-pub(super) struct StreamSetup {
-    pub api: Api,
-    pub hide_usage: bool,
-    pub translator: Option<StreamTranslator>,
-    pub secrets: Secrets,
-    pub deadlines: Deadlines,
-    pub clock: Clock,
-    pub sent: Time,
-    pub finish_reasons: FinishReasons,
-    /// The bytes of the stream that have been read already.
-    pub start: Bytes,
-}
-
 impl Stream {
-    pub fn new(download: Download, setup: StreamSetup) -> Box<Stream> {
-        let StreamSetup { api, hide_usage, translator, secrets, deadlines, clock, sent, finish_reasons, start } = setup;
+    /// `start` holds the bytes that have already been read from `download`.
+    pub fn new(&Attempt { call, upstream, sent, .. }: &Attempt, download: Download, start: Bytes) -> Box<Stream> {
+        let (engine, clock, deadlines) = (call.engine, call.engine.clock, upstream.deadlines);
         let mut stream = Box::new(Stream {
             download,
             framer: Framer::default(),
-            inspector: StreamInspector::new(api),
+            inspector: StreamInspector::new(upstream.api),
             ready: BytesMut::new(),
             end: None,
             has_content: false,
-            closing: false,
-            hide_usage,
-            translator,
+            has_last_event: false,
+            hide_usage: upstream.ask_usage == AskUsage::Yes && !call.status.is_tracked,
+            translator: upstream.translator.as_ref().map(|translator| translator.stream(engine.limiter.now())),
             translation_done: false,
-            secrets,
+            secrets: upstream.target.secrets.clone(),
             deadlines,
             clock,
             timer: Box::pin(sleep_until(clock.instant(sent + deadlines.first_content))),
             armed: (sent, Waker::noop().clone()),
-            last_byte: sent,
-            last_progress: sent,
-            finish_reasons,
+            last_byte_at: sent,
+            last_progress_at: sent,
+            finish_reasons: engine.quirks.finish_reasons(&upstream.target),
         });
         stream.inspector.ends_without_reason = stream.finish_reasons.are_never_given();
         if !start.is_empty() {
@@ -111,7 +97,7 @@ impl Stream {
 
     /// Reads all available data. The task is woken when more arrives, unless the stream has ended or its buffer is
     /// full.
-    pub fn pump(&mut self, cx: &mut Context, now: Time) {
+    pub fn read_available(&mut self, cx: &mut Context, now: Time) {
         while self.end.is_none() && !self.is_full() {
             match Pin::new(&mut self.download).poll_frame(cx) {
                 Poll::Ready(Some(Ok(frame))) => self.push_bytes(frame.data_ref().map_or(&[], |data| data), now),
@@ -122,11 +108,9 @@ impl Stream {
                     let mut rest = self.framer.finish();
                     if !rest.is_empty() {
                         // Clients discard an event that does not end with a blank line.
-                        rest.extend_from_slice(if rest.ends_with(b"\r\n\r") || rest.ends_with(b"\r\r") {
-                            b""
-                        } else {
-                            b"\n\n"
-                        });
+                        if !rest.ends_with(b"\r\n\r") && !rest.ends_with(b"\r\r") {
+                            rest.extend_from_slice(b"\n\n");
+                        }
                         self.handle_event(rest, now);
                     }
                     self.stop(AttemptError::broken("the provider's stream ended before its answer did".into()));
@@ -163,32 +147,32 @@ impl Stream {
         let Deadlines { first_content, silence, no_progress, .. } = self.deadlines;
         // A model that is thinking sends pings, so it must not time out sooner than one that sends nothing.
         let (silence, no_progress) = match self.has_content {
-            _ if self.closing => return after(self.last_progress, "", CLOSE_TIMEOUT_SECS),
+            _ if self.has_last_event => return after(self.last_progress_at, "", CLOSE_TIMEOUT_SECS),
             true => (silence, no_progress),
             false => (first_content, no_progress.max(first_content)),
         };
-        let silence = after(self.last_byte, "nothing for", silence);
-        let stall = after(self.last_progress, "only pings for", no_progress);
+        let silence = after(self.last_byte_at, "nothing for", silence);
+        let stall = after(self.last_progress_at, "only pings for", no_progress);
         if silence.0 <= stall.0 { silence } else { stall }
     }
 
     /// Ends the stream. It fails with `attempt_error` unless the answer is complete.
     fn stop(&mut self, attempt_error: AttemptError) {
-        if self.end.is_none() {
-            if self.inspector.is_complete() || self.inspector.lacks_reason {
-                self.finish_reasons.note(!self.inspector.lacks_reason);
-            }
-            let failure = if self.inspector.is_complete() {
-                self.finish_translation().err().map(AttemptError::untranslatable)
-            } else {
-                Some(attempt_error)
-            };
-            self.end = Some(failure.map_or(End::Complete, |attempt_error| End::Failed { attempt_error, event: None }));
+        if self.end.is_some() {
+            return;
         }
+        if self.inspector.is_complete() || self.inspector.lacks_reason {
+            self.finish_reasons.note(!self.inspector.lacks_reason);
+        }
+        let failure = match self.inspector.is_complete() {
+            true => self.finish_translation().err().map(AttemptError::untranslatable),
+            false => Some(attempt_error),
+        };
+        self.end = Some(failure.map_or(End::Complete, |attempt_error| End::Failed(attempt_error, None)));
     }
 
     fn push_bytes(&mut self, bytes: &[u8], now: Time) {
-        self.last_byte = now;
+        self.last_byte_at = now;
         self.framer.push(bytes);
         while let Some(event) = self.framer.next_event().filter(|_| self.end.is_none()) {
             self.handle_event(event, now);
@@ -200,18 +184,21 @@ impl Stream {
 
     fn handle_event(&mut self, bytes: BytesMut, now: Time) {
         let event = Event::parse(&bytes);
-        match if self.closing { Signal::Idle } else { self.inspector.inspect(&event) } {
+        match if self.has_last_event { Signal::Idle } else { self.inspector.inspect(&event) } {
             Signal::Idle if self.translation_done => return,
             Signal::Idle => {}
             Signal::UsageOnly if self.hide_usage => return,
-            Signal::Opening | Signal::UsageOnly => self.last_progress = now,
-            Signal::Content => (self.has_content, self.last_progress) = (true, now),
-            Signal::End => (self.has_content, self.closing, self.last_progress) = (true, true, now),
+            Signal::Opening | Signal::UsageOnly => self.last_progress_at = now,
+            Signal::Content => (self.has_content, self.last_progress_at) = (true, now),
+            Signal::End => {
+                self.has_last_event = true;
+                (self.has_content, self.last_progress_at) = (true, now);
+            }
             Signal::Garbled => {
                 return self.stop(AttemptError::broken("the provider's stream was cut short or garbled".into()));
             }
             Signal::Error { sdk_raises } => {
-                let (head, ()): (Parts, ()) = Response::new(()).into_parts();
+                let (head, ()) = Response::new(()).into_parts();
                 let provider_error = classify(head.status, &HeaderMap::new(), &event.data, now);
                 let raw_error = sdk_raises.then(|| Bytes::copy_from_slice(&event.data));
                 let body = raw_error.or(provider_error.unwrapped.clone()).unwrap_or_default();
@@ -219,24 +206,23 @@ impl Stream {
                 if self.has_content {
                     attempt_error.delivery = Delivery::Unknown;
                 }
-                let event = self
-                    .translator
-                    .is_none()
-                    .then(|| (Bytes::from(self.secrets.redact(&bytes).into_owned()), sdk_raises));
-                self.end = Some(End::Failed { attempt_error, event });
+                let redacted = || StreamedError { events: self.secrets.redact(&bytes).into_owned().into(), sdk_raises };
+                self.end = Some(End::Failed(attempt_error, self.translator.is_none().then(redacted)));
                 return;
             }
         }
         let Some(translator) = &mut self.translator else { return self.ready.unsplit(bytes) };
         let translated = translator.event(&event, &mut self.ready);
         // Finish the translation at the last event, so that the caller need not wait for the provider to disconnect.
-        if let Err(why) = translated.and_then(|()| if self.closing { self.finish_translation() } else { Ok(()) }) {
-            self.end = Some(End::Failed { attempt_error: AttemptError::untranslatable(why), event: None });
+        if let Err(why) = translated.and_then(|()| if self.has_last_event { self.finish_translation() } else { Ok(()) })
+        {
+            self.end = Some(End::Failed(AttemptError::untranslatable(why), None));
         }
     }
 
     fn finish_translation(&mut self) -> Result<(), TranslateError> {
-        self.translation_done = self.translator.is_some() || self.translation_done;
-        self.translator.take().map_or(Ok(()), |mut translator| translator.finish(&mut self.ready))
+        let Some(mut translator) = self.translator.take() else { return Ok(()) };
+        self.translation_done = true;
+        translator.finish(&mut self.ready)
     }
 }

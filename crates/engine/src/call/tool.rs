@@ -7,7 +7,7 @@ use tidegate_policy::{
     PoolId, PoolSpec, Profile, ProviderFeedback, QueuePosition, Request, Settlement, Usage, Verdict,
 };
 
-use super::breaker_wait::BreakerWait;
+use super::admission::{AdmissionWait, TargetLimits, pool_request};
 use super::{RetryState, denial};
 use crate::config::Kind;
 use crate::hash::short_hash;
@@ -28,8 +28,8 @@ pub struct ServiceRules {
 }
 
 impl ServiceRules {
-    pub fn new(name: &str, ceiling: ConfiguredLimits, breaker: BreakerRules) -> ServiceRules {
-        let pool = PoolSpec { name: name.into(), ceiling, preset: Kind::OpenaiCompatible.metering() };
+    pub fn new(name: &str, limits: ConfiguredLimits, breaker: BreakerRules) -> ServiceRules {
+        let pool = PoolSpec { name: name.into(), ceiling: limits, preset: Kind::OpenaiCompatible.metering() };
         ServiceRules { name: name.into(), id: short_hash([b"service", name.as_bytes()]), pool, breaker }
     }
 
@@ -67,19 +67,11 @@ impl ToolCall {
             state.configure(PoolId(service.id), &service.pool, now);
             state.set_breaker_rules(CircuitId(service.id), service.breaker);
         });
-        let (id, order) =
-            (limiter.new_call(), QueuePosition::new(profile.priority, short_hash([agent.as_bytes()]), limiter.now()));
+        let id = limiter.new_call();
+        let order = QueuePosition::new(profile.priority, short_hash([agent.as_bytes()]), limiter.now());
         let retries = RetryState::new(CallAllowance::new(profile, None, None), profile.retry);
-        ToolCall {
-            engine,
-            service,
-            id,
-            profile: Profile { attempts_configured: true, ..*profile },
-            order,
-            retries,
-            lease: None,
-            last_failure: None,
-        }
+        let profile = Profile { attempts_configured: true, ..*profile };
+        ToolCall { engine, service, id, profile, order, retries, lease: None, last_failure: None }
     }
 
     pub fn attempts(&self) -> u32 {
@@ -89,41 +81,25 @@ impl ToolCall {
     /// Waits until the tool may run.
     pub async fn begin(&mut self) -> Result<(), ToolError> {
         let (engine, service) = (&*self.engine, &*self.service);
-        let breaker_wait = BreakerWait::new(&self.profile, self.last_failure.is_some_and(Class::is_outage));
-        let (label, pool, spec) = (&service.name, PoolId(service.id), &|| service.pool.clone());
-        let request = |allowance: &CallAllowance, retry| {
-            let request = Request {
-                call: self.id,
-                account: Account { credential: 0, model: 0 },
-                circuit: CircuitId(service.id),
-                demand: Demand { output_cap: Some(0.0), ..Demand::default() },
-                order: self.order,
-                task: 0,
-                need: None,
-                retry,
-                has_fallback: false,
-                deadline: engine.limiter.now() + allowance.wait_left(),
-                lease: LEASE_SECS,
-                has_failed: false,
-                expects_long_reasoning: false,
-            };
-            let observers = &*engine.observer;
-            AdmissionRequest {
-                label,
-                observers,
-                pool,
-                spec,
-                request,
-                claim: None,
-                renewed_claim: &|| None,
-                body_bytes: 0,
-            }
+        let account = Account { credential: 0, model: 0 };
+        let demand = Demand { output_cap: Some(0.0), ..Demand::default() };
+        let request = pool_request(self.id, account, CircuitId(service.id), demand, self.order);
+        let spec = || service.pool.clone();
+        let new_request = || AdmissionRequest {
+            label: &service.name,
+            observers: &*engine.observer,
+            pool: PoolId(service.id),
+            spec: &spec,
+            request: Request { lease: LEASE_SECS, ..request },
+            claim: None,
+            renewed_claim: &|| None,
+            body_bytes: 0,
         };
-        let admission_error = match breaker_wait.admit(engine, &mut self.retries, request).await {
+        let wait = AdmissionWait::new(&self.profile, TargetLimits::default(), self.last_failure);
+        let admission_error = match wait.admit(engine, &mut self.retries, new_request).await {
             Ok(lease) => {
                 self.lease.insert(lease).mark_sent();
-                self.retries.allowance.attempts += 1;
-                engine.observer.observe(&Event::Sent { target: label, attempt: self.attempts() });
+                self.retries.start_attempt(&*engine.observer, &service.name);
                 return Ok(());
             }
             Err(AdmissionError::Breaker(BreakerError::NoRetryLeft { .. })) => return Err(ToolError::Failed),
@@ -144,25 +120,20 @@ impl ToolCall {
     /// Tells the pool and the breaker of a failure, and waits until the tool may run again.
     pub async fn failed(&mut self, failure: Failure, may_repeat: bool) -> Result<(), ToolError> {
         let (engine, attempt, target) = (&*self.engine, self.attempts(), &*self.service.name);
-        let Failure { class, .. } = failure;
+        let class = failure.class;
         self.last_failure = Some(class);
         // The tool's error message is left out, since it could contain anything.
         engine.observer.observe(&Event::AttemptFailed { target, attempt, class, status: None, cause: "" });
-        let delay = self.retries.delay(&failure, attempt, engine.random());
+        let delay = self.retries.backoff_secs(engine, &failure);
         let mut verdict = self.retries.verdict(&failure, delay);
         if let Verdict::Throttled { throttle, .. } = &mut verdict {
             throttle.is_certain = true;
         }
-        let settled = self
-            .lease
-            .take()
-            .map(|lease| lease.fail(verdict, Vec::new(), Settlement::Rejected, delay, &mut self.order));
-        let should_retry = may_repeat && class.is_retryable() && self.retries.allowance.attempts_left() > 0;
-        if settled.is_some() && should_retry && delay <= self.retries.allowance.wait_left() {
-            engine.observer.observe(&Event::Retrying { target, delay });
-            if engine.wait(&mut self.retries, delay, 0).await {
-                return self.begin().await;
-            }
+        let Some(lease) = self.lease.take() else { return Err(ToolError::Failed) };
+        lease.fail(verdict, Vec::new(), Settlement::Rejected, delay, &mut self.order);
+        let should_retry = may_repeat && class.is_retryable() && self.retries.has_attempts_left();
+        if should_retry && self.retries.back_off(engine, &*engine.observer, target, delay, 0).await {
+            return self.begin().await;
         }
         Err(ToolError::Failed)
     }

@@ -35,12 +35,10 @@ pub(super) struct UpstreamRequest<'a> {
     pub translator: Option<ResponseTranslator>,
     /// The fields that were dropped from the request for this target.
     pub dropped: Vec<String>,
-    /// Signed reasoning was dropped.
-    pub stripped: bool,
+    /// Signed reasoning was dropped from the request.
+    pub reasoning_dropped: bool,
     pub price: ModelPrice,
     pub ask_usage: AskUsage,
-    /// The caller gets a stream's usage chunk even if it did not ask for it.
-    pub shows_usage: bool,
     pub deadlines: Deadlines,
     pub failures: FailureHistory,
     /// An earlier attempt of this call failed at this provider.
@@ -111,10 +109,8 @@ impl<'a> Call<'a> {
             && !scan.wants_usage
             && target.provider.kind.needs_stream_usage_option()
             && !self.engine.quirks.refuses_usage(&target);
-        let (price, ask_usage) = (
-            self.engine.settings.price_of(target.provider, &target.model),
-            if asks_for_usage { AskUsage::Yes } else { AskUsage::No },
-        );
+        let ask_usage = if asks_for_usage { AskUsage::Yes } else { AskUsage::No };
+        let price = self.engine.settings.price_of(target.provider, &target.model);
         self.engine.billing.check_price(&self.caller, &target.label, &price)?;
         Ok(UpstreamRequest {
             deadlines: self.caller.deadlines(&self.engine.settings, target.provider),
@@ -124,10 +120,9 @@ impl<'a> Call<'a> {
             scan,
             translator: None,
             dropped: Vec::new(),
-            stripped: false,
+            reasoning_dropped: false,
             price,
             ask_usage,
-            shows_usage: self.tracked,
             failures: FailureHistory::default(),
             has_failed: false,
             was_known_to_fail: false,
@@ -161,7 +156,7 @@ impl<'a> Call<'a> {
         })?;
         let (mut head, mut endpoint) = (head.clone(), self.endpoint.clone());
         if api != self.api || !is_same_vendor || (endpoint.azure && provider.kind != Kind::Azure) {
-            // The caller's path does not apply here. Keep only the key, user agent and trace headers.
+            // The caller's path does not apply here. Keep only the API key, user agent and trace headers.
             let mut new_head =
                 Request::post(path_of(api, self.scan.demand.streamed)).body(()).map_err(invalid)?.into_parts().0;
             let kept = head.headers.iter().filter(|(name, _)| {
@@ -182,10 +177,8 @@ impl<'a> Call<'a> {
         }
         if intended_provider.is_none_or(|intended| intended.key.is_some()) {
             if provider.key.is_none() && provider.needs_key() {
-                return Err(Refusal::new(
-                    Class::Auth,
-                    "it has no key of its own, and the caller's is for another vendor",
-                ));
+                let message = "it has no key of its own, and the caller's is for another vendor";
+                return Err(Refusal::new(Class::Auth, message));
             }
             strip_credentials(&mut head);
             credential = 0;
@@ -202,7 +195,7 @@ impl<'a> Call<'a> {
         head: &Parts,
         route: &Route,
         step: &RouteTarget,
-        binding: &Binding,
+        binding: Binding,
     ) -> Result<UpstreamRequest<'a>, Refusal> {
         let (target, api) = self.route_target(head, route, step)?;
         let (body, translator, dropped) = match binding {
@@ -231,11 +224,7 @@ impl<'a> Call<'a> {
             Binding::Free => return self.build_request(target, api, self.body.clone(), self.scan.clone()).await,
         };
         let scan = scan_body(api, &body).await?;
-        Ok(UpstreamRequest {
-            translator,
-            dropped,
-            stripped: matches!(binding, Binding::Reasoning),
-            ..self.build_request(target, api, body, scan).await?
-        })
+        let upstream = self.build_request(target, api, body, scan).await?;
+        Ok(UpstreamRequest { translator, dropped, reasoning_dropped: binding == Binding::Reasoning, ..upstream })
     }
 }

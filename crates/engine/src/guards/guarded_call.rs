@@ -27,7 +27,7 @@ pub(crate) struct GuardedCall {
     pub blameless: bool,
 }
 
-fn combine<const N: usize>(parts: [u64; N]) -> u64 {
+fn hash_together<const N: usize>(parts: [u64; N]) -> u64 {
     short_hash([parts.map(u64::to_le_bytes).as_flattened()])
 }
 
@@ -39,15 +39,8 @@ impl GuardedCall {
             state.guards().update_running_count(call.agent, true);
             now
         });
-        GuardedCall {
-            limiter: limiter.clone(),
-            call,
-            user: None,
-            arrived,
-            compare_reply: None,
-            warning: None,
-            blameless: false,
-        }
+        let limiter = limiter.clone();
+        GuardedCall { limiter, call, user: None, arrived, compare_reply: None, warning: None, blameless: false }
     }
 
     /// Whether the answer has to be kept until the call ends.
@@ -56,7 +49,7 @@ impl GuardedCall {
     }
 
     /// Extracts what the guards need from the body, outside their lock.
-    pub fn read(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
+    pub fn read_body(&mut self, caller: &Caller, api: Api, body: &[u8], scan: &Scan) {
         let (call, now) = (&mut self.call, self.arrived);
         call.length = body.len() as u64;
         if let Some(user) = &scan.user {
@@ -68,12 +61,12 @@ impl GuardedCall {
         call.turn = history
             .repeated_turns()
             .filter(|turn| turn.repeats >= RepeatedTurn::MIN_REPEATS)
-            .map(|turn| RepeatedTurn { id: combine([owner, opening().unwrap_or(0), turn.id]), ..turn });
+            .map(|turn| RepeatedTurn { id: hash_together([owner, opening().unwrap_or(0), turn.id]), ..turn });
         let (needs_prompt, needs_conversation) = self.limiter.limiter_state().guards().digests_needed(call, now);
-        call.prompt = needs_prompt.then(|| combine([owner, prompt_digest(body, now)]));
+        call.prompt = needs_prompt.then(|| hash_together([owner, prompt_digest(body, now)]));
         if needs_conversation {
             let model = short_hash([scan.model.as_deref().unwrap_or_default().as_bytes()]);
-            call.conversation = opening().map(|opening| combine([owner, opening, model]));
+            call.conversation = opening().map(|opening| hash_together([owner, opening, model]));
             if call.spender == call.agent && !call.is_single_agent {
                 call.spender = call.conversation.unwrap_or(call.agent);
             }
@@ -121,7 +114,8 @@ impl GuardedCall {
         CallEnd { agent, caller, spender, prompt, conversation, arrived: self.arrived, cost, ..CallEnd::default() }
     }
 
-    pub fn end(&self, failure: Option<Class>, spent: Option<Charge>, answer: Option<&[u8]>) {
+    /// Tells the guards how the call ended, unless it failed through no fault of its caller.
+    pub fn end(&self, failure: Option<Class>, charge: Option<Charge>, answer: Option<&[u8]>) {
         let is_caller_error =
             matches!(failure, Some(Class::InvalidRequest | Class::Auth | Class::NotFound | Class::TooLarge));
         let overflowed = matches!(failure, Some(Class::ContextLength | Class::TooLarge));
@@ -141,7 +135,7 @@ impl GuardedCall {
             unauthorized,
             loop_fingerprint,
             turn: self.call.turn,
-            ..self.call_end(spent.unwrap_or_default())
+            ..self.call_end(charge.unwrap_or_default())
         };
         self.limiter.with_state(|state, now| state.observe(call_end, now));
     }
@@ -153,10 +147,10 @@ impl GuardedCall {
 
     /// Reports that the caller disconnected, and records the cost. If no answer had begun, the call is left out of loop
     /// detection, so that retrying it does not count as a repeat.
-    pub fn abandon(&self, spent: Charge, answer: Option<&[u8]>) {
+    pub fn abandon(&self, charge: Charge, answer: Option<&[u8]>) {
         let loop_fingerprint =
             answer.and_then(|answer| self.loop_fingerprint(|| Some(answer_digest(answer, self.arrived))));
-        let call_end = CallEnd { loop_fingerprint, ..self.call_end(spent) };
+        let call_end = CallEnd { loop_fingerprint, ..self.call_end(charge) };
         self.limiter.with_state(|state, now| state.observe(call_end, now));
     }
 }

@@ -1,5 +1,5 @@
-//! Decides whom a call is attributed to, and what a guard stops. A guard never stops a whole key, since many callers
-//! may share it.
+//! Decides whom a call is attributed to, and what a guard stops. A guard never stops a whole Tidegate key, since many
+//! callers may share it.
 
 use tidegate_policy::{CallStart, Culprit, Reason, Subject};
 
@@ -62,8 +62,9 @@ impl<'a> Names<'a> {
     }
 
     fn is_single_agent(&self) -> bool {
-        let is_key = self.caller.grant.as_ref().is_some_and(|grant| self.caller.agent.as_ref() == Some(&grant.name));
-        self.agent().is_some() && !is_key && self.narrowest_name().is_none_or(|(kind, _)| kind != "user")
+        let is_named_after_key =
+            self.caller.grant.as_ref().is_some_and(|grant| self.caller.agent.as_ref() == Some(&grant.name));
+        self.agent().is_some() && !is_named_after_key && self.narrowest_name().is_none_or(|(kind, _)| kind != "user")
     }
 
     pub fn agent_id(&self) -> u64 {
@@ -92,8 +93,8 @@ impl<'a> Names<'a> {
         // A looping agent or task is stopped entirely. If its request keeps being rejected, only that prompt or
         // conversation is stopped, so that it can send a corrected one.
         let is_rejected = matches!(reason, Reason::SameRejection { .. } | Reason::Overflow { .. });
-        let program = caller.filter(|(kind, _)| *kind != "user" && !is_rejected);
-        match (culprit, program) {
+        let agent_or_task_to_stop = caller.filter(|(kind, _)| *kind != "user" && !is_rejected);
+        match (culprit, agent_or_task_to_stop) {
             (Culprit::Prompt(id), None) => (hash_subject("prompt", id), call.caller),
             (Culprit::Conversation(id), None) => (hash_subject("conversation", id), call.caller),
             (Culprit::Spender, _) => match self.spender() {

@@ -49,12 +49,8 @@ impl HttpConnection {
     pub async fn open(io: Box<dyn Io>) -> hyper::Result<HttpConnection> {
         let (sender, connection) = handshake(TokioIo::new(io)).await?;
         let signal = Arc::new(WakeSignal { state: AtomicU8::new(WOKEN), task: Mutex::new(Waker::noop().clone()) });
-        Ok(HttpConnection {
-            sender,
-            driver: Some(Box::pin(connection.with_upgrades())),
-            waker: signal.clone().into(),
-            signal,
-        })
+        let waker = signal.clone().into();
+        Ok(HttpConnection { sender, driver: Some(Box::pin(connection.with_upgrades())), signal, waker })
     }
 
     fn drive(&mut self) {

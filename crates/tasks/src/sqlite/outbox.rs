@@ -31,8 +31,8 @@ impl SqliteClient {
         })
     }
 
-    /// Schedules a retry in `retry_secs`, or marks the notification as delivered if that is `None`. Retries go on for as
-    /// long as the item is open.
+    /// Schedules a retry in `retry_secs`, or marks the notification as delivered if that is `None`. Retries go on for
+    /// as long as the item is open.
     pub fn finish_notification(&self, claimed: &PendingNotification, retry_secs: Option<f64>) -> Result<(), Error> {
         let retry_at = retry_secs.map(|seconds| (self.clock)().0 + seconds);
         let update = "UPDATE items SET announce = ?2 WHERE position = ?1";

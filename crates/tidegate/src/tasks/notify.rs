@@ -22,7 +22,6 @@ fn notification(item: &Item) -> WebhookMessage {
 }
 
 /// Makes one delivery attempt. Temporal does the retrying.
-#[cfg(feature = "temporal")]
 pub(super) async fn send_notification(webhook_client: &WebhookClient, item: &Item) -> Result<(), String> {
     webhook_client.send(notification(item)).await
 }
@@ -39,7 +38,9 @@ impl Outbox for ItemOutbox {
 
     async fn claim(&mut self, claim_secs: f64) -> Result<Option<ClaimedMessage<Self::Entry>>, Error> {
         let (client, tasks) = (self.client.clone(), self.tasks.clone());
-        let Some(entry) = blocking(move || client.claim_notification(&tasks, claim_secs)).await? else { return Ok(None) };
+        let Some(entry) = blocking(move || client.claim_notification(&tasks, claim_secs)).await? else {
+            return Ok(None);
+        };
         Ok(Some(ClaimedMessage { message: notification(&entry.item), earlier_attempts: entry.tries, entry }))
     }
 
