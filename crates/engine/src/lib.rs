@@ -34,11 +34,10 @@ mod quirks;
 mod records;
 mod reply;
 mod route;
-mod shutdown;
 mod tracker;
 mod upstream;
 
-pub use alerts::WebhookClient;
+pub use alerts::{ClaimedMessage, Outbox, WebhookClient, WebhookMessage};
 pub use billing::{BudgetStatus, CallObserverFactory, SocketMeter};
 pub use cache::{Embed, EmbedderLoader};
 pub use call::{Forecast, ForecastRequest, ServiceRules, ToolCall, ToolError};
