@@ -40,8 +40,8 @@ fn retry_when_busy(tries: i32) -> bool {
 
 fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause> {
     let pending = |connection: &Connection| -> Result<_, Cause> {
-        let (format, latest) =
-            (connection.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))?, migrations.len());
+        let format: u32 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        let latest = migrations.len();
         let too_new_error =
             || format!("written by a newer Tidegate (format {format}; this one reads up to {latest})").into();
         migrations.get(format as usize..).ok_or_else(too_new_error)
@@ -77,8 +77,7 @@ fn connect(path: &Path, schema: Schema) -> Result<Connection, Cause> {
     let mut connection = Connection::open(path)?;
     if schema.synced { connection.busy_handler(Some(retry_when_busy)) } else { connection.busy_timeout(BUSY_TIMEOUT) }?;
     connection.set_prepared_statement_cache_capacity(64);
-    // Retry by hand: processes that start together race to switch to WAL mode, and SQLite's busy timeout does not cover
-    // it.
+    // Processes that start together race to switch to WAL mode, and SQLite's busy timeout does not retry this step.
     let mut tries = 0..100;
     while let Err(error) = connection.pragma_update(None, "journal_mode", "WAL") {
         if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || tries.next().is_none() {
@@ -122,12 +121,10 @@ impl Database {
     /// Runs `work` on the connection. Blocks, and delays any fork until `work` is done.
     pub fn with<T>(&self, work: impl FnOnce(&mut Connection) -> T) -> Result<T, StoreError> {
         let _fork_guard = fork::block_forks();
-        let slot = if self.schema.synced {
-            Some(self.connection.lock())
-        } else {
-            self.connection.try_lock_for(2 * BUSY_TIMEOUT)
+        let mut slot = match self.schema.synced {
+            true => self.connection.lock(),
+            false => self.connection.try_lock_for(2 * BUSY_TIMEOUT).ok_or_else(|| self.error("the store is busy"))?,
         };
-        let mut slot = slot.ok_or_else(|| self.error("the store is busy"))?;
         let connection =
             slot.take().map_or_else(|| connect(&self.path, self.schema), Ok).map_err(|cause| self.error(cause))?;
         Ok(work(slot.insert(connection)))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use rusqlite::{Connection, OptionalExtension, Params, TransactionBehavior, params};
 use tidegate_policy::{Replica, Time};
 
 use crate::{
@@ -57,6 +57,10 @@ impl Sqlite {
         let run = move || database.with(|connection| work(connection, wall()))?.map_err(|error| database.error(error));
         tokio::task::spawn_blocking(run).await.unwrap_or_else(|error| Err(self.database.error(error)))
     }
+}
+
+fn execute_cached(connection: &Connection, statement: &str, values: impl Params) -> rusqlite::Result<usize> {
+    connection.prepare_cached(statement)?.execute(values)
 }
 
 fn read_record(connection: &Connection, key: &str, now: Time) -> rusqlite::Result<Option<Vec<u8>>> {
@@ -126,12 +130,10 @@ impl Store for Sqlite {
             if found != old {
                 return Ok(Swap::Found(found));
             }
-            transaction
-                .prepare_cached("DELETE FROM records WHERE key = ?1 OR expires <= ?2")?
-                .execute(params![key, now.0])?;
+            execute_cached(&transaction, "DELETE FROM records WHERE key = ?1 OR expires <= ?2", (&key, now.0))?;
             if let Some(body) = new {
-                let mut insert = transaction.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3)")?;
-                insert.execute(params![key, now.0 + ttl.as_secs_f64(), body])?;
+                let expires = now.0 + ttl.as_secs_f64();
+                execute_cached(&transaction, "INSERT INTO records VALUES (?1, ?2, ?3)", (&key, expires, body))?;
             }
             transaction.commit().map(|()| Swap::Done)
         })
@@ -155,25 +157,13 @@ impl Store for Sqlite {
         let (key, size, body) = (key.to_owned(), (body.len() + ENTRY_OVERHEAD_BYTES) as i64, body.to_vec());
         self.run(move |connection, now| {
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            transaction
-                .prepare_cached("DELETE FROM capped WHERE name = ?1 AND key = ?2")?
-                .execute(params![table.name, key])?;
+            execute_cached(&transaction, "DELETE FROM capped WHERE name = ?1 AND key = ?2", (table.name, &key))?;
             let evict = "
                 DELETE FROM capped WHERE rowid = (SELECT rowid FROM capped WHERE name = ?1 ORDER BY expires LIMIT 1)
                 AND (expires <= ?2 OR (SELECT size FROM capped_sizes WHERE name = ?1) > ?3)";
-            while transaction.prepare_cached(evict)?.execute(params![
-                table.name,
-                now.0,
-                table.max_bytes as i64 - size
-            ])? > 0
-            {}
-            transaction.prepare_cached("INSERT INTO capped VALUES (?1, ?2, ?3, ?4, ?5)")?.execute(params![
-                table.name,
-                key,
-                now.0 + ttl.as_secs_f64(),
-                size,
-                body
-            ])?;
+            while execute_cached(&transaction, evict, (table.name, now.0, table.max_bytes as i64 - size))? > 0 {}
+            let row = (table.name, key, now.0 + ttl.as_secs_f64(), size, body);
+            execute_cached(&transaction, "INSERT INTO capped VALUES (?1, ?2, ?3, ?4, ?5)", row)?;
             transaction.commit()
         })
         .await

@@ -1,19 +1,22 @@
 //! One connection to the current primary. Any failure drops it, and the next command reconnects.
+//!
+//! The `redis` crate's `ConnectionManager` stays with one address. Its `SentinelClient` has fixed timeouts, opens a new
+//! connection to the primary on every lookup, and does not notice a failover on a connection that is already open.
 
+use std::io;
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, cmd};
+use redis::{AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisResult, cmd};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
 use super::RedisAddress;
 use crate::StoreError;
 
-/// How long one host has to accept a connection and answer. It is short, so that a dead host leaves time to try the
-/// next.
+/// How long one host has to connect and answer. It is short, so that a dead host leaves time to try the next.
 const HOST_TIMEOUT: Duration = Duration::from_millis(700);
 /// A demoted primary goes on accepting writes for a while, so the sentinels are asked again this often.
 const SENTINEL_RECHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,8 +51,8 @@ async fn connect(url: &str) -> RedisResult<MultiplexedConnection> {
     Client::open(url)?.get_multiplexed_async_connection_with_config(&config).await
 }
 
-fn timed_out() -> RedisError {
-    std::io::Error::new(std::io::ErrorKind::TimedOut, "no answer in time").into()
+async fn within<T>(time_limit: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
+    timeout(time_limit, work).await.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "no answer in time"))?
 }
 
 impl Connection {
@@ -64,7 +67,7 @@ impl Connection {
                 RedisConnection::Cluster(mut connection) => command.query_async(&mut connection).await,
             }
         };
-        timeout(time_limit, run).await.unwrap_or_else(|_| Err(timed_out())).map_err(|error| {
+        within(time_limit, run).await.map_err(|error| {
             if let Ok(mut state) = self.state.try_lock() {
                 (state.open, state.sentinel) = (None, None);
             }
@@ -76,18 +79,16 @@ impl Connection {
 
     async fn connection(&self) -> RedisResult<RedisConnection> {
         let state = &mut *self.state.lock().await;
-        if let Some(open) = state
-            .open
-            .as_mut()
-            .filter(|open| self.address.primary.is_none() || open.checked_at.elapsed() < SENTINEL_RECHECK_INTERVAL)
+        if let Some(open) = &state.open
+            && (self.address.primary.is_none() || open.checked_at.elapsed() < SENTINEL_RECHECK_INTERVAL)
         {
             return Ok(open.connection.clone());
         }
         state.connect_attempts += 1;
         let mut host = self.address.hosts[state.connect_attempts % self.address.hosts.len()].clone();
         if let Some(name) = &self.address.primary {
-            let lookup = timeout(HOST_TIMEOUT, self.primary(&mut state.sentinel, &host, name)).await;
-            host = match (lookup.unwrap_or_else(|_| Err(timed_out())), &state.open) {
+            let lookup = within(HOST_TIMEOUT, self.find_primary(&mut state.sentinel, &host, name)).await;
+            host = match (lookup, &state.open) {
                 (Ok(primary), _) => primary,
                 // Keep a working primary even if the sentinel fails.
                 (Err(_), Some(open)) => open.host.clone(),
@@ -102,7 +103,12 @@ impl Connection {
         Ok(connection)
     }
 
-    async fn primary(&self, cached: &mut Option<MultiplexedConnection>, host: &str, name: &str) -> RedisResult<String> {
+    async fn find_primary(
+        &self,
+        cached: &mut Option<MultiplexedConnection>,
+        host: &str,
+        name: &str,
+    ) -> RedisResult<String> {
         let [with_login, without_login] = self.address.sentinel_urls(host);
         let mut sentinel = match cached.take() {
             Some(sentinel) => sentinel,

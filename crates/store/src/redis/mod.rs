@@ -40,8 +40,7 @@ const SWAP: &str = "
     local found = redis.call('GET', KEYS[1]) or ''
     if found ~= ARGV[1] then return found end
     if ARGV[2] == '' then redis.call('DEL', KEYS[1]) else redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[3]) end";
-// A capped table is a Redis hash of bodies plus a sorted set of their expiry times. The hash's field "" holds the total
-// size.
+// A capped table is a hash of bodies plus a sorted set of their expiry times. The hash's field "" is the total size.
 const GET_CAPPED: &str = "
     local time = redis.call('TIME')
     if tonumber(redis.call('ZSCORE', KEYS[2], ARGV[1]) or 0) > time[1] * 1e6 + time[2] then
@@ -122,12 +121,8 @@ impl Store for Redis {
             after != Position::default() && entries.first().is_some_and(|(id, ..)| parse_stream_id(id) > after);
         let read =
             |(id, author, number, body): Entry| (parse_stream_id(&id), Batch { author: Replica(author), number, body });
-        let batches = entries
-            .into_iter()
-            .map(read)
-            .filter(|(position, _)| *position > after)
-            .take(MAX_BATCHES_PER_READ)
-            .collect();
+        let unread = entries.into_iter().map(read).filter(|(position, _)| *position > after);
+        let batches = unread.take(MAX_BATCHES_PER_READ).collect();
         Ok(Tail { epoch, now: Time(seconds + micros / 1e6), batches, rewound, trimmed })
     }
 
