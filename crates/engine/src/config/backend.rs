@@ -1,5 +1,4 @@
-//! The settings of a backend that a program creates through the library: which provider it calls, and with which API
-//! key.
+//! The settings of a library backend: which provider it calls, and with which API key.
 
 use http::HeaderMap;
 use tidegate_wire::{Api, Dialect, Translation};
@@ -72,11 +71,7 @@ impl BackendTarget {
         };
         let has_other_key = |provider: &&Provider| {
             let backend_key = self.key.as_deref().and_then(|key| Key::new(provider.kind, "", key.trim()));
-            provider
-                .key
-                .as_ref()
-                .zip(backend_key)
-                .is_some_and(|(configured, backend_key)| configured.header() != backend_key.header())
+            matches!((&provider.key, backend_key), (Some(configured), Some(own)) if configured.header() != own.header())
         };
         let configured = settings.providers.iter().filter(has_same_address).min_by_key(has_other_key);
         let kind = if vendor == Kind::Openai { Kind::at(&base) } else { vendor };

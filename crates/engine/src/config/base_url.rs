@@ -25,7 +25,7 @@ pub struct BaseUrl {
     path: String,
     /// In OpenAI calls, `path` replaces the request's `/v1` prefix, even if `path` has no version segment.
     versioned: bool,
-    default: bool,
+    is_default: bool,
 }
 
 impl FromStr for BaseUrl {
@@ -48,7 +48,7 @@ impl FromStr for BaseUrl {
             return Err(BaseUrlError::Operation(operation));
         }
         let origin = format!("{scheme}://{authority}").parse().map_err(|_| BaseUrlError::Malformed)?;
-        Ok(BaseUrl { origin, versioned: path.split('/').any(is_version), path, default: false })
+        Ok(BaseUrl { origin, versioned: path.split('/').any(is_version), path, is_default: false })
     }
 }
 
@@ -69,12 +69,12 @@ impl BaseUrl {
     }
 
     pub(super) fn marked_default(self) -> BaseUrl {
-        BaseUrl { default: true, ..self }
+        BaseUrl { is_default: true, ..self }
     }
 
     /// Whether this is a vendor's default address, as opposed to a configured one.
     pub(crate) fn is_default(&self) -> bool {
-        self.default
+        self.is_default
     }
 
     pub fn origin(&self) -> &Uri {

@@ -3,11 +3,14 @@
 use std::fmt::{self, Display, Formatter};
 
 use jiff::civil::date;
-use tidegate_policy::{BreakerRules, Budget, InputBasis, Price, Refill, ResetTimeZone, Spender, TokenRule};
+use tidegate_policy::{
+    BreakerRules, Budget, GuardRules, InputBasis, Price, Refill, ResetTimeZone, RetryPolicy, Spender, TokenRule,
+};
 
 use super::prices::TABLE;
 use super::{
-    BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, Settings, UnknownModels, size_text,
+    BudgetRule, CacheMode, CacheSettings, Embedding, LimitGroup, Provider, RouteTarget, Settings, UnknownModels,
+    size_text,
 };
 use crate::budget_text::budget_text;
 use crate::wall_time;
@@ -46,33 +49,21 @@ impl Display for Settings {
         for rule in &self.prices {
             let Price { input, cache_read, cache_write, output, .. } = rule.price.price;
             writeln!(f, "price of {}", rule.models)?;
-            writeln!(
-                f,
-                "  a million tokens: ${input} in, ${cache_read} read from cache, ${cache_write} cached, ${output} out"
-            )?;
+            let cache = format!("${cache_read} read from cache, ${cache_write} cached");
+            writeln!(f, "  a million tokens: ${input} in, {cache}, ${output} out")?;
         }
-        self.describe_routes_and_guards(f)?;
-        writeln!(f, "alerts")?;
-        writeln!(
-            f,
-            "  webhook        {}",
-            self.webhook.as_ref().map_or("none".into(), |webhook| format!("{webhook:?}"))
-        )?;
+        self.describe_routes(f)?;
+        self.describe_breaker_and_guards(f)?;
+        let webhook = self.webhook.as_ref().map_or("none".into(), |webhook| format!("{webhook:?}"));
+        writeln!(f, "alerts\n  webhook        {webhook}")?;
         writeln!(f, "  saturated      after {:?}", self.saturated_after)?;
         for (name, profile) in &self.profiles {
-            let retry = profile.retry;
+            let RetryPolicy { max_retries, backoff, factor, max_backoff, jitter, respect_retry_after } = profile.retry;
             writeln!(f, "profile {name}")?;
             writeln!(f, "  queue          {}, for at most {:?}", profile.priority.name(), profile.max_wait)?;
-            writeln!(
-                f,
-                "  retries        {}, after {:?} growing {}-fold to {:?}, plus up to {:?}; Retry-After is {}",
-                retry.max_retries,
-                retry.backoff,
-                retry.factor,
-                retry.max_backoff,
-                retry.jitter,
-                if retry.respect_retry_after { "respected" } else { "ignored" },
-            )?;
+            let delays = format!("after {backoff:?} growing {factor}-fold to {max_backoff:?}, plus up to {jitter:?}");
+            let retry_after = if respect_retry_after { "respected" } else { "ignored" };
+            writeln!(f, "  retries        {max_retries}, {delays}; Retry-After is {retry_after}")?;
             if profile.outlasts_outages() {
                 writeln!(f, "  outages        are waited out")?;
             }
@@ -103,46 +94,46 @@ impl Settings {
         }
     }
 
-    fn describe_routes_and_guards(&self, f: &mut Formatter) -> fmt::Result {
+    fn describe_routes(&self, f: &mut Formatter) -> fmt::Result {
+        let CacheSettings { max_entries, ttl, similarity, embedding } = &self.cache;
+        let (Embedding::Local(embedder) | Embedding::Provider(embedder)) = embedding;
         for (name, route) in &self.routes {
             writeln!(f, "route {name}")?;
-            for target in &route.targets {
-                let (provider, model) = (&self.providers[target.provider], &target.model);
-                writeln!(
-                    f,
-                    "  target {:<8}{}/{model}{}",
-                    target.tier + 1,
-                    provider.name,
-                    self.target_note(provider, model)
-                )?;
+            for RouteTarget { provider, model, tier } in &route.targets {
+                let provider = &self.providers[*provider];
+                let note = self.target_note(provider, model);
+                writeln!(f, "  target {:<8}{}/{model}{note}", tier + 1, provider.name)?;
             }
             writeln!(f, "  fallback_after {:?}", route.fallback_after)?;
-            writeln!(
-                f,
-                "  reasoning      {}",
-                if route.drop_reasoning { "is dropped so that a call can move" } else { "ties a call to its target" }
-            )?;
-            let CacheSettings {
-                max_entries,
-                ttl,
-                similarity,
-                embedding: Embedding::Local(model) | Embedding::Provider(model),
-            } = &self.cache;
-            match route.cache {
-                None => writeln!(f, "  cache          none"),
-                Some(CacheMode::Exact) => writeln!(f, "  cache          exact; {max_entries} answers for {ttl:?}"),
-                Some(CacheMode::Semantic) => writeln!(
-                    f,
-                    "  cache          semantic by {model}, from {similarity}; {max_entries} answers for {ttl:?}"
-                ),
-            }?;
+            let reasoning =
+                if route.drop_reasoning { "is dropped so that a call can move" } else { "ties a call to its target" };
+            writeln!(f, "  reasoning      {reasoning}")?;
+            let capacity = format!("{max_entries} answers for {ttl:?}");
+            let cache = match route.cache {
+                None => "none".into(),
+                Some(CacheMode::Exact) => format!("exact; {capacity}"),
+                Some(CacheMode::Semantic) => format!("semantic by {embedder}, from {similarity}; {capacity}"),
+            };
+            writeln!(f, "  cache          {cache}")?;
         }
+        Ok(())
+    }
+
+    fn describe_breaker_and_guards(&self, f: &mut Formatter) -> fmt::Result {
         let BreakerRules { enabled, failures, failure_rate, min_calls, window, cooldown } = self.breaker;
         let opens = format!(
             "for {cooldown}s, after {failures} failures in a row or {failure_rate} of {min_calls} or more calls in {window}s"
         );
         writeln!(f, "breaker\n  opens          {}", if enabled { &opens } else { "never" })?;
-        super::guards::describe(&self.guards, f)
+
+        let GuardRules { cooldown, window, polling_gap, min_calls, warm_up, min_usd, waste_usd, .. } = self.guards;
+        writeln!(f, "guards\n  cooldown       {cooldown}s\n  waste          ${waste_usd}")?;
+        let loop_text = |calls| format!("{calls} calls without progress, under {polling_gap}s apart");
+        let error_text = |rate| format!("{rate} of {min_calls} or more calls in {window}s");
+        let cost_text = |factor| format!("{factor} times the usual and over ${min_usd} in {window}s, after {warm_up}s");
+        writeln!(f, "  loop           {}", self.guards.loop_calls.map_or("off".into(), loop_text))?;
+        writeln!(f, "  error_rate     {}", self.guards.error_rate.map_or("off".into(), error_text))?;
+        writeln!(f, "  cost_velocity  {}", self.guards.velocity.map_or("off".into(), cost_text))
     }
 }
 
@@ -185,16 +176,15 @@ impl Display for Provider {
 impl Display for LimitGroup {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         writeln!(f, "  limits shared by {}", self.name())?;
-        for (limit, refill) in &self.ceiling.rates {
-            match refill {
-                Refill::Continuous { burst } => {
-                    writeln!(f, "    {limit}, refilled continuously, {burst}s' worth at once")
-                }
-                Refill::Window => writeln!(f, "    {limit}, in any 60s"),
-                Refill::AtMidnight(ResetTimeZone::Utc) => writeln!(f, "    {limit}, from midnight UTC"),
-                Refill::AtMidnight(ResetTimeZone::Pacific) => writeln!(f, "    {limit}, from midnight Pacific time"),
-            }?;
+        for (limit, refill) in &self.limits.rates {
+            let refill = match refill {
+                Refill::Continuous { burst } => &format!("refilled continuously, {burst}s' worth at once"),
+                Refill::Window => "in any 60s",
+                Refill::AtMidnight(ResetTimeZone::Utc) => "from midnight UTC",
+                Refill::AtMidnight(ResetTimeZone::Pacific) => "from midnight Pacific time",
+            };
+            writeln!(f, "    {limit}, {refill}")?;
         }
-        self.ceiling.concurrency.map_or(Ok(()), |limit| writeln!(f, "    {limit} calls at once"))
+        self.limits.concurrency.map_or(Ok(()), |limit| writeln!(f, "    {limit} calls at once"))
     }
 }

@@ -25,7 +25,7 @@ pub(super) struct File {
     pub routes: BTreeMap<Spanned<String>, Route>,
     pub cache: Cache,
     pub breaker: Breaker,
-    pub guards: super::guards::Guards,
+    pub guards: Guards,
 }
 
 #[derive(Default, Deserialize)]
@@ -184,4 +184,29 @@ pub(super) struct Breaker {
     pub min_calls: Option<Count>,
     pub window: Option<Spanned<Seconds>>,
     pub cooldown: Option<Spanned<Seconds>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Guard {
+    Loop,
+    ErrorRate,
+    CostVelocity,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Guards {
+    #[serde(default)]
+    pub off: Vec<Guard>,
+    pub cooldown: Option<Spanned<Seconds>>,
+    pub window: Option<Spanned<Seconds>>,
+    pub loop_calls: Option<Count>,
+    pub polling_gap: Option<Spanned<Seconds>>,
+    pub error_rate: Option<Spanned<f64>>,
+    pub min_calls: Option<Count>,
+    pub cost_factor: Option<Spanned<f64>>,
+    pub warm_up: Option<Spanned<Seconds>>,
+    pub min_usd: Option<Dollars>,
+    pub waste_usd: Option<Dollars>,
 }

@@ -54,11 +54,10 @@ impl Key {
         let (source, paths) = (path.display().to_string(), vec![path.clone()]);
         let load = move || {
             let text = read_text(&path)?;
-            let secret = Some(text.trim())
-                .filter(|secret| !secret.is_empty() && !secret.trim_end_matches('=').contains(['=', ' ', '"']));
-            secret
-                .and_then(|secret| header(kind, secret))
-                .ok_or_else(|| format!("{} must hold the key and nothing else", path.display()))
+            let secret = text.trim();
+            let is_bare_key = !secret.is_empty() && !secret.trim_end_matches('=').contains(['=', ' ', '"']);
+            let header = header(kind, secret).filter(|_| is_bare_key);
+            header.ok_or_else(|| format!("{} must hold the key and nothing else", path.display()))
         };
         let secret = Secret::InFile(Arc::new(WatchedFiles::open(paths, load)?));
         Ok(Key { source, identity: short_hash([b"file", configured_path.as_bytes()]), secret })

@@ -2,7 +2,6 @@
 
 mod backend;
 mod base_url;
-mod breaker;
 mod describe;
 pub mod environment;
 mod file;
@@ -51,7 +50,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The file of Tidegate keys.
     pub keys: Option<PathBuf>,
-    /// A certificate chain and its private key.
+    /// The files of a certificate chain and of its private key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub data_dir: Option<PathBuf>,
     /// If set, shared state goes to Redis instead of the data directory.
@@ -114,7 +113,7 @@ pub struct Provider {
 pub struct LimitGroup {
     pub models: Vec<WildMatch>,
     /// The rate and concurrency limits that the file sets for these models.
-    pub ceiling: ConfiguredLimits,
+    pub limits: ConfiguredLimits,
     /// A hash of the provider's name and the model patterns.
     pub(crate) name_hash: u64,
 }
@@ -137,15 +136,14 @@ impl Provider {
 
     /// A provider that is not in the configuration file, with the defaults of its kind.
     fn implied(name: &str, kind: Kind, base: BaseUrl) -> Provider {
-        let (name, metering) = (name.to_owned(), kind.metering());
         Provider {
-            name,
+            name: name.to_owned(),
             configured: false,
             keeps_paths: false,
             kind,
             base,
             key: None,
-            metering,
+            metering: kind.metering(),
             exact_tokens: false,
             limits: Vec::new(),
             timeouts: Timeouts::default(),
@@ -220,8 +218,8 @@ impl Settings {
         }
         for kind in [Kind::OpenaiCompatible, Kind::Azure, Kind::Anthropic, Kind::Gemini] {
             if !self.serves(kind) {
-                self.providers
-                    .push(Provider { keeps_paths: true, ..Provider::implied("upstream", kind, upstream.clone()) });
+                let provider = Provider::implied("upstream", kind, upstream.clone());
+                self.providers.push(Provider { keeps_paths: true, ..provider });
             }
         }
     }

@@ -23,7 +23,7 @@ impl Provider {
 
     pub(crate) fn group_pool_spec(&self, group: &LimitGroup) -> PoolSpec {
         let name = format!("{}/{}", self.name, group.name());
-        PoolSpec { name, ceiling: group.ceiling.clone(), preset: self.metering }
+        PoolSpec { name, ceiling: group.limits.clone(), preset: self.metering }
     }
 }
 
@@ -40,14 +40,13 @@ impl Settings {
                 };
                 models.split(", ").any(overlaps_pattern)
             };
-            let ceiling =
-                if provider.limits.iter().any(overlaps) { spec.ceiling.clone() } else { ConfiguredLimits::default() };
-            Some((id, PoolSpec { ceiling, preset: provider.metering, ..spec }))
+            let keeps_limits = provider.limits.iter().any(overlaps);
+            let limits = if keeps_limits { spec.ceiling.clone() } else { ConfiguredLimits::default() };
+            Some((id, PoolSpec { ceiling: limits, preset: provider.metering, ..spec }))
         });
-        let groups =
-            self.providers.iter().flat_map(|provider| provider.limits.iter().map(move |group| (provider, group)));
-        revised
-            .chain(groups.map(|(provider, group)| (provider.group_pool_id(group), provider.group_pool_spec(group))))
-            .collect()
+        let configured = self.providers.iter().flat_map(|provider| {
+            provider.limits.iter().map(|group| (provider.group_pool_id(group), provider.group_pool_spec(group)))
+        });
+        revised.chain(configured).collect()
     }
 }

@@ -35,6 +35,18 @@ impl ModelPrice {
     pub(crate) fn max_output_or_default(&self) -> u64 {
         self.max_output.unwrap_or(UNKNOWN_MAX_OUTPUT)
     }
+
+    /// Adds what a configured price leaves out, from the model's row in the built-in table.
+    fn completed_from(self, table: ModelPrice) -> ModelPrice {
+        let mut price = Price { factors: table.price.factors, long_context: table.price.long_context, ..self.price };
+        price.per_search = if price.is_free() { 0.0 } else { table.price.per_search };
+        // Keep the vendor's ratio of the long-lived cache write price to the input price.
+        if price.cache_write > price.input && table.price.long_cache_write > table.price.input {
+            price.long_cache_write = price.input * table.price.long_cache_write / table.price.input;
+        }
+        let max_output = self.max_output.or(table.max_output);
+        ModelPrice { price, max_output, max_input: self.max_input.or(table.max_input), ..self }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -56,10 +68,8 @@ impl Default for UnknownModels {
     /// Roughly the price of the vendors' most expensive mainstream models.
     fn default() -> UnknownModels {
         let tokens = Price { input: 10.0, cache_read: 1.0, cache_write: 12.5, output: 50.0, ..Price::default() };
-        UnknownModels {
-            price: Price { long_cache_write: 25.0, per_search: DEFAULT_SEARCH_USD, ..tokens },
-            refuse: false,
-        }
+        let price = Price { long_cache_write: 25.0, per_search: DEFAULT_SEARCH_USD, ..tokens };
+        UnknownModels { price, refuse: false }
     }
 }
 
@@ -149,35 +159,17 @@ impl Provider {
 impl Settings {
     pub(crate) fn price_of(&self, provider: &Provider, name: &str) -> ModelPrice {
         let model = provider.model_of(name);
-        let covers = |rule: &&PriceRule| {
-            [name, model]
-                .iter()
-                .any(|name| rule.models.matches(name) || rule.models.matches(&format!("{}/{name}", provider.name)))
+        let covers = |rule: &PriceRule, name: &str| {
+            rule.models.matches(name) || rule.models.matches(&format!("{}/{name}", provider.name))
         };
-        match (self.prices.iter().find(covers).map(|rule| rule.price), table_price(provider.kind, model)) {
-            (Some(mut configured), Some(table_price)) => {
-                (configured.price.factors, configured.price.long_context) =
-                    (table_price.price.factors, table_price.price.long_context);
-                configured.price.per_search =
-                    if configured.price.is_free() { 0.0 } else { table_price.price.per_search };
-                // Keep the vendor's ratio of the long-lived cache write price to the input price.
-                if configured.price.cache_write > configured.price.input
-                    && table_price.price.long_cache_write > table_price.price.input
-                {
-                    configured.price.long_cache_write =
-                        configured.price.input * table_price.price.long_cache_write / table_price.price.input;
-                }
-                let (max_output, max_input) =
-                    (configured.max_output.or(table_price.max_output), configured.max_input.or(table_price.max_input));
-                ModelPrice { max_output, max_input, ..configured }
-            }
+        let rule = self.prices.iter().find(|rule| covers(rule, name) || covers(rule, model));
+        match (rule.map(|rule| rule.price), table_price(provider.kind, model)) {
+            (Some(configured), Some(table)) => configured.completed_from(table),
             (Some(known), None) | (None, Some(known)) => known,
-            (None, None) => ModelPrice {
-                price: self.unknown_models.price,
-                is_guess: true,
-                is_unknown: true,
-                ..ModelPrice::default()
-            },
+            (None, None) => {
+                let price = self.unknown_models.price;
+                ModelPrice { price, is_guess: true, is_unknown: true, ..ModelPrice::default() }
+            }
         }
     }
 }

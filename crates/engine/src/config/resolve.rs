@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use tidegate_policy::{
     ConfiguredLimits, Limit, Metering, Period, Priority, Profile, Refill, Resource, RetryPolicy, Source,
@@ -13,8 +12,8 @@ use wildmatch::WildMatch;
 
 use super::environment::Variables;
 use super::text::{ConfigError, SpanError, error_at, parse_toml};
-use super::units::{ByteSize, Seconds};
-use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, breaker, file, guards, routes, spend};
+use super::units::{ByteSize, Seconds, above_zero, saturating_u32};
+use super::{BaseUrl, Key, Kind, LimitGroup, Provider, Settings, Timeouts, file, guards, routes, spend};
 use crate::hash::short_hash;
 
 impl Settings {
@@ -39,6 +38,7 @@ fn resolve_paths(server: &file::Server, folder: &Path) -> Settings {
     Settings { keys, data_dir, ..Settings::default() }
 }
 
+/// Expands a leading `~`, or else resolves `path` against `folder`.
 pub(super) fn locate(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
     match (path.as_ref().strip_prefix("~"), dirs::home_dir()) {
         (Ok(rest), Some(home)) => home.join(rest),
@@ -75,7 +75,8 @@ fn resolve(file: file::File, folder: &Path, variable: Variables) -> Result<Setti
         settings.routes.insert(validate_name(name)?, routes::route(raw, &settings.providers)?);
     }
     settings.cache = routes::cache(&file.cache, &settings.providers)?;
-    (settings.breaker, settings.guards) = (breaker::breaker(&file.breaker)?, guards::rules(&file.guards)?);
+    settings.breaker = guards::breaker_rules(&file.breaker)?;
+    settings.guards = guards::guard_rules(&file.guards)?;
     for (name, raw) in file.profiles {
         let name = validate_name(&name)?;
         let built_in = settings.profiles.get(&*name).map(|profile| profile.priority);
@@ -101,25 +102,16 @@ fn set_sizes(settings: &mut Settings, server: &file::Server) {
 
 /// The timeouts of one provider or profile.
 fn timeout_overrides(raw: &file::Timeouts) -> Result<Timeouts, SpanError> {
-    match raw.unread.as_ref().or(raw.reservation.as_ref()) {
-        Some(misplaced) => {
-            Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]"))
-        }
-        None => Timeouts::read(raw),
+    if let Some(misplaced) = raw.unread.as_ref().or(raw.reservation.as_ref()) {
+        return Err(error_at(misplaced, "this is one timeout for all calls, so it belongs under [timeouts]"));
     }
+    Timeouts::read(raw)
 }
 
 fn in_file_order<T>(table: BTreeMap<Spanned<String>, T>) -> Vec<(Spanned<String>, T)> {
     let mut entries: Vec<_> = table.into_iter().collect();
     entries.sort_by_key(|(name, _)| name.span().start);
     entries
-}
-
-pub(super) fn above_zero(raw: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, SpanError> {
-    match raw {
-        Some(seconds) if seconds.get_ref().0.is_zero() => Err(error_at(seconds, "this duration must be above zero")),
-        _ => Ok(raw.as_ref().map(|seconds| seconds.get_ref().0)),
-    }
 }
 
 /// Validates a name, which must be safe in headers and model names.
@@ -145,14 +137,12 @@ fn profile(built_in: Option<Priority>, raw: &file::Profile) -> Result<Profile, S
     if let (Err(error), Some(factor)) = (retry.validate(), &raw.factor) {
         return Err(error_at(factor, error));
     }
-    let priority = raw.queue.unwrap_or(base.priority);
-    let backoff_configured = raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some();
     Ok(Profile {
-        priority,
+        priority: raw.queue.unwrap_or(base.priority),
         retry,
         max_wait: or(raw.max_wait, base.max_wait),
         attempts_configured: raw.max_retries.is_some(),
-        backoff_configured,
+        backoff_configured: raw.backoff.or(raw.max_backoff).is_some() || raw.factor.is_some(),
     })
 }
 
@@ -163,11 +153,10 @@ fn provider(
     variable: Variables,
 ) -> Result<Provider, SpanError> {
     let kind = raw.kind;
+    let missing_url = || error_at(name, format!("kind `{}` needs a `base_url`", kind.name()));
     let base = match &raw.base_url {
         Some(url) => url.get_ref().parse::<BaseUrl>().map_err(|error| error_at(url, error))?,
-        None => {
-            kind.default_url().ok_or_else(|| error_at(name, format!("kind `{}` needs a `base_url`", kind.name())))?
-        }
+        None => kind.default_url().ok_or_else(missing_url)?,
     };
     let exact_tokens = raw.exact_tokens.filter(|exact| *exact.get_ref());
     if let Some(exact) = exact_tokens.as_ref().filter(|_| kind.dialect() != Dialect::OpenAi) {
@@ -185,27 +174,24 @@ fn provider(
     }
     let key = match (&raw.api_key_env, &raw.api_key_file) {
         (Some(_), Some(path)) => return Err(error_at(path, "this provider has both `api_key_env` and `api_key_file`")),
-        (Some(name), None) => Some(key(name, kind, variable)?),
+        (Some(name), None) => Some(key_from_env(name, kind, variable)?),
         (None, Some(path)) => Some(key_in_file(path, kind, folder)?),
         (None, None) => None,
     };
-    let preset = kind.metering();
+    let default = Provider::implied(&validate_name(name)?, kind, base);
     Ok(Provider {
-        name: validate_name(name)?,
         configured: true,
-        keeps_paths: false,
-        kind,
-        base,
         key,
         metering: Metering {
-            rule: raw.charges.unwrap_or(preset.rule),
-            input: raw.counts_input_as.unwrap_or(preset.input),
-            output_weight: raw.output_weight.map_or(preset.output_weight, Into::into),
+            rule: raw.charges.unwrap_or(default.metering.rule),
+            input: raw.counts_input_as.unwrap_or(default.metering.input),
+            output_weight: raw.output_weight.map_or(default.metering.output_weight, Into::into),
         },
         exact_tokens: exact_tokens.is_some(),
         limits,
         timeouts: timeout_overrides(&raw.timeouts)?,
         deployments: raw.deployments,
+        ..default
     })
 }
 
@@ -221,7 +207,7 @@ pub(super) fn secret_from_env(name: &Spanned<String>, variable: Variables) -> Re
     })
 }
 
-fn key(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, SpanError> {
+fn key_from_env(name: &Spanned<String>, kind: Kind, variable: Variables) -> Result<Key, SpanError> {
     Key::new(kind, &format!("${}", name.get_ref()), &secret_from_env(name, variable)?)
         .ok_or_else(|| error_at(name, format!("the key in {} holds a line break or control character", name.get_ref())))
 }
@@ -260,16 +246,16 @@ fn limit_group(entry: &Spanned<file::Limits>, provider: &str, kind: Kind) -> Res
         (Period::Minute, [raw.rpm, raw.tpm, raw.input_tpm, raw.output_tpm]),
         (Period::Day, [raw.rpd, raw.tpd, raw.input_tpd, raw.output_tpd]),
     ];
-    let mut ceiling = ConfiguredLimits::default();
+    let mut limits = ConfiguredLimits::default();
     for (period, counts) in by_period {
         for (resource, count) in Resource::ALL.into_iter().zip(counts) {
             let limit =
                 count.map(|count| Limit { resource, period, amount: count.0 as f64, source: Source::Configuration });
-            ceiling.rates.extend(limit.map(|limit| (limit, refill(resource, period))));
+            limits.rates.extend(limit.map(|limit| (limit, refill(resource, period))));
         }
     }
-    ceiling.concurrency = raw.concurrency.map(|count| u32::try_from(count.0).unwrap_or(u32::MAX));
-    let mut group = LimitGroup { models, ceiling, name_hash: 0 };
+    limits.concurrency = saturating_u32(raw.concurrency);
+    let mut group = LimitGroup { models, limits, name_hash: 0 };
     group.name_hash = short_hash([provider.as_bytes(), group.name().as_bytes()]);
     Ok(group)
 }

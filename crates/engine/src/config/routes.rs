@@ -5,10 +5,9 @@ use std::time::Duration;
 use serde::Deserialize;
 use tidegate_policy::DEFAULT_SIMILARITY;
 use tidegate_wire::Dialect;
-use toml::Spanned;
 
-use super::resolve::above_zero;
 use super::text::{SpanError, error_at};
+use super::units::{above_zero, fraction};
 use super::{Provider, file};
 
 const DEFAULT_FALLBACK_AFTER: Duration = Duration::from_secs(5);
@@ -56,12 +55,11 @@ pub struct CacheSettings {
 
 impl Default for CacheSettings {
     fn default() -> CacheSettings {
-        let embedding = Embedding::Local("all-MiniLM-L6-v2".into());
         CacheSettings {
             max_entries: 10_000,
             ttl: Duration::from_secs(86_400),
             similarity: DEFAULT_SIMILARITY,
-            embedding,
+            embedding: Embedding::Local("all-MiniLM-L6-v2".into()),
         }
     }
 }
@@ -77,12 +75,8 @@ pub(super) fn route(raw: &file::Route, providers: &[Provider]) -> Result<Route, 
         for target in entry.get_ref().as_array().map_or(std::slice::from_ref(entry.get_ref()), Vec::as_slice) {
             let Some((provider, model)) = target.as_str().and_then(|target| parse_target(target, providers)) else {
                 let known = providers.iter().map(|provider| provider.name.as_str()).collect::<Vec<_>>().join(", ");
-                return Err(error_at(
-                    entry,
-                    format!(
-                        "a target is `provider/model` or a list of such, and never a route; the providers are: {known}"
-                    ),
-                ));
+                let expected = "a target is `provider/model` or a list of such, and never a route";
+                return Err(error_at(entry, format!("{expected}; the providers are: {known}")));
             };
             if targets.iter().any(|other| (other.provider, &*other.model) == (provider, model)) {
                 return Err(error_at(entry, "this target is in the route twice"));
@@ -95,15 +89,6 @@ pub(super) fn route(raw: &file::Route, providers: &[Provider]) -> Result<Route, 
     }
     let fallback_after = raw.fallback_after.map_or(DEFAULT_FALLBACK_AFTER, |seconds| seconds.0);
     Ok(Route { targets, fallback_after, drop_reasoning: raw.drop_reasoning, cache: raw.cache })
-}
-
-pub(super) fn fraction(raw: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
-    match raw {
-        Some(fraction) if !(*fraction.get_ref() > 0.0 && *fraction.get_ref() <= 1.0) => {
-            Err(error_at(fraction, "expected a share above 0 and up to 1, such as 0.2"))
-        }
-        _ => Ok(raw.as_ref().map(|fraction| *fraction.get_ref())),
-    }
 }
 
 pub(super) fn cache(raw: &file::Cache, providers: &[Provider]) -> Result<CacheSettings, SpanError> {

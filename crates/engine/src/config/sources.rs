@@ -53,36 +53,26 @@ impl Sources {
     }
 
     fn read_with(&self, parse: Parse) -> Result<Settings, SourceError> {
-        let error_in = |field| move |message| SourceError { field, message };
-        let mut settings = self
-            .file
-            .as_deref()
-            .map(|path| read_file(path, parse))
-            .transpose()
-            .map_err(error_in("config"))?
-            .unwrap_or_default();
+        let error_in = |field, message| SourceError { field, message };
+        let mut settings = match &self.file {
+            Some(path) => read_file(path, parse).map_err(|message| error_in("config", message))?,
+            None => Settings::default(),
+        };
         if let Some(url) = &self.redis {
-            settings.redis = Some(url.parse().map_err(|error| error_in("redis")(format!("the Redis URL: {error}")))?);
+            settings.redis = Some(url.parse().map_err(|error| error_in("redis", format!("the Redis URL: {error}")))?);
         }
+        let dir_error = |message: &str| error_in("data_dir", message.to_owned());
         // The message leaves the URL out, since it may hold a password.
         if self.data_dir.as_ref().or(settings.data_dir.as_ref()).is_some_and(|dir| is_url(dir)) {
-            return Err(error_in("data_dir")(
-                "the data directory has to be a folder on this machine, not a URL".into(),
-            ));
+            return Err(dir_error("the data directory has to be a folder on this machine, not a URL"));
         }
-        let override_dir = self
-            .data_dir
-            .as_ref()
-            .map(|override_dir| std::path::absolute(locate(Path::new(""), override_dir)))
-            .transpose();
-        let override_dir =
-            override_dir.map_err(|error| error_in("data_dir")(format!("the data directory: {error}")))?;
-        let default_dir = || dirs::data_local_dir().map(|dir| dir.join("tidegate"));
-        settings.data_dir = override_dir.or(settings.data_dir.take()).or_else(default_dir);
+        if let Some(dir) = &self.data_dir {
+            let absolute = std::path::absolute(locate(Path::new(""), dir));
+            settings.data_dir = Some(absolute.map_err(|error| dir_error(&format!("the data directory: {error}")))?);
+        }
+        settings.data_dir = settings.data_dir.or_else(|| Some(dirs::data_local_dir()?.join("tidegate")));
         if settings.data_dir.is_none() && settings.redis.is_none() {
-            return Err(error_in("data_dir")(
-                "this user has no home directory, so a data directory has to be named".into(),
-            ));
+            return Err(dir_error("this user has no home directory, so a data directory has to be named"));
         }
         Ok(settings)
     }

@@ -1,6 +1,6 @@
 //! Validates the file's budgets, prices and alerts.
 
-use tidegate_policy::{Amount, Price, Scope};
+use tidegate_policy::{Amount, BudgetPeriod, Price, Scope};
 use toml::Spanned;
 use wildmatch::WildMatch;
 
@@ -11,7 +11,6 @@ use super::units::Dollars;
 use super::{ModelPrice, PriceRule, UnknownModels, Webhook, file};
 use crate::budget_text::tenant_name;
 use crate::identity::identity_hash;
-use tidegate_policy::BudgetPeriod;
 
 #[derive(Clone, Debug)]
 pub struct BudgetRule {
@@ -42,10 +41,9 @@ pub(super) fn budget(entry: &Spanned<file::Budget>, variable: Variables) -> Resu
             names.iter().map(|name| WildMatch::new(name.trim())).collect()
         }
         _ => {
-            return Err(error_at(
-                entry,
-                "`names` lists agents, tasks or Tidegate's keys, and `key_env` singles out a provider's key; each needs that `scope`",
-            ));
+            let message = "`names` lists agents, tasks or Tidegate's keys, and `key_env` singles out a provider's key; \
+                           each needs that `scope`";
+            return Err(error_at(entry, message));
         }
     };
     if let Some(usd) = raw.usd.as_ref().filter(|usd| usd.get_ref().0 == 0.0) {
@@ -63,15 +61,13 @@ fn token_prices(input: f64, output: f64, cache_read: Option<Dollars>, cache_writ
 }
 
 pub(super) fn price(models: &str, raw: &file::Price) -> PriceRule {
-    PriceRule {
-        models: WildMatch::new(models.trim()),
-        price: ModelPrice {
-            price: token_prices(raw.input.0, raw.output.0, raw.cache_read, raw.cache_write),
-            max_output: raw.max_output.map(|count| count.0),
-            max_input: raw.max_input.map(|count| count.0),
-            ..ModelPrice::default()
-        },
-    }
+    let price = ModelPrice {
+        price: token_prices(raw.input.0, raw.output.0, raw.cache_read, raw.cache_write),
+        max_output: raw.max_output.map(|count| count.0),
+        max_input: raw.max_input.map(|count| count.0),
+        ..ModelPrice::default()
+    };
+    PriceRule { models: WildMatch::new(models.trim()), price }
 }
 
 pub(super) fn unknown_models(raw: &file::UnknownModels) -> UnknownModels {

@@ -45,19 +45,20 @@ pub(crate) fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T, ConfigErr
 }
 
 fn explain(message: &str, line: &str, bad_text: &str) -> String {
-    let code = line.split('#').next().unwrap_or_default().trim();
-    let has_grouped_digits = code.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b',', b'0'..=b'9']));
+    let uncommented = line.split('#').next().unwrap_or_default().trim();
+    let has_grouped_digits =
+        uncommented.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b',', b'0'..=b'9']));
     if message.starts_with("unknown field `api_key`") {
         "keys do not belong in this file; name the variable that holds the key in `api_key_env`".into()
     } else if message == "duplicate key" {
         format!("`{bad_text}` is given twice")
-    } else if code.contains(['“', '”', '‘', '’']) {
+    } else if uncommented.contains(['“', '”', '‘', '’']) {
         "this line has curly quotes; use straight ones".into()
     } else if line.contains('\u{a0}') {
         "this line has a no-break space; use a plain one".into()
-    } else if code.starts_with('[') && message.ends_with("expected a sequence") {
-        format!("this is a list, so it takes double brackets: [{code}]")
-    } else if has_grouped_digits && !code.contains(['"', '\'', '[']) {
+    } else if uncommented.starts_with('[') && message.ends_with("expected a sequence") {
+        format!("this is a list, so it takes double brackets: [{uncommented}]")
+    } else if has_grouped_digits && !uncommented.contains(['"', '\'', '[']) {
         "a number has no commas; write it as 200_000 or 2.5".into()
     } else if let Some((before, quoted)) = message.split_once(" string \"") {
         // Leave the string out of the message, since it may be a misplaced API key.

@@ -4,8 +4,8 @@ use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
 use super::file;
-use super::resolve::above_zero;
 use super::text::SpanError;
+use super::units::above_zero;
 
 const DEFAULT_CONNECT: Duration = Duration::from_secs(10);
 const DEFAULTS: Deadlines = Deadlines { reply: 600.0, first_content: 600.0, silence: 300.0, no_progress: 3600.0 };
@@ -23,7 +23,7 @@ pub struct Timeouts {
 /// The effective timeouts of one call, in seconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Deadlines {
-    /// The maximum time for a whole non-streamed reply.
+    /// The maximum time for all of a non-streamed reply.
     pub reply: f64,
     /// The longest gap between bytes before a stream has content.
     pub first_content: f64,

@@ -1,11 +1,13 @@
-//! Parses the durations, sizes, counts and dollar amounts in the configuration file.
+//! Parses and validates the durations, sizes, counts and dollar amounts in the configuration file.
 
 use std::time::Duration;
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use tidegate_wire::seconds_in;
-use toml::Value;
+use toml::{Spanned, Value};
+
+use super::text::{SpanError, error_at};
 
 /// `30`, `0.5`, `"30s"` or `"1m30s"`.
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +73,26 @@ impl<'de> Deserialize<'de> for Dollars {
             |text: &str| text.trim_start_matches('$').parse().ok().filter(|usd| (0.0..1e12).contains(usd)).map(Dollars);
         parse(deserializer, "US dollars, such as 2.5", read)
     }
+}
+
+pub(super) fn above_zero(raw: &Option<Spanned<Seconds>>) -> Result<Option<Duration>, SpanError> {
+    match raw {
+        Some(seconds) if seconds.get_ref().0.is_zero() => Err(error_at(seconds, "this duration must be above zero")),
+        _ => Ok(raw.as_ref().map(|seconds| seconds.get_ref().0)),
+    }
+}
+
+pub(super) fn fraction(raw: &Option<Spanned<f64>>) -> Result<Option<f64>, SpanError> {
+    match raw {
+        Some(fraction) if !(*fraction.get_ref() > 0.0 && *fraction.get_ref() <= 1.0) => {
+            Err(error_at(fraction, "expected a share above 0 and up to 1, such as 0.2"))
+        }
+        _ => Ok(raw.as_ref().map(|fraction| *fraction.get_ref())),
+    }
+}
+
+pub(super) fn saturating_u32(raw: Option<Count>) -> Option<u32> {
+    raw.map(|count| u32::try_from(count.0).unwrap_or(u32::MAX))
 }
 
 pub fn size_text(bytes: usize) -> String {

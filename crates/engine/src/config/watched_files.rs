@@ -50,13 +50,13 @@ impl<T> WatchedFiles<T> {
         &self.paths[0]
     }
 
+    /// Returns the value, after loading it again if the files have changed.
     pub fn current(&self) -> Arc<T> {
         let latest = &mut *self.latest.lock();
         if latest.checked_at.elapsed() >= RECHECK_INTERVAL {
             latest.checked_at = Instant::now();
-            if std::mem::replace(&mut latest.versions, versions(&self.paths)) != latest.versions
-                || latest.error.is_some()
-            {
+            let old_versions = std::mem::replace(&mut latest.versions, versions(&self.paths));
+            if latest.versions != old_versions || latest.error.is_some() {
                 let error = (self.load)().map(|new| latest.value = Arc::new(new)).err();
                 if let Some(cause) = error.as_ref().filter(|_| error != latest.error) {
                     tracing::warn!(cause, "a changed file is ignored, and what it held before stays in force");

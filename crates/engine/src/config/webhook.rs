@@ -17,19 +17,18 @@ pub struct Webhook {
 
 impl Webhook {
     pub fn new(url: &str, secret: Option<&str>) -> Result<Webhook, &'static str> {
-        const EXPECTED: &str = "a webhook's URL starts with http:// or https://, and holds no user name or password";
-        let uri: Uri = url.trim().parse().map_err(|_| EXPECTED)?;
-        let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or(EXPECTED)?;
-        let key = |secret: &str| match secret.strip_prefix("whsec_") {
-            Some(encoded) => {
-                BASE64_STANDARD.decode(encoded).map_err(|_| "a secret that starts with `whsec_` goes on in base64")
-            }
+        const BAD_URL: &str = "a webhook's URL starts with http:// or https://, and holds no user name or password";
+        let uri: Uri = url.trim().parse().map_err(|_| BAD_URL)?;
+        let (scheme, authority) = uri.scheme().zip(uri.authority()).ok_or(BAD_URL)?;
+        const BAD_SECRET: &str = "a secret that starts with `whsec_` goes on in base64";
+        let decode = |secret: &str| match secret.strip_prefix("whsec_") {
+            Some(encoded) => BASE64_STANDARD.decode(encoded).map_err(|_| BAD_SECRET),
             None => Ok(secret.into()),
         };
         Ok(Webhook {
-            base: format!("{scheme}://{authority}").parse().map_err(|_| EXPECTED)?,
+            base: format!("{scheme}://{authority}").parse().map_err(|_| BAD_URL)?,
             path: [uri.path()].into_iter().chain(uri.query()).collect::<Vec<_>>().join("?"),
-            secret: secret.map(key).transpose()?,
+            secret: secret.map(decode).transpose()?,
         })
     }
 
