@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use tidegate_policy::{CallAllowance, Class, Need, Priority, Profile};
 use tidegate_wire::{Api, seconds_in};
 
@@ -29,10 +29,11 @@ pub(crate) struct Caller {
     pub allowance: CallAllowance,
     /// Seconds for which the call waits for an outage to end.
     pub outage_wait: f64,
+    /// The timeout of the caller's SDK, in seconds.
     pub timeout: Option<f64>,
     /// The request is a retry by the caller's SDK.
     pub is_sdk_retry: bool,
-    /// The SDK ignores retry headers. Google's SDKs do not retry by default. With retries on, they use only the status.
+    /// The caller uses one of Google's SDKs. They ignore retry headers, and if they retry at all, go by the status.
     pub ignores_retry_advice: bool,
     /// A hash of the API key that the caller presented, if any.
     pub credential: u64,
@@ -58,13 +59,8 @@ struct ExtensionHeaders<'a>(Vec<(&'a str, &'a HeaderValue)>);
 
 impl<'a> ExtensionHeaders<'a> {
     fn new(headers: &'a HeaderMap) -> ExtensionHeaders<'a> {
-        ExtensionHeaders(
-            headers
-                .iter()
-                .map(|(name, value)| (name.as_str(), value))
-                .filter(|(name, _)| name.starts_with("x-"))
-                .collect(),
-        )
+        let all = headers.iter().map(|(name, value)| (name.as_str(), value));
+        ExtensionHeaders(all.filter(|(name, _)| name.starts_with("x-")).collect())
     }
 
     fn get(&self, header: &str) -> Option<&'a HeaderValue> {
@@ -107,10 +103,9 @@ fn profile_for(
     requested: Option<&str>,
     grant: Option<&Grant>,
 ) -> Result<(Arc<str>, Profile), Refusal> {
-    let (name, profile) =
-        settings.profiles.get_key_value(requested.unwrap_or(&settings.default_profile)).ok_or_else(|| {
-            invalid(format!("x-tidegate-profile names no profile; there are: {}", settings.profile_names()))
-        })?;
+    let Some((name, profile)) = settings.profiles.get_key_value(requested.unwrap_or(&settings.default_profile)) else {
+        return Err(invalid(format!("x-tidegate-profile names no profile; there are: {}", settings.profile_names())));
+    };
     match grant.filter(|grant| profile.priority < grant.max_profile) {
         None => Ok((name.clone(), *profile)),
         Some(grant) if requested.is_none() => profile_for(settings, Some(grant.max_profile.name()), Some(grant)),
@@ -122,7 +117,6 @@ impl Caller {
     /// Replaces the 429 status of a non-retryable refusal if the client would retry it regardless of the headers. Uses
     /// 400 for a guard, and otherwise 402, which Google's API sends when credit runs out.
     pub(crate) fn with_non_retryable_status(&self, refusal: &Refusal) -> Option<Refusal> {
-        use http::StatusCode;
         let status = if refusal.class == Class::Guard { StatusCode::BAD_REQUEST } else { StatusCode::PAYMENT_REQUIRED };
         (self.ignores_retry_advice && refusal.is_final && refusal.status == StatusCode::TOO_MANY_REQUESTS)
             .then(|| refusal.clone().with_status(status))
@@ -197,9 +191,8 @@ impl Caller {
         let malformed =
             || invalid("x-tidegate-reserve must look like `calls=6, tokens=20000`, with whole numbers above zero");
         let idle = settings.reservation_idle.as_secs_f64();
-        let need = text("x-tidegate-reserve")
-            .map(|text| parse_reserve_header(text, idle).ok_or_else(malformed))
-            .transpose()?;
+        let parse_need = |text| parse_reserve_header(text, idle).ok_or_else(malformed);
+        let need = text("x-tidegate-reserve").map(parse_need).transpose()?;
         if need.is_some() && task_hash == 0 {
             return Err(invalid("x-tidegate-reserve needs x-tidegate-task, by which the task's later calls are known"));
         }

@@ -27,9 +27,8 @@ impl Clock {
 
     pub(crate) fn instant(&self, time: Time) -> Instant {
         const CENTURY: f64 = 100.0 * 365.0 * 86_400.0;
+        let since_start = Duration::from_secs_f64(time.since(self.start_time).min(CENTURY));
         // Round up, so that a timer never fires before `now` reaches `time`.
-        self.start_instant
-            + Duration::from_secs_f64(time.since(self.start_time).min(CENTURY))
-            + Duration::from_micros(2)
+        self.start_instant + since_start + Duration::from_micros(2)
     }
 }

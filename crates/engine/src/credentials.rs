@@ -84,10 +84,8 @@ impl Secrets {
                 redacted.extend_from_slice(b"[redacted]");
                 copied = at + secret.len();
             }
-            if copied > 0 {
-                redacted.extend_from_slice(&text[copied..]);
-                text = Cow::Owned(redacted);
-            }
+            redacted.extend_from_slice(&text[copied..]);
+            text = Cow::Owned(redacted);
         }
         text
     }

@@ -34,10 +34,8 @@ pub(crate) fn refusal(admission_error: &AdmissionError, target: &str, max_wait: 
             let needs = if need.tokens > 1.0 { format!(", and this needs {needed}") } else { String::new() };
             let message = format!("{} has {left} left{needs}", budget_text(budget));
             let resets_in = Time(budget.spender.ends as f64).since(now);
-            Refusal {
-                retry_after: (!need.exceeds(budget.limit)).then_some(resets_in),
-                ..Refusal::new(Class::Budget, message)
-            }
+            let retry_after = (!need.exceeds(budget.limit)).then_some(resets_in);
+            Refusal { retry_after, ..Refusal::new(Class::Budget, message) }
         }
         AdmissionError::BudgetHeld(ref spender) => {
             let message = format!("calls in flight hold what is left of the budget for {}", spender_text(spender));

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 pub(crate) struct PartialResponse {
     pub head: Option<(StatusCode, HeaderMap)>,
     pub chunks: Vec<Bytes>,
+    /// The last chunk has arrived.
     pub whole: bool,
     /// The reply is replayed from the store.
     pub repeated: bool,

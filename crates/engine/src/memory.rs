@@ -24,6 +24,7 @@ use crate::shutdown::Shutdown;
 const MAX_SMALL_BYTES: usize = 1 << 20;
 const RETRY_AFTER_SECS: f64 = 5.0;
 
+#[derive(Default)]
 pub struct BodyMemory {
     cap: AtomicUsize,
     used: AtomicUsize,
@@ -49,6 +50,7 @@ struct WaitQueues {
 #[derive(Clone, Copy, Default)]
 struct Size {
     all: usize,
+    /// The part of `all` that belongs to large bodies.
     large: usize,
 }
 
@@ -72,8 +74,7 @@ impl AsRef<[u8]> for CountedBody {
 
 impl BodyMemory {
     pub(crate) fn new(cap: usize) -> Arc<BodyMemory> {
-        let (used, used_by_large, waiting, queues) = Default::default();
-        Arc::new(BodyMemory { cap: cap.into(), used, used_by_large, waiting, queues })
+        Arc::new(BodyMemory { cap: cap.into(), ..BodyMemory::default() })
     }
 
     pub(crate) fn set_cap(&self, cap: usize) {
@@ -94,7 +95,7 @@ impl BodyMemory {
         self.waiting.iter().any(|count| count.load(SeqCst) > 0)
     }
 
-    /// Creates an empty reservation.
+    /// Creates a reservation of zero bytes.
     pub fn reservation(self: &Arc<Self>) -> BodyReservation {
         BodyReservation { memory: self.clone(), size: Size::default(), started_at: Instant::now() }
     }

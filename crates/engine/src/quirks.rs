@@ -1,6 +1,6 @@
 //! Provider behaviour that this replica has observed. It is not shared with other replicas.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
@@ -13,13 +13,12 @@ use crate::route::Target;
 
 const MAX_EXHAUSTED_ACCOUNTS: usize = 1000;
 const MAX_FAILED_REQUESTS: usize = 10_000;
-/// How long a failed request is remembered.
 const FAILED_REQUEST_TTL_SECS: f64 = 60.0;
 
 #[derive(Default)]
 pub(crate) struct Quirks {
     /// The providers that reject `stream_options`, by index.
-    rejects_stream_options: RwLock<Vec<usize>>,
+    rejects_stream_options: RwLock<BTreeSet<usize>>,
     /// Each account's latest quota-exhausted reply. It is returned to callers while calls to that account are
     /// suspended.
     exhausted: Mutex<HashMap<(PoolId, Account), Response<Bytes>>>,
@@ -51,41 +50,39 @@ impl FinishReasons {
 impl Quirks {
     /// Whether the same request failed at this target recently. The fingerprint hashes the whole body, so it is
     /// computed only if some request failed recently.
-    pub(crate) fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
+    pub fn has_failed(&self, target: &Target, fingerprint: impl FnOnce() -> u64, now: Time) -> bool {
         let is_recent = |at: Time| now - at < FAILED_REQUEST_TTL_SECS;
         let last_failure = *self.last_failure.lock();
         let key = last_failure.is_some_and(is_recent).then(|| (target.circuit, fingerprint()));
         key.and_then(|key| self.failed.lock().get(&key).copied()).is_some_and(is_recent)
     }
 
-    pub(crate) fn note_failed_request(&self, target: &Target, request: u64, now: Time) {
+    pub fn note_failed_request(&self, target: &Target, fingerprint: u64, now: Time) {
         let mut failed = self.failed.lock();
         if failed.len() >= MAX_FAILED_REQUESTS {
             failed.clear();
         }
-        failed.insert((target.circuit, request), now);
+        failed.insert((target.circuit, fingerprint), now);
         *self.last_failure.lock() = Some(now);
     }
 
-    pub(crate) fn finish_reasons(&self, target: &Target) -> FinishReasons {
+    pub fn finish_reasons(&self, target: &Target) -> FinishReasons {
         self.finish_reasons.lock().entry(target.provider_index).or_default().clone()
     }
 
-    pub(crate) fn refuses_usage(&self, target: &Target) -> bool {
+    pub fn refuses_usage(&self, target: &Target) -> bool {
         self.rejects_stream_options.read().contains(&target.provider_index)
     }
 
-    pub(crate) fn note_refuses_usage(&self, target: &Target) {
-        if !self.refuses_usage(target) {
-            self.rejects_stream_options.write().push(target.provider_index);
-        }
+    pub fn note_refuses_usage(&self, target: &Target) {
+        self.rejects_stream_options.write().insert(target.provider_index);
     }
 
-    pub(crate) fn exhaustion(&self, target: &Target) -> Option<Response<Bytes>> {
+    pub fn exhaustion(&self, target: &Target) -> Option<Response<Bytes>> {
         self.exhausted.lock().get(&(target.pool, target.account)).cloned()
     }
 
-    pub(crate) fn note_exhaustion(&self, target: &Target, reply: &Response<Bytes>) {
+    pub fn note_exhaustion(&self, target: &Target, reply: &Response<Bytes>) {
         let mut exhausted = self.exhausted.lock();
         if exhausted.len() >= MAX_EXHAUSTED_ACCOUNTS {
             exhausted.clear();

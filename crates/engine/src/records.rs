@@ -23,13 +23,8 @@ impl Records {
         limiter: Arc<Limiter>,
         max_answer_bytes: usize,
     ) -> Arc<Records> {
-        Arc::new(Records {
-            shared,
-            fallback: OnceLock::new(),
-            wall,
-            limiter,
-            max_answer_bytes: max_answer_bytes.into(),
-        })
+        let max_answer_bytes = AtomicUsize::new(max_answer_bytes);
+        Arc::new(Records { shared, fallback: OnceLock::new(), wall, limiter, max_answer_bytes })
     }
 
     pub fn set_max_answer_bytes(&self, bytes: usize) {
@@ -87,11 +82,8 @@ impl Records {
         ttl: Duration,
         is_in_shared: bool,
     ) {
-        let Some(fallback) =
-            self.shared.as_ref().filter(|shared| !(is_in_shared && shared.is_local())).and_then(|_| self.fallback())
-        else {
-            return;
-        };
+        let needs_copy = self.shared.as_ref().is_some_and(|shared| !(is_in_shared && shared.is_local()));
+        let Some(fallback) = needs_copy.then(|| self.fallback()).flatten() else { return };
         if let Some(answer) = answer {
             let _ = fallback.put_capped(self.answers(), &key, answer, ttl).await;
         }

@@ -14,6 +14,7 @@ use crate::config::{Key, Kind, LimitGroup, Provider, Settings};
 use crate::credentials::{CREDENTIALS, QUOTA_SELECTORS, Secrets, with_query};
 use crate::hash::short_hash;
 use crate::keys::Grant;
+use crate::reply::invalid;
 use crate::upstream::Origin;
 use crate::{Payload, Refusal};
 
@@ -127,7 +128,7 @@ impl Router {
                 let message = format!(
                     "provider `{name}` speaks the {provider_dialect} dialect, and this is a call in {requested}'s"
                 );
-                return Err(Refusal::new(Class::InvalidRequest, message));
+                return Err(invalid(message));
             }
             return Ok((index, rest));
         }
@@ -158,16 +159,11 @@ impl Router {
         let uri = head.uri.clone();
         let requested = endpoint.model_in(&uri).or(body_model).unwrap_or_default();
         if requested.len() > MAX_MODEL_NAME_BYTES {
-            return Err(Refusal::new(
-                Class::InvalidRequest,
-                format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes"),
-            ));
+            return Err(invalid(format!("the model's name is over {MAX_MODEL_NAME_BYTES} bytes")));
         }
         let (provider_index, model) = self.choose_provider(endpoint, requested)?;
-        Ok(Target {
-            renamed: endpoint.model.is_none() && model != requested,
-            ..self.target_at(provider_index, model, endpoint, head, credential)?
-        })
+        let target = self.target_at(provider_index, model, endpoint, head, credential)?;
+        Ok(Target { renamed: endpoint.model.is_none() && model != requested, ..target })
     }
 
     /// `credential` is a hash of the credentials in `head`.
@@ -193,12 +189,13 @@ impl Router {
             path = [if is_versioned_by_date { "/openai/" } else { "/openai/v1/" }, rest].concat().into();
         }
         let path = provider.base.join(&path, endpoint.dialect == Dialect::OpenAi);
-        let invalid = |what: &str| Refusal::new(Class::InvalidRequest, format!("the {what} is not valid in a request"));
-        let upstream_uri =
-            with_query(path, &uri, |name| provider.key.is_none() || name != "key").ok_or_else(|| invalid("path"))?;
+        let invalid_part = |what: &str| invalid(format!("the {what} is not valid in a request"));
+        let upstream_uri = with_query(path, &uri, |name| provider.key.is_none() || name != "key")
+            .ok_or_else(|| invalid_part("path"))?;
 
         strip_hop_headers(&mut headers);
-        headers.insert(header::HOST, HeaderValue::from_str(provider.base.authority()).map_err(|_| invalid("host"))?);
+        let host = HeaderValue::from_str(provider.base.authority()).map_err(|_| invalid_part("host"))?;
+        headers.insert(header::HOST, host);
         // Ask for an uncompressed reply, so that usage and errors can be parsed.
         headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         if let Some(key) = &provider.key {
@@ -212,11 +209,8 @@ impl Router {
             let message = "this is a Tidegate key, and this gateway has none, so it was not sent to the provider";
             return Err(Refusal::new(Class::Auth, message));
         }
-        let other_issuer = secrets.issuers().find(|issuer| *issuer != provider.kind);
-        if let Some(issuer) = other_issuer.filter(|_| {
-            (provider.kind != Kind::Azure && provider.needs_key())
-                || (provider.configured && provider.kind == Kind::Azure)
-        }) {
+        let checks_issuer = if provider.kind == Kind::Azure { provider.configured } else { provider.needs_key() };
+        if checks_issuer && let Some(issuer) = secrets.issuers().find(|issuer| *issuer != provider.kind) {
             let (issuer, base) = (issuer.name(), &provider.base);
             let message = format!("this key looks like one from `{issuer}`, so it was not sent to {base}");
             return Err(Refusal::new(Class::Auth, message));
@@ -237,11 +231,10 @@ impl Router {
         // Leave out the name of a provider that is not in the configuration file. The gateway and the library name it
         // differently, and they must share a breaker.
         let configured_name = if provider.configured { &*provider.name } else { "" };
+        let circuit_parts = provider.address().into_iter().chain([configured_name.as_bytes(), model.as_bytes()]);
         Ok(Target {
             pool,
-            circuit: CircuitId(short_hash(
-                provider.address().into_iter().chain([configured_name.as_bytes(), model.as_bytes()]).chain(selectors()),
-            )),
+            circuit: CircuitId(short_hash(circuit_parts.chain(selectors()))),
             group,
             tier: Tier::Standard,
             provider_index,

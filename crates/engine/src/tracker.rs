@@ -19,7 +19,7 @@ pub struct CallProgress {
     pub once_only: bool,
     /// The total charge for all finished attempts.
     pub charge: Option<Charge>,
-    /// The charge for the latest attempt, unless that failed.
+    /// The charge for the latest attempt, unless that attempt failed.
     pub(crate) last_charge: Option<Charge>,
 }
 

@@ -5,18 +5,21 @@ use tidegate_policy::{
 };
 use tidegate_wire::{Scan, UsageSeen, reference_hash};
 
-use super::{Biller, NewJob};
+use super::Biller;
+use super::job::{JobKind, NewJob};
 use crate::caller::Caller;
 use crate::limiter::Bill;
 use crate::route::Target;
 
 pub(crate) struct AttemptBill {
     biller: Biller,
-    seen: UsageSeen,
-    pool_account: (PoolId, Account),
+    usage_seen: UsageSeen,
+    pool: PoolId,
+    account: Account,
     demand: Demand,
+    /// A hash of the ids by which the call refers to input that the provider stores.
     references: Option<u64>,
-    sent: Time,
+    sent_at: Time,
     /// Set if the provider runs the call in the background.
     job: Option<Box<NewJob>>,
 }
@@ -24,11 +27,12 @@ pub(crate) struct AttemptBill {
 impl AttemptBill {
     pub fn new(biller: Biller, target: &Target, scan: &Scan, caller: &Caller) -> Box<AttemptBill> {
         let mut bill = Box::new(AttemptBill {
-            seen: UsageSeen::default(),
-            pool_account: (target.pool, target.account),
+            usage_seen: UsageSeen::default(),
+            pool: target.pool,
+            account: target.account,
             demand: scan.demand,
             references: scan.references,
-            sent: biller.billing.clock.now(),
+            sent_at: biller.billing.clock.now(),
             job: None,
             biller,
         });
@@ -36,32 +40,30 @@ impl AttemptBill {
             let Estimate { likely, most_input, .. } = bill.estimate(&scan.demand);
             let output = scan.demand.output_cap.map_or(bill.biller.price.max_output_or_default(), |cap| cap as u64);
             let worst_case = Usage { input: most_input + bill.known_hidden_input(), output, ..likely };
-            bill.job = Some(Box::new(NewJob::in_background(&bill.biller.billing, target, caller, worst_case)));
+            let job = NewJob::new(&bill.biller.billing, JobKind::Background, target, caller, worst_case);
+            bill.job = Some(Box::new(job));
         }
         bill
     }
 
     fn estimate(&self, demand: &Demand) -> Estimate {
-        self.biller.billing.limiter.limiter_state().estimate(self.pool_account.0, self.pool_account.1, demand)
+        self.biller.billing.limiter.limiter_state().estimate(self.pool, self.account, demand)
     }
 
     fn known_hidden_input(&self) -> u64 {
-        self.references
-            .and_then(|references_hash| self.biller.billing.limiter.limiter_state().hidden_input(references_hash))
-            .unwrap_or(0)
+        let limiter = &self.biller.billing.limiter;
+        self.references.and_then(|references| limiter.limiter_state().hidden_input(references)).unwrap_or(0)
     }
 
     /// Records the size of input that the provider stores: the items that this call refers to, and its own answer. It
     /// is used to estimate later calls that refer to them.
     fn record_hidden_input(&self, usage: &Usage) {
-        let visible =
-            self.references.map(|_| self.estimate(&Demand { hidden_input: false, ..self.demand }).likely.input);
         let total_tokens = usage.input.saturating_add(usage.output);
-        let own_answer = self.seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), total_tokens));
-        let referenced = self
-            .references
-            .zip(visible)
-            .map(|(references_hash, visible)| (references_hash, total_tokens.saturating_sub(visible)));
+        let own_answer = self.usage_seen.id.as_ref().map(|id| (reference_hash(id.as_bytes()), total_tokens));
+        let referenced = self.references.map(|references_hash| {
+            let visible = self.estimate(&Demand { hidden_input: false, ..self.demand }).likely.input;
+            (references_hash, total_tokens.saturating_sub(visible))
+        });
         for (references_hash, tokens) in own_answer.into_iter().chain(referenced) {
             self.biller.billing.limiter.limiter_state().note_hidden_input(references_hash, tokens);
         }
@@ -70,7 +72,7 @@ impl AttemptBill {
 
 impl Bill for AttemptBill {
     fn note_usage(&mut self, seen: UsageSeen) {
-        self.seen = seen;
+        self.usage_seen = seen;
     }
 
     fn report(&self, charge: Charge, budgets: &[Budget]) {
@@ -78,7 +80,7 @@ impl Bill for AttemptBill {
     }
 
     fn close(&mut self, settlement: Settlement, call: CallId, budgets: &[Budget], held: Amount) -> Option<Charge> {
-        let UsageSeen { report, is_final, streamed_output_tokens, id } = &self.seen;
+        let UsageSeen { report, is_final, streamed_output_tokens, id } = &self.usage_seen;
         if let Some(report) = report.as_ref().filter(|_| *is_final) {
             self.record_hidden_input(&report.usage);
             return Some(self.biller.charge_for(report));
@@ -93,11 +95,11 @@ impl Bill for AttemptBill {
             let is_tracked = id.as_ref().is_some_and(|id| job.open(id, &self.biller, call, budgets, worst_case));
             return (!is_tracked).then_some(worst_charge);
         }
-        let cut_after = (!is_final).then(|| self.biller.billing.clock.now().since(self.sent));
+        let cut_after = (!is_final).then(|| self.biller.billing.clock.now().since(self.sent_at));
         let mut estimate = self.estimate(&self.demand);
         let hidden = self.known_hidden_input();
-        (estimate.likely.input, estimate.most_input) =
-            (estimate.likely.input.max(hidden), estimate.most_input + hidden);
+        estimate.likely.input = estimate.likely.input.max(hidden);
+        estimate.most_input += hidden;
         let unreported = Unreported { so_far, streamed_output_tokens: *streamed_output_tokens, cut_after };
         Some(self.biller.guess(unreported.usage(&self.demand, &estimate, self.biller.price.max_output_or_default())))
     }

@@ -1,10 +1,12 @@
 //! Estimates a provider batch's worst-case cost, and reads its actual cost.
 
+use bytes::Bytes;
 use tidegate_policy::{Charge, Tier, Usage, UsageReport, usual_output_hold};
 use tidegate_wire::{BatchInput, ReplySummary, Scan, WorkState, scan_batch_call};
 
 use super::Biller;
 use super::poll::{Connection, PollError, is_plain_id};
+use crate::route::Target;
 
 /// The factor by which a tokenizer's count can exceed the estimate for ordinary text.
 const INPUT_MARGIN: f64 = 1.5;
@@ -31,7 +33,7 @@ fn content_path(path: &str, file: &str) -> Option<String> {
 /// A batch's worst-case cost, summed over the calls added so far, and the first call's model.
 #[derive(Default)]
 pub(super) struct BatchQuote {
-    pub most: Option<Charge>,
+    pub worst_case: Option<Charge>,
     pub model: Option<String>,
 }
 
@@ -43,52 +45,53 @@ impl BatchQuote {
         let model_price = biller.price_of(model.as_deref());
         let default_output =
             || usual_output_hold(model_price.max_output_or_default(), None) * (1 + demand.more_choices as u64);
-        let (input, output) =
-            (INPUT_MARGIN * demand.input.total(), demand.output_cap.map_or_else(default_output, |cap| cap as u64));
+        let input = INPUT_MARGIN * demand.input.total();
+        let output = demand.output_cap.map_or_else(default_output, |cap| cap as u64);
         let usage = Usage { input: input.ceil() as u64, output, tier: Tier::Batch, ..Usage::default() };
         let passes = vec![(model.clone(), model_price.price.worst_case(usage, demand.cacheable))];
-        biller.charge_for(&UsageReport { passes, ..UsageReport::default() }).add_to(&mut self.most);
+        biller.charge_for(&UsageReport { passes, ..UsageReport::default() }).add_to(&mut self.worst_case);
         self.model = self.model.take().or(model);
     }
 
-    pub fn add_by_size(&mut self, biller: &Biller, bytes: u64) {
+    fn add_by_size(&mut self, biller: &Biller, bytes: u64) {
         let tokens = bytes / BYTES_PER_TOKEN;
         let mut usage = Usage { input: tokens, output: tokens, tier: Tier::Batch, ..Usage::default() };
         usage.extras.is_total = true;
-        biller.guess(usage).add_to(&mut self.most);
+        biller.guess(usage).add_to(&mut self.worst_case);
     }
 
-    /// Quotes the batch that `body` creates at `path`.
-    pub async fn estimate(biller: &Biller, connection: &Connection, path: &str, body: &[u8]) -> BatchQuote {
+    /// Quotes the batch that `body` creates at `target`. `body` is `Err` with its size if it is too long to be read.
+    pub async fn estimate(biller: &Biller, target: &Target<'_>, body: Result<&Bytes, u64>) -> BatchQuote {
         let (billing, mut quote) = (&*biller.billing, BatchQuote::default());
-        match BatchInput::of(body) {
-            Some(BatchInput::Inline(calls)) => {
+        let (connection, path) = (Connection::for_target(target), target.uri.path());
+        match body.map(|body| BatchInput::of(body)) {
+            Err(bytes) => quote.add_by_size(biller, bytes),
+            Ok(Some(BatchInput::Inline(calls))) => {
                 for call in calls {
                     quote.add(biller, call.get().as_bytes());
                     tokio::task::coop::consume_budget().await;
                 }
             }
             // Gemini does not return an uploaded file's content, only its size.
-            Some(BatchInput::File(file)) if file.contains('/') && is_plain_id(&file) => {
+            Ok(Some(BatchInput::File(file))) if file.contains('/') && is_plain_id(&file) => {
                 let metadata = connection.get(billing, &format!("{}/{file}", root_of(path))).await;
-                metadata
-                    .ok()
-                    .and_then(|json| ReplySummary::of(&json).bytes)
-                    .inspect(|bytes| quote.add_by_size(biller, *bytes));
+                if let Some(bytes) = metadata.ok().and_then(|json| ReplySummary::of(&json).bytes) {
+                    quote.add_by_size(biller, bytes);
+                }
             }
-            Some(BatchInput::File(file)) => {
+            Ok(Some(BatchInput::File(file))) => {
                 if let Some(content) = content_path(path, &file) {
                     // If we cannot read the input file, the provider will most likely reject the batch.
                     let _ = connection.get_lines(billing, &content, |line| quote.add(biller, line)).await;
                 }
             }
-            None => {}
+            Ok(None) => {}
         }
         quote
     }
 }
 
-/// What the batch at `path` has cost, now that it has ended.
+/// The actual cost of the batch at `path`, which has ended.
 pub(super) async fn cost_of_batch(
     biller: &Biller,
     connection: &Connection,

@@ -9,7 +9,7 @@ use crate::budget_text::tenant_name;
 use crate::caller::Caller;
 use crate::keys::{Grant, Keyring};
 
-/// How many balances a listing reads per lock of the limiter. The lock blocks calls.
+/// A listing unlocks the limiter after reading this many balances, because calls wait while it is locked.
 const LISTING_PAGE_SIZE: usize = 1000;
 
 /// A budget that has been used in the current period.
@@ -33,12 +33,10 @@ impl BudgetStatus {
 impl Billing {
     /// The lowest limit among the budget rules that cover a spender.
     fn limit_for(&self, scope: Scope, name: &str, period: BudgetPeriod, grant: Option<&Grant>) -> Option<Amount> {
-        let granted = grant
-            .and_then(|grant| grant.budget)
-            .filter(|(grant_period, _)| (scope, *grant_period) == (Scope::Key, period));
+        let granted = grant.and_then(|grant| grant.budget).filter(|budget| scope == Scope::Key && budget.0 == period);
         let rules = self.settings.budgets.iter().filter(|rule| rule.period == period && rule.covers(scope, name));
         let limits = rules.map(|rule| rule.limit).chain(granted.map(|(_, limit)| limit));
-        limits.reduce(|a, b| Amount { tokens: a.tokens.min(b.tokens), usd: a.usd.min(b.usd) })
+        limits.reduce(|a, b| a.with(b, f64::min))
     }
 
     pub(crate) fn budgets_of(&self, caller: &Caller) -> Vec<Budget> {
@@ -61,11 +59,10 @@ impl Billing {
             let is_caller_chosen = scope == Scope::Task || (scope == Scope::Agent && name != key);
             let owner = grant.filter(|_| is_caller_chosen).map(|grant| &grant.name);
             for period in BudgetPeriod::ALL {
-                budgets.extend(self.limit_for(scope, name, period, grant).map(|limit| {
-                    let (name, ends) =
-                        (owner.map_or(name.to_owned(), |owner| format!("{owner}/{name}")), period.end(now));
-                    Budget { spender: Spender { scope, name, period, ends: ends.0 as u64 }, limit }
-                }));
+                let Some(limit) = self.limit_for(scope, name, period, grant) else { continue };
+                let name = owner.map_or(name.to_owned(), |owner| format!("{owner}/{name}"));
+                let ends = period.end(now).0 as u64;
+                budgets.push(Budget { spender: Spender { scope, name, period, ends }, limit });
             }
         }
         budgets

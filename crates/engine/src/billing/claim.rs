@@ -1,7 +1,7 @@
 //! Computes what a call holds from its budgets before it is sent.
 
 use tidegate_policy::{
-    Amount, Budget, BudgetRequest, Class, Estimate, Need, TaskReservation, Usage, usual_output_hold,
+    Amount, Budget, BudgetRequest, Class, Demand, Estimate, Need, TaskReservation, Usage, usual_output_hold,
 };
 use tidegate_wire::Scan;
 
@@ -40,16 +40,15 @@ impl Billing {
     }
 
     pub(crate) fn check_price(&self, caller: &Caller, target: &str, model_price: &ModelPrice) -> Result<(), Refusal> {
-        let budgets = if model_price.is_unknown && self.settings.unknown_models.refuse {
-            self.budgets_of(caller)
-        } else {
-            vec![]
-        };
-        budgets.iter().find(|budget| budget.limit.usd.is_finite()).map_or(Ok(()), |budget| {
+        if model_price.is_unknown
+            && self.settings.unknown_models.refuse
+            && let Some(budget) = self.budgets_of(caller).iter().find(|budget| budget.limit.usd.is_finite())
+        {
             let budget = budget_text(budget);
             let message = format!("{target} has no known price, so {budget} cannot count it; add it under [prices]");
-            Err(Refusal::new(Class::Budget, message))
-        })
+            return Err(Refusal::new(Class::Budget, message));
+        }
+        Ok(())
     }
 
     /// Computes the amounts to hold from the call's budgets. `None` if no budget covers the call.
@@ -62,18 +61,13 @@ impl Billing {
     ) -> Option<BudgetRequest> {
         let budgets = Some(self.budgets_of(caller)).filter(|budgets| !budgets.is_empty())?;
         let demand = &scan.demand;
-        let (Estimate { mut likely, most_input, peak_output }, visible, known_hidden) = {
-            let state = self.limiter.limiter_state();
-            let estimate = |hidden_input| {
-                state.estimate(target.pool, target.account, &tidegate_policy::Demand { hidden_input, ..*demand })
-            };
-            let visible = scan.references.map(|_| estimate(false));
-            (
-                estimate(demand.hidden_input),
-                visible,
-                scan.references.and_then(|references_hash| state.hidden_input(references_hash)),
-            )
-        };
+        let state = self.limiter.limiter_state();
+        let estimate = |hidden_input| state.estimate(target.pool, target.account, &Demand { hidden_input, ..*demand });
+        let visible = scan.references.map(|_| estimate(false));
+        let Estimate { mut likely, most_input, peak_output } = estimate(demand.hidden_input);
+        let known_hidden = scan.references.and_then(|references_hash| state.hidden_input(references_hash));
+        drop(state);
+
         likely.extras.is_regional = scan.is_regional;
         let input = visible.zip(known_hidden).map_or(most_input, |(visible, hidden)| visible.most_input + hidden);
         // Provider-held input of unknown size could fill the context window, so assume that it does. A nearly spent
@@ -88,19 +82,14 @@ impl Billing {
             Some(cap) => (cap as u64, cap as u64),
             None => {
                 let usual = usual_output_hold(max_output, peak_output);
-                (
-                    usual.max(MIN_PRESUMED_OUTPUT).min(max_output),
-                    if peak_output.is_none() || scan.in_background { max_output } else { usual },
-                )
+                let worst = if peak_output.is_none() || scan.in_background { max_output } else { usual };
+                (usual.max(MIN_PRESUMED_OUTPUT).min(max_output), worst)
             }
         };
         let cost = |usage: Usage| Amount::of(&usage, &model_price.price);
-        let most = cost(
-            model_price
-                .price
-                .worst_case(Usage { input: worst_input, output: worst_output, ..likely }, demand.cacheable),
-        );
-        let promise = |need: Need| {
+        let input_only = Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) };
+        let worst_usage = Usage { input: worst_input, output: worst_output, ..likely };
+        let reservation = |need: Need| {
             let call_count =
                 need.tokens.map_or(need.calls.unwrap_or(1.0), |tokens| tokens / cost(likely).tokens.max(1.0));
             TaskReservation { amount: cost(likely).times(call_count), calls: need.calls, idle: need.idle }
@@ -108,11 +97,10 @@ impl Billing {
         Some(BudgetRequest {
             budgets: applicable_budgets(budgets, model_price),
             task: caller.task_hash,
-            least: cost(Usage { output: 0, ..visible.map_or(likely, |visible| visible.likely) })
-                .times(MIN_INPUT_FRACTION),
+            least: cost(input_only).times(MIN_INPUT_FRACTION),
             presumed: cost(Usage { input, output: if scan.in_background { worst_output } else { output }, ..likely }),
-            most,
-            promise: caller.need.map(promise),
+            most: cost(model_price.price.worst_case(worst_usage, demand.cacheable)),
+            promise: caller.need.map(reservation),
         })
     }
 }

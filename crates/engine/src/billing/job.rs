@@ -15,10 +15,9 @@ use tidegate_wire::{ReplySummary, WorkState};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::Biller;
-use super::Billing;
 use super::batch::cost_of_batch;
 use super::poll::{Connection, PollError, StoredConnection, is_plain_id};
+use super::{Biller, Billing};
 use crate::caller::Caller;
 use crate::event::Observers;
 use crate::hash::short_hash;
@@ -28,8 +27,10 @@ use crate::{CallInfo, CallObserver, Event};
 
 /// Once this many jobs are tracked, a new job is charged its worst-case cost at once.
 const MAX_JOBS: usize = 100_000;
-/// Seconds until a job is first polled. Each later interval is a fifth of the job's age.
+/// Seconds until a job is first polled. Each later interval is a fifth of the job's age, up to a maximum.
 const FIRST_POLL_SECS: f64 = 2.0;
+const MAX_POLL_SECS: f64 = 60.0;
+const MAX_BATCH_POLL_SECS: f64 = 300.0;
 /// Seconds for which a provider may report a job as not found before the job is charged its worst-case cost.
 const NOT_FOUND_TIMEOUT_SECS: f64 = 600.0;
 /// The poller closes a job this many seconds before it expires, because expiry in the limiter reports no charge.
@@ -49,12 +50,12 @@ pub(crate) enum JobKind {
 }
 
 impl JobKind {
-    /// Seconds without new work after which a job expires, and the longest interval between polls.
-    fn ttl_and_poll_interval(self) -> (f64, f64) {
+    /// Seconds without new work after which a job expires.
+    fn ttl_secs(self) -> f64 {
         match self {
-            JobKind::Background => (DAY_SECS, 60.0),
-            JobKind::Batch => (3.0 * DAY_SECS, 300.0),
-            JobKind::Session => (30.0 * DAY_SECS, 60.0),
+            JobKind::Background => DAY_SECS,
+            JobKind::Batch => 3.0 * DAY_SECS,
+            JobKind::Session => 30.0 * DAY_SECS,
         }
     }
 }
@@ -71,15 +72,16 @@ struct JobDetails {
     tenant: u64,
     /// A hash of the API key that the caller presented.
     credential: u64,
+    /// The name of the Tidegate key.
     key: Option<String>,
     agent: Option<String>,
     task: Option<String>,
     started: Time,
-    /// The job's worst-case usage.
-    most: Usage,
+    #[serde(rename = "most")]
+    worst_case: Usage,
 }
 
-/// A job that the provider has yet to give an id.
+/// A job whose id has not arrived from the provider yet.
 #[derive(Clone)]
 pub(crate) struct NewJob {
     details: JobDetails,
@@ -87,7 +89,7 @@ pub(crate) struct NewJob {
 }
 
 struct TrackedJob {
-    /// Uses the configuration that `connection` was made under.
+    /// Its settings are the version that `connection` was made with, so their provider indexes agree.
     biller: Option<Biller>,
     connection: Option<Connection>,
     wake: Arc<Notify>,
@@ -109,7 +111,7 @@ fn job_key(id: &str) -> u64 {
 }
 
 impl NewJob {
-    pub fn new(billing: &Billing, kind: JobKind, target: &Target, caller: &Caller, most: Usage) -> NewJob {
+    pub fn new(billing: &Billing, kind: JobKind, target: &Target, caller: &Caller, worst_case: Usage) -> NewJob {
         let connection = Connection::for_target(target);
         let details = JobDetails {
             kind,
@@ -123,17 +125,13 @@ impl NewJob {
             agent: caller.alias.clone().or(caller.agent.clone()),
             task: caller.task.clone(),
             started: billing.limiter.now(),
-            most,
+            worst_case,
         };
         NewJob { details, connection }
     }
 
-    pub fn in_background(billing: &Billing, target: &Target, caller: &Caller, most: Usage) -> NewJob {
-        NewJob::new(billing, JobKind::Background, target, caller, most)
-    }
-
     pub fn worst_case(&self) -> Usage {
-        self.details.most
+        self.details.worst_case
     }
 
     /// The job's path at the provider, derived from the path that created it.
@@ -149,16 +147,16 @@ impl NewJob {
     }
 
     /// Replaces `call`'s budget hold with the job. Returns whether the job can be tracked.
-    pub fn open(self, id: &str, biller: &Biller, call: CallId, budgets: &[Budget], most: Amount) -> bool {
+    pub fn open(self, id: &str, biller: &Biller, call: CallId, budgets: &[Budget], max_cost: Amount) -> bool {
         let billing = &biller.billing;
         let model = biller.target.split_once('/').map_or("", |(_, model)| model).to_owned();
         let details = JobDetails { path: self.path_of(id), model, ..self.details };
         let job = Job {
             spenders: budgets.iter().map(|budget| budget.spender.clone()).collect(),
-            most,
+            most: max_cost,
             charged: Amount::default(),
             is_over: false,
-            expires: billing.limiter.now() + details.kind.ttl_and_poll_interval().0,
+            expires: billing.limiter.now() + details.kind.ttl_secs(),
             details: serde_json::to_string(&details).expect("plain data written to memory"),
         };
         let opened = is_plain_id(id).then(|| billing.limiter.open_job(call, job_key(id), job, MAX_JOBS)).flatten();
@@ -179,6 +177,10 @@ impl Billing {
     fn job(&self, key: u64) -> Option<(Job, JobDetails)> {
         let job = self.limiter.limiter_state().spend().job(key)?.clone();
         serde_json::from_str(&job.details).ok().map(|details| (job, details))
+    }
+
+    fn unfinished_job(&self, key: u64) -> Option<(Job, JobDetails)> {
+        self.job(key).filter(|(job, _)| !job.is_over)
     }
 
     fn provider_of(&self, JobDetails { provider: (name, kind), .. }: &JobDetails) -> Option<usize> {
@@ -228,8 +230,8 @@ impl Billing {
         keys.extend(self.jobs.tracked.lock().iter().filter(|(_, job)| job.has_unread_results).map(|(key, _)| *key));
         let settle_all = async {
             for key in keys {
-                if let Some((_, details)) =
-                    self.job(key).filter(|(job, details)| !job.is_over && details.tenant == caller.tenant)
+                if let Some((_, details)) = self.unfinished_job(key)
+                    && details.tenant == caller.tenant
                     && let Some((biller, Some(connection))) = self.biller_and_connection(key, &details)
                     && let Ok(json) = connection.get(&biller.billing, &details.path).await
                 {
@@ -243,14 +245,12 @@ impl Billing {
     /// Notes that a caller has accessed the job, so that later polls use this caller's API key. If `is_new_work`, also
     /// extends the job's expiry and wakes its poller.
     pub(crate) fn note_job_accessed(self: &Arc<Self>, key: u64, target: &Target, is_new_work: bool) {
-        let Some((job, details)) = self
-            .job(key)
-            .filter(|(job, details)| !job.is_over && self.provider_of(details) == Some(target.provider_index))
-        else {
+        let Some((job, details)) = self.unfinished_job(key) else { return };
+        if self.provider_of(&details) != Some(target.provider_index) {
             return;
-        };
+        }
         if is_new_work {
-            let expires = self.limiter.now() + details.kind.ttl_and_poll_interval().0;
+            let expires = self.limiter.now() + details.kind.ttl_secs();
             self.limiter.update_job(key, |_, _| Job { expires, ..job });
         }
         self.start_polling(key, None);
@@ -304,29 +304,29 @@ impl Billing {
     }
 
     async fn poll_job(self: &Arc<Self>, key: u64, wake: &Notify) -> Option<()> {
-        let (mut since, mut missing_since, mut is_idle) = (self.limiter.now(), None, false);
+        let mut last_work_at = self.limiter.now();
+        let mut missing_since = None;
+        let mut is_idle = false;
         loop {
-            let (job, details) = self.job(key).filter(|(job, _)| !job.is_over)?;
-            let (left, age) =
-                (job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS, self.limiter.now().since(since));
+            let (job, details) = self.unfinished_job(key)?;
+            let left = job.expires.since(self.limiter.now()) - EXPIRY_MARGIN_SECS;
+            let age = self.limiter.now().since(last_work_at);
             if left <= 0.0 || missing_since.is_some_and(|at| self.limiter.now().since(at) > NOT_FOUND_TIMEOUT_SECS) {
                 let (biller, _) = self.biller_and_connection(key, &details)?;
-                let worst = Charge { usd: job.most.usd, ..biller.guess(details.most) };
-                return self.charge_job(key, biller, &details, worst, true);
+                let worst = Charge { usd: job.most.usd, ..biller.guess(details.worst_case) };
+                self.charge_job(key, biller, &details, worst, true);
+                return Some(());
             }
-            let pause = if is_idle {
-                left
-            } else {
-                (age / 5.0).clamp(FIRST_POLL_SECS, details.kind.ttl_and_poll_interval().1).min(left)
-            };
+            let max_interval = if details.kind == JobKind::Batch { MAX_BATCH_POLL_SECS } else { MAX_POLL_SECS };
+            let pause = if is_idle { left } else { (age / 5.0).clamp(FIRST_POLL_SECS, max_interval).min(left) };
             if timeout(Duration::from_secs_f64(pause + 0.001), wake.notified()).await.is_ok() {
-                since = self.limiter.now();
+                last_work_at = self.limiter.now();
                 sleep(Duration::from_secs_f64(FIRST_POLL_SECS)).await;
             }
-            self.job(key).filter(|(job, _)| !job.is_over)?;
+            self.unfinished_job(key)?;
             let (biller, Some(connection)) = self.biller_and_connection(key, &details)? else { continue };
-            let polled = match connection.get(&biller.billing, &details.path).await.map(|json| ReplySummary::of(&json))
-            {
+            let summary = connection.get(&biller.billing, &details.path).await.map(|json| ReplySummary::of(&json));
+            let polled = match summary {
                 Ok(summary) => self.settle_job(key, &summary, true).await.map(|()| summary.state),
                 Err(error) => Err(error),
             };
@@ -348,28 +348,24 @@ impl Billing {
         summary: &ReplySummary,
         may_download: bool,
     ) -> Result<(), PollError> {
-        let Some((_, details)) = self.job(key).filter(|(job, _)| !job.is_over) else { return Ok(()) };
+        let Some((_, details)) = self.unfinished_job(key) else { return Ok(()) };
         let Some((mut biller, connection)) = self.biller_and_connection(key, &details) else { return Ok(()) };
         if let Some(model) = summary.model.as_ref().filter(|_| biller.price.is_unknown) {
             biller.set_model(model);
         }
         let has_ended = matches!(summary.state, Some(WorkState::Ended | WorkState::Failed));
+        let has_stopped = summary.state.is_some_and(|state| state != WorkState::Running);
         let (total, is_over) = match (details.kind, summary.report.clone(), connection) {
             (JobKind::Session, report, _) => {
                 let mut report = report.unwrap_or_default();
                 report.usage.extras.is_total = true;
                 (biller.charge_for(&report), has_ended)
             }
-            (JobKind::Background, report, _) if summary.state.is_some_and(|state| state != WorkState::Running) => {
+            (JobKind::Background, Some(report), _) if has_stopped => (biller.charge_for(&report), true),
+            (JobKind::Background, None, _) if has_stopped => {
                 let elapsed = self.limiter.now().since(details.started);
-                let output = output_of_cut_call(details.most.output as f64, 0, elapsed);
-                (
-                    report.map_or_else(
-                        || biller.guess(Usage { output, ..details.most }),
-                        |report| biller.charge_for(&report),
-                    ),
-                    true,
-                )
+                let output = output_of_cut_call(details.worst_case.output as f64, 0, elapsed);
+                (biller.guess(Usage { output, ..details.worst_case }), true)
             }
             (JobKind::Batch, _, Some(connection)) if has_ended && may_download => {
                 (cost_of_batch(&biller, &connection, &details.path, summary).await?, true)
@@ -387,24 +383,15 @@ impl Billing {
         Ok(())
     }
 
-    fn charge_job(
-        &self,
-        key: u64,
-        mut biller: Biller,
-        details: &JobDetails,
-        total: Charge,
-        is_over: bool,
-    ) -> Option<()> {
-        let before = self.limiter.update_job(key, |job, now| job.at_total(total.amount(), is_over, now))?;
-        if !total.amount().exceeds(before) {
-            return None;
-        }
+    /// Raises the job's charge to `total`, and reports the increase.
+    fn charge_job(&self, key: u64, mut biller: Biller, details: &JobDetails, total: Charge, is_over: bool) {
+        let before = self.limiter.update_job(key, |job, now| job.at_total(total.amount(), is_over, now));
+        let Some(before) = before.filter(|before| total.amount().exceeds(*before)) else { return };
         if biller.observers.call_observer.is_none() {
             biller.observers.call_observer = self.observer_for(details, &biller.target);
             self.jobs.tracked.lock().entry(key).and_modify(|tracked_job| tracked_job.biller = Some(biller.clone()));
         }
         biller.report(if before == Amount::default() { total } else { total.beyond(before) }, &[]);
-        Some(())
     }
 
     /// Creates an observer, and replays the start and end of the job's call to it.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub(crate) use attempt::AttemptBill;
 pub use budgets::BudgetStatus;
 pub use job::CallObserverFactory;
-pub(crate) use job::{JobTracker, NamedJob, NewJob};
+pub(crate) use job::{JobTracker, NamedJob};
 pub(crate) use pass_through::{EventTap, PassThroughBill};
 pub use socket::SocketMeter;
 use tidegate_policy::{Budget, Charge, Usage, UsageReport};
@@ -83,12 +83,8 @@ impl Biller {
         let priced = |model: Option<&str>, usage: Usage| {
             // A request may leave its model to a stored prompt, or name it by an alias.
             let model_price = self.price_of(model.or(report.model.as_deref().filter(|_| self.price.is_unknown)));
-            Charge {
-                usage,
-                usd: model_price.price.of(&usage),
-                lacks_usage: report.is_estimate,
-                lacks_price: model_price.is_guess,
-            }
+            let usd = model_price.price.of(&usage);
+            Charge { usage, usd, lacks_usage: report.is_estimate, lacks_price: model_price.is_guess }
         };
         let passes = report.passes.iter().map(|(model, usage)| priced(model.as_deref(), *usage));
         let charge = passes.reduce(Charge::plus).unwrap_or_else(|| priced(None, report.usage));
@@ -97,6 +93,7 @@ impl Biller {
         reported_usd.map_or(charge, |usd| Charge { usd, lacks_price: false, ..charge })
     }
 
+    /// The charge for usage that was estimated, because the provider did not report it.
     pub fn guess(&self, usage: Usage) -> Charge {
         Charge { lacks_usage: true, ..self.charge_for(&usage.into()) }
     }

@@ -10,12 +10,10 @@ use http_body::{Body, Frame};
 use tidegate_policy::{Amount, BudgetRequest, Charge, Tier, Usage};
 use tidegate_wire::{Event as SseEvent, Framer, PassThroughEstimate, Product, ReplySummary};
 
-use super::Billing;
 use super::batch::BatchQuote;
 use super::claim::applicable_budgets;
 use super::job::{JobKind, NewJob};
-use super::poll::Connection;
-use super::{Biller, SocketMeter};
+use super::{Biller, Billing, SocketMeter};
 use crate::Payload;
 use crate::caller::Caller;
 use crate::limiter::{AdmissionError, BudgetHold};
@@ -67,16 +65,10 @@ impl PassThroughBill {
         let mut biller = Biller::new(billing, target, price, caller, tracker);
         let mut expected = None;
         if product == Product::Batch {
-            let mut quote = BatchQuote::default();
-            match body {
-                Ok(body) => {
-                    quote =
-                        BatchQuote::estimate(&biller, &Connection::for_target(target), target.uri.path(), body).await
-                }
-                Err(bytes) => quote.add_by_size(&biller, bytes),
-            }
+            let quote = BatchQuote::estimate(&biller, target, body).await;
             let one_call = Usage { output: price.max_output_or_default(), tier: Tier::Batch, ..Usage::default() };
-            (model, expected) = (model.or(quote.model), Some(quote.most.unwrap_or_else(|| biller.guess(one_call))));
+            model = model.or(quote.model);
+            expected = Some(quote.worst_case.unwrap_or_else(|| biller.guess(one_call)));
         }
         if let Some(model) = &model {
             biller.set_model(model);
@@ -89,13 +81,13 @@ impl PassThroughBill {
         }
         let expected =
             expected.or(usage.map(|usage| biller.guess(usage))).map(|charge| Charge { lacks_usage: true, ..charge });
-        let most = expected.map_or(Amount::default(), |charge| charge.amount());
+        let cost = expected.map_or(Amount::default(), |charge| charge.amount());
         // A batch cannot be stopped halfway, so its whole cost must fit in the budgets.
-        let least = if product == Product::Batch { most.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
+        let least = if product == Product::Batch { cost.with(MIN_HOLD, f64::max) } else { MIN_HOLD };
         let is_interruption = only_stops && session_in(target.uri.path()).is_some();
         let budgets = if is_interruption { Vec::new() } else { billing.budgets_of(caller) };
         let budgets = if least.usd > MIN_HOLD.usd { budgets } else { applicable_budgets(budgets, &biller.price) };
-        let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: most, most, promise: None };
+        let claim = BudgetRequest { budgets, task: caller.task_hash, least, presumed: cost, most: cost, promise: None };
         let hold = billing.limiter.hold_budgets(claim, caller, &biller.observers).await?;
         let kind = match product {
             Product::Batch => Some(JobKind::Batch),
@@ -131,7 +123,7 @@ impl PassThroughBill {
             ReplySummary { id, model, report, seconds: new.seconds.or(old.seconds), ..ReplySummary::default() };
     }
 
-    fn charge(&mut self) -> Option<Charge> {
+    fn take_charge(&mut self) -> Option<Charge> {
         let ReplySummary { model, report, seconds, .. } = std::mem::take(&mut self.summary);
         let reply_model =
             model.filter(|model| self.biller.price.is_unknown && !self.biller.price_of(Some(model)).is_unknown);
@@ -158,12 +150,12 @@ impl PassThroughBill {
 impl Drop for PassThroughBill {
     fn drop(&mut self) {
         let Some(hold) = self.hold.take() else { return };
-        let most = self.expected.map_or(Amount::default(), |charge| charge.amount());
+        let max_cost = self.expected.map_or(Amount::default(), |charge| charge.amount());
         let job = self.job.take().zip(self.summary.id.as_deref());
-        if job.is_some_and(|(job, id)| job.open(id, &self.biller, hold.call, &hold.budgets, most)) {
+        if job.is_some_and(|(job, id)| job.open(id, &self.biller, hold.call, &hold.budgets, max_cost)) {
             return;
         }
-        let charge = self.charge();
+        let charge = self.take_charge();
         hold.settle(charge.map(|charge| charge.amount()));
         charge.inspect(|charge| self.biller.report(*charge, &hold.budgets));
     }

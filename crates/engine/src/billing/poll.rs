@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HOST};
+use http::header::{ACCEPT_ENCODING, HOST};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use http_body_util::BodyExt;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// The size limit for a reply, or for one line of a file.
 const MAX_DOCUMENT_BYTES: usize = 256 << 20;
 
-/// How to reach a provider as one caller did. It may hold that caller's API key, so it is never stored.
+/// The provider, query and headers that one caller used. They may hold that caller's API key, so they are never stored.
 #[derive(Clone)]
 pub(crate) struct Connection {
     pub provider: usize,
@@ -51,8 +51,7 @@ pub(super) fn is_plain_id(id: &str) -> bool {
 impl Connection {
     pub fn for_target(target: &Target) -> Connection {
         let mut headers = target.headers.clone();
-        for name in [CONTENT_LENGTH.as_str(), CONTENT_TYPE.as_str(), ACCEPT.as_str(), "idempotency-key", "traceparent"]
-        {
+        for name in ["content-length", "content-type", "accept", "idempotency-key", "traceparent"] {
             headers.remove(name);
         }
         let is_kept = |name: &str| name == "key" || (name != "alt" && is_protocol_parameter(name));
@@ -124,17 +123,17 @@ impl Connection {
         path: &str,
         mut on_line: impl FnMut(&[u8]),
     ) -> Result<(), PollError> {
-        let mut lines = |text: &[u8]| {
+        let mut emit_lines = |text: &[u8]| {
             let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
             text.split(|byte| *byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).for_each(&mut on_line);
         };
-        let whole_lines = |buffer: &mut BytesMut, new_offset: usize| {
+        let take_complete_lines = |buffer: &mut BytesMut, new_offset: usize| {
             if let Some(end) = memchr::memrchr(b'\n', &buffer[new_offset..]) {
-                lines(&buffer.split_to(new_offset + end + 1));
+                emit_lines(&buffer.split_to(new_offset + end + 1));
             }
         };
-        let last = self.read(billing, path, whole_lines).await?;
-        lines(&last);
+        let last = self.read(billing, path, take_complete_lines).await?;
+        emit_lines(&last);
         Ok(())
     }
 }

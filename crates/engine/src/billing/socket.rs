@@ -10,9 +10,8 @@ use tidegate_wire::{ReplySummary, WorkState};
 use super::Biller;
 use super::claim::applicable_budgets;
 use super::pass_through::MIN_HOLD;
-use crate::Refusal;
 use crate::caller::Caller;
-use crate::denial;
+use crate::{Refusal, denial};
 
 /// An extension on a reply that opens a WebSocket. The relay must pass it every message, in both directions.
 #[derive(Clone)]
@@ -24,9 +23,9 @@ impl SocketMeter {
     }
 
     fn claim(&self, biller: &Biller) -> BudgetRequest {
-        let (budgets, zero) = (biller.billing.budgets_of(&self.0.1), Amount::default());
-        let budgets = applicable_budgets(budgets, &biller.price);
-        BudgetRequest { budgets, task: self.0.1.task_hash, least: MIN_HOLD, presumed: zero, most: zero, promise: None }
+        let ((_, caller), zero) = (&*self.0, Amount::default());
+        let budgets = applicable_budgets(biller.billing.budgets_of(caller), &biller.price);
+        BudgetRequest { budgets, task: caller.task_hash, least: MIN_HOLD, presumed: zero, most: zero, promise: None }
     }
 
     /// Returns `Err` if a budget is spent, in which case the message must not be forwarded.
@@ -48,7 +47,8 @@ impl SocketMeter {
         if find(message, b"\"usage").or(find(message, b"\"model\"")).is_none() {
             return;
         }
-        let (ReplySummary { model, report, state, .. }, mut biller) = (ReplySummary::of(message), self.0.0.lock());
+        let ReplySummary { model, report, state, .. } = ReplySummary::of(message);
+        let mut biller = self.0.0.lock();
         model.inspect(|model| biller.set_model(model));
         if let Some(report) = report.filter(|_| state != Some(WorkState::Running)) {
             let (charge, claim) = (biller.charge_for(&report), self.claim(&biller));

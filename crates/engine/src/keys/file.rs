@@ -61,10 +61,8 @@ impl KeyEntry {
         if self.tokens == Some(0) || self.usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
             return Err(invalid("a budget must be above zero"));
         }
-        let limit = Amount {
-            tokens: self.tokens.map_or(f64::INFINITY, |tokens| tokens as f64),
-            usd: self.usd.unwrap_or(f64::INFINITY),
-        };
+        let tokens = self.tokens.map_or(f64::INFINITY, |tokens| tokens as f64);
+        let limit = Amount { tokens, usd: self.usd.unwrap_or(f64::INFINITY) };
         let budget = match (self.period, self.usd.is_some() || self.tokens.is_some()) {
             (Some(period), true) => Some((period, limit)),
             (None, false) => None,
@@ -123,12 +121,8 @@ impl KeyFile {
         let path = path.canonicalize().or_else(|_| std::path::absolute(path)).map_err(write_error)?;
         let folder = path.with_file_name("");
         // Keep the folder private: it may be the data directory, which holds stored model replies.
-        let folder_lock = DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&folder)
-            .and_then(|()| File::open(&folder))
-            .map_err(write_error)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder).map_err(write_error)?;
+        let folder_lock = File::open(&folder).map_err(write_error)?;
         folder_lock.lock().map_err(write_error)?;
         let old = path.metadata().ok();
         let mut file = if old.is_some() { KeyFile::read(&path)? } else { KeyFile::default() };

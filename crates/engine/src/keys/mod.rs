@@ -67,21 +67,20 @@ impl Grant {
     }
 
     pub(crate) fn check_fallbacks(&self, scan: &Scan) -> Result<(), Refusal> {
-        match scan.has_fallbacks && !(self.routes.is_empty() && self.except.is_empty()) {
-            true => Err(self.forbid("list further models in `models` or `fallbacks`")),
-            false => Ok(()),
+        if scan.has_fallbacks && !(self.routes.is_empty() && self.except.is_empty()) {
+            return Err(self.forbid("list further models in `models` or `fallbacks`"));
         }
+        Ok(())
     }
 
     /// Checks that the key may reach `target`, which is `provider/model`.
     pub(crate) fn check_target(&self, target: &str) -> Result<(), Refusal> {
         let model = target.split_once('/').map_or(target, |(_, model)| model);
         // Refuse `%`: the provider would decode the name, and could serve a model that `except` forbids.
-        match model.contains('%') || self.except.iter().any(|pattern| pattern.matches(target) || pattern.matches(model))
-        {
-            true => Err(self.forbid(&format!("reach {target}"))),
-            false => Ok(()),
+        if model.contains('%') || self.except.iter().any(|pattern| pattern.matches(target) || pattern.matches(model)) {
+            return Err(self.forbid(&format!("reach {target}")));
         }
+        Ok(())
     }
 }
 

@@ -6,7 +6,6 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
@@ -18,11 +17,11 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep_until, timeout};
 
 use super::budget_queue::Waiter;
-use super::{Lease, Limiter, PendingConfirmation, State, WaitSlot};
+use super::{Lease, Limiter, State, WaitSlot};
 use crate::{Event, Observer, Refusal};
 
-/// If a limit has room for fewer calls than this, admissions need confirmation from the log, even when the fleet is
-/// idle.
+/// While other replicas exist, an admission always waits for confirmation from the log if a limit has room for fewer
+/// calls than this.
 const MIN_MARGIN_CALLS: usize = 32;
 /// How long an admission waits for the store's confirmation. It is longer than the replicator's own store timeout.
 pub(super) const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,17 +29,16 @@ pub(super) const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 /// Why a call got no lease.
 #[derive(Debug)]
 pub(crate) enum AdmissionError {
+    /// The call's pool will not admit it.
     Denied(Denial),
+    /// The target's breaker is open, or allows no more retries.
     Breaker(BreakerError),
+    /// Any other reason, with the reply for the caller.
     Refused(Refusal),
-    QueueFull {
-        cap: usize,
-    },
-    OverBudget {
-        budget: Budget,
-        left: Amount,
-        need: Amount,
-    },
+    /// Waiting calls already hold the `cap` bytes of `max_queue`.
+    QueueFull { cap: usize },
+    /// The call needs more than is left of `budget`.
+    OverBudget { budget: Budget, left: Amount, need: Amount },
     /// The call's deadline passed while calls in flight held all that was left of a budget.
     BudgetHeld(Spender),
 }
@@ -64,14 +62,15 @@ impl State {
         if self.is_closed { Err(AdmissionError::Refused(Refusal::shutting_down())) } else { Ok(()) }
     }
 
-    /// Returns the decision on a queued call, or as `Err` the time to check again.
-    fn check(&mut self, pool: PoolId, call: CallId, waker: &Waker, now: Time) -> Result<Decision, Time> {
+    /// Dispatches the pool if the call's timer is due, and takes the decision on the call. If there is no decision yet,
+    /// registers `waker` and returns the time to check again as `Err`.
+    fn poll_decision(&mut self, pool: PoolId, call: CallId, waker: &Waker, now: Time) -> Result<Decision, Time> {
         let deadline = |state: &State| state.limiter_state.pool(pool).and_then(|pool| pool.deadline(call));
-        let due = |state: &State| {
-            let own_timer = state.next_dispatch.get(&pool).filter(|due| due.timer_owner == call).map(|due| due.at);
+        let wake_at = |state: &State| {
+            let own_timer = state.next_dispatch.get(&pool).filter(|next| next.timer_owner == call).map(|next| next.at);
             own_timer.into_iter().chain(deadline(state)).min()
         };
-        if due(self).is_some_and(|at| at <= now) {
+        if wake_at(self).is_some_and(|at| at <= now) {
             self.dispatch(pool, now);
         }
         if deadline(self).is_some_and(|deadline| deadline <= now)
@@ -84,7 +83,7 @@ impl State {
             return Ok(decision);
         }
         self.wait_slots.insert(call, WaitSlot::Waiting(Some(waker.clone())));
-        Err(due(self).unwrap_or(now + 1.0))
+        Err(wake_at(self).unwrap_or(now + 1.0))
     }
 
     /// Holds the call's estimated cost against its budgets, and checks the breaker. If another replica could take the
@@ -92,7 +91,7 @@ impl State {
     fn reserve(&mut self, admission: &AdmissionRequest, now: Time) -> Result<Option<oneshot::Receiver<bool>>, ()> {
         let (pool, call, claim) = (admission.pool, admission.request.call, admission.claim.as_ref());
         claim.map(|claim| self.limiter_state.hold(call, claim, now)).transpose().map_err(drop)?;
-        let has_peers = self.health.replicas > 1 && self.health.store_reachable;
+        let has_peers = self.has_reachable_peers();
         let is_probe = self.limiter_state.pass_circuit(&admission.request, has_peers, now).map_err(drop)?;
         if !has_peers {
             return Ok(None);
@@ -104,16 +103,8 @@ impl State {
         let is_near_limit = is_probe
             || self.limiter_state.pool(pool).is_some_and(|pool| pool.is_near_limit(call, margin_calls, now))
             || claim.is_some_and(|claim| self.limiter_state.spend().is_near_limit(claim, margin_calls));
-        Ok(is_near_limit.then(|| {
-            let (reply, confirmation) = oneshot::channel();
-            self.pending_confirmations.push(PendingConfirmation {
-                pool_and_circuit: Some((pool, admission.request.circuit)),
-                call,
-                claim: claim.cloned(),
-                reply,
-            });
-            confirmation
-        }))
+        let pool_and_circuit = Some((pool, admission.request.circuit));
+        Ok(is_near_limit.then(|| self.request_confirmation(pool_and_circuit, call, claim)))
     }
 }
 
@@ -145,9 +136,8 @@ impl Limiter {
                         Ok(Ok(true)) => return Ok(lease),
                         Err(_) if self.now() >= admission.request.deadline => {
                             let message = "the store did not confirm in time that there is room for this call";
-                            return Err(AdmissionError::Refused(
-                                Refusal::new(Class::Deadline, message).retry_after(1.0),
-                            ));
+                            let refusal = Refusal::new(Class::Deadline, message).retry_after(1.0);
+                            return Err(AdmissionError::Refused(refusal));
                         }
                         _ => {}
                     }
@@ -185,17 +175,16 @@ impl Limiter {
         let mut reported_queued = false;
         poll_fn(|cx| {
             loop {
-                let recheck_at = match self
-                    .change(|state, now| state.check_open().map(|()| state.check(pool, call, cx.waker(), now)))?
-                {
+                let polled = self.change(|state, now| {
+                    state.check_open().map(|()| state.poll_decision(pool, call, cx.waker(), now))
+                })?;
+                let recheck_at = match polled {
                     Ok(decision) => return Poll::Ready(Ok(decision)),
-                    Err(_) if queued.over_cap => {
-                        return Poll::Ready(Err(AdmissionError::QueueFull { cap: self.max_queue_bytes.load(Relaxed) }));
-                    }
+                    Err(_) if queued.over_cap => return Poll::Ready(Err(self.queue_full())),
                     Err(recheck_at) => recheck_at,
                 };
                 if !std::mem::replace(&mut reported_queued, true) {
-                    let blocker = self.lock().next_dispatch.get(&pool).map(|due| due.blocker);
+                    let blocker = self.lock().next_dispatch.get(&pool).map(|next| next.blocker);
                     admission.observers.observe(&Event::Queued { target: admission.label, blocker });
                 }
                 timer.as_mut().reset(self.instant(recheck_at));

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use tidegate_policy::{Amount, Budget, BudgetError, BudgetRequest, CallId, Job, QueuePosition, Spender, Time};
+use tidegate_policy::{Amount, Budget, BudgetError, BudgetRequest, CallId, Job, QueuePosition, Time};
+use tokio::time::timeout;
 
 use super::admission::CONFIRMATION_TIMEOUT;
 use super::budget_queue::Waiter;
-use super::{AdmissionError, Limiter, PendingConfirmation, State};
+use super::{AdmissionError, Limiter, State};
 use crate::caller::Caller;
 use crate::{Event, Observer};
 
@@ -22,8 +23,8 @@ pub(crate) struct BudgetHold {
 
 impl BudgetHold {
     pub fn settle(&self, cost: Option<Amount>) {
-        let low = self.limiter.change(|state, now| state.settle_budgets(self.call, &self.budgets, cost, true, now));
-        self.limiter.report_low_budgets(&self.budgets, low);
+        let events = self.limiter.change(|state, now| state.settle_budgets(self.call, &self.budgets, cost, true, now));
+        self.limiter.report(&events);
     }
 }
 
@@ -34,34 +35,29 @@ impl Drop for BudgetHold {
 }
 
 impl State {
-    /// Settles a call's hold. For each budget that is running low, returns its index in `budgets` and the amount spent.
-    pub(super) fn settle_budgets(
+    /// Settles a call's hold, and returns an event for each budget that is running low.
+    pub(super) fn settle_budgets<'a>(
         &mut self,
         call: CallId,
-        budgets: &[Budget],
+        budgets: &'a [Budget],
         cost: Option<Amount>,
         is_urgent: bool,
         now: Time,
-    ) -> Vec<(usize, Amount)> {
+    ) -> Vec<Event<'a>> {
         self.limiter_state.settle(call, cost, is_urgent, now);
-        let spent = budgets.iter().map(|budget| {
+        let mut events = Vec::new();
+        for budget in budgets {
             self.wake_budget_waiter(&budget.spender);
-            self.limiter_state.spend().tally(&budget.spender).spent
-        });
-        spent
-            .enumerate()
-            .filter(|(index, spent)| spent.exceeds(budgets[*index].limit.times(1.0 - LOW_FRACTION)))
-            .collect()
+            let spent = self.limiter_state.spend().tally(&budget.spender).spent;
+            if spent.exceeds(budget.limit.times(1.0 - LOW_FRACTION)) {
+                events.push(Event::BudgetLow { budget, spent });
+            }
+        }
+        events
     }
 }
 
 impl Limiter {
-    pub(super) fn report_low_budgets(&self, budgets: &[Budget], low: Vec<(usize, Amount)>) {
-        for (index, spent) in low {
-            self.observer.observe(&Event::BudgetLow { budget: &budgets[index], spent });
-        }
-    }
-
     pub async fn hold_budgets(
         self: &Arc<Self>,
         mut claim: BudgetRequest,
@@ -76,23 +72,14 @@ impl Limiter {
             let hold = BudgetHold { limiter: self.clone(), call: waiter.call, budgets: claim.budgets.clone() };
             let held = self.change(|state, now| {
                 state.limiter_state.hold(hold.call, &claim, now)?;
-                let has_peers = state.health.replicas > 1 && state.health.store_reachable;
-                Ok::<_, BudgetError>(has_peers.then(|| {
-                    let (reply, confirmation) = tokio::sync::oneshot::channel();
-                    state.pending_confirmations.push(PendingConfirmation {
-                        pool_and_circuit: None,
-                        call: hold.call,
-                        claim: Some(claim.clone()),
-                        reply,
-                    });
-                    confirmation
-                }))
+                let needs_confirmation = state.has_reachable_peers();
+                Ok::<_, BudgetError>(
+                    needs_confirmation.then(|| state.request_confirmation(None, hold.call, Some(&claim))),
+                )
             });
             self.wake_replicator.notify_one();
             let is_confirmed = match held {
-                Ok(Some(confirmation)) => {
-                    tokio::time::timeout(CONFIRMATION_TIMEOUT, confirmation).await == Ok(Ok(true))
-                }
+                Ok(Some(confirmation)) => timeout(CONFIRMATION_TIMEOUT, confirmation).await == Ok(Ok(true)),
                 held => held.is_ok(),
             };
             if is_confirmed {
@@ -116,11 +103,11 @@ impl Limiter {
         for budget in &mut unlimited.budgets {
             budget.limit = Amount { tokens: f64::INFINITY, usd: f64::INFINITY };
         }
-        let low = self.change(|state, now| {
+        let events = self.change(|state, now| {
             let held = state.limiter_state.hold(call, &unlimited, now);
             held.map(|()| state.settle_budgets(call, &claim.budgets, Some(cost), true, now))
         });
-        self.report_low_budgets(&claim.budgets, low.unwrap_or_default());
+        self.report(&events.unwrap_or_default());
     }
 
     /// Turns `call`'s hold into a job. Returns the job's key, which is the first unused number at or above `key`.
@@ -144,7 +131,7 @@ impl Limiter {
             let old = state.limiter_state.spend().job(key).filter(|job| !job.is_over)?;
             let (charged, new) = (old.charged, update(old, now));
             if new != *old {
-                new.spenders.iter().for_each(|spender: &Spender| state.wake_budget_waiter(spender));
+                new.spenders.iter().for_each(|spender| state.wake_budget_waiter(spender));
                 state.limiter_state.record_job(key, new, now);
             }
             Some(charged)

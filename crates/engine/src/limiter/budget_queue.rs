@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_policy::{BudgetError, BudgetRequest, CallId, Priority, QueuePosition, Spender, Time};
 use tokio::sync::Notify;
@@ -31,6 +30,7 @@ pub(super) struct Waiter<'a> {
 #[derive(Default)]
 pub(super) struct BudgetQueue {
     waiters: BTreeMap<Rank, Arc<Notify>>,
+    /// By the agent's hash.
     next_round: HashMap<u64, u64>,
 }
 
@@ -107,27 +107,30 @@ impl Limiter {
     ) -> Result<(), AdmissionError> {
         let mut guard = None::<BudgetQueueGuard>;
         loop {
-            let blocking =
-                self.change(|state, now| match state.check_open().map(|()| state.limiter_state.check(claim, now))? {
+            let blocking = self.change(|state, now| {
+                state.check_open()?;
+                match state.limiter_state.check(claim, now) {
                     Ok(()) => Ok(state.queue_to_join(claim, waiter, guard.as_ref())),
                     Err(BudgetError::Held { spender }) => Ok(Some(spender)),
                     Err(BudgetError::Spent { budget, left, need }) => {
                         Err(AdmissionError::OverBudget { budget, left, need })
                     }
-                });
+                }
+            });
             let Some(spender) = blocking? else { return Ok(()) };
             let queued = self.count_queued(waiter.body_bytes);
             if queued.over_cap {
-                return Err(AdmissionError::QueueFull { cap: self.max_queue_bytes.load(Relaxed) });
+                return Err(self.queue_full());
             } else if self.now() >= waiter.deadline {
                 return Err(AdmissionError::BudgetHeld(spender));
             }
             match guard.as_ref().filter(|guard| guard.spender == spender) {
                 Some(guard) => {
-                    let _ =
-                        timeout_at(self.instant(waiter.deadline.min(self.now() + RECHECK_SECS)), guard.wake.notified())
-                            .await;
-                    renewed().into_iter().for_each(|renewed| *claim = renewed);
+                    let recheck_at = waiter.deadline.min(self.now() + RECHECK_SECS);
+                    let _ = timeout_at(self.instant(recheck_at), guard.wake.notified()).await;
+                    if let Some(renewed) = renewed() {
+                        *claim = renewed;
+                    }
                 }
                 // Join, then check again before sleeping, in case a hold was settled just before joining.
                 None => {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tidegate_policy::{
-    Account, Affinity, Amount, Budget, CallId, Charge, CircuitId, CounterReading, Limit, LimiterState, Period, Pool,
-    PoolId, ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Verdict,
+    Account, Affinity, Amount, Budget, CallId, Charge, CircuitId, CounterReading, LimiterState, Period, Pool, PoolId,
+    ProviderFeedback, QueuePosition, Requeue, Settlement, Time, Verdict,
 };
 use tidegate_wire::UsageSeen;
 
@@ -40,22 +40,12 @@ pub(crate) struct Lease {
     held: Amount,
     /// `None` for a tool call.
     pub bill: Option<Box<dyn Bill>>,
-    /// Other replicas may be waiting for the capacity that this call releases.
+    /// The call was admitted near a limit, so other replicas may be waiting for the capacity that it releases.
     pub(super) near_limit: bool,
     is_sent: AtomicBool,
     /// Another target is being tried in parallel with this one.
     pub is_hedged: AtomicBool,
     is_settled: bool,
-}
-
-/// An event that is collected while the limiter is locked, and reported after the lock is released.
-enum LeaseEvent {
-    Learned(Limit),
-    QuotaLow(Limit, f64),
-    BudgetsLow(Vec<(usize, Amount)>),
-    Saturated(f64),
-    BreakerChanged { open: bool },
-    Stalled { stalled: bool },
 }
 
 impl Lease {
@@ -83,10 +73,6 @@ impl Lease {
         self.is_sent.store(true, Relaxed);
     }
 
-    fn now(&self) -> Time {
-        self.limiter.now()
-    }
-
     pub fn has_budgets(&self) -> bool {
         !self.budgets.is_empty()
     }
@@ -94,7 +80,9 @@ impl Lease {
     /// Records the usage that the reply reported, and returns the matching settlement for the pool.
     pub fn note_usage(&mut self, seen: UsageSeen) -> Settlement {
         let settlement = seen.usage().map_or(Settlement::Unknown, Settlement::Used);
-        self.bill.iter_mut().zip([seen]).for_each(|(bill, seen)| bill.note_usage(seen));
+        if let Some(bill) = &mut self.bill {
+            bill.note_usage(seen);
+        }
         settlement
     }
 
@@ -132,7 +120,8 @@ impl Lease {
         delay: f64,
         order: &mut QueuePosition,
     ) -> Requeue {
-        let (now, requeue) = (self.now(), self.finish(Some(ProviderFeedback { readings, verdict }), settlement));
+        let now = self.limiter.now();
+        let requeue = self.finish(Some(ProviderFeedback { readings, verdict }), settlement);
         order.ahead = matches!(requeue, Requeue::InPlace | Requeue::Alone { .. });
         if requeue == Requeue::AtTheBack {
             order.since = now + delay;
@@ -152,8 +141,9 @@ impl Lease {
 
     fn update_stall_state<T>(&self, update: impl FnOnce(&mut LimiterState, Time) -> T) -> T {
         let (result, became_stalled) = self.limiter.with_state(|limiter_state, now| {
-            let (before, result) = (limiter_state.is_stalled(self.circuit, now), update(limiter_state, now));
-            (result, limiter_state.is_stalled(self.circuit, now) && !before)
+            let was_stalled = limiter_state.is_stalled(self.circuit, now);
+            let result = update(limiter_state, now);
+            (result, limiter_state.is_stalled(self.circuit, now) && !was_stalled)
         });
         if became_stalled {
             self.limiter.observer.observe(&Event::Stalled { target: &self.target });
@@ -164,30 +154,32 @@ impl Lease {
     fn settle(&mut self, feedback: Option<ProviderFeedback>, settlement: Settlement) -> Option<Requeue> {
         let mut bill = self.bill.take();
         let charge = bill.as_mut().and_then(|bill| bill.close(settlement, self.call, &self.budgets, self.held));
+        let target = &*self.target;
         let requeue = self.update_pool(
             |pool, now| pool.finish(self.call, feedback, settlement, now),
             |state, events, now| {
                 state.in_flight -= 1;
                 if matches!(settlement, Settlement::Used(usage) if usage.cache_read > 0 || usage.cache_write > 0) {
-                    self.affinity.0.iter().for_each(|key| {
-                        state.limiter_state.record_affinity(*key, Affinity { cached: true, ..self.affinity.1 }, now)
-                    });
+                    let (keys, affinity) = &self.affinity;
+                    for key in keys {
+                        state.limiter_state.record_affinity(*key, Affinity { cached: true, ..*affinity }, now);
+                    }
                 }
                 if self.has_budgets() {
                     let cost = charge.map(|charge| charge.amount());
-                    let low = state.settle_budgets(self.call, &self.budgets, cost, self.near_limit, now);
-                    events.extend((!low.is_empty()).then_some(LeaseEvent::BudgetsLow(low)));
+                    events.extend(state.settle_budgets(self.call, &self.budgets, cost, self.near_limit, now));
                 }
-                let levels =
-                    state.limiter_state.pool(self.pool).into_iter().flat_map(|pool| pool.levels(self.account, now));
-                let low =
-                    levels.filter(|(limit, left)| limit.period == Period::Day && *left < LOW_FRACTION * limit.amount);
-                events.extend(low.map(|(limit, left)| LeaseEvent::QuotaLow(limit, left.max(0.0))));
-                let saturated_secs =
-                    state.saturated.get(&self.pool).map(|(since, until)| until.min(&now).since(*since));
-                events.extend(
-                    saturated_secs.filter(|_| state.next_dispatch.contains_key(&self.pool)).map(LeaseEvent::Saturated),
-                );
+                let pool = state.limiter_state.pool(self.pool);
+                for (limit, left) in pool.into_iter().flat_map(|pool| pool.levels(self.account, now)) {
+                    if limit.period == Period::Day && left < LOW_FRACTION * limit.amount {
+                        events.push(Event::QuotaLow { target, limit, left: left.max(0.0) });
+                    }
+                }
+                if let Some((since, until)) = state.saturated.get(&self.pool)
+                    && state.next_dispatch.contains_key(&self.pool)
+                {
+                    events.push(Event::Saturated { target, seconds: until.min(&now).since(*since) });
+                }
             },
         );
         if let Some((bill, charge)) = bill.zip(charge) {
@@ -196,54 +188,39 @@ impl Lease {
         requeue
     }
 
-    /// Runs `update` on the pool, admits waiters that then fit, runs `after_dispatch`, and reports the resulting
-    /// events.
-    fn update_pool<T>(
-        &self,
+    /// Runs `update` on the pool, admits the waiters that then fit, and runs `after_dispatch`. Reports the resulting
+    /// events once the limiter is unlocked.
+    fn update_pool<'a, T>(
+        &'a self,
         update: impl FnOnce(&mut Pool, Time) -> T,
-        after_dispatch: impl FnOnce(&mut State, &mut Vec<LeaseEvent>, Time),
+        after_dispatch: impl FnOnce(&mut State, &mut Vec<Event<'a>>, Time),
     ) -> Option<T> {
+        let target = &*self.target;
         let mut events = Vec::new();
         let result = self.limiter.change(|state, now| {
-            let (was_open, was_stalled) =
-                (state.limiter_state.is_open(self.circuit), state.limiter_state.is_stalled(self.circuit, now));
+            let was_open = state.limiter_state.is_open(self.circuit);
+            let was_stalled = state.limiter_state.is_stalled(self.circuit, now);
             let result = state.limiter_state.with_pool(self.pool, now, |pool| {
                 let before: Vec<_> = pool.learned_limits(self.account).collect();
                 let result = update(pool, now);
-                events.extend(
-                    pool.learned_limits(self.account).filter(|limit| !before.contains(limit)).map(LeaseEvent::Learned),
-                );
+                let new_limits = pool.learned_limits(self.account).filter(|limit| !before.contains(limit));
+                events.extend(new_limits.map(|limit| Event::LimitLearned { target, limit }));
                 result
             });
-            events.extend(
-                (state.limiter_state.is_open(self.circuit) != was_open)
-                    .then_some(LeaseEvent::BreakerChanged { open: !was_open }),
-            );
-            let stalled = state.limiter_state.is_stalled(self.circuit, now);
-            events.extend((stalled != was_stalled).then_some(LeaseEvent::Stalled { stalled }));
+            if state.limiter_state.is_open(self.circuit) != was_open {
+                events.push(if was_open { Event::CircuitClosed { target } } else { Event::CircuitOpened { target } });
+            }
+            if state.limiter_state.is_stalled(self.circuit, now) != was_stalled {
+                events.push(if was_stalled { Event::StallEnded { target } } else { Event::Stalled { target } });
+            }
             state.dispatch(self.pool, now);
             after_dispatch(state, &mut events, now);
             result
         });
         if self.near_limit {
-            self.limiter.flush_soon();
+            self.limiter.with_state(|limiter_state, _| limiter_state.mark_urgent());
         }
-        for event in events {
-            let target = &*self.target;
-            self.limiter.observer.observe(&match event {
-                LeaseEvent::Learned(limit) => Event::LimitLearned { target, limit },
-                LeaseEvent::QuotaLow(limit, left) => Event::QuotaLow { target, limit, left },
-                LeaseEvent::BudgetsLow(low) => {
-                    self.limiter.report_low_budgets(&self.budgets, low);
-                    continue;
-                }
-                LeaseEvent::BreakerChanged { open: true } => Event::CircuitOpened { target },
-                LeaseEvent::BreakerChanged { open: false } => Event::CircuitClosed { target },
-                LeaseEvent::Stalled { stalled: true } => Event::Stalled { target },
-                LeaseEvent::Stalled { stalled: false } => Event::StallEnded { target },
-                LeaseEvent::Saturated(seconds) => Event::Saturated { target, seconds },
-            });
-        }
+        self.limiter.report(&events);
         result
     }
 }

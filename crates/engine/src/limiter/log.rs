@@ -30,7 +30,7 @@ pub(super) struct StoredSnapshot {
     pub at: Time,
     #[serde(rename = "books")]
     pub limiter_state: Snapshot,
-    /// Records, by batch number for each replica, which batches the snapshot includes. Log positions play no part.
+    /// For each replica, the number of its last batch that the snapshot includes.
     pub peers: Peers,
 }
 

@@ -15,8 +15,8 @@ use crate::{Event, Problem};
 
 /// A snapshot is due after this many seconds, or this many bytes of log. Saving one trims the log up to the previous
 /// snapshot.
-const SNAPSHOT_AFTER: (f64, usize) = (30.0, 32 << 20);
-/// The delay before a failed snapshot is retried.
+const SNAPSHOT_AFTER_SECS: f64 = 30.0;
+const SNAPSHOT_AFTER_BYTES: usize = 32 << 20;
 const SNAPSHOT_RETRY_SECS: f64 = 5.0;
 /// How long a starting replica waits for the store, and then for the other replicas to answer its hello.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,11 +25,13 @@ const HELLO_TIMEOUT: Duration = Duration::from_millis(400);
 /// A warning is logged if the stored snapshot is further ahead of the store's clock than this.
 const CLOCK_AHEAD_WARNING_SECS: f64 = 3600.0;
 
+#[derive(Default)]
 pub(super) struct SnapshotState {
     /// Bytes of log since the last snapshot.
     pub logged_bytes: usize,
     pub missed_entries: bool,
-    saved: (Time, Position),
+    last_saved: (Time, Position),
+    /// The next snapshot is saved at once, even if another replica is the one that usually saves them.
     forced: bool,
     retry_at: Option<Time>,
     /// After missed entries, the stored snapshot is polled to recover them. The pair is the time at which polling ends,
@@ -39,14 +41,7 @@ pub(super) struct SnapshotState {
 
 impl SnapshotState {
     pub fn new(now: Time) -> SnapshotState {
-        SnapshotState {
-            logged_bytes: 0,
-            missed_entries: false,
-            saved: (now, Position::default()),
-            forced: false,
-            retry_at: None,
-            merge_polling: None,
-        }
+        SnapshotState { last_saved: (now, Position::default()), ..SnapshotState::default() }
     }
 
     pub fn merge_soon(&mut self, now: Time) {
@@ -82,30 +77,25 @@ impl Replicator {
 
     /// Loads the snapshot and replays the log. Returns `None` if a new snapshot may have trimmed the log meanwhile.
     async fn load(limiter: &Arc<Limiter>, store: &Arc<dyn Store>) -> Result<Option<Replicator>, StoreError> {
-        let (position, saved) = match store.snapshot().await? {
+        let (position, stored) = match store.snapshot().await? {
             Some((position, bytes)) => (position, decode(&bytes)?),
             None => (Position::default(), StoredSnapshot::default()),
         };
         let store_time = store.exchange(limiter.me, &[], Position(u64::MAX >> 1, 0)).await?.now;
-        limiter.shift_clock(store_time.max(saved.at) - limiter.now());
-        if saved.at - store_time > CLOCK_AHEAD_WARNING_SECS {
-            let hours = ((saved.at - store_time) / 3600.0).round();
-            tracing::warn!(
-                hours,
-                "the store's clock was once ahead, and days and months now end early; emptying the store mends that"
-            );
+        limiter.shift_clock(store_time.max(stored.at) - limiter.now());
+        if stored.at - store_time > CLOCK_AHEAD_WARNING_SECS {
+            let hours = ((stored.at - store_time) / 3600.0).round();
+            let cause = "the store's clock was set too far ahead in the past";
+            tracing::warn!(hours, "{cause}, so daily and monthly limits reset early; empty the store to fix this");
         }
-        limiter.load_state(saved.limiter_state, true);
-        let mut replicator = Replicator::new(limiter.clone(), store.clone(), saved.peers, position);
-        while replicator.read_history().await? {}
+        limiter.load_state(stored.limiter_state, true);
+        let mut replicator = Replicator::new(limiter.clone(), store.clone(), stored.peers, position);
+        while replicator.exchange().await? {
+            // Do not answer a `Hello` in the log's history: its replica may have left.
+            replicator.next_kind = BatchKind::Plain;
+        }
         let unchanged = store.snapshot().await?.map_or(Position::default(), |(position, _)| position) == position;
         Ok(unchanged.then_some(replicator))
-    }
-
-    async fn read_history(&mut self) -> Result<bool, StoreError> {
-        // Do not answer a `Hello` in the log's history: its replica may have left.
-        self.next_kind = BatchKind::Plain;
-        self.exchange().await
     }
 
     pub(super) async fn maintain_snapshots(&mut self) {
@@ -120,8 +110,8 @@ impl Replicator {
             }
         }
         self.snapshots.forced |= self.snapshots.retry_at.take_if(|at| now >= *at).is_some();
-        let SnapshotState { logged_bytes, saved: (at, position), forced, .. } = self.snapshots;
-        let due = logged_bytes > SNAPSHOT_AFTER.1 || (logged_bytes > 0 && now - at > SNAPSHOT_AFTER.0);
+        let SnapshotState { logged_bytes, last_saved: (at, position), forced, .. } = self.snapshots;
+        let due = logged_bytes > SNAPSHOT_AFTER_BYTES || (logged_bytes > 0 && now - at > SNAPSHOT_AFTER_SECS);
         let is_snapshot_writer = self.peers.alive().all(|other| other > self.limiter.me);
         let is_in_fleet = !self.limiter.lock().limiter_state.is_alone();
         if is_in_fleet && (forced || (due && is_snapshot_writer)) {
@@ -159,7 +149,9 @@ impl Replicator {
         if leaving {
             peers.mark_departed(self.limiter.me);
         }
-        (self.snapshots.logged_bytes, self.snapshots.saved, self.snapshots.forced) = (0, (at, self.position), false);
+        self.snapshots.logged_bytes = 0;
+        self.snapshots.last_saved = (at, self.position);
+        self.snapshots.forced = false;
         // The copy of the state is large, so it is moved here and dropped once encoded, before the store copies the
         // bytes.
         let bytes = encode(&StoredSnapshot { at, limiter_state, peers });

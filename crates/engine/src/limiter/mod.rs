@@ -30,7 +30,7 @@ use tokio::time::Instant;
 
 use crate::config::Settings;
 use crate::problems::Problems;
-use crate::{Clock, Observer};
+use crate::{Clock, Event, Observer};
 
 /// The memory that a waiting call uses besides its body: connection buffers and its task.
 const WAITER_BYTES: usize = 16 << 10;
@@ -92,13 +92,29 @@ struct State {
     health: Health,
     /// Entries were taken from the journal but have not reached the store.
     has_unsent: bool,
-    /// No call is admitted any more.
+    /// The engine has closed, so every call is refused.
     is_closed: bool,
     /// This replica's final batch has reached the store.
     has_left: bool,
 }
 
 impl State {
+    fn has_reachable_peers(&self) -> bool {
+        self.health.replicas > 1 && self.health.store_reachable
+    }
+
+    /// Returns a receiver that learns whether the call still fits, once its admission has come back through the log.
+    fn request_confirmation(
+        &mut self,
+        pool_and_circuit: Option<(PoolId, CircuitId)>,
+        call: CallId,
+        claim: Option<&BudgetRequest>,
+    ) -> oneshot::Receiver<bool> {
+        let (reply, confirmation) = oneshot::channel();
+        self.pending_confirmations.push(PendingConfirmation { pool_and_circuit, call, claim: claim.cloned(), reply });
+        confirmation
+    }
+
     /// Admits the waiting calls that the pool has room for, and schedules its next dispatch.
     fn dispatch(&mut self, pool: PoolId, now: Time) {
         let Some(dispatch) = self.limiter_state.with_pool(pool, now, |pool| pool.dispatch(now)) else { return };
@@ -119,7 +135,10 @@ impl State {
         }
         if matches!(blocker, Blocker::Limit(limit) if limit.period == Period::Minute) || blocker == Blocker::Pause {
             let (since, until) = self.saturated.entry(pool).or_insert((now, now));
-            (*since, *until) = (if now - *until > SATURATION_RESET_SECS { now } else { *since }, at);
+            if now - *until > SATURATION_RESET_SECS {
+                *since = now;
+            }
+            *until = at;
         }
     }
 
@@ -249,10 +268,10 @@ impl Limiter {
     /// Changes the state, and wakes the replicator if there are new journal entries to send.
     fn change<T>(&self, change: impl FnOnce(&mut State, Time) -> T) -> T {
         let mut state = self.lock();
-        let before = state.limiter_state.unwritten();
+        let (had_entries, was_urgent) = state.limiter_state.unwritten();
         let result = change(&mut state, self.now());
         let (has_entries, urgent) = state.limiter_state.unwritten();
-        if (has_entries && !before.0) || (urgent && !before.1 && state.health.replicas > 1) {
+        if (has_entries && !had_entries) || (urgent && !was_urgent && state.health.replicas > 1) {
             self.wake_replicator.notify_one();
         }
         result
@@ -271,6 +290,14 @@ impl Limiter {
         let bytes = body_bytes + WAITER_BYTES;
         let over_cap = self.queued_bytes.fetch_add(bytes, Relaxed) + bytes > self.max_queue_bytes.load(Relaxed);
         QueuedBytes { limiter: self, bytes, over_cap }
+    }
+
+    fn queue_full(&self) -> AdmissionError {
+        AdmissionError::QueueFull { cap: self.max_queue_bytes.load(Relaxed) }
+    }
+
+    fn report(&self, events: &[Event]) {
+        events.iter().for_each(|event| self.observer.observe(event));
     }
 
     /// Releases a task's reservations. Returns whether it had any.
@@ -315,7 +342,7 @@ impl Limiter {
             waiting: state.wait_slots.len() + budget_waiters,
             in_flight: state.in_flight,
             queued_bytes: self.queued_bytes.load(Relaxed),
-            blocker: longest.map(|(_, due)| due.blocker),
+            blocker: longest.map(|(_, next)| next.blocker),
         }
     }
 }

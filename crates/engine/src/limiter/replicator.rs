@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_policy::{Applied, BatchStatus, Peers, Time};
+use tidegate_policy::{Applied, BatchStatus, LimiterState, Peers, Time};
 use tidegate_store::{Batch, MAX_BATCHES_PER_READ, Position, Store, StoreError, Tail};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -23,6 +23,7 @@ const POLL_INTERVAL_IDLE: Duration = Duration::from_millis(200);
 /// How long the fleet counts as busy after a journal entry.
 const BUSY_WINDOW_SECS: f64 = 10.0;
 const HEARTBEAT_SECS: f64 = 1.0;
+/// After a store failure, the batches that were sent within this many seconds of the last exchange are sent again.
 const RESEND_WINDOW_SECS: f64 = 2.0;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// The maximum bytes buffered while the store is unreachable, and the maximum sent in one exchange.
@@ -66,18 +67,10 @@ pub(crate) struct Replicator {
     last_exchange: Time,
 }
 
-impl Limiter {
-    /// Marks the journal as urgent, so that it is sent at once.
-    pub(super) fn flush_soon(&self) {
-        self.with_state(|limiter_state, _| limiter_state.mark_urgent());
-    }
-}
-
 impl Replicator {
     pub const TASK: &str = "shares limits and spending";
 
     pub(super) fn new(limiter: Arc<Limiter>, store: Arc<dyn Store>, peers: Peers, position: Position) -> Replicator {
-        let time_zero = Time::default();
         Replicator {
             snapshots: SnapshotState::new(limiter.now()),
             limiter,
@@ -86,16 +79,16 @@ impl Replicator {
             position,
             last_batch_number: 0,
             next_kind: BatchKind::Plain,
-            connected_since: Some(time_zero),
+            connected_since: Some(Time::default()),
             has_joined: false,
             last_clock_jump: None,
             epoch: None,
             unsent: VecDeque::new(),
             recent: VecDeque::new(),
             unconfirmed: VecDeque::new(),
-            last_write: time_zero,
-            last_entry: time_zero,
-            last_exchange: time_zero,
+            last_write: Time::default(),
+            last_entry: Time::default(),
+            last_exchange: Time::default(),
         }
     }
 
@@ -132,10 +125,8 @@ impl Replicator {
             let interval = {
                 let state = self.limiter.lock();
                 let ((has_entries, urgent), has_peers) = (state.limiter_state.unwritten(), state.health.replicas > 1);
-                if self.next_kind != BatchKind::Plain
-                    || !state.pending_confirmations.is_empty()
-                    || (urgent && has_peers)
-                {
+                let has_urgent_entries = !state.pending_confirmations.is_empty() || (urgent && has_peers);
+                if has_urgent_entries || self.next_kind != BatchKind::Plain {
                     return;
                 } else if has_peers && !(state.wait_slots.is_empty() && state.budget_queues.is_empty()) {
                     POLL_INTERVAL_WAITING
@@ -154,19 +145,17 @@ impl Replicator {
     }
 
     /// Moves the journal into a batch, and calls `read_state` on the state under the same lock.
-    pub(super) fn flush_journal_and_read<T>(
-        &mut self,
-        read_state: impl FnOnce(&tidegate_policy::LimiterState, Time) -> T,
-    ) -> T {
+    pub(super) fn flush_journal_and_read<T>(&mut self, read_state: impl FnOnce(&LimiterState, Time) -> T) -> T {
         let kind = std::mem::replace(&mut self.next_kind, BatchKind::Plain);
         let mut state = self.limiter.lock();
         let now = self.limiter.now();
         if matches!(kind, BatchKind::Announcing | BatchKind::Hello) {
             state.limiter_state.announce(now);
         }
-        let (admitted, pending_confirmations) =
-            (state.limiter_state.admitted_since_journal(), std::mem::take(&mut state.pending_confirmations));
-        let (entries, result) = (state.limiter_state.take_journal(), read_state(&state.limiter_state, now));
+        let admitted = state.limiter_state.admitted_since_journal();
+        let pending_confirmations = std::mem::take(&mut state.pending_confirmations);
+        let entries = state.limiter_state.take_journal();
+        let result = read_state(&state.limiter_state, now);
         let needs_heartbeats = state.health.replicas > 1 || state.in_flight + state.wait_slots.len() > 0;
         let heartbeat_due =
             needs_heartbeats && self.connected_since.is_some() && now - self.last_write >= HEARTBEAT_SECS;
@@ -176,16 +165,14 @@ impl Replicator {
         state.unconfirmed += admitted;
         state.has_unsent |= !entries.is_empty();
         drop(state);
-        (self.last_batch_number, self.last_write) = (self.last_batch_number + 1, now);
+        self.last_batch_number += 1;
+        self.last_write = now;
         self.last_entry = if entries.is_empty() { self.last_entry } else { now };
         let body = LogBatch { at: now, kind, entries }.encode();
         self.snapshots.logged_bytes += body.len();
-        self.unsent.push_back(Batch { author: self.limiter.me, number: self.last_batch_number, body });
-        self.unconfirmed.push_back(UnconfirmedBatch {
-            number: self.last_batch_number,
-            admitted,
-            pending_confirmations,
-        });
+        let number = self.last_batch_number;
+        self.unsent.push_back(Batch { author: self.limiter.me, number, body });
+        self.unconfirmed.push_back(UnconfirmedBatch { number, admitted, pending_confirmations });
         result
     }
 
@@ -236,8 +223,8 @@ impl Replicator {
 
     fn sync_clock(&mut self, requested_at: Time, store_time: Time) {
         let now = self.limiter.now();
-        let (lag, elapsed) =
-            (store_time - (requested_at + (now - requested_at) / 2.0), now.since(self.last_exchange).min(10.0));
+        let lag = store_time - (requested_at + (now - requested_at) / 2.0);
+        let elapsed = now.since(self.last_exchange).min(10.0);
         self.last_exchange = now;
         // Never step the clock back: rate-limit buckets would stop refilling until it caught up.
         if store_time - now > CLOCK_STEP_SECS {
@@ -284,24 +271,20 @@ impl Replicator {
         while let Some(batch) = self.unconfirmed.pop_front_if(|batch| batch.number <= number) {
             state.unconfirmed -= batch.admitted;
             for PendingConfirmation { pool_and_circuit, call, claim, reply } in batch.pending_confirmations {
-                let fits = pool_and_circuit.is_none_or(|(pool, circuit)| {
+                let fits_pool = pool_and_circuit.is_none_or(|(pool, circuit)| {
                     state.limiter_state.pool(pool).is_none_or(|pool| pool.is_still_valid(call, now))
                         && state.limiter_state.confirm_circuit(circuit, call)
                 });
-                let _ = reply
-                    .send(fits && claim.is_none_or(|claim| state.limiter_state.spend().is_still_valid(call, &claim)));
+                let fits_budgets = |claim| state.limiter_state.spend().is_still_valid(call, &claim);
+                let _ = reply.send(fits_pool && claim.is_none_or(fits_budgets));
             }
         }
     }
 
     fn apply_batch(&mut self, batch: &Batch, applied: &mut Applied) {
         let decoded = decode::<LogBatch>(&batch.body);
-        if let Some(ahead) = decoded
-            .as_ref()
-            .ok()
-            .map(|decoded| decoded.at - self.limiter.now())
-            .filter(|ahead| *ahead > CLOCK_STEP_SECS)
-        {
+        let ahead = decoded.as_ref().map_or(0.0, |decoded| decoded.at - self.limiter.now());
+        if ahead > CLOCK_STEP_SECS {
             self.step_clock(ahead);
         }
         let now = self.limiter.now();

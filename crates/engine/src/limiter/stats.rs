@@ -1,11 +1,10 @@
-//! Lists pools for monitoring, and resets them.
+//! Lists pools and guard stops for monitoring, and resets them.
 
 use std::cmp::Reverse;
 
-use tidegate_policy::{Blocker, BreakerState, PoolId, PoolUsage};
+use tidegate_policy::{Blocker, BreakerState, PoolId, PoolUsage, Stop};
 
 use super::Limiter;
-use tidegate_policy::Stop;
 
 /// The state of one pool. The counts cover the whole fleet's calls.
 #[derive(Clone, Debug)]
@@ -46,27 +45,22 @@ impl Limiter {
             name: pool.spec().name.clone(),
             waiting,
             in_flight: pool.in_flight(),
-            blocker: state.next_dispatch.get(&id).map(|due| due.blocker),
+            blocker: state.next_dispatch.get(&id).map(|next| next.blocker),
             breaker: state.limiter_state.breaker_state(pool, now),
             stalled: state.limiter_state.has_stall(pool, now),
             usage: pool.usage(now),
         });
         PoolListing { pools: pools.collect(), count }
     }
-}
 
-impl Limiter {
     pub fn reset_pools(&self, name: Option<&str>) -> Vec<String> {
-        let is_match = |pool: &str, name: &str| {
-            pool.strip_prefix(name)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/') || rest.starts_with(" ("))
+        let is_selected = |pool_name: &str| {
+            let is_suffix = |rest: &str| rest.is_empty() || rest.starts_with('/') || rest.starts_with(" (");
+            name.is_none_or(|name| pool_name.strip_prefix(name).is_some_and(is_suffix))
         };
         self.change(|state, now| {
-            let matching = state
-                .limiter_state
-                .pools()
-                .filter(|(_, pool)| name.is_none_or(|name| is_match(&pool.spec().name, name)));
-            let (ids, mut names): (Vec<_>, Vec<_>) = matching.map(|(id, pool)| (id, pool.spec().name.clone())).unzip();
+            let selected = state.limiter_state.pools().filter(|(_, pool)| is_selected(&pool.spec().name));
+            let (ids, mut names): (Vec<_>, Vec<_>) = selected.map(|(id, pool)| (id, pool.spec().name.clone())).unzip();
             ids.into_iter().for_each(|id| state.limiter_state.reset_pool(id, now));
             state.dispatch_all(now);
             names.sort_unstable();
@@ -85,11 +79,9 @@ impl Limiter {
     pub fn reset_guards(&self, name: &str) -> bool {
         self.with_state(|limiter_state, now| {
             let subjects = limiter_state.guards().stops(now).map(|stop| &stop.subject);
-            let named = subjects.filter(|subject| {
-                subject
-                    .name
-                    .as_ref()
-                    .is_some_and(|(_, subject_name)| subject_name == name || subject.under.as_deref() == Some(name))
+            let named = subjects.filter(|subject| match &subject.name {
+                Some((_, subject_name)) => subject_name == name || subject.under.as_deref() == Some(name),
+                None => false,
             });
             let ids: Vec<u64> = named.map(|subject| subject.id).collect();
             ids.iter().for_each(|id| limiter_state.reset(*id, now));
