@@ -28,8 +28,9 @@ impl ModelFiles {
         }
         let (name, revision) =
             name_or_folder.split_once('@').map_or((name_or_folder, None), |(name, revision)| (name, Some(revision)));
-        let found = split_hub_name(name).filter(|_| revision.is_none_or(is_safe_name_part));
-        let (owner, model) = found.ok_or_else(|| EmbedError::NoSuchModel(name_or_folder.into()))?;
+        let (owner, model) = split_hub_name(name)
+            .filter(|_| revision.is_none_or(is_safe_name_part))
+            .ok_or_else(|| EmbedError::NoSuchModel(name_or_folder.into()))?;
         Self::from_hub(owner, model, revision)
             .map_err(|cause| EmbedError::Download { name: name_or_folder.into(), cause })
     }
@@ -68,7 +69,8 @@ fn is_safe_name_part(part: &str) -> bool {
         && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
-/// Splits a Hugging Face name into owner and model. Returns `None` for anything else, such as a mistyped path.
+/// Splits a Hugging Face name into owner and model. The default model's owner may be left out. Returns `None` for
+/// anything else, such as a mistyped path.
 fn split_hub_name(name: &str) -> Option<(&str, &str)> {
     name.split_once('/')
         .filter(|(owner, model)| is_safe_name_part(owner) && is_safe_name_part(model))

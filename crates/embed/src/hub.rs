@@ -1,4 +1,6 @@
 //! Downloads a model's files from Hugging Face or a mirror of it.
+//!
+//! The `hf-hub` crate is not used: it always builds `reqwest` and the Xet client, and it has no SHA-256 check.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -24,6 +26,7 @@ pub(crate) struct HubFile<'a> {
 }
 
 impl HubFile<'_> {
+    /// Also true if no checksum is known.
     pub fn checksum_matches(&self, path: &Path) -> io::Result<bool> {
         self.sha256.map_or(Ok(true), |sum| Ok(const_hex::encode(digest(&SHA256, &fs::read(path)?)) == sum))
     }
@@ -56,10 +59,10 @@ impl Hub {
         Self { agent: config.into(), endpoint: endpoint.trim_end_matches('/').into() }
     }
 
-    /// Downloads one file of `model` (`owner/name`) into `folder`. Discards it if its SHA-256 is not the expected one.
+    /// Downloads one file of `model` (`owner/name`) into `folder`. Discards a file with the wrong SHA-256.
     pub fn download(&self, model: &str, hub_file: &HubFile, folder: &Path) -> Result<(), Cause> {
-        let HubFile { name: file, revision, sha256 } = hub_file;
-        let url = format!("{}/{model}/resolve/{revision}/{file}", self.endpoint);
+        let HubFile { name, revision, sha256 } = hub_file;
+        let url = format!("{}/{model}/resolve/{revision}/{name}", self.endpoint);
         let response = self.agent.get(url).call()?;
         // Other successes, such as 204 and 206, do not carry the whole file.
         if response.status() != 200 {
@@ -73,7 +76,7 @@ impl Hub {
             return Err(format!("what was downloaded does not have the SHA-256 {}", sha256.unwrap_or_default()).into());
         }
         partial.as_file().sync_all()?;
-        partial.persist(folder.join(file)).map_err(|failure| failure.error)?;
+        partial.persist(folder.join(name)).map_err(|failure| failure.error)?;
         Ok(())
     }
 }

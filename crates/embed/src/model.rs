@@ -22,7 +22,7 @@ pub struct LocalModel {
 
 impl LocalModel {
     /// Loads a folder with `config.json`, `tokenizer.json` and `model.safetensors`, or a Hugging Face model, which is
-    /// downloaded unless it is cached. Blocks.
+    /// downloaded unless it is cached. Blocks the thread.
     pub fn load(name_or_folder: &str) -> Result<LocalModel, EmbedError> {
         let files = ModelFiles::find(name_or_folder)?;
         let config: Config = parse_file(&files.config, |bytes| Ok(serde_json::from_slice(&bytes)?))?;
@@ -34,7 +34,7 @@ impl LocalModel {
     }
 
     /// Returns a unit vector, or `None` if the text exceeds the model's input length, since a truncated text must never
-    /// match in the cache. Blocks.
+    /// match in the cache. Blocks the thread.
     pub fn embed(&self, text: &str) -> Result<Option<Vec<f32>>, EmbedError> {
         if text.len() > self.max_tokens.saturating_mul(MAX_BYTES_PER_TOKEN) {
             return Ok(None);
