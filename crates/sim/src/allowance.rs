@@ -4,25 +4,25 @@ use std::collections::VecDeque;
 
 use crate::Refill;
 
-/// The parameters of one limit. With continuous refill, `burst` is how many seconds' worth can be spent at once, and
-/// `others` is the fraction of the limit that other clients use.
-#[derive(Clone, Copy)]
+/// The parameters of one limit. `burst_secs` and `other_clients_share` apply only with continuous refill.
 pub(crate) struct LimitRules {
     pub limit: f64,
     pub refill: Refill,
-    pub burst: f64,
-    pub others: f64,
+    /// How many seconds' worth of the limit can be spent at once.
+    pub burst_secs: f64,
+    pub other_clients_share: f64,
 }
 
 impl LimitRules {
     pub fn capacity(&self) -> f64 {
-        if self.refill == Refill::Continuous { (self.limit * self.burst / 60.0).max(1.0) } else { self.limit }
+        if self.refill == Refill::Continuous { (self.limit * self.burst_secs / 60.0).max(1.0) } else { self.limit }
     }
 
     /// The minimum number of seconds needed to admit `total`.
     pub fn min_seconds(&self, total: f64) -> f64 {
+        let own_limit = self.limit * (1.0 - self.other_clients_share);
         match self.refill {
-            Refill::Continuous => (total - self.capacity()).max(0.0) * 60.0 / (self.limit * (1.0 - self.others)),
+            Refill::Continuous => (total - self.capacity()).max(0.0) * 60.0 / own_limit,
             Refill::Window | Refill::Sliding => ((total / self.limit).ceil() - 1.0).max(0.0) * 60.0,
         }
     }
@@ -40,7 +40,7 @@ pub(crate) struct Allowance {
 impl Allowance {
     pub fn advance(&mut self, rules: &LimitRules, now: f64) {
         if rules.refill == Refill::Continuous {
-            self.used -= (now - self.updated_at) * rules.limit / 60.0 * (1.0 - rules.others);
+            self.used -= (now - self.updated_at) * rules.limit / 60.0 * (1.0 - rules.other_clients_share);
         }
         while let Some((_, amount)) = self.refills.pop_front_if(|(due, _)| *due <= now) {
             self.used -= amount;

@@ -18,6 +18,7 @@ impl Api {
             ("/responses", Api::Responses),
             ("/embeddings", Api::Embeddings),
             ("/messages", Api::Messages),
+            // Matches both `generateContent` and `streamGenerateContent`.
             ("enerateContent", Api::Gemini),
         ];
         endings.into_iter().find(|(ending, _)| path.ends_with(ending)).map(|(_, api)| api)
@@ -60,8 +61,7 @@ impl SimRequest {
         let extra_parts =
             ["system", "instructions", "systemInstruction", "tools"].into_iter().filter_map(|key| body.get(key));
         let tokens = |part: &Value| 4 + (count_chars(part) as f64 / chars_per_token).ceil() as u64;
-        let tool = first_present(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"])
-            .as_str();
+        let tool = first_present(&["/tools/0/function/name", "/tools/0/name", "/tools/0/functionDeclarations/0/name"]);
         let is_tool_result = |last: &Value| {
             last["role"] == "tool"
                 || last["type"] == "function_call_output"
@@ -81,7 +81,7 @@ impl SimRequest {
             max_output: if api == Api::Embeddings { Some(0) } else { max_output.as_u64() },
             streamed: body["stream"] == true || path.ends_with(":streamGenerateContent"),
             wants_usage: body["stream_options"]["include_usage"] == true,
-            tool: tool.filter(|_| !messages.last().is_some_and(is_tool_result)).map(str::to_owned),
+            tool: tool.as_str().filter(|_| !messages.last().is_some_and(is_tool_result)).map(str::to_owned),
             input_count: messages.len(),
         }
     }

@@ -25,11 +25,10 @@ pub(crate) fn error(api: Api, status: u16, code: &str, message: &str) -> Value {
 pub(crate) fn for_fault(api: Api, fault: Fault) -> Option<(u16, Value)> {
     let (status, code, message) = match fault {
         Fault::Error => (500, "server_error", "The simulated provider failed."),
-        Fault::Overloaded | Fault::StreamError => (
-            if api == Api::Messages { 529 } else { 503 },
-            "server_is_overloaded",
-            "The simulated provider is overloaded.",
-        ),
+        Fault::Overloaded | Fault::StreamError => {
+            let status = if api == Api::Messages { 529 } else { 503 };
+            (status, "server_is_overloaded", "The simulated provider is overloaded.")
+        }
         Fault::Throttle => (429, "rate_limit_exceeded", "Too many requests. Please try again in 1s."),
         Fault::NoCredit => {
             let status = if matches!(api, Api::Messages | Api::Gemini) { 402 } else { 429 };
@@ -42,11 +41,15 @@ pub(crate) fn for_fault(api: Api, fault: Fault) -> Option<(u16, Value)> {
     Some((status, error(api, status, code, message)))
 }
 
+pub(crate) fn rate_limited(api: Api, message: &str) -> Value {
+    error(api, 429, "rate_limit_exceeded", message)
+}
+
 /// A 429 body that names the exceeded limit and the wait.
 pub(crate) fn over_limit(api: Api, name: &str, limit: u64, wait: f64) -> Value {
-    let what = name.replace('-', " ");
-    let message = format!("Rate limit reached on {what} per min: Limit {limit}. Please try again in {wait:.3}s.");
-    let mut body = error(api, 429, "rate_limit_exceeded", &message);
+    let resource = name.replace('-', " ");
+    let message = format!("Rate limit reached on {resource} per min: Limit {limit}. Please try again in {wait:.3}s.");
+    let mut body = rate_limited(api, &message);
     if api == Api::Gemini {
         let violation = json!({"quotaId": format!("Generate-{name}-PerMinute"), "quotaValue": limit.to_string()});
         body["error"]["details"] = json!([
@@ -55,13 +58,4 @@ pub(crate) fn over_limit(api: Api, name: &str, limit: u64, wait: f64) -> Value {
         ]);
     }
     body
-}
-
-pub(crate) fn too_large(api: Api, name: &str, limit: u64, cost: f64) -> Value {
-    error(
-        api,
-        429,
-        "rate_limit_exceeded",
-        &format!("Request too large on {name} per min: Limit {limit}, Requested {cost}."),
-    )
 }

@@ -109,36 +109,31 @@ impl Fleet {
     }
 
     fn request(&self, conversation: &[String]) -> (&'static str, Bytes) {
-        let role = |index: usize| if index.is_multiple_of(2) { "user" } else { "assistant" };
-        let turns = conversation.iter().enumerate();
-        let (path, body) = if self.api == Api::Gemini {
-            let contents: Value =
-                turns.map(|(index, text)| json!({"role": role(index), "parts": [{"text": text}]})).collect();
-            let path = if self.streamed {
-                "/v1beta/models/sim:streamGenerateContent?alt=sse"
-            } else {
-                "/v1beta/models/sim:generateContent"
-            };
-            (path, json!({"contents": contents, "generationConfig": {"maxOutputTokens": self.max_tokens}}))
+        let turns = ["user", "assistant"].into_iter().cycle().zip(conversation);
+        let (path, input_field, limit_field) = match self.api {
+            Api::Chat => ("/v1/chat/completions", "messages", "max_tokens"),
+            Api::Messages => ("/v1/messages", "messages", "max_tokens"),
+            Api::Responses => ("/v1/responses", "input", "max_output_tokens"),
+            Api::Embeddings => ("/v1/embeddings", "input", "dimensions"),
+            Api::Gemini if self.streamed => {
+                ("/v1beta/models/sim:streamGenerateContent?alt=sse", "contents", "maxOutputTokens")
+            }
+            Api::Gemini => ("/v1beta/models/sim:generateContent", "contents", "maxOutputTokens"),
+        };
+        let body = if self.api == Api::Gemini {
+            let input: Value = turns.map(|(role, text)| json!({"role": role, "parts": [{"text": text}]})).collect();
+            json!({input_field: input, "generationConfig": {limit_field: self.max_tokens}})
         } else {
-            let (path, input_field, limit_field) = match self.api {
-                Api::Messages => ("/v1/messages", "messages", "max_tokens"),
-                Api::Responses => ("/v1/responses", "input", "max_output_tokens"),
-                Api::Embeddings => ("/v1/embeddings", "input", "dimensions"),
-                _ => ("/v1/chat/completions", "messages", "max_tokens"),
-            };
-            let messages: Value = turns.map(|(index, text)| json!({"role": role(index), "content": text})).collect();
-            (
-                path,
-                json!({"model": self.model, input_field: messages, limit_field: self.max_tokens, "stream": self.streamed}),
-            )
+            let input: Value = turns.map(|(role, text)| json!({"role": role, "content": text})).collect();
+            json!({"model": self.model, input_field: input, limit_field: self.max_tokens, "stream": self.streamed})
         };
         (path, body.to_string().into())
     }
 }
 
-fn header_number(headers: &HeaderMap, name: &str) -> Option<f64> {
-    headers.get(name)?.to_str().ok()?.parse().ok()
+fn retry_after_secs(headers: &HeaderMap) -> Option<f64> {
+    let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<f64>().ok();
+    number("retry-after-ms").map(|ms| ms / 1000.0).or(number("retry-after"))
 }
 
 impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
@@ -146,7 +141,7 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
         // A separate generator, so that the task's text does not depend on how many retries drew random numbers.
         let mut text_rng = self.rng.fork();
         let mut conversation = Vec::new();
-        for done in 0..self.fleet.calls {
+        for calls_done in 0..self.fleet.calls {
             let length = (self.fleet.step_chars as f64 * (0.3 + 1.4 * text_rng.f64())) as usize;
             let mut text = String::new();
             while text.len() < length {
@@ -156,7 +151,7 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
             let (path, body) = self.fleet.request(&conversation);
             if !self.call(path, body).await {
                 progress.tasks_failed.fetch_add(1, Relaxed);
-                progress.calls_wasted.fetch_add(done, Relaxed);
+                progress.calls_wasted.fetch_add(calls_done, Relaxed);
                 return;
             }
             progress.calls_done.fetch_add(1, Relaxed);
@@ -168,6 +163,7 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
         progress.tasks_done.fetch_add(1, Relaxed);
     }
 
+    /// Returns whether the call succeeded.
     async fn call(&mut self, path: &str, body: Bytes) -> bool {
         for retry in 0..=SDK_RETRIES {
             let mut retry_after = None;
@@ -176,21 +172,15 @@ impl<C: Fn() -> F, F: Future<Output = std::io::Result<I>>, I: Io> Agent<C> {
                 if status == 200 {
                     return !reply.body().windows(8).any(|window| window == b"\"error\":");
                 }
-                if headers.get("x-should-retry").is_some_and(|value| value == "false")
-                    || !matches!(status, 408 | 409 | 429 | 500..)
-                {
+                let is_retry_forbidden = headers.get("x-should-retry").is_some_and(|value| value == "false");
+                if is_retry_forbidden || !matches!(status, 408 | 409 | 429 | 500..) {
                     return false;
                 }
-                retry_after = header_number(headers, "retry-after-ms")
-                    .map(|ms| ms / 1000.0)
-                    .or(header_number(headers, "retry-after"));
+                retry_after = retry_after_secs(headers).filter(|wait| (0.0..=SDK_MAX_WAIT_SECS).contains(wait));
             }
             if retry < SDK_RETRIES {
                 let backoff = 0.5 * f64::from(1 << retry) * (1.0 - 0.25 * self.rng.f64());
-                sleep(Duration::from_secs_f64(
-                    retry_after.filter(|wait| (0.0..=SDK_MAX_WAIT_SECS).contains(wait)).unwrap_or(backoff),
-                ))
-                .await;
+                sleep(Duration::from_secs_f64(retry_after.unwrap_or(backoff))).await;
             }
         }
         false

@@ -1,7 +1,7 @@
 //! A simulated provider and a simulated fleet of agents.
 //!
-//! The crate shares no code with the engine, so it is an independent check on it. It uses Tokio's clock, so with
-//! in-memory connections and paused time an hour of traffic runs in moments.
+//! The crate shares no code with the engine, so that it can check the engine independently. It uses Tokio's
+//! clock, so with in-memory connections and paused time an hour of traffic runs in moments.
 //!
 //! Start with [`Spec`], which sets a [`Provider`]'s limits and faults, and [`Fleet`], which generates the load.
 

@@ -11,9 +11,10 @@ use tokio::time::Instant;
 
 use crate::allowance::{Allowance, LimitRules};
 use crate::api::SimRequest;
-use crate::spec::LIMIT_NAMES;
 use crate::{Api, Charge, Fault, HeaderStyle, Spec, errors};
 
+/// The per-minute limits. Every array with one element per limit is in this order.
+const LIMIT_NAMES: [&str; 4] = ["requests", "tokens", "input-tokens", "output-tokens"];
 const MAX_FAULT_COUNTERS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -47,30 +48,36 @@ pub(crate) type Headers = Vec<(String, String)>;
 
 pub(crate) enum Admission {
     Refused { status: u16, body: Value },
-    Admitted { output: u64, latency: f64, fault: Option<Fault>, slot: Slot },
+    Admitted(AdmittedCall),
 }
 
-/// Counts a call as in flight until it is dropped.
-pub(crate) struct Slot(Provider);
+/// The call counts as in flight until this is dropped.
+pub(crate) struct AdmittedCall {
+    pub output_tokens: u64,
+    pub latency: Duration,
+    pub fault: Option<Fault>,
+    provider: Provider,
+}
 
-impl Slot {
+impl AdmittedCall {
     pub fn mark_served(self) {
-        self.0.state.lock().stats.served += 1;
+        self.provider.state.lock().stats.served += 1;
     }
 }
 
-impl Drop for Slot {
+impl Drop for AdmittedCall {
     fn drop(&mut self) {
-        self.0.state.lock().stats.in_flight -= 1;
+        self.provider.state.lock().stats.in_flight -= 1;
     }
 }
 
+/// The limits that `spec` sets, each with its index in `LIMIT_NAMES`.
 fn limit_rules(spec: &Spec) -> impl Iterator<Item = (usize, LimitRules)> + use<> {
-    let Spec { refill, burst, others, .. } = *spec;
-    let rules = move |(index, limit): (usize, Option<u64>)| {
-        Some((index, LimitRules { limit: limit? as f64, refill, burst: if index == 0 { burst } else { 60.0 }, others }))
-    };
-    spec.limits().into_iter().enumerate().filter_map(rules)
+    let Spec { rpm, tpm, input_tpm, output_tpm, refill, burst, others, .. } = *spec;
+    let limits = [(rpm, burst), (tpm, 60.0), (input_tpm, 60.0), (output_tpm, 60.0)];
+    limits.into_iter().enumerate().filter_map(move |(index, (limit, burst_secs))| {
+        Some((index, LimitRules { limit: limit? as f64, refill, burst_secs, other_clients_share: others }))
+    })
 }
 
 impl Provider {
@@ -106,15 +113,15 @@ impl Provider {
         self.state.lock().spec.chars_per_token
     }
 
-    /// Counts one more occurrence of the request with this hash. Returns true for its first `times` occurrences.
-    pub(crate) fn is_among_first(&self, request: u64, times: u64) -> bool {
+    /// Counts one more occurrence of the request with this hash. Returns the new count.
+    pub(crate) fn count_occurrence(&self, request_hash: u64) -> u64 {
         let counters = &mut self.state.lock().fault_counters;
         if counters.len() >= MAX_FAULT_COUNTERS {
             counters.clear();
         }
-        let seen = counters.entry(request).or_default();
-        *seen += 1;
-        *seen <= times
+        let count = counters.entry(request_hash).or_default();
+        *count += 1;
+        *count
     }
 
     pub(crate) fn admit(&self, request: &SimRequest, requested_fault: Option<Fault>) -> (Admission, Headers) {
@@ -141,8 +148,8 @@ impl Provider {
             Ok(()) => {
                 state.stats.in_flight += 1;
                 state.stats.most_in_flight = state.stats.most_in_flight.max(state.stats.in_flight);
-                let latency = state.spec.latency * (0.5 + state.rng.f64());
-                Admission::Admitted { output, latency, fault, slot: Slot(self.clone()) }
+                let latency = Duration::from_secs_f64(state.spec.latency * (0.5 + state.rng.f64()));
+                Admission::Admitted(AdmittedCall { output_tokens: output, latency, fault, provider: self.clone() })
             }
         };
         if state.spec.says == HeaderStyle::Headers {
@@ -154,8 +161,8 @@ impl Provider {
 
 impl ProviderState {
     fn draw_fault(&mut self, elapsed: f64) -> Option<Fault> {
-        let outage = self.spec.outage_after.unwrap_or(0.0);
-        if (outage..outage + self.spec.outage_for.unwrap_or(0.0)).contains(&elapsed) {
+        let outage_start = self.spec.outage_after.unwrap_or(0.0);
+        if (outage_start..outage_start + self.spec.outage_for.unwrap_or(0.0)).contains(&elapsed) {
             return Some(Fault::Overloaded);
         }
         let is_fault = self.rng.f64() < self.spec.fault_rate;
@@ -172,10 +179,12 @@ impl ProviderState {
         };
         let costs = [1, tokens, request.input_tokens, output].map(|cost| cost as f64);
         if let Some((index, rules)) = limit_rules(&self.spec).find(|(index, rules)| costs[*index] > rules.limit) {
-            return Err(errors::too_large(request.api, LIMIT_NAMES[index], rules.limit as u64, costs[index]));
+            let (name, limit, cost) = (LIMIT_NAMES[index], rules.limit as u64, costs[index]);
+            let message = format!("Request too large on {name} per min: Limit {limit}, Requested {cost}.");
+            return Err(errors::rate_limited(request.api, &message));
         }
         if self.spec.concurrency.is_some_and(|limit| self.stats.in_flight >= limit) {
-            return Err(errors::error(request.api, 429, "rate_limit_exceeded", "Too many concurrent requests."));
+            return Err(errors::rate_limited(request.api, "Too many concurrent requests."));
         }
         let waits = limit_rules(&self.spec)
             .map(|(index, rules)| (self.allowances[index].wait(&rules, costs[index]), index, rules));
@@ -187,42 +196,36 @@ impl ProviderState {
             }
             return Ok(());
         };
-        if self.spec.says != HeaderStyle::Nothing
-            && !(request.api == Api::Gemini && self.spec.says == HeaderStyle::Refusals)
-        {
+        let is_wait_only_in_body = request.api == Api::Gemini && self.spec.says == HeaderStyle::Refusals;
+        if self.spec.says != HeaderStyle::Nothing && !is_wait_only_in_body {
             headers.push(("retry-after".into(), wait.ceil().to_string()));
         }
         Err(match self.spec.says {
             HeaderStyle::Headers | HeaderStyle::Refusals => {
                 errors::over_limit(request.api, LIMIT_NAMES[index], rules.limit as u64, wait + 0.001)
             }
-            HeaderStyle::Wait | HeaderStyle::Nothing => {
-                errors::error(request.api, 429, "rate_limit_exceeded", "Too many requests.")
-            }
+            HeaderStyle::Wait | HeaderStyle::Nothing => errors::rate_limited(request.api, "Too many requests."),
         })
     }
 
     fn add_limit_headers(&self, api: Api, now: SystemTime, headers: &mut Headers) {
         for (index, rules) in limit_rules(&self.spec) {
             let (allowance, name) = (&self.allowances[index], LIMIT_NAMES[index]);
-            let (remaining, reset_secs) =
-                (allowance.remaining(&rules).floor(), allowance.wait(&rules, rules.capacity()));
-            let (remaining, reset) = if api == Api::Messages {
-                let reset_at =
-                    jiff::Timestamp::try_from(now + Duration::from_secs_f64(reset_secs.ceil())).unwrap_or_default();
-                (if index == 0 { remaining } else { (remaining / 1000.0).round() * 1000.0 }, format!("{reset_at:.0}"))
-            } else {
-                (remaining, format!("{}ms", (reset_secs * 1000.0).ceil()))
-            };
-            for (field, value) in
-                [("limit", rules.limit.to_string()), ("remaining", remaining.to_string()), ("reset", reset)]
-            {
-                let header = match api {
-                    Api::Messages => format!("anthropic-ratelimit-{name}-{field}"),
-                    _ => format!("x-ratelimit-{field}-{name}"),
-                };
-                headers.push((header, value));
+            let mut remaining = allowance.remaining(&rules).floor();
+            let reset_secs = allowance.wait(&rules, rules.capacity());
+            let mut reset = format!("{}ms", (reset_secs * 1000.0).ceil());
+            if api == Api::Messages {
+                let reset_at = now + Duration::from_secs_f64(reset_secs.ceil());
+                reset = format!("{:.0}", jiff::Timestamp::try_from(reset_at).unwrap_or_default());
+                if name != "requests" {
+                    remaining = (remaining / 1000.0).round() * 1000.0;
+                }
             }
+            let fields = [("limit", rules.limit.to_string()), ("remaining", remaining.to_string()), ("reset", reset)];
+            headers.extend(fields.map(|(field, value)| match api {
+                Api::Messages => (format!("anthropic-ratelimit-{name}-{field}"), value),
+                _ => (format!("x-ratelimit-{field}-{name}"), value),
+            }));
         }
     }
 }

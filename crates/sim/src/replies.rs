@@ -1,4 +1,4 @@
-//! The simulated provider's answers, whole and streamed.
+//! The simulated provider's answers, streamed and unstreamed.
 
 use serde_json::{Value, json};
 
@@ -9,9 +9,12 @@ const WORD: &str = "ok. ";
 const TOOL_ARGUMENTS: [&str; 2] = [r#"{"query":"#, r#""tide"}"#];
 const STREAM_CHUNKS: u64 = 4;
 
+/// A stream's opening, content and closing events.
+type StreamEvents = (Vec<Value>, Vec<Value>, Vec<Value>);
+
 pub(crate) struct Answer<'a> {
     pub request: &'a SimRequest,
-    pub output: u64,
+    pub output_tokens: u64,
 }
 
 /// Formats one server-sent event. For Anthropic and the Responses API, the event's name is the data's `type`.
@@ -20,20 +23,18 @@ pub(crate) fn event(data: &Value) -> String {
 }
 
 impl Answer<'_> {
-    fn text(&self) -> String {
-        WORD.repeat(self.output as usize)
-    }
-
     fn chunks(&self) -> Vec<String> {
         if self.request.tool.is_some() {
             return TOOL_ARGUMENTS.map(str::to_owned).into();
         }
-        let words = |piece| self.output * (piece + 1) / STREAM_CHUNKS - self.output * piece / STREAM_CHUNKS;
-        (0..STREAM_CHUNKS).map(|piece| WORD.repeat(words(piece) as usize)).filter(|piece| !piece.is_empty()).collect()
+        let words_before = |index| (self.output_tokens * index / STREAM_CHUNKS) as usize;
+        let chunk = |index| WORD.repeat(words_before(index + 1) - words_before(index));
+        (0..STREAM_CHUNKS).map(chunk).filter(|chunk| !chunk.is_empty()).collect()
     }
 
     fn usage(&self) -> Value {
-        let (input, output, total) = (self.request.input_tokens, self.output, self.request.input_tokens + self.output);
+        let (input, output) = (self.request.input_tokens, self.output_tokens);
+        let total = input + output;
         match self.request.api {
             Api::Chat | Api::Embeddings => {
                 json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": total})
@@ -47,9 +48,10 @@ impl Answer<'_> {
         }
     }
 
-    pub fn whole(&self) -> Value {
+    pub fn unstreamed(&self) -> Value {
         let (model, tool, usage) = (&self.request.model, self.request.tool.as_deref(), self.usage());
-        let (text, arguments, input) = (self.text(), TOOL_ARGUMENTS.concat(), json!({"query": "tide"}));
+        let text = WORD.repeat(self.output_tokens as usize);
+        let (arguments, input) = (TOOL_ARGUMENTS.concat(), json!({"query": "tide"}));
         match self.request.api {
             Api::Chat => {
                 let call = |name| json!({"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}});
@@ -113,7 +115,7 @@ impl Answer<'_> {
         [join(opening)].into_iter().chain(content.iter().map(event)).chain([join(closing) + done]).collect()
     }
 
-    fn chat_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
+    fn chat_events(&self) -> StreamEvents {
         let chunk = |choices: Value| json!({"id": "chatcmpl-sim", "object": "chat.completion.chunk", "created": 1, "model": self.request.model, "choices": choices});
         let delta =
             |delta: Value, reason: &Value| chunk(json!([{"index": 0, "delta": delta, "finish_reason": reason}]));
@@ -127,7 +129,7 @@ impl Answer<'_> {
             };
             delta(content, &Value::Null)
         };
-        let mut closing = vec![delta(json!({}), &self.whole()["choices"][0]["finish_reason"])];
+        let mut closing = vec![delta(json!({}), &self.unstreamed()["choices"][0]["finish_reason"])];
         if self.request.wants_usage {
             closing.push(chunk(json!([])));
             closing[1]["usage"] = self.usage();
@@ -136,9 +138,9 @@ impl Answer<'_> {
         (vec![opening], self.chunks().into_iter().enumerate().map(piece).collect(), closing)
     }
 
-    fn response_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
-        let whole = self.whole();
-        let (mut started, mut item) = (whole.clone(), whole["output"][0].clone());
+    fn response_events(&self) -> StreamEvents {
+        let completed = self.unstreamed();
+        let (mut started, mut item) = (completed.clone(), completed["output"][0].clone());
         (started["status"], started["output"], started["usage"]) = (json!("in_progress"), json!([]), Value::Null);
         let item_event = |kind: &str, field: &str, value: Value| json!({"type": format!("response.{kind}"), "item_id": "item_1", "output_index": 0, "content_index": 0, field: value});
         let (cleared_field, empty, delta) = match self.request.tool {
@@ -146,24 +148,19 @@ impl Answer<'_> {
             None => ("content", json!([]), "output_text.delta"),
         };
         item[cleared_field] = empty;
-        let mut opening = vec![
-            json!({"type": "response.created", "response": started}),
-            item_event("output_item.added", "item", item),
-        ];
+        let created = json!({"type": "response.created", "response": started});
+        let mut opening = vec![created, item_event("output_item.added", "item", item)];
         if self.request.tool.is_none() {
-            opening.push(item_event(
-                "content_part.added",
-                "part",
-                json!({"type": "output_text", "text": "", "annotations": []}),
-            ));
+            let part = json!({"type": "output_text", "text": "", "annotations": []});
+            opening.push(item_event("content_part.added", "part", part));
         }
         let content = self.chunks().into_iter().map(|text| item_event(delta, "delta", json!(text))).collect();
-        let done = item_event("output_item.done", "item", whole["output"][0].clone());
-        (opening, content, vec![done, json!({"type": "response.completed", "response": whole})])
+        let done = item_event("output_item.done", "item", completed["output"][0].clone());
+        (opening, content, vec![done, json!({"type": "response.completed", "response": completed})])
     }
 
-    fn message_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
-        let mut message = self.whole();
+    fn message_events(&self) -> StreamEvents {
+        let mut message = self.unstreamed();
         let (mut block, reason) = (message["content"][0].take(), message["stop_reason"].take());
         (message["content"], message["usage"]["output_tokens"]) = (json!([]), json!(1));
         let (cleared_field, empty, delta, field) = match self.request.tool {
@@ -177,17 +174,18 @@ impl Answer<'_> {
             json!({"type": "content_block_start", "index": 0, "content_block": block}),
             json!({"type": "ping"}),
         ];
+        let stop = json!({"stop_reason": reason, "stop_sequence": null});
         let closing = vec![
             json!({"type": "content_block_stop", "index": 0}),
-            json!({"type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": null}, "usage": {"output_tokens": self.output}}),
+            json!({"type": "message_delta", "delta": stop, "usage": {"output_tokens": self.output_tokens}}),
             json!({"type": "message_stop"}),
         ];
         (opening, self.chunks().into_iter().map(piece).collect(), closing)
     }
 
-    fn gemini_events(&self) -> (Vec<Value>, Vec<Value>, Vec<Value>) {
+    fn gemini_events(&self) -> StreamEvents {
         let chunk = |part: Value| json!({"candidates": [{"index": 0, "content": {"role": "model", "parts": [part]}}]});
-        let mut last = self.whole();
+        let mut last = self.unstreamed();
         let part = std::mem::replace(&mut last["candidates"][0]["content"]["parts"][0], json!({"text": ""}));
         let content = match self.request.tool {
             Some(_) => vec![chunk(part)],

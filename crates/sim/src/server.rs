@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::time::sleep;
 
 use crate::api::SimRequest;
-use crate::provider::{Admission, Headers, Slot};
+use crate::provider::{Admission, AdmittedCall, Headers};
 use crate::replies::{Answer, event};
 use crate::{Api, Fault, Io, Provider, errors};
 
@@ -63,17 +63,12 @@ impl Provider {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
         let Some(api) = Api::from_path(path) else {
-            return match path {
-                "/sim/stats" => json_reply(200, Vec::new(), json!(self.stats())),
-                "/v1/models" => {
-                    json_reply(200, Vec::new(), json!({"object": "list", "data": [{"id": "sim", "object": "model"}]}))
-                }
-                _ => json_reply(
-                    404,
-                    Vec::new(),
-                    errors::error(Api::Chat, 404, "not_found", "The simulator has no such path."),
-                ),
+            let (status, body) = match path {
+                "/sim/stats" => (200, json!(self.stats())),
+                "/v1/models" => (200, json!({"object": "list", "data": [{"id": "sim", "object": "model"}]})),
+                _ => (404, errors::error(Api::Chat, 404, "not_found", "The simulator has no such path.")),
             };
+            return json_reply(status, Vec::new(), body);
         };
         let invalid = |message| json_reply(400, Vec::new(), errors::error(api, 400, "invalid_request_error", message));
         let bytes = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes()).unwrap_or_default();
@@ -84,21 +79,21 @@ impl Provider {
             return invalid("x-sim-fault takes a fault from `tidegate sim --help`, then optionally `*` and a count.");
         };
         let parsed = SimRequest::parse(api, path, &json, self.chars_per_token());
-        let (output, latency, fault, slot, headers) = match self.admit(&parsed, requested_fault) {
+        let (call, headers) = match self.admit(&parsed, requested_fault) {
             (Admission::Refused { status, body }, headers) => return json_reply(status, headers, body),
-            (Admission::Admitted { output, latency, fault, slot }, headers) => (output, latency, fault, slot, headers),
+            (Admission::Admitted(call), headers) => (call, headers),
         };
-        let (answer, latency) = (Answer { request: &parsed, output }, Duration::from_secs_f64(latency));
+        let answer = Answer { request: &parsed, output_tokens: call.output_tokens };
         if parsed.streamed {
             let (sender, body) = Channel::new(1);
-            tokio::spawn(stream(sender, api, answer.stream(), latency, fault, slot));
+            tokio::spawn(stream(sender, api, answer.stream(), call));
             return reply(200, headers, "text/event-stream", Either::Right(body));
         }
-        sleep(if fault == Some(Fault::Stall) { STALL_DURATION } else { latency }).await;
-        let mut text = answer.whole().to_string();
-        match fault {
+        sleep(if call.fault == Some(Fault::Stall) { STALL_DURATION } else { call.latency }).await;
+        let mut text = answer.unstreamed().to_string();
+        match call.fault {
             Some(_) => text.truncate(text.floor_char_boundary(text.len() / 2)),
-            None => slot.mark_served(),
+            None => call.mark_served(),
         }
         json_reply(200, headers, text)
     }
@@ -113,20 +108,13 @@ impl Provider {
         let (fault, times) = (Fault::from_str(name.trim(), true).map_err(drop)?, times.map_err(drop)?);
         let mut hasher = DefaultHasher::new();
         (head.uri.path(), header, body).hash(&mut hasher);
-        Ok(self.is_among_first(hasher.finish(), times).then_some(fault))
+        Ok((self.count_occurrence(hasher.finish()) <= times).then_some(fault))
     }
 }
 
-async fn stream(
-    mut sender: Sender<Bytes>,
-    api: Api,
-    mut parts: Vec<String>,
-    latency: Duration,
-    fault: Option<Fault>,
-    slot: Slot,
-) {
-    let interval = latency / (parts.len() as u32 - 1);
-    match fault.map(|fault| errors::for_fault(api, fault)) {
+async fn stream(mut sender: Sender<Bytes>, api: Api, mut parts: Vec<String>, call: AdmittedCall) {
+    let interval = call.latency / (parts.len() as u32 - 1);
+    match call.fault.map(|fault| errors::for_fault(api, fault)) {
         Some(Some((_, error))) => parts = vec![parts.swap_remove(0), event(&error)],
         Some(None) => parts.truncate(2),
         None => {}
@@ -139,7 +127,7 @@ async fn stream(
             return;
         }
     }
-    match fault {
+    match call.fault {
         // An empty write sends nothing, but fails once the caller has disconnected.
         Some(Fault::Stall) => {
             for _ in 0..STALL_DURATION.as_secs() {
@@ -150,6 +138,6 @@ async fn stream(
             }
         }
         Some(_) => {}
-        None => slot.mark_served(),
+        None => call.mark_served(),
     }
 }

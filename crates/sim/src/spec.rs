@@ -23,14 +23,14 @@ pub enum Refill {
     Sliding,
 }
 
-/// How much the provider says about its limits.
+/// What the provider reveals about its limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum HeaderStyle {
-    /// Limit headers on every reply
+    /// Rate-limit headers on every reply
     Headers,
-    /// No headers; a refusal names the limit and the wait
+    /// No rate-limit headers; a 429 names the limit and the wait
     Refusals,
-    /// No headers; a refusal has only Retry-After
+    /// No rate-limit headers; a 429 has only Retry-After
     Wait,
     /// A bare 429
     Nothing,
@@ -46,7 +46,7 @@ pub enum Fault {
     Throttle,
     /// Exhausted credit
     NoCredit,
-    /// A rejected key
+    /// A rejected API key
     BadKey,
     /// A prompt too long for the model
     Context,
@@ -65,19 +65,19 @@ fn number_in(text: &str, range: std::ops::RangeInclusive<f64>) -> Result<f64, St
 
 #[derive(Clone, Debug, Args)]
 pub struct Spec {
-    /// Requests a minute
+    /// Requests per minute
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub rpm: Option<u64>,
-    /// Tokens a minute
+    /// Tokens per minute
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub tpm: Option<u64>,
-    /// Input tokens a minute
+    /// Input tokens per minute
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub input_tpm: Option<u64>,
-    /// Output tokens a minute
+    /// Output tokens per minute
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub output_tpm: Option<u64>,
-    /// Calls at once
+    /// The maximum number of concurrent calls
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub concurrency: Option<u64>,
     /// What counts against --tpm
@@ -89,13 +89,13 @@ pub struct Spec {
     /// Seconds' worth of --rpm that can be spent at once, with continuous refill
     #[arg(long, default_value_t = Spec::DEFAULT.burst, value_parser = |text: &str| number_in(text, 0.1..=60.0))]
     pub burst: f64,
-    /// How much the provider says about its limits
+    /// What the provider reveals about its limits
     #[arg(long, value_enum, default_value_t = Spec::DEFAULT.says)]
     pub says: HeaderStyle,
-    /// Share of each limit that someone else uses, with continuous refill
+    /// The fraction of each limit that other clients use, with continuous refill
     #[arg(long, default_value_t = Spec::DEFAULT.others, value_parser = |text: &str| number_in(text, 0.0..=0.95))]
     pub others: f64,
-    /// Characters to a token
+    /// Characters per token
     #[arg(long, default_value_t = Spec::DEFAULT.chars_per_token, value_parser = |text: &str| number_in(text, 0.1..=100.0))]
     pub chars_per_token: f64,
     /// Mean tokens in a reply
@@ -104,19 +104,19 @@ pub struct Spec {
     /// Mean seconds that a reply takes
     #[arg(long, default_value_t = Spec::DEFAULT.latency, value_parser = |text: &str| number_in(text, 0.0..=3600.0))]
     pub latency: f64,
-    /// Share of calls that meet one of --faults
+    /// The fraction of calls that fail with one of --faults
     #[arg(long, default_value_t = Spec::DEFAULT.fault_rate, value_parser = |text: &str| number_in(text, 0.0..=1.0))]
     pub fault_rate: f64,
     /// The faults to draw from [default: error]. A request can also ask for one: `x-sim-fault: cut`
     #[arg(long, value_enum, value_delimiter = ',')]
     pub faults: Vec<Fault>,
-    /// Seconds after the start at which every call begins to fail
+    /// Start an outage, in which every call fails, after this many seconds
     #[arg(long, requires = "outage_for", value_parser = |text: &str| number_in(text, 0.0..=86_400.0))]
     pub outage_after: Option<f64>,
-    /// Seconds for which the outage lasts
+    /// The length of the outage, in seconds
     #[arg(long, value_parser = |text: &str| number_in(text, 0.0..=86_400.0))]
     pub outage_for: Option<f64>,
-    /// Seeds latencies and faults
+    /// The random seed for latencies, reply lengths and faults
     #[arg(long, default_value_t = Spec::DEFAULT.seed)]
     pub seed: u64,
 }
@@ -142,11 +142,4 @@ impl Spec {
         outage_for: None,
         seed: 1,
     };
-
-    /// The per-minute limits, in the order of [`LIMIT_NAMES`].
-    pub(crate) fn limits(&self) -> [Option<u64>; 4] {
-        [self.rpm, self.tpm, self.input_tpm, self.output_tpm]
-    }
 }
-
-pub(crate) const LIMIT_NAMES: [&str; 4] = ["requests", "tokens", "input-tokens", "output-tokens"];
