@@ -13,7 +13,7 @@ const MAX_POOLS_PER_AGENT: usize = 8;
 /// The rolling window for each agent's token use in a pool.
 const RECENT_WINDOW_SECS: f64 = 60.0;
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub calls: u64,
     pub failed: u64,
@@ -27,7 +27,7 @@ pub struct Totals {
     pub unpriced: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Agent {
     pub name: Option<Box<str>>,
     pub key: Option<Box<str>>,
@@ -39,10 +39,9 @@ pub struct Agent {
     recent_usage: Vec<(PoolId, Rolling)>,
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ranking {
-    #[default]
     Tokens,
     Usd,
 }
@@ -86,20 +85,15 @@ impl Agents {
         (ranked.iter().take(limit).copied().cloned().collect(), ranked.len())
     }
 
-    fn get_or_insert(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
+    /// Returns the call's agent, which is added if it is new, and updates its `last_seen`.
+    fn mark_seen(&mut self, timeline: &CallTimeline, now: Time) -> &mut Agent {
         if self.by_name.len() >= MAX_AGENTS {
             let mut times: Vec<Time> = self.by_name.values().map(|agent| agent.last_seen).collect();
             let median = *times.select_nth_unstable(MAX_AGENTS / 2).1;
             self.by_name.retain(|_, agent| agent.last_seen > median);
         }
         let (key, name) = (&timeline.labels.key, &timeline.labels.agent);
-        let create = || Agent {
-            name: name.clone(),
-            key: key.clone(),
-            used: Totals::default(),
-            last_seen: now,
-            recent_usage: Vec::new(),
-        };
+        let create = || Agent { name: name.clone(), key: key.clone(), ..Agent::default() };
         let agent = self.by_name.entry(self.hasher.hash_one((key, name))).or_insert_with(create);
         agent.last_seen = now;
         agent
@@ -107,12 +101,12 @@ impl Agents {
 
     pub fn add_call(&mut self, timeline: &CallTimeline, now: Time) {
         self.totals.add_call(timeline);
-        self.get_or_insert(timeline, now).used.add_call(timeline);
+        self.mark_seen(timeline, now).used.add_call(timeline);
     }
 
     pub fn add_charge(&mut self, timeline: &CallTimeline, charge: &Charge, now: Time) {
         self.totals.add_charge(charge);
-        let agent = self.get_or_insert(timeline, now);
+        let agent = self.mark_seen(timeline, now);
         agent.used.add_charge(charge);
         if let Some(pool) = timeline.pool {
             let existing = agent.recent_usage.iter().position(|(id, _)| *id == pool);
@@ -126,12 +120,10 @@ impl Agents {
 
     /// Approximately how many tokens each agent has used in each pool in the last minute.
     pub fn recent_tokens(&self, now: Time) -> impl Iterator<Item = (PoolId, &Agent, u64)> {
-        let entries = self
-            .by_name
-            .values()
-            .flat_map(|agent| agent.recent_usage.iter().map(move |(pool, tokens)| (*pool, agent, tokens)));
-        entries
-            .map(move |(pool, agent, tokens)| (pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
-            .filter(|(.., tokens)| *tokens > 0)
+        let by_pool = self.by_name.values().flat_map(move |agent| {
+            let usage = agent.recent_usage.iter();
+            usage.map(move |(pool, tokens)| (*pool, agent, tokens.sum(RECENT_WINDOW_SECS, now) as u64))
+        });
+        by_pool.filter(|(.., tokens)| *tokens > 0)
     }
 }

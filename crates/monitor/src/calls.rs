@@ -39,11 +39,11 @@ impl Calls {
 
     pub fn end(&mut self, id: u64, is_troubled: bool) {
         let Some(timeline) = self.active.remove(&id) else { return };
-        for ring in [Some(&mut self.recent), is_troubled.then_some(&mut self.troubled)].into_iter().flatten() {
-            if ring.len() == MAX_RECENT_CALLS {
-                ring.pop_front();
+        for buffer in [Some(&mut self.recent), is_troubled.then_some(&mut self.troubled)].into_iter().flatten() {
+            if buffer.len() == MAX_RECENT_CALLS {
+                buffer.pop_front();
             }
-            ring.push_back((id, timeline.clone()));
+            buffer.push_back((id, timeline.clone()));
         }
     }
 

@@ -1,13 +1,12 @@
 //! Observability for the gateway: recent calls, usage by agent, pool history, Prometheus metrics and OpenTelemetry
 //! traces. It only observes, and never affects how a call is handled.
 //!
-//! Start with [`Monitor`], which holds the data, and [`CallRecorder`], which feeds it each call's events.
+//! Start with [`Monitor`], which holds the data, and [`CallRecorder`], which passes each call's events to the monitor.
 
 mod agents;
 mod calls;
 mod metrics;
 mod pools;
-mod queries;
 mod recorder;
 mod state;
 mod timeline;
@@ -19,10 +18,10 @@ use std::time::Duration;
 
 pub use agents::{Agent, Ranking, Totals};
 pub use calls::CallFilter;
-use http::request::Parts;
 use metrics::Metrics;
 use parking_lot::Mutex;
-pub use pools::{AgentUsage, Bottleneck, LimitView, MAX_POOLS, PoolView};
+use pools::MAX_POOLS;
+pub use pools::{AgentUsage, Bottleneck, LimitView, PoolView};
 pub use recorder::CallRecorder;
 pub use state::{Monitor, Options};
 use tidegate_engine::{BudgetStatus, Engine, Refusal};
@@ -43,11 +42,6 @@ impl Monitor {
         let weak = Arc::downgrade(&monitor);
         monitor.engine.follow_jobs_with(Box::new(move || Some(CallRecorder::new(weak.upgrade()?, None))));
         monitor
-    }
-
-    /// Attaches a recorder to the request, so that the engine reports the call's events to it.
-    pub fn record_call(self: &Arc<Self>, head: &mut Parts) -> Arc<CallRecorder> {
-        CallRecorder::attach(self, head)
     }
 
     /// Counts a request that was rejected before it became a call, such as one with no valid Tidegate key or from a web

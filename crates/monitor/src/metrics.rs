@@ -10,12 +10,11 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::Registry;
+use prometheus_client::registry::{Metric, Registry};
 use tidegate_engine::{BudgetStatus, Engine, Event};
 use tidegate_policy::{BreakerState, FastHashMap, Scope, Spender, Time};
 
-use crate::MAX_POOLS;
-use crate::pools::limit_parts;
+use crate::pools::{MAX_POOLS, limit_parts};
 use crate::timeline::{CallTimeline, State};
 
 const MAX_MODELS: usize = 200;
@@ -56,34 +55,26 @@ fn labels<const N: usize>(pairs: [(&'static str, &str); N]) -> Labels {
     pairs.map(|(name, value)| (name, value.to_owned())).into()
 }
 
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
 impl Metrics {
     pub fn new() -> Metrics {
-        fn add<M: prometheus_client::registry::Metric + Clone>(
-            reg: &mut Registry,
-            name: &str,
-            help: &str,
-            metric: M,
-        ) -> M {
-            reg.register(name, help, metric.clone());
-            metric
-        }
-        let (mut registry, histograms) =
-            (Registry::with_prefix("tidegate"), || Histograms::new_with_constructor(|| Histogram::new(BUCKETS_SECS)));
-        let reg = &mut registry;
+        let mut registry = Registry::with_prefix("tidegate");
+        let histograms = || Histograms::new_with_constructor(|| Histogram::new(BUCKETS_SECS));
+        let mut counters = |name, help| register(&mut registry, name, help, Family::default());
+        let usd_help = "Total cost of calls in USD, including estimated costs";
         Metrics {
-            calls: add(reg, "calls", "Calls that have ended", Family::default()),
-            failed_attempts: add(reg, "failed_attempts", "Attempts that failed", Family::default()),
-            skipped_targets: add(
-                reg,
-                "passed_over",
-                "Times that a route skipped a target or fell back from it",
-                Family::default(),
-            ),
-            tokens: add(reg, "tokens", "Tokens that calls used", Family::default()),
-            estimated: add(reg, "estimated_calls", "Calls whose tokens and cost are estimates", Family::default()),
-            usd: add(reg, "cost_usd", "Total cost of calls in USD, including estimated costs", Family::default()),
-            duration: add(reg, "call_seconds", "Time from a call's arrival to its end", histograms()),
-            wait: add(reg, "wait_seconds", "Time that a call spent waiting", histograms()),
+            calls: counters("calls", "Calls that have ended"),
+            failed_attempts: counters("failed_attempts", "Attempts that failed"),
+            skipped_targets: counters("passed_over", "Times that a route skipped a target or fell back from it"),
+            tokens: counters("tokens", "Tokens that calls used"),
+            estimated: counters("estimated_calls", "Calls whose tokens and cost are estimates"),
+            usd: register(&mut registry, "cost_usd", usd_help, Family::default()),
+            duration: register(&mut registry, "call_seconds", "Time from a call's arrival to its end", histograms()),
+            wait: register(&mut registry, "wait_seconds", "Time that a call spent waiting", histograms()),
             registry,
             models: Mutex::default(),
             pools: Mutex::default(),
@@ -151,7 +142,7 @@ impl Metrics {
         if timeline.is_estimated() {
             self.estimated.get_or_create(&labels([("model", &series.label)])).inc();
         }
-        series.duration.observe(now.since(timeline.started));
+        series.duration.observe(now.since(timeline.started_at));
         series.wait.observe(timeline.waited(now));
     }
 
@@ -167,35 +158,33 @@ impl Metrics {
     fn current_gauges(&self, engine: &Engine, budgets: impl Iterator<Item = BudgetStatus>) -> Registry {
         let mut registry = Registry::with_prefix("tidegate");
         let mut add_gauge = |name: &str, help: &str| {
-            let family = Gauges::default();
-            registry.register(name, help, family.clone());
+            let family = register(&mut registry, name, help, Gauges::default());
             // Pools that differ only in their API key share a name, so the gauge reports the highest value.
             move |labels: &Labels, value: f64| {
                 let gauge = family.get_or_create(labels);
                 gauge.set(gauge.get().max(value));
             }
         };
-        let (activity, health, no_labels) = (engine.activity(), engine.health(), &Labels::new());
-        add_gauge("waiting", "Calls queued on this replica")(no_labels, activity.waiting as f64);
-        add_gauge("in_flight", "Calls in flight from this replica to providers")(no_labels, activity.in_flight as f64);
-        add_gauge("queued_bytes", "Bytes held by queued calls, counted against max_queue")(
-            no_labels,
-            activity.queued_bytes as f64,
-        );
-        add_gauge("replicas", "Replicas that are known to be alive")(no_labels, health.replicas as f64);
-        add_gauge("store_up", "Whether the shared store is reachable")(no_labels, f64::from(health.store_reachable));
-        add_gauge("stopped", "Agents and tasks that guards have stopped")(no_labels, engine.stops().len() as f64);
+        let (activity, health) = (engine.activity(), engine.health());
+        let mut add_unlabelled = |name, help, value| add_gauge(name, help)(&Labels::new(), value);
+        add_unlabelled("waiting", "Calls queued on this replica", activity.waiting as f64);
+        add_unlabelled("in_flight", "Calls in flight from this replica to providers", activity.in_flight as f64);
+        let queued_bytes = activity.queued_bytes as f64;
+        add_unlabelled("queued_bytes", "Bytes held by queued calls, counted against max_queue", queued_bytes);
+        add_unlabelled("replicas", "Replicas that are known to be alive", health.replicas as f64);
+        add_unlabelled("store_up", "Whether the shared store is reachable", f64::from(health.store_reachable));
+        add_unlabelled("stopped", "Agents and tasks that guards have stopped", engine.stops().len() as f64);
 
         let waiting = add_gauge("pool_waiting", "Calls queued for a pool, across all replicas");
         let in_flight = add_gauge("pool_in_flight", "Calls in flight in a pool, across all replicas");
         let breaker_open = add_gauge("breaker_open", "Whether one of the pool's circuit breakers is open");
         let stalled = add_gauge("pool_stalled", "Whether a model in the pool accepts calls but answers none");
-        let (limits, used_ratios) =
-            (add_gauge("limit", "A limit's size"), add_gauge("limit_used_ratio", "Fraction of a limit in use"));
+        let limits = add_gauge("limit", "A limit's size");
+        let used_ratios = add_gauge("limit_used_ratio", "Fraction of a limit in use");
         for pool in engine.list_pools(MAX_POOLS).pools {
-            let known = self.models.lock().contains_key(&*pool.name) || !pool.usage.gauges.is_empty();
+            let is_known_model = self.models.lock().contains_key(&*pool.name) || !pool.usage.gauges.is_empty();
             let mut pools = self.pools.lock();
-            let name = if pools.contains(&pool.name) || (known && pools.len() < MAX_POOLS) {
+            let name = if pools.contains(&pool.name) || (is_known_model && pools.len() < MAX_POOLS) {
                 pools.insert(pool.name.clone());
                 &pool.name
             } else {

@@ -8,7 +8,7 @@ use tidegate_engine::PoolStats;
 use tidegate_policy::{Blocker, BreakerState, Gauge, Period, PoolId, Resource, Source};
 
 /// Only this many of the busiest pools are sampled, listed and exported as metrics.
-pub const MAX_POOLS: usize = 200;
+pub(crate) const MAX_POOLS: usize = 200;
 
 /// The length of each history, at one sample a second.
 const MAX_SAMPLES: usize = 300;
@@ -17,6 +17,7 @@ const MAX_AGENTS_SHOWN: usize = 5;
 type Series = VecDeque<f32>;
 /// For each pool, the longest wait in seconds among the calls that are waiting on this replica.
 pub(crate) type LongestWaits = HashMap<PoolId, f64>;
+pub(crate) type UsageByAgent = HashMap<Option<Box<str>>, AgentUsage>;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct QueueHistory {
@@ -47,7 +48,7 @@ pub struct LimitView {
 #[derive(Serialize, Deserialize)]
 pub struct Bottleneck {
     pub text: String,
-    /// Whether the bottleneck is blocking calls. If false, it is merely the fullest limit.
+    /// Whether the bottleneck is blocking calls. If false, the bottleneck is just the fullest limit.
     pub holding: bool,
     /// The bottleneck's index in `PoolView::limits`. `None` if the bottleneck is not a limit (a pause, for example).
     pub limit: Option<usize>,
@@ -87,13 +88,7 @@ fn push_sample(series: &mut Series, value: f64) {
 }
 
 impl History {
-    pub fn view(
-        &self,
-        pool: PoolStats,
-        wait_seconds: f64,
-        users: HashMap<Option<Box<str>>, AgentUsage>,
-        with_history: bool,
-    ) -> PoolView {
+    pub fn view(&self, pool: PoolStats, wait_seconds: f64, users: UsageByAgent, with_history: bool) -> PoolView {
         let history = self.0.get(&pool.id).filter(|_| with_history);
         let limit_view = |gauge: &Gauge| {
             let (resource, period, amount, source) = limit_parts(gauge.limit)?;

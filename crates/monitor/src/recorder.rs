@@ -9,7 +9,7 @@ use tidegate_policy::PoolId;
 
 use crate::Monitor;
 use crate::calls::SharedTimeline;
-use crate::timeline::{CallLabels, CallTimeline, excerpt};
+use crate::timeline::{CallLabels, CallTimeline, prompt_excerpt};
 use crate::traces::CallSpan;
 
 /// The observer of one call.
@@ -20,14 +20,17 @@ pub struct CallRecorder {
     span: Option<CallSpan>,
 }
 
-impl CallRecorder {
-    pub(crate) fn attach(monitor: &Arc<Monitor>, head: &mut Parts) -> Arc<CallRecorder> {
-        let span = monitor.options.traces.as_ref().map(|traces| traces.start(&mut head.headers));
-        let recorder = CallRecorder::new(monitor.clone(), span);
+impl Monitor {
+    /// Attaches a recorder to the request, so that the engine reports the call's events to the recorder.
+    pub fn record_call(self: &Arc<Self>, head: &mut Parts) -> Arc<CallRecorder> {
+        let span = self.options.traces.as_ref().map(|traces| traces.start(&mut head.headers));
+        let recorder = CallRecorder::new(self.clone(), span);
         head.extensions.insert(recorder.clone() as Arc<dyn CallObserver>);
         recorder
     }
+}
 
+impl CallRecorder {
     pub(crate) fn new(monitor: Arc<Monitor>, span: Option<CallSpan>) -> Arc<CallRecorder> {
         Arc::new(CallRecorder { monitor, timeline: SharedTimeline::default(), span })
     }
@@ -41,11 +44,8 @@ impl CallRecorder {
     /// Records a refusal that came before the engine began the call, such as for a body that is too large.
     pub fn record_refusal(&self, key: Option<&str>, Refusal { class, message, .. }: &Refusal) {
         if self.timeline.lock().id == 0 {
-            self.start_timeline(CallLabels {
-                key: key.map(Into::into),
-                agent: key.map(Into::into),
-                ..CallLabels::default()
-            });
+            let labels = CallLabels { key: key.map(Into::into), agent: key.map(Into::into), ..CallLabels::default() };
+            self.start_timeline(labels);
             self.observe(&Event::Refused { target: "", class: *class, message });
             self.observe(&Event::Finished { target: "", failure: Some(*class), waited: 0.0 });
         }
@@ -56,7 +56,7 @@ impl CallObserver for CallRecorder {
     fn begin(&self, info: &CallInfo) {
         self.start_timeline(CallLabels::from_call(info));
         if self.monitor.options.record_prompts {
-            self.timeline.lock().prompt = Some(excerpt(info.body));
+            self.timeline.lock().prompt = Some(prompt_excerpt(info.body));
         }
         if let Some(span) = &self.span {
             span.begin(info);
@@ -83,7 +83,7 @@ impl Observer for CallRecorder {
         monitor.metrics.record_event(event);
         if let Event::Charged { charge, .. } = event {
             return monitor.agents.lock().add_charge(&timeline, charge, now);
-        } else if timeline.ended.is_none() {
+        } else if timeline.ended_at.is_none() {
             return;
         }
         monitor.calls.lock().end(timeline.id, timeline.is_troubled(now));
@@ -101,7 +101,7 @@ impl Observer for CallRecorder {
                 model = timeline.target.as_deref(),
                 outcome = timeline.outcome(),
                 attempts = timeline.attempts,
-                seconds = now.since(timeline.started),
+                seconds = now.since(timeline.started_at),
                 waited = timeline.waited(now),
                 input_tokens = usage.map(|usage| usage.input),
                 output_tokens = usage.map(|usage| usage.output),

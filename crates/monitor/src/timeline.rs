@@ -6,14 +6,16 @@ use serde::Serialize;
 use tidegate_engine::{CallInfo, Event};
 use tidegate_policy::{Blocker, Charge, Class, PoolId, Time};
 
-/// A full timeline keeps its first half. Each new step evicts the oldest step of the second half.
+/// A timeline with this many steps keeps its first half. Each new step evicts the oldest step of the second half.
 const MAX_STEPS: usize = 64;
 /// Model names come from the caller unvalidated, so they are truncated to this length.
 pub(crate) const MAX_MODEL_NAME_BYTES: usize = 200;
-/// How many bytes of a long request are kept: (from the start, from the end). The end has the newest messages.
-const PROMPT_KEPT_BYTES: (usize, usize) = (4 << 10, 12 << 10);
+/// How much of the start of a long prompt is kept.
+const PROMPT_HEAD_BYTES: usize = 4 << 10;
+/// How much of the end of a long prompt is kept. The end has the newest messages.
+const PROMPT_TAIL_BYTES: usize = 12 << 10;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Waiting,
@@ -25,8 +27,8 @@ pub enum State {
 }
 
 /// What happened in one step. It is formatted as text only when the timeline is read.
-#[derive(Clone, PartialEq)]
-enum TimelineEvent {
+#[derive(PartialEq)]
+enum StepKind {
     Queued(Option<Blocker>),
     Held(Box<str>),
     Sent(u32),
@@ -38,11 +40,10 @@ enum TimelineEvent {
     Ended(State, Option<Class>),
 }
 
-#[derive(Clone)]
 struct Step {
     at: Time,
     target: Option<Arc<str>>,
-    entry: TimelineEvent,
+    kind: StepKind,
 }
 
 /// Identifies the caller and the requested profile and model.
@@ -59,15 +60,15 @@ pub(crate) struct CallLabels {
 pub(crate) struct CallTimeline {
     pub id: u64,
     pub labels: CallLabels,
-    pub started: Time,
-    pub ended: Option<Time>,
+    pub started_at: Time,
+    pub ended_at: Option<Time>,
     pub state: State,
     pub error: Option<Class>,
     pub target: Option<Arc<str>>,
     pub pool: Option<PoolId>,
     pub attempts: u32,
     /// Seconds spent waiting, not counting the current wait, which began at `waiting_since`.
-    waited: f64,
+    earlier_wait_secs: f64,
     waiting_since: Option<Time>,
     /// The tokens and cost of all attempts together.
     pub charge: Option<Charge>,
@@ -92,7 +93,7 @@ pub struct CallView {
     state: State,
     error: Option<Class>,
     #[serde(flatten)]
-    names: CallLabels,
+    labels: CallLabels,
     target: Option<Arc<str>>,
     attempts: u32,
     waited_seconds: f64,
@@ -106,18 +107,14 @@ pub struct CallView {
     pub(crate) prompt: Option<Option<String>>,
 }
 
-pub(crate) fn excerpt(body: &[u8]) -> String {
+pub(crate) fn prompt_excerpt(body: &[u8]) -> String {
     let text = String::from_utf8_lossy;
-    match body.len().checked_sub(PROMPT_KEPT_BYTES.0 + PROMPT_KEPT_BYTES.1) {
-        None | Some(0) => text(body).into(),
-        Some(omitted) => {
-            format!(
-                "{} [{omitted} bytes left out] {}",
-                text(&body[..PROMPT_KEPT_BYTES.0]),
-                text(&body[PROMPT_KEPT_BYTES.0 + omitted..])
-            )
-        }
+    let omitted = body.len().saturating_sub(PROMPT_HEAD_BYTES + PROMPT_TAIL_BYTES);
+    if omitted == 0 {
+        return text(body).into();
     }
+    let (head, tail) = (&body[..PROMPT_HEAD_BYTES], &body[PROMPT_HEAD_BYTES + omitted..]);
+    format!("{} [{omitted} bytes left out] {}", text(head), text(tail))
 }
 
 impl CallLabels {
@@ -132,33 +129,34 @@ impl CallLabels {
     }
 }
 
-impl TimelineEvent {
+impl StepKind {
+    /// Returns the kind's name in the admin API, and a description of the step.
     fn describe(&self) -> (&'static str, String) {
         match self {
-            TimelineEvent::Queued(Some(blocker)) => ("queued", format!("waits for {blocker}")),
-            TimelineEvent::Queued(None) => ("queued", "waits for its turn".into()),
-            TimelineEvent::Held(why) => ("held", format!("waits, because {why}")),
-            TimelineEvent::Sent(attempt) => ("sent", format!("attempt {attempt}")),
-            TimelineEvent::Failed(why) => ("failed", why.to_string()),
-            TimelineEvent::Backoff(0.0) => ("backoff", "tries again when the pool lets it".into()),
-            TimelineEvent::Backoff(delay) => ("backoff", format!("tries again in {delay:.2} s")),
-            TimelineEvent::TargetSkipped(why) => ("passed_over", why.to_string()),
-            TimelineEvent::Cached => ("cached", "no target could answer, so the cache did".into()),
-            TimelineEvent::Refused(why) => ("refused", why.to_string()),
-            TimelineEvent::Ended(State::Abandoned, _) => ("ended", "the caller left".into()),
-            TimelineEvent::Ended(_, None) => ("ended", "answered".into()),
-            TimelineEvent::Ended(_, Some(class)) => ("ended", format!("failed as {}", class.name())),
+            StepKind::Queued(Some(blocker)) => ("queued", format!("waits for {blocker}")),
+            StepKind::Queued(None) => ("queued", "waits for its turn".into()),
+            StepKind::Held(why) => ("held", format!("waits, because {why}")),
+            StepKind::Sent(attempt) => ("sent", format!("attempt {attempt}")),
+            StepKind::Failed(why) => ("failed", why.to_string()),
+            StepKind::Backoff(0.0) => ("backoff", "tries again when the pool lets it".into()),
+            StepKind::Backoff(delay) => ("backoff", format!("tries again in {delay:.2} s")),
+            StepKind::TargetSkipped(why) => ("passed_over", why.to_string()),
+            StepKind::Cached => ("cached", "no target could answer, so the cache did".into()),
+            StepKind::Refused(why) => ("refused", why.to_string()),
+            StepKind::Ended(State::Abandoned, _) => ("ended", "the caller left".into()),
+            StepKind::Ended(_, None) => ("ended", "answered".into()),
+            StepKind::Ended(_, Some(class)) => ("ended", format!("failed as {}", class.name())),
         }
     }
 }
 
 impl CallTimeline {
     pub fn new(id: u64, labels: CallLabels, now: Time) -> CallTimeline {
-        CallTimeline { id, labels, started: now, steps: Vec::with_capacity(2), ..CallTimeline::default() }
+        CallTimeline { id, labels, started_at: now, steps: Vec::with_capacity(2), ..CallTimeline::default() }
     }
 
     pub fn waited(&self, now: Time) -> f64 {
-        self.waited + self.waiting_since.map_or(0.0, |since| now.since(since))
+        self.earlier_wait_secs + self.waiting_since.map_or(0.0, |since| now.since(since))
     }
 
     pub fn is_estimated(&self) -> bool {
@@ -174,38 +172,35 @@ impl CallTimeline {
     /// another target, or waited a second or more.
     pub fn is_troubled(&self, now: Time) -> bool {
         let is_problem = |step: &Step| {
-            !matches!(
-                step.entry,
-                TimelineEvent::Queued(_) | TimelineEvent::Sent(_) | TimelineEvent::Ended(State::Answered, _)
-            )
+            !matches!(step.kind, StepKind::Queued(_) | StepKind::Sent(_) | StepKind::Ended(State::Answered, _))
         };
         self.waited(now) >= 1.0 || self.steps.iter().any(is_problem)
     }
 
     pub fn record_event(&mut self, event: &Event, now: Time) {
         let mut target = self.target.clone();
-        let (entry, state) = match *event {
-            Event::Queued { blocker, .. } => (TimelineEvent::Queued(blocker), State::Waiting),
-            Event::Held { why } => (TimelineEvent::Held(why.into()), State::Waiting),
-            Event::Retrying { delay, .. } => (TimelineEvent::Backoff(delay), State::Waiting),
+        let (kind, state) = match *event {
+            Event::Queued { blocker, .. } => (StepKind::Queued(blocker), State::Waiting),
+            Event::Held { why } => (StepKind::Held(why.into()), State::Waiting),
+            Event::Retrying { delay, .. } => (StepKind::Backoff(delay), State::Waiting),
             Event::Sent { attempt, .. } => {
                 self.attempts = attempt;
-                (TimelineEvent::Sent(attempt), State::Running)
+                (StepKind::Sent(attempt), State::Running)
             }
             Event::AttemptFailed { class, status, cause, .. } => {
                 let status = status.map(|status| format!(" ({})", status.as_u16())).unwrap_or_default();
                 let colon = if cause.is_empty() { "" } else { ": " };
-                (TimelineEvent::Failed(format!("{}{status}{colon}{cause}", class.name()).into()), State::Running)
+                (StepKind::Failed(format!("{}{status}{colon}{cause}", class.name()).into()), State::Running)
             }
             Event::PassedOver { target: skipped, why, .. } => {
                 target = Some(skipped.into());
-                (TimelineEvent::TargetSkipped(why.into()), self.state)
+                (StepKind::TargetSkipped(why.into()), self.state)
             }
             Event::Cached => {
                 (self.target, self.pool, target) = (Some("cache".into()), None, None);
-                (TimelineEvent::Cached, State::Running)
+                (StepKind::Cached, State::Running)
             }
-            Event::Refused { message, .. } => (TimelineEvent::Refused(message.into()), self.state),
+            Event::Refused { message, .. } => (StepKind::Refused(message.into()), self.state),
             Event::Charged { target, charge } => {
                 self.target.get_or_insert_with(|| target.into());
                 return charge.add_to(&mut self.charge);
@@ -213,38 +208,40 @@ impl CallTimeline {
             Event::Finished { failure, .. } => {
                 self.error = failure;
                 let state = if failure.is_some() { State::Failed } else { State::Answered };
-                (TimelineEvent::Ended(state, failure), state)
+                (StepKind::Ended(state, failure), state)
             }
-            Event::Abandoned { .. } => (TimelineEvent::Ended(State::Abandoned, None), State::Abandoned),
+            Event::Abandoned { .. } => (StepKind::Ended(State::Abandoned, None), State::Abandoned),
             _ => return,
         };
-        (self.waited, self.waiting_since) = (self.waited(now), (state == State::Waiting).then_some(now));
-        (self.state, self.ended) = (state, matches!(entry, TimelineEvent::Ended(..)).then_some(now));
+        self.earlier_wait_secs = self.waited(now);
+        self.waiting_since = (state == State::Waiting).then_some(now);
+        self.state = state;
+        self.ended_at = matches!(kind, StepKind::Ended(..)).then_some(now);
         // The engine reports a wait again each time it rechecks, so consecutive duplicates are skipped.
-        if self.steps.last().is_some_and(|last| last.entry == entry && last.target == target) {
+        if self.steps.last().is_some_and(|last| last.kind == kind && last.target == target) {
             return;
         }
         if self.steps.len() == MAX_STEPS {
             self.steps.remove(MAX_STEPS / 2);
         }
-        self.steps.push(Step { at: now, target, entry });
+        self.steps.push(Step { at: now, target, kind });
     }
 
     pub fn step_views(&self) -> impl Iterator<Item = StepView> {
-        self.steps.iter().map(|Step { at, target, entry }| {
-            let (kind, text) = entry.describe();
-            StepView { at: at.since(self.started), kind, target: target.clone(), text }
+        self.steps.iter().map(|Step { at, target, kind }| {
+            let (name, text) = kind.describe();
+            StepView { at: at.since(self.started_at), kind: name, target: target.clone(), text }
         })
     }
 
     pub fn view(&self, now: Time) -> CallView {
         CallView {
             id: self.id,
-            started_at: self.started,
-            seconds: self.ended.unwrap_or(now).since(self.started),
+            started_at: self.started_at,
+            seconds: self.ended_at.unwrap_or(now).since(self.started_at),
             state: self.state,
             error: self.error,
-            names: self.labels.clone(),
+            labels: self.labels.clone(),
             target: self.target.clone(),
             attempts: self.attempts,
             waited_seconds: self.waited(now),

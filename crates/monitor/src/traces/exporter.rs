@@ -32,15 +32,11 @@ pub(super) fn otlp_variable(name: &str) -> Option<String> {
 }
 
 pub(super) fn processor(endpoint: String) -> Option<BatchSpanProcessor> {
-    match otlp_exporter(&endpoint) {
-        Ok(otlp) => {
-            Some(BatchSpanProcessor::builder(Exporter { otlp, endpoint }).with_batch_config(batch_config()).build())
-        }
-        Err(error) => {
-            warn!(cause = redacted(error, &endpoint), "serving without traces, since an OTEL_ variable is faulty");
-            None
-        }
-    }
+    let otlp = otlp_exporter(&endpoint).inspect_err(|error| {
+        warn!(cause = redacted(error, &endpoint), "serving without traces, since an OTEL_ variable is faulty");
+    });
+    let exporter = Exporter { otlp: otlp.ok()?, endpoint };
+    Some(BatchSpanProcessor::builder(exporter).with_batch_config(batch_config()).build())
 }
 
 /// Removes the endpoint from an error message, because its URL may contain a password.
@@ -76,14 +72,13 @@ fn batch_config() -> BatchConfig {
         }
         Some(value.clamp(1, max))
     };
-    let queue = read_clamped("OTEL_BSP_MAX_QUEUE_SIZE", MAX_QUEUED_SPANS).unwrap_or(2048);
-    let batch = read_clamped("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", MAX_QUEUED_SPANS).unwrap_or(512);
+    let queue_size = read_clamped("OTEL_BSP_MAX_QUEUE_SIZE", MAX_QUEUED_SPANS).unwrap_or(2048);
+    let batch_size = read_clamped("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", MAX_QUEUED_SPANS).unwrap_or(512);
+    let delay_ms = read_clamped("OTEL_BSP_SCHEDULE_DELAY", MAX_DELAY_MS).unwrap_or(5000);
     BatchConfigBuilder::default()
-        .with_max_queue_size(queue as usize)
-        .with_max_export_batch_size(batch.min(queue) as usize)
-        .with_scheduled_delay(Duration::from_millis(
-            read_clamped("OTEL_BSP_SCHEDULE_DELAY", MAX_DELAY_MS).unwrap_or(5000),
-        ))
+        .with_max_queue_size(queue_size as usize)
+        .with_max_export_batch_size(batch_size.min(queue_size) as usize)
+        .with_scheduled_delay(Duration::from_millis(delay_ms))
         .build()
 }
 
@@ -111,7 +106,7 @@ impl SpanExporter for Exporter {
     }
 }
 
-/// Lets the exporter's thread use Tidegate's HTTP client, so that the binary does not need a second one.
+/// Lets the exporter's thread use Tidegate's HTTP client, so that the binary does not need a second client.
 struct Client {
     runtime: Handle,
     network: Arc<Network>,

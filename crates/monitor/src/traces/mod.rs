@@ -36,10 +36,8 @@ impl Traces {
         }
         let processor = exporter::processor(otlp_variable("ENDPOINT")?)?;
         let mut resource = Resource::builder();
-        if non_empty_variable("OTEL_SERVICE_NAME")
-            .or(non_empty_variable("OTEL_RESOURCE_ATTRIBUTES").filter(|all| all.contains("service.name=")))
-            .is_none()
-        {
+        let attributes = non_empty_variable("OTEL_RESOURCE_ATTRIBUTES").unwrap_or_default();
+        if non_empty_variable("OTEL_SERVICE_NAME").is_none() && !attributes.contains("service.name=") {
             resource = resource.with_service_name("tidegate");
         }
         let provider =
@@ -97,7 +95,7 @@ impl CallSpan {
     }
 
     pub fn end(&self, timeline: &CallTimeline) {
-        let (span, labels, text) = (self.context.span(), &timeline.labels, |text: &str| text.to_owned());
+        let (span, labels) = (self.context.span(), &timeline.labels);
         if let Some((kind, origin)) = self.provider.lock().take() {
             let name = match kind {
                 Kind::Azure => "azure.ai.openai",
@@ -108,22 +106,22 @@ impl CallSpan {
                 other => other.name(),
             };
             self.set("gen_ai.provider.name", Some(name));
-            self.set("server.address", origin.host().map(text));
+            self.set("server.address", origin.host().map(String::from));
             let default_port = if origin.scheme_str() == Some("https") { 443 } else { 80 };
             self.set("server.port", Some(i64::from(origin.port_u16().unwrap_or(default_port))));
         }
         let usage = timeline.charge.map(|charge| charge.usage);
         let served_by = timeline.target.as_deref().filter(|_| timeline.state == State::Answered);
-        self.set("gen_ai.response.model", served_by.and_then(|target| Some(text(target.split_once('/')?.1))));
+        self.set("gen_ai.response.model", served_by.and_then(|target| Some(target.split_once('/')?.1.to_owned())));
         self.set("gen_ai.usage.input_tokens", usage.map(|usage| usage.input as i64));
         self.set("gen_ai.usage.output_tokens", usage.map(|usage| usage.output as i64));
         self.set("gen_ai.usage.cache_read.input_tokens", usage.map(|usage| usage.cache_read as i64));
-        self.set("gen_ai.agent.name", labels.agent.as_deref().map(text));
-        self.set("tidegate.key", labels.key.as_deref().map(text));
-        self.set("tidegate.task", labels.task.as_deref().map(text));
-        self.set("tidegate.served_by", served_by.map(text));
+        self.set("gen_ai.agent.name", labels.agent.as_deref().map(String::from));
+        self.set("tidegate.key", labels.key.as_deref().map(String::from));
+        self.set("tidegate.task", labels.task.as_deref().map(String::from));
+        self.set("tidegate.served_by", served_by.map(String::from));
         self.set("tidegate.attempts", Some(i64::from(timeline.attempts)));
-        self.set("tidegate.waited_seconds", timeline.ended.map(|ended| timeline.waited(ended)));
+        self.set("tidegate.waited_seconds", timeline.ended_at.map(|end| timeline.waited(end)));
         self.set("tidegate.usage_estimated", timeline.is_estimated().then_some(true));
         self.set("tidegate.cost_usd", timeline.charge.map(|charge| charge.usd));
         if timeline.state != State::Answered {
