@@ -13,7 +13,7 @@ use tidegate_engine::keys::{Grant, Keyring, LocalCaller, Role};
 use tidegate_policy::Class;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Permission {
+pub enum Permission {
     /// Call models, ask whether a task would fit the limits (`/tidegate/v1/fit`), and release the caller's own
     /// reservations.
     Call,
@@ -41,11 +41,8 @@ fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(),
         return forbid("the Host header must be localhost or a loopback address, since this gateway has no keys");
     }
     let is_dashboard_origin = |origin: &[u8]| {
-        required != Permission::Call
-            && origin
-                .strip_prefix(b"http://")
-                .or(origin.strip_prefix(b"https://"))
-                .is_some_and(|authority| Some(authority) == host)
+        let authority = origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://"));
+        required != Permission::Call && authority.is_some_and(|authority| Some(authority) == host)
     };
     let is_allowed_site = |site: &[u8]| site == b"none" || (required != Permission::Call && site == b"same-origin");
     // Browsers omit `Origin` from a plain GET, such as for an image, but still send `Sec-Fetch-Site`.
@@ -57,13 +54,9 @@ fn check_browser_origin(headers: &HeaderMap, required: Permission) -> Result<(),
     Ok(())
 }
 
-/// Authorizes a request. If keys are configured, returns the name and permissions (`Grant`) of its Tidegate key. The
-/// check for web pages is then skipped, because a browser never adds a key by itself.
-pub(crate) fn check(
-    keys: Option<&Keyring>,
-    head: &mut Parts,
-    required: Permission,
-) -> Result<Option<Arc<Grant>>, Refusal> {
+/// Authorizes a request. If Tidegate keys are configured, returns the `Grant` (name and permissions) of the request's
+/// key. The check for web pages is then skipped, because a browser never adds a key by itself.
+pub fn check(keys: Option<&Keyring>, head: &mut Parts, required: Permission) -> Result<Option<Arc<Grant>>, Refusal> {
     let Some(keys) = keys else {
         check_browser_origin(&head.headers, required)?;
         head.extensions.insert(LocalCaller);

@@ -12,7 +12,6 @@ mod security;
 mod server;
 mod socket;
 mod state;
-mod tls;
 mod websocket;
 
 pub use admin::Status;

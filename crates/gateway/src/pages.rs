@@ -10,7 +10,7 @@ static DASHBOARD: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard");
 const CSP: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 /// Builds a reply that the gateway itself serves, with headers that forbid caching, framing and MIME sniffing.
-pub(crate) fn local_reply(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
+pub fn local_reply(content_type: &'static str, body: impl Into<Bytes>) -> Reply {
     let mut reply = Response::new(Payload::Whole(body.into()));
     let headers = [
         (CONTENT_TYPE, content_type),
@@ -23,7 +23,7 @@ pub(crate) fn local_reply(content_type: &'static str, body: impl Into<Bytes>) ->
     reply
 }
 
-pub(crate) fn static_file(path: &str) -> Option<Reply> {
+pub fn static_file(path: &str) -> Option<Reply> {
     if path == "/tidegate/v1/openapi.json" {
         return Some(local_reply("application/json", include_str!("openapi.json")));
     }

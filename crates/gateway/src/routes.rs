@@ -15,9 +15,9 @@ use crate::admin::{self, Health, json_reply};
 use crate::state::GatewayState;
 use crate::{body, pages, websocket};
 
-pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
+pub async fn handle(state: Arc<GatewayState>, request: Request<Incoming>) -> Reply {
     let (mut head, body) = request.into_parts();
-    // If several vendors use this path, the header that carries the key tells which one is meant. Authentication
+    // If several vendors use this path, the header that carries the key tells which vendor is meant. Authentication
     // removes that header, so find the endpoint first.
     let Some(endpoint) = Endpoint::of(&head.method, &head.uri, &head.headers) else {
         return Box::pin(handle_local(state, head, body)).await;
@@ -25,9 +25,8 @@ pub(crate) async fn handle(state: Arc<GatewayState>, request: Request<Incoming>)
     let engine = &state.engine;
     let grant = match access::check(state.security.keys().as_deref(), &mut head, Permission::Call) {
         Ok(grant) if !engine.is_shutting_down() => grant,
-        rejected => {
-            return reject(&state, &rejected.err().unwrap_or_else(Refusal::shutting_down), endpoint.dialect, body);
-        }
+        Ok(_) => return reject(&state, &Refusal::shutting_down(), endpoint.dialect, body),
+        Err(refusal) => return reject(&state, &refusal, endpoint.dialect, body),
     };
     let is_billable = matches!(endpoint.operation, Operation::Governed(_) | Operation::Counted(_));
     let recorder = is_billable.then(|| state.monitor.record_call(&mut head));

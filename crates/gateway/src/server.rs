@@ -18,7 +18,6 @@ use tidegate_monitor::{Monitor, Options};
 use tidegate_tasks::temporal::TemporalClient;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
-
 use tokio_rustls::TlsAcceptor;
 
 use crate::socket::{Phase, Socket};
@@ -45,7 +44,7 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 #[derive(Clone)]
 pub struct Gateway {
     state: Arc<RwLock<Arc<GatewayState>>>,
-    /// Each connection holds a receiver, so the sender also knows when all have closed.
+    /// Each connection holds a receiver, so the sender also knows when all connections have closed.
     draining: watch::Sender<bool>,
 }
 
@@ -86,10 +85,10 @@ impl Gateway {
     /// Accepts connections until the future is dropped.
     pub async fn serve(&self, listener: TcpListener) -> Infallible {
         let monitor = self.state().monitor.clone();
-        tokio::select! { never = self.listen(listener) => never, never = monitor.sample() => never }
+        tokio::select! { never = self.accept_loop(listener) => never, never = monitor.sample() => never }
     }
 
-    async fn listen(&self, listener: TcpListener) -> Infallible {
+    async fn accept_loop(&self, listener: TcpListener) -> Infallible {
         loop {
             let stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
@@ -119,7 +118,8 @@ impl Gateway {
         let socket = Socket::new(io, self.state().engine.settings().unread_timeout);
         // A connection accepted during the drain does not subscribe to `draining`, so it cannot delay the shutdown. It
         // is still served, so that its caller learns of the shutdown.
-        let (state, mut draining) = (self.state.clone(), (!*self.draining.borrow()).then(|| self.draining.subscribe()));
+        let mut draining = (!*self.draining.borrow()).then(|| self.draining.subscribe());
+        let state = self.state.clone();
         tokio::spawn(async move {
             let service_socket = socket.clone();
             let service = service_fn(move |request| {

@@ -1,8 +1,8 @@
 //! Wraps a caller's connection to detect that the caller has disconnected or stopped reading. Without this, an
 //! abandoned call would keep its concurrency slot.
 //!
-//! A half-closed connection looks the same as a closed one until something is written to it. So the socket probes it by
-//! sending the bytes that start every reply (`HTTP/1.`) early, one at a time. A closed connection answers the first
+//! A half-closed connection looks the same as a closed one until something is written to it. So `Socket` sends probes:
+//! it writes the bytes that start every reply (`HTTP/1.`) early, one at a time. A closed connection answers the first
 //! byte with a TCP reset, which makes the next write fail.
 
 use std::io::{self, IoSlice};
@@ -21,7 +21,7 @@ const REPLY_PREFIX: &[u8; 7] = b"HTTP/1.";
 const PROBE_DELAYS_MS: [u64; 7] = [0, 0, 20, 80, 400, 2000, 10_000];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Phase {
+pub enum Phase {
     /// No complete request head has arrived yet.
     New,
     Handling,
@@ -41,14 +41,14 @@ struct State<T> {
     peeked: Option<u8>,
     half_closed: bool,
     /// How many bytes of `REPLY_PREFIX` have been sent as probes.
-    probe_bytes: usize,
+    probes_sent: usize,
     /// How many of those bytes have since been dropped from hyper's reply, so that they are not sent twice.
-    skipped: usize,
+    bytes_skipped: usize,
     next_probe: Option<Pin<Box<Sleep>>>,
 }
 
 /// A shared handle to the connection. One task uses all the clones, so the lock is never contended.
-pub(crate) struct Socket<T>(Arc<Mutex<State<T>>>);
+pub struct Socket<T>(Arc<Mutex<State<T>>>);
 
 impl<T> Clone for Socket<T> {
     fn clone(&self) -> Socket<T> {
@@ -66,8 +66,8 @@ impl<T: Io> Socket<T> {
             unflushed: false,
             peeked: None,
             half_closed: false,
-            probe_bytes: 0,
-            skipped: 0,
+            probes_sent: 0,
+            bytes_skipped: 0,
             next_probe: None,
         })))
     }
@@ -109,17 +109,17 @@ impl<T: Io> Socket<T> {
 impl<T: Io> State<T> {
     /// Sends the probe bytes on schedule. Ready only if a write fails.
     fn poll_probes(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
-        while self.phase == Phase::Handling && self.skipped == 0 {
+        while self.phase == Phase::Handling && self.bytes_skipped == 0 {
             ready!(Pin::new(&mut self.io).poll_flush(cx))?;
-            let Some(&delay) = PROBE_DELAYS_MS.get(self.probe_bytes) else { break };
+            let Some(&delay) = PROBE_DELAYS_MS.get(self.probes_sent) else { break };
             if delay > 0 {
                 let timer = self.next_probe.get_or_insert_with(|| Box::pin(sleep(Duration::from_millis(delay))));
                 ready!(timer.as_mut().poll(cx));
             }
-            if ready!(Pin::new(&mut self.io).poll_write(cx, &REPLY_PREFIX[self.probe_bytes..][..1]))? == 0 {
+            if ready!(Pin::new(&mut self.io).poll_write(cx, &REPLY_PREFIX[self.probes_sent..][..1]))? == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            (self.probe_bytes, self.next_probe) = (self.probe_bytes + 1, None);
+            (self.probes_sent, self.next_probe) = (self.probes_sent + 1, None);
         }
         Poll::Pending
     }
@@ -146,14 +146,14 @@ impl<T: Io> AsyncWrite for Socket<T> {
     }
 
     fn poll_write_vectored(self: Pin<&mut Self>, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let State { io, unread_timeout, write_timer, unflushed, probe_bytes, skipped, next_probe, .. } =
+        let State { io, unread_timeout, write_timer, unflushed, probes_sent, bytes_skipped, next_probe, .. } =
             &mut *self.0.lock();
         *unflushed = true;
-        if *probe_bytes > 0 {
-            let count = parts.iter().map(|part| part.len()).sum::<usize>().min(*probe_bytes - *skipped);
-            *skipped += count;
-            if skipped == probe_bytes {
-                (*probe_bytes, *skipped, *next_probe) = (0, 0, None);
+        if *probes_sent > 0 {
+            let count = parts.iter().map(|part| part.len()).sum::<usize>().min(*probes_sent - *bytes_skipped);
+            *bytes_skipped += count;
+            if bytes_skipped == probes_sent {
+                (*probes_sent, *bytes_skipped, *next_probe) = (0, 0, None);
             }
             return Poll::Ready(Ok(count));
         }

@@ -1,13 +1,15 @@
 //! The state that request handlers share.
 
-use crate::ListenerSecurity;
 use std::sync::Arc;
+
 use tidegate_engine::Engine;
 use tidegate_monitor::Monitor;
 use tidegate_tasks::temporal::TemporalClient;
 
+use crate::ListenerSecurity;
+
 /// Everything needed to serve a request. A configuration reload builds a new one, which only later requests use.
-pub(crate) struct GatewayState {
+pub struct GatewayState {
     pub engine: Arc<Engine>,
     pub security: ListenerSecurity,
     pub monitor: Arc<Monitor>,

@@ -1,5 +1,5 @@
-//! Relays WebSocket messages between the caller and the provider. A `SocketMeter` sees each one, to record usage and to
-//! refuse a caller's message.
+//! Relays WebSocket messages between the caller and the provider. A `SocketMeter` sees each message. It records
+//! usage, and may refuse a message from the caller.
 
 use futures_util::{SinkExt, StreamExt};
 use hyper::upgrade::OnUpgrade;
@@ -24,14 +24,14 @@ fn payload(message: &Message) -> Option<&[u8]> {
 }
 
 /// Relays messages until either side disconnects.
-pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketMeter, max_message_bytes: usize) {
+pub async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketMeter, max_message_bytes: usize) {
     let Ok((caller, provider)) = tokio::try_join!(caller, provider) else { return };
     let limit = Some(max_message_bytes);
     let config =
         WebSocketConfig::default().max_message_size(limit).max_frame_size(limit).read_buffer_size(READ_BUFFER_BYTES);
     let open = async |io, role| WebSocketStream::from_raw_socket(TokioIo::new(io), role, Some(config)).await.split();
-    let ((to_caller, mut from_caller), (mut to_provider, mut from_provider)) =
-        (open(caller, Role::Server).await, open(provider, Role::Client).await);
+    let (to_caller, mut from_caller) = open(caller, Role::Server).await;
+    let (mut to_provider, mut from_provider) = open(provider, Role::Client).await;
     let to_caller = Mutex::new(to_caller);
     // Pings from either side are answered here. Only data and close frames are forwarded.
     let caller_to_provider = async {
@@ -40,11 +40,8 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
                 Some(Err(refusal)) => {
                     let reason = format!("Tidegate: {}", refusal.message);
                     let reason = reason[..reason.floor_char_boundary(MAX_REASON_BYTES)].into();
-                    to_caller
-                        .lock()
-                        .await
-                        .send(Message::Close(Some(CloseFrame { code: CloseCode::Policy, reason })))
-                        .await?;
+                    let close = Message::Close(Some(CloseFrame { code: CloseCode::Policy, reason }));
+                    to_caller.lock().await.send(close).await?;
                     to_provider.close().await?;
                 }
                 Some(Ok(())) => to_provider.send(message).await?,
@@ -56,9 +53,12 @@ pub(crate) async fn relay(caller: OnUpgrade, provider: OnUpgrade, meter: SocketM
     };
     let provider_to_caller = async {
         while let Some(message) = from_provider.next().await.transpose()? {
-            if payload(&message).map(|payload| meter.record_provider_message(payload)).is_some() || message.is_close() {
-                to_caller.lock().await.send(message).await?;
+            match payload(&message) {
+                Some(payload) => meter.record_provider_message(payload),
+                None if message.is_close() => {}
+                None => continue,
             }
+            to_caller.lock().await.send(message).await?;
         }
         Ok::<_, Error>(())
     };

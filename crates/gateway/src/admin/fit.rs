@@ -33,9 +33,8 @@ pub(super) fn handle(engine: &Engine, request: Request<Bytes>) -> Result<Reply, 
         DialectName::Anthropic => Dialect::Anthropic,
         DialectName::Gemini => Dialect::Gemini,
     });
-    let forecast =
-        engine.forecast(request.into_parts().0, &ForecastRequest { dialect, model: &model, calls, tokens })?;
-    Ok(json_reply(
-        &json!({"fits": forecast.refusal.is_none(), "wait_seconds": forecast.wait, "reason": forecast.reason}),
-    ))
+    let task = ForecastRequest { dialect, model: &model, calls, tokens };
+    let forecast = engine.forecast(request.into_parts().0, &task)?;
+    let fits = forecast.refusal.is_none();
+    Ok(json_reply(&json!({"fits": fits, "wait_seconds": forecast.wait, "reason": forecast.reason})))
 }

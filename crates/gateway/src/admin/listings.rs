@@ -48,6 +48,7 @@ pub struct Status {
     now: Time,
     pub started_at: Time,
     pub health: Health,
+    /// The Tidegate key that made this request.
     you: Option<CurrentKey>,
     records_prompts: bool,
     pub waiting: usize,
@@ -59,26 +60,21 @@ pub struct Status {
 
 impl Health {
     pub(crate) fn from_engine(engine: &Engine) -> Health {
-        let (health, problems) = (engine.health(), engine.problems());
+        let health = engine.health();
+        let problems: Vec<_> = engine.problems().iter().map(ToString::to_string).collect();
         let status = match (engine.is_shutting_down(), health.store_reachable && problems.is_empty()) {
             (true, _) => "draining",
             (false, true) => "ok",
             (false, false) => "degraded",
         };
-        Health {
-            status: status.into(),
-            replicas: health.replicas,
-            problems: problems.iter().map(ToString::to_string).collect(),
-        }
+        Health { status: status.into(), replicas: health.replicas, problems }
     }
 }
 
-pub(super) fn status(
-    GatewayState { engine, monitor, .. }: &GatewayState,
-    query: ListQuery,
-    grant: Option<&Grant>,
-) -> Reply {
-    let (activity, (pools, pool_count)) = (engine.activity(), monitor.pools(query.limit, query.history));
+pub(super) fn status(state: &GatewayState, query: ListQuery, grant: Option<&Grant>) -> Reply {
+    let GatewayState { engine, monitor, .. } = state;
+    let activity = engine.activity();
+    let (pools, pool_count) = monitor.pools(query.limit, query.history);
     json_reply(&Status {
         version: env!("CARGO_PKG_VERSION").into(),
         now: engine.now(),
@@ -117,6 +113,7 @@ pub(super) fn budgets(state: &GatewayState, query: ListQuery) -> Reply {
     for status in state.engine.budget_statuses(keys.as_deref()) {
         count += 1;
         statuses.push(status);
+        // Trimming along the way bounds the memory used when there are many budgets.
         if statuses.len() / 2 > query.limit {
             keep_most_used(&mut statuses);
         }
@@ -136,12 +133,10 @@ pub(super) fn guards(state: &GatewayState, query: ListQuery) -> Reply {
     let mut stops = state.engine.stops();
     stops.sort_by(|a, b| b.1.total_cmp(&a.1));
     let view = |(stop, seconds): &(Stop, f64)| {
-        let ((kind, name), reason) = (stop.subject.name.as_ref()?, stop.reason);
-        Some(
-            json!({"kind": kind, "name": name, "guard": reason.guard(), "why": reason.to_string(), "seconds_left": seconds}),
-        )
+        let (kind, name) = stop.subject.name.as_ref()?;
+        let why = stop.reason.to_string();
+        Some(json!({"kind": kind, "name": name, "guard": stop.reason.guard(), "why": why, "seconds_left": seconds}))
     };
-    json_reply(
-        &json!({"count": stops.len(), "stopped": stops.iter().take(query.limit).filter_map(view).collect::<Value>()}),
-    )
+    let stopped: Value = stops.iter().take(query.limit).filter_map(view).collect();
+    json_reply(&json!({"count": stops.len(), "stopped": stopped}))
 }

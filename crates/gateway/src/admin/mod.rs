@@ -22,9 +22,9 @@ use crate::pages::local_reply;
 use crate::state::GatewayState;
 
 /// The size limit for the body of an admin request.
-pub(crate) const MAX_BODY_BYTES: usize = 64 << 10;
+pub const MAX_BODY_BYTES: usize = 64 << 10;
 
-pub(crate) enum Route {
+pub enum Route {
     Metrics,
     Status,
     Agents,
@@ -35,7 +35,7 @@ pub(crate) enum Route {
     ResetGuards(String),
     ResetPools,
     Fit,
-    Release(String),
+    ReleaseReservation(String),
     Tasks(tasks::Route),
 }
 
@@ -54,13 +54,16 @@ impl Route {
             (&Method::GET, ("guards", "")) => Route::Guards,
             (&Method::DELETE, ("guards", name)) => Route::ResetGuards(percent_decode(name)),
             (&Method::POST, ("reset", "")) => Route::ResetPools,
-            (&Method::POST, ("fit", "")) => return Some((Route::Fit, Permission::Call)),
-            (&Method::DELETE, ("reservations", task)) => {
-                return Some((Route::Release(percent_decode(task)), Permission::Call));
-            }
+            (&Method::POST, ("fit", "")) => Route::Fit,
+            (&Method::DELETE, ("reservations", task)) => Route::ReleaseReservation(percent_decode(task)),
             _ => Route::Tasks(tasks::Route::parse(method, rest)?),
         };
-        Some((route, if method == Method::GET { Permission::Read } else { Permission::Change }))
+        let permission = match route {
+            Route::Fit | Route::ReleaseReservation(_) => Permission::Call,
+            _ if method == Method::GET => Permission::Read,
+            _ => Permission::Change,
+        };
+        Some((route, permission))
     }
 }
 
@@ -88,7 +91,7 @@ fn request_grant(request: &Request<Bytes>) -> Option<&Grant> {
     request.extensions().get::<Arc<Grant>>().map(|grant| &**grant)
 }
 
-pub(crate) fn json_reply(value: &impl Serialize) -> Reply {
+pub fn json_reply(value: &impl Serialize) -> Reply {
     local_reply("application/json", serde_json::to_vec(value).expect("every key is text"))
 }
 
@@ -103,9 +106,10 @@ fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Resu
         Route::Status => listings::status(state, parse_query(&request)?, request_grant(&request)),
         Route::Agents => listings::agents(state, parse_query(&request)?),
         Route::Calls => listings::calls(state, parse_query(&request)?),
-        Route::Call(id) => json_reply(
-            &monitor.call(id).ok_or(Refusal::new(Class::NotFound, "this call is not among the recent ones"))?,
-        ),
+        Route::Call(id) => match monitor.call(id) {
+            Some(call) => json_reply(&call),
+            None => return Err(Refusal::new(Class::NotFound, "this call is not among the recent ones")),
+        },
         Route::Budgets => listings::budgets(state, parse_query(&request)?),
         Route::Guards => listings::guards(state, parse_query(&request)?),
         Route::ResetGuards(name) => {
@@ -125,13 +129,15 @@ fn dispatch(state: &GatewayState, route: Route, request: Request<Bytes>) -> Resu
             json_reply(&json!({"pools": pools}))
         }
         Route::Fit => fit::handle(engine, request)?,
-        Route::Release(task) => json_reply(&json!({"released": engine.release(&request.into_parts().0, &task)?})),
+        Route::ReleaseReservation(task) => {
+            json_reply(&json!({"released": engine.release(&request.into_parts().0, &task)?}))
+        }
         Route::Tasks(route) => tokio::runtime::Handle::current().block_on(tasks::handle(state, route, &request))?,
     })
 }
 
 /// Handles an admin request on a blocking thread, so that long listings and task store queries do not delay calls.
-pub(crate) async fn handle(state: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
+pub async fn handle(state: Arc<GatewayState>, route: Route, request: Request<Bytes>) -> Result<Reply, Refusal> {
     let result = tokio::task::spawn_blocking(move || dispatch(&state, route, request)).await;
     result.map_err(|error| Refusal::new(Class::ServerError, error.to_string()))?
 }

@@ -17,7 +17,7 @@ use crate::state::GatewayState;
 
 const DEFAULT_AUDIT_PAGE_SIZE: u32 = 500;
 
-pub(crate) enum Route {
+pub enum Route {
     List,
     Show(String),
     Audit(String),
@@ -72,8 +72,8 @@ struct Decision {
 }
 
 impl SignatureFields {
-    /// Builds the record of who decided and why, for the audit trail. The Tidegate key's name comes first, because it
-    /// is authenticated and `by` is not.
+    /// Builds the record of who decided and why, for the audit trail. The Tidegate key's name comes first, because
+    /// that name is authenticated and `by` is not.
     fn signature(self, request: &Request<Bytes>) -> Result<Signature, Refusal> {
         let by = match (request_grant(request), self.by) {
             (Some(grant), Some(by)) if by != grant.name => format!("{}, for {by}", grant.name),
@@ -91,7 +91,7 @@ struct AuditPage {
     count: u32,
     entries: Vec<Box<RawValue>>,
     #[serde(skip)]
-    wanted: std::ops::Range<u32>,
+    page_range: std::ops::Range<u32>,
     #[serde(skip)]
     line: Vec<u8>,
 }
@@ -101,7 +101,7 @@ impl Write for AuditPage {
         self.line.extend_from_slice(bytes);
         if self.line.ends_with(b"}\n") {
             if serde_json::from_slice::<BTreeMap<&str, &RawValue>>(&self.line)?.contains_key("entry") {
-                if self.wanted.contains(&self.count) {
+                if self.page_range.contains(&self.count) {
                     self.entries.push(serde_json::from_slice(&self.line)?);
                 }
                 self.count += 1;
@@ -147,8 +147,8 @@ pub(super) async fn handle(state: &GatewayState, route: Route, request: &Request
         Route::Show(run) => return Ok(json_reply(&store_for(&run)?.show(&run).await.map_err(to_refusal)?)),
         Route::Audit(run) => {
             let PageQuery { limit, offset } = parse_query(request)?;
-            let wanted = offset..offset.saturating_add(limit.unwrap_or(DEFAULT_AUDIT_PAGE_SIZE));
-            let mut page = AuditPage { wanted, ..AuditPage::default() };
+            let page_range = offset..offset.saturating_add(limit.unwrap_or(DEFAULT_AUDIT_PAGE_SIZE));
+            let mut page = AuditPage { page_range, ..AuditPage::default() };
             store_for(&run)?.export(Some(&run), &mut page).await.map_err(to_refusal)?;
             return Ok(json_reply(&page));
         }

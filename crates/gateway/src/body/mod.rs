@@ -33,11 +33,11 @@ fn too_large(max_bytes: usize) -> Refusal {
     Refusal::new(Class::TooLarge, message)
 }
 
-fn invalid_body(why: &str) -> Refusal {
-    Refusal::new(Class::InvalidRequest, format!("the request body {why}"))
+fn invalid_body(problem: &str) -> Refusal {
+    Refusal::new(Class::InvalidRequest, format!("the request body {problem}"))
 }
 
-pub(crate) fn discard(mut body: Incoming) {
+pub fn discard(mut body: Incoming) {
     if !body.is_end_stream() {
         let drain = async move { while let Ok(Some(Ok(_))) = timeout(DISCARD_IDLE_TIMEOUT, body.frame()).await {} };
         tokio::spawn(timeout(DISCARD_TIMEOUT, drain));
@@ -51,11 +51,7 @@ struct Reader<'a> {
     max_bytes: usize,
 }
 
-pub(crate) async fn read(
-    engine: &Engine,
-    request: Request<Incoming>,
-    max_bytes: usize,
-) -> Result<Request<Bytes>, Refusal> {
+pub async fn read(engine: &Engine, request: Request<Incoming>, max_bytes: usize) -> Result<Request<Bytes>, Refusal> {
     let (mut head, mut body) = request.into_parts();
     let encoding = match Encoding::from_header(head.headers.remove(CONTENT_ENCODING)) {
         Ok(encoding) if body.size_hint().lower() <= max_bytes as u64 => encoding,
@@ -78,6 +74,7 @@ pub(crate) async fn read(
 }
 
 impl Reader<'_> {
+    /// Returns the time spent waiting for memory.
     async fn reserve(&mut self, bytes: usize) -> Result<Duration, Refusal> {
         self.engine.reserve_body(&mut self.reservation, bytes, self.head).await
     }
@@ -109,9 +106,8 @@ impl Reader<'_> {
                     }
                     if received > self.reservation.bytes() {
                         let needed = self.bytes_to_reserve(declared, received, is_compressed);
-                        rate.exclude_wait(
-                            self.reserve(if is_slow { needed.min(received + received / 4) } else { needed }).await?,
-                        );
+                        let allowed = if is_slow { needed.min(received + received / 4) } else { needed };
+                        rate.exclude_wait(self.reserve(allowed).await?);
                     }
                     if buffer.is_empty() && body.is_end_stream() {
                         return Ok(data);

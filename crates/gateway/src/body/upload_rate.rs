@@ -14,16 +14,16 @@ const MIN_BYTES_PER_SEC: f64 = 1000.0;
 const CHECKS_TO_FILL: usize = 64;
 /// While other requests wait for memory, a body must grow by 5% in each window of this length.
 const GROWTH_WINDOW: Duration = Duration::from_secs(10);
-/// A body smaller than this is never refused for blocking others.
+/// A body smaller than this is never refused for blocking other requests.
 const MIN_BLOCKING_BYTES: usize = 64 << 10;
 
 pub(super) enum RateVerdict {
     Acceptable,
     /// Release the reserved memory that the body has not filled yet.
     ReleaseUnfilled,
-    /// Refuse the request: it grows too slowly while others wait for memory.
+    /// Refuse the request: its body grows too slowly while other requests wait for memory.
     BlocksOthers,
-    /// Refuse the request: it has stalled, or is below the minimum rate.
+    /// Refuse the request: its body has stalled, or is below the minimum rate.
     TooSlow,
 }
 
