@@ -17,9 +17,9 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 pub struct GatewayUrl {
-    /// The gateway [default: TIDEGATE_URL, or http://127.0.0.1:8787]
+    /// The gateway's URL [default: TIDEGATE_URL, or http://127.0.0.1:8787]
     #[arg(long)]
-    pub url: Option<String>,
+    url: Option<String>,
 }
 
 pub struct AdminApi {

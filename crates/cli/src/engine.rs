@@ -16,8 +16,8 @@ pub fn load_embedder(name: &str) -> Result<Embed, String> {
 }
 
 pub async fn start_engine(settings: Settings, observer: Arc<dyn Observer>) -> anyhow::Result<Arc<Engine>> {
-    Ok(Engine::start(settings, Dependencies { load_embedder: Some(load_embedder), ..Dependencies::real(observer) })
-        .await?)
+    let dependencies = Dependencies { load_embedder: Some(load_embedder), ..Dependencies::real(observer) };
+    Ok(Engine::start(settings, dependencies).await?)
 }
 
 /// Starts an engine and binds its listen address.

@@ -37,31 +37,31 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a simulated fleet with and without Tidegate, side by side. Needs no key
+    /// Run a simulated fleet with and without Tidegate, side by side. Needs no API key
     Demo(demo::Arguments),
     /// Run the gateway
     Serve(serve::Arguments),
-    /// Run a command with its SDKs pointed at a gateway of its own
+    /// Run a command with its SDKs pointed at a private gateway
     Run(run::Arguments),
-    /// Print the effective settings, or point at the faulty line
+    /// Check the configuration, and print the effective settings or the line with an error
     Check(ServeOptions),
-    /// Show a running gateway's limits and bottlenecks, who uses them, and what needs a person
+    /// Show a running gateway's limits, bottlenecks, top agents, budgets and inbox
     Status(status::Arguments),
-    /// Forget what was learned about limits, and lift pauses and breakers. Spending stays
+    /// Clear learned limits, pauses and circuit breakers. Recorded spending is kept
     Reset(reset::Arguments),
-    /// Create, list and revoke Tidegate's own keys
+    /// Create, list and revoke Tidegate keys
     Keys(keys::Keys),
-    /// Run a simulated provider with limits and faults, to rehearse against
+    /// Run a simulated provider with rate limits and faults, for testing
     Sim(sim::Arguments),
-    /// Send a file of requests at the provider's full rate. Run again, it does only what is left
+    /// Send a file of requests at the provider's full rate. Run it again to resume
     Batch(batch::Arguments),
     /// List, show, retry, cancel and prune the runs of durable tasks
     Tasks(tasks::Runs),
-    /// List and decide what needs a person
+    /// List the runs that wait for a person, and record decisions
     Inbox(tasks::Inbox),
     /// Check or export the audit trail of durable tasks
     Audit(tasks::Audit),
-    /// Print a script that completes this command in a shell
+    /// Print a shell completion script
     Completions { shell: clap_complete::Shell },
 }
 
@@ -88,17 +88,19 @@ async fn execute(command: Command, connect: Connect<'_>) -> anyhow::Result<u8> {
     Ok(0)
 }
 
-/// Runs the command and returns its exit code. The first of `arguments` is the program's name.
-pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> u8 {
-    let command = Cli::parse_from(arguments).command;
+fn execute_on_new_runtime(command: Command, connect: Connect) -> anyhow::Result<u8> {
+    signals::survive_file_size_limit()?;
     // On a single core, the multi-threaded scheduler only adds overhead.
     let mut builder = match std::thread::available_parallelism().map_or(1, usize::from) {
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
-    let runtime =
-        signals::survive_file_size_limit().and_then(|()| builder.enable_all().build()).map_err(anyhow::Error::from);
-    runtime.and_then(|runtime| runtime.block_on(execute(command, connect))).unwrap_or_else(|error| {
+    builder.enable_all().build()?.block_on(execute(command, connect))
+}
+
+/// Runs the command and returns its exit code. The first of `arguments` is the program's name.
+pub fn main(arguments: impl IntoIterator<Item = OsString>, connect: Connect) -> u8 {
+    execute_on_new_runtime(Cli::parse_from(arguments).command, connect).unwrap_or_else(|error| {
         // `eprintln!` would panic if standard error is a file on a full disk.
         let _ = writeln!(std::io::stderr(), "tidegate: {error:#}");
         1

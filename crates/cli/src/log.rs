@@ -13,7 +13,7 @@ const BUFFERED_LINES: usize = 4096;
 pub enum Format {
     #[default]
     Text,
-    /// One object a line
+    /// One JSON object per line
     Json,
 }
 

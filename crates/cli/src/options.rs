@@ -13,11 +13,11 @@ pub struct Options {
     /// An optional TOML file of providers, limits and profiles
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// An address and port. One other than loopback needs Tidegate keys [default: 127.0.0.1:8787; for `run`, any free
-    /// port]
+    /// The address and port to listen on. A non-loopback address requires Tidegate keys [default: 127.0.0.1:8787; for
+    /// `run`, any free port]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<SocketAddr>,
-    /// Send every dialect to this one server
+    /// Send all calls to this server, whatever their API format
     #[arg(long, value_name = "URL")]
     upstream: Option<String>,
     /// Where this machine's gateways keep and share their state [default: `tidegate` in the user's data directory]
@@ -51,7 +51,7 @@ impl Options {
 pub struct ServeOptions {
     #[command(flatten)]
     options: Options,
-    /// The file of Tidegate's own keys [default: `keys.toml` in the data directory, if it is there]
+    /// The file of Tidegate keys [default: `keys.toml` in the data directory, if it exists]
     #[arg(long, value_name = "FILE")]
     keys: Option<PathBuf>,
 }
@@ -67,7 +67,7 @@ impl ServeOptions {
         Ok(settings)
     }
 
-    /// Returns the effective settings, after checking that the keys and TLS files that they name can be loaded.
+    /// Returns the effective settings, after checking that the keys file and the TLS files can be loaded.
     pub fn check(&self) -> anyhow::Result<Settings> {
         let settings = self.settings()?;
         let security = ListenerSecurity::from_settings(&settings).map_err(anyhow::Error::msg)?;

@@ -13,16 +13,16 @@ use crate::admin::{AdminApi, GatewayUrl};
 use crate::text::{print, sanitize};
 
 #[derive(Args)]
-#[command(after_help = "A gateway with keys wants an admin's in TIDEGATE_KEY.")]
+#[command(after_help = "If the gateway has Tidegate keys, set TIDEGATE_KEY to an admin key.")]
 pub struct Arguments {
     /// A pool as `tidegate status` names it, or a provider [default: all pools]
     pool: Option<String>,
     #[command(flatten)]
     url: GatewayUrl,
-    /// Reset what is kept in this data directory, with or without a running gateway
+    /// Reset the state in this data directory, with or without a running gateway
     #[arg(long, value_name = "DIR", conflicts_with_all = ["url", "redis"])]
     data_dir: Option<PathBuf>,
-    /// Reset what is kept in this Redis
+    /// Reset the state in this Redis
     #[arg(long, value_name = "URL", conflicts_with = "url")]
     redis: Option<String>,
 }

@@ -20,13 +20,13 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(600);
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
-    serving: ServeOptions,
+    options: ServeOptions,
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t)]
     log_format: log::Format,
-    /// Log a line for every call, not only for trouble
+    /// Log a line for every call, not only for problems
     #[arg(long)]
     log_calls: bool,
-    /// Keep recent calls' requests in memory, for the dashboard
+    /// Keep the prompts of recent calls in memory, for the dashboard
     #[arg(long)]
     record_prompts: bool,
     /// Show the tasks on Temporal at this address, not those in the data directory
@@ -38,8 +38,8 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<()> {
-    let Arguments { serving, log_format, log_calls, record_prompts, temporal, namespace } = arguments;
-    let settings = serving.settings()?;
+    let Arguments { options, log_format, log_calls, record_prompts, temporal, namespace } = arguments;
+    let settings = options.settings()?;
     let security = ListenerSecurity::from_settings(&settings).map_err(anyhow::Error::msg)?;
     let temporal = match temporal {
         Some(address) => Some(TemporalClient::new(connect(address.clone(), namespace).await?, &address, wall_time)),
@@ -51,17 +51,17 @@ pub async fn run(arguments: Arguments, connect: Connect<'_>) -> anyhow::Result<(
     engine::allow_many_connections();
     let (engine, listener) = engine::start_and_bind(settings, Arc::new(tidegate_engine::log::write)).await?;
     let address = listener.local_addr()?;
-    let keys = security.keys_file().map(|path| path.display().to_string());
-    tracing::info!(keys, "listening on {}://{address} and showing its dashboard there", security.scheme());
+    let keys_file = security.keys_file().map(|path| path.display().to_string());
+    tracing::info!(keys = keys_file, "listening on {}://{address} and showing its dashboard there", security.scheme());
     if security.scheme() == "http" && !address.ip().is_loopback() {
         tracing::warn!("keys and prompts travel unencrypted, unless something in front of the gateway does TLS");
     }
-    let options = Options { record_prompts, log_calls, traces: traces.clone() };
-    let gateway = Gateway::with(engine.clone(), security, options, temporal);
+    let monitoring = Options { record_prompts, log_calls, traces: traces.clone() };
+    let gateway = Gateway::with(engine.clone(), security, monitoring, temporal);
 
     let reloading = async {
         while hangup.recv().await.is_some() {
-            let settings = serving.settings().map_err(|error| format!("{error:#}"));
+            let settings = options.settings().map_err(|error| format!("{error:#}"));
             match settings.and_then(|settings| gateway.reload(settings)) {
                 Ok(()) => tracing::info!("reloaded the configuration"),
                 Err(cause) => tracing::error!(cause, "could not reload, so the old configuration stays in force"),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use tidegate_sim::{Provider, Spec};
+use tidegate_sim::{Provider, Spec, Stats};
 
 use crate::{engine, options};
 
@@ -27,10 +27,7 @@ pub async fn run(Arguments { listen, spec }: Arguments) -> anyhow::Result<()> {
         stopped = provider.clone().serve(listener) => match stopped? {},
         interrupted = tokio::signal::ctrl_c() => interrupted?,
     }
-    let stats = provider.stats();
-    eprintln!(
-        "\n{} requests: {} served, {} throttled, {} faults",
-        stats.requests, stats.served, stats.throttled, stats.faults
-    );
+    let Stats { requests, served, throttled, faults, .. } = provider.stats();
+    eprintln!("\n{requests} requests: {served} served, {throttled} throttled, {faults} faults");
     Ok(())
 }

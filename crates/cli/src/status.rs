@@ -6,16 +6,16 @@ use indicatif::HumanCount;
 use serde::Deserialize;
 use serde_json::Value;
 use tidegate_gateway::Status;
-use tidegate_monitor::{Agent, PoolView};
+use tidegate_monitor::{Agent, LimitView, PoolView};
 use tidegate_policy::BreakerState;
 
 use crate::admin::{AdminApi, GatewayUrl};
-use crate::text::{print, relative_time, sanitize, table, variant_name};
+use crate::text::{join_present, print, relative_time, sanitize, table, variant_name};
 
 const BAR_WIDTH: f64 = 20.0;
 
 #[derive(Args)]
-#[command(after_help = "A gateway with keys wants a viewer's or an admin's in TIDEGATE_KEY.")]
+#[command(after_help = "If the gateway has Tidegate keys, set TIDEGATE_KEY to a viewer or admin key.")]
 pub struct Arguments {
     #[command(flatten)]
     url: GatewayUrl,
@@ -37,11 +37,19 @@ struct Overview {
     inbox: Vec<Value>,
 }
 
+fn format_limit(limit: &LimitView, is_bottleneck: bool) -> String {
+    let marker = if is_bottleneck { ">" } else { " " };
+    let share = limit.used / limit.amount.max(1.0);
+    let bar = "#".repeat((share.min(1.0) * BAR_WIDTH).round() as usize);
+    let amount = HumanCount(limit.amount as u64);
+    let unit = limit.period.as_ref().map_or("calls at once".into(), |period| format!("{}/{period}", limit.resource));
+    format!("  {marker} [{bar:20}] {:3.0}% of {amount} {unit} ({})\n", share * 100.0, limit.source)
+}
+
 fn format_pool(pool: &PoolView) -> String {
-    let waited = (pool.wait_seconds >= 1.0).then(|| format!("the longest for {:.0} s", pool.wait_seconds));
     let details = [
         Some(format!("{} running, {} waiting", pool.in_flight, pool.waiting)),
-        waited,
+        (pool.wait_seconds >= 1.0).then(|| format!("the longest for {:.0} s", pool.wait_seconds)),
         pool.binding.as_ref().filter(|b| b.holding).map(|b| format!("held by {}", b.text)),
         (pool.breaker != BreakerState::Closed).then(|| format!("breaker {}", variant_name(pool.breaker))),
         (pool.paused_seconds >= 1.0).then(|| format!("paused for {:.0} s more", pool.paused_seconds)),
@@ -49,20 +57,10 @@ fn format_pool(pool: &PoolView) -> String {
         pool.key_rejected.then(|| "the provider rejects the gateway's key".into()),
         pool.stalled.then(|| "stalled: it takes calls and answers none".into()),
     ];
-    let mut text =
-        format!("{}: {}\n", sanitize(&pool.name), details.into_iter().flatten().collect::<Vec<_>>().join(", "));
+    let mut text = format!("{}: {}\n", sanitize(&pool.name), join_present(details, ", "));
+    let bottleneck_index = pool.binding.as_ref().and_then(|bottleneck| bottleneck.limit);
     for (index, limit) in pool.limits.iter().enumerate() {
-        let (share, bottleneck_index) =
-            (limit.used / limit.amount.max(1.0), pool.binding.as_ref().and_then(|b| b.limit));
-        text += &format!(
-            "  {} [{:20}] {:3.0}% of {} {} ({})\n",
-            if bottleneck_index == Some(index) { ">" } else { " " },
-            "#".repeat((share.min(1.0) * BAR_WIDTH).round() as usize),
-            share * 100.0,
-            HumanCount(limit.amount as u64),
-            limit.period.as_ref().map_or("calls at once".into(), |period| format!("{}/{period}", limit.resource)),
-            limit.source,
-        );
+        text += &format_limit(limit, bottleneck_index == Some(index));
     }
     let users = pool.users.iter().map(|user| format!("{} {}", display_name(&user.name), HumanCount(user.tokens)));
     let users = users.collect::<Vec<_>>().join(", ");
@@ -73,13 +71,19 @@ fn display_name(name: &Option<Box<str>>) -> String {
     name.as_deref().unwrap_or("(no name)").into()
 }
 
+/// Formats `amount` in the units that `limit` sets: dollars, tokens or both.
 fn format_amount(amount: &Value, limit: &Value) -> String {
-    let usd = limit["usd"].as_f64().and(amount["usd"].as_f64()).map(|usd| format!("${usd:.2}"));
-    let tokens = limit["tokens"]
-        .as_f64()
-        .and(amount["tokens"].as_f64())
-        .map(|count| format!("{} tokens", HumanCount(count as u64)));
-    usd.into_iter().chain(tokens).collect::<Vec<_>>().join(", ")
+    let amount_in = |unit: &str| limit[unit].as_f64().and(amount[unit].as_f64());
+    let usd = amount_in("usd").map(|usd| format!("${usd:.2}"));
+    let tokens = amount_in("tokens").map(|count| format!("{} tokens", HumanCount(count as u64)));
+    join_present([usd, tokens], ", ")
+}
+
+fn agent_row(Agent { name, key, used, .. }: &Agent) -> [String; 6] {
+    let [calls, failed, tokens] = [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
+    let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
+    let key = key.as_deref().map_or(String::new(), |key| format!("key {key}"));
+    [display_name(name), calls, failed, tokens, usd, key]
 }
 
 fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> String {
@@ -97,19 +101,6 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
         HumanCount(totals.tokens()),
         totals.usd
     );
-    let agent_row = |Agent { name: agent_name, key, used, .. }: &Agent| {
-        let [calls, failed, tokens] =
-            [used.calls, used.failed, used.tokens()].map(|count| HumanCount(count).to_string());
-        let usd = format!("{}${:.4}", if used.estimated_usd > 0.0 { "about " } else { "" }, used.usd);
-        [
-            display_name(agent_name),
-            calls,
-            failed,
-            tokens,
-            usd,
-            key.as_deref().map_or(String::new(), |key| format!("key {key}")),
-        ]
-    };
     let budget_row = |budget: &Value| {
         let (owner, limit) = (format!("{} {}", text(&budget["scope"]), text(&budget["name"])), &budget["limit"]);
         [owner, format_amount(&budget["spent"], limit), format_amount(limit, limit), text(&budget["period"])]
@@ -118,6 +109,7 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
     let item_row = |item: &Value| ["run", "step", "reason"].map(|field| text(&item[field]));
     let hidden_pools = status.pool_count - status.pools.len();
     let sections = [
+        Some(header),
         (!inbox.is_empty()).then(|| table(["NEEDS A PERSON", "STEP", "REASON"], inbox.iter().map(item_row))),
         (!stopped.is_empty()).then(|| table(["STOPPED", "FOR"], stopped.iter().map(stop_row))),
         (!status.pools.is_empty()).then(|| status.pools.iter().map(format_pool).collect()),
@@ -127,7 +119,7 @@ fn describe(Overview { status, agents, budgets, stopped, inbox }: &Overview) -> 
             .then(|| table(["AGENT", "CALLS", "FAILED", "TOKENS", "COST", ""], agents.iter().map(agent_row))),
         (!budgets.is_empty()).then(|| table(["BUDGET", "SPENT", "OF", "PER"], budgets.iter().map(budget_row))),
     ];
-    [header].into_iter().chain(sections.into_iter().flatten()).collect::<Vec<_>>().join("\n")
+    join_present(sections, "\n")
 }
 
 pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()> {
@@ -139,8 +131,8 @@ pub async fn run(Arguments { url, limit, json }: Arguments) -> anyhow::Result<()
         ("guards", "stopped", "stopped"),
         ("inbox", "items", "inbox"),
     ];
-    for (path, field, name) in lists {
-        combined[name] = api.get(&format!("{path}?limit={limit}")).await?[field].take();
+    for (path, reply_field, combined_field) in lists {
+        combined[combined_field] = api.get(&format!("{path}?limit={limit}")).await?[reply_field].take();
     }
     let overview =
         Overview::deserialize(&combined).with_context(|| format!("{} is another version of Tidegate", api.base))?;

@@ -7,13 +7,14 @@ use indicatif::HumanCount;
 use tidegate_engine::Event;
 use tidegate_policy::{Charge, Class, Limit, Period, Resource};
 
-use crate::text::sanitize;
+use crate::text::{join_present, sanitize};
 
+/// How many learned limits, and how many alerts, the summary lists.
 const MAX_LINES: usize = 20;
 
 #[derive(Default)]
 pub struct RunSummary {
-    pub answered: u64,
+    answered: u64,
     abandoned: u64,
     /// The number of failed calls for each error class.
     failed: BTreeMap<Class, u64>,
@@ -65,46 +66,33 @@ impl Display for RunSummary {
         let failed: u64 = self.failed.values().sum();
         let calls = self.answered + failed + self.abandoned + self.replayed;
         if calls == 0 {
-            return writeln!(
-                f,
-                "tidegate: no model calls came through; a base URL set in the program's code bypasses the gateway"
-            );
+            let hint = "a base URL set in the program's code bypasses the gateway";
+            return writeln!(f, "tidegate: no model calls came through; {hint}");
         }
         let plural = if calls == 1 { "" } else { "s" };
         write!(f, "tidegate: {calls} call{plural}: {} answered, {failed} failed", self.answered)?;
-        for (count, label) in
-            [(self.replayed, "replayed"), (self.abandoned, "abandoned")].into_iter().filter(|(count, _)| *count > 0)
-        {
-            write!(f, ", {count} {label}")?;
+        for (count, label) in [(self.replayed, "replayed"), (self.abandoned, "abandoned")] {
+            if count > 0 {
+                write!(f, ", {count} {label}")?;
+            }
         }
-        writeln!(
-            f,
-            "\n  retries {}, provider throttles {}, longest wait {:.1} s",
-            self.retries, self.throttles, self.longest_wait
-        )?;
+        let RunSummary { retries, throttles, longest_wait, .. } = self;
+        writeln!(f, "\n  retries {retries}, provider throttles {throttles}, longest wait {longest_wait:.1} s")?;
         let Charge { usage, usd, lacks_usage, lacks_price } = self.charged;
         write!(f, "  tokens {} in, {} out; ${usd:.4}", HumanCount(usage.input), HumanCount(usage.output))?;
-        let unknowns = [(lacks_usage, "a call's usage"), (lacks_price, "a model's price")];
-        match unknowns
-            .into_iter()
-            .filter_map(|(lacks, missing)| lacks.then_some(missing))
-            .collect::<Vec<_>>()
-            .join(" and ")
-        {
-            missing if missing.is_empty() => writeln!(f),
-            missing => writeln!(f, ", of which ${:.4} is estimated, for want of {missing}", self.estimated_usd),
-        }?;
+        if lacks_usage || lacks_price {
+            let missing = [lacks_usage.then_some("a call's usage"), lacks_price.then_some("a model's price")];
+            let missing = join_present(missing, " and ");
+            write!(f, ", of which ${:.4} is estimated, for want of {missing}", self.estimated_usd)?;
+        }
+        writeln!(f)?;
         for ((target, ..), limit) in &self.limits {
             writeln!(f, "  {target}: {limit}")?;
         }
         for (class, count) in &self.failed {
             let cause = self.causes.get(class).filter(|cause| !cause.is_empty());
-            writeln!(
-                f,
-                "  {count} {}{}",
-                class.name(),
-                cause.map(|cause| format!(": {}", sanitize(cause))).unwrap_or_default()
-            )?;
+            let detail = cause.map(|cause| format!(": {}", sanitize(cause))).unwrap_or_default();
+            writeln!(f, "  {count} {}{detail}", class.name())?;
         }
         self.alerts.iter().try_for_each(|text| writeln!(f, "  alert: {text}"))
     }

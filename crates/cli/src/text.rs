@@ -1,5 +1,6 @@
 //! Formats text, tables and times for a terminal.
 
+use std::borrow::Borrow;
 use std::io::Write;
 
 use serde::Serialize;
@@ -15,6 +16,11 @@ pub fn sanitize(text: &str) -> String {
 
 pub fn truncate(text: &str, max_chars: usize) -> String {
     text.char_indices().nth(max_chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// Joins the parts that are not `None`.
+pub fn join_present<S: Borrow<str>>(parts: impl IntoIterator<Item = Option<S>>, separator: &str) -> String {
+    parts.into_iter().flatten().collect::<Vec<_>>().join(separator)
 }
 
 /// Formats a time relative to the present, such as `5 min ago` or `in 2 h`.
@@ -38,7 +44,10 @@ pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item =
 
 /// Treats a broken pipe as success, because a reader such as `head` may exit early.
 pub fn ignore_broken_pipe(written: std::io::Result<()>) -> anyhow::Result<()> {
-    Ok(written.or_else(|error| if error.kind() == std::io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })?)
+    match written {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        other => Ok(other?),
+    }
 }
 
 pub fn print<T: Serialize>(as_json: bool, value: &T, to_text: impl FnOnce(&T) -> String) -> anyhow::Result<()> {

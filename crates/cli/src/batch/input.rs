@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, MAX_VALUE_BYTES};
 use tidegate_wire::{Api, Endpoint, Operation, scan};
 
-/// A request's `custom_id`. It keeps its JSON type, so that the output has it exactly as given.
+/// A request's `custom_id`. Its JSON type is kept, so that the output repeats the id exactly as given.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged, expecting = "`custom_id` has to be text or a whole number")]
 pub enum CustomId {
@@ -41,10 +41,8 @@ impl Request {
         // Azure's batch files omit the `/v1` prefix.
         let lacks_version =
             ["/chat/completions", "/completions", "/responses", "/embeddings"].contains(&self.url.as_str());
-        let uri = format!("{}{}", if lacks_version { "/v1" } else { "" }, self.url)
-            .parse::<Uri>()
-            .ok()
-            .filter(|uri| uri.authority().is_none());
+        let prefix = if lacks_version { "/v1" } else { "" };
+        let uri = format!("{prefix}{}", self.url).parse::<Uri>().ok().filter(|uri| uri.authority().is_none());
         let endpoint = uri.as_ref().and_then(|uri| Endpoint::of(&Method::POST, uri, &HeaderMap::new()));
         match uri.zip(endpoint) {
             Some((uri, endpoint @ Endpoint { operation: Operation::Governed(api), .. })) => Ok((uri, endpoint, api)),
@@ -61,7 +59,7 @@ impl Request {
         Ok(scan.replayable)
     }
 
-    /// The request's id in the output. It is a digest of the request, so editing the request changes it.
+    /// The request's id in the output. It is a digest, so an edited request gets a new id.
     pub fn id(&self) -> String {
         format!("batch_req_{}", Json::of(self).unwrap_or_default().digest())
     }
@@ -70,11 +68,9 @@ impl Request {
 fn parse_line(line: &[u8]) -> anyhow::Result<Option<Request>> {
     let trimmed = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
     ensure!(!trimmed.starts_with(b"["), "it is a JSON array; write one request on each line, as `jq -c '.[]'` does");
-    let has_cr_between_requests = trimmed.windows(3).any(|bytes| bytes == b"}\r{" || bytes == b"}\r\r");
-    ensure!(
-        !has_cr_between_requests,
-        "its lines end in a carriage return alone; save the file with LF or CRLF line ends"
-    );
+    if trimmed.windows(3).any(|bytes| bytes == b"}\r{" || bytes == b"}\r\r") {
+        bail!("its lines end in a carriage return alone; save the file with LF or CRLF line ends");
+    }
     ensure!(line.len() <= MAX_VALUE_BYTES - 100, "it has over {} MB", MAX_VALUE_BYTES >> 20);
     let text = std::str::from_utf8(trimmed).ok().filter(|text| !text.contains('\0'));
     let text = text.context("the file has to be UTF-8")?.trim();
@@ -109,9 +105,8 @@ impl Input {
         reader.rewind()?;
         let mut read_line = move || -> std::io::Result<Vec<u8>> {
             let mut line = Vec::new();
-            if reader.by_ref().take(MAX_VALUE_BYTES as u64).read_until(b'\n', &mut line)? == MAX_VALUE_BYTES
-                && !line.ends_with(b"\n")
-            {
+            let length = reader.by_ref().take(MAX_VALUE_BYTES as u64).read_until(b'\n', &mut line)?;
+            if length == MAX_VALUE_BYTES && !line.ends_with(b"\n") {
                 reader.skip_until(b'\n')?;
             }
             Ok(line)

@@ -1,10 +1,10 @@
-//! Writes the output file, which also records which requests are done, and the errors file next to it.
+//! Writes the output file, which also records which requests are done, and the errors file beside it.
 
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tidegate_tasks::{Json, KeyCounter};
 
@@ -47,22 +47,27 @@ pub struct Output {
     errors: Option<File>,
 }
 
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// The key for a custom id in the set of answered requests. The space keeps it from colliding with a request's id.
+pub fn custom_id_key(custom_id: &CustomId) -> String {
+    format!(" {custom_id}")
+}
+
 fn append(file: &mut File, path: &Path, line: &Line) -> anyhow::Result<()> {
     let text = serde_json::to_string(line)? + "\n";
-    file.write_all(text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
+    file.write_all(text.as_bytes()).with_context(|| cannot_write(path))
 }
 
 impl Output {
-    /// Opens and locks the output. Also returns a set with two keys for each answered request: its id, and its custom
-    /// id prefixed with a space (so that the two kinds cannot collide).
+    /// Opens and locks the output. Also returns a set with each answered request's id and `custom_id_key`.
     pub fn open(path: &Path) -> anyhow::Result<(Output, KeyCounter)> {
         let (name, done) = (path.display(), KeyCounter::new()?);
         let file = OpenOptions::new().read(true).append(true).create(true).open(path);
-        let mut answers = file.with_context(|| format!("cannot write {name}"))?;
-        anyhow::ensure!(
-            answers.metadata()?.is_file(),
-            "{name} has to be a file, since it is the record of what is done"
-        );
+        let mut answers = file.with_context(|| cannot_write(path))?;
+        ensure!(answers.metadata()?.is_file(), "{name} has to be a file, since it is the record of what is done");
         answers.try_lock().map_err(|_| anyhow!("another batch is writing {name}"))?;
         let (mut reader, mut length) = (BufReader::new(answers.try_clone()?), 0);
         for number in 1.. {
@@ -71,16 +76,15 @@ impl Output {
                 break;
             }
             let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            let starts_like_output = text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text);
             match serde_json::from_slice::<LineIds>(text) {
                 Ok(ids) => {
                     done.add(&ids.id)?;
-                    done.add(&format!(" {}", ids.custom_id))?;
+                    done.add(&custom_id_key(&ids.custom_id))?;
                 }
                 Err(_) if text.is_empty() => {}
                 // The process was killed while writing this line. The answer is still in the task store.
-                Err(_)
-                    if !line.ends_with(b"\n") && (text.starts_with(LINE_PREFIX) || LINE_PREFIX.starts_with(text)) =>
-                {
+                Err(_) if starts_like_output && !line.ends_with(b"\n") => {
                     answers.set_len(length)?;
                     break;
                 }
@@ -98,14 +102,9 @@ impl Output {
 
     /// Deletes the previous run's errors file, because those requests are about to be retried.
     pub fn clear_failures(&self) -> anyhow::Result<()> {
-        let head = File::open(&self.errors_path).map(|file| BufReader::new(file).fill_buf().map(<[u8]>::to_vec));
-        let Ok(head) = head else { return Ok(()) };
-        let head = head?;
-        anyhow::ensure!(
-            head.is_empty() || head.starts_with(LINE_PREFIX),
-            "{} is in the way",
-            self.errors_path.display()
-        );
+        let Ok(mut errors) = File::open(&self.errors_path).map(BufReader::new) else { return Ok(()) };
+        let head = errors.fill_buf()?;
+        ensure!(head.is_empty() || head.starts_with(LINE_PREFIX), "{} is in the way", self.errors_path.display());
         Ok(std::fs::remove_file(&self.errors_path)?)
     }
 
@@ -115,23 +114,16 @@ impl Output {
     }
 
     pub fn write_failure(&mut self, request: &Request, code: &str, message: &str) -> anyhow::Result<()> {
-        let line = Line {
-            id: request.id(),
-            custom_id: &request.custom_id,
-            response: None,
-            error: Some(Failure { code, message }),
-        };
+        let error = Some(Failure { code, message });
+        let line = Line { id: request.id(), custom_id: &request.custom_id, response: None, error };
         let errors = match &mut self.errors {
             Some(errors) => errors,
-            none => none.insert(
-                File::create(&self.errors_path)
-                    .with_context(|| format!("cannot write {}", self.errors_path.display()))?,
-            ),
+            none => none.insert(File::create(&self.errors_path).with_context(|| cannot_write(&self.errors_path))?),
         };
         append(errors, &self.errors_path, &line)
     }
 
     pub fn sync(&self) -> anyhow::Result<()> {
-        self.answers.sync_all().with_context(|| format!("cannot write {}", self.path.display()))
+        self.answers.sync_all().with_context(|| cannot_write(&self.path))
     }
 }

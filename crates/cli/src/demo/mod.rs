@@ -1,4 +1,4 @@
-//! `tidegate demo`: the same fleet against two copies of one simulated provider, one of them behind the gateway.
+//! `tidegate demo`: runs a simulated fleet against two identical providers, one of which is behind the gateway.
 
 mod scenes;
 
@@ -24,20 +24,18 @@ const RPM: u64 = 500;
 const FLEET: Fleet = Fleet { step_chars: 1180, model: "gpt-5.4-mini", named: true, ..Fleet::DEFAULT };
 const ANY_PORT: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
-const PROVIDER_SPEC: Spec = {
-    let mut spec = Spec::DEFAULT;
-    (spec.rpm, spec.tpm) = (Some(RPM), Some(TPM));
-    spec
-};
-
 #[derive(Args)]
 pub struct Arguments {
-    /// Show the gateway's dashboard, and keep simulated work going until interrupted
+    /// Show the gateway's dashboard, and keep sending simulated calls until interrupted
     #[arg(long)]
     dashboard: bool,
     /// A loopback address and port for the dashboard [default: any free port]
     #[arg(long, value_name = "ADDR", requires = "dashboard", value_parser = options::parse_address)]
     listen: Option<SocketAddr>,
+}
+
+fn limited_spec() -> Spec {
+    Spec { rpm: Some(RPM), tpm: Some(TPM), ..Spec::DEFAULT }
 }
 
 fn start_provider(spec: Spec) -> anyhow::Result<(Provider, SocketAddr)> {
@@ -75,7 +73,7 @@ async fn run_fleet(address: SocketAddr, provider: &Provider, bar: ProgressBar) -
 }
 
 pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<()> {
-    let (proxied, upstream) = start_provider(PROVIDER_SPEC)?;
+    let (proxied, upstream) = start_provider(limited_spec())?;
     let listen = listen.unwrap_or(ANY_PORT.into());
     if !dashboard {
         let mut settings = Settings { listen, ..Settings::default() };
@@ -89,9 +87,8 @@ pub async fn run(Arguments { dashboard, listen }: Arguments) -> anyhow::Result<(
     let fleets = async {
         compare(gateway, &proxied).await?;
         for seed in 2..u64::MAX {
-            Fleet { seed, agents: 12, step_chars: 6000, ..FLEET }
-                .run(move || TcpStream::connect(gateway), Arc::default())
-                .await;
+            let fleet = Fleet { seed, agents: 12, step_chars: 6000, ..FLEET };
+            fleet.run(move || TcpStream::connect(gateway), Arc::default()).await;
         }
         Ok(())
     };
@@ -107,7 +104,7 @@ async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> 
     println!("{agents} agents make {calls} calls each to a simulated provider that allows {} tokens", HumanCount(TPM));
     println!("and {RPM} requests a minute. Both fleets retry as the official SDKs do. Tidegate is");
     println!("told nothing about the limits. This takes about 20 seconds.\n");
-    let (direct, direct_address) = start_provider(PROVIDER_SPEC)?;
+    let (direct, direct_address) = start_provider(limited_spec())?;
 
     let bars = MultiProgress::new();
     let bar = |name: &'static str, colour: &str| -> anyhow::Result<ProgressBar> {
@@ -128,11 +125,10 @@ async fn compare(gateway: SocketAddr, proxied: &Provider) -> anyhow::Result<()> 
             format!("{:.1} s", report.seconds),
         ]
     };
+    let (left, right) = (column(baseline, &direct), column(with_gateway, proxied));
     let labels = ["Tasks finished", "429s from the provider", "Calls paid for in failed tasks", "Time"];
     println!("\n\n{:<32}{:>15}{:>15}", "", "Plain retries", "With Tidegate");
-    for (label, (baseline, with_gateway)) in
-        labels.iter().zip(column(baseline, &direct).iter().zip(column(with_gateway, proxied)))
-    {
+    for ((label, baseline), with_gateway) in labels.iter().zip(left).zip(right) {
         println!("{label:<32}{baseline:>15}{with_gateway:>15}");
     }
     println!("\nThe provider's limits allow all the work in {:.1} s at best.", proxied.min_seconds());

@@ -44,12 +44,12 @@ async fn run_agents(gateway: SocketAddr) -> anyhow::Result<()> {
         json!({"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "run_tests", "arguments": "{}"}}]}),
         json!({"role": "tool", "tool_call_id": "1", "content": "1 failed"}),
     ];
-    let looping_history =
-        [json!({"role": "user", "content": "Fix the build."})].into_iter().chain(turn.into_iter().cycle().take(50));
-    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": looping_history.collect::<Value>()}))
-        .await?;
+    let mut history = vec![json!({"role": "user", "content": "Fix the build."})];
+    history.extend(turn.into_iter().cycle().take(50));
+    call(gateway, "build-fixer", json!({"model": "spare/gpt-5.4", "messages": history})).await?;
     for ticket in 1_u64.. {
-        let messages = json!([{"role": "user", "content": format!("Answer ticket {ticket}.{}", " Be kind.".repeat(ticket as usize % 90))}]);
+        let prompt = format!("Answer ticket {ticket}.{}", " Be kind.".repeat(ticket as usize % 90));
+        let messages = json!([{"role": "user", "content": prompt}]);
         call(gateway, "support", json!({"model": "smart", "messages": messages, "max_tokens": 200})).await?;
         sleep(CALL_INTERVAL).await;
     }

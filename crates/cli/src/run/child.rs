@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 const FORWARDED_SIGNALS: [Signal; 6] =
     [Signal::INT, Signal::QUIT, Signal::TERM, Signal::HUP, Signal::USR1, Signal::USR2];
 
-/// Catches the signals to forward. Create it before starting the child, so that no signal kills the gateway while the
+/// Catches the signals to forward. Create this before starting the child, so that no signal kills the gateway while the
 /// child runs.
 pub struct Signals(mpsc::UnboundedReceiver<Signal>);
 
@@ -27,15 +27,16 @@ fn ignored_signals() -> Option<u64> {
 impl Signals {
     pub fn catch() -> io::Result<Signals> {
         let ignored = ignored_signals().unwrap_or(0);
-        let to_catch =
-            FORWARDED_SIGNALS.map(Signal::as_raw).into_iter().filter(|signal| ignored >> (signal - 1) & 1 == 0);
-        let (mut caught, (sender, receiver)) = (SignalsInfo::<WithOrigin>::new(to_catch)?, mpsc::unbounded_channel());
+        let is_ignored = |signal: &i32| ignored >> (signal - 1) & 1 == 1;
+        let to_catch = FORWARDED_SIGNALS.map(Signal::as_raw).into_iter().filter(|signal| !is_ignored(signal));
+        let mut caught = SignalsInfo::<WithOrigin>::new(to_catch)?;
+        let (sender, receiver) = mpsc::unbounded_channel();
         std::thread::spawn(move || {
             for origin in caught.forever() {
+                let Some(signal) = Signal::from_named_raw(origin.signal) else { continue };
                 // The terminal already sends Ctrl-C to the child, and a second signal would interrupt its cleanup.
-                let from_keyboard =
-                    |signal: &Signal| matches!(*signal, Signal::INT | Signal::QUIT) && origin.process.is_none();
-                if let Some(signal) = Signal::from_named_raw(origin.signal).filter(|signal| !from_keyboard(signal)) {
+                let is_from_keyboard = matches!(signal, Signal::INT | Signal::QUIT) && origin.process.is_none();
+                if !is_from_keyboard {
                     let _ = sender.send(signal);
                 }
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidegate_engine::{Activity, Engine};
 
 const TICK: Duration = Duration::from_millis(250);
-/// Shorter waits are not shown.
+/// The line appears once calls have been waiting for this many ticks.
 const TICKS_BEFORE_SHOWING: u32 = 4;
 /// When standard error is not a terminal, the line is printed once in this many ticks.
 const TICKS_BETWEEN_LINES: u32 = 60;
@@ -18,7 +18,7 @@ struct StatusLine {
 }
 
 impl StatusLine {
-    /// Draws the line and returns the cursor to its start, so that the command's own output overwrites it.
+    /// Draws the line and returns the cursor to its start, so that the command's output overwrites the line.
     fn show(&mut self, text: &str) {
         let columns = rustix::termios::tcgetwinsize(std::io::stderr()).map_or(0, |size| usize::from(size.ws_col));
         let width = if columns == 0 { 79 } else { columns - 1 };
@@ -45,12 +45,14 @@ fn describe(activity: &Activity) -> String {
 }
 
 pub async fn show(engine: &Engine) -> Infallible {
-    let (mut line, mut ticks, on_terminal) = (StatusLine { shown: false }, 0_u32, std::io::stderr().is_terminal());
+    let on_terminal = std::io::stderr().is_terminal();
+    let mut line = StatusLine { shown: false };
+    let mut waiting_ticks = 0_u32;
     loop {
         tokio::time::sleep(TICK).await;
         let activity = engine.activity();
-        ticks = if activity.waiting == 0 { 0 } else { ticks + 1 };
-        match ticks.checked_sub(TICKS_BEFORE_SHOWING) {
+        waiting_ticks = if activity.waiting == 0 { 0 } else { waiting_ticks + 1 };
+        match waiting_ticks.checked_sub(TICKS_BEFORE_SHOWING) {
             None => line.clear(),
             Some(_) if on_terminal => line.show(&describe(&activity)),
             Some(ticks) if ticks % TICKS_BETWEEN_LINES == 0 => {

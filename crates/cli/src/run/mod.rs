@@ -25,10 +25,10 @@ use crate::summary::RunSummary;
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
-    /// The agent's name, for calls whose headers give none
+    /// The agent name for calls that do not set one in a header
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
-    /// The profile of calls whose headers name none [default: standard]
+    /// The profile for calls that do not set one in a header [default: standard]
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
     /// The command and its arguments
@@ -43,11 +43,8 @@ pub async fn run(Arguments { options, agent, profile, command }: &Arguments) -> 
     ListenerSecurity::default().check_address(settings.listen).map_err(anyhow::Error::msg)?;
     settings.default_agent = agent.clone();
     if let Some(name) = profile {
-        ensure!(
-            settings.profiles.contains_key(&**name),
-            "--profile names no profile; there are: {}",
-            settings.profile_names()
-        );
+        let is_known = settings.profiles.contains_key(&**name);
+        ensure!(is_known, "--profile names no profile; there are: {}", settings.profile_names());
         settings.default_profile = name.clone();
     }
     environment::adopt_upstreams(&mut settings, &variable)?;

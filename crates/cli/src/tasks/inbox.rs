@@ -1,23 +1,23 @@
 //! `tidegate inbox`: lists the inbox items (runs that wait for a person), and records decisions on them.
 
-use anyhow::bail;
+use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 use tidegate_tasks::{Answer, Choice, Command, Item, ItemFilter, Json, Name, Reason, RunStore};
 
-use super::send::{DecisionArgs, PlannedCommand};
+use super::send::{DecisionArgs, Plan, PlannedCommand, send};
 use super::{Connect, StoreArgs};
-use crate::text::{relative_time, sanitize, truncate};
+use crate::text::{print, relative_time, sanitize, truncate};
 
 #[derive(Args)]
 pub struct Inbox {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    place: StoreArgs,
+    store_args: StoreArgs,
     /// Only the items of this task
     #[arg(long, global = true)]
     task: Option<Name>,
-    /// Only these items: question, failed, in_doubt, undo_approval, undo_failed, parked or damaged
+    /// Only the items with this reason: question, failed, in_doubt, undo_approval, undo_failed, parked or damaged
     #[arg(long, global = true)]
     reason: Option<Reason>,
     /// Only the items of runs whose id contains this
@@ -36,46 +36,47 @@ struct ItemSelection {
     run: Option<String>,
     /// The step. Optional if the run has only one item
     step: Option<String>,
-    /// Every item that takes this choice and matches --task, --reason and --search
+    /// Select every item that offers this choice and matches --task, --reason and --search
     #[arg(long, conflicts_with_all = ["run", "entry"])]
     all: bool,
-    /// The item's `entry`, so that a later item of the same step is not answered by mistake
+    /// The number in the item's `entry` field. It keeps the decision from applying to a later item of the same step
     #[arg(long)]
     entry: Option<u64>,
     #[command(flatten)]
-    signed: DecisionArgs,
+    decision: DecisionArgs,
 }
 
 #[derive(Subcommand)]
 enum Action {
     /// List the open items, oldest first. This is the default
     List,
-    /// Answer a question, even before it is asked, or give a step's result. For a step in doubt: it took effect
+    /// Answer a question, even before it is asked, or give a step's result. For a step in doubt, use this only if the
+    /// step took effect
     Answer {
         run: String,
-        /// The step, which can be left out if the run has one item, and then JSON such as true, 12 or '"some text"'
+        /// The step (optional if the run has one item), then a JSON value such as true, 12 or '"some text"'
         #[arg(value_name = "[STEP] VALUE", num_args = 1..=2, required = true, allow_negative_numbers = true)]
         words: Vec<String>,
         #[arg(long)]
         entry: Option<u64>,
         #[command(flatten)]
-        signed: DecisionArgs,
+        decision: DecisionArgs,
     },
-    /// Answer a question with true, or let an undo run
+    /// Answer a question with true, or allow a step to be undone
     Approve(ItemSelection),
-    /// Answer a question with false, or leave a step as it is
+    /// Answer a question with false, or decline to undo a step
     Reject(ItemSelection),
-    /// Run a step again. For a step in doubt: it did not take effect
+    /// Run a step again. For a step in doubt, use this only if the step did not take effect
     Retry(ItemSelection),
-    /// Give up an undo, or let a parked run go on with its new code
+    /// Give up on undoing a step, or let a parked run continue with its changed code
     Skip(ItemSelection),
-    /// Undo the run's steps and fail it
+    /// Undo the run's steps and mark the run as failed
     Abort(ItemSelection),
 }
 
 /// Parses an answer as JSON. Unquoted text is taken as a string, unless the question also accepts true and false:
 /// there, the task's code would treat the string "no" as true.
-fn parse_answer(item: Option<&Item>, text: &str) -> anyhow::Result<Json> {
+fn parse_answer(item: Option<&Item>, text: &str) -> Result<Json> {
     let accepts_text = item.is_some_and(|item| !item.choices.contains(&Choice::Approve));
     match Json::parse(text.into()) {
         Ok(json) => Ok(json),
@@ -109,31 +110,35 @@ pub(super) fn format_item(item: &Item, with_traceback: bool) -> String {
     format!("{}\n{lines}{details}  {choices}\n", heading.join("  "))
 }
 
-fn format_list(items: &[Item], count: u32) -> String {
+fn format_list(items: &[Item], total: u32) -> String {
     if items.is_empty() {
         return "Nothing needs a person.".into();
     }
-    let more = match count as usize > items.len() {
-        true => format!("\nThese are {} of {count} items; see --limit and --offset.", items.len()),
-        false => String::new(),
-    };
     let is_new_traceback = |index: usize| index == 0 || items[index - 1].traceback != items[index].traceback;
-    let formatted: Vec<String> =
-        items.iter().enumerate().map(|(index, item)| format_item(item, is_new_traceback(index))).collect();
-    format!(
-        "{}\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.{more}",
-        formatted.join("\n")
-    )
+    let formatted = items.iter().enumerate().map(|(index, item)| format_item(item, is_new_traceback(index)));
+    let mut text = formatted.collect::<Vec<_>>().join("\n");
+    text += "\nDecide with `tidegate inbox CHOICE RUN [STEP]`, or many at once with --all.";
+    if total as usize > items.len() {
+        text += &format!("\nThese are {} of {total} items; see --limit and --offset.", items.len());
+    }
+    text
 }
 
 impl ItemSelection {
-    fn command(&self, choice: Choice, item: Option<&Item>, value: Option<Json>) -> anyhow::Result<Command> {
-        // Pin the decision to the item that was looked up, so that it cannot apply to a later one.
+    fn command(&self, choice: Choice, item: Option<&Item>, value: Option<Json>) -> Result<Command> {
+        // Pin the decision to the item that was looked up, so that it cannot apply to a later item.
         let (step, entry) = match item {
             Some(item) => (Some(item.step.clone()), Some(item.entry)),
             None => (self.step.as_deref().map(Into::into), self.entry),
         };
-        Ok(Command::Answer(Answer { in_time: false, step, entry, choice, value, signature: self.signed.signature()? }))
+        Ok(Command::Answer(Answer {
+            in_time: false,
+            step,
+            entry,
+            choice,
+            value,
+            signature: self.decision.signature()?,
+        }))
     }
 
     async fn plan_one(
@@ -142,13 +147,14 @@ impl ItemSelection {
         run: &str,
         choice: Choice,
         value: Option<&str>,
-    ) -> anyhow::Result<PlannedCommand> {
+    ) -> Result<PlannedCommand> {
         let detail = store.show(run).await?;
         let is_selected = |item: &&Item| {
             self.step.as_ref().is_none_or(|step| *step == *item.step)
                 && self.entry.is_none_or(|entry| entry == item.entry)
         };
         let mut selected = detail.items.iter().filter(is_selected);
+        // If the selection is ambiguous or matches nothing, the command is sent without an item.
         let item = selected.next().filter(|_| selected.next().is_none());
         let warning =
             if choice == Choice::Abort { detail.on_cancel.clone() } else { item.and_then(|item| item.risk_of(choice)) };
@@ -158,12 +164,7 @@ impl ItemSelection {
 
     /// Plans `choice` for every matching item. A step in doubt may already have taken effect, so it is retried only
     /// with an explicit `--reason in_doubt`.
-    async fn plan_all(
-        &self,
-        store: &RunStore,
-        filter: ItemFilter,
-        choice: Choice,
-    ) -> anyhow::Result<Vec<PlannedCommand>> {
+    async fn plan_all(&self, store: &RunStore, filter: ItemFilter, choice: Choice) -> Result<Vec<PlannedCommand>> {
         let filter = ItemFilter { limit: Some(u32::MAX), offset: 0, ..filter };
         let mut plan: Vec<PlannedCommand> = Vec::new();
         for item in store.inbox(&filter).await?.items {
@@ -180,18 +181,19 @@ impl ItemSelection {
 }
 
 impl Inbox {
-    pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
-        let Inbox { action, place, task, reason, search, limit, offset } = self;
-        let (store, filter) =
-            (place.open(connect).await?, ItemFilter { task, reason, search, limit: Some(limit), offset });
+    pub async fn run(self, connect: Connect<'_>) -> Result<()> {
+        let Inbox { action, store_args, task, reason, search, limit, offset } = self;
+        let store = store_args.open(connect).await?;
+        let filter = ItemFilter { task, reason, search, limit: Some(limit), offset };
         let (choice, selection, value) = match action.unwrap_or(Action::List) {
             Action::List => {
                 let inbox = store.inbox(&filter).await?;
-                return place.print(&inbox.items, |items| format_list(items, inbox.count));
+                return print(store_args.json, &inbox.items, |items| format_list(items, inbox.count));
             }
-            Action::Answer { run, mut words, entry, signed } => {
+            Action::Answer { run, mut words, entry, decision } => {
                 let value = words.pop();
-                (Choice::Answer, ItemSelection { run: Some(run), step: words.pop(), all: false, entry, signed }, value)
+                let selection = ItemSelection { run: Some(run), step: words.pop(), all: false, entry, decision };
+                (Choice::Answer, selection, value)
             }
             Action::Approve(selection) => (Choice::Approve, selection, None),
             Action::Reject(selection) => (Choice::Reject, selection, None),
@@ -199,10 +201,10 @@ impl Inbox {
             Action::Skip(selection) => (Choice::Skip, selection, None),
             Action::Abort(selection) => (Choice::Abort, selection, None),
         };
-        let plan = match &selection.run {
+        let commands = match &selection.run {
             Some(run) => vec![selection.plan_one(&store, run, choice, value.as_deref()).await?],
             None => selection.plan_all(&store, filter, choice).await?,
         };
-        place.send(&store, plan, &selection.signed, selection.all).await
+        send(&store, Plan { commands, is_all: selection.all }, &selection.decision, store_args.json).await
     }
 }

@@ -4,21 +4,21 @@ use clap::{Args, Subcommand};
 use tidegate_tasks::{Command, Filter, Name, RunDetail, RunStore, RunView, State, StepView};
 
 use super::inbox::{format_item, indent};
-use super::send::{DecisionArgs, PlannedCommand};
+use super::send::{DecisionArgs, Plan, PlannedCommand, send};
 use super::{Connect, StoreArgs};
-use crate::text::{relative_time, sanitize, table, truncate};
+use crate::text::{print, relative_time, sanitize, table, truncate};
 
 #[derive(Args)]
 pub struct Runs {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    place: StoreArgs,
+    store_args: StoreArgs,
 }
 
 #[derive(Args)]
 struct RunFilterArgs {
-    /// running, sleeping, needs_person, compensating, completed, failed or cancelled
+    /// Only runs in this state: running, sleeping, needs_person, compensating, completed, failed or cancelled
     #[arg(long)]
     state: Option<State>,
     #[arg(long)]
@@ -35,13 +35,13 @@ struct RunFilterArgs {
 struct RunSelection {
     #[arg(value_name = "RUN", required_unless_present = "all", conflicts_with_all = ["state", "task", "search", "parent"])]
     runs: Vec<Name>,
-    /// Every run that matches the other options, and can take the command
+    /// Select every run that matches the other options and that the command applies to
     #[arg(long, conflicts_with = "runs")]
     all: bool,
     #[command(flatten)]
     matching: RunFilterArgs,
     #[command(flatten)]
-    signed: DecisionArgs,
+    decision: DecisionArgs,
 }
 
 #[derive(Subcommand)]
@@ -56,19 +56,19 @@ enum Action {
         #[arg(long, value_name = "RUN")]
         after: Option<String>,
     },
-    /// Show a run with its steps and items
+    /// Show a run with its steps and inbox items
     Show { run: String },
     /// Retry a run's failed steps, or the run itself if it has failed and nothing was undone
     Retry(RunSelection),
-    /// Stop a run, and undo those of its steps that have an undo
+    /// Stop a run, and undo the steps that can be undone
     Cancel(RunSelection),
     /// Delete the journals and results of runs that have ended. Their ids are kept, so they cannot run again
     Prune {
-        /// How long ago they ended, such as 30d or 12h
+        /// Only runs that ended at least this long ago, such as 30d or 12h
         #[arg(long, value_name = "AGE", default_value = "30d", value_parser = parse_age)]
         older_than: f64,
         #[command(flatten)]
-        signed: DecisionArgs,
+        decision: DecisionArgs,
     },
 }
 
@@ -87,7 +87,7 @@ impl RunFilterArgs {
 }
 
 impl RunSelection {
-    async fn send(&self, store: &RunStore, args: &StoreArgs, command: Command) -> anyhow::Result<()> {
+    async fn send(&self, store: &RunStore, command: Command, as_json: bool) -> anyhow::Result<()> {
         let (is_cancel, mut runs) = (matches!(command, Command::Cancel(_)), self.runs.clone());
         if self.all {
             // Cancelled runs are retried only with an explicit `--state cancelled`.
@@ -100,15 +100,16 @@ impl RunSelection {
                 runs.extend(found.into_iter().map(|run| run.id));
             }
         }
-        let mut plan = Vec::new();
+        let mut commands = Vec::new();
         for run in runs {
             let RunDetail { on_cancel, retry_refusal, .. } = store.show(&run).await?;
             let is_applicable = if is_cancel { on_cancel.is_some() } else { retry_refusal.is_none() };
             if is_applicable || !self.all {
-                plan.push(PlannedCommand { run, command: command.clone(), warning: on_cancel.filter(|_| is_cancel) });
+                let warning = on_cancel.filter(|_| is_cancel);
+                commands.push(PlannedCommand { run, command: command.clone(), warning });
             }
         }
-        args.send(store, plan, &self.signed, self.all).await
+        send(store, Plan { commands, is_all: self.all }, &self.decision, as_json).await
     }
 }
 
@@ -118,16 +119,15 @@ fn format_state(run: &RunView) -> String {
 }
 
 fn format_list(runs: &[RunView], limit: u32) -> String {
+    if runs.is_empty() {
+        return "No runs.".into();
+    }
     let row = |run: &RunView| {
         let note = if run.pruned { "pruned".into() } else { truncate(run.error.as_deref().unwrap_or_default(), 80) };
         [run.id.to_string(), run.task.to_string(), format_state(run), relative_time(run.updated_at), note]
     };
     let more = if runs.len() == limit as usize { "There may be more; see --limit and --after." } else { "" };
-    if runs.is_empty() {
-        "No runs.".into()
-    } else {
-        table(["RUN", "TASK", "STATE", "UPDATED", ""], runs.iter().map(row)) + more
-    }
+    table(["RUN", "TASK", "STATE", "UPDATED", ""], runs.iter().map(row)) + more
 }
 
 fn step_row(step: &StepView) -> [String; 5] {
@@ -152,43 +152,35 @@ fn format_detail(RunDetail { run, input, result, steps, items, stopping, .. }: &
         ("result", result.as_ref().map(|result| truncate(result.as_str(), 300))),
         ("error", run.error.clone()),
     ];
-    let fields =
-        fields.into_iter().filter_map(|(name, value)| Some(format!("{name:9}{}\n", sanitize(&value?)))).collect();
-    let failed = steps.iter().filter(|step| step.status == "failed");
-    let tracebacks =
-        failed.filter_map(|step| Some(format!("{}\n{}", sanitize(&step.step), indent(step.traceback.as_ref()?))));
-    let table =
-        (!steps.is_empty()).then(|| table(["STEP", "KIND", "STATUS", "ATTEMPTS", ""], steps.iter().map(step_row)));
-    [fields]
-        .into_iter()
-        .chain(table)
-        .chain(tracebacks)
-        .chain(items.iter().map(|item| format_item(item, true)))
-        .collect::<Vec<String>>()
-        .join("\n")
+    let format_field = |(name, value): (&str, Option<String>)| Some(format!("{name:9}{}\n", sanitize(&value?)));
+    let mut sections: Vec<String> = vec![fields.into_iter().filter_map(format_field).collect()];
+    if !steps.is_empty() {
+        sections.push(table(["STEP", "KIND", "STATUS", "ATTEMPTS", ""], steps.iter().map(step_row)));
+    }
+    let traceback = |step: &StepView| Some(format!("{}\n{}", sanitize(&step.step), indent(step.traceback.as_ref()?)));
+    sections.extend(steps.iter().filter(|step| step.status == "failed").filter_map(traceback));
+    sections.extend(items.iter().map(|item| format_item(item, true)));
+    sections.join("\n")
 }
 
 impl Runs {
     pub async fn run(self, connect: Connect<'_>) -> anyhow::Result<()> {
-        let (store, args) = (self.place.open(connect).await?, self.place);
+        let store = self.store_args.open(connect).await?;
+        let as_json = self.store_args.json;
         match self.action {
             Action::List { matching, limit, after } => {
                 let filter = Filter { after: after.map(Into::into), ..matching.filter(limit) };
-                args.print(&store.list(filter).await?, |runs| format_list(runs, limit))
+                print(as_json, &store.list(filter).await?, |runs| format_list(runs, limit))
             }
-            Action::Show { run } => args.print(&store.show(&run).await?, format_detail),
-            Action::Retry(selection) => {
-                selection.send(&store, &args, Command::Retry(selection.signed.signature()?)).await
-            }
-            Action::Cancel(selection) => {
-                selection.send(&store, &args, Command::Cancel(selection.signed.signature()?)).await
-            }
-            Action::Prune { older_than, signed } => {
+            Action::Show { run } => print(as_json, &store.show(&run).await?, format_detail),
+            Action::Retry(runs) => runs.send(&store, Command::Retry(runs.decision.signature()?), as_json).await,
+            Action::Cancel(runs) => runs.send(&store, Command::Cancel(runs.decision.signature()?), as_json).await,
+            Action::Prune { older_than, decision } => {
                 let RunStore::Sqlite(client) = store else {
                     anyhow::bail!("Temporal deletes runs itself, after its namespace's retention")
                 };
-                let count = client.prune(older_than, &signed.signature()?)?;
-                args.print(&serde_json::json!({"pruned": count}), |_| format!("Pruned {count} of the runs."))
+                let count = client.prune(older_than, &decision.signature()?)?;
+                print(as_json, &serde_json::json!({"pruned": count}), |_| format!("Pruned {count} of the runs."))
             }
         }
     }

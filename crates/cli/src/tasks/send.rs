@@ -2,13 +2,12 @@
 
 use std::io::IsTerminal;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use clap::Args;
 use futures_util::{StreamExt, stream};
 use tidegate_tasks::{Command, Name, Receipt, RunStore, Signature};
 
-use super::StoreArgs;
-use crate::text::sanitize;
+use crate::text::{print, sanitize};
 
 /// The maximum number of commands in flight.
 const CONCURRENCY: usize = 32;
@@ -16,13 +15,13 @@ const MAX_WARNINGS_SHOWN: usize = 10;
 
 #[derive(Args)]
 pub(super) struct DecisionArgs {
-    /// Who decides, for the audit trail [default: this system's user]
+    /// Who made the decision, for the audit trail [default: the current user]
     #[arg(long, value_name = "NAME")]
     by: Option<String>,
-    /// Why, for the audit trail
+    /// The reason, for the audit trail
     #[arg(long, value_name = "TEXT")]
     why: Option<String>,
-    /// Do not ask before repeating an effect or undoing steps
+    /// Do not ask for confirmation before repeating a side effect or undoing steps
     #[arg(long, short)]
     yes: bool,
 }
@@ -43,10 +42,16 @@ pub(super) struct PlannedCommand {
     pub warning: Option<String>,
 }
 
+pub(super) struct Plan {
+    pub commands: Vec<PlannedCommand>,
+    /// Whether the runs were selected with `--all`, and not by id.
+    pub is_all: bool,
+}
+
 /// Prints the plan's warnings, and asks for confirmation on a terminal. Without a terminal, commands for runs given by
 /// id are sent, but `--all` needs `--yes`, because a script cannot review which runs match.
-fn confirm(plan: &[PlannedCommand], args: &DecisionArgs, is_all: bool) -> anyhow::Result<()> {
-    let warnings: Vec<_> = plan.iter().filter_map(|planned| Some((&planned.run, planned.warning.as_ref()?))).collect();
+fn confirm(Plan { commands, is_all }: &Plan, args: &DecisionArgs) -> anyhow::Result<()> {
+    let warnings: Vec<_> = commands.iter().filter_map(|each| Some((&each.run, each.warning.as_ref()?))).collect();
     for (run, warning) in warnings.iter().take(MAX_WARNINGS_SHOWN) {
         eprintln!("{}: {}", sanitize(run), sanitize(&warning.replace('\n', " ")));
     }
@@ -75,35 +80,25 @@ fn describe(Receipt { run, state, early, waiting_for_worker }: &Receipt) -> Stri
     })
 }
 
-impl StoreArgs {
-    /// Confirms and sends the planned commands. If one run refuses its command, the others are still sent.
-    pub(super) async fn send(
-        &self,
-        store: &RunStore,
-        plan: Vec<PlannedCommand>,
-        args: &DecisionArgs,
-        is_all: bool,
-    ) -> anyhow::Result<()> {
-        confirm(&plan, args, is_all)?;
-        if let ([PlannedCommand { run, command, .. }], false) = (&plan[..], is_all) {
-            return self.print(&store.command(run, command.clone()).await?, describe);
-        }
-        let (count, mut receipts) = (plan.len(), Vec::new());
-        let send = async |PlannedCommand { run, command, .. }| (store.command(&run, command).await, run);
-        let mut results = stream::iter(plan).map(send).buffered(CONCURRENCY);
-        while let Some((sent, run)) = results.next().await {
-            match sent {
-                Ok(receipt) => receipts.push(receipt),
-                Err(error) => eprintln!("{}", sanitize(&format!("{run}: {error}"))),
-            }
-        }
-        self.print(&receipts, |receipts| match receipts.is_empty() {
-            true => "Nothing was changed.".into(),
-            false => receipts.iter().map(describe).collect::<Vec<_>>().join("\n"),
-        })?;
-        if receipts.len() < count {
-            bail!("{} of {count} were refused", count - receipts.len());
-        }
-        Ok(())
+/// Confirms and sends the planned commands. If one run refuses its command, the other commands are still sent.
+pub(super) async fn send(store: &RunStore, plan: Plan, args: &DecisionArgs, as_json: bool) -> anyhow::Result<()> {
+    confirm(&plan, args)?;
+    if let ([PlannedCommand { run, command, .. }], false) = (&plan.commands[..], plan.is_all) {
+        return print(as_json, &store.command(run, command.clone()).await?, describe);
     }
+    let (count, mut receipts) = (plan.commands.len(), Vec::new());
+    let send_one = async |PlannedCommand { run, command, .. }| (store.command(&run, command).await, run);
+    let mut results = stream::iter(plan.commands).map(send_one).buffered(CONCURRENCY);
+    while let Some((sent, run)) = results.next().await {
+        match sent {
+            Ok(receipt) => receipts.push(receipt),
+            Err(error) => eprintln!("{}", sanitize(&format!("{run}: {error}"))),
+        }
+    }
+    print(as_json, &receipts, |receipts| match receipts.is_empty() {
+        true => "Nothing was changed.".into(),
+        false => receipts.iter().map(describe).collect::<Vec<_>>().join("\n"),
+    })?;
+    ensure!(receipts.len() == count, "{} of {count} were refused", count - receipts.len());
+    Ok(())
 }
