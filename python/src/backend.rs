@@ -29,6 +29,7 @@ impl Backend {
         let fields = Fields(fields);
         let vendor = [Kind::Openai, Kind::Anthropic, Kind::Gemini].into_iter().find(|kind| kind.name() == vendor);
         let mut builder = BackendBuilder::new(vendor, &fields.text("model")?.unwrap_or_default(), identity);
+        // Each `fold` calls its setter only if the field is set.
         builder = fields.text("api_key")?.into_iter().fold(builder, BackendBuilder::api_key);
         builder = fields.text("base_url")?.into_iter().fold(builder, BackendBuilder::base_url);
         builder = fields.retry()?.into_iter().fold(builder, BackendBuilder::retry);
@@ -46,22 +47,25 @@ impl Backend {
         fields: &Bound<PyDict>,
     ) -> PyResult<Call> {
         let fields = Fields(fields);
-        let mut request = options
-            .into_iter()
-            .fold(Request::from_json(messages), |request, (name, json)| request.set_json(&name, json));
-        request = fields.headers()?.iter().fold(request, |request, (name, value)| request.header(name, value));
+        let mut request = Request::from_json(messages);
+        for (name, json) in options {
+            request = request.set_json(&name, json);
+        }
+        for (name, value) in fields.headers()? {
+            request = request.header(&name, &value);
+        }
         if fields.get("stream", "True or False")? == Some(false) {
             request = request.unstreamed();
         }
-        Ok(Call(Mutex::new(Some(scope.0.clone().enter(|| self.0.prepare(request)).map_err(to_exception)?))))
+        let call = scope.0.clone().enter(|| self.0.prepare(request)).map_err(to_exception)?;
+        Ok(Call(Mutex::new(Some(call))))
     }
 
     fn reserve(&self, scope: &Scope, need: &Bound<PyDict>) -> PyResult<Pending> {
         let need = Need { calls: Fields(need).count("calls")?, tokens: Fields(need).count("tokens")? };
         let backend = self.0.clone();
-        Ok(Pending::from_future(
-            scope.0.clone().run(async move { Ok(Reservation(Some(backend.reserve(need).await?))) }),
-        ))
+        let reserving = async move { Ok(Reservation(Some(backend.reserve(need).await?))) };
+        Ok(Pending::from_future(scope.0.clone().run(reserving)))
     }
 }
 

@@ -16,6 +16,7 @@ use crate::settings::{Fields, variables};
 #[pyclass(module = "tidegate._native")]
 pub struct Gateway {
     address: SocketAddr,
+    /// Dropping the sender stops the server.
     serving: Option<(oneshot::Sender<()>, Task<()>)>,
 }
 
@@ -34,8 +35,8 @@ pub fn open_gateway(fields: &Bound<PyDict>, get_env: &Bound<PyAny>) -> PyResult<
         let bound = tidegate_gateway::bind(requested).and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) =
             bound.map_err(|error| Error::Engine(format!("cannot listen on {requested}: {error}")))?;
-        let (gateway, (stop, stopped)) =
-            (tidegate_gateway::Gateway::new(engine.with_settings(settings)), oneshot::channel());
+        let gateway = tidegate_gateway::Gateway::new(engine.with_settings(settings));
+        let (stop, stopped) = oneshot::channel();
         let serving = hub_state.clone().spawn(async move |_| {
             tokio::select! {
                 never = gateway.serve(listener) => match never {},

@@ -7,11 +7,13 @@ use serde::ser::{Error, Serialize, Serializer};
 /// A value nested more deeply may hold a cycle, so it is left to Python's encoder.
 const MAX_DEPTH: u32 = 64;
 
+/// A value and its nesting depth.
 struct PlainJson<'py>(Bound<'py, PyAny>, u32);
 
 impl Serialize for PlainJson<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (PlainJson(value, depth), not_plain) = (self, || S::Error::custom("not plain"));
+        let PlainJson(value, depth) = self;
+        let not_plain = || S::Error::custom("not plain");
         let nested = |value| PlainJson(value, depth + 1);
         if let Ok(text) = value.cast_exact::<PyString>() {
             serializer.serialize_str(text.to_str().map_err(|_| not_plain())?)

@@ -22,8 +22,6 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
-    use pyo3::prelude::*;
-
     #[pymodule_export]
     use crate::backend::{Backend, Call, Reservation};
     #[pymodule_export]
@@ -50,8 +48,6 @@ mod _native {
         TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal,
     };
 
-    #[pymodule_init]
-    fn init(module: &Bound<PyModule>) -> PyResult<()> {
-        module.add("VERSION", env!("CARGO_PKG_VERSION"))
-    }
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

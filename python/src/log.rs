@@ -15,9 +15,10 @@ use crate::pending::Pending;
 const MAX_BUFFERED_LINES: usize = 4096;
 
 /// A log line: whether it is a warning, and its text.
-type Entry = (bool, String);
+type Line = (bool, String);
 
-static LINES: Mutex<(Vec<Entry>, Option<Waker>)> = Mutex::new((Vec::new(), None));
+/// The lines that Python has not fetched, and the waker of the thread that waits for them.
+static LINES: Mutex<(Vec<Line>, Option<Waker>)> = Mutex::new((Vec::new(), None));
 
 #[derive(Default)]
 struct LineWriter {

@@ -20,24 +20,22 @@ struct ReadyTokens {
 
 /// Tells one event loop which `Pending` values to poll again. Each is identified by a token.
 #[pyclass(frozen, module = "tidegate._native")]
-pub struct ReadyQueue {
-    ready: Arc<ReadyTokens>,
-}
+pub struct ReadyQueue(Arc<ReadyTokens>);
 
 #[pymethods]
 impl ReadyQueue {
     #[new]
     fn new() -> PyResult<ReadyQueue> {
-        Ok(ReadyQueue { ready: Arc::new(ReadyTokens { loop_waker: LoopWaker::new()?, tokens: Mutex::default() }) })
+        Ok(ReadyQueue(Arc::new(ReadyTokens { loop_waker: LoopWaker::new()?, tokens: Mutex::default() })))
     }
 
     fn fileno(&self) -> RawFd {
-        self.ready.loop_waker.fileno()
+        self.0.loop_waker.fileno()
     }
 
     fn take_ready(&self) -> Vec<u64> {
-        self.ready.loop_waker.clear();
-        std::mem::take(&mut self.ready.tokens.lock())
+        self.0.loop_waker.clear();
+        std::mem::take(&mut self.0.tokens.lock())
     }
 }
 
@@ -100,14 +98,12 @@ impl Pending {
     fn poll_once(&self, py: Python, waker: Waker) -> PyResult<Py<PyAny>> {
         // Call `poll_fn` outside the lock: building a value runs Python code, which may switch threads.
         let taken = self.poll_fn.lock().take();
-        let mut poll_fn = taken.ok_or_else(|| {
-            to_exception(tidegate::Error::Engine(
-                "this call was closed before its end, or is being read elsewhere".into(),
-            ))
-        })?;
+        let message = "this call was closed before its end, or is being read elsewhere";
+        let mut poll_fn = taken.ok_or_else(|| to_exception(tidegate::Error::Engine(message.into())))?;
         let polled = poll_fn(py, &mut Context::from_waker(&waker));
         let value = if let Poll::Ready(value) = polled { value? } else { py.Ellipsis() };
-        (*self.poll_fn.lock(), *self.last_waker.lock()) = (Some(poll_fn), Some(waker));
+        *self.poll_fn.lock() = Some(poll_fn);
+        *self.last_waker.lock() = Some(waker);
         Ok(value)
     }
 }
@@ -115,7 +111,7 @@ impl Pending {
 #[pymethods]
 impl Pending {
     fn poll(&self, py: Python, ready_queue: &ReadyQueue, token: u64) -> PyResult<Py<PyAny>> {
-        self.poll_once(py, Arc::new(TokenWaker(ready_queue.ready.clone(), token)).into())
+        self.poll_once(py, Arc::new(TokenWaker(ready_queue.0.clone(), token)).into())
     }
 
     /// Polls. If nothing is ready, releases the GIL and parks until woken or until `seconds` have passed.

@@ -20,7 +20,7 @@ thread_local! {
 
 static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
 
-/// Changes in a forked child. Reading it costs less than asking for the process id.
+/// How many forks separate this process from the original. It detects a fork more cheaply than the process id does.
 pub fn fork_depth() -> u32 {
     FORK_DEPTH.load(Relaxed)
 }
@@ -64,12 +64,9 @@ pub fn after_fork(in_child: bool) {
 pub fn main(py: Python, arguments: Vec<OsString>, connect: Py<PyAny>) -> u8 {
     let connect = |address, namespace| -> tidegate_cli::Connecting {
         let api = Python::attach(|py| {
-            let api = || {
-                PyResult::Ok(
-                    connect.call1(py, (address, namespace))?.cast_bound::<TemporalApi>(py)?.get().bridge.clone(),
-                )
-            };
-            api().map_err(|error| tidegate_tasks::Error::Store(error.value(py).to_string()))
+            let api = connect.call1(py, (address, namespace));
+            let bridge = api.and_then(|api| Ok(api.cast_bound::<TemporalApi>(py)?.get().bridge.clone()));
+            bridge.map_err(|error| tidegate_tasks::Error::Store(error.value(py).to_string()))
         });
         Box::pin(async { Ok(api? as _) })
     };

@@ -84,10 +84,8 @@ impl RetryClass {
 
     #[staticmethod]
     fn from_exhausted(kind: &str, seconds: Option<f64>) -> RetryClass {
-        RetryClass(
-            Class::named(kind)
-                .map_or(binding::RetryClass::Final, |class| binding::RetryClass::from_exhausted(class, seconds)),
-        )
+        let Some(class) = Class::named(kind) else { return RetryClass::FINAL };
+        RetryClass(binding::RetryClass::from_exhausted(class, seconds))
     }
 
     #[staticmethod]
@@ -100,10 +98,7 @@ impl RetryClass {
         let header =
             |(name, value): (String, String)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
         let headers: HeaderMap = headers.into_iter().filter_map(header).collect();
-        RetryClass(binding::RetryClass::from_reply(
-            StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY),
-            &headers,
-            body,
-        ))
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+        RetryClass(binding::RetryClass::from_reply(status, &headers, body))
     }
 }

@@ -28,7 +28,7 @@ impl Scope {
     }
 
     fn headers(&self) -> Vec<(String, String)> {
-        let headers = self.0.headers().chain(self.0.need());
+        let headers = self.0.headers().chain(self.0.reservation_header());
         headers.map(|(name, value)| (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into())).collect()
     }
 

@@ -64,8 +64,9 @@ impl ToolRun {
     }
 
     fn failed(&mut self, retry_class: &RetryClass) -> PyResult<Pending> {
-        let next = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?.failed(retry_class.0);
-        Ok(Pending::from_future(async { Ok(next.await?.map(ToolRun::new)) }))
+        let run = self.run.take().ok_or_else(|| PyRuntimeError::new_err("this turn is over"))?;
+        let next_attempt = run.failed(retry_class.0);
+        Ok(Pending::from_future(async { Ok(next_attempt.await?.map(ToolRun::new)) }))
     }
 
     fn close(&mut self) {

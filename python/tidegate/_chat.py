@@ -7,10 +7,11 @@ from collections import deque
 from . import _native
 from ._errors import TidegateError
 from ._replies import End, Event, Reply, Text
+from ._scope import DualContextManager
 from ._waiting import wait, wait_sync
 
 
-class Chat:
+class Chat(DualContextManager["Chat"]):
     """A stream of events, for `async for` or `for`. It always ends with `End` or an error.
 
     The call starts on the first iteration. Dropping or closing the stream cancels it.
@@ -19,12 +20,13 @@ class Chat:
     def __init__(self, pending: _native.Pending[list[str] | Reply]) -> None:
         self._pending = pending
         self._ready: deque[Event] = deque()
-        self._ended = False
+        self._has_ended = False
         # The error message to raise if more events are requested in the current state.
         self._read_error: str | None = None
 
     def _begin_fetch(self) -> bool:
-        if self._ended:
+        """Marks the stream as being read. Returns `False` if it has ended."""
+        if self._has_ended:
             return False
         if self._read_error:
             raise TidegateError(self._read_error)
@@ -37,7 +39,7 @@ class Chat:
             self._ready.extend(map(Text, received))
         else:
             self._ready.extend([*received.tool_calls, End(received.usage, received)])
-            self._ended = True
+            self._has_ended = True
 
     def __aiter__(self) -> Chat:
         return self
@@ -71,10 +73,4 @@ class Chat:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Chat:
-        return self
-
-    async def __aexit__(self, *error: object) -> None:
         self.close()

@@ -31,7 +31,7 @@ _gateway_prefixes: tuple[str, ...] = ()
 _patch_lock = threading.Lock()
 
 
-def _add_scope_headers(request: Any, takes_bytes: bool) -> bool:
+def _add_scope_headers(request: Any, needs_byte_values: bool) -> bool:
     """Adds the scope's headers to a gateway request. Returns whether the request declares a reservation."""
     headers = SCOPE.get().headers()
     if not headers or not str(request.url).startswith(_gateway_prefixes):
@@ -41,7 +41,7 @@ def _add_scope_headers(request: Any, takes_bytes: bool) -> bool:
         request.headers.encoding = "utf-8"
     for name, value in headers:
         if name not in request.headers:
-            request.headers.update({name: value.encode() if takes_bytes else value})
+            request.headers.update({name: value.encode() if needs_byte_values else value})
     return "x-tidegate-reserve" in request.headers
 
 
@@ -53,7 +53,7 @@ def _mark_declared_if_ok(response: Any) -> None:
 def _wrap(send: Callable[..., Any], is_request: bool) -> Callable[..., Any]:
     def add_headers(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         request = arguments[0] if is_request else arguments[1] if len(arguments) > 1 else keywords["request"]
-        return _add_scope_headers(request, takes_bytes=not is_request)
+        return _add_scope_headers(request, needs_byte_values=not is_request)
 
     def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
         declares_reservation = add_headers(arguments, keywords)

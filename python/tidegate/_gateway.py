@@ -22,9 +22,9 @@ def original_env_var(name: str) -> str | None:
 
 
 def _update_environment() -> None:
-    latest = _open_gateways[-1] if _open_gateways else {}
-    _originals.update({name: original_env_var(name) for name in latest})
-    for name, value in (_originals | latest).items():
+    newest_overrides = _open_gateways[-1] if _open_gateways else {}
+    _originals.update({name: original_env_var(name) for name in newest_overrides})
+    for name, value in (_originals | newest_overrides).items():
         if value is None:
             os.environ.pop(name, None)
         else:

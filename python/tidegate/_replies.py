@@ -92,7 +92,7 @@ def make_reply(
     queued: float,
     dropped: list[str],
     headers: dict[str, str],
-    estimated: bool,
+    cost_is_estimated: bool,
 ) -> Reply:
     message = json.loads(message_json)
     calls = [
@@ -113,5 +113,5 @@ def make_reply(
         dropped,
         message,
         Headers(headers),
-        estimated,
+        cost_is_estimated,
     )

@@ -22,16 +22,17 @@ class reserve(DualContextManager[None]):
             raise invalid("llm", "must be a backend")
         self._llm = llm
         self._need = {"calls": calls, "tokens": tokens}
-        self._in_use = False
+        self._is_in_use = False
 
     def __enter__(self) -> None:
-        if self._in_use:
+        if self._is_in_use:
             raise RuntimeError("this reservation is in use; call tidegate.reserve() for each block")
         start_log_forwarding()
         self._reservation = wait_sync(self._llm._native.reserve(SCOPE.get(), self._need))
-        self._token, self._in_use = enter_scope(self._reservation.scope()), True
+        self._token = enter_scope(self._reservation.scope())
+        self._is_in_use = True
 
     def __exit__(self, *error: object) -> None:
         self._reservation.release()
         reset_var(SCOPE, self._token)
-        self._in_use = False
+        self._is_in_use = False

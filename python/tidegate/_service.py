@@ -25,19 +25,20 @@ Effect: TypeAlias = Literal["none", "idempotent", "at_most_once"]
 
 # A tool is retried with the same arguments, so errors caused by them would recur, and are not the API's fault.
 _NON_RETRYABLE = (*BUGS, TypeError, ValueError, LookupError, AttributeError, AssertionError, ArithmeticError)
-_KEY: ContextVar[str] = ContextVar("tidegate.idempotency_key")
+_IDEMPOTENCY_KEY: ContextVar[str] = ContextVar("tidegate.idempotency_key")
 
 
 def idempotency_key() -> str:
     """Returns the idempotency key for the running tool to send to its API. All attempts of one call share it."""
     try:
-        return _KEY.get()
+        return _IDEMPOTENCY_KEY.get()
     except LookupError:
         raise TidegateError("idempotency_key() is for use inside a tool") from None
 
 
 @contextmanager
 def _caused_by(error: Exception) -> Iterator[None]:
+    """Makes `error` the cause of any Tidegate error raised in the block."""
     try:
         yield
     except TidegateError as refusal:
@@ -112,17 +113,17 @@ class Service:
         def decorate(function: F) -> F:
             async def async_wrapper(*arguments: Any, **keywords: Any) -> Any:
                 run = await wait(begin(arguments, keywords))
-                token = _KEY.set(run.idempotency_key)
+                token = _IDEMPOTENCY_KEY.set(run.idempotency_key)
                 try:
                     while True:
                         started_ns = monotonic_ns()
                         try:
                             result = await function(*arguments, **keywords)
                         except Exception as error:
+                            if is_control_flow(error):
+                                raise
                             with _caused_by(error):
-                                next_run = (
-                                    None if is_control_flow(error) else await wait(next_attempt(run, error, started_ns))
-                                )
+                                next_run = await wait(next_attempt(run, error, started_ns))
                             if not next_run:
                                 raise
                             run = next_run
@@ -131,11 +132,11 @@ class Service:
                             return result
                 finally:
                     run.close()
-                    reset_var(_KEY, token)
+                    reset_var(_IDEMPOTENCY_KEY, token)
 
             def sync_wrapper(*arguments: Any, **keywords: Any) -> Any:
                 run = wait_sync(begin(arguments, keywords))
-                token = _KEY.set(run.idempotency_key)
+                token = _IDEMPOTENCY_KEY.set(run.idempotency_key)
                 try:
                     while True:
                         # Raises if the caller timed out while this attempt was being admitted.
@@ -144,10 +145,10 @@ class Service:
                         try:
                             result = function(*arguments, **keywords)
                         except Exception as error:
+                            if is_control_flow(error):
+                                raise
                             with _caused_by(error):
-                                next_run = (
-                                    None if is_control_flow(error) else wait_sync(next_attempt(run, error, started_ns))
-                                )
+                                next_run = wait_sync(next_attempt(run, error, started_ns))
                             if not next_run:
                                 raise
                             run = next_run
@@ -159,7 +160,7 @@ class Service:
                             return result
                 finally:
                     run.close()
-                    reset_var(_KEY, token)
+                    reset_var(_IDEMPOTENCY_KEY, token)
 
             return wrap_like(function, "function", async_wrapper, sync_wrapper)
 

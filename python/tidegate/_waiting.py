@@ -42,7 +42,8 @@ class Deadline:
 DEADLINE: ContextVar[Deadline | None] = ContextVar("tidegate.deadline", default=None)
 
 
-def _next_wait_secs(deadline: Deadline | None) -> float:
+def _begin_wait_slice(deadline: Deadline | None) -> float:
+    """Marks the thread as waiting, and returns how many seconds it may block. Raises if the deadline has passed."""
     if deadline is None:
         return _WAIT_SLICE_SECS
     deadline.is_waiting_in_tidegate = True
@@ -55,7 +56,7 @@ def _next_wait_secs(deadline: Deadline | None) -> float:
 def wait_sync(pending: _native.Pending[T]) -> T:
     deadline = DEADLINE.get()
     try:
-        while (value := pending.wait(_next_wait_secs(deadline))) is ...:
+        while (value := pending.wait(_begin_wait_slice(deadline))) is ...:
             pass
     except BaseException:
         pending.close()
@@ -68,7 +69,7 @@ def wait_sync(pending: _native.Pending[T]) -> T:
 def sleep_sync(seconds: float) -> None:
     """Sleeps. Raises `DeadlineExpired` if the current deadline passes first."""
     deadline, end = DEADLINE.get(), time.monotonic() + seconds
-    while (wait := min(_next_wait_secs(deadline), end - time.monotonic())) > 0:
+    while (wait := min(_begin_wait_slice(deadline), end - time.monotonic())) > 0:
         time.sleep(wait)
     if deadline:
         deadline.is_waiting_in_tidegate = False

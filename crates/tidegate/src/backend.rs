@@ -9,13 +9,24 @@ use tidegate_engine::config::environment::{self, Variables};
 use tidegate_engine::config::{BackendTarget, Kind};
 use tidegate_policy::RetryPolicy;
 
-use crate::bound::{BackendOptions, ResolvedBackend};
 use crate::chat::Call;
 use crate::hub::{FOREVER, HubState};
+use crate::resolved::{BackendOptions, ResolvedBackend};
 use crate::scope::checked_name;
 use crate::{Chat, Error, Hub, Reply, Request, Scope, request};
 
 /// The methods shared by all backends, such as [`OpenAIBackend`](crate::OpenAIBackend). Cloning it is cheap.
+///
+/// ```
+/// use tidegate::Message;
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// # let url = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest_provider.rs"));
+/// # let llm = tidegate::OpenAIBackend::builder("gpt-5.4-mini").base_url(url).api_key("sk-example").build()?;
+/// let reply = llm.complete([Message::user("Hello")]).await?;
+/// assert_eq!((reply.text.as_str(), reply.attempts), ("Hi", 1));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Backend(Arc<BackendInner>);
 
@@ -27,6 +38,13 @@ struct BackendInner {
 }
 
 /// Configures a backend.
+///
+/// ```
+/// let builder = tidegate::OpenAIBackend::builder("llama3").base_url("http://127.0.0.1:11434/v1");
+/// let llm = builder.timeout(std::time::Duration::from_secs(30)).build()?;
+/// assert_eq!(llm.model(), "llama3");
+/// # anyhow::Ok(())
+/// ```
 pub struct BackendBuilder<B> {
     vendor: Option<Kind>,
     model: String,
@@ -89,6 +107,7 @@ impl<B> BackendBuilder<B> {
         self.build_in(&environment::variable)
     }
 
+    /// Like `build`, but reads environment variables through `variables`.
     #[doc(hidden)]
     pub fn build_in(mut self, variables: Variables) -> Result<B, Error> {
         let model = checked_name(if self.vendor.is_some() { "model" } else { "route" }, &self.model)?;
@@ -99,9 +118,9 @@ impl<B> BackendBuilder<B> {
         }
         let headers = self.headers.iter().map(|(name, value)| request::header(name, value));
         self.options.headers = headers.collect::<Result<_, _>>().map_err(Error::InvalidInput)?;
-        let target =
-            BackendTarget::new(self.vendor, model, self.base_url.as_deref(), self.api_key.as_deref(), variables);
-        let target = target.map_err(|(field, problem)| Error::invalid(field, problem))?;
+        let (base_url, api_key) = (self.base_url.as_deref(), self.api_key.as_deref());
+        let target = BackendTarget::new(self.vendor, model, base_url, api_key, variables)
+            .map_err(|(field, problem)| Error::invalid(field, problem))?;
         let backend = Backend(Arc::new(BackendInner { target, options: self.options, resolved: Mutex::default() }));
         backend.resolve()?;
         Ok((self.wrap)(backend))

@@ -17,9 +17,9 @@ use tidegate_wire::direct::{self, EncodedRequest, ParseResult, ReplyParser};
 use tidegate_wire::{Endpoint, Translation, is_event_stream, status_of};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::bound::ResolvedBackend;
 use crate::hub::HubState;
-use crate::reserved::ReservationState;
+use crate::reservation_state::ReservationState;
+use crate::resolved::ResolvedBackend;
 use crate::retry_class::RetryClass;
 use crate::runtime::Task;
 use crate::{BackendTransportError, Error, Event, Reply, Request, Scope, StreamBrokenError};
@@ -41,7 +41,7 @@ pub struct Call {
 struct CallGuard {
     scope: Scope,
     tracker: CallTracker,
-    ended: bool,
+    has_outcome: bool,
 }
 
 impl Drop for CallGuard {
@@ -50,7 +50,7 @@ impl Drop for CallGuard {
         if progress.once_only {
             self.scope.record_side_effect();
         }
-        if progress.failed_attempts > 0 && !self.ended {
+        if progress.failed_attempts > 0 && !self.has_outcome {
             self.scope.add_retrying(1);
         }
     }
@@ -79,8 +79,7 @@ impl Call {
     fn start(self, on_texts: impl FnMut(Vec<String>) + Send + 'static) -> Result<(Task<Reply>, CallGuard), Error> {
         let scope = self.scope.clone();
         let tracker = CallTracker::with_charge_callback(move |charge| scope.record_cost(charge.usd));
-        let guard = CallGuard { scope: self.scope.clone(), tracker, ended: false };
-        let tracker = guard.tracker.clone();
+        let guard = CallGuard { scope: self.scope.clone(), tracker: tracker.clone(), has_outcome: false };
         Ok((self.hub_state.clone().spawn(|engine| self.run(engine, tracker, on_texts))?, guard))
     }
 
@@ -88,7 +87,7 @@ impl Call {
     pub async fn complete(self) -> Result<Reply, Error> {
         let (task, mut guard) = self.start(drop)?;
         let reply = task.await;
-        guard.ended = true;
+        guard.has_outcome = true;
         reply
     }
 
@@ -104,21 +103,21 @@ impl Call {
         on_texts: impl FnMut(Vec<String>),
     ) -> Result<Reply, Error> {
         let Call { resolved, scope, mut head, encoded: EncodedRequest { body, dropped, translator }, .. } = self;
-        let reserved = ReservationState::undeclared(scope.reserved.as_deref(), Some(&resolved));
-        head.headers.extend(reserved.map(ReservationState::header));
+        let reservation = scope.undeclared_reservation(Some(&resolved));
+        head.headers.extend(reservation.map(ReservationState::header));
         head.extensions.insert(tracker.clone());
         let endpoint = Endpoint::of(&head.method, &head.uri, &head.headers);
         let endpoint = endpoint.ok_or_else(|| Error::invalid("model", "is not valid in a path"))?;
         let engine = resolved.engine(&hub_engine);
-        let reply = engine.call(&endpoint, resolved.translation.to, http::Request::from_parts(head, body)).await;
+        let response = engine.call(&endpoint, resolved.translation.to, http::Request::from_parts(head, body)).await;
         if tracker.progress().once_only {
             scope.record_side_effect();
         }
-        let (head, body) = reply.into_parts();
+        let (head, body) = response.into_parts();
         if !head.status.is_success() {
             return Err(Error::from_reply(head, collect_body(body).await));
         }
-        reserved.inspect(|reserved| reserved.mark_declared_at(&resolved, engine));
+        reservation.inspect(|reservation| reservation.mark_declared_at(&resolved, engine));
         let mut parser = ReplyParser::new(translator, wall_time());
         let parsed = read_reply(&mut parser, &head.headers, body, on_texts).await;
         let reply = Reply::new(parser.reply(), head.headers, dropped, tracker.progress().charge);
@@ -134,6 +133,7 @@ async fn collect_body(body: Payload) -> Bytes {
     body.collect().await.map(|body| body.to_bytes()).unwrap_or_default()
 }
 
+/// Feeds the body to `parser`, and passes each batch of new text to `on_texts`.
 async fn read_reply(
     parser: &mut ReplyParser,
     headers: &HeaderMap,
@@ -185,12 +185,12 @@ enum Stage {
 #[must_use = "a call starts when its stream is first polled"]
 pub struct Chat {
     stage: Stage,
-    ready: VecDeque<Event>,
+    buffered: VecDeque<Event>,
 }
 
 impl Chat {
     pub(crate) fn new(call: Result<Call, Error>) -> Chat {
-        Chat { stage: Stage::Unstarted(Box::new(call)), ready: VecDeque::new() }
+        Chat { stage: Stage::Unstarted(Box::new(call)), buffered: VecDeque::new() }
     }
 
     /// Waits for the next event. Returns `None` after the end.
@@ -198,7 +198,7 @@ impl Chat {
         poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
     }
 
-    /// Buffers more events in `ready`, unless the answer has ended.
+    /// Buffers more events, unless the answer has ended.
     fn poll_more(&mut self, cx: &mut Context) -> Poll<Result<(), Error>> {
         if let Stage::Unstarted(_) = self.stage
             && let Stage::Unstarted(call) = std::mem::replace(&mut self.stage, Stage::Finished)
@@ -211,15 +211,15 @@ impl Chat {
         if !task.is_inherited()
             && let Some(texts) = ready!(texts.poll_recv(cx))
         {
-            self.ready.extend(texts.into_iter().map(Event::Text));
+            self.buffered.extend(texts.into_iter().map(Event::Text));
             return Poll::Ready(Ok(()));
         }
         let reply = ready!(Pin::new(task).poll(cx));
-        guard.ended = true;
+        guard.has_outcome = true;
         self.stage = Stage::Finished;
         let reply = reply?;
-        self.ready.extend(reply.tool_calls.iter().cloned().map(Event::ToolCall));
-        self.ready.push_back(Event::End(Box::new(reply)));
+        self.buffered.extend(reply.tool_calls.iter().cloned().map(Event::ToolCall));
+        self.buffered.push_back(Event::End(Box::new(reply)));
         Poll::Ready(Ok(()))
     }
 }
@@ -228,9 +228,9 @@ impl Stream for Chat {
     type Item = Result<Event, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Event, Error>>> {
-        if self.ready.is_empty() {
+        if self.buffered.is_empty() {
             ready!(self.poll_more(cx))?;
         }
-        Poll::Ready(self.ready.pop_front().map(Ok))
+        Poll::Ready(self.buffered.pop_front().map(Ok))
     }
 }

@@ -36,6 +36,17 @@ pub struct Config {
 /// Holds the rate-limit pools, breakers, budgets and guards that backends and tools share.
 ///
 /// Most programs need only the [global](Hub::global) hub.
+///
+/// ```
+/// use tidegate::{Config, Effect, Hub, Service};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let hub = Hub::start(Config::default()).await?;
+/// let search = Service::builder("search").hub(hub.clone()).build()?;
+/// assert_eq!(search.call(Effect::None, async |_| anyhow::Ok(7)).await?, 7);
+/// hub.close().await;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Hub(Arc<Mutex<Arc<HubState>>>);
 
@@ -50,6 +61,23 @@ pub struct HubState {
 }
 
 /// Replaces the global hub. Backends and tools use the new one from their next call.
+///
+/// ```
+/// use tidegate::{Config, Message, RouteBackend};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// # let url = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest_provider.rs"));
+/// # let dir = tempfile::tempdir()?;
+/// let file = dir.path().join("tidegate.toml");
+/// let provider = format!("[providers.local]\nkind = 'openai'\nbase_url = '{url}'");
+/// std::fs::write(&file, format!("{provider}\n[routes.smart]\ntargets = ['local/llama3']"))?;
+/// tidegate::configure(Config { file: Some(file), data_dir: Some(dir.path().into()), ..Config::default() }).await?;
+///
+/// let reply = RouteBackend::new("smart")?.complete([Message::user("Hello")]).await?;
+/// assert_eq!(reply.served_by, "local/llama3");
+/// tidegate::close().await;
+/// # Ok(()) }
+/// ```
 pub async fn configure(config: Config) -> Result<(), Error> {
     let hub = Hub::start(config).await?;
     *GLOBAL.lock() = Some(hub);
@@ -76,6 +104,7 @@ impl Hub {
             false => sources.read().map_err(|error| Error::invalid(error.field, error.message))?,
         };
         let hub = Hub::from_state(HubState::new(settings, config.embedder));
+        // Start the engine here, so that the caller sees any error in starting it.
         hub.state().spawn(async |_| Ok(()))?.await?;
         Ok(hub)
     }
@@ -83,7 +112,8 @@ impl Hub {
     /// Wraps an engine that runs on the current runtime, such as a gateway's.
     pub fn around(engine: Arc<Engine>) -> Hub {
         let mut hub_state = HubState::new(engine.settings().clone(), None);
-        (hub_state.runtime, hub_state.engine) = (Some(Handle::current()), engine.into());
+        hub_state.runtime = Some(Handle::current());
+        hub_state.engine = engine.into();
         Hub::from_state(hub_state)
     }
 
@@ -91,6 +121,7 @@ impl Hub {
         Hub(Arc::new(Mutex::new(Arc::new(hub_state))))
     }
 
+    /// The hub's state in this process. In a forked child, the first call replaces the parent's state.
     #[doc(hidden)]
     pub fn state(&self) -> Arc<HubState> {
         let mut hub_state = self.0.lock();
@@ -103,15 +134,16 @@ impl Hub {
     /// Stops sharing limits with other replicas, and fails the calls that are waiting. A later call restarts the hub.
     pub async fn close(&self) {
         let hub_state = self.state();
-        if hub_state.engine.initialized() {
-            *self.0.lock() = hub_state.fresh_copy();
-            let closing = hub_state.spawn(async |engine| {
-                engine.close().await;
-                Ok(())
-            });
-            if let Ok(closing) = closing {
-                let _ = closing.await;
-            }
+        if !hub_state.engine.initialized() {
+            return;
+        }
+        *self.0.lock() = hub_state.fresh_copy();
+        let closing = hub_state.spawn(async |engine| {
+            engine.close().await;
+            Ok(())
+        });
+        if let Ok(closing) = closing {
+            let _ = closing.await;
         }
     }
 }
@@ -137,10 +169,10 @@ impl HubState {
         retry: Option<RetryPolicy>,
         max_wait: Option<Duration>,
     ) -> Result<Profile, Error> {
-        let unknown_profile = || {
-            Error::invalid("profile", format!("no profile has this name; there are: {}", self.settings.profile_names()))
+        let Some(mut profile) = self.settings.profiles.get(name).copied() else {
+            let names = self.settings.profile_names();
+            return Err(Error::invalid("profile", format!("no profile has this name; there are: {names}")));
         };
-        let mut profile = *self.settings.profiles.get(name).ok_or_else(unknown_profile)?;
         let built_in = Profile::of(profile.priority);
         match profile.priority {
             Priority::Standard if name == "standard" && profile.retry == built_in.retry => {
@@ -151,7 +183,7 @@ impl HubState {
             _ => {}
         }
         let max_wait = max_wait.unwrap_or(profile.max_wait).min(FOREVER);
-        // `fixed_attempts` makes the policy's retry count a hard limit.
+        // `attempts_configured` makes the policy's retry count a hard limit.
         Ok(Profile { retry: retry.unwrap_or(profile.retry), max_wait, attempts_configured: true, ..profile })
     }
 
@@ -160,11 +192,8 @@ impl HubState {
     }
 
     async fn engine(&self) -> Result<Arc<Engine>, Error> {
-        let start = || {
-            let dependencies =
-                Dependencies { load_embedder: self.embedder, ..Dependencies::real(Arc::new(log::write)) };
-            Box::pin(Engine::start(self.settings.clone(), dependencies))
-        };
+        let dependencies = || Dependencies { load_embedder: self.embedder, ..Dependencies::real(Arc::new(log::write)) };
+        let start = || Box::pin(Engine::start(self.settings.clone(), dependencies()));
         let started = self.engine.get_or_try_init(start).await;
         started.cloned().map_err(|error| Error::Engine(format!("{:#}", anyhow::Error::new(error))))
     }

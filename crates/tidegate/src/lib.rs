@@ -6,27 +6,27 @@
 //! Start with [`Backend`] to call a model, [`Service`] to rate-limit a tool, [`with_retry`] to retry your own code, and
 //! [`tasks`] for work that must survive a crash. [`configure`] loads the gateway's settings file.
 //!
-//! ```no_run
-//! use tidegate::{Error, Event, Message, OpenAIBackend};
+//! ```
+//! use tidegate::{Event, Message, OpenAIBackend};
 //!
-//! # async fn example() -> Result<(), Error> {
-//! let llm = OpenAIBackend::new("gpt-5.4-mini")?;
+//! # #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! # let url = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest_provider.rs"));
+//! // `OpenAIBackend::new(model)` takes the URL and the API key from the environment instead.
+//! let llm = OpenAIBackend::builder("gpt-5.4-mini").base_url(url).api_key("sk-example").build()?;
 //! let mut chat = llm.chat([Message::user("Hello")]);
 //! while let Some(event) = chat.next().await {
 //!     match event? {
 //!         Event::Text(text) => print!("{text}"),
 //!         Event::ToolCall(call) => println!("{}({})", call.name, call.arguments),
-//!         Event::End(reply) => println!("\n{:?}", reply.usage),
+//!         Event::End(reply) => assert_eq!(reply.text, "Hi"),
 //!     }
 //! }
-//! # Ok(())
-//! # }
+//! # Ok(()) }
 //! ```
 
 #![warn(missing_docs)]
 
 mod backend;
-mod bound;
 mod chat;
 mod error;
 mod hub;
@@ -34,7 +34,8 @@ mod message;
 mod reply;
 mod request;
 mod reservation;
-mod reserved;
+mod reservation_state;
+mod resolved;
 mod retry;
 mod retry_class;
 mod runtime;

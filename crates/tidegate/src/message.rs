@@ -6,6 +6,11 @@ use serde_json::json;
 use serde_json::value::{RawValue, to_raw_value};
 
 /// One turn of a conversation. It is kept as JSON, so it can be stored and can hold a provider's own fields.
+///
+/// ```
+/// let message = tidegate::Message::from(serde_json::json!({"role": "user", "content": "Hello"}));
+/// assert_eq!(message.as_json(), tidegate::Message::user("Hello").as_json());
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Message(pub(crate) Box<RawValue>);

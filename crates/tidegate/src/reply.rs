@@ -66,19 +66,17 @@ impl Reply {
     ) -> Reply {
         let receipt = Receipt::of(&headers);
         dropped.extend(receipt.dropped.iter().map(|field| field.to_string()));
-        let calls = parsed.calls.into_iter();
+        let tool_calls =
+            parsed.calls.into_iter().map(|call| ToolCall { id: call.id, name: call.name, arguments: call.arguments });
+        let message = RawValue::from_string(parsed.message.as_str().to_owned()).expect("it was written as JSON");
         Reply {
             text: parsed.text,
-            tool_calls: calls
-                .map(|call| ToolCall { id: call.id, name: call.name, arguments: call.arguments })
-                .collect(),
+            tool_calls: tool_calls.collect(),
             stop: parsed.stop,
             usage: parsed.tokens,
             cost: charge.map(|charge| charge.usd),
             cost_is_estimated: charge.is_some_and(|charge| charge.is_estimated()),
-            message: Message(
-                RawValue::from_string(parsed.message.as_str().to_owned()).expect("it was written as JSON"),
-            ),
+            message: Message(message),
             model: parsed.model,
             served_by: receipt.served_by.to_owned(),
             attempts: receipt.attempts,

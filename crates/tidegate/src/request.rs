@@ -8,18 +8,31 @@ use serde_json::value::RawValue;
 use crate::{Error, InvalidInput, Message};
 
 /// Messages and options for one call. A malformed request fails with [`Error::InvalidInput`] before it is queued.
+///
+/// ```
+/// use tidegate::{Error, Message, Request};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// # let url = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest_provider.rs"));
+/// # let llm = tidegate::OpenAIBackend::builder("gpt-5.4-mini").base_url(url).api_key("sk-example").build()?;
+/// let request = Request::new(&[Message::user("Hello")]).max_tokens(100);
+/// let outcome = llm.complete(request.temperature(f64::NAN)).await;
+/// assert!(matches!(outcome, Err(Error::InvalidInput(input)) if input.field == "temperature"));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Request {
     pub(crate) messages: String,
     pub(crate) options: Vec<(String, String)>,
     pub(crate) headers: HeaderMap,
     pub(crate) streamed: bool,
+    /// The first error from a builder method. It is returned when the call is made.
     pub(crate) input_error: Option<InvalidInput>,
 }
 
 /// Validates a header. Errors omit the value, which may be an API key.
 pub(crate) fn header(name: &str, value: &str) -> Result<(HeaderName, HeaderValue), InvalidInput> {
-    let invalid = |problem: String| InvalidInput { field: "headers".into(), problem };
+    let invalid = |problem: String| InvalidInput::new("headers", problem);
     let name = HeaderName::try_from(name).map_err(|_| invalid("a name is not valid in a header".into()))?;
     let mut value = HeaderValue::from_bytes(value.as_bytes())
         .map_err(|_| invalid(format!("the value of {name} holds a line break or control character")))?;
@@ -43,11 +56,9 @@ impl Request {
     pub fn set(self, name: &str, value: impl Serialize) -> Request {
         match serde_json::to_string(&value) {
             // NaN serializes as null, which would be mistaken for an omitted value.
-            Ok(json) if json == "null" => {
-                self.with_input_error(InvalidInput { field: name.into(), problem: "must not be null or NaN".into() })
-            }
+            Ok(json) if json == "null" => self.with_input_error(InvalidInput::new(name, "must not be null or NaN")),
             Ok(json) => self.set_json(name, json),
-            Err(error) => self.with_input_error(InvalidInput { field: name.into(), problem: error.to_string() }),
+            Err(error) => self.with_input_error(InvalidInput::new(name, error)),
         }
     }
 
@@ -78,9 +89,7 @@ impl Request {
         // Serialize straight to text to keep the schema's key order, since a model fills in fields in that order.
         let parameters = match serde_json::to_string(&parameters) {
             Ok(json) => json,
-            Err(error) => {
-                return self.with_input_error(InvalidInput { field: "tools".into(), problem: error.to_string() });
-            }
+            Err(error) => return self.with_input_error(InvalidInput::new("tools", error)),
         };
         let (name, description) = (json!(name), json!(description));
         let tool = format!(

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use http::{HeaderName, HeaderValue};
+use http::HeaderValue;
 use parking_lot::Mutex;
-use tidegate_engine::ForecastRequest;
+use tidegate_engine::{Engine, ForecastRequest};
 
-use crate::bound::ResolvedBackend;
 use crate::hub::HubState;
-use crate::reserved::{ReservationState, ReservedBackends};
+use crate::reservation_state::ReservationState;
+use crate::resolved::ResolvedBackend;
 use crate::{Backend, Error, Scope, runtime};
 
 /// A task's expected usage of one backend. An unset field is estimated from the task's first call.
@@ -29,13 +29,14 @@ pub struct Reservation {
 
 impl Need {
     fn header(self) -> Result<HeaderValue, Error> {
-        let parts = [("calls", self.calls), ("tokens", self.tokens)].into_iter();
-        let parts: Vec<_> = parts.filter_map(|(name, count)| Some((name, count?))).collect();
-        if let Some((name, _)) = parts.iter().find(|(_, count)| *count == 0) {
-            return Err(Error::invalid(*name, "must be above zero"));
+        let mut parts = Vec::new();
+        for (name, count) in [("calls", self.calls), ("tokens", self.tokens)] {
+            if count == Some(0) {
+                return Err(Error::invalid(name, "must be above zero"));
+            }
+            parts.extend(count.map(|count| format!("{name}={count}")));
         }
-        let text = parts.iter().map(|(name, count)| format!("{name}={count}")).collect::<Vec<_>>().join(", ");
-        let header = HeaderValue::try_from(text).ok().filter(|header| !header.is_empty());
+        let header = HeaderValue::try_from(parts.join(", ")).ok().filter(|header| !header.is_empty());
         header.ok_or_else(|| Error::invalid("calls", "give `calls`, `tokens` or both"))
     }
 }
@@ -44,6 +45,18 @@ impl Backend {
     /// Reserves capacity for a task. Fails immediately if a budget or the daily quota cannot cover `need`, or if the
     /// task could not start within its maximum wait. Otherwise the task's first call waits until all of `need` is
     /// available, and its later calls go ahead of other work.
+    ///
+    /// ```
+    /// use tidegate::{Message, Need};
+    ///
+    /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+    /// # let url = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest_provider.rs"));
+    /// # let llm = tidegate::OpenAIBackend::builder("gpt-5.4-mini").base_url(url).api_key("sk-example").build()?;
+    /// let reservation = llm.reserve(Need { calls: Some(4), tokens: Some(20_000) }).await?;
+    /// let reply = reservation.run(llm.complete([Message::user("Hello")])).await?;
+    /// assert_eq!(reply.text, "Hi");
+    /// # Ok(()) }
+    /// ```
     pub async fn reserve(&self, need: Need) -> Result<Reservation, Error> {
         let header = need.header()?;
         let mut scope = Scope::current();
@@ -52,49 +65,40 @@ impl Backend {
         hub_state.profile(scope.profile_name(), None, None)?;
         let engine = hub_state.run(async |engine| Ok(engine)).await?;
         let engine = resolved.engine(&engine).clone();
-        let model = &resolved.model;
-        let forecast_request = ForecastRequest {
-            dialect: Some(resolved.translation.to.dialect()),
-            model,
-            calls: need.calls,
-            tokens: need.tokens,
-        };
+        let dialect = Some(resolved.translation.to.dialect());
+        let forecast_request =
+            ForecastRequest { dialect, model: &resolved.model, calls: need.calls, tokens: need.tokens };
         let forecast = engine.forecast(resolved.head(scope.headers(), false), &forecast_request);
         if let Some(refusal) = forecast.map_or_else(Some, |forecast| forecast.refusal) {
             return Err(Error::from_refusal(refusal, 0));
         }
-        Ok(Reservation::from_scope(scope.with_reservation(
-            header,
-            Some((resolved.clone(), hub_state)),
-            vec![(resolved, engine)],
-        )))
+        let target = Some((resolved.clone(), hub_state));
+        Ok(Reservation { scope: scope.with_reservation(header, target, vec![(resolved, engine)]) })
     }
 }
 
 impl Scope {
     fn with_reservation(
-        mut self,
+        self,
         need: HeaderValue,
-        resolved: Option<(Arc<ResolvedBackend>, Arc<HubState>)>,
-        backends: ReservedBackends,
+        target: Option<(Arc<ResolvedBackend>, Arc<HubState>)>,
+        backends: Vec<(Arc<ResolvedBackend>, Arc<Engine>)>,
     ) -> Scope {
-        let (generation, declared, outer) = (runtime::generation(), AtomicBool::new(false), self.reserved.take());
-        Scope {
-            reserved: Some(Arc::new(ReservationState {
-                need,
-                resolved,
-                generation,
-                declared,
-                outer,
-                backends: Mutex::new(backends),
-            })),
-            ..self
-        }
+        let reservation = ReservationState {
+            need,
+            target,
+            generation: runtime::generation(),
+            is_declared: AtomicBool::new(false),
+            outer: self.reservation,
+            backends: Mutex::new(backends),
+        };
+        Scope { reservation: Some(Arc::new(reservation)), ..self }
     }
 
     /// Adds a reservation that is made by the scope's first call, for whichever model that call uses.
     pub(crate) fn with_lazy_reservation(self, need: Need) -> Scope {
-        need.header().into_iter().fold(self, |scope, header| scope.with_reservation(header, None, Vec::new()))
+        let Ok(header) = need.header() else { return self };
+        self.with_reservation(header, None, Vec::new())
     }
 }
 
@@ -117,31 +121,17 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let Some(reserved) = &self.scope.reserved else { return };
-        reserved.mark_declared();
-        let mut backends = std::mem::take(&mut *reserved.backends.lock());
-        match (&reserved.outer, &self.scope.task) {
-            (Some(outer), _) => outer.backends.lock().append(&mut backends),
-            (None, Some(task)) if reserved.generation == runtime::generation() => {
-                backends.iter().for_each(|(resolved, engine)| {
-                    drop(engine.release(&resolved.head(self.scope.headers(), false), task))
-                });
+        let Some(reservation) = &self.scope.reservation else { return };
+        reservation.mark_declared();
+        let mut backends = std::mem::take(&mut *reservation.backends.lock());
+        if let Some(outer) = &reservation.outer {
+            outer.backends.lock().append(&mut backends);
+        } else if let Some(task) = &self.scope.task
+            && reservation.generation == runtime::generation()
+        {
+            for (resolved, engine) in &backends {
+                let _ = engine.release(&resolved.head(self.scope.headers(), false), task);
             }
-            _ => {}
         }
-    }
-}
-
-impl Scope {
-    /// The header that declares a reservation, for a call that goes to a gateway through another client.
-    #[doc(hidden)]
-    pub fn need(&self) -> Option<(HeaderName, HeaderValue)> {
-        ReservationState::undeclared(self.reserved.as_deref(), None).map(ReservationState::header)
-    }
-
-    /// Records that a call with the header from `need` succeeded, so later calls omit the header.
-    #[doc(hidden)]
-    pub fn mark_reservation_declared(&self) {
-        ReservationState::undeclared(self.reserved.as_deref(), None).inspect(|reserved| reserved.mark_declared());
     }
 }

@@ -13,6 +13,22 @@ use crate::{Error, Scope, TimeoutError};
 /// [Final](Error::is_final) errors are not retried. They include an [`Interrupt`](crate::Interrupt), and any error that
 /// a backend, a tool or an inner `with_retry` has given up on. If a stream breaks, the whole node runs again, unless it
 /// has started a side effect that has no caller-supplied idempotency key.
+///
+/// ```
+/// use std::cell::Cell;
+/// use tidegate::{RetryPolicy, with_retry};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let attempts = Cell::new(0);
+/// let node = || async {
+///     attempts.set(attempts.get() + 1);
+///     anyhow::ensure!(attempts.get() > 1, "the connection was reset");
+///     Ok("done")
+/// };
+/// assert_eq!(with_retry(RetryPolicy::default(), node).await?, "done");
+/// assert_eq!(attempts.get(), 2);
+/// # Ok(()) }
+/// ```
 pub async fn with_retry<T, E, F>(policy: RetryPolicy, mut node: impl FnMut() -> F) -> Result<T, Error>
 where
     F: IntoFuture<Output = Result<T, E>>,
@@ -35,6 +51,17 @@ where
 }
 
 /// Cancels `work` and returns [`Error::Timeout`] if it takes longer than `limit`. Requires a Tokio runtime.
+///
+/// ```
+/// use std::time::Duration;
+/// use tidegate::{Error, with_timeout};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let never_ends = std::future::pending::<Result<(), Error>>();
+/// let outcome = with_timeout(Duration::from_millis(10), never_ends).await;
+/// assert!(matches!(outcome, Err(Error::Timeout(_))));
+/// # Ok(()) }
+/// ```
 pub async fn with_timeout<T, E: Into<anyhow::Error>>(
     limit: Duration,
     work: impl IntoFuture<Output = Result<T, E>>,
@@ -69,8 +96,9 @@ impl NodeRetries {
     /// Records a failure. Returns the delay before the next attempt, or `None` to give up.
     pub fn next_delay(&mut self, retry_class: RetryClass) -> Option<Duration> {
         let failed_attempt = std::mem::replace(&mut self.inner, self.outer.with_new_attempt()).attempt?;
-        let (failure, timed_out_mid_retry) =
-            (retry_class.failure(), retry_class == RetryClass::TimedOut && failed_attempt.retrying.load(SeqCst) > 0);
+        let failure = retry_class.failure();
+        // If a timeout cut an inner layer's retries short, retrying here would multiply the attempts.
+        let timed_out_mid_retry = retry_class == RetryClass::TimedOut && failed_attempt.retrying_count.load(SeqCst) > 0;
         let may_retry = !timed_out_mid_retry && failure.class.is_retryable() && self.failures < self.policy.max_retries;
         // A tool sets `has_side_effect` and then reads `superseded`. This code does the reverse, so a tool left over
         // from the failed attempt and the retry never both run.

@@ -37,7 +37,8 @@ pub(crate) fn handle() -> Result<Handle, Error> {
         std::thread::Builder::new().name("tidegate".into()).spawn(move || runtime.block_on(pending::<()>()))?;
         Ok(handle)
     };
-    Ok(slot.insert(start().map_err(|error| Error::Engine(format!("cannot start Tidegate's thread: {error}")))?).clone())
+    let handle = start().map_err(|error| Error::Engine(format!("cannot start Tidegate's thread: {error}")))?;
+    Ok(slot.insert(handle).clone())
 }
 
 /// Runs `work` on the engine's thread, where Tokio's timers are available. Does not start an engine.
@@ -71,9 +72,8 @@ impl<T> Future for Task<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Result<T, Error>> {
         if self.is_inherited() {
-            return Poll::Ready(Err(Error::Engine(
-                "this call belongs to the process that this one was forked from".into(),
-            )));
+            let message = "this call belongs to the process that this one was forked from";
+            return Poll::Ready(Err(Error::Engine(message.into())));
         }
         let joined = ready!(Pin::new(&mut self.work).poll(cx));
         Poll::Ready(joined.unwrap_or_else(|error| Err(Error::Engine(format!("the engine stopped: {error}")))))
@@ -98,14 +98,16 @@ pub struct ForkGuard {
 /// Call just before `fork`. Blocks until the engine's thread has paused between tasks.
 pub fn before_fork() -> ForkGuard {
     let fork_lock = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
-    let ((resume, resumed), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
+    let (resume, resumed) = mpsc::channel();
     let runtime = RUNTIME.lock().clone();
     if let Some(runtime) = runtime {
+        // Both channels signal by dropping their sender. This task blocks the thread until `resume` is dropped.
+        let (announce_pause, paused) = mpsc::channel::<()>();
         runtime.spawn(async move {
-            drop(stop);
+            drop(announce_pause);
             resumed.recv()
         });
-        let _ = stopped.recv();
+        let _ = paused.recv();
     }
     ForkGuard { _sqlite_pause: close_for_fork(), _resume: resume, _fork_lock: fork_lock }
 }

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use tidegate_engine::MAX_NAME_BYTES;
 
 use crate::Error;
-use crate::reserved::ReservationState;
+use crate::reservation_state::ReservationState;
+use crate::resolved::ResolvedBackend;
 
 tokio::task_local! {
     static CURRENT: Scope;
@@ -17,17 +18,27 @@ tokio::task_local! {
 /// Sets the agent, task and profile of the calls made inside [`run`](Scope::run).
 ///
 /// A spawned Tokio task does not inherit the scope. Pass it on with `tokio::spawn(Scope::current().run(work))`.
+///
+/// ```
+/// use tidegate::Scope;
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let scope = Scope::current().agent("planner")?.task("order-17")?;
+/// let headers: http::HeaderMap = scope.run(async { Scope::current().headers().collect() }).await;
+/// assert_eq!(headers["x-tidegate-agent"], "planner");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Default)]
 pub struct Scope {
     pub(crate) agent: Option<Arc<str>>,
     pub(crate) task: Option<Arc<str>>,
     pub(crate) profile: Option<Arc<str>>,
     /// The innermost of the task's reservations.
-    pub(crate) reserved: Option<Arc<ReservationState>>,
+    pub(crate) reservation: Option<Arc<ReservationState>>,
     pub(crate) attempt: Option<Arc<NodeAttempt>>,
 }
 
-/// One attempt of a function wrapped in `with_retry`. Tracks its usage, and anything that makes a retry unsafe.
+/// One attempt of a node (a function run by `with_retry`). Tracks its usage, and anything that makes a retry unsafe.
 #[derive(Default)]
 pub(crate) struct NodeAttempt {
     outer: Option<Arc<NodeAttempt>>,
@@ -36,7 +47,7 @@ pub(crate) struct NodeAttempt {
     /// The node is being retried, so work left over from this attempt must not start a side effect.
     pub superseded: AtomicBool,
     /// How many inner calls, tools and nodes are in the middle of their own retries.
-    pub retrying: AtomicI32,
+    pub retrying_count: AtomicI32,
     /// The number of answered model calls, and the cost in US dollars of all their attempts.
     pub usage: Mutex<(u32, Option<f64>)>,
 }
@@ -66,7 +77,7 @@ impl Scope {
     /// Sets the task: the unit of work that the calls belong to.
     pub fn task(self, name: &str) -> Result<Scope, Error> {
         let task = Some(checked_name("task", name)?);
-        Ok(Scope { reserved: self.reserved.filter(|_| task == self.task), task, ..self })
+        Ok(Scope { reservation: self.reservation.filter(|_| task == self.task), task, ..self })
     }
 
     /// Sets the profile: `interactive`, `standard`, `batch` or a configured one.
@@ -93,15 +104,31 @@ impl Scope {
         })
     }
 
+    /// The header that declares a reservation, for a call that goes to a gateway through another client.
+    #[doc(hidden)]
+    pub fn reservation_header(&self) -> Option<(HeaderName, HeaderValue)> {
+        self.undeclared_reservation(None).map(ReservationState::header)
+    }
+
+    /// Records that a call with the `reservation_header` succeeded, so later calls omit the header.
+    #[doc(hidden)]
+    pub fn mark_reservation_declared(&self) {
+        self.undeclared_reservation(None).inspect(|reservation| reservation.mark_declared());
+    }
+
+    /// The innermost reservation whose header has yet to be sent. If `backend` is given, skips those for other quotas.
+    pub(crate) fn undeclared_reservation(&self, backend: Option<&ResolvedBackend>) -> Option<&ReservationState> {
+        std::iter::successors(self.reservation.as_deref(), |reservation| reservation.outer.as_deref())
+            .find(|reservation| reservation.needs_declaring(backend))
+    }
+
     pub(crate) fn profile_name(&self) -> &str {
         self.profile.as_deref().unwrap_or("standard")
     }
 
     pub(crate) fn with_new_attempt(&self) -> Scope {
-        Scope {
-            attempt: Some(Arc::new(NodeAttempt { outer: self.attempt.clone(), ..NodeAttempt::default() })),
-            ..self.clone()
-        }
+        let attempt = NodeAttempt { outer: self.attempt.clone(), ..NodeAttempt::default() };
+        Scope { attempt: Some(Arc::new(attempt)), ..self.clone() }
     }
 
     fn attempts(&self) -> impl Iterator<Item = &NodeAttempt> {
@@ -124,7 +151,7 @@ impl Scope {
         self.attempts().any(|attempt| attempt.superseded.load(SeqCst))
     }
 
-    /// Sets `is_retrying` to `value`. If it changed, updates the count in the enclosing attempts.
+    /// Sets `is_retrying` to `value`. If that is a change, updates `retrying_count` in the enclosing attempts.
     pub(crate) fn set_retrying(&self, is_retrying: &mut bool, value: bool) {
         if std::mem::replace(is_retrying, value) != value {
             self.add_retrying(if value { 1 } else { -1 });
@@ -132,6 +159,6 @@ impl Scope {
     }
 
     pub(crate) fn add_retrying(&self, change: i32) {
-        self.attempts().for_each(|attempt| _ = attempt.retrying.fetch_add(change, SeqCst));
+        self.attempts().for_each(|attempt| _ = attempt.retrying_count.fetch_add(change, SeqCst));
     }
 }

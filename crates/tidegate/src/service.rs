@@ -17,11 +17,12 @@ pub enum Effect {
     /// The tool only reads, so it is retried.
     None,
     /// The tool is safe to repeat if it passes [`Attempt::idempotency_key`] to its API. Its retries share a key
-    /// generated for this call. An enclosing node is not retried, since that would generate a new key.
+    /// generated for this call. An enclosing [`with_retry`](crate::with_retry) does not retry, since that would
+    /// generate a new key.
     Idempotent,
-    /// Like `Idempotent`, with the caller's own key. An enclosing node may be retried, since it supplies the same key.
+    /// Like `Idempotent`, with the caller's own key. An enclosing `with_retry` may retry, since the key stays the same.
     Keyed(String),
-    /// The tool is unsafe to repeat. Neither it nor an enclosing node is retried.
+    /// The tool is unsafe to repeat. It is not retried, and an enclosing `with_retry` does not retry either.
     AtMostOnce,
 }
 
@@ -37,6 +38,21 @@ pub struct Attempt {
 
 /// An API that tools call. Services with the same name share rate limits and a circuit breaker, across processes too if
 /// their hub has a store. Cloning it is cheap.
+///
+/// ```
+/// use tidegate::{Attempt, Effect, Service};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let search = Service::builder("search").rpm(600).concurrency(4).build()?;
+/// let flaky_tool = |attempt: Attempt| async move {
+///     anyhow::ensure!(attempt.number > 1, "the connection was reset");
+///     Ok(attempt.number)
+/// };
+/// assert_eq!(search.call(Effect::None, flaky_tool).await?, 2);
+/// // A tool that is unsafe to repeat gets only one attempt.
+/// assert!(search.call(Effect::AtMostOnce, flaky_tool).await.is_err());
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Service {
     rules: Arc<ServiceRules>,
@@ -75,8 +91,8 @@ impl ServiceBuilder {
         rpm: u32,
         /// The maximum number of attempts in any 24 hours.
         rpd: u32,
-        /// Spreads `rpm` evenly over the minute, and limits a burst to this much time's worth of attempts. With an
-        /// `rpm` of 600, a `burst` of 1 s allows 10 attempts at once.
+        /// Spreads `rpm` evenly over the minute, and limits a burst to the attempts that `rpm` allows in this time.
+        /// With an `rpm` of 600, a `burst` of 1 s allows 10 attempts at once.
         burst: Duration,
         /// The maximum number of concurrent attempts.
         concurrency: u32,
@@ -100,25 +116,24 @@ impl ServiceBuilder {
         let (burst, cooldown) = (seconds(self.burst), seconds(self.cooldown));
         let counts =
             [("rpm", self.rpm), ("rpd", self.rpd), ("concurrency", self.concurrency), ("failures", self.failures)];
-        let mut amounts = counts
-            .into_iter()
-            .map(|(field, count)| (field, count.map(f64::from)))
-            .chain([("burst", burst), ("cooldown", cooldown)]);
+        let counts = counts.into_iter().map(|(field, count)| (field, count.map(f64::from)));
+        let mut amounts = counts.chain([("burst", burst), ("cooldown", cooldown)]);
         if let Some((field, _)) = amounts.find(|(_, amount)| *amount == Some(0.0)) {
             return Err(Error::invalid(field, "must be above zero"));
         }
         if burst.is_some_and(|burst| burst > 60.0 || self.rpm.is_none()) {
             return Err(Error::invalid("burst", "is at most 60 s, and needs `rpm`"));
         }
-        let rate = |count: Option<u32>, period, refill| {
-            Some((
-                Limit { resource: Resource::Requests, period, amount: count?.into(), source: Source::Configuration },
-                refill,
-            ))
+        let limit = |count: u32, period| Limit {
+            resource: Resource::Requests,
+            period,
+            amount: count.into(),
+            source: Source::Configuration,
         };
-        let per_minute =
-            rate(self.rpm, Period::Minute, burst.map_or(Refill::Window, |burst| Refill::Continuous { burst }));
-        let rates = per_minute.into_iter().chain(rate(self.rpd, Period::Day, Refill::Window)).collect();
+        let minute_refill = burst.map_or(Refill::Window, |burst| Refill::Continuous { burst });
+        let per_minute = self.rpm.map(|rpm| (limit(rpm, Period::Minute), minute_refill));
+        let per_day = self.rpd.map(|rpd| (limit(rpd, Period::Day), Refill::Window));
+        let rates = per_minute.into_iter().chain(per_day).collect();
         let defaults = BreakerRules::default();
         let failures = self.failures.unwrap_or(defaults.failures);
         let breaker = BreakerRules {
@@ -127,9 +142,8 @@ impl ServiceBuilder {
             cooldown: cooldown.unwrap_or(defaults.cooldown),
             ..defaults
         };
-        let rules =
-            Arc::new(ServiceRules::new(&name, ConfiguredLimits { rates, concurrency: self.concurrency }, breaker));
-        Ok(Service { rules, retry: self.retry, max_wait: self.max_wait, hub: self.hub })
+        let rules = ServiceRules::new(&name, ConfiguredLimits { rates, concurrency: self.concurrency }, breaker);
+        Ok(Service { rules: Arc::new(rules), retry: self.retry, max_wait: self.max_wait, hub: self.hub })
     }
 }
 
@@ -167,7 +181,7 @@ impl Service {
     /// Waits until the first attempt is admitted.
     #[doc(hidden)]
     pub async fn begin(self, effect: Effect, scope: Scope) -> Result<ToolRun, Error> {
-        let key = match &effect {
+        let idempotency_key = match &effect {
             Effect::Keyed(key) => checked_name("key", key)?.to_string(),
             _ => format!("tidegate-{:032x}", fastrand::u128(..)),
         };
@@ -185,20 +199,12 @@ impl Service {
         if matches!(effect, Effect::Idempotent | Effect::AtMostOnce) {
             scope.record_side_effect();
             if scope.is_superseded() {
-                return Err(Error::Engine(
-                    "the tool was not run, because the node that called it is being run again".into(),
-                ));
+                let message = "the tool was not run, because the node that called it is being run again";
+                return Err(Error::Engine(message.into()));
             }
         }
-        Ok(ToolRun {
-            call,
-            rules: self.rules,
-            hub_state,
-            may_repeat: effect != Effect::AtMostOnce,
-            key,
-            is_retrying: false,
-            scope,
-        })
+        let may_repeat = effect != Effect::AtMostOnce;
+        Ok(ToolRun { call, rules: self.rules, hub_state, scope, may_repeat, idempotency_key, is_retrying: false })
     }
 }
 
@@ -209,14 +215,14 @@ pub struct ToolRun {
     hub_state: Arc<HubState>,
     scope: Scope,
     may_repeat: bool,
-    key: String,
+    idempotency_key: String,
     is_retrying: bool,
 }
 
 impl ToolRun {
     /// The attempt number and idempotency key to pass to the tool.
     pub fn attempt(&self) -> Attempt {
-        Attempt { number: self.call.attempts(), idempotency_key: self.key.clone() }
+        Attempt { number: self.call.attempts(), idempotency_key: self.idempotency_key.clone() }
     }
 
     /// Records a success and ends the call.

@@ -90,7 +90,7 @@ impl TaskBackend {
         if self.needs_tokio { Pending::on_tokio(work) } else { Pending::from_future(work) }
     }
 
-    fn as_json<T: Serialize, F: Future<Output = Result<T, Error>> + Send + 'static>(
+    fn pending_json<T: Serialize, F: Future<Output = Result<T, Error>> + Send + 'static>(
         &self,
         work: impl FnOnce(Arc<dyn binding::TaskBackend>) -> F,
     ) -> Pending {
@@ -111,37 +111,37 @@ impl TaskBackend {
         Ok(self.pending(async move { Ok(backend.start(start).await?) }))
     }
 
-    /// Waits for the run to end. Gives its task's name and its result, or raises its exception.
+    /// Waits for the run to end. Yields the task's name and the run's result, or raises `RunFailed`.
     fn result(&self, id: &str) -> Pending {
         let (backend, id) = (self.backend.clone(), id.into());
         self.pending(async move {
-            let ended = backend.watch(id, Until::Ended).await?;
-            Ok((ended.0.task.to_string(), tidegate::Error::result_of_run(ended)?.as_str().to_owned()))
+            let run = backend.watch(id, Until::Ended).await?;
+            Ok((run.0.task.to_string(), tidegate::Error::result_of_run(run)?.as_str().to_owned()))
         })
     }
 
     fn state(&self, id: String, until_halted: bool) -> Pending {
         let until = if until_halted { Until::Halted } else { Until::Now };
-        self.as_json(async move |backend| Ok(backend.watch(id.into(), until).await?.0.state))
+        self.pending_json(async move |backend| Ok(backend.watch(id.into(), until).await?.0.state))
     }
 
     fn command(&self, id: String, command: &Command) -> Pending {
         let command = command.0.clone();
-        self.as_json(async move |backend| backend.command(id.into(), command).await)
+        self.pending_json(async move |backend| backend.command(id.into(), command).await)
     }
 
     fn list(&self, filter: &str) -> PyResult<Pending> {
         let filter: Filter = serde_json::from_str(filter).map_err(|error| invalid("filter", &error.to_string()))?;
-        Ok(self.as_json(async move |backend| backend.list(filter).await))
+        Ok(self.pending_json(async move |backend| backend.list(filter).await))
     }
 
     fn show(&self, id: String) -> Pending {
-        self.as_json(async move |backend| backend.show(id.into()).await)
+        self.pending_json(async move |backend| backend.show(id.into()).await)
     }
 
     fn inbox(&self, filter: &str) -> PyResult<Pending> {
         let filter = serde_json::from_str(filter).map_err(|error| invalid("filter", &error.to_string()))?;
-        Ok(self.as_json(async move |backend| backend.inbox(filter).await))
+        Ok(self.pending_json(async move |backend| backend.inbox(filter).await))
     }
 
     fn position(&self) -> i64 {
@@ -149,7 +149,7 @@ impl TaskBackend {
     }
 
     fn transitions(&self, after: i64) -> Pending {
-        self.as_json(async move |backend| backend.transitions(after).await)
+        self.pending_json(async move |backend| backend.transitions(after).await)
     }
 
     fn close(&self) {
@@ -157,6 +157,6 @@ impl TaskBackend {
     }
 
     fn closed(&self) -> Pending {
-        self.as_json(async move |backend| backend.closed().await)
+        self.pending_json(async move |backend| backend.closed().await)
     }
 }

@@ -38,8 +38,8 @@ impl BatchDriver {
         added.map_err(to_exception)
     }
 
-    /// Gives an item's index, run id, state, and result or exception. Without `should_wait`, gives `None` if no item
-    /// has halted yet.
+    /// Yields the index, run id, state, and result or exception of the next item whose run has ended or needs a person.
+    /// Without `should_wait`, yields `None` if there is no such item yet.
     fn next(&self, should_wait: bool) -> Pending {
         let driver = self.0.clone();
         Pending::from_poll_fn(move |py, cx| {

@@ -31,9 +31,9 @@ pub struct ContextCall {
     site: Py<PyTuple>,
     name: Py<PyAny>,
     /// Identifies the call to `Unawaited`.
-    number: u64,
+    id: u64,
     state: Mutex<State>,
-    /// Whether it started after a failure, and before any later call succeeded.
+    /// Whether this call started after a failure, and before any later call succeeded.
     follows_failure: Mutex<bool>,
 }
 
@@ -41,7 +41,7 @@ impl ContextCall {
     fn take_state(&self) -> State {
         let state = std::mem::replace(&mut *self.state.lock(), State::Done);
         if let State::New(_) = state {
-            self.runner.get().unawaited().mark_started(self.number);
+            self.runner.get().unawaited().mark_started(self.id);
         }
         state
     }
@@ -90,6 +90,7 @@ impl ContextCall {
         handled.err().unwrap_or(error)
     }
 
+    /// Parks the run, because its code used this call as a value without `await`.
     fn park<T>(&self, py: Python) -> PyResult<T> {
         self.runner.call_method1(py, "park_at", (&self.site, " is used without `await`"))?;
         Err(CancelledError::new_err(()))
@@ -99,7 +100,7 @@ impl ContextCall {
 impl Drop for ContextCall {
     fn drop(&mut self) {
         if let State::New(_) = self.state.get_mut() {
-            self.runner.get().unawaited().mark_dropped(self.number);
+            self.runner.get().unawaited().mark_dropped(self.id);
         }
     }
 }
@@ -121,9 +122,9 @@ impl ContextCall {
         if let Some(site) = super::unawaited::find_in_locals(caller)? {
             runner.get().unawaited().record_dropped(site);
         }
-        let number = runner.get().unawaited().add(site.clone_ref(py));
+        let id = runner.get().unawaited().add(site.clone_ref(py));
         let (state, follows_failure) = (Mutex::new(State::New(request)), Mutex::default());
-        Ok(ContextCall { runner: runner.unbind(), site, name, number, state, follows_failure })
+        Ok(ContextCall { runner: runner.unbind(), site, name, id, state, follows_failure })
     }
 
     #[getter]

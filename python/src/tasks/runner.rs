@@ -23,8 +23,8 @@ const MAX_CALLBACKS: usize = 1000;
 struct Queues {
     callbacks: VecDeque<Py<Handle>>,
     outcomes: VecDeque<(Name, Outcome)>,
-    /// The worker's question whether the code is idle.
-    probe: Option<u64>,
+    /// The token of the worker's request to be told when the code is idle.
+    probe_token: Option<u64>,
     is_scheduled: bool,
     is_dropped: bool,
 }
@@ -56,7 +56,7 @@ impl Runner {
     }
 
     pub(super) fn probe(slf: &Bound<Runner>, probe: u64) -> PyResult<()> {
-        slf.get().queues.lock().probe = Some(probe);
+        slf.get().queues.lock().probe_token = Some(probe);
         Runner::wake(slf)
     }
 
@@ -79,9 +79,9 @@ impl Runner {
         if let Some((name, outcome)) = outcome {
             return Runner::deliver(slf, &name, &outcome).map(|()| true);
         }
-        let probe = this.queues.lock().probe.take();
+        let probe = this.queues.lock().probe_token.take();
         match probe {
-            Some(probe) if !this.is_shutting_down(py)? => {
+            Some(probe) if !this.stop_if_shutting_down(py)? => {
                 this.worker.get().report(this.host.bind(py), |worker| worker.report_blocked(this.slot, probe))?;
                 Ok(true)
             }
@@ -104,14 +104,14 @@ impl Runner {
         delivered.map(drop)
     }
 
-    fn is_shutting_down(&self, py: Python) -> PyResult<bool> {
+    fn stop_if_shutting_down(&self, py: Python) -> PyResult<bool> {
         self.worker.get().stop_if_shutting_down(self.host.bind(py))
     }
 
     /// Updates the run, unless its code is being stopped: what the code then does in a `finally` is not recorded.
     fn update_run<T>(&self, py: Python, update: impl FnOnce(&mut Run, Time) -> T) -> PyResult<Option<T>> {
         let mut value = None;
-        if !self.is_dropped() && !self.is_shutting_down(py)? {
+        if !self.is_dropped() && !self.stop_if_shutting_down(py)? {
             self.worker.get().report(self.host.bind(py), |worker| value = worker.update_run(self.slot, update))?;
         }
         Ok(value)
@@ -163,7 +163,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Runs the code until it is idle, or has had its turn.
+    /// Runs the code until it is idle, or until it has done `MAX_CALLBACKS` pieces of work.
     fn run(slf: &Bound<Runner>) -> PyResult<()> {
         let stop = (0..MAX_CALLBACKS).map(|_| Runner::advance(slf)).find(|advanced| !matches!(advanced, Ok(true)));
         slf.get().queues.lock().is_scheduled = false;

@@ -13,26 +13,26 @@ pub type Site = Py<PyTuple>;
 #[derive(Default)]
 pub struct Unawaited {
     not_started: BTreeMap<u64, Site>,
-    last_number: u64,
+    last_id: u64,
     first_dropped: Option<Site>,
     /// True from a failure until a later call succeeds. Dropped coroutines are ignored meanwhile.
     pub is_after_failure: bool,
 }
 
 impl Unawaited {
-    /// Returns the number that identifies the call.
+    /// Registers a call that has not started, and returns its id.
     pub fn add(&mut self, site: Site) -> u64 {
-        self.last_number += 1;
-        self.not_started.insert(self.last_number, site);
-        self.last_number
+        self.last_id += 1;
+        self.not_started.insert(self.last_id, site);
+        self.last_id
     }
 
-    pub fn mark_started(&mut self, number: u64) {
-        self.not_started.remove(&number);
+    pub fn mark_started(&mut self, id: u64) {
+        self.not_started.remove(&id);
     }
 
-    pub fn mark_dropped(&mut self, number: u64) {
-        if let Some(site) = self.not_started.remove(&number) {
+    pub fn mark_dropped(&mut self, id: u64) {
+        if let Some(site) = self.not_started.remove(&id) {
             self.record_dropped(site);
         }
     }
@@ -45,12 +45,10 @@ impl Unawaited {
         self.first_dropped.is_some()
     }
 
-    /// Starts afresh after a call fails or is cancelled, since the code may then skip other calls on purpose.
+    /// Forgets all calls after one fails or is cancelled, since the code may then skip the others on purpose. Returns
+    /// the old state.
     pub fn reset_after_failure(&mut self) -> Unawaited {
-        std::mem::replace(
-            self,
-            Unawaited { last_number: self.last_number, is_after_failure: true, ..Unawaited::default() },
-        )
+        std::mem::replace(self, Unawaited { last_id: self.last_id, is_after_failure: true, ..Unawaited::default() })
     }
 
     /// A call that was dropped without `await`. Once the code has ended, any call that never started.
@@ -62,11 +60,11 @@ impl Unawaited {
 /// Looks for an unawaited call in the local variables of `frame`, and of the functions that await it.
 pub fn find_in_locals(mut frame: Bound<PyAny>) -> PyResult<Option<Site>> {
     const MODULE: &str = "tidegate._tasks.unawaited";
-    static ANALYSED: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    static VARIABLES_BY_CODE_ID: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     let py = frame.py();
     while !frame.is_none() {
         let code_id = frame.getattr(intern!(py, "f_code"))?.as_ptr().addr();
-        let variables = match ANALYSED.import(py, MODULE, "ANALYSED")?.get_item(code_id)? {
+        let variables = match VARIABLES_BY_CODE_ID.import(py, MODULE, "VARIABLES_BY_CODE_ID")?.get_item(code_id)? {
             Some(variables) => variables,
             None => py.import(MODULE)?.call_method1("analyse", (&frame,))?,
         };

@@ -19,12 +19,12 @@ use crate::process::fork_depth;
 struct CommandWaker {
     loop_waker: LoopWaker,
     /// Skips the wake-up while the event loop is about to fetch commands anyway.
-    muted: AtomicBool,
+    is_muted: AtomicBool,
 }
 
 impl Wake for CommandWaker {
     fn wake(self: Arc<CommandWaker>) {
-        if !self.muted.load(SeqCst) {
+        if !self.is_muted.load(SeqCst) {
             self.loop_waker.send();
         }
     }
@@ -45,7 +45,7 @@ fn find_runner<'py>(host: &Bound<'py, PyAny>, slot: Slot) -> PyResult<Option<Bou
 
 impl Worker {
     pub fn new(worker: Arc<dyn WorkerHandle>) -> std::io::Result<Worker> {
-        let command_waker = Arc::new(CommandWaker { loop_waker: LoopWaker::new()?, muted: AtomicBool::new(false) });
+        let command_waker = Arc::new(CommandWaker { loop_waker: LoopWaker::new()?, is_muted: AtomicBool::new(false) });
         Ok(Worker { worker, command_waker, reservations: Mutex::default(), fork_depth: fork_depth() })
     }
 
@@ -79,7 +79,7 @@ impl Worker {
     }
 
     /// Returns whether the host is shutting down, as when `asyncio.run` ends and cancels all tasks. If so, stops the
-    /// worker, so that those cancellations fail no run.
+    /// worker, so that no run is recorded as failed by those cancellations.
     pub(super) fn stop_if_shutting_down(&self, host: &Bound<PyAny>) -> PyResult<bool> {
         let shutdown = host.getattr(intern!(host.py(), "shutdown"))?;
         let is_shutting_down = shutdown.call_method0(intern!(host.py(), "done"))?.is_truthy()?;
@@ -94,9 +94,9 @@ impl Worker {
         if self.fork_depth != fork_depth() {
             return Ok(());
         }
-        self.command_waker.muted.store(true, SeqCst);
+        self.command_waker.is_muted.store(true, SeqCst);
         report(&self.worker);
-        self.command_waker.muted.store(false, SeqCst);
+        self.command_waker.is_muted.store(false, SeqCst);
         let (waker, mut commands) = (Waker::from(self.command_waker.clone()), Vec::new());
         while let Poll::Ready(Some(more)) = self.worker.poll_commands(&mut Context::from_waker(&waker)) {
             commands.extend(more);

@@ -117,7 +117,7 @@ class Batch(Generic[ItemT, ResultT]):
                     added.error = error.with_traceback(None)
                 driver.add(added.index, input)
                 if added.index % 100 == 0:
-                    # Items that are already done may never make the batch wait, and the program's loop must run.
+                    # Yield to the program's loop, since a batch whose items are already done may never wait.
                     await asyncio.sleep(0)
                 while finished := await next_finished(len(in_progress) >= self._concurrency):
                     yield finished

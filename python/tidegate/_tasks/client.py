@@ -211,9 +211,9 @@ class Tasks:
 
         `value` is the answer to give when `choice` is `"answer"`.
         """
-        given = encode_any("value", value) if choice == "answer" or value is not None else None
+        value_json = encode_any("value", value) if choice == "answer" or value is not None else None
         return await self.run(item.run)._command(
-            "answer", by, why, step=item.step, entry=item.entry, choice=choice, value=given
+            "answer", by, why, step=item.step, entry=item.entry, choice=choice, value=value_json
         )
 
     def transitions(self) -> AsyncIterator[Transition]:

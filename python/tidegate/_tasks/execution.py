@@ -33,7 +33,7 @@ class Execution(Runner):
         self._timer_counts: dict[str, int] = {}
 
     def start(self, run: str, task: Task[Any, Any], input: str) -> None:
-        """Starts the task's code. Call it in a context of the run's own."""
+        """Starts the task's code. Call this in a new `contextvars` context, since it sets variables for the run."""
         self.task_numbers = itertools.count(zlib.crc32(run.encode()))
         EXECUTION.set(self)
         ON_UNAWAITED.set(self.record_dropped_coroutine)

@@ -26,7 +26,7 @@ class Host:
         self.context_vars = contextvars.copy_context()
         install_unawaited_hook()
         self.code_loop = CodeLoop(self.loop)
-        self.code_loop.default = Execution(self, 0)
+        self.code_loop.default_execution = Execution(self, 0)
         self.executions: dict[int, Execution] = {}
         self._attempts: dict[tuple[int, int], asyncio.Task[None]] = {}
         self.shutdown: asyncio.Future[None] = self.loop.create_future()

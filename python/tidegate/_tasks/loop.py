@@ -75,23 +75,23 @@ class CodeLoop(_Base):  # type: ignore[misc]
 
     def __init__(self, outer: asyncio.AbstractEventLoop) -> None:
         self.outer = outer
-        self.running: Execution | None = None
-        self.default: Execution
+        self.current_execution: Execution | None = None
+        self.default_execution: Execution
         """Runs the callbacks that belong to no run."""
         self._scheduled: deque[Execution] = deque()
-        self._has_callback = False
+        self._is_callback_requested = False
         self.time, self.is_running, self.is_closed = outer.time, outer.is_running, outer.is_closed
         self.create_future = functools.partial(asyncio.Future, loop=self)
         self.call_exception_handler = outer.call_exception_handler
 
     def schedule(self, execution: Execution) -> None:
         self._scheduled.append(execution)
-        if not self._has_callback:
+        if not self._is_callback_requested:
             self._request_callback()
 
     def _request_callback(self) -> None:
         if self._scheduled and not self.outer.is_closed():
-            self._has_callback = True
+            self._is_callback_requested = True
             self.outer.call_soon(self._run_scheduled)
 
     def _run_scheduled(self) -> None:
@@ -99,11 +99,11 @@ class CodeLoop(_Base):  # type: ignore[misc]
         asyncio._set_running_loop(self)
         try:
             for _ in range(len(self._scheduled)):
-                self.running = self._scheduled.popleft()
-                self.running.run()
+                self.current_execution = self._scheduled.popleft()
+                self.current_execution.run()
         finally:
             asyncio._set_running_loop(self.outer)
-            self.running, self._has_callback = None, False
+            self.current_execution, self._is_callback_requested = None, False
             self._request_callback()
 
     def report_callback_error(self, error: BaseException) -> None:
@@ -117,7 +117,7 @@ class CodeLoop(_Base):  # type: ignore[misc]
 
     def call_soon(self, *call: object, context: contextvars.Context | None = None) -> Handle:
         context = contextvars.copy_context() if context is None else context
-        return (context.get(EXECUTION) or self.running or self.default).add_callback(context, call)
+        return (context.get(EXECUTION) or self.current_execution or self.default_execution).add_callback(context, call)
 
     def call_soon_threadsafe(self, callback: Any, *args: object, context: contextvars.Context | None = None) -> Any:
         return self.outer.call_soon_threadsafe(functools.partial(self.call_soon, callback, *args, context=context))
@@ -128,14 +128,14 @@ class CodeLoop(_Base):  # type: ignore[misc]
     def call_at(self, when: float, callback: Any, *args: object, context: Any = None) -> Timer:
         context = contextvars.copy_context() if context is None else context
         timer = Timer(when, callback, args, self, context)
-        timer.execution = context.get(EXECUTION) or self.running or self.default
+        timer.execution = context.get(EXECUTION) or self.current_execution or self.default_execution
         timer.execution.timers[id(timer)] = timer
         timer.execution.wake()
         return timer
 
     def create_task(self, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
         given = options and {name: value for name, value in options.items() if value is not None}
-        execution = EXECUTION.get() or self.running or self.default
+        execution = EXECUTION.get() or self.current_execution or self.default_execution
         task = _Task(coroutine, next(execution.task_numbers), loop=self, **given)
         execution.tasks[id(task)] = task
         task.add_done_callback(execution.task_ended)

@@ -32,7 +32,7 @@ class Listener:
 
 
 _listeners: set[Listener] = set()
-_received: list[int] = []
+_caught_signals: list[int] = []
 
 
 def _restore_handlers() -> None:
@@ -49,9 +49,9 @@ def _run_default_action(signum: int) -> None:
 
 def _handle(signum: int, _: object) -> None:
     running = [listener for listener in _listeners if listener.loop.is_running()]
-    if _received or not running:
+    if _caught_signals or not running:
         return _run_default_action(signum)
-    _received.append(signum)
+    _caught_signals.append(signum)
     _listeners.intersection_update(running)
     for listener in running:
         listener.loop.call_soon_threadsafe(listener.drain)
@@ -74,7 +74,7 @@ def remove(listener: Listener) -> None:
     if _listeners:
         return
     _restore_handlers()
-    signum = _received.pop() if _received else None
+    signum = _caught_signals.pop() if _caught_signals else None
     if signum == signal.SIGTERM and listener.is_serving:
         listener.loop.call_later(_EXIT_GRACE_SECS, _run_default_action, signum)
     elif signum:
@@ -84,7 +84,7 @@ def remove(listener: Listener) -> None:
 
 def _reset_after_fork() -> None:
     _listeners.clear()
-    _received.clear()
+    _caught_signals.clear()
     _restore_handlers()
 
 

@@ -23,8 +23,8 @@ from .mistakes import is_user_code
 ON_UNAWAITED: ContextVar[Callable[[CallSite], None] | None] = ContextVar("tidegate.on_unawaited", default=None)
 """Called when a task or a step drops a coroutine without awaiting it."""
 
-ANALYSED: dict[int, dict[str, int] | None] = {}
-"""By the id of a function's code: its variables that may hold an unawaited call, or `None` if it is not task code."""
+VARIABLES_BY_CODE_ID: dict[int, dict[str, int] | None] = {}
+"""Each function's variables that may hold an unawaited call, or `None` if the function is not task code."""
 
 
 class CallSite(NamedTuple):
@@ -105,11 +105,11 @@ def _never_awaited_variables(code: CodeType) -> dict[str, int]:
 
 
 def analyse(frame: FrameType) -> dict[str, int] | None:
-    """Returns the variables to check in the frame's function, and stores them in `ANALYSED`."""
+    """Returns the variables to check in the frame's function, and stores them in `VARIABLES_BY_CODE_ID`."""
     code = frame.f_code
     is_task_code = code.co_flags & inspect.CO_COROUTINE and frame.f_globals.get("__package__") != __package__
-    variables = ANALYSED[id(code)] = _never_awaited_variables(code) if is_task_code else None
-    weakref.finalize(code, ANALYSED.pop, id(code), None)
+    variables = VARIABLES_BY_CODE_ID[id(code)] = _never_awaited_variables(code) if is_task_code else None
+    weakref.finalize(code, VARIABLES_BY_CODE_ID.pop, id(code), None)
     return variables
 
 

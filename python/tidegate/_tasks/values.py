@@ -119,14 +119,14 @@ class Codec:
 
     def __init__(self, hint: Callable[[], Any]) -> None:
         self._get_hint = hint
-        self._fix_hint = "annotate it with its type to have it stored"
+        self._advice = "annotate it with its type to have it stored"
 
     @cached_property
     def _hint(self) -> Any:
         try:
             return self._get_hint()
         except (NameError, AttributeError, TypeError, SyntaxError) as error:
-            self._fix_hint = f"its annotation cannot be read: {error}"
+            self._advice = f"its annotation cannot be read: {error}"
             return Any
 
     @cached_property
@@ -149,7 +149,7 @@ class Codec:
         try:
             return self._type_adapter
         except PydanticUserError as error:
-            self._fix_hint = f"its annotation cannot be used: {error.message}"
+            self._advice = f"its annotation cannot be used: {error.message}"
             return None
 
     @property
@@ -168,7 +168,7 @@ class Codec:
                 return plain_json(value) or _reject_secrets(field, value, encode(field, value))
             except InvalidInputError as error:
                 if str(error).endswith("as JSON"):
-                    raise InvalidInputError(f"{error}; {self._fix_hint}", field=error.field) from None
+                    raise InvalidInputError(f"{error}; {self._advice}", field=error.field) from None
                 raise
         try:
             value = adapter.validate_python(value, by_name=True)

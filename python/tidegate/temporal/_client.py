@@ -58,7 +58,8 @@ def _first_text(payloads: Payloads) -> str:
     return text_of(payloads.payloads[0]) if payloads.payloads else ""
 
 
-async def _none_on_status(expected: RPCStatusCode, call: Awaitable[T]) -> T | None:
+async def _or_none(call: Awaitable[T], expected: RPCStatusCode = RPCStatusCode.NOT_FOUND) -> T | None:
+    """Returns the call's response, or `None` if it fails with the `expected` status."""
     try:
         return await call
     except RPCError as error:
@@ -73,6 +74,7 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
         if value is not None and not (isinstance(value, str) and value.strip()):
             raise invalid(field, "must be a string that is not empty")
     settings: dict[str, Any] = {**ClientConfig.load_client_connect_config(), "target_host": address.strip()}
+    # `tls=True` must not replace a TLS configuration from the environment.
     if tls is True and settings.get("tls"):
         tls = None
     given = {"namespace": namespace, "api_key": api_key and api_key.strip(), "tls": tls}
@@ -84,7 +86,7 @@ async def connect(address: str, namespace: str | None = None, api_key: str | Non
     async def connect_and_check() -> Client:
         client = await Client.connect(**settings)
         request = api.DescribeNamespaceRequest(namespace=client.namespace)
-        if await _none_on_status(RPCStatusCode.NOT_FOUND, client.workflow_service.describe_namespace(request)) is None:
+        if await _or_none(client.workflow_service.describe_namespace(request)) is None:
             raise RuntimeError(f"it has no namespace {client.namespace!r}")
         return client
 
@@ -124,12 +126,8 @@ class TemporalCalls:
         )
         if launch["delay"]:
             request.workflow_start_delay.FromTimedelta(timedelta(seconds=launch["delay"]))
-        return (
-            await _none_on_status(
-                RPCStatusCode.ALREADY_EXISTS, self._service.start_workflow_execution(request, retry=True)
-            )
-            is not None
-        )
+        starting = self._service.start_workflow_execution(request, retry=True)
+        return await _or_none(starting, RPCStatusCode.ALREADY_EXISTS) is not None
 
     async def signal(self, id: str, text: str) -> bool:
         request = api.SignalWorkflowExecutionRequest(
@@ -139,55 +137,39 @@ class TemporalCalls:
             input=Payloads(payloads=[payload(text)]),
             request_id=str(uuid4()),
         )
-        return (
-            await _none_on_status(RPCStatusCode.NOT_FOUND, self._service.signal_workflow_execution(request, retry=True))
-            is not None
-        )
+        return await _or_none(self._service.signal_workflow_execution(request, retry=True)) is not None
 
     async def terminate(self, id: str) -> bool:
         request = api.TerminateWorkflowExecutionRequest(
             namespace=self._namespace, workflow_execution=WorkflowExecution(workflow_id=id), reason="its run has ended"
         )
-        return (
-            await _none_on_status(
-                RPCStatusCode.NOT_FOUND, self._service.terminate_workflow_execution(request, retry=True)
-            )
-            is not None
-        )
+        return await _or_none(self._service.terminate_workflow_execution(request, retry=True)) is not None
 
     async def describe(self, id: str) -> dict[str, Any] | None:
         request = api.DescribeWorkflowExecutionRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
         )
-        response = await _none_on_status(
-            RPCStatusCode.NOT_FOUND, self._service.describe_workflow_execution(request, retry=True)
-        )
+        response = await _or_none(self._service.describe_workflow_execution(request, retry=True))
         if response is None:
             return None
-        waiting = (
-            response.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED
-            or any(
-                activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and activity.attempt <= 1
-                for activity in response.pending_activities
-            )
+        task_state = response.pending_workflow_task.state
+        is_waiting = task_state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED or any(
+            activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and activity.attempt <= 1
+            for activity in response.pending_activities
         )
-        return _execution_summary(response.workflow_execution_info) | {"waiting_for_worker": waiting}
+        return _execution_summary(response.workflow_execution_info) | {"waiting_for_worker": is_waiting}
 
     async def heartbeat(self, task_token: list[int]) -> bool:
         request = api.RecordActivityTaskHeartbeatRequest(
             namespace=self._namespace, task_token=bytes(task_token), details=Payloads(payloads=[payload("true")])
         )
-        sent = self._service.record_activity_task_heartbeat(request, retry=True)
-        return await _none_on_status(RPCStatusCode.NOT_FOUND, sent) is not None
+        return await _or_none(self._service.record_activity_task_heartbeat(request, retry=True)) is not None
 
     async def reset_sticky_queue(self, id: str) -> bool:
         request = api.ResetStickyTaskQueueRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id)
         )
-        return (
-            await _none_on_status(RPCStatusCode.NOT_FOUND, self._service.reset_sticky_task_queue(request, retry=True))
-            is not None
-        )
+        return await _or_none(self._service.reset_sticky_task_queue(request, retry=True)) is not None
 
     async def pollers(self, task_queue: str) -> list[int]:
         request = api.DescribeTaskQueueRequest(
@@ -202,21 +184,17 @@ class TemporalCalls:
         request = api.GetWorkflowExecutionHistoryRequest(
             namespace=self._namespace, execution=WorkflowExecution(workflow_id=id), **options
         )
-        return await _none_on_status(
-            RPCStatusCode.NOT_FOUND, self._service.get_workflow_execution_history(request, retry=True)
-        )
+        return await _or_none(self._service.get_workflow_execution_history(request, retry=True))
 
     async def history(self, id: str, all_pages: bool) -> list[dict[str, str]] | None:
         records, token = [], b""
-        while (
-            page := await self._events(id, next_page_token=token, maximum_page_size=0 if all_pages else 1)
-        ) is not None:
+        page_size = 0 if all_pages else 1
+        while (page := await self._events(id, next_page_token=token, maximum_page_size=page_size)) is not None:
             for event in page.history.events:
+                signal = event.workflow_execution_signaled_event_attributes
                 if event.HasField("workflow_execution_started_event_attributes"):
                     records.append({"input": _first_text(event.workflow_execution_started_event_attributes.input)})
-                elif (
-                    signal := event.workflow_execution_signaled_event_attributes
-                ).signal_name == WorkflowDriver.SIGNAL:
+                elif signal.signal_name == WorkflowDriver.SIGNAL:
                     records.append({"signal": _first_text(signal.input)})
                 elif "result" in (details := event.marker_recorded_event_attributes.details):
                     records.append({"marker": _first_text(details["result"])})
@@ -225,18 +203,15 @@ class TemporalCalls:
         return None
 
     async def result(self, id: str, seconds: float) -> str | None:
-        closing = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
+        close_event = HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT
+        closing = self._events(id, wait_new_event=True, history_event_filter_type=close_event)
         try:
-            page = await asyncio.wait_for(
-                self._events(id, wait_new_event=True, history_event_filter_type=closing), seconds
-            )
+            page = await asyncio.wait_for(closing, seconds)
         except asyncio.TimeoutError:
             return None
-        events = [] if page is None else page.history.events
-        return (
-            next((_first_text(event.workflow_execution_completed_event_attributes.result) for event in events), "")
-            or None
-        )
+        if page is None or not page.history.events:
+            return None
+        return _first_text(page.history.events[0].workflow_execution_completed_event_attributes.result) or None
 
     async def page(self, query: str, token: list[int]) -> tuple[list[dict[str, Any]], list[int]]:
         request = api.ListWorkflowExecutionsRequest(

@@ -92,8 +92,5 @@ async def open_tasks(
 ) -> tuple[_native.TaskBackend, _native.Worker, asyncio.Task[None]]:
     temporal_api = _native.TemporalApi()
     backend, worker, native_worker = _native.open_temporal(fields, tasks, temporal_api, str(address))
-    return (
-        backend,
-        worker,
-        asyncio.create_task(_run_workers(await connect(address, **connection), temporal_api, native_worker)),
-    )
+    client = await connect(address, **connection)
+    return backend, worker, asyncio.create_task(_run_workers(client, temporal_api, native_worker))

@@ -97,7 +97,7 @@ class TaskRun:
         return work.result()
 
     def _start(self, activity: dict[str, Any]) -> None:
-        def ended(handle: asyncio.Future[RawValue]) -> None:
+        def on_end(handle: asyncio.Future[RawValue]) -> None:
             del self._activities[activity["id"]]
             self._driver.on_activity_end(activity["id"], _activity_report(handle))
             self._changed.set()
@@ -113,14 +113,14 @@ class TaskRun:
             retry_policy=_retry_policy(activity["attempts"]),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
-        handle.add_done_callback(ended)
+        handle.add_done_callback(on_end)
 
     def _set_timer(self, seconds: float | None) -> None:
-        def fired() -> None:
+        def on_timer() -> None:
             self._timer = None
             self._driver.on_timer()
             self._changed.set()
 
         if self._timer:
             self._timer.cancel()
-        self._timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, fired)
+        self._timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, on_timer)

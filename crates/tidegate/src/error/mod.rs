@@ -18,6 +18,15 @@ use crate::Reply;
 use crate::retry_class::{FinalMarker, RetryClass};
 
 /// Any error from this crate.
+///
+/// ```
+/// use http::{HeaderMap, StatusCode};
+/// use tidegate::Error;
+///
+/// assert!(!Error::from_http(StatusCode::SERVICE_UNAVAILABLE, &HeaderMap::new(), b"").is_final());
+/// assert!(Error::from_http(StatusCode::BAD_REQUEST, &HeaderMap::new(), b"").is_final());
+/// assert!(Error::permanent(anyhow::anyhow!("no such order")).is_final());
+/// ```
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Error {
@@ -73,7 +82,7 @@ pub struct BackendTransportError {
     pub attempts: u32,
 }
 
-macro_rules! with_retry_after {
+macro_rules! errors_with_retry_after {
     ($($(#[$doc:meta])* $name:ident)*) => {$(
         $(#[$doc])*
         #[derive(Clone, Debug)]
@@ -94,7 +103,7 @@ macro_rules! with_retry_after {
     )*};
 }
 
-with_retry_after! {
+errors_with_retry_after! {
     /// See [`Error::RateLimit`].
     BackendRateLimitError
     /// See [`Error::QuotaExhausted`].
@@ -135,6 +144,16 @@ pub struct TimeoutError {
 }
 
 /// Returned by a node to pause for human input. It is never retried or counted as a failure.
+///
+/// ```
+/// use tidegate::{Interrupt, RetryPolicy, with_retry};
+///
+/// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+/// let node = || async { Err::<(), _>(Interrupt("Send it?".into())) };
+/// let error = with_retry(RetryPolicy::default(), node).await.unwrap_err();
+/// assert_eq!(error.interrupt().unwrap().0, "Send it?");
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interrupt(
     /// The question for the person.
@@ -149,6 +168,12 @@ pub struct InvalidInput {
     pub field: String,
     /// What is wrong with it.
     pub problem: String,
+}
+
+impl InvalidInput {
+    pub(crate) fn new(field: impl Into<String>, problem: impl ToString) -> InvalidInput {
+        InvalidInput { field: field.into(), problem: problem.to_string() }
+    }
 }
 
 /// See [`Error::StepFailed`].
@@ -215,7 +240,7 @@ impl Error {
     }
 
     pub(crate) fn invalid(field: impl Into<String>, problem: impl ToString) -> Error {
-        Error::InvalidInput(InvalidInput { field: field.into(), problem: problem.to_string() })
+        Error::InvalidInput(InvalidInput::new(field, problem))
     }
 
     pub(crate) fn from_transport(transport: BackendTransportError, wait: Option<f64>) -> Error {
@@ -241,10 +266,12 @@ impl Error {
         let (message, wait) = match head.extensions.get::<Refusal>() {
             Some(refusal) => (refusal.message.clone(), refusal.retry_after),
             None => {
-                let parts =
-                    [&format!("{} answered {}", receipt.served_by, head.status.as_u16()), &provider_error.message];
-                let parts: Vec<_> = parts.into_iter().map(|part| part.trim()).filter(|part| !part.is_empty()).collect();
-                (parts.join(": "), wait_in(&head.headers, now).or(provider_error.failure.wait))
+                let summary = format!("{} answered {}", receipt.served_by, head.status.as_u16());
+                let message = match provider_error.message.trim() {
+                    "" => summary.trim().to_owned(),
+                    detail => format!("{}: {detail}", summary.trim()),
+                };
+                (message, wait_in(&head.headers, now).or(provider_error.failure.wait))
             }
         };
         let transport =
@@ -278,7 +305,7 @@ impl fmt::Display for Error {
             Error::RunFailed(RunFailed { id, message, .. }) => write!(f, "the run {id:?} did not complete: {message}"),
             Error::Tasks(error) => error.fmt(f),
             Error::Other(other) => other.error.fmt(f),
-            call => call.transport().map_or(Ok(()), |error| write!(f, "{} ({})", error.message, error.class.name())),
+            _ => self.transport().map_or(Ok(()), |error| write!(f, "{} ({})", error.message, error.class.name())),
         }
     }
 }

@@ -1,19 +1,19 @@
 //! Durable tasks: ordinary async code that resumes after a crash, a long rate limit or a wait for a person, and never
 //! repeats a side effect silently.
 //!
-//! ```no_run
+//! ```
 //! use tidegate::tasks::{Effect, Step, Task, Tasks};
 //!
-//! # async fn example() -> Result<(), tidegate::Error> {
-//! let charge = Step::new("charge", Effect::AtMostOnce, async |step, cents: u64| {
-//!     anyhow::Ok(format!("{cents} cents under {}", step.idempotency_key))
-//! });
-//! let tasks = Tasks::builder().data_dir("state").step(&charge);
+//! # #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! # let dir = tempfile::tempdir()?;
+//! let charge = Step::new("charge", Effect::AtMostOnce, async |_, cents: u64| anyhow::Ok(format!("paid {cents}")));
+//! let tasks = Tasks::builder().data_dir(dir.path()).step(&charge);
 //! let invoice = Task::new("invoice", async move |ctx, cents: u64| ctx.step("pay", &charge, &cents).await);
 //! let tasks = tasks.task(&invoice).open().await?;
-//! println!("{}", tasks.start(&invoice, &1200, "order-17").await?.result().await?);
-//! tasks.close().await
-//! # }
+//! let run = tasks.start(&invoice, &1200, "order-17").await?;
+//! assert_eq!(run.result().await?, "paid 1200");
+//! tasks.close().await?;
+//! # Ok(()) }
 //! ```
 
 mod attempt;

@@ -1,10 +1,11 @@
 //! A backend resolved against a hub's settings.
 
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
 use http::header::USER_AGENT;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
-use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 use tidegate_engine::Engine;
 use tidegate_engine::config::{BackendTarget, Settings};
 use tidegate_policy::RetryPolicy;
@@ -22,7 +23,6 @@ pub(crate) struct BackendOptions {
     pub hub: Option<Hub>,
 }
 
-/// A backend resolved against one hub's settings.
 pub(crate) struct ResolvedBackend {
     pub hub_state: Weak<HubState>,
     settings: Settings,
@@ -48,11 +48,7 @@ fn paths(api: Api, model: &str) -> Result<[Uri; 2], Error> {
 }
 
 impl ResolvedBackend {
-    pub fn new(
-        hub_state: &Arc<HubState>,
-        target: &BackendTarget,
-        options: &BackendOptions,
-    ) -> Result<ResolvedBackend, Error> {
+    pub fn new(hub_state: &Arc<HubState>, target: &BackendTarget, options: &BackendOptions) -> Result<Self, Error> {
         let mut settings = hub_state.settings().clone();
         let (mut headers, translation) =
             target.narrow(&mut settings).map_err(|(field, problem)| Error::invalid(field, problem))?;
@@ -68,15 +64,14 @@ impl ResolvedBackend {
             headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
         }
         headers.extend(options.headers.clone());
-        let (paths, model) = (paths(translation.to, &target.model)?, target.model.clone());
         Ok(ResolvedBackend {
             hub_state: Arc::downgrade(hub_state),
             settings,
             engine: OnceLock::new(),
             headers,
-            paths,
+            paths: paths(translation.to, &target.model)?,
             translation,
-            model,
+            model: target.model.clone(),
         })
     }
 
@@ -92,8 +87,9 @@ impl ResolvedBackend {
     /// The method, path and headers of the HTTP request that a gateway would receive for this call.
     pub fn head(&self, scope_headers: impl Iterator<Item = (HeaderName, HeaderValue)>, streamed: bool) -> Parts {
         let mut head = http::Request::new(()).into_parts().0;
-        (head.method, head.uri, head.headers) =
-            (Method::POST, self.paths[usize::from(streamed)].clone(), self.headers.clone());
+        head.method = Method::POST;
+        head.uri = self.paths[usize::from(streamed)].clone();
+        head.headers = self.headers.clone();
         head.headers.extend(scope_headers);
         head.extensions.insert(tidegate_engine::keys::LocalCaller);
         head
@@ -101,8 +97,7 @@ impl ResolvedBackend {
 
     /// Whether both backends call the same model at the same address, and so share a quota.
     pub fn shares_quota_with(&self, other: &ResolvedBackend) -> bool {
-        let address =
-            |resolved: &ResolvedBackend| resolved.settings.providers.first().map(|provider| provider.base.to_string());
+        let address = |backend: &Self| backend.settings.providers.first().map(|provider| provider.base.to_string());
         std::ptr::eq(self, other) || (self.model == other.model && address(self) == address(other))
     }
 }
