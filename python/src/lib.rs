@@ -5,6 +5,7 @@
 
 mod backend;
 mod errors;
+mod fork;
 mod gateway;
 mod json;
 mod log;
@@ -25,6 +26,8 @@ mod _native {
     #[pymodule_export]
     use crate::backend::{Backend, Call, Reservation};
     #[pymodule_export]
+    use crate::fork::{after_fork, before_fork};
+    #[pymodule_export]
     use crate::gateway::{Gateway, open_gateway};
     #[pymodule_export]
     use crate::json::plain_json;
@@ -33,7 +36,7 @@ mod _native {
     #[pymodule_export]
     use crate::pending::{Pending, ReadyQueue};
     #[pymodule_export]
-    use crate::process::{after_fork, before_fork, close, configure, gateway_url, main};
+    use crate::process::{close, configure, gateway_url, main};
     #[pymodule_export]
     use crate::retry::{NodeRetries, Policy, RetryClass};
     #[pymodule_export]

@@ -1,29 +1,14 @@
-//! Process-wide functions: configuring the global hub, fork hooks, shutdown and the CLI.
+//! Process-wide functions: configuring the global hub, shutdown and the CLI.
 
-use std::cell::RefCell;
 use std::ffi::OsString;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use tidegate::Config;
-use tidegate::binding::{self, ForkGuard};
 
-use crate::log;
 use crate::pending::Pending;
 use crate::settings::Fields;
 use crate::tasks::TemporalApi;
-
-thread_local! {
-    static FORKING: RefCell<Option<ForkGuard>> = const { RefCell::new(None) };
-}
-
-static FORK_DEPTH: AtomicU32 = AtomicU32::new(0);
-
-/// How many forks separate this process from the original. It detects a fork more cheaply than the process id does.
-pub fn fork_depth() -> u32 {
-    FORK_DEPTH.load(Relaxed)
-}
 
 #[pyfunction]
 pub fn configure(fields: &Bound<PyDict>) -> PyResult<Pending> {
@@ -42,21 +27,6 @@ pub fn close() -> Pending {
         tidegate::close().await;
         Ok(())
     })
-}
-
-#[pyfunction]
-pub fn before_fork(py: Python) {
-    // Release the GIL, since another thread that is forking needs it to finish.
-    py.detach(|| FORKING.set(Some(binding::before_fork())));
-}
-
-#[pyfunction]
-pub fn after_fork(in_child: bool) {
-    FORK_DEPTH.fetch_add(in_child.into(), Relaxed);
-    if let Some(guard) = FORKING.take().filter(|_| in_child) {
-        guard.in_child();
-        log::clear_buffer();
-    }
 }
 
 /// Runs the CLI. `connect` builds a `TemporalApi` from an address and a namespace, and is called on this thread.

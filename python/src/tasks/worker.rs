@@ -13,8 +13,8 @@ use tidegate::tasks::binding::{Attempt, Reservations};
 use tidegate_tasks::{HostCommand, Slot, WorkerHandle};
 
 use super::{AttemptReport, Job, Runner};
+use crate::fork::fork_depth;
 use crate::loop_waker::LoopWaker;
-use crate::process::fork_depth;
 
 struct CommandWaker {
     loop_waker: LoopWaker,
