@@ -5,6 +5,7 @@
 
 mod backend;
 mod errors;
+mod fork;
 mod gateway;
 mod json;
 mod log;
@@ -22,10 +23,10 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _native {
-    use pyo3::prelude::*;
-
     #[pymodule_export]
     use crate::backend::{Backend, Call, Reservation};
+    #[pymodule_export]
+    use crate::fork::{after_fork, before_fork};
     #[pymodule_export]
     use crate::gateway::{Gateway, open_gateway};
     #[pymodule_export]
@@ -35,7 +36,7 @@ mod _native {
     #[pymodule_export]
     use crate::pending::{Pending, ReadyQueue};
     #[pymodule_export]
-    use crate::process::{after_fork, before_fork, close, configure, gateway_url, main};
+    use crate::process::{close, configure, gateway_url, main};
     #[pymodule_export]
     use crate::retry::{NodeRetries, Policy, RetryClass};
     #[pymodule_export]
@@ -50,8 +51,6 @@ mod _native {
         TemporalApi, TemporalWorker, Worker, WorkflowDriver, new_run_id, open_sqlite, open_temporal,
     };
 
-    #[pymodule_init]
-    fn init(module: &Bound<PyModule>) -> PyResult<()> {
-        module.add("VERSION", env!("CARGO_PKG_VERSION"))
-    }
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }
