@@ -70,8 +70,7 @@ impl Progress {
         Progress { bar, total, done: 0, failed: 0, started: now, recent_items: 0.0, last_item: now, last_line }
     }
 
-    /// Counts one finished item. An item that an earlier process completed does not affect the estimate of the time
-    /// left.
+    /// Counts one finished item. One that was already done does not affect the estimate of the time left.
     pub fn advance(&mut self, failed: bool, was_already_done: bool) {
         let now = Instant::now();
         self.recent_items = self.recent_items * (-(now - self.last_item).as_secs_f64() / RATE_WINDOW_SECS).exp()

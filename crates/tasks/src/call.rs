@@ -13,6 +13,10 @@ const MAX_NAME_BYTES: usize = 200;
 pub(crate) const MAX_RUN_ID_BYTES: usize = 900;
 const DAY_SECS: f64 = 86_400.0;
 
+fn reject_if(is_invalid: bool, field: &'static str, problem: &str) -> Result<(), Error> {
+    if is_invalid { Err(Error::invalid(field, problem)) } else { Ok(()) }
+}
+
 fn check_identifier(field: &'static str, name: &str, max_bytes: usize) -> Result<Name, Error> {
     if name.is_empty() || name.len() > max_bytes || name.contains(char::is_control) || name.trim() != name {
         let rule = format!("must have 1 to {max_bytes} bytes, with no control character and no space at either end");
@@ -70,11 +74,10 @@ pub struct StepOptions {
 
 impl StepOptions {
     pub fn new(function: Name, effect: Effect) -> StepOptions {
-        let retry = RetryPolicy::default();
         StepOptions {
             function,
             effect,
-            retry,
+            retry: RetryPolicy::default(),
             timeout: None,
             key_ttl: None,
             reconciles: false,
@@ -85,19 +88,13 @@ impl StepOptions {
 
     pub fn check(&self) -> Result<(), Error> {
         checked_name("name", &self.function)?;
-        self.retry
-            .validate()
-            .map_err(|setting| Error::invalid(setting.field, format!("must be {}", setting.must_be)))?;
-        let checks = [
-            (self.timeout == Some(0.0), "timeout", "must be above zero"),
-            (self.key_ttl == Some(0.0), "key_ttl", "must be above zero"),
-            (self.key_ttl.is_some() && self.effect != Effect::Idempotent, "key_ttl", "is for an idempotent step"),
-            (self.reconciles && self.effect == Effect::None, "reconcile", "is for a step that has an effect"),
-        ];
-        checks
-            .into_iter()
-            .find(|check| check.0)
-            .map_or(Ok(()), |(_, field, problem)| Err(Error::invalid(field, problem)))
+        if let Err(setting) = self.retry.validate() {
+            return Err(Error::invalid(setting.field, format!("must be {}", setting.must_be)));
+        }
+        reject_if(self.timeout == Some(0.0), "timeout", "must be above zero")?;
+        reject_if(self.key_ttl == Some(0.0), "key_ttl", "must be above zero")?;
+        reject_if(self.key_ttl.is_some() && self.effect != Effect::Idempotent, "key_ttl", "is for an idempotent step")?;
+        reject_if(self.reconciles && self.effect == Effect::None, "reconcile", "is for a step that has an effect")
     }
 
     pub(crate) fn key_ttl_secs(&self) -> f64 {
@@ -145,15 +142,9 @@ impl RunOptions {
     pub fn check(&self) -> Result<(), Error> {
         checked_name("name", &self.task)?;
         let Need { calls, tokens } = self.need.unwrap_or_default();
-        let zeros = [
-            ("calls", calls == Some(0)),
-            ("tokens", tokens == Some(0)),
-            ("answer_within", self.answer_within == Some(0.0)),
-        ];
-        zeros
-            .into_iter()
-            .find(|zero| zero.1)
-            .map_or(Ok(()), |(field, _)| Err(Error::invalid(field, "must be above zero")))
+        reject_if(calls == Some(0), "calls", "must be above zero")?;
+        reject_if(tokens == Some(0), "tokens", "must be above zero")?;
+        reject_if(self.answer_within == Some(0.0), "answer_within", "must be above zero")
     }
 }
 
@@ -256,8 +247,7 @@ pub struct Job {
     /// The calls and tokens to reserve for the task. `None` once the run has called a model.
     pub need: Option<Need>,
     pub timeout: Option<f64>,
-    /// The run's next step may be on another machine, so its capacity reservation is left to expire instead of being
-    /// released.
+    /// The run's next step may be on another machine, so its capacity reservation is left to expire.
     #[serde(skip)]
     pub may_change_worker: bool,
 }
@@ -308,10 +298,7 @@ impl From<AttemptOutcome> for AttemptReport {
 impl AttemptReport {
     /// Reports a programming error, which retrying cannot fix.
     pub fn from_bug(error: String, traceback: Option<String>) -> AttemptReport {
-        AttemptReport {
-            is_bug: true,
-            traceback,
-            ..AttemptOutcome::Failed { error, retryable: false, wait: None }.into()
-        }
+        let outcome = AttemptOutcome::Failed { error, retryable: false, wait: None };
+        AttemptReport { is_bug: true, traceback, ..outcome.into() }
     }
 }

@@ -169,6 +169,15 @@ pub struct Answer {
 }
 
 impl Command {
+    /// The sender's signature, if the command cancels or aborts the run.
+    pub(crate) fn cancel_signature(&self) -> Option<&Signature> {
+        match self {
+            Command::Cancel(signature) => Some(signature),
+            Command::Answer(answer) if answer.choice == Choice::Abort => Some(&answer.signature),
+            _ => None,
+        }
+    }
+
     /// Marks a command that has been validated against its run and is being queued for a worker.
     pub(crate) fn accepted(self) -> Command {
         if let Command::Answer(answer) = self { Command::Answer(Answer { in_time: true, ..answer }) } else { self }

@@ -93,8 +93,7 @@ pub trait WorkerHandle: Send + Sync {
 }
 
 impl dyn WorkerHandle {
-    /// Like [`with_run`](WorkerHandle::with_run), but returns the closure's result. `None` if the run has been
-    /// unloaded.
+    /// Like `with_run`, but returns the closure's result, or `None` if the run has been unloaded.
     pub fn update_run<T>(&self, slot: Slot, update: impl FnOnce(&mut Run, Time) -> T) -> Option<T> {
         let (mut update, mut value) = (Some(update), None);
         self.with_run(slot, &mut |run, now| value = update.take().map(|update| update(run, now)));

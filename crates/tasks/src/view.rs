@@ -58,13 +58,11 @@ pub struct RunView {
 
 impl RunView {
     pub(crate) fn new(id: &Name, run_options: &RunOptions, created_at: Time) -> RunView {
-        let (id, task, parent) =
-            (id.clone(), run_options.task.clone(), run_options.parent.as_ref().map(|parent| parent.run.clone()));
         RunView {
-            id,
-            task,
+            id: id.clone(),
+            task: run_options.task.clone(),
             state: State::Running,
-            parent,
+            parent: run_options.parent.as_ref().map(|parent| parent.run.clone()),
             created_at,
             updated_at: created_at,
             error: None,
@@ -76,12 +74,8 @@ impl RunView {
 
 impl Run {
     pub(crate) fn view(&self, created_at: Time, updated_at: Time) -> RunView {
-        RunView {
-            state: self.state(),
-            updated_at,
-            error: self.error(),
-            ..RunView::new(self.id(), self.run_options(), created_at)
-        }
+        let new = RunView::new(self.id(), self.run_options(), created_at);
+        RunView { state: self.state(), updated_at, error: self.error(), ..new }
     }
 
     pub(crate) fn error(&self) -> Option<String> {

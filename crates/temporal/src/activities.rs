@@ -1,12 +1,14 @@
 //! The two activities that every worker runs.
 
-use crate::payload::{raw, text};
 use std::sync::Arc;
+
 use temporalio_common::data_converters::RawValue;
 use temporalio_macros::activities;
 use temporalio_sdk::ApplicationFailure;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use tidegate_tasks::temporal::{Delivery, Failure, TemporalWorker};
+
+use crate::payload::{raw, text};
 
 pub struct Activities(pub Arc<TemporalWorker>);
 

@@ -17,13 +17,16 @@ use temporalio_common::protos::temporal::api::taskqueue::v1::TaskQueue;
 use temporalio_common::protos::temporal::api::workflow::v1::WorkflowExecutionInfo;
 use temporalio_common::protos::temporal::api::workflowservice::v1::{
     DescribeNamespaceRequest, DescribeTaskQueueRequest, DescribeWorkflowExecutionRequest,
-    GetWorkflowExecutionHistoryRequest, ListWorkflowExecutionsRequest, RecordActivityTaskHeartbeatRequest,
-    ResetStickyTaskQueueRequest, SignalWorkflowExecutionRequest, StartWorkflowExecutionRequest,
-    TerminateWorkflowExecutionRequest,
+    GetWorkflowExecutionHistoryRequest as HistoryRequest, ListWorkflowExecutionsRequest,
+    RecordActivityTaskHeartbeatRequest, ResetStickyTaskQueueRequest, SignalWorkflowExecutionRequest,
+    StartWorkflowExecutionRequest, TerminateWorkflowExecutionRequest,
 };
 use tidegate_tasks::temporal::{Execution, MEMO, Record, SIGNAL, StartWorkflow, Status, TemporalApi};
 
 use crate::payload::{payload, payloads, text};
+
+/// The events of one page, and the token of the next.
+type HistoryPage = (Vec<Attributes>, Vec<u8>);
 
 pub struct SdkClient {
     pub client: Client,
@@ -66,41 +69,26 @@ fn first_payload(payloads: Option<&Payloads>) -> Option<String> {
 impl SdkClient {
     pub async fn check_namespace(&self) -> Result<(), String> {
         let request = DescribeNamespaceRequest { namespace: self.namespace.clone(), ..Default::default() };
-        let found = none_on_code(Code::NotFound, self.client.clone().describe_namespace(request.into_request()).await)?;
+        let response = self.client.clone().describe_namespace(request.into_request()).await;
+        let found = none_on_code(Code::NotFound, response)?;
         found.map(drop).ok_or_else(|| format!("it has no namespace {:?}", self.namespace))
     }
 
-    /// The events of one page, and the token of the next.
-    async fn events(
-        &self,
-        id: &str,
-        request: GetWorkflowExecutionHistoryRequest,
-    ) -> Result<Option<(Vec<Attributes>, Vec<u8>)>, String> {
-        let request = GetWorkflowExecutionHistoryRequest {
-            namespace: self.namespace.clone(),
-            execution: latest_execution(id),
-            ..request
-        };
-        let page = none_on_code(
-            Code::NotFound,
-            self.client.clone().get_workflow_execution_history(request.into_request()).await,
-        )?;
-        Ok(page.map(|page| {
-            (
-                page.history.unwrap_or_default().events.into_iter().filter_map(|event| event.attributes).collect(),
-                page.next_page_token,
-            )
-        }))
+    async fn events(&self, id: &str, request: HistoryRequest) -> Result<Option<HistoryPage>, String> {
+        let request = HistoryRequest { namespace: self.namespace.clone(), execution: latest_execution(id), ..request };
+        let response = self.client.clone().get_workflow_execution_history(request.into_request()).await;
+        let Some(page) = none_on_code(Code::NotFound, response)? else { return Ok(None) };
+        let events = page.history.unwrap_or_default().events.into_iter().filter_map(|event| event.attributes);
+        Ok(Some((events.collect(), page.next_page_token)))
     }
 }
 
 #[async_trait]
 impl TemporalApi for SdkClient {
     async fn launch(&self, launch: StartWorkflow) -> Result<bool, String> {
-        let reuse = if launch.replaces {
-            WorkflowIdReusePolicy::AllowDuplicateFailedOnly
-        } else {
-            WorkflowIdReusePolicy::RejectDuplicate
+        let reuse = match launch.replaces {
+            true => WorkflowIdReusePolicy::AllowDuplicateFailedOnly,
+            false => WorkflowIdReusePolicy::RejectDuplicate,
         };
         let summary = serde_json::Value::from(launch.summary).to_string();
         let request = StartWorkflowExecutionRequest {
@@ -116,11 +104,8 @@ impl TemporalApi for SdkClient {
             workflow_start_delay: launch.delay.and_then(|seconds| Duration::from_secs(seconds).try_into().ok()),
             ..Default::default()
         };
-        Ok(none_on_code(
-            Code::AlreadyExists,
-            self.client.clone().start_workflow_execution(request.into_request()).await,
-        )?
-        .is_some())
+        let response = self.client.clone().start_workflow_execution(request.into_request()).await;
+        Ok(none_on_code(Code::AlreadyExists, response)?.is_some())
     }
 
     async fn signal(&self, id: &str, json: String) -> Result<bool, String> {
@@ -132,39 +117,29 @@ impl TemporalApi for SdkClient {
             request_id: request_id(),
             ..Default::default()
         };
-        Ok(none_on_code(Code::NotFound, self.client.clone().signal_workflow_execution(request.into_request()).await)?
-            .is_some())
+        let response = self.client.clone().signal_workflow_execution(request.into_request()).await;
+        Ok(none_on_code(Code::NotFound, response)?.is_some())
     }
 
     async fn terminate(&self, id: &str) -> Result<bool, String> {
-        let (namespace, reason) = (self.namespace.clone(), "its run has ended".into());
         let request = TerminateWorkflowExecutionRequest {
-            namespace,
+            namespace: self.namespace.clone(),
             workflow_execution: latest_execution(id),
-            reason,
+            reason: "its run has ended".into(),
             ..Default::default()
         };
-        Ok(none_on_code(
-            Code::NotFound,
-            self.client.clone().terminate_workflow_execution(request.into_request()).await,
-        )?
-        .is_some())
+        let response = self.client.clone().terminate_workflow_execution(request.into_request()).await;
+        Ok(none_on_code(Code::NotFound, response)?.is_some())
     }
 
     async fn describe(&self, id: &str) -> Result<Option<Execution>, String> {
         let request =
             DescribeWorkflowExecutionRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
-        let found = none_on_code(
-            Code::NotFound,
-            self.client.clone().describe_workflow_execution(request.into_request()).await,
-        )?;
-        let Some(found) = found else { return Ok(None) };
-        let waiting_for_worker =
-            found.pending_workflow_task.is_some_and(|task| task.state() == PendingWorkflowTaskState::Scheduled)
-                || found
-                    .pending_activities
-                    .iter()
-                    .any(|it| it.state() == PendingActivityState::Scheduled && it.attempt <= 1);
+        let response = self.client.clone().describe_workflow_execution(request.into_request()).await;
+        let Some(found) = none_on_code(Code::NotFound, response)? else { return Ok(None) };
+        let (task, mut activities) = (found.pending_workflow_task, found.pending_activities.iter());
+        let waiting_for_worker = task.is_some_and(|task| task.state() == PendingWorkflowTaskState::Scheduled)
+            || activities.any(|activity| activity.state() == PendingActivityState::Scheduled && activity.attempt <= 1);
         Ok(found.workflow_execution_info.map(|info| Execution { waiting_for_worker, ..execution(info) }))
     }
 
@@ -178,8 +153,8 @@ impl TemporalApi for SdkClient {
     async fn reset_sticky_queue(&self, id: &str) -> Result<bool, String> {
         let request =
             ResetStickyTaskQueueRequest { namespace: self.namespace.clone(), execution: latest_execution(id) };
-        Ok(none_on_code(Code::NotFound, self.client.clone().reset_sticky_task_queue(request.into_request()).await)?
-            .is_some())
+        let response = self.client.clone().reset_sticky_task_queue(request.into_request()).await;
+        Ok(none_on_code(Code::NotFound, response)?.is_some())
     }
 
     async fn pollers(&self, task_queue: &str) -> Result<Vec<f64>, String> {
@@ -189,20 +164,16 @@ impl TemporalApi for SdkClient {
             task_queue_type: TaskQueueType::Workflow.into(),
             ..Default::default()
         };
-        let found =
-            none_on_code(Code::NotFound, self.client.clone().describe_task_queue(request.into_request()).await)?;
-        let pollers = found.unwrap_or_default().pollers.into_iter();
+        let response = self.client.clone().describe_task_queue(request.into_request()).await;
+        let pollers = none_on_code(Code::NotFound, response)?.unwrap_or_default().pollers.into_iter();
         Ok(pollers.filter_map(|poller| Some(poller.last_access_time?.seconds as f64)).collect())
     }
 
-    async fn history(&self, id: &str, whole: bool) -> Result<Option<Vec<Record>>, String> {
+    async fn history(&self, id: &str, all_events: bool) -> Result<Option<Vec<Record>>, String> {
         let (mut records, mut next_page_token) = (Vec::new(), Vec::new());
         loop {
-            let request = GetWorkflowExecutionHistoryRequest {
-                next_page_token,
-                maximum_page_size: i32::from(!whole),
-                ..Default::default()
-            };
+            let request =
+                HistoryRequest { next_page_token, maximum_page_size: i32::from(!all_events), ..Default::default() };
             let Some((events, next)) = self.events(id, request).await? else { return Ok(None) };
             records.extend(events.into_iter().filter_map(|event| match event {
                 Attributes::WorkflowExecutionStartedEventAttributes(start) => {
@@ -216,7 +187,7 @@ impl TemporalApi for SdkClient {
                 }
                 _ => None,
             }));
-            if next.is_empty() || !whole {
+            if next.is_empty() || !all_events {
                 return Ok(Some(records));
             }
             next_page_token = next;
@@ -225,15 +196,9 @@ impl TemporalApi for SdkClient {
 
     async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String> {
         let history_event_filter_type = HistoryEventFilterType::CloseEvent.into();
-        let request = GetWorkflowExecutionHistoryRequest {
-            wait_new_event: true,
-            history_event_filter_type,
-            ..Default::default()
-        };
-        let closing = tokio::time::timeout(Duration::from_secs_f64(seconds), self.events(id, request))
-            .await
-            .unwrap_or(Ok(None))?;
-        Ok(match closing.unwrap_or_default().0.pop() {
+        let request = HistoryRequest { wait_new_event: true, history_event_filter_type, ..Default::default() };
+        let page = tokio::time::timeout(Duration::from_secs_f64(seconds), self.events(id, request)).await;
+        Ok(match page.unwrap_or(Ok(None))?.unwrap_or_default().0.pop() {
             Some(Attributes::WorkflowExecutionCompletedEventAttributes(end)) => first_payload(end.result.as_ref()),
             _ => None,
         })

@@ -49,8 +49,8 @@ impl Temporal {
     async fn try_connect(&self) -> Result<SdkClient, Box<dyn std::error::Error + Send + Sync>> {
         let mut profile = load_client_config_profile(Default::default(), None).map_err(|error| error.to_string())?;
         let namespace = self.namespace.clone().or(profile.namespace.take()).unwrap_or("default".into());
-        (profile.address, profile.api_key) =
-            (Some(self.address.clone()), self.api_key.clone().or(profile.api_key.take()));
+        profile.address = Some(self.address.clone());
+        profile.api_key = self.api_key.clone().or(profile.api_key.take());
         if let Some(on) = self.tls {
             profile.tls.get_or_insert_with(ClientConfigTLS::default).disabled = Some(!on);
         }

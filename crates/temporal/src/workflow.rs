@@ -71,26 +71,21 @@ impl TaskRun {
     pub async fn run(context: &mut WorkflowContext<Self>, workflow_input: RawValue) -> WorkflowResult<RawValue> {
         let context = &*context;
         let mut driver = WorkflowDriver::new(context.workflow_id(), text(&workflow_input.payloads).unwrap_or_default());
-        let (mut activities, mut timer) =
-            (BTreeMap::<String, Pending<ActivityResult>>::new(), None::<Pending<TimerResult>>);
+        let mut activities = BTreeMap::<String, Pending<ActivityResult>>::new();
+        let mut timer: Option<Pending<TimerResult>> = None;
         let mut cancellation = pin!(context.cancelled().fuse());
         loop {
             if context.state(|run| !run.mail.is_empty()) {
-                context
-                    .state_mut(|run| std::mem::take(&mut run.mail))
-                    .into_iter()
-                    .for_each(|mail| driver.signalled(mail));
+                let mail = context.state_mut(|run| std::mem::take(&mut run.mail));
+                mail.into_iter().for_each(|mail| driver.signalled(mail));
             }
             match driver.next(context.continue_as_new_suggested()) {
                 Some(Instruction::Turn(turn_input)) => {
                     let options = LocalActivityOptions::builder()
                         .start_to_close_timeout(TURN_TIMEOUT)
-                        .retry_policy(retry_policy(0));
-                    let turn = context.execute_local_activity(
-                        Activities::turn,
-                        raw(turn_input),
-                        options.cancellation_token(detached_token()).build(),
-                    );
+                        .retry_policy(retry_policy(0))
+                        .cancellation_token(detached_token());
+                    let turn = context.execute_local_activity(Activities::turn, raw(turn_input), options.build());
                     if let Err(error) = driver.turn_completed(text(&turn.await?.payloads).unwrap_or_default()) {
                         context.force_task_fail(error);
                         std::future::pending::<()>().await;
@@ -114,11 +109,8 @@ impl TaskRun {
                 }
                 Some(Instruction::Complete(result)) => return Ok(raw(result)),
                 Some(Instruction::Fail { kind, message }) => {
-                    return Err(ApplicationFailure::builder(message)
-                        .type_name(kind)
-                        .non_retryable(true)
-                        .build()
-                        .into());
+                    let failure = ApplicationFailure::builder(message).type_name(kind).non_retryable(true);
+                    return Err(failure.build().into());
                 }
                 None => {
                     let options = WaitConditionOptions::builder().cancellation_token(detached_token()).build();

@@ -2,7 +2,7 @@
 
 use tidegate_policy::Time;
 
-use super::{Action, Run, Stage, WorkerMode, truncate_error, truncate_traceback};
+use super::{Action, Call, Run, Stage, WorkerMode, truncate_error, truncate_traceback};
 use crate::chain::sha256;
 use crate::{AttemptOutcome, AttemptReport, Effect, Event, FailureKind, Job, Outcome, Reason, Undone};
 
@@ -11,13 +11,18 @@ const MAX_CRASHES: u32 = 5;
 /// How many times a step that a worker cannot start is offered to other workers, and the delay between offers.
 const MAX_NOT_STARTED: u32 = 16;
 const NOT_STARTED_DELAY_SECS: f64 = 0.1;
-/// The backoff after hitting a limit starts at a second and doubles up to this. If the limit's own wait is longer, that
-/// wait is used.
+/// The backoff after hitting a limit doubles from a second up to this. It is never less than the limit's own wait.
 const MAX_LIMIT_BACKOFF_SECS: f64 = 300.0;
 /// A step gives up once limits have postponed it for this long, and more than twice.
 const MAX_POSTPONEMENT_SECS: f64 = 7.0 * 86_400.0;
 /// How long an attempt with a side effect may continue once its run is closing.
 const GRACE_SECS: f64 = 30.0;
+
+impl Call {
+    fn is_at_most_once(&self) -> bool {
+        self.options().is_some_and(|options| options.effect == Effect::AtMostOnce)
+    }
+}
 
 impl Run {
     fn idempotency_key(&self, index: usize) -> String {
@@ -48,10 +53,9 @@ impl Run {
         let undone = call.undoes.map(|undone| Undone {
             idempotency_key: self.idempotency_key(undone),
             function: self.calls[undone].kind.function().cloned(),
-            result: if let Stage::Finished(Outcome::Done(result)) = &self.calls[undone].stage {
-                Some(result.clone())
-            } else {
-                None
+            result: match &self.calls[undone].stage {
+                Stage::Finished(Outcome::Done(result)) => Some(result.clone()),
+                _ => None,
             },
         });
         self.actions.push(Action::Execute(Box::new(Job {
@@ -103,8 +107,7 @@ impl Run {
             self.record(Event::Spent { step: self.calls[index].name.clone(), calls: report.calls, cost: report.cost });
         }
         // A result that cost money or cannot be reproduced must survive a crash, so store it before the code sees it.
-        let is_at_most_once = self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
-        if is_at_most_once || report.acted || report.calls > 0 {
+        if self.calls[index].is_at_most_once() || report.acted || report.calls > 0 {
             self.actions.push(Action::Sync);
         }
         match self.calls[index].stage {
@@ -139,8 +142,7 @@ impl Run {
             AttemptOutcome::Postponed { error, wait } => ((FailureKind::Limit, error), true, Some(wait)),
             AttemptOutcome::Interrupted { .. } => (self.interruption_cause(index, report.closing), true, None),
         };
-        let at_most_once =
-            report.acted || self.calls[index].options().is_some_and(|options| options.effect == Effect::AtMostOnce);
+        let at_most_once = report.acted || self.calls[index].is_at_most_once();
         let how = if at_most_once && how == FailureKind::Limit { FailureKind::Error } else { how };
         let (error, traceback) = (truncate_error(error), report.traceback.map(truncate_traceback));
         let is_bug = report.is_bug || how == FailureKind::NotStarted;
@@ -203,14 +205,10 @@ impl Run {
 
     fn ask_about_doubt(&mut self, index: usize, detail: &str) {
         let call = &self.calls[index];
-        let is_stale = |(options, since): (&std::sync::Arc<crate::StepOptions>, Time)| {
+        let key_has_expired = call.options().zip(call.maybe_applied_since).is_some_and(|(options, since)| {
             options.effect == Effect::Idempotent && self.now - since > options.key_ttl_secs()
-        };
-        let stale = if call.options().zip(call.maybe_applied_since).is_some_and(is_stale) {
-            ", and its key has expired"
-        } else {
-            ""
-        };
+        });
+        let stale = if key_has_expired { ", and its key has expired" } else { "" };
         let lingering = if call.lingering { "; it may still be running" } else { "" };
         let message =
             format!("it may or may not have taken effect: {}{stale}{lingering}{detail}", self.last_error(index));
@@ -219,11 +217,7 @@ impl Run {
 
     fn record_reconcile(&mut self, index: usize, outcome: AttemptOutcome) {
         let step = self.calls[index].name.clone();
-        let reconciled_event = |took_effect, error: Option<String>| Event::Reconciled {
-            step: step.clone(),
-            took_effect,
-            error: error.map(truncate_error),
-        };
+        let reconciled_event = |took_effect, error| Event::Reconciled { step: step.clone(), took_effect, error };
         let (error, retryable, wait) = match outcome {
             AttemptOutcome::Done(result) => {
                 self.record(reconciled_event(Some(true), None));
@@ -241,7 +235,7 @@ impl Run {
             AttemptOutcome::Postponed { error, wait } => (error, true, Some(wait)),
             AttemptOutcome::Interrupted { .. } => (self.interruption_cause(index, false).1, true, None),
         };
-        self.record(reconciled_event(None, Some(error.clone())));
+        self.record(reconciled_event(None, Some(truncate_error(error.clone()))));
         let (call, random) = (&self.calls[index], self.random.f64());
         let tries = call.counts.reconcile_attempts;
         match call.options().map(|options| options.retry).filter(|retry| retryable && tries <= retry.max_retries) {

@@ -1,5 +1,4 @@
-//! Ends a run: waits for the calls in progress and then, unless the run has completed, undoes its steps in reverse
-//! order.
+//! Ends a run: waits for the calls in progress and, unless the run has completed, undoes its steps, last first.
 
 use tidegate_policy::Time;
 
@@ -49,7 +48,7 @@ impl Run {
         result: Option<Json>,
     ) {
         if self.closing.as_ref().is_none_or(|closing| closing.verdict == State::Completed) {
-            self.drop_code();
+            self.drop_execution();
             self.record_with(Event::Closing { verdict, error, signature }, result);
             if self.stage_counts.open > 0 {
                 self.process_all_calls();
@@ -139,11 +138,10 @@ impl Run {
         }
         let groups = groups.iter().filter(|(_, names)| !names.is_empty());
         let lines: Vec<String> = groups.map(|(title, names)| format!("{title}: {}.", format_names(names))).collect();
-        Some(if lines.is_empty() {
-            "No step has had an effect, so there is nothing to undo.".into()
-        } else {
-            lines.join("\n")
-        })
+        if lines.is_empty() {
+            return Some("No step has had an effect, so there is nothing to undo.".into());
+        }
+        Some(lines.join("\n"))
     }
 
     /// The run's result or error, once it has ended. An error lists the side effects that may not have been undone.
@@ -153,9 +151,8 @@ impl Run {
             return Some(Outcome::Done(closing.result.clone().unwrap_or_default()));
         };
         let is_undone = |index: usize| {
-            self.by_name
-                .get(&self.undo_name(index))
-                .is_some_and(|undo| matches!(self.calls[*undo].stage, Stage::Finished(_)))
+            let undo = self.by_name.get(&self.undo_name(index));
+            undo.is_some_and(|undo| matches!(self.calls[*undo].stage, Stage::Finished(_)))
         };
         let remains_applied = |(index, call): &(usize, &Call)| {
             let is_reportable = call.undo.is_some() || call.maybe_applied_since.is_some();

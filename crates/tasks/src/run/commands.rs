@@ -13,6 +13,9 @@ const EXCERPT_BYTES: usize = 16 << 10;
 const MAX_EARLY_ANSWERS: usize = 1000;
 pub(super) const WAITS_FOR_ANSWER: &str = "it waits for an answer";
 
+/// An open item's call index (`None` for a parked run), entry number and reason.
+type OpenItem = (Option<usize>, u64, Reason);
+
 fn conflict<T>(message: String) -> Result<T, Error> {
     Err(Error::Conflict(message))
 }
@@ -80,19 +83,19 @@ impl Run {
             self.calls[*index].answer_reason.is_some()
                 && self.calls.last().is_some_and(|last| last.began_entry < self.calls[*index].ended_entry)
         };
-        match self.by_name.get(step).copied().filter(can_ask_again).zip(self.code.as_mut()) {
-            Some((index, code)) => {
-                code.add_outstanding_request();
+        match self.by_name.get(step).copied().filter(can_ask_again).zip(self.execution.as_mut()) {
+            Some((index, execution)) => {
+                execution.add_outstanding_request();
                 let within = if let Kind::Question { within, .. } = self.calls[index].kind { within } else { None };
                 let reason = self.calls[index].answer_reason.unwrap_or(Reason::Question);
                 self.ask(index, reason, truncate_error(format!("the last answer could not be used: {error}")), within);
                 self.process_call(index);
             }
-            None => self.park_for_bug(
-                format!("the recorded result of {step:?} does not have the type that its code expects: {error}"),
-                None,
-                now,
-            ),
+            None => {
+                let why =
+                    format!("the recorded result of {step:?} does not have the type that its code expects: {error}");
+                self.park_for_bug(why, None, now);
+            }
         }
     }
 
@@ -102,12 +105,10 @@ impl Run {
             return deadline;
         }
         let call = &self.calls[index];
+        let choice = if call.undoes.is_some() { Choice::Skip } else { Choice::Abort };
         match call.kind {
             Kind::Question { .. } => self.record(Event::Unanswered { step: call.name.clone() }),
-            _ if call.undoes.is_some() => {
-                self.apply_choice(index, Choice::Skip, None, Signature::automatic("deadline"))
-            }
-            _ => self.apply_choice(index, Choice::Abort, None, Signature::automatic("deadline")),
+            _ => self.apply_choice(index, choice, None, Signature::automatic("deadline")),
         }
         None
     }
@@ -164,13 +165,12 @@ impl Run {
         self.process_call(index);
     }
 
-    /// The call index (`None` for a parked run), entry number and reason of each open item.
-    fn items(&self) -> impl Iterator<Item = (Option<usize>, u64, Reason)> {
+    fn items(&self) -> impl Iterator<Item = OpenItem> {
         let calls = (0..self.calls.len()).filter_map(|index| self.item_of(index));
         self.parking.iter().map(|parking| (None, parking.entry, Reason::Parked)).chain(calls)
     }
 
-    pub(super) fn item_of(&self, index: usize) -> Option<(Option<usize>, u64, Reason)> {
+    pub(super) fn item_of(&self, index: usize) -> Option<OpenItem> {
         let Stage::Asking { entry, reason, .. } = self.calls[index].stage else { return None };
         Some((Some(index), entry, reason))
     }
@@ -245,10 +245,8 @@ impl Run {
             }
             None => {
                 let which = step.map_or(String::new(), |step| format!(" for the step {step:?}"));
-                conflict(format!(
-                    "the run {:?} has no such item open{which}; it may have been answered already",
-                    self.id
-                ))
+                let id = &self.id;
+                conflict(format!("the run {id:?} has no such item open{which}; it may have been answered already"))
             }
         }
     }
@@ -271,10 +269,9 @@ impl Run {
         }
     }
 
-    fn failed_items(&self) -> Vec<(Option<usize>, u64, Reason)> {
-        let has_failed =
-            |(.., reason): &(_, _, Reason)| matches!(reason, Reason::Failed | Reason::UndoFailed | Reason::Parked);
-        self.items().filter(has_failed).collect()
+    fn failed_items(&self) -> Vec<OpenItem> {
+        let has_failed = |reason| matches!(reason, Reason::Failed | Reason::UndoFailed | Reason::Parked);
+        self.items().filter(|(.., reason)| has_failed(*reason)).collect()
     }
 
     /// `Err` says why a retry would be refused.
@@ -289,9 +286,8 @@ impl Run {
         }
         let is_done = |call: &Call| matches!(call.stage, Stage::Finished(Outcome::Done(_)));
         let attempted_calls = self.calls.iter().filter(|call| is_done(call) || call.maybe_applied_since.is_some());
-        let undone = attempted_calls
-            .filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo))))
-            .max_by_key(|it| it.1);
+        let undos = attempted_calls.filter_map(|undo| Some((&self.calls[undo.undoes?].name, is_done(undo))));
+        let undone = undos.max_by_key(|(_, has_completed)| *has_completed);
         match (undone, self.run_options.parent.as_ref().filter(|_| !by_parent)) {
             _ if self.state == State::Completed => conflict(format!("the run {id:?} has completed")),
             (Some((step, true)), _) => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tidegate_policy::Time;
 
 use super::{Call, ClosedItem, Closing, Parking, RetryCounts, Run, Stage};
-use crate::{Choice, Entry, Event, FailureKind, Json, Kind, Name, Outcome, Reason};
+use crate::{Choice, Entry, Event, FailureKind, Kind, Name, Outcome, Reason};
 
 impl Event {
     /// The name of the call that the event is about.
@@ -90,7 +90,8 @@ impl Call {
                 counts.first_postponed.get_or_insert(at);
             }
             FailureKind::NotStarted => {
-                (self.attempts, counts.not_started) = (self.attempts - 1, counts.not_started + 1)
+                self.attempts -= 1;
+                counts.not_started += 1;
             }
             FailureKind::Error | FailureKind::Timeout => counts.failures += 1,
             FailureKind::Crash => (counts.failures, counts.crashes) = (counts.failures + 1, counts.crashes + 1),
@@ -105,10 +106,8 @@ impl Call {
 
     /// Applies an event to the call. Returns its next stage, if that changes.
     fn fold(&mut self, entry: &Entry) -> Option<Stage> {
-        let (attempting, due) = (
-            |reconciling| Stage::Attempting { entry: entry.number, since: entry.at, reconciling },
-            Stage::Due(Time::default()),
-        );
+        let attempting = |reconciling| Stage::Attempting { entry: entry.number, since: entry.at, reconciling };
+        let due = Stage::Due(Time::default());
         Some(match &entry.event {
             Event::Attempting { attempt, .. } => {
                 (self.attempts, self.counts.reconcile_attempts) = (*attempt, 0);
@@ -182,8 +181,8 @@ impl Run {
         }
         match &entry.event {
             Event::Created(run_options) => {
-                (self.run_options, self.input) =
-                    (Arc::new(run_options.clone()), entry.value.clone().unwrap_or_default())
+                self.run_options = Arc::new(run_options.clone());
+                self.input = entry.value.clone().unwrap_or_default();
             }
             Event::Called { step, kind, digest, undo, delta } => {
                 let call = Call::new(step, kind.clone(), entry);
@@ -269,9 +268,9 @@ impl Run {
         if let Stage::Attempting { entry, .. } = old {
             self.in_flight.remove(&entry);
         }
-        match (&call.stage, &mut self.code) {
+        match (&call.stage, &mut self.execution) {
             (Stage::Attempting { entry, .. }, _) => drop(self.in_flight.insert(*entry, index)),
-            (Stage::Finished(_), Some(code)) => code.note_outcome(index, call),
+            (Stage::Finished(_), Some(execution)) => execution.note_outcome(index, call),
             _ => {}
         }
     }
@@ -294,7 +293,7 @@ impl Run {
         let call = &mut self.calls[index];
         match &mut call.stage {
             Stage::Finished(Outcome::Done(result)) if call.undo.is_none() => {
-                Some(Outcome::Done(std::mem::take::<Json>(result)))
+                Some(Outcome::Done(std::mem::take(result)))
             }
             Stage::Finished(outcome) => Some(outcome.clone()),
             _ => None,

@@ -4,7 +4,7 @@
 //! therefore restores the run exactly. The task's code calls [`request`](Run::request), [`abandon`](Run::abandon),
 //! [`finish`](Run::finish) and [`report_blocked`](Run::report_blocked). The other inputs are
 //! [`report_attempt`](Run::report_attempt), [`command`](Run::command) and [`tick`](Run::tick). After each input,
-//! [`actions`](Run::actions) returns what to do, and [`commit`](Run::commit) what to store.
+//! [`take_actions`](Run::take_actions) returns what to do, and [`take_commit`](Run::take_commit) what to store.
 
 mod attempts;
 mod closing;
@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use closing::Closing;
 use parking::Parking;
-use replay::ReplayState;
+use replay::ExecutionState;
 use serde::{Deserialize, Serialize};
 use tidegate_policy::Time;
 pub use view::{ClosedItem, StepView};
@@ -75,6 +75,12 @@ pub struct Commit {
     /// Changes to the inbox, by step and in order. `None` closes the step's item.
     pub items: Vec<(Name, Option<Item>)>,
     pub messages: Vec<RunMessage>,
+}
+
+impl Commit {
+    pub(crate) fn opened_items(&self) -> impl Iterator<Item = &Item> {
+        self.items.iter().filter_map(|(_, item)| item.as_ref())
+    }
 }
 
 /// Whether and how the run's previous worker was lost.
@@ -200,8 +206,7 @@ pub struct Run {
     early_answers: HashMap<Name, Json>,
     closed_items: Vec<ClosedItem>,
     parking: Option<Parking>,
-    /// Another worker's code may match the journal. If set, a mismatch is kept in `declined` instead of parking the
-    /// run.
+    /// Another worker's code may match the journal, so a mismatch is kept in `declined` and does not park the run.
     has_other_workers: bool,
     declined: Option<ParkCause>,
     /// This worker's code does not match the journal.
@@ -214,7 +219,8 @@ pub struct Run {
     /// The limit on concurrent attempts. Calls over it wait in `over_capacity`.
     capacity: usize,
     over_capacity: BTreeSet<usize>,
-    code: Option<ReplayState>,
+    /// `None` unless the task's code is running.
+    execution: Option<ExecutionState>,
     timers: BTreeSet<(Time, usize)>,
     random: fastrand::Rng,
     now: Time,
@@ -273,7 +279,7 @@ impl Run {
             mode: WorkerMode::Unowned,
             capacity: usize::MAX,
             over_capacity: BTreeSet::new(),
-            code: None,
+            execution: None,
             timers: BTreeSet::new(),
             random: fastrand::Rng::with_seed(seed),
             now,
@@ -282,7 +288,7 @@ impl Run {
         }
     }
 
-    /// `seed` is for the jitter of its retries.
+    /// `seed` determines the jitter of the run's retries.
     pub fn create(id: Name, run_options: RunOptions, input: Json, seed: u64, now: Time) -> Run {
         let mut run = Run::empty(id, seed, now);
         run.record_with(Event::Created(run_options), Some(input));
@@ -306,19 +312,16 @@ impl Run {
         }
         if loss != WorkerLoss::None {
             self.record(Event::Recovered);
-            for entry in self.jobs() {
-                self.report_attempt(
-                    entry,
-                    AttemptOutcome::Interrupted { lingering: loss == WorkerLoss::Froze }.into(),
-                    now,
-                );
+            for entry in self.running_attempts() {
+                let outcome = AttemptOutcome::Interrupted { lingering: loss == WorkerLoss::Froze };
+                self.report_attempt(entry, outcome.into(), now);
             }
         }
         if self.recoveries >= MAX_RECOVERIES && self.closing.is_none() {
             let message = format!("its worker was lost {} times while its code was running", self.recoveries);
             self.record_parking(ParkCause { message, ..ParkCause::default() });
         } else if self.closing.is_none() {
-            self.start_code();
+            self.start_execution();
         }
         self.process_all_calls();
         self.make_progress();
@@ -327,7 +330,7 @@ impl Run {
     /// Stops the code and starts no more attempts, because the worker is about to release the run.
     pub fn wind_down(&mut self) {
         self.mode = WorkerMode::Draining;
-        self.drop_code();
+        self.drop_execution();
     }
 
     /// Limits concurrent attempts. The limit takes effect when the run next processes an event.
@@ -343,12 +346,12 @@ impl Run {
         self.make_progress();
     }
 
-    pub fn actions(&mut self) -> Vec<Action> {
+    pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.actions)
     }
 
     /// Takes the changes since the last commit. A state that was entered and left in between is not recorded.
-    pub fn commit(&mut self) -> Commit {
+    pub fn take_commit(&mut self) -> Commit {
         let state = self.current_state();
         if state != self.state && !self.commit.entries.is_empty() {
             self.record(Event::Entered { state });
@@ -379,7 +382,7 @@ impl Run {
         self.state
     }
 
-    pub fn length(&self) -> u64 {
+    pub fn entry_count(&self) -> u64 {
         self.entries
     }
 
@@ -395,8 +398,8 @@ impl Run {
         self.closing.is_some()
     }
 
-    pub fn has_code(&self) -> bool {
-        self.code.is_some()
+    pub fn is_executing(&self) -> bool {
+        self.execution.is_some()
     }
 
     pub fn has_running_attempts(&self) -> bool {
@@ -410,13 +413,13 @@ impl Run {
 
     /// Whether the run can be unloaded: it only waits for a time, a person or a child, or for its code to start.
     pub fn is_idle(&self) -> bool {
-        !self.has_running_attempts() && self.code.as_ref().is_none_or(ReplayState::is_waiting)
+        !self.has_running_attempts() && self.execution.as_ref().is_none_or(ExecutionState::is_waiting)
     }
 
     /// When a worker must load the run again if it is released now. `None` means that only a command wakes it.
     pub fn wake_at(&self) -> Option<Time> {
-        let waits = match &self.code {
-            Some(code) => code.is_waiting(),
+        let waits = match &self.execution {
+            Some(execution) => execution.is_waiting(),
             None => self.parking.is_some() || self.closing.is_some(),
         };
         match self.state.is_final() {
@@ -427,7 +430,7 @@ impl Run {
     }
 
     /// The entries of the attempts that have not been reported as ended.
-    pub fn jobs(&self) -> Vec<u64> {
+    pub fn running_attempts(&self) -> Vec<u64> {
         self.in_flight.keys().copied().collect()
     }
 
@@ -480,7 +483,7 @@ impl Run {
     fn advance(&mut self, index: usize) -> Option<Time> {
         let (call, unwanted) = (&self.calls[index], self.is_abandoned_or_closing(index));
         let (step, is_active) = (call.name.clone(), self.mode == WorkerMode::Active);
-        let can_start = call.undoes.is_some() || (call.requested && self.code.is_some() && self.parking.is_none());
+        let can_start = call.undoes.is_some() || (call.requested && self.execution.is_some() && self.parking.is_none());
         match (&call.stage, &call.kind) {
             (Stage::Asking { reason: Reason::InDoubt, deadline, .. }, _) => return self.expire(index, *deadline),
             (Stage::Due(_) | Stage::Asking { .. }, _) if unwanted => self.record(Event::Withdrawn { step }),

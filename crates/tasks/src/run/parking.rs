@@ -25,8 +25,8 @@ impl Run {
     /// Parks the run because its code has a programming error.
     pub fn park_for_bug(&mut self, why: String, traceback: Option<String>, now: Time) {
         self.now = now;
-        if self.code.is_some() {
-            self.drop_code();
+        if self.execution.is_some() {
+            self.drop_execution();
             let traceback = traceback.map(truncate_traceback);
             self.park(ParkCause { message: truncate_error(why), traceback, ..ParkCause::default() });
         }
@@ -55,7 +55,7 @@ impl Run {
     pub(super) fn park(&mut self, cause: ParkCause) {
         self.has_mismatch = true;
         if self.has_other_workers {
-            self.drop_code();
+            self.drop_execution();
             self.declined = Some(cause);
         } else {
             self.record_parking(cause);
@@ -79,7 +79,7 @@ impl Run {
     pub(super) fn decide_parking(&mut self, choice: Choice, signature: Signature) {
         self.record(Event::Answered { step: Name::default(), choice, signature: signature.clone() });
         // Once its code is dropped, the run is unloaded and then replayed from its journal.
-        self.drop_code();
+        self.drop_execution();
         if choice == Choice::Abort {
             let error = format!("aborted by {} while it was parked", signature.describe());
             self.begin_closing(State::Failed, Some(error), Some(signature), None);

@@ -16,9 +16,9 @@ use crate::{
 pub(super) const UNDO_SUFFIX: &str = ":undo";
 const MAX_CALLS: usize = 100_000;
 
-/// The replay state of the task's code, while that is running.
+/// The state of one execution of the task's code, which starts by replaying the journal.
 #[derive(Default)]
-pub(super) struct ReplayState {
+pub(super) struct ExecutionState {
     /// Finished calls whose outcomes the code is still waiting for. Maps the outcome's journal entry number to the
     /// call's index.
     undelivered: BTreeMap<u64, usize>,
@@ -41,12 +41,11 @@ pub(super) struct ReplayState {
     /// The code is blocked until it gets another outcome.
     blocked: bool,
     withdrew_removed_calls: bool,
-    /// How many times outcomes were delivered to the code. A probe carries this count, so that a stale reply is
-    /// detected.
+    /// How many times outcomes were delivered to the code. It is a probe's token, so that a stale reply is detected.
     delivery_count: u64,
 }
 
-impl ReplayState {
+impl ExecutionState {
     pub fn is_waiting(&self) -> bool {
         self.blocked && self.has_requests_or_result()
     }
@@ -116,11 +115,11 @@ impl Call {
 }
 
 /// Explains why the run is parked when its code skips a step with a side effect that the journal has recorded.
-fn skipped_steps_cause(calls: &[Call], code: &ReplayState) -> ParkCause {
-    let next = code.held.iter().find(|held| held.kind.has_effect());
+fn skipped_steps_cause(calls: &[Call], execution: &ExecutionState) -> ParkCause {
+    let next = execution.held.iter().find(|held| held.kind.has_effect());
     let skipped: Vec<&Call> = calls.iter().filter(|call| call.awaits_replay()).collect();
     let steps: Vec<Name> = skipped.iter().map(|call| call.name.clone()).collect();
-    let (next_action, current): (String, String) = match (&code.result, next) {
+    let (next_action, current): (String, String) = match (&execution.result, next) {
         (Some(Err(error)), _) => (format!("fails with {}", truncate_error(error.clone())), "a failure".into()),
         (_, Some(next)) => {
             (format!("goes on to {:?}", next.step), format!("{:?}, {}", next.step, next.kind.describe()))
@@ -133,7 +132,7 @@ fn skipped_steps_cause(calls: &[Call], code: &ReplayState) -> ParkCause {
         Some(format!("{new:?} will run {function} again, which has already run as {:?}.", old.name))
     });
     let any_renamed = format!("Each of these happens again if the code has renamed it: {}.", format_names(&steps));
-    let warning = match (&code.result, renamed) {
+    let warning = match (&execution.result, renamed) {
         (Some(Err(_)), _) => Some("The run will fail, and its steps that have an undo will be undone.".into()),
         (_, Some(renamed)) if steps.len() == 1 => Some(renamed),
         (_, Some(renamed)) => Some(format!("{renamed} {any_renamed}")),
@@ -150,14 +149,14 @@ fn skipped_steps_cause(calls: &[Call], code: &ReplayState) -> ParkCause {
 }
 
 impl Run {
-    pub(super) fn start_code(&mut self) {
+    pub(super) fn start_execution(&mut self) {
         let unreplayed_effects = self.calls.iter().filter(|call| call.awaits_replay()).count();
-        self.code = Some(ReplayState { unreplayed_effects, ..ReplayState::default() });
+        self.execution = Some(ExecutionState { unreplayed_effects, ..ExecutionState::default() });
         self.actions.push(Action::Start(self.input.clone()));
     }
 
-    pub(super) fn drop_code(&mut self) {
-        if self.code.take().is_some() {
+    pub(super) fn drop_execution(&mut self) {
+        if self.execution.take().is_some() {
             self.actions.push(Action::Drop);
         }
     }
@@ -166,13 +165,13 @@ impl Run {
         format!("{}/{step}", self.id).into()
     }
 
-    fn check(&self, request: &Request, code: &ReplayState) -> Result<(), Error> {
+    fn check(&self, request: &Request, execution: &ExecutionState) -> Result<(), Error> {
         let (step, known) = (&request.step, self.by_name.get(&request.step));
         if step.ends_with(UNDO_SUFFIX) {
             Err(Error::invalid("name", format!("must not end in {UNDO_SUFFIX:?}")))
-        } else if known.is_some_and(|index| self.calls[*index].requested) || code.held_names.contains(step) {
+        } else if known.is_some_and(|index| self.calls[*index].requested) || execution.held_names.contains(step) {
             Err(Error::invalid("name", format!("this run has a step {step:?} already; each needs a name of its own")))
-        } else if known.is_none() && self.calls.len() + code.held.len() >= MAX_CALLS {
+        } else if known.is_none() && self.calls.len() + execution.held.len() >= MAX_CALLS {
             Err(Error::invalid("name", format!("a run has at most {MAX_CALLS} steps; use child tasks or a batch")))
         } else if request.undo.is_some() && !request.kind.has_effect() {
             Err(Error::invalid("undo", "is for a step that has an effect"))
@@ -186,14 +185,14 @@ impl Run {
     /// Takes a request from the code. Its outcome comes as an [`Action::Resolve`], unless the code is dropped first.
     pub fn request(&mut self, request: Request, now: Time) -> Result<(), Error> {
         self.now = now;
-        self.code.as_ref().map_or(Ok(()), |code| self.check(&request, code))?;
-        let Some(code) = &mut self.code else { return Ok(()) };
-        code.add_outstanding_request();
+        self.execution.as_ref().map_or(Ok(()), |execution| self.check(&request, execution))?;
+        let Some(execution) = &mut self.execution else { return Ok(()) };
+        execution.add_outstanding_request();
         match self.by_name.get(&request.step) {
             Some(&index) => self.replay_call(index, request),
-            None if self.parking.is_some() || (request.kind.has_effect() && code.unreplayed_effects > 0) => {
-                code.held_names.insert(request.step.clone());
-                code.held.push(request);
+            None if self.parking.is_some() || (request.kind.has_effect() && execution.unreplayed_effects > 0) => {
+                execution.held_names.insert(request.step.clone());
+                execution.held.push(request);
             }
             None => self.record_new_call(request),
         }
@@ -205,7 +204,7 @@ impl Run {
     /// next call.
     fn replace_base(&mut self, kind: &Kind, input: &Json) -> Option<Json> {
         let function = kind.function().filter(|_| !kind.has_effect())?;
-        let previous = self.code.as_mut()?.last_inputs.insert(function.clone(), input.clone());
+        let previous = self.execution.as_mut()?.last_inputs.insert(function.clone(), input.clone());
         Some(previous.unwrap_or_else(|| self.input.clone()))
     }
 
@@ -220,7 +219,7 @@ impl Run {
                 let diff = has_other_input.then(|| diff(recorded.as_ref().map(Json::as_str), request.input.as_str()));
                 let message =
                     truncate_error(format!("its code contradicts its journal: the step {step:?} {difference}"));
-                self.drop_code();
+                self.drop_execution();
                 return self.park(ParkCause { message, steps: vec![step], diff, ..ParkCause::default() });
             }
             Some(_) => call.can_become(&request.kind),
@@ -228,16 +227,14 @@ impl Run {
         };
         if amends {
             let stored = base.is_none().then(|| request.input.clone());
-            self.record_with(
-                Event::Amended { step, kind: request.kind.clone(), digest: request.input.digest() },
-                stored,
-            );
+            let (kind, digest) = (request.kind.clone(), request.input.digest());
+            self.record_with(Event::Amended { step, kind, digest }, stored);
             if let Stage::Asking { reason: Reason::Question, deadline, .. } = self.calls[index].stage {
                 self.open_item(index, Reason::Question, WAITS_FOR_ANSWER.into(), deadline);
             }
         }
-        let (call, Some(code)) = (&mut self.calls[index], &mut self.code) else { return };
-        code.unreplayed_effects -= usize::from(awaited_replay);
+        let (call, Some(execution)) = (&mut self.calls[index], &mut self.execution) else { return };
+        execution.unreplayed_effects -= usize::from(awaited_replay);
         (call.requested, call.delta) = (true, None);
         if let (Kind::Step(recorded), Kind::Step(options)) = (&mut call.kind, request.kind)
             && !matches!(call.stage, Stage::Finished(_))
@@ -251,9 +248,9 @@ impl Run {
         match call.stage {
             Stage::Finished(_) => {
                 call.release_input();
-                code.note_outcome(index, call);
+                execution.note_outcome(index, call);
             }
-            Stage::Withdrawn => code.to_revive.push(index),
+            Stage::Withdrawn => execution.to_revive.push(index),
             _ => self.process_call(index),
         }
     }
@@ -277,24 +274,20 @@ impl Run {
             profile: self.run_options.profile.clone(),
             ..(**run_options).clone()
         };
-        self.commit.messages.push(RunMessage::Start {
-            id: self.child_id(name),
-            run_options,
-            retry_entry,
-            input: input.clone().unwrap_or_default(),
-        });
+        let (id, input) = (self.child_id(name), input.clone().unwrap_or_default());
+        self.commit.messages.push(RunMessage::Start { id, run_options, input, retry_entry });
     }
 
     /// Reports that the code has stopped waiting for a request before it got the outcome.
     pub fn abandon(&mut self, step: &str, now: Time) {
         self.now = now;
-        let Some(code) = &mut self.code else { return };
-        if code.held_names.remove(step) {
-            code.held.retain(|request| &*request.step != step);
+        let Some(execution) = &mut self.execution else { return };
+        if execution.held_names.remove(step) {
+            execution.held.retain(|request| &*request.step != step);
         } else if let Some(&index) = self.by_name.get(step) {
             let call = &mut self.calls[index];
             let is_undelivered =
-                !matches!(call.stage, Stage::Finished(_)) || code.undelivered.remove(&call.ended_entry).is_some();
+                !matches!(call.stage, Stage::Finished(_)) || execution.undelivered.remove(&call.ended_entry).is_some();
             if !is_undelivered || !call.requested || std::mem::replace(&mut call.abandoned, true) {
                 return;
             }
@@ -302,45 +295,52 @@ impl Run {
         } else {
             return;
         }
-        self.code.iter_mut().for_each(|code| (code.outstanding, code.blocked) = (code.outstanding - 1, false));
+        if let Some(execution) = &mut self.execution {
+            execution.outstanding -= 1;
+            execution.blocked = false;
+        }
         self.make_progress();
     }
 
     /// Reports that the code has returned or raised.
     pub fn finish(&mut self, result: Result<Json, String>, now: Time) {
         self.now = now;
-        self.code.iter_mut().for_each(|code| (code.result, code.blocked) = (Some(result.clone()), false));
+        if let Some(execution) = &mut self.execution {
+            execution.result = Some(result);
+            execution.blocked = false;
+        }
         self.make_progress();
     }
 
     /// `Some` if the run needs to know whether its code is blocked. The host then runs the code until it blocks, and
     /// passes this value to [`report_blocked`](Run::report_blocked).
-    pub fn probe(&self) -> Option<u64> {
-        let code = self.code.as_ref().filter(|code| !code.blocked)?;
-        let is_stuck = !code.undelivered.is_empty() || (!code.to_revive.is_empty() && self.parking.is_none());
-        (is_stuck || (!self.has_running_attempts() && code.has_requests_or_result())).then_some(code.delivery_count)
+    pub fn needed_probe_token(&self) -> Option<u64> {
+        let execution = self.execution.as_ref().filter(|execution| !execution.blocked)?;
+        let is_stuck = !execution.undelivered.is_empty() || (!execution.to_revive.is_empty() && self.parking.is_none());
+        let may_be_idle = !self.has_running_attempts() && execution.has_requests_or_result();
+        (is_stuck || may_be_idle).then_some(execution.delivery_count)
     }
 
-    /// The value to pass to [`report_blocked`](Run::report_blocked), even when [`probe`](Run::probe) does not ask for
-    /// it.
+    /// The token to pass to [`report_blocked`](Run::report_blocked), even if the run needs no probe.
     pub fn delivery_count(&self) -> Option<u64> {
-        self.code.as_ref().map(|code| code.delivery_count)
+        self.execution.as_ref().map(|execution| execution.delivery_count)
     }
 
     pub fn code_has_requests_or_result(&self) -> bool {
-        self.code.as_ref().is_some_and(ReplayState::has_requests_or_result)
+        self.execution.as_ref().is_some_and(ExecutionState::has_requests_or_result)
     }
 
-    pub fn report_blocked(&mut self, probe: u64, now: Time) {
+    pub fn report_blocked(&mut self, probe_token: u64, now: Time) {
         self.now = now;
-        let Some(code) = self.code.as_mut().filter(|code| code.delivery_count == probe) else { return };
-        if !code.undelivered.is_empty() {
-            code.unordered = true;
-        } else if self.parking.is_none() && !code.to_revive.is_empty() {
-            code.delivery_count += 1;
-            std::mem::take(&mut code.to_revive).into_iter().for_each(|index| self.revive(index));
+        let is_current = self.delivery_count() == Some(probe_token);
+        let Some(execution) = self.execution.as_mut().filter(|_| is_current) else { return };
+        if !execution.undelivered.is_empty() {
+            execution.unordered = true;
+        } else if self.parking.is_none() && !execution.to_revive.is_empty() {
+            execution.delivery_count += 1;
+            std::mem::take(&mut execution.to_revive).into_iter().for_each(|index| self.revive(index));
         } else if self.in_flight.is_empty() {
-            code.blocked = true;
+            execution.blocked = true;
             self.handle_removed_steps();
         }
         self.make_progress();
@@ -356,13 +356,13 @@ impl Run {
 
     /// Called when the code is blocked. Treats recorded steps that it never requested as removed from the code.
     fn handle_removed_steps(&mut self) {
-        let Some(code) = &mut self.code else { return };
-        if code.unreplayed_effects > 0 && (code.held.iter().any(|held| held.kind.has_effect()) || code.result.is_some())
-        {
-            let cause = skipped_steps_cause(&self.calls, code);
+        let Some(execution) = &mut self.execution else { return };
+        let has_moved_on = execution.held.iter().any(|held| held.kind.has_effect()) || execution.result.is_some();
+        if execution.unreplayed_effects > 0 && has_moved_on {
+            let cause = skipped_steps_cause(&self.calls, execution);
             self.park(cause);
-        } else if self.parking.is_none() && !std::mem::replace(&mut code.withdrew_removed_calls, true) {
-            for index in code.first_unrequested..self.calls.len() {
+        } else if self.parking.is_none() && !std::mem::replace(&mut execution.withdrew_removed_calls, true) {
+            for index in execution.first_unrequested..self.calls.len() {
                 let call = &self.calls[index];
                 let is_pending = matches!(call.stage, Stage::Due(_) | Stage::Asking { .. });
                 if is_pending && !call.requested && !call.kind.has_effect() {
@@ -374,24 +374,22 @@ impl Run {
     }
 
     pub(super) fn deliver_outcomes(&mut self) {
-        let Some(code) = &mut self.code else { return };
-        while self.calls.get(code.first_unrequested).is_some_and(|call| call.requested || call.mismatch_allowed) {
-            code.first_unrequested += 1;
+        let Some(execution) = &mut self.execution else { return };
+        while self.calls.get(execution.first_unrequested).is_some_and(|call| call.requested || call.mismatch_allowed) {
+            execution.first_unrequested += 1;
         }
         // Hold an outcome back until the code has made every call that preceded it in the journal, so that races have
         // the same winner on replay.
-        let first_unrequested_entry = self
-            .calls
-            .get(code.first_unrequested)
-            .filter(|_| !code.unordered)
-            .map_or(u64::MAX, |call| call.began_entry);
-        let later = code.undelivered.split_off(&first_unrequested_entry);
-        let ready = std::mem::replace(&mut code.undelivered, later);
+        let first_unrequested = self.calls.get(execution.first_unrequested).filter(|_| !execution.unordered);
+        let first_unrequested_entry = first_unrequested.map_or(u64::MAX, |call| call.began_entry);
+        let later = execution.undelivered.split_off(&first_unrequested_entry);
+        let ready = std::mem::replace(&mut execution.undelivered, later);
         if !ready.is_empty() {
-            (code.outstanding, code.delivery_count, code.blocked) =
-                (code.outstanding - ready.len(), code.delivery_count + 1, false);
+            execution.outstanding -= ready.len();
+            execution.delivery_count += 1;
+            execution.blocked = false;
         }
-        let has_caught_up = code.unreplayed_effects == 0;
+        let has_caught_up = execution.unreplayed_effects == 0;
         for index in ready.into_values() {
             let outcome = self.take_outcome(index);
             self.actions.extend(outcome.map(|outcome| Action::Resolve(self.calls[index].name.clone(), outcome)));
@@ -404,20 +402,19 @@ impl Run {
     fn finish_replay(&mut self) {
         if let Some(parking) = &self.parking {
             let is_requested = |step: &Name| self.by_name.get(step).is_some_and(|index| self.calls[*index].requested);
-            let has_progressed =
-                |code: &ReplayState| code.result.is_some() || !code.held.is_empty() || code.is_waiting();
-            if !parking.steps.iter().all(is_requested)
-                || (parking.steps.is_empty() && !self.code.as_ref().is_some_and(has_progressed))
-            {
+            let has_progressed = self.execution.as_ref().is_some_and(|execution| {
+                execution.result.is_some() || !execution.held.is_empty() || execution.is_waiting()
+            });
+            if !parking.steps.iter().all(is_requested) || (parking.steps.is_empty() && !has_progressed) {
                 return;
             }
             self.record(Event::Unparked);
-            self.code.iter_mut().for_each(|code| code.blocked = false);
+            self.execution.iter_mut().for_each(|execution| execution.blocked = false);
             self.process_all_calls();
         }
-        let Some(code) = &mut self.code else { return };
-        code.held_names.clear();
-        match (code.result.take(), std::mem::take(&mut code.held)) {
+        let Some(execution) = &mut self.execution else { return };
+        execution.held_names.clear();
+        match (execution.result.take(), std::mem::take(&mut execution.held)) {
             (Some(Ok(result)), _) => self.begin_closing(State::Completed, None, None, Some(result)),
             (Some(Err(error)), _) => self.begin_closing(State::Failed, Some(truncate_error(error)), None, None),
             (None, held) => held.into_iter().for_each(|request| self.record_new_call(request)),

@@ -120,7 +120,7 @@ impl Run {
         self.closed_items.clone()
     }
 
-    pub fn early_answers(&self) -> usize {
+    pub fn early_answer_count(&self) -> usize {
         self.early_answers.len()
     }
 

@@ -6,18 +6,15 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::MutexGuard;
-use rusqlite::{Connection, TransactionBehavior, params};
 use tidegate_policy::Time;
 
-use super::journal::{self, Change};
-use super::membership::{self, Membership};
-use super::schema::Store;
-use super::watchers::{Reply, Watchers, last_position};
+use super::journal::{Change, DueRun, Journal, Store};
+use super::membership::{LostWorker, Membership};
+use super::watchers::{Reply, Watchers};
 use super::worker::{CLOSED, Settings, WorkerInner, WorkerState};
-use super::{damaged, routing};
 use crate::chain::Head;
 use crate::host::INTERRUPT_TIMEOUT;
-use crate::{Error, HostCommand, Item, Name, Run, SpinWait, Start, WorkerLoss};
+use crate::{Error, HostCommand, Item, Run, SpinWait, Start, WorkerLoss};
 
 /// How often the store is polled for changes by other processes.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -44,41 +41,38 @@ struct CommitState {
     changes: Vec<Change>,
     after_commit: Vec<HostCommand>,
     starts: Vec<(Start, Reply<bool>)>,
-    claimed: Vec<(i64, Name, WorkerLoss)>,
+    claimed: Vec<DueRun>,
     next_poll: Instant,
     /// More runs were due than there was capacity for.
     over_capacity: bool,
-    interrupted: bool,
-    spin: SpinWait,
+    has_interrupted_attempts: bool,
+    spin_wait: SpinWait,
 }
 
 impl Committer {
     pub fn open(settings: Settings, inner: Arc<WorkerInner>) -> Result<Committer, Error> {
         let (store, mut watchers) = (Store::open(&settings.data_dir)?, Watchers::default());
-        let membership = store.with(|store| {
+        let membership = store.with_journal(|journal| {
             // This worker may have the code that a parked run has been waiting for.
-            let wake = "UPDATE runs SET wake = 0 WHERE owner IS NULL AND error IS NULL AND task = ?1
-                        AND number IN (SELECT run FROM items WHERE step = '')";
-            settings.tasks.iter().try_for_each(|task| store.execute(wake, [task]).map(drop))?;
-            watchers.position = last_position(store)?;
-            Membership::join(store, &settings)
+            settings.tasks.iter().try_for_each(|task| journal.wake_parked(task))?;
+            watchers.position = journal.last_position()?;
+            Membership::join(journal, &settings)
         })?;
         inner.state.lock().position = watchers.position;
-        let (changes, after_commit, starts, claimed, next_poll) = (vec![], vec![], vec![], vec![], Instant::now());
         let state = CommitState {
             settings,
             inner,
             membership,
             watchers,
             heads: HashMap::new(),
-            changes,
-            after_commit,
-            starts,
-            claimed,
-            next_poll,
+            changes: Vec::new(),
+            after_commit: Vec::new(),
+            starts: Vec::new(),
+            claimed: Vec::new(),
+            next_poll: Instant::now(),
             over_capacity: false,
-            interrupted: false,
-            spin: SpinWait::default(),
+            has_interrupted_attempts: false,
+            spin_wait: SpinWait::default(),
         };
         Ok(Committer { store, state })
     }
@@ -87,15 +81,16 @@ impl Committer {
         let mut failing_since = None;
         let result = loop {
             let is_drained = self.state.wait_for_work(failing_since.is_some());
-            match self.store.with(|store| self.state.run_cycle(store)) {
+            match self.store.with_journal(|journal| self.state.run_cycle(journal)) {
                 Ok(()) if is_drained && self.state.is_empty() => {
-                    break self.store.with(|store| self.state.leave(store));
+                    break self.store.with_journal(|journal| self.state.leave(journal));
                 }
                 Ok(()) => failing_since = None,
                 Err(error) => {
                     let is_first = failing_since.is_none();
                     let has_timed_out = failing_since.get_or_insert_with(Instant::now).elapsed() > STORE_RETRY_TIMEOUT;
-                    if has_timed_out || self.state.interrupted || is_drained || !matches!(error, Error::Store(_)) {
+                    let must_stop = has_timed_out || self.state.has_interrupted_attempts || is_drained;
+                    if must_stop || !matches!(error, Error::Store(_)) {
                         break Err(error);
                     }
                     self.state.fail_waiters(&error, is_first);
@@ -106,9 +101,8 @@ impl Committer {
         let inner = self.state.inner.clone();
         inner.state.lock().stopped = Some(result.clone().err().unwrap_or(CLOSED));
         self.state.fail_waiters(result.as_ref().err().unwrap_or(&CLOSED), result.is_err());
-        // If an attempt may still be running, keep the lock file locked so that others do not take this worker for
-        // dead.
-        if inner.state.lock().runs.jobs().is_empty() {
+        // While an attempt may be running, keep the file lock, so that other workers do not take this one for dead.
+        if inner.state.lock().runs.running_attempts().is_empty() {
             drop(self)
         } else {
             std::mem::forget(self.state.membership)
@@ -145,7 +139,7 @@ impl CommitState {
     /// Waits for work and collects it. Returns whether the worker is closing and has no runs left.
     fn wait_for_work(&mut self, skip_wait: bool) -> bool {
         let inner = self.inner.clone();
-        self.spin.begin_wait();
+        self.spin_wait.begin_wait();
         let (mut shared, mut dirty_since) = (inner.state.lock(), None);
         while !(skip_wait || shared.runs.urgent || std::mem::take(&mut shared.wake_requested))
             && shared.starts.is_empty()
@@ -158,22 +152,22 @@ impl CommitState {
             if due <= now {
                 break;
             }
-            match self.spin.should_spin() {
+            match self.spin_wait.should_spin() {
                 true => MutexGuard::unlocked(&mut shared, std::thread::yield_now),
                 false => _ = inner.wakeup.wait_until(&mut shared, due),
             }
         }
-        self.spin.end_wait();
+        self.spin_wait.end_wait();
         let now = self.now();
         shared.runs.tick(now);
         if let Some(late) = shared.closing.and_then(|deadline| Instant::now().checked_duration_since(deadline)) {
-            if !std::mem::replace(&mut self.interrupted, true) {
+            if !std::mem::replace(&mut self.has_interrupted_attempts, true) {
                 shared.runs.interrupt_all();
             } else if late > INTERRUPT_TIMEOUT {
-                shared.runs.abandon_jobs(now);
+                shared.runs.abandon_attempts(now);
             }
         }
-        let (changes, after_commit) = shared.runs.take();
+        let (changes, after_commit) = shared.runs.take_changes();
         self.changes.extend(changes);
         self.after_commit.extend(after_commit);
         self.starts.append(&mut shared.starts);
@@ -183,9 +177,9 @@ impl CommitState {
     /// Fails every waiting caller with `error`. The runs' uncommitted changes are kept for a retry.
     fn fail_waiters(&mut self, error: &Error, should_warn: bool) {
         let (starts, watch_requests) = self.with_state(|shared| {
-            shared.runs.ready.extend(
-                should_warn.then(|| HostCommand::Warn(format!("no step can start, because the store fails: {error}"))),
-            );
+            if should_warn {
+                shared.runs.warn(format!("no step can start, because the store fails: {error}"));
+            }
             (std::mem::take(&mut shared.starts), std::mem::take(&mut shared.watch_requests))
         });
         self.starts.drain(..).chain(starts).for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
@@ -193,28 +187,28 @@ impl CommitState {
         self.watchers.fail_all(error);
     }
 
-    fn run_cycle(&mut self, store: &mut Connection) -> Result<(), Error> {
+    fn run_cycle(&mut self, journal: &Journal) -> Result<(), Error> {
         let frees_capacity = self.over_capacity && self.changes.iter().any(|change| change.release.is_some());
-        let should_poll =
-            Instant::now() >= self.next_poll || frees_capacity || self.changes.iter().any(Change::sends_messages);
-        let lost = if should_poll { self.membership.find_lost_workers(store)? } else { Vec::new() };
+        let sends_messages = self.changes.iter().any(|change| !change.commit.messages.is_empty());
+        let should_poll = Instant::now() >= self.next_poll || frees_capacity || sends_messages;
+        let lost = if should_poll { self.membership.find_lost_workers(journal)? } else { Vec::new() };
         let must_write = !self.changes.is_empty()
             || !self.starts.is_empty()
             || !lost.is_empty()
             || self.membership.is_heartbeat_due();
-        if must_write || (should_poll && !self.due_runs(store, 1)?.is_empty()) {
-            self.commit(store, &lost, should_poll)?;
+        if must_write || (should_poll && !self.due_runs(journal, 1)?.is_empty()) {
+            self.commit(journal, &lost, should_poll)?;
         }
         let after_commit = std::mem::take(&mut self.after_commit);
-        self.with_state(|shared| shared.runs.release(after_commit));
+        self.with_state(|shared| shared.runs.release_commands(after_commit));
         if should_poll {
             self.next_poll =
                 Instant::now() + if self.claimed.len() == MAX_CLAIM_BATCH { Duration::ZERO } else { POLL_INTERVAL };
-            self.read_mail(store)?;
+            self.read_mail(journal)?;
         }
-        self.load_claimed(store)?;
+        self.load_claimed(journal)?;
         // In one transaction, all the reads share one lock on the file.
-        let snapshot = store.transaction()?;
+        let snapshot = journal.begin_read()?;
         let watch_requests = self.with_state(|shared| std::mem::take(&mut shared.watch_requests));
         watch_requests.into_iter().for_each(|request| self.watchers.add(&snapshot, request));
         self.watchers.catch_up(&snapshot)?;
@@ -230,78 +224,58 @@ impl CommitState {
     }
 
     /// The longest-waiting due runs, up to the free capacity. If more are due, idle runs are unloaded.
-    fn due_runs(&mut self, store: &Connection, max: usize) -> Result<Vec<(i64, Name, WorkerLoss)>, Error> {
-        let (now, free_capacity, mut due) = (self.now(), self.free_capacity(), Vec::new());
-        let mut select = store.prepare_cached(
-            "SELECT wake, number, id, loss FROM runs INDEXED BY runs_by_wake WHERE task = ?1 AND wake <= ?2
-             AND NOT EXISTS (SELECT 1 FROM declined WHERE run = number AND worker = ?3) ORDER BY wake",
-        )?;
-        for task in &self.settings.tasks {
-            let read = |row: &rusqlite::Row| {
-                Ok((Time(row.get(0)?), (row.get(1)?, row.get(2)?, WorkerLoss::from_code(row.get(3)?))))
-            };
-            for run in
-                select.query_map(params![task, now.0, self.membership.id], read)?.take(max.min(free_capacity) + 1)
-            {
-                due.push(run?);
-            }
-        }
+    fn due_runs(&mut self, journal: &Journal, max: usize) -> Result<Vec<DueRun>, Error> {
+        let (now, free_capacity) = (self.now(), self.free_capacity());
+        let limit = max.min(free_capacity);
+        let mut due = journal.due_runs(self.membership.id, &self.settings.tasks, limit + 1, now)?;
         self.over_capacity = due.len() > free_capacity;
         if self.over_capacity {
             self.with_state(|shared| shared.runs.make_room(now));
         }
-        due.sort_by_key(|(wake, _)| *wake);
-        Ok(due.into_iter().take(max.min(free_capacity)).map(|(_, run)| run).collect())
+        due.truncate(limit);
+        Ok(due)
     }
 
-    fn commit(
-        &mut self,
-        store: &mut Connection,
-        lost: &[(i64, i64, WorkerLoss)],
-        should_claim: bool,
-    ) -> Result<(), Error> {
-        let (tx, now) = (store.transaction_with_behavior(TransactionBehavior::Immediate)?, self.now());
-        // Put back only on success, since a failure rolls the journals back.
+    fn commit(&mut self, journal: &Journal, lost: &[LostWorker], should_claim: bool) -> Result<(), Error> {
+        let (tx, now) = (journal.begin_write()?, self.now());
+        // The heads are put back only if the commit succeeds, since a failure rolls the journals back.
         let mut heads = std::mem::take(&mut self.heads);
-        if !self.membership.is_member(&tx)? {
+        if !tx.has_worker(self.membership.id)? {
             drop(tx);
-            return self.rejoin(store);
+            return self.rejoin(journal);
         }
         if self.membership.is_heartbeat_due() {
             self.membership.beat(&tx)?;
             self.watchers.sweep();
         }
-        lost.iter().try_for_each(|(id, beat, loss)| membership::remove_worker(&tx, *id, Some(*beat), *loss))?;
+        lost.iter().try_for_each(|(id, beat, loss)| tx.remove_worker(*id, Some(*beat), *loss))?;
         for change in &self.changes {
-            let mut head = heads.remove(&change.number).map_or_else(|| journal::head(&tx, change.number), Ok)?;
-            journal::write_at(&tx, change, &mut head, now)?;
+            let mut head = heads.remove(&change.number).map_or_else(|| tx.head(change.number), Ok)?;
+            tx.write(change, &mut head, now)?;
             heads.extend(change.release.is_none().then_some((change.number, head)));
             match change.release {
-                Some(_) if change.has_mismatch => routing::decline(&tx, change.number, self.membership.id)?,
-                Some(_) if change.has_ended => routing::clear_declines(&tx, change.number)?,
+                Some(_) if change.has_mismatch => tx.decline(change.number, self.membership.id)?,
+                Some(_) if change.has_ended => tx.clear_declines(change.number)?,
                 _ => {}
             }
         }
         let claimed = if should_claim { self.due_runs(&tx, MAX_CLAIM_BATCH)? } else { Vec::new() };
-        for (number, ..) in &claimed {
-            let claim = "UPDATE runs SET owner = ?2, wake = NULL WHERE number = ?1";
-            tx.prepare_cached(claim)?.execute([*number, self.membership.id])?;
-        }
+        claimed.iter().try_for_each(|run| tx.claim(run.number, self.membership.id))?;
         // Do not claim new runs while older ones are waiting for capacity.
         let free_capacity = if self.over_capacity || self.starts.is_empty() {
             0
         } else {
             self.free_capacity().saturating_sub(claimed.len())
         };
-        let (mut answers, mut created) = (Vec::new(), Vec::new());
+        let (mut replies, mut created) = (Vec::new(), Vec::new());
         for (start, _) in &self.starts {
             let is_mine = created.len() < free_capacity && self.settings.tasks.contains(&start.run_options.task);
-            answers.push(match journal::find(&tx, &start.id)? {
+            replies.push(match tx.find(&start.id)? {
                 Some(row) => row.check_matches(start).map(|()| false),
                 None => {
-                    let (number, run) = journal::create(&tx, start, is_mine.then_some(self.membership.id), now)?;
+                    let (number, run) = tx.create(start, is_mine.then_some(self.membership.id), now)?;
                     if is_mine {
-                        created.push((number, self.with_other_workers(&tx, number, run)?));
+                        created.push((number, self.note_other_workers(&tx, number, run)?));
                     }
                     Ok(true)
                 }
@@ -309,23 +283,23 @@ impl CommitState {
         }
         tx.commit()?;
         self.heads = heads;
-        lost.iter()
-            .filter(|(.., loss)| *loss == WorkerLoss::Died)
-            .for_each(|(id, ..)| self.membership.remove_file(*id));
+        for (id, ..) in lost.iter().filter(|(.., loss)| *loss == WorkerLoss::Died) {
+            self.membership.remove_lock_file(*id);
+        }
         self.claimed.extend(claimed);
         self.with_state(|shared| {
-            created
-                .into_iter()
-                .for_each(|(number, run)| shared.runs.admit(number, run, WorkerLoss::None, Vec::new(), now))
+            for (number, run) in created {
+                shared.runs.admit(number, run, WorkerLoss::None, Vec::new(), now);
+            }
         });
-        self.starts.drain(..).zip(answers).for_each(|((_, reply), answer)| drop(reply.send(answer)));
+        self.starts.drain(..).zip(replies).for_each(|((_, sender), reply)| drop(sender.send(reply)));
         let changes = std::mem::take(&mut self.changes);
-        changes.iter().flat_map(Change::opened_items).for_each(|item| self.warn_about(item));
+        changes.iter().flat_map(|change| change.commit.opened_items()).for_each(|item| self.warn_about(item));
         Ok(())
     }
 
-    fn with_other_workers(&self, store: &Connection, number: i64, mut run: Run) -> Result<Run, Error> {
-        run.set_other_workers(routing::has_untried_worker(store, number, self.membership.id)?);
+    fn note_other_workers(&self, journal: &Journal, number: i64, mut run: Run) -> Result<Run, Error> {
+        run.set_other_workers(journal.has_untried_worker(number, self.membership.id)?);
         Ok(run)
     }
 
@@ -335,50 +309,42 @@ impl CommitState {
     }
 
     /// Joins again after another worker has declared this one lost. Everything uncommitted is discarded.
-    fn rejoin(&mut self, store: &mut Connection) -> Result<(), Error> {
+    fn rejoin(&mut self, journal: &Journal) -> Result<(), Error> {
         (self.changes, self.after_commit, self.claimed) = (Vec::new(), Vec::new(), Vec::new());
         self.with_state(|shared| {
             shared.runs.clear();
-            shared
-                .runs
-                .ready
-                .push(HostCommand::Warn("this worker stood still for so long that another has taken its runs".into()));
+            shared.runs.warn("this worker stood still for so long that another has taken its runs".into());
             shared.wake_requested = true;
         });
-        self.membership.remove_file(self.membership.id);
-        self.membership = Membership::join(store, &self.settings)?;
+        self.membership.remove_lock_file(self.membership.id);
+        self.membership = Membership::join(journal, &self.settings)?;
         Ok(())
     }
 
-    fn read_mail(&self, store: &Connection) -> Result<(), Error> {
-        let mut select = store.prepare_cached(
-            "SELECT number FROM runs WHERE owner = ?1 AND EXISTS (SELECT 1 FROM mail) AND EXISTS (SELECT 1 FROM mail WHERE run = number)",
-        )?;
-        for number in select.query_map([self.membership.id], |row| row.get(0))? {
-            let (number, now) = (number?, self.now());
-            let mail = journal::mail(store, number)?;
+    fn read_mail(&self, journal: &Journal) -> Result<(), Error> {
+        journal.read_mail(self.membership.id, |number, mail| {
+            let now = self.now();
             self.with_state(|shared| {
                 mail.into_iter().for_each(|(position, command)| shared.runs.deliver(number, position, command, now))
             });
-        }
-        Ok(())
+        })
     }
 
-    fn load_claimed(&mut self, store: &mut Connection) -> Result<(), Error> {
+    fn load_claimed(&mut self, journal: &Journal) -> Result<(), Error> {
         self.claimed.reverse();
-        while let Some((number, id, loss)) = self.claimed.last().cloned() {
-            match journal::load(store, number, &id).and_then(|run| Ok((run, journal::mail(store, number)?))) {
+        while let Some(DueRun { number, id, loss, .. }) = self.claimed.last().cloned() {
+            match journal.load(number, &id).and_then(|run| Ok((run, journal.mail(number)?))) {
                 Ok((run, mail)) => {
-                    let (row, run) = (journal::get(store, &id)?, self.with_other_workers(store, number, run)?);
+                    let (row, run) = (journal.get(&id)?, self.note_other_workers(journal, number, run)?);
                     if row.is_marked_damaged() {
-                        damaged::restore(store, &row, &run)?;
+                        journal.clear_damaged_mark(&row, &run)?;
                     }
                     self.with_state(|shared| shared.runs.admit(number, run, loss, mail, self.now()));
                 }
                 // One damaged run must not stop the others.
                 Err(Error::Damaged(cause)) => {
-                    let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-                    let item = damaged::mark_damaged(&tx, &journal::get(&tx, &id)?, &cause, self.now())?;
+                    let tx = journal.begin_write()?;
+                    let item = tx.mark_damaged(&tx.get(&id)?, &cause, self.now())?;
                     tx.commit()?;
                     if let Some(item) = item {
                         self.warn_about(&item);
@@ -392,11 +358,11 @@ impl CommitState {
         Ok(())
     }
 
-    fn leave(&self, store: &mut Connection) -> Result<(), Error> {
-        let tx = store.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        membership::remove_worker(&tx, self.membership.id, None, WorkerLoss::Died)?;
+    fn leave(&self, journal: &Journal) -> Result<(), Error> {
+        let tx = journal.begin_write()?;
+        tx.remove_worker(self.membership.id, None, WorkerLoss::Died)?;
         tx.commit()?;
-        self.membership.remove_file(self.membership.id);
+        self.membership.remove_lock_file(self.membership.id);
         Ok(())
     }
 }

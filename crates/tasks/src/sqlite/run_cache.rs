@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use tidegate_policy::Time;
 
-use super::journal::Change;
+use super::journal::{Change, deliver_mail};
 use crate::{Action, AttemptOutcome, Command, HostCommand, Run, Slot, WorkerLoss};
 
 /// How long an idle run stays in memory. A run with more entries stays longer, since replaying it costs more.
@@ -44,6 +44,7 @@ pub(super) struct RunCache {
     /// How many commits have been taken, and how many of them are stored.
     commits_taken: u64,
     commits_stored: u64,
+    /// Commands that the host can execute at once.
     pub ready: Vec<HostCommand>,
     /// The next commit must not be delayed. A step's result alone is not urgent: it can share a commit with the start
     /// of the next step.
@@ -63,12 +64,12 @@ impl RunCache {
         self.timers.first().map(|(due, _)| *due)
     }
 
+    pub fn warn(&mut self, text: String) {
+        self.ready.push(HostCommand::Warn(text));
+    }
+
     pub fn admit(&mut self, number: i64, mut run: Run, loss: WorkerLoss, mail: Vec<(i64, Command)>, now: Time) {
-        let mut mail_position = 0;
-        for (position, command) in mail {
-            run.deliver(command, now);
-            mail_position = position;
-        }
+        let mail_position = deliver_mail(&mut run, mail, now);
         run.resume(loss, now);
         self.last_slot += 1;
         let cached = CachedRun {
@@ -113,13 +114,13 @@ impl RunCache {
         let Some(cached) = self.cached_runs.get_mut(&slot) else { return };
         let run = &mut cached.run;
         let mut commands = Vec::new();
-        for action in run.actions() {
+        for action in run.take_actions() {
             if matches!(action, Action::Sync) {
                 cached.held_until_commit = self.commits_taken + 1;
             }
             commands.extend(HostCommand::from_action(action, slot, run));
         }
-        if let Some(probe) = run.probe().filter(|_| !cached.probing) {
+        if let Some(probe) = run.needed_probe_token().filter(|_| !cached.probing) {
             cached.probing = true;
             commands.push(HostCommand::Probe { slot, probe });
         }
@@ -138,8 +139,8 @@ impl RunCache {
         }
         cached.idle_since = run.is_idle().then(|| cached.idle_since.unwrap_or(now));
         let unload_at =
-            cached.idle_since.map(|since| since + (LINGER_SECS + LINGER_SECS_PER_ENTRY * run.length() as f64));
-        if !cached.unloading && run.is_idle() && (!run.has_code() || unload_at <= Some(now)) {
+            cached.idle_since.map(|since| since + (LINGER_SECS + LINGER_SECS_PER_ENTRY * run.entry_count() as f64));
+        if !cached.unloading && run.is_idle() && (!run.is_executing() || unload_at <= Some(now)) {
             return self.unload(slot, now);
         }
         let timer = run.next_timer().into_iter().chain(unload_at.filter(|_| !cached.unloading)).min();
@@ -171,7 +172,7 @@ impl RunCache {
     pub fn make_room(&mut self, now: Time) {
         let idle = self.slots_where(|run| {
             run.is_idle()
-                && run.length() <= MAX_ENTRIES_TO_UNLOAD
+                && run.entry_count() <= MAX_ENTRIES_TO_UNLOAD
                 && run.next_timer().is_none_or(|due| due > now + MIN_WAIT_TO_UNLOAD_SECS)
         });
         idle.into_iter().for_each(|slot| self.unload(slot, now));
@@ -181,24 +182,21 @@ impl RunCache {
         self.slots_where(|_| true).into_iter().for_each(|slot| self.unload(slot, now));
     }
 
-    pub fn jobs(&self) -> Vec<(Slot, u64)> {
-        self.cached_runs
-            .iter()
-            .flat_map(|(slot, cached)| cached.run.jobs().into_iter().map(|entry| (*slot, entry)))
-            .collect()
+    pub fn running_attempts(&self) -> Vec<(Slot, u64)> {
+        let runs = self.cached_runs.iter();
+        runs.flat_map(|(slot, cached)| cached.run.running_attempts().into_iter().map(|entry| (*slot, entry))).collect()
     }
 
     pub fn interrupt_all(&mut self) {
-        let jobs = self.jobs();
-        self.after_commit.extend(jobs.into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
+        let attempts = self.running_attempts();
+        self.after_commit.extend(attempts.into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
     }
 
     /// Reports as lost the attempts that did not stop when interrupted.
-    pub fn abandon_jobs(&mut self, now: Time) {
-        for (slot, entry) in self.jobs() {
-            self.with_run(slot, now, |run| {
-                run.report_attempt(entry, AttemptOutcome::Interrupted { lingering: true }.into(), now)
-            });
+    pub fn abandon_attempts(&mut self, now: Time) {
+        for (slot, entry) in self.running_attempts() {
+            let report = AttemptOutcome::Interrupted { lingering: true }.into();
+            self.with_run(slot, now, |run| run.report_attempt(entry, report, now));
         }
     }
 
@@ -206,7 +204,7 @@ impl RunCache {
     pub fn clear(&mut self) {
         let mut ready = std::mem::take(&mut self.ready);
         ready.retain(|command| !matches!(command, HostCommand::Execute { .. }));
-        ready.extend(self.jobs().into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
+        ready.extend(self.running_attempts().into_iter().map(|(slot, entry)| HostCommand::Interrupt { slot, entry }));
         ready.extend(self.cached_runs.keys().map(|slot| HostCommand::Drop { slot: *slot }));
         *self = RunCache { ready, last_slot: self.last_slot, ..RunCache::default() };
     }
@@ -220,7 +218,7 @@ impl RunCache {
     }
 
     /// Takes the changes to store, and the host commands that wait for them.
-    pub fn take(&mut self) -> (Vec<Change>, Vec<HostCommand>) {
+    pub fn take_changes(&mut self) -> (Vec<Change>, Vec<HostCommand>) {
         (self.urgent, self.commits_taken) = (false, self.commits_taken + 1);
         let mut changes = Vec::with_capacity(self.dirty.len());
         for slot in std::mem::take(&mut self.dirty) {
@@ -240,9 +238,9 @@ impl RunCache {
     }
 
     /// Hands the host the commands whose commit has been stored.
-    pub fn release(&mut self, mut commands: Vec<HostCommand>) {
-        let has_code = |slot: &Slot| self.cached_runs.get(slot).is_some_and(|cached| cached.run.has_code());
-        commands.retain(|command| if let HostCommand::Start { slot, .. } = command { has_code(slot) } else { true });
+    pub fn release_commands(&mut self, mut commands: Vec<HostCommand>) {
+        let is_executing = |slot: &Slot| self.cached_runs.get(slot).is_some_and(|cached| cached.run.is_executing());
+        commands.retain(|command| !matches!(command, HostCommand::Start { slot, .. } if !is_executing(slot)));
         self.commits_stored = self.commits_taken;
         self.ready.append(&mut commands);
     }

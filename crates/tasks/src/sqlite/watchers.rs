@@ -3,15 +3,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rusqlite::Connection;
-use tidegate_policy::Time;
 use tokio::sync::oneshot;
 
-use super::journal;
-use crate::chain::Line;
+use super::journal::Journal;
 use crate::{Error, Name, RunWithResult, State, Transition, Until};
-
-const PAGE_SIZE: usize = 1000;
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T, Error>>;
 /// Transitions, and the position after them.
@@ -35,51 +30,29 @@ impl WatchRequest {
 pub(super) struct Watchers {
     pub position: i64,
     runs: HashMap<Name, Vec<(Until, Reply<RunWithResult>)>>,
-    /// Runs in `NeedsPerson` that have queued commands. They are polled, since applying a command may cause no
-    /// transition.
+    /// Runs in `NeedsPerson` that have mail. They are polled, since applying a command may cause no transition.
     with_mail: HashSet<Name>,
     subscribers: Vec<(i64, Reply<TransitionPage>)>,
 }
 
-pub(super) fn last_position(store: &Connection) -> Result<i64, Error> {
-    Ok(store.prepare_cached("SELECT coalesce(max(position), 0) FROM entries")?.query_row([], |row| row.get(0))?)
-}
-
-fn transitions(store: &Connection, after: i64, last: i64) -> Result<TransitionPage, Error> {
-    let mut select = store.prepare_cached(
-        "SELECT position, id, task, entries.state, line FROM entries CROSS JOIN runs ON number = run
-         WHERE position > ?1 AND position <= ?2 AND entries.state IS NOT NULL ORDER BY position",
-    )?;
-    let (mut rows, mut page) = (select.query([after, last])?, Vec::new());
-    while let Some(row) = rows.next()? {
-        let line = serde_json::from_str::<Line>(row.get::<_, String>(4)?.lines().next_back().unwrap_or_default());
-        let at = line.map_or(Time::default(), |line| line.at);
-        page.push(Transition { run: row.get(1)?, task: row.get(2)?, state: row.get(3)?, at });
-        if page.len() == PAGE_SIZE {
-            return Ok((page, row.get(0)?));
-        }
-    }
-    Ok((page, last))
-}
-
 impl Watchers {
-    pub fn add(&mut self, store: &Connection, request: WatchRequest) {
+    pub fn add(&mut self, journal: &Journal, request: WatchRequest) {
         match request {
             WatchRequest::Run(id, until, reply) => {
                 self.runs.entry(id.clone()).or_default().push((until, reply));
-                self.reply_if_ready(store, &id);
+                self.reply_if_ready(journal, &id);
             }
             WatchRequest::Transitions(after, reply) => self.subscribers.push((after, reply)),
         }
     }
 
-    fn reply_if_ready(&mut self, store: &Connection, id: &Name) {
+    fn reply_if_ready(&mut self, journal: &Journal, id: &Name) {
         let Some(mut waiting) = self.runs.remove(id) else { return };
         // Check the mail before the state, since another process may apply the mail between the two reads.
-        let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal::has_mail(store, id);
-        let found = journal::get(store, id).and_then(|row| match &row.view.error {
+        let has_mail = waiting.iter().any(|(until, _)| *until == Until::Halted) && journal.has_mail(id);
+        let found = journal.get(id).and_then(|row| match &row.view.error {
             Some(error) if row.is_marked_damaged() => Err(Error::Damaged(error.clone())),
-            _ => journal::with_result(store, row),
+            _ => journal.with_result(row),
         });
         let may_be_answered = has_mail && found.as_ref().is_ok_and(|(view, _)| view.state == State::NeedsPerson);
         self.with_mail.extend(may_be_answered.then(|| id.clone()));
@@ -96,19 +69,19 @@ impl Watchers {
     }
 
     /// Replies to the watchers that are affected by the entries stored since the last call.
-    pub fn catch_up(&mut self, store: &Connection) -> Result<(), Error> {
-        let last = last_position(store)?;
+    pub fn catch_up(&mut self, journal: &Journal) -> Result<(), Error> {
+        let last = journal.last_position()?;
         while self.position < last && !self.runs.is_empty() {
-            let (page, position) = transitions(store, self.position, last)?;
-            page.iter()
-                .filter(|entered| Until::Halted.is_met_by(entered.state))
-                .for_each(|entered| self.reply_if_ready(store, &entered.run));
+            let (page, position) = journal.transitions(self.position, last)?;
+            for transition in page.iter().filter(|transition| Until::Halted.is_met_by(transition.state)) {
+                self.reply_if_ready(journal, &transition.run);
+            }
             self.position = position;
         }
         self.position = last;
-        std::mem::take(&mut self.with_mail).iter().for_each(|id| self.reply_if_ready(store, id));
+        std::mem::take(&mut self.with_mail).iter().for_each(|id| self.reply_if_ready(journal, id));
         for (after, reply) in std::mem::take(&mut self.subscribers) {
-            match transitions(store, after, last) {
+            match journal.transitions(after, last) {
                 Ok((page, position)) if page.is_empty() => self.subscribers.push((position, reply)),
                 found => drop(reply.send(found)),
             }

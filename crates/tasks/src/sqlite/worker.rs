@@ -46,6 +46,7 @@ pub(super) struct WorkerState {
     pub position: i64,
 }
 
+#[derive(Default)]
 pub(super) struct WorkerInner {
     pub state: Mutex<WorkerState>,
     pub wakeup: Condvar,
@@ -64,11 +65,7 @@ pub struct Worker {
 impl Worker {
     /// Opens the store, blocking meanwhile, and starts to claim runs.
     pub fn open(settings: Settings) -> Result<Worker, Error> {
-        let inner = Arc::new(WorkerInner {
-            state: Mutex::default(),
-            wakeup: Condvar::new(),
-            exit_result: watch::Sender::new(None),
-        });
+        let inner = Arc::<WorkerInner>::default();
         let (clock, committer) = (settings.clock, Committer::open(settings, inner.clone())?);
         let thread = std::thread::Builder::new().name("tidegate-store".into()).spawn(|| committer.run());
         thread.map_err(|error| Error::Store(format!("cannot start the store's thread: {error}")))?;
@@ -91,46 +88,40 @@ impl Worker {
         value
     }
 
-    fn submit<T: Send + 'static>(
-        &self,
-        enqueue: impl FnOnce(&mut WorkerState, Reply<T>),
-    ) -> oneshot::Receiver<Result<T, Error>> {
-        let (reply, receiver) = oneshot::channel();
+    /// Queues a request for the committer, and waits for its reply.
+    async fn submit<T>(&self, enqueue: impl FnOnce(&mut WorkerState, Reply<T>)) -> Result<T, Error> {
         if self.is_inherited() {
-            let _ = reply.send(Err(Error::Closed("these tasks belong to the process that this one was forked from")));
-            return receiver;
+            return Err(Error::Closed("these tasks belong to the process that this one was forked from"));
         }
-        let mut shared = self.inner.state.lock();
-        match shared.stopped.clone() {
-            Some(error) => drop(reply.send(Err(error))),
-            None => enqueue(&mut shared, reply),
+        let (reply, receiver) = oneshot::channel();
+        {
+            let mut shared = self.inner.state.lock();
+            if let Some(error) = &shared.stopped {
+                return Err(error.clone());
+            }
+            enqueue(&mut shared, reply);
+            self.inner.wakeup.notify_one();
         }
-        self.inner.wakeup.notify_one();
-        receiver
+        receiver.await.unwrap_or(Err(CLOSED))
     }
 
     /// Creates a run, and returns once it is stored. Returns whether it is new.
     pub async fn start(&self, start: Start) -> Result<bool, Error> {
-        self.submit(|shared, reply| shared.starts.push((start, reply))).await.unwrap_or(Err(CLOSED))
+        self.submit(|shared, reply| shared.starts.push((start, reply))).await
     }
 
     pub async fn watch(&self, id: Name, until: Until) -> Result<RunWithResult, Error> {
-        self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Run(id, until, reply)))
-            .await
-            .unwrap_or(Err(CLOSED))
+        self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Run(id, until, reply))).await
     }
 
-    /// The current end of the store's log. Pass it to [`transitions`](Worker::transitions) to receive only later
-    /// transitions.
+    /// The current end of the store's log. Pass it to `transitions` to get only later ones.
     pub fn position(&self) -> i64 {
         self.inner.state.lock().position
     }
 
     /// The next transitions, and the position after them.
     pub async fn transitions(&self, after: i64) -> Result<TransitionPage, Error> {
-        self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Transitions(after, reply)))
-            .await
-            .unwrap_or(Err(CLOSED))
+        self.submit(|shared, reply| shared.watch_requests.push(WatchRequest::Transitions(after, reply))).await
     }
 
     /// Waits until the worker has closed, or has given up on its store.

@@ -31,7 +31,7 @@ pub struct Failure {
 /// Temporal's metadata for an activity that it delivers to this worker.
 pub struct Delivery {
     pub task_token: Vec<u8>,
-    /// It has heartbeat details, so an earlier worker may have begun it.
+    /// The activity has heartbeat details, so an earlier worker may have begun it.
     pub was_claimed: bool,
 }
 
@@ -63,7 +63,10 @@ impl TemporalWorker {
         });
         let needs_claim = matches!(work, ActivityWork::ClaimedStep { .. });
         let (ActivityWork::Step { job, input } | ActivityWork::ClaimedStep { job, input }) = work else {
-            let done = tokio::select! { done = self.run_follow_up(&run, work, &mut blobs) => done, () = stop => Err(Error::Closed("it was stopped")) };
+            let done = tokio::select! {
+                done = self.run_follow_up(&run, work, &mut blobs) => done,
+                () = stop => Err(Error::Closed("it was stopped")),
+            };
             return Ok(done.map(|()| "null".into())?);
         };
         let report = if delivery.was_claimed {
@@ -94,12 +97,8 @@ impl TemporalWorker {
             AttemptOutcome::Postponed { error, .. } => ("Postponed", error, false),
             AttemptOutcome::Interrupted { .. } => ("Interrupted", "it was interrupted".into(), false),
         };
-        Err(Failure {
-            kind,
-            message: crate::run::truncate_error(message),
-            is_final: is_final || needs_claim,
-            details: Some(packed),
-        })
+        let message = crate::run::truncate_error(message);
+        Err(Failure { kind, message, is_final: is_final || needs_claim, details: Some(packed) })
     }
 
     /// Claims the activity with a heartbeat. Returns whether it still belongs to this worker.
@@ -122,10 +121,9 @@ impl TemporalWorker {
         });
         // Enforce the timeout here, since the run's cancellation would arrive only with the next heartbeat.
         let time_up = async {
-            if let Some(timeout_secs) = timeout_secs {
-                sleep(Duration::from_secs_f64(timeout_secs)).await
-            } else {
-                pending().await
+            match timeout_secs {
+                Some(seconds) => sleep(Duration::from_secs_f64(seconds)).await,
+                None => pending().await,
             }
         };
         let interrupt = Interrupt { worker: self, slot, entry };
@@ -135,29 +133,26 @@ impl TemporalWorker {
             () = time_up => {}
         }
         drop(interrupt);
-        timeout(INTERRUPT_TIMEOUT, report)
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .unwrap_or(AttemptOutcome::Interrupted { lingering: true }.into())
+        match timeout(INTERRUPT_TIMEOUT, report).await {
+            Ok(Ok(report)) => report,
+            _ => AttemptOutcome::Interrupted { lingering: true }.into(),
+        }
     }
 
     async fn run_follow_up(&self, run: &Name, work: ActivityWork, blobs: &mut BlobStore) -> Result<(), Error> {
-        match (work, &self.settings.announce) {
+        match (work, &self.settings.notify) {
             (ActivityWork::SendMessages(messages), _) => {
-                let (starts, rest): (Vec<_>, Vec<_>) = blobs
-                    .unpack::<Vec<RunMessage>>(&messages)
-                    .await?
-                    .into_iter()
-                    .partition(|message| matches!(message, RunMessage::Start { .. }));
+                let messages: Vec<RunMessage> = blobs.unpack(&messages).await?;
+                let (starts, rest): (Vec<_>, Vec<_>) =
+                    messages.into_iter().partition(|message| matches!(message, RunMessage::Start { .. }));
                 for messages in [starts, rest] {
                     let sends: Vec<_> = messages.into_iter().map(|message| self.client.send(message)).collect();
                     stream::iter(sends).buffered(MAX_CONCURRENT_REQUESTS).try_collect::<()>().await?;
                 }
             }
-            (ActivityWork::CallWebhook(items), Some(announce)) => {
+            (ActivityWork::CallWebhook(items), Some(notify)) => {
                 for item in blobs.unpack::<Vec<Item>>(&items).await? {
-                    announce(item).await.map_err(|cause| Error::Store(format!("the webhook failed: {cause}")))?;
+                    notify(item).await.map_err(|cause| Error::Store(format!("the webhook failed: {cause}")))?;
                 }
             }
             (ActivityWork::CallWebhook(_), None) => return Err(Error::Closed("this worker has no webhook")),

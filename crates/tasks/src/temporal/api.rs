@@ -59,8 +59,8 @@ pub trait TemporalApi: Send + Sync {
 
     async fn describe(&self, id: &str) -> Result<Option<Execution>, String>;
 
-    /// The workflow's history. Unless `whole` is set, only its input is needed.
-    async fn history(&self, id: &str, whole: bool) -> Result<Option<Vec<Record>>, String>;
+    /// The workflow's history. Unless `all_events` is set, only its input is needed.
+    async fn history(&self, id: &str, all_events: bool) -> Result<Option<Vec<Record>>, String>;
 
     /// Waits up to `seconds` for the workflow to close, and returns its result if it has completed.
     async fn result(&self, id: &str, seconds: f64) -> Result<Option<String>, String>;

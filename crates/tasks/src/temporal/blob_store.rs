@@ -37,9 +37,8 @@ impl Server {
         call: impl Future<Output = Result<T, String>>,
     ) -> Result<T, Error> {
         let answer = tokio::time::timeout(REQUEST_TIMEOUT + Duration::from_secs_f64(extra_secs), call).await;
-        answer
-            .unwrap_or(Err("no answer in time".into()))
-            .map_err(|cause| Error::Store(format!("Temporal at {}: {cause}", self.address)))
+        let answer = answer.unwrap_or(Err("no answer in time".into()));
+        answer.map_err(|cause| Error::Store(format!("Temporal at {}: {cause}", self.address)))
     }
 
     pub async fn request<T>(&self, call: impl Future<Output = Result<T, String>>) -> Result<T, Error> {

@@ -16,7 +16,6 @@ pub struct TemporalClient {
     pub(super) clock: fn() -> Time,
 }
 
-/// A run's history.
 pub(super) struct RunHistory {
     pub workflow_input: WorkflowInput,
     pub journal: JournalSegment,
@@ -28,8 +27,8 @@ impl Execution {
     pub(super) fn memo(&self) -> Option<Memo> {
         let mut memo: Memo = serde_json::from_str(self.memo.as_ref()?).ok()?;
         if self.status != Status::Running && !memo.run.state.is_final() {
-            (memo.run.state, memo.run.error) =
-                (State::Cancelled, Some("it was terminated in Temporal, and nothing was undone".into()));
+            memo.run.state = State::Cancelled;
+            memo.run.error = Some("it was terminated in Temporal, and nothing was undone".into());
         }
         memo.run.waiting_for_worker = self.waiting_for_worker;
         Some(memo)
@@ -74,9 +73,9 @@ impl TemporalClient {
         self.server.request(self.api().launch(launch)).await
     }
 
-    async fn records(&self, id: &Name, whole: bool) -> Result<(WorkflowInput, Vec<Record>), Error> {
-        let records =
-            self.server.request(self.api().history(id, whole)).await?.ok_or_else(|| Error::NoSuchRun(id.clone()))?;
+    async fn records(&self, id: &Name, all_events: bool) -> Result<(WorkflowInput, Vec<Record>), Error> {
+        let records = self.server.request(self.api().history(id, all_events)).await?;
+        let records = records.ok_or_else(|| Error::NoSuchRun(id.clone()))?;
         let input = if let Some(Record::Input(input)) = records.first() { input } else { "" };
         Ok((WorkflowInput::read(input)?, records))
     }
@@ -104,16 +103,14 @@ impl TemporalClient {
             }
         }
         let (found, _) = self.records(&start.id, false).await?;
-        start
-            .check_matches(&RunView::new(&start.id, &found.run_options, found.created_at), &found.digest)
-            .map(|()| false)
+        let view = RunView::new(&start.id, &found.run_options, found.created_at);
+        start.check_matches(&view, &found.digest).map(|()| false)
     }
 
     pub(super) async fn describe(&self, id: &Name) -> Result<(Status, RunView), Error> {
         let execution = self.server.request(self.api().describe(id)).await?;
-        execution
-            .and_then(|execution| Some((execution.status, execution.memo()?.run)))
-            .ok_or_else(|| Error::NoSuchRun(id.clone()))
+        let described = execution.and_then(|execution| Some((execution.status, execution.memo()?.run)));
+        described.ok_or_else(|| Error::NoSuchRun(id.clone()))
     }
 
     pub async fn watch(&self, id: &Name, until: Until) -> Result<RunWithResult, Error> {
@@ -122,7 +119,7 @@ impl TemporalClient {
             let (status, view) = self.describe(id).await?;
             let has_result = view.state == State::Completed;
             let is_answered = (until, view.state) == (Until::Halted, State::NeedsPerson)
-                && self.project(id, &self.read(id).await?).await?.0.state() != State::NeedsPerson;
+                && self.read_projected(id).await?.0.state() != State::NeedsPerson;
             let must_fetch_result = has_result && matches!(status, Status::Running | Status::Completed);
             if until.is_met_by(view.state) && !is_answered && !must_fetch_result {
                 return Ok((view, None));
@@ -155,19 +152,23 @@ impl TemporalClient {
     /// The run and its items as they will be once a worker has applied the pending commands.
     pub(super) async fn project(&self, id: &Name, history: &RunHistory) -> Result<(Run, Vec<Item>), Error> {
         let mut blobs = self.server.blobs(id);
-        let (mut run, _) = history.journal.run(id, &history.workflow_input, &mut blobs).await?;
+        let (mut run, _) = history.journal.load_run(id, &history.workflow_input, &mut blobs).await?;
         for mail in &history.pending_mail {
             blobs.command(mail).await?.and_then(|command| run.deliver(command, (self.clock)()));
         }
-        let items: BTreeMap<_, _> = history.journal.items.iter().cloned().chain(run.commit().items).collect();
+        let items: BTreeMap<_, _> = history.journal.items.iter().cloned().chain(run.take_commit().items).collect();
         let mut items: Vec<Item> = items.into_values().flatten().collect();
         items.sort_by_key(|item| item.entry);
         Ok((run, items))
     }
 
+    pub(super) async fn read_projected(&self, id: &Name) -> Result<(Run, Vec<Item>), Error> {
+        self.project(id, &self.read(id).await?).await
+    }
+
     pub async fn show(&self, id: &Name) -> Result<RunDetail, Error> {
         let (status, listed) = self.describe(id).await?;
-        let (run, items) = self.project(id, &self.read(id).await?).await?;
+        let (run, items) = self.read_projected(id).await?;
         Ok(match status {
             Status::Other => RunDetail::new(listed, Some(&run), Vec::new()),
             _ => RunDetail::new(listed.updated_by(&run), Some(&run), items),

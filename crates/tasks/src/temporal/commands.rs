@@ -33,9 +33,9 @@ impl TemporalClient {
         }
         let history = self.read(id).await?;
         let (mut run, items) = self.project(id, &history).await?;
-        let (had_ended, early_before) = (run.state().is_final(), run.early_answers());
+        let (had_ended, early_before) = (run.state().is_final(), run.early_answer_count());
         run.command(command.clone(), (self.clock)())?;
-        let early = run.early_answers() > early_before;
+        let early = run.early_answer_count() > early_before;
         // Pin the answer to the current item. If another answer arrives first, this one must not apply to the step's
         // next item.
         if let (Command::Answer(answer), false) = (&mut command, early) {
@@ -48,15 +48,14 @@ impl TemporalClient {
         if !is_stored {
             return Err(Error::Conflict(format!("the run {id:?} has changed meanwhile")));
         }
-        let (deadline, mut pause, mut is_applied) =
-            (Instant::now() + DELIVERY_TIMEOUT, Duration::from_millis(25), false);
+        let deadline = Instant::now() + DELIVERY_TIMEOUT;
+        let (mut pause, mut is_applied) = (Duration::from_millis(25), false);
         while Instant::now() < deadline {
             sleep(pause).await;
             // The command is stored, so an error here must not look like a refusal.
             let Ok(history) = self.read(id).await else { break };
-            if let Some((_, Some(refusal))) =
-                history.journal.processed_mail.iter().find(|(mail_id, _)| *mail_id == mail.id)
-            {
+            let processed = history.journal.processed_mail.iter().find(|(mail_id, _)| *mail_id == mail.id);
+            if let Some((_, Some(refusal))) = processed {
                 return Err(Error::Conflict(refusal.clone()));
             }
             if history.pending_mail.iter().all(|pending| pending.id != mail.id) {
@@ -66,40 +65,29 @@ impl TemporalClient {
             }
             pause = (pause * 2).min(DELIVERY_TIMEOUT / 4);
         }
-        run.commit();
+        run.take_commit();
         Ok(Receipt { run: id.clone(), state: run.state(), early, waiting_for_worker: !is_applied })
     }
 
     /// Restarts an ended run in a new execution. Its blob pages have been freed, so the whole journal is stored again.
-    async fn reopen(
-        &self,
-        id: &Name,
-        RunHistory { workflow_input, journal, .. }: RunHistory,
-        mail: Mail,
-    ) -> Result<bool, Error> {
+    async fn reopen(&self, id: &Name, history: RunHistory, mail: Mail) -> Result<bool, Error> {
+        let RunHistory { workflow_input, journal, .. } = history;
+        let length = journal.lines.len();
         let deadline = Instant::now() + 5 * DELIVERY_TIMEOUT;
-        while self.describe(id).await?.0 == Status::Running
-            && self.read(id).await?.journal.lines.len() == journal.lines.len()
-        {
+        while self.describe(id).await?.0 == Status::Running && self.read(id).await?.journal.lines.len() == length {
             if Instant::now() > deadline {
                 return Err(Error::Store(format!("the run {id:?} is still ending, for which it needs a worker")));
             }
             self.server.with_timeout(1.0, self.api().result(id, 1.0)).await?;
         }
-        let length = journal.lines.len();
-        let initial_state = InitialState::Journal(
-            self.server.blobs(id).pack(&JournalSegment { processed_mail: vec![], pages: vec![], ..journal }, 0).await?,
-        );
+        let journal = JournalSegment { processed_mail: vec![], pages: vec![], ..journal };
+        let initial_state = InitialState::Journal(self.server.blobs(id).pack(&journal, 0).await?);
         // If another retry has run meanwhile, give up, or its entries would be lost.
         if self.read(id).await?.journal.lines.len() != length {
             return Ok(false);
         }
-        self.launch(
-            id,
-            &WorkflowInput { initial_state, mail: vec![mail], follow_ups: vec![], token: None, ..workflow_input },
-            true,
-        )
-        .await
+        let next = WorkflowInput { initial_state, mail: vec![mail], follow_ups: vec![], token: None, ..workflow_input };
+        self.launch(id, &next, true).await
     }
 
     async fn send_command(&self, id: &Name, command: &Command) -> Result<bool, Error> {
@@ -112,8 +100,8 @@ impl TemporalClient {
         if !self.send_command(id, command).await?
             && let (Status::Other, RunView { parent: Some(parent), error, .. }) = self.describe(id).await?
         {
-            let (step, outcome) =
-                (id.get(parent.len() + 1..).unwrap_or_default().into(), Outcome::Failed(error.unwrap_or_default()));
+            let step = id.get(parent.len() + 1..).unwrap_or_default().into();
+            let outcome = Outcome::Failed(error.unwrap_or_default());
             self.send_command(&parent, &Command::ChildEnded { step, outcome }).await?;
         }
         Ok(())

@@ -12,8 +12,7 @@ use super::messages::{Activity, ActivityKind, End, TurnInput, TurnOutput, text};
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Instruction {
-    /// Run the local activity with this input, and pass its result to
-    /// [`turn_completed`](WorkflowDriver::turn_completed) before any other call.
+    /// Run the local activity with this input, and pass its result to `turn_completed` before any other call.
     Turn(String),
     Start(Activity),
     Cancel(String),
@@ -28,6 +27,7 @@ pub enum Instruction {
     },
 }
 
+#[derive(Default)]
 pub struct WorkflowDriver {
     workflow_input: String,
     turns: Vec<String>,
@@ -46,19 +46,7 @@ pub struct WorkflowDriver {
 impl WorkflowDriver {
     pub fn new(run: &str, workflow_input: String) -> WorkflowDriver {
         let next_input = TurnInput { run: run.into(), ..TurnInput::default() };
-        let (turns, current_input, running, instructions) = Default::default();
-        WorkflowDriver {
-            workflow_input,
-            turns,
-            next_input,
-            is_turn_due: true,
-            current_input,
-            running,
-            timer: None,
-            instructions,
-            end: None,
-            release: None,
-        }
+        WorkflowDriver { workflow_input, next_input, is_turn_due: true, ..WorkflowDriver::default() }
     }
 
     /// Queues a signal's payload for the next turn.
@@ -100,8 +88,7 @@ impl WorkflowDriver {
         self.instructions.push_back(Instruction::Start(activity));
     }
 
-    /// The next instruction, or `None` to wait for an event. `history_is_long` is Temporal's suggestion to continue as
-    /// new.
+    /// The next instruction, or `None` to wait for an event. `history_is_long` is Temporal's hint to continue as new.
     pub fn next(&mut self, history_is_long: bool) -> Option<Instruction> {
         if let Some(instruction) = self.instructions.pop_front() {
             return Some(instruction);

@@ -53,7 +53,7 @@ impl JournalSegment {
     }
 
     /// Loads the run from this journal, or creates it if it has had no turn yet.
-    pub async fn run(
+    pub async fn load_run(
         &self,
         id: &Name,
         workflow_input: &WorkflowInput,
@@ -62,21 +62,11 @@ impl JournalSegment {
         let mut head = Head::default();
         if let (InitialState::Input(input), []) = (&workflow_input.initial_state, &self.lines[..]) {
             let input = blobs.unpack(input).await?;
-            return Ok((
-                Run::create(
-                    id.clone(),
-                    workflow_input.run_options.clone(),
-                    input,
-                    fastrand::u64(..),
-                    workflow_input.created_at,
-                ),
-                head,
-            ));
+            let (run_options, created_at) = (workflow_input.run_options.clone(), workflow_input.created_at);
+            return Ok((Run::create(id.clone(), run_options, input, fastrand::u64(..), created_at), head));
         }
-        let entries = self
-            .lines
-            .iter()
-            .map(|(hash, line)| head.follow(id, line.get(), hash)?.into_entry(|sha256| self.value(sha256)));
+        let lines = self.lines.iter().map(|(hash, line)| head.follow(id, line.get(), hash));
+        let entries = lines.map(|line| line?.into_entry(|sha256| self.value(sha256)));
         Ok((Run::load(id.clone(), entries, fastrand::u64(..))?, head))
     }
 }

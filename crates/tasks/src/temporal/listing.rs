@@ -27,10 +27,10 @@ impl TemporalClient {
             Some(_) => "= 'Running'",
         };
         let query = format!("WorkflowType = '{WORKFLOW}' AND ExecutionStatus {status}");
-        let (mut found, mut seen, mut token) = (Vec::new(), HashSet::new(), Vec::new());
+        let (mut found, mut seen_ids, mut token) = (Vec::new(), HashSet::new(), Vec::new());
         loop {
             let (page, next) = self.server.request(self.api().list(&query, token)).await?;
-            for execution in page.into_iter().filter(|execution| seen.insert(execution.id.clone())) {
+            for execution in page.into_iter().filter(|execution| seen_ids.insert(execution.id.clone())) {
                 // A failed run may have been retried since the listing was updated.
                 let latest = match (execution.status, state) {
                     (Status::Failed, Some(_)) => self.server.request(self.api().describe(&execution.id)).await?,
@@ -50,10 +50,8 @@ impl TemporalClient {
         }
     }
 
-    pub async fn list(
-        &self,
-        Filter { state, task, search, parent, after, limit }: Filter,
-    ) -> Result<Vec<RunView>, Error> {
+    pub async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
+        let Filter { state, task, search, parent, after, limit } = filter;
         let matches = |run: &RunView| {
             task.as_ref().is_none_or(|task| *task == run.task)
                 && search.as_ref().is_none_or(|search| run.id.contains(search))
@@ -81,12 +79,11 @@ impl TemporalClient {
         if !view.waiting_for_worker {
             return Ok(view);
         }
-        let (run, _) = self.project(&view.id, &self.read(&view.id).await?).await?;
+        let (run, _) = self.read_projected(&view.id).await?;
         Ok(view.updated_by(&run))
     }
 
-    /// Lists inbox items. Reads histories only until the page is full, so `count` assumes one item for each remaining
-    /// run.
+    /// Lists inbox items. Reads histories only until the page is full, and counts one item for each remaining run.
     pub async fn inbox(&self, ItemFilter { task, reason, search, limit, offset }: &ItemFilter) -> Result<Inbox, Error> {
         let (limit, offset) = (limit.unwrap_or(DEFAULT_PAGE_SIZE) as usize, *offset as usize);
         let matches = |Memo { run, parked }: &Memo| {
@@ -96,7 +93,7 @@ impl TemporalClient {
         };
         let mut waiting = self.find(Some(State::NeedsPerson), usize::MAX, matches).await?;
         waiting.sort_by_key(|memo| memo.run.updated_at);
-        let items_of = async |id: Name| self.project(&id, &self.read(&id).await?).await.map(|(_, items)| items);
+        let items_of = async |id: Name| self.read_projected(&id).await.map(|(_, items)| items);
         let fetches: Vec<_> = waiting.into_iter().map(|memo| items_of(memo.run.id)).collect();
         let (mut unfetched_runs, mut items) = (fetches.len(), Vec::new());
         let mut fetches = stream::iter(fetches).buffered(MAX_CONCURRENT_REQUESTS);
@@ -112,9 +109,8 @@ impl TemporalClient {
 
     pub(super) async fn wake_parked(&self, tasks: &[Name]) -> Result<(), Error> {
         let has_task = |memo: &Memo| memo.parked && tasks.contains(&memo.run.task);
-        for Memo { run, .. } in
-            self.find(Some(State::NeedsPerson), if tasks.is_empty() { 0 } else { usize::MAX }, has_task).await?
-        {
+        let max = if tasks.is_empty() { 0 } else { usize::MAX };
+        for Memo { run, .. } in self.find(Some(State::NeedsPerson), max, has_task).await? {
             self.offer(&run.id).await?;
         }
         Ok(())
@@ -128,20 +124,19 @@ impl TemporalClient {
     pub async fn export(&self, run: Option<&str>, output: &mut dyn Write) -> Result<(), Error> {
         for id in if let Some(id) = run { vec![id.into()] } else { self.all_ids().await? } {
             let journal = self.read(&id).await?.journal;
-            journal
-                .lines
-                .iter()
-                .try_for_each(|(hash, line)| audit::export(output, hash, line.get(), |sha256| journal.value(sha256)))?;
+            for (hash, line) in &journal.lines {
+                audit::export(output, hash, line.get(), |sha256| journal.value(sha256))?;
+            }
         }
         Ok(())
     }
 
-    /// Checks every chain, and that those of an earlier export are still there.
+    /// Verifies each run's hash chain, and checks that Temporal still has each chain head in `exported`.
     pub async fn verify(&self, exported: &[(Name, Head)], report: &mut AuditReport) -> Result<(), Error> {
         for id in self.all_ids().await? {
-            let checked = async { self.project(&id, &self.read(&id).await?).await }.await;
+            let checked = self.read_projected(&id).await;
             report.runs += 1;
-            report.entries += checked.as_ref().map_or(0, |(run, _)| run.length());
+            report.entries += checked.as_ref().map_or(0, |(run, _)| run.entry_count());
             report.record_damage(checked.map(drop))?;
         }
         for (id, head) in exported {

@@ -42,8 +42,7 @@ pub(super) struct WorkflowInput {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mail: Vec<Mail>,
     /// Follow-up activities that the previous execution had not finished.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[serde(rename = "errands")]
+    #[serde(rename = "errands", default, skip_serializing_if = "Vec::is_empty")]
     pub follow_ups: Vec<Activity>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<u64>,
@@ -93,8 +92,7 @@ pub(super) struct JournalSegment {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub items: Vec<(Name, Option<Item>)>,
     /// The ids of the signals that the run has processed, each with the reason if its command was refused.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    #[serde(rename = "read")]
+    #[serde(rename = "read", skip_serializing_if = "Vec::is_empty")]
     pub processed_mail: Vec<(u64, Option<String>)>,
     /// The blob pages that the run has started to use.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -121,16 +119,6 @@ pub enum ActivityKind {
     /// It is retried for about a day, and its run does not wait for it.
     #[serde(rename = "notice")]
     Webhook,
-}
-
-impl ActivityKind {
-    pub(super) fn attempts(self) -> u32 {
-        match self {
-            ActivityKind::Step => 1,
-            ActivityKind::FollowUp => 0,
-            ActivityKind::Webhook => 1440,
-        }
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -192,6 +180,13 @@ pub(super) struct TurnInput {
     pub draining: bool,
     /// Set once no step is running, so that the workflow can continue as new. Holds the follow-ups in progress.
     pub handover: Option<Vec<Activity>>,
+}
+
+impl TurnInput {
+    /// Whether this is the first turn of a workflow execution.
+    pub fn is_first(&self) -> bool {
+        self.history.as_ref().is_some_and(|(_, turns)| turns.is_empty())
+    }
 }
 
 /// A turn's result.

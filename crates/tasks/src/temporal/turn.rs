@@ -26,32 +26,26 @@ impl TemporalWorker {
         let mut turn_input: TurnInput = serde_json::from_str(input)?;
         let workflow_input =
             turn_input.history.as_ref().map(|(workflow_input, _)| WorkflowInput::read(workflow_input)).transpose()?;
-        let first =
-            workflow_input.as_ref().filter(|_| turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty()));
-        turn_input.token = turn_input.token.or(first.and_then(|workflow_input| workflow_input.token));
+        let first_input = workflow_input.as_ref().filter(|_| turn_input.is_first());
+        turn_input.token = turn_input.token.or(first_input.and_then(|input| input.token));
         let Some((slot, mut saved)) = self.load_run(&turn_input, workflow_input.as_ref()).await? else {
             return Ok(text(&TurnOutput::default()));
         };
 
-        let initial_mail = first.map(|workflow_input| workflow_input.mail.clone()).unwrap_or_default();
+        let initial_mail = first_input.map(|input| input.mail.clone()).unwrap_or_default();
         let processed_mail = self.apply_input(slot, &turn_input, initial_mail, &mut saved.blobs).await?;
         self.run_code_until_blocked(slot).await?;
         let should_reassign = self.reassign_or_park(slot, &std::mem::take(&mut saved.declined_by)).await?;
         let now = (self.client.clock)();
-        let decision = self.with_cache(|cache| {
-            cache.with_cached(slot, |cached| {
-                let (jobs, interrupts) = (std::mem::take(&mut cached.jobs), std::mem::take(&mut cached.interrupts));
-                TurnDecision::take(&mut cached.run, jobs, interrupts, should_reassign, saved.created_at, now)
-            })
-        });
+        let decision =
+            self.with_cached(slot, |cached| TurnDecision::take(cached, should_reassign, saved.created_at, now));
         let decision = decision.ok_or(REPLACED)?;
         let should_evict = decision.should_evict;
         self.publish_events(&decision);
 
-        // A turn may be repeated with the same input. A random token identifies the repetition whose result was
-        // recorded.
+        // A turn may be repeated with the same input. A random token identifies the repetition that was recorded.
         saved.token = fastrand::u64(..);
-        let follow_ups = first.map(|workflow_input| workflow_input.follow_ups.clone()).unwrap_or_default();
+        let follow_ups = first_input.map(|input| input.follow_ups.clone()).unwrap_or_default();
         let output =
             TurnOutput { token: (!should_evict).then_some(saved.token), start: follow_ups, ..TurnOutput::default() };
         let output =
@@ -70,25 +64,17 @@ impl TemporalWorker {
         turn_input: &TurnInput,
         workflow_input: Option<&WorkflowInput>,
     ) -> Result<Option<(Slot, BetweenTurns)>, Error> {
-        let cached_entry = self.with_cache(|cache| {
+        let cached = self.with_cache(|cache| {
             let slot = *cache.slots.get(&turn_input.run)?;
-            Some((
-                slot,
-                cache
-                    .cached_runs
-                    .get_mut(&slot)?
-                    .between_turns
-                    .take_if(|saved| Some(saved.token) == turn_input.token)?,
-            ))
+            let between_turns = &mut cache.cached_runs.get_mut(&slot)?.between_turns;
+            Some((slot, between_turns.take_if(|saved| Some(saved.token) == turn_input.token)?))
         });
-        let (None, Some((workflow_input, (_, turns)))) =
-            (&cached_entry, workflow_input.zip(turn_input.history.as_ref()))
-        else {
-            return Ok(cached_entry);
+        let (None, Some(workflow_input), Some((_, turns))) = (&cached, workflow_input, &turn_input.history) else {
+            return Ok(cached);
         };
         let mut blobs = self.client.server.blobs(&turn_input.run);
         let journal = JournalSegment::from_history(workflow_input, turns, &mut blobs).await?;
-        let (mut run, head) = journal.run(&turn_input.run, workflow_input, &mut blobs).await?;
+        let (mut run, head) = journal.load_run(&turn_input.run, workflow_input, &mut blobs).await?;
         run.set_other_workers(true);
         let slot = self.with_cache(|cache| cache.admit(run, self.settings.concurrency));
         let (created_at, declined_by) = (workflow_input.created_at, journal.declined_by);
@@ -97,13 +83,12 @@ impl TemporalWorker {
 
     /// If the code does not match the journal, parks the run or returns `true` to offer it to another worker.
     async fn reassign_or_park(&self, slot: Slot, declined_by: &[u64]) -> Result<bool, Error> {
-        let task = self.with_cache(|cache| {
-            cache.with_cached(slot, |CachedRun { run, .. }| run.has_mismatch().then(|| run.run_options().task.clone()))
-        });
+        let task =
+            self.with_cached(slot, |CachedRun { run, .. }| run.has_mismatch().then(|| run.run_options().task.clone()));
         let Some(task) = task.ok_or(REPLACED)? else { return Ok(false) };
         let should_reassign = self.has_untried_worker(&task, declined_by).await;
         if !should_reassign {
-            self.with_cache(|cache| cache.with_cached(slot, |cached| cached.run.park_declined()));
+            self.with_cached(slot, |cached| cached.run.park_declined());
         }
         Ok(should_reassign)
     }
@@ -133,33 +118,31 @@ impl TemporalWorker {
         commands
             .extend(turn_input.cancelled.then(|| (0, Command::Cancel(Signature::automatic("a request to Temporal")))));
         let now = (self.client.clock)();
-        let processed_mail = self.with_cache(|cache| {
-            cache.with_cached(slot, |cached| {
-                let run = &mut cached.run;
-                run.limit_attempts(if turn_input.draining { 0 } else { MAX_CONCURRENT_ATTEMPTS });
-                // Apply answers before timers fire, since a deadline may have passed while the answers waited for a
-                // worker. Cancels keep their order among the answers, since a later answer may be for an item that a
-                // cancel opens.
-                let end = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
-                let answers = commands.extract_if(..end.map_or(0, |last| last + 1), |(_, command)| {
-                    matches!(command, Command::Answer(_) | Command::Cancel(_))
-                });
-                let mut processed_mail: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
-                if !run.is_resumed() {
-                    run.resume(WorkerLoss::None, now);
+        let processed_mail = self.with_cached(slot, |cached| {
+            let run = &mut cached.run;
+            run.limit_attempts(if turn_input.draining { 0 } else { MAX_CONCURRENT_ATTEMPTS });
+            // Apply answers before timers fire, since a deadline may have passed while the answers waited for a
+            // worker. Cancels keep their order among the answers, since a later answer may be for an item that a
+            // cancel opens.
+            let end = commands.iter().rposition(|(_, command)| matches!(command, Command::Answer(_)));
+            let answers = commands.extract_if(..end.map_or(0, |last| last + 1), |(_, command)| {
+                matches!(command, Command::Answer(_) | Command::Cancel(_))
+            });
+            let mut processed_mail: Vec<_> = answers.map(|(id, answer)| (id, run.deliver(answer, now))).collect();
+            if !run.is_resumed() {
+                run.resume(WorkerLoss::None, now);
+            }
+            run.tick(now);
+            reports.into_iter().for_each(|(entry, report)| run.report_attempt(entry, report, now));
+            cached.blocked = false;
+            processed_mail.extend(commands.into_iter().map(|(id, command)| match command {
+                // The run's pages are being released, so it can be retried only in a new execution.
+                Command::Retry(_) if run.state().is_final() && !is_reopened => {
+                    (id, Some("the run has just ended; try again".into()))
                 }
-                run.tick(now);
-                reports.into_iter().for_each(|(entry, report)| run.report_attempt(entry, report, now));
-                cached.blocked = false;
-                processed_mail.extend(commands.into_iter().map(|(id, command)| match command {
-                    // The run's pages are being released, so it can be retried only in a new execution.
-                    Command::Retry(_) if run.state().is_final() && !is_reopened => {
-                        (id, Some("the run has just ended; try again".into()))
-                    }
-                    command => (id, run.deliver(command, now)),
-                }));
-                processed_mail
-            })
+                command => (id, run.deliver(command, now)),
+            }));
+            processed_mail
         });
         processed_mail.ok_or(REPLACED)
     }
@@ -169,13 +152,8 @@ impl TemporalWorker {
         loop {
             let changed = self.with_cache(|cache| {
                 let cached = cache.cached_runs.get_mut(&slot).ok_or(REPLACED)?;
-                let Some(probe) = cached
-                    .run
-                    .delivery_count()
-                    .filter(|_| !(cached.blocked && cached.run.code_has_requests_or_result()))
-                else {
-                    return Ok(None);
-                };
+                let is_waiting = cached.blocked && cached.run.code_has_requests_or_result();
+                let Some(probe) = cached.run.delivery_count().filter(|_| !is_waiting) else { return Ok(None) };
                 if !cached.blocked && !std::mem::replace(&mut cached.probing, true) {
                     cache.commands.push(HostCommand::Probe { slot, probe });
                 }
@@ -185,9 +163,7 @@ impl TemporalWorker {
             if timeout_at(deadline, changed.notified()).await.is_err() {
                 let why =
                     format!("its code has waited for {} s for something that is not a step", CODE_TIMEOUT.as_secs());
-                self.with_cache(|cache| {
-                    cache.with_cached(slot, |cached| cached.run.park_for_bug(why, None, (self.client.clock)()))
-                });
+                self.with_cached(slot, |cached| cached.run.park_for_bug(why, None, (self.client.clock)()));
             }
         }
     }
@@ -195,15 +171,11 @@ impl TemporalWorker {
     fn publish_events(&self, TurnDecision { commit, view, .. }: &TurnDecision) {
         let flag = format!("--temporal {}", self.client.server.address);
         self.with_cache(|cache| {
-            cache
-                .commands
-                .extend(commit.items.iter().filter_map(|(_, item)| HostCommand::warning_for(item.as_ref()?, &flag)));
+            cache.commands.extend(commit.opened_items().filter_map(|item| HostCommand::warning_for(item, &flag)));
             for entry in &commit.entries {
                 if let Event::Entered { state } = entry.event {
-                    self.publish(
-                        cache,
-                        Transition { run: view.id.clone(), task: view.task.clone(), state, at: entry.at },
-                    );
+                    let transition = Transition { run: view.id.clone(), task: view.task.clone(), state, at: entry.at };
+                    self.publish(cache, transition);
                 }
             }
         });

@@ -8,8 +8,8 @@ use super::messages::{
     Activity, ActivityInput, ActivityKind, ActivityWork, End, InitialState, JournalSegment, Memo, TurnInput,
     TurnOutput, WorkflowInput, summary, text,
 };
-use super::worker::{BetweenTurns, TemporalWorker};
-use crate::{Commit, Effect, Error, Event, Job, Outcome, Run, RunView, State};
+use super::worker::{BetweenTurns, CachedRun, TemporalWorker};
+use crate::{Commit, Effect, Error, Event, Job, Name, Outcome, RunView, State};
 
 /// Bytes kept inline in the history for a turn's journal segment, for all its steps' inputs, and for any other activity
 /// payload. The rest goes to blob pages.
@@ -18,6 +18,8 @@ const INLINE_INPUT_BYTES: usize = 256 << 10;
 const INLINE_PAYLOAD_BYTES: usize = 8 << 10;
 /// How many times Temporal may deliver a claimed step.
 const MAX_DELIVERIES: u32 = 5;
+/// About a day of retries.
+const MAX_WEBHOOK_ATTEMPTS: u32 = 1440;
 /// The most webhook calls carried over on continue-as-new, so that an outage cannot fill the workflow's input.
 const MAX_CARRIED_WEBHOOKS: usize = 50;
 /// A longer wait is split into timers of at most this length.
@@ -39,44 +41,30 @@ pub(super) struct TurnDecision {
 }
 
 impl TurnDecision {
-    pub fn take(
-        run: &mut Run,
-        jobs: Vec<Job>,
-        interrupts: Vec<u64>,
-        should_reassign: bool,
-        created_at: Time,
-        now: Time,
-    ) -> TurnDecision {
-        let (commit, view) = (run.commit(), run.view(created_at, now));
-        let should_evict = view.state.is_final() || !(run.has_code() || run.is_closing());
+    pub fn take(cached: &mut CachedRun, should_reassign: bool, created_at: Time, now: Time) -> TurnDecision {
+        let run = &mut cached.run;
+        let (jobs, interrupts) = (std::mem::take(&mut cached.jobs), std::mem::take(&mut cached.interrupts));
+        let (commit, view) = (run.take_commit(), run.view(created_at, now));
+        let should_evict = view.state.is_final() || !(run.is_executing() || run.is_closing());
         let restarts = should_evict && !view.state.is_final() && !run.is_parked() && !should_reassign;
         let wake = if restarts { Some(now) } else { run.next_timer() };
-        TurnDecision {
-            commit,
-            jobs,
-            interrupts,
-            view,
-            outcome: run.outcome(),
-            parked: run.is_parked(),
-            should_reassign,
-            wake,
-            should_evict,
-        }
+        let (outcome, parked) = (run.outcome(), run.is_parked());
+        TurnDecision { commit, jobs, interrupts, view, outcome, parked, should_reassign, wake, should_evict }
     }
 }
 
 impl TemporalWorker {
-    fn activity(
-        &self,
-        id: String,
-        kind: ActivityKind,
-        summary: String,
-        run: &crate::Name,
-        work: ActivityWork,
-    ) -> Activity {
-        let attempts = if matches!(work, ActivityWork::ClaimedStep { .. }) { MAX_DELIVERIES } else { kind.attempts() };
+    fn activity(&self, run: &Name, id: String, summary: impl Into<String>, work: ActivityWork) -> Activity {
+        let (kind, attempts) = match work {
+            ActivityWork::Step { .. } => (ActivityKind::Step, 1),
+            ActivityWork::ClaimedStep { .. } => (ActivityKind::Step, MAX_DELIVERIES),
+            ActivityWork::CallWebhook(_) => (ActivityKind::Webhook, MAX_WEBHOOK_ATTEMPTS),
+            ActivityWork::SendMessages(_) | ActivityWork::Release(_) | ActivityWork::Move => {
+                (ActivityKind::FollowUp, 0)
+            }
+        };
         let payload = text(&ActivityInput { run: run.clone(), work });
-        Activity { id, kind, summary, payload, attempts, lease: self.settings.lease.as_secs_f64() }
+        Activity { id, kind, summary: summary.into(), payload, attempts, lease: self.settings.lease.as_secs_f64() }
     }
 
     async fn activities(
@@ -89,41 +77,28 @@ impl TemporalWorker {
         for mut job in std::mem::take(&mut decision.jobs) {
             let input = blobs.pack(&std::mem::take(&mut job.input), inline_budget.min(PAGE_BYTES)).await?;
             let summary = format!("{}{}", summary(&job.step), if job.reconcile { " (reconcile)" } else { "" });
-            let (is_claimed, packed) =
-                (job.effect == Effect::AtMostOnce, blobs.pack(&job, INLINE_PAYLOAD_BYTES).await?);
-            let work = match is_claimed {
+            let packed = blobs.pack(&job, INLINE_PAYLOAD_BYTES).await?;
+            let work = match job.effect == Effect::AtMostOnce {
                 true => ActivityWork::ClaimedStep { job: packed, input },
                 false => ActivityWork::Step { job: packed, input },
             };
-            let activity = self.activity(job.entry.to_string(), ActivityKind::Step, summary, run, work);
+            let activity = self.activity(run, job.entry.to_string(), summary, work);
             inline_budget = inline_budget.saturating_sub(activity.payload.len()).max(1024);
             activities.push(activity);
         }
-        let Commit { messages, items, .. } = &decision.commit;
+        let messages = &decision.commit.messages;
         if !messages.is_empty() {
             let work = ActivityWork::SendMessages(blobs.pack(messages, INLINE_PAYLOAD_BYTES).await?);
-            activities.push(self.activity(
-                format!("letters-{number}"),
-                ActivityKind::FollowUp,
-                "Tell children or parent".into(),
-                run,
-                work,
-            ));
+            activities.push(self.activity(run, format!("letters-{number}"), "Tell children or parent", work));
         }
         if decision.should_reassign {
-            let (id, summary) = (format!("move-{:x}", fastrand::u64(..)), "Offer the run to another worker".into());
-            activities.push(self.activity(id, ActivityKind::FollowUp, summary, run, ActivityWork::Move));
+            let id = format!("move-{:x}", fastrand::u64(..));
+            activities.push(self.activity(run, id, "Offer the run to another worker", ActivityWork::Move));
         }
-        let opened: Vec<_> = items.iter().filter_map(|(_, item)| item.as_ref()).collect();
-        if !opened.is_empty() && self.settings.announce.is_some() {
+        let opened: Vec<_> = decision.commit.opened_items().collect();
+        if !opened.is_empty() && self.settings.notify.is_some() {
             let work = ActivityWork::CallWebhook(blobs.pack(&opened, INLINE_PAYLOAD_BYTES).await?);
-            activities.push(self.activity(
-                format!("webhook-{number}"),
-                ActivityKind::Webhook,
-                "Call the webhook".into(),
-                run,
-                work,
-            ));
+            activities.push(self.activity(run, format!("webhook-{number}"), "Call the webhook", work));
         }
         Ok(activities)
     }
@@ -161,8 +136,7 @@ impl TemporalWorker {
         };
         let changes_memo = |event: &Event| matches!(event, Event::Entered { .. } | Event::Parked(_) | Event::Unparked);
         // Continuing as new resets the memo to its initial value, so an execution's first turn always writes it.
-        let is_first = turn_input.history.as_ref().is_some_and(|(_, turns)| turns.is_empty());
-        output.memo = (is_first || commit.entries.iter().any(|entry| changes_memo(&entry.event)))
+        output.memo = (turn_input.is_first() || commit.entries.iter().any(|entry| changes_memo(&entry.event)))
             .then(|| text(&Memo { run: view, parked }));
         (segment.items, segment.pages) = (commit.items, std::mem::take(&mut blobs.new_pages));
         output.segment = Some(blobs.pack(&segment, INLINE_SEGMENT_BYTES).await?);
@@ -173,33 +147,17 @@ impl TemporalWorker {
                 JournalSegment { earlier: workflow_input.journal(), ..JournalSegment::from_turns(turns, blobs).await? };
             journal.extend(segment);
             (journal.processed_mail, journal.pages) = (Vec::new(), blobs.known.iter().cloned().collect());
-            let (mut webhooks, follow_ups): (Vec<_>, Vec<_>) = follow_ups
-                .iter()
-                .chain(&output.start)
-                .cloned()
-                .partition(|follow_up| follow_up.kind == ActivityKind::Webhook);
-            let follow_ups = follow_ups
-                .into_iter()
-                .chain(webhooks.drain(webhooks.len().saturating_sub(MAX_CARRIED_WEBHOOKS)..))
-                .collect();
+            let unfinished = follow_ups.iter().chain(&output.start).cloned();
+            let (mut webhooks, mut follow_ups): (Vec<_>, Vec<_>) =
+                unfinished.partition(|follow_up| follow_up.kind == ActivityKind::Webhook);
+            follow_ups.extend(webhooks.drain(webhooks.len().saturating_sub(MAX_CARRIED_WEBHOOKS)..));
             let initial_state = InitialState::Journal(blobs.pack(&journal, 0).await?);
-            output.end = Some(End::Continue(text(&WorkflowInput {
-                initial_state,
-                mail: Vec::new(),
-                follow_ups,
-                token: output.token,
-                ..workflow_input
-            })));
+            let next = WorkflowInput { initial_state, mail: vec![], follow_ups, token: output.token, ..workflow_input };
+            output.end = Some(End::Continue(text(&next)));
             output.wake = None;
         } else if output.end.is_some() && !blobs.known.is_empty() {
             let work = ActivityWork::Release(blobs.pack(&blobs.known.clone(), INLINE_PAYLOAD_BYTES).await?);
-            output.release = Some(self.activity(
-                "release".into(),
-                ActivityKind::FollowUp,
-                "Release large values".into(),
-                &turn_input.run,
-                work,
-            ));
+            output.release = Some(self.activity(&turn_input.run, "release".into(), "Release large values", work));
         }
         Ok(output)
     }

@@ -28,7 +28,7 @@ pub struct Settings {
     pub concurrency: usize,
     /// How long an activity may go without a heartbeat before its worker counts as lost.
     pub lease: Duration,
-    pub announce: Option<NotifyFn>,
+    pub notify: Option<NotifyFn>,
 }
 
 impl Settings {
@@ -69,7 +69,7 @@ pub(super) struct TurnCache {
     /// The attempts that this worker is executing. Their runs may be on any worker.
     pub attempts: HashMap<Slot, oneshot::Sender<AttemptReport>>,
     pub transitions: VecDeque<Transition>,
-    host: Option<Waker>,
+    host_waker: Option<Waker>,
 }
 
 pub struct TemporalWorker {
@@ -95,7 +95,7 @@ impl TurnCache {
     pub fn with_cached<T>(&mut self, slot: Slot, change: impl FnOnce(&mut CachedRun) -> T) -> Option<T> {
         let cached = self.cached_runs.get_mut(&slot)?;
         let value = change(cached);
-        for action in cached.run.actions() {
+        for action in cached.run.take_actions() {
             match action {
                 Action::Execute(job) => cached.jobs.push(*job),
                 Action::Interrupt(entry) => cached.interrupts.push(entry),
@@ -122,10 +122,8 @@ impl TurnCache {
         let slot = self.new_slot();
         self.slots.insert(run.id().clone(), slot);
         let (jobs, interrupts, changed) = Default::default();
-        self.cached_runs.insert(
-            slot,
-            CachedRun { run, between_turns: None, jobs, interrupts, probing: false, blocked: false, changed },
-        );
+        let cached = CachedRun { run, between_turns: None, jobs, interrupts, probing: false, blocked: false, changed };
+        self.cached_runs.insert(slot, cached);
         slot
     }
 }
@@ -133,25 +131,17 @@ impl TurnCache {
 impl TemporalWorker {
     pub fn new(client: TemporalClient, settings: Settings) -> TemporalWorker {
         let (cache, closing, exit_result, position) = Default::default();
-        TemporalWorker {
-            client,
-            settings,
-            id: fastrand::u64(..),
-            cache,
-            closing,
-            exit_result,
-            position,
-            process: std::process::id(),
-        }
+        let (id, process) = (fastrand::u64(..), std::process::id());
+        TemporalWorker { client, settings, id, cache, closing, exit_result, position, process }
     }
 
     pub(super) fn with_cache<T>(&self, change: impl FnOnce(&mut TurnCache) -> T) -> T {
         let mut cache = self.cache.lock();
         let value = change(&mut cache);
         let has_events = !cache.commands.is_empty() || self.exit_result.borrow().is_some();
-        let host = cache.host.take_if(|_| has_events);
+        let host_waker = cache.host_waker.take_if(|_| has_events);
         drop(cache);
-        host.into_iter().for_each(Waker::wake);
+        host_waker.into_iter().for_each(Waker::wake);
         value
     }
 
@@ -190,11 +180,10 @@ impl TemporalWorker {
     /// Reports that the adapter's workers have stopped.
     pub fn end(&self, failure: Option<String>) {
         self.close(Duration::ZERO);
+        let result = failure.map_or(Ok(()), |cause| Err(Error::Store(format!("the Temporal worker failed: {cause}"))));
         self.with_cache(|cache| {
             cache.slots.values().copied().collect::<Vec<_>>().into_iter().for_each(|slot| cache.evict(slot));
-            self.exit_result.send_replace(Some(
-                failure.map_or(Ok(()), |cause| Err(Error::Store(format!("the Temporal worker failed: {cause}")))),
-            ));
+            self.exit_result.send_replace(Some(result));
         });
     }
 
@@ -203,12 +192,15 @@ impl TemporalWorker {
         exit_result.wait_for(Option::is_some).await.ok().and_then(|exit_result| exit_result.clone()).unwrap_or(Ok(()))
     }
 
+    /// Locks the cache and calls [`TurnCache::with_cached`].
+    pub(super) fn with_cached<T>(&self, slot: Slot, change: impl FnOnce(&mut CachedRun) -> T) -> Option<T> {
+        self.with_cache(|cache| cache.with_cached(slot, change))
+    }
+
     fn update_and_notify(&self, slot: Slot, change: impl FnOnce(&mut CachedRun, Time)) {
-        self.with_cache(|cache| {
-            cache.with_cached(slot, |cached| {
-                change(cached, (self.client.clock)());
-                cached.changed.notify_one();
-            })
+        self.with_cached(slot, |cached| {
+            change(cached, (self.client.clock)());
+            cached.changed.notify_one();
         });
     }
 }
@@ -219,7 +211,7 @@ impl WorkerHandle for TemporalWorker {
         if !cache.commands.is_empty() || self.exit_result.borrow().is_some() {
             return Poll::Ready(Some(std::mem::take(&mut cache.commands)).filter(|commands| !commands.is_empty()));
         }
-        cache.host = Some(cx.waker().clone());
+        cache.host_waker = Some(cx.waker().clone());
         Poll::Pending
     }
 

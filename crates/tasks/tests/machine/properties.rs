@@ -46,7 +46,7 @@ struct World {
 impl World {
     fn run_code(&mut self, program: &[Vec<Request>]) {
         let rig = &mut self.rig;
-        while rig.run.has_code()
+        while rig.run.is_executing()
             && !self.ended
             && rig.resolved.len() == program[..self.groups_requested].iter().flatten().count()
         {

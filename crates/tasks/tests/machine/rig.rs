@@ -69,7 +69,7 @@ impl Rig {
     /// Gives the run an input, without committing.
     pub fn apply_uncommitted<T>(&mut self, input: impl FnOnce(&mut Run, Time) -> T) -> T {
         let value = input(&mut self.run, self.now);
-        for action in self.run.actions() {
+        for action in self.run.take_actions() {
             match action {
                 Action::Resolve(step, outcome) => self.resolved.push((step.to_string(), outcome)),
                 Action::Execute(job) => self.after_commit.push(*job),
@@ -82,7 +82,7 @@ impl Rig {
     }
 
     pub fn commit(&mut self) {
-        let commit = self.run.commit();
+        let commit = self.run.take_commit();
         for entry in &commit.entries {
             let (line, _) = self.head.append(self.run.id(), entry);
             self.lines.push((line, self.head.hash.clone()));
@@ -117,7 +117,7 @@ impl Rig {
     }
 
     pub fn report_blocked(&mut self) {
-        while let Some(probe) = self.run.probe() {
+        while let Some(probe) = self.run.needed_probe_token() {
             self.apply(|run, now| run.report_blocked(probe, now));
         }
     }

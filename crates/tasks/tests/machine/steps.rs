@@ -121,7 +121,7 @@ fn a_step_or_code_that_kills_its_worker_ends_up_with_a_person() {
 
     let mut rig = Rig::default();
     (0..20).for_each(|_| rig.restart(WorkerLoss::Died));
-    assert_eq!((rig.reasons(), rig.run.has_code()), (vec![Reason::Parked], false));
+    assert_eq!((rig.reasons(), rig.run.is_executing()), (vec![Reason::Parked], false));
 }
 
 #[test]

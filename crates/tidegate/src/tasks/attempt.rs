@@ -23,8 +23,8 @@ impl Attempt {
     pub fn begin(job: &Job, slot: Slot, reservations: &mut Reservations) -> Attempt {
         let task = match job.run.len() > MAX_NAME_BYTES {
             true => {
-                format!("{}#{:.16}", &job.run[..job.run.floor_char_boundary(MAX_NAME_BYTES - 17)], sha256(&[&job.run]))
-                    .into()
+                let prefix = &job.run[..job.run.floor_char_boundary(MAX_NAME_BYTES - 17)];
+                format!("{prefix}#{:.16}", sha256(&[&job.run])).into()
             }
             false => job.run.clone(),
         };

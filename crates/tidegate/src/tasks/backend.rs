@@ -4,9 +4,22 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use tidegate_tasks::{
-    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, RunWithResult, Start, Transition,
-    Until,
+    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunStore, RunView, RunWithResult, Start,
+    Transition, Until,
 };
+use tokio::runtime::Handle;
+
+use super::sqlite::blocking;
+
+/// Runs `work` on `store`. SQLite's methods block, so they run on the blocking pool.
+async fn with_store<T: Send + 'static, F>(store: RunStore, work: impl FnOnce(RunStore) -> F) -> Result<T, Error>
+where
+    F: Future<Output = Result<T, Error>> + Send + 'static,
+{
+    let is_blocking = matches!(store, RunStore::Sqlite(_));
+    let work = work(store);
+    if is_blocking { blocking(|| Handle::current().block_on(work)).await } else { work.await }
+}
 
 /// A store of runs, and the worker that executes them in this process.
 #[async_trait]
@@ -17,17 +30,28 @@ pub trait TaskBackend: Send + Sync {
     /// Waits until the run's state satisfies `until`.
     async fn watch(&self, id: Name, until: Until) -> Result<RunWithResult, Error>;
 
+    /// The client that `command`, `list`, `show` and `inbox` use.
+    fn run_store(&self) -> RunStore;
+
     /// Stores a command, or rejects it if the run's state does not allow it.
-    async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error>;
+    async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error> {
+        with_store(self.run_store(), async move |store| store.command(&id, command).await).await
+    }
 
     /// Lists runs, newest first.
-    async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error>;
+    async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
+        with_store(self.run_store(), async move |store| store.list(filter).await).await
+    }
 
     /// Returns the details of one run.
-    async fn show(&self, id: Name) -> Result<RunDetail, Error>;
+    async fn show(&self, id: Name) -> Result<RunDetail, Error> {
+        with_store(self.run_store(), async move |store| store.show(&id).await).await
+    }
 
     /// Lists inbox items, oldest first.
-    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error>;
+    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
+        with_store(self.run_store(), async move |store| Ok(store.inbox(&filter).await?.items)).await
+    }
 
     /// The current end of the log of state transitions. Pass it to `transitions` to get only later ones.
     fn position(&self) -> i64;

@@ -45,9 +45,10 @@ impl Options {
     }
 
     pub fn concurrency(&self) -> Result<usize, TasksError> {
-        Some(self.concurrency.unwrap_or(500))
-            .filter(|count| *count > 0)
-            .ok_or(TasksError::invalid("concurrency", "must be above zero"))
+        match self.concurrency.unwrap_or(500) {
+            0 => Err(TasksError::invalid("concurrency", "must be above zero")),
+            count => Ok(count),
+        }
     }
 
     pub fn grace(&self) -> Duration {
@@ -55,10 +56,10 @@ impl Options {
     }
 
     pub fn lease(&self) -> Result<Duration, TasksError> {
-        let lease = self.lease.unwrap_or(Duration::from_secs(30));
-        Some(lease)
-            .filter(|lease| lease.as_secs() >= 1)
-            .ok_or(TasksError::invalid("lease", "must be at least a second"))
+        match self.lease.unwrap_or(Duration::from_secs(30)) {
+            lease if lease.as_secs() >= 1 => Ok(lease),
+            _ => Err(TasksError::invalid("lease", "must be at least a second")),
+        }
     }
 }
 
@@ -181,9 +182,8 @@ impl Tasks {
         task.options.check()?;
         let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
         let id = checked_run_id(id)?;
-        self.backend
-            .start(Start { id: id.clone(), run_options: Scope::current().apply_to(task.options.clone()), input })
-            .await?;
+        let run_options = Scope::current().apply_to(task.options.clone());
+        self.backend.start(Start { id: id.clone(), run_options, input }).await?;
         Ok(self.run(&id))
     }
 
@@ -205,13 +205,8 @@ impl Tasks {
     /// Applies `choice` to an inbox item that is still open. For [`Choice::Answer`], use [`Run::answer`] instead.
     pub async fn decide(&self, item: &Item, choice: Choice, decision: Decision) -> Result<Receipt, Error> {
         let (step, entry, signature) = (Some(item.step.clone()), Some(item.entry), decision.signature()?);
-        Ok(self
-            .backend
-            .command(
-                item.run.clone(),
-                Command::Answer(Answer { in_time: false, step, entry, choice, value: None, signature }),
-            )
-            .await?)
+        let answer = Answer { in_time: false, step, entry, choice, value: None, signature };
+        Ok(self.backend.command(item.run.clone(), Command::Answer(answer)).await?)
     }
 
     /// Subscribes to the state changes of all runs, from this point on.
@@ -286,10 +281,6 @@ impl Error {
     }
 }
 
-pub(super) fn result_of<O: DeserializeOwned>(ended: RunWithResult) -> Result<O, Error> {
-    Error::result_of_run(ended)?.read().map_err(|error| Error::invalid("result", error))
-}
-
 impl<O> Run<O> {
     /// The run's id.
     pub fn id(&self) -> &str {
@@ -302,7 +293,8 @@ impl<O> Run<O> {
     where
         O: DeserializeOwned,
     {
-        result_of(self.tasks.backend.watch(self.id.clone(), Until::Ended).await?)
+        let ended = self.tasks.backend.watch(self.id.clone(), Until::Ended).await?;
+        Error::result_of_run(ended)?.read().map_err(|error| Error::invalid("result", error))
     }
 
     /// Waits until the run has ended or needs a person.
@@ -329,15 +321,8 @@ impl<O> Run<O> {
     pub async fn answer(&self, step: &str, value: &impl Serialize, decision: Decision) -> Result<Receipt, Error> {
         let value = Some(Json::of(value).map_err(|problem| Error::invalid("value", problem))?);
         let (step, signature) = (Some(step.into()), decision.signature()?);
-        self.command(Command::Answer(Answer {
-            in_time: false,
-            step,
-            entry: None,
-            choice: Choice::Answer,
-            value,
-            signature,
-        }))
-        .await
+        let answer = Answer { in_time: false, step, entry: None, choice: Choice::Answer, value, signature };
+        self.command(Command::Answer(answer)).await
     }
 
     /// Cancels the run and undoes its steps.

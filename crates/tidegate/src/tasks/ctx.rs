@@ -126,11 +126,8 @@ impl Ctx {
             let input = Json::of(input).map_err(|problem| Error::invalid("input", problem))?;
             Ok(Request { step: checked_name("name", name)?, kind: kind?, input, undo: None })
         };
-        let guard = UnawaitedGuard {
-            execution: self.0.clone(),
-            location: Some(Location::caller()),
-            interruptions: self.0.interruptions.get(),
-        };
+        let (location, interruptions) = (Some(Location::caller()), self.0.interruptions.get());
+        let guard = UnawaitedGuard { execution: self.0.clone(), location, interruptions };
         Pending { guard, request: request(), types: PhantomData }
     }
 

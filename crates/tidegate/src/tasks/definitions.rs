@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidegate_tasks::{AttemptOutcome, AttemptReport, Effect, Job, Json, Name, RunOptions, StepOptions};
 
-use super::Ctx;
 use super::panics::{self, Bug};
+use super::{Ctx, TasksError};
 use crate::hub::FOREVER;
 use crate::retry_class::FinalMarker;
 use crate::{Error, Need, RetryPolicy};
@@ -133,11 +133,8 @@ impl<I: DeserializeOwned, O: Serialize + DeserializeOwned + 'static> Step<I, O> 
         function: impl Fn(StepInfo, I) -> F + Send + Sync + 'static,
     ) -> Step<I, O> {
         let function = erase_types(function, |result| report_result(&result));
-        Step {
-            options: Arc::new(StepOptions::new(name.into(), effect)),
-            functions: (function, None),
-            types: PhantomData,
-        }
+        let options = Arc::new(StepOptions::new(name.into(), effect));
+        Step { options, functions: (function, None), types: PhantomData }
     }
 
     fn with(mut self, change: impl FnOnce(&mut StepOptions)) -> Self {
@@ -247,25 +244,25 @@ pub struct Program {
     steps: HashMap<Name, (StepFn, Option<StepFn>)>,
 }
 
-fn duplicate_name_error(name: &str) -> tidegate_tasks::Error {
-    tidegate_tasks::Error::invalid("name", format!("two functions are named {name:?}"))
+/// Fails if `name` was previously registered for a function other than `function`.
+fn check_unique<F: ?Sized>(name: &str, previous: Option<&Arc<F>>, function: &Arc<F>) -> Result<(), TasksError> {
+    match previous.is_none_or(|previous| Arc::ptr_eq(previous, function)) {
+        true => Ok(()),
+        false => Err(TasksError::invalid("name", format!("two functions are named {name:?}"))),
+    }
 }
 
 impl Program {
-    pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), tidegate_tasks::Error> {
+    pub(super) fn add_task<I, O>(&mut self, task: &Task<I, O>) -> Result<(), TasksError> {
         task.options.check()?;
         let previous = self.tasks.insert(task.options.task.clone(), task.code.clone());
-        previous
-            .filter(|previous| !Arc::ptr_eq(previous, &task.code))
-            .map_or(Ok(()), |_| Err(duplicate_name_error(&task.options.task)))
+        check_unique(&task.options.task, previous.as_ref(), &task.code)
     }
 
-    pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), tidegate_tasks::Error> {
+    pub(super) fn add_step<I, O>(&mut self, step: &Step<I, O>) -> Result<(), TasksError> {
         step.options.check()?;
         let previous = self.steps.insert(step.options.function.clone(), step.functions.clone());
-        previous
-            .filter(|previous| !Arc::ptr_eq(&previous.0, &step.functions.0))
-            .map_or(Ok(()), |_| Err(duplicate_name_error(&step.options.function)))
+        check_unique(&step.options.function, previous.as_ref().map(|(function, _)| function), &step.functions.0)
     }
 
     pub(super) fn check_registered<I, O>(&self, step: &Step<I, O>) -> Result<(), Error> {

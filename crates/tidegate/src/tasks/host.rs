@@ -101,9 +101,11 @@ impl Host {
         self.runtime.spawn(async move {
             let mut guard = guard;
             let work = guard.attempt.scope().run(program.execute(&job));
-            guard.report = Some(
-                tokio::select! { biased; report = work => report, _ = interrupted => AttemptOutcome::Interrupted { lingering: false }.into() },
-            );
+            guard.report = Some(tokio::select! {
+                biased;
+                report = work => report,
+                _ = interrupted => AttemptOutcome::Interrupted { lingering: false }.into(),
+            });
         });
     }
 }

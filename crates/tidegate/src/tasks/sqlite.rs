@@ -7,10 +7,7 @@ use async_trait::async_trait;
 use tidegate_engine::config::Sources;
 use tidegate_engine::wall_time;
 use tidegate_tasks::sqlite::{Settings, SqliteClient, Worker};
-use tidegate_tasks::{
-    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, RunWithResult, Start, Transition,
-    Until, WorkerHandle,
-};
+use tidegate_tasks::{Error, Name, RunStore, RunWithResult, Start, Transition, Until, WorkerHandle};
 use tokio::sync::watch;
 
 use super::backend::TaskBackend;
@@ -58,14 +55,6 @@ impl SqliteBackend {
         }
         Ok(backend)
     }
-
-    async fn with_client<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&SqliteClient) -> Result<T, Error> + Send + 'static,
-    ) -> Result<T, Error> {
-        let client = self.client.clone();
-        blocking(move || work(&client)).await
-    }
 }
 
 impl Drop for SqliteBackend {
@@ -84,20 +73,8 @@ impl TaskBackend for SqliteBackend {
         self.worker.watch(id, until).await
     }
 
-    async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error> {
-        self.with_client(move |client| client.command(&id, command)).await
-    }
-
-    async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
-        self.with_client(move |client| client.list(&filter)).await
-    }
-
-    async fn show(&self, id: Name) -> Result<RunDetail, Error> {
-        self.with_client(move |client| client.show(&id)).await
-    }
-
-    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
-        self.with_client(move |client| Ok(client.inbox(&filter)?.items)).await
+    fn run_store(&self) -> RunStore {
+        RunStore::Sqlite(SqliteClient::clone(&self.client))
     }
 
     fn position(&self) -> i64 {

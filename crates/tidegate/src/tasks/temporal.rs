@@ -6,10 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tidegate_engine::{Network, WebhookClient, wall_time};
 use tidegate_tasks::temporal::{NotifyFn, Settings, TemporalApi, TemporalClient, TemporalWorker};
-use tidegate_tasks::{
-    Command, Error, Filter, Item, ItemFilter, Name, Receipt, RunDetail, RunView, RunWithResult, Start, Transition,
-    Until, WorkerHandle,
-};
+use tidegate_tasks::{Error, Name, RunStore, RunWithResult, Start, Transition, Until, WorkerHandle};
 
 use super::backend::TaskBackend;
 use super::client::Options;
@@ -32,14 +29,14 @@ impl TemporalBackend {
         if options.data_dir.is_some() {
             return Err(Error::invalid("data_dir", "runs are kept either there or in Temporal; give one of the two"));
         }
-        let announce = options.webhook()?.map(|webhook| -> NotifyFn {
+        let notify = options.webhook()?.map(|webhook| -> NotifyFn {
             let webhook_client = Arc::new(WebhookClient::new(webhook, Arc::new(Network::from_env())));
             Arc::new(move |item| {
                 let webhook_client = webhook_client.clone();
                 Box::pin(async move { send_notification(&webhook_client, &item).await })
             })
         });
-        let settings = Settings { tasks, concurrency: options.concurrency()?, lease: options.lease()?, announce };
+        let settings = Settings { tasks, concurrency: options.concurrency()?, lease: options.lease()?, notify };
         Ok(TemporalBackend(Arc::new(TemporalWorker::new(TemporalClient::new(api, address, wall_time), settings))))
     }
 }
@@ -60,20 +57,8 @@ impl TaskBackend for TemporalBackend {
         self.0.client.watch(&id, until).await
     }
 
-    async fn command(&self, id: Name, command: Command) -> Result<Receipt, Error> {
-        self.0.client.command(&id, command).await
-    }
-
-    async fn list(&self, filter: Filter) -> Result<Vec<RunView>, Error> {
-        self.0.client.list(filter).await
-    }
-
-    async fn show(&self, id: Name) -> Result<RunDetail, Error> {
-        self.0.client.show(&id).await
-    }
-
-    async fn inbox(&self, filter: ItemFilter) -> Result<Vec<Item>, Error> {
-        Ok(self.0.client.inbox(&filter).await?.items)
+    fn run_store(&self) -> RunStore {
+        RunStore::Temporal(self.0.client.clone())
     }
 
     fn position(&self) -> i64 {

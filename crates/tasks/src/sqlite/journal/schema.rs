@@ -1,14 +1,16 @@
 //! The tables, and opening the file that holds them.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use rusqlite::ErrorCode;
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
 use tidegate_store::{Database, Schema};
 
+use super::Journal;
 use crate::{Error, State};
 
-pub(super) const FILE_NAME: &str = "tasks.db";
+const FILE_NAME: &str = "tasks.db";
 
 /// Each migration upgrades the file by one format. Never edit a released one.
 const MIGRATIONS: &[&str] = &["
@@ -52,16 +54,33 @@ const MIGRATIONS: &[&str] = &["
     UPDATE runs SET wake = 0 WHERE state = 'needs_person' AND error IS NOT NULL;
 "];
 
-pub(super) struct Store(Database);
+/// The file that holds the tables.
+#[derive(Clone)]
+pub struct Store(Arc<Database>);
 
 impl Store {
+    pub fn exists(data_dir: &Path) -> Result<bool, Error> {
+        data_dir.join(FILE_NAME).try_exists().map_err(|error| Error::Store(format!("{}: {error}", data_dir.display())))
+    }
+
     pub fn open(data_dir: &Path) -> Result<Store, Error> {
         let schema = Schema { migrations: MIGRATIONS, synced: true };
-        Database::open(Some(data_dir), FILE_NAME, schema).map(Store).map_err(|error| Error::Store(error.message))
+        let database =
+            Database::open(Some(data_dir), FILE_NAME, schema).map_err(|error| Error::Store(error.message))?;
+        Ok(Store(Arc::new(database)))
+    }
+
+    pub fn with_journal<T>(&self, work: impl FnOnce(&Journal) -> Result<T, Error>) -> Result<T, Error> {
+        self.with(|connection| work(&Journal(connection)))
+    }
+
+    /// Runs `work` on one snapshot of the journal.
+    pub fn read<T>(&self, work: impl FnOnce(&Journal) -> Result<T, Error>) -> Result<T, Error> {
+        self.with_journal(|journal| work(&*journal.begin_read()?))
     }
 
     /// Runs `work` on the connection, and adds the file's name to its errors.
-    pub fn with<T>(&self, work: impl FnOnce(&mut rusqlite::Connection) -> Result<T, Error>) -> Result<T, Error> {
+    pub(super) fn with<T>(&self, work: impl FnOnce(&mut rusqlite::Connection) -> Result<T, Error>) -> Result<T, Error> {
         self.0.with(work).map_err(|error| Error::Store(error.message))?.map_err(|error| match error {
             Error::Store(cause) => Error::Store(format!("{}: {cause}", self.0.name())),
             Error::Damaged(cause) => Error::Damaged(format!("{} is damaged: {cause}", self.0.name())),
@@ -73,9 +92,9 @@ impl Store {
 /// Deletes a store that no worker has open, and its directory unless that holds anything else.
 pub fn remove_store(data_dir: &Path) -> std::io::Result<()> {
     std::fs::remove_file(data_dir.join(FILE_NAME))?;
-    ["-wal", "-shm"]
-        .iter()
-        .for_each(|suffix| drop(std::fs::remove_file(data_dir.join(format!("{FILE_NAME}{suffix}")))));
+    for suffix in ["-wal", "-shm"] {
+        let _ = std::fs::remove_file(data_dir.join(format!("{FILE_NAME}{suffix}")));
+    }
     let _ = std::fs::remove_dir(data_dir.join("workers")).and_then(|()| std::fs::remove_dir(data_dir));
     Ok(())
 }
