@@ -1,0 +1,233 @@
+//! Finds, creates, updates and prunes runs.
+
+use rusqlite::{OptionalExtension, named_params, params};
+use tidegate_policy::Time;
+
+use super::Journal;
+use crate::chain::Head;
+use crate::view::DEFAULT_PAGE_SIZE;
+use crate::{
+    Command, Commit, Entry, Error, Event, Filter, Name, Outcome, Run, RunMessage, RunView, Signature, Start, State,
+};
+
+const COLUMNS: &str = "number, id, task, state, parent, created, updated, error, pruned, digest, owner, wake";
+/// Runs pruned per transaction, so that workers can write in between.
+const PRUNE_BATCH: u32 = 200;
+
+/// What the store knows of a run without reading its entries.
+pub struct Row {
+    /// The run's key in the other tables.
+    pub number: i64,
+    pub view: RunView,
+    digest: String,
+    pub owner: Option<i64>,
+    pub wake: Option<Time>,
+}
+
+/// A run's changes since it was last stored.
+pub struct Change {
+    pub number: i64,
+    id: Name,
+    pub commit: Commit,
+    error: Option<String>,
+    /// Set if the worker releases the run, with the time at which it must be loaded again.
+    pub release: Option<Option<Time>>,
+    /// The run has applied its queued commands up to this position.
+    pub mail_position: i64,
+    /// The worker's code does not match the run's journal.
+    pub has_mismatch: bool,
+    pub has_ended: bool,
+}
+
+impl Change {
+    pub fn take(number: i64, run: &mut Run) -> Change {
+        let commit = run.take_commit();
+        let (error, has_mismatch, has_ended) = (run.error(), run.has_mismatch(), run.state().is_final());
+        Change { number, id: run.id().clone(), commit, error, release: None, mail_position: 0, has_mismatch, has_ended }
+    }
+
+    /// Takes the changes of a run that no worker owns.
+    pub fn take_unowned(number: i64, run: &mut Run) -> Change {
+        Change { release: Some(run.wake_at()), ..Change::take(number, run) }
+    }
+}
+
+impl Row {
+    fn read(row: &rusqlite::Row) -> rusqlite::Result<Row> {
+        let view = RunView {
+            id: row.get(1)?,
+            task: row.get(2)?,
+            state: row.get(3)?,
+            parent: row.get(4)?,
+            created_at: Time(row.get(5)?),
+            updated_at: Time(row.get(6)?),
+            error: row.get(7)?,
+            pruned: row.get(8)?,
+            waiting_for_worker: false,
+        };
+        let wake = row.get::<_, Option<f64>>(11)?.map(Time);
+        Ok(Row { number: row.get(0)?, view, digest: row.get(9)?, owner: row.get(10)?, wake })
+    }
+
+    /// A run that has not ended has an error only if it could not be loaded.
+    pub fn is_marked_damaged(&self) -> bool {
+        self.view.error.is_some() && !self.view.state.is_final()
+    }
+
+    pub fn check_matches(&self, start: &Start) -> Result<(), Error> {
+        start.check_matches(&self.view, &self.digest)
+    }
+}
+
+impl Journal<'_> {
+    pub fn find(&self, id: &str) -> Result<Option<Row>, Error> {
+        let mut select = self.0.prepare_cached(&format!("SELECT {COLUMNS} FROM runs WHERE id = ?1"))?;
+        Ok(select.query_row([id], Row::read).optional()?)
+    }
+
+    pub fn get(&self, id: &str) -> Result<Row, Error> {
+        self.find(id)?.ok_or_else(|| Error::NoSuchRun(id.into()))
+    }
+
+    /// Visits every run, oldest first.
+    pub fn each_run(&self, mut visit: impl FnMut(Row) -> Result<(), Error>) -> Result<(), Error> {
+        let mut select = self.0.prepare(&format!("SELECT {COLUMNS} FROM runs ORDER BY number"))?;
+        select.query_map([], Row::read)?.try_for_each(|row| visit(row?))
+    }
+
+    /// The page of runs that `filter` selects, newest first.
+    pub fn list(&self, filter: &Filter) -> Result<Vec<Row>, Error> {
+        let before = filter.after.as_ref().map_or(Ok(i64::MAX), |id| self.get(id).map(|row| row.number))?;
+        // Use different SQL when a filter is unset, since SQLite would not use an index for `:x IS NULL OR x = :x`.
+        let state = if filter.state.is_some() { "state = :state" } else { ":state IS NULL" };
+        let parent = if filter.parent.is_some() { "parent = :parent" } else { ":parent IS NULL" };
+        let task = match (&filter.task, filter.state) {
+            (None, _) => ":task IS NULL",
+            (Some(_), None | Some(State::Completed)) => "task = :task",
+            // Few runs are in any other state, so the `+` keeps SQLite from choosing the task index.
+            (Some(_), Some(_)) => "+task = :task",
+        };
+        let mut select = self.0.prepare_cached(&format!(
+            "SELECT {COLUMNS} FROM runs WHERE number < :before AND {state} AND {task} AND {parent}
+             AND (:search IS NULL OR instr(id, :search)) ORDER BY number DESC LIMIT :limit"
+        ))?;
+        let values = named_params! {
+            ":before": before, ":state": filter.state, ":task": filter.task, ":parent": filter.parent,
+            ":search": filter.search, ":limit": filter.limit.unwrap_or(DEFAULT_PAGE_SIZE),
+        };
+        Ok(select.query_map(values, Row::read)?.collect::<Result<_, _>>()?)
+    }
+
+    pub fn runs_with_mail_and_items(&self) -> Result<Vec<Row>, Error> {
+        let mut select = self.0.prepare_cached(&format!(
+            "SELECT {COLUMNS} FROM runs WHERE number IN (SELECT run FROM mail) AND number IN (SELECT run FROM items)"
+        ))?;
+        Ok(select.query_map([], Row::read)?.collect::<Result<_, _>>()?)
+    }
+
+    /// Creates a run. With no `owner`, any worker that has the task may claim it.
+    pub fn create(&self, start: &Start, owner: Option<i64>, now: Time) -> Result<(i64, Run), Error> {
+        let insert = "INSERT INTO runs (id, task, digest, parent, state, created, updated, owner, wake)
+                      VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7, ?8)";
+        let Start { id, run_options, input } = start;
+        let (parent, wake) = (run_options.parent.as_ref().map(|parent| &parent.run), owner.is_none().then_some(now.0));
+        let row = params![id, run_options.task, input.digest(), parent, State::Running, now.0, owner, wake];
+        let number = self.0.prepare_cached(insert)?.insert(row)?;
+        let mut run = Run::create(id.clone(), run_options.clone(), input.clone(), fastrand::u64(..), now);
+        self.write(&Change::take(number, &mut run), &mut Head::default(), now)?;
+        Ok((number, run))
+    }
+
+    /// Stores the changes of a run that no worker owns, and keeps the record of how its last worker was lost.
+    pub fn write_keeping_loss(&self, change: &Change, now: Time) -> Result<(), Error> {
+        let number = change.number;
+        let loss: u8 = self.0.query_row("SELECT loss FROM runs WHERE number = ?1", [number], |row| row.get(0))?;
+        self.write(change, &mut self.head(number)?, now)?;
+        self.0.execute("UPDATE runs SET loss = ?2 WHERE number = ?1", params![number, loss])?;
+        Ok(())
+    }
+
+    /// Stores a run's changes after `head`, and advances `head`.
+    pub fn write(&self, change: &Change, head: &mut Head, now: Time) -> Result<(), Error> {
+        let Change { number, id, commit, error, release, mail_position, .. } = change;
+        if let Some(state) = self.append(*number, id, head, &commit.entries)? {
+            let update = "UPDATE runs SET state = ?2, error = ?3 WHERE number = ?1";
+            self.execute_cached(update, params![number, state, error])?;
+        }
+        commit.items.iter().try_for_each(|(step, item)| self.set_item(*number, step, item.as_ref()))?;
+        if *mail_position > 0 {
+            self.execute_cached("DELETE FROM mail WHERE run = ?1 AND position <= ?2", [number, mail_position])?;
+        }
+        if let Some(wake) = release {
+            let update = "UPDATE runs SET owner = NULL, wake = iif(EXISTS (SELECT 1 FROM mail WHERE run = ?1), 0, ?2)
+                          WHERE number = ?1";
+            self.execute_cached(update, params![number, wake.map(|wake| wake.0)])?;
+        }
+        commit.messages.iter().try_for_each(|message| self.send(message, now))
+    }
+
+    fn send(&self, message: &RunMessage, now: Time) -> Result<(), Error> {
+        let start = match message.clone() {
+            RunMessage::Tell { id, command } => return self.post_if_active(&id, &command),
+            RunMessage::Start { id, run_options, input, .. } => Start { id, run_options, input },
+        };
+        let Some(row) = self.find(&start.id)? else { return self.create(&start, None, now).map(drop) };
+        let outcome = match row.check_matches(&start).and_then(|()| self.restart_child(row, now)) {
+            Ok(outcome) => outcome,
+            Err(error @ Error::Store(_)) => return Err(error),
+            Err(refusal) => Some(Outcome::Failed(refusal.to_string())),
+        };
+        let ended = start.run_options.parent.zip(outcome);
+        ended.map_or(Ok(()), |(parent, outcome)| {
+            self.post_if_active(&parent.run, &Command::ChildEnded { step: parent.step, outcome })
+        })
+    }
+
+    /// Restarts an existing child whose parent has been retried. `None` means that the child will report its own end.
+    fn restart_child(&self, row: Row, now: Time) -> Result<Option<Outcome>, Error> {
+        match row.view.state {
+            _ if row.view.pruned => Err(Error::Conflict(format!("the run {:?} has been pruned", row.view.id))),
+            State::Completed => Ok(self.with_result(row)?.1.map(Outcome::Done)),
+            State::Failed | State::Cancelled => {
+                let mut run = self.load(row.number, &row.view.id)?;
+                run.command(Command::Retry(Signature::of_parent()), now)?;
+                self.write(&Change::take_unowned(row.number, &mut run), &mut self.head(row.number)?, now).map(|()| None)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// In one transaction, prunes and returns a batch of the runs that ended by `cutoff` and are numbered over `after`.
+    pub fn prune_batch(&self, after: i64, cutoff: Time, signature: &Signature, now: Time) -> Result<Vec<Row>, Error> {
+        self.0.pragma_update(None, "secure_delete", true)?;
+        let tx = self.begin_write()?;
+        let select = format!(
+            "SELECT {COLUMNS} FROM runs AS run NOT INDEXED
+             WHERE number > ?1 AND NOT pruned AND owner IS NULL AND updated <= ?2 AND state IN (?3, ?4, ?5)
+             AND NOT EXISTS (SELECT 1 FROM runs WHERE id = run.parent AND state NOT IN (?3, ?4, ?5))
+             ORDER BY number LIMIT {PRUNE_BATCH}"
+        );
+        let values = params![after, cutoff.0, State::Completed, State::Failed, State::Cancelled];
+        let rows: Vec<Row> = tx.0.prepare(&select)?.query_map(values, Row::read)?.collect::<Result<_, _>>()?;
+        rows.iter().try_for_each(|row| tx.prune(row, signature, now))?;
+        tx.commit()?;
+        Ok(rows)
+    }
+
+    fn prune(&self, Row { number, view, .. }: &Row, signature: &Signature, now: Time) -> Result<(), Error> {
+        let mut head = self.head(*number)?;
+        let event = Event::Pruned { after: head.hash.clone(), signature: signature.clone() };
+        // Append before deleting, so that SQLite never reuses a position.
+        let entry = Entry { number: head.entries + 1, at: now, event, value: None };
+        self.append(*number, &view.id, &mut head, &[entry])?;
+        for statement in [
+            "UPDATE runs SET pruned = 1, error = NULL, wake = NULL WHERE number = ?1",
+            "DELETE FROM entries WHERE run = ?1 AND position < (SELECT max(position) FROM entries WHERE run = ?1)",
+            "DELETE FROM stored WHERE run = ?1",
+            "DELETE FROM mail WHERE run = ?1",
+        ] {
+            self.execute_cached(statement, [number])?;
+        }
+        Ok(())
+    }
+}
